@@ -1,0 +1,148 @@
+//! A role's implementations, and the defaults that a Puppet class brings for them.
+
+use super::label;
+use crate::diagnostic::{Diagnostic, Source};
+use crate::emit::OWN_KEYS;
+use crate::puppet::is_class_name;
+use crate::requirement::{Data, Hook, Implementation, Method, Settings};
+use crate::yaml::{self, Entry, Fields, Reader};
+
+const SETTING_KEYS: &[&str] =
+    &["reload", "ready", "drain", "terminate", "timeouts", "packages", "stateful", "data"];
+const SCRIPT_KEYS: &[&str] = &["files", "configure", "run"];
+const OTHER_KEYS: &[&str] = &["profile", "name", "description"];
+
+const COMMANDS: [Hook; 6] =
+    [Hook::Configure, Hook::Run, Hook::Reload, Hook::Ready, Hook::Drain, Hook::Terminate];
+const TIMED: [Hook; 6] =
+    [Hook::Configure, Hook::Reload, Hook::Ready, Hook::Drain, Hook::Terminate, Hook::Stop];
+
+pub(super) fn read_all<'a>(
+    reader: &mut Reader<'a>,
+    role: &Entry<'a>,
+    fields: &Fields<'a>,
+) -> Vec<Implementation> {
+    let listed = fields.get("implementations").and_then(|it| reader.entries(it));
+    match listed.filter(|listed| !listed.is_empty()) {
+        Some(listed) => listed.iter().map(|entry| read(reader, role.key, entry)).collect(),
+        None => vec![implied(role.key, &Entry { key: "default", ..*role })],
+    }
+}
+
+/// What an entry with no body means.
+fn implied(role: &str, entry: &Entry) -> Implementation {
+    Implementation {
+        slug: entry.key.into(),
+        span: entry.key_span,
+        method: Method::Puppet { class: format!("role::{role}::{}", entry.key) },
+        settings: Settings::default(),
+    }
+}
+
+fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implementation {
+    let mut implementation = implied(role, entry);
+    if entry.node.is_null() {
+        return implementation;
+    }
+    if !entry.node.is_map() {
+        read_profile(reader, entry, &mut implementation);
+        return implementation;
+    }
+    let keys = [OTHER_KEYS, SCRIPT_KEYS, SETTING_KEYS].concat();
+    let fields = reader.fields(entry, "an implementation", &keys);
+    label(reader, &fields);
+    implementation.settings = settings(reader, &fields);
+
+    match (fields.get("profile"), SCRIPT_KEYS.iter().find_map(|key| fields.get(key))) {
+        (Some(profile), Some(script)) => {
+            let message = format!("`{}` is for scripts, but this one uses Puppet", script.key);
+            reader
+                .error("mixed-implementation", script.key_span, message)
+                .with_related(profile.key_span, "the Puppet class")
+                .with_help("keep either `profile`, or `files`, `configure` and `run`");
+        }
+        (Some(profile), None) => read_profile(reader, profile, &mut implementation),
+        (None, Some(_)) => {
+            implementation.span = fields.get("files").map_or(entry.key_span, Entry::span);
+            implementation.method = Method::Script { files: reader.string(&fields, "files") };
+        }
+        (None, None) => {}
+    }
+    implementation
+}
+
+fn read_profile<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, into: &mut Implementation) {
+    let Some(class) = reader.text(entry) else { return };
+    let class = class.strip_prefix("::").unwrap_or(class);
+    if !is_class_name(class) {
+        reader
+            .error("bad-name", entry.span(), format!("`{class}` cannot be a Puppet class"))
+            .with_help("write it like `role::app::default`; a command goes under `run`");
+    }
+    into.span = entry.span();
+    into.method = Method::Puppet { class: class.into() };
+}
+
+fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
+    let mut settings = Settings { data: data(reader, fields), ..Settings::default() };
+    settings.stateful = fields.get("stateful").and_then(|it| reader.boolean(it));
+    for hook in COMMANDS {
+        let Some(entry) = fields.get(hook.key()) else { continue };
+        let Some(command) = reader.text(entry) else { continue };
+        if command.trim().is_empty() {
+            reader
+                .error("empty-hook", entry.span(), format!("`{}` is empty", entry.key))
+                .with_help("give it a command (`true` does nothing), or leave the key out");
+        }
+        settings.hooks.insert(hook, command.into());
+    }
+    if let Some(timeouts) = fields.get("timeouts") {
+        let timeouts = reader.fields(timeouts, "`timeouts`", &TIMED.map(Hook::key));
+        let timed = |hook: Hook| Some((hook, reader.duration(timeouts.get(hook.key())?)?));
+        settings.timeouts = TIMED.into_iter().filter_map(timed).collect();
+    }
+    for item in fields.get("packages").map(|it| reader.items(it)).unwrap_or_default() {
+        let Some(package) = reader.text(&item) else { continue };
+        if !is_package_name(package) {
+            reader
+                .error("bad-name", item.span(), format!("`{package}` cannot be a Debian package"))
+                .with_help("list one package per item, in lower-case letters, digits and `+-.`");
+        }
+        settings.packages.insert(package.into());
+    }
+    settings
+}
+
+fn is_package_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    name.starts_with(is_plain) && name.chars().all(|c| is_plain(c) || "+-.".contains(c))
+}
+
+/// The `data` of a role or an implementation. Here `x-` keys are data like any other.
+pub(super) fn data<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Data {
+    let mut data = Data::new();
+    for entry in fields.get("data").and_then(|it| reader.all_entries(it)).unwrap_or_default() {
+        if OWN_KEYS.contains(&entry.key) {
+            reader
+                .error(
+                    "reserved-name",
+                    entry.key_span,
+                    format!("`data` cannot set `{}`", entry.key),
+                )
+                .with_help("that key of an instance's data is taken; choose another");
+        }
+        data.insert(entry.key.into(), reader.json(&entry));
+    }
+    data
+}
+
+/// Reads the file beside a Puppet class.
+pub(crate) fn class_defaults(name: &str, bytes: &[u8]) -> Result<Settings, Vec<Diagnostic>> {
+    let source: Source = yaml::decode(name, bytes).map_err(|error| vec![*error])?;
+    let document = yaml::parse(&source).map_err(|error| vec![*error])?;
+    let mut reader = Reader::new(&source);
+    let root = Reader::root("defaults", &document);
+    let fields = reader.fields(&root, "a class's defaults", SETTING_KEYS);
+    let settings = settings(&mut reader, &fields);
+    if reader.has_errors() { Err(reader.finish()) } else { Ok(settings) }
+}

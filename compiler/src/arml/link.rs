@@ -1,0 +1,93 @@
+//! Turns the names that goals and imports use into ids.
+
+use super::label;
+use super::role::{Draft, DraftImport};
+use crate::diagnostic::{Span, suggest};
+use crate::requirement::{ChannelId, Goal, Import, MAX_INSTANCES, Role, RoleId};
+use crate::yaml::{Entry, Reader};
+
+pub(super) fn goals<'a>(
+    reader: &mut Reader<'a>,
+    goals: Option<&Entry<'a>>,
+    drafts: &[Draft],
+) -> Vec<Goal> {
+    let mut linked = Vec::new();
+    for entry in goals.and_then(|goals| reader.entries(goals)).unwrap_or_default() {
+        let fields = reader.fields(&entry, "a goal", &["name", "description", "roles"]);
+        let mut roles = Vec::new();
+        for item in fields.get("roles").map(|it| reader.items(it)).unwrap_or_default() {
+            let name = reader.text(&item);
+            roles.extend(name.and_then(|name| find_role(reader, drafts, name, item.span())));
+        }
+        roles.sort();
+        roles.dedup();
+        linked.push(Goal { slug: entry.key.into(), label: label(reader, &fields), roles });
+    }
+    linked.sort_by(|a, b| a.slug.cmp(&b.slug));
+    linked
+}
+
+pub(super) fn imports(reader: &mut Reader, drafts: Vec<Draft>) -> Vec<Role> {
+    let mut linked = Vec::with_capacity(drafts.len());
+    for draft in &drafts {
+        let link = |import| link_import(reader, &drafts, &draft.role, import);
+        linked.push(draft.imports.iter().filter_map(link).collect());
+    }
+    check_total(reader, &drafts);
+    drafts.into_iter().zip(linked).map(|(draft, imports)| Role { imports, ..draft.role }).collect()
+}
+
+fn link_import(
+    reader: &mut Reader,
+    drafts: &[Draft],
+    importer: &Role,
+    import: &DraftImport,
+) -> Option<Import> {
+    let role = find_role(reader, drafts, import.role, import.span)?;
+    let Draft { role: exporter, min_span, exports_known, .. } = &drafts[role.0];
+    let slug = &exporter.slug;
+    if exporter.min == 0 && importer.min > 0 && !import.weak {
+        let message = format!("`{slug}` has no instances, but `{}` needs it", importer.slug);
+        reader
+            .error("needed-role-empty", *min_span, message)
+            .with_related(import.span, "imported here")
+            .with_help("raise `min`, or make the import weak: `{ channels: [...], weak: true }`");
+    }
+    let find_channel = |&(name, span): &(&str, Span)| {
+        let found = exporter.exports.binary_search_by(|export| export.name.as_str().cmp(name));
+        if found.is_err() && *exports_known {
+            let help = match exporter.exports.as_slice() {
+                [] => format!("`{slug}` exports nothing; add `{name}` to its `exports`"),
+                exports => suggest(name, exports.iter().map(|export| export.name.as_str())),
+            };
+            reader
+                .error("unknown-channel", span, format!("`{slug}` does not export `{name}`"))
+                .with_related(exporter.span, format!("`{slug}` is defined here"))
+                .with_help(help);
+        }
+        found.ok().map(ChannelId)
+    };
+    let channels = import.channels.iter().filter_map(find_channel).collect();
+    Some(Import { role, span: import.span, channels, weak: import.weak })
+}
+
+fn find_role(reader: &mut Reader, drafts: &[Draft], name: &str, span: Span) -> Option<RoleId> {
+    let found = drafts.binary_search_by(|draft| draft.role.slug.as_str().cmp(name));
+    if found.is_err() {
+        reader
+            .error("unknown-role", span, format!("there is no role `{name}`"))
+            .with_help(suggest(name, drafts.iter().map(|draft| draft.role.slug.as_str())));
+    }
+    found.ok().map(RoleId)
+}
+
+fn check_total(reader: &mut Reader, drafts: &[Draft]) {
+    let total: u64 = drafts.iter().map(|draft| u64::from(draft.role.min)).sum();
+    if total > MAX_INSTANCES.into()
+        && let Some(largest) = drafts.iter().max_by_key(|draft| draft.role.min)
+    {
+        reader
+            .error("bad-count", largest.min_span, format!("this spec has {total} instances"))
+            .with_help(format!("an environment holds at most {MAX_INSTANCES}; lower a `min`"));
+    }
+}

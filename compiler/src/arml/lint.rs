@@ -1,0 +1,51 @@
+//! Warnings and advice about a spec that is valid.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::diagnostic::Severity;
+use crate::requirement::{ChannelId, RoleId, Spec};
+use crate::yaml::Reader;
+
+pub(super) fn advise(reader: &mut Reader, spec: &Spec) {
+    let in_a_goal: HashSet<_> = spec.goals.iter().flat_map(|goal| &goal.roles).collect();
+    let mut imported = HashSet::new();
+    let mut needed_by = HashMap::new();
+    for (id, role) in spec.roles.iter().enumerate() {
+        for import in &role.imports {
+            imported.extend(import.channels.iter().map(|&channel| (import.role, channel)));
+            if !import.weak && import.role != RoleId(id) {
+                needed_by.entry(import.role).or_insert((role, import.span));
+            }
+        }
+    }
+
+    for (id, role) in spec.roles.iter().enumerate() {
+        let (id, slug) = (RoleId(id), &role.slug);
+        if !in_a_goal.contains(&id) {
+            reader
+                .error("role-in-no-goal", role.span, format!("`{slug}` is in no goal"))
+                .with_severity(Severity::Warning)
+                .with_help("it deploys anyway; list it under a goal's `roles`, or remove it");
+        }
+        let dependent = needed_by.get(&id);
+        if role.min == 1 && (role.is_public || dependent.is_some()) {
+            let message = format!("`{slug}` is a single point of failure");
+            let advice = reader
+                .error("single-point-of-failure", role.span, message)
+                .with_severity(Severity::Advice)
+                .with_help("it has one instance; if the service can run as several, set `min: 2`");
+            if let Some((importer, span)) = dependent {
+                advice.with_related(*span, format!("`{}` depends on it", importer.slug));
+            }
+        }
+        for (channel, export) in role.exports.iter().enumerate() {
+            if !role.is_public && !imported.contains(&(id, ChannelId(channel))) {
+                let message = format!("no role imports `{}` from `{slug}`", export.name);
+                reader
+                    .error("unused-export", export.span, message)
+                    .with_severity(Severity::Advice)
+                    .with_help("the firewall admits nobody to it; import it, or set `is_public`");
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The ARML front end: text in, a requirement model and every diagnostic out.
+
+mod channel;
+mod implementation;
+mod link;
+mod lint;
+mod role;
+
+pub(crate) use implementation::class_defaults;
+
+use crate::diagnostic::{Diagnostic, Source};
+use crate::requirement::{Label, Spec};
+use crate::yaml::{self, Fields, Reader};
+
+/// The outcome of checking a spec. `spec` is there exactly when no diagnostic is an error.
+#[derive(Debug)]
+pub struct Checked {
+    pub spec: Option<Spec>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+pub fn check(source: &Source) -> Checked {
+    let document = match yaml::parse(source) {
+        Ok(document) => document,
+        Err(error) => return Checked { spec: None, diagnostics: vec![*error] },
+    };
+    let mut reader = Reader::new(source);
+    let root = Reader::root("spec", &document);
+    let fields = reader.fields(&root, "a spec", &["goals", "roles"]);
+
+    let entries = fields.get("roles").map_or(Some(Vec::new()), |roles| reader.entries(roles));
+    if entries.as_ref().is_some_and(Vec::is_empty) && !fields.has_errors() {
+        reader
+            .error("no-roles", root.key_span, "this spec has no roles".into())
+            .with_help("add `roles:` with at least one; `ancor init DIR` writes an example");
+    }
+    let mut drafts: Vec<_> =
+        entries.iter().flatten().map(|entry| role::read(&mut reader, entry)).collect();
+    // With no roles to refer to, every reference would be one more error about the same thing.
+    if drafts.is_empty() {
+        return Checked { spec: None, diagnostics: reader.finish() };
+    }
+    drafts.sort_by(|a, b| a.role.slug.cmp(&b.role.slug));
+
+    let goals = link::goals(&mut reader, fields.get("goals"), &drafts);
+    let roles = link::imports(&mut reader, drafts);
+    let spec = Spec { source: source.clone(), goals, roles };
+    // Advice about a broken spec would mostly follow from its errors.
+    let spec = (!reader.has_errors()).then_some(spec);
+    if let Some(spec) = &spec {
+        lint::advise(&mut reader, spec);
+    }
+    Checked { spec, diagnostics: reader.finish() }
+}
+
+fn label<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Label {
+    Label { name: reader.string(fields, "name"), description: reader.string(fields, "description") }
+}
+
+/// Whether `name` is ASCII letters, digits, `_` and `-`, and starts with a letter or digit.
+fn is_plain_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
+}

@@ -1,0 +1,117 @@
+//! One role, as far as it can be checked without looking at the others.
+
+use super::{channel, implementation, is_plain_name, label};
+use crate::diagnostic::Span;
+use crate::requirement::{MAX_INSTANCES, Role};
+use crate::yaml::{Entry, Reader};
+
+const KEYS: &[&str] = &[
+    "name",
+    "description",
+    "min",
+    "max",
+    "is_public",
+    "version",
+    "data",
+    "exports",
+    "imports",
+    "implementations",
+];
+
+/// A host name's 63 characters, less the dash and eight hex digits of an instance's name.
+const LONGEST_NAME: usize = 54;
+
+/// A role whose imports are still names.
+pub(super) struct Draft<'a> {
+    pub role: Role,
+    pub min_span: Span,
+    /// False if a mistake may have hidden some of its exports.
+    pub exports_known: bool,
+    pub imports: Vec<DraftImport<'a>>,
+}
+
+pub(super) struct DraftImport<'a> {
+    pub role: &'a str,
+    pub span: Span,
+    pub channels: Vec<(&'a str, Span)>,
+    pub weak: bool,
+}
+
+pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> {
+    if !is_plain_name(entry.key) || entry.key.len() > LONGEST_NAME {
+        let message = format!("`{}` cannot start a host name", entry.key);
+        reader.error("bad-name", entry.key_span, message).with_help(format!(
+            "instances are named after their role: use at most {LONGEST_NAME} ASCII letters, \
+             digits, `_` and `-`, starting with a letter or digit"
+        ));
+    }
+    let fields = reader.fields(entry, "a role", KEYS);
+
+    let mut count = |key| {
+        let entry = fields.get(key)?;
+        Some((reader.integer(entry, "bad-count", 0..=MAX_INSTANCES)?, entry.span()))
+    };
+    let (min, max) = (count("min"), count("max"));
+    match (min, max) {
+        (Some((min, min_span)), Some((max, max_span))) if min > max => {
+            reader
+                .error("min-above-max", min_span, format!("`min` is {min}, above `max`"))
+                .with_related(max_span, format!("`max` is {max}"))
+                .with_help("lower `min` or raise `max`");
+        }
+        (None, Some((0, span))) if fields.get("min").is_none() => {
+            reader
+                .error("min-above-max", span, "`max` is 0, below the default `min` of 1".into())
+                .with_help("add `min: 0`, or raise `max`");
+        }
+        _ => {}
+    }
+
+    let exports = match fields.get("exports") {
+        Some(exports) => channel::read_all(reader, exports),
+        None => (!fields.has_errors()).then(Vec::new),
+    };
+    let imports = fields.get("imports").and_then(|it| reader.entries(it)).unwrap_or_default();
+    Draft {
+        min_span: min.map_or(entry.key_span, |(_, span)| span),
+        exports_known: exports.is_some(),
+        imports: imports.iter().map(|import| read_import(reader, import)).collect(),
+        role: Role {
+            slug: entry.key.into(),
+            span: entry.key_span,
+            label: label(reader, &fields),
+            min: min.map_or(1, |(min, _)| min),
+            max: max.map(|(max, _)| max),
+            is_public: fields.get("is_public").and_then(|it| reader.boolean(it)).unwrap_or(false),
+            version: reader.string(&fields, "version"),
+            data: implementation::data(reader, &fields),
+            exports: exports.unwrap_or_default(),
+            imports: Vec::new(),
+            implementations: implementation::read_all(reader, entry, &fields),
+        },
+    }
+}
+
+fn read_import<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> DraftImport<'a> {
+    let (listed, weak) = if entry.node.is_map() {
+        let fields = reader.fields(entry, "an import", &["channels", "weak"]);
+        let weak = fields.get("weak").and_then(|weak| reader.boolean(weak));
+        (reader.required(entry, &fields, "channels", "[CHANNEL]").cloned(), weak)
+    } else {
+        (Some(entry.clone()), None)
+    };
+    let items = listed.as_ref().map(|listed| reader.items(listed));
+    if items.as_ref().is_some_and(Vec::is_empty) {
+        let message = format!("the import of `{}` names no channel", entry.key);
+        reader
+            .error("missing-key", entry.key_span, message)
+            .with_help(format!("write `{}: CHANNEL`, or a list of channels", entry.key));
+    }
+    let named = items.iter().flatten().filter_map(|item| Some((reader.text(item)?, item.span())));
+    DraftImport {
+        role: entry.key,
+        span: entry.key_span,
+        channels: named.collect(),
+        weak: weak.unwrap_or(false),
+    }
+}

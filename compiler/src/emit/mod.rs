@@ -1,0 +1,21 @@
+//! Renderings of the system model for others to read: an instance's data, Hiera's files, an
+//! implementation's templates, and `model.json`.
+
+mod data;
+mod hiera;
+mod model;
+mod template;
+
+pub(crate) use data::{MEMBER_KEYS, OWN_KEYS};
+pub use data::{instance_data, lookup_data};
+pub use hiera::{hiera_for_environment, hiera_for_instance};
+pub use model::model_file;
+pub(crate) use template::check_templates;
+pub use template::{TemplateError, plain_files, render_templates};
+
+use crate::bundle::File;
+
+/// A value as an indented JSON file.
+pub fn json_file(value: &serde_json::Value) -> File {
+    File::new(format!("{value:#}\n"))
+}

@@ -1,0 +1,45 @@
+//! `model.json`: a target in a form that scripts can rely on.
+
+use serde_json::{Value, json};
+
+use super::json_file;
+use crate::bundle::File;
+use crate::target::Target;
+
+pub fn model_file(target: &Target) -> File {
+    let goals = target.blueprint.goals.iter().map(|(slug, goal)| {
+        let (name, description) = (&goal.label.name, &goal.label.description);
+        (slug, json!({ "name": name, "description": description, "roles": goal.roles }))
+    });
+    let roles = target.blueprint.roles.iter().map(|(slug, role)| {
+        let fields = json!({
+            "name": role.label.name,
+            "description": role.label.description,
+            "min": role.min,
+            "max": role.max,
+            "is_public": role.is_public,
+            "version": role.build.version,
+            "implementation": role.implementation,
+            "imports": role.wiring.imports,
+        });
+        (slug.as_str(), fields)
+    });
+    let instances = target.instances.iter().map(|it| {
+        json!({
+            "name": it.name,
+            "role": it.role,
+            "index": it.index,
+            "site": it.site,
+            "ip_address": it.address,
+            "public_ip": it.public_address,
+            "exports": it.ports,
+        })
+    });
+    json_file(&json!({
+        "goals": goals.collect::<Value>(),
+        "roles": roles.collect::<Value>(),
+        "networks": target.networks,
+        "instances": instances.collect::<Value>(),
+        "firewalls": target.firewalls,
+    }))
+}

@@ -1,0 +1,69 @@
+//! How many instances each role gets.
+
+use std::collections::BTreeMap;
+
+use super::{Intent, LowerError, Origin};
+use crate::blueprint::Blueprint;
+use crate::diagnostic::suggest;
+use crate::name::RoleName;
+use crate::requirement::MAX_INSTANCES;
+
+/// The counts that have been set by hand, once `intent` is applied.
+pub(super) fn scaled(
+    blueprint: &Blueprint,
+    origin: Origin,
+    intent: &Intent,
+) -> Result<BTreeMap<RoleName, u32>, LowerError> {
+    let mut scaled = origin.previous.map(|it| it.scaled.clone()).unwrap_or_default();
+    scaled.retain(|role, _| blueprint.roles.contains_key(role));
+
+    let (name, count) = match (intent, origin.previous) {
+        (Intent::Scale(role, count), _) => (role, *count),
+        (Intent::Remove(id), Some(previous)) => {
+            // One that the previous target already left out has been subtracted once.
+            let Some(placement) = previous.instances.iter().find(|it| it.id == *id) else {
+                return Ok(scaled);
+            };
+            (&placement.role, Some(previous.instances_of(&placement.role).len() as u32 - 1))
+        }
+        _ => return Ok(scaled),
+    };
+    let role = name.clone();
+    let Some(bounds) = blueprint.roles.get(name) else {
+        let help = suggest(name.as_str(), blueprint.roles.keys().map(RoleName::as_str));
+        return Err(LowerError::UnknownRole { role, help });
+    };
+    match (count, bounds.min, bounds.max) {
+        (Some(count), min, _) if count < min => {
+            return Err(LowerError::BelowMin { role, count, min });
+        }
+        (Some(count), _, Some(max)) if count > max => {
+            return Err(LowerError::AboveMax { role, count, max });
+        }
+        (Some(count), ..) => scaled.insert(role, count),
+        (None, ..) => scaled.remove(name),
+    };
+    Ok(scaled)
+}
+
+pub(super) fn counts<'a>(
+    blueprint: &'a Blueprint,
+    scaled: &BTreeMap<RoleName, u32>,
+) -> Result<BTreeMap<&'a RoleName, u32>, LowerError> {
+    let mut counts = BTreeMap::new();
+    for (name, role) in &blueprint.roles {
+        let wanted = scaled.get(name).copied().unwrap_or(role.min);
+        counts.insert(name, wanted.min(role.max.unwrap_or(u32::MAX)).max(role.min));
+    }
+    if counts.values().map(|&count| u64::from(count)).sum::<u64>() > MAX_INSTANCES.into() {
+        return Err(LowerError::TooMany);
+    }
+    for (importer, role) in blueprint.roles.iter().filter(|(name, _)| counts[name] > 0) {
+        let mut imports = role.wiring.imports.iter();
+        if let Some((role, _)) = imports.find(|(role, link)| !link.weak && counts[role] == 0) {
+            let (role, importer) = (role.clone(), importer.clone());
+            return Err(LowerError::NeededRoleEmpty { role, importer });
+        }
+    }
+    Ok(counts)
+}

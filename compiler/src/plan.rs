@@ -1,0 +1,212 @@
+//! A plan is data: a partial order of small steps, and an account of them for people.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::name::{InstanceId, RoleName, SiteName};
+use crate::system::{Config, Delta, Firewall};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// A step's id is its position here, and it comes after only earlier ones.
+    pub steps: Vec<Step>,
+    pub changes: Vec<Change>,
+    /// Roles that are left with nothing ready for a while.
+    pub downtime: BTreeSet<RoleName>,
+    /// Names of the stateful instances that the spec's edit destroys.
+    pub data_loss: Vec<String>,
+    /// Other consequences that the user should know.
+    pub notes: Vec<String>,
+    pub waivers: Waivers,
+}
+
+pub type StepId = usize;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub action: Action,
+    pub reason: Reason,
+    /// It starts once all of these have succeeded.
+    pub after: Vec<StepId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    CreateNetwork {
+        site: SiteName,
+        cidr: Ipv4Net,
+    },
+    RemoveNetwork {
+        site: SiteName,
+        cidr: Ipv4Net,
+    },
+    /// Sets the firewall of every instance of a role, and of those created later.
+    Firewall {
+        role: RoleName,
+        firewall: Firewall,
+    },
+    /// Makes the next generation of a role's view. No importer sees it until it is configured.
+    Publish {
+        role: RoleName,
+        generation: u64,
+        delta: Delta,
+    },
+    /// Does nothing: stands for many instances having started, or become ready.
+    Await {
+        role: RoleName,
+    },
+    /// Does nothing: stands for every importer of a role having confirmed its data, or stopped.
+    Confirm {
+        role: RoleName,
+    },
+    Instance {
+        id: InstanceId,
+        operation: Operation,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    Create,
+    /// On a ready instance this includes the reload.
+    Configure {
+        config: Config,
+    },
+    Start,
+    Ready,
+    Expose {
+        address: Ipv4Addr,
+    },
+    Conceal {
+        address: Ipv4Addr,
+    },
+    Drain,
+    Stop,
+    Destroy,
+}
+
+/// Why a step runs. Hooks get it as `ANCOR_REASON`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Bootstrap,
+    Join,
+    Change,
+    Replace,
+    Retire,
+    Teardown,
+}
+
+/// What happens to one instance.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub action: ChangeAction,
+    pub instance: String,
+    pub role: RoleName,
+    pub site: SiteName,
+    pub ip_address: Ipv4Addr,
+    pub reason: String,
+    /// Whether a reconfigure interrupts the instance's service.
+    pub restart: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeAction {
+    Add,
+    Reconfigure,
+    Expose,
+    Conceal,
+    Remove,
+}
+
+/// The harm that the user has accepted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Waivers {
+    pub any_downtime: bool,
+    pub downtime: BTreeSet<RoleName>,
+    pub data_loss: bool,
+    /// Go on when a `drain` or `terminate` hook fails.
+    pub force: bool,
+}
+
+impl Waivers {
+    pub fn allow_downtime(&self, role: &RoleName) -> bool {
+        self.any_downtime || self.downtime.contains(role)
+    }
+
+    pub fn union(mut self, other: &Waivers) -> Waivers {
+        self.any_downtime |= other.any_downtime;
+        self.downtime.extend(other.downtime.iter().cloned());
+        self.data_loss |= other.data_loss;
+        self.force |= other.force;
+        self
+    }
+}
+
+impl Action {
+    /// The word for this kind of step in JSON, tasks and progress.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Action::CreateNetwork { .. } => "create_network",
+            Action::RemoveNetwork { .. } => "remove_network",
+            Action::Firewall { .. } => "firewall",
+            Action::Publish { delta, .. } if delta.add.is_empty() => "withdraw",
+            Action::Publish { .. } => "publish",
+            Action::Await { .. } => "await",
+            Action::Confirm { .. } => "confirm",
+            Action::Instance { operation, .. } => match operation {
+                Operation::Create => "create",
+                Operation::Configure { .. } => "configure",
+                Operation::Start => "start",
+                Operation::Ready => "ready",
+                Operation::Expose { .. } => "expose",
+                Operation::Conceal { .. } => "conceal",
+                Operation::Drain => "drain",
+                Operation::Stop => "stop",
+                Operation::Destroy => "destroy",
+            },
+        }
+    }
+
+    pub fn instance(&self) -> Option<&InstanceId> {
+        match self {
+            Action::Instance { id, .. } => Some(id),
+            _ => None,
+        }
+    }
+
+    /// The role of a step that concerns a whole role.
+    pub fn role(&self) -> Option<&RoleName> {
+        match self {
+            Action::Firewall { role, .. }
+            | Action::Publish { role, .. }
+            | Action::Await { role }
+            | Action::Confirm { role } => Some(role),
+            _ => None,
+        }
+    }
+
+    /// Whether the step changes anything outside the model.
+    pub fn has_effect(&self) -> bool {
+        !matches!(self, Action::Publish { .. } | Action::Await { .. } | Action::Confirm { .. })
+    }
+}
+
+impl Reason {
+    pub fn word(self) -> &'static str {
+        match self {
+            Reason::Bootstrap => "bootstrap",
+            Reason::Join => "join",
+            Reason::Change => "change",
+            Reason::Replace => "replace",
+            Reason::Retire => "retire",
+            Reason::Teardown => "teardown",
+        }
+    }
+}

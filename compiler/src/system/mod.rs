@@ -1,0 +1,64 @@
+//! The system model: what exists now, as far as the steps that have run can tell.
+
+mod firewall;
+mod instance;
+mod transition;
+mod view;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+pub use firewall::Firewall;
+pub use instance::{Config, Exposure, Instance, Phase, Stage};
+pub use transition::Key;
+pub use view::{Delta, View};
+
+use crate::blueprint::{Build, Wiring};
+use crate::name::{Digest, InstanceId, RoleName, SiteName};
+
+/// Changes only through the methods in `transition`, each of which says which records it touched.
+///
+/// Every digest that an instance holds is a key of `builds` or `wirings`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SystemModel {
+    pub networks: BTreeMap<SiteName, Settling<Ipv4Net>>,
+    pub instances: BTreeMap<InstanceId, Instance>,
+    pub views: BTreeMap<RoleName, View>,
+    pub firewalls: BTreeMap<RoleName, Settling<Firewall>>,
+    pub builds: BTreeMap<Digest, Arc<Build>>,
+    pub wirings: BTreeMap<Digest, Arc<Wiring>>,
+}
+
+/// A resource that a step may have left half changed. Unless `settled`, `value` is the most that
+/// may exist.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settling<T> {
+    pub value: T,
+    pub settled: bool,
+}
+
+impl SystemModel {
+    pub fn build_of(&self, instance: &Instance) -> &Arc<Build> {
+        &self.builds[&instance.placement.build]
+    }
+
+    pub fn instance_named(&self, name: &str) -> Option<&Instance> {
+        let is_it = |it: &&Instance| it.placement.name == name || it.placement.id.as_str() == name;
+        self.instances.values().find(is_it)
+    }
+
+    /// The instances of each role, by index.
+    pub fn by_role(&self) -> BTreeMap<&RoleName, Vec<&Instance>> {
+        let mut roles: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for instance in self.instances.values() {
+            roles.entry(&instance.placement.role).or_default().push(instance);
+        }
+        for instances in roles.values_mut() {
+            instances.sort_by_key(|it| (it.placement.index, !it.leaving));
+        }
+        roles
+    }
+}

@@ -1,0 +1,106 @@
+//! The target system model: every name, address, port and firewall rule that a change aims for.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::blueprint::Blueprint;
+use crate::name::{ChannelName, Digest, InstanceId, RoleName, SiteName};
+use crate::requirement::Protocol;
+use crate::system::Firewall;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    pub purpose: Purpose,
+    pub blueprint: Blueprint,
+    /// The roles whose count has been set by hand, and no longer follows `min`.
+    pub scaled: BTreeMap<RoleName, u32>,
+    pub networks: BTreeMap<SiteName, Ipv4Net>,
+    /// Ordered by role and index.
+    pub instances: Vec<Placement>,
+    /// Only for roles that admit anyone.
+    pub firewalls: BTreeMap<RoleName, Firewall>,
+}
+
+/// What a target was asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    Spec,
+    Scale,
+    Teardown,
+}
+
+/// What lowering decides about an instance.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub id: InstanceId,
+    /// A valid host name. Never parse it: an instance's role can change.
+    pub name: String,
+    pub role: RoleName,
+    /// From 1. A replacement inherits it.
+    pub index: u32,
+    pub site: SiteName,
+    pub address: Ipv4Addr,
+    pub public_address: Option<Ipv4Addr>,
+    pub ports: BTreeMap<ChannelName, Ports>,
+    pub build: Digest,
+}
+
+/// One channel's ports on one instance. Its JSON is the form in an instance's data.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Ports {
+    Single { port: u16, protocol: Protocol },
+    Range { from_port: u16, to_port: u16, protocol: Protocol },
+}
+
+impl Target {
+    /// The target in which nothing exists.
+    pub fn teardown() -> Self {
+        Self {
+            purpose: Purpose::Teardown,
+            blueprint: Blueprint::default(),
+            scaled: BTreeMap::new(),
+            networks: BTreeMap::new(),
+            instances: Vec::new(),
+            firewalls: BTreeMap::new(),
+        }
+    }
+
+    /// The instances of a role, by index.
+    pub fn instances_of(&self, role: &RoleName) -> &[Placement] {
+        let start = self.instances.partition_point(|it| it.role < *role);
+        let end = self.instances.partition_point(|it| it.role <= *role);
+        &self.instances[start..end]
+    }
+}
+
+impl Ports {
+    pub fn first(self) -> u16 {
+        let (Ports::Single { port, .. } | Ports::Range { from_port: port, .. }) = self;
+        port
+    }
+
+    pub fn last(self) -> u16 {
+        let (Ports::Single { port, .. } | Ports::Range { to_port: port, .. }) = self;
+        port
+    }
+
+    pub fn protocol(self) -> Protocol {
+        let (Ports::Single { protocol, .. } | Ports::Range { protocol, .. }) = self;
+        protocol
+    }
+}
+
+impl std::fmt::Display for Ports {
+    /// `80`, or `5000-5009`.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Ports::Single { port, .. } => write!(f, "{port}"),
+            Ports::Range { from_port, to_port, .. } => write!(f, "{from_port}-{to_port}"),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Guarantee 3: a firewall admits at most what the old or the new model calls for, and at the end
+//! exactly the new. A rule outlives the data that uses it, and no address has two holders.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::Ipv4Addr;
+
+use super::imports::{Imports, List, User};
+use super::order::{Order, Stretch};
+use super::timeline::{RoleLine, Timeline};
+use super::{Guarantee::LeastAccess, Violation};
+use crate::name::{ChannelName, RoleName};
+use crate::system::Firewall;
+
+/// A channel, and who may use it: one address, or anyone.
+type Rule<'a> = (&'a ChannelName, Option<Ipv4Addr>);
+
+pub(super) fn check(
+    timeline: &Timeline,
+    order: &Order,
+    imports: &Imports,
+    name: &RoleName,
+    role: &RoleLine,
+) -> Result<(), Violation> {
+    let users = imports.users_of(name);
+    let at_start = timeline.model.firewalls.get(name);
+    let old = at_start.map(|it| rules(&it.value)).unwrap_or_default();
+    let new = called_for(timeline, users, name);
+
+    // Each state lasts from the start of the step that sets it to the end of the next. What a
+    // half-finished step left may be admitted, but cannot be relied on.
+    let is_certain = at_start.is_none_or(|it| it.settled);
+    let mut states = vec![(is_certain.then(|| old.clone()), Stretch { from: None, until: None })];
+    for &(step, firewall) in &role.firewalls {
+        let rules = rules(firewall);
+        let is_called_for = rules.iter().all(|rule| old.contains(rule) || new.contains(rule));
+        LeastAccess.require(is_called_for, || format!("step {step} opens `{name}` too far"))?;
+        if let Some(previous) = states.last_mut() {
+            previous.1.until = Some(step);
+        }
+        states.push((Some(rules), Stretch { from: Some(step), until: None }));
+
+        // The step reaches the instances that exist, so none may be coming or going meanwhile.
+        let lives = role.lives.iter().map(|&life| &timeline.lives[life]);
+        let mut others = lives.flat_map(|life| life.create.into_iter().chain(life.destroy));
+        let is_alone = others.all(|it| order.before(it, step) || order.before(step, it));
+        LeastAccess
+            .require(is_alone, || format!("step {step} can miss an instance of `{name}`"))?;
+    }
+    let ends_exact = states.last().is_some_and(|last| last.0.as_ref() == Some(&new));
+    LeastAccess.require(ends_exact, || format!("the firewall of `{name}` does not end exact"))?;
+
+    for (rules, state) in &states {
+        for user in users {
+            let address = Some(user.life.placement.address);
+            let is_admitted = |list: &List| {
+                let admits =
+                    |channel| rules.as_ref().is_some_and(|it| it.contains(&(channel, address)));
+                let was_so_at_start = state.from.is_none() && list.stretch.from.is_none();
+                list.link.channels.iter().all(admits)
+                    || was_so_at_start
+                    || order.apart(*state, list.stretch)
+            };
+            LeastAccess.require(user.lists.iter().all(is_admitted), || {
+                format!("`{name}` can refuse {}, which uses it", user.life.placement.name)
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn rules(firewall: &Firewall) -> BTreeSet<Rule<'_>> {
+    let sources = |channel| firewall.sources(channel).map(move |address| (channel, Some(address)));
+    let public = firewall.public.iter().map(|channel| (channel, None));
+    firewall.importers.keys().flat_map(sources).chain(public).collect()
+}
+
+/// Worked out from the imports, since the target's own firewalls are among the things to check.
+fn called_for<'a>(timeline: &Timeline<'a>, users: &[User], name: &RoleName) -> BTreeSet<Rule<'a>> {
+    let roles = &timeline.target.blueprint.roles;
+    let mut rules = BTreeSet::new();
+    for placement in users.iter().filter(|user| user.life.stays).map(|user| user.life.placement) {
+        let link = roles.get(&placement.role).and_then(|role| role.wiring.imports.get(name));
+        let channels = link.into_iter().flat_map(|link| &link.channels);
+        rules.extend(channels.map(|channel| (channel, Some(placement.address))));
+    }
+    if let Some(role) = roles.get(name).filter(|role| role.is_public)
+        && !timeline.target.instances_of(name).is_empty()
+    {
+        rules.extend(role.build.exports.keys().map(|channel| (channel, None)));
+    }
+    rules
+}
+
+pub(super) fn check_addresses(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
+    let mut private = HashMap::new();
+    let mut public: HashMap<Ipv4Addr, Vec<_>> = HashMap::new();
+    for life in &timeline.lives {
+        let (name, address) = (&life.placement.name, life.placement.address);
+        let is_first = private.insert(address, name).is_none();
+        LeastAccess.require(is_first, || format!("{name} shares the address {address}"))?;
+        for &(address, stretch) in &life.exposures {
+            let holders = public.entry(address).or_default();
+            let is_sole =
+                holders.iter().all(|&(it, held)| it == name || order.apart(held, stretch));
+            LeastAccess.require(is_sole, || format!("{address} can lead to two instances"))?;
+            holders.push((name, stretch));
+        }
+    }
+    Ok(())
+}

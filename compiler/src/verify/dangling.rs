@@ -1,0 +1,194 @@
+//! Guarantee 1: data in use names only members that are ready and export what it imports. Also the
+//! half of guarantee 3 that says that an address outlives the data that names it.
+//!
+//! For each stretch in which a member is down, every use of a list that names it must lie wholly
+//! before or wholly after. Members that go down and come back through the same shared steps are
+//! proved together, so that no work is done per pair of importer and member.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::imports::{Imports, List, ReadyAtStart, User, offers};
+use super::order::{Order, Stretch};
+use super::timeline::{Life, RoleLine, Timeline};
+use super::{Guarantee, Violation};
+use crate::name::RoleName;
+use crate::plan::StepId;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Down {
+    /// Not ready when the plan starts.
+    AtStart,
+    Restarting,
+    Leaving,
+    Destroyed,
+}
+
+/// An outage as seen from outside: it begins after all of `after`, and ends before all of `before`.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Outline {
+    down: Down,
+    listed: Vec<(u64, u64)>,
+    after: Vec<StepId>,
+    before: Vec<StepId>,
+}
+
+pub(super) fn check<'a>(
+    timeline: &'a Timeline<'a>,
+    order: &Order,
+    imports: &'a Imports<'a>,
+    name: &RoleName,
+    role: &RoleLine,
+) -> Result<(), Violation> {
+    let users = imports.users_of(name);
+    let members: Vec<_> = role.lives.iter().map(|&life| &timeline.lives[life]).collect();
+    check_channels(users, &members)?;
+
+    let is_alone = members.iter().filter(|it| it.stays).count() == 1;
+    let mut judge = Judge {
+        imports,
+        role: name,
+        ready_at_start: ReadyAtStart::new(timeline, role),
+        restart_waived: is_alone && timeline.plan.waivers.allow_downtime(name),
+    };
+    for (outline, outages) in outlines(timeline, order, &members) {
+        let reaches = |a: StepId, b: StepId| a == b || order.before(a, b);
+        let ends_first = |end| outline.after.iter().any(|&step| reaches(end, step));
+        let starts_later = |start| outline.before.iter().any(|&step| reaches(step, start));
+        for user in users {
+            if judge.is_safe(user, &outline, &ends_first, &starts_later) {
+                continue;
+            }
+            // The outline leaves out each member's own edges, which may still order the two.
+            for &(member, outage) in outages.iter().filter(|it| !std::ptr::eq(it.0, user.life)) {
+                let ends_first = |end| outage.from.is_some_and(|from| order.before(end, from));
+                let starts_later = |start| outage.until.is_some_and(|it| order.before(it, start));
+                let guarantee = match outline.down {
+                    Down::Destroyed => Guarantee::LeastAccess,
+                    _ => Guarantee::NoDanglingUse,
+                };
+                let (importer, member) = (&user.life.placement.name, &member.placement.name);
+                guarantee
+                    .require(judge.is_safe(user, &outline, &ends_first, &starts_later), || {
+                        format!("{importer} can name {member} while that is down")
+                    })?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn outlines<'a>(
+    timeline: &Timeline,
+    order: &Order,
+    members: &[&'a Life<'a>],
+) -> BTreeMap<Outline, Vec<(&'a Life<'a>, Stretch)>> {
+    let mut outlines: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for &member in members {
+        let outages = member.outages.iter().map(|&outage| match outage {
+            Stretch { from: None, .. } => (Down::AtStart, outage),
+            Stretch { until: None, .. } => (Down::Leaving, outage),
+            _ => (Down::Restarting, outage),
+        });
+        let gone =
+            member.destroy.map(|it| (Down::Destroyed, Stretch { from: Some(it), until: None }));
+        let shared = |steps: &[StepId]| -> Vec<StepId> {
+            let is_own = |step: StepId| {
+                timeline.plan.steps[step].action.instance() == Some(&member.placement.id)
+            };
+            steps.iter().copied().filter(|&step| !is_own(step)).collect()
+        };
+        for (down, outage) in outages.chain(gone) {
+            let outline = Outline {
+                down,
+                listed: member.listed.iter().map(|it| (it.start, it.end)).collect(),
+                after: outage.from.map(|it| shared(order.predecessors(it))).unwrap_or_default(),
+                before: outage.until.map(|it| shared(order.successors(it))).unwrap_or_default(),
+            };
+            outlines.entry(outline).or_default().push((member, outage));
+        }
+    }
+    outlines
+}
+
+struct Judge<'a, 'o> {
+    imports: &'a Imports<'a>,
+    role: &'o RoleName,
+    ready_at_start: ReadyAtStart<'a>,
+    restart_waived: bool,
+}
+
+impl<'a> Judge<'a, '_> {
+    /// Whether an importer never names a member during one outage, or is allowed to.
+    fn is_safe(
+        &mut self,
+        user: &'a User<'a>,
+        outline: &Outline,
+        ends_first: &dyn Fn(StepId) -> bool,
+        starts_later: &dyn Fn(StepId) -> bool,
+    ) -> bool {
+        let is_cyclic = self.imports.is_cyclic(user, self.role);
+        match outline.down {
+            Down::Restarting if is_cyclic || self.restart_waived => return true,
+            Down::Leaving if is_cyclic && !user.life.stays => return true,
+            _ => {}
+        }
+        for &(from, until) in &outline.listed {
+            let lists = naming(&user.lists, from..until);
+            // An instance's uses start in order and end in order, so one answer can cover many.
+            if lists.last().is_none_or(|last| last.stretch.until.is_some_and(ends_first)) {
+                continue;
+            }
+            for list in lists {
+                if list.stretch.from.is_some_and(starts_later) {
+                    return true;
+                }
+                let excused = outline.down == Down::AtStart
+                    && self.may_be_early(list, is_cyclic, starts_later);
+                if !excused && !list.stretch.until.is_some_and(ends_first) {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    /// Whether a list may name a member that has not yet become ready.
+    fn may_be_early(
+        &mut self,
+        list: &List<'a>,
+        is_cyclic: bool,
+        starts_later: &dyn Fn(StepId) -> bool,
+    ) -> bool {
+        let was_so_at_start = list.stretch.from.is_none();
+        let role_starts_cold = self.ready_at_start.offering(list.link) == 0;
+        let importer_is_later = || list.ready_after.is_some_and(starts_later);
+        was_so_at_start
+            || (list.link.weak || is_cyclic) && (role_starts_cold || importer_is_later())
+    }
+}
+
+/// The lists whose generation is in a range.
+fn naming<'l, 'a>(lists: &'l [List<'a>], generations: Range<u64>) -> &'l [List<'a>] {
+    let start = lists.partition_point(|list| list.generation < generations.start);
+    let end = lists.partition_point(|list| list.generation < generations.end);
+    &lists[start..end]
+}
+
+/// No list that the plan hands out names a member that lacks one of the imported channels.
+fn check_channels(users: &[User], members: &[&Life]) -> Result<(), Violation> {
+    let mut given: BTreeMap<_, (_, BTreeSet<u64>)> = BTreeMap::new();
+    for list in users.iter().flat_map(|user| &user.lists).filter(|it| it.stretch.from.is_some()) {
+        let entry = given.entry(&list.link.channels).or_insert((list.link, BTreeSet::new()));
+        entry.1.insert(list.generation);
+    }
+    for (link, generations) in given.values() {
+        for member in members.iter().filter(|member| !offers(member, link)) {
+            let is_named = |listed: &Range<u64>| generations.range(listed.clone()).next().is_some();
+            Guarantee::NoDanglingUse.require(!member.listed.iter().any(is_named), || {
+                format!("{} is listed for a channel that it lacks", member.placement.name)
+            })?;
+        }
+    }
+    Ok(())
+}

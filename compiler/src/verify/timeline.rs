@@ -1,0 +1,263 @@
+//! The plan regrouped by what it acts on. Building it proves that each instance's steps, each
+//! view's generations and each firewall's changes are totally ordered, which the checks rely on.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::Ipv4Addr;
+use std::ops::Range;
+
+use super::order::{Order, Stretch};
+use super::{Guarantee::WellFormed, Violation};
+use crate::blueprint::Wiring;
+use crate::name::{Digest, InstanceId, RoleName};
+use crate::plan::{Action, Operation, Plan, StepId};
+use crate::system::{Config, Delta, Firewall, Instance, Phase, SystemModel};
+use crate::target::{Placement, Target};
+
+pub(super) struct Timeline<'a> {
+    pub model: &'a SystemModel,
+    pub target: &'a Target,
+    pub plan: &'a Plan,
+    pub lives: Vec<Life<'a>>,
+    pub roles: BTreeMap<&'a RoleName, RoleLine<'a>>,
+    pub wirings: HashMap<Digest, &'a Wiring>,
+}
+
+/// One instance, through the plan.
+pub(super) struct Life<'a> {
+    pub placement: &'a Placement,
+    /// Whether it is in the target.
+    pub stays: bool,
+    pub ready_at_start: bool,
+    /// When it is not ready.
+    pub outages: Vec<Stretch>,
+    /// The data that it may be using, oldest first.
+    pub uses: Vec<Use<'a>>,
+    pub exposures: Vec<(Ipv4Addr, Stretch)>,
+    pub create: Option<StepId>,
+    pub destroy: Option<StepId>,
+    /// The generations of its role's view that list it.
+    pub listed: Vec<Range<u64>>,
+    phase: Phase,
+    last: Option<StepId>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Use<'a> {
+    pub config: &'a Config,
+    pub stretch: Stretch,
+    /// If it was not ready when it got this data: the check after which it is.
+    pub ready_after: Option<StepId>,
+}
+
+#[derive(Default)]
+pub(super) struct RoleLine<'a> {
+    /// Positions in `lives`.
+    pub lives: Vec<usize>,
+    /// Each generation's number of members, and the step that publishes it.
+    pub generations: BTreeMap<u64, (usize, Option<StepId>)>,
+    pub firewalls: Vec<(StepId, &'a Firewall)>,
+}
+
+impl<'a> Timeline<'a> {
+    pub fn read(
+        model: &'a SystemModel,
+        target: &'a Target,
+        plan: &'a Plan,
+        order: &Order,
+    ) -> Result<Self, Violation> {
+        let staying =
+            target.instances.iter().map(|it| Life::new(it, model.instances.get(&it.id), true));
+        let mut lives: Vec<_> = staying.collect();
+        let mut at: HashMap<_, _> = target.instances.iter().map(|it| &it.id).zip(0..).collect();
+        for (id, instance) in &model.instances {
+            if instance.phase > Phase::Planned && !at.contains_key(id) {
+                at.insert(id, lives.len());
+                lives.push(Life::new(&instance.placement, Some(instance), false));
+            }
+        }
+        let known = model.wirings.iter().map(|(id, wiring)| (id.clone(), &**wiring));
+        let wanted = target.blueprint.roles.values().map(|it| (it.wiring.id(), &*it.wiring));
+        let wirings = known.chain(wanted).collect();
+
+        let mut this = Self { model, target, plan, lives, roles: BTreeMap::new(), wirings };
+        for name in target.blueprint.roles.keys().chain(model.firewalls.keys()) {
+            this.roles.entry(name).or_default();
+        }
+        for (position, life) in this.lives.iter().enumerate() {
+            this.roles.entry(&life.placement.role).or_default().lives.push(position);
+        }
+        for (role, view) in &model.views {
+            for (&generation, delta) in &view.0 {
+                this.list(&at, role, generation, delta, None);
+            }
+        }
+        for (id, step) in plan.steps.iter().enumerate() {
+            this.read_step(&at, order, id, &step.action)?;
+        }
+        this.check_end()?;
+        Ok(this)
+    }
+
+    fn read_step(
+        &mut self,
+        at: &HashMap<&InstanceId, usize>,
+        order: &Order,
+        id: StepId,
+        action: &'a Action,
+    ) -> Result<(), Violation> {
+        let follows = |earlier: Option<StepId>| earlier.is_none_or(|it| order.before(it, id));
+        let detail = || format!("step {id} ({}) can run too early", action.kind());
+        match action {
+            Action::Publish { role, generation, delta } => {
+                let latest = self.roles.get(role).and_then(|it| it.generations.last_key_value());
+                let (number, step) = latest.map_or((0, None), |(number, it)| (*number, it.1));
+                WellFormed.require(*generation == number + 1 && follows(step), detail)?;
+                self.list(at, role, *generation, delta, Some(id));
+            }
+            Action::Firewall { role, firewall } => {
+                let firewalls = &mut self.roles.entry(role).or_default().firewalls;
+                WellFormed.require(follows(firewalls.last().map(|it| it.0)), detail)?;
+                firewalls.push((id, firewall));
+            }
+            Action::Instance { id: instance, operation } => {
+                let Some(&life) = at.get(instance) else {
+                    return WellFormed.require(false, || format!("step {id} has no instance"));
+                };
+                if let Operation::Configure { config } = operation {
+                    let published = |(role, generation): (&RoleName, &u64)| {
+                        let known =
+                            self.roles.get(role).and_then(|it| it.generations.get(generation));
+                        known.map_or(*generation == 0, |it| follows(it.1))
+                    };
+                    let known = self.wirings.contains_key(&config.wiring);
+                    WellFormed.require(known && config.views.iter().all(published), detail)?;
+                }
+                let life = &mut self.lives[life];
+                WellFormed.require(follows(life.last) && life.advance(id, operation), detail)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn list(
+        &mut self,
+        at: &HashMap<&InstanceId, usize>,
+        role: &'a RoleName,
+        generation: u64,
+        delta: &Delta,
+        step: Option<StepId>,
+    ) {
+        let generations = &mut self.roles.entry(role).or_default().generations;
+        let size = generations.values().next_back().map_or(0, |it| it.0) + delta.add.len();
+        generations.insert(generation, (size.saturating_sub(delta.remove.len()), step));
+        for &life in delta.add.iter().filter_map(|id| at.get(id)) {
+            self.lives[life].listed.push(generation..u64::MAX);
+        }
+        for &life in delta.remove.iter().filter_map(|id| at.get(id)) {
+            if let Some(listed) = self.lives[life].listed.last_mut() {
+                listed.end = generation;
+            }
+        }
+    }
+
+    fn check_end(&self) -> Result<(), Violation> {
+        for life in &self.lives {
+            let arrives =
+                if life.stays { life.phase == Phase::Ready } else { life.destroy.is_some() };
+            let name = &life.placement.name;
+            WellFormed.require(arrives, || format!("{name} does not end as the target has it"))?;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Life<'a> {
+    fn new(placement: &'a Placement, before: Option<&'a Instance>, stays: bool) -> Self {
+        let always = Stretch { from: None, until: None };
+        let phase = before.map_or(Phase::Planned, |it| it.phase);
+        let configs = before.into_iter().flat_map(Instance::configs_in_use);
+        let exposure = before.and_then(|it| it.exposure.as_ref());
+        Self {
+            placement,
+            stays,
+            ready_at_start: phase == Phase::Ready,
+            outages: if phase == Phase::Ready { Vec::new() } else { vec![always] },
+            uses: configs
+                .map(|config| Use { config, stretch: always, ready_after: None })
+                .collect(),
+            exposures: exposure.map(|it| (it.value, always)).into_iter().collect(),
+            create: None,
+            destroy: None,
+            listed: Vec::new(),
+            phase,
+            last: None,
+        }
+    }
+
+    pub fn is_listed(&self, generation: u64) -> bool {
+        self.listed.iter().any(|listed| listed.contains(&generation))
+    }
+
+    /// Takes the next step. False if the instance cannot take it.
+    fn advance(&mut self, step: StepId, operation: &'a Operation) -> bool {
+        use Phase::*;
+        let from_here = Stretch { from: Some(step), until: None };
+        let end = |stretch: &mut Stretch| stretch.until = stretch.until.or(Some(step));
+        self.last = Some(step);
+        self.phase = match (operation, self.phase) {
+            _ if self.destroy.is_some() => return false,
+            (Operation::Create, Planned | Creating) => {
+                self.create = Some(step);
+                Created
+            }
+            (Operation::Configure { config }, Created | Configuring | Stopped | Ready) => {
+                let is_newer = |earlier: &Use| {
+                    let not_older = |(role, it)| earlier.config.views.get(role) <= Some(it);
+                    earlier.config.generation < config.generation
+                        && config.views.iter().all(not_older)
+                };
+                if !self.uses.last().is_none_or(is_newer) {
+                    return false;
+                }
+                self.uses.push(Use { config, stretch: from_here, ready_after: None });
+                if self.phase == Ready { Ready } else { Configuring }
+            }
+            (Operation::Start, Configuring) => Started,
+            (Operation::Ready, Started | Ready) => {
+                let Some((current, older)) = self.uses.split_last_mut() else { return false };
+                let open = older.iter_mut().rev().take_while(|it| it.stretch.until.is_none());
+                open.for_each(|it| end(&mut it.stretch));
+                if self.phase == Started {
+                    current.ready_after = Some(step);
+                    self.outages.last_mut().map(end);
+                }
+                Ready
+            }
+            (Operation::Expose { address }, Ready) => {
+                self.exposures.push((*address, from_here));
+                Ready
+            }
+            (Operation::Conceal { .. }, phase) => {
+                self.exposures.iter_mut().for_each(|it| end(&mut it.1));
+                phase
+            }
+            (Operation::Drain, Ready) => {
+                self.outages.push(from_here);
+                Draining
+            }
+            (Operation::Drain, Draining) => Draining,
+            (Operation::Stop, Configuring | Started | Draining | Stopping) => {
+                self.uses.iter_mut().for_each(|it| end(&mut it.stretch));
+                Stopped
+            }
+            (Operation::Destroy, Creating | Created | Stopped | Destroying) => {
+                self.exposures.iter_mut().for_each(|it| end(&mut it.1));
+                self.destroy = Some(step);
+                Destroying
+            }
+            _ => return false,
+        };
+        true
+    }
+}

@@ -1,0 +1,71 @@
+//! YAML as a tree with spans, and a reader that turns the tree into typed values and diagnostics.
+//!
+//! ARML, a Puppet class's defaults and `ancor.yaml` all go through here, so they accept the same
+//! encodings and report mistakes the same way.
+
+mod encoding;
+mod parse;
+mod reader;
+
+pub use encoding::decode;
+pub use parse::parse;
+pub use reader::{Fields, Reader};
+
+use crate::diagnostic::Span;
+
+/// A YAML value with aliases and merge keys expanded. Duplicate keys are kept.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// Where the value is written: for an alias, that is at its anchor.
+    pub span: Span,
+    pub value: Value,
+}
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Null,
+    Bool(bool),
+    Number(serde_json::Number),
+    Text(String),
+    List(Vec<Node>),
+    Map(Vec<(Node, Node)>),
+}
+
+/// One key of a mapping and its value.
+#[derive(Clone, Debug)]
+pub struct Entry<'a> {
+    pub key: &'a str,
+    pub key_span: Span,
+    pub node: &'a Node,
+}
+
+impl Node {
+    pub fn is_null(&self) -> bool {
+        matches!(self.value, Value::Null)
+    }
+
+    pub fn is_map(&self) -> bool {
+        matches!(self.value, Value::Map(_))
+    }
+
+    fn describe(&self) -> &'static str {
+        match self.value {
+            Value::Null => "nothing",
+            Value::Bool(_) => "a boolean",
+            Value::Number(_) => "a number",
+            Value::Text(_) => "text",
+            Value::List(_) => "a list",
+            Value::Map(_) => "a mapping",
+        }
+    }
+}
+
+impl Entry<'_> {
+    /// The place to blame for a bad value. An absent value has no text, so its key stands in.
+    pub fn span(&self) -> Span {
+        match self.node.value {
+            Value::Null | Value::Map(_) | Value::List(_) => self.key_span,
+            _ => self.node.span,
+        }
+    }
+}

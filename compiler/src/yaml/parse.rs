@@ -1,0 +1,145 @@
+//! From text to the spanned tree, through serde-saphyr.
+
+use std::fmt;
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
+
+use super::{Node, Value};
+use crate::diagnostic::{Diagnostic, Source, Span};
+
+/// Parses one YAML or JSON document.
+pub fn parse(source: &Source) -> Result<Node, Box<Diagnostic>> {
+    serde_saphyr::from_str_with_options(source.text(), options(source.text().len()))
+        .map_err(|error| Box::new(syntax_error(source, &error)))
+}
+
+fn options(bytes: usize) -> serde_saphyr::Options {
+    // Without aliases a file has fewer nodes than bytes. The allowance on top is for what aliases
+    // repeat, and is what stops a small file from expanding without end.
+    let nodes = 1_000_000 + 4 * bytes;
+    let mut budget = serde_saphyr::Budget::default();
+    budget.max_nodes = nodes;
+    budget.max_events = 2 * nodes;
+    budget.max_aliases = nodes;
+    budget.max_anchors = nodes;
+    budget.max_merge_keys = nodes;
+    budget.enforce_alias_anchor_ratio = false;
+
+    let mut options = serde_saphyr::Options::default();
+    options.budget = Some(budget);
+    options.alias_limits.max_total_replayed_events = nodes;
+    options.duplicate_keys = DuplicateKeyPolicy::PassThrough;
+    options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
+    options.strict_booleans = true;
+    options.leading_zero_numbers_as_strings = true;
+    options.reject_unsupported_tags = true;
+    options.with_snippet = false;
+    options
+}
+
+fn syntax_error(source: &Source, error: &serde_saphyr::Error) -> Diagnostic {
+    let text = source.text();
+    // Errors count characters, while spans count bytes.
+    let characters = error.location().map_or(0, |at| at.span().offset() as usize);
+    let start = text.char_indices().nth(characters).map_or(text.len(), |(at, _)| at);
+    let rendered = error.render_with_formatter(&UserMessageFormatter);
+    let cause = rendered.lines().next().unwrap_or_default();
+    let cause = cause.rsplit_once(" at line ").map_or(cause, |(cause, _)| cause);
+    let message = format!("this is not valid YAML: {cause}");
+    let mut diagnostic = Diagnostic::error(source, "syntax", Span { start, end: start }, message);
+
+    let line = text.lines().nth(source.position(start).0 - 1).unwrap_or_default();
+    let mut indent = line.chars().take_while(|c| c.is_whitespace());
+    if error.budget_breach().is_some() {
+        diagnostic.with_help("the file nests too deeply, or its aliases repeat too much");
+    } else if indent.any(|c| c == '\t') {
+        diagnostic.with_help("this line is indented with a tab; YAML needs spaces");
+    } else if cause.contains("multiple") {
+        diagnostic.with_help("a file holds one document; remove the `---` between them");
+    } else if text[start..].starts_with('*') {
+        diagnostic.with_help("`*name` needs an earlier `&name`; if this is text, put it in quotes");
+    } else {
+        diagnostic.with_help("check the indentation and brackets, and quote text that holds `: `");
+    }
+    diagnostic
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Spanned { value, defined, .. } = Spanned::<Value>::deserialize(deserializer)?;
+        let start = defined.span().byte_offset().unwrap_or(0) as usize;
+        let end = start + defined.span().byte_len().unwrap_or(0) as usize;
+        Ok(Node { span: Span { start, end }, value })
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ValueVisitor)
+    }
+}
+
+struct ValueVisitor;
+
+impl<'de> Visitor<'de> for ValueVisitor {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("text, a number, a boolean, a list or a mapping")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_none<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(Value::Bool(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(Value::Number(value.into()))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(Value::Number(value.into()))
+    }
+
+    /// Too long for JSON's readers, such as an account id. Rounding it would lose digits.
+    fn visit_u128<E>(self, value: u128) -> Result<Value, E> {
+        Ok(Value::Text(value.to_string()))
+    }
+
+    fn visit_i128<E>(self, value: i128) -> Result<Value, E> {
+        Ok(Value::Text(value.to_string()))
+    }
+
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<Value, E> {
+        let number = serde_json::Number::from_f64(value);
+        number.map(Value::Number).ok_or_else(|| E::custom("a number must be finite"))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        Ok(Value::Text(value.into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = seq.next_element()? {
+            items.push(item);
+        }
+        Ok(Value::List(items))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
+        let mut entries = Vec::new();
+        while let Some(entry) = map.next_entry()? {
+            entries.push(entry);
+        }
+        Ok(Value::Map(entries))
+    }
+}

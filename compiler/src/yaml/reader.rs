@@ -1,0 +1,280 @@
+//! Typed values out of the tree. A bad value is reported and reading goes on, so that one run
+//! finds every mistake.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::{Entry, Node, Value};
+use crate::diagnostic::{Diagnostic, Source, Span, suggest};
+
+/// Collects the diagnostics of one file. A method that returns `None` has reported why.
+pub struct Reader<'a> {
+    source: &'a Source,
+    diagnostics: Vec<Diagnostic>,
+}
+
+/// The entries of a mapping whose keys are fixed. A key with no value counts as absent.
+pub struct Fields<'a> {
+    entries: Vec<Entry<'a>>,
+    has_errors: bool,
+}
+
+impl<'a> Fields<'a> {
+    pub fn get(&self, key: &str) -> Option<&Entry<'a>> {
+        self.entries.iter().find(|entry| entry.key == key && !entry.node.is_null())
+    }
+
+    /// Whether a key was rejected, in which case a missing one is probably just misspelt.
+    pub fn has_errors(&self) -> bool {
+        self.has_errors
+    }
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(source: &'a Source) -> Self {
+        Self { source, diagnostics: Vec::new() }
+    }
+
+    /// The whole document, as if it were the value of a key called `name`.
+    pub fn root(name: &'a str, node: &'a Node) -> Entry<'a> {
+        let start = node.span.start;
+        Entry { key: name, key_span: Span { start, end: start }, node }
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.diagnostics.iter().any(Diagnostic::is_error)
+    }
+
+    /// The diagnostics, gravest first and then in file order. An anchor's mistake appears once.
+    pub fn finish(mut self) -> Vec<Diagnostic> {
+        self.diagnostics.sort_by_key(|found| (found.severity, found.span()));
+        self.diagnostics.dedup_by(|a, b| a.span() == b.span() && a.message == b.message);
+        self.diagnostics
+    }
+
+    pub fn error(&mut self, code: &'static str, span: Span, message: String) -> &mut Diagnostic {
+        let at = self.diagnostics.len();
+        self.diagnostics.push(Diagnostic::error(self.source, code, span, message));
+        &mut self.diagnostics[at]
+    }
+
+    fn wrong_type(&mut self, entry: &Entry, expected: &str) -> &mut Diagnostic {
+        let found = match self.scalar(entry.node) {
+            Some(text) if text.len() <= 40 && !text.contains('\n') => format!("`{text}`"),
+            _ => entry.node.describe().into(),
+        };
+        let message = format!("`{}` must be {expected}, but is {found}", entry.key);
+        self.error("wrong-type", entry.span(), message)
+    }
+
+    /// A scalar as it is written, so that `1.10` stays `1.10`.
+    fn scalar<'n>(&self, node: &'n Node) -> Option<&'n str>
+    where
+        'a: 'n,
+    {
+        match &node.value {
+            Value::Text(text) => Some(text),
+            Value::Bool(_) | Value::Number(_) => {
+                self.source.text().get(node.span.start..node.span.end)
+            }
+            Value::Null | Value::List(_) | Value::Map(_) => None,
+        }
+    }
+
+    /// The entries of a mapping whose keys the user chooses, without the `x-` keys.
+    pub fn entries(&mut self, entry: &Entry<'a>) -> Option<Vec<Entry<'a>>> {
+        let mut entries = self.all_entries(entry)?;
+        entries.retain(|entry| !entry.key.starts_with("x-"));
+        Some(entries)
+    }
+
+    /// The entries of a mapping. Of a duplicate key, the first is kept.
+    pub fn all_entries(&mut self, entry: &Entry<'a>) -> Option<Vec<Entry<'a>>> {
+        let pairs = match &entry.node.value {
+            Value::Map(pairs) => pairs.as_slice(),
+            Value::Null => &[],
+            _ => {
+                self.wrong_type(entry, "a mapping").with_help("write `key: value` entries");
+                return None;
+            }
+        };
+        let mut seen = HashMap::with_capacity(pairs.len());
+        let mut entries = Vec::with_capacity(pairs.len());
+        for (key_node, node) in pairs {
+            let key_span = key_node.span;
+            let Some(key) = self.scalar(key_node) else {
+                let message = format!("a key must be text, but is {}", key_node.describe());
+                self.error("wrong-type", key_span, message).with_help("put it in quotes");
+                continue;
+            };
+            if let Some(&first) = seen.get(key) {
+                self.error("duplicate-key", key_span, format!("`{key}` appears twice"))
+                    .with_related(first, "first here")
+                    .with_help("merge the two, or rename one");
+            } else {
+                seen.insert(key, key_span);
+                entries.push(Entry { key, key_span, node });
+            }
+        }
+        Some(entries)
+    }
+
+    /// The entries of a mapping that may have only the `known` keys. `place` ends the phrase
+    /// "unknown key in ...".
+    pub fn fields(&mut self, entry: &Entry<'a>, place: &str, known: &[&str]) -> Fields<'a> {
+        let before = self.diagnostics.len();
+        let entries = self.entries(entry).unwrap_or_default();
+        for unknown in entries.iter().filter(|entry| !known.contains(&entry.key)) {
+            let message = format!("unknown key `{}` in {place}", unknown.key);
+            self.error("unknown-key", unknown.key_span, message)
+                .with_help(suggest(unknown.key, known.iter().copied()));
+        }
+        Fields { entries, has_errors: self.diagnostics.len() > before }
+    }
+
+    /// A field that `owner` must have. `example` is a value to suggest for it.
+    pub fn required<'f>(
+        &mut self,
+        owner: &Entry,
+        fields: &'f Fields<'a>,
+        key: &str,
+        example: &str,
+    ) -> Option<&'f Entry<'a>> {
+        let found = fields.get(key);
+        if found.is_none() && !fields.has_errors {
+            self.error("missing-key", owner.key_span, format!("`{}` has no `{key}`", owner.key))
+                .with_help(format!("add `{key}: {example}`"));
+        }
+        found
+    }
+
+    /// The items of a list. A lone value counts as a list of one.
+    pub fn items(&self, entry: &Entry<'a>) -> Vec<Entry<'a>> {
+        match &entry.node.value {
+            Value::List(items) => items.iter().map(|node| Entry { node, ..*entry }).collect(),
+            Value::Null => Vec::new(),
+            _ => vec![entry.clone()],
+        }
+    }
+
+    pub fn text(&mut self, entry: &Entry<'a>) -> Option<&'a str> {
+        match self.scalar(entry.node) {
+            Some(text) if text.contains('\0') => {
+                let message = format!("`{}` holds a NUL character", entry.key);
+                self.error("wrong-type", entry.span(), message).with_help("remove it");
+                None
+            }
+            Some(text) => Some(text),
+            None => {
+                self.wrong_type(entry, "text").with_help("if this is text, put it in quotes");
+                None
+            }
+        }
+    }
+
+    /// The text of an optional field.
+    pub fn string(&mut self, fields: &Fields<'a>, key: &str) -> Option<String> {
+        self.text(fields.get(key)?).map(String::from)
+    }
+
+    /// One of a fixed set of words, in any case.
+    pub fn word<T: Copy>(
+        &mut self,
+        entry: &Entry<'a>,
+        code: &'static str,
+        words: &[(&str, T)],
+    ) -> Option<T> {
+        let text = self.text(entry)?;
+        let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
+        if found.is_none() {
+            self.error(code, entry.span(), format!("unknown {} `{text}`", entry.key))
+                .with_help(suggest(text, words.iter().map(|(word, _)| *word)));
+        }
+        found.map(|(_, value)| *value)
+    }
+
+    /// A boolean, also in the spellings of YAML 1.1, which the original ANCOR read.
+    pub fn boolean(&mut self, entry: &Entry<'a>) -> Option<bool> {
+        match self.scalar(entry.node).map(str::to_lowercase).as_deref() {
+            Some("true" | "yes" | "on") => Some(true),
+            Some("false" | "no" | "off") => Some(false),
+            _ => {
+                self.wrong_type(entry, "`true` or `false`");
+                None
+            }
+        }
+    }
+
+    /// A whole number, quoted or not. `code` names the error for one outside `range`.
+    pub fn integer(
+        &mut self,
+        entry: &Entry<'a>,
+        code: &'static str,
+        range: RangeInclusive<u32>,
+    ) -> Option<u32> {
+        let number = match &entry.node.value {
+            Value::Number(number) => number.as_f64().filter(|it| it.fract() == 0.0),
+            Value::Text(text) => text.trim().parse::<i64>().ok().map(|it| it as f64),
+            _ => None,
+        };
+        let (low, high) = (*range.start(), *range.end());
+        let help = format!("use a whole number from {low} to {high}");
+        let Some(number) = number else {
+            self.wrong_type(entry, "a whole number").with_help(help);
+            return None;
+        };
+        if number < low.into() || number > high.into() {
+            self.error(code, entry.span(), format!("`{}` cannot be {number}", entry.key))
+                .with_help(help);
+            return None;
+        }
+        Some(number as u32)
+    }
+
+    /// A length of time such as `500ms`, `30s` or `1h30m`. A bare number is seconds.
+    pub fn duration(&mut self, entry: &Entry<'a>) -> Option<Duration> {
+        let duration = self.scalar(entry.node).and_then(parse_duration);
+        if duration.is_none() {
+            self.wrong_type(entry, "a length of time above zero and at most 24h")
+                .with_help("write it like `500ms`, `30s`, `2m` or `1h30m`");
+        }
+        duration
+    }
+
+    /// Any value, as JSON.
+    pub fn json(&mut self, entry: &Entry<'a>) -> serde_json::Value {
+        match &entry.node.value {
+            Value::Null => serde_json::Value::Null,
+            Value::Bool(value) => (*value).into(),
+            Value::Number(number) => number.clone().into(),
+            Value::Text(text) => text.as_str().into(),
+            Value::List(_) => self.items(entry).iter().map(|item| self.json(item)).collect(),
+            Value::Map(_) => {
+                let entries = self.all_entries(entry).unwrap_or_default();
+                entries.iter().map(|entry| (entry.key, self.json(entry))).collect()
+            }
+        }
+    }
+}
+
+fn parse_duration(text: &str) -> Option<Duration> {
+    let is_digit = |c: char| c.is_ascii_digit() || c == '.';
+    let mut rest = text.trim();
+    let mut seconds = 0.0;
+    while !rest.is_empty() {
+        let (number, tail) = rest.split_at(rest.find(|c| !is_digit(c)).unwrap_or(rest.len()));
+        let (unit, tail) = tail.split_at(tail.find(is_digit).unwrap_or(tail.len()));
+        let scale = match unit.trim() {
+            "" if number == text.trim() => 1.0,
+            "ms" => 0.001,
+            "s" => 1.0,
+            "m" => 60.0,
+            "h" => 3600.0,
+            _ => return None,
+        };
+        seconds += number.parse::<f64>().ok()? * scale;
+        rest = tail;
+    }
+    (0.001..=86_400.0).contains(&seconds).then(|| Duration::from_secs_f64(seconds))
+}

@@ -1,0 +1,129 @@
+//! An environment with no effects. Every plan that a test makes goes through here, and is verified.
+
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::diagnostic::Source;
+use ancor_compiler::lower::{Intent, LowerError, Origin, Seed, SiteFacts, lower};
+use ancor_compiler::plan::{Plan, Waivers};
+use ancor_compiler::planner::{self, PlanError};
+use ancor_compiler::resolve::{Abilities, Sources, resolve};
+use ancor_compiler::system::SystemModel;
+use ancor_compiler::target::{Placement, Target};
+use ancor_compiler::{arml, verify::verify};
+
+pub const TIERS: &str = "
+roles:
+  lb:
+    is_public: true
+    exports: { http: { type: single_port, protocol: tcp, number: 80 } }
+    imports: { app: http }
+    implementations: { default: { run: lb, reload: hup } }
+  app:
+    min: 2
+    max: 5
+    exports: { http: { type: single_port, protocol: tcp } }
+    imports: { db: sql }
+    implementations: { default: { run: app } }
+  db:
+    exports: { sql: { type: single_port, protocol: tcp } }
+    implementations: { default: { run: db, stateful: true } }
+";
+
+pub fn blueprint(spec: &str) -> Blueprint {
+    let checked = arml::check(&Source::new("spec.yaml", spec));
+    let spec = checked.spec.unwrap_or_else(|| panic!("{spec}\n{:#?}", checked.diagnostics));
+    resolve(&spec, &Sources::default(), Abilities { site: "test", puppet: true }).unwrap().blueprint
+}
+
+pub struct World {
+    pub model: SystemModel,
+    pub previous: Option<Target>,
+    pub blueprint: Blueprint,
+    pub site: SiteFacts,
+    pub waivers: Waivers,
+    revision: u64,
+}
+
+impl World {
+    pub fn new(spec: &str) -> Self {
+        Self {
+            model: SystemModel::default(),
+            previous: None,
+            blueprint: blueprint(spec),
+            site: SiteFacts::stateless(),
+            waivers: Waivers::default(),
+            revision: 0,
+        }
+    }
+
+    pub fn deployed(spec: &str) -> Self {
+        let mut world = Self::new(spec);
+        world.apply(Intent::Apply);
+        world
+    }
+
+    pub fn lower(&self, intent: &Intent) -> Result<Target, LowerError> {
+        let (model, previous, seed) = (&self.model, self.previous.as_ref(), &Seed("test".into()));
+        lower(
+            &self.blueprint,
+            Origin { model, previous, seed, revision: self.revision },
+            &self.site,
+            intent,
+        )
+    }
+
+    pub fn plan(&self, intent: Intent) -> Result<(Target, Plan), PlanError> {
+        let target = self.lower(&intent).unwrap();
+        let plan = planner::plan(&self.model, &target, &self.waivers)?;
+        if let Err(violation) = verify(&self.model, &target, &plan) {
+            panic!("{violation}\n{}", self.render(&target, &plan));
+        }
+        Ok((target, plan))
+    }
+
+    /// Plans, runs every step, and asserts that nothing is left to plan.
+    pub fn apply(&mut self, intent: Intent) -> Plan {
+        let (target, plan) = self.plan(intent).unwrap();
+        self.model = self.model.after(&target, &plan);
+        self.began(target);
+        let (target, again) = self.plan(Intent::Resume).unwrap();
+        assert_eq!(self.render(&target, &again), "", "a second plan is not empty");
+        plan
+    }
+
+    pub fn edit(&mut self, spec: &str) -> Plan {
+        self.blueprint = blueprint(spec);
+        self.apply(Intent::Apply)
+    }
+
+    pub fn began(&mut self, target: Target) {
+        self.previous = Some(target);
+        self.revision += 1;
+    }
+
+    pub fn instances(&self, role: &str) -> Vec<Placement> {
+        self.previous.as_ref().unwrap().instances_of(&role.into()).to_vec()
+    }
+
+    /// One line per step, with instances as role and index.
+    pub fn render(&self, target: &Target, plan: &Plan) -> String {
+        let line = |(id, step): (usize, &ancor_compiler::plan::Step)| {
+            let placement = step.action.instance().map(|id| {
+                let wanted = target.instances.iter().find(|it| it.id == *id);
+                wanted.unwrap_or_else(|| &self.model.instances[id].placement)
+            });
+            let role = step.action.role().map(ToString::to_string);
+            let subject = placement.map(|it| format!("{}/{}", it.role, it.index)).or(role);
+            format!(
+                "{id} {} {} after {:?}\n",
+                step.action.kind(),
+                subject.unwrap_or("-".into()),
+                step.after
+            )
+        };
+        plan.steps.iter().enumerate().map(line).collect()
+    }
+}
+
+pub fn scale(role: &str, count: u32) -> Intent {
+    Intent::Scale(role.into(), Some(count))
+}
