@@ -50,9 +50,14 @@ impl Bundle {
         self.below(folder).map(|(path, file)| (&path[folder.len() + 1..], file.clone())).collect()
     }
 
-    /// Copies in the files of `other` below `prefix`, which is empty or ends in `/`.
-    pub fn mount(&mut self, prefix: &str, other: &Bundle) {
-        self.0.extend(other.iter().map(|(path, file)| (format!("{prefix}{path}"), file.clone())));
+    /// The same files, moved into `folder`.
+    pub fn inside(&self, folder: &str) -> Bundle {
+        self.iter().map(|(path, file)| (format!("{folder}/{path}"), file.clone())).collect()
+    }
+
+    /// Adds the files of `other`, over any of the same path.
+    pub fn overlay(&mut self, other: Bundle) {
+        self.0.extend(other.0);
     }
 
     pub fn digest(&self) -> Digest {

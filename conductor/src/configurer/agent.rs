@@ -1,0 +1,79 @@
+//! The conductor's side of `agent.sh`.
+
+use std::time::Duration;
+
+use ancor_compiler::bundle::File;
+
+use super::seconds;
+use crate::event::last_lines;
+use crate::transport::{Command, Transport, capture};
+use crate::{Error, Result};
+
+pub(super) const PATH: &str = "agent";
+
+pub(super) fn script() -> File {
+    File::new(include_str!("agent.sh"))
+}
+
+pub(super) struct Agent<'a> {
+    pub transport: &'a dyn Transport,
+    pub generation: u64,
+    pub variables: Vec<(String, String)>,
+}
+
+pub(super) struct Reply {
+    pub status: Status,
+    pub output: String,
+    verb: &'static str,
+    timeout: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Status {
+    Done,
+    Failed,
+    TimedOut,
+    /// The service that `run` started has exited.
+    NotRunning,
+}
+
+impl Agent<'_> {
+    pub fn command(&self, verb: &str, timeout: Duration, rest: &[&str]) -> Command {
+        let script = format!("{}/{PATH}", self.transport.root());
+        let (generation, timeout) =
+            (self.generation.to_string(), timeout.as_secs_f32().to_string());
+        let command = Command::new(&[&["sh", &script, verb, &generation, &timeout], rest].concat());
+        Command { variables: self.variables.clone(), ..command }
+    }
+
+    pub async fn call(&self, verb: &'static str, timeout: Duration, line: &str) -> Result<Reply> {
+        // The agent keeps to the timeout once for the lock and once for the hook. This is for a
+        // transport that hangs.
+        let patience = 2 * timeout + Duration::from_secs(30);
+        let command = self.command(verb, timeout, &[line]);
+        let outcome = tokio::time::timeout(patience, capture(self.transport, &command, &[])).await;
+        let no_answer = |_| Error::Site(format!("no answer within {}", seconds(patience)));
+        let (code, output) = outcome.map_err(no_answer)??;
+        let status = match code {
+            0 => Status::Done,
+            12 => Status::TimedOut,
+            13 => Status::NotRunning,
+            _ => Status::Failed,
+        };
+        Ok(Reply { status, output: last_lines(&output), verb, timeout })
+    }
+}
+
+impl Reply {
+    pub fn into_result(self) -> Result<()> {
+        let what = match self.status {
+            Status::Done => return Ok(()),
+            Status::Failed => format!("`{}` failed", self.verb),
+            Status::TimedOut => {
+                format!("`{}` took over {}; see `timeouts`", self.verb, seconds(self.timeout))
+            }
+            Status::NotRunning => "the `run` command has exited".into(),
+        };
+        Err(Error::Hook { what, output: self.output })
+    }
+}

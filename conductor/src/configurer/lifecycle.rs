@@ -1,0 +1,178 @@
+//! An instance's hooks, with their defaults. Every method can be repeated.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ancor_compiler::blueprint::Build;
+use ancor_compiler::bundle::Bundle;
+use ancor_compiler::emit::json_file;
+use ancor_compiler::plan::Reason;
+use ancor_compiler::requirement::Hook;
+use ancor_compiler::system::Instance;
+use ancor_compiler::system::Phase;
+use serde_json::Value;
+
+use super::agent::{self, Agent, Status};
+use super::{for_build, seconds, sockets};
+use crate::event::last_lines;
+use crate::transport::{Command, Streams, Transport, capture};
+use crate::{Error, Result};
+
+pub struct Lifecycle {
+    pub transport: Box<dyn Transport>,
+    pub instance: Instance,
+    pub build: Arc<Build>,
+    pub reason: Reason,
+}
+
+impl Lifecycle {
+    /// Copies the agent and the implementation's files to a new instance.
+    pub async fn install(&self, files: &Bundle) -> Result<()> {
+        let mut installed = for_build(&self.build).installed_files(files);
+        installed.insert(agent::PATH, agent::script());
+        self.transport.upload(&installed).await
+    }
+
+    /// Applies the data of the instance's published generation, and reloads a running service.
+    pub async fn configure(&self, files: &Bundle, data: &Value) -> Result<()> {
+        let (agent, configurer) = (self.agent(), for_build(&self.build));
+        let mut incoming = configurer.data_files(files, &self.instance.placement.name, data)?;
+        incoming.insert("data.json", json_file(data));
+        self.transport.upload(&incoming.inside(&format!("incoming/{}", agent.generation))).await?;
+
+        let slot = match configurer.slots() {
+            Some(slots) => slots.acquire().await.ok(),
+            None => None,
+        };
+        let line = configurer.command(&self.build).unwrap_or_default();
+        agent.call("configure", self.build.timeout(Hook::Configure), &line).await?.into_result()?;
+        drop(slot);
+
+        // Without `run`, an earlier configure started the service, and nothing here has stopped it.
+        let is_up = self.instance.phase == Phase::Ready
+            || (self.hook(Hook::Run).is_none() && agent.generation > 1);
+        match self.hook(Hook::Reload).filter(|_| is_up) {
+            Some(line) => match self.call(Hook::Reload, line).await? {
+                // A service that has died reads the new data when it starts.
+                reply if reply.status == Status::NotRunning => self.start().await,
+                reply => reply.into_result(),
+            },
+            None => Ok(()),
+        }
+    }
+
+    pub async fn start(&self) -> Result<()> {
+        let Some(line) = self.hook(Hook::Run) else { return Ok(()) };
+        self.agent().call("start", self.build.timeout(Hook::Run), line).await?.into_result()
+    }
+
+    /// Repeats the ready check until it passes, `run` exits, or the time is up.
+    pub async fn await_ready(&self) -> Result<()> {
+        let listening = sockets::all_listening(&self.instance.placement);
+        let line = match (self.hook(Hook::Ready).or(listening.as_deref()), self.hook(Hook::Run)) {
+            (Some(line), _) => line,
+            (None, None) => return Ok(()),
+            (None, Some(_)) => {
+                // Being alive is all there is to see, so give a broken command time to exit.
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                "true"
+            }
+        };
+        let (agent, timeout, began) =
+            (self.agent(), self.build.timeout(Hook::Ready), Instant::now());
+        loop {
+            let left = timeout.saturating_sub(began.elapsed()).max(timeout / 10);
+            let reply = agent.call("ready", left, line).await?;
+            if matches!(reply.status, Status::Done | Status::NotRunning) {
+                return reply.into_result();
+            }
+            if began.elapsed() >= timeout {
+                let (_, log) = capture(&*self.transport, &self.tail(Some(10), false), &[]).await?;
+                let output = last_lines(&[log, reply.output.into()].concat());
+                return Err(Error::Hook {
+                    what: format!("not ready after {}", seconds(timeout)),
+                    output,
+                });
+            }
+            let pause =
+                (began.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_secs(1));
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    pub async fn drain(&self) -> Result<()> {
+        let default = sockets::await_closed(&self.instance.placement);
+        let Some(line) = self.hook(Hook::Drain).or(default.as_deref()) else { return Ok(()) };
+        let reply = self.call(Hook::Drain, line).await?;
+        match reply.status {
+            Status::NotRunning => Ok(()),
+            // Idle connections can stay open for ever.
+            Status::TimedOut if self.hook(Hook::Drain).is_none() => Ok(()),
+            _ => reply.into_result(),
+        }
+    }
+
+    pub async fn terminate(&self) -> Result<()> {
+        let Some(line) = self.hook(Hook::Terminate) else { return Ok(()) };
+        self.call(Hook::Terminate, line).await?.into_result()
+    }
+
+    /// Ends what `run` started: SIGTERM, then SIGKILL.
+    pub async fn stop(&self) -> Result<()> {
+        if self.hook(Hook::Run).is_none() {
+            return Ok(());
+        }
+        self.call(Hook::Stop, "").await?.into_result()
+    }
+
+    /// Runs a user's command as a hook would run, and returns its status.
+    pub async fn exec(&self, arguments: &[&str], streams: Streams<'_>) -> Result<i32> {
+        let mut command = self.agent().command("exec", Duration::ZERO, arguments);
+        command.variables.retain(|(name, _)| name != "ANCOR_HAS_RUN" && name != "ANCOR_REASON");
+        self.transport.run(&command, streams).await
+    }
+
+    /// The command that prints what the hooks and `run` have printed.
+    pub fn tail(&self, lines: Option<usize>, follow: bool) -> Command {
+        let lines = lines.map_or("+1".into(), |lines| lines.to_string());
+        let log = format!("{}/log", self.transport.root());
+        let line = r#": >>"$0"; exec tail "$@" "$0""#;
+        let follow = follow.then_some("-f");
+        Command::new(&[&["sh", "-c", line, &log, "-n", &lines], follow.as_slice()].concat())
+    }
+
+    fn hook(&self, hook: Hook) -> Option<&str> {
+        self.build.hooks.get(&hook).map(String::as_str)
+    }
+
+    async fn call(&self, hook: Hook, line: &str) -> Result<agent::Reply> {
+        self.agent().call(hook.key(), self.build.timeout(hook), line).await
+    }
+
+    fn agent(&self) -> Agent<'_> {
+        let (placement, root) = (&self.instance.placement, self.transport.root());
+        let fixed = [
+            ("ANCOR_INSTANCE", placement.name.clone()),
+            ("ANCOR_ROLE", placement.role.to_string()),
+            ("ANCOR_IP", placement.address.to_string()),
+            ("ANCOR_INDEX", placement.index.to_string()),
+            ("ANCOR_REASON", self.reason.word().into()),
+            ("ANCOR_DATA", format!("{root}/data.json")),
+            ("ANCOR_OUTPUTS", format!("{root}/outputs.json")),
+            ("ANCOR_HAS_RUN", self.hook(Hook::Run).map_or("", |_| "1").into()),
+        ];
+        let ports = placement
+            .ports
+            .iter()
+            .map(|(it, ports)| (it.port_variable(), ports.first().to_string()));
+        Agent {
+            transport: &*self.transport,
+            generation: self.instance.published.as_ref().map_or(0, |config| config.generation),
+            variables: fixed
+                .map(|(name, value)| (name.into(), value))
+                .into_iter()
+                .chain(ports)
+                .collect(),
+        }
+    }
+}

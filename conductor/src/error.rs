@@ -1,0 +1,65 @@
+//! Why an operation failed or was refused. Each message names the cause and, where there is one,
+//! the fix.
+
+use std::path::{Path, PathBuf};
+
+use ancor_compiler::diagnostic::Diagnostic;
+use ancor_compiler::emit::TemplateError;
+use ancor_compiler::lower::LowerError;
+use ancor_compiler::planner::PlanError;
+use ancor_compiler::verify::Violation;
+
+use crate::event::StepFailure;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Mistakes in a file of the user's.
+    #[error("nothing was changed, because of the errors above")]
+    Invalid(Vec<Diagnostic>),
+    /// The request makes no sense for the environment as it is.
+    #[error("{0}")]
+    Refused(String),
+    #[error("there is no {kind} `{name}`; {help}")]
+    NotFound { kind: &'static str, name: String, help: String },
+    #[error("the environment `{environment}` is being changed by {holder}. Wait for it to finish")]
+    Locked { environment: String, holder: String },
+    #[error(transparent)]
+    Lower(#[from] LowerError),
+    #[error(transparent)]
+    Plan(#[from] PlanError),
+    #[error(transparent)]
+    Template(#[from] TemplateError),
+    #[error("the plan was not proved safe, so it will not run. This is a bug in ancor. {0}")]
+    Unproved(#[from] Violation),
+    #[error("{} steps failed or did not run. `ancor environment commit` goes on from here", .left)]
+    Unfinished { failures: Vec<StepFailure>, left: usize },
+
+    /// A command on an instance failed. `output` is the end of what it printed.
+    #[error("{what}")]
+    Hook { what: String, output: String },
+    /// The instance is not there, or not running.
+    #[error("the instance is not running: {0}")]
+    Gone(String),
+    /// A provider could not do what was asked.
+    #[error("{0}")]
+    Site(String),
+    #[error("the store failed: {0}")]
+    Store(String),
+    #[error("cannot {action} {}: {cause}", .path.display())]
+    Io { action: &'static str, path: PathBuf, cause: std::io::Error },
+}
+
+impl Error {
+    /// For `map_err`. `action` completes "cannot ... PATH".
+    pub fn io(action: &'static str, path: impl AsRef<Path>) -> impl FnOnce(std::io::Error) -> Self {
+        move |cause| Error::Io { action, path: path.as_ref().into(), cause }
+    }
+}
+
+impl From<Box<Diagnostic>> for Error {
+    fn from(diagnostic: Box<Diagnostic>) -> Self {
+        Error::Invalid(vec![*diagnostic])
+    }
+}

@@ -1,0 +1,52 @@
+//! What a front end is told while a change runs.
+
+use std::fmt;
+use std::time::Duration;
+
+use ancor_compiler::plan::StepId;
+
+/// Receives events. It must return quickly: steps wait meanwhile.
+pub type Observer<'a> = &'a (dyn Fn(Event) + Sync);
+
+/// Only steps with an effect are reported and counted.
+#[derive(Debug)]
+pub enum Event<'a> {
+    /// Slow work before the first step, such as building an image.
+    Preparing(&'a str),
+    Began {
+        steps: usize,
+    },
+    Started(&'a StepLabel),
+    Succeeded(&'a StepLabel, Duration),
+    Failed(&'a StepFailure),
+}
+
+#[derive(Clone, Debug)]
+pub struct StepLabel {
+    pub id: StepId,
+    pub kind: &'static str,
+    /// The name of the step's instance, role or site.
+    pub subject: String,
+}
+
+#[derive(Debug)]
+pub struct StepFailure {
+    pub step: StepLabel,
+    pub message: String,
+    /// The last lines that the step printed.
+    pub output: String,
+}
+
+impl fmt::Display for StepLabel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:<14} {}", self.kind, self.subject)
+    }
+}
+
+/// The last lines of a command's output: enough for a stack trace, and few enough for a screen.
+pub(crate) fn last_lines(output: &[u8]) -> String {
+    const LINES: usize = 20;
+    let text = String::from_utf8_lossy(output);
+    let lines: Vec<_> = text.trim_end().lines().collect();
+    lines[lines.len().saturating_sub(LINES)..].join("\n")
+}

@@ -1,0 +1,147 @@
+//! The executor's core: which steps may run, as a pure function of the outcomes so far.
+
+use std::collections::BTreeSet;
+
+use ancor_compiler::plan::{Plan, StepId};
+
+/// # Guarantees
+///
+/// - A step starts only after all that it comes after have succeeded, so a failure stops exactly
+///   what depends on it.
+/// - At most `parallelism` steps with an effect run at once. Of those that may, the earliest in the
+///   plan goes first.
+#[derive(Clone, Debug)]
+pub struct Schedule {
+    status: Vec<Status>,
+    successors: Vec<Vec<StepId>>,
+    has_effect: Vec<bool>,
+    /// Steps that may start: first those without an effect, which take no slot.
+    enabled: BTreeSet<(bool, StepId)>,
+    free_slots: usize,
+    halted: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// For this many steps. With none left it is enabled.
+    Waiting(usize),
+    Running,
+    Succeeded,
+    Failed,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("step {0} has an outcome, but was not running")]
+pub struct NotRunning(pub StepId);
+
+impl Schedule {
+    pub fn new(plan: &Plan, parallelism: usize) -> Self {
+        let mut successors = vec![Vec::new(); plan.steps.len()];
+        let mut enabled = BTreeSet::new();
+        for (id, step) in plan.steps.iter().enumerate() {
+            step.after.iter().for_each(|&earlier| successors[earlier].push(id));
+            if step.after.is_empty() {
+                enabled.insert((step.action.has_effect(), id));
+            }
+        }
+        Self {
+            status: plan.steps.iter().map(|step| Status::Waiting(step.after.len())).collect(),
+            successors,
+            has_effect: plan.steps.iter().map(|step| step.action.has_effect()).collect(),
+            enabled,
+            free_slots: parallelism.max(1),
+            halted: false,
+        }
+    }
+
+    /// Marks the next step as running, if any may start now.
+    pub fn start_next(&mut self) -> Option<StepId> {
+        let &(has_effect, id) = self.enabled.first()?;
+        if self.halted || (has_effect && self.free_slots == 0) {
+            return None;
+        }
+        self.enabled.pop_first();
+        self.free_slots -= usize::from(has_effect);
+        self.status[id] = Status::Running;
+        Some(id)
+    }
+
+    pub fn finish(&mut self, id: StepId, succeeded: bool) -> Result<(), NotRunning> {
+        if self.status.get(id) != Some(&Status::Running) {
+            return Err(NotRunning(id));
+        }
+        self.free_slots += usize::from(self.has_effect[id]);
+        self.status[id] = if succeeded { Status::Succeeded } else { Status::Failed };
+        for &next in self.successors[id].iter().filter(|_| succeeded) {
+            if let Status::Waiting(count) = &mut self.status[next] {
+                *count -= 1;
+                if *count == 0 {
+                    self.enabled.insert((self.has_effect[next], next));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the running steps finish, and starts no more.
+    pub fn halt(&mut self) {
+        self.halted = true;
+    }
+
+    pub fn status(&self) -> &[Status] {
+        &self.status
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ancor_compiler::plan::{Action, Operation, Reason, Step};
+
+    use super::*;
+
+    fn schedule(edges: &[&[StepId]], parallelism: usize) -> Schedule {
+        let action = Action::Instance { id: "it".into(), operation: Operation::Start };
+        let step = |after: &&[StepId]| Step {
+            action: action.clone(),
+            reason: Reason::Join,
+            after: after.to_vec(),
+        };
+        Schedule::new(
+            &Plan { steps: edges.iter().map(step).collect(), ..Plan::default() },
+            parallelism,
+        )
+    }
+
+    fn started(schedule: &mut Schedule) -> Vec<StepId> {
+        std::iter::from_fn(|| schedule.start_next()).collect()
+    }
+
+    #[test]
+    fn independent_steps_run_together_up_to_the_limit() {
+        let mut schedule = schedule(&[&[], &[], &[], &[0, 1]], 2);
+        assert_eq!(started(&mut schedule), [0, 1]);
+        schedule.finish(1, true).unwrap();
+        assert_eq!(started(&mut schedule), [2]);
+        schedule.finish(0, true).unwrap();
+        assert_eq!(started(&mut schedule), [3]);
+    }
+
+    #[test]
+    fn a_failure_stops_only_what_depends_on_it() {
+        let mut schedule = schedule(&[&[], &[], &[0], &[1]], 9);
+        assert_eq!(started(&mut schedule), [0, 1]);
+        schedule.finish(0, false).unwrap();
+        schedule.finish(1, true).unwrap();
+        assert_eq!(started(&mut schedule), [3]);
+        assert_eq!(schedule.finish(2, true), Err(NotRunning(2)));
+    }
+
+    #[test]
+    fn nothing_starts_after_a_halt() {
+        let mut schedule = schedule(&[&[], &[0]], 9);
+        assert_eq!(started(&mut schedule), [0]);
+        schedule.halt();
+        schedule.finish(0, true).unwrap();
+        assert!(started(&mut schedule).is_empty());
+    }
+}

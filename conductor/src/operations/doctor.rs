@@ -1,0 +1,63 @@
+//! Whether this machine and this home can do what they are set up for.
+
+use serde::Serialize;
+
+use super::Conductor;
+use crate::Result;
+use crate::provider::{self, Owner, find_program};
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub subject: String,
+    /// `ok`; `warning` for what nothing depends on yet; or `error`.
+    pub status: &'static str,
+    pub detail: String,
+}
+
+impl Finding {
+    fn new(subject: String, outcome: Result<String, String>, matters: bool) -> Self {
+        let status = match outcome {
+            Ok(_) => "ok",
+            Err(_) if matters => "error",
+            Err(_) => "warning",
+        };
+        Self { subject, status, detail: outcome.unwrap_or_else(|problem| problem) }
+    }
+}
+
+impl Conductor {
+    pub async fn doctor(&self) -> Result<Vec<Finding>> {
+        let environments = self.environments().await?;
+        let python = find_program("python3").map(|path| path.display().to_string());
+        let python = python.ok_or("not in PATH; the quick start needs it".into());
+        let mut findings = vec![
+            Finding::new("home".into(), Ok(self.home.display().to_string()), true),
+            Finding::new("python3".into(), python, false),
+        ];
+        for (name, site) in &self.config.sites {
+            let owner = Owner { id: "doctor", name: "doctor", home: &self.home };
+            let described = async { provider::connect(site, owner).await?.describe().await };
+            let mut outcome = described.await.map_err(|error| error.to_string());
+            if let Some(folder) = site.module_path.iter().find(|folder| !folder.is_dir()) {
+                outcome = Err(format!("{} in its `module_path` is not a folder", folder.display()));
+            }
+            let mut in_use =
+                environments.iter().map(|it| &it.site).chain([&self.config.default_site]);
+            let matters = in_use.any(|site| site.as_ref() == Some(name));
+            findings.push(Finding::new(format!("site {name}"), outcome, matters));
+        }
+        for environment in environments {
+            let outcome = match (&environment.site, environment.state) {
+                (Some(site), _) if !self.config.sites.contains_key(site) => {
+                    Err(format!("its site `{site}` is not in ancor.yaml"))
+                }
+                (_, "unfinished") => {
+                    Err("a change is unfinished; run `ancor environment commit`".into())
+                }
+                (_, state) => Ok(state.into()),
+            };
+            findings.push(Finding::new(format!("environment {}", environment.slug), outcome, true));
+        }
+        Ok(findings)
+    }
+}

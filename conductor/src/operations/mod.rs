@@ -1,0 +1,112 @@
+//! What a front end can ask for. The command line is one such front end, and holds no logic that
+//! another would have to repeat.
+
+mod access;
+mod change;
+mod doctor;
+mod proposal;
+mod query;
+mod stateless;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::system::{Instance, SystemModel};
+
+pub use change::{Change, PlanReport, StepReport};
+pub use doctor::Finding;
+pub use proposal::{Request, Staging};
+pub use query::{Endpoint, EnvironmentRow, GoalRow, InstanceRow, Outlook, RoleRow};
+pub use stateless::{compile, write_compiled};
+
+use crate::config::Config;
+use crate::environment::{Environment, SiteRef};
+use crate::provider::{self, Owner, Provider};
+use crate::source::Library;
+use crate::store::{SqliteStore, Store};
+use crate::{Error, Result};
+
+/// One `ANCOR_HOME`.
+pub struct Conductor {
+    home: PathBuf,
+    config: Config,
+    library: Library,
+    store: Box<dyn Store>,
+}
+
+impl Conductor {
+    /// Creates the home if need be. Without `config`, reads its `ancor.yaml` if it has one.
+    pub fn open(home: &Path, config: Option<&Path>, library: Library) -> Result<Self> {
+        let home = std::path::absolute(home).map_err(Error::io("find", home))?;
+        let default = Some(home.join("ancor.yaml")).filter(|path| path.exists());
+        let config = config.or(default.as_deref()).map_or(Ok(Config::default()), Config::load)?;
+        Ok(Self { store: Box::new(SqliteStore::open(&home)?), home, config, library })
+    }
+
+    pub fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
+    pub async fn add_environment(&self, name: &str) -> Result<()> {
+        check_name(name)?;
+        let lease = self.store.lease(name).await?;
+        if Environment::load(self.store(), name).await?.is_some() {
+            return Err(Error::Refused(format!("the environment `{name}` exists already")));
+        }
+        self.store.write(&lease, vec![Environment::new(name)?.write_header()?]).await
+    }
+
+    pub async fn environment(&self, name: &str) -> Result<Environment> {
+        if let Some(environment) = Environment::load(self.store(), name).await? {
+            return Ok(environment);
+        }
+        let help = match self.store.environments().await?.as_slice() {
+            [] => "`ancor up SPEC` or `ancor environment plan SPEC` makes one".into(),
+            known => suggest(name, known.iter().map(String::as_str)),
+        };
+        Err(Error::NotFound { kind: "environment", name: name.into(), help })
+    }
+
+    /// Connects to the site that an environment is on, or is about to be.
+    async fn provider(
+        &self,
+        environment: &Environment,
+        site: &SiteRef,
+    ) -> Result<Arc<dyn Provider>> {
+        let SiteRef { name, provider } = site;
+        let declared = self.config.sites.get(name).filter(|it| it.provider() == provider);
+        let declared = declared.ok_or_else(|| {
+            Error::Refused(format!(
+                "the environment `{}` is on the site `{name}`. Declare that in ancor.yaml again, \
+                 with `provider: {provider}`",
+                environment.name
+            ))
+        })?;
+        let owner = Owner { id: &environment.header.id, name: &environment.name, home: &self.home };
+        provider::connect(declared, owner).await
+    }
+}
+
+/// An environment's name becomes part of file, network and container names.
+fn check_name(name: &str) -> Result<()> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
+    if name.len() <= 63
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(is_plain)
+    {
+        return Ok(());
+    }
+    Err(Error::Refused(format!(
+        "`{name}` cannot be an environment's name. Use at most 63 ASCII letters, digits, `_` and \
+         `-`, starting with a letter or digit"
+    )))
+}
+
+fn find_instance<'a>(model: &'a SystemModel, name: &str) -> Result<&'a Instance> {
+    model.instance_named(name).ok_or_else(|| Error::NotFound {
+        kind: "instance",
+        name: name.into(),
+        help: suggest(name, model.instances.values().map(|it| it.placement.name.as_str())),
+    })
+}

@@ -1,0 +1,259 @@
+//! The `docker` site: a container per instance, on a bridge network per environment.
+//!
+//! A public address is a second address on that bridge, which the host reaches directly. Published
+//! ports would not do: the engine ignores them on an internal network, and they are fixed when a
+//! container is created, so they could not pass to a replacement.
+
+mod exec;
+mod firewall;
+mod image;
+mod rootfs;
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use ancor_compiler::lower::{PublicAddresses, SiteFacts};
+use ancor_compiler::system::Firewall;
+use ancor_compiler::target::{Placement, Target};
+use async_trait::async_trait;
+use bollard::errors::Error as EngineError;
+use bollard::models as api;
+use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ipnet::Ipv4Net;
+
+use super::{Owner, Provider, host};
+use crate::config::{DockerSite, Site};
+use crate::event::Observer;
+use crate::transport::Transport;
+use crate::{Error, Result};
+use exec::Exec;
+
+const ENVIRONMENT_LABEL: &str = "ancor.environment";
+const MTU_OPTION: &str = "com.docker.network.driver.mtu";
+
+pub(super) struct Docker {
+    engine: bollard::Docker,
+    site: Site,
+    options: DockerSite,
+    environment_id: String,
+    /// The network's name, and the start of each container's.
+    prefix: String,
+    home: PathBuf,
+    image: OnceLock<String>,
+}
+
+impl Docker {
+    pub async fn connect(site: &Site, options: &DockerSite, owner: Owner<'_>) -> Result<Self> {
+        let unreachable = |error: EngineError| {
+            let host = std::env::var("DOCKER_HOST").unwrap_or("unix:///var/run/docker.sock".into());
+            Error::Site(format!(
+                "the site `{}` needs a Docker engine, and none answers at {host} ({error}). Start \
+                 it, check that this user may use it, or set DOCKER_HOST",
+                site.name
+            ))
+        };
+        let engine = bollard::Docker::connect_with_defaults().map_err(unreachable)?;
+        Ok(Self {
+            engine: engine.negotiate_version().await.map_err(unreachable)?,
+            site: site.clone(),
+            options: options.clone(),
+            environment_id: owner.id.into(),
+            prefix: format!("ancor-{}-{}", owner.name, owner.id),
+            home: owner.home.into(),
+            image: OnceLock::new(),
+        })
+    }
+
+    fn exec(&self, placement: &Placement) -> Exec {
+        Exec {
+            engine: self.engine.clone(),
+            container: format!("{}-{}", self.prefix, placement.name),
+        }
+    }
+
+    fn labels(&self) -> HashMap<String, String> {
+        [(ENVIRONMENT_LABEL.into(), self.environment_id.clone())].into()
+    }
+
+    fn container(&self, placement: &Placement, image: &str) -> api::ContainerCreateBody {
+        let mut labels = self.labels();
+        labels.insert("ancor.instance".into(), placement.id.to_string());
+        let ipv4_address = Some(placement.address.to_string());
+        let ipam_config = Some(api::EndpointIpamConfig { ipv4_address, ..Default::default() });
+        let endpoint = api::EndpointSettings { ipam_config, ..Default::default() };
+        api::ContainerCreateBody {
+            image: Some(image.into()),
+            hostname: Some(placement.name.clone()),
+            user: Some("root".into()),
+            entrypoint: Some(vec!["sleep".into(), "infinity".into()]),
+            labels: Some(labels),
+            host_config: Some(api::HostConfig {
+                // Reaps the daemons that hooks leave behind.
+                init: Some(true),
+                // For the firewall. Hooks run without it.
+                cap_add: Some(vec!["NET_ADMIN".into()]),
+                network_mode: Some(self.prefix.clone()),
+                ..Default::default()
+            }),
+            networking_config: Some(api::NetworkingConfig {
+                endpoints_config: Some([(self.prefix.clone(), endpoint)].into()),
+            }),
+            ..Default::default()
+        }
+    }
+
+    async fn load_firewall(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
+        let confined_to = (!self.options.internet).then_some(self.site.cidr);
+        let rules = firewall::ruleset(placement, firewall, confined_to);
+        self.exec(placement).administer("load the firewall", "nft -f -", &rules).await
+    }
+}
+
+#[async_trait]
+impl Provider for Docker {
+    async fn describe(&self) -> Result<String> {
+        let version = self.engine.version().await.map_err(failed("tell its version"))?;
+        let version = version.version.unwrap_or_default();
+        Ok(format!(
+            "Docker {version}, at addresses in {}; {}",
+            self.site.cidr,
+            self.describe_image().await
+        ))
+    }
+
+    async fn facts(&self) -> Result<SiteFacts> {
+        let (mut own, mut taken) = (Vec::new(), Vec::new());
+        for network in self.engine.list_networks(None).await.map_err(failed("list networks"))? {
+            let ranges = network.ipam.and_then(|ipam| ipam.config).unwrap_or_default();
+            let ranges = ranges.iter().filter_map(|it| it.subnet.as_ref()?.parse::<Ipv4Net>().ok());
+            if network.name.as_ref() == Some(&self.prefix) { &mut own } else { &mut taken }
+                .extend(ranges);
+        }
+        taken.extend(host::routes().into_iter().filter(|route| !own.contains(route)));
+        Ok(SiteFacts {
+            name: self.site.name.clone(),
+            pool: self.site.cidr,
+            network_bits: 10,
+            taken,
+            busy_ports: Default::default(),
+            public_addresses: PublicAddresses::Floating,
+        })
+    }
+
+    async fn prepare(&self, target: &Target, observer: Observer<'_>) -> Result<()> {
+        let image = self.ensure_image(target, observer).await?;
+        self.image.get_or_init(|| image);
+        Ok(())
+    }
+
+    async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
+        // An older engine allows two networks of one name, so look first.
+        if found(self.engine.inspect_network(&self.prefix, None).await, "find a network")?.is_some()
+        {
+            return Ok(());
+        }
+        // The engine's own MTU setting reaches only its default bridge.
+        let bridge = self.engine.inspect_network("bridge", None).await.ok();
+        let mut options = bridge.and_then(|bridge| bridge.options).unwrap_or_default();
+        options.retain(|option, _| option == MTU_OPTION);
+        let range = api::IpamConfig { subnet: Some(cidr.to_string()), ..Default::default() };
+        let request = api::NetworkCreateRequest {
+            name: self.prefix.clone(),
+            driver: Some("bridge".into()),
+            internal: Some(!self.options.internet),
+            ipam: Some(api::Ipam { config: Some(vec![range]), ..Default::default() }),
+            options: Some(options),
+            labels: Some(self.labels()),
+            ..Default::default()
+        };
+        self.engine.create_network(request).await.map(drop).map_err(failed("create the network"))
+    }
+
+    async fn remove_network(&self, _: Ipv4Net) -> Result<()> {
+        found(self.engine.remove_network(&self.prefix).await, "remove the network").map(drop)
+    }
+
+    async fn create_instance(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
+        let image = self.image.get().ok_or(Error::Site("no image has been prepared".into()))?;
+        let name = self.exec(placement).container;
+        let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
+        match self.engine.create_container(Some(options), self.container(placement, image)).await {
+            Err(error) if status(&error) != Some(409) => {
+                return Err(failed("create the container")(error));
+            }
+            _ => {}
+        }
+        self.engine.start_container(&name, None).await.map_err(failed("start the container"))?;
+        self.load_firewall(placement, firewall).await
+    }
+
+    async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
+        self.remove_container(&self.exec(placement).container).await
+    }
+
+    async fn set_firewall(&self, members: &[Placement], firewall: &Firewall) -> Result<()> {
+        let load =
+            async |member: Placement| unless_gone(self.load_firewall(&member, firewall).await);
+        stream::iter(members.to_vec()).map(load).buffer_unordered(8).try_collect().await
+    }
+
+    async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
+        // The host may still have the address's last holder in its ARP cache.
+        let line = format!(
+            "nft -f - && ip address replace {address}/32 dev eth0 &&
+             {{ arping -q -U -c 1 -I eth0 {address} </dev/null >/dev/null 2>&1 & }}"
+        );
+        let rules = firewall::forwarding(address, placement.address);
+        self.exec(placement).administer("add the public address", &line, &rules).await
+    }
+
+    async fn conceal(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
+        let line = format!("ip address flush dev eth0 to {address}/32");
+        unless_gone(self.exec(placement).administer("remove the public address", &line, "").await)
+    }
+
+    fn transport(&self, placement: &Placement) -> Box<dyn Transport> {
+        Box::new(self.exec(placement))
+    }
+}
+
+impl Docker {
+    async fn remove_container(&self, name: &str) -> Result<()> {
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+        found(self.engine.remove_container(name, Some(options)).await, "remove a container")
+            .map(drop)
+    }
+}
+
+fn unless_gone(outcome: Result<()>) -> Result<()> {
+    if matches!(outcome, Err(Error::Gone(_))) { Ok(()) } else { outcome }
+}
+
+fn status(error: &EngineError) -> Option<u16> {
+    match error {
+        EngineError::DockerResponseServerError { status_code, .. } => Some(*status_code),
+        _ => None,
+    }
+}
+
+/// For `map_err`. `action` completes "Docker could not ...".
+fn failed(action: &str) -> impl FnOnce(EngineError) -> Error {
+    move |error| {
+        let cause = match error {
+            EngineError::DockerResponseServerError { message, .. } => message,
+            error => error.to_string(),
+        };
+        Error::Site(format!("Docker could not {action}: {cause}"))
+    }
+}
+
+/// `None` for "not found".
+fn found<T>(outcome: Result<T, EngineError>, action: &str) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if status(&error) == Some(404) => Ok(None),
+        outcome => outcome.map(Some).map_err(failed(action)),
+    }
+}

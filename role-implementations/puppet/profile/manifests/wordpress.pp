@@ -1,0 +1,73 @@
+# @summary Debian's WordPress under Apache. The first instance to reach the database installs the blog.
+#
+# @param port Where it listens.
+# @param db_host The database's address.
+# @param db_port The database's port.
+# @param db_password The same as `profile::mariadb::password`.
+# @param blog_title The title at installation.
+# @param admin_password
+#   Of the user `admin`, at installation. Without one, a random one is written to
+#   /root/wordpress-admin-password on the instance that installs.
+class profile::wordpress (
+  Integer[1, 65535] $port,
+  String[1] $db_host,
+  Integer[1, 65535] $db_port,
+  String $db_password = 'wordpress',
+  String $blog_title = 'Blog',
+  Optional[String[1]] $admin_password = undef,
+) {
+  $packages = ['wordpress', 'wordpress-theme-twentytwentythree', 'apache2', 'libapache2-mod-php', 'php-mysql']
+  package { $packages:
+    ensure => installed,
+  }
+
+  $settings = {
+    'DB_HOST'             => "${db_host}:${db_port}",
+    'DB_PASSWORD'         => $db_password,
+    'BLOG_TITLE'          => $blog_title,
+    'BLOG_ADMIN_PASSWORD' => String($admin_password),
+  }
+
+  file {
+    default:
+      ensure  => file,
+      owner   => 'root',
+      group   => 'root',
+      mode    => '0644',
+      require => Package[$packages],
+      before  => Exec['install-wordpress'],
+      ;
+    '/etc/apache2/ports.conf':
+      content => "Listen ${port}\n",
+      ;
+    '/etc/apache2/sites-available/000-default.conf':
+      content => file('profile/wordpress/apache.conf'),
+      ;
+    '/etc/wordpress/config-default.php':
+      content   => epp('profile/wordpress/config.php.epp', { 'settings' => $settings }),
+      group     => 'www-data',
+      mode      => '0640',
+      show_diff => false,
+      ;
+    '/var/lib/wordpress/wp-content/mu-plugins':
+      ensure => directory,
+      ;
+    '/var/lib/wordpress/wp-content/mu-plugins/offline.php':
+      content => file('profile/wordpress/offline.php'),
+      ;
+    '/usr/local/share/install-wordpress.php':
+      content => file('profile/wordpress/install.php'),
+      ;
+  }
+
+  exec { 'install-wordpress':
+    command => 'php /usr/local/share/install-wordpress.php',
+    unless  => 'php /usr/local/share/install-wordpress.php --check',
+    path    => ['/usr/bin', '/bin'],
+  }
+
+  service { 'apache2':
+    ensure  => running,
+    require => Exec['install-wordpress'],
+  }
+}

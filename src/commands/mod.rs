@@ -1,0 +1,108 @@
+//! From a parsed command to the conductor's operation, and from its result to output.
+
+mod change;
+mod inspect;
+mod plan_text;
+mod spec;
+
+use std::path::PathBuf;
+
+use ancor_conductor::operations::{Conductor, Request};
+use ancor_conductor::{Error, Result};
+use serde_json::json;
+
+use crate::arguments::{
+    Arguments, Command, EnvironmentCommand, Global, InstanceCommand, ListCommand, RoleCommand,
+};
+use crate::{bundled, output};
+
+/// A process's exit status.
+type Status = i32;
+
+/// What the commands that have state share.
+struct Context {
+    conductor: Conductor,
+    environment: String,
+    json: bool,
+}
+
+pub async fn run(Arguments { global, command }: Arguments) -> Result<Status> {
+    let open = || Context::open(&global);
+    match command {
+        Command::Init { example, dir } => spec::init(&example, &dir, global.json),
+        Command::Check { specs, format } => Ok(spec::check(&specs, format, global.json)),
+        Command::Compile { spec, out } => spec::compile(&spec, &out, &global),
+        Command::Up { spec, confirm, run } => open()?.up(&spec, &confirm, &run).await,
+        Command::Down { confirm, run } => open()?.down(&confirm, &run).await,
+        Command::Environment(command) => environment(open()?, command).await,
+        Command::Goal(ListCommand::List) => open()?.list_goals().await,
+        Command::Task(ListCommand::List) => open()?.list_tasks().await,
+        Command::Role(RoleCommand::List) => open()?.list_roles().await,
+        Command::Role(RoleCommand::Scale { role, count, run, .. }) => {
+            open()?.change(Request::Scale { role: &role, count }, None, &run).await
+        }
+        Command::Instance(command) => instance(open()?, command).await,
+        Command::Hiera { name, key } => open()?.hiera(&name, key.as_deref()).await,
+        Command::Doctor => open()?.doctor().await,
+        Command::Version => {
+            let version = env!("CARGO_PKG_VERSION");
+            done(global.json, json!({ "version": version }), format!("ancor {version}"))
+        }
+    }
+}
+
+async fn environment(mut context: Context, command: EnvironmentCommand) -> Result<Status> {
+    match command {
+        EnvironmentCommand::Plan { spec, plan, detailed_exitcode } => {
+            context.plan(&spec, &plan, detailed_exitcode).await
+        }
+        EnvironmentCommand::Commit { run } => context.change(Request::Commit, None, &run).await,
+        EnvironmentCommand::List => context.list_environments().await,
+        EnvironmentCommand::Show { name } => {
+            context.environment = name.unwrap_or(context.environment);
+            context.show_environment().await
+        }
+        EnvironmentCommand::Add { name } => {
+            context.conductor.add_environment(&name).await?;
+            let added = context.conductor.outlook(&name).await?.summary();
+            done(context.json, json!(added), format!("Added the environment {name}."))
+        }
+        EnvironmentCommand::Remove { name, confirm, run } => {
+            Context { environment: name, ..context }.down(&confirm, &run).await
+        }
+    }
+}
+
+async fn instance(context: Context, command: InstanceCommand) -> Result<Status> {
+    match command {
+        InstanceCommand::List { role } => context.list_instances(role.as_deref()).await,
+        InstanceCommand::Add { role, run } => {
+            context.change(Request::AddInstance { role: &role }, None, &run).await
+        }
+        InstanceCommand::Remove { name, run } => {
+            context.change(Request::RemoveInstance { name: &name }, None, &run).await
+        }
+        InstanceCommand::Logs { name, lines, follow } => context.logs(&name, lines, follow).await,
+        InstanceCommand::Exec { name, command } => context.exec(&name, &command).await,
+    }
+}
+
+impl Context {
+    fn open(global: &Global) -> Result<Self> {
+        let named = std::env::var_os("ANCOR_HOME").filter(|home| !home.is_empty());
+        let home = named.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".ancor")));
+        let home = home.ok_or(Error::Refused("there is no home folder; set ANCOR_HOME".into()))?;
+        let conductor = Conductor::open(&home, global.config.as_deref(), bundled::library())?;
+        Ok(Self { conductor, environment: global.environment.clone(), json: global.json })
+    }
+}
+
+/// Prints a short result in the form that was asked for.
+fn done(as_json: bool, json: serde_json::Value, text: String) -> Result<Status> {
+    if as_json {
+        output::json(&json)
+    } else {
+        output::say(text)
+    }
+    Ok(0)
+}

@@ -1,0 +1,97 @@
+//! The commands that have no state: `init`, `check` and `compile`.
+
+use std::path::{Path, PathBuf};
+
+use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
+use ancor_conductor::source::SpecFile;
+use ancor_conductor::{Error, Result, files, operations};
+use serde_json::json;
+
+use super::{Status, done};
+use crate::arguments::{Format, Global};
+use crate::bundled;
+use crate::output::{self, counted};
+
+pub fn init(example: &str, folder: &Path, as_json: bool) -> Result<Status> {
+    files::write_new(folder, &bundled::example(example)?)?;
+    let spec = folder.join(format!("{example}.yaml")).display().to_string();
+    done(as_json, json!({ "spec": spec }), format!("Wrote {spec}. Run it with: ancor up {spec}"))
+}
+
+/// Reads a spec for a command other than `check`, which is the only one that gives advice.
+pub fn load(path: &Path) -> Result<SpecFile> {
+    let file = SpecFile::load(path, &bundled::library())?;
+    output::diagnostics(file.diagnostics.iter().filter(|it| it.severity == Severity::Warning));
+    Ok(file)
+}
+
+pub fn compile(spec: &Path, out: &Path, global: &Global) -> Result<Status> {
+    let files = operations::compile(&load(spec)?, &global.environment)?;
+    operations::write_compiled(out, &files)?;
+    let instances = counted(files.below("data/nodes").count(), "instance");
+    let paths: Vec<_> = files.iter().map(|(path, _)| path).collect();
+    let text = format!("Wrote the data of {instances} to {}", out.display());
+    done(global.json, json!({ "files": paths }), text)
+}
+
+pub fn check(specs: &[PathBuf], format: Format, as_json: bool) -> Status {
+    let library = bundled::library();
+    let diagnose = |path: &PathBuf| match SpecFile::load(path, &library) {
+        Ok(file) => file.diagnostics,
+        Err(Error::Invalid(diagnostics)) => diagnostics,
+        Err(error) => {
+            let source = Source::new(&path.to_string_lossy(), "");
+            vec![Diagnostic::error(&source, "unreadable", Span::default(), error.to_string())]
+        }
+    };
+    let found: Vec<_> = specs.iter().flat_map(diagnose).collect();
+    let count = |severity| found.iter().filter(|it| it.severity == severity).count();
+    if as_json {
+        output::json(&json!({ "diagnostics": found.iter().map(as_record).collect::<Vec<_>>() }));
+    } else if format == Format::Github {
+        found.iter().map(as_annotation).for_each(output::say);
+    } else {
+        output::diagnostics(&found);
+        output::say(format_args!(
+            "Checked {}: {}, {}, {} of advice.",
+            counted(specs.len(), "spec"),
+            counted(count(Severity::Error), "error"),
+            counted(count(Severity::Warning), "warning"),
+            counted(count(Severity::Advice), "piece"),
+        ));
+    }
+    (count(Severity::Error) > 0).into()
+}
+
+fn as_record(found: &Diagnostic) -> serde_json::Value {
+    let (line, column) = found.position();
+    let related = found.labels.iter().skip(1).map(|(span, message)| {
+        let (line, column) = found.source.position(span.start);
+        json!({ "message": message, "line": line, "column": column })
+    });
+    json!({
+        "severity": found.severity,
+        "code": found.code,
+        "message": found.message,
+        "help": found.help,
+        "file": found.source.name(),
+        "line": line,
+        "column": column,
+        "related": related.collect::<Vec<_>>(),
+    })
+}
+
+/// A workflow command. Escaping keeps a spec's text from starting another.
+fn as_annotation(found: &Diagnostic) -> String {
+    let escape = |text: &str| text.replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A");
+    let level = match found.severity {
+        Severity::Error => "error",
+        Severity::Warning => "warning",
+        Severity::Advice => "notice",
+    };
+    let file = escape(found.source.name()).replace(':', "%3A").replace(',', "%2C");
+    let ((line, column), code) = (found.position(), found.code);
+    let help = found.help.as_ref().map(|help| format!("\n{help}")).unwrap_or_default();
+    let message = escape(&format!("{}{help}", found.message));
+    format!("::{level} file={file},line={line},col={column},title={code}::{message}")
+}

@@ -1,0 +1,105 @@
+//! Results to standard output, and everything else to standard error.
+
+use std::fmt::Display;
+use std::io::{ErrorKind, IsTerminal, Write};
+
+use ancor_compiler::diagnostic::Diagnostic;
+use ancor_conductor::Error;
+use miette::{GraphicalReportHandler, GraphicalTheme};
+use serde::Serialize;
+
+/// Prints a line of the result. A reader that has gone away must not stop a change half way.
+pub fn say(line: impl Display) {
+    match writeln!(std::io::stdout(), "{line}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            tell(format_args!("error: cannot write the result: {error}"));
+            std::process::exit(1);
+        }
+        _ => {}
+    }
+}
+
+/// Prints a line of progress or explanation.
+pub fn tell(line: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+pub fn json(value: &impl Serialize) {
+    say(format_args!("{:#}", serde_json::json!(value)));
+}
+
+/// Prints rows as JSON, or as a table.
+pub fn rows<T: Serialize, const N: usize>(
+    as_json: bool,
+    rows: &[T],
+    header: [&str; N],
+    cells: impl Fn(&T) -> [String; N],
+) {
+    if as_json {
+        return json(&rows);
+    }
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header);
+    table.add_rows(rows.iter().map(cells));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    say(table.trim_fmt());
+}
+
+/// A cell for a value that may be absent.
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// A cell for a list.
+pub fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    or_dash(Some(items.join(", ")).filter(|text| !text.is_empty()))
+}
+
+/// The word for a value, as its JSON has it.
+pub fn word(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().into()
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn diagnostics<'a>(diagnostics: impl IntoIterator<Item = &'a Diagnostic>) {
+    let is_coloured = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let theme =
+        if is_coloured { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
+    let handler = GraphicalReportHandler::new_themed(theme).with_links(false).with_width(100);
+    for diagnostic in diagnostics {
+        let mut text = String::new();
+        match handler.render_report(&mut text, diagnostic) {
+            Ok(()) => tell(format_args!("{}: {}", word(diagnostic.severity), text.trim_start())),
+            Err(_) => tell(diagnostic),
+        }
+    }
+}
+
+pub fn error(error: &Error) {
+    let quote = |output: &str| output.lines().for_each(|line| tell(format_args!("  | {line}")));
+    match error {
+        Error::Invalid(found) => diagnostics(found),
+        Error::Unfinished { failures, .. } => {
+            for failure in failures {
+                let (subject, kind) = (&failure.step.subject, failure.step.kind);
+                tell(format_args!(
+                    "\nerror: {subject} failed at its {kind} step: {}",
+                    failure.message
+                ));
+                quote(&failure.output);
+            }
+            tell("");
+        }
+        _ => {}
+    }
+    tell(format_args!("error: {error}"));
+    if let Error::Hook { output, .. } = error {
+        quote(output);
+    }
+}
