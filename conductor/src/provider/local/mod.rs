@@ -46,7 +46,7 @@ impl Local {
         if owner.home.to_str().is_none() {
             return Err(Error::Site("a `local` site needs ANCOR_HOME to be UTF-8".into()));
         }
-        let folder = owner.home.join("local").join(format!("{}-{}", owner.name, owner.id));
+        let folder = owner.home.join(format!("local-{}-{}", owner.name, owner.id));
         Ok(Self { site: site.clone(), folder })
     }
 

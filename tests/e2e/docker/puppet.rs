@@ -1,0 +1,121 @@
+//! Real Puppet, reading what `ancor` gives it.
+
+use std::fs::File;
+
+use serde_json::{Value, json};
+
+use super::home_on_shared_image;
+use crate::support::{assert_has, succeeded};
+
+/// Values that Hiera would interpolate, or that Ruby's YAML would not read as text.
+const AWKWARD: &str =
+    r#"{ braces: "a%{x}b", no: no, time: 22:22, "%{key}": ["%{lookup('classes')}", "100% %{"] }"#;
+
+fn awkward() -> Value {
+    json!({ "braces": "a%{x}b", "no": "no", "time": "22:22", "%{key}": ["%{lookup('classes')}", "100% %{"] })
+}
+
+/// Writes what the three lookup functions return to /seen.json.
+const READER: &str = r#"
+class role::weblb::default {
+  $seen = {
+    'exports' => hiera('exports'), 'imports' => hiera('imports'), 'classes' => lookup('classes'),
+    'old' => hiera('awkward'), 'new' => lookup('awkward'), 'instances' => lookup('instances', undef, undef, 'none'),
+  }
+  file { '/seen.json': content => inline_template('<%= require "json"; JSON.generate(@seen) %>') }
+}"#;
+
+#[test]
+#[ignore = "needs Docker"]
+fn it_reads_compiled_data_and_an_instances_data_intact() {
+    let home = home_on_shared_image("module_path: [../shelf]");
+    home.write("shelf/role/manifests/weblb/default.pp", READER);
+    home.up(&format!("roles: {{ weblb: {{ data: {{ awkward: {AWKWARD} }} }} }}"));
+    let instance = home.instances("weblb").remove(0);
+    let seen = || {
+        serde_json::from_str::<Value>(&succeeded(home.exec(&instance, "cat /seen.json"))).unwrap()
+    };
+    assert_eq!(
+        [&seen()["old"], &seen()["new"], &seen()["instances"]],
+        [&awkward(), &awkward(), &json!("none")]
+    );
+    let probes = succeeded(home.exec(
+        &instance,
+        "cat /etc/facter/facter.conf; facter --debug 2>&1 | grep -ci metadata.*resolv || true",
+    ));
+    assert_has(&probes, &["blocklist", "\n0\n"]);
+
+    home.write(
+        "figure.yaml",
+        &format!(
+            "roles:
+  weblb:
+    exports: {{ http: {{ type: single_port, protocol: tcp, number: 80 }} }}
+    imports: {{ webapp: http }}
+    data: {{ awkward: {AWKWARD} }}
+  webapp: {{ min: 3, exports: {{ http: {{ type: single_port, protocol: tcp }} }} }}"
+        ),
+    );
+    home.ok("compile figure.yaml --out out");
+    succeeded(home.program("tar").args(["cf", "out.tar", "out"]).output().unwrap());
+    let mut unpack = home.command(&format!("instance exec {} -- tar x", instance.name()));
+    succeeded(unpack.stdin(File::open(home.path("out.tar")).unwrap()).output().unwrap());
+    let model: Value = serde_json::from_str(&home.read("out/model.json")).unwrap();
+    let (apps, balancer) = model["instances"].as_array().unwrap().split_at(3);
+
+    for domain in ["", ".example.org"] {
+        let apply = format!(
+            "rm /seen.json; puppet apply --detailed-exitcodes --strict_variables --hiera_config $PWD/out/hiera.yaml \
+             --modulepath ../modules --certname {}{domain} -e \"hiera_include('classes')\"",
+            balancer[0]["name"].as_str().unwrap()
+        );
+        let applied = home.exec(&instance, &apply);
+        assert_eq!(applied.status.code(), Some(2), "{applied:?}");
+        let seen = seen();
+        assert_eq!([&seen["old"], &seen["new"]], [&awkward(); 2]);
+        assert_eq!(seen["classes"], json!(["role::weblb::default"]));
+        assert_eq!(seen["exports"], json!({ "http": { "port": 80, "protocol": "tcp" } }));
+        assert_eq!(seen["instances"].as_object().unwrap().len(), 4);
+        let member = |app: &Value| {
+            let fields = json!({
+                "ip_address": app["ip_address"], "index": app["index"], "http": app["exports"]["http"],
+                "stage": "deploy", "planned_stage": "deploy", "ancor_stage": "deploy", "ancor_planned_stage": "deploy",
+            });
+            (app["name"].as_str().unwrap().to_owned(), fields)
+        };
+        assert_eq!(
+            seen["imports"],
+            json!({ "webapp": apps.iter().map(member).collect::<Value>() })
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn a_failed_resource_fails_the_step_and_a_class_without_reload_restarts_one_at_a_time() {
+    let home = home_on_shared_image("");
+    let class =
+        "class role::app::default { exec { 'the test': command => '/bin/test -e /mended' } }";
+    home.write("modules/role/manifests/app/default.pp", class);
+    let now = "date +%s%N";
+    home.write(
+        "modules/role/manifests/app/default.ancor.yaml",
+        &format!("drain: {now} >/down\nready: {now} >/up"),
+    );
+    home.write(
+        "spec.yaml",
+        "roles:
+  app: { min: 2, imports: { db: x } }
+  db: { exports: { x: { type: single_port, protocol: udp } }, implementations: { it: { configure: 'true' } } }",
+    );
+    assert_has(&home.fails("up spec.yaml --yes"), &["at its configure step", "Exec[the test]"]);
+    let apps = home.instances("app");
+    for app in &apps {
+        succeeded(home.exec(app, "touch /mended"));
+    }
+    home.ok("environment commit");
+
+    home.ok("instance add db");
+    let times: String = apps.iter().map(|app| succeeded(home.exec(app, "cat /down /up"))).collect();
+    assert!(times.lines().count() == 4 && times.lines().is_sorted(), "{times}");
+}

@@ -1,0 +1,71 @@
+//! What the `docker` provider promises about addresses, images and containers that have gone.
+
+use ancor_conductor::config::Config;
+use serde_json::json;
+
+use super::{docker, home_on_shared_image, home_with, image, own};
+use crate::support::load::get;
+use crate::support::{assert_has, block_on, conformance, succeeded};
+
+#[test]
+#[ignore = "needs Docker"]
+fn it_conforms() {
+    let config = Config::load(&home_on_shared_image("").path("home/ancor.yaml")).unwrap();
+    block_on(conformance::provider(config.site("docker").unwrap()));
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn a_public_address_passes_to_a_replacement_and_a_lost_container_can_be_removed() {
+    let home = home_on_shared_image("");
+    let spec = "roles:
+  web:
+    version: 1
+    is_public: true
+    exports: { http: { type: single_port, protocol: tcp } }
+    implementations:
+      it:
+        configure: hostname >index.html
+        run: exec php -S $ANCOR_IP:$ANCOR_PORT_HTTP";
+    home.up(spec);
+    let endpoint = home.endpoint();
+    let answers_for =
+        |index: usize| get(&endpoint, "/").unwrap().trim() == home.instances("web")[index].name();
+    assert!(answers_for(0));
+    let web = home.instances("web").remove(0);
+    assert_eq!(succeeded(home.exec(&web, "hostname -i")).trim(), web.0["ip_address"]);
+    let network = docker(&format!("network ls -q {}", own(&home)));
+    assert_eq!(
+        docker(&format!("network inspect -f {{{{.Internal}}}} {}", network.trim())),
+        "true\n"
+    );
+
+    let spec = spec.replace("version: 1", "version: 2");
+    home.up(&spec);
+    assert!(home.instances("web")[0].name() != web.name() && answers_for(0));
+
+    home.up(&spec.replace("is_public: true", "min: 2"));
+    assert!(get(&home.instances("web")[0].address("http"), "/").is_err());
+    let containers = docker(&format!("ps -q {}", own(&home)));
+    for (verb, container) in ["kill", "rm -f"].iter().zip(containers.lines()) {
+        docker(&format!("{verb} {container}"));
+    }
+    let filter = own(&home);
+    home.ok("down --yes");
+    assert_eq!(docker(&format!("ps -aq {filter}")), "");
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn an_image_that_lacks_a_program_is_refused_before_anything_is_created() {
+    let lacking = format!("ancor-test-lacking-{}", std::process::id());
+    docker(&format!("run --network none --name {lacking} {} rm /usr/sbin/nft", image()));
+    docker(&format!("commit {lacking} {lacking}"));
+    docker(&format!("rm {lacking}"));
+    let home = home_with(&format!("image: {lacking}"));
+    home.write("spec.yaml", "roles: { a: { implementations: { it: { configure: 'true' } } } }");
+    let error = home.fails("up spec.yaml --yes");
+    docker(&format!("rmi {lacking}"));
+    assert_has(&error, &["cannot run instances", "it has no nft"]);
+    assert_eq!(home.json("environment list"), json!([]));
+}

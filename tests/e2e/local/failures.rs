@@ -1,0 +1,184 @@
+//! Changes that fail, are interrupted or are refused, and going on from there.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Command;
+
+use serde_json::json;
+
+use super::is_alive;
+use crate::support::{Home, assert_has, eventually, succeeded};
+
+fn one_role(implementation: &str) -> String {
+    format!("roles: {{ a: {{ implementations: {{ it: {{ {implementation} }} }} }} }}")
+}
+
+#[test]
+fn a_failure_is_named_stops_only_its_dependents_and_is_resumed() {
+    let home = Home::new();
+    home.write(
+        "spec.yaml",
+        "roles:
+  db:
+    exports: { x: { type: single_port, protocol: udp } }
+    implementations: { it: { configure: seq 100; echo no disk >&2; test -e $SCRATCH/mended } }
+  app: { imports: { db: x }, implementations: { it: { configure: 'true' } } }
+  other: { implementations: { it: { configure: 'true' } } }",
+    );
+    let error = home.fails("up spec.yaml --yes");
+    let failed = format!("{} failed at its configure step", home.instances("db")[0].name());
+    assert_has(
+        &error,
+        &[&failed, "  | 100\n  | no disk\n  | (exit status 1)", "environment commit"],
+    );
+    assert!(!error.contains("  | 50\n"));
+    let stages = || ["db", "app", "other"].map(|role| home.instances(role)[0].0["stage"].clone());
+    assert_eq!(stages(), ["error", "setup", "deploy"]);
+    assert_has(&home.ok("task list"), &["error", "suspended", "completed"]);
+    assert_has(&home.fails("instance add other"), &["is unfinished"]);
+
+    home.write("mended", "");
+    home.ok("environment commit");
+    assert_eq!(stages(), ["deploy"; 3]);
+    assert_eq!(home.configures().into_values().collect::<Vec<_>>(), [1, 2, 1]);
+}
+
+#[test]
+fn a_service_that_exits_is_shown_at_once_and_a_corrected_spec_replaces_it() {
+    let home = Home::new();
+    home.write(
+        "spec.yaml",
+        &one_role("run: echo Traceback; exit 3, terminate: 'false', stateful: true"),
+    );
+    assert_has(
+        &home.fails("up spec.yaml --yes"),
+        &["at its ready step", "`run` command has exited", "| Traceback"],
+    );
+    home.up(&one_role("run: exec sleep 600"));
+    assert_eq!(home.list("instance").len(), 1);
+}
+
+#[test]
+fn hooks_that_hang_time_out_and_are_ended() {
+    let home = Home::new();
+    let hangs = "configure: \"trap '' TERM; echo $$ >$SCRATCH/pid; sleep 600\", timeouts: { configure: 1s }";
+    home.write("spec.yaml", &one_role(hangs));
+    assert_has(&home.fails("up spec.yaml --yes"), &["`configure` took over 1s"]);
+    eventually(|| !is_alive(&home.read("pid")));
+
+    let silent = "roles: { a: { exports: { x: { type: single_port, protocol: tcp } },
+        implementations: { it: { run: echo warming up; sleep 600, timeouts: { ready: 1s } } } } }";
+    home.write("spec.yaml", silent);
+    assert_has(
+        &home.fails("up spec.yaml --yes"),
+        &["not ready after 1s", "warming up", "nothing listens on 127."],
+    );
+}
+
+#[test]
+fn a_failed_drain_halts_the_removal_unless_forced() {
+    let home = Home::new();
+    home.up(&one_role(
+        "run: \"trap '' TERM; sleep 600\", drain: 'false', timeouts: { stop: 200ms }",
+    ));
+    let pid = succeeded(home.exec(&home.instances("a")[0], "echo $ANCOR_PID"));
+    assert_has(&home.fails("down --yes"), &["at its drain step", "--force"]);
+    assert!(is_alive(&pid));
+    home.ok("environment commit --force");
+    assert!(!is_alive(&pid));
+    assert_eq!(home.json("environment list"), json!([]));
+}
+
+#[test]
+fn an_instance_whose_service_or_folder_is_gone_can_be_removed() {
+    let home = Home::new();
+    home.up(&one_role("run: exec sleep 600, drain: 'false'"));
+    home.ok("instance add a");
+    let instances = home.instances("a");
+    let pids = instances.iter().map(|it| succeeded(home.exec(it, "echo $ANCOR_PID")));
+    let pids: Vec<_> = pids.collect();
+    succeeded(home.exec(&instances[0], "kill $ANCOR_PID"));
+    eventually(|| !is_alive(&pids[0]));
+    fs::remove_dir_all(succeeded(home.exec(&instances[1], "dirname $PWD")).trim()).unwrap();
+    home.ok("down --yes");
+    assert!(!is_alive(&pids[1]));
+}
+
+/// Its `configure` says that it has begun, and waits to be let go.
+const HELD: &str = "run: exec sleep 600, ready: 'true',
+    configure: 'echo + >>$SCRATCH/begun; until [ -e $SCRATCH/go ]; do sleep 0.02; done; echo - >>$SCRATCH/begun'";
+
+#[test]
+fn a_second_writer_is_told_who_holds_the_environment_while_readers_go_on() {
+    let home = Home::new();
+    home.write("spec.yaml", &one_role(HELD));
+    let first = home.spawn("up spec.yaml --yes");
+    eventually(|| home.path("begun").exists());
+    assert_has(&home.fails("down --yes"), &[&format!("process {}", first.id())]);
+    assert_eq!(home.list("environment")[0]["locked"], true);
+    assert_has(&home.ok("task list"), &["in_progress", "pending"]);
+    home.write("go", "");
+    succeeded(first.wait_with_output().unwrap());
+}
+
+#[test]
+fn a_commit_goes_on_after_ctrl_c_and_after_kill_9() {
+    for signal in ["-INT", "-KILL"] {
+        let home = Home::new();
+        home.write("spec.yaml", &one_role(HELD));
+        let mut first = home.spawn("up spec.yaml --yes");
+        eventually(|| home.path("begun").exists());
+        succeeded(
+            Command::new("sh")
+                .args(["-c", &format!("kill {signal} {}", first.id())])
+                .output()
+                .unwrap(),
+        );
+        if signal == "-INT" {
+            let mut lines = BufReader::new(first.stderr.as_mut().unwrap()).lines();
+            assert!(lines.any(|line| line.unwrap().starts_with("Stopping after")));
+        }
+        home.write("go", "");
+        assert!(!first.wait().unwrap().success());
+        assert_eq!(home.list("environment")[0]["state"], "unfinished");
+
+        home.ok("environment commit");
+        assert_eq!(home.read("begun"), "+\n-\n+\n-\n", "the two configures must not overlap");
+        assert_eq!(home.instances("a")[0].0["stage"], "deploy");
+    }
+}
+
+#[test]
+fn a_stale_plan_another_system_and_another_site_are_refused() {
+    let home = Home::new();
+    let spec = format!("goals: {{ one: {{ roles: [a] }} }}\n{}", one_role("configure: 'true'"));
+    home.up(&spec);
+    home.write("spec.yaml", &spec.replace("a: {", "a: { data: { k: v },"));
+    assert_eq!(
+        home.command("environment plan spec.yaml --detailed-exitcode")
+            .output()
+            .unwrap()
+            .status
+            .code(),
+        Some(3)
+    );
+    home.ok("instance add a --dry-run");
+    assert_eq!(home.list("environment")[0]["state"], "planned");
+    home.ok("instance add a");
+    assert_has(&home.fails("environment commit"), &["stale"]);
+
+    assert_has(&home.fails("up spec.yaml --yes --site docker"), &["stays there"]);
+    home.write("spec.yaml", &spec.replace("one:", "two:"));
+    assert_has(&home.fails("up spec.yaml --yes"), &["shares no goal", "--replace-spec"]);
+    home.ok("up spec.yaml --yes --replace-spec");
+}
+
+#[test]
+fn scaling_uses_the_committed_files_and_not_those_on_disk() {
+    let home = Home::new();
+    home.write("files/text", "committed");
+    home.up(&one_role("files: files"));
+    fs::remove_dir_all(home.path("files")).unwrap();
+    home.ok("instance add a");
+    assert_eq!(succeeded(home.exec(&home.instances("a")[1], "cat text")), "committed");
+}

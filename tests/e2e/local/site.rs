@@ -1,0 +1,91 @@
+//! What the `local` provider promises about processes, addresses and privileges.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::CommandExt;
+
+use ancor_conductor::config::Config;
+
+use super::is_alive;
+use crate::support::{ANCOR, Home, assert_has, block_on, conformance, eventually, succeeded};
+
+#[test]
+fn it_conforms() {
+    block_on(conformance::provider(Config::default().site("local").unwrap()));
+}
+
+#[test]
+fn destroying_an_instance_ends_every_process_that_it_started_and_no_other() {
+    let home = Home::new();
+    // Each daemon leaves its session, its parent, its folder and its environment, and ignores SIGTERM.
+    home.write(
+        "files/daemon",
+        r#"file=$SCRATCH/$1-$ANCOR_INDEX; cd /
+        env -i setsid -f /bin/sh -c 'trap "" TERM; echo $$ >"$0"; exec /bin/sleep 600' "$file""#,
+    );
+    home.up("roles: { a: { implementations: { it:
+               { files: files, configure: sh daemon hook, run: sh daemon service; exec sleep 600, ready: 'true' } } } }");
+    home.ok("instance add a");
+    let pids = |index| ["hook", "service"].map(|from| home.read(&format!("{from}-{index}")));
+    eventually(|| [pids(1), pids(2)].concat().iter().all(|pid| pid.ends_with('\n')));
+
+    // A bystander in the instance's folder, with its variables.
+    let leaver = home.instances("a").remove(0);
+    let mut bystander = home.program("sleep");
+    bystander.arg("600").current_dir(succeeded(home.exec(&leaver, "pwd")).trim());
+    let mut bystander = bystander.env("ANCOR_INSTANCE", leaver.name()).spawn().unwrap();
+
+    home.ok(&format!("instance remove {}", leaver.name()));
+    let is_spared = bystander.try_wait().unwrap().is_none();
+    bystander.kill().and_then(|()| bystander.wait()).unwrap();
+    assert!(is_spared);
+    assert_eq!(pids(1).map(|pid| is_alive(&pid)), [false; 2]);
+    assert_eq!(pids(2).map(|pid| is_alive(&pid)), [true; 2]);
+}
+
+#[test]
+fn two_homes_never_share_a_range() {
+    let homes = [Home::new(), Home::new()];
+    // Room for one network, in a part of the range that is picked only when asked for.
+    let config = format!(
+        "sites: {{ local: {{ provider: local, cidr: 127.0.{}.0/24 }} }}",
+        2 + std::process::id() % 14
+    );
+    for home in &homes {
+        home.write("home/ancor.yaml", &config);
+        home.write("spec.yaml", "roles: { a: { implementations: { it: { configure: 'true' } } } }");
+        home.ok("environment plan spec.yaml");
+    }
+    homes[0].ok("environment commit");
+    assert_has(&homes[1].fails("environment commit"), &["has just taken"]);
+    assert_has(&homes[1].fails("environment commit"), &["no free range"]);
+    homes[0].ok("down --yes");
+    homes[1].ok("environment commit");
+}
+
+#[test]
+fn it_needs_no_root() {
+    const NOBODY: u32 = 65534;
+    let home = Home::new();
+    let is_root = fs::metadata(home.path("")).unwrap().uid() == 0;
+    let ancor = home.path("ancor");
+    // A child makes the copy, so that no other test's fork holds it open for writing.
+    succeeded(home.program("cp").arg(ANCOR).arg(&ancor).output().unwrap());
+    let run = |line: &str| {
+        let mut command = home.program(ancor.to_str().unwrap());
+        if is_root {
+            chown(home.path(""), Some(NOBODY), Some(NOBODY)).unwrap();
+            command.uid(NOBODY).gid(NOBODY).env("PATH", "/usr/bin:/bin");
+        }
+        succeeded(command.args(line.split(' ')).output().unwrap())
+    };
+    home.write(
+        "spec.yaml",
+        "roles: { a: { implementations: { it:
+           { configure: mkdir -p x/y && chmod 500 x, run: echo $$ >$SCRATCH/pid; exec sleep 600 } } } }",
+    );
+    run("up spec.yaml --yes");
+    assert!(is_alive(&home.read("pid")));
+    run("down --yes");
+    assert!(!is_alive(&home.read("pid")) && home.has_only_its_store());
+}

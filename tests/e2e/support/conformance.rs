@@ -1,0 +1,95 @@
+//! The guarantees of `Provider` and `Transport`, which every implementation must pass.
+
+use std::path::Path;
+
+use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::lower::{Intent, Origin, Seed, lower};
+use ancor_compiler::system::{Firewall, SystemModel};
+use ancor_conductor::Error;
+use ancor_conductor::config::Site;
+use ancor_conductor::provider::{Owner, connect};
+use ancor_conductor::source::{Library, SpecFile};
+use ancor_conductor::transport::{Command, Transport, capture};
+
+use super::Home;
+
+pub async fn provider(site: &Site) {
+    let home = Home::new();
+    home.write(
+        "spec.yaml",
+        "roles: { a: { min: 2, is_public: true, implementations: { it: { run: x } } } }",
+    );
+    let blueprint = SpecFile::load(&home.path("spec.yaml"), &Library::default()).unwrap().siteless;
+    let folder = home.path("");
+    let id = folder.file_name().and_then(|it| it.to_str()).unwrap();
+    let owner = |id| Owner { id, name: "conformance", home: Path::new(&folder) };
+    let (provider, other) =
+        (connect(site, owner(id)).await.unwrap(), connect(site, owner("other")).await.unwrap());
+
+    let origin = Origin {
+        model: &SystemModel::default(),
+        previous: None,
+        seed: &Seed(id.into()),
+        revision: 0,
+    };
+    let target =
+        lower(&blueprint, origin, &provider.facts().await.unwrap(), &Intent::Apply).unwrap();
+    let (cidr, firewall) = (target.networks[&site.name], Firewall::default());
+    let [first, second] = &target.instances[..] else { panic!() };
+    let public = first.public_address.unwrap();
+    provider.prepare(&target, &|_| {}).await.unwrap();
+
+    for round in 0..2 {
+        provider.create_network(cidr).await.unwrap();
+        for placement in [first, second] {
+            provider.create_instance(placement, &firewall).await.unwrap();
+        }
+        provider.set_firewall(&target.instances, &firewall).await.unwrap();
+        provider.expose(first, public).await.unwrap();
+        // The second round must adopt the instance, with what the first one put there.
+        transport(&*provider.transport(first), round == 0).await;
+    }
+    assert!(!provider.facts().await.unwrap().taken.contains(&cidr));
+    assert!(other.facts().await.unwrap().taken.contains(&cidr));
+
+    other.remove_network(cidr).await.unwrap();
+    for _ in 0..2 {
+        provider.conceal(first, public).await.unwrap();
+        provider.destroy_instance(first).await.unwrap();
+        provider.set_firewall(&target.instances, &firewall).await.unwrap();
+    }
+    let nothing = Command::new(&["true"]);
+    assert!(matches!(
+        capture(&*provider.transport(first), &nothing, &[]).await,
+        Err(Error::Gone(_))
+    ));
+    assert_eq!(capture(&*provider.transport(second), &nothing, &[]).await.unwrap().0, 0);
+
+    provider.destroy_instance(second).await.unwrap();
+    for _ in 0..2 {
+        provider.remove_network(cidr).await.unwrap();
+    }
+    assert!(!other.facts().await.unwrap().taken.contains(&cidr));
+}
+
+async fn transport(transport: &dyn Transport, uploads: bool) {
+    let script = "#!/bin/sh\nprintf '%s|%s|' \"$1\" \"$TEXT\"; wc -c; echo error >&2; exit 7\n";
+    if uploads {
+        for text in ["old", script] {
+            let files: Bundle =
+                [("a b/é", File { executable: true, ..File::new(text) })].into_iter().collect();
+            transport.upload(&files).await.unwrap();
+        }
+    }
+    let text = "it's $(a) `b` \"c\"\n; é";
+    let mut command = Command::new(&[&format!("{}/a b/é", transport.root()), text]);
+    command.variables.push(("TEXT".into(), text.into()));
+    let (status, output) = capture(transport, &command, &vec![0; 1_000_000]).await.unwrap();
+    assert_eq!(
+        (status, String::from_utf8(output).unwrap()),
+        (7, format!("{text}|{text}|1000000\nerror\n"))
+    );
+
+    let killed = Command::new(&["sh", "-c", "kill -9 $$"]);
+    assert_eq!(capture(transport, &killed, b"unread").await.unwrap().0, 137);
+}

@@ -1,0 +1,170 @@
+pub mod conformance;
+pub mod load;
+pub mod scenarios;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const ANCOR: &str = env!("CARGO_BIN_EXE_ancor");
+pub const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// A scratch folder with its own `ANCOR_HOME`. Dropping it removes what was deployed.
+pub struct Home(TempDir);
+
+impl Home {
+    pub fn new() -> Self {
+        Self(TempDir::with_prefix("ancor-test-").unwrap())
+    }
+
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.0.path().join(relative)
+    }
+
+    pub fn write(&self, relative: &str, text: &str) {
+        let path = self.path(relative);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    pub fn read(&self, relative: &str) -> String {
+        fs::read_to_string(self.path(relative)).unwrap_or_default()
+    }
+
+    /// A program that runs in the scratch folder. Hooks on `local` find that as `$SCRATCH`.
+    pub fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.0.path()).stdin(Stdio::null()).env_remove("ANCOR_ENVIRONMENT");
+        command.env("ANCOR_HOME", self.path("home")).env("SCRATCH", self.0.path());
+        command
+    }
+
+    /// `ancor` with the words of `line`.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = self.program(ANCOR);
+        command.args(line.split_whitespace());
+        command
+    }
+
+    pub fn spawn(&self, line: &str) -> Child {
+        self.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    /// The standard output of a command that must succeed.
+    #[track_caller]
+    pub fn ok(&self, line: &str) -> String {
+        succeeded(self.command(line).output().unwrap())
+    }
+
+    /// The standard error of a command that must exit with 1.
+    #[track_caller]
+    pub fn fails(&self, line: &str) -> String {
+        let output = self.command(line).output().unwrap();
+        assert_eq!(output.status.code(), Some(1), "{line}: {output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("--json {line}"))).unwrap()
+    }
+
+    #[track_caller]
+    pub fn list(&self, what: &str) -> Vec<Value> {
+        self.json(&format!("{what} list")).as_array().unwrap().clone()
+    }
+
+    pub fn up(&self, spec: &str) -> Value {
+        self.write("spec.yaml", spec);
+        self.json("up spec.yaml --yes")
+    }
+
+    pub fn instances(&self, role: &str) -> Vec<Instance> {
+        let listed = self.json(&format!("instance list --role {role}"));
+        listed.as_array().unwrap().iter().cloned().map(Instance).collect()
+    }
+
+    /// Runs a shell line on an instance.
+    pub fn exec(&self, instance: &Instance, line: &str) -> Output {
+        self.command(&format!("instance exec {} -- sh -c", instance.name()))
+            .arg(line)
+            .output()
+            .unwrap()
+    }
+
+    /// How many times each instance has been configured, by its own account.
+    pub fn configures(&self) -> BTreeMap<String, usize> {
+        let count =
+            |name: &str| self.ok(&format!("instance logs {name}")).matches("] configure (").count();
+        let instances = self.list("instance").into_iter().map(Instance);
+        instances.map(|it| (it.name().to_owned(), count(it.name()))).collect()
+    }
+
+    pub fn has_only_its_store(&self) -> bool {
+        let mut names = fs::read_dir(self.path("home")).unwrap().map(|it| it.unwrap().file_name());
+        names.all(|name| name.to_str().unwrap().starts_with("state.db"))
+    }
+
+    /// The first public endpoint, as `address:port`.
+    pub fn endpoint(&self) -> String {
+        let shown = self.json("environment show");
+        shown["endpoints"][0]["url"].as_str().unwrap().split('/').nth(2).unwrap().into()
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        let listed = self.command("--json environment list").output().unwrap();
+        for environment in serde_json::from_slice::<Vec<Value>>(&listed.stdout).unwrap_or_default()
+        {
+            let name = environment["slug"].as_str().unwrap();
+            self.command(&format!("environment remove {name} --yes --force")).output().unwrap();
+        }
+    }
+}
+
+/// A row of `instance list`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Instance(pub Value);
+
+impl Instance {
+    pub fn name(&self) -> &str {
+        self.0["name"].as_str().unwrap()
+    }
+
+    pub fn address(&self, channel: &str) -> String {
+        format!("{}:{}", self.0["ip_address"].as_str().unwrap(), self.0["exports"][channel]["port"])
+    }
+}
+
+#[track_caller]
+pub fn succeeded(output: Output) -> String {
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    assert!(output.status.success(), "{}\n{stdout}\n{stderr}", output.status);
+    stdout
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}
+
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < Duration::from_secs(120), "it never held");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
+}
