@@ -117,8 +117,9 @@ fn read_site<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, folder: &Path) -> O
     let fields =
         reader.fields(entry, "a site", &[&["provider", "cidr"], &DOCKER_ONLY[..]].concat());
     let provider = reader.required(entry, &fields, "provider", "docker")?;
-    let providers: [(_, fn(&str) -> Site); 2] = [("local", Site::local), ("docker", Site::docker)];
-    let mut site = reader.word(provider, "unknown-provider", &providers)?(entry.key);
+    let is_local =
+        reader.word(provider, "unknown-provider", &[("local", true), ("docker", false)])?;
+    let mut site = if is_local { Site::local(entry.key) } else { Site::docker(entry.key) };
 
     match &mut site.kind {
         SiteKind::Docker(docker) => read_docker(reader, &fields, docker),
@@ -135,7 +136,6 @@ fn read_site<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, folder: &Path) -> O
         site.module_path.extend(reader.text(&item).map(|path| folder.join(path)));
     }
     if let Some(entry) = fields.get("cidr") {
-        let is_local = matches!(site.kind, SiteKind::Local);
         let cidr = reader.text(entry)?.parse::<Ipv4Net>().ok().filter(|cidr| {
             (8..=28).contains(&cidr.prefix_len()) && LOOPBACK.contains(cidr) == is_local
         });

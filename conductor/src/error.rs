@@ -33,8 +33,9 @@ pub enum Error {
     Template(#[from] TemplateError),
     #[error("the plan was not proved safe, so it will not run. This is a bug in ancor. {0}")]
     Unproved(#[from] Violation),
-    #[error("{} steps failed or did not run. `ancor environment commit` goes on from here", .left)]
-    Unfinished { failures: Vec<StepFailure>, left: usize },
+    /// With no failures, it was halted.
+    #[error("the change is unfinished. `ancor environment commit` goes on from here")]
+    Unfinished { failures: Vec<StepFailure> },
 
     /// A command on an instance failed. `output` is the end of what it printed.
     #[error("{what}")]

@@ -172,3 +172,18 @@ fn doctor_fails_only_for_a_site_that_is_needed() {
     home.write("home/ancor.yaml", "default_site: docker");
     assert_eq!(doctor(), Some(1));
 }
+
+#[test]
+fn the_manuals_specs_and_configuration_are_valid() {
+    let home = Home::new();
+    let first_yaml = |page: &str| {
+        let text = fs::read_to_string(format!("{CHECKOUT}/{page}")).unwrap();
+        text.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap().to_owned()
+    };
+    for page in ["README.md", "docs/arml.md"] {
+        home.write("spec.yaml", &first_yaml(page));
+        assert_has(&home.ok("check spec.yaml"), &["0 errors, 0 warnings"]);
+    }
+    home.write("home/ancor.yaml", &first_yaml("docs/sites.md"));
+    home.ok("environment list");
+}

@@ -1,6 +1,6 @@
 //! How many instances each role gets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::{Intent, LowerError, Origin};
 use crate::blueprint::Blueprint;
@@ -14,8 +14,18 @@ pub(super) fn scaled(
     origin: Origin,
     intent: &Intent,
 ) -> Result<BTreeMap<RoleName, u32>, LowerError> {
-    let mut scaled = origin.previous.map(|it| it.scaled.clone()).unwrap_or_default();
-    scaled.retain(|role, _| blueprint.roles.contains_key(role));
+    // A count lasts as long as its role's instances do, so that undoing a change which dropped the
+    // role, and failed, does not shrink it.
+    let mut scaled = BTreeMap::new();
+    if let Some(previous) = origin.previous {
+        let live: HashSet<_> =
+            origin.model.instances.values().map(|it| &it.placement.role).collect();
+        let stays = |role| {
+            blueprint.roles.contains_key(role) && previous.blueprint.roles.contains_key(role)
+        };
+        let kept = previous.scaled.iter().filter(|(role, _)| live.contains(role) || stays(*role));
+        scaled.extend(kept.map(|(role, &count)| (role.clone(), count)));
+    }
 
     let (name, count) = match (intent, origin.previous) {
         (Intent::Scale(role, count), _) => (role, *count),

@@ -123,10 +123,10 @@ pub fn lower(
         Intent::Scale(..) | Intent::Remove(_) => Purpose::Scale,
         Intent::Teardown => Purpose::Teardown,
     };
-    if purpose == Purpose::Teardown {
-        return Ok(Target::teardown());
-    }
     let scaled = count::scaled(blueprint, origin, intent)?;
+    if purpose == Purpose::Teardown {
+        return Ok(Target { scaled, ..Target::teardown() });
+    }
     let counts = count::counts(blueprint, &scaled)?;
     let total = counts.values().map(|&count| count as usize).sum();
     let network = address::network(origin, site, total)?;

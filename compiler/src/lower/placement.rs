@@ -53,10 +53,11 @@ impl Placer<'_> {
     ) -> Result<Vec<Placement>, LowerError> {
         let build = role.build.id();
         let can_stay = |it: &Instance| it.placement.build == build && it.phase < Phase::Destroying;
-        // When there are too many, the first to go are those already leaving, then those not ready,
-        // then the highest indexes.
+        // When there are too many, the first to go are those already leaving, then those that are
+        // not ready or whose last step failed, then the highest indexes.
         existing.sort_by_key(|it| {
-            (!can_stay(it), it.leaving, it.phase != Phase::Ready, it.placement.index)
+            let is_sound = it.phase == Phase::Ready && it.error.is_none();
+            (!can_stay(it), it.leaving, !is_sound, it.placement.index)
         });
         let mut holders: BTreeMap<u32, Option<&Instance>> = BTreeMap::new();
         for instance in existing {

@@ -86,6 +86,13 @@ impl<'a> Account<'a> {
             _ => format!("{name} grows from {had} to {gets}"),
         };
         self.push(ChangeAction::Add, track, reason, false);
+        let restarts = role.wanted.as_ref().is_some_and(|it| it.0.build.restarts_on_change());
+        if track.reconfigured && restarts && gets == 1 {
+            let name = &track.placement.name;
+            self.plan.notes.push(format!(
+                "{name} restarts after it first comes up, to learn of later members"
+            ));
+        }
     }
 
     fn note_endpoint(&mut self, track: &InstanceTrack, old: &Instance) {
@@ -185,7 +192,7 @@ impl<'a> Account<'a> {
         if let Some(before) = track.before
             && self.draft.target.purpose == Purpose::Spec
             && before.has_served
-            && !before.leaving
+            && before.phase < Phase::Destroying
             && self.draft.model.build_of(before).handling.stateful
         {
             self.plan.data_loss.push(track.placement.name.clone());

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::draft::{Draft, Inputs};
+use super::draft::{Draft, Inputs, RoleTrack};
 use crate::name::{ChannelName, InstanceId};
 use crate::plan::{Operation, StepId};
 use crate::system::{Delta, Phase};
@@ -35,9 +35,17 @@ impl Draft<'_> {
         }
     }
 
+    /// The instances that must pass a ready check before the role's final list is published. Where
+    /// that list drops members, these include any whose last reconfigure was never confirmed: it may
+    /// have broken them, and they may be all that the list has left.
     fn joiners(&self, role: usize) -> Vec<usize> {
-        let staying = self.roles[role].staying.iter().copied();
-        staying.filter(|&instance| self.instances[instance].phase() != Phase::Ready).collect()
+        let RoleTrack { staying, leaving, .. } = &self.roles[role];
+        let joins = |&instance: &usize| {
+            let track = &self.instances[instance];
+            let is_in_doubt = track.before.is_some_and(|it| !it.unconfirmed.is_empty());
+            track.phase() != Phase::Ready || (is_in_doubt && !leaving.is_empty())
+        };
+        staying.iter().copied().filter(joins).collect()
     }
 
     /// Brings an instance to where it exists and its service is not running.
@@ -121,8 +129,9 @@ impl Draft<'_> {
         let joiners = self.joiners(role);
         let start = |joiner| {
             self.configure(joiner, &wiring, &inputs);
-            self.operate(joiner, Operation::Start, &[])
+            let is_running = self.instances[joiner].phase() == Phase::Ready;
+            (!is_running).then(|| self.operate(joiner, Operation::Start, &[]))
         };
-        joiners.into_iter().map(start).collect()
+        joiners.into_iter().filter_map(start).collect()
     }
 }

@@ -2,10 +2,10 @@
 //! and a join in place, one at a time.
 
 use super::PlanError;
-use super::draft::{Draft, Inputs};
+use super::draft::{Draft, Inputs, RoleTrack};
 use crate::name::Digest;
 use crate::plan::{Operation, Reason};
-use crate::system::Delta;
+use crate::system::{Delta, Phase};
 
 /// A role of n instances that restarts reconfigures its importers n + 1 times, so a chain of such
 /// roles grows exponentially. These bound the recursion and the memory that it can take.
@@ -63,7 +63,10 @@ impl Draft<'_> {
     ) -> Result<(), PlanError> {
         // The last member stays listed: most balancers reject an empty list.
         let is_alone = self.roles[role].staying.len() == 1;
-        if is_alone {
+        let RoleTrack { staying, leaving, .. } = &self.roles[role];
+        let was_up =
+            staying.iter().chain(leaving).any(|&it| self.instances[it].phase() == Phase::Ready);
+        if is_alone && was_up {
             self.downtime.insert(self.roles[role].name.clone());
         }
         let withdraws = !is_alone && !self.graph.imports_of(role).is_empty();

@@ -45,12 +45,11 @@ pub(super) fn check<'a>(
     check_channels(users, &members)?;
 
     let is_alone = members.iter().filter(|it| it.stays).count() == 1;
-    let mut judge = Judge {
-        imports,
-        role: name,
-        ready_at_start: ReadyAtStart::new(timeline, role),
-        restart_waived: is_alone && timeline.plan.waivers.allow_downtime(name),
-    };
+    let ready_at_start = ReadyAtStart::new(timeline, role);
+    // A role that begins with nothing ready has no uptime to lose.
+    let may_go_down = ready_at_start.total() == 0 || timeline.plan.waivers.allow_downtime(name);
+    let mut judge =
+        Judge { imports, role: name, ready_at_start, restart_waived: is_alone && may_go_down };
     for (outline, outages) in outlines(timeline, order, &members) {
         let reaches = |a: StepId, b: StepId| a == b || order.before(a, b);
         let ends_first = |end| outline.after.iter().any(|&step| reaches(end, step));

@@ -81,7 +81,10 @@ fn faults(
                 let view = model.views.get(role).cloned().unwrap_or_default();
                 for id in view.members_at(config.views[role]) {
                     let phase = model.instances.get(&id).map_or(Phase::Destroying, |it| it.phase);
-                    let excused = is_lenient || plan.downtime.contains(role);
+                    let restarts_alone = target.instances_of(role).len() == 1
+                        && (plan.downtime.contains(role) || ready(start, role) == 0)
+                        && model.instances.get(&id).is_some_and(|it| it.has_served && !it.leaving);
+                    let excused = is_lenient || restarts_alone;
                     if phase == Phase::Destroying || (phase != Phase::Ready && !excused) {
                         faults.insert(format!("{name} names {id} of {role}"));
                     }

@@ -103,3 +103,54 @@ fn edges_grow_with_instances_and_not_with_their_pairs() {
     assert!(edges(world.apply(Intent::Apply)) < 10 * 400);
     assert!(edges(world.edit(&spec.replace("run: app", "run: app2"))) < 20 * 400);
 }
+
+/// Begins a change, runs the steps before the first of some kind, and fails that one.
+fn fail_at(world: &mut World, intent: Intent, kind: &str, role: &str) {
+    let (target, plan) = world.plan(intent).unwrap();
+    world.model.adopt(&target);
+    for step in &plan.steps {
+        world.model.begin(&step.action);
+        let instance = step.action.instance().map(|id| &world.model.instances[id]);
+        if step.action.kind() == kind && instance.unwrap().placement.role.as_str() == role {
+            world.model.fail(&step.action, "planted");
+            return world.began(target);
+        }
+        world.model.finish(&step.action);
+    }
+    panic!("the plan has no {kind} of {role}");
+}
+
+#[test]
+fn shrinking_drops_an_instance_that_failed_its_check_or_else_waits_for_it() {
+    let mut world = World::deployed(&TIERS.replace("run: app", "run: app, reload: hup"));
+    world.apply(scale("app", 3));
+    fail_at(&mut world, scale("db", 2), "ready", "app");
+    let apps = world.instances("app");
+    let (_, plan) = world.plan(scale("app", 2)).unwrap();
+    assert_eq!(plan.changes.last().unwrap().instance, apps[0].name);
+
+    let (_, plan) = world.plan(Intent::Remove(apps[2].id.clone())).unwrap();
+    let withdraw = plan.steps.iter().find(|step| step.action.kind() == "withdraw").unwrap();
+    let awaited: Vec<_> = withdraw.after.iter().map(|&id| &plan.steps[id].action).collect();
+    assert!(awaited.iter().any(|it| it.kind() == "ready" && it.instance() == Some(&apps[0].id)));
+}
+
+#[test]
+fn a_failed_removal_loses_neither_scaled_counts_nor_the_guard_on_data() {
+    let mut world = World::deployed(TIERS);
+    world.apply(scale("db", 3));
+    let before = world.instances("db");
+    fail_at(&mut world, Intent::Teardown, "stop", "lb");
+    world.blueprint = blueprint(&TIERS.replace("run: db", "run: db2"));
+    assert!(matches!(world.plan(Intent::Apply), Err(PlanError::DataLoss(lost)) if lost.len() == 3));
+    world.edit(TIERS);
+    assert_eq!(world.instances("db"), before);
+}
+
+#[test]
+fn a_role_that_is_not_up_yet_has_no_downtime() {
+    let cache = "roles:\n  cache: { exports: { x: { type: single_port, protocol: tcp } } }\n";
+    let web = "  web: { imports: { cache: { channels: x, weak: true } } }";
+    let plan = World::deployed(cache).edit(&(cache.replace("cache: {", "cache: { min: 2,") + web));
+    assert!(plan.downtime.is_empty() && plan.notes[0].contains("restarts after it first comes up"));
+}

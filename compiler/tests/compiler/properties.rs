@@ -34,7 +34,7 @@ fn spec() -> impl Strategy<Value = String> {
                 "data": { "role": format!("r{at}"), "varies": data },
                 "exports": { channel(at): { "type": "single_port", "protocol": "tcp" } },
                 "imports": imports.collect::<Value>(),
-                "implementations": { "it": { "run": "x", "reload": (at % 2 == 0).then_some("x") } },
+                "implementations": { "it": { "run": "x", "reload": at.is_multiple_of(2).then_some("x") } },
             });
             (format!("r{at}"), body)
         };

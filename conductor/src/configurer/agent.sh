@@ -39,12 +39,15 @@ run_hook() {
         </dev/null >"$root/output" 2>&1 9>&- &
     hook=$!
     wait "$hook"
+    status=$?
     tail -c 16384 "$root/output"
     [ "$verb" = ready ] || cat "$root/output" >>"$root/log"
-    if ! read -r status 2>/dev/null <"$root/status"; then
+    if [ "$status" = 124 ]; then
         kill -s KILL -- "-$hook" 2>/dev/null
         exit $TIMED_OUT
     fi
+    # The hook's own status comes through a file, since it may be 124 too.
+    [ "$status" != 0 ] || read -r status <"$root/status" || status=unknown
     if [ "$status" != 0 ]; then
         echo "(exit status $status)"
         exit $FAILED
@@ -75,18 +78,25 @@ start_service() {
     timeout "$seconds" sh -c 'until [ -e "$0" ]; do sleep 0.01; done' "$root/pid" || exit $TIMED_OUT
 }
 
-# Whether any process of the service's session is alive. Zombies do not count.
-session_lives() {
-    cat /proc/[0-9]*/stat 2>/dev/null | grep -qE "\) [^Z] [0-9]+ $1 $1 "
+# Whether any process of the group that `run` led is alive. Zombies do not count. Nor does a later
+# group with its number: on a shared machine, each instance has its own limit on file locks.
+group_lives() {
+    mark=$(grep 'file locks' /proc/self/limits)
+    # shellcheck disable=SC2013 # one number to a line
+    for member in $(cat /proc/[0-9]*/stat 2>/dev/null | grep -aE "\) [^Z] [0-9]+ $1 $1 " | cut -d' ' -f1); do
+        grep -qsF "$mark" "/proc/$member/limits" && return
+    done
+    return 1
 }
 
+# The group can outlive the process that led it.
 stop_service() {
-    is_running || return 0
-    kill -s TERM -- "-$ANCOR_PID"
-    sleep "$seconds" </dev/null >/dev/null 2>&1 9>&- &
+    read -r group _ 2>/dev/null <"$root/pid" && group_lives "$group" || return 0
+    kill -s TERM -- "-$group"
+    sleep "$seconds" >/dev/null 2>&1 9>&- &
     patience=$!
-    while session_lives "$ANCOR_PID"; do
-        kill -0 "$patience" 2>/dev/null || kill -s KILL -- "-$ANCOR_PID"
+    while group_lives "$group"; do
+        kill -0 "$patience" 2>/dev/null || kill -s KILL -- "-$group"
         sleep 0.02
     done
     kill "$patience" 2>/dev/null
@@ -125,7 +135,11 @@ configure)
     take_files
     [ -z "$command" ] || run_hook
     ;;
-start) is_running || start_service ;;
+start)
+    is_running && exit
+    stop_service
+    start_service
+    ;;
 stop) stop_service ;;
 ready | reload | drain)
     [ -z "$has_run" ] || require_running

@@ -6,20 +6,34 @@ use ancor_compiler::target::{Placement, Ports};
 
 const TABLES: &str = "/proc/net/tcp /proc/net/tcp6";
 
-/// Exits 0 if something listens on every exported single TCP port, at the instance's address.
+/// A socket on every address counts only if it is the instance's own. Where instances share a
+/// machine, a replacement would otherwise pass on its predecessor's. There, an instance's processes
+/// are those that have its limit on file locks.
+const LISTENS: &str = r#"
+listens() {
+    grep -qsE ": $own:$2 [0-9A-F:]+ 0A " $tables && return
+    inodes=$(cat $tables 2>/dev/null | awk -v at="^0+:$2\$" '$2 ~ at && $4 == "0A" { print "socket:[" $10 "]" }')
+    [ -n "$inodes" ] || { echo "nothing listens on $ANCOR_IP:$1"; exit 1; }
+    mark=$(grep 'file locks' /proc/self/limits)
+    case $mark in *unlimited*unlimited*) return ;; esac
+    for limits in $(grep -lsF "$mark" /proc/[0-9]*/limits); do
+        ls -l "${limits%/*}/fd" 2>/dev/null | grep -qF "$inodes" && return
+    done
+    echo "another process has port $1 on every address. Instances must listen on \$ANCOR_IP"
+    exit 1
+}"#;
+
+/// Exits 0 if the instance listens on every exported single TCP port.
 pub(super) fn all_listening(placement: &Placement) -> Option<String> {
-    let (address, pattern) = (placement.address, address_pattern(placement));
-    let check = |port: u16| {
-        format!(
-            "grep -qsE ': ({pattern}|0+):{port:04X} [0-9A-F:]+ 0A ' {TABLES} ||
-             {{ echo 'nothing listens on {address}:{port}'; exit 1; }}\n"
-        )
-    };
-    let single = |ports: &Ports| match *ports {
-        Ports::Single { port, protocol: Protocol::Tcp } => Some(check(port)),
+    let check = |ports: &Ports| match *ports {
+        Ports::Single { port, protocol: Protocol::Tcp } => {
+            Some(format!("listens {port} {port:04X}\n"))
+        }
         _ => None,
     };
-    Some(placement.ports.values().filter_map(single).collect()).filter(|it: &String| !it.is_empty())
+    let checks: String = placement.ports.values().filter_map(check).collect();
+    let own = address_pattern(placement);
+    (!checks.is_empty()).then(|| format!("own='{own}' tables='{TABLES}'{LISTENS}\n{checks}"))
 }
 
 /// Returns once no connection to an exported TCP port is open.

@@ -95,8 +95,6 @@ pub async fn execute(
         }
     }
 
-    match schedule.status().iter().filter(|status| **status != Status::Succeeded).count() {
-        0 => Ok(()),
-        left => Err(Error::Unfinished { failures, left }),
-    }
+    let is_done = schedule.status().iter().all(|status| *status == Status::Succeeded);
+    if is_done { Ok(()) } else { Err(Error::Unfinished { failures }) }
 }

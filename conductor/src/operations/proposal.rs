@@ -8,6 +8,7 @@ use ancor_compiler::lower::{Intent, SiteFacts, lower};
 use ancor_compiler::name::{Digest, RoleName};
 use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::requirement::Method;
+use ancor_compiler::target::Purpose;
 use ancor_compiler::{emit, planner, resolve, verify::verify};
 
 use super::{Change, Conductor, check_name, find_instance};
@@ -106,6 +107,12 @@ impl Conductor {
         }
         try_templates(&environment, &revision, &plan, &bundles)?;
         let supersedes_pending = runs_pending || intent == Intent::Apply;
+        let outdates_pending = !supersedes_pending && revision.target.purpose != Purpose::Teardown;
+        if environment.pending.is_some() && outdates_pending && !plan.steps.is_empty() {
+            plan.notes.push(
+                "this is not the stored plan, which it leaves stale; plan that spec again".into(),
+            );
+        }
         Ok(Change {
             conductor: self,
             lease,
@@ -149,8 +156,10 @@ impl Conductor {
             Request::Scale { role, count } => scaling(Intent::Scale(role.into(), count)),
             Request::AddInstance { role } => {
                 let role = RoleName::from(role);
+                // Repeating an add that failed finishes it, and does not add a second.
+                let revisions = environment.committed.iter().chain(&environment.active);
                 let count =
-                    environment.latest().map_or(0, |it| it.target.instances_of(&role).len());
+                    revisions.map(|it| it.target.instances_of(&role).len()).min().unwrap_or(0);
                 scaling(Intent::Scale(role, Some(count as u32 + 1)))
             }
             Request::RemoveInstance { name } => {
@@ -266,15 +275,14 @@ fn scalable(environment: &Environment) -> Result<&Revision> {
 
 /// Guards against running one system's spec over another's environment.
 fn check_same_system(environment: &Environment, new: &Blueprint) -> Result<()> {
-    let Some(old) = environment.latest().map(|latest| &latest.target.blueprint) else {
-        return Ok(());
-    };
+    let revisions = environment.committed.iter().chain(&environment.active);
+    let known = revisions.map(|it| &it.target.blueprint).filter(|old| !old.roles.is_empty());
     // Where a spec has no goals, its roles are all that says what system it is.
-    let is_same = match old.goals.is_empty() || new.goals.is_empty() {
+    let is_same = |old: &Blueprint| match old.goals.is_empty() || new.goals.is_empty() {
         true => old.roles.keys().any(|role| new.roles.contains_key(role)),
         false => old.goals.keys().any(|goal| new.goals.contains_key(goal)),
     };
-    if is_same || old.roles.is_empty() {
+    if known.map(is_same).max().unwrap_or(true) {
         return Ok(());
     }
     Err(Error::Refused(format!(

@@ -27,6 +27,10 @@ fn it_serves_is_firewalled_changes_under_load_and_is_removed() {
     home.write("blog.yaml", &spec.replace("    max: 1\n", &data));
     home.ok("up blog.yaml --yes");
 
+    for name in home.configures().keys() {
+        let log = home.ok(&format!("instance logs {name}"));
+        assert!(!log.contains("Error") && !log.contains("Warning"), "{log}");
+    }
     serves_a_post_from_its_database(&home);
     admits_only_importers(&home);
     let tiers = Tiers {

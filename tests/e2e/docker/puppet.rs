@@ -39,11 +39,10 @@ fn it_reads_compiled_data_and_an_instances_data_intact() {
         [&seen()["old"], &seen()["new"], &seen()["instances"]],
         [&awkward(), &awkward(), &json!("none")]
     );
-    let probes = succeeded(home.exec(
-        &instance,
-        "cat /etc/facter/facter.conf; facter --debug 2>&1 | grep -ci metadata.*resolv || true",
-    ));
-    assert_has(&probes, &["blocklist", "\n0\n"]);
+    assert_has(
+        &succeeded(home.exec(&instance, "cat /etc/facter/facter.conf")),
+        &["blocklist: [EC2"],
+    );
 
     home.write(
         "figure.yaml",

@@ -182,3 +182,55 @@ fn scaling_uses_the_committed_files_and_not_those_on_disk() {
     home.ok("instance add a");
     assert_eq!(succeeded(home.exec(&home.instances("a")[1], "cat text")), "committed");
 }
+
+#[test]
+fn a_replacement_does_not_pass_for_ready_on_its_predecessors_socket() {
+    let home = Home::new();
+    // A listener on every address, but for loopback only, so that nothing outside can reach it.
+    home.write(
+        "files/listen.py",
+        "import os, socket, time
+server = socket.socket()
+server.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b'lo')
+time.sleep(0.3)
+server.bind(('0.0.0.0', int(os.environ['ANCOR_PORT_X'])))
+server.listen()
+time.sleep(600)",
+    );
+    let spec = "roles: { a: { version: 1, is_public: true, exports: { x: { type: single_port, protocol: tcp } },
+                              implementations: { it: { files: files, run: exec python3 listen.py } } } }";
+    home.up(spec);
+    let old = home.instances("a").remove(0);
+    let port = &old.0["exports"]["x"]["port"];
+    let pinned = spec.replace("tcp }", &format!("tcp, number: {port} }}"));
+    home.write("spec.yaml", &pinned);
+    assert_has(&home.fails("up spec.yaml --yes"), &["at its ready step", "Address already in use"]);
+    assert!(is_alive(&succeeded(home.exec(&old, "echo $ANCOR_PID"))));
+}
+
+#[test]
+fn a_restart_ends_the_children_of_a_service_that_has_died() {
+    let home = Home::new();
+    let spec = one_role("run: 'sleep 600 & echo $! >$SCRATCH/child; wait'");
+    home.up(&spec);
+    let child = home.read("child");
+    succeeded(home.exec(&home.instances("a")[0], "kill -9 $ANCOR_PID"));
+    home.write("spec.yaml", &spec.replace("a: {", "a: { data: { k: v },"));
+    home.ok("up spec.yaml --yes --allow-downtime");
+    assert!(!is_alive(&child) && is_alive(&home.read("child")));
+}
+
+#[test]
+fn repeating_a_failed_add_finishes_it_and_a_plan_that_it_outdates_is_named() {
+    let home = Home::new();
+    let spec = one_role("configure: test ! -e $SCRATCH/broken || exit 124");
+    home.up(&spec);
+    home.write("spec.yaml", &spec.replace("a: {", "a: { data: { k: v },"));
+    home.ok("environment plan spec.yaml");
+    home.write("broken", "");
+    assert_has(&home.fails("instance add a"), &["(exit status 124)"]);
+    assert_has(&home.ok("environment commit --dry-run"), &["not the stored plan"]);
+    fs::remove_file(home.path("broken")).unwrap();
+    home.ok("instance add a");
+    assert_eq!(home.instances("a").len(), 2);
+}

@@ -20,10 +20,6 @@ use crate::{Error, Result};
 
 const ROOT: &str = "/var/lib/ancor";
 
-/// Takes away the capabilities with which a service could change its firewall or forge its address.
-const CONFINED: [&str; 5] =
-    ["setpriv", "--bounding-set", "-net_admin,-net_raw", "--inh-caps", "-net_admin,-net_raw"];
-
 pub(super) struct Exec {
     pub engine: bollard::Docker,
     pub container: String,
@@ -107,9 +103,7 @@ impl Transport for Exec {
     }
 
     async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32> {
-        let mut confined = command.clone();
-        confined.arguments.splice(0..0, CONFINED.map(String::from));
-        self.exec(confined, streams).await
+        self.exec(confined(command), streams).await
     }
 
     async fn upload(&self, files: &Bundle) -> Result<()> {
@@ -120,4 +114,13 @@ impl Transport for Exec {
         let upload = self.engine.upload_to_container(&self.container, Some(options), body);
         upload.await.map_err(|error| self.refused(error))
     }
+}
+
+/// A command without the capabilities to change the firewall or to forge an address.
+pub(super) fn confined(command: &Command) -> Command {
+    let dropped = "-net_admin,-net_raw";
+    let mut confined = command.clone();
+    let prefix = ["setpriv", "--bounding-set", dropped, "--inh-caps", dropped];
+    confined.arguments.splice(0..0, prefix.map(String::from));
+    confined
 }

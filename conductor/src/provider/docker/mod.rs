@@ -27,12 +27,16 @@ use ipnet::Ipv4Net;
 use super::{Owner, Provider, host};
 use crate::config::{DockerSite, Site};
 use crate::event::Observer;
-use crate::transport::Transport;
+use crate::transport::{Command, Transport};
 use crate::{Error, Result};
 use exec::Exec;
 
 const ENVIRONMENT_LABEL: &str = "ancor.environment";
 const MTU_OPTION: &str = "com.docker.network.driver.mtu";
+
+/// Process 1, which reaps the daemons that hooks leave behind. The engine's own init would do, but
+/// it would keep every capability of the container.
+const INIT: &str = "trap exit TERM; while :; do sleep 86400 & wait; done";
 
 pub(super) struct Docker {
     engine: bollard::Docker,
@@ -88,13 +92,12 @@ impl Docker {
             image: Some(image.into()),
             hostname: Some(placement.name.clone()),
             user: Some("root".into()),
-            entrypoint: Some(vec!["sleep".into(), "infinity".into()]),
+            entrypoint: Some(exec::confined(&Command::new(&["sh", "-c", INIT])).arguments),
             labels: Some(labels),
             host_config: Some(api::HostConfig {
-                // Reaps the daemons that hooks leave behind.
-                init: Some(true),
-                // For the firewall. Hooks run without it.
-                cap_add: Some(vec!["NET_ADMIN".into()]),
+                // The first is for the firewall, and hooks run without it. Without the second,
+                // Debian's init scripts cannot see a daemon that runs as another user.
+                cap_add: Some(vec!["NET_ADMIN".into(), "SYS_PTRACE".into()]),
                 network_mode: Some(self.prefix.clone()),
                 ..Default::default()
             }),
@@ -103,6 +106,12 @@ impl Docker {
             }),
             ..Default::default()
         }
+    }
+
+    async fn remove_container(&self, name: &str) -> Result<()> {
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+        found(self.engine.remove_container(name, Some(options)).await, "remove a container")
+            .map(drop)
     }
 
     async fn load_firewall(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
@@ -217,14 +226,6 @@ impl Provider for Docker {
 
     fn transport(&self, placement: &Placement) -> Box<dyn Transport> {
         Box::new(self.exec(placement))
-    }
-}
-
-impl Docker {
-    async fn remove_container(&self, name: &str) -> Result<()> {
-        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
-        found(self.engine.remove_container(name, Some(options)).await, "remove a container")
-            .map(drop)
     }
 }
 

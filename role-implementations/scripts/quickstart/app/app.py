@@ -3,6 +3,8 @@
 `?wait=SECONDS` makes a request slow, to see that a change lets it finish.
 """
 
+from __future__ import annotations
+
 import html
 import json
 import os
