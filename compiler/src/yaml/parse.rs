@@ -55,6 +55,8 @@ fn syntax_error(source: &Source, error: &serde_saphyr::Error) -> Diagnostic {
         diagnostic.with_help("the file nests too deeply, or its aliases repeat too much");
     } else if indent.any(|c| c == '\t') {
         diagnostic.with_help("this line is indented with a tab; YAML needs spaces");
+    } else if text[..start].lines().rev().take(2).chain([line]).any(|it| it.contains('\u{a0}')) {
+        diagnostic.with_help("there is a no-break space here or just above; use a plain one");
     } else if cause.contains("multiple") {
         diagnostic.with_help("a file holds one document; remove the `---` between them");
     } else if text[start..].starts_with('*') {

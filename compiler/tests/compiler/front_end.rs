@@ -83,6 +83,7 @@ fn what_is_not_a_spec_gets_one_clear_error() {
         "a: 1\n---\nb: 2\n",
         "role: {a: }",
         "roles: *no",
+        "roles:\n  a:\u{a0}x\n  b: 1\n",
     ];
     assert_snapshot!(texts.map(check).join("\n"));
 }

@@ -87,7 +87,8 @@ impl Lifecycle {
                 return reply.into_result();
             }
             if began.elapsed() >= timeout {
-                let (_, log) = capture(&*self.transport, &self.tail(Some(10), false), &[]).await?;
+                let tail = Command::new(&["tail", "-n", "10", &self.log_path()]);
+                let (_, log) = capture(&*self.transport, &tail, &[]).await?;
                 let output = last_lines(&[log, reply.output.into()].concat());
                 return Err(Error::Hook {
                     what: format!("not ready after {}", seconds(timeout)),
@@ -132,13 +133,32 @@ impl Lifecycle {
         self.transport.run(&command, streams).await
     }
 
-    /// The command that prints what the hooks and `run` have printed.
-    pub fn tail(&self, lines: Option<usize>, follow: bool) -> Command {
+    /// Writes out what the hooks and `run` have printed: all of it, or the last `lines`.
+    pub async fn log(
+        &self,
+        lines: Option<usize>,
+        follow: bool,
+        streams: Streams<'_>,
+    ) -> Result<i32> {
+        // Following ends when its input does, since no transport promises to end a command whose
+        // caller has gone.
+        let (_held_open, mut input) = tokio::io::duplex(1);
+        let line = match follow {
+            true => r#": >>"$0"; tail -f -n "$1" "$0" & cat >/dev/null; kill $!"#,
+            false => r#": >>"$0"; tail -n "$1" "$0""#,
+        };
         let lines = lines.map_or("+1".into(), |lines| lines.to_string());
-        let log = format!("{}/log", self.transport.root());
-        let line = r#": >>"$0"; exec tail "$@" "$0""#;
-        let follow = follow.then_some("-f");
-        Command::new(&[&["sh", "-c", line, &log, "-n", &lines], follow.as_slice()].concat())
+        let command = Command::new(&["sh", "-c", line, &self.log_path(), &lines]);
+        self.transport
+            .run(
+                &command,
+                Streams { input: &mut input, output: streams.output, errors: streams.errors },
+            )
+            .await
+    }
+
+    fn log_path(&self) -> String {
+        format!("{}/log", self.transport.root())
     }
 
     fn hook(&self, hook: Hook) -> Option<&str> {

@@ -29,8 +29,7 @@ impl Conductor {
         follow: bool,
         streams: Streams<'_>,
     ) -> Result<i32> {
-        let lifecycle = self.reach(environment, name).await?;
-        lifecycle.transport.run(&lifecycle.tail(lines, follow), streams).await
+        self.reach(environment, name).await?.log(lines, follow, streams).await
     }
 
     async fn reach(&self, environment: &str, name: &str) -> Result<Lifecycle> {

@@ -5,7 +5,7 @@ use std::fs::File;
 use serde_json::{Value, json};
 
 use super::home_on_shared_image;
-use crate::support::{assert_has, succeeded};
+use crate::support::{assert_has, conformance, succeeded};
 
 /// Values that Hiera would interpolate, or that Ruby's YAML would not read as text.
 const AWKWARD: &str =
@@ -91,30 +91,28 @@ fn it_reads_compiled_data_and_an_instances_data_intact() {
 
 #[test]
 #[ignore = "needs Docker"]
-fn a_failed_resource_fails_the_step_and_a_class_without_reload_restarts_one_at_a_time() {
+fn the_puppet_configurer_conforms() {
     let home = home_on_shared_image("");
-    let class =
-        "class role::app::default { exec { 'the test': command => '/bin/test -e /mended' } }";
-    home.write("modules/role/manifests/app/default.pp", class);
-    let now = "date +%s%N";
-    home.write(
-        "modules/role/manifests/app/default.ancor.yaml",
-        &format!("drain: {now} >/down\nready: {now} >/up"),
-    );
-    home.write(
-        "spec.yaml",
-        "roles:
-  app: { min: 2, imports: { db: x } }
-  db: { exports: { x: { type: single_port, protocol: udp } }, implementations: { it: { configure: 'true' } } }",
-    );
-    assert_has(&home.fails("up spec.yaml --yes"), &["at its configure step", "Exec[the test]"]);
-    let apps = home.instances("app");
-    for app in &apps {
-        succeeded(home.exec(app, "touch /mended"));
-    }
-    home.ok("environment commit");
+    let class = "class role::a {
+      file { '/var/lib/ancor/work/seen': content => lookup('text') }
+      -> exec { 'planted': command => '/bin/test -e /var/lib/ancor/work/mended' }
+    }";
+    home.write("modules/role/manifests/a.pp", class);
+    conformance::configurer(&home, "{ profile: 'role::a', reload: 'true' }");
+}
 
+#[test]
+#[ignore = "needs Docker"]
+fn a_class_without_reload_restarts_one_instance_at_a_time() {
+    let home = home_on_shared_image("");
+    home.write("modules/role/manifests/app/default.pp", "class role::app::default {}");
+    let defaults = "drain: date +%s%N >/down\nready: date +%s%N >/up";
+    home.write("modules/role/manifests/app/default.ancor.yaml", defaults);
+    home.up("roles:
+  app: { min: 2, imports: { db: x } }
+  db: { exports: { x: { type: single_port, protocol: udp } }, implementations: { it: { configure: 'true' } } }");
     home.ok("instance add db");
+    let apps = home.instances("app");
     let times: String = apps.iter().map(|app| succeeded(home.exec(app, "cat /down /up"))).collect();
     assert!(times.lines().count() == 4 && times.lines().is_sorted(), "{times}");
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{docker, home_on_shared_image, home_with, image, own};
 use crate::support::load::get;
-use crate::support::{assert_has, block_on, conformance, succeeded};
+use crate::support::{assert_has, block_on, conformance, eventually, succeeded};
 
 #[test]
 #[ignore = "needs Docker"]
@@ -39,6 +39,12 @@ fn a_public_address_passes_to_a_replacement_and_a_lost_container_can_be_removed(
         docker(&format!("network inspect -f {{{{.Internal}}}} {}", network.trim())),
         "true\n"
     );
+
+    let is_followed = || home.exec(&web, "pgrep -x tail").status.success();
+    let mut follower = home.spawn(&format!("instance logs {} --follow", web.name()));
+    eventually(is_followed);
+    follower.kill().and_then(|()| follower.wait()).unwrap();
+    eventually(|| !is_followed());
 
     let spec = spec.replace("version: 1", "version: 2");
     home.up(&spec);

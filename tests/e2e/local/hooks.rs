@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::support::{Home, assert_has, eventually, succeeded};
+use crate::support::{Home, assert_has, conformance, eventually, succeeded};
 
 /// Each hook appends a line to `$SCRATCH/trace`.
 const TRACED: &str = r#"
@@ -198,4 +198,11 @@ while True:
     client.read_to_string(&mut answer).unwrap();
     assert_eq!(answer, "late");
     succeeded(down.wait_with_output().unwrap());
+}
+
+#[test]
+fn the_script_configurer_conforms() {
+    let home = Home::new();
+    home.write("files/setup.hbs", "printf %s {{sh text}} >seen; test -e mended || ! echo planted");
+    conformance::configurer(&home, "{ files: files, configure: sh setup, reload: 'true' }");
 }

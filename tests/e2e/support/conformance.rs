@@ -1,4 +1,4 @@
-//! The guarantees of `Provider` and `Transport`, which every implementation must pass.
+//! The guarantees of `Provider`, `Transport` and `Configurer`, which every implementation must pass.
 
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use ancor_conductor::provider::{Owner, connect};
 use ancor_conductor::source::{Library, SpecFile};
 use ancor_conductor::transport::{Command, Transport, capture};
 
-use super::Home;
+use super::{Home, assert_has, succeeded};
 
 pub async fn provider(site: &Site) {
     let home = Home::new();
@@ -92,4 +92,30 @@ async fn transport(transport: &dyn Transport, uploads: bool) {
 
     let killed = Command::new(&["sh", "-c", "kill -9 $$"]);
     assert_eq!(capture(transport, &killed, b"unread").await.unwrap().0, 137);
+}
+
+/// `implementation` must write its data's `text` to the file `seen` in the working folder, and then
+/// fail, printing "planted", unless the file `mended` is there. It must have a `reload`.
+pub fn configurer(home: &Home, implementation: &str) {
+    let spec = |text: &str| {
+        let text = serde_json::json!(text);
+        format!(
+            "roles: {{ a: {{ data: {{ text: {text} }}, implementations: {{ it: {implementation} }} }} }}"
+        )
+    };
+    let text = "it's \"$(a)\" `b` \\ %{c} {{d}} <%= e %> <é>\nno";
+    home.write("spec.yaml", &spec(text));
+    assert_has(&home.fails("up spec.yaml --yes"), &["at its configure step", "planted"]);
+    let instance = home.instances("a").remove(0);
+    succeeded(home.exec(&instance, "touch mended"));
+    home.ok("environment commit");
+    assert_eq!(succeeded(home.exec(&instance, "cat seen")), text);
+
+    home.up(&spec("later"));
+    assert_eq!(succeeded(home.exec(&instance, "cat seen")), "later");
+
+    // What a hook left over from a killed conductor would do.
+    let stale = home.exec(&instance, "sh ${ANCOR_DATA%/*}/agent configure 1 5 'rm seen'");
+    assert_has(&String::from_utf8_lossy(&stale.stdout), &["refusing generation 1"]);
+    succeeded(home.exec(&instance, "test -e seen"));
 }
