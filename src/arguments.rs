@@ -55,6 +55,8 @@ pub enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
+    /// Print the plan from a deployed OLD to NEW, with no state
+    Diff { old: PathBuf, new: PathBuf },
     /// Plan a spec, confirm, commit, and print the public endpoints
     Up {
         #[command(flatten)]
@@ -80,7 +82,7 @@ pub enum Command {
     /// List and scale roles
     #[command(subcommand)]
     Role(RoleCommand),
-    /// List, add, remove and look inside instances
+    /// List, add, remove, replace and look inside instances
     #[command(subcommand)]
     Instance(InstanceCommand),
     /// List the steps of the pending plan, or of the latest change
@@ -119,6 +121,22 @@ pub enum EnvironmentCommand {
     List,
     /// Show an environment's state, roles and public endpoints
     Show { name: Option<String> },
+    /// List the changes that have run to their end
+    History,
+    /// Run the spec of an earlier revision, by default undoing the last change of spec
+    Rollback {
+        /// A number from `environment history`
+        revision: Option<u64>,
+        #[command(flatten)]
+        run: RunOptions,
+    },
+    /// Refuse to remove an environment, or to give it another system
+    Protect {
+        name: String,
+        /// Lift the protection
+        #[arg(long)]
+        off: bool,
+    },
     /// Make an empty environment
     Add { name: String },
     /// Remove an environment and all that runs in it
@@ -174,6 +192,19 @@ pub enum InstanceCommand {
         #[command(flatten)]
         run: RunOptions,
     },
+    /// Replace an instance with a new one
+    Replace {
+        name: String,
+        #[command(flatten)]
+        run: RunOptions,
+    },
+    /// Replace every instance of a role
+    #[command(name = "replace_all", alias = "replace-all")]
+    ReplaceAll {
+        role: String,
+        #[command(flatten)]
+        run: RunOptions,
+    },
     /// Print what an instance's hooks and service have printed
     Logs {
         name: String,
@@ -225,7 +256,7 @@ pub struct PlanOptions {
     /// Accept that a role, or any role, has nothing ready for a while
     #[arg(long, value_name = "ROLE", num_args = 0..=1, require_equals = true, default_missing_value = "*")]
     allow_downtime: Vec<String>,
-    /// Accept that an edit destroys a stateful instance
+    /// Accept that an edit or a replacement destroys a stateful instance
     #[arg(long)]
     allow_data_loss: bool,
     /// Go on when a drain or terminate hook fails

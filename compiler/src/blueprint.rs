@@ -72,6 +72,17 @@ pub struct Link {
     pub weak: bool,
 }
 
+impl Blueprint {
+    pub fn id(&self) -> Digest {
+        Digest::of(self)
+    }
+
+    /// The bundles that its builds name.
+    pub fn files(&self) -> impl Iterator<Item = &Digest> {
+        self.roles.values().filter_map(|role| role.build.handling.files.as_ref())
+    }
+}
+
 impl Build {
     /// Equal for two builds exactly when an instance of one can serve as the other.
     pub fn id(&self) -> Digest {

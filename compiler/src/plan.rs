@@ -16,7 +16,7 @@ pub struct Plan {
     pub changes: Vec<Change>,
     /// Roles that are left with nothing ready for a while.
     pub downtime: BTreeSet<RoleName>,
-    /// Names of the stateful instances that the spec's edit destroys.
+    /// Names of the stateful instances that it destroys, other than by scaling in or removing all.
     pub data_loss: Vec<String>,
     /// Other consequences that the user should know.
     pub notes: Vec<String>,

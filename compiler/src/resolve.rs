@@ -26,6 +26,11 @@ pub struct Abilities<'a> {
     pub puppet: bool,
 }
 
+impl Abilities<'_> {
+    /// For commands that have no site.
+    pub const ANYWHERE: Self = Self { site: "", puppet: true };
+}
+
 #[derive(Debug)]
 pub struct Resolved {
     pub blueprint: Blueprint,

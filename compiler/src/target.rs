@@ -30,6 +30,8 @@ pub struct Target {
 pub enum Purpose {
     Spec,
     Scale,
+    Replace,
+    Rollback,
     Teardown,
 }
 

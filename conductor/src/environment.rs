@@ -50,6 +50,8 @@ pub struct Header {
     pub site: Option<SiteRef>,
     /// How many changes have begun.
     pub revision: u64,
+    /// Whether removing it, or replacing its system with another, is refused.
+    pub protected: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -117,7 +119,10 @@ impl Environment {
             number.map(|number| format!("{number:016x}"))
         };
         let seed = Seed(random()? + &random()?);
-        Ok(Self::empty(name, Header { id: random()?, seed, site: None, revision: 0 }))
+        Ok(Self::empty(
+            name,
+            Header { id: random()?, seed, site: None, revision: 0, protected: false },
+        ))
     }
 
     fn empty(name: &str, header: Header) -> Self {
@@ -175,6 +180,18 @@ impl Environment {
     /// The pending change, unless another has begun since it was planned.
     pub fn fresh_pending(&self) -> Option<&Pending> {
         self.pending.as_ref().filter(|pending| pending.base == self.header.revision)
+    }
+
+    /// `fate` completes "it cannot be ...".
+    pub(crate) fn refuse_if_protected(&self, fate: &str) -> Result<()> {
+        if !self.header.protected {
+            return Ok(());
+        }
+        let name = &self.name;
+        Err(Error::Refused(format!(
+            "the environment `{name}` is protected, so it cannot be {fate}. To allow that, run \
+             `ancor environment protect {name} --off`"
+        )))
     }
 
     pub fn origin(&self) -> Origin<'_> {

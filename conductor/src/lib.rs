@@ -10,6 +10,7 @@ mod error;
 pub mod event;
 pub mod executor;
 pub mod files;
+pub mod history;
 pub mod operations;
 pub mod provider;
 pub mod source;

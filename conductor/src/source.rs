@@ -42,9 +42,10 @@ impl SpecFile {
         let read = |name: &str| (name.to_owned(), script_folder(folder, name, library));
         let folders = resolve::folders(&spec).into_keys().map(read).collect();
         let sources = Sources { folders, modules: None };
-        let anywhere = Abilities { site: "", puppet: true };
-        let siteless =
-            resolve::resolve(&spec, &sources, anywhere).map_err(Error::Invalid)?.blueprint;
+
+        let siteless = resolve::resolve(&spec, &sources, Abilities::ANYWHERE)
+            .map_err(Error::Invalid)?
+            .blueprint;
         Ok(Self {
             spec,
             diagnostics: checked.diagnostics,

@@ -30,10 +30,17 @@ impl Context {
     }
 
     pub async fn list_environments(&self) -> Result<Status> {
-        let header = ["NAME", "SITE", "STATE", "INSTANCES", "LOCKED"];
+        let header = ["NAME", "SITE", "STATE", "INSTANCES", "LOCKED", "PROTECTED"];
         rows(self.json, &self.conductor.environments().await?, header, |it| {
             let site = or_dash(it.site.as_ref());
-            [it.slug.clone(), site, it.state.into(), it.instances.to_string(), yes_no(it.locked)]
+            [
+                it.slug.clone(),
+                site,
+                it.state.into(),
+                it.instances.to_string(),
+                yes_no(it.locked),
+                yes_no(it.protected),
+            ]
         });
         Ok(0)
     }
@@ -103,6 +110,24 @@ impl Context {
                 word(it.state),
                 updated,
                 error,
+            ]
+        });
+        Ok(0)
+    }
+
+    pub async fn history(&self) -> Result<Status> {
+        let entries = self.conductor.history(&self.environment).await?;
+        let header =
+            ["REVISION", "FINISHED", "PURPOSE", "SPEC", "ADDED", "RECONFIGURED", "REMOVED"];
+        rows(self.json, &entries, header, |it| {
+            [
+                it.revision.to_string(),
+                format!("{:.0}", it.finished_at),
+                word(it.purpose),
+                format!("{:.8}", it.spec),
+                it.added.to_string(),
+                it.reconfigured.to_string(),
+                it.removed.to_string(),
             ]
         });
         Ok(0)

@@ -32,6 +32,7 @@ pub async fn run(Arguments { global, command }: Arguments) -> Result<Status> {
         Command::Init { example, dir } => spec::init(&example, &dir, global.json),
         Command::Check { specs, format } => Ok(spec::check(&specs, format, global.json)),
         Command::Compile { spec, out } => spec::compile(&spec, &out, &global),
+        Command::Diff { old, new } => spec::diff(&old, &new, &global),
         Command::Up { spec, confirm, run } => open()?.up(&spec, &confirm, &run).await,
         Command::Down { confirm, run } => open()?.down(&confirm, &run).await,
         Command::Environment(command) => environment(open()?, command).await,
@@ -62,6 +63,16 @@ async fn environment(mut context: Context, command: EnvironmentCommand) -> Resul
             context.environment = name.unwrap_or(context.environment);
             context.show_environment().await
         }
+        EnvironmentCommand::History => context.history().await,
+        EnvironmentCommand::Rollback { revision, run } => {
+            context.change(Request::Rollback { revision }, None, &run).await
+        }
+        EnvironmentCommand::Protect { name, off } => {
+            context.conductor.protect(&name, !off).await?;
+            let summary = context.conductor.outlook(&name).await?.summary();
+            let state = if off { "not protected" } else { "protected" };
+            done(context.json, json!(summary), format!("The environment {name} is {state}."))
+        }
         EnvironmentCommand::Add { name } => {
             context.conductor.add_environment(&name).await?;
             let added = context.conductor.outlook(&name).await?.summary();
@@ -81,6 +92,12 @@ async fn instance(context: Context, command: InstanceCommand) -> Result<Status> 
         }
         InstanceCommand::Remove { name, run } => {
             context.change(Request::RemoveInstance { name: &name }, None, &run).await
+        }
+        InstanceCommand::Replace { name, run } => {
+            context.change(Request::ReplaceInstance { name: &name }, None, &run).await
+        }
+        InstanceCommand::ReplaceAll { role, run } => {
+            context.change(Request::ReplaceAll { role: &role }, None, &run).await
         }
         InstanceCommand::Logs { name, lines, follow } => context.logs(&name, lines, follow).await,
         InstanceCommand::Exec { name, command } => context.exec(&name, &command).await,

@@ -38,11 +38,14 @@ pub fn render(plan: &PlanReport) -> String {
         count(ChangeAction::Remove),
         counted(plan.steps.len(), "step"),
     ));
+    let standing = |is_waived| if is_waived { "waived by" } else { "which needs" };
     if !plan.downtime.is_empty() {
-        lines.push(format!("Downtime, waived by --allow-downtime: {}", joined(&plan.downtime)));
+        let standing = standing(plan.downtime.iter().all(|role| plan.waivers.allow_downtime(role)));
+        lines.push(format!("Downtime, {standing} --allow-downtime: {}", joined(&plan.downtime)));
     }
     if !plan.data_loss.is_empty() {
-        lines.push(format!("Data loss, waived by --allow-data-loss: {}", joined(&plan.data_loss)));
+        let standing = standing(plan.waivers.data_loss);
+        lines.push(format!("Data loss, {standing} --allow-data-loss: {}", joined(&plan.data_loss)));
     }
     if plan.waivers.force {
         lines.push("Failures of drain and terminate are waived by --force.".into());

@@ -1,4 +1,4 @@
-//! The commands that have no state: `init`, `check` and `compile`.
+//! The commands that have no state: `init`, `check`, `compile` and `diff`.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use ancor_conductor::source::SpecFile;
 use ancor_conductor::{Error, Result, files, operations};
 use serde_json::json;
 
-use super::{Status, done};
+use super::{Status, done, plan_text};
 use crate::arguments::{Format, Global};
 use crate::bundled;
 use crate::output::{self, counted};
@@ -32,6 +32,17 @@ pub fn compile(spec: &Path, out: &Path, global: &Global) -> Result<Status> {
     let paths: Vec<_> = files.iter().map(|(path, _)| path).collect();
     let text = format!("Wrote the data of {instances} to {}", out.display());
     done(global.json, json!({ "files": paths }), text)
+}
+
+pub fn diff(old: &Path, new: &Path, global: &Global) -> Result<Status> {
+    let library = bundled::library();
+    let report = operations::diff(
+        &SpecFile::load(old, &library)?,
+        &load(new)?,
+        &library,
+        &global.environment,
+    )?;
+    done(global.json, json!(report), plan_text::render(&report))
 }
 
 pub fn check(specs: &[PathBuf], format: Format, as_json: bool) -> Status {

@@ -187,3 +187,16 @@ fn the_manuals_specs_and_configuration_are_valid() {
     home.write("home/ancor.yaml", &first_yaml("docs/sites.md"));
     home.ok("environment list");
 }
+
+#[test]
+fn diff_shows_the_plan_and_the_waivers_that_it_needs_without_state() {
+    let home = Home::new();
+    home.ok("init blog old");
+    home.ok("init blog new");
+    assert_eq!(home.json("diff old/blog.yaml new/blog.yaml")["steps"], json!([]));
+    home.write("new/blog.yaml", &home.read("old/blog.yaml").replace("min: 2", "min: 3"));
+    let template = "new/modules/profile/templates/mariadb/server.cnf.epp";
+    home.write(template, &(home.read(template) + "max-connections = 500\n"));
+    insta::assert_snapshot!(home.ok("diff old/blog.yaml new/blog.yaml"));
+    assert!(!home.path("home").exists());
+}

@@ -41,6 +41,10 @@ pub enum Intent {
     /// A role's count; `None` lets it follow `min` again.
     Scale(RoleName, Option<u32>),
     Remove(InstanceId),
+    /// New instances in place of these.
+    Replace(BTreeSet<InstanceId>),
+    /// An earlier blueprint. Instances that still serve are kept over the ones meant to replace them.
+    Rollback,
     Teardown,
 }
 
@@ -121,6 +125,8 @@ pub fn lower(
         Intent::Apply => Purpose::Spec,
         Intent::Resume => origin.previous.map_or(Purpose::Spec, |previous| previous.purpose),
         Intent::Scale(..) | Intent::Remove(_) => Purpose::Scale,
+        Intent::Replace(_) => Purpose::Replace,
+        Intent::Rollback => Purpose::Rollback,
         Intent::Teardown => Purpose::Teardown,
     };
     let scaled = count::scaled(blueprint, origin, intent)?;

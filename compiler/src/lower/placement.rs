@@ -22,6 +22,7 @@ pub(super) fn place(
     let mut placer = Placer {
         origin,
         site,
+        intent,
         addresses: Allocator::new(network, site.public_addresses, origin.model),
         names: origin.model.instances.values().map(|it| it.placement.name.clone()).collect(),
     };
@@ -39,6 +40,7 @@ pub(super) fn place(
 struct Placer<'a> {
     origin: Origin<'a>,
     site: &'a SiteFacts,
+    intent: &'a Intent,
     addresses: Allocator,
     names: HashSet<String>,
 }
@@ -52,12 +54,18 @@ impl Placer<'_> {
         mut existing: Vec<&Instance>,
     ) -> Result<Vec<Placement>, LowerError> {
         let build = role.build.id();
-        let can_stay = |it: &Instance| it.placement.build == build && it.phase < Phase::Destroying;
+        let intent = self.intent;
+        let can_stay = |it: &Instance| {
+            let is_replaced =
+                matches!(intent, Intent::Replace(ids) if ids.contains(&it.placement.id));
+            it.placement.build == build && it.phase < Phase::Destroying && !is_replaced
+        };
         // When there are too many, the first to go are those already leaving, then those that are
         // not ready or whose last step failed, then the highest indexes.
         existing.sort_by_key(|it| {
             let is_sound = it.phase == Phase::Ready && it.error.is_none();
-            (!can_stay(it), it.leaving, !is_sound, it.placement.index)
+            let is_spurned = if *intent == Intent::Rollback { !is_sound } else { it.leaving };
+            (!can_stay(it), is_spurned, !is_sound, it.leaving, it.placement.index)
         });
         let mut holders: BTreeMap<u32, Option<&Instance>> = BTreeMap::new();
         for instance in existing {

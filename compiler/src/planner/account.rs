@@ -188,9 +188,9 @@ impl<'a> Account<'a> {
         };
         self.push(ChangeAction::Remove, track, reason, false);
 
-        // Scaling and removing are asked for by name. An edit can destroy data by accident.
+        // Scaling and removing are asked for by name. Anything else can destroy data by accident.
         if let Some(before) = track.before
-            && self.draft.target.purpose == Purpose::Spec
+            && !matches!(self.draft.target.purpose, Purpose::Scale | Purpose::Teardown)
             && before.has_served
             && before.phase < Phase::Destroying
             && self.draft.model.build_of(before).handling.stateful
@@ -210,6 +210,6 @@ fn difference(old: &Build, new: &Build) -> &'static str {
     } else if old.content != new.content {
         "its files change"
     } else {
-        "that one is being removed"
+        "that one is to go"
     }
 }

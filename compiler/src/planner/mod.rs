@@ -33,8 +33,8 @@ pub enum PlanError {
     )]
     Downtime(Vec<RoleName>),
     #[error(
-        "this change destroys {instances}, which is `stateful`, and its data with it. Undo the \
-         edit to its role, or accept the loss with --allow-data-loss",
+        "this change destroys {instances}, which is `stateful`, and its data with it. Leave its \
+         role as it is, or accept the loss with --allow-data-loss",
         instances = quoted(.0)
     )]
     DataLoss(Vec<String>),

@@ -4,20 +4,19 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use ancor_compiler::bundle::Bundle;
-use ancor_compiler::name::{Digest, RoleName, SiteName};
-use ancor_compiler::plan::{self, Action, Operation, Plan, StepId, Waivers};
+use ancor_compiler::name::Digest;
+use ancor_compiler::plan::{self, Action, Operation, Plan};
 use ancor_compiler::target::Purpose;
 use jiff::Timestamp;
-use serde::Serialize;
 
-use super::Conductor;
+use super::{Conductor, PlanReport};
 use crate::environment::{
     ACTIVE, COMMITTED, Environment, FILES, PENDING, Pending, Revision, SiteRef, TASK, put,
 };
 use crate::executor::{self, Controls, Effects};
 use crate::provider::Provider;
 use crate::store::{Lease, Write};
-use crate::{Error, Result, files};
+use crate::{Error, Result, files, history};
 
 pub struct Change<'a> {
     pub(super) conductor: &'a Conductor,
@@ -32,57 +31,16 @@ pub struct Change<'a> {
     pub(super) supersedes_pending: bool,
 }
 
-/// A plan for people and scripts.
-#[derive(Debug, Serialize)]
-pub struct PlanReport {
-    pub environment: String,
-    pub site: Option<SiteName>,
-    pub changes: Vec<plan::Change>,
-    pub steps: Vec<StepReport>,
-    pub downtime: Vec<RoleName>,
-    pub data_loss: Vec<String>,
-    pub waivers: Waivers,
-    pub notes: Vec<String>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct StepReport {
-    pub id: StepId,
-    pub kind: &'static str,
-    pub instance: Option<String>,
-    pub role: Option<RoleName>,
-    pub reason: &'static str,
-    pub after: Vec<StepId>,
-}
-
 impl Change<'_> {
     pub fn report(&self) -> PlanReport {
-        let existing = self.environment.model.instances.values().map(|it| &it.placement);
-        let placements = existing.chain(&self.revision.target.instances);
-        let placements: HashMap<_, _> = placements.map(|it| (&it.id, it)).collect();
-        let step = |(id, step): (StepId, &plan::Step)| {
-            let placement = step.action.instance().and_then(|id| placements.get(id));
-            StepReport {
-                id,
-                kind: step.action.kind(),
-                instance: placement.map(|it| it.name.clone()),
-                role: placement.map(|it| &it.role).or(step.action.role()).cloned(),
-                reason: step.reason.word(),
-                after: step.after.clone(),
-            }
-        };
-        let provider = self.provider.as_ref().filter(|_| self.creates());
-        PlanReport {
-            environment: self.environment.name.clone(),
-            site: self.site.as_ref().map(|site| site.name.clone()),
-            changes: self.plan.changes.clone(),
-            steps: self.plan.steps.iter().enumerate().map(step).collect(),
-            downtime: self.plan.downtime.iter().cloned().collect(),
-            data_loss: self.plan.data_loss.clone(),
-            waivers: self.plan.waivers.clone(),
-            notes: [self.plan.notes.clone(), provider.map(|it| it.caveats()).unwrap_or_default()]
-                .concat(),
+        let Self { environment, revision, plan, .. } = self;
+        let mut report =
+            PlanReport::new(&environment.name, &environment.model, &revision.target, plan);
+        report.site = self.site.as_ref().map(|site| site.name.clone());
+        if let Some(provider) = self.provider.as_ref().filter(|_| self.creates()) {
+            report.notes.extend(provider.caveats());
         }
+        report
     }
 
     /// The plan, for a tool that studies other orders. What is edited here is not verified again.
@@ -103,7 +61,7 @@ impl Change<'_> {
         });
         let pending = put(PENDING, String::new(), self.environment.pending.as_ref())?;
         let mut batch = vec![self.environment.write_header()?, pending];
-        batch.extend(self.write_files().await?);
+        batch.extend(self.write_files(&self.history().await?).await?);
         self.conductor.store.write(&lease, batch).await
     }
 
@@ -174,7 +132,7 @@ impl Change<'_> {
         for key in environment.model.adopt(&self.revision.target) {
             batch.push(environment.write_record(&key)?);
         }
-        batch.extend(self.write_files().await?);
+        batch.extend(self.write_files(&self.history().await?).await?);
         Ok(batch)
     }
 
@@ -190,19 +148,28 @@ impl Change<'_> {
         for key in environment.model.prune() {
             batch.push(environment.write_record(&key)?);
         }
-        batch.extend(self.write_files().await?);
+        let mut history = self.history().await?;
+        batch.extend(history::append(
+            &mut history,
+            self.environment.header.revision,
+            &self.revision,
+            &self.plan,
+        )?);
+        batch.extend(self.write_files(&history).await?);
         Ok(batch)
     }
 
-    /// Stores the bundles that the environment refers to, and deletes the rest.
-    async fn write_files(&self) -> Result<Vec<Write>> {
+    async fn history(&self) -> Result<Vec<history::Entry>> {
+        history::entries(self.conductor.store(), &self.environment.name).await
+    }
+
+    /// Stores the bundles that the environment or its history refers to, and deletes the rest.
+    async fn write_files(&self, history: &[history::Entry]) -> Result<Vec<Write>> {
         let Environment { name, model, committed, active, pending, .. } = &self.environment;
         let revisions = committed.iter().chain(active).chain(pending.iter().map(|it| &it.revision));
-        let builds =
-            revisions.flat_map(|it| it.target.blueprint.roles.values()).map(|role| &role.build);
-        let builds = builds.chain(model.builds.values());
-        let mut needed: HashSet<_> =
-            builds.filter_map(|build| build.handling.files.as_ref()).collect();
+        let mut needed: HashSet<_> = revisions.flat_map(|it| it.target.blueprint.files()).collect();
+        needed.extend(model.builds.values().filter_map(|build| build.handling.files.as_ref()));
+        needed.extend(history.iter().flat_map(|entry| &entry.files));
 
         let mut batch = Vec::new();
         for key in self.conductor.store.keys(name, FILES).await? {
@@ -219,8 +186,7 @@ impl Change<'_> {
 
     async fn load_files(&self) -> Result<HashMap<Digest, Arc<Bundle>>> {
         let mut files = HashMap::new();
-        let builds = self.revision.target.blueprint.roles.values().map(|role| &role.build);
-        for digest in builds.filter_map(|build| build.handling.files.as_ref()) {
+        for digest in self.revision.target.blueprint.files() {
             if !files.contains_key(digest) {
                 let bundle = self.environment.load_files(self.conductor.store(), digest).await?;
                 files.insert(digest.clone(), Arc::new(bundle));

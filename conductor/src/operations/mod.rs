@@ -6,6 +6,8 @@ mod change;
 mod doctor;
 mod proposal;
 mod query;
+mod report;
+mod stage;
 mod stateless;
 
 use std::path::{Path, PathBuf};
@@ -14,18 +16,20 @@ use std::sync::Arc;
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::system::{Instance, SystemModel};
 
-pub use change::{Change, PlanReport, StepReport};
+pub use change::Change;
 pub use doctor::Finding;
-pub use proposal::{Request, Staging};
+pub use proposal::Request;
 pub use query::{Endpoint, EnvironmentRow, GoalRow, InstanceRow, Outlook, RoleRow};
-pub use stateless::{compile, write_compiled};
+pub use report::{PlanReport, StepReport};
+pub use stage::Staging;
+pub use stateless::{compile, diff, write_compiled};
 
 use crate::config::Config;
 use crate::environment::{Environment, SiteRef};
 use crate::provider::{self, Owner, Provider};
 use crate::source::Library;
 use crate::store::{SqliteStore, Store};
-use crate::{Error, Result};
+use crate::{Error, Result, history};
 
 /// One `ANCOR_HOME`.
 pub struct Conductor {
@@ -55,6 +59,20 @@ impl Conductor {
             return Err(Error::Refused(format!("the environment `{name}` exists already")));
         }
         self.store.write(&lease, vec![Environment::new(name)?.write_header()?]).await
+    }
+
+    pub async fn protect(&self, name: &str, protected: bool) -> Result<()> {
+        check_name(name)?;
+        let lease = self.store.lease(name).await?;
+        let mut environment = self.environment(name).await?;
+        environment.header.protected = protected;
+        self.store.write(&lease, vec![environment.write_header()?]).await
+    }
+
+    /// The changes that have run to their end, oldest first.
+    pub async fn history(&self, name: &str) -> Result<Vec<history::Entry>> {
+        self.environment(name).await?;
+        history::entries(self.store(), name).await
     }
 
     pub async fn environment(&self, name: &str) -> Result<Environment> {

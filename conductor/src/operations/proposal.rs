@@ -1,22 +1,22 @@
-//! From a request to a verified plan. Requests differ only in how they choose the target.
+//! What each request asks the compiler for. Requests differ only in how they choose the target.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::Bundle;
-use ancor_compiler::lower::{Intent, SiteFacts, lower};
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::lower::Intent;
 use ancor_compiler::name::{Digest, RoleName};
 use ancor_compiler::plan::{Plan, Waivers};
-use ancor_compiler::requirement::Method;
-use ancor_compiler::target::Purpose;
-use ancor_compiler::{emit, planner, resolve, verify::verify};
+use ancor_compiler::resolve;
+use ancor_compiler::system::Instance;
 
-use super::{Change, Conductor, check_name, find_instance};
+use super::{Conductor, find_instance};
 use crate::config::Site;
 use crate::environment::{Environment, PENDING, Revision, SiteRef};
 use crate::source::SpecFile;
 use crate::store::{Lease, Write};
-use crate::{Error, Result};
+use crate::{Error, Result, history};
 
 pub enum Request<'a> {
     /// Run this spec. Makes the environment if need be.
@@ -38,95 +38,34 @@ pub enum Request<'a> {
     RemoveInstance {
         name: &'a str,
     },
+    ReplaceInstance {
+        name: &'a str,
+    },
+    ReplaceAll {
+        role: &'a str,
+    },
+    /// Run the spec of an earlier revision. Without one, undo the last change of spec.
+    Rollback {
+        revision: Option<u64>,
+    },
     RemoveEnvironment,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Staging {
-    pub waivers: Waivers,
-    /// Plan without taking the environment. The change can be shown, but not saved or run.
-    pub dry_run: bool,
-}
-
 /// What a request asks the compiler for.
-struct Proposal {
-    site: Option<SiteRef>,
-    blueprint: Blueprint,
-    spec: Option<String>,
+pub(super) struct Proposal {
+    pub site: Option<SiteRef>,
+    pub blueprint: Blueprint,
+    pub spec: Option<String>,
     /// Files that the store may not have yet.
-    bundles: BTreeMap<Digest, Bundle>,
-    intent: Intent,
-    waivers: Waivers,
+    pub bundles: BTreeMap<Digest, Bundle>,
+    pub intent: Intent,
+    pub waivers: Waivers,
     /// The target and plan that the user has reviewed, if those must run as they are.
-    reviewed: Option<(Revision, Plan)>,
+    pub reviewed: Option<(Revision, Plan)>,
 }
 
 impl Conductor {
-    /// Plans a request and verifies the plan. Unless it is a dry run, the change holds the
-    /// environment until it is dropped.
-    pub async fn stage(
-        &self,
-        name: &str,
-        request: Request<'_>,
-        staging: &Staging,
-    ) -> Result<Change<'_>> {
-        check_name(name)?;
-        let lease = if staging.dry_run { None } else { Some(self.store.lease(name).await?) };
-        let environment = match (self.environment(name).await, &request) {
-            (Err(Error::NotFound { .. }), Request::Spec { .. }) => Environment::new(name)?,
-            (loaded, _) => loaded?,
-        };
-        let proposal = self.propose(&environment, request, lease.as_ref()).await?;
-        let Proposal { site, blueprint, spec, bundles, intent, waivers, reviewed } = proposal;
-        let waivers = waivers.union(&staging.waivers);
-
-        let provider = match &site {
-            Some(site) => Some(self.provider(&environment, site).await?),
-            None => None,
-        };
-        let runs_pending = reviewed.is_some();
-        let (revision, mut plan) = match reviewed {
-            Some(reviewed) => reviewed,
-            None => {
-                // An environment that has never had a site can only be removed.
-                let facts = match &provider {
-                    Some(provider) => provider.facts().await?,
-                    None => SiteFacts::stateless(),
-                };
-                let target = lower(&blueprint, environment.origin(), &facts, &intent)?;
-                let plan = planner::plan(&environment.model, &target, &waivers)?;
-                (Revision { target, spec, waivers: Waivers::default() }, plan)
-            }
-        };
-        plan.waivers = waivers.clone();
-        let revision = Revision { waivers, ..revision };
-        verify(&environment.model, &revision.target, &plan)?;
-
-        if let Some(provider) = &provider {
-            provider.check(&revision.target).await?;
-        }
-        try_templates(&environment, &revision, &plan, &bundles)?;
-        let supersedes_pending = runs_pending || intent == Intent::Apply;
-        let outdates_pending = !supersedes_pending && revision.target.purpose != Purpose::Teardown;
-        if environment.pending.is_some() && outdates_pending && !plan.steps.is_empty() {
-            plan.notes.push(
-                "this is not the stored plan, which it leaves stale; plan that spec again".into(),
-            );
-        }
-        Ok(Change {
-            conductor: self,
-            lease,
-            environment,
-            site,
-            provider,
-            revision,
-            plan,
-            bundles,
-            supersedes_pending,
-        })
-    }
-
-    async fn propose(
+    pub(super) async fn propose(
         &self,
         environment: &Environment,
         request: Request<'_>,
@@ -138,8 +77,11 @@ impl Conductor {
             Request::Spec { file, site, replace_spec } => {
                 let site = self.choose_site(environment, file, site)?;
                 let resolved = file.resolve(site.abilities(), &site.module_path, &self.library)?;
-                if !replace_spec {
-                    check_same_system(environment, &resolved.blueprint)?;
+                match check_same_system(environment, &resolved.blueprint) {
+                    Err(_) if replace_spec => {
+                        environment.refuse_if_protected("given another system")?
+                    }
+                    checked => checked?,
                 }
                 Ok(Proposal {
                     site: Some(SiteRef {
@@ -167,6 +109,35 @@ impl Conductor {
                 scaling(Intent::Remove(
                     find_instance(&environment.model, name)?.placement.id.clone(),
                 ))
+            }
+            Request::ReplaceInstance { name } => {
+                scalable(environment)?;
+                let named = find_instance(&environment.model, name)?;
+                // One that is leaving has its replacement already, which is then finished.
+                let shares_index = |it: &Instance| {
+                    (&it.placement.role, it.placement.index)
+                        == (&named.placement.role, named.placement.index)
+                };
+                scaling(replacing(environment, |it| {
+                    shares_index(it) && (it.leaving || !named.leaving)
+                }))
+            }
+            Request::ReplaceAll { role } => {
+                let roles = &scalable(environment)?.target.blueprint.roles;
+                if !roles.contains_key(role) {
+                    let help = suggest(role, roles.keys().map(RoleName::as_str));
+                    return Err(Error::NotFound { kind: "role", name: role.into(), help });
+                }
+                scaling(replacing(environment, |it| it.placement.role.as_str() == role))
+            }
+            Request::Rollback { revision } => {
+                let history::Spec { blueprint, text } =
+                    history::to_restore(self.store(), environment, revision).await?;
+                Ok(Proposal {
+                    blueprint,
+                    spec: text,
+                    ..Proposal::from_revision(environment, None, Intent::Rollback)
+                })
             }
             Request::RemoveEnvironment => {
                 Ok(Proposal::from_revision(environment, None, Intent::Teardown))
@@ -253,7 +224,12 @@ impl Proposal {
     }
 }
 
-/// The revision whose spec scaling uses: the last that was fully committed.
+fn replacing(environment: &Environment, chosen: impl Fn(&Instance) -> bool) -> Intent {
+    let instances = environment.model.instances.iter().filter(|(_, instance)| chosen(instance));
+    Intent::Replace(instances.map(|(id, _)| id.clone()).collect())
+}
+
+/// The revision whose spec scaling and replacing use: the last that was fully committed.
 fn scalable(environment: &Environment) -> Result<&Revision> {
     let name = &environment.name;
     match (&environment.committed, &environment.active) {
@@ -264,8 +240,9 @@ fn scalable(environment: &Environment) -> Result<&Revision> {
             Ok(committed)
         }
         (_, Some(_)) => Err(Error::Refused(format!(
-            "a change to `{name}` is unfinished, and scaling now would undo it. Finish it with \
-             `ancor environment commit`, or plan another spec"
+            "a change to `{name}` is unfinished, and this would undo it. Finish it with \
+             `ancor environment commit`, undo it with `ancor environment rollback`, or plan \
+             another spec"
         ))),
         (None, None) => Err(Error::Refused(format!(
             "nothing is deployed in `{name}` yet. Plan a spec and run `ancor environment commit`"
@@ -290,32 +267,4 @@ fn check_same_system(environment: &Environment, new: &Blueprint) -> Result<()> {
          another environment with -e, or add --replace-spec",
         environment.name
     )))
-}
-
-/// Renders each role's new templates once, so that a mistake in one stops the plan and not a step.
-fn try_templates(
-    environment: &Environment,
-    revision: &Revision,
-    plan: &Plan,
-    bundles: &BTreeMap<Digest, Bundle>,
-) -> Result<()> {
-    if !bundles.values().flat_map(Bundle::iter).any(|(path, _)| path.ends_with(".hbs")) {
-        return Ok(());
-    }
-    let model = environment.model.after(&revision.target, plan);
-    let mut tried = HashSet::new();
-    for instance in model.instances.values().filter(|it| tried.insert(&it.placement.role)) {
-        let build = model.build_of(instance);
-        if let Method::Script { files: Some(folder) } = &build.method
-            && let Some(files) =
-                build.handling.files.as_ref().and_then(|digest| bundles.get(digest))
-            && let Some(data) = emit::instance_data(&model, &environment.name, instance)
-        {
-            let role = &instance.placement.role;
-            let wrong =
-                |error| Error::Refused(format!("for the role `{role}`, in `{folder}`, {error}"));
-            emit::render_templates(files, &data).map_err(wrong)?;
-        }
-    }
-    Ok(())
 }

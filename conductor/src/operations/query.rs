@@ -34,6 +34,7 @@ pub struct EnvironmentRow {
     pub state: &'static str,
     /// Whether a change is running.
     pub locked: bool,
+    pub protected: bool,
     pub revision: u64,
     pub instances: usize,
 }
@@ -149,6 +150,7 @@ impl Outlook {
             site: header.site.as_ref().or(pending.map(|it| &it.site)).map(|it| it.name.clone()),
             state,
             locked: self.locked,
+            protected: header.protected,
             revision: header.revision,
             instances: self.model.instances.len(),
         }

@@ -1,6 +1,7 @@
 //! The `local` site, with real processes.
 
 mod failures;
+mod history;
 mod hooks;
 mod quick_start;
 mod site;

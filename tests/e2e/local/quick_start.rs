@@ -10,9 +10,9 @@ use crate::support::{ANCOR, CHECKOUT, Home, Instance, assert_has, succeeded};
 
 const FAST: Post = Post { path: "/", pause: Duration::ZERO, expected: "under load" };
 const SLOW: Post = Post { path: "/?wait=0.4", ..FAST };
-const CLIENTS: &[Post] = &[FAST, FAST, FAST, FAST, SLOW, SLOW, SLOW, SLOW, SLOW, SLOW];
+pub const CLIENTS: &[Post] = &[FAST, FAST, FAST, FAST, SLOW, SLOW, SLOW, SLOW, SLOW, SLOW];
 
-fn deployed() -> Home {
+pub fn deployed() -> Home {
     let home = Home::new();
     home.ok("init .");
     home.ok("up quickstart.yaml --yes");

@@ -1,0 +1,144 @@
+//! The changes that have run to their end, and the specs that a rollback can return to.
+
+use std::collections::{BTreeSet, HashSet};
+
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::name::Digest;
+use ancor_compiler::plan::{ChangeAction, Plan};
+use ancor_compiler::target::Purpose;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::environment::{Environment, Revision, decode, put};
+use crate::store::{Record, Store, Write};
+use crate::{Error, Result};
+
+const ENTRY: &str = "history";
+const SPEC: &str = "spec";
+
+/// Specs are counted apart from changes, so that much scaling does not push out the last rollback.
+const KEPT_CHANGES: usize = 100;
+const KEPT_SPECS: usize = 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub revision: u64,
+    pub finished_at: Timestamp,
+    pub purpose: Purpose,
+    /// Of its blueprint, so it covers the spec's files too.
+    pub spec: Digest,
+    pub files: BTreeSet<Digest>,
+    pub added: usize,
+    pub reconfigured: usize,
+    pub removed: usize,
+}
+
+/// Stored once for all the entries that share it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Spec {
+    pub blueprint: Blueprint,
+    pub text: Option<String>,
+}
+
+/// Oldest first.
+pub(crate) async fn entries(store: &dyn Store, environment: &str) -> Result<Vec<Entry>> {
+    store.read(environment, &[ENTRY]).await?.iter().map(decode).collect()
+}
+
+/// Adds a change to `entries`, drops those that are too old, and returns the writes that do the same.
+pub(crate) fn append(
+    entries: &mut Vec<Entry>,
+    number: u64,
+    revision: &Revision,
+    plan: &Plan,
+) -> Result<Vec<Write>> {
+    let blueprint = &revision.target.blueprint;
+    let count = |action| plan.changes.iter().filter(|change| change.action == action).count();
+    let entry = Entry {
+        revision: number,
+        finished_at: Timestamp::now(),
+        purpose: revision.target.purpose,
+        spec: blueprint.id(),
+        files: blueprint.files().cloned().collect(),
+        added: count(ChangeAction::Add),
+        reconfigured: count(ChangeAction::Reconfigure),
+        removed: count(ChangeAction::Remove),
+    };
+    let key = |entry: &Entry| format!("{:020}", entry.revision);
+    let mut batch = vec![put(ENTRY, key(&entry), Some(&entry))?];
+    if entries.iter().all(|earlier| earlier.spec != entry.spec) {
+        let spec = Spec { blueprint: blueprint.clone(), text: revision.spec.clone() };
+        batch.push(put(SPEC, entry.spec.to_string(), Some(&spec))?);
+    }
+    entries.push(entry);
+
+    let (mut seen, mut kept) = (HashSet::new(), Vec::new());
+    for (age, entry) in entries.drain(..).rev().enumerate() {
+        let is_latest_of_spec = seen.insert(entry.spec.clone());
+        if age < KEPT_CHANGES || (is_latest_of_spec && seen.len() <= KEPT_SPECS) {
+            kept.push(entry);
+            continue;
+        }
+        batch.push(Write::Delete { kind: ENTRY, key: key(&entry) });
+        if is_latest_of_spec {
+            batch.push(Write::Delete { kind: SPEC, key: entry.spec.to_string() });
+        }
+    }
+    entries.extend(kept.into_iter().rev());
+    Ok(batch)
+}
+
+/// The spec that a rollback returns to.
+pub(crate) async fn to_restore(
+    store: &dyn Store,
+    environment: &Environment,
+    revision: Option<u64>,
+) -> Result<Spec> {
+    let entries = entries(store, &environment.name).await?;
+    let current = entries.last();
+    let refuse = |why: &str| Error::Refused(format!("{why}; see `ancor environment history`"));
+    let entry = match (revision, environment.active.as_ref().map(|it| it.target.purpose)) {
+        (Some(number), _) => {
+            let found = entries.iter().find(|entry| entry.revision == number);
+            found.ok_or_else(|| refuse(&format!("there is no revision {number}")))?
+        }
+        (None, Some(Purpose::Scale)) => {
+            let why =
+                "the unfinished change only scales; finish it, or undo it with `ancor role scale`";
+            return Err(Error::Refused(why.into()));
+        }
+        (None, Some(_)) => current.ok_or_else(|| refuse("no change has ever finished"))?,
+        (None, None) => {
+            let earlier =
+                entries.iter().rfind(|entry| Some(&entry.spec) != current.map(|it| &it.spec));
+            earlier.ok_or_else(|| refuse("there is no earlier spec to return to"))?
+        }
+    };
+    let key = entry.spec.to_string();
+    let value = store.get(&environment.name, SPEC, &key).await?.unwrap_or_default();
+    decode(&Record { kind: SPEC.into(), key, value })
+}
+
+#[cfg(test)]
+mod tests {
+    use ancor_compiler::blueprint::GoalBlueprint;
+    use ancor_compiler::target::Target;
+
+    use super::*;
+
+    #[test]
+    fn old_changes_are_dropped_but_the_latest_of_each_recent_spec_stays() {
+        let (mut entries, mut deleted_specs) = (Vec::new(), 0);
+        for number in 1..=200 {
+            let mut target = Target::teardown();
+            let goal = GoalBlueprint { label: Default::default(), roles: Vec::new() };
+            target.blueprint.goals.insert(number.min(30).to_string(), goal);
+            let revision = Revision { target, spec: None, waivers: Default::default() };
+            let batch = append(&mut entries, number, &revision, &Plan::default()).unwrap();
+            deleted_specs +=
+                batch.iter().filter(|it| matches!(it, Write::Delete { kind: SPEC, .. })).count();
+        }
+        assert!(entries.iter().map(|entry| entry.revision).eq((11..=29).chain(101..=200)));
+        assert_eq!(deleted_specs, 10);
+    }
+}
