@@ -48,15 +48,35 @@ pub enum Command {
         specs: Vec<PathBuf>,
         #[arg(long, value_enum, default_value_t = Format::Text)]
         format: Format,
+        #[command(flatten)]
+        values: ValueOptions,
     },
     /// Write a spec's Hiera data and model, with no state
     Compile {
         spec: PathBuf,
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
+        #[command(flatten)]
+        values: ValueOptions,
     },
     /// Print the plan from a deployed OLD to NEW, with no state
-    Diff { old: PathBuf, new: PathBuf },
+    Diff {
+        old: PathBuf,
+        new: PathBuf,
+        #[command(flatten)]
+        values: ValueOptions,
+    },
+    /// Draw the roles, the instances or the plan, of a spec or else of the environment
+    Graph {
+        spec: Option<PathBuf>,
+        #[arg(long, value_enum, default_value_t = PictureFormat::Svg)]
+        format: PictureFormat,
+        /// Default: a spec's roles; an environment's pending plan, or else its instances
+        #[arg(long, value_enum)]
+        show: Option<Shown>,
+        #[command(flatten)]
+        values: ValueOptions,
+    },
     /// Plan a spec, confirm, commit, and print the public endpoints
     Up {
         #[command(flatten)]
@@ -108,12 +128,18 @@ pub enum EnvironmentCommand {
         spec: SpecOptions,
         #[command(flatten)]
         plan: PlanOptions,
+        /// Also write the plan, with its files, for `environment commit --plan`
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
         /// Exit with 3 if there is something to change
         #[arg(long)]
         detailed_exitcode: bool,
     },
     /// Run the pending plan, or go on with an unfinished change
     Commit {
+        /// Run exactly the plan in this file, or refuse
+        #[arg(long = "plan", value_name = "FILE")]
+        file: Option<PathBuf>,
         #[command(flatten)]
         run: RunOptions,
     },
@@ -230,6 +256,20 @@ pub enum Format {
     Github,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+pub enum PictureFormat {
+    Svg,
+    Dot,
+    Mermaid,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Shown {
+    Roles,
+    Instances,
+    Plan,
+}
+
 #[derive(Args)]
 pub struct SpecOptions {
     pub spec: PathBuf,
@@ -239,6 +279,35 @@ pub struct SpecOptions {
     /// Accept a spec that shares no goal with the deployed one
     #[arg(long)]
     pub replace_spec: bool,
+    /// Adopt this binary's role library, in place of the one that the environment has kept
+    #[arg(long)]
+    pub update_library: bool,
+    #[command(flatten)]
+    pub values: ValueOptions,
+}
+
+#[derive(Args)]
+pub struct ValueOptions {
+    /// Give a parameter a value. An environment keeps it until --unset
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    pub set: Vec<(String, String)>,
+    /// Give a parameter the content of a file
+    #[arg(long, value_name = "NAME=FILE", value_parser = pair)]
+    pub set_file: Vec<(String, String)>,
+    /// Give a parameter the value of an environment variable
+    #[arg(long, value_name = "NAME=VARIABLE", value_parser = pair)]
+    pub set_env: Vec<(String, String)>,
+    /// Give parameters the values in a YAML or JSON mapping
+    #[arg(long, value_name = "FILE")]
+    pub values: Vec<PathBuf>,
+    /// Let a parameter follow its default again
+    #[arg(long, value_name = "NAME")]
+    pub unset: Vec<String>,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("put `=` after the parameter's name")?;
+    Ok((name.trim().into(), value.into()))
 }
 
 #[derive(Args)]
@@ -253,13 +322,13 @@ pub struct PlanOptions {
     /// Print the plan, and change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Accept that a role, or any role, has nothing ready for a while
+    /// Accept that a role, or any role, has too little ready for a while
     #[arg(long, value_name = "ROLE", num_args = 0..=1, require_equals = true, default_missing_value = "*")]
     allow_downtime: Vec<String>,
     /// Accept that an edit or a replacement destroys a stateful instance
     #[arg(long)]
     allow_data_loss: bool,
-    /// Go on when a drain or terminate hook fails
+    /// Go on when a leaving instance cannot be reached, or its hooks fail
     #[arg(long)]
     force: bool,
 }
@@ -271,6 +340,9 @@ pub struct RunOptions {
     /// The most steps to run at once
     #[arg(long, value_name = "N", default_value = "16")]
     pub parallelism: NonZeroUsize,
+    /// How many times to plan again when instances fail to come up
+    #[arg(long, value_name = "N", default_value = "2")]
+    pub retries: usize,
 }
 
 impl PlanOptions {

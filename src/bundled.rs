@@ -10,8 +10,7 @@ static EXAMPLES: Dir = include_dir!("$CARGO_MANIFEST_DIR/arml-examples");
 static LIBRARY: Dir = include_dir!("$CARGO_MANIFEST_DIR/role-implementations");
 
 pub fn library() -> Library {
-    let all = bundle(&LIBRARY);
-    Library { scripts: all.folder("scripts"), modules: all.folder("puppet") }
+    Library(bundle(&LIBRARY))
 }
 
 /// An example's spec, and copies of the implementations that it uses. Beside the spec, they are used
@@ -27,8 +26,8 @@ pub fn example(name: &str) -> Result<Bundle> {
             help: suggest(name, known),
         });
     };
-    let scripts = library.scripts.folder(name).inside(name);
-    let mut files = if scripts.is_empty() { library.modules.inside("modules") } else { scripts };
+    let scripts = library.scripts(name).inside(name);
+    let mut files = if scripts.is_empty() { library.modules().inside("modules") } else { scripts };
     files.insert(path, spec.clone());
     Ok(files)
 }

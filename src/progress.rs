@@ -27,7 +27,16 @@ impl Progress {
         let mut running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
         let (id, line) = match event {
             Event::Preparing(text) => return self.line(text),
-            Event::Began { steps } => return self.total.set_length(steps as u64),
+            Event::Began { steps } => {
+                return self.total.set_length(self.total.position() + steps as u64);
+            }
+            Event::Replanning { failures, retry, retries } => {
+                for failure in failures {
+                    self.line(&format!("{}: {}", failure.step.subject, failure.message));
+                }
+                return self
+                    .line(&format!("Planning again from what is there ({retry} of {retries})."));
+            }
             Event::Started(step) if self.display.is_hidden() => {
                 return tell(format_args!("started  {step}"));
             }

@@ -9,13 +9,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::name::{ChannelName, Digest, RoleName};
-use crate::requirement::{Channel, Data, Hook, Label, Method};
+use crate::constraint::Constraint;
+use crate::name::{ChannelName, Digest, RoleName, SiteName};
+use crate::requirement::{Channel, Data, Hook, Label, Method, Rollout};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Blueprint {
     pub goals: BTreeMap<String, GoalBlueprint>,
     pub roles: BTreeMap<RoleName, RoleBlueprint>,
+    pub constraints: Vec<Constraint>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +32,10 @@ pub struct RoleBlueprint {
     pub min: u32,
     pub max: Option<u32>,
     pub is_public: bool,
+    /// Never empty.
+    pub sites: BTreeSet<SiteName>,
+    pub renamed_from: Option<RoleName>,
+    pub rollout: Rollout,
     /// The key of the chosen implementation.
     pub implementation: String,
     pub build: Arc<Build>,
@@ -56,6 +62,9 @@ pub struct Handling {
     pub files: Option<Digest>,
     pub timeouts: BTreeMap<Hook, Duration>,
     pub stateful: bool,
+    pub provides: BTreeSet<String>,
+    /// What the members of each imported role must provide.
+    pub requires: BTreeMap<RoleName, BTreeSet<String>>,
 }
 
 /// What an instance is told. An instance whose wiring differs from its role's is reconfigured.
@@ -63,6 +72,9 @@ pub struct Handling {
 pub struct Wiring {
     pub imports: BTreeMap<RoleName, Link>,
     pub data: Data,
+    /// For a role that has been renamed since, the name that the data has for it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub former_names: BTreeMap<RoleName, RoleName>,
 }
 
 /// One import.
@@ -77,6 +89,10 @@ impl Blueprint {
         Digest::of(self)
     }
 
+    pub fn sites(&self) -> BTreeSet<&SiteName> {
+        self.roles.values().flat_map(|role| &role.sites).collect()
+    }
+
     /// The bundles that its builds name.
     pub fn files(&self) -> impl Iterator<Item = &Digest> {
         self.roles.values().filter_map(|role| role.build.handling.files.as_ref())
@@ -84,16 +100,15 @@ impl Blueprint {
 }
 
 impl Build {
-    /// Equal for two builds exactly when an instance of one can serve as the other.
     pub fn id(&self) -> Digest {
-        Digest::of(&(
-            &self.version,
-            &self.method,
-            &self.hooks,
-            &self.packages,
-            &self.exports,
-            &self.content,
-        ))
+        Digest::of(self)
+    }
+
+    /// Whether an instance of one can serve as an instance of the other.
+    pub fn serves_as(&self, other: &Build) -> bool {
+        let Build { version, method, hooks, packages, exports, content, handling: _ } = self;
+        (version, method, hooks) == (&other.version, &other.method, &other.hooks)
+            && (packages, exports, content) == (&other.packages, &other.exports, &other.content)
     }
 
     /// Whether new data interrupts the service. Puppet is taken to restart what it manages.

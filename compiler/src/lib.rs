@@ -11,6 +11,8 @@
 pub mod arml;
 pub mod blueprint;
 pub mod bundle;
+mod conflict;
+pub mod constraint;
 pub mod diagnostic;
 pub mod emit;
 pub mod lower;

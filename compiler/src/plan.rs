@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -14,13 +15,16 @@ pub struct Plan {
     /// A step's id is its position here, and it comes after only earlier ones.
     pub steps: Vec<Step>,
     pub changes: Vec<Change>,
-    /// Roles that are left with nothing ready for a while.
+    pub data: Vec<DataChange>,
+    /// Roles that are left with too little ready for a while.
     pub downtime: BTreeSet<RoleName>,
     /// Names of the stateful instances that it destroys, other than by scaling in or removing all.
     pub data_loss: Vec<String>,
     /// Other consequences that the user should know.
     pub notes: Vec<String>,
     pub waivers: Waivers,
+    /// Whether it removes an environment whose constraints no order of removal keeps.
+    pub sets_constraints_aside: bool,
 }
 
 pub type StepId = usize;
@@ -55,9 +59,10 @@ pub enum Action {
         generation: u64,
         delta: Delta,
     },
-    /// Does nothing: stands for many instances having started, or become ready.
+    /// Does nothing: stands for many instances having started, or become ready. It has no role
+    /// where a constraint orders several.
     Await {
-        role: RoleName,
+        role: Option<RoleName>,
     },
     /// Does nothing: stands for every importer of a role having confirmed its data, or stopped.
     Confirm {
@@ -78,7 +83,10 @@ pub enum Operation {
         config: Config,
     },
     Start,
-    Ready,
+    /// It must pass its check, and then keep passing for `watch`.
+    Ready {
+        watch: Duration,
+    },
     Expose {
         address: Ipv4Addr,
     },
@@ -115,6 +123,16 @@ pub struct Change {
     pub restart: bool,
 }
 
+/// One value of a role's `data` that changes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DataChange {
+    pub role: RoleName,
+    /// Dots lead into mappings.
+    pub key: String,
+    pub old: Option<serde_json::Value>,
+    pub new: Option<serde_json::Value>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ChangeAction {
@@ -131,7 +149,7 @@ pub struct Waivers {
     pub any_downtime: bool,
     pub downtime: BTreeSet<RoleName>,
     pub data_loss: bool,
-    /// Go on when a `drain` or `terminate` hook fails.
+    /// Go on when a leaving instance cannot be reached, or its hooks fail.
     pub force: bool,
 }
 
@@ -164,7 +182,7 @@ impl Action {
                 Operation::Create => "create",
                 Operation::Configure { .. } => "configure",
                 Operation::Start => "start",
-                Operation::Ready => "ready",
+                Operation::Ready { .. } => "ready",
                 Operation::Expose { .. } => "expose",
                 Operation::Conceal { .. } => "conceal",
                 Operation::Drain => "drain",
@@ -186,8 +204,8 @@ impl Action {
         match self {
             Action::Firewall { role, .. }
             | Action::Publish { role, .. }
-            | Action::Await { role }
             | Action::Confirm { role } => Some(role),
+            Action::Await { role } => role.as_ref(),
             _ => None,
         }
     }

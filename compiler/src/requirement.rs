@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::constraint::Constraint;
 use crate::diagnostic::{Source, Span};
-use crate::name::{ChannelName, RoleName};
+use crate::name::{ChannelName, RoleName, SiteName};
 
 /// The most instances that one environment may have.
 pub const MAX_INSTANCES: u32 = 1_000_000;
@@ -20,6 +21,11 @@ pub struct Spec {
     pub(crate) source: Source,
     pub(crate) goals: Vec<Goal>,
     pub(crate) roles: Vec<Role>,
+    /// By text, and no two the same.
+    pub(crate) constraints: Vec<(Constraint, Span)>,
+    /// Every site that a role or a constraint names, at its first mention.
+    pub(crate) sites: BTreeMap<SiteName, Span>,
+    pub(crate) values: Data,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,10 +59,34 @@ pub struct Role {
     pub is_public: bool,
     pub version: Option<String>,
     pub data: Data,
+    /// Empty for the environment's site.
+    pub sites: BTreeSet<SiteName>,
+    pub renamed_from: Option<RoleName>,
+    pub rollout: Rollout,
+    /// Its `rollout`, or else its key.
+    pub rollout_span: Span,
     pub exports: Vec<Export>,
     pub imports: Vec<Import>,
     /// In the spec's order, and never empty.
     pub implementations: Vec<Implementation>,
+}
+
+/// How a role's instances are replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rollout {
+    pub canaries: Share,
+    pub max_in_flight: Share,
+    pub max_unavailable: Share,
+    /// How long a replacement must stay healthy before it counts as ready.
+    pub watch: Duration,
+}
+
+/// Some of a role's instances.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Share {
+    Count(u32),
+    Percent(u32),
 }
 
 /// Top-level keys that a spec adds to an instance's data.
@@ -119,6 +149,9 @@ pub struct Settings {
     pub packages: BTreeSet<String>,
     pub stateful: Option<bool>,
     pub data: Data,
+    pub provides: BTreeSet<String>,
+    /// For an imported role, what its implementation must provide, and where that is written.
+    pub requires: BTreeMap<RoleName, (BTreeSet<String>, Span)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -146,6 +179,40 @@ impl Spec {
     pub fn roles(&self) -> &[Role] {
         &self.roles
     }
+
+    pub fn role(&self, name: &RoleName) -> Option<RoleId> {
+        self.roles.binary_search_by(|role| role.slug.cmp(name)).ok().map(RoleId)
+    }
+
+    pub fn sites(&self) -> &BTreeMap<SiteName, Span> {
+        &self.sites
+    }
+
+    /// The values that its parameters were given, apart from their defaults.
+    pub fn values(&self) -> &Data {
+        &self.values
+    }
+}
+
+impl Default for Rollout {
+    fn default() -> Self {
+        Self {
+            canaries: Share::Count(1),
+            max_in_flight: Share::Percent(25),
+            max_unavailable: Share::Count(0),
+            watch: Duration::ZERO,
+        }
+    }
+}
+
+impl Share {
+    /// A percentage rounds up.
+    pub fn of(self, instances: usize) -> usize {
+        match self {
+            Share::Count(count) => count as usize,
+            Share::Percent(percent) => (instances * percent as usize).div_ceil(100),
+        }
+    }
 }
 
 impl Index<RoleId> for Spec {
@@ -172,12 +239,14 @@ impl Channel {
 }
 
 impl Settings {
-    /// These settings, with `defaults` filling what they leave out. Packages add up.
+    /// These settings, with `defaults` filling what they leave out. `packages` and `provides` add up.
     pub fn over(self, mut defaults: Settings) -> Settings {
         defaults.hooks.extend(self.hooks);
         defaults.timeouts.extend(self.timeouts);
         defaults.packages.extend(self.packages);
         defaults.data.extend(self.data);
+        defaults.provides.extend(self.provides);
+        defaults.requires.extend(self.requires);
         defaults.stateful = self.stateful.or(defaults.stateful);
         defaults
     }

@@ -7,6 +7,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::blueprint::Blueprint;
+use crate::constraint::Constraint;
 use crate::name::{ChannelName, Digest, InstanceId, RoleName, SiteName};
 use crate::requirement::Protocol;
 use crate::system::Firewall;
@@ -17,11 +18,27 @@ pub struct Target {
     pub blueprint: Blueprint,
     /// The roles whose count has been set by hand, and no longer follows `min`.
     pub scaled: BTreeMap<RoleName, u32>,
+    /// The roles that take over the instances of others, by their old names.
+    pub renames: BTreeMap<RoleName, RoleName>,
+    /// Sites that share a network have the same range.
     pub networks: BTreeMap<SiteName, Ipv4Net>,
     /// Ordered by role and index.
     pub instances: Vec<Placement>,
     /// Only for roles that admit anyone.
     pub firewalls: BTreeMap<RoleName, Firewall>,
+    pub limits: Limits,
+}
+
+/// What the way to a target must keep within.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub constraints: Vec<Constraint>,
+    /// How many of this environment's instances a site has room for.
+    pub capacity: BTreeMap<SiteName, u32>,
+    /// Each role's count in the last change that ran to its end.
+    pub committed: BTreeMap<RoleName, u32>,
+    /// Instances can connect only where their sites have the same value here.
+    pub reach: BTreeMap<SiteName, String>,
 }
 
 /// What a target was asked for.
@@ -69,6 +86,8 @@ impl Target {
             networks: BTreeMap::new(),
             instances: Vec::new(),
             firewalls: BTreeMap::new(),
+            renames: BTreeMap::new(),
+            limits: Limits::default(),
         }
     }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::SiteName;
-use ancor_compiler::resolve::Abilities;
+use ancor_compiler::requirement::MAX_INSTANCES;
 use ancor_compiler::yaml::{self, Entry, Fields, Reader};
 use ipnet::Ipv4Net;
 
@@ -23,6 +23,8 @@ pub struct Site {
     pub name: SiteName,
     /// Where its environments' networks are taken from.
     pub cidr: Ipv4Net,
+    /// The most instances that it may have, in all the environments of this home.
+    pub capacity: Option<u32>,
     pub module_path: Vec<PathBuf>,
     pub kind: SiteKind,
 }
@@ -55,8 +57,7 @@ impl Default for Config {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
-        let source = yaml::decode(&path.to_string_lossy(), &bytes)?;
+        let source = crate::source::read_source(path)?;
         let document = yaml::parse(&source)?;
         let mut reader = Reader::new(&source);
         let root = Reader::root("ancor.yaml", &document);
@@ -91,7 +92,13 @@ impl Config {
 
 impl Site {
     fn local(name: &str) -> Self {
-        Self { name: name.into(), cidr: LOOPBACK, module_path: Vec::new(), kind: SiteKind::Local }
+        Self {
+            name: name.into(),
+            cidr: LOOPBACK,
+            capacity: None,
+            module_path: Vec::new(),
+            kind: SiteKind::Local,
+        }
     }
 
     fn docker(name: &str) -> Self {
@@ -107,15 +114,18 @@ impl Site {
         }
     }
 
-    pub fn abilities(&self) -> Abilities<'_> {
-        Abilities { site: self.name.as_str(), puppet: !matches!(self.kind, SiteKind::Local) }
+    pub fn runs_puppet(&self) -> bool {
+        !matches!(self.kind, SiteKind::Local)
     }
 }
 
 fn read_site<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, folder: &Path) -> Option<Site> {
     const DOCKER_ONLY: [&str; 4] = ["internet", "image", "base_image", "module_path"];
-    let fields =
-        reader.fields(entry, "a site", &[&["provider", "cidr"], &DOCKER_ONLY[..]].concat());
+    let fields = reader.fields(
+        entry,
+        "a site",
+        &[&["provider", "cidr", "capacity"], &DOCKER_ONLY[..]].concat(),
+    );
     let provider = reader.required(entry, &fields, "provider", "docker")?;
     let is_local =
         reader.word(provider, "unknown-provider", &[("local", true), ("docker", false)])?;
@@ -132,6 +142,8 @@ fn read_site<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, folder: &Path) -> O
             }
         }
     }
+    site.capacity =
+        fields.get("capacity").and_then(|it| reader.integer(it, "bad-count", 0..=MAX_INSTANCES));
     for item in fields.get("module_path").map(|it| reader.items(it)).unwrap_or_default() {
         site.module_path.extend(reader.text(&item).map(|path| folder.join(path)));
     }

@@ -6,6 +6,7 @@ use ancor_compiler::bundle::Bundle;
 use ancor_compiler::lower::{Origin, Seed};
 use ancor_compiler::name::{Digest, SiteName};
 use ancor_compiler::plan::{Plan, StepId, Waivers};
+use ancor_compiler::requirement::Data;
 use ancor_compiler::system::{Key, SystemModel};
 use ancor_compiler::target::Target;
 use jiff::Timestamp;
@@ -46,33 +47,42 @@ pub struct Header {
     /// Every resource at a site carries it.
     pub id: String,
     pub seed: Seed,
-    /// Fixed when the first change begins.
-    pub site: Option<SiteRef>,
+
     /// How many changes have begun.
     pub revision: u64,
+    /// The last of them that changed the spec or the system. A plan made before it is stale.
+    pub changed_at: u64,
     /// Whether removing it, or replacing its system with another, is refused.
     pub protected: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SiteRef {
-    pub name: SiteName,
-    pub provider: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Revision {
     pub target: Target,
-    /// The ARML that the target's blueprint came from.
-    pub spec: Option<String>,
+    /// What the target's blueprint was made from.
+    pub recipe: Option<Recipe>,
+    /// The environment's own site, for roles that name none. The first change fixes it.
+    pub site: Option<SiteName>,
+    /// For each site that the change knows, the kind of provider that it had.
+    pub providers: BTreeMap<SiteName, String>,
     pub waivers: Waivers,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recipe {
+    /// The spec's file name and ARML.
+    pub name: String,
+    pub text: String,
+    /// What its parameters were given.
+    pub values: Data,
+    /// The role library, if the spec draws on it. Later specs get the same one until asked otherwise.
+    pub library: Option<Digest>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pending {
-    /// The header's revision when it was planned. At any other it is stale.
+    /// The header's `changed_at` when it was planned. At any other it is stale.
     pub base: u64,
-    pub site: SiteRef,
     pub revision: Revision,
     pub plan: Plan,
     pub planned_at: Timestamp,
@@ -103,6 +113,13 @@ pub enum TaskState {
     Error,
 }
 
+impl Revision {
+    /// The bundles that it needs kept.
+    pub fn files(&self) -> impl Iterator<Item = &Digest> {
+        self.target.blueprint.files().chain(self.recipe.iter().flat_map(|recipe| &recipe.library))
+    }
+}
+
 impl Task {
     /// The name of the instance, role or site that the step acts on.
     pub fn subject(&self) -> &str {
@@ -121,11 +138,11 @@ impl Environment {
         let seed = Seed(random()? + &random()?);
         Ok(Self::empty(
             name,
-            Header { id: random()?, seed, site: None, revision: 0, protected: false },
+            Header { id: random()?, seed, revision: 0, changed_at: 0, protected: false },
         ))
     }
 
-    fn empty(name: &str, header: Header) -> Self {
+    pub(crate) fn empty(name: &str, header: Header) -> Self {
         let (name, model) = (name.into(), SystemModel::default());
         Self { name, header, model, committed: None, active: None, pending: None }
     }
@@ -179,7 +196,7 @@ impl Environment {
 
     /// The pending change, unless another has begun since it was planned.
     pub fn fresh_pending(&self) -> Option<&Pending> {
-        self.pending.as_ref().filter(|pending| pending.base == self.header.revision)
+        self.pending.as_ref().filter(|pending| pending.base == self.header.changed_at)
     }
 
     /// `fate` completes "it cannot be ...".
@@ -198,6 +215,7 @@ impl Environment {
         Origin {
             model: &self.model,
             previous: self.latest().map(|latest| &latest.target),
+            committed: self.committed.as_ref().map(|committed| &committed.target),
             seed: &self.header.seed,
             revision: self.header.revision,
         }

@@ -4,9 +4,10 @@
 use std::path::{Path, PathBuf};
 
 use ancor_compiler::diagnostic::Diagnostic;
-use ancor_compiler::emit::TemplateError;
+use ancor_compiler::emit::{TemplateError, TooLarge};
 use ancor_compiler::lower::LowerError;
 use ancor_compiler::planner::PlanError;
+use ancor_compiler::requirement::Spec;
 use ancor_compiler::verify::Violation;
 
 use crate::event::StepFailure;
@@ -31,6 +32,8 @@ pub enum Error {
     Plan(#[from] PlanError),
     #[error(transparent)]
     Template(#[from] TemplateError),
+    #[error(transparent)]
+    Picture(#[from] TooLarge),
     #[error("the plan was not proved safe, so it will not run. This is a bug in ancor. {0}")]
     Unproved(#[from] Violation),
     /// With no failures, it was halted.
@@ -53,6 +56,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// A planner's refusal, as a diagnostic if it is about places in the spec.
+    pub(crate) fn at_spec(error: PlanError, spec: Option<&Spec>) -> Self {
+        spec.and_then(|spec| error.diagnostic(spec))
+            .map_or(error.into(), |it| Error::Invalid(vec![it]))
+    }
+
     /// For `map_err`. `action` completes "cannot ... PATH".
     pub fn io(action: &'static str, path: impl AsRef<Path>) -> impl FnOnce(std::io::Error) -> Self {
         move |cause| Error::Io { action, path: path.as_ref().into(), cause }

@@ -19,6 +19,12 @@ pub enum Event<'a> {
     Started(&'a StepLabel),
     Succeeded(&'a StepLabel, Duration),
     Failed(&'a StepFailure),
+    /// These failures are being planned around. Another `Began` follows.
+    Replanning {
+        failures: &'a [StepFailure],
+        retry: usize,
+        retries: usize,
+    },
 }
 
 #[derive(Clone, Debug)]

@@ -9,7 +9,7 @@ use ancor_compiler::target::Purpose;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::environment::{Environment, Revision, decode, put};
+use crate::environment::{Environment, Recipe, Revision, decode, put};
 use crate::store::{Record, Store, Write};
 use crate::{Error, Result};
 
@@ -25,7 +25,7 @@ pub struct Entry {
     pub revision: u64,
     pub finished_at: Timestamp,
     pub purpose: Purpose,
-    /// Of its blueprint, so it covers the spec's files too.
+    /// Of its blueprint and its parameters, so it covers the spec's files too.
     pub spec: Digest,
     pub files: BTreeSet<Digest>,
     pub added: usize,
@@ -37,7 +37,7 @@ pub struct Entry {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Spec {
     pub blueprint: Blueprint,
-    pub text: Option<String>,
+    pub recipe: Option<Recipe>,
 }
 
 /// Oldest first.
@@ -45,29 +45,37 @@ pub(crate) async fn entries(store: &dyn Store, environment: &str) -> Result<Vec<
     store.read(environment, &[ENTRY]).await?.iter().map(decode).collect()
 }
 
+/// How many instances a plan adds, reconfigures and removes.
+pub(crate) fn counts(plan: &Plan) -> [usize; 3] {
+    let count = |action| plan.changes.iter().filter(|change| change.action == action).count();
+    [ChangeAction::Add, ChangeAction::Reconfigure, ChangeAction::Remove].map(count)
+}
+
 /// Adds a change to `entries`, drops those that are too old, and returns the writes that do the same.
 pub(crate) fn append(
     entries: &mut Vec<Entry>,
     number: u64,
     revision: &Revision,
-    plan: &Plan,
+    [added, reconfigured, removed]: [usize; 3],
 ) -> Result<Vec<Write>> {
     let blueprint = &revision.target.blueprint;
-    let count = |action| plan.changes.iter().filter(|change| change.action == action).count();
+    let values = revision.recipe.as_ref().map(|recipe| &recipe.values);
+
     let entry = Entry {
         revision: number,
         finished_at: Timestamp::now(),
         purpose: revision.target.purpose,
-        spec: blueprint.id(),
-        files: blueprint.files().cloned().collect(),
-        added: count(ChangeAction::Add),
-        reconfigured: count(ChangeAction::Reconfigure),
-        removed: count(ChangeAction::Remove),
+        spec: Digest::of_parts([blueprint.id().as_str(), &serde_json::json!(values).to_string()]),
+        files: revision.files().cloned().collect(),
+        added,
+        reconfigured,
+        removed,
     };
     let key = |entry: &Entry| format!("{:020}", entry.revision);
     let mut batch = vec![put(ENTRY, key(&entry), Some(&entry))?];
-    if entries.iter().all(|earlier| earlier.spec != entry.spec) {
-        let spec = Spec { blueprint: blueprint.clone(), text: revision.spec.clone() };
+    // The latest entry of a spec is kept longest, so the record is the one whose files it names.
+    if entries.last().is_none_or(|last| (&last.spec, &last.files) != (&entry.spec, &entry.files)) {
+        let spec = Spec { blueprint: blueprint.clone(), recipe: revision.recipe.clone() };
         batch.push(put(SPEC, entry.spec.to_string(), Some(&spec))?);
     }
     entries.push(entry);
@@ -133,8 +141,14 @@ mod tests {
             let mut target = Target::teardown();
             let goal = GoalBlueprint { label: Default::default(), roles: Vec::new() };
             target.blueprint.goals.insert(number.min(30).to_string(), goal);
-            let revision = Revision { target, spec: None, waivers: Default::default() };
-            let batch = append(&mut entries, number, &revision, &Plan::default()).unwrap();
+            let revision = Revision {
+                target,
+                recipe: None,
+                site: None,
+                providers: Default::default(),
+                waivers: Default::default(),
+            };
+            let batch = append(&mut entries, number, &revision, [0; 3]).unwrap();
             deleted_specs +=
                 batch.iter().filter(|it| matches!(it, Write::Delete { kind: SPEC, .. })).count();
         }

@@ -12,6 +12,7 @@ pub mod executor;
 pub mod files;
 pub mod history;
 pub mod operations;
+pub mod plan_file;
 pub mod provider;
 pub mod source;
 pub mod store;

@@ -1,17 +1,18 @@
 //! The commands that plan or run a change.
 
 use std::io::{IsTerminal, Write};
+use std::path::Path;
 
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Change, Request, Staging};
+use ancor_conductor::operations::{Change, Edit, Request, Staging};
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::{Error, Result};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use super::{Context, Status, inspect, plan_text, spec};
+use super::{Context, Status, inspect, plan_text};
 use crate::arguments::{Confirm, PlanOptions, RunOptions, SpecOptions};
 use crate::output;
 use crate::progress::Progress;
@@ -21,11 +22,13 @@ impl Context {
         &self,
         spec: &SpecOptions,
         options: &PlanOptions,
+        out: Option<&Path>,
         detailed: bool,
     ) -> Result<Status> {
-        let file = spec::load(&spec.spec)?;
-        let change = self.stage(spec_request(&file, spec), options).await?;
+        let file = SpecFile::read(&spec.spec)?;
+        let change = self.stage(spec_request(&file, spec)?, options).await?;
         let report = change.report();
+        out.map_or(Ok(()), |path| change.to_file().write(path))?;
         if !options.dry_run {
             change.save().await?;
         }
@@ -42,8 +45,8 @@ impl Context {
         confirm: &Confirm,
         options: &RunOptions,
     ) -> Result<Status> {
-        let file = spec::load(&spec.spec)?;
-        self.change(spec_request(&file, spec), Some(confirm), options).await
+        let file = SpecFile::read(&spec.spec)?;
+        self.change(spec_request(&file, spec)?, Some(confirm), options).await
     }
 
     pub async fn down(&self, confirm: &Confirm, options: &RunOptions) -> Result<Status> {
@@ -92,12 +95,16 @@ impl Context {
 
     async fn stage(&self, request: Request<'_>, options: &PlanOptions) -> Result<Change<'_>> {
         let staging = Staging { waivers: options.waivers(), dry_run: options.dry_run };
-        self.conductor.stage(&self.environment, request, &staging).await
+        let change = self.conductor.stage(&self.environment, request, &staging).await?;
+        output::diagnostics(change.warnings());
+        Ok(change)
     }
 }
 
-fn spec_request<'a>(file: &'a SpecFile, options: &'a SpecOptions) -> Request<'a> {
-    Request::Spec { file, site: options.site.as_deref(), replace_spec: options.replace_spec }
+fn spec_request<'a>(file: &'a SpecFile, options: &'a SpecOptions) -> Result<Request<'a>> {
+    let SpecOptions { replace_spec, update_library, .. } = *options;
+    let (values, site) = (options.values.assignments()?, options.site.as_deref());
+    Ok(Request::Spec(Edit { file, values, site, replace_spec, update_library }))
 }
 
 fn ask(question: &str) -> Result<()> {
@@ -119,7 +126,12 @@ async fn run(change: Change<'_>, options: &RunOptions) -> Result<()> {
     let progress = Progress::new();
     let (halt, halted) = watch::channel(false);
     let observer = &|event: Event| progress.show(event);
-    let controls = Controls { parallelism: options.parallelism.get(), observer, halt: halted };
+    let controls = Controls {
+        parallelism: options.parallelism.get(),
+        retries: options.retries,
+        observer,
+        halt: halted,
+    };
     let mut interrupts =
         signal(SignalKind::interrupt()).map_err(Error::io("listen for", "Ctrl-C"))?;
     let interrupted = async {

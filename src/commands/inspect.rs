@@ -30,9 +30,9 @@ impl Context {
     }
 
     pub async fn list_environments(&self) -> Result<Status> {
-        let header = ["NAME", "SITE", "STATE", "INSTANCES", "LOCKED", "PROTECTED"];
+        let header = ["NAME", "SITES", "STATE", "INSTANCES", "LOCKED", "PROTECTED"];
         rows(self.json, &self.conductor.environments().await?, header, |it| {
-            let site = or_dash(it.site.as_ref());
+            let site = joined(&it.sites);
             [
                 it.slug.clone(),
                 site,
@@ -53,12 +53,17 @@ impl Context {
             shown["goals"] = json!(outlook.goals());
             shown["roles"] = json!(roles);
             shown["endpoints"] = json!(endpoints);
+            shown["parameters"] = json!(outlook.parameters());
             output::json(&shown);
             return Ok(0);
         }
-        let (site, revision) = (or_dash(summary.site), summary.revision);
-        say(format_args!("Environment  {}\nSite         {site}", summary.slug));
-        say(format_args!("State        {}\nRevision     {revision}\n", summary.state));
+        let (site, revision) = (joined(&summary.sites), summary.revision);
+        say(format_args!("Environment  {}\nSites        {site}", summary.slug));
+        say(format_args!("State        {}\nRevision     {revision}", summary.state));
+        for (name, value) in outlook.parameters() {
+            say(format_args!("Parameter    {name} = {value}"));
+        }
+        say("");
         print_roles(false, &roles);
         print_endpoints(&endpoints);
         Ok(0)
@@ -79,7 +84,10 @@ impl Context {
 
     pub async fn list_instances(&self, role: Option<&str>) -> Result<Status> {
         let instances = self.listed(async |_| self.outlook().await?.instances(role)).await?;
-        let header = ["NAME", "ROLE", "INDEX", "ADDRESS", "PUBLIC", "STAGE", "PLANNED", "EXPORTS"];
+        let header = [
+            "NAME", "ROLE", "INDEX", "VERSION", "SITE", "ADDRESS", "PUBLIC", "STAGE", "PLANNED",
+            "EXPORTS",
+        ];
         rows(self.json, &instances, header, |it| {
             let exports = it
                 .exports
@@ -89,6 +97,8 @@ impl Context {
                 it.name.clone(),
                 it.role.to_string(),
                 it.index.to_string(),
+                or_dash(it.version.as_ref()),
+                it.site.to_string(),
                 it.ip_address.to_string(),
                 or_dash(it.public_ip),
                 word(it.stage),

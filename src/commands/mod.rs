@@ -1,13 +1,16 @@
 //! From a parsed command to the conductor's operation, and from its result to output.
 
 mod change;
+mod graph;
 mod inspect;
 mod plan_text;
 mod spec;
+mod values;
 
 use std::path::PathBuf;
 
 use ancor_conductor::operations::{Conductor, Request};
+use ancor_conductor::plan_file::PlanFile;
 use ancor_conductor::{Error, Result};
 use serde_json::json;
 
@@ -30,9 +33,14 @@ pub async fn run(Arguments { global, command }: Arguments) -> Result<Status> {
     let open = || Context::open(&global);
     match command {
         Command::Init { example, dir } => spec::init(&example, &dir, global.json),
-        Command::Check { specs, format } => Ok(spec::check(&specs, format, global.json)),
-        Command::Compile { spec, out } => spec::compile(&spec, &out, &global),
-        Command::Diff { old, new } => spec::diff(&old, &new, &global),
+        Command::Check { specs, format, values } => {
+            spec::check(&specs, format, &values, global.json)
+        }
+        Command::Compile { spec, out, values } => spec::compile(&spec, &out, &values, &global),
+        Command::Diff { old, new, values } => spec::diff(&old, &new, &values, &global),
+        Command::Graph { spec, format, show, values } => {
+            graph::draw(spec.as_deref(), format, show, &values, &global).await
+        }
         Command::Up { spec, confirm, run } => open()?.up(&spec, &confirm, &run).await,
         Command::Down { confirm, run } => open()?.down(&confirm, &run).await,
         Command::Environment(command) => environment(open()?, command).await,
@@ -54,10 +62,15 @@ pub async fn run(Arguments { global, command }: Arguments) -> Result<Status> {
 
 async fn environment(mut context: Context, command: EnvironmentCommand) -> Result<Status> {
     match command {
-        EnvironmentCommand::Plan { spec, plan, detailed_exitcode } => {
-            context.plan(&spec, &plan, detailed_exitcode).await
+        EnvironmentCommand::Plan { spec, plan, out, detailed_exitcode } => {
+            context.plan(&spec, &plan, out.as_deref(), detailed_exitcode).await
         }
-        EnvironmentCommand::Commit { run } => context.change(Request::Commit, None, &run).await,
+        EnvironmentCommand::Commit { file, run } => {
+            let file = file.as_deref().map(PlanFile::read).transpose()?;
+            context
+                .change(file.map_or(Request::Commit, |it| Request::Planned(it.into())), None, &run)
+                .await
+        }
         EnvironmentCommand::List => context.list_environments().await,
         EnvironmentCommand::Show { name } => {
             context.environment = name.unwrap_or(context.environment);

@@ -1,6 +1,8 @@
 //! A plan as text.
 
-use ancor_compiler::plan::{Change, ChangeAction};
+use std::collections::BTreeSet;
+
+use ancor_compiler::plan::{Change, ChangeAction, DataChange};
 use ancor_conductor::operations::PlanReport;
 
 use crate::output::{counted, joined, word};
@@ -8,26 +10,40 @@ use crate::output::{counted, joined, word};
 pub fn render(plan: &PlanReport) -> String {
     let environment = &plan.environment;
     if plan.steps.is_empty() {
-        return format!("No instance of {environment} needs to change.");
+        return format!("No instance of {environment} needs to change.{}", notes(plan));
     }
-    let site = plan.site.as_ref().map(|site| format!(", on the site {site}")).unwrap_or_default();
-    let mut lines = vec![format!("Plan for {environment}{site}:"), String::new()];
+    let sites: BTreeSet<_> = plan.changes.iter().map(|change| change.site.as_str()).collect();
+    let place = match sites.len() {
+        count if count == 0 || plan.site.is_none() => String::new(),
+        1 => format!(", on the site {}", joined(&sites)),
+        _ => format!(", on the sites {}", joined(&sites)),
+    };
+    let mut lines = vec![format!("Plan for {environment}{place}:"), String::new()];
 
+    let address = |it: &Change| match sites.len() {
+        1 => it.ip_address.to_string(),
+        _ => format!("{} @{}", it.ip_address, it.site),
+    };
     let width = |cell: &dyn Fn(&Change) -> String| {
         plan.changes.iter().map(|it| cell(it).len()).max().unwrap_or(0)
     };
     let verbs = width(&verb);
     let names = width(&|it| it.instance.clone());
-    let addresses = width(&|it| it.ip_address.to_string());
+    let addresses = width(&address);
     for change in &plan.changes {
-        let Change { instance, ip_address, reason, .. } = change;
+        let (Change { instance, reason, .. }, address) = (change, address(change));
         lines.push(format!(
-            "  {:verbs$}  {instance:names$}  {ip_address:addresses$}  {reason}",
+            "  {:verbs$}  {instance:names$}  {address:addresses$}  {reason}",
             verb(change)
         ));
     }
     if plan.changes.is_empty() {
         lines.push("  Only networks and firewalls change.".into());
+    }
+
+    for changes in plan.data.chunk_by(|a, b| a.role == b.role) {
+        lines.push(format!("\nData of {}:", changes[0].role));
+        lines.extend(changes.iter().map(data_line));
     }
 
     let count = |action| plan.changes.iter().filter(|change| change.action == action).count();
@@ -48,10 +64,22 @@ pub fn render(plan: &PlanReport) -> String {
         lines.push(format!("Data loss, {standing} --allow-data-loss: {}", joined(&plan.data_loss)));
     }
     if plan.waivers.force {
-        lines.push("Failures of drain and terminate are waived by --force.".into());
+        lines.push("Failures of leaving instances are waived by --force.".into());
     }
-    lines.extend(plan.notes.iter().map(|note| format!("Note: {note}.")));
-    lines.join("\n")
+    lines.join("\n") + &notes(plan)
+}
+
+fn notes(plan: &PlanReport) -> String {
+    plan.notes.iter().map(|note| format!("\nNote: {note}.")).collect()
+}
+
+fn data_line(DataChange { key, old, new, .. }: &DataChange) -> String {
+    let key = key.escape_debug();
+    match (old, new) {
+        (Some(old), Some(new)) => format!("  ~ {key}: {old} -> {new}"),
+        (Some(old), None) => format!("  - {key}: {old}"),
+        (None, new) => format!("  + {key}: {}", serde_json::json!(new)),
+    }
 }
 
 fn verb(change: &Change) -> String {

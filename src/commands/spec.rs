@@ -2,13 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use ancor_compiler::arml::Values;
 use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
+use ancor_conductor::operations::Stateless;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::{Error, Result, files, operations};
 use serde_json::json;
 
 use super::{Status, done, plan_text};
-use crate::arguments::{Format, Global};
+use crate::arguments::{Format, Global, ValueOptions};
 use crate::bundled;
 use crate::output::{self, counted};
 
@@ -18,15 +20,16 @@ pub fn init(example: &str, folder: &Path, as_json: bool) -> Result<Status> {
     done(as_json, json!({ "spec": spec }), format!("Wrote {spec}. Run it with: ancor up {spec}"))
 }
 
-/// Reads a spec for a command other than `check`, which is the only one that gives advice.
-pub fn load(path: &Path) -> Result<SpecFile> {
-    let file = SpecFile::load(path, &bundled::library())?;
-    output::diagnostics(file.diagnostics.iter().filter(|it| it.severity == Severity::Warning));
-    Ok(file)
+/// Only `check` gives advice.
+fn warn(spec: &Stateless) {
+    output::diagnostics(spec.diagnostics().iter().filter(|it| it.severity == Severity::Warning));
 }
 
-pub fn compile(spec: &Path, out: &Path, global: &Global) -> Result<Status> {
-    let files = operations::compile(&load(spec)?, &global.environment)?;
+pub fn compile(spec: &Path, out: &Path, values: &ValueOptions, global: &Global) -> Result<Status> {
+    let (file, library) = (SpecFile::read(spec)?, bundled::library());
+    let spec = Stateless::new(&file, &values.alone()?, &library)?;
+    warn(&spec);
+    let files = spec.compile(&global.environment)?;
     operations::write_compiled(out, &files)?;
     let instances = counted(files.below("data/nodes").count(), "instance");
     let paths: Vec<_> = files.iter().map(|(path, _)| path).collect();
@@ -34,21 +37,30 @@ pub fn compile(spec: &Path, out: &Path, global: &Global) -> Result<Status> {
     done(global.json, json!({ "files": paths }), text)
 }
 
-pub fn diff(old: &Path, new: &Path, global: &Global) -> Result<Status> {
-    let library = bundled::library();
-    let report = operations::diff(
-        &SpecFile::load(old, &library)?,
-        &load(new)?,
-        &library,
-        &global.environment,
-    )?;
+pub fn diff(old: &Path, new: &Path, values: &ValueOptions, global: &Global) -> Result<Status> {
+    let (old, new, library) = (SpecFile::read(old)?, SpecFile::read(new)?, bundled::library());
+    // The old spec need not have every parameter that the new one has.
+    let values = values.alone()?;
+    let kept = values.given.clone().into_iter().filter(|(_, value)| !value.is_null()).collect();
+    let old = Stateless::new(&old, &Values { kept, ..Values::default() }, &library)?;
+    let new = Stateless::new(&new, &values, &library)?;
+    warn(&new);
+    let report = new.diff_from(&old, &global.environment)?;
     done(global.json, json!(report), plan_text::render(&report))
 }
 
-pub fn check(specs: &[PathBuf], format: Format, as_json: bool) -> Status {
-    let library = bundled::library();
-    let diagnose = |path: &PathBuf| match SpecFile::load(path, &library) {
-        Ok(file) => file.diagnostics,
+pub fn check(
+    specs: &[PathBuf],
+    format: Format,
+    values: &ValueOptions,
+    as_json: bool,
+) -> Result<Status> {
+    let (library, values) = (bundled::library(), Values { are_optional: true, ..values.alone()? });
+    let check = |path: &Path| {
+        Ok(Stateless::new(&SpecFile::read(path)?, &values, &library)?.diagnostics().to_vec())
+    };
+    let diagnose = |path: &PathBuf| match check(path) {
+        Ok(diagnostics) => diagnostics,
         Err(Error::Invalid(diagnostics)) => diagnostics,
         Err(error) => {
             let source = Source::new(&path.to_string_lossy(), "");
@@ -71,7 +83,7 @@ pub fn check(specs: &[PathBuf], format: Format, as_json: bool) -> Status {
             counted(count(Severity::Advice), "piece"),
         ));
     }
-    (count(Severity::Error) > 0).into()
+    Ok((count(Severity::Error) > 0).into())
 }
 
 fn as_record(found: &Diagnostic) -> serde_json::Value {

@@ -1,5 +1,7 @@
 //! A role's implementations, and the defaults that a Puppet class brings for them.
 
+use std::collections::BTreeSet;
+
 use super::label;
 use crate::diagnostic::{Diagnostic, Source};
 use crate::emit::OWN_KEYS;
@@ -7,8 +9,18 @@ use crate::puppet::is_class_name;
 use crate::requirement::{Data, Hook, Implementation, Method, Settings};
 use crate::yaml::{self, Entry, Fields, Reader};
 
-const SETTING_KEYS: &[&str] =
-    &["reload", "ready", "drain", "terminate", "timeouts", "packages", "stateful", "data"];
+const SETTING_KEYS: &[&str] = &[
+    "reload",
+    "ready",
+    "drain",
+    "terminate",
+    "timeouts",
+    "packages",
+    "stateful",
+    "data",
+    "provides",
+    "requires",
+];
 const SCRIPT_KEYS: &[&str] = &["files", "configure", "run"];
 const OTHER_KEYS: &[&str] = &["profile", "name", "description"];
 
@@ -44,7 +56,7 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
     if entry.node.is_null() {
         return implementation;
     }
-    if !entry.node.is_map() {
+    if !entry.node.is_map() || entry.node.parameter().is_some() {
         read_profile(reader, entry, &mut implementation);
         return implementation;
     }
@@ -64,7 +76,8 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
         (Some(profile), None) => read_profile(reader, profile, &mut implementation),
         (None, Some(_)) => {
             implementation.span = fields.get("files").map_or(entry.key_span, Entry::span);
-            implementation.method = Method::Script { files: reader.string(&fields, "files") };
+            let files = fields.get("files").and_then(|it| reader.code(it));
+            implementation.method = Method::Script { files: files.map(String::from) };
         }
         (None, None) => {}
     }
@@ -72,7 +85,7 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
 }
 
 fn read_profile<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, into: &mut Implementation) {
-    let Some(class) = reader.text(entry) else { return };
+    let Some(class) = reader.code(entry) else { return };
     let class = class.strip_prefix("::").unwrap_or(class);
     if !is_class_name(class) {
         reader
@@ -88,7 +101,7 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
     settings.stateful = fields.get("stateful").and_then(|it| reader.boolean(it));
     for hook in COMMANDS {
         let Some(entry) = fields.get(hook.key()) else { continue };
-        let Some(command) = reader.text(entry) else { continue };
+        let Some(command) = reader.code(entry) else { continue };
         if command.trim().is_empty() {
             reader
                 .error("empty-hook", entry.span(), format!("`{}` is empty", entry.key))
@@ -98,7 +111,7 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
     }
     if let Some(timeouts) = fields.get("timeouts") {
         let timeouts = reader.fields(timeouts, "`timeouts`", &TIMED.map(Hook::key));
-        let timed = |hook: Hook| Some((hook, reader.duration(timeouts.get(hook.key())?)?));
+        let timed = |hook: Hook| Some((hook, reader.duration(timeouts.get(hook.key())?, false)?));
         settings.timeouts = TIMED.into_iter().filter_map(timed).collect();
     }
     for item in fields.get("packages").map(|it| reader.items(it)).unwrap_or_default() {
@@ -110,7 +123,15 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
         }
         settings.packages.insert(package.into());
     }
+    settings.provides = fields.get("provides").map(|it| words(reader, it)).unwrap_or_default();
+    for entry in fields.get("requires").and_then(|it| reader.entries(it)).unwrap_or_default() {
+        settings.requires.insert(entry.key.into(), (words(reader, &entry), entry.key_span));
+    }
     settings
+}
+
+fn words<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSet<String> {
+    reader.items(entry).iter().filter_map(|item| reader.text(item)).map(String::from).collect()
 }
 
 fn is_package_name(name: &str) -> bool {

@@ -1,5 +1,7 @@
 //! Turns the names that goals and imports use into ids.
 
+use std::collections::HashMap;
+
 use super::label;
 use super::role::{Draft, DraftImport};
 use crate::diagnostic::{Span, suggest};
@@ -32,6 +34,7 @@ pub(super) fn imports(reader: &mut Reader, drafts: Vec<Draft>) -> Vec<Role> {
     for draft in &drafts {
         let link = |import| link_import(reader, &drafts, &draft.role, import);
         linked.push(draft.imports.iter().filter_map(link).collect());
+        check_requires(reader, draft);
     }
     check_total(reader, &drafts);
     drafts.into_iter().zip(linked).map(|(draft, imports)| Role { imports, ..draft.role }).collect()
@@ -71,7 +74,12 @@ fn link_import(
     Some(Import { role, span: import.span, channels, weak: import.weak })
 }
 
-fn find_role(reader: &mut Reader, drafts: &[Draft], name: &str, span: Span) -> Option<RoleId> {
+pub(super) fn find_role(
+    reader: &mut Reader,
+    drafts: &[Draft],
+    name: &str,
+    span: Span,
+) -> Option<RoleId> {
     let found = drafts.binary_search_by(|draft| draft.role.slug.as_str().cmp(name));
     if found.is_err() {
         reader
@@ -89,5 +97,38 @@ fn check_total(reader: &mut Reader, drafts: &[Draft]) {
         reader
             .error("bad-count", largest.min_span, format!("this spec has {total} instances"))
             .with_help(format!("an environment holds at most {MAX_INSTANCES}; lower a `min`"));
+    }
+}
+
+fn check_requires(reader: &mut Reader, draft: &Draft) {
+    let imported = || draft.imports.iter().map(|import| import.role);
+    for (name, (_, span)) in draft.role.implementations.iter().flat_map(|it| &it.settings.requires)
+    {
+        if imported().all(|role| role != name.as_str()) {
+            let message = format!("`{}` does not import `{name}`", draft.role.slug);
+            let help = suggest(name.as_str(), imported());
+            reader
+                .error("unknown-role", *span, message)
+                .with_help(format!("the keys of `requires` are imported roles; {help}"));
+        }
+    }
+}
+
+pub(super) fn check_renames(reader: &mut Reader, drafts: &[Draft]) {
+    let mut heirs = HashMap::new();
+    for Draft { role, renamed_span, .. } in drafts {
+        let Some(old) = &role.renamed_from else { continue };
+        let namesake = drafts.binary_search_by(|draft| draft.role.slug.cmp(old)).ok();
+        let (message, other, label) = match (namesake, heirs.insert(old, *renamed_span)) {
+            (Some(at), _) => {
+                (format!("`{old}` is still a role"), drafts[at].role.span, "defined here")
+            }
+            (_, Some(other)) => (format!("`{old}` is renamed twice"), other, "also here"),
+            (None, None) => continue,
+        };
+        reader
+            .error("bad-rename", *renamed_span, message)
+            .with_related(other, label)
+            .with_help("one role takes over a name's instances, and the name is then gone");
     }
 }

@@ -1,12 +1,18 @@
 //! The ARML front end: text in, a requirement model and every diagnostic out.
 
 mod channel;
+mod constraint;
 mod implementation;
 mod link;
 mod lint;
+mod parameter;
 mod role;
+mod rollout;
+
+use std::collections::BTreeMap;
 
 pub(crate) use implementation::class_defaults;
+pub use parameter::Values;
 
 use crate::diagnostic::{Diagnostic, Source};
 use crate::requirement::{Label, Spec};
@@ -19,14 +25,17 @@ pub struct Checked {
     pub diagnostics: Vec<Diagnostic>,
 }
 
-pub fn check(source: &Source) -> Checked {
+pub fn check(source: &Source, values: &Values) -> Checked {
     let document = match yaml::parse(source) {
         Ok(document) => document,
         Err(error) => return Checked { spec: None, diagnostics: vec![*error] },
     };
     let mut reader = Reader::new(source);
     let root = Reader::root("spec", &document);
-    let fields = reader.fields(&root, "a spec", &["goals", "roles"]);
+    let fields = reader.fields(&root, "a spec", &["goals", "roles", "parameters", "constraints"]);
+    let (parameters, values) =
+        parameter::read_all(&mut reader, &root, fields.get("parameters"), values);
+    reader.use_parameters(&parameters);
 
     let entries = fields.get("roles").map_or(Some(Vec::new()), |roles| reader.entries(roles));
     if entries.as_ref().is_some_and(Vec::is_empty) && !fields.has_errors() {
@@ -43,8 +52,15 @@ pub fn check(source: &Source) -> Checked {
     drafts.sort_by(|a, b| a.role.slug.cmp(&b.role.slug));
 
     let goals = link::goals(&mut reader, fields.get("goals"), &drafts);
+    let mut sites = BTreeMap::new();
+    for &(site, span) in drafts.iter().flat_map(|draft| &draft.sites) {
+        sites.entry(site.into()).or_insert(span);
+    }
+    let constraints =
+        constraint::read_all(&mut reader, fields.get("constraints"), &drafts, &mut sites);
+    link::check_renames(&mut reader, &drafts);
     let roles = link::imports(&mut reader, drafts);
-    let spec = Spec { source: source.clone(), goals, roles };
+    let spec = Spec { source: source.clone(), goals, roles, constraints, sites, values };
     // Advice about a broken spec would mostly follow from its errors.
     let spec = (!reader.has_errors()).then_some(spec);
     if let Some(spec) = &spec {

@@ -1,6 +1,6 @@
 //! One role, as far as it can be checked without looking at the others.
 
-use super::{channel, implementation, is_plain_name, label};
+use super::{channel, implementation, is_plain_name, label, rollout};
 use crate::diagnostic::Span;
 use crate::requirement::{MAX_INSTANCES, Role};
 use crate::yaml::{Entry, Reader};
@@ -16,6 +16,9 @@ const KEYS: &[&str] = &[
     "exports",
     "imports",
     "implementations",
+    "sites",
+    "renamed_from",
+    "rollout",
 ];
 
 /// A host name's 63 characters, less the dash and eight hex digits of an instance's name.
@@ -28,6 +31,8 @@ pub(super) struct Draft<'a> {
     /// False if a mistake may have hidden some of its exports.
     pub exports_known: bool,
     pub imports: Vec<DraftImport<'a>>,
+    pub sites: Vec<(&'a str, Span)>,
+    pub renamed_span: Span,
 }
 
 pub(super) struct DraftImport<'a> {
@@ -72,7 +77,11 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> 
         None => (!fields.has_errors()).then(Vec::new),
     };
     let imports = fields.get("imports").and_then(|it| reader.entries(it)).unwrap_or_default();
+    let sites = fields.get("sites").map(|it| reader.items(it)).unwrap_or_default();
+    let sites: Vec<_> = sites.iter().filter_map(|it| Some((reader.text(it)?, it.span()))).collect();
+    let (renamed, rollout) = (fields.get("renamed_from"), fields.get("rollout"));
     Draft {
+        renamed_span: renamed.map_or(entry.key_span, Entry::span),
         min_span: min.map_or(entry.key_span, |(_, span)| span),
         exports_known: exports.is_some(),
         imports: imports.iter().map(|import| read_import(reader, import)).collect(),
@@ -88,7 +97,12 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> 
             exports: exports.unwrap_or_default(),
             imports: Vec::new(),
             implementations: implementation::read_all(reader, entry, &fields),
+            sites: sites.iter().map(|&(site, _)| site.into()).collect(),
+            renamed_from: renamed.and_then(|it| reader.text(it)).map(Into::into),
+            rollout: rollout.map(|it| rollout::read(reader, it)).unwrap_or_default(),
+            rollout_span: rollout.unwrap_or(entry).key_span,
         },
+        sites,
     }
 }
 

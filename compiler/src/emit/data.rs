@@ -1,5 +1,7 @@
 //! An instance's data: what its hooks, its templates and Hiera see.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value, json};
 
 use crate::name::RoleName;
@@ -37,17 +39,19 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
         Method::Puppet { class } => vec![class],
         Method::Script { .. } => Vec::new(),
     };
+    let wiring = &model.wirings[&config.wiring];
+    let called = |role| wiring.former_names.get(role).unwrap_or(role).as_str();
     let imports =
-        config.views.keys().map(|role| (role.as_str(), members(model, instance, config, role)));
+        config.views.keys().map(|role| (called(role), members(model, instance, config, role)));
     let mut data = json!({
         "classes": classes,
         "exports": placement.ports,
         "imports": imports.collect::<Value>(),
-        "dep_roles": config.views.keys().collect::<Vec<_>>(),
+        "dep_roles": config.views.keys().map(called).collect::<BTreeSet<_>>(),
         "proxy_url": "",
         "ancor": {
             "instance": placement.name,
-            "role": placement.role,
+            "role": called(&placement.role),
             "index": placement.index,
             "version": build.version,
             "generation": config.generation,
@@ -57,7 +61,7 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
             "ip_address": placement.address,
         },
     });
-    for (key, value) in &model.wirings[&config.wiring].data {
+    for (key, value) in &wiring.data {
         data[key] = value.clone();
     }
     Some(data)

@@ -1,15 +1,19 @@
 //! Renderings of the system model for others to read: an instance's data, Hiera's files, an
-//! implementation's templates, and `model.json`.
+//! implementation's templates, `model.json`, and pictures.
 
 mod data;
 mod hiera;
 mod model;
+mod picture;
+mod svg;
 mod template;
 
 pub(crate) use data::{MEMBER_KEYS, OWN_KEYS};
 pub use data::{instance_data, lookup_data};
 pub use hiera::{hiera_for_environment, hiera_for_instance};
 pub use model::model_file;
+pub use picture::Picture;
+pub use svg::TooLarge;
 pub(crate) use template::check_templates;
 pub use template::{TemplateError, plain_files, render_templates};
 

@@ -20,6 +20,7 @@ pub fn model_file(target: &Target) -> File {
             "is_public": role.is_public,
             "version": role.build.version,
             "implementation": role.implementation,
+            "sites": role.sites,
             "imports": role.wiring.imports,
         });
         (slug.as_str(), fields)

@@ -1,29 +1,64 @@
 //! The environment's network, and addresses within it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::Ipv4Addr;
 use std::ops::Range;
 
 use ipnet::Ipv4Net;
 
-use super::{LowerError, Origin, PublicAddresses, Seed, SiteFacts};
+use super::{LowerError, Origin, PublicAddresses, Seed, SiteFacts, Sites};
+use crate::blueprint::Blueprint;
+use crate::name::{RoleName, SiteName};
 use crate::system::{Phase, SystemModel};
 
-/// The environment's network at a site: the one it has, or a free range with room to grow.
-pub(super) fn network(
+pub(super) type Networks = BTreeMap<SiteName, Ipv4Net>;
+
+/// The environment's network at each site that the blueprint names: the one it has, one that it
+/// shares, or a free range with room to grow.
+pub(super) fn networks(
+    blueprint: &Blueprint,
+    counts: &BTreeMap<&RoleName, u32>,
     origin: Origin,
-    site: &SiteFacts,
-    instances: usize,
-) -> Result<Ipv4Net, LowerError> {
-    let is_free = |net: &Ipv4Net| !site.taken.iter().any(|it| it.contains(net) || net.contains(it));
-    if let Some(known) = origin.model.networks.get(&site.name) {
+    sites: &Sites,
+) -> Result<Networks, LowerError> {
+    let mut known = Networks::new();
+    for (name, network) in &origin.model.networks {
         // Someone else can take a range between the plan and its creation.
-        let in_use = origin.model.instances.values().any(|it| it.phase > Phase::Planned);
-        if known.settled || in_use || is_free(&known.value) {
-            return Ok(known.value);
+        let mut instances = origin.model.instances.values();
+        let in_use = instances.any(|it| it.placement.site == *name && it.phase > Phase::Planned);
+        let is_taken = sites.get(name).is_some_and(|it| overlaps(&it.taken, &network.value));
+        if network.settled || in_use || !is_taken {
+            known.insert(name.clone(), network.value);
         }
     }
+    let instances = counts.values().map(|&count| count as usize).sum();
+    let mut networks = Networks::new();
+    for name in blueprint.sites() {
+        let site = sites.get(name).ok_or_else(|| LowerError::UnknownSite(name.clone()))?;
+        let is_shared = |other: &SiteName| {
+            site.shares_network && sites.get(other).is_some_and(|it| it.reach == site.reach)
+        };
+        let shared = || known.iter().find(|(other, _)| is_shared(other)).map(|(_, cidr)| cidr);
+        let cidr = match known.get(name).or_else(shared) {
+            Some(&cidr) => cidr,
+            None => {
+                let own: Vec<_> = known.values().copied().collect();
+                free_range(origin.seed, site, &own, instances).ok_or_else(|| {
+                    LowerError::NoFreeRange { site: name.clone(), pool: site.pool, instances }
+                })?
+            }
+        };
+        known.insert(name.clone(), cidr);
+        networks.insert(name.clone(), cidr);
+    }
+    Ok(networks)
+}
 
+fn overlaps(ranges: &[Ipv4Net], range: &Ipv4Net) -> bool {
+    ranges.iter().any(|it| it.contains(range) || range.contains(it))
+}
+
+fn free_range(seed: &Seed, site: &SiteFacts, own: &[Ipv4Net], instances: usize) -> Option<Ipv4Net> {
     // Replacing every instance doubles their number for a while, and some need two addresses.
     let needed = (4 * instances + 8).next_power_of_two().ilog2() as u8;
     let pool_bits = 32 - site.pool.prefix_len();
@@ -33,57 +68,63 @@ pub(super) fn network(
     };
     let bits = roomy.max(needed).min(pool_bits);
     let ranges = 1u32 << (pool_bits - bits);
-    let first = origin.seed.pick("network", ranges);
+    let first = seed.pick("network", ranges);
     let base = u32::from(site.pool.network());
     let nth = |nth: u32| {
         Ipv4Net::new_assert((base + (((first + nth) % ranges) << bits)).into(), 32 - bits)
     };
-    let found = (0..ranges).map(nth).find(is_free);
-    found.ok_or(LowerError::NoFreeRange { site: site.name.clone(), pool: site.pool, instances })
+    (0..ranges).map(nth).find(|range| !overlaps(&site.taken, range) && !overlaps(own, range))
 }
 
-/// Hands out the addresses of a network that no instance holds, not even one that is leaving.
+/// Hands out the addresses that no instance holds, not even one that is leaving.
 pub(super) struct Allocator {
-    cidr: Ipv4Net,
-    private: Range<u32>,
-    public: Range<u32>,
     used: HashSet<Ipv4Addr>,
 }
 
 impl Allocator {
-    pub fn new(cidr: Ipv4Net, public: PublicAddresses, model: &SystemModel) -> Self {
-        // The first address after the network's own is the gateway's.
-        let (first, end) = (u32::from(cidr.network()) + 2, u32::from(cidr.broadcast()));
-        let split = match public {
-            PublicAddresses::Own => end,
-            PublicAddresses::Floating => end - end.saturating_sub(first) / 4,
-        };
+    pub fn new(model: &SystemModel) -> Self {
         let held = model.instances.values().flat_map(|it| {
             let exposed = it.exposure.as_ref().map(|exposure| exposure.value);
             [Some(it.placement.address), it.placement.public_address, exposed]
         });
-        Self { cidr, private: first..split, public: split..end, used: held.flatten().collect() }
+        Self { used: held.flatten().collect() }
     }
 
-    pub fn private(&mut self, seed: &Seed) -> Result<Ipv4Addr, LowerError> {
-        self.take(self.private.clone(), seed, "address")
-    }
-
-    pub fn public(&mut self, seed: &Seed) -> Result<Ipv4Addr, LowerError> {
-        self.take(self.public.clone(), seed, "public address")
-    }
-
-    fn take(
+    pub fn private(
         &mut self,
-        from: Range<u32>,
+        cidr: Ipv4Net,
+        site: &SiteFacts,
         seed: &Seed,
-        choice: &str,
     ) -> Result<Ipv4Addr, LowerError> {
+        self.take(ranges(cidr, site).0, seed, "address").ok_or(LowerError::NetworkFull { cidr })
+    }
+
+    pub fn public(
+        &mut self,
+        cidr: Ipv4Net,
+        site: &SiteFacts,
+        seed: &Seed,
+    ) -> Result<Ipv4Addr, LowerError> {
+        self.take(ranges(cidr, site).1, seed, "public address")
+            .ok_or(LowerError::NetworkFull { cidr })
+    }
+
+    fn take(&mut self, from: Range<u32>, seed: &Seed, choice: &str) -> Option<Ipv4Addr> {
         let start = from.start + seed.pick(choice, from.len() as u32);
         let candidates = (start..from.end).chain(from.start..start).map(Ipv4Addr::from);
         // Addresses that end in 0 or 255 are valid here, but some software refuses them.
         let mut usable = candidates.filter(|address| !matches!(address.octets()[3], 0 | 255));
-        let found = usable.find(|&address| self.used.insert(address));
-        found.ok_or(LowerError::NetworkFull { cidr: self.cidr })
+        usable.find(|&address| self.used.insert(address))
     }
+}
+
+/// The private and the public part of a network.
+fn ranges(cidr: Ipv4Net, site: &SiteFacts) -> (Range<u32>, Range<u32>) {
+    // The first address after the network's own is the gateway's.
+    let (first, end) = (u32::from(cidr.network()) + 2, u32::from(cidr.broadcast()));
+    let split = match site.public_addresses {
+        PublicAddresses::Own => end,
+        PublicAddresses::Floating => end - end.saturating_sub(first) / 4,
+    };
+    (first..split, split..end)
 }

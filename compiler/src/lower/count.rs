@@ -12,6 +12,7 @@ use crate::requirement::MAX_INSTANCES;
 pub(super) fn scaled(
     blueprint: &Blueprint,
     origin: Origin,
+    renames: &BTreeMap<RoleName, RoleName>,
     intent: &Intent,
 ) -> Result<BTreeMap<RoleName, u32>, LowerError> {
     // A count lasts as long as its role's instances do, so that undoing a change which dropped the
@@ -23,7 +24,9 @@ pub(super) fn scaled(
         let stays = |role| {
             blueprint.roles.contains_key(role) && previous.blueprint.roles.contains_key(role)
         };
-        let kept = previous.scaled.iter().filter(|(role, _)| live.contains(role) || stays(*role));
+        let renamed =
+            previous.scaled.iter().map(|(role, it)| (renames.get(role).unwrap_or(role), it));
+        let kept = renamed.filter(|(role, _)| live.contains(role) || stays(*role));
         scaled.extend(kept.map(|(role, &count)| (role.clone(), count)));
     }
 
@@ -54,6 +57,25 @@ pub(super) fn scaled(
         (None, ..) => scaled.remove(name),
     };
     Ok(scaled)
+}
+
+/// The counts of the last change that finished, under the names that their instances have now.
+pub(super) fn committed(
+    origin: Origin,
+    renames: &BTreeMap<RoleName, RoleName>,
+) -> BTreeMap<RoleName, u32> {
+    let Some(committed) = origin.committed else { return BTreeMap::new() };
+    let names = committed.blueprint.roles.keys().filter_map(|name| {
+        let instances = committed.instances_of(name);
+        let survivor = instances.iter().find_map(|it| origin.model.instances.get(&it.id));
+        // With none left, an unfinished change may have renamed the role and replaced them all.
+        let mut roles = origin.previous.iter().flat_map(|it| &it.blueprint.roles);
+        let mut heir = || roles.find(|(_, role)| role.renamed_from.as_ref() == Some(name));
+        let now = survivor.map(|it| &it.placement.role).or_else(|| Some(heir()?.0)).unwrap_or(name);
+        let now = if survivor.is_some() { now } else { renames.get(now).unwrap_or(now) };
+        (!instances.is_empty()).then(|| (now.clone(), instances.len() as u32))
+    });
+    names.collect()
 }
 
 pub(super) fn counts<'a>(

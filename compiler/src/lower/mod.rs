@@ -7,6 +7,7 @@ mod address;
 mod count;
 mod placement;
 pub(crate) mod ports;
+mod rename;
 mod seed;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,7 +19,7 @@ pub use seed::Seed;
 use crate::blueprint::Blueprint;
 use crate::name::{InstanceId, RoleName, SiteName};
 use crate::system::{Firewall, SystemModel};
-use crate::target::{Purpose, Target};
+use crate::target::{Limits, Purpose, Target};
 
 /// Where a change starts from.
 #[derive(Clone, Copy)]
@@ -26,6 +27,8 @@ pub struct Origin<'a> {
     pub model: &'a SystemModel,
     /// The target of the last change that began, whether or not it finished.
     pub previous: Option<&'a Target>,
+    /// The target of the last change that finished.
+    pub committed: Option<&'a Target>,
     pub seed: &'a Seed,
     /// Differs for every change that begins, so that no later instance repeats a name.
     pub revision: u64,
@@ -43,15 +46,19 @@ pub enum Intent {
     Remove(InstanceId),
     /// New instances in place of these.
     Replace(BTreeSet<InstanceId>),
+    /// The previous target again, but with new instances in place of these.
+    Retry(BTreeSet<InstanceId>),
     /// An earlier blueprint. Instances that still serve are kept over the ones meant to replace them.
     Rollback,
     Teardown,
 }
 
+/// The facts of the sites that the blueprint or the model names.
+pub type Sites = BTreeMap<SiteName, SiteFacts>;
+
 /// What lowering needs to know about a site.
 #[derive(Clone, Debug)]
 pub struct SiteFacts {
-    pub name: SiteName,
     /// Where an environment's network is taken from.
     pub pool: Ipv4Net,
     /// A new network has at least 2 to this power addresses, if the pool has room for several.
@@ -61,6 +68,12 @@ pub struct SiteFacts {
     /// Ports not to pick.
     pub busy_ports: BTreeSet<u16>,
     pub public_addresses: PublicAddresses,
+    /// Instances can connect only where their sites have the same value here.
+    pub reach: String,
+    /// Whether they must also be on one network for that, which such sites then share.
+    pub shares_network: bool,
+    /// How many instances it has room for, besides those of other environments.
+    pub capacity: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,55 +111,103 @@ pub enum LowerError {
     NetworkFull { cidr: Ipv4Net },
     #[error("the channels of `{role}` do not fit in the ports that can be picked")]
     NoPorts { role: RoleName },
+    #[error("there is no site `{0}`. Declare it in ancor.yaml")]
+    UnknownSite(SiteName),
+    #[error(
+        "`{importer}` imports `{role}`, but the site `{from}` has no route to `{to}`. `local` sites \
+         reach each other, and so do `docker` sites with the same `cidr` and `internet`"
+    )]
+    NoRoute { importer: RoleName, role: RoleName, from: SiteName, to: SiteName },
+    #[error(
+        "`{new}` cannot take over from `{old}`, since both are deployed. Remove `renamed_from`, or \
+         first apply a spec without `{new}`"
+    )]
+    RenameClash { old: RoleName, new: RoleName },
 }
 
 impl SiteFacts {
-    /// An imaginary site for commands that have no state. Its one network is so large that a role
+    /// Imaginary sites, for commands that have no state. Their one network is so large that a role
     /// added to a spec almost never takes an address that another had.
-    pub fn stateless() -> Self {
-        Self {
-            name: "default".into(),
+    pub fn stateless<'a>(names: impl IntoIterator<Item = &'a SiteName>) -> Sites {
+        let facts = Self {
             pool: Ipv4Net::new_assert([10, 0, 0, 0].into(), 8),
             network_bits: 24,
             taken: Vec::new(),
             busy_ports: BTreeSet::new(),
             public_addresses: PublicAddresses::Floating,
-        }
+            reach: String::new(),
+            shares_network: true,
+            capacity: None,
+        };
+        names.into_iter().map(|name| (name.clone(), facts.clone())).collect()
     }
 }
 
 pub fn lower(
     blueprint: &Blueprint,
     origin: Origin,
-    site: &SiteFacts,
+    sites: &Sites,
     intent: &Intent,
 ) -> Result<Target, LowerError> {
     let purpose = match intent {
         Intent::Apply => Purpose::Spec,
-        Intent::Resume => origin.previous.map_or(Purpose::Spec, |previous| previous.purpose),
+        Intent::Resume | Intent::Retry(_) => {
+            origin.previous.map_or(Purpose::Spec, |previous| previous.purpose)
+        }
         Intent::Scale(..) | Intent::Remove(_) => Purpose::Scale,
         Intent::Replace(_) => Purpose::Replace,
         Intent::Rollback => Purpose::Rollback,
         Intent::Teardown => Purpose::Teardown,
     };
-    let scaled = count::scaled(blueprint, origin, intent)?;
-    if purpose == Purpose::Teardown {
-        return Ok(Target { scaled, ..Target::teardown() });
-    }
-    let counts = count::counts(blueprint, &scaled)?;
-    let total = counts.values().map(|&count| count as usize).sum();
-    let network = address::network(origin, site, total)?;
-    let instances = placement::place(blueprint, &counts, origin, site, network, intent)?;
-    let mut target = Target {
-        purpose,
-        blueprint: blueprint.clone(),
-        scaled,
-        networks: [(site.name.clone(), network)].into(),
-        instances,
-        firewalls: BTreeMap::new(),
+    let renames = rename::renames(blueprint, origin, intent)?;
+    let model = origin.model.renamed(&renames);
+    let origin = Origin { model: &model, ..origin };
+    let scaled = count::scaled(blueprint, origin, &renames, intent)?;
+    let mut limits = Limits {
+        constraints: blueprint.constraints.clone(),
+        capacity: sites
+            .iter()
+            .filter_map(|(name, it)| Some((name.clone(), it.capacity?)))
+            .collect(),
+        committed: count::committed(origin, &renames),
+        reach: sites.iter().map(|(name, it)| (name.clone(), it.reach.clone())).collect(),
     };
-    target.firewalls = firewalls(&target);
+    if purpose == Purpose::Teardown {
+        let previous = origin.previous.iter().flat_map(|it| &it.limits.constraints);
+        limits.constraints = previous.filter(|it| it.holds_when_empty()).cloned().collect();
+        return Ok(Target { scaled, limits, ..Target::teardown() });
+    }
+
+    let counts = count::counts(blueprint, &scaled)?;
+    let networks = address::networks(blueprint, &counts, origin, sites)?;
+    for (site, reach) in limits.reach.iter_mut().filter(|(site, _)| sites[*site].shares_network) {
+        let network = networks.get(site).or(model.networks.get(site).map(|it| &it.value));
+        reach.extend(network.map(|cidr| format!(" {cidr}")));
+    }
+    let instances = placement::place(blueprint, &counts, origin, sites, &networks, intent)?;
+    let (blueprint, firewalls) = (blueprint.clone(), BTreeMap::new());
+    let mut target =
+        Target { purpose, blueprint, scaled, renames, networks, instances, firewalls, limits };
+    check_routes(&target)?;
+    target.firewalls = self::firewalls(&target);
     Ok(target)
+}
+
+fn check_routes(target: &Target) -> Result<(), LowerError> {
+    let (roles, reach) = (&target.blueprint.roles, &target.limits.reach);
+    for (importer, role) in roles {
+        for exporter in role.wiring.imports.keys() {
+            for from in &role.sites {
+                if let Some(to) = roles[exporter].sites.iter().find(|to| reach[*to] != reach[from])
+                {
+                    let (importer, role) = (importer.clone(), exporter.clone());
+                    let (from, to) = (from.clone(), to.clone());
+                    return Err(LowerError::NoRoute { importer, role, from, to });
+                }
+            }
+        }
+    }
+    Ok(())
 }
 
 fn firewalls(target: &Target) -> BTreeMap<RoleName, Firewall> {

@@ -1,13 +1,11 @@
-//! Which instances stay, and the name, index, address and ports of each new one.
+//! Which instances stay, and the name, index, site, address and ports of each new one.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use ipnet::Ipv4Net;
-
-use super::address::Allocator;
-use super::{Intent, LowerError, Origin, PublicAddresses, SiteFacts, ports};
+use super::address::{Allocator, Networks};
+use super::{Intent, LowerError, Origin, PublicAddresses, Sites, ports};
 use crate::blueprint::{Blueprint, RoleBlueprint};
-use crate::name::{Digest, RoleName};
+use crate::name::{Digest, RoleName, SiteName};
 use crate::system::{Instance, Phase};
 use crate::target::Placement;
 
@@ -15,22 +13,22 @@ pub(super) fn place(
     blueprint: &Blueprint,
     counts: &BTreeMap<&RoleName, u32>,
     origin: Origin,
-    site: &SiteFacts,
-    network: Ipv4Net,
+    sites: &Sites,
+    networks: &Networks,
     intent: &Intent,
 ) -> Result<Vec<Placement>, LowerError> {
     let mut placer = Placer {
         origin,
-        site,
+        sites,
+        networks,
         intent,
-        addresses: Allocator::new(network, site.public_addresses, origin.model),
+        addresses: Allocator::new(origin.model),
         names: origin.model.instances.values().map(|it| it.placement.name.clone()).collect(),
     };
     let mut existing = origin.model.by_role();
     let mut placements = Vec::new();
     for (name, role) in &blueprint.roles {
         let mut candidates = existing.remove(name).unwrap_or_default();
-        candidates.retain(|it| network.contains(&it.placement.address));
         candidates.retain(|it| *intent != Intent::Remove(it.placement.id.clone()));
         placements.extend(placer.role(name, role, counts[name] as usize, candidates)?);
     }
@@ -39,7 +37,8 @@ pub(super) fn place(
 
 struct Placer<'a> {
     origin: Origin<'a>,
-    site: &'a SiteFacts,
+    sites: &'a Sites,
+    networks: &'a Networks,
     intent: &'a Intent,
     addresses: Allocator,
     names: HashSet<String>,
@@ -51,55 +50,122 @@ impl Placer<'_> {
         name: &RoleName,
         role: &RoleBlueprint,
         count: usize,
-        mut existing: Vec<&Instance>,
+        existing: Vec<&Instance>,
     ) -> Result<Vec<Placement>, LowerError> {
+        let holders = self.holders(role, count, existing);
+        let sites = self.spread(name, role, &holders);
         let build = role.build.id();
-        let intent = self.intent;
-        let can_stay = |it: &Instance| {
-            let is_replaced =
-                matches!(intent, Intent::Replace(ids) if ids.contains(&it.placement.id));
-            it.placement.build == build && it.phase < Phase::Destroying && !is_replaced
-        };
-        // When there are too many, the first to go are those already leaving, then those that are
-        // not ready or whose last step failed, then the highest indexes.
-        existing.sort_by_key(|it| {
-            let is_sound = it.phase == Phase::Ready && it.error.is_none();
-            let is_spurned = if *intent == Intent::Rollback { !is_sound } else { it.leaving };
-            (!can_stay(it), is_spurned, !is_sound, it.leaving, it.placement.index)
-        });
-        let mut holders: BTreeMap<u32, Option<&Instance>> = BTreeMap::new();
-        for instance in existing {
-            if holders.len() < count {
-                holders.entry(instance.placement.index).or_insert(Some(instance));
-            }
+        let mut placements = Vec::with_capacity(count);
+        for ((index, holder), site) in holders.into_iter().zip(sites) {
+            let before = holder.map(|it| &it.placement);
+            let mut placement = match holder {
+                Some(it) if it.placement.site == *site && self.can_stay(role, it) => {
+                    Placement { build: build.clone(), ..it.placement.clone() }
+                }
+                _ => self.fresh(name, role, &build, index, site, before)?,
+            };
+            let (network, facts) = (self.networks[site], &self.sites[site]);
+            let inherited =
+                before.and_then(|it| it.public_address).filter(|it| network.contains(it));
+            placement.public_address = match (role.is_public, facts.public_addresses) {
+                (false, _) => None,
+                (true, PublicAddresses::Own) => Some(placement.address),
+                (true, PublicAddresses::Floating) if inherited.is_some() => inherited,
+                (true, PublicAddresses::Floating) => {
+                    let seed = self.origin.seed.derive(&format!("{name} {index}"));
+                    Some(self.addresses.public(network, facts, &seed)?)
+                }
+            };
+            placements.push(placement);
         }
+        Ok(placements)
+    }
+
+    fn can_stay(&self, role: &RoleBlueprint, instance: &Instance) -> bool {
+        let Placement { id, site, address, .. } = &instance.placement;
+        let is_replaced =
+            matches!(self.intent, Intent::Replace(ids) | Intent::Retry(ids) if ids.contains(id));
+        !is_replaced
+            && instance.phase < Phase::Destroying
+            && role.sites.contains(site)
+            && self.networks[site].contains(address)
+            && self.origin.model.build_of(instance).serves_as(&role.build)
+    }
+
+    /// The role's indexes in the target, each with the instance that has it now.
+    ///
+    /// When there are too many, the first to go are those already leaving, then those that are not
+    /// ready or whose last step failed, then those at the fullest site, then the highest indexes.
+    fn holders<'i>(
+        &self,
+        role: &RoleBlueprint,
+        count: usize,
+        mut existing: Vec<&'i Instance>,
+    ) -> BTreeMap<u32, Option<&'i Instance>> {
+        let standing = |it: &Instance| {
+            let is_sound = it.phase == Phase::Ready && it.error.is_none();
+            let can_stay = self.can_stay(role, it);
+            match self.intent {
+                Intent::Rollback => [!can_stay, !is_sound, false, it.leaving],
+                // What is leaving was to be replaced, and must not stand in for its replacement.
+                Intent::Retry(_) => [it.leaving, false, false, false],
+                _ => [!can_stay, it.leaving, !is_sound, false],
+            }
+        };
+        existing.sort_by_cached_key(|it| (standing(it), it.placement.index));
+        let mut indexes = HashSet::new();
+        existing.retain(|it| indexes.insert(it.placement.index));
+        let mut at_site: HashMap<_, usize> = HashMap::new();
+        let ranked = existing.into_iter().map(|it| {
+            let rank = at_site.entry(&it.placement.site).or_default();
+            *rank += 1;
+            ((standing(it), *rank, it.placement.index), it)
+        });
+        let ranked: BTreeMap<_, _> = ranked.collect();
+
+        let kept = ranked.into_values().take(count);
+        let mut holders: BTreeMap<_, _> = kept.map(|it| (it.placement.index, Some(it))).collect();
         for index in 1.. {
             if holders.len() == count {
                 break;
             }
             holders.entry(index).or_insert(None);
         }
+        holders
+    }
 
-        let mut placements = Vec::with_capacity(count);
-        for (index, holder) in holders {
-            let before = holder.map(|it| &it.placement);
-            let mut placement = match holder {
-                Some(holder) if can_stay(holder) => holder.placement.clone(),
-                _ => self.fresh(name, role, &build, index, before)?,
-            };
-            let inherited = before.and_then(|it| it.public_address);
-            placement.public_address = match (role.is_public, self.site.public_addresses) {
-                (false, _) => None,
-                (true, PublicAddresses::Own) => Some(placement.address),
-                (true, PublicAddresses::Floating) if inherited.is_some() => inherited,
-                (true, PublicAddresses::Floating) => {
-                    let seed = self.origin.seed.derive(&format!("{name} {index}"));
-                    Some(self.addresses.public(&seed)?)
-                }
-            };
-            placements.push(placement);
-        }
-        Ok(placements)
+    /// A site for each index: the one it has, or else the emptiest. Only a change of the role's
+    /// `sites` moves instances to even them out.
+    fn spread<'r>(
+        &self,
+        name: &RoleName,
+        role: &'r RoleBlueprint,
+        holders: &BTreeMap<u32, Option<&Instance>>,
+    ) -> Vec<&'r SiteName> {
+        let before = self.origin.previous.and_then(|it| {
+            let roles = &it.blueprint.roles;
+            roles.get(name).or_else(|| roles.get(role.renamed_from.as_ref()?))
+        });
+        let evens_out = before.is_some_and(|it| it.sites != role.sites);
+        let (share, mut spare) =
+            (holders.len() / role.sites.len(), holders.len() % role.sites.len());
+        let mut counts: BTreeMap<_, usize> = role.sites.iter().map(|site| (site, 0)).collect();
+        let keep = |holder: &Option<&Instance>| {
+            let site = role.sites.get(&holder.as_ref()?.placement.site)?;
+            let count = counts.get_mut(site)?;
+            if evens_out && *count >= share {
+                spare = spare.checked_sub(1).filter(|_| *count == share)?;
+            }
+            *count += 1;
+            Some(site)
+        };
+        let kept: Vec<_> = holders.values().map(keep).collect();
+        let mut emptiest = || {
+            let (&site, count) = counts.iter_mut().min_by_key(|(_, count)| **count)?;
+            *count += 1;
+            Some(site)
+        };
+        kept.into_iter().filter_map(|site| site.or_else(&mut emptiest)).collect()
     }
 
     fn fresh(
@@ -108,6 +174,7 @@ impl Placer<'_> {
         role: &RoleBlueprint,
         build: &Digest,
         index: u32,
+        site: &SiteName,
         predecessor: Option<&Placement>,
     ) -> Result<Placement, LowerError> {
         let Origin { seed, revision, .. } = self.origin;
@@ -121,14 +188,15 @@ impl Placer<'_> {
         };
         // A public endpoint belongs to the index.
         let inherited = predecessor.filter(|_| role.is_public).map(|it| &it.ports);
-        let ports = ports::assign(&role.build.exports, inherited, &self.site.busy_ports, &seed);
+        let facts = &self.sites[site];
+        let ports = ports::assign(&role.build.exports, inherited, &facts.busy_ports, &seed);
         Ok(Placement {
             id: seed.derive("id").0.as_str().into(),
             name,
             role: role_name.clone(),
             index,
-            site: self.site.name.clone(),
-            address: self.addresses.private(&seed)?,
+            site: site.clone(),
+            address: self.addresses.private(self.networks[site], facts, &seed)?,
             public_address: None,
             ports: ports.ok_or_else(|| LowerError::NoPorts { role: role_name.clone() })?,
             build: build.clone(),

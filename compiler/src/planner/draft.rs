@@ -1,187 +1,296 @@
-//! A plan in the making: its steps so far, and where they leave each role and instance.
+//! A plan in the making: its steps so far, and where they leave each member. Every change to it can
+//! be undone, which is what lets the search backtrack.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 
-use super::graph::{Edge, RoleGraph};
-use crate::blueprint::{RoleBlueprint, Wiring};
-use crate::name::{Digest, InstanceId, RoleName};
+use super::cast::{Cast, Key};
+use super::join::Pace;
+use super::ledger::{Event, Ledger};
+use super::lists::{Data, EarlyLists, Roster};
+use super::refusal::{Rule, Terms};
+use crate::constraint::Measure;
 use crate::plan::{Action, Operation, Reason, Step, StepId};
-use crate::system::{Config, Delta, Instance, Phase, SystemModel, View};
-use crate::target::{Placement, Purpose, Target};
+use crate::system::{Exposure, Phase};
+use crate::target::Purpose;
 
 pub(super) struct Draft<'a> {
-    pub model: &'a SystemModel,
-    pub target: &'a Target,
+    pub cast: &'a Cast<'a>,
     pub steps: Vec<Step>,
-    pub graph: RoleGraph,
-    pub roles: Vec<RoleTrack<'a>>,
-    pub role_at: HashMap<&'a RoleName, usize>,
-    pub instances: Vec<InstanceTrack<'a>>,
-    pub networks_created: Vec<StepId>,
+    /// For a member's step, its step before that.
+    pub earlier: Vec<Option<StepId>>,
+    pub ledger: Ledger,
+    tracks: Vec<Track>,
+    progress: Vec<Progress>,
+    /// For each role, its members by what they have yet to do.
+    tasks: Vec<[BTreeSet<usize>; 8]>,
+    /// For each role, its members in the order that their tracks changed.
+    pub touched: Vec<Vec<usize>>,
+    /// For each role, the steps that have destroyed a replaced member.
+    freed: Vec<Vec<StepId>>,
+    journal: Vec<Undo>,
     barriers: HashMap<Vec<StepId>, StepId>,
-    pub downtime: BTreeSet<RoleName>,
-    /// For a role and two generations, up to two of the members in which they differ.
-    pub differences: HashMap<(usize, u64, u64), Vec<InstanceId>>,
+    /// Stands for every member's phase and data.
+    pub fingerprint: Key,
+    pub unfinished: usize,
+
+    /// For each role, the key of the data that its members have in the end.
+    pub final_data: Vec<Key>,
+    pub early: EarlyLists,
+    /// For each role, the step after which its firewall admits the importers of both models.
+    pub opened: Vec<Option<StepId>>,
+    /// The steps that create networks.
+    pub networks: Vec<StepId>,
+    pub terms: Terms,
 }
 
-pub(super) struct RoleTrack<'a> {
-    pub name: &'a RoleName,
-    /// Absent for a role that the target drops. The digest is its wiring's.
-    pub wanted: Option<(&'a RoleBlueprint, Digest)>,
-    /// Its instances in the target, old and new.
-    pub staying: Vec<usize>,
-    pub leaving: Vec<usize>,
-    pub view: View,
-    /// The latest generation of `view`.
-    pub members: BTreeSet<InstanceId>,
-    /// After this step, the latest generation may be given to an importer.
-    pub usable: Option<StepId>,
-    /// After this step, the firewall admits the importers of both models.
-    pub opened: Option<StepId>,
-    pub closed: Option<StepId>,
-}
-
-pub(super) struct InstanceTrack<'a> {
-    pub placement: &'a Placement,
-    /// Its record at the start, unless nothing of it exists yet.
-    pub before: Option<&'a Instance>,
-    pub reason: Reason,
-    /// An instance's steps run one after another. This is the latest.
+/// Where the steps so far leave one member.
+#[derive(Clone)]
+pub(super) struct Track {
+    /// `Planned` is also for one that has been destroyed.
+    pub phase: Phase,
+    /// A member's steps run one after another. This is the latest.
     pub last: Option<StepId>,
-    /// Its data once its steps so far have run, if that is certain.
-    pub config: Option<Config>,
-    generation: u64,
-    pub reconfigured: bool,
+    pub started: Option<StepId>,
+    pub drained: Option<StepId>,
+    /// What the next list of its role must wait for, on its account.
+    pub awaited: Option<StepId>,
+    /// The generations of its role's view that list it.
+    pub listed: Vec<Range<u64>>,
+    pub is_withdrawn: bool,
+    /// Whether it is in the middle of taking new data in place.
+    pub is_changing: bool,
+    pub has_changed: bool,
+    /// The latest data that it was given, until it stops.
+    pub data: Option<Data>,
+    /// Whether it may still be using earlier data, or may have been broken by the latest.
+    pub is_in_doubt: bool,
+    pub generation: u64,
+    pub exposure: Option<Exposure>,
 }
 
-/// A generation for each import of a role, and the steps after which all may be used.
-#[derive(Default)]
-pub(super) struct Inputs {
-    pub views: BTreeMap<RoleName, u64>,
-    pub after: Vec<StepId>,
+/// Where the steps so far leave one role.
+#[derive(Clone)]
+pub(super) struct Progress {
+    pub roster: Roster,
+    pub pace: Pace,
+    /// How many members are withdrawn for a restart.
+    pub restarting: usize,
+    /// Whether a member that stays has drained, and whether one that leaves has.
+    pub has_gone_down: [bool; 2],
+    pub has_downtime: bool,
 }
 
-impl InstanceTrack<'_> {
-    pub fn phase(&self) -> Phase {
-        self.before.map_or(Phase::Planned, |before| before.phase)
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Task {
+    Start,
+    Check,
+    /// Ready, but not with its final data.
+    Refresh,
+    Serve,
+    Drain,
+    Stop,
+    Destroy,
+    Gone,
 }
+
+enum Undo {
+    Track(usize, Box<Track>),
+    Progress(usize, Box<Progress>),
+    Freed(usize),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    steps: usize,
+    journal: usize,
+    ledger: usize,
+}
+
+/// A move cannot be made here. What it has done so far is for the caller to undo.
+pub(super) struct Blocked;
+
+pub(super) type Attempt<T = ()> = Result<T, Blocked>;
 
 impl<'a> Draft<'a> {
-    pub fn new(model: &'a SystemModel, target: &'a Target) -> Self {
-        let wirings_in_use: BTreeSet<(&RoleName, &Digest)> = model
-            .instances
-            .values()
-            .flat_map(|it| it.configs_in_use().map(|config| (&it.placement.role, &config.wiring)))
-            .collect();
-        let in_use = || wirings_in_use.iter().map(|&(role, id)| (role, &*model.wirings[id]));
-        let wanted = target.blueprint.roles.iter().map(|(name, role)| (name, &*role.wiring));
-
-        let names: BTreeSet<&RoleName> = (target.blueprint.roles.keys())
-            .chain(model.instances.values().map(|it| &it.placement.role))
-            .chain(model.firewalls.keys())
-            .chain(model.views.keys())
-            .chain(in_use().flat_map(|(_, wiring)| wiring.imports.keys()))
-            .collect();
-        let role_at: HashMap<_, _> = names.iter().copied().zip(0..).collect();
-        let graph =
-            RoleGraph::new(names.len(), &edges(&role_at, wanted), &edges(&role_at, in_use()));
-
-        let mut draft = Self {
-            model,
-            target,
-            steps: Vec::new(),
-            graph,
-            roles: names.into_iter().map(|name| RoleTrack::new(name, model, target)).collect(),
-            role_at,
-            instances: Vec::new(),
-            networks_created: Vec::new(),
-            barriers: HashMap::new(),
-            downtime: BTreeSet::new(),
-            differences: HashMap::new(),
+    pub fn new(cast: &'a Cast<'a>, ledger: Ledger) -> Self {
+        let roles = cast.roles.len();
+        let mut tracks: Vec<_> = cast.members.iter().map(Track::at_start).collect();
+        let rosters = super::lists::read_views(cast, &mut tracks);
+        let progress = |(role, roster)| Progress {
+            roster,
+            pace: Pace::new(cast, role),
+            restarting: 0,
+            has_gone_down: [false; 2],
+            has_downtime: false,
         };
-        let mut existing = model.by_role();
-        for role in 0..draft.roles.len() {
-            let mut existing = existing.remove(draft.roles[role].name).unwrap_or_default();
-            existing.retain(|it| it.phase > Phase::Planned);
-            draft.track_instances(role, &existing);
+        let mut draft = Self {
+            cast,
+            steps: Vec::new(),
+            earlier: Vec::new(),
+            ledger,
+            tracks,
+            progress: rosters.into_iter().enumerate().map(progress).collect(),
+            tasks: vec![Default::default(); roles],
+            touched: vec![Vec::new(); roles],
+            freed: vec![Vec::new(); roles],
+            journal: Vec::new(),
+            barriers: HashMap::new(),
+            fingerprint: 0,
+            unfinished: 0,
+            final_data: super::lists::final_data(cast),
+            early: EarlyLists::default(),
+            opened: vec![None; roles],
+            networks: Vec::new(),
+            terms: Terms::default(),
+        };
+        for member in 0..cast.members.len() {
+            let task = draft.task(member);
+            draft.tasks[cast.members[member].role][task as usize].insert(member);
+            draft.unfinished += usize::from(!matches!(task, Task::Serve | Task::Gone));
         }
         draft
     }
 
-    fn track_instances(&mut self, role: usize, existing: &[&'a Instance]) {
-        let wanted = self.target.instances_of(self.roles[role].name);
-        let ids: HashSet<_> = wanted.iter().map(|it| &it.id).collect();
-        let leavers: Vec<_> =
-            existing.iter().filter(|it| !ids.contains(&it.placement.id)).collect();
-        let vacated: HashSet<_> = leavers.iter().map(|it| it.placement.index).collect();
-        let has_served = existing.iter().any(|it| it.has_served);
+    pub fn track(&self, member: usize) -> &Track {
+        &self.tracks[member]
+    }
 
-        for placement in wanted {
-            let before = self.model.instances.get(&placement.id);
-            let before = before.filter(|it| it.phase > Phase::Planned);
-            let reason = match before {
-                Some(before) if before.has_served => Reason::Change,
-                _ if !has_served => Reason::Bootstrap,
-                _ if vacated.contains(&placement.index) => Reason::Replace,
-                _ => Reason::Join,
-            };
-            self.roles[role].staying.push(self.instances.len());
-            self.instances.push(InstanceTrack::new(placement, before, reason));
-        }
-        for leaver in leavers {
-            let successor = wanted.binary_search_by_key(&leaver.placement.index, |it| it.index);
-            let reason = match self.target.purpose {
-                Purpose::Teardown => Reason::Teardown,
-                _ if successor.is_ok() => Reason::Replace,
-                _ => Reason::Retire,
-            };
-            self.roles[role].leaving.push(self.instances.len());
-            self.instances.push(InstanceTrack::new(&leaver.placement, Some(leaver), reason));
+    pub fn progress(&self, role: usize) -> &Progress {
+        &self.progress[role]
+    }
+
+    pub fn freed(&self, role: usize) -> &[StepId] {
+        &self.freed[role]
+    }
+
+    pub fn due(&self, role: usize, task: Task) -> &BTreeSet<usize> {
+        &self.tasks[role][task as usize]
+    }
+
+    /// Whether all of a role's members in the target are ready.
+    pub fn has_joined(&self, role: usize) -> bool {
+        self.due(role, Task::Start).is_empty() && self.due(role, Task::Check).is_empty()
+    }
+
+    fn task(&self, member: usize) -> Task {
+        let (track, it) = (&self.tracks[member], &self.cast.members[member]);
+        let is_final = track.data.as_ref().is_some_and(|data| data.key == self.final_data[it.role]);
+        match (it.stays, track.phase) {
+            (true, Phase::Ready) if is_final && !track.is_in_doubt => Task::Serve,
+            (true, Phase::Ready) => Task::Refresh,
+            (true, Phase::Started) if track.last.is_some() => Task::Check,
+            (true, _) => Task::Start,
+            (false, Phase::Ready) => Task::Drain,
+            (false, Phase::Configuring | Phase::Started | Phase::Draining | Phase::Stopping) => {
+                Task::Stop
+            }
+            (false, Phase::Planned) => Task::Gone,
+            (false, _) => Task::Destroy,
         }
     }
 
-    /// Adds a step that belongs to no instance.
+    pub fn change(&mut self, member: usize, change: impl FnOnce(&mut Track)) {
+        let mut track = self.tracks[member].clone();
+        change(&mut track);
+        let old = self.replace(member, track);
+        self.journal.push(Undo::Track(member, Box::new(old)));
+        self.touched[self.cast.members[member].role].push(member);
+    }
+
+    fn replace(&mut self, member: usize, track: Track) -> Track {
+        let it = &self.cast.members[member];
+        // Odd, so that multiplying by it loses nothing.
+        let print = |track: &Track| {
+            let data = track.data.as_ref().map_or(0, |data| data.key);
+            let state = track.phase as Key * 2 + Key::from(track.is_in_doubt);
+            (data.rotate_left(64) ^ state).wrapping_mul(it.key | 1)
+        };
+        let was = self.task(member);
+        let old = std::mem::replace(&mut self.tracks[member], track);
+        let is = self.task(member);
+        self.fingerprint =
+            self.fingerprint.wrapping_sub(print(&old)).wrapping_add(print(&self.tracks[member]));
+        if was != is {
+            self.tasks[it.role][was as usize].remove(&member);
+            self.tasks[it.role][is as usize].insert(member);
+            let is_open = |task| usize::from(!matches!(task, Task::Serve | Task::Gone));
+            self.unfinished = self.unfinished + is_open(is) - is_open(was);
+        }
+        old
+    }
+
+    pub fn advance(&mut self, role: usize, change: impl FnOnce(&mut Progress)) {
+        self.journal.push(Undo::Progress(role, Box::new(self.progress[role].clone())));
+        change(&mut self.progress[role]);
+    }
+
+    pub fn free_lane(&mut self, role: usize, step: StepId) {
+        self.freed[role].push(step);
+        self.journal.push(Undo::Freed(role));
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { steps: self.steps.len(), journal: self.journal.len(), ledger: self.ledger.mark() }
+    }
+
+    pub fn undo(&mut self, mark: Mark) {
+        self.terms.effort += 1 + self.steps.len() - mark.steps;
+        self.steps.truncate(mark.steps);
+        self.earlier.truncate(mark.steps);
+        self.ledger.undo(mark.ledger);
+        for undo in self.journal.split_off(mark.journal).into_iter().rev() {
+            match undo {
+                Undo::Track(member, track) => {
+                    self.replace(member, *track);
+                    self.touched[self.cast.members[member].role].pop();
+                }
+                Undo::Progress(role, progress) => self.progress[role] = *progress,
+                Undo::Freed(role) => drop(self.freed[role].pop()),
+            }
+        }
+    }
+
+    /// Gives up the means to undo what has been done, and the memory that it takes.
+    pub fn settle(&mut self) {
+        self.journal.clear();
+    }
+
+    /// Makes an attempt, and undoes it if it is blocked.
+    pub fn attempt<T>(&mut self, attempt: impl FnOnce(&mut Self) -> Attempt<T>) -> Attempt<T> {
+        let mark = self.mark();
+        attempt(self).inspect_err(|_| self.undo(mark))
+    }
+
+    /// Adds a step that belongs to no member.
     pub fn step(&mut self, action: Action, after: impl IntoIterator<Item = StepId>) -> StepId {
-        let reason = match self.target.purpose {
+        let reason = match self.cast.target.purpose {
             Purpose::Teardown => Reason::Teardown,
-            _ if self.model.instances.is_empty() => Reason::Bootstrap,
+            _ if self.cast.model.instances.is_empty() => Reason::Bootstrap,
             _ => Reason::Change,
         };
         let mut after: Vec<_> = after.into_iter().collect();
         after.sort_unstable();
         after.dedup();
         self.steps.push(Step { action, reason, after });
+        self.earlier.push(None);
         self.steps.len() - 1
     }
 
-    /// Adds an instance's next step.
-    pub fn operate(&mut self, instance: usize, operation: Operation, after: &[StepId]) -> StepId {
-        let InstanceTrack { placement, last, reason, .. } = self.instances[instance];
-        let action = Action::Instance { id: placement.id.clone(), operation };
-        let step = self.step(action, after.iter().copied().chain(last));
-        self.steps[step].reason = reason;
-        self.instances[instance].last = Some(step);
-        step
-    }
-
-    pub fn configure(&mut self, instance: usize, wiring: &Digest, inputs: &Inputs) {
-        let track = &mut self.instances[instance];
-        track.generation += 1;
-        let (wiring, views) = (wiring.clone(), inputs.views.clone());
-        let config = Config { generation: track.generation, wiring, views };
-        track.config = Some(config.clone());
-        self.operate(instance, Operation::Configure { config }, &inputs.after);
-    }
-
     /// One step that stands for all of `after`, so that many can wait for many in linear edges.
-    fn barrier(&mut self, action: Action, mut after: Vec<StepId>) -> Option<StepId> {
+    pub fn barrier(&mut self, action: Action, mut after: Vec<StepId>) -> Option<StepId> {
         after.sort_unstable();
         after.dedup();
         if after.len() < 2 {
             return after.pop();
         }
-        if let Some(&same) = self.barriers.get(&after) {
+        // One that has been undone may have left its number to another step.
+        let stands = |it: &Step| {
+            it.after == after && matches!(it.action, Action::Await { .. } | Action::Confirm { .. })
+        };
+        if let Some(&same) =
+            self.barriers.get(&after).filter(|&&it| self.steps.get(it).is_some_and(stands))
+        {
             return Some(same);
         }
         let step = self.step(action, after.clone());
@@ -189,103 +298,124 @@ impl<'a> Draft<'a> {
         Some(step)
     }
 
-    /// The latest step of each of a role's instances.
-    pub fn last_steps(&self, role: usize) -> impl Iterator<Item = StepId> {
-        let RoleTrack { staying, leaving, .. } = &self.roles[role];
-        staying.iter().chain(leaving).filter_map(|&instance| self.instances[instance].last)
+    pub fn await_all(&mut self, role: usize, steps: Vec<StepId>) -> Option<StepId> {
+        self.barrier(Action::Await { role: Some(self.cast.roles[role].name.clone()) }, steps)
     }
 
-    /// A step by which a role's latest list is published, and its importers have done all that is
-    /// planned for them so far.
-    pub fn confirm(&mut self, role: usize) -> Option<StepId> {
-        let imports = self.graph.imports_of(role).iter();
-        let steps = imports.flat_map(|edge| self.last_steps(edge.importer));
-        let after = steps.chain(self.roles[role].usable).collect();
-        self.barrier(Action::Confirm { role: self.roles[role].name.clone() }, after)
-    }
-
-    /// If `roles` import each other, or their one role imports itself: a step after all of `steps`.
-    pub fn together(&mut self, roles: &[usize], steps: Vec<StepId>) -> Option<StepId> {
-        let first = roles[0];
-        let imports_itself = self.graph.imports_of(first).iter().any(|it| it.importer == first);
-        if roles.len() == 1 && !imports_itself {
-            return None;
+    /// Adds a member's next step, unless a bound forbids it.
+    pub fn operate(
+        &mut self,
+        member: usize,
+        operation: Operation,
+        after: &[StepId],
+    ) -> Attempt<StepId> {
+        let (it, step) = (&self.cast.members[member], self.steps.len());
+        let Track { phase, last, is_changing, .. } = self.tracks[member];
+        let count = match (&operation, phase) {
+            (Operation::Create, Phase::Planned) => Some((Measure::Instances, 1)),
+            (Operation::Ready { .. }, Phase::Started) => Some((Measure::Ready, 1)),
+            (Operation::Drain, Phase::Ready) => Some((Measure::Ready, -1)),
+            (Operation::Destroy, _) => Some((Measure::Instances, -1)),
+            _ => None,
+        };
+        if let Some((measure, sign)) = count {
+            self.count(step, Event { member, measure, sign, is_restart: is_changing })?;
         }
-        self.barrier(Action::Await { role: self.roles[first].name.clone() }, steps)
+        self.change(member, |track| track.follow(step, &operation));
+        let action = Action::Instance { id: it.placement.id.clone(), operation };
+        self.step(action, after.iter().copied().chain(last));
+        self.steps[step].reason = if is_changing { Reason::Change } else { it.reason };
+        self.earlier[step] = last;
+        Ok(step)
     }
 
-    /// Changes a role's member list once `after` have run. With nothing to change, it still makes
-    /// the list's later users wait for them.
-    pub fn publish(&mut self, role: usize, delta: Delta, mut after: Vec<StepId>) {
-        let track = &mut self.roles[role];
-        let name = track.name.clone();
-        after.extend(track.usable);
-        if delta == Delta::default() {
-            self.roles[role].usable = self.barrier(Action::Await { role: name }, after);
-            return;
+    fn count(&mut self, step: StepId, event: Event) -> Attempt {
+        for tally in self.ledger.record(self.cast, step, event) {
+            match self.ledger.tallies[tally].rule.clone() {
+                Rule::Availability(_) => self.concede(self.cast.members[event.member].role)?,
+                rule => self.terms.set_aside(rule)?,
+            }
         }
-        for id in &delta.remove {
-            track.members.remove(id);
-        }
-        track.members.extend(delta.add.iter().cloned());
-        let generation = track.view.generation() + 1;
-        track.view.0.insert(generation, delta.clone());
-        let step = self.step(Action::Publish { role: name, generation, delta }, after);
-        self.roles[role].usable = Some(step);
+        Ok(())
     }
 
-    /// Adds the latest generation of a role to `inputs`.
-    pub fn read_latest(&self, role: usize, inputs: &mut Inputs) {
-        let RoleTrack { name, view, usable, opened, .. } = &self.roles[role];
-        inputs.views.insert((*name).clone(), view.generation());
-        inputs.after.extend(usable.iter().chain(opened));
+    /// Accepts downtime of a role, if that is allowed.
+    pub fn concede(&mut self, role: usize) -> Attempt {
+        self.terms.set_aside(Rule::Availability(self.cast.roles[role].name.clone()))?;
+        self.advance(role, |progress| progress.has_downtime = true);
+        Ok(())
+    }
+
+    /// The first of `members` that the bounds let change a count one after another. It is one at
+    /// least, so that a move fails on the bound that it breaks.
+    pub fn admitted(
+        &mut self,
+        members: Vec<usize>,
+        measure: Measure,
+        sign: i64,
+        is_restart: bool,
+    ) -> Vec<usize> {
+        let mark = self.ledger.mark();
+        let mut admitted = Vec::new();
+        for member in members {
+            let exists = self.tracks[member].phase != Phase::Planned;
+            let is_counted = !(measure == Measure::Instances && sign > 0 && exists);
+            let event = Event { member, measure, sign, is_restart };
+            let fits = !is_counted || self.ledger.record(self.cast, 0, event).is_empty();
+            if fits || admitted.is_empty() {
+                admitted.push(member);
+            }
+            if !fits {
+                break;
+            }
+        }
+        self.ledger.undo(mark);
+        admitted
     }
 }
 
-fn edges<'a>(
-    role_at: &HashMap<&RoleName, usize>,
-    wirings: impl Iterator<Item = (&'a RoleName, &'a Wiring)>,
-) -> BTreeSet<Edge> {
-    let mut edges = BTreeSet::new();
-    for (importer, wiring) in wirings {
-        edges.extend(wiring.imports.iter().map(|(exporter, link)| Edge {
-            importer: role_at[importer],
-            exporter: role_at[exporter],
-            weak: link.weak,
-        }));
-    }
-    edges
-}
-
-impl<'a> RoleTrack<'a> {
-    fn new(name: &'a RoleName, model: &SystemModel, target: &'a Target) -> Self {
-        let view = model.views.get(name).cloned().unwrap_or_default();
+impl Track {
+    fn at_start(member: &super::cast::Member) -> Self {
+        let published = member.before.and_then(|it| it.published.as_ref());
         Self {
-            name,
-            wanted: target.blueprint.roles.get(name).map(|role| (role, role.wiring.id())),
-            staying: Vec::new(),
-            leaving: Vec::new(),
-            members: view.members_at(view.generation()),
-            view,
-            usable: None,
-            opened: None,
-            closed: None,
-        }
-    }
-}
-
-impl<'a> InstanceTrack<'a> {
-    fn new(placement: &'a Placement, before: Option<&'a Instance>, reason: Reason) -> Self {
-        let certain = before.filter(|it| it.unconfirmed.is_empty());
-        let published = before.and_then(|it| it.published.as_ref());
-        Self {
-            placement,
-            before,
-            reason,
+            phase: member.phase_at_start(),
             last: None,
-            config: certain.and_then(|it| it.applied.clone()),
+            started: None,
+            drained: None,
+            awaited: None,
+            listed: Vec::new(),
+            is_withdrawn: false,
+            is_changing: false,
+            has_changed: false,
+            data: None,
+            is_in_doubt: member.before.is_some_and(|it| !it.unconfirmed.is_empty()),
             generation: published.map_or(0, |config| config.generation),
-            reconfigured: false,
+            exposure: member.before.and_then(|it| it.exposure.clone()),
+        }
+    }
+
+    fn follow(&mut self, step: StepId, operation: &Operation) {
+        self.last = Some(step);
+        match operation {
+            Operation::Create => self.phase = Phase::Created,
+            Operation::Configure { .. } if self.phase == Phase::Ready => {}
+            Operation::Configure { .. } => self.phase = Phase::Configuring,
+            Operation::Start => (self.phase, self.started) = (Phase::Started, Some(step)),
+            Operation::Ready { .. } => {
+                if self.phase != Phase::Ready {
+                    (self.awaited, self.drained) = (Some(step), None);
+                }
+                (self.phase, self.is_in_doubt) = (Phase::Ready, false);
+            }
+            Operation::Expose { address } => {
+                self.exposure = Some(Exposure { value: *address, settled: true });
+            }
+            Operation::Conceal { .. } => self.exposure = None,
+            Operation::Drain => (self.phase, self.drained) = (Phase::Draining, Some(step)),
+            Operation::Stop => {
+                (self.phase, self.data, self.is_in_doubt) = (Phase::Stopped, None, false)
+            }
+            Operation::Destroy => (self.phase, self.exposure) = (Phase::Planned, None),
         }
     }
 }

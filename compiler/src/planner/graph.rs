@@ -1,4 +1,4 @@
-//! Which roles import which, and the cycles among them. Roles are positions in the draft.
+//! Which roles import which, and the cycles among them. Roles are positions in the cast.
 
 use std::collections::BTreeSet;
 
@@ -48,6 +48,11 @@ impl Cycles {
             cycle.iter().for_each(|&role| position[role] = at);
         }
         Self { exporters_first, position }
+    }
+
+    /// The roles of a role's cycle.
+    pub fn around(&self, role: usize) -> &[usize] {
+        &self.exporters_first[self.position[role]]
     }
 
     pub fn joins(&self, a: usize, b: usize) -> bool {

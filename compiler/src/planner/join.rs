@@ -1,137 +1,162 @@
-//! Joining: create, configure, start, ready, publish. An instance that an earlier plan left part
-//! way joins from where it is.
+//! Joining: create, configure, start, ready. A member that an earlier plan left part way joins from
+//! where it is. Replacements join in waves, each of which waits for the one before.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use super::draft::{Draft, Inputs, RoleTrack};
-use crate::name::{ChannelName, InstanceId};
+use super::cast::Cast;
+use super::draft::{Attempt, Blocked, Draft, Task};
+use super::search::Liberty;
+use crate::constraint::Measure;
 use crate::plan::{Operation, StepId};
-use crate::system::{Delta, Phase};
+use crate::system::Phase;
+
+/// How far a role's rollout has come.
+#[derive(Clone)]
+pub(super) struct Pace {
+    /// How many more must be ready before the rest may start.
+    canaries: usize,
+    /// How many more replacements `max_in_flight` lets be created while none of the old is destroyed.
+    /// Below zero, each takes the lane that one of those destroys has freed.
+    room: isize,
+    /// After this step, the latest wave is ready.
+    gate: Option<StepId>,
+    pub has_surged: bool,
+}
+
+impl Pace {
+    pub fn new(cast: &Cast, role: usize) -> Self {
+        let [canaries, in_flight, _] = cast.rollout(role);
+        let stayers = cast.members[cast.roles[role].staying.clone()].iter();
+        let flying = stayers.filter(|it| it.partner.is_some() && it.before.is_some()).count();
+        Self { canaries, room: in_flight as isize - flying as isize, gate: None, has_surged: false }
+    }
+}
 
 impl Draft<'_> {
-    pub fn join(&mut self) {
-        // Creating waits for no other instance: addresses are known already.
-        for role in 0..self.roles.len() {
-            for instance in self.joiners(role) {
-                self.prepare(role, instance);
-            }
-        }
-        let mut inputs = self.inputs_that_do_not_wait();
-        for cycle in self.graph.starting.exporters_first.clone() {
-            let mut started = Vec::new();
-            for &role in &cycle {
-                started.extend(self.start_joiners(role, std::mem::take(&mut inputs[role])));
-            }
-            // In a cycle, a ready check may need the others to be running.
-            let gate = self.together(&cycle, started);
-
-            for &role in &cycle {
-                let joiners = self.joiners(role).into_iter();
-                let ready = joiners.map(|it| self.operate(it, Operation::Ready, gate.as_slice()));
-                let ready = ready.collect();
-                self.publish_list(role, self.final_list(role), ready);
-                self.move_public_addresses(role);
-            }
-        }
+    /// Members of a cycle that name each other before they are ready cannot wait for a canary.
+    fn is_paced(&self, role: usize) -> bool {
+        self.cast.roles[role].rolls && !self.early.start_together.contains(&role)
     }
 
-    /// The instances that must pass a ready check before the role's final list is published. Where
-    /// that list drops members, these include any whose last reconfigure was never confirmed: it may
-    /// have broken them, and they may be all that the list has left.
-    fn joiners(&self, role: usize) -> Vec<usize> {
-        let RoleTrack { staying, leaving, .. } = &self.roles[role];
-        let joins = |&instance: &usize| {
-            let track = &self.instances[instance];
-            let is_in_doubt = track.before.is_some_and(|it| !it.unconfirmed.is_empty());
-            track.phase() != Phase::Ready || (is_in_doubt && !leaving.is_empty())
+    /// The members that are to start next.
+    pub fn next_to_start(&mut self, role: usize, liberty: Liberty) -> Vec<usize> {
+        let cast = self.cast;
+        let Some((wanted, _)) = &cast.roles[role].wanted else { return Vec::new() };
+        // Starting on a list that is still growing would cost a restart.
+        let is_unsettled = |(name, link): (_, &crate::blueprint::Link)| {
+            let exporter = cast.role_at[name];
+            !link.weak && !cast.graph.starting.joins(role, exporter) && !self.has_joined(exporter)
         };
-        staying.iter().copied().filter(joins).collect()
-    }
+        let waits = liberty != Liberty::Premature;
+        if waits
+            && wanted.build.restarts_on_change()
+            && wanted.wiring.imports.iter().any(is_unsettled)
+        {
+            return Vec::new();
+        }
 
-    /// Brings an instance to where it exists and its service is not running.
-    fn prepare(&mut self, role: usize, instance: usize) {
-        let phase = self.instances[instance].phase();
-        if phase < Phase::Created {
-            let after = [&self.networks_created, self.roles[role].opened.as_slice()].concat();
-            self.operate(instance, Operation::Create, &after);
-        }
-        if phase == Phase::Draining {
-            self.operate(instance, Operation::Drain, &[]);
-        }
-        if matches!(phase, Phase::Started | Phase::Draining | Phase::Stopping) {
-            self.operate(instance, Operation::Stop, &[]);
-        }
-    }
-
-    /// For each role with joiners, their lists over weak and cyclic imports: the members that are
-    /// ready now. If none is, it is the final list, ready or not, which is how a cycle first starts.
-    fn inputs_that_do_not_wait(&mut self) -> Vec<Inputs> {
-        let mut published: HashMap<_, Inputs> = HashMap::new();
-        let mut all = Vec::new();
-        for role in 0..self.roles.len() {
-            let mut inputs = Inputs::default();
-            let wanted = self.roles[role].wanted.as_ref().map(|wanted| wanted.0);
-            let wanted = wanted.filter(|_| !self.joiners(role).is_empty());
-            for (name, link) in wanted.into_iter().flat_map(|it| &it.wiring.imports) {
-                let exporter = self.role_at[name];
-                if !link.weak && !self.graph.starting.joins(role, exporter) {
-                    continue;
-                }
-                let early = published.entry((exporter, &link.channels)).or_insert_with(|| {
-                    self.publish_list(exporter, self.early_list(exporter, &link.channels), vec![]);
-                    let mut early = Inputs::default();
-                    self.read_latest(exporter, &mut early);
-                    early
-                });
-                inputs.views.extend(early.views.clone());
-                inputs.after.extend(&early.after);
+        let (pace, [_, in_flight, _]) = (&self.progress(role).pace, cast.rollout(role));
+        let is_paced = self.is_paced(role);
+        let most = if is_paced && pace.canaries > 0 { pace.canaries } else { usize::MAX };
+        let mut lanes = pace.room + self.freed(role).len() as isize;
+        let mut wave = Vec::new();
+        for &member in self.due(role, Task::Start).iter().take(most) {
+            let is_replacement = cast.members[member].partner.is_some();
+            let takes_lane =
+                is_paced && is_replacement && self.track(member).phase == Phase::Planned;
+            lanes -= isize::from(takes_lane);
+            if (is_paced && is_replacement && wave.len() == in_flight)
+                || (takes_lane && lanes < 0 && liberty != Liberty::Surge)
+                || (!is_replacement && self.terms.grows_last && liberty != Liberty::Premature)
+            {
+                break;
             }
-            all.push(inputs);
+            wave.push(member);
         }
-        all
+        self.admitted(wave, Measure::Instances, 1, false)
     }
 
-    fn early_list(&self, role: usize, channels: &BTreeSet<ChannelName>) -> BTreeSet<InstanceId> {
-        let track = &self.roles[role];
-        let ready: BTreeSet<_> = (track.staying.iter().chain(&track.leaving))
-            .map(|&instance| &self.instances[instance])
-            .filter(|it| it.phase() == Phase::Ready)
-            .filter(|it| channels.iter().all(|channel| it.placement.ports.contains_key(channel)))
-            .map(|it| it.placement.id.clone())
-            .collect();
-        if ready.is_empty() || self.joiners(role).is_empty() {
-            self.final_list(role)
-        } else {
-            ready
+    pub fn create(&mut self, member: usize, gate: Option<StepId>) -> Attempt {
+        let it = &self.cast.members[member];
+        let mut after = self.network_of(&it.placement.site);
+        after.extend(self.opened[it.role].into_iter().chain(gate));
+        if self.is_paced(it.role)
+            && it.partner.is_some()
+            && self.track(member).phase == Phase::Planned
+        {
+            let room = self.progress(it.role).pace.room - 1;
+            let lane = (room < 0).then(|| self.freed(it.role).get((-room - 1) as usize).copied());
+            after.extend(lane.flatten());
+            self.advance(it.role, |progress| {
+                progress.pace.room = room;
+                progress.pace.has_surged |= lane == Some(None);
+            });
         }
+        self.operate(member, Operation::Create, &after).map(drop)
     }
 
-    fn final_list(&self, role: usize) -> BTreeSet<InstanceId> {
-        let staying = self.roles[role].staying.iter();
-        staying.map(|&instance| self.instances[instance].placement.id.clone()).collect()
-    }
-
-    fn publish_list(&mut self, role: usize, list: BTreeSet<InstanceId>, after: Vec<StepId>) {
-        let members = &self.roles[role].members;
-        let add = list.difference(members).cloned().collect();
-        let remove = members.difference(&list).cloned().collect();
-        self.publish(role, Delta { add, remove }, after);
-    }
-
-    /// Configures and starts a role's joiners. Their other imports have been published by now.
-    fn start_joiners(&mut self, role: usize, mut inputs: Inputs) -> Vec<StepId> {
-        let Some((wanted, wiring)) = self.roles[role].wanted.clone() else { return Vec::new() };
-        for name in wanted.wiring.imports.keys() {
-            if !inputs.views.contains_key(name) {
-                self.read_latest(self.role_at[name], &mut inputs);
+    pub fn start(&mut self, role: usize, members: &[usize]) -> Attempt {
+        let (_, wiring) = self.cast.roles[role].wanted.as_ref().ok_or(Blocked)?;
+        if self.is_paced(role) && !self.due(role, Task::Check).is_empty() {
+            return Err(Blocked);
+        }
+        let gate = self.progress(role).pace.gate;
+        let mut cohorts: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for &member in members {
+            let cohort = (self.cast.members[member].kind, self.track(member).started.is_some());
+            cohorts.entry(cohort).or_default().push(member);
+            match self.track(member).phase {
+                Phase::Planned | Phase::Creating => self.create(member, gate)?,
+                Phase::Started | Phase::Draining | Phase::Stopping => self.halt(member, &[])?,
+                _ => {}
             }
         }
-        let joiners = self.joiners(role);
-        let start = |joiner| {
-            self.configure(joiner, &wiring, &inputs);
-            let is_running = self.instances[joiner].phase() == Phase::Ready;
-            (!is_running).then(|| self.operate(joiner, Operation::Start, &[]))
-        };
-        joiners.into_iter().filter_map(start).collect()
+        for cohort in cohorts.into_values() {
+            let inputs = self.inputs(cohort[0], wiring)?;
+            for member in cohort {
+                self.configure(member, &inputs, gate)?;
+                self.operate(member, Operation::Start, &[])?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn check(&mut self, role: usize, members: &[usize]) -> Attempt {
+        let it = &self.cast.roles[role];
+        let together = self.all_started(role)?;
+        let watch =
+            it.wanted.as_ref().filter(|_| it.rolls).map_or(Duration::ZERO, |it| it.0.rollout.watch);
+        let mut ready = Vec::new();
+        for &member in members {
+            ready.push(self.operate(member, Operation::Ready { watch }, together.as_slice())?);
+            self.move_public_address(member)?;
+        }
+        if self.is_paced(role) && !self.has_joined(role) {
+            ready.extend(self.progress(role).pace.gate);
+            let gate = self.await_all(role, ready);
+            self.advance(role, |progress| {
+                let pace = &mut progress.pace;
+                (pace.gate, pace.canaries) = (gate, pace.canaries.saturating_sub(members.len()));
+            });
+        }
+        Ok(())
+    }
+
+    /// Where a cycle starts cold, a ready check may need all the others to be running.
+    fn all_started(&mut self, role: usize) -> Attempt<Option<StepId>> {
+        if !self.early.start_together.contains(&role) {
+            return Ok(None);
+        }
+        let (cast, mut started) = (self.cast, Vec::new());
+        let cycle = cast.graph.starting.around(role);
+        for &mate in cycle.iter().filter(|mate| self.early.start_together.contains(mate)) {
+            if !self.due(mate, Task::Start).is_empty() {
+                return Err(Blocked);
+            }
+            started
+                .extend(cast.roles[mate].staying.clone().filter_map(|it| self.track(it).started));
+        }
+        Ok(self.await_all(cycle[0], started))
     }
 }

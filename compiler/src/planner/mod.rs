@@ -1,75 +1,74 @@
 //! The planner: system model + target -> plan. Every operation goes through it.
 //!
-//! It walks through one safe sequence of steps, and gives each step an edge only to the steps whose
-//! effects it relies on. What is left unordered runs in parallel. The sequence is:
+//! It finds one safe sequence of steps, and then keeps only as much of that order as safety needs.
 //!
-//! 1. open: create networks, and widen firewalls to admit the old system and the new;
-//! 2. join: bring up the new instances, exporters first, and publish the final member lists;
-//! 3. reconfigure and leave, importers first: give the instances that stay their final data, then
-//!    drain and stop those that nobody names any more;
-//! 4. close: destroy them, narrow the firewalls, and remove networks.
+//! 1. `perimeter` creates networks, and widens firewalls to admit the old system and the new.
+//! 2. `search` picks the moves of `join`, `update` and `leave`, and backtracks where they get stuck.
+//!    A move gives each step an edge to the steps whose effects it relies on. The `ledger` refuses
+//!    a step that would take a count past a bound.
+//! 3. `lanes` adds the edges that keep those bounds in every other order.
+//! 4. `perimeter` narrows the firewalls and removes networks, and `thin` drops implied edges.
 
 mod account;
+mod cast;
 mod draft;
 mod graph;
 mod join;
+mod lanes;
 mod leave;
+mod ledger;
+mod lists;
 mod perimeter;
-mod reconfigure;
+mod refusal;
+mod search;
+mod thin;
+mod update;
 
+use cast::Cast;
 use draft::Draft;
+use ledger::Ledger;
+pub use refusal::{PlanError, Rule};
 
-use crate::name::RoleName;
 use crate::plan::{Plan, Waivers};
 use crate::system::SystemModel;
-use crate::target::Target;
-
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum PlanError {
-    #[error(
-        "this change restarts the only instance of {roles}, which is downtime. Give it a `reload` \
-         hook or a second instance, or accept the downtime with --allow-downtime",
-        roles = quoted(.0)
-    )]
-    Downtime(Vec<RoleName>),
-    #[error(
-        "this change destroys {instances}, which is `stateful`, and its data with it. Leave its \
-         role as it is, or accept the loss with --allow-data-loss",
-        instances = quoted(.0)
-    )]
-    DataLoss(Vec<String>),
-    #[error(
-        "restarting `{0}` restarts its importers over and over, and theirs in turn. Give one of \
-         these roles a `reload` hook"
-    )]
-    Cascade(RoleName),
-}
-
-fn quoted(names: &[impl std::fmt::Display]) -> String {
-    names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
-}
+use crate::target::{Purpose, Target};
 
 pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<Plan, PlanError> {
-    let mut draft = Draft::new(model, target);
-    draft.open();
-    draft.join();
-    for cycle in draft.graph.cycles_importers_first() {
-        for &role in &cycle {
-            draft.reconfigure(role, 0)?;
+    let model = model.renamed(&target.renames);
+    let cast = Cast::new(&model, target);
+    let plan = match plan_within(&cast, Ledger::new(&cast, &target.limits.constraints), waivers) {
+        // No constraint may make an environment impossible to remove.
+        Err(_) if target.purpose == Purpose::Teardown => {
+            let mut plan = plan_within(&cast, Ledger::new(&cast, &[]), waivers)?;
+            plan.notes
+                .push("no order of removal keeps the constraints, so they are set aside".into());
+            Plan { sets_constraints_aside: true, ..plan }
         }
-        draft.stop_leavers(&cycle);
-    }
-    draft.destroy_leavers();
-    draft.close();
-
-    let plan = account::finish(draft, waivers);
+        plan => plan?,
+    };
     if !plan.data_loss.is_empty() && !waivers.data_loss {
         return Err(PlanError::DataLoss(plan.data_loss));
     }
-    let refused: Vec<_> =
-        plan.downtime.iter().filter(|role| !waivers.allow_downtime(role)).cloned().collect();
-    if !refused.is_empty() {
-        return Err(PlanError::Downtime(refused));
-    }
     Ok(plan)
+}
+
+fn plan_within(cast: &Cast, ledger: Ledger, waivers: &Waivers) -> Result<Plan, PlanError> {
+    if let Some(rule) = ledger.broken_by_target(cast) {
+        return Err(PlanError::Unreachable(rule));
+    }
+    let mut draft = Draft::new(cast, ledger);
+    draft.open();
+    draft.publish_early_lists();
+    draft.settle_public_addresses().map_err(|_| PlanError::NoOrder(Vec::new()))?;
+    let mut barriers = Vec::new();
+    for group in search::groups(&draft) {
+        let first = draft.steps.len();
+        refusal::order_or_explain(&mut draft, &group, waivers)?;
+        let tallies = group.tallies.iter().map(|&tally| &draft.ledger.tallies[tally]);
+        barriers.extend(lanes::order(&mut draft.steps, first, tallies));
+    }
+    draft.close();
+
+    let plan = account::of(&draft);
+    Ok(Plan { steps: thin::thin(draft.steps, barriers), waivers: waivers.clone(), ..plan })
 }

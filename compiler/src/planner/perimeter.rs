@@ -2,85 +2,150 @@
 
 use std::collections::HashMap;
 
-use super::draft::Draft;
-use crate::plan::{Action, Operation};
-use crate::system::{Firewall, Settling};
+use super::cast::Member;
+use super::draft::{Attempt, Draft, Task};
+use super::leave::Use;
+use crate::blueprint::Link;
+use crate::name::{Digest, SiteName};
+use crate::plan::{Action, Operation, StepId};
+use crate::system::{Config, Firewall, Phase, Settling};
 
 impl Draft<'_> {
     /// Creates networks, and widens each firewall to admit the importers of both models.
     pub fn open(&mut self) {
-        for (site, &cidr) in &self.target.networks {
-            if self.model.networks.get(site) != Some(&Settling { value: cidr, settled: true }) {
-                let step = self.step(Action::CreateNetwork { site: site.clone(), cidr }, []);
-                self.networks_created.push(step);
+        let cast = self.cast;
+        // Sites that share a network must not race to make it.
+        let mut last = HashMap::new();
+        for (site, &cidr) in &cast.target.networks {
+            if cast.model.networks.get(site) != Some(&Settling { value: cidr, settled: true }) {
+                let action = Action::CreateNetwork { site: site.clone(), cidr };
+                let step = self.step(action, last.get(&cidr).copied());
+                last.insert(cidr, step);
+                self.networks.push(step);
             }
         }
-        for role in 0..self.roles.len() {
+        for (role, it) in cast.roles.iter().enumerate() {
             let (current, wanted) = self.firewalls(role);
             let firewall = current.value.union(&wanted);
             if !wanted.is_empty() && (!current.settled || firewall != current.value) {
-                let action = Action::Firewall { role: self.roles[role].name.clone(), firewall };
-                self.roles[role].opened = Some(self.step(action, self.networks_created.clone()));
+                let action = Action::Firewall { role: it.name.clone(), firewall };
+                self.opened[role] = Some(self.step(action, []));
             }
         }
+    }
+
+    /// The step that creates a site's network, if there is one.
+    pub fn network_of(&self, site: &SiteName) -> Vec<StepId> {
+        let makes = |&step: &StepId| matches!(&self.steps[step].action, Action::CreateNetwork { site: it, .. } if it == site);
+        self.networks.iter().copied().filter(makes).collect()
+    }
+
+    /// The steps after which firewalls admit a member to all that a wiring imports.
+    pub fn admissions(&self, member: usize, wiring: &Digest) -> Vec<StepId> {
+        let (cast, it) = (self.cast, &self.cast.members[member]);
+        let imports = cast.wiring(it.role, wiring).imports.iter();
+        let closed = imports.filter(|(name, link)| {
+            let current = cast.model.firewalls.get(*name);
+            !current.is_some_and(|current| current.settled && admits(&current.value, it, link))
+        });
+        closed.filter_map(|(name, _)| self.opened[cast.role_at[name]]).collect()
     }
 
     /// Narrows each firewall once nothing uses what it drops, and removes unwanted networks.
     pub fn close(&mut self) {
-        for role in 0..self.roles.len() {
+        let cast = self.cast;
+        for (role, it) in cast.roles.iter().enumerate() {
             let (current, firewall) = self.firewalls(role);
-            let opened = self.roles[role].opened;
-            if current.value.union(&firewall) != firewall || (!current.settled && opened.is_none())
+            let opened = self.opened[role];
+            if current.value.union(&firewall) == firewall && (current.settled || opened.is_some()) {
+                continue;
+            }
+            let mut after: Vec<_> = opened.into_iter().collect();
+            for user in
+                cast.graph.imports_of(role).iter().flat_map(|it| cast.roles[it.importer].members())
             {
-                let confirmed = self.confirm(role);
-                let after: Vec<_> = self.last_steps(role).chain(confirmed).chain(opened).collect();
-                let action = Action::Firewall { role: self.roles[role].name.clone(), firewall };
-                self.roles[role].closed = Some(self.step(action, after));
+                let member = &cast.members[user];
+                let is_dropped = |config: &Config| {
+                    let link = cast.wiring(member.role, &config.wiring).imports.get(it.name);
+                    link.is_some_and(|link| !admits(&firewall, member, link))
+                };
+                if let Use::Until(step) = self.use_of(user, &is_dropped) {
+                    after.push(step);
+                }
             }
+            // The step reaches the instances that exist, so none may be coming or going meanwhile.
+            let comes_or_goes =
+                |step: &StepId| matches!(self.steps[*step].action.kind(), "create" | "destroy");
+            let steps =
+                |member| std::iter::successors(self.track(member).last, |&step| self.earlier[step]);
+            after.extend(it.members().flat_map(steps).filter(comes_or_goes));
+            self.step(Action::Firewall { role: it.name.clone(), firewall }, after);
         }
-        for (site, network) in &self.model.networks {
-            if !self.target.networks.contains_key(site) {
-                let destroyed = self.instances.iter().filter_map(|it| it.last);
-                let closed = self.roles.iter().filter_map(|it| it.closed);
-                let after: Vec<_> = destroyed.chain(closed).collect();
-                self.step(Action::RemoveNetwork { site: site.clone(), cidr: network.value }, after);
+
+        let mut last = HashMap::new();
+        for (site, network) in &cast.model.networks {
+            if cast.target.networks.contains_key(site) {
+                continue;
             }
+            let cidr = network.value;
+            let there =
+                (0..cast.members.len()).filter(|&it| cast.members[it].placement.site == *site);
+            let mut after: Vec<_> = there.filter_map(|member| self.track(member).last).collect();
+            // The last site to give up a shared network removes it.
+            let sharers = cast.target.networks.iter().filter(|it| *it.1 == cidr);
+            after.extend(
+                sharers.flat_map(|(site, _)| self.network_of(site)).chain(last.get(&cidr).copied()),
+            );
+            last.insert(cidr, self.step(Action::RemoveNetwork { site: site.clone(), cidr }, after));
         }
     }
 
     fn firewalls(&self, role: usize) -> (Settling<Firewall>, Firewall) {
-        let name = self.roles[role].name;
+        let name = self.cast.roles[role].name;
         let closed = Settling { value: Firewall::default(), settled: true };
-        let current = self.model.firewalls.get(name).cloned().unwrap_or(closed);
-        (current, self.target.firewalls.get(name).cloned().unwrap_or_default())
+        let current = self.cast.model.firewalls.get(name).cloned().unwrap_or(closed);
+        (current, self.cast.target.firewalls.get(name).cloned().unwrap_or_default())
     }
 
-    /// Points each public address of a role at its instance in the target, once that is ready.
-    /// An address that nobody inherits stays until its instance is destroyed.
-    pub fn move_public_addresses(&mut self, role: usize) {
-        let exposure = |draft: &Self, instance: usize| {
-            draft.instances[instance].before.and_then(|it| it.exposure.clone())
-        };
-        let leaving = self.roles[role].leaving.iter();
-        let holders: HashMap<_, _> =
-            leaving.filter_map(|&it| Some((exposure(self, it)?.value, it))).collect();
-
-        for instance in self.roles[role].staying.clone() {
-            let wanted = self.instances[instance].placement.public_address;
-            match exposure(self, instance) {
-                Some(held) if Some(held.value) != wanted => {
-                    self.operate(instance, Operation::Conceal { address: held.value }, &[]);
-                }
-                Some(held) if held.settled => continue,
-                _ => {}
-            }
-            let Some(address) = wanted else { continue };
-            let mut after: Vec<_> = self.roles[role].opened.into_iter().collect();
-            if let Some(&holder) = holders.get(&address) {
-                after.extend(self.instances[instance].last);
-                after = vec![self.operate(holder, Operation::Conceal { address }, &after)];
-            }
-            self.operate(instance, Operation::Expose { address }, &after);
+    /// Brings the public addresses of the members that are ready from the start into line.
+    pub fn settle_public_addresses(&mut self) -> Attempt {
+        for role in 0..self.cast.roles.len() {
+            let ready: Vec<_> =
+                self.due(role, Task::Serve).union(self.due(role, Task::Refresh)).copied().collect();
+            ready.into_iter().try_for_each(|member| self.move_public_address(member))?;
         }
+        Ok(())
     }
+
+    /// Leads a ready member's public address to it. An address that nobody inherits stays until its
+    /// holder is destroyed.
+    pub fn move_public_address(&mut self, member: usize) -> Attempt {
+        let (cast, it) = (self.cast, &self.cast.members[member]);
+        let wanted = it.placement.public_address;
+        match self.track(member).exposure.clone() {
+            Some(held) if Some(held.value) != wanted => {
+                self.operate(member, Operation::Conceal { address: held.value }, &[])?;
+            }
+            Some(held) if held.settled => return Ok(()),
+            _ => {}
+        }
+        let Some(address) = wanted else { return Ok(()) };
+        let mut after: Vec<_> = self.opened[it.role].into_iter().collect();
+        if let Some(&holder) = cast.public_holders.get(&address) {
+            after.extend(self.track(member).last);
+            if self.track(holder).phase != Phase::Planned {
+                self.operate(holder, Operation::Conceal { address }, &after)?;
+            }
+            after.extend(self.track(holder).last);
+        }
+        self.operate(member, Operation::Expose { address }, &after).map(drop)
+    }
+}
+
+fn admits(firewall: &Firewall, member: &Member, link: &Link) -> bool {
+    let placement = member.placement;
+    link.channels.iter().all(|channel| {
+        let admitted = firewall.importers.get(channel).and_then(|it| it.get(&placement.role));
+        admitted.is_some_and(|addresses| addresses.contains(&placement.address))
+    })
 }

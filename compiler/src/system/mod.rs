@@ -2,6 +2,7 @@
 
 mod firewall;
 mod instance;
+mod rename;
 mod transition;
 mod view;
 

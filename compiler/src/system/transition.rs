@@ -22,10 +22,10 @@ pub enum Key {
 impl SystemModel {
     /// Takes on a target's instances and definitions. Comes before the first step of its plan.
     pub fn adopt(&mut self, target: &Target) -> Vec<Key> {
-        let mut touched = Vec::new();
+        let mut touched = self.rename(&target.renames);
         for role in target.blueprint.roles.values() {
             let (build, wiring) = (role.build.id(), role.wiring.id());
-            if self.builds.insert(build.clone(), role.build.clone()).as_ref() != Some(&role.build) {
+            if self.builds.insert(build.clone(), role.build.clone()).is_none() {
                 touched.push(Key::Build(build));
             }
             if self.wirings.insert(wiring.clone(), role.wiring.clone()).is_none() {
@@ -176,7 +176,7 @@ fn begin_operation(instance: &mut Instance, operation: &Operation) {
             }
         }
         Operation::Start => instance.phase = Phase::Started,
-        Operation::Ready => {}
+        Operation::Ready { .. } => {}
         Operation::Expose { address } | Operation::Conceal { address } => {
             instance.exposure = Some(Settling { value: *address, settled: false });
         }
@@ -189,7 +189,7 @@ fn begin_operation(instance: &mut Instance, operation: &Operation) {
 fn finish_operation(instance: &mut Instance, operation: &Operation) {
     match operation {
         Operation::Create => instance.phase = Phase::Created,
-        Operation::Ready => {
+        Operation::Ready { .. } => {
             instance.phase = Phase::Ready;
             instance.has_served = true;
             instance.applied = instance.published.clone();

@@ -4,11 +4,13 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::Ipv4Addr;
 
+use super::Guarantee::{self, LeastAccess};
+use super::Violation;
 use super::imports::{Imports, List, User};
 use super::order::{Order, Stretch};
-use super::timeline::{RoleLine, Timeline};
-use super::{Guarantee::LeastAccess, Violation};
+use super::timeline::{Life, RoleLine, Timeline};
 use crate::name::{ChannelName, RoleName};
+use crate::plan::Action;
 use crate::system::Firewall;
 
 /// A channel, and who may use it: one address, or anyone.
@@ -105,6 +107,27 @@ pub(super) fn check_addresses(timeline: &Timeline, order: &Order) -> Result<(), 
             LeastAccess.require(is_sole, || format!("{address} can lead to two instances"))?;
             holders.push((name, stretch));
         }
+    }
+    Ok(())
+}
+
+/// An instance exists only while its network does, and the steps on one network do not overlap.
+pub(super) fn check_networks(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
+    let mut last = HashMap::new();
+    for (id, step) in timeline.plan.steps.iter().enumerate() {
+        let (Action::CreateNetwork { site, cidr } | Action::RemoveNetwork { site, cidr }) =
+            &step.action
+        else {
+            continue;
+        };
+        let is_in_order = |life: &Life| match step.action {
+            Action::CreateNetwork { .. } => life.create.is_none_or(|it| order.before(id, it)),
+            _ => life.destroy.is_some_and(|it| order.before(it, id)),
+        };
+        let mut there = timeline.lives.iter().filter(|life| life.placement.site == *site);
+        let follows = last.insert(cidr, id).is_none_or(|earlier| order.before(earlier, id));
+        let detail = || format!("an instance at `{site}` can be without its network");
+        Guarantee::WellFormed.require(follows && there.all(is_in_order), detail)?;
     }
     Ok(())
 }

@@ -5,13 +5,13 @@
 //! before or wholly after. Members that go down and come back through the same shared steps are
 //! proved together, so that no work is done per pair of importer and member.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 
-use super::imports::{Imports, List, ReadyAtStart, User, offers};
+use super::imports::{Imports, List, Needs, ReadyAtStart, User};
 use super::order::{Order, Stretch};
 use super::timeline::{Life, RoleLine, Timeline};
-use super::{Guarantee, Violation};
+use super::{Guarantee, Violation, availability};
 use crate::name::RoleName;
 use crate::plan::StepId;
 
@@ -42,14 +42,17 @@ pub(super) fn check<'a>(
 ) -> Result<(), Violation> {
     let users = imports.users_of(name);
     let members: Vec<_> = role.lives.iter().map(|&life| &timeline.lives[life]).collect();
-    check_channels(users, &members)?;
+    if users.is_empty() {
+        return Ok(());
+    }
+    check_needs(timeline, users, &members)?;
 
     let is_alone = members.iter().filter(|it| it.stays).count() == 1;
     let ready_at_start = ReadyAtStart::new(timeline, role);
-    // A role that begins with nothing ready has no uptime to lose.
-    let may_go_down = ready_at_start.total() == 0 || timeline.plan.waivers.allow_downtime(name);
-    let mut judge =
-        Judge { imports, role: name, ready_at_start, restart_waived: is_alone && may_go_down };
+    // Importers may keep naming a role's last member while it restarts, if that costs no uptime.
+    let restart_waived = timeline.plan.waivers.allow_downtime(name)
+        || (is_alone && availability::floor(timeline, name, role) == 0);
+    let mut judge = Judge { imports, role: name, ready_at_start, restart_waived };
     for (outline, outages) in outlines(timeline, order, &members) {
         let reaches = |a: StepId, b: StepId| a == b || order.before(a, b);
         let ends_first = |end| outline.after.iter().any(|&step| reaches(end, step));
@@ -83,6 +86,7 @@ fn outlines<'a>(
     members: &[&'a Life<'a>],
 ) -> BTreeMap<Outline, Vec<(&'a Life<'a>, Stretch)>> {
     let mut outlines: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let ids: HashSet<_> = members.iter().map(|member| &member.placement.id).collect();
     for &member in members {
         let outages = member.outages.iter().map(|&outage| match outage {
             Stretch { from: None, .. } => (Down::AtStart, outage),
@@ -91,17 +95,24 @@ fn outlines<'a>(
         });
         let gone =
             member.destroy.map(|it| (Down::Destroyed, Stretch { from: Some(it), until: None }));
+        // The edges of its fellow members differ from one to the next, and seldom matter here.
         let shared = |steps: &[StepId]| -> Vec<StepId> {
-            let is_own = |step: StepId| {
-                timeline.plan.steps[step].action.instance() == Some(&member.placement.id)
+            let is_shared = |&step: &StepId| {
+                timeline.plan.steps[step].action.instance().is_none_or(|id| !ids.contains(id))
             };
-            steps.iter().copied().filter(|&step| !is_own(step)).collect()
+            steps.iter().copied().filter(is_shared).collect()
+        };
+        // What a leaver's drain waits for, so does its destroy.
+        let drain = member.outages.last().and_then(|outage| outage.from);
+        let after = |down, from: Option<StepId>| {
+            let steps = from.into_iter().chain(drain.filter(|_| down == Down::Destroyed));
+            steps.flat_map(|step| shared(order.predecessors(step))).collect()
         };
         for (down, outage) in outages.chain(gone) {
             let outline = Outline {
                 down,
                 listed: member.listed.iter().map(|it| (it.start, it.end)).collect(),
-                after: outage.from.map(|it| shared(order.predecessors(it))).unwrap_or_default(),
+                after: after(down, outage.from),
                 before: outage.until.map(|it| shared(order.successors(it))).unwrap_or_default(),
             };
             outlines.entry(outline).or_default().push((member, outage));
@@ -143,7 +154,7 @@ impl<'a> Judge<'a, '_> {
                     return true;
                 }
                 let excused = outline.down == Down::AtStart
-                    && self.may_be_early(list, is_cyclic, starts_later);
+                    && self.may_be_early(user, list, is_cyclic, starts_later);
                 if !excused && !list.stretch.until.is_some_and(ends_first) {
                     return false;
                 }
@@ -155,12 +166,13 @@ impl<'a> Judge<'a, '_> {
     /// Whether a list may name a member that has not yet become ready.
     fn may_be_early(
         &mut self,
+        user: &User<'a>,
         list: &List<'a>,
         is_cyclic: bool,
         starts_later: &dyn Fn(StepId) -> bool,
     ) -> bool {
         let was_so_at_start = list.stretch.from.is_none();
-        let role_starts_cold = self.ready_at_start.offering(list.link) == 0;
+        let role_starts_cold = self.ready_at_start.offering(user, list.link) == 0;
         let importer_is_later = || list.ready_after.is_some_and(starts_later);
         was_so_at_start
             || (list.link.weak || is_cyclic) && (role_starts_cold || importer_is_later())
@@ -174,18 +186,19 @@ fn naming<'l, 'a>(lists: &'l [List<'a>], generations: Range<u64>) -> &'l [List<'
     &lists[start..end]
 }
 
-/// No list that the plan hands out names a member that lacks one of the imported channels.
-fn check_channels(users: &[User], members: &[&Life]) -> Result<(), Violation> {
-    let mut given: BTreeMap<_, (_, BTreeSet<u64>)> = BTreeMap::new();
-    for list in users.iter().flat_map(|user| &user.lists).filter(|it| it.stretch.from.is_some()) {
-        let entry = given.entry(&list.link.channels).or_insert((list.link, BTreeSet::new()));
-        entry.1.insert(list.generation);
+/// No list that the plan hands out names a member that its importer cannot use.
+fn check_needs(timeline: &Timeline, users: &[User], members: &[&Life]) -> Result<(), Violation> {
+    let mut given: BTreeMap<_, BTreeSet<u64>> = BTreeMap::new();
+    for user in users {
+        for list in user.lists.iter().filter(|list| list.stretch.from.is_some()) {
+            given.entry(Needs::of(user, list.link)).or_default().insert(list.generation);
+        }
     }
-    for (link, generations) in given.values() {
-        for member in members.iter().filter(|member| !offers(member, link)) {
+    for (needs, generations) in given {
+        for member in members.iter().filter(|member| !needs.are_met(timeline, member)) {
             let is_named = |listed: &Range<u64>| generations.range(listed.clone()).next().is_some();
             Guarantee::NoDanglingUse.require(!member.listed.iter().any(is_named), || {
-                format!("{} is listed for a channel that it lacks", member.placement.name)
+                format!("{} is listed for an importer that cannot use it", member.placement.name)
             })?;
         }
     }

@@ -6,9 +6,9 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 
 use super::order::Stretch;
-use super::timeline::{Life, RoleLine, Timeline};
+use super::timeline::{Life, RoleLine, Timeline, Use};
 use crate::blueprint::Link;
-use crate::name::{ChannelName, RoleName};
+use crate::name::{ChannelName, RoleName, SiteName};
 use crate::plan::StepId;
 
 pub(super) struct Imports<'a> {
@@ -29,6 +29,7 @@ pub(super) struct List<'a> {
     pub link: &'a Link,
     pub stretch: Stretch,
     pub ready_after: Option<StepId>,
+    pub is_for_ready: bool,
 }
 
 impl<'a> Imports<'a> {
@@ -42,12 +43,13 @@ impl<'a> Imports<'a> {
             for used in &life.uses {
                 for (role, link) in &timeline.wirings[&used.config.wiring].imports {
                     let generation = used.config.views.get(role).copied().unwrap_or(0);
-                    let (stretch, ready_after) = (used.stretch, used.ready_after);
+                    let Use { stretch, ready_after, is_for_ready, .. } = *used;
                     lists.entry(role).or_default().push(List {
                         generation,
                         link,
                         stretch,
                         ready_after,
+                        is_for_ready,
                     });
                 }
             }
@@ -77,28 +79,46 @@ impl<'a> Imports<'a> {
     }
 }
 
-/// Counts, once for each set of channels, the members that export them and are ready at the start.
+/// What an importer needs of a member. Few differ, however many importers there are.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Needs<'a> {
+    channels: &'a BTreeSet<ChannelName>,
+    requires: &'a BTreeMap<RoleName, BTreeSet<String>>,
+    site: &'a SiteName,
+}
+
+impl<'a> Needs<'a> {
+    pub fn of(user: &User<'a>, link: &'a Link) -> Self {
+        let Life { build, placement, .. } = user.life;
+        Self { channels: &link.channels, requires: &build.handling.requires, site: &placement.site }
+    }
+
+    pub fn are_met(self, timeline: &Timeline, member: &Life) -> bool {
+        let (placement, reach) = (member.placement, &timeline.target.limits.reach);
+        let mut required = self.requires.get(&placement.role).into_iter().flatten();
+        self.channels.iter().all(|channel| placement.ports.contains_key(channel))
+            && required.all(|word| member.build.handling.provides.contains(word))
+            && reach.get(self.site) == reach.get(&placement.site)
+    }
+}
+
+/// Counts, once for each of the needs, the members that meet them and are ready at the start.
 pub(super) struct ReadyAtStart<'a> {
+    timeline: &'a Timeline<'a>,
     members: Vec<&'a Life<'a>>,
-    counts: BTreeMap<&'a BTreeSet<ChannelName>, usize>,
+    counts: BTreeMap<Needs<'a>, usize>,
 }
 
 impl<'a> ReadyAtStart<'a> {
     pub fn new(timeline: &'a Timeline<'a>, role: &RoleLine) -> Self {
         let members = role.lives.iter().map(|&life| &timeline.lives[life]);
-        Self { members: members.filter(|it| it.ready_at_start).collect(), counts: BTreeMap::new() }
+        let members = members.filter(|it| it.ready_at_start).collect();
+        Self { timeline, members, counts: BTreeMap::new() }
     }
 
-    pub fn total(&self) -> usize {
-        self.members.len()
+    pub fn offering(&mut self, user: &User<'a>, link: &'a Link) -> usize {
+        let needs = Needs::of(user, link);
+        let count = || self.members.iter().filter(|it| needs.are_met(self.timeline, it)).count();
+        *self.counts.entry(needs).or_insert_with(count)
     }
-
-    pub fn offering(&mut self, link: &'a Link) -> usize {
-        let count = || self.members.iter().filter(|member| offers(member, link)).count();
-        *self.counts.entry(&link.channels).or_insert_with(count)
-    }
-}
-
-pub(super) fn offers(member: &Life, link: &Link) -> bool {
-    link.channels.iter().all(|channel| member.placement.ports.contains_key(channel))
 }

@@ -6,14 +6,16 @@
 
 mod access;
 mod availability;
+mod bounds;
+mod closure;
 mod dangling;
 mod imports;
 mod order;
 mod timeline;
 
 use crate::plan::Plan;
-use crate::system::SystemModel;
-use crate::target::Target;
+use crate::system::{Phase, SystemModel};
+use crate::target::{Purpose, Target};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("{guarantee}: {detail}")]
@@ -33,6 +35,15 @@ pub enum Guarantee {
     Availability,
     #[error("access could be wrong")]
     LeastAccess,
+    #[error("a site could go over its capacity")]
+    Capacity,
+    #[error("data could be lost")]
+    Data,
+    #[error("a constraint could be broken")]
+    Constraints,
+    /// A condition took too many cases to settle. The plan may be safe.
+    #[error("a constraint was not proved")]
+    NotProved,
 }
 
 impl Guarantee {
@@ -42,13 +53,32 @@ impl Guarantee {
 }
 
 pub fn verify(model: &SystemModel, target: &Target, plan: &Plan) -> Result<(), Violation> {
+    let model = model.renamed(&target.renames);
     let order = order::Order::new(plan)?;
-    let timeline = timeline::Timeline::read(model, target, plan, &order)?;
+    let timeline = timeline::Timeline::read(&model, target, plan, &order)?;
     let imports = imports::Imports::new(&timeline);
+    let mut states = closure::States::new(&order);
     for (name, role) in &timeline.roles {
         dangling::check(&timeline, &order, &imports, name, role)?;
-        availability::check(&timeline, &order, &imports, name, role)?;
+        availability::check(&timeline, &mut states, &imports, name, role)?;
         access::check(&timeline, &order, &imports, name, role)?;
     }
-    access::check_addresses(&timeline, &order)
+    access::check_addresses(&timeline, &order)?;
+    access::check_networks(&timeline, &order)?;
+    bounds::check_capacity(&timeline, &mut states)?;
+    check_data(&timeline)?;
+    bounds::check_constraints(&timeline, &mut states)
+}
+
+/// Guarantee 5: only scaling in, removing everything, or a waiver destroys an instance's data.
+fn check_data(timeline: &timeline::Timeline) -> Result<(), Violation> {
+    let is_asked_for = matches!(timeline.target.purpose, Purpose::Scale | Purpose::Teardown);
+    for life in timeline.lives.iter().filter(|life| life.destroy.is_some()) {
+        let before = timeline.model.instances.get(&life.placement.id);
+        let has_data = life.build.handling.stateful
+            && before.is_some_and(|it| it.has_served && it.phase != Phase::Destroying);
+        let is_safe = !has_data || is_asked_for || timeline.plan.waivers.data_loss;
+        Guarantee::Data.require(is_safe, || format!("{} is stateful", life.placement.name))?;
+    }
+    Ok(())
 }

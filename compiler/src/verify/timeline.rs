@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::order::{Order, Stretch};
 use super::{Guarantee::WellFormed, Violation};
-use crate::blueprint::Wiring;
+use crate::blueprint::{Build, Wiring};
 use crate::name::{Digest, InstanceId, RoleName};
 use crate::plan::{Action, Operation, Plan, StepId};
 use crate::system::{Config, Delta, Firewall, Instance, Phase, SystemModel};
@@ -25,8 +25,10 @@ pub(super) struct Timeline<'a> {
 /// One instance, through the plan.
 pub(super) struct Life<'a> {
     pub placement: &'a Placement,
+    pub build: &'a Build,
     /// Whether it is in the target.
     pub stays: bool,
+    pub exists_at_start: bool,
     pub ready_at_start: bool,
     /// When it is not ready.
     pub outages: Vec<Stretch>,
@@ -47,6 +49,8 @@ pub(super) struct Use<'a> {
     pub stretch: Stretch,
     /// If it was not ready when it got this data: the check after which it is.
     pub ready_after: Option<StepId>,
+    /// Whether it was ready when it got this data.
+    pub is_for_ready: bool,
 }
 
 #[derive(Default)]
@@ -65,14 +69,24 @@ impl<'a> Timeline<'a> {
         plan: &'a Plan,
         order: &Order,
     ) -> Result<Self, Violation> {
-        let staying =
-            target.instances.iter().map(|it| Life::new(it, model.instances.get(&it.id), true));
-        let mut lives: Vec<_> = staying.collect();
+        let mut lives = Vec::new();
+        for placement in &target.instances {
+            let Some(role) = target.blueprint.roles.get(&placement.role) else {
+                let detail = format!("{} has no role", placement.name);
+                return Err(Violation { guarantee: WellFormed, detail });
+            };
+            lives.push(Life::new(placement, &role.build, model.instances.get(&placement.id), true));
+        }
         let mut at: HashMap<_, _> = target.instances.iter().map(|it| &it.id).zip(0..).collect();
         for (id, instance) in &model.instances {
             if instance.phase > Phase::Planned && !at.contains_key(id) {
                 at.insert(id, lives.len());
-                lives.push(Life::new(&instance.placement, Some(instance), false));
+                lives.push(Life::new(
+                    &instance.placement,
+                    model.build_of(instance),
+                    Some(instance),
+                    false,
+                ));
             }
         }
         let known = model.wirings.iter().map(|(id, wiring)| (id.clone(), &**wiring));
@@ -173,18 +187,30 @@ impl<'a> Timeline<'a> {
 }
 
 impl<'a> Life<'a> {
-    fn new(placement: &'a Placement, before: Option<&'a Instance>, stays: bool) -> Self {
+    fn new(
+        placement: &'a Placement,
+        build: &'a Build,
+        before: Option<&'a Instance>,
+        stays: bool,
+    ) -> Self {
         let always = Stretch { from: None, until: None };
         let phase = before.map_or(Phase::Planned, |it| it.phase);
         let configs = before.into_iter().flat_map(Instance::configs_in_use);
         let exposure = before.and_then(|it| it.exposure.as_ref());
         Self {
             placement,
+            build,
             stays,
+            exists_at_start: phase != Phase::Planned,
             ready_at_start: phase == Phase::Ready,
             outages: if phase == Phase::Ready { Vec::new() } else { vec![always] },
             uses: configs
-                .map(|config| Use { config, stretch: always, ready_after: None })
+                .map(|config| Use {
+                    config,
+                    stretch: always,
+                    ready_after: None,
+                    is_for_ready: true,
+                })
                 .collect(),
             exposures: exposure.map(|it| (it.value, always)).into_iter().collect(),
             create: None,
@@ -220,11 +246,12 @@ impl<'a> Life<'a> {
                 if !self.uses.last().is_none_or(is_newer) {
                     return false;
                 }
-                self.uses.push(Use { config, stretch: from_here, ready_after: None });
+                let is_for_ready = self.phase == Ready;
+                self.uses.push(Use { config, stretch: from_here, ready_after: None, is_for_ready });
                 if self.phase == Ready { Ready } else { Configuring }
             }
             (Operation::Start, Configuring) => Started,
-            (Operation::Ready, Started | Ready) => {
+            (Operation::Ready { .. }, Started | Ready) => {
                 let Some((current, older)) = self.uses.split_last_mut() else { return false };
                 let open = older.iter_mut().rev().take_while(|it| it.stretch.until.is_none());
                 open.for_each(|it| end(&mut it.stretch));

@@ -3,6 +3,7 @@
 //! ARML, a Puppet class's defaults and `ancor.yaml` all go through here, so they accept the same
 //! encodings and report mistakes the same way.
 
+mod duration;
 mod encoding;
 mod parse;
 mod reader;
@@ -29,7 +30,12 @@ pub enum Value {
     Text(String),
     List(Vec<Node>),
     Map(Vec<(Node, Node)>),
+    /// A parameter's value and its text. Unlike what is written, it is never read as another type.
+    Parameter(serde_json::Value, String),
 }
+
+/// What each `{ param: NAME }` stands for. `None` is a value that is not known yet.
+pub type Parameters = std::collections::BTreeMap<String, Option<Node>>;
 
 /// One key of a mapping and its value.
 #[derive(Clone, Debug)]
@@ -48,8 +54,21 @@ impl Node {
         matches!(self.value, Value::Map(_))
     }
 
+    /// The name in `{ param: NAME }`.
+    pub fn parameter(&self) -> Option<&str> {
+        let Value::Map(pairs) = &self.value else { return None };
+        let [(key, name)] = pairs.as_slice() else { return None };
+        match (&key.value, &name.value) {
+            (Value::Text(key), Value::Text(name)) if key == "param" => Some(name),
+            _ => None,
+        }
+    }
+
     fn describe(&self) -> &'static str {
-        match self.value {
+        match &self.value {
+            Value::Parameter(value, _) if value.is_string() => "a string parameter",
+            Value::Parameter(value, _) if value.is_boolean() => "a boolean parameter",
+            Value::Parameter(..) => "an integer parameter",
             Value::Null => "nothing",
             Value::Bool(_) => "a boolean",
             Value::Number(_) => "a number",
@@ -64,7 +83,7 @@ impl Entry<'_> {
     /// The place to blame for a bad value. An absent value has no text, so its key stands in.
     pub fn span(&self) -> Span {
         match self.node.value {
-            Value::Null | Value::Map(_) | Value::List(_) => self.key_span,
+            Value::Null | Value::Map(_) | Value::List(_) | Value::Parameter(..) => self.key_span,
             _ => self.node.span,
         }
     }

@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Entry, Node, Value};
+use super::{Entry, Node, Parameters, Value, duration};
 use crate::diagnostic::{Diagnostic, Source, Span, suggest};
 
 /// Collects the diagnostics of one file. A method that returns `None` has reported why.
 pub struct Reader<'a> {
     source: &'a Source,
+    parameters: Option<&'a Parameters>,
     diagnostics: Vec<Diagnostic>,
 }
 
@@ -33,7 +34,37 @@ impl<'a> Fields<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(source: &'a Source) -> Self {
-        Self { source, diagnostics: Vec::new() }
+        Self { source, parameters: None, diagnostics: Vec::new() }
+    }
+
+    /// From here on, `{ param: NAME }` can stand for any value but a mapping.
+    pub fn use_parameters(&mut self, parameters: &'a Parameters) {
+        self.parameters = Some(parameters);
+    }
+
+    pub fn source(&self) -> &'a Source {
+        self.source
+    }
+
+    /// The entry, or the value of the parameter that it refers to. For one whose value is not known
+    /// this is `None` with no error, so that the key counts as absent.
+    fn resolve(&mut self, entry: &Entry<'a>) -> Option<Entry<'a>> {
+        let (Some(parameters), Some(name)) = (self.parameters, entry.node.parameter()) else {
+            return Some(entry.clone());
+        };
+        let Some(value) = parameters.get(name) else {
+            self.error(
+                "unknown-parameter",
+                entry.span(),
+                format!("there is no parameter `{name}`"),
+            )
+            .with_help(match parameters.is_empty() {
+                true => "declare it under `parameters`".into(),
+                false => suggest(name, parameters.keys().map(String::as_str)),
+            });
+            return None;
+        };
+        Some(Entry { node: value.as_ref()?, ..*entry })
     }
 
     /// The whole document, as if it were the value of a key called `name`.
@@ -61,6 +92,7 @@ impl<'a> Reader<'a> {
 
     fn wrong_type(&mut self, entry: &Entry, expected: &str) -> &mut Diagnostic {
         let found = match self.scalar(entry.node) {
+            _ if matches!(entry.node.value, Value::Parameter(..)) => entry.node.describe().into(),
             Some(text) if text.len() <= 40 && !text.contains('\n') => format!("`{text}`"),
             _ => entry.node.describe().into(),
         };
@@ -74,7 +106,7 @@ impl<'a> Reader<'a> {
         'a: 'n,
     {
         match &node.value {
-            Value::Text(text) => Some(text),
+            Value::Text(text) | Value::Parameter(_, text) => Some(text),
             Value::Bool(_) | Value::Number(_) => {
                 self.source.text().get(node.span.start..node.span.end)
             }
@@ -150,7 +182,8 @@ impl<'a> Reader<'a> {
     }
 
     /// The items of a list. A lone value counts as a list of one.
-    pub fn items(&self, entry: &Entry<'a>) -> Vec<Entry<'a>> {
+    pub fn items(&mut self, entry: &Entry<'a>) -> Vec<Entry<'a>> {
+        let Some(entry) = &self.resolve(entry) else { return Vec::new() };
         match &entry.node.value {
             Value::List(items) => items.iter().map(|node| Entry { node, ..*entry }).collect(),
             Value::Null => Vec::new(),
@@ -158,7 +191,19 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Text that decides what runs, and so cannot come from a parameter.
+    pub fn code(&mut self, entry: &Entry<'a>) -> Option<&'a str> {
+        if entry.node.parameter().is_none() {
+            return self.text(entry);
+        }
+        let message = format!("`{}` cannot be a parameter", entry.key);
+        self.error("parameter-in-code", entry.span(), message)
+            .with_help("a parameter never decides what runs; put it in `data`, and read it there");
+        None
+    }
+
     pub fn text(&mut self, entry: &Entry<'a>) -> Option<&'a str> {
+        let entry = &self.resolve(entry)?;
         match self.scalar(entry.node) {
             Some(text) if text.contains('\0') => {
                 let message = format!("`{}` holds a NUL character", entry.key);
@@ -196,7 +241,9 @@ impl<'a> Reader<'a> {
 
     /// A boolean, also in the spellings of YAML 1.1, which the original ANCOR read.
     pub fn boolean(&mut self, entry: &Entry<'a>) -> Option<bool> {
-        match self.scalar(entry.node).map(str::to_lowercase).as_deref() {
+        let entry = &self.resolve(entry)?;
+        let is_other = matches!(&entry.node.value, Value::Parameter(it, _) if !it.is_boolean());
+        match self.scalar(entry.node).filter(|_| !is_other).map(str::to_lowercase).as_deref() {
             Some("true" | "yes" | "on") => Some(true),
             Some("false" | "no" | "off") => Some(false),
             _ => {
@@ -213,7 +260,9 @@ impl<'a> Reader<'a> {
         code: &'static str,
         range: RangeInclusive<u32>,
     ) -> Option<u32> {
+        let entry = &self.resolve(entry)?;
         let number = match &entry.node.value {
+            Value::Parameter(value, _) => value.as_f64(),
             Value::Number(number) => number.as_f64().filter(|it| it.fract() == 0.0),
             Value::Text(text) => text.trim().parse::<i64>().ok().map(|it| it as f64),
             _ => None,
@@ -233,10 +282,13 @@ impl<'a> Reader<'a> {
     }
 
     /// A length of time such as `500ms`, `30s` or `1h30m`. A bare number is seconds.
-    pub fn duration(&mut self, entry: &Entry<'a>) -> Option<Duration> {
-        let duration = self.scalar(entry.node).and_then(parse_duration);
+    pub fn duration(&mut self, entry: &Entry<'a>, may_be_zero: bool) -> Option<Duration> {
+        let entry = &self.resolve(entry)?;
+        let duration = self.scalar(entry.node).and_then(duration::parse);
+        let duration = duration.filter(|it| may_be_zero || it.as_millis() > 0);
         if duration.is_none() {
-            self.wrong_type(entry, "a length of time above zero and at most 24h")
+            let least = if may_be_zero { "of" } else { "above zero and" };
+            self.wrong_type(entry, &format!("a length of time {least} at most 24h"))
                 .with_help("write it like `500ms`, `30s`, `2m` or `1h30m`");
         }
         duration
@@ -244,8 +296,10 @@ impl<'a> Reader<'a> {
 
     /// Any value, as JSON.
     pub fn json(&mut self, entry: &Entry<'a>) -> serde_json::Value {
+        let Some(entry) = &self.resolve(entry) else { return serde_json::Value::Null };
         match &entry.node.value {
             Value::Null => serde_json::Value::Null,
+            Value::Parameter(value, _) => value.clone(),
             Value::Bool(value) => (*value).into(),
             Value::Number(number) => number.clone().into(),
             Value::Text(text) => text.as_str().into(),
@@ -256,25 +310,4 @@ impl<'a> Reader<'a> {
             }
         }
     }
-}
-
-fn parse_duration(text: &str) -> Option<Duration> {
-    let is_digit = |c: char| c.is_ascii_digit() || c == '.';
-    let mut rest = text.trim();
-    let mut seconds = 0.0;
-    while !rest.is_empty() {
-        let (number, tail) = rest.split_at(rest.find(|c| !is_digit(c)).unwrap_or(rest.len()));
-        let (unit, tail) = tail.split_at(tail.find(is_digit).unwrap_or(tail.len()));
-        let scale = match unit.trim() {
-            "" if number == text.trim() => 1.0,
-            "ms" => 0.001,
-            "s" => 1.0,
-            "m" => 60.0,
-            "h" => 3600.0,
-            _ => return None,
-        };
-        seconds += number.parse::<f64>().ok()? * scale;
-        rest = tail;
-    }
-    (0.001..=86_400.0).contains(&seconds).then(|| Duration::from_secs_f64(seconds))
 }

@@ -6,7 +6,7 @@ use crate::world::{TIERS, blueprint};
 
 /// Each diagnostic with the text at its spans.
 fn check(spec: &str) -> String {
-    let checked = arml::check(&Source::new("spec.yaml", spec));
+    let checked = arml::check(&Source::new("spec.yaml", spec), &Default::default());
     assert_eq!(checked.spec.is_none(), checked.diagnostics.iter().any(Diagnostic::is_error));
     let line = |found: &Diagnostic| {
         let (line, column) = found.position();

@@ -74,7 +74,7 @@ fn picked_ports_avoid_pinned_busy_and_each_other() {
                range: { type: port_range, protocol: udp, size: 700 }
                one: { type: single_port, protocol: udp }",
     );
-    world.site.busy_ports = [32_000].into();
+    world.site("default").busy_ports = [32_000].into();
     world.apply(Intent::Apply);
     for instance in world.instances("a") {
         let (range, one) = (instance.ports["range"], instance.ports["one"].first());
@@ -90,10 +90,12 @@ fn picked_ports_avoid_pinned_busy_and_each_other() {
 #[test]
 fn a_network_avoids_ranges_in_use() {
     let mut world = World::new(TIERS);
-    (world.site.pool, world.site.network_bits) = ("10.1.0.0/22".parse().unwrap(), 8);
-    world.site.taken = vec!["10.1.0.0/23".parse().unwrap(), "10.1.3.7/32".parse().unwrap()];
+    let site = world.site("default");
+    (site.pool, site.network_bits) = ("10.1.0.0/22".parse().unwrap(), 8);
+    world.site("default").taken =
+        vec!["10.1.0.0/23".parse().unwrap(), "10.1.3.7/32".parse().unwrap()];
     let target = world.lower(&Intent::Apply).unwrap();
     assert_eq!(target.networks["default"].to_string(), "10.1.2.0/24");
-    world.site.taken.push("10.0.0.0/8".parse().unwrap());
+    world.site("default").taken.push("10.0.0.0/8".parse().unwrap());
     assert!(matches!(world.lower(&Intent::Apply), Err(LowerError::NoFreeRange { .. })));
 }

@@ -1,5 +1,6 @@
 //! The compiler's tests, as one binary so that they link once.
 
+mod brute;
 mod data;
 mod front_end;
 mod lowering;
@@ -7,5 +8,6 @@ mod oracle;
 mod planning;
 mod properties;
 mod puppet;
+mod specs;
 mod verifying;
 mod world;

@@ -1,112 +1,413 @@
-//! Runs a plan in one order, and judges each state that it passes through by looking at the model.
-//! It is slow and simple, and knows nothing of how the verifier works.
+//! Runs a plan in one order or in all of them, and judges each state by looking at the model. It is
+//! slow and simple, and knows nothing of how the verifier works.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
-use ancor_compiler::name::RoleName;
-use ancor_compiler::plan::Plan;
-use ancor_compiler::system::{Phase, SystemModel};
+use ancor_compiler::blueprint::Link;
+use ancor_compiler::constraint::{Clause, Measure};
+use ancor_compiler::name::{InstanceId, RoleName};
+use ancor_compiler::plan::{Action, Operation, Plan, StepId};
+use ancor_compiler::system::{Config, Firewall, Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
 
-/// Starts or ends one step per call of `choose`, which picks among as many moves as it is given, or
-/// returns `None` to crash. Returns the model at the end, and the first fault seen.
-pub fn run(
-    start: &SystemModel,
-    target: &Target,
-    plan: &Plan,
-    mut choose: impl FnMut(usize) -> Option<usize>,
-) -> (SystemModel, Option<String>) {
-    let mut model = start.clone();
-    model.adopt(target);
-    let at_start = faults(&model, start, target, plan);
-    let mut first_fault = None;
-    let (mut begun, mut ended) = (BTreeSet::new(), BTreeSet::new());
-    loop {
-        let can_move = |id: &usize| {
-            !ended.contains(id) && plan.steps[*id].after.iter().all(|it| ended.contains(it))
+pub struct Oracle<'a> {
+    start: SystemModel,
+    target: &'a Target,
+    plan: &'a Plan,
+    /// Pairs of roles that imports lead from and to, directly or not.
+    leads: BTreeSet<(RoleName, RoleName)>,
+}
+
+#[derive(Clone)]
+struct State {
+    model: SystemModel,
+    steps: Vec<Stand>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Stand {
+    Waiting,
+    Running,
+    Done,
+}
+
+pub enum Verdict {
+    Safe,
+    Fault(String),
+    TooManyStates,
+}
+
+type Judged = Result<(), String>;
+
+fn require(holds: bool, fault: impl FnOnce() -> String) -> Judged {
+    if holds { Ok(()) } else { Err(fault()) }
+}
+
+impl<'a> Oracle<'a> {
+    pub fn new(model: &SystemModel, target: &'a Target, plan: &'a Plan) -> Self {
+        let mut start = model.clone();
+        start.adopt(target);
+        let mut leads = BTreeSet::new();
+        let mut add = |instance: &Instance, config: &Config| {
+            leads.extend(
+                config.views.keys().map(|it| (instance.placement.role.clone(), it.clone())),
+            );
         };
-        let moves: Vec<_> = (0..plan.steps.len()).filter(can_move).collect();
-        if moves.is_empty() {
-            model.prune();
-            return (model, first_fault);
+        start
+            .instances
+            .values()
+            .for_each(|it| it.configs_in_use().for_each(|config| add(it, config)));
+        for step in &plan.steps {
+            if let Action::Instance { id, operation: Operation::Configure { config } } =
+                &step.action
+            {
+                add(&start.instances[id], config);
+            }
         }
-        let Some(chosen) = choose(moves.len()) else { return (model, first_fault) };
-        let id = moves[chosen];
-        if begun.insert(id) {
-            model.begin(&plan.steps[id].action);
+        for _ in 0..leads.len() {
+            let pairs = leads.iter().flat_map(|a| leads.iter().map(move |b| (a, b)));
+            let further =
+                pairs.filter(|(a, b)| a.1 == b.0).map(|(a, b)| (a.0.clone(), b.1.clone()));
+            leads.extend(further.collect::<Vec<_>>());
+        }
+        Self { start, target, plan, leads }
+    }
+
+    /// Starts or ends one step per call of `choose`, which picks among as many moves as it is given,
+    /// or returns `None` to crash. Returns the model at the end.
+    pub fn run(
+        &self,
+        mut choose: impl FnMut(usize) -> Option<usize>,
+    ) -> Result<SystemModel, String> {
+        let mut state = self.first();
+        loop {
+            let moves = self.moves(&state);
+            if moves.is_empty() {
+                state.model.prune();
+                return Ok(state.model);
+            }
+            let Some(chosen) = choose(moves.len()) else { return Ok(state.model) };
+            state = self.after(&state, moves[chosen], true)?;
+        }
+    }
+
+    /// Visits every state. Given an edge that a safe plan has lost, it visits those that are new.
+    pub fn enumerate(&self, lost: Option<(StepId, StepId)>, most: usize) -> Verdict {
+        let mut first = self.first();
+        if let Some((earlier, later)) = lost {
+            let mut needed = BTreeSet::from_iter(&self.plan.steps[later].after);
+            for id in (0..later).rev() {
+                needed.extend(
+                    self.plan.steps[id]
+                        .after
+                        .iter()
+                        .filter(|_| needed.contains(&id))
+                        .collect::<Vec<_>>(),
+                );
+            }
+            if needed.contains(&earlier) {
+                return Verdict::Safe;
+            }
+            for &id in needed.into_iter().flat_map(|id| [id, id]) {
+                first = self.after(&first, id, false).unwrap();
+            }
+        }
+        let (mut seen, mut states) = (HashSet::new(), vec![first]);
+        while let Some(state) = states.pop() {
+            for id in self.moves(&state) {
+                let mut steps = state.steps.clone();
+                steps[id] = if steps[id] == Stand::Waiting { Stand::Running } else { Stand::Done };
+                let is_new = seen.insert(steps);
+                // Only a constraint cares how a state was reached.
+                if !is_new && self.target.limits.constraints.is_empty() {
+                    continue;
+                }
+                match self.after(&state, id, is_new) {
+                    Err(fault) => return Verdict::Fault(fault),
+                    Ok(next) if lost.is_some_and(|it| next.steps[it.0] == Stand::Done) => {}
+                    Ok(next) => states.extend(is_new.then_some(next)),
+                }
+            }
+            if seen.len() > most {
+                return Verdict::TooManyStates;
+            }
+        }
+        Verdict::Safe
+    }
+
+    fn first(&self) -> State {
+        State { model: self.start.clone(), steps: vec![Stand::Waiting; self.plan.steps.len()] }
+    }
+
+    fn moves(&self, state: &State) -> Vec<StepId> {
+        let is_done = |id: &StepId| state.steps[*id] == Stand::Done;
+        let can_move = |id: &StepId| !is_done(id) && self.plan.steps[*id].after.iter().all(is_done);
+        (0..state.steps.len()).filter(can_move).collect()
+    }
+
+    fn after(&self, state: &State, id: StepId, judges: bool) -> Result<State, String> {
+        let (mut next, action) = (state.clone(), &self.plan.steps[id].action);
+        if state.steps[id] == Stand::Waiting {
+            self.judge_beginning(state, id)?;
+            next.model.begin(action);
+            next.steps[id] = Stand::Running;
         } else {
-            model.finish(&plan.steps[id].action);
-            ended.insert(id);
+            next.model.finish(action);
+            next.steps[id] = Stand::Done;
         }
-        let new = faults(&model, start, target, plan).difference(&at_start).next().cloned();
-        first_fault = first_fault.or(new);
-    }
-}
-
-fn faults(
-    model: &SystemModel,
-    start: &SystemModel,
-    target: &Target,
-    plan: &Plan,
-) -> BTreeSet<String> {
-    let mut faults = BTreeSet::new();
-    let ready = |model: &SystemModel, role: &RoleName| {
-        let members = model.instances.values().filter(|it| it.placement.role == *role);
-        members.filter(|it| it.phase == Phase::Ready).count()
-    };
-    for role in target.blueprint.roles.keys() {
-        let restarts = plan.steps.iter().any(|step| {
-            let instance = step.action.instance().and_then(|id| model.instances.get(id));
-            step.action.kind() == "drain"
-                && instance.is_some_and(|it| !it.leaving && it.placement.role == *role)
-        });
-        let floor = ready(start, role).min(target.instances_of(role).len());
-        if ready(model, role) + usize::from(restarts) < floor {
-            faults.insert(format!("too few {role}"));
+        self.judge_constraints(&state.model, &next.model)?;
+        if judges {
+            self.judge_counts(&next.model)?;
+            next.model.instances.values().try_for_each(|it| self.judge_instance(&next, it))?;
         }
+        Ok(next)
     }
 
-    for importer in model.instances.values() {
-        let name = &importer.placement.name;
+    /// Whether a step is possible at all, given those that have not ended.
+    fn judge_beginning(&self, state: &State, id: StepId) -> Judged {
+        use Action::*;
+        let placement = |id| &self.start.instances[id].placement;
+        let comes_or_goes = |it: &Operation| matches!(it, Operation::Create | Operation::Destroy);
+        for (other, step) in self.plan.steps.iter().enumerate().filter(|it| it.0 != id) {
+            let (is_earlier, stand) = (other < id, state.steps[other]);
+            let is_in_the_way = match (&step.action, &self.plan.steps[id].action) {
+                (Instance { id: a, .. }, Instance { id: b, .. }) => a == b && is_earlier,
+                (Publish { role: a, .. }, Publish { role: b, .. })
+                | (Firewall { role: a, .. }, Firewall { role: b, .. }) => a == b && is_earlier,
+                (
+                    CreateNetwork { cidr: a, .. } | RemoveNetwork { cidr: a, .. },
+                    CreateNetwork { cidr: b, .. } | RemoveNetwork { cidr: b, .. },
+                ) => a == b && is_earlier,
+                (
+                    Publish { role, generation, .. },
+                    Instance { operation: Operation::Configure { config }, .. },
+                ) => config.views.get(role) == Some(generation),
+                (CreateNetwork { site, .. }, Instance { id, operation: Operation::Create })
+                | (Instance { id, .. }, RemoveNetwork { site, .. }) => placement(id).site == *site,
+                (Firewall { role, .. }, Instance { id, operation })
+                | (Instance { id, operation }, Firewall { role, .. }) => {
+                    comes_or_goes(operation)
+                        && placement(id).role == *role
+                        && stand == Stand::Running
+                }
+                _ => false,
+            };
+            require(!is_in_the_way || stand == Stand::Done, || {
+                format!("{id} begins before {other} ends")
+            })?;
+        }
+        Ok(())
+    }
+
+    fn judge_constraints(&self, before: &SystemModel, after: &SystemModel) -> Judged {
+        let constraints =
+            self.target.limits.constraints.iter().filter(|_| !self.plan.sets_constraints_aside);
+        for (text, clause) in
+            constraints.flat_map(|it| it.clauses.iter().map(move |clause| (&it.text, clause)))
+        {
+            let least = if margin(clause, before) >= 0 { 0 } else { margin(clause, &self.start) };
+            require(margin(clause, after) >= least, || format!("constraint {text}"))?;
+        }
+        Ok(())
+    }
+
+    fn judge_counts(&self, model: &SystemModel) -> Judged {
+        for role in self.target.blueprint.roles.keys() {
+            require(ready(model, role).count() >= self.least(role), || format!("too few {role}"))?;
+        }
+        for (site, &capacity) in &self.target.limits.capacity {
+            let count = |model: &SystemModel| {
+                model
+                    .instances
+                    .values()
+                    .filter(|it| it.placement.site == *site && it.phase > Phase::Planned)
+                    .count()
+            };
+            require(count(model) <= count(&self.start).max(capacity as usize), || {
+                format!("capacity of {site}")
+            })?;
+        }
+        Ok(())
+    }
+
+    fn floor(&self, role: &RoleName) -> usize {
+        floor(self.target, role, ready(&self.start, role).count())
+    }
+
+    fn least(&self, role: &RoleName) -> usize {
+        let is_restart = |(at, step): (usize, &ancor_compiler::plan::Step)| {
+            let id = step.action.instance().filter(|_| step.action.kind() == "drain");
+            id.is_some_and(|id| {
+                self.start.instances[id].placement.role == *role && self.comes_back(id, at)
+            })
+        };
+        let (floor, restarts) =
+            (self.floor(role), self.plan.steps.iter().enumerate().any(is_restart));
+        if self.plan.waivers.allow_downtime(role) {
+            0
+        } else {
+            floor - usize::from(restarts && floor > 1)
+        }
+    }
+
+    fn steps_of<'s>(
+        &'s self,
+        id: &'s InstanceId,
+        kind: &'s str,
+    ) -> impl Iterator<Item = StepId> + 's {
+        let is_it = move |it: &Action| it.instance() == Some(id) && it.kind() == kind;
+        (0..self.plan.steps.len()).filter(move |&step| is_it(&self.plan.steps[step].action))
+    }
+
+    /// Whether an instance that was ready is ready again after a drain.
+    fn comes_back(&self, id: &InstanceId, drain: StepId) -> bool {
+        let was_ready = self.start.instances[id].phase == Phase::Ready
+            || self.steps_of(id, "ready").any(|it| it < drain);
+        was_ready && self.steps_of(id, "ready").any(|it| it > drain)
+    }
+
+    fn judge_instance(&self, state: &State, importer: &Instance) -> Judged {
+        let (model, name) = (&state.model, &importer.placement.name);
+        let address = |it: &Instance| it.exposure.as_ref().map(|it| it.value);
+        let holders = model
+            .instances
+            .values()
+            .filter(|it| address(it).is_some() && address(it) == address(importer));
+        require(holders.count() < 2, || format!("{name} shares its public address"))?;
+
         for config in importer.configs_in_use() {
+            let is_old = self.start.instances[&importer.placement.id]
+                .configs_in_use()
+                .any(|it| it == config);
             for (role, link) in &model.wirings[&config.wiring].imports {
-                let firewall =
-                    model.firewalls.get(role).map(|it| it.value.clone()).unwrap_or_default();
-                let admits =
-                    |channel| firewall.sources(channel).any(|it| it == importer.placement.address);
-                if !link.channels.iter().all(admits) {
-                    faults.insert(format!("{role} refuses {name}"));
+                for firewall in self.firewalls(state, role, is_old) {
+                    let admits = |channel| {
+                        firewall.sources(channel).any(|it| it == importer.placement.address)
+                    };
+                    require(link.channels.iter().all(admits), || format!("{role} refuses {name}"))?;
                 }
-                let is_lenient = link.weak || leads_to(model, role, &importer.placement.role);
                 let view = model.views.get(role).cloned().unwrap_or_default();
-                for id in view.members_at(config.views[role]) {
-                    let phase = model.instances.get(&id).map_or(Phase::Destroying, |it| it.phase);
-                    let restarts_alone = target.instances_of(role).len() == 1
-                        && (plan.downtime.contains(role) || ready(start, role) == 0)
-                        && model.instances.get(&id).is_some_and(|it| it.has_served && !it.leaving);
-                    let excused = is_lenient || restarts_alone;
-                    if phase == Phase::Destroying || (phase != Phase::Ready && !excused) {
-                        faults.insert(format!("{name} names {id} of {role}"));
-                    }
+                let members = view.members_at(config.views[role]);
+                let size = members.len()
+                    + usize::from(
+                        *role == importer.placement.role
+                            && !members.contains(&importer.placement.id),
+                    );
+                let is_cyclic =
+                    self.leads.contains(&(role.clone(), importer.placement.role.clone()));
+                let is_enough = size >= self.least(role) || link.weak || is_cyclic;
+                require(is_old || is_enough, || format!("{name} has {size} of {role}"))?;
+                for member in members
+                    .iter()
+                    .filter(|it| **it != importer.placement.id)
+                    .filter_map(|it| self.start.instances.get(it))
+                {
+                    let is_fine = (is_old || self.suits(importer, link, member))
+                        && self.may_name(state, importer, link, member, is_cyclic, is_old);
+                    require(is_fine, || format!("{name} names {}", member.placement.name))?;
                 }
             }
         }
+        Ok(())
     }
-    faults
+
+    /// What a role's firewall may be. Data that was in use at the start need not be admitted yet.
+    fn firewalls(&self, state: &State, role: &RoleName, is_old: bool) -> Vec<Firewall> {
+        let at_start =
+            self.start.firewalls.get(role).filter(|it| it.settled).map(|it| it.value.clone());
+        let mut possible = Vec::from_iter((!is_old).then(|| at_start.unwrap_or_default()));
+        for (step, stand) in self.plan.steps.iter().zip(&state.steps) {
+            match (&step.action, stand) {
+                (Action::Firewall { role: it, .. }, _) if it != role => {}
+                (Action::Firewall { firewall, .. }, Stand::Running) => {
+                    possible.push(firewall.clone())
+                }
+                (Action::Firewall { firewall, .. }, Stand::Done) => {
+                    possible = vec![firewall.clone()]
+                }
+                _ => {}
+            }
+        }
+        possible
+    }
+
+    fn suits(&self, importer: &Instance, link: &Link, member: &Instance) -> bool {
+        let required = self.start.build_of(importer).handling.requires.get(&member.placement.role);
+        link.channels.iter().all(|it| member.placement.ports.contains_key(it))
+            && required
+                .is_none_or(|it| it.is_subset(&self.start.build_of(member).handling.provides))
+    }
+
+    fn may_name(
+        &self,
+        state: &State,
+        importer: &Instance,
+        link: &Link,
+        member: &Instance,
+        is_cyclic: bool,
+        is_old: bool,
+    ) -> bool {
+        let (id, role) = (&member.placement.id, &member.placement.role);
+        let begun =
+            |kind| self.steps_of(id, kind).filter(|&it| state.steps[it] != Stand::Waiting).last();
+        let has_been_ready = member.phase == Phase::Ready
+            || self.steps_of(id, "ready").any(|it| state.steps[it] == Stand::Done);
+        if begun("destroy").is_some() {
+            false
+        } else if state.model.instances[id].phase == Phase::Ready {
+            true
+        } else if !has_been_ready {
+            let is_cold = !ready(&self.start, role).any(|it| self.suits(importer, link, it));
+            is_old || ((link.weak || is_cyclic) && (is_cold || importer.phase != Phase::Ready))
+        } else if begun("drain").is_some_and(|drain| self.comes_back(id, drain)) {
+            let has_no_uptime = self.floor(role) == 0 && self.target.instances_of(role).len() == 1;
+            is_cyclic || has_no_uptime || self.plan.waivers.allow_downtime(role)
+        } else {
+            is_cyclic && importer.leaving
+        }
+    }
 }
 
-/// Whether imports lead from one role to another, in any wiring that the model knows. The generated
-/// specs put each role's name in its `data`.
-fn leads_to(model: &SystemModel, from: &RoleName, to: &RoleName) -> bool {
-    let mut reached = BTreeSet::from([from]);
-    for _ in 0..model.wirings.len() {
-        for wiring in model.wirings.iter() {
-            let belongs =
-                |role: &&RoleName| wiring.1.data.get("role").is_some_and(|it| it == role.as_str());
-            if reached.iter().any(belongs) {
-                reached.extend(wiring.1.imports.keys());
-            }
+fn ready<'m>(model: &'m SystemModel, role: &'m RoleName) -> impl Iterator<Item = &'m Instance> {
+    model
+        .instances
+        .values()
+        .filter(move |it| it.placement.role == *role && it.phase == Phase::Ready)
+}
+
+pub fn floor(target: &Target, role: &RoleName, ready_at_start: usize) -> usize {
+    let wanted = target.instances_of(role).len();
+    match wanted.min(target.limits.committed.get(role).copied().unwrap_or(0) as usize) {
+        0 => 0,
+        count => {
+            let unavailable = target.blueprint.roles[role].rollout.max_unavailable.of(wanted);
+            count.saturating_sub(unavailable).max(1).min(ready_at_start)
         }
     }
-    reached.contains(to)
+}
+
+fn margin(clause: &Clause, model: &SystemModel) -> i64 {
+    margin_among(clause, model.instances.values().map(|it| (&it.placement, it.phase)))
+}
+
+pub fn margin_among<'p>(
+    clause: &Clause,
+    instances: impl Iterator<Item = (&'p ancor_compiler::target::Placement, Phase)> + Clone,
+) -> i64 {
+    let sums = clause.iter().map(|sum| {
+        let terms = sum.terms.iter().map(|term| {
+            let counted = instances.clone().filter(|(it, phase)| {
+                term.role.as_ref().is_none_or(|role| *role == it.role)
+                    && term.site.as_ref().is_none_or(|site| *site == it.site)
+                    && if term.measure == Measure::Ready {
+                        *phase == Phase::Ready
+                    } else {
+                        *phase > Phase::Planned
+                    }
+            });
+            term.weight * counted.count() as i64
+        });
+        sum.constant + terms.sum::<i64>()
+    });
+    sums.max().unwrap()
 }

@@ -1,115 +1,198 @@
 //! Random specs, edits and crashes.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use ancor_compiler::lower::Intent;
-use ancor_compiler::plan::Waivers;
-use ancor_compiler::verify::verify;
+use ancor_compiler::plan::Plan;
+use ancor_compiler::planner::PlanError;
+use ancor_compiler::target::Target;
+use ancor_compiler::verify::{Guarantee, verify};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
-use serde_json::{Value, json};
+use proptest::test_runner::{Config, RngSeed, TestCaseResult, TestRunner};
 
-use crate::oracle;
+use crate::brute::has_an_order;
+use crate::oracle::{Oracle, Verdict};
+use crate::specs::{Spec, history};
 use crate::world::{World, blueprint};
 
-const ROLES: usize = 4;
-
-/// Four roles whose imports may be weak or cyclic. Each varies in what replaces or reconfigures it.
-fn spec() -> impl Strategy<Value = String> {
-    let import = prop_oneof![6 => Just(None), 2 => Just(Some(false)), 1 => Just(Some(true))];
-    let rarely = || prop::bool::weighted(0.2);
-    let traits = (rarely(), rarely(), rarely(), rarely(), prop::bool::weighted(0.9));
-    let role = (1..=3u32, prop::collection::vec(import, ROLES), traits);
-    prop::collection::vec(role, ROLES).prop_map(|roles| {
-        let exists = |at: usize| at == 0 || roles[at].2.4;
-        let channel = |at: usize| if roles[at].2.3 { "new" } else { "old" };
-        let role = |at: usize| {
-            let (min, imports, (version, data, is_public, ..)) = &roles[at];
-            let imports =
-                imports.iter().enumerate().filter(|it| exists(it.0)).filter_map(|(to, weak)| {
-                    Some((format!("r{to}"), json!({ "channels": channel(to), "weak": (*weak)? })))
-                });
-            let body = json!({
-                "min": min, "version": version, "is_public": is_public,
-                "data": { "role": format!("r{at}"), "varies": data },
-                "exports": { channel(at): { "type": "single_port", "protocol": "tcp" } },
-                "imports": imports.collect::<Value>(),
-                "implementations": { "it": { "run": "x", "reload": at.is_multiple_of(2).then_some("x") } },
-            });
-            (format!("r{at}"), body)
-        };
-        json!({ "roles": (0..ROLES).filter(|&at| exists(at)).map(role).collect::<Value>() })
-            .to_string()
-    })
-}
-
-fn runner(cases: u32) -> TestRunner {
+/// Runs a property, which says what it has met so that a pass cannot be vacuous.
+fn check<S: Strategy>(
+    cases: u32,
+    strategy: S,
+    must_meet: &[&str],
+    property: impl Fn(S::Value, &dyn Fn(&str)) -> TestCaseResult,
+) {
     let cases = std::env::var("PROPTEST_CASES").map_or(cases, |it| it.parse().unwrap());
-    let rng_seed = RngSeed::Fixed(2014);
-    TestRunner::new(Config { cases, rng_seed, failure_persistence: None, ..Config::default() })
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(2014),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let met = RefCell::new(BTreeMap::<String, usize>::new());
+    let meet = |what: &str| *met.borrow_mut().entry(what.into()).or_default() += 1;
+    let outcome = TestRunner::new(config).run(&strategy, |value| property(value, &meet));
+    outcome.unwrap_or_else(|error| panic!("{error}"));
+    let met = met.into_inner();
+    println!("{met:#?}");
+    assert!(
+        must_meet.iter().all(|what| met.get(*what).is_some_and(|&times| times >= 3)),
+        "{met:?}"
+    );
 }
 
-fn world(spec: &str) -> World {
-    let mut world = World::new(spec);
-    world.waivers = Waivers { any_downtime: true, ..Waivers::default() };
-    world
-}
+impl World {
+    fn aim_at(&mut self, spec: &Spec) {
+        self.blueprint = blueprint(&spec.text);
+        self.capacity = spec.capacity.map(|it| ("a".into(), it)).into_iter().collect();
+    }
 
-fn choices(most: usize) -> impl Strategy<Value = Vec<usize>> {
-    prop::collection::vec(0..1000usize, 0..most)
+    /// The first spec deployed, and about to become the second.
+    fn between(specs: &[Spec]) -> Self {
+        let mut world = World::deployed(&specs[0].text);
+        world.aim_at(&specs[1]);
+        world
+    }
 }
 
 #[test]
 fn any_edit_after_any_crash_is_verified_safe_and_reaches_its_target() {
-    let rounds = prop::collection::vec((spec(), choices(150), any::<bool>()), 1..4);
-    let outcome = runner(60).run(&rounds, |rounds| {
-        let mut world = world(&rounds[0].0);
-        for (spec, choices, resumes) in rounds {
-            world.blueprint = blueprint(&spec);
-            let (target, plan) = world.plan(Intent::Apply).unwrap();
-            let mut choices = choices.into_iter();
-            let (model, fault) =
-                oracle::run(&world.model, &target, &plan, |moves| Some(choices.next()? % moves));
-            prop_assert_eq!(fault, None, "\n{}", world.render(&target, &plan));
-            world.model = model;
-            world.began(target);
-            if resumes {
-                world.apply(Intent::Resume);
+    let round = (prop::collection::vec(0..1000usize, 0..250), any::<bool>(), any::<bool>());
+    let strategy = (history(4, 3, 3), prop::collection::vec(round, 4));
+    check(
+        60,
+        strategy,
+        &["resumed", "abandoned", "refused", "downtime"],
+        |(specs, rounds), meet| {
+            let mut world = World::new(&specs[0].text);
+            for (spec, (choices, resumes, waives)) in specs.iter().zip(rounds) {
+                world.aim_at(spec);
+                world.waivers.any_downtime = waives;
+                let is_bound = spec.capacity.is_some() || !world.blueprint.constraints.is_empty();
+                let (target, plan) = match world.plan(Intent::Apply) {
+                    Ok(planned) => planned,
+                    Err(refusal) => {
+                        prop_assert!(is_bound || !waives, "{refusal}");
+                        meet(if matches!(refusal, PlanError::NoOrder(_)) {
+                            "gave up"
+                        } else {
+                            "refused"
+                        });
+                        continue;
+                    }
+                };
+                if !plan.downtime.is_empty() {
+                    meet("downtime");
+                }
+                let mut choices = choices.into_iter();
+                let run = Oracle::new(&world.model, &target, &plan)
+                    .run(|moves| Some(choices.next()? % moves));
+                prop_assert!(run.is_ok(), "{run:?}\n{}", world.render(&target, &plan));
+                world.model = run.unwrap();
+                world.began(target);
+                meet(if resumes { "resumed" } else { "abandoned" });
+                if resumes {
+                    // A crash can use up the only order that the bounds left.
+                    match world.plan(Intent::Resume) {
+                        Ok(_) => drop(world.apply(Intent::Resume)),
+                        Err(_) if is_bound => meet("stranded"),
+                        Err(refusal) => prop_assert!(false, "cannot resume: {refusal}"),
+                    }
+                }
             }
-        }
-        world.apply(Intent::Teardown);
-        prop_assert_eq!(world.model, Default::default());
-        Ok(())
-    });
-    outcome.unwrap_or_else(|error| panic!("{error}"));
+            world.waivers.any_downtime = false;
+            world.apply(Intent::Teardown);
+            prop_assert_eq!(world.model, Default::default());
+            Ok(())
+        },
+    );
+}
+
+fn without_each_edge(plan: &Plan) -> impl Iterator<Item = ((usize, usize), Plan)> {
+    let edges = plan
+        .steps
+        .iter()
+        .enumerate()
+        .flat_map(|(id, it)| it.after.iter().map(move |&earlier| (earlier, id)));
+    edges.map(|(earlier, later)| {
+        let mut plan = plan.clone();
+        plan.steps[later].after.retain(|&it| it != earlier);
+        ((earlier, later), plan)
+    })
+}
+
+fn small_plan(world: &World) -> Option<(Target, Plan)> {
+    world.plan(Intent::Apply).ok().filter(|(_, plan)| (1..=36).contains(&plan.steps.len()))
 }
 
 #[test]
-fn the_verifier_rejects_every_missing_edge_that_the_oracle_can_exploit() {
-    let exploited = Cell::new(0);
-    let outcome = runner(150).run(&(spec(), spec(), any::<usize>()), |(old, new, pick)| {
-        let mut world = world(&old);
-        world.apply(Intent::Apply);
-        world.blueprint = blueprint(&new);
-        let (target, mut plan) = world.plan(Intent::Apply).unwrap();
-        let edges = plan
-            .steps
-            .iter()
-            .enumerate()
-            .flat_map(|(id, it)| (0..it.after.len()).map(move |nth| (id, nth)));
-        let edges: Vec<_> = edges.collect();
-        let Some(&(step, nth)) = edges.get(pick % edges.len().max(1)) else { return Ok(()) };
-        plan.steps[step].after.remove(nth);
-
-        // Running the latest step first makes the most of a missing edge.
-        let (_, fault) = oracle::run(&world.model, &target, &plan, |moves| Some(moves - 1));
-        if let Some(fault) = fault {
-            exploited.set(exploited.get() + 1);
-            let verdict = verify(&world.model, &target, &plan);
-            prop_assert!(verdict.is_err(), "{fault}\n{}", world.render(&target, &plan));
+fn the_verifier_agrees_with_enumeration_on_small_plans_less_any_one_edge() {
+    let must_meet = [
+        "whole",
+        "safe",
+        "Constraints",
+        "Capacity",
+        "Availability",
+        "NoDanglingUse",
+        "LeastAccess",
+    ];
+    check(150, history(2, 2, 1), &must_meet, |specs, meet| {
+        let world = World::between(&specs);
+        let Some((target, plan)) = small_plan(&world) else { return Ok(()) };
+        let shown = world.render(&target, &plan);
+        match Oracle::new(&world.model, &target, &plan).enumerate(None, 1500) {
+            Verdict::Safe => meet("whole"),
+            Verdict::Fault(fault) => prop_assert!(false, "{fault}\n{shown}"),
+            Verdict::TooManyStates => return Ok(()),
+        }
+        for (edge, plan) in without_each_edge(&plan) {
+            let proof = verify(&world.model, &target, &plan).map_err(|it| it.guarantee);
+            match (Oracle::new(&world.model, &target, &plan).enumerate(Some(edge), 3000), proof) {
+                (Verdict::TooManyStates, _) => meet("too many states"),
+                (_, Err(Guarantee::NotProved)) => meet("not proved"),
+                (Verdict::Safe, Ok(())) => {
+                    meet("safe");
+                    meet(&format!(
+                        "zz {} {}",
+                        plan.steps[edge.0].action.kind(),
+                        plan.steps[edge.1].action.kind()
+                    ))
+                }
+                (Verdict::Fault(_), Err(broken)) => meet(&format!("{broken:?}")),
+                (Verdict::Safe, Err(broken)) => {
+                    prop_assert!(false, "safe less {edge:?}: {broken}\n{shown}")
+                }
+                (Verdict::Fault(fault), Ok(())) => {
+                    prop_assert!(false, "less {edge:?}: {fault}\n{shown}")
+                }
+            }
         }
         Ok(())
     });
-    outcome.unwrap_or_else(|error| panic!("{error}"));
-    assert!(exploited.get() > 10, "only {} cases were unsafe", exploited.get());
+}
+
+#[test]
+fn where_the_planner_finds_no_order_for_six_instances_neither_does_brute_force() {
+    let strategy = prop_oneof![history(2, 3, 1), history(3, 2, 1)];
+    check(400, strategy, &["planned", "conflict", "downtime"], |specs, meet| {
+        let world = World::between(&specs);
+        let (target, mut model) = (world.lower(&Intent::Apply).unwrap(), world.model.clone());
+        model.adopt(&target);
+        if model.instances.len() > 6 {
+            return Ok(());
+        }
+        let (outcome, is_possible) =
+            (world.plan(Intent::Apply), has_an_order(&world.model, &target));
+        meet(match &outcome {
+            Ok(_) if is_possible => "planned",
+            Ok(_) => "planned, beyond brute force",
+            Err(PlanError::Downtime(_)) => "downtime",
+            Err(PlanError::Conflict(_)) => "conflict",
+            Err(PlanError::Unreachable(_)) => "unreachable",
+            Err(error) => panic!("{error}"),
+        });
+        prop_assert!(outcome.is_ok() || !is_possible, "{}", outcome.unwrap_err());
+        Ok(())
+    });
 }

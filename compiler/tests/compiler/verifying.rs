@@ -69,7 +69,7 @@ fn closing_a_rule_that_is_in_use_breaks_least_access() {
 #[test]
 fn leaving_a_rule_open_breaks_least_access() {
     check(&grown(), scale("app", 2), Guarantee::LeastAccess, |plan| {
-        last(plan, "firewall").action = Action::Await { role: "db".into() };
+        last(plan, "firewall").action = Action::Await { role: None };
     });
 }
 
@@ -96,6 +96,6 @@ fn a_public_address_with_two_holders_breaks_least_access() {
 #[test]
 fn a_plan_that_stops_short_of_its_target_is_malformed() {
     check(&grown(), scale("app", 2), Guarantee::WellFormed, |plan| {
-        last(plan, "destroy").action = Action::Await { role: "app".into() };
+        last(plan, "destroy").action = Action::Await { role: None };
     });
 }

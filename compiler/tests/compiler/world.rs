@@ -1,14 +1,19 @@
 //! An environment with no effects. Every plan that a test makes goes through here, and is verified.
 
+use std::collections::BTreeMap;
+
+use ancor_compiler::arml::{self, Values};
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::diagnostic::Source;
-use ancor_compiler::lower::{Intent, LowerError, Origin, Seed, SiteFacts, lower};
+use ancor_compiler::lower::{Intent, LowerError, Origin, Seed, SiteFacts, Sites, lower};
+use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::planner::{self, PlanError};
-use ancor_compiler::resolve::{Abilities, Sources, resolve};
+use ancor_compiler::requirement::Spec;
+use ancor_compiler::resolve::{Setting, Sources, resolve};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::{Placement, Target};
-use ancor_compiler::{arml, verify::verify};
+use ancor_compiler::verify::verify;
 
 pub const TIERS: &str = "
 roles:
@@ -28,17 +33,24 @@ roles:
     implementations: { default: { run: db, stateful: true } }
 ";
 
+pub fn checked(spec: &str) -> Spec {
+    let checked = arml::check(&Source::new("spec.yaml", spec), &Values::default());
+    checked.spec.unwrap_or_else(|| panic!("{spec}\n{:#?}", checked.diagnostics))
+}
+
 pub fn blueprint(spec: &str) -> Blueprint {
-    let checked = arml::check(&Source::new("spec.yaml", spec));
-    let spec = checked.spec.unwrap_or_else(|| panic!("{spec}\n{:#?}", checked.diagnostics));
-    resolve(&spec, &Sources::default(), Abilities { site: "test", puppet: true }).unwrap().blueprint
+    let sources = Sources { trusts_classes: true, ..Sources::default() };
+    resolve(&checked(spec), &sources, &Setting::stateless()).unwrap().blueprint
 }
 
 pub struct World {
     pub model: SystemModel,
     pub previous: Option<Target>,
+    committed: Option<Target>,
     pub blueprint: Blueprint,
-    pub site: SiteFacts,
+    /// `default`, `a` and `b`.
+    pub sites: Sites,
+    pub capacity: BTreeMap<SiteName, u32>,
     pub waivers: Waivers,
     revision: u64,
 }
@@ -49,7 +61,9 @@ impl World {
             model: SystemModel::default(),
             previous: None,
             blueprint: blueprint(spec),
-            site: SiteFacts::stateless(),
+            committed: None,
+            sites: SiteFacts::stateless(&["default", "a", "b"].map(SiteName::from)),
+            capacity: BTreeMap::new(),
             waivers: Waivers::default(),
             revision: 0,
         }
@@ -62,13 +76,19 @@ impl World {
     }
 
     pub fn lower(&self, intent: &Intent) -> Result<Target, LowerError> {
-        let (model, previous, seed) = (&self.model, self.previous.as_ref(), &Seed("test".into()));
-        lower(
-            &self.blueprint,
-            Origin { model, previous, seed, revision: self.revision },
-            &self.site,
-            intent,
-        )
+        let (previous, committed) = (self.previous.as_ref(), self.committed.as_ref());
+        let (model, seed, revision) = (&self.model, &Seed("test".into()), self.revision);
+        let mut sites = self.sites.clone();
+        sites.iter_mut().for_each(|(name, it)| it.capacity = self.capacity.get(name).copied());
+        let blueprint = match (intent, previous) {
+            (Intent::Resume | Intent::Retry(_), Some(previous)) => &previous.blueprint,
+            _ => &self.blueprint,
+        };
+        lower(blueprint, Origin { model, previous, committed, seed, revision }, &sites, intent)
+    }
+
+    pub fn site(&mut self, name: &str) -> &mut SiteFacts {
+        self.sites.get_mut(name).unwrap()
     }
 
     pub fn plan(&self, intent: Intent) -> Result<(Target, Plan), PlanError> {
@@ -84,6 +104,7 @@ impl World {
     pub fn apply(&mut self, intent: Intent) -> Plan {
         let (target, plan) = self.plan(intent).unwrap();
         self.model = self.model.after(&target, &plan);
+        self.committed = Some(target.clone());
         self.began(target);
         let (target, again) = self.plan(Intent::Resume).unwrap();
         assert_eq!(self.render(&target, &again), "", "a second plan is not empty");
@@ -104,15 +125,18 @@ impl World {
         self.previous.as_ref().unwrap().instances_of(&role.into()).to_vec()
     }
 
-    /// One line per step, with instances as role and index.
+    /// One line per step, with instances as role and index, and a prime on those that a change adds.
     pub fn render(&self, target: &Target, plan: &Plan) -> String {
         let line = |(id, step): (usize, &ancor_compiler::plan::Step)| {
+            let is_new =
+                |id| !self.model.instances.contains_key(id) && !self.model.instances.is_empty();
+            let mark = if step.action.instance().is_some_and(is_new) { "'" } else { "" };
             let placement = step.action.instance().map(|id| {
                 let wanted = target.instances.iter().find(|it| it.id == *id);
                 wanted.unwrap_or_else(|| &self.model.instances[id].placement)
             });
             let role = step.action.role().map(ToString::to_string);
-            let subject = placement.map(|it| format!("{}/{}", it.role, it.index)).or(role);
+            let subject = placement.map(|it| format!("{}/{}{mark}", it.role, it.index)).or(role);
             format!(
                 "{id} {} {} after {:?}\n",
                 step.action.kind(),

@@ -66,12 +66,14 @@ impl Lifecycle {
         self.agent().call("start", self.build.timeout(Hook::Run), line).await?.into_result()
     }
 
-    /// Repeats the ready check until it passes, `run` exits, or the time is up.
-    pub async fn await_ready(&self) -> Result<()> {
+    /// Repeats the ready check until it passes, `run` exits, or the time is up. It must then keep
+    /// passing for `watch`.
+    pub async fn await_ready(&self, watch: Duration) -> Result<()> {
         let listening = sockets::all_listening(&self.instance.placement);
         let line = match (self.hook(Hook::Ready).or(listening.as_deref()), self.hook(Hook::Run)) {
             (Some(line), _) => line,
-            (None, None) => return Ok(()),
+            (None, None) if watch.is_zero() => return Ok(()),
+            (None, None) => "true",
             (None, Some(_)) => {
                 // Being alive is all there is to see, so give a broken command time to exit.
                 tokio::time::sleep(Duration::from_millis(500)).await;
@@ -84,7 +86,8 @@ impl Lifecycle {
             let left = timeout.saturating_sub(began.elapsed()).max(timeout / 10);
             let reply = agent.call("ready", left, line).await?;
             if matches!(reply.status, Status::Done | Status::NotRunning) {
-                return reply.into_result();
+                reply.into_result()?;
+                return self.watch(line, watch).await;
             }
             if began.elapsed() >= timeout {
                 let tail = Command::new(&["tail", "-n", "10", &self.log_path()]);
@@ -99,6 +102,20 @@ impl Lifecycle {
                 (began.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_secs(1));
             tokio::time::sleep(pause).await;
         }
+    }
+
+    async fn watch(&self, line: &str, watch: Duration) -> Result<()> {
+        let began = Instant::now();
+        while began.elapsed() < watch {
+            tokio::time::sleep((watch / 10).min(Duration::from_secs(1))).await;
+            if let Err(Error::Hook { what, output }) =
+                self.call(Hook::Ready, line).await?.into_result()
+            {
+                let what = format!("{what}, {:.1}s into its watch", began.elapsed().as_secs_f32());
+                return Err(Error::Hook { what, output });
+            }
+        }
+        Ok(())
     }
 
     pub async fn drain(&self) -> Result<()> {

@@ -24,6 +24,8 @@ use journal::Journal;
 /// How a front end watches and steers a run.
 pub struct Controls<'a> {
     pub parallelism: usize,
+    /// How many times to plan again when instances fail to come up.
+    pub retries: usize,
     pub observer: Observer<'a>,
     /// Once true, no more steps start.
     pub halt: watch::Receiver<bool>,

@@ -35,11 +35,10 @@ impl Conductor {
     async fn reach(&self, environment: &str, name: &str) -> Result<Lifecycle> {
         let environment = self.environment(environment).await?;
         let instance = find_instance(&environment.model, name)?;
-        let Some(site) =
-            environment.header.site.as_ref().filter(|_| instance.phase >= Phase::Created)
-        else {
+        if instance.phase < Phase::Created {
             return Err(Error::Refused(format!("{name} has not been created yet")));
-        };
+        }
+        let site = &instance.placement.site;
         Ok(Lifecycle {
             transport: self.provider(&environment, site).await?.transport(&instance.placement),
             build: environment.model.build_of(instance).clone(),

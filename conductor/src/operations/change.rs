@@ -1,20 +1,23 @@
 //! A verified plan that can be shown, stored as pending, or run.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use ancor_compiler::bundle::Bundle;
+use ancor_compiler::diagnostic::Diagnostic;
 use ancor_compiler::name::Digest;
-use ancor_compiler::plan::{self, Action, Operation, Plan};
+use ancor_compiler::plan::{Action, Operation, Plan};
 use ancor_compiler::target::Purpose;
 use jiff::Timestamp;
 
+use super::retry::Retries;
 use super::{Conductor, PlanReport};
 use crate::environment::{
-    ACTIVE, COMMITTED, Environment, FILES, PENDING, Pending, Revision, SiteRef, TASK, put,
+    ACTIVE, COMMITTED, Environment, FILES, PENDING, Pending, Revision, TASK, put,
 };
 use crate::executor::{self, Controls, Effects};
-use crate::provider::Provider;
+use crate::plan_file::PlanFile;
+use crate::provider::{Provider, Providers};
 use crate::store::{Lease, Write};
 use crate::{Error, Result, files, history};
 
@@ -22,11 +25,11 @@ pub struct Change<'a> {
     pub(super) conductor: &'a Conductor,
     pub(super) lease: Option<Lease>,
     pub(super) environment: Environment,
-    pub(super) site: Option<SiteRef>,
-    pub(super) provider: Option<Arc<dyn Provider>>,
+    pub(super) providers: Providers,
     pub(super) revision: Revision,
     pub(super) plan: Plan,
     pub(super) bundles: BTreeMap<Digest, Bundle>,
+    pub(super) warnings: Vec<Diagnostic>,
     /// Whether running it makes the pending plan pointless, rather than stale.
     pub(super) supersedes_pending: bool,
 }
@@ -36,11 +39,14 @@ impl Change<'_> {
         let Self { environment, revision, plan, .. } = self;
         let mut report =
             PlanReport::new(&environment.name, &environment.model, &revision.target, plan);
-        report.site = self.site.as_ref().map(|site| site.name.clone());
-        if let Some(provider) = self.provider.as_ref().filter(|_| self.creates()) {
-            report.notes.extend(provider.caveats());
-        }
+        report.site = revision.site.clone();
+        report.notes.extend(self.creators().flat_map(|provider| provider.caveats()));
         report
+    }
+
+    /// What the checker has said of the spec, if there is a new one.
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.warnings
     }
 
     /// The plan, for a tool that studies other orders. What is edited here is not verified again.
@@ -48,77 +54,105 @@ impl Change<'_> {
         &mut self.plan
     }
 
+    /// The plan in a form that can be kept elsewhere, and run later.
+    pub fn to_file(&self) -> PlanFile {
+        let Environment { name, header, .. } = &self.environment;
+        PlanFile::new(name, header.clone(), self.pending(self.plan.clone()), self.bundles.clone())
+    }
+
     /// Stores it as the pending plan, in place of any other.
     pub async fn save(mut self) -> Result<()> {
-        let lease = self.take_lease()?;
-        let site = self.site.clone().ok_or(Error::Refused("this change has no site".into()))?;
-        self.environment.pending = Some(Pending {
-            base: self.environment.header.revision,
-            site,
-            revision: self.revision.clone(),
-            plan: std::mem::take(&mut self.plan),
-            planned_at: Timestamp::now(),
-        });
+        let (lease, plan) = (self.take_lease()?, std::mem::take(&mut self.plan));
+        self.environment.pending = Some(self.pending(plan));
         let pending = put(PENDING, String::new(), self.environment.pending.as_ref())?;
         let mut batch = vec![self.environment.write_header()?, pending];
         batch.extend(self.write_files(&self.history().await?).await?);
         self.conductor.store.write(&lease, batch).await
     }
 
+    fn pending(&self, plan: Plan) -> Pending {
+        let (base, revision) = (self.environment.header.changed_at, self.revision.clone());
+        Pending { base, revision, plan, planned_at: Timestamp::now() }
+    }
+
     /// Runs it to its end, or as far as it goes. A later `Request::Commit` goes on from there.
     pub async fn run(mut self, controls: &Controls<'_>) -> Result<()> {
         let lease = self.take_lease()?;
         let store = self.conductor.store();
-        let is_settled = self.plan.steps.is_empty()
-            && self.environment.active.is_none()
-            && self.environment.committed.as_ref().is_some_and(|it| {
-                (&it.target.blueprint, &it.target.scaled)
-                    == (&self.revision.target.blueprint, &self.revision.target.scaled)
-            });
-        if is_settled {
-            // No revision is made, so a plan that is pending stays valid.
+        let is_remembered = |it: &Revision| {
+            let kept = |it: &Revision| {
+                it.recipe.as_ref().map(|it| (it.values.clone(), it.library.clone()))
+            };
+            it.target.scaled == self.revision.target.scaled && kept(it) == kept(&self.revision)
+        };
+        if self.changes_nothing() && self.environment.committed.as_ref().is_some_and(is_remembered)
+        {
             let batch = self.supersedes_pending.then_some(Write::DeleteKind(PENDING));
             return store.write(&lease, batch.into_iter().collect()).await;
         }
 
-        if let Some(provider) = self.provider.as_ref().filter(|_| self.creates()) {
-            let mut halt = controls.halt.clone();
+        let (mut retries, asked_for) = (Retries::default(), history::counts(&self.plan));
+        loop {
+            self.prepare(controls).await?;
+            store.write(&lease, self.begin().await?).await?;
+            let (providers, force) = (self.providers.clone(), self.plan.waivers.force);
+            let effects = Effects { providers, files: self.load_files().await?, force };
+            let environment = &mut self.environment;
+            match executor::execute(store, &lease, environment, &self.plan, &effects, controls)
+                .await
+            {
+                Ok(()) => return store.write(&lease, self.conclude(asked_for).await?).await,
+                Err(Error::Unfinished { failures })
+                    if self.plan_around(&failures, &mut retries, controls).await => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Whether it leaves both the system and the blueprint as they are, so that other plans stay valid.
+    fn changes_nothing(&self) -> bool {
+        let Environment { active, committed, .. } = &self.environment;
+        let is_same = |it: &Revision| it.target.blueprint == self.revision.target.blueprint;
+        self.plan.steps.is_empty() && active.is_none() && committed.as_ref().is_some_and(is_same)
+    }
+
+    async fn prepare(&self, controls: &Controls<'_>) -> Result<()> {
+        let mut halt = controls.halt.clone();
+        for provider in self.creators().collect::<Vec<_>>() {
             tokio::select! {
                 prepared = provider.prepare(&self.revision.target, controls.observer) => prepared?,
                 Ok(_) = halt.wait_for(|halt| *halt) => {
-                    return Err(Error::Refused("stopped before anything was changed".into()));
+                    return Err(Error::Refused("stopped before the first step".into()));
                 }
             }
         }
-        store.write(&lease, self.begin().await?).await?;
-        if let Some(provider) = self.provider.clone() {
-            let effects = Effects {
-                provider,
-                files: self.load_files().await?,
-                force: self.plan.waivers.force,
-            };
-            executor::execute(store, &lease, &mut self.environment, &self.plan, &effects, controls)
-                .await?;
-        }
-        store.write(&lease, self.conclude().await?).await
+        Ok(())
     }
 
     fn take_lease(&mut self) -> Result<Lease> {
         self.lease.take().ok_or(Error::Refused("a dry run changes nothing".into()))
     }
 
-    fn creates(&self) -> bool {
-        let creates = |it: &plan::Step| {
-            matches!(it.action, Action::Instance { operation: Operation::Create, .. })
-        };
-        self.plan.steps.iter().any(creates)
+    /// The providers of the sites where it creates instances.
+    fn creators(&self) -> impl Iterator<Item = &Arc<dyn Provider>> {
+        let created = self.plan.steps.iter().filter_map(|step| match &step.action {
+            Action::Instance { id, operation: Operation::Create } => Some(id),
+            _ => None,
+        });
+        let (created, instances) =
+            (created.collect::<HashSet<_>>(), &self.revision.target.instances);
+        let sites = instances.iter().filter(|it| created.contains(&it.id)).map(|it| &it.site);
+        sites.collect::<BTreeSet<_>>().into_iter().filter_map(|site| self.providers.get(site))
     }
 
     /// Makes this the active change.
     async fn begin(&mut self) -> Result<Vec<Write>> {
+        let changes_nothing = self.changes_nothing();
         let environment = &mut self.environment;
         environment.header.revision += 1;
-        environment.header.site = self.site.clone();
+        if !changes_nothing {
+            environment.header.changed_at = environment.header.revision;
+        }
         environment.active = Some(self.revision.clone());
         let mut batch =
             vec![environment.write_header()?, put(ACTIVE, String::new(), Some(&self.revision))?];
@@ -137,7 +171,7 @@ impl Change<'_> {
     }
 
     /// Makes this the committed change.
-    async fn conclude(&mut self) -> Result<Vec<Write>> {
+    async fn conclude(&mut self, counts: [usize; 3]) -> Result<Vec<Write>> {
         if self.revision.target.purpose == Purpose::Teardown {
             return Ok(vec![Write::DeleteEnvironment]);
         }
@@ -153,7 +187,7 @@ impl Change<'_> {
             &mut history,
             self.environment.header.revision,
             &self.revision,
-            &self.plan,
+            counts,
         )?);
         batch.extend(self.write_files(&history).await?);
         Ok(batch)
@@ -167,7 +201,7 @@ impl Change<'_> {
     async fn write_files(&self, history: &[history::Entry]) -> Result<Vec<Write>> {
         let Environment { name, model, committed, active, pending, .. } = &self.environment;
         let revisions = committed.iter().chain(active).chain(pending.iter().map(|it| &it.revision));
-        let mut needed: HashSet<_> = revisions.flat_map(|it| it.target.blueprint.files()).collect();
+        let mut needed: HashSet<_> = revisions.flat_map(Revision::files).collect();
         needed.extend(model.builds.values().filter_map(|build| build.handling.files.as_ref()));
         needed.extend(history.iter().flat_map(|entry| &entry.files));
 
@@ -186,7 +220,10 @@ impl Change<'_> {
 
     async fn load_files(&self) -> Result<HashMap<Digest, Arc<Bundle>>> {
         let mut files = HashMap::new();
-        for digest in self.revision.target.blueprint.files() {
+        // An instance that is leaving is reconfigured from the files that it was made with.
+        for digest in
+            self.environment.model.builds.values().filter_map(|it| it.handling.files.as_ref())
+        {
             if !files.contains_key(digest) {
                 let bundle = self.environment.load_files(self.conductor.store(), digest).await?;
                 files.insert(digest.clone(), Arc::new(bundle));

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::Conductor;
 use crate::Result;
-use crate::provider::{self, Owner, find_program};
+use crate::provider::{Owner, find_program};
 
 #[derive(Debug, Serialize)]
 pub struct Finding {
@@ -36,21 +36,20 @@ impl Conductor {
         ];
         for (name, site) in &self.config.sites {
             let owner = Owner { id: "doctor", name: "doctor", home: &self.home };
-            let described = async { provider::connect(site, owner).await?.describe().await };
+            let described = async { self.connector.connect(site, owner).await?.describe().await };
             let mut outcome = described.await.map_err(|error| error.to_string());
             if let Some(folder) = site.module_path.iter().find(|folder| !folder.is_dir()) {
                 outcome = Err(format!("{} in its `module_path` is not a folder", folder.display()));
             }
-            let mut in_use =
-                environments.iter().map(|it| &it.site).chain([&self.config.default_site]);
-            let matters = in_use.any(|site| site.as_ref() == Some(name));
+            let matters = self.config.default_site.as_ref() == Some(name)
+                || environments.iter().any(|it| it.sites.contains(name));
             findings.push(Finding::new(format!("site {name}"), outcome, matters));
         }
         for environment in environments {
-            let outcome = match (&environment.site, environment.state) {
-                (Some(site), _) if !self.config.sites.contains_key(site) => {
-                    Err(format!("its site `{site}` is not in ancor.yaml"))
-                }
+            let undeclared =
+                environment.sites.iter().find(|it| !self.config.sites.contains_key(*it));
+            let outcome = match (undeclared, environment.state) {
+                (Some(site), _) => Err(format!("its site `{site}` is not in ancor.yaml")),
                 (_, "unfinished") => {
                     Err("a change is unfinished; run `ancor environment commit`".into())
                 }

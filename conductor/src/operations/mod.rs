@@ -4,29 +4,32 @@
 mod access;
 mod change;
 mod doctor;
+mod edit;
 mod proposal;
 mod query;
 mod report;
+mod retry;
+mod sites;
 mod stage;
 mod stateless;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::system::{Instance, SystemModel};
 
 pub use change::Change;
 pub use doctor::Finding;
+pub use edit::Edit;
 pub use proposal::Request;
-pub use query::{Endpoint, EnvironmentRow, GoalRow, InstanceRow, Outlook, RoleRow};
+pub use query::{Endpoint, EnvironmentRow, GoalRow, InstanceRow, Outlook, RoleRow, Subject};
 pub use report::{PlanReport, StepReport};
 pub use stage::Staging;
-pub use stateless::{compile, diff, write_compiled};
+pub use stateless::{Stateless, write_compiled};
 
 use crate::config::Config;
-use crate::environment::{Environment, SiteRef};
-use crate::provider::{self, Owner, Provider};
+use crate::environment::Environment;
+use crate::provider::{Connector, Declared};
 use crate::source::Library;
 use crate::store::{SqliteStore, Store};
 use crate::{Error, Result, history};
@@ -37,6 +40,7 @@ pub struct Conductor {
     config: Config,
     library: Library,
     store: Box<dyn Store>,
+    connector: Box<dyn Connector>,
 }
 
 impl Conductor {
@@ -45,7 +49,19 @@ impl Conductor {
         let home = std::path::absolute(home).map_err(Error::io("find", home))?;
         let default = Some(home.join("ancor.yaml")).filter(|path| path.exists());
         let config = config.or(default.as_deref()).map_or(Ok(Config::default()), Config::load)?;
-        Ok(Self { store: Box::new(SqliteStore::open(&home)?), home, config, library })
+        let store = Box::new(SqliteStore::open(&home)?);
+        Ok(Self::new(home, config, library, store, Box::new(Declared)))
+    }
+
+    /// From its parts, which a simulation can replace.
+    pub fn new(
+        home: PathBuf,
+        config: Config,
+        library: Library,
+        store: Box<dyn Store>,
+        connector: Box<dyn Connector>,
+    ) -> Self {
+        Self { home, config, library, store, connector }
     }
 
     pub fn store(&self) -> &dyn Store {
@@ -84,25 +100,6 @@ impl Conductor {
             known => suggest(name, known.iter().map(String::as_str)),
         };
         Err(Error::NotFound { kind: "environment", name: name.into(), help })
-    }
-
-    /// Connects to the site that an environment is on, or is about to be.
-    async fn provider(
-        &self,
-        environment: &Environment,
-        site: &SiteRef,
-    ) -> Result<Arc<dyn Provider>> {
-        let SiteRef { name, provider } = site;
-        let declared = self.config.sites.get(name).filter(|it| it.provider() == provider);
-        let declared = declared.ok_or_else(|| {
-            Error::Refused(format!(
-                "the environment `{}` is on the site `{name}`. Declare that in ancor.yaml again, \
-                 with `provider: {provider}`",
-                environment.name
-            ))
-        })?;
-        let owner = Owner { id: &environment.header.id, name: &environment.name, home: &self.home };
-        provider::connect(declared, owner).await
     }
 }
 

@@ -4,27 +4,26 @@ use std::collections::BTreeMap;
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::Bundle;
-use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::diagnostic::{Diagnostic, suggest};
 use ancor_compiler::lower::Intent;
-use ancor_compiler::name::{Digest, RoleName};
-use ancor_compiler::plan::{Plan, Waivers};
-use ancor_compiler::resolve;
+use ancor_compiler::name::{Digest, RoleName, SiteName};
+use ancor_compiler::plan::Waivers;
 use ancor_compiler::system::Instance;
 
-use super::{Conductor, find_instance};
-use crate::config::Site;
-use crate::environment::{Environment, PENDING, Revision, SiteRef};
-use crate::source::SpecFile;
+use super::{Conductor, Edit, find_instance};
+use crate::environment::{Environment, PENDING, Pending, Recipe, Revision};
+use crate::plan_file::PlanFile;
 use crate::store::{Lease, Write};
 use crate::{Error, Result, history};
 
+const STALE: &str = "is stale: the environment has changed since it was made. Run \
+                     `ancor environment plan SPEC` again";
+
 pub enum Request<'a> {
-    /// Run this spec. Makes the environment if need be.
-    Spec {
-        file: &'a SpecFile,
-        site: Option<&'a str>,
-        replace_spec: bool,
-    },
+    /// Run a spec. Makes the environment if need be.
+    Spec(Edit<'a>),
+    /// Run exactly this plan.
+    Planned(Box<PlanFile>),
     /// Run the pending plan, or else go on with an unfinished change.
     Commit,
     /// `None` lets the count follow `min` again.
@@ -53,15 +52,17 @@ pub enum Request<'a> {
 
 /// What a request asks the compiler for.
 pub(super) struct Proposal {
-    pub site: Option<SiteRef>,
+    pub site: Option<SiteName>,
     pub blueprint: Blueprint,
-    pub spec: Option<String>,
+    pub recipe: Option<Recipe>,
     /// Files that the store may not have yet.
     pub bundles: BTreeMap<Digest, Bundle>,
     pub intent: Intent,
     pub waivers: Waivers,
     /// The target and plan that the user has reviewed, if those must run as they are.
-    pub reviewed: Option<(Revision, Plan)>,
+    pub reviewed: Option<Pending>,
+    pub warnings: Vec<Diagnostic>,
+    pub notes: Vec<String>,
 }
 
 impl Conductor {
@@ -74,25 +75,19 @@ impl Conductor {
         let scaling =
             |intent| Ok(Proposal::from_revision(environment, Some(scalable(environment)?), intent));
         match request {
-            Request::Spec { file, site, replace_spec } => {
-                let site = self.choose_site(environment, file, site)?;
-                let resolved = file.resolve(site.abilities(), &site.module_path, &self.library)?;
-                match check_same_system(environment, &resolved.blueprint) {
-                    Err(_) if replace_spec => {
-                        environment.refuse_if_protected("given another system")?
-                    }
-                    checked => checked?,
+            Request::Spec(edit) => self.propose_edit(environment, edit).await,
+            Request::Planned(file) => {
+                let PlanFile { environment: name, header, pending, bundles, .. } = *file;
+                if name != environment.name {
+                    let why = format!("this plan is for the environment `{name}`. Add -e {name}");
+                    return Err(Error::Refused(why));
                 }
-                Ok(Proposal {
-                    site: Some(SiteRef {
-                        name: site.name.clone(),
-                        provider: site.provider().into(),
-                    }),
-                    blueprint: resolved.blueprint,
-                    spec: Some(file.spec.source().text().into()),
-                    bundles: resolved.bundles,
-                    ..Proposal::from_revision(environment, None, Intent::Apply)
-                })
+                if (&header.id, pending.base)
+                    != (&environment.header.id, environment.header.changed_at)
+                {
+                    return Err(Error::Refused(format!("this plan {STALE}")));
+                }
+                Ok(Proposal { bundles, ..Proposal::from_plan(environment, pending) })
             }
             Request::Commit => self.propose_commit(environment, lease).await,
             Request::Scale { role, count } => scaling(Intent::Scale(role.into(), count)),
@@ -131,11 +126,11 @@ impl Conductor {
                 scaling(replacing(environment, |it| it.placement.role.as_str() == role))
             }
             Request::Rollback { revision } => {
-                let history::Spec { blueprint, text } =
+                let history::Spec { blueprint, recipe } =
                     history::to_restore(self.store(), environment, revision).await?;
                 Ok(Proposal {
                     blueprint,
-                    spec: text,
+                    recipe,
                     ..Proposal::from_revision(environment, None, Intent::Rollback)
                 })
             }
@@ -151,21 +146,14 @@ impl Conductor {
         lease: Option<&Lease>,
     ) -> Result<Proposal> {
         if let Some(pending) = environment.fresh_pending() {
-            return Ok(Proposal {
-                site: Some(pending.site.clone()),
-                waivers: pending.plan.waivers.clone(),
-                reviewed: Some((pending.revision.clone(), pending.plan.clone())),
-                ..Proposal::from_revision(environment, None, Intent::Resume)
-            });
+            return Ok(Proposal::from_plan(environment, pending.clone()));
         }
         // With an unfinished change, that is what the user has been told to commit.
         if environment.pending.is_some() && environment.active.is_none() {
             if let Some(lease) = lease {
                 self.store.write(lease, vec![Write::DeleteKind(PENDING)]).await?;
             }
-            let stale = "the pending plan is stale: the environment has changed since it was made. \
-                         Run `ancor environment plan SPEC` again";
-            return Err(Error::Refused(stale.into()));
+            return Err(Error::Refused(format!("the pending plan {STALE}")));
         }
         let Some(latest) = environment.latest() else {
             return Err(Error::Refused(
@@ -178,48 +166,33 @@ impl Conductor {
             ..Proposal::from_revision(environment, Some(latest), Intent::Resume)
         })
     }
-
-    fn choose_site(
-        &self,
-        environment: &Environment,
-        file: &SpecFile,
-        asked: Option<&str>,
-    ) -> Result<&Site> {
-        let fixed = environment.header.site.as_ref().map(|site| site.name.as_str());
-        if let (Some(fixed), Some(asked)) = (fixed, asked)
-            && fixed != asked
-        {
-            return Err(Error::Refused(format!(
-                "the environment `{}` is on the site `{fixed}`, and stays there. For `{asked}`, \
-                 name another environment with -e",
-                environment.name
-            )));
-        }
-        let default = self.config.default_site.as_ref().map(|site| site.as_str());
-        if let Some(name) = fixed.or(asked).or(default) {
-            return self.config.site(name);
-        }
-        let local = self.config.site("local")?;
-        let fits =
-            file.spec.roles().iter().all(|role| resolve::choose(role, local.abilities()).is_some());
-        if fits { Ok(local) } else { self.config.site("docker") }
-    }
 }
 
 impl Proposal {
-    fn from_revision(
+    fn from_plan(environment: &Environment, pending: Pending) -> Self {
+        Self {
+            site: pending.revision.site.clone(),
+            waivers: pending.plan.waivers.clone(),
+            reviewed: Some(pending.clone()),
+            ..Self::from_revision(environment, Some(&pending.revision), Intent::Resume)
+        }
+    }
+
+    pub fn from_revision(
         environment: &Environment,
         revision: Option<&Revision>,
         intent: Intent,
     ) -> Self {
         Self {
-            site: environment.header.site.clone(),
+            site: environment.latest().and_then(|latest| latest.site.clone()),
             blueprint: revision.map(|it| it.target.blueprint.clone()).unwrap_or_default(),
-            spec: revision.and_then(|it| it.spec.clone()),
+            recipe: revision.and_then(|it| it.recipe.clone()),
             bundles: BTreeMap::new(),
             intent,
             waivers: Waivers::default(),
             reviewed: None,
+            warnings: Vec::new(),
+            notes: Vec::new(),
         }
     }
 }
@@ -248,23 +221,4 @@ fn scalable(environment: &Environment) -> Result<&Revision> {
             "nothing is deployed in `{name}` yet. Plan a spec and run `ancor environment commit`"
         ))),
     }
-}
-
-/// Guards against running one system's spec over another's environment.
-fn check_same_system(environment: &Environment, new: &Blueprint) -> Result<()> {
-    let revisions = environment.committed.iter().chain(&environment.active);
-    let known = revisions.map(|it| &it.target.blueprint).filter(|old| !old.roles.is_empty());
-    // Where a spec has no goals, its roles are all that says what system it is.
-    let is_same = |old: &Blueprint| match old.goals.is_empty() || new.goals.is_empty() {
-        true => old.roles.keys().any(|role| new.roles.contains_key(role)),
-        false => old.goals.keys().any(|goal| new.goals.contains_key(goal)),
-    };
-    if known.map(is_same).max().unwrap_or(true) {
-        return Ok(());
-    }
-    Err(Error::Refused(format!(
-        "this spec shares no goal with the one in `{}`, so it would replace that system. Name \
-         another environment with -e, or add --replace-spec",
-        environment.name
-    )))
 }

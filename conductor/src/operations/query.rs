@@ -1,19 +1,19 @@
 //! Reading an environment. None of this waits for a change that is running.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use ancor_compiler::diagnostic::suggest;
-use ancor_compiler::emit;
+use ancor_compiler::emit::{self, Picture};
 use ancor_compiler::name::{ChannelName, InstanceId, RoleName, SiteName};
-use ancor_compiler::requirement::Protocol;
+use ancor_compiler::requirement::{Data, Protocol};
 use ancor_compiler::system::{Instance, Stage, SystemModel};
 use ancor_compiler::target::{Ports, Target};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{Conductor, find_instance};
-use crate::environment::{Environment, TASK, Task, TaskState, decode};
+use crate::environment::{Environment, Revision, TASK, Task, TaskState, decode};
 use crate::{Error, Result, executor};
 
 /// An environment with its pending plan taken into account, which is what the lists show.
@@ -29,7 +29,10 @@ pub struct EnvironmentRow {
     pub id: String,
     pub slug: String,
     pub name: String,
+    /// Where its roles run unless they name `sites`.
     pub site: Option<SiteName>,
+    /// Where it has anything, or is about to.
+    pub sites: BTreeSet<SiteName>,
     /// `empty`, `planned`, `changing`, `unfinished` or `deployed`.
     pub state: &'static str,
     /// Whether a change is running.
@@ -57,6 +60,8 @@ pub struct RoleRow {
     pub count: usize,
     pub is_public: bool,
     pub implementation: String,
+    pub version: Option<String>,
+    pub sites: BTreeSet<SiteName>,
     pub imports: Vec<RoleName>,
     pub environment: String,
 }
@@ -85,6 +90,14 @@ pub struct Endpoint {
     pub instance: String,
     pub channel: ChannelName,
     pub url: String,
+}
+
+/// What a picture shows.
+#[derive(Clone, Copy, Debug)]
+pub enum Subject {
+    Roles,
+    Instances,
+    Plan,
 }
 
 impl Conductor {
@@ -128,9 +141,40 @@ impl Conductor {
 }
 
 impl Outlook {
-    fn target(&self) -> Option<&Target> {
+    fn revision(&self) -> Option<&Revision> {
         let pending = self.environment.fresh_pending().map(|pending| &pending.revision);
-        pending.or(self.environment.latest()).map(|revision| &revision.target)
+        pending.or(self.environment.latest())
+    }
+
+    fn target(&self) -> Option<&Target> {
+        self.revision().map(|revision| &revision.target)
+    }
+
+    /// The values that its parameters have been given.
+    pub fn parameters(&self) -> Data {
+        self.revision()
+            .and_then(|it| it.recipe.as_ref())
+            .map(|it| it.values.clone())
+            .unwrap_or_default()
+    }
+
+    /// Unless told what to draw, it draws the pending plan if there is one, and else the instances.
+    pub fn picture(&self, subject: Option<Subject>) -> Result<Picture> {
+        let refuse = |what| {
+            Error::Refused(format!(
+                "{what}. Run `ancor environment plan SPEC`, or name a spec to draw"
+            ))
+        };
+        let target = self.target().ok_or_else(|| refuse("nothing is deployed or planned"))?;
+        let pending = self.environment.fresh_pending().filter(|it| !it.plan.steps.is_empty());
+        match (subject, pending) {
+            (Some(Subject::Roles), _) => Ok(Picture::of_roles(target)),
+            (None | Some(Subject::Plan), Some(pending)) => {
+                Ok(Picture::of_plan(&self.model, &pending.plan))
+            }
+            (Some(Subject::Plan), None) => Err(refuse("no change is planned")),
+            (None | Some(Subject::Instances), _) => Ok(Picture::of_instances(&self.model, target)),
+        }
     }
 
     pub fn summary(&self) -> EnvironmentRow {
@@ -147,7 +191,14 @@ impl Outlook {
             id: header.id.clone(),
             slug: name.clone(),
             name: name.clone(),
-            site: header.site.as_ref().or(pending.map(|it| &it.site)).map(|it| it.name.clone()),
+            site: self.revision().and_then(|revision| revision.site.clone()),
+            sites: self
+                .target()
+                .iter()
+                .flat_map(|it| it.networks.keys())
+                .chain(self.model.networks.keys())
+                .cloned()
+                .collect(),
             state,
             locked: self.locked,
             protected: header.protected,
@@ -178,6 +229,8 @@ impl Outlook {
             count: target.instances_of(slug).len(),
             is_public: role.is_public,
             implementation: role.implementation.clone(),
+            version: role.build.version.clone(),
+            sites: role.sites.clone(),
             imports: role.wiring.imports.keys().cloned().collect(),
             environment: self.environment.name.clone(),
         });

@@ -14,6 +14,7 @@ pub struct PlanReport {
     pub environment: String,
     pub site: Option<SiteName>,
     pub changes: Vec<plan::Change>,
+    pub data: Vec<plan::DataChange>,
     pub steps: Vec<StepReport>,
     pub downtime: Vec<RoleName>,
     pub data_loss: Vec<String>,
@@ -38,6 +39,7 @@ impl PlanReport {
         target: &Target,
         plan: &Plan,
     ) -> Self {
+        let model = model.renamed(&target.renames);
         let existing = model.instances.values().map(|it| &it.placement);
         let placements = existing.chain(&target.instances);
         let placements: HashMap<_, _> = placements.map(|it| (&it.id, it)).collect();
@@ -56,6 +58,7 @@ impl PlanReport {
             environment: environment.into(),
             site: None,
             changes: plan.changes.clone(),
+            data: plan.data.clone(),
             steps: plan.steps.iter().enumerate().map(step).collect(),
             downtime: plan.downtime.iter().cloned().collect(),
             data_loss: plan.data_loss.clone(),

@@ -2,17 +2,21 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use ancor_compiler::arml::{self, Values};
 use ancor_compiler::bundle::Bundle;
-use ancor_compiler::lower::{Intent, SiteFacts, lower};
-use ancor_compiler::name::Digest;
+use ancor_compiler::diagnostic::Source;
+use ancor_compiler::lower::{Intent, lower};
+use ancor_compiler::name::{Digest, SiteName};
 use ancor_compiler::plan::{Plan, Waivers};
+use ancor_compiler::planner::PlanError;
 use ancor_compiler::requirement::Method;
-use ancor_compiler::target::Purpose;
-use ancor_compiler::{emit, planner, verify::verify};
+use ancor_compiler::target::{Purpose, Target};
+use ancor_compiler::verify::{Guarantee, verify};
+use ancor_compiler::{emit, planner};
 
 use super::proposal::Proposal;
 use super::{Change, Conductor, Request, check_name};
-use crate::environment::{Environment, Revision};
+use crate::environment::{Environment, Pending, Recipe, Revision};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Default)]
@@ -34,43 +38,65 @@ impl Conductor {
         check_name(name)?;
         let lease = if staging.dry_run { None } else { Some(self.store.lease(name).await?) };
         let environment = match (self.environment(name).await, &request) {
-            (Err(Error::NotFound { .. }), Request::Spec { .. }) => Environment::new(name)?,
+            (Err(Error::NotFound { .. }), Request::Spec(_)) => Environment::new(name)?,
+            (Err(Error::NotFound { .. }), Request::Planned(file)) if file.header.revision == 0 => {
+                Environment::empty(name, file.header.clone())
+            }
             (loaded, _) => loaded?,
         };
-        let proposal = self.propose(&environment, request, lease.as_ref()).await?;
-        let Proposal { site, blueprint, spec, bundles, intent, waivers, reviewed } = proposal;
+        let is_commit = matches!(request, Request::Commit);
+        let Proposal {
+            site,
+            blueprint,
+            recipe,
+            bundles,
+            intent,
+            waivers,
+            reviewed,
+            warnings,
+            notes,
+        } = self.propose(&environment, request, lease.as_ref()).await?;
         let waivers = waivers.union(&staging.waivers);
+        let providers = self.providers(&environment, blueprint.sites()).await?;
+        let kind =
+            |site: &SiteName| Some((site.clone(), self.config.sites.get(site)?.provider().into()));
+        let kinds = providers.keys().filter_map(kind).collect();
 
-        let provider = match &site {
-            Some(site) => Some(self.provider(&environment, site).await?),
-            None => None,
-        };
-        let runs_pending = reviewed.is_some();
-        let (revision, mut plan) = match reviewed {
-            Some(reviewed) => reviewed,
+        let is_reviewed = reviewed.is_some();
+        let (target, mut plan) = match reviewed {
+            Some(pending) => self.bring_up_to_date(&environment, pending, &kinds).await?,
             None => {
-                // An environment that has never had a site can only be removed.
-                let facts = match &provider {
-                    Some(provider) => provider.facts().await?,
-                    None => SiteFacts::stateless(),
-                };
+                let facts = self.facts(name, &providers).await?;
                 let target = lower(&blueprint, environment.origin(), &facts, &intent)?;
-                let plan = planner::plan(&environment.model, &target, &waivers)?;
-                (Revision { target, spec, waivers: Waivers::default() }, plan)
+                let plan = planner::plan(&environment.model, &target, &waivers);
+                (target, plan.map_err(|error| located(error, recipe.as_ref()))?)
             }
         };
-        if revision.target.purpose == Purpose::Teardown {
+        if target.purpose == Purpose::Teardown {
             environment.refuse_if_protected("removed")?;
         }
         plan.waivers = waivers.clone();
-        let revision = Revision { waivers, ..revision };
-        verify(&environment.model, &revision.target, &plan)?;
+        plan.notes.extend(notes);
+        verify(&environment.model, &target, &plan).map_err(|violation| {
+            match violation.guarantee {
+                Guarantee::Capacity if is_reviewed => Error::Refused(format!(
+                    "the plan is stale: {} now. Run `ancor environment plan SPEC` again",
+                    violation.detail
+                )),
+                _ => violation.into(),
+            }
+        })?;
 
-        if let Some(provider) = &provider {
-            provider.check(&revision.target).await?;
+        for provider in providers.values() {
+            provider.check(&target).await?;
         }
+        let revision = Revision { target, recipe, site, providers: kinds, waivers };
         try_templates(&environment, &revision, &plan, &bundles)?;
-        let supersedes_pending = runs_pending || intent == Intent::Apply;
+        let is_stored = environment.fresh_pending().is_some_and(|it| {
+            it.revision.target.instances == revision.target.instances && it.plan.steps == plan.steps
+        });
+        let supersedes_pending =
+            (is_reviewed && (is_commit || is_stored)) || intent == Intent::Apply;
         let outdates_pending = !supersedes_pending && revision.target.purpose != Purpose::Teardown;
         if environment.pending.is_some() && outdates_pending && !plan.steps.is_empty() {
             plan.notes.push(
@@ -81,14 +107,51 @@ impl Conductor {
             conductor: self,
             lease,
             environment,
-            site,
-            provider,
+            providers,
             revision,
             plan,
             bundles,
+            warnings,
             supersedes_pending,
         })
     }
+
+    /// A reviewed plan with what can have changed since without making it stale. Its steps stay.
+    async fn bring_up_to_date(
+        &self,
+        environment: &Environment,
+        Pending { revision, plan, .. }: Pending,
+        kinds: &BTreeMap<SiteName, String>,
+    ) -> Result<(Target, Plan)> {
+        let mut target = revision.target;
+        target.limits.capacity.clear();
+        for (site, kind) in kinds {
+            if revision.providers.get(site) != Some(kind) {
+                return Err(Error::Refused(format!(
+                    "the plan is stale: the site `{site}` has another provider now. Run \
+                     `ancor environment plan SPEC` again"
+                )));
+            }
+            let room = self.room(&environment.name, site).await?;
+            target.limits.capacity.extend(room.map(|room| (site.clone(), room)));
+        }
+        // Scaling a role to the count that it has changes no instance, but is to be remembered.
+        for (role, &count) in environment.committed.iter().flat_map(|it| &it.target.scaled) {
+            if target.instances_of(role).len() == count as usize {
+                target.scaled.insert(role.clone(), count);
+            }
+        }
+        Ok((target, plan))
+    }
+}
+
+/// A refusal at the places in the spec that it is about.
+fn located(error: PlanError, recipe: Option<&Recipe>) -> Error {
+    let spec = recipe.and_then(|Recipe { name, text, values, .. }| {
+        let values = Values { kept: values.clone(), ..Values::default() };
+        arml::check(&Source::new(name, text.as_str()), &values).spec
+    });
+    Error::at_spec(error, spec.as_ref())
 }
 
 /// Renders each role's new templates once, so that a mistake in one stops the plan and not a step.

@@ -3,77 +3,111 @@
 use std::fs;
 use std::path::Path;
 
-use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::arml::Values;
 use ancor_compiler::bundle::Bundle;
+use ancor_compiler::diagnostic::Diagnostic;
+use ancor_compiler::emit::{self, Picture};
 use ancor_compiler::lower::{Intent, Origin, Seed, SiteFacts, lower};
 use ancor_compiler::plan::{Plan, Waivers};
-use ancor_compiler::resolve::Abilities;
+use ancor_compiler::resolve::{Resolved, Setting};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::Target;
-use ancor_compiler::{emit, planner, verify::verify};
+use ancor_compiler::{planner, verify::verify};
 use serde_json::Value;
 
-use super::PlanReport;
+use super::{PlanReport, Subject};
 use crate::files::{write_folder, write_new};
-use crate::source::{Library, SpecFile};
+use crate::source::{CheckedFile, Library, SpecFile};
 use crate::{Error, Result};
 
-/// The Hiera hierarchy and `model.json` of a spec once it is deployed. The same spec always gives
-/// the same bytes.
-pub fn compile(file: &SpecFile, environment: &str) -> Result<Bundle> {
-    let (model, target) = deployed(&file.siteless)?;
-    let mut files = emit::hiera_for_environment(&model, environment);
-    files.insert("model.json", emit::model_file(&target));
-    Ok(files)
+/// A spec that has been checked and resolved for sites that can run anything.
+pub struct Stateless<'a> {
+    file: CheckedFile<'a>,
+    library: &'a Library,
+    pub resolved: Resolved,
 }
 
-/// The plan from a deployed `old` to `new`. Harm that a commit would refuse is reported instead.
-pub fn diff(
-    old: &SpecFile,
-    new: &SpecFile,
-    library: &Library,
-    environment: &str,
-) -> Result<PlanReport> {
-    // A class's defaults decide whether it reloads, so they are used where the classes can be found.
-    let resolved =
-        |file: &SpecFile| file.resolve(Abilities::ANYWHERE, &[], library).map(|it| it.blueprint);
-    let (old, new, note) = match (resolved(old), resolved(new)) {
-        (Ok(old), Ok(new)) => (old, new, None),
-        _ => {
-            let note =
-                "some Puppet classes are not here, so no class's files or defaults were considered";
-            (old.siteless.clone(), new.siteless.clone(), Some(note.into()))
+impl<'a> Stateless<'a> {
+    pub fn new(file: &'a SpecFile, values: &Values, library: &'a Library) -> Result<Self> {
+        let file = file.check(values)?;
+        Ok(Self { resolved: file.resolve(&Setting::stateless(), None, library)?, file, library })
+    }
+
+    /// Warnings and advice.
+    pub fn diagnostics(&self) -> &[Diagnostic] {
+        &self.file.diagnostics
+    }
+
+    /// The Hiera hierarchy and `model.json` of the spec once it is deployed. The same spec always
+    /// gives the same bytes.
+    pub fn compile(&self, environment: &str) -> Result<Bundle> {
+        let (model, target) = self.deployed()?;
+        let mut files = emit::hiera_for_environment(&model, environment);
+        files.insert("model.json", emit::model_file(&target));
+        Ok(files)
+    }
+
+    /// The plan from a deployed `old` to this. Harm that a commit would refuse is reported instead.
+    pub fn diff_from(mut self, old: &Stateless, environment: &str) -> Result<PlanReport> {
+        let (model, previous) = old.deployed()?;
+        let setting = Setting { live: Some(&previous.blueprint), ..Setting::stateless() };
+        self.resolved = self.file.resolve(&setting, None, self.library)?;
+        let (target, plan) = self.change(&model, Some(&previous))?;
+        let mut report = PlanReport::new(environment, &model, &target, &plan);
+        report.waivers = Waivers::default();
+        if let Some(class) = self.resolved.trusted.union(&old.resolved.trusted).next() {
+            report.notes.push(format!(
+                "some Puppet classes, such as {class}, are not here, so their files and defaults were not considered"
+            ));
         }
-    };
-    let (model, previous) = deployed(&old)?;
-    let (target, plan) = change(&model, Some(&previous), &new)?;
-    let mut report = PlanReport::new(environment, &model, &target, &plan);
-    report.waivers = Waivers::default();
-    report.notes.extend(note);
-    Ok(report)
+        Ok(report)
+    }
+
+    /// Its plan is that of a first deployment.
+    pub fn picture(&self, subject: Subject) -> Result<Picture> {
+        let mut model = SystemModel::default();
+        let (target, plan) = self.change(&model, None)?;
+        Ok(match subject {
+            Subject::Roles => Picture::of_roles(&target),
+            Subject::Instances => Picture::of_instances(&model.after(&target, &plan), &target),
+            Subject::Plan => {
+                model.adopt(&target);
+                Picture::of_plan(&model, &plan)
+            }
+        })
+    }
+
+    fn deployed(&self) -> Result<(SystemModel, Target)> {
+        let empty = SystemModel::default();
+        let (target, plan) = self.change(&empty, None)?;
+        Ok((empty.after(&target, &plan), target))
+    }
+
+    fn change(&self, model: &SystemModel, previous: Option<&Target>) -> Result<(Target, Plan)> {
+        let (blueprint, revision) = (&self.resolved.blueprint, previous.is_some().into());
+        let origin =
+            Origin { model, previous, committed: previous, seed: &Seed::default(), revision };
+        let sites =
+            SiteFacts::stateless(blueprint.sites().into_iter().chain(model.networks.keys()));
+        let target = lower(blueprint, origin, &sites, &Intent::Apply)?;
+        // Downtime that only a bound forces is a conflict to report, and not a way out of it.
+        let mut waivers = Waivers { data_loss: true, ..Waivers::default() };
+        let plan = loop {
+            match planner::plan(model, &target, &waivers) {
+                Err(planner::PlanError::Downtime(roles)) if !roles.is_empty() => {
+                    waivers.downtime.extend(roles)
+                }
+                plan => {
+                    break plan.map_err(|error| Error::at_spec(error, Some(&self.file.spec)))?;
+                }
+            }
+        };
+        verify(model, &target, &plan)?;
+        Ok((target, plan))
+    }
 }
 
-fn deployed(blueprint: &Blueprint) -> Result<(SystemModel, Target)> {
-    let empty = SystemModel::default();
-    let (target, plan) = change(&empty, None, blueprint)?;
-    Ok((empty.after(&target, &plan), target))
-}
-
-fn change(
-    model: &SystemModel,
-    previous: Option<&Target>,
-    blueprint: &Blueprint,
-) -> Result<(Target, Plan)> {
-    let origin =
-        Origin { model, previous, seed: &Seed::default(), revision: previous.is_some().into() };
-    let target = lower(blueprint, origin, &SiteFacts::stateless(), &Intent::Apply)?;
-    let waivers = Waivers { any_downtime: true, data_loss: true, ..Waivers::default() };
-    let plan = planner::plan(model, &target, &waivers)?;
-    verify(model, &target, &plan)?;
-    Ok((target, plan))
-}
-
-/// Writes what [`compile`] made. It replaces an earlier output, instances that are gone included,
+/// Writes what [`Stateless::compile`] made. It replaces an earlier output, instances that are gone included,
 /// and refuses to overwrite anything else.
 pub fn write_compiled(folder: &Path, files: &Bundle) -> Result<()> {
     let earlier = fs::read(folder.join("model.json")).ok();

@@ -4,11 +4,13 @@ mod docker;
 mod host;
 mod local;
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
 
 use ancor_compiler::lower::SiteFacts;
+use ancor_compiler::name::SiteName;
 use ancor_compiler::system::Firewall;
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
@@ -40,7 +42,7 @@ pub trait Provider: Send + Sync {
         Vec::new()
     }
 
-    /// The environment's own network is not among the ranges taken.
+    /// The environment's own networks are not among the ranges taken. `capacity` is left open.
     async fn facts(&self) -> Result<SiteFacts>;
 
     /// Refuses a target that cannot work here.
@@ -82,10 +84,27 @@ pub struct Owner<'a> {
     pub home: &'a Path,
 }
 
-/// Fails if the site cannot be reached.
-pub async fn connect(site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>> {
-    Ok(match &site.kind {
-        SiteKind::Local => Arc::new(local::Local::new(site, owner)?),
-        SiteKind::Docker(options) => Arc::new(docker::Docker::connect(site, options, owner).await?),
-    })
+/// The providers of the sites that a change is about.
+pub type Providers = BTreeMap<SiteName, Arc<dyn Provider>>;
+
+/// What gives a site its provider. Simulations bring their own.
+#[async_trait]
+pub trait Connector: Send + Sync {
+    /// Fails if the site cannot be reached.
+    async fn connect(&self, site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>>;
+}
+
+/// The providers that `ancor.yaml` names.
+pub struct Declared;
+
+#[async_trait]
+impl Connector for Declared {
+    async fn connect(&self, site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>> {
+        Ok(match &site.kind {
+            SiteKind::Local => Arc::new(local::Local::new(site, owner)?),
+            SiteKind::Docker(options) => {
+                Arc::new(docker::Docker::connect(site, options, owner).await?)
+            }
+        })
+    }
 }

@@ -24,7 +24,9 @@ impl LockFile {
             return Ok(None);
         }
         file.set_len(0)?;
-        write!(file, "process {}", std::process::id())?;
+        let user = std::env::var("USER").unwrap_or(rustix::process::getuid().as_raw().to_string());
+        let since = jiff::Timestamp::now();
+        write!(file, "process {} of the user {user}, since {since:.0}", std::process::id())?;
         Ok(Some(Self { path: path.into(), _file: file }))
     }
 

@@ -4,10 +4,11 @@ use std::path::Path;
 
 use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::lower::{Intent, Origin, Seed, lower};
+use ancor_compiler::resolve::Setting;
 use ancor_compiler::system::{Firewall, SystemModel};
 use ancor_conductor::Error;
 use ancor_conductor::config::Site;
-use ancor_conductor::provider::{Owner, connect};
+use ancor_conductor::provider::{Connector, Declared, Owner};
 use ancor_conductor::source::{Library, SpecFile};
 use ancor_conductor::transport::{Command, Transport, capture};
 
@@ -19,21 +20,28 @@ pub async fn provider(site: &Site) {
         "spec.yaml",
         "roles: { a: { min: 2, is_public: true, implementations: { it: { run: x } } } }",
     );
-    let blueprint = SpecFile::load(&home.path("spec.yaml"), &Library::default()).unwrap().siteless;
+    let file = SpecFile::read(&home.path("spec.yaml")).unwrap();
+    let setting = Setting { default_site: site.name.clone(), ..Setting::stateless() };
+    let resolved =
+        file.check(&Default::default()).unwrap().resolve(&setting, None, &Library::default());
+    let blueprint = resolved.unwrap().blueprint;
     let folder = home.path("");
     let id = folder.file_name().and_then(|it| it.to_str()).unwrap();
     let owner = |id| Owner { id, name: "conformance", home: Path::new(&folder) };
-    let (provider, other) =
-        (connect(site, owner(id)).await.unwrap(), connect(site, owner("other")).await.unwrap());
+    let (provider, other) = (
+        Declared.connect(site, owner(id)).await.unwrap(),
+        Declared.connect(site, owner("other")).await.unwrap(),
+    );
 
     let origin = Origin {
         model: &SystemModel::default(),
         previous: None,
+        committed: None,
         seed: &Seed(id.into()),
         revision: 0,
     };
-    let target =
-        lower(&blueprint, origin, &provider.facts().await.unwrap(), &Intent::Apply).unwrap();
+    let sites = [(site.name.clone(), provider.facts().await.unwrap())].into();
+    let target = lower(&blueprint, origin, &sites, &Intent::Apply).unwrap();
     let (cidr, firewall) = (target.networks[&site.name], Firewall::default());
     let [first, second] = &target.instances[..] else { panic!() };
     let public = first.public_address.unwrap();
@@ -105,7 +113,10 @@ pub fn configurer(home: &Home, implementation: &str) {
     };
     let text = "it's \"$(a)\" `b` \\ %{c} {{d}} <%= e %> <é>\nno";
     home.write("spec.yaml", &spec(text));
-    assert_has(&home.fails("up spec.yaml --yes"), &["at its configure step", "planted"]);
+    assert_has(
+        &home.fails("up spec.yaml --yes --retries 0"),
+        &["at its configure step", "planted"],
+    );
     let instance = home.instances("a").remove(0);
     succeeded(home.exec(&instance, "touch mended"));
     home.ok("environment commit");

@@ -49,12 +49,12 @@ impl Tiers<'_> {
             let steps = &mut change.unverified_plan().steps;
             let [configure, drain, destroy] = ["configure", "drain", "destroy"]
                 .map(|kind| steps.iter().position(|step| step.action.kind() == kind).unwrap());
-            steps[drain].action = Action::Await { role: app.into() };
+            steps[drain].action = Action::Await { role: None };
             steps[drain].after.clear();
             steps[destroy].after.retain(|&earlier| earlier > drain);
             steps[configure].after.push(destroy);
             let halt = tokio::sync::watch::channel(false).1;
-            change.run(&Controls { parallelism: 8, observer: &|_| {}, halt }).await
+            change.run(&Controls { parallelism: 8, retries: 0, observer: &|_| {}, halt }).await
         };
         let failures = during(&home.endpoint(), clients, || block_on(broken).unwrap());
         assert!(!failures.is_empty(), "the load cannot see a dropped request");

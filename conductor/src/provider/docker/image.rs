@@ -33,7 +33,9 @@ impl Docker {
         target: &Target,
         observer: Observer<'_>,
     ) -> Result<String> {
-        let builds = || target.blueprint.roles.values().map(|role| &role.build);
+        let roles =
+            || target.blueprint.roles.values().filter(|it| it.sites.contains(&self.site.name));
+        let builds = || roles().map(|role| &role.build);
         let has_puppet = builds().any(|build| matches!(build.method, Method::Puppet { .. }));
         if let Some(image) = &self.options.image {
             self.fetch(image, observer).await?;

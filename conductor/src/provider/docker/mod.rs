@@ -1,4 +1,5 @@
 //! The `docker` site: a container per instance, on a bridge network per environment.
+//! The engine keeps bridges apart, so sites that are to reach each other share one.
 //!
 //! A public address is a second address on that bridge, which the host reaches directly. Published
 //! ports would not do: the engine ignores them on an internal network, and they are fixed when a
@@ -43,7 +44,7 @@ pub(super) struct Docker {
     site: Site,
     options: DockerSite,
     environment_id: String,
-    /// The network's name, and the start of each container's.
+    /// The start of the name of each network and container.
     prefix: String,
     home: PathBuf,
     image: OnceLock<String>,
@@ -82,7 +83,30 @@ impl Docker {
         [(ENVIRONMENT_LABEL.into(), self.environment_id.clone())].into()
     }
 
-    fn container(&self, placement: &Placement, image: &str) -> api::ContainerCreateBody {
+    /// The names and ranges of the engine's networks: the environment's own, and the others.
+    async fn networks(&self) -> Result<[Vec<(String, Ipv4Net)>; 2]> {
+        let mut found = [Vec::new(), Vec::new()];
+        for network in self.engine.list_networks(None).await.map_err(failed("list networks"))? {
+            let owner = network.labels.as_ref().and_then(|labels| labels.get(ENVIRONMENT_LABEL));
+            let ranges = network.ipam.and_then(|ipam| ipam.config).unwrap_or_default();
+            let ranges = ranges.iter().filter_map(|it| it.subnet.as_ref()?.parse().ok());
+            let name = network.name.unwrap_or_default();
+            found[usize::from(owner != Some(&self.environment_id))]
+                .extend(ranges.map(|it| (name.clone(), it)));
+        }
+        Ok(found)
+    }
+
+    fn network_name(&self, cidr: Ipv4Net) -> String {
+        format!("{}-{}", self.prefix, cidr.network())
+    }
+
+    fn container(
+        &self,
+        placement: &Placement,
+        image: &str,
+        network: &str,
+    ) -> api::ContainerCreateBody {
         let mut labels = self.labels();
         labels.insert("ancor.instance".into(), placement.id.to_string());
         let ipv4_address = Some(placement.address.to_string());
@@ -98,11 +122,11 @@ impl Docker {
                 // The first is for the firewall, and hooks run without it. Without the second,
                 // Debian's init scripts cannot see a daemon that runs as another user.
                 cap_add: Some(vec!["NET_ADMIN".into(), "SYS_PTRACE".into()]),
-                network_mode: Some(self.prefix.clone()),
+                network_mode: Some(network.into()),
                 ..Default::default()
             }),
             networking_config: Some(api::NetworkingConfig {
-                endpoints_config: Some([(self.prefix.clone(), endpoint)].into()),
+                endpoints_config: Some([(network.into(), endpoint)].into()),
             }),
             ..Default::default()
         }
@@ -134,21 +158,18 @@ impl Provider for Docker {
     }
 
     async fn facts(&self) -> Result<SiteFacts> {
-        let (mut own, mut taken) = (Vec::new(), Vec::new());
-        for network in self.engine.list_networks(None).await.map_err(failed("list networks"))? {
-            let ranges = network.ipam.and_then(|ipam| ipam.config).unwrap_or_default();
-            let ranges = ranges.iter().filter_map(|it| it.subnet.as_ref()?.parse::<Ipv4Net>().ok());
-            if network.name.as_ref() == Some(&self.prefix) { &mut own } else { &mut taken }
-                .extend(ranges);
-        }
-        taken.extend(host::routes().into_iter().filter(|route| !own.contains(route)));
+        let [own, others] = self.networks().await?;
+        let routes = host::routes().into_iter().filter(|route| own.iter().all(|it| it.1 != *route));
+        let taken = others.iter().map(|it| it.1).chain(routes).collect();
         Ok(SiteFacts {
-            name: self.site.name.clone(),
             pool: self.site.cidr,
             network_bits: 10,
             taken,
             busy_ports: Default::default(),
             public_addresses: PublicAddresses::Floating,
+            reach: format!("docker {} {}", self.site.cidr, self.options.internet),
+            shares_network: true,
+            capacity: None,
         })
     }
 
@@ -160,8 +181,8 @@ impl Provider for Docker {
 
     async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
         // An older engine allows two networks of one name, so look first.
-        if found(self.engine.inspect_network(&self.prefix, None).await, "find a network")?.is_some()
-        {
+        let name = self.network_name(cidr);
+        if found(self.engine.inspect_network(&name, None).await, "find a network")?.is_some() {
             return Ok(());
         }
         // The engine's own MTU setting reaches only its default bridge.
@@ -170,7 +191,7 @@ impl Provider for Docker {
         options.retain(|option, _| option == MTU_OPTION);
         let range = api::IpamConfig { subnet: Some(cidr.to_string()), ..Default::default() };
         let request = api::NetworkCreateRequest {
-            name: self.prefix.clone(),
+            name,
             driver: Some("bridge".into()),
             internal: Some(!self.options.internet),
             ipam: Some(api::Ipam { config: Some(vec![range]), ..Default::default() }),
@@ -181,15 +202,24 @@ impl Provider for Docker {
         self.engine.create_network(request).await.map(drop).map_err(failed("create the network"))
     }
 
-    async fn remove_network(&self, _: Ipv4Net) -> Result<()> {
-        found(self.engine.remove_network(&self.prefix).await, "remove the network").map(drop)
+    async fn remove_network(&self, cidr: Ipv4Net) -> Result<()> {
+        found(self.engine.remove_network(&self.network_name(cidr)).await, "remove the network")
+            .map(drop)
     }
 
     async fn create_instance(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
         let image = self.image.get().ok_or(Error::Site("no image has been prepared".into()))?;
+        let [own, _] = self.networks().await?;
+        let network = own.iter().find(|(_, cidr)| cidr.contains(&placement.address));
+        let (network, _) =
+            network.ok_or(Error::Site("the environment's network is gone".into()))?;
         let name = self.exec(placement).container;
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        match self.engine.create_container(Some(options), self.container(placement, image)).await {
+        match self
+            .engine
+            .create_container(Some(options), self.container(placement, image, network))
+            .await
+        {
             Err(error) if status(&error) != Some(409) => {
                 return Err(failed("create the container")(error));
             }

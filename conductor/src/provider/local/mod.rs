@@ -28,6 +28,8 @@ const PROGRAMS: [&str; 4] = ["prlimit", "flock", "setsid", "timeout"];
 /// Where the machine's own names live: `localhost`, its host name, and the resolver.
 const MACHINES_OWN: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 23);
 
+const MARKER: &str = ".network-";
+
 pub(super) struct Local {
     site: Site,
     /// The environment's folder, which has one for each instance.
@@ -48,6 +50,11 @@ impl Local {
         }
         let folder = owner.home.join(format!("local-{}-{}", owner.name, owner.id));
         Ok(Self { site: site.clone(), folder })
+    }
+
+    /// The environment's `local` sites share its folder, which lasts while any has this in it.
+    fn marker(&self, cidr: Ipv4Net) -> PathBuf {
+        self.folder.join(format!("{MARKER}{}", cidr.network()))
     }
 
     fn instance(&self, placement: &Placement) -> (PathBuf, Mark) {
@@ -76,18 +83,22 @@ impl Provider for Local {
         taken.push(MACHINES_OWN);
         taken.extend(somewhere.iter().map(|socket| Ipv4Net::from(*socket.ip())));
         Ok(SiteFacts {
-            name: self.site.name.clone(),
             pool: self.site.cidr,
             network_bits: 12,
             taken,
             busy_ports: everywhere.iter().map(|socket| socket.port()).collect(),
             public_addresses: PublicAddresses::Own,
+            reach: "local".into(),
+            shares_network: false,
+            capacity: None,
         })
     }
 
     async fn check(&self, target: &Target) -> Result<()> {
         let lowest = host::lowest_port();
-        for (name, role) in &target.blueprint.roles {
+        for (name, role) in
+            target.blueprint.roles.iter().filter(|it| it.1.sites.contains(&self.site.name))
+        {
             let mut pinned = role.build.exports.values().filter_map(|channel| channel.number);
             if let Some(port) = pinned.find(|&port| port < lowest) {
                 return Err(Error::Site(format!(
@@ -100,12 +111,19 @@ impl Provider for Local {
     }
 
     async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
-        fs::create_dir_all(&self.folder).map_err(Error::io("create", &self.folder))?;
+        let marker = self.marker(cidr);
+        fs::create_dir_all(&marker).map_err(Error::io("create", &marker))?;
         claim::take(cidr, &self.folder)
     }
 
     async fn remove_network(&self, cidr: Ipv4Net) -> Result<()> {
         claim::release(cidr, &self.folder)?;
+        let marker = self.marker(cidr);
+        remove_folder(&marker).map_err(Error::io("remove", &marker))?;
+        let mut entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        if entries.any(|it| it.file_name().as_encoded_bytes().starts_with(MARKER.as_bytes())) {
+            return Ok(());
+        }
         remove_folder(&self.folder).map_err(Error::io("remove", &self.folder))
     }
 

@@ -1,0 +1,252 @@
+//! `parameters`: their declarations, and the values that they are given.
+
+use std::collections::BTreeMap;
+
+use regex_lite::Regex;
+use serde_json::Value as Json;
+
+use super::is_plain_name;
+use crate::diagnostic::{Span, suggest};
+use crate::requirement::Data;
+use crate::yaml::{Entry, Fields, Node, Parameters, Reader, Value};
+
+/// Values for a spec's parameters.
+#[derive(Clone, Debug, Default)]
+pub struct Values {
+    /// From an earlier spec. One that this spec does not declare is dropped.
+    pub kept: Data,
+    /// These win over `kept`. Text is read as the declared type, and null unsets.
+    pub given: BTreeMap<String, Json>,
+    /// Whether a parameter may be left with no value, as when a spec is only checked.
+    pub are_optional: bool,
+}
+
+const KEYS: &[&str] = &["type", "default", "description", "min", "max", "choices", "pattern"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Integer,
+    String,
+    Boolean,
+    List,
+}
+
+const KINDS: [(&str, Kind); 4] = [
+    ("integer", Kind::Integer),
+    ("string", Kind::String),
+    ("boolean", Kind::Boolean),
+    ("list", Kind::List),
+];
+
+struct Declaration<'a> {
+    kind: Kind,
+    min: Option<i64>,
+    max: Option<i64>,
+    choices: Vec<Json>,
+    pattern: Option<(&'a str, Regex)>,
+}
+
+/// What each parameter stands for, and the values that were given rather than defaults.
+pub(super) fn read_all<'a>(
+    reader: &mut Reader<'a>,
+    root: &Entry<'a>,
+    declared: Option<&Entry<'a>>,
+    values: &Values,
+) -> (Parameters, Data) {
+    let (mut parameters, mut set) = (Parameters::new(), Data::new());
+    for entry in declared.and_then(|it| reader.entries(it)).unwrap_or_default() {
+        let value = read(reader, &entry, values, &mut set);
+        parameters.insert(entry.key.into(), value.as_ref().map(node));
+    }
+    let is_unknown = |it: &(&String, &Json)| {
+        !parameters.contains_key(it.0) && !(it.1.is_null() && values.kept.contains_key(it.0))
+    };
+    for (name, _) in values.given.iter().filter(is_unknown) {
+        let message = format!("`{name}` is given a value, but this spec has no such parameter");
+        reader
+            .error("unknown-parameter", declared.unwrap_or(root).key_span, message)
+            .with_help(suggest(name, parameters.keys().map(String::as_str)));
+    }
+    (parameters, set)
+}
+
+fn read<'a>(
+    reader: &mut Reader<'a>,
+    entry: &Entry<'a>,
+    values: &Values,
+    set: &mut Data,
+) -> Option<Json> {
+    let (name, span) = (entry.key, entry.key_span);
+    if !is_plain_name(name) {
+        reader
+            .error("bad-name", span, format!("`{name}` cannot be a parameter's name"))
+            .with_help("use ASCII letters, digits, `_` and `-`, starting with a letter or digit");
+    }
+    let fields = reader.fields(entry, "a parameter", KEYS);
+    reader.string(&fields, "description");
+    let declaration = Declaration::read(reader, entry, &fields)?;
+    let accept = |reader: &mut Reader, value: &Json, span, whose: &str, help: &str| {
+        let refuse = |why| {
+            let message = format!("{whose} of `{name}` is {value}, which is not {why}");
+            reader.error("bad-parameter", span, message).with_help(help);
+        };
+        declaration.accept(value).map_err(refuse).ok()
+    };
+
+    let default = fields.get("default").map(|default| {
+        let value = written(reader, default, declaration.kind)?;
+        accept(reader, &value, default.span(), "the default", "change it, or what is declared")
+    });
+    let set_it = format!("give it a value with `--set {name}=VALUE`");
+    let value = match (values.given.get(name), values.kept.get(name)) {
+        (Some(given), _) if !given.is_null() => accept(reader, given, span, "the value", &set_it),
+        (None, Some(kept)) => {
+            accept(reader, kept, span, "the kept value", &format!("{set_it}, or `--unset {name}`"))
+        }
+        _ => {
+            if default.is_none() && !values.are_optional {
+                reader
+                    .error("missing-parameter", span, format!("`{name}` has no value"))
+                    .with_help(format!("{set_it}, or add a `default`"));
+            }
+            return default.flatten();
+        }
+    }?;
+    set.insert(name.into(), value.clone());
+    Some(value)
+}
+
+/// A value in the spec. Text is taken as it is written, so that `1.10` stays `1.10`.
+fn written<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, kind: Kind) -> Option<Json> {
+    if kind != Kind::List {
+        return reader.text(entry).map(Json::from);
+    }
+    reader.items(entry).iter().map(|item| reader.text(item).map(Json::from)).collect()
+}
+
+impl<'a> Declaration<'a> {
+    fn read(reader: &mut Reader<'a>, entry: &Entry<'a>, fields: &Fields<'a>) -> Option<Self> {
+        let kind = reader.required(entry, fields, "type", "string")?;
+        let kind = reader.word(kind, "unknown-type", &KINDS)?;
+        let mut this = Self { kind, min: None, max: None, choices: Vec::new(), pattern: None };
+        let refuse = |reader: &mut Reader, span, message: String, help: &str| {
+            reader.error("bad-parameter", span, message).with_help(help);
+        };
+        for field in ["min", "max", "pattern", "choices"].iter().filter_map(|key| fields.get(key)) {
+            let (key, span) = (field.key, field.span());
+            match (key, kind) {
+                ("min" | "max", Kind::Integer) => {
+                    let Ok(bound) = reader.text(field)?.trim().parse() else {
+                        refuse(reader, span, format!("`{key}` is not a whole number"), "use one");
+                        continue;
+                    };
+                    *(if key == "min" { &mut this.min } else { &mut this.max }) = Some(bound);
+                }
+                ("pattern", Kind::String | Kind::List) => {
+                    let pattern = reader.text(field)?;
+                    // Checked alone first, so that it cannot close the group around it.
+                    match Regex::new(pattern).and(Regex::new(&format!(r"\A(?:{pattern})\z"))) {
+                        Ok(whole) => this.pattern = Some((pattern, whole)),
+                        Err(error) => {
+                            let message = format!("`pattern` is not a regular expression: {error}");
+                            refuse(reader, span, message, "write it like `[a-z]+`, in quotes");
+                        }
+                    }
+                }
+                ("choices", Kind::Integer | Kind::String | Kind::List) => {
+                    let mut choices = Vec::new();
+                    for item in reader.items(field) {
+                        let text = reader.text(&item)?;
+                        match this.accept_one(&text.into()) {
+                            Ok(choice) => choices.push(choice),
+                            Err(why) => {
+                                let message = format!("the choice `{text}` is not {why}");
+                                refuse(reader, item.span(), message, "remove it");
+                            }
+                        }
+                    }
+                    this.choices = choices;
+                }
+                _ => {
+                    let message = format!("a parameter of this type has no `{key}`");
+                    let help = "`min` and `max` are for integers, and `pattern` is for text";
+                    refuse(reader, field.key_span, message, help);
+                }
+            }
+        }
+        if let (Some(min), Some(max)) = (this.min, this.max)
+            && min > max
+        {
+            let message = format!("`min` is {min}, above `max`");
+            refuse(reader, entry.key_span, message, "lower `min` or raise `max`");
+            return None;
+        }
+        Some(this)
+    }
+
+    /// The value as the declared type. The error completes "which is not ...".
+    fn accept(&self, value: &Json) -> Result<Json, String> {
+        let items = match (self.kind, value) {
+            (Kind::List, Json::Array(items)) => items.clone(),
+            (Kind::List, Json::String(text)) => split_list(text),
+            _ if self.kind != Kind::List => return self.accept_one(value),
+            _ => vec![value.clone()],
+        };
+        let accept = |item| self.accept_one(item).map_err(|why| format!("{why} in every item"));
+        items.iter().map(accept).collect()
+    }
+
+    fn accept_one(&self, value: &Json) -> Result<Json, String> {
+        let text = text_of(value);
+        let value = match self.kind {
+            Kind::Integer => {
+                let number: i64 = text.trim().parse().map_err(|_| "a whole number")?;
+                match (self.min, self.max) {
+                    (Some(min), _) if number < min => return Err(format!("at least {min}")),
+                    (_, Some(max)) if number > max => return Err(format!("at most {max}")),
+                    _ => number.into(),
+                }
+            }
+            Kind::Boolean => match text.trim().to_lowercase().as_str() {
+                "true" | "yes" | "on" => true.into(),
+                "false" | "no" | "off" => false.into(),
+                _ => return Err("`true` or `false`".into()),
+            },
+            _ if value.is_array() || value.is_object() || value.is_null() => {
+                return Err("text".into());
+            }
+            Kind::String | Kind::List => match &self.pattern {
+                Some((pattern, whole)) if !whole.is_match(&text) => {
+                    return Err(format!("of the pattern `{pattern}`"));
+                }
+                _ => Json::from(text),
+            },
+        };
+        if !self.choices.is_empty() && !self.choices.contains(&value) {
+            let choices: Vec<_> = self.choices.iter().map(Json::to_string).collect();
+            return Err(format!("one of {}", choices.join(", ")));
+        }
+        Ok(value)
+    }
+}
+
+/// A JSON array, or else items between commas, in brackets or not.
+fn split_list(text: &str) -> Vec<Json> {
+    serde_json::from_str(text).unwrap_or_else(|_| {
+        let bare = text.trim().strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+        let items = bare.unwrap_or(text).split([',', '\n']).map(str::trim);
+        items.filter(|item| !item.is_empty()).map(Json::from).collect()
+    })
+}
+
+fn text_of(value: &Json) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
+fn node(value: &Json) -> Node {
+    let value = match value {
+        Json::Array(items) => Value::List(items.iter().map(node).collect()),
+        scalar => Value::Parameter(scalar.clone(), text_of(scalar)),
+    };
+    Node { span: Span::default(), value }
+}

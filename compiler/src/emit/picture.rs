@@ -1,0 +1,187 @@
+//! Roles, instances or a plan as boxes and arrows, and those as DOT or Mermaid.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt::Write;
+
+use crate::blueprint::Link;
+use crate::plan::{Action, Plan};
+use crate::system::{Stage, SystemModel};
+use crate::target::Target;
+
+#[derive(Default)]
+pub struct Picture {
+    pub(super) nodes: Vec<Node>,
+    pub(super) edges: Vec<Edge>,
+}
+
+pub(super) struct Node {
+    pub lines: Vec<String>,
+    pub tone: Tone,
+}
+
+pub(super) struct Edge {
+    pub from: usize,
+    pub to: usize,
+    pub label: String,
+    pub is_dashed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Tone {
+    Plain,
+    Public,
+    Coming,
+    Changing,
+    Going,
+    Quiet,
+}
+
+impl Tone {
+    pub fn fill(self) -> &'static str {
+        match self {
+            Tone::Plain => "#ffffff",
+            Tone::Public => "#dbeafe",
+            Tone::Coming => "#dcfce7",
+            Tone::Changing => "#fef3c7",
+            Tone::Going => "#fee2e2",
+            Tone::Quiet => "#e5e7eb",
+        }
+    }
+}
+
+impl Picture {
+    /// An arrow leads from an importer to the role that it imports.
+    pub fn of_roles(target: &Target) -> Self {
+        let (mut picture, roles) = (Self::default(), &target.blueprint.roles);
+        let has_sites = target.networks.len() > 1;
+        for (name, role) in roles {
+            let mut lines = vec![format!("{name} × {}", target.instances_of(name).len())];
+            lines.extend(role.build.version.as_ref().map(|version| format!("version {version}")));
+            let sites: Vec<_> = role.sites.iter().map(|site| site.as_str()).collect();
+            lines.extend(has_sites.then(|| format!("at {}", sites.join(", "))));
+            lines.extend(role.is_public.then(|| "public".into()));
+            picture.node(lines, if role.is_public { Tone::Public } else { Tone::Plain });
+        }
+        let at: HashMap<_, _> = roles.keys().zip(0..).collect();
+        for (importer, role) in roles.values().enumerate() {
+            for (exporter, link) in &role.wiring.imports {
+                picture.import(importer, at[exporter], link);
+            }
+        }
+        picture
+    }
+
+    /// Imports lead to a box for the role, and on to its members, so no pair of instances is drawn.
+    pub fn of_instances(model: &SystemModel, target: &Target) -> Self {
+        let (mut picture, mut hubs, mut members) = (Self::default(), BTreeMap::new(), Vec::new());
+        for instance in model.by_role().into_values().flatten() {
+            let it = &instance.placement;
+            let mut lines = vec![it.name.clone(), format!("{} at {}", it.address, it.site)];
+            lines.extend(it.public_address.map(|address| format!("public at {address}")));
+            let (tone, state) = match instance.stage() {
+                Stage::Error => (Tone::Going, Some("failed")),
+                _ if instance.leaving => (Tone::Going, Some("leaving")),
+                Stage::Deploy if it.public_address.is_some() => (Tone::Public, None),
+                Stage::Deploy => (Tone::Plain, None),
+                _ => (Tone::Coming, Some("not ready yet")),
+            };
+            lines.extend(state.map(String::from));
+            let node = picture.node(lines, tone);
+            members.push((node, &it.role));
+            let has = instance.published.as_ref().map(|config| &model.wirings[&config.wiring]);
+            let wiring = has.or(target.blueprint.roles.get(&it.role).map(|role| &role.wiring));
+            for (role, link) in wiring.iter().flat_map(|wiring| &wiring.imports) {
+                let hub = hubs
+                    .entry(role)
+                    .or_insert_with(|| picture.node(vec![role.to_string()], Tone::Quiet));
+                picture.import(node, *hub, link);
+            }
+        }
+        for (member, role) in members {
+            hubs.get(role).into_iter().for_each(|&hub| picture.arrow(hub, member));
+        }
+        picture
+    }
+
+    /// An arrow leads from a step to one that waits for it. `model` has adopted the plan's target.
+    pub fn of_plan(model: &SystemModel, plan: &Plan) -> Self {
+        let mut picture = Self::default();
+        for step in &plan.steps {
+            let instance = step.action.instance().and_then(|id| model.instances.get(id));
+            let subject = match &step.action {
+                Action::CreateNetwork { site, .. } | Action::RemoveNetwork { site, .. } => {
+                    Some(site.to_string())
+                }
+                action => action.role().map(ToString::to_string),
+            };
+            let tone = match instance {
+                Some(it) if it.leaving => Tone::Going,
+                Some(it) if it.has_served => Tone::Changing,
+                Some(_) => Tone::Coming,
+                None if step.action.has_effect() => Tone::Plain,
+                None => Tone::Quiet,
+            };
+            let subject = instance.map(|it| it.placement.name.clone()).or(subject);
+            let node = picture
+                .node([step.action.kind().into()].into_iter().chain(subject).collect(), tone);
+            step.after.iter().for_each(|&earlier| picture.arrow(earlier, node));
+        }
+        picture
+    }
+
+    fn node(&mut self, lines: Vec<String>, tone: Tone) -> usize {
+        // No format here can hold a control character.
+        let lines = lines.iter().map(|line| line.replace(char::is_control, " ")).collect();
+        self.nodes.push(Node { lines, tone });
+        self.nodes.len() - 1
+    }
+
+    fn arrow(&mut self, from: usize, to: usize) {
+        self.edges.push(Edge { from, to, label: String::new(), is_dashed: false });
+    }
+
+    fn import(&mut self, from: usize, to: usize, link: &Link) {
+        let label = link.channels.iter().map(|it| it.as_str()).collect::<Vec<_>>().join(", ");
+        self.edges.push(Edge { from, to, label, is_dashed: link.weak });
+    }
+
+    pub fn dot(&self) -> String {
+        let escaped =
+            |text: &String| text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
+        let mut out = "digraph ancor {\n  node [shape=box, style=\"rounded,filled\", fontname=\"sans-serif\"];\n".to_owned();
+        for (id, Node { lines, tone }) in self.nodes.iter().enumerate() {
+            let label = lines.iter().map(escaped).collect::<Vec<_>>().join("\\n");
+            let _ = writeln!(out, "  n{id} [label=\"{label}\", fillcolor=\"{}\"];", tone.fill());
+        }
+        for Edge { from, to, label, is_dashed } in &self.edges {
+            let style = if *is_dashed { "dashed" } else { "solid" };
+            let _ =
+                writeln!(out, "  n{from} -> n{to} [label=\"{}\", style={style}];", escaped(label));
+        }
+        out + "}"
+    }
+
+    pub fn mermaid(&self) -> String {
+        let escaped = |text: &String| -> String {
+            let is_plain = |c: char| c.is_alphanumeric() || " _-.,×".contains(c);
+            text.chars()
+                .map(|c| if is_plain(c) { c.into() } else { format!("#{};", u32::from(c)) })
+                .collect()
+        };
+        let mut out = "flowchart TD".to_owned();
+        for (id, Node { lines, tone }) in self.nodes.iter().enumerate() {
+            let label = lines.iter().map(escaped).collect::<Vec<_>>().join("<br>");
+            let _ = write!(out, "\n  n{id}(\"{label}\"):::t{}", *tone as u8);
+        }
+        for Edge { from, to, label, is_dashed } in &self.edges {
+            let label =
+                if label.is_empty() { String::new() } else { format!("|\"{}\"|", escaped(label)) };
+            let _ =
+                write!(out, "\n  n{from} {}{label} n{to}", if *is_dashed { "-.->" } else { "-->" });
+        }
+        for tone in self.nodes.iter().map(|node| node.tone).collect::<BTreeSet<_>>() {
+            let _ = write!(out, "\n  classDef t{} fill:{},color:#111827", tone as u8, tone.fill());
+        }
+        out
+    }
+}

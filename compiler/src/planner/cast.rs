@@ -1,0 +1,268 @@
+//! The roles and instances that a plan is about, and all that is fixed about them before it begins.
+//! Elsewhere in the planner, a role or a member is its position here.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::net::Ipv4Addr;
+use std::ops::Range;
+
+use super::graph::{Edge, RoleGraph};
+use crate::blueprint::{Build, RoleBlueprint, Wiring};
+use crate::name::{Digest, InstanceId, RoleName, SiteName, hash};
+use crate::plan::Reason;
+use crate::system::{Instance, Phase, SystemModel};
+use crate::target::{Placement, Purpose, Target};
+
+pub(super) struct Cast<'a> {
+    pub model: &'a SystemModel,
+    pub target: &'a Target,
+    pub graph: RoleGraph,
+    pub roles: Vec<Role<'a>>,
+    pub role_at: HashMap<&'a RoleName, usize>,
+    pub members: Vec<Member<'a>>,
+    pub member_at: HashMap<&'a InstanceId, usize>,
+    /// The leaver that each public address leads to at the start.
+    pub public_holders: HashMap<Ipv4Addr, usize>,
+}
+
+pub(super) struct Role<'a> {
+    pub name: &'a RoleName,
+    /// Absent for a role that the target drops. The digest is its wiring's.
+    pub wanted: Option<(&'a RoleBlueprint, Digest)>,
+    /// Its members in the target, in the order that they join: replacements first.
+    pub staying: Range<usize>,
+    /// The others, in the order that they leave. They follow `staying`.
+    pub leaving: Range<usize>,
+    pub kinds: Vec<Kind<'a>>,
+    /// The fewest that may be ready, or listed for an importer. It is 0 only for a role that has no
+    /// uptime to lose.
+    pub floor: usize,
+    /// Whether members that serve are being replaced.
+    pub rolls: bool,
+    /// If any member leaves, those that stay and have unconfirmed data.
+    pub doubted: Vec<usize>,
+}
+
+/// What decides whether a member suits an importer. A role's members are of few kinds.
+pub(super) struct Kind<'a> {
+    pub build: &'a Build,
+    pub site: &'a SiteName,
+    pub stays: bool,
+}
+
+pub(super) struct Member<'a> {
+    pub placement: &'a Placement,
+    /// Its record at the start, unless nothing of it exists yet.
+    pub before: Option<&'a Instance>,
+    pub build: &'a Build,
+    pub role: usize,
+    /// A position in its role's `kinds`.
+    pub kind: usize,
+    pub stays: bool,
+    /// The member that it replaces, or that replaces it.
+    pub partner: Option<usize>,
+    pub reason: Reason,
+    pub key: Key,
+}
+
+/// Stands for a thing, and the wrapping sum of keys for a set of things, so that member lists and
+/// whole states compare in constant time.
+pub(super) type Key = u128;
+
+pub(super) fn key(text: &str) -> Key {
+    hash([text])
+}
+
+impl Role<'_> {
+    pub fn members(&self) -> Range<usize> {
+        self.staying.start..self.leaving.end
+    }
+}
+
+impl Member<'_> {
+    pub fn phase_at_start(&self) -> Phase {
+        self.before.map_or(Phase::Planned, |before| before.phase)
+    }
+}
+
+impl<'a> Cast<'a> {
+    pub fn new(model: &'a SystemModel, target: &'a Target) -> Self {
+        let wirings_in_use: BTreeSet<(&RoleName, &Digest)> = model
+            .instances
+            .values()
+            .flat_map(|it| it.configs_in_use().map(|config| (&it.placement.role, &config.wiring)))
+            .collect();
+        let in_use = || wirings_in_use.iter().map(|&(role, id)| (role, &*model.wirings[id]));
+        let wanted = target.blueprint.roles.iter().map(|(name, role)| (name, &*role.wiring));
+        let wanted = wanted.filter(|(name, _)| !target.instances_of(name).is_empty());
+
+        let names: BTreeSet<&RoleName> = (target.blueprint.roles.keys())
+            .chain(model.instances.values().map(|it| &it.placement.role))
+            .chain(model.firewalls.keys())
+            .chain(in_use().flat_map(|(_, wiring)| wiring.imports.keys()))
+            .collect();
+        let role_at: HashMap<_, _> = names.iter().copied().zip(0..).collect();
+        let graph =
+            RoleGraph::new(names.len(), &edges(&role_at, wanted), &edges(&role_at, in_use()));
+
+        let (roles, members, member_at, public_holders) = Default::default();
+        let mut cast =
+            Self { model, target, graph, roles, role_at, members, member_at, public_holders };
+        let mut existing = model.by_role();
+        for name in names {
+            let mut existing = existing.remove(name).unwrap_or_default();
+            existing.retain(|it| it.phase > Phase::Planned);
+            cast.add_role(name, &existing);
+        }
+        cast.member_at = cast.members.iter().map(|it| &it.placement.id).zip(0..).collect();
+        cast
+    }
+
+    fn add_role(&mut self, name: &'a RoleName, existing: &[&'a Instance]) {
+        let (model, target) = (self.model, self.target);
+        let wanted = target.blueprint.roles.get(name);
+        let before = |id| model.instances.get(id).filter(|it| it.phase > Phase::Planned);
+        let mut stayers: Vec<_> = target.instances_of(name).iter().collect();
+        let ids: HashSet<_> = stayers.iter().map(|it| &it.id).collect();
+        let mut leavers = existing.to_vec();
+        leavers.retain(|it| !ids.contains(&it.placement.id));
+
+        // Of several leavers with one index, the one that serves is the one being replaced.
+        leavers.sort_by_key(|it| (it.phase == Phase::Ready, it.has_served));
+        let vacated: HashMap<_, _> = leavers.iter().map(|it| (it.placement.index, *it)).collect();
+        stayers.sort_by_key(|it| !vacated.contains_key(&it.index));
+        let start = self.members.len();
+        let heirs: HashMap<_, _> = stayers.iter().map(|it| it.index).zip(start..).collect();
+        leavers.sort_by_key(|it| {
+            let heir = heirs.get(&it.placement.index);
+            let is_ready = |&at: &usize| {
+                before(&stayers[at - start].id).map(|it| it.phase) == Some(Phase::Ready)
+            };
+            (heir.is_some(), !heir.is_some_and(is_ready), it.placement.index)
+        });
+
+        let (staying, has_served) =
+            (start..start + stayers.len(), existing.iter().any(|it| it.has_served));
+        let leaving = staying.end..staying.end + leavers.len();
+        let floor = self.floor(name, existing);
+        let wanted = wanted.map(|role| (role, role.wiring.id()));
+        let mut role = Role {
+            name,
+            wanted,
+            staying,
+            leaving,
+            kinds: Vec::new(),
+            floor,
+            rolls: false,
+            doubted: Vec::new(),
+        };
+        let build = role.wanted.as_ref().map(|it| &*it.0.build);
+        for (placement, build) in stayers.into_iter().zip(build.into_iter().cycle()) {
+            let before = before(&placement.id);
+            let reason = match before {
+                Some(before) if before.has_served => Reason::Change,
+                _ if !has_served => Reason::Bootstrap,
+                _ if vacated.get(&placement.index).is_some_and(|it| it.has_served) => {
+                    Reason::Replace
+                }
+                _ => Reason::Join,
+            };
+            if !leavers.is_empty() && before.is_some_and(|it| !it.unconfirmed.is_empty()) {
+                role.doubted.push(self.members.len());
+            }
+            self.add_member(&mut role, placement, before, build, reason);
+        }
+        for leaver in leavers {
+            let heir = heirs.get(&leaver.placement.index).copied();
+            let reason = match target.purpose {
+                Purpose::Teardown => Reason::Teardown,
+                _ if heir.is_some() => Reason::Replace,
+                _ => Reason::Retire,
+            };
+            let at = self.members.len();
+            self.public_holders.extend(leaver.exposure.as_ref().map(|it| (it.value, at)));
+            self.add_member(
+                &mut role,
+                &leaver.placement,
+                Some(leaver),
+                model.build_of(leaver),
+                reason,
+            );
+            if let Some(heir) =
+                heir.filter(|_| std::ptr::eq(vacated[&leaver.placement.index], leaver))
+            {
+                (self.members[at].partner, self.members[heir].partner) = (Some(heir), Some(at));
+                role.rolls |= leaver.phase == Phase::Ready;
+            }
+        }
+        self.roles.push(role);
+    }
+
+    fn add_member(
+        &mut self,
+        role: &mut Role<'a>,
+        placement: &'a Placement,
+        before: Option<&'a Instance>,
+        build: &'a Build,
+        reason: Reason,
+    ) {
+        let (site, stays) = (&placement.site, role.staying.contains(&self.members.len()));
+        let is_same =
+            |it: &Kind| std::ptr::eq(it.build, build) && it.site == site && it.stays == stays;
+        let kind = role.kinds.iter().position(is_same).unwrap_or_else(|| {
+            role.kinds.push(Kind { build, site, stays });
+            role.kinds.len() - 1
+        });
+        let (role, key) = (self.roles.len(), key(placement.id.as_str()));
+        self.members.push(Member {
+            placement,
+            before,
+            build,
+            role,
+            kind,
+            stays,
+            partner: None,
+            reason,
+            key,
+        });
+    }
+
+    fn floor(&self, name: &RoleName, existing: &[&Instance]) -> usize {
+        let Some(role) = self.target.blueprint.roles.get(name) else { return 0 };
+        let ready = existing.iter().filter(|it| it.phase == Phase::Ready).count();
+        let wanted = self.target.instances_of(name).len();
+        let usual = wanted.min(self.target.limits.committed.get(name).map_or(0, |&it| it as usize));
+        // Going down to none is downtime, whatever `max_unavailable` says.
+        ready.min(usual.saturating_sub(role.rollout.max_unavailable.of(wanted)).max(usual.min(1)))
+    }
+
+    /// A wiring that one of a role's members has or is to have.
+    pub fn wiring(&self, role: usize, id: &Digest) -> &'a Wiring {
+        match &self.roles[role].wanted {
+            Some((wanted, wiring)) if wiring == id => &wanted.wiring,
+            _ => &self.model.wirings[id],
+        }
+    }
+
+    /// How many of a role's members the rollout lets go first, be in flight, and be unavailable.
+    pub fn rollout(&self, role: usize) -> [usize; 3] {
+        let Role { wanted, staying, .. } = &self.roles[role];
+        let rollout = wanted.as_ref().map(|it| it.0.rollout).unwrap_or_default();
+        let shares = [rollout.canaries, rollout.max_in_flight, rollout.max_unavailable];
+        shares.map(|share| share.of(staying.len()))
+    }
+}
+
+fn edges<'a>(
+    role_at: &HashMap<&RoleName, usize>,
+    wirings: impl Iterator<Item = (&'a RoleName, &'a Wiring)>,
+) -> BTreeSet<Edge> {
+    let mut edges = BTreeSet::new();
+    for (importer, wiring) in wirings {
+        edges.extend(wiring.imports.iter().map(|(exporter, link)| Edge {
+            importer: role_at[importer],
+            exporter: role_at[exporter],
+            weak: link.weak,
+        }));
+    }
+    edges
+}

@@ -1,0 +1,356 @@
+//! Member lists, and the data that is made of them. A list is published only when an importer is
+//! about to be given it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
+
+use super::cast::{Cast, Key, Kind, key};
+use super::draft::{Attempt, Blocked, Draft, Task, Track};
+use crate::blueprint::Link;
+use crate::name::{Digest, InstanceId, RoleName};
+use crate::plan::{Action, Operation, StepId};
+use crate::system::{Config, Delta, Phase};
+
+/// One generation of a role's view.
+#[derive(Clone, Copy, Default)]
+pub(super) struct List {
+    generation: u64,
+    size: usize,
+    key: Key,
+    /// After this step, it may be given to an importer.
+    usable: Option<StepId>,
+}
+
+/// A role's latest list, and what is needed to bring it up to date without reading it all.
+#[derive(Clone, Default)]
+pub(super) struct Roster {
+    list: List,
+    /// What it was drawn up for, and how much of the role's `touched` it takes into account.
+    filter: Option<Filter>,
+    seen: usize,
+    /// Listed at the start, but neither existing nor planned.
+    ghosts: Rc<[InstanceId]>,
+}
+
+/// Who belongs in a list.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Filter {
+    /// For each of the role's kinds, whether it does.
+    kinds: Rc<[bool]>,
+    /// Whether members that are not ready do too.
+    is_cold: bool,
+}
+
+/// What joiners get over weak and cyclic imports, so that they wait for no other joiner: the members
+/// that are ready at the start. If none is, it is the final list, which is how a cycle first starts.
+#[derive(Default)]
+pub(super) struct EarlyLists {
+    lists: HashMap<(usize, Rc<[bool]>), (List, bool)>,
+    /// The roles that are named, or name others, over a strong cycle before they are ready.
+    pub start_together: HashSet<usize>,
+}
+
+/// What a member has been given.
+#[derive(Clone)]
+pub(super) struct Data {
+    pub wiring: Digest,
+    views: Rc<BTreeMap<RoleName, u64>>,
+    /// Equal for data with the same wiring and members, whatever their generations.
+    pub key: Key,
+}
+
+/// Data for members of one kind, and the steps after which it may be used.
+pub(super) struct Inputs {
+    data: Data,
+    pub after: Vec<StepId>,
+}
+
+/// Fills in which generations list each member, and which data each has.
+pub(super) fn read_views(cast: &Cast, tracks: &mut [Track]) -> Vec<Roster> {
+    let mut rosters = vec![Roster::default(); cast.roles.len()];
+    let mut keys = HashMap::new();
+    for (role, view) in
+        cast.model.views.iter().filter_map(|(name, it)| Some((*cast.role_at.get(name)?, it)))
+    {
+        let (list, mut ghosts) = (&mut rosters[role].list, BTreeSet::new());
+        for (&generation, delta) in &view.0 {
+            for (id, is_added) in delta
+                .add
+                .iter()
+                .map(|it| (it, true))
+                .chain(delta.remove.iter().map(|it| (it, false)))
+            {
+                let member = cast.member_at.get(id).copied();
+                list.count(
+                    member.map_or_else(|| key(id.as_str()), |it| cast.members[it].key),
+                    is_added,
+                );
+                match member {
+                    Some(member) => tracks[member].list(generation, is_added),
+                    None if is_added => drop(ghosts.insert(id.clone())),
+                    None => drop(ghosts.remove(id)),
+                }
+            }
+            list.generation = generation;
+            keys.insert((cast.roles[role].name, generation), list.key);
+        }
+        rosters[role].ghosts = ghosts.into_iter().collect();
+    }
+
+    let mut known = HashMap::new();
+    for (member, track) in cast.members.iter().zip(tracks) {
+        let Some(config) = member.before.and_then(|it| it.configs_in_use().last()) else {
+            continue;
+        };
+        let data = known.entry((&config.wiring, &config.views)).or_insert_with(|| {
+            let lists = config.views.iter().filter_map(|(role, &it)| keys.get(&(role, it)));
+            let key = lists.fold(key(config.wiring.as_str()), |sum, it| sum.wrapping_add(*it));
+            Data { wiring: config.wiring.clone(), views: Rc::new(config.views.clone()), key }
+        });
+        track.data = Some(data.of(member, track));
+    }
+    rosters
+}
+
+/// For each role, the key of the data that its members have in the end.
+pub(super) fn final_data(cast: &Cast) -> Vec<Key> {
+    let list = |role: &super::cast::Role| {
+        cast.members[role.staying.clone()].iter().map(|it| it.key).fold(0, Key::wrapping_add)
+    };
+    let lists: Vec<_> = cast.roles.iter().map(list).collect();
+    let data = cast.roles.iter().map(|role| {
+        let (wanted, wiring) = role.wanted.as_ref()?;
+        let imports = wanted.wiring.imports.keys().map(|name| lists[cast.role_at[name]]);
+        Some(imports.fold(key(wiring.as_str()), Key::wrapping_add))
+    });
+    data.map(Option::unwrap_or_default).collect()
+}
+
+impl Roster {
+    pub fn generation(&self) -> u64 {
+        self.list.generation
+    }
+}
+
+impl List {
+    fn count(&mut self, member: Key, is_added: bool) {
+        (self.size, self.key) = match is_added {
+            true => (self.size + 1, self.key.wrapping_add(member)),
+            false => (self.size.saturating_sub(1), self.key.wrapping_sub(member)),
+        };
+    }
+}
+
+impl Track {
+    fn list(&mut self, generation: u64, is_added: bool) {
+        match self.listed.last_mut() {
+            Some(listed) if !is_added => listed.end = generation,
+            _ => self.listed.push(generation..u64::MAX),
+        }
+    }
+
+    fn is_listed(&self, generation: u64) -> bool {
+        self.listed.iter().rev().any(|listed| listed.contains(&generation))
+    }
+}
+
+impl Data {
+    /// Over a self-import, a member's data lists itself whether or not the view does.
+    fn of(&self, member: &super::cast::Member, track: &Track) -> Data {
+        let own = self.views.get(&member.placement.role).filter(|&&it| !track.is_listed(it));
+        Data { key: self.key.wrapping_add(own.map_or(0, |_| member.key)), ..self.clone() }
+    }
+}
+
+impl Draft<'_> {
+    pub fn publish_early_lists(&mut self) {
+        let cast = self.cast;
+        for (role, it) in cast.roles.iter().enumerate() {
+            let Some((wanted, _)) = &it.wanted else { continue };
+            let joiners = self.due(role, Task::Start).iter();
+            let kinds: BTreeSet<_> = joiners.map(|&member| cast.members[member].kind).collect();
+            for (name, link) in &wanted.wiring.imports {
+                let exporter = cast.role_at[name];
+                let is_cyclic = !link.weak && cast.graph.starting.joins(role, exporter);
+                for &kind in kinds.iter().filter(|_| link.weak || is_cyclic) {
+                    if self.early_list(exporter, suiting(cast, &it.kinds[kind], exporter, link))
+                        && is_cyclic
+                    {
+                        self.early.start_together.extend([role, exporter]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Publishes one, and says whether it is cold.
+    fn early_list(&mut self, role: usize, suits: Rc<[bool]>) -> bool {
+        if let Some(&(_, is_cold)) = self.early.lists.get(&(role, suits.clone())) {
+            return is_cold;
+        }
+        let members = &self.cast.members[self.cast.roles[role].members()];
+        let is_cold =
+            !members.iter().any(|it| suits[it.kind] && it.phase_at_start() == Phase::Ready);
+        let kinds =
+            if is_cold { self.stayers(role) } else { self.preferred(role, suits.clone(), true) };
+        let list = self.publish(role, Filter { kinds, is_cold });
+        self.early.lists.insert((role, suits), (list, is_cold));
+        is_cold
+    }
+
+    fn stayers(&self, role: usize) -> Rc<[bool]> {
+        self.cast.roles[role].kinds.iter().map(|kind| kind.stays).collect()
+    }
+
+    /// Once a role's final list can be used, nobody is given its leavers any more.
+    fn preferred(&self, role: usize, suits: Rc<[bool]>, is_wanted: bool) -> Rc<[bool]> {
+        let it = &self.cast.roles[role];
+        let all_suit = it.kinds.iter().zip(&*suits).all(|(kind, suits)| *suits || !kind.stays);
+        let is_complete = self.has_joined(role)
+            && self.progress(role).restarting == 0
+            && self.doubted(role).is_empty();
+        if is_complete && all_suit && (is_wanted || !it.staying.is_empty()) {
+            self.stayers(role)
+        } else {
+            suits
+        }
+    }
+
+    /// Makes a role's latest list the one that `filter` describes.
+    fn publish(&mut self, role: usize, filter: Filter) -> List {
+        let cast = self.cast;
+        let Roster { mut list, filter: last, seen, ghosts } = self.progress(role).roster.clone();
+        let candidates: BTreeSet<_> = match last {
+            Some(last) if last == filter && seen == self.touched[role].len() => return list,
+            Some(last) if last == filter => self.touched[role][seen..].iter().copied().collect(),
+            _ => cast.roles[role].members().collect(),
+        };
+        let (mut delta, mut after) =
+            (Delta { add: Vec::new(), remove: ghosts.to_vec() }, Vec::new());
+        ghosts.iter().for_each(|ghost| list.count(key(ghost.as_str()), false));
+        for member in candidates {
+            let (it, track) = (&cast.members[member], self.track(member));
+            let is_up = track.phase == Phase::Ready && !track.is_withdrawn;
+            let belongs = filter.kinds[it.kind] && (is_up || filter.is_cold);
+            let changes = belongs != track.is_listed(list.generation);
+            let awaited = track.awaited.filter(|_| belongs || changes);
+            if changes {
+                if belongs { &mut delta.add } else { &mut delta.remove }
+                    .push(it.placement.id.clone());
+                list.count(it.key, belongs);
+            }
+            if changes || awaited.is_some() {
+                after.extend(awaited);
+                self.change(member, |track| {
+                    track.awaited = None;
+                    if changes {
+                        track.list(list.generation + 1, belongs);
+                    }
+                });
+            }
+        }
+        after.extend(list.usable);
+        list.usable = if delta == Delta::default() {
+            self.await_all(role, after)
+        } else {
+            list.generation += 1;
+            let (role, generation) = (cast.roles[role].name.clone(), list.generation);
+            Some(self.step(Action::Publish { role, generation, delta }, after))
+        };
+        let roster = Roster {
+            list,
+            filter: Some(filter),
+            seen: self.touched[role].len(),
+            ghosts: [].into(),
+        };
+        self.advance(role, |progress| progress.roster = roster);
+        list
+    }
+
+    /// Data with a wiring and the current lists, for `member` and those of its kind. It is blocked
+    /// where a list would be too short.
+    pub fn inputs(&mut self, member: usize, wiring: &Digest) -> Attempt<Inputs> {
+        let cast = self.cast;
+        let (it, role) = (&cast.members[member], &cast.roles[cast.members[member].role]);
+        let is_wanted = it.stays && role.wanted.as_ref().is_some_and(|it| it.1 == *wiring);
+        let is_joining = self.track(member).phase != Phase::Ready;
+        let (mut views, mut after, mut sum) = (BTreeMap::new(), Vec::new(), key(wiring.as_str()));
+        for (name, link) in &cast.wiring(it.role, wiring).imports {
+            let exporter = cast.role_at[name];
+            let suits = suiting(cast, &role.kinds[it.kind], exporter, link);
+            let does_not_wait =
+                is_joining && (link.weak || cast.graph.starting.joins(it.role, exporter));
+            let early = does_not_wait.then(|| self.usable_early(exporter, suits.clone())).flatten();
+            let list = match early.filter(|_| self.track(member).started.is_none()) {
+                Some(list) => list,
+                None => {
+                    let kinds = self.preferred(exporter, suits, is_wanted);
+                    let list = self.publish(exporter, Filter { kinds, is_cold: false });
+                    let is_needed = !link.weak && exporter != it.role;
+                    if is_joining && is_needed && list.size == 0 {
+                        return Err(Blocked);
+                    }
+                    let (floor, restarts) =
+                        (cast.roles[exporter].floor, self.progress(exporter).restarting > 0);
+                    let least =
+                        floor.saturating_sub(restarts.into()).max((floor > 0 || is_needed).into());
+                    let unlisted_self = exporter == it.role && is_joining;
+                    if list.size + usize::from(unlisted_self) < least {
+                        self.concede(exporter)?;
+                    }
+                    list
+                }
+            };
+            views.insert(name.clone(), list.generation);
+            after.extend(list.usable);
+            sum = sum.wrapping_add(list.key);
+        }
+        Ok(Inputs { data: Data { wiring: wiring.clone(), views: Rc::new(views), key: sum }, after })
+    }
+
+    /// An early list, unless a member of it may have gone down since.
+    fn usable_early(&self, role: usize, suits: Rc<[bool]>) -> Option<List> {
+        let (&(list, is_cold), progress) =
+            (self.early.lists.get(&(role, suits))?, self.progress(role));
+        let [stayer, leaver] = progress.has_gone_down;
+        (!stayer && (is_cold || !leaver)).then_some(list)
+    }
+
+    pub fn has_data(&self, member: usize, inputs: &Inputs) -> bool {
+        let track = self.track(member);
+        let key = inputs.data.of(&self.cast.members[member], track).key;
+        !track.is_in_doubt && track.data.as_ref().is_some_and(|data| data.key == key)
+    }
+
+    pub fn is_rewired(&self, member: usize, inputs: &Inputs) -> bool {
+        self.track(member).data.as_ref().is_none_or(|data| data.wiring != inputs.data.wiring)
+    }
+
+    pub fn configure(
+        &mut self,
+        member: usize,
+        inputs: &Inputs,
+        gate: Option<StepId>,
+    ) -> Attempt<StepId> {
+        let data = inputs.data.of(&self.cast.members[member], self.track(member));
+        let generation = self.track(member).generation + 1;
+        let config =
+            Config { generation, wiring: data.wiring.clone(), views: (*data.views).clone() };
+        let mut after = self.admissions(member, &data.wiring);
+        after.extend(inputs.after.iter().copied().chain(gate));
+        self.change(member, |track| (track.generation, track.data) = (generation, Some(data)));
+        self.operate(member, Operation::Configure { config }, &after)
+    }
+}
+
+/// For each kind of an exporter's members, whether an importer can use it.
+fn suiting(cast: &Cast, importer: &Kind, exporter: usize, link: &Link) -> Rc<[bool]> {
+    let (exporter, reach) = (&cast.roles[exporter], &cast.target.limits.reach);
+    let required = importer.build.handling.requires.get(exporter.name);
+    let suits = |kind: &Kind| {
+        link.channels.iter().all(|channel| kind.build.exports.contains_key(channel))
+            && required.is_none_or(|words| words.is_subset(&kind.build.handling.provides))
+            && reach.get(kind.site) == reach.get(importer.site)
+    };
+    exporter.kinds.iter().map(suits).collect()
+}

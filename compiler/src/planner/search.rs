@@ -1,0 +1,242 @@
+//! Choosing the next move. The moves that an operator would expect come first, so that most plans
+//! are found without a step back. The last resort is every single step of every member, which makes
+//! the search complete for as long as its effort lasts.
+
+use std::collections::{BTreeMap, HashSet};
+
+use petgraph::unionfind::UnionFind;
+
+use super::draft::{Attempt, Blocked, Draft, Mark, Task};
+use crate::constraint::Measure;
+use crate::system::Phase;
+
+/// Roles that imports or bounds link. Each group is ordered on its own.
+#[derive(Default)]
+pub(super) struct Group {
+    pub tallies: Vec<usize>,
+    /// One round of the moves that the group may need, in the order to try them.
+    agenda: Vec<(Verb, usize)>,
+    unfinished: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verb {
+    Start,
+    Check,
+    Refresh,
+    Drain,
+    Stop,
+    Destroy,
+}
+
+/// What a move may do that it would rather not.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Liberty {
+    None,
+    /// Reconfigure importers that are about to leave.
+    Press,
+    /// Go past `max_in_flight`, because no old member can leave yet.
+    Surge,
+    /// Drain a member before its replacement is ready.
+    StopFirst,
+    /// Start a member on lists that are still growing.
+    Premature,
+    /// Do anything safe to one member.
+    Single,
+}
+
+/// The liberties to take, in order, each with whether it may cause downtime that is allowed.
+const ROUNDS: [(Liberty, bool); 10] = [
+    (Liberty::None, false),
+    (Liberty::Press, false),
+    (Liberty::Surge, false),
+    (Liberty::StopFirst, false),
+    (Liberty::Premature, false),
+    (Liberty::None, true),
+    (Liberty::Press, true),
+    (Liberty::StopFirst, true),
+    (Liberty::Single, false),
+    (Liberty::Single, true),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Outcome {
+    Found,
+    /// There is no order.
+    Exhausted,
+    GaveUp,
+}
+
+pub(super) fn groups(draft: &Draft) -> Vec<Group> {
+    let (cast, graph) = (draft.cast, &draft.cast.graph);
+    let mut links = UnionFind::new(cast.roles.len());
+    for edge in (0..cast.roles.len()).flat_map(|role| graph.imports_of(role)) {
+        links.union(edge.importer, edge.exporter);
+    }
+    for pair in draft.ledger.tallies.iter().flat_map(|tally| tally.roles.windows(2)) {
+        links.union(pair[0], pair[1]);
+    }
+    // By its first role, which does not depend on the order of the unions.
+    let mut first = BTreeMap::new();
+    let leader: Vec<_> = (0..cast.roles.len())
+        .map(|role| *first.entry(links.find_mut(role)).or_insert(role))
+        .collect();
+
+    let mut groups: BTreeMap<usize, Group> = BTreeMap::new();
+    let mut add = |verbs: &[Verb], roles: &[usize]| {
+        for (&verb, &role) in
+            verbs.iter().flat_map(|verb| roles.iter().map(move |role| (verb, role)))
+        {
+            groups.entry(leader[role]).or_default().agenda.push((verb, role));
+        }
+    };
+    graph.starting.exporters_first.iter().for_each(|cycle| add(&[Verb::Start, Verb::Check], cycle));
+    let importers_first = graph.cycles_importers_first();
+    for &role in importers_first.iter().flatten().rev() {
+        add(&[Verb::Refresh], &[role]);
+    }
+    for cycle in &importers_first {
+        cycle
+            .chunk_by(|&a, &b| graph.stopping.joins(a, b))
+            .for_each(|it| add(&[Verb::Drain, Verb::Stop], it));
+        add(&[Verb::Destroy], cycle);
+    }
+    for (nth, tally) in draft.ledger.tallies.iter().enumerate().filter(|it| !it.1.roles.is_empty())
+    {
+        groups.entry(leader[tally.roles[0]]).or_default().tallies.push(nth);
+    }
+    for (role, it) in cast.roles.iter().enumerate() {
+        let done = draft.due(role, Task::Serve).len() + draft.due(role, Task::Gone).len();
+        groups.entry(leader[role]).or_default().unfinished += it.members().len() - done;
+    }
+    groups.into_values().filter(|group| group.unfinished > 0).collect()
+}
+
+/// A state on the way, and the next move to try from it.
+struct Fork {
+    mark: Mark,
+    /// Where in the agenda the round goes on.
+    cursor: usize,
+    /// Counts through the agenda, once for each of `ROUNDS`.
+    next: usize,
+    /// Counts through the members, for single steps.
+    choice: usize,
+}
+
+/// Brings a group to the target, or leaves the draft as it was. `effort` bounds the steps undone.
+pub(super) fn search(draft: &mut Draft, group: &Group, effort: usize) -> Outcome {
+    let (start, goal) = (draft.mark(), draft.unfinished - group.unfinished);
+    let slots = group.agenda.len();
+    let mut seen = HashSet::from([draft.fingerprint]);
+    let mut path = vec![Fork { mark: start, cursor: 0, next: 0, choice: 0 }];
+    // Effort counts from the first dead end, so that a long plan is not a reason to give up.
+    let mut limit = usize::MAX;
+    while let Some(fork) = path.last_mut().filter(|_| draft.unfinished > goal) {
+        if draft.terms.effort > limit || draft.terms.cascade.is_some() {
+            draft.undo(start);
+            return Outcome::GaveUp;
+        }
+        let Some(&(liberty, concedes)) = ROUNDS.get(fork.next / slots) else {
+            path.pop();
+            limit = limit.min(draft.terms.effort + effort);
+            draft.terms.effort += slots;
+            draft.undo(path.last().map_or(start, |fork| fork.mark));
+            continue;
+        };
+        if concedes && !draft.terms.allows_downtime() {
+            fork.next += slots;
+            continue;
+        }
+        let slot = (fork.cursor + fork.next) % slots;
+        let (verb, role) = group.agenda[slot];
+        (draft.terms.concedes, draft.terms.is_pressed) = (concedes, liberty != Liberty::None);
+        let made = match liberty {
+            Liberty::Single => draft.single(verb, role, fork.choice),
+            _ => draft.wave(verb, role, liberty),
+        };
+        match (liberty, &made) {
+            (Liberty::Single, Some(_)) => fork.choice += 1,
+            _ => (fork.next, fork.choice) = (fork.next + 1, 0),
+        }
+        match made {
+            Some(Ok(())) if seen.insert(draft.fingerprint) => {
+                path.push(Fork { mark: draft.mark(), cursor: slot + 1, next: 0, choice: 0 });
+            }
+            Some(_) => draft.undo(fork.mark),
+            None => {}
+        }
+    }
+    if path.is_empty() { Outcome::Exhausted } else { Outcome::Found }
+}
+
+impl Verb {
+    fn task(self) -> Task {
+        match self {
+            Verb::Start => Task::Start,
+            Verb::Check => Task::Check,
+            Verb::Refresh => Task::Refresh,
+            Verb::Drain => Task::Drain,
+            Verb::Stop => Task::Stop,
+            Verb::Destroy => Task::Destroy,
+        }
+    }
+}
+
+impl Draft<'_> {
+    /// Moves as many members as may go together. `None` if there is no such move.
+    fn wave(&mut self, verb: Verb, role: usize, liberty: Liberty) -> Option<Attempt> {
+        use Liberty::*;
+        self.due(role, verb.task()).first()?;
+        let all = || self.due(role, verb.task()).iter().copied().collect();
+        let members = match (verb, liberty) {
+            (Verb::Start, None | Surge | Premature) => self.next_to_start(role, liberty),
+            (Verb::Check, None) => self.admitted(all(), Measure::Ready, 1, false),
+            (Verb::Refresh, None) => self.next_to_refresh(role),
+            (Verb::Drain, None | Press | StopFirst) => self.next_to_drain(role, liberty),
+            (Verb::Stop, None | Press) => all(),
+            (Verb::Destroy, None | Press) => self.admitted(all(), Measure::Instances, -1, false),
+            _ => Vec::new(),
+        };
+        (!members.is_empty()).then(|| self.make(verb, role, &members))
+    }
+
+    /// Moves the `choice`th of the members that differ in any way that matters.
+    fn single(&mut self, verb: Verb, role: usize, choice: usize) -> Option<Attempt> {
+        let mut sorts = HashSet::new();
+        let is_new_sort = |&member: &usize| {
+            let track = self.track(member);
+            let data = track.data.as_ref().map(|data| data.key);
+            sorts.insert((
+                self.cast.members[member].kind,
+                track.phase as u8,
+                data,
+                track.listed.clone(),
+            ))
+        };
+        let mut members = self.due(role, verb.task()).iter().copied().filter(is_new_sort);
+        let ways = if matches!(verb, Verb::Start | Verb::Drain) { 2 } else { 1 };
+        let (nth, is_other_way) = (choice / ways, choice % ways == 1);
+        let member = members.nth(nth)?;
+        self.terms.effort += self.due(role, verb.task()).len() / 16;
+        Some(match (verb, is_other_way) {
+            (_, false) => self.make(verb, role, &[member]),
+            (Verb::Drain, true) => {
+                self.stand_by(role, member).and_then(|()| self.drain(role, &[member]))
+            }
+            // For a bound that counts instances, creating is a move of its own.
+            _ if self.track(member).phase == Phase::Planned => self.create(member, None),
+            _ => Err(Blocked),
+        })
+    }
+
+    fn make(&mut self, verb: Verb, role: usize, members: &[usize]) -> Attempt {
+        match verb {
+            Verb::Start => self.start(role, members),
+            Verb::Check => self.check(role, members),
+            Verb::Refresh => self.update(role, members).map(drop),
+            Verb::Drain => self.drain(role, members),
+            Verb::Stop => self.stop(role, members),
+            Verb::Destroy => self.destroy(role, members),
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Choosing an implementation for each role, so that its sites can run it and every `requires` is met.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use petgraph::unionfind::UnionFind;
+
+use super::Setting;
+use crate::conflict;
+use crate::diagnostic::{Diagnostic, Span};
+use crate::name::SiteName;
+use crate::requirement::{Implementation, Settings, Spec};
+
+/// Each bounds a search that is exponential at worst. Specs that people write take a few.
+const MOST_BACKTRACKS: usize = 10_000;
+
+/// One reason why an implementation may be ruled out. Roles and implementations are positions.
+#[derive(Clone)]
+struct Demand {
+    role: usize,
+    implementation: usize,
+    span: Span,
+    kind: Kind,
+}
+
+#[derive(Clone)]
+enum Kind {
+    /// This site cannot run it.
+    Site(SiteName),
+    /// The exporter must use one of the implementations that `meet` these words.
+    Requires { exporter: usize, words: BTreeSet<String>, meet: BTreeSet<usize> },
+}
+
+/// Of the choices that fit, the one that the most preferred roles like best: first the live roles,
+/// each preferring what it runs, then importers before exporters, each in the order of its spec.
+pub(super) fn choose<'s>(
+    spec: &'s Spec,
+    setting: &Setting,
+    settings: &dyn Fn(&Implementation) -> Settings,
+) -> Result<Vec<&'s Implementation>, Vec<Diagnostic>> {
+    let roles = spec.roles();
+    let live: Vec<_> = (roles.iter())
+        .map(|role| {
+            let live = &setting.live?.roles;
+            let live = live.get(&role.slug).or_else(|| live.get(role.renamed_from.as_ref()?))?;
+            role.implementations.iter().position(|it| it.slug == live.implementation)
+        })
+        .collect();
+    let mut chosen: Vec<_> = live.iter().map(|live| live.unwrap_or(0)).collect();
+    let mut errors = Vec::new();
+    for demands in linked(roles.len(), demands(spec, setting, settings)) {
+        let solve = |demands: &[Demand]| solve(spec, &live, demands);
+        match solve(&demands) {
+            Some(solution) => solution.into_iter().for_each(|(role, nth)| chosen[role] = nth),
+            None => {
+                errors.push(explain(spec, &conflict::smallest(&demands, |it| solve(it).is_none())));
+            }
+        }
+    }
+    if !errors.is_empty() {
+        return Err(errors);
+    }
+    Ok(roles.iter().zip(chosen).map(|(role, nth)| &role.implementations[nth]).collect())
+}
+
+fn demands(
+    spec: &Spec,
+    setting: &Setting,
+    settings: &dyn Fn(&Implementation) -> Settings,
+) -> Vec<Demand> {
+    let mut demands = Vec::new();
+    for (at, role) in spec.roles().iter().enumerate() {
+        for (nth, implementation) in role.implementations.iter().enumerate() {
+            let mut add =
+                |span, kind| demands.push(Demand { role: at, implementation: nth, span, kind });
+            if let Some(site) = setting.obstacle(role, implementation) {
+                add(implementation.span, Kind::Site(site));
+            }
+            for (name, (words, span)) in settings(implementation).requires {
+                // A class may require something of a role that this spec does not have it import.
+                let import = role.imports.iter().find(|import| spec[import.role].slug == name);
+                let Some(exporter) = import.map(|import| import.role) else { continue };
+                let offers = spec[exporter].implementations.iter().enumerate();
+                let meet = offers.filter(|(_, it)| words.is_subset(&settings(it).provides));
+                let meet = meet.map(|(nth, _)| nth).collect();
+                add(span, Kind::Requires { exporter: exporter.0, words, meet });
+            }
+        }
+    }
+    demands
+}
+
+/// The demands in groups that share no role.
+fn linked(roles: usize, demands: Vec<Demand>) -> impl Iterator<Item = Vec<Demand>> {
+    let mut links = UnionFind::new(roles);
+    for demand in &demands {
+        if let Kind::Requires { exporter, .. } = demand.kind {
+            links.union(demand.role, exporter);
+        }
+    }
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for demand in demands {
+        groups.entry(links.find_mut(demand.role)).or_default().push(demand);
+    }
+    groups.into_values()
+}
+
+/// The implementations still open to each role, best first.
+type Open = BTreeMap<usize, Vec<usize>>;
+
+fn solve(spec: &Spec, live: &[Option<usize>], demands: &[Demand]) -> Option<Vec<(usize, usize)>> {
+    let mut open = Open::new();
+    let mut exporters = BTreeSet::new();
+    for demand in demands {
+        let exporter = match demand.kind {
+            Kind::Requires { exporter, .. } => Some(exporter),
+            Kind::Site(_) => None,
+        };
+        exporters.extend(exporter);
+        for role in exporter.into_iter().chain([demand.role]) {
+            let mut all: Vec<_> = (0..spec.roles()[role].implementations.len()).collect();
+            all.sort_by_key(|&nth| Some(nth) != live[role]);
+            open.insert(role, all);
+        }
+    }
+    let mut order: Vec<_> = open.keys().copied().collect();
+    order.sort_by_key(|role| (live[*role].is_none(), exporters.contains(role)));
+
+    let (mut untried, mut backtracks) = (vec![open], 0);
+    while let Some(mut open) = untried.pop().filter(|_| backtracks < MOST_BACKTRACKS) {
+        if narrow(&mut open, demands).is_none() {
+            backtracks += 1;
+            continue;
+        }
+        let Some(&role) = order.iter().find(|role| open[role].len() > 1) else {
+            return Some(open.into_iter().map(|(role, left)| (role, left[0])).collect());
+        };
+        let mut others = open.clone();
+        others.insert(role, open.get_mut(&role)?.split_off(1));
+        untried.extend([others, open]);
+    }
+    None
+}
+
+/// Drops what the demands rule out, until nothing more is. `None` if a role is left with nothing.
+fn narrow(open: &mut Open, demands: &[Demand]) -> Option<()> {
+    loop {
+        let mut changed = false;
+        let mut keep = |open: &mut Open, role, fits: &dyn Fn(&usize) -> bool| {
+            let left = open.get_mut(&role)?;
+            changed |= !left.iter().all(fits);
+            left.retain(fits);
+            left.first().map(drop)
+        };
+        for Demand { role, implementation, kind, .. } in demands {
+            match kind {
+                Kind::Requires { exporter, meet, .. } if open[role] == [*implementation] => {
+                    keep(open, *exporter, &|nth| meet.contains(nth))?;
+                }
+                Kind::Requires { exporter, meet, .. }
+                    if open[exporter].iter().any(|nth| meet.contains(nth)) => {}
+                _ => keep(open, *role, &|nth| nth != implementation)?,
+            }
+        }
+        if !changed {
+            return Some(());
+        }
+    }
+}
+
+fn explain(spec: &Spec, conflict: &[Demand]) -> Diagnostic {
+    let roles = spec.roles();
+    let (mut labels, mut names) = (Vec::new(), BTreeSet::new());
+    let mut notes = BTreeSet::new();
+    for Demand { role, implementation, span, kind } in conflict {
+        let (name, slug) =
+            (&roles[*role].slug, &roles[*role].implementations[*implementation].slug);
+        names.insert(format!("`{name}`"));
+        labels.push((
+            *span,
+            match kind {
+                Kind::Site(site) => {
+                    notes.insert(format!(
+                    "`{site}` runs scripts but not Puppet: add an implementation with `run`, or \
+                     use a `docker` site."
+                ));
+                    format!("the site `{site}` cannot run `{slug}` of `{name}`")
+                }
+                Kind::Requires { exporter, words, meet } => {
+                    let exporter = &roles[*exporter];
+                    let words = words.iter().cloned().collect::<Vec<_>>().join(" and ");
+                    let meet: Vec<_> = meet
+                        .iter()
+                        .map(|&nth| exporter.implementations[nth].slug.as_str())
+                        .collect();
+                    notes.insert(match meet.as_slice() {
+                        [] => format!(
+                            "No implementation of `{}` has {words} in its `provides`.",
+                            exporter.slug
+                        ),
+                        _ => format!(
+                            "`{}` provides {words} only as `{}`.",
+                            exporter.slug,
+                            meet.join("` or `")
+                        ),
+                    });
+                    format!("`{slug}` of `{name}` requires {words} of `{}`", exporter.slug)
+                }
+            },
+        ));
+    }
+    let names = names.into_iter().collect::<Vec<_>>().join(" and ");
+    let message = match conflict.first().map(|it| &it.kind) {
+        Some(Kind::Site(site)) if conflict.iter().all(|it| matches!(it.kind, Kind::Site(_))) => {
+            format!("the site `{site}` cannot run {names}")
+        }
+        _ => format!("no choice of implementations fits {names}"),
+    };
+    let mut error = Diagnostic::error(spec.source(), "no-implementation", Span::default(), message);
+    error.labels = labels;
+    error.with_help(notes.into_iter().collect::<Vec<_>>().join("\n"));
+    error
+}

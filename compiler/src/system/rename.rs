@@ -1,0 +1,100 @@
+//! Renaming a role in the model. No instance notices until it is reconfigured, so the data that it
+//! has keeps the old name.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::{Key, SystemModel};
+use crate::name::RoleName;
+
+type Renames = BTreeMap<RoleName, RoleName>;
+
+impl SystemModel {
+    /// The model with the new names, which is the one that a plan is about.
+    pub fn renamed(&self, renames: &Renames) -> Cow<'_, Self> {
+        let mut model = Cow::Borrowed(self);
+        if !renames.is_empty() {
+            model.to_mut().rename(renames);
+        }
+        model
+    }
+
+    pub(super) fn rename(&mut self, renames: &Renames) -> Vec<Key> {
+        let mut touched = Vec::new();
+        for (old, new) in renames {
+            self.rename_lists(old, new, &mut touched);
+            self.rename_in_instances(old, new, &mut touched);
+        }
+        touched
+    }
+
+    fn rename_lists(&mut self, old: &RoleName, new: &RoleName, touched: &mut Vec<Key>) {
+        if let Some(view) = self.views.remove(old) {
+            for &generation in view.0.keys() {
+                touched.extend([old, new].map(|role| Key::Delta(role.clone(), generation)));
+            }
+            self.views.insert(new.clone(), view);
+        }
+        if rekey(&mut self.firewalls, old, new) {
+            touched.extend([old, new].map(|role| Key::Firewall(role.clone())));
+        }
+        for (role, firewall) in &mut self.firewalls {
+            for importers in firewall.value.importers.values_mut() {
+                if rekey(importers, old, new) {
+                    touched.push(Key::Firewall(role.clone()));
+                }
+            }
+        }
+    }
+
+    fn rename_in_instances(&mut self, old: &RoleName, new: &RoleName, touched: &mut Vec<Key>) {
+        let (mut wirings, mut builds) = (HashMap::new(), HashMap::new());
+        for (id, instance) in &mut self.instances {
+            let before = instance.clone();
+            let is_member = instance.placement.role == *old;
+            if is_member {
+                instance.placement.role = new.clone();
+            }
+            let configs = instance.applied.iter_mut().chain(&mut instance.unconfirmed);
+            for config in configs.chain(&mut instance.published) {
+                if !rekey(&mut config.views, old, new) && !is_member {
+                    continue;
+                }
+                let renamed = wirings.entry(config.wiring.clone()).or_insert_with(|| {
+                    let mut wiring = (*self.wirings[&config.wiring]).clone();
+                    rekey(&mut wiring.imports, old, new);
+                    let former = wiring.former_names.remove(old).unwrap_or(old.clone());
+                    if former != *new {
+                        wiring.former_names.insert(new.clone(), former);
+                    }
+                    let id = wiring.id();
+                    self.wirings.insert(id.clone(), Arc::new(wiring));
+                    touched.push(Key::Wiring(id.clone()));
+                    id
+                });
+                config.wiring = renamed.clone();
+            }
+            let build = &mut instance.placement.build;
+            if self.builds[build].handling.requires.contains_key(old) {
+                let renamed = builds.entry(build.clone()).or_insert_with(|| {
+                    let mut build = (*self.builds[build]).clone();
+                    rekey(&mut build.handling.requires, old, new);
+                    let id = build.id();
+                    self.builds.insert(id.clone(), Arc::new(build));
+                    touched.push(Key::Build(id.clone()));
+                    id
+                });
+                *build = renamed.clone();
+            }
+            if *instance != before {
+                touched.push(Key::Instance(id.clone()));
+            }
+        }
+    }
+}
+
+/// Whether there was a value to move.
+fn rekey<T>(map: &mut BTreeMap<RoleName, T>, old: &RoleName, new: &RoleName) -> bool {
+    map.remove(old).map(|value| map.insert(new.clone(), value)).is_some()
+}

@@ -1,0 +1,148 @@
+//! Guarantees 4 and 6: each site's capacity, and the spec's constraints.
+//!
+//! One inequality takes one flow. A clause of several is NP-hard in general, so its states are split
+//! into cases until one inequality holds throughout each, and past a budget it is "not proved".
+
+use std::collections::BTreeSet;
+
+use super::closure::{Count, States};
+use super::timeline::{Life, Timeline};
+use super::{Guarantee, Violation};
+use crate::constraint::{Measure, Sum, Term};
+use crate::plan::StepId;
+use crate::target::Purpose;
+
+/// The cases that a clause may take besides one for each of its steps. It settles 12 steps at worst.
+const MOST_CASES: usize = 10_000;
+const DEEPEST_CASE: usize = 32;
+
+pub(super) fn check_capacity(timeline: &Timeline, states: &mut States) -> Result<(), Violation> {
+    for (site, &capacity) in &timeline.target.limits.capacity {
+        let term =
+            Term { weight: -1, measure: Measure::Instances, role: None, site: Some(site.clone()) };
+        let mut room = count(timeline, &Sum { constant: capacity.into(), terms: vec![term] });
+        room.start = room.start.max(0);
+        let detail = || format!("`{site}` has room for {capacity}");
+        Guarantee::Capacity.require(states.never_negative(&room), detail)?;
+    }
+    Ok(())
+}
+
+pub(super) fn check_constraints(timeline: &Timeline, states: &mut States) -> Result<(), Violation> {
+    if timeline.plan.sets_constraints_aside && timeline.target.purpose == Purpose::Teardown {
+        return Ok(());
+    }
+    for constraint in &timeline.target.limits.constraints {
+        for clause in &constraint.clauses {
+            let counts: Vec<_> = clause.iter().map(|sum| count(timeline, sum)).collect();
+            let detail = format!("`{}`", constraint.text);
+            check_clause(states, &counts).map_err(|guarantee| Violation { guarantee, detail })?;
+        }
+    }
+    Ok(())
+}
+
+fn check_clause(states: &mut States, counts: &[Count]) -> Result<(), Guarantee> {
+    if !counts.iter().any(|count| count.start + count.changes.values().sum::<i64>() >= 0) {
+        return Err(Guarantee::Constraints);
+    }
+    // One that is false at the start gets no further from its bound...
+    let shortfall = counts.iter().map(|count| -count.start).min().unwrap_or(0).max(0);
+    let eased = |count: &Count| Count { start: count.start + shortfall, ..count.clone() };
+    prove_any(states, &counts.iter().map(eased).collect::<Vec<_>>())?;
+
+    // ...and stays true once it is: no step leaves it false that found one of its sums at zero or more.
+    for count in counts.iter().filter(|_| shortfall > 0) {
+        for (&step, &change) in count.changes.iter().filter(|(_, change)| **change < 0) {
+            let changes = count.changes.iter().map(|(&step, &change)| (step, -change)).collect();
+            let was_negative = Count { start: change - count.start - 1, changes };
+            let mark = states.mark();
+            states.assume_latest(step);
+            let proved = prove_any(states, &[counts, &[was_negative]].concat());
+            states.widen(mark);
+            proved?;
+        }
+    }
+    Ok(())
+}
+
+/// Proves that in each of the states, some count is zero or more.
+fn prove_any(states: &mut States, counts: &[Count]) -> Result<(), Guarantee> {
+    let steps: BTreeSet<_> =
+        counts.iter().flat_map(|count| count.changes.keys()).copied().collect();
+    let mut budget = MOST_CASES + 2 * steps.len();
+    split(states, counts, &Vec::from_iter(steps), &mut budget, 0)
+}
+
+/// Splits the states by the last of `steps` that has run in them.
+fn split(
+    states: &mut States,
+    counts: &[Count],
+    steps: &[StepId],
+    budget: &mut usize,
+    depth: usize,
+) -> Result<(), Guarantee> {
+    let (mark, mut left) = (states.mark(), steps.len());
+    let outcome = loop {
+        if counts.iter().any(|count| states.never_negative(count)) {
+            break Ok(());
+        }
+        // With no step open, this is one state, and all its counts are negative.
+        let Some(last) = steps[..left].iter().rposition(|&step| states.is_open(step)) else {
+            break Err(Guarantee::Constraints);
+        };
+        if *budget == 0 || depth == DEEPEST_CASE {
+            break Err(Guarantee::NotProved);
+        }
+        (*budget, left) = (*budget - 1, last);
+        let case = states.mark();
+        states.assume(steps[last], true);
+        let outcome = split(states, counts, &steps[..last], budget, depth + 1);
+        states.widen(case);
+        if outcome.is_err() {
+            break outcome;
+        }
+        states.assume(steps[last], false);
+    };
+    states.widen(mark);
+    outcome
+}
+
+pub(super) fn count(timeline: &Timeline, sum: &Sum) -> Count {
+    let mut count = Count { start: sum.constant, ..Count::default() };
+    for term in &sum.terms {
+        let mut add = |life: &Life| {
+            if term.site.as_ref().is_some_and(|site| *site != life.placement.site) {
+                return;
+            }
+            let mut change = |step: Option<StepId>, sign: i64| {
+                step.into_iter()
+                    .for_each(|it| *count.changes.entry(it).or_default() += sign * term.weight);
+            };
+            let at_start = match term.measure {
+                Measure::Instances => {
+                    change(life.create.filter(|_| !life.exists_at_start), 1);
+                    change(life.destroy, -1);
+                    life.exists_at_start
+                }
+                Measure::Ready => {
+                    for outage in &life.outages {
+                        change(outage.from, -1);
+                        change(outage.until, 1);
+                    }
+                    life.ready_at_start
+                }
+            };
+            count.start += term.weight * i64::from(at_start);
+        };
+        match &term.role {
+            None => timeline.lives.iter().for_each(add),
+            Some(name) => {
+                let lives = timeline.roles.get(name).into_iter().flat_map(|role| &role.lives);
+                lives.for_each(|&life| add(&timeline.lives[life]));
+            }
+        }
+    }
+    count.changes.retain(|_, change| *change != 0);
+    count
+}

@@ -1,0 +1,149 @@
+//! The lowest value that a count takes over a set of a plan's states.
+//!
+//! A state is a down-closed set of steps, so the lowest value is a minimum closure. By max-flow
+//! min-cut, it is the start less the falls that cannot each be paired with a rise before it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use petgraph::algo::dinics;
+use petgraph::graph::DiGraph;
+
+use super::order::Order;
+use crate::plan::StepId;
+
+/// A number that steps change.
+#[derive(Clone, Default)]
+pub(super) struct Count {
+    pub start: i64,
+    pub changes: BTreeMap<StepId, i64>,
+}
+
+/// The states in which some steps have run and some have not. At first it is all of them.
+pub(super) struct States<'a> {
+    order: &'a Order<'a>,
+    has_run: Vec<Option<bool>>,
+    assumed: Vec<StepId>,
+}
+
+impl<'a> States<'a> {
+    pub fn new(order: &'a Order<'a>) -> Self {
+        Self { order, has_run: vec![None; order.steps()], assumed: Vec::new() }
+    }
+
+    pub fn is_open(&self, step: StepId) -> bool {
+        self.has_run[step].is_none()
+    }
+
+    /// Narrows the states by an open step, and by all that follows from it.
+    pub fn assume(&mut self, step: StepId, has_run: bool) {
+        let mut queue = vec![step];
+        while let Some(step) = queue.pop() {
+            if self.has_run[step].replace(has_run).is_none() {
+                self.assumed.push(step);
+                let order = self.order;
+                queue.extend(if has_run {
+                    order.predecessors(step)
+                } else {
+                    order.successors(step)
+                });
+            }
+        }
+    }
+
+    /// Narrows all the states to those that a step has just led to.
+    pub fn assume_latest(&mut self, step: StepId) {
+        self.assume(step, true);
+        self.order.successors(step).iter().for_each(|&later| self.assume(later, false));
+    }
+
+    pub fn mark(&self) -> usize {
+        self.assumed.len()
+    }
+
+    /// Takes back what has been assumed since a mark.
+    pub fn widen(&mut self, mark: usize) {
+        self.assumed.drain(mark..).for_each(|step| self.has_run[step] = None);
+    }
+
+    /// Whether the count is zero or more in every one of the states.
+    pub fn never_negative(&self, count: &Count) -> bool {
+        let (mut worst, mut rises, mut falls) = (count.start, BTreeMap::new(), Vec::new());
+        for (&step, &change) in &count.changes {
+            match self.has_run[step] {
+                Some(true) => worst += change,
+                Some(false) => {}
+                None if change > 0 => drop(rises.insert(step, change)),
+                None => {
+                    worst += change;
+                    falls.push((step, -change));
+                }
+            }
+        }
+        worst >= 0
+            || worst + rises.values().sum::<i64>() >= 0
+                && (worst + self.paired_nearby(rises.clone(), &falls) >= 0
+                    || worst + self.paired(&rises, &falls) >= 0)
+    }
+
+    /// Pairs each fall with the first rises that a walk back from it meets. That is about linear,
+    /// and enough for the usual plan, but it may pair fewer than could be.
+    fn paired_nearby(&self, mut rises: BTreeMap<StepId, i64>, falls: &[(StepId, i64)]) -> i64 {
+        // For each step, how many of its predecessors have no rise left at or before them.
+        let mut spent: HashMap<StepId, usize> = HashMap::new();
+        let mut paired = 0;
+        for &(fall, mut needed) in falls {
+            let mut path = vec![fall];
+            while let Some(&step) = path.last().filter(|_| needed > 0) {
+                if let Some(left) = rises.get_mut(&step) {
+                    let taken = needed.min(*left);
+                    (needed, *left, paired) = (needed - taken, *left - taken, paired + taken);
+                    if *left == 0 {
+                        rises.remove(&step);
+                    }
+                    continue;
+                }
+                let may_lead_to_a_rise = rises.first_key_value().is_some_and(|(&it, _)| it < step);
+                let tried = *spent.entry(step).or_default();
+                match self.order.predecessors(step).iter().nth_back(tried) {
+                    Some(&earlier) if may_lead_to_a_rise && self.is_open(step) => {
+                        path.push(earlier)
+                    }
+                    _ => {
+                        path.pop();
+                        path.last().into_iter().for_each(|&it| *spent.entry(it).or_default() += 1);
+                    }
+                }
+            }
+        }
+        paired
+    }
+
+    fn paired(&self, rises: &BTreeMap<StepId, i64>, falls: &[(StepId, i64)]) -> i64 {
+        let Some((&earliest, _)) = rises.first_key_value() else { return 0 };
+        let mut network = DiGraph::<(), u64>::new();
+        let (source, sink) = (network.add_node(()), network.add_node(()));
+        let (mut nodes, mut queue, mut total) = (HashMap::new(), Vec::new(), 0);
+        for &(fall, amount) in falls {
+            let node = network.add_node(());
+            nodes.insert(fall, node);
+            network.add_edge(source, node, amount.unsigned_abs());
+            queue.push(fall);
+            total += amount.unsigned_abs();
+        }
+        // Only the ancestors of a fall, back to the first rise, can carry flow.
+        while let Some(step) = queue.pop() {
+            let earlier = self.order.predecessors(step).iter().copied();
+            for earlier in earlier.filter(|&it| it >= earliest && self.is_open(it)) {
+                let node = *nodes.entry(earlier).or_insert_with(|| {
+                    queue.push(earlier);
+                    network.add_node(())
+                });
+                network.add_edge(nodes[&step], node, total);
+            }
+        }
+        for (node, amount) in rises.iter().filter_map(|(step, it)| Some((nodes.get(step)?, it))) {
+            network.add_edge(*node, sink, amount.unsigned_abs());
+        }
+        dinics(&network, source, sink).0 as i64
+    }
+}

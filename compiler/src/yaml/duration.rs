@@ -1,0 +1,25 @@
+//! Lengths of time as people write them.
+
+use std::time::Duration;
+
+/// From nothing to 24 hours.
+pub(super) fn parse(text: &str) -> Option<Duration> {
+    let is_digit = |c: char| c.is_ascii_digit() || c == '.';
+    let mut rest = text.trim();
+    let mut seconds = 0.0;
+    while !rest.is_empty() {
+        let (number, tail) = rest.split_at(rest.find(|c| !is_digit(c)).unwrap_or(rest.len()));
+        let (unit, tail) = tail.split_at(tail.find(is_digit).unwrap_or(tail.len()));
+        let scale = match unit.trim() {
+            "" if number == text.trim() => 1.0,
+            "ms" => 0.001,
+            "s" => 1.0,
+            "m" => 60.0,
+            "h" => 3600.0,
+            _ => return None,
+        };
+        seconds += number.parse::<f64>().ok()? * scale;
+        rest = tail;
+    }
+    (!text.trim().is_empty() && seconds <= 86_400.0).then(|| Duration::from_secs_f64(seconds))
+}

@@ -1,0 +1,305 @@
+//! Whether a change of a settled system can be made at all, by trying every step of every instance
+//! with every member list. It knows nothing of how the planner works.
+
+use std::collections::HashSet;
+
+use ancor_compiler::blueprint::{Build, Link, Wiring};
+use ancor_compiler::name::{RoleName, SiteName};
+use ancor_compiler::system::{Phase, SystemModel};
+use ancor_compiler::target::{Placement, Target};
+
+use crate::oracle::{floor, margin_among};
+
+struct Actor<'a> {
+    placement: &'a Placement,
+    build: &'a Build,
+    /// What it has at the start, and what the target gives it.
+    wirings: [Option<&'a Wiring>; 2],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Stand {
+    phase: u8,
+    /// A position in `wirings`.
+    wiring: usize,
+    /// One bit for each actor that its data names.
+    names: u32,
+}
+
+/// An instance's life. `GONE` counts as `ABSENT` does.
+const PHASES: [Phase; 7] = [
+    Phase::Planned,
+    Phase::Created,
+    Phase::Started,
+    Phase::Ready,
+    Phase::Draining,
+    Phase::Stopped,
+    Phase::Planned,
+];
+const ABSENT: u8 = 0;
+const CREATED: u8 = 1;
+const STARTED: u8 = 2;
+const READY: u8 = 3;
+const DRAINED: u8 = 4;
+const STOPPED: u8 = 5;
+const GONE: u8 = 6;
+
+struct Problem<'a> {
+    target: &'a Target,
+    actors: Vec<Actor<'a>>,
+    start: Vec<Stand>,
+}
+
+pub fn has_an_order(model: &SystemModel, target: &Target) -> bool {
+    let mut model = model.clone();
+    model.adopt(target);
+    let ids: Vec<_> = model.instances.keys().collect();
+    let (mut actors, mut start) = (Vec::new(), Vec::new());
+    for (at, instance) in model.instances.values().enumerate() {
+        let (placement, config) = (&instance.placement, instance.applied.as_ref());
+        let old = config.map(|it| &*model.wirings[&it.wiring]);
+        let new = (!instance.leaving).then(|| &*target.blueprint.roles[&placement.role].wiring);
+        let lists = config
+            .iter()
+            .flat_map(|it| &it.views)
+            .filter_map(|(role, &it)| Some(model.views.get(role)?.members_at(it)));
+        let names: u32 = lists.flatten().map(|id| 1 << ids.binary_search(&&id).unwrap()).sum();
+        let phase = if old.is_some() { READY } else { ABSENT };
+        start.push(Stand { phase, wiring: usize::from(old == new), names: names & !(1 << at) });
+        actors.push(Actor { placement, build: model.build_of(instance), wirings: [old, new] });
+    }
+    let problem = Problem { target, actors, start };
+
+    let (mut seen, mut states) = (HashSet::new(), vec![problem.start.clone()]);
+    while let Some(state) = states.pop() {
+        if problem.is_goal(&state) {
+            return true;
+        }
+        for at in 0..state.len() {
+            for stand in problem.moves(&state, at) {
+                let mut next = state.clone();
+                next[at] = stand;
+                if problem.keeps_counts(&state, &next, false) && seen.insert(next.clone()) {
+                    states.push(next);
+                }
+            }
+        }
+    }
+    false
+}
+
+impl Problem<'_> {
+    fn all(&self) -> std::ops::Range<usize> {
+        0..self.actors.len()
+    }
+
+    fn role(&self, at: usize) -> &RoleName {
+        &self.actors[at].placement.role
+    }
+
+    fn stays(&self, at: usize) -> bool {
+        self.actors[at].wirings[1].is_some()
+    }
+
+    fn bits(&self, is_in: impl Fn(usize) -> bool) -> u32 {
+        self.all().filter(|&it| is_in(it)).map(|it| 1 << it).sum()
+    }
+
+    fn floor(&self, role: &RoleName) -> u32 {
+        let ready = self.bits(|it| self.role(it) == role && self.start[it].phase == READY);
+        floor(self.target, role, ready.count_ones() as usize) as u32
+    }
+
+    /// Whether imports lead from one role to another: any, or only the target's strong ones.
+    fn leads(&self, from: &RoleName, to: &RoleName, is_strong: bool) -> bool {
+        let mut reached = HashSet::from([from]);
+        for _ in self.all() {
+            for actor in self
+                .actors
+                .iter()
+                .filter(|it| reached.contains(&it.placement.role))
+                .collect::<Vec<_>>()
+            {
+                let imports = actor.wirings[usize::from(is_strong)..]
+                    .iter()
+                    .flatten()
+                    .flat_map(|it| &it.imports);
+                reached.extend(imports.filter(|it| !is_strong || !it.1.weak).map(|it| it.0));
+            }
+        }
+        reached.contains(to)
+    }
+
+    fn is_goal(&self, state: &[Stand]) -> bool {
+        let meets = |clause| self.margin(clause, state) >= 0;
+        let is_done = |at: usize| match self.actors[at].wirings[1] {
+            None => state[at].phase == GONE,
+            Some(wiring) => {
+                let names = self.bits(|it| {
+                    it != at && self.stays(it) && wiring.imports.contains_key(self.role(it))
+                });
+                state[at] == Stand { phase: READY, wiring: 1, names }
+            }
+        };
+        self.all().all(is_done)
+            && self.target.limits.constraints.iter().flat_map(|it| &it.clauses).all(meets)
+    }
+
+    fn moves(&self, state: &[Stand], at: usize) -> Vec<Stand> {
+        let (stand, role) = (state[at], self.role(at));
+        let namers = || self.all().filter(move |&it| state[it].names >> at & 1 == 1);
+        let is_cyclic = |user: usize| self.leads(role, self.role(user), false);
+        let link =
+            |user: usize| &self.actors[user].wirings[state[user].wiring].unwrap().imports[role];
+        let to = |phase, is_allowed: bool| {
+            Vec::from_iter(is_allowed.then_some(Stand { phase, ..stand }))
+        };
+        match stand.phase {
+            ABSENT => to(CREATED, true),
+            CREATED => self
+                .data(state, at, 1)
+                .into_iter()
+                .map(|names| Stand { phase: STARTED, wiring: 1, names })
+                .collect(),
+            STARTED => {
+                let is_missing = |it: usize| {
+                    let is_needed =
+                        || !self.actors[at].wirings[1].unwrap().imports[self.role(it)].weak;
+                    stand.names >> it & 1 == 1 && state[it].phase < STARTED && is_needed()
+                };
+                to(READY, !self.all().any(is_missing))
+            }
+            READY => {
+                // Members of a cycle may leave together, once their replacements are there.
+                let has_joined = |role| {
+                    self.all().all(|it| {
+                        self.role(it) != role || !self.stays(it) || state[it].phase == READY
+                    })
+                };
+                let leaves_too = |user| {
+                    let is_mutual = link(user).weak || self.leads_strongly(role, self.role(user));
+                    let is_due = state[user].phase != READY
+                        || (has_joined(role) && has_joined(self.role(user)));
+                    !self.stays(user) && is_cyclic(user) && is_mutual && is_due
+                };
+                let mut moves = to(DRAINED, !self.stays(at) && namers().all(leaves_too));
+                let mut down = state.to_vec();
+                down[at].phase = STOPPED;
+                let can_restart = namers().all(is_cyclic) && self.keeps_counts(state, &down, true);
+                if !self.actors[at].build.restarts_on_change() || can_restart {
+                    for wiring in stand.wiring..=usize::from(self.stays(at)) {
+                        moves.extend(self.data(state, at, wiring).into_iter().map(|names| Stand {
+                            wiring,
+                            names,
+                            ..stand
+                        }));
+                    }
+                }
+                moves
+            }
+            DRAINED => {
+                let can_stop = namers().all(|it| link(it).weak || state[it].phase != READY);
+                Vec::from_iter(can_stop.then_some(Stand { phase: STOPPED, wiring: 0, names: 0 }))
+            }
+            STOPPED => to(GONE, namers().next().is_none()),
+            _ => Vec::new(),
+        }
+    }
+
+    fn leads_strongly(&self, from: &RoleName, to: &RoleName) -> bool {
+        let mut reached = HashSet::from([from]);
+        for _ in self.all() {
+            for actor in self
+                .actors
+                .iter()
+                .filter(|it| reached.contains(&it.placement.role))
+                .collect::<Vec<_>>()
+            {
+                let imports = actor.wirings.iter().flatten().flat_map(|it| &it.imports);
+                reached.extend(imports.filter(|it| !it.1.weak).map(|it| it.0));
+            }
+        }
+        reached.contains(to)
+    }
+
+    /// Every set of members that an actor could be given now.
+    fn data(&self, state: &[Stand], at: usize, wiring: usize) -> Vec<u32> {
+        let mut sets = vec![0];
+        for (role, link) in &self.actors[at].wirings[wiring].unwrap().imports {
+            let lists = self.lists(state, at, role, link);
+            sets = sets.iter().flat_map(|set| lists.iter().map(move |list| set | list)).collect();
+        }
+        sets
+    }
+
+    fn lists(&self, state: &[Stand], at: usize, role: &RoleName, link: &Link) -> Vec<u32> {
+        let required = self.actors[at].build.handling.requires.get(role);
+        let suiting = self.bits(|it| {
+            let Actor { placement, build, .. } = &self.actors[it];
+            placement.role == *role
+                && link.channels.iter().all(|channel| placement.ports.contains_key(channel))
+                && required.is_none_or(|words| words.is_subset(&build.handling.provides))
+        });
+        let ready = suiting & self.bits(|it| state[it].phase == READY);
+        let restarts = ready & self.bits(|it| self.actors[it].build.restarts_on_change());
+        let (own, floor) = (1 << at, self.floor(role));
+        let least = floor.max((!link.weak && role != self.role(at)).into());
+        // One member short is enough if that one is about to restart.
+        let is_enough = |list: &u32| {
+            list.count_ones() + u32::from(*list != 0 && restarts & !list != 0) >= least
+        };
+        let mut lists: Vec<_> =
+            (0..=ready).filter(|it| it & !ready == 0).filter(is_enough).collect();
+
+        let is_cold = suiting & self.bits(|it| self.start[it].phase == READY) == 0;
+        if is_cold
+            && state[at].phase != READY
+            && (link.weak || self.leads(role, self.role(at), true))
+        {
+            lists.push(suiting & self.bits(|it| self.stays(it)));
+        }
+        lists.into_iter().map(|list| list & !own).collect()
+    }
+
+    fn margin(&self, clause: &ancor_compiler::constraint::Clause, state: &[Stand]) -> i64 {
+        margin_among(
+            clause,
+            self.actors
+                .iter()
+                .zip(state)
+                .map(|(it, stand)| (it.placement, PHASES[stand.phase as usize])),
+        )
+    }
+
+    fn keeps_counts(&self, before: &[Stand], after: &[Stand], is_restart: bool) -> bool {
+        let limits = &self.target.limits;
+        let is_available = |role: &RoleName| {
+            let floor = self.floor(role);
+            let ready = self.bits(|it| self.role(it) == role && after[it].phase == READY);
+            ready.count_ones() >= floor - u32::from(is_restart && floor > 1)
+        };
+        let fits = |(site, &capacity): (&SiteName, &u32)| {
+            let exist = |state: &[Stand]| {
+                self.bits(|it| {
+                    self.actors[it].placement.site == *site
+                        && (CREATED..GONE).contains(&state[it].phase)
+                })
+            };
+            exist(after).count_ones() <= capacity.max(exist(&self.start).count_ones())
+        };
+        let holds = |clause| {
+            let keeps = |before, after| {
+                self.margin(clause, after)
+                    >= if self.margin(clause, before) >= 0 {
+                        0
+                    } else {
+                        self.margin(clause, &self.start)
+                    }
+            };
+            keeps(before, after) && (!is_restart || keeps(after, before))
+        };
+        self.target.blueprint.roles.keys().all(is_available)
+            && limits.capacity.iter().all(fits)
+            && limits.constraints.iter().flat_map(|it| &it.clauses).all(holds)
+    }
+}

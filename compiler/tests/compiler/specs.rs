@@ -1,0 +1,146 @@
+//! Random specs: imports that may be weak or cyclic, two sites, rollouts, and constraints.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use serde_json::{Value, json};
+
+#[derive(Clone, Debug)]
+pub struct Role {
+    exists: bool,
+    min: u32,
+    /// For each role, whether it is imported, and then whether weakly.
+    imports: Vec<Option<bool>>,
+    version: bool,
+    data: bool,
+    is_public: bool,
+    /// Which channel it exports, and whether its importers then require something new of it.
+    channel: &'static str,
+    reloads: bool,
+    sites: &'static [&'static str],
+    rollout: Value,
+}
+
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub text: String,
+    /// Of the site `a`.
+    pub capacity: Option<u32>,
+}
+
+fn role(roles: usize, most: u32) -> impl Strategy<Value = Role> {
+    let import = prop_oneof![6 => Just(None), 2 => Just(Some(false)), 1 => Just(Some(true))];
+    let sometimes = prop::bool::weighted;
+    let flags = (sometimes(0.9), sometimes(0.3), sometimes(0.2), sometimes(0.2), sometimes(0.7));
+    let channel = select(&["old", "old", "old", "old", "old", "new", "strict"][..]);
+    let sites = select(vec![&["a"][..], &["a"], &["a"], &["a"], &["b"], &["a", "b"]]);
+    let rollout = (0..2, select(&["25%", "2", "100%"][..]), 0..2).prop_map(|(canaries, flying, unavailable)| {
+        json!({ "canaries": canaries, "max_in_flight": flying, "max_unavailable": unavailable })
+    });
+    (1..=most, prop::collection::vec(import, roles), flags, channel, sites, rollout).prop_map(
+        |(min, imports, (exists, version, data, is_public, reloads), channel, sites, rollout)| {
+            Role {
+                exists,
+                min,
+                imports,
+                version,
+                data,
+                is_public,
+                channel,
+                reloads,
+                sites,
+                rollout,
+            }
+        },
+    )
+}
+
+/// `A` and `B` stand for roles, and `N` and `M` for their counts, each with a little added.
+const CONSTRAINTS: &[&str] = &[
+    "ready(A) >= N",
+    "ready(A) >= N - 1",
+    "ready(A) <= N",
+    "instances(A) <= N",
+    "instances(A) <= N + 1",
+    "instances(A) >= N",
+    "instances(A) + instances(B) <= N + M + 1",
+    "ready(A) + 2 * ready(B) >= N + M",
+    "ready(A@a) + ready(A@b) >= 1",
+    "instances(*@b) <= 2",
+    "ready(A) - ready(B) <= N + 1 - M",
+    "instances(A) - ready(A) <= 1",
+    "ready(A) != N + 1",
+    "if ready(A) > 0 then ready(B) >= M",
+    "if ready(A@a) > 0 then ready(B@a) >= 1",
+    "if instances(A) > N then instances(B) <= M",
+    "if ready(A) == N then ready(B) >= 1",
+];
+
+fn constraints(roles: usize) -> impl Strategy<Value = Vec<(&'static str, usize, usize)>> {
+    prop::collection::vec((select(CONSTRAINTS), 0..roles, 0..roles), 0..3)
+}
+
+fn render(roles: &[Role], constraints: &[(&str, usize, usize)], spare: Option<u32>) -> Spec {
+    let exists = |at: usize| at == 0 || roles[at].exists;
+    let channel = |at: usize| if roles[at].channel == "new" { "new" } else { "old" };
+    let body = |at: usize| {
+        let role = &roles[at];
+        let imported = || {
+            (0..roles.len()).filter(|&to| exists(to)).filter_map(|to| Some((to, role.imports[to]?)))
+        };
+        let imports = imported()
+            .map(|(to, weak)| (format!("r{to}"), json!({ "channels": channel(to), "weak": weak })));
+        let provides = |at: usize| if roles[at].channel == "strict" { "strict" } else { "plain" };
+        let requires = imported().map(|(to, _)| (format!("r{to}"), provides(to)));
+        let body = json!({
+            "min": role.min, "version": role.version, "is_public": role.is_public, "sites": role.sites,
+            "data": { "varies": role.data }, "rollout": role.rollout,
+            "exports": { channel(at): { "type": "single_port", "protocol": "tcp" } },
+            "imports": imports.collect::<Value>(),
+            "implementations": { "it": {
+                "run": provides(at), "reload": role.reloads.then_some("x"),
+                "provides": provides(at), "requires": requires.collect::<Value>(),
+            } },
+        });
+        (format!("r{at}"), body)
+    };
+    let constraints =
+        constraints.iter().filter(|it| exists(it.1) && exists(it.2)).map(|&(text, a, b)| {
+            let text = text.replace('A', &format!("r{a}")).replace('B', &format!("r{b}"));
+            text.replace('N', &roles[a].min.to_string()).replace('M', &roles[b].min.to_string())
+        });
+    let present = || (0..roles.len()).filter(|&at| exists(at));
+    let at_a = present().map(|at| {
+        roles[at].min.div_ceil(roles[at].sites.len() as u32) * u32::from(roles[at].sites[0] == "a")
+    });
+    let spec = json!({ "roles": present().map(body).collect::<Value>(), "constraints": constraints.collect::<Value>() });
+    Spec { text: spec.to_string(), capacity: spare.map(|spare| at_a.sum::<u32>() + spare) }
+}
+
+/// A spec with no bounds, and `edits` more, each of which changes some roles of the one before.
+pub fn history(roles: usize, most: u32, edits: usize) -> impl Strategy<Value = Vec<Spec>> {
+    let changed =
+        prop::collection::vec(prop::option::weighted(0.6, (role(roles, most), any::<u8>())), roles);
+    let edit = (changed, constraints(roles), prop::option::weighted(0.3, 0..2u32));
+    (prop::collection::vec(role(roles, most), roles), prop::collection::vec(edit, edits)).prop_map(
+        |(mut roles, edits)| {
+            let mut specs = vec![render(&roles, &[], None)];
+            for (changed, constraints, spare) in edits {
+                for (role, (new, which)) in
+                    roles.iter_mut().zip(changed).filter_map(|(role, it)| Some((role, it?)))
+                {
+                    let old = std::mem::replace(role, new);
+                    // Half the edits leave the imports alone, and half the implementation.
+                    if which & 1 == 0 {
+                        role.imports = old.imports;
+                    }
+                    if which & 2 == 0 {
+                        (role.version, role.channel, role.reloads, role.sites) =
+                            (old.version, old.channel, old.reloads, old.sites);
+                    }
+                }
+                specs.push(render(&roles, &constraints, spare));
+            }
+            specs
+        },
+    )
+}

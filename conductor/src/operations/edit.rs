@@ -1,0 +1,190 @@
+//! From a spec to what it asks of one environment: its parameters, its sites and its role library.
+
+use ancor_compiler::arml::Values;
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::diagnostic::{Diagnostic, Severity, suggest};
+use ancor_compiler::lower::Intent;
+use ancor_compiler::name::SiteName;
+use ancor_compiler::requirement::Spec;
+use ancor_compiler::resolve::{Resolved, Setting};
+
+use super::Conductor;
+use super::proposal::Proposal;
+use crate::environment::{Environment, Recipe};
+use crate::source::{Assignments, CheckedFile, Library, SpecFile};
+use crate::{Error, Result};
+
+/// A spec to run, and how.
+pub struct Edit<'a> {
+    pub file: &'a SpecFile,
+    /// These add to the values that the environment keeps.
+    pub values: Assignments,
+    /// The site for a new environment.
+    pub site: Option<&'a str>,
+    /// Accept a spec of another system.
+    pub replace_spec: bool,
+    /// Use this binary's role library, and not the one that the environment has kept.
+    pub update_library: bool,
+}
+
+impl<'a> Edit<'a> {
+    pub fn of(file: &'a SpecFile) -> Self {
+        Self {
+            file,
+            values: Assignments::new(),
+            site: None,
+            replace_spec: false,
+            update_library: false,
+        }
+    }
+}
+
+impl Conductor {
+    pub(super) async fn propose_edit(
+        &self,
+        environment: &Environment,
+        edit: Edit<'_>,
+    ) -> Result<Proposal> {
+        // A removal that is unfinished has no recipe.
+        let revisions = || environment.active.iter().chain(&environment.committed);
+        let live = revisions().find(|revision| revision.recipe.is_some());
+        let recipe = live.and_then(|revision| revision.recipe.as_ref());
+        let kept = recipe.map(|recipe| recipe.values.clone()).unwrap_or_default();
+        let file = edit.file.check(&Values { kept, given: edit.values, are_optional: false })?;
+        self.check_sites(&file.spec)?;
+
+        let mut setting =
+            Setting { live: live.map(|it| &it.target.blueprint), ..Setting::stateless() };
+        let declared = self.config.sites.values();
+        setting.script_sites =
+            declared.filter(|it| !it.runs_puppet()).map(|it| it.name.clone()).collect();
+        setting.default_site = self.own_site(environment, &file.spec, &setting, edit.site)?;
+
+        let kept = recipe.and_then(|it| it.library.as_ref());
+        let kept = match kept.filter(|it| !edit.update_library && **it != self.library.0.digest()) {
+            Some(digest) => Some(Library(environment.load_files(self.store(), digest).await?)),
+            None => None,
+        };
+        let mut notes = Vec::new();
+        let mut resolved = self.resolve(&file, &setting, kept.as_ref(), &mut notes)?;
+        match check_same_system(environment, &resolved.blueprint) {
+            Err(_) if edit.replace_spec => {
+                environment.refuse_if_protected("given another system")?
+            }
+            checked => checked?,
+        }
+
+        let library = kept.as_ref().unwrap_or(&self.library);
+        let digest = file.draws_on_library(&resolved).then(|| library.0.digest());
+        resolved.bundles.extend(digest.clone().map(|digest| (digest, library.0.clone())));
+        let (source, values) = (file.spec.source(), file.spec.values().clone());
+        let (name, text) = (source.name().into(), source.text().into());
+        Ok(Proposal {
+            site: Some(setting.default_site),
+            blueprint: resolved.blueprint,
+            recipe: Some(Recipe { name, text, values, library: digest }),
+            bundles: resolved.bundles,
+            warnings: file
+                .diagnostics
+                .into_iter()
+                .filter(|it| it.severity == Severity::Warning)
+                .collect(),
+            notes,
+            ..Proposal::from_revision(environment, None, Intent::Apply)
+        })
+    }
+
+    /// With the library that the environment has `kept`, if that is not this binary's.
+    fn resolve(
+        &self,
+        file: &CheckedFile,
+        setting: &Setting,
+        kept: Option<&Library>,
+        notes: &mut Vec<String>,
+    ) -> Result<Resolved> {
+        let named = file.spec.roles().iter().flat_map(|role| &role.sites);
+        let mut module_path = Vec::new();
+        for site in [&setting.default_site].into_iter().chain(named) {
+            for folder in &self.config.site(site.as_str())?.module_path {
+                if !module_path.contains(folder) {
+                    module_path.push(folder.clone());
+                }
+            }
+        }
+        let current = file.resolve(setting, Some(&module_path), &self.library);
+        let Some(kept) = kept else { return current };
+        let advice = "the environment keeps the role library that it has, and this ancor brings \
+                      another. To adopt that, add --update-library";
+        match (file.resolve(setting, Some(&module_path), kept), current) {
+            (Err(Error::Invalid(mut errors)), Ok(_)) => {
+                errors.iter_mut().for_each(|error| _ = error.with_help(advice));
+                Err(Error::Invalid(errors))
+            }
+            (Ok(kept), Ok(current)) => {
+                let mut pairs = kept.blueprint.roles.values().zip(current.blueprint.roles.values());
+                let differs =
+                    pairs.any(|(a, b)| !a.build.serves_as(&b.build) || a.wiring != b.wiring);
+                notes.extend(differs.then(|| advice.into()));
+                Ok(kept)
+            }
+            (kept, _) => kept,
+        }
+    }
+
+    fn check_sites(&self, spec: &Spec) -> Result<()> {
+        let unknown =
+            spec.sites().iter().filter(|(site, _)| !self.config.sites.contains_key(*site));
+        let errors = unknown.map(|(site, span)| {
+            let message = format!("there is no site `{site}`");
+            let mut error = Diagnostic::error(spec.source(), "unknown-site", *span, message);
+            let help = suggest(site.as_str(), self.config.sites.keys().map(SiteName::as_str));
+            error.with_help(format!("sites are declared in ancor.yaml; {help}"));
+            error
+        });
+        let errors: Vec<_> = errors.collect();
+        if errors.is_empty() { Ok(()) } else { Err(Error::Invalid(errors)) }
+    }
+
+    fn own_site(
+        &self,
+        environment: &Environment,
+        spec: &Spec,
+        setting: &Setting,
+        asked: Option<&str>,
+    ) -> Result<SiteName> {
+        let fixed = environment.latest().and_then(|it| it.site.as_ref()).map(SiteName::as_str);
+        if let (Some(fixed), Some(asked)) = (fixed, asked)
+            && fixed != asked
+        {
+            return Err(Error::Refused(format!(
+                "the environment `{}` is on the site `{fixed}`, and stays there. To move roles, \
+                 give them `sites: [{asked}]`; or name another environment with -e",
+                environment.name
+            )));
+        }
+        let default = self.config.default_site.as_ref().map(SiteName::as_str);
+        let fits_local =
+            || Setting { default_site: "local".into(), ..setting.clone() }.can_run(spec);
+        let usual = || if fits_local() { "local" } else { "docker" };
+        Ok(fixed.or(asked).or(default).unwrap_or_else(usual).into())
+    }
+}
+
+/// Guards against running one system's spec over another's environment.
+fn check_same_system(environment: &Environment, new: &Blueprint) -> Result<()> {
+    let revisions = environment.committed.iter().chain(&environment.active);
+    let known = revisions.map(|it| &it.target.blueprint).filter(|old| !old.roles.is_empty());
+    // Where a spec has no goals, its roles are all that says what system it is.
+    let is_same = |old: &Blueprint| match old.goals.is_empty() || new.goals.is_empty() {
+        true => old.roles.keys().any(|role| new.roles.contains_key(role)),
+        false => old.goals.keys().any(|goal| new.goals.contains_key(goal)),
+    };
+    if known.map(is_same).max().unwrap_or(true) {
+        return Ok(());
+    }
+    Err(Error::Refused(format!(
+        "this spec shares no goal with the one in `{}`, so it would replace that system. Name \
+         another environment with -e, or add --replace-spec",
+        environment.name
+    )))
+}

@@ -1,0 +1,71 @@
+//! A plan with all that it needs to run, as one file: a tar archive of `plan.json`, the bundles
+//! under `files/`, and a `digest` of those.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::name::Digest;
+use serde::{Deserialize, Serialize};
+
+use crate::environment::{Header, Pending};
+use crate::{Error, Result, files};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct PlanFile {
+    format: u32,
+    pub(crate) environment: String,
+    /// Lets a first plan make the environment that it was planned for.
+    pub(crate) header: Header,
+    pub(crate) pending: Pending,
+    #[serde(skip)]
+    pub(crate) bundles: BTreeMap<Digest, Bundle>,
+}
+
+impl PlanFile {
+    pub(crate) fn new(
+        environment: &str,
+        header: Header,
+        pending: Pending,
+        bundles: BTreeMap<Digest, Bundle>,
+    ) -> Self {
+        Self { format: FORMAT, environment: environment.into(), header, pending, bundles }
+    }
+
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let write = || {
+            let mut archive = Bundle::default();
+            archive.insert("plan.json", File::new(serde_json::to_vec(self)?));
+            for (digest, bundle) in &self.bundles {
+                archive.overlay(bundle.inside(&format!("files/{digest}")));
+            }
+            archive.insert("digest", File::new(archive.digest().as_str()));
+            std::fs::write(path, files::to_tar(&archive)?)
+        };
+        write().map_err(Error::io("write", path))
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
+        let read = || {
+            let archive = files::from_tar(&bytes).ok()?;
+            let content = archive.iter().filter(|(path, _)| *path != "digest");
+            let content: Bundle = content.map(|(path, file)| (path, file.clone())).collect();
+            let is_whole = *archive.get("digest")?.bytes == *content.digest().as_str().as_bytes();
+            let plan: Self = serde_json::from_slice(&content.get("plan.json")?.bytes).ok()?;
+            let bundle =
+                |digest: &Digest| (digest.clone(), content.folder(&format!("files/{digest}")));
+            let bundles = plan.pending.revision.files().map(bundle).collect();
+            (is_whole && plan.format == FORMAT).then_some(Self { bundles, ..plan })
+        };
+        read().ok_or_else(|| {
+            Error::Refused(format!(
+                "{} is not a plan file of this version of ancor, or is damaged. Make one with \
+                 `ancor environment plan SPEC --out FILE`",
+                path.display()
+            ))
+        })
+    }
+}
