@@ -118,6 +118,9 @@ pub enum Command {
     Doctor,
     /// Print the version
     Version,
+    /// Serve one public address of a `local` site. ancor runs this itself
+    #[command(hide = true)]
+    Relay { orders: PathBuf },
 }
 
 #[derive(Subcommand)]

@@ -11,6 +11,7 @@ use std::path::PathBuf;
 
 use ancor_conductor::operations::{Conductor, Request};
 use ancor_conductor::plan_file::PlanFile;
+use ancor_conductor::provider::{Declared, relay};
 use ancor_conductor::{Error, Result};
 use serde_json::json;
 
@@ -53,6 +54,9 @@ pub async fn run(Arguments { global, command }: Arguments) -> Result<Status> {
         Command::Instance(command) => instance(open()?, command).await,
         Command::Hiera { name, key } => open()?.hiera(&name, key.as_deref()).await,
         Command::Doctor => open()?.doctor().await,
+        Command::Relay { orders } => {
+            relay::serve(&orders).await.map(|()| 0).map_err(Error::io("follow", &orders))
+        }
         Command::Version => {
             let version = env!("CARGO_PKG_VERSION");
             done(global.json, json!({ "version": version }), format!("ancor {version}"))
@@ -122,7 +126,14 @@ impl Context {
         let named = std::env::var_os("ANCOR_HOME").filter(|home| !home.is_empty());
         let home = named.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".ancor")));
         let home = home.ok_or(Error::Refused("there is no home folder; set ANCOR_HOME".into()))?;
-        let conductor = Conductor::open(&home, global.config.as_deref(), bundled::library())?;
+        let relay =
+            std::env::current_exe().map(|it| vec![it.into(), "relay".into()]).unwrap_or_default();
+        let conductor = Conductor::open(
+            &home,
+            global.config.as_deref(),
+            bundled::library(),
+            Declared { relay },
+        )?;
         Ok(Self { conductor, environment: global.environment.clone(), json: global.json })
     }
 }

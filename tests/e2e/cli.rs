@@ -6,7 +6,7 @@ use std::fs;
 use ancor_conductor::files::read_folder;
 use serde_json::{Value, json};
 
-use crate::support::{CHECKOUT, Home, assert_has};
+use crate::support::{CHECKOUT, Home, assert_has, succeeded};
 
 const MISTAKES: &str = "roles:
   web:
@@ -198,5 +198,36 @@ fn diff_shows_the_plan_and_the_waivers_that_it_needs_without_state() {
     let template = "new/modules/profile/templates/mariadb/server.cnf.epp";
     home.write(template, &(home.read(template) + "max-connections = 500\n"));
     insta::assert_snapshot!(home.ok("diff old/blog.yaml new/blog.yaml"));
+    assert!(!home.path("home").exists());
+}
+
+#[test]
+fn graph_draws_a_spec_in_each_format_and_keeps_its_text_as_text() {
+    let home = Home::new();
+    home.write(
+        "spec.yaml",
+        r#"roles:
+  web: { is_public: true, version: "<b>\"1\" & \\", imports: { db: sql, cache: { channels: get, weak: true } } }
+  db: { min: 2, sites: [east, west], imports: { db: sql }, exports: { sql: &port { type: single_port, protocol: tcp } } }
+  cache: { exports: { get: *port } }"#,
+    );
+    insta::assert_snapshot!(
+        ["dot", "mermaid"]
+            .map(|format| home.ok(&format!("graph spec.yaml --format {format}")))
+            .concat()
+    );
+    for (show, text) in
+        [("roles", r#"version <b>"1" & \"#), ("instances", " at west"), ("plan", "create_network")]
+    {
+        home.write("it.svg", &home.ok(&format!("graph spec.yaml --show {show}")));
+        let read =
+            "import xml.etree.ElementTree as x; print(*x.parse('it.svg').getroot().itertext())";
+        assert_has(
+            &succeeded(home.program("python3").args(["-c", read]).output().unwrap()),
+            &[text],
+        );
+    }
+    home.write("spec.yaml", "roles: { a: { min: 2000 } }");
+    assert_has(&home.fails("graph spec.yaml --show instances"), &["--format dot"]);
     assert!(!home.path("home").exists());
 }

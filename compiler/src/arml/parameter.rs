@@ -87,7 +87,7 @@ fn read<'a>(
     let declaration = Declaration::read(reader, entry, &fields)?;
     let accept = |reader: &mut Reader, value: &Json, span, whose: &str, help: &str| {
         let refuse = |why| {
-            let message = format!("{whose} of `{name}` is {value}, which is not {why}");
+            let message = format!("{whose} of `{name}` is {value}, but must be {why}");
             reader.error("bad-parameter", span, message).with_help(help);
         };
         declaration.accept(value).map_err(refuse).ok()
@@ -160,7 +160,7 @@ impl<'a> Declaration<'a> {
                         match this.accept_one(&text.into()) {
                             Ok(choice) => choices.push(choice),
                             Err(why) => {
-                                let message = format!("the choice `{text}` is not {why}");
+                                let message = format!("the choice `{text}` must be {why}");
                                 refuse(reader, item.span(), message, "remove it");
                             }
                         }
@@ -184,7 +184,7 @@ impl<'a> Declaration<'a> {
         Some(this)
     }
 
-    /// The value as the declared type. The error completes "which is not ...".
+    /// The value as the declared type. The error completes "it must be ...".
     fn accept(&self, value: &Json) -> Result<Json, String> {
         let items = match (self.kind, value) {
             (Kind::List, Json::Array(items)) => items.clone(),
@@ -217,7 +217,7 @@ impl<'a> Declaration<'a> {
             }
             Kind::String | Kind::List => match &self.pattern {
                 Some((pattern, whole)) if !whole.is_match(&text) => {
-                    return Err(format!("of the pattern `{pattern}`"));
+                    return Err(format!("a match for `{pattern}`"));
                 }
                 _ => Json::from(text),
             },

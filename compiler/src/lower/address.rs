@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use ipnet::Ipv4Net;
 
-use super::{LowerError, Origin, PublicAddresses, Seed, SiteFacts, Sites};
+use super::{LowerError, Origin, Seed, SiteFacts, Sites};
 use crate::blueprint::Blueprint;
 use crate::name::{RoleName, SiteName};
 use crate::system::{Phase, SystemModel};
@@ -90,23 +90,12 @@ impl Allocator {
         Self { used: held.flatten().collect() }
     }
 
-    pub fn private(
-        &mut self,
-        cidr: Ipv4Net,
-        site: &SiteFacts,
-        seed: &Seed,
-    ) -> Result<Ipv4Addr, LowerError> {
-        self.take(ranges(cidr, site).0, seed, "address").ok_or(LowerError::NetworkFull { cidr })
+    pub fn private(&mut self, cidr: Ipv4Net, seed: &Seed) -> Result<Ipv4Addr, LowerError> {
+        self.take(ranges(cidr).0, seed, "address").ok_or(LowerError::NetworkFull { cidr })
     }
 
-    pub fn public(
-        &mut self,
-        cidr: Ipv4Net,
-        site: &SiteFacts,
-        seed: &Seed,
-    ) -> Result<Ipv4Addr, LowerError> {
-        self.take(ranges(cidr, site).1, seed, "public address")
-            .ok_or(LowerError::NetworkFull { cidr })
+    pub fn public(&mut self, cidr: Ipv4Net, seed: &Seed) -> Result<Ipv4Addr, LowerError> {
+        self.take(ranges(cidr).1, seed, "public address").ok_or(LowerError::NetworkFull { cidr })
     }
 
     fn take(&mut self, from: Range<u32>, seed: &Seed, choice: &str) -> Option<Ipv4Addr> {
@@ -119,12 +108,9 @@ impl Allocator {
 }
 
 /// The private and the public part of a network.
-fn ranges(cidr: Ipv4Net, site: &SiteFacts) -> (Range<u32>, Range<u32>) {
+fn ranges(cidr: Ipv4Net) -> (Range<u32>, Range<u32>) {
     // The first address after the network's own is the gateway's.
     let (first, end) = (u32::from(cidr.network()) + 2, u32::from(cidr.broadcast()));
-    let split = match site.public_addresses {
-        PublicAddresses::Own => end,
-        PublicAddresses::Floating => end - end.saturating_sub(first) / 4,
-    };
+    let split = end - end.saturating_sub(first) / 4;
     (first..split, split..end)
 }

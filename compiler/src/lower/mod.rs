@@ -67,21 +67,13 @@ pub struct SiteFacts {
     pub taken: Vec<Ipv4Net>,
     /// Ports not to pick.
     pub busy_ports: BTreeSet<u16>,
-    pub public_addresses: PublicAddresses,
+
     /// Instances can connect only where their sites have the same value here.
     pub reach: String,
     /// Whether they must also be on one network for that, which such sites then share.
     pub shares_network: bool,
     /// How many instances it has room for, besides those of other environments.
     pub capacity: Option<u32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PublicAddresses {
-    /// A public instance is reached at its own address.
-    Own,
-    /// It gets a second address, which passes to its replacement.
-    Floating,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -134,7 +126,7 @@ impl SiteFacts {
             network_bits: 24,
             taken: Vec::new(),
             busy_ports: BTreeSet::new(),
-            public_addresses: PublicAddresses::Floating,
+
             reach: String::new(),
             shares_network: true,
             capacity: None,

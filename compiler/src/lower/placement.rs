@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::address::{Allocator, Networks};
-use super::{Intent, LowerError, Origin, PublicAddresses, Sites, ports};
+use super::{Intent, LowerError, Origin, Sites, ports};
 use crate::blueprint::{Blueprint, RoleBlueprint};
 use crate::name::{Digest, RoleName, SiteName};
 use crate::system::{Instance, Phase};
@@ -64,17 +64,16 @@ impl Placer<'_> {
                 }
                 _ => self.fresh(name, role, &build, index, site, before)?,
             };
-            let (network, facts) = (self.networks[site], &self.sites[site]);
+            let network = self.networks[site];
             let inherited =
                 before.and_then(|it| it.public_address).filter(|it| network.contains(it));
-            placement.public_address = match (role.is_public, facts.public_addresses) {
-                (false, _) => None,
-                (true, PublicAddresses::Own) => Some(placement.address),
-                (true, PublicAddresses::Floating) if inherited.is_some() => inherited,
-                (true, PublicAddresses::Floating) => {
-                    let seed = self.origin.seed.derive(&format!("{name} {index}"));
-                    Some(self.addresses.public(network, facts, &seed)?)
-                }
+            placement.public_address = match inherited {
+                _ if !role.is_public => None,
+                Some(_) => inherited,
+                None => Some(
+                    self.addresses
+                        .public(network, &self.origin.seed.derive(&format!("{name} {index}")))?,
+                ),
             };
             placements.push(placement);
         }
@@ -196,7 +195,7 @@ impl Placer<'_> {
             role: role_name.clone(),
             index,
             site: site.clone(),
-            address: self.addresses.private(self.networks[site], facts, &seed)?,
+            address: self.addresses.private(self.networks[site], &seed)?,
             public_address: None,
             ports: ports.ok_or_else(|| LowerError::NoPorts { role: role_name.clone() })?,
             build: build.clone(),

@@ -151,7 +151,9 @@ impl<'a> Account<'a> {
         let (Some(from), Some(to)) = (held, member.placement.public_address) else { return };
         let (from, name) = (from.value, &member.placement.name);
         self.plan.notes.push(match from == to {
-            true => format!("{to} moves to {name}, which cuts the connections that are open to it"),
+            true => {
+                format!("{to} moves to {name}, and the connections that are open to it are cut")
+            }
             false => format!("the public address changes from {from} to {to}, which is {name}'s"),
         });
     }

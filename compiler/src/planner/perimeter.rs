@@ -27,7 +27,8 @@ impl Draft<'_> {
         for (role, it) in cast.roles.iter().enumerate() {
             let (current, wanted) = self.firewalls(role);
             let firewall = current.value.union(&wanted);
-            if !wanted.is_empty() && (!current.settled || firewall != current.value) {
+            let is_used = !wanted.is_empty() || !cast.graph.imports_of(role).is_empty();
+            if is_used && (!current.settled || firewall != current.value) {
                 let action = Action::Firewall { role: it.name.clone(), firewall };
                 self.opened[role] = Some(self.step(action, []));
             }

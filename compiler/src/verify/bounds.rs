@@ -87,10 +87,10 @@ fn split(
         if counts.iter().any(|count| states.never_negative(count)) {
             break Ok(());
         }
-        // With no step open, this is one state, and all its counts are negative.
-        let Some(last) = steps[..left].iter().rposition(|&step| states.is_open(step)) else {
-            break Err(Guarantee::Constraints);
-        };
+        // If only one count can be zero or more, the state in which it is not breaks the clause.
+        let hopeful = counts.iter().filter(|count| !states.always_negative(count)).count();
+        let last = steps[..left].iter().rposition(|&step| states.is_open(step));
+        let Some(last) = last.filter(|_| hopeful > 1) else { break Err(Guarantee::Constraints) };
         if *budget == 0 || depth == DEEPEST_CASE {
             break Err(Guarantee::NotProved);
         }

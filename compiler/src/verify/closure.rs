@@ -65,6 +65,15 @@ impl<'a> States<'a> {
         self.assumed.drain(mark..).for_each(|step| self.has_run[step] = None);
     }
 
+    /// Whether the count is below zero in every one of the states, whatever their order.
+    pub fn always_negative(&self, count: &Count) -> bool {
+        let counted = count
+            .changes
+            .iter()
+            .filter(|(step, change)| self.has_run[**step].unwrap_or(**change > 0));
+        count.start + counted.map(|(_, change)| change).sum::<i64>() < 0
+    }
+
     /// Whether the count is zero or more in every one of the states.
     pub fn never_negative(&self, count: &Count) -> bool {
         let (mut worst, mut rises, mut falls) = (count.start, BTreeMap::new(), Vec::new());

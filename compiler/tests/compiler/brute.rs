@@ -48,7 +48,13 @@ struct Problem<'a> {
     target: &'a Target,
     actors: Vec<Actor<'a>>,
     start: Vec<Stand>,
+    /// The pairs of roles that imports lead from and to: any, strong ones, and the target's strong ones.
+    leads: [HashSet<(&'a RoleName, &'a RoleName)>; 3],
 }
+
+const ANY: usize = 0;
+const STRONG: usize = 1;
+const WANTED: usize = 2;
 
 pub fn has_an_order(model: &SystemModel, target: &Target) -> bool {
     let mut model = model.clone();
@@ -68,7 +74,22 @@ pub fn has_an_order(model: &SystemModel, target: &Target) -> bool {
         start.push(Stand { phase, wiring: usize::from(old == new), names: names & !(1 << at) });
         actors.push(Actor { placement, build: model.build_of(instance), wirings: [old, new] });
     }
-    let problem = Problem { target, actors, start };
+    let leads = [ANY, STRONG, WANTED].map(|which| {
+        let mut leads: HashSet<_> =
+            actors.iter().map(|it| (&it.placement.role, &it.placement.role)).collect();
+        for actor in actors.iter().cycle().take(actors.len() * actors.len()) {
+            let imports = actor.wirings[usize::from(which == WANTED)..]
+                .iter()
+                .flatten()
+                .flat_map(|it| &it.imports);
+            for (to, _) in imports.filter(|it| which == ANY || !it.1.weak) {
+                let from = leads.iter().filter(|it| *it.1 == actor.placement.role);
+                leads.extend(from.map(|it| (it.0, to)).collect::<Vec<_>>());
+            }
+        }
+        leads
+    });
+    let problem = Problem { target, actors, start, leads };
 
     let (mut seen, mut states) = (HashSet::new(), vec![problem.start.clone()]);
     while let Some(state) = states.pop() {
@@ -79,7 +100,12 @@ pub fn has_an_order(model: &SystemModel, target: &Target) -> bool {
             for stand in problem.moves(&state, at) {
                 let mut next = state.clone();
                 next[at] = stand;
-                if problem.keeps_counts(&state, &next, false) && seen.insert(next.clone()) {
+                let is_new = !seen.contains(&next);
+                if is_new
+                    && (stand.phase == state[at].phase
+                        || problem.keeps_counts(&state, &next, false))
+                {
+                    seen.insert(next.clone());
                     states.push(next);
                 }
             }
@@ -110,24 +136,8 @@ impl Problem<'_> {
         floor(self.target, role, ready.count_ones() as usize) as u32
     }
 
-    /// Whether imports lead from one role to another: any, or only the target's strong ones.
-    fn leads(&self, from: &RoleName, to: &RoleName, is_strong: bool) -> bool {
-        let mut reached = HashSet::from([from]);
-        for _ in self.all() {
-            for actor in self
-                .actors
-                .iter()
-                .filter(|it| reached.contains(&it.placement.role))
-                .collect::<Vec<_>>()
-            {
-                let imports = actor.wirings[usize::from(is_strong)..]
-                    .iter()
-                    .flatten()
-                    .flat_map(|it| &it.imports);
-                reached.extend(imports.filter(|it| !is_strong || !it.1.weak).map(|it| it.0));
-            }
-        }
-        reached.contains(to)
+    fn leads(&self, from: &RoleName, to: &RoleName, which: usize) -> bool {
+        self.leads[which].contains(&(from, to))
     }
 
     fn is_goal(&self, state: &[Stand]) -> bool {
@@ -148,7 +158,7 @@ impl Problem<'_> {
     fn moves(&self, state: &[Stand], at: usize) -> Vec<Stand> {
         let (stand, role) = (state[at], self.role(at));
         let namers = || self.all().filter(move |&it| state[it].names >> at & 1 == 1);
-        let is_cyclic = |user: usize| self.leads(role, self.role(user), false);
+        let is_cyclic = |user: usize| self.leads(role, self.role(user), ANY);
         let link =
             |user: usize| &self.actors[user].wirings[state[user].wiring].unwrap().imports[role];
         let to = |phase, is_allowed: bool| {
@@ -177,7 +187,7 @@ impl Problem<'_> {
                     })
                 };
                 let leaves_too = |user| {
-                    let is_mutual = link(user).weak || self.leads_strongly(role, self.role(user));
+                    let is_mutual = link(user).weak || self.leads(role, self.role(user), STRONG);
                     let is_due = state[user].phase != READY
                         || (has_joined(role) && has_joined(self.role(user)));
                     !self.stays(user) && is_cyclic(user) && is_mutual && is_due
@@ -185,7 +195,13 @@ impl Problem<'_> {
                 let mut moves = to(DRAINED, !self.stays(at) && namers().all(leaves_too));
                 let mut down = state.to_vec();
                 down[at].phase = STOPPED;
-                let can_restart = namers().all(is_cyclic) && self.keeps_counts(state, &down, true);
+                // An importer in its cycle that would have to restart too keeps naming it.
+                let is_excused = |user| {
+                    is_cyclic(user)
+                        && (self.actors[user].build.restarts_on_change()
+                            || state[user].phase != READY)
+                };
+                let can_restart = namers().all(is_excused) && self.keeps_counts(state, &down, true);
                 if !self.actors[at].build.restarts_on_change() || can_restart {
                     for wiring in stand.wiring..=usize::from(self.stays(at)) {
                         moves.extend(self.data(state, at, wiring).into_iter().map(|names| Stand {
@@ -204,22 +220,6 @@ impl Problem<'_> {
             STOPPED => to(GONE, namers().next().is_none()),
             _ => Vec::new(),
         }
-    }
-
-    fn leads_strongly(&self, from: &RoleName, to: &RoleName) -> bool {
-        let mut reached = HashSet::from([from]);
-        for _ in self.all() {
-            for actor in self
-                .actors
-                .iter()
-                .filter(|it| reached.contains(&it.placement.role))
-                .collect::<Vec<_>>()
-            {
-                let imports = actor.wirings.iter().flatten().flat_map(|it| &it.imports);
-                reached.extend(imports.filter(|it| !it.1.weak).map(|it| it.0));
-            }
-        }
-        reached.contains(to)
     }
 
     /// Every set of members that an actor could be given now.
@@ -254,7 +254,7 @@ impl Problem<'_> {
         let is_cold = suiting & self.bits(|it| self.start[it].phase == READY) == 0;
         if is_cold
             && state[at].phase != READY
-            && (link.weak || self.leads(role, self.role(at), true))
+            && (link.weak || self.leads(role, self.role(at), WANTED))
         {
             lists.push(suiting & self.bits(|it| self.stays(it)));
         }

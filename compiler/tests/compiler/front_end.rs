@@ -1,13 +1,22 @@
+use ancor_compiler::arml::{self, Values};
 use ancor_compiler::diagnostic::{Diagnostic, Source};
-use ancor_compiler::{arml, yaml};
+use ancor_compiler::yaml;
 use insta::assert_snapshot;
 
 use crate::world::{TIERS, blueprint};
 
 /// Each diagnostic with the text at its spans.
-fn check(spec: &str) -> String {
-    let checked = arml::check(&Source::new("spec.yaml", spec), &Default::default());
+pub fn check(spec: &str) -> String {
+    check_with(spec, &Values::default())
+}
+
+pub fn check_with(spec: &str, values: &Values) -> String {
+    let checked = arml::check(&Source::new("spec.yaml", spec), values);
     assert_eq!(checked.spec.is_none(), checked.diagnostics.iter().any(Diagnostic::is_error));
+    describe(spec, &checked.diagnostics)
+}
+
+pub fn describe(spec: &str, diagnostics: &[Diagnostic]) -> String {
     let line = |found: &Diagnostic| {
         let (line, column) = found.position();
         let texts: Vec<_> =
@@ -18,7 +27,7 @@ fn check(spec: &str) -> String {
             found.severity, found.code
         )
     };
-    checked.diagnostics.iter().map(line).collect()
+    diagnostics.iter().map(line).collect()
 }
 
 #[test]
@@ -121,4 +130,30 @@ fn files_are_read_as_editors_save_them() {
         assert_eq!(blueprint(yaml::decode("spec", &bytes).unwrap().text()), blueprint(TIERS));
     }
     assert_eq!(yaml::decode("spec", b"roles:\n  caf\xe9: 1").unwrap_err().position(), (2, 6));
+}
+
+#[test]
+fn mistakes_in_constraints_rollouts_and_renames_are_reported_where_they_are() {
+    assert_snapshot!(check(
+        "
+constraints:
+  - ready(ap) >= 2
+  - redy(app) >= 2
+  - ready(app) => 2
+  - ready(app) >= 50%
+  - ready(app >= 1
+  - if ready(app) > 0 ready(db) >= 1
+  - ready(app) >= 1 and ready(db) >= 1
+  - 2 >= 1
+  - 'ready(app@) >= 99999999999'
+  - { ready: 2 }
+roles:
+  app:
+    renamed_from: db
+    rollout: { canary: 1, max_in_flight: 0, max_unavailable: 150%, watch: soon }
+    implementations: { it: { run: x, requires: { db: mysql } } }
+  db: { renamed_from: old }
+  cache: { renamed_from: old }
+"
+    ));
 }

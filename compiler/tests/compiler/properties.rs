@@ -13,7 +13,7 @@ use proptest::test_runner::{Config, RngSeed, TestCaseResult, TestRunner};
 
 use crate::brute::has_an_order;
 use crate::oracle::{Oracle, Verdict};
-use crate::specs::{Spec, history};
+use crate::specs::{Spec, history, plain_history};
 use crate::world::{World, blueprint};
 
 /// Runs a property, which says what it has met so that a pass cannot be vacuous.
@@ -67,6 +67,7 @@ fn any_edit_after_any_crash_is_verified_safe_and_reaches_its_target() {
         |(specs, rounds), meet| {
             let mut world = World::new(&specs[0].text);
             for (spec, (choices, resumes, waives)) in specs.iter().zip(rounds) {
+                let was_settled = world.previous == world.committed;
                 world.aim_at(spec);
                 world.waivers.any_downtime = waives;
                 let is_bound = spec.capacity.is_some() || !world.blueprint.constraints.is_empty();
@@ -97,6 +98,8 @@ fn any_edit_after_any_crash_is_verified_safe_and_reaches_its_target() {
                     match world.plan(Intent::Resume) {
                         Ok(_) => drop(world.apply(Intent::Resume)),
                         Err(_) if is_bound => meet("stranded"),
+                        // What an earlier change had taken down has uptime to lose again once it is up.
+                        Err(PlanError::Downtime(_)) if !was_settled => meet("needs a waiver"),
                         Err(refusal) => prop_assert!(false, "cannot resume: {refusal}"),
                     }
                 }
@@ -151,14 +154,7 @@ fn the_verifier_agrees_with_enumeration_on_small_plans_less_any_one_edge() {
             match (Oracle::new(&world.model, &target, &plan).enumerate(Some(edge), 3000), proof) {
                 (Verdict::TooManyStates, _) => meet("too many states"),
                 (_, Err(Guarantee::NotProved)) => meet("not proved"),
-                (Verdict::Safe, Ok(())) => {
-                    meet("safe");
-                    meet(&format!(
-                        "zz {} {}",
-                        plan.steps[edge.0].action.kind(),
-                        plan.steps[edge.1].action.kind()
-                    ))
-                }
+                (Verdict::Safe, Ok(())) => meet("safe"),
                 (Verdict::Fault(_), Err(broken)) => meet(&format!("{broken:?}")),
                 (Verdict::Safe, Err(broken)) => {
                     prop_assert!(false, "safe less {edge:?}: {broken}\n{shown}")
@@ -175,24 +171,57 @@ fn the_verifier_agrees_with_enumeration_on_small_plans_less_any_one_edge() {
 #[test]
 fn where_the_planner_finds_no_order_for_six_instances_neither_does_brute_force() {
     let strategy = prop_oneof![history(2, 3, 1), history(3, 2, 1)];
-    check(400, strategy, &["planned", "conflict", "downtime"], |specs, meet| {
+    check(400, strategy, &["both", "conflict", "downtime"], |specs, meet| {
         let world = World::between(&specs);
         let (target, mut model) = (world.lower(&Intent::Apply).unwrap(), world.model.clone());
         model.adopt(&target);
         if model.instances.len() > 6 {
             return Ok(());
         }
-        let (outcome, is_possible) =
-            (world.plan(Intent::Apply), has_an_order(&world.model, &target));
-        meet(match &outcome {
-            Ok(_) if is_possible => "planned",
-            Ok(_) => "planned, beyond brute force",
-            Err(PlanError::Downtime(_)) => "downtime",
-            Err(PlanError::Conflict(_)) => "conflict",
-            Err(PlanError::Unreachable(_)) => "unreachable",
-            Err(error) => panic!("{error}"),
+        let Err(refusal) = world.plan(Intent::Apply) else {
+            // Brute force must be able to say yes. It takes longest where that is the answer.
+            if model.instances.len() <= 4 {
+                meet(if has_an_order(&world.model, &target) { "both" } else { "only the planner" });
+            }
+            return Ok(());
+        };
+        meet(match refusal {
+            PlanError::Downtime(_) => "downtime",
+            PlanError::Conflict(_) => "conflict",
+            PlanError::Unreachable(_) => "unreachable",
+            _ => panic!("{refusal}"),
         });
-        prop_assert!(outcome.is_ok() || !is_possible, "{}", outcome.unwrap_err());
+        prop_assert!(!has_an_order(&world.model, &target), "{refusal}");
+        Ok(())
+    });
+}
+
+#[test]
+fn no_edge_of_a_plan_could_be_dropped() {
+    check(300, plain_history(2, 3), &["constraint", "capacity", "too few"], |specs, meet| {
+        let world = World::between(&specs);
+        let Some((target, plan)) = small_plan(&world) else { return Ok(()) };
+        let shown = world.render(&target, &plan);
+        for ((earlier, later), plan) in without_each_edge(&plan) {
+            // A wave waits for the one before so that a rollout stops at its first failure.
+            let [from, to] = [earlier, later].map(|it| plan.steps[it].action.kind());
+            if matches!((from, to), ("ready" | "await", "create" | "configure" | "await")) {
+                continue;
+            }
+            match Oracle::new(&world.model, &target, &plan).enumerate(Some((earlier, later)), 3000)
+            {
+                Verdict::Safe => {
+                    prop_assert!(false, "{later} need not wait for {earlier}\n{shown}")
+                }
+                Verdict::Fault(fault) => {
+                    ["constraint", "capacity", "too few"]
+                        .into_iter()
+                        .filter(|it| fault.starts_with(it))
+                        .for_each(meet);
+                }
+                Verdict::TooManyStates => meet("too many states"),
+            }
+        }
         Ok(())
     });
 }

@@ -13,7 +13,7 @@ pub struct Role {
     version: bool,
     data: bool,
     is_public: bool,
-    /// Which channel it exports, and whether its importers then require something new of it.
+    /// `old` or `new` is the channel that it exports. `strict` is `old`, but provides something else.
     channel: &'static str,
     reloads: bool,
     sites: &'static [&'static str],
@@ -118,10 +118,29 @@ fn render(roles: &[Role], constraints: &[(&str, usize, usize)], spare: Option<u3
 
 /// A spec with no bounds, and `edits` more, each of which changes some roles of the one before.
 pub fn history(roles: usize, most: u32, edits: usize) -> impl Strategy<Value = Vec<Spec>> {
-    let changed =
-        prop::collection::vec(prop::option::weighted(0.6, (role(roles, most), any::<u8>())), roles);
+    history_of(roles, edits, move || role(roles, most))
+}
+
+/// One edit of roles whose order only the bounds decide.
+pub fn plain_history(roles: usize, most: u32) -> impl Strategy<Value = Vec<Spec>> {
+    let plain = |role: Role| Role {
+        imports: vec![None; role.imports.len()],
+        is_public: false,
+        reloads: true,
+        rollout: json!({ "canaries": 0, "max_in_flight": "100%" }),
+        ..role
+    };
+    history_of(roles, 1, move || role(roles, most).prop_map(plain))
+}
+
+fn history_of<S: Strategy<Value = Role>>(
+    roles: usize,
+    edits: usize,
+    role: impl Fn() -> S,
+) -> impl Strategy<Value = Vec<Spec>> {
+    let changed = prop::collection::vec(prop::option::weighted(0.6, (role(), any::<u8>())), roles);
     let edit = (changed, constraints(roles), prop::option::weighted(0.3, 0..2u32));
-    (prop::collection::vec(role(roles, most), roles), prop::collection::vec(edit, edits)).prop_map(
+    (prop::collection::vec(role(), roles), prop::collection::vec(edit, edits)).prop_map(
         |(mut roles, edits)| {
             let mut specs = vec![render(&roles, &[], None)];
             for (changed, constraints, spare) in edits {

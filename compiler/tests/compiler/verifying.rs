@@ -99,3 +99,50 @@ fn a_plan_that_stops_short_of_its_target_is_malformed() {
         last(plan, "destroy").action = Action::Await { role: None };
     });
 }
+
+/// A plan that was made without a bound, held to a target that has it.
+fn check_against(old: &str, new: &str, bound: impl FnOnce(&mut World), broken: Guarantee) {
+    let mut world = World::deployed(old);
+    world.blueprint = blueprint(new);
+    world.waivers.data_loss = true;
+    let (_, mut plan) = world.plan(Intent::Apply).unwrap();
+    bound(&mut world);
+    plan.waivers.data_loss = false;
+    let verdict = verify(&world.model, &world.lower(&Intent::Apply).unwrap(), &plan);
+    assert_eq!(verdict.map_err(|it| it.guarantee), Err(broken));
+}
+
+const OLD: &str =
+    "roles: { a: { min: 3, version: 1, rollout: { canaries: 0, max_in_flight: 3 } }, b: }";
+
+#[test]
+fn too_many_at_once_breaks_capacity_or_a_constraint() {
+    let new = OLD.replace("version: 1", "version: 2");
+    check_against(
+        OLD,
+        &new,
+        |world| world.capacity = [("default".into(), 6)].into(),
+        Guarantee::Capacity,
+    );
+    for constraint in ["instances(a) <= 5", "if ready(a) > 4 then ready(b) >= 2", "ready(b) >= 2"] {
+        let bounded = blueprint(&format!("{new}\nconstraints: ['{constraint}']"));
+        check_against(OLD, &new, |world| world.blueprint = bounded, Guarantee::Constraints);
+    }
+}
+
+#[test]
+fn destroying_a_stateful_instance_without_its_waiver_breaks_the_guarantee_on_data() {
+    check_against(TIERS, &TIERS.replace("run: db", "run: db2"), |_| {}, Guarantee::Data);
+}
+
+#[test]
+fn a_constraint_that_becomes_true_and_can_then_be_false_again_is_broken() {
+    let (old, new) =
+        ("roles: { a: { min: 1 }, b: { min: 1 } }", "roles: { a: { min: 3 }, b: { min: 0 } }");
+    let mut world = World::deployed(old);
+    world.blueprint = blueprint(&format!("{new}\nconstraints: [ready(a) + ready(b) >= 3]"));
+    check(&world, Intent::Apply, Guarantee::Constraints, |plan| {
+        // After only one of the two, it never falls below where it began.
+        last(plan, "drain").after.truncate(1);
+    });
+}

@@ -46,7 +46,7 @@ pub fn blueprint(spec: &str) -> Blueprint {
 pub struct World {
     pub model: SystemModel,
     pub previous: Option<Target>,
-    committed: Option<Target>,
+    pub committed: Option<Target>,
     pub blueprint: Blueprint,
     /// `default`, `a` and `b`.
     pub sites: Sites,

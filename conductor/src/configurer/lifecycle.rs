@@ -82,6 +82,7 @@ impl Lifecycle {
         };
         let (agent, timeout, began) =
             (self.agent(), self.build.timeout(Hook::Ready), Instant::now());
+        let mut said = String::new();
         loop {
             let left = timeout.saturating_sub(began.elapsed()).max(timeout / 10);
             let reply = agent.call("ready", left, line).await?;
@@ -89,10 +90,14 @@ impl Lifecycle {
                 reply.into_result()?;
                 return self.watch(line, watch).await;
             }
+            // The last try may be cut short before it prints anything.
+            if !reply.output.is_empty() {
+                said = reply.output;
+            }
             if began.elapsed() >= timeout {
                 let tail = Command::new(&["tail", "-n", "10", &self.log_path()]);
                 let (_, log) = capture(&*self.transport, &tail, &[]).await?;
-                let output = last_lines(&[log, reply.output.into()].concat());
+                let output = last_lines(&[log, said.into()].concat());
                 return Err(Error::Hook {
                     what: format!("not ready after {}", seconds(timeout)),
                     output,

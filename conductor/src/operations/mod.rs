@@ -45,12 +45,17 @@ pub struct Conductor {
 
 impl Conductor {
     /// Creates the home if need be. Without `config`, reads its `ancor.yaml` if it has one.
-    pub fn open(home: &Path, config: Option<&Path>, library: Library) -> Result<Self> {
+    pub fn open(
+        home: &Path,
+        config: Option<&Path>,
+        library: Library,
+        providers: Declared,
+    ) -> Result<Self> {
         let home = std::path::absolute(home).map_err(Error::io("find", home))?;
         let default = Some(home.join("ancor.yaml")).filter(|path| path.exists());
         let config = config.or(default.as_deref()).map_or(Ok(Config::default()), Config::load)?;
         let store = Box::new(SqliteStore::open(&home)?);
-        Ok(Self::new(home, config, library, store, Box::new(Declared)))
+        Ok(Self::new(home, config, library, store, Box::new(providers)))
     }
 
     /// From its parts, which a simulation can replace.

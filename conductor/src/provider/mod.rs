@@ -17,6 +17,7 @@ use async_trait::async_trait;
 use ipnet::Ipv4Net;
 
 pub(crate) use host::find_program;
+pub use local::relay;
 
 use crate::Result;
 use crate::config::{Site, SiteKind};
@@ -95,13 +96,17 @@ pub trait Connector: Send + Sync {
 }
 
 /// The providers that `ancor.yaml` names.
-pub struct Declared;
+#[derive(Default)]
+pub struct Declared {
+    /// A command line that calls [`relay::serve`] with one more argument, for `local` sites.
+    pub relay: Vec<std::ffi::OsString>,
+}
 
 #[async_trait]
 impl Connector for Declared {
     async fn connect(&self, site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>> {
         Ok(match &site.kind {
-            SiteKind::Local => Arc::new(local::Local::new(site, owner)?),
+            SiteKind::Local => Arc::new(local::Local::new(site, owner, &self.relay)?),
             SiteKind::Docker(options) => {
                 Arc::new(docker::Docker::connect(site, options, owner).await?)
             }

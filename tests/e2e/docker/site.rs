@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{docker, home_on_shared_image, home_with, image, own};
 use crate::support::load::get;
-use crate::support::{assert_has, block_on, conformance, eventually, succeeded};
+use crate::support::{Home, assert_has, block_on, conformance, eventually, kills, succeeded};
 
 #[test]
 #[ignore = "needs Docker"]
@@ -74,4 +74,62 @@ fn an_image_that_lacks_a_program_is_refused_before_anything_is_created() {
     docker(&format!("rmi {lacking}"));
     assert_has(&error, &["cannot run instances", "it has no nft"]);
     assert_eq!(home.json("environment list"), json!([]));
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn every_change_survives_kill_9_at_sampled_points() {
+    let home = home_on_shared_image("");
+    home.ok("environment add production");
+    let filter = own(&home);
+    kills::every_change_ends_in_its_target(&home, 3, || {
+        let names = docker(&format!("ps -a {filter} --format {{{{.Names}}}}"));
+        names.lines().map(|name| name.splitn(4, '-').last().unwrap().to_owned()).collect()
+    });
+    assert_eq!(docker(&format!("network ls -q {filter}")), "");
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn a_role_moves_between_sites_behind_its_importer_and_force_removes_a_frozen_instance() {
+    let home = Home::new();
+    let site = format!("provider: docker, internet: false, image: '{}'", image());
+    let sites =
+        format!("east: {{ {site} }}, west: {{ {site} }}, far: {{ {site}, cidr: 10.77.0.0/16 }}");
+    home.write("home/ancor.yaml", &format!("sites: {{ {sites} }}"));
+    let spec = |front: &str, back: &str| {
+        format!(
+            "roles:
+  front: {{ sites: {front}, imports: {{ back: http }}, implementations: {{ it: {{ configure: 'true' }} }} }}
+  back:
+    sites: {back}
+    exports: {{ http: {{ type: single_port, protocol: tcp }} }}
+    implementations: {{ it: {{ run: exec php -S $ANCOR_IP:$ANCOR_PORT_HTTP }} }}"
+        )
+    };
+    let is_connected = || {
+        let (front, back) = (home.instances("front").remove(0), home.instances("back").remove(0));
+        let connect = format!("bash -c ': </dev/tcp/{}'", back.address("http").replace(':', "/"));
+        home.exec(&front, &format!("grep -q {} $ANCOR_DATA && {connect}", back.name()))
+            .status
+            .success()
+    };
+    for (front, back) in [("east", "east"), ("east", "west"), ("west", "west"), ("far", "far")] {
+        home.up(&spec(front, back));
+        assert!(is_connected() && home.instances("back")[0].0["site"] == back);
+        assert_eq!(docker(&format!("network ls -q {}", own(&home))).lines().count(), 1);
+    }
+    home.write("spec.yaml", &spec("far", "east"));
+    assert_has(&home.fails("up spec.yaml --yes"), &["`far` has no route to `east`"]);
+
+    let frozen = home.instances("back").remove(0);
+    docker(&format!(
+        "pause {}",
+        docker(&format!("ps -q {} --filter name={}", own(&home), frozen.name())).trim()
+    ));
+    assert_has(&home.fails(&format!("instance replace {}", frozen.name())), &["--force"]);
+    home.ok("environment commit --force");
+    assert!(
+        is_connected() && home.instances("back").len() == 1 && home.instances("back")[0] != frozen
+    );
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::json;
 
 use super::is_alive;
-use crate::support::{Home, assert_has, eventually, succeeded};
+use crate::support::{Home, assert_has, eventually, kills, succeeded};
 
 fn one_role(implementation: &str) -> String {
     format!("roles: {{ a: {{ implementations: {{ it: {{ {implementation} }} }} }} }}")
@@ -25,7 +25,7 @@ fn a_failure_is_named_stops_only_its_dependents_and_is_resumed() {
   app: { imports: { db: x }, implementations: { it: { configure: 'true' } } }
   other: { implementations: { it: { configure: 'true' } } }",
     );
-    let error = home.fails("up spec.yaml --yes");
+    let error = home.fails("up spec.yaml --yes --retries 0");
     let failed = format!("{} failed at its configure step", home.instances("db")[0].name());
     assert_has(
         &error,
@@ -63,14 +63,14 @@ fn hooks_that_hang_time_out_and_are_ended() {
     let home = Home::new();
     let hangs = "configure: \"trap '' TERM; echo $$ >$SCRATCH/pid; sleep 600\", timeouts: { configure: 1s }";
     home.write("spec.yaml", &one_role(hangs));
-    assert_has(&home.fails("up spec.yaml --yes"), &["`configure` took over 1s"]);
+    assert_has(&home.fails("up spec.yaml --yes --retries 0"), &["`configure` took over 1s"]);
     eventually(|| !is_alive(&home.read("pid")));
 
     let silent = "roles: { a: { exports: { x: { type: single_port, protocol: tcp } },
         implementations: { it: { run: echo warming up; sleep 600, timeouts: { ready: 1s } } } } }";
     home.write("spec.yaml", silent);
     assert_has(
-        &home.fails("up spec.yaml --yes"),
+        &home.fails("up spec.yaml --yes --retries 0"),
         &["not ready after 1s", "warming up", "nothing listens on 127."],
     );
 }
@@ -233,4 +233,32 @@ fn repeating_a_failed_add_finishes_it_and_a_plan_that_it_outdates_is_named() {
     fs::remove_file(home.path("broken")).unwrap();
     home.ok("instance add a");
     assert_eq!(home.instances("a").len(), 2);
+}
+
+#[test]
+fn every_change_survives_kill_9_at_sampled_points() {
+    for stride in [1, 4] {
+        let home = Home::new();
+        kills::every_change_ends_in_its_target(&home, stride, || {
+            let list =
+                |folder| fs::read_dir(folder).into_iter().flatten().map(|it| it.unwrap().path());
+            let folders = list(home.path("home")).flat_map(list);
+            let names = folders.map(|it| it.file_name().unwrap().to_str().unwrap().to_owned());
+            names.filter(|name| !name.starts_with('.')).collect()
+        });
+        assert!(home.has_only_its_store());
+    }
+}
+
+#[test]
+fn an_instance_that_fails_to_come_up_once_is_planned_around() {
+    let home = Home::new();
+    home.write("spec.yaml", &one_role("configure: '! mkdir $SCRATCH/tried'"));
+    let output = home.command("up spec.yaml --yes").output().unwrap();
+    assert_has(
+        &String::from_utf8_lossy(&output.stderr),
+        &["FAILED", "Planning again from what is there (1 of 2)"],
+    );
+    succeeded(output);
+    assert_eq!(home.instances("a")[0].0["stage"], "deploy");
 }

@@ -1,8 +1,11 @@
 //! The `local` site, with real processes.
 
+mod edits;
 mod failures;
 mod history;
 mod hooks;
+mod plans;
+mod public;
 mod quick_start;
 mod site;
 

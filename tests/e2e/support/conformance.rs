@@ -29,8 +29,8 @@ pub async fn provider(site: &Site) {
     let id = folder.file_name().and_then(|it| it.to_str()).unwrap();
     let owner = |id| Owner { id, name: "conformance", home: Path::new(&folder) };
     let (provider, other) = (
-        Declared.connect(site, owner(id)).await.unwrap(),
-        Declared.connect(site, owner("other")).await.unwrap(),
+        Declared::default().connect(site, owner(id)).await.unwrap(),
+        Declared::default().connect(site, owner("other")).await.unwrap(),
     );
 
     let origin = Origin {

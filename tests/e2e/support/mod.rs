@@ -1,4 +1,5 @@
 pub mod conformance;
+pub mod kills;
 pub mod load;
 pub mod scenarios;
 

@@ -42,7 +42,9 @@ impl Tiers<'_> {
         let Tiers { home, app, clients, .. } = *self;
         home.ok(&format!("instance add {app}"));
         let leaver = home.instances(app).remove(0);
-        let conductor = Conductor::open(&home.path("home"), None, Library::default()).unwrap();
+        let conductor =
+            Conductor::open(&home.path("home"), None, Library::default(), Default::default())
+                .unwrap();
         let broken = async {
             let request = Request::RemoveInstance { name: leaver.name() };
             let mut change = conductor.stage("production", request, &Staging::default()).await?;

@@ -15,7 +15,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use ancor_compiler::lower::{PublicAddresses, SiteFacts};
+use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::system::Firewall;
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
@@ -166,7 +166,7 @@ impl Provider for Docker {
             network_bits: 10,
             taken,
             busy_ports: Default::default(),
-            public_addresses: PublicAddresses::Floating,
+
             reach: format!("docker {} {}", self.site.cidr, self.options.internet),
             shares_network: true,
             capacity: None,

@@ -2,15 +2,18 @@
 
 mod claim;
 mod processes;
+mod public;
+pub mod relay;
 mod shell;
 
+use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use ancor_compiler::lower::{PublicAddresses, SiteFacts};
+use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::system::Firewall;
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
@@ -21,6 +24,7 @@ use crate::config::Site;
 use crate::transport::Transport;
 use crate::{Error, Result};
 use processes::Mark;
+use public::PublicAddress;
 
 /// What the agent and this provider run, beyond POSIX.
 const PROGRAMS: [&str; 4] = ["prlimit", "flock", "setsid", "timeout"];
@@ -34,10 +38,11 @@ pub(super) struct Local {
     site: Site,
     /// The environment's folder, which has one for each instance.
     folder: PathBuf,
+    relay: Vec<OsString>,
 }
 
 impl Local {
-    pub fn new(site: &Site, owner: Owner) -> Result<Self> {
+    pub fn new(site: &Site, owner: Owner, relay: &[OsString]) -> Result<Self> {
         if !Path::new("/proc/self/limits").exists() {
             return Err(Error::Site("a `local` site needs Linux, with /proc mounted".into()));
         }
@@ -49,7 +54,7 @@ impl Local {
             return Err(Error::Site("a `local` site needs ANCOR_HOME to be UTF-8".into()));
         }
         let folder = owner.home.join(format!("local-{}-{}", owner.name, owner.id));
-        Ok(Self { site: site.clone(), folder })
+        Ok(Self { site: site.clone(), folder, relay: relay.to_vec() })
     }
 
     /// The environment's `local` sites share its folder, which lasts while any has this in it.
@@ -58,7 +63,11 @@ impl Local {
     }
 
     fn instance(&self, placement: &Placement) -> (PathBuf, Mark) {
-        (self.folder.join(&placement.name), Mark::of(&placement.id))
+        (self.folder.join(&placement.name), Mark::of(placement.id.as_str()))
+    }
+
+    fn public(&self, address: Ipv4Addr) -> PublicAddress<'_> {
+        PublicAddress::new(&self.folder, address, &self.relay)
     }
 }
 
@@ -87,7 +96,7 @@ impl Provider for Local {
             network_bits: 12,
             taken,
             busy_ports: everywhere.iter().map(|socket| socket.port()).collect(),
-            public_addresses: PublicAddresses::Own,
+
             reach: "local".into(),
             shares_network: false,
             capacity: None,
@@ -117,6 +126,9 @@ impl Provider for Local {
     }
 
     async fn remove_network(&self, cidr: Ipv4Net) -> Result<()> {
+        for address in PublicAddress::all(&self.folder).into_iter().filter(|it| cidr.contains(it)) {
+            self.public(address).remove().await?;
+        }
         claim::release(cidr, &self.folder)?;
         let marker = self.marker(cidr);
         remove_folder(&marker).map_err(Error::io("remove", &marker))?;
@@ -134,6 +146,10 @@ impl Provider for Local {
 
     async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
         let (folder, mark) = self.instance(placement);
+        let held = PublicAddress::all(&self.folder).into_iter().map(|it| self.public(it));
+        for address in held.filter(|it| it.leads_to(placement)) {
+            address.remove().await?;
+        }
         mark.end_all().await?;
         remove_folder(&folder).map_err(Error::io("remove", &folder))
     }
@@ -142,13 +158,12 @@ impl Provider for Local {
         Ok(())
     }
 
-    /// A public address here is the instance's own, so there is nothing to lead to it.
-    async fn expose(&self, _: &Placement, _: Ipv4Addr) -> Result<()> {
-        Ok(())
+    async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
+        self.public(address).lead_to(placement).await
     }
 
-    async fn conceal(&self, _: &Placement, _: Ipv4Addr) -> Result<()> {
-        Ok(())
+    async fn conceal(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
+        self.public(address).take_from(placement).await
     }
 
     fn transport(&self, placement: &Placement) -> Box<dyn Transport> {

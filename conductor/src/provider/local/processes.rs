@@ -7,7 +7,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use ancor_compiler::name::{Digest, InstanceId};
+use ancor_compiler::name::Digest;
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
 use crate::{Error, Result};
@@ -20,8 +20,9 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub(super) struct Mark(u64);
 
 impl Mark {
-    pub fn of(id: &InstanceId) -> Self {
-        let digest = Digest::of_parts([id.as_str()]);
+    /// The mark of an instance's id, or of another name that nothing else on the machine has.
+    pub fn of(name: &str) -> Self {
+        let digest = Digest::of_parts([name]);
         let bits = digest.as_str().chars().take(15).filter_map(|digit| digit.to_digit(16));
         Self(bits.fold(1, |number, digit| number << 4 | u64::from(digit)))
     }
@@ -55,6 +56,13 @@ impl Mark {
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
+    }
+
+    /// Sends SIGHUP to every marked process, and says whether there was any.
+    pub fn hang_up(self) -> bool {
+        let marked = self.processes();
+        marked.iter().for_each(|&pid| self.signal(pid, Signal::HUP));
+        !marked.is_empty()
     }
 
     fn processes(self) -> Vec<Pid> {

@@ -1,0 +1,125 @@
+//! The whole conductor, on a simulated provider.
+
+mod cloud;
+mod crashes;
+mod faults;
+mod library;
+
+use std::collections::BTreeSet;
+
+use ancor_compiler::emit;
+use ancor_compiler::plan::Waivers;
+use ancor_conductor::config::Config;
+use ancor_conductor::executor::Controls;
+use ancor_conductor::operations::{Conductor, Edit, PlanReport, Request, Staging};
+use ancor_conductor::source::{Library, SpecFile};
+use ancor_conductor::{Error, Result};
+use cloud::Cloud;
+
+const NAME: &str = "production";
+
+const SPEC: &str = "
+x-http: &http { http: { type: single_port, protocol: tcp } }
+roles:
+  lb:
+    is_public: true
+    exports: *http
+    imports: { app: http }
+    implementations: { it: { run: lb, reload: hup } }
+  app:
+    min: 2
+    exports: *http
+    imports: { db: http }
+    implementations: { it: { run: app } }
+  db:
+    exports: *http
+    implementations: { it: { run: db } }
+";
+
+fn spec(text: &str) -> SpecFile {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("spec.yaml"), text).unwrap();
+    SpecFile::read(&folder.path().join("spec.yaml")).unwrap()
+}
+
+struct Operator {
+    cloud: Cloud,
+    library: Library,
+    waivers: Waivers,
+}
+
+impl Operator {
+    fn on(cloud: Cloud) -> Self {
+        Self { cloud, library: Library::default(), waivers: Waivers::default() }
+    }
+
+    async fn deployed() -> Self {
+        let operator = Self::on(Cloud::default());
+        operator.up(SPEC).await.unwrap();
+        operator
+    }
+
+    fn conductor(&self) -> Conductor {
+        let (store, connector) = (Box::new(self.cloud.clone()), Box::new(self.cloud.clone()));
+        Conductor::new("/".into(), Config::default(), self.library.clone(), store, connector)
+    }
+
+    async fn up(&self, text: &str) -> Result<PlanReport> {
+        self.ask(Request::Spec(Edit::of(&spec(text)))).await
+    }
+
+    async fn ask(&self, request: Request<'_>) -> Result<PlanReport> {
+        let (conductor, halt) = (self.conductor(), tokio::sync::watch::channel(false).1);
+        let staging = Staging { waivers: self.waivers.clone(), dry_run: false };
+        let change = conductor.stage(NAME, request, &staging).await?;
+        let report = change.report();
+        change.run(&Controls { parallelism: 4, retries: 2, observer: &|_| {}, halt }).await?;
+        Ok(report)
+    }
+
+    fn machines(&self, role: &str) -> Vec<String> {
+        let names =
+            self.cloud.state().machines.iter().map(|it| it.name.clone()).collect::<Vec<_>>();
+        names.into_iter().filter(|name| name.starts_with(role)).collect()
+    }
+
+    /// How the cloud differs from the committed target: by a duplicate, an orphan, or anything else.
+    async fn discrepancies(&self) -> Vec<String> {
+        let environment = match self.conductor().environment(NAME).await {
+            Err(Error::NotFound { .. }) => None,
+            environment => Some(environment.unwrap()),
+        };
+        let state = self.cloud.state();
+        let mut found = state.dangling.clone();
+        let mut expect = |what: &str, holds: bool| found.extend((!holds).then(|| what.into()));
+        let Some(environment) = environment else {
+            expect("an orphan", state.machines.is_empty() && state.networks.is_empty());
+            return found;
+        };
+        let (model, target) = (&environment.model, &environment.committed.as_ref().unwrap().target);
+        expect("an unfinished change", environment.active.is_none());
+        expect(
+            "other networks",
+            state.networks == BTreeSet::from_iter(target.networks.values().copied()),
+        );
+        expect("a duplicate or an orphan", state.machines.len() == target.instances.len());
+        for placement in &target.instances {
+            let machine = state
+                .machines
+                .iter()
+                .find(|it| it.name == placement.name)
+                .cloned()
+                .unwrap_or_default();
+            let data = emit::instance_data(model, NAME, &model.instances[&placement.id]).unwrap();
+            let members = |data: &serde_json::Value| {
+                let lists = data["imports"].as_object().unwrap().values();
+                lists.flat_map(|list| list.as_object().unwrap().keys().cloned()).collect::<Vec<_>>()
+            };
+            expect("other data", machine.using.as_ref().map(members) == Some(members(&data)));
+            expect("another public address", machine.public == placement.public_address);
+            let firewall = target.firewalls.get(&placement.role).cloned().unwrap_or_default();
+            expect("another firewall", machine.firewall == firewall);
+        }
+        found
+    }
+}

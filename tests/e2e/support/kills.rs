@@ -1,0 +1,92 @@
+//! Real `kill -9`, at sampled points of a deploy, a scale, an upgrade and a removal.
+
+use std::io::{BufRead, BufReader};
+
+use serde_json::json;
+
+use super::{Home, Instance, succeeded};
+
+const SPEC: &str = "
+x-it: &it { configure: sleep 0.05, run: echo $$ >>pids; exec sleep 600, reload: 'true', ready: 'true' }
+roles:
+  front:
+    is_public: true
+    exports: { x: { type: single_port, protocol: udp } }
+    imports: { back: x }
+    implementations: { it: *it }
+  back:
+    min: 2
+    version: 1
+    exports: { x: { type: single_port, protocol: udp } }
+    implementations: { it: *it }";
+
+/// Kills each command once it has printed `stride` lines of progress, and then each commit that goes
+/// on from there. `census` gives the names of the instances that exist at the site.
+pub fn every_change_ends_in_its_target(
+    home: &Home,
+    stride: usize,
+    census: impl Fn() -> Vec<String>,
+) {
+    home.write("1.yaml", SPEC);
+    home.write("2.yaml", &SPEC.replace("version: 1", "version: 2"));
+    let changes = [
+        ("up 1.yaml --yes", 2, "1"),
+        ("role scale back 3", 3, "1"),
+        ("up 2.yaml --yes", 3, "2"),
+        ("down --yes", 0, ""),
+    ];
+    for (line, count, version) in changes {
+        let (mut line, mut kills) = (line, 0);
+        // A step that is cut short is repeated, so each commit gets further than the last before it dies.
+        while is_killed(home, line, stride + kills) {
+            (line, kills) = ("environment commit", kills + 1);
+            if home.list("environment").is_empty() {
+                break;
+            }
+        }
+        assert!(kills > 0, "{line} was never killed");
+        println!("killed {kills} times");
+
+        let instances: Vec<_> = home.list("instance").into_iter().map(Instance).collect();
+        let (mut found, mut names) =
+            (census(), Vec::from_iter(instances.iter().map(Instance::name)));
+        found.sort();
+        names.sort();
+        assert_eq!(found, names);
+        let backs: Vec<_> = instances.iter().filter(|it| it.0["role"] == "back").collect();
+        assert_eq!(
+            backs.iter().map(|it| &it.0["version"]).collect::<Vec<_>>(),
+            vec![version; count]
+        );
+        for instance in &instances {
+            let alive = "for pid in $(cat pids); do grep -qs ') [^Z] ' /proc/$pid/stat && echo alive; done; cat $ANCOR_DATA";
+            let seen = succeeded(home.exec(instance, alive));
+            assert_eq!(
+                (seen.matches("alive").count(), &instance.0["stage"]),
+                (1, &json!("deploy"))
+            );
+            assert!(
+                instance.0["role"] == "back" || backs.iter().all(|it| seen.contains(it.name()))
+            );
+        }
+    }
+}
+
+fn is_killed(home: &Home, line: &str, after: usize) -> bool {
+    let mut child = home.spawn(line);
+    let mut lines = BufReader::new(child.stderr.take().unwrap())
+        .lines()
+        .map(Result::unwrap)
+        .skip_while(|line| !line.starts_with("started"));
+    let printed: Vec<_> = lines.by_ref().take(after).collect();
+    if printed.len() == after {
+        child.kill().unwrap();
+    }
+    let status = child.wait().unwrap();
+    assert!(
+        status.code().is_none_or(|code| code == 0),
+        "{line}: {printed:#?} {:#?}",
+        lines.collect::<Vec<_>>()
+    );
+    status.code().is_none()
+}
