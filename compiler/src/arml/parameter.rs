@@ -59,7 +59,8 @@ pub(super) fn read_all<'a>(
         parameters.insert(entry.key.into(), value.as_ref().map(node));
     }
     let is_unknown = |it: &(&String, &Json)| {
-        !parameters.contains_key(it.0) && !(it.1.is_null() && values.kept.contains_key(it.0))
+        let unsets_a_kept_one = it.1.is_null() && values.kept.contains_key(it.0);
+        !parameters.contains_key(it.0) && !unsets_a_kept_one
     };
     for (name, _) in values.given.iter().filter(is_unknown) {
         let message = format!("`{name}` is given a value, but this spec has no such parameter");

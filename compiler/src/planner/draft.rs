@@ -2,16 +2,16 @@
 //! be undone, which is what lets the search backtrack.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ops::Range;
 
 use super::cast::{Cast, Key};
 use super::join::Pace;
 use super::ledger::{Event, Ledger};
-use super::lists::{Data, EarlyLists, Roster};
+use super::lists::{EarlyLists, Roster};
 use super::refusal::{Rule, Terms};
+use super::track::{Task, Track};
 use crate::constraint::Measure;
 use crate::plan::{Action, Operation, Reason, Step, StepId};
-use crate::system::{Exposure, Phase};
+use crate::system::Phase;
 use crate::target::Purpose;
 
 pub(super) struct Draft<'a> {
@@ -44,31 +44,6 @@ pub(super) struct Draft<'a> {
     pub terms: Terms,
 }
 
-/// Where the steps so far leave one member.
-#[derive(Clone)]
-pub(super) struct Track {
-    /// `Planned` is also for one that has been destroyed.
-    pub phase: Phase,
-    /// A member's steps run one after another. This is the latest.
-    pub last: Option<StepId>,
-    pub started: Option<StepId>,
-    pub drained: Option<StepId>,
-    /// What the next list of its role must wait for, on its account.
-    pub awaited: Option<StepId>,
-    /// The generations of its role's view that list it.
-    pub listed: Vec<Range<u64>>,
-    pub is_withdrawn: bool,
-    /// Whether it is in the middle of taking new data in place.
-    pub is_changing: bool,
-    pub has_changed: bool,
-    /// The latest data that it was given, until it stops.
-    pub data: Option<Data>,
-    /// Whether it may still be using earlier data, or may have been broken by the latest.
-    pub is_in_doubt: bool,
-    pub generation: u64,
-    pub exposure: Option<Exposure>,
-}
-
 /// Where the steps so far leave one role.
 #[derive(Clone)]
 pub(super) struct Progress {
@@ -79,19 +54,6 @@ pub(super) struct Progress {
     /// Whether a member that stays has drained, and whether one that leaves has.
     pub has_gone_down: [bool; 2],
     pub has_downtime: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Task {
-    Start,
-    Check,
-    /// Ready, but not with its final data.
-    Refresh,
-    Serve,
-    Drain,
-    Stop,
-    Destroy,
-    Gone,
 }
 
 enum Undo {
@@ -138,7 +100,7 @@ impl<'a> Draft<'a> {
             barriers: HashMap::new(),
             fingerprint: 0,
             unfinished: 0,
-            final_data: super::lists::final_data(cast),
+            final_data: super::inputs::final_data(cast),
             early: EarlyLists::default(),
             opened: vec![None; roles],
             networks: Vec::new(),
@@ -174,20 +136,8 @@ impl<'a> Draft<'a> {
     }
 
     fn task(&self, member: usize) -> Task {
-        let (track, it) = (&self.tracks[member], &self.cast.members[member]);
-        let is_final = track.data.as_ref().is_some_and(|data| data.key == self.final_data[it.role]);
-        match (it.stays, track.phase) {
-            (true, Phase::Ready) if is_final && !track.is_in_doubt => Task::Serve,
-            (true, Phase::Ready) => Task::Refresh,
-            (true, Phase::Started) if track.last.is_some() => Task::Check,
-            (true, _) => Task::Start,
-            (false, Phase::Ready) => Task::Drain,
-            (false, Phase::Configuring | Phase::Started | Phase::Draining | Phase::Stopping) => {
-                Task::Stop
-            }
-            (false, Phase::Planned) => Task::Gone,
-            (false, _) => Task::Destroy,
-        }
+        let it = &self.cast.members[member];
+        self.tracks[member].task(it, self.final_data[it.role])
     }
 
     pub fn change(&mut self, member: usize, change: impl FnOnce(&mut Track)) {
@@ -371,51 +321,5 @@ impl<'a> Draft<'a> {
         }
         self.ledger.undo(mark);
         admitted
-    }
-}
-
-impl Track {
-    fn at_start(member: &super::cast::Member) -> Self {
-        let published = member.before.and_then(|it| it.published.as_ref());
-        Self {
-            phase: member.phase_at_start(),
-            last: None,
-            started: None,
-            drained: None,
-            awaited: None,
-            listed: Vec::new(),
-            is_withdrawn: false,
-            is_changing: false,
-            has_changed: false,
-            data: None,
-            is_in_doubt: member.before.is_some_and(|it| !it.unconfirmed.is_empty()),
-            generation: published.map_or(0, |config| config.generation),
-            exposure: member.before.and_then(|it| it.exposure.clone()),
-        }
-    }
-
-    fn follow(&mut self, step: StepId, operation: &Operation) {
-        self.last = Some(step);
-        match operation {
-            Operation::Create => self.phase = Phase::Created,
-            Operation::Configure { .. } if self.phase == Phase::Ready => {}
-            Operation::Configure { .. } => self.phase = Phase::Configuring,
-            Operation::Start => (self.phase, self.started) = (Phase::Started, Some(step)),
-            Operation::Ready { .. } => {
-                if self.phase != Phase::Ready {
-                    (self.awaited, self.drained) = (Some(step), None);
-                }
-                (self.phase, self.is_in_doubt) = (Phase::Ready, false);
-            }
-            Operation::Expose { address } => {
-                self.exposure = Some(Exposure { value: *address, settled: true });
-            }
-            Operation::Conceal { .. } => self.exposure = None,
-            Operation::Drain => (self.phase, self.drained) = (Phase::Draining, Some(step)),
-            Operation::Stop => {
-                (self.phase, self.data, self.is_in_doubt) = (Phase::Stopped, None, false)
-            }
-            Operation::Destroy => (self.phase, self.exposure) = (Phase::Planned, None),
-        }
     }
 }

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::cast::Cast;
-use super::draft::{Attempt, Blocked, Draft, Task};
+use super::draft::{Attempt, Blocked, Draft};
 use super::search::Liberty;
+use super::track::Task;
 use crate::constraint::Measure;
 use crate::plan::{Operation, StepId};
 use crate::system::Phase;

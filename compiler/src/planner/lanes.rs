@@ -24,6 +24,9 @@ pub(super) type Barrier = (Vec<StepId>, Vec<StepId>);
 
 type Edge = (StepId, StepId);
 
+/// One of a clause's sums, and how far it may fall.
+type Reliance = (usize, i64);
+
 /// Orders the steps from `first` on. Returns the barriers that are yet to be put among them.
 pub(super) fn order<'a>(
     steps: &mut [Step],
@@ -98,7 +101,7 @@ fn slack(tally: &Tally) -> Option<i64> {
 
 /// Cuts a clause's history into stretches, each wholly before the next. Within one, any order will
 /// do, or any that keeps one sum from falling by more than its slack.
-fn stretches(tally: &Tally) -> Vec<(Range<usize>, Option<(usize, i64)>)> {
+fn stretches(tally: &Tally) -> Vec<(Range<usize>, Option<Reliance>)> {
     let history = &tally.history;
     if let Some(slack) = slack(tally) {
         return vec![(0..history.len(), Some((0, slack)))];

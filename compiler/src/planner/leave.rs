@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::draft::{Attempt, Blocked, Draft, Task};
+use super::draft::{Attempt, Blocked, Draft};
 use super::search::Liberty;
+use super::track::Task;
 use crate::constraint::Measure;
 use crate::plan::{Action, Operation, StepId};
 use crate::system::{Config, Phase};

@@ -1,24 +1,25 @@
-//! Member lists, and the data that is made of them. A list is published only when an importer is
-//! about to be given it.
+//! Member lists. A list is published only when an importer is about to be given it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
 use super::cast::{Cast, Key, Kind, key};
-use super::draft::{Attempt, Blocked, Draft, Task, Track};
+use super::draft::{Attempt, Blocked, Draft};
+use super::inputs::Data;
+use super::track::{Task, Track};
 use crate::blueprint::Link;
-use crate::name::{Digest, InstanceId, RoleName};
-use crate::plan::{Action, Operation, StepId};
-use crate::system::{Config, Delta, Phase};
+use crate::name::InstanceId;
+use crate::plan::{Action, StepId};
+use crate::system::{Delta, Phase};
 
 /// One generation of a role's view.
 #[derive(Clone, Copy, Default)]
 pub(super) struct List {
-    generation: u64,
+    pub generation: u64,
     size: usize,
-    key: Key,
+    pub key: Key,
     /// After this step, it may be given to an importer.
-    usable: Option<StepId>,
+    pub usable: Option<StepId>,
 }
 
 /// A role's latest list, and what is needed to bring it up to date without reading it all.
@@ -32,11 +33,13 @@ pub(super) struct Roster {
     ghosts: Rc<[InstanceId]>,
 }
 
+/// For each of a role's kinds, whether it is meant.
+type Kinds = Rc<[bool]>;
+
 /// Who belongs in a list.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Filter {
-    /// For each of the role's kinds, whether it does.
-    kinds: Rc<[bool]>,
+    kinds: Kinds,
     /// Whether members that are not ready do too.
     is_cold: bool,
 }
@@ -45,24 +48,9 @@ struct Filter {
 /// that are ready at the start. If none is, it is the final list, which is how a cycle first starts.
 #[derive(Default)]
 pub(super) struct EarlyLists {
-    lists: HashMap<(usize, Rc<[bool]>), (List, bool)>,
+    lists: HashMap<(usize, Kinds), (List, bool)>,
     /// The roles that are named, or name others, over a strong cycle before they are ready.
     pub start_together: HashSet<usize>,
-}
-
-/// What a member has been given.
-#[derive(Clone)]
-pub(super) struct Data {
-    pub wiring: Digest,
-    views: Rc<BTreeMap<RoleName, u64>>,
-    /// Equal for data with the same wiring and members, whatever their generations.
-    pub key: Key,
-}
-
-/// Data for members of one kind, and the steps after which it may be used.
-pub(super) struct Inputs {
-    data: Data,
-    pub after: Vec<StepId>,
 }
 
 /// Fills in which generations list each member, and which data each has.
@@ -112,20 +100,6 @@ pub(super) fn read_views(cast: &Cast, tracks: &mut [Track]) -> Vec<Roster> {
     rosters
 }
 
-/// For each role, the key of the data that its members have in the end.
-pub(super) fn final_data(cast: &Cast) -> Vec<Key> {
-    let list = |role: &super::cast::Role| {
-        cast.members[role.staying.clone()].iter().map(|it| it.key).fold(0, Key::wrapping_add)
-    };
-    let lists: Vec<_> = cast.roles.iter().map(list).collect();
-    let data = cast.roles.iter().map(|role| {
-        let (wanted, wiring) = role.wanted.as_ref()?;
-        let imports = wanted.wiring.imports.keys().map(|name| lists[cast.role_at[name]]);
-        Some(imports.fold(key(wiring.as_str()), Key::wrapping_add))
-    });
-    data.map(Option::unwrap_or_default).collect()
-}
-
 impl Roster {
     pub fn generation(&self) -> u64 {
         self.list.generation
@@ -138,27 +112,6 @@ impl List {
             true => (self.size + 1, self.key.wrapping_add(member)),
             false => (self.size.saturating_sub(1), self.key.wrapping_sub(member)),
         };
-    }
-}
-
-impl Track {
-    fn list(&mut self, generation: u64, is_added: bool) {
-        match self.listed.last_mut() {
-            Some(listed) if !is_added => listed.end = generation,
-            _ => self.listed.push(generation..u64::MAX),
-        }
-    }
-
-    fn is_listed(&self, generation: u64) -> bool {
-        self.listed.iter().rev().any(|listed| listed.contains(&generation))
-    }
-}
-
-impl Data {
-    /// Over a self-import, a member's data lists itself whether or not the view does.
-    fn of(&self, member: &super::cast::Member, track: &Track) -> Data {
-        let own = self.views.get(&member.placement.role).filter(|&&it| !track.is_listed(it));
-        Data { key: self.key.wrapping_add(own.map_or(0, |_| member.key)), ..self.clone() }
     }
 }
 
@@ -184,7 +137,7 @@ impl Draft<'_> {
     }
 
     /// Publishes one, and says whether it is cold.
-    fn early_list(&mut self, role: usize, suits: Rc<[bool]>) -> bool {
+    fn early_list(&mut self, role: usize, suits: Kinds) -> bool {
         if let Some(&(_, is_cold)) = self.early.lists.get(&(role, suits.clone())) {
             return is_cold;
         }
@@ -198,12 +151,12 @@ impl Draft<'_> {
         is_cold
     }
 
-    fn stayers(&self, role: usize) -> Rc<[bool]> {
+    fn stayers(&self, role: usize) -> Kinds {
         self.cast.roles[role].kinds.iter().map(|kind| kind.stays).collect()
     }
 
     /// Once a role's final list can be used, nobody is given its leavers any more.
-    fn preferred(&self, role: usize, suits: Rc<[bool]>, is_wanted: bool) -> Rc<[bool]> {
+    fn preferred(&self, role: usize, suits: Kinds, is_wanted: bool) -> Kinds {
         let it = &self.cast.roles[role];
         let all_suit = it.kinds.iter().zip(&*suits).all(|(kind, suits)| *suits || !kind.stays);
         let is_complete = self.has_joined(role)
@@ -267,84 +220,53 @@ impl Draft<'_> {
         list
     }
 
-    /// Data with a wiring and the current lists, for `member` and those of its kind. It is blocked
-    /// where a list would be too short.
-    pub fn inputs(&mut self, member: usize, wiring: &Digest) -> Attempt<Inputs> {
-        let cast = self.cast;
-        let (it, role) = (&cast.members[member], &cast.roles[cast.members[member].role]);
-        let is_wanted = it.stays && role.wanted.as_ref().is_some_and(|it| it.1 == *wiring);
-        let is_joining = self.track(member).phase != Phase::Ready;
-        let (mut views, mut after, mut sum) = (BTreeMap::new(), Vec::new(), key(wiring.as_str()));
-        for (name, link) in &cast.wiring(it.role, wiring).imports {
-            let exporter = cast.role_at[name];
-            let suits = suiting(cast, &role.kinds[it.kind], exporter, link);
-            let does_not_wait =
-                is_joining && (link.weak || cast.graph.starting.joins(it.role, exporter));
-            let early = does_not_wait.then(|| self.usable_early(exporter, suits.clone())).flatten();
-            let list = match early.filter(|_| self.track(member).started.is_none()) {
-                Some(list) => list,
-                None => {
-                    let kinds = self.preferred(exporter, suits, is_wanted);
-                    let list = self.publish(exporter, Filter { kinds, is_cold: false });
-                    let is_needed = !link.weak && exporter != it.role;
-                    if is_joining && is_needed && list.size == 0 {
-                        return Err(Blocked);
-                    }
-                    let (floor, restarts) =
-                        (cast.roles[exporter].floor, self.progress(exporter).restarting > 0);
-                    let least =
-                        floor.saturating_sub(restarts.into()).max((floor > 0 || is_needed).into());
-                    let unlisted_self = exporter == it.role && is_joining;
-                    if list.size + usize::from(unlisted_self) < least {
-                        self.concede(exporter)?;
-                    }
-                    list
-                }
-            };
-            views.insert(name.clone(), list.generation);
-            after.extend(list.usable);
-            sum = sum.wrapping_add(list.key);
+    /// The list of `role` to give to a member now. It is blocked if that would be too short.
+    pub fn list_for(
+        &mut self,
+        member: usize,
+        role: usize,
+        link: &Link,
+        is_wanted: bool,
+    ) -> Attempt<List> {
+        let (cast, it, track) = (self.cast, &self.cast.members[member], self.track(member));
+        let suits = suiting(cast, &cast.roles[it.role].kinds[it.kind], role, link);
+        let (is_joining, is_own) = (track.phase != Phase::Ready, role == it.role);
+        let does_not_wait = is_joining
+            && track.started.is_none()
+            && (link.weak || cast.graph.starting.joins(it.role, role));
+        if let Some(list) = self.usable_early(role, suits.clone()).filter(|_| does_not_wait) {
+            return Ok(list);
         }
-        Ok(Inputs { data: Data { wiring: wiring.clone(), views: Rc::new(views), key: sum }, after })
+
+        let kinds = self.preferred(role, suits, is_wanted);
+        let list = self.publish(role, Filter { kinds, is_cold: false });
+        let is_needed = !link.weak && !is_own;
+        if is_joining && is_needed && list.size == 0 {
+            return Err(Blocked);
+        }
+        let will_restart = is_own && !is_joining && it.build.restarts_on_change();
+        let restarts =
+            self.progress(role).restarting > 0 || (will_restart && self.terms.is_pressed);
+        let floor = cast.roles[role].floor;
+        let least = floor.saturating_sub(restarts.into()).max((floor > 0 || is_needed).into());
+        // A joiner's data lists itself too.
+        if list.size + usize::from(is_own && is_joining) < least {
+            self.concede(role)?;
+        }
+        Ok(list)
     }
 
     /// An early list, unless a member of it may have gone down since.
-    fn usable_early(&self, role: usize, suits: Rc<[bool]>) -> Option<List> {
+    fn usable_early(&self, role: usize, suits: Kinds) -> Option<List> {
         let (&(list, is_cold), progress) =
             (self.early.lists.get(&(role, suits))?, self.progress(role));
         let [stayer, leaver] = progress.has_gone_down;
         (!stayer && (is_cold || !leaver)).then_some(list)
     }
-
-    pub fn has_data(&self, member: usize, inputs: &Inputs) -> bool {
-        let track = self.track(member);
-        let key = inputs.data.of(&self.cast.members[member], track).key;
-        !track.is_in_doubt && track.data.as_ref().is_some_and(|data| data.key == key)
-    }
-
-    pub fn is_rewired(&self, member: usize, inputs: &Inputs) -> bool {
-        self.track(member).data.as_ref().is_none_or(|data| data.wiring != inputs.data.wiring)
-    }
-
-    pub fn configure(
-        &mut self,
-        member: usize,
-        inputs: &Inputs,
-        gate: Option<StepId>,
-    ) -> Attempt<StepId> {
-        let data = inputs.data.of(&self.cast.members[member], self.track(member));
-        let generation = self.track(member).generation + 1;
-        let config =
-            Config { generation, wiring: data.wiring.clone(), views: (*data.views).clone() };
-        let mut after = self.admissions(member, &data.wiring);
-        after.extend(inputs.after.iter().copied().chain(gate));
-        self.change(member, |track| (track.generation, track.data) = (generation, Some(data)));
-        self.operate(member, Operation::Configure { config }, &after)
-    }
 }
 
 /// For each kind of an exporter's members, whether an importer can use it.
-fn suiting(cast: &Cast, importer: &Kind, exporter: usize, link: &Link) -> Rc<[bool]> {
+fn suiting(cast: &Cast, importer: &Kind, exporter: usize, link: &Link) -> Kinds {
     let (exporter, reach) = (&cast.roles[exporter], &cast.target.limits.reach);
     let required = importer.build.handling.requires.get(exporter.name);
     let suits = |kind: &Kind| {

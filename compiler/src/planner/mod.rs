@@ -13,6 +13,8 @@ mod account;
 mod cast;
 mod draft;
 mod graph;
+mod impasse;
+mod inputs;
 mod join;
 mod lanes;
 mod leave;
@@ -22,6 +24,7 @@ mod perimeter;
 mod refusal;
 mod search;
 mod thin;
+mod track;
 mod update;
 
 use cast::Cast;

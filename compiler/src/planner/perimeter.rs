@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use super::cast::Member;
-use super::draft::{Attempt, Draft, Task};
+use super::draft::{Attempt, Draft};
 use super::leave::Use;
+use super::track::Task;
 use crate::blueprint::Link;
 use crate::name::{Digest, SiteName};
 use crate::plan::{Action, Operation, StepId};

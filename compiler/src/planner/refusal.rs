@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use super::draft::{Attempt, Blocked, Draft};
+use super::impasse;
 use super::search::{Group, Outcome, search};
 use crate::conflict;
 use crate::diagnostic::{Diagnostic, Span};
@@ -111,6 +112,9 @@ pub(super) fn order_or_explain(
     group: &Group,
     waivers: &Waivers,
 ) -> Result<(), PlanError> {
+    if let Some(rules) = impasse::find(draft, group, waivers) {
+        return Err(PlanError::Conflict(rules));
+    }
     let start = draft.mark();
     let mut outcome = try_keeping(draft, group, Kept::default(), EFFORT)?;
     let is_waived =

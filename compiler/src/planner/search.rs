@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use petgraph::unionfind::UnionFind;
 
-use super::draft::{Attempt, Blocked, Draft, Mark, Task};
+use super::draft::{Attempt, Blocked, Draft, Mark};
+use super::track::Task;
 use crate::constraint::Measure;
 use crate::system::Phase;
 

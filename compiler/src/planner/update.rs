@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::draft::{Attempt, Blocked, Draft, Task};
+use super::draft::{Attempt, Blocked, Draft};
+use super::inputs::Inputs;
 use super::leave::Occasion;
-use super::lists::Inputs;
+use super::track::Task;
 use crate::constraint::Measure;
 use crate::name::Digest;
 use crate::plan::{Operation, StepId};

@@ -133,17 +133,23 @@ fn a_full_site_is_named_and_one_that_is_over_full_can_still_shrink() {
 }
 
 #[test]
-fn a_search_that_runs_out_of_effort_does_not_claim_a_conflict() {
-    let spec = |version| {
-        let roles = (0..14).map(|role| format!("r{role}: {{ min: 3, version: {version} }}, "));
-        let constraints = "constraints: [instances(*) <= 50, instances(r0) <= 3]";
-        format!("roles: {{ {} }}\n{constraints}", roles.collect::<String>())
+fn among_many_changes_an_impasse_is_a_conflict_but_running_out_of_effort_is_not() {
+    let refusal = |constraints: &str| {
+        let spec = |version| {
+            let roles = (0..14).map(|role| format!("r{role}: {{ min: 3, version: {version} }}, "));
+            format!(
+                "roles: {{ {} }}\nconstraints: [instances(*) <= 50, {constraints}]",
+                roles.collect::<String>()
+            )
+        };
+        let mut world = World::deployed(&spec(1));
+        world.blueprint = blueprint(&spec(2));
+        world.plan(Intent::Apply).unwrap_err()
     };
-    let mut world = World::deployed(&spec(1));
-    world.blueprint = blueprint(&spec(2));
-    let refusal = world.plan(Intent::Apply).unwrap_err();
+    let rules = vec![constraint("instances(r0) <= 3"), Rule::Availability("r0".into())];
+    assert_eq!(refusal("instances(r0) <= 3"), PlanError::Conflict(rules));
+    let gave_up = refusal("ready(r0) <= 3");
     assert!(
-        matches!(&refusal, PlanError::NoOrder(rules) if rules.contains(&constraint("instances(r0) <= 3"))),
-        "{refusal}"
+        matches!(&gave_up, PlanError::NoOrder(rules) if rules.contains(&constraint("ready(r0) <= 3")))
     );
 }

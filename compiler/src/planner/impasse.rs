@@ -1,0 +1,53 @@
+//! The usual conflict, found with no search: some roles cannot take even a first step. A search
+//! would have to try every state of all the other roles to see that.
+
+use std::collections::BTreeSet;
+
+use super::draft::Draft;
+use super::ledger::Event;
+use super::refusal::Rule;
+use super::search::Group;
+use super::track::Task;
+use crate::conflict;
+use crate::constraint::Measure;
+use crate::plan::Waivers;
+use crate::system::Phase;
+
+/// Rules that count only some roles, and between them forbid every change to those counts.
+pub(super) fn find(draft: &mut Draft, group: &Group, waivers: &Waivers) -> Option<Vec<Rule>> {
+    let bounds = group.tallies.iter().map(|&tally| &draft.ledger.tallies[tally]);
+    let bounds = bounds.filter(|tally| !matches!(tally.rule, Rule::Availability(_)));
+    let circles: BTreeSet<BTreeSet<_>> =
+        bounds.map(|tally| tally.roles.iter().copied().collect()).collect();
+    circles.iter().find_map(|roles| {
+        let mut objections: BTreeSet<BTreeSet<Rule>> = BTreeSet::new();
+        for event in roles.iter().flat_map(|&role| first_events(draft, role)).collect::<Vec<_>>() {
+            let mark = draft.ledger.mark();
+            let tallies = draft.ledger.record(draft.cast, 0, event);
+            draft.ledger.undo(mark);
+            let tallies = tallies.into_iter().map(|tally| &draft.ledger.tallies[tally]);
+            let rules = tallies.filter(|it| it.roles.iter().all(|role| roles.contains(role))).map(|it| &it.rule);
+            let is_kept = |rule: &&Rule| !matches!(rule, Rule::Availability(it) if waivers.allow_downtime(it));
+            objections.insert(Some(rules.filter(is_kept).cloned().collect::<BTreeSet<_>>()).filter(|it| !it.is_empty())?);
+        }
+        let rules = Vec::from_iter(objections.iter().flatten().cloned().collect::<BTreeSet<_>>());
+        let forbid_all = |rules: &[Rule]| objections.iter().all(|it| rules.iter().any(|rule| it.contains(rule)));
+        (!rules.is_empty()).then(|| conflict::smallest(&rules, forbid_all))
+    })
+}
+
+fn first_events(draft: &Draft, role: usize) -> impl Iterator<Item = Event> {
+    [Task::Start, Task::Drain, Task::Stop, Task::Destroy].into_iter().flat_map(move |task| {
+        draft.due(role, task).iter().map(move |&member| {
+            let (measure, sign) = match task {
+                Task::Start if draft.track(member).phase == Phase::Planned => {
+                    (Measure::Instances, 1)
+                }
+                Task::Start => (Measure::Ready, 1),
+                Task::Drain => (Measure::Ready, -1),
+                _ => (Measure::Instances, -1),
+            };
+            Event { member, measure, sign, is_restart: false }
+        })
+    })
+}

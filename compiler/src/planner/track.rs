@@ -1,0 +1,120 @@
+//! One member's way through a draft.
+
+use std::ops::Range;
+
+use super::cast::{Key, Member};
+use super::inputs::Data;
+use crate::plan::{Operation, StepId};
+use crate::system::{Exposure, Phase};
+
+/// Where the steps so far leave one member.
+#[derive(Clone)]
+pub(super) struct Track {
+    /// `Planned` is also for one that has been destroyed.
+    pub phase: Phase,
+    /// A member's steps run one after another. This is the latest.
+    pub last: Option<StepId>,
+    pub started: Option<StepId>,
+    pub drained: Option<StepId>,
+    /// What the next list of its role must wait for, on its account.
+    pub awaited: Option<StepId>,
+    /// The generations of its role's view that list it.
+    pub listed: Vec<Range<u64>>,
+    pub is_withdrawn: bool,
+    /// Whether it is in the middle of taking new data in place.
+    pub is_changing: bool,
+    pub has_changed: bool,
+    /// The latest data that it was given, until it stops.
+    pub data: Option<Data>,
+    /// Whether it may still be using earlier data, or may have been broken by the latest.
+    pub is_in_doubt: bool,
+    pub generation: u64,
+    pub exposure: Option<Exposure>,
+}
+
+/// What a member has to do next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Task {
+    Start,
+    Check,
+    /// Ready, but not with its final data.
+    Refresh,
+    Serve,
+    Drain,
+    Stop,
+    Destroy,
+    Gone,
+}
+
+impl Track {
+    pub fn at_start(member: &Member) -> Self {
+        let published = member.before.and_then(|it| it.published.as_ref());
+        Self {
+            phase: member.phase_at_start(),
+            last: None,
+            started: None,
+            drained: None,
+            awaited: None,
+            listed: Vec::new(),
+            is_withdrawn: false,
+            is_changing: false,
+            has_changed: false,
+            data: None,
+            is_in_doubt: member.before.is_some_and(|it| !it.unconfirmed.is_empty()),
+            generation: published.map_or(0, |config| config.generation),
+            exposure: member.before.and_then(|it| it.exposure.clone()),
+        }
+    }
+
+    pub fn follow(&mut self, step: StepId, operation: &Operation) {
+        self.last = Some(step);
+        match operation {
+            Operation::Create => self.phase = Phase::Created,
+            Operation::Configure { .. } if self.phase == Phase::Ready => {}
+            Operation::Configure { .. } => self.phase = Phase::Configuring,
+            Operation::Start => (self.phase, self.started) = (Phase::Started, Some(step)),
+            Operation::Ready { .. } => {
+                if self.phase != Phase::Ready {
+                    (self.awaited, self.drained) = (Some(step), None);
+                }
+                (self.phase, self.is_in_doubt) = (Phase::Ready, false);
+            }
+            Operation::Expose { address } => {
+                self.exposure = Some(Exposure { value: *address, settled: true });
+            }
+            Operation::Conceal { .. } => self.exposure = None,
+            Operation::Drain => (self.phase, self.drained) = (Phase::Draining, Some(step)),
+            Operation::Stop => {
+                (self.phase, self.data, self.is_in_doubt) = (Phase::Stopped, None, false)
+            }
+            Operation::Destroy => (self.phase, self.exposure) = (Phase::Planned, None),
+        }
+    }
+
+    pub fn task(&self, member: &Member, final_data: Key) -> Task {
+        let is_final = self.data.as_ref().is_some_and(|data| data.key == final_data);
+        match (member.stays, self.phase) {
+            (true, Phase::Ready) if is_final && !self.is_in_doubt => Task::Serve,
+            (true, Phase::Ready) => Task::Refresh,
+            (true, Phase::Started) if self.last.is_some() => Task::Check,
+            (true, _) => Task::Start,
+            (false, Phase::Ready) => Task::Drain,
+            (false, Phase::Configuring | Phase::Started | Phase::Draining | Phase::Stopping) => {
+                Task::Stop
+            }
+            (false, Phase::Planned) => Task::Gone,
+            (false, _) => Task::Destroy,
+        }
+    }
+
+    pub fn list(&mut self, generation: u64, is_added: bool) {
+        match self.listed.last_mut() {
+            Some(listed) if !is_added => listed.end = generation,
+            _ => self.listed.push(generation..u64::MAX),
+        }
+    }
+
+    pub fn is_listed(&self, generation: u64) -> bool {
+        self.listed.iter().rev().any(|listed| listed.contains(&generation))
+    }
+}
