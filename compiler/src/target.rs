@@ -1,6 +1,6 @@
 //! The target system model: every name, address, port and firewall rule that a change aims for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
@@ -20,6 +20,8 @@ pub struct Target {
     pub scaled: BTreeMap<RoleName, u32>,
     /// The roles that take over the instances of others, by their old names.
     pub renames: BTreeMap<RoleName, RoleName>,
+    /// The other names that a role has had, any of which takes it over again.
+    pub former_names: BTreeMap<RoleName, BTreeSet<RoleName>>,
     /// Sites that share a network have the same range.
     pub networks: BTreeMap<SiteName, Ipv4Net>,
     /// Ordered by role and index.
@@ -87,6 +89,7 @@ impl Target {
             instances: Vec::new(),
             firewalls: BTreeMap::new(),
             renames: BTreeMap::new(),
+            former_names: BTreeMap::new(),
             limits: Limits::default(),
         }
     }

@@ -199,6 +199,14 @@ impl Environment {
         self.pending.as_ref().filter(|pending| pending.base == self.header.changed_at)
     }
 
+    /// Whether a change leaves both the system and the blueprint alone, so that other plans stay valid.
+    pub(crate) fn is_left_as_it_is(&self, revision: &Revision, plan: &Plan) -> bool {
+        let is_same = |it: &Revision| it.target.blueprint == revision.target.blueprint;
+        plan.steps.is_empty()
+            && self.active.is_none()
+            && self.committed.as_ref().is_some_and(is_same)
+    }
+
     /// `fate` completes "it cannot be ...".
     pub(crate) fn refuse_if_protected(&self, fate: &str) -> Result<()> {
         if !self.header.protected {

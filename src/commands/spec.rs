@@ -39,10 +39,12 @@ pub fn compile(spec: &Path, out: &Path, values: &ValueOptions, global: &Global) 
 
 pub fn diff(old: &Path, new: &Path, values: &ValueOptions, global: &Global) -> Result<Status> {
     let (old, new, library) = (SpecFile::read(old)?, SpecFile::read(new)?, bundled::library());
-    // The old spec need not have every parameter that the new one has.
-    let values = values.alone()?;
+    // A parameter need be in only one of the two.
+    let mut values = values.alone()?;
     let kept = values.given.clone().into_iter().filter(|(_, value)| !value.is_null()).collect();
     let old = Stateless::new(&old, &Values { kept, ..Values::default() }, &library)?;
+    values.kept = old.values().clone();
+    values.given.retain(|name, _| !values.kept.contains_key(name));
     let new = Stateless::new(&new, &values, &library)?;
     warn(&new);
     let report = new.diff_from(&old, &global.environment)?;

@@ -1,6 +1,6 @@
 //! How many instances each role gets.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{Intent, LowerError, Origin};
 use crate::blueprint::Blueprint;
@@ -62,20 +62,18 @@ pub(super) fn scaled(
 /// The counts of the last change that finished, under the names that their instances have now.
 pub(super) fn committed(
     origin: Origin,
-    renames: &BTreeMap<RoleName, RoleName>,
+    former_names: &BTreeMap<RoleName, BTreeSet<RoleName>>,
 ) -> BTreeMap<RoleName, u32> {
     let Some(committed) = origin.committed else { return BTreeMap::new() };
-    let names = committed.blueprint.roles.keys().filter_map(|name| {
+    let counts = committed.blueprint.roles.keys().filter_map(|name| {
         let instances = committed.instances_of(name);
         let survivor = instances.iter().find_map(|it| origin.model.instances.get(&it.id));
         // With none left, an unfinished change may have renamed the role and replaced them all.
-        let mut roles = origin.previous.iter().flat_map(|it| &it.blueprint.roles);
-        let mut heir = || roles.find(|(_, role)| role.renamed_from.as_ref() == Some(name));
-        let now = survivor.map(|it| &it.placement.role).or_else(|| Some(heir()?.0)).unwrap_or(name);
-        let now = if survivor.is_some() { now } else { renames.get(now).unwrap_or(now) };
+        let heir = || Some(former_names.iter().find(|(_, names)| names.contains(name))?.0);
+        let now = survivor.map(|it| &it.placement.role).or_else(heir).unwrap_or(name);
         (!instances.is_empty()).then(|| (now.clone(), instances.len() as u32))
     });
-    names.collect()
+    counts.collect()
 }
 
 pub(super) fn counts<'a>(

@@ -151,7 +151,7 @@ pub fn lower(
         Intent::Rollback => Purpose::Rollback,
         Intent::Teardown => Purpose::Teardown,
     };
-    let renames = rename::renames(blueprint, origin, intent)?;
+    let rename::Renames { now: renames, former_names } = rename::renames(blueprint, origin)?;
     let model = origin.model.renamed(&renames);
     let origin = Origin { model: &model, ..origin };
     let scaled = count::scaled(blueprint, origin, &renames, intent)?;
@@ -161,13 +161,13 @@ pub fn lower(
             .iter()
             .filter_map(|(name, it)| Some((name.clone(), it.capacity?)))
             .collect(),
-        committed: count::committed(origin, &renames),
+        committed: count::committed(origin, &former_names),
         reach: sites.iter().map(|(name, it)| (name.clone(), it.reach.clone())).collect(),
     };
     if purpose == Purpose::Teardown {
         let previous = origin.previous.iter().flat_map(|it| &it.limits.constraints);
         limits.constraints = previous.filter(|it| it.holds_when_empty()).cloned().collect();
-        return Ok(Target { scaled, limits, ..Target::teardown() });
+        return Ok(Target { scaled, former_names, limits, ..Target::teardown() });
     }
 
     let counts = count::counts(blueprint, &scaled)?;
@@ -176,10 +176,20 @@ pub fn lower(
         let network = networks.get(site).or(model.networks.get(site).map(|it| &it.value));
         reach.extend(network.map(|cidr| format!(" {cidr}")));
     }
-    let instances = placement::place(blueprint, &counts, origin, sites, &networks, intent)?;
+    let instances =
+        placement::place(blueprint, &counts, origin, &renames, sites, &networks, intent)?;
     let (blueprint, firewalls) = (blueprint.clone(), BTreeMap::new());
-    let mut target =
-        Target { purpose, blueprint, scaled, renames, networks, instances, firewalls, limits };
+    let mut target = Target {
+        purpose,
+        blueprint,
+        scaled,
+        renames,
+        former_names,
+        networks,
+        instances,
+        firewalls,
+        limits,
+    };
     check_routes(&target)?;
     target.firewalls = self::firewalls(&target);
     Ok(target)

@@ -13,12 +13,14 @@ pub(super) fn place(
     blueprint: &Blueprint,
     counts: &BTreeMap<&RoleName, u32>,
     origin: Origin,
+    renames: &BTreeMap<RoleName, RoleName>,
     sites: &Sites,
     networks: &Networks,
     intent: &Intent,
 ) -> Result<Vec<Placement>, LowerError> {
     let mut placer = Placer {
         origin,
+        renames,
         sites,
         networks,
         intent,
@@ -37,6 +39,7 @@ pub(super) fn place(
 
 struct Placer<'a> {
     origin: Origin<'a>,
+    renames: &'a BTreeMap<RoleName, RoleName>,
     sites: &'a Sites,
     networks: &'a Networks,
     intent: &'a Intent,
@@ -141,10 +144,8 @@ impl Placer<'_> {
         role: &'r RoleBlueprint,
         holders: &BTreeMap<u32, Option<&Instance>>,
     ) -> Vec<&'r SiteName> {
-        let before = self.origin.previous.and_then(|it| {
-            let roles = &it.blueprint.roles;
-            roles.get(name).or_else(|| roles.get(role.renamed_from.as_ref()?))
-        });
+        let was = self.renames.iter().find(|(_, new)| *new == name).map_or(name, |(old, _)| old);
+        let before = self.origin.previous.and_then(|it| it.blueprint.roles.get(was));
         let evens_out = before.is_some_and(|it| it.sites != role.sites);
         let (share, mut spare) =
             (holders.len() / role.sites.len(), holders.len() % role.sites.len());

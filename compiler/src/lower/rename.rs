@@ -1,42 +1,63 @@
 //! Which roles take over the instances of others.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::{Intent, LowerError, Origin};
+use super::{LowerError, Origin};
 use crate::blueprint::Blueprint;
 use crate::name::RoleName;
 
-/// New names by old. A `renamed_from` whose old name is not deployed has nothing left to do.
-pub(super) fn renames(
-    blueprint: &Blueprint,
-    origin: Origin,
-    intent: &Intent,
-) -> Result<BTreeMap<RoleName, RoleName>, LowerError> {
-    let mut wanted: BTreeMap<_, _> = declared(blueprint).collect();
-    if let (Intent::Rollback, Some(previous)) = (intent, origin.previous) {
-        let undone = declared(&previous.blueprint).map(|(old, new)| (new, old));
-        let has = |role| blueprint.roles.contains_key(role);
-        wanted.extend(undone.filter(|&(from, to)| has(to) && !has(from)));
-    }
-    if wanted.is_empty() {
-        return Ok(BTreeMap::new());
+pub(super) struct Renames {
+    /// New names by old, for this change.
+    pub now: BTreeMap<RoleName, RoleName>,
+    /// For a role as it is named after this change, the other names that it has had.
+    pub former_names: BTreeMap<RoleName, BTreeSet<RoleName>>,
+}
+
+/// A role takes over from its `renamed_from`, or from a dropped role that once had its name, so that
+/// a rollback or a reverted spec keeps the instances too.
+pub(super) fn renames(blueprint: &Blueprint, origin: Origin) -> Result<Renames, LowerError> {
+    let mut former_names = origin.previous.map(|it| it.former_names.clone()).unwrap_or_default();
+    let declared =
+        blueprint.roles.iter().filter_map(|(new, role)| Some((role.renamed_from.as_ref()?, new)));
+    let declared: Vec<_> = declared.collect();
+    let mut now = BTreeMap::new();
+    if declared.is_empty() && former_names.is_empty() {
+        return Ok(Renames { now, former_names });
     }
 
     let model = origin.model;
     let roles = model.instances.values().map(|it| &it.placement.role);
     let deployed: HashSet<_> =
         roles.chain(model.views.keys()).chain(model.firewalls.keys()).collect();
-    let mut renames = BTreeMap::new();
-    for (old, new) in wanted.into_iter().filter(|(old, _)| deployed.contains(old)) {
-        let (old, new) = (old.clone(), new.clone());
-        if deployed.contains(&new) || renames.values().any(|taken| *taken == new) {
-            return Err(LowerError::RenameClash { old, new });
+    for &(old, new) in declared.iter().filter(|(old, _)| deployed.contains(old)) {
+        if !deployed.contains(new) {
+            now.insert(old.clone(), new.clone());
+        } else if !former_names.get(new).is_some_and(|names| names.contains(old)) {
+            return Err(LowerError::RenameClash { old: old.clone(), new: new.clone() });
         }
-        renames.insert(old, new);
     }
-    Ok(renames)
-}
+    for (old, names) in &former_names {
+        let is_free = |new: &&RoleName| {
+            blueprint.roles.contains_key(*new)
+                && !deployed.contains(new)
+                && now.values().all(|it| it != *new)
+        };
+        let is_dropped =
+            deployed.contains(old) && !blueprint.roles.contains_key(old) && !now.contains_key(old);
+        if let Some(new) = names.iter().find(is_free).filter(|_| is_dropped) {
+            now.insert(old.clone(), new.clone());
+        }
+    }
 
-fn declared(blueprint: &Blueprint) -> impl Iterator<Item = (&RoleName, &RoleName)> {
-    blueprint.roles.iter().filter_map(|(new, role)| Some((role.renamed_from.as_ref()?, new)))
+    for (old, new) in &now {
+        let mut names = former_names.remove(old).unwrap_or_default();
+        names.remove(new);
+        names.insert(old.clone());
+        former_names.insert(new.clone(), names);
+    }
+    for (old, new) in declared {
+        former_names.entry(new.clone()).or_default().insert(old.clone());
+    }
+    former_names.retain(|role, _| deployed.contains(role) || blueprint.roles.contains_key(role));
+    Ok(Renames { now, former_names })
 }

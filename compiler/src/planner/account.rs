@@ -32,7 +32,10 @@ struct Account<'a> {
 impl<'a> Account<'a> {
     fn role(&mut self, at: usize) {
         let (cast, role) = (self.cast, &self.cast.roles[at]);
-        let had = cast.members[role.members()].iter().filter(|it| it.before.is_some()).count();
+        let served = cast.members[role.members()]
+            .iter()
+            .filter(|it| it.before.is_some_and(|it| it.has_served));
+        let had = served.map(|it| it.placement.index).collect::<BTreeSet<_>>().len();
         self.reasons.clear();
         let mut members: Vec<_> = role.members().collect();
         members.sort_by_key(|&member| cast.members[member].placement.index);
@@ -47,7 +50,7 @@ impl<'a> Account<'a> {
         }
 
         let mut configs =
-            cast.members[role.members()].iter().filter_map(|it| it.before?.applied.as_ref());
+            cast.members[role.members()].iter().filter_map(|it| it.before?.configs_in_use().last());
         if let Some((wanted, wiring)) = &role.wanted
             && let Some(config) = configs.find(|config| config.wiring != *wiring)
         {
@@ -156,19 +159,26 @@ impl<'a> Account<'a> {
             }
             false => format!("the public address changes from {from} to {to}, which is {name}'s"),
         });
+        for (channel, old) in &old.placement.ports {
+            let new = member.placement.ports.get(channel).filter(|new| *new != old);
+            let note =
+                |new| format!("at {to}, the public port of {channel} changes from {old} to {new}");
+            self.plan.notes.extend(new.map(note));
+        }
     }
 
     fn stayer(&mut self, role: &Role, wanted: &RoleBlueprint, at: usize, before: &'a Instance) {
         let member = &self.cast.members[at];
-        if before.phase != Phase::Ready || !before.unconfirmed.is_empty() {
+        let config = before.configs_in_use().last();
+        let is_rewired =
+            config.zip(role.wanted.as_ref()).is_some_and(|(config, it)| config.wiring != it.1);
+        if before.phase != Phase::Ready || (!before.unconfirmed.is_empty() && !is_rewired) {
             self.push(
                 ChangeAction::Reconfigure,
                 member,
                 "an earlier commit left it unfinished".into(),
             );
-        } else if let Some(config) =
-            before.applied.as_ref().filter(|_| self.draft.track(at).has_changed)
-        {
+        } else if let Some(config) = config.filter(|_| self.draft.track(at).has_changed) {
             let known = self.reasons.entry((&config.wiring, &config.views));
             let reason =
                 known.or_insert_with(|| data_change(self.cast, role, wanted, config)).clone();
@@ -192,7 +202,9 @@ impl<'a> Account<'a> {
             _ if member.reason == Reason::Teardown => "the environment is removed".into(),
             Some(successor) => format!("replaced by {}", successor.placement.name),
             None if role.wanted.is_none() => format!("{name} is no longer in the spec"),
-            None if member.reason == Reason::Replace => "an earlier commit left it behind".into(),
+            None if member.reason == Reason::Replace || had <= role.staying.len() => {
+                "an earlier commit left it behind".into()
+            }
             None => format!("{name} shrinks from {had} to {}", role.staying.len()),
         };
         self.push(ChangeAction::Remove, member, reason);
@@ -200,7 +212,8 @@ impl<'a> Account<'a> {
         // Scaling and removing are asked for by name. Anything else can destroy data by accident.
         if member.before.is_some_and(|it| it.has_served && it.phase < Phase::Destroying)
             && !matches!(self.cast.target.purpose, Purpose::Scale | Purpose::Teardown)
-            && member.build.handling.stateful
+            && (member.build.handling.stateful
+                || role.wanted.as_ref().is_some_and(|it| it.0.build.handling.stateful))
         {
             self.plan.data_loss.push(member.placement.name.clone());
         }

@@ -53,6 +53,8 @@ pub(super) struct Progress {
     pub restarting: usize,
     /// Whether a member that stays has drained, and whether one that leaves has.
     pub has_gone_down: [bool; 2],
+    /// After this step, the first members to get the target's wiring have passed their checks.
+    pub trial: Option<StepId>,
     pub has_downtime: bool,
 }
 
@@ -84,6 +86,7 @@ impl<'a> Draft<'a> {
             pace: Pace::new(cast, role),
             restarting: 0,
             has_gone_down: [false; 2],
+            trial: None,
             has_downtime: false,
         };
         let mut draft = Self {

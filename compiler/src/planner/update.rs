@@ -34,23 +34,54 @@ impl Draft<'_> {
     pub fn update(&mut self, role: usize, members: &[usize]) -> Attempt<Vec<StepId>> {
         let mut cohorts: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for &member in members {
-            let wiring = self.track(member).data.as_ref().ok_or(Blocked)?.wiring.clone();
-            cohorts.entry((self.cast.members[member].kind, wiring)).or_default().push(member);
+            let track = self.track(member);
+            let wiring = track.data.as_ref().ok_or(Blocked)?.wiring.clone();
+            // What may be broken already is the one to try new data on.
+            let cohort = (!track.is_in_doubt, self.cast.members[member].kind, wiring);
+            cohorts.entry(cohort).or_default().push(member);
         }
         let mut checks = Vec::new();
-        for ((_, wiring), mut cohort) in cohorts {
+        for ((is_sound, _, wiring), mut cohort) in cohorts {
             let inputs = self.best_inputs(cohort[0], &wiring)?;
             cohort.retain(|&member| !self.has_data(member, &inputs));
             let Some(&first) = cohort.first() else { continue };
             // New lists alone are no trial of anything that the spec has changed.
-            let canaries =
-                if self.is_rewired(first, &inputs) { self.cast.rollout(role)[0] } else { 0 };
-            checks.extend(match self.cast.members[first].build.restarts_on_change() {
-                true => self.restart(role, &cohort, &inputs, canaries)?,
-                false => self.reload(role, &cohort, &inputs, canaries)?,
-            });
+            let is_rewired = self.is_rewired(first, &inputs);
+            let canaries = match (is_sound, self.cast.rollout(role)[0]) {
+                _ if self.progress(role).trial.is_some() || !self.cast.members[first].stays => 0,
+                (false, 1..) => cohort.len(),
+                (_, canaries) if is_rewired => canaries.min(cohort.len()),
+                _ => 0,
+            };
+            let (canaries, rest) = cohort.split_at(canaries);
+            if !canaries.is_empty() {
+                let passed = self.give(role, canaries, &inputs, None)?;
+                let trial = self.await_all(role, passed.clone());
+                self.advance(role, |progress| progress.trial = trial);
+                checks.extend(passed);
+            }
+            checks.extend(self.give(
+                role,
+                rest,
+                &inputs,
+                self.progress(role).trial.filter(|_| is_rewired),
+            )?);
         }
         Ok(checks)
+    }
+
+    fn give(
+        &mut self,
+        role: usize,
+        members: &[usize],
+        inputs: &Inputs,
+        gate: Option<StepId>,
+    ) -> Attempt<Vec<StepId>> {
+        match members.first().map(|&first| self.cast.members[first].build.restarts_on_change()) {
+            None => Ok(Vec::new()),
+            Some(true) => self.restart(role, members, inputs, gate),
+            Some(false) => self.reload(role, members, inputs, gate),
+        }
     }
 
     /// A member that stays takes the target's wiring as soon as that can be filled. One that leaves
@@ -73,13 +104,10 @@ impl Draft<'_> {
         role: usize,
         members: &[usize],
         inputs: &Inputs,
-        canaries: usize,
+        gate: Option<StepId>,
     ) -> Attempt<Vec<StepId>> {
-        let (mut checks, mut gate) = (Vec::new(), None);
-        for (nth, &member) in members.iter().enumerate() {
-            if nth == canaries {
-                gate = self.await_all(role, checks.clone());
-            }
+        let mut checks = Vec::new();
+        for &member in members {
             self.set_changing(member, true);
             let was_doubted = self.track(member).is_in_doubt
                 && self.cast.roles[role].doubted.binary_search(&member).is_ok();
@@ -99,7 +127,7 @@ impl Draft<'_> {
         role: usize,
         mut members: &[usize],
         inputs: &Inputs,
-        canaries: usize,
+        gate: Option<StepId>,
     ) -> Attempt<Vec<StepId>> {
         let is_nested = self.terms.depth > 0;
         if self.terms.depth > DEEPEST_CASCADE
@@ -108,17 +136,16 @@ impl Draft<'_> {
             self.terms.cascade = Some(self.cast.roles[role].name.clone());
             return Err(Blocked);
         }
-        let usual = self.cast.rollout(role)[2].max(1);
-        let mut size = if canaries > 0 { usual.min(canaries) } else { usual };
+        let size = self.cast.rollout(role)[2].max(1);
         // Nothing goes down before it can come back.
-        let mut gate = self.await_all(role, inputs.after.clone());
+        let mut gate = self.await_all(role, inputs.after.iter().copied().chain(gate).collect());
         let mut checks = Vec::new();
         let stand_in = self.terms.standing_by.take_if(|it| self.cast.members[*it].role == role);
         stand_in.into_iter().for_each(|it| self.change(it, |track| track.is_withdrawn = false));
         while !members.is_empty() {
             let wave = members.iter().copied().take(size).collect();
             let wave = self.admitted(wave, Measure::Ready, -1, true);
-            (members, size) = (&members[wave.len()..], usual);
+            members = &members[wave.len()..];
             let after: Vec<_> =
                 self.withdraw_for_restart(role, &wave, gate)?.into_iter().chain(gate).collect();
             for &member in &wave {

@@ -75,7 +75,9 @@ fn check_data(timeline: &timeline::Timeline) -> Result<(), Violation> {
     let is_asked_for = matches!(timeline.target.purpose, Purpose::Scale | Purpose::Teardown);
     for life in timeline.lives.iter().filter(|life| life.destroy.is_some()) {
         let before = timeline.model.instances.get(&life.placement.id);
-        let has_data = life.build.handling.stateful
+        let role = timeline.target.blueprint.roles.get(&life.placement.role);
+        let has_data = (life.build.handling.stateful
+            || role.is_some_and(|it| it.build.handling.stateful))
             && before.is_some_and(|it| it.has_served && it.phase != Phase::Destroying);
         let is_safe = !has_data || is_asked_for || timeline.plan.waivers.data_loss;
         Guarantee::Data.require(is_safe, || format!("{} is stateful", life.placement.name))?;

@@ -3,6 +3,7 @@
 use ancor_compiler::emit;
 use ancor_compiler::lower::{Intent, LowerError};
 use ancor_compiler::plan::{ChangeAction, Plan};
+use ancor_compiler::planner::PlanError;
 use serde_json::{Value, json};
 
 use crate::world::{TIERS, World, blueprint, scale};
@@ -152,4 +153,42 @@ fn an_old_importer_is_never_given_a_member_that_lacks_what_it_requires() {
             .filter_map(|it| it.action.instance())
             .all(|id| old.iter().all(|it| it.id != *id))
     );
+}
+
+#[test]
+fn an_earlier_name_takes_a_role_back_however_it_was_renamed_since() {
+    let spec = |name: &str, more: &str| {
+        format!(
+            "roles: {{ {name}: {{ {more} implementations: {{ it: {{ configure: x, stateful: true }} }} }} }}"
+        )
+    };
+    let mut world = World::deployed(&spec("a", ""));
+    world.apply(scale("a", 3));
+    let before = world.instances("a");
+    for (name, more) in [
+        ("b", "renamed_from: a,"),
+        ("b", ""),
+        ("c", "renamed_from: b,"),
+        ("a", ""),
+        ("c", ""),
+        ("a", ""),
+    ] {
+        world.edit(&spec(name, more));
+    }
+    assert_eq!(world.instances("a"), before);
+
+    // Once it is done, a rename does not reach for a new role with the old name.
+    world.edit(&spec("b", "renamed_from: a,"));
+    world.edit(&spec("b", "").replace("roles: {", "roles: { a: ,"));
+    assert_eq!(
+        reasons(&world.edit(&spec("b", "renamed_from: a,"))),
+        ["a is no longer in the spec"]
+    );
+}
+
+#[test]
+fn the_edit_that_calls_a_role_stateful_cannot_also_replace_it() {
+    let mut world = World::deployed(&TIERS.replace(", stateful: true", ""));
+    world.blueprint = blueprint(&TIERS.replace("run: db", "run: db2"));
+    assert!(matches!(world.plan(Intent::Apply), Err(PlanError::DataLoss(_))));
 }

@@ -105,7 +105,7 @@ fn edges_grow_with_instances_and_not_with_their_pairs() {
 }
 
 /// Begins a change, runs the steps before the first of some kind, and fails that one.
-fn fail_at(world: &mut World, intent: Intent, kind: &str, role: &str) {
+pub fn fail_at(world: &mut World, intent: Intent, kind: &str, role: &str) {
     let (target, plan) = world.plan(intent).unwrap();
     world.model.adopt(&target);
     for step in &plan.steps {

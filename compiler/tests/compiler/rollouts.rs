@@ -129,3 +129,21 @@ fn replacing_a_lone_importer_that_cannot_reload_with_its_exporters_costs_no_down
     assert!(plan.downtime.is_empty());
     assert!(plan.changes.iter().all(|it| it.action != ChangeAction::Reconfigure));
 }
+
+#[test]
+fn once_new_data_has_failed_its_canary_no_other_gets_any_until_that_one_passes() {
+    let spec = |value| {
+        tiers("min: 3", 1)
+            .replace("run: app", &format!("run: app, reload: hup, data: {{ k: {value} }}"))
+    };
+    let mut world = World::deployed(&spec("good"));
+    for value in ["bad", "bad", "worse"] {
+        world.blueprint = blueprint(&spec(value));
+        let (_, plan) = world.plan(Intent::Apply).unwrap();
+        assert_eq!(despite(&plan, 1), ["configure"]);
+        assert_eq!(plan.steps[0].action.instance(), Some(&world.instances("app")[0].id));
+        crate::planning::fail_at(&mut world, Intent::Apply, "ready", "app");
+    }
+    let plan = world.edit(&spec("good"));
+    assert_eq!((plan.changes.len(), plan.changes[0].reason.as_str()), (1, "data `k` changes"));
+}

@@ -79,6 +79,9 @@ impl Change<'_> {
     pub async fn run(mut self, controls: &Controls<'_>) -> Result<()> {
         let lease = self.take_lease()?;
         let store = self.conductor.store();
+        for provider in self.providers.values() {
+            provider.revive().await;
+        }
         let is_remembered = |it: &Revision| {
             let kept = |it: &Revision| {
                 it.recipe.as_ref().map(|it| (it.values.clone(), it.library.clone()))
@@ -109,11 +112,8 @@ impl Change<'_> {
         }
     }
 
-    /// Whether it leaves both the system and the blueprint as they are, so that other plans stay valid.
     fn changes_nothing(&self) -> bool {
-        let Environment { active, committed, .. } = &self.environment;
-        let is_same = |it: &Revision| it.target.blueprint == self.revision.target.blueprint;
-        self.plan.steps.is_empty() && active.is_none() && committed.as_ref().is_some_and(is_same)
+        self.environment.is_left_as_it_is(&self.revision, &self.plan)
     }
 
     async fn prepare(&self, controls: &Controls<'_>) -> Result<()> {

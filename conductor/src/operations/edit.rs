@@ -46,13 +46,17 @@ impl Conductor {
         edit: Edit<'_>,
     ) -> Result<Proposal> {
         // A removal that is unfinished has no recipe.
-        let revisions = || environment.active.iter().chain(&environment.committed);
-        let live = revisions().find(|revision| revision.recipe.is_some());
-        let recipe = live.and_then(|revision| revision.recipe.as_ref());
+        let recipe = environment
+            .active
+            .iter()
+            .chain(&environment.committed)
+            .find_map(|it| it.recipe.as_ref());
         let kept = recipe.map(|recipe| recipe.values.clone()).unwrap_or_default();
         let file = edit.file.check(&Values { kept, given: edit.values, are_optional: false })?;
         self.check_sites(&file.spec)?;
 
+        // What a change that failed has chosen is not what serves.
+        let live = environment.committed.as_ref().or(environment.active.as_ref());
         let mut setting =
             Setting { live: live.map(|it| &it.target.blueprint), ..Setting::stateless() };
         let declared = self.config.sites.values();
@@ -67,11 +71,12 @@ impl Conductor {
         };
         let mut notes = Vec::new();
         let mut resolved = self.resolve(&file, &setting, kept.as_ref(), &mut notes)?;
-        match check_same_system(environment, &resolved.blueprint) {
-            Err(_) if edit.replace_spec => {
-                environment.refuse_if_protected("given another system")?
-            }
-            checked => checked?,
+        if !edit.replace_spec && !is_same_system(environment, &resolved.blueprint) {
+            return Err(Error::Refused(format!(
+                "this spec shares no goal with the one in `{}`, so it would replace that system. Name \
+                 another environment with -e, or add --replace-spec",
+                environment.name
+            )));
         }
 
         let library = kept.as_ref().unwrap_or(&self.library);
@@ -171,20 +176,23 @@ impl Conductor {
 }
 
 /// Guards against running one system's spec over another's environment.
-fn check_same_system(environment: &Environment, new: &Blueprint) -> Result<()> {
+pub(super) fn is_same_system(environment: &Environment, new: &Blueprint) -> bool {
     let revisions = environment.committed.iter().chain(&environment.active);
     let known = revisions.map(|it| &it.target.blueprint).filter(|old| !old.roles.is_empty());
+    let names = |it: &Blueprint| -> Vec<_> {
+        it.roles
+            .iter()
+            .flat_map(|(name, role)| role.renamed_from.iter().chain([name]))
+            .cloned()
+            .collect()
+    };
     // Where a spec has no goals, its roles are all that says what system it is.
     let is_same = |old: &Blueprint| match old.goals.is_empty() || new.goals.is_empty() {
-        true => old.roles.keys().any(|role| new.roles.contains_key(role)),
+        true => {
+            names(old).iter().any(|role| new.roles.contains_key(role))
+                || names(new).iter().any(|role| old.roles.contains_key(role))
+        }
         false => old.goals.keys().any(|goal| new.goals.contains_key(goal)),
     };
-    if known.map(is_same).max().unwrap_or(true) {
-        return Ok(());
-    }
-    Err(Error::Refused(format!(
-        "this spec shares no goal with the one in `{}`, so it would replace that system. Name \
-         another environment with -e, or add --replace-spec",
-        environment.name
-    )))
+    known.map(is_same).max().unwrap_or(true)
 }

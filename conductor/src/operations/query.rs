@@ -260,7 +260,9 @@ impl Outlook {
             index: placement.index,
             site: placement.site,
             ip_address: placement.address,
-            public_ip: placement.public_address,
+            public_ip: placement
+                .public_address
+                .filter(|_| !instance.leaving || instance.exposure.is_some()),
             stage: instance.stage(),
             planned_stage: instance.planned_stage(),
             health: "unknown",

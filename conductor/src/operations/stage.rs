@@ -14,6 +14,7 @@ use ancor_compiler::target::{Purpose, Target};
 use ancor_compiler::verify::{Guarantee, verify};
 use ancor_compiler::{emit, planner};
 
+use super::edit::is_same_system;
 use super::proposal::Proposal;
 use super::{Change, Conductor, Request, check_name};
 use crate::environment::{Environment, Pending, Recipe, Revision};
@@ -74,6 +75,8 @@ impl Conductor {
         };
         if target.purpose == Purpose::Teardown {
             environment.refuse_if_protected("removed")?;
+        } else if !is_same_system(&environment, &target.blueprint) {
+            environment.refuse_if_protected("given another system")?;
         }
         plan.waivers = waivers.clone();
         plan.notes.extend(notes);
@@ -95,8 +98,8 @@ impl Conductor {
         let is_stored = environment.fresh_pending().is_some_and(|it| {
             it.revision.target.instances == revision.target.instances && it.plan.steps == plan.steps
         });
-        let supersedes_pending =
-            (is_reviewed && (is_commit || is_stored)) || intent == Intent::Apply;
+        let supersedes_pending = (is_reviewed && (is_commit || is_stored))
+            || (intent == Intent::Apply && !environment.is_left_as_it_is(&revision, &plan));
         let outdates_pending = !supersedes_pending && revision.target.purpose != Purpose::Teardown;
         if environment.pending.is_some() && outdates_pending && !plan.steps.is_empty() {
             plan.notes.push(
@@ -136,9 +139,19 @@ impl Conductor {
             target.limits.capacity.extend(room.map(|room| (site.clone(), room)));
         }
         // Scaling a role to the count that it has changes no instance, but is to be remembered.
-        for (role, &count) in environment.committed.iter().flat_map(|it| &it.target.scaled) {
-            if target.instances_of(role).len() == count as usize {
-                target.scaled.insert(role.clone(), count);
+        let scaled = environment.latest().map(|it| it.target.scaled.clone()).unwrap_or_default();
+        for (name, role) in target
+            .blueprint
+            .roles
+            .iter()
+            .filter(|(name, _)| target.renames.values().all(|it| it != *name))
+        {
+            match (scaled.get(name), target.instances_of(name).len() as u32) {
+                (Some(&count), planned) if count == planned => {
+                    _ = target.scaled.insert(name.clone(), count)
+                }
+                (None, planned) if planned == role.min => _ = target.scaled.remove(name),
+                _ => {}
             }
         }
         Ok((target, plan))

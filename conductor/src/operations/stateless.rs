@@ -9,6 +9,7 @@ use ancor_compiler::diagnostic::Diagnostic;
 use ancor_compiler::emit::{self, Picture};
 use ancor_compiler::lower::{Intent, Origin, Seed, SiteFacts, lower};
 use ancor_compiler::plan::{Plan, Waivers};
+use ancor_compiler::requirement::Data;
 use ancor_compiler::resolve::{Resolved, Setting};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::Target;
@@ -31,6 +32,11 @@ impl<'a> Stateless<'a> {
     pub fn new(file: &'a SpecFile, values: &Values, library: &'a Library) -> Result<Self> {
         let file = file.check(values)?;
         Ok(Self { resolved: file.resolve(&Setting::stateless(), None, library)?, file, library })
+    }
+
+    /// The parameters that it has, and has been given a value for.
+    pub fn values(&self) -> &Data {
+        self.file.spec.values()
     }
 
     /// Warnings and advice.

@@ -56,6 +56,9 @@ pub trait Provider: Send + Sync {
         Ok(())
     }
 
+    /// Starts again any process of the provider's own that has died. Comes before every commit.
+    async fn revive(&self) {}
+
     async fn create_network(&self, cidr: Ipv4Net) -> Result<()>;
 
     async fn remove_network(&self, cidr: Ipv4Net) -> Result<()>;

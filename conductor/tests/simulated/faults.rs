@@ -76,3 +76,16 @@ async fn force_removes_an_instance_that_answers_nothing_and_still_updates_its_im
     assert!(!operator.machines("app").iter().any(|it| it == lost));
     assert_eq!(operator.discrepancies().await, [""; 0]);
 }
+
+#[tokio::test]
+async fn reverting_an_edit_that_failed_returns_to_the_implementation_that_serves() {
+    let spec =
+        SPEC.replace("{ it: { run: db } }", "{ it: { run: db }, other: { run: x, provides: y } }");
+    let operator = Operator::on(Cloud::default());
+    operator.up(&spec).await.unwrap();
+    let before = operator.machines("");
+    operator.cloud.state().faults = vec![("ready", "db")];
+    operator.up(&spec.replace("run: app", "run: app, requires: { db: y }")).await.unwrap_err();
+    operator.up(&spec).await.unwrap();
+    assert_eq!(operator.machines(""), before);
+}

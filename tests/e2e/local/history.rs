@@ -89,8 +89,12 @@ fn a_protected_environment_can_be_changed_but_not_removed_or_taken_over() {
     home.ok("environment protect production");
     home.ok("instance add a");
     home.write("spec.yaml", &SPEC.replace("one:", "two:"));
+    home.ok("environment protect production --off");
+    home.ok("environment plan spec.yaml --replace-spec");
+    home.ok("environment protect production");
     let refusals =
-        ["down --yes --force", "up spec.yaml --yes --replace-spec"].map(|line| home.fails(line));
+        ["down --yes --force", "up spec.yaml --yes --replace-spec", "environment commit"]
+            .map(|line| home.fails(line));
     home.ok("environment protect production --off");
     assert!(refusals.iter().all(|refusal| refusal.contains("is protected")), "{refusals:?}");
     home.ok("down --yes");

@@ -87,14 +87,20 @@ fn a_commit_that_changes_nothing_leaves_a_plan_valid() {
     home.ok("up spec.yaml --yes --set motto=one");
     home.ok("environment plan spec.yaml --set motto=two --out kept.plan");
     home.ok("up spec.yaml --yes");
-    home.ok("environment commit");
     home.ok("environment commit --plan kept.plan");
     assert_eq!(motto(&home), "two");
 
     home.ok("environment plan spec.yaml --set motto=three");
+    home.ok("up spec.yaml --yes");
     home.ok("role scale a 1");
     home.ok("environment commit");
     assert_eq!(motto(&home), "three");
+
+    home.ok("environment plan spec.yaml --set motto=four");
+    home.ok("role scale a --reset");
+    home.ok("environment commit");
+    home.ok("up spec.yaml --yes --set size=0");
+    assert_eq!(home.list("instance").len(), 0, "the plan must not bring the scaled count back");
 }
 
 #[test]

@@ -119,6 +119,13 @@ impl Provider for Local {
         Ok(())
     }
 
+    async fn revive(&self) {
+        for address in PublicAddress::all(&self.folder) {
+            // A relay that cannot start must not keep the environment from being changed or removed.
+            let _ = self.public(address).revive().await;
+        }
+    }
+
     async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
         let marker = self.marker(cidr);
         fs::create_dir_all(&marker).map_err(Error::io("create", &marker))?;

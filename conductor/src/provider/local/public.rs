@@ -66,6 +66,13 @@ impl<'a> PublicAddress<'a> {
         }
     }
 
+    pub async fn revive(&self) -> Result<()> {
+        match self.order().filter(|_| !self.relay.is_empty() && !self.mark.hang_up()) {
+            Some(order) => self.give(Order { serial: order.serial + 1, ..order }).await,
+            None => Ok(()),
+        }
+    }
+
     pub fn leads_to(&self, placement: &Placement) -> bool {
         self.order().is_some_and(|order| order.holder == Some(placement.address))
     }
