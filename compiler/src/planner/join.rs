@@ -105,7 +105,7 @@ impl Draft<'_> {
         let gate = self.progress(role).pace.gate;
         let mut cohorts: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for &member in members {
-            let cohort = (self.cast.members[member].kind, self.track(member).started.is_some());
+            let cohort = (self.cast.members[member].kind, self.track(member).is_late);
             cohorts.entry(cohort).or_default().push(member);
             match self.track(member).phase {
                 Phase::Planned | Phase::Creating => self.create(member, gate)?,
@@ -125,7 +125,8 @@ impl Draft<'_> {
 
     pub fn check(&mut self, role: usize, members: &[usize]) -> Attempt {
         let it = &self.cast.roles[role];
-        let together = self.all_started(role)?;
+        let are_late = members.iter().all(|&member| self.track(member).is_late);
+        let together = if are_late { None } else { self.all_started(role)? };
         let watch =
             it.wanted.as_ref().filter(|_| it.rolls).map_or(Duration::ZERO, |it| it.0.rollout.watch);
         let mut ready = Vec::new();
@@ -144,14 +145,19 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Where a cycle starts cold, a ready check may need all the others to be running.
+    /// Where a cycle starts cold, a ready check may need all the others to be running. If pressed,
+    /// it waits only for those that it names.
     fn all_started(&mut self, role: usize) -> Attempt<Option<StepId>> {
         if !self.early.start_together.contains(&role) {
             return Ok(None);
         }
         let (cast, mut started) = (self.cast, Vec::new());
         let cycle = cast.graph.starting.around(role);
-        for &mate in cycle.iter().filter(|mate| self.early.start_together.contains(mate)) {
+        let is_awaited = |&&mate: &&usize| match self.terms.is_pressed {
+            true => self.early.names_cold.contains(&(role, mate)),
+            false => self.early.start_together.contains(&mate),
+        };
+        for &mate in cycle.iter().filter(is_awaited) {
             if !self.due(mate, Task::Start).is_empty() {
                 return Err(Blocked);
             }

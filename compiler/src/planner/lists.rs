@@ -51,6 +51,8 @@ pub(super) struct EarlyLists {
     lists: HashMap<(usize, Kinds), (List, bool)>,
     /// The roles that are named, or name others, over a strong cycle before they are ready.
     pub start_together: HashSet<usize>,
+    /// Each of those that names others, with one that it names.
+    pub names_cold: HashSet<(usize, usize)>,
 }
 
 /// Fills in which generations list each member, and which data each has.
@@ -130,6 +132,7 @@ impl Draft<'_> {
                         && is_cyclic
                     {
                         self.early.start_together.extend([role, exporter]);
+                        self.early.names_cold.insert((role, exporter));
                     }
                 }
             }
@@ -231,9 +234,8 @@ impl Draft<'_> {
         let (cast, it, track) = (self.cast, &self.cast.members[member], self.track(member));
         let suits = suiting(cast, &cast.roles[it.role].kinds[it.kind], role, link);
         let (is_joining, is_own) = (track.phase != Phase::Ready, role == it.role);
-        let does_not_wait = is_joining
-            && track.started.is_none()
-            && (link.weak || cast.graph.starting.joins(it.role, role));
+        let does_not_wait =
+            is_joining && !track.is_late && (link.weak || cast.graph.starting.joins(it.role, role));
         if let Some(list) = self.usable_early(role, suits.clone()).filter(|_| does_not_wait) {
             return Ok(list);
         }

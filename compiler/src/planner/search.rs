@@ -215,14 +215,22 @@ impl Draft<'_> {
             ))
         };
         let mut members = self.due(role, verb.task()).iter().copied().filter(is_new_sort);
-        let ways = if matches!(verb, Verb::Start | Verb::Drain) { 2 } else { 1 };
-        let (nth, is_other_way) = (choice / ways, choice % ways == 1);
+        let ways = match verb {
+            Verb::Start => 3,
+            Verb::Drain => 2,
+            _ => 1,
+        };
+        let nth = choice / ways;
         let member = members.nth(nth)?;
         self.terms.effort += self.due(role, verb.task()).len() / 16;
-        Some(match (verb, is_other_way) {
-            (_, false) => self.make(verb, role, &[member]),
-            (Verb::Drain, true) => {
+        Some(match (verb, choice % ways) {
+            (_, 0) => self.make(verb, role, &[member]),
+            (Verb::Drain, _) => {
                 self.stand_by(role, member).and_then(|()| self.drain(role, &[member]))
+            }
+            (_, 1) => {
+                self.change(member, |track| track.is_late = true);
+                self.start(role, &[member])
             }
             // For a bound that counts instances, creating is a move of its own.
             _ if self.track(member).phase == Phase::Planned => self.create(member, None),

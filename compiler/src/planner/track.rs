@@ -15,6 +15,8 @@ pub(super) struct Track {
     /// A member's steps run one after another. This is the latest.
     pub last: Option<StepId>,
     pub started: Option<StepId>,
+    /// Whether it is to start on the members that are ready by then, and not on early lists.
+    pub is_late: bool,
     pub drained: Option<StepId>,
     /// What the next list of its role must wait for, on its account.
     pub awaited: Option<StepId>,
@@ -53,6 +55,7 @@ impl Track {
             phase: member.phase_at_start(),
             last: None,
             started: None,
+            is_late: false,
             drained: None,
             awaited: None,
             listed: Vec::new(),
@@ -85,7 +88,8 @@ impl Track {
             Operation::Conceal { .. } => self.exposure = None,
             Operation::Drain => (self.phase, self.drained) = (Phase::Draining, Some(step)),
             Operation::Stop => {
-                (self.phase, self.data, self.is_in_doubt) = (Phase::Stopped, None, false)
+                self.is_late |= self.started.is_some();
+                (self.phase, self.data, self.is_in_doubt) = (Phase::Stopped, None, false);
             }
             Operation::Destroy => (self.phase, self.exposure) = (Phase::Planned, None),
         }

@@ -56,7 +56,11 @@ const ANY: usize = 0;
 const STRONG: usize = 1;
 const WANTED: usize = 2;
 
-pub fn has_an_order(model: &SystemModel, target: &Target) -> bool {
+/// Six instances that all import each other can have a billion.
+const MOST_STATES: usize = 100_000;
+
+/// `None` if there are too many states to tell.
+pub fn has_an_order(model: &SystemModel, target: &Target) -> Option<bool> {
     let mut model = model.clone();
     model.adopt(target);
     let ids: Vec<_> = model.instances.keys().collect();
@@ -91,10 +95,17 @@ pub fn has_an_order(model: &SystemModel, target: &Target) -> bool {
     });
     let problem = Problem { target, actors, start, leads };
 
+    let at_end =
+        |at| Stand { phase: if problem.stays(at) { READY } else { GONE }, wiring: 1, names: 0 };
+    let end: Vec<_> = problem.all().map(at_end).collect();
+    let mut clauses = target.limits.constraints.iter().flat_map(|it| &it.clauses);
+    if clauses.any(|clause| problem.margin(clause, &end) < 0) {
+        return Some(false);
+    }
     let (mut seen, mut states) = (HashSet::new(), vec![problem.start.clone()]);
     while let Some(state) = states.pop() {
-        if problem.is_goal(&state) {
-            return true;
+        if problem.is_goal(&state) || seen.len() > MOST_STATES {
+            return problem.is_goal(&state).then_some(true);
         }
         for at in 0..state.len() {
             for stand in problem.moves(&state, at) {
@@ -111,7 +122,7 @@ pub fn has_an_order(model: &SystemModel, target: &Target) -> bool {
             }
         }
     }
-    false
+    Some(false)
 }
 
 impl Problem<'_> {
@@ -141,7 +152,6 @@ impl Problem<'_> {
     }
 
     fn is_goal(&self, state: &[Stand]) -> bool {
-        let meets = |clause| self.margin(clause, state) >= 0;
         let is_done = |at: usize| match self.actors[at].wirings[1] {
             None => state[at].phase == GONE,
             Some(wiring) => {
@@ -152,7 +162,6 @@ impl Problem<'_> {
             }
         };
         self.all().all(is_done)
-            && self.target.limits.constraints.iter().flat_map(|it| &it.clauses).all(meets)
     }
 
     fn moves(&self, state: &[Stand], at: usize) -> Vec<Stand> {

@@ -181,7 +181,11 @@ fn where_the_planner_finds_no_order_for_six_instances_neither_does_brute_force()
         let Err(refusal) = world.plan(Intent::Apply) else {
             // Brute force must be able to say yes. It takes longest where that is the answer.
             if model.instances.len() <= 4 {
-                meet(if has_an_order(&world.model, &target) { "both" } else { "only the planner" });
+                meet(match has_an_order(&world.model, &target) {
+                    Some(false) => "only the planner",
+                    Some(true) => "both",
+                    None => "too many states",
+                });
             }
             return Ok(());
         };
@@ -191,7 +195,10 @@ fn where_the_planner_finds_no_order_for_six_instances_neither_does_brute_force()
             PlanError::Unreachable(_) => "unreachable",
             _ => panic!("{refusal}"),
         });
-        prop_assert!(!has_an_order(&world.model, &target), "{refusal}");
+        match has_an_order(&world.model, &target) {
+            Some(has_one) => prop_assert!(!has_one, "{refusal}"),
+            None => meet("too many states"),
+        }
         Ok(())
     });
 }
