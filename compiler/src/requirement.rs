@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::constraint::Constraint;
+use crate::constraint::{Constraint, Term};
 use crate::diagnostic::{Source, Span};
 use crate::name::{ChannelName, RoleName, SiteName};
 
@@ -182,6 +182,23 @@ impl Spec {
 
     pub fn role(&self, name: &RoleName) -> Option<RoleId> {
         self.roles.binary_search_by(|role| role.slug.cmp(name)).ok().map(RoleId)
+    }
+
+    /// The roles that a term counts.
+    pub(crate) fn counted_by(&self, term: &Term) -> &[Role] {
+        match &term.role {
+            Some(name) => self.role(name).map_or(&[], |id| std::slice::from_ref(&self[id])),
+            None => &self.roles,
+        }
+    }
+
+    /// Whether what a constraint counts depends on which site the environment is on.
+    pub fn depends_on_own_site(&self, constraint: &Constraint) -> bool {
+        let terms = constraint.clauses.iter().flatten().flat_map(|sum| &sum.terms);
+        terms
+            .filter(|term| term.site.is_some())
+            .flat_map(|term| self.counted_by(term))
+            .any(|role| role.sites.is_empty())
     }
 
     pub fn sites(&self) -> &BTreeMap<SiteName, Span> {

@@ -231,3 +231,24 @@ fn graph_draws_a_spec_in_each_format_and_keeps_its_text_as_text() {
     assert_has(&home.fails("graph spec.yaml --show instances"), &["--format dot"]);
     assert!(!home.path("home").exists());
 }
+
+#[test]
+fn a_constraint_that_the_counts_break_is_found_without_state_unless_it_needs_a_site() {
+    let home = Home::new();
+    let spec = |constraint: &str| {
+        let roles =
+            "goals: { it: { roles: [a, b] } }\nroles: { a: , b: { min: 3, sites: [x, y] } }";
+        home.write("spec.yaml", &format!("{roles}\nconstraints: ['{constraint}']"));
+    };
+    for constraint in ["ready(a@local) >= 1", "ready(b@x) == 2 * ready(b@y)"] {
+        spec(constraint);
+        assert_eq!(home.json("check spec.yaml")["diagnostics"], json!([]));
+        home.ok("compile spec.yaml --out out");
+    }
+    spec("ready(b@y) >= 2");
+    assert_eq!(home.json("check spec.yaml")["diagnostics"][0]["code"], "constraint-unmet");
+    assert_has(
+        &home.fails("compile spec.yaml --out out"),
+        &["would itself break `ready(b@y) >= 2`"],
+    );
+}

@@ -2,11 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
+use crate::constraint::{Sum, Term};
 use crate::diagnostic::Severity;
-use crate::requirement::{ChannelId, RoleId, Spec};
+use crate::requirement::{ChannelId, Role, RoleId, Spec};
 use crate::yaml::Reader;
 
 pub(super) fn advise(reader: &mut Reader, spec: &Spec) {
+    check_constraints(reader, spec);
     let in_a_goal: HashSet<_> = spec.goals.iter().flat_map(|goal| &goal.roles).collect();
     let mut imported = HashSet::new();
     let mut needed_by = HashMap::new();
@@ -46,6 +48,36 @@ pub(super) fn advise(reader: &mut Reader, spec: &Spec) {
                     .with_severity(Severity::Advice)
                     .with_help("the firewall admits nobody to it; import it, or set `is_public`");
             }
+        }
+    }
+}
+
+/// Only a warning, since an environment's roles may have been scaled to other counts.
+fn check_constraints(reader: &mut Reader, spec: &Spec) {
+    let count = |term: &Term, role: &Role| match &term.site {
+        None => role.min,
+        Some(site) => {
+            let nth = role.sites.iter().position(|it| it == site);
+            nth.map_or(0, |nth| {
+                role.min.saturating_sub(nth as u32).div_ceil(role.sites.len() as u32)
+            })
+        }
+    };
+    let value = |term: &Term| -> i64 {
+        spec.counted_by(term).iter().map(|role| term.weight * i64::from(count(term, role))).sum()
+    };
+    let holds = |sum: &Sum| sum.constant + sum.terms.iter().map(value).sum::<i64>() >= 0;
+    for (constraint, span) in spec.constraints.iter().filter(|it| !spec.depends_on_own_site(&it.0))
+    {
+        if !constraint.clauses.iter().all(|clause| clause.iter().any(holds)) {
+            reader
+                .error(
+                    "constraint-unmet",
+                    *span,
+                    "this is false with each role at its `min`".into(),
+                )
+                .with_severity(Severity::Warning)
+                .with_help("a first deployment would be refused; change it, or a `min`");
         }
     }
 }

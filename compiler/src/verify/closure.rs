@@ -101,7 +101,10 @@ impl<'a> States<'a> {
         let mut spent: HashMap<StepId, usize> = HashMap::new();
         let mut paired = 0;
         for &(fall, mut needed) in falls {
-            let mut path = vec![fall];
+            // A rise just before it spares a walk that could lead through the whole plan.
+            let direct =
+                self.order.predecessors(fall).iter().rev().find(|it| rises.contains_key(it));
+            let mut path = Vec::from_iter([fall].into_iter().chain(direct.copied()));
             while let Some(&step) = path.last().filter(|_| needed > 0) {
                 if let Some(left) = rises.get_mut(&step) {
                     let taken = needed.min(*left);
@@ -119,7 +122,11 @@ impl<'a> States<'a> {
                     }
                     _ => {
                         path.pop();
-                        path.last().into_iter().for_each(|&it| *spent.entry(it).or_default() += 1);
+                        let Some(&later) = path.last() else { break };
+                        let tried = spent.entry(later).or_default();
+                        *tried += usize::from(
+                            self.order.predecessors(later).iter().nth_back(*tried) == Some(&step),
+                        );
                     }
                 }
             }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use ancor_compiler::arml::Values;
+use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::Diagnostic;
 use ancor_compiler::emit::{self, Picture};
@@ -31,7 +32,7 @@ pub struct Stateless<'a> {
 impl<'a> Stateless<'a> {
     pub fn new(file: &'a SpecFile, values: &Values, library: &'a Library) -> Result<Self> {
         let file = file.check(values)?;
-        Ok(Self { resolved: file.resolve(&Setting::stateless(), None, library)?, file, library })
+        Ok(Self { resolved: resolve(&file, None, library)?, file, library })
     }
 
     /// The parameters that it has, and has been given a value for.
@@ -56,8 +57,7 @@ impl<'a> Stateless<'a> {
     /// The plan from a deployed `old` to this. Harm that a commit would refuse is reported instead.
     pub fn diff_from(mut self, old: &Stateless, environment: &str) -> Result<PlanReport> {
         let (model, previous) = old.deployed()?;
-        let setting = Setting { live: Some(&previous.blueprint), ..Setting::stateless() };
-        self.resolved = self.file.resolve(&setting, None, self.library)?;
+        self.resolved = resolve(&self.file, Some(&previous.blueprint), self.library)?;
         let (target, plan) = self.change(&model, Some(&previous))?;
         let mut report = PlanReport::new(environment, &model, &target, &plan);
         report.waivers = Waivers::default();
@@ -111,6 +111,13 @@ impl<'a> Stateless<'a> {
         verify(model, &target, &plan)?;
         Ok((target, plan))
     }
+}
+
+/// Leaves out the constraints that only an environment can tell the truth of.
+fn resolve(file: &CheckedFile, live: Option<&Blueprint>, library: &Library) -> Result<Resolved> {
+    let mut resolved = file.resolve(&Setting { live, ..Setting::stateless() }, None, library)?;
+    resolved.blueprint.constraints.retain(|it| !file.spec.depends_on_own_site(it));
+    Ok(resolved)
 }
 
 /// Writes what [`Stateless::compile`] made. It replaces an earlier output, instances that are gone included,

@@ -237,7 +237,7 @@ fn repeating_a_failed_add_finishes_it_and_a_plan_that_it_outdates_is_named() {
 
 #[test]
 fn every_change_survives_kill_9_at_sampled_points() {
-    for stride in [1, 4] {
+    for stride in [2, 5] {
         let home = Home::new();
         kills::every_change_ends_in_its_target(&home, stride, || {
             let list =

@@ -14,6 +14,7 @@ use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::system::Firewall;
@@ -34,6 +35,8 @@ use exec::Exec;
 
 const ENVIRONMENT_LABEL: &str = "ancor.environment";
 const MTU_OPTION: &str = "com.docker.network.driver.mtu";
+
+const BUSY_FOR: Duration = Duration::from_secs(30);
 
 /// Process 1, which reaps the daemons that hooks leave behind. The engine's own init would do, but
 /// it would keep every capability of the container.
@@ -134,8 +137,8 @@ impl Docker {
 
     async fn remove_container(&self, name: &str) -> Result<()> {
         let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
-        found(self.engine.remove_container(name, Some(options)).await, "remove a container")
-            .map(drop)
+        let remove = || self.engine.remove_container(name, Some(options.clone()));
+        found(outwaiting(409, remove).await, "remove a container").map(drop)
     }
 
     async fn load_firewall(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
@@ -225,7 +228,9 @@ impl Provider for Docker {
             }
             _ => {}
         }
-        self.engine.start_container(&name, None).await.map_err(failed("start the container"))?;
+        outwaiting(404, || self.engine.start_container(&name, None))
+            .await
+            .map_err(failed("start the container"))?;
         self.load_firewall(placement, firewall).await
     }
 
@@ -256,6 +261,23 @@ impl Provider for Docker {
 
     fn transport(&self, placement: &Placement) -> Box<dyn Transport> {
         Box::new(self.exec(placement))
+    }
+}
+
+/// Repeats a call for as long as it gets a status which means that the engine is still busy with the
+/// same request from a conductor that has died.
+async fn outwaiting<T, F>(busy: u16, call: impl Fn() -> F) -> Result<T, EngineError>
+where
+    F: Future<Output = Result<T, EngineError>>,
+{
+    let began = Instant::now();
+    loop {
+        match call().await {
+            Err(error) if status(&error) == Some(busy) && began.elapsed() < BUSY_FOR => {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            outcome => return outcome,
+        }
     }
 }
 
