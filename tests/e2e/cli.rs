@@ -240,7 +240,7 @@ fn a_constraint_that_the_counts_break_is_found_without_state_unless_it_needs_a_s
             "goals: { it: { roles: [a, b] } }\nroles: { a: , b: { min: 3, sites: [x, y] } }";
         home.write("spec.yaml", &format!("{roles}\nconstraints: ['{constraint}']"));
     };
-    for constraint in ["ready(a@local) >= 1", "ready(b@x) == 2 * ready(b@y)"] {
+    for constraint in ["ready(a@local) >= 1", "ready(b@x) >= 2 * ready(b@y)"] {
         spec(constraint);
         assert_eq!(home.json("check spec.yaml")["diagnostics"], json!([]));
         home.ok("compile spec.yaml --out out");

@@ -12,14 +12,17 @@ function wp_new_blog_notification() {}
 $status = 1;
 register_shutdown_function(function () use (&$status) { exit($status); });
 
-require '/usr/share/wordpress/wp-load.php';
-require ABSPATH . 'wp-admin/includes/upgrade.php';
-
-if ($wpdb->get_var("SELECT GET_LOCK('install-wordpress', 240)") !== '1') {
+// The lock comes first, because WordPress refuses to load while only some of its tables exist.
+require_once '/etc/wordpress/config-default.php';
+$turn = new mysqli(DB_HOST, 'wordpress', DB_PASSWORD);
+if ($turn->query("SELECT GET_LOCK('install-wordpress', 240)")->fetch_row()[0] !== '1') {
     fwrite(STDERR, "another instance is still installing the blog\n");
     exit;
 }
-wp_cache_flush();
+
+require '/usr/share/wordpress/wp-load.php';
+require ABSPATH . 'wp-admin/includes/upgrade.php';
+
 if (!is_blog_installed()) {
     if (in_array('--check', $argv, true)) {
         exit;
