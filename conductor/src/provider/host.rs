@@ -1,6 +1,7 @@
 //! What this machine has in use, from `/proc` and `PATH`.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
@@ -16,8 +17,15 @@ pub(super) fn bound_sockets() -> Vec<SocketAddrV4> {
             SocketAddrV4::new(parse_address(address)?, u16::from_str_radix(port, 16).ok()?);
         matches!(*fields.get(3)?, "0A" | "07").then_some(socket)
     };
-    let tables = ["tcp", "tcp6", "udp", "udp6"].map(|table| read(&format!("/proc/net/{table}")));
-    tables.iter().flat_map(|table| table.lines()).filter_map(bound).collect()
+    let lines = |table| {
+        let file = fs::File::open(format!("/proc/net/{table}")).into_iter();
+        file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok).skip(1))
+    };
+    // Linux lists the listeners first, and a busy machine has very many connections after them.
+    let tcp = ["tcp", "tcp6"]
+        .into_iter()
+        .flat_map(|it| lines(it).take_while(|line| line.contains(" 0A ")));
+    tcp.chain(["udp", "udp6"].into_iter().flat_map(lines)).filter_map(|line| bound(&line)).collect()
 }
 
 /// The ranges that this machine has routes to. Those wider than any network that an environment
@@ -47,7 +55,7 @@ fn parse_address(hex: &str) -> Option<Ipv4Addr> {
     Some(u32::from_str_radix(hex, 16).ok()?.to_ne_bytes().into())
 }
 
-/// A table that does not exist, such as IPv6's where that is off, has no entries.
+/// A table that does not exist has no entries.
 fn read(path: &str) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }
