@@ -210,6 +210,11 @@ impl Action {
         }
     }
 
+    /// Whether the step only stands for others.
+    pub fn is_barrier(&self) -> bool {
+        matches!(self, Action::Await { .. } | Action::Confirm { .. })
+    }
+
     /// Whether the step changes anything outside the model.
     pub fn has_effect(&self) -> bool {
         !matches!(self, Action::Publish { .. } | Action::Await { .. } | Action::Confirm { .. })

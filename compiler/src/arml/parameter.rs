@@ -8,7 +8,7 @@ use serde_json::Value as Json;
 use super::is_plain_name;
 use crate::diagnostic::{Span, suggest};
 use crate::requirement::Data;
-use crate::yaml::{Entry, Fields, Node, Parameters, Reader, Value};
+use crate::yaml::{self, Entry, Fields, Node, Parameters, Reader, Value};
 
 /// Values for a spec's parameters.
 #[derive(Clone, Debug, Default)]
@@ -208,11 +208,7 @@ impl<'a> Declaration<'a> {
                     _ => number.into(),
                 }
             }
-            Kind::Boolean => match text.trim().to_lowercase().as_str() {
-                "true" | "yes" | "on" => true.into(),
-                "false" | "no" | "off" => false.into(),
-                _ => return Err("`true` or `false`".into()),
-            },
+            Kind::Boolean => yaml::boolean(text.trim()).ok_or("`true` or `false`")?.into(),
             _ if value.is_array() || value.is_object() || value.is_null() => {
                 return Err("text".into());
             }

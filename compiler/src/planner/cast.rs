@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::graph::{Edge, RoleGraph};
 use crate::blueprint::{Build, RoleBlueprint, Wiring};
+use crate::constraint::Measure;
 use crate::name::{Digest, InstanceId, RoleName, SiteName, hash};
 use crate::plan::Reason;
 use crate::system::{Instance, Phase, SystemModel};
@@ -64,6 +65,13 @@ pub(super) struct Member<'a> {
     pub key: Key,
 }
 
+/// A role's `rollout`, in numbers of members.
+pub(super) struct Quotas {
+    pub canaries: usize,
+    pub in_flight: usize,
+    pub unavailable: usize,
+}
+
 /// Stands for a thing, and the wrapping sum of keys for a set of things, so that member lists and
 /// whole states compare in constant time.
 pub(super) type Key = u128;
@@ -81,6 +89,13 @@ impl Role<'_> {
 impl Member<'_> {
     pub fn phase_at_start(&self) -> Phase {
         self.before.map_or(Phase::Planned, |before| before.phase)
+    }
+
+    pub fn counts_at_start(&self, measure: Measure) -> bool {
+        match measure {
+            Measure::Instances => self.before.is_some(),
+            Measure::Ready => self.phase_at_start() == Phase::Ready,
+        }
     }
 }
 
@@ -243,12 +258,14 @@ impl<'a> Cast<'a> {
         }
     }
 
-    /// How many of a role's members the rollout lets go first, be in flight, and be unavailable.
-    pub fn rollout(&self, role: usize) -> [usize; 3] {
+    pub fn quotas(&self, role: usize) -> Quotas {
         let Role { wanted, staying, .. } = &self.roles[role];
         let rollout = wanted.as_ref().map(|it| it.0.rollout).unwrap_or_default();
-        let shares = [rollout.canaries, rollout.max_in_flight, rollout.max_unavailable];
-        shares.map(|share| share.of(staying.len()))
+        Quotas {
+            canaries: rollout.canaries.of(staying.len()),
+            in_flight: rollout.max_in_flight.of(staying.len()),
+            unavailable: rollout.max_unavailable.of(staying.len()),
+        }
     }
 }
 

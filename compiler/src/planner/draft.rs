@@ -51,8 +51,8 @@ pub(super) struct Progress {
     pub pace: Pace,
     /// How many members are withdrawn for a restart.
     pub restarting: usize,
-    /// Whether a member that stays has drained, and whether one that leaves has.
-    pub has_gone_down: [bool; 2],
+    pub stayer_has_drained: bool,
+    pub leaver_has_drained: bool,
     /// After this step, the first members to get the target's wiring have passed their checks.
     pub trial: Option<StepId>,
     pub has_downtime: bool,
@@ -85,7 +85,8 @@ impl<'a> Draft<'a> {
             roster,
             pace: Pace::new(cast, role),
             restarting: 0,
-            has_gone_down: [false; 2],
+            stayer_has_drained: false,
+            leaver_has_drained: false,
             trial: None,
             has_downtime: false,
         };
@@ -112,7 +113,7 @@ impl<'a> Draft<'a> {
         for member in 0..cast.members.len() {
             let task = draft.task(member);
             draft.tasks[cast.members[member].role][task as usize].insert(member);
-            draft.unfinished += usize::from(!matches!(task, Task::Serve | Task::Gone));
+            draft.unfinished += usize::from(task.is_open());
         }
         draft
     }
@@ -167,8 +168,9 @@ impl<'a> Draft<'a> {
         if was != is {
             self.tasks[it.role][was as usize].remove(&member);
             self.tasks[it.role][is as usize].insert(member);
-            let is_open = |task| usize::from(!matches!(task, Task::Serve | Task::Gone));
-            self.unfinished = self.unfinished + is_open(is) - is_open(was);
+
+            self.unfinished =
+                self.unfinished + usize::from(is.is_open()) - usize::from(was.is_open());
         }
         old
     }
@@ -238,9 +240,7 @@ impl<'a> Draft<'a> {
             return after.pop();
         }
         // One that has been undone may have left its number to another step.
-        let stands = |it: &Step| {
-            it.after == after && matches!(it.action, Action::Await { .. } | Action::Confirm { .. })
-        };
+        let stands = |it: &Step| it.after == after && it.action.is_barrier();
         if let Some(&same) =
             self.barriers.get(&after).filter(|&&it| self.steps.get(it).is_some_and(stands))
         {

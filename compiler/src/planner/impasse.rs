@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::draft::Draft;
-use super::ledger::Event;
+use super::ledger::{Event, Tally};
 use super::refusal::Rule;
 use super::search::Group;
 use super::track::Task;
@@ -19,21 +19,31 @@ pub(super) fn find(draft: &mut Draft, group: &Group, waivers: &Waivers) -> Optio
     let bounds = bounds.filter(|tally| !matches!(tally.rule, Rule::Availability(_)));
     let circles: BTreeSet<BTreeSet<_>> =
         bounds.map(|tally| tally.roles.iter().copied().collect()).collect();
-    circles.iter().find_map(|roles| {
-        let mut objections: BTreeSet<BTreeSet<Rule>> = BTreeSet::new();
-        for event in roles.iter().flat_map(|&role| first_events(draft, role)).collect::<Vec<_>>() {
-            let mark = draft.ledger.mark();
-            let tallies = draft.ledger.record(draft.cast, 0, event);
-            draft.ledger.undo(mark);
-            let tallies = tallies.into_iter().map(|tally| &draft.ledger.tallies[tally]);
-            let rules = tallies.filter(|it| it.roles.iter().all(|role| roles.contains(role))).map(|it| &it.rule);
-            let is_kept = |rule: &&Rule| !matches!(rule, Rule::Availability(it) if waivers.allow_downtime(it));
-            objections.insert(Some(rules.filter(is_kept).cloned().collect::<BTreeSet<_>>()).filter(|it| !it.is_empty())?);
+    circles.iter().find_map(|roles| among(draft, roles, waivers))
+}
+
+fn among(draft: &mut Draft, roles: &BTreeSet<usize>, waivers: &Waivers) -> Option<Vec<Rule>> {
+    let is_kept = |tally: &&Tally| match &tally.rule {
+        Rule::Availability(role) if waivers.allow_downtime(role) => false,
+        _ => tally.roles.iter().all(|role| roles.contains(role)),
+    };
+    let events: Vec<_> = roles.iter().flat_map(|&role| first_events(draft, role)).collect();
+    let mut objections = BTreeSet::new();
+    for event in events {
+        let mark = draft.ledger.mark();
+        let tallies = draft.ledger.record(draft.cast, 0, event);
+        draft.ledger.undo(mark);
+        let kept = tallies.into_iter().map(|tally| &draft.ledger.tallies[tally]).filter(is_kept);
+        let rules: BTreeSet<_> = kept.map(|tally| tally.rule.clone()).collect();
+        if rules.is_empty() {
+            return None;
         }
-        let rules = Vec::from_iter(objections.iter().flatten().cloned().collect::<BTreeSet<_>>());
-        let forbid_all = |rules: &[Rule]| objections.iter().all(|it| rules.iter().any(|rule| it.contains(rule)));
-        (!rules.is_empty()).then(|| conflict::smallest(&rules, forbid_all))
-    })
+        objections.insert(rules);
+    }
+    let rules = Vec::from_iter(objections.iter().flatten().cloned().collect::<BTreeSet<_>>());
+    let forbid_all =
+        |rules: &[Rule]| objections.iter().all(|it| rules.iter().any(|rule| it.contains(rule)));
+    (!rules.is_empty()).then(|| conflict::smallest(&rules, forbid_all))
 }
 
 fn first_events(draft: &Draft, role: usize) -> impl Iterator<Item = Event> {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::cast::Cast;
+use super::cast::{Cast, Quotas};
 use super::draft::{Attempt, Blocked, Draft};
 use super::search::Liberty;
 use super::track::Task;
@@ -27,7 +27,7 @@ pub(super) struct Pace {
 
 impl Pace {
     pub fn new(cast: &Cast, role: usize) -> Self {
-        let [canaries, in_flight, _] = cast.rollout(role);
+        let Quotas { canaries, in_flight, .. } = cast.quotas(role);
         let stayers = cast.members[cast.roles[role].staying.clone()].iter();
         let flying = stayers.filter(|it| it.partner.is_some() && it.before.is_some()).count();
         Self { canaries, room: in_flight as isize - flying as isize, gate: None, has_surged: false }
@@ -38,6 +38,12 @@ impl Draft<'_> {
     /// Members of a cycle that name each other before they are ready cannot wait for a canary.
     fn is_paced(&self, role: usize) -> bool {
         self.cast.roles[role].rolls && !self.early.start_together.contains(&role)
+    }
+
+    /// Whether creating a member counts against `max_in_flight`.
+    fn takes_lane(&self, member: usize) -> bool {
+        let it = &self.cast.members[member];
+        self.is_paced(it.role) && it.partner.is_some() && self.track(member).phase == Phase::Planned
     }
 
     /// The members that are to start next.
@@ -57,15 +63,14 @@ impl Draft<'_> {
             return Vec::new();
         }
 
-        let (pace, [_, in_flight, _]) = (&self.progress(role).pace, cast.rollout(role));
+        let (pace, in_flight) = (&self.progress(role).pace, cast.quotas(role).in_flight);
         let is_paced = self.is_paced(role);
         let most = if is_paced && pace.canaries > 0 { pace.canaries } else { usize::MAX };
         let mut lanes = pace.room + self.freed(role).len() as isize;
         let mut wave = Vec::new();
         for &member in self.due(role, Task::Start).iter().take(most) {
             let is_replacement = cast.members[member].partner.is_some();
-            let takes_lane =
-                is_paced && is_replacement && self.track(member).phase == Phase::Planned;
+            let takes_lane = self.takes_lane(member);
             lanes -= isize::from(takes_lane);
             if (is_paced && is_replacement && wave.len() == in_flight)
                 || (takes_lane && lanes < 0 && liberty != Liberty::Surge)
@@ -82,10 +87,7 @@ impl Draft<'_> {
         let it = &self.cast.members[member];
         let mut after = self.network_of(&it.placement.site);
         after.extend(self.opened[it.role].into_iter().chain(gate));
-        if self.is_paced(it.role)
-            && it.partner.is_some()
-            && self.track(member).phase == Phase::Planned
-        {
+        if self.takes_lane(member) {
             let room = self.progress(it.role).pace.room - 1;
             let lane = (room < 0).then(|| self.freed(it.role).get((-room - 1) as usize).copied());
             after.extend(lane.flatten());

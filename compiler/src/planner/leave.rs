@@ -38,7 +38,7 @@ impl Draft<'_> {
             Liberty::None if self.has_joined(role) && self.has_leaving_importers(role) => {
                 Vec::new()
             }
-            Liberty::StopFirst => due.take(cast.rollout(role)[1].max(1)).collect(),
+            Liberty::StopFirst => due.take(cast.quotas(role).in_flight.max(1)).collect(),
             _ => due.take_while(is_covered).collect(),
         };
         self.admitted(wave, Measure::Ready, -1, false)
@@ -65,7 +65,7 @@ impl Draft<'_> {
         let checks = self.update(role, &self.doubted(role))?;
         let checked = self.await_all(role, checks);
 
-        self.advance(role, |progress| progress.has_gone_down[1] = true);
+        self.advance(role, |progress| progress.leaver_has_drained = true);
         self.withdraw(role, members, checked);
         let confirmed = self.release(role, members, Occasion::Drain)?;
         let after: Vec<_> = confirmed.into_iter().chain(checked).collect();

@@ -7,7 +7,6 @@ use super::refusal::Rule;
 use crate::constraint::{Clause, Constraint, Measure, Sum, Term};
 use crate::name::SiteName;
 use crate::plan::StepId;
-use crate::system::Phase;
 
 pub(super) struct Ledger {
     pub tallies: Vec<Tally>,
@@ -98,9 +97,9 @@ impl Ledger {
         }
 
         for (member, it) in cast.members.iter().enumerate() {
-            let has = [it.before.is_some(), it.phase_at_start() == Phase::Ready];
-            for (measure, _) in
-                [Measure::Instances, Measure::Ready].into_iter().zip(has).filter(|it| it.1)
+            for measure in [Measure::Instances, Measure::Ready]
+                .into_iter()
+                .filter(|&measure| it.counts_at_start(measure))
             {
                 ledger.record(cast, 0, Event { member, measure, sign: 1, is_restart: false });
             }
@@ -150,10 +149,7 @@ impl Ledger {
         let mut end: Vec<_> = self.tallies.iter().map(|tally| tally.start).collect();
         for member in &cast.members {
             for effect in &self.effects[member.role][&member.placement.site] {
-                let had = match effect.measure {
-                    Measure::Instances => member.before.is_some(),
-                    Measure::Ready => member.phase_at_start() == Phase::Ready,
-                };
+                let had = member.counts_at_start(effect.measure);
                 let change = i64::from(member.stays) - i64::from(had);
                 end[effect.tally] = add(end[effect.tally], effect.weights.map(|it| it * change));
             }

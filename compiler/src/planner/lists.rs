@@ -262,8 +262,7 @@ impl Draft<'_> {
     fn usable_early(&self, role: usize, suits: Kinds) -> Option<List> {
         let (&(list, is_cold), progress) =
             (self.early.lists.get(&(role, suits))?, self.progress(role));
-        let [stayer, leaver] = progress.has_gone_down;
-        (!stayer && (is_cold || !leaver)).then_some(list)
+        (!progress.stayer_has_drained && (is_cold || !progress.leaver_has_drained)).then_some(list)
     }
 }
 

@@ -69,8 +69,7 @@ fn drop_implied(steps: &mut [Step]) {
 
 /// A barrier earns its place only between two or more steps and two or more others.
 fn without_idle_barriers(steps: Vec<Step>) -> Vec<Step> {
-    let is_barrier =
-        |step: &Step| matches!(step.action, Action::Await { .. } | Action::Confirm { .. });
+    let is_barrier = |step: &Step| step.action.is_barrier();
     let mut waiters = vec![0; steps.len()];
     for (id, step) in steps.iter().enumerate().rev() {
         let weight = if is_barrier(step) && step.after.len() < 2 { waiters[id] } else { 1 };

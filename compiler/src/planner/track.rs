@@ -48,6 +48,12 @@ pub(super) enum Task {
     Gone,
 }
 
+impl Task {
+    pub fn is_open(self) -> bool {
+        !matches!(self, Task::Serve | Task::Gone)
+    }
+}
+
 impl Track {
     pub fn at_start(member: &Member) -> Self {
         let published = member.before.and_then(|it| it.published.as_ref());

@@ -47,7 +47,7 @@ impl Draft<'_> {
             let Some(&first) = cohort.first() else { continue };
             // New lists alone are no trial of anything that the spec has changed.
             let is_rewired = self.is_rewired(first, &inputs);
-            let canaries = match (is_sound, self.cast.rollout(role)[0]) {
+            let canaries = match (is_sound, self.cast.quotas(role).canaries) {
                 _ if self.progress(role).trial.is_some() || !self.cast.members[first].stays => 0,
                 (false, 1..) => cohort.len(),
                 (_, canaries) if is_rewired => canaries.min(cohort.len()),
@@ -136,7 +136,7 @@ impl Draft<'_> {
             self.terms.cascade = Some(self.cast.roles[role].name.clone());
             return Err(Blocked);
         }
-        let size = self.cast.rollout(role)[2].max(1);
+        let size = self.cast.quotas(role).unavailable.max(1);
         // Nothing goes down before it can come back.
         let mut gate = self.await_all(role, inputs.after.iter().copied().chain(gate).collect());
         let mut checks = Vec::new();
@@ -181,7 +181,10 @@ impl Draft<'_> {
         let is_last = ready.iter().sum::<usize>() == wave.len();
         self.advance(role, |progress| {
             progress.restarting += wave.len();
-            progress.has_gone_down[usize::from(!it.staying.contains(&wave[0]))] = true;
+            match it.staying.contains(&wave[0]) {
+                true => progress.stayer_has_drained = true,
+                false => progress.leaver_has_drained = true,
+            }
         });
         // The last member stays listed: most balancers reject an empty list.
         if is_last {

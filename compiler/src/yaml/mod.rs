@@ -45,6 +45,15 @@ pub struct Entry<'a> {
     pub node: &'a Node,
 }
 
+/// A boolean in any of the spellings of YAML 1.1, which the original ANCOR read.
+pub(crate) fn boolean(text: &str) -> Option<bool> {
+    match text.to_lowercase().as_str() {
+        "true" | "yes" | "on" => Some(true),
+        "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
 impl Node {
     pub fn is_null(&self) -> bool {
         matches!(self.value, Value::Null)

@@ -239,18 +239,14 @@ impl<'a> Reader<'a> {
         found.map(|(_, value)| *value)
     }
 
-    /// A boolean, also in the spellings of YAML 1.1, which the original ANCOR read.
     pub fn boolean(&mut self, entry: &Entry<'a>) -> Option<bool> {
         let entry = &self.resolve(entry)?;
         let is_other = matches!(&entry.node.value, Value::Parameter(it, _) if !it.is_boolean());
-        match self.scalar(entry.node).filter(|_| !is_other).map(str::to_lowercase).as_deref() {
-            Some("true" | "yes" | "on") => Some(true),
-            Some("false" | "no" | "off") => Some(false),
-            _ => {
-                self.wrong_type(entry, "`true` or `false`");
-                None
-            }
+        let value = self.scalar(entry.node).filter(|_| !is_other).and_then(super::boolean);
+        if value.is_none() {
+            self.wrong_type(entry, "`true` or `false`");
         }
+        value
     }
 
     /// A whole number, quoted or not. `code` names the error for one outside `range`.

@@ -170,11 +170,12 @@ impl Conductor {
 
 impl Proposal {
     fn from_plan(environment: &Environment, pending: Pending) -> Self {
+        let proposal = Self::from_revision(environment, Some(&pending.revision), Intent::Resume);
         Self {
             site: pending.revision.site.clone(),
             waivers: pending.plan.waivers.clone(),
-            reviewed: Some(pending.clone()),
-            ..Self::from_revision(environment, Some(&pending.revision), Intent::Resume)
+            reviewed: Some(pending),
+            ..proposal
         }
     }
 

@@ -45,7 +45,7 @@ impl Conductor {
             }
             (loaded, _) => loaded?,
         };
-        let is_commit = matches!(request, Request::Commit);
+
         let Proposal {
             site,
             blueprint,
@@ -98,7 +98,7 @@ impl Conductor {
         let is_stored = environment.fresh_pending().is_some_and(|it| {
             it.revision.target.instances == revision.target.instances && it.plan.steps == plan.steps
         });
-        let supersedes_pending = (is_reviewed && (is_commit || is_stored))
+        let supersedes_pending = (is_reviewed && is_stored)
             || (intent == Intent::Apply && !environment.is_left_as_it_is(&revision, &plan));
         let outdates_pending = !supersedes_pending && revision.target.purpose != Purpose::Teardown;
         if environment.pending.is_some() && outdates_pending && !plan.steps.is_empty() {
@@ -174,7 +174,14 @@ fn try_templates(
     plan: &Plan,
     bundles: &BTreeMap<Digest, Bundle>,
 ) -> Result<()> {
-    if !bundles.values().flat_map(Bundle::iter).any(|(path, _)| path.ends_with(".hbs")) {
+    // The kept role library is among the bundles too, and has templates that no role may use.
+    let used: HashSet<_> = revision.target.blueprint.files().collect();
+    if !used
+        .into_iter()
+        .filter_map(|digest| bundles.get(digest))
+        .flat_map(Bundle::iter)
+        .any(|(path, _)| path.ends_with(".hbs"))
+    {
         return Ok(());
     }
     let model = environment.model.after(&revision.target, plan);
