@@ -234,6 +234,7 @@ impl Connector for Declared {
                 Arc::new(Arc::new(pool::Pool::new(site, options, owner).await))
             }
             SiteKind::Cloud(options) => {
+                cloud::check_max_backoff()?;
                 let brand = cloud::Brand::new(site, options, owner);
                 let cloud: Box<dyn cloud::Cloud> = match &options.kind {
                     CloudKind::OpenStack(own) => {

@@ -31,7 +31,9 @@ pub(super) use api::{
 };
 pub(crate) use jump::NAME as JUMP_HOST;
 pub(crate) use retry::client;
-pub(super) use retry::{Answer, Backoff, Fault, Outcome, ensure, remove, send, trusting};
+pub(super) use retry::{
+    Answer, Backoff, Fault, Outcome, check_max_backoff, ensure, remove, send, trusting,
+};
 
 use super::{Drift, Layout, Machine, Owner, Provider, Wall, within};
 use crate::config::{CloudSite, Endpoint, Site};

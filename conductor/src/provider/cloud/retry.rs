@@ -1,7 +1,9 @@
 //! Calls that fail for a while, or whose answers are lost.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use ancor_compiler::yaml::duration;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{Client, ClientBuilder, RequestBuilder, StatusCode};
 
@@ -13,6 +15,24 @@ const PATIENCE: Duration = Duration::from_secs(180);
 const LONGEST_WAIT: Duration = Duration::from_secs(900);
 /// A wrong URL should not take minutes to report.
 const MOST_UNREACHED: u32 = 5;
+
+/// The limit that `ANCOR_MAX_BACKOFF` puts on every pause, or its text if that is not a duration.
+static MAX_BACKOFF: LazyLock<Result<Option<Duration>, String>> = LazyLock::new(|| {
+    let text = std::env::var_os("ANCOR_MAX_BACKOFF").filter(|text| !text.is_empty());
+    let parse = |text: String| {
+        duration::parse(&text).filter(|it| *it >= Duration::from_millis(100)).ok_or(text)
+    };
+    text.map(|text| parse(text.to_string_lossy().into())).transpose()
+});
+
+/// Refuses an `ANCOR_MAX_BACKOFF` that cannot be used, before the first call to a cloud.
+pub(crate) fn check_max_backoff() -> crate::Result<()> {
+    MAX_BACKOFF.as_ref().map(drop).map_err(|text| {
+        Error::Malformed(format!(
+            "ANCOR_MAX_BACKOFF is `{text}`. Set it to a duration of at least 100ms, like `1s`, or unset it"
+        ))
+    })
+}
 
 pub(crate) type Outcome<T> = Result<T, Fault>;
 
@@ -99,6 +119,7 @@ impl Backoff {
     }
 
     fn pause(&mut self, longest: Duration) -> Duration {
+        let longest = MAX_BACKOFF.clone().ok().flatten().map_or(longest, |it| it.min(longest));
         self.tries += 1;
         let jitter = 0.5 + (random::number().unwrap_or(0) % 512) as f64 / 1024.0;
         (Duration::from_millis(125) * (1 << self.tries.min(8))).min(longest).mul_f64(jitter)
