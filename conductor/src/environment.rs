@@ -17,7 +17,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::store::{RESTORE, Record, Stamps, Store, Write};
+use crate::lossless::{self, ReadError};
+use crate::store::{RESTORE, Record, Stamps, Store, UPGRADE, Write};
 use crate::{Error, Result, files, random, vault};
 
 const HEADER: &str = "header";
@@ -38,6 +39,12 @@ const HOST_KEY: &str = "host_key";
 const MIGRATED: &str = "migrated";
 const BUILD: &str = "build";
 const WIRING: &str = "wiring";
+
+/// The kinds of record that make up an [`Environment`].
+pub(crate) const KINDS: &[&str] = &[
+    HEADER, COMMITTED, ACTIVE, PENDING, RUN, NETWORK, INSTANCE, DELTA, FIREWALL, BUILD, WIRING,
+    VOLUME, SECRET, OUTER, HOST_KEY, MIGRATED,
+];
 
 #[derive(Clone, Debug)]
 pub struct Environment {
@@ -197,11 +204,7 @@ impl Environment {
     }
 
     pub async fn load(store: &dyn Store, name: &str) -> Result<Option<Self>> {
-        let kinds = [
-            HEADER, COMMITTED, ACTIVE, PENDING, RUN, NETWORK, INSTANCE, DELTA, FIREWALL, BUILD,
-            WIRING, VOLUME, SECRET, OUTER, HOST_KEY, MIGRATED,
-        ];
-        Self::from_records(name, &store.read(name, &kinds).await?)
+        Self::from_records(name, &store.read(name, KINDS).await?)
     }
 
     pub(crate) fn from_records(name: &str, records: &[Record]) -> Result<Option<Self>> {
@@ -410,9 +413,21 @@ pub(crate) fn put(
     Ok(Write::Put(Record { kind: kind.into(), key, value }))
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(record: &Record) -> Result<T> {
-    let Record { kind, key, value } = record;
-    let damaged =
-        |error| Error::Store(format!("the record {kind} {key} is damaged: {error}. {RESTORE}"));
-    serde_json::from_slice(value).map_err(damaged)
+/// Refuses a record that has a field which `T` lacks, since writing it back would erase that field.
+pub(crate) fn decode<T: Serialize + DeserializeOwned>(record: &Record) -> Result<T> {
+    lossless::from_slice(&record.value).map_err(|error| {
+        let name = format!("{} {}", record.kind, record.key);
+        let name = name.trim_end();
+        Error::Store(match error {
+            ReadError::UnknownField(_) => {
+                format!("the record `{name}` is from a newer ancor: {error}. {UPGRADE}")
+            }
+            // Valid JSON of another shape, such as an unknown variant of an enum.
+            ReadError::Json(error) if error.is_data() => format!(
+                "the record `{name}` cannot be read: {error}. If a newer ancor has used this store, \
+                 upgrade ancor. Otherwise the store is damaged. {RESTORE}"
+            ),
+            ReadError::Json(error) => format!("the record `{name}` is damaged: {error}. {RESTORE}"),
+        })
+    })
 }

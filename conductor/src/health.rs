@@ -14,7 +14,7 @@ use crate::{Result, notes};
 
 pub(crate) const SPANS: &str = "checks";
 pub(crate) const CHECKED: &str = "checked";
-const SAMPLES: &str = "samples";
+pub(crate) const SAMPLES: &str = "samples";
 
 const KEPT_SPANS: usize = 20;
 const KEPT_SAMPLES: u64 = 720;

@@ -15,8 +15,8 @@ use crate::environment::{Environment, Recipe, Revision, decode, put};
 use crate::store::{Record, Store, Write};
 use crate::{Error, Result};
 
-const ENTRY: &str = "history";
-const SPEC: &str = "spec";
+pub(crate) const ENTRY: &str = "history";
+pub(crate) const SPEC: &str = "spec";
 
 /// Specs are counted apart from changes, so that much scaling does not push out the last rollback.
 const KEPT_CHANGES: usize = 100;
@@ -79,13 +79,11 @@ pub(crate) fn append(
     [added, reconfigured, removed]: [usize; 3],
 ) -> Result<Vec<Write>> {
     let blueprint = &revision.target.blueprint;
-    let values = revision.recipe.as_ref().map(|recipe| &recipe.values);
-
     let entry = Entry {
         revision: number,
         finished_at: Timestamp::now(),
         purpose: revision.target.purpose,
-        spec: Digest::of_parts([blueprint.id().as_str(), &serde_json::json!(values).to_string()]),
+        spec: spec_digest(revision),
         files: revision.files().cloned().collect(),
         added,
         reconfigured,
@@ -115,6 +113,24 @@ pub(crate) fn append(
     }
     entries.extend(kept.into_iter().rev());
     Ok(batch)
+}
+
+fn spec_digest(revision: &Revision) -> Digest {
+    let values = serde_json::json!(revision.recipe.as_ref().map(|recipe| &recipe.values));
+    Digest::of_parts([revision.target.blueprint.id().as_str(), &values.to_string()])
+}
+
+/// Fails if [`append`] could overwrite a stored spec that this ancor cannot read whole.
+pub(crate) async fn check_overwritten_spec(
+    store: &dyn Store,
+    environment: &str,
+    revision: &Revision,
+) -> Result<()> {
+    let key = spec_digest(revision).to_string();
+    match store.get(environment, SPEC, &key).await? {
+        Some(value) => decode::<Spec>(&Record { kind: SPEC.into(), key, value }).map(drop),
+        None => Ok(()),
+    }
 }
 
 /// The spec that a rollback returns to.

@@ -14,6 +14,7 @@ pub mod executor;
 pub mod files;
 pub mod health;
 pub mod history;
+mod lossless;
 pub mod master;
 pub mod notes;
 pub mod notify;

@@ -14,8 +14,8 @@ use crate::store::{Record, Store, Write};
 use crate::{Error, Result, health};
 
 pub(crate) const PREFIX: &str = "@notes/";
-const REPORT: &str = "report";
-const HALT: &str = "halt";
+pub(crate) const REPORT: &str = "report";
+pub(crate) const HALT: &str = "halt";
 
 /// The last Puppet run that a master has reported for an instance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -100,7 +100,7 @@ pub(crate) async fn is_to_halt(store: &dyn Store, environment: &str, run: &Run) 
 }
 
 /// The one record of a kind.
-pub(crate) async fn get<T: DeserializeOwned>(
+pub(crate) async fn get<T: Serialize + DeserializeOwned>(
     store: &dyn Store,
     environment: &str,
     kind: &str,

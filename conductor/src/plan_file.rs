@@ -8,6 +8,8 @@ use ancor_compiler::name::Digest;
 use serde::{Deserialize, Serialize};
 
 use crate::environment::{Environment, Header, Pending};
+use crate::lossless::{self, ReadError};
+use crate::store::UPGRADE;
 use crate::{Error, Result, files};
 
 const FORMAT: u32 = 1;
@@ -56,22 +58,29 @@ impl PlanFile {
 
     /// `name` is what a refusal calls it.
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
-        let read = || {
-            let archive = files::from_tar(bytes).ok()?;
-            let content = archive.iter().filter(|(path, _)| *path != "digest");
-            let content: Bundle = content.map(|(path, file)| (path, file.clone())).collect();
-            let is_whole = *archive.get("digest")?.bytes == *content.digest().as_str().as_bytes();
-            let plan: Self = serde_json::from_slice(&content.get("plan.json")?.bytes).ok()?;
-            let bundle =
-                |digest: &Digest| (digest.clone(), content.folder(&format!("files/{digest}")));
-            let bundles = plan.pending.revision.files().map(bundle).collect();
-            (is_whole && plan.format == FORMAT).then_some(Self { bundles, ..plan })
-        };
-        read().ok_or_else(|| {
+        let damaged = || {
             Error::Malformed(format!(
                 "{name} is not a plan file of this version of ancor, or is damaged. Make one with \
                  `ancor environment plan SPEC --out FILE`"
             ))
-        })
+        };
+        let archive = files::from_tar(bytes).map_err(|_| damaged())?;
+        let content = archive.iter().filter(|(path, _)| *path != "digest");
+        let content: Bundle = content.map(|(path, file)| (path, file.clone())).collect();
+        let digest = content.digest();
+        let is_whole =
+            archive.get("digest").is_some_and(|it| *it.bytes == *digest.as_str().as_bytes());
+        let json = content.get("plan.json").filter(|_| is_whole).ok_or_else(damaged)?;
+        let plan: Self = lossless::from_slice(&json.bytes).map_err(|error| match error {
+            ReadError::UnknownField(_) => {
+                Error::Malformed(format!("{name} is from a newer ancor: {error}. {UPGRADE}"))
+            }
+            ReadError::Json(_) => damaged(),
+        })?;
+        if plan.format != FORMAT {
+            return Err(damaged());
+        }
+        let bundle = |digest: &Digest| (digest.clone(), content.folder(&format!("files/{digest}")));
+        Ok(Self { bundles: plan.pending.revision.files().map(bundle).collect(), ..plan })
     }
 }

@@ -10,7 +10,8 @@ use utoipa::ToSchema;
 
 use crate::catalogue::{self, Catalogue};
 use crate::environment::{Environment, check_name, decode};
-use crate::store::{FORMAT, Record, refuse_newer};
+use crate::lossless::{self, ReadError};
+use crate::store::{FORMAT, Record, UPGRADE, check_format};
 use crate::{Error, Result, notes, token};
 
 /// Records by space.
@@ -92,10 +93,8 @@ impl StateFile {
         };
         let mut lines = bytes.trim_ascii().split(|&byte| byte == b'\n');
         let first = lines.next().and_then(|line| serde_json::from_slice::<First>(line).ok());
-        refuse_newer(
-            "the file",
-            first.ok_or_else(|| damaged("is not a state of ancor"))?.ancor_state,
-        )?;
+        let format = first.ok_or_else(|| damaged("is not a state of ancor"))?.ancor_state;
+        check_format("the file", format).map_err(Error::Refused)?;
         let last = lines.next_back().and_then(|line| serde_json::from_slice::<Last>(line).ok());
         let last = last.ok_or_else(|| damaged("is cut short"))?;
 
@@ -103,7 +102,12 @@ impl StateFile {
         for (line, number) in lines.zip(2..) {
             let unreadable = || damaged(&format!("is damaged at line {number}"));
             let Line { space, kind, key, value } =
-                serde_json::from_slice(line).map_err(|_| unreadable())?;
+                lossless::from_slice(line).map_err(|error| match error {
+                    ReadError::UnknownField(_) => Error::Refused(format!(
+                        "line {number} of the file is from a newer ancor: {error}. {UPGRADE}"
+                    )),
+                    ReadError::Json(_) => unreadable(),
+                })?;
             let value = match value {
                 Value::Text(text) => text.into(),
                 Value::Base64(text) => BASE64_STANDARD.decode(text).map_err(|_| unreadable())?,
@@ -114,7 +118,11 @@ impl StateFile {
             return Err(damaged("does not match its digest"));
         }
         for (space, records) in &this.0 {
-            check(space, records).map_err(|error| damaged(&format!("cannot be used: {error}")))?;
+            check(space, records).map_err(|error| {
+                // The records are not in a store yet, so no store has failed.
+                let why = if let Error::Store(why) = error { why } else { error.to_string() };
+                Error::Malformed(format!("the file cannot be used, because in `{space}` {why}"))
+            })?;
         }
         Ok(this)
     }

@@ -273,6 +273,12 @@ impl Change<'_> {
     /// Makes this the active change.
     pub(super) async fn begin(&mut self) -> Result<Vec<Write>> {
         let changes_nothing = self.changes_nothing();
+        history::check_overwritten_spec(
+            self.conductor.store(),
+            &self.environment.name,
+            &self.revision,
+        )
+        .await?;
         let mut traces = trace::heads(self.conductor.store(), &self.environment.name).await?;
         let opening = self.open_trace(&mut traces).await?;
         let environment = &mut self.environment;

@@ -11,6 +11,7 @@ mod failover;
 mod fulfilment;
 mod handover;
 mod inventory;
+mod kinds;
 mod lookup;
 mod mending;
 mod outline;

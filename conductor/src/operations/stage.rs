@@ -70,6 +70,7 @@ impl Conductor {
         staging: &Staging,
         lease: Option<&Lease>,
     ) -> Result<Change<'_>> {
+        self.refuse_unknown_kinds(name).await?;
         let mut environment = match (self.environment(name).await, &wish) {
             (Err(Error::NotFound { .. }), Wish::Asked(Request::Spec(_))) => Environment::new(name)?,
             (Err(Error::NotFound { .. }), Wish::Asked(Request::Planned(file)))

@@ -29,6 +29,10 @@ impl Conductor {
         replace: bool,
     ) -> Result<()> {
         spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(end_run)?;
+        if spaces.contains_key(token::SPACE) {
+            // A revoked token in the file takes the place of the store's, which must be one that this ancor can read.
+            self.tokens().await?;
+        }
         let (tokens, mut arriving) = (spaces.remove(token::SPACE), Vec::new());
         for (name, records) in spaces.iter().filter(|(space, _)| !space.starts_with('@')) {
             let lease = self.store.lease(name).await?;

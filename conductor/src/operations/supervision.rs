@@ -12,9 +12,9 @@ use crate::store::Write;
 use crate::supervisor::{Decision, Lifetime, Memory};
 use crate::{Error, Result, notes};
 
-const TERMS: &str = "terms";
-const DIARY: &str = "diary";
-const DECISION: &str = "decision";
+pub(super) const TERMS: &str = "terms";
+pub(super) const DIARY: &str = "diary";
+pub(super) const DECISION: &str = "decision";
 const KEPT_DECISIONS: u64 = 500;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -158,6 +158,8 @@ impl Conductor {
     }
 
     pub(super) async fn hold_catalogue(&self) -> Result<(Lease, Arc<Catalogue>)> {
-        Ok((self.lease_briefly(SPACE).await?, self.catalogue().await?))
+        let lease = self.lease_briefly(SPACE).await?;
+        self.refuse_unknown_catalogue_kinds().await?;
+        Ok((lease, self.catalogue().await?))
     }
 }

@@ -17,6 +17,7 @@ impl Conductor {
     pub async fn purge_volume(&self, name: &str, volume: &str) -> Result<VolumeRow> {
         check_name(name)?;
         let lease = self.store.lease(name).await?;
+        self.refuse_unknown_kinds(name).await?;
         let mut environment = self.environment(name).await?;
         let row = rows(&environment).into_iter().find(|it| it.name.as_str() == volume);
         let row = row.ok_or_else(|| {

@@ -53,6 +53,7 @@ impl<'a> Watch<'a> {
         };
         if is_gone {
             // A removal that ended during the round has not seen what that wrote.
+            self.conductor.refuse_unknown_kinds(&self.name).await?;
             notes::prune(self.conductor.store(), &self.name, None).await?;
         }
         round

@@ -27,6 +27,9 @@ pub const FORMAT: i64 = 1;
 pub(crate) const RESTORE: &str =
     "Move the store aside, and restore a backup with `ancor state import`";
 
+/// What to do about state that a newer ancor has written.
+pub(crate) const UPGRADE: &str = "Upgrade ancor";
+
 /// # Guarantees
 ///
 /// - A batch is atomic, and durable when `write` or `note` returns.
@@ -35,6 +38,8 @@ pub(crate) const RESTORE: &str =
 /// - A space has at most one lease. It ends when it is dropped, and at the latest some time after
 ///   its process has died or stalled.
 /// - A write is refused once its lease has ended and another has been given.
+/// - Reading or writing records is refused once another process has raised the store's format above
+///   [`FORMAT`], also through a handle that was opened before.
 #[async_trait]
 pub trait Store: Send + Sync {
     /// One line on where it is, without any credential.
@@ -54,6 +59,9 @@ pub trait Store: Send + Sync {
     async fn get(&self, space: &str, kind: &str, key: &str) -> Result<Option<Vec<u8>>>;
 
     async fn keys(&self, space: &str, kind: &str) -> Result<Vec<String>>;
+
+    /// The kinds of record that a space has, in order.
+    async fn kinds(&self, space: &str) -> Result<Vec<String>>;
 
     /// Fails with [`Error::Locked`] if someone holds the space.
     async fn lease(&self, space: &str) -> Result<Lease>;
@@ -141,11 +149,12 @@ fn holder() -> String {
     format!("process {process} of the user {user} on {host}, since {since:.0}")
 }
 
-pub(crate) fn refuse_newer(what: impl std::fmt::Display, format: i64) -> Result<()> {
+/// Why this ancor cannot use a store or a file of some format, if it cannot.
+pub(crate) fn check_format(what: impl std::fmt::Display, format: i64) -> Result<(), String> {
     match format {
         ..=FORMAT => Ok(()),
-        _ => Err(Error::Refused(format!(
-            "{what} has format {format}, and this ancor reads up to {FORMAT}. Upgrade ancor"
-        ))),
+        _ => Err(format!(
+            "{what} has format {format}, and this ancor reads up to {FORMAT}. {UPGRADE}"
+        )),
     }
 }

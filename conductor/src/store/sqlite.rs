@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use rusqlite::Error::{FromSqlConversionFailure, ToSqlConversionFailure};
-use rusqlite::TransactionBehavior::Immediate;
+use rusqlite::TransactionBehavior::{self, Deferred, Immediate};
 use rusqlite::types::Type;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
 use super::lock::LockFile;
 use super::packing::{pack, unpack};
 use super::{
-    FORMAT, Lease, RESTORE, Record, Stamps, Store, Tenure, Write, empties, lost, refuse_newer,
+    FORMAT, Lease, RESTORE, Record, Stamps, Store, Tenure, Write, check_format, empties, lost,
 };
 use crate::{Error, Result};
 
@@ -75,8 +75,8 @@ impl SqliteStore {
             return Err(damaged(home, "it is empty"));
         }
         let open = || {
-            let (connection, format) = connect(&path).map_err(|error| failure(home, &error))?;
-            refuse_newer(path.display(), format).map(|()| connection)
+            let connection = connect(&path).map_err(|error| failure(home, &error))?;
+            refuse_newer(home, &connection).map(|()| connection)
         };
         let shared = || open().map(|it| Arc::new(Mutex::new(it)));
         let watcher = Mutex::new(Watcher { connection: open()?, seen: None });
@@ -87,24 +87,44 @@ impl SqliteStore {
         self.home.join(format!("{space}.lock"))
     }
 
-    /// Runs SQL off the async threads, since a commit waits for the disk.
-    async fn with<T: Send + 'static>(
+    async fn reading<T: Send + 'static>(
+        &self,
+        space: &str,
+        work: impl FnOnce(&Connection, &str) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.transact(&self.reader, Deferred, space, work).await
+    }
+
+    async fn writing<T: Send + 'static>(
+        &self,
+        space: &str,
+        work: impl FnOnce(&Connection, &str) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.transact(&self.writer, Immediate, space, work).await
+    }
+
+    /// Runs SQL in a transaction, off the async threads, since a commit waits for the disk.
+    async fn transact<T: Send + 'static>(
         &self,
         connection: &Shared,
+        behavior: TransactionBehavior,
         space: &str,
-        work: impl FnOnce(&mut Connection, &str) -> rusqlite::Result<T> + Send + 'static,
+        work: impl FnOnce(&Connection, &str) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (connection, space) = (connection.clone(), space.to_owned());
+        let (home, connection, space) = (self.home.clone(), connection.clone(), space.to_owned());
         let outcome = tokio::task::spawn_blocking(move || {
-            work(&mut connection.lock().unwrap_or_else(PoisonError::into_inner), &space)
+            let failed = |error| failure(&home, &error);
+            let mut connection = connection.lock().unwrap_or_else(PoisonError::into_inner);
+            let transaction = connection.transaction_with_behavior(behavior).map_err(failed)?;
+            refuse_newer(&home, &transaction)?;
+            let value = work(&transaction, &space).map_err(failed)?;
+            transaction.commit().map(|()| value).map_err(failed)
         });
-        let outcome = outcome.await.map_err(|error| Error::Store(error.to_string()))?;
-        outcome.map_err(|error| failure(&self.home, &error))
+        outcome.await.map_err(|error| Error::Store(error.to_string()))?
     }
 
     async fn commit(&self, space: &str, token: Option<i64>, batch: Vec<Write>) -> Result<()> {
-        let written = self.with(&self.writer, space, move |connection, space| {
-            let transaction = connection.transaction_with_behavior(Immediate)?;
+        let written = self.writing(space, move |transaction, space| {
             let held = "SELECT 1 FROM leases WHERE token = ?1 AND space = ?2";
             if token.is_some()
                 && !transaction.prepare_cached(held)?.exists(params![token, space])?
@@ -112,7 +132,7 @@ impl SqliteStore {
                 return Ok(false);
             }
             for write in &batch {
-                apply(&transaction, space, write)?;
+                apply(transaction, space, write)?;
             }
             if empties(&batch) {
                 transaction.execute("DELETE FROM stamps WHERE space = ?1", [space])?;
@@ -120,7 +140,7 @@ impl SqliteStore {
                 let sql = "INSERT OR REPLACE INTO stamps VALUES (?1, random())";
                 transaction.prepare_cached(sql)?.execute([space])?;
             }
-            transaction.commit().map(|()| true)
+            Ok(true)
         });
         written.await?.then_some(()).ok_or_else(lost)
     }
@@ -149,12 +169,18 @@ fn create(home: &Path) -> Result<()> {
     publish().map_err(Error::io("write to", home))
 }
 
-fn connect(path: &Path) -> rusqlite::Result<(Connection, i64)> {
+fn connect(path: &Path) -> rusqlite::Result<Connection> {
     let connection = Connection::open(path)?;
     connection.busy_timeout(Duration::from_secs(30))?;
     connection.pragma_update(None, "synchronous", "FULL")?;
-    let format = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    Ok((connection, format))
+    Ok(connection)
+}
+
+fn refuse_newer(home: &Path, connection: &Connection) -> Result<()> {
+    let statement = connection.prepare_cached("PRAGMA user_version");
+    let format = statement.and_then(|mut it| it.query_row([], |row| row.get(0)));
+    let format = format.map_err(|error| failure(home, &error))?;
+    check_format(home.join(FILE).display(), format).map_err(Error::Store)
 }
 
 fn failure(home: &Path, error: &rusqlite::Error) -> Error {
@@ -193,7 +219,7 @@ impl Store for SqliteStore {
     }
 
     async fn check(&self) -> Result<()> {
-        let verdict = self.with(&self.reader, "", |connection, _| {
+        let verdict = self.reading("", |connection, _| {
             let verdict: String =
                 connection.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
             if verdict == "ok" {
@@ -217,7 +243,7 @@ impl Store for SqliteStore {
             }
         };
         let kinds = serde_json::json!(kinds).to_string();
-        self.with(&self.reader, space, move |connection, space| {
+        self.reading(space, move |connection, space| {
             let record = |row: &rusqlite::Row| {
                 Ok(Record { kind: row.get(0)?, key: row.get(1)?, value: value(row, 2)? })
             };
@@ -229,7 +255,7 @@ impl Store for SqliteStore {
 
     async fn get(&self, space: &str, kind: &str, key: &str) -> Result<Option<Vec<u8>>> {
         let (kind, key) = (kind.to_owned(), key.to_owned());
-        self.with(&self.reader, space, move |connection, space| {
+        self.reading(space, move |connection, space| {
             let sql = "SELECT value FROM records WHERE space = ?1 AND kind = ?2 AND key = ?3";
             connection.query_row(sql, [space, &kind, &key], |row| value(row, 0)).optional()
         })
@@ -238,9 +264,23 @@ impl Store for SqliteStore {
 
     async fn keys(&self, space: &str, kind: &str) -> Result<Vec<String>> {
         let kind = kind.to_owned();
-        self.with(&self.reader, space, move |connection, space| {
+        self.reading(space, move |connection, space| {
             let sql = "SELECT key FROM records WHERE space = ?1 AND kind = ?2 ORDER BY key";
             connection.prepare(sql)?.query_map([space, &kind], |row| row.get(0))?.collect()
+        })
+        .await
+    }
+
+    async fn kinds(&self, space: &str) -> Result<Vec<String>> {
+        // It seeks from one kind to the next in the index, where DISTINCT would visit every record.
+        let sql = "WITH RECURSIVE kinds (kind) AS (
+                SELECT min(kind) FROM records WHERE space = ?1
+                UNION ALL
+                SELECT (SELECT min(kind) FROM records WHERE space = ?1 AND kind > kinds.kind)
+                FROM kinds WHERE kind IS NOT NULL)
+            SELECT kind FROM kinds WHERE kind IS NOT NULL";
+        self.reading(space, move |connection, space| {
+            connection.prepare(sql)?.query_map([space], |row| row.get(0))?.collect()
         })
         .await
     }
@@ -250,7 +290,7 @@ impl Store for SqliteStore {
         // `is_leased` holds the lock for an instant, so one refusal does not mean a writer.
         for _ in 0..10 {
             if let Some(lock) = LockFile::try_take(&path).map_err(Error::io("lock", &path))? {
-                let token = self.with(&self.writer, space, |connection, space| {
+                let token = self.writing(space, |connection, space| {
                     connection
                         .execute("INSERT OR REPLACE INTO leases (space) VALUES (?1)", [space])?;
                     Ok(connection.last_insert_rowid())

@@ -13,8 +13,8 @@ use crate::Result;
 use crate::environment::{Environment, decode, put};
 use crate::store::{Record, Store, Write};
 
-const HEAD: &str = "trace";
-const MARKS: &str = "trace_marks";
+pub(crate) const HEAD: &str = "trace";
+pub(crate) const MARKS: &str = "trace_marks";
 const KEPT: usize = 10;
 
 /// Of one plan, as it runs.

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use inputs::{Aim, Inputs};
-pub(crate) use log::{Log, append, heads, steps};
+pub(crate) use log::{HEAD, Log, MARKS, append, heads, steps};
 
 use crate::environment::{Environment, Revision};
 use crate::{Error, Result, files};

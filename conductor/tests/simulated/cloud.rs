@@ -343,6 +343,12 @@ impl Store for Cloud {
         Ok(self.read(environment, &[kind]).await?.into_iter().map(|record| record.key).collect())
     }
 
+    async fn kinds(&self, space: &str) -> Result<Vec<String>> {
+        let state = self.state();
+        let kinds = state.records.keys().filter(|key| key.0 == space).map(|key| key.1.clone());
+        Ok(Vec::from_iter(std::collections::BTreeSet::from_iter(kinds)))
+    }
+
     async fn lease(&self, environment: &str) -> Result<Lease> {
         Ok(Lease {
             space: environment.into(),

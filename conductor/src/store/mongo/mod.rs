@@ -18,10 +18,10 @@ use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use mongodb::bson::{Document, doc};
 use mongodb::options::{ClientOptions, IndexOptions, ReadConcern, ReadPreference, WriteConcern};
-use mongodb::{Client, Collection, Database, IndexModel};
+use mongodb::{Client, ClientSession, Collection, Database, IndexModel};
 use tokio::runtime::{self, Runtime};
 
-use super::{FORMAT, Lease, Record, Stamps, Store, Write, refuse_newer};
+use super::{FORMAT, Lease, Record, Stamps, Store, Write, check_format};
 use crate::{Error, Result};
 use records::Edits;
 
@@ -89,12 +89,9 @@ impl Cluster {
     }
 
     async fn set_up(&self) -> Result<()> {
-        let (meta, id) = (self.collection("meta"), doc! { "_id": "format" });
-        if let Some(found) = meta.find_one(id.clone()).await.map_err(self.failed())? {
-            let format =
-                found.get("format").and_then(|it| it.as_i64().or(it.as_i32().map(i64::from)));
-            let damaged = || Error::Store(format!("{} has a damaged format record", self.name));
-            return refuse_newer(&self.name, format.ok_or_else(damaged)?);
+        let meta = self.collection("meta");
+        if let Some(found) = meta.find_one(format_id()).await.map_err(self.failed())? {
+            return self.refuse_newer(&found);
         }
         let hello = self.database.run_command(doc! { "hello": 1 }).await.map_err(self.failed())?;
         if !hello.contains_key("setName") && hello.get_str("msg").ok() != Some("isdbgrid") {
@@ -108,8 +105,20 @@ impl Cluster {
             .keys(records::order())
             .options(IndexOptions::builder().unique(true).build());
         self.collection("records").create_index(index.build()).await.map_err(self.failed())?;
-        let format = meta.update_one(id, doc! { "$setOnInsert": { "format": FORMAT } });
+        let format = meta.update_one(format_id(), doc! { "$setOnInsert": { "format": FORMAT } });
         format.upsert(true).await.map(drop).map_err(self.failed())
+    }
+
+    fn refuse_newer(&self, meta: &Document) -> Result<()> {
+        let format = meta.get("format").and_then(|it| it.as_i64().or(it.as_i32().map(i64::from)));
+        let damaged = || Error::Store(format!("{} has a damaged format record", self.name));
+        check_format(&self.name, format.ok_or_else(damaged)?).map_err(Error::Store)
+    }
+
+    /// The document with the format, as a session's transaction sees it.
+    async fn meta_in(&self, session: &mut ClientSession) -> mongodb::error::Result<Document> {
+        let meta = self.collection("meta");
+        Ok(meta.find_one(format_id()).session(session).await?.unwrap_or_default())
     }
 
     fn collection(&self, name: &str) -> Collection<Document> {
@@ -180,6 +189,19 @@ impl Store for MongoStore {
         Ok(found.into_iter().map(|record| record.key).collect())
     }
 
+    async fn kinds(&self, space: &str) -> Result<Vec<String>> {
+        let (cluster, filter) = (self.cluster.clone(), doc! { "space": space });
+        on_own_thread(async move {
+            let found = cluster.collection("records").distinct("kind", filter).await;
+            let found = found.map_err(cluster.failed())?;
+            let mut kinds: Vec<_> =
+                found.iter().filter_map(|it| Some(it.as_str()?.into())).collect();
+            kinds.sort();
+            Ok(kinds)
+        })
+        .await
+    }
+
     async fn lease(&self, space: &str) -> Result<Lease> {
         let (cluster, sessions, space) =
             (self.cluster.clone(), self.sessions.clone(), space.to_owned());
@@ -208,6 +230,10 @@ impl Store for MongoStore {
         )
         .await
     }
+}
+
+fn format_id() -> Document {
+    doc! { "_id": "format" }
 }
 
 fn majority() -> WriteConcern {

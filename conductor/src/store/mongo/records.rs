@@ -76,18 +76,21 @@ impl Cluster {
         } else {
             doc! { "value": 0 }
         };
-        let parts: Vec<Document> = loop {
+        let (meta, parts): (_, Vec<Document>) = loop {
             tries.begin(&mut session).await?;
             let work = async {
+                let meta = self.meta_in(&mut session).await?;
                 let find =
                     records.find(filter.clone()).sort(order()).projection(projection.clone());
-                find.session(&mut session).await?.stream(&mut session).try_collect().await
+                let mut cursor = find.session(&mut session).await?;
+                Ok((meta, cursor.stream(&mut session).try_collect().await?))
             };
             let work = work.await;
-            if let Some(parts) = tries.end(&mut session, work).await? {
-                break parts;
+            if let Some(read) = tries.end(&mut session, work).await? {
+                break read;
             }
         };
+        self.refuse_newer(&meta)?;
 
         let mut found: Vec<Record> = Vec::new();
         for mut part in parts {
@@ -123,11 +126,15 @@ impl Cluster {
         let stamp = (!edits.empties).then(crate::random::number).transpose()?.map(u64::cast_signed);
         loop {
             tries.begin(session).await?;
+            // The inner error is a refusal, and the outer one is the driver's.
             let work = async {
+                if let Err(refusal) = self.refuse_newer(&self.meta_in(session).await?) {
+                    return Ok(Err(refusal));
+                }
                 let stamping = spaces.update_one(own.clone(), doc! { "$set": { "stamp": stamp } });
                 let stamped = stamping.upsert(lease.is_none()).session(&mut *session).await?;
                 if lease.is_some() && stamped.matched_count == 0 {
-                    return Ok(false);
+                    return Ok(Err(lost()));
                 }
                 for filter in &edits.deleted {
                     records.delete_many(filter.clone()).session(&mut *session).await?;
@@ -135,13 +142,14 @@ impl Cluster {
                 if !edits.inserted.is_empty() {
                     records.insert_many(&edits.inserted).session(&mut *session).await?;
                 }
-                Ok(true)
+                Ok(Ok(()))
             };
             let work = work.await;
             let has_lapsed = lease.as_ref().is_some_and(|(_, tenure)| tenure.check().is_err());
-            if has_lapsed || matches!(work, Ok(false)) {
+            let work = if has_lapsed { Ok(Err(lost())) } else { work };
+            if let Ok(Err(refusal)) = work {
                 let _ = session.abort_transaction().await;
-                return Err(lost());
+                return Err(refusal);
             }
             if tries.end(session, work).await?.is_some() {
                 return Ok(());
