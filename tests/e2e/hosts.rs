@@ -37,7 +37,7 @@ impl Rack {
                 .unwrap(),
         );
         let rack = Self {
-            lab: Lab::start(&["hosts", &hosts.to_string(), home.read("key.pub").trim()]),
+            lab: Lab::start("python3", &["hosts", &hosts.to_string(), home.read("key.pub").trim()]),
             home,
         };
         rack.declare(&rack.home, |_| {});
@@ -63,6 +63,15 @@ impl Rack {
     #[track_caller]
     fn on(&self, address: &str, line: &str) -> String {
         inside(self.lab.facts["containers"][address].as_str().unwrap(), line)
+    }
+
+    #[track_caller]
+    fn assert_only_sshd_listens(&self) {
+        for address in self.addresses() {
+            // The other is the engine's resolver.
+            let others = "ss -Hltn | grep -v -e ':22 ' -e 127.0.0.11: || true";
+            assert_eq!(self.on(&address, others), "");
+        }
     }
 }
 
@@ -216,24 +225,40 @@ fn a_role_moves_between_docker_and_hosts_and_fails_no_request() {
 
 #[test]
 #[ignore = "needs Docker"]
-fn the_shop_runs_under_systemd_on_hosts_that_had_no_puppet() {
-    let rack = Rack::new(7);
-    let home = &rack.home;
-    assert_eq!(rack.on(&rack.addresses()[0], "command -v puppet nft varnishd || true"), "");
-    home.ok("init ecommerce .");
-    let spec = home.read("ecommerce.yaml").replace("min: 2", "min: 1").replace("min: 3", "min: 1");
-    home.up(&spec);
-    let failures =
-        during(&home.endpoint(), ORDERS, || drop(home.ok("instance replace_all webapp")));
-    assert_eq!(failures, [""; 0]);
-    // A volume is on its host, so the replacement is too.
-    let replica = home.instances("db_slave").remove(0);
-    home.ok("instance replace_all db_slave --allow-downtime");
-    assert_eq!(address(&home.instances("db_slave")[0]), address(&replica));
-    eventually(|| get(&home.endpoint(), "/orders/1").is_ok_and(|it| it.contains(r#""handled""#)));
+fn a_class_runs_under_systemd_on_a_host_that_had_no_puppet() {
+    let rack = Rack::new(1);
+    let (home, host) = (&rack.home, &rack.addresses()[0]);
+    assert_eq!(rack.on(host, "command -v puppet nft redis-server || true"), "");
+    home.up("roles: { work_queue: { exports: { redis: { type: single_port, protocol: tcp } } } }");
+    assert_eq!(rack.on(host, "systemctl is-active redis-server"), "active\n");
     home.ok("down --yes");
-    for address in rack.addresses() {
-        // The other is the engine's resolver.
-        assert_eq!(rack.on(&address, "ss -Hltn | grep -v -e ':22 ' -e 127.0.0.11: || true"), "");
+    rack.assert_only_sshd_listens();
+}
+
+mod extended {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Docker"]
+    fn the_shop_runs_under_systemd_on_hosts_that_had_no_puppet() {
+        let rack = Rack::new(7);
+        let home = &rack.home;
+        assert_eq!(rack.on(&rack.addresses()[0], "command -v puppet nft varnishd || true"), "");
+        home.ok("init ecommerce .");
+        let spec =
+            home.read("ecommerce.yaml").replace("min: 2", "min: 1").replace("min: 3", "min: 1");
+        home.up(&spec);
+        let failures =
+            during(&home.endpoint(), ORDERS, || drop(home.ok("instance replace_all webapp")));
+        assert_eq!(failures, [""; 0]);
+        // A volume is on its host, so the replacement is too.
+        let replica = home.instances("db_slave").remove(0);
+        home.ok("instance replace_all db_slave --allow-downtime");
+        assert_eq!(address(&home.instances("db_slave")[0]), address(&replica));
+        eventually(|| {
+            get(&home.endpoint(), "/orders/1").is_ok_and(|it| it.contains(r#""handled""#))
+        });
+        home.ok("down --yes");
+        rack.assert_only_sshd_listens();
     }
 }

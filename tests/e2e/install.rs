@@ -12,41 +12,54 @@ use crate::support::{CHECKOUT, Home, assert_has, succeeded};
 
 const NOBODY: u32 = 65534;
 
-/// Both installs are unoptimized and build in the checkout's `target`, so that they compile only the
-/// project's own crates. Their binaries go elsewhere, since other tests are running the one that is there.
 #[test]
-#[ignore = "compiles the project twice"]
-fn from_git_and_from_packages_it_runs_the_quick_start_elsewhere_without_root() {
-    let work = Home::new();
-    let shell = |script: &str| {
-        let mut command = work.program("sh");
-        command.args(["-euc", script]).env("CHECKOUT", CHECKOUT);
-        let shared = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-        command.env("CARGO_BUILD_BUILD_DIR", shared).env("CARGO_TARGET_DIR", work.path("target"));
-        succeeded(command.env("VERSION", env!("CARGO_PKG_VERSION")).output().unwrap())
-    };
-    // The working tree, and not its last commit. Cargo keeps its clone in CARGO_HOME, by the URL.
-    shell(
-        r#"git init -q repository && cd repository
-        git --work-tree "$CHECKOUT" add -A
-        git -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit -qm all
-        git reset -q --hard
-        cargo install -q --debug --locked --git "file://$PWD" --root "$SCRATCH/git" ancor
-        cargo package -q --locked --workspace --exclude ancor-fuzz --no-verify
+#[ignore = "compiles the project again"]
+fn from_packages_it_runs_the_quick_start_elsewhere_without_root() {
+    install(
+        r#"cargo package -q --locked --workspace --exclude ancor-fuzz --no-verify
         cd "$SCRATCH" && rm -rf repository && mkdir crates && cd crates
         for name in ancor ancor-compiler ancor-conductor; do
             tar xf "$CARGO_TARGET_DIR/package/$name-$VERSION.crate"
         done
         # With the checkout's profile, its build script would take the place of the checkout's.
-        cargo install -q --debug --locked --path "ancor-$VERSION" --root "$SCRATCH/packages" \
-            --config profile.dev.package.ancor.codegen-units=16 \
+        install --path "ancor-$VERSION" --config profile.dev.package.ancor.codegen-units=16 \
             --config "patch.crates-io.ancor-compiler.path='$PWD/ancor-compiler-$VERSION'" \
-            --config "patch.crates-io.ancor-conductor.path='$PWD/ancor-conductor-$VERSION'"
-        cd "$SCRATCH" && rm -rf crates"#,
+            --config "patch.crates-io.ancor-conductor.path='$PWD/ancor-conductor-$VERSION'""#,
     );
-    for root in ["git", "packages"] {
-        serves_a_new_user(&work.path(root).join("bin/ancor"));
+}
+
+mod extended {
+    #[test]
+    #[ignore = "compiles the project again"]
+    fn from_git_it_runs_the_quick_start_elsewhere_without_root() {
+        super::install(r#"install --git "file://$PWD" ancor"#);
     }
+}
+
+/// Runs `script` in a repository of the working tree, and tries the binary that it installs once the
+/// sources are gone.
+///
+/// The install is unoptimized and builds in the checkout's `target`, so that it compiles only the project's
+/// own crates. Its binary goes elsewhere, since other tests are running the one that is there.
+fn install(script: &str) {
+    const BEFORE: &str = r#"
+        install() {
+            cargo install -q --debug --locked --root "$SCRATCH/installed" \
+                --config profile.dev.package.ancor-compiler.opt-level=0 "$@"
+        }
+        git init -q repository && cd repository
+        git --work-tree "$CHECKOUT" add -A
+        git -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit -qm all
+        git reset -q --hard"#;
+    const AFTER: &str = r#"cd "$SCRATCH" && rm -rf repository crates"#;
+    let work = Home::new();
+    let shared = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
+    let mut shell = work.program("sh");
+    shell.args(["-euc", &[BEFORE, script, AFTER].join("\n")]);
+    shell.env("CHECKOUT", CHECKOUT).env("VERSION", env!("CARGO_PKG_VERSION"));
+    shell.env("CARGO_BUILD_BUILD_DIR", shared).env("CARGO_TARGET_DIR", work.path("target"));
+    succeeded(shell.env("CARGO_INCREMENTAL", "0").output().unwrap());
+    serves_a_new_user(&work.path("installed/bin/ancor"));
 }
 
 fn serves_a_new_user(installed: &Path) {

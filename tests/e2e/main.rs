@@ -1,7 +1,8 @@
 //! The `ancor` binary, used as its users use it. One test binary, so that it links once.
 //!
-//! `browser`, `clouds`, `docker`, `hosts`, `mongodb`, `notify` and `schemathesis` need more than Rust and
-//! python3, so their tests are ignored unless `tests/run` asks for them.
+//! A test that needs more than Rust and python3 is ignored, and `tests/run` provides for it. A test in a
+//! module named `extended` is a soak, a fleet or a repeat, which `tests/run` runs only with `--all`.
+//! So is a part of a test that asks `provided::is_extended`.
 
 mod browser;
 mod cli;
@@ -20,3 +21,4 @@ mod schemathesis;
 mod server;
 mod store;
 mod support;
+mod upgrade;

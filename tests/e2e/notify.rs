@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::server::templates;
 use crate::support::server::{Server, write_certificates};
 use crate::support::supervised::await_decision;
-use crate::support::{CHECKOUT, Home, assert_has, eventually, rig, succeeded};
+use crate::support::{CHECKOUT, Home, assert_has, eventually, provided, rig, succeeded};
 
 struct Inbox(Child);
 
@@ -24,7 +24,7 @@ fn they_reach_a_mail_server_and_a_webhook_that_was_down_across_a_restart() {
     let mut home = Home::new();
     write_certificates(&home, "127.0.0.1");
     home.set("SSL_CERT_FILE", home.path("ca.pem").to_str().unwrap());
-    let mut inbox = home.program("python3");
+    let mut inbox = home.program(&provided::python_tool("notify", "python3"));
     inbox
         .arg(format!("{CHECKOUT}/tests/labs/inbox.py"))
         .stdout(File::create(home.path("inbox")).unwrap());
@@ -40,7 +40,7 @@ fn they_reach_a_mail_server_and_a_webhook_that_was_down_across_a_restart() {
     home.write(
         "home/ancor.yaml",
         &format!(
-            "supervisor: {{ interval: 300ms }}
+            "supervisor: {{ interval: 300ms, timeout: 5m }}
 notify:
   - {{ webhook: 'http://127.0.0.1:{hook}/hook/private-path' }}
   - {{ webhook: 'http://127.0.0.1:{hook}/other', environments: [staging] }}

@@ -3,11 +3,14 @@
 use std::fs;
 use std::process::Output;
 
-use crate::support::{CHECKOUT, Home, assert_has, succeeded};
+use crate::support::{CHECKOUT, Home, assert_has, provided, succeeded};
 
 fn validate(home: &Home, arguments: &[&str]) -> Output {
     home.write("schema.json", &home.ok("schema"));
-    home.program("check-jsonschema").args(arguments).output().unwrap()
+    home.program(&provided::python_tool("schema", "check-jsonschema"))
+        .args(arguments)
+        .output()
+        .unwrap()
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::server::hiera::EXTERNAL;
 use crate::support::server::Server;
-use crate::support::{Home, assert_has, succeeded};
+use crate::support::{Home, assert_has, provided, succeeded};
 
 const CHECKS: &str = "not_a_server_error,status_code_conformance,content_type_conformance,\
                       response_schema_conformance,ignored_auth";
@@ -68,13 +68,13 @@ impl Subject {
         let api = &self.server.api;
         let header = format!("Authorization: Bearer {}", api.token.as_ref().unwrap());
         self.home.write("schemathesis.toml", config);
-        let mut run = self.home.program("schemathesis");
+        let mut run = self.home.program(&provided::python_tool("schemathesis", "schemathesis"));
         run.args(["run", &format!("{}/v1/openapi.json", api.url), "--header", &header])
             .args(["--checks", CHECKS, "--phases", "examples,coverage,fuzzing", "--seed", "1"])
             .args(["--max-examples", "50", "--suppress-health-check", "all", "--no-color"])
             .args(selection)
             .env("NO_PROXY", "127.0.0.1");
-        let said = succeeded(run.output().expect("`tests/run schemathesis` installs it"));
+        let said = succeeded(run.output().unwrap());
         println!("{said}");
         assert!(said.contains(" passed") && !said.contains("Authentication failed"));
     }

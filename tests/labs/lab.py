@@ -95,7 +95,7 @@ def hosts(count, key):
             )
         for address in addresses:
             wait = "until systemctl -q is-active ssh; do sleep 0.2; done"
-            docker("exec", names[address], "timeout", "120", "sh", "-c", wait)
+            docker("exec", names[address], "timeout", "900", "sh", "-c", wait)
 
     install(names)
     say({"network": on, "start": start, "containers": names})

@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::blocking::Client;
 use serde_json::{Value, json};
 
+use crate::support::DEADLINE;
 use crate::support::server::Api;
 
 pub const TAB: &str = "\u{e004}";
@@ -36,12 +37,8 @@ impl Browser {
             Some(it.split_once("successfully on port ")?.1.trim_end_matches('.').to_owned())
         });
         std::thread::spawn(|| lines.count());
-        let http = Client::builder()
-            .no_proxy()
-            .tls_certs_only([])
-            .timeout(Duration::from_secs(120))
-            .build()
-            .unwrap();
+        let http =
+            Client::builder().no_proxy().tls_certs_only([]).timeout(DEADLINE).build().unwrap();
         let session = format!("http://127.0.0.1:{}/session", port.unwrap());
         let mut this = Self { driver, http, session, base: base.into() };
         let args = [
@@ -120,7 +117,7 @@ impl Browser {
         );
         while self.attempt("/execute/sync", script.clone()) != Ok(json!(true)) {
             assert!(
-                began.elapsed() < Duration::from_secs(90),
+                began.elapsed() < DEADLINE,
                 "never {condition} at {}:\n{}",
                 self.path(),
                 self.text()

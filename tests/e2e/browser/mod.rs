@@ -5,13 +5,13 @@ mod operator;
 mod requester;
 mod safety;
 
-use crate::support::Home;
 use crate::support::server::Server;
+use crate::support::{Home, supervised};
 
 /// With a supervisor that checks often. Bound in this order, the server is dropped before its home.
 fn served() -> (Home, Server) {
     let home = Home::new();
-    home.write("home/ancor.yaml", "supervisor: { interval: 1s }");
+    supervised::configure(&home, "interval: 1s");
     let server = Server::start(&home, "");
     (home, server)
 }

@@ -76,9 +76,10 @@ fn an_operator_fixes_a_spec_reviews_commits_and_sees_the_new_instance_turn_healt
 
     browser.keys(ENTER);
     browser.sees("Firewall");
+    browser.sees("] configure (");
     let balancer = home.instances("balancer").remove(0);
     let admitted = format!("balancer: {}", balancer.0["ip_address"].as_str().unwrap());
-    assert_has(&browser.text(), &[&admitted, "healthy", "] configure (", "\"dep_roles\""]);
+    assert_has(&browser.text(), &[&admitted, "healthy", "\"dep_roles\""]);
     browser.audit("instance");
     browser.press("app");
     browser.has(".chart .line.target");

@@ -2,18 +2,17 @@
 
 use std::io::Write;
 use std::process::Stdio;
-use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
 use super::proxy::{Proxy, answer};
 use super::{Census, PAIR, assert_exact, declare, field, free_range, remove_all};
-use crate::support::lab::Lab;
-use crate::support::{CHECKOUT, Home, assert_has, succeeded};
+use crate::support::lab::{self, Lab};
+use crate::support::{CHECKOUT, Home, assert_has, failed, provided, succeeded};
 
-fn lab() -> &'static Lab {
-    static LAB: OnceLock<Lab> = OnceLock::new();
-    LAB.get_or_init(|| Lab::start(&["moto"]))
+/// The python3 that has moto and boto3.
+fn python() -> String {
+    provided::python_tool("moto", "python3")
 }
 
 pub struct Region {
@@ -23,11 +22,11 @@ pub struct Region {
 
 impl Region {
     pub fn new(name: &'static str) -> Self {
-        Self::at(name, lab())
+        Self::at(name, &lab::shared("moto"))
     }
 
-    fn at(name: &'static str, lab: &Lab) -> Self {
-        let region = Self { name, url: lab.fact("url").into() };
+    fn at(name: &'static str, lab: &Value) -> Self {
+        let region = Self { name, url: lab["url"].as_str().unwrap().into() };
         region.boto("ec2.register_image(Name='lab-1', RootDeviceName='/dev/xvda')");
         region
     }
@@ -57,7 +56,7 @@ impl Region {
     fn boto(&self, code: &str) -> Value {
         let mut scratch = Home::new();
         self.admit(&mut scratch);
-        let mut python = scratch.program("python3");
+        let mut python = scratch.program(&python());
         python.arg(format!("{CHECKOUT}/tests/labs/census.py")).env("AWS_DEFAULT_REGION", self.name);
         let mut child = python
             .stdin(Stdio::piped())
@@ -160,6 +159,13 @@ fn refusals_name_their_cause() {
     let (mut home, before) = (region.home(&region.site()), region.census());
     let proxy = Proxy::start(&mut home, "127.0.0.1");
     home.write("spec.yaml", PAIR);
+    for text in ["soon", "1ms"] {
+        let output = home.command("up spec.yaml --yes").env("ANCOR_MAX_BACKOFF", text).output();
+        assert_has(
+            &failed(output.unwrap()),
+            &[&format!("ANCOR_MAX_BACKOFF is `{text}`"), "like `1s`"],
+        );
+    }
     proxy.rewrite(|request, send| match request.contains("L-1216C47A") {
         true => answer("200 OK", r#"{"Quota": {"Value": 3.0}}"#),
         false => send(),
@@ -197,8 +203,8 @@ fn refusals_name_their_cause() {
 #[test]
 #[ignore = "needs moto"]
 fn requests_are_signed_with_the_keys_of_a_profile_or_a_process() {
-    let lab = Lab::start(&["moto"]);
-    let region = Region::at("us-east-2", &lab);
+    let lab = Lab::start(&python(), &["moto"]);
+    let region = Region::at("us-east-2", &lab.facts);
     let key = region.boto(&format!(
         "iam.create_user(UserName='ci')
 policy = {{'Version': '2012-10-17', 'Statement': [{{'Effect': 'Allow', 'Action': 'ec2:*', 'Resource': '*'}}]}}

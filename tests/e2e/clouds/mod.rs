@@ -7,13 +7,13 @@ mod openstack;
 mod proxy;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::fs;
 
 use ancor_conductor::config::Config;
 use serde_json::{Value, json};
 
 use crate::support::kills::is_killed;
-use crate::support::{Home, Instance, assert_has, block_on, conformance, succeeded};
+use crate::support::{Home, Instance, assert_has, block_on, conformance, provided, succeeded};
 use proxy::Proxy;
 
 /// The names, or other marks, of all that a tenant has, by kind, as the cloud's own client lists them.
@@ -50,10 +50,12 @@ fn declare(home: &Home, site: &Value) {
     );
 }
 
-/// A /24 that is reserved for tests, for guests' containers.
+/// A /24 that is reserved for tests, for guests' containers. No other test of this run gets it.
 fn free_range() -> String {
-    static NEXT: AtomicU32 = AtomicU32::new(0);
-    format!("198.18.{}.0/24", (std::process::id() * 8 + NEXT.fetch_add(1, SeqCst)) % 256)
+    let first = std::process::id();
+    let is_claimed =
+        |third: &u32| fs::create_dir(provided::path(&format!("range-{third}"))).is_ok();
+    format!("198.18.{}.0/24", (first..first + 256).map(|it| it % 256).find(is_claimed).unwrap())
 }
 
 fn sorted<T: ToString>(items: impl IntoIterator<Item = T>) -> Vec<String> {

@@ -1,24 +1,22 @@
 //! Every test has a project of its own in one control plane.
 
-use std::sync::OnceLock;
-
 use serde_json::{Value, json};
 
 use super::proxy::Proxy;
 use super::{Census, SHOP, assert_exact, declare, free_range, guest_of, remove_all, sorted};
-use crate::support::lab::{Lab, inside};
+use crate::support::lab::{self, inside};
 use crate::support::{Home, assert_has, eventually, failed, succeeded};
 
-fn lab() -> &'static Lab {
-    static LAB: OnceLock<Lab> = OnceLock::new();
-    LAB.get_or_init(|| Lab::start(&["openstack"]))
+/// One of the lab's facts.
+fn lab(fact: &str) -> String {
+    lab::shared("openstack")[fact].as_str().unwrap().into()
 }
 
 pub struct Project(&'static str);
 
 impl Project {
     pub fn new(name: &'static str) -> Self {
-        inside(lab().fact("container"), &format!("/openstack project {name}"));
+        inside(&lab("container"), &format!("/openstack project {name}"));
         Self(name)
     }
 
@@ -27,7 +25,7 @@ impl Project {
     }
 
     pub fn admit(&self, home: &mut Home) {
-        let url = format!("http://{}:5000", lab().fact("address"));
+        let url = format!("http://{}:5000", lab("address"));
         let auth = json!({ "auth_url": url, "username": self.0, "project_name": self.0, "user_domain_name": "Default" });
         home.write(
             "clouds.yaml",
@@ -63,7 +61,7 @@ for line in sys.stdin:
     elif main(shlex.split(line)):
         sys.exit(1)"#;
         let printed = inside(
-            lab().fact("container"),
+            &lab("container"),
             &format!("{variables} python3 -c '{script}' <<END\n{}\nEND", lines.join("\n")),
         );
         serde_json::Deserializer::from_str(&printed).into_iter().map(Result::unwrap).collect()
@@ -137,80 +135,6 @@ fn it_conforms() {
 
 #[test]
 #[ignore = "needs Docker"]
-fn the_shop_has_exactly_its_resources_and_leaves_none() {
-    let project = Project::new("shop");
-    let mut site = project.site();
-    site["tags"] = json!({ "team": "web" });
-    let mut home = project.home(&site);
-    let proxy = Proxy::start(&mut home, lab().fact("address"));
-    // Somebody else's, with a name of ours.
-    project.client(&[
-        "network create ancor-production-cloud-network -f json",
-        "volume create --size 1 theirs -f json",
-    ]);
-    let untouched = project.census();
-    home.write("spec.yaml", SHOP);
-    assert_has(
-        &home.fails("up spec.yaml --yes"),
-        &["11 of `instances`, of which 10 of 10 are left"],
-    );
-    assert_eq!(project.census(), untouched);
-
-    Project("admin").client(&["quota set --instances 20 shop"]);
-    let before = super::the_shop_is_scaled_and_replaced(&home, &|| project.census());
-    let requests = proxy.requests();
-    assert!(requests.iter().any(|it| it.contains("marker=")), "nothing was paged");
-    super::a_runner_that_has_lost_its_state_is_refused(&project.home(&site));
-
-    let (worker, master, id) = (
-        home.instances("worker").remove(0),
-        home.instances("db_master").remove(0),
-        &home.list("environment")[0]["id"],
-    );
-    let volume = master.0["volumes"]["data"].as_str().unwrap();
-    let tagged = project.client(&[
-        "port list --tags team=web -f json",
-        &format!("server delete --wait {}", worker.name()),
-        &format!("server remove volume {} {volume}", master.name()),
-        "security group rule create --protocol tcp --dst-port 22 ancor-production-cloud-webapp -f json",
-        &format!("security group create --description 'ancor environment production ({}) at cloud' odd -f json", id.as_str().unwrap()),
-    ]);
-    assert_eq!(tagged[0].as_array().unwrap().len(), 11);
-    let expected = [
-        format!("missing {}", worker.name()),
-        "rules webapp".into(),
-        format!("detached {volume}"),
-        "stray odd".into(),
-    ];
-    eventually(|| home.drift().len() == expected.len());
-    proxy.requests();
-    assert_eq!(home.drift(), expected);
-    assert!(
-        proxy
-            .requests()
-            .iter()
-            .all(|it| it.contains("/auth/tokens")
-                || (it.starts_with("GET") && !it.contains("name="))),
-        "not bulk reads"
-    );
-
-    home.ok("down --yes");
-    assert_exact(&home, &before, project.census());
-    remove_all(&home);
-    assert_eq!(project.census(), untouched);
-}
-
-#[test]
-#[ignore = "needs Docker"]
-fn faults_and_kills_leave_no_duplicate_and_no_orphan() {
-    let project = Project::new("chaos");
-    let mut home = project.home(&project.site());
-    let proxy = Proxy::start(&mut home, lab().fact("address"));
-    super::faults_and_kills_leave_no_duplicate_and_no_orphan(&home, &proxy, &|| project.census());
-}
-
-#[test]
-#[ignore = "needs Docker"]
 fn refusals_name_their_cause_on_an_existing_network_with_an_application_credential() {
     let project = Project::new("existing");
     let made = project.client(&[
@@ -224,7 +148,7 @@ fn refusals_name_their_cause_on_an_existing_network_with_an_application_credenti
         &home,
         &json!({ "provider": "openstack", "network": { "existing": "theirs" }, "cidr": "10.9.0.64/26" }),
     );
-    home.set("OS_AUTH_URL", &format!("http://{}:5000/v3/", lab().fact("address")));
+    home.set("OS_AUTH_URL", &format!("http://{}:5000/v3/", lab("address")));
     home.set("OS_APPLICATION_CREDENTIAL_ID", made[0]["id"].as_str().unwrap());
     home.set("OS_APPLICATION_CREDENTIAL_SECRET", "wrong");
     let up = |home: &Home, keys: &str| {
@@ -288,7 +212,7 @@ roles:
 
     let census = project.census();
     let jump = census["servers"].iter().find_map(|it| it.strip_prefix("jump.ancor ")).unwrap();
-    let guest = guest_of(lab().fact("guests"), &old);
+    let guest = guest_of(&lab("guests"), &old);
     let logins = inside(&guest, "journalctl -u ssh -o cat | grep Accepted");
     assert!(logins.lines().all(|it| it.contains(&format!("from {jump} "))), "{logins}");
     let to_sshd = census["rules"].iter().filter(|it| it.contains(" 22 "));
@@ -296,7 +220,7 @@ roles:
 
     let written =
         "cloud-init status --wait >/dev/null; findmnt -no FSTYPE /srv/data; cat /srv/data/word";
-    assert_eq!(inside(&guest_of(lab().fact("guests"), &baked), written), "ext4\nit's: é");
+    assert_eq!(inside(&guest_of(&lab("guests"), &baked), written), "ext4\nit's: é");
     assert_has(&failed(home.exec(&baked, "true")), &["has `user_data`"]);
 
     let rekey =
@@ -319,7 +243,7 @@ roles:
     );
 
     // Growing a file system that is mounted takes SYS_RESOURCE, which not every engine can give.
-    let guest = guest_of(lab().fact("guests"), &new);
+    let guest = guest_of(&lab("guests"), &new);
     let device = inside(&guest, "findmnt -no SOURCE /srv/data");
     let device = device.trim();
     inside(&guest, &format!("umount /srv/data && {{ e2fsck -fy {device} || [ $? = 1 ]; }}"));
@@ -335,4 +259,83 @@ roles:
         project.census().values().flatten().filter(|it| !it.starts_with("default")).count(),
         0
     );
+}
+
+/// The tests of EC2 run these scenarios too, on the logic that both providers share.
+mod extended {
+    use super::*;
+    use crate::clouds;
+
+    #[test]
+    #[ignore = "needs Docker"]
+    fn the_shop_has_exactly_its_resources_and_leaves_none() {
+        let project = Project::new("shop");
+        let mut site = project.site();
+        site["tags"] = json!({ "team": "web" });
+        let mut home = project.home(&site);
+        let proxy = Proxy::start(&mut home, &lab("address"));
+        // Somebody else's, with a name of ours.
+        project.client(&[
+            "network create ancor-production-cloud-network -f json",
+            "volume create --size 1 theirs -f json",
+        ]);
+        let untouched = project.census();
+        home.write("spec.yaml", SHOP);
+        assert_has(
+            &home.fails("up spec.yaml --yes"),
+            &["11 of `instances`, of which 10 of 10 are left"],
+        );
+        assert_eq!(project.census(), untouched);
+
+        Project("admin").client(&["quota set --instances 20 shop"]);
+        let before = clouds::the_shop_is_scaled_and_replaced(&home, &|| project.census());
+        let requests = proxy.requests();
+        assert!(requests.iter().any(|it| it.contains("marker=")), "nothing was paged");
+        clouds::a_runner_that_has_lost_its_state_is_refused(&project.home(&site));
+
+        let (worker, master, id) = (
+            home.instances("worker").remove(0),
+            home.instances("db_master").remove(0),
+            &home.list("environment")[0]["id"],
+        );
+        let volume = master.0["volumes"]["data"].as_str().unwrap();
+        let tagged = project.client(&[
+        "port list --tags team=web -f json",
+        &format!("server delete --wait {}", worker.name()),
+        &format!("server remove volume {} {volume}", master.name()),
+        "security group rule create --protocol tcp --dst-port 22 ancor-production-cloud-webapp -f json",
+        &format!("security group create --description 'ancor environment production ({}) at cloud' odd -f json", id.as_str().unwrap()),
+    ]);
+        assert_eq!(tagged[0].as_array().unwrap().len(), 11);
+        let expected = [
+            format!("missing {}", worker.name()),
+            "rules webapp".into(),
+            format!("detached {volume}"),
+            "stray odd".into(),
+        ];
+        eventually(|| home.drift().len() == expected.len());
+        proxy.requests();
+        assert_eq!(home.drift(), expected);
+        assert!(
+            proxy.requests().iter().all(|it| it.contains("/auth/tokens")
+                || (it.starts_with("GET") && !it.contains("name="))),
+            "not bulk reads"
+        );
+
+        home.ok("down --yes");
+        assert_exact(&home, &before, project.census());
+        remove_all(&home);
+        assert_eq!(project.census(), untouched);
+    }
+
+    #[test]
+    #[ignore = "needs Docker"]
+    fn faults_and_kills_leave_no_duplicate_and_no_orphan() {
+        let project = Project::new("chaos");
+        let mut home = project.home(&project.site());
+        let proxy = Proxy::start(&mut home, &lab("address"));
+        clouds::faults_and_kills_leave_no_duplicate_and_no_orphan(&home, &proxy, &|| {
+            project.census()
+        });
+    }
 }

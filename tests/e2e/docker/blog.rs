@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{assert_no_complaint, docker, home_on_shared_image, own};
 use crate::support::load::{Post, get};
+use crate::support::provided::is_extended;
 use crate::support::scenarios::Tiers;
 use crate::support::{Home, Instance, assert_has, succeeded};
 
@@ -36,13 +37,16 @@ fn it_serves_is_firewalled_changes_under_load_and_is_removed() {
         app: "webapp",
         clients: &[FAST, FAST, SLOW, SLOW, SLOW, SLOW],
     };
-    tiers.growing_and_shrinking_under_load_fails_no_request();
-    tiers.a_removal_whose_importer_fails_leaves_the_member_running(
-        "chmod -x /usr/bin/varnishadm",
-        "chmod +x /usr/bin/varnishadm",
-    );
-    tiers.shrinking_in_a_broken_order_fails_requests();
-    admits_only_importers(&home);
+    // The quick start goes through these same changes on `local`.
+    if is_extended() {
+        tiers.growing_and_shrinking_under_load_fails_no_request();
+        tiers.a_removal_whose_importer_fails_leaves_the_member_running(
+            "chmod -x /usr/bin/varnishadm",
+            "chmod +x /usr/bin/varnishadm",
+        );
+        tiers.shrinking_in_a_broken_order_fails_requests();
+        admits_only_importers(&home);
+    }
     tiers.a_second_commit_does_nothing("blog.yaml");
 
     let filter = own(&home);

@@ -1,10 +1,9 @@
 //! The paper's eCommerce system, through its whole life. The parts share one deployment.
-//!
-//! This is the longest test. Tests start in the order of their names, and this name is an early one.
 
 use std::collections::BTreeSet;
 use std::io::Read;
 use std::process::Stdio;
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,21 +12,27 @@ use serde_json::Value;
 
 use super::library::{ORDERS, SLOW_ORDER};
 use super::{
-    apply_strictly, assert_no_complaint, connects, container, docker, home_on_shared_image,
+    apply_strictly, assert_no_complaint, assert_strict, connects, container, docker,
+    home_on_shared_image,
 };
 use crate::support::load::{Connection, during, get};
+use crate::support::provided::is_extended;
 use crate::support::server::signal;
-use crate::support::supervised::{self, await_decision, checks_until_withdrawn};
+use crate::support::supervised::{self, await_decision, between_rounds, checks_until_withdrawn};
 use crate::support::{Home, Instance, assert_has, eventually, succeeded};
 
-/// One request in ten places an order, and the others read from a replica.
+/// One request in ten places an order, and the others read from a replica. The script logs the status of
+/// every answer, so that a test can wait for answers and not for a time.
 const MIX: &str = r#"
 local sent = 0
 request = function()
   sent = sent + 1
   if sent % 10 > 0 then return wrk.format("GET", "/") end
   return wrk.format("POST", "/orders", { ["Content-Type"] = "application/x-www-form-urlencoded" }, "item=tea")
-end"#;
+end
+local log = io.open("statuses", "a")
+log:setvbuf("line")
+response = function(status) log:write(status .. "\n") end"#;
 
 /// Flat out, wrk takes most of a small machine, and a change lasts several times as long. So its
 /// connections rest between requests, unless `ANCOR_FULL_LOAD` is set.
@@ -42,13 +47,18 @@ fn it_takes_orders_through_scaling_a_failover_and_another_balancer() {
     println!("up in {:.0?}", began.elapsed());
     assert_eq!(home.list("instance").len(), 11);
     assert_no_complaint(&home);
+    assert_strict(&home);
     an_order_goes_through_every_role(&home);
     the_papers_experiments_fail_no_request(&home);
     replacing_the_master_loses_no_order(&home);
-    the_supervisor_mends_an_app_and_fails_a_killed_master_over(&home);
-    one_edit_each_brings_haproxy_and_ansible(&home);
+    if is_extended() {
+        the_supervisor_mends_an_app_and_fails_a_killed_master_over(&home);
+        one_edit_each_brings_haproxy_and_ansible(&home);
+    }
     no_password_is_shown_or_given_to_a_balancer(&home);
-    its_orders_outlive_the_environment(&home);
+    if is_extended() {
+        its_orders_outlive_the_environment(&home);
+    }
     a_demotion_holds_only_for_its_own_instance(&home);
 }
 
@@ -92,23 +102,35 @@ fn an_order_goes_through_every_role(home: &Home) {
     }
 }
 
-/// With the paper's 4 threads and 40 connections. The timeout is for a request that is lost, and not
-/// for one that a busy machine holds up. Returns wrk's report.
+/// Waits until wrk has had some more answers.
+fn await_answers(home: &Home, count: usize) {
+    let answers = || home.read("statuses").lines().count();
+    let before = answers();
+    eventually(|| answers() >= before + count);
+}
+
+/// With the paper's 4 threads and 40 connections, which are under way before the change begins. The
+/// timeout is for a request that is lost, and not for one that a busy machine holds up. Returns wrk's report.
 fn under_wrk(home: &Home, name: &str, change: impl FnOnce()) -> String {
     let rest = if std::env::var_os("ANCOR_FULL_LOAD").is_some() { "" } else { REST };
     home.write("mix.lua", &[MIX, rest].concat());
+    home.write("statuses", "");
     let mut wrk = home.program("wrk");
     wrk.args([
         "-t4",
         "-c40",
-        "-d15m",
-        "--timeout=20s",
+        "-d30m",
+        "--timeout=2m",
         "-s",
         "mix.lua",
         &format!("http://{}/", home.endpoint()),
     ]);
     let mut wrk = wrk.stdout(Stdio::piped()).spawn().expect("`tests/run docker` installs wrk");
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(change));
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        await_answers(home, 10);
+        change();
+        await_answers(home, 10);
+    }));
     signal(&wrk, "INT");
     let mut report = String::new();
     wrk.stdout.take().unwrap().read_to_string(&mut report).unwrap();
@@ -119,14 +141,12 @@ fn under_wrk(home: &Home, name: &str, change: impl FnOnce()) -> String {
 
 fn the_papers_experiments_fail_no_request(home: &Home) {
     let oldest = |role| format!("instance remove {}", names(home, role)[0]);
-    let lines = [
-        "instance add webapp".into(),
-        oldest("webapp"),
-        "instance add db_slave".into(),
-        oldest("db_slave"),
-        "instance replace_all webapp".into(),
-    ];
-    let mut reports = vec![under_wrk(home, "baseline", || thread::sleep(Duration::from_secs(15)))];
+    let mut lines = vec!["instance add webapp".into(), oldest("webapp")];
+    if is_extended() {
+        let more = ["instance add db_slave", &oldest("db_slave"), "instance replace_all webapp"];
+        lines.extend(more.map(String::from));
+    }
+    let mut reports = vec![under_wrk(home, "baseline", || await_answers(home, 200))];
     // wrk's requests are over in an instant. These are under way at every step.
     let failures = during(&home.endpoint(), &[SLOW_ORDER; 2], || {
         reports.extend(lines.iter().map(|line| under_wrk(home, line, || drop(home.ok(line)))));
@@ -145,12 +165,11 @@ fn the_papers_experiments_fail_no_request(home: &Home) {
     let victim = home.instances("webapp").remove(0);
     let report =
         under_wrk(home, "a web server that is killed", || {
-            thread::sleep(Duration::from_secs(1));
             succeeded(home.exec(
                 &victim,
                 "master=$(cat /run/shop/web.pid); kill -9 $master $(pgrep -P $master)",
             ));
-            thread::sleep(Duration::from_secs(3));
+            eventually(|| home.read("statuses").lines().any(|status| status.starts_with('5')));
         });
     assert_has(&report, &["Non-2xx"]);
     succeeded(home.exec(&victim, "shop-control web start"));
@@ -159,21 +178,26 @@ fn the_papers_experiments_fail_no_request(home: &Home) {
 fn replacing_the_master_loses_no_order(home: &Home) {
     let (old, replicas) = (home.instances("db_master").remove(0), names(home, "db_slave"));
     let (address, is_over) = (home.endpoint(), AtomicBool::new(false));
+    let has_begun = Barrier::new(4);
+    // Each writer places an order before the change begins, and another after it has ended.
     let write = || {
-        let mut placed = Vec::new();
-        while !is_over.load(SeqCst) {
+        let place = || {
             let order = place_order(&address).unwrap();
-            placed.push((
-                Instant::now(),
-                order["id"].to_string(),
-                order["written_to"] == old.name(),
-            ));
+            (Instant::now(), order["id"].to_string(), order["written_to"] == old.name())
+        };
+        let first = std::panic::catch_unwind(place);
+        has_begun.wait();
+        let mut placed = vec![first.unwrap()];
+        while !is_over.load(SeqCst) {
+            placed.push(place());
             thread::sleep(Duration::from_millis(200));
         }
+        placed.push(place());
         placed
     };
     let (outcome, mut placed) = thread::scope(|scope| {
         let writers = [(); 3].map(|()| scope.spawn(write));
+        has_begun.wait();
         let outcome =
             home.command(&format!("instance replace {} --allow-downtime", old.name())).output();
         is_over.store(true, SeqCst);
@@ -214,13 +238,12 @@ fn replacing_the_master_loses_no_order(home: &Home) {
 }
 
 fn the_supervisor_mends_an_app_and_fails_a_killed_master_over(home: &Home) {
-    let server = supervised::start(home, "interval: 5s, timeout: 60s, drift: 30s");
+    let server = supervised::start(home, "interval: 5s, drift: 30s");
     let kill = |it: &Instance| docker(&format!("kill {}", container(home, it)));
     let app = home.instances("webapp").remove(0);
-    kill(&app);
+    let server = between_rounds(home, server, || drop(kill(&app)));
     await_decision(home, "repaired", app.name());
-    // A check that is under way at the kill has no verdict, and is not one of the three.
-    assert!(matches!(checks_until_withdrawn(home, "webapp"), 3 | 4));
+    assert_eq!(checks_until_withdrawn(home, "webapp"), 3);
     assert!(connects(home, &home.instances("weblb")[0], &app.address("http")));
     assert!(!connects(home, &home.instances("worker")[0], &app.address("http")));
 

@@ -2,46 +2,13 @@
 
 use std::time::Duration;
 
-use super::{assert_no_complaint, docker, home_on_shared_image, own};
+use super::{assert_no_complaint, assert_strict, docker, home_on_shared_image, own};
 use crate::support::load::{Post, during, get};
 use crate::support::{assert_has, succeeded};
 
 const FAST: Post = Post { path: "/orders", pause: Duration::ZERO, expected: "written_to" };
 pub const SLOW_ORDER: Post = Post { pause: Duration::from_millis(1500), ..FAST };
 pub const ORDERS: &[Post] = &[FAST, FAST, FAST, SLOW_ORDER];
-
-#[test]
-#[ignore = "needs Docker"]
-fn the_shop_runs_under_the_papers_class_names_with_no_secret_behind_nginx() {
-    let home = home_on_shared_image("");
-    home.up("
-x-port: &port { type: single_port, protocol: tcp }
-x-services: &services { db_master: querying, db_slave: querying, work_queue: redis }
-roles:
-  front:
-    is_public: true
-    exports: { http: *port }
-    imports: { webapp: http }
-    implementations: { it: 'role::wordpress::weblb::nginx' }
-  weblb: { exports: { http: *port }, imports: { webapp: http } }
-  webapp: { exports: { http: *port }, imports: *services }
-  worker: { imports: *services }
-  work_queue: { exports: { redis: *port } }
-  db_master: { exports: { querying: *port } }
-  db_slave: { exports: { querying: *port }, imports: { db_master: querying } }");
-    assert_no_complaint(&home);
-    super::assert_strict(&home);
-    assert_eq!(
-        home.ok("check spec.yaml --format github").matches("only the firewall guards").count(),
-        3
-    );
-    assert_has(&get(&home.endpoint(), "/").unwrap(), &[home.instances("db_slave")[0].name()]);
-    let old = home.instances("webapp").remove(0);
-    let failures = during(&home.endpoint(), ORDERS, || {
-        home.ok(&format!("instance replace {}", old.name()));
-    });
-    assert_eq!(failures, [""; 0]);
-}
 
 #[test]
 #[ignore = "needs Docker"]
@@ -82,4 +49,41 @@ roles:
         succeeded(home.exec(&home.instances("db")[0], "mariadb wordpress -e 'SHOW TABLES'")),
         ""
     );
+}
+
+mod extended {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Docker"]
+    fn the_shop_runs_under_the_papers_class_names_with_no_secret_behind_nginx() {
+        let home = home_on_shared_image("");
+        home.up("
+x-port: &port { type: single_port, protocol: tcp }
+x-services: &services { db_master: querying, db_slave: querying, work_queue: redis }
+roles:
+  front:
+    is_public: true
+    exports: { http: *port }
+    imports: { webapp: http }
+    implementations: { it: 'role::wordpress::weblb::nginx' }
+  weblb: { exports: { http: *port }, imports: { webapp: http } }
+  webapp: { exports: { http: *port }, imports: *services }
+  worker: { imports: *services }
+  work_queue: { exports: { redis: *port } }
+  db_master: { exports: { querying: *port } }
+  db_slave: { exports: { querying: *port }, imports: { db_master: querying } }");
+        assert_no_complaint(&home);
+        assert_strict(&home);
+        assert_eq!(
+            home.ok("check spec.yaml --format github").matches("only the firewall guards").count(),
+            3
+        );
+        assert_has(&get(&home.endpoint(), "/").unwrap(), &[home.instances("db_slave")[0].name()]);
+        let old = home.instances("webapp").remove(0);
+        let failures = during(&home.endpoint(), ORDERS, || {
+            home.ok(&format!("instance replace {}", old.name()));
+        });
+        assert_eq!(failures, [""; 0]);
+    }
 }

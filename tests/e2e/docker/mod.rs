@@ -17,12 +17,12 @@ use serde_json::json;
 pub use self::image::image;
 use crate::support::{Home, Instance, succeeded};
 
-fn docker(line: &str) -> String {
+pub fn docker(line: &str) -> String {
     succeeded(Command::new("docker").args(line.split(' ')).output().unwrap())
 }
 
 /// A home whose `docker` site has no internet, asks no registry, and has these further keys.
-fn home_with(keys: &str) -> Home {
+pub fn home_with(keys: &str) -> Home {
     let home = Home::new();
     declare(&home, keys);
     home
@@ -37,7 +37,7 @@ fn declare(home: &Home, keys: &str) {
 }
 
 /// The filter for the containers and networks of a home's environment.
-fn own(home: &Home) -> String {
+pub fn own(home: &Home) -> String {
     format!(
         "--filter label=ancor.environment={}",
         home.list("environment")[0]["id"].as_str().unwrap()

@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use super::{
     assert_no_complaint, assert_strict, connects, container, docker, home_on_shared_image,
 };
+use crate::support::kills::is_killed_when;
 use crate::support::load::{Connection, Post, during, get};
+use crate::support::provided::is_extended;
 use crate::support::supervised::{self, await_decision};
 use crate::support::{Home, Instance, assert_has, eventually, succeeded};
 
@@ -45,6 +47,11 @@ fn etcd_grows_shrinks_and_is_upgraded_with_a_majority_ready_and_no_write_lost() 
     };
     let founders = members();
     assert_eq!(founders.len(), 3);
+    assert_nothing_lost();
+    assert_strict(&home);
+    if !is_extended() {
+        return;
+    }
 
     // A member is healthy only if it can commit, and so only within a majority.
     let (is_over, all) =
@@ -126,14 +133,11 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
     // Version 2 fails every POST until its column is there.
     let post = Post { path: "/", pause: Duration::ZERO, expected: "id" };
     let failures = during(&home.endpoint(), &[post, post], || {
-        let mut conductor = home.spawn("up postgresql.yaml --yes --set release=2");
-        let has_run = |it: &Value| {
-            it["type"] == "before_rollout"
-                && it["state"] == "completed"
-                && it["arguments"]["reason"] == "replace"
+        let has_migrated = |progress: &[String]| {
+            progress.iter().any(|it| it.starts_with("done") && it.contains("before_rollout"))
+                && progress.last().unwrap().starts_with("started")
         };
-        eventually(|| home.list("task").iter().any(has_run));
-        conductor.kill().and_then(|()| conductor.wait()).unwrap();
+        assert!(is_killed_when(&home, "up postgresql.yaml --yes --set release=2", has_migrated));
         assert_eq!(home.json("environment show")["state"], "unfinished");
         home.ok("environment commit");
     });
@@ -163,8 +167,11 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
     is_everywhere(&last);
     let last = note().unwrap();
     is_everywhere(&last);
+    if !is_extended() {
+        return;
+    }
 
-    let _server = supervised::start(&home, "interval: 3s, timeout: 60s");
+    let _server = supervised::start(&home, "interval: 3s");
     let old = master();
     docker(&format!("kill {}", container(&home, &old)));
     await_decision(&home, "fail_over", old.name());
@@ -195,7 +202,6 @@ fn prometheus_follows_scaling_gets_what_outsiders_cannot_and_holds_up_nothing() 
             .map(|it| (it, true))
             .collect();
         eventually(|| {
-            thread::sleep(Duration::from_millis(500));
             let answer = get(&public(&prometheus, "http"), "/api/v1/targets").unwrap_or_default();
             let answer: Value = serde_json::from_str(&answer).unwrap_or_default();
             let targets = answer["data"]["activeTargets"].as_array().into_iter().flatten();
@@ -207,7 +213,8 @@ fn prometheus_follows_scaling_gets_what_outsiders_cannot_and_holds_up_nothing() 
                     .collect()
         });
     };
-    for count in [4, 2] {
+    await_targets();
+    for count in [4, 2].into_iter().filter(|_| is_extended()) {
         home.ok(&format!("role scale webapp {count}"));
         await_targets();
     }
@@ -231,6 +238,9 @@ fn prometheus_follows_scaling_gets_what_outsiders_cannot_and_holds_up_nothing() 
                     .any(|it| it["from"] == range && it["state"] == "opens")
         );
         assert_eq!(get(&public(&balancer, "metrics"), "/metrics").is_ok(), is_admitted);
+    }
+    if !is_extended() {
+        return;
     }
 
     docker(&format!("kill {}", container(&home, &prometheus)));

@@ -156,9 +156,13 @@ fn a_role_moves_between_sites_behind_its_importer_and_force_removes_a_frozen_ins
 
 #[test]
 #[ignore = "needs Docker"]
-fn rotating_every_app_five_times_under_load_leaks_no_container_or_rule() {
+fn rotating_every_app_under_load_leaks_no_container_or_rule() {
+    rotate(1);
+}
+
+fn rotate(times: usize) {
     let home = home_on_shared_image("");
-    let gone = supervised::rotate_five_times(&home, CLIENTS);
+    let gone = supervised::rotate(&home, times, CLIENTS);
     assert_eq!(docker(&format!("ps -aq {}", own(&home))).lines().count(), 5);
     let rules = docker(&format!(
         "exec {} nft list table inet ancor",
@@ -171,4 +175,12 @@ fn rotating_every_app_five_times_under_load_leaks_no_container_or_rule() {
         |it: &Instance| last.iter().any(|other| other.0["ip_address"] == it.0["ip_address"]);
     assert!(last.iter().all(is_admitted), "{rules}");
     assert!(gone.iter().all(|it| is_reused(it) || !is_admitted(it)), "{rules}");
+}
+
+mod extended {
+    #[test]
+    #[ignore = "needs Docker"]
+    fn rotating_every_app_five_times_under_load_leaks_no_container_or_rule() {
+        super::rotate(5);
+    }
 }

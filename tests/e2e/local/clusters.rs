@@ -20,9 +20,9 @@ roles:
     volumes: { data: { path: /data, size: 1MiB } }
     implementations:
       it:
-        run: echo "start $ANCOR_INDEX $ANCOR_REASON" | tee -a $ANCOR_VOLUME_DATA/own >>$SCRATCH/hooks; exec sleep 600
+        run: echo "start $ANCOR_INDEX $ANCOR_REASON" | tee -a $ANCOR_VOLUME_DATA/own >>$SCRATCH/hooks; touch up-$$; exec sleep 600
         reload: "true"
-        ready: test -s $ANCOR_VOLUME_DATA/own
+        ready: test -e up-$ANCOR_PID
         terminate: echo "end $ANCOR_INDEX $ANCOR_REASON" >>$SCRATCH/hooks"#;
 
 const MIGRATING: &str = r#"
@@ -36,7 +36,8 @@ roles:
         before_rollout: >-
           touch $SCRATCH/began; while [ -e $SCRATCH/hold ]; do sleep 0.05; done;
           ! [ -e $SCRATCH/fail ] && echo 'migrate' >>$SCRATCH/hooks
-        run: echo start >>$SCRATCH/hooks; exec sleep 600"#;
+        run: echo start >>$SCRATCH/hooks; touch up-$$; exec sleep 600
+        ready: test -e up-$ANCOR_PID"#;
 
 /// What hooks have written since the last call.
 fn hooks(home: &Home) -> String {
@@ -143,7 +144,7 @@ fn a_migration_runs_once_for_each_version_whatever_becomes_of_its_conductor() {
 #[test]
 fn an_observer_hears_of_unready_members_and_its_failure_holds_up_nothing() {
     let spec = r#"
-x-it: &it { exports: { metrics: { type: single_port, protocol: udp } }, implementations: { it: { run: exec sleep 600, ready: "! [ -e $SCRATCH/fail ]", timeouts: { ready: 2s } } } }
+x-it: &it { exports: { metrics: { type: single_port, protocol: udp } }, implementations: { it: { run: exec sleep 600, ready: "! [ -e $SCRATCH/fail ] || ! kill $ANCOR_PID" } } }
 roles:
   monitor:
     imports: { "*": { channels: [metrics], observe: true } }

@@ -21,7 +21,11 @@ fn scratch_homes(home: &Home) -> usize {
 }
 
 #[test]
-fn the_planted_race_is_found_reproduced_every_time_and_gone_after_the_fix() {
+fn the_planted_race_is_found_reproduced_and_gone_after_the_fix() {
+    find_and_fix_the_race(1);
+}
+
+fn find_and_fix_the_race(replays: usize) {
     let home = Home::new();
     home.ok("init race .");
     assert_eq!(home.json("debug explore race.yaml")["is_exhaustive"], true);
@@ -32,7 +36,7 @@ fn the_planted_race_is_found_reproduced_every_time_and_gone_after_the_fix() {
     assert!(!first["steps"].to_string().contains("start settings/1"), "{first}");
     assert_eq!(found["trace"], "race.trace.json");
 
-    for _ in 0..10 {
+    for _ in 0..replays {
         let replayed = finding(&home, "debug replay race.trace.json");
         assert_eq!(replayed["is_reproduced"], true, "{replayed}");
     }
@@ -78,7 +82,7 @@ fn the_shop_is_explored_exhaustively_with_one_fault() {
 const SLOW: &str = "
 x-it: &it
   run: echo $$ >>$SCRATCH/pids; exec sleep 600
-  ready: test ! -e $SCRATCH/hold || { echo >>$SCRATCH/held; false; }
+  ready: grep -qx $ANCOR_PID $SCRATCH/pids && { test ! -e $SCRATCH/hold || ! echo >>$SCRATCH/held; }
 roles: { a: { min: 2, implementations: { it: *it } } }";
 
 #[test]
@@ -131,4 +135,11 @@ fn no_scratch_instance_is_given_real_hosts_unasked() {
     assert_has(&home.fails("debug explore spec.yaml --live"), &["--allow-external"]);
     home.ok("debug explore spec.yaml --live --allow-external");
     home.ok("debug explore spec.yaml");
+}
+
+mod extended {
+    #[test]
+    fn the_planted_race_is_reproduced_every_time() {
+        super::find_and_fix_the_race(10);
+    }
 }

@@ -18,7 +18,6 @@ x-db: &db
       demote: '! test -e $SCRATCH/demote && echo "demote $ANCOR_INSTANCE" >>$SCRATCH/hooks'
       position: cat position 2>/dev/null || echo 0
       promote: echo "promote $ANCOR_INSTANCE" >>$SCRATCH/hooks
-      timeouts: { promote: 1s }
 roles:
   master: { <<: *db, failover: replica, version: 1 }
   replica: { <<: *db, min: 2, imports: { master: x } }"#;
@@ -39,13 +38,16 @@ fn hooks(old: &Instance, new: &Instance) -> String {
 #[test]
 fn a_replica_that_lags_is_passed_over_before_the_master_is_touched() {
     let (home, master, replicas) = deployed();
+    // A replica that lags is given as long to catch up as `promote` has to run.
+    home.up(&SPEC.replace("stateful: true", "stateful: true\n      timeouts: { promote: 100ms }"));
     for it in [&master, &replicas[1]] {
         succeeded(home.exec(it, "echo 7 >position"));
     }
     let service = succeeded(home.exec(&replicas[1], "echo $ANCOR_PID"));
     assert_has(&home.fails(FAIL_OVER), &["catch_up", "it is at 0, and its master at 7"]);
     assert_eq!(home.read("hooks"), "");
-    home.ok("environment commit");
+    home.write("spec.yaml", SPEC);
+    home.ok("up spec.yaml --yes --allow-downtime");
     assert_eq!(home.read("hooks"), hooks(&master, &replicas[1]));
     let new = home.instances("master").remove(0);
     assert_eq!(succeeded(home.exec(&new, "echo $ANCOR_PID")), service, "it has not been restarted");

@@ -6,7 +6,9 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{Home, assert_has, eventually, is_alive, kills, succeeded};
+use crate::support::{
+    Home, assert_has, eventually, failed, is_alive, kills, succeeded, with_doubling_timeout,
+};
 
 fn one_role(implementation: &str) -> String {
     format!("roles: {{ a: {{ implementations: {{ it: {{ {implementation} }} }} }} }}")
@@ -45,14 +47,21 @@ fn a_failure_is_named_stops_only_its_dependents_and_is_resumed() {
 #[test]
 fn a_service_that_exits_is_shown_at_once_and_a_corrected_spec_replaces_it() {
     let home = Home::new();
-    home.write(
-        "spec.yaml",
-        &one_role("run: echo Traceback; exit 3, terminate: 'false', stateful: true"),
-    );
-    assert_has(
-        &home.fails("up spec.yaml --yes"),
-        &["at its ready step", "`run` command has exited", "| Traceback"],
-    );
+    let exits = "run: echo Traceback; exit 3, terminate: 'false', stateful: true";
+    home.write("spec.yaml", &one_role(exits));
+    // With no port and no `ready`, a service counts as ready if it is alive half a second after its start.
+    // One that has had to wait longer than that for a core passes, and the test then starts again.
+    let mut said = String::new();
+    eventually(|| {
+        let output = home.command("up spec.yaml --yes").output().unwrap();
+        if output.status.success() {
+            home.ok("down --yes --force");
+            return false;
+        }
+        said = failed(output);
+        true
+    });
+    assert_has(&said, &["at its ready step", "`run` command has exited", "| Traceback"]);
     home.up(&one_role("run: exec sleep 600"));
     assert_eq!(home.list("instance").len(), 1);
 }
@@ -60,25 +69,33 @@ fn a_service_that_exits_is_shown_at_once_and_a_corrected_spec_replaces_it() {
 #[test]
 fn hooks_that_hang_time_out_and_are_ended() {
     let home = Home::new();
-    let hangs = "configure: \"trap '' TERM; echo $$ >$SCRATCH/pid; sleep 600\", timeouts: { configure: 1s }";
-    home.write("spec.yaml", &one_role(hangs));
-    assert_has(&home.fails("up spec.yaml --yes --retries 0"), &["`configure` took over 1s"]);
+    with_doubling_timeout(|timeout| {
+        let hangs = "configure: \"trap '' TERM; echo $$ >$SCRATCH/pid; sleep 600\"";
+        home.write(
+            "spec.yaml",
+            &one_role(&format!("{hangs}, timeouts: {{ configure: {timeout} }}")),
+        );
+        let error = home.fails("up spec.yaml --yes --retries 0");
+        assert_has(&error, &[&format!("`configure` took over {timeout}")]);
+        home.read("pid").ends_with('\n')
+    });
     eventually(|| !is_alive(&home.read("pid")));
 
     let silent = "roles: { a: { exports: { x: { type: single_port, protocol: tcp } },
-        implementations: { it: { run: echo warming up; sleep 600, timeouts: { ready: 1s } } } } }";
-    home.write("spec.yaml", silent);
-    assert_has(
-        &home.fails("up spec.yaml --yes --retries 0"),
-        &["not ready after 1s", "warming up", "nothing listens on 127."],
-    );
+        implementations: { it: { run: echo warming up; sleep 600, timeouts: { ready: TIMEOUT } } } } }";
+    with_doubling_timeout(|timeout| {
+        home.write("spec.yaml", &silent.replace("TIMEOUT", timeout));
+        let error = home.fails("up spec.yaml --yes --retries 0");
+        assert_has(&error, &[&format!("not ready after {timeout}")]);
+        error.contains("| warming up") && error.contains("nothing listens on 127.")
+    });
 }
 
 #[test]
 fn a_failed_drain_halts_the_removal_unless_forced() {
     let home = Home::new();
     home.up(&one_role(
-        "run: \"trap '' TERM; sleep 600\", drain: 'false', timeouts: { stop: 200ms }",
+        "run: \"trap '' TERM; touch deaf; sleep 600\", ready: test -e deaf, drain: 'false', timeouts: { stop: 200ms }",
     ));
     let pid = succeeded(home.exec(&home.instances("a")[0], "echo $ANCOR_PID"));
     assert_has(&home.fails("down --yes"), &["at its drain step", "--force"]);
@@ -210,7 +227,9 @@ time.sleep(600)",
 #[test]
 fn a_restart_ends_the_children_of_a_service_that_has_died() {
     let home = Home::new();
-    let spec = one_role("run: 'sleep 600 & echo $! >$SCRATCH/child; wait'");
+    let spec = one_role(
+        "run: 'sleep 600 & echo $! >$SCRATCH/child; touch up-$$; wait', ready: test -e up-$ANCOR_PID",
+    );
     home.up(&spec);
     let child = home.read("child");
     succeeded(home.exec(&home.instances("a")[0], "kill -9 $ANCOR_PID"));
@@ -236,17 +255,19 @@ fn repeating_a_failed_add_finishes_it_and_a_plan_that_it_outdates_is_named() {
 
 #[test]
 fn every_change_survives_kill_9_at_sampled_points() {
-    for stride in [2, 5] {
-        let home = Home::new();
-        kills::every_change_ends_in_its_target(&home, stride, || {
-            let list =
-                |folder| fs::read_dir(folder).into_iter().flatten().map(|it| it.unwrap().path());
-            let folders = list(home.path("home")).flat_map(list);
-            let names = folders.map(|it| it.file_name().unwrap().to_str().unwrap().to_owned());
-            names.filter(|name| !name.starts_with('.')).collect()
-        });
-        assert!(home.has_only_its_store());
-    }
+    kill_at_every(5);
+}
+
+/// `stride` counts lines of progress.
+fn kill_at_every(stride: usize) {
+    let home = Home::new();
+    kills::every_change_ends_in_its_target(&home, stride, || {
+        let list = |folder| fs::read_dir(folder).into_iter().flatten().map(|it| it.unwrap().path());
+        let folders = list(home.path("home")).flat_map(list);
+        let names = folders.map(|it| it.file_name().unwrap().to_str().unwrap().to_owned());
+        names.filter(|name| !name.starts_with('.')).collect()
+    });
+    assert!(home.has_only_its_store());
 }
 
 #[test]
@@ -260,4 +281,11 @@ fn an_instance_that_fails_to_come_up_once_is_planned_around() {
     );
     succeeded(output);
     assert_eq!(home.instances("a")[0].0["stage"], "deploy");
+}
+
+mod extended {
+    #[test]
+    fn every_change_survives_kill_9_at_closer_points() {
+        super::kill_at_every(2);
+    }
 }

@@ -149,7 +149,7 @@ roles:
 #[test]
 fn steps_run_together_up_to_the_parallelism() {
     let home = Home::new();
-    // Each waits until three have begun, so a limit below three would time out.
+    // Each waits until three have begun, so a limit below three would never get past them.
     home.write(
         "spec.yaml",
         "roles:
@@ -157,7 +157,6 @@ fn steps_run_together_up_to_the_parallelism() {
     min: 6
     implementations:
       it:
-        timeouts: { configure: 20s }
         configure: |
           cd $SCRATCH; echo + >>trace
           until [ $(grep -c + trace) -ge 3 ]; do sleep 0.02; done
@@ -180,6 +179,7 @@ fn the_default_drain_waits_for_a_request_in_flight() {
 server = socket.create_server((os.environ['ANCOR_IP'], int(os.environ['ANCOR_PORT_X'])))
 while True:
     client = server.accept()[0]
+    client.sendall(b'!')
     client.sendall(client.recv(9))
     client.close()",
     );
@@ -188,10 +188,11 @@ while True:
                            implementations: { it: { files: echo, run: exec python3 echo.py } } } }",
     );
     let mut client = TcpStream::connect(home.endpoint()).unwrap();
-    let down = home.spawn("down --yes");
+    client.read_exact(&mut [0]).expect("the service greets a client once it has accepted it");
     let instance = home.instances("a").remove(0);
+    let down = home.spawn("down --yes");
     eventually(|| home.ok(&format!("instance logs {}", instance.name())).contains("] drain"));
-    // Only time can show that something does not happen.
+    // The pause gives a drain that does not wait the time to stop the service. A right one passes without it.
     std::thread::sleep(Duration::from_millis(500));
     client.write_all(b"late").unwrap();
     let mut answer = String::new();

@@ -1,29 +1,22 @@
 //! Public addresses.
 
-use std::net::UdpSocket;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::net::{TcpStream, UdpSocket};
 use std::time::Duration;
 
 use super::quick_start::deployed;
 use crate::support::load::get;
-use crate::support::{Home, eventually};
+use crate::support::{DEADLINE, Home, eventually, succeeded};
 
 #[test]
 fn a_public_endpoint_passes_to_a_replacement_and_refuses_no_connection_meanwhile() {
     let home = deployed();
-    let (endpoint, old, over) =
-        (home.endpoint(), home.instances("balancer").remove(0), AtomicBool::new(false));
-    let outcomes = std::thread::scope(|scope| {
-        let connect =
-            || (!over.load(SeqCst)).then(|| std::net::TcpStream::connect(&endpoint).is_ok());
-        let paced = move || connect().inspect(|_| std::thread::sleep(Duration::from_millis(2)));
-        let client = scope.spawn(move || std::iter::from_fn(paced).collect::<Vec<_>>());
-        let replaced = home.command("instance replace_all balancer").output().unwrap();
-        over.store(true, SeqCst);
-        crate::support::succeeded(replaced);
-        client.join().unwrap()
-    });
-    assert!(outcomes.len() > 10 && !outcomes.contains(&false));
+    let (endpoint, old) = (home.endpoint(), home.instances("balancer").remove(0));
+    let mut replacing = home.spawn("instance replace_all balancer");
+    while replacing.try_wait().unwrap().is_none() {
+        TcpStream::connect(&endpoint).unwrap();
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    succeeded(replacing.wait_with_output().unwrap());
     assert!(get(&old.address("http"), "/").is_err());
     assert!(home.endpoint() == endpoint && get(&endpoint, "/").is_ok());
 
@@ -63,7 +56,7 @@ while True:
     let public =
         format!("{}:{}", first["public_ip"].as_str().unwrap(), first["exports"]["x"]["to_port"]);
     let client = UdpSocket::bind("127.0.0.1:0").unwrap();
-    client.connect(&public).and(client.set_read_timeout(Some(Duration::from_secs(30)))).unwrap();
+    client.connect(&public).and(client.set_read_timeout(Some(DEADLINE))).unwrap();
     for change in ["instance replace_all a", "down --yes"] {
         let mut answer = [0; 64];
         let length = client.send(b"who").and_then(|_| client.recv(&mut answer)).unwrap();

@@ -83,7 +83,8 @@ fn it_needs_no_root() {
     home.write(
         "spec.yaml",
         "roles: { a: { implementations: { it:
-           { configure: mkdir -p x/y && chmod 500 x, run: echo $$ >$SCRATCH/pid; exec sleep 600 } } } }",
+           { configure: mkdir -p x/y && chmod 500 x, run: echo $$ >$SCRATCH/pid; exec sleep 600,
+             ready: test -s $SCRATCH/pid } } } }",
     );
     run("up spec.yaml --yes");
     assert!(is_alive(&home.read("pid")));

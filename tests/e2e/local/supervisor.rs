@@ -3,20 +3,19 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::failover;
 use super::quick_start::{self, CLIENTS};
-use crate::support::load::{Post, during, get};
+use crate::support::load::{Connection, during, get};
 use crate::support::server::Server;
 use crate::support::supervised::{
-    self, await_decision, checks_until_withdrawn, decisions, guestbook, kill,
+    self, await_decision, between_rounds, checks_until_withdrawn, decisions, guestbook, kill,
 };
 use crate::support::{Home, assert_has, eventually, is_alive, rig, succeeded};
 
-const QUICKLY: &str = "interval: 500ms, timeout: 60s, drift: 1s";
+const QUICKLY: &str = "interval: 500ms, drift: 1s";
 
 /// The app servers that answer through the balancer.
 fn serving(home: &Home) -> BTreeSet<String> {
@@ -33,12 +32,14 @@ fn names(home: &Home, role: &str) -> BTreeSet<String> {
 
 #[test]
 fn a_killed_app_is_withdrawn_within_three_checks_and_a_lost_one_is_replaced() {
+    const WITHDRAWN_ONE: &str = r#"ancor_decisions_total{kind="withdraw"} 1"#;
     let home = quick_start::deployed();
     let server = supervised::start(&home, QUICKLY);
     let apps = home.instances("app");
     assert_eq!(apps[0].0["health"], "healthy");
-    kill(&home, &apps[0]);
+    let server = between_rounds(&home, server, || kill(&home, &apps[0]));
     await_decision(&home, "repaired", apps[0].name());
+    assert_has(&server.api.call("GET /metrics").text, &[WITHDRAWN_ONE]);
     assert_eq!(checks_until_withdrawn(&home, "app"), 3);
     assert_eq!(
         decisions(&home)[1..],
@@ -53,7 +54,8 @@ fn a_killed_app_is_withdrawn_within_three_checks_and_a_lost_one_is_replaced() {
 
     let service = succeeded(home.exec(&apps[1], "echo $ANCOR_PID"));
     let folder = succeeded(home.exec(&apps[1], "dirname $ANCOR_DATA"));
-    eventually(|| fs::remove_dir_all(folder.trim()).is_ok());
+    let lose_folder = || eventually(|| fs::remove_dir_all(folder.trim()).is_ok());
+    let server = between_rounds(&home, server, lose_folder);
     eventually(|| decisions(&home).iter().filter(|it| it.starts_with("repaired")).count() == 2);
     assert!(!is_alive(&service) && !names(&home, "app").contains(apps[1].name()));
     assert_eq!((serving(&home).len(), serving(&home)), (3, names(&home, "app")));
@@ -61,7 +63,7 @@ fn a_killed_app_is_withdrawn_within_three_checks_and_a_lost_one_is_replaced() {
     assert_has(&home.ok("environment history"), &["repair", "the `run` command has exited"]);
     assert_has(
         &server.api.call("GET /metrics").text,
-        &[r#"ancor_decisions_total{kind="withdraw"} 2"#, r#"role="app",health="healthy"} 3"#],
+        &[WITHDRAWN_ONE, r#"role="app",health="healthy"} 3"#],
     );
     let remote = |line: &str| succeeded(server.api.command(&home, line).output().unwrap());
     for line in ["environment decisions", &format!("instance checks {}", apps[0].name())] {
@@ -159,16 +161,21 @@ fn load_grows_a_role_and_its_end_shrinks_it_with_no_failed_request() {
     let _server = supervised::start(&home, QUICKLY);
     let await_count = |count: usize| {
         eventually(|| {
-            std::thread::sleep(Duration::from_millis(300));
             let shown = home.json("environment show");
             shown["state"] == "deployed" && shown["instances"] == count + 2
         })
     };
-    // Clients with a pause never rest, so these keep twice what four instances are meant for in flight.
-    let steady = Post { path: "/?wait=1", pause: Duration::from_millis(1), ..CLIENTS[0] };
-    let (address, heavy) = (home.endpoint(), [steady; 32]);
+    let (address, first) = (home.endpoint(), home.instances("app")[0].address("http"));
     let light = during(&address, &CLIENTS[..1], || {
-        assert_eq!(during(&address, &heavy, || await_count(4)), [""; 0]);
+        // Twice what four instances are meant for stays in flight until this test ends the requests.
+        let held = [(); 32].map(|()| {
+            let mut connection = Connection::open(&first).unwrap();
+            (connection.begin("POST", "/", "note=held").unwrap(), connection)
+        });
+        assert_eq!(during(&address, CLIENTS, || await_count(4)), [""; 0]);
+        for (rest, mut connection) in held {
+            assert_has(&connection.finish(rest).unwrap(), &["held"]);
+        }
         await_count(1);
     });
     assert_eq!(light, [""; 0]);
@@ -176,9 +183,13 @@ fn load_grows_a_role_and_its_end_shrinks_it_with_no_failed_request() {
 }
 
 #[test]
-fn rotating_every_app_five_times_under_load_fails_no_request_and_leaks_no_process() {
+fn rotating_every_app_under_load_fails_no_request_and_leaks_no_process() {
+    rotate(1);
+}
+
+fn rotate(times: usize) {
     let home = Home::new();
-    let gone = supervised::rotate_five_times(&home, CLIENTS);
+    let gone = supervised::rotate(&home, times, CLIENTS);
     assert!(gone.iter().all(|it| get(&it.address("http"), "/").is_err()));
     let folders = fs::read_dir("/proc")
         .unwrap()
@@ -262,5 +273,12 @@ fn mistakes_in_its_settings_are_named() {
     for (text, expected) in cases {
         home.write("wrong.yaml", text);
         assert_has(&home.fails("--config wrong.yaml environment list"), &[expected]);
+    }
+}
+
+mod extended {
+    #[test]
+    fn rotating_every_app_five_times_under_load_fails_no_request_and_leaks_no_process() {
+        super::rotate(5);
     }
 }

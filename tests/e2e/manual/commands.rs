@@ -4,21 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use super::{Page, assert_each, assert_none};
-use crate::support::{ANCOR, Home};
+use crate::support::{ANCOR, Home, help};
 
 /// The long options of each command, by its words. The global ones are under no word.
 static COMMANDS: LazyLock<BTreeMap<Vec<String>, BTreeSet<String>>> = LazyLock::new(|| {
-    let (home, mut commands, mut left) = (Home::new(), BTreeMap::new(), vec![Vec::new()]);
-    while let Some(words) = left.pop() {
-        let help = home.ok(&format!("{} -h", words.join(" ")));
-        let listed = help.lines().skip_while(|it| *it != "Commands:").skip(1);
-        let listed = listed.take_while(|it| !it.is_empty()).filter(|it| !it.starts_with("   "));
-        let names = listed.filter_map(|it| it.split_whitespace().next()).filter(|it| *it != "help");
-        left.extend(names.map(|name| [words.clone(), vec![name.to_owned()]].concat()));
+    let options_of = |help: &str| {
         let lines = help.lines().filter(|it| it.trim_start().starts_with('-'));
-        commands.insert(words, lines.filter_map(|it| options(it).next()).map(Into::into).collect());
-    }
-    commands
+        lines.filter_map(|it| options(it).next()).map(Into::into).collect()
+    };
+    help::of_every_command("-h")
+        .into_iter()
+        .map(|(words, help)| (words, options_of(&help)))
+        .collect()
 });
 
 fn words(text: &str) -> impl Iterator<Item = &str> {

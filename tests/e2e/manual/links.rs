@@ -15,7 +15,9 @@ fn the_index_has_every_page() {
     let index = Page::read("docs/README.md");
     let names = Page::all().into_iter().map(|it| it.path.file_name().unwrap().to_owned());
     let absent = names.map(|it| it.into_string().unwrap()).filter(|it| it != "README.md");
-    assert_none(absent.filter(|name| !links(&index).any(|link| link == name)));
+    assert_none(
+        absent.filter(|name| !links(&index).any(|link| link.trim_start_matches("../") == name)),
+    );
 }
 
 #[test]

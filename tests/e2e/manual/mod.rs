@@ -1,4 +1,4 @@
-//! The README and `docs/`, held against the binary. `docs/README.md` has the conventions.
+//! The README, the changelog and `docs/`, held against the binary. `docs/README.md` has the conventions.
 //!
 //! Each check returns its complaints, so that its twin can show that a planted mistake is found.
 
@@ -37,7 +37,7 @@ impl Page {
         let names = fs::read_dir(format!("{CHECKOUT}/docs")).unwrap();
         let names = names.map(|it| format!("docs/{}", it.unwrap().file_name().display()));
         let mut paths: BTreeSet<_> = names.filter(|it| it.ends_with(".md")).collect();
-        paths.insert("README.md".into());
+        paths.extend(["README.md".into(), "CHANGELOG.md".into()]);
         paths.iter().map(Self::read).collect()
     }
 

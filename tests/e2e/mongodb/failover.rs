@@ -14,6 +14,11 @@ use crate::support::server::{Api, Server};
 use crate::support::supervised::{await_decision, kill};
 use crate::support::{Home, assert_has, eventually, rig, succeeded};
 
+/// The ancor.yaml of a process that must keep its leases, however long it or the database stalls.
+const LONG_LEASE: &str = "home/ancor.yaml";
+/// That of a process whose leases are to run out. The test passes also if one does so early.
+const SHORT_LEASE: &str = "short-lease.yaml";
+
 /// Dropped in this order.
 struct Team {
     servers: [Server; 2],
@@ -25,12 +30,21 @@ struct Team {
 #[ignore = "needs mongod"]
 fn every_change_is_finished_once_and_lookups_are_answered_throughout() {
     let (set, home) = (ReplicaSet::of(3), Home::new());
-    home.write("home/ancor.yaml", &format!("store: {}?replicaSet=rs\nlease: 8s", set.url("team")));
+    let store = format!("store: {}?replicaSet=rs", set.url("team"));
+    for (config, lease) in [(LONG_LEASE, "1h"), (SHORT_LEASE, "4s")] {
+        home.write(
+            config,
+            &format!("{store}\nlease: {lease}\nsupervisor: {{ interval: 500ms, timeout: 5m }}"),
+        );
+    }
     home.up(rig::SPEC);
     let token = home.ok("token create team --scope operate");
     home.write("token", token.trim());
-    let mut team =
-        Team { servers: [0, 1].map(|number| start(&home, number, "--no-supervisor")), home, set };
+    let mut team = Team {
+        servers: [0, 1].map(|number| start(&home, number, LONG_LEASE, "--no-supervisor")),
+        home,
+        set,
+    };
 
     twenty_at_once(&team.home, &[&team.servers[0].api, &team.servers[1].api]);
     team.home.ok("role scale back 2");
@@ -42,27 +56,30 @@ fn every_change_is_finished_once_and_lookups_are_answered_throughout() {
 }
 
 fn one_server_at_a_time_supervises(home: &Home) {
-    home.write(
-        "home/ancor.yaml",
-        &(home.read("home/ancor.yaml") + "\nsupervisor: { interval: 500ms }"),
-    );
-    let first = start(home, 2, "");
+    let rounds = || home.json("role metrics back").as_array().unwrap().len();
+    let first = start(home, 2, SHORT_LEASE, "");
     await_decision(home, "ready", "production");
-    let (second, victim) = (start(home, 3, ""), home.instances("back").remove(0));
-    assert!(!second.log().contains("is the supervisor"));
     first.signal("STOP");
+    let lapses = || first.log().matches("no longer the supervisor").count();
+    let (second, victim) = (start(home, 3, LONG_LEASE, ""), home.instances("back").remove(0));
     kill(home, &victim);
     await_decision(home, "repaired", victim.name());
     first.signal("CONT");
-    eventually(|| first.log().contains("no longer the supervisor"));
+    let terms = || first.log().matches("is the supervisor").count();
+    eventually(|| lapses() == terms());
     assert!(second.log().contains("withdraw") && !first.log().contains("withdraw"));
+
+    let (third, earlier_terms, earlier_rounds) =
+        (start(home, 4, LONG_LEASE, ""), terms(), rounds());
+    eventually(|| rounds() > earlier_rounds + 4);
+    assert!(terms() == earlier_terms && !third.log().contains("is the supervisor"));
     rig::assert_whole(home);
 }
 
 /// Each has a home of its own.
-fn start(home: &Home, number: usize, options: &str) -> Server {
+fn start(home: &Home, number: usize, config: &str, options: &str) -> Server {
     let mut command =
-        home.command(&format!("--config home/ancor.yaml serve --listen 127.0.0.1:0 {options}"));
+        home.command(&format!("--config {config} serve --listen 127.0.0.1:0 {options}"));
     command.env("ANCOR_HOME", home.path(&format!("server-{number}")));
     let mut server = Server::run(command);
     server.api.token = Some(home.read("token"));
@@ -92,17 +109,30 @@ impl Team {
     }
 
     fn begin(&self) {
-        let action = json!({ "replace_all": { "role": "back" } });
-        rig::hold(&self.home, || self.servers[0].api.begin(action));
+        let change = json!({ "action": { "replace_all": { "role": "back" } } });
+        let ask =
+            || self.servers[0].api.send("POST /v1/environments/production/changes", change.clone());
+        // A short lease can run out before the change is accepted.
+        let is_accepted = || match ask() {
+            answer if answer.status == 503 => false,
+            answer => !answer.expect(202).is_null(),
+        };
+        rig::hold(&self.home, || eventually(is_accepted));
+    }
+
+    fn restart_the_first_server(&mut self, config: &str) {
+        self.servers[0] = start(&self.home, 0, config, "--no-supervisor");
     }
 
     fn kill_the_committing_server(&mut self) {
         self.begin();
         self.servers[0].signal("KILL");
+        assert!(!self.servers[0].has_ended_well());
+        self.set.expire_leases("team");
         rig::release(&self.home);
         self.servers[1].api.await_state("deployed");
         assert_has(&self.servers[1].api.call("GET /metrics").text, &["ancor_takeovers_total 1"]);
-        self.servers[0] = start(&self.home, 0, "--no-supervisor");
+        self.restart_the_first_server(LONG_LEASE);
     }
 
     fn kill_the_primary(&mut self) {
@@ -117,9 +147,8 @@ impl Team {
     }
 
     fn pause_a_server_past_its_lease(&mut self) {
+        self.restart_the_first_server(SHORT_LEASE);
         let [paused, other] = &self.servers;
-        let left = || paused.log().matches("is left to the next server").count();
-        let left_before = left();
         self.begin();
         paused.signal("STOP");
         rig::release(&self.home);
@@ -129,22 +158,21 @@ impl Team {
         };
         let before = written();
         paused.signal("CONT");
-        eventually(|| left() > left_before);
+        eventually(|| paused.log().contains("is left to the next server"));
         assert_eq!(written(), before);
         assert_eq!(paused.api.get("/v1/instances"), other.api.get("/v1/instances"));
     }
 
     /// The twin of the last: a pause alone does not keep a server from writing.
     fn pause_a_server_within_its_lease(&mut self) {
+        self.restart_the_first_server(LONG_LEASE);
         let paused = &self.servers[0];
-        let done = || paused.log().matches("is done").count();
-        let done_before = done();
         self.begin();
         paused.signal("STOP");
         rig::release(&self.home);
         let before = self.home.ok("state export");
         paused.signal("CONT");
-        eventually(|| done() > done_before);
+        eventually(|| paused.log().contains("is done"));
         assert_ne!(self.home.ok("state export"), before);
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 
-use mongodb::bson::{Document, doc};
+use mongodb::bson::{DateTime, Document, doc};
 use mongodb::{Client, Database};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -64,6 +64,14 @@ impl ReplicaSet {
             work(Client::with_uri_str(self.url(database)).await?.database(database)).await
         };
         self.runtime.block_on(open).unwrap()
+    }
+
+    /// Ends every lease, as the primary's clock would by moving past them.
+    pub fn expire_leases(&self, database: &str) {
+        self.with(database, async |it| {
+            let expire = doc! { "$set": { "expires": DateTime::from_millis(0) } };
+            it.collection::<Document>("leases").update_many(doc! {}, expire).await
+        });
     }
 
     fn ask(&self, member: usize, command: Document) -> Option<Document> {

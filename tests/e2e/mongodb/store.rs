@@ -4,25 +4,26 @@ use std::time::Duration;
 
 use ancor_conductor::store::{MongoStore, Store};
 use mongodb::bson::spec::BinarySubtype;
-use mongodb::bson::{Binary, DateTime, Document, doc};
+use mongodb::bson::{Binary, Document, doc};
 
 use super::replica_set::ReplicaSet;
 use crate::store::conformance::{self, put};
-use crate::store::state;
+use crate::store::{fixtures, state};
 use crate::support::{Home, assert_has, block_on, failed, succeeded};
 
-async fn open(url: &str, lease: u64) -> Box<dyn Store> {
-    Box::new(MongoStore::open(url, Duration::from_secs(lease)).await.unwrap())
+/// Its leases outlast any test.
+async fn open(url: &str) -> Box<dyn Store> {
+    Box::new(MongoStore::open(url, Duration::from_secs(3600)).await.unwrap())
 }
 
 #[test]
 #[ignore = "needs mongod"]
 fn it_conforms_and_a_write_waits_for_a_majority() {
     let set = ReplicaSet::of(3);
-    block_on(conformance::store(async || open(&set.url("conforms"), 30).await));
+    block_on(conformance::store(async || open(&set.url("conforms")).await));
 
     // The URL asks for less, and must not get it.
-    let store = block_on(open(&format!("{}?w=1", set.url("majority")), 30));
+    let store = block_on(open(&format!("{}?w=1", set.url("majority"))));
     let (lease, primary) = (block_on(store.lease("a")).unwrap(), set.primary());
     let signal_others =
         |name| (0..3).filter(|&it| it != primary).for_each(|it| set.signal(it, name));
@@ -42,14 +43,11 @@ fn it_conforms_and_a_write_waits_for_a_majority() {
 #[ignore = "needs mongod"]
 fn the_database_fences_a_writer_that_believes_in_its_lease() {
     let set = ReplicaSet::of(1);
-    let [store, other] = [(); 2].map(|()| block_on(open(&set.url("fence"), 3600)));
+    let [store, other] = [(); 2].map(|()| block_on(open(&set.url("fence"))));
     let stale = block_on(store.lease("a")).unwrap();
     block_on(store.write(&stale, vec![put("k", "", b"in time")])).unwrap();
     // As when a machine sleeps, and its clock with it.
-    set.with("fence", async |it| {
-        let expire = doc! { "$set": { "expires": DateTime::from_millis(0) } };
-        it.collection::<Document>("leases").update_many(doc! {}, expire).await
-    });
+    set.expire_leases("fence");
     let _newer = block_on(other.lease("a")).unwrap();
     stale.tenure.check().unwrap();
     assert!(block_on(store.write(&stale, vec![put("k", "", b"late")])).is_err());
@@ -71,9 +69,10 @@ fn every_kind_of_record_goes_from_sqlite_to_mongodb_and_back_unchanged() {
         assert_eq!(in_store(&home, &set.url("moved"), "second", &line), home.ok(&line));
     }
 
-    let supervised = Home::new();
-    state::store_from(&supervised, &state::fixture_of("format-1-supervised", "store.sql"));
-    assert_goes_there_and_back(&supervised, &set.url("supervised"), &supervised.ok("state export"));
+    for folder in fixtures::DUMPS {
+        let home = fixtures::dumped_store(folder);
+        assert_goes_there_and_back(&home, &set.url(folder), &home.ok("state export"));
+    }
 }
 
 fn assert_goes_there_and_back(home: &Home, url: &str, export: &str) {
@@ -94,12 +93,12 @@ fn in_store(home: &Home, store: &str, folder: &str, line: &str) -> String {
 #[test]
 #[ignore = "needs mongod"]
 fn format_1_opens_whole_and_a_newer_one_is_refused() {
-    let (set, home) = (ReplicaSet::of(1), state::home_for_format_1());
+    let (set, home) = (ReplicaSet::of(1), fixtures::home_for_format_1());
     home.write("home/ancor.yaml", &format!("store: {}", set.url("old")));
     set.with("old", async |it| {
         let collection = |name| it.collection::<Document>(name);
         collection("meta").insert_one(doc! { "_id": "format", "format": 1_i64 }).await?;
-        for ([space, kind, key], bytes) in state::records_of_format_1() {
+        for ([space, kind, key], bytes) in fixtures::records_of_format_1() {
             let stamp = doc! { "$set": { "stamp": 1_i64 } };
             collection("spaces").update_one(doc! { "_id": &space }, stamp).upsert(true).await?;
             let value = Binary { subtype: BinarySubtype::Generic, bytes };
@@ -109,14 +108,21 @@ fn format_1_opens_whole_and_a_newer_one_is_refused() {
         }
         Ok(())
     });
-    state::assert_opens_format_1(&home);
+    fixtures::assert_opens_format_1(&home);
 
+    let opened_before = block_on(open(&set.url("old")));
+    let lease = block_on(opened_before.lease("hosts")).unwrap();
     set.with("old", async |it| {
         it.collection::<Document>("meta")
             .update_many(doc! {}, doc! { "$set": { "format": 2 } })
             .await
     });
     assert_has(&home.fails("environment add more"), &["has format 2", "Upgrade ancor"]);
+    block_on(conformance::refuses_a_raised_format(&*opened_before, &lease));
+    let count = |it: mongodb::Database| async move {
+        it.collection::<Document>("records").count_documents(doc! { "kind": "late" }).await
+    };
+    assert_eq!(set.with("old", count), 0);
 }
 
 #[test]

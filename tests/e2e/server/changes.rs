@@ -9,12 +9,16 @@ use super::deployed;
 use crate::support::server::{Api, Server};
 use crate::support::{Home, assert_has, eventually, failed, rig};
 
-/// Makes twenty changes at once, spread over some servers, and does so again until several have
-/// succeeded. Each that did, and no other, must have left its mark.
+/// Makes twenty changes at once, spread over some servers, three times over. Each that succeeds, and no
+/// other, must leave its mark.
 pub fn twenty_at_once(home: &Home, servers: &[&Api]) {
     let (mut count, mut accepted) = (rig::assert_whole(home).len(), 0);
     let revisions = home.json("environment history").as_array().unwrap().len();
-    for _ in 0..3 {
+    // A change that is held cannot end before the others have been asked for. One that is not held can.
+    for is_held in [true, false, false] {
+        if is_held {
+            home.write("hold", "");
+        }
         let start = Barrier::new(20);
         let change = |number: usize| {
             let api = servers[number % servers.len()];
@@ -34,7 +38,11 @@ pub fn twenty_at_once(home: &Home, servers: &[&Api]) {
             let all: Vec<_> = (0..20).map(|number| scope.spawn(move || change(number))).collect();
             all.into_iter().filter_map(|it| it.join().unwrap()).collect()
         });
-        assert!((1..20).contains(&made.len()), "{made:?}");
+        assert!(!made.is_empty());
+        if is_held {
+            assert_eq!(made.len(), 1);
+            rig::release(home);
+        }
         (count, accepted) = (count + made.iter().sum::<usize>(), accepted + made.len());
         servers[0].await_state("deployed");
         assert_eq!(rig::assert_whole(home).len(), count);

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::load::get;
 use crate::support::server::{Api, Server};
-use crate::support::{Home, assert_has, eventually, failed, succeeded};
+use crate::support::{Home, assert_has, eventually, failed, succeeded, supervised};
 
 /// It serves its own data, and never becomes ready as the version `broken`.
 pub const SPEC: &str = r#"
@@ -261,7 +261,7 @@ fn requests_outlive_their_server_and_a_backup_with_their_secrets_sealed_and_then
         &["beside the spec"],
     );
 
-    next.write("home/ancor.yaml", "supervisor: { interval: 300ms }");
+    supervised::configure(&next, "interval: 300ms");
     let supervisor = Server::start(&next, "");
     settled(&supervisor.api.with(api.token.as_deref()), &id, "removed", 1);
 }

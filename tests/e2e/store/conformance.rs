@@ -3,6 +3,8 @@
 use ancor_conductor::Error;
 use ancor_conductor::store::{Lease, Record, Store, Write};
 
+use crate::support::assert_has;
+
 pub fn put(kind: &str, key: &str, value: &[u8]) -> Write {
     Write::Put(Record { kind: kind.into(), key: key.into(), value: value.into() })
 }
@@ -18,6 +20,19 @@ pub async fn store(open: impl AsyncFn() -> Box<dyn Store>) {
     assert_eq!(store.stamps().await.unwrap().len(), 0);
 }
 
+/// Another process must have raised the format to 2 since the store was opened and the lease was taken.
+pub async fn refuses_a_raised_format(store: &dyn Store, lease: &Lease) {
+    let errors = [
+        store.write(lease, vec![put("late", "", b"")]).await.unwrap_err(),
+        store.note("@notes", vec![put("late", "", b"")]).await.unwrap_err(),
+        store.read(&lease.space, &[]).await.unwrap_err(),
+        store.get(&lease.space, "header", "").await.unwrap_err(),
+    ];
+    for error in errors {
+        assert_has(&error.to_string(), &["has format 2", "Upgrade ancor"]);
+    }
+}
+
 async fn keeps_any_key_and_value(store: &dyn Store, other: &dyn Store) {
     let lease = store.lease("a").await.unwrap();
     let keys = ["", "$gt", "1'", "A", "a", "a.b", "é"];
@@ -28,6 +43,8 @@ async fn keeps_any_key_and_value(store: &dyn Store, other: &dyn Store) {
     store.write(&lease, batch).await.unwrap();
     other.note("b", vec![put("k", "a", b"another space's")]).await.unwrap();
 
+    assert_eq!(other.kinds("a").await.unwrap(), ["j", "k"]);
+    assert_eq!(other.kinds("none").await.unwrap(), [""; 0]);
     assert_eq!(other.keys("a", "k").await.unwrap(), keys);
     assert_eq!(other.keys("a", "j").await.unwrap(), ["large", "small"]);
     for key in keys {

@@ -1,7 +1,10 @@
 //! What every store must do, and what is particular to SQLite.
 
 pub mod conformance;
+pub mod fixtures;
+mod full_disk;
 mod mishaps;
+mod newer;
 pub mod state;
 
 use ancor_conductor::store::SqliteStore;
@@ -15,17 +18,10 @@ fn sqlite_conforms() {
 }
 
 #[test]
-fn a_newer_format_and_a_damaged_file_are_refused_and_left_alone() {
+fn a_file_that_is_no_store_is_refused_and_left_alone() {
     let home = Home::new();
     home.ok("environment add kept");
     let path = home.path("home/state.db");
-    rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 2).unwrap();
-    let newer = std::fs::read(&path).unwrap();
-    for line in ["environment list", "environment add more", "serve --listen 127.0.0.1:0"] {
-        assert_has(&home.fails(line), &["has format 2", "Upgrade ancor"]);
-    }
-    assert_eq!(std::fs::read(&path).unwrap(), newer);
-
     std::fs::write(&path, [b'x'; 4096]).unwrap();
     assert_has(&home.fails("environment list"), &["state.db"]);
     assert_eq!(std::fs::read(&path).unwrap(), [b'x'; 4096]);

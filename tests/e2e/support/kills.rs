@@ -1,13 +1,17 @@
 //! Real `kill -9`, at sampled points of a deploy, a scale, an upgrade and a removal.
 
 use std::io::{BufRead, BufReader};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
 
 use serde_json::json;
+use socket2::SockRef;
 
 use super::{Home, Instance, succeeded};
 
 const SPEC: &str = "
-x-it: &it { configure: sleep 0.05, run: echo $$ >>pids; exec sleep 600, reload: 'true', ready: 'true' }
+x-it: &it { configure: sleep 0.05, run: echo $$ >>pids; exec sleep 600, reload: 'true', ready: grep -qx $ANCOR_PID pids }
 roles:
   front:
     is_public: true
@@ -72,21 +76,35 @@ pub fn every_change_ends_in_its_target(
     }
 }
 
+/// Kills a command once it has printed `after` lines of progress. False if it has succeeded before that.
 pub fn is_killed(home: &Home, line: &str, after: usize) -> bool {
-    let mut child = home.spawn(line);
-    let mut lines = BufReader::new(child.stderr.take().unwrap())
-        .lines()
-        .map(Result::unwrap)
-        .skip_while(|line| !line.starts_with("started"));
-    let printed: Vec<_> = lines.by_ref().take(after).collect();
-    if printed.len() == after {
-        child.kill().unwrap();
+    is_killed_when(home, line, |printed| printed.len() == after)
+}
+
+/// Kills a command once the lines of progress that it has printed satisfy `is_due`.
+///
+/// The progress goes through a socket that holds only a few writes. So the command cannot run on to its
+/// end while this thread waits for a core, as it could with a pipe.
+pub fn is_killed_when(home: &Home, line: &str, is_due: impl Fn(&[String]) -> bool) -> bool {
+    let (reader, writer) = UnixStream::pair().unwrap();
+    SockRef::from(&writer).set_send_buffer_size(0).unwrap();
+    let mut child =
+        home.command(line).stdout(Stdio::null()).stderr(OwnedFd::from(writer)).spawn().unwrap();
+
+    let (mut preamble, mut progress) = (Vec::new(), Vec::new());
+    let mut lines = BufReader::with_capacity(1, reader).lines().map(Result::unwrap);
+    for printed in lines.by_ref() {
+        if progress.is_empty() && !printed.starts_with("started") {
+            preamble.push(printed);
+            continue;
+        }
+        progress.push(printed);
+        if is_due(&progress) {
+            child.kill().unwrap();
+            break;
+        }
     }
-    let status = child.wait().unwrap();
-    assert!(
-        status.code().is_none_or(|code| code == 0),
-        "{line}: {printed:#?} {:#?}",
-        lines.collect::<Vec<_>>()
-    );
-    status.code().is_none()
+    let code = child.wait().unwrap().code();
+    assert!(code.is_none_or(|code| code == 0), "{line}: {preamble:#?} {progress:#?}");
+    code.is_none()
 }

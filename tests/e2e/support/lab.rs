@@ -1,12 +1,24 @@
-//! What `tests/labs/lab.py` starts. It is removed when this is dropped, or when the tests' process ends.
+//! What `tests/labs/lab.py` starts: hosts, moto or OpenStack.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use serde_json::Value;
 
-use super::{CHECKOUT, succeeded};
+use super::{CHECKOUT, eventually, provided, succeeded};
 
+/// The facts of a lab that `tests/run` has started for all the tests, once that lab is ready.
+pub fn shared(name: &str) -> Value {
+    let (path, mut printed) = (provided::path(&format!("{name}.json")), String::new());
+    eventually(|| {
+        printed = fs::read_to_string(&path).unwrap_or_default();
+        printed.ends_with('\n')
+    });
+    serde_json::from_str(&printed).unwrap_or_else(|_| panic!("the lab `{name}` has ended"))
+}
+
+/// A lab of one test's own. It is removed when this is dropped, or when the test's process ends.
 pub struct Lab {
     child: Child,
     answers: BufReader<ChildStdout>,
@@ -14,8 +26,8 @@ pub struct Lab {
 }
 
 impl Lab {
-    pub fn start(arguments: &[&str]) -> Self {
-        let mut command = Command::new("python3");
+    pub fn start(python: &str, arguments: &[&str]) -> Self {
+        let mut command = Command::new(python);
         command
             .arg(format!("{CHECKOUT}/tests/labs/lab.py"))
             .args(arguments)

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::eventually;
+use super::{DEADLINE, eventually};
 
 /// What a client sends, and what it must get back.
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ impl Connection {
     pub fn open(address: &str) -> io::Result<Self> {
         let stream =
             TcpStream::connect_timeout(&address.parse().unwrap(), Duration::from_secs(10))?;
-        stream.set_read_timeout(Some(Duration::from_secs(60)))?;
+        stream.set_read_timeout(Some(DEADLINE))?;
         stream.set_nodelay(true)?;
         Ok(Self(BufReader::new(stream), false))
     }
@@ -39,7 +39,14 @@ impl Connection {
         body: &str,
         pause: Duration,
     ) -> io::Result<String> {
-        let (first, second) = body.split_at(body.len() / 2);
+        let rest = self.begin(method, path, body)?;
+        thread::sleep(pause);
+        self.finish(rest)
+    }
+
+    /// Sends a request up to the middle of its body, and returns the rest of that.
+    pub fn begin<'a>(&mut self, method: &str, path: &str, body: &'a str) -> io::Result<&'a str> {
+        let (first, rest) = body.split_at(body.len() / 2);
         let host = self.0.get_ref().peer_addr()?.to_string();
         let head = format!(
             "{method} {path} HTTP/1.1\r\nHost: {}\r\nContent-Length: {}\r\n\
@@ -47,9 +54,12 @@ impl Connection {
             host.trim_end_matches(":80"),
             body.len()
         );
-        self.0.get_mut().write_all(head.as_bytes())?;
-        thread::sleep(pause);
-        self.0.get_mut().write_all(second.as_bytes())?;
+        self.0.get_mut().write_all(head.as_bytes()).map(|()| rest)
+    }
+
+    /// Sends the rest of a request, and returns the body of a 200 answer.
+    pub fn finish(&mut self, rest: &str) -> io::Result<String> {
+        self.0.get_mut().write_all(rest.as_bytes())?;
 
         let status = self.line()?;
         let mut length = None;

@@ -1,7 +1,9 @@
 pub mod conformance;
+pub mod help;
 pub mod kills;
 pub mod lab;
 pub mod load;
+pub mod provided;
 pub mod rig;
 pub mod scenarios;
 pub mod server;
@@ -9,7 +11,7 @@ pub mod supervised;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
@@ -20,20 +22,38 @@ pub const ANCOR: &str = env!("CARGO_BIN_EXE_ancor");
 pub const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// A scratch folder with its own `ANCOR_HOME`. Dropping it removes what was deployed.
-pub struct Home(TempDir, Vec<(String, String)>);
+pub struct Home {
+    folder: TempDir,
+    variables: Vec<(String, String)>,
+    binary: String,
+    owns_its_instances: bool,
+}
 
 impl Home {
     pub fn new() -> Self {
-        Self(TempDir::with_prefix("ancor-test-").unwrap(), Vec::new())
+        let folder = TempDir::with_prefix("ancor-test-").unwrap();
+        Self { folder, variables: Vec::new(), binary: ANCOR.into(), owns_its_instances: true }
+    }
+
+    /// For state whose instances ran somewhere else. Dropping it does not try to remove them.
+    pub fn for_foreign_state() -> Self {
+        let mut home = Self::new();
+        home.owns_its_instances = false;
+        home
     }
 
     /// Sets a variable for its programs.
     pub fn set(&mut self, name: &str, value: &str) {
-        self.1.push((name.into(), value.into()));
+        self.variables.push((name.into(), value.into()));
+    }
+
+    /// Runs its commands with another `ancor` from now on.
+    pub fn use_binary(&mut self, path: &str) {
+        self.binary = path.into();
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {
-        self.0.path().join(relative)
+        self.folder.path().join(relative)
     }
 
     pub fn write(&self, relative: &str, text: &str) {
@@ -49,7 +69,7 @@ impl Home {
     /// A program that runs in the scratch folder. Hooks on `local` find that as `$SCRATCH`.
     pub fn program(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(self.0.path()).stdin(Stdio::null());
+        command.current_dir(self.folder.path()).stdin(Stdio::null());
         // They may name the store, the server, the clouds or the proxy of whoever runs the tests.
         for (name, _) in std::env::vars_os() {
             let upper = name.to_string_lossy().to_uppercase();
@@ -60,17 +80,29 @@ impl Home {
                 command.env_remove(name);
             }
         }
-        command.env("ANCOR_HOME", self.path("home")).env("SCRATCH", self.0.path());
+        // Cargo adds its own folders, which every process of every hook would search for its libraries.
+        if let Some(folders) = std::env::var_os("LD_LIBRARY_PATH") {
+            let build = Path::new(ANCOR).parent().unwrap();
+            let is_cargos =
+                |it: &PathBuf| it.starts_with(build) || it.iter().any(|part| part == "toolchains");
+            let others = std::env::split_paths(&folders).filter(|it| !is_cargos(it));
+            command.env("LD_LIBRARY_PATH", std::env::join_paths(others).unwrap());
+        }
+        // No result then depends on the locale of whoever runs the tests, and no process spends time loading it.
+        command.env_remove("LC_ALL").env("LANG", "C");
+        command.env("ANCOR_HOME", self.path("home")).env("SCRATCH", self.folder.path());
         command
             .env("AWS_CONFIG_FILE", self.path("aws"))
             .env("AWS_SHARED_CREDENTIALS_FILE", self.path("aws-keys"));
-        command.env("AWS_EC2_METADATA_DISABLED", "true").envs(self.1.iter().cloned());
+        // The clouds here fail only when a test makes them, so waiting longer would not help.
+        command.env("ANCOR_MAX_BACKOFF", "500ms");
+        command.env("AWS_EC2_METADATA_DISABLED", "true").envs(self.variables.iter().cloned());
         command
     }
 
     /// `ancor` with the words of `line`.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = self.program(ANCOR);
+        let mut command = self.program(&self.binary);
         command.args(line.split_whitespace());
         command
     }
@@ -156,6 +188,10 @@ impl Home {
 
 impl Drop for Home {
     fn drop(&mut self) {
+        // Many homes never get a store, or an ancor.yaml that could name one.
+        if !self.owns_its_instances || !self.path("home").exists() {
+            return;
+        }
         let listed = self.command("--json environment list").output().unwrap();
         for environment in serde_json::from_slice::<Vec<Value>>(&listed.stdout).unwrap_or_default()
         {
@@ -202,16 +238,27 @@ pub fn assert_has(text: &str, parts: &[&str]) {
     }
 }
 
-/// The deadline allows for a dozen Puppet runs on a slow machine.
+/// How long a test waits for anything. It only ends a test that would otherwise hang, and allows for a
+/// dozen Puppet runs on a slow machine.
+pub const DEADLINE: Duration = Duration::from_secs(900);
+
 #[track_caller]
 pub fn eventually(mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(480), "it never held");
+        assert!(began.elapsed() < DEADLINE, "it never held");
         // Most looks start a process, which takes time from what is awaited.
         let pause = began.elapsed() / 20;
         std::thread::sleep(pause.clamp(Duration::from_millis(20), Duration::from_secs(1)));
     }
+}
+
+/// For a test of a timeout, in which a hook must get some way before the timeout ends it. `attempt` is
+/// given 1s, 2s, 4s and so on, until it returns that the hook got that far.
+#[track_caller]
+pub fn with_doubling_timeout(mut attempt: impl FnMut(&str) -> bool) {
+    let mut timeouts = (0..8).map(|doublings| format!("{}s", 1 << doublings));
+    assert!(timeouts.any(|timeout| attempt(&timeout)), "no timeout was long enough");
 }
 
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
@@ -219,8 +266,10 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 }
 
 /// Whether a process exists and is not a zombie.
+#[track_caller]
 pub fn is_alive(pid: &str) -> bool {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.trim()));
+    let pid: u32 = pid.trim().parse().unwrap_or_else(|_| panic!("{pid:?} is no process id"));
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"));
     stat.is_ok_and(|stat| !stat.contains(") Z "))
 }
 

@@ -12,7 +12,7 @@ pub const SPEC: &str = r#"
 x-it: &it
   configure: echo "configure $ANCOR_INSTANCE" >>$SCRATCH/effects
   run: echo "$ANCOR_INSTANCE $$" >>$SCRATCH/services; exec sleep 900
-  ready: if [ -e $SCRATCH/hold ]; then touch $SCRATCH/held; fi; while [ -e $SCRATCH/hold ]; do sleep 0.05; done
+  ready: if [ -e $SCRATCH/hold ]; then touch $SCRATCH/held; fi; while [ -e $SCRATCH/hold ]; do sleep 0.05; done; grep -qx "$ANCOR_INSTANCE $ANCOR_PID" $SCRATCH/services
   reload: echo "reload $ANCOR_INSTANCE" >>$SCRATCH/effects
   terminate: echo "terminate $ANCOR_INSTANCE" >>$SCRATCH/effects
 goals:

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use reqwest::Certificate;
@@ -13,12 +12,14 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use super::{Home, eventually, succeeded};
+use super::{DEADLINE, Home, eventually, succeeded};
 
 /// Dropping it is `kill -9`.
 pub struct Server {
     process: Child,
     log: NamedTempFile,
+    /// What it has printed once it listens.
+    pub announcement: Value,
     /// With the first token, if this server's home has that.
     pub api: Api,
 }
@@ -59,7 +60,7 @@ impl Server {
             url: said["url"].as_str().unwrap_or_default().into(),
             token: token.map(|it| it.trim().into()),
         };
-        let this = Self { process, log, api };
+        let this = Self { process, log, announcement: said, api };
         assert!(!this.api.url.is_empty(), "it did not start");
         this
     }
@@ -95,7 +96,7 @@ fn client(authorities: &str) -> Client {
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
         .tls_certs_only(roots)
-        .timeout(Duration::from_secs(120))
+        .timeout(DEADLINE)
         .build()
         .unwrap()
 }

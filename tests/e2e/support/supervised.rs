@@ -2,21 +2,33 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::load::{Post, during};
 use super::server::Server;
-use super::{Home, Instance, eventually, succeeded};
+use super::{Home, Instance, eventually, is_alive, succeeded};
 
-/// Adds `supervisor` to the home's ancor.yaml, and returns once its server has found all healthy.
+/// Adds `supervisor` to the home's ancor.yaml. No check then fails for being slow.
+pub fn configure(home: &Home, settings: &str) {
+    let before = home.read("home/ancor.yaml");
+    home.write("home/ancor.yaml", &format!("{before}\nsupervisor: {{ timeout: 5m, {settings} }}"));
+}
+
+/// Starts a server with these settings for its supervisor, and returns once that has found all healthy.
 pub fn start(home: &Home, settings: &str) -> Server {
-    home.write(
-        "home/ancor.yaml",
-        &format!("{}\nsupervisor: {{ {settings} }}", home.read("home/ancor.yaml")),
-    );
+    configure(home, settings);
     let server = Server::start(home, "");
     await_decision(home, "ready", "production");
     server
+}
+
+/// Stops the supervisor's server for as long as `fault` takes, and returns the next one. So every check
+/// runs wholly before the fault or wholly after it, and a test can count them.
+pub fn between_rounds(home: &Home, mut server: Server, fault: impl FnOnce()) -> Server {
+    server.signal("TERM");
+    assert!(server.has_ended_well());
+    fault();
+    Server::start(home, "")
 }
 
 /// Each as its kind and its subject.
@@ -29,14 +41,13 @@ pub fn decisions(home: &Home) -> Vec<String> {
 
 #[track_caller]
 pub fn await_decision(home: &Home, kind: &str, subject: &str) {
-    eventually(|| {
-        std::thread::sleep(std::time::Duration::from_millis(200));
-        decisions(home).iter().any(|it| it.starts_with(&format!("{kind} {subject}")))
-    });
+    eventually(|| decisions(home).iter().any(|it| it.starts_with(&format!("{kind} {subject}"))));
 }
 
+/// Kills the service of an instance at a `local` site, and returns once it is dead.
 pub fn kill(home: &Home, instance: &Instance) {
-    succeeded(home.exec(instance, "kill -9 $ANCOR_PID"));
+    let pid = succeeded(home.exec(instance, "kill -9 $ANCOR_PID && echo $ANCOR_PID"));
+    eventually(|| !is_alive(&pid));
 }
 
 /// How many rounds found a member of the role down, up to the first withdrawal from it.
@@ -52,47 +63,57 @@ pub fn checks_until_withdrawn(home: &Home, role: &str) -> usize {
 }
 
 /// Deploys the quick start with keys in place of the `min` of `app`, and one more for its implementation.
+/// The balancer adds each generation of its data to the file `told`.
 pub fn guestbook(home: &Home, keys: &[&str], hook: &str) {
     home.ok("init .");
-    let spec = home.read("quickstart.yaml").replace("min: 3", &keys.join("\n    "));
-    home.write(
-        "quickstart.yaml",
-        &spec.replace("python3 app.py", &format!("python3 app.py\n        {hook}")),
-    );
+    let spec = home
+        .read("quickstart.yaml")
+        .replace("min: 3", &keys.join("\n    "))
+        .replace("python3 app.py", &format!("python3 app.py\n        {hook}"))
+        .replace(
+            "run: exec python3 balancer.py",
+            "run: exec python3 balancer.py\n        configure: cat $ANCOR_DATA >>told",
+        );
+    home.write("quickstart.yaml", &spec);
     home.ok("up quickstart.yaml --yes");
 }
 
-/// Has the quick start's three app servers rotated five times under load. Returns those that are gone.
-pub fn rotate_five_times(home: &Home, clients: &[Post]) -> Vec<Instance> {
+/// Every app server that the guestbook's balancer has ever been given, by name.
+fn apps_ever_published(home: &Home) -> BTreeMap<String, Instance> {
+    let told = succeeded(home.exec(&home.instances("balancer")[0], "cat told"));
+    let mut apps = BTreeMap::new();
+    for data in serde_json::Deserializer::from_str(&told).into_iter::<Value>() {
+        for (name, it) in data.unwrap()["imports"]["app"].as_object().unwrap() {
+            let row = json!({ "name": name, "ip_address": it["ip_address"], "exports": { "http": it["http"] } });
+            apps.insert(name.clone(), Instance(row));
+        }
+    }
+    apps
+}
+
+/// Has the quick start's three app servers rotated some times under load. Returns those that are gone.
+pub fn rotate(home: &Home, times: usize, clients: &[Post]) -> Vec<Instance> {
     guestbook(home, &["min: 3", "rotate: { every: 1s }"], "");
-    let mut seen = BTreeMap::new();
-    let mut look =
-        || seen.extend(home.instances("app").into_iter().map(|it| (it.name().to_owned(), it)));
-    look();
-    let mut server = start(home, "interval: 2s, timeout: 60s");
+    let mut server = start(home, "interval: 2s");
     let rotations = || home.json("environment history").as_array().unwrap()[1..].to_vec();
     let failures = during(&home.endpoint(), clients, || {
-        for count in 1..=5 {
-            eventually(|| {
-                std::thread::sleep(std::time::Duration::from_millis(300));
-                look();
-                rotations().len() >= count
-            });
+        for count in 1..=times {
+            eventually(|| rotations().len() >= count);
         }
         server.signal("TERM");
         assert!(server.has_ended_well());
         home.ok("environment commit");
     });
     assert_eq!(failures, [""; 0]);
-    for it in &rotations()[..5] {
+    for it in &rotations()[..times] {
         assert!(it["purpose"] == "rotate" && it["added"] == 3 && it["removed"] == 3, "{it}");
     }
 
-    look();
-    assert!(seen.len() >= 18);
+    let seen = apps_ever_published(home);
+    assert!(seen.len() >= 3 * (times + 1));
     for field in ["ip_address", "exports"] {
         let values: BTreeSet<_> = seen.values().map(|it| it.0[field].to_string()).collect();
-        assert!(values.len() > 12, "{field} is not fresh: {values:?}");
+        assert!(values.len() > 2 * (times + 1), "{field} is not fresh: {values:?}");
     }
     let last = home.instances("app");
     assert_eq!((last.len(), home.drift()), (3, vec![]));

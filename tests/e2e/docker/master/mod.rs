@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::{home_on_shared_image, image};
 use crate::server::hiera::EXTERNAL;
+use crate::support::provided::is_extended;
 use crate::support::rig::members;
 use crate::support::server::Server;
 use crate::support::{CHECKOUT, Home, Instance, assert_has, eventually, succeeded};
@@ -27,7 +28,7 @@ const AGENTS: &str = "
     implementations: { it: { profile: 'role::front', reload: 'true' } }
   back:
     exports: { x: { type: single_port, protocol: udp, secrets: [password] } }
-    implementations: { it: { profile: 'role::back', ready: test -e /ready, timeouts: { ready: 5m } } }";
+    implementations: { it: { profile: 'role::back', ready: test -e /ready, timeouts: { ready: 30m } } }";
 
 const CODE: &str = "/etc/puppet/code/environments/production";
 const SSL: &str = "/var/lib/puppet/ssl";
@@ -47,8 +48,10 @@ fn a_real_master_configures_real_agents() {
     site.a_catalog_takes_one_request_and_its_report_comes_back();
     site.a_new_member_is_named_once_it_is_ready_and_not_before();
     site.only_instances_have_certificates();
-    site.external_hosts_get_their_own_data_and_others_fall_through();
-    site.a_run_on_other_data_does_not_count();
+    if is_extended() {
+        site.external_hosts_get_their_own_data_and_others_fall_through();
+        site.a_run_on_other_data_does_not_count();
+    }
     site.an_outage_fails_the_run_and_changes_nothing();
     site.home.up(MASTER);
     assert_eq!(site.certificates(), BTreeSet::new());
@@ -234,6 +237,7 @@ impl Site {
 
     fn an_outage_fails_the_run_and_changes_nothing(&mut self) {
         let front = self.front();
+        let motto = self.seen(&front)["motto"].as_str().unwrap().to_owned();
         succeeded(self.home.exec(&front, "echo 0 >/seen.json"));
         let assert_fails = |site: &Self, cause| {
             let run = site.run_agent(&front, "");
@@ -246,6 +250,6 @@ impl Site {
         assert_fails(self, "refused");
 
         // The twin: with Puppet's own default, the same run applies an old catalog and succeeds.
-        assert_eq!(self.next_catalog(&front, "--usecacheonfailure")["motto"], "new");
+        assert_eq!(self.next_catalog(&front, "--usecacheonfailure")["motto"], motto);
     }
 }

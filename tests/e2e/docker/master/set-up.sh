@@ -31,5 +31,5 @@ puppetserver ca generate --ca-client --certname ancor.test --subject-alt-names "
 
 echo 'JAVA_ARGS="-Xmx512m -XX:TieredStopAtLevel=1 -XX:+UseSerialGC"' >>/etc/default/puppetserver
 setsid -f puppetserver foreground </dev/null >server.log 2>&1
-timeout 300 sh -c 'until grep -q "successfully started" server.log; do sleep 0.5; done' ||
+timeout 1200 sh -c 'until grep -q "successfully started" server.log; do sleep 0.5; done' ||
     { cat server.log && exit 1; }

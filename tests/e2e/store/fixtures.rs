@@ -1,0 +1,166 @@
+//! The state that released versions have written, in `tests/fixtures`.
+
+use std::fs;
+
+use ancor_conductor::config::Config;
+use ancor_conductor::operations::Conductor;
+use ancor_conductor::source::Library;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use super::state::assert_has_kinds;
+use crate::support::server::Server;
+use crate::support::{CHECKOUT, Home, assert_has, block_on};
+
+pub const SUPERVISED: &str = "format-1-supervised";
+pub const SITES: &str = "format-1-sites";
+/// The fixtures that are dumps of a SQLite store.
+pub const DUMPS: [&str; 2] = [SUPERVISED, SITES];
+
+pub fn fixture(name: &str) -> String {
+    fixture_of("format-1", name)
+}
+
+pub fn fixture_of(folder: &str, name: &str) -> String {
+    fs::read_to_string(format!("{CHECKOUT}/tests/fixtures/{folder}/{name}")).unwrap()
+}
+
+/// Makes a home's store without the code under test.
+pub fn store_from(home: &Home, sql: &str) -> rusqlite::Connection {
+    fs::create_dir(home.path("home")).unwrap();
+    let store = rusqlite::Connection::open(home.path("home/state.db")).unwrap();
+    store.execute_batch(sql).unwrap();
+    store
+}
+
+/// Whether a home that holds the fixture shows all that the release which wrote it did, and can go on.
+pub fn assert_opens_format_1(home: &Home) {
+    assert_shows(home, &fixture("shown.json"));
+    let server = Server::start(home, "--no-supervisor");
+    server.api.with(Some(fixture("token").trim())).get("/v1/hiera/web01.dc2");
+    drop(server);
+
+    home.ok("-e hosts environment commit");
+    assert_eq!(home.json("-e hosts hiera web01.dc2 motto"), "planned");
+    home.ok("-e hosts environment rollback");
+    assert_eq!(home.json("-e hosts up hosts.yaml --dry-run")["steps"], json!([]));
+    // Its instances ran on another machine.
+    assert_has(&home.fails("environment commit"), &["not on this machine"]);
+    let rest = home.json("environment commit --dry-run --force");
+    assert_eq!(
+        rest["changes"].as_array().unwrap().iter().map(|it| &it["role"]).collect::<Vec<_>>(),
+        ["front"]
+    );
+}
+
+fn assert_shows(home: &Home, shown: &str) {
+    let shown: Value = serde_json::from_str(shown).unwrap();
+    for (line, expected) in shown.as_object().unwrap() {
+        assert_covers(&home.json(line), expected, line);
+    }
+}
+
+/// A later release may add fields.
+#[track_caller]
+fn assert_covers(found: &Value, expected: &Value, at: &str) {
+    match (found, expected) {
+        (Value::Object(_), Value::Object(fields)) => fields
+            .iter()
+            .for_each(|(key, it)| assert_covers(&found[key], it, &format!("{at}.{key}"))),
+        (Value::Array(found), Value::Array(items)) if found.len() == items.len() => {
+            found.iter().zip(items).for_each(|(found, it)| assert_covers(found, it, at))
+        }
+        _ => assert_eq!(found, expected, "{at}"),
+    }
+}
+
+/// The fixture's records, with their spaces, read without the code under test.
+pub fn records_of_format_1() -> Vec<([String; 3], Vec<u8>)> {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    let text = fixture("state.jsonl");
+    let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let record = |line: Value| {
+        let decoded = || BASE64_STANDARD.decode(line["base64"].as_str().unwrap()).unwrap();
+        let value = line["text"].as_str().map_or_else(decoded, Vec::from);
+        (["space", "kind", "key"].map(|it| line[it].as_str().unwrap().into()), value)
+    };
+    lines.filter(|line| line.get("space").is_some()).map(record).collect()
+}
+
+/// With the spec that `hosts` was deployed from.
+pub fn home_for_format_1() -> Home {
+    let home = Home::new();
+    home.write("hosts.yaml", &fixture("hosts.yaml"));
+    home
+}
+
+#[test]
+fn an_export_of_format_1_opens_whole() {
+    let home = home_for_format_1();
+    assert_has_kinds(&fixture("state.jsonl"), &[]);
+    home.write("state.jsonl", &fixture("state.jsonl"));
+    assert_has(&home.ok("state import state.jsonl"), &["3 environments and 2 tokens"]);
+    assert_opens_format_1(&home);
+}
+
+#[test]
+fn a_sqlite_store_of_format_1_opens_whole() {
+    let home = home_for_format_1();
+    let store = store_from(&home, &fixture("sqlite.sql"));
+    for ([space, kind, key], value) in records_of_format_1() {
+        store.execute("INSERT OR REPLACE INTO stamps VALUES (?1, 1)", [&space]).unwrap();
+        store
+            .execute("INSERT INTO records VALUES (?1, ?2, ?3, ?4)", (space, kind, key, value))
+            .unwrap();
+    }
+    assert_opens_format_1(&home);
+}
+
+/// A home that holds the SQLite dump of a fixture, and has the key to its secrets.
+pub fn dumped_store(folder: &str) -> Home {
+    let home = home_with_key_of(folder);
+    store_from(&home, &fixture_of(folder, "store.sql"));
+    home
+}
+
+fn home_with_key_of(folder: &str) -> Home {
+    let mut home = Home::for_foreign_state();
+    home.set("ANCOR_SECRET_KEY", fixture_of(folder, "key").trim());
+    home
+}
+
+#[test]
+fn each_dump_of_format_1_opens_whole_and_so_does_its_export() {
+    for folder in DUMPS {
+        let (stored, imported) = (dumped_store(folder), home_with_key_of(folder));
+        assert_shows(&stored, &fixture_of(folder, "shown.json"));
+
+        imported.write("state.jsonl", &stored.ok("state export"));
+        imported.ok("state import state.jsonl");
+        assert_shows(&imported, &fixture_of(folder, "shown.json"));
+    }
+}
+
+/// No command shows these two, and both expire. So the test sets the time.
+#[test]
+fn a_session_and_a_waiting_notification_of_format_1_are_still_honoured() {
+    let home = dumped_store(SITES);
+    let written_at: Timestamp = fixture_of(SITES, "written-at").trim().parse().unwrap();
+    let later = |hours| written_at + SignedDuration::from_hours(hours);
+    block_on(async {
+        let folder = home.path("home");
+        let config = Config::find(&folder, None).unwrap();
+        let opened = Conductor::open(&folder, config, Library::default(), Default::default()).await;
+        let conductor = opened.unwrap();
+
+        let session = fixture_of(SITES, "session");
+        let token = conductor.signed_in(session.trim(), later(1)).await.unwrap();
+        assert_eq!(token.unwrap().grant.name, "first");
+        assert!(conductor.signed_in(session.trim(), later(13)).await.unwrap().is_none());
+
+        let waiting = conductor.notifications_waiting().await.unwrap();
+        let dropped = conductor.deliver(later(100)).await.unwrap();
+        assert!(waiting > 0 && dropped.len() == waiting, "{dropped:?}");
+        assert_has(&dropped.concat(), &["gave up after three days", ": ready"]);
+    });
+}

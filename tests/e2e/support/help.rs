@@ -1,0 +1,23 @@
+//! The commands that the binary has, found by following its own help.
+
+use std::collections::BTreeMap;
+
+use super::Home;
+
+/// What each command prints for `option`, which is `-h` or `--help`. The keys are the commands' words,
+/// and `ancor` itself has none.
+pub fn of_every_command(option: &str) -> BTreeMap<Vec<String>, String> {
+    let (home, mut texts, mut left) = (Home::new(), BTreeMap::new(), vec![Vec::new()]);
+    while let Some(words) = left.pop() {
+        let help = home.ok(&format!("{} {option}", words.join(" ")));
+        left.extend(subcommands(&help).map(|name| [words.clone(), vec![name.to_owned()]].concat()));
+        texts.insert(words, help);
+    }
+    texts
+}
+
+pub fn subcommands(help: &str) -> impl Iterator<Item = &str> {
+    let listed = help.lines().skip_while(|it| *it != "Commands:").skip(1);
+    let listed = listed.take_while(|it| !it.is_empty()).filter(|it| !it.starts_with("   "));
+    listed.filter_map(|it| it.split_whitespace().next()).filter(|it| *it != "help")
+}

@@ -1,0 +1,96 @@
+# shellcheck shell=bash disable=SC2034 # tests/run uses these variables
+# The suites: which tests each has, and what must be installed for it. tests/run sources this file.
+
+QUICK=(lint rust schema disk)
+SERVICES=(notify install browser mongodb schemathesis upgrade docker hosts clouds)
+
+# The suites whose tests must be able to reach containers.
+ON_THE_ENGINE=(upgrade docker hosts clouds)
+
+# The module of tests/e2e that holds each suite. `rust` has every other test of the workspace.
+declare -A MODULES=(
+    [notify]=notify
+    [schema]=schema
+    [disk]=store::full_disk
+    [install]=install
+    [browser]=browser
+    [mongodb]=mongodb
+    [schemathesis]=schemathesis
+    [upgrade]=upgrade
+    [docker]=docker
+    [hosts]=hosts
+    [clouds]=clouds
+)
+
+# is_among WORD ITEM...
+is_among() { [[ " ${*:2} " == *" $1 "* ]]; }
+
+# Prints a suite's tests as a filter for nextest.
+filter_of() {
+    local IFS='|'
+    if [[ $1 == rust ]]; then
+        echo "not (binary(e2e) and test(/^(${MODULES[*]})::/))"
+    else
+        echo "binary(e2e) and test(/^${MODULES[$1]}::/)"
+    fi
+}
+
+# Each set_up function either succeeds, or fails with the reason in $obstacle.
+
+set_up_basics() {
+    need cc build-essential && need python3 || return
+    # The tests start python3 hundreds of times. An empty virtual environment starts sooner than a version
+    # manager's script or a crowded site-packages, and sooner still if it may keep bytecode.
+    obstacle="python3 cannot make a virtual environment"
+    base_python=$(python3 -c 'import sys; print(sys.executable)')
+    "$base_python" -m venv --without-pip "$ANCOR_TEST_RUN/python" || return
+    PATH=$ANCOR_TEST_RUN/python/bin:$PATH
+    unset PYTHONDONTWRITEBYTECODE
+    need_from_crates cargo-nextest 0.9.143 --no-default-features --features default-no-update
+}
+
+set_up_lint() {
+    need c++ g++ && need shellcheck && need puppet-lint || return
+    if ! cargo fmt --version >/dev/null 2>&1 || ! cargo clippy --version >/dev/null 2>&1; then
+        obstacle="rustfmt or clippy is missing, and rustup could not add it"
+        rustup component add rustfmt clippy || return
+    fi
+    need_from_pypi linters ruff==0.14.0 mypy==1.18.2
+}
+
+# With `ip`, root can confine the tests to loopback. They run without it too.
+set_up_rust() { ((EUID != 0)) || need ip iproute2 || true; }
+
+set_up_notify() { need_from_pypi notify aiosmtpd==1.4.6 standardwebhooks==1.0.0; }
+
+set_up_schema() { need_from_pypi schema check-jsonschema==0.40.0; }
+
+set_up_disk() {
+    obstacle="this user cannot make a mount namespace"
+    unshare --map-root-user --mount true 2>/dev/null
+}
+
+# The quick start runs as nobody, who has only the system's python3.
+set_up_install() { need git && need man man-db && need zsh && need /usr/bin/python3 python3; }
+
+set_up_browser() { need chromium && need chromedriver chromium-driver; }
+
+# Debian has no MongoDB.
+set_up_mongodb() { need_from_conda mongod 'mongodb=8'; }
+
+set_up_schemathesis() { need_from_pypi schemathesis schemathesis==4.32.5; }
+
+set_up_upgrade() { need git && set_up_docker; }
+
+set_up_docker() {
+    need docker docker.io && need mmdebstrap && need wrk || return
+    # mmdebstrap needs it to work without root.
+    ((EUID == 0)) || need newuidmap uidmap || return
+    # Other distributions do not have the keys of Debian's archive.
+    [[ -e /usr/share/keyrings/debian-archive-keyring.gpg ]] || apt_install debian-archive-keyring || true
+    need_engine
+}
+
+set_up_hosts() { set_up_docker && need ssh openssh-client; }
+
+set_up_clouds() { set_up_hosts && need_from_pypi moto 'moto[server]==5.2.7'; }
