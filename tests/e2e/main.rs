@@ -16,6 +16,7 @@ mod local;
 mod manual;
 mod mongodb;
 mod notify;
+mod release;
 mod schema;
 mod schemathesis;
 mod server;
