@@ -108,11 +108,11 @@ fn an_unknown_field_is_found_in_every_kind_of_record_that_is_rewritten() {
         (("@notes/production", "diary"), "/memory", "environment show"),
         (("@templates", "template"), "", "template withdraw small"),
         (("@templates", "request"), "", "template follow small-515f289b"),
-        (("@tokens", "token"), "", "token revoke first"),
+        (("@tokens", "token"), "", "token revoke designer"),
     ] {
         assert_new_field_is_refused(&home, records, pointer, &[line]);
     }
-    home.ok("token revoke first");
+    home.ok("token revoke designer");
     let mut tokens = StateFile::from_bytes(home.ok("state export").as_bytes()).unwrap();
     tokens.0.retain(|space, _| space == "@tokens");
     home.write("revoked", &tokens.to_text());
