@@ -413,6 +413,17 @@ pub(crate) fn put(
     Ok(Write::Put(Record { kind: kind.into(), key, value }))
 }
 
+/// Reads and decodes one record, if the store has it.
+pub(crate) async fn get<T: Serialize + DeserializeOwned>(
+    store: &dyn Store,
+    space: &str,
+    kind: &str,
+    key: &str,
+) -> Result<Option<T>> {
+    let value = store.get(space, kind, key).await?;
+    value.map(|value| decode(&Record { kind: kind.into(), key: key.into(), value })).transpose()
+}
+
 /// Refuses a record that has a field which `T` lacks, since writing it back would erase that field.
 pub(crate) fn decode<T: Serialize + DeserializeOwned>(record: &Record) -> Result<T> {
     lossless::from_slice(&record.value).map_err(|error| {

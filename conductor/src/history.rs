@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::environment::{Environment, Recipe, Revision, decode, put};
-use crate::store::{Record, Store, Write};
+use crate::environment::{Environment, Recipe, Revision, decode, get, put};
+use crate::store::{RESTORE, Store, Write};
 use crate::{Error, Result};
 
 pub(crate) const ENTRY: &str = "history";
@@ -126,11 +126,7 @@ pub(crate) async fn check_overwritten_spec(
     environment: &str,
     revision: &Revision,
 ) -> Result<()> {
-    let key = spec_digest(revision).to_string();
-    match store.get(environment, SPEC, &key).await? {
-        Some(value) => decode::<Spec>(&Record { kind: SPEC.into(), key, value }).map(drop),
-        None => Ok(()),
-    }
+    get::<Spec>(store, environment, SPEC, spec_digest(revision).as_str()).await.map(drop)
 }
 
 /// The spec that a rollback returns to.
@@ -159,9 +155,9 @@ pub(crate) async fn to_restore(
             earlier.ok_or_else(|| refuse("there is no earlier spec to return to"))?
         }
     };
-    let key = entry.spec.to_string();
-    let value = store.get(&environment.name, SPEC, &key).await?.unwrap_or_default();
-    decode(&Record { kind: SPEC.into(), key, value })
+    get(store, &environment.name, SPEC, entry.spec.as_str()).await?.ok_or_else(|| {
+        Error::Store(format!("the spec of revision {} is missing. {RESTORE}", entry.revision))
+    })
 }
 
 #[cfg(test)]

@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::environment::{Run, decode, put};
-use crate::store::{Record, Store, Write};
+use crate::environment::{self, Run, decode, put};
+use crate::store::{Store, Write};
 use crate::{Error, Result, health};
 
 pub(crate) const PREFIX: &str = "@notes/";
@@ -105,8 +105,7 @@ pub(crate) async fn get<T: Serialize + DeserializeOwned>(
     environment: &str,
     kind: &str,
 ) -> Result<Option<T>> {
-    let value = store.get(&space(environment), kind, "").await?;
-    value.map(|value| decode(&Record { kind: kind.into(), key: String::new(), value })).transpose()
+    environment::get(store, &space(environment), kind, "").await
 }
 
 /// Drops what is about instances that are gone, and about changes that are over. With no model, all.

@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::{Change, Conductor, Request, Staging};
-use crate::environment::{self, RUN, Run, decode, put};
+use crate::environment::{self, RUN, Run, put};
 use crate::event::Event;
 use crate::executor::Controls;
-use crate::store::{Lease, Record};
+use crate::store::Lease;
 use crate::{Error, Result, notes, random};
 
 /// A change that brings down whichever server runs it must not go round for ever.
@@ -151,9 +151,8 @@ impl Conductor {
     }
 
     async fn live_run(&self, name: &str) -> Result<Option<Run>> {
-        let Some(value) = self.store.get(name, RUN, "").await? else { return Ok(None) };
-        let run: Run = decode(&Record { kind: RUN.into(), key: String::new(), value })?;
-        Ok(run.error.is_none().then_some(run))
+        let run = environment::get::<Run>(self.store(), name, RUN, "").await?;
+        Ok(run.filter(|run| run.error.is_none()))
     }
 
     async fn give_up(&self, lease: &Lease, run: Run, why: String) -> Result<()> {

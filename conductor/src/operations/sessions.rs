@@ -5,8 +5,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::Conductor;
-use crate::environment::{decode, put};
-use crate::store::{Record, Write};
+use crate::environment::{decode, get, put};
+use crate::store::Write;
 use crate::token::{self, Token};
 use crate::{Result, random};
 
@@ -46,9 +46,10 @@ impl Conductor {
 
     /// `None` once the session has ended, or its token has been revoked.
     pub async fn signed_in(&self, text: &str, now: Timestamp) -> Result<Option<Token>> {
-        let key = token::hash(text).to_string();
-        let Some(value) = self.store.get(SPACE, KIND, &key).await? else { return Ok(None) };
-        let session: Session = decode(&Record { kind: KIND.into(), key, value })?;
+        let key = token::hash(text);
+        let Some(session) = get::<Session>(self.store(), SPACE, KIND, key.as_str()).await? else {
+            return Ok(None);
+        };
         Ok(self
             .tokens()
             .await?
