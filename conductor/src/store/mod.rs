@@ -38,7 +38,7 @@ pub(crate) const UPGRADE: &str = "Upgrade ancor";
 /// - A space has at most one lease. It ends when it is dropped, and at the latest some time after
 ///   its process has died or stalled.
 /// - A write is refused once its lease has ended and another has been given.
-/// - Reading or writing records is refused once another process has raised the store's format above
+/// - Every read and write is refused once another process has raised the store's format above
 ///   [`FORMAT`], also through a handle that was opened before.
 #[async_trait]
 pub trait Store: Send + Sync {

@@ -47,15 +47,18 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn stamps(&mut self) -> rusqlite::Result<Stamps> {
-        let mut version = self.connection.prepare_cached("PRAGMA data_version")?;
-        let version = version.query_row([], |row| row.get(0))?;
+    fn stamps(&mut self, home: &Path) -> Result<Stamps> {
+        let failed = |error| failure(home, &error);
+        let mut version = self.connection.prepare_cached("PRAGMA data_version").map_err(failed)?;
+        let version = version.query_row([], |row| row.get(0)).map_err(failed)?;
         if let Some((_, stamps)) = self.seen.as_ref().filter(|it| it.0 == version) {
             return Ok(stamps.clone());
         }
-        let mut statement = self.connection.prepare_cached("SELECT space, stamp FROM stamps")?;
-        let rows = statement.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?;
-        let stamps = Arc::new(rows.collect::<Result<_, _>>()?);
+        refuse_newer(home, &self.connection)?;
+        let sql = "SELECT space, stamp FROM stamps";
+        let mut statement = self.connection.prepare_cached(sql).map_err(failed)?;
+        let rows = statement.query_map([], |row| Ok((row.get(0)?, row.get(1)?)));
+        let stamps = Arc::new(rows.and_then(Iterator::collect).map_err(failed)?);
         Ok(self.seen.insert((version, stamps)).1.clone())
     }
 }
@@ -214,8 +217,7 @@ impl Store for SqliteStore {
     }
 
     async fn stamps(&self) -> Result<Stamps> {
-        let stamps = self.watcher.lock().unwrap_or_else(PoisonError::into_inner).stamps();
-        stamps.map_err(|error| failure(&self.home, &error))
+        self.watcher.lock().unwrap_or_else(PoisonError::into_inner).stamps(&self.home)
     }
 
     async fn check(&self) -> Result<()> {

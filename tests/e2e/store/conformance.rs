@@ -27,6 +27,7 @@ pub async fn refuses_a_raised_format(store: &dyn Store, lease: &Lease) {
         store.note("@notes", vec![put("late", "", b"")]).await.unwrap_err(),
         store.read(&lease.space, &[]).await.unwrap_err(),
         store.get(&lease.space, "header", "").await.unwrap_err(),
+        store.stamps().await.unwrap_err(),
     ];
     for error in errors {
         assert_has(&error.to_string(), &["has format 2", "Upgrade ancor"]);

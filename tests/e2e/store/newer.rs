@@ -221,6 +221,9 @@ fn a_newer_format_is_refused_also_by_processes_that_opened_the_store_before() {
     }
     let problem = server.api.send("POST /v1/instances", json!({ "role": "back" })).expect(503);
     assert_has(problem["detail"].as_str().unwrap(), &["has format 2", "Upgrade ancor"]);
+    for line in ["GET /v1/health", "GET /v1/instances"] {
+        server.api.call(line).expect(503);
+    }
     block_on(conformance::refuses_a_raised_format(&store, &lease));
 
     database.pragma_update(None, "user_version", 1).unwrap();

@@ -162,11 +162,12 @@ impl Store for MongoStore {
                     cluster.collection("spaces").find(doc! { "stamp": { "$ne": null } }).await?;
                 found.try_collect::<Vec<_>>().await
             };
+            let meta = async { cluster.collection("meta").find_one(format_id()).await };
+            let (spaces, meta) = tokio::try_join!(read, meta).map_err(cluster.failed())?;
+            cluster.refuse_newer(&meta.unwrap_or_default())?;
             let stamp =
                 |it: &Document| Some((it.get_str("_id").ok()?.into(), it.get_i64("stamp").ok()?));
-            Ok(Stamps::new(
-                read.await.map_err(cluster.failed())?.iter().filter_map(stamp).collect(),
-            ))
+            Ok(Stamps::new(spaces.iter().filter_map(stamp).collect()))
         })
         .await
     }
