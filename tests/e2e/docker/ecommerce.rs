@@ -110,7 +110,8 @@ fn await_answers(home: &Home, count: usize) {
 }
 
 /// With the paper's 4 threads and 40 connections, which are under way before the change begins. The
-/// timeout is for a request that is lost, and not for one that a busy machine holds up. Returns wrk's report.
+/// timeout is longer than the balancers' own, so a request that hangs is reported as their error, and one
+/// that a busy machine holds up is not reported. Returns wrk's report.
 fn under_wrk(home: &Home, name: &str, change: impl FnOnce()) -> String {
     let rest = if std::env::var_os("ANCOR_FULL_LOAD").is_some() { "" } else { REST };
     home.write("mix.lua", &[MIX, rest].concat());

@@ -12,12 +12,14 @@ fn a_public_endpoint_passes_to_a_replacement_and_refuses_no_connection_meanwhile
     let home = deployed();
     let (endpoint, old) = (home.endpoint(), home.instances("balancer").remove(0));
     let mut replacing = home.spawn("instance replace_all balancer");
+    let mut connections = 0;
     while replacing.try_wait().unwrap().is_none() {
         TcpStream::connect(&endpoint).unwrap();
+        connections += 1;
         std::thread::sleep(Duration::from_millis(2));
     }
     succeeded(replacing.wait_with_output().unwrap());
-    assert!(get(&old.address("http"), "/").is_err());
+    assert!(connections > 10 && get(&old.address("http"), "/").is_err());
     assert!(home.endpoint() == endpoint && get(&endpoint, "/").is_ok());
 
     let is_its_relay = |pid: &String| {

@@ -237,7 +237,7 @@ impl Site {
 
     fn an_outage_fails_the_run_and_changes_nothing(&mut self) {
         let front = self.front();
-        let motto = self.seen(&front)["motto"].as_str().unwrap().to_owned();
+        let motto = if is_extended() { "new" } else { "a%{x}b é" };
         succeeded(self.home.exec(&front, "echo 0 >/seen.json"));
         let assert_fails = |site: &Self, cause| {
             let run = site.run_agent(&front, "");
