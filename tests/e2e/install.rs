@@ -43,10 +43,7 @@ mod extended {
 /// own crates. Its binary goes elsewhere, since other tests are running the one that is there.
 fn install(script: &str) {
     const BEFORE: &str = r#"
-        install() {
-            cargo install -q --debug --locked --root "$SCRATCH/installed" \
-                --config profile.dev.package.ancor-compiler.opt-level=0 "$@"
-        }
+        install() { cargo install -q --debug --locked --root "$SCRATCH/installed" "$@"; }
         git init -q repository && cd repository
         git --work-tree "$CHECKOUT" add -A
         git -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit -qm all

@@ -50,7 +50,7 @@ set_up_basics() {
 }
 
 set_up_lint() {
-    need c++ g++ && need shellcheck && need puppet-lint || return
+    need shellcheck && need puppet-lint || return
     if ! cargo fmt --version >/dev/null 2>&1 || ! cargo clippy --version >/dev/null 2>&1; then
         obstacle="rustfmt or clippy is missing, and rustup could not add it"
         rustup component add rustfmt clippy || return
@@ -93,4 +93,5 @@ set_up_docker() {
 
 set_up_hosts() { set_up_docker && need ssh openssh-client; }
 
-set_up_clouds() { set_up_hosts && need_from_pypi moto 'moto[server]==5.2.7'; }
+# moto's extra `server` would add what its other services need.
+set_up_clouds() { set_up_hosts && need_from_pypi moto 'moto[ec2,iam]==5.2.7' flask flask-cors; }
