@@ -38,6 +38,10 @@ response = function(status) log:write(status .. "\n") end"#;
 /// connections rest between requests, unless `ANCOR_FULL_LOAD` is set.
 const REST: &str = "\ndelay = function() return math.random(2000) end";
 
+fn is_full_load() -> bool {
+    std::env::var_os("ANCOR_FULL_LOAD").is_some()
+}
+
 #[test]
 #[ignore = "needs Docker and wrk"]
 fn it_takes_orders_through_scaling_a_failover_and_another_balancer() {
@@ -113,7 +117,7 @@ fn await_answers(home: &Home, count: usize) {
 /// timeout is longer than the balancers' own, so a request that hangs is reported as their error, and one
 /// that a busy machine holds up is not reported. Returns wrk's report.
 fn under_wrk(home: &Home, name: &str, change: impl FnOnce()) -> String {
-    let rest = if std::env::var_os("ANCOR_FULL_LOAD").is_some() { "" } else { REST };
+    let rest = if is_full_load() { "" } else { REST };
     home.write("mix.lua", &[MIX, rest].concat());
     home.write("statuses", "");
     let mut wrk = home.program("wrk");
@@ -147,7 +151,8 @@ fn the_papers_experiments_fail_no_request(home: &Home) {
         let more = ["instance add db_slave", &oldest("db_slave"), "instance replace_all webapp"];
         lines.extend(more.map(String::from));
     }
-    let mut reports = vec![under_wrk(home, "baseline", || await_answers(home, 200))];
+    let answers = if is_full_load() { 4000 } else { 200 };
+    let mut reports = vec![under_wrk(home, "baseline", || await_answers(home, answers))];
     // wrk's requests are over in an instant. These are under way at every step.
     let failures = during(&home.endpoint(), &[SLOW_ORDER; 2], || {
         reports.extend(lines.iter().map(|line| under_wrk(home, line, || drop(home.ok(line)))));
