@@ -68,10 +68,12 @@ impl Subject {
         let api = &self.server.api;
         let header = format!("Authorization: Bearer {}", api.token.as_ref().unwrap());
         self.home.write("schemathesis.toml", config);
+        // The phases `examples` and `coverage` try every route and boundary in either case.
+        let rounds = if provided::is_extended() { "50" } else { "10" };
         let mut run = self.home.program(&provided::python_tool("schemathesis", "schemathesis"));
         run.args(["run", &format!("{}/v1/openapi.json", api.url), "--header", &header])
             .args(["--checks", CHECKS, "--phases", "examples,coverage,fuzzing", "--seed", "1"])
-            .args(["--max-examples", "50", "--suppress-health-check", "all", "--no-color"])
+            .args(["--max-examples", rounds, "--suppress-health-check", "all", "--no-color"])
             .args(selection)
             .env("NO_PROXY", "127.0.0.1");
         let said = succeeded(run.output().unwrap());

@@ -7,9 +7,9 @@ SERVICES=(notify install browser mongodb schemathesis upgrade docker hosts cloud
 # The suites whose tests must be able to reach containers.
 ON_THE_ENGINE=(upgrade docker hosts clouds)
 
-# The other suites whose services use the processor for as long as a test lasts. Beside a compiler, such a
-# test costs up to three times as much, so these suites wait until everything is built.
-AFTER_THE_BUILDS=(browser mongodb)
+# The other suites whose services use the processor for as long as a test lasts. In a crowded pool, such a
+# test costs up to three times as much, so these suites have a smaller pool of their own.
+WITH_A_BUSY_SERVICE=(browser mongodb)
 
 # The module of tests/e2e that holds each suite. `rust` has every other test of the workspace.
 declare -A MODULES=(
