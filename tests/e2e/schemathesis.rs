@@ -68,7 +68,7 @@ impl Subject {
         let api = &self.server.api;
         let header = format!("Authorization: Bearer {}", api.token.as_ref().unwrap());
         self.home.write("schemathesis.toml", config);
-        // The phases `examples` and `coverage` try every route and boundary in either case.
+        // This limits only the random requests to each route, and not the phase `coverage`.
         let rounds = if provided::is_extended() { "50" } else { "10" };
         let mut run = self.home.program(&provided::python_tool("schemathesis", "schemathesis"));
         run.args(["run", &format!("{}/v1/openapi.json", api.url), "--header", &header])
