@@ -21,7 +21,7 @@ pub struct Plan {
     pub openings: Vec<Opening>,
     /// Roles that are left with too little ready for a while.
     pub downtime: BTreeSet<RoleName>,
-    /// Names of the stateful instances that it destroys, other than by scaling in or removing all.
+    /// Names of the stateful instances that it destroys, other than by removing the environment.
     pub data_loss: Vec<String>,
     /// Other consequences that the user should know.
     pub notes: Vec<String>,

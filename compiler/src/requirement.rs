@@ -112,8 +112,43 @@ pub struct Rollout {
     pub canaries: Share,
     pub max_in_flight: Share,
     pub max_unavailable: Share,
-    /// How long a replacement must stay healthy before it counts as ready.
-    pub watch: Duration,
+    /// How long each replacement, and each canary of new data, must stay healthy before it counts as
+    /// ready. If the spec does not say, only canaries are watched, for [`Rollout::DEFAULT_WATCH`].
+    #[serde(with = "stored_watch")]
+    pub watch: Option<Duration>,
+    #[serde(default, skip_serializing_if = "OnFailure::is_default")]
+    pub on_failure: OnFailure,
+}
+
+/// What becomes of a change whose rollout of a role fails.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnFailure {
+    #[default]
+    Halt,
+    Rollback,
+}
+
+/// A store has a zero for a spec that sets no watch, and a blueprint's digest covers that. So a watch
+/// that a spec turns off is stored as one nanosecond, which no spec can ask for.
+mod stored_watch {
+    use std::time::Duration;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    const OFF: Duration = Duration::from_nanos(1);
+
+    pub fn serialize<S: Serializer>(watch: &Option<Duration>, to: S) -> Result<S::Ok, S::Error> {
+        watch.map_or(Duration::ZERO, |it| it.max(OFF)).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+        Ok(match Duration::deserialize(from)? {
+            Duration::ZERO => None,
+            OFF => Some(Duration::ZERO),
+            watch => Some(watch),
+        })
+    }
 }
 
 /// Some of a role's instances.
@@ -334,8 +369,19 @@ impl Default for Rollout {
             canaries: Share::Count(1),
             max_in_flight: Share::Percent(25),
             max_unavailable: Share::Count(0),
-            watch: Duration::ZERO,
+            watch: None,
+            on_failure: OnFailure::Halt,
         }
+    }
+}
+
+impl Rollout {
+    pub const DEFAULT_WATCH: Duration = Duration::from_secs(5);
+}
+
+impl OnFailure {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
     }
 }
 

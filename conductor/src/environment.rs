@@ -10,7 +10,7 @@ use ancor_compiler::name::{Digest, SiteName};
 use ancor_compiler::plan::{Plan, StepId, Waivers};
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
-use ancor_compiler::system::{Key, SystemModel};
+use ancor_compiler::system::{Key, Observed, SystemModel};
 use ancor_compiler::target::Target;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
@@ -29,7 +29,7 @@ pub(crate) const RUN: &str = "run";
 pub(crate) const TASK: &str = "task";
 pub(crate) const FILES: &str = "files";
 const NETWORK: &str = "network";
-const INSTANCE: &str = "instance";
+pub(crate) const INSTANCE: &str = "instance";
 const DELTA: &str = "delta";
 const FIREWALL: &str = "firewall";
 const VOLUME: &str = "volume";
@@ -220,7 +220,7 @@ impl Environment {
                 || configs.any(|config| !model.wirings.contains_key(&config.wiring))
             {
                 let name = &instance.placement.name;
-                return Err(Error::Store(format!(
+                return Err(Error::Unreadable(format!(
                     "the definition of {name} is missing. {RESTORE}"
                 )));
             }
@@ -326,6 +326,7 @@ impl Environment {
     pub fn origin(&self) -> Origin<'_> {
         Origin {
             model: &self.model,
+            observed: Observed::NOTHING,
             previous: self.latest().map(|latest| &latest.target),
             committed: self.committed.as_ref().map(|committed| &committed.target),
             seed: &self.header.seed,
@@ -370,7 +371,7 @@ pub(crate) async fn load_files(store: &dyn Store, space: &str, digest: &Digest) 
     let bundle = bytes.and_then(|bytes| files::from_tar(&bytes).ok());
     let whole = bundle.filter(|bundle| bundle.digest() == *digest);
     whole.ok_or_else(|| {
-        Error::Store(format!("the files {digest} are missing or damaged. {RESTORE}"))
+        Error::Unreadable(format!("the files {digest} are missing or damaged. {RESTORE}"))
     })
 }
 
@@ -429,7 +430,7 @@ pub(crate) fn decode<T: Serialize + DeserializeOwned>(record: &Record) -> Result
     lossless::from_slice(&record.value).map_err(|error| {
         let name = format!("{} {}", record.kind, record.key);
         let name = name.trim_end();
-        Error::Store(match error {
+        Error::Unreadable(match error {
             ReadError::UnknownField(_) => {
                 format!("the record `{name}` is from a newer ancor: {error}. {UPGRADE}")
             }

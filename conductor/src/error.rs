@@ -11,8 +11,11 @@ use ancor_compiler::requirement::Spec;
 use ancor_compiler::verify::Violation;
 
 use crate::event::StepFailure;
+use crate::operations::PlanReport;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+pub(crate) const HALTED: &str = "it was halted";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,6 +39,9 @@ pub enum Error {
     Lower(#[from] LowerError),
     #[error(transparent)]
     Plan(#[from] PlanError),
+    /// A change that needs a waiver, with the plan that it would have.
+    #[error("{why}")]
+    NeedsWaiver { why: String, plan: Box<PlanReport> },
     #[error(transparent)]
     Template(#[from] TemplateError),
     #[error(transparent)]
@@ -45,6 +51,9 @@ pub enum Error {
     /// With no failures, it was halted.
     #[error("the change is unfinished. `ancor environment commit` goes on from here")]
     Unfinished { failures: Vec<StepFailure> },
+    /// The change has ended, or has been undone, and the system is not as it was asked to be.
+    #[error("{0}")]
+    Unhealthy(String),
 
     /// A command on an instance failed. `output` is the end of what it printed.
     #[error("{what}")]
@@ -57,6 +66,9 @@ pub enum Error {
     Site(String),
     #[error("the store failed: {0}")]
     Store(String),
+    /// The store works, and one of its records is damaged or from a newer ancor.
+    #[error("the store failed: {0}")]
+    Unreadable(String),
     #[error("cannot {action} {}: {cause}", .path.display())]
     Io { action: &'static str, path: PathBuf, cause: std::io::Error },
 }
@@ -79,7 +91,7 @@ impl Error {
                 errors.take(3).collect::<Vec<_>>().join("; ")
             }
             Error::Unfinished { failures } => {
-                failures.first().map_or("it was halted".into(), ToString::to_string)
+                failures.first().map_or(HALTED.into(), ToString::to_string)
             }
             error => error.to_string(),
         }

@@ -4,6 +4,7 @@
 //! implementation or an order, and nothing prints: progress goes out as [`event::Event`]s.
 
 pub mod catalogue;
+mod checker;
 pub mod config;
 pub mod configurer;
 pub mod debugger;
@@ -32,5 +33,6 @@ pub mod token;
 pub mod trace;
 pub mod transport;
 pub mod vault;
+mod verified;
 
 pub use error::{Error, Result};

@@ -1,6 +1,6 @@
 //! What is said of an environment by those who do not hold it. None of it makes a plan stale.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::SystemModel;
@@ -16,6 +16,7 @@ use crate::{Error, Result, health};
 pub(crate) const PREFIX: &str = "@notes/";
 pub(crate) const REPORT: &str = "report";
 pub(crate) const HALT: &str = "halt";
+pub(crate) const WITHDRAW: &str = "withdraw";
 
 /// The last Puppet run that a master has reported for an instance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -99,6 +100,24 @@ pub(crate) async fn is_to_halt(store: &dyn Store, environment: &str, run: &Run) 
     Ok(get::<String>(store, environment, HALT).await?.is_some_and(|id| id == run.id))
 }
 
+/// The running change checks the instances again, so a request that is out of date does no harm.
+pub(crate) async fn ask_to_withdraw(
+    store: &dyn Store,
+    environment: &str,
+    ids: &BTreeSet<InstanceId>,
+) -> Result<()> {
+    store.note(&space(environment), vec![put(WITHDRAW, String::new(), Some(ids))?]).await
+}
+
+pub(crate) async fn take_withdrawals(
+    store: &dyn Store,
+    environment: &str,
+) -> Result<BTreeSet<InstanceId>> {
+    let Some(ids) = get(store, environment, WITHDRAW).await? else { return Ok(BTreeSet::new()) };
+    store.note(&space(environment), vec![Write::DeleteKind(WITHDRAW)]).await?;
+    Ok(ids)
+}
+
 /// The one record of a kind.
 pub(crate) async fn get<T: Serialize + DeserializeOwned>(
     store: &dyn Store,
@@ -119,7 +138,7 @@ pub(crate) async fn prune(
         return Ok(());
     }
     let Some(model) = model else { return store.note(&space, vec![Write::DeleteAll]).await };
-    let mut batch = vec![Write::DeleteKind(HALT)];
+    let mut batch = vec![Write::DeleteKind(HALT), Write::DeleteKind(WITHDRAW)];
     for kind in [REPORT, health::SPANS] {
         let keys = store.keys(&space, kind).await?.into_iter();
         let gone = keys.filter(|id| !model.instances.contains_key(id.as_str()));

@@ -23,6 +23,11 @@ pub trait Transport: Send + Sync {
     /// The absolute path, on the instance, of the folder that is ancor's.
     fn root(&self) -> &str;
 
+    /// Whether its commands use the cores of the machine that ancor runs on.
+    fn shares_cores(&self) -> bool {
+        true
+    }
+
     async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32>;
 
     /// Writes files below the root, over any of the same name.

@@ -7,7 +7,7 @@ use ancor_compiler::lower::{Intent, Origin, Seed, SiteFacts, lower};
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::requirement::Spec;
 use ancor_compiler::resolve::{Setting, Sources, resolve};
-use ancor_compiler::system::SystemModel;
+use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::verify::verify;
 use ancor_compiler::{planner, yaml};
 use miette::{GraphicalReportHandler, GraphicalTheme};
@@ -45,7 +45,14 @@ fn deploy(spec: &Spec) -> Option<()> {
     resolved.advice.iter().for_each(show);
 
     let (model, seed) = (&SystemModel::default(), &Seed::default());
-    let origin = Origin { model, previous: None, committed: None, seed, revision: 0 };
+    let origin = Origin {
+        model,
+        observed: Observed::NOTHING,
+        previous: None,
+        committed: None,
+        seed,
+        revision: 0,
+    };
     let sites = SiteFacts::stateless(resolved.blueprint.sites());
     let target = lower(&resolved.blueprint, origin, &sites, &Intent::Apply).ok()?;
     let plan = planner::plan(model, &target, &Waivers::default());

@@ -83,6 +83,9 @@ pub struct ChangeRequest {
     /// Answer with the plan's file too.
     #[serde(default)]
     pub with_file: bool,
+    /// Plan from the stored state, without checking the instances first. The change still checks as it runs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_refresh: bool,
     /// That of a dry run. The change is refused unless its plan is the same.
     pub fingerprint: Option<String>,
     /// The most steps to run at once. Default: 16, or 64 if every site is `local`.
@@ -104,6 +107,15 @@ pub struct PlanRequest {
     /// Answer with the plan's file too.
     #[serde(default)]
     pub with_file: bool,
+    /// Plan from the stored state, without checking the instances first. The change still checks as it runs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_refresh: bool,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PostedPlan {
+    pub file: Bytes,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -162,8 +174,9 @@ impl ChangeRequest {
     pub const RETRIES: usize = Controls::USUAL_RETRIES;
 
     pub fn of(action: Action) -> Self {
-        let (waivers, dry_run, with_file, fingerprint, parallelism, retries) = Default::default();
-        Self { action, waivers, dry_run, with_file, fingerprint, parallelism, retries }
+        let (waivers, dry_run, with_file, no_refresh, fingerprint, parallelism, retries) =
+            Default::default();
+        Self { action, waivers, dry_run, with_file, no_refresh, fingerprint, parallelism, retries }
     }
 }
 

@@ -6,7 +6,7 @@ mod files;
 mod original;
 mod problem;
 
-pub use change::{Action, Apply, ChangeRequest, PlanRequest, Planned, Update};
+pub use change::{Action, Apply, ChangeRequest, PlanRequest, Planned, PostedPlan, Update};
 pub use files::{Bytes, Files, PostedSpec};
 pub use original::{Instance, Task};
 pub use problem::{Findings, Problem};

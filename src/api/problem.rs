@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
 use ancor_conductor::Error;
 use ancor_conductor::event::StepFailure;
+use ancor_conductor::operations::PlanReport;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,9 @@ struct Particulars {
     /// The end of what a command printed.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     output: String,
+    /// The plan that the missing waiver would allow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    plan: Option<Box<PlanReport>>,
 }
 
 /// What was not found.
@@ -104,6 +108,10 @@ impl Problem {
         self.more.findings.into_diagnostics()
     }
 
+    pub fn refused_plan(&self) -> Option<&PlanReport> {
+        self.more.plan.as_deref()
+    }
+
     pub fn internal(cause: impl std::fmt::Display) -> Self {
         Self::new(
             StatusCode::INTERNAL_SERVER_ERROR,
@@ -124,11 +132,13 @@ impl From<Error> for Problem {
             Error::Refused(_)
             | Error::Lower(_)
             | Error::Plan(_)
+            | Error::NeedsWaiver { .. }
             | Error::Picture(_)
             | Error::Gone(_) => (StatusCode::CONFLICT, "refused"),
             Error::Unfinished { .. } => (StatusCode::CONFLICT, "unfinished"),
+            Error::Unhealthy(_) => (StatusCode::CONFLICT, "unhealthy"),
             Error::Hook { .. } | Error::Site(_) => (StatusCode::BAD_GATEWAY, "site"),
-            Error::Store(_) => (StatusCode::SERVICE_UNAVAILABLE, "store"),
+            Error::Store(_) | Error::Unreadable(_) => (StatusCode::SERVICE_UNAVAILABLE, "store"),
             Error::Unproved(_) | Error::Io { .. } => {
                 (StatusCode::INTERNAL_SERVER_ERROR, "internal")
             }
@@ -140,6 +150,7 @@ impl From<Error> for Problem {
                 problem.more.missing = Some(Missing { kind: kind.into(), name, help })
             }
             Error::Unfinished { failures } => problem.more.failures = failures,
+            Error::NeedsWaiver { plan, .. } => problem.more.plan = Some(plan),
             Error::Hook { output, .. } => problem.more.output = output,
             _ => {}
         }
@@ -154,6 +165,7 @@ impl From<Problem> for Error {
             (_, Particulars { missing: Some(Missing { kind, name, help }), .. }) => {
                 Error::NotFound { kind: kind.leak(), name, help }
             }
+            (_, Particulars { plan: Some(plan), .. }) => Error::NeedsWaiver { why: detail, plan },
             ("unfinished", more) => Error::Unfinished { failures: more.failures },
             ("forbidden", _) => Error::Forbidden(detail),
             (_, more) if !more.findings.diagnostics.is_empty() => {

@@ -4,31 +4,19 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 
-use super::{Confirm, Hierarchy, PlanOptions, Reveal, RunOptions, SpecOptions};
+use super::{CommitArguments, Confirm, Hierarchy, PlanArguments, Reveal, RunOptions};
 
 #[derive(Subcommand)]
 pub enum EnvironmentCommand {
     /// Show and store the change that a spec calls for
-    Plan {
-        #[command(flatten)]
-        spec: SpecOptions,
-        #[command(flatten)]
-        plan: PlanOptions,
-        /// Also write the plan, with its files, for `environment commit --plan`
-        #[arg(long, value_name = "FILE")]
-        out: Option<PathBuf>,
-        /// Exit with 3 if there is something to change
-        #[arg(long)]
-        detailed_exitcode: bool,
+    Plan(PlanArguments),
+    /// Print the stored plan or a plan file, and say whether it is stale
+    ShowPlan {
+        /// A file from `plan --out`
+        file: Option<PathBuf>,
     },
     /// Run the pending plan, or go on with an unfinished change
-    Commit {
-        /// Run exactly the plan in this file, or refuse
-        #[arg(long = "plan", value_name = "FILE")]
-        file: Option<PathBuf>,
-        #[command(flatten)]
-        run: RunOptions,
-    },
+    Commit(CommitArguments),
     /// Stop a change that a server runs, after the steps that are running
     Halt,
     /// Write every instance's published data as a Hiera hierarchy
@@ -44,7 +32,7 @@ pub enum EnvironmentCommand {
     Show { name: Option<String> },
     /// List the changes that have run to their end
     History,
-    /// List how the sites differ from the environment. It changes nothing, and exits with 3 if they do
+    /// List how the sites and services differ from the environment. It changes nothing, and exits with 3 if they do
     Drift,
     /// Check every instance, and repair what has failed or drifted
     Repair {
@@ -180,11 +168,10 @@ pub enum InstanceCommand {
 pub enum VolumeCommand {
     /// List volumes, also those that a role or the environment has left
     List,
-    /// Delete a volume and its data for good. On a terminal it asks first
+    /// Delete a volume and its data for good. It asks first
     Purge {
         name: String,
-        /// Do not ask
-        #[arg(short, long)]
-        yes: bool,
+        #[command(flatten)]
+        confirm: Confirm,
     },
 }

@@ -14,7 +14,10 @@ pub use debug::{DebugCommand, ExploreOptions, ReplayOptions};
 pub use environment::{
     EnvironmentCommand, InstanceCommand, ListCommand, RoleCommand, VolumeCommand,
 };
-pub use options::{Confirm, Hierarchy, PlanOptions, Reveal, RunOptions, SpecOptions, ValueOptions};
+pub use options::{
+    CommitArguments, Confirm, Hierarchy, PlanArguments, Reveal, RunOptions, SpecOptions,
+    ValueOptions,
+};
 pub use server::{ServeOptions, StateCommand, TokenCommand};
 pub use template::{PublishOptions, TemplateCommand, Wait};
 
@@ -108,6 +111,10 @@ pub enum Command {
         #[command(flatten)]
         values: ValueOptions,
     },
+    /// Show and store the change that a spec calls for. Short for `environment plan`
+    Plan(PlanArguments),
+    /// Run the pending plan, or go on with an unfinished change. Short for `environment commit`
+    Commit(CommitArguments),
     /// Plan a spec, confirm, commit, and print the public endpoints
     Up {
         #[command(flatten)]

@@ -64,12 +64,38 @@ pub struct PlanOptions {
     /// Accept that a role, or any role, has too little ready for a while
     #[arg(long, value_name = "ROLE", num_args = 0..=1, require_equals = true, default_missing_value = "*")]
     allow_downtime: Vec<String>,
-    /// Accept that an edit or a replacement destroys a stateful instance
+    /// Accept that a stateful instance is destroyed with its data, or starts without a volume that is gone
     #[arg(long)]
     allow_data_loss: bool,
     /// Go on when a leaving instance cannot be reached, or its hooks fail
     #[arg(long)]
     force: bool,
+    /// Plan from the stored state, without checking the instances first. The commit still checks
+    #[arg(long)]
+    no_refresh: bool,
+}
+
+#[derive(Args)]
+pub struct PlanArguments {
+    #[command(flatten)]
+    pub spec: SpecOptions,
+    #[command(flatten)]
+    pub plan: PlanOptions,
+    /// Also write the plan, with its files, for `environment commit --plan`
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Exit with 3 if there is something to change
+    #[arg(long)]
+    pub detailed_exitcode: bool,
+}
+
+#[derive(Args)]
+pub struct CommitArguments {
+    /// Run exactly the plan in this file, or refuse
+    #[arg(long = "plan", value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    #[command(flatten)]
+    pub run: RunOptions,
 }
 
 #[derive(Args)]
@@ -102,7 +128,7 @@ pub struct Hierarchy {
 
 impl PlanOptions {
     pub fn staging(&self) -> Staging {
-        Staging { waivers: self.waivers(), dry_run: self.dry_run }
+        Staging { waivers: self.waivers(), dry_run: self.dry_run, no_refresh: self.no_refresh }
     }
 
     fn waivers(&self) -> Waivers {

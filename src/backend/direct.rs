@@ -10,9 +10,10 @@ use ancor_conductor::health::{Sample, Span};
 use ancor_conductor::history::Entry;
 use ancor_conductor::operations::{
     Asker, Change, Classification, Conductor, Edit, EnvironmentDetail, EnvironmentRow, Finding,
-    GoalRow, InstanceRow, Instruction, Node, Request, RoleRow, Staging, StatusRow, Subject,
-    Supervision, VolumeRow,
+    GoalRow, InstanceRow, Instruction, Node, Request, RoleRow, Staging, StatusRow, StoredPlan,
+    Subject, Supervision, VolumeRow,
 };
+use ancor_conductor::plan_file::PlanFile;
 use ancor_conductor::provider::Drift;
 use ancor_conductor::source::{Assignments, SpecFile};
 use ancor_conductor::state_file::StateFile;
@@ -189,6 +190,10 @@ impl Backend for Direct {
     ) -> Result<Planned> {
         let change = self.0.stage(name, Request::Spec(edit), staging).await?;
         Planned::for_terminal(&change, with_file)?.saving(change, staging).await
+    }
+
+    async fn show_plan(&self, name: &str, file: Option<PlanFile>) -> Result<StoredPlan> {
+        self.0.show_plan(name, file).await
     }
 
     async fn stage<'a>(

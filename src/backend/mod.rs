@@ -16,8 +16,9 @@ use ancor_conductor::health::{Sample, Span};
 use ancor_conductor::history::Entry;
 use ancor_conductor::operations::{
     Classification, Edit, EnvironmentDetail, EnvironmentRow, Finding, GoalRow, InstanceRow,
-    Instruction, Request, RoleRow, Staging, StatusRow, Subject, Supervision, VolumeRow,
+    Instruction, Request, RoleRow, Staging, StatusRow, StoredPlan, Subject, Supervision, VolumeRow,
 };
+use ancor_conductor::plan_file::PlanFile;
 use ancor_conductor::provider::Drift;
 use ancor_conductor::source::{Assignments, SpecFile};
 use ancor_conductor::state_file::StateFile;
@@ -104,6 +105,8 @@ pub trait Backend {
         staging: &Staging,
         with_file: bool,
     ) -> Result<Planned>;
+    /// Without a file, the pending plan.
+    async fn show_plan(&self, name: &str, file: Option<PlanFile>) -> Result<StoredPlan>;
     /// Unless the user is to be asked first, the change may have begun on return.
     async fn stage<'a>(
         &'a self,

@@ -13,8 +13,9 @@ use ancor_conductor::health::{Sample, Span};
 use ancor_conductor::history::Entry;
 use ancor_conductor::operations::{
     Classification, Edit, EnvironmentDetail, EnvironmentRow, Finding, GoalRow, InstanceRow,
-    Instruction, Request, RoleRow, Staging, StatusRow, Subject, Supervision, VolumeRow,
+    Instruction, Request, RoleRow, Staging, StatusRow, StoredPlan, Subject, Supervision, VolumeRow,
 };
+use ancor_conductor::plan_file::PlanFile;
 use ancor_conductor::provider::Drift;
 use ancor_conductor::source::{Assignments, SpecFile};
 use ancor_conductor::state_file::StateFile;
@@ -33,8 +34,8 @@ use tokio_util::io::ReaderStream;
 use super::client::Events;
 use super::{Backend, Client, REQUEST_LOOKS, Staged};
 use crate::api::{
-    self, Action, Apply, ChangeRequest, EnvironmentEdit, Exec, Files, NewEnvironment, Output,
-    PictureFormat, PlanRequest, Planned, PostedSpec, Publication, Update,
+    self, Action, Apply, Bytes, ChangeRequest, EnvironmentEdit, Exec, Files, NewEnvironment,
+    Output, PictureFormat, PlanRequest, Planned, PostedPlan, PostedSpec, Publication, Update,
 };
 use crate::arguments::RunOptions;
 
@@ -243,9 +244,23 @@ impl Backend for Client {
         with_file: bool,
     ) -> Result<Planned> {
         let (waivers, store) = (staging.waivers.clone(), !staging.dry_run);
-        let request = PlanRequest { apply: Apply::of(edit)?, waivers, store, with_file };
+        let request = PlanRequest {
+            apply: Apply::of(edit)?,
+            waivers,
+            store,
+            with_file,
+            no_refresh: staging.no_refresh,
+        };
         self.json(self.request(Method::POST, &["environments", name, "plans"])?.json(&request))
             .await
+    }
+
+    async fn show_plan(&self, name: &str, file: Option<PlanFile>) -> Result<StoredPlan> {
+        let Some(file) = file else {
+            return self.json(self.get(&["environments", name, "plan"])?).await;
+        };
+        let request = self.request(Method::POST, &["environments", name, "plan-file"])?;
+        self.json(request.json(&PostedPlan { file: Bytes(file.to_bytes()?) })).await
     }
 
     async fn stage<'a>(
@@ -255,12 +270,13 @@ impl Backend for Client {
         options: &RunOptions,
         asks: bool,
     ) -> Result<(Planned, Box<dyn Staged + 'a>)> {
-        let Staging { waivers, dry_run } = options.plan.staging();
+        let Staging { waivers, dry_run, no_refresh } = options.plan.staging();
         let mut request = ChangeRequest {
             action: Action::of(request)?,
             waivers,
             dry_run: dry_run || asks,
             with_file: asks && !dry_run,
+            no_refresh,
             fingerprint: None,
             parallelism: options.parallelism,
             retries: Some(options.retries),

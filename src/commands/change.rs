@@ -6,6 +6,7 @@ use std::path::Path;
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::operations::{Edit, Request, Staging};
+use ancor_conductor::plan_file::PlanFile;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::{Error, Result, files};
 use serde_json::json;
@@ -13,19 +14,15 @@ use serde_json::json;
 use super::interrupt::{self, Work};
 use super::{Context, Status, inspect, plan_text};
 use crate::api::Planned;
-use crate::arguments::{Confirm, PlanOptions, RunOptions, SpecOptions};
+use crate::arguments::{CommitArguments, Confirm, PlanArguments, RunOptions, SpecOptions};
 use crate::backend::Staged;
 use crate::output;
 use crate::progress::Progress;
 
 impl Context {
-    pub async fn plan(
-        &self,
-        spec: &SpecOptions,
-        options: &PlanOptions,
-        out: Option<&Path>,
-        detailed: bool,
-    ) -> Result<Status> {
+    pub async fn plan(&self, arguments: &PlanArguments) -> Result<Status> {
+        let PlanArguments { spec, plan: options, out, detailed_exitcode } = arguments;
+        let out = out.as_deref();
         let file = SpecFile::read(&spec.spec)?;
         let mut staging = options.staging();
         let plan = async |staging: &Staging| {
@@ -37,7 +34,7 @@ impl Context {
                 staging.dry_run = true;
                 plan(&staging).await?
             }
-            planned => planned?,
+            planned => planned.inspect_err(|error| self.show_refused_plan(error))?,
         };
         let Planned { report, findings, file, .. } = planned;
         output::diagnostics(&findings.into_diagnostics());
@@ -55,7 +52,36 @@ impl Context {
             None if staging.dry_run => {}
             None => output::tell("Run it with: ancor environment commit"),
         }
-        Ok(if detailed && !report.steps.is_empty() { 3 } else { 0 })
+        Ok(if *detailed_exitcode && !report.steps.is_empty() { 3 } else { 0 })
+    }
+
+    pub async fn commit(&self, CommitArguments { file, run }: &CommitArguments) -> Result<Status> {
+        let file = file.as_deref().map(read_plan).transpose()?;
+        self.change(file.map_or(Request::Commit, |it| Request::Planned(it.into())), None, run).await
+    }
+
+    pub async fn show_plan(&self, file: Option<&Path>) -> Result<Status> {
+        let shown =
+            self.backend.show_plan(&self.environment, file.map(read_plan).transpose()?).await?;
+        let standing = match &shown.stale {
+            Some(why) => format!("A commit would be refused: {why}."),
+            None => "It is not stale.".into(),
+        };
+        let text = plan_text::render(&shown.report);
+        super::done(
+            self.json,
+            &shown,
+            format!("{text}\n\nPlanned at {:.0}. {standing}", shown.planned_at),
+        )
+    }
+
+    /// Prints the plan that a waiver would allow, so that the user can judge it before giving one.
+    fn show_refused_plan(&self, error: &Error) {
+        match error {
+            Error::NeedsWaiver { plan, .. } if self.json => output::json(&json!(plan)),
+            Error::NeedsWaiver { plan, .. } => output::say(plan_text::render(plan)),
+            _ => {}
+        }
     }
 
     pub async fn up(
@@ -81,8 +107,9 @@ impl Context {
     ) -> Result<Status> {
         let is_removal = matches!(request, Request::RemoveEnvironment);
         let asks = confirm.is_some_and(|it| !it.yes);
+        let staged = self.backend.stage(&self.environment, request, options, asks).await;
         let (Planned { report, findings, .. }, change) =
-            self.backend.stage(&self.environment, request, options, asks).await?;
+            staged.inspect_err(|error| self.show_refused_plan(error))?;
         output::diagnostics(&findings.into_diagnostics());
         let text = plan_text::render(&report);
         if options.plan.dry_run {
@@ -122,6 +149,11 @@ impl Context {
         }
         Ok(0)
     }
+}
+
+fn read_plan(path: &Path) -> Result<PlanFile> {
+    let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
+    PlanFile::from_bytes(&path.to_string_lossy(), &bytes)
 }
 
 fn edit<'a>(file: &'a SpecFile, options: &'a SpecOptions) -> Result<Edit<'a>> {

@@ -19,7 +19,6 @@ use std::path::PathBuf;
 
 use ancor_conductor::config::{Config, KeySource, StoreKind};
 use ancor_conductor::operations::{Conductor, Instruction, Request};
-use ancor_conductor::plan_file::PlanFile;
 use ancor_conductor::provider::{Declared, relay};
 use ancor_conductor::store::SqliteStore;
 use ancor_conductor::vault::Key;
@@ -57,6 +56,8 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
         Command::Graph { spec, format, show, values } => {
             graph::draw(spec.as_deref(), format, show, &values, &global).await
         }
+        Command::Plan(arguments) => open().await?.plan(&arguments).await,
+        Command::Commit(arguments) => open().await?.commit(&arguments).await,
         Command::Up { spec, confirm, run } => open().await?.up(&spec, &confirm, &run).await,
         Command::Down { confirm, run } => open().await?.down(&confirm, &run).await,
         Command::Status => open().await?.status().await,
@@ -106,19 +107,9 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
 
 async fn environment(mut context: Context, command: EnvironmentCommand) -> Result<Status> {
     match command {
-        EnvironmentCommand::Plan { spec, plan, out, detailed_exitcode } => {
-            context.plan(&spec, &plan, out.as_deref(), detailed_exitcode).await
-        }
-        EnvironmentCommand::Commit { file, run } => {
-            let read = |path: PathBuf| {
-                let bytes = std::fs::read(&path).map_err(Error::io("read", &path))?;
-                PlanFile::from_bytes(&path.to_string_lossy(), &bytes)
-            };
-            let file = file.map(read).transpose()?;
-            context
-                .change(file.map_or(Request::Commit, |it| Request::Planned(it.into())), None, &run)
-                .await
-        }
+        EnvironmentCommand::Plan(arguments) => context.plan(&arguments).await,
+        EnvironmentCommand::ShowPlan { file } => context.show_plan(file.as_deref()).await,
+        EnvironmentCommand::Commit(arguments) => context.commit(&arguments).await,
         EnvironmentCommand::Halt => {
             let Context { backend, environment, json } = context;
             backend.halt(&environment).await?;

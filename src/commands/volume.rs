@@ -1,7 +1,5 @@
 //! `volume`.
 
-use std::io::IsTerminal;
-
 use ancor_conductor::Result;
 
 use super::change::ask;
@@ -30,8 +28,8 @@ impl Context {
                 });
                 Ok(0)
             }
-            VolumeCommand::Purge { name, yes } => {
-                if !yes && std::io::stdin().is_terminal() {
+            VolumeCommand::Purge { name, confirm } => {
+                if !confirm.yes {
                     ask(&format!("Delete {name} and its data for good?"))?;
                 }
                 let purged = self.backend.purge_volume(&self.environment, &name).await?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ancor_conductor::catalogue::Actor;
-use ancor_conductor::operations::{Asker, Node, Outlook};
+use ancor_conductor::operations::{Asker, EnvironmentRow, Node, Outlook};
 use ancor_conductor::store::Stamps;
 use ancor_conductor::token::{Grant, Scope, Token};
 use ancor_conductor::{Error, Result};
@@ -238,6 +238,14 @@ impl Caller {
         match asked {
             Some(asked) => Ok(vec![self.outlook(asked).await?]),
             None => self.server.conductor.outlooks(self.grant.environment.as_deref()).await,
+        }
+    }
+
+    /// Those that [`Self::outlooks`] leaves out of all.
+    pub async fn unreadable_environments(&self) -> Result<Vec<EnvironmentRow>> {
+        match self.grant.environment {
+            Some(_) => Ok(Vec::new()),
+            None => self.server.conductor.unreadable_environments().await,
         }
     }
 

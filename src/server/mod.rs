@@ -10,6 +10,7 @@ mod routes;
 mod runs;
 mod stream;
 mod supervise;
+mod troubles;
 
 use std::fmt::Display;
 use std::io::IsTerminal;
@@ -31,6 +32,7 @@ struct Server {
     has_tls: bool,
     metrics: metrics::Metrics,
     runs: runs::Runs,
+    troubles: troubles::Troubles,
     /// Made with the routes, before the first request.
     document: OnceLock<OpenApi>,
 }
@@ -58,23 +60,33 @@ pub async fn serve(
         tokio::select! { _ = interrupts.recv() => {}, _ = terminations.recv() => {} }
     };
 
-    let (metrics, runs, document) = Default::default();
+    let (metrics, runs, troubles, document) = Default::default();
     let server = Arc::new(Server {
         conductor,
         has_tokens: !options.no_auth,
         has_tls: options.tls_cert.is_some(),
         metrics,
         runs,
+        troubles,
         document,
     });
     announce(&listener.url);
-    tokio::spawn(runs::adopt_orphans(server.clone()));
-    tokio::spawn(fulfil::requests(server.clone()));
+    troubles::watch_over(
+        &server,
+        "taking over changes",
+        tokio::spawn(runs::adopt_orphans(server.clone())),
+    );
+    troubles::watch_over(
+        &server,
+        "fulfilling requests",
+        tokio::spawn(fulfil::requests(server.clone())),
+    );
     if !options.no_supervisor {
-        spawn_apart(&server, {
+        let leading = spawn_apart(&server, {
             let server = server.clone();
             async move |_| supervise::lead(server).await
         });
+        troubles::watch_over(&server, "the supervisor", leading);
     }
     // Lookups are answered to the end, since a step that is running may be a Puppet run.
     let stopping = async {

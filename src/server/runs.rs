@@ -75,6 +75,7 @@ pub(super) async fn start(
             waivers,
             dry_run,
             with_file,
+            no_refresh,
             fingerprint,
             parallelism,
             retries,
@@ -84,7 +85,7 @@ pub(super) async fn start(
         };
         let accept = async {
             let mut change = action
-                .stage(&server.conductor, &environment, &Staging { waivers, dry_run })
+                .stage(&server.conductor, &environment, &Staging { waivers, dry_run, no_refresh })
                 .await?;
             let planned = Planned::of(&change, with_file)?;
             if fingerprint.is_some() && fingerprint != planned.fingerprint {
@@ -139,6 +140,11 @@ pub(super) async fn run(
         Err(error) if matches!(error, Error::Store(_)) || server.runs.is_stopping() => {
             ("left", format!("is left to the next server: {}", error.in_one_line()), None)
         }
+        Err(error @ Error::Unhealthy(_)) => (
+            "failed",
+            format!("has failed: {error}"),
+            Some(Update::Error { problem: error.into() }),
+        ),
         Err(error) => (
             "failed",
             format!("is unfinished: {}", error.in_one_line()),

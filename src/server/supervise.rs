@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ancor_conductor::operations::Watch;
 use ancor_conductor::store::Lease;
+use ancor_conductor::supervisor::LEADERSHIP;
 use ancor_conductor::{Error, Result};
 use jiff::Timestamp;
 use tokio::sync::mpsc;
@@ -14,13 +15,14 @@ use tokio::time::{MissedTickBehavior, sleep};
 
 use super::{Server, log, runs};
 
-const LEADERSHIP: &str = "@supervisor";
 const LOOKS: Duration = Duration::from_secs(1);
 
 pub(super) async fn lead(server: Arc<Server>) {
     let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
-        match server.conductor.store().lease(LEADERSHIP).await {
+        let lease = server.conductor.store().lease(LEADERSHIP).await;
+        server.troubles.note("becoming the supervisor", &lease);
+        match lease {
             Ok(lease) => {
                 log("this server is the supervisor");
                 let lease = Arc::new(lease);
@@ -44,7 +46,12 @@ async fn assign(server: &Arc<Server>, lease: &Arc<Lease>) {
     let (mut threads, mut complaint) =
         (HashMap::<String, JoinHandle<()>>::new(), Complaint::default());
     while !server.runs.is_stopping() {
-        threads.retain(|_, thread| !thread.is_finished());
+        for (name, thread) in threads.extract_if(|_, thread| thread.is_finished()) {
+            // The next thread clears this with its first whole round.
+            let why =
+                thread.join().err().map(|_| "it has panicked, which is a bug in ancor".into());
+            why.into_iter().for_each(|why| server.troubles.set(&supervising(&name), Some(why)));
+        }
         let names = complaint.about("cannot supervise", server.conductor.environment_names().await);
         for name in
             names.into_iter().flatten().filter(|it| !threads.contains_key(it)).collect::<Vec<_>>()
@@ -72,7 +79,9 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            let round = match watch.round().await {
+            let round = watch.round().await;
+            server.troubles.note(&supervising(name), &round);
+            let round = match round {
                 Err(Error::NotFound { kind: "environment", .. }) => return Ok(()),
                 round => {
                     complaint.about(&format!("cannot supervise {name}"), round).unwrap_or_default()
@@ -100,6 +109,11 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
         }
     };
     tokio::join!(watching, running);
+    server.troubles.set(&supervising(name), None);
+}
+
+fn supervising(environment: &str) -> String {
+    format!("supervising {environment}")
 }
 
 async fn deliver(server: &Server) {

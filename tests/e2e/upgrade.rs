@@ -204,6 +204,6 @@ fn kinds_of_steps(plan: &Value) -> Vec<[&Value; 2]> {
 
 fn remove_all(home: &Home) {
     home.ok("down --yes");
-    home.ok(&format!("volume purge {}", home.list("volume")[0]["name"].as_str().unwrap()));
+    home.ok(&format!("volume purge {} --yes", home.list("volume")[0]["name"].as_str().unwrap()));
     assert_eq!(home.list("environment").len(), 0);
 }

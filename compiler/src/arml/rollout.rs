@@ -1,19 +1,23 @@
 //! A role's `rollout`.
 
-use crate::requirement::{MAX_INSTANCES, Rollout, Share};
+use crate::requirement::{MAX_INSTANCES, OnFailure, Rollout, Share};
 use crate::yaml::{Entry, Reader};
 
-const KEYS: &[&str] = &["canaries", "max_in_flight", "max_unavailable", "watch"];
+const KEYS: &[&str] = &["canaries", "max_in_flight", "max_unavailable", "watch", "on_failure"];
 
 pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Rollout {
     let (fields, usual) = (reader.fields(entry, "`rollout`", KEYS), Rollout::default());
     let watch = fields.get("watch").and_then(|it| reader.duration(it, true));
+    let words = [("halt", OnFailure::Halt), ("rollback", OnFailure::Rollback)];
+    let on_failure =
+        fields.get("on_failure").and_then(|it| reader.word(it, "unknown-on-failure", &words));
     let mut share = |key, least| share(reader, fields.get(key)?, least);
     Rollout {
         canaries: share("canaries", 0).unwrap_or(usual.canaries),
         max_in_flight: share("max_in_flight", 1).unwrap_or(usual.max_in_flight),
         max_unavailable: share("max_unavailable", 0).unwrap_or(usual.max_unavailable),
-        watch: watch.unwrap_or(usual.watch),
+        watch,
+        on_failure: on_failure.unwrap_or_default(),
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Intent, LowerError};
 use crate::blueprint::RoleBlueprint;
 use crate::name::{InstanceId, RoleName, SiteName};
 use crate::policy::Remedy;
-use crate::system::{Instance, Phase};
+use crate::system::{Instance, Observed, Phase};
 use crate::target::Placement;
 
 impl Placer<'_> {
@@ -113,13 +113,17 @@ impl Placer<'_> {
         chosen: Option<&InstanceId>,
     ) -> Option<Placement> {
         let (model, wanted) = (self.origin.model, &self.blueprint.roles[replicas].build);
+        let Observed { unhealthy, positions, .. } = self.origin.observed;
         let is_unchanged = model.build_of(old).serves_as(&role.build);
         let fits = |it: &&Instance| {
             let Placement { id, role: own, site, .. } = &it.placement;
             own == replicas
                 && (it.phase, &it.heir) == (Phase::Ready, &None)
                 // A failed master is fenced only for a replica that answers.
-                && if old.failure.is_some() { it.position.is_some() } else { it.error.is_none() }
+                && match old.failure {
+                    Some(_) => positions.contains_key(id),
+                    None => it.error.is_none() && !unhealthy.contains(id),
+                }
                 && it.unconfirmed.is_empty()
                 && role.sites.contains(site)
                 && model.build_of(it).serves_as(wanted)
@@ -127,8 +131,13 @@ impl Placer<'_> {
                 && (chosen == Some(id) || (is_unchanged && !it.leaving))
         };
         let rank = |replica: &&Instance| {
-            let (it, position) = (&replica.placement, &replica.position);
-            (Reverse(*position), chosen != Some(&it.id), it.site != old.placement.site, it.index)
+            let it = &replica.placement;
+            (
+                Reverse(positions.get(&it.id)),
+                chosen != Some(&it.id),
+                it.site != old.placement.site,
+                it.index,
+            )
         };
         model.instances.values().filter(fits).min_by_key(rank).map(|it| it.placement.clone())
     }

@@ -27,13 +27,14 @@ pub use site::{Exterior, Flavor, PoolHost, SiteFacts, Sites, Supply, Zone, ZoneR
 
 use crate::blueprint::Blueprint;
 use crate::name::{InstanceId, RoleName};
-use crate::system::{Faults, Firewall, SystemModel};
+use crate::system::{Faults, Firewall, Observed, SystemModel};
 use crate::target::{Limits, Purpose, Target};
 
 /// Where a change starts from.
 #[derive(Clone, Copy)]
 pub struct Origin<'a> {
     pub model: &'a SystemModel,
+    pub observed: &'a Observed,
     /// The target of the last change that began, whether or not it finished.
     pub previous: Option<&'a Target>,
     /// The target of the last change that finished.
@@ -58,8 +59,6 @@ pub enum Intent {
     /// The same, with other ports too.
     Rotate(BTreeSet<InstanceId>),
     Repair(Faults),
-    /// The previous target again, though these have failed meanwhile.
-    Recover(Faults),
     /// The previous target again, but with new instances in place of these.
     Retry(BTreeSet<InstanceId>),
     /// An earlier blueprint. Instances that still serve are kept over the ones meant to replace them.
@@ -75,7 +74,7 @@ pub fn lower(
 ) -> Result<Target, LowerError> {
     let purpose = match intent {
         Intent::Apply => Purpose::Spec,
-        Intent::Resume | Intent::Recover(_) | Intent::Retry(_) => {
+        Intent::Resume | Intent::Retry(_) => {
             origin.previous.map_or(Purpose::Spec, |previous| previous.purpose)
         }
         Intent::Scale(..) | Intent::Remove(_) => Purpose::Scale,
@@ -101,7 +100,7 @@ pub fn lower(
         committed: count::committed(origin, &former_names),
         members: count::members(origin, &renames),
         reach: sites.iter().map(|(name, it)| (name.clone(), it.reach.clone())).collect(),
-        routes: route::between(sites),
+        routes: route::between(sites, origin.previous),
     };
     if purpose == Purpose::Teardown {
         let previous = origin.previous.iter().flat_map(|it| &it.limits.constraints);

@@ -239,14 +239,15 @@ impl Placer<'_> {
         let standing = |it: &Instance| {
             let is_sound = it.phase == Phase::Ready && it.error.is_none();
             let can_stay = self.can_stay(role, it);
+            let is_unhealthy = self.origin.observed.unhealthy.contains(&it.placement.id);
             match self.intent {
                 // A repair gives up a replacement that does not come up, while what it replaces serves.
                 Intent::Rollback | Intent::Repair(_) => {
-                    [!can_stay, !is_sound, it.phase != Phase::Ready, it.leaving]
+                    [!can_stay, !is_sound || is_unhealthy, it.phase != Phase::Ready, it.leaving]
                 }
                 // What is leaving was to be replaced, and must not stand in for its replacement.
                 Intent::Retry(_) => [it.leaving, false, false, false],
-                _ => [!can_stay, it.leaving, !is_sound, it.is_ailing],
+                _ => [!can_stay, it.leaving, !is_sound, is_unhealthy],
             }
         };
         existing.sort_by_cached_key(|it| (standing(it), it.placement.index));

@@ -7,11 +7,18 @@ use crate::name::SiteName;
 use crate::target::{Placement, Route, Source, Target};
 
 /// The routes between sites that do not have the same `reach`.
-pub(super) fn between(sites: &Sites) -> BTreeMap<SiteName, BTreeMap<SiteName, Route>> {
+pub(super) fn between(
+    sites: &Sites,
+    previous: Option<&Target>,
+) -> BTreeMap<SiteName, BTreeMap<SiteName, Route>> {
     let mut routes: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
     for (from, here) in sites {
         for (to, there) in sites.iter().filter(|(_, there)| there.reach != here.reach) {
-            if let Some(route) = route(here, to, there) {
+            let found = match here.is_remembered || there.is_remembered {
+                true => previous.and_then(|it| it.limits.routes.get(from)?.get(to).copied()),
+                false => route(here, to, there),
+            };
+            if let Some(route) = found {
                 routes.entry(from.clone()).or_default().insert(to.clone(), route);
             }
         }

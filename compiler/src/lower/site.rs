@@ -7,6 +7,7 @@ use ipnet::Ipv4Net;
 
 use crate::name::SiteName;
 use crate::requirement::Needs;
+use crate::target::Target;
 
 /// The facts of the sites that the blueprint or the model names.
 pub type Sites = BTreeMap<SiteName, SiteFacts>;
@@ -35,6 +36,8 @@ pub struct SiteFacts {
     pub supply: Supply,
     /// How many instances it has room for, besides those of other environments.
     pub capacity: Option<u32>,
+    /// Whether the site did not answer, so that these facts are only what the last target shows of it.
+    pub is_remembered: bool,
 }
 
 /// What a site's instances are to the world outside it.
@@ -112,7 +115,22 @@ impl SiteFacts {
             exterior: Exterior::Closed,
             supply: Supply::Unsized,
             capacity: None,
+            is_remembered: false,
         }
+    }
+
+    /// Enough to keep a site's instances as they are, and not to make another. `None` if the target
+    /// does not use the site.
+    pub fn remembered(target: &Target, site: &SiteName) -> Option<Self> {
+        let (network, reach) = (target.networks.get(site)?, target.limits.reach.get(site)?);
+        let supply = match target.all().find(|it| it.site == *site) {
+            Some(it) if it.is_pooled => Supply::Pool { hosts: Vec::new(), left_out: String::new() },
+            Some(it) if it.flavor.is_some() => {
+                Supply::Cloud { flavors: Vec::new(), zones: Vec::new() }
+            }
+            _ => Supply::Unsized,
+        };
+        Some(Self { supply, is_remembered: true, ..Self::new(*network, 0, reach.clone()) })
     }
 
     /// Imaginary sites, for commands that have no state. Their one network is so large that a role

@@ -7,23 +7,22 @@ use crate::constraint::{Measure, Sum};
 use crate::system::{Faults, SystemModel};
 use crate::target::{Placement, Target};
 
-/// Those of a repair, or what is left of them when it is planned again.
+/// Those of a repair, or what is left of them when it is planned again, and those that checks have found.
 pub(super) fn faults(origin: Origin, intent: &Intent) -> Faults {
-    match (intent, origin.previous) {
+    let mut faults = match (intent, origin.previous) {
         (Intent::Repair(faults), _) => faults.clone(),
-        (Intent::Resume | Intent::Recover(_) | Intent::Retry(_), Some(previous)) => {
+        (Intent::Resume | Intent::Retry(_), Some(previous)) => {
             let mut failed = previous.faults.failed.clone();
             failed.retain(|id, it| {
                 let instance = origin.model.instances.get(id);
                 it.remedy.is_some() && instance.is_some_and(|it| it.failure.is_some())
             });
-            if let Intent::Recover(more) = intent {
-                failed.extend(more.failed.clone());
-            }
             Faults { failed, ..Faults::default() }
         }
         _ => Faults::default(),
-    }
+    };
+    faults.failed.extend(origin.observed.failed.clone());
+    faults
 }
 
 /// Withdraws those that have no remedy, unless that would empty a list or change `user_data`.

@@ -90,6 +90,12 @@ impl<'a> Account<'a> {
         }
         self.note_migration(at);
         self.note_unseen(role);
+        if cast.swaps_secret(at) {
+            self.plan.notes.push(format!(
+                "{} and its importers get a new secret one after another, and requests between them fail until both have it",
+                role.name
+            ));
+        }
         let progress = self.draft.progress(at);
         if progress.has_downtime {
             self.plan.downtime.insert(role.name.clone());
@@ -113,7 +119,15 @@ impl<'a> Account<'a> {
         self.plan.notes.push(match runner {
             Some(id) => {
                 let runner = &cast.members[cast.member_at[id]].placement.name;
-                format!("{runner} runs `before_rollout` before any new instance of {name} starts")
+                let waiting = cast.awaited_migrations.iter().filter(|(other, awaited)| {
+                    let members = &cast.members[cast.roles[cast.role_at[*other]].staying.clone()];
+                    awaited.contains(&name)
+                        && members.iter().any(|it| it.before.is_none_or(|it| !it.has_served))
+                });
+                let others: String = waiting.map(|it| format!(" or {}", it.0)).collect();
+                format!(
+                    "{runner} runs `before_rollout` before any new instance of {name}{others} starts"
+                )
             }
             None if other.is_empty() => return,
             None if cast.target.purpose == Purpose::Rollback => format!(
@@ -361,14 +375,14 @@ impl<'a> Account<'a> {
             ));
         }
 
-        // Scaling and removing are asked for by name. Anything else can destroy data by accident.
+        // Removing the environment has a question of its own.
         if member.before.is_some_and(|it| it.has_served && it.phase < Phase::Destroying)
             && member.placement.volumes.is_empty()
             && !member
                 .before
                 .is_some_and(|it| it.is_demoted && heir.is_some_and(|it| it.origin.is_some()))
             && member.successor.is_none()
-            && !matches!(self.cast.target.purpose, Purpose::Scale | Purpose::Teardown)
+            && self.cast.target.purpose != Purpose::Teardown
             && (member.build.handling.stateful
                 || role.wanted.as_ref().is_some_and(|it| it.0.build.handling.stateful))
             && !self.cast.target.blueprint.is_replica(name)

@@ -1,9 +1,10 @@
 //! The roles and instances that a plan is about, and all that is fixed about them before it begins.
 //! Elsewhere in the planner, a role or a member is its position here.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::ops::Range;
+use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
@@ -12,6 +13,7 @@ use crate::blueprint::{Build, RoleBlueprint, Wiring};
 use crate::constraint::Measure;
 use crate::name::{Digest, InstanceId, RoleName, SiteName, hash};
 use crate::plan::Reason;
+use crate::requirement::Rollout;
 use crate::system::{Instance, Phase, SystemModel};
 use crate::target::{Placement, Purpose, Target};
 
@@ -25,6 +27,10 @@ pub(super) struct Cast<'a> {
     pub member_at: HashMap<&'a InstanceId, usize>,
     /// The leaver that each public address leads to at the start.
     pub public_holders: HashMap<Ipv4Addr, usize>,
+    /// For each role, the other roles whose migrations its new members wait for.
+    pub awaited_migrations: BTreeMap<&'a RoleName, Vec<&'a RoleName>>,
+    /// The exporters whose secret changes in the same plan as their importers' copy of it.
+    pub secret_swaps: BTreeSet<&'a RoleName>,
 }
 
 pub(super) struct Role<'a> {
@@ -140,8 +146,18 @@ impl<'a> Cast<'a> {
             RoleGraph::new(names.len(), &edges(&role_at, wanted), &edges(&role_at, in_use()));
 
         let (roles, members, member_at, public_holders) = Default::default();
-        let mut cast =
-            Self { model, target, graph, roles, role_at, members, member_at, public_holders };
+        let mut cast = Self {
+            model,
+            target,
+            graph,
+            roles,
+            role_at,
+            members,
+            member_at,
+            public_holders,
+            awaited_migrations: model.awaited_migrations(target),
+            secret_swaps: model.secret_swaps(target),
+        };
         let mut existing = model.by_role();
         for name in names {
             let mut existing = existing.remove(name).unwrap_or_default();
@@ -166,7 +182,10 @@ impl<'a> Cast<'a> {
         // Of several leavers with one index, the one that serves is the one being replaced.
         leavers.sort_by_key(|it| (it.phase == Phase::Ready, it.has_served));
         let vacated: HashMap<_, _> = leavers.iter().map(|it| (it.placement.index, *it)).collect();
-        stayers.sort_by_key(|it| !vacated.contains_key(&it.index));
+        // Those that replace a failed member go first, then the other replacements.
+        stayers.sort_by_key(|it| {
+            vacated.get(&it.index).map_or(2, |it| u8::from(it.failure.is_none()))
+        });
         let start = self.members.len();
         let heirs: HashMap<_, _> = stayers.iter().map(|it| it.index).zip(start..).collect();
         leavers.sort_by_key(|it| {
@@ -302,6 +321,27 @@ impl<'a> Cast<'a> {
             Some((wanted, wiring)) if wiring == id => &wanted.wiring,
             _ => &self.model.wirings[id],
         }
+    }
+
+    pub fn swaps_secret(&self, role: usize) -> bool {
+        self.secret_swaps.contains(self.roles[role].name)
+    }
+
+    /// How long a canary must stay healthy.
+    pub fn canary_watch(&self, role: usize) -> Duration {
+        let Some((wanted, _)) = &self.roles[role].wanted else { return Duration::ZERO };
+        let can_be_checked = !wanted.is_external() && !wanted.build.method.is_baked();
+        let default = if can_be_checked { Rollout::DEFAULT_WATCH } else { Duration::ZERO };
+        wanted.rollout.watch.unwrap_or(default)
+    }
+
+    /// Whether a member that serves at the start has other data than the target gives its role.
+    pub fn has_old_wiring(&self, role: usize) -> bool {
+        let Role { wanted, staying, .. } = &self.roles[role];
+        let members = self.members[staying.clone()].iter().filter_map(|it| it.before);
+        let mut applied =
+            members.filter(|it| it.phase == Phase::Ready).filter_map(|it| it.applied.as_ref());
+        applied.any(|config| wanted.as_ref().is_some_and(|it| it.1 != config.wiring))
     }
 
     pub fn quotas(&self, role: usize) -> Quotas {

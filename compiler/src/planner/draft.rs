@@ -57,6 +57,8 @@ pub(super) struct Progress {
     pub leaver_has_drained: bool,
     /// After this step, the first members to get the target's wiring have passed their checks.
     pub trial: Option<StepId>,
+    /// How many replacements have been checked.
+    pub replacements_checked: usize,
     pub has_downtime: bool,
     /// The step that runs its `before_rollout`.
     pub migration: Option<StepId>,
@@ -92,8 +94,9 @@ impl<'a> Draft<'a> {
             stayer_has_drained: false,
             leaver_has_drained: false,
             trial: None,
+            replacements_checked: 0,
             migration: None,
-            has_downtime: cast.pauses_writes(role),
+            has_downtime: cast.pauses_writes(role) || cast.swaps_secret(role),
         };
         let mut draft = Self {
             cast,

@@ -118,8 +118,25 @@ impl Draft<'_> {
         if self.is_paced(role) && !self.due(role, Task::Check).is_empty() {
             return Err(Blocked);
         }
+        let cast = self.cast;
+        let is_new = |member: usize| cast.members[member].before.is_none_or(|it| !it.has_served);
+        let owes = cast.model.owes_migration(cast.target, cast.roles[role].name)
+            && self.progress(role).migration.is_none();
+        let runner = members.iter().copied().find(|&it| owes && is_new(it));
+        let awaited = match members.iter().any(|&it| is_new(it)) {
+            true => self.awaited_migrations(role),
+            false => Some(Vec::new()),
+        };
+        // Of two roles that wait for each other's migration, the first runs its own and starts later.
+        let members = match &awaited {
+            Some(_) => members,
+            None => &[runner.ok_or(Blocked)?],
+        };
         let gate = self.progress(role).pace.gate;
-        self.vacate(role, members, wiring, gate)?;
+        // Nothing goes down for a member that cannot start yet.
+        let can_start =
+            self.await_all(role, awaited.iter().flatten().copied().chain(gate).collect());
+        self.vacate(role, members, wiring, can_start)?;
         let mut cohorts: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for &member in members {
             if self.cast.roles[role].takes_turns && self.cast.members[member].reason == Reason::Join
@@ -134,35 +151,64 @@ impl Draft<'_> {
                 _ => {}
             }
         }
-        let owes = self.cast.model.owes_migration(self.cast.target, self.cast.roles[role].name);
         for cohort in cohorts.into_values() {
             let mut inputs = self.inputs(cohort[0], wiring)?;
             // A configure may start the service.
             inputs.after.extend(self.progress(role).migration);
+            inputs.after.extend(awaited.iter().flatten());
             for member in cohort {
-                self.configure(member, &inputs, gate)?;
-                let is_new = self.cast.members[member].before.is_none_or(|it| !it.has_served);
-                if owes && is_new && self.progress(role).migration.is_none() {
+                if !(self.has_just_migrated(member) && self.has_data(member, &inputs)) {
+                    self.configure(member, &inputs, gate)?;
+                }
+                if owes && is_new(member) && self.progress(role).migration.is_none() {
                     let step = self.operate(member, Operation::Migrate, &[])?;
                     self.advance(role, |progress| progress.migration = Some(step));
                     inputs.after.push(step);
                 }
-                self.operate(member, Operation::Start, &[])?;
+                if let Some(awaited) = &awaited {
+                    self.operate(member, Operation::Start, awaited)?;
+                }
             }
         }
         Ok(())
     }
 
+    /// The migrations of other roles that a role's new members wait for, once all are in the draft.
+    fn awaited_migrations(&self, role: usize) -> Option<Vec<StepId>> {
+        let others = self.cast.awaited_migrations.get(self.cast.roles[role].name);
+        others
+            .into_iter()
+            .flatten()
+            .map(|it| self.progress(self.cast.role_at[it]).migration)
+            .collect()
+    }
+
+    fn has_just_migrated(&self, member: usize) -> bool {
+        let migration = self.progress(self.cast.members[member].role).migration;
+        migration.is_some() && self.track(member).last == migration
+    }
+
     pub fn check(&mut self, role: usize, members: &[usize]) -> Attempt {
-        let it = &self.cast.roles[role];
+        let cast = self.cast;
         let are_late = members.iter().all(|&member| self.track(member).is_late);
         let together = if are_late { None } else { self.all_started(role)? };
-        let watch =
-            it.wanted.as_ref().filter(|_| it.rolls).map_or(Duration::ZERO, |it| it.0.rollout.watch);
+        // A failed member that comes back with new data, or its replacement, is the canary of that data.
+        let has_failed = |&member: &usize| {
+            let mut both = cast.members[member].partner.into_iter().chain([member]);
+            both.any(|it| cast.members[it].before.is_some_and(|it| it.failure.is_some()))
+        };
+        let is_trial = self.progress(role).trial.is_none()
+            && cast.quotas(role).canaries > 0
+            && members.iter().any(has_failed)
+            && cast.has_old_wiring(role);
         let mut ready = Vec::new();
         for &member in members {
-            let is_promoted = self.cast.members[member].origin.is_some();
-            let watch = if is_promoted { Duration::ZERO } else { watch };
+            let is_promoted = cast.members[member].origin.is_some();
+            let watch = match is_trial && has_failed(&member) {
+                _ if is_promoted => Duration::ZERO,
+                true => cast.canary_watch(role),
+                false => self.replacement_watch(role),
+            };
             ready.push(self.operate(member, Operation::Ready { watch }, together.as_slice())?);
             if self.track(member).is_swapping {
                 self.change(member, |track| track.is_swapping = false);
@@ -173,6 +219,10 @@ impl Draft<'_> {
                 self.repoint(member)?;
             }
         }
+        if is_trial {
+            let trial = self.await_all(role, ready.clone());
+            self.advance(role, |progress| progress.trial = trial);
+        }
         if self.is_paced(role) && !self.has_joined(role) {
             ready.extend(self.progress(role).pace.gate);
             let gate = self.await_all(role, ready);
@@ -182,6 +232,20 @@ impl Draft<'_> {
             });
         }
         Ok(())
+    }
+
+    /// How long the next member to join must stay healthy.
+    fn replacement_watch(&mut self, role: usize) -> Duration {
+        let it = &self.cast.roles[role];
+        let Some((wanted, _)) = it.wanted.as_ref().filter(|_| it.rolls) else {
+            return Duration::ZERO;
+        };
+        let is_canary = self.progress(role).replacements_checked < self.cast.quotas(role).canaries;
+        if !is_canary {
+            return wanted.rollout.watch.unwrap_or_default();
+        }
+        self.advance(role, |progress| progress.replacements_checked += 1);
+        self.cast.canary_watch(role)
     }
 
     /// Where a cycle starts cold, a ready check may need all the others to be running. If pressed,

@@ -9,6 +9,8 @@
 //! 3. `lanes` adds the edges that keep those bounds in every other order.
 //! 4. `perimeter` narrows the firewalls and removes networks, `observers` adds its steps, and `thin`
 //!    drops implied edges.
+//!
+//! `relist` is apart from these. It plans only a correction of lists, in the middle of a change.
 
 mod account;
 mod cast;
@@ -25,6 +27,7 @@ mod lists;
 mod observers;
 mod perimeter;
 mod refusal;
+mod relist;
 mod search;
 mod succession;
 mod thin;
@@ -36,6 +39,7 @@ use cast::Cast;
 use draft::Draft;
 use ledger::Ledger;
 pub use refusal::{PlanError, Rule};
+pub use relist::relist;
 
 use crate::plan::{Plan, Waivers};
 use crate::system::SystemModel;
@@ -50,6 +54,11 @@ pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<P
     let unwaived: Vec<_> = paused.filter(|role| !waivers.allow_downtime(role)).cloned().collect();
     if !unwaived.is_empty() {
         return Err(PlanError::Failover(unwaived));
+    }
+    let swapped = cast.secret_swaps.iter().copied().filter(|role| !waivers.allow_downtime(role));
+    let unwaived: Vec<_> = swapped.cloned().collect();
+    if !unwaived.is_empty() {
+        return Err(PlanError::SecretSwap(unwaived));
     }
     let plan = match plan_within(&cast, Ledger::new(&cast, &target.limits.constraints), waivers) {
         // No constraint may make an environment impossible to remove.

@@ -37,11 +37,23 @@ pub enum PlanError {
     )]
     Failover(Vec<RoleName>),
     #[error(
+        "this change replaces a secret that {roles} shares with its importers, so requests between \
+         them fail until both sides have the new one. Accept that with --allow-downtime",
+        roles = quoted(.0)
+    )]
+    SecretSwap(Vec<RoleName>),
+    #[error(
         "this change destroys {instances}, which is `stateful`, and its data with it. Leave its \
          role as it is, or accept the loss with --allow-data-loss",
         instances = quoted_few(.0)
     )]
     DataLoss(Vec<String>),
+    #[error(
+        "the volume {volumes} is gone from its site, so its instance would start with no data. Put \
+         the volume back, or accept an empty one with --allow-data-loss",
+        volumes = quoted_few(.0)
+    )]
+    LostVolume(Vec<String>),
     #[error(
         "restarting `{0}` restarts its importers over and over, and theirs in turn. Give one of \
          these roles a `reload` hook"
@@ -196,7 +208,8 @@ impl PlanError {
         match self {
             PlanError::Downtime(roles)
             | PlanError::Handover(roles)
-            | PlanError::Failover(roles) => roles,
+            | PlanError::Failover(roles)
+            | PlanError::SecretSwap(roles) => roles,
             _ => &[],
         }
     }

@@ -18,8 +18,6 @@ use crate::system::Phase;
 const DEEPEST_CASCADE: usize = 12;
 const MOST_CASCADE_STEPS: usize = 2_000_000;
 
-const CHECK: Operation = Operation::Ready { watch: Duration::ZERO };
-
 impl Draft<'_> {
     /// The members that lack their final data, if it can be made by now.
     pub fn next_to_refresh(&self, role: usize) -> Vec<usize> {
@@ -56,7 +54,10 @@ impl Draft<'_> {
             };
             let (canaries, rest) = cohort.split_at(canaries);
             if !canaries.is_empty() {
-                let passed = self.give(role, canaries, &inputs, None)?;
+                // A member that is in doubt may be a canary whose watch was cut short.
+                let is_trial = is_rewired || self.cast.has_old_wiring(role);
+                let watch = if is_trial { self.cast.canary_watch(role) } else { Duration::ZERO };
+                let passed = self.give(role, canaries, &inputs, None, watch)?;
                 let trial = self.await_all(role, passed.clone());
                 self.advance(role, |progress| progress.trial = trial);
                 checks.extend(passed);
@@ -66,6 +67,7 @@ impl Draft<'_> {
                 rest,
                 &inputs,
                 self.progress(role).trial.filter(|_| is_rewired),
+                Duration::ZERO,
             )?);
         }
         Ok(checks)
@@ -77,11 +79,12 @@ impl Draft<'_> {
         members: &[usize],
         inputs: &Inputs,
         gate: Option<StepId>,
+        watch: Duration,
     ) -> Attempt<Vec<StepId>> {
         match members.first().map(|&first| self.cast.members[first].build.restarts_on_change()) {
             None => Ok(Vec::new()),
-            Some(true) => self.restart(role, members, inputs, gate),
-            Some(false) => self.reload(role, members, inputs, gate),
+            Some(true) => self.restart(role, members, inputs, gate, watch),
+            Some(false) => self.reload(role, members, inputs, gate, watch),
         }
     }
 
@@ -106,6 +109,7 @@ impl Draft<'_> {
         members: &[usize],
         inputs: &Inputs,
         gate: Option<StepId>,
+        watch: Duration,
     ) -> Attempt<Vec<StepId>> {
         let mut checks = Vec::new();
         for &member in members {
@@ -113,7 +117,7 @@ impl Draft<'_> {
             let was_doubted = self.track(member).is_in_doubt
                 && self.cast.roles[role].doubted.binary_search(&member).is_ok();
             self.configure(member, inputs, gate)?;
-            let check = self.operate(member, CHECK, &[])?;
+            let check = self.operate(member, Operation::Ready { watch }, &[])?;
             if was_doubted {
                 self.change(member, |track| track.awaited = Some(check));
             }
@@ -129,6 +133,7 @@ impl Draft<'_> {
         mut members: &[usize],
         inputs: &Inputs,
         gate: Option<StepId>,
+        watch: Duration,
     ) -> Attempt<Vec<StepId>> {
         let is_nested = self.terms.depth > 0;
         if self.terms.depth > DEEPEST_CASCADE
@@ -158,7 +163,7 @@ impl Draft<'_> {
             }
             let first = checks.len();
             for &member in &wave {
-                checks.push(self.operate(member, CHECK, &[])?);
+                checks.push(self.operate(member, Operation::Ready { watch }, &[])?);
                 self.set_changing(member, false);
                 self.change(member, |track| track.is_withdrawn = false);
             }

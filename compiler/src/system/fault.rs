@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Instance, Key, Phase, SystemModel};
 use crate::name::{InstanceId, RoleName};
 use crate::policy::Remedy;
+use crate::requirement::Hook;
 use crate::target::Target;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,6 +49,16 @@ impl SystemModel {
             model.to_mut().instances.remove(&withdrawn.id);
         }
         model
+    }
+
+    /// Takes back the drain of an instance that still serves, and whose drain only waited.
+    pub fn undo_drain(&mut self, id: &InstanceId) -> Option<Key> {
+        let it = self.instances.get(id).filter(|it| it.phase == Phase::Draining)?;
+        if self.build_of(it).hooks.contains_key(&Hook::Drain) {
+            return None;
+        }
+        self.instances.get_mut(id)?.phase = Phase::Ready;
+        Some(Key::Instance(id.clone()))
     }
 
     /// A failed instance goes back to a phase from which joining again is its remedy.

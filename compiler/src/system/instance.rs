@@ -50,12 +50,6 @@ pub struct Instance {
     /// Why it was found to have failed, until it is ready again. It then holds up no step by failing it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
-    /// Whether its last check did not pass, if that has been looked up for this plan. It is never stored.
-    #[serde(skip)]
-    pub is_ailing: bool,
-    /// How far it is as a replica, if it has been asked for this plan. It is never stored.
-    #[serde(skip)]
-    pub position: Option<i128>,
 }
 
 /// In the order of an instance's life. A restart goes from `Stopped` back to `Configuring`.
@@ -122,8 +116,6 @@ impl Instance {
             sight: Sight::default(),
             told: None,
             failure: None,
-            is_ailing: false,
-            position: None,
         }
     }
 
@@ -139,6 +131,11 @@ impl Instance {
     /// Whether nothing is left of it, and what answers to its name is another.
     pub fn is_superseded(&self) -> bool {
         self.is_detached && self.placement.is_stable
+    }
+
+    /// Whether the model has it as serving, in a way that a check of it can confirm.
+    pub fn is_in_service(&self) -> bool {
+        self.phase == Phase::Ready && self.heir.is_none() && !self.is_demoted
     }
 
     pub fn is_being_promoted(&self) -> bool {

@@ -1,5 +1,7 @@
 //! The journal of `before_rollout`.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::{Key, SystemModel};
 use crate::blueprint::Build;
 use crate::name::RoleName;
@@ -19,6 +21,46 @@ impl SystemModel {
         let wanted =
             target.blueprint.roles.get(role).filter(|_| target.purpose != Purpose::Rollback);
         wanted.is_some_and(|it| !self.has_migrated(role, &it.build))
+    }
+
+    /// For each role, the other roles whose `before_rollout` in this change must end before its new
+    /// instances start: those that import a role which it imports too, since that may be the database.
+    ///
+    /// A role that a migration itself needs cannot wait, and neither does a master or its replicas.
+    pub fn awaited_migrations<'a>(
+        &self,
+        target: &'a Target,
+    ) -> BTreeMap<&'a RoleName, Vec<&'a RoleName>> {
+        let roles = &target.blueprint.roles;
+        let has_new_instance = |role: &RoleName| {
+            let mut instances = target.instances_of(role).iter();
+            instances.any(|it| self.instances.get(&it.id).is_none_or(|it| !it.has_served))
+        };
+        let migrates =
+            |role: &&RoleName| self.owes_migration(target, role) && has_new_instance(role);
+        let migrating: Vec<_> = roles.keys().filter(migrates).collect();
+        if migrating.is_empty() {
+            return BTreeMap::new();
+        }
+        let imports =
+            |role: &RoleName| roles.get(role).into_iter().flat_map(|it| it.wiring.imports.keys());
+        let (mut needed, mut next) = (BTreeSet::new(), migrating.clone());
+        while let Some(role) = next.pop() {
+            next.extend(imports(role).filter(|it| *it != role && needed.insert(*it)));
+        }
+        let can_wait = roles.iter().filter(|(name, role)| {
+            !needed.contains(name)
+                && !role.is_external()
+                && role.failover.is_none()
+                && !target.blueprint.is_replica(name)
+        });
+        let awaited = can_wait.map(|(name, role)| {
+            let shares_import = |other: &&RoleName| {
+                *other != name && imports(other).any(|it| role.wiring.imports.contains_key(it))
+            };
+            (name, Vec::from_iter(migrating.iter().copied().filter(shares_import)))
+        });
+        awaited.filter(|it| !it.1.is_empty()).collect()
     }
 
     pub(super) fn note_migration(&mut self, role: &RoleName, build: &Build) -> Option<Key> {

@@ -57,6 +57,14 @@ pub(super) fn check<'a>(
     Ok(())
 }
 
+pub(super) fn check_secret_swaps(timeline: &Timeline) -> Result<(), Violation> {
+    timeline.model.secret_swaps(timeline.target).into_iter().try_for_each(|role| {
+        Availability.require(timeline.plan.waivers.allow_downtime(role), || {
+            format!("`{role}` and its importers can have different secrets")
+        })
+    })
+}
+
 /// min(ready at the start, min(last committed count, target count) - `max_unavailable`), where
 /// `max_unavailable` cannot take the last one.
 pub(super) fn floor(timeline: &Timeline, name: &RoleName, role: &RoleLine) -> usize {

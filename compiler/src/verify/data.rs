@@ -30,7 +30,7 @@ pub(super) fn check(timeline: &Timeline, order: &Order) -> Result<(), Violation>
     Ok(())
 }
 
-/// Only scaling in, removing everything, or a waiver destroys data that is nowhere else.
+/// Only removing everything, or a waiver, destroys data that is nowhere else.
 fn may_go(timeline: &Timeline, life: &Life, before: &Instance) -> bool {
     let (target, name) = (timeline.target, &life.placement.role);
     let role = target.blueprint.roles.get(name);
@@ -39,7 +39,7 @@ fn may_go(timeline: &Timeline, life: &Life, before: &Instance) -> bool {
     let has_data = is_stateful && before.has_served && before.phase != Phase::Destroying;
     !has_data
         || !life.placement.volumes.is_empty()
-        || matches!(target.purpose, Purpose::Scale | Purpose::Teardown)
+        || target.purpose == Purpose::Teardown
         || timeline.plan.waivers.data_loss
         || target.blueprint.is_replica(name)
 }

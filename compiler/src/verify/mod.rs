@@ -10,10 +10,15 @@ mod bounds;
 mod closure;
 mod dangling;
 mod data;
+mod gates;
 mod imports;
 mod order;
+mod relisting;
 mod sequence;
 mod timeline;
+
+pub use gates::{Effect, Gate, Gates};
+pub use relisting::verify_relisting;
 
 use crate::plan::{Plan, Step};
 use crate::system::SystemModel;
@@ -55,6 +60,11 @@ impl Guarantee {
 }
 
 pub fn verify(model: &SystemModel, target: &Target, plan: &Plan) -> Result<(), Violation> {
+    prove(model, target, plan).map(drop)
+}
+
+/// Verifies a plan, and returns what the proof assumes of the real instances at each step.
+pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates, Violation> {
     let model = model.facing(target);
     let order = order::Order::new(plan)?;
     let timeline = timeline::Timeline::read(&model, target, plan, &order)?;
@@ -67,12 +77,15 @@ pub fn verify(model: &SystemModel, target: &Target, plan: &Plan) -> Result<(), V
         sequence::check_turns(&timeline, &order, name, role)?;
         sequence::check_migration(&timeline, &order, name, role)?;
     }
+    availability::check_secret_swaps(&timeline)?;
+    sequence::check_awaited_migrations(&timeline, &order)?;
     sequence::check_observers(plan)?;
     access::check_addresses(&timeline, &order)?;
     access::check_networks(&timeline, &order)?;
     bounds::check_capacity(&timeline, &mut states)?;
     data::check(&timeline, &order)?;
-    bounds::check_constraints(&timeline, &mut states)
+    bounds::check_constraints(&timeline, &mut states)?;
+    Ok(gates::of(&timeline))
 }
 
 /// The highest that a count can be in any order of a plan, where it starts at 0 and steps change it.

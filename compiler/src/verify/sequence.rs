@@ -82,6 +82,32 @@ pub(super) fn check_migration(
     })
 }
 
+/// No new instance starts before the migrations of other roles that it waits for. Only one that runs
+/// a migration of its own is configured before them.
+pub(super) fn check_awaited_migrations(
+    timeline: &Timeline,
+    order: &Order,
+) -> Result<(), Violation> {
+    let lives = |role| timeline.roles[role].lives.iter().map(|&life| &timeline.lives[life]);
+    let has_served = |id| timeline.model.instances.get(id).is_some_and(|it| it.has_served);
+    for (name, others) in timeline.model.awaited_migrations(timeline.target) {
+        let new = lives(name).filter(|it| it.stays && !has_served(&it.placement.id));
+        let firsts = new.filter_map(|life| match life.migration {
+            Some(_) => life.start,
+            None => life.uses.iter().find_map(|it| it.stretch.from),
+        });
+        let firsts: Vec<_> = firsts.collect();
+        for other in others {
+            let mut migrations = lives(other).filter_map(|it| it.migration);
+            let is_first = migrations.all(|step| firsts.iter().all(|&it| order.before(step, it)));
+            Data.require(is_first, || {
+                format!("`{name}` can start before the `before_rollout` of `{other}` has run")
+            })?;
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn check_observers(plan: &Plan) -> Result<(), Violation> {
     let observes = |step: StepId| plan.steps[step].action.kind() == "observe";
     let waiting = (0..plan.steps.len())

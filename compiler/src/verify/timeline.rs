@@ -40,6 +40,8 @@ pub(super) struct Life<'a> {
     pub uses: Vec<Use<'a>>,
     pub exposures: Vec<(Ipv4Addr, Stretch)>,
     pub create: Option<StepId>,
+    /// Its first.
+    pub start: Option<StepId>,
     pub stop: Option<StepId>,
     pub detach: Option<StepId>,
     pub destroy: Option<StepId>,
@@ -247,6 +249,7 @@ impl<'a> Life<'a> {
                 .collect(),
             exposures: exposure.map(|it| (it.value, always)).into_iter().collect(),
             create: None,
+            start: None,
             stop: None,
             detach: None,
             destroy: None,
@@ -325,7 +328,10 @@ impl<'a> Life<'a> {
                 self.uses.push(Use { config, stretch: from_here, ready_after: None, is_for_ready });
                 if self.phase == Ready { Ready } else { Configuring }
             }
-            (Operation::Start, Configuring) => Started,
+            (Operation::Start, Configuring) => {
+                self.start.get_or_insert(step);
+                Started
+            }
             (Operation::Ready { .. }, Started | Ready) => {
                 let Some((current, older)) = self.uses.split_last_mut() else { return false };
                 let open = older.iter_mut().rev().take_while(|it| it.stretch.until.is_none());

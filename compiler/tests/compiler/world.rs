@@ -11,7 +11,7 @@ use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::planner::{self, PlanError};
 use ancor_compiler::requirement::Spec;
 use ancor_compiler::resolve::{Setting, Sources, resolve};
-use ancor_compiler::system::SystemModel;
+use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::target::{Placement, Target};
 use ancor_compiler::verify::verify;
 
@@ -84,7 +84,12 @@ impl World {
             (Intent::Resume | Intent::Retry(_), Some(previous)) => &previous.blueprint,
             _ => &self.blueprint,
         };
-        lower(blueprint, Origin { model, previous, committed, seed, revision }, &sites, intent)
+        lower(
+            blueprint,
+            Origin { model, observed: Observed::NOTHING, previous, committed, seed, revision },
+            &sites,
+            intent,
+        )
     }
 
     pub fn site(&mut self, name: &str) -> &mut SiteFacts {

@@ -19,15 +19,25 @@ const LONGEST_TEXT: usize = 200;
 impl Lifecycle {
     /// Runs the ready check once, and takes the instance's metrics if it passes.
     pub async fn check(&self, timeout: Duration, redactor: &Redactor) -> Check {
+        self.run_check(timeout, true, redactor).await
+    }
+
+    /// Runs the ready check once.
+    pub async fn check_health(&self, timeout: Duration, redactor: &Redactor) -> Check {
+        self.run_check(timeout, false, redactor).await
+    }
+
+    async fn run_check(&self, timeout: Duration, measures: bool, redactor: &Redactor) -> Check {
         let listening = sockets::all_listening(&self.instance.placement);
         let ready = self.hook(Hook::Ready).or(listening.as_deref()).unwrap_or("true");
-        let metrics = self.build.handling.metrics.as_deref();
+        let metrics = self.build.handling.metrics.as_deref().filter(|_| measures);
         let timeouts = [Hook::Ready, Hook::Metrics].map(|it| self.build.timeout(it).min(timeout));
         let [first, second] = timeouts.map(|it| it.as_secs_f32().to_string());
         let script = include_str!("check.sh");
         let arguments =
             ["sh", "-c", script, "check", &first, ready, &second, metrics.unwrap_or_default()];
-        let command = self.agent().command("exec", Duration::ZERO, &arguments);
+        let arguments = &arguments[..arguments.len() - if measures { 0 } else { 2 }];
+        let command = self.agent().command("exec", Duration::ZERO, arguments);
 
         let patience =
             timeouts[0] + metrics.map_or(Duration::ZERO, |_| timeouts[1]) + Duration::from_secs(5);
@@ -54,7 +64,8 @@ impl Lifecycle {
                 None => what.into(),
             };
         match status {
-            0 => self.passed(&output, redactor),
+            0 if measures => self.passed(&output, redactor),
+            0 => Check::new(Verdict::Healthy, ""),
             11 => Check::new(Verdict::Failing, quoting("`ready` failed")),
             12 => {
                 Check::new(Verdict::Failing, format!("`ready` took over {}", seconds(timeouts[0])))

@@ -1,9 +1,10 @@
 #!/bin/sh
 # Checks an instance once. It takes no lock, so that it neither waits for a hook nor holds one up.
 #
-#   check READY_SECONDS READY METRICS_SECONDS METRICS
+#   check READY_SECONDS READY [METRICS_SECONDS METRICS]
 #
-# The exit status is one of the agent's. After 0 come a line of usage and what METRICS has printed.
+# The exit status is one of the agent's. With the last two arguments, a check that passes prints a line
+# of usage, and then what METRICS has printed.
 set -u
 
 root=${ANCOR_DATA%/*} has_run=$ANCOR_HAS_RUN
@@ -39,6 +40,7 @@ case $? in
     exit 11
     ;;
 esac
+[ $# -gt 2 ] || exit 0
 
 # On a shared machine, an instance's processes are those that have its limit on file locks.
 processes=

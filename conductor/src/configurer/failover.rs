@@ -1,9 +1,10 @@
 //! The hooks that make a replica the master. Every method can be repeated.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::requirement::Hook;
+use tokio::time::Instant;
 
 use super::{Lifecycle, seconds};
 use crate::{Error, Result};

@@ -1,7 +1,7 @@
 //! An instance's hooks, with their defaults. Every method can be repeated.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::bundle::Bundle;
@@ -12,6 +12,7 @@ use ancor_compiler::secret;
 use ancor_compiler::system::Instance;
 use ancor_compiler::system::Phase;
 use serde_json::Value;
+use tokio::time::Instant;
 
 use super::agent::{self, Agent, Status};
 use super::{for_build, seconds, sockets};
@@ -45,7 +46,7 @@ impl Lifecycle {
         incoming.insert("data.json", json_file(data));
         self.transport.upload(&incoming.inside(&format!("incoming/{}", agent.generation))).await?;
 
-        let slot = match configurer.slots() {
+        let slot = match configurer.slots().filter(|_| self.transport.shares_cores()) {
             Some(slots) => slots.acquire().await.ok(),
             None => None,
         };

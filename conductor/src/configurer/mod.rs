@@ -62,7 +62,7 @@ pub trait Configurer: Send + Sync {
     /// The `sh -c` line that applies the data, if there is anything to run.
     fn command(&self, build: &Build) -> Option<String>;
 
-    /// Limits how many commands run at once, where they are costly.
+    /// Limits how many commands run at once on this machine, where they are costly.
     fn slots(&self) -> Option<&'static Semaphore> {
         None
     }

@@ -217,8 +217,10 @@ impl Scratch<'_> {
             ..self.controls.clone()
         };
         let waivers = Waivers { any_downtime: true, ..Waivers::default() };
-        let change =
-            self.conductor.stage_wish(NAME, wish, &Staging { waivers, dry_run: false }).await?;
+        let change = self
+            .conductor
+            .stage_wish(NAME, wish, &Staging { waivers, ..Staging::default() })
+            .await?;
         change.run(&controls).await.map_err(|error| match error {
             Error::Unfinished { .. } => Error::Refused(format!(
                 "what the change starts from could not be deployed: {}. Explore that deployment first",
@@ -246,10 +248,12 @@ impl Scratch<'_> {
             }
             (controls.observer)(event);
         };
-        let staging = Staging { waivers: waivers.clone(), dry_run: false };
+        let staging = Staging { waivers: waivers.clone(), ..Staging::default() };
         let change = self.conductor.stage_wish(NAME, wish, &staging).await?;
         match change.run(&Controls { observer, ..controls.clone() }).await {
             Err(Error::Unfinished { .. }) => Ok(false),
+            // The caller checks the instances itself.
+            Err(Error::Unhealthy(_)) => Ok(true),
             outcome => outcome.map(|()| true),
         }
     }
@@ -271,7 +275,7 @@ impl Scratch<'_> {
             return Ok(Some(Trouble { summary: entry.to_string(), output }));
         }
         let why = match before_faults.count() == trace.steps.len() {
-            true if is_done => {
+            true if is_done || !self.failures().is_empty() => {
                 self.ailment().await?.map(|it| format!("the change has ended, but {it}"))
             }
             true => None,

@@ -1,6 +1,6 @@
 //! What each kind of step does to the world.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use ancor_compiler::blueprint::Build;
@@ -17,6 +17,7 @@ use serde_json::Value;
 
 use super::core::Found;
 use super::work::Work;
+use crate::checker::Checker;
 use crate::configurer::{Failover, Lifecycle, failover_build};
 use crate::environment::Environment;
 use crate::master::Master;
@@ -25,7 +26,7 @@ use crate::redactor::Redactor;
 use crate::vault::Vault;
 use crate::{Error, Result};
 
-pub struct Effects {
+pub(crate) struct Effects {
     pub providers: Providers,
     /// The one that the plan leads to.
     pub target: Target,
@@ -41,6 +42,11 @@ pub struct Effects {
     pub redactor: Redactor,
     /// Go on when a leaving instance cannot be reached, or its hooks fail.
     pub force: bool,
+    pub checker: Checker,
+    /// The replicas that could be promoted in place of a failed master.
+    pub rivals: BTreeSet<InstanceId>,
+    /// Whether a halt ends the waits for ready checks too, so that a user's change can take over.
+    pub gives_way: bool,
 }
 
 type Effect<T = Found> = BoxFuture<'static, Result<T>>;
@@ -264,7 +270,7 @@ impl Effects {
             old.into_iter().partition(|it| it.instance.failure.is_some());
         let rivals = model.instances.values().take_while(|_| !failed.is_empty()).filter(|it| {
             (&it.placement.role, it.phase) == (&replica.placement.role, Phase::Ready)
-                && it.position.is_some()
+                && self.rivals.contains(&it.placement.id)
                 && it.placement.id != replica.placement.id
         });
         let rivals = rivals.map(with_hooks).collect::<Result<_>>()?;

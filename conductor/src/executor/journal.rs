@@ -20,6 +20,8 @@ pub(super) struct Journal<'a> {
     tasks: Vec<Task>,
     changed_tasks: BTreeSet<StepId>,
     changed_records: BTreeSet<Key>,
+    /// Whether it stores only the model, and leaves the tasks and the trace to another plan.
+    pub is_aside: bool,
 }
 
 /// A task for each step, none begun. `model` must have adopted the plan's target.
@@ -55,7 +57,15 @@ impl<'a> Journal<'a> {
     pub fn new(environment: &'a mut Environment, core: Core<'a>, log: Log) -> Self {
         let tasks = tasks(&environment.model, core.plan, Timestamp::now());
         let changed_tasks = (0..tasks.len()).collect();
-        Self { environment, core, log, tasks, changed_tasks, changed_records: BTreeSet::new() }
+        Self {
+            environment,
+            core,
+            log,
+            tasks,
+            changed_tasks,
+            changed_records: BTreeSet::new(),
+            is_aside: false,
+        }
     }
 
     pub fn label(&self, id: StepId) -> StepLabel {
@@ -87,12 +97,20 @@ impl<'a> Journal<'a> {
         self.changed_records.extend(changed);
     }
 
+    /// Changes the model in a way that no step does.
+    pub fn amend(&mut self, amend: impl FnOnce(&mut SystemModel) -> Vec<Key>) {
+        self.changed_records.extend(amend(&mut self.environment.model));
+    }
+
     /// Everything that has changed since the last batch.
     pub fn take_batch(&mut self) -> Result<Vec<Write>> {
         let records = std::mem::take(&mut self.changed_records);
         let tasks = std::mem::take(&mut self.changed_tasks);
         let task = |id: StepId| put(TASK, format!("{id:010}"), Some(&self.tasks[id]));
         let records = records.iter().map(|key| self.environment.write_record(key));
+        if self.is_aside {
+            return records.collect();
+        }
         records.chain(tasks.into_iter().map(task)).chain(self.log.take_write()).collect()
     }
 }

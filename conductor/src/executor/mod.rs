@@ -2,36 +2,48 @@
 
 mod core;
 mod effect;
+mod gate;
 mod journal;
+mod outcome;
 mod outputs;
 mod pilot;
 mod schedule;
+mod withdrawal;
 mod work;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use ancor_compiler::name::InstanceId;
-use ancor_compiler::plan::{Plan, StepId};
+use ancor_compiler::plan::{Action, Operation, StepId};
 use tokio::sync::watch;
-use tokio::task::{self, JoinSet};
+use tokio::task::{self, AbortHandle, JoinSet};
 
 pub(crate) use self::core::{Core, Found};
-pub use effect::Effects;
+pub(crate) use effect::Effects;
 pub(crate) use journal::tasks;
+pub(crate) use outcome::Outcome;
 pub use pilot::{Move, Pilot, Position};
 pub use schedule::{OutOfTurn, Schedule, Status};
+pub(crate) use withdrawal::withdraw;
 
 use crate::environment::Environment;
 use crate::event::{Event, Observer, StepFailure};
 use crate::provider::USUAL_PARALLELISM;
 use crate::store::{Lease, Store};
-use crate::trace::{Label, Log, Outcome};
+use crate::trace::{self, Label, Log};
+use crate::verified::VerifiedPlan;
 use crate::{Error, Result};
+use gate::{Decision, Findings, Gatekeeper};
 use journal::Journal;
 
 /// The message of a step that a pilot has failed.
 pub(crate) const INJECTED: &str = "the debugger made it fail";
+
+/// How often a run looks for the supervisor's requests, and for a halt that it must give way to.
+const LOOKS: Duration = Duration::from_millis(500);
+/// Before a step's checks are repeated.
+const BETWEEN_CHECKS: Duration = Duration::from_millis(200);
 
 /// How a front end watches and steers a run.
 #[derive(Clone)]
@@ -55,61 +67,109 @@ impl Controls<'_> {
     }
 }
 
-/// Runs the steps in an order that the plan allows. It proves nothing about that order: the caller
-/// has verified the plan, and the environment's model has adopted its target.
+/// Runs the steps in an order that the plan allows. The environment's model has adopted the plan's target.
 ///
 /// A step's intent is durable before its effect begins, and its outcome before anything that
 /// depends on it begins. Steps that end together share one write.
-pub async fn execute(
+pub(crate) async fn execute(
     store: &dyn Store,
     lease: &Lease,
     environment: &mut Environment,
-    plan: &Plan,
+    plan: &VerifiedPlan,
     effects: &Effects,
     controls: &Controls<'_>,
-) -> Result<()> {
-    let log = Log::new(environment, plan, effects.images.clone());
-    let usual = || effects.providers.values().map(|it| it.parallelism()).min();
-    let parallelism = controls.parallelism.or_else(usual).unwrap_or(USUAL_PARALLELISM);
-    let journal = Journal::new(environment, Core::new(plan, parallelism), log);
-    let (running, steps_running, failures) = Default::default();
-    let mut shell =
-        Shell { store, lease, effects, controls, journal, running, steps_running, failures };
+) -> Result<Outcome> {
+    let mut shell = Shell::new(store, lease, environment, plan, effects, controls);
     let steps = plan.steps.iter().filter(|it| it.action.has_effect()).count();
     (controls.observer)(Event::Began { steps });
     shell.run().await?;
-    match shell.journal.core.schedule.is_done() {
-        true => Ok(()),
-        false => Err(Error::Unfinished { failures: shell.failures }),
-    }
+    Ok(shell.outcome)
 }
 
 struct Shell<'a> {
     store: &'a dyn Store,
     lease: &'a Lease,
+    plan: &'a VerifiedPlan,
     effects: &'a Effects,
     controls: &'a Controls<'a>,
     journal: Journal<'a>,
-    running: JoinSet<Result<Found>>,
-    steps_running: HashMap<task::Id, (StepId, Instant)>,
-    failures: Vec<StepFailure>,
+    gatekeeper: Gatekeeper<'a>,
+    running: JoinSet<Result<Done>>,
+    tasks: HashMap<task::Id, Task>,
+    /// Steps that have begun in the journal, and whose effects wait for it to be written.
+    starting: Vec<StepId>,
+    outcome: Outcome,
+    /// Whether lists are yet to be corrected for an instance that has been found unhealthy.
+    must_withdraw: bool,
+    /// Whether the plan has been given up for that.
+    is_void: bool,
+    next_look: tokio::time::Instant,
 }
 
-impl Shell<'_> {
+/// A step's effect, or the checks that come before it.
+struct Task {
+    step: StepId,
+    is_effect: bool,
+    began: Instant,
+    handle: AbortHandle,
+}
+
+enum Done {
+    Effect(Found),
+    Checks(Findings),
+}
+
+impl<'a> Shell<'a> {
+    fn new(
+        store: &'a dyn Store,
+        lease: &'a Lease,
+        environment: &'a mut Environment,
+        plan: &'a VerifiedPlan,
+        effects: &'a Effects,
+        controls: &'a Controls<'a>,
+    ) -> Self {
+        let log = Log::new(environment, plan, effects.images.clone());
+        let usual = || effects.providers.values().map(|it| it.parallelism()).min();
+        let parallelism = controls.parallelism.or_else(usual).unwrap_or(USUAL_PARALLELISM);
+        Self {
+            store,
+            lease,
+            plan,
+            effects,
+            controls,
+            journal: Journal::new(environment, Core::new(plan, parallelism), log),
+            gatekeeper: Gatekeeper::new(
+                &effects.checker,
+                &plan.observed().unhealthy,
+                effects.force,
+            ),
+            running: JoinSet::new(),
+            tasks: HashMap::new(),
+            starting: Vec::new(),
+            outcome: Outcome::default(),
+            must_withdraw: false,
+            is_void: false,
+            next_look: tokio::time::Instant::now() + LOOKS,
+        }
+    }
+
     async fn run(&mut self) -> Result<()> {
         let mut is_first = true;
         loop {
             self.start_what_is_due().await?;
+            self.withdraw_if_due().await?;
             let schedule = &self.journal.core.schedule;
             let chosen = match self.controls.pilot.filter(|_| !schedule.is_halted()) {
                 None => Move::Wait(None),
+                // A pilot sees a step either before its checks or after them.
+                Some(_) if self.tasks.values().any(|it| !it.is_effect) => Move::Wait(None),
                 Some(pilot) => {
                     let position = Position {
                         environment: self.journal.environment,
                         plan: self.journal.core.plan,
                         labels: &self.journal.log.labels,
                         schedule,
-                        failures: &self.failures,
+                        failures: &self.outcome.failures,
                         is_first: std::mem::take(&mut is_first),
                         effects: self.effects,
                     };
@@ -117,12 +177,14 @@ impl Shell<'_> {
                 }
             };
             match chosen {
-                Move::Wait(_) if self.running.is_empty() => return Ok(()),
+                Move::Wait(_) if self.running.is_empty() => {
+                    self.outcome.is_done = self.journal.core.schedule.is_done();
+                    return Ok(());
+                }
                 Move::Wait(patience) => self.wait(patience).await?,
                 Move::Leave => self.journal.core.schedule.halt(),
                 Move::Start(steps) => {
-                    steps.iter().try_for_each(|&id| self.begin(id))?;
-                    self.launch(steps).await?;
+                    steps.iter().try_for_each(|&id| self.admit(id, Duration::ZERO))?
                 }
                 Move::Fail(id) => {
                     self.begin(id)?;
@@ -133,7 +195,7 @@ impl Shell<'_> {
                     steps.iter().try_for_each(|&id| self.begin(id))?;
                     self.launch(if take_effect { steps } else { Vec::new() }).await?;
                     while self.running.join_next().await.is_some() {}
-                    self.failures.clear();
+                    self.outcome = Outcome::default();
                     return Ok(());
                 }
             }
@@ -144,19 +206,82 @@ impl Shell<'_> {
         if self.controls.is_halted() {
             self.journal.core.schedule.halt();
         }
-        let mut starting = Vec::new();
+        self.skip_void_steps();
         while let Some(id) = self.journal.core.schedule.next() {
             if !self.journal.core.plan.steps[id].action.has_effect() {
                 self.journal.begin(id)?;
                 self.journal.end(id, Ok(Found::Nothing))?;
+                self.skip_void_steps();
             } else if self.controls.pilot.is_none() {
-                self.begin(id)?;
-                starting.push(id);
+                self.admit(id, Duration::ZERO)?;
             } else {
                 break;
             }
         }
+        self.gatekeeper.move_on();
+        let starting = std::mem::take(&mut self.starting);
         self.launch(starting).await
+    }
+
+    /// Begins a step, or the checks that it must wait for. Those take its place among the running steps.
+    fn admit(&mut self, id: StepId, pause: Duration) -> Result<()> {
+        let (gates, model) = (self.plan.gates().of(id), &self.journal.environment.model);
+        let Some(checks) = self.gatekeeper.check(gates, model, &self.outcome.unhealthy) else {
+            self.starting.push(id);
+            return self.begin(id);
+        };
+        self.journal.core.schedule.start(id)?;
+        self.spawn(id, false, async move {
+            if !pause.is_zero() {
+                tokio::time::sleep(pause).await;
+            }
+            Ok(Done::Checks(checks.await))
+        });
+        Ok(())
+    }
+
+    fn pass_or_block(&mut self, id: StepId, findings: &Findings) -> Result<()> {
+        self.journal.core.schedule.put_back(id);
+        let (gates, model) = (self.plan.gates().of(id), &self.journal.environment.model);
+        let action = &self.plan.steps[id].action;
+        let decision =
+            self.gatekeeper
+                .decide(gates, model, findings, &self.outcome.unhealthy, |it| self.is_busy(it));
+        let failed = match decision {
+            Decision::Block(failed) => failed,
+            _ if self.controls.is_halted()
+                || self.is_void && withdrawal::is_void(action, model) =>
+            {
+                return Ok(());
+            }
+            Decision::CheckAgain => return self.admit(id, BETWEEN_CHECKS),
+            Decision::Pass => {
+                self.starting.push(id);
+                return self.begin(id);
+            }
+        };
+        let label = self.journal.label(id);
+        let when = format!("so the {} step of {} has not begun", label.kind, label.subject);
+        for (failed, check) in failed {
+            if self.outcome.has_no_failure() || !self.outcome.unhealthy.contains_key(&failed) {
+                let failure =
+                    self.outcome.add_unhealthy(&model.instances[&failed], &check, id, &when);
+                (self.controls.observer)(Event::Failed(failure));
+            }
+        }
+        self.journal.core.schedule.skip(id);
+        self.must_withdraw = true;
+        if let Action::Instance { id, operation: Operation::Stop } = action {
+            self.journal.amend(|model| Vec::from_iter(model.undo_drain(id)));
+        }
+        Ok(())
+    }
+
+    /// Whether one of an instance's steps is having its effect.
+    fn is_busy(&self, instance: &InstanceId) -> bool {
+        let running = self.tasks.values().filter(|it| it.is_effect).map(|it| it.step);
+        let mut steps = running.chain(self.starting.iter().copied());
+        steps.any(|id| self.plan.steps[id].action.instance() == Some(instance))
     }
 
     fn begin(&mut self, id: StepId) -> Result<()> {
@@ -175,27 +300,73 @@ impl Shell<'_> {
             (self.controls.observer)(Event::Started(&self.journal.label(id)));
             let effect =
                 self.effects.of(&self.journal.core.plan.steps[id], self.journal.environment);
-            let task = self.running.spawn(self.lease.tenure.clone().during(effect));
-            self.steps_running.insert(task.id(), (id, Instant::now()));
+            self.spawn(id, true, async { effect.await.map(Done::Effect) });
         }
         Ok(())
     }
 
+    fn spawn(
+        &mut self,
+        step: StepId,
+        is_effect: bool,
+        work: impl Future<Output = Result<Done>> + Send + 'static,
+    ) {
+        let handle = self.running.spawn(self.lease.tenure.clone().during(work));
+        self.tasks.insert(handle.id(), Task { step, is_effect, began: Instant::now(), handle });
+    }
+
+    /// Waits until a task ends, `patience` is over, or the supervisor has asked for a withdrawal.
     async fn wait(&mut self, patience: Option<Duration>) -> Result<()> {
-        let first = self.running.join_next_with_id();
-        let mut next = match patience {
-            Some(patience) => tokio::time::timeout(patience, first).await.unwrap_or_default(),
-            None => first.await,
+        let until = patience.map(|it| tokio::time::Instant::now() + it);
+        let mut next = loop {
+            if self.next_look <= tokio::time::Instant::now() {
+                self.look_around().await?;
+            }
+            let wake = until.map_or(self.next_look, |it| it.min(self.next_look));
+            match tokio::time::timeout_at(wake, self.running.join_next_with_id()).await {
+                Ok(joined) => break joined,
+                Err(_) if self.must_withdraw || until == Some(wake) => break None,
+                Err(_) => {}
+            }
         };
         self.lease.tenure.check()?;
         while let Some(joined) = next {
-            let (task, outcome) =
+            let (task, done) =
                 joined.unwrap_or_else(|it| (it.id(), Err(Error::Site(it.to_string()))));
-            if let Some((id, began)) = self.steps_running.remove(&task) {
-                self.end(id, outcome, began.elapsed())?;
+            match (self.tasks.remove(&task), done) {
+                (None, _) => {}
+                (Some(task), Ok(Done::Checks(findings))) => {
+                    self.pass_or_block(task.step, &findings)?
+                }
+                (Some(task), Ok(Done::Effect(found))) => {
+                    self.end(task.step, Ok(found), task.began.elapsed())?
+                }
+                (Some(task), Err(error)) if task.is_effect => {
+                    self.end(task.step, Err(error), task.began.elapsed())?
+                }
+                (Some(_), Err(error)) => return Err(error),
             }
             next = self.running.try_join_next_with_id();
         }
+        Ok(())
+    }
+
+    async fn look_around(&mut self) -> Result<()> {
+        if !self.journal.is_aside {
+            self.heed_supervisor().await?;
+        }
+        // A ready check changes nothing, so it can end at any time. The instance stays as its start left it.
+        if self.effects.gives_way && self.controls.is_halted() {
+            let steps = &self.plan.steps;
+            let is_wait = |it: &Task| {
+                matches!(
+                    steps[it.step].action,
+                    Action::Instance { operation: Operation::Ready { .. }, .. }
+                )
+            };
+            self.tasks.extract_if(|_, it| is_wait(it)).for_each(|it| it.1.handle.abort());
+        }
+        self.next_look = tokio::time::Instant::now() + LOOKS;
         Ok(())
     }
 
@@ -203,14 +374,15 @@ impl Shell<'_> {
         let (step, observer) = (self.journal.label(id), self.controls.observer);
         let error = match outcome {
             Ok(found) => {
-                self.journal.log.ended(id, Outcome::Done, None);
+                self.journal.log.ended(id, trace::Outcome::Done, None);
                 observer(Event::Succeeded(&step, took));
                 return self.journal.end(id, Ok(found));
             }
             Err(error) => self.effects.redactor.error(error),
         };
         let message = error.to_string();
-        let outcome = if message == INJECTED { Outcome::Injected } else { Outcome::Failed };
+        let outcome =
+            if message == INJECTED { trace::Outcome::Injected } else { trace::Outcome::Failed };
         self.journal.log.ended(id, outcome, Some(&message));
         self.journal.end(id, Err(&message))?;
         if self.journal.core.may_fail(id) {
@@ -224,7 +396,7 @@ impl Shell<'_> {
         let output = if let Error::Hook { output, .. } = error { output } else { String::new() };
         let failure = StepFailure { step, message, output };
         observer(Event::Failed(&failure));
-        self.failures.push(failure);
+        self.outcome.failures.push(failure);
         Ok(())
     }
 

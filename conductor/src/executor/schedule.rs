@@ -79,6 +79,19 @@ impl Schedule {
         Ok(())
     }
 
+    /// Takes back the start of a step that has had no effect.
+    pub fn put_back(&mut self, id: StepId) {
+        self.running -= usize::from(self.has_effect[id]);
+        self.status[id] = Status::Waiting(0);
+        self.enabled.insert((self.has_effect[id], id));
+    }
+
+    /// Keeps a step that may start from ever starting, and so all that come after it.
+    pub fn skip(&mut self, id: StepId) {
+        self.enabled.remove(&(self.has_effect[id], id));
+        self.status[id] = Status::Waiting(1);
+    }
+
     pub fn finish(&mut self, id: StepId, succeeded: bool) -> Result<(), OutOfTurn> {
         if self.status.get(id) != Some(&Status::Running) {
             return Err(OutOfTurn(id));

@@ -1,41 +1,52 @@
 //! A verified plan that can be shown, stored as pending, or run.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::Diagnostic;
-use ancor_compiler::name::Digest;
+use ancor_compiler::name::{Digest, VolumeId};
 use ancor_compiler::plan::{Action, Operation, Plan};
-use ancor_compiler::requirement::Method;
 use ancor_compiler::secret;
+use ancor_compiler::system::Key;
 use ancor_compiler::target::{Placement, Purpose, Target};
+use ancor_compiler::verify::verify;
 use jiff::Timestamp;
 
 use super::mending::Mending;
-use super::retry::Retries;
+use super::pipeline::{Repairs, started_volumes};
+use super::sites::Connections;
 use super::{Conductor, PlanReport, secrets};
 use crate::environment::{
     ACTIVE, COMMITTED, Environment, FILES, PENDING, Pending, RUN, Remains, Revision, TASK, put,
     put_files,
 };
-use crate::executor::{self, Controls, Effects};
+use crate::executor::Controls;
 use crate::plan_file::PlanFile;
-use crate::provider::{Provider, Providers};
-use crate::redactor::Redactor;
+use crate::provider::Provider;
 use crate::store::{Lease, Write};
 use crate::trace::{self, Aim};
 use crate::vault::Vault;
-use crate::{Error, Result, history, notes};
+use crate::verified::VerifiedPlan;
+use crate::{Error, Result, history};
+
+/// The space whose lease a change holds while it takes room at sites that have a `capacity`.
+const SITES: &str = "@sites";
 
 pub struct Change<'a> {
     pub(super) conductor: &'a Conductor,
     pub(super) lease: Option<Lease>,
     pub(super) environment: Environment,
-    pub(super) providers: Providers,
+    pub(super) connections: Connections,
     pub(super) vault: Vault,
     pub(super) revision: Revision,
-    pub(super) plan: Plan,
+    pub(super) plan: VerifiedPlan,
+    /// Those that their site no longer has. The plan starts an instance on one only if that is accepted.
+    pub(super) lost_volumes: BTreeSet<VolumeId>,
+    /// Absent for a change of the supervisor's, which checks and repairs in its own rounds.
+    pub(super) repairs: Option<Repairs>,
+    /// Whether its plan was stored, and must do no more than it showed.
+    pub(super) is_reviewed: bool,
     pub(super) bundles: BTreeMap<Digest, Bundle>,
     pub(super) warnings: Vec<Diagnostic>,
     /// Whether running it makes the pending plan pointless, rather than stale.
@@ -65,7 +76,7 @@ impl Change<'_> {
 
     /// The same for two changes only if whoever has reviewed one has reviewed the other.
     pub fn fingerprint(&self) -> Digest {
-        let Plan { changes, data, openings, steps, downtime, data_loss, .. } = &self.plan;
+        let Plan { changes, data, openings, steps, downtime, data_loss, .. } = &*self.plan;
         let changes = changes.iter().map(|it| (it.action, &it.instance, it.restart));
         let steps = steps.iter().map(|it| (it.action.kind(), it.action.instance(), &it.after));
         let (changes, steps) = (Vec::from_iter(changes), Vec::from_iter(steps));
@@ -80,12 +91,12 @@ impl Change<'_> {
 
     /// The plan, for a tool that studies other orders. What is edited here is not verified again.
     pub fn unverified_plan(&mut self) -> &mut Plan {
-        &mut self.plan
+        self.plan.unverified_mut()
     }
 
     /// The plan in a form that can be kept elsewhere, and run later.
     pub fn to_file(&self) -> PlanFile {
-        let mut pending = self.pending(self.plan.clone());
+        let mut pending = self.pending(Plan::clone(&self.plan));
         // Steps of a change that is running alter the system, but not the header.
         if self.lease.is_none() && self.environment.active.is_some() {
             pending.base = u64::MAX;
@@ -95,7 +106,7 @@ impl Change<'_> {
 
     /// Stores it as the pending plan, in place of any other.
     pub async fn save(mut self) -> Result<()> {
-        let (lease, plan) = (self.take_lease()?, std::mem::take(&mut self.plan));
+        let (lease, plan) = (self.take_lease()?, std::mem::take(&mut self.plan).into_plan());
         let target = std::mem::replace(&mut self.revision.target, Target::teardown());
         let mut pending = self.pending(plan);
         pending.revision.target = target;
@@ -116,14 +127,18 @@ impl Change<'_> {
         let lease = self.take_lease()?;
         match self.mending.take() {
             Some(mending) => mending.run(self, &lease, controls).await,
-            None => self.run_under(&lease, controls).await,
+            None => {
+                let outcome = self.run_under(&lease, controls).await;
+                self.roll_back_if_asked(outcome, &lease, controls).await
+            }
         }
     }
 
     pub(super) async fn run_under(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
-        // A plan from a model with records missing could make what exists already.
-        self.conductor.is_sound.get_or_try_init(|| self.conductor.store.check()).await?;
-        for provider in self.providers.values() {
+        if !self.is_accepted {
+            self.conductor.check_store(&self.environment.name).await?;
+        }
+        for provider in self.connections.providers.values() {
             provider.revive().await;
         }
         if self.is_accepted {
@@ -133,75 +148,12 @@ impl Change<'_> {
             let mut batch = lease.tenure.clone().during(self.reserve()).await?;
             batch.extend(lease.tenure.clone().during(self.tidy()).await?);
             batch.extend(self.supersedes_pending.then_some(Write::DeleteKind(PENDING)));
-            self.conductor.store.write(lease, batch).await
+            self.conductor.store.write(lease, batch).await?;
+            self.report_what_is_down()
         } else {
             self.environment.run = None;
             self.carry_out(lease, controls).await
         }
-    }
-
-    pub(super) async fn carry_out(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
-        let store = self.conductor.store();
-        let (mut retries, asked_for) = (Retries::default(), history::counts(&self.plan));
-        let mut has_begun = self.is_accepted;
-        loop {
-            self.prepare(controls).await?;
-            if !std::mem::take(&mut has_begun) {
-                store.write(lease, self.begin().await?).await?;
-            }
-            let reserved = lease.tenure.clone().during(self.reserve()).await?;
-            if !reserved.is_empty() {
-                store.write(lease, reserved).await?;
-            }
-            lease.tenure.clone().during(self.wake()).await?;
-            let mut images = BTreeMap::new();
-            for provider in self.creators().collect::<Vec<_>>() {
-                images.extend(provider.images().await);
-            }
-            let mut members: HashMap<_, Vec<_>> = HashMap::new();
-            for (id, it) in &self.environment.model.instances {
-                members.entry(it.placement.role.clone()).or_default().push(id.clone());
-            }
-            let effects = Effects {
-                images,
-                members,
-                target: self.revision.target.clone(),
-                providers: self.providers.clone(),
-                masters: self.conductor.masters(&self.environment.model),
-                files: self.load_files().await?,
-                vault: self.vault.clone(),
-                redactor: self
-                    .conductor
-                    .redactor(&self.environment)
-                    .await
-                    .unwrap_or(Redactor::Everything),
-                force: self.plan.waivers.force,
-            };
-            match executor::execute(
-                store,
-                lease,
-                &mut self.environment,
-                &self.plan,
-                &effects,
-                controls,
-            )
-            .await
-            {
-                Ok(()) if self.environment.model.instances.values().any(|it| it.is_outdated) => {
-                    self.pass_outputs_on(controls).await?;
-                }
-                Ok(()) => break,
-                Err(Error::Unfinished { failures })
-                    if self.plan_around(&failures, &mut retries, controls).await => {}
-                Err(error) => return Err(error),
-            }
-        }
-        let is_removal = self.revision.target.purpose == Purpose::Teardown;
-        let left = Some(&self.environment.model).filter(|_| !is_removal);
-        notes::prune(store, &self.environment.name, left).await?;
-        let mut batch = lease.tenure.clone().during(self.tidy()).await?;
-        batch.extend(self.conclude(asked_for).await?);
-        store.write(lease, batch).await
     }
 
     /// Whether it would leave even the record of the environment as it is.
@@ -218,43 +170,11 @@ impl Change<'_> {
         self.environment.is_left_as_it_is(&self.revision, &self.plan)
     }
 
-    async fn prepare(&self, controls: &Controls<'_>) -> Result<()> {
-        let mut halt = controls.halt.clone();
-        let roles = &self.revision.target.blueprint.roles;
-        let is_agent =
-            |it: &&Placement| matches!(roles[&it.role].build.method, Method::Agent { .. });
-        for site in self.created().filter(is_agent).map(|it| &it.site).collect::<BTreeSet<_>>() {
-            self.conductor.master(site)?.check().await?;
-        }
-        for provider in self.creators().collect::<Vec<_>>() {
-            tokio::select! {
-                prepared = provider.prepare(&self.revision.target, controls.observer) => prepared?,
-                Ok(_) = halt.wait_for(|halt| *halt) => {
-                    return Err(Error::Refused("stopped before the first step".into()));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Starts the machines of the failed instances that are to join again. One that does not start
-    /// fails its own first step.
-    async fn wake(&self) -> Result<()> {
-        let instances = &self.environment.model.instances;
-        for it in &self.revision.target.instances {
-            let has_failed = instances.get(&it.id).is_some_and(|it| it.failure.is_some());
-            if let Some(provider) = self.providers.get(&it.site).filter(|_| has_failed) {
-                let _ = provider.wake(it).await;
-            }
-        }
-        Ok(())
-    }
-
     pub(super) fn take_lease(&mut self) -> Result<Lease> {
         self.lease.take().ok_or(Error::Refused("a dry run changes nothing".into()))
     }
 
-    fn created(&self) -> impl Iterator<Item = &Placement> {
+    pub(super) fn created(&self) -> impl Iterator<Item = &Placement> {
         let created = self.plan.steps.iter().filter_map(|step| match &step.action {
             Action::Instance { id, operation: Operation::Create } => Some(id),
             _ => None,
@@ -265,13 +185,44 @@ impl Change<'_> {
     }
 
     /// The providers of the sites where it creates instances.
-    fn creators(&self) -> impl Iterator<Item = &Arc<dyn Provider>> {
+    pub(super) fn creators(&self) -> impl Iterator<Item = &Arc<dyn Provider>> {
         let sites: BTreeSet<_> = self.created().map(|it| &it.site).collect();
-        sites.into_iter().filter_map(|site| self.providers.get(site))
+        sites.into_iter().filter_map(|site| self.connections.providers.get(site))
     }
 
     /// Makes this the active change.
-    pub(super) async fn begin(&mut self) -> Result<Vec<Write>> {
+    pub(super) async fn begin(&mut self, lease: &Lease) -> Result<()> {
+        let _room = self.hold_room().await?;
+        let batch = self.beginning().await?;
+        self.conductor.store.write(lease, batch).await
+    }
+
+    /// Another environment may have taken room at a site since this was planned. None can while the
+    /// lease that this returns is held, and by then this change's instances are in the store for it to count.
+    async fn hold_room(&mut self) -> Result<Option<Lease>> {
+        let (conductor, creates) = (self.conductor, self.created().next().is_some());
+        let target = &mut self.revision.target;
+        let planned = target.limits.capacity.clone();
+        if planned.is_empty() || !creates {
+            return Ok(None);
+        }
+        let lease = conductor.lease_briefly(SITES).await?;
+        for site in planned.keys() {
+            let room = conductor.room(&self.environment.name, site).await?;
+            room.into_iter().for_each(|room| target.set_capacity(site, room));
+        }
+        if target.limits.capacity != planned {
+            verify(&self.environment.model, target, &self.plan).map_err(|violation| {
+                Error::Refused(format!(
+                    "another environment has taken room since this was planned: {}. Run the command again",
+                    violation.detail
+                ))
+            })?;
+        }
+        Ok(Some(lease))
+    }
+
+    async fn beginning(&mut self) -> Result<Vec<Write>> {
         let changes_nothing = self.changes_nothing();
         history::check_overwritten_spec(
             self.conductor.store(),
@@ -322,13 +273,21 @@ impl Change<'_> {
         for key in environment.model.adopt(&self.revision.target) {
             batch.push(environment.write_record(&key)?);
         }
+        // The site makes these anew, and must not take them for volumes that have been emptied.
+        for id in started_volumes(&self.revision.target, &self.plan).into_keys() {
+            let volume = environment.model.volumes.get_mut(id);
+            if let Some(volume) = volume.filter(|_| self.lost_volumes.contains(id)) {
+                volume.has_data = false;
+                batch.push(environment.write_record(&Key::Volume(id.clone()))?);
+            }
+        }
         batch.extend(opening);
         batch.extend(self.write_files_for(&self.history().await?, &traces).await?);
         Ok(batch)
     }
 
     /// Makes this the committed change.
-    async fn conclude(&mut self, counts: [usize; 3]) -> Result<Vec<Write>> {
+    pub(super) async fn conclude(&mut self, counts: [usize; 3]) -> Result<Vec<Write>> {
         if self.revision.target.purpose == Purpose::Teardown {
             return self.environment.write_remains();
         }
@@ -388,19 +347,5 @@ impl Change<'_> {
             batch.push(put_files(digest, bundle)?);
         }
         Ok(batch)
-    }
-
-    async fn load_files(&self) -> Result<HashMap<Digest, Arc<Bundle>>> {
-        let mut files = HashMap::new();
-        // An instance that is leaving is reconfigured from the files that it was made with.
-        for digest in
-            self.environment.model.builds.values().filter_map(|it| it.handling.files.as_ref())
-        {
-            if !files.contains_key(digest) {
-                let bundle = self.environment.load_files(self.conductor.store(), digest).await?;
-                files.insert(digest.clone(), Arc::new(bundle));
-            }
-        }
-        Ok(files)
     }
 }

@@ -15,10 +15,11 @@ use utoipa::ToSchema;
 use super::Conductor;
 use super::clouds::drift_at;
 use super::sites::check_presence;
+use crate::checker::Checker;
 use crate::configurer::Lifecycle;
 use crate::environment::Environment;
 use crate::health::{self, Check, Checks, Health, Verdict};
-use crate::provider::{Drift, DriftKind, Provider};
+use crate::provider::{Drift, DriftKind, Provider, Providers};
 use crate::redactor::Redactor;
 use crate::supervisor::Standing;
 use crate::{Result, notes};
@@ -102,15 +103,13 @@ impl Conductor {
         Ok(spans.into_iter().filter_map(|(id, spans)| Some((id, spans.last()?.health))).collect())
     }
 
-    pub(super) async fn mark_ailing(&self, environment: &mut Environment) -> Result<()> {
-        for (id, health) in self.health(&environment.name).await? {
-            environment
-                .model
-                .instances
-                .entry(id)
-                .and_modify(|it| it.is_ailing = health != Health::Healthy);
-        }
-        Ok(())
+    pub(super) async fn checker(
+        &self,
+        environment: &Environment,
+        providers: &Providers,
+    ) -> Checker {
+        let redactor = self.redactor(environment).await.unwrap_or(Redactor::Everything);
+        Checker::new(providers.clone(), redactor, self.config.supervisor.timeout)
     }
 }
 
@@ -229,7 +228,7 @@ impl Inspector {
 }
 
 /// What its site says of an instance, if that outweighs its check.
-fn finding(instance: &Instance, drift: &[Drift], can_wake: bool) -> Option<Check> {
+pub(super) fn finding(instance: &Instance, drift: &[Drift], can_wake: bool) -> Option<Check> {
     let placement = &instance.placement;
     drift.iter().find_map(|Drift { kind, subject, detail, .. }| match kind {
         DriftKind::Stopped if *subject == placement.name && can_wake => {
@@ -245,7 +244,7 @@ fn finding(instance: &Instance, drift: &[Drift], can_wake: bool) -> Option<Check
     })
 }
 
-async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T, String> {
+pub(super) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T, String> {
     match tokio::time::timeout(SITE_ANSWER_TIME, work).await {
         Ok(outcome) => outcome.map_err(|error| error.in_one_line()),
         Err(_) => Err("its site does not answer".into()),

@@ -3,12 +3,14 @@
 
 use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Plan;
-use ancor_compiler::system::{Key, Settling};
+use ancor_compiler::system::{Instance, Key, Settling};
 use ancor_compiler::target::Target;
 
-use super::{Change, Conductor};
+use super::{Change, Conductor, can_be_judged};
+use crate::checker::TRIES;
 use crate::environment::Environment;
-use crate::provider::{Drift, Layout, Provider, Providers};
+use crate::health::Verdict;
+use crate::provider::{Drift, DriftKind, Layout, Provider, Providers};
 use crate::store::Write;
 use crate::{Error, Result};
 
@@ -22,11 +24,46 @@ impl Conductor {
         }
         let with_volumes = environment.model.volumes.values().map(|it| &it.site).collect();
         let mut found = Vec::new();
-        for (site, provider) in self.providers(&environment, with_volumes).await? {
-            found.extend(drift_at(&environment, &site, &*provider).await?);
+        let providers = self.providers(&environment, with_volumes).await?;
+        for (site, provider) in &providers {
+            found.extend(drift_at(&environment, site, &**provider).await?);
         }
+        found.extend(self.failed_services(&environment, &providers, &found).await);
         found.sort();
         Ok(found)
+    }
+
+    /// The instances whose machine is as it should be, and whose service is not.
+    async fn failed_services(
+        &self,
+        environment: &Environment,
+        providers: &Providers,
+        known: &[Drift],
+    ) -> Vec<Drift> {
+        let model = &environment.model;
+        let is_known = |it: &Instance| {
+            let kinds = [DriftKind::Missing, DriftKind::Stopped, DriftKind::Unreachable];
+            known
+                .iter()
+                .any(|drift| drift.subject == it.placement.name && kinds.contains(&drift.kind))
+        };
+        let serving =
+            model.instances.values().filter(|it| can_be_judged(it, false) && !is_known(it));
+        let serving: Vec<_> =
+            serving.filter(|it| it.is_in_service() || it.failure.is_some()).collect();
+        let checker = self.checker(environment, providers).await;
+        let checks = checker.check_all(model, serving.iter().copied(), TRIES).await;
+        let failed = serving.into_iter().filter_map(|it| {
+            let check = &checks[&it.placement.id];
+            let (kind, detail) = match check.verdict {
+                Verdict::Healthy => (DriftKind::Failed, it.failure.clone()?),
+                Verdict::Unreachable => (DriftKind::Unreachable, check.detail.clone()),
+                _ => (DriftKind::Failed, check.detail.clone()),
+            };
+            let (site, subject) = (it.placement.site.clone(), it.placement.name.clone());
+            Some(Drift { site, kind, subject, detail })
+        });
+        failed.collect()
     }
 
     fn is_cloud(&self, site: &SiteName) -> bool {
@@ -56,33 +93,18 @@ impl Conductor {
     }
 
     /// On an existing network, other credentials would make every instance seem to be gone.
-    pub(super) async fn refuse_if_elsewhere(
+    pub(super) async fn is_elsewhere(
         &self,
         environment: &Environment,
-        providers: &Providers,
-    ) -> Result<()> {
-        for (site, provider) in providers {
-            let is_shared = self
-                .config
-                .sites
-                .get(site)
-                .is_some_and(|it| it.is_cloud() && it.existing.is_some());
-            let has_served = || {
-                environment
-                    .model
-                    .instances
-                    .values()
-                    .any(|it| it.placement.site == *site && it.has_served)
-            };
-            if is_shared && has_served() && !provider.has_namesake(true).await? {
-                return Err(Error::Site(format!(
-                    "nothing of `{}` is at `{site}`. Check that its credentials lead to the project and region that they \
-                     did. If all of it is gone for good, remove the environment with --force",
-                    environment.name
-                )));
-            }
-        }
-        Ok(())
+        site: &SiteName,
+        provider: &dyn Provider,
+    ) -> Result<bool> {
+        let is_shared =
+            self.config.sites.get(site).is_some_and(|it| it.is_cloud() && it.existing.is_some());
+        let mut instances = environment.model.instances.values();
+        Ok(is_shared
+            && instances.any(|it| it.placement.site == *site && it.has_served)
+            && !provider.has_namesake(true).await?)
     }
 
     pub(super) async fn check_room(
@@ -129,7 +151,7 @@ pub(super) async fn drift_at(
 
 impl Change<'_> {
     fn layouts(&self) -> Vec<Layout> {
-        let clouds = self.providers.keys().filter(|site| self.conductor.is_cloud(site));
+        let clouds = self.connections.providers.keys().filter(|site| self.conductor.is_cloud(site));
         let layout = |site| Layout::of(&self.environment.model, &self.revision.target, site);
         clouds.map(|site| Layout { is_forced: self.plan.waivers.force, ..layout(site) }).collect()
     }
@@ -137,7 +159,9 @@ impl Change<'_> {
     pub(super) async fn reserve(&mut self) -> Result<Vec<Write>> {
         let mut batch = Vec::new();
         for layout in self.layouts() {
-            for (planned, address) in self.providers[&layout.site].reserve(&layout).await? {
+            for (planned, address) in
+                self.connections.providers[&layout.site].reserve(&layout).await?
+            {
                 let Some(outer) = self.environment.model.outer.get_mut(&planned) else { continue };
                 if outer.address.replace(address) != Some(address) {
                     batch.push(self.environment.write_record(&Key::Outer(planned))?);
@@ -149,7 +173,7 @@ impl Change<'_> {
 
     pub(super) async fn tidy(&mut self) -> Result<Vec<Write>> {
         for layout in self.layouts() {
-            self.providers[&layout.site].tidy(&layout).await?;
+            self.connections.providers[&layout.site].tidy(&layout).await?;
         }
         let released = self.environment.model.release_outer(&self.revision.target);
         released.iter().map(|key| self.environment.write_record(key)).collect()

@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Conductor;
-use crate::Result;
 use crate::master::Master;
 use crate::provider::{Owner, find_program};
+use crate::supervisor::LEADERSHIP;
+use crate::{Error, Result};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Finding {
@@ -17,7 +18,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    fn new(subject: String, outcome: Result<String, String>, matters: bool) -> Self {
+    pub fn new(subject: String, outcome: Result<String, String>, matters: bool) -> Self {
         let status = match outcome {
             Ok(_) => "ok",
             Err(_) if matters => "error",
@@ -35,7 +36,7 @@ impl Conductor {
         let python = python.ok_or("not in PATH; the quick start needs it".into());
         let mut findings = vec![
             Finding::new("home".into(), Ok(self.home.display().to_string()), true),
-            Finding::new("store".into(), Ok(self.store.describe()), true),
+            Finding::new("store".into(), self.try_store().await.map_err(|it| it.to_string()), true),
             Finding::new("python3".into(), python, false),
         ];
         for (name, site) in &self.config.sites {
@@ -57,7 +58,11 @@ impl Conductor {
         for environment in environments {
             let undeclared =
                 environment.sites.iter().find(|it| !self.config.sites.contains_key(*it));
+            let damage =
+                self.store.check_values(&environment.slug).await.err().map(|it| it.to_string());
             let outcome = match (undeclared, environment.state.as_str()) {
+                (_, "unreadable") => Err(environment.error.unwrap_or_default()),
+                _ if damage.is_some() => Err(damage.unwrap_or_default()),
                 (Some(site), _) => Err(format!("its site `{site}` is not in ancor.yaml")),
                 (_, "unfinished") => {
                     Err("a change is unfinished; run `ancor environment commit`".into())
@@ -65,7 +70,34 @@ impl Conductor {
                 (_, state) => Ok(state.into()),
             };
             findings.push(Finding::new(format!("environment {}", environment.slug), outcome, true));
+            let lapse = self.lapse_of_supervision(&environment.slug).await.unwrap_or_default();
+            findings.extend(lapse.map(|it| {
+                Finding::new(format!("supervisor of {}", environment.slug), Err(it), true)
+            }));
         }
         Ok(findings)
+    }
+
+    /// Taking a lease is a write that changes no record, so it shows a full or read-only disk.
+    async fn try_store(&self) -> Result<String> {
+        match self.store.lease("@doctor").await {
+            Ok(_) | Err(Error::Locked { .. }) => {}
+            Err(error) => return Err(error),
+        }
+        for space in self.store.stamps().await?.keys().filter(|it| it.starts_with('@')) {
+            self.store.check_values(space).await?;
+        }
+        Ok(self.store.describe())
+    }
+
+    /// What is wrong if a server is the supervisor, and has stopped checking an environment.
+    async fn lapse_of_supervision(&self, environment: &str) -> Result<Option<String>> {
+        let supervision = self.supervision(environment).await?;
+        let last = supervision.checked_at.filter(|_| !supervision.watched);
+        let is_led = last.is_some() && self.store.is_leased(LEADERSHIP).await?;
+        let is_deployed = self.snapshot(environment).await?.environment.latest().is_some();
+        Ok(last.filter(|_| is_led && is_deployed).map(|it| {
+            format!("a server is the supervisor, but has not finished a round since {it:.0}. See that server's log")
+        }))
     }
 }

@@ -106,7 +106,9 @@ impl Conductor {
             Ok(Some(change))
         };
         let (change, error) = match begin.await {
-            Err(error @ (Error::Store(_) | Error::Locked { .. })) => return Err(error),
+            Err(error @ (Error::Store(_) | Error::Unreadable(_) | Error::Locked { .. })) => {
+                return Err(error);
+            }
             Err(error) => (None, Some(for_requester(error))),
             Ok(change) => (change, None),
         };
@@ -151,7 +153,7 @@ impl Conductor {
         let edit = Edit { values: given, site, update_library: true, ..Edit::of(&file) };
         let waivers =
             Waivers { any_downtime: edition.template.allow_downtime, ..Waivers::default() };
-        let staging = Staging { waivers, dry_run: false };
+        let staging = Staging { waivers, ..Staging::default() };
         let change = self
             .stage_under(&record.id, Wish::Asked(Request::Spec(edit)), &staging, Some(lease))
             .await?;

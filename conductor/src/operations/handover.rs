@@ -38,8 +38,9 @@ impl Change<'_> {
     }
 
     pub(super) async fn accept_under(&mut self, lease: &Lease, run: Run) -> Result<()> {
+        self.conductor.check_store(&self.environment.name).await?;
         (self.environment.run, self.is_accepted) = (Some(run), true);
-        self.conductor.store.write(lease, self.begin().await?).await
+        self.begin(lease).await
     }
 
     pub(super) async fn run_accepted(
@@ -76,7 +77,7 @@ impl Change<'_> {
         let is_left_to_others = *controls.halt.borrow()
             && !notes::is_to_halt(store, &name, &run).await.unwrap_or(false);
         let why = match &outcome {
-            Ok(()) | Err(Error::Store(_)) => return outcome,
+            Ok(()) | Err(Error::Store(_) | Error::Unhealthy(_)) => return outcome,
             Err(error @ Error::Unfinished { failures }) if !failures.is_empty() => {
                 error.in_one_line()
             }
@@ -94,7 +95,11 @@ impl Conductor {
         known.0.retain(|name, _| stamps.contains_key(name));
         for (name, stamp) in environment::among(&stamps) {
             if known.0.get(name).is_none_or(|seen| seen.0 != stamp) {
-                known.0.insert(name.into(), (stamp, self.live_run(name).await?.is_some()));
+                let has_run = match self.live_run(name).await {
+                    Err(Error::Unreadable(_)) => false,
+                    run => run?.is_some(),
+                };
+                known.0.insert(name.into(), (stamp, has_run));
             }
             if known.0[name].1 && !self.store.is_leased(name).await? {
                 found.push(name.into());
@@ -123,7 +128,11 @@ impl Conductor {
                 return Ok(None);
             }
             Err(
-                error @ (Error::Plan(_) | Error::Lower(_) | Error::Invalid(_) | Error::Unproved(_)),
+                error @ (Error::Plan(_)
+                | Error::NeedsWaiver { .. }
+                | Error::Lower(_)
+                | Error::Invalid(_)
+                | Error::Unproved(_)),
             ) => error,
             // Another server may reach the site, or this one later.
             Err(error) => return Err(error),

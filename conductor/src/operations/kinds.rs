@@ -13,6 +13,7 @@ const OTHER_KINDS: &[&str] =
 const NOTE_KINDS: &[&str] = &[
     notes::REPORT,
     notes::HALT,
+    notes::WITHDRAW,
     health::SPANS,
     health::CHECKED,
     health::SAMPLES,

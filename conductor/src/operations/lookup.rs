@@ -59,8 +59,10 @@ impl Conductor {
         certname: &str,
         asker: Asker,
     ) -> Result<Node> {
-        let snapshots = self.snapshots_at(stamps, within).await?;
+        let all = self.snapshots_at(stamps, within).await?;
+        let snapshots = &all.readable;
         if let (Some(name), []) = (within, snapshots.as_slice()) {
+            all.refuse_unreadable()?;
             return Err(no_environment(name, stamps));
         }
         let is_known = |it: &&Instance| {
@@ -87,6 +89,8 @@ impl Conductor {
                 }
             }
         }
+        // A master takes "not found" for a node that has no classes.
+        all.refuse_unreadable()?;
         let instances = snapshots.iter().flat_map(|it| it.planned().instances.values());
         let help = match asker {
             Asker::Person => suggest(certname, instances.map(|it| it.placement.name.as_str())),
@@ -125,7 +129,7 @@ impl Conductor {
             return Ok(notes);
         }
         let others = self.snapshots_at(&self.store.stamps().await?, None).await?;
-        for other in others.iter().filter(|it| it.environment.name != environment) {
+        for other in others.readable.iter().filter(|it| it.environment.name != environment) {
             notes.extend(added.iter().filter(|name| other.instance(name).is_some()).map(|name| {
                 let other = &other.environment.name;
                 format!("{name} is also in `{other}`, so a lookup of it that names no environment will fail")

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
+use ancor_compiler::system::Faults;
 use jiff::Timestamp;
 
 use super::checks::{Inspection, Inspector};
 use super::proposal::{Proposal, Wish, scalable};
-use super::{Change, Conductor, Request, Staging};
+use super::{Change, Conductor, Staging};
 use crate::environment::Run;
 use crate::event::Event;
 use crate::executor::Controls;
-use crate::health::Verdict;
+use crate::health::{Checks, Verdict};
 use crate::store::Lease;
 use crate::supervisor::{self, DecisionKind, Memory, Mode, Order, Scene, Standing};
 use crate::{Error, Result};
@@ -38,11 +39,21 @@ impl Conductor {
         staging: &Staging,
         lease: Option<&Lease>,
     ) -> Result<Change<'_>> {
+        let staging = &Staging { no_refresh: false, ..staging.clone() };
         let environment = &self.snapshot(name).await?.environment;
         if let Err(refusal) = scalable(environment) {
-            let checks = Inspector::default().inspect(self, environment, false, false).await.checks;
-            let proposal = Proposal::recovering(environment, &checks).ok_or(refusal)?;
-            return self.stage_under(name, Wish::Proposed(proposal.into()), staging, lease).await;
+            if environment.active.is_none() {
+                return Err(refusal);
+            }
+            let proposal = Proposal::interrupting(environment)?;
+            let change =
+                self.stage_under(name, Wish::Proposed(proposal.into()), staging, lease).await?;
+            // With nothing to repair, only the user can say whether the change is to go on.
+            return if change.revision.target.faults.failed.is_empty() {
+                Err(refusal)
+            } else {
+                Ok(change)
+            };
         }
         let (memory, inspector, ailments, obstacles) = Default::default();
         let mut mending = Mending {
@@ -56,7 +67,14 @@ impl Conductor {
         let change = match mending.next(self, lease).await? {
             Some(change) => change,
             None if mending.ailments.is_empty() => {
-                self.stage_under(name, Wish::Asked(Request::Repair), staging, lease).await?
+                // Every instance has just passed its check.
+                let nothing = Proposal::from_revision(
+                    environment,
+                    Some(scalable(environment)?),
+                    Intent::Repair(Faults::default()),
+                );
+                let nothing = Proposal { checks: Some(Checks::new()), repairs: None, ..nothing };
+                self.stage_under(name, Wish::Proposed(nothing.into()), staging, lease).await?
             }
             None => return Err(mending.shortfall()),
         };
@@ -114,13 +132,15 @@ impl Mending {
             let decisions = self.memory.give(order, None, Timestamp::now());
             match staged {
                 Ok(mut change) => {
-                    change.plan.notes.extend(decisions.iter().map(ToString::to_string));
-                    change.plan.notes.extend(
+                    change.plan.add_notes(decisions.iter().map(ToString::to_string));
+                    change.plan.add_notes(
                         withdraws.then(|| "further plans repair what this one withdraws".into()),
                     );
                     return Ok(Some(change));
                 }
-                Err(error @ (Error::Store(_) | Error::Locked { .. })) => return Err(error),
+                Err(error @ (Error::Store(_) | Error::Unreadable(_) | Error::Locked { .. })) => {
+                    return Err(error);
+                }
                 Err(error) => self.obstacles.push(error.in_one_line()),
             }
         }

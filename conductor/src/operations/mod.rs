@@ -7,7 +7,6 @@ mod checks;
 mod clouds;
 mod doctor;
 mod edit;
-mod failover;
 mod fulfilment;
 mod handover;
 mod inventory;
@@ -15,16 +14,18 @@ mod kinds;
 mod lookup;
 mod mending;
 mod outline;
+mod pipeline;
 mod proposal;
 mod query;
-mod quorum;
 mod report;
 mod requests;
 mod retry;
-mod review;
+mod rollback;
 mod rows;
+mod running;
 mod secrets;
 mod sessions;
+mod show_plan;
 mod sites;
 mod snapshot;
 mod stage;
@@ -36,6 +37,7 @@ mod tokens;
 mod traces;
 mod volumes;
 mod watch;
+mod withdrawal;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -48,11 +50,11 @@ pub use checks::StatusRow;
 pub(crate) use checks::can_be_judged;
 pub use doctor::Finding;
 pub use edit::Edit;
-pub(crate) use failover::refuse_to_abandon;
 pub use handover::Orphans;
 pub use lookup::{Asker, Classification, Node, value_at};
 pub(crate) use mending::MOST_ROUNDS;
 pub use outline::Import;
+pub(crate) use pipeline::{LiveState, prepare_with_any_waiver, roles_down};
 pub use proposal::Request;
 pub(crate) use proposal::{Proposal, Wish, scalable};
 pub(crate) use query::endpoints;
@@ -63,6 +65,7 @@ pub use rows::{
     Endpoint, EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow,
     VolumeRow,
 };
+pub use show_plan::StoredPlan;
 pub use stage::Staging;
 pub(crate) use stateless::Rehearsal;
 pub use stateless::{Stateless, write_compiled};
@@ -181,6 +184,12 @@ impl Conductor {
 
     pub async fn environment_names(&self) -> Result<Vec<String>> {
         Ok(environment::among(&self.store.stamps().await?).map(|(name, _)| name.into()).collect())
+    }
+
+    /// A plan from a model with records missing could make what exists already.
+    async fn check_store(&self, environment: &str) -> Result<()> {
+        self.is_sound.get_or_try_init(|| self.store.check()).await?;
+        self.store.check_values(environment).await
     }
 
     /// For a space that nobody holds for long, unless by dying with it.

@@ -2,19 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ancor_compiler::blueprint::{Blueprint, RoleBlueprint};
+use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::{Diagnostic, suggest};
 use ancor_compiler::lower::Intent;
-use ancor_compiler::name::{Digest, RoleName, SiteName};
+use ancor_compiler::name::{Digest, InstanceId, RoleName, SiteName};
 use ancor_compiler::plan::Waivers;
-use ancor_compiler::policy::Remedy;
-use ancor_compiler::system::{Failure, Faults, Instance, Phase, SystemModel};
+use ancor_compiler::system::{Faults, Instance};
 
-use super::review::{Reviewed, stale};
+use super::pipeline::{Repairs, Reviewed, roles_down, stale};
 use super::{Conductor, Edit, find_instance};
-use crate::environment::{Environment, PENDING, Pending, Recipe, Revision};
-use crate::health::{Checks, Verdict};
+use crate::environment::{Environment, PENDING, Recipe, Revision};
+use crate::health::Checks;
 use crate::plan_file::PlanFile;
 use crate::store::{Lease, Write};
 use crate::supervisor::Order;
@@ -76,6 +75,12 @@ pub(crate) struct Proposal {
     pub warnings: Vec<Diagnostic>,
     pub notes: Vec<String>,
     pub cause: Option<String>,
+    /// Checks that have just been made. If there are any, even none at all, planning makes no more.
+    pub checks: Option<Checks>,
+    /// Instances that the change has seen fail a check.
+    pub suspects: BTreeSet<InstanceId>,
+    /// Absent where the supervisor has decided what to do about failed instances.
+    pub repairs: Option<Repairs>,
 }
 
 impl Conductor {
@@ -104,13 +109,8 @@ impl Conductor {
                 let deployed = environment.latest().map(|it| it.target.blueprint.id());
                 let is_overtaken =
                     deployed != basis && deployed != Some(pending.revision.target.blueprint.id());
-                let note = "another spec has been committed since this was planned, and this one takes its place";
-                let notes = is_overtaken.then(|| note.into()).into_iter().collect();
-                Ok(Proposal {
-                    bundles,
-                    notes,
-                    ..Proposal::from_plan(environment, pending, header.revision)
-                })
+                let reviewed = Reviewed { pending, revision: header.revision, is_overtaken };
+                Ok(Proposal { bundles, ..Proposal::from_plan(environment, reviewed) })
             }
             Request::Resume => Proposal::resuming(environment),
             Request::Commit => self.propose_commit(environment, lease).await,
@@ -129,8 +129,14 @@ impl Conductor {
                 ))
             }
             Request::ReplaceInstance { name } => {
-                scalable(environment)?;
+                if let (Err(refusal), None) = (scalable(environment), &environment.active) {
+                    return Err(refusal);
+                }
                 let named = find_instance(&environment.model, name)?;
+                if scalable(environment).is_err() {
+                    let intent = Intent::Retry([named.placement.id.clone()].into());
+                    return Ok(Proposal { intent, ..Proposal::interrupting(environment)? });
+                }
                 // One that is leaving has its replacement already, which is then finished.
                 let shares_index = |it: &Instance| {
                     (&it.placement.role, it.placement.index)
@@ -170,10 +176,10 @@ impl Conductor {
         lease: Option<&Lease>,
     ) -> Result<Proposal> {
         if let Some(pending) = environment.fresh_pending() {
+            let (pending, revision) = (pending.clone(), environment.header.revision);
             return Ok(Proposal::from_plan(
                 environment,
-                pending.clone(),
-                environment.header.revision,
+                Reviewed { pending, revision, is_overtaken: false },
             ));
         }
         // With an unfinished change of the user's own, that is what they have been told to commit.
@@ -205,31 +211,13 @@ impl Proposal {
         })
     }
 
-    /// Goes on with a change that cannot end, because instances have died. `None` if none has. One that
-    /// has never served is left to the change, which may be what is wrong with it.
-    pub fn recovering(environment: &Environment, checks: &Checks) -> Option<Self> {
-        let active = environment.active.as_ref()?;
-        let (blueprint, mut faults) = (&active.target.blueprint, Faults::default());
-        for (id, check) in checks {
-            let it = &environment.model.instances[id];
-            let remedy = match check.verdict {
-                Verdict::Gone => Remedy::Replace,
-                Verdict::Stopped => Remedy::Restart,
-                Verdict::Exited if it.phase == Phase::Ready => Remedy::Restart,
-                _ => continue,
-            };
-            let policy = blueprint.roles.get(&it.placement.role).map(|it| &it.policy.repair);
-            let allowed = policy.and_then(|it| it.actions.iter().copied().find(|it| *it >= remedy));
-            if let Some(remedy) = allowed.or(it.leaving.then_some(remedy)) {
-                let failure = Failure { why: check.detail.clone(), remedy: Some(remedy) };
-                faults.failed.insert(id.clone(), failure);
-            }
-        }
-        let mut waivers = active.waivers.clone();
-        waivers.downtime.extend(roles_down(&environment.model, blueprint, &faults));
-        let notes = vec!["this also goes on with the change that is unfinished".into()];
-        let intent = (!faults.is_empty()).then_some(Intent::Recover(faults))?;
-        Some(Self { waivers, notes, ..Self::from_revision(environment, Some(active), intent) })
+    /// For a repair or a replacement in the middle of a change, which then goes on.
+    pub fn interrupting(environment: &Environment) -> Result<Self> {
+        Ok(Self {
+            notes: vec!["this also goes on with the change that is unfinished".into()],
+            repairs: Some(Repairs { are_demanded: true, ..Repairs::default() }),
+            ..Self::resuming(environment)?
+        })
     }
 
     pub fn ordered(environment: &Environment, order: &Order) -> Result<Self> {
@@ -246,15 +234,23 @@ impl Proposal {
             waivers.downtime.extend(unfinished.flat_map(|it| it.waivers.downtime.clone()));
         }
         let cause = Some(order.cause());
-        Ok(Self { waivers, cause, ..Self::from_revision(environment, revision, intent) })
+        let (checks, repairs) = (Some(order.checks.clone()), None);
+        Ok(Self {
+            waivers,
+            cause,
+            checks,
+            repairs,
+            ..Self::from_revision(environment, revision, intent)
+        })
     }
 
-    fn from_plan(environment: &Environment, pending: Pending, revision: u64) -> Self {
+    fn from_plan(environment: &Environment, reviewed: Reviewed) -> Self {
+        let pending = &reviewed.pending;
         let proposal = Self::from_revision(environment, Some(&pending.revision), Intent::Resume);
         Self {
             site: pending.revision.site.clone().or(proposal.site.clone()),
             waivers: pending.plan.waivers.clone(),
-            reviewed: Some(Reviewed { pending, revision }),
+            reviewed: Some(reviewed),
             ..proposal
         }
     }
@@ -275,26 +271,9 @@ impl Proposal {
             warnings: Vec::new(),
             notes: Vec::new(),
             cause: None,
-        }
-    }
-}
-
-/// The roles whose downtime has begun: those with nothing ready, and all that cannot start without them.
-fn roles_down(model: &SystemModel, blueprint: &Blueprint, faults: &Faults) -> BTreeSet<RoleName> {
-    let serves =
-        |it: &&Instance| it.phase == Phase::Ready && !faults.failed.contains_key(&it.placement.id);
-    let by_role = model.by_role().into_iter();
-    let mut down: BTreeSet<_> =
-        by_role.filter(|(_, members)| !members.iter().any(serves)).map(|it| it.0.clone()).collect();
-    loop {
-        let needs = |role: &RoleBlueprint| {
-            role.wiring.imports.iter().any(|(it, link)| !link.weak && down.contains(it))
-        };
-        let more =
-            blueprint.roles.iter().filter(|(name, role)| !down.contains(*name) && needs(role));
-        match more.map(|it| it.0.clone()).collect::<Vec<_>>() {
-            more if more.is_empty() => return down,
-            more => down.extend(more),
+            checks: None,
+            suspects: BTreeSet::new(),
+            repairs: Some(Repairs::default()),
         }
     }
 }

@@ -50,7 +50,7 @@ impl Conductor {
         Ok(Outlook { snapshot, locked })
     }
 
-    /// Of the one environment that is named, if it exists, or else of all.
+    /// Of the one environment that is named, if it exists, or else of all that can be read.
     pub async fn outlooks(&self, only: Option<&str>) -> Result<Vec<Outlook>> {
         let mut outlooks = Vec::new();
         for name in
@@ -58,6 +58,7 @@ impl Conductor {
         {
             match self.outlook(name).await {
                 Err(Error::NotFound { .. }) => {}
+                Err(Error::Unreadable(_)) if only.is_none() => {}
                 outlook => outlooks.push(outlook?),
             }
         }
@@ -65,7 +66,31 @@ impl Conductor {
     }
 
     pub async fn environments(&self) -> Result<Vec<EnvironmentRow>> {
-        Ok(self.outlooks(None).await?.iter().map(Outlook::summary).collect())
+        let mut rows = self.unreadable_environments().await?;
+        rows.extend(self.outlooks(None).await?.iter().map(Outlook::summary));
+        rows.sort_by(|a, b| a.slug.cmp(&b.slug));
+        Ok(rows)
+    }
+
+    /// Each has only its name, and in `error` what is wrong with it.
+    pub async fn unreadable_environments(&self) -> Result<Vec<EnvironmentRow>> {
+        let found = self.snapshots_at(&self.store.stamps().await?, None).await?;
+        let row = |(name, why): (String, String)| EnvironmentRow {
+            id: String::new(),
+            slug: name.clone(),
+            name,
+            description: None,
+            site: None,
+            sites: Default::default(),
+            state: "unreadable".into(),
+            locked: false,
+            protected: false,
+            revision: 0,
+            instances: 0,
+            volumes: 0,
+            error: Some(why),
+        };
+        Ok(found.unreadable.into_iter().map(row).collect())
     }
 
     pub async fn detail(&self, outlook: &Outlook) -> Result<EnvironmentDetail> {

@@ -1,26 +1,56 @@
-//! Planning again, from what is there, when instances fail to come up or give new outputs.
+//! Planning again from what is there, when instances fail to come up, die or give new outputs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use ancor_compiler::lower::{Intent, lower};
+use ancor_compiler::lower::Intent;
 use ancor_compiler::name::InstanceId;
-use ancor_compiler::plan::{Action, Operation, Reason, Step};
+use ancor_compiler::plan::{Action, Operation, Plan, Reason, Step};
+use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::SystemModel;
-use ancor_compiler::{planner, verify::verify};
 
-use super::Change;
-use crate::Result;
-use crate::event::{Event, StepFailure};
-use crate::executor::Controls;
+use super::pipeline::{Planned, shows};
+use super::{Change, Proposal};
+use crate::event::Event;
+use crate::executor::{Controls, Outcome};
+use crate::supervisor::slot_of;
+use crate::{Error, Result};
+
+/// How often one change plans around the failure of one role and index: once for each remedy.
+const MOST_RECOVERIES: usize = 3;
 
 #[derive(Clone, Default)]
 pub(crate) struct Retries {
     made: usize,
     /// The instances that have been given a second try.
     failed: BTreeSet<InstanceId>,
+    /// By role and index, how often an instance that had served has failed, and its latest remedy.
+    recoveries: BTreeMap<String, usize>,
+    remedies: BTreeMap<String, Remedy>,
+    /// What the change's first plan has shown the user.
+    shown: Plan,
 }
 
 impl Retries {
+    pub(super) fn of(change: &Change) -> Self {
+        let Plan { changes, downtime, data_loss, .. } = &*change.plan;
+        let shown = Plan {
+            changes: if change.is_reviewed { changes.clone() } else { Vec::new() },
+            downtime: downtime.clone(),
+            data_loss: data_loss.clone(),
+            ..Plan::default()
+        };
+        let mut retries = Self { shown, ..Self::default() };
+        retries.note_remedies(change);
+        retries
+    }
+
+    fn note_remedies(&mut self, change: &Change) {
+        let failed = change.revision.target.faults.failed.iter();
+        self.remedies.extend(failed.filter_map(|(id, failure)| {
+            Some((slot_of(change.environment.model.instances.get(id)?), failure.remedy?))
+        }));
+    }
+
     /// Counts a try, and returns the instances to put new ones in place of: those that could not be
     /// created, and those that have failed twice. `None` if a failure is not one to plan around.
     pub fn next<'a>(
@@ -59,46 +89,135 @@ impl Change<'_> {
     /// Takes on a new plan for the same target, and says whether it has.
     pub(super) async fn plan_around(
         &mut self,
-        failures: &[StepFailure],
+        outcome: &Outcome,
         retries: &mut Retries,
         controls: &Controls<'_>,
     ) -> bool {
-        if failures.is_empty() || controls.is_halted() {
-            return false;
-        }
-        let failed = failures.iter().map(|it| &self.plan.steps[it.step.id]);
-        let Some(discarded) = retries.next(&self.environment.model, failed, controls.retries)
-        else {
-            return false;
-        };
+        let Some(proposal) = self.next_try(outcome, retries, controls) else { return false };
+        // A withdrawal that the supervisor asks for is no part of the change, and must not end it.
+        let is_bound = self.is_reviewed && !outcome.has_no_failure();
         // If no plan is left, the failures are still what the user needs to hear of.
-        if self.plan_again(discarded).await.is_err() {
+        if self.plan_again(proposal, &retries.shown, is_bound).await.is_err() {
             return false;
         }
-        (controls.observer)(Event::Replanning {
-            failures,
-            retry: retries.made,
-            retries: controls.retries,
-        });
+        retries.note_remedies(self);
+        if outcome.has_no_failure() {
+            (controls.observer)(Event::Preparing(
+                "The failed instances are withdrawn, and the change goes on.",
+            ));
+        } else {
+            let retry = retries.recoveries.values().max().map_or(0, |it| *it).max(retries.made);
+            let (failures, retries) =
+                (&outcome.clone().into_failures(), controls.retries.max(retry));
+            (controls.observer)(Event::Replanning { failures, retry, retries });
+        }
         true
+    }
+
+    /// `None` if a failure is the verdict on what the change rolls out, or has come too often.
+    fn next_try(
+        &mut self,
+        outcome: &Outcome,
+        retries: &mut Retries,
+        controls: &Controls<'_>,
+    ) -> Option<Proposal> {
+        let is_allowed = if outcome.has_no_failure() {
+            !outcome.unhealthy.is_empty()
+        } else {
+            controls.retries > 0
+        };
+        if !is_allowed
+            || controls.is_halted()
+            || outcome.unhealthy.keys().any(|id| self.is_on_trial(id))
+        {
+            return None;
+        }
+        let model = &self.environment.model;
+        let (mut casualties, mut failed_steps) =
+            (BTreeSet::from_iter(outcome.unhealthy.keys().cloned()), Vec::new());
+        for step in outcome.failures.iter().map(|it| &self.plan.steps[it.step.id]) {
+            let is_casualty = |id: &&InstanceId| {
+                // New lists can be what fails the check of an instance that runs on.
+                let has_died = outcome.unhealthy.get(*id).is_some_and(|it| it.verdict.is_dead());
+                let is_being_repaired = self.revision.target.faults.remedy(id).is_some()
+                    && model
+                        .instances
+                        .get(*id)
+                        .is_some_and(|it| it.failure.is_some() && !it.leaving)
+                    && (!self.is_on_trial(id) || self.environment.committed.is_none());
+                self.repairs.is_some() && (has_died || is_being_repaired)
+            };
+            match step.action.instance().filter(is_casualty) {
+                Some(id) => drop(casualties.insert(id.clone())),
+                None => failed_steps.push(step),
+            }
+        }
+        let discarded = match failed_steps.is_empty() {
+            true => BTreeSet::new(),
+            false => retries.next(model, failed_steps.into_iter(), controls.retries)?,
+        };
+        for slot in casualties.iter().filter_map(|id| model.instances.get(id)).map(slot_of) {
+            let count = retries.recoveries.entry(slot.clone()).or_default();
+            *count = Some(*count + 1).filter(|it| *it <= MOST_RECOVERIES)?;
+            if let Some((repairs, &remedy)) = self.repairs.as_mut().zip(retries.remedies.get(&slot))
+            {
+                repairs.tried.insert(slot, remedy);
+            }
+        }
+        Some(Proposal { suspects: casualties, ..self.again(discarded) })
     }
 
     /// Takes on the plan that reconfigures the importers whose outputs have changed. It ends, because
     /// outputs cross no cycle.
-    pub(super) async fn pass_outputs_on(&mut self, controls: &Controls<'_>) -> Result<()> {
+    pub(super) async fn pass_outputs_on(
+        &mut self,
+        retries: &Retries,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
         (controls.observer)(Event::Preparing(
             "Outputs have changed. Reconfiguring their importers.",
         ));
-        self.plan_again(BTreeSet::new()).await
+        self.plan_again(self.again(BTreeSet::new()), &retries.shown, self.is_reviewed).await
     }
 
-    async fn plan_again(&mut self, discarded: BTreeSet<InstanceId>) -> Result<()> {
-        let (environment, blueprint) = (&self.environment, &self.revision.target.blueprint);
-        let facts = self.conductor.facts(&environment.name, &self.providers).await?;
-        let target = lower(blueprint, environment.origin(), &facts, &Intent::Retry(discarded))?;
-        let plan = planner::plan(&environment.model, &target, &self.revision.waivers)?;
-        verify(&environment.model, &target, &plan)?;
-        (self.revision.target, self.plan) = (target, plan);
+    fn again(&self, discarded: BTreeSet<InstanceId>) -> Proposal {
+        Proposal {
+            waivers: self.revision.waivers.clone(),
+            repairs: self.repairs.clone(),
+            ..Proposal::from_revision(
+                &self.environment,
+                Some(&self.revision),
+                Intent::Retry(discarded),
+            )
+        }
+    }
+
+    /// With `is_bound`, it repairs nothing that `shown` does not show.
+    async fn plan_again(&mut self, proposal: Proposal, shown: &Plan, is_bound: bool) -> Result<()> {
+        let Planned { target, plan, live } =
+            self.conductor.plan(&self.environment, &mut self.connections, &proposal).await?;
+        let repairs = !plan.observed().failed.is_empty();
+        if !plan.data_loss.iter().all(|it| shown.data_loss.contains(it))
+            || is_bound && repairs && !shows(shown, &plan)
+        {
+            return Err(Error::Refused(
+                "the rest of this change would do more than its plan showed. `ancor environment commit` shows it, and goes on".into(),
+            ));
+        }
+        // A plan would try once more to start one that has no remedy left and cannot be withdrawn.
+        let is_hopeless = |id: &InstanceId| {
+            target.faults.failed.get(id).is_some_and(|it| it.remedy.is_none())
+                && target.instances.iter().any(|it| it.id == *id)
+        };
+        let is_still_down = |id: &InstanceId| {
+            let is_withdrawn = target.withdrawn.iter().any(|it| it.id == *id);
+            plan.steps.is_empty() && plan.observed().unhealthy.contains(id) && !is_withdrawn
+        };
+        if proposal.suspects.iter().any(|id| is_hopeless(id) || is_still_down(id)) {
+            return Err(Error::Refused("no repair is left to try".into()));
+        }
+        self.revision.waivers = plan.waivers.clone();
+        (self.revision.target, self.plan, self.lost_volumes) = (target, plan, live.lost_volumes);
         Ok(())
     }
 }

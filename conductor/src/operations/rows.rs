@@ -26,7 +26,7 @@ pub struct EnvironmentRow {
     pub site: Option<SiteName>,
     /// Where it has anything, or is about to.
     pub sites: BTreeSet<SiteName>,
-    /// `empty`, `planned`, `changing`, `unfinished`, `deployed`, or `removed` with only volumes left.
+    /// `empty`, `planned`, `changing`, `unfinished`, `deployed`, `removed` with only volumes left, or `unreadable`.
     pub state: String,
     /// Whether a change is running.
     pub locked: bool,
@@ -34,7 +34,7 @@ pub struct EnvironmentRow {
     pub revision: u64,
     pub instances: usize,
     pub volumes: usize,
-    /// Why a change that a server ran is unfinished.
+    /// Why a change that a server ran is unfinished, or why the environment cannot be read.
     pub error: Option<String>,
 }
 

@@ -45,6 +45,7 @@ impl Conductor {
         let (environments, catalogue) =
             (self.snapshots_at(&self.store.stamps().await?, None).await?, self.catalogue().await?);
         let samples = environments
+            .readable
             .iter()
             .map(|it| (it.environment.name.as_str(), it.environment.sealed().next()));
         let samples = samples.chain([(catalogue::SPACE, catalogue.sealed().next())]);
@@ -53,6 +54,7 @@ impl Conductor {
         match keys.max_by_key(Result::is_ok) {
             Some(key) => key,
             None if matches!(self.config.key, KeySource::Home) && !path.exists() => {
+                environments.refuse_unreadable()?;
                 Key::create(&path)
             }
             None => self.key(needed_by),

@@ -3,18 +3,107 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ancor_compiler::lower::Sites;
+use ancor_compiler::lower::{LowerError, SiteFacts, Sites};
 use ancor_compiler::name::SiteName;
+use ancor_compiler::plan::Plan;
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::SystemModel;
 
-use super::Conductor;
-use crate::environment::Environment;
+use super::pipeline::Reliance;
+use super::{Conductor, Proposal};
+use crate::config::Config;
+use crate::environment::{Environment, INSTANCE};
 use crate::master::Master;
 use crate::provider::{Owner, Provider, Providers};
 use crate::{Error, Result};
 
+/// The sites of one change.
+#[derive(Clone, Default)]
+pub(crate) struct Connections {
+    pub providers: Providers,
+    /// Those that do not answer, each with why. Only a change that has no step there can go on.
+    pub unreachable: BTreeMap<SiteName, String>,
+}
+
+impl Connections {
+    /// The kind of provider that each has.
+    pub fn kinds(&self, config: &Config) -> BTreeMap<SiteName, String> {
+        let kind =
+            |site: &SiteName| Some((site.clone(), config.sites.get(site)?.provider().into()));
+        self.providers.keys().chain(self.unreachable.keys()).filter_map(kind).collect()
+    }
+
+    /// A plan with no steps says that all is as it should be, which needs every site.
+    pub fn refuse_if_needed(&self, reliance: &Reliance, plan: &Plan) -> Result<()> {
+        let mut unreachable = self.unreachable.iter();
+        let needed = unreachable.find(|it| plan.steps.is_empty() || reliance.needs_site(it.0));
+        needed.map_or(Ok(()), |it| Err(Error::Site(it.1.clone())))
+    }
+
+    /// Lowering finds nothing to make an instance from at a site that has not answered.
+    pub fn blame(&self, error: Error) -> Error {
+        match (&error, self.unreachable.values().next()) {
+            (
+                Error::Lower(
+                    LowerError::UnknownRole { .. }
+                    | LowerError::BelowMin { .. }
+                    | LowerError::AboveMax { .. },
+                ),
+                _,
+            ) => error,
+            (Error::Lower(_), Some(why)) => Error::Site(why.clone()),
+            _ => error,
+        }
+    }
+
+    /// Sets a site aside, unless the change cannot do without it for certain.
+    fn lose(&mut self, environment: &Environment, site: &SiteName, error: Error) -> Result<()> {
+        let is_known = environment.latest().is_some_and(|it| it.target.networks.contains_key(site));
+        match error {
+            Error::Site(why) if is_known && environment.model.networks.contains_key(site) => {
+                self.providers.remove(site);
+                self.unreachable.insert(site.clone(), why);
+                Ok(())
+            }
+            error => Err(error),
+        }
+    }
+}
+
 impl Conductor {
+    /// Connects to `wanted` and to every site where the environment has anything, and makes sure that each is the
+    /// site that the environment was put on.
+    pub(super) async fn connect(
+        &self,
+        environment: &Environment,
+        wanted: BTreeSet<&SiteName>,
+        force: bool,
+    ) -> Result<Connections> {
+        let mut connections = Connections::default();
+        for site in with_used_sites(environment, wanted) {
+            let connecting = async {
+                let provider = self.provider(environment, site).await?;
+                let is_present = force || is_present(environment, site, &*provider).await?;
+                let is_elsewhere =
+                    !force && self.is_elsewhere(environment, site, &*provider).await?;
+                Ok((provider, is_present, is_elsewhere))
+            };
+            match connecting.await {
+                Ok((_, false, _)) => return Err(not_present(environment, site)),
+                Ok((_, _, true)) => {
+                    return Err(Error::Site(format!(
+                        "nothing of `{}` is at `{site}`. Check that its credentials lead to the project and region that they \
+                         did. If all of it is gone for good, remove the environment with --force",
+                        environment.name
+                    )));
+                }
+                Ok((provider, ..)) => drop(connections.providers.insert(site.clone(), provider)),
+                Err(error) => connections.lose(environment, site, error)?,
+            }
+        }
+        Ok(connections)
+    }
+
     /// Connects to `wanted`, and to every site where the environment has anything.
     pub(super) async fn providers(
         &self,
@@ -22,11 +111,8 @@ impl Conductor {
         wanted: BTreeSet<&SiteName>,
     ) -> Result<Providers> {
         let mut providers = Providers::new();
-        let reserved = environment.model.outer.values().map(|it| &it.site);
-        for site in wanted.into_iter().chain(environment.model.networks.keys()).chain(reserved) {
-            if !providers.contains_key(site) {
-                providers.insert(site.clone(), self.provider(environment, site).await?);
-            }
+        for site in with_used_sites(environment, wanted) {
+            providers.insert(site.clone(), self.provider(environment, site).await?);
         }
         Ok(providers)
     }
@@ -85,13 +171,30 @@ impl Conductor {
         })?)
     }
 
-    pub(super) async fn facts(&self, environment: &str, providers: &Providers) -> Result<Sites> {
+    pub(super) async fn facts(
+        &self,
+        environment: &Environment,
+        connections: &mut Connections,
+        proposal: &Proposal,
+    ) -> Result<Sites> {
         let mut sites = Sites::new();
-        for (site, provider) in providers {
-            let mut facts = provider.facts().await?;
-            facts.reaches = self.config.site(site.as_str())?.reaches.clone();
-            facts.capacity = self.room(environment, site).await?;
-            sites.insert(site.clone(), facts);
+        // A removal places nothing, and the network that a site names may be gone.
+        let needs_none = proposal.blueprint.roles.is_empty() && proposal.waivers.force;
+        for (site, provider) in connections.providers.clone() {
+            match provider.facts().await {
+                Ok(mut facts) => {
+                    facts.reaches = self.config.site(site.as_str())?.reaches.clone();
+                    facts.capacity = self.room(&environment.name, &site).await?;
+                    sites.insert(site, facts);
+                }
+                Err(_) if needs_none => return Ok(Sites::new()),
+                Err(error) => connections.lose(environment, &site, error)?,
+            }
+        }
+        for site in connections.unreachable.keys() {
+            let remembered =
+                environment.latest().and_then(|it| SiteFacts::remembered(&it.target, site));
+            sites.extend(remembered.map(|it| (site.clone(), it)));
         }
         Ok(sites)
     }
@@ -100,7 +203,13 @@ impl Conductor {
     pub(super) async fn room(&self, environment: &str, site: &SiteName) -> Result<Option<u32>> {
         let Some(mut room) = self.config.site(site.as_str())?.capacity else { return Ok(None) };
         let others = self.snapshots_at(&self.store.stamps().await?, None).await?;
-        for other in others.iter().map(|it| &it.environment).filter(|it| it.name != environment) {
+        // Of one that cannot be read, every instance may be at this site.
+        for (other, _) in others.unreadable.iter().filter(|it| it.0 != environment) {
+            room = room.saturating_sub(self.store.keys(other, INSTANCE).await?.len() as u32);
+        }
+        for other in
+            others.readable.iter().map(|it| &it.environment).filter(|it| it.name != environment)
+        {
             let instances = other.model.instances.values();
             room = room
                 .saturating_sub(instances.filter(|it| it.placement.site == *site).count() as u32);
@@ -116,12 +225,36 @@ pub(super) async fn check_presence(
     site: &SiteName,
     provider: &dyn Provider,
 ) -> Result<()> {
-    match environment.model.networks.get(site).filter(|network| network.settled) {
-        Some(network) if !provider.has_network(network.value).await? => Err(Error::Site(format!(
-            "the instances of `{}` at the site `{site}` are not on this machine. Run this where they \
-             are. If they are gone for good, remove the environment with --force",
-            environment.name
-        ))),
-        _ => Ok(()),
+    match is_present(environment, site, provider).await? {
+        true => Ok(()),
+        false => Err(not_present(environment, site)),
     }
+}
+
+async fn is_present(
+    environment: &Environment,
+    site: &SiteName,
+    provider: &dyn Provider,
+) -> Result<bool> {
+    match environment.model.networks.get(site).filter(|network| network.settled) {
+        Some(network) => provider.has_network(network.value).await,
+        None => Ok(true),
+    }
+}
+
+fn not_present(environment: &Environment, site: &SiteName) -> Error {
+    Error::Site(format!(
+        "the instances of `{}` at the site `{site}` are not on this machine. Run this where they \
+         are. If they are gone for good, remove the environment with --force",
+        environment.name
+    ))
+}
+
+fn with_used_sites<'a>(
+    environment: &'a Environment,
+    mut sites: BTreeSet<&'a SiteName>,
+) -> BTreeSet<&'a SiteName> {
+    sites.extend(environment.model.networks.keys());
+    sites.extend(environment.model.outer.values().map(|it| &it.site));
+    sites
 }

@@ -8,9 +8,9 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::{Instance, SystemModel};
 
 use super::{Conductor, no_environment};
-use crate::Result;
 use crate::environment::{self, Environment};
 use crate::store::Stamps;
+use crate::{Error, Result};
 
 /// Something made from one space of the store.
 pub(super) struct Cached<T>(tokio::sync::Mutex<Option<(i64, Arc<T>)>>);
@@ -28,6 +28,21 @@ pub(super) struct Snapshot {
     /// By name and by id.
     instances: OnceLock<HashMap<String, InstanceId>>,
     answers: Mutex<Answers>,
+}
+
+/// One environment that cannot be read keeps nobody from reading the others.
+#[derive(Default)]
+pub(super) struct Found {
+    pub readable: Vec<Arc<Snapshot>>,
+    /// The name of each, and why.
+    pub unreadable: Vec<(String, String)>,
+}
+
+impl Found {
+    /// For an answer that could be wrong if it left any environment out.
+    pub fn refuse_unreadable(&self) -> Result<()> {
+        self.unreadable.first().map_or(Ok(()), |it| Err(Error::Unreadable(it.1.clone())))
+    }
 }
 
 /// Lookups that have been answered: by instance, and by whether secrets were revealed.
@@ -110,18 +125,13 @@ impl Snapshot {
 impl Conductor {
     pub(super) async fn snapshot(&self, name: &str) -> Result<Arc<Snapshot>> {
         let stamps = self.store.stamps().await?;
-        self.snapshots_at(&stamps, Some(name))
-            .await?
-            .pop()
-            .ok_or_else(|| no_environment(name, &stamps))
+        let mut found = self.snapshots_at(&stamps, Some(name)).await?;
+        found.refuse_unreadable()?;
+        found.readable.pop().ok_or_else(|| no_environment(name, &stamps))
     }
 
     /// Of the one environment that is named, if it exists, or else of all.
-    pub(super) async fn snapshots_at(
-        &self,
-        stamps: &Stamps,
-        only: Option<&str>,
-    ) -> Result<Vec<Arc<Snapshot>>> {
+    pub(super) async fn snapshots_at(&self, stamps: &Stamps, only: Option<&str>) -> Result<Found> {
         let wanted: Vec<_> = {
             let mut kept = self.snapshots.0.lock().unwrap_or_else(PoisonError::into_inner);
             kept.retain(|name, _| stamps.contains_key(name));
@@ -131,7 +141,7 @@ impl Conductor {
                 .map(|(name, stamp)| (name, stamp, kept.entry(name.into()).or_default().clone()))
                 .collect()
         };
-        let mut found = Vec::new();
+        let mut found = Found::default();
         for (name, stamp, cached) in wanted {
             let read = async {
                 let (planned, has_secrets, instances, answers) = Default::default();
@@ -140,7 +150,10 @@ impl Conductor {
                     Arc::new(Snapshot { environment, planned, has_secrets, instances, answers })
                 }))
             };
-            found.extend(cached.at(stamp, read).await?.as_ref().clone());
+            match cached.at(stamp, read).await {
+                Err(Error::Unreadable(why)) => found.unreadable.push((name.into(), why)),
+                snapshot => found.readable.extend(snapshot?.as_ref().clone()),
+            }
         }
         Ok(found)
     }
@@ -152,7 +165,7 @@ impl Conductor {
             return Ok(Some(name_or_id.into()));
         }
         let all = self.snapshots_at(&stamps, None).await?;
-        let found = all.iter().find(|it| it.environment.header.id == name_or_id);
+        let found = all.readable.iter().find(|it| it.environment.header.id == name_or_id);
         Ok(found.map(|it| it.environment.name.clone()))
     }
 }

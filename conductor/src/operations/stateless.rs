@@ -9,18 +9,17 @@ use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::Diagnostic;
 use ancor_compiler::emit::{self, Picture};
-use ancor_compiler::lower::{Intent, Origin, Seed, SiteFacts, lower};
+use ancor_compiler::lower::{Intent, Seed};
 use ancor_compiler::name::Digest;
 use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::requirement::Spec;
 use ancor_compiler::resolve::{Resolved, Setting};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::Target;
-use ancor_compiler::{planner, verify::verify};
 use serde_json::Value;
 
 use super::lookup::{check_prefix, shown};
-use super::{PlanReport, Subject};
+use super::{LiveState, PlanReport, Proposal, Subject, prepare_with_any_waiver};
 use crate::environment::{Environment, Header, Recipe, Revision};
 use crate::files::{replace, write_new};
 use crate::source::{Assignments, CheckedFile, Library, SpecFile};
@@ -86,7 +85,7 @@ impl<'a> Stateless<'a> {
     /// The Hiera hierarchy and `model.json` of the spec once it is deployed. The same spec always
     /// gives the same bytes.
     pub fn compile(&self, environment: &str, prefix: &str) -> Result<Bundle> {
-        let (model, target) = self.deployed()?;
+        let (Environment { model, .. }, target) = self.deployed()?;
         let mut files =
             emit::hiera_for_environment(&model, environment, check_prefix(prefix)?, |data| {
                 shown(None, data)
@@ -97,10 +96,10 @@ impl<'a> Stateless<'a> {
 
     /// The plan from a deployed `old` to this. Harm that a commit would refuse is reported instead.
     pub fn diff_from(mut self, old: &Stateless, environment: &str) -> Result<PlanReport> {
-        let (model, previous) = old.deployed()?;
+        let (deployed, previous) = old.deployed()?;
         self.resolved = resolve(&self.file, Some(&previous.blueprint), self.library)?;
-        let (target, plan) = self.change(&model, Some(&previous))?;
-        let mut report = PlanReport::new(environment, &model, &target, &plan);
+        let (target, plan) = self.change(&deployed, &self.resolved.blueprint)?;
+        let mut report = PlanReport::new(environment, &deployed.model, &target, &plan);
         report.waivers = Waivers::default();
         if let Some(class) = self.resolved.trusted.union(&old.resolved.trusted).next() {
             report.notes.push(format!(
@@ -113,7 +112,7 @@ impl<'a> Stateless<'a> {
     /// Its plan is that of a first deployment.
     pub fn picture(&self, subject: Subject) -> Result<Picture> {
         let mut model = SystemModel::default();
-        let (target, plan) = self.change(&model, None)?;
+        let (target, plan) = self.change(&nowhere(), &self.resolved.blueprint)?;
         Ok(match subject {
             Subject::Roles => Picture::of_roles(&target),
             Subject::Instances => Picture::of_instances(&model.after(&target, &plan), &target),
@@ -126,25 +125,21 @@ impl<'a> Stateless<'a> {
 
     /// Its first deployment, or the change from it to another spec.
     pub(crate) fn rehearsal(&self, to: Option<&Stateless>) -> Result<Rehearsal> {
-        let header = Header::new("simulated".into(), Seed::default());
-        let mut environment = Environment::empty("simulated", header);
+        let mut environment = nowhere();
         let mut bundles = self.resolved.bundles.clone();
         let edited = match to {
             None => None,
             Some(to) => {
-                let (model, target) = self.deployed()?;
+                let target;
+                (environment, target) = self.deployed()?;
                 let resolved = resolve(&to.file, Some(&target.blueprint), to.library)?;
                 bundles.extend(resolved.bundles);
-                environment.committed = Some(self.revision(target, Waivers::default()));
-                (environment.model, environment.header.revision) = (model, 1);
                 Some(resolved.blueprint)
             }
         };
         let (spec, blueprint) =
             (to.unwrap_or(self), edited.as_ref().unwrap_or(&self.resolved.blueprint));
-        let previous = environment.committed.as_ref().map(|it| &it.target);
-        let (target, mut plan) = spec.change_to(blueprint, &environment.model, previous)?;
-        plan.waivers.data_loss = !plan.data_loss.is_empty();
+        let (target, plan) = spec.change(&environment, blueprint)?;
         Ok(Rehearsal {
             revision: spec.revision(target, plan.waivers.clone()),
             environment,
@@ -167,43 +162,36 @@ impl<'a> Stateless<'a> {
         Revision { target, recipe, site: None, providers, waivers, cause: None }
     }
 
-    fn deployed(&self) -> Result<(SystemModel, Target)> {
-        let empty = SystemModel::default();
-        let (target, plan) = self.change(&empty, None)?;
-        Ok((empty.after(&target, &plan), target))
+    /// An environment in which it is committed, and the target of that.
+    fn deployed(&self) -> Result<(Environment, Target)> {
+        let mut environment = nowhere();
+        let (target, plan) = self.change(&environment, &self.resolved.blueprint)?;
+        (environment.model, environment.header.revision) =
+            (environment.model.after(&target, &plan), 1);
+        environment.committed = Some(self.revision(target.clone(), Waivers::default()));
+        Ok((environment, target))
     }
 
-    fn change(&self, model: &SystemModel, previous: Option<&Target>) -> Result<(Target, Plan)> {
-        self.change_to(&self.resolved.blueprint, model, previous)
-    }
-
-    fn change_to(
-        &self,
-        blueprint: &Blueprint,
-        model: &SystemModel,
-        previous: Option<&Target>,
-    ) -> Result<(Target, Plan)> {
-        let revision = previous.is_some().into();
-        let origin =
-            Origin { model, previous, committed: previous, seed: &Seed::default(), revision };
-        let sites =
-            SiteFacts::stateless(blueprint.sites().into_iter().chain(model.networks.keys()));
-        let target = lower(blueprint, origin, &sites, &Intent::Apply)?;
-        // Downtime that only a bound forces is a conflict to report, and not a way out of it.
-        let mut waivers = Waivers { data_loss: true, ..Waivers::default() };
-        let plan = loop {
-            match planner::plan(model, &target, &waivers) {
-                Err(error) if !error.downtime().is_empty() => {
-                    waivers.downtime.extend(error.downtime().to_vec())
-                }
-                plan => {
-                    break plan.map_err(|error| Error::at_spec(error, Some(&self.file.spec)))?;
-                }
-            }
+    fn change(&self, environment: &Environment, blueprint: &Blueprint) -> Result<(Target, Plan)> {
+        let proposal = Proposal {
+            blueprint: blueprint.clone(),
+            ..Proposal::from_revision(environment, None, Intent::Apply)
         };
-        verify(model, &target, &plan)?;
-        Ok((target, plan))
+        match prepare_with_any_waiver(
+            environment,
+            &LiveState::imaginary(environment, &proposal),
+            &proposal,
+        ) {
+            Ok((target, plan)) => Ok((target, plan.into_plan())),
+            Err(Error::Plan(error)) => Err(Error::at_spec(error, Some(&self.file.spec))),
+            Err(error) => Err(error),
+        }
     }
+}
+
+/// An empty environment that exists nowhere.
+fn nowhere() -> Environment {
+    Environment::empty("simulated", Header::new("simulated".into(), Seed::default()))
 }
 
 /// Leaves out the constraints that only an environment can tell the truth of.

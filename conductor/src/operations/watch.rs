@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ancor_compiler::lower::Intent;
 use jiff::Timestamp;
 
 use super::checks::{Inspection, Inspector, can_be_judged};
@@ -112,12 +113,21 @@ impl<'a> Watch<'a> {
         let Outcome { mut decisions, order } = supervisor::decide(&mut diary.memory, &scene);
         let mut change = None;
         if let Some(order) = order {
-            let refusal = match self.stage(&order).await {
+            let staged = match (standing, &order.intent) {
+                (Standing::Busy, _) => {
+                    conductor.ask_to_withdraw(&self.name, &order).await.map(|()| None)
+                }
+                (Standing::Held, Intent::Repair(_)) => {
+                    conductor.withdraw(&self.name, &order).await.map(|()| None)
+                }
+                _ => self.stage(&order).await.map(Some),
+            };
+            let refusal = match staged {
                 Err(Error::Locked { .. }) => None,
-                Err(error @ Error::Store(_)) => return Err(error),
+                Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
                 Err(error) => Some(Some(error.in_one_line())),
                 Ok(staged) => {
-                    change = Some(staged);
+                    change = staged;
                     Some(None)
                 }
             };

@@ -88,6 +88,8 @@ pub enum DriftKind {
     Rules,
     Detached,
     Stray,
+    /// An instance's service has exited, or fails its check.
+    Failed,
 }
 
 impl Wall {

@@ -258,3 +258,10 @@ fn within(site: &Site, network: Ipv4Net) -> Result<Ipv4Net> {
         cidr => Ok(cidr.unwrap_or(network)),
     }
 }
+
+/// Why an instance is not created on a volume that has held data, and that its site no longer has.
+fn volume_is_gone(id: &VolumeId) -> String {
+    format!(
+        "the volume {id} is gone from its site. Put it back, or accept an empty one with --allow-data-loss"
+    )
+}

@@ -54,6 +54,10 @@ impl Transport for Ssh {
         &self.root
     }
 
+    fn shares_cores(&self) -> bool {
+        false
+    }
+
     async fn run(&self, command: &Command, mut streams: Streams<'_>) -> Result<i32> {
         let mut marked = command.clone();
         let mark = Mark::of(self.placement.machine().as_str()).option();

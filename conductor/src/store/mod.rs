@@ -21,7 +21,7 @@ use crate::{Error, Result};
 
 /// Of the records, of each store's layout, and of an exported state. A release that raises it must
 /// still open every lower one.
-pub const FORMAT: i64 = 1;
+pub const FORMAT: i64 = 2;
 
 /// The way out of a damaged store.
 pub(crate) const RESTORE: &str =
@@ -50,6 +50,11 @@ pub trait Store: Send + Sync {
 
     /// Looks for damage that reading would not notice, such as records that an index has lost.
     async fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Looks for damage in the values of one space, without reading them out.
+    async fn check_values(&self, _space: &str) -> Result<()> {
         Ok(())
     }
 

@@ -134,6 +134,10 @@ impl SqliteStore {
             {
                 return Ok(false);
             }
+            // An older ancor would erase what it does not know of the records that follow.
+            if !batch.is_empty() && stored_format(transaction)? < FORMAT {
+                transaction.pragma_update(None, "user_version", FORMAT)?;
+            }
             for write in &batch {
                 apply(transaction, space, write)?;
             }
@@ -179,10 +183,12 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
     Ok(connection)
 }
 
+fn stored_format(connection: &Connection) -> rusqlite::Result<i64> {
+    connection.prepare_cached("PRAGMA user_version")?.query_row([], |row| row.get(0))
+}
+
 fn refuse_newer(home: &Path, connection: &Connection) -> Result<()> {
-    let statement = connection.prepare_cached("PRAGMA user_version");
-    let format = statement.and_then(|mut it| it.query_row([], |row| row.get(0)));
-    let format = format.map_err(|error| failure(home, &error))?;
+    let format = stored_format(connection).map_err(|error| failure(home, &error))?;
     check_format(home.join(FILE).display(), format).map_err(Error::Store)
 }
 
@@ -192,7 +198,7 @@ fn failure(home: &Path, error: &rusqlite::Error) -> Error {
     let kept = "All that was stored before is kept, and `ancor environment commit` goes on with \
                 a change that was cut short";
     if let FromSqlConversionFailure(.., cause) = error {
-        return damaged(home, cause);
+        return Error::Unreadable(format!("{place} is damaged: {cause}. {RESTORE}"));
     }
     match error.sqlite_error_code() {
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => damaged(home, error),
@@ -222,18 +228,20 @@ impl Store for SqliteStore {
 
     async fn check(&self) -> Result<()> {
         let verdict = self.reading("", |connection, _| {
-            let verdict: String =
-                connection.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
-            if verdict == "ok" {
-                let mut values = connection.prepare("SELECT value FROM records")?;
-                values.query_map([], |row| value(row, 0))?.try_for_each(|it| it.map(drop))?;
-            }
-            Ok(verdict)
+            connection.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0))
         });
         match verdict.await?.lines().next_back().unwrap_or_default() {
             "ok" => Ok(()),
             fault => Err(damaged(&self.home, fault)),
         }
+    }
+
+    async fn check_values(&self, space: &str) -> Result<()> {
+        self.reading(space, |connection, space| {
+            let mut values = connection.prepare("SELECT value FROM records WHERE space = ?1")?;
+            values.query_map([space], |row| value(row, 0))?.try_for_each(|it| it.map(drop))
+        })
+        .await
     }
 
     async fn read(&self, space: &str, kinds: &[&str]) -> Result<Vec<Record>> {

@@ -15,7 +15,7 @@ const AGREEING_ROUNDS: u32 = 3;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Brake {
     pub reason: String,
-    /// In the last round.
+    /// Those that have been down in any round since many last came back.
     down: BTreeMap<InstanceId, Health>,
     agreeing: u32,
 }
@@ -60,10 +60,18 @@ impl Desk<'_> {
 
         // Silence agrees with nothing, however long it lasts.
         let unknown = down.values().filter(|it| **it == Health::Unknown).count();
-        let agrees = !are_many(down.len()) || (down == brake.down && !are_many(unknown));
+        // A few whose checks come and go do not unsettle what is known of the rest.
+        let has_spread = down.keys().any(|id| !brake.down.contains_key(id));
+        let recovered = brake.down.keys().filter(|id| !down.contains_key(*id)).count();
+        let agrees =
+            !are_many(down.len()) || !(has_spread || are_many(recovered) || are_many(unknown));
         brake.agreeing = if agrees && away.is_none() { brake.agreeing + 1 } else { 0 };
         if brake.agreeing < AGREEING_ROUNDS {
-            self.memory.brake = Some(Brake { down, ..brake });
+            if are_many(recovered) {
+                brake.down.clear();
+            }
+            brake.down.extend(down);
+            self.memory.brake = Some(brake);
             return;
         }
         let reason = format!("{AGREEING_ROUNDS} rounds of checks agree, with {} down", down.len());

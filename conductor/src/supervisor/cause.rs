@@ -7,7 +7,7 @@ use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::name::RoleName;
 
 /// Of a ready check that fails: a troubled role that this one depends on in any way.
-pub(super) fn of_failing<'a>(
+pub(crate) fn of_failing<'a>(
     blueprint: &Blueprint,
     troubled: &BTreeSet<&'a RoleName>,
     role: &RoleName,

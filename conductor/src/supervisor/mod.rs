@@ -4,7 +4,7 @@
 //! no waiver but for downtime that has already begun.
 
 mod brake;
-mod cause;
+pub(crate) mod cause;
 mod decision;
 mod drift;
 mod lifetime;
@@ -14,6 +14,7 @@ mod repair;
 mod rotate;
 mod scale;
 mod slots;
+mod withdrawal;
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::system::{Faults, Instance, SystemModel};
@@ -23,11 +24,15 @@ use jiff::Timestamp;
 pub use decision::{Decision, DecisionKind};
 pub use lifetime::Lifetime;
 pub use memory::Memory;
+pub(crate) use remedy::slot_of;
 
 use crate::config::Settings;
 use crate::environment::Environment;
 use crate::health::{Checks, Verdict};
 use crate::provider::Drift;
+
+/// The space whose lease the one server holds that is the supervisor.
+pub const LEADERSHIP: &str = "@supervisor";
 
 /// All that one round knows.
 pub struct Scene<'a> {
@@ -78,6 +83,8 @@ pub struct Order {
     pub revision: u64,
     pub intent: Intent,
     pub decisions: Vec<Decision>,
+    /// Those of its round.
+    pub checks: Checks,
     /// The cases that it is for, and what it tries for each.
     tries: Vec<(String, remedy::Next)>,
     /// What backs off by it.
@@ -97,7 +104,7 @@ pub fn decide(memory: &mut Memory, scene: &Scene) -> Outcome {
     let Some(latest) = scene.environment.latest() else { return Outcome::default() };
     let (model, target) = (&scene.environment.model, &latest.target);
     let mut desk = Desk { scene, model, target, memory, decisions: Vec::new() };
-    let order = desk.order();
+    let order = desk.order().map(|it| Order { checks: scene.checks.clone(), ..it });
     let decisions = desk.decisions;
     (memory.at, memory.rounds) = (Some(scene.now), memory.rounds + 1);
     Outcome { decisions, order }
@@ -141,7 +148,7 @@ impl Desk<'_> {
         }
         self.memory.count(self.scene);
         if standing == Standing::Busy {
-            return None;
+            return self.memory.brake.is_none().then(|| self.withdrawal()).flatten();
         }
         self.take_stock();
         let drifted = self.drifted();
@@ -159,7 +166,7 @@ impl Desk<'_> {
                 self.expire().or(repair).or(drifted).or(scale).or_else(|| self.rotate())
             }
             Standing::Unfinished => self.expire().or(repair),
-            _ => self.expire(),
+            _ => self.expire().or_else(|| self.withdrawal()),
         }
     }
 
@@ -170,9 +177,10 @@ impl Desk<'_> {
             let why = self.obstacle();
             let revision = format!("revision {}", environment.header.revision);
             let (kind, advice) = match self.scene.standing {
-                Standing::Held => {
-                    (DecisionKind::Failed, ". Nothing is repaired until it is finished or undone")
-                }
+                Standing::Held => (
+                    DecisionKind::Failed,
+                    ". Failed instances are only withdrawn until it is finished or undone",
+                ),
                 _ if active.target.purpose == Purpose::Repair => (DecisionKind::Wait, ""),
                 _ => (DecisionKind::Failed, ""),
             };
@@ -260,12 +268,16 @@ impl Desk<'_> {
 
     /// An order, unless the last with this `pace` was too recent.
     fn paced(&self, pace: String, intent: Intent, decisions: Vec<Decision>) -> Option<Order> {
-        let is_due = self
-            .memory
-            .paces
-            .get(&pace)
-            .is_none_or(|it| self.scene.mode == Mode::Unattended && it.is_over(self.scene));
-        let revision = self.scene.environment.header.revision;
-        is_due.then(|| Order { revision, intent, decisions, tries: Vec::new(), pace: Some(pace) })
+        self.is_due(&pace).then(|| Order { pace: Some(pace), ..self.order_of(intent, decisions) })
+    }
+
+    fn is_due(&self, pace: &str) -> bool {
+        let last = self.memory.paces.get(pace);
+        last.is_none_or(|it| self.scene.mode == Mode::Unattended && it.is_over(self.scene))
+    }
+
+    fn order_of(&self, intent: Intent, decisions: Vec<Decision>) -> Order {
+        let (revision, checks) = (self.scene.environment.header.revision, Checks::new());
+        Order { revision, intent, decisions, checks, tries: Vec::new(), pace: None }
     }
 }

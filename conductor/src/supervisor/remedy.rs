@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::memory::Pace;
 use super::{Desk, Mode};
+use crate::error::HALTED;
 use crate::health::Verdict;
 use crate::provider::DriftKind;
 
@@ -17,7 +18,6 @@ use crate::provider::DriftKind;
 #[serde(default)]
 pub(super) struct Case {
     pub last: Option<(Remedy, Pace)>,
-    /// A master is failed over first, and restarted only if that does not work.
     pub has_tried_failover: bool,
     pub is_given_up: bool,
     /// Since when it has been well again.
@@ -52,7 +52,7 @@ impl Case {
 }
 
 /// The key of its case.
-pub(super) fn slot_of(instance: &Instance) -> String {
+pub(crate) fn slot_of(instance: &Instance) -> String {
     format!("{} {}", instance.placement.role, instance.placement.index)
 }
 
@@ -68,6 +68,18 @@ impl Desk<'_> {
         case: &Case,
     ) -> Next {
         let policy = &role.policy.repair;
+        // A user has halted the last try, which says nothing about its remedy.
+        let run = self.scene.environment.run.as_ref();
+        let was_halted = run.is_some_and(|it| it.error.as_deref() == Some(HALTED));
+        if let Some((last, _)) = case.last.filter(|it| was_halted && it.0 < Remedy::Replace)
+            && !is_sound(instance)
+            && instance.error.is_none()
+        {
+            return Next::Rejoin(last);
+        }
+        if self.restarts_first(role, instance, case) {
+            return Next::Try(Remedy::Restart);
+        }
         if policy.actions.contains(&Remedy::Replace)
             && !case.has_tried_failover
             && self.can_fail_over(role)
@@ -91,6 +103,21 @@ impl Desk<'_> {
             None if pace.is_over(self.scene) => Next::Try(harshest),
             None => Next::BackOff(harshest),
         }
+    }
+
+    /// A master that has crashed has writes that its replicas may lack, and a restart keeps those. It
+    /// is failed over only if it does not come back, or keeps crashing.
+    fn restarts_first(&self, role: &RoleBlueprint, instance: &Instance, case: &Case) -> bool {
+        let has_crashed =
+            matches!(self.verdict(instance), Some(Verdict::Exited | Verdict::Stopped));
+        let has_tries_left = case.last.is_none_or(|(remedy, pace)| {
+            let has_come_back = is_sound(instance) && pace.repeats < role.policy.repair.retries;
+            remedy < Remedy::Restart || remedy == Remedy::Restart && has_come_back
+        });
+        role.failover.is_some()
+            && has_crashed
+            && has_tries_left
+            && self.ladder(role, instance).is_ok_and(|it| it.contains(&Remedy::Restart))
     }
 
     /// The role's actions that can help and lose nothing, of which there is at least one.

@@ -1,5 +1,7 @@
 //! Which instances have failed, and which of them to withdraw or repair now.
 
+use std::collections::BTreeSet;
+
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::policy::Remedy;
@@ -101,7 +103,7 @@ impl Desk<'_> {
     }
 
     /// Why it has failed, once that is certain enough.
-    fn failure_of(&self, Slot { holder, role, .. }: &Slot) -> Option<String> {
+    pub(super) fn failure_of(&self, Slot { holder, role, .. }: &Slot) -> Option<String> {
         if !is_sound(holder) {
             return holder.failure.clone().or(holder.error.clone());
         }
@@ -109,10 +111,14 @@ impl Desk<'_> {
         let (check, streak) = (self.scene.checks.get(id)?, self.memory.streaks.get(id)?);
         let (count, needed) = match check.verdict {
             Verdict::Unreachable => (streak.unknown, 2 * after),
+            // No further check can show that a process which has exited is running.
+            Verdict::Exited => (streak.failed, 1),
             _ => (streak.failed, after),
         };
-        let needed =
-            if self.scene.mode == Mode::Unattended { needed } else { after.min(DEMANDED_CHECKS) };
+        let needed = match self.scene.mode {
+            Mode::Unattended => needed,
+            _ => needed.min(after).min(DEMANDED_CHECKS),
+        };
         (count >= needed).then(|| check.detail.clone())
     }
 
@@ -189,10 +195,17 @@ impl Desk<'_> {
                 .insert(placement.id.clone(), Failure { why: it.why.clone(), remedy: None });
             decisions.push(self.decision(DecisionKind::Withdraw, &placement.name, &it.why));
         }
-        let is_withdrawing = !decisions.is_empty();
+        let revision = self.scene.environment.header.revision;
+        let pace = withdrawal_pace(revision, &decisions);
+        // After a withdrawal that could not be planned, they are repaired where they are.
+        let was_refused = self.memory.paces.contains_key(&pace);
+        if was_refused && patients.iter().any(|it| it.can_be_withdrawn && it.has_remedy()) {
+            (faults, decisions) = Default::default();
+        }
+        let (is_withdrawing, postponed) = (!decisions.is_empty(), self.later_waves(patients));
         let is_due = |it: &Patient| {
-            matches!(it.next, Next::Try(_) | Next::FailOver | Next::Rejoin(_))
-                && !it.is_excused
+            it.has_remedy()
+                && !postponed.contains(&it.slot.key)
                 && !(is_withdrawing && it.can_be_withdrawn)
         };
         if !is_withdrawing && !patients.iter().any(is_due) {
@@ -207,6 +220,11 @@ impl Desk<'_> {
                     let is_gone = self.verdict(it.slot.holder) == Some(Verdict::Gone);
                     let remedy = if is_gone { remedy } else { remedy.min(Remedy::Restart) };
                     (remedy, Next::Rejoin(remedy))
+                }
+                _ if postponed.contains(&it.slot.key)
+                    || was_refused && is_sound(it.slot.holder) =>
+                {
+                    continue;
                 }
                 _ => {
                     faults.failed.extend(it.as_left());
@@ -232,12 +250,36 @@ impl Desk<'_> {
             decisions.push(self.decision(kind, &holder.placement.name, &it.why));
             tries.push((key.clone(), what));
         }
-        let (revision, intent) = (self.scene.environment.header.revision, Intent::Repair(faults));
+        let intent = Intent::Repair(faults);
         // A withdrawal that is refused has no try to count.
         match tries.is_empty() {
-            true => self.paced(withdrawal_pace(revision, &decisions), intent, decisions),
-            false => Some(Order { revision, intent, decisions, tries, pace: None }),
+            true => self.paced(pace, intent, decisions),
+            false => Some(Order { tries, ..self.order_of(intent, decisions) }),
         }
+    }
+
+    /// The slots whose repair must wait. An instance that fails its check may still be serving, so a role
+    /// has only its `max_in_flight` of them down at once, less those that earlier repairs have left down.
+    fn later_waves<'p>(&self, patients: &'p [Patient]) -> BTreeSet<&'p String> {
+        let mut postponed = BTreeSet::new();
+        for members in
+            patients.chunk_by(|a, b| a.slot.holder.placement.role == b.slot.holder.placement.role)
+        {
+            let count = self.target.count_of(&members[0].slot.holder.placement.role);
+            let wave = members[0].slot.role.rollout.max_in_flight.of(count).max(1);
+            let runs = |it: &&Patient| self.verdict(it.slot.holder) == Some(Verdict::Failing);
+            let (serving, withdrawn): (Vec<_>, Vec<_>) =
+                members.iter().filter(runs).partition(|it| is_sound(it.slot.holder));
+            let waiting = serving.into_iter().filter(|it| it.has_remedy());
+            postponed
+                .extend(waiting.skip(wave.saturating_sub(withdrawn.len())).map(|it| &it.slot.key));
+            // Those that are out of every list are no loss, but many of them are a load on what they import.
+            let waiting = withdrawn.into_iter().filter(|it| it.has_remedy() && it.can_be_withdrawn);
+            postponed.extend(
+                waiting.skip(wave.max(self.scene.settings.brake_count)).map(|it| &it.slot.key),
+            );
+        }
+        postponed
     }
 
     /// Ends an unfinished change with what has failed left out, unless that cannot be left out.
@@ -269,6 +311,10 @@ impl Desk<'_> {
 }
 
 impl Patient<'_> {
+    fn has_remedy(&self) -> bool {
+        matches!(self.next, Next::Try(_) | Next::FailOver | Next::Rejoin(_)) && !self.is_excused
+    }
+
     /// What marks one that has failed to come up, so that it is withdrawn like any other.
     fn as_left(&self) -> Option<(InstanceId, Failure)> {
         let holder = self.slot.holder;

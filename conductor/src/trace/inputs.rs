@@ -113,7 +113,7 @@ impl Aim {
         let slots = |ids: &BTreeSet<InstanceId>| ids.iter().filter_map(slot).collect();
         let is_same = |it: &Revision| it.target.blueprint == target.blueprint;
         Some(match intent {
-            Intent::Apply | Intent::Resume | Intent::Teardown
+            Intent::Apply | Intent::Resume | Intent::Retry(_) | Intent::Teardown
                 if environment.active.as_ref().is_some_and(is_same) =>
             {
                 return None;

@@ -59,12 +59,12 @@ async fn editing(start: &Operator, text: &str, counts: [usize; 3]) -> Vec<String
     crash_everywhere(start, || Request::Spec(Edit::of(&file)), counts).await
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_deploy_survives_a_crash_at_any_moment() {
     assert_eq!(editing(&Operator::on(Cloud::default()), SPEC, [1, 2, 1]).await, [""; 0]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn scaling_out_and_in_survives_a_crash_at_any_moment() {
     let operator = Operator::deployed().await;
     // The apps cannot reload, so this restarts them.
@@ -74,14 +74,14 @@ async fn scaling_out_and_in_survives_a_crash_at_any_moment() {
     assert_eq!(crash_everywhere(&operator, scale(1), [1, 2, 1]).await, [""; 0]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn an_upgrade_of_every_role_survives_a_crash_at_any_moment() {
     let upgraded = SPEC.replace("    exports", "    version: 2\n    exports")
         + "constraints: [instances(app) <= 3]";
     assert_eq!(editing(&Operator::deployed().await, &upgraded, [1, 2, 1]).await, [""; 0]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_rename_with_a_move_to_another_site_survives_a_crash_at_any_moment() {
     let moved = SPEC
         .replace("{ app: http }", "{ app2: http }")
@@ -89,13 +89,13 @@ async fn a_rename_with_a_move_to_another_site_survives_a_crash_at_any_moment() {
     assert_eq!(editing(&Operator::deployed().await, &moved, [1, 2, 1]).await, [""; 0]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_removal_survives_a_crash_at_any_moment() {
     let operator = Operator::deployed().await;
     assert_eq!(crash_everywhere(&operator, || Request::RemoveEnvironment, [0; 3]).await, [""; 0]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn the_same_crashes_find_a_provider_that_does_not_adopt_what_exists() {
     let operator = Operator::deployed().await;
     operator.cloud.state().forgets_to_adopt = true;

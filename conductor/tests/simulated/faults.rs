@@ -6,7 +6,7 @@ use ancor_conductor::operations::Request;
 use crate::cloud::Cloud;
 use crate::{NAME, Operator, SPEC};
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_create_that_fails_once_is_planned_around_and_leaves_no_orphan() {
     for role in ["lb", "app", "db"] {
         let operator = Operator::on(Cloud::default());
@@ -24,7 +24,7 @@ async fn a_create_that_fails_once_is_planned_around_and_leaves_no_orphan() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn an_instance_gets_a_second_try_then_another_takes_its_place_and_then_the_commit_gives_up() {
     for (failures, is_same, succeeds) in [(1, true, true), (2, false, true), (9, false, false)] {
         let operator = Operator::on(Cloud::default());
@@ -47,7 +47,7 @@ async fn an_instance_gets_a_second_try_then_another_takes_its_place_and_then_the
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_canary_that_fails_its_check_gets_no_second_try() {
     let operator = Operator::deployed().await;
     let old = operator.machines("app");
@@ -58,7 +58,7 @@ async fn a_canary_that_fails_its_check_gets_no_second_try() {
     assert_eq!((operator.machines("app"), operator.discrepancies().await), (old, vec![]));
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn force_removes_an_instance_that_answers_nothing_and_still_updates_its_importers() {
     let mut operator = Operator::deployed().await;
     let lost: &'static str = operator.machines("app").remove(0).leak();
@@ -77,7 +77,7 @@ async fn force_removes_an_instance_that_answers_nothing_and_still_updates_its_im
     assert_eq!(operator.discrepancies().await, [""; 0]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn reverting_an_edit_that_failed_returns_to_the_implementation_that_serves() {
     let spec =
         SPEC.replace("{ it: { run: db } }", "{ it: { run: db }, other: { run: x, provides: y } }");

@@ -10,7 +10,7 @@ use crate::{Operator, spec};
 const SPEC: &str =
     "roles: { a: { implementations: { it: { files: bundled, run: x, ready: x } } } }";
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_newer_library_is_adopted_only_on_request_and_a_rollback_returns_to_the_old_one() {
     let mut operator = Operator::on(Cloud::default());
     operator.library.0.insert("scripts/bundled/code", File::new("old"));

@@ -73,7 +73,7 @@ impl Operator {
 
     async fn ask(&self, request: Request<'_>) -> Result<PlanReport> {
         let (conductor, halt) = (self.conductor(), tokio::sync::watch::channel(false).1);
-        let staging = Staging { waivers: self.waivers.clone(), dry_run: false };
+        let staging = Staging { waivers: self.waivers.clone(), ..Staging::default() };
         let change = conductor.stage(NAME, request, &staging).await?;
         let report = change.report();
         change

@@ -106,7 +106,7 @@ impl Supervised {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_dead_member_is_withdrawn_at_its_third_check_and_then_brought_back() {
     let it = Supervised::with("min: 2").await;
     let (machines, victim) = (it.operator.machines(""), it.kill("app"));
@@ -126,7 +126,7 @@ async fn a_dead_member_is_withdrawn_at_its_third_check_and_then_brought_back() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn it_goes_no_further_up_the_ladder_than_it_must() {
     let ladder = [Reconfigure, Restart, Replace];
     for (cure, rungs) in [("configure", 1), ("stop", 2), ("nothing", 3)] {
@@ -142,7 +142,7 @@ async fn it_goes_no_further_up_the_ladder_than_it_must() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_repair_that_fails_at_any_one_call_publishes_nothing_half_repaired_and_ends_whole() {
     for keys in ["min: 2", "min: 1"].iter().flat_map(|min| {
         ["reconfigure", "restart", "replace"]
@@ -166,7 +166,7 @@ async fn a_repair_that_fails_at_any_one_call_publishes_nothing_half_repaired_and
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_plan_that_tells_the_importer_too_early_is_caught() {
     let it = Supervised::with("min: 2; repair: { after: 1, actions: [replace] }").await;
     it.kill("app");
@@ -181,7 +181,7 @@ async fn a_plan_that_tells_the_importer_too_early_is_caught() {
     assert_eq!(it.state().premature.len(), 1);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_step_that_keeps_failing_is_retried_ever_later_and_then_given_up() {
     for verb in ["create", "upload", "configure", "start", "ready"] {
         let it =
@@ -208,7 +208,7 @@ async fn a_step_that_keeps_failing_is_retried_ever_later_and_then_given_up() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_dead_database_gets_no_app_server_repaired() {
     let it = Supervised::with("min: 2").await;
     let (apps, db) = (it.operator.machines("app"), it.first("db"));
@@ -218,7 +218,7 @@ async fn a_dead_database_gets_no_app_server_repaired() {
     it.assert_whole().await;
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn of_its_dependents_only_one_that_still_fails_is_repaired_after_it() {
     let it = Supervised::with("min: 3").await;
     let app = it.first("app");
@@ -232,7 +232,7 @@ async fn of_its_dependents_only_one_that_still_fails_is_repaired_after_it() {
     it.assert_whole().await;
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn replacements_that_fail_do_not_pile_up() {
     let it = Supervised::with("min: 2").await;
     it.kill("db");
@@ -241,7 +241,7 @@ async fn replacements_that_fail_do_not_pile_up() {
     assert_eq!(it.operator.machines("db").len(), 2);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn what_is_given_up_or_never_repaired_holds_up_nothing_else() {
     for policy in ["never", "{ retries: 0 }"] {
         let operator = Operator::on(Cloud::default());
@@ -259,7 +259,7 @@ async fn what_is_given_up_or_never_repaired_holds_up_nothing_else() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_healthy_importer_that_cannot_be_told_is_reported_once() {
     let it = Supervised::with("min: 2").await;
     it.state().lasting_faults.push(("reload", "lb"));
@@ -269,7 +269,7 @@ async fn a_healthy_importer_that_cannot_be_told_is_reported_once() {
     assert_eq!(it.deeds(100).await, [Repaired]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_dependency_that_is_given_up_excuses_no_member_whose_peer_is_healthy() {
     let operator = Operator::on(Cloud::default());
     let spec =
@@ -288,7 +288,7 @@ async fn a_dependency_that_is_given_up_excuses_no_member_whose_peer_is_healthy()
     assert_eq!(kinds.iter().filter(|it| **it == Repaired).count(), 2, "{kinds:?}");
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn everything_dying_at_once_is_braked_and_then_brought_back_in_place() {
     let it = Supervised::with("min: 5").await;
     let machines = it.operator.machines("");
@@ -300,7 +300,7 @@ async fn everything_dying_at_once_is_braked_and_then_brought_back_in_place() {
     it.assert_whole().await;
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn cut_off_from_most_it_touches_nothing_and_afterwards_repairs_a_true_failure() {
     let it = Supervised::with("min: 8").await;
     let calls = it.state().calls;
@@ -314,7 +314,7 @@ async fn cut_off_from_most_it_touches_nothing_and_afterwards_repairs_a_true_fail
 }
 
 /// The twin of the last: with too few for the brake, silence does get an instance replaced.
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn one_silent_member_is_replaced_but_a_list_is_never_emptied_for_silence() {
     let it = Supervised::with("min: 2").await;
     let (all, machines) = (it.copy(), it.operator.machines(""));
@@ -329,7 +329,7 @@ async fn one_silent_member_is_replaced_but_a_list_is_never_emptied_for_silence()
     assert!(!it.operator.machines("app").contains(&silent));
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn after_an_absence_old_checks_count_for_nothing() {
     let it = Supervised::with("min: 2").await;
     it.kill("app");
@@ -339,7 +339,7 @@ async fn after_an_absence_old_checks_count_for_nothing() {
     assert_eq!(it.rounds(1).await, [Release, Failed, Withdraw]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_pause_a_policy_of_never_and_a_users_unfinished_change_each_hold_it_back() {
     let paused = Supervised::with("min: 2").await;
     let held = paused.copy();
@@ -362,7 +362,7 @@ async fn a_pause_a_policy_of_never_and_a_users_unfinished_change_each_hold_it_ba
     );
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn data_without_a_volume_is_never_replaced_and_one_that_recovers_joins_again() {
     let operator = Operator::on(Cloud::default());
     operator.up(&SPEC.replace("run: db", "run: db, stateful: true")).await.unwrap();
@@ -377,7 +377,7 @@ async fn data_without_a_volume_is_never_replaced_and_one_that_recovers_joins_aga
     it.assert_whole().await;
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn on_demand_it_climbs_the_ladder_in_one_go_and_says_what_is_left() {
     let mut it = Supervised::with("min: 2; repair: { after: 1 }").await;
     assert!(it.operator.ask(Request::Repair).await.unwrap().steps.is_empty());
@@ -395,7 +395,7 @@ async fn on_demand_it_climbs_the_ladder_in_one_go_and_says_what_is_left() {
     it.assert_whole().await;
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_member_that_fails_its_check_is_the_first_to_leave() {
     let it = Supervised::with("min: 1").await;
     it.operator.ask(Request::Scale { role: "app", count: Some(3) }).await.unwrap();
@@ -407,7 +407,7 @@ async fn a_member_that_fails_its_check_is_the_first_to_leave() {
     assert!(!it.operator.machines("app").contains(&victim));
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_rotation_whose_replacement_fails_leaves_the_old_instances_serving() {
     let it = Supervised::with("min: 2; rotate: { every: 1m }").await;
     let (old, listed) = (it.operator.machines("app"), it.state().members_of("lb"));
@@ -421,7 +421,7 @@ async fn a_rotation_whose_replacement_fails_leaves_the_old_instances_serving() {
     it.assert_whole().await;
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn an_environment_is_removed_only_after_a_warning_that_leaves_time_to_extend_it() {
     let it = Supervised::with("min: 2").await;
     let expire = |after: &str| Instruction::Expire { after: after.into() };
@@ -445,7 +445,7 @@ async fn an_environment_is_removed_only_after_a_warning_that_leaves_time_to_exte
     assert!(it.operator.conductor().store().stamps().await.unwrap().is_empty());
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn the_history_of_checks_is_bounded() {
     let it = Supervised::with("min: 2").await;
     let victim = it.first("app");

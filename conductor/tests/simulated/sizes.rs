@@ -117,7 +117,7 @@ fn noise(around: f64, spread: f64) -> impl FnMut() -> f64 {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn it_grows_quickly_up_to_its_max_and_shrinks_slowly_to_its_min() {
     let mut it = Bench::tracking().await;
     it.run(30, || 500.0).await;
@@ -129,7 +129,7 @@ async fn it_grows_quickly_up_to_its_max_and_shrinks_slowly_to_its_min() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn load_that_dips_at_every_third_check_grows_a_role_and_rare_peaks_do_not() {
     for (pattern, counts) in [([60.0, 60.0, 0.0], &[4, 6][..]), ([60.0, 0.0, 0.0], &[])] {
         let (mut it, mut loads) = (Bench::tracking().await, pattern.into_iter().cycle());
@@ -138,7 +138,7 @@ async fn load_that_dips_at_every_third_check_grows_a_role_and_rare_peaks_do_not(
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_stateful_role_with_no_volume_never_shrinks() {
     let mut it = Bench::tracking().await;
     let stateful = SPEC.replace("run: app", "run: app, metrics: count, stateful: true");
@@ -151,7 +151,7 @@ async fn a_stateful_role_with_no_volume_never_shrinks() {
     assert_eq!(it.counts(), [0; 0]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_week_of_noise_at_a_threshold_does_not_flap() {
     // Four instances grow above 44, and five shrink at 40.
     for around in [40.0, 44.0] {
@@ -163,7 +163,7 @@ async fn a_week_of_noise_at_a_threshold_does_not_flap() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn without_its_damping_that_noise_does() {
     let mut it = Bench::new(
         "{ metric: busy, target: 10, tolerance: 1%, cooldown: 0s }",
@@ -174,7 +174,7 @@ async fn without_its_damping_that_noise_does() {
     assert!(it.changes.len() > 20);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn missing_samples_a_spike_and_a_rollouts_surge_change_nothing() {
     let mut it = Bench::tracking().await;
     it.scale(Some(4)).await;
@@ -196,7 +196,7 @@ async fn missing_samples_a_spike_and_a_rollouts_surge_change_nothing() {
     assert_eq!(it.counts(), [3]);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn schedules_follow_the_wall_clock_across_both_changes_of_daylight_saving() {
     let cases: [(_, _, &[&str]); 4] = [
         ("0 8", "2027-03-27T00:00Z", &["27T07:00 5", "27T09:00 2", "28T06:00 5", "28T08:00 2"]),
@@ -215,7 +215,7 @@ async fn schedules_follow_the_wall_clock_across_both_changes_of_daylight_saving(
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn windows_nest_and_end_in_the_count_that_a_user_has_set() {
     let windows = "{ schedule: [{ cron: '0 1 * * *', for: 3h, min: 4 }, { cron: '0 2 * * *', for: 1h, min: 6 }] }";
     let mut it = Bench::new(windows, "2027-01-04T00:00Z").await;

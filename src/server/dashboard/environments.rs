@@ -27,6 +27,7 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
     }
     caller.require(Scope::Read)?;
     let (outlooks, actor) = (caller.outlooks(None).await?, caller.actor());
+    let unreadable = caller.unreadable_environments().await?;
     let page = apart(&caller.server, async move |server| {
         let (conductor, mut environments) = (&server.conductor, Vec::new());
         let requests =
@@ -44,7 +45,7 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
         Ok(Page::new(
             "overview",
             "Environments",
-            json!({ "environments": environments, "waiting": Vec::from_iter(waiting) }),
+            json!({ "environments": environments, "waiting": Vec::from_iter(waiting), "unreadable": unreadable }),
         ))
     });
     Ok(page.await?.live(2).into_response())

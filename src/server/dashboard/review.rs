@@ -51,8 +51,9 @@ async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>
     let (outlook, server) = (caller.outlook(slug).await?, &caller.server);
     let request = ChangeRequest { dry_run: true, ..request(server, &outlook, &form).await? };
     let (title, is_spec) = (title(&request.action), matches!(request.action, Action::Apply(_)));
+    let is_commit = matches!(request.action, Action::Commit {});
     let (plan, error) = match runs::start(server, outlook.name().into(), request).await {
-        Ok(it) => (Some(shown(it.planned)), refusal),
+        Ok(it) => (Some(planned(it.planned)), refusal),
         Err(problem @ Problem { status: 422, .. }) if is_spec => {
             let (detail, found) = (problem.detail.clone(), problem.into_diagnostics());
             let error = if found.is_empty() {
@@ -65,7 +66,18 @@ async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>
             })
             .await?);
         }
-        Err(problem) => (None, Some(problem.detail)),
+        // The plan is shown all the same, with no button that commits it.
+        Err(problem) => {
+            let mut report = problem.refused_plan().cloned();
+            if report.is_none() && is_commit {
+                let name = outlook.name().to_owned();
+                let stored = apart(server, async move |server| {
+                    server.conductor.show_plan(&name, None).await
+                });
+                report = stored.await.ok().map(|it| it.report);
+            }
+            (report.map(|it| shown(&it, Vec::new())), Some(problem.detail))
+        }
     };
     let is_offered = |it: &&(&str, &str, &str)| {
         form.has(it.0) || error.as_ref().is_some_and(|why| why.contains(it.1))
@@ -128,18 +140,24 @@ fn title(action: &Action) -> String {
     }
 }
 
-fn shown(Planned { report, findings, fingerprint, .. }: Planned) -> Value {
-    let PlanReport { changes, data, openings, steps, downtime, data_loss, notes, .. } = &report;
-    let count = |action| changes.iter().filter(|it| it.action == action).count();
+fn planned(Planned { report, findings, fingerprint, .. }: Planned) -> Value {
     let warnings = findings
         .into_diagnostics()
         .into_iter()
         .map(|it| format!("line {}: {}", it.position().0, it.message));
+    let mut shown = shown(&report, warnings.collect());
+    shown["fingerprint"] = fingerprint.into();
+    shown
+}
+
+fn shown(report: &PlanReport, warnings: Vec<String>) -> Value {
+    let PlanReport { changes, data, openings, steps, downtime, data_loss, notes, .. } = report;
+    let count = |action| changes.iter().filter(|it| it.action == action).count();
     json!({
-        "fingerprint": fingerprint, "steps": steps.len(), "first_steps": Vec::from_iter(steps.iter().take(MOST_ROWS)),
+        "steps": steps.len(), "first_steps": Vec::from_iter(steps.iter().take(MOST_ROWS)),
         "changes": Vec::from_iter(changes.iter().take(MOST_ROWS)), "more": changes.len().saturating_sub(MOST_ROWS),
         "added": count(ChangeAction::Add), "reconfigured": count(ChangeAction::Reconfigure), "removed": count(ChangeAction::Remove),
         "data": data, "openings": openings, "downtime": downtime, "data_loss": data_loss,
-        "notes": Vec::from_iter(warnings.chain(notes.iter().cloned())),
+        "notes": Vec::from_iter(warnings.iter().chain(notes)),
     })
 }

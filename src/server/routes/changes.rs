@@ -2,14 +2,17 @@
 
 use ancor_compiler::yaml;
 use ancor_conductor::Error;
-use ancor_conductor::operations::Staging;
+use ancor_conductor::operations::{Staging, StoredPlan};
+use ancor_conductor::plan_file::PlanFile;
 use ancor_conductor::token::Scope;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 
 use super::environments::Slug;
-use crate::api::{Action, Apply, ChangeRequest, PlanRequest, Planned, PostedSpec, Update};
+use crate::api::{
+    Action, Apply, ChangeRequest, PlanRequest, Planned, PostedPlan, PostedSpec, Update,
+};
 use crate::server::access::Caller;
 use crate::server::extract::{Body, Json, Path, require_type};
 use crate::server::stream::events;
@@ -25,7 +28,7 @@ pub async fn plan(
     Path(Slug { slug }): Path<Slug>,
     Json(request): Json<PlanRequest>,
 ) -> Answer<Json<Planned>> {
-    let (name, PlanRequest { apply, waivers, store, with_file }) =
+    let (name, PlanRequest { apply, waivers, store, with_file, no_refresh }) =
         (caller.name(&slug).await?, request);
     if store {
         caller.require(Scope::Operate).map_err(|_| {
@@ -33,11 +36,38 @@ pub async fn plan(
         })?;
     }
     let planned = apart(&caller.server, async move |server| {
-        let staging = Staging { waivers, dry_run: !store };
+        let staging = Staging { waivers, dry_run: !store, no_refresh };
         let change = Action::Apply(apply).stage(&server.conductor, &name, &staging).await?;
         Planned::of(&change, with_file)?.saving(change, &staging).await
     });
     planned.await.map(Json)
+}
+
+/// Show the pending plan, and why it is stale if it is
+#[utoipa::path(get, path = "/v1/environments/{slug}/plan", params(Slug), responses((status = 200, body = StoredPlan)))]
+pub async fn pending_plan(
+    caller: Caller,
+    Path(Slug { slug }): Path<Slug>,
+) -> Answer<Json<StoredPlan>> {
+    let name = caller.existing(&slug).await?;
+    apart(&caller.server, async move |server| server.conductor.show_plan(&name, None).await)
+        .await
+        .map(Json)
+}
+
+/// Show the plan in a file, and why it is stale if it is
+#[utoipa::path(post, path = "/v1/environments/{slug}/plan-file", params(Slug), request_body = PostedPlan,
+    responses((status = 200, body = StoredPlan)))]
+pub async fn plan_file(
+    caller: Caller,
+    Path(Slug { slug }): Path<Slug>,
+    Json(PostedPlan { file }): Json<PostedPlan>,
+) -> Answer<Json<StoredPlan>> {
+    let name = caller.name(&slug).await?;
+    let shown = apart(&caller.server, async move |server| {
+        server.conductor.show_plan(&name, Some(PlanFile::from_bytes("this", &file.0)?)).await
+    });
+    shown.await.map(Json)
 }
 
 /// Plan bare ARML, and make that the pending plan
@@ -61,7 +91,13 @@ pub async fn plan_arml(
         replace_spec: false,
         update_library: false,
     };
-    let request = PlanRequest { apply, waivers: Default::default(), store: true, with_file: false };
+    let request = PlanRequest {
+        apply,
+        waivers: Default::default(),
+        store: true,
+        with_file: false,
+        no_refresh: false,
+    };
     Ok((StatusCode::ACCEPTED, plan(caller, slug, Json(request)).await?).into_response())
 }
 

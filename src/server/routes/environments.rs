@@ -28,7 +28,13 @@ pub struct Slug {
 /// List environments
 #[utoipa::path(get, path = "/v1/environments", params(Within, Page), responses((status = 200, body = [EnvironmentRow])))]
 pub async fn list(caller: Caller, Query(within): Query<Within>, page: Page) -> Answer<Response> {
-    Ok(page.of(caller.outlooks(within.environment.as_deref()).await?, |it| it.summary()))
+    let outlooks = caller.outlooks(within.environment.as_deref()).await?;
+    let mut rows: Vec<_> = outlooks.iter().map(Outlook::summary).collect();
+    if within.environment.is_none() {
+        rows.extend(caller.unreadable_environments().await?);
+        rows.sort_by(|a, b| a.slug.cmp(&b.slug));
+    }
+    Ok(page.of(rows, |it| it))
 }
 
 /// Show an environment, with its roles and public endpoints

@@ -65,6 +65,7 @@ pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Route
         .routes(routes!(environments::show))
         .routes(routes!(environments::history))
         .routes(routes!(environments::drift))
+        .routes(routes!(changes::pending_plan))
         .routes(routes!(environments::graph))
         .routes(routes!(environments::goals))
         .routes(routes!(environments::roles))
@@ -81,6 +82,7 @@ pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Route
     let read_all = Routes::new().routes(routes!(upkeep::metrics)).routes(routes!(upkeep::doctor));
     let plan = Routes::new()
         .routes(routes!(changes::plan))
+        .routes(routes!(changes::plan_file))
         .routes(routes!(specs::check))
         .routes(routes!(specs::compile))
         .routes(routes!(specs::diff));

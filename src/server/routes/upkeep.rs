@@ -49,11 +49,16 @@ pub async fn version() -> Json<Version> {
     Json(Version::own())
 }
 
-/// Tell whether the server reaches its store, and is not stopping
+/// Tell whether the server reaches its store, can do its background work, and is not stopping
 #[utoipa::path(get, path = "/v1/health", responses((status = 200, body = Health)))]
 pub async fn health(server: State) -> Answer<Json<Health>> {
     match tokio::time::timeout(HEALTH_TIME, server.conductor.store().stamps()).await {
         _ if server.runs.is_stopping() => Err(runs::stopping()),
+        Ok(Ok(_)) if !server.troubles.all().is_empty() => Err(Problem::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "supervisor",
+            "the supervisor or other background work is failing. `ancor doctor` and the server's log say why",
+        )),
         Ok(Ok(_)) => Ok(Json(Health { status: "ok" })),
         // Anyone may ask, so the cause goes only to the log.
         _ => {
@@ -83,7 +88,11 @@ pub async fn metrics(server: State) -> Answer<Response> {
 /// Check the server's machine, the sites and the environments
 #[utoipa::path(get, path = "/v1/doctor", responses((status = 200, body = [Finding])))]
 pub async fn doctor(server: State) -> Answer<Json<Vec<Finding>>> {
-    apart(&server, async |server| server.conductor.doctor().await).await.map(Json)
+    let mut findings = apart(&server, async |server| server.conductor.doctor().await).await?;
+    findings.extend(
+        server.troubles.all().into_iter().map(|(work, why)| Finding::new(work, Err(why), true)),
+    );
+    Ok(Json(findings))
 }
 
 /// List the tokens that are not revoked

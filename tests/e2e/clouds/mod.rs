@@ -125,7 +125,7 @@ fn assert_exact(home: &Home, before: &Census, now: Census) {
 fn remove_all(home: &Home) {
     home.ok("down --yes");
     for name in field(&home.list("volume"), "name") {
-        home.ok(&format!("volume purge {name}"));
+        home.ok(&format!("volume purge {name} --yes"));
     }
 }
 

@@ -42,7 +42,7 @@ roles:
     home.ok("down --yes");
     let volumes = format!("volume ls -q {}", own(&home));
     assert_eq!(docker(&volumes).lines().count(), 1);
-    home.ok(&format!("volume purge {name}-data"));
+    home.ok(&format!("volume purge {name}-data --yes"));
     assert_eq!(docker(&volumes), "");
     home.up(spec);
     assert_eq!(

@@ -58,9 +58,9 @@ fn data_and_its_secrets_survive_a_replacement_a_removal_and_a_rename() {
 #[test]
 fn only_a_purge_deletes_one_and_the_last_takes_a_removed_environment_with_it() {
     let home = home();
-    let purge = format!("volume purge {}", home.list("volume")[0]["name"].as_str().unwrap());
+    let purge = format!("volume purge {} --yes", home.list("volume")[0]["name"].as_str().unwrap());
     assert_has(&home.fails(&purge), &[home.instances("db")[0].name(), "Remove that instance"]);
-    assert_has(&home.fails("volume purge data"), &["there is no volume `data`"]);
+    assert_has(&home.fails("volume purge data --yes"), &["there is no volume `data`"]);
     for (edit, refusal) in
         [("size: 1GiB } }", "cannot shrink"), ("size: 2GiB } }\n    sites: [local]", "`failover`")]
     {
@@ -78,13 +78,15 @@ fn only_a_purge_deletes_one_and_the_last_takes_a_removed_environment_with_it() {
     home.ok("environment protect production --off");
     home.write("spec.yaml", SPEC);
     home.ok("environment plan spec.yaml");
+    let unasked = home.fails(purge.trim_end_matches(" --yes"));
+    assert_has(&unasked, &["no terminal to confirm on", "--yes"]);
     home.ok(&purge);
     assert_has(&home.fails("environment commit"), &["stale"]);
     home.up(SPEC);
     assert_eq!(seen(&home, "db").0, 1);
 
     home.ok("down --yes");
-    home.ok(&format!("volume purge {}", home.list("volume")[0]["name"].as_str().unwrap()));
+    home.ok(&format!("volume purge {} --yes", home.list("volume")[0]["name"].as_str().unwrap()));
     assert_eq!(home.list("environment").len(), 0);
     assert!(!succeeded(home.program("ls").arg("home").output().unwrap()).contains("volumes"));
 }

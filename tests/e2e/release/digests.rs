@@ -14,7 +14,7 @@ use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::planner;
 use ancor_compiler::requirement::{Needs, Size};
 use ancor_compiler::resolve::Setting;
-use ancor_compiler::system::{Sight, SystemModel};
+use ancor_compiler::system::{Observed, Sight, SystemModel};
 use ancor_compiler::target::Target;
 use ancor_conductor::environment::Environment;
 use ancor_conductor::files::read_folder;
@@ -117,8 +117,14 @@ fn resolve(spec: &Path, setting: &Setting, library: &Library) -> Blueprint {
 
 fn first_deployment(blueprint: &Blueprint) -> Target {
     let (model, seed) = (SystemModel::default(), Seed("pinned".into()));
-    let origin =
-        Origin { model: &model, previous: None, committed: None, seed: &seed, revision: 0 };
+    let origin = Origin {
+        model: &model,
+        observed: Observed::NOTHING,
+        previous: None,
+        committed: None,
+        seed: &seed,
+        revision: 0,
+    };
     let sites = SiteFacts::stateless(blueprint.sites());
     lower(blueprint, origin, &sites, &Intent::Apply).unwrap()
 }

@@ -178,7 +178,7 @@ fn removal(recorder: &mut Recorder) {
     recorder.home.ok("environment commit");
     recorder.all("environment remove empty --yes; down --yes");
     recorder.run(&format!(
-        "volume purge {}",
+        "volume purge {} --yes",
         recorder.home.list("volume")[0]["name"].as_str().unwrap()
     ));
 }

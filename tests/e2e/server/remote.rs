@@ -29,7 +29,7 @@ fn every_command_prints_the_same_with_and_without_a_server() {
          template list; template show etcd; template show ectd; template requests; template approve none
          template request etcd --set release=x; template publish a.b next.yaml; template publish wrong wrong.yaml
          debug traces; debug trace; debug trace 9; debug timeline
-         volume list; volume purge none; inventory --list; inventory --host {name}; hiera {name} --reveal"
+         volume list; volume purge none --yes; inventory --list; inventory --host {name}; hiera {name} --reveal"
     );
     for line in
         lines.split([';', '\n']).flat_map(|line| [line.to_owned(), format!("--json {line}")])

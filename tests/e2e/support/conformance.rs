@@ -6,7 +6,7 @@ use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::lower::{Intent, Origin, Seed, lower};
 use ancor_compiler::planner;
 use ancor_compiler::resolve::Setting;
-use ancor_compiler::system::SystemModel;
+use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::target::{Mount, Placement};
 use ancor_conductor::Error;
 use ancor_conductor::config::Site;
@@ -43,6 +43,7 @@ pub async fn provider(site: &Site) {
 
     let mut model = SystemModel::default();
     let origin = Origin {
+        observed: Observed::NOTHING,
         model: &model,
         previous: None,
         committed: None,

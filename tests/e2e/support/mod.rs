@@ -200,7 +200,7 @@ impl Drop for Home {
             let left = self.command(&format!("--json -e {name} volume list")).output().unwrap();
             for volume in serde_json::from_slice::<Vec<Value>>(&left.stdout).unwrap_or_default() {
                 self.command(&format!(
-                    "-e {name} volume purge {}",
+                    "-e {name} volume purge {} --yes",
                     volume["name"].as_str().unwrap()
                 ))
                 .output()

@@ -3,10 +3,10 @@
 
 use std::collections::BTreeSet;
 
-use ancor_compiler::lower::{Intent, SiteFacts, lower};
+use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::{Plan, StepId};
+use ancor_compiler::planner::PlanError;
 use ancor_compiler::system::Phase;
-use ancor_compiler::{planner, verify::verify};
 use jiff::Timestamp;
 
 use super::super::is_replaceable;
@@ -15,7 +15,9 @@ use crate::config::Settings;
 use crate::environment::{Environment, Revision};
 use crate::executor::Controls;
 use crate::health::{Checks, Verdict};
-use crate::operations::{MOST_ROUNDS, Proposal, Retries, refuse_to_abandon, scalable};
+use crate::operations::{
+    LiveState, MOST_ROUNDS, Proposal, Retries, prepare_with_any_waiver, roles_down, scalable,
+};
 use crate::supervisor::{self, Memory, Mode, Scene, Standing};
 use crate::{Error, Result};
 
@@ -131,10 +133,7 @@ impl Operator {
     fn repair(&mut self, force: bool, refusal: &mut Option<String>) -> Result<Option<Next>> {
         let checks = self.world.checks(&self.environment.model);
         if scalable(&self.environment).is_err() {
-            let Some(proposal) = Proposal::recovering(&self.environment, &checks) else {
-                return Ok(None);
-            };
-            return self.stage(proposal, force, refusal);
+            return self.stage(Proposal::interrupting(&self.environment)?, force, refusal);
         }
         while let Some(order) = self.order(&checks, force) {
             let proposal = Proposal::ordered(&self.environment, &order)?;
@@ -169,40 +168,51 @@ impl Operator {
     /// `None` if it is refused.
     fn stage(
         &mut self,
-        proposal: Proposal,
+        mut proposal: Proposal,
         force: bool,
         refusal: &mut Option<String>,
     ) -> Result<Option<Next>> {
-        let Proposal { blueprint, recipe, intent, mut waivers, cause, .. } = proposal;
-        waivers.force |= force;
+        proposal.waivers.force |= force;
+        let (environment, model) = (&self.environment, &self.environment.model);
         // Every replica that answers is as far as the others.
-        for (id, it) in &mut self.environment.model.instances {
-            it.position = (it.phase == Phase::Ready && self.world.has(id)).then_some(0);
-        }
-        let model = &self.environment.model;
-        let sites =
-            SiteFacts::stateless(blueprint.sites().into_iter().chain(model.networks.keys()));
-        let mut planning = || {
-            let target = lower(&blueprint, self.environment.origin(), &sites, &intent)?;
-            if !waivers.force {
-                refuse_to_abandon(model, &target)?;
+        let answering = model
+            .instances
+            .iter()
+            .filter(|(id, it)| it.phase == Phase::Ready && self.world.has(id));
+        let live = LiveState {
+            checks: self.world.checks(model),
+            positions: answering.map(|it| (it.0.clone(), 0)).collect(),
+            ..LiveState::imaginary(environment, &proposal)
+        };
+        let (target, plan) = match prepare_with_any_waiver(environment, &live, &proposal) {
+            Ok(prepared) if prepared.1.data_loss.is_empty() || proposal.waivers.data_loss => {
+                prepared
             }
-            loop {
-                match planner::plan(model, &target, &waivers) {
-                    Err(error) if !error.downtime().is_empty() => {
-                        self.flags.insert("--allow-downtime");
-                        waivers.downtime.extend(error.downtime().to_vec());
-                    }
-                    plan => return Ok::<_, Error>((plan?, target)),
-                }
+            Ok((_, plan)) => {
+                *refusal = Some(PlanError::DataLoss(plan.data_loss.clone()).to_string());
+                return Ok(None);
+            }
+            Err(error @ Error::Unproved(_)) => return Err(error),
+            Err(error) => {
+                *refusal = Some(error.in_one_line());
+                return Ok(None);
             }
         };
-        let Ok((plan, target)) =
-            planning().inspect_err(|error| *refusal = Some(error.in_one_line()))
-        else {
+        let is_idle_repair = proposal.repairs.as_ref().is_some_and(|it| it.are_demanded)
+            && target.faults.failed.is_empty();
+        if is_idle_repair {
             return Ok(None);
-        };
-        verify(model, &target, &plan)?;
+        }
+        let begun = roles_down(model, &target.blueprint, &target.faults);
+        if plan
+            .waivers
+            .downtime
+            .iter()
+            .any(|it| !proposal.waivers.allow_downtime(it) && !begun.contains(it))
+        {
+            self.flags.insert("--allow-downtime");
+        }
+        let (Proposal { recipe, cause, .. }, waivers) = (proposal, plan.waivers.clone());
         self.begin(Revision {
             target,
             recipe,
@@ -211,7 +221,7 @@ impl Operator {
             waivers,
             cause,
         });
-        Ok(Some(Next::Plan(plan)))
+        Ok(Some(Next::Plan(plan.into_plan())))
     }
 
     fn has_lost_for_good(&self) -> bool {

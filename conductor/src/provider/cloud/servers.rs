@@ -12,6 +12,7 @@ use super::{
     Address, Backoff, Boot, Disk, DiskState, Fault, Fleet, Outcome, Server, State, ensure,
 };
 use crate::provider::Machine;
+use crate::provider::volume_is_gone;
 use crate::ssh::{Backing, mount_script};
 use crate::{Result, random};
 
@@ -195,9 +196,7 @@ impl Fleet {
             }
             let create = || async {
                 if machine.used_volumes.contains(&mount.id) {
-                    return Err(Fault::Refused(format!(
-                        "the volume {name} is gone from the cloud. Restore it, or to start empty remove its role and run `ancor volume purge {name}`"
-                    )));
+                    return Err(Fault::Refused(volume_is_gone(&mount.id)));
                 }
                 self.cloud.create_disk(name, size, machine.placement.zone.as_deref()).await
             };

@@ -33,6 +33,7 @@ use ipnet::Ipv4Net;
 use super::{Drift, Layout, Machine, Owner, Provider, Wall, host, within};
 use crate::config::{DockerSite, Site};
 use crate::event::Observer;
+use crate::provider::volume_is_gone;
 use crate::transport::{Command, Transport};
 use crate::{Error, Result};
 use exec::Exec;
@@ -343,6 +344,10 @@ impl Provider for Docker {
             self.existing.iter().chain(&own).find(|(_, cidr)| cidr.contains(&placement.address));
         let (network, _) =
             network.ok_or(Error::Site("the environment's network is gone".into()))?;
+        for id in &machine.used_volumes {
+            let volume = self.engine.inspect_volume(&self.volume_name(id)).await;
+            found(volume, "find a volume")?.ok_or_else(|| Error::Site(volume_is_gone(id)))?;
+        }
         let name = self.exec(placement).container;
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
         match self

@@ -21,6 +21,7 @@ use ipnet::Ipv4Net;
 
 use super::{Drift, DriftKind, Layout, Machine, Owner, Provider, Wall, find_program, host};
 use crate::config::Site;
+use crate::provider::volume_is_gone;
 use crate::transport::Transport;
 use crate::{Error, Result};
 pub(crate) use processes::Mark;
@@ -189,7 +190,11 @@ impl Provider for Local {
         remove_folder(&self.folder).map_err(Error::io("remove", &self.folder))
     }
 
-    async fn create_instance(&self, Machine { placement, wall, .. }: &Machine) -> Result<()> {
+    async fn create_instance(&self, machine: &Machine) -> Result<()> {
+        let Machine { placement, wall, used_volumes, .. } = machine;
+        if let Some(id) = used_volumes.iter().find(|id| !self.volumes.join(id.as_str()).is_dir()) {
+            return Err(Error::Site(volume_is_gone(id)));
+        }
         let volumes = placement.volumes.values().map(|it| self.volumes.join(it.id.as_str()));
         let mut folders = volumes.chain([self.instance(placement).0]);
         folders.try_for_each(|folder| {

@@ -115,6 +115,19 @@ impl Cluster {
         check_format(&self.name, format.ok_or_else(damaged)?).map_err(Error::Store)
     }
 
+    /// An older ancor would erase what it does not know of the records that this one writes.
+    async fn raise_format(
+        &self,
+        meta: &Document,
+        session: &mut ClientSession,
+    ) -> mongodb::error::Result<()> {
+        if meta.get_i64("format").ok() != Some(FORMAT) {
+            let raise = doc! { "$set": { "format": FORMAT } };
+            self.collection("meta").update_one(format_id(), raise).session(session).await?;
+        }
+        Ok(())
+    }
+
     /// The document with the format, as a session's transaction sees it.
     async fn meta_in(&self, session: &mut ClientSession) -> mongodb::error::Result<Document> {
         let meta = self.collection("meta");

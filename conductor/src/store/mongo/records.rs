@@ -128,9 +128,11 @@ impl Cluster {
             tries.begin(session).await?;
             // The inner error is a refusal, and the outer one is the driver's.
             let work = async {
-                if let Err(refusal) = self.refuse_newer(&self.meta_in(session).await?) {
+                let meta = self.meta_in(session).await?;
+                if let Err(refusal) = self.refuse_newer(&meta) {
                     return Ok(Err(refusal));
                 }
+                self.raise_format(&meta, session).await?;
                 let stamping = spaces.update_one(own.clone(), doc! { "$set": { "stamp": stamp } });
                 let stamped = stamping.upsert(lease.is_none()).session(&mut *session).await?;
                 if lease.is_some() && stamped.matched_count == 0 {

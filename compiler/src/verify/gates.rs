@@ -1,0 +1,211 @@
+//! Guarantee 7: no step takes a healthy member out of service while the members that the proof counts
+//! on in its place are not healthy.
+//!
+//! The other guarantees are proved of the model. Only a check of the real instances can keep this one,
+//! so the verifier says which instances each step counts on, and the executor checks them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::timeline::{Life, RoleLine, Timeline};
+use crate::name::{InstanceId, RoleName};
+use crate::plan::{Action, Operation, StepId};
+
+/// The gates of a plan's steps. Most steps have none.
+#[derive(Clone, Debug, Default)]
+pub struct Gates(BTreeMap<StepId, Vec<Gate>>);
+
+/// What must be true of one role just before a step begins.
+#[derive(Clone, Debug)]
+pub struct Gate {
+    pub effect: Effect,
+    /// The members that the step has this effect on.
+    pub affects: Arc<[InstanceId]>,
+    /// The proof counts on those of these that the model has as ready when the step begins.
+    pub counts_on: Arc<[InstanceId]>,
+    /// The one among them that takes the place of the affected member.
+    pub replacement: Option<InstanceId>,
+    /// Whether the role is a cluster with a quorum, which cannot spare any other member.
+    pub needs_all: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// The step drains, stops or demotes the members, or takes them out of an importer's list.
+    TakesOut,
+    /// It gives new data from the spec to a member that goes on serving.
+    Reloads,
+    /// It destroys a member that has stopped, and that a rollback could still start again.
+    Destroys,
+}
+
+impl Gates {
+    pub fn of(&self, step: StepId) -> &[Gate] {
+        self.0.get(&step).map_or(&[], Vec::as_slice)
+    }
+
+    fn add(&mut self, step: StepId, gate: Gate) {
+        self.0.entry(step).or_default().push(gate);
+    }
+}
+
+/// The members of a role that goes on serving.
+struct Members<'a> {
+    counted: Arc<[InstanceId]>,
+    staying: Arc<[InstanceId]>,
+    by_index: HashMap<u32, &'a InstanceId>,
+    needs_all: bool,
+    /// Those that serve at any time in the plan.
+    serving: HashMap<&'a InstanceId, &'a Life<'a>>,
+}
+
+pub(super) fn of(timeline: &Timeline) -> Gates {
+    let mut gates = Gates::default();
+    if timeline.model.instances.is_empty() {
+        return gates;
+    }
+    let roles = timeline.roles.iter();
+    let roles: HashMap<_, _> = roles
+        .filter_map(|(name, role)| Some((*name, Members::of(timeline, name, role)?)))
+        .collect();
+    for (name, members) in &roles {
+        gate_reloads(timeline, &timeline.roles[name], members, &mut gates);
+    }
+    gate_outages(timeline, &roles, &mut gates);
+    gate_lists(timeline, &roles, &mut gates);
+    gates
+}
+
+impl<'a> Members<'a> {
+    fn of(timeline: &'a Timeline, name: &RoleName, role: &RoleLine) -> Option<Self> {
+        let wanted = timeline.target.blueprint.roles.get(name).filter(|it| !it.is_external())?;
+        let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
+        let staying = || lives().filter(|it| it.stays);
+        let by_index: HashMap<_, _> =
+            staying().map(|it| (it.placement.index, &it.placement.id)).collect();
+        // A role that only shrinks counts on nothing that leaves, unless for its quorum.
+        let only_shrinks = staying().all(|it| it.outages.is_empty()) && !wanted.is_stable;
+        let counted = lives().filter(|it| it.stays || !only_shrinks);
+        let serving = lives().filter(|it| it.stays || it.ready_at_start);
+        (!by_index.is_empty()).then(|| Self {
+            counted: counted.map(|it| it.placement.id.clone()).collect(),
+            staying: staying().map(|it| it.placement.id.clone()).collect(),
+            by_index,
+            needs_all: wanted.is_stable,
+            serving: serving.map(|it| (&it.placement.id, it)).collect(),
+        })
+    }
+
+    fn gate(&self, effect: Effect, affected: &[&Life]) -> Gate {
+        let replacement = affected.first().and_then(|it| self.by_index.get(&it.placement.index));
+        Gate {
+            effect,
+            affects: affected.iter().map(|it| it.placement.id.clone()).collect(),
+            counts_on: if effect == Effect::Destroys { &self.staying } else { &self.counted }
+                .clone(),
+            replacement: replacement.copied().cloned(),
+            needs_all: self.needs_all && effect == Effect::TakesOut,
+        }
+    }
+}
+
+/// The first member to reload new data counts on the others, and the others count on that one.
+fn gate_reloads(timeline: &Timeline, role: &RoleLine, members: &Members, gates: &mut Gates) {
+    let reloads = role.lives.iter().map(|&life| &timeline.lives[life]).flat_map(|life| {
+        let rewired = life.uses.windows(2).filter(|it| it[0].config.wiring != it[1].config.wiring);
+        rewired
+            .filter(|it| it[1].is_for_ready)
+            .filter_map(move |it| Some((it[1].stretch.from?, life)))
+    });
+    let mut canary: Option<Arc<[InstanceId]>> = None;
+    for (step, life) in BTreeMap::from_iter(reloads) {
+        let gate = members.gate(Effect::Reloads, &[life]);
+        let counts_on = canary.clone().unwrap_or(gate.counts_on.clone());
+        canary.get_or_insert(gate.affects.clone());
+        gates.add(step, Gate { counts_on, ..gate });
+    }
+}
+
+fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates: &mut Gates) {
+    let lives: HashMap<_, _> = timeline.lives.iter().map(|it| (&it.placement.id, it)).collect();
+    // Holding up a member that hands over its volume or its host would only lengthen the gap.
+    let wanted: HashSet<_> =
+        timeline.target.instances.iter().flat_map(|it| it.holdings()).collect();
+    for (step, it) in timeline.plan.steps.iter().enumerate() {
+        let Action::Instance { id, operation } = &it.action else { continue };
+        let Some(&life) = lives.get(id) else { continue };
+        let Some(members) = roles.get(&life.placement.role) else { continue };
+        match operation {
+            Operation::Drain | Operation::Stop => {
+                gates.add(step, members.gate(Effect::TakesOut, &[life]))
+            }
+            Operation::Conceal { .. } if !life.stays => {
+                gates.add(step, members.gate(Effect::TakesOut, &[life]))
+            }
+            Operation::Destroy
+                if life.ready_at_start
+                    && !life.placement.holdings().any(|it| wanted.contains(&it)) =>
+            {
+                gates.add(step, members.gate(Effect::Destroys, &[life]))
+            }
+            // From here on the promotion can only go on, so this gate covers the replica's leaving too.
+            Operation::Demote => {
+                let heirs = members.staying.iter().map(|id| lives[id]);
+                for replica in heirs.filter_map(|it| lives.get(it.placement.origin.as_ref()?)) {
+                    let counts_on = [replica.placement.id.clone()].into();
+                    let gate = members.gate(Effect::TakesOut, &[life]);
+                    gates.add(step, Gate { counts_on, replacement: None, ..gate });
+                    if let Some(replicas) = roles.get(&replica.placement.role) {
+                        gates.add(step, replicas.gate(Effect::TakesOut, &[replica]));
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// An importer takes members out of service when it takes a list that lacks them.
+fn gate_lists(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates: &mut Gates) {
+    let mut removals: HashMap<&RoleName, BTreeMap<u64, &[InstanceId]>> = HashMap::default();
+    for (role, view) in &timeline.model.views {
+        removals.entry(role).or_default().extend(view.0.iter().map(|(at, it)| (*at, &*it.remove)));
+    }
+    for step in &timeline.plan.steps {
+        if let Action::Publish { role, generation, delta } = &step.action {
+            removals.entry(role).or_default().insert(*generation, &delta.remove);
+        }
+    }
+    let gate_between = |role: &RoleName, old: u64, new: u64| {
+        let members = roles.get(role)?;
+        let removed = removals.get(role)?.range(old + 1..=new).flat_map(|it| it.1.iter());
+        let lives =
+            BTreeSet::from_iter(removed).into_iter().filter_map(|id| members.serving.get(id));
+        let dropped: Vec<_> =
+            lives.copied().filter(|it| it.is_listed(old) && !it.is_listed(new)).collect();
+        (!dropped.is_empty()).then(|| members.gate(Effect::TakesOut, &dropped))
+    };
+    let mut known = HashMap::default();
+    for life in &timeline.lives {
+        for pair in life.uses.windows(2) {
+            let Some(configure) = pair[1].stretch.from else { continue };
+            // One that restarts for the list is held up before it goes down, and never after.
+            let mut drains = life.outages.iter().filter_map(|it| it.from);
+            let step = match pair[1].is_for_ready {
+                true => Some(configure),
+                false => drains.rfind(|&it| it < configure),
+            };
+            let Some(step) = step else { continue };
+            for (role, &old) in &pair[0].config.views {
+                let Some(&new) = pair[1].config.views.get(role).filter(|new| **new > old) else {
+                    continue;
+                };
+                let gate =
+                    known.entry((role, old, new)).or_insert_with(|| gate_between(role, old, new));
+                gate.iter().for_each(|it| gates.add(step, it.clone()));
+            }
+        }
+    }
+}

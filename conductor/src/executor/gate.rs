@@ -1,0 +1,190 @@
+//! Guarantee 7 at run time: checking the members that a step counts on, just before it begins.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::system::{Instance, Phase, SystemModel};
+use ancor_compiler::verify::{Effect, Gate};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared, join_all};
+
+use crate::checker::{Checker, TRIES};
+use crate::health::{Check, Checks, Health, Verdict};
+
+/// The most members of a role that one step checks, unless the role has a quorum. In a larger role it
+/// checks the replacement and a sample of the others, and each step takes another sample.
+const MOST_CHECKED: usize = 8;
+/// A prime above any role's size, so that stepping by it visits every member once.
+const STRIDE: usize = 1_000_003;
+
+/// What the checks for one step found, each with the generation of data that its instance had then.
+pub(super) type Findings = BTreeMap<InstanceId, (Check, u64)>;
+
+pub(super) enum Decision {
+    Pass,
+    /// The members have changed under the checks.
+    CheckAgain,
+    /// With the members that have failed.
+    Block(Checks),
+}
+
+pub(super) struct Gatekeeper<'a> {
+    checker: &'a Checker,
+    /// The plan has not counted on these.
+    known_unhealthy: &'a BTreeSet<InstanceId>,
+    force: bool,
+    /// Steps that are due at the same moment share their checks.
+    begun: HashMap<InstanceId, Shared<BoxFuture<'static, Check>>>,
+    moment: usize,
+}
+
+impl<'a> Gatekeeper<'a> {
+    pub fn new(
+        checker: &'a Checker,
+        known_unhealthy: &'a BTreeSet<InstanceId>,
+        force: bool,
+    ) -> Self {
+        Self { checker, known_unhealthy, force, begun: HashMap::new(), moment: 0 }
+    }
+
+    /// No later step may use the checks that have begun so far.
+    pub fn move_on(&mut self) {
+        self.moment += usize::from(!self.begun.is_empty());
+        self.begun.clear();
+    }
+
+    /// The checks that a step must wait for. `None` if it counts on nothing.
+    pub fn check(
+        &mut self,
+        gates: &[Gate],
+        model: &SystemModel,
+        found: &Checks,
+    ) -> Option<BoxFuture<'static, Findings>> {
+        let (mut counted, mut affected, mut has_lost) = (Vec::new(), Vec::new(), false);
+        for gate in gates.iter().filter(|it| at_risk(it, model).next().is_some()) {
+            counted.extend(self.sample(gate, model));
+            affected.extend(
+                at_risk(gate, model).take(MOST_CHECKED).filter(|_| gate.effect != Effect::Destroys),
+            );
+            has_lost |= lost(gate, found).next().is_some();
+        }
+        if counted.is_empty() && !has_lost {
+            return None;
+        }
+        let [counted, affected] = [counted, affected].map(|instances| {
+            Vec::from_iter(instances.into_iter().map(|it| {
+                let (id, generation) = (it.placement.id.clone(), generation(it));
+                let begin = || self.checker.check(model, it, TRIES).shared();
+                let check = self.begun.entry(id.clone()).or_insert_with(begin).clone();
+                check.map(move |check| (id, (check, generation)))
+            }))
+        });
+        let checks = async move {
+            let mut findings = Findings::from_iter(join_all(counted).await);
+            // Taking out a member that is not healthy does no harm, and may be what mends the role.
+            if has_lost || findings.values().any(|it| it.0.verdict != Verdict::Healthy) {
+                findings.extend(join_all(affected).await);
+            }
+            findings
+        };
+        Some(checks.boxed())
+    }
+
+    /// `found` has the members that the run has already seen fail. `is_busy` says whether one has a
+    /// step running, which may be why it fails its check for now.
+    pub fn decide(
+        &self,
+        gates: &[Gate],
+        model: &SystemModel,
+        findings: &Findings,
+        found: &Checks,
+        is_busy: impl Fn(&InstanceId) -> bool,
+    ) -> Decision {
+        for gate in gates {
+            let fails = |it: &Instance| {
+                findings
+                    .get(&it.placement.id)
+                    .is_some_and(|it| it.0.verdict.health() == Health::Failed)
+            };
+            if at_risk(gate, model).all(|it| gate.effect != Effect::Destroys && fails(it)) {
+                continue;
+            }
+            let mut failed: Checks =
+                lost(gate, found).map(|(id, it)| (id.clone(), it.clone())).collect();
+            let current = findings.iter().filter(|(id, (_, then))| {
+                let is_counted = !gate.affects.contains(id) && gate.counts_on.contains(id);
+                is_counted
+                    && model
+                        .instances
+                        .get(*id)
+                        .is_some_and(|it| it.is_in_service() && generation(it) == *then)
+            });
+            let (healthy, unhealthy): (Vec<_>, Vec<_>) =
+                current.partition(|it| it.1.0.verdict == Verdict::Healthy);
+            let is_last = healthy.is_empty() && gate.effect == Effect::TakesOut;
+            let is_needed = |id: &InstanceId| {
+                is_last
+                    || !self.known_unhealthy.contains(id)
+                    || gate.needs_all && !self.force
+                    || gate.replacement.as_ref() == Some(id)
+            };
+            let (busy, idle): (Vec<_>, Vec<_>) =
+                unhealthy.iter().filter(|it| is_needed(it.0)).partition(|it| is_busy(it.0));
+            failed.extend(
+                idle.into_iter()
+                    .map(|&(id, it): &(&InstanceId, &(Check, u64))| (id.clone(), it.0.clone())),
+            );
+            if !failed.is_empty() {
+                return Decision::Block(failed);
+            }
+            let has_seen_none = healthy.is_empty() && unhealthy.is_empty();
+            if !busy.is_empty() || has_seen_none && !self.sample(gate, model).is_empty() {
+                return Decision::CheckAgain;
+            }
+        }
+        Decision::Pass
+    }
+
+    fn sample<'m>(&self, gate: &Gate, model: &'m SystemModel) -> Vec<&'m Instance> {
+        let all = &gate.counts_on;
+        let others =
+            (0..all.len()).map(|nth| &all[(self.moment * MOST_CHECKED + nth) * STRIDE % all.len()]);
+        let others = others.filter(|id| gate.replacement.as_ref() != Some(id));
+        let members = gate.replacement.iter().chain(others).filter(|id| !gate.affects.contains(id));
+        let members =
+            members.filter_map(|id| model.instances.get(id)).filter(|it| it.is_in_service());
+        let most = if gate.needs_all { usize::MAX } else { MOST_CHECKED };
+        let is_counted = |it: &&Instance| {
+            let id = &it.placement.id;
+            gate.needs_all
+                || gate.replacement.as_ref() == Some(id)
+                || !self.known_unhealthy.contains(id)
+        };
+        // If only those are left that were failing, the step must not take the last that is not.
+        match Vec::from_iter(members.clone().filter(is_counted).take(most)) {
+            none if none.is_empty() && gate.effect == Effect::TakesOut => {
+                members.take(most).collect()
+            }
+            counted => counted,
+        }
+    }
+}
+
+/// The affected members that have anything left to lose.
+fn at_risk<'m>(gate: &Gate, model: &'m SystemModel) -> impl Iterator<Item = &'m Instance> {
+    let affected = gate.affects.iter().filter_map(|id| model.instances.get(id));
+    affected.filter(|it| {
+        let serves = matches!(it.phase, Phase::Ready | Phase::Draining)
+            && it.heir.is_none()
+            && !it.is_demoted;
+        it.failure.is_none() && (serves || gate.effect == Effect::Destroys)
+    })
+}
+
+fn lost<'f>(gate: &Gate, found: &'f Checks) -> impl Iterator<Item = (&'f InstanceId, &'f Check)> {
+    found.iter().filter(|(id, _)| gate.counts_on.contains(id) && !gate.affects.contains(id))
+}
+
+fn generation(instance: &Instance) -> u64 {
+    instance.published.as_ref().map_or(0, |it| it.generation)
+}

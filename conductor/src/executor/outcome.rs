@@ -1,0 +1,50 @@
+//! How far a plan has got, and what stopped it.
+
+use ancor_compiler::plan::StepId;
+use ancor_compiler::system::Instance;
+
+use crate::event::{StepFailure, StepLabel};
+use crate::health::{Check, Checks};
+
+#[derive(Clone, Default)]
+pub(crate) struct Outcome {
+    /// Whether every step has succeeded.
+    pub is_done: bool,
+    pub failures: Vec<StepFailure>,
+    /// The instances that were in service, and that have been found not to be healthy.
+    pub unhealthy: Checks,
+    /// A report for each of those that has held the change up.
+    failed_checks: Vec<StepFailure>,
+}
+
+impl Outcome {
+    /// `step` is the one that the check came before or after, and `when` says so in words.
+    pub fn add_unhealthy(
+        &mut self,
+        instance: &Instance,
+        check: &Check,
+        step: StepId,
+        when: &str,
+    ) -> &StepFailure {
+        self.unhealthy.insert(instance.placement.id.clone(), check.clone());
+        self.failed_checks.push(StepFailure {
+            step: StepLabel {
+                id: step,
+                kind: "check".into(),
+                subject: instance.placement.name.clone(),
+            },
+            message: format!("{}, {when}", check.detail),
+            output: String::new(),
+        });
+        &self.failed_checks[self.failed_checks.len() - 1]
+    }
+
+    /// Whether nothing of the change's own has failed. It may have been halted, or have made way for a withdrawal.
+    pub fn has_no_failure(&self) -> bool {
+        self.failures.is_empty() && self.failed_checks.is_empty()
+    }
+
+    pub fn into_failures(self) -> Vec<StepFailure> {
+        [self.failures, self.failed_checks].concat()
+    }
+}

@@ -1,0 +1,128 @@
+//! Refusals of plans that the verifier would pass, because of what the model alone does not show.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ancor_compiler::name::VolumeId;
+use ancor_compiler::plan::{Action, Operation, Plan, Reason};
+use ancor_compiler::planner::PlanError;
+use ancor_compiler::requirement::Hook;
+use ancor_compiler::system::SystemModel;
+use ancor_compiler::target::{Placement, Purpose, Target};
+
+use super::super::edit::is_same_system;
+use super::LiveState;
+use crate::environment::Environment;
+use crate::health::Verdict;
+use crate::{Error, Result};
+
+/// Adds to the plan the warnings for what its waivers let through.
+pub(super) fn check(
+    environment: &Environment,
+    live: &LiveState,
+    target: &Target,
+    plan: &mut Plan,
+) -> Result<()> {
+    if target.purpose == Purpose::Teardown {
+        environment.refuse_if_protected("removed")?;
+    } else if !is_same_system(environment, &target.blueprint) {
+        environment.refuse_if_protected("given another system")?;
+    }
+    check_quorums(&environment.model, live, target, plan)?;
+    check_volumes(live, target, plan)
+}
+
+/// A stable role cannot spare a healthy member while another is down.
+fn check_quorums(
+    model: &SystemModel,
+    live: &LiveState,
+    target: &Target,
+    plan: &mut Plan,
+) -> Result<()> {
+    // The verifier has proved that a member which the plan repairs is back before another goes down.
+    let unhealthy = live.checks.iter().filter(|(id, check)| {
+        check.verdict != Verdict::Healthy && !target.faults.failed.contains_key(*id)
+    });
+    let unhealthy =
+        unhealthy.filter_map(|it| model.instances.get(it.0)).filter(|it| it.is_in_service());
+    let down = unhealthy.map(|it| &it.placement).chain(&target.withdrawn).filter(|it| it.is_stable);
+    let mut down: BTreeMap<_, _> = down.map(|it| (&it.id, it)).collect();
+    for step in plan.steps.iter().filter(|it| it.reason != Reason::Teardown) {
+        let Action::Instance { id, operation: Operation::Stop } = &step.action else { continue };
+        let Some(it) = model.instances.get(id).filter(|it| it.placement.is_stable) else {
+            continue;
+        };
+        let (name, role) = (&it.placement.name, &it.placement.role);
+        let has_failed = down.remove(id).is_some()
+            || it.failure.is_some()
+            || target.faults.failed.contains_key(id);
+        let other = down.values().find(|it| it.role == *role);
+        if let Some(other) =
+            other.filter(|_| !has_failed && it.is_in_service() && !plan.waivers.force)
+        {
+            return Err(Error::Refused(format!(
+                "{} fails its check, and this would stop {name} as well. Run `ancor environment \
+                 repair` first, or add --force",
+                other.name
+            )));
+        }
+        if has_failed
+            && step.reason == Reason::Retire
+            && model.build_of(it).hooks.contains_key(&Hook::Terminate)
+        {
+            plan.notes.push(format!(
+                "WARNING: {name} has failed, so its `terminate` may not take it out of its cluster. Check the members afterwards"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// No instance starts on an empty volume in place of one that has held data, unless it is a replica.
+fn check_volumes(live: &LiveState, target: &Target, plan: &mut Plan) -> Result<()> {
+    let mut lost = started_volumes(target, plan);
+    lost.retain(|id, _| live.lost_volumes.contains(*id));
+    let is_only_copy = |it: &Placement| !target.blueprint.is_replica(&it.role);
+    let only_copies = lost.iter().filter(|it| is_only_copy(it.1));
+    let only_copies: Vec<_> = only_copies.map(|it| it.0.to_string()).collect();
+    if !only_copies.is_empty() && !plan.waivers.data_loss {
+        return Err(PlanError::LostVolume(only_copies).into());
+    }
+    for (id, it) in lost {
+        let note = format!("the volume {id} is gone, so {} starts on an EMPTY one", it.name);
+        if !plan.notes.contains(&note) {
+            plan.notes.push(note);
+            plan.data_loss.extend(is_only_copy(it).then(|| it.name.clone()));
+        }
+    }
+    Ok(())
+}
+
+/// The volumes of the instances that a plan starts, each with its instance.
+pub(crate) fn started_volumes<'a>(
+    target: &'a Target,
+    plan: &Plan,
+) -> BTreeMap<&'a VolumeId, &'a Placement> {
+    let holders = target.instances.iter().filter(|it| !it.volumes.is_empty());
+    let holders: HashMap<_, _> = holders.map(|it| (&it.id, it)).collect();
+    let started = plan.steps.iter().filter_map(|step| match &step.action {
+        Action::Instance { id, operation: Operation::Start } => holders.get(id).copied(),
+        _ => None,
+    });
+    started.flat_map(|it| it.volumes.values().map(move |mount| (&mount.id, it))).collect()
+}
+
+pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<()> {
+    let begun = model.instances.values().filter(|it| it.is_being_promoted() && !it.leaving);
+    let mut dropped = begun.map(|it| &it.placement).filter(|it| {
+        let heirs = target.instances_of(&it.role);
+        !heirs.is_empty() && heirs.iter().all(|heir| heir.id != it.id)
+    });
+    match dropped.next().filter(|_| target.purpose != Purpose::Teardown) {
+        Some(it) => Err(Error::Refused(format!(
+            "{} is half way to being the master of `{}`, and may have writes that no other has. To finish \
+             that, run `ancor environment commit`. To give it up and promote another, add --force",
+            it.name, it.role
+        ))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,63 @@
+//! `rollout.on_failure: rollback`: undoing a change whose rollout has failed.
+
+use ancor_compiler::lower::Intent;
+use ancor_compiler::plan::Waivers;
+use ancor_compiler::requirement::OnFailure;
+use ancor_compiler::target::Purpose;
+
+use super::{Change, Proposal, Staging, Wish};
+use crate::environment::Run;
+use crate::event::{Event, StepFailure};
+use crate::executor::Controls;
+use crate::store::Lease;
+use crate::{Error, Result};
+
+impl Change<'_> {
+    /// A change that has been undone has still failed.
+    pub(super) async fn roll_back_if_asked(
+        &self,
+        outcome: Result<()>,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        let Err(Error::Unfinished { failures }) = &outcome else { return outcome };
+        let is_rollout = matches!(self.revision.target.purpose, Purpose::Spec | Purpose::Replace);
+        let failure = failures.iter().find(|it| is_rollout && self.asks_for_rollback(it));
+        let committed = self.environment.committed.as_ref().filter(|_| !controls.is_halted());
+        let Some((failure, committed)) = failure.zip(committed) else { return outcome };
+
+        (controls.observer)(Event::Preparing(
+            "The rollout has failed. Rolling it back, as its `on_failure` asks.",
+        ));
+        // The way back may have the downtime that the way here was allowed, and loses no data.
+        let waivers = Waivers { data_loss: false, ..self.revision.waivers.clone() };
+        let back = Proposal {
+            waivers,
+            ..Proposal::from_revision(&self.environment, Some(committed), Intent::Rollback)
+        };
+        let (name, wish) = (&self.environment.name, Wish::Proposed(back.into()));
+        let mut back =
+            match self.conductor.stage_under(name, wish, &Staging::default(), Some(lease)).await {
+                Ok(back) => back,
+                Err(error) => {
+                    let why = error.in_one_line();
+                    (controls.observer)(Event::Preparing(&format!(
+                        "warning: `ancor environment rollback` is left to you: {why}"
+                    )));
+                    return outcome;
+                }
+            };
+        if let Some(run) = self.environment.run.clone().filter(|_| self.is_accepted) {
+            back.accept_under(lease, Run { error: None, ..run }).await?;
+        }
+        back.run_under(lease, controls).await?;
+        Err(Error::Unhealthy(format!("the change has been rolled back, because {failure}")))
+    }
+
+    fn asks_for_rollback(&self, failure: &StepFailure) -> bool {
+        let instance = self.environment.model.instance_named(&failure.step.subject);
+        let role =
+            instance.and_then(|it| self.revision.target.blueprint.roles.get(&it.placement.role));
+        role.is_some_and(|it| it.rollout.on_failure == OnFailure::Rollback)
+    }
+}

@@ -1,0 +1,65 @@
+//! The only kind of plan that the executor runs.
+
+use std::ops::Deref;
+
+use ancor_compiler::plan::Plan;
+use ancor_compiler::planner;
+use ancor_compiler::system::{Observed, SystemModel};
+use ancor_compiler::target::{Limits, Target};
+use ancor_compiler::verify::{self, Gates, Violation};
+
+/// A plan that the verifier has proved. Each constructor runs the verifier.
+#[derive(Default)]
+pub(crate) struct VerifiedPlan {
+    plan: Plan,
+    gates: Gates,
+    observed: Observed,
+}
+
+impl VerifiedPlan {
+    pub fn new(
+        model: &SystemModel,
+        target: &Target,
+        plan: Plan,
+        observed: Observed,
+    ) -> Result<Self, Violation> {
+        Ok(Self { gates: verify::prove(model, target, &plan)?, plan, observed })
+    }
+
+    /// The plan that takes the model's failed instances out of their importers' lists.
+    pub fn relisting(model: &SystemModel, limits: &Limits) -> Result<Self, Violation> {
+        let plan = planner::relist(model, limits);
+        verify::verify_relisting(model, &plan)?;
+        Ok(Self { plan, ..Self::default() })
+    }
+
+    pub fn gates(&self) -> &Gates {
+        &self.gates
+    }
+
+    /// What was known of the instances' health when it was planned.
+    pub fn observed(&self) -> &Observed {
+        &self.observed
+    }
+
+    pub fn add_notes(&mut self, notes: impl IntoIterator<Item = String>) {
+        self.plan.notes.extend(notes);
+    }
+
+    /// What is edited here is not verified again.
+    pub fn unverified_mut(&mut self) -> &mut Plan {
+        &mut self.plan
+    }
+
+    pub fn into_plan(self) -> Plan {
+        self.plan
+    }
+}
+
+impl Deref for VerifiedPlan {
+    type Target = Plan;
+
+    fn deref(&self) -> &Plan {
+        &self.plan
+    }
+}

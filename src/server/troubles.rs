@@ -1,0 +1,51 @@
+//! What keeps this server from doing its background work, for `/v1/health` and `doctor`.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ancor_conductor::{Error, Result};
+use tokio::task::JoinHandle;
+
+use super::{Server, log};
+
+/// By the work that has failed, why it has.
+#[derive(Default)]
+pub(super) struct Troubles(Mutex<BTreeMap<String, String>>);
+
+impl Troubles {
+    pub fn all(&self) -> BTreeMap<String, String> {
+        self.lock().clone()
+    }
+
+    pub fn set(&self, work: &str, why: Option<String>) {
+        match why {
+            Some(why) => self.lock().insert(work.into(), why),
+            None => self.lock().remove(work),
+        };
+    }
+
+    /// A failure of the store is the server's trouble, until the same work succeeds. A damaged record is
+    /// only its environment's.
+    pub fn note<T>(&self, work: &str, outcome: &Result<T>) {
+        let error =
+            outcome.as_ref().err().filter(|it| matches!(it, Error::Store(_) | Error::Io { .. }));
+        self.set(work, error.map(Error::in_one_line));
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, String>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Reports a task that is meant to run for as long as the server does, if it ends sooner.
+pub(super) fn watch_over(server: &Arc<Server>, work: &'static str, task: JoinHandle<()>) {
+    let server = server.clone();
+    tokio::spawn(async move {
+        let _ = task.await;
+        if !server.runs.is_stopping() {
+            let why = "it has stopped, which is a bug in ancor. Restart this server";
+            log(format_args!("{work}: {why}"));
+            server.troubles.set(work, Some(why.into()));
+        }
+    });
+}
