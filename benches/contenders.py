@@ -48,7 +48,8 @@ class Ancor:
         return json.loads(self.output())
 
     def plan(self, adds: int, site: str = "fleet") -> Cost:
-        cost = self.run(f"environment plan spec.yaml --site {site}")
+        """Without a refresh, since the instances are simulated and `ancor` cannot reach them."""
+        cost = self.run(f"environment plan spec.yaml --site {site} --no-refresh")
         assert f"\n{adds} to add, " in self.output(), self.output()[-500:]
         return cost
 
@@ -65,6 +66,11 @@ class Ancor:
         else:
             shutil.copytree(self.home, kept)
         return self.plan(adds)
+
+    def simulated_plan(self, verb: str, checks: int) -> Cost:
+        cost = measure([self.tools.simulate, self.home, verb, "spec.yaml"], self.folder)
+        assert self.output() == f"{checks} checks\n", self.output()
+        return cost
 
     def state_size(self) -> float:
         return sum(it.stat().st_size for it in self.home.glob("state.db*")) / 2**20

@@ -49,6 +49,17 @@ def one_more(tools: Tools, scratch: Path) -> None:
     row(count, *beside(own, peer))
 
 
+def refresh(tools: Tools, scratch: Path) -> None:
+    header("Instances", "Without a refresh, wall s", "With it", "Added")
+    for count in (100, 1000):
+        ancor = Ancor(tools, scratch, fan(count // 10, count - count // 10))
+        ancor.plan(count)
+        with ancor.committed():
+            without = median(partial(ancor.simulated_plan, "plan-no-refresh", 0)).wall
+            with_it = median(partial(ancor.simulated_plan, "plan", count)).wall
+        row(count, without, with_it, with_it - without)
+
+
 def scale(tools: Tools, scratch: Path) -> None:
     def first(spec: str, count: int) -> list[float]:
         ancor = Ancor(tools, scratch, spec)
@@ -154,6 +165,7 @@ def build(_: Tools, scratch: Path) -> None:
 WORKS: dict[str, Callable[[Tools, Path], None]] = {
     "plan": plan,
     "one-more": one_more,
+    "refresh": refresh,
     "scale": scale,
     "relocate": relocate,
     "hiera": hiera,

@@ -1,4 +1,5 @@
 //! `simulate HOME commit|remove` runs a change on instances that take no time, for `benches/run`.
+//! `simulate HOME plan|plan-no-refresh SPEC` plans a spec for instances whose checks take 100 ms.
 //!
 //! The store, its synced journal, the executor and the configurers are the real ones. So is the site's
 //! network, so that `ancor` itself can go on with the environment.
@@ -6,6 +7,8 @@
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::lower::SiteFacts;
@@ -14,45 +17,66 @@ use ancor_compiler::target::Placement;
 use ancor_conductor::Result;
 use ancor_conductor::config::{Config, Site};
 use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Conductor, Request, Staging};
+use ancor_conductor::operations::{Conductor, Edit, Request, Staging};
 use ancor_conductor::provider::{
     Connector, Declared, Drift, Layout, Machine, Owner, Provider, Wall,
 };
-use ancor_conductor::source::Library;
+use ancor_conductor::source::{Library, SpecFile};
 use ancor_conductor::store::SqliteStore;
 use ancor_conductor::transport::{Command, Streams, Transport};
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
 
+/// How long a check takes while a spec is planned.
+const CHECK_TIME: Duration = Duration::from_millis(100);
+
+static CHECKS: AtomicUsize = AtomicUsize::new(0);
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let mut staging = Staging::default();
+    let spec;
     let (home, request) = match &arguments[..] {
         [home, verb] if verb == "commit" => (PathBuf::from(home), Request::Commit),
         [home, verb] if verb == "remove" => (PathBuf::from(home), Request::RemoveEnvironment),
+        [home, verb, path] if verb.starts_with("plan") => {
+            spec = SpecFile::read(path.as_ref())?;
+            (staging.dry_run, staging.no_refresh) = (true, verb == "plan-no-refresh");
+            (PathBuf::from(home), Request::Spec(Edit::of(&spec)))
+        }
         _ => {
             eprintln!("benches/run calls this; run that");
             return Ok(());
         }
     };
     let (config, store) = (Config::find(&home, None)?, Box::new(SqliteStore::open(&home)?));
-    let conductor = Conductor::new(home, config, Library::default(), store, Box::new(Simulation));
-    let change = conductor.stage("production", request, &Staging::default()).await?;
+    let check_time = if staging.dry_run { CHECK_TIME } else { Duration::ZERO };
+    let simulation = Box::new(Simulation { check_time });
+    let conductor = Conductor::new(home, config, Library::default(), store, simulation);
+    let change = conductor.stage("production", request, &staging).await?;
+    if staging.dry_run {
+        println!("{} checks", CHECKS.load(Ordering::Relaxed));
+        return Ok(());
+    }
     let halt = tokio::sync::watch::channel(false).1;
     let observer = &|_: ancor_conductor::event::Event| {};
     change.run(&Controls { parallelism: None, retries: 0, observer, halt, pilot: None }).await
 }
 
-struct Simulation;
+#[derive(Clone, Copy)]
+struct Simulation {
+    check_time: Duration,
+}
 
 #[async_trait]
 impl Connector for Simulation {
     async fn connect(&self, site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>> {
-        Ok(Arc::new(OnlyNetwork(Declared::default().connect(site, owner).await?)))
+        Ok(Arc::new(OnlyNetwork(Declared::default().connect(site, owner).await?, *self)))
     }
 }
 
-struct OnlyNetwork(Arc<dyn Provider>);
+struct OnlyNetwork(Arc<dyn Provider>, Simulation);
 
 #[async_trait]
 impl Provider for OnlyNetwork {
@@ -101,7 +125,7 @@ impl Provider for OnlyNetwork {
     }
 
     fn transport(&self, _: &Placement) -> Box<dyn Transport> {
-        Box::new(Simulation)
+        Box::new(self.1)
     }
 }
 
@@ -111,7 +135,12 @@ impl Transport for Simulation {
         "/ancor"
     }
 
-    async fn run(&self, _: &Command, _: Streams<'_>) -> Result<i32> {
+    async fn run(&self, command: &Command, _: Streams<'_>) -> Result<i32> {
+        // A check is the agent's verb `exec`.
+        if !self.check_time.is_zero() && command.arguments[2] == "exec" {
+            CHECKS.fetch_add(1, Ordering::Relaxed);
+            tokio::time::sleep(self.check_time).await;
+        }
         Ok(0)
     }
 

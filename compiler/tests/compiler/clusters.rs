@@ -1,7 +1,9 @@
 //! Stable identities, majorities, migrations and observers.
 
+use std::collections::BTreeSet;
+
 use ancor_compiler::lower::{Intent, LowerError};
-use ancor_compiler::plan::{Plan, Reason};
+use ancor_compiler::plan::{Plan, Reason, Step};
 use ancor_compiler::planner::PlanError;
 use ancor_compiler::verify::verify;
 use insta::assert_snapshot;
@@ -121,6 +123,44 @@ fn a_migration_comes_before_every_other_new_instance_and_follows_a_rename() {
             .replace("{ app: http }", "{ web: http }"),
     );
     assert_eq!(kinds(&world.apply(scale("web", 4)), "before_rollout"), 0);
+}
+
+#[test]
+fn a_migration_comes_before_the_new_instances_of_roles_that_share_its_imports() {
+    let spec = |version: u32, worker: &str| {
+        let others = format!(
+            "  worker: {{ imports: {{ db: sql }}, implementations: {{ it: {{ run: w{version}{worker} }} }} }}\n  \
+               other: {{ implementations: {{ it: {{ run: o{version} }} }} }}"
+        );
+        TIERS.replace("run: app", &format!("run: app{version}, before_rollout: migrate")) + &others
+    };
+    for worker in ["", ", before_rollout: too"] {
+        let mut world = World::deployed(&spec(1, worker));
+        world.blueprint = blueprint(&spec(2, worker));
+        let (target, mut plan) = world.plan(Intent::Apply).unwrap();
+        let step_of = |kind: &str, role: &str| {
+            let ids = Vec::from_iter(target.instances_of(&role.into()).iter().map(|it| &it.id));
+            let is_it = |it: &Step| {
+                it.action.kind() == kind && it.action.instance().is_some_and(|it| ids.contains(&it))
+            };
+            plan.steps.iter().position(is_it).unwrap()
+        };
+        let (migration, starts) =
+            (step_of("before_rollout", "app"), ["worker", "other"].map(|it| step_of("start", it)));
+        let mut later = BTreeSet::from([migration]);
+        for (id, step) in plan.steps.iter().enumerate() {
+            later.extend(step.after.iter().any(|it| later.contains(it)).then_some(id));
+        }
+        assert_eq!(starts.map(|it| later.contains(&it)), [true, false]);
+
+        // The twin: the verifier refuses a worker that does not wait.
+        let workers = &target.instances_of(&"worker".into())[0].id;
+        for step in plan.steps.iter_mut().filter(|it| it.action.instance() == Some(workers)) {
+            step.after.retain(|&it| it != migration);
+        }
+        let violation = verify(&world.model, &target, &plan).unwrap_err().to_string();
+        assert!(violation.contains("before_rollout"), "{violation}");
+    }
 }
 
 #[test]

@@ -3,6 +3,8 @@
 use ancor_compiler::arml::{self, Values};
 use ancor_compiler::diagnostic::Source;
 use ancor_compiler::lower::Intent;
+use ancor_compiler::planner::PlanError;
+use ancor_compiler::resolve::{Setting, Sources, resolve};
 use ancor_compiler::secret;
 use insta::assert_snapshot;
 use serde_json::{Value, json};
@@ -79,4 +81,38 @@ fn new_outputs_reconfigure_strong_importers_and_cross_no_weak_import_or_cycle() 
         [seen("app", "db"), seen("lazy", "db"), seen("peer", "peer")],
         [json!({ "url": "here" }), Value::Null, Value::Null]
     );
+}
+
+#[test]
+fn swapping_a_shared_secret_is_downtime_unless_both_are_accepted_for_a_while() {
+    let spec = |accepted: &str, sent: &str| {
+        let list = |names: &str| {
+            Vec::from_iter(names.split(' ').map(|it| format!("{{ param: {it} }}"))).join(", ")
+        };
+        let text = format!(
+            "parameters: {{ old: {{ type: string, secret: true }}, new: {{ type: string, secret: true }} }}{}",
+            SPEC.replace(
+                "  db:\n",
+                &format!("  db:\n    data: {{ keys: [{}] }}\n", list(accepted))
+            )
+            .replace("app: { ", &format!("app: {{ data: {{ keys: [{}] }}, ", list(sent)))
+        );
+        let mut values = given("old", "hunter2");
+        values.given.insert("new".into(), "hunter3".into());
+        let spec = arml::check(&Source::new("spec.yaml", text), &values).spec.unwrap();
+        resolve(&spec, &Sources::default(), &Setting::stateless()).unwrap().blueprint
+    };
+    let mut world = World::new(SPEC);
+    world.blueprint = spec("old", "old");
+    world.apply(Intent::Apply);
+    world.blueprint = spec("new", "new");
+    assert_eq!(world.plan(Intent::Apply).err(), Some(PlanError::SecretSwap(vec!["db".into()])));
+    world.waivers.downtime.insert("db".into());
+    assert_eq!(world.plan(Intent::Apply).unwrap().1.downtime, ["db".into()].into());
+
+    world.waivers.downtime.clear();
+    for (accepted, sent) in [("old new", "old"), ("old new", "new"), ("new", "new")] {
+        world.blueprint = spec(accepted, sent);
+        assert!(world.apply(Intent::Apply).downtime.is_empty());
+    }
 }

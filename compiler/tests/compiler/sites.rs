@@ -203,6 +203,17 @@ fn user_data_takes_no_hook_no_cycle_and_no_site_but_a_cloud() {
     }
 }
 
+#[test]
+fn scaling_one_role_needs_the_waiver_to_replace_a_stateful_importer() {
+    let spec = PAIR.replace("run: x, reload: x", "user_data: '{{imports}}', stateful: true");
+    let mut world = World::new(&spec);
+    (*world.site("a"), *world.site("b")) = (cloud("a"), cloud("b"));
+    world.site("a").reaches.insert("b".into());
+    world.apply(Intent::Apply);
+    let refusal = world.plan(crate::world::scale("db", 2)).err();
+    assert_eq!(refusal, Some(PlanError::DataLoss(vec![world.instances("app")[0].name.clone()])));
+}
+
 /// The roles in `which` become baked if that makes no cycle. Those at `a` are on a pool.
 fn baked(text: &str, which: u8) -> String {
     let mut spec: Value = serde_json::from_str(text).unwrap();

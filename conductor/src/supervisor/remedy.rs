@@ -108,8 +108,11 @@ impl Desk<'_> {
     /// A master that has crashed has writes that its replicas may lack, and a restart keeps those. It
     /// is failed over only if it does not come back, or keeps crashing.
     fn restarts_first(&self, role: &RoleBlueprint, instance: &Instance, case: &Case) -> bool {
-        let has_crashed =
-            matches!(self.verdict(instance), Some(Verdict::Exited | Verdict::Stopped));
+        // A service that Puppet or Ansible has started shows its crash only by failing its check.
+        let has_crashed = matches!(
+            self.verdict(instance),
+            Some(Verdict::Exited | Verdict::Stopped | Verdict::Failing)
+        );
         let has_tries_left = case.last.is_none_or(|(remedy, pace)| {
             let has_come_back = is_sound(instance) && pace.repeats < role.policy.repair.retries;
             remedy < Remedy::Restart || remedy == Remedy::Restart && has_come_back

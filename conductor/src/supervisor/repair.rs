@@ -112,7 +112,7 @@ impl Desk<'_> {
         let (count, needed) = match check.verdict {
             Verdict::Unreachable => (streak.unknown, 2 * after),
             // No further check can show that a process which has exited is running.
-            Verdict::Exited => (streak.failed, 1),
+            Verdict::Exited | Verdict::Stopped => (streak.failed, 1),
             _ => (streak.failed, after),
         };
         let needed = match self.scene.mode {

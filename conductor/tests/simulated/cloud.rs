@@ -17,6 +17,7 @@ use ancor_conductor::{Error, Result};
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
 use serde_json::Value;
+use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 
 #[derive(Clone, Default)]
@@ -47,6 +48,31 @@ pub struct State {
     pub fail_at: Option<usize>,
     /// As `faults`, but for as long as they are here.
     pub lasting_faults: Vec<(&'static str, &'static str)>,
+    /// Every check passes, whatever the instance does. That turns refresh and the gates off.
+    pub checks_always_pass: bool,
+    /// The machine of each check so far.
+    pub checked: Vec<String>,
+    /// Each agent verb that has changed a machine so far, with the machine.
+    pub calls_made: Vec<(String, String)>,
+    /// A service whose `motto` has this text passes its ready check, and exits at the next.
+    pub poison: Option<&'static str>,
+    /// What the site reports as drift.
+    pub drift: Vec<Drift>,
+    /// Sites of these names do not answer.
+    pub unreachable: Vec<&'static str>,
+}
+
+/// How an instance can die.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Death {
+    /// Its process exits, and can be started again.
+    Exits,
+    /// Its process exits, and so does each one after it.
+    ExitsForGood,
+    /// Its process runs on, and never passes a check again.
+    Hangs,
+    /// Its machine is gone.
+    Vanishes,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -62,6 +88,10 @@ pub struct Machine {
     is_proved: bool,
     /// While it is ill, the verb that cures it.
     cure: Option<&'static str>,
+    cannot_start: bool,
+    is_demoted: bool,
+    /// What its `position` hook prints.
+    pub position: u64,
 }
 
 impl Cloud {
@@ -116,12 +146,34 @@ impl Cloud {
 
 impl State {
     pub fn kill(&mut self, name: &str) {
-        let machine = self.machines.iter_mut().find(|it| it.name == name).unwrap();
+        let machine = self.machine(name);
         (machine.using, machine.is_proved) = (None, false);
     }
 
+    pub fn die(&mut self, name: &str, death: Death) {
+        match death {
+            Death::Exits => self.kill(name),
+            Death::ExitsForGood => {
+                self.kill(name);
+                self.machine(name).cannot_start = true;
+            }
+            Death::Hangs => self.sicken(name, Some("nothing")),
+            Death::Vanishes => self.machines.retain(|it| it.name != name),
+        }
+    }
+
+    pub fn machine(&mut self, name: &str) -> &mut Machine {
+        self.machines.iter_mut().find(|it| it.name == name).unwrap()
+    }
+
+    /// The machines that can take requests now.
+    pub fn serving(&self) -> BTreeSet<String> {
+        let ready = self.machines.iter().filter(|it| it.is_proved && !it.is_demoted);
+        ready.map(|it| it.name.clone()).filter(|it| self.works(it)).collect()
+    }
+
     pub fn sicken(&mut self, name: &str, cure: Option<&'static str>) {
-        let machine = self.machines.iter_mut().find(|it| it.name == name).unwrap();
+        let machine = self.machine(name);
         (machine.cure, machine.is_proved) = (cure, false);
     }
 
@@ -131,12 +183,14 @@ impl State {
         machine.using.iter().flat_map(members).collect()
     }
 
-    /// Whether it runs and is well, and so does a member of each of its imports but `cache`.
-    fn works(&self, name: &str) -> bool {
+    /// Whether it runs and is well, and so does a member of each of its imports but `cache` and itself.
+    pub fn works(&self, name: &str) -> bool {
         let machine = self.machines.iter().find(|it| it.name == name && it.cure.is_none());
         machine.and_then(|it| it.using.as_ref()).is_some_and(|data| {
             let lists = data["imports"].as_object().unwrap().iter();
-            let mut lists = lists.filter(|it| it.0 != "cache").map(|it| it.1);
+            let mut lists = lists
+                .filter(|it| it.0 != "cache" && data["ancor"]["role"] != **it.0)
+                .map(|it| it.1);
             lists.all(|list| list.as_object().unwrap().keys().any(|it| self.works(it)))
         })
     }
@@ -174,7 +228,10 @@ fn members(data: &Value) -> Vec<String> {
 
 #[async_trait]
 impl Connector for Cloud {
-    async fn connect(&self, _: &Site, _: Owner<'_>) -> Result<Arc<dyn Provider>> {
+    async fn connect(&self, site: &Site, _: Owner<'_>) -> Result<Arc<dyn Provider>> {
+        if self.state().unreachable.contains(&site.name.as_str()) {
+            return Err(Error::Site(format!("`{}` does not answer", site.name)));
+        }
         Ok(Arc::new(self.clone()))
     }
 }
@@ -191,7 +248,7 @@ impl Provider for Cloud {
     }
 
     async fn drift(&self, _: &Layout) -> Result<Vec<Drift>> {
-        Ok(Vec::new())
+        Ok(self.state().drift.clone())
     }
 
     async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
@@ -263,31 +320,51 @@ impl Transport for Console {
     }
 
     /// Stands in for the agent, whose third argument is the verb.
-    async fn run(&self, command: &Command, _: Streams<'_>) -> Result<i32> {
+    async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32> {
         const FAILED: i32 = 11;
         const NOT_RUNNING: i32 = 13;
         let verb = command.arguments[2].as_str();
-        let works = self.0.state().works(&self.1);
+        let (works, poison) = {
+            let state = &mut *self.0.state();
+            match verb {
+                "exec" if state.checks_always_pass => return Ok(0),
+                "exec" => state.checked.push(self.1.clone()),
+                _ => state.calls_made.push((verb.into(), self.1.clone())),
+            }
+            (verb == "exec" && state.works(&self.1), state.poison)
+        };
+        let mut printed = String::new();
         let perform = |machine: &mut Machine| {
             machine.cure.take_if(|cure| *cure == verb);
-            machine.is_proved &= verb != "stop";
+            let is_poisoned =
+                |data: &mut Value| poison.is_some_and(|it| data["motto"].to_string().contains(it));
+            if matches!(verb, "ready" | "exec") && machine.is_proved {
+                machine.using.take_if(is_poisoned);
+            }
+            machine.is_proved &= verb != "stop" && machine.using.is_some();
             match (verb, &machine.using) {
                 ("configure", _) => machine.configured = machine.uploaded.clone(),
+                ("start", None) if machine.cannot_start => {}
                 ("start", None) | ("reload", Some(_)) => {
                     machine.using = Some(machine.configured.clone())
                 }
                 ("stop", _) => machine.using = None,
                 ("ready" | "reload" | "drain" | "exec", None) => return Ok(NOT_RUNNING),
+                ("position" | "demote" | "promote", None) => return Ok(FAILED),
                 ("exec", _) if !works => return Ok(FAILED),
                 ("ready", _) if machine.cure.is_some() => {
                     return Err(Error::Site("it is ill".into()));
                 }
                 ("ready", _) => machine.is_proved = true,
+                ("position", _) => printed = machine.position.to_string(),
+                ("demote" | "promote", _) => machine.is_demoted = verb == "demote",
                 _ => {}
             }
             Ok(0)
         };
-        self.0.on(verb, &self.1, perform).await?
+        let status = self.0.on(verb, &self.1, perform).await??;
+        streams.output.write_all(printed.as_bytes()).await.unwrap();
+        Ok(status)
     }
 
     async fn upload(&self, files: &Bundle) -> Result<()> {

@@ -2,10 +2,13 @@
 
 mod cloud;
 mod crashes;
+mod deaths;
 mod explorations;
 mod faults;
 mod library;
+mod refresh;
 mod repairs;
+mod rollouts;
 mod sizes;
 
 use std::collections::BTreeSet;
@@ -13,6 +16,7 @@ use std::collections::BTreeSet;
 use ancor_compiler::emit;
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::config::Config;
+use ancor_conductor::event::Observer;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::operations::{Conductor, Edit, PlanReport, Request, Staging};
 use ancor_conductor::source::{Library, SpecFile};
@@ -39,6 +43,54 @@ roles:
     implementations: { it: { run: db } }
 ";
 
+/// Every role can reload, and each that is imported has two members.
+const PAIRS: &str = "
+x-http: &http { http: { type: single_port, protocol: tcp } }
+roles:
+  lb:
+    is_public: true
+    exports: *http
+    imports: { app: http }
+    implementations: { it: { run: lb, reload: hup } }
+  app:
+    min: 2
+    data: { motto: one }
+    exports: *http
+    imports: { db: http }
+    implementations: { it: { run: app, reload: hup } }
+  db:
+    min: 2
+    exports: *http
+    implementations: { it: { run: db, reload: hup } }
+";
+
+/// A master, `db`, with one replica and one importer.
+const REPLICATED: &str = "
+x-db: &db
+  exports: { sql: { type: single_port, protocol: tcp } }
+  volumes: { data: { path: /data, size: 1GiB } }
+  implementations:
+    it: { run: db, reload: hup, stateful: true, position: a, demote: b, promote: c }
+roles:
+  app:
+    imports: { db: sql }
+    implementations: { it: { run: app, reload: hup } }
+  db: { <<: *db, failover: db_replica }
+  db_replica: { <<: *db, min: 1, imports: { db: sql } }
+";
+
+const CLUSTER: &str = "
+constraints: [ready(node) >= majority(node)]
+roles:
+  node:
+    min: 3
+    identity: stable
+    exports: { peer: { type: single_port, protocol: tcp } }
+    imports: { node: peer }
+    volumes: { data: { path: /data, size: 1GiB } }
+    implementations: { it: { run: node, reload: hup } }
+";
+
 fn spec(text: &str) -> SpecFile {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("spec.yaml"), text).unwrap();
@@ -49,17 +101,26 @@ struct Operator {
     cloud: Cloud,
     library: Library,
     waivers: Waivers,
+    parallelism: usize,
 }
 
 impl Operator {
     fn on(cloud: Cloud) -> Self {
-        Self { cloud, library: Library::default(), waivers: Waivers::default() }
+        Self { cloud, library: Library::default(), waivers: Waivers::default(), parallelism: 4 }
     }
 
     async fn deployed() -> Self {
+        Self::with(SPEC).await
+    }
+
+    async fn with(text: &str) -> Self {
         let operator = Self::on(Cloud::default());
-        operator.up(SPEC).await.unwrap();
+        operator.up(text).await.unwrap();
         operator
+    }
+
+    fn copy(&self) -> Self {
+        Self { waivers: self.waivers.clone(), ..Self::on(self.cloud.copy()) }
     }
 
     fn conductor(&self) -> Conductor {
@@ -72,15 +133,23 @@ impl Operator {
     }
 
     async fn ask(&self, request: Request<'_>) -> Result<PlanReport> {
+        self.ask_observed(request, &|_| {}).await
+    }
+
+    async fn ask_observed(
+        &self,
+        request: Request<'_>,
+        observer: Observer<'_>,
+    ) -> Result<PlanReport> {
         let (conductor, halt) = (self.conductor(), tokio::sync::watch::channel(false).1);
         let staging = Staging { waivers: self.waivers.clone(), ..Staging::default() };
         let change = conductor.stage(NAME, request, &staging).await?;
         let report = change.report();
         change
             .run(&Controls {
-                parallelism: Some(4),
+                parallelism: Some(self.parallelism),
                 retries: 2,
-                observer: &|_| {},
+                observer,
                 halt,
                 pilot: None,
             })

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use ancor_compiler::name::RoleName;
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::operations::{Change, Instruction, Request, Watch};
@@ -9,8 +10,8 @@ use ancor_conductor::supervisor::DecisionKind::{self, *};
 use ancor_conductor::{Error, Result};
 use jiff::{SignedDuration, Timestamp};
 
-use crate::cloud::Cloud;
-use crate::{NAME, Operator, SPEC};
+use crate::cloud::{Cloud, Death};
+use crate::{NAME, Operator, REPLICATED, SPEC};
 
 /// The default.
 const INTERVAL: SignedDuration = SignedDuration::from_secs(10);
@@ -93,6 +94,12 @@ impl Supervised {
         name
     }
 
+    fn hang(&self, role: &str) -> String {
+        let name = self.first(role);
+        self.state().die(&name, Death::Hangs);
+        name
+    }
+
     async fn tell(&self, instruction: Instruction) -> Result<()> {
         self.operator.conductor().instruct(NAME, &instruction, self.now.get()).await.map(drop)
     }
@@ -107,10 +114,17 @@ impl Supervised {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dead_member_is_withdrawn_at_its_third_check_and_then_brought_back() {
+async fn a_member_that_runs_is_withdrawn_only_at_its_third_failed_check() {
+    let it = Supervised::with("min: 2").await;
+    it.hang("app");
+    assert_eq!(it.rounds(2).await, []);
+    assert_eq!(it.rounds(1).await, [Failed, Withdraw]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_that_has_exited_is_withdrawn_at_its_first_check_and_then_brought_back() {
     let it = Supervised::with("min: 2").await;
     let (machines, victim) = (it.operator.machines(""), it.kill("app"));
-    assert_eq!(it.rounds(2).await, []);
     assert_eq!(it.rounds(1).await, [Failed, Withdraw]);
     assert!(!it.state().members_of("lb").contains(&victim));
     assert_eq!(it.rounds(5).await, [Reconfigure, Repaired]);
@@ -332,7 +346,7 @@ async fn one_silent_member_is_replaced_but_a_list_is_never_emptied_for_silence()
 #[tokio::test(start_paused = true)]
 async fn after_an_absence_old_checks_count_for_nothing() {
     let it = Supervised::with("min: 2").await;
-    it.kill("app");
+    it.hang("app");
     it.rounds(2).await;
     it.pass(SignedDuration::from_mins(30));
     assert_eq!(it.rounds(3).await, [Brake]);
@@ -340,19 +354,13 @@ async fn after_an_absence_old_checks_count_for_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_pause_a_policy_of_never_and_a_users_unfinished_change_each_hold_it_back() {
+async fn a_pause_and_a_policy_of_never_each_hold_it_back() {
     let paused = Supervised::with("min: 2").await;
-    let held = paused.copy();
     paused.tell(Instruction::Pause).await.unwrap();
     paused.kill("app");
     assert_eq!(paused.rounds(10).await, []);
     paused.tell(Instruction::Resume).await.unwrap();
     assert_eq!(paused.rounds(5).await, [Failed, Withdraw, Reconfigure, Repaired]);
-
-    held.state().lasting_faults.push(("reload", "lb"));
-    held.operator.ask(Request::AddInstance { role: "app" }).await.unwrap_err();
-    held.kill("app");
-    assert_eq!(held.deeds(10).await, [Failed, Failed]);
 
     let never = Supervised::with("min: 2; repair: never").await;
     never.kill("app");
@@ -360,6 +368,81 @@ async fn a_pause_a_policy_of_never_and_a_users_unfinished_change_each_hold_it_ba
         (never.rounds(10).await, never.state().members_of("lb").len()),
         (vec![Failed, GiveUp], 2)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn during_a_users_unfinished_change_it_withdraws_a_dead_member_and_repairs_nothing() {
+    let it = Supervised::with("min: 2").await;
+    it.state().lasting_faults.push(("create", "db"));
+    it.operator.ask(Request::AddInstance { role: "db" }).await.unwrap_err();
+    let (survivor, victim) = (it.operator.machines("app").remove(1), it.kill("app"));
+    assert!(it.rounds(1).await.contains(&Withdraw));
+    assert_eq!(it.state().members_of("lb"), [survivor]);
+    it.rounds(10).await;
+    assert!(!it.state().works(&victim));
+
+    it.state().lasting_faults.clear();
+    it.operator.ask(Request::Commit).await.unwrap();
+    it.rounds(10).await;
+    assert_eq!(it.operator.machines("db").len(), 2);
+    it.assert_whole().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_master_is_restarted_first_and_failed_over_only_if_that_cannot_help() {
+    let operator = Operator::with(REPLICATED).await;
+    let whole = Supervised { operator, now: Timestamp::now().into() };
+    whole.rounds(2).await;
+    let model = whole.operator.conductor().environment(NAME).await.unwrap().model;
+    let master = &model.by_role()[&RoleName::from("db")][0].placement.name;
+    for (death, expected) in [
+        (Some(Death::Exits), &[Restart][..]),
+        // A service without `run` shows its crash in this way.
+        (None, &[Restart]),
+        (Some(Death::ExitsForGood), &[Restart, FailOver]),
+        (Some(Death::Hangs), &[Restart, FailOver]),
+        (Some(Death::Vanishes), &[FailOver]),
+    ] {
+        let it = whole.copy();
+        match death {
+            Some(death) => it.state().die(master, death),
+            None => it.state().sicken(master, Some("stop")),
+        }
+        let mut kinds = it.rounds(15).await;
+        kinds.retain(|it| matches!(it, Reconfigure | Restart | Replace | FailOver));
+        assert_eq!((&kinds[..], it.state().serving().len()), (expected, 3), "{death:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn once_the_brake_is_released_members_that_still_run_are_repaired_in_waves() {
+    let it = Supervised::with("min: 8; repair: { actions: [restart] }").await;
+    let apps = it.operator.machines("app");
+    apps.iter().for_each(|name| it.state().sicken(name, Some("stop")));
+    let mut waves = Vec::new();
+    for _ in 0..30 {
+        it.state().calls_made.clear();
+        it.rounds(1).await;
+        waves.push(it.state().calls_made.iter().filter(|it| it.0 == "stop").count());
+    }
+    waves.retain(|it| *it > 0);
+    assert!(waves[0] == 2 && waves.iter().all(|it| *it <= 5), "{waves:?}");
+    assert_eq!(it.operator.machines("app"), apps);
+    it.assert_whole().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_flapping_check_does_not_keep_the_brake_on() {
+    let it = Supervised::with("min: 8").await;
+    let apps = it.operator.machines("app");
+    apps[..6].iter().for_each(|name| it.state().kill(name));
+    let mut kinds = Vec::new();
+    for cure in [Some("nothing"), None].repeat(5) {
+        it.state().sicken(&apps[7], cure);
+        kinds.extend(it.rounds(1).await);
+    }
+    assert_eq!(kinds[..2], [Brake, Release]);
+    assert!(apps[..6].iter().all(|name| it.state().works(name)));
 }
 
 #[tokio::test(start_paused = true)]

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use super::crash::writes_across_a_crash;
 use super::library::{ORDERS, SLOW_ORDER};
 use super::{
     apply_strictly, assert_no_complaint, assert_strict, connects, container, docker,
@@ -55,8 +56,9 @@ fn it_takes_orders_through_scaling_a_failover_and_another_balancer() {
     an_order_goes_through_every_role(&home);
     the_papers_experiments_fail_no_request(&home);
     replacing_the_master_loses_no_order(&home);
+    killing_the_masters_process_loses_no_order(&home);
     if is_extended() {
-        the_supervisor_mends_an_app_and_fails_a_killed_master_over(&home);
+        the_supervisor_mends_an_app_and_fails_a_lost_master_over(&home);
         one_edit_each_brings_haproxy_and_ansible(&home);
     }
     no_password_is_shown_or_given_to_a_balancer(&home);
@@ -243,13 +245,25 @@ fn replacing_the_master_loses_no_order(home: &Home) {
     an_order_goes_through_every_role(home);
 }
 
-fn the_supervisor_mends_an_app_and_fails_a_killed_master_over(home: &Home) {
+fn killing_the_masters_process_loses_no_order(home: &Home) {
+    let address = home.endpoint();
+    let place = || Ok(place_order(&address)?["id"].to_string());
+    let acknowledged = writes_across_a_crash(home, ("db_master", "mariadbd"), place);
+    for server in [home.instances("db_master"), home.instances("db_slave")].concat() {
+        eventually(|| {
+            let stored = sql(home, &server, "SELECT id FROM orders");
+            acknowledged.is_subset(&stored.lines().map(String::from).collect())
+        });
+    }
+}
+
+fn the_supervisor_mends_an_app_and_fails_a_lost_master_over(home: &Home) {
     let server = supervised::start(home, "interval: 5s, drift: 30s");
     let kill = |it: &Instance| docker(&format!("kill {}", container(home, it)));
     let app = home.instances("webapp").remove(0);
     let server = between_rounds(home, server, || drop(kill(&app)));
     await_decision(home, "repaired", app.name());
-    assert_eq!(checks_until_withdrawn(home, "webapp"), 3);
+    assert_eq!(checks_until_withdrawn(home, "webapp"), 1);
     assert!(connects(home, &home.instances("weblb")[0], &app.address("http")));
     assert!(!connects(home, &home.instances("worker")[0], &app.address("http")));
 
@@ -262,7 +276,7 @@ fn the_supervisor_mends_an_app_and_fails_a_killed_master_over(home: &Home) {
             .any(|it| it == last)
     });
     let began = Instant::now();
-    kill(&master);
+    docker(&format!("rm -f {}", container(home, &master)));
     await_decision(home, "fail_over", master.name());
     eventually(|| place_order(&home.endpoint()).is_ok());
     println!("orders are taken again after {:.1?}", began.elapsed());

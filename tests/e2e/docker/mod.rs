@@ -2,6 +2,7 @@
 
 mod ansible;
 mod blog;
+mod crash;
 mod ecommerce;
 mod image;
 pub mod library;

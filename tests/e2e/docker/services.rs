@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::crash::writes_across_a_crash;
 use super::{
     assert_no_complaint, assert_strict, connects, container, docker, home_on_shared_image,
 };
@@ -167,15 +168,25 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
     is_everywhere(&last);
     let last = note().unwrap();
     is_everywhere(&last);
+
+    let write = || Ok(serde_json::from_str::<Value>(&note()?)?["id"].to_string());
+    let acknowledged = writes_across_a_crash(&home, ("db", "postgres"), write);
+    for server in [home.instances("db"), home.instances("db_replica")].concat() {
+        eventually(|| {
+            let stored = sql(&server, "SELECT id FROM notes");
+            acknowledged.is_subset(&stored.lines().map(String::from).collect())
+        });
+    }
     if !is_extended() {
         return;
     }
 
     let _server = supervised::start(&home, "interval: 3s");
     let old = master();
-    docker(&format!("kill {}", container(&home, &old)));
+    docker(&format!("rm -f {}", container(&home, &old)));
     await_decision(&home, "fail_over", old.name());
-    await_decision(&home, "repaired", "db");
+    await_decision(&home, "repaired", "db-replica");
+    eventually(|| home.json("environment show")["state"] == "deployed");
     is_everywhere(&last);
     is_everywhere(&note().unwrap());
     assert_eq!(migrations(), "1\n2\n");

@@ -4,16 +4,17 @@ use std::fs;
 
 use crate::support::{Home, Instance, assert_has, succeeded};
 
-/// A position is the number in a file, and a hook fails while there is a file of its name.
+/// A position is the number in a file, and a hook fails while there is a file of its name. A service does
+/// not start beside the file `doomed`.
 const SPEC: &str = r#"
 x-db: &db
   exports: { x: { type: single_port, protocol: udp } }
   implementations:
     it:
       configure: '! test -e $SCRATCH/configure-$ANCOR_ROLE'
-      run: exec sleep 600
+      run: test ! -e doomed && touch up-$$ && exec sleep 600
       reload: 'true'
-      ready: 'true'
+      ready: test -e up-$ANCOR_PID
       stateful: true
       demote: '! test -e $SCRATCH/demote && echo "demote $ANCOR_INSTANCE" >>$SCRATCH/hooks'
       position: cat position 2>/dev/null || echo 0

@@ -1,5 +1,6 @@
 //! The `local` site, with real processes.
 
+mod checks;
 mod clusters;
 mod debugger;
 mod edits;
@@ -14,5 +15,6 @@ mod public;
 pub mod quick_start;
 mod secrets;
 mod site;
+mod soak;
 mod supervisor;
 mod volumes;

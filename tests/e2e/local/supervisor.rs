@@ -13,7 +13,7 @@ use crate::support::server::Server;
 use crate::support::supervised::{
     self, await_decision, between_rounds, checks_until_withdrawn, decisions, guestbook, kill,
 };
-use crate::support::{Home, assert_has, eventually, is_alive, rig, succeeded};
+use crate::support::{Home, Instance, assert_has, eventually, is_alive, rig, succeeded};
 
 const QUICKLY: &str = "interval: 500ms, drift: 1s";
 
@@ -31,7 +31,7 @@ fn names(home: &Home, role: &str) -> BTreeSet<String> {
 }
 
 #[test]
-fn a_killed_app_is_withdrawn_within_three_checks_and_a_lost_one_is_replaced() {
+fn a_killed_app_is_withdrawn_at_its_first_check_and_a_lost_one_is_replaced() {
     const WITHDRAWN_ONE: &str = r#"ancor_decisions_total{kind="withdraw"} 1"#;
     let home = quick_start::deployed();
     let server = supervised::start(&home, QUICKLY);
@@ -40,7 +40,7 @@ fn a_killed_app_is_withdrawn_within_three_checks_and_a_lost_one_is_replaced() {
     let server = between_rounds(&home, server, || kill(&home, &apps[0]));
     await_decision(&home, "repaired", apps[0].name());
     assert_has(&server.api.call("GET /metrics").text, &[WITHDRAWN_ONE]);
-    assert_eq!(checks_until_withdrawn(&home, "app"), 3);
+    assert_eq!(checks_until_withdrawn(&home, "app"), 1);
     assert_eq!(
         decisions(&home)[1..],
         ["failed", "withdraw", "restart", "repaired"].map(|it| format!("{it} {}", apps[0].name()))
@@ -73,15 +73,17 @@ fn a_killed_app_is_withdrawn_within_three_checks_and_a_lost_one_is_replaced() {
 }
 
 #[test]
-fn a_killed_master_is_fenced_and_the_replica_that_is_furthest_ahead_takes_over() {
+fn a_master_that_does_not_restart_is_fenced_and_the_replica_that_is_furthest_ahead_takes_over() {
     let (home, master, replicas) = failover::deployed();
     succeeded(home.exec(&replicas[1], "echo 7 >position"));
     // A part of it lives on, and has to be ended before another may take writes.
     let straggler = succeeded(home.exec(&master, "setsid sleep 600 >/dev/null 2>&1 & echo $!"));
+    succeeded(home.exec(&master, "touch doomed"));
     let _server = supervised::start(&home, QUICKLY);
     kill(&home, &master);
     await_decision(&home, "repaired", replicas[1].name());
-    assert!(decisions(&home).contains(&format!("fail_over {}", master.name())));
+    let remedies = ["restart", "fail_over"].map(|it| format!("{it} {}", master.name()));
+    assert!(decisions(&home).into_iter().filter(|it| remedies.contains(it)).eq(remedies.clone()));
     assert!(
         home.read("hooks").ends_with(&format!("promote {}\n", replicas[1].name()))
             && !is_alive(&straggler)
@@ -94,20 +96,26 @@ fn a_killed_master_is_fenced_and_the_replica_that_is_furthest_ahead_takes_over()
 }
 
 #[test]
-fn a_killed_master_is_restarted_where_a_failover_would_lose_writes() {
+fn a_killed_master_is_restarted_and_no_failover_loses_its_writes() {
     let (home, master, replicas) = failover::deployed();
     let _server = supervised::start(&home, QUICKLY);
     let repairs = || decisions(&home).iter().filter(|it| it.starts_with("repaired")).count();
     succeeded(home.exec(&master, "echo 100 >position"));
     kill(&home, &master);
     eventually(|| repairs() == 1);
-    assert_has(&home.ok("environment decisions"), &["it is at 0, and its failed master at 100"]);
+    assert!(decisions(&home).contains(&format!("restart {}", master.name())));
 
     // The replica that is furthest ahead dies with it.
     home.ok("environment pause");
     succeeded(home.exec(&master, "echo broken >position"));
     [&master, &replicas[0]].into_iter().for_each(|it| kill(&home, it));
     home.ok("environment repair");
+
+    // It does not restart, but still tells that it has more than any replica.
+    succeeded(home.exec(&master, "echo 100 >position; touch doomed"));
+    kill(&home, &master);
+    home.fails("environment repair");
+    assert_has(&home.ok("environment decisions"), &["it is at 0, and its failed master at 100"]);
     assert_eq!(
         (home.read("hooks"), names(&home, "master")),
         (String::new(), [master.name().into()].into())
@@ -250,6 +258,40 @@ fn a_second_server_supervises_once_the_first_has_died_and_restores_a_public_addr
     await_decision(&home, "repaired", "production");
     assert_has(&get(&address, "/").unwrap(), &["Guestbook"]);
     assert_has(&second.log(), &["is the supervisor", "restore balancer-"]);
+}
+
+/// Three `back`s, of which each fails its check while there is a file of its name. The first does, so the
+/// server is in a repair that waits for it. Returns the others too.
+fn in_an_endless_repair() -> (Home, Server, Vec<Instance>) {
+    let home = Home::new();
+    let ready = "  ready: test ! -e $SCRATCH/$ANCOR_INSTANCE || exit; ";
+    let spec = rig::SPEC.replace("min: 2", "min: 3").replace("  ready: ", ready);
+    home.up(&spec.replace("x-it: &it\n", "x-it: &it\n  timeouts: { ready: 1h }\n"));
+    let (server, backs) = (supervised::start(&home, QUICKLY), home.instances("back"));
+    home.write(backs[0].name(), "");
+    await_decision(&home, "reconfigure", backs[0].name());
+    eventually(|| home.json("environment show")["locked"] == true);
+    (home, server, backs)
+}
+
+#[test]
+fn a_dead_member_is_withdrawn_while_a_slow_repair_goes_on() {
+    let (home, _server, backs) = in_an_endless_repair();
+    let front = home.instances("front").remove(0);
+    kill(&home, &backs[1]);
+    eventually(|| {
+        let data = succeeded(home.exec(&front, "cat $ANCOR_DATA"));
+        rig::members(&serde_json::from_str(&data).unwrap()) == [backs[2].name().into()].into()
+    });
+    assert!(!decisions(&home).iter().any(|it| it.starts_with("repaired")));
+}
+
+#[test]
+fn a_users_change_takes_the_place_of_a_repair_that_is_under_way() {
+    let (home, _server, backs) = in_an_endless_repair();
+    home.ok(&format!("instance replace {}", backs[0].name()));
+    let now = rig::assert_whole(&home);
+    assert!(now.len() == 3 && !now.contains(backs[0].name()));
 }
 
 #[test]

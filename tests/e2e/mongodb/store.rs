@@ -114,10 +114,10 @@ fn format_1_opens_whole_and_a_newer_one_is_refused() {
     let lease = block_on(opened_before.lease("hosts")).unwrap();
     set.with("old", async |it| {
         it.collection::<Document>("meta")
-            .update_many(doc! {}, doc! { "$set": { "format": 2 } })
+            .update_many(doc! {}, doc! { "$set": { "format": 99 } })
             .await
     });
-    assert_has(&home.fails("environment add more"), &["has format 2", "Upgrade ancor"]);
+    assert_has(&home.fails("environment add more"), &["has format 99", "Upgrade ancor"]);
     block_on(conformance::refuses_a_raised_format(&*opened_before, &lease));
     let count = |it: mongodb::Database| async move {
         it.collection::<Document>("records").count_documents(doc! { "kind": "late" }).await

@@ -28,6 +28,7 @@ fn every_command_prints_the_same_with_and_without_a_server() {
          -e none instance list; -e none environment commit; -e none down --yes; token revoke none
          template list; template show etcd; template show ectd; template requests; template approve none
          template request etcd --set release=x; template publish a.b next.yaml; template publish wrong wrong.yaml
+         environment show-plan; plan next.yaml --dry-run --no-refresh; commit --dry-run
          debug traces; debug trace; debug trace 9; debug timeline
          volume list; volume purge none --yes; inventory --list; inventory --host {name}; hiera {name} --reveal"
     );

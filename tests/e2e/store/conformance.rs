@@ -30,7 +30,7 @@ pub async fn refuses_a_raised_format(store: &dyn Store, lease: &Lease) {
         store.stamps().await.unwrap_err(),
     ];
     for error in errors {
-        assert_has(&error.to_string(), &["has format 2", "Upgrade ancor"]);
+        assert_has(&error.to_string(), &["has format 99", "Upgrade ancor"]);
     }
 }
 

@@ -164,3 +164,16 @@ fn a_session_and_a_waiting_notification_of_format_1_are_still_honoured() {
         assert_has(&dropped.concat(), &["gave up after three days", ": ready"]);
     });
 }
+
+#[test]
+fn a_store_of_format_1_keeps_its_format_until_the_first_write() {
+    let home = dumped_store(SUPERVISED);
+    let format = || -> i64 {
+        let store = rusqlite::Connection::open(home.path("home/state.db")).unwrap();
+        store.pragma_query_value(None, "user_version", |row| row.get(0)).unwrap()
+    };
+    let instances = home.list("instance");
+    assert_eq!(format(), 1);
+    home.ok("environment protect production");
+    assert_eq!((format(), home.list("instance")), (2, instances));
+}

@@ -75,3 +75,27 @@ fn damage_to_any_page_or_one_letter_stops_every_change_and_a_backup_brings_all_b
     home.ok("state import backup");
     assert_eq!((home.instances("a"), home.drift()), (instances, Vec::new()));
 }
+
+#[test]
+fn a_damaged_record_stops_only_its_own_environment() {
+    let home = Home::new();
+    home.up(&spec(1));
+    home.ok("-e staging up spec.yaml --yes");
+    let store = rusqlite::Connection::open(home.path("home/state.db")).unwrap();
+    for kind in ["instance", "header", "committed", "build"] {
+        let find = "SELECT rowid, value FROM records WHERE space = 'staging' AND kind = ?";
+        let (row, whole): (i64, Vec<u8>) =
+            store.query_row(find, [kind], |it| Ok((it.get(0)?, it.get(1)?))).unwrap();
+        let put = |value: &[u8]| {
+            store.execute("UPDATE records SET value = ? WHERE rowid = ?", (value, row)).unwrap()
+        };
+        put(&whole[..whole.len() - 1]);
+        home.ok("instance add a");
+        let states = home.list("environment").into_iter().map(|it| it["state"].clone());
+        assert_eq!(Vec::from_iter(states), ["deployed", "unreadable"], "{kind}");
+        assert_has(&home.fails("-e staging instance add a"), &["damaged"]);
+        assert_eq!(home.command("doctor").output().unwrap().status.code(), Some(1));
+        put(&whole);
+    }
+    home.ok("-e staging instance add a");
+}

@@ -3,7 +3,7 @@
 use ancor_compiler::bundle::File;
 use ancor_conductor::files::{from_tar, to_tar};
 use ancor_conductor::state_file::StateFile;
-use ancor_conductor::store::{Record, SqliteStore, Store, Write};
+use ancor_conductor::store::{FORMAT, Record, SqliteStore, Store, Write};
 use serde_json::{Value, json};
 
 use super::conformance;
@@ -215,17 +215,17 @@ fn a_newer_format_is_refused_also_by_processes_that_opened_the_store_before() {
     let before = home.ok("state export");
     server.api.get("/v1/instances");
 
-    database.pragma_update(None, "user_version", 2).unwrap();
+    database.pragma_update(None, "user_version", 99).unwrap();
     for line in ["environment list", "environment add more", "serve --listen 127.0.0.1:0"] {
-        assert_has(&home.fails(line), &["has format 2", "Upgrade ancor"]);
+        assert_has(&home.fails(line), &["has format 99", "Upgrade ancor"]);
     }
     let problem = server.api.send("POST /v1/instances", json!({ "role": "back" })).expect(503);
-    assert_has(problem["detail"].as_str().unwrap(), &["has format 2", "Upgrade ancor"]);
+    assert_has(problem["detail"].as_str().unwrap(), &["has format 99", "Upgrade ancor"]);
     for line in ["GET /v1/health", "GET /v1/instances"] {
         server.api.call(line).expect(503);
     }
     block_on(conformance::refuses_a_raised_format(&store, &lease));
 
-    database.pragma_update(None, "user_version", 1).unwrap();
+    database.pragma_update(None, "user_version", FORMAT).unwrap();
     assert_eq!(home.ok("state export"), before);
 }

@@ -1,0 +1,61 @@
+//! Killing the process of a database's master while clients write.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use crate::support::supervised::{self, await_decision, decisions};
+use crate::support::{Home, eventually, succeeded};
+
+/// `write` returns the id of a row that the application has acknowledged. The supervisor must restart the
+/// master, and not fail it over. Returns the ids from before, during and after that.
+pub fn writes_across_a_crash(
+    home: &Home,
+    (role, process): (&str, &str),
+    write: impl Fn() -> io::Result<String> + Sync,
+) -> BTreeSet<String> {
+    let master = home.instances(role).remove(0);
+    let mut server = supervised::start(home, "interval: 3s");
+    let earlier = decisions(home).len();
+    let (acknowledged, is_over) = (Mutex::new(Vec::new()), AtomicBool::new(false));
+    let await_more = || {
+        let before = acknowledged.lock().unwrap().len();
+        eventually(|| acknowledged.lock().unwrap().len() >= before + 10);
+    };
+    thread::scope(|scope| {
+        let crashing = scope.spawn(|| {
+            await_more();
+            succeeded(home.exec(&master, &format!("kill -9 $(pgrep -x {process})")));
+            await_decision(home, "repaired", master.name());
+            await_more();
+        });
+        for _ in 0..2 {
+            scope.spawn(|| {
+                while !is_over.load(SeqCst) {
+                    let id = write();
+                    thread::sleep(Duration::from_millis(if id.is_ok() { 50 } else { 500 }));
+                    acknowledged.lock().unwrap().extend(id);
+                }
+            });
+        }
+        let crashed = crashing.join();
+        is_over.store(true, SeqCst);
+        assert!(crashed.is_ok());
+    });
+    eventually(|| home.command("status").output().unwrap().status.success());
+    eventually(|| home.json("environment show")["state"] == "deployed");
+    server.signal("TERM");
+    assert!(server.has_ended_well());
+
+    let decided = decisions(home).split_off(earlier);
+    assert!(decided.contains(&format!("restart {}", master.name())), "{decided:?}");
+    assert_eq!(home.instances(role)[0].name(), master.name(), "{decided:?}");
+    let acknowledged = acknowledged.into_inner().unwrap();
+    println!("{} writes were acknowledged across {decided:?}", acknowledged.len());
+    let ids = BTreeSet::from_iter(acknowledged.iter().cloned());
+    assert_eq!(ids.len(), acknowledged.len(), "a write has been lost, and its id given again");
+    ids
+}

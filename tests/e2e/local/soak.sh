@@ -1,0 +1,74 @@
+#!/bin/sh
+# The hooks of the soak in soak.rs. They keep their own account of which instances are healthy, note each
+# step that does harm, and kill an instance when the test's countdown ends.
+set -u
+members=$SCRATCH/members
+
+# Sets `pid` and `folder`. A process that has ended has no working folder.
+is_healthy() {
+    read -r pid folder <"$members/$1" || return
+    [ "$(readlink "/proc/$pid/cwd")" = "$folder" ] && [ ! -e "$folder/hung" ]
+} 2>/dev/null
+
+# healthy PREFIX: the healthy instances whose names begin with that.
+healthy() {
+    for file in "$members/$1"*; do
+        ! is_healthy "${file##*/}" || echo "${file##*/}"
+    done
+}
+
+# die NUMBER HOW: the number chooses among the healthy instances.
+die() {
+    count=$(healthy "" | wc -l)
+    [ "$count" -gt 0 ] || return 0
+    victim=$(healthy "" | sed -n "$(($1 % count + 1))p")
+    is_healthy "$victim"
+    # The store has no volume, so only a restart can mend it without a waiver.
+    case $victim in store-*) how=exits ;; *) how=$2 ;; esac
+    echo "$victim $how" >>"$SCRATCH/deaths"
+    case $how in
+    hangs) : >"$folder/hung" && return ;;
+    exits_for_good) : >"$folder/doomed" ;;
+    esac
+    kill -9 "$pid"
+    while is_healthy "$victim"; do sleep 0.01; done
+}
+
+# A hook calls this as its last act, so the next step begins after the death.
+count_down() {
+    read -r left number how <"$SCRATCH/countdown" || return 0
+    echo "$((left - 1)) $number $how" >"$SCRATCH/countdown"
+    [ "$left" -ne 0 ] || die "$number" "$how"
+} 2>/dev/null
+
+harm() { echo "$*" >>"$SCRATCH/harm"; }
+
+case $1 in
+die) die "$2" "$3" ;;
+healthy) healthy "" ;;
+ready)
+    [ ! -e hung ] || exit
+    echo "$ANCOR_PID $(pwd -P)" >"ready-$$" && mv "ready-$$" "$members/$ANCOR_INSTANCE"
+    ;;
+configure)
+    echo "$ANCOR_INSTANCE" >>"$SCRATCH/touched"
+    # A service that runs has its `reload` in the same step.
+    [ -n "$ANCOR_PID" ] || count_down
+    ;;
+reload)
+    # The balancer must not take a list with no healthy member in place of one that has one.
+    if [ "$ANCOR_ROLE" = balancer ] && is_healthy "$ANCOR_INSTANCE"; then
+        healthy app- >apps
+        ! grep -qsFf apps listed || grep -qFf apps "$ANCOR_DATA" || harm "a list with no healthy app"
+        cp "$ANCOR_DATA" listed
+    fi
+    count_down
+    ;;
+drain | terminate)
+    case $ANCOR_ROLE in node) least=2 ;; *) least=1 ;; esac
+    if is_healthy "$ANCOR_INSTANCE" && [ "$(healthy "$ANCOR_ROLE-" | wc -l)" -le "$least" ]; then
+        harm "$1 $ANCOR_INSTANCE"
+    fi
+    count_down
+    ;;
+esac
