@@ -155,8 +155,11 @@ fn a_migration_comes_before_the_new_instances_of_roles_that_share_its_imports() 
 
         // The twin: the verifier refuses a worker that does not wait.
         let workers = &target.instances_of(&"worker".into())[0].id;
+        let earlier = plan.steps[migration].after.clone();
         for step in plan.steps.iter_mut().filter(|it| it.action.instance() == Some(workers)) {
-            step.after.retain(|&it| it != migration);
+            if let Some(nth) = step.after.iter().position(|&it| it == migration) {
+                step.after.splice(nth..=nth, earlier.clone());
+            }
         }
         let violation = verify(&world.model, &target, &plan).unwrap_err().to_string();
         assert!(violation.contains("before_rollout"), "{violation}");

@@ -97,8 +97,8 @@ fn swapping_a_shared_secret_is_downtime_unless_both_are_accepted_for_a_while() {
             )
             .replace("app: { ", &format!("app: {{ data: {{ keys: [{}] }}, ", list(sent)))
         );
-        let mut values = given("old", "hunter2");
-        values.given.insert("new".into(), "hunter3".into());
+        let kept = ["old", "new"].map(|it| (it.into(), secret::marker(it)));
+        let values = Values { kept: kept.into(), ..Values::default() };
         let spec = arml::check(&Source::new("spec.yaml", text), &values).spec.unwrap();
         resolve(&spec, &Sources::default(), &Setting::stateless()).unwrap().blueprint
     };

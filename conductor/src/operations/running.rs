@@ -19,6 +19,7 @@ use crate::health::{Check, Checks, Verdict};
 use crate::provider::Providers;
 use crate::redactor::Redactor;
 use crate::store::Lease;
+use crate::supervisor::slot_of;
 use crate::vault::Vault;
 use crate::{Error, Result, history, notes};
 
@@ -52,6 +53,7 @@ impl Change<'_> {
             if outcome.is_done && outcome.unhealthy.is_empty() {
                 break outcome.unhealthy;
             }
+            self.take_on_repairs(&outcome, &reliance);
             if self.plan_around(&outcome, &mut retries, controls).await {
                 continue;
             }
@@ -206,6 +208,15 @@ impl Change<'_> {
         Ok(())
     }
 
+    /// Status 0 promises that what a change has touched or relied on is healthy, so the change must repair that.
+    fn take_on_repairs(&mut self, outcome: &Outcome, reliance: &Reliance) {
+        let instances = &self.environment.model.instances;
+        let failed = outcome.unhealthy.keys().filter_map(|id| instances.get(id));
+        if let Some(repairs) = &mut self.repairs {
+            repairs.owed.extend(failed.filter(|it| reliance.covers(it)).map(slot_of));
+        }
+    }
+
     /// Whether an instance has code or data that no finished change has given its role.
     pub(super) fn is_on_trial(&self, id: &InstanceId) -> bool {
         let model = &self.environment.model;
@@ -228,14 +239,13 @@ impl Change<'_> {
 
     /// Fails if a change that has ended leaves an instance down that it answers for.
     fn fail_if_down(&self, unhealthy: &Checks) -> Result<()> {
-        let is_wholesale = self
-            .repairs
-            .as_ref()
-            .is_some_and(|it| it.are_demanded || repairs_everything(self.revision.target.purpose));
+        let purpose = self.revision.target.purpose;
+        let answers_for =
+            |instance| self.repairs.as_ref().is_some_and(|it| it.answers_for(instance, purpose));
         let instances = self.environment.model.by_role().into_values().flatten();
         let down = instances.filter_map(|it| {
             let why = unhealthy.get(&it.placement.id).map(|it| &it.detail);
-            let why = it.failure.as_ref().filter(|_| is_wholesale).or(why)?;
+            let why = it.failure.as_ref().filter(|_| answers_for(it)).or(why)?;
             Some(format!("\n  {} is not healthy: {why}", it.placement.name))
         });
         let mut down: Vec<_> = down.collect();

@@ -184,14 +184,18 @@ impl State {
     }
 
     /// Whether it runs and is well, and so does a member of each of its imports but `cache` and itself.
+    /// Only a replica can work with a master that has been demoted.
     pub fn works(&self, name: &str) -> bool {
-        let machine = self.machines.iter().find(|it| it.name == name && it.cure.is_none());
+        let find = |name: &str| self.machines.iter().find(|it| it.name == name);
+        let machine = find(name).filter(|it| it.cure.is_none());
         machine.and_then(|it| it.using.as_ref()).is_some_and(|data| {
+            let role = data["ancor"]["role"].as_str().unwrap();
+            let is_of_use = |name: &String| {
+                self.works(name) && (role.ends_with("replica") || !find(name).unwrap().is_demoted)
+            };
             let lists = data["imports"].as_object().unwrap().iter();
-            let mut lists = lists
-                .filter(|it| it.0 != "cache" && data["ancor"]["role"] != **it.0)
-                .map(|it| it.1);
-            lists.all(|list| list.as_object().unwrap().keys().any(|it| self.works(it)))
+            let mut lists = lists.filter(|it| it.0 != "cache" && it.0 != role).map(|it| it.1);
+            lists.all(|list| list.as_object().unwrap().keys().any(is_of_use))
         })
     }
 

@@ -119,6 +119,15 @@ impl Operator {
         operator
     }
 
+    /// With its roles of two members scaled to that from a `min` of one, so that they can shrink.
+    async fn shrinkable(text: &str) -> Self {
+        let operator = Self::with(&text.replace("min: 2", "min: 1")).await;
+        for role in ["app", "db"].into_iter().filter(|it| !operator.machines(it).is_empty()) {
+            operator.ask(Request::Scale { role, count: Some(2) }).await.unwrap();
+        }
+        operator
+    }
+
     fn copy(&self) -> Self {
         Self { waivers: self.waivers.clone(), ..Self::on(self.cloud.copy()) }
     }

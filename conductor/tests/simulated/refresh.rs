@@ -1,6 +1,6 @@
 //! What a change does about instances, volumes and sites that are not as the model has them.
 
-use ancor_compiler::planner::PlanError;
+use ancor_compiler::name::RoleName;
 use ancor_conductor::Error;
 use ancor_conductor::config::Config;
 use ancor_conductor::operations::{Conductor, Edit, Request, Staging};
@@ -26,17 +26,18 @@ impl Operator {
 
     #[track_caller]
     fn assert_all_serve(&self, count: usize) {
-        assert_eq!((self.cloud.state().serving().len(), self.machines("").len()), (count, count));
+        let state = self.cloud.state();
+        assert_eq!((state.serving().len(), state.machines.len()), (count, count));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_role_that_shrinks_loses_its_dead_member_whichever_that_is() {
-    let whole = Operator::with(PAIRS).await;
+    let (scaled, edited) = (Operator::shrinkable(PAIRS).await, Operator::with(PAIRS).await);
     for death in [Death::Exits, Death::Hangs, Death::Vanishes] {
         for nth in 0..2 {
             for is_edit in [false, true] {
-                let operator = whole.copy();
+                let operator = if is_edit { &edited } else { &scaled }.copy();
                 let survivor = operator.machines("app").remove(1 - nth);
                 operator.lose("app", nth, death);
                 match is_edit {
@@ -53,7 +54,7 @@ async fn a_role_that_shrinks_loses_its_dead_member_whichever_that_is() {
 
 #[tokio::test(start_paused = true)]
 async fn the_last_healthy_member_is_removed_only_once_another_serves() {
-    let operator = Operator::with(PAIRS).await;
+    let operator = Operator::shrinkable(PAIRS).await;
     let (name, dead) = (&operator.machines("app").remove(1), operator.lose("app", 0, Death::Exits));
     operator.cloud.state().calls_made.clear();
     operator.ask(Request::RemoveInstance { name }).await.unwrap();
@@ -127,19 +128,21 @@ async fn a_stored_plan_that_a_death_has_outdated_is_refused_and_takes_no_step() 
     let smaller = PAIRS.replacen("min: 2", "min: 1", 1);
     for no_refresh in [false, true] {
         let operator = Operator::with(PAIRS).await;
+        let model = operator.conductor().environment(NAME).await.unwrap().model;
+        let kept = &model.by_role()[&RoleName::from("app")][0].placement.name;
         // Without a refresh, the plan does not see a death that comes before it either.
         if no_refresh {
-            operator.lose("app", 0, Death::Exits);
+            operator.cloud.state().kill(kept);
             operator.cloud.state().checked.clear();
             operator.store_plan(&smaller, true).await;
             assert_eq!(operator.cloud.state().checked, [""; 0]);
         } else {
             operator.store_plan(&smaller, false).await;
-            operator.lose("app", 0, Death::Exits);
+            operator.cloud.state().kill(kept);
         }
         let (machines, calls) = (operator.machines(""), operator.cloud.state().calls);
         let error = operator.ask(Request::Commit).await.unwrap_err().to_string();
-        assert!(error.contains("stale") && error.contains(&operator.machines("app")[0]), "{error}");
+        assert!(error.contains("stale") && error.contains(kept), "{error}");
         assert_eq!((operator.machines(""), calls), (machines, operator.cloud.state().calls));
     }
 }
@@ -223,9 +226,9 @@ async fn a_lost_volume_is_replaced_by_an_empty_one_only_with_the_waiver() {
 #[tokio::test(start_paused = true)]
 async fn no_command_destroys_data_without_the_waiver_and_each_shows_its_plan() {
     let text = PAIRS.replace("run: db", "run: db, stateful: true");
-    let operator = Operator::with(&text).await;
+    let operator = Operator::shrinkable(&text).await;
     let (machines, name) = (operator.machines(""), &operator.machines("db").remove(0));
-    let smaller = spec(&text.replace("  db:\n    min: 2", "  db:\n    min: 1"));
+    let smaller = spec(&text.replace("  db:\n    min: 2", "  db:\n    max: 1"));
     for request in [
         Request::Scale { role: "db", count: Some(1) },
         Request::Spec(Edit::of(&smaller)),
@@ -237,7 +240,6 @@ async fn no_command_destroys_data_without_the_waiver_and_each_shows_its_plan() {
             Err(Error::NeedsWaiver { why, plan }) => {
                 assert!(why.contains("--allow-data-loss") && !plan.data_loss.is_empty(), "{why}")
             }
-            Err(Error::Plan(error @ PlanError::DataLoss(_))) => panic!("no plan with: {error}"),
             other => panic!("{:?}", other.map(|it| it.changes.len())),
         }
         assert_eq!(operator.machines(""), machines);

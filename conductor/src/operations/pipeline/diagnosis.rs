@@ -1,7 +1,7 @@
 //! What a user's change does about the instances that fail their checks.
 //!
 //! `up`, `commit` and `rollback` repair them. A change that is about something else withdraws them where
-//! it can, so that no failed repair can hold it up.
+//! it can, so that no failed repair can hold it up. It does repair one that fails while it counts on it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -22,6 +22,15 @@ pub(crate) struct Repairs {
     pub are_demanded: bool,
     /// By role and index, the harshest remedy that this change has tried in vain.
     pub tried: BTreeMap<String, Remedy>,
+    /// By role and index, the instances that have failed while this change touched or relied on them.
+    pub owed: BTreeSet<String>,
+}
+
+impl Repairs {
+    /// Whether the change must repair an instance that has failed, and fails if it cannot.
+    pub fn answers_for(&self, instance: &Instance, purpose: Purpose) -> bool {
+        self.are_demanded || repairs_everything(purpose) || self.owed.contains(&slot_of(instance))
+    }
 }
 
 /// Whether a change is about the whole system, and so mends any part of it.
@@ -102,7 +111,7 @@ impl Diagnosis<'_> {
                 Some(role) if may_serve && !has_healthy => {
                     // New data may be the cure. Otherwise a few are restarted, while the rest serve on.
                     let is_left = is_excused || wave == 0 || self.is_rewired(it, role);
-                    match self.remedy(it, role).filter(|_| !is_left && self.repairs_everything()) {
+                    match self.remedy(it, role).filter(|_| !is_left && self.must_repair(it)) {
                         None => continue,
                         remedy => {
                             wave -= 1;
@@ -134,7 +143,7 @@ impl Diagnosis<'_> {
             return None;
         }
         let is_never_repaired = role.policy.repair.actions.is_empty();
-        let is_needed = self.repairs_everything()
+        let is_needed = self.must_repair(it)
             || !it.has_served
             || !has_healthy && self.verdict(it).is_some()
             || self.is_awaited(it, members)
@@ -199,8 +208,8 @@ impl Diagnosis<'_> {
         it.published.as_ref().is_some_and(|it| self.model.wirings[&it.wiring] != role.wiring)
     }
 
-    fn repairs_everything(&self) -> bool {
-        self.repairs.are_demanded || repairs_everything(self.target.purpose)
+    fn must_repair(&self, it: &Instance) -> bool {
+        self.repairs.answers_for(it, self.target.purpose)
     }
 
     fn tried(&self, it: &Instance) -> Option<Remedy> {
