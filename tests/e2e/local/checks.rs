@@ -57,18 +57,18 @@ fn a_refusal_comes_with_the_plan_that_its_waiver_would_allow() {
     let home = Home::new();
     home.up(&rig::SPEC.replace("x-it: &it\n", "x-it: &it\n  stateful: true\n"));
     let (backs, server) = (home.instances("back"), Server::start(&home, "--no-supervisor"));
-    let line = "role scale back 1";
+    let line = "instance replace_all back";
     for mut command in [home.command(line), server.api.command(&home, line)] {
         let output = command.output().unwrap();
-        assert_has(&String::from_utf8_lossy(&output.stdout), &[backs[1].name(), "1 to remove"]);
+        assert_has(&String::from_utf8_lossy(&output.stdout), &[backs[1].name(), "2 to remove"]);
         assert_has(&failed(output), &["--allow-data-loss"]);
         let plan: Value =
             serde_json::from_slice(&command.arg("--json").output().unwrap().stdout).unwrap();
-        assert_eq!(plan["data_loss"], json!([backs[1].name()]));
+        assert_eq!(plan["data_loss"].as_array().unwrap().len(), 2);
     }
     assert_eq!(home.instances("back"), backs);
     home.ok(&format!("{line} --allow-data-loss"));
-    assert_eq!(rig::assert_whole(&home).len(), 1);
+    assert!(!rig::assert_whole(&home).contains(backs[0].name()));
 }
 
 #[test]

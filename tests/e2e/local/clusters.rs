@@ -83,9 +83,9 @@ fn stable_members_keep_their_identity_and_take_turns_for_the_reasons_that_they_a
     assert_eq!(identities(), five);
 
     kill(&home, &home.instances("node")[3]);
-    assert_has(&home.fails("role scale node --reset"), &["fails its check, and this would stop"]);
-    let removal = home.ok(&format!("instance remove {}", home.instances("node")[3].name()));
-    assert_has(&removal, &["may not take it out of its cluster"]);
+    hooks(&home);
+    assert_has(&home.ok("role scale node --reset"), &["may not take it out of its cluster"]);
+    assert_eq!(hooks(&home), "end 4 retire, end 5 retire", "the dead member leaves first");
 }
 
 #[test]

@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use crate::support::{Home, assert_has, conformance, eventually, succeeded};
 
-/// Each hook appends a line to `$SCRATCH/trace`.
+/// Each hook appends a line to `$SCRATCH/trace`, but `ready` only once after each `configure`.
 const TRACED: &str = r#"
 x-traced: &traced
-  configure: echo configure $ANCOR_ROLE/$ANCOR_INDEX $ANCOR_REASON >>$SCRATCH/trace
+  configure: rm -f passed; echo configure $ANCOR_ROLE/$ANCOR_INDEX $ANCOR_REASON >>$SCRATCH/trace
   run: exec sleep 600
-  ready: echo ready $ANCOR_ROLE/$ANCOR_INDEX >>$SCRATCH/trace
+  ready: test -e passed || { touch passed; echo ready $ANCOR_ROLE/$ANCOR_INDEX >>$SCRATCH/trace; }
   drain: echo drain $ANCOR_ROLE/$ANCOR_INDEX >>$SCRATCH/trace
   terminate: echo terminate $ANCOR_ROLE/$ANCOR_INDEX $ANCOR_REASON >>$SCRATCH/trace
 x-port: &port { x: { type: single_port, protocol: tcp } }

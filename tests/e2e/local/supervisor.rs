@@ -114,8 +114,9 @@ fn a_killed_master_is_restarted_and_no_failover_loses_its_writes() {
     // It does not restart, but still tells that it has more than any replica.
     succeeded(home.exec(&master, "echo 100 >position; touch doomed"));
     kill(&home, &master);
-    home.fails("environment repair");
-    assert_has(&home.ok("environment decisions"), &["it is at 0, and its failed master at 100"]);
+    assert_has(&home.fails("environment repair"), &["it is at 0, and its failed master at 100"]);
+    succeeded(home.exec(&master, "rm doomed"));
+    home.ok("environment repair");
     assert_eq!(
         (home.read("hooks"), names(&home, "master")),
         (String::new(), [master.name().into()].into())

@@ -24,7 +24,7 @@ goals:
 x-it: &it
   run: exec sleep 900
   reload: "true"
-  ready: if [ -e $SCRATCH/hold ]; then touch $SCRATCH/held; fi; while [ -e $SCRATCH/hold ]; do sleep 0.05; done
+  ready: if [ ! -e passed ]; then while [ -e $SCRATCH/hold ]; do touch $SCRATCH/held; sleep 0.05; done; fi; touch passed
 roles:
   front:
     is_public: true
@@ -92,7 +92,8 @@ fn without_state(recorder: &mut Recorder) {
 
 fn changes(recorder: &mut Recorder) {
     recorder.all(
-        "environment add empty; environment plan spec.yaml; environment commit
+        "environment add empty; plan spec.yaml; environment plan spec.yaml; environment show-plan
+         environment commit; commit
          up spec.yaml --yes --set motto=two; environment rollback; role scale back 2; instance add front",
     );
     for verb in ["replace", "remove"] {

@@ -34,6 +34,7 @@ const ROUTES: [(&str, &[&str]); 8] = [
             "GET /v1/environments/{slug}",
             "GET /v1/environments/{slug}/history",
             "GET /v1/environments/{slug}/drift",
+            "GET /v1/environments/{slug}/plan",
             "GET /v1/environments/{slug}/graph",
             "GET /v1/environments/{slug}/status",
             "GET /v1/environments/{slug}/decisions",
@@ -65,6 +66,7 @@ const ROUTES: [(&str, &[&str]); 8] = [
         "plan",
         &[
             "POST /v1/environments/{slug}/plans",
+            "POST /v1/environments/{slug}/plan-file",
             "POST /v1/check",
             "POST /v1/compile",
             "POST /v1/diff",
@@ -122,6 +124,7 @@ fn attempt(api: &Api, route: &str, instance: &str) -> Answer {
             return api.post(&filled[5..], "application/yaml", spec["text"].as_str().unwrap());
         }
         "POST /v1/webhook/puppet" => json!({ "host": instance, "status": "failed" }),
+        "POST /v1/environments/{slug}/plan-file" => json!({ "file": "" }),
         "POST /v1/environments/{slug}/plans" => json!({ "apply": { "spec": spec } }),
         "POST /v1/check" | "POST /v1/compile" => json!({ "spec": spec }),
         "POST /v1/diff" => json!({ "old": spec, "new": spec }),

@@ -46,7 +46,7 @@ pub fn assert_opens_format_1(home: &Home) {
     assert_eq!(home.json("-e hosts up hosts.yaml --dry-run")["steps"], json!([]));
     // Its instances ran on another machine.
     assert_has(&home.fails("environment commit"), &["not on this machine"]);
-    let rest = home.json("environment commit --dry-run --force");
+    let rest = home.json("environment commit --dry-run --force --no-refresh");
     assert_eq!(
         rest["changes"].as_array().unwrap().iter().map(|it| &it["role"]).collect::<Vec<_>>(),
         ["front"]
@@ -176,4 +176,16 @@ fn a_store_of_format_1_keeps_its_format_until_the_first_write() {
     assert_eq!(format(), 1);
     home.ok("environment protect production");
     assert_eq!((format(), home.list("instance")), (2, instances));
+}
+
+#[test]
+fn an_export_of_format_2_opens_whole() {
+    let home = Home::new();
+    for name in ["spec.yaml", "state.jsonl"] {
+        home.write(name, &fixture_of("format-2", name));
+    }
+    home.ok("state import state.jsonl");
+    let stored = home.json("environment show-plan");
+    assert_eq!(stored["steps"], home.json("plan spec.yaml --dry-run")["steps"]);
+    assert_has(&home.ok("state export"), &["on_failure"]);
 }

@@ -64,7 +64,9 @@ fn damage_to_any_page_or_one_letter_stops_every_change_and_a_backup_brings_all_b
     for bytes in blanked.chain([misspelt, whole[..whole.len() / 2].into(), Vec::new()]) {
         fs::write(&path, &bytes).unwrap();
         for line in ["instance add a", "state export backup", "doctor"] {
-            assert_has(&home.fails(line), &["is damaged", "ancor state import"]);
+            let output = home.command(line).output().unwrap();
+            let printed = String::from_utf8_lossy(&output.stdout).into_owned();
+            assert_has(&(printed + &failed(output)), &["is damaged", "ancor state import"]);
         }
         assert_eq!(home.read("backup"), backup);
         for file in ["state.db-wal", "state.db-shm"] {

@@ -147,7 +147,8 @@ fn an_unknown_kind_of_record_stops_every_change_and_is_kept_by_a_backup() {
             &[Record { kind: "backup".into(), key: "1".into(), value: b"{}".into() }],
         );
         let before = home.ok("state export");
-        for line in ["instance add a", "down --yes", "environment repair", "volume purge any"] {
+        for line in ["instance add a", "down --yes", "environment repair", "volume purge any --yes"]
+        {
             assert_has(
                 &home.fails(line),
                 &["from a newer ancor", "`backup` records", "Upgrade ancor"],

@@ -79,7 +79,7 @@ fn an_import_that_is_damaged_newer_or_in_the_way_changes_nothing() {
         ("", "is not a state"),
         (&whole[..whole.len() / 2], "cut short"),
         (&whole.replacen("web01", "web02", 1), "does not match its digest"),
-        (&whole.replacen(r#""ancor_state":1"#, r#""ancor_state":2"#, 1), "Upgrade ancor"),
+        (&whole.replacen(r#""ancor_state":1"#, r#""ancor_state":99"#, 1), "Upgrade ancor"),
         (&whole, "--replace"),
     ];
     for (text, refusal) in files {

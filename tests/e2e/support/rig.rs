@@ -10,9 +10,9 @@ use super::{Home, Instance, eventually, is_alive, succeeded};
 
 pub const SPEC: &str = r#"
 x-it: &it
-  configure: echo "configure $ANCOR_INSTANCE" >>$SCRATCH/effects
+  configure: rm -f passed; echo "configure $ANCOR_INSTANCE" >>$SCRATCH/effects
   run: echo "$ANCOR_INSTANCE $$" >>$SCRATCH/services; exec sleep 900
-  ready: if [ -e $SCRATCH/hold ]; then touch $SCRATCH/held; fi; while [ -e $SCRATCH/hold ]; do sleep 0.05; done; grep -qx "$ANCOR_INSTANCE $ANCOR_PID" $SCRATCH/services
+  ready: if [ ! -e passed ]; then while [ -e $SCRATCH/hold ]; do touch $SCRATCH/held; sleep 0.05; done; fi; grep -qx "$ANCOR_INSTANCE $ANCOR_PID" $SCRATCH/services && touch passed
   reload: echo "reload $ANCOR_INSTANCE" >>$SCRATCH/effects
   terminate: echo "terminate $ANCOR_INSTANCE" >>$SCRATCH/effects
 goals:
@@ -29,7 +29,8 @@ roles:
     implementations: { it: *it }
 "#;
 
-/// Returns once the change that `begin` starts waits in a ready check.
+/// Returns once the change that `begin` starts waits in a ready check. Only the first check after a
+/// `configure` is held, so that the checks of the other instances pass meanwhile.
 pub fn hold<T>(home: &Home, begin: impl FnOnce() -> T) -> T {
     let _ = fs::remove_file(home.path("held"));
     home.write("hold", "");
