@@ -143,7 +143,12 @@ impl Blueprint {
 
     /// Whether a role is some role's `failover`.
     pub fn is_replica(&self, role: &RoleName) -> bool {
-        self.roles.values().any(|it| it.failover.as_ref() == Some(role))
+        self.master_of(role).is_some()
+    }
+
+    /// The role whose replicas a role's instances are.
+    pub fn master_of(&self, role: &RoleName) -> Option<&RoleName> {
+        self.roles.iter().find(|it| it.1.failover.as_ref() == Some(role)).map(|it| it.0)
     }
 
     /// The bundles that its builds name.

@@ -128,7 +128,12 @@ pub struct Hierarchy {
 
 impl PlanOptions {
     pub fn staging(&self) -> Staging {
-        Staging { waivers: self.waivers(), dry_run: self.dry_run, no_refresh: self.no_refresh }
+        Staging {
+            waivers: self.waivers(),
+            dry_run: self.dry_run,
+            no_refresh: self.no_refresh,
+            only_plans: false,
+        }
     }
 
     fn waivers(&self) -> Waivers {

@@ -188,6 +188,7 @@ impl Backend for Direct {
         staging: &Staging,
         with_file: bool,
     ) -> Result<Planned> {
+        let staging = &Staging { only_plans: true, ..staging.clone() };
         let change = self.0.stage(name, Request::Spec(edit), staging).await?;
         Planned::for_terminal(&change, with_file)?.saving(change, staging).await
     }
@@ -284,6 +285,10 @@ fn actor() -> Actor {
 
 #[async_trait(?Send)]
 impl Staged for Change<'_> {
+    async fn until_in_the_way(&self) -> Error {
+        Change::until_in_the_way(self).await
+    }
+
     async fn run(self: Box<Self>, controls: &Controls<'_>) -> Result<()> {
         Change::run(*self, controls).await
     }

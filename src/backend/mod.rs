@@ -6,7 +6,6 @@ mod direct;
 mod remote;
 
 use ancor_compiler::bundle::Bundle;
-use ancor_conductor::Result;
 use ancor_conductor::catalogue::{
     NewRequest, Published, RequestAction, RequestRow, Template, Terms,
 };
@@ -26,6 +25,7 @@ use ancor_conductor::supervisor::Decision;
 use ancor_conductor::token::{Grant, NewToken, Token};
 use ancor_conductor::trace::{Head, Trace};
 use ancor_conductor::transport::Streams;
+use ancor_conductor::{Error, Result};
 use async_trait::async_trait;
 use serde_json::Value;
 
@@ -143,5 +143,10 @@ pub trait Backend {
 /// A change whose plan has been shown. Exactly that plan runs, or none.
 #[async_trait(?Send)]
 pub trait Staged {
+    /// Returns only if the change has to be dropped while it waits for an answer.
+    async fn until_in_the_way(&self) -> Error {
+        std::future::pending().await
+    }
+
     async fn run(self: Box<Self>, controls: &Controls<'_>) -> Result<()>;
 }

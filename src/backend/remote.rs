@@ -270,7 +270,7 @@ impl Backend for Client {
         options: &RunOptions,
         asks: bool,
     ) -> Result<(Planned, Box<dyn Staged + 'a>)> {
-        let Staging { waivers, dry_run, no_refresh } = options.plan.staging();
+        let Staging { waivers, dry_run, no_refresh, .. } = options.plan.staging();
         let mut request = ChangeRequest {
             action: Action::of(request)?,
             waivers,

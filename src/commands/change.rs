@@ -121,11 +121,20 @@ impl Context {
             output::say(text)
         }
         if asks && !report.steps.is_empty() {
-            ask(if is_removal {
-                "Remove it, with all data that is not in a volume?"
-            } else {
-                "Go ahead?"
-            })?;
+            let question = match is_removal {
+                true => "Remove it, with all data that is not in a volume?",
+                false => "Go ahead?",
+            };
+            // The runtime would wait for a blocking task of its own at its end, and so for the answer.
+            let (answer, answered) = tokio::sync::oneshot::channel();
+            std::thread::spawn(move || answer.send(ask(question)));
+            tokio::select! {
+                Ok(answer) = answered => answer?,
+                error = change.until_in_the_way() => {
+                    output::tell("");
+                    return Err(error);
+                }
+            }
         }
         run(change, options).await?;
 

@@ -85,7 +85,11 @@ pub(super) async fn start(
         };
         let accept = async {
             let mut change = action
-                .stage(&server.conductor, &environment, &Staging { waivers, dry_run, no_refresh })
+                .stage(
+                    &server.conductor,
+                    &environment,
+                    &Staging { waivers, dry_run, no_refresh, only_plans: false },
+                )
                 .await?;
             let planned = Planned::of(&change, with_file)?;
             if fingerprint.is_some() && fingerprint != planned.fingerprint {

@@ -1,6 +1,6 @@
 //! A zone for each index of a role.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
@@ -12,7 +12,8 @@ use crate::system::Instance;
 
 impl Placer<'_> {
     /// An index stays where its data or its instance is. A new one goes to the emptiest zone if the role
-    /// is spread, and else to the first. Only adding `spread` moves instances to even them out.
+    /// is spread, and else to the first. Only adding `spread` moves instances to even them out. A new
+    /// instance avoids a zone that does not answer, unless its data is there.
     pub(super) fn zones(
         &self,
         name: &RoleName,
@@ -23,7 +24,7 @@ impl Placer<'_> {
         let mut zones = vec![None; sites.len()];
         let evens_out = role.spreads && self.before(name).is_some_and(|it| !it.spreads);
         for site in &role.sites {
-            let names = self.sites[site].zone_names();
+            let (names, silent) = (self.sites[site].zone_names(), self.silent_zones(name, site));
             let here: Vec<_> =
                 holders.iter().enumerate().filter(|(at, _)| sites[*at] == site).collect();
             let most = if evens_out { here.len().div_ceil(names.len().max(1)) } else { usize::MAX };
@@ -32,6 +33,7 @@ impl Placer<'_> {
                 let data = self.shelf.of_index(name, role, index).filter(|it| it.1.site == *site);
                 let keeps = |it: &&Instance| match &it.placement.zone {
                     _ if it.placement.site != *site => false,
+                    Some(zone) if silent.contains(zone) && !self.can_stay(role, it) => false,
                     Some(zone) if names.contains(&zone) => {
                         counts.get(zone).is_none_or(|&count| count < most)
                     }
@@ -48,12 +50,28 @@ impl Placer<'_> {
             }
             let is_pool = matches!(self.sites[site].supply, Supply::Pool { .. });
             for at in open.into_iter().filter(|_| role.spreads || !is_pool) {
-                let emptiest =
-                    names.iter().min_by_key(|zone| counts.get(**zone).filter(|_| role.spreads));
+                let emptiest = names.iter().min_by_key(|zone| {
+                    (silent.contains(*zone), counts.get(**zone).filter(|_| role.spreads))
+                });
                 zones[at] = emptiest.map(|zone| zone.to_string());
                 zones[at].iter().for_each(|zone| *counts.entry(zone.clone()).or_default() += 1);
             }
         }
         zones
+    }
+
+    /// The zones of a site in which a role has instances, none of which answers.
+    fn silent_zones(&self, role: &RoleName, site: &SiteName) -> BTreeSet<&String> {
+        let unreachable = &self.origin.observed.unreachable;
+        if unreachable.is_empty() {
+            return BTreeSet::new();
+        }
+        let zones = |answers: bool| {
+            let placements = self.origin.model.instances.values().map(|it| &it.placement);
+            let own = placements.filter(|it| (&it.role, &it.site) == (role, site));
+            let chosen = own.filter(|it| unreachable.contains(&it.id) != answers);
+            BTreeSet::from_iter(chosen.filter_map(|it| it.zone.as_ref()))
+        };
+        &zones(false) - &zones(true)
     }
 }

@@ -55,6 +55,18 @@ pub enum PlanError {
     )]
     LostVolume(Vec<String>),
     #[error(
+        "this change destroys the replica {replicas}, which may have the last copy of the data, since its \
+         master is not healthy. Run `ancor environment repair` first, or accept the loss with --allow-data-loss",
+        replicas = quoted_few(.0)
+    )]
+    LastCopy(Vec<String>),
+    #[error(
+        "the master {masters} does not run, so the new replica that is to take its place would have no \
+         data. Run `ancor environment repair` first, or accept an empty master with --allow-data-loss",
+        masters = quoted_few(.0)
+    )]
+    EmptyPromotion(Vec<String>),
+    #[error(
         "restarting `{0}` restarts its importers over and over, and theirs in turn. Give one of \
          these roles a `reload` hook"
     )]
@@ -212,6 +224,12 @@ impl PlanError {
             | PlanError::SecretSwap(roles) => roles,
             _ => &[],
         }
+    }
+
+    /// Whether `--allow-data-loss` would waive it.
+    pub fn is_data_loss(&self) -> bool {
+        use PlanError::{DataLoss, EmptyPromotion, LastCopy, LostVolume};
+        matches!(self, DataLoss(_) | LostVolume(_) | LastCopy(_) | EmptyPromotion(_))
     }
 
     /// The error at the places in the spec that it is about, if it is about any.

@@ -136,6 +136,20 @@ fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates:
     for (step, it) in timeline.plan.steps.iter().enumerate() {
         let Action::Instance { id, operation } = &it.action else { continue };
         let Some(&life) = lives.get(id) else { continue };
+        // A replica may be destroyed only because its master has the same data.
+        if *operation == Operation::Destroy
+            && life.ready_at_start
+            && !life.is_promoted
+            && life.placement.volumes.is_empty()
+        {
+            let master = timeline.target.blueprint.master_of(&life.placement.role);
+            if let Some(master) = master.and_then(|it| roles.get(it)) {
+                gates.add(
+                    step,
+                    Gate { replacement: None, ..master.gate(Effect::Destroys, &[life]) },
+                );
+            }
+        }
         let Some(members) = roles.get(&life.placement.role) else { continue };
         match operation {
             Operation::Drain | Operation::Stop => {

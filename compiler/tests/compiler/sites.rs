@@ -95,6 +95,23 @@ fn spreading_moves_as_few_as_it_takes_and_a_volume_keeps_its_zone() {
 }
 
 #[test]
+fn a_new_instance_avoids_a_zone_that_does_not_answer() {
+    for keys in ["min: 3, spread: zone", "min: 1"] {
+        let mut world = world_on(cloud("one"), &APP.replace("min: 4", keys));
+        let instances = world.instances("app");
+        let chosen = |world: &World| {
+            [scale("app", instances.len() as u32 + 1), replace(world, "app")].map(|intent| {
+                let new = world.lower(&intent).unwrap().instances;
+                new.into_iter().find(|it| !instances.contains(it)).unwrap().zone.unwrap()
+            })
+        };
+        assert_eq!(chosen(&world), ["z0"; 2]);
+        world.observed.unreachable.insert(instances[0].id.clone());
+        assert_eq!(chosen(&world), ["z1"; 2]);
+    }
+}
+
+#[test]
 fn a_replacement_takes_a_free_host_or_else_its_predecessors() {
     let mut world = world_on(pool(5), APP);
     world.edit(&APP.replace("version: 1", "version: 2"));

@@ -52,6 +52,7 @@ pub struct World {
     pub sites: Sites,
     pub capacity: BTreeMap<SiteName, u32>,
     pub waivers: Waivers,
+    pub observed: Observed,
     revision: u64,
 }
 
@@ -65,6 +66,7 @@ impl World {
             sites: SiteFacts::stateless(&["default", "a", "b"].map(SiteName::from)),
             capacity: BTreeMap::new(),
             waivers: Waivers::default(),
+            observed: Observed::default(),
             revision: 0,
         }
     }
@@ -86,7 +88,7 @@ impl World {
         };
         lower(
             blueprint,
-            Origin { model, observed: Observed::NOTHING, previous, committed, seed, revision },
+            Origin { model, observed: &self.observed, previous, committed, seed, revision },
             &sites,
             intent,
         )

@@ -93,11 +93,13 @@ impl Change<'_> {
         retries: &mut Retries,
         controls: &Controls<'_>,
     ) -> bool {
+        // The supervisor has asked for this withdrawal, and will make the repair once the change has ended.
+        if let Some(repairs) = self.repairs.as_mut().filter(|_| self.is_reviewed) {
+            repairs.are_barred |= outcome.has_no_failure();
+        }
         let Some(proposal) = self.next_try(outcome, retries, controls) else { return false };
-        // A withdrawal that the supervisor asks for is no part of the change, and must not end it.
-        let is_bound = self.is_reviewed && !outcome.has_no_failure();
         // If no plan is left, the failures are still what the user needs to hear of.
-        if self.plan_again(proposal, &retries.shown, is_bound).await.is_err() {
+        if self.plan_again(proposal, &retries.shown).await.is_err() {
             return false;
         }
         retries.note_remedies(self);
@@ -177,7 +179,7 @@ impl Change<'_> {
         (controls.observer)(Event::Preparing(
             "Outputs have changed. Reconfiguring their importers.",
         ));
-        self.plan_again(self.again(BTreeSet::new()), &retries.shown, self.is_reviewed).await
+        self.plan_again(self.again(BTreeSet::new()), &retries.shown).await
     }
 
     fn again(&self, discarded: BTreeSet<InstanceId>) -> Proposal {
@@ -192,13 +194,13 @@ impl Change<'_> {
         }
     }
 
-    /// With `is_bound`, it repairs nothing that `shown` does not show.
-    async fn plan_again(&mut self, proposal: Proposal, shown: &Plan, is_bound: bool) -> Result<()> {
+    /// It loses no data that `shown` does not show, and for a stored plan it repairs nothing more either.
+    async fn plan_again(&mut self, proposal: Proposal, shown: &Plan) -> Result<()> {
         let Planned { target, plan, live } =
             self.conductor.plan(&self.environment, &mut self.connections, &proposal).await?;
         let repairs = !plan.observed().failed.is_empty();
         if !plan.data_loss.iter().all(|it| shown.data_loss.contains(it))
-            || is_bound && repairs && !shows(shown, &plan)
+            || self.is_reviewed && repairs && !shows(shown, &plan)
         {
             return Err(Error::Refused(
                 "the rest of this change would do more than its plan showed. `ancor environment commit` shows it, and goes on".into(),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::Waivers;
+use ancor_compiler::system::Instance;
 use ancor_compiler::target::Purpose;
 
 use super::pipeline::Planned;
@@ -25,6 +26,8 @@ pub struct Staging {
     pub dry_run: bool,
     /// Plan from the stored model, without checking the instances first.
     pub no_refresh: bool,
+    /// The plan is only to be stored, so a repair that is running does not give way to it.
+    pub only_plans: bool,
 }
 
 impl Conductor {
@@ -46,7 +49,11 @@ impl Conductor {
         staging: &Staging,
     ) -> Result<Change<'_>> {
         check_name(name)?;
-        let lease = if staging.dry_run { None } else { Some(self.lease_for_user(name).await?) };
+        let lease = match staging {
+            Staging { dry_run: true, .. } => None,
+            Staging { only_plans: true, .. } => Some(self.store.lease(name).await?),
+            _ => Some(self.lease_for_user(name).await?),
+        };
         let change = match wish {
             Wish::Asked(Request::Repair) => {
                 self.stage_repair(name, staging, lease.as_ref()).await?
@@ -56,7 +63,8 @@ impl Conductor {
         Ok(Change { lease, ..change })
     }
 
-    /// Takes an environment. If a server is running a change of the supervisor's there, that gives way.
+    /// Takes an environment. If a server is running a change of the supervisor's there, that gives way,
+    /// unless it is a failover, for which writes wait.
     async fn lease_for_user(&self, name: &str) -> Result<Lease> {
         let mut has_asked = false;
         loop {
@@ -65,11 +73,14 @@ impl Conductor {
                 lease => return lease,
             };
             let Ok(snapshot) = self.snapshot(name).await else { return Err(locked) };
-            let Environment { active, run, .. } = &snapshot.environment;
+            let Environment { active, run, model, .. } = &snapshot.environment;
             let is_supervisors = active
                 .as_ref()
                 .is_some_and(|it| it.cause.is_some() && it.target.purpose != Purpose::Teardown);
-            match run.as_ref().filter(|_| is_supervisors) {
+            let is_heir = |it: &Instance| it.placement.origin.is_some() && !it.has_served;
+            let is_replaced = |it: &Instance| it.is_demoted && it.leaving;
+            let fails_over = model.instances.values().any(|it| is_heir(it) || is_replaced(it));
+            match run.as_ref().filter(|_| is_supervisors && (has_asked || !fails_over)) {
                 Some(run) if run.error.is_none() => {
                     if !notes::is_to_halt(self.store(), name, run).await? {
                         notes::ask_to_halt(self.store(), name, run).await?;

@@ -2,14 +2,41 @@
 //! change is running, or in which a user's change is unfinished.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
 
-use super::Conductor;
+use super::{Change, Conductor};
 use crate::executor::{self, Controls};
 use crate::health::{Check, Checks, Verdict};
 use crate::supervisor::Order;
 use crate::{Error, Result, notes};
+
+const LOOKS: Duration = Duration::from_millis(500);
+
+impl Change<'_> {
+    /// For a change that holds its environment and has not begun. Returns once the supervisor needs the
+    /// environment for a withdrawal, and the caller must then drop the change.
+    pub async fn until_in_the_way(&self) -> Error {
+        let requests = async || {
+            let taken = notes::take_withdrawals(self.conductor.store(), &self.environment.name);
+            taken.await.unwrap_or_default()
+        };
+        // An earlier change may have left one, and the supervisor asks again in each round.
+        requests().await;
+        loop {
+            tokio::time::sleep(LOOKS).await;
+            // The plan already deals with those that were failing when it was made.
+            let new = &requests().await - &self.plan.observed().unhealthy;
+            if let Some(it) = new.iter().find_map(|id| self.environment.model.instances.get(id)) {
+                return Error::Refused(format!(
+                    "nothing was changed: {} has failed since this was planned. Run the command again",
+                    it.placement.name
+                ));
+            }
+        }
+    }
+}
 
 impl Conductor {
     /// Asks whichever process runs the change to withdraw the order's instances.

@@ -3,6 +3,7 @@
 use ancor_compiler::name::RoleName;
 use ancor_conductor::Error;
 use ancor_conductor::config::Config;
+use ancor_conductor::event::Event;
 use ancor_conductor::operations::{Conductor, Edit, Request, Staging};
 use ancor_conductor::provider::{Drift, DriftKind};
 
@@ -274,4 +275,57 @@ async fn of_two_environments_that_have_both_planned_on_a_sites_last_room_only_on
     first.accept(None, 0).await.unwrap();
     let error = second.accept(None, 0).await.unwrap_err().to_string();
     assert!(error.contains("another environment has taken room"), "{error}");
+}
+
+/// The names of the master and of its one replica.
+async fn master_and_replica(operator: &Operator) -> [String; 2] {
+    let model = operator.conductor().environment(NAME).await.unwrap().model;
+    ["db", "db_replica"].map(|it| model.by_role()[&RoleName::from(it)][0].placement.name.clone())
+}
+
+#[tokio::test(start_paused = true)]
+async fn up_fails_over_a_master_that_does_not_restart() {
+    let operator = Operator::with(REPLICATED).await;
+    let [master, replica] = master_and_replica(&operator).await;
+    operator.cloud.state().die(&master, Death::ExitsForGood);
+    operator.up(REPLICATED).await.unwrap();
+    assert_eq!(master_and_replica(&operator).await[0], replica);
+    operator.assert_all_serve(3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_replica_of_a_master_that_has_died_is_destroyed_only_with_the_waiver() {
+    let text = REPLICATED.replace("  volumes: { data: { path: /data, size: 1GiB } }\n", "");
+    let none = text.replace("min: 1", "min: 0");
+    let whole = Operator::with(&none).await;
+    let scale = |count| Request::Scale { role: "db_replica", count: Some(count) };
+    whole.ask(scale(1)).await.unwrap();
+    let [master, replica] = master_and_replica(&whole).await;
+
+    // The master dies before the change, or as the replica stops.
+    for is_early in [true, false] {
+        let operator = whole.copy();
+        let die = || operator.cloud.state().die(&master, Death::ExitsForGood);
+        is_early.then(die);
+        let observer = |event: Event| {
+            (!is_early && matches!(event, Event::Succeeded(step, _) if step.kind == "stop"))
+                .then(die);
+        };
+        let error = operator.ask_observed(scale(0), &observer).await.unwrap_err().to_string();
+        assert!(operator.machines("db").contains(&replica), "{error}");
+        let error = operator.ask(scale(0)).await.unwrap_err().to_string();
+        assert!(error.contains("last copy") && error.contains("--allow-data-loss"), "{error}");
+    }
+    whole.ask(scale(0)).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn force_does_not_put_an_empty_replica_in_place_of_a_master_that_is_gone() {
+    let mut operator = Operator::with(REPLICATED).await;
+    let [name, replica] = &master_and_replica(&operator).await;
+    operator.cloud.state().die(name, Death::Vanishes);
+    operator.cloud.state().die(replica, Death::Exits);
+    (operator.waivers.force, operator.waivers.any_downtime) = (true, true);
+    let error = operator.ask(Request::ReplaceInstance { name }).await.unwrap_err().to_string();
+    assert!(error.contains("empty master with --allow-data-loss"), "{error}");
 }

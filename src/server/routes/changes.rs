@@ -36,7 +36,7 @@ pub async fn plan(
         })?;
     }
     let planned = apart(&caller.server, async move |server| {
-        let staging = Staging { waivers, dry_run: !store, no_refresh };
+        let staging = Staging { waivers, dry_run: !store, no_refresh, only_plans: true };
         let change = Action::Apply(apply).stage(&server.conductor, &name, &staging).await?;
         Planned::of(&change, with_file)?.saving(change, &staging).await
     });

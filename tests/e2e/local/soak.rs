@@ -98,7 +98,9 @@ impl Soak {
         } else {
             println!("  {}", said.lines().rfind(|it| it.starts_with("error")).unwrap_or(&said));
         }
-        if was_whole && deaths == self.home.read("deaths") {
+        // The plan says so when the only balancer's public address moves.
+        let cuts = said.contains("the connections that are open to it are cut");
+        if was_whole && !cuts && deaths == self.home.read("deaths") {
             assert_eq!(failures, [""; 0], "{said}");
         }
         output.status.success()

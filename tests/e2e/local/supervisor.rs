@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
 
 use serde_json::{Value, json};
 
@@ -13,7 +14,7 @@ use crate::support::server::Server;
 use crate::support::supervised::{
     self, await_decision, between_rounds, checks_until_withdrawn, decisions, guestbook, kill,
 };
-use crate::support::{Home, Instance, assert_has, eventually, is_alive, rig, succeeded};
+use crate::support::{ANCOR, Home, Instance, assert_has, eventually, is_alive, rig, succeeded};
 
 const QUICKLY: &str = "interval: 500ms, drift: 1s";
 
@@ -261,6 +262,12 @@ fn a_second_server_supervises_once_the_first_has_died_and_restores_a_public_addr
     assert_has(&second.log(), &["is the supervisor", "restore balancer-"]);
 }
 
+/// The `back`s in the data of a `front` of the rig.
+fn listed(home: &Home, front: &Instance) -> BTreeSet<String> {
+    let data = succeeded(home.exec(front, "cat $ANCOR_DATA"));
+    rig::members(&serde_json::from_str(&data).unwrap())
+}
+
 /// Three `back`s, of which each fails its check while there is a file of its name. The first does, so the
 /// server is in a repair that waits for it. Returns the others too.
 fn in_an_endless_repair() -> (Home, Server, Vec<Instance>) {
@@ -280,19 +287,58 @@ fn a_dead_member_is_withdrawn_while_a_slow_repair_goes_on() {
     let (home, _server, backs) = in_an_endless_repair();
     let front = home.instances("front").remove(0);
     kill(&home, &backs[1]);
-    eventually(|| {
-        let data = succeeded(home.exec(&front, "cat $ANCOR_DATA"));
-        rig::members(&serde_json::from_str(&data).unwrap()) == [backs[2].name().into()].into()
-    });
+    eventually(|| listed(&home, &front) == [backs[2].name().into()].into());
     assert!(!decisions(&home).iter().any(|it| it.starts_with("repaired")));
 }
 
 #[test]
 fn a_users_change_takes_the_place_of_a_repair_that_is_under_way() {
     let (home, _server, backs) = in_an_endless_repair();
+    assert_has(&home.fails("plan spec.yaml"), &["is being changed by"]);
     home.ok(&format!("instance replace {}", backs[0].name()));
     let now = rig::assert_whole(&home);
     assert!(now.len() == 3 && !now.contains(backs[0].name()));
+}
+
+#[test]
+fn a_question_that_nobody_answers_holds_up_no_withdrawal() {
+    let home = Home::new();
+    home.up(rig::SPEC);
+    let (_server, dead) = (supervised::start(&home, QUICKLY), home.instances("back").remove(0));
+    let on_a_terminal =
+        "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))";
+    let mut command = home.program("python3");
+    command.args(["-c", on_a_terminal, ANCOR, "down"]).stdin(Stdio::piped());
+    let mut asking =
+        command.stdout(fs::File::create(home.path("screen")).unwrap()).spawn().unwrap();
+    let _keyboard = asking.stdin.take();
+    eventually(|| home.read("screen").contains("[y/N]"));
+    kill(&home, &dead);
+    await_decision(&home, "repaired", dead.name());
+    assert_eq!(asking.wait().unwrap().code(), Some(1));
+    assert_has(&home.read("screen"), &[dead.name(), "has failed since this was planned"]);
+}
+
+#[test]
+fn a_stored_plan_withdraws_a_member_that_dies_meanwhile_and_leaves_its_repair_to_the_supervisor() {
+    let home = Home::new();
+    home.up(rig::SPEC);
+    home.write("spec.yaml", &format!("{}  job: {{ implementations: {{ it: *it }} }}", rig::SPEC));
+    home.ok("plan spec.yaml");
+    let (_server, dead) = (supervised::start(&home, QUICKLY), home.instances("back").remove(0));
+    let (front, commit) =
+        (home.instances("front").remove(0), rig::hold(&home, || home.spawn("commit")));
+    kill(&home, &dead);
+    eventually(|| !listed(&home, &front).contains(dead.name()));
+    rig::release(&home);
+    let output = commit.wait_with_output().unwrap();
+    let progress = String::from_utf8_lossy(&output.stderr).into_owned();
+    succeeded(output);
+    assert!(
+        !progress.lines().any(|it| it.starts_with("started") && it.contains(dead.name())),
+        "{progress}"
+    );
+    await_decision(&home, "repaired", dead.name());
 }
 
 #[test]

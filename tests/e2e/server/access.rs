@@ -201,9 +201,16 @@ fn every_route_refuses_a_missing_wrong_or_under_scoped_token() {
             ["halt", "POST /v1/state", "tokens/{id}", "volumes/{name}", "requests/{id}"]
                 .iter()
                 .any(|it| route.ends_with(it));
+        let lacks_a_plan =
+            route.ends_with("plan-file") || route == "GET /v1/environments/{slug}/plan";
         let is_protected = route == "DELETE /v1/environments/{slug}";
         assert!(![401, 403].contains(&answer.status), "{route}");
-        assert_eq!(answer.status < 300, !needs_more && !is_protected, "{route}: {}", answer.text);
+        assert_eq!(
+            answer.status < 300,
+            !(needs_more || lacks_a_plan || is_protected),
+            "{route}: {}",
+            answer.text
+        );
         crate::support::eventually(|| own.get("/v1/environments/production")["locked"] == false);
     }
     assert_ne!(home.read("effects"), before.1);

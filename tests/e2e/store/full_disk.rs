@@ -51,9 +51,9 @@ fn a_server_is_unhealthy_for_as_long_as_its_supervisor_cannot_write() {
         // Each check frees a temporary file, so the disk is filled again and again.
         let mut file = File::options().create(true).append(true).open(&ballast).unwrap();
         std::io::copy(&mut std::io::repeat(0), &mut file).unwrap_err();
-        let answer = health();
-        answer.status == 503 && answer.text.contains("full")
+        health().json["code"] == "supervisor"
     });
+    assert_has(&server.api.call("GET /v1/doctor").text, &["supervising production", "full"]);
     fs::remove_file(&ballast).unwrap();
     eventually(|| health().status == 200);
 }

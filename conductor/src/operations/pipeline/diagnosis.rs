@@ -24,12 +24,15 @@ pub(crate) struct Repairs {
     pub tried: BTreeMap<String, Remedy>,
     /// By role and index, the instances that have failed while this change touched or relied on them.
     pub owed: BTreeSet<String>,
+    /// Whether failed instances are only withdrawn, since a stored plan has not shown their repair.
+    pub are_barred: bool,
 }
 
 impl Repairs {
-    /// Whether the change must repair an instance that has failed, and fails if it cannot.
+    /// Whether the change fails if it leaves a failed instance down.
     pub fn answers_for(&self, instance: &Instance, purpose: Purpose) -> bool {
-        self.are_demanded || repairs_everything(purpose) || self.owed.contains(&slot_of(instance))
+        let is_wholesale = self.are_demanded || repairs_everything(purpose);
+        is_wholesale && !self.are_barred || self.owed.contains(&slot_of(instance))
     }
 }
 
@@ -47,7 +50,9 @@ pub(super) fn observe(model: &SystemModel, live: &LiveState) -> Observed {
     let passing: BTreeSet<_> = passing.map(role_of).collect();
     let mut positions = live.positions.clone();
     positions.retain(|id, _| !unhealthy.contains(id) || !passing.contains(&role_of(id)));
-    Observed { unhealthy, positions, failed: BTreeMap::new() }
+    let unreachable = live.checks.iter().filter(|it| it.1.verdict == Verdict::Unreachable);
+    let unreachable = unreachable.map(|it| it.0.clone()).collect();
+    Observed { unhealthy, unreachable, positions, failed: BTreeMap::new() }
 }
 
 /// The instances to treat as failed, given the target that the change has without them.
@@ -179,13 +184,24 @@ impl Diagnosis<'_> {
                 is_better && verdict == Some(Verdict::Failing)
             }
             Remedy::Restart => !is_gone && !has_lost_volume,
-            Remedy::Replace if role.failover.is_some() => is_gone,
+            Remedy::Replace if role.failover.is_some() => {
+                is_gone || self.tried(it) >= Some(Remedy::Restart) && self.can_fail_over(role)
+            }
             Remedy::Replace if placement.volumes.is_empty() => {
                 !(holds_data && role.build.handling.stateful)
             }
             Remedy::Replace => !(holds_data && has_lost_volume),
         };
         actions.iter().copied().filter(helps).find(|&remedy| Some(remedy) > self.tried(it))
+    }
+
+    /// A replica that has crashed may be the one that is furthest ahead.
+    fn can_fail_over(&self, role: &RoleBlueprint) -> bool {
+        let instances = self.model.instances.values();
+        let replicas = instances.filter(|it| Some(&it.placement.role) == role.failover.as_ref());
+        let mut verdicts = replicas.filter(|it| it.is_in_service()).map(|it| self.verdict(it));
+        verdicts.clone().any(|it| matches!(it, Some(Verdict::Healthy | Verdict::Failing)))
+            && !verdicts.any(|it| matches!(it, Some(Verdict::Exited | Verdict::Stopped)))
     }
 
     /// Whether a healthy member is to leave, and would have no other in its place.
@@ -209,7 +225,7 @@ impl Diagnosis<'_> {
     }
 
     fn must_repair(&self, it: &Instance) -> bool {
-        self.repairs.answers_for(it, self.target.purpose)
+        !self.repairs.are_barred && self.repairs.answers_for(it, self.target.purpose)
     }
 
     fn tried(&self, it: &Instance) -> Option<Remedy> {

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use ancor_compiler::name::VolumeId;
+use ancor_compiler::name::{RoleName, VolumeId};
 use ancor_compiler::plan::{Action, Operation, Plan, Reason};
 use ancor_compiler::planner::PlanError;
 use ancor_compiler::requirement::Hook;
-use ancor_compiler::system::SystemModel;
+use ancor_compiler::system::{Instance, SystemModel};
 use ancor_compiler::target::{Placement, Purpose, Target};
 
 use super::super::edit::is_same_system;
@@ -28,7 +28,68 @@ pub(super) fn check(
         environment.refuse_if_protected("given another system")?;
     }
     check_quorums(&environment.model, live, target, plan)?;
-    check_volumes(live, target, plan)
+    check_volumes(live, target, plan)?;
+    check_replicas(&environment.model.renamed(&target.renames), live, target, plan)
+}
+
+/// The planner takes a replica to be a copy of its master. That holds only while the master is well.
+fn check_replicas(
+    model: &SystemModel,
+    live: &LiveState,
+    target: &Target,
+    plan: &mut Plan,
+) -> Result<()> {
+    if target.blueprint.roles.values().all(|it| it.failover.is_none()) {
+        return Ok(());
+    }
+    let roles = model.by_role();
+    let verdict = |it: &Instance| live.checks.get(&it.placement.id).map(|it| it.verdict);
+    let is_dead = |it: &Instance| verdict(it).is_some_and(Verdict::is_dead);
+    let (mut last_copies, mut unfollowed) = (Vec::new(), Vec::new());
+    for (name, role) in &target.blueprint.roles {
+        let Some(replica_role) = &role.failover else { continue };
+        let with_data = |role: &RoleName| {
+            roles.get(role).into_iter().flatten().copied().filter(|it| it.has_served)
+        };
+        let masters: Vec<_> = with_data(name).filter(|it| !it.is_demoted).collect();
+        let is_well = |it: &&Instance| {
+            it.failure.is_none() && verdict(it).is_none_or(|it| it == Verdict::Healthy)
+        };
+        if masters.iter().any(is_well) {
+            continue;
+        }
+        if target.stand_ins.iter().any(|it| it.role == *replica_role) {
+            unfollowed.extend(
+                masters.iter().filter(|it| is_dead(it)).map(|it| it.placement.name.clone()),
+            );
+        }
+        let is_kept = |it: &Instance| {
+            let id = &it.placement.id;
+            target.all().any(|kept| kept.id == *id || kept.origin.as_ref() == Some(id))
+        };
+        if with_data(replica_role).any(|it| is_kept(it) && !is_dead(it)) {
+            continue;
+        }
+        let destroyed = with_data(replica_role).filter(|it| {
+            !is_kept(it)
+                && it.heir.is_none()
+                && it.placement.volumes.is_empty()
+                && model.build_of(it).handling.stateful
+                && verdict(it) != Some(Verdict::Gone)
+        });
+        last_copies
+            .extend(destroyed.filter(|_| !masters.is_empty()).map(|it| it.placement.name.clone()));
+    }
+    if !plan.waivers.data_loss && !unfollowed.is_empty() {
+        return Err(PlanError::EmptyPromotion(unfollowed).into());
+    }
+    if !plan.waivers.data_loss && !last_copies.is_empty() {
+        return Err(PlanError::LastCopy(last_copies).into());
+    }
+    for name in [unfollowed, last_copies].concat() {
+        plan.data_loss.extend((!plan.data_loss.contains(&name)).then_some(name));
+    }
+    Ok(())
 }
 
 /// A stable role cannot spare a healthy member while another is down.

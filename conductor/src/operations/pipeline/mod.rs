@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ancor_compiler::lower::{Origin, SiteFacts, Sites, lower};
 use ancor_compiler::name::{InstanceId, SiteName, VolumeId};
 use ancor_compiler::plan::{Plan, Waivers};
-use ancor_compiler::planner::{self, PlanError};
+use ancor_compiler::planner;
 use ancor_compiler::system::Observed;
 use ancor_compiler::target::Target;
 
@@ -72,9 +72,7 @@ pub(crate) fn prepare_with_any_waiver(
     let mut waivers = proposal.waivers.clone();
     loop {
         match prepare_with(environment, live, proposal, &waivers) {
-            Err(Error::Plan(PlanError::DataLoss(_) | PlanError::LostVolume(_))) => {
-                waivers.data_loss = true
-            }
+            Err(Error::Plan(error)) if error.is_data_loss() => waivers.data_loss = true,
             Err(Error::Plan(error)) if !error.downtime().is_empty() => {
                 waivers.downtime.extend(error.downtime().to_vec())
             }

@@ -7,7 +7,6 @@ use ancor_compiler::diagnostic::Source;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::{InstanceId, SiteName};
 use ancor_compiler::plan::Reason;
-use ancor_compiler::planner::PlanError;
 use ancor_compiler::system::{Instance, Phase};
 use ancor_compiler::target::Target;
 use futures_util::future::join_all;
@@ -223,8 +222,7 @@ impl Refresh<'_> {
             Error::Plan(error) => error,
             error => return self.connections.blame(error),
         };
-        let can_be_waived = !error.downtime().is_empty()
-            || matches!(error, PlanError::DataLoss(_) | PlanError::LostVolume(_));
+        let can_be_waived = !error.downtime().is_empty() || error.is_data_loss();
         if can_be_waived
             && let Ok((target, plan)) = prepare_with_any_waiver(environment, live, proposal)
         {

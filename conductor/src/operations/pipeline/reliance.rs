@@ -12,7 +12,7 @@ use ancor_compiler::target::{Placement, Purpose, Target};
 pub(crate) struct Reliance {
     /// The instances that have a step.
     touched: BTreeSet<InstanceId>,
-    /// Their roles, and the roles that an instance needs in order to start.
+    /// Their roles, the roles that an instance needs in order to start, and the master of a replica that goes.
     roles: BTreeSet<RoleName>,
     /// The sites where a step has an effect.
     sites: BTreeSet<SiteName>,
@@ -30,7 +30,7 @@ impl Reliance {
         let existing = model.instances.values().map(|it| &it.placement);
         let placements = existing.chain(&target.instances).chain(&target.stand_ins);
         let placements: HashMap<_, &Placement> = placements.map(|it| (&it.id, it)).collect();
-        let (mut started, mut walled) = (BTreeSet::new(), BTreeSet::new());
+        let [mut started, mut shrunk, mut walled] = [(); 3].map(|()| BTreeSet::new());
         for step in &plan.steps {
             match &step.action {
                 // No plan waits for an observer.
@@ -40,6 +40,9 @@ impl Reliance {
                     self.sites.insert(it.site.clone());
                     self.touched.insert(id.clone());
                     self.roles.insert(it.role.clone());
+                    if *operation == Operation::Destroy {
+                        shrunk.insert(&it.role);
+                    }
                     started.extend((*operation == Operation::Start).then_some(&it.role));
                 }
                 Action::Firewall { role, .. } => drop(walled.insert(role)),
@@ -54,6 +57,8 @@ impl Reliance {
         let imports = started.into_iter().filter_map(|it| target.blueprint.roles.get(it));
         let imports = imports.flat_map(|it| &it.wiring.imports).filter(|it| !it.1.weak);
         self.roles.extend(imports.map(|it| it.0.clone()));
+        let masters = shrunk.into_iter().filter_map(|it| target.blueprint.master_of(it));
+        self.roles.extend(masters.cloned());
         // The model has its new names only once the change has begun.
         let renamed = target.renames.iter().filter(|it| self.roles.contains(it.1));
         self.roles.extend(renamed.map(|it| it.0.clone()).collect::<Vec<_>>());
