@@ -10,11 +10,12 @@ use std::time::Duration;
 use crate::support::supervised::{self, await_decision, decisions};
 use crate::support::{Home, eventually, succeeded};
 
+/// `processes` is a pattern for the names of those to kill.
 /// `write` returns the id of a row that the application has acknowledged. The supervisor must restart the
 /// master, and not fail it over. Returns the ids from before, during and after that.
 pub fn writes_across_a_crash(
     home: &Home,
-    (role, process): (&str, &str),
+    (role, processes): (&str, &str),
     write: impl Fn() -> io::Result<String> + Sync,
 ) -> BTreeSet<String> {
     let master = home.instances(role).remove(0);
@@ -28,7 +29,7 @@ pub fn writes_across_a_crash(
     thread::scope(|scope| {
         let crashing = scope.spawn(|| {
             await_more();
-            succeeded(home.exec(&master, &format!("kill -9 $(pgrep -x {process})")));
+            succeeded(home.exec(&master, &format!("kill -9 $(pgrep -x '{processes}')")));
             await_decision(home, "repaired", master.name());
             await_more();
         });

@@ -248,7 +248,9 @@ fn replacing_the_master_loses_no_order(home: &Home) {
 fn killing_the_masters_process_loses_no_order(home: &Home) {
     let address = home.endpoint();
     let place = || Ok(place_order(&address)?["id"].to_string());
-    let acknowledged = writes_across_a_crash(home, ("db_master", "mariadbd"), place);
+    // Its wrapper script would start it again before the supervisor has noticed.
+    let master = ("db_master", "mariadbd|mariadbd-safe|mysqld_safe");
+    let acknowledged = writes_across_a_crash(home, master, place);
     for server in [home.instances("db_master"), home.instances("db_slave")].concat() {
         eventually(|| {
             let stored = sql(home, &server, "SELECT id FROM orders");
