@@ -80,6 +80,19 @@ impl SystemModel {
                 it.error.get_or_insert_with(|| failure.why.clone());
             });
         }
+        // A drained member of a cluster still counts for its quorum, so it must wait for its turn again.
+        let failed = faults.failed.keys().filter_map(|id| self.instances.get(id));
+        let clusters = failed.map(|it| &it.placement).filter(|it| it.is_stable);
+        let clusters: BTreeSet<_> = clusters.map(|it| it.role.clone()).collect();
+        for (id, it) in self.instances.iter_mut().filter(|_| !clusters.is_empty()) {
+            if it.phase == Phase::Draining
+                && it.failure.is_none()
+                && clusters.contains(&it.placement.role)
+            {
+                it.phase = Phase::Ready;
+                touched.push(Key::Instance(id.clone()));
+            }
+        }
         for id in faults.failed.keys().chain(&faults.addresses) {
             let Some(instance) = self.instances.get_mut(id) else { continue };
             instance.exposure.iter_mut().for_each(|it| it.settled = false);

@@ -1,5 +1,7 @@
 //! What a change does about instances, volumes and sites that are not as the model has them.
 
+use std::sync::OnceLock;
+
 use ancor_compiler::name::RoleName;
 use ancor_conductor::Error;
 use ancor_conductor::config::Config;
@@ -193,6 +195,35 @@ async fn a_cluster_with_a_member_down_mends_that_one_before_it_stops_another() {
     let is_back = calls.iter().position(|it| it.0 == "ready" && it.1 == dead).unwrap();
     assert!(calls[..is_back].iter().all(|it| it.0 != "stop" || it.1 == dead), "{calls:?}");
     operator.assert_all_serve(3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drained_member_of_a_cluster_is_not_stopped_until_one_that_has_died_is_back() {
+    let text = CLUSTER.replace("run: node", "run: node, drain: it");
+    let whole = Operator::with(&text).await;
+    // The change plans again by itself, or is halted by the drain's failure and goes on later.
+    for is_halted in [false, true] {
+        let (operator, pair) = (whole.copy(), OnceLock::new());
+        operator.cloud.state().faults.extend(is_halted.then_some(("drain", "node")));
+        let observer = |event: Event| match event {
+            Event::Started(step) if step.kind == "drain" => drop(pair.get_or_init(|| {
+                let dead = operator.machines("node").into_iter().find(|it| *it != step.subject);
+                let mut state = operator.cloud.state();
+                state.kill(dead.as_ref().unwrap());
+                state.calls_made.clear();
+                (step.subject.clone(), dead.unwrap())
+            })),
+            _ => {}
+        };
+        let outcome = operator.ask_observed(Request::ReplaceAll { role: "node" }, &observer).await;
+        assert_eq!(outcome.is_err(), is_halted);
+        operator.ask(Request::Commit).await.unwrap();
+        let ((drained, dead), calls) =
+            (pair.get().unwrap(), operator.cloud.state().calls_made.clone());
+        let at = |verb: &str, name: &str| calls.iter().position(|it| it.0 == verb && it.1 == name);
+        assert!(at("ready", dead).unwrap() < at("stop", drained).unwrap(), "{calls:?}");
+        operator.assert_all_serve(3);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -106,7 +106,7 @@ fn the_puppet_configurer_conforms() {
 fn a_class_without_reload_restarts_one_instance_at_a_time() {
     let home = home_on_shared_image("");
     home.write("modules/role/manifests/app/default.pp", "class role::app::default {}");
-    let defaults = "drain: date +%s%N >/down\nready: date +%s%N >/up";
+    let defaults = "drain: rm /up; date +%s%N >/down\nready: test -e /up || date +%s%N >/up";
     home.write("modules/role/manifests/app/default.ancor.yaml", defaults);
     home.up("roles:
   app: { min: 2, imports: { db: x } }

@@ -65,7 +65,15 @@ reload)
     count_down
     ;;
 drain | terminate)
-    case $ANCOR_ROLE in node) least=2 ;; *) least=1 ;; esac
+    # A member that an earlier plan has drained serves no more, though a cluster's still counts for the quorum.
+    [ "$1" != drain ] || echo >>"drains-$ANCOR_PID"
+    if [ "$ANCOR_ROLE" = node ]; then
+        least=2
+    elif [ -e "drains-$ANCOR_PID" ] && [ "$(wc -l <"drains-$ANCOR_PID")" -gt 1 ]; then
+        least=0
+    else
+        least=1
+    fi
     if is_healthy "$ANCOR_INSTANCE" && [ "$(healthy "$ANCOR_ROLE-" | wc -l)" -le "$least" ]; then
         harm "$1 $ANCOR_INSTANCE"
     fi
