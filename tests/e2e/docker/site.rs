@@ -111,7 +111,7 @@ fn every_change_survives_kill_9_at_sampled_points() {
 
 #[test]
 #[ignore = "needs Docker"]
-fn a_role_moves_between_sites_behind_its_importer_and_force_removes_a_frozen_instance() {
+fn a_role_moves_between_sites_behind_its_importer_and_a_frozen_instance_is_replaced() {
     let home = Home::new();
     let site = format!("provider: docker, internet: false, image: '{}'", image());
     let sites =
@@ -147,8 +147,8 @@ fn a_role_moves_between_sites_behind_its_importer_and_force_removes_a_frozen_ins
         "pause {}",
         docker(&format!("ps -q {} --filter name={}", own(&home), frozen.name())).trim()
     ));
-    assert_has(&home.fails(&format!("instance replace {}", frozen.name())), &["--force"]);
-    home.ok("environment commit --force");
+    let replaced = home.ok(&format!("instance replace {}", frozen.name()));
+    assert_has(&replaced, &["its container is not running"]);
     assert!(
         is_connected() && home.instances("back").len() == 1 && home.instances("back")[0] != frozen
     );
