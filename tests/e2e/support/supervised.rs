@@ -11,6 +11,8 @@ use super::{Home, Instance, eventually, is_alive, succeeded};
 /// Adds `supervisor` to the home's ancor.yaml. No check then fails for being slow.
 pub fn configure(home: &Home, settings: &str) {
     let before = home.read("home/ancor.yaml");
+    // An earlier server of the same test has left its settings on the last line.
+    let before = before.split("\nsupervisor: ").next().unwrap();
     home.write("home/ancor.yaml", &format!("{before}\nsupervisor: {{ timeout: 5m, {settings} }}"));
 }
 
