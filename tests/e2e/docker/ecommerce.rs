@@ -279,10 +279,9 @@ fn the_supervisor_mends_an_app_and_fails_a_lost_master_over(home: &Home) {
     });
     let began = Instant::now();
     docker(&format!("rm -f {}", container(home, &master)));
-    await_decision(home, "fail_over", master.name());
     eventually(|| place_order(&home.endpoint()).is_ok());
     println!("orders are taken again after {:.1?}", began.elapsed());
-    await_decision(home, "repaired", "db-slave");
+    supervised::await_failover(home, &master);
     let new = home.instances("db_master").remove(0);
     assert!(replicas.contains(&new.name().into()) && names(home, "db_slave").len() == 2);
     assert!(sql(home, &new, "SELECT id FROM orders").lines().any(|it| it == last));

@@ -14,7 +14,7 @@ use super::{
 use crate::support::kills::is_killed_when;
 use crate::support::load::{Connection, Post, during, get};
 use crate::support::provided::is_extended;
-use crate::support::supervised::{self, await_decision};
+use crate::support::supervised;
 use crate::support::{Home, Instance, assert_has, eventually, succeeded};
 
 fn example(name: &str) -> (Home, String) {
@@ -184,8 +184,7 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
     let _server = supervised::start(&home, "interval: 3s");
     let old = master();
     docker(&format!("rm -f {}", container(&home, &old)));
-    await_decision(&home, "fail_over", old.name());
-    await_decision(&home, "repaired", "db-replica");
+    supervised::await_failover(&home, &old);
     eventually(|| home.json("environment show")["state"] == "deployed");
     is_everywhere(&last);
     is_everywhere(&note().unwrap());

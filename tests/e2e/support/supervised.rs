@@ -46,6 +46,16 @@ pub fn await_decision(home: &Home, kind: &str, subject: &str) {
     eventually(|| decisions(home).iter().any(|it| it.starts_with(&format!("{kind} {subject}"))));
 }
 
+/// Waits for the supervisor to fail `master` over, and then to report a repair. Earlier repairs do not count.
+#[track_caller]
+pub fn await_failover(home: &Home, master: &Instance) {
+    let failover = format!("fail_over {}", master.name());
+    eventually(|| {
+        let mut since = decisions(home).into_iter().skip_while(|it| *it != failover);
+        since.any(|it| it.starts_with("repaired "))
+    });
+}
+
 /// Kills the service of an instance at a `local` site, and returns once it is dead.
 pub fn kill(home: &Home, instance: &Instance) {
     let pid = succeeded(home.exec(instance, "kill -9 $ANCOR_PID && echo $ANCOR_PID"));
