@@ -281,7 +281,7 @@ fn the_supervisor_mends_an_app_and_fails_a_lost_master_over(home: &Home) {
     docker(&format!("rm -f {}", container(home, &master)));
     eventually(|| place_order(&home.endpoint()).is_ok());
     println!("orders are taken again after {:.1?}", began.elapsed());
-    supervised::await_failover(home, &master);
+    supervised::await_failover(home, &master, "db-slave");
     let new = home.instances("db_master").remove(0);
     assert!(replicas.contains(&new.name().into()) && names(home, "db_slave").len() == 2);
     assert!(sql(home, &new, "SELECT id FROM orders").lines().any(|it| it == last));

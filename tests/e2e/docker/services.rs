@@ -184,7 +184,7 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
     let _server = supervised::start(&home, "interval: 3s");
     let old = master();
     docker(&format!("rm -f {}", container(&home, &old)));
-    supervised::await_failover(&home, &old);
+    supervised::await_failover(&home, &old, "db-replica");
     eventually(|| home.json("environment show")["state"] == "deployed");
     is_everywhere(&last);
     is_everywhere(&note().unwrap());

@@ -46,13 +46,13 @@ pub fn await_decision(home: &Home, kind: &str, subject: &str) {
     eventually(|| decisions(home).iter().any(|it| it.starts_with(&format!("{kind} {subject}"))));
 }
 
-/// Waits for the supervisor to fail `master` over, and then to report a repair. Earlier repairs do not count.
+/// Waits for the supervisor to fail `master` over, and then to report `subject` repaired. Earlier repairs do not count.
 #[track_caller]
-pub fn await_failover(home: &Home, master: &Instance) {
+pub fn await_failover(home: &Home, master: &Instance, subject: &str) {
     let failover = format!("fail_over {}", master.name());
     eventually(|| {
         let mut since = decisions(home).into_iter().skip_while(|it| *it != failover);
-        since.any(|it| it.starts_with("repaired "))
+        since.any(|it| it.starts_with(&format!("repaired {subject}")))
     });
 }
 
