@@ -11,7 +11,7 @@ use crate::blueprint::Blueprint;
 use crate::constraint::Constraint;
 use crate::name::{ChannelName, Digest, InstanceId, RoleName, SiteName, VolumeId};
 use crate::requirement::Protocol;
-use crate::system::{Faults, Firewall};
+use crate::system::{Faults, Firewall, Instance, Phase};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
@@ -176,6 +176,12 @@ impl Target {
 
     pub fn count_of(&self, role: &RoleName) -> usize {
         self.instances_of(role).len() + self.withdrawn.iter().filter(|it| it.role == *role).count()
+    }
+
+    /// Whether its constraints count an instance of the model. They have the withdrawn ones as constants.
+    pub fn counts_as_instance(&self, instance: &Instance) -> bool {
+        instance.phase > Phase::Planned
+            && self.withdrawn.iter().all(|it| it.id != instance.placement.id)
     }
 
     /// Sets how many of this environment's instances a site has room for.

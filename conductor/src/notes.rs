@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::environment::{self, Run, decode, put};
+use crate::environment::{self, decode, put};
 use crate::store::{Store, Write};
 use crate::{Error, Result, health};
 
@@ -17,6 +17,8 @@ pub(crate) const PREFIX: &str = "@notes/";
 pub(crate) const REPORT: &str = "report";
 pub(crate) const HALT: &str = "halt";
 pub(crate) const WITHDRAW: &str = "withdraw";
+/// Exists while the supervisor holds an environment for a withdrawal, and has the revision that this made.
+pub(crate) const WITHDRAWING: &str = "withdrawing";
 
 /// The last Puppet run that a master has reported for an instance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -92,12 +94,13 @@ pub(crate) async fn add_report(
     store.note(&space(environment), vec![put(REPORT, id.to_string(), Some(report))?]).await
 }
 
-pub(crate) async fn ask_to_halt(store: &dyn Store, environment: &str, run: &Run) -> Result<()> {
-    store.note(&space(environment), vec![put(HALT, String::new(), Some(&run.id))?]).await
+/// `run` is the id of a change that a server runs, or of a withdrawal.
+pub(crate) async fn ask_to_halt(store: &dyn Store, environment: &str, run: &str) -> Result<()> {
+    store.note(&space(environment), vec![put(HALT, String::new(), Some(&run))?]).await
 }
 
-pub(crate) async fn is_to_halt(store: &dyn Store, environment: &str, run: &Run) -> Result<bool> {
-    Ok(get::<String>(store, environment, HALT).await?.is_some_and(|id| id == run.id))
+pub(crate) async fn is_to_halt(store: &dyn Store, environment: &str, run: &str) -> Result<bool> {
+    Ok(get::<String>(store, environment, HALT).await?.is_some_and(|id| id == run))
 }
 
 /// The running change checks the instances again, so a request that is out of date does no harm.
@@ -138,7 +141,7 @@ pub(crate) async fn prune(
         return Ok(());
     }
     let Some(model) = model else { return store.note(&space, vec![Write::DeleteAll]).await };
-    let mut batch = vec![Write::DeleteKind(HALT), Write::DeleteKind(WITHDRAW)];
+    let mut batch = Vec::from([HALT, WITHDRAW, WITHDRAWING].map(Write::DeleteKind));
     for kind in [REPORT, health::SPANS] {
         let keys = store.keys(&space, kind).await?.into_iter();
         let gone = keys.filter(|id| !model.instances.contains_key(id.as_str()));

@@ -14,7 +14,7 @@ use crate::{Error, Result, files};
 
 const FORMAT: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, Clone)]
 pub struct PlanFile {
     format: u32,
     pub(crate) environment: String,

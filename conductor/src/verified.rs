@@ -1,11 +1,13 @@
 //! The only kind of plan that the executor runs.
 
+use std::collections::BTreeSet;
 use std::ops::Deref;
 
+use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::Plan;
-use ancor_compiler::planner;
+use ancor_compiler::planner::{self, Scope};
 use ancor_compiler::system::{Observed, SystemModel};
-use ancor_compiler::target::{Limits, Target};
+use ancor_compiler::target::Target;
 use ancor_compiler::verify::{self, Gates, Violation};
 
 /// A plan that the verifier has proved. Each constructor runs the verifier.
@@ -26,11 +28,17 @@ impl VerifiedPlan {
         Ok(Self { gates: verify::prove(model, target, &plan)?, plan, observed })
     }
 
-    /// The plan that takes the model's failed instances out of their importers' lists.
-    pub fn relisting(model: &SystemModel, limits: &Limits) -> Result<Self, Violation> {
-        let plan = planner::relist(model, limits);
-        verify::verify_relisting(model, &plan)?;
-        Ok(Self { plan, ..Self::default() })
+    /// The next plan that takes the model's failed instances out of their importers' lists. Its gates do
+    /// not count on the `doubted` instances.
+    pub fn relisting(
+        model: &SystemModel,
+        target: &Target,
+        scope: &Scope,
+        doubted: &BTreeSet<InstanceId>,
+    ) -> Result<Self, Violation> {
+        let plan = planner::relist(model, target, scope);
+        let observed = Observed { unhealthy: doubted.clone(), ..Observed::default() };
+        Ok(Self { gates: verify::prove_relisting(model, target, &plan)?, plan, observed })
     }
 
     pub fn gates(&self) -> &Gates {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Change, Orphans, Staging};
+use ancor_conductor::operations::{Change, Orphans, StagedWithdrawal, Staging};
 use ancor_conductor::{Error, Result};
 use axum::http::StatusCode;
 use tokio::sync::{RwLock, RwLockReadGuard, mpsc, oneshot, watch};
@@ -158,6 +158,19 @@ pub(super) async fn run(
     log(format_args!("the change to {environment} {said}"));
     server.metrics.count_change(outcome);
     last.map(tell);
+}
+
+pub(super) async fn withdraw(server: &Server, environment: &str, withdrawal: StagedWithdrawal<'_>) {
+    let observer = &|event: Event| {
+        if let Event::Preparing(text) = event {
+            log(format_args!("{environment}: {text}"));
+        }
+    };
+    let controls =
+        Controls { observer, halt: server.runs.is_stopping.subscribe(), ..Controls::quiet() };
+    if let Err(error) = withdrawal.run(&controls).await {
+        log(format_args!("the withdrawal in {environment} is unfinished: {}", error.in_one_line()));
+    }
 }
 
 /// Finishes every change whose server has died, for as long as this one lives.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use ancor_conductor::operations::Watch;
+use ancor_conductor::operations::{Watch, Work};
 use ancor_conductor::store::Lease;
 use ancor_conductor::supervisor::LEADERSHIP;
 use ancor_conductor::{Error, Result};
@@ -91,8 +91,8 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
                 log(format_args!("{name}: {decision}"));
                 server.metrics.count_decision(decision.kind);
             }
-            if let Some(change) = round.change {
-                let _ = orders.send(change);
+            if let Some(work) = round.work {
+                let _ = orders.send(work);
             }
         }
     };
@@ -100,11 +100,16 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
         tokio::select! { _ = lease.tenure.clone().during(rounds) => {}, () = server.runs.stopping() => {} }
     };
     let running = async {
-        while let Some(mut change) = ordered.recv().await {
-            // The supervisor has retries of its own, which back off.
-            match change.accept(None, 0).await {
-                Ok(()) => runs::run(server, name, change, &drop).await,
-                Err(error) => log(format_args!("cannot change {name}: {}", error.in_one_line())),
+        while let Some(work) = ordered.recv().await {
+            match work {
+                // The supervisor has retries of its own, which back off.
+                Work::Change(mut change) => match change.accept(None, 0).await {
+                    Ok(()) => runs::run(server, name, *change, &drop).await,
+                    Err(error) => {
+                        log(format_args!("cannot change {name}: {}", error.in_one_line()))
+                    }
+                },
+                Work::Withdrawal(withdrawal) => runs::withdraw(server, name, *withdrawal).await,
             }
         }
     };

@@ -10,7 +10,7 @@
 //! 4. `perimeter` narrows the firewalls and removes networks, `observers` adds its steps, and `thin`
 //!    drops implied edges.
 //!
-//! `relist` is apart from these. It plans only a correction of lists, in the middle of a change.
+//! `relist` is apart from these. It plans only corrections of lists, in the middle of a change.
 
 mod account;
 mod cast;
@@ -39,7 +39,7 @@ use cast::Cast;
 use draft::Draft;
 use ledger::Ledger;
 pub use refusal::{PlanError, Rule};
-pub use relist::relist;
+pub use relist::{Scope, relist};
 
 use crate::plan::{Plan, Waivers};
 use crate::system::SystemModel;

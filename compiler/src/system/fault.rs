@@ -51,6 +51,33 @@ impl SystemModel {
         model
     }
 
+    /// Whether an importer goes on naming the members of a role while they restart. It does if it would
+    /// have to restart to drop them, and that would restart them again because they import it in turn.
+    pub fn keeps_naming(&self, importer: &Instance, role: &RoleName) -> bool {
+        if !self.build_of(importer).restarts_on_change() {
+            return false;
+        }
+        let configs = self.instances.values().filter_map(|it| Some((it, it.published.as_ref()?)));
+        let imports: BTreeSet<_> = configs
+            .flat_map(|(it, config)| config.views.keys().map(|to| (&it.placement.role, to)))
+            .collect();
+        let (mut reached, mut next) = (BTreeSet::from([role]), vec![role]);
+        while let Some(from) = next.pop() {
+            let imported = imports.iter().filter(|it| it.0 == from).map(|it| it.1);
+            next.extend(imported.filter(|it| reached.insert(it)));
+        }
+        reached.contains(&importer.placement.role)
+    }
+
+    /// Comes before a withdrawal's plan that restarts these instances.
+    pub fn mark_restarts<'a>(&mut self, ids: impl Iterator<Item = &'a InstanceId>) -> Vec<Key> {
+        let mark = |id: &InstanceId| {
+            self.instances.get_mut(id)?.restarts_for_withdrawal = true;
+            Some(Key::Instance(id.clone()))
+        };
+        ids.filter_map(mark).collect()
+    }
+
     /// Takes back the drain of an instance that still serves, and whose drain only waited.
     pub fn undo_drain(&mut self, id: &InstanceId) -> Option<Key> {
         let it = self.instances.get(id).filter(|it| it.phase == Phase::Draining)?;

@@ -50,6 +50,10 @@ pub struct Instance {
     /// Why it was found to have failed, until it is ready again. It then holds up no step by failing it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
+    /// Whether a withdrawal has set out to restart it since the last plan began. That withdrawal, or the
+    /// next, must bring it back into service and into its importers' lists.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub restarts_for_withdrawal: bool,
 }
 
 /// In the order of an instance's life. A restart goes from `Stopped` back to `Configuring`.
@@ -116,6 +120,7 @@ impl Instance {
             sight: Sight::default(),
             told: None,
             failure: None,
+            restarts_for_withdrawal: false,
         }
     }
 
@@ -136,6 +141,11 @@ impl Instance {
     /// Whether the model has it as serving, in a way that a check of it can confirm.
     pub fn is_in_service(&self) -> bool {
         self.phase == Phase::Ready && self.heir.is_none() && !self.is_demoted
+    }
+
+    /// Whether a withdrawal has taken it down for a restart that has not ended.
+    pub fn is_left_down_by_withdrawal(&self) -> bool {
+        self.restarts_for_withdrawal && self.phase != Phase::Ready && self.failure.is_none()
     }
 
     pub fn is_being_promoted(&self) -> bool {

@@ -45,7 +45,8 @@ impl SystemModel {
         self.instances.retain(|id, instance| {
             let leaving = !wanted.contains(id);
             let forgotten = leaving && instance.phase == Phase::Planned;
-            if forgotten || instance.leaving != leaving {
+            let was_restarting = std::mem::take(&mut instance.restarts_for_withdrawal);
+            if forgotten || was_restarting || instance.leaving != leaving {
                 instance.leaving = leaving;
                 touched.push(Key::Instance(id.clone()));
             }

@@ -46,7 +46,7 @@ impl Gates {
         self.0.get(&step).map_or(&[], Vec::as_slice)
     }
 
-    fn add(&mut self, step: StepId, gate: Gate) {
+    pub(super) fn add(&mut self, step: StepId, gate: Gate) {
         self.0.entry(step).or_default().push(gate);
     }
 }

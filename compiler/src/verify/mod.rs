@@ -18,7 +18,7 @@ mod sequence;
 mod timeline;
 
 pub use gates::{Effect, Gate, Gates};
-pub use relisting::verify_relisting;
+pub use relisting::prove_relisting;
 
 use crate::plan::{Plan, Step};
 use crate::system::SystemModel;

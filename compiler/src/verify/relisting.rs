@@ -1,70 +1,283 @@
-//! The proof for a plan that only corrects lists: it takes nothing out of service but what has failed.
+//! The proof for a plan that only corrects lists. It takes nothing out of service for good but what has
+//! failed, and it restarts an importer only while its role and its own importers can do without it.
+//!
+//! Barriers divide such a plan into stages. A stage either gives lists to importers that reload, or
+//! restarts some members. So every order of the plan passes through the same model between two stages.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use super::Guarantee::{Availability, NoDanglingUse, WellFormed};
+use super::Guarantee::{Availability, Constraints, NoDanglingUse, WellFormed};
 use super::Violation;
+use super::gates::{Effect, Gate, Gates};
 use super::order::Order;
+use crate::constraint::{Measure, Sum};
 use crate::name::{InstanceId, RoleName};
 use crate::plan::{Action, Operation, Plan, StepId};
-use crate::system::{Config, Instance, SystemModel, View};
+use crate::system::{Config, Instance, Phase, SystemModel};
+use crate::target::Target;
 
-pub fn verify_relisting(model: &SystemModel, plan: &Plan) -> Result<(), Violation> {
-    let order = Order::new(plan)?;
-    let (mut views, mut published) = (model.views.clone(), HashMap::<_, StepId>::new());
-    for (id, step) in plan.steps.iter().enumerate() {
-        let follows = |role: &RoleName, generation: u64| {
-            published.get(&(role.clone(), generation)).is_none_or(|&it| order.before(it, id))
-        };
-        let instance = step.action.instance().and_then(|id| model.instances.get(id));
-        let is_allowed = match (&step.action, instance) {
-            (Action::Publish { role, generation, delta }, _) => {
-                let view = views.entry(role.clone()).or_default();
-                let is_next = *generation == view.generation() + 1 && follows(role, generation - 1);
-                view.0.insert(*generation, delta.clone());
-                published.insert((role.clone(), *generation), id);
-                is_next
-            }
-            (Action::Instance { operation, .. }, Some(it)) => match operation {
-                Operation::Configure { config } => {
-                    check_lists(model, &views, it, config)?;
-                    config.views.iter().all(|(role, generation)| follows(role, *generation))
-                }
-                Operation::Ready { .. } | Operation::Expose { .. } => it.is_in_service(),
-                Operation::Conceal { .. } => it.failure.is_some(),
-                _ => false,
-            },
-            _ => false,
-        };
-        WellFormed.require(is_allowed, || format!("step {id} does more than correct a list"))?;
+type List = BTreeSet<InstanceId>;
+
+/// Verifies a plan, and returns what the proof assumes of the real instances at each step.
+pub fn prove_relisting(
+    model: &SystemModel,
+    target: &Target,
+    plan: &Plan,
+) -> Result<Gates, Violation> {
+    if plan.steps.is_empty() {
+        return Ok(Gates::default());
     }
-    Ok(())
+    let (order, gates) = (Order::new(plan)?, Gates::default());
+    let mut proof = Proof { model: model.clone(), target, plan, order, gates };
+    let barriers = (0..plan.steps.len()).filter(|&id| plan.steps[id].action.is_barrier());
+    let mut start = 0;
+    for end in barriers.chain([plan.steps.len()]) {
+        proof.check_stage(start..end)?;
+        start = end + 1;
+    }
+    Ok(proof.gates)
 }
 
-fn check_lists(
-    model: &SystemModel,
-    views: &BTreeMap<RoleName, View>,
-    importer: &Instance,
-    new: &Config,
-) -> Result<(), Violation> {
-    let name = &importer.placement.name;
-    let reloads = importer.is_in_service() && !model.build_of(importer).restarts_on_change();
-    let old = importer.published.as_ref().filter(|it| reloads && it.wiring == new.wiring);
-    let Some(old) = old else {
-        return WellFormed.require(false, || format!("{name} gets more than a new list"));
-    };
-    let serves = |id: &InstanceId| model.instances.get(id).is_some_and(Instance::is_in_service);
-    for (role, generation) in new.views.iter().filter(|it| old.views.get(it.0) != Some(it.1)) {
-        let list =
-            |generation| views.get(role).map(|it| it.members_at(generation)).unwrap_or_default();
-        let (before, after) = (list(old.views.get(role).copied().unwrap_or(0)), list(*generation));
-        NoDanglingUse.require(after.iter().all(serves), || {
-            format!("{name} is given a member of `{role}` that is not ready")
+struct Proof<'a> {
+    /// At the start of the current stage, with the lists that the stage publishes.
+    model: SystemModel,
+    target: &'a Target,
+    plan: &'a Plan,
+    order: Order<'a>,
+    gates: Gates,
+}
+
+impl<'a> Proof<'a> {
+    fn check_stage(&mut self, stage: Range<StepId>) -> Result<(), Violation> {
+        let (steps, mut published) = (&self.plan.steps, BTreeMap::new());
+        let mut operations = BTreeMap::<_, Vec<_>>::new();
+        for id in stage.clone() {
+            let follows = |role: &RoleName, generation: u64| {
+                published.get(&(role, generation)).is_none_or(|&it| self.order.before(it, id))
+            };
+            let is_in_order = match &steps[id].action {
+                action @ Action::Publish { role, generation, .. } => {
+                    let last = self.model.views.get(role).map_or(0, |it| it.generation());
+                    let is_next = *generation == last + 1 && follows(role, last);
+                    published.insert((role, *generation), id);
+                    self.model.finish(action);
+                    is_next
+                }
+                Action::Instance { id: instance, operation } => {
+                    operations.entry(instance).or_default().push((id, operation));
+                    let Operation::Configure { config } = operation else { continue };
+                    config.views.iter().all(|(role, generation)| follows(role, *generation))
+                }
+                _ => false,
+            };
+            WellFormed
+                .require(is_in_order, || format!("step {id} does not follow from the lists"))?;
+        }
+        let is_enclosed = |id| {
+            stage.start.checked_sub(1).is_none_or(|barrier| self.order.before(barrier, id))
+                && (stage.end == steps.len() || self.order.before(id, stage.end))
+        };
+        let has_steps = !stage.is_empty() || stage.end == steps.len();
+        WellFormed.require(has_steps && stage.clone().all(is_enclosed), || {
+            format!("a step between {} and {} can pass a barrier", stage.start, stage.end)
         })?;
-        let loses_one = before.difference(&after).any(serves);
-        Availability.require(!after.is_empty() && !loses_one, || {
-            format!("{name} loses a member of `{role}` that is ready")
-        })?;
+
+        let starts =
+            |steps: &[(StepId, &Operation)]| steps.iter().any(|it| *it.1 == Operation::Start);
+        let wave: List =
+            operations.iter().filter(|it| starts(it.1)).map(|it| (*it.0).clone()).collect();
+        for (id, steps) in &operations {
+            let gates = self.check_instance(id, steps, &wave, stage.end)?;
+            gates.into_iter().for_each(|(step, gate)| self.gates.add(step, gate));
+        }
+        self.check_outage(&wave)?;
+        for step in steps[stage].iter().filter(|it| it.action.instance().is_some()) {
+            self.model.begin(&step.action);
+            self.model.finish(&step.action);
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// `wave` has the instances that the stage restarts. Returns the gates of this instance's steps.
+    fn check_instance(
+        &self,
+        id: &InstanceId,
+        steps: &[(StepId, &Operation)],
+        wave: &List,
+        stage_end: StepId,
+    ) -> Result<Vec<(StepId, Gate)>, Violation> {
+        use Operation::{Conceal, Configure, Drain, Expose, Ready, Start, Stop};
+        let too_much = || format!("step {} does more than correct a list", steps[0].0);
+        WellFormed.require(self.model.instances.contains_key(id), too_much)?;
+        let it = &self.model.instances[id];
+        let (build, serves) = (self.model.build_of(it), it.is_in_service());
+        let is_address = |step: &&(StepId, &Operation)| match step.1 {
+            Conceal { .. } => wave.is_empty() && it.failure.is_some(),
+            Expose { .. } => wave.is_empty() && serves,
+            _ => false,
+        };
+        let (ids, operations): (Vec<_>, Vec<_>) =
+            steps.iter().filter(|it| !is_address(it)).copied().unzip();
+        let is_down = it.is_left_down_by_withdrawal();
+        let (config, is_allowed) = match &operations[..] {
+            [] => return Ok(Vec::new()),
+            [Configure { config }, Ready { .. }] => {
+                (Some(config), serves && wave.is_empty() && !build.restarts_on_change())
+            }
+            [Drain, Stop, Configure { config }, Start, Ready { .. }] => (Some(config), serves),
+            [Stop, Configure { config }, Start, Ready { .. }] => (Some(config), is_down),
+            [Configure { config }, Start, Ready { .. }] => {
+                (Some(config), is_down && it.phase == Phase::Stopped)
+            }
+            _ => (None, false),
+        };
+        let is_chain = ids.windows(2).all(|pair| self.order.before(pair[0], pair[1]));
+        let configs = it.published.as_ref().zip(config).filter(|(old, new)| {
+            is_allowed && is_chain && !build.method.is_baked() && old.wiring == new.wiring
+        });
+        let Some((old, new)) = configs else {
+            return Err(Violation { guarantee: WellFormed, detail: too_much() });
+        };
+        // An importer that restarts for a list is held up before it goes down, and never after.
+        let dropped = self.check_lists(it, old, new, wave.contains(id), stage_end)?;
+        let dropped = dropped.iter().filter(|_| serves);
+        let mut gates: Vec<_> = dropped.map(|members| (ids[0], self.gate(members))).collect();
+        let outage = ids.iter().take(if serves && wave.contains(id) { 2 } else { 0 });
+        gates.extend(outage.map(|&step| (step, self.gate(&[id.clone()].into()))));
+        Ok(gates)
+    }
+
+    /// Returns, for each list that loses members in service, those members.
+    fn check_lists(
+        &self,
+        importer: &Instance,
+        old: &Config,
+        new: &Config,
+        restarts: bool,
+        stage_end: StepId,
+    ) -> Result<Vec<List>, Violation> {
+        let (name, mut dropped) = (&importer.placement.name, Vec::new());
+        WellFormed.require(
+            new.generation > old.generation && new.views.keys().eq(old.views.keys()),
+            || format!("{name} gets more than a new list"),
+        )?;
+        let restarts_later = |id: &InstanceId| {
+            let drain = Action::Instance { id: id.clone(), operation: Operation::Drain };
+            self.plan.steps[stage_end..].iter().any(|it| it.action == drain)
+        };
+        for (role, &generation) in &new.views {
+            let is_new = old.views[role] != generation;
+            let is_needed = restarts && !self.model.wirings[&new.wiring].imports[role].weak;
+            if !is_new && !is_needed {
+                continue;
+            }
+            let (before, after) = (self.list(role, old.views[role]), self.list(role, generation));
+            let mut others = after.iter().filter(|id| **id != importer.placement.id);
+            NoDanglingUse.require(others.all(|id| self.serves(id)), || {
+                format!("{name} is given a member of `{role}` that is not ready")
+            })?;
+            let lost: List =
+                before.difference(&after).filter(|id| self.serves(id)).cloned().collect();
+            Availability
+                .require(!is_new || !after.is_empty() && lost.iter().all(restarts_later), || {
+                    format!("{name} loses a member of `{role}` that is ready")
+                })?;
+            dropped.extend((!lost.is_empty()).then_some(lost));
+        }
+        Ok(dropped)
+    }
+
+    /// Checks the moment at which all that a stage restarts are down.
+    fn check_outage(&self, wave: &List) -> Result<(), Violation> {
+        let down: Vec<_> = wave
+            .iter()
+            .map(|id| &self.model.instances[id])
+            .filter(|it| it.is_in_service())
+            .collect();
+        let Some(first) = down.first().map(|it| &it.placement) else { return Ok(()) };
+        let (role, instances) = (&first.role, self.model.instances.values());
+        WellFormed.require(down.iter().all(|it| it.placement.role == *role), || {
+            format!("`{role}` restarts together with another role")
+        })?;
+        for user in instances.clone().filter(|it| it.is_in_service()) {
+            let mut generations = user.configs_in_use().filter_map(|it| it.views.get(role));
+            let names_one = generations.any(|&at| {
+                let list = self.list(role, at);
+                down.iter().any(|it| list.contains(&it.placement.id))
+            });
+            NoDanglingUse.require(!names_one || self.model.keeps_naming(user, role), || {
+                format!("{} names a member of `{role}` that restarts", user.placement.name)
+            })?;
+        }
+
+        let members = instances.filter(|it| it.placement.role == *role);
+        let serving: Vec<_> = members.clone().filter(|it| it.is_in_service()).collect();
+        let count = self.target.count_of(role);
+        let rollout = self.target.blueprint.roles.get(role).map(|it| it.rollout);
+        let unavailable = rollout.map_or(0, |it| it.max_unavailable.of(count));
+        let floor = serving.len().min(count.saturating_sub(unavailable));
+        let mut least = floor.saturating_sub(1).max(1);
+        if first.is_stable {
+            let known = self.target.limits.members.get(role).into_iter().flatten().copied();
+            let served = members.filter(|it| it.has_served).map(|it| it.placement.index);
+            least = least.max(BTreeSet::from_iter(known.chain(served)).len().saturating_sub(1));
+        }
+        Availability.require(serving.len() - down.len() >= least, || {
+            format!("`{role}` can fall below {least} ready")
+        })?;
+        self.check_constraints(&down)
+    }
+
+    /// A clause that a failure has broken already must get no further from its bound.
+    fn check_constraints(&self, down: &[&Instance]) -> Result<(), Violation> {
+        let value = |sum: &Sum| {
+            let weights = self.model.instances.values().flat_map(|it| {
+                let terms = sum.terms.iter().filter(move |term| match term.measure {
+                    Measure::Instances => self.target.counts_as_instance(it),
+                    Measure::Ready => it.is_in_service(),
+                });
+                terms.filter(|term| term.counts(&it.placement)).map(|term| term.weight)
+            });
+            sum.constant + weights.sum::<i64>()
+        };
+        // Several members go down in any order, so a term that rises without one is left out.
+        let loss = |sum: &Sum| -> i64 {
+            let weights = down.iter().map(|it| {
+                let terms = sum.terms.iter().filter(|term| term.measure == Measure::Ready);
+                terms.filter(|term| term.counts(&it.placement)).map(|term| term.weight).sum::<i64>()
+            });
+            weights.filter(|weight| *weight > 0 || down.len() == 1).sum()
+        };
+        for constraint in &self.target.limits.constraints {
+            let holds = constraint.clauses.iter().all(|clause| {
+                let least = clause.iter().map(value).max().unwrap_or(0).min(0);
+                clause.is_empty() || clause.iter().any(|sum| value(sum) - loss(sum) >= least)
+            });
+            Constraints.require(holds, || format!("a restart can break `{}`", constraint.text))?;
+        }
+        Ok(())
+    }
+
+    /// For a step that takes these members of one role out of service.
+    fn gate(&self, affected: &List) -> Gate {
+        let first = affected.first().map(|id| &self.model.instances[id].placement);
+        let serving = self.model.instances.values().filter(|it| it.is_in_service());
+        let peers = serving.filter(|it| first.is_some_and(|first| first.role == it.placement.role));
+        Gate {
+            effect: Effect::TakesOut,
+            affects: affected.iter().cloned().collect(),
+            counts_on: peers.map(|it| it.placement.id.clone()).collect(),
+            replacement: None,
+            needs_all: first.is_some_and(|it| it.is_stable),
+        }
+    }
+
+    fn list(&self, role: &RoleName, generation: u64) -> List {
+        self.model.views.get(role).map(|it| it.members_at(generation)).unwrap_or_default()
+    }
+
+    fn serves(&self, id: &InstanceId) -> bool {
+        self.model.instances.get(id).is_some_and(Instance::is_in_service)
+    }
 }

@@ -3,6 +3,7 @@
 mod core;
 mod effect;
 mod gate;
+mod interruption;
 mod journal;
 mod outcome;
 mod outputs;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation, StepId};
+use ancor_compiler::planner::Scope;
 use tokio::sync::watch;
 use tokio::task::{self, AbortHandle, JoinSet};
 
@@ -25,7 +27,7 @@ pub(crate) use journal::tasks;
 pub(crate) use outcome::Outcome;
 pub use pilot::{Move, Pilot, Position};
 pub use schedule::{OutOfTurn, Schedule, Status};
-pub(crate) use withdrawal::withdraw;
+pub(crate) use withdrawal::{Withdrawal, confirm, looking_during};
 
 use crate::environment::Environment;
 use crate::event::{Event, Observer, StepFailure};
@@ -61,6 +63,12 @@ pub struct Controls<'a> {
 
 impl Controls<'_> {
     pub const USUAL_RETRIES: usize = 2;
+
+    /// For work that nobody watches or halts.
+    pub fn quiet() -> Self {
+        let halt = watch::channel(false).1;
+        Self { parallelism: None, retries: 0, observer: &|_| {}, halt, pilot: None }
+    }
 
     pub fn is_halted(&self) -> bool {
         *self.halt.borrow() || self.pilot.is_some_and(Pilot::has_left)
@@ -99,10 +107,13 @@ struct Shell<'a> {
     /// Steps that have begun in the journal, and whose effects wait for it to be written.
     starting: Vec<StepId>,
     outcome: Outcome,
-    /// Whether lists are yet to be corrected for an instance that has been found unhealthy.
-    must_withdraw: bool,
-    /// Whether the plan has been given up for that.
+    /// For the instances that the outcome has as unhealthy.
+    withdrawal: Withdrawal<'a>,
+    may_have_lists_to_correct: bool,
+    /// Whether the plan has been given up for the withdrawal.
     is_void: bool,
+    /// If the plan is itself one of a withdrawal's: what that must keep to.
+    outer_scope: Option<Scope>,
     next_look: tokio::time::Instant,
 }
 
@@ -113,6 +124,8 @@ struct Task {
     began: Instant,
     handle: AbortHandle,
 }
+
+type Joined = Result<(task::Id, Result<Done>), task::JoinError>;
 
 enum Done {
     Effect(Found),
@@ -147,8 +160,10 @@ impl<'a> Shell<'a> {
             tasks: HashMap::new(),
             starting: Vec::new(),
             outcome: Outcome::default(),
-            must_withdraw: false,
+            withdrawal: Withdrawal::new(store, lease, effects, controls),
+            may_have_lists_to_correct: false,
             is_void: false,
+            outer_scope: None,
             next_look: tokio::time::Instant::now() + LOOKS,
         }
     }
@@ -157,24 +172,16 @@ impl<'a> Shell<'a> {
         let mut is_first = true;
         loop {
             self.start_what_is_due().await?;
-            self.withdraw_if_due().await?;
+            if self.correct_lists().await? {
+                self.take_finished(None)?;
+                continue;
+            }
             let schedule = &self.journal.core.schedule;
             let chosen = match self.controls.pilot.filter(|_| !schedule.is_halted()) {
                 None => Move::Wait(None),
                 // A pilot sees a step either before its checks or after them.
                 Some(_) if self.tasks.values().any(|it| !it.is_effect) => Move::Wait(None),
-                Some(pilot) => {
-                    let position = Position {
-                        environment: self.journal.environment,
-                        plan: self.journal.core.plan,
-                        labels: &self.journal.log.labels,
-                        schedule,
-                        failures: &self.outcome.failures,
-                        is_first: std::mem::take(&mut is_first),
-                        effects: self.effects,
-                    };
-                    pilot.choose(&position).await
-                }
+                Some(pilot) => self.ask(pilot, std::mem::take(&mut is_first)).await?,
             };
             match chosen {
                 Move::Wait(_) if self.running.is_empty() => {
@@ -203,7 +210,7 @@ impl<'a> Shell<'a> {
     }
 
     async fn start_what_is_due(&mut self) -> Result<()> {
-        if self.controls.is_halted() {
+        if self.is_halted() {
             self.journal.core.schedule.halt();
         }
         self.skip_void_steps();
@@ -221,6 +228,11 @@ impl<'a> Shell<'a> {
         self.gatekeeper.move_on();
         let starting = std::mem::take(&mut self.starting);
         self.launch(starting).await
+    }
+
+    /// A withdrawal's plan is never halted, since that could leave an importer down.
+    fn is_halted(&self) -> bool {
+        self.outer_scope.is_none() && self.controls.is_halted()
     }
 
     /// Begins a step, or the checks that it must wait for. Those take its place among the running steps.
@@ -249,11 +261,7 @@ impl<'a> Shell<'a> {
                 .decide(gates, model, findings, &self.outcome.unhealthy, |it| self.is_busy(it));
         let failed = match decision {
             Decision::Block(failed) => failed,
-            _ if self.controls.is_halted()
-                || self.is_void && withdrawal::is_void(action, model) =>
-            {
-                return Ok(());
-            }
+            _ if self.is_halted() || self.is_given_up(id) => return Ok(()),
             Decision::CheckAgain => return self.admit(id, BETWEEN_CHECKS),
             Decision::Pass => {
                 self.starting.push(id);
@@ -270,7 +278,7 @@ impl<'a> Shell<'a> {
             }
         }
         self.journal.core.schedule.skip(id);
-        self.must_withdraw = true;
+        self.may_have_lists_to_correct = true;
         if let Action::Instance { id, operation: Operation::Stop } = action {
             self.journal.amend(|model| Vec::from_iter(model.undo_drain(id)));
         }
@@ -318,18 +326,27 @@ impl<'a> Shell<'a> {
     /// Waits until a task ends, `patience` is over, or the supervisor has asked for a withdrawal.
     async fn wait(&mut self, patience: Option<Duration>) -> Result<()> {
         let until = patience.map(|it| tokio::time::Instant::now() + it);
-        let mut next = loop {
+        let first = loop {
             if self.next_look <= tokio::time::Instant::now() {
-                self.look_around().await?;
+                self.look_around().await;
+                if self.may_have_lists_to_correct {
+                    break None;
+                }
             }
             let wake = until.map_or(self.next_look, |it| it.min(self.next_look));
             match tokio::time::timeout_at(wake, self.running.join_next_with_id()).await {
                 Ok(joined) => break joined,
-                Err(_) if self.must_withdraw || until == Some(wake) => break None,
+                Err(_) if until == Some(wake) => break None,
                 Err(_) => {}
             }
         };
+        self.take_finished(first)
+    }
+
+    /// Takes in the outcome of every task that has ended.
+    fn take_finished(&mut self, first: Option<Joined>) -> Result<()> {
         self.lease.tenure.check()?;
+        let mut next = first.or_else(|| self.running.try_join_next_with_id());
         while let Some(joined) = next {
             let (task, done) =
                 joined.unwrap_or_else(|it| (it.id(), Err(Error::Site(it.to_string()))));
@@ -351,10 +368,8 @@ impl<'a> Shell<'a> {
         Ok(())
     }
 
-    async fn look_around(&mut self) -> Result<()> {
-        if !self.journal.is_aside {
-            self.heed_supervisor().await?;
-        }
+    async fn look_around(&mut self) {
+        self.heed_supervisor().await;
         // A ready check changes nothing, so it can end at any time. The instance stays as its start left it.
         if self.effects.gives_way && self.controls.is_halted() {
             let steps = &self.plan.steps;
@@ -367,7 +382,6 @@ impl<'a> Shell<'a> {
             self.tasks.extract_if(|_, it| is_wait(it)).for_each(|it| it.1.handle.abort());
         }
         self.next_look = tokio::time::Instant::now() + LOOKS;
-        Ok(())
     }
 
     fn end(&mut self, id: StepId, outcome: Result<Found>, took: Duration) -> Result<()> {

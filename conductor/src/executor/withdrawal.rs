@@ -1,170 +1,183 @@
-//! Taking failed members out of their importers' lists in the middle of a change.
-//!
-//! The change's own plan is void from then on, since its lists are out of date. So it starts only the
-//! steps that bring back a member which is down, and its owner plans again.
+//! Taking failed members out of their importers' lists, apart from the plan of any change.
 
 use std::collections::BTreeSet;
+use std::pin::pin;
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation};
-use ancor_compiler::system::{Failure, Faults, Key, Phase, SystemModel};
+use ancor_compiler::planner::Scope;
+use ancor_compiler::system::{Failure, Faults, SystemModel};
 
-use super::{Controls, Effects, Shell};
-use crate::checker::TRIES;
+use super::{Controls, Effects, LOOKS, Outcome, Shell};
+use crate::Result;
+use crate::checker::{Checker, TRIES};
 use crate::environment::Environment;
 use crate::event::{Event, StepFailure};
 use crate::health::{Checks, Health, Verdict};
 use crate::store::{Lease, Store};
 use crate::verified::VerifiedPlan;
-use crate::{Result, notes};
 
-/// Records that instances have failed, and corrects the lists that name them. Returns the steps that failed.
-pub(crate) async fn withdraw(
-    store: &dyn Store,
-    lease: &Lease,
-    environment: &mut Environment,
-    found: &Checks,
-    effects: &Effects,
-    controls: &Controls<'_>,
-) -> Result<Vec<StepFailure>> {
-    let changed = record(&mut environment.model, found);
-    if !changed.is_empty() {
-        let batch = changed.iter().map(|key| environment.write_record(key));
-        store.write(lease, batch.collect::<Result<_>>()?).await?;
-    }
-    let plan = VerifiedPlan::relisting(&environment.model, &effects.target.limits)?;
-    relist(store, lease, environment, &plan, effects, controls).await
+/// Runs the small plans that correct the lists, one after another.
+pub(crate) struct Withdrawal<'a> {
+    store: &'a dyn Store,
+    lease: &'a Lease,
+    effects: &'a Effects,
+    controls: &'a Controls<'a>,
+    /// The instances on which a plan has not got through. No later plan tries them again.
+    given_up: BTreeSet<InstanceId>,
+    pub failures: Vec<StepFailure>,
 }
 
-async fn relist(
-    store: &dyn Store,
-    lease: &Lease,
-    environment: &mut Environment,
-    plan: &VerifiedPlan,
-    effects: &Effects,
-    controls: &Controls<'_>,
-) -> Result<Vec<StepFailure>> {
-    if plan.steps.is_empty() {
-        return Ok(Vec::new());
+impl<'a> Withdrawal<'a> {
+    pub fn new(
+        store: &'a dyn Store,
+        lease: &'a Lease,
+        effects: &'a Effects,
+        controls: &'a Controls<'a>,
+    ) -> Self {
+        Self { store, lease, effects, controls, given_up: BTreeSet::new(), failures: Vec::new() }
     }
-    (controls.observer)(Event::Preparing(
-        "Taking the failed instances out of their importers' lists.",
-    ));
-    // It is no part of the change, so it runs to its end and has no place among the change's steps.
-    let halt = tokio::sync::watch::channel(false).1;
-    let quiet = Controls { observer: &|_| {}, halt, pilot: None, ..controls.clone() };
-    let mut shell = Shell::new(store, lease, environment, plan, effects, &quiet);
-    shell.journal.is_aside = true;
-    Box::pin(shell.run()).await?;
-    for failure in &shell.outcome.failures {
-        (controls.observer)(Event::Preparing(&format!("warning: {failure}")));
+
+    pub fn would_change(model: &SystemModel, found: &Checks) -> bool {
+        !faults(model, found, &Scope::default()).is_empty()
     }
-    Ok(shell.outcome.failures)
+
+    /// For an environment in which no step is running. It adds to `found` what fails meanwhile.
+    pub async fn run(&mut self, environment: &mut Environment, found: &mut Checks) -> Result<()> {
+        let scope = Scope { allows_restarts: true, ..Scope::default() };
+        self.run_within(environment, found, &scope).await
+    }
+
+    pub(super) async fn run_within(
+        &mut self,
+        environment: &mut Environment,
+        found: &mut Checks,
+        scope: &Scope,
+    ) -> Result<()> {
+        while let Some(plan) = self.next_plan(environment, found, scope).await? {
+            self.run_plan(environment, found, scope, &plan).await?;
+        }
+        Ok(())
+    }
+
+    /// Records the failures, and plans the next correction. After a halt, no further restart begins.
+    pub(super) async fn next_plan(
+        &self,
+        environment: &mut Environment,
+        found: &Checks,
+        scope: &Scope,
+    ) -> Result<Option<VerifiedPlan>> {
+        let changed = environment.model.suffer(&faults(&environment.model, found, scope));
+        if !changed.is_empty() {
+            let batch = changed.iter().map(|key| environment.write_record(key));
+            self.store.write(self.lease, batch.collect::<Result<_>>()?).await?;
+        }
+        let scope = Scope {
+            excluded: &scope.excluded | &self.given_up,
+            fixed_lists: scope.fixed_lists.clone(),
+            allows_restarts: scope.allows_restarts && !self.controls.is_halted(),
+        };
+        let (model, target) = (&environment.model, &self.effects.target);
+        let plan = VerifiedPlan::relisting(model, target, &scope, &self.given_up)?;
+        Ok(Some(plan).filter(|it| !it.steps.is_empty()))
+    }
+
+    pub(super) async fn run_plan(
+        &mut self,
+        environment: &mut Environment,
+        found: &mut Checks,
+        scope: &Scope,
+        plan: &VerifiedPlan,
+    ) -> Result<()> {
+        (self.controls.observer)(Event::Preparing(&announcement(plan, &environment.model)));
+        // Its steps have no place among those of the change.
+        let quiet = Controls { observer: &|_| {}, pilot: None, ..self.controls.clone() };
+        let mut shell = Shell::new(self.store, self.lease, environment, plan, self.effects, &quiet);
+        shell.journal.is_aside = true;
+        shell.outer_scope =
+            Some(Scope { excluded: &scope.excluded | &self.given_up, ..scope.clone() });
+        shell.journal.amend(|model| model.mark_restarts(restarted(plan)));
+        Box::pin(shell.run()).await?;
+
+        let Outcome { is_done, failures, unhealthy, .. } = shell.outcome;
+        let failed = failures.iter().filter_map(|it| plan.steps[it.step.id].action.instance());
+        let known = self.given_up.len();
+        self.given_up.extend(failed.chain(unhealthy.keys()).cloned());
+        if !is_done && self.given_up.len() == known {
+            self.given_up.extend(plan.steps.iter().filter_map(|it| it.action.instance()).cloned());
+        }
+        for failure in &failures {
+            (self.controls.observer)(Event::Preparing(&format!("warning: {failure}")));
+        }
+        self.failures.extend(failures);
+        found.extend(unhealthy);
+        Ok(())
+    }
+}
+
+pub(super) fn restarted(plan: &VerifiedPlan) -> impl Iterator<Item = &InstanceId> {
+    plan.steps.iter().filter_map(|step| match &step.action {
+        Action::Instance { id, operation: Operation::Start } => Some(id),
+        _ => None,
+    })
+}
+
+fn announcement(plan: &VerifiedPlan, model: &SystemModel) -> String {
+    let names = restarted(plan).map(|id| model.instances[id].placement.name.as_str());
+    match Vec::from_iter(BTreeSet::from_iter(names)).join(", ") {
+        none if none.is_empty() => "Correcting the importers' lists after a failure.".into(),
+        names => format!("Restarting {names}, to correct the lists after a failure."),
+    }
 }
 
 /// One that may still be serving is left in service while no other member of its role is.
-fn record(model: &mut SystemModel, found: &Checks) -> Vec<Key> {
+fn faults(model: &SystemModel, found: &Checks, scope: &Scope) -> Faults {
     let serving =
         model.instances.iter().filter(|(id, it)| it.is_in_service() && !found.contains_key(*id));
     let serving: BTreeSet<_> = serving.map(|it| &it.1.placement.role).collect();
     let failed = found.iter().filter(|(id, check)| {
-        model.instances.get(*id).filter(|it| it.is_in_service()).is_some_and(|it| {
+        let instance = model.instances.get(*id).filter(|_| !scope.excluded.contains(*id));
+        instance.filter(|it| it.is_in_service()).is_some_and(|it| {
             check.verdict.is_dead()
                 || check.verdict == Verdict::Failing && serving.contains(&it.placement.role)
         })
     });
     let failed =
         failed.map(|(id, it)| (id.clone(), Failure { why: it.detail.clone(), remedy: None }));
-    model.suffer(&Faults { failed: failed.collect(), ..Faults::default() })
+    Faults { failed: failed.collect(), ..Faults::default() }
 }
 
-impl Shell<'_> {
-    /// Checks the instances that the supervisor has asked this change to withdraw.
-    pub(super) async fn heed_supervisor(&mut self) -> Result<()> {
-        let Environment { name, model, .. } = &*self.journal.environment;
-        // Failing to read a note is no reason to stop a change.
-        let asked = notes::take_withdrawals(self.store, name).await.unwrap_or_default();
-        let asked =
-            asked.iter().filter(|id| !self.is_busy(id)).filter_map(|id| model.instances.get(id));
-        let asked: Vec<_> = asked.filter(|it| it.is_in_service()).collect();
-        for (id, mut check) in self.effects.checker.check_all(model, asked, TRIES).await {
-            // The supervisor has waited long enough to take silence for failure.
-            if check.verdict.health() == Health::Unknown {
-                check.verdict = Verdict::Failing;
-            }
-            if check.verdict != Verdict::Healthy {
-                self.outcome.unhealthy.insert(id, check);
-                self.must_withdraw = true;
-            }
-        }
-        Ok(())
+/// Checks the instances that the supervisor has asked to have withdrawn, and returns those that still fail.
+pub(crate) async fn confirm(
+    checker: &Checker,
+    model: &SystemModel,
+    asked: impl IntoIterator<Item = &InstanceId>,
+) -> Checks {
+    let asked = asked.into_iter().filter_map(|id| model.instances.get(id));
+    let asked: Vec<_> = asked.filter(|it| it.is_in_service()).collect();
+    let mut checks = checker.check_all(model, asked, TRIES).await;
+    checks.retain(|_, it| it.verdict != Verdict::Healthy);
+    // The supervisor has waited long enough to take silence for failure.
+    for check in checks.values_mut().filter(|it| it.verdict.health() == Health::Unknown) {
+        check.verdict = Verdict::Failing;
     }
-
-    /// Gives up the steps that would publish a list or act on a member in service, if the plan is void.
-    /// A failover goes on to its end first, since writes wait for it.
-    pub(super) fn skip_void_steps(&mut self) {
-        let (model, core) = (&self.journal.environment.model, &mut self.journal.core);
-        self.is_void |= self.must_withdraw
-            && !model
-                .instances
-                .values()
-                .any(|it| it.is_demoted && it.leaving && is_listed(model, &it.placement.id));
-        if !self.is_void {
-            return;
-        }
-        for id in core.schedule.enabled().collect::<Vec<_>>() {
-            if is_void(&core.plan.steps[id].action, model) {
-                core.schedule.skip(id);
-            }
-        }
-    }
-
-    /// Corrects the lists as soon as no step is running on an instance that this concerns.
-    pub(super) async fn withdraw_if_due(&mut self) -> Result<()> {
-        if !self.must_withdraw
-            || !self.is_void
-            || self.outcome.unhealthy.keys().any(|id| self.is_busy(id))
-        {
-            return Ok(());
-        }
-        self.journal.amend(|model| record(model, &self.outcome.unhealthy));
-        let plan =
-            VerifiedPlan::relisting(&self.journal.environment.model, &self.effects.target.limits)?;
-        if plan.steps.iter().filter_map(|it| it.action.instance()).any(|id| self.is_busy(id)) {
-            return Ok(());
-        }
-        self.must_withdraw = false;
-        self.launch(Vec::new()).await?;
-        relist(
-            self.store,
-            self.lease,
-            self.journal.environment,
-            &plan,
-            self.effects,
-            self.controls,
-        )
-        .await?;
-        Ok(())
-    }
+    checks
 }
 
-pub(super) fn is_void(action: &Action, model: &SystemModel) -> bool {
-    match action {
-        Action::Publish { .. } => true,
-        Action::Instance { id, operation } => model.instances.get(id).is_some_and(|it| {
-            let confirms = matches!(operation, Operation::Ready { .. } | Operation::Expose { .. });
-            it.is_in_service() && !confirms || it.failure.is_some() && it.phase == Phase::Stopping
-        }),
-        _ => false,
+/// Runs `work` to its end, and meanwhile calls `look` at intervals. A look that has begun ends too.
+pub(crate) async fn looking_during<T>(
+    work: impl Future<Output = T>,
+    mut look: impl AsyncFnMut() -> Result<()>,
+) -> Result<T> {
+    let mut work = pin!(work);
+    loop {
+        if let Ok(done) = tokio::time::timeout(LOOKS, &mut work).await {
+            return Ok(done);
+        }
+        let mut looking = pin!(look());
+        tokio::select! {
+            looked = &mut looking => looked?,
+            done = &mut work => return looking.await.map(|()| done),
+        }
     }
-}
-
-/// Whether any importer in service may still use an instance.
-fn is_listed(model: &SystemModel, id: &InstanceId) -> bool {
-    let role = &model.instances[id].placement.role;
-    let configs = model.instances.values().flat_map(|it| it.configs_in_use());
-    let generations: BTreeSet<_> = configs.filter_map(|it| it.views.get(role)).collect();
-    generations
-        .into_iter()
-        .any(|&at| model.views.get(role).is_some_and(|it| it.members_at(at).contains(id)))
 }

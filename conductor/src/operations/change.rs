@@ -145,8 +145,10 @@ impl Change<'_> {
             self.run_accepted(lease, controls).await
         } else if self.is_pointless() {
             // A cloud's rules and jump host follow from ancor.yaml too, and may have drifted.
-            let mut batch = lease.tenure.clone().during(self.reserve()).await?;
-            batch.extend(lease.tenure.clone().during(self.tidy()).await?);
+            let addresses = lease.tenure.clone().during(self.reserve()).await?;
+            let mut batch = self.note_reserved(addresses)?;
+            lease.tenure.clone().during(self.tidy()).await?;
+            batch.extend(self.forget_released()?);
             batch.extend(self.supersedes_pending.then_some(Write::DeleteKind(PENDING)));
             self.conductor.store.write(lease, batch).await?;
             self.report_what_is_down()

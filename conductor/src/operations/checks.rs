@@ -113,13 +113,11 @@ impl Conductor {
     }
 }
 
-/// While a change runs, only an instance that it is leaving alone can be judged.
+/// While a change runs, only an instance that serves with confirmed data can be judged.
 pub(crate) fn can_be_judged(instance: &Instance, is_busy: bool) -> bool {
     match is_busy {
         _ if instance.placement.site.is_external() || instance.heir.is_some() => false,
-        true => {
-            instance.phase == Phase::Ready && !instance.leaving && instance.unconfirmed.is_empty()
-        }
+        true => instance.is_in_service() && instance.unconfirmed.is_empty(),
         false => (Phase::Configuring..Phase::Destroying).contains(&instance.phase),
     }
 }

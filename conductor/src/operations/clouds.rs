@@ -1,6 +1,8 @@
 //! What a change does at its sites besides its steps: the checks before it, and reserving and releasing
 //! around it. And how the sites have drifted since.
 
+use std::net::Ipv4Addr;
+
 use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Plan;
 use ancor_compiler::system::{Instance, Key, Settling};
@@ -156,25 +158,38 @@ impl Change<'_> {
         clouds.map(|site| Layout { is_forced: self.plan.waivers.force, ..layout(site) }).collect()
     }
 
-    pub(super) async fn reserve(&mut self) -> Result<Vec<Write>> {
-        let mut batch = Vec::new();
+    /// Returns the real address for each planned one.
+    pub(super) async fn reserve(&self) -> Result<Vec<(Ipv4Addr, Ipv4Addr)>> {
+        let mut addresses = Vec::new();
         for layout in self.layouts() {
-            for (planned, address) in
-                self.connections.providers[&layout.site].reserve(&layout).await?
-            {
-                let Some(outer) = self.environment.model.outer.get_mut(&planned) else { continue };
-                if outer.address.replace(address) != Some(address) {
-                    batch.push(self.environment.write_record(&Key::Outer(planned))?);
-                }
+            addresses.extend(self.connections.providers[&layout.site].reserve(&layout).await?);
+        }
+        Ok(addresses)
+    }
+
+    pub(super) fn note_reserved(
+        &mut self,
+        addresses: Vec<(Ipv4Addr, Ipv4Addr)>,
+    ) -> Result<Vec<Write>> {
+        let mut batch = Vec::new();
+        for (planned, address) in addresses {
+            let Some(outer) = self.environment.model.outer.get_mut(&planned) else { continue };
+            if outer.address.replace(address) != Some(address) {
+                batch.push(self.environment.write_record(&Key::Outer(planned))?);
             }
         }
         Ok(batch)
     }
 
-    pub(super) async fn tidy(&mut self) -> Result<Vec<Write>> {
+    pub(super) async fn tidy(&self) -> Result<()> {
         for layout in self.layouts() {
             self.connections.providers[&layout.site].tidy(&layout).await?;
         }
+        Ok(())
+    }
+
+    /// Comes after `tidy`.
+    pub(super) fn forget_released(&mut self) -> Result<Vec<Write>> {
         let released = self.environment.model.release_outer(&self.revision.target);
         released.iter().map(|key| self.environment.write_record(key)).collect()
     }

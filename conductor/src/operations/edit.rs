@@ -17,6 +17,7 @@ use crate::source::{Assignments, CheckedFile, Library, SpecFile};
 use crate::{Error, Result};
 
 /// A spec to run, and how.
+#[derive(Clone)]
 pub struct Edit<'a> {
     pub file: &'a SpecFile,
     /// These add to the values that the environment keeps.

@@ -9,7 +9,7 @@ use super::{Change, Conductor, Request, Staging};
 use crate::environment::{self, RUN, Run, put};
 use crate::event::Event;
 use crate::executor::Controls;
-use crate::store::Lease;
+use crate::store::{Lease, Store};
 use crate::{Error, Result, notes, random};
 
 /// A change that brings down whichever server runs it must not go round for ever.
@@ -52,30 +52,13 @@ impl Change<'_> {
         let Some(run) = self.environment.run.clone() else {
             return self.carry_out(lease, controls).await;
         };
-        let (halt, halted) = watch::channel(*controls.halt.borrow());
-        let asked_in_store = async {
-            while !notes::is_to_halt(store, &name, &run).await.unwrap_or(false) {
-                tokio::time::sleep(HALT_CHECKS).await;
-            }
-        };
-        let mut asked_here = controls.halt.clone();
-        let watching = async {
-            tokio::select! { () = asked_in_store => {}, Ok(_) = asked_here.wait_for(|halt| *halt) => {} }
-            halt.send_replace(true);
-            (controls.observer)(Event::Preparing(
-                "halting the change after the steps that are running",
-            ));
-            std::future::pending().await
-        };
-        let (parallelism, retries) = (run.parallelism, run.retries);
-        let own = Controls { parallelism, retries, halt: halted, ..*controls };
-        let outcome = tokio::select! {
-            outcome = self.carry_out(lease, &own) => outcome,
-            never = watching => never,
-        };
+        let paced =
+            Controls { parallelism: run.parallelism, retries: run.retries, ..controls.clone() };
+        let carry_out = async |own: &Controls| self.carry_out(lease, own).await;
+        let outcome = with_stored_halt(store, &name, &run.id, &paced, carry_out).await;
 
         let is_left_to_others = *controls.halt.borrow()
-            && !notes::is_to_halt(store, &name, &run).await.unwrap_or(false);
+            && !notes::is_to_halt(store, &name, &run.id).await.unwrap_or(false);
         let why = match &outcome {
             Ok(()) | Err(Error::Store(_) | Error::Unhealthy(_)) => return outcome,
             Err(error @ Error::Unfinished { failures }) if !failures.is_empty() => {
@@ -85,6 +68,36 @@ impl Change<'_> {
             Err(error) => error.in_one_line(),
         };
         self.conductor.give_up(lease, run, why).await.and(outcome)
+    }
+}
+
+/// Runs `work` with controls that also halt when anyone asks for that through the store.
+pub(super) async fn with_stored_halt<T>(
+    store: &dyn Store,
+    name: &str,
+    run: &str,
+    controls: &Controls<'_>,
+    work: impl AsyncFnOnce(&Controls<'_>) -> T,
+) -> T {
+    let (halt, halted) = watch::channel(*controls.halt.borrow());
+    let asked_in_store = async {
+        while !notes::is_to_halt(store, name, run).await.unwrap_or(false) {
+            tokio::time::sleep(HALT_CHECKS).await;
+        }
+    };
+    let mut asked_here = controls.halt.clone();
+    let watching = async {
+        tokio::select! { () = asked_in_store => {}, Ok(_) = asked_here.wait_for(|halt| *halt) => {} }
+        halt.send_replace(true);
+        (controls.observer)(Event::Preparing(
+            "halting the change after the steps that are running",
+        ));
+        std::future::pending().await
+    };
+    let own = Controls { halt: halted, ..*controls };
+    tokio::select! {
+        outcome = work(&own) => outcome,
+        never = watching => never,
     }
 }
 
@@ -152,7 +165,7 @@ impl Conductor {
     pub async fn halt(&self, name: &str) -> Result<()> {
         let snapshot = self.snapshot(name).await?;
         match snapshot.environment.run.as_ref().filter(|run| run.error.is_none()) {
-            Some(run) => notes::ask_to_halt(self.store(), name, run).await,
+            Some(run) => notes::ask_to_halt(self.store(), name, &run.id).await,
             None => Err(Error::Refused(format!(
                 "no server is changing `{name}`. A change that runs in a terminal stops with Ctrl-C there"
             ))),

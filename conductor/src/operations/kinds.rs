@@ -14,6 +14,7 @@ const NOTE_KINDS: &[&str] = &[
     notes::REPORT,
     notes::HALT,
     notes::WITHDRAW,
+    notes::WITHDRAWING,
     health::SPANS,
     health::CHECKED,
     health::SAMPLES,

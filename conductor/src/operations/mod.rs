@@ -70,7 +70,8 @@ pub use stage::Staging;
 pub(crate) use stateless::Rehearsal;
 pub use stateless::{Stateless, write_compiled};
 pub use supervision::{Instruction, Supervision};
-pub use watch::{Round, Watch};
+pub use watch::{Round, Watch, Work};
+pub use withdrawal::StagedWithdrawal;
 
 use crate::catalogue::Catalogue;
 use crate::config::{Config, StoreKind};

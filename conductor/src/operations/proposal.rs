@@ -19,6 +19,7 @@ use crate::store::{Lease, Write};
 use crate::supervisor::Order;
 use crate::{Error, Result, history};
 
+#[derive(Clone)]
 pub enum Request<'a> {
     /// Run a spec. Makes the environment if need be.
     Spec(Edit<'a>),

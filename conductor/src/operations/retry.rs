@@ -12,11 +12,15 @@ use super::pipeline::{Planned, shows};
 use super::{Change, Proposal};
 use crate::event::Event;
 use crate::executor::{Controls, Outcome};
+use crate::health::Checks;
+use crate::store::Lease;
 use crate::supervisor::slot_of;
 use crate::{Error, Result};
 
 /// How often one change plans around the failure of one role and index: once for each remedy.
 const MOST_RECOVERIES: usize = 3;
+
+const GOES_ON: &str = "The failed instances are withdrawn, and the change goes on.";
 
 #[derive(Clone, Default)]
 pub(crate) struct Retries {
@@ -28,6 +32,8 @@ pub(crate) struct Retries {
     remedies: BTreeMap<String, Remedy>,
     /// What the change's first plan has shown the user.
     shown: Plan,
+    /// What the supervisor has had withdrawn while the latest plan was being made.
+    pub withdrawn: Checks,
 }
 
 impl Retries {
@@ -91,6 +97,7 @@ impl Change<'_> {
         &mut self,
         outcome: &Outcome,
         retries: &mut Retries,
+        lease: &Lease,
         controls: &Controls<'_>,
     ) -> bool {
         // The supervisor has asked for this withdrawal, and will make the repair once the change has ended.
@@ -99,14 +106,12 @@ impl Change<'_> {
         }
         let Some(proposal) = self.next_try(outcome, retries, controls) else { return false };
         // If no plan is left, the failures are still what the user needs to hear of.
-        if self.plan_again(proposal, &retries.shown).await.is_err() {
+        if self.plan_again(proposal, retries, lease, controls).await.is_err() {
             return false;
         }
         retries.note_remedies(self);
         if outcome.has_no_failure() {
-            (controls.observer)(Event::Preparing(
-                "The failed instances are withdrawn, and the change goes on.",
-            ));
+            (controls.observer)(Event::Preparing(GOES_ON));
         } else {
             let retry = retries.recoveries.values().max().map_or(0, |it| *it).max(retries.made);
             let (failures, retries) =
@@ -114,6 +119,17 @@ impl Change<'_> {
             (controls.observer)(Event::Replanning { failures, retry, retries });
         }
         true
+    }
+
+    /// For a withdrawal, before the first step, of instances that the plan knew to be failing.
+    pub(super) async fn plan_after_withdrawal(
+        &mut self,
+        retries: &mut Retries,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        (controls.observer)(Event::Preparing(GOES_ON));
+        self.plan_again(self.again(BTreeSet::new()), retries, lease, controls).await
     }
 
     /// `None` if a failure is the verdict on what the change rolls out, or has come too often.
@@ -173,13 +189,14 @@ impl Change<'_> {
     /// outputs cross no cycle.
     pub(super) async fn pass_outputs_on(
         &mut self,
-        retries: &Retries,
+        retries: &mut Retries,
+        lease: &Lease,
         controls: &Controls<'_>,
     ) -> Result<()> {
         (controls.observer)(Event::Preparing(
             "Outputs have changed. Reconfiguring their importers.",
         ));
-        self.plan_again(self.again(BTreeSet::new()), &retries.shown).await
+        self.plan_again(self.again(BTreeSet::new()), retries, lease, controls).await
     }
 
     fn again(&self, discarded: BTreeSet<InstanceId>) -> Proposal {
@@ -194,10 +211,26 @@ impl Change<'_> {
         }
     }
 
-    /// It loses no data that `shown` does not show, and for a stored plan it repairs nothing more either.
-    async fn plan_again(&mut self, proposal: Proposal, shown: &Plan) -> Result<()> {
-        let Planned { target, plan, live } =
-            self.conductor.plan(&self.environment, &mut self.connections, &proposal).await?;
+    /// It loses no data that the first plan did not show, and for a stored plan it repairs nothing more either.
+    async fn plan_again(
+        &mut self,
+        proposal: Proposal,
+        retries: &mut Retries,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        let Planned { target, plan, live } = loop {
+            let Self { conductor, environment, connections, .. } = self;
+            let planning = Box::pin(conductor.plan(environment, connections, &proposal));
+            let (planned, withdrawn) =
+                conductor.withdrawing_during(&environment.name, lease, controls, planning).await?;
+            if withdrawn.is_empty() {
+                break planned?;
+            }
+            self.take_in(&withdrawn).await?;
+            retries.withdrawn.extend(withdrawn);
+        };
+        let shown = &retries.shown;
         let repairs = !plan.observed().failed.is_empty();
         if !plan.data_loss.iter().all(|it| shown.data_loss.contains(it))
             || self.is_reviewed && repairs && !shows(shown, &plan)

@@ -31,13 +31,16 @@ impl Change<'_> {
         ));
         // The way back may have the downtime that the way here was allowed, and loses no data.
         let waivers = Waivers { data_loss: false, ..self.revision.waivers.clone() };
-        let back = Proposal {
-            waivers,
-            ..Proposal::from_revision(&self.environment, Some(committed), Intent::Rollback)
+        let (name, staging) = (&self.environment.name, Staging::default());
+        let stage = || {
+            let back = Proposal {
+                waivers: waivers.clone(),
+                ..Proposal::from_revision(&self.environment, Some(committed), Intent::Rollback)
+            };
+            self.conductor.stage_under(name, Wish::Proposed(back.into()), &staging, Some(lease))
         };
-        let (name, wish) = (&self.environment.name, Wish::Proposed(back.into()));
         let mut back =
-            match self.conductor.stage_under(name, wish, &Staging::default(), Some(lease)).await {
+            match self.conductor.stage_past_withdrawals(name, lease, controls, stage).await {
                 Ok(back) => back,
                 Err(error) => {
                     let why = error.in_one_line();

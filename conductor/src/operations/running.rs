@@ -7,6 +7,7 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::Instance;
 use ancor_compiler::target::{Placement, Purpose, Target};
+use futures_util::FutureExt;
 
 use super::pipeline::{Reliance, repairs_everything};
 use super::retry::Retries;
@@ -14,7 +15,7 @@ use super::{Change, Conductor, can_be_judged};
 use crate::checker::TRIES;
 use crate::environment::Environment;
 use crate::event::Event;
-use crate::executor::{self, Controls, Effects, Outcome};
+use crate::executor::{self, Controls, Effects, Outcome, Withdrawal};
 use crate::health::{Check, Checks, Verdict};
 use crate::provider::Providers;
 use crate::redactor::Redactor;
@@ -32,29 +33,36 @@ impl Change<'_> {
         let store = self.conductor.store();
         let (mut retries, asked_for) = (Retries::of(self), history::counts(&self.plan));
         let (mut has_begun, mut reliance) = (self.is_accepted, Reliance::default());
-        let unhealthy = loop {
+        let mut unhealthy = loop {
             reliance.add(&self.environment.model, &self.revision.target, &self.plan);
-            let effects = self.set_up(lease, std::mem::take(&mut has_begun), controls).await?;
-            let running = executor::execute(
-                store,
-                lease,
-                &mut self.environment,
-                &self.plan,
-                &effects,
-                controls,
-            );
-            let mut outcome = running.await?;
+            let withdrawn = self.set_up(lease, std::mem::take(&mut has_begun), controls).await?;
+            let (is_void, mut outcome) = (!withdrawn.is_empty(), Outcome::default());
+            let is_news =
+                |it: &(InstanceId, Check)| !self.plan.observed().unhealthy.contains(&it.0);
+            outcome.unhealthy.extend(withdrawn.into_iter().filter(is_news));
+            outcome.unhealthy.extend(std::mem::take(&mut retries.withdrawn));
+            if is_void && outcome.unhealthy.is_empty() {
+                self.plan_after_withdrawal(&mut retries, lease, controls).await?;
+                continue;
+            }
+            let effects = self.own_effects().await?;
+            if outcome.unhealthy.is_empty() {
+                let (environment, plan) = (&mut self.environment, &self.plan);
+                outcome =
+                    executor::execute(store, lease, environment, plan, &effects, controls).await?;
+            }
             if outcome.is_done && self.environment.model.instances.values().any(|it| it.is_outdated)
             {
-                self.pass_outputs_on(&retries, controls).await?;
+                self.pass_outputs_on(&mut retries, lease, controls).await?;
                 continue;
             }
             self.check_afterwards(&mut outcome, &reliance, &effects, lease, controls).await?;
             if outcome.is_done && outcome.unhealthy.is_empty() {
                 break outcome.unhealthy;
             }
+            self.report_failed_trials(&mut outcome, controls);
             self.take_on_repairs(&outcome, &reliance);
-            if self.plan_around(&outcome, &mut retries, controls).await {
+            if self.plan_around(&outcome, &mut retries, lease, controls).await {
                 continue;
             }
             // The change is not to blame for an instance that runs what ran before it.
@@ -62,36 +70,53 @@ impl Change<'_> {
                 break outcome.unhealthy;
             }
             if !outcome.unhealthy.is_empty() {
-                let (environment, found) = (&mut self.environment, &outcome.unhealthy);
-                executor::withdraw(store, lease, environment, found, &effects, controls).await?;
+                let mut withdrawal = Withdrawal::new(store, lease, &effects, controls);
+                withdrawal.run(&mut self.environment, &mut outcome.unhealthy).await?;
             }
             return Err(Error::Unfinished { failures: outcome.into_failures() });
         };
         let is_removal = self.revision.target.purpose == Purpose::Teardown;
         let left = Some(&self.environment.model).filter(|_| !is_removal);
         notes::prune(store, &self.environment.name, left).await?;
-        let mut batch = lease.tenure.clone().during(self.tidy()).await?;
+        let ((), withdrawn) = self.withdrawing_during(lease, controls, self.tidy()).await?;
+        self.take_in(&withdrawn).await?;
+        let instances = &self.environment.model.instances;
+        let is_covered = |id: &InstanceId| instances.get(id).is_some_and(|it| reliance.covers(it));
+        unhealthy.extend(withdrawn.into_iter().filter(|it| is_covered(&it.0)));
+        let mut batch = self.forget_released()?;
         batch.extend(self.conclude(asked_for).await?);
         store.write(lease, batch).await?;
         self.fail_if_down(&unhealthy)
     }
 
-    /// Does all that comes before a plan's first step.
+    /// Does all that comes before a plan's first step. Returns the instances that have been withdrawn meanwhile.
     async fn set_up(
         &mut self,
         lease: &Lease,
         has_begun: bool,
         controls: &Controls<'_>,
-    ) -> Result<Effects> {
-        self.prepare(controls).await?;
+    ) -> Result<Checks> {
+        let ((), mut withdrawn) =
+            self.withdrawing_during(lease, controls, self.prepare(controls)).await?;
+        self.take_in(&withdrawn).await?;
         if !has_begun {
             self.begin(lease).await?;
         }
-        let reserved = lease.tenure.clone().during(self.reserve()).await?;
-        if !reserved.is_empty() {
-            self.conductor.store.write(lease, reserved).await?;
+        let reserving = async {
+            let addresses = self.reserve().await?;
+            self.wake().await.map(|()| addresses)
+        };
+        let (addresses, more) = self.withdrawing_during(lease, controls, reserving).await?;
+        self.take_in(&more).await?;
+        withdrawn.extend(more);
+        let batch = self.note_reserved(addresses)?;
+        if !batch.is_empty() {
+            self.conductor.store.write(lease, batch).await?;
         }
-        lease.tenure.clone().during(self.wake()).await?;
+        Ok(withdrawn)
+    }
+
+    async fn own_effects(&self) -> Result<Effects> {
         let mut images = BTreeMap::new();
         for provider in self.creators().collect::<Vec<_>>() {
             images.extend(provider.images().await);
@@ -144,7 +169,7 @@ impl Change<'_> {
     /// Adds to an outcome the instances that are not healthy now: after a whole plan, of those that it
     /// touched or relied on, and otherwise, of those in service whose step has failed.
     async fn check_afterwards(
-        &self,
+        &mut self,
         outcome: &mut Outcome,
         reliance: &Reliance,
         effects: &Effects,
@@ -154,33 +179,19 @@ impl Change<'_> {
         if self.repairs.is_none() {
             return Ok(());
         }
-        let (model, known) = (&self.environment.model, &self.plan.observed().unhealthy);
-        let failed =
-            outcome.failures.iter().filter_map(|it| self.plan.steps[it.step.id].action.instance());
-        let failed: BTreeSet<_> = failed.collect();
-        let is_wholesale = repairs_everything(self.revision.target.purpose);
-        let is_due = |it: &&Instance| match outcome.is_done {
-            _ if !it.is_in_service() || !can_be_judged(it, false) => false,
-            true => reliance.covers(it) || is_wholesale && known.contains(&it.placement.id),
-            false => failed.contains(&it.placement.id),
+        // A withdrawal may restart instances under the checks, which are then made again.
+        let checks = loop {
+            let checking = self.final_checks(outcome, reliance, effects).map(Ok);
+            let (checks, withdrawn) = self.withdrawing_during(lease, controls, checking).await?;
+            if withdrawn.is_empty() {
+                break checks;
+            }
+            self.take_in(&withdrawn).await?;
+            outcome.unhealthy.extend(withdrawn);
         };
-        let (due, tries) = (
-            model.instances.values().filter(is_due),
-            if outcome.is_done { FINAL_TRIES } else { TRIES },
-        );
-        let (doubted, others): (Vec<_>, Vec<_>) =
-            due.partition(|it| known.contains(&it.placement.id) && !reliance.touches(it));
-        let checking = async {
-            let checker = &effects.checker;
-            let (mut checks, more) = tokio::join!(
-                checker.check_all(model, others, tries),
-                checker.check_all(model, doubted, TRIES)
-            );
-            checks.extend(more);
-            Ok(checks)
-        };
-        let checks = lease.tenure.clone().during(checking).await?;
 
+        let (model, known) = (&self.environment.model, &self.plan.observed().unhealthy);
+        let is_wholesale = repairs_everything(self.revision.target.purpose);
         let healthy = checks.iter().filter(|it| it.1.verdict == Verdict::Healthy);
         let serving: BTreeSet<_> =
             healthy.map(|it| &model.instances[it.0].placement.role).collect();
@@ -206,6 +217,51 @@ impl Change<'_> {
             }
         }
         Ok(())
+    }
+
+    async fn final_checks(
+        &self,
+        outcome: &Outcome,
+        reliance: &Reliance,
+        effects: &Effects,
+    ) -> Checks {
+        let (model, known) = (&self.environment.model, &self.plan.observed().unhealthy);
+        let failed =
+            outcome.failures.iter().filter_map(|it| self.plan.steps[it.step.id].action.instance());
+        let failed: BTreeSet<_> = failed.collect();
+        let is_wholesale = repairs_everything(self.revision.target.purpose);
+        let is_due = |it: &&Instance| match outcome.is_done {
+            _ if !it.is_in_service() || !can_be_judged(it, false) => false,
+            true => reliance.covers(it) || is_wholesale && known.contains(&it.placement.id),
+            false => failed.contains(&it.placement.id),
+        };
+        let (due, tries) = (
+            model.instances.values().filter(is_due),
+            if outcome.is_done { FINAL_TRIES } else { TRIES },
+        );
+        let (doubted, others): (Vec<_>, Vec<_>) =
+            due.partition(|it| known.contains(&it.placement.id) && !reliance.touches(it));
+        let (mut checks, more) = tokio::join!(
+            effects.checker.check_all(model, others, tries),
+            effects.checker.check_all(model, doubted, TRIES)
+        );
+        checks.extend(more);
+        checks
+    }
+
+    /// An instance that the supervisor has found failed is the change's own failure if it runs what the change rolls out.
+    fn report_failed_trials(&self, outcome: &mut Outcome, controls: &Controls<'_>) {
+        let found = outcome.unhealthy.iter().filter(|_| outcome.has_no_failure());
+        let trials: Checks = found
+            .filter(|it| self.is_on_trial(it.0))
+            .map(|(id, it)| (id.clone(), it.clone()))
+            .collect();
+        for (id, check) in &trials {
+            let (it, last) =
+                (&self.environment.model.instances[id], self.plan.steps.len().saturating_sub(1));
+            let failure = outcome.add_unhealthy(it, check, last, "during the change");
+            (controls.observer)(Event::Failed(failure));
+        }
     }
 
     /// Status 0 promises that what a change has touched or relied on is healthy, so the change must repair that.

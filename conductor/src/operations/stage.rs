@@ -11,6 +11,7 @@ use super::pipeline::Planned;
 use super::proposal::{Proposal, Wish};
 use super::{Change, Conductor, Request};
 use crate::environment::{Environment, Revision, check_name};
+use crate::executor::Controls;
 use crate::health::Checks;
 use crate::store::Lease;
 use crate::trace::Aim;
@@ -54,17 +55,51 @@ impl Conductor {
             Staging { only_plans: true, .. } => Some(self.store.lease(name).await?),
             _ => Some(self.lease_for_user(name).await?),
         };
-        let change = match wish {
-            Wish::Asked(Request::Repair) => {
-                self.stage_repair(name, staging, lease.as_ref()).await?
+        let change = match (wish, &lease) {
+            (Wish::Asked(request), Some(lease)) => {
+                let stage = || self.stage_request(name, request.clone(), staging, Some(lease));
+                self.stage_past_withdrawals(name, lease, &Controls::quiet(), stage).await?
             }
-            wish => self.stage_under(name, wish, staging, lease.as_ref()).await?,
+            (Wish::Asked(request), None) => {
+                self.stage_request(name, request, staging, None).await?
+            }
+            (wish, lease) => self.stage_under(name, wish, staging, lease.as_ref()).await?,
         };
         Ok(Change { lease, ..change })
     }
 
-    /// Takes an environment. If a server is running a change of the supervisor's there, that gives way,
-    /// unless it is a failover, for which writes wait.
+    /// Planning waits for checks, and a withdrawal does not wait for that. It makes the plan void.
+    pub(super) async fn stage_past_withdrawals<'a, F: Future<Output = Result<Change<'a>>>>(
+        &self,
+        name: &str,
+        lease: &Lease,
+        controls: &Controls<'_>,
+        stage: impl Fn() -> F,
+    ) -> Result<Change<'a>> {
+        loop {
+            let (change, withdrawn) =
+                self.withdrawing_during(name, lease, controls, Box::pin(stage())).await?;
+            if withdrawn.is_empty() {
+                return change;
+            }
+        }
+    }
+
+    async fn stage_request(
+        &self,
+        name: &str,
+        request: Request<'_>,
+        staging: &Staging,
+        lease: Option<&Lease>,
+    ) -> Result<Change<'_>> {
+        match request {
+            Request::Repair => self.stage_repair(name, staging, lease).await,
+            request => self.stage_under(name, Wish::Asked(request), staging, lease).await,
+        }
+    }
+
+    /// Takes an environment. If a server is running a change or a withdrawal of the supervisor's there, that
+    /// gives way, unless it is a failover, for which writes wait.
     async fn lease_for_user(&self, name: &str) -> Result<Lease> {
         let mut has_asked = false;
         loop {
@@ -80,16 +115,20 @@ impl Conductor {
             let is_heir = |it: &Instance| it.placement.origin.is_some() && !it.has_served;
             let is_replaced = |it: &Instance| it.is_demoted && it.leaving;
             let fails_over = model.instances.values().any(|it| is_heir(it) || is_replaced(it));
-            match run.as_ref().filter(|_| is_supervisors && (has_asked || !fails_over)) {
-                Some(run) if run.error.is_none() => {
-                    if !notes::is_to_halt(self.store(), name, run).await? {
-                        notes::ask_to_halt(self.store(), name, run).await?;
+            let repair = run
+                .as_ref()
+                .filter(|it| it.error.is_none() && is_supervisors && (has_asked || !fails_over));
+            let withdrawal = self.running_withdrawal(&snapshot.environment).await?;
+            match repair.map(|it| it.id.clone()).or(withdrawal) {
+                Some(run) => {
+                    if !notes::is_to_halt(self.store(), name, &run).await? {
+                        notes::ask_to_halt(self.store(), name, &run).await?;
                     }
                     has_asked = true;
                 }
                 // It has ended, and is about to let go.
-                _ if std::mem::take(&mut has_asked) => {}
-                _ => return Err(locked),
+                None if std::mem::take(&mut has_asked) => {}
+                None => return Err(locked),
             }
             tokio::time::sleep(LEASE_TRIES).await;
         }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::checks::{Inspection, Inspector, can_be_judged};
 use super::proposal::Wish;
 use super::supervision::Diary;
-use super::{Change, Conductor, Staging};
+use super::{Change, Conductor, StagedWithdrawal, Staging};
 use crate::environment::Environment;
 use crate::health::{self, Checks, Sample};
 use crate::store::Write;
@@ -30,7 +30,12 @@ pub struct Watch<'a> {
 pub struct Round<'a> {
     pub decisions: Vec<Decision>,
     /// For the caller to run. It holds the environment, and rounds can go on meanwhile.
-    pub change: Option<Change<'a>>,
+    pub work: Option<Work<'a>>,
+}
+
+pub enum Work<'a> {
+    Change(Box<Change<'a>>),
+    Withdrawal(Box<StagedWithdrawal<'a>>),
 }
 
 impl<'a> Watch<'a> {
@@ -87,9 +92,13 @@ impl<'a> Watch<'a> {
         {
             standing = Standing::Busy;
         }
+        // The members of a role that is being removed may fail for lack of each other.
+        let roles = environment.latest().map(|it| &it.target.blueprint.roles);
+        let is_removed = |role| roles.is_none_or(|it| !it.contains_key(role));
         checks.retain(|id, _| {
             environment.model.instances.get(id).is_some_and(|it| {
                 can_be_judged(it, standing == Standing::Busy)
+                    && !(standing == Standing::Busy && is_removed(&it.placement.role))
                     && it.published == before.model.instances[id].published
             })
         });
@@ -111,23 +120,24 @@ impl<'a> Watch<'a> {
             now,
         };
         let Outcome { mut decisions, order } = supervisor::decide(&mut diary.memory, &scene);
-        let mut change = None;
+        let mut work = None;
         if let Some(order) = order {
             let staged = match (standing, &order.intent) {
                 (Standing::Busy, _) => {
                     conductor.ask_to_withdraw(&self.name, &order).await.map(|()| None)
                 }
                 (Standing::Held, Intent::Repair(_)) => {
-                    conductor.withdraw(&self.name, &order).await.map(|()| None)
+                    let staged = conductor.stage_withdrawal(&self.name, &order).await;
+                    staged.map(|it| Some(Work::Withdrawal(it.into())))
                 }
-                _ => self.stage(&order).await.map(Some),
+                _ => self.stage(&order).await.map(|it| Some(Work::Change(it.into()))),
             };
             let refusal = match staged {
                 Err(Error::Locked { .. }) => None,
                 Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
                 Err(error) => Some(Some(error.in_one_line())),
                 Ok(staged) => {
-                    change = staged;
+                    work = staged;
                     Some(None)
                 }
             };
@@ -142,7 +152,7 @@ impl<'a> Watch<'a> {
         batch.push(samples(environment, &checks, diary.memory.rounds, now)?);
         batch.extend(diary.write(&decisions)?);
         conductor.store.note(&notes::space(&self.name), batch).await?;
-        Ok(Round { decisions, change })
+        Ok(Round { decisions, work })
     }
 
     async fn stage(&self, order: &Order) -> Result<Change<'a>> {

@@ -5,16 +5,72 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
+use ancor_compiler::name::InstanceId;
 
+use super::handover::with_stored_halt;
 use super::{Change, Conductor};
-use crate::executor::{self, Controls};
+use crate::environment::{Environment, put};
+use crate::event::Event;
+use crate::executor::{self, Controls, Effects, Withdrawal};
 use crate::health::{Check, Checks, Verdict};
+use crate::store::{Lease, Write};
 use crate::supervisor::Order;
 use crate::{Error, Result, notes};
 
 const LOOKS: Duration = Duration::from_millis(500);
 
+/// Holds an environment in which a user's change is unfinished.
+pub struct StagedWithdrawal<'a> {
+    conductor: &'a Conductor,
+    lease: Lease,
+    environment: Environment,
+    effects: Effects,
+    found: Checks,
+}
+
+impl StagedWithdrawal<'_> {
+    /// Corrects the lists, and leaves the unfinished change where it is. It gives way to a user's command.
+    pub async fn run(self, controls: &Controls<'_>) -> Result<()> {
+        let Self { conductor, lease, mut environment, effects, mut found } = self;
+        let (store, name) = (conductor.store(), environment.name.clone());
+        let run = run_id(environment.header.revision);
+        let withdraw = async |controls: &Controls| {
+            let mut withdrawal = Withdrawal::new(store, &lease, &effects, controls);
+            withdrawal.run(&mut environment, &mut found).await.map(|()| withdrawal.failures)
+        };
+        let failures = with_stored_halt(store, &name, &run, controls, withdraw).await;
+        store.note(&notes::space(&name), vec![Write::DeleteKind(notes::WITHDRAWING)]).await?;
+        let failures = failures?;
+        if failures.is_empty() { Ok(()) } else { Err(Error::Unfinished { failures }) }
+    }
+}
+
 impl Change<'_> {
+    /// Runs work of this change that is not a step. The caller must pass what it returns to `take_in`.
+    pub(super) async fn withdrawing_during<T>(
+        &self,
+        lease: &Lease,
+        controls: &Controls<'_>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<(T, Checks)> {
+        let (name, work) = (&self.environment.name, lease.tenure.clone().during(work));
+        let (done, withdrawn) =
+            self.conductor.withdrawing_during(name, lease, controls, work).await?;
+        Ok((done?, withdrawn))
+    }
+
+    /// Reads what a withdrawal of these instances has stored beside this change.
+    pub(super) async fn take_in(&mut self, withdrawn: &Checks) -> Result<()> {
+        if !withdrawn.is_empty() {
+            let Environment { model, header, .. } =
+                self.conductor.environment(&self.environment.name).await?;
+            let own = &mut self.environment;
+            (own.model, own.header.revision, own.header.changed_at) =
+                (model, header.revision, header.changed_at);
+        }
+        Ok(())
+    }
+
     /// For a change that holds its environment and has not begun. Returns once the supervisor needs the
     /// environment for a withdrawal, and the caller must then drop the change.
     pub async fn until_in_the_way(&self) -> Error {
@@ -44,39 +100,102 @@ impl Conductor {
         notes::ask_to_withdraw(self.store(), name, &failed(order).into_keys().collect()).await
     }
 
-    /// Corrects the lists, and leaves the unfinished change where it is.
-    pub(super) async fn withdraw(&self, name: &str, order: &Order) -> Result<()> {
+    /// Takes an environment in which a user's change is unfinished.
+    pub(super) async fn stage_withdrawal(
+        &self,
+        name: &str,
+        order: &Order,
+    ) -> Result<StagedWithdrawal<'_>> {
         let lease = self.store.lease(name).await?;
         self.refuse_unknown_kinds(name).await?;
         self.check_store(name).await?;
         let mut environment = self.environment(name).await?;
-        let active =
-            environment.active.clone().filter(|_| environment.header.revision == order.revision);
-        let Some(active) = active else {
+        if environment.active.is_none() || environment.header.revision != order.revision {
             return Err(Error::Locked { environment: name.into(), holder: "someone else".into() });
+        }
+        let effects = Effects { gives_way: true, ..self.withdrawal_effects(&environment).await? };
+        let note = put(notes::WITHDRAWING, String::new(), Some(&(order.revision + 1)))?;
+        self.store.note(&notes::space(name), vec![note]).await?;
+        self.outdate_plans(&mut environment, &lease).await?;
+        Ok(StagedWithdrawal { conductor: self, lease, environment, effects, found: failed(order) })
+    }
+
+    /// The id under which a withdrawal that holds the environment can be asked to halt.
+    pub(super) async fn running_withdrawal(
+        &self,
+        environment: &Environment,
+    ) -> Result<Option<String>> {
+        let revision = notes::get(self.store(), &environment.name, notes::WITHDRAWING).await?;
+        Ok(revision.filter(|it| *it == environment.header.revision).map(run_id))
+    }
+
+    /// Runs work that holds an environment and changes none of its instances, such as planning or building an
+    /// image. It makes the supervisor's withdrawals meanwhile, and returns the instances that those were for.
+    /// If there are any, the stored model has changed.
+    pub(super) async fn withdrawing_during<T>(
+        &self,
+        name: &str,
+        lease: &Lease,
+        controls: &Controls<'_>,
+        work: impl Future<Output = T>,
+    ) -> Result<(T, Checks)> {
+        let mut withdrawn = Checks::new();
+        let look = async || {
+            let asked = notes::take_withdrawals(self.store(), name).await.unwrap_or_default();
+            let withdrawing = self.withdraw(name, lease, controls, &asked, &mut withdrawn);
+            if !asked.is_empty()
+                && let Err(error) = Box::pin(withdrawing).await
+            {
+                let why = error.in_one_line();
+                (controls.observer)(Event::Preparing(&format!(
+                    "warning: cannot withdraw a failed instance: {why}"
+                )));
+            }
+            Ok(())
         };
-        let connections = self.connect(&environment, BTreeSet::new(), false).await?;
-        let vault = self.vault_for(&environment, &active.target.blueprint, false, false).await?;
-        let effects =
-            self.effects(&environment, &active.target, &connections.providers, &vault).await?;
-        // A plan that was made before this has the lists as they were.
+        let done = executor::looking_during(work, look).await?;
+        Ok((done, withdrawn))
+    }
+
+    async fn withdraw(
+        &self,
+        name: &str,
+        lease: &Lease,
+        controls: &Controls<'_>,
+        asked: &BTreeSet<InstanceId>,
+        withdrawn: &mut Checks,
+    ) -> Result<()> {
+        self.refuse_unknown_kinds(name).await?;
+        let mut environment = self.environment(name).await?;
+        let effects = self.withdrawal_effects(&environment).await?;
+        let found = executor::confirm(&effects.checker, &environment.model, asked).await;
+        if !Withdrawal::would_change(&environment.model, &found) {
+            return Ok(());
+        }
+        withdrawn.extend(found);
+        self.outdate_plans(&mut environment, lease).await?;
+        Withdrawal::new(self.store(), lease, &effects, controls)
+            .run(&mut environment, withdrawn)
+            .await
+    }
+
+    async fn withdrawal_effects(&self, environment: &Environment) -> Result<Effects> {
+        let latest = environment.latest().ok_or_else(|| Error::Gone(environment.name.clone()))?;
+        let connections = self.connect(environment, BTreeSet::new(), false).await?;
+        let vault = self.vault_for(environment, &latest.target.blueprint, false, false).await?;
+        self.effects(environment, &latest.target, &connections.providers, &vault).await
+    }
+
+    /// A plan that was made before a withdrawal has the lists as they were.
+    async fn outdate_plans(&self, environment: &mut Environment, lease: &Lease) -> Result<()> {
         environment.header.revision += 1;
         environment.header.changed_at = environment.header.revision;
-        self.store.write(&lease, vec![environment.write_header()?]).await?;
-        let halt = tokio::sync::watch::channel(false).1;
-        let controls =
-            Controls { parallelism: None, retries: 0, observer: &|_| {}, halt, pilot: None };
-        let failures = executor::withdraw(
-            self.store(),
-            &lease,
-            &mut environment,
-            &failed(order),
-            &effects,
-            &controls,
-        )
-        .await?;
-        if failures.is_empty() { Ok(()) } else { Err(Error::Unfinished { failures }) }
+        self.store.write(lease, vec![environment.write_header()?]).await
     }
+}
+
+fn run_id(revision: u64) -> String {
+    format!("withdrawal {revision}")
 }
 
 /// The checks of the instances that an order names. The supervisor has confirmed that each has failed.

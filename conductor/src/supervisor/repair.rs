@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use ancor_compiler::blueprint::RoleBlueprint;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::policy::Remedy;
-use ancor_compiler::system::{Failure, Faults};
+use ancor_compiler::system::{Failure, Faults, Instance};
 
 use super::memory::since;
 use super::remedy::{Next, is_sound};
@@ -62,7 +63,7 @@ impl Desk<'_> {
                 self.memory.streaks.remove(&holder.placement.id);
                 continue;
             }
-            let Some(why) = self.failure_of(slot) else { continue };
+            let Some(why) = self.failure_of(holder, slot.role) else { continue };
             let is_lone = census.answering.contains(&holder.placement.site)
                 && (has_peer || self.can_fail_over(slot.role));
             let is_believed =
@@ -103,9 +104,11 @@ impl Desk<'_> {
     }
 
     /// Why it has failed, once that is certain enough.
-    pub(super) fn failure_of(&self, Slot { holder, role, .. }: &Slot) -> Option<String> {
+    pub(super) fn failure_of(&self, holder: &Instance, role: &RoleBlueprint) -> Option<String> {
         if !is_sound(holder) {
-            return holder.failure.clone().or(holder.error.clone());
+            let interrupted =
+                holder.restarts_for_withdrawal.then(|| "its restart has not ended".into());
+            return holder.failure.clone().or(holder.error.clone()).or(interrupted);
         }
         let (id, after) = (&holder.placement.id, role.policy.repair.after);
         let (check, streak) = (self.scene.checks.get(id)?, self.memory.streaks.get(id)?);

@@ -1,0 +1,204 @@
+//! How a running plan makes way for a withdrawal.
+//!
+//! The plan is void from then on, since its lists are out of date. So it starts only the steps that bring
+//! back a member which is down, and its owner plans again. A failover first gives the importers their new
+//! master, since writes wait for that. Until then, a withdrawal keeps away from all that the plan has yet to change.
+
+use std::collections::BTreeSet;
+
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::plan::{Action, Operation, StepId};
+use ancor_compiler::planner::Scope;
+use ancor_compiler::system::{Phase, SystemModel};
+
+use super::withdrawal::{Withdrawal, confirm, looking_during, restarted};
+use super::{Done, Move, Pilot, Position, Shell, Status};
+use crate::health::Checks;
+use crate::{Result, notes};
+
+impl Shell<'_> {
+    /// Checks the instances that the supervisor has asked this change to withdraw.
+    pub(super) async fn heed_supervisor(&mut self) {
+        let found = self.confirm_requests(&self.journal.environment.model).await;
+        self.may_have_lists_to_correct = !found.is_empty() || !self.outcome.unhealthy.is_empty();
+        self.outcome.unhealthy.extend(found);
+    }
+
+    async fn confirm_requests(&self, model: &SystemModel) -> Checks {
+        // Failing to read a note is no reason to stop a change.
+        let name = &self.journal.environment.name;
+        let asked = notes::take_withdrawals(self.store, name).await.unwrap_or_default();
+        confirm(&self.effects.checker, model, asked.iter().filter(|id| !self.is_busy(id))).await
+    }
+
+    /// Gives up the steps that can no longer run.
+    pub(super) fn skip_void_steps(&mut self) {
+        let has_failure = !self.outcome.unhealthy.is_empty();
+        // A halt lets a withdrawal end the restarts that it has begun, and give lists to those that reload.
+        let is_halted = self.outer_scope.is_some()
+            && self.controls.is_halted()
+            && restarted(self.plan).next().is_some();
+        if !has_failure && !is_halted {
+            return;
+        }
+        self.is_void |= self.outer_scope.is_some() || !self.is_failing_over();
+        for id in self.journal.core.schedule.enabled().collect::<Vec<_>>() {
+            if self.is_given_up(id) {
+                self.journal.core.schedule.skip(id);
+            }
+        }
+    }
+
+    /// Whether a step would act on a withdrawn member. In a void plan, also whether it would publish a
+    /// list, or act on a member that is in service or that a withdrawal is restarting.
+    pub(super) fn is_given_up(&self, step: StepId) -> bool {
+        match &self.plan.steps[step].action {
+            Action::Publish { .. } => self.is_void,
+            Action::Instance { id, operation } => {
+                self.journal.environment.model.instances.get(id).is_some_and(|it| {
+                    let confirms =
+                        matches!(operation, Operation::Ready { .. } | Operation::Expose { .. });
+                    let is_withdrawn = it.failure.is_some()
+                        && it.phase == Phase::Stopping
+                        && (self.is_void || self.outcome.unhealthy.contains_key(id));
+                    let is_taken = it.is_left_down_by_withdrawal() && self.outer_scope.is_none();
+                    is_withdrawn || self.is_void && (it.is_in_service() && !confirms || is_taken)
+                })
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether an importer may still use a master that has been demoted.
+    fn is_failing_over(&self) -> bool {
+        let model = &self.journal.environment.model;
+        let mut demoted = model.instances.values().filter(|it| it.is_demoted && it.leaving);
+        demoted.any(|it| {
+            let (role, id) = (&it.placement.role, &it.placement.id);
+            let importers = model.instances.values().filter(|it| it.failure.is_none());
+            let configs = importers.flat_map(|it| it.configs_in_use());
+            let generations: BTreeSet<_> = configs.filter_map(|it| it.views.get(role)).collect();
+            let lists = model.views.get(role);
+            generations.iter().any(|&&at| lists.is_some_and(|it| it.members_at(at).contains(id)))
+        })
+    }
+
+    /// What a withdrawal may touch beside this plan's steps. With `interrupts_checks`, that includes an
+    /// importer in service whose running step is only a ready check.
+    fn scope(&self, interrupts_checks: bool) -> Scope {
+        let (model, schedule) = (&self.journal.environment.model, &self.journal.core.schedule);
+        let serves = |id: &InstanceId| model.instances.get(id).is_some_and(|it| it.is_in_service());
+        let mut scope = self.outer_scope.clone().unwrap_or_default();
+        let is_idle = self.tasks.is_empty() && schedule.enabled().next().is_none();
+        let goes_on =
+            self.outer_scope.is_none() && !self.is_void && !is_idle && self.is_failing_over();
+        scope.allows_restarts = self.outer_scope.is_none() && !goes_on;
+
+        let effects = self.tasks.values().filter(|it| it.is_effect).map(|it| it.step);
+        let effects = effects.filter(|&id| !(interrupts_checks && self.checks_importer(id)));
+        let due = self.tasks.values().map(|it| it.step).chain(schedule.enabled());
+        let instance = |id: StepId| self.plan.steps[id].action.instance();
+        let returning = due.filter_map(instance).filter(|id| !serves(id));
+        scope.excluded.extend(effects.filter_map(instance).chain(returning).cloned());
+
+        let is_left = |id: &StepId| goes_on && schedule.status()[*id] != Status::Succeeded;
+        for action in
+            (0..self.plan.steps.len()).filter(is_left).map(|id| &self.plan.steps[id].action)
+        {
+            match action {
+                Action::Publish { role, .. } => drop(scope.fixed_lists.insert(role.clone())),
+                Action::Instance { id, .. } if self.outcome.unhealthy.contains_key(id) => {}
+                Action::Instance { id, operation } => {
+                    let reloads =
+                        matches!(operation, Operation::Configure { .. } | Operation::Ready { .. });
+                    let leaving = model.instances.get(id).filter(|_| !reloads);
+                    scope.fixed_lists.extend(leaving.map(|it| it.placement.role.clone()));
+                    scope.excluded.insert(id.clone());
+                }
+                _ => {}
+            }
+        }
+        scope
+    }
+
+    fn checks_importer(&self, step: StepId) -> bool {
+        let instances = &self.journal.environment.model.instances;
+        matches!(
+            &self.plan.steps[step].action,
+            Action::Instance { id, operation: Operation::Ready { .. } }
+                if instances.get(id).is_some_and(|it| it.is_in_service())
+                    && !self.outcome.unhealthy.contains_key(id)
+        )
+    }
+
+    /// Runs the withdrawal's next plan, if it has one, and says whether it had. This plan's running steps go
+    /// on meanwhile. A ready check on an importer that is to get a list begins anew afterwards, with its whole watch.
+    pub(super) async fn correct_lists(&mut self) -> Result<bool> {
+        let is_due = self.may_have_lists_to_correct || self.running.is_empty();
+        if !is_due || self.outcome.unhealthy.is_empty() {
+            return Ok(false);
+        }
+        let scope = self.scope(true);
+        let planning =
+            self.withdrawal.next_plan(self.journal.environment, &self.outcome.unhealthy, &scope);
+        let plan = planning.await?;
+        self.may_have_lists_to_correct = plan.is_some();
+        let Some(plan) = plan else { return Ok(false) };
+
+        let touched: BTreeSet<_> =
+            plan.steps.iter().filter_map(|it| it.action.instance()).collect();
+        let steps = &self.plan.steps;
+        let interrupted = self.tasks.extract_if(|_, task| {
+            task.is_effect
+                && steps[task.step].action.instance().is_some_and(|id| touched.contains(id))
+        });
+        let interrupted: Vec<_> = interrupted.map(|it| it.1).collect();
+        interrupted.iter().for_each(|it| it.handle.abort());
+        let (scope, found) = (self.scope(false), &mut self.outcome.unhealthy);
+        self.withdrawal.run_plan(self.journal.environment, found, &scope, &plan).await?;
+        for task in interrupted {
+            let effect = self.effects.of(&steps[task.step], self.journal.environment);
+            self.spawn(task.step, true, async { effect.await.map(Done::Effect) });
+        }
+        Ok(true)
+    }
+
+    /// A person may take any time to choose. So withdrawals go on meanwhile, in a copy of the environment.
+    pub(super) async fn ask(&mut self, pilot: &dyn Pilot, is_first: bool) -> Result<Move> {
+        let position = Position {
+            environment: self.journal.environment,
+            plan: self.journal.core.plan,
+            labels: &self.journal.log.labels,
+            schedule: &self.journal.core.schedule,
+            failures: &self.outcome.failures,
+            is_first,
+            effects: self.effects,
+        };
+        let (mut copy, mut found) = (None, self.outcome.unhealthy.clone());
+        let look = async || {
+            let more =
+                self.confirm_requests(&copy.as_ref().unwrap_or(position.environment).model).await;
+            if more.is_empty() {
+                return Ok(());
+            }
+            found.extend(more);
+            let environment = copy.get_or_insert_with(|| position.environment.clone());
+            let mut withdrawal =
+                Withdrawal::new(self.store, self.lease, self.effects, self.controls);
+            withdrawal.run_within(environment, &mut found, &self.scope(false)).await
+        };
+        let mut chosen = looking_during(pilot.choose(&position), look).await?;
+        let Some(copy) = copy else { return Ok(chosen) };
+        (self.journal.environment.model, self.outcome.unhealthy) = (copy.model, found);
+        self.skip_void_steps();
+        // The pilot has chosen from steps that may now be void.
+        let is_enabled =
+            |id: &StepId| self.journal.core.schedule.status()[*id] == Status::Waiting(0);
+        match &mut chosen {
+            Move::Start(steps) | Move::Crash { steps, .. } => steps.retain(is_enabled),
+            Move::Fail(id) if !is_enabled(id) => chosen = Move::Start(Vec::new()),
+            _ => {}
+        }
+        Ok(chosen)
+    }
+}
