@@ -23,4 +23,5 @@ mod sites;
 mod specs;
 mod verifying;
 mod volumes;
+mod withdrawals;
 mod world;

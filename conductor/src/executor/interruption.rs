@@ -5,23 +5,54 @@
 //! master, since writes wait for that. Until then, a withdrawal keeps away from all that the plan has yet to change.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation, StepId};
-use ancor_compiler::planner::Scope;
+use ancor_compiler::planner::{Scope, relist};
 use ancor_compiler::system::{Phase, SystemModel};
 
 use super::withdrawal::{Withdrawal, confirm, looking_during, restarted};
-use super::{Done, Move, Pilot, Position, Shell, Status};
+use super::{Done, Move, Pilot, Position, Shell, Status, Task};
 use crate::health::Checks;
 use crate::{Result, notes};
+
+/// How long a step that starts a member may keep importers waiting for a list without a failed one.
+const SLOW: Duration = Duration::from_secs(5);
 
 impl Shell<'_> {
     /// Checks the instances that the supervisor has asked this change to withdraw.
     pub(super) async fn heed_supervisor(&mut self) {
         let found = self.confirm_requests(&self.journal.environment.model).await;
-        self.may_have_lists_to_correct = !found.is_empty() || !self.outcome.unhealthy.is_empty();
         self.outcome.unhealthy.extend(found);
+        self.may_have_lists_to_correct = self.is_withdrawing();
+    }
+
+    fn is_withdrawing(&self) -> bool {
+        self.outcome.is_void || !self.outcome.unhealthy.is_empty()
+    }
+
+    /// A plan that knew of a failed member gives the importers one new list, once that member is repaired
+    /// or others have joined. If that is slow, the failed member is withdrawn first after all.
+    pub(super) fn give_up_if_slow_to_withdraw(&mut self) {
+        let model = &self.journal.environment.model;
+        let instance = |task: &Task| self.plan.steps[task.step].action.instance();
+        let is_slow = |task: &Task| {
+            let joining = instance(task).and_then(|id| model.instances.get(id));
+            task.began.elapsed() >= SLOW
+                && joining.is_some_and(|it| !it.has_served || it.failure.is_some())
+        };
+        let is_own = self.outer_scope.is_none() && self.controls.pilot.is_none();
+        if is_own
+            && !self.is_withdrawing()
+            && self.tasks.values().any(is_slow)
+            && !self.is_failing_over()
+        {
+            let excluded = self.tasks.values().filter_map(instance).cloned().collect();
+            let scope = Scope { excluded, allows_restarts: true, ..Scope::default() };
+            self.outcome.is_void = !relist(model, &self.effects.target, &scope).steps.is_empty();
+            self.may_have_lists_to_correct = self.outcome.is_void;
+        }
     }
 
     async fn confirm_requests(&self, model: &SystemModel) -> Checks {
@@ -33,15 +64,14 @@ impl Shell<'_> {
 
     /// Gives up the steps that can no longer run.
     pub(super) fn skip_void_steps(&mut self) {
-        let has_failure = !self.outcome.unhealthy.is_empty();
         // A halt lets a withdrawal end the restarts that it has begun, and give lists to those that reload.
         let is_halted = self.outer_scope.is_some()
             && self.controls.is_halted()
             && restarted(self.plan).next().is_some();
-        if !has_failure && !is_halted {
+        if !self.is_withdrawing() && !is_halted {
             return;
         }
-        self.is_void |= self.outer_scope.is_some() || !self.is_failing_over();
+        self.outcome.is_void |= self.outer_scope.is_some() || !self.is_failing_over();
         for id in self.journal.core.schedule.enabled().collect::<Vec<_>>() {
             if self.is_given_up(id) {
                 self.journal.core.schedule.skip(id);
@@ -53,16 +83,17 @@ impl Shell<'_> {
     /// list, or act on a member that is in service or that a withdrawal is restarting.
     pub(super) fn is_given_up(&self, step: StepId) -> bool {
         match &self.plan.steps[step].action {
-            Action::Publish { .. } => self.is_void,
+            Action::Publish { .. } => self.outcome.is_void,
             Action::Instance { id, operation } => {
                 self.journal.environment.model.instances.get(id).is_some_and(|it| {
                     let confirms =
                         matches!(operation, Operation::Ready { .. } | Operation::Expose { .. });
                     let is_withdrawn = it.failure.is_some()
                         && it.phase == Phase::Stopping
-                        && (self.is_void || self.outcome.unhealthy.contains_key(id));
+                        && (self.outcome.is_void || self.outcome.unhealthy.contains_key(id));
                     let is_taken = it.is_left_down_by_withdrawal() && self.outer_scope.is_none();
-                    is_withdrawn || self.is_void && (it.is_in_service() && !confirms || is_taken)
+                    is_withdrawn
+                        || self.outcome.is_void && (it.is_in_service() && !confirms || is_taken)
                 })
             }
             _ => false,
@@ -90,8 +121,10 @@ impl Shell<'_> {
         let serves = |id: &InstanceId| model.instances.get(id).is_some_and(|it| it.is_in_service());
         let mut scope = self.outer_scope.clone().unwrap_or_default();
         let is_idle = self.tasks.is_empty() && schedule.enabled().next().is_none();
-        let goes_on =
-            self.outer_scope.is_none() && !self.is_void && !is_idle && self.is_failing_over();
+        let goes_on = self.outer_scope.is_none()
+            && !self.outcome.is_void
+            && !is_idle
+            && self.is_failing_over();
         scope.allows_restarts = self.outer_scope.is_none() && !goes_on;
 
         let effects = self.tasks.values().filter(|it| it.is_effect).map(|it| it.step);
@@ -135,7 +168,7 @@ impl Shell<'_> {
     /// on meanwhile. A ready check on an importer that is to get a list begins anew afterwards, with its whole watch.
     pub(super) async fn correct_lists(&mut self) -> Result<bool> {
         let is_due = self.may_have_lists_to_correct || self.running.is_empty();
-        if !is_due || self.outcome.unhealthy.is_empty() {
+        if !is_due || !self.is_withdrawing() {
             return Ok(false);
         }
         let scope = self.scope(true);

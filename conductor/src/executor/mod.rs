@@ -13,13 +13,14 @@ mod withdrawal;
 mod work;
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation, StepId};
 use ancor_compiler::planner::Scope;
 use tokio::sync::watch;
 use tokio::task::{self, AbortHandle, JoinSet};
+use tokio::time::Instant;
 
 pub(crate) use self::core::{Core, Found};
 pub(crate) use effect::Effects;
@@ -110,11 +111,9 @@ struct Shell<'a> {
     /// For the instances that the outcome has as unhealthy.
     withdrawal: Withdrawal<'a>,
     may_have_lists_to_correct: bool,
-    /// Whether the plan has been given up for the withdrawal.
-    is_void: bool,
     /// If the plan is itself one of a withdrawal's: what that must keep to.
     outer_scope: Option<Scope>,
-    next_look: tokio::time::Instant,
+    next_look: Instant,
 }
 
 /// A step's effect, or the checks that come before it.
@@ -162,9 +161,8 @@ impl<'a> Shell<'a> {
             outcome: Outcome::default(),
             withdrawal: Withdrawal::new(store, lease, effects, controls),
             may_have_lists_to_correct: false,
-            is_void: false,
             outer_scope: None,
-            next_look: tokio::time::Instant::now() + LOOKS,
+            next_look: Instant::now() + LOOKS,
         }
     }
 
@@ -325,9 +323,9 @@ impl<'a> Shell<'a> {
 
     /// Waits until a task ends, `patience` is over, or the supervisor has asked for a withdrawal.
     async fn wait(&mut self, patience: Option<Duration>) -> Result<()> {
-        let until = patience.map(|it| tokio::time::Instant::now() + it);
+        let until = patience.map(|it| Instant::now() + it);
         let first = loop {
-            if self.next_look <= tokio::time::Instant::now() {
+            if self.next_look <= Instant::now() {
                 self.look_around().await;
                 if self.may_have_lists_to_correct {
                     break None;
@@ -370,6 +368,7 @@ impl<'a> Shell<'a> {
 
     async fn look_around(&mut self) {
         self.heed_supervisor().await;
+        self.give_up_if_slow_to_withdraw();
         // A ready check changes nothing, so it can end at any time. The instance stays as its start left it.
         if self.effects.gives_way && self.controls.is_halted() {
             let steps = &self.plan.steps;
@@ -381,7 +380,7 @@ impl<'a> Shell<'a> {
             };
             self.tasks.extract_if(|_, it| is_wait(it)).for_each(|it| it.1.handle.abort());
         }
-        self.next_look = tokio::time::Instant::now() + LOOKS;
+        self.next_look = Instant::now() + LOOKS;
     }
 
     fn end(&mut self, id: StepId, outcome: Result<Found>, took: Duration) -> Result<()> {

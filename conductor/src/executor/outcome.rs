@@ -10,6 +10,8 @@ use crate::health::{Check, Checks};
 pub(crate) struct Outcome {
     /// Whether every step has succeeded.
     pub is_done: bool,
+    /// Whether the plan has been given up for a withdrawal, which has put its lists out of date.
+    pub is_void: bool,
     pub failures: Vec<StepFailure>,
     /// The instances that were in service, and that have been found not to be healthy.
     pub unhealthy: Checks,

@@ -154,7 +154,7 @@ impl Change<'_> {
             self.report_what_is_down()
         } else {
             self.environment.run = None;
-            self.carry_out(lease, controls).await
+            Box::pin(self.carry_out(lease, controls)).await
         }
     }
 

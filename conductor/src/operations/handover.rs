@@ -50,11 +50,11 @@ impl Change<'_> {
     ) -> Result<()> {
         let (store, name) = (self.conductor.store(), self.environment.name.clone());
         let Some(run) = self.environment.run.clone() else {
-            return self.carry_out(lease, controls).await;
+            return Box::pin(self.carry_out(lease, controls)).await;
         };
         let paced =
             Controls { parallelism: run.parallelism, retries: run.retries, ..controls.clone() };
-        let carry_out = async |own: &Controls| self.carry_out(lease, own).await;
+        let carry_out = async |own: &Controls| Box::pin(self.carry_out(lease, own)).await;
         let outcome = with_stored_halt(store, &name, &run.id, &paced, carry_out).await;
 
         let is_left_to_others = *controls.halt.borrow()

@@ -7,6 +7,7 @@ mod checks;
 mod clouds;
 mod doctor;
 mod edit;
+mod final_check;
 mod fulfilment;
 mod handover;
 mod inventory;

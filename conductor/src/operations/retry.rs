@@ -121,7 +121,7 @@ impl Change<'_> {
         true
     }
 
-    /// For a withdrawal, before the first step, of instances that the plan knew to be failing.
+    /// For a withdrawal of instances that the plan knew to be failing, whose remedies it may not have tried yet.
     pub(super) async fn plan_after_withdrawal(
         &mut self,
         retries: &mut Retries,

@@ -53,7 +53,7 @@ impl Change<'_> {
         controls: &Controls<'_>,
         work: impl Future<Output = Result<T>>,
     ) -> Result<(T, Checks)> {
-        let (name, work) = (&self.environment.name, lease.tenure.clone().during(work));
+        let (name, work) = (&self.environment.name, Box::pin(lease.tenure.clone().during(work)));
         let (done, withdrawn) =
             self.conductor.withdrawing_during(name, lease, controls, work).await?;
         Ok((done?, withdrawn))
@@ -172,6 +172,7 @@ impl Conductor {
         if !Withdrawal::would_change(&environment.model, &found) {
             return Ok(());
         }
+        self.check_store(name).await?;
         withdrawn.extend(found);
         self.outdate_plans(&mut environment, lease).await?;
         Withdrawal::new(self.store(), lease, &effects, controls)

@@ -15,6 +15,18 @@ const PACE: &str = "relist";
 
 impl<'a> Desk<'a> {
     pub(super) fn withdrawal(&mut self) -> Option<Order> {
+        let is_held = self.scene.standing == Standing::Held;
+        let order =
+            self.withdraw_failed().or_else(|| is_held.then(|| self.finish_withdrawal())?)?;
+        if is_held {
+            // The withdrawal makes the next revision. That the change is then still unfinished is no news.
+            let next = format!("revision {}", order.revision + 1);
+            self.memory.news("unfinished", [self.decision(DecisionKind::Failed, next, "")]);
+        }
+        Some(order)
+    }
+
+    fn withdraw_failed(&mut self) -> Option<Order> {
         let (answering, imported) =
             (self.census(&self.slots()).answering, self.correctable_lists());
         let (mut faults, mut decisions) = (Faults::default(), Vec::new());
@@ -40,10 +52,7 @@ impl<'a> Desk<'a> {
         }
         // A running change is asked in every round, until it has done it.
         let decisions = self.memory.news("withdrawing", decisions);
-        if !faults.is_empty() {
-            return Some(self.order_of(Intent::Repair(faults), decisions));
-        }
-        (self.scene.standing == Standing::Held).then(|| self.finish_withdrawal()).flatten()
+        (!faults.is_empty()).then(|| self.order_of(Intent::Repair(faults), decisions))
     }
 
     /// Goes on with a withdrawal that was interrupted, or that has failed on an importer.
@@ -53,7 +62,10 @@ impl<'a> Desk<'a> {
         let touched: BTreeSet<_> =
             plan.steps.iter().filter_map(|it| it.action.instance()).collect();
         let failed = touched.into_iter().map(|id| &self.model.instances[id]).filter_map(|it| {
-            let why = format!("it has not taken its corrected list: {}", it.error.as_ref()?);
+            let why = format!(
+                "it has not taken its corrected list: {}",
+                it.error.as_ref().filter(|_| it.is_in_service())?
+            );
             Some(self.decision(DecisionKind::Failed, &it.placement.name, why))
         });
         let failed: Vec<_> = failed.filter(|_| self.memory.paces.contains_key(PACE)).collect();

@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Duration;
 
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::system::Firewall;
-use ancor_compiler::target::Placement;
+use ancor_compiler::target::{Placement, Target};
 use ancor_conductor::config::Site;
+use ancor_conductor::event::Observer;
 use ancor_conductor::provider::{self, Connector, Drift, Layout, Owner, Provider, Wall};
 use ancor_conductor::store::{Lease, Record, Stamps, Store, Write};
 use ancor_conductor::transport::{Command, Streams, Transport};
@@ -24,6 +26,7 @@ use tokio::sync::Notify;
 pub struct Cloud {
     state: Arc<Mutex<State>>,
     pub crash: Arc<Notify>,
+    leases: Arc<Mutex<BTreeMap<String, Weak<()>>>>,
 }
 
 #[derive(Clone, Default)]
@@ -48,6 +51,10 @@ pub struct State {
     pub fail_at: Option<usize>,
     /// As `faults`, but for as long as they are here.
     pub lasting_faults: Vec<(&'static str, &'static str)>,
+    /// Such calls do not end for as long as they are here. `prepare` stands for building an image.
+    pub delays: Vec<(&'static str, &'static str)>,
+    /// How many calls have had to wait for that.
+    pub delayed: usize,
     /// Every check passes, whatever the instance does. That turns refresh and the gates off.
     pub checks_always_pass: bool,
     /// The machine of each check so far.
@@ -100,7 +107,7 @@ impl Cloud {
     }
 
     pub fn copy(&self) -> Self {
-        Self { state: Arc::new(Mutex::new(self.state().clone())), crash: Arc::default() }
+        Self { state: Arc::new(Mutex::new(self.state().clone())), ..Self::default() }
     }
 
     async fn effect<T>(&self, effect: impl FnOnce(&mut State) -> T) -> T {
@@ -125,12 +132,23 @@ impl Cloud {
         }
     }
 
+    async fn delay(&self, verb: &str, name: &str) {
+        let is_delayed =
+            || self.state().delays.iter().any(|it| it.0 == verb && name.starts_with(it.1));
+        let waits = is_delayed();
+        self.state().delayed += usize::from(waits);
+        while is_delayed() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
     async fn on<T>(
         &self,
         verb: &str,
         name: &str,
         effect: impl FnOnce(&mut Machine) -> T,
     ) -> Result<T> {
+        self.delay(verb, name).await;
         self.effect(|state| {
             state.fault(verb, name)?;
             state
@@ -253,6 +271,11 @@ impl Provider for Cloud {
 
     async fn drift(&self, _: &Layout) -> Result<Vec<Drift>> {
         Ok(self.state().drift.clone())
+    }
+
+    async fn prepare(&self, _: &Target, _: Observer<'_>) -> Result<()> {
+        self.delay("prepare", "").await;
+        Ok(())
     }
 
     async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
@@ -431,16 +454,17 @@ impl Store for Cloud {
     }
 
     async fn lease(&self, environment: &str) -> Result<Lease> {
-        Ok(Lease {
-            space: environment.into(),
-            token: 0,
-            tenure: Default::default(),
-            guard: Box::new(()),
-        })
+        if self.is_leased(environment).await? {
+            return Err(Error::Locked { environment: environment.into(), holder: "a test".into() });
+        }
+        let guard = Arc::new(());
+        self.leases.lock().unwrap().insert(environment.into(), Arc::downgrade(&guard));
+        let (space, guard) = (environment.into(), Box::new(guard));
+        Ok(Lease { space, token: 0, tenure: Default::default(), guard })
     }
 
-    async fn is_leased(&self, _: &str) -> Result<bool> {
-        Ok(false)
+    async fn is_leased(&self, environment: &str) -> Result<bool> {
+        Ok(self.leases.lock().unwrap().get(environment).is_some_and(|it| it.strong_count() > 0))
     }
 
     async fn write(&self, lease: &Lease, batch: Vec<Write>) -> Result<()> {

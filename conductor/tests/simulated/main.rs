@@ -10,6 +10,8 @@ mod refresh;
 mod repairs;
 mod rollouts;
 mod sizes;
+mod supervised;
+mod withdrawals;
 
 use std::collections::BTreeSet;
 

@@ -1,117 +1,15 @@
 //! The supervisor's rounds on a clock that the tests move: repair, the brake and lifetimes.
 
-use std::cell::Cell;
-
 use ancor_compiler::name::RoleName;
 use ancor_compiler::plan::Waivers;
-use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Change, Instruction, Request, Watch};
-use ancor_conductor::supervisor::DecisionKind::{self, *};
-use ancor_conductor::{Error, Result};
+use ancor_conductor::Error;
+use ancor_conductor::operations::{Change, Instruction, Request};
+use ancor_conductor::supervisor::DecisionKind::*;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::cloud::{Cloud, Death};
+use crate::supervised::{INTERVAL, Supervised};
 use crate::{NAME, Operator, REPLICATED, SPEC};
-
-/// The default.
-const INTERVAL: SignedDuration = SignedDuration::from_secs(10);
-
-struct Supervised {
-    operator: Operator,
-    now: Cell<Timestamp>,
-}
-
-impl Supervised {
-    /// With these keys in place of the `min` of `app`.
-    async fn with(keys: &str) -> Self {
-        let operator = Operator::on(Cloud::default());
-        let spec = SPEC
-            .replace("run: app", "run: app, reload: hup")
-            .replace("run: db", "run: db, reload: hup");
-        operator.up(&spec.replace("min: 2", &keys.replace("; ", "\n    "))).await.unwrap();
-        let this = Self { operator, now: Timestamp::now().into() };
-        assert_eq!(this.rounds(2).await, [Ready]);
-        this
-    }
-
-    fn copy(&self) -> Self {
-        Self { operator: Operator::on(self.operator.cloud.copy()), now: self.now.clone() }
-    }
-
-    async fn rounds(&self, count: usize) -> Vec<DecisionKind> {
-        self.rounds_with(count, |_| {}).await
-    }
-
-    /// Each round is a new server's, so all that counts is in the store.
-    async fn rounds_with(&self, count: usize, edit: impl Fn(&mut Change)) -> Vec<DecisionKind> {
-        let mut kinds = Vec::new();
-        for _ in 0..count {
-            self.pass(INTERVAL);
-            let (conductor, clock) = (self.operator.conductor(), || self.now.get());
-            let Ok(round) = Watch::new(&conductor, NAME, &clock).round().await else { break };
-            round.decisions.iter().for_each(|it| println!("{it}"));
-            kinds.extend(round.decisions.iter().map(|it| it.kind));
-            if let Some(mut change) = round.change {
-                edit(&mut change);
-                change.accept(Some(4), 0).await.unwrap();
-                let halt = tokio::sync::watch::channel(false).1;
-                let _ = change
-                    .run(&Controls {
-                        parallelism: Some(4),
-                        retries: 0,
-                        observer: &|_| {},
-                        halt,
-                        pilot: None,
-                    })
-                    .await;
-            }
-        }
-        kinds
-    }
-
-    /// Only what it has done to instances.
-    async fn deeds(&self, count: usize) -> Vec<DecisionKind> {
-        let mut kinds = self.rounds(count).await;
-        kinds.retain(|it| !matches!(it, Wait | Settle));
-        kinds
-    }
-
-    fn pass(&self, time: SignedDuration) {
-        self.now.set(self.now.get() + time);
-    }
-
-    fn state(&self) -> std::sync::MutexGuard<'_, crate::cloud::State> {
-        self.operator.cloud.state()
-    }
-
-    fn first(&self, role: &str) -> String {
-        self.operator.machines(role).remove(0)
-    }
-
-    fn kill(&self, role: &str) -> String {
-        let name = self.first(role);
-        self.state().kill(&name);
-        name
-    }
-
-    fn hang(&self, role: &str) -> String {
-        let name = self.first(role);
-        self.state().die(&name, Death::Hangs);
-        name
-    }
-
-    async fn tell(&self, instruction: Instruction) -> Result<()> {
-        self.operator.conductor().instruct(NAME, &instruction, self.now.get()).await.map(drop)
-    }
-
-    async fn assert_whole(&self) {
-        self.state().dangling.clear();
-        assert_eq!(self.operator.discrepancies().await, [""; 0]);
-        assert_eq!(self.state().premature, [""; 0]);
-        let environment = self.operator.conductor().environment(NAME).await.unwrap();
-        assert!(environment.model.instances.values().all(|it| it.failure.is_none()));
-    }
-}
 
 #[tokio::test(start_paused = true)]
 async fn a_member_that_runs_is_withdrawn_only_at_its_third_failed_check() {

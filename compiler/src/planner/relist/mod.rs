@@ -128,18 +128,23 @@ impl<'a> Draft<'a> {
                     || member.is_some_and(|it| is_starting && !it.is_in_service())
             };
             let names_wrong = self.names(importer, role, known, is_wrong);
+            let restarted = self.members_of(role).filter(|it| it.restarts_for_withdrawal);
+            let missing: Vec<_> = restarted
+                .filter(|it| {
+                    let lacks = |at| !self.list_at(role, at, known).contains(&it.placement.id);
+                    generations(importer, role).into_iter().any(lacks)
+                })
+                .collect();
             let listed = self.list_at(role, config.views[role], known);
             let is_usable = |it: &&Instance| {
                 let id = &it.placement.id;
                 it.is_in_service()
                     && !is_unlisted(id)
-                    && (listed.contains(id) || it.unconfirmed.is_empty())
-                    && self.can_use(importer, it)
+                    && (listed.contains(id)
+                        || it.unconfirmed.is_empty() && self.can_use(importer, it))
             };
-            let usable = self.members_of(role).filter(is_usable);
-            let is_missing =
-                |it: &Instance| it.restarts_for_withdrawal && !listed.contains(&it.placement.id);
-            if names_wrong || usable.clone().any(is_missing) {
+            if names_wrong || missing.iter().any(is_usable) {
+                let usable = self.members_of(role).filter(is_usable);
                 let list: List = usable.map(|it| it.placement.id.clone()).collect();
                 lists.extend((!list.is_empty()).then(|| (role.clone(), list)));
             }
@@ -155,9 +160,8 @@ impl<'a> Draft<'a> {
         known: &mut Known,
         is_of_sort: impl Fn(&InstanceId) -> bool,
     ) -> bool {
-        let configs = importer.configs_in_use().chain(&importer.published);
-        let generations: BTreeSet<_> = configs.filter_map(|it| it.views.get(role)).collect();
-        generations.into_iter().any(|&at| self.list_at(role, at, known).iter().any(&is_of_sort))
+        let mut generations = generations(importer, role).into_iter();
+        generations.any(|at| self.list_at(role, at, known).iter().any(&is_of_sort))
     }
 
     fn list_at<'k>(&self, role: &RoleName, generation: u64, known: &'k mut Known) -> &'k List {
@@ -246,4 +250,10 @@ impl<'a> Draft<'a> {
         self.plan.steps.push(Step { action, reason: Reason::Change, after });
         self.plan.steps.len() - 1
     }
+}
+
+/// Those of a role's list that an importer may be using.
+fn generations(importer: &Instance, role: &RoleName) -> BTreeSet<u64> {
+    let configs = importer.configs_in_use().chain(&importer.published);
+    configs.filter_map(|it| it.views.get(role)).copied().collect()
 }

@@ -94,7 +94,7 @@ impl Draft<'_> {
         let mut known = Known::new();
         let is_down_next =
             |id: &InstanceId| wave.contains(id) && self.model.instances[id].is_in_service();
-        let users = self.model.instances.values().filter(|it| {
+        let users = self.members.keys().flat_map(|it| self.members_of(it)).filter(|it| {
             it.is_in_service()
                 && self.names(it, role, &mut known, is_down_next)
                 && !self.model.keeps_naming(it, role)
