@@ -18,3 +18,4 @@ mod site;
 mod soak;
 mod supervisor;
 mod volumes;
+mod withdrawals;
