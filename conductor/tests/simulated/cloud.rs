@@ -55,6 +55,8 @@ pub struct State {
     pub delays: Vec<(&'static str, &'static str)>,
     /// How many calls have had to wait for that.
     pub delayed: usize,
+    /// How long each call takes that changes or awaits a machine.
+    pub latency: Duration,
     /// Every check passes, whatever the instance does. That turns refresh and the gates off.
     pub checks_always_pass: bool,
     /// The machine of each check so far.
@@ -135,7 +137,10 @@ impl Cloud {
     async fn delay(&self, verb: &str, name: &str) {
         let is_delayed =
             || self.state().delays.iter().any(|it| it.0 == verb && name.starts_with(it.1));
-        let waits = is_delayed();
+        let (waits, latency) = (is_delayed(), self.state().latency);
+        if verb != "exec" && !latency.is_zero() {
+            tokio::time::sleep(latency).await;
+        }
         self.state().delayed += usize::from(waits);
         while is_delayed() {
             tokio::time::sleep(Duration::from_millis(100)).await;

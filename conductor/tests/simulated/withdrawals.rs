@@ -2,6 +2,7 @@
 //!
 //! Each test keeps some other work from ending until the lists are correct.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use ancor_conductor::event::Event;
@@ -430,5 +431,63 @@ async fn no_importer_restarts_in_the_place_of_peers_that_have_died_unseen() {
         assert!(matches!(outcome, Ok(()) | Err(Error::Unfinished { .. })));
         let stop = ("stop".into(), apps[0].clone());
         assert_eq!(it.state().calls_made.contains(&stop), stops);
+    }
+}
+
+/// Kills the first member of `role` at each second of an edit, with a supervisor beside it.
+async fn lose_at_any_time(role: &str, text: &str, edited: &str) {
+    let start = Supervised::of(text).await;
+    start.state().latency = Duration::from_millis(150);
+    let (victim, mut withdrawals) = (start.first(role), 0);
+    for second in 0.. {
+        let (it, has_ended) = (start.copy(), Cell::new(false));
+        let change = async {
+            let outcome = it.operator.up(edited).await;
+            has_ended.set(true);
+            outcome
+        };
+        let supervise = async {
+            tokio::time::sleep(Duration::from_secs(second)).await;
+            let is_in_time = !has_ended.get() && it.state().serving().contains(&victim);
+            if is_in_time {
+                it.state().kill(&victim);
+            }
+            while is_in_time && !has_ended.get() {
+                withdrawals += usize::from(it.rounds(1).await.contains(&Withdraw));
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            !has_ended.get() || is_in_time
+        };
+        let (outcome, goes_on) = tokio::join!(change, supervise);
+        if !goes_on {
+            break;
+        }
+        println!("{victim} has died after {second} s: {:?}", outcome.as_ref().err());
+        // A member that has the new data is the change's own failure.
+        if outcome.is_err() {
+            it.operator.ask(Request::Commit).await.unwrap();
+        }
+        it.assert_only_named(&[&victim]);
+        // A new instance may have been given the list that was planned for it.
+        it.state().premature.retain(|it| *it != victim);
+        it.assert_recovers().await;
+    }
+    assert!(withdrawals > 2, "{withdrawals}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_death_at_any_time_in_an_upgrade_of_restarting_importers_harms_nothing_else() {
+    let text = restarting().replace("min: 3", "min: 2");
+    for role in ["db", "app"] {
+        lose_at_any_time(role, &text, &text.replace("run: app", "run: app2")).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_death_at_any_time_in_a_change_that_restarts_the_importers_itself_harms_nothing_else() {
+    let text = restarting().replace("min: 3", "min: 2");
+    let new_data = text.replace("  app:\n", "  app:\n    data: { a: 1 }\n");
+    for edited in [new_data, text.replace("run: db", "run: db2")] {
+        lose_at_any_time("db", &text, &edited).await;
     }
 }
