@@ -39,7 +39,7 @@ use cast::Cast;
 use draft::Draft;
 use ledger::Ledger;
 pub use refusal::{PlanError, Rule};
-pub use relist::{Scope, relist};
+pub use relist::{Scope, can_withdraw, relist};
 
 use crate::plan::{Plan, Waivers};
 use crate::system::SystemModel;

@@ -125,8 +125,12 @@ impl<'a> Proof<'a> {
             [Configure { config }, Ready { .. }] => {
                 (Some(config), serves && wave.is_empty() && !build.restarts_on_change())
             }
-            [Drain, Stop, Configure { config }, Start, Ready { .. }] => (Some(config), serves),
-            [Stop, Configure { config }, Start, Ready { .. }] => (Some(config), is_down),
+            [Drain, Stop, Configure { config }, Start, Ready { .. }] => {
+                (Some(config), serves || is_down && it.phase == Phase::Draining)
+            }
+            [Stop, Configure { config }, Start, Ready { .. }] => {
+                (Some(config), is_down && it.phase != Phase::Draining)
+            }
             [Configure { config }, Start, Ready { .. }] => {
                 (Some(config), is_down && it.phase == Phase::Stopped)
             }
@@ -143,7 +147,7 @@ impl<'a> Proof<'a> {
         let dropped = self.check_lists(it, old, new, wave.contains(id), stage_end)?;
         let dropped = dropped.iter().filter(|_| serves);
         let mut gates: Vec<_> = dropped.map(|members| (ids[0], self.gate(members))).collect();
-        let outage = ids.iter().take(if serves && wave.contains(id) { 2 } else { 0 });
+        let outage = ids.iter().take(if *operations[0] == Drain { 2 } else { 0 });
         gates.extend(outage.map(|&step| (step, self.gate(&[id.clone()].into()))));
         Ok(gates)
     }

@@ -47,8 +47,7 @@ impl World {
     #[track_caller]
     fn next_correction(&self) -> Plan {
         let target = self.previous.as_ref().unwrap();
-        let plan =
-            relist(&self.model, target, &Scope { allows_restarts: true, ..Scope::default() });
+        let plan = relist(&self.model, target, &Scope::whole());
         if let Err(violation) = prove_relisting(&self.model, target, &plan) {
             panic!("{violation}\n{}", self.render(target, &plan));
         }
@@ -245,4 +244,17 @@ fn any_withdrawal_amid_any_change_is_proved_ends_and_lets_the_change_go_on() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn a_drain_that_was_interrupted_is_repeated_behind_its_gates() {
+    let mut world = World::broken(&CHAIN.replace("min: 3", "min: 3, identity: stable"));
+    let first = world.next_correction();
+    world.run_steps(&first, first.steps.iter().position(|it| it.action.kind() == "stop").unwrap());
+    let plan = world.next_correction();
+    let gates = prove_relisting(&world.model, world.previous.as_ref().unwrap(), &plan).unwrap();
+    for kind in ["drain", "stop"] {
+        let step = plan.steps.iter().position(|it| it.action.kind() == kind).unwrap();
+        assert!(gates.of(step).iter().any(|it| it.needs_all && it.counts_on.len() == 2), "{kind}");
+    }
 }

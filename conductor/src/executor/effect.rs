@@ -47,6 +47,8 @@ pub(crate) struct Effects {
     pub rivals: BTreeSet<InstanceId>,
     /// Whether a halt ends the waits for ready checks too, so that a user's change can take over.
     pub gives_way: bool,
+    /// Whether the plan was stored, and must do no more than it showed.
+    pub is_reviewed: bool,
 }
 
 type Effect<T = Found> = BoxFuture<'static, Result<T>>;

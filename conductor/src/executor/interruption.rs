@@ -15,10 +15,10 @@ use ancor_compiler::system::{Phase, SystemModel};
 use super::withdrawal::{Withdrawal, confirm, looking_during, restarted};
 use super::{Done, Move, Pilot, Position, Shell, Status, Task};
 use crate::health::Checks;
-use crate::{Result, notes};
+use crate::{Error, Result, notes};
 
-/// How long a step that starts a member may keep importers waiting for a list without a failed one.
-const SLOW: Duration = Duration::from_secs(5);
+/// How long a step or an image may keep importers waiting for a list without a failed member.
+pub(crate) const SLOW: Duration = Duration::from_secs(5);
 
 impl Shell<'_> {
     /// Checks the instances that the supervisor has asked this change to withdraw.
@@ -33,23 +33,18 @@ impl Shell<'_> {
     }
 
     /// A plan that knew of a failed member gives the importers one new list, once that member is repaired
-    /// or others have joined. If that is slow, the failed member is withdrawn first after all.
+    /// or others have joined. If that is slow, the failed member is withdrawn first after all. A plan that a
+    /// person has reviewed, or is stepping through, runs as it was shown.
     pub(super) fn give_up_if_slow_to_withdraw(&mut self) {
         let model = &self.journal.environment.model;
         let instance = |task: &Task| self.plan.steps[task.step].action.instance();
-        let is_slow = |task: &Task| {
-            let joining = instance(task).and_then(|id| model.instances.get(id));
-            task.began.elapsed() >= SLOW
-                && joining.is_some_and(|it| !it.has_served || it.failure.is_some())
-        };
-        let is_own = self.outer_scope.is_none() && self.controls.pilot.is_none();
-        if is_own
-            && !self.is_withdrawing()
-            && self.tasks.values().any(is_slow)
-            && !self.is_failing_over()
-        {
+        let is_slow = self.tasks.values().any(|it| it.is_effect && it.began.elapsed() >= SLOW);
+        let may_deviate = self.outer_scope.is_none()
+            && self.controls.pilot.is_none()
+            && !self.effects.is_reviewed;
+        if is_slow && may_deviate && !self.is_withdrawing() && !self.is_failing_over() {
             let excluded = self.tasks.values().filter_map(instance).cloned().collect();
-            let scope = Scope { excluded, allows_restarts: true, ..Scope::default() };
+            let scope = Scope { excluded, ..Scope::whole() };
             self.outcome.is_void = !relist(model, &self.effects.target, &scope).steps.is_empty();
             self.may_have_lists_to_correct = self.outcome.is_void;
         }
@@ -87,7 +82,8 @@ impl Shell<'_> {
             Action::Instance { id, operation } => {
                 self.journal.environment.model.instances.get(id).is_some_and(|it| {
                     let confirms =
-                        matches!(operation, Operation::Ready { .. } | Operation::Expose { .. });
+                        matches!(operation, Operation::Ready { .. } | Operation::Expose { .. })
+                            && !self.withdrawal.given_up.contains(id);
                     let is_withdrawn = it.failure.is_some()
                         && it.phase == Phase::Stopping
                         && (self.outcome.is_void || self.outcome.unhealthy.contains_key(id));
@@ -190,6 +186,17 @@ impl Shell<'_> {
         let (scope, found) = (self.scope(false), &mut self.outcome.unhealthy);
         self.withdrawal.run_plan(self.journal.environment, found, &scope, &plan).await?;
         for task in interrupted {
+            // Passing the check would confirm data that the importer may not have taken.
+            if steps[task.step]
+                .action
+                .instance()
+                .is_some_and(|id| self.withdrawal.given_up.contains(id))
+            {
+                let error =
+                    Error::Site("it has not taken its list without the failed member".into());
+                self.end(task.step, Err(error), task.began.elapsed())?;
+                continue;
+            }
             let effect = self.effects.of(&steps[task.step], self.journal.environment);
             self.spawn(task.step, true, async { effect.await.map(Done::Effect) });
         }
@@ -207,7 +214,8 @@ impl Shell<'_> {
             is_first,
             effects: self.effects,
         };
-        let (mut copy, mut found) = (None, self.outcome.unhealthy.clone());
+        let (mut copy, mut found, mut given_up) =
+            (None, self.outcome.unhealthy.clone(), BTreeSet::new());
         let look = async || {
             let more =
                 self.confirm_requests(&copy.as_ref().unwrap_or(position.environment).model).await;
@@ -218,11 +226,14 @@ impl Shell<'_> {
             let environment = copy.get_or_insert_with(|| position.environment.clone());
             let mut withdrawal =
                 Withdrawal::new(self.store, self.lease, self.effects, self.controls);
-            withdrawal.run_within(environment, &mut found, &self.scope(false)).await
+            withdrawal.run_within(environment, &mut found, &self.scope(false)).await?;
+            given_up.append(&mut withdrawal.given_up);
+            Ok(())
         };
         let mut chosen = looking_during(pilot.choose(&position), look).await?;
         let Some(copy) = copy else { return Ok(chosen) };
         (self.journal.environment.model, self.outcome.unhealthy) = (copy.model, found);
+        self.withdrawal.given_up.extend(given_up);
         self.skip_void_steps();
         // The pilot has chosen from steps that may now be void.
         let is_enabled =

@@ -24,6 +24,7 @@ use tokio::time::Instant;
 
 pub(crate) use self::core::{Core, Found};
 pub(crate) use effect::Effects;
+pub(crate) use interruption::SLOW;
 pub(crate) use journal::tasks;
 pub(crate) use outcome::Outcome;
 pub use pilot::{Move, Pilot, Position};

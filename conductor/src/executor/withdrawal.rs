@@ -5,8 +5,9 @@ use std::pin::pin;
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation};
-use ancor_compiler::planner::Scope;
+use ancor_compiler::planner::{Scope, can_withdraw};
 use ancor_compiler::system::{Failure, Faults, SystemModel};
+use ancor_compiler::target::Target;
 
 use super::{Controls, Effects, LOOKS, Outcome, Shell};
 use crate::Result;
@@ -24,7 +25,7 @@ pub(crate) struct Withdrawal<'a> {
     effects: &'a Effects,
     controls: &'a Controls<'a>,
     /// The instances on which a plan has not got through. No later plan tries them again.
-    given_up: BTreeSet<InstanceId>,
+    pub(super) given_up: BTreeSet<InstanceId>,
     pub failures: Vec<StepFailure>,
 }
 
@@ -38,14 +39,13 @@ impl<'a> Withdrawal<'a> {
         Self { store, lease, effects, controls, given_up: BTreeSet::new(), failures: Vec::new() }
     }
 
-    pub fn would_change(model: &SystemModel, found: &Checks) -> bool {
-        !faults(model, found, &Scope::default()).is_empty()
+    pub fn would_correct_a_list(model: &SystemModel, target: &Target, found: &Checks) -> bool {
+        can_withdraw(model, target, &faults(model, found, &Scope::whole()))
     }
 
     /// For an environment in which no step is running. It adds to `found` what fails meanwhile.
     pub async fn run(&mut self, environment: &mut Environment, found: &mut Checks) -> Result<()> {
-        let scope = Scope { allows_restarts: true, ..Scope::default() };
-        self.run_within(environment, found, &scope).await
+        self.run_within(environment, found, &Scope::whole()).await
     }
 
     pub(super) async fn run_within(
@@ -103,7 +103,9 @@ impl<'a> Withdrawal<'a> {
         let failed = failures.iter().filter_map(|it| plan.steps[it.step.id].action.instance());
         let known = self.given_up.len();
         self.given_up.extend(failed.chain(unhealthy.keys()).cloned());
-        if !is_done && self.given_up.len() == known {
+        // After a halt, the next plan is to list the members again that this one has not restarted.
+        let is_halted = self.controls.is_halted() && restarted(plan).next().is_some();
+        if !is_done && !is_halted && self.given_up.len() == known {
             self.given_up.extend(plan.steps.iter().filter_map(|it| it.action.instance()).cloned());
         }
         for failure in &failures {

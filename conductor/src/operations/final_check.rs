@@ -129,10 +129,10 @@ impl Change<'_> {
         }
     }
 
-    /// Whether an instance has code or data that no finished change has given its role.
+    /// Whether an instance that is to stay has code or data that no finished change has given its role.
     pub(super) fn is_on_trial(&self, id: &InstanceId) -> bool {
         let model = &self.environment.model;
-        let Some(it) = model.instances.get(id) else { return false };
+        let Some(it) = model.instances.get(id).filter(|it| !it.leaving) else { return false };
         let proven = self.environment.committed.as_ref().map(|it| &it.target.blueprint.roles);
         proven.and_then(|roles| roles.get(&it.placement.role)).is_none_or(|role| {
             !model.build_of(it).serves_as(&role.build)

@@ -106,7 +106,13 @@ impl Change<'_> {
         }
         let Some(proposal) = self.next_try(outcome, retries, controls) else { return false };
         // If no plan is left, the failures are still what the user needs to hear of.
-        if self.plan_again(proposal, retries, lease, controls).await.is_err() {
+        if let Err(error) = self.plan_again(proposal, retries, lease, controls).await {
+            if outcome.has_no_failure() {
+                let why = error.in_one_line();
+                (controls.observer)(Event::Preparing(&format!(
+                    "warning: the change cannot go on after the withdrawal: {why}"
+                )));
+            }
             return false;
         }
         retries.note_remedies(self);

@@ -1,6 +1,7 @@
 //! Carrying a change out: what comes before its plan, that plan, and the plans that follow a failure.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::pin::pin;
 use std::sync::Arc;
 
 use ancor_compiler::name::InstanceId;
@@ -12,7 +13,7 @@ use super::retry::Retries;
 use super::{Change, Conductor};
 use crate::environment::Environment;
 use crate::executor::{self, Controls, Effects, Outcome, Withdrawal};
-use crate::health::{Check, Checks};
+use crate::health::Checks;
 use crate::provider::Providers;
 use crate::redactor::Redactor;
 use crate::store::Lease;
@@ -24,14 +25,20 @@ impl Change<'_> {
         let store = self.conductor.store();
         let (mut retries, asked_for) = (Retries::of(self), history::counts(&self.plan));
         let (mut has_begun, mut reliance) = (self.is_accepted, Reliance::default());
+        let mut is_first = true;
         let mut unhealthy = loop {
             reliance.add(&self.environment.model, &self.revision.target, &self.plan);
-            let withdrawn = self.set_up(lease, std::mem::take(&mut has_begun), controls).await?;
+            let known = self.known_failures();
+            let overdue =
+                Some(&known).filter(|_| std::mem::take(&mut is_first) && !self.is_reviewed);
+            let withdrawn =
+                self.set_up(lease, std::mem::take(&mut has_begun), overdue, controls).await?;
             let mut outcome = Outcome::default();
             outcome.is_void = !withdrawn.is_empty() || !retries.withdrawn.is_empty();
-            let is_news =
-                |it: &(InstanceId, Check)| !self.plan.observed().unhealthy.contains(&it.0);
-            outcome.unhealthy.extend(withdrawn.into_iter().filter(is_news));
+            let is_news = |id: &InstanceId| {
+                !known.contains(id) && !self.plan.observed().unhealthy.contains(id)
+            };
+            outcome.unhealthy.extend(withdrawn.into_iter().filter(|it| is_news(&it.0)));
             outcome.unhealthy.extend(std::mem::take(&mut retries.withdrawn));
             let effects = self.own_effects().await?;
             if !outcome.is_void {
@@ -40,6 +47,9 @@ impl Change<'_> {
                     executor::execute(store, lease, environment, plan, &effects, controls).await?;
             }
             if outcome.is_void && outcome.unhealthy.is_empty() && outcome.has_no_failure() {
+                if controls.is_halted() {
+                    return Err(Error::Unfinished { failures: Vec::new() });
+                }
                 self.plan_after_withdrawal(&mut retries, lease, controls).await?;
                 continue;
             }
@@ -81,15 +91,33 @@ impl Change<'_> {
         self.fail_if_down(&unhealthy)
     }
 
-    /// Does all that comes before a plan's first step. Returns the instances that have been withdrawn meanwhile.
+    /// The instances that the plan treats as failed.
+    fn known_failures(&self) -> BTreeSet<InstanceId> {
+        let failed = self.environment.model.instances.iter().filter(|it| it.1.failure.is_some());
+        failed.map(|it| it.0).chain(self.revision.target.faults.failed.keys()).cloned().collect()
+    }
+
+    /// Does all that comes before a plan's first step. Returns the instances that have been withdrawn
+    /// meanwhile. The `overdue` ones are withdrawn if building the images is slow.
     async fn set_up(
         &mut self,
         lease: &Lease,
         has_begun: bool,
+        overdue: Option<&BTreeSet<InstanceId>>,
         controls: &Controls<'_>,
     ) -> Result<Checks> {
-        let ((), mut withdrawn) =
-            self.withdrawing_during(lease, controls, self.prepare(controls)).await?;
+        let preparing = async {
+            let mut preparing = pin!(self.prepare(controls));
+            if let Some(overdue) = overdue.filter(|it| !it.is_empty()) {
+                if let Ok(prepared) = tokio::time::timeout(executor::SLOW, &mut preparing).await {
+                    return prepared;
+                }
+                notes::ask_to_withdraw(self.conductor.store(), &self.environment.name, overdue)
+                    .await?;
+            }
+            preparing.await
+        };
+        let ((), mut withdrawn) = self.withdrawing_during(lease, controls, preparing).await?;
         self.take_in(&withdrawn).await?;
         if !has_begun {
             self.begin(lease).await?;
@@ -121,6 +149,7 @@ impl Change<'_> {
             force: plan.waivers.force,
             rivals: plan.observed().positions.keys().cloned().collect(),
             gives_way: revision.cause.is_some(),
+            is_reviewed: self.is_reviewed,
             ..effects.await?
         })
     }
@@ -196,6 +225,7 @@ impl Conductor {
             rivals: BTreeSet::new(),
             force: false,
             gives_way: false,
+            is_reviewed: false,
         })
     }
 }

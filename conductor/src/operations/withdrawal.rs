@@ -168,8 +168,13 @@ impl Conductor {
         self.refuse_unknown_kinds(name).await?;
         let mut environment = self.environment(name).await?;
         let effects = self.withdrawal_effects(&environment).await?;
-        let found = executor::confirm(&effects.checker, &environment.model, asked).await;
-        if !Withdrawal::would_change(&environment.model, &found) {
+        let model = &environment.model;
+        let mut found = executor::confirm(&effects.checker, model, asked).await;
+        found.extend(asked.iter().filter_map(|id| {
+            let why = model.instances.get(id)?.failure.as_ref()?;
+            Some((id.clone(), Check::new(Verdict::Failing, why)))
+        }));
+        if found.is_empty() || !Withdrawal::would_correct_a_list(model, &effects.target, &found) {
             return Ok(());
         }
         self.check_store(name).await?;

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::{Controls, Move, Pilot, Position};
-use ancor_conductor::operations::{Edit, Request, Staging, Watch, Work};
+use ancor_conductor::operations::{
+    Conductor, Edit, Request, StagedWithdrawal, Staging, Watch, Work,
+};
 use ancor_conductor::supervisor::DecisionKind::{Failed, Withdraw};
 use ancor_conductor::{Error, Result};
 use async_trait::async_trait;
@@ -119,6 +121,13 @@ impl Supervised {
         assert_eq!(dangling, [""; 0]);
     }
 
+    async fn stage_withdrawal<'a>(&self, conductor: &'a Conductor) -> Box<StagedWithdrawal<'a>> {
+        match Watch::new(conductor, NAME, &Timestamp::now).round().await.unwrap().work {
+            Some(Work::Withdrawal(withdrawal)) => withdrawal,
+            _ => panic!("nothing is withdrawn"),
+        }
+    }
+
     async fn assert_recovers(&self) {
         self.rounds(8).await;
         self.assert_whole().await;
@@ -226,19 +235,21 @@ async fn an_old_member_that_dies_during_a_rollout_is_withdrawn_before_its_turn()
 #[tokio::test(start_paused = true)]
 async fn a_member_that_a_change_finds_dead_is_withdrawn_before_its_slow_steps() {
     for text in both() {
-        for request in [0, 1] {
+        for (is_up, verb, name) in
+            [(false, "start", "db"), (true, "start", "db"), (false, "prepare", "")]
+        {
             let it = Supervised::of(&text).await;
             let victim = it.kill("db");
-            it.delay("start", "db");
+            it.delay(verb, name);
             let meanwhile = async {
                 it.until_delayed().await;
                 until("the dead member is withdrawn", || !it.is_listed(&victim)).await;
                 it.state().delays.clear();
             };
             let file = spec(&text);
-            let request = match request {
-                0 => Request::AddInstance { role: "db" },
-                _ => Request::Spec(Edit::of(&file)),
+            let request = match is_up {
+                true => Request::Spec(Edit::of(&file)),
+                false => Request::AddInstance { role: "db" },
             };
             tokio::join!(it.operator.ask(request), meanwhile).0.unwrap();
             it.assert_recovers().await;
@@ -420,11 +431,7 @@ async fn no_importer_restarts_in_the_place_of_peers_that_have_died_unseen() {
         let it = Supervised::unfinished(&restarting()).await;
         let (apps, conductor) = (it.operator.machines("app"), it.operator.conductor());
         it.kill("db");
-        let now = || it.now.get();
-        let mut watch = Watch::new(&conductor, NAME, &now);
-        let Some(Work::Withdrawal(withdrawal)) = watch.round().await.unwrap().work else {
-            panic!("nothing is withdrawn")
-        };
+        let withdrawal = it.stage_withdrawal(&conductor).await;
         apps[1..].iter().for_each(|name| it.state().die(name, Death::ExitsForGood));
         it.state().checks_always_pass = !has_gates;
         let outcome = withdrawal.run(&Controls::quiet()).await;
@@ -490,4 +497,94 @@ async fn a_death_at_any_time_in_a_change_that_restarts_the_importers_itself_harm
     for edited in [new_data, text.replace("run: db", "run: db2")] {
         lose_at_any_time("db", &text, &edited).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_death_that_not_every_importer_can_be_told_of_does_not_fail_the_change() {
+    // The only `lb` cannot restart, so no `app` can.
+    let stuck = restarting().replace("lb, reload: hup", "lb");
+    let with_reader = format!(
+        "{stuck}  reader: {{ imports: {{ db: http }}, implementations: {{ it: {{ run: a, reload: b }} }} }}"
+    );
+    for (text, withdraws) in [(stuck, false), (with_reader, true)] {
+        let it = Supervised::of(&text).await;
+        it.delay("start", "job");
+        let meanwhile = async {
+            it.until_delayed().await;
+            it.kill("db");
+            assert_eq!(it.rounds(1).await.contains(&Withdraw), withdraws);
+            tokio::time::sleep(Duration::from_secs(10)).await;
+            it.state().delays.clear();
+        };
+        tokio::join!(it.operator.ask(Request::AddInstance { role: "job" }), meanwhile).0.unwrap();
+        it.assert_recovers().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_death_of_a_member_that_a_rollback_removes_does_not_stop_the_rollback() {
+    let it = Supervised::of(RELOADING).await;
+    let old = it.operator.machines("app");
+    it.state().faults.push(("drain", old[1].clone().leak()));
+    it.operator.up(&RELOADING.replace("run: app", "run: app2")).await.unwrap_err();
+    let bad = it.operator.machines("app").into_iter().find(|it| !old.contains(it)).unwrap();
+    it.delay("start", "app");
+    let meanwhile = async {
+        it.until_delayed().await;
+        it.lose(&bad).await;
+        it.state().delays.clear();
+    };
+    tokio::join!(it.operator.ask(Request::Rollback { revision: None }), meanwhile).0.unwrap();
+    it.assert_whole().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watched_importer_whose_reload_fails_is_not_taken_to_have_its_list() {
+    let text = RELOADING.replace("    data:", "    rollout: { watch: 10m }\n    data:");
+    let it = Supervised::of(&text).await;
+    let meanwhile = async {
+        tokio::time::sleep(Duration::from_mins(5)).await;
+        it.state().faults.push(("reload", "lb"));
+        let victim = it.kill("app");
+        it.rounds(1).await;
+        victim
+    };
+    let text = text.replace("one", "two");
+    let (outcome, victim) = tokio::join!(it.operator.up(&text), meanwhile);
+    assert!(outcome.unwrap_err().to_string().contains("unfinished"));
+    assert!(!it.is_listed(&victim));
+}
+
+#[tokio::test(start_paused = true)]
+async fn members_that_all_fail_their_check_stay_listed_beside_one_that_is_being_watched() {
+    let text = RELOADING.replace("  app:\n", "  app:\n    rollout: { watch: 10m }\n");
+    let it = Supervised::of(&text).await;
+    let apps = it.operator.machines("app");
+    let meanwhile = async {
+        tokio::time::sleep(Duration::from_mins(5)).await;
+        apps[1..].iter().for_each(|name| it.state().sicken(name, Some("configure")));
+        assert!(!it.rounds(5).await.contains(&Withdraw));
+    };
+    let text = text.replace("  app:\n", "  app:\n    data: { a: 1 }\n");
+    tokio::join!(it.operator.up(&text), meanwhile).0.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_halt_before_a_restart_gives_the_importer_back_to_its_own_importers() {
+    let it = Supervised::unfinished(&restarting()).await;
+    let (conductor, (halt, halted)) = (it.operator.conductor(), watch::channel(false));
+    it.kill("db");
+    let withdrawal = it.stage_withdrawal(&conductor).await;
+    it.delay("reload", "lb");
+    it.state().calls_made.clear();
+    let meanwhile = async {
+        it.until_delayed().await;
+        halt.send_replace(true);
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        it.state().delays.clear();
+    };
+    let controls = Controls { halt: halted, ..Controls::quiet() };
+    tokio::join!(withdrawal.run(&controls), meanwhile).0.unwrap();
+    assert!(it.state().calls_made.iter().all(|it| it.0 != "stop"));
+    assert_eq!(it.state().members_of("lb").len(), 3);
 }

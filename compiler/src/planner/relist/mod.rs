@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use crate::name::{InstanceId, RoleName};
 use crate::plan::{Action, Operation, Plan, Reason, Step, StepId};
-use crate::system::{Config, Delta, Instance, SystemModel};
+use crate::system::{Config, Delta, Faults, Instance, SystemModel};
 use crate::target::Target;
 
 type List = BTreeSet<InstanceId>;
@@ -28,6 +28,12 @@ pub struct Scope {
     pub allows_restarts: bool,
 }
 
+impl Scope {
+    pub fn whole() -> Self {
+        Self { allows_restarts: true, ..Self::default() }
+    }
+}
+
 /// The next plan to run. The caller asks again after each, until the plan is empty.
 ///
 /// The first plan corrects every importer that can reload. Each later one restarts one wave of importers
@@ -42,6 +48,13 @@ pub fn relist(model: &SystemModel, target: &Target, scope: &Scope) -> Plan {
         return draft.restart_next_wave();
     }
     draft.plan
+}
+
+/// Whether any list could be corrected after these faults. None can if every importer would need downtime for it.
+pub fn can_withdraw(model: &SystemModel, target: &Target, faults: &Faults) -> bool {
+    let mut model = model.clone();
+    model.suffer(faults);
+    !relist(&model, target, &Scope::whole()).steps.is_empty()
 }
 
 #[derive(Clone)]

@@ -75,7 +75,7 @@ impl Draft<'_> {
             let (ready, phase) =
                 (Operation::Ready { watch: Duration::ZERO }, self.model.instances[id].phase);
             let leaving = [Operation::Drain, Operation::Stop].into_iter().filter(|it| match it {
-                Operation::Drain => phase == Phase::Ready,
+                Operation::Drain => matches!(phase, Phase::Ready | Phase::Draining),
                 _ => phase != Phase::Stopped,
             });
             let joining = [Operation::Configure { config }, Operation::Start, ready];

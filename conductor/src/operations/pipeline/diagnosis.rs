@@ -152,7 +152,8 @@ impl Diagnosis<'_> {
             || !it.has_served
             || !has_healthy && self.verdict(it).is_some()
             || self.is_awaited(it, members)
-            || it.failure.is_none() && self.withdrawal_restarts(&it.placement.role);
+            || (it.failure.is_none() || self.is_listed(it))
+                && self.withdrawal_restarts(&it.placement.role);
         match self.remedy(it, role).filter(|_| is_needed) {
             Some(remedy) => Some(Some(remedy)),
             None if planned.is_some() => Some(None),
@@ -211,6 +212,16 @@ impl Diagnosis<'_> {
             others.filter(|it| it.id != failed.placement.id).map(|it| it.index).collect();
         let mut leaving = members.iter().filter(|it| !self.staying.contains(&it.placement.id));
         leaving.any(|it| self.is_healthy(it) && !followed.contains(&it.placement.index))
+    }
+
+    /// Whether an importer that serves still names a member.
+    fn is_listed(&self, member: &Instance) -> bool {
+        let (role, id) = (&member.placement.role, &member.placement.id);
+        let importers = self.model.instances.values().filter(|it| it.is_in_service());
+        let generations: BTreeSet<_> =
+            importers.filter_map(|it| it.applied.as_ref()?.views.get(role)).collect();
+        let view = self.model.views.get(role);
+        generations.into_iter().any(|&at| view.is_some_and(|it| it.members_at(at).contains(id)))
     }
 
     /// Whether a shorter list of a role would restart or replace an importer.
