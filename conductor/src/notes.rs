@@ -17,7 +17,7 @@ pub(crate) const PREFIX: &str = "@notes/";
 pub(crate) const REPORT: &str = "report";
 pub(crate) const HALT: &str = "halt";
 pub(crate) const WITHDRAW: &str = "withdraw";
-/// Exists while the supervisor holds an environment for a withdrawal, and has the revision that this made.
+/// Exists while the supervisor holds an environment for a withdrawal, and has the revision that this makes.
 pub(crate) const WITHDRAWING: &str = "withdrawing";
 
 /// The last Puppet run that a master has reported for an instance.

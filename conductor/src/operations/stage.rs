@@ -128,7 +128,8 @@ impl Conductor {
                 }
                 // It has ended, and is about to let go.
                 None if std::mem::take(&mut has_asked) => {}
-                None => return Err(locked),
+                // It may have ended since the environment was found locked.
+                None => return self.store.lease(name).await,
             }
             tokio::time::sleep(LEASE_TRIES).await;
         }

@@ -39,7 +39,8 @@ impl StagedWithdrawal<'_> {
             withdrawal.run(&mut environment, &mut found).await.map(|()| withdrawal.failures)
         };
         let failures = with_stored_halt(store, &name, &run, controls, withdraw).await;
-        store.note(&notes::space(&name), vec![Write::DeleteKind(notes::WITHDRAWING)]).await?;
+        drop(lease);
+        conductor.end_withdrawal(&name, environment.header.revision).await?;
         let failures = failures?;
         if failures.is_empty() { Ok(()) } else { Err(Error::Unfinished { failures }) }
     }
@@ -100,12 +101,30 @@ impl Conductor {
         notes::ask_to_withdraw(self.store(), name, &failed(order).into_keys().collect()).await
     }
 
-    /// Takes an environment in which a user's change is unfinished.
+    /// Takes an environment in which a user's change is unfinished. A note outlasts the lease at both
+    /// ends, so that a user's command which finds the environment locked knows that it can ask for it.
     pub(super) async fn stage_withdrawal(
         &self,
         name: &str,
         order: &Order,
     ) -> Result<StagedWithdrawal<'_>> {
+        let note = put(notes::WITHDRAWING, String::new(), Some(&(order.revision + 1)))?;
+        self.store.note(&notes::space(name), vec![note]).await?;
+        let staged = self.take_for_withdrawal(name, order).await;
+        if staged.is_err() {
+            self.end_withdrawal(name, order.revision + 1).await?;
+        }
+        staged
+    }
+
+    async fn end_withdrawal(&self, name: &str, revision: u64) -> Result<()> {
+        if notes::get(self.store(), name, notes::WITHDRAWING).await? != Some(revision) {
+            return Ok(());
+        }
+        self.store.note(&notes::space(name), vec![Write::DeleteKind(notes::WITHDRAWING)]).await
+    }
+
+    async fn take_for_withdrawal(&self, name: &str, order: &Order) -> Result<StagedWithdrawal<'_>> {
         let lease = self.store.lease(name).await?;
         self.refuse_unknown_kinds(name).await?;
         self.check_store(name).await?;
@@ -114,8 +133,6 @@ impl Conductor {
             return Err(Error::Locked { environment: name.into(), holder: "someone else".into() });
         }
         let effects = Effects { gives_way: true, ..self.withdrawal_effects(&environment).await? };
-        let note = put(notes::WITHDRAWING, String::new(), Some(&(order.revision + 1)))?;
-        self.store.note(&notes::space(name), vec![note]).await?;
         self.outdate_plans(&mut environment, &lease).await?;
         Ok(StagedWithdrawal { conductor: self, lease, environment, effects, found: failed(order) })
     }
@@ -126,7 +143,8 @@ impl Conductor {
         environment: &Environment,
     ) -> Result<Option<String>> {
         let revision = notes::get(self.store(), &environment.name, notes::WITHDRAWING).await?;
-        Ok(revision.filter(|it| *it == environment.header.revision).map(run_id))
+        // A server that has died leaves its note behind.
+        Ok(revision.filter(|it| *it >= environment.header.revision).map(run_id))
     }
 
     /// Runs work that holds an environment and changes none of its instances, such as planning or building an

@@ -29,7 +29,8 @@ pub fn writes_across_a_crash(
     thread::scope(|scope| {
         let crashing = scope.spawn(|| {
             await_more();
-            succeeded(home.exec(&master, &format!("kill -9 $(pgrep -x '{processes}')")));
+            // `kill` would fail for a client's process that ends just before it is signalled.
+            succeeded(home.exec(&master, &format!("pkill -9 -x '{processes}'")));
             await_decision(home, "repaired", master.name());
             await_more();
         });
