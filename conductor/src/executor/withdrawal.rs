@@ -103,9 +103,7 @@ impl<'a> Withdrawal<'a> {
         let failed = failures.iter().filter_map(|it| plan.steps[it.step.id].action.instance());
         let known = self.given_up.len();
         self.given_up.extend(failed.chain(unhealthy.keys()).cloned());
-        // After a halt, the next plan is to list the members again that this one has not restarted.
-        let is_halted = self.controls.is_halted() && restarted(plan).next().is_some();
-        if !is_done && !is_halted && self.given_up.len() == known {
+        if !is_done && self.given_up.len() == known {
             self.given_up.extend(plan.steps.iter().filter_map(|it| it.action.instance()).cloned());
         }
         for failure in &failures {
