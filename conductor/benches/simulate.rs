@@ -14,16 +14,17 @@ use ancor_compiler::bundle::Bundle;
 use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::target::Placement;
-use ancor_conductor::Result;
-use ancor_conductor::config::{Config, Site};
+use ancor_conductor::config::Config;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::operations::{Conductor, Edit, Request, Staging};
-use ancor_conductor::provider::{
-    Connector, Declared, Drift, Layout, Machine, Owner, Provider, Wall,
-};
 use ancor_conductor::source::{Library, SpecFile};
-use ancor_conductor::store::SqliteStore;
-use ancor_conductor::transport::{Command, Streams, Transport};
+use ancor_sites::Result;
+use ancor_sites::connector::{Connector, Declared};
+use ancor_sites::layout::{Drift, Layout, Machine, Wall};
+use ancor_sites::provider::{Owner, Provider};
+use ancor_sites::settings::Site;
+use ancor_sites::transport::{Command, Streams, Transport};
+use ancor_store::SqliteStore;
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
 
@@ -33,7 +34,7 @@ const CHECK_TIME: Duration = Duration::from_millis(100);
 static CHECKS: AtomicUsize = AtomicUsize::new(0);
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
+async fn main() -> ancor_conductor::Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let mut staging = Staging::default();
     let spec;
@@ -81,11 +82,11 @@ struct OnlyNetwork(Arc<dyn Provider>, Simulation);
 #[async_trait]
 impl Provider for OnlyNetwork {
     async fn describe(&self) -> Result<String> {
-        self.0.describe().await
+        Ok(self.0.describe().await?)
     }
 
     async fn facts(&self) -> Result<SiteFacts> {
-        self.0.facts().await
+        Ok(self.0.facts().await?)
     }
 
     async fn drift(&self, _: &Layout) -> Result<Vec<Drift>> {
@@ -93,11 +94,11 @@ impl Provider for OnlyNetwork {
     }
 
     async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
-        self.0.create_network(cidr).await
+        Ok(self.0.create_network(cidr).await?)
     }
 
     async fn remove_network(&self, cidr: Ipv4Net) -> Result<()> {
-        self.0.remove_network(cidr).await
+        Ok(self.0.remove_network(cidr).await?)
     }
 
     async fn create_instance(&self, _: &Machine) -> Result<()> {

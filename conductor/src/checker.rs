@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use ancor_compiler::plan::Reason;
 use ancor_compiler::system::{Instance, Phase, SystemModel};
+use ancor_sites::provider::Providers;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use tokio::sync::Semaphore;
 
 use crate::configurer::Lifecycle;
 use crate::health::{Check, Checks, Verdict};
-use crate::provider::Providers;
 use crate::redactor::Redactor;
 
 /// How many checks in a row an instance that runs must fail.

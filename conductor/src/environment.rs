@@ -12,14 +12,15 @@ use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::system::{Key, Observed, SystemModel};
 use ancor_compiler::target::Target;
+use ancor_sites::files;
+use ancor_store::{RESTORE, Record, Stamps, Store, UPGRADE, Write};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::lossless::{self, ReadError};
-use crate::store::{RESTORE, Record, Stamps, Store, UPGRADE, Write};
-use crate::{Error, Result, files, random, vault};
+use crate::{Error, Result, random, vault};
 
 const HEADER: &str = "header";
 pub(crate) const COMMITTED: &str = "committed";
@@ -186,7 +187,7 @@ impl Task {
 impl Environment {
     /// An environment that is not yet in the store.
     pub fn new(name: &str) -> Result<Self> {
-        Ok(Self::empty(name, Header::new(random::hex(1)?, Seed(random::hex(2)?))))
+        Ok(Self::empty(name, Header::new(random::hex(1), Seed(random::hex(2)))))
     }
 
     pub(crate) fn empty(name: &str, header: Header) -> Self {
@@ -220,9 +221,9 @@ impl Environment {
                 || configs.any(|config| !model.wirings.contains_key(&config.wiring))
             {
                 let name = &instance.placement.name;
-                return Err(Error::Unreadable(format!(
-                    "the definition of {name} is missing. {RESTORE}"
-                )));
+                return Err(Error::Unreadable(
+                    format!("the definition of {name} is missing. {RESTORE}").into(),
+                ));
             }
         }
         Ok(Some(this))
@@ -317,10 +318,13 @@ impl Environment {
             return Ok(());
         }
         let name = &self.name;
-        Err(Error::Refused(format!(
-            "the environment `{name}` is protected, so it cannot be {fate}. To allow that, run \
+        Err(Error::Refused(
+            format!(
+                "the environment `{name}` is protected, so it cannot be {fate}. To allow that, run \
              `ancor environment protect {name} --off`"
-        )))
+            )
+            .into(),
+        ))
     }
 
     pub fn origin(&self) -> Origin<'_> {
@@ -371,12 +375,12 @@ pub(crate) async fn load_files(store: &dyn Store, space: &str, digest: &Digest) 
     let bundle = bytes.and_then(|bytes| files::from_tar(&bytes).ok());
     let whole = bundle.filter(|bundle| bundle.digest() == *digest);
     whole.ok_or_else(|| {
-        Error::Unreadable(format!("the files {digest} are missing or damaged. {RESTORE}"))
+        Error::Unreadable(format!("the files {digest} are missing or damaged. {RESTORE}").into())
     })
 }
 
 pub(crate) fn put_files(digest: &Digest, bundle: &Bundle) -> Result<Write> {
-    let value = files::to_tar(bundle).map_err(|error| Error::Store(error.to_string()))?;
+    let value = files::to_tar(bundle).map_err(|error| Error::Store(error.to_string().into()))?;
     Ok(Write::Put(Record { kind: FILES.into(), key: digest.to_string(), value }))
 }
 
@@ -392,7 +396,7 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     Err(Error::Malformed(format!(
         "`{name}` cannot be an environment's name. Use at most 63 ASCII letters, digits, `_` and \
          `-`, starting with a letter or digit"
-    )))
+    ).into()))
 }
 
 /// The environments among a store's spaces, each with its stamp.
@@ -410,7 +414,8 @@ pub(crate) fn put(
     value: Option<&impl Serialize>,
 ) -> Result<Write> {
     let Some(value) = value else { return Ok(Write::Delete { kind, key }) };
-    let value = serde_json::to_vec(value).map_err(|error| Error::Store(error.to_string()))?;
+    let value =
+        serde_json::to_vec(value).map_err(|error| Error::Store(error.to_string().into()))?;
     Ok(Write::Put(Record { kind: kind.into(), key, value }))
 }
 
@@ -432,14 +437,14 @@ pub(crate) fn decode<T: Serialize + DeserializeOwned>(record: &Record) -> Result
         let name = name.trim_end();
         Error::Unreadable(match error {
             ReadError::UnknownField(_) => {
-                format!("the record `{name}` is from a newer ancor: {error}. {UPGRADE}")
+                format!("the record `{name}` is from a newer ancor: {error}. {UPGRADE}").into()
             }
             // Valid JSON of another shape, such as an unknown variant of an enum.
             ReadError::Json(error) if error.is_data() => format!(
                 "the record `{name}` cannot be read: {error}. If a newer ancor has used this store, \
                  upgrade ancor. Otherwise the store is damaged. {RESTORE}"
-            ),
-            ReadError::Json(error) => format!("the record `{name}` is damaged: {error}. {RESTORE}"),
+            ).into(),
+            ReadError::Json(error) => format!("the record `{name}` is damaged: {error}. {RESTORE}").into(),
         })
     })
 }

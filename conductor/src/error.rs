@@ -15,6 +15,9 @@ use crate::operations::PlanReport;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// An error of the module that failed. Each module has an enum of its own.
+pub type Cause = Box<dyn std::error::Error + Send + Sync>;
+
 pub(crate) const HALTED: &str = "it was halted";
 
 #[derive(Debug, thiserror::Error)]
@@ -24,13 +27,13 @@ pub enum Error {
     Invalid(Vec<Diagnostic>),
     /// A name, a file or a value that no state would make acceptable.
     #[error("{0}")]
-    Malformed(String),
+    Malformed(Cause),
     /// The caller's token does not allow it.
     #[error("{0}")]
-    Forbidden(String),
+    Forbidden(Cause),
     /// The request makes no sense for the environment as it is.
     #[error("{0}")]
-    Refused(String),
+    Refused(Cause),
     #[error("there is no {kind} `{name}`; {help}")]
     NotFound { kind: &'static str, name: String, help: String },
     #[error("the environment `{environment}` is being changed by {holder}. Wait for it to finish")]
@@ -53,22 +56,22 @@ pub enum Error {
     Unfinished { failures: Vec<StepFailure> },
     /// The change has ended, or has been undone, and the system is not as it was asked to be.
     #[error("{0}")]
-    Unhealthy(String),
+    Unhealthy(Cause),
 
     /// A command on an instance failed. `output` is the end of what it printed.
     #[error("{what}")]
-    Hook { what: String, output: String },
+    Hook { what: Cause, output: String },
     /// The instance is not there, or not running.
     #[error("the instance is not running: {0}")]
-    Gone(String),
+    Gone(Cause),
     /// A provider could not do what was asked.
     #[error("{0}")]
-    Site(String),
+    Site(Cause),
     #[error("the store failed: {0}")]
-    Store(String),
+    Store(Cause),
     /// The store works, and one of its records is damaged or from a newer ancor.
     #[error("the store failed: {0}")]
-    Unreadable(String),
+    Unreadable(Cause),
     #[error("cannot {action} {}: {cause}", .path.display())]
     Io { action: &'static str, path: PathBuf, cause: std::io::Error },
 }
@@ -106,5 +109,32 @@ impl Error {
 impl From<Box<Diagnostic>> for Error {
     fn from(diagnostic: Box<Diagnostic>) -> Self {
         Error::Invalid(vec![*diagnostic])
+    }
+}
+
+impl From<ancor_store::Error> for Error {
+    fn from(error: ancor_store::Error) -> Self {
+        match error {
+            ancor_store::Error::Locked { space, holder } => {
+                Self::Locked { environment: space, holder }
+            }
+            ancor_store::Error::Io { action, path, cause } => Self::Io { action, path, cause },
+            ancor_store::Error::Unreadable(_) => Self::Unreadable(error.into()),
+            _ => Self::Store(error.into()),
+        }
+    }
+}
+
+impl From<ancor_sites::Error> for Error {
+    fn from(error: ancor_sites::Error) -> Self {
+        match error {
+            ancor_sites::Error::Malformed(cause) => Self::Malformed(cause),
+            ancor_sites::Error::Refused(cause) => Self::Refused(cause),
+            ancor_sites::Error::Site(cause) => Self::Site(cause),
+            ancor_sites::Error::Gone(cause) => Self::Gone(cause),
+            ancor_sites::Error::Hook { what, output } => Self::Hook { what, output },
+            ancor_sites::Error::Unproved(violation) => Self::Unproved(violation),
+            ancor_sites::Error::Io { action, path, cause } => Self::Io { action, path, cause },
+        }
     }
 }

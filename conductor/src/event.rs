@@ -57,11 +57,3 @@ impl fmt::Display for StepFailure {
         write!(f, "{} failed at its {} step: {}", self.step.subject, self.step.kind, self.message)
     }
 }
-
-/// The last lines of a command's output: enough for a stack trace, and few enough for a screen.
-pub(crate) fn last_lines(output: &[u8]) -> String {
-    const LINES: usize = 20;
-    let text = String::from_utf8_lossy(output);
-    let lines: Vec<_> = text.trim_end().lines().collect();
-    lines[lines.len().saturating_sub(LINES)..].join("\n")
-}

@@ -1,13 +1,12 @@
 //! Reading a folder of the user's into a bundle.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use ancor_compiler::bundle::{Bundle, File, link_destination};
+use ancor_sites::files::file_with_mode;
 
-use crate::files::file_with_mode;
 use crate::{Error, Result};
 
 /// Bundles are held in memory and stored with the environment.

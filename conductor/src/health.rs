@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 
 use ancor_compiler::name::{InstanceId, RoleName};
 use ancor_compiler::system::Instance;
+use ancor_store::{Store, Write};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::environment::{decode, put};
-use crate::store::{Store, Write};
 use crate::{Result, notes};
 
 pub(crate) const SPANS: &str = "checks";

@@ -8,13 +8,13 @@ use ancor_compiler::plan::{ChangeAction, Plan};
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::target::Purpose;
+use ancor_store::{RESTORE, Store, Write};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::environment::{Environment, Recipe, Revision, decode, get, put};
-use crate::store::{RESTORE, Store, Write};
 use crate::{Error, Result};
 
 pub(crate) const ENTRY: &str = "history";
@@ -153,7 +153,8 @@ pub(crate) async fn to_restore(
 ) -> Result<Spec> {
     let entries = entries(store, &environment.name).await?;
     let current = entries.last();
-    let refuse = |why: &str| Error::Refused(format!("{why}; see `ancor environment history`"));
+    let refuse =
+        |why: &str| Error::Refused(format!("{why}; see `ancor environment history`").into());
     let entry = match (revision, environment.active.as_ref().map(|it| it.target.purpose)) {
         (Some(number), _) => {
             let found = entries.iter().find(|entry| entry.revision == number);
@@ -172,7 +173,9 @@ pub(crate) async fn to_restore(
         }
     };
     get(store, &environment.name, SPEC, entry.spec.as_str()).await?.ok_or_else(|| {
-        Error::Store(format!("the spec of revision {} is missing. {RESTORE}", entry.revision))
+        Error::Store(
+            format!("the spec of revision {} is missing. {RESTORE}", entry.revision).into(),
+        )
     })
 }
 

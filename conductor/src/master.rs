@@ -9,13 +9,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use ancor_compiler::bundle::{Bundle, File};
+use ancor_sites::settings::PuppetMaster;
+use ancor_sites::transport::{Command, Transport, capture, last_lines};
 use reqwest::header::{ACCEPT, CONTENT_TYPE};
 use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode};
 use serde_json::{Value, json};
 
-use crate::config::PuppetMaster;
-use crate::event::last_lines;
-use crate::transport::{Command, Transport, capture};
 use crate::{Error, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,7 +29,9 @@ impl Master {
     pub fn new(settings: &PuppetMaster) -> Result<Self> {
         let read = |path: &Path| std::fs::read(path).map_err(Error::io("read", path));
         let unusable = |path: &Path, what: &str| {
-            Error::Site(format!("{} is not {what} in PEM; see the site's `puppet`", path.display()))
+            Error::Site(
+                format!("{} is not {what} in PEM; see the site's `puppet`", path.display()).into(),
+            )
         };
         let authority = read(&settings.ca_file)?;
         let roots = Certificate::from_pem_bundle(&authority).ok().filter(|it| !it.is_empty());
@@ -63,7 +64,7 @@ impl Master {
         let PuppetMaster { server, port, address, environment, .. } = &self.settings;
         let (port, address) =
             (port.to_string(), address.map(|it| it.to_string()).unwrap_or_default());
-        let script = concat!(include_str!("ssh/edit.sh"), include_str!("enrol.sh"));
+        let script = &[ancor_sites::EDIT_SCRIPT, include_str!("enrol.sh")].concat();
         let words = [
             "sh",
             "-c",
@@ -98,7 +99,7 @@ impl Master {
         let certificate = self.send(fetch, "give a certificate").await?.unwrap_or_default();
         let files = [("ca", File::new(&self.authority)), (certname, File::new(certificate))];
         let files = files.into_iter().map(|(name, file)| (format!("ssl/certs/{name}.pem"), file));
-        transport.upload(&files.collect::<Bundle>()).await
+        Ok(transport.upload(&files.collect::<Bundle>()).await?)
     }
 
     /// Revokes a certificate and forgets its name.
@@ -117,13 +118,17 @@ impl Master {
         let Some(answer) = self.send(ask, "look a certificate up").await? else { return Ok(None) };
         let answer: Value = serde_json::from_str(&answer).unwrap_or_default();
         let state = answer["state"].as_str().map(String::from);
-        state.map(Some).ok_or_else(|| Error::Site(format!("{} is not a Puppet CA", self.name())))
+        state
+            .map(Some)
+            .ok_or_else(|| Error::Site(format!("{} is not a Puppet CA", self.name()).into()))
     }
 
     async fn set_state(&self, certname: &str, state: &str, action: &str) -> Result<()> {
         let put = self.request(Method::PUT, "certificate_status", certname);
         let answer = self.send(put.json(&json!({ "desired_state": state })), action).await?;
-        answer.map(drop).ok_or_else(|| Error::Site(format!("{} has lost {certname}", self.name())))
+        answer
+            .map(drop)
+            .ok_or_else(|| Error::Site(format!("{} has lost {certname}", self.name()).into()))
     }
 
     fn name(&self) -> String {
@@ -140,8 +145,9 @@ impl Master {
 
     /// `None` for "not found". `action` completes "the master could not ...".
     async fn send(&self, request: RequestBuilder, action: &str) -> Result<Option<String>> {
-        let failed =
-            |cause: String| Error::Site(format!("{} could not {action}: {cause}", self.name()));
+        let failed = |cause: String| {
+            Error::Site(format!("{} could not {action}: {cause}", self.name()).into())
+        };
         let unanswered = |error: reqwest::Error| {
             let cause = std::iter::successors(error.source(), |&it| it.source()).last();
             failed(cause.map_or(error.to_string(), ToString::to_string))

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::SystemModel;
+use ancor_store::{Store, Write};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::environment::{self, decode, put};
-use crate::store::{Store, Write};
 use crate::{Error, Result, health};
 
 pub(crate) const PREFIX: &str = "@notes/";
@@ -42,7 +42,7 @@ impl Report {
             noop: Option<bool>,
         }
         let malformed =
-            |why: String| Error::Malformed(format!("this is not a Puppet report: {why}"));
+            |why: String| Error::Malformed(format!("this is not a Puppet report: {why}").into());
         let posted: Posted = match serde_json::from_slice(text) {
             Ok(posted) => posted,
             Err(error) if text.trim_ascii_start().starts_with(b"{") => {
@@ -91,12 +91,12 @@ pub(crate) async fn add_report(
     id: &InstanceId,
     report: &Report,
 ) -> Result<()> {
-    store.note(&space(environment), vec![put(REPORT, id.to_string(), Some(report))?]).await
+    Ok(store.note(&space(environment), vec![put(REPORT, id.to_string(), Some(report))?]).await?)
 }
 
 /// `run` is the id of a change that a server runs, or of a withdrawal.
 pub(crate) async fn ask_to_halt(store: &dyn Store, environment: &str, run: &str) -> Result<()> {
-    store.note(&space(environment), vec![put(HALT, String::new(), Some(&run))?]).await
+    Ok(store.note(&space(environment), vec![put(HALT, String::new(), Some(&run))?]).await?)
 }
 
 pub(crate) async fn is_to_halt(store: &dyn Store, environment: &str, run: &str) -> Result<bool> {
@@ -109,7 +109,7 @@ pub(crate) async fn ask_to_withdraw(
     environment: &str,
     ids: &BTreeSet<InstanceId>,
 ) -> Result<()> {
-    store.note(&space(environment), vec![put(WITHDRAW, String::new(), Some(ids))?]).await
+    Ok(store.note(&space(environment), vec![put(WITHDRAW, String::new(), Some(ids))?]).await?)
 }
 
 pub(crate) async fn take_withdrawals(
@@ -140,12 +140,12 @@ pub(crate) async fn prune(
     if !store.stamps().await?.contains_key(&space) {
         return Ok(());
     }
-    let Some(model) = model else { return store.note(&space, vec![Write::DeleteAll]).await };
+    let Some(model) = model else { return Ok(store.note(&space, vec![Write::DeleteAll]).await?) };
     let mut batch = Vec::from([HALT, WITHDRAW, WITHDRAWING].map(Write::DeleteKind));
     for kind in [REPORT, health::SPANS] {
         let keys = store.keys(&space, kind).await?.into_iter();
         let gone = keys.filter(|id| !model.instances.contains_key(id.as_str()));
         batch.extend(gone.map(|key| Write::Delete { kind, key }));
     }
-    store.note(&space, batch).await
+    Ok(store.note(&space, batch).await?)
 }

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 
 use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::name::Digest;
+use ancor_sites::files;
+use ancor_store::UPGRADE;
 use serde::{Deserialize, Serialize};
 
 use crate::environment::{Environment, Header, Pending};
 use crate::lossless::{self, ReadError};
-use crate::store::UPGRADE;
-use crate::{Error, Result, files};
+use crate::{Error, Result};
 
 const FORMAT: u32 = 1;
 
@@ -62,7 +63,7 @@ impl PlanFile {
             Error::Malformed(format!(
                 "{name} is not a plan file of this version of ancor, or is damaged. Make one with \
                  `ancor environment plan SPEC --out FILE`"
-            ))
+            ).into())
         };
         let archive = files::from_tar(bytes).map_err(|_| damaged())?;
         let content = archive.iter().filter(|(path, _)| *path != "digest");
@@ -73,7 +74,7 @@ impl PlanFile {
         let json = content.get("plan.json").filter(|_| is_whole).ok_or_else(damaged)?;
         let plan: Self = lossless::from_slice(&json.bytes).map_err(|error| match error {
             ReadError::UnknownField(_) => {
-                Error::Malformed(format!("{name} is from a newer ancor: {error}. {UPGRADE}"))
+                Error::Malformed(format!("{name} is from a newer ancor: {error}. {UPGRADE}").into())
             }
             ReadError::Json(_) => damaged(),
         })?;

@@ -71,7 +71,7 @@ impl Redactor {
     pub fn error(&self, error: Error) -> Error {
         match error {
             Error::Hook { what, output } => Error::Hook { what, output: self.text(&output) },
-            Error::Template(wrong) => Error::Refused(self.text(&wrong.to_string())),
+            Error::Template(wrong) => Error::Refused(self.text(&wrong.to_string()).into()),
             error => error,
         }
     }

@@ -10,11 +10,10 @@ use ancor_compiler::bundle::{self, Bundle};
 use ancor_compiler::diagnostic::{Diagnostic, Source};
 use ancor_compiler::requirement::{Method, Spec};
 use ancor_compiler::resolve::{self, Resolved, Setting, Sources};
-use ancor_compiler::yaml;
-use ancor_compiler::{ansible, puppet};
+use ancor_compiler::{ansible, puppet, yaml};
+use ancor_sites::files::is_inner;
 use serde_json::Value;
 
-use crate::files::is_inner;
 use crate::folder::{self, Links};
 use crate::{Error, Result};
 
@@ -90,7 +89,7 @@ impl SpecFile {
             if let Some(path) = folder.iter().map(|(path, _)| path).find(is_unfit) {
                 return Err(Error::Malformed(format!(
                     "`{path}` cannot be a file of the folder `{name}`. Write a path like `bin/run`"
-                )));
+                ).into()));
             }
             let stays_inside = |path, file: &bundle::File| {
                 file.link_target().and_then(|it| bundle::link_destination(path, it)).is_some()
@@ -100,7 +99,7 @@ impl SpecFile {
             {
                 return Err(Error::Malformed(format!(
                     "the link `{path}` leads out of the folder `{name}`. Send a copy of what it leads to"
-                )));
+                ).into()));
             }
         }
         Ok(Self { source, beside: Beside::Posted(folders) })

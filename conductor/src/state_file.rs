@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use ancor_compiler::name::Digest;
+use ancor_store::{FORMAT, Record, UPGRADE, check_format};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -11,7 +12,6 @@ use utoipa::ToSchema;
 use crate::catalogue::{self, Catalogue};
 use crate::environment::{Environment, check_name, decode};
 use crate::lossless::{self, ReadError};
-use crate::store::{FORMAT, Record, UPGRADE, check_format};
 use crate::{Error, Result, notes, token};
 
 /// Records by space.
@@ -89,12 +89,14 @@ impl StateFile {
     /// Refuses a file that is cut short, edited, or holds what this ancor could not open.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let damaged = |why: &str| {
-            Error::Malformed(format!("the file {why}. Make one with `ancor state export FILE`"))
+            Error::Malformed(
+                format!("the file {why}. Make one with `ancor state export FILE`").into(),
+            )
         };
         let mut lines = bytes.trim_ascii().split(|&byte| byte == b'\n');
         let first = lines.next().and_then(|line| serde_json::from_slice::<First>(line).ok());
         let format = first.ok_or_else(|| damaged("is not a state of ancor"))?.ancor_state;
-        check_format("the file", format).map_err(Error::Refused)?;
+        check_format("the file", format).map_err(|why| Error::Refused(why.into()))?;
         let last = lines.next_back().and_then(|line| serde_json::from_slice::<Last>(line).ok());
         let last = last.ok_or_else(|| damaged("is cut short"))?;
 
@@ -103,9 +105,12 @@ impl StateFile {
             let unreadable = || damaged(&format!("is damaged at line {number}"));
             let Line { space, kind, key, value } =
                 lossless::from_slice(line).map_err(|error| match error {
-                    ReadError::UnknownField(_) => Error::Refused(format!(
-                        "line {number} of the file is from a newer ancor: {error}. {UPGRADE}"
-                    )),
+                    ReadError::UnknownField(_) => Error::Refused(
+                        format!(
+                            "line {number} of the file is from a newer ancor: {error}. {UPGRADE}"
+                        )
+                        .into(),
+                    ),
                     ReadError::Json(_) => unreadable(),
                 })?;
             let value = match value {
@@ -120,8 +125,11 @@ impl StateFile {
         for (space, records) in &this.0 {
             check(space, records).map_err(|error| {
                 // The records are not in a store yet, so no store has failed.
-                let why = if let Error::Store(why) = error { why } else { error.to_string() };
-                Error::Malformed(format!("the file cannot be used, because in `{space}` {why}"))
+                let why =
+                    if let Error::Store(why) = error { why } else { error.to_string().into() };
+                Error::Malformed(
+                    format!("the file cannot be used, because in `{space}` {why}").into(),
+                )
             })?;
         }
         Ok(this)

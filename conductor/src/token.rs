@@ -86,12 +86,12 @@ impl Grant {
             return Err(Error::Malformed("give the token at least one scope".into()));
         }
         let facts = Token {
-            id: random::hex(1)?,
+            id: random::hex(1),
             grant: self,
             created_at: Timestamp::now(),
             revoked_at: None,
         };
-        let token = format!("ancor_{}_{}", facts.id, random::hex(4)?);
+        let token = format!("ancor_{}_{}", facts.id, random::hex(4));
         let stored = Stored { token: facts.clone(), hash: hash(&token) };
         Ok((NewToken { facts, token }, stored))
     }

@@ -10,12 +10,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ancor_compiler::secret;
+use ancor_sites::files;
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, Nonce, UnboundKey};
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use crate::{Error, Result, files, random};
+use crate::{Error, Result, random};
 
 /// No reference to a channel's secret has a colon.
 const SEALED: &str = "sealed:";
@@ -48,7 +49,7 @@ impl Key {
         let unfit = || {
             Error::Malformed(format!(
                 "the key in {source} has under {SHORTEST_KEY} characters. Make one with `openssl rand -hex 32`"
-            ))
+            ).into())
         };
         let text =
             Some(text.trim_ascii()).filter(|it| it.len() >= SHORTEST_KEY).ok_or_else(unfit)?;
@@ -64,7 +65,7 @@ impl Key {
 
     /// Of two processes that do this at once, both get the first one's.
     pub(crate) fn create(path: &Path) -> Result<Self> {
-        files::create_once(path, &format!("{}\n", random::hex(4)?))?;
+        files::create_once(path, &format!("{}\n", random::hex(4)))?;
         Self::read(path)
     }
 
@@ -81,7 +82,7 @@ impl Key {
             Error::Refused(format!(
                 "the key in {} does not open the secrets of `{environment}`. Put back the one that sealed them",
                 self.source
-            ))
+            ).into())
         })
     }
 }
@@ -121,9 +122,9 @@ impl Vault {
             Some(sealed) => sealed,
             None if is_sealed(reference) => reference,
             None => {
-                return Err(Error::Refused(format!(
-                    "the secret {reference} is made at the commit"
-                )));
+                return Err(Error::Refused(
+                    format!("the secret {reference} is made at the commit").into(),
+                ));
             }
         };
         self.key()?.open(&self.environment, sealed)

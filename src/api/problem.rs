@@ -167,14 +167,14 @@ impl From<Problem> for Error {
             }
             (_, Particulars { plan: Some(plan), .. }) => Error::NeedsWaiver { why: detail, plan },
             ("unfinished", more) => Error::Unfinished { failures: more.failures },
-            ("forbidden", _) => Error::Forbidden(detail),
+            ("forbidden", _) => Error::Forbidden(detail.into()),
             (_, more) if !more.findings.diagnostics.is_empty() => {
                 Error::Invalid(more.findings.into_diagnostics())
             }
             (_, more) if !more.output.is_empty() => {
-                Error::Hook { what: detail, output: more.output }
+                Error::Hook { what: detail.into(), output: more.output }
             }
-            _ => Error::Refused(detail),
+            _ => Error::Refused(detail.into()),
         }
     }
 }

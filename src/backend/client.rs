@@ -57,7 +57,7 @@ impl Client {
             );
             let roots = roots.ok().filter(|roots| !roots.is_empty());
             let roots = roots.ok_or_else(|| {
-                Error::Malformed(format!("{} holds no certificate in PEM", path.display()))
+                Error::Malformed(format!("{} holds no certificate in PEM", path.display()).into())
             })?;
             builder = builder.tls_certs_only(roots);
         } else if base.scheme() == "http" {
@@ -68,9 +68,9 @@ impl Client {
         if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|it| it.is_loopback()) {
             builder = builder.no_proxy();
         }
-        let http = builder
-            .build()
-            .map_err(|error| Error::Refused(format!("cannot set up TLS: {}", cause(&error))))?;
+        let http = builder.build().map_err(|error| {
+            Error::Refused(format!("cannot set up TLS: {}", cause(&error)).into())
+        })?;
         Ok(Self { http, base })
     }
 
@@ -81,7 +81,7 @@ impl Client {
     /// `path` follows `/v1`. Each part of it stays one part, whatever it holds.
     pub(super) fn request(&self, method: Method, path: &[&str]) -> Result<RequestBuilder> {
         if let Some(part) = path.iter().find(|part| matches!(**part, "" | "." | "..")) {
-            return Err(Error::Malformed(format!("`{part}` cannot be a name")));
+            return Err(Error::Malformed(format!("`{part}` cannot be a name").into()));
         }
         let mut url = self.base.clone();
         let has_version = url.path().trim_end_matches('/').ends_with("/v1");
@@ -99,10 +99,10 @@ impl Client {
         }
         Err(match response.json::<Problem>().await {
             Ok(problem) => problem.into(),
-            Err(_) => Error::Refused(format!(
-                "{} answered {status}, and not as ancor would. Check the URL",
-                self.base
-            )),
+            Err(_) => Error::Refused(
+                format!("{} answered {status}, and not as ancor would. Check the URL", self.base)
+                    .into(),
+            ),
         })
     }
 
@@ -127,7 +127,7 @@ impl Client {
             true => "If its CA is your own, name that with --ca-file",
             false => "Check the URL and its scheme, and that `ancor serve` runs there",
         };
-        Error::Refused(format!("no answer from {}: {cause}. {fix}", self.base))
+        Error::Refused(format!("no answer from {}: {cause}. {fix}", self.base).into())
     }
 }
 
@@ -147,7 +147,7 @@ fn parse<T: DeserializeOwned>(answer: &[u8]) -> Result<T> {
     serde_json::from_slice(answer).map_err(|error| {
         Error::Refused(format!(
             "cannot read the server's answer ({error}). Check that it is an ancor of this version"
-        ))
+        ).into())
     })
 }
 

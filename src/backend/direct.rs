@@ -14,14 +14,14 @@ use ancor_conductor::operations::{
     Subject, Supervision, VolumeRow,
 };
 use ancor_conductor::plan_file::PlanFile;
-use ancor_conductor::provider::Drift;
 use ancor_conductor::source::{Assignments, SpecFile};
 use ancor_conductor::state_file::StateFile;
 use ancor_conductor::supervisor::Decision;
 use ancor_conductor::token::{Grant, NewToken, Token};
 use ancor_conductor::trace::{Head, Trace};
-use ancor_conductor::transport::Streams;
 use ancor_conductor::{Error, Result};
+use ancor_sites::layout::Drift;
+use ancor_sites::transport::Streams;
 use async_trait::async_trait;
 use serde_json::Value;
 

@@ -18,22 +18,21 @@ use ancor_conductor::operations::{
     Instruction, Request, RoleRow, Staging, StatusRow, StoredPlan, Subject, Supervision, VolumeRow,
 };
 use ancor_conductor::plan_file::PlanFile;
-use ancor_conductor::provider::Drift;
 use ancor_conductor::source::{Assignments, SpecFile};
 use ancor_conductor::state_file::StateFile;
 use ancor_conductor::supervisor::Decision;
 use ancor_conductor::token::{Grant, NewToken, Token};
 use ancor_conductor::trace::{Head, Trace};
-use ancor_conductor::transport::Streams;
 use ancor_conductor::{Error, Result};
+use ancor_sites::layout::Drift;
+use ancor_sites::transport::Streams;
 use async_trait::async_trait;
 use serde_json::Value;
 
-pub use client::Client;
-pub use direct::Direct;
-
 use crate::api::{PictureFormat, Planned};
 use crate::arguments::RunOptions;
+pub use client::Client;
+pub use direct::Direct;
 
 const REQUEST_LOOKS: std::time::Duration = std::time::Duration::from_millis(250);
 

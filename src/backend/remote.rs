@@ -16,14 +16,15 @@ use ancor_conductor::operations::{
     Instruction, Request, RoleRow, Staging, StatusRow, StoredPlan, Subject, Supervision, VolumeRow,
 };
 use ancor_conductor::plan_file::PlanFile;
-use ancor_conductor::provider::Drift;
 use ancor_conductor::source::{Assignments, SpecFile};
 use ancor_conductor::state_file::StateFile;
 use ancor_conductor::supervisor::Decision;
 use ancor_conductor::token::{Grant, NewToken, Token};
 use ancor_conductor::trace::{Head, Trace};
-use ancor_conductor::transport::Streams;
-use ancor_conductor::{Error, Result, files};
+use ancor_conductor::{Error, Result};
+use ancor_sites::files;
+use ancor_sites::layout::Drift;
+use ancor_sites::transport::Streams;
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 use reqwest::{Method, header};
@@ -166,9 +167,9 @@ impl Backend for Client {
             .query(&[("reveal", reveals)]);
         let exported = Bundle::from(self.json::<Files>(request).await?);
         if let Some((path, _)) = exported.iter().find(|(path, _)| !files::is_inner(path)) {
-            return Err(Error::Refused(format!(
-                "the server sent a file outside the folder: {path}"
-            )));
+            return Err(Error::Refused(
+                format!("the server sent a file outside the folder: {path}").into(),
+            ));
         }
         Ok(exported)
     }
@@ -451,7 +452,7 @@ impl Client {
         while last_seen.elapsed() < HANDOVER {
             silence = match self.environment(environment).await.map(|it| it.summary) {
                 Ok(EnvironmentRow { error: Some(why), .. }) => {
-                    return Err(Error::Refused(format!("the change is unfinished: {why}")));
+                    return Err(Error::Refused(format!("the change is unfinished: {why}").into()));
                 }
                 Ok(it) if it.state == "changing" => {
                     last_seen = Instant::now();
@@ -468,7 +469,8 @@ impl Client {
             Some(error) => format!(
                 "the outcome is unknown, since any server of the store goes on with the change. \
                  `ancor environment show` tells it. Asking for that failed: {error}"
-            ),
+            )
+            .into(),
         }))
     }
 }

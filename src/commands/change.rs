@@ -8,7 +8,8 @@ use ancor_conductor::executor::Controls;
 use ancor_conductor::operations::{Edit, Request, Staging};
 use ancor_conductor::plan_file::PlanFile;
 use ancor_conductor::source::SpecFile;
-use ancor_conductor::{Error, Result, files};
+use ancor_conductor::{Error, Result};
+use ancor_sites::files;
 use serde_json::json;
 
 use super::interrupt::{self, Work};
@@ -172,7 +173,7 @@ fn edit<'a>(file: &'a SpecFile, options: &'a SpecOptions) -> Result<Edit<'a>> {
 }
 
 pub fn ask(question: &str) -> Result<()> {
-    let refused = |why: &str| Err(Error::Refused(format!("nothing was changed: {why}")));
+    let refused = |why: &str| Err(Error::Refused(format!("nothing was changed: {why}").into()));
     if !std::io::stdin().is_terminal() {
         return refused("there is no terminal to confirm on. Add --yes");
     }

@@ -10,7 +10,8 @@ use ancor_conductor::executor::{Controls, Pilot};
 use ancor_conductor::operations::{Request, Stateless};
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::trace::{Aim, Trace};
-use ancor_conductor::{Error, Result, files};
+use ancor_conductor::{Error, Result};
+use ancor_sites::files;
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -92,7 +93,7 @@ async fn read(name: Option<&Path>, global: &Global) -> Result<Trace> {
 
 /// It holds the spec's files and its parameters.
 fn write(path: &Path, trace: &Trace) -> Result<()> {
-    files::replace(path, trace.to_text().as_bytes(), 0o600)
+    Ok(files::replace(path, trace.to_text().as_bytes(), 0o600)?)
 }
 
 async fn step(script: Option<&Path>, options: &RunOptions, global: &Global) -> Result<Status> {
@@ -151,7 +152,9 @@ async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
     let (trace, lab) = (read(Some(&options.trace), global).await?, lab(global)?);
     if let Some(until) = options.until.filter(|&it| it > trace.macrosteps()) {
         let has = counted(trace.macrosteps(), "macrostep");
-        return Err(Error::Refused(format!("the trace has {has}, so --until cannot be {until}")));
+        return Err(Error::Refused(
+            format!("the trace has {has}, so --until cannot be {until}").into(),
+        ));
     }
     let spec = options.spec.as_deref().map(SpecFile::read).transpose()?;
     let replay = Replay {

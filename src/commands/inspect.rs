@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 
 use ancor_conductor::operations::{Endpoint, EnvironmentDetail, InstanceRow, RoleRow};
-use ancor_conductor::transport::Streams;
 use ancor_conductor::{Error, Result};
+use ancor_sites::transport::Streams;
 use tokio::io::{self, AsyncWriteExt};
 
 use super::{Context, Status};

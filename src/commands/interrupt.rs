@@ -43,7 +43,7 @@ pub async fn guard<T>(
         progress.line(&format!("{first}. Press Ctrl-C again to leave now."));
         halt.send_replace(true);
         next().await;
-        Err(Error::Refused(format!("interrupted. {second}")))
+        Err(Error::Refused(format!("interrupted. {second}").into()))
     };
     tokio::select! {
         // A terminal's Ctrl-C also reaches the hooks, whose failure must not be taken for a finding.

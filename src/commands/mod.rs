@@ -19,10 +19,11 @@ use std::path::PathBuf;
 
 use ancor_conductor::config::{Config, KeySource, StoreKind};
 use ancor_conductor::operations::{Conductor, Instruction, Request};
-use ancor_conductor::provider::{Declared, relay};
-use ancor_conductor::store::SqliteStore;
 use ancor_conductor::vault::Key;
-use ancor_conductor::{Error, Result, files};
+use ancor_conductor::{Error, Result};
+use ancor_sites::connector::Declared;
+use ancor_sites::{files, relay};
+use ancor_store::SqliteStore;
 use serde_json::json;
 
 use crate::api::Version;
@@ -201,9 +202,12 @@ fn require_state(global: &Global) -> Result<()> {
     match settings(global)? {
         (home, Config { store: StoreKind::Sqlite, .. }) if !SqliteStore::exists(&home) => {
             let home = home.display();
-            Err(Error::Refused(format!(
-                "there is no state in {home}. Name a server with --server, or set ANCOR_HOME"
-            )))
+            Err(Error::Refused(
+                format!(
+                    "there is no state in {home}. Name a server with --server, or set ANCOR_HOME"
+                )
+                .into(),
+            ))
         }
         _ => Ok(()),
     }
@@ -219,8 +223,9 @@ fn settings(global: &Global) -> Result<(PathBuf, Config)> {
     let mut config = Config::find(&home, global.config.as_deref())?;
     if let Some(store) = variable("ANCOR_STORE") {
         let parsed = store.to_string_lossy().parse();
-        config.store = parsed
-            .map_err(|help| Error::Malformed(format!("ANCOR_STORE is not a store; {help}")))?;
+        config.store = parsed.map_err(|help| {
+            Error::Malformed(format!("ANCOR_STORE is not a store; {help}").into())
+        })?;
     }
     if let Some(key) = variable("ANCOR_SECRET_KEY") {
         config.key = KeySource::Given(Key::new(key.as_encoded_bytes(), "ANCOR_SECRET_KEY")?);

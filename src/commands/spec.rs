@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
-use ancor_conductor::operations::Stateless;
+use ancor_conductor::operations::{self, Stateless};
 use ancor_conductor::source::SpecFile;
-use ancor_conductor::{Error, Result, files, operations};
+use ancor_conductor::{Error, Result};
+use ancor_sites::files;
 use serde_json::json;
 
 use super::{Status, done, plan_text};

@@ -175,7 +175,9 @@ impl Context {
         };
         interrupt::guard(Work::Change, &progress, work).await?;
         match self.backend.template_request(&row.id).await? {
-            RequestRow { id, error: Some(why), .. } => Err(Error::Refused(format!("{id}: {why}"))),
+            RequestRow { id, error: Some(why), .. } => {
+                Err(Error::Refused(format!("{id}: {why}").into()))
+            }
             row => self.show_request(&row),
         }
     }

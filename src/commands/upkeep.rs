@@ -5,7 +5,8 @@ use std::path::Path;
 
 use ancor_conductor::state_file::{StateFile, StateSummary};
 use ancor_conductor::token::Grant;
-use ancor_conductor::{Error, Result, files};
+use ancor_conductor::{Error, Result};
+use ancor_sites::files;
 use serde_json::json;
 
 use super::{Context, Status, done};

@@ -16,9 +16,9 @@ impl ValueOptions {
         let mut single = Assignments::new();
         let mut give =
             |name: &String, value: Value| match single.insert(name.clone(), value.clone()) {
-                Some(other) if other != value => Err(Error::Refused(format!(
-                    "the parameter `{name}` is given two values; keep one"
-                ))),
+                Some(other) if other != value => Err(Error::Refused(
+                    format!("the parameter `{name}` is given two values; keep one").into(),
+                )),
                 _ => Ok(()),
             };
         for (name, text) in &self.set {
@@ -27,9 +27,10 @@ impl ValueOptions {
         // Neither error repeats the argument, which is the secret itself if a `$` has slipped in.
         for (name, path) in &self.set_file {
             let unread = |cause| {
-                Error::Refused(format!(
-                    "cannot read the file that --set-file names for `{name}`: {cause}"
-                ))
+                Error::Refused(
+                    format!("cannot read the file that --set-file names for `{name}`: {cause}")
+                        .into(),
+                )
             };
             give(name, read_text(Path::new(path)).map_err(unread)?.into())?;
         }
@@ -38,7 +39,7 @@ impl ValueOptions {
                 Error::Refused(format!(
                     "the variable that --set-env names for `{name}` is not set, or is not UTF-8. \
                      Export it, and give its name with no `$`"
-                ))
+                ).into())
             };
             give(name, std::env::var(variable).map_err(unset)?.into())?;
         }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use ancor_conductor::catalogue::Actor;
 use ancor_conductor::operations::{Asker, EnvironmentRow, Node, Outlook};
-use ancor_conductor::store::Stamps;
 use ancor_conductor::token::{Grant, Scope, Token};
 use ancor_conductor::{Error, Result};
+use ancor_store::Stamps;
 use axum::extract::{DefaultBodyLimit, FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::http::uri::Authority;
@@ -85,7 +85,7 @@ async fn authenticate(server: &Server, token: Option<&str>) -> Answer<Option<(To
     let token = token.ok_or_else(|| {
         refusal("this needs a token. Set ANCOR_TOKEN, or send `Authorization: Bearer TOKEN`")
     })?;
-    let stamps = server.conductor.store().stamps().await?;
+    let stamps = server.conductor.store().stamps().await.map_err(Error::from)?;
     let found = server.conductor.token_at(&stamps, token).await?;
     found.map(|found| Some((found, stamps))).ok_or_else(|| {
         refusal("the token is wrong, or has been revoked. `ancor token create` makes another")
@@ -169,9 +169,9 @@ impl Caller {
             self.require(scope)?;
         }
         match (need, &self.grant.environment) {
-            (Need::Everywhere(_), Some(only)) => Err(Error::Forbidden(format!(
-                "this token is only for `{only}`. Use one for all environments"
-            ))),
+            (Need::Everywhere(_), Some(only)) => Err(Error::Forbidden(
+                format!("this token is only for `{only}`. Use one for all environments").into(),
+            )),
             _ => Ok(()),
         }
     }
@@ -192,8 +192,9 @@ impl Caller {
     }
 
     pub fn require(&self, scope: Scope) -> Result<()> {
-        let lacks =
-            || Error::Forbidden(format!("this needs a token with the `{}` scope", word(scope)));
+        let lacks = || {
+            Error::Forbidden(format!("this needs a token with the `{}` scope", word(scope)).into())
+        };
         self.grant.has(scope).then_some(()).ok_or_else(lacks)
     }
 
@@ -202,7 +203,7 @@ impl Caller {
         let name = self.server.conductor.environment_called(asked).await?.unwrap_or(asked.into());
         match &self.grant.environment {
             Some(only) if *only != name => {
-                Err(Error::Forbidden(format!("this token is only for `{only}`")))
+                Err(Error::Forbidden(format!("this token is only for `{only}`").into()))
             }
             _ => Ok(name),
         }

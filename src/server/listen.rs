@@ -33,28 +33,32 @@ impl Listener {
     pub async fn bind(options: &ServeOptions) -> Result<Self> {
         let named = &options.listen;
         let addresses = named.to_socket_addrs().into_iter().flatten();
-        let address = addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| {
-            Error::Malformed(format!(
+        let address =
+            addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| {
+                Error::Malformed(format!(
                 "cannot listen on `{named}`. Give an address and a port, like 127.0.0.1:3000"
-            ))
-        })?;
+            ).into())
+            })?;
         if !address.ip().is_loopback() && options.no_auth {
             return Err(Error::Refused(format!(
                 "--no-auth would let anyone who reaches {address} run code. Listen on 127.0.0.1, or use tokens"
-            )));
+            ).into()));
         }
         if !address.ip().is_loopback() && options.tls_cert.is_none() && !options.allow_plain_http {
             return Err(Error::Refused(format!(
                 "tokens and instances' data would reach {address} in the clear. Add --tls-cert and \
                  --tls-key, or --allow-plain-http if a proxy or the network protects them"
-            )));
+            ).into()));
         }
 
         let mut tls = None;
         if let Some((cert, key)) = options.tls_cert.clone().zip(options.tls_key.clone()) {
             let config = RustlsConfig::from_pem_file(&cert, &key).await;
             let files = [cert, key];
-            tls = Some((config.map_err(|cause| Error::Refused(unusable(&files, cause)))?, files));
+            tls = Some((
+                config.map_err(|cause| Error::Refused(unusable(&files, cause).into()))?,
+                files,
+            ));
         }
         let bind = || {
             let socket = TcpListener::bind(address)?;

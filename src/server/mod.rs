@@ -17,7 +17,8 @@ use std::io::IsTerminal;
 use std::sync::{Arc, OnceLock};
 
 use ancor_conductor::operations::Conductor;
-use ancor_conductor::{Error, Result, files};
+use ancor_conductor::{Error, Result};
+use ancor_sites::files;
 use tokio::signal::unix::{SignalKind, signal};
 use utoipa::openapi::OpenApi;
 
@@ -104,7 +105,7 @@ async fn first_token(conductor: &Conductor) -> Result<()> {
         if std::io::stderr().is_terminal() {
             shown = format!(":\n\n  {token}\n");
         }
-        files::replace(&path, format!("{token}\n").as_bytes(), 0o600)
+        Ok(files::replace(&path, format!("{token}\n").as_bytes(), 0o600)?)
     };
     if conductor.create_first_token(hand_over).await? {
         log(format_args!(

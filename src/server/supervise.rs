@@ -6,9 +6,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ancor_conductor::operations::{Watch, Work};
-use ancor_conductor::store::Lease;
 use ancor_conductor::supervisor::LEADERSHIP;
 use ancor_conductor::{Error, Result};
+use ancor_store::Lease;
 use jiff::Timestamp;
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, sleep};
@@ -20,7 +20,7 @@ const LOOKS: Duration = Duration::from_secs(1);
 pub(super) async fn lead(server: Arc<Server>) {
     let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
-        let lease = server.conductor.store().lease(LEADERSHIP).await;
+        let lease = server.conductor.store().lease(LEADERSHIP).await.map_err(Error::from);
         server.troubles.note("becoming the supervisor", &lease);
         match lease {
             Ok(lease) => {
@@ -28,7 +28,7 @@ pub(super) async fn lead(server: Arc<Server>) {
                 let lease = Arc::new(lease);
                 let work = async {
                     tokio::join!(assign(&server, &lease), deliver(&server));
-                    Ok(())
+                    Ok::<_, Error>(())
                 };
                 if lease.tenure.clone().during(work).await.is_err() {
                     log("this server is no longer the supervisor");
@@ -82,7 +82,7 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
             let round = watch.round().await;
             server.troubles.note(&supervising(name), &round);
             let round = match round {
-                Err(Error::NotFound { kind: "environment", .. }) => return Ok(()),
+                Err(Error::NotFound { kind: "environment", .. }) => return Ok::<_, Error>(()),
                 round => {
                     complaint.about(&format!("cannot supervise {name}"), round).unwrap_or_default()
                 }

@@ -7,15 +7,14 @@ use std::collections::BTreeMap;
 
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::secret;
+use ancor_store::Record;
 
+use crate::environment::decode;
+use crate::{Error, Result};
 pub use request::{Actor, NewRequest, RequestAction, RequestRow, RequestState};
 pub(crate) use request::{Errand, Petition, Record as RequestRecord};
 pub(crate) use template::{Edition, check_lifetime, check_name, open_parameters};
 pub use template::{Published, Template, Terms};
-
-use crate::environment::decode;
-use crate::store::Record;
-use crate::{Error, Result};
 
 pub(crate) const SPACE: &str = "@templates";
 pub(crate) const TEMPLATE: &str = "template";
@@ -73,7 +72,9 @@ impl Catalogue {
 pub(crate) fn check_text(what: &str, text: &str, longest: usize) -> Result<String> {
     let is_unfit = |it: char| it.is_control() && !(it == '\n' && longest > 100);
     if text.chars().count() > longest || text.trim().contains(is_unfit) {
-        return Err(Error::Malformed(format!("keep {what} to {longest} printable characters")));
+        return Err(Error::Malformed(
+            format!("keep {what} to {longest} printable characters").into(),
+        ));
     }
     Ok(text.trim().into())
 }

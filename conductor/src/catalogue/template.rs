@@ -129,9 +129,9 @@ impl Edition {
         let open = || self.template.parameters.iter().map(|it| it.name.as_str());
         if let Some(name) = given.keys().find(|name| !open().any(|it| it == *name)) {
             let help = ancor_compiler::diagnostic::suggest(name, open());
-            return Err(Error::Malformed(format!(
-                "`{name}` is not a parameter that you may set; {help}"
-            )));
+            return Err(Error::Malformed(
+                format!("`{name}` is not a parameter that you may set; {help}").into(),
+            ));
         }
         // Publishing refuses such a parameter, but a store can have a template from before it did.
         let structural = arml::structural_parameters(&self.source());
@@ -143,7 +143,7 @@ impl Edition {
             let instead = if default.is_some() { "Leave it out, or ask" } else { "Ask" };
             return Err(Error::Refused(format!(
                 "`{name}` has no `max`, so it cannot be set. {instead} an operator to publish the template with one"
-            )));
+            ).into()));
         }
         let kept = kept.clone().into_iter().chain(self.fixed.clone()).collect();
         Ok(Values { kept, given, are_optional: false })
@@ -184,7 +184,7 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     Err(Error::Malformed(format!(
         "`{name}` cannot be a template's name. Use at most {LONGEST_NAME} ASCII letters, digits, `_` and `-`, \
          starting with a letter or digit"
-    )))
+    ).into()))
 }
 
 /// Each is a duration, or `never`.
@@ -195,12 +195,13 @@ pub(crate) fn check_lifetime(text: &str, longest: &str) -> Result<String> {
     };
     let text = text.trim();
     match length(text) {
-        None => Err(Error::Malformed(format!(
-            "`{text}` is not a lifetime. Write one like `90m`, `8h` or `7d`, or `never`"
-        ))),
-        asked if asked > length(longest) => Err(Error::Malformed(format!(
-            "this template allows a `lifetime` of at most {longest}. Ask for less"
-        ))),
+        None => Err(Error::Malformed(
+            format!("`{text}` is not a lifetime. Write one like `90m`, `8h` or `7d`, or `never`")
+                .into(),
+        )),
+        asked if asked > length(longest) => Err(Error::Malformed(
+            format!("this template allows a `lifetime` of at most {longest}. Ask for less").into(),
+        )),
         Some(_) => Ok(text.into()),
     }
 }

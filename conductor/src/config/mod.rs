@@ -1,10 +1,6 @@
 //! `ancor.yaml`: where things run, and where their state is kept.
 
-mod cloud;
-mod master;
 mod notify;
-mod site;
-mod ssh;
 mod supervisor;
 
 use std::collections::BTreeMap;
@@ -14,16 +10,12 @@ use std::time::Duration;
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::SiteName;
 use ancor_compiler::yaml::{self, Entry, Reader};
-
-pub use cloud::{CloudKind, CloudSite, Ec2Site, OpenStackSite, Strictness};
-pub use master::PuppetMaster;
-pub use notify::{Mail, Recipient, Route, Tls};
-pub use site::{DockerSite, Site, SiteKind};
-pub use ssh::{Endpoint, Host, PoolSite, Ssh};
-pub use supervisor::Settings;
+use ancor_sites::settings::Site;
 
 use crate::vault::Key;
 use crate::{Error, Result, confidential};
+pub use notify::{Mail, Recipient, Route, Tls};
+pub use supervisor::Settings;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -130,8 +122,8 @@ impl Config {
                     .with_help("that is where the members of external roles are; rename it");
             }
             // A broken site still counts as declared, so that `default_site` is not blamed too.
-            let site =
-                site::read(&mut reader, entry, folder, &names).unwrap_or(Site::local(entry.key));
+            let site = ancor_sites::settings::read(&mut reader, entry, folder, &names)
+                .unwrap_or(Site::local(entry.key));
             config.sites.insert(site.name.clone(), site);
         }
         if let Some(entry) = fields.get("default_site")

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ancor_compiler::bundle::File;
+use ancor_sites::transport::{Command, Transport, capture, last_lines};
 
 use super::seconds;
-use crate::event::last_lines;
-use crate::transport::{Command, Transport, capture};
 use crate::{Error, Result};
 
 pub(super) const PATH: &str = "agent";
@@ -55,7 +54,7 @@ impl Agent<'_> {
         let patience = 2 * timeout + Duration::from_secs(30);
         let command = Command { hook: Some(verb), ..self.command(verb, timeout, &[line]) };
         let outcome = tokio::time::timeout(patience, capture(self.transport, &command, &[])).await;
-        let no_answer = |_| Error::Site(format!("no answer within {}", seconds(patience)));
+        let no_answer = |_| Error::Site(format!("no answer within {}", seconds(patience)).into());
         let (code, output) = outcome.map_err(no_answer)??;
         let status = match code {
             0 => Status::Done,
@@ -77,6 +76,6 @@ impl Reply {
             }
             Status::NotRunning => "the `run` command has exited".into(),
         };
-        Err(Error::Hook { what, output: self.output })
+        Err(Error::Hook { what: what.into(), output: self.output })
     }
 }

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ancor_compiler::requirement::{Hook, Needs};
+use ancor_sites::transport::capture;
 use serde_json::Value;
 
 use super::{Lifecycle, seconds, sockets};
-use crate::Error;
 use crate::health::{Check, Verdict};
 use crate::redactor::Redactor;
-use crate::transport::capture;
 
 /// Every sample is stored.
 const MOST_METRICS: usize = 32;
@@ -45,7 +44,7 @@ impl Lifecycle {
         let (status, output) =
             match tokio::time::timeout(patience, capture(&*self.transport, &command, &[])).await {
                 Ok(Ok(answer)) => answer,
-                Ok(Err(Error::Gone(why))) => return Check::new(Verdict::Gone, why),
+                Ok(Err(ancor_sites::Error::Gone(why))) => return Check::new(Verdict::Gone, why),
                 Ok(Err(error)) => return Check::new(Verdict::Unreachable, error),
                 Err(_) => {
                     return Check::new(

@@ -46,7 +46,7 @@ impl Failover {
                 "after {} it is at {position}, and its master at {goal}. Mend its replication, or \
                  raise the timeout of `promote`",
                 seconds(patience)
-            ))),
+            ).into())),
         }
     }
 
@@ -60,7 +60,7 @@ impl Failover {
             if position < goal {
                 return Err(Error::Site(format!(
                     "it is at {position}, and its failed master at {goal}. To promote it and lose the rest, add --force"
-                )));
+                ).into()));
             }
         }
         Ok(())
@@ -81,9 +81,9 @@ impl Failover {
                 && self.reach(goal, SETTLING).await? < goal
             {
                 let name = &rival.instance.placement.name;
-                return Err(Error::Site(format!(
-                    "{name} has got further since this one was chosen"
-                )));
+                return Err(Error::Site(
+                    format!("{name} has got further since this one was chosen").into(),
+                ));
             }
         }
         Ok(())
@@ -134,7 +134,7 @@ fn unanswered(master: &str, error: Error) -> Error {
         "the master {master} does not tell its position: {error}. To go on, and lose what no replica has, add --force"
     );
     Error::Hook {
-        what,
+        what: what.into(),
         output: if let Error::Hook { output, .. } = error { output } else { String::new() },
     }
 }

@@ -10,18 +10,16 @@ use ancor_compiler::emit::json_file;
 use ancor_compiler::plan::Reason;
 use ancor_compiler::requirement::{Data, Hook};
 use ancor_compiler::secret;
-use ancor_compiler::system::Instance;
-use ancor_compiler::system::Phase;
+use ancor_compiler::system::{Instance, Phase};
 use ancor_compiler::yaml::number;
+use ancor_sites::transport::{Command, Streams, Transport, capture, last_lines};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use super::agent::{self, Agent, Status};
 use super::{for_build, seconds, sockets};
-use crate::event::last_lines;
 use crate::redactor::{self, KnownSecrets};
-use crate::transport::{Command, Streams, Transport, capture};
 use crate::{Error, Result};
 
 /// They go to every importer, and are stored with the instance.
@@ -43,7 +41,7 @@ impl Lifecycle {
     pub async fn install(&self, files: &Bundle) -> Result<()> {
         let mut installed = for_build(&self.build).installed_files(&self.build, files);
         installed.insert(agent::PATH, agent::script());
-        self.transport.upload(&installed).await
+        Ok(self.transport.upload(&installed).await?)
     }
 
     /// Applies the data of the instance's published generation, and reloads a running service.
@@ -131,7 +129,7 @@ impl Lifecycle {
                 let (_, log) = capture(&*self.transport, &tail, &[]).await?;
                 let output = last_lines(&[log, said.into()].concat());
                 return Err(Error::Hook {
-                    what: format!("not ready after {}", seconds(timeout)),
+                    what: format!("not ready after {}", seconds(timeout)).into(),
                     output,
                 });
             }
@@ -149,7 +147,7 @@ impl Lifecycle {
                 self.call_again_if_hung(Hook::Ready, line).await?.into_result()
             {
                 let what = format!("{what}, {:.1}s into its watch", began.elapsed().as_secs_f32());
-                return Err(Error::Hook { what, output });
+                return Err(Error::Hook { what: what.into(), output });
             }
         }
         Ok(())
@@ -181,7 +179,7 @@ impl Lifecycle {
             // Its message may quote a secret.
             Err(error) => format!("see line {}, column {}", error.line(), error.column()),
         };
-        Err(Error::Site(format!("$ANCOR_OUTPUTS must hold a JSON object: {why}")))
+        Err(Error::Site(format!("$ANCOR_OUTPUTS must hold a JSON object: {why}").into()))
     }
 
     pub async fn drain(&self) -> Result<()> {
@@ -213,7 +211,7 @@ impl Lifecycle {
     pub async fn exec(&self, arguments: &[&str], streams: Streams<'_>) -> Result<i32> {
         let mut command = self.agent().command("exec", Duration::ZERO, arguments);
         command.variables.retain(|(name, _)| name != "ANCOR_HAS_RUN" && name != "ANCOR_REASON");
-        self.transport.run(&command, streams).await
+        Ok(self.transport.run(&command, streams).await?)
     }
 
     /// Writes out what the hooks and `run` have printed: all of it, or the last `lines`.
@@ -243,12 +241,12 @@ impl Lifecycle {
             self.transport.run(&command, streams).await
         };
         let show = async { redactor::copy(secrets, printed, streams.output).await };
-        Ok(tokio::try_join!(show, read)?.1)
+        Ok(tokio::try_join!(show, async { Ok(read.await?) })?.1)
     }
 
     /// Returns the end of what it prints.
     pub(super) async fn run_hook(&self, hook: Hook) -> Result<String> {
-        let lacking = || Error::Refused(format!("it has no `{}` hook", hook.key()));
+        let lacking = || Error::Refused(format!("it has no `{}` hook", hook.key()).into());
         let line = self.hook(hook).ok_or_else(lacking)?;
         let reply = match hook {
             Hook::Position => self.call_again_if_hung(hook, line).await?,

@@ -68,7 +68,7 @@ impl Links {
             return Err(Error::Refused(format!(
                 "this change has {count} steps, and at most {MOST_STEPS} can be explored. Give its roles \
                  fewer instances: their races are the same"
-            )));
+            ).into()));
         }
         let mut links = Self {
             rivals: vec![Vec::new(); count],

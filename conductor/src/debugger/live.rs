@@ -269,9 +269,9 @@ impl Search<'_> {
             if let Some(entry) = trace.steps.iter().find(|it| {
                 it.outcome == Outcome::Failed && it.step.kind == "create_network" && !is_done
             }) {
-                return Err(Error::Site(format!(
-                    "a scratch environment could not be made: {entry}"
-                )));
+                return Err(Error::Site(
+                    format!("a scratch environment could not be made: {entry}").into(),
+                ));
             }
             Ok(Run { trouble: scratch.trouble(&trace, is_done).await?, trace })
         };

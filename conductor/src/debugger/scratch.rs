@@ -12,17 +12,19 @@ use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::requirement::{Method, Spec};
 use ancor_compiler::resolve::Setting;
+use ancor_sites::connector::Declared;
+use ancor_sites::files;
+use ancor_sites::settings::{Site, SiteKind};
+use ancor_store::LockFile;
 
-use crate::config::{Config, Site, SiteKind};
+use crate::config::Config;
 use crate::event::{Event, StepFailure};
 use crate::executor::{Controls, INJECTED};
 use crate::health::Health;
 use crate::operations::{Conductor, Edit, Request, Staging, Wish};
-use crate::provider::Declared;
 use crate::source::{Assignments, Library, SpecFile};
-use crate::store::LockFile;
 use crate::trace::Trace;
-use crate::{Error, Result, files, random};
+use crate::{Error, Result, random};
 
 pub(super) const NAME: &str = "scratch";
 /// Of commit and repair, after a fault.
@@ -67,7 +69,7 @@ impl Lab {
                 "`{}` is external, so scratch instances would connect to its real hosts. List stand-ins \
                  as its `members`, or add --allow-external",
                 role.slug
-            )));
+            ).into()));
         }
         let named = specs.iter().flat_map(|it| it.sites().keys()).filter(|it| !it.is_external());
         let mut names: BTreeSet<_> = named.cloned().collect();
@@ -88,7 +90,7 @@ impl Lab {
             return Err(Error::Refused(format!(
                 "`{}` is not on this machine, and a scratch environment is. Name a `local` or `docker` site with --site",
                 model.name
-            )));
+            ).into()));
         }
         names.insert(model.name.clone());
         let mut config = copies(model, &names);
@@ -108,7 +110,7 @@ impl Lab {
         work: impl AsyncFnOnce(&Scratch) -> Result<T>,
     ) -> Result<T> {
         let provider = config.sites.values().next().map_or("local", Site::provider);
-        let home = self.folder().join(format!("{provider}-{}", &random::hex(1)?[..8]));
+        let home = self.folder().join(format!("{provider}-{}", &random::hex(1)[..8]));
         files::create_private(&self.folder())?;
         let _owner = claim(&home)?;
         let conductor = self.open(&home, config.clone()).await?;
@@ -126,7 +128,7 @@ impl Lab {
                  or `replay` tries again: {}",
                 home.display(),
                 error.in_one_line()
-            ))
+            ).into())
         })?;
         outcome
     }
@@ -225,7 +227,7 @@ impl Scratch<'_> {
             Error::Unfinished { .. } => Error::Refused(format!(
                 "what the change starts from could not be deployed: {}. Explore that deployment first",
                 error.in_one_line()
-            )),
+            ).into()),
             error => error,
         })
     }

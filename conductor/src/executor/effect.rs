@@ -11,6 +11,8 @@ use ancor_compiler::plan::{Action, Operation, Reason, Step};
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::{Firewall, Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
+use ancor_sites::layout::{Machine, Wall};
+use ancor_sites::provider::{Provider, Providers};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
@@ -21,7 +23,6 @@ use crate::checker::Checker;
 use crate::configurer::{Failover, Lifecycle, failover_build};
 use crate::environment::Environment;
 use crate::master::Master;
-use crate::provider::{Machine, Provider, Providers, Wall};
 use crate::redactor::Redactor;
 use crate::vault::Vault;
 use crate::{Error, Result};
@@ -58,9 +59,9 @@ impl Effects {
     pub(super) fn of(&self, step: &Step, environment: &Environment) -> Effect {
         let (model, nothing) = (&environment.model, || Ok(async { Ok(()) }.boxed()));
         let effect = match step.action.clone() {
-            Action::CreateNetwork { site, cidr } => {
-                self.provider(&site).map(|it| async move { it.create_network(cidr).await }.boxed())
-            }
+            Action::CreateNetwork { site, cidr } => self
+                .provider(&site)
+                .map(|it| async move { Ok(it.create_network(cidr).await?) }.boxed()),
             Action::RemoveNetwork { site, cidr } => {
                 let is_shared = model.networks.iter().any(|(other, it)| {
                     *other != site
@@ -68,8 +69,9 @@ impl Effects {
                         && self.target.limits.reach.get(other)
                             == self.target.limits.reach.get(&site)
                 });
-                let remove =
-                    |it: Arc<dyn Provider>| async move { it.remove_network(cidr).await }.boxed();
+                let remove = |it: Arc<dyn Provider>| {
+                    async move { Ok(it.remove_network(cidr).await?) }.boxed()
+                };
                 if is_shared { nothing() } else { self.provider(&site).map(remove) }
             }
             Action::Firewall { role, firewall } => self.firewall(model, &role, firewall),
@@ -90,7 +92,7 @@ impl Effects {
 
     pub(super) fn provider(&self, site: &SiteName) -> Result<Arc<dyn Provider>> {
         let provider = self.providers.get(site).cloned();
-        provider.ok_or_else(|| Error::Site(format!("the site `{site}` is not connected")))
+        provider.ok_or_else(|| Error::Site(format!("the site `{site}` is not connected").into()))
     }
 
     fn members_of<'a>(
@@ -166,7 +168,8 @@ impl Effects {
     ) -> Result<Option<Work>> {
         let model = &environment.model;
         let instance = model.instances.get(id);
-        let instance = instance.ok_or_else(|| Error::Gone(format!("{id} is not in the model")))?;
+        let instance =
+            instance.ok_or_else(|| Error::Gone(format!("{id} is not in the model").into()))?;
         if instance.placement.site.is_external() || instance.is_superseded() {
             return Ok(None);
         }

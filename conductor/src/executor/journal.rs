@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ancor_compiler::plan::{Action, Plan, Step, StepId};
 use ancor_compiler::system::{Key, SystemModel};
+use ancor_store::Write;
 use jiff::Timestamp;
 
 use super::core::{Core, Found};
 use crate::Result;
 use crate::environment::{Environment, TASK, Task, TaskState, put};
 use crate::event::StepLabel;
-use crate::store::Write;
 use crate::trace::Log;
 
 pub(super) struct Journal<'a> {

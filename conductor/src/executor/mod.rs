@@ -18,28 +18,28 @@ use std::time::Duration;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation, StepId};
 use ancor_compiler::planner::Scope;
+use ancor_sites::provider::USUAL_PARALLELISM;
+use ancor_store::{Lease, Store};
+use futures_util::TryFutureExt;
 use tokio::sync::watch;
 use tokio::task::{self, AbortHandle, JoinSet};
 use tokio::time::Instant;
 
 pub(crate) use self::core::{Core, Found};
+use crate::environment::Environment;
+use crate::event::{Event, Observer, StepFailure};
+use crate::trace::{self, Label, Log};
+use crate::verified::VerifiedPlan;
+use crate::{Error, Result};
 pub(crate) use effect::Effects;
+use gate::{Decision, Findings, Gatekeeper};
 pub(crate) use interruption::SLOW;
+use journal::Journal;
 pub(crate) use journal::tasks;
 pub(crate) use outcome::Outcome;
 pub use pilot::{Move, Pilot, Position};
 pub use schedule::{OutOfTurn, Schedule, Status};
 pub(crate) use withdrawal::{Withdrawal, confirm, looking_during};
-
-use crate::environment::Environment;
-use crate::event::{Event, Observer, StepFailure};
-use crate::provider::USUAL_PARALLELISM;
-use crate::store::{Lease, Store};
-use crate::trace::{self, Label, Log};
-use crate::verified::VerifiedPlan;
-use crate::{Error, Result};
-use gate::{Decision, Findings, Gatekeeper};
-use journal::Journal;
 
 /// The message of a step that a pilot has failed.
 pub(crate) const INJECTED: &str = "the debugger made it fail";
@@ -348,7 +348,7 @@ impl<'a> Shell<'a> {
         let mut next = first.or_else(|| self.running.try_join_next_with_id());
         while let Some(joined) = next {
             let (task, done) =
-                joined.unwrap_or_else(|it| (it.id(), Err(Error::Site(it.to_string()))));
+                joined.unwrap_or_else(|it| (it.id(), Err(Error::Site(it.to_string().into()))));
             match (self.tasks.remove(&task), done) {
                 (None, _) => {}
                 (Some(task), Ok(Done::Checks(findings))) => {
@@ -419,7 +419,8 @@ impl<'a> Shell<'a> {
             return Ok(());
         };
         let provider = self.effects.provider(&instance.placement.site)?;
-        self.lease.tenure.clone().during(provider.destroy_instance(&instance.placement)).await?;
+        let destroy = provider.destroy_instance(&instance.placement).err_into::<Error>();
+        self.lease.tenure.clone().during(destroy).await?;
         self.journal.log.killed(Label::of_kill(instance));
         Ok(())
     }
@@ -427,6 +428,6 @@ impl<'a> Shell<'a> {
 
 impl From<OutOfTurn> for Error {
     fn from(error: OutOfTurn) -> Self {
-        Error::Refused(error.to_string())
+        Error::Refused(error.to_string().into())
     }
 }

@@ -99,7 +99,9 @@ impl Position<'_> {
         let Environment { model, name, .. } = self.environment;
         let data = emit::instance_data(model, name, instance).map(secret::concealed);
         data.ok_or_else(|| {
-            Error::Refused(format!("{} has no data until its configure", instance.placement.name))
+            Error::Refused(
+                format!("{} has no data until its configure", instance.placement.name).into(),
+            )
         })
     }
 

@@ -8,6 +8,7 @@ use ancor_compiler::plan::{Action, Operation};
 use ancor_compiler::planner::{Scope, can_withdraw};
 use ancor_compiler::system::{Failure, Faults, SystemModel};
 use ancor_compiler::target::Target;
+use ancor_store::{Lease, Store};
 
 use super::{Controls, Effects, LOOKS, Outcome, Shell};
 use crate::Result;
@@ -15,7 +16,6 @@ use crate::checker::{Checker, TRIES};
 use crate::environment::Environment;
 use crate::event::{Event, StepFailure};
 use crate::health::{Checks, Health, Verdict};
-use crate::store::{Lease, Store};
 use crate::verified::VerifiedPlan;
 
 /// Runs the small plans that correct the lists, one after another.

@@ -9,6 +9,8 @@ use ancor_compiler::emit;
 use ancor_compiler::plan::Operation;
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::Outputs;
+use ancor_sites::layout::{Machine, Wall};
+use ancor_sites::provider::Provider;
 use serde_json::Value;
 
 use super::core::Found;
@@ -16,7 +18,6 @@ use super::outputs;
 use crate::configurer::{Failover, Lifecycle};
 use crate::health::{Check, Verdict};
 use crate::master::Master;
-use crate::provider::{Machine, Provider, Wall};
 use crate::redactor::Redactor;
 use crate::vault::Vault;
 use crate::{Error, Result};
@@ -75,9 +76,10 @@ impl Work {
         if self.walls.is_empty() {
             return Ok(());
         }
-        self.provider
+        Ok(self
+            .provider
             .set_firewall(std::slice::from_ref(&self.lifecycle.instance.placement), &self.walls)
-            .await
+            .await?)
     }
 
     fn machine(&self) -> Result<&Machine> {
@@ -87,11 +89,11 @@ impl Work {
     /// Nothing logs in. It boots once its data is known, and deleting it is the only way to stop it.
     async fn perform_baked(&self, operation: &Operation, template: &str) -> Result<()> {
         match operation {
-            Operation::Create => self.provider.create_instance(self.machine()?).await,
+            Operation::Create => Ok(self.provider.create_instance(self.machine()?).await?),
             Operation::Configure { .. } => {
                 let user_data =
                     emit::render_user_data(template, &self.vault.reveal(self.data.clone())?)?;
-                self.provider.boot(self.machine()?, &user_data).await
+                Ok(self.provider.boot(self.machine()?, &user_data).await?)
             }
             Operation::Ready { watch } => {
                 tokio::time::sleep(*watch).await;
@@ -100,7 +102,7 @@ impl Work {
             Operation::Start | Operation::Drain => Ok(()),
             Operation::Stop => {
                 self.stop_writing_to_volumes().await?;
-                self.provider.destroy_instance(&self.lifecycle.instance.placement).await
+                Ok(self.provider.destroy_instance(&self.lifecycle.instance.placement).await?)
             }
             _ => self.perform(operation).await,
         }
@@ -123,8 +125,8 @@ impl Work {
             Operation::Observe => return self.observe().await,
             Operation::Start => lifecycle.start().await,
             Operation::Ready { watch } => lifecycle.await_ready(*watch).await,
-            Operation::Expose { address } => provider.expose(placement, *address).await,
-            Operation::Conceal { address } => provider.conceal(placement, *address).await,
+            Operation::Expose { address } => Ok(provider.expose(placement, *address).await?),
+            Operation::Conceal { address } => Ok(provider.conceal(placement, *address).await?),
             Operation::Drain => return self.parting(lifecycle.drain().await),
             Operation::Stop => {
                 let ended = lifecycle.terminate().await;
@@ -151,12 +153,14 @@ impl Work {
             }
             Operation::Detach if !placement.is_stable => {
                 self.stop_writing_to_volumes().await?;
-                return self.removing(provider.detach_volumes(placement).await);
+                return self
+                    .removing(provider.detach_volumes(placement).await.map_err(Error::from));
             }
             Operation::Detach | Operation::Destroy => {
                 self.stop_writing_to_volumes().await?;
                 self.expel().await?;
-                return self.removing(provider.destroy_instance(placement).await);
+                return self
+                    .removing(provider.destroy_instance(placement).await.map_err(Error::from));
             }
         };
         if lifecycle.instance.leaving && !self.is_stand_in {
@@ -170,7 +174,7 @@ impl Work {
     async fn observe(&self) -> Result<()> {
         match self.lifecycle.check(OBSERVER_CHECK, &self.redactor).await {
             Check { verdict: Verdict::Healthy, .. } => self.configure().await,
-            Check { detail, .. } => Err(Error::Site(detail)),
+            Check { detail, .. } => Err(Error::Site(detail.into())),
         }
     }
 
@@ -189,11 +193,13 @@ impl Work {
         };
         let _ = tokio::time::timeout(LAST_WORDS, handing_over).await;
         let placement = &lifecycle.instance.placement;
-        let in_doubt = |error| match self.force {
+        let in_doubt = |error| {
+            match self.force {
             true => Ok(()),
             false => Err(Error::Site(format!(
                 "it may still take writes: {error}. Once you are sure that it does not, add --force"
-            ))),
+            ).into())),
+        }
         };
         provider.power_off(placement).await.or_else(in_doubt)?;
         provider.detach_volumes(placement).await.or_else(in_doubt)
@@ -209,7 +215,7 @@ impl Work {
         match self.provider.power_off(placement).await {
             Err(error) if !self.force => Err(Error::Site(format!(
                 "it may still write to its volumes: {error}. Once you are sure that it does not, add --force"
-            ))),
+            ).into())),
             _ => Ok(()),
         }
     }
@@ -222,7 +228,10 @@ impl Work {
             self.lifecycle.install(&self.files).await?;
         }
         if let Some(master) = self.master.clone() {
-            master.map_err(Error::Site)?.enrol(&**transport, &instance.placement.name).await?;
+            master
+                .map_err(|why| Error::Site(why.into()))?
+                .enrol(&**transport, &instance.placement.name)
+                .await?;
         }
         self.lifecycle.configure(&self.files, &self.vault.reveal(self.data.clone())?).await
     }
@@ -232,10 +241,14 @@ impl Work {
         let Some(master) = self.master.clone().filter(|_| instance.published.is_some()) else {
             return Ok(());
         };
-        match async { master.map_err(Error::Site)?.expel(&instance.placement.name).await }.await {
-            Err(error) if !self.force => Err(Error::Site(format!(
-                "{error}. To go on and leave the certificate valid, add --force"
-            ))),
+        match async {
+            master.map_err(|why| Error::Site(why.into()))?.expel(&instance.placement.name).await
+        }
+        .await
+        {
+            Err(error) if !self.force => Err(Error::Site(
+                format!("{error}. To go on and leave the certificate valid, add --force").into(),
+            )),
             _ => Ok(()),
         }
     }
@@ -245,9 +258,9 @@ impl Work {
         match outcome {
             outcome if !self.lifecycle.instance.placement.is_pooled => outcome,
             Err(_) if self.force || self.has_failed() => Ok(()),
-            Err(Error::Site(what)) => Err(Error::Site(format!(
-                "{what}. To go on and leave the host as it is, add --force"
-            ))),
+            Err(Error::Site(what)) => Err(Error::Site(
+                format!("{what}. To go on and leave the host as it is, add --force").into(),
+            )),
             outcome => outcome,
         }
     }
@@ -260,8 +273,10 @@ impl Work {
             Err(Error::Gone(_)) => Ok(()),
             Err(_) if self.force || !self.lifecycle.instance.has_served => Ok(()),
             Err(_) if self.has_failed() && self.lifecycle.instance.leaving => Ok(()),
-            Err(Error::Hook { what, output }) => Err(Error::Hook { what: advised(what), output }),
-            Err(Error::Site(what)) => Err(Error::Site(advised(what))),
+            Err(Error::Hook { what, output }) => {
+                Err(Error::Hook { what: advised(what).into(), output })
+            }
+            Err(Error::Site(what)) => Err(Error::Site(advised(what).into())),
             outcome => outcome,
         }
     }

@@ -6,6 +6,7 @@ mod webhook;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use ancor_store::Write;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::future::join_all;
@@ -15,7 +16,6 @@ use serde::{Deserialize, Serialize};
 use crate::config::{Recipient, Route};
 use crate::environment::{decode, put};
 use crate::operations::Conductor;
-use crate::store::Write;
 use crate::supervisor::Decision;
 use crate::{Result, random};
 
@@ -116,7 +116,7 @@ impl Conductor {
                 recipients.map(|it| (key_of(&it.route), None)).chain(copy).collect();
             for (to, requester) in all {
                 let letter = Letter {
-                    id: format!("msg_{}", random::hex(2)?),
+                    id: format!("msg_{}", random::hex(2)),
                     to,
                     requester,
                     environment: environment.into(),
@@ -130,7 +130,7 @@ impl Conductor {
                 batch.push(put(LETTER, letter.id.clone(), Some(&letter))?);
             }
         }
-        if batch.is_empty() { Ok(()) } else { self.store().note(OUTBOX, batch).await }
+        if batch.is_empty() { Ok(()) } else { Ok(self.store().note(OUTBOX, batch).await?) }
     }
 
     /// Whether a requester can be told by e-mail.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use ancor_sites::files;
 use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
@@ -10,7 +11,7 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
 
 use super::Letter;
-use crate::{Error, Result, files, random};
+use crate::{Error, Result, random};
 
 const PREFIX: &str = "whsec_";
 
@@ -29,7 +30,7 @@ pub(super) async fn send(
         "id": id, "event": topic, "environment": environment, "at": at, "text": text, "decisions": decisions, "omitted": omitted,
     });
     let (body, now) = (body.to_string(), Timestamp::now().as_second());
-    let client = crate::provider::http_client();
+    let client = ancor_sites::http::client();
     let client = if is_loopback(url) { client.no_proxy() } else { client };
     let client = client.build().map_err(|error| error.to_string())?;
     let request = client
@@ -58,10 +59,7 @@ fn signature(key: &[u8], content: &str) -> String {
 pub(super) fn key(home: &Path, named: Option<&Path>) -> Result<Vec<u8>> {
     let own = home.join("webhook-secret");
     if named.is_none() && !own.exists() {
-        files::create_once(
-            &own,
-            &format!("{PREFIX}{}\n", BASE64_STANDARD.encode(random::hex(3)?)),
-        )?;
+        files::create_once(&own, &format!("{PREFIX}{}\n", BASE64_STANDARD.encode(random::hex(3))))?;
     }
     let path = named.unwrap_or(&own);
     let text =
@@ -71,10 +69,13 @@ pub(super) fn key(home: &Path, named: Option<&Path>) -> Result<Vec<u8>> {
         None => Some(text.trim().into()),
     };
     key.filter(|it| !it.is_empty()).ok_or_else(|| {
-        Error::Malformed(format!(
-            "{} holds no secret. Write a long random text there, or `{PREFIX}` and base64",
-            path.display()
-        ))
+        Error::Malformed(
+            format!(
+                "{} holds no secret. Write a long random text there, or `{PREFIX}` and base64",
+                path.display()
+            )
+            .into(),
+        )
     })
 }
 

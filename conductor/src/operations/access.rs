@@ -59,16 +59,21 @@ impl Conductor {
         let environment = &snapshot.environment;
         let instance = find_instance(&environment.model, name)?;
         if instance.phase < Phase::Created {
-            return Err(Error::Refused(format!("{name} has not been created yet")));
+            return Err(Error::Refused(format!("{name} has not been created yet").into()));
         }
         let site = &instance.placement.site;
         if site.is_external() {
-            return Err(Error::Refused(format!("{name} is external, so ancor has no way into it")));
+            return Err(Error::Refused(
+                format!("{name} is external, so ancor has no way into it").into(),
+            ));
         }
         if environment.model.build_of(instance).method.is_baked() {
-            return Err(Error::Refused(format!(
-                "{name} has `user_data`, so ancor has no way into it. See its cloud's console"
-            )));
+            return Err(Error::Refused(
+                format!(
+                    "{name} has `user_data`, so ancor has no way into it. See its cloud's console"
+                )
+                .into(),
+            ));
         }
         let provider = self.provider(environment, site).await?;
         check_presence(environment, site, &*provider).await?;

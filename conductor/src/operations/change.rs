@@ -11,6 +11,8 @@ use ancor_compiler::secret;
 use ancor_compiler::system::Key;
 use ancor_compiler::target::{Placement, Purpose, Target};
 use ancor_compiler::verify::verify;
+use ancor_sites::provider::Provider;
+use ancor_store::{Lease, Write};
 use jiff::Timestamp;
 
 use super::mending::Mending;
@@ -23,8 +25,6 @@ use crate::environment::{
 };
 use crate::executor::Controls;
 use crate::plan_file::PlanFile;
-use crate::provider::Provider;
-use crate::store::{Lease, Write};
 use crate::trace::{self, Aim};
 use crate::vault::Vault;
 use crate::verified::VerifiedPlan;
@@ -114,7 +114,7 @@ impl Change<'_> {
             vec![self.environment.write_header()?, put(PENDING, String::new(), Some(&pending))?];
         self.environment.pending = Some(pending);
         batch.extend(self.write_files(&self.history().await?).await?);
-        self.conductor.store.write(&lease, batch).await
+        Ok(self.conductor.store.write(&lease, batch).await?)
     }
 
     fn pending(&self, plan: Plan) -> Pending {
@@ -196,7 +196,7 @@ impl Change<'_> {
     pub(super) async fn begin(&mut self, lease: &Lease) -> Result<()> {
         let _room = self.hold_room().await?;
         let batch = self.beginning().await?;
-        self.conductor.store.write(lease, batch).await
+        Ok(self.conductor.store.write(lease, batch).await?)
     }
 
     /// Another environment may have taken room at a site since this was planned. None can while the
@@ -218,7 +218,7 @@ impl Change<'_> {
                 Error::Refused(format!(
                     "another environment has taken room since this was planned: {}. Run the command again",
                     violation.detail
-                ))
+                ).into())
             })?;
         }
         Ok(Some(lease))

@@ -11,10 +11,10 @@ use std::sync::Arc;
 use ancor_compiler::blueprint::{Blueprint, Secrets};
 use ancor_compiler::name::Digest;
 use ancor_compiler::target::{Purpose, Target};
+use ancor_store::Write;
 
 use super::secrets::keep_as_former;
 use crate::environment::{Environment, SECRET, put};
-use crate::store::Write;
 use crate::vault::Vault;
 use crate::{Error, Result, random};
 
@@ -165,7 +165,7 @@ pub(super) fn review(
                 return Err(Error::Refused(format!(
                     "this rollback would put the secret `{name}` back into use, which has been replaced. \
                      If it has not leaked, add --restore-secrets. Otherwise edit the spec, and keep its secrets"
-                )));
+                ).into()));
             }
             Origin::Unclear if comparison.keeps_data(role) => {
                 return Err(Error::Refused(format!(
@@ -173,7 +173,7 @@ pub(super) fn review(
                      value `{name}` is to keep. Rename one channel at a time, and add or remove others in \
                      a change of their own",
                     name.secret
-                )));
+                ).into()));
             }
             Origin::Kept => continue,
             _ if !comparison.is_deployed(role) => continue,
@@ -203,7 +203,7 @@ pub(super) fn provide(
             // `review` has let it pass.
             Origin::Replaced if target.purpose == Purpose::Rollback => continue,
             Origin::Renamed(old) => comparison.stored[&old].clone(),
-            Origin::Replaced | Origin::Unclear | Origin::New => vault.seal(&random::hex(2)?)?,
+            Origin::Replaced | Origin::Unclear | Origin::New => vault.seal(&random::hex(2))?,
         };
         values.insert(name.reference(), sealed);
     }

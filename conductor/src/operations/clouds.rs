@@ -8,13 +8,14 @@ use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Plan;
 use ancor_compiler::system::{Instance, Key, Settling};
 use ancor_compiler::target::Target;
+use ancor_sites::layout::{Drift, DriftKind, Layout};
+use ancor_sites::provider::{Provider, Providers};
+use ancor_store::Write;
 
 use super::{Change, Conductor, can_be_judged};
 use crate::checker::TRIES;
 use crate::environment::Environment;
 use crate::health::Verdict;
-use crate::provider::{Drift, DriftKind, Layout, Provider, Providers};
-use crate::store::Write;
 use crate::{Error, Result};
 
 impl Conductor {
@@ -23,7 +24,7 @@ impl Conductor {
         if environment.active.is_some() && self.store.is_leased(name).await? {
             return Err(Error::Refused(format!(
                 "`{name}` is being changed, so its sites differ from it. Ask again once that has ended"
-            )));
+            ).into()));
         }
         let with_volumes = environment.model.volumes.values().map(|it| &it.site).collect();
         let mut found = Vec::new();
@@ -96,7 +97,7 @@ impl Conductor {
                     "the site `{site}` already holds an environment named `{name}`, which this store knows nothing of, so this \
                      would build a second one. Use the store that has it, or `ancor state import` its backup. For another system, \
                      choose another name with -e"
-                )));
+                ).into()));
             }
         }
         Ok(())
@@ -154,7 +155,7 @@ pub(super) async fn drift_at(
     site: &SiteName,
     provider: &dyn Provider,
 ) -> Result<Vec<Drift>> {
-    provider.drift(&layout_at(environment, site)).await
+    Ok(provider.drift(&layout_at(environment, site)).await?)
 }
 
 fn layout_at(environment: &Environment, site: &SiteName) -> Layout {

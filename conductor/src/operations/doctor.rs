@@ -1,13 +1,14 @@
 //! Whether this machine and this home can do what they are set up for.
 
+use ancor_sites::host::find_program;
+use ancor_sites::provider::Owner;
+use ancor_sites::transport::{Command, capture};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Conductor;
 use crate::master::Master;
-use crate::provider::{Owner, find_program};
 use crate::supervisor::LEADERSHIP;
-use crate::transport::{Command, capture};
 use crate::{Error, Result};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -98,7 +99,7 @@ impl Conductor {
             for it in serving.take(MOST_TRIED).map(|it| &it.placement) {
                 let login = async {
                     let transport = self.provider(environment, site).await?.transport(it);
-                    capture(&*transport, &Command::new(&["true"]), &[]).await
+                    Ok::<_, Error>(capture(&*transport, &Command::new(&["true"]), &[]).await?)
                 };
                 let tried = login.await.map(|_| format!("logged in to {}", it.name));
                 if outcome.insert(tried.map_err(|it| it.in_one_line())).is_ok() {
@@ -115,8 +116,8 @@ impl Conductor {
     /// Taking a lease is a write that changes no record, so it shows a full or read-only disk.
     async fn try_store(&self) -> Result<String> {
         match self.store.lease("@doctor").await {
-            Ok(_) | Err(Error::Locked { .. }) => {}
-            Err(error) => return Err(error),
+            Ok(_) | Err(ancor_store::Error::Locked { .. }) => {}
+            Err(error) => return Err(error.into()),
         }
         for space in self.store.stamps().await?.keys().filter(|it| it.starts_with('@')) {
             self.store.check_values(space).await?;

@@ -7,11 +7,11 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::name::SiteName;
 use ancor_compiler::requirement::Spec;
 use ancor_compiler::resolve::{Resolved, Setting};
+use ancor_sites::settings::Site;
 
 use super::proposal::Proposal;
 use super::values::hidden_defaults;
 use super::{Conductor, Staging};
-use crate::config::Site;
 use crate::environment::{Environment, Recipe};
 use crate::source::{Assignments, CheckedFile, Library, SpecFile};
 use crate::{Error, Result};
@@ -94,7 +94,7 @@ impl Conductor {
                 "this spec shares no goal with the one in `{}`, so it would replace that system. Name \
                  another environment with -e, or add --replace-spec",
                 environment.name
-            )));
+            ).into()));
         }
 
         let library = kept.as_ref().unwrap_or(&self.library);
@@ -188,7 +188,7 @@ impl Conductor {
                 "the environment `{}` is on the site `{fixed}`, and stays there. To move roles, \
                  give them `sites: [{asked}]`; or name another environment with -e",
                 environment.name
-            )));
+            ).into()));
         }
         let former = environment.header.remains.as_ref().and_then(|it| it.site.as_ref());
         let default = former.or(self.config.default_site.as_ref()).map(SiteName::as_str);

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::Instance;
+use ancor_store::Lease;
 use futures_util::FutureExt;
 
 use super::pipeline::{Reliance, repairs_everything};
@@ -12,7 +13,6 @@ use crate::checker::TRIES;
 use crate::event::Event;
 use crate::executor::{Controls, Effects, Outcome};
 use crate::health::{Check, Checks, Verdict};
-use crate::store::Lease;
 use crate::supervisor::slot_of;
 use crate::{Error, Result};
 
@@ -172,7 +172,7 @@ impl Change<'_> {
                  `ancor environment repair` or `ancor instance replace NAME`",
                 self.environment.name,
                 down.concat()
-            ))),
+            ).into())),
         }
     }
 }

@@ -6,6 +6,7 @@ use ancor_compiler::plan::Waivers;
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::yaml::duration;
+use ancor_store::Lease;
 use jiff::Timestamp;
 
 use super::proposal::Wish;
@@ -17,7 +18,6 @@ use crate::catalogue::{
 use crate::environment::put;
 use crate::executor::Controls;
 use crate::source::Assignments;
-use crate::store::Lease;
 use crate::{Error, Result};
 
 impl Conductor {
@@ -187,10 +187,11 @@ impl Conductor {
         let (lease, catalogue) = self.hold_catalogue().await?;
         let mut record = catalogue.request(id, &Actor::operator(""))?.clone();
         edit(&mut record);
-        self.store
+        Ok(self
+            .store
             .write(&lease, vec![put(REQUEST, id.into(), Some(&record))?])
             .await
-            .map(|()| record)
+            .map(|()| record)?)
     }
 }
 

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use ancor_store::{Lease, Store};
 use tokio::sync::watch;
 
 use super::{Change, Conductor, Request, Staging};
 use crate::environment::{self, RUN, Run, put};
 use crate::event::Event;
 use crate::executor::Controls;
-use crate::store::{Lease, Store};
 use crate::{Error, Result, notes, random};
 
 /// A change that brings down whichever server runs it must not go round for ever.
@@ -26,7 +26,7 @@ impl Change<'_> {
     /// Makes it durable before any slow work. If this process then dies, or halts it through its
     /// `Controls`, a server finishes it.
     pub async fn accept(&mut self, parallelism: Option<usize>, retries: usize) -> Result<()> {
-        let run = Run { id: random::hex(1)?, parallelism, retries, takeovers: 0, error: None };
+        let run = Run { id: random::hex(1), parallelism, retries, takeovers: 0, error: None };
         if self.is_pointless() { Ok(()) } else { self.accept_as(run).await }
     }
 
@@ -132,9 +132,9 @@ impl Conductor {
                         change.accept_as(Run { takeovers: run.takeovers + 1, ..run }).await?;
                         return Ok(Some(change));
                     }
-                    Some(_) => {
-                        Error::Refused(format!("it has been taken over {MOST_TAKEOVERS} times"))
-                    }
+                    Some(_) => Error::Refused(
+                        format!("it has been taken over {MOST_TAKEOVERS} times").into(),
+                    ),
                 }
             }
             Err(Error::Locked { .. } | Error::NotFound { kind: "environment", .. }) => {
@@ -168,7 +168,7 @@ impl Conductor {
             Some(run) => notes::ask_to_halt(self.store(), name, &run.id).await,
             None => Err(Error::Refused(format!(
                 "no server is changing `{name}`. A change that runs in a terminal stops with Ctrl-C there"
-            ))),
+            ).into())),
         }
     }
 
@@ -179,6 +179,6 @@ impl Conductor {
 
     async fn give_up(&self, lease: &Lease, run: Run, why: String) -> Result<()> {
         let ended = put(RUN, String::new(), Some(&Run { error: Some(why), ..run }))?;
-        self.store.write(lease, vec![ended]).await
+        Ok(self.store.write(lease, vec![ended]).await?)
     }
 }

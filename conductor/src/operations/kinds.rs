@@ -1,9 +1,10 @@
 //! Refusing to change state that has a kind of record which this ancor does not know.
 
+use ancor_store::UPGRADE;
+
 use super::Conductor;
 use super::supervision::{DECISION, DIARY, TERMS};
 use crate::environment::{self, FILES, TASK};
-use crate::store::UPGRADE;
 use crate::{Error, Result, catalogue, health, history, notes, trace};
 
 /// The kinds in an environment's space that are not part of its model.
@@ -41,7 +42,7 @@ impl Conductor {
         match self.store.kinds(space).await?.iter().find(|kind| !known.contains(&kind.as_str())) {
             Some(kind) => Err(Error::Store(format!(
                 "{what} is from a newer ancor: it has `{kind}` records, which this ancor does not know. {UPGRADE}"
-            ))),
+            ).into())),
             None => Ok(()),
         }
     }

@@ -11,6 +11,7 @@ use ancor_compiler::requirement::Method;
 use ancor_compiler::system::{Instance, SystemModel};
 use ancor_compiler::target::Target;
 use ancor_compiler::{emit, secret};
+use ancor_store::Stamps;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -18,7 +19,6 @@ use utoipa::ToSchema;
 use super::snapshot::Snapshot;
 use super::{Conductor, no_environment};
 use crate::notes::{self, Report};
-use crate::store::Stamps;
 use crate::vault::Vault;
 use crate::{Error, Result};
 
@@ -87,7 +87,7 @@ impl Conductor {
                     let [one, other] = [one, other].map(|it| &it.environment.name);
                     return Err(Error::Refused(format!(
                         "`{name}` is in both `{one}` and `{other}`. Name an environment, or remove it from one"
-                    )));
+                    ).into()));
                 }
             }
         }
@@ -182,7 +182,7 @@ pub(super) fn check_prefix(prefix: &str) -> Result<&str> {
         true => Ok(prefix),
         false => Err(Error::Malformed(format!(
             "`{prefix}` cannot start a Hiera key. Use ASCII letters, digits, `_`, `-` and `:`, as in `ancor::`"
-        ))),
+        ).into())),
     }
 }
 
@@ -232,7 +232,7 @@ impl Node {
             data_in(&environment.model.after(&pending.revision.target, &pending.plan))
         };
         let data = data_in(&environment.model).or_else(planned).ok_or_else(|| {
-            Error::Refused(format!("{} has no data until its first configure", self.name()))
+            Error::Refused(format!("{} has no data until its first configure", self.name()).into())
         });
         shown(self.vault.as_ref(), data?)
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::system::Faults;
+use ancor_store::Lease;
 use jiff::Timestamp;
 
 use super::checks::{Inspection, Inspector};
@@ -13,7 +14,6 @@ use crate::environment::Run;
 use crate::event::Event;
 use crate::executor::Controls;
 use crate::health::{Checks, Verdict};
-use crate::store::Lease;
 use crate::supervisor::{self, DecisionKind, Memory, Mode, Order, Scene, Standing};
 use crate::{Error, Result};
 
@@ -207,11 +207,14 @@ impl Mending {
                 .map(|it| format!("\n  {it}"))
                 .collect::<String>()
         };
-        Error::Site(format!(
-            "`{}` is not whole:{}{}",
-            self.name,
-            listed(&self.ailments),
-            listed(&self.obstacles)
-        ))
+        Error::Site(
+            format!(
+                "`{}` is not whole:{}{}",
+                self.name,
+                listed(&self.ailments),
+                listed(&self.obstacles)
+            )
+            .into(),
+        )
     }
 }

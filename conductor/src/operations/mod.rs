@@ -49,7 +49,15 @@ use std::time::Duration;
 
 use ancor_compiler::diagnostic::{Source, suggest};
 use ancor_compiler::system::{Instance, SystemModel};
+use ancor_sites::connector::{Connector, Declared};
+use ancor_sites::files;
+use ancor_store::{Lease, MongoStore, SqliteStore, Stamps, Store};
 
+use crate::catalogue::Catalogue;
+use crate::config::{Config, StoreKind};
+use crate::environment::{self, Environment, check_name};
+use crate::source::Library;
+use crate::{Error, Result, history};
 pub use change::Change;
 pub use checks::StatusRow;
 pub(crate) use checks::can_be_judged;
@@ -77,14 +85,6 @@ pub use stateless::{Stateless, write_compiled};
 pub use supervision::{Instruction, Supervision};
 pub use watch::{Round, Watch, Work};
 pub use withdrawal::StagedWithdrawal;
-
-use crate::catalogue::Catalogue;
-use crate::config::{Config, StoreKind};
-use crate::environment::{self, Environment, check_name};
-use crate::provider::{Connector, Declared};
-use crate::source::Library;
-use crate::store::{Lease, MongoStore, SqliteStore, Stamps, Store};
-use crate::{Error, Result, files, history};
 
 /// One `ANCOR_HOME`.
 pub struct Conductor {
@@ -162,9 +162,9 @@ impl Conductor {
         check_name(name)?;
         let lease = self.store.lease(name).await?;
         if Environment::load(self.store(), name).await?.is_some() {
-            return Err(Error::Refused(format!("the environment `{name}` exists already")));
+            return Err(Error::Refused(format!("the environment `{name}` exists already").into()));
         }
-        self.store.write(&lease, vec![Environment::new(name)?.write_header()?]).await
+        Ok(self.store.write(&lease, vec![Environment::new(name)?.write_header()?]).await?)
     }
 
     pub async fn protect(&self, name: &str, protected: bool) -> Result<()> {
@@ -172,7 +172,7 @@ impl Conductor {
         let lease = self.store.lease(name).await?;
         let mut environment = self.environment(name).await?;
         environment.header.protected = protected;
-        self.store.write(&lease, vec![environment.write_header()?]).await
+        Ok(self.store.write(&lease, vec![environment.write_header()?]).await?)
     }
 
     /// The changes that have run to their end, oldest first.
@@ -195,19 +195,19 @@ impl Conductor {
     /// A plan from a model with records missing could make what exists already.
     async fn check_store(&self, environment: &str) -> Result<()> {
         self.is_sound.get_or_try_init(|| self.store.check()).await?;
-        self.store.check_values(environment).await
+        Ok(self.store.check_values(environment).await?)
     }
 
     /// For a space that nobody holds for long, unless by dying with it.
     async fn lease_briefly(&self, space: &str) -> Result<Lease> {
         let deadline = tokio::time::Instant::now() + self.config.lease + Duration::from_secs(5);
         loop {
-            match self.store.lease(space).await {
+            match self.store.lease(space).await.map_err(Error::from) {
                 Err(Error::Locked { holder, .. }) if tokio::time::Instant::now() > deadline => {
                     let what = space.trim_start_matches('@');
-                    return Err(Error::Store(format!(
-                        "the {what} are being changed by {holder}. Try again"
-                    )));
+                    return Err(Error::Store(
+                        format!("the {what} are being changed by {holder}. Try again").into(),
+                    ));
                 }
                 Err(Error::Locked { .. }) => tokio::time::sleep(Duration::from_millis(50)).await,
                 lease => return lease,

@@ -9,13 +9,13 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::name::{Digest, InstanceId, RoleName, SiteName};
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::system::{Faults, Instance};
+use ancor_store::{Lease, Write};
 
 use super::pipeline::{Repairs, Reviewed, roles_down, stale};
 use super::{Conductor, Edit, Staging, find_instance};
 use crate::environment::{Environment, PENDING, Recipe, Revision};
 use crate::health::Checks;
 use crate::plan_file::PlanFile;
-use crate::store::{Lease, Write};
 use crate::supervisor::Order;
 use crate::{Error, Result};
 
@@ -104,7 +104,7 @@ impl Conductor {
                 let PlanFile { environment: name, header, basis, pending, bundles, .. } = *file;
                 if name != environment.name {
                     let why = format!("this plan is for the environment `{name}`. Add -e {name}");
-                    return Err(Error::Refused(why));
+                    return Err(Error::Refused(why.into()));
                 }
                 if header.id != environment.header.id {
                     return Err(stale(
@@ -298,9 +298,9 @@ pub(crate) fn scalable(environment: &Environment) -> Result<&Revision> {
             "a change to `{name}` is unfinished, and this would undo it. Finish it with \
              `ancor environment commit`, undo it with `ancor environment rollback`, or plan \
              another spec"
-        ))),
+        ).into())),
         (None, None) => Err(Error::Refused(format!(
             "nothing is deployed in `{name}` yet. Plan a spec and run `ancor environment commit`"
-        ))),
+        ).into())),
     }
 }

@@ -214,9 +214,9 @@ impl Outlook {
     /// Unless told what to draw, it draws the pending plan if there is one, and else the instances.
     pub fn picture(&self, subject: Option<Subject>) -> Result<Picture> {
         let refuse = |what| {
-            Error::Refused(format!(
-                "{what}. Run `ancor environment plan SPEC`, or name a spec to draw"
-            ))
+            Error::Refused(
+                format!("{what}. Run `ancor environment plan SPEC`, or name a spec to draw").into(),
+            )
         };
         let target = self.target().ok_or_else(|| refuse("nothing is deployed or planned"))?;
         let pending = self.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty());

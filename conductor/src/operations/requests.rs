@@ -2,6 +2,7 @@
 
 use ancor_compiler::diagnostic::Diagnostic;
 use ancor_compiler::requirement::Data;
+use ancor_store::Write;
 use jiff::Timestamp;
 use lettre::Address;
 
@@ -12,7 +13,6 @@ use crate::catalogue::{
 };
 use crate::environment::put;
 use crate::source::Assignments;
-use crate::store::Write;
 use crate::supervisor::{Decision, DecisionKind};
 use crate::{Error, Result, random};
 
@@ -52,14 +52,17 @@ impl Conductor {
             }
         }
         if open >= template.limit && !actor.is_operator {
-            return Err(Error::Refused(format!(
-                "you have {open} of `{}` already, which is its limit. Remove one first",
-                template.name
-            )));
+            return Err(Error::Refused(
+                format!(
+                    "you have {open} of `{}` already, which is its limit. Remove one first",
+                    template.name
+                )
+                .into(),
+            ));
         }
         let is_granted = actor.is_operator || !template.approval;
         let record = RequestRecord {
-            id: format!("{}-{}", template.name, &random::hex(1)?[..8]),
+            id: format!("{}-{}", template.name, &random::hex(1)[..8]),
             template: new.template,
             label: check_text("the `label`", &new.label, 100)?,
             owner: actor.id.clone(),
@@ -97,7 +100,7 @@ impl Conductor {
         let mut record = catalogue.request(id, actor)?.clone();
         let ((state, outlook), edition) =
             (self.standing(&record).await?, catalogue.edition(&record.template));
-        let refuse = |why: &str| Err(Error::Refused(format!("{id} {why}")));
+        let refuse = |why: &str| Err(Error::Refused(format!("{id} {why}").into()));
         let is_trusted =
             actor.is_operator || edition.as_ref().is_ok_and(|it| !it.template.approval);
         let was_waiting = record.petition.as_ref().is_some_and(|it| !it.is_granted);
@@ -206,7 +209,7 @@ impl Conductor {
         given: Assignments,
     ) -> Result<Data> {
         match self.accept_values(&edition.source(), &edition.values(kept, given)?).await {
-            Err(Error::Invalid(found)) => Err(Error::Malformed(messages(&found))),
+            Err(Error::Invalid(found)) => Err(Error::Malformed(messages(&found).into())),
             accepted => {
                 Ok(accepted?.into_iter().filter(|it| !edition.fixed.contains_key(&it.0)).collect())
             }

@@ -48,7 +48,7 @@ impl Conductor {
             return Err(Error::Refused(format!(
                 "this rollback would put an earlier value in place of the secret at `{path}`. If that value has \
                  not leaked, add --restore-secrets. Otherwise edit the spec, and give it the latest secret"
-            )));
+            ).into()));
         }
         // A secret is not replaced until its change has finished, and the new one may be what has failed.
         let unfinished = environment.active.as_ref();

@@ -7,13 +7,13 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation, Plan, Reason, Step};
 use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::SystemModel;
+use ancor_store::Lease;
 
 use super::pipeline::{Planned, shows};
 use super::{Change, Proposal};
 use crate::event::Event;
 use crate::executor::{Controls, Outcome};
 use crate::health::Checks;
-use crate::store::Lease;
 use crate::supervisor::slot_of;
 use crate::{Error, Result};
 

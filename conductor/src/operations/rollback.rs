@@ -4,12 +4,12 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::requirement::OnFailure;
 use ancor_compiler::target::Purpose;
+use ancor_store::Lease;
 
 use super::{Change, Proposal, Staging, Wish};
 use crate::environment::Run;
 use crate::event::{Event, StepFailure};
 use crate::executor::Controls;
-use crate::store::Lease;
 use crate::{Error, Result};
 
 impl Change<'_> {
@@ -63,7 +63,7 @@ impl Change<'_> {
             back.accept_under(lease, Run { error: None, ..run }).await?;
         }
         back.run_under(lease, controls).await?;
-        Err(Error::Unhealthy(format!("the change has been rolled back, because {failure}")))
+        Err(Error::Unhealthy(format!("the change has been rolled back, because {failure}").into()))
     }
 
     fn asks_for_rollback(&self, failure: &StepFailure) -> bool {

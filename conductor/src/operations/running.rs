@@ -7,16 +7,17 @@ use std::sync::Arc;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::requirement::Method;
 use ancor_compiler::target::{Placement, Purpose, Target};
+use ancor_sites::provider::Providers;
+use ancor_store::Lease;
 
 use super::pipeline::Reliance;
 use super::retry::Retries;
 use super::{Change, Conductor};
 use crate::environment::Environment;
+use crate::event::Event;
 use crate::executor::{self, Controls, Effects, Outcome, Withdrawal};
 use crate::health::Checks;
-use crate::provider::Providers;
 use crate::redactor::Redactor;
-use crate::store::Lease;
 use crate::vault::Vault;
 use crate::{Error, Result, history, notes};
 
@@ -156,6 +157,7 @@ impl Change<'_> {
 
     async fn prepare(&self, controls: &Controls<'_>) -> Result<()> {
         let mut halt = controls.halt.clone();
+        let progress = &|text: &str| (controls.observer)(Event::Preparing(text));
         let roles = &self.revision.target.blueprint.roles;
         let is_agent =
             |it: &&Placement| matches!(roles[&it.role].build.method, Method::Agent { .. });
@@ -164,7 +166,7 @@ impl Change<'_> {
         }
         for provider in self.creators().collect::<Vec<_>>() {
             tokio::select! {
-                prepared = provider.prepare(&self.revision.target, controls.observer) => prepared?,
+                prepared = provider.prepare(&self.revision.target, progress) => prepared?,
                 Ok(_) = halt.wait_for(|halt| *halt) => {
                     return Err(Error::Refused("stopped before the first step".into()));
                 }

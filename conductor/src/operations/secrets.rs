@@ -6,12 +6,12 @@ use std::sync::Arc;
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::name::Digest;
 use ancor_compiler::secret;
+use ancor_store::Write;
 
 use super::Conductor;
 use crate::config::KeySource;
 use crate::environment::{Environment, SECRET, put};
 use crate::redactor::Redactor;
-use crate::store::Write;
 use crate::vault::{Key, Vault};
 use crate::{Error, Result, catalogue, history, random};
 
@@ -78,7 +78,7 @@ impl Conductor {
                 "`{needed_by}` has secrets, and their key is not in {}. Put it there, or name it with \
                  `secrets: {{ key_file: }}` in ancor.yaml or with ANCOR_SECRET_KEY",
                 own.display()
-            ))),
+            ).into())),
         }
     }
 
@@ -124,7 +124,7 @@ impl Conductor {
         if !environment.secrets.contains_key(SSH)
             && logged_in.flat_map(|it| &it.sites).any(is_cloud)
         {
-            let sealed = self.vault_to_seal(environment).await?.seal(&random::hex(4)?)?;
+            let sealed = self.vault_to_seal(environment).await?.seal(&random::hex(4))?;
             Arc::make_mut(&mut environment.secrets).insert(SSH.into(), sealed);
         }
         Ok(())

@@ -1,12 +1,12 @@
 //! Signing in to the dashboard. A browser keeps a session and never the token, and every server of the
 //! store knows the session.
 
+use ancor_store::Write;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::Conductor;
 use crate::environment::{decode, get, put};
-use crate::store::Write;
 use crate::token::{self, Token};
 use crate::{Result, random};
 
@@ -39,9 +39,9 @@ impl Conductor {
         let oldest = own.into_iter().rev().skip(MOST_FOR_A_TOKEN - 1);
         batch.extend(oldest.map(|it| Write::Delete { kind: KIND, key: it.1 }));
         let (text, session) =
-            (random::hex(4)?, Session { token: token.id.clone(), ends_at: now + LENGTH });
+            (random::hex(4), Session { token: token.id.clone(), ends_at: now + LENGTH });
         batch.push(put(KIND, token::hash(&text).to_string(), Some(&session))?);
-        self.store.note(SPACE, batch).await.map(|()| text)
+        Ok(self.store.note(SPACE, batch).await.map(|()| text)?)
     }
 
     /// `None` once the session has ended, or its token has been revoked.
@@ -58,8 +58,9 @@ impl Conductor {
     }
 
     pub async fn sign_out(&self, text: &str) -> Result<()> {
-        self.store
+        Ok(self
+            .store
             .note(SPACE, vec![Write::Delete { kind: KIND, key: token::hash(text).to_string() }])
-            .await
+            .await?)
     }
 }

@@ -8,13 +8,13 @@ use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Plan;
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::SystemModel;
+use ancor_sites::provider::{Owner, Provider, Providers};
 
 use super::pipeline::Reliance;
 use super::{Conductor, Proposal};
 use crate::config::Config;
 use crate::environment::{Environment, INSTANCE};
 use crate::master::Master;
-use crate::provider::{Owner, Provider, Providers};
 use crate::{Error, Result};
 
 /// The sites of one change.
@@ -37,7 +37,7 @@ impl Connections {
     pub fn refuse_if_needed(&self, reliance: &Reliance, plan: &Plan) -> Result<()> {
         let mut unreachable = self.unreachable.iter();
         let needed = unreachable.find(|it| plan.steps.is_empty() || reliance.needs_site(it.0));
-        needed.map_or(Ok(()), |it| Err(Error::Site(it.1.clone())))
+        needed.map_or(Ok(()), |it| Err(Error::Site(it.1.clone().into())))
     }
 
     /// Lowering finds nothing to make an instance from at a site that has not answered.
@@ -51,7 +51,7 @@ impl Connections {
                 ),
                 _,
             ) => error,
-            (Error::Lower(_), Some(why)) => Error::Site(why.clone()),
+            (Error::Lower(_), Some(why)) => Error::Site(why.clone().into()),
             _ => error,
         }
     }
@@ -62,7 +62,7 @@ impl Connections {
         match error {
             Error::Site(why) if is_known && environment.model.networks.contains_key(site) => {
                 self.providers.remove(site);
-                self.unreachable.insert(site.clone(), why);
+                self.unreachable.insert(site.clone(), why.to_string());
                 Ok(())
             }
             error => Err(error),
@@ -95,7 +95,7 @@ impl Conductor {
                         "nothing of `{}` is at `{site}`. Check that its credentials lead to the project and region that they \
                          did. If all of it is gone for good, remove the environment with --force",
                         environment.name
-                    )));
+                    ).into()));
                 }
                 Ok((provider, ..)) => drop(connections.providers.insert(site.clone(), provider)),
                 Err(error) => connections.lose(environment, site, error)?,
@@ -133,7 +133,7 @@ impl Conductor {
                 "the environment `{}` is on the site `{site}`. Declare that in ancor.yaml again, \
                  with `provider: {known}`",
                 environment.name
-            )));
+            ).into()));
         }
         let secret = self.ssh_secret(environment).map_err(|error| error.to_string());
         let (host_keys, ssh_secret) =
@@ -144,7 +144,7 @@ impl Conductor {
             first_home: environment.header.home.as_deref(),
             ..Owner::new(&environment.header.id, &environment.name, &self.home)
         };
-        self.connector.connect(declared?, owner).await
+        Ok(self.connector.connect(declared?, owner).await?)
     }
 
     /// The masters of the sites where a model has instances that one configures.
@@ -166,7 +166,7 @@ impl Conductor {
         Master::new(self.config.site(site.as_str())?.puppet.as_ref().ok_or_else(|| {
             Error::Site(format!(
                 "a Puppet master configures instances at `{site}`. Declare its `puppet` in ancor.yaml again"
-            ))
+            ).into())
         })?)
     }
 
@@ -194,7 +194,7 @@ impl Conductor {
                     sites.insert(site, facts);
                 }
                 Err(_) if needs_none => return Ok(Sites::new()),
-                Err(error) => connections.lose(environment, &site, error)?,
+                Err(error) => connections.lose(environment, &site, error.into())?,
             }
         }
         for site in connections.unreachable.keys() {
@@ -243,7 +243,7 @@ async fn is_present(
     provider: &dyn Provider,
 ) -> Result<bool> {
     match environment.model.networks.get(site).filter(|network| network.settled) {
-        Some(network) => provider.has_network(network.value).await,
+        Some(network) => Ok(provider.has_network(network.value).await?),
         None => Ok(true),
     }
 }
@@ -253,7 +253,7 @@ fn not_present(environment: &Environment, site: &SiteName) -> Error {
         "the instances of `{}` at the site `{site}` are not on this machine. Run this where they \
          are. If they are gone for good, remove the environment with --force",
         environment.name
-    ))
+    ).into())
 }
 
 fn with_used_sites<'a>(

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::{Instance, SystemModel};
+use ancor_store::Stamps;
 
 use super::{Conductor, no_environment};
 use crate::environment::{self, Environment};
-use crate::store::Stamps;
 use crate::{Error, Result};
 
 /// Something made from one space of the store.
@@ -41,7 +41,7 @@ pub(super) struct Found {
 impl Found {
     /// For an answer that could be wrong if it left any environment out.
     pub fn refuse_unreadable(&self) -> Result<()> {
-        self.unreadable.first().map_or(Ok(()), |it| Err(Error::Unreadable(it.1.clone())))
+        self.unreadable.first().map_or(Ok(()), |it| Err(Error::Unreadable(it.1.clone().into())))
     }
 }
 
@@ -151,7 +151,9 @@ impl Conductor {
                 }))
             };
             match cached.at(stamp, read).await {
-                Err(Error::Unreadable(why)) => found.unreadable.push((name.into(), why)),
+                Err(Error::Unreadable(why)) => {
+                    found.unreadable.push((name.into(), why.to_string()))
+                }
                 snapshot => found.readable.extend(snapshot?.as_ref().clone()),
             }
         }

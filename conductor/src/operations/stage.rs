@@ -6,6 +6,7 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::system::Instance;
 use ancor_compiler::target::Purpose;
+use ancor_store::Lease;
 
 use super::pipeline::Planned;
 use super::proposal::{Proposal, Wish};
@@ -13,7 +14,6 @@ use super::{Change, Conductor, Request, channel_secrets};
 use crate::environment::{Environment, Revision, check_name};
 use crate::executor::Controls;
 use crate::health::Checks;
-use crate::store::Lease;
 use crate::trace::Aim;
 use crate::{Error, Result, notes};
 
@@ -105,7 +105,7 @@ impl Conductor {
     async fn lease_for_user(&self, name: &str) -> Result<Lease> {
         let mut has_asked = false;
         loop {
-            let locked = match self.store.lease(name).await {
+            let locked = match self.store.lease(name).await.map_err(Error::from) {
                 Err(locked @ Error::Locked { .. }) => locked,
                 lease => return lease,
             };
@@ -131,7 +131,7 @@ impl Conductor {
                 // It has ended, and is about to let go.
                 None if std::mem::take(&mut has_asked) => {}
                 // It may have ended since the environment was found locked.
-                None => return self.store.lease(name).await,
+                None => return Ok(self.store.lease(name).await?),
             }
             tokio::time::sleep(LEASE_TRIES).await;
         }

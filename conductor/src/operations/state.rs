@@ -1,9 +1,10 @@
 //! Taking all the state out of a store, and putting it into one.
 
+use ancor_store::{Record, Write};
+
 use super::{Conductor, sessions};
 use crate::environment::{RUN, Run, decode};
 use crate::state_file::StateFile;
-use crate::store::{Record, Write};
 use crate::token::{self, Stored};
 use crate::{Error, Result, catalogue, notes, notify};
 
@@ -42,7 +43,7 @@ impl Conductor {
                     "the store has an environment `{name}` already, and it differs from the file's. \
                      With --replace, ancor forgets the one that it has, and any instance that only \
                      that one names"
-                )));
+                ).into()));
             }
             arriving.push(lease);
         }
@@ -77,7 +78,7 @@ impl Conductor {
                 batch.push(Write::Put(record));
             }
         }
-        self.store.write(&lease, batch).await
+        Ok(self.store.write(&lease, batch).await?)
     }
 }
 

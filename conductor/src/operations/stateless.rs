@@ -16,12 +16,13 @@ use ancor_compiler::requirement::Spec;
 use ancor_compiler::resolve::{Resolved, Setting};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::Target;
+use ancor_sites::files::{refuse_overwriting, replace};
+use ancor_store::permissions::private_mask;
 use serde_json::Value;
 
 use super::lookup::{check_prefix, shown};
 use super::{LiveState, PlanReport, Proposal, Subject, prepare_with_any_waiver};
 use crate::environment::{Environment, Header, Recipe, Revision};
-use crate::files::{private_mask, refuse_overwriting, replace};
 use crate::source::{Assignments, CheckedFile, Library, SpecFile};
 use crate::{Error, Result};
 
@@ -214,9 +215,10 @@ pub fn write_compiled(folder: &Path, files: &Bundle) -> Result<()> {
         None => refuse_overwriting(folder, files)?,
     }
     let private = 0o640 & private_mask(folder);
-    files.iter().try_for_each(|(relative, file)| {
-        replace(&folder.join(relative), &file.bytes, if file.private { private } else { 0o666 })
-    })
+    for (relative, file) in files.iter() {
+        replace(&folder.join(relative), &file.bytes, if file.private { private } else { 0o666 })?;
+    }
+    Ok(())
 }
 
 /// Removes the files of an earlier output's nodes that `files` no longer has. Those are the file under

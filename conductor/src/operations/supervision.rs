@@ -1,6 +1,7 @@
 //! What users tell the supervisor, and what it has to show.
 
 use ancor_compiler::diagnostic::suggest;
+use ancor_store::Write;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -8,7 +9,6 @@ use utoipa::ToSchema;
 use super::{Conductor, find_instance};
 use crate::environment::{Environment, decode, put};
 use crate::health::{self, Sample, Span};
-use crate::store::Write;
 use crate::supervisor::{Decision, Lifetime, Memory};
 use crate::{Error, Result, notes};
 
@@ -89,7 +89,7 @@ impl Conductor {
             environment.refuse_if_protected("given a lifetime")?;
             let length = Lifetime::parse_length(text);
             let expires_at = length.and_then(|it| from.checked_add(it).ok()).ok_or_else(|| {
-                Error::Malformed(format!("`{text}` is not a lifetime. Write one from 1s to 3650d, like `90m`, `8h` or `1d12h`"))
+                Error::Malformed(format!("`{text}` is not a lifetime. Write one from 1s to 3650d, like `90m`, `8h` or `1d12h`").into())
             })?;
             Ok::<_, Error>(Some(Lifetime { set_at: now, expires_at }))
         };
@@ -102,9 +102,12 @@ impl Conductor {
                 terms.lifetime = until(it.expires_at.max(now), by)?
             }
             (Instruction::Extend { .. }, None) => {
-                return Err(Error::Refused(format!(
-                    "`{name}` does not expire. `ancor environment expire` gives it a lifetime"
-                )));
+                return Err(Error::Refused(
+                    format!(
+                        "`{name}` does not expire. `ancor environment expire` gives it a lifetime"
+                    )
+                    .into(),
+                ));
             }
         }
         self.store

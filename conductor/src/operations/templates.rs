@@ -9,6 +9,7 @@ use ancor_compiler::diagnostic::Source;
 use ancor_compiler::name::Digest;
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
+use ancor_store::{Lease, Write};
 use jiff::Timestamp;
 
 use super::{Conductor, Stateless};
@@ -17,7 +18,6 @@ use crate::catalogue::{
 };
 use crate::environment::{FILES, load_files, put, put_files};
 use crate::source::{Assignments, SpecFile};
-use crate::store::{Lease, Write};
 use crate::{Error, Result};
 
 impl Conductor {
@@ -120,7 +120,7 @@ impl Conductor {
             batch.push(put_files(&bundle.digest(), bundle)?);
         }
         batch.push(put(TEMPLATE, name.clone(), Some(edition))?);
-        self.store.write(lease, batch).await
+        Ok(self.store.write(lease, batch).await?)
     }
 
     pub(super) async fn spec_of(&self, edition: &Edition, text: Option<&str>) -> Result<SpecFile> {

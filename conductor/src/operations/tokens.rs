@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::Digest;
+use ancor_store::{Lease, Stamps};
 use jiff::Timestamp;
 
 use super::Conductor;
 use crate::environment::{decode, put};
-use crate::store::{Lease, Stamps};
 use crate::token::{self, Grant, KIND, NewToken, SPACE, Stored, Token};
 use crate::{Error, Result};
 
@@ -75,7 +75,7 @@ impl Conductor {
             _ => {
                 return Err(Error::Refused(format!(
                     "several tokens are called `{id_or_name}`. Give an id from `ancor token list`"
-                )));
+                ).into()));
             }
         };
         stored.token.revoked_at = Some(Timestamp::now());
@@ -83,7 +83,7 @@ impl Conductor {
     }
 
     async fn put_token(&self, lease: &Lease, stored: &Stored) -> Result<()> {
-        self.store.write(lease, vec![put(KIND, stored.token.id.clone(), Some(stored))?]).await
+        Ok(self.store.write(lease, vec![put(KIND, stored.token.id.clone(), Some(stored))?]).await?)
     }
 
     async fn stored_tokens(&self) -> Result<Arc<Tokens>> {

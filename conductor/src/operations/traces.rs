@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use ancor_store::Write;
+
 use super::{Change, Conductor};
-use crate::store::Write;
 use crate::trace::{self, Head, Trace};
 use crate::{Error, Result};
 

@@ -19,7 +19,7 @@ impl Conductor {
         staging: &Staging,
     ) -> Result<()> {
         let vault = self.vault_to_seal(environment).await?;
-        let salt = if staging.may_not_read_secrets { random::hex(1)? } else { String::new() };
+        let salt = if staging.may_not_read_secrets { random::hex(1) } else { String::new() };
         for (name, text) in unsealed {
             let text = text.as_str().unwrap_or_default();
             values.given.remove(name);
@@ -27,7 +27,7 @@ impl Conductor {
                 return Err(Error::Refused(format!(
                     "`{name}` becomes a secret, but its value has been in the clear in plans and in the history. \
                      Give it a new one, with `--set-env {name}=VARIABLE` or `--set-file {name}=FILE`"
-                )));
+                ).into()));
             }
             let kept = values.kept.get(name).and_then(secret::reference);
             if kept.is_some() && staging.may_not_read_secrets {
@@ -35,7 +35,7 @@ impl Conductor {
                     "this token cannot give the secret `{name}`, because the plan would show whether that is \
                      its value now. Leave it out, since the environment keeps it. To change it, use a token \
                      with the `operate` scope"
-                )));
+                ).into()));
             }
             if !kept.is_some_and(|it| vault.open(it).is_ok_and(|it| it == text)) {
                 values.kept.insert(name.clone(), secret::marker(&vault.seal_with(text, &salt)?));

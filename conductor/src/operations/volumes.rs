@@ -5,12 +5,11 @@ use std::collections::HashMap;
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::system::{Key, Phase, SystemModel};
-
+use ancor_store::Write;
 use futures_util::future::try_join_all;
 
 use super::{Conductor, VolumeRow};
 use crate::environment::{Environment, check_name};
-use crate::store::Write;
 use crate::{Error, Result};
 
 impl Conductor {
@@ -26,9 +25,12 @@ impl Conductor {
         })?;
         environment.refuse_if_protected("rid of a volume")?;
         if let Some(instance) = &row.instance {
-            return Err(Error::Refused(format!(
-                "{instance} has the volume {volume}. Remove that instance, or its role, first"
-            )));
+            return Err(Error::Refused(
+                format!(
+                    "{instance} has the volume {volume}. Remove that instance, or its role, first"
+                )
+                .into(),
+            ));
         }
         let host = environment.model.volumes[&row.name].host;
         self.provider(&environment, &row.site).await?.remove_volume(&row.name, host).await?;
@@ -44,7 +46,7 @@ impl Conductor {
                 environment.write_record(&Key::Volume(row.name.clone()))?,
             ],
         };
-        self.store.write(&lease, batch).await.map(|()| row)
+        Ok(self.store.write(&lease, batch).await.map(|()| row)?)
     }
 
     /// Destroys all that a scratch environment has, with its volumes, in no safe order and with no hook.

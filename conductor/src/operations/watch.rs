@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use ancor_compiler::lower::Intent;
+use ancor_store::Write;
 use jiff::Timestamp;
 
 use super::checks::{Inspection, Inspector, can_be_judged};
@@ -11,7 +12,6 @@ use super::supervision::Diary;
 use super::{Change, Conductor, StagedWithdrawal, Staging};
 use crate::environment::Environment;
 use crate::health::{self, Checks, Sample};
-use crate::store::Write;
 use crate::supervisor::{self, Decision, Mode, Order, Outcome, Scene, Standing};
 use crate::{Error, Result, notes};
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::InstanceId;
+use ancor_store::{Lease, Write};
 
 use super::handover::with_stored_halt;
 use super::{Change, Conductor};
@@ -13,7 +14,6 @@ use crate::environment::{Environment, put};
 use crate::event::Event;
 use crate::executor::{self, Controls, Effects, Withdrawal};
 use crate::health::{Check, Checks, Verdict};
-use crate::store::{Lease, Write};
 use crate::supervisor::Order;
 use crate::{Error, Result, notes};
 
@@ -89,7 +89,7 @@ impl Change<'_> {
                 return Error::Refused(format!(
                     "nothing was changed: {} has failed since this was planned. Run the command again",
                     it.placement.name
-                ));
+                ).into());
             }
         }
     }
@@ -121,7 +121,10 @@ impl Conductor {
         if notes::get(self.store(), name, notes::WITHDRAWING).await? != Some(revision) {
             return Ok(());
         }
-        self.store.note(&notes::space(name), vec![Write::DeleteKind(notes::WITHDRAWING)]).await
+        Ok(self
+            .store
+            .note(&notes::space(name), vec![Write::DeleteKind(notes::WITHDRAWING)])
+            .await?)
     }
 
     async fn take_for_withdrawal(&self, name: &str, order: &Order) -> Result<StagedWithdrawal<'_>> {
@@ -204,7 +207,8 @@ impl Conductor {
     }
 
     async fn withdrawal_effects(&self, environment: &Environment) -> Result<Effects> {
-        let latest = environment.latest().ok_or_else(|| Error::Gone(environment.name.clone()))?;
+        let latest =
+            environment.latest().ok_or_else(|| Error::Gone(environment.name.clone().into()))?;
         let connections = self.connect(environment, BTreeSet::new(), false).await?;
         let vault = self.vault_for(environment, &latest.target.blueprint, false, false).await?;
         self.effects(environment, &latest.target, &connections.providers, &vault).await
@@ -214,7 +218,7 @@ impl Conductor {
     async fn outdate_plans(&self, environment: &mut Environment, lease: &Lease) -> Result<()> {
         environment.header.revision += 1;
         environment.header.changed_at = environment.header.revision;
-        self.store.write(lease, vec![environment.write_header()?]).await
+        Ok(self.store.write(lease, vec![environment.write_header()?]).await?)
     }
 }
 

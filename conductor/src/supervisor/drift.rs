@@ -3,9 +3,10 @@
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::RoleName;
 use ancor_compiler::system::Faults;
+use ancor_sites::JUMP_HOST;
+use ancor_sites::layout::DriftKind;
 
 use super::{DecisionKind, Desk, Order, Standing};
-use crate::provider::{DriftKind, JUMP_HOST};
 
 const PACE: &str = "drift";
 

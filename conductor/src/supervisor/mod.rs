@@ -19,17 +19,16 @@ mod withdrawal;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::system::{Faults, Instance, SystemModel};
 use ancor_compiler::target::{Purpose, Target};
+use ancor_sites::layout::Drift;
 use jiff::Timestamp;
-
-pub use decision::{Decision, DecisionKind};
-pub use lifetime::Lifetime;
-pub use memory::Memory;
-pub(crate) use remedy::slot_of;
 
 use crate::config::Settings;
 use crate::environment::Environment;
 use crate::health::{Checks, Verdict};
-use crate::provider::Drift;
+pub use decision::{Decision, DecisionKind};
+pub use lifetime::Lifetime;
+pub use memory::Memory;
+pub(crate) use remedy::slot_of;
 
 /// The space whose lease the one server holds that is the supervisor.
 pub const LEADERSHIP: &str = "@supervisor";

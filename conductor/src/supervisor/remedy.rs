@@ -3,6 +3,7 @@
 use ancor_compiler::blueprint::RoleBlueprint;
 use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::{Instance, Phase};
+use ancor_sites::layout::DriftKind;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,6 @@ use super::memory::Pace;
 use super::{Desk, Mode};
 use crate::error::HALTED;
 use crate::health::Verdict;
-use crate::provider::DriftKind;
 
 /// The failures of one role and index. It outlasts a repair, so that a repair that does not hold is
 /// followed by a harsher one.

@@ -6,12 +6,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use ancor_compiler::plan::{Plan, StepId};
+use ancor_store::{Record, Store, Write};
 use serde::{Deserialize, Serialize};
 
 use super::{Entry, Head, Label, Outcome};
 use crate::Result;
 use crate::environment::{Environment, decode, put};
-use crate::store::{Record, Store, Write};
 
 pub(crate) const HEAD: &str = "trace";
 pub(crate) const MARKS: &str = "trace_marks";

@@ -11,16 +11,16 @@ use ancor_compiler::bundle::Bundle;
 use ancor_compiler::name::Digest;
 use ancor_compiler::plan::{Action, Plan, Waivers};
 use ancor_compiler::system::{Instance, SystemModel};
+use ancor_sites::files;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::environment::{Environment, Revision};
+use crate::{Error, Result};
 pub use inputs::{Aim, Inputs};
 pub(crate) use log::{HEAD, Log, MARKS, append, heads, steps};
-
-use crate::environment::{Environment, Revision};
-use crate::{Error, Result, files};
 
 const FORMAT: u32 = 1;
 
@@ -126,7 +126,7 @@ impl Trace {
         let malformed = |why: String| {
             Error::Malformed(format!(
                 "{name} is not a trace of this ancor: {why}. Make one with `ancor debug trace --out FILE`"
-            ))
+            ).into())
         };
         let text = ancor_compiler::yaml::decode(name, bytes).map_err(|it| malformed(it.message))?;
         let trace: Self =
@@ -153,9 +153,12 @@ impl Trace {
         let archive = self.contents.get(digest).and_then(|it| BASE64_STANDARD.decode(it).ok());
         let whole = archive.and_then(|it| files::from_tar(&it).ok());
         whole.filter(|it| it.digest() == *digest).ok_or_else(|| {
-            Error::Malformed(format!(
-                "the trace's copy of {digest} is missing or damaged. Write the trace again"
-            ))
+            Error::Malformed(
+                format!(
+                    "the trace's copy of {digest} is missing or damaged. Write the trace again"
+                )
+                .into(),
+            )
         })
     }
 }

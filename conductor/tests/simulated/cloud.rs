@@ -10,12 +10,13 @@ use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::system::Firewall;
 use ancor_compiler::target::{Placement, Target};
-use ancor_conductor::config::Site;
-use ancor_conductor::event::Observer;
-use ancor_conductor::provider::{self, Connector, Drift, Layout, Owner, Provider, Wall};
-use ancor_conductor::store::{Lease, Record, Stamps, Store, Write};
-use ancor_conductor::transport::{Command, Streams, Transport};
-use ancor_conductor::{Error, Result};
+use ancor_sites::connector::Connector;
+use ancor_sites::layout::{self, Drift, Layout, Wall};
+use ancor_sites::provider::{Owner, Progress, Provider};
+use ancor_sites::settings::Site;
+use ancor_sites::transport::{Command, Streams, Transport};
+use ancor_sites::{Error, Result};
+use ancor_store::{Lease, Record, Stamps, Store, Write};
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
 use serde_json::Value;
@@ -227,11 +228,11 @@ impl State {
         let is_lasting =
             self.lasting_faults.iter().any(|it| it.0 == verb && name.starts_with(it.1));
         if is_lasting || self.fail_at.take_if(|it| *it == self.calls).is_some() {
-            return Err(Error::Site(format!("planted in {verb}")));
+            return Err(Error::Site(format!("planted in {verb}").into()));
         }
         let planted = self.faults.iter().position(|it| it.0 == verb && name.starts_with(it.1));
         planted.map_or(Ok(()), |nth| {
-            Err(Error::Site(format!("planted in {}", self.faults.remove(nth).0)))
+            Err(Error::Site(format!("planted in {}", self.faults.remove(nth).0).into()))
         })
     }
 
@@ -257,7 +258,7 @@ fn members(data: &Value) -> Vec<String> {
 impl Connector for Cloud {
     async fn connect(&self, site: &Site, _: Owner<'_>) -> Result<Arc<dyn Provider>> {
         if self.state().unreachable.contains(&site.name.as_str()) {
-            return Err(Error::Site(format!("`{}` does not answer", site.name)));
+            return Err(Error::Site(format!("`{}` does not answer", site.name).into()));
         }
         Ok(Arc::new(self.clone()))
     }
@@ -278,7 +279,7 @@ impl Provider for Cloud {
         Ok(self.state().drift.clone())
     }
 
-    async fn prepare(&self, _: &Target, _: Observer<'_>) -> Result<()> {
+    async fn prepare(&self, _: &Target, _: Progress<'_>) -> Result<()> {
         self.delay("prepare", "").await;
         Ok(())
     }
@@ -294,7 +295,7 @@ impl Provider for Cloud {
     }
 
     /// A failure leaves the machine behind, as a real one can.
-    async fn create_instance(&self, machine: &provider::Machine) -> Result<()> {
+    async fn create_instance(&self, machine: &layout::Machine) -> Result<()> {
         let (placement, firewall) = (&machine.placement, &machine.wall.firewall);
         let name = placement.name.clone();
         self.effect(|state| {
@@ -424,12 +425,12 @@ impl Store for Cloud {
         "memory".into()
     }
 
-    async fn stamps(&self) -> Result<Stamps> {
+    async fn stamps(&self) -> ancor_store::Result<Stamps> {
         let state = self.state();
         Ok(Stamps::new(state.records.keys().map(|key| (key.0.clone(), state.stamp)).collect()))
     }
 
-    async fn read(&self, environment: &str, kinds: &[&str]) -> Result<Vec<Record>> {
+    async fn read(&self, environment: &str, kinds: &[&str]) -> ancor_store::Result<Vec<Record>> {
         let state = self.state();
         let found = state
             .records
@@ -444,23 +445,31 @@ impl Store for Cloud {
             .collect())
     }
 
-    async fn get(&self, environment: &str, kind: &str, key: &str) -> Result<Option<Vec<u8>>> {
+    async fn get(
+        &self,
+        environment: &str,
+        kind: &str,
+        key: &str,
+    ) -> ancor_store::Result<Option<Vec<u8>>> {
         Ok(self.state().records.get(&(environment.into(), kind.into(), key.into())).cloned())
     }
 
-    async fn keys(&self, environment: &str, kind: &str) -> Result<Vec<String>> {
+    async fn keys(&self, environment: &str, kind: &str) -> ancor_store::Result<Vec<String>> {
         Ok(self.read(environment, &[kind]).await?.into_iter().map(|record| record.key).collect())
     }
 
-    async fn kinds(&self, space: &str) -> Result<Vec<String>> {
+    async fn kinds(&self, space: &str) -> ancor_store::Result<Vec<String>> {
         let state = self.state();
         let kinds = state.records.keys().filter(|key| key.0 == space).map(|key| key.1.clone());
         Ok(Vec::from_iter(std::collections::BTreeSet::from_iter(kinds)))
     }
 
-    async fn lease(&self, environment: &str) -> Result<Lease> {
+    async fn lease(&self, environment: &str) -> ancor_store::Result<Lease> {
         if self.is_leased(environment).await? {
-            return Err(Error::Locked { environment: environment.into(), holder: "a test".into() });
+            return Err(ancor_store::Error::Locked {
+                space: environment.into(),
+                holder: "a test".into(),
+            });
         }
         let guard = Arc::new(());
         self.leases.lock().unwrap().insert(environment.into(), Arc::downgrade(&guard));
@@ -468,15 +477,15 @@ impl Store for Cloud {
         Ok(Lease { space, token: 0, tenure: Default::default(), guard })
     }
 
-    async fn is_leased(&self, environment: &str) -> Result<bool> {
+    async fn is_leased(&self, environment: &str) -> ancor_store::Result<bool> {
         Ok(self.leases.lock().unwrap().get(environment).is_some_and(|it| it.strong_count() > 0))
     }
 
-    async fn write(&self, lease: &Lease, batch: Vec<Write>) -> Result<()> {
+    async fn write(&self, lease: &Lease, batch: Vec<Write>) -> ancor_store::Result<()> {
         self.note(&lease.space, batch).await
     }
 
-    async fn note(&self, space: &str, batch: Vec<Write>) -> Result<()> {
+    async fn note(&self, space: &str, batch: Vec<Write>) -> ancor_store::Result<()> {
         let name = &space.to_owned();
         self.effect(|State { records, stamp, .. }| {
             *stamp += 1;

@@ -7,7 +7,7 @@ use ancor_conductor::Error;
 use ancor_conductor::config::Config;
 use ancor_conductor::event::Event;
 use ancor_conductor::operations::{Conductor, Edit, Request, Staging};
-use ancor_conductor::provider::{Drift, DriftKind};
+use ancor_sites::layout::{Drift, DriftKind};
 
 use crate::cloud::{Cloud, Death};
 use crate::{CLUSTER, NAME, Operator, PAIRS, REPLICATED, spec};

@@ -4,8 +4,8 @@ use ancor_compiler::name::RoleName;
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::Error;
 use ancor_conductor::operations::{Change, Instruction, Request};
-use ancor_conductor::provider::{Drift, DriftKind};
 use ancor_conductor::supervisor::DecisionKind::*;
+use ancor_sites::layout::{Drift, DriftKind};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::cloud::{Cloud, Death};

@@ -6,7 +6,7 @@ use ancor_conductor::event::StepFailure;
 use ancor_conductor::executor::{Position, Status};
 use ancor_conductor::operations::value_at;
 use ancor_conductor::trace::Label;
-use ancor_conductor::transport::Streams;
+use ancor_sites::transport::Streams;
 use serde_json::{Value, json};
 
 use super::order::{Breakpoint, HELP, Question};

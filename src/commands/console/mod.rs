@@ -81,7 +81,7 @@ impl<'a> Console<'a> {
     }
 
     pub fn mistake(&self) -> Result<()> {
-        self.mistake.get().map_or(Ok(()), |it| Err(Error::Refused(it.clone())))
+        self.mistake.get().map_or(Ok(()), |it| Err(Error::Refused(it.clone().into())))
     }
 }
 
@@ -251,7 +251,9 @@ impl Session<'_> {
                 let deleted =
                     number.checked_sub(1).and_then(|at| self.breakpoints.get_mut(at)?.take());
                 deleted.ok_or_else(|| {
-                    Error::Refused(format!("there is no breakpoint {number}; `break` lists them"))
+                    Error::Refused(
+                        format!("there is no breakpoint {number}; `break` lists them").into(),
+                    )
                 })?;
                 answers.breakpoints(&self.breakpoints);
             }

@@ -62,7 +62,8 @@ impl Order {
     pub fn parse(line: &str, position: &Position) -> Result<Self> {
         let words: Vec<_> = line.split_whitespace().collect();
         let number = |word: &str| {
-            word.parse().map_err(|_| Error::Malformed(format!("`{word}` is not a whole number")))
+            word.parse()
+                .map_err(|_| Error::Malformed(format!("`{word}` is not a whole number").into()))
         };
         Ok(match words[..] {
             [] => Self::Nothing,
@@ -74,10 +75,9 @@ impl Order {
             ["fail", _, ..] => match enabled(&words[1..], position)?[..] {
                 [id] => Self::Fail(id),
                 ref ids => {
-                    return Err(Error::Refused(format!(
-                        "that means the steps {}; name one",
-                        joined(ids)
-                    )));
+                    return Err(Error::Refused(
+                        format!("that means the steps {}; name one", joined(ids)).into(),
+                    ));
                 }
             },
             ["kill", name] => Self::Kill(victim(name, position)?),
@@ -98,10 +98,9 @@ impl Order {
             ["quit" | "q" | "exit"] => Self::Quit,
             [first, ..] => {
                 return Err(match HELP.iter().find(|it| it.0 == first) {
-                    Some((name, usage, _)) => Error::Malformed(format!(
-                        "write `{}`",
-                        format!("{name} {usage}").trim_end()
-                    )),
+                    Some((name, usage, _)) => Error::Malformed(
+                        format!("write `{}`", format!("{name} {usage}").trim_end()).into(),
+                    ),
                     None => Error::NotFound {
                         kind: "command",
                         name: first.into(),
@@ -135,9 +134,9 @@ fn enabled(words: &[&str], position: &Position) -> Result<Vec<StepId>> {
                 .awaited_by(id)
                 .into_iter()
                 .map(|it| format!("{it} ({})", position.labels[it]));
-            format!("step {id} ({}) is waiting for {}", position.labels[id], joined(awaited))
+            format!("step {id} ({}) is waiting for {}", position.labels[id], joined(awaited)).into()
         }
-        None => format!("no enabled step is `{}`; `steps` lists them", words.join(" ")),
+        None => format!("no enabled step is `{}`; `steps` lists them", words.join(" ")).into(),
     }))
 }
 
@@ -153,7 +152,7 @@ fn victim(name: &str, position: &Position) -> Result<InstanceId> {
         }
         _ => return Ok(instance.placement.id.clone()),
     };
-    Err(Error::Refused(format!("{name} {why}")))
+    Err(Error::Refused(format!("{name} {why}").into()))
 }
 
 impl Breakpoint {
@@ -173,9 +172,9 @@ impl Breakpoint {
                 })
             }
             None if steps().any(|it| breakpoint.matches(it)) => Ok(breakpoint),
-            None => Err(Error::Refused(format!(
-                "no one step has all of `{breakpoint}`. Give each its own command"
-            ))),
+            None => Err(Error::Refused(
+                format!("no one step has all of `{breakpoint}`. Give each its own command").into(),
+            )),
         }
     }
 

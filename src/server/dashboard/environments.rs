@@ -147,7 +147,9 @@ pub async fn control(caller: Caller, Path(slug): Path<String>, form: Form) -> Sh
         "pause" => Instruction::Pause,
         "resume" => Instruction::Resume,
         "extend" => Instruction::Extend { by: "1d".into() },
-        other => return Err(Error::Malformed(format!("there is no action `{other}`")).into()),
+        other => {
+            return Err(Error::Malformed(format!("there is no action `{other}`").into()).into());
+        }
     };
     conductor.instruct(&name, &instruction, Timestamp::now()).await?;
     Ok(go_to(&format!("/environments/{name}")))

@@ -48,7 +48,7 @@ impl Form {
     pub fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>> {
         let parse = |text: String| {
             text.parse().map_err(|_| {
-                Error::Malformed(format!("give the {name} as a whole number, not `{text}`"))
+                Error::Malformed(format!("give the {name} as a whole number, not `{text}`").into())
             })
         };
         self.filled(name).map(parse).transpose()

@@ -6,8 +6,8 @@ use std::time::Duration;
 use ancor_compiler::system::Firewall;
 use ancor_conductor::operations::{Conductor, InstanceRow};
 use ancor_conductor::token::Scope;
-use ancor_conductor::transport::Streams;
 use ancor_conductor::{Error, Result};
+use ancor_sites::transport::Streams;
 use serde_json::{Value, json};
 
 use super::environments::heading;

@@ -153,7 +153,8 @@ pub fn templates() -> ancor_conductor::Result<Handlebars<'static>> {
         let name = file.path().file_stem().unwrap_or_default().to_string_lossy();
         let registered =
             pages.register_template_string(&name, String::from_utf8_lossy(file.contents()));
-        registered.map_err(|error| Error::Refused(format!("this is a bug in ancor: {error}")))?;
+        registered
+            .map_err(|error| Error::Refused(format!("this is a bug in ancor: {error}").into()))?;
     }
     Ok(pages)
 }

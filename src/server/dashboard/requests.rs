@@ -65,7 +65,9 @@ pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Re
         "renew" => RequestAction::Renew {},
         "follow" | "unfollow" => RequestAction::Follow { on: form.text("action") == "follow" },
         "remove" => RequestAction::Remove {},
-        other => return Err(Error::Malformed(format!("there is no action `{other}`")).into()),
+        other => {
+            return Err(Error::Malformed(format!("there is no action `{other}`").into()).into());
+        }
     };
     match apart(&caller.server, async move |server| {
         server.conductor.act_on_request(&actor, &row.id, action).await

@@ -115,7 +115,7 @@ async fn request(server: &Server, outlook: &Outlook, form: &Form) -> Result<Chan
         }
         "repair" => Action::Repair {},
         "remove" => Action::RemoveEnvironment {},
-        other => return Err(Error::Malformed(format!("there is no action `{other}`"))),
+        other => return Err(Error::Malformed(format!("there is no action `{other}`").into())),
     };
     let (any_downtime, data_loss, force) =
         (form.has("downtime"), form.has("data_loss"), form.has("force"));

@@ -4,7 +4,7 @@ use ancor_conductor::history::Entry;
 use ancor_conductor::operations::{
     EnvironmentDetail, EnvironmentRow, GoalRow, Outlook, RoleRow, Subject, VolumeRow,
 };
-use ancor_conductor::provider::Drift;
+use ancor_sites::layout::Drift;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;

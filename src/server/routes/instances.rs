@@ -117,7 +117,8 @@ pub async fn add(
     let outlook = caller.outlook(&environment).await?;
     let rows = caller.server.conductor.instances(&outlook, Some(&role)).await?;
     let row = rows.into_iter().max_by_key(|it| Some(&it.facts.name) == added);
-    let row = row.ok_or_else(|| Error::Refused(format!("`{role}` has been emptied meanwhile")))?;
+    let row =
+        row.ok_or_else(|| Error::Refused(format!("`{role}` has been emptied meanwhile").into()))?;
     Ok(Json(Instance::of(row, Some(&outlook))))
 }
 
@@ -230,7 +231,9 @@ pub async fn exec(
 /// The command, and the input that was read along with it.
 async fn read_command(body: &mut (impl AsyncRead + Unpin)) -> Result<(Exec, Vec<u8>)> {
     let malformed = |why: String| {
-        Error::Malformed(format!(r#"start the body like {{"command": ["ls", "-l"]}}: {why}"#))
+        Error::Malformed(
+            format!(r#"start the body like {{"command": ["ls", "-l"]}}: {why}"#).into(),
+        )
     };
     let mut head = Vec::new();
     loop {

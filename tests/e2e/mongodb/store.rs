@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ancor_conductor::store::{MongoStore, Store, Write};
+use ancor_store::{MongoStore, Store, Write};
 use mongodb::bson::spec::BinarySubtype;
 use mongodb::bson::{Binary, Bson, Document, doc};
 

@@ -19,7 +19,7 @@ use ancor_compiler::target::Target;
 use ancor_conductor::environment::Environment;
 use ancor_conductor::folder::{self, Links};
 use ancor_conductor::source::{Library, SpecFile};
-use ancor_conductor::store::SqliteStore;
+use ancor_store::SqliteStore;
 
 use crate::store::fixtures;
 use crate::support::{CHECKOUT, Home, block_on, succeeded};

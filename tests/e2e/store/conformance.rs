@@ -1,7 +1,7 @@
 //! The guarantees of `Store`, which every implementation must pass.
 
-use ancor_conductor::Error;
-use ancor_conductor::store::{Lease, Record, Store, Write};
+use ancor_store::Error;
+use ancor_store::{Lease, Record, Store, Write};
 
 use crate::support::assert_has;
 

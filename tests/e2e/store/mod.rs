@@ -7,7 +7,7 @@ mod mishaps;
 mod newer;
 pub mod state;
 
-use ancor_conductor::store::SqliteStore;
+use ancor_store::SqliteStore;
 
 use crate::support::{Home, assert_has, block_on};
 

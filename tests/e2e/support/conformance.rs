@@ -8,11 +8,13 @@ use ancor_compiler::planner;
 use ancor_compiler::resolve::Setting;
 use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::target::{Mount, Placement};
-use ancor_conductor::Error;
-use ancor_conductor::config::Site;
-use ancor_conductor::provider::{Connector, Declared, DriftKind, Layout, Machine, Owner, Provider};
 use ancor_conductor::source::{Library, SpecFile};
-use ancor_conductor::transport::{Command, Transport, capture};
+use ancor_sites::Error;
+use ancor_sites::connector::{Connector, Declared};
+use ancor_sites::layout::{DriftKind, Layout, Machine};
+use ancor_sites::provider::{Owner, Provider};
+use ancor_sites::settings::Site;
+use ancor_sites::transport::{Command, Transport, capture};
 
 use super::{ANCOR, Home, assert_has, succeeded};
 

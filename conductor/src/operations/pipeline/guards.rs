@@ -124,7 +124,7 @@ fn check_quorums(
                 "{} fails its check, and this would stop {name} as well. Run `ancor environment \
                  repair` first, or add --force",
                 other.name
-            )));
+            ).into()));
         }
         if has_failed
             && step.reason == Reason::Retire
@@ -183,7 +183,7 @@ pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<
             "{} is half way to being the master of `{}`, and may have writes that no other has. To finish \
              that, run `ancor environment commit`. To give it up and promote another, add --force",
             it.name, it.role
-        ))),
+        ).into())),
         None => Ok(()),
     }
 }

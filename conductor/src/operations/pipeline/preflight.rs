@@ -9,12 +9,12 @@ use ancor_compiler::plan::Plan;
 use ancor_compiler::requirement::Method;
 use ancor_compiler::target::Target;
 use ancor_compiler::{emit, secret};
+use ancor_sites::provider::Providers;
 
 use super::super::clouds::outdated_roles;
 use super::super::sites::Connections;
 use super::super::{Conductor, Proposal};
 use crate::environment::Environment;
-use crate::provider::Providers;
 use crate::{Error, Result};
 
 impl Conductor {
@@ -75,7 +75,9 @@ fn try_templates(
             let role = &instance.placement.role;
             let wrong = |error| {
                 let help = emit::NOT_A_TEMPLATE;
-                Error::Refused(format!("for the role `{role}`, in `{folder}`, {error}. {help}"))
+                Error::Refused(
+                    format!("for the role `{role}`, in `{folder}`, {error}. {help}").into(),
+                )
             };
             let templates = templates.as_ref();
             emit::Folder { files, templates }
@@ -108,9 +110,11 @@ fn try_user_data(
                 emit::render_without_outputs("user_data", template, &secret::concealed(data))
                     .map_err(Error::from);
             let checked =
-                rendered.and_then(|text| provider.check_user_data(&instance.placement, &text));
+                rendered.and_then(|text| Ok(provider.check_user_data(&instance.placement, &text)?));
             checked.map_err(|error| {
-                Error::Refused(format!("for the role `{}`, {error}", instance.placement.role))
+                Error::Refused(
+                    format!("for the role `{}`, {error}", instance.placement.role).into(),
+                )
             })?;
         }
     }

@@ -9,6 +9,7 @@ use ancor_compiler::name::{InstanceId, SiteName};
 use ancor_compiler::plan::Reason;
 use ancor_compiler::system::{Instance, Phase};
 use ancor_compiler::target::Target;
+use ancor_sites::layout::{Drift, DriftKind};
 use futures_util::future::join_all;
 
 use super::super::checks::{can_be_judged, finding, in_time};
@@ -22,7 +23,6 @@ use crate::checker::{Checker, TRIES};
 use crate::configurer::{Lifecycle, failover_build};
 use crate::environment::{Environment, Recipe};
 use crate::health::{Check, Verdict};
-use crate::provider::{Drift, DriftKind};
 use crate::verified::VerifiedPlan;
 use crate::{Error, Result};
 

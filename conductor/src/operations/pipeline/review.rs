@@ -23,7 +23,9 @@ pub(crate) struct Reviewed {
 }
 
 pub(crate) fn stale(plan: &str, why: &str) -> Error {
-    Error::Refused(format!("{plan} is stale: {why}. Run `ancor environment plan SPEC` again"))
+    Error::Refused(
+        format!("{plan} is stale: {why}. Run `ancor environment plan SPEC` again").into(),
+    )
 }
 
 /// A reviewed plan fails its proof when another environment has taken the room that it needs.

@@ -7,7 +7,8 @@ use std::process::Output;
 
 use serde_json::{Value, json};
 
-use super::{home_on_shared_image, image};
+use super::home_on_shared_image;
+use super::image::image;
 use crate::server::hiera::EXTERNAL;
 use crate::support::provided::is_extended;
 use crate::support::rig::members;

@@ -1,0 +1,159 @@
+//! Logging in to a cloud's servers, with keys that follow from the environment's secret.
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, PoisonError};
+
+use ancor_compiler::target::Placement;
+use async_trait::async_trait;
+
+use super::{Backoff, Fleet, State, guest};
+use crate::error::{Error, Result};
+use crate::host::find_program;
+use crate::settings::Endpoint;
+use crate::ssh::{self, Connection, Door, Identity, KeyPair, Login};
+
+/// Packages must not be installed, nor a name looked up, while cloud-init still sets the system up.
+const AWAIT_CLOUD_INIT: &str = r#"! command -v cloud-init >/dev/null || timeout 600 cloud-init status --wait >/dev/null 2>&1 || true
+mkdir -p "$1""#;
+
+/// sshd reads its key again for each connection, and OpenSSH 9.8 and later when it is reloaded.
+const REPLACE_HOST_KEY: &str = r#"set -eu
+key=/etc/ssh/ssh_host_ed25519_key
+(umask 077 && cat >"$key.new")
+printf '%s\n' "$1" >"$key.pub"
+mv "$key.new" "$key"
+sync "$key" "$key.pub"
+systemctl reload ssh 2>/dev/null || systemctl reload sshd 2>/dev/null || true"#;
+
+impl Fleet {
+    fn key(&self, purpose: &str) -> Result<KeyPair> {
+        KeyPair::derive(
+            self.ssh_secret.as_ref().map_err(|why| Error::Refused(why.clone().into()))?,
+            purpose,
+        )
+    }
+
+    /// The host key that a server gets in its user data.
+    pub(super) fn first_host_key(&self, name: &str) -> Result<KeyPair> {
+        self.key(&format!("host {name} at {}", self.site.name))
+    }
+
+    /// The host key that an instance's machine gets over its first login.
+    pub(super) fn own_host_key(&self, placement: &Placement) -> Result<KeyPair> {
+        self.key(&format!("machine {}", placement.machine()))
+    }
+
+    fn current_host_key(&self, placement: &Placement) -> Result<KeyPair> {
+        let rekeyed = self.rekeyed.lock().unwrap_or_else(PoisonError::into_inner);
+        match rekeyed.contains(placement.machine()) {
+            true => self.own_host_key(placement),
+            false => self.first_host_key(&placement.name),
+        }
+    }
+
+    /// Any process on a server can read its user data, so the key in that serves only for the first login.
+    pub(super) async fn replace_host_key(
+        &self,
+        placement: &Placement,
+        connection: &Connection,
+    ) -> Result<()> {
+        let KeyPair { public, private } = self.own_host_key(placement)?;
+        connection
+            .administer("replace the host key", REPLACE_HOST_KEY, &[&public], private.as_bytes())
+            .await?;
+        self.rekeyed
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(placement.machine().clone());
+        Ok(())
+    }
+
+    pub(super) fn user_data_for_login(&self, name: &str) -> Result<String> {
+        let own = self.key("login")?.public;
+        let authorized =
+            [&own].into_iter().chain(&self.options.ssh.authorized_keys).map(String::as_str);
+        Ok(guest::for_login(name, &self.first_host_key(name)?, authorized.collect()))
+    }
+
+    pub(super) async fn log_in(
+        &self,
+        address: Ipv4Addr,
+        host_key: &KeyPair,
+        via: Option<Arc<Connection>>,
+    ) -> Result<Arc<Connection>> {
+        let identity = Identity::Text(self.key("login")?.private);
+        self.connections.open(&Login { endpoint: endpoint(address, host_key), identity, via }).await
+    }
+
+    /// Returns once cloud-init has finished. sshd may answer before that has given it its key or our user, so
+    /// every refusal is outwaited.
+    pub(super) async fn await_boot(&self, placement: &Placement) -> Result<Arc<Connection>> {
+        // An earlier try at making it may have got as far as replacing the key.
+        let (usual, replaced) = (self.current_host_key(placement)?, self.own_host_key(placement)?);
+        let mut backoff = Backoff::new();
+        let connection = loop {
+            let via = self.way_in().await?;
+            let error = match self.log_in(placement.address, &usual, via.clone()).await {
+                Ok(connection) => break connection,
+                Err(error) => error,
+            };
+            if let Ok(connection) = self.log_in(placement.address, &replaced, via).await {
+                break connection;
+            }
+            let advice = "Its image needs cloud-init, and the site's `ssh` a way to its network";
+            backoff.poll(|| format!("{error}. {advice}")).await?;
+        };
+        let root = ssh::root_of(placement);
+        connection.administer("wait for cloud-init", AWAIT_CLOUD_INIT, &[&root], &[]).await?;
+        Ok(connection)
+    }
+
+    /// Checks what the site's `ssh` names. Returns a remark for the site's description, or nothing.
+    pub(super) async fn check_ssh(&self) -> Result<&'static str> {
+        if let Some(path) = &self.options.ssh.key_file {
+            std::fs::File::open(path).map_err(Error::io("read the site's `key_file`", path))?;
+        }
+        self.connections.jump(&self.options.ssh).await?;
+        Ok(match find_program("ssh") {
+            Some(_) => "",
+            None => "; `ssh` is not in PATH, so only roles with `user_data` can run here",
+        })
+    }
+}
+
+fn endpoint(address: Ipv4Addr, host_key: &KeyPair) -> Endpoint {
+    Endpoint {
+        user: Some(guest::USER.into()),
+        host: address.to_string(),
+        port: None,
+        host_key: Some(host_key.public.clone()),
+    }
+}
+
+#[async_trait]
+impl Door for Fleet {
+    async fn open(&self, placement: &Placement) -> Result<Arc<Connection>> {
+        let (Placement { name, address, .. }, key) = (placement, self.current_host_key(placement)?);
+        if let Some(open) = self.connections.existing(&endpoint(*address, &key)).await {
+            return Ok(open);
+        }
+        let servers = self.cloud.servers(Some(name)).await?;
+        let log_in = async { self.log_in(*address, &key, self.way_in().await?).await };
+        match servers.into_iter().find(|it| it.port.is_some()).map(|it| it.state) {
+            Some(State::Running | State::Building) => log_in.await,
+            // Its system may run all the same.
+            Some(State::Unknown(state)) => log_in.await.map_err(|error| {
+                Error::Site(format!("the server {name} is {state}: {error}").into())
+            }),
+            Some(State::Failed(why)) => log_in
+                .await
+                .map_err(|_| Error::Site(format!("the server {name} has failed: {why}").into())),
+            Some(State::Stopped(_)) => {
+                Err(Error::Gone(format!("the server {name} has stopped").into()))
+            }
+            None | Some(State::Unbooted | State::Deleting) => {
+                Err(Error::Gone(format!("there is no server {name}").into()))
+            }
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Choosing and connecting the provider of a site.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::error::Result;
+use crate::provider::{Owner, Provider};
+use crate::settings::{CloudKind, Site, SiteKind};
+use crate::{cloud, docker, ec2, local, openstack, pool};
+
+/// What gives a site its provider. Simulations bring their own.
+#[async_trait]
+pub trait Connector: Send + Sync {
+    /// Fails if the site cannot be reached.
+    async fn connect(&self, site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>>;
+}
+
+/// The providers that `ancor.yaml` names.
+#[derive(Default)]
+pub struct Declared {
+    /// A command line that calls [`relay::serve`] with one more argument, for `local` sites.
+    pub relay: Vec<std::ffi::OsString>,
+}
+
+#[async_trait]
+impl Connector for Declared {
+    async fn connect(&self, site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>> {
+        Ok(match &site.kind {
+            SiteKind::Local => Arc::new(local::Local::new(site, owner, &self.relay)?),
+            SiteKind::Docker(options) => {
+                Arc::new(docker::Docker::connect(site, options, owner).await?)
+            }
+            SiteKind::Static(options) => {
+                Arc::new(Arc::new(pool::Pool::new(site, options, owner).await))
+            }
+            SiteKind::Cloud(options) => {
+                cloud::check_max_backoff()?;
+                let brand = cloud::Brand::new(site, options, owner);
+                let cloud: Box<dyn cloud::Cloud> = match &options.kind {
+                    CloudKind::OpenStack(own) => {
+                        Box::new(openstack::OpenStack::new(site, options, own, brand)?)
+                    }
+                    CloudKind::Ec2(own) => Box::new(ec2::Ec2::new(site, options, own, brand)?),
+                };
+                Arc::new(Arc::new(cloud::Fleet::new(cloud, site, options, owner)))
+            }
+        })
+    }
+}

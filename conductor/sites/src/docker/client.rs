@@ -1,0 +1,216 @@
+//! The Docker client's own settings: which engine it talks to and how, and its logins to registries.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bollard::auth::DockerCredentials;
+use bollard::errors::Error as EngineError;
+use bollard::{API_DEFAULT_VERSION, Docker};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::io::AsyncWriteExt;
+
+use crate::error::{Error, Result};
+
+const USUAL_HOST: &str = "unix:///var/run/docker.sock";
+/// What the client calls Docker Hub among its logins.
+const HUB: &str = "https://index.docker.io/v1/";
+const TIMEOUT_SECONDS: u64 = 120;
+
+/// The parts of the client's `config.json` that matter here.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Config {
+    current_context: String,
+    auths: BTreeMap<String, StoredLogin>,
+    creds_store: String,
+    cred_helpers: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct StoredLogin {
+    /// `USER:PASSWORD` in base64.
+    auth: String,
+    identitytoken: Option<String>,
+}
+
+/// The engine that the `docker` command would talk to.
+pub(super) struct Endpoint {
+    pub host: String,
+    /// The folder with `ca.pem`, `cert.pem` and `key.pem`, if the engine is reached over TLS.
+    certificates: Option<PathBuf>,
+}
+
+impl Endpoint {
+    pub fn find() -> Result<Self> {
+        let context = match variable("DOCKER_HOST") {
+            Some(_) => String::new(),
+            None => variable("DOCKER_CONTEXT")
+                .map_or_else(|| config().map(|it| it.current_context), Ok)?,
+        };
+        if !matches!(context.as_str(), "" | "default") {
+            return Self::of_context(&context);
+        }
+        let is_verified = variable("DOCKER_TLS_VERIFY").is_some();
+        if variable("DOCKER_TLS").is_some() && !is_verified {
+            return Err(unverified("DOCKER_TLS is set without DOCKER_TLS_VERIFY"));
+        }
+        let certificates = variable("DOCKER_CERT_PATH").map_or_else(folder, PathBuf::from);
+        let host = variable("DOCKER_HOST").unwrap_or(USUAL_HOST.into());
+        Ok(Self { host, certificates: is_verified.then_some(certificates) })
+    }
+
+    fn of_context(name: &str) -> Result<Self> {
+        let id: String = digest(&SHA256, name.as_bytes())
+            .as_ref()
+            .iter()
+            .map(|it| format!("{it:02x}"))
+            .collect();
+        let contexts = folder().join("contexts");
+        let meta: Value = read_json(&contexts.join("meta").join(&id).join("meta.json"))?;
+        let endpoint = &meta["Endpoints"]["docker"];
+        let host = endpoint["Host"].as_str().ok_or_else(|| {
+            Error::Site(format!(
+                "Docker has no context `{name}`. Choose another with `docker context use`, or set DOCKER_HOST"
+            ).into())
+        })?;
+        if endpoint["SkipTLSVerify"] == true {
+            return Err(unverified(&format!("the Docker context `{name}` has `skip-tls-verify`")));
+        }
+        let certificates =
+            Some(contexts.join("tls").join(id).join("docker")).filter(|it| it.is_dir());
+        Ok(Self { host: host.into(), certificates })
+    }
+
+    /// Refuses an endpoint that cannot be used. The inner error is from trying to reach the engine.
+    pub async fn connect(&self) -> Result<Result<Docker, EngineError>> {
+        let host = &self.host;
+        let engine = match (host.split_once("://").map(|it| it.0), &self.certificates) {
+            (Some("tcp" | "https"), Some(folder)) => {
+                let [key, cert, ca] = ["key.pem", "cert.pem", "ca.pem"].map(|it| folder.join(it));
+                for path in [&key, &cert, &ca] {
+                    std::fs::File::open(path).map_err(Error::io("read Docker's TLS file", path))?;
+                }
+                Docker::connect_with_ssl(
+                    host,
+                    &key,
+                    &cert,
+                    &ca,
+                    TIMEOUT_SECONDS,
+                    API_DEFAULT_VERSION,
+                )
+            }
+            (Some("tcp" | "http"), None) => {
+                Docker::connect_with_http(host, TIMEOUT_SECONDS, API_DEFAULT_VERSION)
+            }
+            (Some("unix"), _) => {
+                Docker::connect_with_unix(host, TIMEOUT_SECONDS, API_DEFAULT_VERSION)
+            }
+            _ => {
+                return Err(Error::Site(format!(
+                    "ancor cannot reach a Docker engine at {host}. Use a `unix://` socket, which `ssh -L` can \
+                     forward, or `tcp://` with DOCKER_TLS_VERIFY"
+                ).into()));
+            }
+        };
+        Ok(async { engine?.negotiate_version().await }.await)
+    }
+}
+
+fn unverified(cause: &str) -> Error {
+    Error::Site(format!(
+        "{cause}, and ancor sends secrets only to an engine whose certificate it has checked. Turn that check on"
+    ).into())
+}
+
+/// What `docker login` has stored for the registry of an image.
+pub(super) async fn credentials_for(image: &str) -> Result<Option<DockerCredentials>> {
+    let is_host = |it: &&str| it.contains(['.', ':']) || *it == "localhost";
+    let registry = match image.split_once('/').map(|it| it.0).filter(is_host) {
+        None | Some("docker.io" | "index.docker.io") => HUB,
+        Some(host) => host,
+    };
+    let config = config()?;
+    let helper = config.cred_helpers.get(registry).unwrap_or(&config.creds_store);
+    let found = match helper.as_str() {
+        "" => config
+            .auths
+            .iter()
+            .find(|it| host_of(it.0) == host_of(registry))
+            .and_then(|it| decode(it.1)),
+        helper => ask_helper(helper, registry).await,
+    };
+    Ok(found.map(|it| DockerCredentials { serveraddress: Some(registry.into()), ..it }))
+}
+
+fn host_of(registry: &str) -> &str {
+    let rest = registry.split_once("://").map_or(registry, |it| it.1);
+    rest.split('/').next().unwrap_or(rest)
+}
+
+fn decode(login: &StoredLogin) -> Option<DockerCredentials> {
+    let pair = String::from_utf8(BASE64_STANDARD.decode(&login.auth).ok()?).ok()?;
+    let (username, password) = pair.split_once(':').map(|(a, b)| (a.into(), b.into())).unzip();
+    Some(DockerCredentials {
+        username,
+        password,
+        identitytoken: login.identitytoken.clone(),
+        ..Default::default()
+    })
+}
+
+/// A helper fails if it has no login for the registry. The pull is then tried without one.
+async fn ask_helper(helper: &str, registry: &str) -> Option<DockerCredentials> {
+    let mut command = tokio::process::Command::new(format!("docker-credential-{helper}"));
+    command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut child = command.kill_on_drop(true).spawn().ok()?;
+    child.stdin.take()?.write_all(registry.as_bytes()).await.ok()?;
+    let answer: Value =
+        serde_json::from_slice(&child.wait_with_output().await.ok()?.stdout).ok()?;
+    let secret = Some(answer["Secret"].as_str()?.into());
+    Some(match answer["Username"].as_str()? {
+        "<token>" => DockerCredentials { identitytoken: secret, ..Default::default() },
+        name => DockerCredentials {
+            username: Some(name.into()),
+            password: secret,
+            ..Default::default()
+        },
+    })
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|it| !it.is_empty())
+}
+
+fn folder() -> PathBuf {
+    let usual = || std::env::home_dir().unwrap_or_default().join(".docker");
+    variable("DOCKER_CONFIG").map_or_else(usual, PathBuf::from)
+}
+
+fn config() -> Result<Config> {
+    read_json(&folder().join("config.json"))
+}
+
+/// As for the client, a file that is missing, empty or another user's has no settings.
+fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
+    let bytes = std::fs::read(path).unwrap_or_default();
+    if bytes.trim_ascii().is_empty() {
+        return Ok(T::default());
+    }
+    // The parser's own message may quote a password.
+    serde_json::from_slice(&bytes).map_err(|error| {
+        Error::Site(
+            format!(
+                "{} is not Docker's JSON, at line {}. Correct it",
+                path.display(),
+                error.line()
+            )
+            .into(),
+        )
+    })
+}

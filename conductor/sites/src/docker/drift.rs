@@ -1,0 +1,79 @@
+//! How the engine's containers and volumes differ from a layout.
+
+use std::collections::{BTreeMap, HashMap};
+
+use bollard::models::ContainerSummaryStateEnum as State;
+use bollard::query_parameters::ListVolumesOptions;
+use futures_util::future::join_all;
+
+use super::{Docker, ENVIRONMENT_LABEL, SITE_LABEL, failed};
+use crate::error::{Error, Result};
+use crate::layout::{Drift, DriftKind, Layout, Standing};
+
+/// Keeps the table as nft lists it, to compare with later.
+pub(super) const LOAD: &str = "nft -f - && nft list table inet ancor >/etc/ancor-firewall";
+/// It says so, because a command also fails when its container dies under it.
+const COMPARE: &str = r#"[ "$(nft list table inet ancor)" = "$(cat /etc/ancor-firewall)" ] ||
+    { echo differs >&2; exit 1; }"#;
+
+impl Docker {
+    pub(super) async fn compare(&self, layout: &Layout) -> Result<Vec<Drift>> {
+        let label = format!("{ENVIRONMENT_LABEL}={}", self.environment_id);
+        let is_here = |labels: &HashMap<String, String>| {
+            labels.get(SITE_LABEL).is_none_or(|it| it == self.site.name.as_str())
+        };
+        let prefix = format!("{}-", self.prefix);
+        let short =
+            |name: &str| name.trim_start_matches('/').trim_start_matches(&prefix).to_owned();
+        let mut containers = self.containers("label", &label).await?;
+        containers.retain(|it| it.labels.as_ref().is_some_and(is_here));
+        let states: BTreeMap<_, _> = containers
+            .iter()
+            .filter_map(|it| Some((short(it.names.as_ref()?.first()?), it.state)))
+            .collect();
+
+        let of_instance = async |it: &Standing| {
+            let name = &it.placement.name;
+            let (kind, detail) = match states.get(name) {
+                None => (DriftKind::Missing, "its container is gone".into()),
+                Some(Some(State::RUNNING)) => {
+                    match self.exec(&it.placement).administer("compare", COMPARE, "").await.err()? {
+                        Error::Hook { output, .. } if output.ends_with("differs") => {
+                            (DriftKind::Rules, "its nftables table has changed".into())
+                        }
+                        error => (DriftKind::Unreachable, error.to_string()),
+                    }
+                }
+                Some(_) => (DriftKind::Stopped, "its container is not running".into()),
+            };
+            Some(layout.drift(kind, name, detail))
+        };
+        let mut found = Vec::new();
+        for some in layout.running().collect::<Vec<_>>().chunks(8) {
+            found.extend(
+                join_all(some.iter().copied().map(of_instance).collect::<Vec<_>>())
+                    .await
+                    .into_iter()
+                    .flatten(),
+            );
+        }
+        let stray = states.keys().filter(|name| !layout.has_instance(name));
+        found.extend(
+            stray.map(|name| {
+                layout.drift(DriftKind::Stray, name, "a container that is no instance")
+            }),
+        );
+
+        let options = ListVolumesOptions { filters: Some([("label".into(), vec![label])].into()) };
+        let volumes =
+            self.engine.list_volumes(Some(options)).await.map_err(failed("list volumes"))?.volumes;
+        let volumes: Vec<_> = volumes
+            .iter()
+            .flatten()
+            .filter(|it| is_here(&it.labels))
+            .map(|it| short(&it.name))
+            .collect();
+        found.extend(layout.compare_volumes(&volumes.iter().map(String::as_str).collect()));
+        Ok(found)
+    }
+}

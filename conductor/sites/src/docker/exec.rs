@@ -1,0 +1,125 @@
+//! The transport to a container: the engine's exec and archive calls.
+
+use std::time::Duration;
+
+use ancor_compiler::bundle::Bundle;
+use async_trait::async_trait;
+use bollard::container::LogOutput;
+use bollard::errors::Error as EngineError;
+use bollard::exec::StartExecResults;
+use bollard::models::ExecConfig;
+use bollard::query_parameters::UploadToContainerOptions;
+use futures_util::StreamExt;
+use tokio::io::AsyncWriteExt;
+
+use super::{failed, status};
+use crate::error::{Error, Result};
+use crate::files::to_tar;
+use crate::transport::{Command, Streams, Transport, feeding, last_lines};
+
+const ROOT: &str = "/var/lib/ancor";
+
+pub(super) struct Exec {
+    pub engine: bollard::Docker,
+    pub container: String,
+}
+
+impl Exec {
+    /// Runs a line of our own with all of the container's capabilities.
+    pub async fn administer(&self, action: &str, line: &str, input: &str) -> Result<()> {
+        let (mut output, mut errors) = (tokio::io::sink(), Vec::new());
+        let streams =
+            Streams { input: &mut input.as_bytes(), output: &mut output, errors: &mut errors };
+        match self.exec(Command::new(&["timeout", "60", "sh", "-c", line]), streams).await? {
+            0 => Ok(()),
+            _ => Err(Error::Hook {
+                what: format!("could not {action}").into(),
+                output: last_lines(&errors),
+            }),
+        }
+    }
+
+    async fn exec(&self, command: Command, streams: Streams<'_>) -> Result<i32> {
+        let config = ExecConfig {
+            cmd: Some(command.arguments),
+            env: Some(
+                command.variables.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            ),
+            attach_stdin: Some(true),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            ..Default::default()
+        };
+        let id = self
+            .engine
+            .create_exec(&self.container, config)
+            .await
+            .map_err(|it| self.refused(it))?
+            .id;
+        let started = self.engine.start_exec(&id, None).await.map_err(|it| self.refused(it))?;
+        if let StartExecResults::Attached { mut output, input } = started {
+            let finished = async {
+                while let Some(chunk) = output.next().await {
+                    let chunk = chunk.map_err(failed("read a command's output"))?;
+                    let sink = match chunk {
+                        LogOutput::StdErr { .. } => &mut *streams.errors,
+                        _ => &mut *streams.output,
+                    };
+                    let written =
+                        async { sink.write_all(chunk.as_ref()).await.and(sink.flush().await) };
+                    written.await.map_err(Error::io("pass on the output of", &self.container))?;
+                }
+                Ok::<_, Error>(())
+            };
+            feeding(streams.input, input, finished).await?;
+        }
+        // The status can lag behind the end of the output.
+        loop {
+            let state = self.engine.inspect_exec(&id).await.map_err(|it| self.refused(it))?;
+            if state.running != Some(true) {
+                return Ok(state.exit_code.unwrap_or(1) as i32);
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    fn refused(&self, error: EngineError) -> Error {
+        match status(&error) {
+            Some(404) => Error::Gone(format!("there is no container {}", self.container).into()),
+            // A paused container also gives 409, but its service is still there.
+            Some(409) if !error.to_string().contains("paused") => {
+                Error::Gone(format!("the container {} has stopped", self.container).into())
+            }
+            _ => failed("reach the container")(error),
+        }
+    }
+}
+
+#[async_trait]
+impl Transport for Exec {
+    fn root(&self) -> &str {
+        ROOT
+    }
+
+    async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32> {
+        self.exec(confined(command), streams).await
+    }
+
+    async fn upload(&self, files: &Bundle) -> Result<()> {
+        let archive =
+            to_tar(&files.inside(&ROOT[1..])).map_err(Error::io("pack files for", ROOT))?;
+        let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+        let body = bollard::body_full(archive.into());
+        let upload = self.engine.upload_to_container(&self.container, Some(options), body);
+        upload.await.map_err(|error| self.refused(error))
+    }
+}
+
+/// A command without the capabilities to change the firewall or to forge an address.
+pub(super) fn confined(command: &Command) -> Command {
+    let dropped = "-net_admin,-net_raw";
+    let mut confined = command.clone();
+    let prefix = ["setpriv", "--bounding-set", dropped, "--inh-caps", dropped];
+    confined.arguments.splice(0..0, prefix.map(String::from));
+    confined
+}

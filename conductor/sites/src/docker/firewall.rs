@@ -1,0 +1,56 @@
+//! A container's nftables rules. Each ruleset replaces one table of ours, atomically, and leaves
+//! alone the table through which the engine serves DNS.
+
+use std::net::Ipv4Addr;
+
+use ancor_compiler::system::Firewall;
+use ancor_compiler::target::Placement;
+use ipnet::Ipv4Net;
+
+use crate::nftables::{admissions, replacing};
+
+/// The engine's resolver, inside every container.
+const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
+
+/// `confined_to` also refuses what leaves that range. An internal network already drops it, but
+/// silently, so that every lookup and update check would hang until its timeout.
+pub(super) fn ruleset(
+    placement: &Placement,
+    firewall: &Firewall,
+    confined_to: Option<Ipv4Net>,
+) -> String {
+    let admitted = admissions(placement, firewall);
+    let confinement = confined_to.map_or(String::new(), |range| {
+        format!("ip daddr {RESOLVER} reject\n oif lo accept\n ip daddr {range} accept\n reject")
+    });
+    replacing(
+        "inet ancor",
+        &format!(
+            "chain input {{
+                 type filter hook input priority filter; policy drop;
+                 ct state established,related accept
+                 iif lo accept
+                 {admitted}
+                 ct state invalid drop
+                 meta l4proto tcp reject with tcp reset
+                 reject
+             }}
+             chain output {{
+                 type filter hook output priority filter; policy accept;
+                 ct state established,related accept
+                 {confinement}
+             }}"
+        ),
+    )
+}
+
+/// Makes a service that listens only on the private address answer on the public one too.
+pub(super) fn forwarding(public: Ipv4Addr, private: Ipv4Addr) -> String {
+    let chain = format!(
+        "chain prerouting {{
+             type nat hook prerouting priority dstnat;
+             ip daddr {public} dnat to {private}
+         }}"
+    );
+    replacing("ip ancor_public", &chain)
+}

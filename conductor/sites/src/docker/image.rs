@@ -1,0 +1,255 @@
+//! The image that instances are created from: the site's own, or Debian with the roles' packages.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use ancor_compiler::name::Digest;
+use ancor_compiler::requirement::Method;
+use ancor_compiler::target::Target;
+use bollard::models as api;
+use bollard::query_parameters::{CommitContainerOptions, CreateImageOptions, LogsOptions};
+use futures_util::{StreamExt, TryStreamExt};
+
+use super::{Docker, ENVIRONMENT_LABEL, SOURCE_LABEL, client, failed, found, rootfs};
+use crate::error::{Error, Result};
+use crate::host::find_program;
+use crate::layout::{Drift, DriftKind, Layout};
+use crate::provider::Progress;
+use crate::transport::last_lines;
+
+const REPOSITORY: &str = "ancor-instance";
+
+/// What the provider and the agent run in every instance.
+const BASE_PACKAGES: [&str; 4] = ["nftables", "iproute2", "iputils-arping", "procps"];
+const PROGRAMS: [&str; 7] = ["nft", "ip", "setpriv", "flock", "setsid", "timeout", "awk"];
+
+/// Host keys that are baked into an image would be shared by every instance.
+pub(super) const TIDY: &str = "rm -f /etc/ssh/ssh_host_* /usr/sbin/policy-rc.d";
+
+/// For building, importing and committing an image.
+pub(super) const BUILD_TIME: Duration = Duration::from_secs(3600);
+
+/// The program that configures an instance, and its package.
+fn tool(method: &Method) -> Option<(&'static str, &'static str)> {
+    match method {
+        Method::Ansible { .. } => Some(("ansible-playbook", "ansible-core")),
+        method => method.runs_puppet().then_some(("puppet", "puppet-agent")),
+    }
+}
+
+impl Docker {
+    pub(super) async fn ensure_image(
+        &self,
+        target: &Target,
+        progress: Progress<'_>,
+    ) -> Result<String> {
+        // A master's replica is made at the master's site, if none there can be promoted.
+        let roles = &target.blueprint.roles;
+        let here = roles.values().filter(|it| it.sites.contains(&self.site.name));
+        let here: Vec<_> = here
+            .flat_map(|it| it.failover.iter().map(|replicas| &roles[replicas]).chain([it]))
+            .collect();
+        let builds = || here.iter().map(|role| &role.build);
+        let tools: BTreeSet<_> = builds().filter_map(|build| tool(&build.method)).collect();
+        if let Some(image) = &self.options.image {
+            self.fetch(image, progress).await?;
+            self.check_programs(image, tools.iter().map(|it| it.0).collect()).await?;
+            return Ok(image.clone());
+        }
+
+        let mut packages = BTreeSet::from(BASE_PACKAGES);
+        packages.extend(tools.iter().map(|it| it.1));
+        // Without it, Facter loads every lens to learn their version: a fifth of a Puppet run.
+        packages.extend(builds().any(|it| it.method.runs_puppet()).then_some("augeas-tools"));
+        packages.extend(builds().flat_map(|build| &build.packages).map(String::as_str));
+        let packages: Vec<_> = packages.into_iter().collect();
+        let base = self.options.base_image.as_deref();
+        let recipe = Digest::of_parts([base.unwrap_or(rootfs::SUITE), &packages.join(" ")]);
+        let tag = &recipe.as_str()[..12];
+        let image = format!("{REPOSITORY}:{tag}");
+        if self.has_image(&image).await? {
+            return Ok(image);
+        }
+
+        let announce = |from: &str| {
+            let packages = packages.join(", ");
+            let text =
+                format!("building the image {image} {from}, which takes minutes: {packages}");
+            progress(&text);
+        };
+        let mut no_registry = String::new();
+        if let Some(base) = base {
+            match self.fetch(base, progress).await {
+                Ok(()) => {
+                    announce(&format!("on {base}"));
+                    return self.build_on(base, &packages, tag).await.map(|()| image);
+                }
+                // mmdebstrap can stand in for Debian's own image, but for no other.
+                Err(error) if base.starts_with("debian:12") => no_registry = format!("{error}. "),
+                Err(error) => return Err(error),
+            }
+        }
+        if find_program("mmdebstrap").is_none() {
+            return Err(Error::Site(format!(
+                "{no_registry}Without a registry the instance image is built with mmdebstrap, which \
+                 is not installed. Install it, or name an `image` for the site in ancor.yaml"
+            ).into()));
+        }
+        announce("with mmdebstrap");
+        rootfs::build(&self.engine, &self.home, &packages, REPOSITORY, tag).await.map(|()| image)
+    }
+
+    pub(super) async fn describe_image(&self) -> String {
+        let fallback = match find_program("mmdebstrap") {
+            Some(_) => "mmdebstrap",
+            None => "mmdebstrap, which is not installed",
+        };
+        match (&self.options.image, &self.options.base_image) {
+            (Some(image), _) if self.has_image(image).await.unwrap_or(false) => {
+                format!("image {image}")
+            }
+            (Some(image), _) => format!("image {image}, which is yet to be pulled"),
+            (None, Some(base)) => format!("images are built on {base}, or else with {fallback}"),
+            (None, None) => format!("images are built with {fallback}"),
+        }
+    }
+
+    pub(super) fn image_source(&self) -> String {
+        let base = self.options.base_image.as_deref().unwrap_or("mmdebstrap");
+        self.options.image.clone().unwrap_or(format!("the base {base}"))
+    }
+
+    /// An image that ancor builds gets another name with each package that a role adds. That outdates nobody,
+    /// so such containers are compared only by their base.
+    pub(super) async fn find_outdated(&self, layout: &Layout) -> Result<Vec<Drift>> {
+        let (source, mut id) = (self.image_source(), None);
+        if let Some(image) = &self.options.image {
+            id = found(self.engine.inspect_image(image).await, "look for an image")?
+                .and_then(|it| it.id);
+        }
+        let containers = self
+            .containers("label", &format!("{ENVIRONMENT_LABEL}={}", self.environment_id))
+            .await?;
+        let by_name: BTreeMap<_, _> = containers
+            .iter()
+            .filter_map(|it| Some((it.names.as_ref()?.first()?.trim_start_matches('/'), it)))
+            .collect();
+        let is_outdated = |it: &api::ContainerSummary| match (
+            &id,
+            it.labels.as_ref().and_then(|it| it.get(SOURCE_LABEL)),
+        ) {
+            (Some(id), _) => it.image_id.as_ref() != Some(id),
+            (None, Some(was)) => *was != source,
+            (None, None) => self.options.image.is_some() && it.image != self.options.image,
+        };
+        let outdated = layout.running().map(|it| &it.placement).filter(|it| {
+            by_name.get(self.exec(it).container.as_str()).is_some_and(|it| is_outdated(it))
+        });
+        let detail = format!("it was not made from {source}, which is the site's image now");
+        Ok(outdated.map(|it| layout.drift(DriftKind::Outdated, &it.name, &detail)).collect())
+    }
+
+    async fn has_image(&self, image: &str) -> Result<bool> {
+        Ok(found(self.engine.inspect_image(image).await, "look for an image")?.is_some())
+    }
+
+    /// Pulls an image that the engine lacks.
+    async fn fetch(&self, image: &str, progress: Progress<'_>) -> Result<()> {
+        if self.has_image(image).await? {
+            return Ok(());
+        }
+        progress(&format!("pulling {image}"));
+        // Without a tag the engine would pull every one.
+        let has_tag = image.rsplit('/').next().is_some_and(|name| name.contains(':'));
+        let tag = (!has_tag).then(|| "latest".into());
+        let options =
+            CreateImageOptions { from_image: Some(image.into()), tag, ..Default::default() };
+        let login = client::credentials_for(image).await?;
+        let pull =
+            self.engine.create_image(Some(options), None, login).try_for_each(async |_| Ok(()));
+        let pulled = tokio::time::timeout(BUILD_TIME, pull).await;
+        let pulled =
+            pulled.map_err(|_| Error::Site(format!("pulling {image} did not finish").into()))?;
+        pulled.map_err(failed(&format!("pull {image}")))
+    }
+
+    async fn check_programs(&self, image: &str, tools: Vec<&str>) -> Result<()> {
+        let programs = [&PROGRAMS[..], &tools].concat();
+        let line = r#"PATH=$PATH:/opt/puppetlabs/bin
+            for it; do command -v "$it" >/dev/null || { echo "it has no $it"; lacks=1; }; done
+            exit ${lacks:-0}"#;
+        let what = format!("the site's image {image} cannot run instances");
+        self.run_once(image, "none", line, &programs, &what, None).await
+    }
+
+    async fn build_on(&self, base: &str, packages: &[&str], tag: &str) -> Result<()> {
+        // policy-rc.d keeps packages from starting their services. Java's needs the man1 folder.
+        let line = format!(
+            r#"set -e
+            printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/policy-rc.d
+            mkdir -p /usr/share/man/man1
+            apt-get -q -o APT::Update::Error-Mode=any -o Acquire::Retries=3 update
+            DEBIAN_FRONTEND=noninteractive apt-get -qy install --no-install-recommends "$@"
+            apt-get clean
+            {TIDY}"#
+        );
+        let what = format!("could not install the roles' packages on {base}");
+        self.run_once(base, "bridge", &line, packages, &what, Some(tag)).await
+    }
+
+    /// Runs a line in a container that is then removed, after being kept as an image if `tag` says so.
+    async fn run_once(
+        &self,
+        image: &str,
+        network: &str,
+        line: &str,
+        arguments: &[&str],
+        failure: &str,
+        tag: Option<&str>,
+    ) -> Result<()> {
+        let engine = self.engine.clone().with_timeout(BUILD_TIME);
+        let command = [&["sh", "-c", line, "sh"], arguments].concat();
+        let body = api::ContainerCreateBody {
+            image: Some(image.into()),
+            user: Some("root".into()),
+            entrypoint: Some(command.into_iter().map(String::from).collect()),
+            host_config: Some(api::HostConfig {
+                network_mode: Some(network.into()),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        let id =
+            engine.create_container(None, body).await.map_err(failed("create a container"))?.id;
+        let work = async {
+            engine.start_container(&id, None).await.map_err(failed("start a container"))?;
+            // A status other than 0 arrives as an error.
+            if !matches!(engine.wait_container(&id, None).next().await, Some(Ok(_))) {
+                let options = LogsOptions {
+                    stdout: true,
+                    stderr: true,
+                    tail: "50".into(),
+                    ..Default::default()
+                };
+                let chunks =
+                    engine.logs(&id, Some(options)).map_ok(|chunk| chunk.as_ref().to_vec());
+                let output = last_lines(&chunks.try_concat().await.unwrap_or_default());
+                return Err(Error::Hook { what: failure.into(), output });
+            }
+            let Some(tag) = tag else { return Ok(()) };
+            let options = CommitContainerOptions {
+                container: Some(id.clone()),
+                repo: Some(REPOSITORY.into()),
+                tag: Some(tag.into()),
+                changes: Some(r#"ENTRYPOINT ["env"]"#.into()),
+                ..Default::default()
+            };
+            let commit = engine.commit_container(options, api::ContainerConfig::default());
+            commit.await.map(drop).map_err(failed("keep the image"))
+        };
+        let outcome = tokio::time::timeout(BUILD_TIME, work).await;
+        let outcome = outcome
+            .unwrap_or_else(|_| Err(Error::Site(format!("{failure}: it took too long").into())));
+        outcome.and(self.remove_container(&id).await)
+    }
+}

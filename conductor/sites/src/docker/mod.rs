@@ -1,0 +1,392 @@
+//! The `docker` site: a container per instance, on a bridge network per environment.
+//! The engine keeps bridges apart, so sites that are to reach each other share one.
+//!
+//! A public address is a second address on that bridge, which the host reaches directly. Published
+//! ports would not do: the engine ignores them on an internal network, and they are fixed when a
+//! container is created, so they could not pass to a replacement.
+
+mod client;
+mod drift;
+mod exec;
+mod firewall;
+mod image;
+mod network;
+mod rootfs;
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use ancor_compiler::lower::{Exterior, SiteFacts};
+use ancor_compiler::name::VolumeId;
+use ancor_compiler::requirement::Needs;
+use ancor_compiler::system::Firewall;
+use ancor_compiler::target::{Placement, Target};
+use async_trait::async_trait;
+use bollard::errors::Error as EngineError;
+use bollard::models as api;
+use bollard::query_parameters::{
+    CreateContainerOptions, ListContainersOptions, RemoveContainerOptions, RemoveVolumeOptions,
+};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ipnet::Ipv4Net;
+
+use crate::error::{Error, Result};
+use crate::host;
+use crate::layout::{Drift, Layout, Machine, Wall};
+use crate::provider::{Owner, Progress, Provider, volume_is_gone};
+use crate::settings::{DockerSite, Site};
+use crate::transport::{Command, Transport};
+use exec::Exec;
+
+const ENVIRONMENT_LABEL: &str = "ancor.environment";
+const SITE_LABEL: &str = "ancor.site";
+/// The engine does not know of a public address, which others on an existing network must avoid.
+const PUBLIC_LABEL: &str = "ancor.public-address";
+/// The `image` or `base_image` that the site named when a container was made.
+const SOURCE_LABEL: &str = "ancor.image-source";
+
+const BUSY_FOR: Duration = Duration::from_secs(30);
+
+/// Process 1, which reaps the daemons that hooks leave behind. The engine's own init would do, but
+/// it would keep every capability of the container.
+const INIT: &str = "trap exit TERM; while :; do sleep 86400 & wait; done";
+
+pub(super) struct Docker {
+    engine: bollard::Docker,
+    site: Site,
+    options: DockerSite,
+    environment_id: String,
+    /// The start of the name of each network and container.
+    prefix: String,
+    home: PathBuf,
+    /// The site's `existing` network, and its range.
+    existing: Option<(String, Ipv4Net)>,
+    image: OnceLock<String>,
+}
+
+impl Docker {
+    pub async fn connect(site: &Site, options: &DockerSite, owner: Owner<'_>) -> Result<Self> {
+        let endpoint = client::Endpoint::find()?;
+        let engine =
+            endpoint.connect().await?.map_err(|error| {
+                Error::Site(format!(
+                "the site `{}` needs a Docker engine, and none answers at {} ({error}). Start \
+                 it, check that this user may use it, or set DOCKER_HOST",
+                site.name, endpoint.host
+            ).into())
+            })?;
+        let existing = match &site.existing {
+            Some(name) => {
+                Some((name.clone(), network::existing(&engine, site, name).await?.subnet))
+            }
+            None => None,
+        };
+        Ok(Self {
+            engine,
+            existing,
+            site: site.clone(),
+            options: options.clone(),
+            environment_id: owner.id.into(),
+            prefix: format!("ancor-{}-{}", owner.name, owner.id),
+            home: owner.home.into(),
+            image: OnceLock::new(),
+        })
+    }
+
+    fn exec(&self, placement: &Placement) -> Exec {
+        Exec {
+            engine: self.engine.clone(),
+            container: format!("{}-{}", self.prefix, placement.name),
+        }
+    }
+
+    fn labels(&self) -> HashMap<String, String> {
+        [(ENVIRONMENT_LABEL.into(), self.environment_id.clone())].into()
+    }
+
+    fn volume_name(&self, id: &VolumeId) -> String {
+        format!("{}-{id}", self.prefix)
+    }
+
+    /// The engine makes a volume that is missing, and fills it from the image.
+    fn mounts(&self, placement: &Placement) -> Vec<api::Mount> {
+        let mounts = placement.volumes.values().map(|it| api::Mount {
+            typ: Some(api::MountType::VOLUME),
+            source: Some(self.volume_name(&it.id)),
+            target: Some(it.path.clone()),
+            volume_options: Some(api::MountVolumeOptions {
+                labels: Some(
+                    self.labels()
+                        .into_iter()
+                        .chain([(SITE_LABEL.into(), self.site.name.to_string())])
+                        .collect(),
+                ),
+                ..Default::default()
+            }),
+            ..Default::default()
+        });
+        mounts.collect()
+    }
+
+    fn container(
+        &self,
+        Machine { placement, build, .. }: &Machine,
+        image: &str,
+        network: &str,
+    ) -> api::ContainerCreateBody {
+        let mut labels = self.labels();
+        labels.insert(SOURCE_LABEL.into(), self.image_source());
+        labels.insert("ancor.instance".into(), placement.id.to_string());
+        labels.insert(SITE_LABEL.into(), self.site.name.to_string());
+        labels.extend(placement.public_address.map(|it| (PUBLIC_LABEL.into(), it.to_string())));
+        let ipv4_address = Some(placement.address.to_string());
+        let ipam_config = Some(api::EndpointIpamConfig { ipv4_address, ..Default::default() });
+        let endpoint = api::EndpointSettings { ipam_config, ..Default::default() };
+        api::ContainerCreateBody {
+            image: Some(image.into()),
+            hostname: Some(placement.name.clone()),
+            user: Some("root".into()),
+            entrypoint: Some(exec::confined(&Command::new(&["sh", "-c", INIT])).arguments),
+            labels: Some(labels),
+            host_config: Some(api::HostConfig {
+                // The first is for the firewall, and hooks run without it. Without the second,
+                // Debian's init scripts cannot see a daemon that runs as another user.
+                cap_add: Some(vec!["NET_ADMIN".into(), "SYS_PTRACE".into()]),
+                network_mode: Some(network.into()),
+                mounts: Some(self.mounts(placement)),
+                // The engine's 64 MB are too little for PostgreSQL. Only what is used takes memory.
+                shm_size: build.needs.or(Needs::USUAL).memory.map(|it| it.0 as i64),
+                ..Default::default()
+            }),
+            networking_config: Some(api::NetworkingConfig {
+                endpoints_config: Some([(network.into(), endpoint)].into()),
+            }),
+            ..Default::default()
+        }
+    }
+
+    async fn remove_container(&self, name: &str) -> Result<()> {
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+        let remove = || self.engine.remove_container(name, Some(options.clone()));
+        found(outwaiting(409, remove).await, "remove a container").map(drop)
+    }
+
+    async fn load_firewall(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
+        let confined_to = (!self.options.internet)
+            .then(|| self.existing.as_ref().map_or(self.site.pool(), |it| it.1));
+        let rules = firewall::ruleset(placement, firewall, confined_to);
+        self.exec(placement).administer("load the firewall", drift::LOAD, &rules).await
+    }
+
+    async fn containers(&self, filter: &str, value: &str) -> Result<Vec<api::ContainerSummary>> {
+        let filters = Some([(filter.into(), vec![value.into()])].into());
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        self.engine.list_containers(Some(options)).await.map_err(failed("list containers"))
+    }
+}
+
+#[async_trait]
+impl Provider for Docker {
+    async fn describe(&self) -> Result<String> {
+        let version = self.engine.version().await.map_err(failed("tell its version"))?;
+        let version = version.version.unwrap_or_default();
+        Ok(format!(
+            "Docker {version}, at addresses in {}; {}",
+            self.existing.as_ref().map_or(self.site.pool(), |it| it.1),
+            self.describe_image().await
+        ))
+    }
+
+    async fn facts(&self) -> Result<SiteFacts> {
+        if let Some((network, _)) = &self.existing {
+            return self.facts_of_existing(network).await;
+        }
+        let [own, others] = self.networks().await?;
+        let routes = host::routes().into_iter().filter(|route| own.iter().all(|it| it.1 != *route));
+        let taken = others.iter().map(|it| it.1).chain(routes).collect();
+        let (pool, exterior) =
+            (self.site.pool(), self.site.nat.map_or(Exterior::Closed, Exterior::Machine));
+        let facts = SiteFacts::new(pool, 10, format!("docker {pool} {}", self.options.internet));
+        Ok(SiteFacts { taken, shares_network: true, exterior, ..facts })
+    }
+
+    async fn has_network(&self, cidr: Ipv4Net) -> Result<bool> {
+        let network = self.engine.inspect_network(&self.network_name(cidr), None).await;
+        Ok(self.existing.is_some() || found(network, "find a network")?.is_some())
+    }
+
+    async fn drift(&self, layout: &Layout) -> Result<Vec<Drift>> {
+        self.compare(layout).await
+    }
+
+    async fn outdated(&self, layout: &Layout) -> Result<Vec<Drift>> {
+        self.find_outdated(layout).await
+    }
+
+    async fn prepare(&self, target: &Target, progress: Progress<'_>) -> Result<()> {
+        let image = self.ensure_image(target, progress).await?;
+        self.image.get_or_init(|| image);
+        Ok(())
+    }
+
+    async fn images(&self) -> BTreeMap<String, String> {
+        let Some(name) = self.image.get() else { return BTreeMap::new() };
+        let id = self.engine.inspect_image(name).await.ok().and_then(|it| it.id);
+        [("docker".into(), id.unwrap_or(name.clone()))].into()
+    }
+
+    fn can_wake(&self) -> bool {
+        true
+    }
+
+    async fn wake(&self, placement: &Placement) -> Result<()> {
+        let name = self.exec(placement).container;
+        let container =
+            found(self.engine.inspect_container(&name, None).await, "find a container")?;
+        if container.and_then(|it| it.state?.running) != Some(false) {
+            return Ok(());
+        }
+        self.engine.start_container(&name, None).await.map_err(failed("start the container"))?;
+        self.load_firewall(placement, &Firewall::default()).await
+    }
+
+    async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
+        // An older engine allows two networks of one name, so look first.
+        if self.has_network(cidr).await? {
+            return Ok(());
+        }
+        self.make_network(cidr).await
+    }
+
+    async fn remove_network(&self, cidr: Ipv4Net) -> Result<()> {
+        found(self.engine.remove_network(&self.network_name(cidr)).await, "remove the network")
+            .map(drop)
+    }
+
+    async fn create_instance(&self, machine: &Machine) -> Result<()> {
+        let (placement, firewall) = (&machine.placement, &machine.wall.firewall);
+        let image = self.image.get().ok_or(Error::Site("no image has been prepared".into()))?;
+        let [own, _] = self.networks().await?;
+        let network =
+            self.existing.iter().chain(&own).find(|(_, cidr)| cidr.contains(&placement.address));
+        let (network, _) =
+            network.ok_or(Error::Site("the environment's network is gone".into()))?;
+        for id in &machine.used_volumes {
+            let volume = self.engine.inspect_volume(&self.volume_name(id)).await;
+            found(volume, "find a volume")?
+                .ok_or_else(|| Error::Site(volume_is_gone(id).into()))?;
+        }
+        let name = self.exec(placement).container;
+        let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
+        match self
+            .engine
+            .create_container(Some(options), self.container(machine, image, network))
+            .await
+        {
+            Err(error) if status(&error) != Some(409) => {
+                return Err(failed("create the container")(error));
+            }
+            _ => {}
+        }
+        outwaiting(404, || self.engine.start_container(&name, None))
+            .await
+            .map_err(failed("start the container"))?;
+        self.load_firewall(placement, firewall).await
+    }
+
+    async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
+        self.remove_container(&self.exec(placement).container).await
+    }
+
+    async fn remove_volume(&self, id: &VolumeId, _: Option<Ipv4Addr>) -> Result<()> {
+        let removed =
+            self.engine.remove_volume(&self.volume_name(id), None::<RemoveVolumeOptions>).await;
+        found(removed, "remove the volume").map(drop)
+    }
+
+    async fn set_firewall(&self, members: &[Placement], walls: &[Wall]) -> Result<()> {
+        let firewall = &Wall::union(walls);
+        let load =
+            async |member: Placement| unless_gone(self.load_firewall(&member, firewall).await);
+        stream::iter(members.to_vec()).map(load).buffer_unordered(8).try_collect().await
+    }
+
+    async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
+        // The host may still have the address's last holder in its ARP cache.
+        let line = format!(
+            "nft -f - && ip address replace {address}/32 dev eth0 &&
+             {{ arping -q -U -c 1 -I eth0 {address} </dev/null >/dev/null 2>&1 & }}"
+        );
+        let rules = firewall::forwarding(address, placement.address);
+        self.exec(placement).administer("add the public address", &line, &rules).await
+    }
+
+    async fn conceal(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
+        let line = format!("ip address flush dev eth0 to {address}/32");
+        unless_gone(self.exec(placement).administer("remove the public address", &line, "").await)
+    }
+
+    async fn ansible_variables(
+        &self,
+        placement: &Placement,
+    ) -> Result<Vec<(&'static str, String)>> {
+        Ok(vec![
+            ("ansible_connection", "community.docker.docker".into()),
+            ("ansible_host", self.exec(placement).container),
+        ])
+    }
+
+    fn transport(&self, placement: &Placement) -> Box<dyn Transport> {
+        Box::new(self.exec(placement))
+    }
+}
+
+/// Repeats a call for as long as it gets a status which means that the engine is still busy with the
+/// same request from a conductor that has died.
+async fn outwaiting<T, F>(busy: u16, call: impl Fn() -> F) -> Result<T, EngineError>
+where
+    F: Future<Output = Result<T, EngineError>>,
+{
+    let began = Instant::now();
+    loop {
+        match call().await {
+            Err(error) if status(&error) == Some(busy) && began.elapsed() < BUSY_FOR => {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+fn unless_gone(outcome: Result<()>) -> Result<()> {
+    if matches!(outcome, Err(Error::Gone(_))) { Ok(()) } else { outcome }
+}
+
+fn status(error: &EngineError) -> Option<u16> {
+    match error {
+        EngineError::DockerResponseServerError { status_code, .. } => Some(*status_code),
+        _ => None,
+    }
+}
+
+/// For `map_err`. `action` completes "Docker could not ...".
+fn failed(action: &str) -> impl FnOnce(EngineError) -> Error {
+    move |error| {
+        let cause = match error {
+            EngineError::DockerResponseServerError { message, .. } => message,
+            error => error.to_string(),
+        };
+        Error::Site(format!("Docker could not {action}: {cause}").into())
+    }
+}
+
+/// `None` for "not found".
+fn found<T>(outcome: Result<T, EngineError>, action: &str) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if status(&error) == Some(404) => Ok(None),
+        outcome => outcome.map(Some).map_err(failed(action)),
+    }
+}

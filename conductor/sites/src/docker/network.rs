@@ -1,0 +1,123 @@
+//! The environment's bridge, and what is free in a network that exists already.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+
+use ancor_compiler::lower::{Exterior, SiteFacts};
+use bollard::models as api;
+use ipnet::Ipv4Net;
+
+use super::{Docker, ENVIRONMENT_LABEL, PUBLIC_LABEL, failed, found};
+use crate::error::{Error, Result};
+use crate::provider::within;
+use crate::settings::Site;
+
+const MTU_OPTION: &str = "com.docker.network.driver.mtu";
+const GATEWAY_OPTION: &str = "com.docker.network.bridge.gateway_mode_ipv4";
+/// The API of Docker 28, which drops what is routed to a port that is not published.
+const FIRST_TO_DROP_ROUTED: (usize, usize) = (1, 48);
+
+/// What `docker network create` was given.
+pub(super) struct Existing {
+    pub subnet: Ipv4Net,
+    /// Its `--ip-range`. On a macvlan, the rest of the subnet belongs to other machines.
+    range: Option<Ipv4Net>,
+    /// Its gateway, and each `--aux-address`.
+    reserved: Vec<String>,
+}
+
+pub(super) async fn existing(
+    engine: &bollard::Docker,
+    site: &Site,
+    name: &str,
+) -> Result<Existing> {
+    let network = found(engine.inspect_network(name, None).await, "find a network")?;
+    let read = |it: api::IpamConfig| {
+        let auxiliary = it.auxiliary_addresses.into_iter().flat_map(HashMap::into_values);
+        Some(Existing {
+            subnet: it.subnet?.parse().ok()?,
+            range: it.ip_range.and_then(|it| it.parse().ok()).as_ref().map(Ipv4Net::trunc),
+            reserved: it.gateway.into_iter().chain(auxiliary).collect(),
+        })
+    };
+    network.and_then(|it| it.ipam?.config?.into_iter().find_map(read)).ok_or_else(|| {
+        Error::Site(
+            format!(
+                "the site `{}` needs the Docker network `{name}`. Create it with a `--subnet`",
+                site.name
+            )
+            .into(),
+        )
+    })
+}
+
+impl Docker {
+    /// The names and ranges of the engine's networks: the environment's own, and the others.
+    pub(super) async fn networks(&self) -> Result<[Vec<(String, Ipv4Net)>; 2]> {
+        let mut found = [Vec::new(), Vec::new()];
+        for network in self.engine.list_networks(None).await.map_err(failed("list networks"))? {
+            let owner = network.labels.as_ref().and_then(|labels| labels.get(ENVIRONMENT_LABEL));
+            let ranges = network.ipam.and_then(|ipam| ipam.config).unwrap_or_default();
+            let ranges = ranges.iter().filter_map(|it| it.subnet.as_ref()?.parse().ok());
+            let name = network.name.unwrap_or_default();
+            found[usize::from(owner != Some(&self.environment_id))]
+                .extend(ranges.map(|it| (name.clone(), it)));
+        }
+        Ok(found)
+    }
+
+    pub(super) fn network_name(&self, cidr: Ipv4Net) -> String {
+        format!("{}-{}", self.prefix, cidr.network())
+    }
+
+    pub(super) async fn facts_of_existing(&self, network: &str) -> Result<SiteFacts> {
+        let Existing { subnet, range, mut reserved } =
+            existing(&self.engine, &self.site, network).await?;
+        for container in self.containers("network", network).await? {
+            reserved.extend(container.labels.and_then(|mut it| it.remove(PUBLIC_LABEL)));
+            let endpoints =
+                container.network_settings.and_then(|it| it.networks).unwrap_or_default();
+            for endpoint in endpoints.into_values() {
+                reserved.extend(endpoint.ip_address);
+                reserved.extend(endpoint.ipam_config.and_then(|it| it.ipv4_address));
+            }
+        }
+        let pool = range
+            .filter(|_| self.site.cidr.is_none())
+            .map_or_else(|| within(&self.site, subnet), Ok)?;
+        Ok(SiteFacts {
+            is_existing: true,
+            taken: reserved
+                .iter()
+                .filter_map(|it| Some(it.parse::<Ipv4Addr>().ok()?.into()))
+                .collect(),
+            exterior: self.site.nat.map_or(Exterior::Closed, Exterior::Nat),
+            ..SiteFacts::new(pool, 0, format!("docker {network}"))
+        })
+    }
+
+    pub(super) async fn make_network(&self, cidr: Ipv4Net) -> Result<()> {
+        // The engine's own MTU setting reaches only its default bridge.
+        let bridge = self.engine.inspect_network("bridge", None).await.ok();
+        let mut options = bridge.and_then(|bridge| bridge.options).unwrap_or_default();
+        options.retain(|option, _| option == MTU_OPTION);
+        // No port is published, and each container's own firewall decides who may connect.
+        let version = self.engine.client_version();
+        if self.options.internet
+            && (version.major_version, version.minor_version) >= FIRST_TO_DROP_ROUTED
+        {
+            options.insert(GATEWAY_OPTION.into(), "nat-unprotected".into());
+        }
+        let range = api::IpamConfig { subnet: Some(cidr.to_string()), ..Default::default() };
+        let request = api::NetworkCreateRequest {
+            name: self.network_name(cidr),
+            driver: Some("bridge".into()),
+            internal: Some(!self.options.internet),
+            ipam: Some(api::Ipam { config: Some(vec![range]), ..Default::default() }),
+            options: Some(options),
+            labels: Some(self.labels()),
+            ..Default::default()
+        };
+        self.engine.create_network(request).await.map(drop).map_err(failed("create the network"))
+    }
+}

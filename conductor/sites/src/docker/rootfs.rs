@@ -1,0 +1,105 @@
+//! An image built from Debian's packages alone, for a machine that reaches no registry.
+
+use std::collections::BTreeSet;
+use std::io::{Read, Seek};
+use std::path::Path;
+use std::process::Stdio;
+
+use bollard::query_parameters::CreateImageOptions;
+use futures_util::{TryStreamExt, stream};
+use tokio::process::Command;
+
+use super::failed;
+use super::image::{BUILD_TIME, TIDY};
+use crate::error::{Error, Result};
+use crate::transport::last_lines;
+
+/// Debian 12.
+pub(super) const SUITE: &str = "bookworm";
+
+pub(super) async fn build(
+    engine: &bollard::Docker,
+    scratch: &Path,
+    packages: &[&str],
+    repository: &str,
+    tag: &str,
+) -> Result<()> {
+    let mut archive = tempfile::tempfile_in(scratch).map_err(Error::io("write in", scratch))?;
+    let mut command = Command::new("mmdebstrap");
+    command
+        .args(["--variant=apt", "--format=tar", "--dpkgopt=force-unsafe-io"])
+        .arg(format!("--include={}", packages.join(",")))
+        .arg(format!("--customize-hook=chroot \"$1\" sh -c '{TIDY}'"))
+        .args(apt_options().await)
+        .args([SUITE, "-"])
+        .args(apt_sources().await)
+        .stdin(Stdio::null())
+        .stdout(archive.try_clone().map_err(Error::io("write in", scratch))?)
+        .stderr(Stdio::piped());
+    let child = command.spawn().map_err(Error::io("run", "mmdebstrap"))?;
+    let ended = tokio::time::timeout(BUILD_TIME, child.wait_with_output()).await;
+    let ended = ended.map_err(|_| Error::Site("mmdebstrap did not finish".into()))?;
+    let ended = ended.map_err(Error::io("run", "mmdebstrap"))?;
+    if !ended.status.success() {
+        let what =
+            "mmdebstrap could not build the instance image; check the roles' `packages`".into();
+        return Err(Error::Hook { what, output: last_lines(&ended.stderr) });
+    }
+
+    archive.rewind().map_err(Error::io("read in", scratch))?;
+    let chunks = std::iter::from_fn(move || {
+        let mut chunk = Vec::new();
+        match (&mut archive).take(1 << 20).read_to_end(&mut chunk) {
+            Ok(0) => None,
+            read => Some(read.map(|_| chunk.into())),
+        }
+    });
+    let options = CreateImageOptions {
+        from_src: Some("-".into()),
+        repo: Some(repository.into()),
+        tag: Some(tag.into()),
+        ..Default::default()
+    };
+    let engine = engine.clone().with_timeout(BUILD_TIME);
+    let import = engine.create_image(
+        Some(options),
+        Some(bollard::body_try_stream(stream::iter(chunks))),
+        None,
+    );
+    import.try_for_each(async |_| Ok(())).await.map_err(failed("import the image"))
+}
+
+/// This machine's own mirrors of the suite. With none, mmdebstrap uses its default.
+async fn apt_sources() -> BTreeSet<String> {
+    let format = "$(ORIGIN) $(REPO_URI) $(CODENAME)";
+    let listed =
+        output_of("apt-get", &["indextargets", "--format", format, "Created-By: Packages"]).await;
+    let source = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+        ["Debian", uri, suite]
+            if ["", "-updates", "-security"].contains(&suite.strip_prefix(SUITE)?) =>
+        {
+            Some(format!("deb {uri} {suite} main"))
+        }
+        _ => None,
+    };
+    listed.lines().filter_map(source).collect()
+}
+
+/// This machine's settings for reaching them.
+async fn apt_options() -> Vec<String> {
+    let keys = ["http::Proxy", "https::Proxy", "Check-Valid-Until", "Check-Date"];
+    let is_wanted =
+        |line: &&str| keys.iter().any(|key| line.starts_with(&format!("Acquire::{key} ")));
+    let settings = output_of("apt-config", &["dump"]).await;
+    settings
+        .lines()
+        .filter(is_wanted)
+        .map(|line| format!("--aptopt={}", line.trim_end_matches(';')))
+        .collect()
+}
+
+/// Empty where there is no apt.
+async fn output_of(program: &str, arguments: &[&str]) -> String {
+    let output = Command::new(program).args(arguments).output().await;
+    output.map(|output| String::from_utf8_lossy(&output.stdout).into()).unwrap_or_default()
+}

@@ -1,0 +1,49 @@
+//! Placement groups, which keep instances on different racks.
+
+use ancor_compiler::name::Digest;
+use serde_json::json;
+
+use super::Ec2;
+use super::query::text;
+use crate::cloud::{Backoff, Fault, Outcome};
+use crate::settings::Strictness;
+
+impl Ec2 {
+    /// The name of the group for a role's instances, which it makes if need be.
+    pub(super) async fn placement_group(
+        &self,
+        role: &str,
+        strictness: Strictness,
+    ) -> Outcome<String> {
+        // A spread group takes seven instances in a zone. A partition group takes any number, over seven sets of racks.
+        let (strategy, partitions) = match strictness {
+            Strictness::Hard => ("spread", None),
+            Strictness::Soft => ("partition", Some(7)),
+        };
+        let own = Digest::of_parts([&self.brand.id, role, strategy]);
+        let name = format!("{}-{:.8}", self.brand.name(role), own.as_str());
+        let (mut known, mut backoff) = (self.placement_groups.lock().await, Backoff::new());
+        while !known.contains(&name) {
+            let group =
+                json!({ "GroupName": name, "Strategy": strategy, "PartitionCount": partitions });
+            match self.create("CreatePlacementGroup", "placement-group", role, group).await {
+                Ok(_) | Err(Fault::Conflict(_)) => drop(known.insert(name.clone())),
+                Err(fault) => backoff.after_call(fault, true).await?,
+            }
+        }
+        Ok(name)
+    }
+
+    /// A site without `anti_affinity` need not be allowed to list them.
+    pub(super) async fn remove_placement_groups(&self) -> Outcome<()> {
+        if self.options.anti_affinity.is_empty() {
+            return Ok(());
+        }
+        self.placement_groups.lock().await.clear();
+        for group in self.own("DescribePlacementGroups", "placementGroupSet", None).await? {
+            self.delete("DeletePlacementGroup", json!({ "GroupName": text(&group["groupName"]) }))
+                .await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! EC2's accounts of its resources, as a cloud's.
+
+use std::net::Ipv4Addr;
+
+use serde_json::Value;
+
+use super::NAME;
+use super::query::{items, parsed, text};
+use crate::cloud::{Address, Disk, DiskState, Server, State};
+
+pub(super) fn tag(resource: &Value, key: &str) -> String {
+    items(&resource["tagSet"])
+        .iter()
+        .find(|it| it["key"] == key)
+        .map(|it| text(&it["value"]))
+        .unwrap_or_default()
+}
+
+/// `None` for one that is terminated, which is listed for another hour.
+pub(super) fn server_of(instance: &Value) -> Option<Server> {
+    let reason = &instance["stateReason"];
+    let has_failed =
+        ["Server.", "Client.InternalError", "Client.InvalidSnapshot", "Client.VolumeLimit"]
+            .iter()
+            .any(|it| text(&reason["code"]).starts_with(it));
+    let state = match instance["instanceState"]["name"].as_str()? {
+        "pending" => State::Building,
+        "running" => State::Running,
+        "shutting-down" if has_failed => State::Failed(text(&reason["message"])),
+        "shutting-down" => State::Deleting,
+        "terminated" => return None,
+        off @ "stopped" => State::Stopped(off.into()),
+        other => State::Unknown(other.into()),
+    };
+    let (id, groups) = (
+        text(&instance["instanceId"]),
+        items(&instance["groupSet"]).iter().map(|it| text(&it["groupId"])).collect(),
+    );
+    Some(Server {
+        port: Some(id.clone()).filter(|_| state != State::Deleting),
+        id,
+        name: tag(instance, NAME),
+        state,
+        groups,
+        image: instance["imageId"].as_str().map(String::from),
+        profile: instance["iamInstanceProfile"]["arn"].as_str().map(String::from),
+    })
+}
+
+pub(super) fn disk_of(volume: &Value) -> Disk {
+    let attachment = items(&volume["attachmentSet"]).first().unwrap_or(&Value::Null);
+    let state = match text(&volume["status"]) {
+        status if status == "available" => DiskState::Free,
+        status if status == "in-use" && attachment["status"] == "attached" => {
+            DiskState::Attached(text(&attachment["instanceId"]))
+        }
+        status if status == "error" => DiskState::Failed(status),
+        status => DiskState::Busy(attachment["status"].as_str().map_or(status, String::from)),
+    };
+    Disk {
+        id: text(&volume["volumeId"]),
+        name: tag(volume, NAME),
+        created: parsed::<jiff::Timestamp>(&volume["createTime"]).map_or(0, |it| it.as_second()),
+        gibibytes: parsed(&volume["size"]).unwrap_or(0),
+        state,
+        holder: attachment["instanceId"]
+            .as_str()
+            .filter(|_| attachment["status"] != "detached")
+            .map(String::from),
+    }
+}
+
+pub(super) fn address_of(address: &Value, planned: Option<Ipv4Addr>) -> Option<Address> {
+    let some = |key: &str| Some(text(&address[key])).filter(|it| !it.is_empty());
+    let (id, association) = (some("allocationId")?, some("associationId"));
+    Some(Address {
+        id,
+        planned: planned?,
+        address: parsed(&address["publicIp"])?,
+        port: some("instanceId"),
+        association,
+    })
+}

@@ -1,0 +1,29 @@
+//! The places where instances run, and the ways to run commands on them.
+//!
+//! [`provider::Provider`] creates networks, instances and volumes at one site, and
+//! [`transport::Transport`] runs commands on one instance. Each folder but `settings` and `ssh` is a
+//! provider. [`connector`] chooses the provider that a site's settings name.
+
+mod cloud;
+pub mod connector;
+mod docker;
+mod ec2;
+mod error;
+pub mod files;
+pub mod host;
+pub mod http;
+pub mod layout;
+mod local;
+mod nftables;
+mod openstack;
+mod pool;
+mod processes;
+pub mod provider;
+pub mod settings;
+mod ssh;
+pub mod transport;
+
+pub use cloud::JUMP_HOST;
+pub use error::{Error, Result};
+pub use local::relay;
+pub use ssh::EDIT_SCRIPT;

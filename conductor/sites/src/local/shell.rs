@@ -1,0 +1,84 @@
+//! The transport to a `local` instance: child processes and plain files.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::Stdio;
+
+use ancor_compiler::bundle::Bundle;
+use async_trait::async_trait;
+
+use crate::error::{Error, Result};
+use crate::files::write_folder;
+use crate::processes::Mark;
+use crate::transport::{Command, Streams, Transport, feeding};
+
+/// The operator's variables that every command gets. Any other may hold a secret, such as a cloud's key.
+pub(super) fn is_plain(name: &str) -> bool {
+    const NAMES: [&str; 10] =
+        ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "LANG", "LANGUAGE"];
+    const LOCALE: [&str; 7] =
+        ["ALL", "COLLATE", "CTYPE", "MESSAGES", "MONETARY", "NUMERIC", "TIME"];
+    NAMES.contains(&name) || name.strip_prefix("LC_").is_some_and(|it| LOCALE.contains(&it))
+}
+
+pub(super) fn operators_variables(
+    is_passed: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = (OsString, OsString)> {
+    std::env::vars_os().filter(move |(name, _)| name.to_str().is_some_and(&is_passed))
+}
+
+pub(super) struct Shell {
+    pub root: String,
+    pub mark: Mark,
+}
+
+impl Shell {
+    fn existing_root(&self) -> Result<&Path> {
+        let root = Some(Path::new(&self.root)).filter(|root| root.is_dir());
+        root.ok_or_else(|| Error::Gone(format!("its folder {} is missing", self.root).into()))
+    }
+}
+
+#[async_trait]
+impl Transport for Shell {
+    fn root(&self) -> &str {
+        &self.root
+    }
+
+    async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32> {
+        let mut process = tokio::process::Command::new("prlimit");
+        process.arg(self.mark.option()).arg("--").args(&command.arguments);
+        let is_passed =
+            |name: &str| is_plain(name) || command.passed_variables.iter().any(|it| it == name);
+        process.env_clear().envs(operators_variables(is_passed));
+        // In a group of its own, a hook does not get the Ctrl-C that is meant for `ancor`.
+        let mut child = process
+            .envs(command.variables.iter().map(|(name, value)| (name, value)))
+            .current_dir(self.existing_root()?)
+            .process_group(0)
+            .kill_on_drop(true)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .map_err(Error::io("run a command in", &self.root))?;
+        let (Some(input), Some(mut output), Some(mut errors)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            return Err(Error::Site("a command has no pipes".into()));
+        };
+        let finished = async {
+            let output = tokio::io::copy(&mut output, streams.output);
+            tokio::try_join!(child.wait(), output, tokio::io::copy(&mut errors, streams.errors))
+        };
+        let (status, ..) = feeding(streams.input, input, finished)
+            .await
+            .map_err(Error::io("run a command in", &self.root))?;
+        Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1))
+    }
+
+    async fn upload(&self, files: &Bundle) -> Result<()> {
+        write_folder(self.existing_root()?, files)
+    }
+}

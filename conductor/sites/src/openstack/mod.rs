@@ -1,0 +1,319 @@
+//! The `openstack` site.
+
+mod affinity;
+mod compute;
+mod network;
+mod offer;
+mod session;
+mod settings;
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use ancor_compiler::requirement::Size;
+use async_trait::async_trait;
+use ipnet::Ipv4Net;
+use reqwest::Method;
+use serde_json::{Value, json};
+use tokio::sync::{Mutex, OnceCell};
+
+use crate::cloud::{
+    Address, Boot, Brand, Cloud, Disk, Fault, Group, Image, Offer, Outcome, Quota, Rule, Server,
+    State,
+};
+use crate::error::Result;
+use crate::settings::{CloudSite, OpenStackSite, Site};
+use session::Service::{Cinder, Neutron, Nova};
+use session::{Session, text};
+
+pub(super) struct OpenStack {
+    session: Session,
+    site: Site,
+    options: CloudSite,
+    own_options: OpenStackSite,
+    brand: Brand,
+    flavors: OnceCell<Vec<Value>>,
+    external: OnceCell<Option<String>>,
+    ground: OnceCell<network::Ground>,
+    making_server_group: Mutex<()>,
+}
+
+impl OpenStack {
+    pub fn new(
+        site: &Site,
+        options: &CloudSite,
+        own: &OpenStackSite,
+        brand: Brand,
+    ) -> Result<Self> {
+        Ok(Self {
+            session: Session::new(own.cloud.as_deref(), options.region.as_deref())?,
+            site: site.clone(),
+            options: options.clone(),
+            own_options: own.clone(),
+            brand,
+            flavors: OnceCell::new(),
+            external: OnceCell::new(),
+            ground: OnceCell::new(),
+            making_server_group: Mutex::default(),
+        })
+    }
+
+    /// The brand as one text.
+    fn mark(&self) -> String {
+        let Brand { id, environment, site, .. } = &self.brand;
+        format!("ancor environment {environment} ({id}) at {}", site.as_str().replace(' ', "_"))
+    }
+
+    fn own_tag(&self) -> String {
+        format!("ancor-{}", self.brand.id)
+    }
+
+    fn tags(&self) -> Vec<String> {
+        self.brand
+            .tags
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"))
+            .chain([self.own_tag()])
+            .collect()
+    }
+}
+
+#[async_trait]
+impl Cloud for OpenStack {
+    async fn describe(&self) -> Outcome<String> {
+        let project = text(&self.session.token().await?.body["project"]["name"]);
+        Ok(format!("OpenStack at {}, in the project {project}", self.session.auth_url))
+    }
+
+    async fn offer(&self) -> Outcome<Offer> {
+        self.gather().await
+    }
+
+    async fn images(&self, name: &str) -> Outcome<Vec<Image>> {
+        Ok(vec![self.find_image(name).await?])
+    }
+
+    async fn quotas(&self) -> Outcome<Vec<Quota>> {
+        self.read_quotas().await
+    }
+
+    /// Every server has a group, so servers need not be listed.
+    async fn namesakes(&self) -> Outcome<BTreeSet<String>> {
+        let mut marks: Vec<_> =
+            self.marked_volumes(None).await?.into_iter().map(|it| it.0).collect();
+        let project = self.session.project().await?;
+        for kind in ["/networks", "/security-groups", "/floatingips"] {
+            marks.extend(
+                self.session
+                    .list(Neutron, kind, &[("project_id", &project)])
+                    .await?
+                    .iter()
+                    .map(|it| text(&it["description"])),
+            );
+        }
+        let start = format!("ancor environment {} (", self.brand.environment);
+        Ok(marks
+            .iter()
+            .filter_map(|it| Some(it.strip_prefix(&start)?.split_once(')')?.0.into()))
+            .collect())
+    }
+
+    async fn has_network(&self) -> Outcome<Option<bool>> {
+        if self.site.existing.is_some() {
+            Ok(None)
+        } else {
+            Ok(Some(!self.own("networks", None).await?.is_empty()))
+        }
+    }
+
+    async fn ensure_network(&self, cidr: Ipv4Net) -> Outcome<()> {
+        if self.site.existing.is_some() { Ok(()) } else { self.make_network(cidr).await }
+    }
+
+    async fn remove_network(&self) -> Outcome<()> {
+        self.remove_server_groups().await?;
+        self.unmake_networks(0).await
+    }
+
+    async fn finish(&self) -> Outcome<()> {
+        self.unmake_networks(1).await?;
+        for kind in network::KINDS {
+            for resource in self.own(kind, None).await? {
+                self.tag(kind, &resource).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn groups(&self, name: Option<&str>) -> Outcome<Vec<Group>> {
+        let name = name.map(|name| self.brand.name(name));
+        Ok(self
+            .own("security-groups", name.as_deref())
+            .await?
+            .iter()
+            .map(|it| self.group_of(it))
+            .collect())
+    }
+
+    async fn create_group(&self, name: &str) -> Outcome<Group> {
+        self.make_group(name).await
+    }
+
+    async fn add_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
+        self.make_rules(group, rules).await
+    }
+
+    async fn remove_rules(&self, _: &Group, rules: &[&str]) -> Outcome<()> {
+        for id in rules {
+            self.session
+                .delete(Neutron, &format!("/security-group-rules/{id}"), "remove a rule")
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn remove_group(&self, group: &Group) -> Outcome<()> {
+        self.session
+            .delete(Neutron, &format!("/security-groups/{}", group.id), "delete a security group")
+            .await
+    }
+
+    async fn servers(&self, name: Option<&str>) -> Outcome<Vec<Server>> {
+        self.list_servers(name).await
+    }
+
+    async fn boot(&self, boot: &Boot<'_>) -> Outcome<()> {
+        self.boot_server(boot).await
+    }
+
+    async fn set_groups(&self, server: &Server, groups: &BTreeSet<String>) -> Outcome<()> {
+        let path = format!("/ports/{}", server.port.as_deref().unwrap_or_default());
+        self.session
+            .put(
+                Neutron,
+                &path,
+                json!({ "port": { "security_groups": groups } }),
+                "set a port's groups",
+            )
+            .await
+            .map(drop)
+    }
+
+    async fn shut_down(&self, server: &Server) -> Outcome<bool> {
+        if matches!(server.state, State::Failed(_)) && !self.has_ever_run(server).await? {
+            return Ok(false);
+        }
+        self.act_on(server, "os-stop", "stop").await.map(|()| true)
+    }
+
+    async fn start_server(&self, server: &Server) -> Outcome<()> {
+        let action = match &server.state {
+            State::Stopped(how) if how == "SUSPENDED" => "resume",
+            State::Stopped(how) if how.starts_with("SHELVED") => "unshelve",
+            _ => "os-start",
+        };
+        self.act_on(server, action, "start").await
+    }
+
+    /// Its port outlives it, and is then listed as one that has not booted.
+    async fn delete_server(&self, server: &Server) -> Outcome<()> {
+        compute::refuse_if_displaced(server)?;
+        let (service, kind) =
+            if server.state == State::Unbooted { (Neutron, "ports") } else { (Nova, "servers") };
+        self.session
+            .delete(service, &format!("/{kind}/{}", server.id), &format!("delete {}", server.name))
+            .await
+    }
+
+    async fn disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
+        self.list_disks(name).await
+    }
+
+    async fn create_disk(&self, name: &str, size: Size, zone: Option<&str>) -> Outcome<Disk> {
+        self.make_disk(name, size, zone).await
+    }
+
+    async fn grow_disk(&self, disk: &Disk, size: Size) -> Outcome<()> {
+        let body = json!({ "os-extend": { "new_size": size.gibibytes() } });
+        self.session
+            .post(
+                Cinder,
+                &format!("/volumes/{}/action", disk.id),
+                body,
+                &format!("grow {}", disk.name),
+            )
+            .await
+            .map(drop)
+    }
+
+    async fn attach(&self, server: &Server, disk: &Disk, _: usize) -> Outcome<()> {
+        let (path, body) = (
+            format!("/servers/{}/os-volume_attachments", server.id),
+            json!({ "volumeAttachment": { "volumeId": disk.id } }),
+        );
+        match self.session.post(Nova, &path, body, &format!("attach {}", disk.name)).await {
+            // An earlier try has got there after all.
+            Err(Fault::Refused(why))
+                if why.contains("already attached") || why.contains("status must be") =>
+            {
+                Err(Fault::Conflict(why))
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// virtio has room for 20 characters of a serial number.
+    fn device_paths(&self, disk: &Disk, _: usize) -> Vec<String> {
+        let serial: String =
+            disk.id.chars().filter(|c| c.is_ascii_hexdigit() || *c == '-').take(20).collect();
+        vec![format!("/dev/disk/by-id/*{serial}*")]
+    }
+
+    async fn delete_disk(&self, disk: &Disk) -> Outcome<()> {
+        match self
+            .session
+            .call(
+                Cinder,
+                Method::DELETE,
+                &format!("/volumes/{}", disk.id),
+                None,
+                &format!("delete {}", disk.name),
+            )
+            .await
+        {
+            Ok(_) | Err(Fault::Missing(_)) => Ok(()),
+            // It is being deleted already, or is yet to be detached.
+            Err(Fault::Refused(why)) if why.contains("status must be") => Err(Fault::Conflict(why)),
+            Err(fault) => Err(fault),
+        }
+    }
+
+    async fn addresses(&self) -> Outcome<Vec<Address>> {
+        Ok(self.own("floatingips", None).await?.iter().filter_map(network::address_of).collect())
+    }
+
+    async fn allocate(&self, planned: Ipv4Addr) -> Outcome<Address> {
+        self.make_address(planned).await
+    }
+
+    async fn associate(&self, address: &Address, port: Option<&str>) -> Outcome<()> {
+        let (path, body) =
+            (format!("/floatingips/{}", address.id), json!({ "floatingip": { "port_id": port } }));
+        self.session.put(Neutron, &path, body, &format!("move {}", address.address)).await.map(drop)
+    }
+
+    async fn release(&self, address: &Address) -> Outcome<()> {
+        self.session
+            .delete(
+                Neutron,
+                &format!("/floatingips/{}", address.id),
+                &format!("release {}", address.address),
+            )
+            .await
+    }
+
+    /// Nova takes 65,535 characters of base64.
+    fn most_user_data(&self) -> usize {
+        65_532 / 4 * 3
+    }
+}

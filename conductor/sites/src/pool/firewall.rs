@@ -1,0 +1,62 @@
+//! A host's nftables rules. They guard the instance's ports and no other, so the host's own services and
+//! sshd are as they were.
+
+use ancor_compiler::requirement::Protocol;
+use ancor_compiler::system::Firewall;
+use ancor_compiler::target::{Placement, Ports};
+
+use super::{Pool, SCRIPT};
+use crate::error::Result;
+use crate::nftables::{admissions, replacing};
+
+#[derive(Clone, Copy)]
+pub(super) enum Occasion {
+    /// The host is refused if a firewall of its own would keep the importers out.
+    Creation,
+    /// Nothing is refused, since the change may be a repair.
+    Change,
+}
+
+impl Pool {
+    pub(super) async fn load_firewall(
+        &self,
+        placement: &Placement,
+        firewall: &Firewall,
+        occasion: Occasion,
+    ) -> Result<()> {
+        let occasion = match occasion {
+            Occasion::Creation => "new",
+            Occasion::Change => "",
+        };
+        let arguments = ["firewall", &self.owner, &placement.name, occasion];
+        let (rules, connection) = (ruleset(placement, firewall), self.connect_to(placement).await?);
+        connection
+            .administer("load the firewall", SCRIPT, &arguments, rules.as_bytes())
+            .await
+            .map(drop)
+    }
+}
+
+/// A port that Docker publishes is translated at priority -100 and then forwarded, so it never comes to
+/// `input`. That hook still sees broadcasts, and what the host translates to one of the instance's ports.
+fn ruleset(placement: &Placement, firewall: &Firewall) -> String {
+    let refusal = |ports: &Ports| match ports.protocol() {
+        Protocol::Tcp => format!("tcp dport {ports} reject with tcp reset\n"),
+        Protocol::Udp => format!("udp dport {ports} reject\n"),
+    };
+    let refusals: String = placement.ports.values().map(refusal).collect();
+    let admitted = admissions(placement, firewall);
+    let rules = format!("ct state established,related accept\niif lo accept\n{admitted}{refusals}");
+    let chains = format!(
+        "chain prerouting {{
+             type filter hook prerouting priority -110; policy accept;
+             fib daddr type != local accept
+             {rules}
+         }}
+         chain input {{
+             type filter hook input priority filter; policy accept;
+             {rules}
+         }}"
+    );
+    replacing("inet ancor", &chains)
+}

@@ -1,0 +1,322 @@
+//! The `static` site: a pool of hosts that exist already, each of which runs one instance at a time.
+//!
+//! A host itself records which environment has it, so homes that know nothing of each other can share
+//! a pool.
+
+mod firewall;
+mod survey;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ancor_compiler::lower::SiteFacts;
+use ancor_compiler::name::{InstanceId, VolumeId};
+use ancor_compiler::requirement::Protocol;
+use ancor_compiler::target::{Placement, Target};
+use async_trait::async_trait;
+use futures_util::future::{join_all, try_join_all};
+use ipnet::Ipv4Net;
+
+use crate::error::{Error, Result};
+use crate::layout::{Drift, Layout, Machine, Wall};
+use crate::processes::Mark;
+use crate::provider::{Owner, Provider};
+use crate::settings::{Endpoint, Host, PoolSite, Site};
+use crate::ssh::{self, BASE, Backing, Connection, Connections, Door, Identity, KnownHost, Login};
+use crate::transport::Transport;
+use firewall::Occasion;
+
+const SCRIPT: &str = concat!(
+    include_str!("../ssh/edit.sh"),
+    include_str!("../ssh/fstab.sh"),
+    include_str!("processes.sh"),
+    include_str!("units.sh"),
+    include_str!("firewall.sh"),
+    include_str!("other_firewalls.sh"),
+    include_str!("release.sh"),
+    include_str!("host.sh"),
+);
+
+/// Runs a hook, and notes the units that it changes.
+const WATCH: &str = concat!(
+    include_str!("../ssh/edit.sh"),
+    include_str!("units.sh"),
+    r#"BASE=$0; watch_hook "$@""#
+);
+
+pub(super) struct Pool {
+    site: Site,
+    options: PoolSite,
+    /// Each with its address, if its name has one.
+    hosts: Vec<(Host, Option<Ipv4Addr>)>,
+    /// The environment's id and name, as a host records them.
+    owner: String,
+    host_keys: Mutex<BTreeMap<InstanceId, String>>,
+    /// The hosts that a survey has found as an earlier version set them up.
+    with_old_firewall: Mutex<BTreeSet<Ipv4Addr>>,
+    connections: Connections,
+}
+
+impl Pool {
+    pub async fn new(site: &Site, options: &PoolSite, owner: Owner<'_>) -> Self {
+        let resolve = |host: Host| async {
+            let found = tokio::net::lookup_host((host.endpoint.host.clone(), 0))
+                .await
+                .into_iter()
+                .flatten();
+            let address = found
+                .filter_map(
+                    |it| if let IpAddr::V4(address) = it.ip() { Some(address) } else { None },
+                )
+                .min();
+            (host, address)
+        };
+        Self {
+            site: site.clone(),
+            options: options.clone(),
+            hosts: join_all(options.hosts.iter().cloned().map(resolve).collect::<Vec<_>>()).await,
+            owner: format!("{}.{}", owner.id, owner.name),
+            host_keys: owner.host_keys.clone().into(),
+            with_old_firewall: Mutex::default(),
+            connections: Connections::default(),
+        }
+    }
+
+    fn host_keys(&self) -> MutexGuard<'_, BTreeMap<InstanceId, String>> {
+        self.host_keys.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn with_old_firewall(&self) -> MutexGuard<'_, BTreeSet<Ipv4Addr>> {
+        self.with_old_firewall.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn listed(&self, address: Ipv4Addr) -> Option<&Endpoint> {
+        self.hosts.iter().find(|it| it.1 == Some(address)).map(|it| &it.0.endpoint)
+    }
+
+    /// A host that is no longer listed gets the site's settings, so that its instance can be removed.
+    fn endpoint(&self, address: Ipv4Addr) -> Endpoint {
+        let Endpoint { user, port, host_key, .. } =
+            self.listed(address).cloned().unwrap_or_default();
+        let ssh = &self.options.ssh;
+        Endpoint {
+            user: user.or(ssh.user.clone()),
+            host: address.to_string(),
+            port: port.or(ssh.port),
+            host_key,
+        }
+    }
+
+    /// A key that the operator declares wins over one that is pinned, and that over `known_hosts`.
+    async fn connect(&self, address: Ipv4Addr, pinned: Option<String>) -> Result<Arc<Connection>> {
+        let mut endpoint = self.endpoint(address);
+        endpoint.host_key = endpoint.host_key.or(pinned);
+        let ssh = &self.options.ssh;
+        let known =
+            KnownHost::new(&self.listed(address).unwrap_or(&endpoint).host, endpoint.port, ssh);
+        let via = self.connections.jump(ssh).await?;
+        self.connections
+            .open_known(&Login { endpoint, identity: Identity::of(ssh), via }, &known)
+            .await
+    }
+
+    async fn connect_to(&self, placement: &Placement) -> Result<Arc<Connection>> {
+        let pinned = self.host_keys().get(placement.machine()).cloned();
+        self.connect(placement.address, pinned).await
+    }
+
+    async fn update(&self, placement: &Placement, wall: &Wall) -> Result<()> {
+        if !placement.volumes.is_empty() {
+            let connection = self.connect_to(placement).await?;
+            connection.administer("guard the volumes", &ssh::guard_script(), &[], &[]).await?;
+        }
+        self.load_firewall(placement, &wall.firewall, Occasion::Change).await
+    }
+}
+
+#[async_trait]
+impl Door for Pool {
+    async fn open(&self, placement: &Placement) -> Result<Arc<Connection>> {
+        self.connect_to(placement).await
+    }
+
+    /// The hooks that are polled change no unit.
+    fn around(&self, hook: &str) -> Vec<String> {
+        match hook {
+            "ready" | "position" => Vec::new(),
+            _ => ["sh", "-c", WATCH, BASE, hook].map(String::from).into(),
+        }
+    }
+}
+
+#[async_trait]
+impl Provider for Arc<Pool> {
+    async fn describe(&self) -> Result<String> {
+        let surveys = self.survey().await.into_iter().map(|it| it.1).collect::<Result<Vec<_>>>()?;
+        let free = surveys.iter().filter(|it| it.1.owners().next().is_none()).count();
+        Ok(format!("{} hosts, of which {free} are free", surveys.len()))
+    }
+
+    fn caveats(&self) -> Vec<String> {
+        vec![format!(
+            "the site `{}` runs the spec's commands as root on its hosts, and what they install stays after an instance",
+            self.site.name
+        )]
+    }
+
+    async fn facts(&self) -> Result<SiteFacts> {
+        Ok(self.gather().await)
+    }
+
+    async fn check(&self, target: &Target) -> Result<()> {
+        for it in target.instances.iter().filter(|it| it.site == self.site.name) {
+            let port = self.endpoint(it.address).port.unwrap_or(22);
+            let mut tcp = it.ports.iter().filter(|it| it.1.protocol() == Protocol::Tcp);
+            if let Some((channel, _)) =
+                tcp.find(|(_, ports)| (ports.first()..=ports.last()).contains(&port))
+            {
+                return Err(Error::Refused(format!(
+                    "`{channel}` of `{}` has port {port}, where sshd listens on {}. Its firewall would lock you out; change its `number`",
+                    it.role, it.address
+                ).into()));
+            }
+        }
+        Ok(())
+    }
+
+    async fn has_namesake(&self, or_own: bool) -> Result<bool> {
+        let name = self.owner.rsplit('.').next();
+        let is_namesake =
+            |owner: &str| owner.rsplit('.').next() == name && (or_own || owner != self.owner);
+        Ok(self.survey().await.iter().flat_map(|it| &it.1).any(|it| it.1.owners().any(is_namesake)))
+    }
+
+    /// Brings the hosts that an earlier version has set up to today's firewall and boot order. One that
+    /// does not answer holds up no change, and the next commit tries again.
+    async fn tidy(&self, layout: &Layout) -> Result<()> {
+        let outdated = self.with_old_firewall().clone();
+        let due = layout.running().filter(|it| it.is_settled).map(|it| &it.placement);
+        let due: Vec<_> = due.filter(|it| outdated.contains(&it.address)).collect();
+        for placements in due.chunks(16) {
+            let updates = placements.iter().map(|it| self.update(it, &layout.walls[&it.role]));
+            join_all(updates.collect::<Vec<_>>()).await;
+        }
+        Ok(())
+    }
+
+    async fn drift(&self, layout: &Layout) -> Result<Vec<Drift>> {
+        Ok(self.compare(layout).await)
+    }
+
+    async fn create_network(&self, _: Ipv4Net) -> Result<()> {
+        Ok(())
+    }
+
+    async fn remove_network(&self, _: Ipv4Net) -> Result<()> {
+        Ok(())
+    }
+
+    async fn create_instance(&self, machine: &Machine) -> Result<()> {
+        let placement = &machine.placement;
+        let connection = self.connect_to(placement).await?;
+        self.host_keys()
+            .extend(connection.host_key.clone().map(|key| (placement.machine().clone(), key)));
+        let ports: Vec<_> =
+            placement.ports.values().map(|it| format!("{it}/{}", it.protocol())).collect();
+        let mark = Mark::of(placement.machine().as_str()).0.to_string();
+        let claim: Vec<_> = ["claim", &self.owner, &placement.name, &mark]
+            .into_iter()
+            .chain(ports.iter().map(String::as_str))
+            .collect();
+        connection.administer("take the host", SCRIPT, &claim, &[]).await?;
+        let equipped = connection.equip(&machine.build, &["nft=nftables"]).await;
+        equipped
+            .and(connection.administer("list the new units", SCRIPT, &["equipped"], &[]).await)?;
+        self.load_firewall(placement, &machine.wall.firewall, Occasion::Creation).await?;
+        if placement.volumes.is_empty() {
+            return Ok(());
+        }
+        let folder = |id| Backing::Folder(format!("{BASE}/volumes/{}/{id}", self.owner));
+        let script =
+            ssh::mount_script(machine, placement.volumes.values().map(|it| folder(&it.id)));
+        connection.administer("mount the volumes", &script, &[], &[]).await.map(drop)
+    }
+
+    fn host_key(&self, placement: &Placement) -> Option<String> {
+        self.host_keys().get(placement.machine()).cloned()
+    }
+
+    async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
+        let release = ["release", &self.owner, &placement.name];
+        self.connect_to(placement)
+            .await?
+            .administer("end the instance", SCRIPT, &release, &[])
+            .await
+            .map(drop)
+    }
+
+    async fn remove_volume(&self, id: &VolumeId, host: Option<Ipv4Addr>) -> Result<()> {
+        if let Some((unknown, _)) = self.hosts.iter().find(|it| it.1.is_none()) {
+            return Err(Error::Site(
+                format!(
+                    "{} has no IPv4 address, and the volume may be on it",
+                    unknown.endpoint.host
+                )
+                .into(),
+            ));
+        }
+        // Taking a host that is lost out of the pool is the way to forget its volumes.
+        let Some(host) = host.filter(|&host| self.hosts.iter().any(|it| it.1 == Some(host))) else {
+            return Ok(());
+        };
+        let purge = ["purge", &self.owner, id.as_str()];
+        self.connect(host, None)
+            .await?
+            .administer("remove the volume", SCRIPT, &purge, &[])
+            .await
+            .map(drop)
+    }
+
+    async fn set_firewall(&self, members: &[Placement], walls: &[Wall]) -> Result<()> {
+        let firewall = Wall::union(walls);
+        for members in members.chunks(16) {
+            try_join_all(
+                members
+                    .iter()
+                    .map(|it| self.load_firewall(it, &firewall, Occasion::Change))
+                    .collect::<Vec<_>>(),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// A host's public address is its own.
+    async fn expose(&self, _: &Placement, _: Ipv4Addr) -> Result<()> {
+        Ok(())
+    }
+
+    async fn conceal(&self, _: &Placement, _: Ipv4Addr) -> Result<()> {
+        Ok(())
+    }
+
+    fn transport(&self, placement: &Placement) -> Box<dyn Transport> {
+        Box::new(ssh::Ssh::new(self.clone(), placement))
+    }
+
+    async fn ansible_variables(
+        &self,
+        placement: &Placement,
+    ) -> Result<Vec<(&'static str, String)>> {
+        let ssh = &self.options.ssh;
+        let mut variables =
+            ssh::ansible_variables(&self.endpoint(placement.address), ssh.jump.as_ref());
+        variables.extend(
+            ssh.key_file
+                .iter()
+                .map(|it| ("ansible_ssh_private_key_file", it.display().to_string())),
+        );
+        Ok(variables)
+    }
+}

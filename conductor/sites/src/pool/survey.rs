@@ -1,0 +1,194 @@
+//! What a pool's hosts say of themselves, and what follows from that.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use ancor_compiler::lower::{Exterior, PoolHost, SiteFacts, Supply};
+use ancor_compiler::requirement::{Needs, Size};
+use futures_util::future::join_all;
+
+use super::{Pool, SCRIPT};
+use crate::error::{Error, Result};
+use crate::layout::{Drift, DriftKind, Layout};
+use crate::settings::Host;
+use crate::ssh::Connection;
+
+/// Lines of a key and a value.
+pub(super) struct Survey(String);
+
+impl Survey {
+    async fn take(connection: Result<Arc<Connection>>) -> Result<Self> {
+        connection?.administer("look around", SCRIPT, &["survey"], &[]).await.map(Self)
+    }
+
+    fn all(&self, key: &'static str) -> impl Iterator<Item = &str> {
+        self.0.lines().filter_map(move |line| line.strip_prefix(key)?.strip_prefix(' '))
+    }
+
+    /// The environments that have its instance or a volume on it, each as `ID.NAME`.
+    pub fn owners(&self) -> impl Iterator<Item = &str> {
+        self.all("claim").chain(self.all("volume")).filter_map(|it| Some(it.split_once('/')?.0))
+    }
+
+    fn own(&self, key: &'static str, owner: &str) -> Vec<&str> {
+        self.all(key).filter_map(|it| it.strip_prefix(owner)?.strip_prefix('/')).collect()
+    }
+
+    fn has(&self) -> Needs {
+        // The kernel and the file system keep up to a tenth of what a machine is sold with.
+        let size = |key| Some(Size(self.all(key).next()?.parse::<u64>().ok()? * 1024 / 9 * 10));
+        Needs {
+            cpu: self.all("cpu").next().and_then(|it| it.parse().ok()),
+            memory: size("memory"),
+            disk: size("disk"),
+        }
+    }
+}
+
+impl Pool {
+    /// It goes by no pinned key, so a host that answers here is one that a new instance can have.
+    pub(super) async fn survey(&self) -> Vec<(&Host, Result<(Ipv4Addr, Survey)>)> {
+        let mut surveys = Vec::new();
+        // Few enough for a jump host, and for this machine's limit on open files.
+        for hosts in self.hosts.chunks(32) {
+            let asked = hosts.iter().map(|(host, address)| async move {
+                let Some(address) = *address else {
+                    return (
+                        host,
+                        Err(Error::Site(
+                            format!("{} has no IPv4 address", host.endpoint.host).into(),
+                        )),
+                    );
+                };
+                (
+                    host,
+                    Survey::take(self.connect(address, None).await).await.map(|it| (address, it)),
+                )
+            });
+            surveys.extend(join_all(asked.collect::<Vec<_>>()).await);
+        }
+        let answers = surveys.iter().flat_map(|it| &it.1);
+        *self.with_old_firewall() =
+            answers.filter(|it| it.1.all("outdated").next().is_some()).map(|it| it.0).collect();
+        surveys
+    }
+
+    pub(super) async fn gather(&self) -> SiteFacts {
+        let (mut hosts, mut busy_ports, mut failures) = (Vec::new(), BTreeSet::new(), Vec::new());
+        for (host, survey) in self.survey().await {
+            match survey {
+                Ok((address, survey)) if survey.owners().all(|it| it == self.owner) => {
+                    if survey.all("claim").next().is_none() {
+                        busy_ports
+                            .extend(survey.all("port").filter_map(|it| it.parse::<u16>().ok()));
+                    }
+                    let public_address = host.public_address.unwrap_or(address);
+                    hosts.push(PoolHost {
+                        address,
+                        public_address,
+                        zone: host.zone.clone(),
+                        has: survey.has(),
+                    });
+                }
+                Ok(_) => {}
+                Err(error) => failures.push(error),
+            }
+        }
+        let others = self.hosts.len() - hosts.len() - failures.len();
+        let mut left_out = String::new();
+        left_out.extend((others > 0).then(|| format!("; other environments have {others}")));
+        left_out
+            .extend(failures.first().map(|first| format!("; {} failed ({first})", failures.len())));
+        let exterior = match self.site.nat {
+            Some(address) => Exterior::Nat(address),
+            None if self.hosts.iter().filter_map(|it| it.1).all(is_global) => Exterior::Global,
+            None => Exterior::Closed,
+        };
+        let facts = SiteFacts::new(self.site.pool(), 0, format!("site {}", self.site.name));
+        SiteFacts {
+            is_existing: true,
+            busy_ports,
+            exterior,
+            supply: Supply::Pool { hosts, left_out },
+            ..facts
+        }
+    }
+
+    pub(super) async fn compare(&self, layout: &Layout) -> Vec<Drift> {
+        let (mut found, mut volumes, mut answered) = (Vec::new(), Vec::new(), BTreeSet::new());
+        for (address, survey) in self.survey().await.into_iter().filter_map(|it| it.1.ok()) {
+            answered.insert(address);
+            volumes.extend(survey.own("volume", &self.owner).into_iter().map(String::from));
+            let stray = survey
+                .own("claim", &self.owner)
+                .into_iter()
+                .filter(|name| !layout.has_instance(name));
+            found.extend(stray.map(|name| {
+                layout.drift(
+                    DriftKind::Stray,
+                    name,
+                    format!("it has {address}, and is no instance"),
+                )
+            }));
+        }
+        let running: Vec<_> = layout.running().map(|it| &it.placement).collect();
+        for placements in running.chunks(32) {
+            let asked: Vec<_> = placements
+                .iter()
+                .map(|it| async { Survey::take(self.connect_to(it).await).await })
+                .collect();
+            for (it, survey) in placements.iter().zip(join_all(asked).await) {
+                match survey {
+                    Err(error) => found.push(layout.drift(DriftKind::Unreachable, &it.name, error)),
+                    Ok(survey) if survey.own("claim", &self.owner) != [&it.name] => {
+                        found.push(layout.drift(
+                            DriftKind::Missing,
+                            &it.name,
+                            format!("{} no longer has it", it.address),
+                        ));
+                    }
+                    Ok(survey) => {
+                        let is_open = survey.all("firewall").next().is_none();
+                        found.extend(is_open.then(|| {
+                            layout.drift(
+                                DriftKind::Rules,
+                                &it.name,
+                                "its nftables table has changed",
+                            )
+                        }));
+                        found.extend(survey.all("closed").map(|firewall| {
+                            let detail = format!(
+                                "{firewall} has been turned on, and does not admit its ports"
+                            );
+                            layout.drift(DriftKind::Rules, &it.name, detail)
+                        }));
+                        let loose = it.volumes.values().filter(|mount| {
+                            survey.all("mounted").all(|id| id != mount.id.as_str())
+                        });
+                        found.extend(loose.map(|mount| {
+                            layout.drift(
+                                DriftKind::Detached,
+                                &mount.id,
+                                format!("it is not mounted on {}", it.name),
+                            )
+                        }));
+                    }
+                }
+            }
+        }
+        // A host that does not answer may well have its volumes.
+        let unseen = layout
+            .volumes
+            .iter()
+            .filter(|it| it.1.host.is_some_and(|host| !answered.contains(&host)));
+        let volumes = volumes.iter().map(String::as_str).chain(unseen.map(|it| it.0.as_str()));
+        found.extend(layout.compare_volumes(&volumes.collect()));
+        found
+    }
+}
+
+fn is_global(address: Ipv4Addr) -> bool {
+    let is_special = matches!(address.octets(), [100, 64..=127, ..] | [198, 18 | 19, ..]);
+    !(address.is_private() || address.is_loopback() || address.is_link_local() || is_special)
+}

@@ -1,0 +1,275 @@
+//! One site of `ancor.yaml`.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::name::SiteName;
+use ancor_compiler::requirement::MAX_INSTANCES;
+use ancor_compiler::yaml::{Entry, Fields, Reader};
+use ipnet::Ipv4Net;
+
+use super::{CloudKind, CloudSite, PoolSite, PuppetMaster, cloud, master, ssh};
+
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub name: SiteName,
+    /// Where its environments' networks are taken from, or in an existing network their addresses.
+    pub cidr: Option<Ipv4Net>,
+    /// A network to use in place of a new one for each environment.
+    pub existing: Option<String>,
+    /// The most instances that it may have, in all the environments of this home.
+    pub capacity: Option<u32>,
+    /// The sites whose private addresses its instances can connect to.
+    pub reaches: BTreeSet<SiteName>,
+    /// What other sites see its connections come from.
+    pub nat: Option<Ipv4Addr>,
+    pub module_path: Vec<PathBuf>,
+    pub puppet: Option<PuppetMaster>,
+    pub kind: SiteKind,
+}
+
+#[derive(Clone, Debug)]
+pub enum SiteKind {
+    Local,
+    Docker(DockerSite),
+    Static(PoolSite),
+    Cloud(Box<CloudSite>),
+}
+
+#[derive(Clone, Debug)]
+pub struct DockerSite {
+    pub internet: bool,
+    /// Used as it is. Without one, an image is built.
+    pub image: Option<String>,
+    /// What to build on. `None` builds with mmdebstrap, and asks no registry.
+    pub base_image: Option<String>,
+}
+
+const LOOPBACK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8);
+/// Private, and clear of each other and of the ranges that Docker and Kubernetes use by default.
+const DOCKER_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 208, 0, 0), 12);
+const CLOUD_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 64, 0, 0), 11);
+
+const EVERY: &[&str] = &["provider", "capacity", "reaches"];
+const MACHINES: &[&str] = &["module_path", "puppet"];
+const CLOUDS: &[&str] = &[
+    "cidr",
+    "network",
+    "ssh",
+    "images",
+    "flavors",
+    "zones",
+    "tags",
+    "extra_rules",
+    "anti_affinity",
+];
+/// Each provider's keys, beyond those of every site.
+const PROVIDERS: [(&str, &[&[&str]]); 5] = [
+    ("local", &[&["cidr", "nat"]]),
+    ("docker", &[MACHINES, &["cidr", "nat", "network", "internet", "image", "base_image"]]),
+    ("static", &[MACHINES, &["nat", "ssh", "hosts"]]),
+    (
+        "openstack",
+        &[MACHINES, CLOUDS, &["cloud", "region", "external_network", "dns", "volume_type"]],
+    ),
+    (
+        "ec2",
+        &[
+            MACHINES,
+            CLOUDS,
+            &["region", "profile", "endpoint", "instance_profile", "private_subnets", "kms_key"],
+        ],
+    ),
+];
+
+impl Site {
+    pub fn local(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            cidr: None,
+            existing: None,
+            capacity: None,
+            reaches: BTreeSet::new(),
+            nat: None,
+            module_path: Vec::new(),
+            puppet: None,
+            kind: SiteKind::Local,
+        }
+    }
+
+    pub fn docker(name: &str) -> Self {
+        let base_image = Some("debian:12-slim".into());
+        let kind = SiteKind::Docker(DockerSite { internet: true, image: None, base_image });
+        Self { kind, ..Self::local(name) }
+    }
+
+    pub fn provider(&self) -> &'static str {
+        match &self.kind {
+            SiteKind::Local => "local",
+            SiteKind::Docker(_) => "docker",
+            SiteKind::Static(_) => "static",
+            SiteKind::Cloud(cloud) => match cloud.kind {
+                CloudKind::OpenStack(_) => "openstack",
+                CloudKind::Ec2(_) => "ec2",
+            },
+        }
+    }
+
+    /// Where new networks are taken from.
+    pub fn pool(&self) -> Ipv4Net {
+        self.cidr.unwrap_or(match self.kind {
+            SiteKind::Local => LOOPBACK,
+            SiteKind::Docker(_) => DOCKER_POOL,
+            SiteKind::Static(_) => Ipv4Net::default(),
+            SiteKind::Cloud(_) => CLOUD_POOL,
+        })
+    }
+
+    pub fn runs_puppet(&self) -> bool {
+        !matches!(self.kind, SiteKind::Local)
+    }
+
+    pub fn is_cloud(&self) -> bool {
+        matches!(self.kind, SiteKind::Cloud(_))
+    }
+
+    /// Whether its instances are all Debian 12, whatever `os` asks for.
+    pub fn has_only_debian(&self) -> bool {
+        matches!(&self.kind, SiteKind::Docker(docker) if docker.image.is_none())
+    }
+}
+
+/// `names` are those of all the sites.
+pub fn read<'a>(
+    reader: &mut Reader<'a>,
+    entry: &Entry<'a>,
+    folder: &Path,
+    names: &[&str],
+) -> Option<Site> {
+    let keys_of = |groups: &[&[&'static str]]| [EVERY, &groups.concat()].concat();
+    let all: BTreeSet<_> = PROVIDERS.iter().flat_map(|it| keys_of(it.1)).collect();
+    let fields = reader.fields(entry, "a site", &Vec::from_iter(all.iter().copied()));
+    let provider = reader.required(entry, &fields, "provider", "docker")?;
+    let (provider, own) =
+        reader.word(provider, "unknown-provider", &PROVIDERS.map(|it| (it.0, it)))?;
+    for unfit in
+        all.iter().filter(|key| !keys_of(own).contains(key)).filter_map(|key| fields.get(key))
+    {
+        let others =
+            PROVIDERS.iter().filter(|it| keys_of(it.1).contains(&unfit.key)).map(|it| it.0);
+        let article = if provider.starts_with(['e', 'o']) { "an" } else { "a" };
+        reader
+            .error(
+                "unknown-key",
+                unfit.key_span,
+                format!("{article} `{provider}` site has no `{}`", unfit.key),
+            )
+            .with_help(format!("it is for `{}`", others.collect::<Vec<_>>().join("`, `")));
+    }
+
+    let mut site = Site::local(entry.key);
+    let mut subnets = Vec::new();
+    if let Some(entry) = fields.get("network") {
+        let keys: &[_] = if provider == "ec2" { &["existing", "subnets"] } else { &["existing"] };
+        let fields = reader.fields(entry, "`network`", keys);
+        site.existing = reader
+            .required(entry, &fields, "existing", "NAME")
+            .and_then(|it| reader.text(it))
+            .map(String::from);
+        subnets = words(reader, &fields, "subnets");
+    }
+    site.kind = match provider {
+        "local" => SiteKind::Local,
+        "docker" => SiteKind::Docker(read_docker(reader, &fields)),
+        "static" => SiteKind::Static(ssh::read_pool(reader, entry, &fields, folder)),
+        _ => SiteKind::Cloud(Box::new(cloud::read(
+            reader,
+            &fields,
+            folder,
+            provider == "ec2",
+            subnets,
+        ))),
+    };
+    if let Some(ssh) = fields.get("ssh").filter(|_| site.existing.is_none())
+        && matches!(&site.kind, SiteKind::Cloud(cloud) if cloud.ssh.jump.is_some())
+    {
+        reader
+            .error("missing-key", ssh.key_span, "no `jump` of yours has a route to a network that is yet to be made".into())
+            .with_help("name its network under `network: { existing: }`, or leave `jump` out and ancor makes one");
+    }
+    site.capacity =
+        fields.get("capacity").and_then(|it| reader.integer(it, "bad-count", 0..=MAX_INSTANCES));
+    site.module_path =
+        words(reader, &fields, "module_path").iter().map(|path| folder.join(path)).collect();
+    site.puppet = fields.get("puppet").and_then(|it| master::read(reader, it, folder));
+    read_routes(reader, &fields, names, &mut site);
+    if let Some(entry) = fields.get("cidr") {
+        let (is_local, longest) =
+            (provider == "local", if site.is_cloud() && site.existing.is_none() { 24 } else { 28 });
+        let cidr = reader.text(entry)?.parse::<Ipv4Net>().ok();
+        let cidr = cidr.filter(|cidr| {
+            (8..=longest).contains(&cidr.prefix_len()) && LOOPBACK.contains(cidr) == is_local
+        });
+        if cidr.is_none() {
+            let example = if is_local { "within 127.0.0.0/8" } else { "such as 10.77.0.0/16" };
+            reader
+                .error("bad-cidr", entry.span(), "this `cidr` cannot be used".into())
+                .with_help(format!("give an IPv4 range from /8 to /{longest}, {example}"));
+        }
+        site.cidr = Some(cidr?.trunc());
+    }
+    Some(site)
+}
+
+fn read_routes<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, names: &[&str], site: &mut Site) {
+    site.nat = fields.get("nat").and_then(|it| address(reader, it));
+    let Some(reaches) = fields.get("reaches") else { return };
+    for item in reader.items(reaches) {
+        let Some(name) = reader.text(&item) else { continue };
+        if !names.contains(&name) {
+            reader
+                .error("unknown-site", item.span(), format!("there is no site `{name}`"))
+                .with_help(suggest(name, names.iter().copied()));
+        }
+        site.reaches.insert(name.into());
+    }
+    let is_masked =
+        matches!(site.kind, SiteKind::Local | SiteKind::Docker(_)) && site.existing.is_none();
+    if is_masked && fields.get("nat").is_none() && !site.reaches.is_empty() {
+        reader
+            .error(
+                "missing-key",
+                reaches.key_span,
+                "other sites see this machine's address, and not its instances'".into(),
+            )
+            .with_help("add `nat:` with that address, so that their firewalls can admit it");
+    }
+}
+
+fn read_docker<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> DockerSite {
+    let base = reader.string(fields, "base_image").unwrap_or("debian:12-slim".into());
+    DockerSite {
+        internet: fields.get("internet").and_then(|it| reader.boolean(it)).unwrap_or(true),
+        image: reader.string(fields, "image"),
+        base_image: (base != "mmdebstrap").then_some(base),
+    }
+}
+
+/// The texts of an optional list.
+pub(super) fn words<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, key: &str) -> Vec<String> {
+    let items = fields.get(key).map(|it| reader.items(it)).unwrap_or_default();
+    items.iter().filter_map(|it| reader.text(it)).map(String::from).collect()
+}
+
+pub(super) fn address<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Ipv4Addr> {
+    let text = reader.text(entry)?;
+    let address = text.parse().ok();
+    if address.is_none() {
+        reader
+            .error("bad-address", entry.span(), format!("`{text}` is not an IPv4 address"))
+            .with_help("write it like 192.0.2.1");
+    }
+    address
+}

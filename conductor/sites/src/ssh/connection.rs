@@ -1,0 +1,282 @@
+//! One connection for each host, which all its commands share.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+use tokio::process::{Child, ChildStdin, Command};
+
+use super::KnownHost;
+use crate::error::{Error, Result};
+use crate::host::find_program;
+use crate::settings::{Endpoint, Ssh};
+
+const LOGIN_TIME: Duration = Duration::from_secs(60);
+const KEY_REFUSED: &str = "Host key verification failed";
+
+/// Ends the connection, and removes its folder, when its input closes: so also when ancor is killed.
+const TETHERED: &str = r#"exec 3<&0
+{ cat <&3; rm -rf "$0"; kill 0; } >/dev/null 2>&1 &
+exec ssh "$@" </dev/null >/dev/null 2>"$0/errors" 3<&-"#;
+
+const OPTIONS: [&str; 9] = [
+    "BatchMode=yes",
+    "ConnectTimeout=15",
+    "ServerAliveInterval=10",
+    "ServerAliveCountMax=6",
+    "GlobalKnownHostsFile=/dev/null",
+    "HashKnownHosts=no",
+    "UpdateHostKeys=no",
+    "CheckHostIP=no",
+    "LogLevel=ERROR",
+];
+
+#[derive(Clone)]
+pub(crate) struct Login {
+    /// With no `host_key`, only a [`KnownHost`] can be logged in to.
+    pub endpoint: Endpoint,
+    pub identity: Identity,
+    pub via: Option<Arc<Connection>>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Identity {
+    /// The agent's keys, and those in `~/.ssh`.
+    Usual,
+    File(PathBuf),
+    Text(String),
+}
+
+pub(crate) struct Connection {
+    /// For messages.
+    pub host: String,
+    /// `None` if a certificate has vouched for the host.
+    pub host_key: Option<String>,
+    /// Whether the `known_hosts` files have admitted it, and not a key that was given.
+    is_looked_up: bool,
+    master: Mutex<Child>,
+    folder: TempDir,
+    _tether: Option<ChildStdin>,
+    _via: Option<Arc<Connection>>,
+}
+
+type Slot = Arc<tokio::sync::Mutex<Option<Arc<Connection>>>>;
+
+#[derive(Default)]
+pub(crate) struct Connections(Mutex<HashMap<(String, Option<u16>), Slot>>);
+
+impl Identity {
+    pub fn of(ssh: &Ssh) -> Self {
+        ssh.key_file.clone().map_or(Self::Usual, Self::File)
+    }
+}
+
+impl Connections {
+    fn slot(&self, endpoint: &Endpoint) -> Slot {
+        let mut slots = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        slots.entry((endpoint.host.clone(), endpoint.port)).or_default().clone()
+    }
+
+    /// The connection that is open to a host with that key, if there is one.
+    pub async fn existing(&self, endpoint: &Endpoint) -> Option<Arc<Connection>> {
+        self.slot(endpoint).lock().await.clone().filter(|it| it.serves(endpoint))
+    }
+
+    /// To a machine that ancor has made.
+    pub async fn open(&self, login: &Login) -> Result<Arc<Connection>> {
+        self.share(login, None).await
+    }
+
+    /// To a host of the operator's.
+    pub async fn open_known(&self, login: &Login, known: &KnownHost) -> Result<Arc<Connection>> {
+        self.share(login, Some(known)).await
+    }
+
+    async fn share(&self, login: &Login, known: Option<&KnownHost>) -> Result<Arc<Connection>> {
+        let slot = self.slot(&login.endpoint);
+        let mut slot = slot.lock().await;
+        match slot.clone().filter(|it| it.serves(&login.endpoint)) {
+            Some(open) => Ok(open),
+            None => Ok(slot.insert(Connection::open(login, known).await?.into()).clone()),
+        }
+    }
+
+    pub async fn close(&self, endpoint: &Endpoint) {
+        self.slot(endpoint).lock().await.take();
+    }
+
+    /// To the jump host that the operator names, if there is one.
+    pub async fn jump(&self, ssh: &Ssh) -> Result<Option<Arc<Connection>>> {
+        let Some(endpoint) = ssh.jump.clone() else { return Ok(None) };
+        let known = KnownHost::new(&endpoint.host, endpoint.port, ssh);
+        let login = Login { endpoint, identity: Identity::of(ssh), via: None };
+        let opened = self.open_known(&login, &known).await;
+        opened
+            .map(Some)
+            .map_err(|error| Error::Site(format!("the jump host failed: {error}").into()))
+    }
+}
+
+impl Connection {
+    async fn open(login: &Login, known: Option<&KnownHost>) -> Result<Self> {
+        if find_program("ssh").is_none() {
+            return Err(Error::Site(
+                "this site needs `ssh` in PATH. Install OpenSSH's client".into(),
+            ));
+        }
+        // A socket's path must be short, and this one goes into ssh's options unquoted.
+        let folder =
+            TempDir::with_prefix_in("ancor-ssh-", "/tmp").map_err(Error::io("write in", "/tmp"))?;
+        let looked_up = known.filter(|_| login.endpoint.host_key.is_none());
+        let mut command = master_command(login, looked_up, &folder)
+            .map_err(Error::io("write in", folder.path()))?;
+        let mut master = command.spawn().map_err(Error::io("run", "ssh"))?;
+        let (tether, began) = (master.stdin.take(), Instant::now());
+        let read = |name| {
+            String::from_utf8_lossy(&fs::read(folder.path().join(name)).unwrap_or_default())
+                .into_owned()
+        };
+        // The socket appears once it has logged in.
+        while !folder.path().join("socket").exists() {
+            if !matches!(master.try_wait(), Ok(None)) || began.elapsed() > LOGIN_TIME {
+                let said = read("errors");
+                return Err(match looked_up {
+                    Some(known) if said.contains(KEY_REFUSED) => {
+                        known.refusal(folder.path(), &said)
+                    }
+                    _ => refusal(login, &said),
+                });
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let _ = fs::remove_file(folder.path().join("key"));
+        let host_key = match looked_up {
+            Some(known) => known.accept(&read("known_hosts"), &read("errors"))?,
+            None => login.endpoint.host_key.clone(),
+        };
+        if let Some((known, key)) = known.zip(host_key.as_ref()) {
+            known.remember(key);
+        }
+        let host = login.endpoint.host.clone();
+        Ok(Self {
+            host,
+            host_key,
+            is_looked_up: looked_up.is_some(),
+            master: master.into(),
+            folder,
+            _tether: tether,
+            _via: login.via.clone(),
+        })
+    }
+
+    fn serves(&self, endpoint: &Endpoint) -> bool {
+        let is_trusted = match endpoint.host_key {
+            Some(_) => endpoint.host_key == self.host_key,
+            None => self.is_looked_up,
+        };
+        is_trusted && self.has_master()
+    }
+
+    fn has_master(&self) -> bool {
+        matches!(self.master.lock().unwrap_or_else(PoisonError::into_inner).try_wait(), Ok(None))
+    }
+
+    /// For after a command that may have ended with the connection, whose process takes a moment to exit.
+    pub(super) async fn is_alive(&self) -> bool {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        self.has_master()
+    }
+
+    /// The options of a client that uses this connection, and that never makes one of its own.
+    pub(super) fn shared(&self) -> [String; 7] {
+        let socket = format!("{}/socket", self.folder.path().display());
+        ["-F", "/dev/null", "-S", &socket, "-o", "ProxyCommand=false", "-T"].map(String::from)
+    }
+}
+
+fn master_command(
+    login: &Login,
+    looked_up: Option<&KnownHost>,
+    folder: &TempDir,
+) -> std::io::Result<Command> {
+    let Login { endpoint, identity, via } = login;
+    let path = folder.path().display();
+    let write = |name: &str, text: &str| {
+        let mut options = fs::OpenOptions::new();
+        options
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(folder.path().join(name))?
+            .write_all(text.as_bytes())
+    };
+    let mut command = Command::new("sh");
+    command.args(["-c", TETHERED]).arg(folder.path());
+    command.args(["-F", "/dev/null", "-M", "-N", "-S", &format!("{path}/socket")]);
+    write(
+        "known_hosts",
+        &endpoint.host_key.as_ref().map_or(String::new(), |key| format!("instance {key}\n")),
+    )?;
+    // Of two values for an option, ssh takes the first.
+    let mut options = match looked_up {
+        Some(known) => known.options(endpoint, folder.path())?,
+        None => vec![
+            format!("UserKnownHostsFile={path}/known_hosts"),
+            "HostKeyAlias=instance".into(),
+            "StrictHostKeyChecking=yes".into(),
+        ],
+    };
+    options.extend(OPTIONS.map(String::from));
+    options.extend(endpoint.user.iter().map(|user| format!("User={user}")));
+    options.extend(endpoint.port.map(|port| format!("Port={port}")));
+    options.extend(
+        via.iter()
+            .map(|jump| format!("ProxyCommand=ssh {} -W %h:%p jump", jump.shared().join(" "))),
+    );
+    let key = match identity {
+        Identity::Usual => None,
+        Identity::File(file) => Some(file.clone()),
+        Identity::Text(key) => write("key", key).map(|()| Some(folder.path().join("key")))?,
+    };
+    if let Some(key) = key {
+        command.arg("-i").arg(key).args(["-o", "IdentitiesOnly=yes"]);
+    }
+    command.args(options.iter().flat_map(|option| ["-o", option])).args(["--", &endpoint.host]);
+    // In a group of its own, it outlasts the Ctrl-C after which the running steps still finish.
+    command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    Ok(command)
+}
+
+fn refusal(login: &Login, said: &str) -> Error {
+    let host = &login.endpoint.host;
+    // The picture of a known host's key says nothing of the cause.
+    let is_noise = |line: &str| {
+        line.is_empty()
+            || ["|", "+-", "Host key fingerprint", "Warning: Permanently"]
+                .iter()
+                .any(|it| line.starts_with(it))
+    };
+    let lines: Vec<_> = said.lines().map(str::trim).filter(|it| !is_noise(it)).collect();
+    Error::Site(match lines[lines.len().saturating_sub(2)..].join("; ") {
+        _ if said.contains(KEY_REFUSED) => format!(
+            "the host key of {host} is not the one that is pinned, so this may be another machine. If it has \
+             been reinstalled, replace its instance with --force"
+        ).into(),
+        cause
+            if cause.contains("Permission denied")
+                && !matches!(login.identity, Identity::Text(_)) =>
+        {
+            format!(
+                "cannot log in to {host}: {cause} Check the site's `ssh`: its `user`, and its `key_file` or the agent"
+            ).into()
+        }
+        cause if cause.is_empty() => format!("cannot log in to {host}: it does not answer").into(),
+        cause => format!("cannot log in to {host}: {cause}").into(),
+    })
+}

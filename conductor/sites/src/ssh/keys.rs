@@ -1,0 +1,51 @@
+//! Ed25519 keys that follow from an environment's secret, so that none has to be stored or fetched.
+
+use aws_lc_rs::hmac;
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair as _};
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use crate::error::{Error, Result};
+
+const KIND: &str = "ssh-ed25519";
+
+pub(crate) struct KeyPair {
+    /// As in `authorized_keys`.
+    pub public: String,
+    /// As `ssh-keygen` writes it.
+    pub private: String,
+}
+
+impl KeyPair {
+    pub fn derive(secret: &str, purpose: &str) -> Result<Self> {
+        let seed =
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), purpose.as_bytes());
+        let pair = Ed25519KeyPair::from_seed_unchecked(seed.as_ref());
+        let pair =
+            pair.map_err(|error| Error::Site(format!("cannot make a key: {error}").into()))?;
+        let point = pair.public_key().as_ref();
+        let public = strings(&[KIND.as_bytes(), point]);
+
+        // OpenSSH's PROTOCOL.key: two equal check numbers, the key, a comment, and padding of 1, 2, 3...
+        let mut secret =
+            [&[0; 8], &public[..], &strings(&[&[seed.as_ref(), point].concat(), b""])].concat();
+        secret.extend(1..=(secret.len().next_multiple_of(8) - secret.len()) as u8);
+        let unencrypted = strings(&[b"none", b"none", b""]);
+        let file = [
+            b"openssh-key-v1\0",
+            &unencrypted[..],
+            &1_u32.to_be_bytes(),
+            &strings(&[&public, &secret]),
+        ]
+        .concat();
+        let lines: String = file.chunks(48).map(|it| BASE64_STANDARD.encode(it) + "\n").collect();
+        let label = "OPENSSH PRIVATE KEY";
+        Ok(Self {
+            public: format!("{KIND} {}", BASE64_STANDARD.encode(public)),
+            private: format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n"),
+        })
+    }
+}
+
+fn strings(parts: &[&[u8]]) -> Vec<u8> {
+    parts.iter().flat_map(|it| [&(it.len() as u32).to_be_bytes(), *it].concat()).collect()
+}

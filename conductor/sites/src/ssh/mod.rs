@@ -1,0 +1,125 @@
+//! The transport to a host that has only sshd, through this machine's OpenSSH client.
+
+mod connection;
+mod keys;
+mod known_hosts;
+mod session;
+mod setup;
+
+use std::sync::Arc;
+
+use ancor_compiler::bundle::Bundle;
+use ancor_compiler::target::Placement;
+use async_trait::async_trait;
+
+use crate::error::{Error, Result};
+use crate::files::to_tar;
+use crate::processes::Mark;
+use crate::settings::Endpoint;
+use crate::transport::{Command, Streams, Transport, capture, last_lines};
+pub(crate) use connection::{Connection, Connections, Identity, Login};
+pub(crate) use keys::KeyPair;
+pub(crate) use known_hosts::KnownHost;
+pub(crate) use setup::{Backing, MOUNTING, grow_script, guard_script, mount_script};
+
+/// Shell functions for editing the configuration files of a host.
+pub const EDIT_SCRIPT: &str = include_str!("edit.sh");
+
+/// Has a folder for each instance that the machine runs.
+pub(crate) const BASE: &str = "/var/lib/ancor";
+
+/// What knows how to log in to a site's instances.
+#[async_trait]
+pub(crate) trait Door: Send + Sync {
+    /// The error is [`Error::Gone`] if the site knows that the instance is not running.
+    async fn open(&self, placement: &Placement) -> Result<Arc<Connection>>;
+
+    /// What to put before the command line of a hook.
+    fn around(&self, _hook: &str) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+pub(crate) struct Ssh {
+    door: Arc<dyn Door>,
+    placement: Placement,
+    root: String,
+}
+
+impl Ssh {
+    pub fn new(door: Arc<dyn Door>, placement: &Placement) -> Self {
+        Self { door, placement: placement.clone(), root: root_of(placement) }
+    }
+}
+
+pub(crate) fn root_of(placement: &Placement) -> String {
+    format!("{BASE}/{}", placement.name)
+}
+
+#[async_trait]
+impl Transport for Ssh {
+    fn root(&self) -> &str {
+        &self.root
+    }
+
+    fn shares_cores(&self) -> bool {
+        false
+    }
+
+    async fn run(&self, command: &Command, mut streams: Streams<'_>) -> Result<i32> {
+        let mut marked = command.clone();
+        let mark = Mark::of(self.placement.machine().as_str()).option();
+        marked.arguments.splice(0..0, ["prlimit".into(), mark, "--".into()]);
+        marked.arguments.splice(0..0, command.hook.iter().flat_map(|it| self.door.around(it)));
+        // Without its volume a service would start afresh on the system's own disk. It can still be ended.
+        let uses_volumes =
+            command.hook.is_some_and(|it| !["drain", "demote", "terminate", "stop"].contains(&it));
+        let volumes = self.placement.volumes.values().filter(|_| uses_volumes);
+        let mounts: Vec<_> = volumes.map(|it| it.path.as_str()).collect();
+        // It tells the agent and the default hooks that the machine is the instance's own.
+        marked.variables.push(("ANCOR_MACHINE".into(), "1".into()));
+        let connection = self.door.open(&self.placement).await?;
+        match connection.run(&self.root, &mounts, &marked, &mut streams).await {
+            // It was lost while idle, so the command has not begun.
+            Err(session::Failure::NotBegun(_)) if !connection.is_alive().await => {
+                let again = self.door.open(&self.placement).await?;
+                again.run(&self.root, &mounts, &marked, &mut streams).await.map_err(Error::from)
+            }
+            outcome => outcome.map_err(Error::from),
+        }
+    }
+
+    async fn upload(&self, files: &Bundle) -> Result<()> {
+        let archive = to_tar(files).map_err(Error::io("pack files for", &self.root))?;
+        let unpack = Command::new(&["sh", "-c", "umask 022 && exec tar -xmf -"]);
+        match capture(self, &unpack, &archive).await? {
+            (0, _) => Ok(()),
+            (_, output) => Err(Error::Hook {
+                what: "could not copy files".into(),
+                output: last_lines(&output),
+            }),
+        }
+    }
+}
+
+/// What leads an operator's own Ansible to a host.
+pub(crate) fn ansible_variables(
+    host: &Endpoint,
+    jump: Option<&Endpoint>,
+) -> Vec<(&'static str, String)> {
+    let via = |it: &Endpoint| {
+        let user = it.user.as_ref().map_or(String::new(), |user| format!("{user}@"));
+        format!("-J {user}{}:{}", it.host, it.port.unwrap_or(22))
+    };
+    let variables = [
+        ("ansible_user", host.user.clone()),
+        ("ansible_port", host.port.map(|it| it.to_string())),
+        ("ansible_ssh_common_args", jump.map(via)),
+    ];
+    variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
+/// One word for a POSIX shell.
+pub(crate) fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

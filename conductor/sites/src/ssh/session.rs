@@ -1,0 +1,174 @@
+//! One command on a connection, as root.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
+
+use super::{Connection, quoted};
+use crate::error::{Error, Result};
+use crate::transport::{Command, Streams, feeding, last_lines};
+
+/// Printed on both outputs just before the command. What comes earlier is from the login shell or from
+/// sudo, and without it the status is not the command's.
+const BEGIN: &str = "ancor: the command begins";
+const NO_FOLDER: &str = "ancor: no folder";
+const NO_MOUNT: &str = "ancor: no mount at ";
+
+/// For scripts of our own, the longest of which installs packages.
+const SCRIPT_TIME: Duration = Duration::from_secs(1800);
+
+pub(super) enum Failure {
+    NotBegun(String),
+    Other(Error),
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::NotBegun(why) => Error::Site(why.into()),
+            Failure::Other(error) => error,
+        }
+    }
+}
+
+impl Connection {
+    /// Runs a script of our own, and returns its output. `action` completes "could not ...".
+    pub(crate) async fn administer(
+        &self,
+        action: &str,
+        script: &str,
+        arguments: &[&str],
+        input: &[u8],
+    ) -> Result<String> {
+        // sudo logs a command's arguments, so the script comes before the input instead. The braces keep
+        // one that is cut short from running.
+        let script = format!("{{\n{script}\n}}");
+        let reader = format!(
+            r#"eval "$(dd bs={} count=1 iflag=fullblock 2>/dev/null || echo exit 1)""#,
+            script.len()
+        );
+        let command = Command::new(&[&["sh", "-c", &reader, "sh"], arguments].concat());
+        let mut input = script.as_bytes().chain(input);
+        let (mut output, mut errors) = (Vec::new(), Vec::new());
+        let mut streams = Streams { input: &mut input, output: &mut output, errors: &mut errors };
+        let status =
+            tokio::time::timeout(SCRIPT_TIME, self.run("/", &[], &command, &mut streams)).await;
+        let what = format!("could not {action} on {}", self.host);
+        match status.map_err(|_| Error::Site(format!("{what}: it took too long").into()))?? {
+            0 => Ok(String::from_utf8_lossy(&output).into()),
+            _ => Err(Error::Hook {
+                what: what.into(),
+                output: last_lines(&[output, errors].concat()),
+            }),
+        }
+    }
+
+    /// The error is `Gone` if the folder is missing, or no volume is mounted at one of `mounts`.
+    pub(super) async fn run(
+        &self,
+        folder: &str,
+        mounts: &[&str],
+        command: &Command,
+        streams: &mut Streams<'_>,
+    ) -> Result<i32, Failure> {
+        let broken = |cause| Failure::Other(Error::io("run a command on", &self.host)(cause));
+        let mut client = tokio::process::Command::new("ssh");
+        client.args(self.shared()).args(["instance", &remote_line(folder, mounts, command)]);
+        client.process_group(0).kill_on_drop(true);
+        let mut child = client
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .map_err(broken)?;
+        let (Some(input), Some(output), Some(errors)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            return Err(Failure::NotBegun("a command has no pipes".into()));
+        };
+        let (mut output, mut errors) = (BufReader::new(output), BufReader::new(errors));
+        match tokio::try_join!(skip_to_begin(&mut output), skip_to_begin(&mut errors))
+            .map_err(broken)?
+        {
+            (None, None) => {}
+            (Some(said), _) if said.contains(NO_FOLDER) => {
+                return Err(Failure::Other(Error::Gone(
+                    format!("{} has no {folder}", self.host).into(),
+                )));
+            }
+            (Some(said), _) if said.contains(NO_MOUNT) => {
+                let path = said.rsplit(NO_MOUNT).next().unwrap_or_default().trim_end();
+                let why = format!("the volume at {path} is not mounted on {}", self.host);
+                return Err(Failure::Other(Error::Gone(why.into())));
+            }
+            (_, said) => {
+                let said = said.unwrap_or_default();
+                let fix = if said.contains("sudo") {
+                    ". Log in as root, or as a user whose sudo needs no password"
+                } else {
+                    ""
+                };
+                return Err(Failure::NotBegun(format!(
+                    "cannot run a command on {}: {}{fix}",
+                    self.host,
+                    said.trim()
+                )));
+            }
+        }
+        let finished = async {
+            let output = tokio::io::copy(&mut output, streams.output);
+            tokio::try_join!(child.wait(), output, tokio::io::copy(&mut errors, streams.errors))
+        };
+        let (status, ..) = feeding(streams.input, input, finished).await.map_err(broken)?;
+        match status.code() {
+            Some(code) if code != 255 || self.is_alive().await => Ok(code),
+            _ => Err(Failure::Other(Error::Site(
+                format!("the connection to {} was lost", self.host).into(),
+            ))),
+        }
+    }
+}
+
+/// What came instead, if the command never begins.
+async fn skip_to_begin(from: &mut (impl AsyncBufRead + Unpin)) -> std::io::Result<Option<String>> {
+    let mut said = Vec::new();
+    while from.read_until(b'\n', &mut said).await? > 0 {
+        if said.trim_ascii_end().ends_with(BEGIN.as_bytes()) {
+            return Ok(None);
+        }
+    }
+    Ok(Some(String::from_utf8_lossy(&said).into()))
+}
+
+/// The command is not the shell's last, so that a signal gives a status, and the shell's own word on
+/// that signal is dropped.
+fn remote_line(folder: &str, mounts: &[&str], command: &Command) -> String {
+    let exports: String = command
+        .variables
+        .iter()
+        .map(|(name, value)| format!("export {name}={}\n", quoted(value)))
+        .collect();
+    // `cover.sh` gives that name to what it mounts in place of a volume.
+    let test = |path: String| {
+        format!(
+            "case $({{ findmnt -no SOURCE {path} || [ $? != 1 ] || echo ancor-no-volume; }} | tail -n 1) in
+             ancor-no-volume) printf '{NO_MOUNT}%s' {path}; exit ;;
+             esac\n"
+        )
+    };
+    let tests: String = mounts.iter().map(|it| test(quoted(it))).collect();
+    let script = format!(
+        "cd \"$0\" 2>/dev/null || {{ echo {NO_FOLDER}; exit; }}
+         export PATH=$PATH:/usr/sbin:/sbin
+         {tests}{exports}echo {BEGIN}; echo {BEGIN} >&2
+         exec 3>&2 2>/dev/null
+         (exec \"$@\" 2>&3 3>&-)
+         exit $?"
+    );
+    let words = ["sh", "-c", &script, folder]
+        .into_iter()
+        .chain(command.arguments.iter().map(String::as_str));
+    let as_root = r#"[ "$(id -u)" = 0 ] && exec "$@"; exec sudo -n -H "$@""#;
+    format!("exec sh -c {} sh {}", quoted(as_root), words.map(quoted).collect::<Vec<_>>().join(" "))
+}

@@ -1,0 +1,144 @@
+//! Leases that run out unless they are renewed. Only the primary's clock says when, so the
+//! servers' clocks need not agree.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+
+use mongodb::ClientSession;
+use mongodb::bson::{DateTime, Document, doc};
+use mongodb::options::ReturnDocument;
+use tokio::sync::oneshot;
+
+use super::Cluster;
+use crate::contract::{Lease, Tenure, holder, lost};
+use crate::error::{Error, Result};
+
+/// How long dropping a lease waits for the store to hear of it. After that it runs out instead.
+const RELEASE_WAIT: Duration = Duration::from_secs(3);
+
+type Session = Arc<tokio::sync::Mutex<ClientSession>>;
+
+/// Each lease writes in a session of its own, which its successor ends. A process that was paused
+/// inside a transaction would otherwise hold the fence until MongoDB gave up on it, a minute later.
+#[derive(Clone, Default)]
+pub(super) struct Sessions(Arc<Mutex<HashMap<(String, i64), Session>>>);
+
+impl Sessions {
+    fn all(&self) -> MutexGuard<'_, HashMap<(String, i64), Session>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn of(&self, lease: &Lease) -> Result<Session> {
+        self.all().get(&(lease.space.clone(), lease.token)).cloned().ok_or_else(lost)
+    }
+}
+
+/// Dropping it releases the lease. That blocks, since the process may be about to exit.
+struct Guard {
+    release: Option<oneshot::Sender<()>>,
+    released: Mutex<mpsc::Receiver<()>>,
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.release.take();
+        let _ = self.released.get_mut().map(|released| released.recv_timeout(RELEASE_WAIT));
+    }
+}
+
+fn is_live() -> Document {
+    doc! { "$gt": ["$expires", "$$NOW"] }
+}
+
+impl Cluster {
+    fn expiry(&self) -> Document {
+        doc! { "$add": ["$$NOW", self.lease_time.as_millis() as i64] }
+    }
+
+    pub(super) async fn holder(&self, space: &str) -> Result<Option<String>> {
+        let found =
+            self.collection("leases").find_one(doc! { "_id": space, "$expr": is_live() }).await;
+        Ok(found.map_err(self.failed())?.map(|it| it.get_str("holder").unwrap_or_default().into()))
+    }
+
+    pub(super) async fn lease(self, space: String, sessions: Sessions) -> Result<Lease> {
+        let (leases, session) = (self.collection("leases"), self.session().await?);
+        let unheld =
+            doc! { "$setOnInsert": { "token": 0_i64, "expires": DateTime::from_millis(0) } };
+        leases
+            .update_one(doc! { "_id": &space }, unheld)
+            .upsert(true)
+            .await
+            .map_err(self.failed())?;
+
+        let claim = doc! { "$set": {
+            "token": { "$add": ["$token", 1_i64] },
+            "expires": self.expiry(),
+            "holder": { "$literal": holder() },
+            "session": { "$literal": session.id() },
+        } };
+        let (free, asked) =
+            (doc! { "_id": &space, "$expr": { "$not": is_live() } }, Instant::now());
+        let before =
+            leases.find_one_and_update(free, vec![claim]).return_document(ReturnDocument::Before);
+        let Some(before) = before.await.map_err(self.failed())? else {
+            let holder = self.holder(&space).await?.unwrap_or("another process".into());
+            return Err(Error::Locked { space, holder });
+        };
+        let token = before.get_i64("token").map_err(|error| Error::Store(error.to_string()))? + 1;
+        let tenure = Tenure::default();
+        tenure.set(asked + self.lease_time);
+
+        let ((release, dropped), (done, released)) = (oneshot::channel(), mpsc::channel());
+        let key = (space.clone(), token);
+        sessions.all().insert(key.clone(), Arc::new(session.into()));
+        let keeping = self.clone().keep(key.clone(), tenure.clone(), dropped);
+        tokio::spawn(async move {
+            keeping.await;
+            sessions.all().remove(&key);
+            done.send(())
+        });
+
+        if let Ok(stale) = before.get_document("session") {
+            let admin = self.database.client().database("admin");
+            // Where this is not allowed, moving the fence waits instead.
+            let _ = admin.run_command(doc! { "killSessions": [stale] }).await;
+        }
+        let spaces = self.collection("spaces");
+        let fence = spaces.update_one(doc! { "_id": &space }, doc! { "$max": { "fence": token } });
+        fence.upsert(true).await.map_err(self.failed())?;
+        let guard = Box::new(Guard { release: Some(release), released: released.into() });
+        Ok(Lease { space, token, tenure, guard })
+    }
+
+    /// Renews a lease until it is dropped or lost, and then releases it.
+    async fn keep(
+        self,
+        (space, token): (String, i64),
+        tenure: Tenure,
+        dropped: oneshot::Receiver<()>,
+    ) {
+        let (leases, own) = (self.collection("leases"), doc! { "_id": &space, "token": token });
+        let renewing = async {
+            loop {
+                tokio::time::sleep(self.lease_time / 10).await;
+                let asked = Instant::now();
+                let live = doc! { "_id": &space, "token": token, "$expr": is_live() };
+                let renewed = leases
+                    .update_one(live, vec![doc! { "$set": { "expires": self.expiry() } }])
+                    .await;
+                match renewed {
+                    // Work has been abandoned since it ran out here, so it must not come back.
+                    _ if tenure.check().is_err() => return,
+                    Ok(renewed) if renewed.matched_count == 0 => return tenure.set(asked),
+                    Ok(_) => tenure.set(asked + self.lease_time),
+                    Err(_) => {}
+                }
+            }
+        };
+        tokio::select! { () = renewing => {}, _ = dropped => {} }
+        let release = doc! { "$set": { "expires": DateTime::from_millis(0), "session": null } };
+        let _ = leases.update_one(own, release).await;
+    }
+}

@@ -1,0 +1,209 @@
+//! Records as documents, and batches as transactions.
+
+use std::collections::BTreeMap;
+
+use futures_util::TryStreamExt;
+use mongodb::ClientSession;
+use mongodb::bson::spec::BinarySubtype;
+use mongodb::bson::{Binary, Bson, Document, doc};
+
+use super::Cluster;
+use super::staging::Progress;
+use crate::contract::{RESTORE, Record, Tenure, Write, empties, lost};
+use crate::error::{Error, Result};
+use crate::packing::{LARGE, pack, unpack};
+
+/// A document holds at most 16 MiB, and so does a command's list of keys.
+const PART: usize = 4 << 20;
+const KEYS_AT_ONCE: usize = 10_000;
+
+pub(super) fn order() -> Document {
+    doc! { "space": 1, "kind": 1, "key": 1, "part": 1 }
+}
+
+/// A batch as a few deletions and one insertion, since each is a round trip.
+pub(super) struct Edits {
+    pub space: String,
+    pub deleted: Vec<Document>,
+    pub inserted: Vec<Document>,
+    empties: bool,
+}
+
+impl Edits {
+    pub fn of(space: &str, batch: Vec<Write>) -> Result<Self> {
+        let (empties, mut deleted) = (empties(&batch), Vec::new());
+        let mut kinds: BTreeMap<String, BTreeMap<String, Option<Vec<u8>>>> = BTreeMap::new();
+        for write in batch {
+            match write {
+                Write::Put(Record { kind, key, value }) => {
+                    kinds.entry(kind).or_default().insert(key, Some(value));
+                }
+                Write::Delete { kind, key } => {
+                    _ = kinds.entry(kind.into()).or_default().insert(key, None)
+                }
+                Write::DeleteKind(kind) => {
+                    kinds.remove(kind);
+                    deleted.push(doc! { "space": space, "kind": kind });
+                }
+                Write::DeleteAll => {
+                    kinds.clear();
+                    deleted = vec![doc! { "space": space }];
+                }
+            }
+        }
+        let mut inserted = Vec::new();
+        for (kind, values) in kinds {
+            for keys in values.keys().collect::<Vec<_>>().chunks(KEYS_AT_ONCE) {
+                deleted.push(doc! { "space": space, "kind": &kind, "key": { "$in": keys } });
+            }
+            for (key, value) in values.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+                let is_packed = value.len() >= LARGE;
+                let value = if is_packed {
+                    pack(&value).map_err(|it| Error::Store(it.to_string()))?
+                } else {
+                    value
+                };
+                let parts = value.chunks(PART).chain(value.is_empty().then_some(&value[..]));
+                inserted.extend(parts.zip(0..).map(|(bytes, part): (_, i32)| {
+                    let value = Binary { subtype: BinarySubtype::Generic, bytes: bytes.into() };
+                    let mut document =
+                        doc! { "space": space, "kind": &kind, "key": &key, "part": part, "value": value };
+                    document.extend(is_packed.then(|| ("lz4".to_owned(), Bson::from(true))));
+                    document
+                }));
+            }
+        }
+        Ok(Self { space: space.into(), deleted, inserted, empties })
+    }
+}
+
+impl Cluster {
+    /// In a transaction, which reads the primary's latest data and then waits until a majority has it.
+    pub(super) async fn find(&self, filter: Document, with_values: bool) -> Result<Vec<Record>> {
+        let (records, mut session, mut tries) =
+            (self.collection("records"), self.session().await?, self.tries());
+        let projection = if with_values {
+            doc! { "_id": 0 }
+        } else {
+            doc! { "value": 0 }
+        };
+        let space = filter.get_str("space").unwrap_or_default();
+        let (meta, parts): (_, Vec<Document>) = loop {
+            tries.begin(&mut session).await?;
+            let work = async {
+                let meta = self.meta_in(&mut session).await?;
+                if self.progress_in(space, &mut session).await?.is_some() {
+                    return Ok((meta, None));
+                }
+                let find =
+                    records.find(filter.clone()).sort(order()).projection(projection.clone());
+                let mut cursor = find.session(&mut session).await?;
+                Ok((meta, Some(cursor.stream(&mut session).try_collect().await?)))
+            };
+            let work = work.await;
+            match tries.end(&mut session, work).await? {
+                Some((meta, Some(parts))) => break (meta, parts),
+                Some((meta, None)) => {
+                    self.refuse_newer(&meta)?;
+                    self.finish_staged(space, &mut session).await?;
+                    tries = self.tries();
+                }
+                None => {}
+            }
+        };
+        self.refuse_newer(&meta)?;
+
+        let (mut found, mut packed): (Vec<Record>, _) = (Vec::new(), Vec::new());
+        for mut part in parts {
+            let value = match part.remove("value") {
+                Some(Bson::Binary(binary)) => binary.bytes,
+                _ => Vec::new(),
+            };
+            let (Ok(kind), Ok(key)) = (part.get_str("kind"), part.get_str("key")) else {
+                return Err(Error::Store(format!("{} has a record without a key", self.name)));
+            };
+            match found.last_mut().filter(|last| last.kind == kind && last.key == key) {
+                Some(last) => last.value.extend(value),
+                None => {
+                    packed.extend((with_values && part.contains_key("lz4")).then_some(found.len()));
+                    found.push(Record { kind: kind.into(), key: key.into(), value });
+                }
+            }
+        }
+        for at in packed {
+            found[at].value = unpack(&found[at].value).map_err(|cause| {
+                Error::Unreadable(format!("{} has a damaged record: {cause}. {RESTORE}", self.name))
+            })?;
+        }
+        Ok(found)
+    }
+
+    /// Writing the space's own document checks the fence, and conflicts with whoever moves it.
+    pub(super) async fn edit(
+        &self,
+        session: &mut ClientSession,
+        edits: &Edits,
+        lease: Option<(i64, Tenure)>,
+    ) -> Result<()> {
+        if edits.deleted.is_empty() {
+            return Ok(());
+        }
+        let staged = self.stage_if_large(edits).await?;
+        let (records, spaces, mut tries) =
+            (self.collection("records"), self.collection("spaces"), self.tries());
+        let mut own = doc! { "_id": &edits.space };
+        own.extend(lease.as_ref().map(|(token, _)| ("fence".to_owned(), Bson::from(token))));
+        let stamp = (!edits.empties).then(rand::random::<i64>);
+        let mut fields = doc! { "stamp": stamp };
+        fields.extend(staged.iter().flat_map(Progress::fields));
+        loop {
+            tries.begin(session).await?;
+            // The inner error is a refusal, and the outer one is the driver's. It says whether it has written.
+            let work = async {
+                let meta = self.meta_in(session).await?;
+                if let Err(refusal) = self.refuse_newer(&meta) {
+                    return Ok(Err(refusal));
+                }
+                self.raise_format(&meta, session).await?;
+                let stamping =
+                    spaces.find_one_and_update(own.clone(), doc! { "$set": fields.clone() });
+                match stamping.upsert(lease.is_none()).session(&mut *session).await? {
+                    None if lease.is_some() => return Ok(Err(lost())),
+                    Some(before) if Progress::of(&before).is_some() => return Ok(Ok(false)),
+                    _ if staged.is_some() => return Ok(Ok(true)),
+                    _ => {}
+                }
+                for filter in &edits.deleted {
+                    records.delete_many(filter.clone()).session(&mut *session).await?;
+                }
+                if !edits.inserted.is_empty() {
+                    records.insert_many(&edits.inserted).session(&mut *session).await?;
+                }
+                Ok(Ok(true))
+            };
+            let work = work.await;
+            let has_lapsed = lease.as_ref().is_some_and(|(_, tenure)| tenure.check().is_err());
+            match if has_lapsed { Ok(Err(lost())) } else { work } {
+                Ok(Err(refusal)) => {
+                    let _ = session.abort_transaction().await;
+                    return Err(refusal);
+                }
+                // An earlier batch comes first.
+                Ok(Ok(false)) => {
+                    let _ = session.abort_transaction().await;
+                    self.finish_staged(&edits.space, session).await?;
+                    tries = self.tries();
+                }
+                work => {
+                    if tries.end(session, work).await?.is_some() {
+                        break;
+                    }
+                }
+            }
+        }
+        if staged.is_some() {
+            self.finish_staged(&edits.space, session).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,398 @@
+//! The store for one machine: a SQLite file in `ANCOR_HOME`.
+
+use std::fmt::Display;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rusqlite::Error::{FromSqlConversionFailure, ToSqlConversionFailure};
+use rusqlite::TransactionBehavior::{Deferred, Immediate};
+use rusqlite::types::Type;
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, params};
+
+use crate::contract::{FORMAT, Lease, RESTORE, Record, Stamps, Store, Write, check_format};
+use crate::contract::{Tenure, empties, lost};
+use crate::error::{Error, Result};
+use crate::lock::LockFile;
+use crate::packing::{pack, unpack};
+use crate::permissions::{make_private, private_mask};
+
+/// The format is in SQLite's `user_version`.
+const SCHEMA: &str = "
+    CREATE TABLE records (
+        space TEXT NOT NULL, kind TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL,
+        PRIMARY KEY (space, kind, key));
+    CREATE TABLE stamps (space TEXT PRIMARY KEY, stamp INTEGER NOT NULL);
+    CREATE TABLE leases (
+        token INTEGER PRIMARY KEY AUTOINCREMENT, space TEXT NOT NULL UNIQUE);";
+
+const FILE: &str = "state.db";
+
+type Shared = Arc<Mutex<Handle>>;
+
+pub struct SqliteStore {
+    home: PathBuf,
+    /// Reads have their own connection, so that they do not wait for a write to reach the disk.
+    reader: Shared,
+    writer: Shared,
+    watcher: Mutex<Watcher>,
+}
+
+/// A connection that stays open once the disk has had room for it.
+///
+/// The first connection makes a file that processes share, which fails on a full disk. The user must still
+/// be able to see what runs, and to take a backup. So each use then has a connection that needs no such
+/// file, and that keeps other processes waiting until it is closed.
+#[derive(Default)]
+struct Handle(Option<Connection>);
+
+impl Handle {
+    fn with<T>(
+        &mut self,
+        home: &Path,
+        work: impl FnOnce(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
+        if let Some(connection) = &mut self.0 {
+            return work(connection);
+        }
+        let (path, flags) = (home.join(FILE), OpenFlags::default());
+        match Connection::open(&path).and_then(configure) {
+            Ok(connection) => work(self.0.insert(connection)),
+            Err(error)
+                if matches!(
+                    error.sqlite_error_code(),
+                    Some(ErrorCode::SystemIoFailure | ErrorCode::DiskFull)
+                ) =>
+            {
+                let alone = Connection::open_with_flags_and_vfs(&path, flags, "unix-excl");
+                work(&mut alone.and_then(configure).map_err(|_| failure(home, &error))?)
+            }
+            Err(error) => Err(failure(home, &error)),
+        }
+    }
+}
+
+/// Stamps are read for every lookup, so that takes no other thread and waits for no other read.
+#[derive(Default)]
+struct Watcher {
+    handle: Handle,
+    /// With SQLite's `data_version`, which every commit of another connection changes.
+    seen: Option<(i64, Stamps)>,
+}
+
+impl Watcher {
+    fn stamps(&mut self, home: &Path) -> Result<Stamps> {
+        let failed = |error| failure(home, &error);
+        // A version means nothing to another connection.
+        let seen = self.seen.take().filter(|_| self.handle.0.is_some());
+        let current = self.handle.with(home, |connection| {
+            let mut version = connection.prepare_cached("PRAGMA data_version").map_err(failed)?;
+            let version = version.query_row([], |row| row.get(0)).map_err(failed)?;
+            if let Some(seen) = seen.filter(|it| it.0 == version) {
+                return Ok(seen);
+            }
+            refuse_newer(home, connection)?;
+            let sql = "SELECT space, stamp FROM stamps";
+            let mut statement = connection.prepare_cached(sql).map_err(failed)?;
+            let rows = statement.query_map([], |row| Ok((row.get(0)?, row.get(1)?)));
+            Ok((version, Arc::new(rows.and_then(Iterator::collect).map_err(failed)?)))
+        })?;
+        Ok(self.seen.insert(current).1.clone())
+    }
+}
+
+impl SqliteStore {
+    pub fn exists(home: &Path) -> bool {
+        home.join(FILE).exists()
+    }
+
+    pub fn open(home: &Path) -> Result<Self> {
+        let path = home.join(FILE);
+        if !path.exists() {
+            create(home)?;
+        }
+        // SQLite would take it for a new store, and delete its log.
+        if path.metadata().is_ok_and(|it| it.len() == 0) {
+            return Err(damaged(home, "it is empty"));
+        }
+        // The user may have made the home for all to read. SQLite gives its other files the mode of this one.
+        for suffix in ["", "-wal", "-shm"] {
+            make_private(&home.join(format!("{FILE}{suffix}")));
+        }
+        let open = || {
+            let mut handle = Handle::default();
+            handle.with(home, |connection| refuse_newer(home, connection)).map(|()| handle)
+        };
+        let shared = || open().map(|it| Arc::new(Mutex::new(it)));
+        let watcher = Mutex::new(Watcher { handle: open()?, seen: None });
+        Ok(Self { home: home.into(), writer: shared()?, reader: shared()?, watcher })
+    }
+
+    fn lock_path(&self, space: &str) -> PathBuf {
+        self.home.join(format!("{space}.lock"))
+    }
+
+    async fn reading<T: Send + 'static>(
+        &self,
+        space: &str,
+        work: impl FnOnce(&Connection, &str) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.transact(&self.reader, Deferred, space, work).await
+    }
+
+    async fn writing<T: Send + 'static>(
+        &self,
+        space: &str,
+        work: impl FnOnce(&Connection, &str) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.transact(&self.writer, Immediate, space, work).await
+    }
+
+    /// Runs SQL in a transaction, off the async threads, since a commit waits for the disk.
+    async fn transact<T: Send + 'static>(
+        &self,
+        connection: &Shared,
+        behavior: TransactionBehavior,
+        space: &str,
+        work: impl FnOnce(&Connection, &str) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (home, connection, space) = (self.home.clone(), connection.clone(), space.to_owned());
+        let outcome = tokio::task::spawn_blocking(move || {
+            let failed = |error| failure(&home, &error);
+            connection.lock().unwrap_or_else(PoisonError::into_inner).with(&home, |connection| {
+                let transaction = connection.transaction_with_behavior(behavior).map_err(failed)?;
+                refuse_newer(&home, &transaction)?;
+                let value = work(&transaction, &space).map_err(failed)?;
+                transaction.commit().map(|()| value).map_err(failed)
+            })
+        });
+        outcome.await.map_err(|error| Error::Store(error.to_string()))?
+    }
+
+    async fn commit(&self, space: &str, token: Option<i64>, batch: Vec<Write>) -> Result<()> {
+        let written = self.writing(space, move |transaction, space| {
+            let held = "SELECT 1 FROM leases WHERE token = ?1 AND space = ?2";
+            if token.is_some()
+                && !transaction.prepare_cached(held)?.exists(params![token, space])?
+            {
+                return Ok(false);
+            }
+            // An older ancor would erase what it does not know of the records that follow.
+            if !batch.is_empty() && stored_format(transaction)? < FORMAT {
+                transaction.pragma_update(None, "user_version", FORMAT)?;
+            }
+            for write in &batch {
+                apply(transaction, space, write)?;
+            }
+            if empties(&batch) {
+                transaction.execute("DELETE FROM stamps WHERE space = ?1", [space])?;
+            } else if !batch.is_empty() {
+                let sql = "INSERT OR REPLACE INTO stamps VALUES (?1, random())";
+                transaction.prepare_cached(sql)?.execute([space])?;
+            }
+            Ok(true)
+        });
+        written.await?.then_some(()).ok_or_else(lost)
+    }
+}
+
+/// The file appears whole or not at all, whoever else is making it and however full the disk is.
+fn create(home: &Path) -> Result<()> {
+    let folder = tempfile::tempdir_in(home).map_err(Error::io("write to", home))?;
+    let draft = folder.path().join(FILE);
+    let write = || {
+        let connection = Connection::open(&draft)?;
+        connection.execute_batch(&format!(
+            "BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT; PRAGMA journal_mode = WAL;"
+        ))?;
+        connection.close().map_err(|(_, error)| error)
+    };
+    write().map_err(|error| failure(home, &error))?;
+    let lock = std::fs::File::open(home).map_err(Error::io("open", home))?;
+    let publish = || {
+        lock.lock()?;
+        if !SqliteStore::exists(home) {
+            let mode = 0o666 & private_mask(home);
+            std::fs::set_permissions(&draft, std::fs::Permissions::from_mode(mode))?;
+            std::fs::rename(&draft, home.join(FILE))?;
+        }
+        lock.sync_all()
+    };
+    publish().map_err(Error::io("write to", home))
+}
+
+fn configure(connection: Connection) -> rusqlite::Result<Connection> {
+    connection.busy_timeout(Duration::from_secs(30))?;
+    connection.pragma_update(None, "synchronous", "FULL")?;
+    // The first read is what opens the file that processes share.
+    stored_format(&connection).map(|_| connection)
+}
+
+fn stored_format(connection: &Connection) -> rusqlite::Result<i64> {
+    connection.prepare_cached("PRAGMA user_version")?.query_row([], |row| row.get(0))
+}
+
+fn refuse_newer(home: &Path, connection: &Connection) -> Result<()> {
+    let format = stored_format(connection).map_err(|error| failure(home, &error))?;
+    check_format(home.join(FILE).display(), format).map_err(Error::Store)
+}
+
+fn failure(home: &Path, error: &rusqlite::Error) -> Error {
+    let place = home.join(FILE);
+    let place = place.display();
+    let kept = "All that was stored before is kept, and `ancor environment commit` goes on with \
+                a change that was cut short";
+    if let FromSqlConversionFailure(.., cause) = error {
+        return Error::Unreadable(format!("{place} is damaged: {cause}. {RESTORE}"));
+    }
+    match error.sqlite_error_code() {
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => damaged(home, error),
+        Some(ErrorCode::DiskFull) => {
+            Error::Store(format!("the disk of {place} is full. Free some space. {kept}"))
+        }
+        Some(ErrorCode::SystemIoFailure) => Error::Store(format!(
+            "{error} on {place}. Check that its disk is not full, over a quota or failing. {kept}"
+        )),
+        Some(_) => Error::Store(format!("{error}, in {place}")),
+    }
+}
+
+fn damaged(home: &Path, how: impl Display) -> Error {
+    Error::Store(format!("{} is damaged: {how}. {RESTORE}", home.join(FILE).display()))
+}
+
+#[async_trait]
+impl Store for SqliteStore {
+    fn describe(&self) -> String {
+        format!("SQLite, in {}", self.home.join(FILE).display())
+    }
+
+    async fn stamps(&self) -> Result<Stamps> {
+        self.watcher.lock().unwrap_or_else(PoisonError::into_inner).stamps(&self.home)
+    }
+
+    async fn check(&self) -> Result<()> {
+        let verdict = self.reading("", |connection, _| {
+            connection.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0))
+        });
+        match verdict.await?.lines().next_back().unwrap_or_default() {
+            "ok" => Ok(()),
+            fault => Err(damaged(&self.home, fault)),
+        }
+    }
+
+    async fn check_values(&self, space: &str) -> Result<()> {
+        self.reading(space, |connection, space| {
+            let mut values = connection.prepare("SELECT value FROM records WHERE space = ?1")?;
+            values.query_map([space], |row| value(row, 0))?.try_for_each(|it| it.map(drop))
+        })
+        .await
+    }
+
+    async fn read(&self, space: &str, kinds: &[&str]) -> Result<Vec<Record>> {
+        let sql = match kinds {
+            [] => "SELECT kind, key, value FROM records WHERE space = ?1 AND ?2 = '[]'",
+            _ => {
+                "SELECT kind, key, value FROM records WHERE space = ?1
+                 AND kind IN (SELECT value FROM json_each(?2))"
+            }
+        };
+        let kinds = serde_json::json!(kinds).to_string();
+        self.reading(space, move |connection, space| {
+            let record = |row: &rusqlite::Row| {
+                Ok(Record { kind: row.get(0)?, key: row.get(1)?, value: value(row, 2)? })
+            };
+            let mut statement = connection.prepare(&format!("{sql} ORDER BY kind, key"))?;
+            statement.query_map([space, &kinds], record)?.collect()
+        })
+        .await
+    }
+
+    async fn get(&self, space: &str, kind: &str, key: &str) -> Result<Option<Vec<u8>>> {
+        let (kind, key) = (kind.to_owned(), key.to_owned());
+        self.reading(space, move |connection, space| {
+            let sql = "SELECT value FROM records WHERE space = ?1 AND kind = ?2 AND key = ?3";
+            connection.query_row(sql, [space, &kind, &key], |row| value(row, 0)).optional()
+        })
+        .await
+    }
+
+    async fn keys(&self, space: &str, kind: &str) -> Result<Vec<String>> {
+        let kind = kind.to_owned();
+        self.reading(space, move |connection, space| {
+            let sql = "SELECT key FROM records WHERE space = ?1 AND kind = ?2 ORDER BY key";
+            connection.prepare(sql)?.query_map([space, &kind], |row| row.get(0))?.collect()
+        })
+        .await
+    }
+
+    async fn kinds(&self, space: &str) -> Result<Vec<String>> {
+        // It seeks from one kind to the next in the index, where DISTINCT would visit every record.
+        let sql = "WITH RECURSIVE kinds (kind) AS (
+                SELECT min(kind) FROM records WHERE space = ?1
+                UNION ALL
+                SELECT (SELECT min(kind) FROM records WHERE space = ?1 AND kind > kinds.kind)
+                FROM kinds WHERE kind IS NOT NULL)
+            SELECT kind FROM kinds WHERE kind IS NOT NULL";
+        self.reading(space, move |connection, space| {
+            connection.prepare(sql)?.query_map([space], |row| row.get(0))?.collect()
+        })
+        .await
+    }
+
+    async fn lease(&self, space: &str) -> Result<Lease> {
+        let path = self.lock_path(space);
+        // `is_leased` holds the lock for an instant, so one refusal does not mean a writer.
+        for _ in 0..10 {
+            if let Some(lock) = LockFile::try_take(&path).map_err(Error::io("lock", &path))? {
+                let token = self.writing(space, |connection, space| {
+                    connection
+                        .execute("INSERT OR REPLACE INTO leases (space) VALUES (?1)", [space])?;
+                    Ok(connection.last_insert_rowid())
+                });
+                let (token, tenure) = (token.await?, Tenure::default());
+                return Ok(Lease { space: space.into(), token, tenure, guard: Box::new(lock) });
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Err(Error::Locked { space: space.into(), holder: LockFile::holder(&path) })
+    }
+
+    async fn is_leased(&self, space: &str) -> Result<bool> {
+        Ok(LockFile::is_taken(&self.lock_path(space)))
+    }
+
+    async fn write(&self, lease: &Lease, batch: Vec<Write>) -> Result<()> {
+        self.commit(&lease.space, Some(lease.token), batch).await
+    }
+
+    async fn note(&self, space: &str, batch: Vec<Write>) -> Result<()> {
+        self.commit(space, None, batch).await
+    }
+}
+
+fn value(row: &rusqlite::Row, column: usize) -> rusqlite::Result<Vec<u8>> {
+    let kept = row.get_ref(column)?.as_blob()?;
+    unpack(kept).map_err(|it| FromSqlConversionFailure(column, Type::Blob, it.into()))
+}
+
+fn apply(connection: &Connection, space: &str, write: &Write) -> rusqlite::Result<usize> {
+    let statement = |sql| connection.prepare_cached(sql);
+    match write {
+        Write::Put(Record { kind, key, value }) => {
+            let value = pack(value).map_err(|it| ToSqlConversionFailure(it.into()))?;
+            statement("INSERT OR REPLACE INTO records VALUES (?1, ?2, ?3, ?4)")?
+                .execute(params![space, kind, key, value])
+        }
+        Write::Delete { kind, key } => {
+            statement("DELETE FROM records WHERE space = ?1 AND kind = ?2 AND key = ?3")?
+                .execute([space, kind, key])
+        }
+        Write::DeleteKind(kind) => {
+            statement("DELETE FROM records WHERE space = ?1 AND kind = ?2")?.execute([space, kind])
+        }
+        Write::DeleteAll => statement("DELETE FROM records WHERE space = ?1")?.execute([space]),
+    }
+}
