@@ -7,7 +7,6 @@ pub mod duration;
 mod encoding;
 pub mod number;
 mod parse;
-mod plain;
 mod reader;
 
 pub use encoding::decode;

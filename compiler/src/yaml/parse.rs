@@ -6,7 +6,7 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
 
-use super::{Node, Value, plain};
+use super::{Node, Value};
 use crate::diagnostic::{Diagnostic, Source, Span};
 
 /// The most bytes in a file. A spec of 110,000 instances in 60,000 roles has half as many, and half
@@ -19,11 +19,6 @@ const DEEPEST: usize = 64;
 /// Parses one YAML or JSON document.
 pub fn parse(source: &Source) -> Result<Node, Box<Diagnostic>> {
     refuse_large(source.name(), source.text().len())?;
-    let plain = plain::parse(source.text(), most_values(source.text().len()) - 2, DEEPEST / 2);
-    plain.map_or_else(|| parse_any(source), Ok)
-}
-
-pub(super) fn parse_any(source: &Source) -> Result<Node, Box<Diagnostic>> {
     let mut root = serde_saphyr::from_str_with_options(source.text(), options(source.text().len()))
         .map_err(|error| Box::new(syntax_error(source, &error)))?;
     restore_text(&mut root, source.text());
