@@ -32,7 +32,7 @@ const MAPPINGS: [(&str, &str); 17] = [
 fn words() -> BTreeSet<String> {
     let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/src");
     let paths = fs::read_dir(format!("{sources}/arml")).unwrap().map(|it| it.unwrap().path());
-    let paths = paths.chain([format!("{sources}/requirement.rs").into()]);
+    let paths = paths.chain([format!("{sources}/requirement/implementation.rs").into()]);
     let text: String = paths.map(|it| fs::read_to_string(it).unwrap()).collect();
     let is_word =
         |it: &&str| it.len() > 1 && it.chars().all(|c| c.is_ascii_lowercase() || c == '_');

@@ -1,0 +1,244 @@
+//! The requirement model: a spec that has passed the checker.
+
+mod implementation;
+mod resources;
+mod rollout;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::ops::Index;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use implementation::{Hook, Implementation, Method, Settings};
+pub use resources::{Needs, Size};
+pub use rollout::{OnFailure, Rollout, Share};
+
+use crate::constraint::{Constraint, Term};
+use crate::diagnostic::{Source, Span};
+use crate::name::{ChannelName, RoleName, SiteName};
+use crate::policy::Policy;
+
+/// The most instances that one environment may have.
+pub const MAX_INSTANCES: u32 = 1_000_000;
+
+/// Goals and roles, each sorted by key, so that the order of the YAML changes nothing.
+/// Only [`crate::arml::check`] makes one.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub(crate) source: Source,
+    pub(crate) goals: Vec<Goal>,
+    pub(crate) roles: Vec<Role>,
+    /// By text, and no two the same.
+    pub(crate) constraints: Vec<(Constraint, Span)>,
+    /// Every site that a role or a constraint names, at its first mention.
+    pub(crate) sites: BTreeMap<SiteName, Span>,
+    pub(crate) values: Data,
+    pub(crate) unsealed: Data,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RoleId(pub(crate) usize);
+
+/// A channel among the exports of the role that its [`Import`] names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ChannelId(pub(crate) usize);
+
+#[derive(Clone, Debug)]
+pub struct Goal {
+    pub slug: String,
+    pub label: Label,
+    pub roles: Vec<RoleId>,
+}
+
+/// What a thing is called for people.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Label {
+    pub name: Option<String>,
+    pub description: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Role {
+    pub slug: RoleName,
+    pub span: Span,
+    pub label: Label,
+    pub min: u32,
+    pub max: Option<u32>,
+    /// Also if only one of its channels is.
+    pub is_public: bool,
+    pub is_stable: bool,
+    pub version: Option<String>,
+    pub data: Data,
+    /// Empty for the environment's site.
+    pub sites: BTreeSet<SiteName>,
+    /// Whether its instances are spread over each site's zones.
+    pub spreads: bool,
+    pub renamed_from: Option<RoleName>,
+    pub rollout: Rollout,
+    /// Its `rollout`, or else its key.
+    pub rollout_span: Span,
+    pub exports: Vec<Export>,
+    pub imports: Vec<Import>,
+    /// Its `observe` imports, which are not among the others.
+    pub observes: Vec<Import>,
+    /// In the spec's order, and never empty.
+    pub implementations: Vec<Implementation>,
+    /// The members of an `external` role, by certname.
+    pub hosts: Vec<Host>,
+    pub volumes: BTreeMap<String, Disk>,
+    /// The role of its replicas, and where that is written.
+    pub failover: Option<(RoleId, Span)>,
+    pub policy: Policy,
+}
+
+/// The volume that each of a role's instances is to have.
+#[derive(Clone, Debug)]
+pub struct Disk {
+    pub path: String,
+    pub size: Size,
+}
+
+/// A machine that exists already, and that is never touched.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    pub certname: String,
+    pub address: Ipv4Addr,
+}
+
+/// Top-level keys that a spec adds to an instance's data.
+pub type Data = BTreeMap<String, serde_json::Value>;
+
+#[derive(Clone, Debug)]
+pub struct Export {
+    pub name: ChannelName,
+    pub span: Span,
+    pub channel: Channel,
+    pub secrets: BTreeSet<String>,
+    /// Where outsiders may connect from, if not as the role's `is_public` has it.
+    pub public: Option<BTreeSet<Ipv4Net>>,
+}
+
+/// The ports that a channel needs.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Channel {
+    pub protocol: Protocol,
+    /// The first port, if the spec pins it.
+    pub number: Option<u16>,
+    /// The size of a `port_range`; `None` for a `single_port`.
+    pub size: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+#[derive(Clone, Debug)]
+pub struct Import {
+    pub role: RoleId,
+    pub span: Span,
+    pub channels: BTreeSet<ChannelId>,
+    pub weak: bool,
+}
+
+impl Role {
+    /// Where outsiders may connect to one of its exports from.
+    pub fn opening(&self, export: &Export) -> BTreeSet<Ipv4Net> {
+        export
+            .public
+            .clone()
+            .unwrap_or_else(|| self.is_public.then(Ipv4Net::default).into_iter().collect())
+    }
+
+    pub fn is_external(&self) -> bool {
+        self.sites.iter().any(SiteName::is_external)
+    }
+}
+
+impl Spec {
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    pub fn goals(&self) -> &[Goal] {
+        &self.goals
+    }
+
+    pub fn roles(&self) -> &[Role] {
+        &self.roles
+    }
+
+    pub fn role(&self, name: &RoleName) -> Option<RoleId> {
+        self.roles.binary_search_by(|role| role.slug.cmp(name)).ok().map(RoleId)
+    }
+
+    /// The roles that a term counts.
+    pub(crate) fn counted_by(&self, term: &Term) -> &[Role] {
+        match &term.role {
+            Some(name) => self.role(name).map_or(&[], |id| std::slice::from_ref(&self[id])),
+            None => &self.roles,
+        }
+    }
+
+    /// Whether what a constraint counts depends on which site the environment is on.
+    pub fn depends_on_own_site(&self, constraint: &Constraint) -> bool {
+        let terms = constraint.clauses.iter().flatten().flat_map(|sum| &sum.terms);
+        terms
+            .filter(|term| term.site.is_some())
+            .flat_map(|term| self.counted_by(term))
+            .any(|role| role.sites.is_empty())
+    }
+
+    pub fn sites(&self) -> &BTreeMap<SiteName, Span> {
+        &self.sites
+    }
+
+    /// The values that its parameters were given, apart from their defaults. A secret one is a marker.
+    pub fn values(&self) -> &Data {
+        &self.values
+    }
+
+    /// The secret parameters that were given as text. Their markers refer to nothing, so to run the
+    /// spec, seal these and check it again with them as kept values.
+    pub fn unsealed(&self) -> &Data {
+        &self.unsealed
+    }
+}
+
+impl Index<RoleId> for Spec {
+    type Output = Role;
+
+    fn index(&self, id: RoleId) -> &Role {
+        &self.roles[id.0]
+    }
+}
+
+impl Index<ChannelId> for Role {
+    type Output = Export;
+
+    fn index(&self, id: ChannelId) -> &Export {
+        &self.exports[id.0]
+    }
+}
+
+impl Channel {
+    /// How many ports it takes.
+    pub fn width(&self) -> u32 {
+        self.size.unwrap_or(1).into()
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Protocol::Tcp => "tcp",
+            Protocol::Udp => "udp",
+        })
+    }
+}

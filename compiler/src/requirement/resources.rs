@@ -1,0 +1,90 @@
+//! The CPUs, memory and disk space that an instance needs, and sizes such as `10GiB`.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// The least that an instance's machine must have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Needs {
+    pub cpu: Option<u32>,
+    pub memory: Option<Size>,
+    pub disk: Option<Size>,
+}
+
+impl Needs {
+    /// For a cloud's server, where the spec is silent. Puppet does not run in less.
+    pub const USUAL: Self =
+        Self { cpu: Some(1), memory: Some(Size(1 << 30)), disk: Some(Size(10 << 30)) };
+
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            cpu: self.cpu.or(other.cpu),
+            memory: self.memory.or(other.memory),
+            disk: self.disk.or(other.disk),
+        }
+    }
+
+    /// What a machine does not say of itself is taken to be enough.
+    pub fn are_met_by(self, has: Self) -> bool {
+        (has.cpu.is_none() || has.cpu >= self.cpu)
+            && (has.memory.is_none() || has.memory >= self.memory)
+            && (has.disk.is_none() || has.disk >= self.disk)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl fmt::Display for Needs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [
+            self.cpu.map(|it| format!("cpu: {it}")),
+            self.memory.map(|it| format!("memory: {it}")),
+            self.disk.map(|it| format!("disk: {it}")),
+        ];
+        write!(f, "{{ {} }}", parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+pub struct Size(pub u64);
+
+impl Size {
+    const UNITS: [(&str, u64); 8] = [
+        ("TiB", 1 << 40),
+        ("GiB", 1 << 30),
+        ("MiB", 1 << 20),
+        ("KiB", 1 << 10),
+        ("TB", 1_000_000_000_000),
+        ("GB", 1_000_000_000),
+        ("MB", 1_000_000),
+        ("kB", 1_000),
+    ];
+
+    /// Rounded up.
+    pub fn gibibytes(self) -> u64 {
+        self.0.div_ceil(1 << 30)
+    }
+
+    /// `10GiB` or `1.5 GB`, in any case. `10G` and `10Gi` are in powers of two.
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic())?);
+        let unit = unit.trim().to_ascii_lowercase();
+        let (_, factor) =
+            Self::UNITS.iter().find(|it| it.0.to_ascii_lowercase().starts_with(&unit))?;
+        let bytes = number.trim().parse::<f64>().ok()? * *factor as f64;
+        (1.0..=(1_u64 << 53) as f64).contains(&bytes).then(|| Self(bytes.round() as u64))
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let whole = Self::UNITS.into_iter().filter(|(_, factor)| self.0.is_multiple_of(*factor));
+        let (unit, factor) = whole.max_by_key(|(_, factor)| *factor).unwrap_or(("B", 1));
+        write!(f, "{}{unit}", self.0 / factor)
+    }
+}

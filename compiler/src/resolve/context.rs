@@ -1,0 +1,91 @@
+//! What the sites that a spec will run on can do, and which implementations that rules out.
+
+use std::collections::BTreeSet;
+
+use super::choice;
+use crate::blueprint::{Blueprint, Build};
+use crate::name::SiteName;
+use crate::requirement::{Implementation, Method, Role, Spec};
+
+/// Where a spec is to run.
+#[derive(Clone, Debug)]
+pub struct Setting<'a> {
+    /// For the roles that name no `sites`.
+    pub default_site: SiteName,
+    /// The sites that run scripts, but neither Puppet nor Ansible.
+    pub script_sites: BTreeSet<SiteName>,
+    /// The sites that apply no `user_data`.
+    pub cloudless_sites: BTreeSet<SiteName>,
+    /// The sites that have no `os` but the default.
+    pub debian_sites: BTreeSet<SiteName>,
+    /// The sites that name a Puppet master.
+    pub mastered_sites: BTreeSet<SiteName>,
+    /// What runs there now. Its roles keep their implementations while those fit.
+    pub live: Option<&'a Blueprint>,
+}
+
+impl Setting<'_> {
+    /// For commands that have no site.
+    pub fn stateless() -> Self {
+        let [script_sites, cloudless_sites, debian_sites, mastered_sites] = Default::default();
+        Self {
+            default_site: "default".into(),
+            script_sites,
+            cloudless_sites,
+            debian_sites,
+            mastered_sites,
+            live: None,
+        }
+    }
+
+    pub(super) fn sites_of(&self, role: &Role) -> BTreeSet<SiteName> {
+        if role.sites.is_empty() { [self.default_site.clone()].into() } else { role.sites.clone() }
+    }
+
+    pub fn has_master(&self, role: &Role) -> bool {
+        self.sites_of(role).is_subset(&self.mastered_sites)
+    }
+
+    /// One of a role's sites that cannot run an implementation, and why with the fix.
+    pub(super) fn obstacle(
+        &self,
+        role: &Role,
+        it: &Implementation,
+    ) -> Option<(SiteName, &'static str)> {
+        let has_other_os = it.settings.os.as_ref().is_some_and(|os| os != Build::DEFAULT_OS);
+        let obstacles = [
+            (
+                it.method.manages_machine(),
+                &self.script_sites,
+                "runs only scripts: add an implementation with `run`, or use a `docker` site",
+            ),
+            (
+                it.method.is_baked(),
+                &self.cloudless_sites,
+                "is not a cloud, so it applies no `user_data`: add another implementation",
+            ),
+            (
+                has_other_os,
+                &self.debian_sites,
+                "has only the `os` debian-12: give it an `image`, or add another implementation",
+            ),
+        ];
+        obstacles.into_iter().filter(|it| it.0).find_map(|(_, sites, why)| {
+            Some((self.sites_of(role).into_iter().find(|site| sites.contains(site))?, why))
+        })
+    }
+
+    /// Whether the spec could use Puppet here.
+    pub fn may_use_puppet(&self, spec: &Spec) -> bool {
+        spec.roles().iter().any(|role| {
+            let mut runnable =
+                role.implementations.iter().filter(|it| self.obstacle(role, it).is_none());
+            runnable.any(|it| matches!(it.method, Method::Puppet { .. }))
+        })
+    }
+
+    /// Whether every role can get an implementation, whatever the defaults of classes add.
+    pub fn can_run(&self, spec: &Spec) -> bool {
+        choice::choose(spec, self, &|it| it.settings.clone()).is_ok()
+    }
+}

@@ -1,0 +1,148 @@
+//! Finds and checks the files of an implementation: a folder of scripts, a playbook or a class.
+
+use super::{Resolver, Setting};
+use crate::bundle::Bundle;
+use crate::diagnostic::{Span, suggest};
+use crate::name::Digest;
+use crate::requirement::{Implementation, Method, Role, Settings};
+use crate::{ansible, emit, puppet};
+
+/// What an implementation's files contribute to its build.
+#[derive(Clone, Default)]
+pub(super) struct Material {
+    pub files: Option<Digest>,
+    pub content: Option<Digest>,
+    pub defaults: Settings,
+}
+
+impl<'a> Resolver<'a> {
+    /// Returns the implementation's method at the role's sites, and what its files contribute.
+    pub(super) fn load_files(
+        &mut self,
+        role: &Role,
+        implementation: &'a Implementation,
+        setting: &Setting,
+    ) -> Option<(Method, Material)> {
+        let mut method = implementation.method.clone();
+        let material = match &implementation.method {
+            Method::Script { files: None, .. }
+            | Method::External { .. }
+            | Method::UserData { .. } => Material::default(),
+            // The master's code is what runs, so a copy here brings only its defaults.
+            Method::Puppet { class } if setting.has_master(role) => {
+                method = Method::Agent { class: class.clone() };
+                Material { defaults: self.defaults(&implementation.method)?, ..Material::default() }
+            }
+            Method::Script { files: Some(name), .. } => self.folders.get(name.as_str())?.clone(),
+            Method::Ansible { playbook } => {
+                if !self.playbooks.contains_key(playbook.as_str()) {
+                    let material = self.playbook(playbook, implementation.span);
+                    self.playbooks.insert(playbook, material);
+                }
+                self.playbooks.get(playbook.as_str())?.clone()?
+            }
+            Method::Puppet { class } | Method::Agent { class } => {
+                if !self.classes.contains_key(class.as_str()) {
+                    let material = self.class(class, implementation.span);
+                    self.classes.insert(class, material);
+                }
+                self.classes.get(class.as_str())?.clone()?
+            }
+        };
+        Some((method, material))
+    }
+
+    fn keep(&mut self, bundle: &Bundle) -> Digest {
+        let digest = bundle.digest();
+        self.bundles.insert(digest.clone(), bundle.clone());
+        digest
+    }
+
+    pub(super) fn add_folder(&mut self, name: &'a str, span: Span) {
+        let bundle = match self.sources.folders.get(name) {
+            Some(Ok(bundle)) => bundle,
+            unread => {
+                let cause = unread.and_then(|it| it.as_ref().err());
+                let cause = cause.map_or("it was not read", String::as_str);
+                let message = format!("cannot use the folder `{name}`: {cause}");
+                let help = "`files` names a folder beside the spec, or in the role library";
+                return self.error("missing-files", span, message, help.into());
+            }
+        };
+        let (files, content) = (Some(self.keep(bundle)), Some(bundle.content()));
+        self.folders.insert(name, Material { files, content, ..Material::default() });
+    }
+
+    pub(super) fn check_templates(&mut self, name: &str, it: &Implementation) {
+        let Some(Ok(files)) = self.sources.folders.get(name) else { return };
+        let folder = emit::Folder { files, templates: it.method.templates() };
+        for path in folder.paths_without_template() {
+            let message =
+                format!("`templates` has `{path}`, but `{name}` has no `.hbs` file there");
+            let help = "list files like `app.conf.hbs`, or folders, by their paths within `files`";
+            self.error("bad-template", it.span, message, help.into());
+        }
+        if let Err(error) = folder.check_syntax() {
+            let help = format!("write `\\{{{{` for a literal `{{{{`. {}", emit::NOT_A_TEMPLATE);
+            self.error("bad-template", it.span, format!("in `{name}`, {error}"), help);
+        }
+    }
+
+    fn defaults(&mut self, method: &Method) -> Option<Settings> {
+        let read = self.brought.get(method)?.clone();
+        read.map_err(|errors| self.errors.extend(errors)).ok()
+    }
+
+    fn playbook(&mut self, playbook: &str, span: Span) -> Option<Material> {
+        let cause = match self.sources.playbooks.get(playbook) {
+            Some(Ok(files)) if files.get(ansible::split(playbook).1).is_some() => {
+                let defaults = self.defaults(&Method::Ansible { playbook: playbook.into() })?;
+                let content = Some(files.content());
+                return Some(Material { files: Some(self.keep(files)), content, defaults });
+            }
+            Some(Err(cause)) => cause.as_str(),
+            _ => "there is no such file",
+        };
+        let help = "`playbook` names a file beside the spec, or in the role library";
+        self.error(
+            "missing-files",
+            span,
+            format!("cannot use the playbook `{playbook}`: {cause}"),
+            help.into(),
+        );
+        None
+    }
+
+    fn class(&mut self, class: &str, span: Span) -> Option<Material> {
+        let modules = &self.sources.modules;
+        let content = match puppet::dependencies(modules, class) {
+            Ok(files) => Some(files.content()),
+            Err(missing) if self.sources.trusts_classes => {
+                self.trusted.insert(missing.class);
+                None
+            }
+            Err(missing) => {
+                self.report_missing(modules, missing, span);
+                return None;
+            }
+        };
+        let defaults = self.defaults(&Method::Puppet { class: class.into() })?;
+        if self.modules.is_none() {
+            self.modules = Some(self.keep(modules));
+        }
+        Some(Material { files: self.modules.clone(), content, defaults })
+    }
+
+    fn report_missing(&mut self, modules: &Bundle, missing: puppet::Missing, span: Span) {
+        let puppet::Missing { class, declared_in } = missing;
+        let by = declared_in.map(|path| format!(", which {path} declares")).unwrap_or_default();
+        let known = puppet::class_names(modules);
+        let others = known.iter().map(String::as_str).filter(|known| *known != class);
+        let help = format!(
+            "{}\nClasses come from `modules/` beside the spec, the site's `module_path`, and the \
+             role library.",
+            suggest(&class, others)
+        );
+        self.error("missing-class", span, format!("there is no Puppet class `{class}`{by}"), help);
+    }
+}
