@@ -49,8 +49,8 @@ pub fn link_destination(path: &str, target: &str) -> Option<String> {
         parts.pop()?;
     }
     parts.extend(steps);
-    let is_plain = !target.is_empty() && !target.starts_with('/') && !target.contains('\0');
-    (is_plain && !parts.contains(&"..")).then(|| parts.join("/"))
+    let is_relative = !target.is_empty() && !target.starts_with('/') && !target.contains('\0');
+    (is_relative && !parts.contains(&"..")).then(|| parts.join("/"))
 }
 
 impl Bundle {
@@ -95,9 +95,9 @@ impl Bundle {
     /// The file that a path leads to, through any links on the way.
     pub fn follow(&self, path: &str) -> Option<&File> {
         /// As in Linux.
-        const MOST_LINKS: usize = 40;
+        const MAX_LINKS: usize = 40;
         let mut path = path.to_owned();
-        for _ in 0..MOST_LINKS {
+        for _ in 0..MAX_LINKS {
             let mut ends = path.match_indices('/').map(|it| it.0).chain([path.len()]);
             let Some((end, target)) =
                 ends.find_map(|end| Some((end, self.get(&path[..end])?.link_target()?)))

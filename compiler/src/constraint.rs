@@ -56,14 +56,14 @@ impl Term {
 impl Constraint {
     /// With a number for each majority.
     pub fn among(&self, count: impl Fn(&RoleName) -> u32) -> Self {
-        let mut settled = self.clone();
-        for sum in settled.clauses.iter_mut().flatten() {
+        let mut resolved = self.clone();
+        for sum in resolved.clauses.iter_mut().flatten() {
             for (weight, role) in sum.majorities.drain(..) {
                 let count = i64::from(count(&role));
                 sum.constant += weight * count.min(count / 2 + 1);
             }
         }
-        settled
+        resolved
     }
 
     /// Whether it holds in an environment with no instances, as a lower bound does not.

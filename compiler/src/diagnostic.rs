@@ -139,9 +139,9 @@ impl Diagnostic {
 
     /// Whether its lines are fit to show. Those of a generated file can be megabytes long.
     pub fn is_quotable(&self) -> bool {
-        const LONGEST_QUOTE: usize = 8 << 10;
+        const MAX_QUOTE_BYTES: usize = 8 << 10;
         let mut quotes = self.labels.iter().map(|it| self.source.lines_around(it.0, 1).1);
-        !self.source.text().is_empty() && quotes.all(|it| it.end - it.start <= LONGEST_QUOTE)
+        !self.source.text().is_empty() && quotes.all(|it| it.end - it.start <= MAX_QUOTE_BYTES)
     }
 
     pub fn is_error(&self) -> bool {
@@ -151,17 +151,17 @@ impl Diagnostic {
 
 /// Help for a name that is not among `known`: the nearest one, or else the choices.
 pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    const MOST_LISTED: usize = 16;
+    const MAX_LISTED: usize = 16;
     // Comparing two names takes the product of their lengths.
-    const LONGEST_COMPARED: usize = 256;
+    const MAX_COMPARED_LEN: usize = 256;
     let known: Vec<&str> = known.into_iter().collect();
     let typed = name.to_lowercase();
-    let tolerated = (typed.chars().count() / 3).max(1);
+    let max_distance = (typed.chars().count() / 3).max(1);
     let nearest = known
         .iter()
-        .filter(|it| it.len().abs_diff(typed.len()) <= tolerated && it.len() <= LONGEST_COMPARED)
+        .filter(|it| it.len().abs_diff(typed.len()) <= max_distance && it.len() <= MAX_COMPARED_LEN)
         .map(|candidate| (strsim::osa_distance(&typed, &candidate.to_lowercase()), *candidate))
-        .filter(|&(distance, _)| distance <= tolerated)
+        .filter(|&(distance, _)| distance <= max_distance)
         .min()
         .map(|(_, candidate)| candidate);
     let containing = || known.iter().copied().find(|it| typed.len() > 2 && it.contains(&typed));
@@ -171,8 +171,8 @@ pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
     if known.is_empty() {
         return "there are none to choose from".into();
     }
-    let listed: Vec<_> = known.iter().take(MOST_LISTED).map(|it| format!("`{it}`")).collect();
-    let more = if known.len() > MOST_LISTED { ", ..." } else { "" };
+    let listed: Vec<_> = known.iter().take(MAX_LISTED).map(|it| format!("`{it}`")).collect();
+    let more = if known.len() > MAX_LISTED { ", ..." } else { "" };
     format!("choose from {}{more}", listed.join(", "))
 }
 

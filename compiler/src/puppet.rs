@@ -102,11 +102,11 @@ fn always_declared(tokens: &[Token], class: &str) -> Vec<String> {
     let (mut depth, mut inside) = (0, false);
     for at in 0..tokens.len() {
         let name = match &tokens[at..] {
-            [Token::Mark('{'), ..] => {
+            [Token::Punctuation('{'), ..] => {
                 depth += 1;
                 continue;
             }
-            [Token::Mark('}'), ..] => {
+            [Token::Punctuation('}'), ..] => {
                 depth -= 1;
                 continue;
             }
@@ -116,7 +116,7 @@ fn always_declared(tokens: &[Token], class: &str) -> Vec<String> {
                 inside = name.is_word(class);
                 continue;
             }
-            [word, Token::Mark('{'), Token::Text(name), ..] if word.is_word("class") => name,
+            [word, Token::Punctuation('{'), Token::Text(name), ..] if word.is_word("class") => name,
             [Token::Word(word), Token::Word(name) | Token::Text(name), ..]
                 if ["include", "contain", "require"].contains(&word.as_str()) =>
             {
@@ -140,7 +140,7 @@ fn autoload_path(name: &str) -> String {
 enum Token {
     Word(String),
     Text(String),
-    Mark(char),
+    Punctuation(char),
 }
 
 impl Token {
@@ -196,7 +196,7 @@ fn tokens(modules: &Bundle, path: &str) -> Vec<Token> {
             tokens.push(Token::Word(rest[..length].trim_end_matches(':').into()));
             length
         } else {
-            tokens.push(Token::Mark(first));
+            tokens.push(Token::Punctuation(first));
             first.len_utf8()
         };
         rest = rest[length..].trim_start();

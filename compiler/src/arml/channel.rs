@@ -29,7 +29,7 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option
         let (channel, port_span) =
             read(reader, &entry, &fields).unwrap_or((PLACEHOLDER, entry.key_span));
         let secrets = fields.get("secrets").map(|it| secrets(reader, it)).unwrap_or_default();
-        let public = fields.get("public").and_then(|it| outsiders(reader, it));
+        let public = fields.get("public").and_then(|it| read_public(reader, it));
         // An emptied list of ranges must not fall back to `is_public`.
         if let Some(blank) = fields.blank("public") {
             reader
@@ -71,7 +71,7 @@ pub(super) fn secrets<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSe
 }
 
 /// `true`, `false`, or ranges of addresses.
-fn outsiders<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<BTreeSet<Ipv4Net>> {
+fn read_public<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<BTreeSet<Ipv4Net>> {
     let (mut ranges, items) = (Vec::new(), reader.items(entry));
     for item in &items {
         let text = reader.text(item)?.trim();

@@ -22,7 +22,7 @@ const EXAMPLE: &str = "write it like `ready(app) >= 2`, `instances(*@east) <= 12
                        `if ready(app) > 0 then ready(db) >= 1`";
 
 /// With each number at most [`MAX_INSTANCES`], this keeps every sum within 64 bits.
-const MOST_TERMS: usize = 10_000;
+const MAX_TERMS: usize = 10_000;
 
 /// The constraints by text. Adds the sites that they name to `sites`.
 pub(super) fn read_all<'a>(
@@ -45,7 +45,7 @@ pub(super) fn read_all<'a>(
         let mut parser = Parser { text, at: 0, roles: Vec::new(), sites: Vec::new() };
         let clauses = match parser.constraint() {
             Ok(clauses) => clauses,
-            Err(Mistake { place, message, help }) => {
+            Err(ParseError { place, message, help }) => {
                 reader.error("bad-constraint", span(&place), message).with_help(help);
                 continue;
             }
@@ -71,7 +71,7 @@ struct Parser<'a> {
     sites: Vec<Range<usize>>,
 }
 
-struct Mistake {
+struct ParseError {
     place: Range<usize>,
     message: String,
     help: String,
@@ -100,7 +100,7 @@ const RELATIONS: [(&str, Relation); 9] = [
 ];
 
 impl Parser<'_> {
-    fn constraint(&mut self) -> Result<Vec<Clause>, Mistake> {
+    fn constraint(&mut self) -> Result<Vec<Clause>, ParseError> {
         let mut unless = vec![Vec::new()];
         if self.take_word("if") {
             let (difference, relation) = self.comparison()?;
@@ -110,20 +110,20 @@ impl Parser<'_> {
             }
         }
         let (difference, relation) = self.comparison()?;
-        if !self.rest().is_empty() {
+        if !self.skip_spaces().is_empty() {
             let help = "a constraint makes one claim; write each as its own list item".into();
-            return Err(Mistake { help, ..self.expected("the end") });
+            return Err(ParseError { help, ..self.expected("the end") });
         }
-        let claims = clauses(difference, relation);
-        let either = |claim: &Clause| {
-            unless.iter().map(|unless| [&unless[..], claim].concat()).collect::<Vec<_>>()
+        let consequences = clauses(difference, relation);
+        let either = |consequence: &Clause| {
+            unless.iter().map(|unless| [&unless[..], consequence].concat()).collect::<Vec<_>>()
         };
-        Ok(claims.iter().flat_map(either).collect())
+        Ok(consequences.iter().flat_map(either).collect())
     }
 
     /// The left side less the right, and how that compares with zero.
-    fn comparison(&mut self) -> Result<(Sum, Relation), Mistake> {
-        self.rest();
+    fn comparison(&mut self) -> Result<(Sum, Relation), ParseError> {
+        self.skip_spaces();
         let (start, mut difference) = (self.at, Sum::default());
         self.sum(1, &mut difference)?;
         let found = RELATIONS.iter().find(|(symbol, _)| self.take(symbol));
@@ -131,14 +131,14 @@ impl Parser<'_> {
         self.sum(-1, &mut difference)?;
         if difference.terms.is_empty() {
             let message = "this comparison counts nothing".into();
-            return Err(Mistake { place: start..self.at, message, help: EXAMPLE.into() });
+            return Err(ParseError { place: start..self.at, message, help: EXAMPLE.into() });
         }
         Ok((difference, relation))
     }
 
-    fn sum(&mut self, side: i64, into: &mut Sum) -> Result<(), Mistake> {
+    fn sum(&mut self, side: i64, into: &mut Sum) -> Result<(), ParseError> {
         let mut sign = side;
-        for _ in 0..MOST_TERMS {
+        for _ in 0..MAX_TERMS {
             match self.number()? {
                 Some(number) if !self.take("*") => into.constant += sign * number,
                 number if self.take_word("majority") => {
@@ -159,11 +159,11 @@ impl Parser<'_> {
                 return Ok(());
             };
         }
-        Err(self.expected(&format!("at most {MOST_TERMS} terms")))
+        Err(self.expected(&format!("at most {MAX_TERMS} terms")))
     }
 
-    fn number(&mut self) -> Result<Option<i64>, Mistake> {
-        let digits = self.run(|c| c.is_ascii_digit());
+    fn number(&mut self) -> Result<Option<i64>, ParseError> {
+        let digits = self.take_while(|c| c.is_ascii_digit());
         if digits.is_empty() {
             return Ok(None);
         }
@@ -172,13 +172,13 @@ impl Parser<'_> {
         if number.is_none() || self.text[self.at..].starts_with(['.', ',', '%']) {
             let message = "this number cannot be used".into();
             let help = format!("use a whole number up to {MAX_INSTANCES}");
-            return Err(Mistake { place: digits, message, help });
+            return Err(ParseError { place: digits, message, help });
         }
         Ok(number.map(i64::from))
     }
 
-    fn count(&mut self, weight: i64) -> Result<Term, Mistake> {
-        let word = self.run(|c| c.is_alphabetic() || c == '_');
+    fn count(&mut self, weight: i64) -> Result<Term, ParseError> {
+        let word = self.take_while(|c| c.is_alphabetic() || c == '_');
         let measure = match &self.text[word.clone()] {
             "ready" => Measure::Ready,
             "instances" => Measure::Instances,
@@ -186,7 +186,7 @@ impl Parser<'_> {
             other => {
                 let message = format!("a constraint cannot count `{other}`");
                 let help = suggest(other, ["ready", "instances", "majority"]);
-                return Err(Mistake { place: word, message, help });
+                return Err(ParseError { place: word, message, help });
             }
         };
         self.require("(")?;
@@ -199,43 +199,44 @@ impl Parser<'_> {
         Ok(Term { weight, measure, role: role.map(Into::into), site: site.map(Into::into) })
     }
 
-    fn name(&mut self, what: &str) -> Result<Range<usize>, Mistake> {
-        let name = self.run(|c| c.is_alphanumeric() || "_-.".contains(c));
+    fn name(&mut self, what: &str) -> Result<Range<usize>, ParseError> {
+        let name = self.take_while(|c| c.is_alphanumeric() || "_-.".contains(c));
         if name.is_empty() { Err(self.expected(what)) } else { Ok(name) }
     }
 
     /// Skips spaces.
-    fn rest(&mut self) -> &str {
+    fn skip_spaces(&mut self) -> &str {
         self.at = self.text.len() - self.text[self.at..].trim_start().len();
         &self.text[self.at..]
     }
 
-    fn run(&mut self, belongs: impl Fn(char) -> bool) -> Range<usize> {
-        let rest = self.rest();
+    fn take_while(&mut self, belongs: impl Fn(char) -> bool) -> Range<usize> {
+        let rest = self.skip_spaces();
         let length = rest.find(|c| !belongs(c)).unwrap_or(rest.len());
         self.at += length;
         self.at - length..self.at
     }
 
     fn take(&mut self, symbol: &str) -> bool {
-        let found = self.rest().starts_with(symbol);
+        let found = self.skip_spaces().starts_with(symbol);
         self.at += if found { symbol.len() } else { 0 };
         found
     }
 
     fn take_word(&mut self, word: &str) -> bool {
-        self.rest().split(|c: char| !c.is_alphabetic()).next() == Some(word) && self.take(word)
+        self.skip_spaces().split(|c: char| !c.is_alphabetic()).next() == Some(word)
+            && self.take(word)
     }
 
-    fn require(&mut self, symbol: &str) -> Result<(), Mistake> {
+    fn require(&mut self, symbol: &str) -> Result<(), ParseError> {
         if self.take(symbol) { Ok(()) } else { Err(self.expected(&format!("`{symbol}`"))) }
     }
 
-    fn expected(&mut self, what: &str) -> Mistake {
-        let next = self.rest().split_whitespace().next().unwrap_or_default().to_owned();
+    fn expected(&mut self, what: &str) -> ParseError {
+        let next = self.skip_spaces().split_whitespace().next().unwrap_or_default().to_owned();
         let found = if next.is_empty() { "nothing".into() } else { format!("`{next}`") };
         let message = format!("expected {what} in this constraint, but found {found}");
-        Mistake { place: self.at..self.at + next.len(), message, help: EXAMPLE.into() }
+        ParseError { place: self.at..self.at + next.len(), message, help: EXAMPLE.into() }
     }
 }
 

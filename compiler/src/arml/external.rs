@@ -11,7 +11,7 @@ use crate::requirement::{Host, Implementation, Method, Settings};
 use crate::yaml::{Entry, Fields, Reader};
 
 /// A role's keys that ask ancor to do something to its members.
-const MANAGING: [&str; 12] = [
+const MANAGED_ONLY_KEYS: [&str; 12] = [
     "min",
     "max",
     "is_public",
@@ -33,12 +33,12 @@ pub(super) fn read<'a>(
     fields: &Fields<'a>,
     draft: &mut Draft<'a>,
 ) {
-    for unfit in MANAGING.iter().filter_map(|key| fields.get(key)) {
+    for forbidden in MANAGED_ONLY_KEYS.iter().filter_map(|key| fields.get(key)) {
         reader
             .error(
                 "external-role",
-                unfit.key_span,
-                format!("an external role has no `{}`", unfit.key),
+                forbidden.key_span,
+                format!("an external role has no `{}`", forbidden.key),
             )
             .with_related(external.key_span, "ancor does not manage these hosts")
             .with_help("remove it");
@@ -52,7 +52,7 @@ pub(super) fn read<'a>(
     }
     let is_implied = fields.get("implementations").is_none_or(|it| it.node.is_null());
     for implementation in &mut role.implementations {
-        make_passive(reader, implementation, is_implied);
+        make_external(reader, implementation, is_implied);
     }
 
     let fields = reader.fields(external, "`external`", &["members"]);
@@ -70,7 +70,7 @@ pub(super) fn read<'a>(
 }
 
 /// Only a class that the spec names is given to a host whose master may not have any of ours.
-fn make_passive(reader: &mut Reader, implementation: &mut Implementation, is_implied: bool) {
+fn make_external(reader: &mut Reader, implementation: &mut Implementation, is_implied: bool) {
     let Settings { hooks, timeouts, packages, stateful, .. } = &implementation.settings;
     let class = implementation.method.class();
     if class.is_none()

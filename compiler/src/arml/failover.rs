@@ -13,14 +13,14 @@ pub(super) fn link(reader: &mut Reader, drafts: &mut [Draft]) {
         let Some((name, span)) = drafts[at].failover else { continue };
         let Some(id) = find_role(reader, drafts, name, span) else { continue };
         let (master, replica) = (&drafts[at].role, &drafts[id.0]);
-        let obstacle = match masters.insert(id, master.slug.clone()) {
+        let incompatibility = match masters.insert(id, master.slug.clone()) {
             Some(other) => Some((
                 format!("it is the `failover` of `{other}` too"),
                 "give each master replicas of its own",
             )),
-            None => obstacle(master, replica),
+            None => incompatibility(master, replica),
         };
-        if let Some((why, help)) = obstacle {
+        if let Some((why, help)) = incompatibility {
             reader
                 .error(
                     "bad-failover",
@@ -36,20 +36,21 @@ pub(super) fn link(reader: &mut Reader, drafts: &mut [Draft]) {
 }
 
 /// Why not, and the fix.
-fn obstacle(master: &Role, replica: &Draft) -> Option<(String, &'static str)> {
+fn incompatibility(master: &Role, replica: &Draft) -> Option<(String, &'static str)> {
     let channels =
         |role: &Role| Vec::from_iter(role.exports.iter().map(|it| (it.name.clone(), it.channel)));
     let paths = |role: &Role| {
         Vec::from_iter(role.volumes.iter().map(|(key, it)| (key.clone(), it.path.clone())))
     };
-    let follows = replica.imports.iter().any(|it| it.role == master.slug.as_str() && !it.weak);
+    let imports_master =
+        replica.imports.iter().any(|it| it.role == master.slug.as_str() && !it.weak);
     let (why, help) = if master.min.max(master.max.unwrap_or(0)) > 1 {
         ("a master is one instance", "remove its `min` and `max`")
     } else if replica.failover.is_some() || replica.role.is_external() {
         ("it is external, or has a `failover` of its own", "name the role of the replicas")
     } else if master.is_stable || replica.role.is_stable {
         ("a promotion changes a member's role", "remove `identity: stable` from both")
-    } else if !follows {
+    } else if !imports_master {
         ("it has no strong import of the master", "import the channel that it replicates over")
     } else if replica.exports_known && channels(master) != channels(&replica.role) {
         (

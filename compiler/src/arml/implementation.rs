@@ -136,14 +136,14 @@ fn read_user_data<'a>(
 ) {
     let needing_login =
         ["profile", "playbook", "files", "templates", "run", "timeouts", "packages", "pass_env"];
-    for unfit in
+    for forbidden in
         needing_login.into_iter().chain(HOOKS.map(Hook::key)).filter_map(|key| fields.get(key))
     {
         reader
             .error(
                 "mixed-implementation",
-                unfit.key_span,
-                format!("nothing logs in to this one, so it has no `{}`", unfit.key),
+                forbidden.key_span,
+                format!("nothing logs in to this one, so it has no `{}`", forbidden.key),
             )
             .with_related(entry.key_span, "its cloud applies this at boot")
             .with_help("keep one of the two");
@@ -172,15 +172,15 @@ fn read_needs<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Needs {
 fn read_playbook<'a>(
     reader: &mut Reader<'a>,
     entry: &Entry<'a>,
-    rival: Option<&Entry>,
+    conflicting: Option<&Entry>,
     into: &mut Implementation,
 ) {
-    if let Some(rival) = rival {
+    if let Some(conflicting) = conflicting {
         reader
             .error(
                 "mixed-implementation",
-                rival.key_span,
-                format!("this one uses Ansible, so it has no `{}`", rival.key),
+                conflicting.key_span,
+                format!("this one uses Ansible, so it has no `{}`", conflicting.key),
             )
             .with_related(entry.key_span, "the playbook")
             .with_help("keep one of the two");

@@ -37,7 +37,7 @@ pub(super) fn imports(reader: &mut Reader, drafts: Vec<Draft>) -> Vec<Role> {
         let (mut imports, mut observes) = (Vec::new(), Vec::new());
         for import in &draft.imports {
             match (import.role, import.observes) {
-                ("*", _) => observes.extend(link_all(reader, &drafts, import)),
+                ("*", _) => observes.extend(link_wildcard(reader, &drafts, import)),
                 (_, true) => observes.extend(link_import(reader, &drafts, &draft.role, import)),
                 (_, false) => imports.extend(link_import(reader, &drafts, &draft.role, import)),
             }
@@ -54,7 +54,7 @@ pub(super) fn imports(reader: &mut Reader, drafts: Vec<Draft>) -> Vec<Role> {
 }
 
 /// `"*"`: each role, with those of the channels that it exports.
-fn link_all(reader: &mut Reader, drafts: &[Draft], import: &DraftImport) -> Vec<Import> {
+fn link_wildcard(reader: &mut Reader, drafts: &[Draft], import: &DraftImport) -> Vec<Import> {
     if !import.observes {
         reader
             .error(
@@ -164,11 +164,11 @@ fn check_requires(reader: &mut Reader, draft: &Draft) {
 }
 
 pub(super) fn check_renames(reader: &mut Reader, drafts: &[Draft]) {
-    let mut heirs = HashMap::default();
+    let mut renames = HashMap::default();
     for Draft { role, renamed_span, .. } in drafts {
         let Some(old) = &role.renamed_from else { continue };
-        let namesake = drafts.binary_search_by(|draft| draft.role.slug.cmp(old)).ok();
-        let (message, other, label) = match (namesake, heirs.insert(old, *renamed_span)) {
+        let existing = drafts.binary_search_by(|draft| draft.role.slug.cmp(old)).ok();
+        let (message, other, label) = match (existing, renames.insert(old, *renamed_span)) {
             (Some(at), _) => {
                 (format!("`{old}` is still a role"), drafts[at].role.span, "defined here")
             }

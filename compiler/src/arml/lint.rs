@@ -44,7 +44,9 @@ pub(super) fn advise(reader: &mut Reader, spec: &Spec) {
             }
         }
         for (channel, export) in role.exports.iter().enumerate() {
-            if role.opening(export).is_empty() && !imported.contains(&(id, ChannelId(channel))) {
+            if role.public_ranges(export).is_empty()
+                && !imported.contains(&(id, ChannelId(channel)))
+            {
                 let message = format!("no role imports `{}` from `{slug}`", export.name);
                 reader
                     .error("unused-export", export.span, message)

@@ -84,12 +84,13 @@ pub fn parameters(source: &Source) -> Vec<(Parameter, Span)> {
     for entry in declared.unwrap_or_default() {
         let fields = reader.fields(&entry, "a parameter", KEYS);
         let Some(it) = Declaration::read(&mut reader, &entry, &fields) else { continue };
-        let default = fields.get("default").and_then(|value| written(&mut reader, value, it.kind));
+        let default =
+            fields.get("default").and_then(|value| read_literal(&mut reader, value, it.kind));
         let parameter = Parameter {
             name: entry.key.into(),
             kind: it.kind,
             description: reader.string(&fields, "description"),
-            default: default.and_then(|value| it.accept(&value).ok()),
+            default: default.and_then(|value| it.validate(&value).ok()),
             min: it.min,
             max: it.max,
             pattern: it.pattern.map(|it| it.0.into()),
@@ -137,8 +138,8 @@ pub(super) fn read_all<'a>(
         parameters.insert(entry.key.into(), value.as_ref().map(node));
     }
     let is_unknown = |it: &(&String, &Json)| {
-        let unsets_a_kept_one = it.1.is_null() && values.kept.contains_key(it.0);
-        !parameters.contains_key(it.0) && !unsets_a_kept_one
+        let unsets_kept_value = it.1.is_null() && values.kept.contains_key(it.0);
+        !parameters.contains_key(it.0) && !unsets_kept_value
     };
     for (name, _) in values.given.iter().filter(is_unknown) {
         let message = format!("`{name}` is given a value, but this spec has no such parameter");
@@ -165,24 +166,24 @@ fn read<'a>(
     reader.string(&fields, "description");
     let declaration = Declaration::read(reader, entry, &fields)?;
     let is_secret = is_secret(reader, &fields, declaration.kind);
-    let accept = |reader: &mut Reader, value: &Json, span, whose: &str, help: &str| {
-        let refuse = |why| {
+    let validate = |reader: &mut Reader, value: &Json, span, origin: &str, help: &str| {
+        let report = |why| {
             let shown = if is_secret || secret::reference(value).is_some() {
                 secret::PLACEHOLDER.into()
             } else {
                 value.to_string()
             };
-            let message = format!("{whose} of `{name}` is {shown}, but must be {why}");
+            let message = format!("{origin} of `{name}` is {shown}, but must be {why}");
             reader.error("bad-parameter", span, message).with_help(help);
         };
-        declaration.accept(value).map_err(refuse).ok()
+        declaration.validate(value).map_err(report).ok()
     };
 
     let default = fields.get("default").map(|default| {
-        let value = written(reader, default, declaration.kind)?;
-        accept(reader, &value, default.span(), "the default", "change it, or what is declared")
+        let value = read_literal(reader, default, declaration.kind)?;
+        validate(reader, &value, default.span(), "the default", "change it, or what is declared")
     });
-    let set_it = match is_secret {
+    let how_to_set = match is_secret {
         true => {
             format!("give it a value with `--set-env {name}=VARIABLE` or `--set-file {name}=FILE`")
         }
@@ -195,22 +196,28 @@ fn read<'a>(
             );
             None
         }
-        (Some(given), _) if !given.is_null() => accept(reader, given, span, "the value", &set_it),
+        (Some(given), _) if !given.is_null() => {
+            validate(reader, given, span, "the value", &how_to_set)
+        }
         (None, Some(kept)) if is_secret && secret::reference(kept).is_some() => {
             set.values.insert(name.into(), kept.clone());
             return Some(kept.clone());
         }
-        (None, Some(kept)) => {
-            accept(reader, kept, span, "the kept value", &format!("{set_it}, or `--unset {name}`"))
-        }
+        (None, Some(kept)) => validate(
+            reader,
+            kept,
+            span,
+            "the kept value",
+            &format!("{how_to_set}, or `--unset {name}`"),
+        ),
         _ => {
             if default.is_none() && !values.are_optional {
                 reader
                     .error("missing-parameter", span, format!("`{name}` has no value"))
                     .with_help(if is_secret {
-                        set_it
+                        how_to_set
                     } else {
-                        format!("{set_it}, or add a `default`")
+                        format!("{how_to_set}, or add a `default`")
                     });
             }
             return if is_secret { Some(secret::marker("")) } else { default.flatten() };
@@ -236,16 +243,24 @@ fn is_secret<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, kind: ParameterKi
             .error("bad-parameter", entry.key_span, "only text can be secret".into())
             .with_help("use `type: string`");
     }
-    for open in ["default", "choices"].iter().filter_map(|key| fields.get(key)) {
+    for plaintext in ["default", "choices"].iter().filter_map(|key| fields.get(key)) {
         reader
-            .error("bad-parameter", open.key_span, format!("a secret has no `{}`", open.key))
+            .error(
+                "bad-parameter",
+                plaintext.key_span,
+                format!("a secret has no `{}`", plaintext.key),
+            )
             .with_help("a spec is stored in the clear; remove it");
     }
     true
 }
 
 /// A value in the spec. Text is taken as it is written, so that `1.10` stays `1.10`.
-fn written<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, kind: ParameterKind) -> Option<Json> {
+fn read_literal<'a>(
+    reader: &mut Reader<'a>,
+    entry: &Entry<'a>,
+    kind: ParameterKind,
+) -> Option<Json> {
     if kind != ParameterKind::List {
         return reader.text(entry).map(Json::from);
     }
@@ -257,7 +272,7 @@ impl<'a> Declaration<'a> {
         let kind = reader.required(entry, fields, "type", "string")?;
         let kind = reader.word(kind, "unknown-type", &KINDS)?;
         let mut this = Self { kind, min: None, max: None, choices: Vec::new(), pattern: None };
-        let refuse = |reader: &mut Reader, span, message: String, help: &str| {
+        let report = |reader: &mut Reader, span, message: String, help: &str| {
             reader.error("bad-parameter", span, message).with_help(help);
         };
         for field in ["min", "max", "pattern", "choices"].iter().filter_map(|key| fields.get(key)) {
@@ -265,7 +280,7 @@ impl<'a> Declaration<'a> {
             match (key, kind) {
                 ("min" | "max", ParameterKind::Integer) => {
                     let Ok(bound) = reader.text(field)?.trim().parse() else {
-                        refuse(reader, span, format!("`{key}` is not a whole number"), "use one");
+                        report(reader, span, format!("`{key}` is not a whole number"), "use one");
                         continue;
                     };
                     *(if key == "min" { &mut this.min } else { &mut this.max }) = Some(bound);
@@ -274,10 +289,10 @@ impl<'a> Declaration<'a> {
                     let pattern = reader.text(field)?;
                     // Checked alone first, so that it cannot close the group around it.
                     match Regex::new(pattern).and(Regex::new(&format!(r"\A(?:{pattern})\z"))) {
-                        Ok(whole) => this.pattern = Some((pattern, whole)),
+                        Ok(anchored) => this.pattern = Some((pattern, anchored)),
                         Err(error) => {
                             let message = format!("`pattern` is not a regular expression: {error}");
-                            refuse(reader, span, message, "write it like `[a-z]+`, in quotes");
+                            report(reader, span, message, "write it like `[a-z]+`, in quotes");
                         }
                     }
                 }
@@ -288,11 +303,11 @@ impl<'a> Declaration<'a> {
                     let mut choices = Vec::new();
                     for item in reader.items(field) {
                         let text = reader.text(&item)?;
-                        match this.accept_one(&text.into()) {
+                        match this.validate_item(&text.into()) {
                             Ok(choice) => choices.push(choice),
                             Err(why) => {
                                 let message = format!("the choice `{text}` must be {why}");
-                                refuse(reader, item.span(), message, "remove it");
+                                report(reader, item.span(), message, "remove it");
                             }
                         }
                     }
@@ -301,7 +316,7 @@ impl<'a> Declaration<'a> {
                 _ => {
                     let message = format!("a parameter of this type has no `{key}`");
                     let help = "`min` and `max` are for integers, and `pattern` is for text";
-                    refuse(reader, field.key_span, message, help);
+                    report(reader, field.key_span, message, help);
                 }
             }
         }
@@ -309,25 +324,26 @@ impl<'a> Declaration<'a> {
             && min > max
         {
             let message = format!("`min` is {min}, above `max`");
-            refuse(reader, entry.key_span, message, "lower `min` or raise `max`");
+            report(reader, entry.key_span, message, "lower `min` or raise `max`");
             return None;
         }
         Some(this)
     }
 
     /// The value as the declared type. The error completes "it must be ...".
-    fn accept(&self, value: &Json) -> Result<Json, String> {
+    fn validate(&self, value: &Json) -> Result<Json, String> {
         let items = match (self.kind, value) {
             (ParameterKind::List, Json::Array(items)) => items.clone(),
             (ParameterKind::List, Json::String(text)) => split_list(text),
-            _ if self.kind != ParameterKind::List => return self.accept_one(value),
+            _ if self.kind != ParameterKind::List => return self.validate_item(value),
             _ => vec![value.clone()],
         };
-        let accept = |item| self.accept_one(item).map_err(|why| format!("{why} in every item"));
-        items.iter().map(accept).collect()
+        let validate =
+            |item| self.validate_item(item).map_err(|why| format!("{why} in every item"));
+        items.iter().map(validate).collect()
     }
 
-    fn accept_one(&self, value: &Json) -> Result<Json, String> {
+    fn validate_item(&self, value: &Json) -> Result<Json, String> {
         let text = text_of(value);
         let value = match self.kind {
             ParameterKind::Integer => {
@@ -345,7 +361,7 @@ impl<'a> Declaration<'a> {
             // JSON's reader has already made 1.1 of 1.10.
             _ if value.is_f64() => return Err("text in quotes".into()),
             ParameterKind::String | ParameterKind::List => match &self.pattern {
-                Some((pattern, whole)) if !whole.is_match(&text) => {
+                Some((pattern, anchored)) if !anchored.is_match(&text) => {
                     return Err(format!("a match for `{pattern}`"));
                 }
                 _ => Json::from(text),
@@ -368,8 +384,8 @@ fn split_list(text: &str) -> Vec<Json> {
     };
     let array = serde_json::from_str::<Vec<&RawValue>>(text);
     array.map(|items| items.into_iter().map(item).collect()).unwrap_or_else(|_| {
-        let bare = text.trim().strip_prefix('[').and_then(|it| it.strip_suffix(']'));
-        let items = bare.unwrap_or(text).split([',', '\n']).map(str::trim);
+        let in_brackets = text.trim().strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+        let items = in_brackets.unwrap_or(text).split([',', '\n']).map(str::trim);
         items.filter(|item| !item.is_empty()).map(Json::from).collect()
     })
 }

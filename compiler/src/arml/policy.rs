@@ -37,13 +37,13 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, role: &Role
 }
 
 fn repair<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Repair {
-    let usual = Repair::default();
+    let defaults = Repair::default();
     if !entry.node.is_map() || entry.node.parameter().is_some() {
         let is_never = reader.word(entry, "unknown-repair", &[("never", ())]).is_some();
-        return if is_never { Repair { actions: Vec::new(), ..usual } } else { usual };
+        return if is_never { Repair { actions: Vec::new(), ..defaults } } else { defaults };
     }
     let fields = reader.fields(entry, "`repair`", &["after", "actions", "retries"]);
-    let mut count = |key, least| reader.integer(fields.get(key)?, "bad-count", least..=1000);
+    let mut count = |key, min| reader.integer(fields.get(key)?, "bad-count", min..=1000);
     let (after, retries) = (count("after", 1), count("retries", 0));
     let actions = fields.get("actions").map(|entry| {
         let words = [
@@ -72,9 +72,9 @@ fn repair<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Repair {
         actions
     });
     Repair {
-        after: after.unwrap_or(usual.after),
-        retries: retries.unwrap_or(usual.retries),
-        actions: actions.unwrap_or(usual.actions),
+        after: after.unwrap_or(defaults.after),
+        retries: retries.unwrap_or(defaults.retries),
+        actions: actions.unwrap_or(defaults.actions),
     }
 }
 
@@ -165,7 +165,7 @@ fn window<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, role: &Role) -> Option<
 fn rotation<'a>(
     reader: &mut Reader<'a>,
     entry: &Entry<'a>,
-    of_role: &Fields<'a>,
+    role_fields: &Fields<'a>,
     role: &Role,
 ) -> Option<Rotation> {
     let fields = reader.fields(entry, "`rotate`", &["every", "jitter"]);
@@ -175,7 +175,7 @@ fn rotation<'a>(
     let jitter = fields.get("jitter").and_then(|it| reader.long_duration(it, true));
     let is_stateful = role.implementations.iter().all(|it| it.settings.stateful == Some(true));
     let harm = match role.volumes.is_empty() {
-        _ if of_role.get("failover").is_some() => Some("pauses its writes"),
+        _ if role_fields.get("failover").is_some() => Some("pauses its writes"),
         false if role.min == 1 => Some("is downtime"),
         true if is_stateful => Some("loses its data, unless it is a replica"),
         _ => None,

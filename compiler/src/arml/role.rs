@@ -31,7 +31,7 @@ const KEYS: &[&str] = &[
 ];
 
 /// A host name's 63 characters, less the dash and eight hex digits of an instance's name.
-const LONGEST_NAME: usize = 54;
+const MAX_NAME_LEN: usize = 54;
 
 /// A role whose imports are still names.
 pub(super) struct Draft<'a> {
@@ -55,10 +55,10 @@ pub(super) struct DraftImport<'a> {
 }
 
 pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> {
-    if !is_plain_name(entry.key) || entry.key.len() > LONGEST_NAME {
+    if !is_plain_name(entry.key) || entry.key.len() > MAX_NAME_LEN {
         let message = format!("`{}` cannot start a host name", entry.key);
         reader.error("bad-name", entry.key_span, message).with_help(format!(
-            "instances are named after their role: use at most {LONGEST_NAME} ASCII letters, \
+            "instances are named after their role: use at most {MAX_NAME_LEN} ASCII letters, \
              digits, `_` and `-`, starting with a letter or digit"
         ));
     }

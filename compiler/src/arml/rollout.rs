@@ -6,31 +6,31 @@ use crate::yaml::{Entry, Reader};
 const KEYS: &[&str] = &["canaries", "max_in_flight", "max_unavailable", "watch", "on_failure"];
 
 pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Rollout {
-    let (fields, usual) = (reader.fields(entry, "`rollout`", KEYS), Rollout::default());
+    let (fields, defaults) = (reader.fields(entry, "`rollout`", KEYS), Rollout::default());
     let watch = fields.get("watch").and_then(|it| reader.duration(it, true));
     let words = [("halt", OnFailure::Halt), ("rollback", OnFailure::Rollback)];
     let on_failure =
         fields.get("on_failure").and_then(|it| reader.word(it, "unknown-on-failure", &words));
-    let mut share = |key, least| share(reader, fields.get(key)?, least);
+    let mut share = |key, min| share(reader, fields.get(key)?, min);
     Rollout {
-        canaries: share("canaries", 0).unwrap_or(usual.canaries),
-        max_in_flight: share("max_in_flight", 1).unwrap_or(usual.max_in_flight),
-        max_unavailable: share("max_unavailable", 0).unwrap_or(usual.max_unavailable),
+        canaries: share("canaries", 0).unwrap_or(defaults.canaries),
+        max_in_flight: share("max_in_flight", 1).unwrap_or(defaults.max_in_flight),
+        max_unavailable: share("max_unavailable", 0).unwrap_or(defaults.max_unavailable),
         watch,
         on_failure: on_failure.unwrap_or_default(),
     }
 }
 
-fn share<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, least: u32) -> Option<Share> {
+fn share<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, min: u32) -> Option<Share> {
     let text = reader.text(entry)?;
     let Some(digits) = text.trim().strip_suffix('%') else {
-        return reader.integer(entry, "bad-count", least..=MAX_INSTANCES).map(Share::Count);
+        return reader.integer(entry, "bad-count", min..=MAX_INSTANCES).map(Share::Count);
     };
-    let percent = digits.trim_end().parse().ok().filter(|it| (least..=100).contains(it));
+    let percent = digits.trim_end().parse().ok().filter(|it| (min..=100).contains(it));
     if percent.is_none() {
         reader
             .error("bad-count", entry.span(), format!("`{}` cannot be {text}", entry.key))
-            .with_help(format!("use a whole percentage from {least}% to 100%, or a count"));
+            .with_help(format!("use a whole percentage from {min}% to 100%, or a count"));
     }
     percent.map(Share::Percent)
 }

@@ -149,7 +149,7 @@ pub struct Import {
 
 impl Role {
     /// Where outsiders may connect to one of its exports from.
-    pub fn opening(&self, export: &Export) -> BTreeSet<Ipv4Net> {
+    pub fn public_ranges(&self, export: &Export) -> BTreeSet<Ipv4Net> {
         export
             .public
             .clone()

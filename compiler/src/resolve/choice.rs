@@ -11,11 +11,11 @@ use crate::name::SiteName;
 use crate::requirement::{Implementation, Settings, Spec};
 
 /// Each bounds a search that is exponential at worst. Specs that people write take a few.
-const MOST_BACKTRACKS: usize = 10_000;
+const MAX_BACKTRACKS: usize = 10_000;
 
 /// One reason why an implementation may be ruled out. Roles and implementations are positions.
 #[derive(Clone)]
-struct Demand {
+struct Restriction {
     role: usize,
     implementation: usize,
     span: Span,
@@ -27,7 +27,7 @@ enum Kind {
     /// This site cannot run it.
     Site(SiteName, &'static str),
     /// The exporter must use one of the implementations that `meet` these words.
-    Requires { exporter: usize, words: BTreeSet<String>, meet: BTreeSet<usize> },
+    Requires { exporter: usize, words: BTreeSet<String>, providers: BTreeSet<usize> },
 }
 
 /// Of the choices that fit, the one that the most preferred roles like best: first the live roles,
@@ -47,12 +47,15 @@ pub(super) fn choose<'s>(
         .collect();
     let mut chosen: Vec<_> = live.iter().map(|live| live.unwrap_or(0)).collect();
     let mut errors = Vec::new();
-    for demands in linked(roles.len(), demands(spec, setting, settings)) {
-        let solve = |demands: &[Demand]| solve(spec, &live, demands);
-        match solve(&demands) {
+    for restrictions in independent_groups(roles.len(), restrictions(spec, setting, settings)) {
+        let solve = |restrictions: &[Restriction]| solve(spec, &live, restrictions);
+        match solve(&restrictions) {
             Some(solution) => solution.into_iter().for_each(|(role, nth)| chosen[role] = nth),
             None => {
-                errors.push(explain(spec, &conflict::smallest(&demands, |it| solve(it).is_none())));
+                errors.push(explain(
+                    spec,
+                    &conflict::smallest(&restrictions, |it| solve(it).is_none()),
+                ));
             }
         }
     }
@@ -62,17 +65,18 @@ pub(super) fn choose<'s>(
     Ok(roles.iter().zip(chosen).map(|(role, nth)| &role.implementations[nth]).collect())
 }
 
-fn demands(
+fn restrictions(
     spec: &Spec,
     setting: &Setting,
     settings: &dyn Fn(&Implementation) -> Settings,
-) -> Vec<Demand> {
-    let mut demands = Vec::new();
+) -> Vec<Restriction> {
+    let mut restrictions = Vec::new();
     for (at, role) in spec.roles().iter().enumerate() {
         for (nth, implementation) in role.implementations.iter().enumerate() {
-            let mut add =
-                |span, kind| demands.push(Demand { role: at, implementation: nth, span, kind });
-            if let Some((site, why)) = setting.obstacle(role, implementation) {
+            let mut add = |span, kind| {
+                restrictions.push(Restriction { role: at, implementation: nth, span, kind })
+            };
+            if let Some((site, why)) = setting.unsupported_site(role, implementation) {
                 add(implementation.span, Kind::Site(site, why));
             }
             for (name, (words, span)) in settings(implementation).requires {
@@ -80,85 +84,94 @@ fn demands(
                 let import = role.imports.iter().find(|import| spec[import.role].slug == name);
                 let Some(exporter) = import.map(|import| import.role) else { continue };
                 let offers = spec[exporter].implementations.iter().enumerate();
-                let meet = offers.filter(|(_, it)| words.is_subset(&settings(it).provides));
-                let meet = meet.map(|(nth, _)| nth).collect();
-                add(span, Kind::Requires { exporter: exporter.0, words, meet });
+                let providers = offers.filter(|(_, it)| words.is_subset(&settings(it).provides));
+                let providers = providers.map(|(nth, _)| nth).collect();
+                add(span, Kind::Requires { exporter: exporter.0, words, providers });
             }
         }
     }
-    demands
+    restrictions
 }
 
 /// The demands in groups that share no role.
-fn linked(roles: usize, demands: Vec<Demand>) -> impl Iterator<Item = Vec<Demand>> {
+fn independent_groups(
+    roles: usize,
+    restrictions: Vec<Restriction>,
+) -> impl Iterator<Item = Vec<Restriction>> {
     let mut links = UnionFind::new(roles);
-    for demand in &demands {
-        if let Kind::Requires { exporter, .. } = demand.kind {
-            links.union(demand.role, exporter);
+    for restriction in &restrictions {
+        if let Kind::Requires { exporter, .. } = restriction.kind {
+            links.union(restriction.role, exporter);
         }
     }
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for demand in demands {
-        groups.entry(links.find_mut(demand.role)).or_default().push(demand);
+    for restriction in restrictions {
+        groups.entry(links.find_mut(restriction.role)).or_default().push(restriction);
     }
     groups.into_values()
 }
 
 /// The implementations still open to each role, best first.
-type Open = BTreeMap<usize, Vec<usize>>;
+type Candidates = BTreeMap<usize, Vec<usize>>;
 
-fn solve(spec: &Spec, live: &[Option<usize>], demands: &[Demand]) -> Option<Vec<(usize, usize)>> {
-    let mut open = Open::new();
+fn solve(
+    spec: &Spec,
+    live: &[Option<usize>],
+    restrictions: &[Restriction],
+) -> Option<Vec<(usize, usize)>> {
+    let mut candidates = Candidates::new();
     let mut exporters = BTreeSet::new();
-    for demand in demands {
-        let exporter = match demand.kind {
+    for restriction in restrictions {
+        let exporter = match restriction.kind {
             Kind::Requires { exporter, .. } => Some(exporter),
             Kind::Site(..) => None,
         };
         exporters.extend(exporter);
-        for role in exporter.into_iter().chain([demand.role]) {
+        for role in exporter.into_iter().chain([restriction.role]) {
             let mut all: Vec<_> = (0..spec.roles()[role].implementations.len()).collect();
             all.sort_by_key(|&nth| Some(nth) != live[role]);
-            open.insert(role, all);
+            candidates.insert(role, all);
         }
     }
-    let mut order: Vec<_> = open.keys().copied().collect();
+    let mut order: Vec<_> = candidates.keys().copied().collect();
     order.sort_by_key(|role| (live[*role].is_none(), exporters.contains(role)));
 
-    let (mut untried, mut backtracks) = (vec![open], 0);
-    while let Some(mut open) = untried.pop().filter(|_| backtracks < MOST_BACKTRACKS) {
-        if narrow(&mut open, demands).is_none() {
+    let (mut untried, mut backtracks) = (vec![candidates], 0);
+    while let Some(mut candidates) = untried.pop().filter(|_| backtracks < MAX_BACKTRACKS) {
+        if prune(&mut candidates, restrictions).is_none() {
             backtracks += 1;
             continue;
         }
-        let Some(&role) = order.iter().find(|role| open[role].len() > 1) else {
-            return Some(open.into_iter().map(|(role, left)| (role, left[0])).collect());
+        let Some(&role) = order.iter().find(|role| candidates[role].len() > 1) else {
+            return Some(candidates.into_iter().map(|(role, left)| (role, left[0])).collect());
         };
-        let mut others = open.clone();
-        others.insert(role, open.get_mut(&role)?.split_off(1));
-        untried.extend([others, open]);
+        let mut others = candidates.clone();
+        others.insert(role, candidates.get_mut(&role)?.split_off(1));
+        untried.extend([others, candidates]);
     }
     None
 }
 
 /// Drops what the demands rule out, until nothing more is. `None` if a role is left with nothing.
-fn narrow(open: &mut Open, demands: &[Demand]) -> Option<()> {
+fn prune(candidates: &mut Candidates, restrictions: &[Restriction]) -> Option<()> {
     loop {
         let mut changed = false;
-        let mut keep = |open: &mut Open, role, fits: &dyn Fn(&usize) -> bool| {
-            let left = open.get_mut(&role)?;
+        let mut keep = |candidates: &mut Candidates, role, fits: &dyn Fn(&usize) -> bool| {
+            let left = candidates.get_mut(&role)?;
             changed |= !left.iter().all(fits);
             left.retain(fits);
             left.first().map(drop)
         };
-        for Demand { role, implementation, kind, .. } in demands {
+        for Restriction { role, implementation, kind, .. } in restrictions {
             match kind {
-                Kind::Requires { exporter, meet, .. } if open[role] == [*implementation] => {
-                    keep(open, *exporter, &|nth| meet.contains(nth))?;
+                Kind::Requires { exporter, providers, .. }
+                    if candidates[role] == [*implementation] =>
+                {
+                    keep(candidates, *exporter, &|nth| providers.contains(nth))?;
                 }
-                Kind::Requires { exporter, meet, .. }
-                    if open[exporter].iter().any(|nth| meet.contains(nth)) => {}
-                _ => keep(open, *role, &|nth| nth != implementation)?,
+                Kind::Requires { exporter, providers, .. }
+                    if candidates[exporter].iter().any(|nth| providers.contains(nth)) => {}
+                _ => keep(candidates, *role, &|nth| nth != implementation)?,
             }
         }
         if !changed {
@@ -167,11 +180,11 @@ fn narrow(open: &mut Open, demands: &[Demand]) -> Option<()> {
     }
 }
 
-fn explain(spec: &Spec, conflict: &[Demand]) -> Diagnostic {
+fn explain(spec: &Spec, conflict: &[Restriction]) -> Diagnostic {
     let roles = spec.roles();
     let (mut labels, mut names) = (Vec::new(), BTreeSet::new());
     let mut notes = BTreeSet::new();
-    for Demand { role, implementation, span, kind } in conflict {
+    for Restriction { role, implementation, span, kind } in conflict {
         let (name, slug) =
             (&roles[*role].slug, &roles[*role].implementations[*implementation].slug);
         names.insert(format!("`{name}`"));
@@ -182,14 +195,14 @@ fn explain(spec: &Spec, conflict: &[Demand]) -> Diagnostic {
                     notes.insert(format!("`{site}` {why}."));
                     format!("the site `{site}` cannot run `{slug}` of `{name}`")
                 }
-                Kind::Requires { exporter, words, meet } => {
+                Kind::Requires { exporter, words, providers } => {
                     let exporter = &roles[*exporter];
                     let words = words.iter().cloned().collect::<Vec<_>>().join(" and ");
-                    let meet: Vec<_> = meet
+                    let providers: Vec<_> = providers
                         .iter()
                         .map(|&nth| exporter.implementations[nth].slug.as_str())
                         .collect();
-                    notes.insert(match meet.as_slice() {
+                    notes.insert(match providers.as_slice() {
                         [] => format!(
                             "No implementation of `{}` has {words} in its `provides`.",
                             exporter.slug
@@ -197,7 +210,7 @@ fn explain(spec: &Spec, conflict: &[Demand]) -> Diagnostic {
                         _ => format!(
                             "`{}` provides {words} only as `{}`.",
                             exporter.slug,
-                            meet.join("` or `")
+                            providers.join("` or `")
                         ),
                     });
                     format!("`{slug}` of `{name}` requires {words} of `{}`", exporter.slug)

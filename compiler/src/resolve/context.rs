@@ -47,13 +47,13 @@ impl Setting<'_> {
     }
 
     /// One of a role's sites that cannot run an implementation, and why with the fix.
-    pub(super) fn obstacle(
+    pub(super) fn unsupported_site(
         &self,
         role: &Role,
         it: &Implementation,
     ) -> Option<(SiteName, &'static str)> {
         let has_other_os = it.settings.os.as_ref().is_some_and(|os| os != Build::DEFAULT_OS);
-        let obstacles = [
+        let restrictions = [
             (
                 it.method.manages_machine(),
                 &self.script_sites,
@@ -70,7 +70,7 @@ impl Setting<'_> {
                 "has only the `os` debian-12: give it an `image`, or add another implementation",
             ),
         ];
-        obstacles.into_iter().filter(|it| it.0).find_map(|(_, sites, why)| {
+        restrictions.into_iter().filter(|it| it.0).find_map(|(_, sites, why)| {
             Some((self.sites_of(role).into_iter().find(|site| sites.contains(site))?, why))
         })
     }
@@ -79,7 +79,7 @@ impl Setting<'_> {
     pub fn may_use_puppet(&self, spec: &Spec) -> bool {
         spec.roles().iter().any(|role| {
             let mut runnable =
-                role.implementations.iter().filter(|it| self.obstacle(role, it).is_none());
+                role.implementations.iter().filter(|it| self.unsupported_site(role, it).is_none());
             runnable.any(|it| matches!(it.method, Method::Puppet { .. }))
         })
     }

@@ -8,13 +8,13 @@ use crate::diagnostic::Diagnostic;
 use crate::requirement::{Method, Settings, Spec};
 use crate::{arml, puppet};
 
-type Read = Result<Settings, Vec<Diagnostic>>;
+type Loaded = Result<Settings, Vec<Diagnostic>>;
 
 /// Those of each class and playbook that a spec names, read once however many roles use it.
 #[derive(Default)]
 pub(super) struct Defaults<'a> {
-    classes: BTreeMap<&'a str, Read>,
-    playbooks: BTreeMap<&'a str, Read>,
+    classes: BTreeMap<&'a str, Loaded>,
+    playbooks: BTreeMap<&'a str, Loaded>,
 }
 
 impl<'a> Defaults<'a> {
@@ -32,7 +32,7 @@ impl<'a> Defaults<'a> {
         this
     }
 
-    pub fn get(&self, method: &Method) -> Option<&Read> {
+    pub fn get(&self, method: &Method) -> Option<&Loaded> {
         match method {
             Method::Puppet { class } => self.classes.get(class.as_str()),
             Method::Ansible { playbook } => self.playbooks.get(playbook.as_str()),
@@ -46,7 +46,7 @@ impl<'a> Defaults<'a> {
 }
 
 /// Over those of the class that it is `like`, if it names one.
-fn of_class(modules: &Bundle, class: &str) -> Read {
+fn of_class(modules: &Bundle, class: &str) -> Loaded {
     let own = |class: &str| match puppet::manifest_of(modules, class) {
         Some(manifest) => read(modules, &puppet::defaults_path(&manifest)),
         None => Ok(Default::default()),
@@ -58,7 +58,7 @@ fn of_class(modules: &Bundle, class: &str) -> Read {
 }
 
 /// `files` are those of the playbook's folder.
-fn of_playbook(files: &Bundle, playbook: &str) -> Read {
+fn of_playbook(files: &Bundle, playbook: &str) -> Loaded {
     Ok(read(files, &crate::ansible::defaults_name(playbook))?.0)
 }
 

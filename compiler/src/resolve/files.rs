@@ -9,7 +9,7 @@ use crate::{ansible, emit, puppet};
 
 /// What an implementation's files contribute to its build.
 #[derive(Clone, Default)]
-pub(super) struct Material {
+pub(super) struct LoadedFiles {
     pub files: Option<Digest>,
     pub content: Option<Digest>,
     pub defaults: Settings,
@@ -22,37 +22,40 @@ impl<'a> Resolver<'a> {
         role: &Role,
         implementation: &'a Implementation,
         setting: &Setting,
-    ) -> Option<(Method, Material)> {
+    ) -> Option<(Method, LoadedFiles)> {
         let mut method = implementation.method.clone();
-        let material = match &implementation.method {
+        let loaded = match &implementation.method {
             Method::Script { files: None, .. }
             | Method::External { .. }
-            | Method::UserData { .. } => Material::default(),
+            | Method::UserData { .. } => LoadedFiles::default(),
             // The master's code is what runs, so a copy here brings only its defaults.
             Method::Puppet { class } if setting.has_master(role) => {
                 method = Method::Agent { class: class.clone() };
-                Material { defaults: self.defaults(&implementation.method)?, ..Material::default() }
+                LoadedFiles {
+                    defaults: self.defaults(&implementation.method)?,
+                    ..LoadedFiles::default()
+                }
             }
             Method::Script { files: Some(name), .. } => self.folders.get(name.as_str())?.clone(),
             Method::Ansible { playbook } => {
                 if !self.playbooks.contains_key(playbook.as_str()) {
-                    let material = self.playbook(playbook, implementation.span);
-                    self.playbooks.insert(playbook, material);
+                    let loaded = self.load_playbook(playbook, implementation.span);
+                    self.playbooks.insert(playbook, loaded);
                 }
                 self.playbooks.get(playbook.as_str())?.clone()?
             }
             Method::Puppet { class } | Method::Agent { class } => {
                 if !self.classes.contains_key(class.as_str()) {
-                    let material = self.class(class, implementation.span);
-                    self.classes.insert(class, material);
+                    let loaded = self.load_class(class, implementation.span);
+                    self.classes.insert(class, loaded);
                 }
                 self.classes.get(class.as_str())?.clone()?
             }
         };
-        Some((method, material))
+        Some((method, loaded))
     }
 
-    fn keep(&mut self, bundle: &Bundle) -> Digest {
+    fn add_bundle(&mut self, bundle: &Bundle) -> Digest {
         let digest = bundle.digest();
         self.bundles.insert(digest.clone(), bundle.clone());
         digest
@@ -69,8 +72,8 @@ impl<'a> Resolver<'a> {
                 return self.error("missing-files", span, message, help.into());
             }
         };
-        let (files, content) = (Some(self.keep(bundle)), Some(bundle.content()));
-        self.folders.insert(name, Material { files, content, ..Material::default() });
+        let (files, content) = (Some(self.add_bundle(bundle)), Some(bundle.content()));
+        self.folders.insert(name, LoadedFiles { files, content, ..LoadedFiles::default() });
     }
 
     pub(super) fn check_templates(&mut self, name: &str, it: &Implementation) {
@@ -89,16 +92,20 @@ impl<'a> Resolver<'a> {
     }
 
     fn defaults(&mut self, method: &Method) -> Option<Settings> {
-        let read = self.brought.get(method)?.clone();
+        let read = self.shipped_defaults.get(method)?.clone();
         read.map_err(|errors| self.errors.extend(errors)).ok()
     }
 
-    fn playbook(&mut self, playbook: &str, span: Span) -> Option<Material> {
+    fn load_playbook(&mut self, playbook: &str, span: Span) -> Option<LoadedFiles> {
         let cause = match self.sources.playbooks.get(playbook) {
             Some(Ok(files)) if files.get(ansible::split(playbook).1).is_some() => {
                 let defaults = self.defaults(&Method::Ansible { playbook: playbook.into() })?;
                 let content = Some(files.content());
-                return Some(Material { files: Some(self.keep(files)), content, defaults });
+                return Some(LoadedFiles {
+                    files: Some(self.add_bundle(files)),
+                    content,
+                    defaults,
+                });
             }
             Some(Err(cause)) => cause.as_str(),
             _ => "there is no such file",
@@ -113,7 +120,7 @@ impl<'a> Resolver<'a> {
         None
     }
 
-    fn class(&mut self, class: &str, span: Span) -> Option<Material> {
+    fn load_class(&mut self, class: &str, span: Span) -> Option<LoadedFiles> {
         let modules = &self.sources.modules;
         let content = match puppet::dependencies(modules, class) {
             Ok(files) => Some(files.content()),
@@ -128,9 +135,9 @@ impl<'a> Resolver<'a> {
         };
         let defaults = self.defaults(&Method::Puppet { class: class.into() })?;
         if self.modules.is_none() {
-            self.modules = Some(self.keep(modules));
+            self.modules = Some(self.add_bundle(modules));
         }
-        Some(Material { files: self.modules.clone(), content, defaults })
+        Some(LoadedFiles { files: self.modules.clone(), content, defaults })
     }
 
     fn report_missing(&mut self, modules: &Bundle, missing: puppet::Missing, span: Span) {

@@ -1,13 +1,13 @@
 //! From a spec to a blueprint: chooses each role's implementation and gathers its files.
 
-mod baked;
 mod choice;
 mod context;
 mod defaults;
 mod files;
+mod immutable;
 mod role;
 mod secrets;
-mod state;
+mod stateful;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use foldhash::HashMap;
 
 pub use self::context::Setting;
 use self::defaults::Defaults;
-use self::files::Material;
+use self::files::LoadedFiles;
 use self::secrets::ChannelSecrets;
 use crate::blueprint::{Blueprint, Build, GoalBlueprint};
 use crate::bundle::Bundle;
@@ -77,24 +77,24 @@ pub fn resolve(
     let all = spec.roles().iter().flat_map(|role| &role.implementations);
     let required = all.flat_map(|it| it.settings.requires.values()).flat_map(|(words, _)| words);
     let required: BTreeSet<_> = required.cloned().collect();
-    let mastered = spec.roles().iter().filter(|role| setting.has_master(role));
-    let mastered: BTreeSet<_> = mastered
+    let on_master = spec.roles().iter().filter(|role| setting.has_master(role));
+    let on_master: BTreeSet<_> = on_master
         .flat_map(|role| &role.implementations)
         .filter_map(|it| it.method.class())
         .collect();
-    let brought = Defaults::of(spec, sources);
-    let unseen: BTreeSet<_> = (brought.classes())
-        .filter(|class| sources.trusts_classes || mastered.contains(class))
+    let shipped_defaults = Defaults::of(spec, sources);
+    let trusted_classes: BTreeSet<_> = (shipped_defaults.classes())
+        .filter(|class| sources.trusts_classes || on_master.contains(class))
         .filter(|class| puppet::manifest_of(&sources.modules, class).is_none())
         .collect();
     // A class that is missing or broken is reported only if it is chosen.
     let settings = |it: &Implementation| {
-        let Some(Ok(mut defaults)) = brought.get(&it.method).cloned() else {
+        let Some(Ok(mut defaults)) = shipped_defaults.get(&it.method).cloned() else {
             return it.settings.clone();
         };
         // Their spans are in another file.
         defaults.requires.values_mut().for_each(|(_, span)| *span = it.span);
-        let is_trusted = it.method.class().is_some_and(|class| unseen.contains(class));
+        let is_trusted = it.method.class().is_some_and(|class| trusted_classes.contains(class));
         if is_trusted && it.settings.provides.is_empty() {
             defaults.provides = required.clone();
         }
@@ -105,7 +105,7 @@ pub fn resolve(
     let mut resolver = Resolver {
         spec,
         sources,
-        brought: &brought,
+        shipped_defaults: &shipped_defaults,
         secrets: ChannelSecrets::of(spec, &chosen_settings),
         errors: Vec::new(),
         bundles: BTreeMap::new(),
@@ -133,8 +133,10 @@ pub fn resolve(
     let constraints = spec.constraints.iter().map(|(it, _)| it.clone()).collect();
     let mut blueprint = Blueprint { constraints, ..Blueprint::default() };
     for ((role, implementation), settings) in spec.roles().iter().zip(chosen).zip(chosen_settings) {
-        resolver.errors.extend(secrets::check_openings(spec, role, &settings));
-        if let Some(resolved) = resolver.role(role, implementation, settings.provides, setting) {
+        resolver.errors.extend(secrets::check_public_channels(spec, role, &settings));
+        if let Some(resolved) =
+            resolver.role_blueprint(role, implementation, settings.provides, setting)
+        {
             blueprint.roles.insert(role.slug.clone(), resolved);
         }
     }
@@ -144,28 +146,28 @@ pub fn resolve(
             .goals
             .insert(goal.slug.clone(), GoalBlueprint { label: goal.label.clone(), roles });
     }
-    let is_unseen = |role: &RoleName| {
+    let has_trusted_class = |role: &RoleName| {
         blueprint.roles[role].build.method.class().is_some_and(|it| resolver.trusted.contains(it))
     };
-    resolver.errors.extend(state::check_failovers(spec, &blueprint, is_unseen));
-    resolver.errors.extend(baked::check_cycles(spec, &blueprint));
+    resolver.errors.extend(stateful::check_failovers(spec, &blueprint, has_trusted_class));
+    resolver.errors.extend(immutable::check_cycles(spec, &blueprint));
     if !resolver.errors.is_empty() {
         return Err(resolver.errors);
     }
-    let advice = state::advise(spec, &blueprint);
+    let advice = stateful::advise(spec, &blueprint);
     Ok(Resolved { blueprint, bundles: resolver.bundles, trusted: resolver.trusted, advice })
 }
 
 struct Resolver<'a> {
     spec: &'a Spec,
     sources: &'a Sources,
-    brought: &'a Defaults<'a>,
+    shipped_defaults: &'a Defaults<'a>,
     secrets: ChannelSecrets<'a>,
     errors: Vec<Diagnostic>,
     bundles: BTreeMap<Digest, Bundle>,
-    folders: HashMap<&'a str, Material>,
-    classes: HashMap<&'a str, Option<Material>>,
-    playbooks: HashMap<&'a str, Option<Material>>,
+    folders: HashMap<&'a str, LoadedFiles>,
+    classes: HashMap<&'a str, Option<LoadedFiles>>,
+    playbooks: HashMap<&'a str, Option<LoadedFiles>>,
     /// The last of each content. Roles with the same build share it.
     builds: HashMap<Option<Digest>, Arc<Build>>,
     modules: Option<Digest>,

@@ -9,17 +9,17 @@ use crate::policy::Tracking;
 use crate::requirement::{Hook, Implementation, Method, Role, Settings};
 
 impl<'a> Resolver<'a> {
-    pub(super) fn role(
+    pub(super) fn role_blueprint(
         &mut self,
         role: &Role,
         implementation: &'a Implementation,
         provides: BTreeSet<String>,
         setting: &Setting,
     ) -> Option<RoleBlueprint> {
-        let (mut method, material) = self.load_files(role, implementation, setting)?;
+        let (mut method, loaded) = self.load_files(role, implementation, setting)?;
 
         // A class's data is the weakest, then the role's, then the implementation's.
-        let mut defaults = material.defaults;
+        let mut defaults = loaded.defaults;
         defaults.data.extend(role.data.clone());
         let Settings {
             mut hooks,
@@ -43,7 +43,7 @@ impl<'a> Resolver<'a> {
             (exporter.slug.clone(), Link { channels, weak: import.weak })
         });
         let handling = Handling {
-            files: material.files,
+            files: loaded.files,
             timeouts,
             stateful: stateful.unwrap_or(false),
             provides,
@@ -53,13 +53,13 @@ impl<'a> Resolver<'a> {
             pass_env,
         };
         if let Some(Tracking { metric, .. }) = &role.policy.tracking {
-            let lack = match metric.as_str() {
+            let problem = match metric.as_str() {
                 _ if method.is_baked() => Some("nothing logs in to this one"),
                 "cpu" | "memory" => None,
                 _ => handling.metrics.is_none().then_some("this one has no `metrics` hook"),
             };
-            if let Some(lack) = lack {
-                let message = format!("`{}` scales by `{metric}`, but {lack}", role.slug);
+            if let Some(problem) = problem {
+                let message = format!("`{}` scales by `{metric}`, but {problem}", role.slug);
                 let help = "a metric is `cpu`, `memory`, or a key of the JSON object that `metrics` prints";
                 self.error("unknown-metric", implementation.span, message, help.into());
             }
@@ -68,7 +68,7 @@ impl<'a> Resolver<'a> {
             .exports
             .iter()
             .filter(|_| role.is_public)
-            .map(|it| (it.name.clone(), role.opening(it)));
+            .map(|it| (it.name.clone(), role.public_ranges(it)));
         let guarded = guarded.filter(|it| !it.1.contains(&Default::default()));
         let mut observes: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         for import in &role.observes {
@@ -113,7 +113,7 @@ impl<'a> Resolver<'a> {
                 secrets,
                 ..Wiring::default()
             }),
-            build: self.shared(Build {
+            build: self.share_build(Build {
                 version: role.version.clone(),
                 method,
                 hooks,
@@ -126,13 +126,13 @@ impl<'a> Resolver<'a> {
                     .collect(),
                 os,
                 needs,
-                content: material.content,
+                content: loaded.content,
                 handling,
             }),
         })
     }
 
-    fn shared(&mut self, build: Build) -> Arc<Build> {
+    fn share_build(&mut self, build: Build) -> Arc<Build> {
         let last = self.builds.get(&build.content).filter(|it| ***it == build).cloned();
         last.unwrap_or_else(|| {
             let build = Arc::new(build);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::state;
+use super::stateful;
 use crate::blueprint::Secrets;
 use crate::diagnostic::{Diagnostic, suggest};
 use crate::name::{ChannelName, RoleName};
@@ -38,7 +38,7 @@ impl<'a> ChannelSecrets<'a> {
     ) -> BTreeMap<RoleName, BTreeMap<ChannelName, Secrets>> {
         let own = role.exports.iter().map(|export| (role, export));
         let mut given: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
-        for (exporter, export) in own.chain(state::channels(spec, &role.imports)) {
+        for (exporter, export) in own.chain(stateful::channels(spec, &role.imports)) {
             if let Some(secrets) = self.0.get(&(&exporter.slug, &export.name)) {
                 let channels = given.entry(exporter.slug.clone()).or_default();
                 channels.insert(export.name.clone(), secrets.clone());
@@ -65,10 +65,14 @@ pub(super) fn check_channels(spec: &Spec, role: &Role, it: &Implementation) -> V
 }
 
 /// Refuses to open to every address a channel on which the service has no login.
-pub(super) fn check_openings(spec: &Spec, role: &Role, settings: &Settings) -> Vec<Diagnostic> {
+pub(super) fn check_public_channels(
+    spec: &Spec,
+    role: &Role,
+    settings: &Settings,
+) -> Vec<Diagnostic> {
     let is_open = |it: &&Export| {
         settings.no_login.contains(it.name.as_str())
-            && role.opening(it).iter().any(|range| range.prefix_len() == 0)
+            && role.public_ranges(it).iter().any(|range| range.prefix_len() == 0)
     };
     let report = |it: &Export| {
         let message = format!(

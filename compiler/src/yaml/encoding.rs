@@ -4,7 +4,7 @@ use crate::diagnostic::{Diagnostic, Source, Span};
 
 /// Reads UTF-8 or UTF-16, with or without a byte-order mark.
 pub fn decode(name: &str, bytes: &[u8]) -> Result<Source, Box<Diagnostic>> {
-    super::parse::refuse_large(name, bytes.len())?;
+    super::parse::check_size(name, bytes.len())?;
     let text = match bytes {
         [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),

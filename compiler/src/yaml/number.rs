@@ -4,14 +4,14 @@
 use serde_json::Number;
 
 /// The shortest id of a commit that Git prints. A number with an exponent and no point is as a rule shorter.
-const SHORTEST_ID: usize = 7;
+const MIN_COMMIT_ID_LEN: usize = 7;
 
 /// Why `number` cannot stand for the text that it was read from. The answer completes "it ...".
-pub(super) fn obstacle(written: &str, number: &Number) -> Option<&'static str> {
+pub(super) fn ambiguity(written: &str, number: &Number) -> Option<&'static str> {
     let unsigned = written.strip_prefix('-').unwrap_or(written);
     let is_decimal = unsigned.starts_with(|c: char| c.is_ascii_digit() || c == '.')
         && unsigned.chars().all(|c| c.is_ascii_digit() || ".eE+-".contains(c));
-    let may_be_id = written.len() >= SHORTEST_ID
+    let may_be_id = written.len() >= MIN_COMMIT_ID_LEN
         && written.contains(['e', 'E'])
         && written.chars().all(|c| c.is_ascii_hexdigit());
     if !is_decimal || may_be_id {
@@ -24,13 +24,13 @@ pub(super) fn obstacle(written: &str, number: &Number) -> Option<&'static str> {
 /// Whether `number` has every digit of the decimal text that it was read from.
 pub fn keeps_digits(written: &str, number: &Number) -> bool {
     // Many programs print a double with 17 digits, where fewer would name the same one.
-    let at_length = number.as_f64().filter(|_| number.is_f64()).map(|it| format!("{it:.16e}"));
-    let is_same = |printed: String| significant(&printed) == significant(written);
-    is_same(number.to_string()) || at_length.is_some_and(is_same)
+    let with_17_digits = number.as_f64().filter(|_| number.is_f64()).map(|it| format!("{it:.16e}"));
+    let is_same = |printed: String| significant_digits(&printed) == significant_digits(written);
+    is_same(number.to_string()) || with_17_digits.is_some_and(is_same)
 }
 
 /// The digits of a decimal number, without its exponent and the zeros at either end.
-fn significant(number: &str) -> String {
+fn significant_digits(number: &str) -> String {
     let mantissa = number.split(['e', 'E']).next().unwrap_or_default();
     mantissa.replace(['-', '.'], "").trim_matches('0').into()
 }

@@ -12,13 +12,13 @@ use crate::diagnostic::{Diagnostic, Source, Span};
 /// The most bytes in a file. A spec of 110,000 instances in 60,000 roles has half as many, and half
 /// as many values.
 pub const LARGEST: usize = 32 << 20;
-const MOST_VALUES: usize = 3_000_000;
-pub(super) const MOST_TEXT: usize = 64 << 20;
-const DEEPEST: usize = 64;
+const MAX_VALUES: usize = 3_000_000;
+pub(super) const MAX_TEXT_BYTES: usize = 64 << 20;
+const MAX_DEPTH: usize = 64;
 
 /// Parses one YAML or JSON document.
 pub fn parse(source: &Source) -> Result<Node, Box<Diagnostic>> {
-    refuse_large(source.name(), source.text().len())?;
+    check_size(source.name(), source.text().len())?;
     let mut root = serde_saphyr::from_str_with_options(source.text(), options(source.text().len()))
         .map_err(|error| Box::new(syntax_error(source, &error)))?;
     restore_text(&mut root, source.text());
@@ -32,9 +32,9 @@ fn restore_text(node: &mut Node, source: &str) {
             if matches!(text.as_str(), ".inf" | "-.inf" | ".nan")
                 || text.parse::<f64>().is_ok() =>
         {
-            let is_bare = |c: char| c.is_ascii_alphanumeric() || "+-._".contains(c);
+            let is_unquoted = |c: char| c.is_ascii_alphanumeric() || "+-._".contains(c);
             let written = source.get(node.span.start..node.span.end).unwrap_or_default();
-            if !written.is_empty() && written.chars().all(is_bare) {
+            if !written.is_empty() && written.chars().all(is_unquoted) {
                 *text = written.into();
             }
         }
@@ -47,7 +47,7 @@ fn restore_text(node: &mut Node, source: &str) {
     }
 }
 
-pub(super) fn refuse_large(name: &str, bytes: usize) -> Result<(), Box<Diagnostic>> {
+pub(super) fn check_size(name: &str, bytes: usize) -> Result<(), Box<Diagnostic>> {
     if bytes <= LARGEST {
         return Ok(());
     }
@@ -60,16 +60,16 @@ pub(super) fn refuse_large(name: &str, bytes: usize) -> Result<(), Box<Diagnosti
 
 /// Without aliases a file has fewer values than bytes. The allowance on top is for what aliases
 /// repeat, and is what stops a small file from expanding without end.
-fn most_values(bytes: usize) -> usize {
-    (250_000 + 4 * bytes).min(MOST_VALUES)
+fn max_values(bytes: usize) -> usize {
+    (250_000 + 4 * bytes).min(MAX_VALUES)
 }
 
 fn options(bytes: usize) -> serde_saphyr::Options {
-    let nodes = most_values(bytes);
+    let nodes = max_values(bytes);
     let mut budget = serde_saphyr::Budget::default();
     budget.max_nodes = nodes;
-    budget.max_depth = DEEPEST;
-    budget.max_total_scalar_bytes = MOST_TEXT;
+    budget.max_depth = MAX_DEPTH;
+    budget.max_total_scalar_bytes = MAX_TEXT_BYTES;
     budget.max_events = 2 * nodes;
     budget.max_aliases = nodes;
     budget.max_anchors = nodes;
@@ -97,7 +97,7 @@ fn syntax_error(source: &Source, error: &serde_saphyr::Error) -> Diagnostic {
     let cause = rendered.lines().next().unwrap_or_default();
     let cause = cause.rsplit_once(" at line ").map_or(cause, |(cause, _)| cause);
     let span = Span { start, end: start };
-    if let Some((message, help)) = excess(error, cause, text.len()) {
+    if let Some((message, help)) = exceeded_limit(error, cause, text.len()) {
         let mut diagnostic = Diagnostic::error(source, "too-large", span, message);
         diagnostic.with_help(help);
         return diagnostic;
@@ -122,25 +122,26 @@ fn syntax_error(source: &Source, error: &serde_saphyr::Error) -> Diagnostic {
 }
 
 /// Which limit a file is over, and the fix.
-fn excess(
+fn exceeded_limit(
     error: &serde_saphyr::Error,
     cause: &str,
     bytes: usize,
 ) -> Option<(String, &'static str)> {
-    let fewer = "repeat less with aliases, and put large content in a `files` folder";
-    let deep = || (format!("this nests over {DEEPEST} levels deep"), "flatten it");
+    let help = "repeat less with aliases, and put large content in a `files` folder";
+    let too_deep = || (format!("this nests over {MAX_DEPTH} levels deep"), "flatten it");
     Some(match error.budget_breach() {
         // The scanner has a limit of its own for brackets.
-        None => return cause.contains("recursion limit").then(deep),
-        Some(BudgetBreach::Depth { .. }) => deep(),
-        Some(BudgetBreach::ScalarBytes { .. } | BudgetBreach::RecordedAnchorBytes { .. }) => {
-            (format!("with its aliases, this file has over {} MiB of text", MOST_TEXT >> 20), fewer)
-        }
+        None => return cause.contains("recursion limit").then(too_deep),
+        Some(BudgetBreach::Depth { .. }) => too_deep(),
+        Some(BudgetBreach::ScalarBytes { .. } | BudgetBreach::RecordedAnchorBytes { .. }) => (
+            format!("with its aliases, this file has over {} MiB of text", MAX_TEXT_BYTES >> 20),
+            help,
+        ),
         Some(BudgetBreach::RecordedAnchorEvents { .. }) => {
-            ("the anchors of this file hold too many values".into(), fewer)
+            ("the anchors of this file hold too many values".into(), help)
         }
         Some(_) => {
-            (format!("with its aliases, this file has over {} values", most_values(bytes)), fewer)
+            (format!("with its aliases, this file has over {} values", max_values(bytes)), help)
         }
     })
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::parse::MOST_TEXT;
+use super::parse::MAX_TEXT_BYTES;
 use super::{Entry, Node, Parameters, Value, duration, number};
 use crate::diagnostic::{Diagnostic, Source, Span, suggest};
 use crate::secret;
@@ -16,7 +16,7 @@ pub struct Reader<'a> {
     source: &'a Source,
     parameters: Option<&'a Parameters>,
     /// The bytes that parameters have stood for so far.
-    substituted: usize,
+    substituted_bytes: usize,
     diagnostics: Vec<Diagnostic>,
 }
 
@@ -44,7 +44,7 @@ impl<'a> Fields<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(source: &'a Source) -> Self {
-        Self { source, parameters: None, substituted: 0, diagnostics: Vec::new() }
+        Self { source, parameters: None, substituted_bytes: 0, diagnostics: Vec::new() }
     }
 
     /// From here on, `{ param: NAME }` can stand for any value but a mapping.
@@ -57,8 +57,8 @@ impl<'a> Reader<'a> {
     }
 
     /// The same as `look_up`, for where a secret cannot stand.
-    fn resolve(&mut self, entry: &Entry<'a>) -> Option<Entry<'a>> {
-        let found = self.look_up(entry)?;
+    fn substitute_non_secret(&mut self, entry: &Entry<'a>) -> Option<Entry<'a>> {
+        let found = self.substitute(entry)?;
         if matches!(&found.node.value, Value::Parameter(it, _) if secret::reference(it).is_some()) {
             self.error(
                 "misplaced-secret",
@@ -75,7 +75,7 @@ impl<'a> Reader<'a> {
 
     /// The entry, or the value of the parameter that it refers to. For one whose value is not known
     /// this is `None` with no error, so that the key counts as absent.
-    fn look_up(&mut self, entry: &Entry<'a>) -> Option<Entry<'a>> {
+    fn substitute(&mut self, entry: &Entry<'a>) -> Option<Entry<'a>> {
         let (Some(parameters), Some(name)) = (self.parameters, entry.node.parameter()) else {
             return Some(entry.clone());
         };
@@ -88,14 +88,14 @@ impl<'a> Reader<'a> {
             self.error("unknown-parameter", entry.span(), message).with_help(help);
             return None;
         };
-        let (node, before) = (value.as_ref()?, self.substituted);
-        if before > MOST_TEXT {
+        let (node, before) = (value.as_ref()?, self.substituted_bytes);
+        if before > MAX_TEXT_BYTES {
             return None;
         }
-        self.substituted += node.size();
-        if self.substituted > MOST_TEXT {
-            let most = MOST_TEXT >> 20;
-            let message = format!("with its parameters, this spec has over {most} MiB of text");
+        self.substituted_bytes += node.size();
+        if self.substituted_bytes > MAX_TEXT_BYTES {
+            let max = MAX_TEXT_BYTES >> 20;
+            let message = format!("with its parameters, this spec has over {max} MiB of text");
             self.error("too-large", entry.span(), message)
                 .with_help("put large content in a `files` folder");
         }
@@ -105,8 +105,8 @@ impl<'a> Reader<'a> {
     /// Help for a name that is not among many. Each search takes as long as the spec is, so a flood
     /// of mistakes gets it only for the first.
     pub fn suggest<'k>(&self, name: &str, known: impl IntoIterator<Item = &'k str>) -> String {
-        const MOST_SEARCHES: usize = 200;
-        match self.diagnostics.len() < MOST_SEARCHES {
+        const MAX_SEARCHES: usize = 200;
+        match self.diagnostics.len() < MAX_SEARCHES {
             true => suggest(name, known),
             false => "check its spelling".into(),
         }
@@ -246,7 +246,7 @@ impl<'a> Reader<'a> {
 
     /// The items of a list. A lone value counts as a list of one.
     pub fn items(&mut self, entry: &Entry<'a>) -> Vec<Entry<'a>> {
-        let Some(entry) = &self.resolve(entry) else { return Vec::new() };
+        let Some(entry) = &self.substitute_non_secret(entry) else { return Vec::new() };
         match &entry.node.value {
             Value::List(items) => items.iter().map(|node| Entry { node, ..*entry }).collect(),
             Value::Null => Vec::new(),
@@ -266,7 +266,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn text(&mut self, entry: &Entry<'a>) -> Option<&'a str> {
-        let entry = &self.resolve(entry)?;
+        let entry = &self.substitute_non_secret(entry)?;
         match self.scalar(entry.node) {
             Some(text) if text.contains('\0') => {
                 let message = format!("`{}` holds a NUL character", entry.key);
@@ -303,9 +303,10 @@ impl<'a> Reader<'a> {
     }
 
     pub fn boolean(&mut self, entry: &Entry<'a>) -> Option<bool> {
-        let entry = &self.resolve(entry)?;
-        let is_other = matches!(&entry.node.value, Value::Parameter(it, _) if !it.is_boolean());
-        let value = self.scalar(entry.node).filter(|_| !is_other).and_then(super::boolean);
+        let entry = &self.substitute_non_secret(entry)?;
+        let is_other_type =
+            matches!(&entry.node.value, Value::Parameter(it, _) if !it.is_boolean());
+        let value = self.scalar(entry.node).filter(|_| !is_other_type).and_then(super::boolean);
         if value.is_none() {
             self.wrong_type(entry, "`true` or `false`");
         }
@@ -319,7 +320,7 @@ impl<'a> Reader<'a> {
         code: &'static str,
         range: RangeInclusive<u32>,
     ) -> Option<u32> {
-        let entry = &self.resolve(entry)?;
+        let entry = &self.substitute_non_secret(entry)?;
         let number = match &entry.node.value {
             Value::Parameter(value, _) => value.as_f64(),
             Value::Number(number) => number.as_f64().filter(|it| it.fract() == 0.0),
@@ -354,15 +355,15 @@ impl<'a> Reader<'a> {
         &mut self,
         entry: &Entry<'a>,
         may_be_zero: bool,
-        most: &str,
+        max: &str,
     ) -> Option<Duration> {
-        let entry = &self.resolve(entry)?;
+        let entry = &self.substitute_non_secret(entry)?;
         let duration = self.scalar(entry.node).and_then(duration::parse);
         let duration = duration
-            .filter(|it| (may_be_zero || it.as_millis() > 0) && Some(*it) <= duration::parse(most));
+            .filter(|it| (may_be_zero || it.as_millis() > 0) && Some(*it) <= duration::parse(max));
         if duration.is_none() {
-            let least = if may_be_zero { "of" } else { "above zero and" };
-            self.wrong_type(entry, &format!("a length of time {least} at most {most}"))
+            let lower_bound = if may_be_zero { "of" } else { "above zero and" };
+            self.wrong_type(entry, &format!("a length of time {lower_bound} at most {max}"))
                 .with_help("write it like `500ms`, `30s`, `2m` or `1h30m`");
         }
         duration
@@ -370,14 +371,14 @@ impl<'a> Reader<'a> {
 
     /// Any value, as JSON.
     pub fn json(&mut self, entry: &Entry<'a>) -> serde_json::Value {
-        let Some(entry) = &self.look_up(entry) else { return serde_json::Value::Null };
+        let Some(entry) = &self.substitute(entry) else { return serde_json::Value::Null };
         match &entry.node.value {
             Value::Null => serde_json::Value::Null,
             Value::Parameter(value, _) => value.clone(),
             Value::Bool(value) => (*value).into(),
             Value::Number(value) => {
                 let written = self.written(entry.node.span).trim_matches(['"', '\'']);
-                if let Some(why) = number::obstacle(written, value) {
+                if let Some(why) = number::ambiguity(written, value) {
                     self.error("unclear-number", entry.span(), format!("`{written}` {why}"))
                         .with_help(format!(
                             "put it in quotes to keep it as it is, or write `{value}` for the number"
@@ -389,11 +390,11 @@ impl<'a> Reader<'a> {
             Value::List(_) => self.items(entry).iter().map(|item| self.json(item)).collect(),
             Value::Map(_) => {
                 let entries = self.all_entries(entry).unwrap_or_default();
-                if let Some(taken) = entries.iter().find(|it| it.key == secret::KEY) {
+                if let Some(reserved) = entries.iter().find(|it| it.key == secret::KEY) {
                     self.error(
                         "reserved-name",
-                        taken.key_span,
-                        format!("data cannot have the key `{}`", taken.key),
+                        reserved.key_span,
+                        format!("data cannot have the key `{}`", reserved.key),
                     )
                     .with_help("a secret comes from a parameter with `secret: true`");
                 }

@@ -25,7 +25,7 @@ pub(super) fn channels<'a>(
 pub(super) fn check_failovers(
     spec: &Spec,
     blueprint: &Blueprint,
-    is_unseen: impl Fn(&RoleName) -> bool,
+    has_trusted_class: impl Fn(&RoleName) -> bool,
 ) -> Vec<Diagnostic> {
     let check = |master: &Role| {
         let (replica, span) = master.failover?;
@@ -33,13 +33,13 @@ pub(super) fn check_failovers(
         let has = |hook: &Hook| {
             both.iter().any(|role| {
                 blueprint.roles.get(*role).is_none_or(|it| it.build.hooks.contains_key(hook))
-                    || is_unseen(role)
+                    || has_trusted_class(role)
             })
         };
-        let lacking =
+        let missing =
             [Hook::Demote, Hook::Position, Hook::Promote].into_iter().find(|it| !has(it))?;
         let message =
-            format!("neither `{}` nor `{}` has a `{}` hook", both[0], both[1], lacking.key());
+            format!("neither `{}` nor `{}` has a `{}` hook", both[0], both[1], missing.key());
         let mut error = Diagnostic::error(spec.source(), "bad-failover", span, message);
         error.with_help("a failover loses no write only with `demote`, `position` and `promote`");
         Some(error)
@@ -59,7 +59,10 @@ pub(super) fn advise(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
     };
     let (mut advice, mut seen) = (Vec::new(), BTreeSet::new());
     let public = spec.roles().iter().flat_map(|role| {
-        role.exports.iter().filter(|it| !role.opening(it).is_empty()).map(move |it| (role, it))
+        role.exports
+            .iter()
+            .filter(|it| !role.public_ranges(it).is_empty())
+            .map(move |it| (role, it))
     });
     for (role, export) in public.chain(spec.roles().iter().flat_map(|role| imported(spec, role))) {
         let own = blueprint.roles[&role.slug].wiring.secrets.get(&role.slug);
@@ -68,7 +71,7 @@ pub(super) fn advise(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
             && leads_to_data(role, export)
         {
             let channel = format!("`{}` of `{}`", export.name, role.slug);
-            let message = match role.opening(export).is_empty() {
+            let message = match role.public_ranges(export).is_empty() {
                 true => format!("only the firewall guards {channel}"),
                 false => format!("{channel} is public, and has no secret"),
             };
