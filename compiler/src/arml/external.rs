@@ -34,12 +34,9 @@ pub(super) fn read<'a>(
     draft: &mut Draft<'a>,
 ) {
     for forbidden in MANAGED_ONLY_KEYS.iter().filter_map(|key| fields.get(key)) {
+        let message = format!("an external role has no `{}`", forbidden.key);
         reader
-            .error(
-                "external-role",
-                forbidden.key_span,
-                format!("an external role has no `{}`", forbidden.key),
-            )
+            .error("external-role", forbidden.key_span, message)
             .with_related(external.key_span, "ancor does not manage these hosts")
             .with_help("remove it");
     }
@@ -93,15 +90,10 @@ fn member<'a>(reader: &mut Reader<'a>, item: &Entry<'a>) -> Option<(Host, Span)>
         let text = reader.text(entry)?;
         let address = text.parse::<Ipv4Addr>().ok().filter(|it| !it.is_unspecified());
         if address.is_none() {
-            reader
-                .error(
-                    "bad-address",
-                    entry.span(),
-                    format!("`{text}` is not a host's IPv4 address"),
-                )
-                .with_help(
-                    "firewalls need an address, such as 192.0.2.25; names are not looked up",
-                );
+            let message = format!("`{text}` is not a host's IPv4 address");
+            reader.error("bad-address", entry.span(), message).with_help(
+                "firewalls need an address, such as 192.0.2.25; names are not looked up",
+            );
         }
         address
     });

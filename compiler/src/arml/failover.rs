@@ -21,12 +21,9 @@ pub(super) fn link(reader: &mut Reader, drafts: &mut [Draft]) {
             None => incompatibility(master, replica),
         };
         if let Some((why, help)) = incompatibility {
+            let message = format!("`{name}` cannot take over from `{}`: {why}", master.slug);
             reader
-                .error(
-                    "bad-failover",
-                    span,
-                    format!("`{name}` cannot take over from `{}`: {why}", master.slug),
-                )
+                .error("bad-failover", span, message)
                 .with_related(replica.role.span, "the replicas")
                 .with_help(help);
         }

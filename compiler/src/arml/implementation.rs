@@ -139,12 +139,9 @@ fn read_user_data<'a>(
     for forbidden in
         needing_login.into_iter().chain(HOOKS.map(Hook::key)).filter_map(|key| fields.get(key))
     {
+        let message = format!("nothing logs in to this one, so it has no `{}`", forbidden.key);
         reader
-            .error(
-                "mixed-implementation",
-                forbidden.key_span,
-                format!("nothing logs in to this one, so it has no `{}`", forbidden.key),
-            )
+            .error("mixed-implementation", forbidden.key_span, message)
             .with_related(entry.key_span, "its cloud applies this at boot")
             .with_help("keep one of the two");
     }
@@ -176,12 +173,9 @@ fn read_playbook<'a>(
     into: &mut Implementation,
 ) {
     if let Some(conflicting) = conflicting {
+        let message = format!("this one uses Ansible, so it has no `{}`", conflicting.key);
         reader
-            .error(
-                "mixed-implementation",
-                conflicting.key_span,
-                format!("this one uses Ansible, so it has no `{}`", conflicting.key),
-            )
+            .error("mixed-implementation", conflicting.key_span, message)
             .with_related(entry.key_span, "the playbook")
             .with_help("keep one of the two");
     }
@@ -284,12 +278,9 @@ pub(super) fn data<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Data {
     let mut data = Data::new();
     for entry in fields.get("data").and_then(|it| reader.all_entries(it)).unwrap_or_default() {
         if OWN_KEYS.contains(&entry.key) {
+            let message = format!("`data` cannot set `{}`", entry.key);
             reader
-                .error(
-                    "reserved-name",
-                    entry.key_span,
-                    format!("`data` cannot set `{}`", entry.key),
-                )
+                .error("reserved-name", entry.key_span, message)
                 .with_help("that key of an instance's data is taken; choose another");
         }
         data.insert(entry.key.into(), reader.json(&entry));

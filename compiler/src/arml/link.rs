@@ -56,12 +56,9 @@ pub(super) fn imports(reader: &mut Reader, drafts: Vec<Draft>) -> Vec<Role> {
 /// `"*"`: each role, with those of the channels that it exports.
 fn link_wildcard(reader: &mut Reader, drafts: &[Draft], import: &DraftImport) -> Vec<Import> {
     if !import.observes {
+        let message = "only an `observe` import can be of every role".into();
         reader
-            .error(
-                "unknown-role",
-                import.span,
-                "only an `observe` import can be of every role".into(),
-            )
+            .error("unknown-role", import.span, message)
             .with_help("write `\"*\": { channels: [...], observe: true }`, or name a role");
     }
     let exports = || drafts.iter().flat_map(|it| &it.role.exports).map(|it| it.name.as_str());

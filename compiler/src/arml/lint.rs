@@ -76,12 +76,9 @@ fn check_constraints(reader: &mut Reader, spec: &Spec) {
     {
         let constraint = constraint.among(|name| spec.role(name).map_or(0, |id| spec[id].min));
         if !constraint.clauses.iter().all(|clause| clause.iter().any(holds)) {
+            let message = "this is false with each role at its `min`".into();
             reader
-                .error(
-                    "constraint-unmet",
-                    *span,
-                    "this is false with each role at its `min`".into(),
-                )
+                .error("constraint-unmet", *span, message)
                 .with_severity(Severity::Warning)
                 .with_help("a first deployment would be refused; change it, or a `min`");
         }

@@ -244,12 +244,9 @@ fn is_secret<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, kind: ParameterKi
             .with_help("use `type: string`");
     }
     for plaintext in ["default", "choices"].iter().filter_map(|key| fields.get(key)) {
+        let message = format!("a secret has no `{}`", plaintext.key);
         reader
-            .error(
-                "bad-parameter",
-                plaintext.key_span,
-                format!("a secret has no `{}`", plaintext.key),
-            )
+            .error("bad-parameter", plaintext.key_span, message)
             .with_help("a spec is stored in the clear; remove it");
     }
     true

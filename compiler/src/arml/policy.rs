@@ -24,12 +24,9 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, role: &Role
         policy.tracking = tracking(reader, entry, &scale);
     }
     if policy.tracking.is_some() && fields.get("max").is_none() {
+        let message = format!("`{}` can grow without bound", role.slug);
         reader
-            .error(
-                "unbounded-scale",
-                entry.key_span,
-                format!("`{}` can grow without bound", role.slug),
-            )
+            .error("unbounded-scale", entry.key_span, message)
             .with_severity(Severity::Warning)
             .with_help("give it a `max`");
     }
@@ -61,12 +58,9 @@ fn repair<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Repair {
                 .error("unknown-repair", entry.span(), "`actions` is empty".into())
                 .with_help("list some, or write `repair: never`");
         } else if !actions.is_sorted() {
+            let message = "a milder action follows a harsher one".into();
             reader
-                .error(
-                    "unknown-repair",
-                    entry.span(),
-                    "a milder action follows a harsher one".into(),
-                )
+                .error("unknown-repair", entry.span(), message)
                 .with_help("keep the order `reconfigure`, `restart`, `replace`");
         }
         actions
@@ -135,12 +129,9 @@ fn window<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, role: &Role) -> Option<
     let min = reader.required(item, &fields, "min", "6").and_then(|entry| {
         let min = reader.integer(entry, "bad-count", 1..=MAX_INSTANCES)?;
         if let Some(max) = role.max.filter(|max| min > *max) {
+            let message = format!("`min` is {min}, above the role's `max` of {max}");
             reader
-                .error(
-                    "min-above-max",
-                    entry.span(),
-                    format!("`min` is {min}, above the role's `max` of {max}"),
-                )
+                .error("min-above-max", entry.span(), message)
                 .with_help("lower `min` or raise `max`");
         }
         Some(min)
@@ -181,12 +172,9 @@ fn rotation<'a>(
         _ => None,
     };
     if let Some(harm) = harm {
+        let message = format!("replacing an instance of `{}` {harm}", role.slug);
         reader
-            .error(
-                "harmful-rotation",
-                entry.key_span,
-                format!("replacing an instance of `{}` {harm}", role.slug),
-            )
+            .error("harmful-rotation", entry.key_span, message)
             .with_severity(Severity::Warning)
             .with_help("the supervisor does no such thing unasked; remove `rotate`");
     }

@@ -10,12 +10,9 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> BTreeM
     for entry in reader.entries(owner).unwrap_or_default() {
         let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
         if !(1..=32).contains(&entry.key.len()) || !entry.key.chars().all(is_plain) {
+            let message = format!("`{}` cannot be a volume's name", entry.key);
             reader
-                .error(
-                    "bad-name",
-                    entry.key_span,
-                    format!("`{}` cannot be a volume's name", entry.key),
-                )
+                .error("bad-name", entry.key_span, message)
                 .with_help("use at most 32 lower-case ASCII letters, digits and `_`");
         }
         let fields = reader.fields(&entry, "a volume", &["path", "size"]);

@@ -111,12 +111,8 @@ impl<'a> Resolver<'a> {
             _ => "there is no such file",
         };
         let help = "`playbook` names a file beside the spec, or in the role library";
-        self.error(
-            "missing-files",
-            span,
-            format!("cannot use the playbook `{playbook}`: {cause}"),
-            help.into(),
-        );
+        let message = format!("cannot use the playbook `{playbook}`: {cause}");
+        self.error("missing-files", span, message, help.into());
         None
     }
 

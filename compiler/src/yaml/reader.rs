@@ -60,12 +60,8 @@ impl<'a> Reader<'a> {
     fn substitute_non_secret(&mut self, entry: &Entry<'a>) -> Option<Entry<'a>> {
         let found = self.substitute(entry)?;
         if matches!(&found.node.value, Value::Parameter(it, _) if secret::reference(it).is_some()) {
-            self.error(
-                "misplaced-secret",
-                entry.span(),
-                format!("`{}` cannot be a secret", entry.key),
-            )
-            .with_help(
+            let message = format!("`{}` cannot be a secret", entry.key);
+            self.error("misplaced-secret", entry.span(), message).with_help(
                 "a secret parameter can stand only in `data`, since all else is shown in plans",
             );
             return None;
@@ -391,12 +387,9 @@ impl<'a> Reader<'a> {
             Value::Map(_) => {
                 let entries = self.all_entries(entry).unwrap_or_default();
                 if let Some(reserved) = entries.iter().find(|it| it.key == secret::KEY) {
-                    self.error(
-                        "reserved-name",
-                        reserved.key_span,
-                        format!("data cannot have the key `{}`", reserved.key),
-                    )
-                    .with_help("a secret comes from a parameter with `secret: true`");
+                    let message = format!("data cannot have the key `{}`", reserved.key);
+                    self.error("reserved-name", reserved.key_span, message)
+                        .with_help("a secret comes from a parameter with `secret: true`");
                 }
                 entries.iter().map(|entry| (entry.key, self.json(entry))).collect()
             }
