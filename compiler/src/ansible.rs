@@ -1,10 +1,10 @@
-//! What belongs to a playbook, and data as Ansible's variables.
+//! Ansible's conventions: which files belong to a playbook, group names, and variables.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-/// The folders beside a playbook in which Ansible looks by itself, or by custom.
+/// The folders beside a playbook that Ansible searches, or that playbooks conventionally use.
 const FOLDERS: [&str; 11] = [
     "roles",
     "tasks",
@@ -19,7 +19,7 @@ const FOLDERS: [&str; 11] = [
     "collections",
 ];
 
-/// A playbook's folder, and its name in that.
+/// Splits a playbook's path into its folder and its file name.
 pub fn split(playbook: &str) -> (&str, &str) {
     playbook.rsplit_once('/').unwrap_or(("", playbook))
 }
@@ -29,19 +29,19 @@ pub fn defaults_name(playbook: &str) -> String {
     format!("{}.ancor.yaml", name.rsplit_once('.').map_or(name, |(stem, _)| stem))
 }
 
-/// Whether a path within a playbook's folder goes to an instance with it.
+/// Whether `path`, relative to the playbook's folder, is copied to instances with the playbook.
 pub fn belongs_to(playbook: &str, path: &str) -> bool {
     let top = path.split('/').next().unwrap_or(path);
     FOLDERS.contains(&top) || path == split(playbook).1 || path == defaults_name(playbook)
 }
 
-/// Ansible takes no `-` in a group's name.
+/// Converts a name to a group name, in which Ansible does not allow `-`.
 pub fn group(name: &str) -> String {
     name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }
 
-/// The group of each role in an inventory of them all. Roles that would share a group keep their own
-/// names, which Ansible accepts with a warning. `all` and `ungrouped` are Ansible's own groups.
+/// Names each role's inventory group. Roles whose group names would collide keep their own names,
+/// which Ansible accepts with a warning. Ansible reserves `all` and `ungrouped`.
 pub fn groups<'a>(roles: impl Iterator<Item = &'a str>) -> BTreeMap<&'a str, String> {
     let mut by_group: BTreeMap<_, Vec<_>> = BTreeMap::new();
     roles.for_each(|role| by_group.entry(group(role)).or_default().push(role));
@@ -58,8 +58,8 @@ pub fn groups<'a>(roles: impl Iterator<Item = &'a str>) -> BTreeMap<&'a str, Str
     named.collect()
 }
 
-/// Marks the text that Ansible would otherwise run as a template. A text that starts with `#jinja2:` can
-/// choose other delimiters.
+/// Converts data to variables, and marks as unsafe any text that Ansible would evaluate as a
+/// template. That includes text with a `#jinja2:` header, which can choose other delimiters.
 pub fn variables(data: Value) -> Value {
     match data {
         Value::String(text)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::name::Digest;
 
-/// A folder's files by relative path, with `/` between the parts.
+/// A folder's files, by relative path with `/` as the separator.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Bundle(BTreeMap<String, File>);
 
@@ -13,9 +13,9 @@ pub struct Bundle(BTreeMap<String, File>);
 pub struct File {
     pub bytes: Arc<[u8]>,
     pub executable: bool,
-    /// Whether only its owner may read it.
+    /// Whether only the file's owner may read it.
     pub private: bool,
-    /// Whether it is a symbolic link. Its bytes are then the relative path that it leads to.
+    /// Whether the file is a symbolic link, in which case `bytes` holds the relative target path.
     pub is_link: bool,
 }
 
@@ -32,15 +32,14 @@ impl File {
         self.is_link.then(|| str::from_utf8(&self.bytes).ok()).flatten()
     }
 
-    /// Its permissions on a disk.
     pub fn mode(&self) -> u32 {
         let mode = if self.executable { 0o755 } else { 0o644 };
         if self.private { mode & 0o700 } else { mode }
     }
 }
 
-/// The path in a bundle that the link at `path` leads to, or `None` if it could lead out of the bundle.
-/// A `..` may stand only at the start of `target`, because after another link it could go anywhere.
+/// Resolves the link at `path`, or returns `None` if it could lead out of the bundle. `..` is
+/// allowed only at the start of `target`, because after another link it could lead anywhere.
 pub fn link_destination(path: &str, target: &str) -> Option<String> {
     let mut parts: Vec<_> = path.split('/').collect();
     parts.pop();
@@ -70,7 +69,7 @@ impl Bundle {
         self.0.iter().map(|(path, file)| (path.as_str(), file))
     }
 
-    /// The files inside `folder`, with their whole paths.
+    /// The files inside `folder`, with their full paths.
     pub fn below(&self, folder: &str) -> impl Iterator<Item = (&str, &File)> + use<'_> {
         // `0` is the character after `/`.
         let inside = self.0.range(format!("{folder}/")..format!("{folder}0"));
@@ -82,19 +81,19 @@ impl Bundle {
         self.below(folder).map(|(path, file)| (&path[folder.len() + 1..], file.clone())).collect()
     }
 
-    /// The same files, moved into `folder`.
+    /// Returns a copy with every file moved into `folder`.
     pub fn inside(&self, folder: &str) -> Bundle {
         self.iter().map(|(path, file)| (format!("{folder}/{path}"), file.clone())).collect()
     }
 
-    /// Adds the files of `other`, over any of the same path.
+    /// Adds the files of `other`, replacing any that have the same path.
     pub fn overlay(&mut self, other: Bundle) {
         self.0.extend(other.0);
     }
 
-    /// The file that a path leads to, through any links on the way.
+    /// Like `get`, but follows symbolic links in any part of the path.
     pub fn follow(&self, path: &str) -> Option<&File> {
-        /// As in Linux.
+        /// Linux has the same limit.
         const MAX_LINKS: usize = 40;
         let mut path = path.to_owned();
         for _ in 0..MAX_LINKS {
@@ -110,13 +109,13 @@ impl Bundle {
         None
     }
 
-    /// Identifies it in a store.
+    /// The key of this bundle in a store.
     pub fn digest(&self) -> Digest {
         self.digest_with(|file| file.private)
     }
 
-    /// Identifies what decides a service's behaviour. It leaves out who may read each file, because Git
-    /// does not keep that, and two checkouts of one commit must not replace each other's instances.
+    /// The digest that decides whether instances are replaced. It ignores `private`, which Git does
+    /// not record, because two checkouts of one commit must not replace each other's instances.
     pub fn content(&self) -> Digest {
         self.digest_with(|_| false)
     }

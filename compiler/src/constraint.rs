@@ -1,31 +1,31 @@
-//! A constraint in the form that the planner and the verifier both read: linear inequalities.
+//! Constraints as linear inequalities, which is the form that the planner and the verifier read.
 
 use serde::{Deserialize, Serialize};
 
 use crate::name::{RoleName, SiteName};
 use crate::target::Placement;
 
-/// Holds when every clause does.
+/// A constraint holds when all of its clauses hold.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Constraint {
-    /// As it is written, with its spaces evened out.
+    /// The source text, with whitespace normalized.
     pub text: String,
     pub clauses: Vec<Clause>,
 }
 
-/// Holds when any of its sums is zero or more. `if A then B` is "not A, or B".
+/// A clause holds when any of its sums is zero or more. `if A then B` becomes "not A, or B".
 pub type Clause = Vec<Sum>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sum {
     pub constant: i64,
     pub terms: Vec<Term>,
-    /// Each `majority(role)` with its weight. A target has none, since it has the counts.
+    /// Each `majority(role)` with its weight. In a target these are already added to `constant`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub majorities: Vec<(i64, RoleName)>,
 }
 
-/// A count, times a weight.
+/// A number of instances, multiplied by a weight.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Term {
     pub weight: i64,
@@ -39,14 +39,14 @@ pub struct Term {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
-    /// From the start of `create` to the end of `destroy`.
+    /// Counts an instance from the start of its `create` to the end of its `destroy`.
     Instances,
-    /// From the end of the ready check to the start of `drain`.
+    /// Counts an instance from the end of its ready check to the start of its `drain`.
     Ready,
 }
 
 impl Term {
-    /// Whether an instance is of its role, and at its site.
+    /// Whether an instance matches this term's role and site.
     pub fn counts(&self, placement: &Placement) -> bool {
         self.role.as_ref().is_none_or(|role| *role == placement.role)
             && self.site.as_ref().is_none_or(|site| *site == placement.site)
@@ -54,7 +54,7 @@ impl Term {
 }
 
 impl Constraint {
-    /// With a number for each majority.
+    /// Replaces each `majority(role)` with a constant, given the `count` of each role.
     pub fn among(&self, count: impl Fn(&RoleName) -> u32) -> Self {
         let mut resolved = self.clone();
         for sum in resolved.clauses.iter_mut().flatten() {
@@ -66,7 +66,7 @@ impl Constraint {
         resolved
     }
 
-    /// Whether it holds in an environment with no instances, as a lower bound does not.
+    /// Whether the constraint holds when there are no instances. `ready(app) >= 2` does not.
     pub fn holds_when_empty(&self) -> bool {
         self.clauses.iter().all(|clause| clause.iter().any(|sum| sum.constant >= 0))
     }

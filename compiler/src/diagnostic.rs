@@ -1,4 +1,4 @@
-//! What the compiler tells a user about a file: errors, warnings and advice, each at a span.
+//! Errors, warnings and advice about a file, each pointing to a span of its text.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,11 +7,11 @@ use miette::{MietteError, MietteSpanContents, SourceCode, SourceSpan, SpanConten
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// One finding. The first label is where it is; further labels are related places.
+/// The first label is the location of the problem, and any other labels are related locations.
 #[derive(Clone, Debug)]
 pub struct Diagnostic {
     pub severity: Severity,
-    /// A constant name for the kind of finding, such as `unknown-role`.
+    /// A stable name for the kind of problem, such as `unknown-role`.
     pub code: &'static str,
     pub message: String,
     pub help: Option<String>,
@@ -61,14 +61,14 @@ impl Source {
         &self.0.text
     }
 
-    /// The line and column of a byte offset, both from 1. Columns count characters.
+    /// Returns the line and column of a byte offset, both counted from 1. Columns count characters.
     pub fn position(&self, offset: usize) -> (usize, usize) {
         let line = self.0.line_starts.partition_point(|&start| start <= offset);
         let before = self.text().get(self.0.line_starts[line - 1]..offset);
         (line, before.map_or(0, |text| text.chars().count()) + 1)
     }
 
-    /// The whole lines that a span is on, with some more on each side, and the first one's index.
+    /// Extends `span` to full lines, plus `more` on each side. Also returns the first line's index.
     fn lines_around(&self, span: Span, more: usize) -> (usize, Span) {
         let starts = &self.0.line_starts;
         let after = |offset| starts.partition_point(|&start| start <= offset);
@@ -78,7 +78,7 @@ impl Source {
     }
 }
 
-/// miette's own reading goes through the file from its start, once for each label.
+/// miette's own implementation scans the file from its start for every label, which is slow.
 impl SourceCode for Source {
     fn read_span<'a>(
         &'a self,
@@ -132,12 +132,11 @@ impl Diagnostic {
         self.labels.first().map(|label| label.0).unwrap_or_default()
     }
 
-    /// The line and column where the finding starts.
     pub fn position(&self) -> (usize, usize) {
         self.source.position(self.span().start)
     }
 
-    /// Whether its lines are fit to show. Those of a generated file can be megabytes long.
+    /// Whether the source lines are short enough to show. A generated file can have huge lines.
     pub fn is_quotable(&self) -> bool {
         const MAX_QUOTE_BYTES: usize = 8 << 10;
         let mut quotes = self.labels.iter().map(|it| self.source.lines_around(it.0, 1).1);
@@ -149,10 +148,10 @@ impl Diagnostic {
     }
 }
 
-/// Help for a name that is not among `known`: the nearest one, or else the choices.
+/// Returns help for a name that is not in `known`: the closest match, or else a list of choices.
 pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     const MAX_LISTED: usize = 16;
-    // Comparing two names takes the product of their lengths.
+    // The time to compare two names is the product of their lengths.
     const MAX_COMPARED_LEN: usize = 256;
     let known: Vec<&str> = known.into_iter().collect();
     let typed = name.to_lowercase();

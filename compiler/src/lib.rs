@@ -1,11 +1,11 @@
-//! The pure half of ANCOR: from ARML text to a verified plan.
+//! The pure half of ancor, which compiles ARML text into a verified plan.
 //!
 //! ```text
 //! text -> arml::check -> Spec -> resolve -> Blueprint -> lower -> Target
 //!      -> planner::plan -> Plan -> verify
 //! ```
 //!
-//! Nothing here touches a disk, a network, a clock or ambient randomness. Files arrive as
+//! This crate uses no disk, network, clock or ambient randomness. The caller passes in files as
 //! [`bundle::Bundle`]s, facts about a site as [`lower::SiteFacts`], and randomness as a seed.
 
 pub mod ansible;

@@ -1,6 +1,6 @@
-//! Names and ids, each its own type so that one cannot stand in for another.
+//! Names and ids. Each has its own type, so that they cannot be mixed up.
 //!
-//! Plans copy and compare them by the million. A short name is held inline, and an id is shared.
+//! Planning copies and compares millions of these, so names are stored inline and ids are shared.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -51,15 +51,15 @@ text_type!(
     RoleName(SmolStr)
 );
 text_type!(
-    /// A channel's key among its role's exports.
+    /// A channel's key in its role's `exports`.
     ChannelName(SmolStr)
 );
 text_type!(
-    /// An instance's identity, which outlasts any change of its role.
+    /// An instance's id, which stays the same if its role is renamed.
     InstanceId(Arc<str>)
 );
 text_type!(
-    /// A volume's name within its environment. Never parse it: its role and index can change.
+    /// A volume's name in its environment. Do not parse it: its role and index can change.
     VolumeId(Arc<str>)
 );
 text_type!(
@@ -67,19 +67,19 @@ text_type!(
     SiteName(SmolStr)
 );
 text_type!(
-    /// Identifies content: 128 bits of its SHA-256, in hex.
+    /// A content hash: the first 128 bits of a SHA-256, in hex.
     Digest(Arc<str>)
 );
 
 impl RoleName {
-    /// What the names of this role's instances start with.
+    /// The prefix of the host names of this role's instances.
     pub fn host_prefix(&self) -> String {
         self.as_str().to_ascii_lowercase().replace('_', "-")
     }
 }
 
 impl SiteName {
-    /// Where the members of `external` roles are. It has no provider and no network.
+    /// The pseudo-site of the members of `external` roles. It has no provider and no network.
     pub const EXTERNAL: &str = "external";
 
     pub fn is_external(&self) -> bool {
@@ -88,19 +88,19 @@ impl SiteName {
 }
 
 impl ChannelName {
-    /// The variable that gives hooks this channel's port.
+    /// The environment variable in which hooks receive this channel's port.
     pub fn port_variable(&self) -> String {
         format!("ANCOR_PORT_{}", self.as_str().to_ascii_uppercase().replace('-', "_"))
     }
 }
 
 impl Digest {
-    /// The digest of a sequence of parts. Moving a boundary between parts changes it.
+    /// Hashes a sequence of parts. The boundaries count, so `["ab", "c"]` and `["a", "bc"]` differ.
     pub fn of_parts<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> Self {
         Self(format!("{:032x}", hash(parts)).into())
     }
 
-    /// The digest of a value's JSON.
+    /// Hashes a value's JSON, so the names and the order of its fields affect the result.
     pub fn of(value: &impl Serialize) -> Self {
         Self::of_parts([serde_json::to_vec(value).expect("model types have only text keys")])
     }

@@ -1,4 +1,4 @@
-//! What a role asks of the supervisor: repair, scaling and rotation.
+//! A role's policies for the supervisor: repair, scaling and rotation.
 
 use std::time::Duration;
 
@@ -20,11 +20,11 @@ pub struct Policy {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Repair {
-    /// How many checks in a row must fail.
+    /// How many consecutive checks must fail before a repair starts.
     pub after: u32,
-    /// In the order to try them. Empty for `never`.
+    /// The actions in the order in which they are tried. `repair: never` leaves this empty.
     pub actions: Vec<Remedy>,
-    /// How many more times the last of them is tried.
+    /// How many more times the last action is tried.
     pub retries: u32,
 }
 
@@ -36,24 +36,24 @@ pub enum Remedy {
     Replace,
 }
 
-/// Keeps the average of a metric near a target.
+/// Target tracking, which scales a role to keep the average of a metric near a target.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tracking {
     pub metric: String,
     pub target: f64,
-    /// The dead band, in percent of the target to either side.
+    /// How far the average may be from the target without scaling, in percent of the target.
     pub tolerance: u32,
-    /// The least time between two changes.
+    /// The minimum time between two changes of the count.
     pub cooldown: Duration,
-    /// How long the load must be low before each step down.
+    /// How long the load must stay low before each scale-down.
     pub down_after: Duration,
 }
 
-/// Times at which a role has a higher `min`.
+/// A recurring period during which a role has a higher `min`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Window {
     pub cron: String,
-    /// In elapsed time, whatever the clocks do meanwhile.
+    /// The length in elapsed time, which a daylight saving change does not affect.
     pub length: Duration,
     pub min: u32,
     pub timezone: String,
@@ -62,7 +62,7 @@ pub struct Window {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rotation {
     pub every: Duration,
-    /// Each instance gets up to this much longer.
+    /// The maximum extra time that is added to an instance's lifetime.
     pub jitter: Duration,
 }
 
@@ -80,7 +80,6 @@ impl Default for Repair {
 }
 
 impl Remedy {
-    /// Completes "it is ...".
     pub fn participle(self) -> &'static str {
         match self {
             Remedy::Reconfigure => "reconfigured",
@@ -91,8 +90,8 @@ impl Remedy {
 }
 
 impl Window {
-    /// A start that a change of the clocks skips comes at the end of the gap, and one that it repeats
-    /// counts once.
+    /// If a daylight saving change skips the start time, the window opens at the end of the gap. If
+    /// the change repeats the start time, the window opens only once.
     pub fn is_open(&self, now: Timestamp) -> bool {
         let Some((cron, zone)) = parse_cron(&self.cron).ok().zip(time_zone(&self.timezone)) else {
             return false;
@@ -105,13 +104,13 @@ impl Window {
 }
 
 impl Rotation {
-    /// How long one instance lives, which is the same whoever asks.
+    /// How long an instance lives. The jitter is a hash of its id, so every server agrees on it.
     pub fn age_of(&self, id: &InstanceId) -> Duration {
         self.every + self.jitter.mul_f64((hash([id.as_str()]) % 1000) as f64 / 1000.0)
     }
 }
 
-/// Five fields, or a name such as `@daily`.
+/// Parses five cron fields, or a name such as `@daily`.
 pub(crate) fn parse_cron(text: &str) -> Result<Cron, String> {
     let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed);
     let parser = parser.fixed_time_rule(FixedTimeRule::NoWildcard).build();
@@ -122,7 +121,7 @@ pub(crate) fn parse_cron(text: &str) -> Result<Cron, String> {
     }
 }
 
-/// From the database in this program, so that every machine gives the same answer.
+/// Uses the time zone database built into ancor, so that every machine gives the same answer.
 pub(crate) fn time_zone(name: &str) -> Option<TimeZone> {
     TimeZoneDatabase::bundled().get(name).ok()
 }

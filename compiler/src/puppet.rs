@@ -1,18 +1,18 @@
-//! Finds a Puppet class in a module path, and the files that it depends on, without running Puppet.
+//! Finds a Puppet class and the files that it depends on in a module path, without running Puppet.
 
 use std::collections::BTreeSet;
 
 use crate::bundle::Bundle;
 
-/// Modules that hold many unrelated classes. A class depends on single files of these, and on the
-/// whole of any other module that it uses.
+/// These modules hold many unrelated classes, so a class depends only on the files in them that it
+/// uses. If it uses any other module, it depends on all of that module's files.
 const SHARED_MODULES: [&str; 2] = ["role", "profile"];
 
 /// A class that is not in the module path.
 #[derive(Debug, PartialEq)]
 pub struct Missing {
     pub class: String,
-    /// The manifest that declares it, unless it is the class that was asked for.
+    /// The manifest that declares the class, or `None` for the class that the caller asked for.
     pub declared_in: Option<String>,
 }
 
@@ -23,12 +23,12 @@ pub fn is_class_name(name: &str) -> bool {
     })
 }
 
-/// Where the defaults for an implementation's keys are, given the class's manifest.
+/// The path of the file beside a manifest that holds the class's default settings.
 pub fn defaults_path(manifest: &str) -> String {
     format!("{}.ancor.yaml", manifest.trim_end_matches(".pp"))
 }
 
-/// The manifest that defines `class`. Like Puppet, this also looks in its parents' files.
+/// Finds the manifest that defines `class`. Like Puppet, this also tries its parents' manifests.
 pub fn manifest_of(modules: &Bundle, class: &str) -> Option<String> {
     let mut name = class;
     loop {
@@ -41,7 +41,7 @@ pub fn manifest_of(modules: &Bundle, class: &str) -> Option<String> {
     }
 }
 
-/// Every class that has a file of its own.
+/// Lists every class that has its own manifest.
 pub fn class_names(modules: &Bundle) -> Vec<String> {
     let name = |path: &str| {
         let (module, file) = path.strip_suffix(".pp")?.split_once("/manifests/")?;
@@ -53,10 +53,10 @@ pub fn class_names(modules: &Bundle) -> Vec<String> {
     modules.iter().filter_map(|(path, _)| name(path)).collect()
 }
 
-/// The files whose content decides what `class` does, found by following the names in manifests.
-/// A name that is computed at run time is not followed.
+/// Finds the files that determine what `class` does, by following the names in manifests. Names
+/// that are computed at run time are not followed.
 ///
-/// Fails if the class is missing, or one that it declares outside any conditional.
+/// Fails if `class` is missing, or if a class that it declares unconditionally is missing.
 pub fn dependencies(modules: &Bundle, class: &str) -> Result<Bundle, Missing> {
     check_declared(modules, class)?;
     let mut found = BTreeSet::new();
@@ -148,7 +148,7 @@ impl Token {
         matches!(self, Token::Word(word) if word.trim_start_matches("::") == expected)
     }
 
-    /// The files that this would refer to as a class, function, type, template or file source.
+    /// The files that this token could refer to as a class, function, type, template or file.
     fn possible_files(&self) -> Vec<String> {
         let (Token::Word(text) | Token::Text(text)) = self else { return Vec::new() };
         let text = text.strip_prefix("puppet:///modules/").unwrap_or(text);
@@ -162,7 +162,7 @@ impl Token {
     }
 }
 
-/// A rough reading of a manifest: enough to tell names from comments, strings and heredocs.
+/// Tokenizes a manifest just well enough to tell names from comments, strings and heredocs.
 fn tokens(modules: &Bundle, path: &str) -> Vec<Token> {
     let Some(file) = modules.get(path) else { return Vec::new() };
     let text = String::from_utf8_lossy(&file.bytes);

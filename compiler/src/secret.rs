@@ -1,13 +1,12 @@
-//! Secrets in data. The compiler never holds one: where a secret belongs there is a marker, with a
-//! reference that only the conductor can follow.
+//! Markers that take the place of secrets in data, so that the model never holds a secret's value.
+//! A marker is `{"$secret": REFERENCE}`, and only the conductor can look up the reference.
 
 use std::convert::Infallible;
 
 use serde_json::{Value, json};
 
-/// The only key of a marker.
 pub const KEY: &str = "$secret";
-/// What people see in a secret's place.
+/// The text that users see in place of a secret.
 pub const PLACEHOLDER: &str = "[secret]";
 
 pub fn marker(reference: &str) -> Value {
@@ -18,7 +17,7 @@ pub fn reference(value: &Value) -> Option<&str> {
     value.as_object().filter(|it| it.len() == 1)?.get(KEY)?.as_str()
 }
 
-/// Those of every marker in a value.
+/// Returns the reference of every marker in `value`, at any depth.
 pub fn references(value: &Value) -> Vec<&str> {
     match (reference(value), value) {
         (Some(found), _) => vec![found],
@@ -28,7 +27,7 @@ pub fn references(value: &Value) -> Vec<&str> {
     }
 }
 
-/// Puts text in place of every marker. Returns the keys and positions that lead to each.
+/// Replaces every marker with text. Returns the path to each, as object keys and array indexes.
 pub fn replace<E>(
     value: &mut Value,
     text_of: &mut dyn FnMut(&str) -> Result<String, E>,
@@ -55,17 +54,19 @@ pub fn replace<E>(
     Ok(paths)
 }
 
+/// Replaces every marker with [`PLACEHOLDER`], for display.
 pub fn concealed(mut value: Value) -> Value {
     let Ok(_) = replace(&mut value, &mut |_| Ok::<_, Infallible>(PLACEHOLDER.into()));
     value
 }
 
-/// Whether an instance's data has secrets as text. The conductor then lists where they are.
+/// Whether an instance's data has secrets in plain text. The conductor then lists their paths.
 pub fn are_revealed(data: &Value) -> bool {
     data["ancor"]["secret_paths"].is_array()
 }
 
-/// The same data with another text for each revealed secret, or `None` if it has none.
+/// Returns a copy of `data` with every revealed secret changed, or `None` if none is revealed.
+/// Rendering a template with both copies shows whether its output contains a secret.
 pub(crate) fn altered(data: &Value) -> Option<Value> {
     let (paths, mut altered) = (data["ancor"]["secret_paths"].as_array()?, data.clone());
     for path in paths.iter().filter_map(Value::as_array) {

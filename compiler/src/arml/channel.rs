@@ -1,4 +1,4 @@
-//! A role's exports: their names, their ports, and clashes between them.
+//! Reads a role's `exports`, and checks that their names and ports do not clash.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -16,10 +16,10 @@ use crate::yaml::{self, Entry, Fields, Reader};
 const KEYS: &[&str] =
     &["type", "protocol", "number", "size", "secrets", "public", "name", "description"];
 
-/// Stands in for a broken channel, so that its importers are not blamed as well.
+/// Replaces an invalid channel, so that its importers do not get errors as well.
 const PLACEHOLDER: Channel = Channel { protocol: Protocol::Tcp, number: None, size: None };
 
-/// The exports, sorted by name.
+/// Returns the exports sorted by name.
 pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option<Vec<Export>> {
     let mut exports = Vec::new();
     let mut variables = HashMap::default();
@@ -30,7 +30,8 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option
             read(reader, &entry, &fields).unwrap_or((PLACEHOLDER, entry.key_span));
         let secrets = fields.get("secrets").map(|it| secrets(reader, it)).unwrap_or_default();
         let public = fields.get("public").and_then(|it| read_public(reader, it));
-        // An emptied list of ranges must not fall back to `is_public`.
+        // If the last range is deleted from `public`, the channel must not fall back to
+        // `is_public`.
         if let Some(blank) = fields.blank("public") {
             reader
                 .error("bad-address", blank.key_span, "`public` has no value".into())
@@ -70,7 +71,7 @@ pub(super) fn secrets<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSe
     names
 }
 
-/// `true`, `false`, or ranges of addresses.
+/// Reads `public`, which is `true` (any address), `false` (no address) or a list of ranges.
 fn read_public<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<BTreeSet<Ipv4Net>> {
     let (mut ranges, items) = (Vec::new(), reader.items(entry));
     for item in &items {

@@ -1,4 +1,4 @@
-//! The language of `constraints`.
+//! Parses a spec's `constraints`, which have this grammar:
 //!
 //! ```text
 //! constraint = comparison | "if" comparison "then" comparison
@@ -24,7 +24,7 @@ const EXAMPLE: &str = "write it like `ready(app) >= 2`, `instances(*@east) <= 12
 /// With each number at most [`MAX_INSTANCES`], this keeps every sum within 64 bits.
 const MAX_TERMS: usize = 10_000;
 
-/// The constraints by text. Adds the sites that they name to `sites`.
+/// Returns the constraints sorted by text, and adds the sites that they name to `sites`.
 pub(super) fn read_all<'a>(
     reader: &mut Reader<'a>,
     constraints: Option<&Entry<'a>>,
@@ -37,7 +37,7 @@ pub(super) fn read_all<'a>(
         let whole = item.span();
         let written = reader.source().text().get(whole.start..whole.end);
         let start = written.and_then(|it| it.find(text)).map(|at| whole.start + at);
-        // Escapes or folded lines leave no exact place to point at.
+        // If the text has escapes or folded lines, errors point to the whole constraint.
         let span = |part: &Range<usize>| {
             start.map_or(whole, |at| Span { start: at + part.start, end: at + part.end })
         };
@@ -121,7 +121,7 @@ impl Parser<'_> {
         Ok(consequences.iter().flat_map(either).collect())
     }
 
-    /// The left side less the right, and how that compares with zero.
+    /// Returns the left side minus the right side, and how that difference must compare with zero.
     fn comparison(&mut self) -> Result<(Sum, Relation), ParseError> {
         self.skip_spaces();
         let (start, mut difference) = (self.at, Sum::default());
@@ -204,7 +204,7 @@ impl Parser<'_> {
         if name.is_empty() { Err(self.expected(what)) } else { Ok(name) }
     }
 
-    /// Skips spaces.
+    /// Skips whitespace, and returns the remaining text.
     fn skip_spaces(&mut self) -> &str {
         self.at = self.text.len() - self.text[self.at..].trim_start().len();
         &self.text[self.at..]

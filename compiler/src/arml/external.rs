@@ -1,4 +1,4 @@
-//! Roles whose members exist already.
+//! Reads `external` roles, whose members are existing hosts that ancor does not manage.
 
 use std::net::Ipv4Addr;
 
@@ -10,7 +10,7 @@ use crate::name::SiteName;
 use crate::requirement::{Host, Implementation, Method, Settings};
 use crate::yaml::{Entry, Fields, Reader};
 
-/// A role's keys that ask ancor to do something to its members.
+/// The role keys that make sense only if ancor manages the role's instances.
 const MANAGED_ONLY_KEYS: [&str; 12] = [
     "min",
     "max",
@@ -26,7 +26,7 @@ const MANAGED_ONLY_KEYS: [&str; 12] = [
     "identity",
 ];
 
-/// Makes a role that has been read as any other into an external one.
+/// Converts a role that has already been read into an external role.
 pub(super) fn read<'a>(
     reader: &mut Reader<'a>,
     external: &Entry<'a>,
@@ -66,7 +66,8 @@ pub(super) fn read<'a>(
     draft.min_span = external.key_span;
 }
 
-/// Only a class that the spec names is given to a host whose master may not have any of ours.
+/// An external host gets a class only if the spec names one, because its master may not have the
+/// implied class `role::ROLE::default`.
 fn make_external(reader: &mut Reader, implementation: &mut Implementation, is_implied: bool) {
     let Settings { hooks, timeouts, packages, stateful, .. } = &implementation.settings;
     let class = implementation.method.class();
@@ -100,7 +101,7 @@ fn member<'a>(reader: &mut Reader<'a>, item: &Entry<'a>) -> Option<(Host, Span)>
     let entry = reader.required(&owner, &fields, "certname", "mx1.example.org")?;
     let certname = reader.text(entry)?;
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    // It is the name of a file in a Hiera hierarchy, with `.json` after it.
+    // A certname, followed by `.json`, becomes a file name in a Hiera hierarchy.
     if certname.len() > 250
         || !certname.starts_with(is_plain)
         || !certname.chars().all(|c| is_plain(c) || "._-".contains(c))
@@ -112,7 +113,7 @@ fn member<'a>(reader: &mut Reader<'a>, item: &Entry<'a>) -> Option<(Host, Span)>
     Some((Host { certname: certname.into(), address: address? }, entry.span()))
 }
 
-/// A lookup by certname must have one answer.
+/// Certnames must be unique, because a host's data is looked up by its certname.
 pub(super) fn check_certnames(reader: &mut Reader, drafts: &[Draft]) {
     let mut seen = HashMap::default();
     for (certname, span) in drafts.iter().flat_map(|draft| &draft.certnames) {

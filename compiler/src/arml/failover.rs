@@ -1,4 +1,4 @@
-//! `failover`: whether an instance of one role can take the place of another role's.
+//! Checks each role's `failover`: an instance of the named role must be able to replace the master.
 
 use foldhash::HashMap;
 
@@ -32,7 +32,7 @@ pub(super) fn link(reader: &mut Reader, drafts: &mut [Draft]) {
     }
 }
 
-/// Why not, and the fix.
+/// If the replica cannot replace the master, returns the reason and the fix.
 fn incompatibility(master: &Role, replica: &Draft) -> Option<(String, &'static str)> {
     let channels =
         |role: &Role| Vec::from_iter(role.exports.iter().map(|it| (it.name.clone(), it.channel)));

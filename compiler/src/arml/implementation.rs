@@ -1,4 +1,4 @@
-//! A role's implementations, and the defaults that a class or a playbook brings for them.
+//! Reads a role's `implementations`, and the defaults files of classes and playbooks.
 
 use std::collections::BTreeSet;
 
@@ -34,7 +34,7 @@ const SETTING_KEYS: &[&str] = &[
 const SCRIPT_KEYS: &[&str] = &["files", "configure", "run", "templates"];
 const OTHER_KEYS: &[&str] = &["profile", "playbook", "user_data", "name", "description"];
 
-/// Those that have both a command and a timeout.
+/// The hooks that have both a command and a timeout.
 const HOOKS: [Hook; 10] = [
     Hook::Configure,
     Hook::Reload,
@@ -60,7 +60,7 @@ pub(super) fn read_all<'a>(
     }
 }
 
-/// What an entry with no body means.
+/// An implementation with no body means the Puppet class `role::ROLE::NAME`.
 fn implied(role: &str, entry: &Entry) -> Implementation {
     Implementation {
         slug: entry.key.into(),
@@ -238,8 +238,8 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
     settings
 }
 
-/// Names of the operator's environment variables. No parameter can name one, since whoever sets it could
-/// then read any of them.
+/// Reads the variable names in `pass_env`. A name must not come from a parameter, because whoever
+/// sets the parameter could then read any of the operator's environment variables.
 fn variables<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSet<String> {
     let items = match entry.node.parameter() {
         Some(_) => vec![entry.clone()],
@@ -273,7 +273,7 @@ fn is_package_name(name: &str) -> bool {
     name.starts_with(is_plain) && name.chars().all(|c| is_plain(c) || "+-.".contains(c))
 }
 
-/// The `data` of a role or an implementation. Here `x-` keys are data like any other.
+/// Reads the `data` of a role or an implementation. Here `x-` keys are ordinary data.
 pub(super) fn data<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Data {
     let mut data = Data::new();
     for entry in fields.get("data").and_then(|it| reader.all_entries(it)).unwrap_or_default() {
@@ -288,7 +288,7 @@ pub(super) fn data<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Data {
     data
 }
 
-/// Reads the file beside a class or a playbook. With the settings comes the class that it is `like`.
+/// Reads the defaults file of a class or a playbook. Also returns the class named under `like`.
 pub(crate) fn defaults(
     name: &str,
     bytes: &[u8],

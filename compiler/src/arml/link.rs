@@ -1,4 +1,4 @@
-//! Turns the names that goals and imports use into ids.
+//! Resolves the names in goals and imports to ids, and makes the checks that involve several roles.
 
 use std::collections::BTreeSet;
 
@@ -53,7 +53,7 @@ pub(super) fn imports(reader: &mut Reader, drafts: Vec<Draft>) -> Vec<Role> {
         .collect()
 }
 
-/// `"*"`: each role, with those of the channels that it exports.
+/// Expands an import of `"*"` into one import for each role that exports any of the channels.
 fn link_wildcard(reader: &mut Reader, drafts: &[Draft], import: &DraftImport) -> Vec<Import> {
     if !import.observes {
         let message = "only an `observe` import can be of every role".into();

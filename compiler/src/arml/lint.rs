@@ -57,7 +57,7 @@ pub(super) fn advise(reader: &mut Reader, spec: &Spec) {
     }
 }
 
-/// Only a warning, since an environment's roles may have been scaled to other counts.
+/// An unmet constraint is only a warning, because an environment's roles may have been scaled.
 fn check_constraints(reader: &mut Reader, spec: &Spec) {
     let count = |term: &Term, role: &Role| match &term.site {
         None => role.min,

@@ -1,4 +1,4 @@
-//! The ARML front end: text in, a requirement model and every diagnostic out.
+//! The front end for ARML, the language of specs. It checks a spec's text and builds a [`Spec`].
 
 mod channel;
 mod constraint;
@@ -22,10 +22,10 @@ use crate::diagnostic::{Diagnostic, Source};
 use crate::requirement::{Label, Spec};
 use crate::yaml::{self, Fields, Reader};
 
-/// A JSON Schema for editors. It knows keys and types, and none of what links them.
+/// A JSON Schema for editors. It describes keys and types, but not the rules that relate them.
 pub const SCHEMA: &str = include_str!("schema.json");
 
-/// The outcome of checking a spec. `spec` is there exactly when no diagnostic is an error.
+/// The result of checking a spec. `spec` is `Some` exactly when no diagnostic is an error.
 #[derive(Debug)]
 pub struct Checked {
     pub spec: Option<Spec>,
@@ -52,7 +52,7 @@ pub fn check(source: &Source, values: &Values) -> Checked {
     }
     let mut drafts: Vec<_> =
         entries.iter().flatten().map(|entry| role::read(&mut reader, entry)).collect();
-    // With no roles to refer to, every reference would be one more error about the same thing.
+    // Without roles, every reference to a role would only repeat the same error.
     if drafts.is_empty() {
         return Checked { spec: None, diagnostics: reader.finish() };
     }
@@ -78,8 +78,8 @@ pub fn check(source: &Source, values: &Values) -> Checked {
     Checked { spec, diagnostics: reader.finish() }
 }
 
-/// What a spec's implementations name under a key such as `files`. It needs no parameter, and the
-/// spec need not be valid.
+/// Collects the paths that implementations list under a key such as `files`. This works on a spec
+/// that is invalid, or whose parameters have no values.
 pub fn paths_under(source: &Source, key: &str) -> BTreeSet<String> {
     let Ok(document) = yaml::parse(source) else { return BTreeSet::new() };
     let mut reader = Reader::new(source);
@@ -95,7 +95,6 @@ fn label<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Label {
     Label { name: reader.string(fields, "name"), description: reader.string(fields, "description") }
 }
 
-/// Whether `name` is ASCII letters, digits, `_` and `-`, and starts with a letter or digit.
 fn is_plain_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')

@@ -1,4 +1,4 @@
-//! `parameters`: their declarations, and the values that they are given.
+//! Reads a spec's `parameters`, and validates the values that are given for them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,9 +17,9 @@ use crate::yaml::{self, Entry, Fields, Node, Parameters, Reader, Value};
 /// Values for a spec's parameters.
 #[derive(Clone, Debug, Default)]
 pub struct Values {
-    /// From an earlier spec. One that this spec does not declare is dropped.
+    /// Values saved from an earlier spec. Those that this spec does not declare are dropped.
     pub kept: Data,
-    /// These win over `kept`. Text is read as the declared type, and null unsets.
+    /// New values, which override `kept`. Text is parsed as the declared type, and null unsets.
     pub given: BTreeMap<String, Json>,
     /// Whether a parameter may be left with no value, as when a spec is only checked.
     pub are_optional: bool,
@@ -28,14 +28,14 @@ pub struct Values {
 const KEYS: &[&str] =
     &["type", "default", "description", "min", "max", "choices", "pattern", "secret"];
 
-/// The values that were given, rather than defaults.
+/// The values that were given, without defaults. `unsealed` has the plain text of new secrets.
 #[derive(Default)]
 pub(super) struct Given {
     pub values: Data,
     pub unsealed: Data,
 }
 
-/// What a spec declares, for a form to ask for.
+/// A parameter that a spec declares, with the details that a form needs to ask for its value.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Parameter {
     pub name: String,
@@ -74,7 +74,7 @@ struct Declaration<'a> {
     pattern: Option<(&'a str, Regex)>,
 }
 
-/// Those that are soundly declared, in the spec's order, each with the place of its name.
+/// Lists the validly declared parameters in the spec's order, each with the span of its name.
 pub fn parameters(source: &Source) -> Vec<(Parameter, Span)> {
     let Ok(document) = yaml::parse(source) else { return Vec::new() };
     let mut reader = Reader::new(source);
@@ -102,7 +102,7 @@ pub fn parameters(source: &Source) -> Vec<(Parameter, Span)> {
     found
 }
 
-/// The parameters that stand anywhere in a role but in `data`, and so decide what the system is made of.
+/// Lists the parameters that a role uses outside `data`, which can change the system's structure.
 pub fn structural_parameters(source: &Source) -> BTreeSet<String> {
     fn collect<'a>(node: &'a Node, path: &mut Vec<&'a str>, found: &mut BTreeSet<String>) {
         let is_data = matches!(path[..], [_, _, "data"] | [_, _, "implementations", _, "data"]);
@@ -125,7 +125,7 @@ pub fn structural_parameters(source: &Source) -> BTreeSet<String> {
     found
 }
 
-/// What each parameter stands for.
+/// Reads the declarations, and determines the value of each parameter.
 pub(super) fn read_all<'a>(
     reader: &mut Reader<'a>,
     root: &Entry<'a>,
@@ -252,7 +252,7 @@ fn is_secret<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, kind: ParameterKi
     true
 }
 
-/// A value in the spec. Text is taken as it is written, so that `1.10` stays `1.10`.
+/// Reads a value from the spec as text, exactly as it is written, so that `1.10` stays `1.10`.
 fn read_literal<'a>(
     reader: &mut Reader<'a>,
     entry: &Entry<'a>,
@@ -284,7 +284,8 @@ impl<'a> Declaration<'a> {
                 }
                 ("pattern", ParameterKind::String | ParameterKind::List) => {
                     let pattern = reader.text(field)?;
-                    // Checked alone first, so that it cannot close the group around it.
+                    // The pattern is compiled alone first, so that a stray `)` cannot close the
+                    // group that anchors it.
                     match Regex::new(pattern).and(Regex::new(&format!(r"\A(?:{pattern})\z"))) {
                         Ok(anchored) => this.pattern = Some((pattern, anchored)),
                         Err(error) => {
@@ -327,7 +328,7 @@ impl<'a> Declaration<'a> {
         Some(this)
     }
 
-    /// The value as the declared type. The error completes "it must be ...".
+    /// Converts a value to the declared type. The error is a phrase to follow "must be".
     fn validate(&self, value: &Json) -> Result<Json, String> {
         let items = match (self.kind, value) {
             (ParameterKind::List, Json::Array(items)) => items.clone(),
@@ -355,7 +356,7 @@ impl<'a> Declaration<'a> {
             _ if value.is_array() || value.is_object() || value.is_null() => {
                 return Err("text".into());
             }
-            // JSON's reader has already made 1.1 of 1.10.
+            // The JSON parser has already turned 1.10 into 1.1, so the original text is lost.
             _ if value.is_f64() => return Err("text in quotes".into()),
             ParameterKind::String | ParameterKind::List => match &self.pattern {
                 Some((pattern, anchored)) if !anchored.is_match(&text) => {
@@ -372,7 +373,7 @@ impl<'a> Declaration<'a> {
     }
 }
 
-/// A JSON array, or else items between commas, in brackets or not.
+/// Parses a JSON array, or else items separated by commas or newlines, with optional brackets.
 fn split_list(text: &str) -> Vec<Json> {
     // A number keeps its spelling, so that 1.10 stays 1.10.
     let item = |raw: &RawValue| match serde_json::from_str(raw.get()) {

@@ -1,4 +1,4 @@
-//! A role's `repair`, `scale` and `rotate`.
+//! Reads a role's `repair`, `scale` and `rotate`.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::yaml::{Entry, Fields, Reader};
 
 const TRACKING_KEYS: [&str; 5] = ["metric", "target", "tolerance", "cooldown", "down_after"];
 
-/// `role` has all but its policy.
+/// `role` must be complete except for its `policy`.
 pub(super) fn read<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, role: &Role) -> Policy {
     let mut policy = Policy {
         repair: fields.get("repair").map(|it| repair(reader, it)).unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! One role, as far as it can be checked without looking at the others.
+//! Reads one role, and makes the checks that do not involve other roles.
 
 use super::{channel, external, implementation, is_plain_name, label, policy, rollout, volume};
 use crate::diagnostic::Span;
@@ -30,14 +30,14 @@ const KEYS: &[&str] = &[
     "identity",
 ];
 
-/// A host name's 63 characters, less the dash and eight hex digits of an instance's name.
+/// A host name has at most 63 characters, and an instance's name adds a dash and eight hex digits.
 const MAX_NAME_LEN: usize = 54;
 
-/// A role whose imports are still names.
+/// A role whose references to other roles are still names. `link` turns them into ids.
 pub(super) struct Draft<'a> {
     pub role: Role,
     pub min_span: Span,
-    /// False if a mistake may have hidden some of its exports.
+    /// False if an error may have hidden some of the role's exports.
     pub exports_known: bool,
     pub imports: Vec<DraftImport<'a>>,
     pub sites: Vec<(&'a str, Span)>,

@@ -1,4 +1,4 @@
-//! A role's `rollout`.
+//! Reads a role's `rollout`.
 
 use crate::requirement::{MAX_INSTANCES, OnFailure, Rollout, Share};
 use crate::yaml::{Entry, Reader};

@@ -1,4 +1,4 @@
-//! A role's `volumes`.
+//! Reads a role's `volumes`.
 
 use std::collections::BTreeMap;
 

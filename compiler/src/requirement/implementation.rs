@@ -12,13 +12,13 @@ use crate::name::{ChannelName, RoleName};
 #[derive(Clone, Debug)]
 pub struct Implementation {
     pub slug: String,
-    /// Its `profile` or `files`, or else its key.
+    /// The span of `profile` or `files`, or else of the implementation's key.
     pub span: Span,
     pub method: Method,
     pub settings: Settings,
 }
 
-/// How an instance is brought to its data.
+/// How an instance is configured from its data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
@@ -27,28 +27,28 @@ pub enum Method {
     },
     Script {
         files: Option<String>,
-        /// The files and folders of `files` whose `.hbs` files are rendered. Without it, all are.
+        /// The paths within `files` whose `.hbs` files are rendered. `None` renders all of them.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         templates: Option<BTreeSet<String>>,
     },
     Ansible {
         playbook: String,
     },
-    /// What `Puppet` resolves to where a master holds the code.
+    /// `Puppet` resolves to this at sites where a Puppet master holds the code.
     Agent {
         class: String,
     },
-    /// Once, by its cloud at boot. Nothing logs in to it.
+    /// The cloud configures the instance once, at boot. ancor never logs in to it.
     UserData {
         template: String,
     },
-    /// Not at all: it looks its data up by itself.
+    /// ancor does not configure the host, which looks up its own data.
     External {
         class: Option<String>,
     },
 }
 
-/// The keys of an implementation for which a class or a playbook can bring defaults.
+/// The settings of an implementation. A class or a playbook can supply defaults for them.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub hooks: BTreeMap<Hook, String>,
@@ -59,13 +59,13 @@ pub struct Settings {
     pub needs: Needs,
     pub data: Data,
     pub provides: BTreeSet<String>,
-    /// For an imported role, what its implementation must provide, and where that is written.
+    /// For each imported role, the words that its implementation must list in `provides`.
     pub requires: BTreeMap<RoleName, (BTreeSet<String>, Span)>,
-    /// The secrets that its service needs on each export, whether or not the spec declares them there.
+    /// The secrets that the service needs on each export, even if the export does not declare them.
     pub secrets: BTreeMap<ChannelName, BTreeSet<String>>,
-    /// The exports on which its service admits anyone who can connect.
+    /// The exports on which the service accepts any client without authentication.
     pub no_login: BTreeSet<String>,
-    /// The operator's environment variables that its hooks may see on a `local` site.
+    /// The operator's environment variables that hooks may see on a `local` site.
     pub pass_env: BTreeSet<String>,
 }
 
@@ -78,7 +78,7 @@ pub enum Hook {
     Ready,
     Drain,
     Terminate,
-    /// Has a timeout but no command: how long `run` gets between SIGTERM and SIGKILL.
+    /// `Stop` has no command. Its timeout is how long `run` gets between SIGTERM and SIGKILL.
     Stop,
     Demote,
     Position,
@@ -96,7 +96,6 @@ impl Method {
         }
     }
 
-    /// The paths that a script implementation lists under `templates`, if it has that key.
     pub fn templates(&self) -> Option<&BTreeSet<String>> {
         match self {
             Method::Script { templates, .. } => templates.as_ref(),
@@ -104,12 +103,12 @@ impl Method {
         }
     }
 
-    /// Whether an instance gets its data only once, so that other data takes another instance.
+    /// Whether an instance is configured only once, so that new data requires a new instance.
     pub fn is_baked(&self) -> bool {
         matches!(self, Method::UserData { .. })
     }
 
-    /// Whether it installs packages and services, and so needs a machine of its own.
+    /// Whether the method installs packages and services, and so needs a dedicated machine.
     pub fn manages_machine(&self) -> bool {
         self.runs_puppet() || matches!(self, Method::Ansible { .. })
     }
@@ -121,7 +120,7 @@ impl Method {
 }
 
 impl Settings {
-    /// These settings, with `defaults` filling what they leave out. Lists of names add up.
+    /// Merges these settings over `defaults`. Sets of names are combined, not replaced.
     pub fn over(self, mut defaults: Settings) -> Settings {
         defaults.hooks.extend(self.hooks);
         defaults.timeouts.extend(self.timeouts);

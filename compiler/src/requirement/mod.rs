@@ -1,4 +1,4 @@
-//! The requirement model: a spec that has passed the checker.
+//! The requirement model: the types that describe a spec after it has passed the checker.
 
 mod implementation;
 mod resources;
@@ -22,19 +22,19 @@ use crate::diagnostic::{Source, Span};
 use crate::name::{ChannelName, RoleName, SiteName};
 use crate::policy::Policy;
 
-/// The most instances that one environment may have.
+/// The maximum number of instances in one environment.
 pub const MAX_INSTANCES: u32 = 1_000_000;
 
-/// Goals and roles, each sorted by key, so that the order of the YAML changes nothing.
-/// Only [`crate::arml::check`] makes one.
+/// A valid spec, which only [`crate::arml::check`] can create. Goals and roles are sorted by key,
+/// so that their order in the YAML has no effect.
 #[derive(Clone, Debug)]
 pub struct Spec {
     pub(crate) source: Source,
     pub(crate) goals: Vec<Goal>,
     pub(crate) roles: Vec<Role>,
-    /// By text, and no two the same.
+    /// The constraints, sorted by text and without duplicates.
     pub(crate) constraints: Vec<(Constraint, Span)>,
-    /// Every site that a role or a constraint names, at its first mention.
+    /// Every site that a role or a constraint names, with the span of its first mention.
     pub(crate) sites: BTreeMap<SiteName, Span>,
     pub(crate) values: Data,
     pub(crate) unsealed: Data,
@@ -43,7 +43,7 @@ pub struct Spec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RoleId(pub(crate) usize);
 
-/// A channel among the exports of the role that its [`Import`] names.
+/// An index into the `exports` of the role that an [`Import`] names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChannelId(pub(crate) usize);
 
@@ -54,7 +54,7 @@ pub struct Goal {
     pub roles: Vec<RoleId>,
 }
 
-/// What a thing is called for people.
+/// A display name and a description, which are only shown to users.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Label {
     pub name: Option<String>,
@@ -68,41 +68,41 @@ pub struct Role {
     pub label: Label,
     pub min: u32,
     pub max: Option<u32>,
-    /// Also if only one of its channels is.
+    /// True if the role sets `is_public`, or if any of its channels is `public`.
     pub is_public: bool,
     pub is_stable: bool,
     pub version: Option<String>,
     pub data: Data,
-    /// Empty for the environment's site.
+    /// If this is empty, the role runs at the environment's site.
     pub sites: BTreeSet<SiteName>,
-    /// Whether its instances are spread over each site's zones.
+    /// Whether the role's instances are spread over each site's zones.
     pub spreads: bool,
     pub renamed_from: Option<RoleName>,
     pub rollout: Rollout,
-    /// Its `rollout`, or else its key.
+    /// The span of `rollout`, or of the role's key if it has no `rollout`.
     pub rollout_span: Span,
     pub exports: Vec<Export>,
     pub imports: Vec<Import>,
-    /// Its `observe` imports, which are not among the others.
+    /// The imports that have `observe: true`. They are not listed in `imports`.
     pub observes: Vec<Import>,
-    /// In the spec's order, and never empty.
+    /// The implementations in order of preference. There is always at least one.
     pub implementations: Vec<Implementation>,
-    /// The members of an `external` role, by certname.
+    /// The members of an `external` role, sorted by certname.
     pub hosts: Vec<Host>,
     pub volumes: BTreeMap<String, Disk>,
-    /// The role of its replicas, and where that is written.
+    /// The role whose instances are this role's replicas, with the span of `failover`'s value.
     pub failover: Option<(RoleId, Span)>,
     pub policy: Policy,
 }
 
-/// The volume that each of a role's instances is to have.
+/// A volume that each instance of a role gets.
 #[derive(Clone, Debug)]
 pub struct Disk {
     pub path: String,
     pub size: Size,
 }
 
-/// A machine that exists already, and that is never touched.
+/// An existing machine, which ancor does not manage.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Host {
     pub certname: String,
@@ -118,7 +118,7 @@ pub struct Export {
     pub span: Span,
     pub channel: Channel,
     pub secrets: BTreeSet<String>,
-    /// Where outsiders may connect from, if not as the role's `is_public` has it.
+    /// The address ranges that may connect from outside. `None` follows the role's `is_public`.
     pub public: Option<BTreeSet<Ipv4Net>>,
 }
 
@@ -148,7 +148,7 @@ pub struct Import {
 }
 
 impl Role {
-    /// Where outsiders may connect to one of its exports from.
+    /// The address ranges that may connect to `export` from outside the environment.
     pub fn public_ranges(&self, export: &Export) -> BTreeSet<Ipv4Net> {
         export
             .public
@@ -178,7 +178,6 @@ impl Spec {
         self.roles.binary_search_by(|role| role.slug.cmp(name)).ok().map(RoleId)
     }
 
-    /// The roles that a term counts.
     pub(crate) fn counted_by(&self, term: &Term) -> &[Role] {
         match &term.role {
             Some(name) => self.role(name).map_or(&[], |id| std::slice::from_ref(&self[id])),
@@ -186,7 +185,8 @@ impl Spec {
         }
     }
 
-    /// Whether what a constraint counts depends on which site the environment is on.
+    /// Whether a constraint's counts depend on the environment's site, which the spec does not
+    /// name.
     pub fn depends_on_own_site(&self, constraint: &Constraint) -> bool {
         let terms = constraint.clauses.iter().flatten().flat_map(|sum| &sum.terms);
         terms
@@ -199,13 +199,13 @@ impl Spec {
         &self.sites
     }
 
-    /// The values that its parameters were given, apart from their defaults. A secret one is a marker.
+    /// The values that were given for parameters, without defaults. Secrets appear as markers.
     pub fn values(&self) -> &Data {
         &self.values
     }
 
-    /// The secret parameters that were given as text. Their markers refer to nothing, so to run the
-    /// spec, seal these and check it again with them as kept values.
+    /// The secret parameters that were given in plain text. Their markers have no reference yet. To
+    /// deploy the spec, encrypt these values and check it again with the results in `Values::kept`.
     pub fn unsealed(&self) -> &Data {
         &self.unsealed
     }
@@ -228,7 +228,7 @@ impl Index<ChannelId> for Role {
 }
 
 impl Channel {
-    /// How many ports it takes.
+    /// The number of ports that the channel uses.
     pub fn width(&self) -> u32 {
         self.size.unwrap_or(1).into()
     }

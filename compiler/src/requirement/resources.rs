@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// The least that an instance's machine must have.
+/// The minimum resources that an instance's machine must have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Needs {
     pub cpu: Option<u32>,
@@ -14,7 +14,7 @@ pub struct Needs {
 }
 
 impl Needs {
-    /// For a cloud's server, where the spec is silent. Puppet does not run in less.
+    /// The needs of a cloud server if the spec sets none. Puppet does not run with less.
     pub const USUAL: Self =
         Self { cpu: Some(1), memory: Some(Size(1 << 30)), disk: Some(Size(10 << 30)) };
 
@@ -26,7 +26,7 @@ impl Needs {
         }
     }
 
-    /// What a machine does not say of itself is taken to be enough.
+    /// A resource that the machine does not report is assumed to be sufficient.
     pub fn are_met_by(self, has: Self) -> bool {
         (has.cpu.is_none() || has.cpu >= self.cpu)
             && (has.memory.is_none() || has.memory >= self.memory)
@@ -49,7 +49,7 @@ impl fmt::Display for Needs {
     }
 }
 
-/// In bytes.
+/// A size in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub struct Size(pub u64);
 
@@ -65,12 +65,12 @@ impl Size {
         ("kB", 1_000),
     ];
 
-    /// Rounded up.
+    /// The size in GiB, rounded up.
     pub fn gibibytes(self) -> u64 {
         self.0.div_ceil(1 << 30)
     }
 
-    /// `10GiB` or `1.5 GB`, in any case. `10G` and `10Gi` are in powers of two.
+    /// Parses `10GiB` or `1.5 GB`, ignoring case. `10G` and `10Gi` both mean `10GiB`.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic())?);
         let unit = unit.trim().to_ascii_lowercase();

@@ -4,21 +4,20 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// How a role's instances are replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rollout {
     pub canaries: Share,
     pub max_in_flight: Share,
     pub max_unavailable: Share,
-    /// How long each replacement, and each canary of new data, must stay healthy before it counts as
-    /// ready. If the spec does not say, only canaries are watched, for [`Rollout::DEFAULT_WATCH`].
+    /// How long each replacement, and each canary of new data, must stay healthy to count as ready.
+    /// With `None`, only canaries are watched, for [`Rollout::DEFAULT_WATCH`].
     #[serde(with = "stored_watch")]
     pub watch: Option<Duration>,
     #[serde(default, skip_serializing_if = "OnFailure::is_default")]
     pub on_failure: OnFailure,
 }
 
-/// What becomes of a change whose rollout of a role fails.
+/// What ancor does with a change when a role's rollout fails.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OnFailure {
@@ -27,8 +26,8 @@ pub enum OnFailure {
     Rollback,
 }
 
-/// A store has a zero for a spec that sets no watch, and a blueprint's digest covers that. So a watch
-/// that a spec turns off is stored as one nanosecond, which no spec can ask for.
+/// An unset `watch` is stored as zero, and that cannot change because blueprint digests cover it.
+/// So `watch: 0` is stored as one nanosecond, a value that no spec can set.
 mod stored_watch {
     use std::time::Duration;
 
@@ -49,7 +48,7 @@ mod stored_watch {
     }
 }
 
-/// Some of a role's instances.
+/// A number of a role's instances, given as a count or as a percentage.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Share {
@@ -80,7 +79,7 @@ impl OnFailure {
 }
 
 impl Share {
-    /// A percentage rounds up.
+    /// Converts the share to a count, rounding up.
     pub fn of(self, instances: usize) -> usize {
         match self {
             Share::Count(count) => count as usize,

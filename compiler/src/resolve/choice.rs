@@ -1,4 +1,4 @@
-//! Choosing an implementation for each role, so that its sites can run it and every `requires` is met.
+//! Chooses for each role an implementation that its sites can run, so that every `requires` is met.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,10 +10,10 @@ use crate::diagnostic::{Diagnostic, Span};
 use crate::name::SiteName;
 use crate::requirement::{Implementation, Settings, Spec};
 
-/// Each bounds a search that is exponential at worst. Specs that people write take a few.
+/// Limits each search, which is exponential in the worst case. Real specs need only a few.
 const MAX_BACKTRACKS: usize = 10_000;
 
-/// One reason why an implementation may be ruled out. Roles and implementations are positions.
+/// A condition that may rule out an implementation. Roles and implementations are given by index.
 #[derive(Clone)]
 struct Restriction {
     role: usize,
@@ -24,14 +24,15 @@ struct Restriction {
 
 #[derive(Clone)]
 enum Kind {
-    /// This site cannot run it.
+    /// This site cannot run the implementation, for the given reason.
     Site(SiteName, &'static str),
-    /// The exporter must use one of the implementations that `meet` these words.
+    /// The exporter must use one of `providers`, its implementations that provide all the `words`.
     Requires { exporter: usize, words: BTreeSet<String>, providers: BTreeSet<usize> },
 }
 
-/// Of the choices that fit, the one that the most preferred roles like best: first the live roles,
-/// each preferring what it runs, then importers before exporters, each in the order of its spec.
+/// Returns one implementation for each role. A role prefers the implementation that it runs now,
+/// and then the order in the spec. If preferences conflict, deployed roles win over new roles, and
+/// then importers win over exporters.
 pub(super) fn choose<'s>(
     spec: &'s Spec,
     setting: &Setting,
@@ -80,7 +81,7 @@ fn restrictions(
                 add(implementation.span, Kind::Site(site, why));
             }
             for (name, (words, span)) in settings(implementation).requires {
-                // A class may require something of a role that this spec does not have it import.
+                // A class's defaults may name a role that is not imported in this spec.
                 let import = role.imports.iter().find(|import| spec[import.role].slug == name);
                 let Some(exporter) = import.map(|import| import.role) else { continue };
                 let offers = spec[exporter].implementations.iter().enumerate();
@@ -93,7 +94,7 @@ fn restrictions(
     restrictions
 }
 
-/// The demands in groups that share no role.
+/// Splits the restrictions into groups that share no role, so that each can be solved separately.
 fn independent_groups(
     roles: usize,
     restrictions: Vec<Restriction>,
@@ -111,7 +112,7 @@ fn independent_groups(
     groups.into_values()
 }
 
-/// The implementations still open to each role, best first.
+/// The implementations that each role can still use, most preferred first.
 type Candidates = BTreeMap<usize, Vec<usize>>;
 
 fn solve(
@@ -152,7 +153,7 @@ fn solve(
     None
 }
 
-/// Drops what the demands rule out, until nothing more is. `None` if a role is left with nothing.
+/// Removes candidates until no restriction rules out any more. Returns `None` if a role has none.
 fn prune(candidates: &mut Candidates, restrictions: &[Restriction]) -> Option<()> {
     loop {
         let mut changed = false;

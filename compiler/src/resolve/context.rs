@@ -1,4 +1,4 @@
-//! What the sites that a spec will run on can do, and which implementations that rules out.
+//! Describes the sites where a spec will run, and which implementations they support.
 
 use std::collections::BTreeSet;
 
@@ -7,25 +7,24 @@ use crate::blueprint::{Blueprint, Build};
 use crate::name::SiteName;
 use crate::requirement::{Implementation, Method, Role, Spec};
 
-/// Where a spec is to run.
 #[derive(Clone, Debug)]
 pub struct Setting<'a> {
-    /// For the roles that name no `sites`.
+    /// The site of the roles that have no `sites`.
     pub default_site: SiteName,
     /// The sites that run scripts, but neither Puppet nor Ansible.
     pub script_sites: BTreeSet<SiteName>,
-    /// The sites that apply no `user_data`.
+    /// The sites that are not clouds, and so cannot apply `user_data`.
     pub cloudless_sites: BTreeSet<SiteName>,
-    /// The sites that have no `os` but the default.
+    /// The sites that offer only the default `os`.
     pub debian_sites: BTreeSet<SiteName>,
     /// The sites that name a Puppet master.
     pub mastered_sites: BTreeSet<SiteName>,
-    /// What runs there now. Its roles keep their implementations while those fit.
+    /// The blueprint that is deployed now. Its roles keep their implementations if those still fit.
     pub live: Option<&'a Blueprint>,
 }
 
 impl Setting<'_> {
-    /// For commands that have no site.
+    /// The context for commands that run without an environment, and so have no site.
     pub fn stateless() -> Self {
         let [script_sites, cloudless_sites, debian_sites, mastered_sites] = Default::default();
         Self {
@@ -46,7 +45,7 @@ impl Setting<'_> {
         self.sites_of(role).is_subset(&self.mastered_sites)
     }
 
-    /// One of a role's sites that cannot run an implementation, and why with the fix.
+    /// Finds a site of the role that cannot run an implementation, with the reason and the fix.
     pub(super) fn unsupported_site(
         &self,
         role: &Role,
@@ -75,7 +74,7 @@ impl Setting<'_> {
         })
     }
 
-    /// Whether the spec could use Puppet here.
+    /// Whether any role has a Puppet implementation that its sites can run.
     pub fn may_use_puppet(&self, spec: &Spec) -> bool {
         spec.roles().iter().any(|role| {
             let mut runnable =
@@ -84,7 +83,7 @@ impl Setting<'_> {
         })
     }
 
-    /// Whether every role can get an implementation, whatever the defaults of classes add.
+    /// Whether every role has an implementation that fits, ignoring the defaults of classes.
     pub fn can_run(&self, spec: &Spec) -> bool {
         choice::choose(spec, self, &|it| it.settings.clone()).is_ok()
     }

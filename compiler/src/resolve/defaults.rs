@@ -1,4 +1,4 @@
-//! The defaults that a class or a playbook brings in a file beside it.
+//! Reads the default settings of a class or a playbook from the `.ancor.yaml` file beside it.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::{arml, puppet};
 
 type Loaded = Result<Settings, Vec<Diagnostic>>;
 
-/// Those of each class and playbook that a spec names, read once however many roles use it.
+/// The defaults of each class and playbook in a spec, read once however many roles use them.
 #[derive(Default)]
 pub(super) struct Defaults<'a> {
     classes: BTreeMap<&'a str, Loaded>,
@@ -45,7 +45,7 @@ impl<'a> Defaults<'a> {
     }
 }
 
-/// Over those of the class that it is `like`, if it names one.
+/// If the class's defaults name another class under `like`, they are merged over that class's.
 fn of_class(modules: &Bundle, class: &str) -> Loaded {
     let own = |class: &str| match puppet::manifest_of(modules, class) {
         Some(manifest) => read(modules, &puppet::defaults_path(&manifest)),
@@ -57,7 +57,7 @@ fn of_class(modules: &Bundle, class: &str) -> Loaded {
     }
 }
 
-/// `files` are those of the playbook's folder.
+/// `files` holds the contents of the playbook's folder.
 fn of_playbook(files: &Bundle, playbook: &str) -> Loaded {
     Ok(read(files, &crate::ansible::defaults_name(playbook))?.0)
 }

@@ -28,7 +28,7 @@ impl<'a> Resolver<'a> {
             Method::Script { files: None, .. }
             | Method::External { .. }
             | Method::UserData { .. } => LoadedFiles::default(),
-            // The master's code is what runs, so a copy here brings only its defaults.
+            // The master's copy of the class runs, so a local copy supplies only defaults.
             Method::Puppet { class } if setting.has_master(role) => {
                 method = Method::Agent { class: class.clone() };
                 LoadedFiles {

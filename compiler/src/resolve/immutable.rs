@@ -1,4 +1,5 @@
-//! A role with `user_data` gets its data once, so all that it imports must be there before it.
+//! Rejects import cycles that include an immutable role. Such a role is configured once, by
+//! `user_data`, so every instance that it imports must exist before it does.
 
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};

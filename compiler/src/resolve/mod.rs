@@ -1,4 +1,4 @@
-//! From a spec to a blueprint: chooses each role's implementation and gathers its files.
+//! Turns a spec into a blueprint, by choosing each role's implementation and collecting its files.
 
 mod choice;
 mod context;
@@ -25,31 +25,30 @@ use crate::name::{Digest, RoleName};
 use crate::puppet;
 use crate::requirement::{Implementation, Method, Spec};
 
-/// The files that a spec can refer to, read by the caller.
+/// The files that a spec can refer to. The caller reads them, since the compiler does no I/O.
 #[derive(Debug, Default)]
 pub struct Sources {
-    /// For each name in [`folders`]: its files, or why they could not be read.
+    /// For each name in [`folders`], the folder's files or the reason why they could not be read.
     pub folders: BTreeMap<String, Result<Bundle, String>>,
-    /// The same for [`playbooks`], each with what belongs to it in its folder.
+    /// The same for each name in [`playbooks`], with the files that belong to that playbook.
     pub playbooks: BTreeMap<String, Result<Bundle, String>>,
-    /// Every Puppet module.
     pub modules: Bundle,
-    /// Whether a class that is not among them is taken on trust, as when a master holds it.
+    /// Whether to assume that a class missing from `modules` exists, for example on a master.
     pub trusts_classes: bool,
 }
 
 #[derive(Debug)]
 pub struct Resolved {
     pub blueprint: Blueprint,
-    /// The bundles that the blueprint's builds name.
+    /// The bundles that the blueprint's builds refer to.
     pub bundles: BTreeMap<Digest, Bundle>,
-    /// The classes that were taken on trust.
+    /// The classes that were not found, but are assumed to exist (see `Sources::trusts_classes`).
     pub trusted: BTreeSet<String>,
-    /// What the checker could not know without the implementations.
+    /// Advice that depends on the chosen implementations, which the checker does not know.
     pub advice: Vec<Diagnostic>,
 }
 
-/// The `playbook` of every implementation.
+/// Lists the `playbook` of every implementation.
 pub fn playbooks(spec: &Spec) -> BTreeSet<&str> {
     let implementations = spec.roles().iter().flat_map(|role| &role.implementations);
     let named = implementations.filter_map(|it| match &it.method {
@@ -59,7 +58,7 @@ pub fn playbooks(spec: &Spec) -> BTreeSet<&str> {
     named.collect()
 }
 
-/// The `files` of every implementation, each with a place that names it.
+/// Lists the `files` folder of every implementation, each with a span that names it.
 pub fn folders(spec: &Spec) -> BTreeMap<&str, Span> {
     let implementations = spec.roles().iter().flat_map(|role| &role.implementations);
     let named = implementations.filter_map(|implementation| match &implementation.method {
@@ -87,13 +86,14 @@ pub fn resolve(
         .filter(|class| sources.trusts_classes || on_master.contains(class))
         .filter(|class| puppet::manifest_of(&sources.modules, class).is_none())
         .collect();
-    // A class that is missing or broken is reported only if it is chosen.
+    // A missing or broken class is reported later, and only if its implementation is chosen.
     let settings = |it: &Implementation| {
         let Some(Ok(mut defaults)) = shipped_defaults.get(&it.method).cloned() else {
             return it.settings.clone();
         };
-        // Their spans are in another file.
+        // These spans are in the defaults file, but errors must point into the spec.
         defaults.requires.values_mut().for_each(|(_, span)| *span = it.span);
+        // A class that cannot be inspected is assumed to provide whatever any role requires.
         let is_trusted = it.method.class().is_some_and(|class| trusted_classes.contains(class));
         if is_trusted && it.settings.provides.is_empty() {
             defaults.provides = required.clone();
@@ -168,7 +168,7 @@ struct Resolver<'a> {
     folders: HashMap<&'a str, LoadedFiles>,
     classes: HashMap<&'a str, Option<LoadedFiles>>,
     playbooks: HashMap<&'a str, Option<LoadedFiles>>,
-    /// The last of each content. Roles with the same build share it.
+    /// The most recent build for each content digest, so that roles with equal builds share one.
     builds: HashMap<Option<Digest>, Arc<Build>>,
     modules: Option<Digest>,
     trusted: BTreeSet<String>,

@@ -18,7 +18,7 @@ impl<'a> Resolver<'a> {
     ) -> Option<RoleBlueprint> {
         let (mut method, loaded) = self.load_files(role, implementation, setting)?;
 
-        // A class's data is the weakest, then the role's, then the implementation's.
+        // The implementation's data overrides the role's, which overrides the class's defaults.
         let mut defaults = loaded.defaults;
         defaults.data.extend(role.data.clone());
         let Settings {
@@ -33,7 +33,8 @@ impl<'a> Resolver<'a> {
             pass_env,
             ..
         } = implementation.settings.clone().over(defaults);
-        // Another class is new data for an external host, and does not make it another member.
+        // An external host's class goes in its data, so that changing it does not replace the
+        // member.
         if let Method::External { class } = &mut method {
             data.extend(class.take().map(|class| ("classes".into(), vec![class].into())));
         }

@@ -1,4 +1,4 @@
-//! Which secrets each channel has: those that the spec declares, and those that its service needs.
+//! Collects each channel's secrets, from both the export and the implementation, and checks them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,7 @@ use crate::diagnostic::{Diagnostic, suggest};
 use crate::name::{ChannelName, RoleName};
 use crate::requirement::{Export, Implementation, Role, Settings, Spec};
 
-/// The secrets of every export that has any, by its role and its name.
+/// The secrets of every export that has any, by role and channel name.
 pub(super) struct ChannelSecrets<'a>(BTreeMap<(&'a RoleName, &'a ChannelName), Secrets>);
 
 impl<'a> ChannelSecrets<'a> {
@@ -18,6 +18,7 @@ impl<'a> ChannelSecrets<'a> {
         let masters: BTreeMap<_, _> = replicas.collect();
         let mut all = BTreeMap::new();
         for (role, settings) in spec.roles().iter().zip(chosen) {
+            // Replicas share their master's secrets, so that importers can log in after a failover.
             let owner = &masters.get(&role.slug).unwrap_or(&role).slug;
             for export in &role.exports {
                 let needed = settings.secrets.get(&export.name).into_iter().flatten();
@@ -48,8 +49,8 @@ impl<'a> ChannelSecrets<'a> {
     }
 }
 
-/// A misspelt channel would leave the service with no password. A class's defaults are not checked, since
-/// they may name a channel that only some of its roles export.
+/// Checks the channels in `secrets` and `no_login`, since a typo would leave a service unprotected.
+/// A class's defaults are not checked, because they may name a channel that only some roles export.
 pub(super) fn check_channels(spec: &Spec, role: &Role, it: &Implementation) -> Vec<Diagnostic> {
     let exports = || role.exports.iter().map(|export| export.name.as_str());
     let with_secrets = it.settings.secrets.keys().map(|name| ("secrets", name.as_str()));
@@ -64,7 +65,7 @@ pub(super) fn check_channels(spec: &Spec, role: &Role, it: &Implementation) -> V
     unknown.map(report).collect()
 }
 
-/// Refuses to open to every address a channel on which the service has no login.
+/// Reports each channel that is open to every address although its service has no login.
 pub(super) fn check_public_channels(
     spec: &Spec,
     role: &Role,

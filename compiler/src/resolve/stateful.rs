@@ -1,4 +1,4 @@
-//! What roles with data need, as far as that depends on their implementations.
+//! Checks on roles that hold data, which need to know the chosen implementations.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +21,8 @@ pub(super) fn channels<'a>(
     })
 }
 
-/// `is_unseen` says whether a role's class is not here to bring its hooks.
+/// Checks that the master or the replica of each `failover` has the hooks that a failover needs. A
+/// class that is only assumed to exist cannot be inspected, so it is assumed to have them.
 pub(super) fn check_failovers(
     spec: &Spec,
     blueprint: &Blueprint,
@@ -47,12 +48,12 @@ pub(super) fn check_failovers(
     spec.roles().iter().filter_map(check).collect()
 }
 
-/// Channels that lead to data, and that ask for no password.
+/// Gives advice about channels that give access to stored data but have no secret.
 pub(super) fn advise(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
     let keeps_data = |role: &Role| {
         !role.volumes.is_empty() || blueprint.roles[&role.slug].build.handling.stateful
     };
-    // A replica offers again what it imports.
+    // A role that exports a channel that it also imports is treated as a replica of its exporter.
     let leads_to_data = |role: &Role, export: &Export| {
         keeps_data(role)
             || imported(spec, role).any(|(from, it)| it.name == export.name && keeps_data(from))

@@ -1,8 +1,8 @@
-//! Lengths of time as people write them.
+//! Parses and formats durations such as `30s` and `1h30m`.
 
 use std::time::Duration;
 
-/// From nothing to ten years. A bare number is seconds.
+/// Parses a duration from zero to ten years. A number without a unit is in seconds.
 pub fn parse(text: &str) -> Option<Duration> {
     let is_digit = |c: char| c.is_ascii_digit() || c == '.';
     let mut rest = text.trim();
@@ -26,7 +26,7 @@ pub fn parse(text: &str) -> Option<Duration> {
         .then(|| Duration::from_secs_f64(seconds))
 }
 
-/// In its two largest units, such as `1d6h`.
+/// Formats a duration in its two largest units, such as `1d6h`.
 pub fn text(duration: Duration) -> String {
     let seconds = duration.as_secs();
     let parts = [

@@ -1,4 +1,4 @@
-//! From the bytes that editors save to text.
+//! Decodes a file's bytes, in any encoding that editors commonly save.
 
 use crate::diagnostic::{Diagnostic, Source, Span};
 
@@ -25,7 +25,7 @@ pub fn decode(name: &str, bytes: &[u8]) -> Result<Source, Box<Diagnostic>> {
     })
 }
 
-/// The text, or on failure the text with replacement characters.
+/// The error holds the text with replacement characters, so that a diagnostic can point into it.
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
     let (pairs, odd) = bytes.as_chunks::<2>();
     let units: Vec<u16> = pairs.iter().map(|&pair| unit(pair)).collect();

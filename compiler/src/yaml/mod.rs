@@ -1,7 +1,7 @@
-//! YAML as a tree with spans, and a reader that turns the tree into typed values and diagnostics.
+//! Parses YAML into a tree with source spans, and reads typed values from that tree.
 //!
-//! ARML, a Puppet class's defaults and `ancor.yaml` all go through here, so they accept the same
-//! encodings and report mistakes the same way.
+//! Specs, the defaults of Puppet classes and `ancor.yaml` are all read by this module, so they
+//! accept the same encodings and report errors in the same way.
 
 pub mod duration;
 mod encoding;
@@ -18,7 +18,7 @@ use crate::diagnostic::Span;
 /// A YAML value with aliases and merge keys expanded. Duplicate keys are kept.
 #[derive(Clone, Debug)]
 pub struct Node {
-    /// Where the value is written: for an alias, that is at its anchor.
+    /// The span of an alias points to the value at its anchor.
     pub span: Span,
     pub value: Value,
 }
@@ -31,11 +31,11 @@ pub enum Value {
     Text(String),
     List(Vec<Node>),
     Map(Vec<(Node, Node)>),
-    /// A parameter's value and its text. Unlike what is written, it is never read as another type.
+    /// A parameter's value and its text. Unlike a literal, it is never coerced to another type.
     Parameter(serde_json::Value, String),
 }
 
-/// What each `{ param: NAME }` stands for. `None` is a value that is not known yet.
+/// The value of each `{ param: NAME }`, or `None` if the value is not known yet.
 pub type Parameters = std::collections::BTreeMap<String, Option<Node>>;
 
 /// One key of a mapping and its value.
@@ -46,7 +46,7 @@ pub struct Entry<'a> {
     pub node: &'a Node,
 }
 
-/// A boolean in any of the spellings of YAML 1.1, which the original ANCOR read.
+/// Also accepts YAML 1.1's `yes`, `no`, `on` and `off`, because the original ANCOR did.
 pub(crate) fn boolean(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
         "true" | "yes" | "on" => Some(true),
@@ -56,7 +56,7 @@ pub(crate) fn boolean(text: &str) -> Option<bool> {
 }
 
 impl Node {
-    /// About the bytes that a copy of a parameter's value takes.
+    /// Estimates how many bytes a copy of a parameter's value takes.
     fn size(&self) -> usize {
         size_of::<serde_json::Value>()
             + match &self.value {
@@ -74,7 +74,7 @@ impl Node {
         matches!(self.value, Value::Map(_))
     }
 
-    /// The name in `{ param: NAME }`.
+    /// Returns `NAME` if this node is `{ param: NAME }`.
     pub fn parameter(&self) -> Option<&str> {
         let Value::Map(pairs) = &self.value else { return None };
         let [(key, name)] = pairs.as_slice() else { return None };
@@ -100,7 +100,8 @@ impl Node {
 }
 
 impl Entry<'_> {
-    /// The place to blame for a bad value. An absent value has no text, so its key stands in.
+    /// The span for an error about this value. Only a literal scalar has usable text of its own, so
+    /// errors about other values point to the key.
     pub fn span(&self) -> Span {
         match self.node.value {
             Value::Null | Value::Map(_) | Value::List(_) | Value::Parameter(..) => self.key_span,

@@ -1,12 +1,12 @@
-//! Whether a number still says what was written. A commit's id or a telephone number can look like a number,
-//! and a double holds only about 17 digits.
+//! Detects values that would change if they were read as numbers. A commit id or a telephone number
+//! can look like a number, and a double holds only about 17 digits.
 
 use serde_json::Number;
 
-/// The shortest id of a commit that Git prints. A number with an exponent and no point is as a rule shorter.
+/// Git abbreviates commit ids to this length. A real number such as `1e6` is usually shorter.
 const MIN_COMMIT_ID_LEN: usize = 7;
 
-/// Why `number` cannot stand for the text that it was read from. The answer completes "it ...".
+/// Explains why `number` may not mean what was `written`, as a phrase to follow the value.
 pub(super) fn ambiguity(written: &str, number: &Number) -> Option<&'static str> {
     let unsigned = written.strip_prefix('-').unwrap_or(written);
     let is_decimal = unsigned.starts_with(|c: char| c.is_ascii_digit() || c == '.')
@@ -23,7 +23,7 @@ pub(super) fn ambiguity(written: &str, number: &Number) -> Option<&'static str> 
 
 /// Whether `number` has every digit of the decimal text that it was read from.
 pub fn keeps_digits(written: &str, number: &Number) -> bool {
-    // Many programs print a double with 17 digits, where fewer would name the same one.
+    // Many programs print a double with 17 digits, even if fewer would identify the same value.
     let with_17_digits = number.as_f64().filter(|_| number.is_f64()).map(|it| format!("{it:.16e}"));
     let is_same = |printed: String| significant_digits(&printed) == significant_digits(written);
     is_same(number.to_string()) || with_17_digits.is_some_and(is_same)

@@ -1,4 +1,4 @@
-//! From text to the spanned tree, through serde-saphyr.
+//! Parses text into a tree of [`Node`]s with serde-saphyr, and limits the size of the result.
 
 use std::fmt;
 
@@ -9,8 +9,8 @@ use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, Spanned, UserMessag
 use super::{Node, Value};
 use crate::diagnostic::{Diagnostic, Source, Span};
 
-/// The most bytes in a file. A spec of 110,000 instances in 60,000 roles has half as many, and half
-/// as many values.
+/// The maximum size of a file. For scale, a spec of 110,000 instances in 60,000 roles reaches about
+/// half of this limit and half of `MAX_VALUES`.
 pub const LARGEST: usize = 32 << 20;
 const MAX_VALUES: usize = 3_000_000;
 pub(super) const MAX_TEXT_BYTES: usize = 64 << 20;
@@ -25,7 +25,8 @@ pub fn parse(source: &Source) -> Result<Node, Box<Diagnostic>> {
     Ok(root)
 }
 
-/// serde-saphyr respells what is too large for a number, so that `512e0733` becomes the text `.inf`.
+/// serde-saphyr rewrites an unquoted value that overflows a number, so that `512e0733` becomes the
+/// text `.inf`. This function restores the original text from the source.
 fn restore_text(node: &mut Node, source: &str) {
     match &mut node.value {
         Value::Text(text)
@@ -58,8 +59,8 @@ pub(super) fn check_size(name: &str, bytes: usize) -> Result<(), Box<Diagnostic>
     Err(Box::new(error))
 }
 
-/// Without aliases a file has fewer values than bytes. The allowance on top is for what aliases
-/// repeat, and is what stops a small file from expanding without end.
+/// Without aliases, a file has fewer values than bytes. This limit leaves a margin for aliases, but
+/// stops a small file from expanding without bound (a "billion laughs" attack).
 fn max_values(bytes: usize) -> usize {
     (250_000 + 4 * bytes).min(MAX_VALUES)
 }
@@ -121,7 +122,7 @@ fn syntax_error(source: &Source, error: &serde_saphyr::Error) -> Diagnostic {
     diagnostic
 }
 
-/// Which limit a file is over, and the fix.
+/// If the error means that the file exceeds a limit, returns the message and the help to show.
 fn exceeded_limit(
     error: &serde_saphyr::Error,
     cause: &str,
@@ -190,7 +191,7 @@ impl<'de> Visitor<'de> for ValueVisitor {
         Ok(Value::Number(value.into()))
     }
 
-    /// Too long for JSON's readers, such as an account id. Rounding it would lose digits.
+    /// An integer this long, such as an account id, stays text because JSON readers would round it.
     fn visit_u128<E>(self, value: u128) -> Result<Value, E> {
         Ok(Value::Text(value.to_string()))
     }

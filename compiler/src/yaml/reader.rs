@@ -1,5 +1,5 @@
-//! Typed values out of the tree. A bad value is reported and reading goes on, so that one run
-//! finds every mistake.
+//! Reads typed values from the YAML tree. After reporting a bad value the reader continues, so that
+//! one run finds every error.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -11,11 +11,12 @@ use super::{Entry, Node, Parameters, Value, duration, number};
 use crate::diagnostic::{Diagnostic, Source, Span, suggest};
 use crate::secret;
 
-/// Collects the diagnostics of one file. A method that returns `None` has reported why.
+/// Collects the diagnostics of one file. A method that returns `None` has already reported the
+/// error, unless the value is a parameter whose value is not known yet.
 pub struct Reader<'a> {
     source: &'a Source,
     parameters: Option<&'a Parameters>,
-    /// The bytes that parameters have stood for so far.
+    /// The total size of the parameter values substituted so far.
     substituted_bytes: usize,
     diagnostics: Vec<Diagnostic>,
 }
@@ -31,12 +32,12 @@ impl<'a> Fields<'a> {
         self.entries.iter().find(|entry| entry.key == key && !entry.node.is_null())
     }
 
-    /// A key that is there with no value, which `get` takes for absent.
+    /// Finds a key that is present but has no value, which `get` treats as absent.
     pub fn blank(&self, key: &str) -> Option<&Entry<'a>> {
         self.entries.iter().find(|entry| entry.key == key && entry.node.is_null())
     }
 
-    /// Whether a key was rejected, in which case a missing one is probably just misspelt.
+    /// Whether a key was rejected. If so, a missing key is probably just misspelt.
     pub fn has_errors(&self) -> bool {
         self.has_errors
     }
@@ -47,7 +48,7 @@ impl<'a> Reader<'a> {
         Self { source, parameters: None, substituted_bytes: 0, diagnostics: Vec::new() }
     }
 
-    /// From here on, `{ param: NAME }` can stand for any value but a mapping.
+    /// After this call, `{ param: NAME }` is accepted in place of any value except a mapping.
     pub fn use_parameters(&mut self, parameters: &'a Parameters) {
         self.parameters = Some(parameters);
     }
@@ -56,7 +57,7 @@ impl<'a> Reader<'a> {
         self.source
     }
 
-    /// The same as `look_up`, for where a secret cannot stand.
+    /// Like `substitute`, but reports an error if the parameter is a secret.
     fn substitute_non_secret(&mut self, entry: &Entry<'a>) -> Option<Entry<'a>> {
         let found = self.substitute(entry)?;
         if matches!(&found.node.value, Value::Parameter(it, _) if secret::reference(it).is_some()) {
@@ -69,8 +70,8 @@ impl<'a> Reader<'a> {
         Some(found)
     }
 
-    /// The entry, or the value of the parameter that it refers to. For one whose value is not known
-    /// this is `None` with no error, so that the key counts as absent.
+    /// Replaces `{ param: NAME }` with the parameter's value, and returns other entries unchanged.
+    /// An unknown value gives `None` and no error, so that the key counts as absent.
     fn substitute(&mut self, entry: &Entry<'a>) -> Option<Entry<'a>> {
         let (Some(parameters), Some(name)) = (self.parameters, entry.node.parameter()) else {
             return Some(entry.clone());
@@ -98,8 +99,8 @@ impl<'a> Reader<'a> {
         Some(Entry { node, ..*entry })
     }
 
-    /// Help for a name that is not among many. Each search takes as long as the spec is, so a flood
-    /// of mistakes gets it only for the first.
+    /// Suggests a known name in place of a misspelt one. Each search takes time in proportion to
+    /// the size of the spec, so only the first errors get a suggestion.
     pub fn suggest<'k>(&self, name: &str, known: impl IntoIterator<Item = &'k str>) -> String {
         const MAX_SEARCHES: usize = 200;
         match self.diagnostics.len() < MAX_SEARCHES {
@@ -108,7 +109,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The whole document, as if it were the value of a key called `name`.
+    /// Wraps the document as if it were the value of a key called `name`.
     pub fn root(name: &'a str, node: &'a Node) -> Entry<'a> {
         let start = node.span.start;
         Entry { key: name, key_span: Span { start, end: start }, node }
@@ -118,7 +119,8 @@ impl<'a> Reader<'a> {
         self.diagnostics.iter().any(Diagnostic::is_error)
     }
 
-    /// The diagnostics, gravest first and then in file order. An anchor's mistake appears once.
+    /// Returns the diagnostics by severity and then in file order. An error inside an anchor is
+    /// reported once, however many aliases repeat it.
     pub fn finish(mut self) -> Vec<Diagnostic> {
         self.diagnostics.sort_by_key(|found| (found.severity, found.span()));
         self.diagnostics.dedup_by(|a, b| a.span() == b.span() && a.message == b.message);
@@ -154,7 +156,7 @@ impl<'a> Reader<'a> {
         self.error("wrong-type", entry.span(), message)
     }
 
-    /// A scalar as it is written, so that `1.10` stays `1.10`.
+    /// Returns a scalar's source text, so that `1.10` stays `1.10`.
     fn scalar<'n>(&self, node: &'n Node) -> Option<&'n str>
     where
         'a: 'n,
@@ -168,14 +170,14 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The entries of a mapping whose keys the user chooses, without the `x-` keys.
+    /// Reads a mapping whose keys the user chooses, and skips extension keys (`x-...`).
     pub fn entries(&mut self, entry: &Entry<'a>) -> Option<Vec<Entry<'a>>> {
         let mut entries = self.all_entries(entry)?;
         entries.retain(|entry| !entry.key.starts_with("x-"));
         Some(entries)
     }
 
-    /// The entries of a mapping. Of a duplicate key, the first is kept.
+    /// Reads every entry of a mapping. A duplicate key is reported, and its first entry is kept.
     pub fn all_entries(&mut self, entry: &Entry<'a>) -> Option<Vec<Entry<'a>>> {
         let pairs = match &entry.node.value {
             Value::Map(pairs) => pairs.as_slice(),
@@ -211,8 +213,7 @@ impl<'a> Reader<'a> {
         Some(entries)
     }
 
-    /// The entries of a mapping that may have only the `known` keys. `place` ends the phrase
-    /// "unknown key in ...".
+    /// Reads a mapping that may have only the `known` keys. `place` names it in errors.
     pub fn fields(&mut self, entry: &Entry<'a>, place: &str, known: &[&str]) -> Fields<'a> {
         let before = self.diagnostics.len();
         let entries = self.entries(entry).unwrap_or_default();
@@ -224,7 +225,7 @@ impl<'a> Reader<'a> {
         Fields { entries, has_errors: self.diagnostics.len() > before }
     }
 
-    /// A field that `owner` must have. `example` is a value to suggest for it.
+    /// Returns a field that `owner` must have. If it is missing, the help shows `example`.
     pub fn required<'f>(
         &mut self,
         owner: &Entry,
@@ -240,7 +241,7 @@ impl<'a> Reader<'a> {
         found
     }
 
-    /// The items of a list. A lone value counts as a list of one.
+    /// Reads a list. A single value counts as a list with one item.
     pub fn items(&mut self, entry: &Entry<'a>) -> Vec<Entry<'a>> {
         let Some(entry) = &self.substitute_non_secret(entry) else { return Vec::new() };
         match &entry.node.value {
@@ -250,7 +251,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Text that decides what runs, and so cannot come from a parameter.
+    /// Reads text that decides what runs, such as a command. It must not come from a parameter.
     pub fn code(&mut self, entry: &Entry<'a>) -> Option<&'a str> {
         if entry.node.parameter().is_none() {
             return self.text(entry);
@@ -277,12 +278,11 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The text of an optional field.
     pub fn string(&mut self, fields: &Fields<'a>, key: &str) -> Option<String> {
         self.text(fields.get(key)?).map(String::from)
     }
 
-    /// One of a fixed set of words, in any case.
+    /// Reads one of a fixed set of words, ignoring case.
     pub fn word<T: Copy>(
         &mut self,
         entry: &Entry<'a>,
@@ -309,7 +309,7 @@ impl<'a> Reader<'a> {
         value
     }
 
-    /// A whole number, quoted or not. `code` names the error for one outside `range`.
+    /// Reads an integer, quoted or not. `code` is the error code for a value outside `range`.
     pub fn integer(
         &mut self,
         entry: &Entry<'a>,
@@ -337,12 +337,12 @@ impl<'a> Reader<'a> {
         Some(number as u32)
     }
 
-    /// A length of time such as `500ms`, `30s` or `1h30m`. A bare number is seconds.
+    /// Reads a duration of up to a day, such as `30s` or `1h30m`. The default unit is seconds.
     pub fn duration(&mut self, entry: &Entry<'a>, may_be_zero: bool) -> Option<Duration> {
         self.duration_within(entry, may_be_zero, "24h")
     }
 
-    /// The same for what can take days.
+    /// Like `duration`, but allows up to a year.
     pub fn long_duration(&mut self, entry: &Entry<'a>, may_be_zero: bool) -> Option<Duration> {
         self.duration_within(entry, may_be_zero, "366d")
     }
@@ -365,7 +365,7 @@ impl<'a> Reader<'a> {
         duration
     }
 
-    /// Any value, as JSON.
+    /// Reads any value as JSON. This is the only method that accepts a secret parameter.
     pub fn json(&mut self, entry: &Entry<'a>) -> serde_json::Value {
         let Some(entry) = &self.substitute(entry) else { return serde_json::Value::Null };
         match &entry.node.value {
@@ -397,7 +397,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Such as `1,5`, `"1,000"` or `2,5GiB`.
+/// Matches text such as `1,5`, `"1,000"` or `2,5GiB`.
 fn is_number_with_comma(written: &str) -> bool {
     let is_digit = |c: char| c.is_ascii_digit();
     written.trim_start_matches(['"', '\'']).split_once(',').is_some_and(|(whole, rest)| {
