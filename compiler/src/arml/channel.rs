@@ -52,7 +52,7 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option
         let message = format!("these channels do not fit in {}-{}", PICKED.start, PICKED.end - 1);
         reader
             .error("bad-port", owner.key_span, message)
-            .with_help("ports are picked from there; shrink a range, or pin it with `number`");
+            .with_help("ancor picks ports from that range; lower a `size`, or set a `number`");
     }
     Some(exports)
 }
@@ -64,7 +64,7 @@ pub(super) fn secrets<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSe
         if !is_plain_name(name) {
             reader
                 .error("bad-name", item.span(), format!("`{name}` cannot be a secret's name"))
-                .with_help("list names like `[password]`; ancor makes the values");
+                .with_help("list names like `[password]`; ancor generates the values");
         }
         names.insert(name.into());
     }
@@ -150,7 +150,7 @@ fn check_name(reader: &mut Reader, export: &Export, variables: &mut HashMap<Stri
         reader
             .error("reserved-name", *span, format!("a channel cannot be called `{name}`"))
             .with_help(format!(
-                "each member in an importer's data has its own `{name}`; rename it"
+                "importers' data already uses `{name}` for each member; rename the channel"
             ));
     } else if let Some(other) = variables.insert(variable.clone(), *span) {
         reader
@@ -178,7 +178,7 @@ fn check_clashes(reader: &mut Reader, mut pinned: Vec<Pinned>) {
             let message = format!("`{name}` and `{other}` both use {protocol} port {}", this.first);
             reader
                 .error("port-clash", this.span, message)
-                .with_related(earlier.span, format!("`{other}` has it"))
+                .with_related(earlier.span, format!("`{other}` uses this port"))
                 .with_help("change one `number`, or leave it out to have a port picked");
         }
         if earlier.is_none_or(|earlier| end(earlier) < end(this)) {

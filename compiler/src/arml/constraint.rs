@@ -111,7 +111,7 @@ impl Parser<'_> {
         }
         let (difference, relation) = self.comparison()?;
         if !self.skip_spaces().is_empty() {
-            let help = "a constraint makes one claim; write each as its own list item".into();
+            let help = "write each condition as a separate item of `constraints`".into();
             return Err(ParseError { help, ..self.expected("the end") });
         }
         let consequences = clauses(difference, relation);
@@ -130,7 +130,7 @@ impl Parser<'_> {
         let &(_, relation) = found.ok_or_else(|| self.expected("`>=`, `<=`, `>`, `<` or `==`"))?;
         self.sum(-1, &mut difference)?;
         if difference.terms.is_empty() {
-            let message = "this comparison counts nothing".into();
+            let message = "this comparison has no `ready(...)` or `instances(...)`".into();
             return Err(ParseError { place: start..self.at, message, help: EXAMPLE.into() });
         }
         Ok((difference, relation))

@@ -34,7 +34,7 @@ pub(super) fn read<'a>(
     draft: &mut Draft<'a>,
 ) {
     for forbidden in MANAGED_ONLY_KEYS.iter().filter_map(|key| fields.get(key)) {
-        let message = format!("an external role has no `{}`", forbidden.key);
+        let message = format!("an external role cannot have `{}`", forbidden.key);
         reader
             .error("external-role", forbidden.key_span, message)
             .with_related(external.key_span, "ancor does not manage these hosts")
@@ -108,7 +108,7 @@ fn member<'a>(reader: &mut Reader<'a>, item: &Entry<'a>) -> Option<(Host, Span)>
     {
         reader
             .error("bad-name", entry.span(), format!("`{certname}` cannot be a certname"))
-            .with_help("Puppet's are lower-case letters, digits, `.`, `_` and `-`");
+            .with_help("use at most 250 lower-case letters, digits, `.`, `_` and `-`");
     }
     Some((Host { certname: certname.into(), address: address? }, entry.span()))
 }
@@ -121,7 +121,7 @@ pub(super) fn check_certnames(reader: &mut Reader, drafts: &[Draft]) {
             reader
                 .error("name-clash", *span, format!("`{certname}` is listed twice"))
                 .with_related(other, "also here")
-                .with_help("a host has one role; give that role the channels of both");
+                .with_help("a host can have only one role; give that role the channels of both");
         }
     }
 }

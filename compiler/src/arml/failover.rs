@@ -42,13 +42,16 @@ fn incompatibility(master: &Role, replica: &Draft) -> Option<(String, &'static s
     let imports_master =
         replica.imports.iter().any(|it| it.role == master.slug.as_str() && !it.weak);
     let (why, help) = if master.min.max(master.max.unwrap_or(0)) > 1 {
-        ("a master is one instance", "remove its `min` and `max`")
+        ("a master can have only one instance", "remove the master's `min` and `max`")
     } else if replica.failover.is_some() || replica.role.is_external() {
         ("it is external, or has a `failover` of its own", "name the role of the replicas")
     } else if master.is_stable || replica.role.is_stable {
         ("a promotion changes a member's role", "remove `identity: stable` from both")
     } else if !imports_master {
-        ("it has no strong import of the master", "import the channel that it replicates over")
+        (
+            "it does not import the master, or the import is weak",
+            "import the channel that it replicates over",
+        )
     } else if replica.exports_known && channels(master) != channels(&replica.role) {
         (
             "their exports differ",

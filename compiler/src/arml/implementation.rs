@@ -95,7 +95,8 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
     }
     match (fields.get("profile"), script) {
         (Some(profile), Some(script)) => {
-            let message = format!("`{}` is for scripts, but this one uses Puppet", script.key);
+            let message =
+                format!("`{}` is for scripts, but this implementation uses Puppet", script.key);
             reader
                 .error("mixed-implementation", script.key_span, message)
                 .with_related(profile.key_span, "the Puppet class")
@@ -139,11 +140,11 @@ fn read_user_data<'a>(
     for forbidden in
         needing_login.into_iter().chain(HOOKS.map(Hook::key)).filter_map(|key| fields.get(key))
     {
-        let message = format!("nothing logs in to this one, so it has no `{}`", forbidden.key);
+        let message = format!("an implementation with `user_data` cannot have `{}`", forbidden.key);
         reader
             .error("mixed-implementation", forbidden.key_span, message)
-            .with_related(entry.key_span, "its cloud applies this at boot")
-            .with_help("keep one of the two");
+            .with_related(entry.key_span, "the cloud applies this at boot, and ancor never logs in")
+            .with_help("remove one of the two keys");
     }
     let template = reader.code(entry).unwrap_or_default();
     if let Err(error) = emit::check_template("user_data", template) {
@@ -173,11 +174,12 @@ fn read_playbook<'a>(
     into: &mut Implementation,
 ) {
     if let Some(conflicting) = conflicting {
-        let message = format!("this one uses Ansible, so it has no `{}`", conflicting.key);
+        let message =
+            format!("an implementation with `playbook` cannot have `{}`", conflicting.key);
         reader
             .error("mixed-implementation", conflicting.key_span, message)
             .with_related(entry.key_span, "the playbook")
-            .with_help("keep one of the two");
+            .with_help("remove one of the two keys");
     }
     into.span = entry.span();
     into.method = Method::Ansible { playbook: reader.code(entry).unwrap_or_default().into() };
@@ -281,7 +283,7 @@ pub(super) fn data<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Data {
             let message = format!("`data` cannot set `{}`", entry.key);
             reader
                 .error("reserved-name", entry.key_span, message)
-                .with_help("that key of an instance's data is taken; choose another");
+                .with_help("ancor sets that key in every instance's data; choose another name");
         }
         data.insert(entry.key.into(), reader.json(&entry));
     }

@@ -56,7 +56,7 @@ pub(super) fn imports(reader: &mut Reader, drafts: Vec<Draft>) -> Vec<Role> {
 /// Expands an import of `"*"` into one import for each role that exports any of the channels.
 fn link_wildcard(reader: &mut Reader, drafts: &[Draft], import: &DraftImport) -> Vec<Import> {
     if !import.observes {
-        let message = "only an `observe` import can be of every role".into();
+        let message = "only an `observe` import can use `*` for every role".into();
         reader
             .error("unknown-role", import.span, message)
             .with_help("write `\"*\": { channels: [...], observe: true }`, or name a role");
@@ -175,6 +175,6 @@ pub(super) fn check_renames(reader: &mut Reader, drafts: &[Draft]) {
         reader
             .error("bad-rename", *renamed_span, message)
             .with_related(other, label)
-            .with_help("one role takes over a name's instances, and the name is then gone");
+            .with_help("only one role can be `renamed_from` a name, and no role can still have it");
     }
 }

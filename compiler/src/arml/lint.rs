@@ -27,7 +27,9 @@ pub(super) fn advise(reader: &mut Reader, spec: &Spec) {
             reader
                 .error("role-in-no-goal", role.span, format!("`{slug}` is in no goal"))
                 .with_severity(Severity::Warning)
-                .with_help("it deploys anyway; list it under a goal's `roles`, or remove it");
+                .with_help(
+                    "the role is still deployed; list it under a goal's `roles`, or remove it",
+                );
         }
         if role.is_external() {
             continue;
@@ -51,7 +53,7 @@ pub(super) fn advise(reader: &mut Reader, spec: &Spec) {
                 reader
                     .error("unused-export", export.span, message)
                     .with_severity(Severity::Advice)
-                    .with_help("the firewall admits nobody to it; import it, or make it `public`");
+                    .with_help("the firewall blocks this channel; import it, or make it `public`");
             }
         }
     }
@@ -76,11 +78,11 @@ fn check_constraints(reader: &mut Reader, spec: &Spec) {
     {
         let constraint = constraint.among(|name| spec.role(name).map_or(0, |id| spec[id].min));
         if !constraint.clauses.iter().all(|clause| clause.iter().any(holds)) {
-            let message = "this is false with each role at its `min`".into();
+            let message = "this constraint is false with each role at its `min`".into();
             reader
                 .error("constraint-unmet", *span, message)
                 .with_severity(Severity::Warning)
-                .with_help("a first deployment would be refused; change it, or a `min`");
+                .with_help("a first deployment would be refused; change the constraint or a `min`");
         }
     }
 }

@@ -48,7 +48,7 @@ pub fn check(source: &Source, values: &Values) -> Checked {
     if entries.as_ref().is_some_and(Vec::is_empty) && !fields.has_errors() {
         reader
             .error("no-roles", root.key_span, "this spec has no roles".into())
-            .with_help("add `roles:` with at least one; `ancor init DIR` writes an example");
+            .with_help("add `roles:` with at least one role; `ancor init DIR` writes an example");
     }
     let mut drafts: Vec<_> =
         entries.iter().flatten().map(|entry| role::read(&mut reader, entry)).collect();

@@ -181,7 +181,8 @@ fn read<'a>(
 
     let default = fields.get("default").map(|default| {
         let value = read_literal(reader, default, declaration.kind)?;
-        validate(reader, &value, default.span(), "the default", "change it, or what is declared")
+        let help = "change the default or the declaration";
+        validate(reader, &value, default.span(), "the default", help)
     });
     let how_to_set = match is_secret {
         true => {
@@ -192,7 +193,7 @@ fn read<'a>(
     let value = match (values.given.get(name), values.kept.get(name)) {
         (Some(Json::String(text)), _) if is_secret && text.trim().is_empty() => {
             reader.error("bad-parameter", span, format!("the secret `{name}` is blank")).with_help(
-                "check that its variable or file has the value. In a pipeline, check that this job is given it",
+                "check that its variable or file has a value, and that a CI job can read it",
             );
             None
         }
@@ -203,13 +204,10 @@ fn read<'a>(
             set.values.insert(name.into(), kept.clone());
             return Some(kept.clone());
         }
-        (None, Some(kept)) => validate(
-            reader,
-            kept,
-            span,
-            "the kept value",
-            &format!("{how_to_set}, or `--unset {name}`"),
-        ),
+        (None, Some(kept)) => {
+            let help = format!("{how_to_set}, or `--unset {name}`");
+            validate(reader, kept, span, "the kept value", &help)
+        }
         _ => {
             if default.is_none() && !values.are_optional {
                 reader
@@ -244,10 +242,10 @@ fn is_secret<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, kind: ParameterKi
             .with_help("use `type: string`");
     }
     for plaintext in ["default", "choices"].iter().filter_map(|key| fields.get(key)) {
-        let message = format!("a secret has no `{}`", plaintext.key);
+        let message = format!("a secret parameter cannot have `{}`", plaintext.key);
         reader
             .error("bad-parameter", plaintext.key_span, message)
-            .with_help("a spec is stored in the clear; remove it");
+            .with_help("a spec is stored unencrypted, so remove this key");
     }
     true
 }
@@ -277,7 +275,8 @@ impl<'a> Declaration<'a> {
             match (key, kind) {
                 ("min" | "max", ParameterKind::Integer) => {
                     let Ok(bound) = reader.text(field)?.trim().parse() else {
-                        report(reader, span, format!("`{key}` is not a whole number"), "use one");
+                        let message = format!("`{key}` is not a whole number");
+                        report(reader, span, message, "write it like 10");
                         continue;
                     };
                     *(if key == "min" { &mut this.min } else { &mut this.max }) = Some(bound);
@@ -312,7 +311,7 @@ impl<'a> Declaration<'a> {
                     this.choices = choices;
                 }
                 _ => {
-                    let message = format!("a parameter of this type has no `{key}`");
+                    let message = format!("a parameter of this type cannot have `{key}`");
                     let help = "`min` and `max` are for integers, and `pattern` is for text";
                     report(reader, field.key_span, message, help);
                 }

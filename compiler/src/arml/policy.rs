@@ -56,9 +56,9 @@ fn repair<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Repair {
         if items.is_empty() {
             reader
                 .error("unknown-repair", entry.span(), "`actions` is empty".into())
-                .with_help("list some, or write `repair: never`");
+                .with_help("list at least one action, or write `repair: never`");
         } else if !actions.is_sorted() {
-            let message = "a milder action follows a harsher one".into();
+            let message = "the repair `actions` are out of order".into();
             reader
                 .error("unknown-repair", entry.span(), message)
                 .with_help("keep the order `reconfigure`, `restart`, `replace`");
@@ -86,7 +86,10 @@ fn tracking<'a>(
         if target.is_none() {
             reader
                 .error("bad-target", entry.span(), format!("`target` cannot be {text}"))
-                .with_help("use a number above zero, with a point for decimals. `cpu` and `memory` are in percent");
+                .with_help(
+                    "use a number above zero, with a point for decimals. \
+                     `cpu` and `memory` are in percent",
+                );
         }
         target
     });
@@ -167,7 +170,7 @@ fn rotation<'a>(
     let is_stateful = role.implementations.iter().all(|it| it.settings.stateful == Some(true));
     let harm = match role.volumes.is_empty() {
         _ if role_fields.get("failover").is_some() => Some("pauses its writes"),
-        false if role.min == 1 => Some("is downtime"),
+        false if role.min == 1 => Some("causes downtime"),
         true if is_stateful => Some("loses its data, unless it is a replica"),
         _ => None,
     };
@@ -176,7 +179,7 @@ fn rotation<'a>(
         reader
             .error("harmful-rotation", entry.key_span, message)
             .with_severity(Severity::Warning)
-            .with_help("the supervisor does no such thing unasked; remove `rotate`");
+            .with_help("the supervisor will not do that automatically; remove `rotate`");
     }
     Some(Rotation { every: every?, jitter: jitter.unwrap_or_default() })
 }

@@ -56,7 +56,7 @@ pub(super) struct DraftImport<'a> {
 
 pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> {
     if !is_plain_name(entry.key) || entry.key.len() > MAX_NAME_LEN {
-        let message = format!("`{}` cannot start a host name", entry.key);
+        let message = format!("`{}` cannot be a role's name", entry.key);
         reader.error("bad-name", entry.key_span, message).with_help(format!(
             "instances are named after their role: use at most {MAX_NAME_LEN} ASCII letters, \
              digits, `_` and `-`, starting with a letter or digit"

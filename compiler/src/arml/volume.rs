@@ -38,7 +38,7 @@ fn read_path<'a>(
         .is_some_and(|it| it.split('/').all(|it| !matches!(it, "" | "." | "..")));
     let (message, help) = match others.iter().find(|(_, it)| it.path == path) {
         Some((other, _)) => {
-            (format!("the volume `{other}` is at `{path}` too"), "give each its own")
+            (format!("the volume `{other}` is at `{path}` too"), "give each volume its own path")
         }
         None if is_plain => return Some(path.into()),
         None => (

@@ -27,7 +27,7 @@ pub enum OnFailure {
 }
 
 /// An unset `watch` is stored as zero, and that cannot change because blueprint digests cover it.
-/// So `watch: 0` is stored as one nanosecond, a value that no spec can set.
+/// So `watch: 0` is stored as one nanosecond, which no real spec sets.
 mod stored_watch {
     use std::time::Duration;
 

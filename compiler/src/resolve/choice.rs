@@ -53,10 +53,8 @@ pub(super) fn choose<'s>(
         match solve(&restrictions) {
             Some(solution) => solution.into_iter().for_each(|(role, nth)| chosen[role] = nth),
             None => {
-                errors.push(explain(
-                    spec,
-                    &conflict::smallest(&restrictions, |it| solve(it).is_none()),
-                ));
+                let conflict = conflict::smallest(&restrictions, |it| solve(it).is_none());
+                errors.push(explain(spec, &conflict));
             }
         }
     }
@@ -214,7 +212,7 @@ fn explain(spec: &Spec, conflict: &[Restriction]) -> Diagnostic {
                             providers.join("` or `")
                         ),
                     });
-                    format!("`{slug}` of `{name}` requires {words} of `{}`", exporter.slug)
+                    format!("`{slug}` of `{name}` requires {words} from `{}`", exporter.slug)
                 }
             },
         ));

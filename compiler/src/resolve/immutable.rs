@@ -31,7 +31,9 @@ pub(super) fn check_cycles(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic
                 format!("`{}` has `user_data`, so it cannot be in a cycle of imports", role.slug);
             let mut error =
                 Diagnostic::error(spec.source(), "user-data-cycle", import.span, message);
-            error.with_help("replacing one instance would replace the others without end; use scripts, Puppet or Ansible");
+            error.with_help(
+                "each replacement would force another, forever; use scripts, Puppet or Ansible",
+            );
             errors.push(error);
         }
     }

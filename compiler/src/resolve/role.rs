@@ -55,13 +55,19 @@ impl<'a> Resolver<'a> {
         };
         if let Some(Tracking { metric, .. }) = &role.policy.tracking {
             let problem = match metric.as_str() {
-                _ if method.is_baked() => Some("nothing logs in to this one"),
+                _ if method.is_baked() => {
+                    Some("ancor cannot read metrics from `user_data` instances")
+                }
                 "cpu" | "memory" => None,
-                _ => handling.metrics.is_none().then_some("this one has no `metrics` hook"),
+                _ => handling
+                    .metrics
+                    .is_none()
+                    .then_some("this implementation has no `metrics` hook"),
             };
             if let Some(problem) = problem {
                 let message = format!("`{}` scales by `{metric}`, but {problem}", role.slug);
-                let help = "a metric is `cpu`, `memory`, or a key of the JSON object that `metrics` prints";
+                let help = "a metric is `cpu`, `memory`, or a key of the JSON object \
+                            that `metrics` prints";
                 self.error("unknown-metric", implementation.span, message, help.into());
             }
         }
@@ -81,7 +87,7 @@ impl<'a> Resolver<'a> {
         }
         if let Some(import) = role.observes.first().filter(|_| method.is_baked()) {
             let message = format!(
-                "`{}` has `user_data`, so it cannot be told of what it observes",
+                "`{}` has `user_data`, so it cannot be reconfigured for an `observe` import",
                 role.slug
             );
             self.error(

@@ -42,7 +42,9 @@ pub(super) fn check_failovers(
         let message =
             format!("neither `{}` nor `{}` has a `{}` hook", both[0], both[1], missing.key());
         let mut error = Diagnostic::error(spec.source(), "bad-failover", span, message);
-        error.with_help("a failover loses no write only with `demote`, `position` and `promote`");
+        error.with_help(
+            "add it: a failover needs `demote`, `position` and `promote` to lose no writes",
+        );
         Some(error)
     };
     spec.roles().iter().filter_map(check).collect()

@@ -129,7 +129,8 @@ fn exceeded_limit(
     bytes: usize,
 ) -> Option<(String, &'static str)> {
     let help = "repeat less with aliases, and put large content in a `files` folder";
-    let too_deep = || (format!("this nests over {MAX_DEPTH} levels deep"), "flatten it");
+    let too_deep =
+        || (format!("this file is nested over {MAX_DEPTH} levels deep"), "use fewer levels");
     Some(match error.budget_breach() {
         // The scanner has a limit of its own for brackets.
         None => return cause.contains("recursion limit").then(too_deep),

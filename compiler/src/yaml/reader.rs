@@ -63,7 +63,7 @@ impl<'a> Reader<'a> {
         if matches!(&found.node.value, Value::Parameter(it, _) if secret::reference(it).is_some()) {
             let message = format!("`{}` cannot be a secret", entry.key);
             self.error("misplaced-secret", entry.span(), message).with_help(
-                "a secret parameter can stand only in `data`, since all else is shown in plans",
+                "use a secret parameter only in `data`, because plans show all other values",
             );
             return None;
         }
@@ -129,7 +129,7 @@ impl<'a> Reader<'a> {
             if is_number_with_comma(self.written(it.span())) {
                 let help = it.help.take().map(|it| format!("; {it}")).unwrap_or_default();
                 it.with_help(format!(
-                    "a number has no decimal comma, and none between thousands{help}"
+                    "write numbers without a decimal comma or a thousands separator{help}"
                 ));
             }
         }
@@ -257,8 +257,9 @@ impl<'a> Reader<'a> {
             return self.text(entry);
         }
         let message = format!("`{}` cannot be a parameter", entry.key);
-        self.error("parameter-in-code", entry.span(), message)
-            .with_help("a parameter never decides what runs; put it in `data`, and read it there");
+        self.error("parameter-in-code", entry.span(), message).with_help(
+            "a parameter must not decide what runs; put it in `data`, and read it from there",
+        );
         None
     }
 
@@ -377,7 +378,8 @@ impl<'a> Reader<'a> {
                 if let Some(why) = number::ambiguity(written, value) {
                     self.error("unclear-number", entry.span(), format!("`{written}` {why}"))
                         .with_help(format!(
-                            "put it in quotes to keep it as it is, or write `{value}` for the number"
+                            "put it in quotes to keep it as it is, \
+                             or write `{value}` for the number"
                         ));
                 }
                 value.clone().into()
