@@ -13,21 +13,16 @@ use crate::name::{Digest, RoleName};
 use crate::plan::{Change, ChangeAction, DataChange, Opening, OpeningState, Plan, Reason};
 use crate::secret::{self, concealed};
 use crate::system::{Instance, Phase, Sight};
-use crate::target::{Purpose, public_name};
+use crate::target::{Placement, Purpose, public_name};
 
 /// A plan with everything but its steps and waivers.
 pub(super) fn of(draft: &Draft) -> Plan {
     let mut account =
         Account { draft, cast: draft.cast, plan: Plan::default(), reasons: HashMap::default() };
     (0..draft.cast.roles.len()).for_each(|role| account.role(role));
-    account.plan.notes.extend(
-        draft
-            .cast
-            .target
-            .withdrawn
-            .iter()
-            .map(|it| format!("{} has failed, and is withdrawn until it is repaired", it.name)),
-    );
+    for it in &draft.cast.target.withdrawn {
+        account.note(format!("{} has failed, and is withdrawn until it is repaired", it.name));
+    }
     account.plan.openings = openings(draft.cast);
     account.plan.changes.sort_by_key(|change| change.action);
     account.plan
@@ -42,11 +37,14 @@ struct Account<'a> {
 }
 
 impl<'a> Account<'a> {
+    fn note(&mut self, note: String) {
+        self.plan.notes.push(note);
+    }
+
     fn role(&mut self, at: usize) {
         let (cast, role) = (self.cast, &self.cast.roles[at]);
-        let served = cast.members[role.members()]
-            .iter()
-            .filter(|it| it.before.is_some_and(|it| it.has_served));
+        let name = role.name;
+        let served = cast.members[role.members()].iter().filter(|it| it.has_served());
         let had = served.map(|it| it.placement.index).collect::<BTreeSet<_>>().len();
         self.reasons.clear();
         let mut members: Vec<_> = role.members().collect();
@@ -74,26 +72,23 @@ impl<'a> Account<'a> {
         let is_told = |it: usize| self.draft.track(it).has_changed;
         if role.wanted.as_ref().is_some_and(|it| it.0.is_external()) && role.members().any(is_told)
         {
-            self.plan.notes.push(format!(
-                "{} is external: its hosts get the new data at their next lookup, and no step waits for that",
-                role.name
+            self.note(format!(
+                "{name} is external: its hosts get the new data at their next lookup, and no step waits for that"
             ));
         }
         let may_tell = |it: usize| {
             is_told(it) && cast.members[it].before.is_some_and(|it| !it.outputs.is_empty())
         };
         if role.staying.clone().any(may_tell) && !cast.graph.imports_of(at).is_empty() {
-            self.plan.notes.push(format!(
-                "if the outputs of {} change, its importers are reconfigured afterwards",
-                role.name
+            self.note(format!(
+                "if the outputs of {name} change, its importers are reconfigured afterwards"
             ));
         }
         self.note_migration(at);
         self.note_unseen(role);
         if cast.swaps_secret(at) {
-            self.plan.notes.push(format!(
-                "{} and its importers get a new secret one after another, and requests between them fail until both have it",
-                role.name
+            self.note(format!(
+                "{name} and its importers get a new secret one after another, and requests between them fail until both have it"
             ));
         }
         let progress = self.draft.progress(at);
@@ -101,9 +96,8 @@ impl<'a> Account<'a> {
             self.plan.downtime.insert(role.name.clone());
         }
         if progress.pace.has_surged {
-            self.plan.notes.push(format!(
-                "{} goes past its `max_in_flight`, because its old instances cannot leave until more new ones are ready",
-                role.name
+            self.note(format!(
+                "{name} goes past its `max_in_flight`, because its old instances cannot leave until more new ones are ready"
             ));
         }
     }
@@ -116,13 +110,12 @@ impl<'a> Account<'a> {
         let other = leavers.filter(|it| it.release() != release).collect::<Vec<_>>();
         let runner =
             self.draft.progress(at).migration.and_then(|it| self.draft.steps[it].action.instance());
-        self.plan.notes.push(match runner {
+        self.note(match runner {
             Some(id) => {
                 let runner = &cast.members[cast.member_at[id]].placement.name;
                 let waiting = cast.awaited_migrations.iter().filter(|(other, awaited)| {
                     let members = &cast.members[cast.roles[cast.role_at[*other]].staying.clone()];
-                    awaited.contains(&name)
-                        && members.iter().any(|it| it.before.is_none_or(|it| !it.has_served))
+awaited.contains(&name) && members.iter().any(|it| !it.has_served())
                 });
                 let others: String = waiting.map(|it| format!(" or {}", it.0)).collect();
                 format!(
@@ -141,19 +134,17 @@ impl<'a> Account<'a> {
     }
 
     fn note_unseen(&mut self, role: &Role) {
-        let Some((wanted, _)) = &role.wanted else { return };
-        let mut unseen = BTreeSet::new();
-        for observer in
-            self.cast.members[role.staying.clone()].iter().filter(|_| !wanted.observes.is_empty())
-        {
-            for (name, seen) in Sight::of(self.cast.target, observer.placement).0 {
-                let far = self.cast.target.blueprint.roles[&name].sites.difference(&seen.sites);
-                unseen.extend(far.map(|site| {
-                    format!(
-                        "{} has no way to {name} at {site}, and does not observe it there",
-                        role.name
-                    )
-                }));
+        if role.wanted.as_ref().is_none_or(|it| it.0.observes.is_empty()) {
+            return;
+        }
+        let (target, role_name, mut unseen) = (self.cast.target, role.name, BTreeSet::new());
+        for observer in &self.cast.members[role.staying.clone()] {
+            for (name, seen) in Sight::of(target, observer.placement).0 {
+                for site in target.blueprint.roles[&name].sites.difference(&seen.sites) {
+                    unseen.insert(format!(
+                        "{role_name} has no way to {name} at {site}, and does not observe it there"
+                    ));
+                }
             }
         }
         self.plan.notes.extend(unseen);
@@ -171,14 +162,11 @@ impl<'a> Account<'a> {
             }
             _ => {
                 // A value that becomes a secret, or stops being one, may be the same on both sides.
-                let marker =
-                    [old, new].into_iter().flatten().find(|it| !secret::references(it).is_empty());
-                let [old, new] = [old, new].map(|it| {
-                    it.map(|it| {
-                        marker.filter(|_| secret::references(it).is_empty()).unwrap_or(it).clone()
-                    })
-                    .map(concealed)
-                });
+                let has_secret = |value: &&Value| !secret::references(value).is_empty();
+                let marker = [old, new].into_iter().flatten().find(has_secret);
+                let hide =
+                    |it| concealed(marker.filter(|_| !has_secret(&it)).unwrap_or(it).clone());
+                let (old, new) = (old.map(hide), new.map(hide));
                 self.plan.data.push(DataChange { role: role.clone(), key, old, new });
             }
         }
@@ -201,68 +189,48 @@ impl<'a> Account<'a> {
         let reason = match member.partner.map(|it| &self.cast.members[it]) {
             Some(old) => {
                 self.note_endpoint(member, old);
-                self.note_volumes_left(member, old);
-                self.note_stable_ports(member, old);
-                let whom = if old.placement.name == member.placement.name && old.placement.is_stable
-                {
-                    "its namesake"
-                } else {
-                    &old.placement.name
-                };
+                self.note_volumes_and_ports(member.placement, old.placement);
+                let in_place =
+                    old.placement.name == member.placement.name && old.placement.is_stable;
+                let whom = if in_place { "its namesake" } else { &old.placement.name };
                 format!("replaces {whom}: {}", difference::of_builds(self.cast, old, member))
             }
             _ if member.before.is_some() => "an earlier commit left it unfinished".into(),
             _ if had == 0 => format!("{name} is new"),
             _ => format!("{name} grows from {had} to {gets}"),
         };
-        match member.origin.map(|it| &self.cast.members[it]) {
-            Some(origin) => self.push(
-                ChangeAction::Promote,
-                member,
-                format!("from {}, {reason}", origin.placement.role),
-            ),
-            None => self.push(ChangeAction::Add, member, reason),
-        }
-        let kept = member
-            .placement
-            .volumes
-            .values()
-            .filter(|it| self.cast.model.volumes.contains_key(&it.id));
-        for mount in kept.filter(|_| member.before.is_none() && member.origin.is_none()) {
-            self.plan.notes.push(format!(
-                "{} gets the volume {}, with the data that it has",
-                member.placement.name, mount.id
-            ));
+        let (action, reason) = match member.origin.map(|it| self.cast.members[it].placement) {
+            Some(origin) => (ChangeAction::Promote, format!("from {}, {reason}", origin.role)),
+            None => (ChangeAction::Add, reason),
+        };
+        self.push(action, member, reason);
+        let name = &member.placement.name;
+        let is_created = member.before.is_none() && member.origin.is_none();
+        for id in member.placement.volumes.values().map(|mount| &mount.id) {
+            if is_created && self.cast.model.volumes.contains_key(id) {
+                self.note(format!("{name} gets the volume {id}, with the data that it has"));
+            }
         }
         if self.draft.track(at).has_changed && wanted.build.restarts_on_change() && gets == 1 {
-            let name = &member.placement.name;
-            self.plan.notes.push(format!(
+            self.note(format!(
                 "{name} restarts after it first comes up, to learn of later members"
             ));
         }
     }
 
-    fn note_volumes_left(&mut self, member: &Member, old: &Member) {
-        let left = old
-            .placement
-            .volumes
-            .iter()
-            .filter(|(key, _)| !member.placement.volumes.contains_key(*key));
-        self.plan.notes.extend(left.map(|(key, mount)| {
-            let name = &member.placement.name;
-            format!(
-                "{name} starts WITHOUT the data in {}, since its role has no volume `{key}` now",
-                mount.id
-            )
-        }));
-    }
-
-    fn note_stable_ports(&mut self, member: &Member, old: &Member) {
-        let (new, name) = (member.placement, &member.placement.name);
-        for (channel, had) in old.placement.ports.iter().filter(|_| new.is_stable) {
-            self.plan.notes.extend(new.ports.get(channel).filter(|it| *it != had).map(|has| format!(
+    fn note_volumes_and_ports(&mut self, new: &Placement, old: &Placement) {
+        let name = &new.name;
+        for (key, mount) in old.volumes.iter().filter(|it| !new.volumes.contains_key(it.0)) {
+            let id = &mount.id;
+            self.note(format!(
+                "{name} starts WITHOUT the data in {id}, since its role has no volume `{key}` now"
+            ));
+        }
+        for (channel, had) in old.ports.iter().filter(|_| new.is_stable) {
+            let Some(has) = new.ports.get(channel).filter(|it| *it != had) else { continue };
+            self.note(format!(
                 "WARNING: the port of {channel} on {name} changes from {had} to {has}. A cluster that remembers the old one must be told by a hook"
-            )));
+            ));
         }
     }
 
@@ -272,7 +240,7 @@ impl<'a> Account<'a> {
         let (moves, name) = (from.value == to, &member.placement.name);
         let [from, to] =
             [from.value, to].map(|it| public_name(self.cast.model.real_address(it).unwrap_or(it)));
-        self.plan.notes.push(match moves {
+        self.note(match moves {
             true => {
                 format!("{to} moves to {name}, and the connections that are open to it are cut")
             }
@@ -287,46 +255,35 @@ impl<'a> Account<'a> {
     }
 
     fn stayer(&mut self, role: &Role, wanted: &RoleBlueprint, at: usize, before: &'a Instance) {
+        use ChangeAction::{Conceal, Expose, Reconfigure};
         let member = &self.cast.members[at];
         let config = before.configs_in_use().last();
         let is_rewired =
             config.zip(role.wanted.as_ref()).is_some_and(|(config, it)| config.wiring != it.1);
         if let Some(failure) = &before.failure {
-            self.push(ChangeAction::Reconfigure, member, format!("it has failed ({failure})"));
+            self.push(Reconfigure, member, format!("it has failed ({failure})"));
             let restarts = before.phase != Phase::Configuring;
             self.plan.changes.last_mut().into_iter().for_each(|it| it.restart = restarts);
         } else if before.phase != Phase::Ready || (!before.unconfirmed.is_empty() && !is_rewired) {
-            self.push(
-                ChangeAction::Reconfigure,
-                member,
-                "an earlier commit left it unfinished".into(),
-            );
+            self.push(Reconfigure, member, "an earlier commit left it unfinished".into());
         } else if before.is_outdated && !is_rewired {
-            self.push(
-                ChangeAction::Reconfigure,
-                member,
-                "outputs that it imports have changed".into(),
-            );
+            self.push(Reconfigure, member, "outputs that it imports have changed".into());
         } else if let Some(config) = config.filter(|_| self.draft.track(at).has_changed) {
             let known = self.reasons.entry((&config.wiring, &config.views));
             let reason = known
                 .or_insert_with(|| difference::of_data(self.cast, role, wanted, config))
                 .clone();
-            self.push(ChangeAction::Reconfigure, member, reason);
+            self.push(Reconfigure, member, reason);
         }
         match (&before.exposure, member.placement.public_address) {
             (Some(held), Some(wanted)) if held.settled && held.value == wanted => {}
             (_, Some(wanted)) => {
-                self.push(ChangeAction::Expose, member, format!("it gets {}", public_name(wanted)))
+                self.push(Expose, member, format!("it gets {}", public_name(wanted)))
             }
-            (Some(held), None) => self.push(
-                ChangeAction::Conceal,
-                member,
-                format!(
-                    "it loses {}",
-                    public_name(self.cast.model.real_address(held.value).unwrap_or(held.value))
-                ),
-            ),
+            (Some(held), None) => {
+                let address = self.cast.model.real_address(held.value).unwrap_or(held.value);
+                self.push(Conceal, member, format!("it loses {}", public_name(address)))
+            }
             (None, None) => {}
         }
     }
@@ -334,26 +291,20 @@ impl<'a> Account<'a> {
     fn leaver(&mut self, role: &Role, at: usize, had: usize) {
         let (member, name) = (&self.cast.members[at], role.name);
         if member.is_stand_in() {
-            self.push(
-                ChangeAction::Add,
-                member,
-                "a replica to promote, since none that runs will do".into(),
-            );
+            let reason = "a replica to promote, since none that runs will do";
+            self.push(ChangeAction::Add, member, reason.into());
         }
         if self.draft.track(at).is_promoted {
             return;
         }
-        let reason = match member.partner.map(|it| &self.cast.members[it]) {
-            _ if self.cast.target.purpose == Purpose::Teardown => {
-                "the environment is removed".into()
-            }
-            Some(successor)
-                if member.placement.is_stable
-                    && successor.placement.name == member.placement.name =>
-            {
+        let is_teardown = self.cast.target.purpose == Purpose::Teardown;
+        let heir = member.partner.map(|it| self.cast.members[it].placement);
+        let reason = match heir {
+            _ if is_teardown => "the environment is removed".into(),
+            Some(new) if member.placement.is_stable && new.name == member.placement.name => {
                 "replaced in place".into()
             }
-            Some(successor) => format!("replaced by {}", successor.placement.name),
+            Some(new) => format!("replaced by {}", new.name),
             None if role.wanted.is_none() => format!("{name} is no longer in the spec"),
             None if member.reason == Reason::Replace || had <= role.staying.len() => {
                 "an earlier commit left it behind".into()
@@ -362,27 +313,23 @@ impl<'a> Account<'a> {
         };
         self.push(ChangeAction::Remove, member, reason);
 
-        let heir = member.partner.map(|it| self.cast.members[it].placement);
         for (key, mount) in &member.placement.volumes {
             let fate = match heir.and_then(|it| it.volumes.get(key)) {
                 Some(next) if next.id == mount.id => continue,
                 Some(_) => "set aside",
                 None => "kept",
             };
-            self.plan.notes.push(format!(
-                "the volume {0} is {fate}, until `ancor volume purge {0}`",
-                mount.id
-            ));
+            let id = &mount.id;
+            self.note(format!("the volume {id} is {fate}, until `ancor volume purge {id}`"));
         }
 
+        let is_demoted = member.before.is_some_and(|it| it.is_demoted);
         // Removing the environment has a question of its own.
         if member.before.is_some_and(|it| it.has_served && it.phase < Phase::Destroying)
             && member.placement.volumes.is_empty()
-            && !member
-                .before
-                .is_some_and(|it| it.is_demoted && heir.is_some_and(|it| it.origin.is_some()))
+            && !(is_demoted && heir.is_some_and(|it| it.origin.is_some()))
             && member.successor.is_none()
-            && self.cast.target.purpose != Purpose::Teardown
+            && !is_teardown
             && (member.build.handling.stateful
                 || role.wanted.as_ref().is_some_and(|it| it.0.build.handling.stateful))
             && !self.cast.target.blueprint.is_replica(name)
@@ -395,15 +342,10 @@ impl<'a> Account<'a> {
 fn openings(cast: &Cast) -> Vec<Opening> {
     let mut all = Vec::new();
     for role in &cast.roles {
-        let old: BTreeSet<_> = cast
-            .model
-            .firewalls
-            .get(role.name)
-            .into_iter()
-            .flat_map(|it| it.value.openings())
-            .collect();
-        let new: BTreeSet<_> =
-            cast.target.firewalls.get(role.name).into_iter().flat_map(|it| it.openings()).collect();
+        let (old, new) =
+            (cast.model.firewalls.get(role.name), cast.target.firewalls.get(role.name));
+        let old: BTreeSet<_> = old.into_iter().flat_map(|it| it.value.openings()).collect();
+        let new: BTreeSet<_> = new.into_iter().flat_map(|it| it.openings()).collect();
         for opening @ &(channel, from) in old.union(&new) {
             let (state, members) = match (old.contains(opening), new.contains(opening)) {
                 (true, true) => (OpeningState::Stays, role.staying.clone()),
@@ -413,13 +355,8 @@ fn openings(cast: &Cast) -> Vec<Opening> {
             let ports =
                 cast.members[members].iter().filter_map(|it| it.placement.ports.get(channel));
             let ports: BTreeSet<_> = ports.map(|it| format!("{it}/{}", it.protocol())).collect();
-            all.push(Opening {
-                role: role.name.clone(),
-                channel: channel.clone(),
-                ports: ports.into_iter().collect(),
-                from,
-                state,
-            });
+            let (role, ports) = (role.name.clone(), Vec::from_iter(ports));
+            all.push(Opening { role, channel: channel.clone(), ports, from, state });
         }
     }
     all

@@ -93,10 +93,6 @@ pub(super) struct Quotas {
 /// whole states compare in constant time.
 pub(super) type Key = u128;
 
-pub(super) fn key(text: &str) -> Key {
-    hash([text])
-}
-
 impl Role<'_> {
     pub fn members(&self) -> Range<usize> {
         self.staying.start..self.leaving.end
@@ -106,6 +102,14 @@ impl Role<'_> {
 impl Member<'_> {
     pub fn phase_at_start(&self) -> Phase {
         self.before.map_or(Phase::Planned, |before| before.phase)
+    }
+
+    pub fn has_served(&self) -> bool {
+        self.before.is_some_and(|it| it.has_served)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.before.is_some_and(|it| it.failure.is_some())
     }
 
     /// Whether it joins only to be promoted.
@@ -253,13 +257,8 @@ impl<'a> Cast<'a> {
             };
             let at = self.members.len();
             self.public_holders.extend(leaver.exposure.as_ref().map(|it| (it.value, at)));
-            self.add_member(
-                &mut role,
-                &leaver.placement,
-                Some(leaver),
-                model.build_of(leaver),
-                reason,
-            );
+            let build = model.build_of(leaver);
+            self.add_member(&mut role, &leaver.placement, Some(leaver), build, reason);
             if let Some(heir) =
                 heir.filter(|_| std::ptr::eq(vacated[&leaver.placement.index], leaver))
             {
@@ -288,7 +287,7 @@ impl<'a> Cast<'a> {
             role.kinds.push(Kind { build, site, stays });
             role.kinds.len() - 1
         });
-        let (role, key) = (self.roles.len(), key(placement.id.as_str()));
+        let (role, key) = (self.roles.len(), hash([placement.id.as_str()]));
         self.members.push(Member {
             placement,
             before,
@@ -347,17 +346,11 @@ impl<'a> Cast<'a> {
     pub fn quotas(&self, role: usize) -> Quotas {
         let Role { wanted, staying, .. } = &self.roles[role];
         let rollout = wanted.as_ref().map(|it| it.0.rollout).unwrap_or_default();
-        if wanted.as_ref().is_some_and(|it| it.0.is_stable) {
-            return Quotas {
-                canaries: rollout.canaries.of(staying.len()),
-                in_flight: 1,
-                unavailable: 1,
-            };
-        }
+        let (count, is_stable) = (staying.len(), wanted.as_ref().is_some_and(|it| it.0.is_stable));
         Quotas {
-            canaries: rollout.canaries.of(staying.len()),
-            in_flight: rollout.max_in_flight.of(staying.len()),
-            unavailable: rollout.max_unavailable.of(staying.len()),
+            canaries: rollout.canaries.of(count),
+            in_flight: if is_stable { 1 } else { rollout.max_in_flight.of(count) },
+            unavailable: if is_stable { 1 } else { rollout.max_unavailable.of(count) },
         }
     }
 }

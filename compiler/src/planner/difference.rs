@@ -17,11 +17,8 @@ pub(super) fn of_builds(cast: &Cast, old: &Member, new: &Member) -> String {
     let has_failed = old.before.is_some_and(|it| it.error.is_some() && !it.has_served);
     let failure = old.before.and_then(|it| it.failure.as_ref());
     let [was, is] = [old, new].map(|it| (&it.placement.name, it.placement.address));
-    let zone = new
-        .placement
-        .zone
-        .as_ref()
-        .filter(|_| !new.placement.is_pooled && old.placement.zone != new.placement.zone);
+    let changes_zone = !new.placement.is_pooled && old.placement.zone != new.placement.zone;
+    let zone = new.placement.zone.as_ref().filter(|_| changes_zone);
     let is_outdated =
         new.build.method.is_baked() && !matches!(cast.target.purpose, Purpose::Replace);
     let (old, new) = (old.build, new.build);
@@ -39,10 +36,8 @@ pub(super) fn of_builds(cast: &Cast, old: &Member, new: &Member) -> String {
         let channels: BTreeSet<_> = old.exports.keys().chain(new.exports.keys()).collect();
         let changed =
             channels.into_iter().filter(|it| old.exports.get(*it) != new.exports.get(*it));
-        format!(
-            "its exports change ({})",
-            changed.map(|it| it.as_str()).collect::<Vec<_>>().join(", ")
-        )
+        let changed: Vec<_> = changed.map(|it| it.as_str()).collect();
+        format!("its exports change ({})", changed.join(", "))
     } else if old.method != new.method
         || old.hooks != new.hooks
         || old.packages != new.packages

@@ -47,7 +47,7 @@ pub(super) struct Draft<'a> {
 }
 
 /// Where the steps so far leave one role.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Progress {
     pub roster: Roster,
     pub pace: Pace,
@@ -90,13 +90,8 @@ impl<'a> Draft<'a> {
         let progress = |(role, roster)| Progress {
             roster,
             pace: Pace::new(cast, role),
-            restarting: 0,
-            stayer_has_drained: false,
-            leaver_has_drained: false,
-            trial: None,
-            replacements_checked: 0,
-            migration: None,
             has_downtime: cast.pauses_writes(role) || cast.swaps_secret(role),
+            ..Progress::default()
         };
         let mut draft = Self {
             cast,
@@ -128,6 +123,15 @@ impl<'a> Draft<'a> {
 
     pub fn track(&self, member: usize) -> &Track {
         &self.tracks[member]
+    }
+
+    pub fn is_ready(&self, member: usize) -> bool {
+        self.tracks[member].phase == Phase::Ready
+    }
+
+    /// Returns a member's steps, latest first.
+    pub fn steps_of(&self, member: usize) -> impl Iterator<Item = StepId> {
+        std::iter::successors(self.tracks[member].last, |&step| self.earlier[step])
     }
 
     pub fn progress(&self, role: usize) -> &Progress {
@@ -176,7 +180,6 @@ impl<'a> Draft<'a> {
         if was != is {
             self.tasks[it.role][was as usize].remove(&member);
             self.tasks[it.role][is as usize].insert(member);
-
             self.unfinished =
                 self.unfinished + usize::from(is.is_open()) - usize::from(was.is_open());
         }
@@ -214,7 +217,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Gives up the means to undo what has been done, and the memory that it takes.
+    /// Gives up the means
     pub fn settle(&mut self) {
         self.journal.clear();
     }
@@ -249,10 +252,9 @@ impl<'a> Draft<'a> {
         }
         // One that has been undone may have left its number to another step.
         let stands = |it: &Step| it.after == after && it.action.is_barrier();
-        if let Some(&same) =
-            self.barriers.get(&after).filter(|&&it| self.steps.get(it).is_some_and(stands))
-        {
-            return Some(same);
+        let known = self.barriers.get(&after).copied();
+        if known.is_some_and(|it| self.steps.get(it).is_some_and(stands)) {
+            return known;
         }
         let step = self.step(action, after.clone());
         self.barriers.insert(after, step);
@@ -284,10 +286,8 @@ impl<'a> Draft<'a> {
             _ => None,
         };
         if let Some((measure, sign)) = count {
-            self.count(
-                step,
-                Event { member, measure, sign, is_restart: is_changing || is_swapping },
-            )?;
+            let is_restart = is_changing || is_swapping;
+            self.count(step, Event { member, measure, sign, is_restart })?;
         }
         self.change(member, |track| track.follow(step, &operation));
         let action = Action::Instance { id: it.placement.id.clone(), operation };

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::cast::{Cast, Key, Member, Role, key};
+use super::cast::{Cast, Key, Member, Role};
 use super::draft::{Attempt, Blocked, Draft};
 use super::track::Track;
-use crate::name::{Digest, RoleName};
+use crate::name::{Digest, RoleName, hash};
 use crate::plan::{Operation, StepId};
-use crate::system::{Config, Phase};
+use crate::system::Config;
 
 /// What a member has been given.
 #[derive(Clone)]
@@ -21,14 +21,8 @@ pub(super) struct Data {
 
 /// Data for members of one kind, and the steps after which it may be used.
 pub(super) struct Inputs {
-    data: Data,
+    pub data: Data,
     pub after: Vec<StepId>,
-}
-
-impl Inputs {
-    pub fn wiring(&self) -> &Digest {
-        &self.data.wiring
-    }
 }
 
 /// For each role, the key of the data that its members have in the end.
@@ -40,7 +34,7 @@ pub(super) fn final_data(cast: &Cast) -> Vec<Key> {
     let data = cast.roles.iter().map(|role| {
         let (wanted, wiring) = role.wanted.as_ref()?;
         let imports = wanted.wiring.imports.keys().map(|name| lists[cast.role_at[name]]);
-        Some(imports.fold(key(wiring.as_str()), Key::wrapping_add))
+        Some(imports.fold(hash([wiring.as_str()]), Key::wrapping_add))
     });
     data.map(Option::unwrap_or_default).collect()
 }
@@ -59,7 +53,8 @@ impl Draft<'_> {
         let (cast, it) = (self.cast, &self.cast.members[member]);
         let is_wanted =
             it.stays && cast.roles[it.role].wanted.as_ref().is_some_and(|it| it.1 == *wiring);
-        let (mut views, mut after, mut sum) = (BTreeMap::new(), Vec::new(), key(wiring.as_str()));
+        let (mut views, mut after, mut sum) =
+            (BTreeMap::new(), Vec::new(), hash([wiring.as_str()]));
         for (name, link) in &cast.wiring(it.role, wiring).imports {
             let list = self.list_for(member, cast.role_at[name], link, is_wanted)?;
             views.insert(name.clone(), list.generation);
@@ -85,18 +80,15 @@ impl Draft<'_> {
         inputs: &Inputs,
         gate: Option<StepId>,
     ) -> Attempt<StepId> {
-        let data = inputs.data.of(&self.cast.members[member], self.track(member));
-        let (it, is_ready) = (&self.cast.members[member], self.track(member).phase == Phase::Ready);
-        if it.build.method.is_baked() && (is_ready || data.key != self.final_data[it.role]) {
+        let (cast, it) = (self.cast, &self.cast.members[member]);
+        let data = inputs.data.of(it, self.track(member));
+        let is_final = data.key == self.final_data[it.role];
+        if it.build.method.is_baked() && (self.is_ready(member) || !is_final) {
             return Err(Blocked);
         }
         // A machine refuses a generation older than one that it has had.
-        let (cast, it) = (self.cast, &self.cast.members[member]);
-        let generation = 1 + it
-            .origin
-            .into_iter()
-            .chain([member])
-            .fold(0, |most, it| self.track(it).generation.max(most));
+        let inherited = it.origin.map_or(0, |it| self.track(it).generation);
+        let generation = 1 + self.track(member).generation.max(inherited);
         let cyclic =
             data.views.keys().filter(|name| cast.graph.starting.joins(it.role, cast.role_at[name]));
         let (wiring, views, cyclic) =

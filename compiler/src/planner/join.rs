@@ -13,7 +13,7 @@ use crate::plan::{Operation, Reason, StepId};
 use crate::system::Phase;
 
 /// How far a role's rollout has come.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Pace {
     /// How many more must be ready before the rest may start.
     canaries: usize,
@@ -37,9 +37,8 @@ impl Pace {
 impl Draft<'_> {
     /// Members of a cycle that name each other before they are ready cannot wait for a canary.
     fn is_paced(&self, role: usize) -> bool {
-        self.cast.roles[role].rolls
-            && !self.cast.roles[role].takes_turns
-            && !self.early.start_together.contains(&role)
+        let it = &self.cast.roles[role];
+        it.rolls && !it.takes_turns && !self.early.start_together.contains(&role)
     }
 
     /// Whether creating a member counts against `max_in_flight`.
@@ -119,7 +118,7 @@ impl Draft<'_> {
             return Err(Blocked);
         }
         let cast = self.cast;
-        let is_new = |member: usize| cast.members[member].before.is_none_or(|it| !it.has_served);
+        let is_new = |member: usize| !cast.members[member].has_served();
         let owes = cast.model.owes_migration(cast.target, cast.roles[role].name)
             && self.progress(role).migration.is_none();
         let runner = members.iter().copied().find(|&it| owes && is_new(it));
@@ -139,8 +138,7 @@ impl Draft<'_> {
         self.vacate(role, members, wiring, can_start)?;
         let mut cohorts: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for &member in members {
-            if self.cast.roles[role].takes_turns && self.cast.members[member].reason == Reason::Join
-            {
+            if cast.roles[role].takes_turns && cast.members[member].reason == Reason::Join {
                 self.change(member, |track| track.is_late = true);
             }
             let cohort = (self.cast.members[member].kind, self.track(member).is_late);
@@ -176,11 +174,8 @@ impl Draft<'_> {
     /// The migrations of other roles that a role's new members wait for, once all are in the draft.
     fn awaited_migrations(&self, role: usize) -> Option<Vec<StepId>> {
         let others = self.cast.awaited_migrations.get(self.cast.roles[role].name);
-        others
-            .into_iter()
-            .flatten()
-            .map(|it| self.progress(self.cast.role_at[it]).migration)
-            .collect()
+        let migration = |role| self.progress(self.cast.role_at[role]).migration;
+        others.into_iter().flatten().map(migration).collect()
     }
 
     fn has_just_migrated(&self, member: usize) -> bool {
@@ -195,7 +190,7 @@ impl Draft<'_> {
         // A failed member that comes back with new data, or its replacement, is the canary of that data.
         let has_failed = |&member: &usize| {
             let mut both = cast.members[member].partner.into_iter().chain([member]);
-            both.any(|it| cast.members[it].before.is_some_and(|it| it.failure.is_some()))
+            both.any(|it| cast.members[it].has_failed())
         };
         let is_trial = self.progress(role).trial.is_none()
             && cast.quotas(role).canaries > 0

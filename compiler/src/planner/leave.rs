@@ -31,12 +31,8 @@ impl Draft<'_> {
     /// The members that are to drain next: as a rule, those whose replacements are ready.
     pub fn next_to_drain(&mut self, role: usize, liberty: Liberty) -> Vec<usize> {
         let cast = self.cast;
-        let is_covered = |member: &usize| {
-            cast.members[*member].partner.is_none_or(|it| self.track(it).phase == Phase::Ready)
-        };
-        let is_free = |member: &usize| {
-            cast.members[*member].successor.is_none_or(|it| self.track(it).phase == Phase::Ready)
-        };
+        let is_covered = |&it: &usize| cast.members[it].partner.is_none_or(|it| self.is_ready(it));
+        let is_free = |&it: &usize| cast.members[it].successor.is_none_or(|it| self.is_ready(it));
         let due = self.due(role, Task::Drain).iter().copied().filter(is_free);
         let wave = match liberty {
             // Importers that are leaving too need not be reconfigured first.
@@ -62,22 +58,17 @@ impl Draft<'_> {
     /// role drops no other until they have passed a check.
     pub fn doubted(&self, role: usize) -> Vec<usize> {
         let doubted = self.cast.roles[role].doubted.iter().copied();
-        doubted
-            .filter(|&it| self.track(it).is_in_doubt && self.track(it).phase == Phase::Ready)
-            .collect()
+        doubted.filter(|&it| self.track(it).is_in_doubt && self.is_ready(it)).collect()
     }
 
     pub fn drain(&mut self, role: usize, members: &[usize]) -> Attempt {
         let checks = self.update(role, &self.doubted(role))?;
         let checked = self.await_all(role, checks);
-
         self.advance(role, |progress| progress.leaver_has_drained = true);
         self.withdraw(role, members, checked);
         let confirmed = self.release(role, members, Occasion::Drain)?;
         let after: Vec<_> = confirmed.into_iter().chain(checked).collect();
-        members
-            .iter()
-            .try_for_each(|&member| self.operate(member, Operation::Drain, &after).map(drop))
+        members.iter().try_for_each(|&it| self.operate(it, Operation::Drain, &after).map(drop))
     }
 
     /// Makes a leaver's importers drop it, while it still stands in for those of its own role that
@@ -92,9 +83,7 @@ impl Draft<'_> {
 
     pub fn stop(&mut self, role: usize, members: &[usize]) -> Attempt {
         let confirmed = self.release(role, members, Occasion::Stop)?;
-        members
-            .iter()
-            .try_for_each(|&member| self.halt(member, self.if_named(member, confirmed).as_slice()))
+        members.iter().try_for_each(|&it| self.halt(it, self.if_named(it, confirmed).as_slice()))
     }
 
     /// A member that no list has named waits for no importer, so failed replacements do not pile up.
@@ -115,12 +104,9 @@ impl Draft<'_> {
         for &member in members {
             // Releasing a promoted replica sets the firewall of its new role.
             let heir = self.cast.members[member].heir.map(|it| self.cast.members[it].role);
-            let after = [
-                self.if_named(member, confirmed),
-                self.opened[role],
-                heir.and_then(|it| self.opened[it]),
-            ];
-            let after: Vec<_> = after.into_iter().flatten().collect();
+            let mut after = Vec::from_iter(self.if_named(member, confirmed));
+            after.extend(self.opened[role]);
+            after.extend(heir.and_then(|it| self.opened[it]));
             let step = self.operate(member, Operation::Destroy, &after)?;
             if self.cast.members[member].partner.is_some() {
                 self.free_lane(role, step);
@@ -148,7 +134,7 @@ impl Draft<'_> {
     ) -> Attempt<Option<StepId>> {
         let (cast, name) = (self.cast, self.cast.roles[role].name);
         let listed = members.iter().flat_map(|&it| &self.track(it).listed);
-        let next = self.progress(role).roster.generation() + 1;
+        let next = self.progress(role).roster.list.generation + 1;
         let listed: BTreeSet<_> = listed.map(|it| (it.start, it.end.min(next))).collect();
         if listed.is_empty() {
             return Ok(None);
@@ -218,10 +204,9 @@ impl Draft<'_> {
                     }
                     Use::Still if can_wait && !it.stays => return Err(Blocked),
                     Use::Still => {
-                        if is_ready {
-                            stale.push(user)
-                        } else {
-                            self.halt(user, &[])?
+                        match is_ready {
+                            true => stale.push(user),
+                            false => self.halt(user, &[])?,
                         }
                         watched.push(user);
                     }
@@ -241,7 +226,7 @@ impl Draft<'_> {
     pub fn use_of(&self, member: usize, is_of_sort: &dyn Fn(&Config) -> bool) -> Use {
         let (mut end, mut check) = (self.track(member).promotion, None);
         let found = |end: Option<StepId>| end.map_or(Use::Still, Use::Until);
-        for step in std::iter::successors(self.track(member).last, |&step| self.earlier[step]) {
+        for step in self.steps_of(member) {
             let Action::Instance { operation, .. } = &self.steps[step].action else { continue };
             match operation {
                 Operation::Stop => (end, check) = (Some(step), None),

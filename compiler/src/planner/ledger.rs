@@ -79,11 +79,8 @@ impl Ledger {
             }
         }
         let count = |weight, measure, role, site, constant| {
-            vec![Sum {
-                constant,
-                terms: vec![Term { weight, measure, role, site }],
-                ..Sum::default()
-            }]
+            let terms = vec![Term { weight, measure, role, site }];
+            vec![Sum { constant, terms, ..Sum::default() }]
         };
         for (site, &capacity) in &cast.target.limits.capacity {
             let there = || cast.members.iter().filter(|it| it.placement.site == *site);
@@ -103,11 +100,10 @@ impl Ledger {
         }
 
         for (member, it) in cast.members.iter().enumerate() {
-            for measure in [Measure::Instances, Measure::Ready]
-                .into_iter()
-                .filter(|&measure| it.counts_at_start(measure))
-            {
-                ledger.record(cast, 0, Event { member, measure, sign: 1, is_restart: false });
+            for measure in [Measure::Instances, Measure::Ready] {
+                if it.counts_at_start(measure) {
+                    ledger.record(cast, 0, Event { member, measure, sign: 1, is_restart: false });
+                }
             }
         }
         ledger.log.clear();
@@ -140,14 +136,8 @@ impl Ledger {
             roles.push(role);
         }
         let now = std::array::from_fn(|nth| clause.get(nth).map_or(NEVER, |sum| sum.constant));
-        self.tallies.push(Tally {
-            rule,
-            start: now,
-            now,
-            history: Vec::new(),
-            roles,
-            counts_restarts,
-        });
+        let history = Vec::new();
+        self.tallies.push(Tally { rule, start: now, now, history, roles, counts_restarts });
     }
 
     /// A rule that the target itself does not meet.

@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::cast::{Cast, Key, Kind, key};
+use super::cast::{Cast, Key, Kind};
 use super::draft::{Attempt, Blocked, Draft};
 use super::inputs::Data;
 use super::track::{Task, Track};
 use crate::blueprint::Link;
-use crate::name::InstanceId;
+use crate::name::{InstanceId, hash};
 use crate::plan::{Action, StepId};
 use crate::system::{Delta, Phase};
 
@@ -27,7 +27,7 @@ pub(super) struct List {
 /// A role's latest list, and what is needed to bring it up to date without reading it all.
 #[derive(Clone, Default)]
 pub(super) struct Roster {
-    list: List,
+    pub list: List,
     /// What it was drawn up for, and how much of the role's `touched` it takes into account.
     filter: Option<Filter>,
     seen: usize,
@@ -61,22 +61,15 @@ pub(super) struct EarlyLists {
 pub(super) fn read_views(cast: &Cast, tracks: &mut [Track]) -> Vec<Roster> {
     let mut rosters = vec![Roster::default(); cast.roles.len()];
     let mut keys = HashMap::default();
-    for (role, view) in
-        cast.model.views.iter().filter_map(|(name, it)| Some((*cast.role_at.get(name)?, it)))
-    {
+    for (name, view) in &cast.model.views {
+        let Some(&role) = cast.role_at.get(name) else { continue };
         let (list, mut ghosts) = (&mut rosters[role].list, BTreeSet::new());
         for (&generation, delta) in &view.0 {
-            for (id, is_added) in delta
-                .add
-                .iter()
-                .map(|it| (it, true))
-                .chain(delta.remove.iter().map(|it| (it, false)))
-            {
+            let added = delta.add.iter().map(|id| (id, true));
+            for (id, is_added) in added.chain(delta.remove.iter().map(|id| (id, false))) {
                 let member = cast.member_at.get(id).copied();
-                list.count(
-                    member.map_or_else(|| key(id.as_str()), |it| cast.members[it].key),
-                    is_added,
-                );
+                let key = member.map_or_else(|| hash([id.as_str()]), |it| cast.members[it].key);
+                list.count(key, is_added);
                 match member {
                     Some(member) => tracks[member].list(generation, is_added),
                     None if is_added => drop(ghosts.insert(id.clone())),
@@ -96,7 +89,7 @@ pub(super) fn read_views(cast: &Cast, tracks: &mut [Track]) -> Vec<Roster> {
         };
         let data = known.entry((&config.wiring, &config.views)).or_insert_with(|| {
             let lists = config.views.iter().filter_map(|(role, &it)| keys.get(&(role, it)));
-            let key = lists.fold(key(config.wiring.as_str()), |sum, it| sum.wrapping_add(*it));
+            let key = lists.fold(hash([config.wiring.as_str()]), |sum, it| sum.wrapping_add(*it));
             Data { wiring: config.wiring.clone(), views: Rc::new(config.views.clone()), key }
         });
         let data = data.of(member, track);
@@ -104,12 +97,6 @@ pub(super) fn read_views(cast: &Cast, tracks: &mut [Track]) -> Vec<Roster> {
         track.data = Some(Data { key: data.key ^ Key::from(is_outdated), ..data });
     }
     rosters
-}
-
-impl Roster {
-    pub fn generation(&self) -> u64 {
-        self.list.generation
-    }
 }
 
 impl List {
@@ -135,9 +122,8 @@ impl Draft<'_> {
                 let exporter = cast.role_at[name];
                 let is_cyclic = !link.weak && cast.graph.starting.joins(role, exporter);
                 for &kind in kinds.iter().filter(|_| link.weak || is_cyclic) {
-                    if self.early_list(exporter, suiting(cast, &it.kinds[kind], exporter, link))
-                        && is_cyclic
-                    {
+                    let suits = suiting(cast, &it.kinds[kind], exporter, link);
+                    if self.early_list(exporter, suits) && is_cyclic {
                         self.early.start_together.extend([role, exporter]);
                         self.early.names_cold.insert((role, exporter));
                     }
@@ -172,11 +158,8 @@ impl Draft<'_> {
         let is_complete = self.has_joined(role)
             && self.progress(role).restarting == 0
             && self.doubted(role).is_empty();
-        if is_complete && all_suit && (is_wanted || !it.staying.is_empty()) {
-            self.stayers(role)
-        } else {
-            suits
-        }
+        let is_final = is_complete && all_suit && (is_wanted || !it.staying.is_empty());
+        if is_final { self.stayers(role) } else { suits }
     }
 
     /// Makes a role's latest list the one that `filter` describes.
@@ -190,7 +173,7 @@ impl Draft<'_> {
         };
         let (mut delta, mut after) =
             (Delta { add: Vec::new(), remove: ghosts.to_vec() }, Vec::new());
-        ghosts.iter().for_each(|ghost| list.count(key(ghost.as_str()), false));
+        ghosts.iter().for_each(|ghost| list.count(hash([ghost.as_str()]), false));
         for member in candidates {
             let (it, track) = (&cast.members[member], self.track(member));
             let is_up = track.phase == Phase::Ready && !track.is_withdrawn;
@@ -220,12 +203,8 @@ impl Draft<'_> {
             let (role, generation) = (cast.roles[role].name.clone(), list.generation);
             Some(self.step(Action::Publish { role, generation, delta }, after))
         };
-        let roster = Roster {
-            list,
-            filter: Some(filter),
-            seen: self.touched[role].len(),
-            ghosts: [].into(),
-        };
+        let seen = self.touched[role].len();
+        let roster = Roster { list, filter: Some(filter), seen, ghosts: [].into() };
         self.advance(role, |progress| progress.roster = roster);
         list
     }

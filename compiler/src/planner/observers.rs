@@ -10,19 +10,16 @@ impl Draft<'_> {
     pub fn tell_observers(&mut self) -> Attempt {
         let cast = self.cast;
         for (at, member) in cast.members.iter().enumerate().filter(|it| it.1.stays) {
-            let (sight, told) = (
-                Sight::of(cast.target, member.placement),
-                member.before.and_then(|it| it.told.as_ref()),
-            );
+            let sight = Sight::of(cast.target, member.placement);
+            let told = member.before.and_then(|it| it.told.as_ref());
             if sight.is_empty() && told.is_none() {
                 continue;
             }
             let is_leaver =
                 |it: &usize| !cast.members[*it].stays && sight.has(cast.members[*it].placement);
             let leavers: Vec<_> = (0..cast.members.len()).filter(is_leaver).collect();
-            let first = sight.digest(
-                cast.target.all().chain(leavers.iter().map(|&it| cast.members[it].placement)),
-            );
+            let leaving = leavers.iter().map(|&it| cast.members[it].placement);
+            let first = sight.digest(cast.target.all().chain(leaving));
             let knows = told.is_some_and(|it| it.settled && Some(&it.value) == first.as_ref());
             let had =
                 member.before.and_then(|it| it.published.as_ref()).map_or(0, |it| it.generation);

@@ -41,7 +41,10 @@ impl<'a> Draft<'a> {
 
     /// The step that creates a site's network, if there is one.
     pub fn network_of(&self, site: &SiteName) -> Vec<StepId> {
-        let makes = |&step: &StepId| matches!(&self.steps[step].action, Action::CreateNetwork { site: it, .. } if it == site);
+        let makes = |&step: &StepId| match &self.steps[step].action {
+            Action::CreateNetwork { site: it, .. } => it == site,
+            _ => false,
+        };
         self.networks.iter().copied().filter(makes).collect()
     }
 
@@ -66,9 +69,8 @@ impl<'a> Draft<'a> {
                 continue;
             }
             let mut after: Vec<_> = opened.into_iter().collect();
-            for user in
-                cast.graph.imports_of(role).iter().flat_map(|it| cast.roles[it.importer].members())
-            {
+            let imports = cast.graph.imports_of(role).iter();
+            for user in imports.flat_map(|it| cast.roles[it.importer].members()) {
                 let member = &cast.members[user];
                 let is_dropped = |config: &Config| {
                     let link = cast.wiring(member.role, &config.wiring).imports.get(it.name);
@@ -80,19 +82,14 @@ impl<'a> Draft<'a> {
             }
             // The step reaches the instances that exist, so none may be coming or going meanwhile.
             let comes_or_goes = |step: &StepId| {
-                matches!(
-                    self.steps[*step].action.kind(),
-                    "create" | "destroy" | "promote" | "release" | "detach"
-                )
+                let kind = self.steps[*step].action.kind();
+                matches!(kind, "create" | "destroy" | "promote" | "release" | "detach")
             };
-            let steps =
-                |member| std::iter::successors(self.track(member).last, |&step| self.earlier[step]);
+            let steps = |member| self.steps_of(member);
             let origins = it.members().filter_map(|member| cast.members[member].origin);
             after.extend(it.members().chain(origins).flat_map(steps).filter(comes_or_goes));
-            self.step(
-                Action::Firewall { role: it.name.clone(), firewall: firewall.clone() },
-                after,
-            );
+            let (role, firewall) = (it.name.clone(), firewall.clone());
+            self.step(Action::Firewall { role, firewall }, after);
         }
 
         let mut last = HashMap::default();
@@ -106,9 +103,8 @@ impl<'a> Draft<'a> {
             let mut after: Vec<_> = there.filter_map(|member| self.track(member).last).collect();
             // The last site to give up a shared network removes it.
             let sharers = cast.target.networks.iter().filter(|it| *it.1 == cidr);
-            after.extend(
-                sharers.flat_map(|(site, _)| self.network_of(site)).chain(last.get(&cidr).copied()),
-            );
+            after.extend(sharers.flat_map(|(site, _)| self.network_of(site)));
+            after.extend(last.get(&cidr).copied());
             last.insert(cidr, self.step(Action::RemoveNetwork { site: site.clone(), cidr }, after));
         }
     }

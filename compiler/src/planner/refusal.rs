@@ -1,7 +1,7 @@
 //! Which rules a search must keep, and why there is no plan when there is none.
 
 use std::collections::BTreeSet;
-use std::fmt;
+use std::{fmt, slice};
 
 use super::cast::Role;
 use super::draft::{Attempt, Blocked, Draft};
@@ -191,11 +191,10 @@ pub(super) fn order_or_explain(
             false => PlanError::Handover(names(swapped)),
         });
     }
-    Err(if outcome == Outcome::Exhausted {
-        PlanError::Conflict(rules)
-    } else {
-        PlanError::NoOrder(rules)
-    })
+    match outcome {
+        Outcome::Exhausted => Err(PlanError::Conflict(rules)),
+        _ => Err(PlanError::NoOrder(rules)),
+    }
 }
 
 fn try_keeping(
@@ -235,9 +234,7 @@ impl PlanError {
     /// The error at the places in the spec that it is about, if it is about any.
     pub fn diagnostic(&self, spec: &Spec) -> Option<Diagnostic> {
         let (code, rules) = match self {
-            PlanError::Unreachable(rule) => {
-                ("target-breaks-constraint", std::slice::from_ref(rule))
-            }
+            PlanError::Unreachable(rule) => ("target-breaks-constraint", slice::from_ref(rule)),
             PlanError::Conflict(rules) => ("conflict", rules.as_slice()),
             PlanError::NoOrder(rules) => ("no-order-found", rules.as_slice()),
             _ => return None,

@@ -17,18 +17,8 @@ use crate::system::Phase;
 pub(super) struct Group {
     pub tallies: Vec<usize>,
     /// One round of the moves that the group may need, in the order to try them.
-    agenda: Vec<(Verb, usize)>,
+    agenda: Vec<(Task, usize)>,
     unfinished: usize,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Verb {
-    Start,
-    Check,
-    Refresh,
-    Drain,
-    Stop,
-    Destroy,
 }
 
 /// What a move may do that it would rather not.
@@ -85,23 +75,22 @@ pub(super) fn groups(draft: &Draft) -> Vec<Group> {
         .collect();
 
     let mut groups: BTreeMap<usize, Group> = BTreeMap::new();
-    let mut add = |verbs: &[Verb], roles: &[usize]| {
-        for (&verb, &role) in
-            verbs.iter().flat_map(|verb| roles.iter().map(move |role| (verb, role)))
-        {
-            groups.entry(leader[role]).or_default().agenda.push((verb, role));
+    let mut add = |tasks: &[Task], roles: &[usize]| {
+        for &task in tasks {
+            for &role in roles {
+                groups.entry(leader[role]).or_default().agenda.push((task, role));
+            }
         }
     };
-    graph.starting.exporters_first.iter().for_each(|cycle| add(&[Verb::Start, Verb::Check], cycle));
+    graph.starting.exporters_first.iter().for_each(|cycle| add(&[Task::Start, Task::Check], cycle));
     let importers_first = graph.cycles_importers_first();
     for &role in importers_first.iter().flatten().rev() {
-        add(&[Verb::Refresh], &[role]);
+        add(&[Task::Refresh], &[role]);
     }
     for cycle in &importers_first {
-        cycle
-            .chunk_by(|&a, &b| graph.stopping.joins(a, b))
-            .for_each(|it| add(&[Verb::Drain, Verb::Stop], it));
-        add(&[Verb::Destroy], cycle);
+        let stopping_together = cycle.chunk_by(|&a, &b| graph.stopping.joins(a, b));
+        stopping_together.for_each(|roles| add(&[Task::Drain, Task::Stop], roles));
+        add(&[Task::Destroy], cycle);
     }
     for (nth, tally) in draft.ledger.tallies.iter().enumerate().filter(|it| !it.1.roles.is_empty())
     {
@@ -150,11 +139,11 @@ pub(super) fn search(draft: &mut Draft, group: &Group, effort: usize) -> Outcome
             continue;
         }
         let slot = (fork.cursor + fork.next) % slots;
-        let (verb, role) = group.agenda[slot];
+        let (task, role) = group.agenda[slot];
         (draft.terms.concedes, draft.terms.is_pressed) = (concedes, liberty != Liberty::None);
         let made = match liberty {
-            Liberty::Single => draft.single(verb, role, fork.choice),
-            _ => draft.wave(verb, role, liberty),
+            Liberty::Single => draft.single(task, role, fork.choice),
+            _ => draft.wave(task, role, liberty),
         };
         match (liberty, &made) {
             (Liberty::Single, Some(_)) => fork.choice += 1,
@@ -171,62 +160,44 @@ pub(super) fn search(draft: &mut Draft, group: &Group, effort: usize) -> Outcome
     if path.is_empty() { Outcome::Exhausted } else { Outcome::Found }
 }
 
-impl Verb {
-    fn task(self) -> Task {
-        match self {
-            Verb::Start => Task::Start,
-            Verb::Check => Task::Check,
-            Verb::Refresh => Task::Refresh,
-            Verb::Drain => Task::Drain,
-            Verb::Stop => Task::Stop,
-            Verb::Destroy => Task::Destroy,
-        }
-    }
-}
-
 impl Draft<'_> {
     /// Moves as many members as may go together. `None` if there is no such move.
-    fn wave(&mut self, verb: Verb, role: usize, liberty: Liberty) -> Option<Attempt> {
+    fn wave(&mut self, task: Task, role: usize, liberty: Liberty) -> Option<Attempt> {
         use Liberty::*;
-        self.due(role, verb.task()).first()?;
-        let all = || self.due(role, verb.task()).iter().copied().collect();
-        let members = match (verb, liberty) {
-            (Verb::Start, None | Surge | Premature) => self.next_to_start(role, liberty),
-            (Verb::Check, None) => self.admitted(all(), Measure::Ready, 1, false),
-            (Verb::Refresh, None) => self.next_to_refresh(role),
-            (Verb::Drain, None | Press | StopFirst) => self.next_to_drain(role, liberty),
-            (Verb::Stop, None | Press) => all(),
-            (Verb::Destroy, None | Press) => self.admitted(all(), Measure::Instances, -1, false),
+        self.due(role, task).first()?;
+        let all = || self.due(role, task).iter().copied().collect();
+        let members = match (task, liberty) {
+            (Task::Start, None | Surge | Premature) => self.next_to_start(role, liberty),
+            (Task::Check, None) => self.admitted(all(), Measure::Ready, 1, false),
+            (Task::Refresh, None) => self.next_to_refresh(role),
+            (Task::Drain, None | Press | StopFirst) => self.next_to_drain(role, liberty),
+            (Task::Stop, None | Press) => all(),
+            (Task::Destroy, None | Press) => self.admitted(all(), Measure::Instances, -1, false),
             _ => Vec::new(),
         };
-        (!members.is_empty()).then(|| self.make(verb, role, &members))
+        (!members.is_empty()).then(|| self.make(task, role, &members))
     }
 
     /// Moves the `choice`th of the members that differ in any way that matters.
-    fn single(&mut self, verb: Verb, role: usize, choice: usize) -> Option<Attempt> {
+    fn single(&mut self, task: Task, role: usize, choice: usize) -> Option<Attempt> {
         let mut sorts = HashSet::default();
         let is_new_sort = |&member: &usize| {
             let track = self.track(member);
             let data = track.data.as_ref().map(|data| data.key);
-            sorts.insert((
-                self.cast.members[member].kind,
-                track.phase as u8,
-                data,
-                track.listed.clone(),
-            ))
+            let kind = self.cast.members[member].kind;
+            sorts.insert((kind, track.phase as u8, data, track.listed.clone()))
         };
-        let mut members = self.due(role, verb.task()).iter().copied().filter(is_new_sort);
-        let ways = match verb {
-            Verb::Start => 3,
-            Verb::Drain => 2,
+        let mut members = self.due(role, task).iter().copied().filter(is_new_sort);
+        let ways = match task {
+            Task::Start => 3,
+            Task::Drain => 2,
             _ => 1,
         };
-        let nth = choice / ways;
-        let member = members.nth(nth)?;
-        self.terms.effort += self.due(role, verb.task()).len() / 16;
-        Some(match (verb, choice % ways) {
-            (_, 0) => self.make(verb, role, &[member]),
-            (Verb::Drain, _) => {
+        let member = members.nth(choice / ways)?;
+        self.terms.effort += self.due(role, task).len() / 16;
+        Some(match (task, choice % ways) {
+            (_, 0) => self.make(task, role, &[member]),
+            (Task::Drain, _) => {
                 self.stand_by(role, member).and_then(|()| self.drain(role, &[member]))
             }
             (_, 1) => {
@@ -239,14 +210,15 @@ impl Draft<'_> {
         })
     }
 
-    fn make(&mut self, verb: Verb, role: usize, members: &[usize]) -> Attempt {
-        match verb {
-            Verb::Start => self.start(role, members),
-            Verb::Check => self.check(role, members),
-            Verb::Refresh => self.update(role, members).map(drop),
-            Verb::Drain => self.drain(role, members),
-            Verb::Stop => self.stop(role, members),
-            Verb::Destroy => self.destroy(role, members),
+    fn make(&mut self, task: Task, role: usize, members: &[usize]) -> Attempt {
+        match task {
+            Task::Start => self.start(role, members),
+            Task::Check => self.check(role, members),
+            Task::Refresh => self.update(role, members).map(drop),
+            Task::Drain => self.drain(role, members),
+            Task::Stop => self.stop(role, members),
+            Task::Destroy => self.destroy(role, members),
+            Task::Serve | Task::Gone => Err(Blocked),
         }
     }
 }

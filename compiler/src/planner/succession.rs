@@ -3,7 +3,7 @@
 
 use foldhash::HashMap;
 
-use super::cast::Cast;
+use super::cast::{Cast, Member};
 use super::draft::{Attempt, Blocked, Draft};
 use super::leave::Occasion;
 use crate::constraint::Measure;
@@ -21,13 +21,9 @@ impl Cast<'_> {
                 }
             }
             for member in self.roles[role].staying.clone() {
-                let placement = self.members[member].placement;
-                let mut held: Vec<_> = placement
-                    .holdings()
-                    .filter_map(|it| holders.get(&it))
-                    .flatten()
-                    .copied()
-                    .collect();
+                let holdings = self.members[member].placement.holdings();
+                let held = holdings.filter_map(|it| holders.get(&it)).flatten();
+                let mut held: Vec<_> = held.copied().collect();
                 held.sort_unstable();
                 held.dedup();
                 held.retain(|_| self.members[member].before.is_none());
@@ -49,9 +45,8 @@ impl Cast<'_> {
 
     fn old_masters(&self, role: usize) -> Vec<usize> {
         let leavers = self.roles[role].leaving.clone();
-        leavers
-            .filter(|&it| self.members[it].before.is_some_and(|it| it.may_take_writes()))
-            .collect()
+        let takes_writes = |it: &Member| it.before.is_some_and(|it| it.may_take_writes());
+        leavers.filter(|&it| takes_writes(&self.members[it])).collect()
     }
 
     /// Whether a failover is to stop a master that is taking writes now.
@@ -65,11 +60,7 @@ impl Cast<'_> {
 
 impl Draft<'_> {
     pub fn serving_holder(&self, member: usize) -> Option<usize> {
-        self.cast.members[member]
-            .holders
-            .iter()
-            .copied()
-            .find(|&it| self.track(it).phase == Phase::Ready)
+        self.cast.members[member].holders.iter().copied().find(|&it| self.is_ready(it))
     }
 
     /// Cuts a wave of joiners short where too many that serve would have to stop for them.
@@ -148,7 +139,7 @@ impl Draft<'_> {
     pub fn promote(&mut self, member: usize, origin: usize, mut after: Vec<StepId>) -> Attempt {
         let (cast, role) = (self.cast, self.cast.members[member].role);
         let (_, wiring) = cast.roles[role].wanted.as_ref().ok_or(Blocked)?;
-        if self.track(origin).phase != Phase::Ready {
+        if !self.is_ready(origin) {
             return Err(Blocked);
         }
         after.extend(self.prerequisites(member, wiring)?);
@@ -157,16 +148,14 @@ impl Draft<'_> {
         if self.track(member).phase == Phase::Planned && !old.is_empty() {
             after.extend(old.iter().filter_map(|&it| self.track(it).last));
             // Only once a failed master can write no more is it certain which replica is furthest.
-            let has_failed =
-                |it: &usize| cast.members[*it].before.is_some_and(|it| it.failure.is_some());
-            let (failed, sound): (Vec<_>, Vec<_>) = old.into_iter().partition(has_failed);
+            let (failed, sound): (Vec<_>, Vec<_>) =
+                old.into_iter().partition(|&it| cast.members[it].has_failed());
             // A failed master that is ahead of its replica is worth more restarted.
             if failed.iter().any(|&it| cast.members[it].before.is_some_and(|it| !it.is_demoted)) {
                 after.push(self.operate(origin, Operation::CatchUp, &after)?);
             }
             for old in failed {
-                let fenced = self.operate(old, Operation::Fence, &after)?;
-                after.push(fenced);
+                after.push(self.operate(old, Operation::Fence, &after)?);
             }
             let caught_up = self.operate(origin, Operation::CatchUp, &after)?;
             for old in sound {
@@ -195,28 +184,22 @@ impl Draft<'_> {
         member: usize,
         operation: Operation,
     ) -> Attempt<(Operation, Vec<StepId>)> {
-        let leaves = matches!(
-            operation,
-            Operation::Drain | Operation::Stop | Operation::Detach | Operation::Destroy
-        );
-        let successor =
-            self.cast.members[member].successor.filter(|_| leaves).map(|it| self.track(it));
-        if successor.is_some_and(|it| it.phase != Phase::Ready) {
-            return Err(Blocked);
-        }
-        // Its machine serves the importers of its origin too, until that is released.
+        use Operation::{Destroy, Detach, Drain, Stop};
         let it = &self.cast.members[member];
-        let origin = it
-            .origin
-            .filter(|_| leaves && (!it.stays || operation == Operation::Drain))
-            .map(|it| self.track(it));
-        if origin.is_some_and(|it| it.phase != Phase::Planned) {
+        let leaves = matches!(operation, Drain | Stop | Detach | Destroy);
+        let successor = it.successor.filter(|_| leaves).map(|it| self.track(it));
+        // Its machine serves the importers of its origin too, until that is released.
+        let takes_machine_down = leaves && (!it.stays || operation == Drain);
+        let origin = it.origin.filter(|_| takes_machine_down).map(|it| self.track(it));
+        if successor.is_some_and(|it| it.phase != Phase::Ready)
+            || origin.is_some_and(|it| it.phase != Phase::Planned)
+        {
             return Err(Blocked);
         }
         let operation = match operation {
             _ if !self.track(member).is_promoted => operation,
-            Operation::Drain => Operation::Resign,
-            Operation::Destroy => Operation::Release,
+            Drain => Operation::Resign,
+            Destroy => Operation::Release,
             Operation::Conceal { .. } => operation,
             _ => return Err(Blocked),
         };

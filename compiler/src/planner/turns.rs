@@ -20,13 +20,11 @@ impl Draft<'_> {
     /// Growth comes before replacement, which takes a member down.
     pub fn next_in_turn(&self, role: usize) -> Vec<usize> {
         let due = || self.due(role, Task::Start).iter().copied();
-        match due().filter(|&it| self.is_away(it)).collect::<Vec<_>>() {
-            away if away.is_empty() => due()
-                .min_by_key(|&it| self.cast.members[it].partner.is_some())
-                .into_iter()
-                .collect(),
-            away => away,
+        let away: Vec<_> = due().filter(|&it| self.is_away(it)).collect();
+        if !away.is_empty() {
+            return away;
         }
+        Vec::from_iter(due().min_by_key(|&it| self.cast.members[it].partner.is_some()))
     }
 
     /// The steps that an operation waits for, if it takes a turn.
@@ -44,17 +42,12 @@ impl Draft<'_> {
         }
         for at in role.members().filter(|&at| at != member) {
             let (other, Track { phase, last, .. }) = (&self.cast.members[at], self.track(at));
-            let is_in_the_way = match other.stays {
-                true => {
-                    self.is_away(at)
-                        || (track.is_swapping
-                            && *phase == Phase::Planned
-                            && other.partner.is_none())
-                }
-                false => {
-                    (Phase::Draining..Phase::Stopped).contains(phase)
-                        && other.phase_at_start() == Phase::Ready
-                }
+            let is_in_the_way = if other.stays {
+                let is_yet_to_grow = *phase == Phase::Planned && other.partner.is_none();
+                self.is_away(at) || (track.is_swapping && is_yet_to_grow)
+            } else {
+                (Phase::Draining..Phase::Stopped).contains(phase)
+                    && other.phase_at_start() == Phase::Ready
             };
             if is_in_the_way {
                 return Err(Blocked);

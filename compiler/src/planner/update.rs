@@ -23,12 +23,11 @@ impl Draft<'_> {
     pub fn next_to_refresh(&self, role: usize) -> Vec<usize> {
         let wanted = self.cast.roles[role].wanted.iter();
         let mut imports = wanted.flat_map(|(wanted, _)| wanted.wiring.imports.keys());
-        match imports.all(|name| self.has_joined(self.cast.role_at[name]))
-            && !self.awaits_secrets(role)
-        {
-            true => self.due(role, Task::Refresh).iter().copied().collect(),
-            false => Vec::new(),
+        let have_joined = imports.all(|name| self.has_joined(self.cast.role_at[name]));
+        if !have_joined || self.awaits_secrets(role) {
+            return Vec::new();
         }
+        self.due(role, Task::Refresh).iter().copied().collect()
     }
 
     /// Gives members of one role the current lists, and returns the checks that confirm them.
@@ -54,37 +53,26 @@ impl Draft<'_> {
                 (_, canaries) if is_rewired => canaries.min(cohort.len()),
                 _ => 0,
             };
+            let restarts = self.cast.members[first].build.restarts_on_change();
+            let give = if restarts { Self::restart } else { Self::reload };
             let (canaries, rest) = cohort.split_at(canaries);
-            let accepted = self.secrets_accepted(role, &wiring, inputs.wiring());
+            let accepted = self.secrets_accepted(role, &wiring, &inputs.data.wiring);
             if !canaries.is_empty() {
                 // A member that is in doubt may be a canary whose watch was cut short.
                 let is_trial = is_rewired || self.cast.has_old_wiring(role);
                 let watch = if is_trial { self.cast.canary_watch(role) } else { Duration::ZERO };
-                let passed = self.give(role, canaries, &inputs, accepted, watch)?;
+                let passed = give(self, role, canaries, &inputs, accepted, watch)?;
                 let trial = self.await_all(role, passed.clone());
                 self.advance(role, |progress| progress.trial = trial);
                 checks.extend(passed);
             }
             let trial = self.progress(role).trial.filter(|_| is_rewired);
             let gate = self.await_all(role, trial.into_iter().chain(accepted).collect());
-            checks.extend(self.give(role, rest, &inputs, gate, Duration::ZERO)?);
+            if !rest.is_empty() {
+                checks.extend(give(self, role, rest, &inputs, gate, Duration::ZERO)?);
+            }
         }
         Ok(checks)
-    }
-
-    fn give(
-        &mut self,
-        role: usize,
-        members: &[usize],
-        inputs: &Inputs,
-        gate: Option<StepId>,
-        watch: Duration,
-    ) -> Attempt<Vec<StepId>> {
-        match members.first().map(|&first| self.cast.members[first].build.restarts_on_change()) {
-            None => Ok(Vec::new()),
-            Some(true) => self.restart(role, members, inputs, gate, watch),
-            Some(false) => self.reload(role, members, inputs, gate, watch),
-        }
     }
 
     /// A member that stays takes the target's wiring as soon as that can be filled. One that leaves
