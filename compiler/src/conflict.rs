@@ -1,12 +1,12 @@
 //! Narrowing demands that cannot all be met down to the few that are to blame.
 
 /// Trying every smaller subset is worth it up to this many demands.
-const MOST_FOR_EXHAUSTIVE: usize = 8;
+const MAX_EXHAUSTIVE: usize = 8;
 
 /// A subset of `demands`, which conflict, that still does, and would not without any one of them.
 /// Of few demands, no smaller subset conflicts.
 pub(crate) fn smallest<T: Clone>(demands: &[T], mut conflict: impl FnMut(&[T]) -> bool) -> Vec<T> {
-    if demands.len() <= MOST_FOR_EXHAUSTIVE {
+    if demands.len() <= MAX_EXHAUSTIVE {
         let mut subsets: Vec<u32> = (0..(1 << demands.len()) - 1).collect();
         subsets.sort_by_key(|subset| subset.count_ones());
         let members = |subset: u32| -> Vec<T> {

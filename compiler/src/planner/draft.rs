@@ -5,32 +5,33 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use super::cast::{Cast, Key};
-use super::join::Pace;
-use super::ledger::{Event, Ledger};
-use super::lists::{EarlyLists, Roster};
-use super::refusal::{Rule, Terms};
-use super::track::{Task, Track};
+use super::bounds::{Bounds, Event};
+use super::error::Rule;
+use super::input::{Key, PlannerInput};
+use super::join::RolloutState;
+use super::lists::{EarlyLists, LatestList};
+use super::member_state::{MemberState, Task};
+use super::solve::SearchState;
 use crate::constraint::Measure;
 use crate::plan::{Action, Operation, Reason, Step, StepId};
 use crate::system::Phase;
 use crate::target::Purpose;
 
 pub(super) struct Draft<'a> {
-    pub cast: &'a Cast<'a>,
+    pub input: &'a PlannerInput<'a>,
     pub steps: Vec<Step>,
     /// For a member's step, its step before that.
-    pub earlier: Vec<Option<StepId>>,
-    pub ledger: Ledger,
-    tracks: Vec<Track>,
-    progress: Vec<Progress>,
+    pub previous: Vec<Option<StepId>>,
+    pub bounds: Bounds,
+    states: Vec<MemberState>,
+    progress: Vec<RoleProgress>,
     /// For each role, its members by what they have yet to do.
     tasks: Vec<[BTreeSet<usize>; 8]>,
     /// For each role, its members in the order that their tracks changed.
-    pub touched: Vec<Vec<usize>>,
+    pub changed: Vec<Vec<usize>>,
     /// For each role, the steps that have destroyed a replaced member.
     freed: Vec<Vec<StepId>>,
-    journal: Vec<Undo>,
+    undo_log: Vec<Undo>,
     barriers: HashMap<Vec<StepId>, StepId>,
     /// Stands for every member's phase and data.
     pub fingerprint: Key,
@@ -40,23 +41,23 @@ pub(super) struct Draft<'a> {
     pub final_data: Vec<Key>,
     pub early: EarlyLists,
     /// For each role, the step after which its firewall admits the importers of both models.
-    pub opened: Vec<Option<StepId>>,
+    pub widened: Vec<Option<StepId>>,
     /// The steps that create networks.
     pub networks: Vec<StepId>,
-    pub terms: Terms,
+    pub search: SearchState,
 }
 
 /// Where the steps so far leave one role.
 #[derive(Clone, Default)]
-pub(super) struct Progress {
-    pub roster: Roster,
-    pub pace: Pace,
+pub(super) struct RoleProgress {
+    pub latest: LatestList,
+    pub rollout: RolloutState,
     /// How many members are withdrawn for a restart.
     pub restarting: usize,
-    pub stayer_has_drained: bool,
-    pub leaver_has_drained: bool,
+    pub remaining_drained: bool,
+    pub leaving_drained: bool,
     /// After this step, the first members to get the target's wiring have passed their checks.
-    pub trial: Option<StepId>,
+    pub canary_gate: Option<StepId>,
     /// How many replacements have been checked.
     pub replacements_checked: usize,
     pub has_downtime: bool,
@@ -65,16 +66,16 @@ pub(super) struct Progress {
 }
 
 enum Undo {
-    Track(usize, Box<Track>),
-    Progress(usize, Box<Progress>),
+    MemberState(usize, Box<MemberState>),
+    RoleProgress(usize, Box<RoleProgress>),
     Freed(usize),
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Mark {
+pub(super) struct Checkpoint {
     steps: usize,
-    journal: usize,
-    ledger: usize,
+    undo_log: usize,
+    bounds: usize,
 }
 
 /// A move cannot be made here. What it has done so far is for the caller to undo.
@@ -83,58 +84,58 @@ pub(super) struct Blocked;
 pub(super) type Attempt<T = ()> = Result<T, Blocked>;
 
 impl<'a> Draft<'a> {
-    pub fn new(cast: &'a Cast<'a>, ledger: Ledger) -> Self {
-        let roles = cast.roles.len();
-        let mut tracks: Vec<_> = cast.members.iter().map(Track::at_start).collect();
-        let rosters = super::lists::read_views(cast, &mut tracks);
-        let progress = |(role, roster)| Progress {
-            roster,
-            pace: Pace::new(cast, role),
-            has_downtime: cast.pauses_writes(role) || cast.swaps_secret(role),
-            ..Progress::default()
+    pub fn new(input: &'a PlannerInput<'a>, bounds: Bounds) -> Self {
+        let roles = input.roles.len();
+        let mut states: Vec<_> = input.members.iter().map(MemberState::at_start).collect();
+        let latest_lists = super::lists::read_views(input, &mut states);
+        let progress = |(role, latest)| RoleProgress {
+            latest,
+            rollout: RolloutState::new(input, role),
+            has_downtime: input.pauses_writes(role) || input.swaps_secret(role),
+            ..RoleProgress::default()
         };
         let mut draft = Self {
-            cast,
+            input,
             steps: Vec::new(),
-            earlier: Vec::new(),
-            ledger,
-            tracks,
-            progress: rosters.into_iter().enumerate().map(progress).collect(),
+            previous: Vec::new(),
+            bounds,
+            states,
+            progress: latest_lists.into_iter().enumerate().map(progress).collect(),
             tasks: vec![Default::default(); roles],
-            touched: vec![Vec::new(); roles],
+            changed: vec![Vec::new(); roles],
             freed: vec![Vec::new(); roles],
-            journal: Vec::new(),
+            undo_log: Vec::new(),
             barriers: HashMap::default(),
             fingerprint: 0,
             unfinished: 0,
-            final_data: super::inputs::final_data(cast),
+            final_data: super::data::final_data(input),
             early: EarlyLists::default(),
-            opened: vec![None; roles],
+            widened: vec![None; roles],
             networks: Vec::new(),
-            terms: Terms::default(),
+            search: SearchState::default(),
         };
-        for member in 0..cast.members.len() {
+        for member in 0..input.members.len() {
             let task = draft.task(member);
-            draft.tasks[cast.members[member].role][task as usize].insert(member);
+            draft.tasks[input.members[member].role][task as usize].insert(member);
             draft.unfinished += usize::from(task.is_open());
         }
         draft
     }
 
-    pub fn track(&self, member: usize) -> &Track {
-        &self.tracks[member]
+    pub fn state(&self, member: usize) -> &MemberState {
+        &self.states[member]
     }
 
     pub fn is_ready(&self, member: usize) -> bool {
-        self.tracks[member].phase == Phase::Ready
+        self.states[member].phase == Phase::Ready
     }
 
     /// Returns a member's steps, latest first.
     pub fn steps_of(&self, member: usize) -> impl Iterator<Item = StepId> {
-        std::iter::successors(self.tracks[member].last, |&step| self.earlier[step])
+        std::iter::successors(self.states[member].last, |&step| self.previous[step])
     }
 
-    pub fn progress(&self, role: usize) -> &Progress {
+    pub fn progress(&self, role: usize) -> &RoleProgress {
         &self.progress[role]
     }
 
@@ -152,31 +153,33 @@ impl<'a> Draft<'a> {
     }
 
     fn task(&self, member: usize) -> Task {
-        let it = &self.cast.members[member];
-        self.tracks[member].task(it, self.final_data[it.role])
+        let it = &self.input.members[member];
+        self.states[member].task(it, self.final_data[it.role])
     }
 
-    pub fn change(&mut self, member: usize, change: impl FnOnce(&mut Track)) {
-        let mut track = self.tracks[member].clone();
-        change(&mut track);
-        let old = self.replace(member, track);
-        self.journal.push(Undo::Track(member, Box::new(old)));
-        self.touched[self.cast.members[member].role].push(member);
+    pub fn edit_state(&mut self, member: usize, change: impl FnOnce(&mut MemberState)) {
+        let mut state = self.states[member].clone();
+        change(&mut state);
+        let old = self.replace(member, state);
+        self.undo_log.push(Undo::MemberState(member, Box::new(old)));
+        self.changed[self.input.members[member].role].push(member);
     }
 
-    fn replace(&mut self, member: usize, track: Track) -> Track {
-        let it = &self.cast.members[member];
+    fn replace(&mut self, member: usize, state: MemberState) -> MemberState {
+        let it = &self.input.members[member];
         // Odd, so that multiplying by it loses nothing.
-        let print = |track: &Track| {
-            let data = track.data.as_ref().map_or(0, |data| data.key);
-            let state = track.phase as Key * 2 + Key::from(track.is_in_doubt);
-            (data.rotate_left(64) ^ state).wrapping_mul(it.key | 1)
+        let fingerprint = |state: &MemberState| {
+            let data = state.data.as_ref().map_or(0, |data| data.key);
+            let status = state.phase as Key * 2 + Key::from(state.is_unconfirmed);
+            (data.rotate_left(64) ^ status).wrapping_mul(it.key | 1)
         };
         let was = self.task(member);
-        let old = std::mem::replace(&mut self.tracks[member], track);
+        let old = std::mem::replace(&mut self.states[member], state);
         let is = self.task(member);
-        self.fingerprint =
-            self.fingerprint.wrapping_sub(print(&old)).wrapping_add(print(&self.tracks[member]));
+        self.fingerprint = self
+            .fingerprint
+            .wrapping_sub(fingerprint(&old))
+            .wrapping_add(fingerprint(&self.states[member]));
         if was != is {
             self.tasks[it.role][was as usize].remove(&member);
             self.tasks[it.role][is as usize].insert(member);
@@ -186,60 +189,64 @@ impl<'a> Draft<'a> {
         old
     }
 
-    pub fn advance(&mut self, role: usize, change: impl FnOnce(&mut Progress)) {
-        self.journal.push(Undo::Progress(role, Box::new(self.progress[role].clone())));
+    pub fn update_progress(&mut self, role: usize, change: impl FnOnce(&mut RoleProgress)) {
+        self.undo_log.push(Undo::RoleProgress(role, Box::new(self.progress[role].clone())));
         change(&mut self.progress[role]);
     }
 
-    pub fn free_lane(&mut self, role: usize, step: StepId) {
+    pub fn free_slot(&mut self, role: usize, step: StepId) {
         self.freed[role].push(step);
-        self.journal.push(Undo::Freed(role));
+        self.undo_log.push(Undo::Freed(role));
     }
 
-    pub fn mark(&self) -> Mark {
-        Mark { steps: self.steps.len(), journal: self.journal.len(), ledger: self.ledger.mark() }
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint {
+            steps: self.steps.len(),
+            undo_log: self.undo_log.len(),
+            bounds: self.bounds.checkpoint(),
+        }
     }
 
-    pub fn undo(&mut self, mark: Mark) {
-        self.terms.effort += 1 + self.steps.len() - mark.steps;
-        self.steps.truncate(mark.steps);
-        self.earlier.truncate(mark.steps);
-        self.ledger.undo(mark.ledger);
-        for undo in self.journal.split_off(mark.journal).into_iter().rev() {
+    pub fn undo(&mut self, checkpoint: Checkpoint) {
+        self.search.effort += 1 + self.steps.len() - checkpoint.steps;
+        self.steps.truncate(checkpoint.steps);
+        self.previous.truncate(checkpoint.steps);
+        self.bounds.undo(checkpoint.bounds);
+        for undo in self.undo_log.split_off(checkpoint.undo_log).into_iter().rev() {
             match undo {
-                Undo::Track(member, track) => {
-                    self.replace(member, *track);
-                    self.touched[self.cast.members[member].role].pop();
+                Undo::MemberState(member, state) => {
+                    self.replace(member, *state);
+                    self.changed[self.input.members[member].role].pop();
                 }
-                Undo::Progress(role, progress) => self.progress[role] = *progress,
+                Undo::RoleProgress(role, progress) => self.progress[role] = *progress,
                 Undo::Freed(role) => drop(self.freed[role].pop()),
             }
         }
     }
 
     /// Gives up the means
-    pub fn settle(&mut self) {
-        self.journal.clear();
+    pub fn clear_undo_log(&mut self) {
+        self.undo_log.clear();
     }
 
     /// Makes an attempt, and undoes it if it is blocked.
     pub fn attempt<T>(&mut self, attempt: impl FnOnce(&mut Self) -> Attempt<T>) -> Attempt<T> {
-        let mark = self.mark();
-        attempt(self).inspect_err(|_| self.undo(mark))
+        let checkpoint = self.checkpoint();
+        attempt(self).inspect_err(|_| self.undo(checkpoint))
     }
 
     /// Adds a step that belongs to no member.
     pub fn step(&mut self, action: Action, after: impl IntoIterator<Item = StepId>) -> StepId {
-        let reason = match self.cast.target.purpose {
+        let reason = match self.input.target.purpose {
             Purpose::Teardown => Reason::Teardown,
-            _ if self.cast.model.instances.is_empty() => Reason::Bootstrap,
+            _ if self.input.model.instances.is_empty() => Reason::Bootstrap,
             _ => Reason::Change,
         };
         let mut after: Vec<_> = after.into_iter().collect();
         after.sort_unstable();
         after.dedup();
         self.steps.push(Step { action, reason, after });
-        self.earlier.push(None);
+        self.previous.push(None);
         self.steps.len() - 1
     }
 
@@ -262,20 +269,20 @@ impl<'a> Draft<'a> {
     }
 
     pub fn await_all(&mut self, role: usize, steps: Vec<StepId>) -> Option<StepId> {
-        self.barrier(Action::Await { role: Some(self.cast.roles[role].name.clone()) }, steps)
+        self.barrier(Action::Await { role: Some(self.input.roles[role].name.clone()) }, steps)
     }
 
     /// Adds a member's next step, unless a bound forbids it.
-    pub fn operate(
+    pub fn add_operation(
         &mut self,
         member: usize,
         operation: Operation,
         after: &[StepId],
     ) -> Attempt<StepId> {
-        let (it, step) = (&self.cast.members[member], self.steps.len());
-        let Track { phase, last, is_changing, is_swapping, .. } = self.tracks[member];
-        let (operation, mut others) = self.in_succession(member, operation)?;
-        others.extend(self.turn(member, &operation)?);
+        let (it, step) = (&self.input.members[member], self.steps.len());
+        let MemberState { phase, last, is_changing, in_handover, .. } = self.states[member];
+        let (operation, mut others) = self.adapt_to_promotion(member, operation)?;
+        others.extend(self.wait_for_turn(member, &operation)?);
         let count = match (&operation, phase) {
             (Operation::Create | Operation::Promote, Phase::Planned) => {
                 Some((Measure::Instances, 1))
@@ -286,50 +293,52 @@ impl<'a> Draft<'a> {
             _ => None,
         };
         if let Some((measure, sign)) = count {
-            let is_restart = is_changing || is_swapping;
+            let is_restart = is_changing || in_handover;
             self.count(step, Event { member, measure, sign, is_restart })?;
         }
-        self.change(member, |track| track.follow(step, &operation));
+        self.edit_state(member, |state| state.follow(step, &operation));
         let action = Action::Instance { id: it.placement.id.clone(), operation };
         self.step(action, after.iter().copied().chain(last).chain(others));
         self.steps[step].reason = if is_changing { Reason::Change } else { it.reason };
-        self.earlier[step] = last;
+        self.previous[step] = last;
         Ok(step)
     }
 
     fn count(&mut self, step: StepId, event: Event) -> Attempt {
-        for tally in self.ledger.record(self.cast, step, event) {
-            match self.ledger.tallies[tally].rule.clone() {
-                Rule::Availability(_) => self.concede(self.cast.members[event.member].role)?,
-                rule => self.terms.set_aside(rule)?,
+        for counter in self.bounds.record(self.input, step, event) {
+            match self.bounds.counters[counter].rule.clone() {
+                Rule::Availability(_) => {
+                    self.accept_downtime(self.input.members[event.member].role)?
+                }
+                rule => self.search.try_waive(rule)?,
             }
         }
         Ok(())
     }
 
     /// Accepts downtime of a role, if that is allowed.
-    pub fn concede(&mut self, role: usize) -> Attempt {
-        self.terms.set_aside(Rule::Availability(self.cast.roles[role].name.clone()))?;
-        self.advance(role, |progress| progress.has_downtime = true);
+    pub fn accept_downtime(&mut self, role: usize) -> Attempt {
+        self.search.try_waive(Rule::Availability(self.input.roles[role].name.clone()))?;
+        self.update_progress(role, |progress| progress.has_downtime = true);
         Ok(())
     }
 
     /// The first of `members` that the bounds let change a count one after another. It is one at
     /// least, so that a move fails on the bound that it breaks.
-    pub fn admitted(
+    pub fn within_bounds(
         &mut self,
         members: Vec<usize>,
         measure: Measure,
         sign: i64,
         is_restart: bool,
     ) -> Vec<usize> {
-        let mark = self.ledger.mark();
+        let checkpoint = self.bounds.checkpoint();
         let mut admitted = Vec::new();
         for member in members {
-            let exists = self.tracks[member].phase != Phase::Planned;
+            let exists = self.states[member].phase != Phase::Planned;
             let is_counted = !(measure == Measure::Instances && sign > 0 && exists);
             let event = Event { member, measure, sign, is_restart };
-            let fits = !is_counted || self.ledger.record(self.cast, 0, event).is_empty();
+            let fits = !is_counted || self.bounds.record(self.input, 0, event).is_empty();
             if fits || admitted.is_empty() {
                 admitted.push(member);
             }
@@ -337,7 +346,7 @@ impl<'a> Draft<'a> {
                 break;
             }
         }
-        self.ledger.undo(mark);
+        self.bounds.undo(checkpoint);
         admitted
     }
 }

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 
 use super::draft::{Attempt, Blocked, Draft};
-use super::search::Liberty;
-use super::track::Task;
+use super::member_state::Task;
+use super::search::Relaxation;
 use crate::constraint::Measure;
 use crate::plan::{Action, Operation, StepId};
 use crate::system::{Config, Phase};
 
 /// Why importers must stop naming some members. It decides who is excused within a cycle.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Occasion {
+pub(super) enum Cause {
     Restart,
     /// As for a drain, but early.
     Failover,
@@ -29,25 +29,25 @@ pub(super) enum Use {
 
 impl Draft<'_> {
     /// The members that are to drain next: as a rule, those whose replacements are ready.
-    pub fn next_to_drain(&mut self, role: usize, liberty: Liberty) -> Vec<usize> {
-        let cast = self.cast;
-        let is_covered = |&it: &usize| cast.members[it].partner.is_none_or(|it| self.is_ready(it));
-        let is_free = |&it: &usize| cast.members[it].successor.is_none_or(|it| self.is_ready(it));
+    pub fn next_to_drain(&mut self, role: usize, relaxation: Relaxation) -> Vec<usize> {
+        let input = self.input;
+        let is_covered = |&it: &usize| input.members[it].partner.is_none_or(|it| self.is_ready(it));
+        let is_free = |&it: &usize| input.members[it].successor.is_none_or(|it| self.is_ready(it));
         let due = self.due(role, Task::Drain).iter().copied().filter(is_free);
-        let wave = match liberty {
+        let wave = match relaxation {
             // Importers that are leaving too need not be reconfigured first.
-            Liberty::None if self.has_joined(role) && self.has_leaving_importers(role) => {
+            Relaxation::None if self.has_joined(role) && self.has_leaving_importers(role) => {
                 Vec::new()
             }
-            _ if cast.roles[role].takes_turns => due.take(1).filter(is_covered).collect(),
-            Liberty::StopFirst => due.take(cast.quotas(role).in_flight.max(1)).collect(),
+            _ if input.roles[role].one_at_a_time => due.take(1).filter(is_covered).collect(),
+            Relaxation::StopFirst => due.take(input.sizes(role).in_flight.max(1)).collect(),
             _ => due.take_while(is_covered).collect(),
         };
-        self.admitted(wave, Measure::Ready, -1, false)
+        self.within_bounds(wave, Measure::Ready, -1, false)
     }
 
     fn has_leaving_importers(&self, role: usize) -> bool {
-        let graph = &self.cast.graph;
+        let graph = &self.input.graph;
         graph.imports_of(role).iter().any(|edge| {
             !graph.any.joins(role, edge.importer)
                 && !self.due(edge.importer, Task::Drain).is_empty()
@@ -56,60 +56,65 @@ impl Draft<'_> {
 
     /// Members that stay, but that a reconfigure which was never confirmed may have broken. Their
     /// role drops no other until they have passed a check.
-    pub fn doubted(&self, role: usize) -> Vec<usize> {
-        let doubted = self.cast.roles[role].doubted.iter().copied();
-        doubted.filter(|&it| self.track(it).is_in_doubt && self.is_ready(it)).collect()
+    pub fn unconfirmed(&self, role: usize) -> Vec<usize> {
+        let unconfirmed = self.input.roles[role].unconfirmed.iter().copied();
+        unconfirmed.filter(|&it| self.state(it).is_unconfirmed && self.is_ready(it)).collect()
     }
 
     pub fn drain(&mut self, role: usize, members: &[usize]) -> Attempt {
-        let checks = self.update(role, &self.doubted(role))?;
+        let checks = self.update(role, &self.unconfirmed(role))?;
         let checked = self.await_all(role, checks);
-        self.advance(role, |progress| progress.leaver_has_drained = true);
+        self.update_progress(role, |progress| progress.leaving_drained = true);
         self.withdraw(role, members, checked);
-        let confirmed = self.release(role, members, Occasion::Drain)?;
+        let confirmed = self.remove_from_importers(role, members, Cause::Drain)?;
         let after: Vec<_> = confirmed.into_iter().chain(checked).collect();
-        members.iter().try_for_each(|&it| self.operate(it, Operation::Drain, &after).map(drop))
+        members
+            .iter()
+            .try_for_each(|&it| self.add_operation(it, Operation::Drain, &after).map(drop))
     }
 
     /// Makes a leaver's importers drop it, while it still stands in for those of its own role that
     /// must restart to do so.
-    pub fn stand_by(&mut self, role: usize, member: usize) -> Attempt {
+    pub fn withdraw_and_cover(&mut self, role: usize, member: usize) -> Attempt {
         self.withdraw(role, &[member], None);
-        self.terms.standing_by = Some(member);
-        let released = self.release(role, &[member], Occasion::Drain);
-        self.terms.standing_by = None;
+        self.search.covering = Some(member);
+        let released = self.remove_from_importers(role, &[member], Cause::Drain);
+        self.search.covering = None;
         released.map(drop)
     }
 
     pub fn stop(&mut self, role: usize, members: &[usize]) -> Attempt {
-        let confirmed = self.release(role, members, Occasion::Stop)?;
-        members.iter().try_for_each(|&it| self.halt(it, self.if_named(it, confirmed).as_slice()))
+        let confirmed = self.remove_from_importers(role, members, Cause::Stop)?;
+        members
+            .iter()
+            .try_for_each(|&it| self.stop_member(it, self.if_named(it, confirmed).as_slice()))
     }
 
     /// A member that no list has named waits for no importer, so failed replacements do not pile up.
     fn if_named(&self, member: usize, confirmed: Option<StepId>) -> Option<StepId> {
-        confirmed.filter(|_| !self.track(member).listed.is_empty())
+        confirmed.filter(|_| !self.state(member).listed.is_empty())
     }
 
     /// Stops a member that is not ready, after finishing a drain that an earlier plan began.
-    pub fn halt(&mut self, member: usize, after: &[StepId]) -> Attempt {
-        if self.track(member).phase == Phase::Draining && self.track(member).drained.is_none() {
-            self.operate(member, Operation::Drain, after)?;
+    pub fn stop_member(&mut self, member: usize, after: &[StepId]) -> Attempt {
+        if self.state(member).phase == Phase::Draining && self.state(member).drained.is_none() {
+            self.add_operation(member, Operation::Drain, after)?;
         }
-        self.operate(member, Operation::Stop, after).map(drop)
+        self.add_operation(member, Operation::Stop, after).map(drop)
     }
 
     pub fn destroy(&mut self, role: usize, members: &[usize]) -> Attempt {
-        let confirmed = self.release(role, members, Occasion::Destroy)?;
+        let confirmed = self.remove_from_importers(role, members, Cause::Destroy)?;
         for &member in members {
             // Releasing a promoted replica sets the firewall of its new role.
-            let heir = self.cast.members[member].heir.map(|it| self.cast.members[it].role);
+            let new_role =
+                self.input.members[member].promoted_to.map(|it| self.input.members[it].role);
             let mut after = Vec::from_iter(self.if_named(member, confirmed));
-            after.extend(self.opened[role]);
-            after.extend(heir.and_then(|it| self.opened[it]));
-            let step = self.operate(member, Operation::Destroy, &after)?;
-            if self.cast.members[member].partner.is_some() {
-                self.free_lane(role, step);
+            after.extend(self.widened[role]);
+            after.extend(new_role.and_then(|it| self.widened[it]));
+            let step = self.add_operation(member, Operation::Destroy, &after)?;
+            if self.input.members[member].partner.is_some() {
+                self.free_slot(role, step);
             }
         }
         Ok(())
@@ -118,23 +123,23 @@ impl Draft<'_> {
     /// Keeps members out of later lists, the first of which waits for `gate`.
     pub fn withdraw(&mut self, role: usize, members: &[usize], gate: Option<StepId>) {
         for &member in members {
-            let awaited = self.track(member).awaited.into_iter().chain(gate).collect();
+            let awaited = self.state(member).awaited.into_iter().chain(gate).collect();
             let awaited = self.await_all(role, awaited);
-            self.change(member, |track| (track.is_withdrawn, track.awaited) = (true, awaited));
+            self.edit_state(member, |state| (state.is_withdrawn, state.awaited) = (true, awaited));
         }
     }
 
     /// Makes every importer that is not excused stop naming `members`, and returns a step by which
     /// they all have.
-    pub fn release(
+    pub fn remove_from_importers(
         &mut self,
         role: usize,
         members: &[usize],
-        occasion: Occasion,
+        cause: Cause,
     ) -> Attempt<Option<StepId>> {
-        let (cast, name) = (self.cast, self.cast.roles[role].name);
-        let listed = members.iter().flat_map(|&it| &self.track(it).listed);
-        let next = self.progress(role).roster.list.generation + 1;
+        let (input, name) = (self.input, self.input.roles[role].name);
+        let listed = members.iter().flat_map(|&it| &self.state(it).listed);
+        let next = self.progress(role).latest.list.generation + 1;
         let listed: BTreeSet<_> = listed.map(|it| (it.start, it.end.min(next))).collect();
         if listed.is_empty() {
             return Ok(None);
@@ -149,64 +154,64 @@ impl Draft<'_> {
         // Outside its cycle, nobody has named a member since it drained, unless it had to be detached.
         let has_drained = members
             .iter()
-            .all(|&it| self.track(it).drained.is_some() && self.track(it).vacated.is_none());
+            .all(|&it| self.state(it).drained.is_some() && self.state(it).volumes_freed.is_none());
 
         let mut after = Vec::new();
-        let imports = cast.graph.imports_of(role);
+        let imports = input.graph.imports_of(role);
         for edges in imports.chunk_by(|a, b| a.importer == b.importer) {
             let importer = edges[0].importer;
-            let is_cyclic = cast.graph.any.joins(role, importer);
+            let is_cyclic = input.graph.any.joins(role, importer);
             let is_weak = edges.iter().all(|edge| edge.weak);
-            let drains_together = !is_weak && cast.graph.stopping.joins(role, importer);
+            let drains_together = !is_weak && input.graph.stopping.joins(role, importer);
             if has_drained && !is_cyclic {
                 continue;
             }
             let (mut stale, mut watched) = (Vec::new(), Vec::new());
-            for user in cast.roles[importer].members() {
-                let (it, track) = (&cast.members[user], self.track(user));
-                let (is_ready, drained) = (track.phase == Phase::Ready, track.drained);
+            for user in input.roles[importer].members() {
+                let (it, state) = (&input.members[user], self.state(user));
+                let (is_ready, drained) = (state.phase == Phase::Ready, state.drained);
                 let is_leaving_too = !it.stays && is_cyclic && (is_weak || drains_together);
                 let used = self.use_of(user, &names);
-                if occasion == Occasion::Stop && is_leaving_too && !matches!(used, Use::Never) {
+                if cause == Cause::Stop && is_leaving_too && !matches!(used, Use::Never) {
                     // In a cycle, all drain before any stops.
                     if is_weak || !is_ready {
                         after.extend(drained.filter(|_| drains_together));
                         continue;
                     }
                 }
-                let is_excused = match occasion {
+                let is_exempt = match cause {
                     // Restarting an importer in the same cycle would restart this role again.
-                    Occasion::Restart => {
+                    Cause::Restart => {
                         is_cyclic
                             && (it.build.restarts_on_change()
                                 || !is_ready
-                                || track.is_changing
+                                || state.is_changing
                                 || group.contains(&user))
                     }
-                    Occasion::Drain | Occasion::Failover => {
+                    Cause::Drain | Cause::Failover => {
                         let goes_now = !is_ready || (is_last_wave && self.has_joined(importer));
                         group.contains(&user) || (is_leaving_too && goes_now)
                     }
-                    Occasion::Stop => group.contains(&user),
-                    Occasion::Destroy => false,
+                    Cause::Stop => group.contains(&user),
+                    Cause::Destroy => false,
                 };
-                let can_wait = has_drained && !self.terms.is_pressed;
+                let can_wait = has_drained && !self.search.is_relaxed;
                 match used {
                     Use::Never => {}
                     Use::Until(step) => after.push(step),
-                    Use::Still if is_excused => {}
+                    Use::Still if is_exempt => {}
                     // It can take no other data, so it goes on naming a member that is down.
                     Use::Still
                         if it.build.method.is_baked()
-                            && matches!(occasion, Occasion::Restart | Occasion::Failover) =>
+                            && matches!(cause, Cause::Restart | Cause::Failover) =>
                     {
-                        self.concede(role)?
+                        self.accept_downtime(role)?
                     }
                     Use::Still if can_wait && !it.stays => return Err(Blocked),
                     Use::Still => {
                         match is_ready {
                             true => stale.push(user),
-                            false => self.halt(user, &[])?,
+                            false => self.stop_member(user, &[])?,
                         }
                         watched.push(user);
                     }
@@ -223,8 +228,8 @@ impl Draft<'_> {
 
     /// When a member last uses data of some sort. It uses data from its configure until later data
     /// passes a check, or it stops.
-    pub fn use_of(&self, member: usize, is_of_sort: &dyn Fn(&Config) -> bool) -> Use {
-        let (mut end, mut check) = (self.track(member).promotion, None);
+    pub fn use_of(&self, member: usize, matches: &dyn Fn(&Config) -> bool) -> Use {
+        let (mut end, mut check) = (self.state(member).promotion, None);
         let found = |end: Option<StepId>| end.map_or(Use::Still, Use::Until);
         for step in self.steps_of(member) {
             let Action::Instance { operation, .. } = &self.steps[step].action else { continue };
@@ -232,13 +237,13 @@ impl Draft<'_> {
                 Operation::Stop => (end, check) = (Some(step), None),
                 Operation::Resign => end = end.or(Some(step)),
                 Operation::Ready { .. } => check = Some(step),
-                Operation::Configure { config } if is_of_sort(config) => return found(end),
+                Operation::Configure { config } if matches(config) => return found(end),
                 Operation::Configure { .. } => end = check.take().or(end),
                 _ => {}
             }
         }
         let mut at_start =
-            self.cast.members[member].before.into_iter().flat_map(|it| it.configs_in_use());
-        if at_start.any(is_of_sort) { found(end) } else { Use::Never }
+            self.input.members[member].before.into_iter().flat_map(|it| it.configs_in_use());
+        if at_start.any(matches) { found(end) } else { Use::Never }
     }
 }

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::cast::{Cast, Key, Kind};
+use super::data::Data;
 use super::draft::{Attempt, Blocked, Draft};
-use super::inputs::Data;
-use super::track::{Task, Track};
+use super::input::{Key, Kind, PlannerInput};
+use super::member_state::{MemberState, Task};
 use crate::blueprint::Link;
 use crate::name::{InstanceId, hash};
 use crate::plan::{Action, StepId};
@@ -26,13 +26,13 @@ pub(super) struct List {
 
 /// A role's latest list, and what is needed to bring it up to date without reading it all.
 #[derive(Clone, Default)]
-pub(super) struct Roster {
+pub(super) struct LatestList {
     pub list: List,
     /// What it was drawn up for, and how much of the role's `touched` it takes into account.
     filter: Option<Filter>,
     seen: usize,
     /// Listed at the start, but neither existing nor planned.
-    ghosts: Rc<[InstanceId]>,
+    vanished: Rc<[InstanceId]>,
 }
 
 /// For each of a role's kinds, whether it is meant.
@@ -58,32 +58,32 @@ pub(super) struct EarlyLists {
 }
 
 /// Fills in which generations list each member, and which data each has.
-pub(super) fn read_views(cast: &Cast, tracks: &mut [Track]) -> Vec<Roster> {
-    let mut rosters = vec![Roster::default(); cast.roles.len()];
+pub(super) fn read_views(input: &PlannerInput, states: &mut [MemberState]) -> Vec<LatestList> {
+    let mut latest_lists = vec![LatestList::default(); input.roles.len()];
     let mut keys = HashMap::default();
-    for (name, view) in &cast.model.views {
-        let Some(&role) = cast.role_at.get(name) else { continue };
-        let (list, mut ghosts) = (&mut rosters[role].list, BTreeSet::new());
+    for (name, view) in &input.model.views {
+        let Some(&role) = input.role_at.get(name) else { continue };
+        let (list, mut vanished) = (&mut latest_lists[role].list, BTreeSet::new());
         for (&generation, delta) in &view.0 {
             let added = delta.add.iter().map(|id| (id, true));
             for (id, is_added) in added.chain(delta.remove.iter().map(|id| (id, false))) {
-                let member = cast.member_at.get(id).copied();
-                let key = member.map_or_else(|| hash([id.as_str()]), |it| cast.members[it].key);
+                let member = input.member_at.get(id).copied();
+                let key = member.map_or_else(|| hash([id.as_str()]), |it| input.members[it].key);
                 list.count(key, is_added);
                 match member {
-                    Some(member) => tracks[member].list(generation, is_added),
-                    None if is_added => drop(ghosts.insert(id.clone())),
-                    None => drop(ghosts.remove(id)),
+                    Some(member) => states[member].list(generation, is_added),
+                    None if is_added => drop(vanished.insert(id.clone())),
+                    None => drop(vanished.remove(id)),
                 }
             }
             list.generation = generation;
-            keys.insert((cast.roles[role].name, generation), list.key);
+            keys.insert((input.roles[role].name, generation), list.key);
         }
-        rosters[role].ghosts = ghosts.into_iter().collect();
+        latest_lists[role].vanished = vanished.into_iter().collect();
     }
 
     let mut known = HashMap::default();
-    for (member, track) in cast.members.iter().zip(tracks) {
+    for (member, state) in input.members.iter().zip(states) {
         let Some(config) = member.before.and_then(|it| it.configs_in_use().last()) else {
             continue;
         };
@@ -92,11 +92,11 @@ pub(super) fn read_views(cast: &Cast, tracks: &mut [Track]) -> Vec<Roster> {
             let key = lists.fold(hash([config.wiring.as_str()]), |sum, it| sum.wrapping_add(*it));
             Data { wiring: config.wiring.clone(), views: Rc::new(config.views.clone()), key }
         });
-        let data = data.of(member, track);
+        let data = data.of(member, state);
         let is_outdated = member.before.is_some_and(|it| it.is_outdated && member.stays);
-        track.data = Some(Data { key: data.key ^ Key::from(is_outdated), ..data });
+        state.data = Some(Data { key: data.key ^ Key::from(is_outdated), ..data });
     }
-    rosters
+    latest_lists
 }
 
 impl List {
@@ -110,20 +110,20 @@ impl List {
 
 impl Draft<'_> {
     pub fn publish_early_lists(&mut self) {
-        let cast = self.cast;
-        for (role, it) in cast.roles.iter().enumerate() {
+        let input = self.input;
+        for (role, it) in input.roles.iter().enumerate() {
             let Some((wanted, _)) = it.wanted.as_ref().filter(|it| !it.0.build.method.is_baked())
             else {
                 continue;
             };
-            let joiners = self.due(role, Task::Start).iter();
-            let kinds: BTreeSet<_> = joiners.map(|&member| cast.members[member].kind).collect();
+            let joining = self.due(role, Task::Start).iter();
+            let kinds: BTreeSet<_> = joining.map(|&member| input.members[member].kind).collect();
             for (name, link) in &wanted.wiring.imports {
-                let exporter = cast.role_at[name];
-                let is_cyclic = !link.weak && cast.graph.starting.joins(role, exporter);
+                let exporter = input.role_at[name];
+                let is_cyclic = !link.weak && input.graph.starting.joins(role, exporter);
                 for &kind in kinds.iter().filter(|_| link.weak || is_cyclic) {
-                    let suits = suiting(cast, &it.kinds[kind], exporter, link);
-                    if self.early_list(exporter, suits) && is_cyclic {
+                    let compatible = compatible_kinds(input, &it.kinds[kind], exporter, link);
+                    if self.early_list(exporter, compatible) && is_cyclic {
                         self.early.start_together.extend([role, exporter]);
                         self.early.names_cold.insert((role, exporter));
                     }
@@ -133,53 +133,58 @@ impl Draft<'_> {
     }
 
     /// Publishes one, and says whether it is cold.
-    fn early_list(&mut self, role: usize, suits: Kinds) -> bool {
-        if let Some(&(_, is_cold)) = self.early.lists.get(&(role, suits.clone())) {
+    fn early_list(&mut self, role: usize, compatible: Kinds) -> bool {
+        if let Some(&(_, is_cold)) = self.early.lists.get(&(role, compatible.clone())) {
             return is_cold;
         }
-        let members = &self.cast.members[self.cast.roles[role].members()];
+        let members = &self.input.members[self.input.roles[role].members()];
         let is_cold =
-            !members.iter().any(|it| suits[it.kind] && it.phase_at_start() == Phase::Ready);
-        let kinds =
-            if is_cold { self.stayers(role) } else { self.preferred(role, suits.clone(), true) };
+            !members.iter().any(|it| compatible[it.kind] && it.phase_at_start() == Phase::Ready);
+        let kinds = if is_cold {
+            self.remaining(role)
+        } else {
+            self.preferred(role, compatible.clone(), true)
+        };
         let list = self.publish(role, Filter { kinds, is_cold });
-        self.early.lists.insert((role, suits), (list, is_cold));
+        self.early.lists.insert((role, compatible), (list, is_cold));
         is_cold
     }
 
-    fn stayers(&self, role: usize) -> Kinds {
-        self.cast.roles[role].kinds.iter().map(|kind| kind.stays).collect()
+    fn remaining(&self, role: usize) -> Kinds {
+        self.input.roles[role].kinds.iter().map(|kind| kind.stays).collect()
     }
 
     /// Once a role's final list can be used, nobody is given its leavers any more.
-    fn preferred(&self, role: usize, suits: Kinds, is_wanted: bool) -> Kinds {
-        let it = &self.cast.roles[role];
-        let all_suit = it.kinds.iter().zip(&*suits).all(|(kind, suits)| *suits || !kind.stays);
+    fn preferred(&self, role: usize, compatible: Kinds, is_wanted: bool) -> Kinds {
+        let it = &self.input.roles[role];
+        let all_compatible =
+            it.kinds.iter().zip(&*compatible).all(|(kind, compatible)| *compatible || !kind.stays);
         let is_complete = self.has_joined(role)
             && self.progress(role).restarting == 0
-            && self.doubted(role).is_empty();
-        let is_final = is_complete && all_suit && (is_wanted || !it.staying.is_empty());
-        if is_final { self.stayers(role) } else { suits }
+            && self.unconfirmed(role).is_empty();
+        let is_final = is_complete && all_compatible && (is_wanted || !it.staying.is_empty());
+        if is_final { self.remaining(role) } else { compatible }
     }
 
     /// Makes a role's latest list the one that `filter` describes.
     fn publish(&mut self, role: usize, filter: Filter) -> List {
-        let cast = self.cast;
-        let Roster { mut list, filter: last, seen, ghosts } = self.progress(role).roster.clone();
+        let input = self.input;
+        let LatestList { mut list, filter: last, seen, vanished } =
+            self.progress(role).latest.clone();
         let candidates: BTreeSet<_> = match last {
-            Some(last) if last == filter && seen == self.touched[role].len() => return list,
-            Some(last) if last == filter => self.touched[role][seen..].iter().copied().collect(),
-            _ => cast.roles[role].members().collect(),
+            Some(last) if last == filter && seen == self.changed[role].len() => return list,
+            Some(last) if last == filter => self.changed[role][seen..].iter().copied().collect(),
+            _ => input.roles[role].members().collect(),
         };
         let (mut delta, mut after) =
-            (Delta { add: Vec::new(), remove: ghosts.to_vec() }, Vec::new());
-        ghosts.iter().for_each(|ghost| list.count(hash([ghost.as_str()]), false));
+            (Delta { add: Vec::new(), remove: vanished.to_vec() }, Vec::new());
+        vanished.iter().for_each(|id| list.count(hash([id.as_str()]), false));
         for member in candidates {
-            let (it, track) = (&cast.members[member], self.track(member));
-            let is_up = track.phase == Phase::Ready && !track.is_withdrawn;
+            let (it, state) = (&input.members[member], self.state(member));
+            let is_up = state.phase == Phase::Ready && !state.is_withdrawn;
             let belongs = filter.kinds[it.kind] && (is_up || filter.is_cold);
-            let changes = belongs != track.is_listed(list.generation);
-            let awaited = track.awaited.filter(|_| belongs || changes);
+            let changes = belongs != state.is_listed(list.generation);
+            let awaited = state.awaited.filter(|_| belongs || changes);
             if changes {
                 if belongs { &mut delta.add } else { &mut delta.remove }
                     .push(it.placement.id.clone());
@@ -187,10 +192,10 @@ impl Draft<'_> {
             }
             if changes || awaited.is_some() {
                 after.extend(awaited);
-                self.change(member, |track| {
-                    track.awaited = None;
+                self.edit_state(member, |state| {
+                    state.awaited = None;
                     if changes {
-                        track.list(list.generation + 1, belongs);
+                        state.list(list.generation + 1, belongs);
                     }
                 });
             }
@@ -200,12 +205,12 @@ impl Draft<'_> {
             self.await_all(role, after)
         } else {
             list.generation += 1;
-            let (role, generation) = (cast.roles[role].name.clone(), list.generation);
+            let (role, generation) = (input.roles[role].name.clone(), list.generation);
             Some(self.step(Action::Publish { role, generation, delta }, after))
         };
-        let seen = self.touched[role].len();
-        let roster = Roster { list, filter: Some(filter), seen, ghosts: [].into() };
-        self.advance(role, |progress| progress.roster = roster);
+        let seen = self.changed[role].len();
+        let latest = LatestList { list, filter: Some(filter), seen, vanished: [].into() };
+        self.update_progress(role, |progress| progress.latest = latest);
         list
     }
 
@@ -217,18 +222,18 @@ impl Draft<'_> {
         link: &Link,
         is_wanted: bool,
     ) -> Attempt<List> {
-        let (cast, it, track) = (self.cast, &self.cast.members[member], self.track(member));
-        let suits = suiting(cast, &cast.roles[it.role].kinds[it.kind], role, link);
-        let (is_joining, is_own) = (track.phase != Phase::Ready, role == it.role);
+        let (input, it, state) = (self.input, &self.input.members[member], self.state(member));
+        let compatible = compatible_kinds(input, &input.roles[it.role].kinds[it.kind], role, link);
+        let (is_joining, is_own) = (state.phase != Phase::Ready, role == it.role);
         let does_not_wait = is_joining
-            && !track.is_late
+            && !state.is_late
             && !it.build.method.is_baked()
-            && (link.weak || cast.graph.starting.joins(it.role, role));
-        if let Some(list) = self.usable_early(role, suits.clone()).filter(|_| does_not_wait) {
+            && (link.weak || input.graph.starting.joins(it.role, role));
+        if let Some(list) = self.usable_early(role, compatible.clone()).filter(|_| does_not_wait) {
             return Ok(list);
         }
 
-        let kinds = self.preferred(role, suits, is_wanted);
+        let kinds = self.preferred(role, compatible, is_wanted);
         let list = self.publish(role, Filter { kinds, is_cold: false });
         let is_needed = !link.weak && !is_own;
         if is_joining && is_needed && list.size == 0 {
@@ -236,32 +241,33 @@ impl Draft<'_> {
         }
         let will_restart = is_own && !is_joining && it.build.restarts_on_change();
         let restarts =
-            self.progress(role).restarting > 0 || (will_restart && self.terms.is_pressed);
-        let floor = cast.roles[role].floor;
-        let least = floor.saturating_sub(restarts.into()).max((floor > 0 || is_needed).into());
+            self.progress(role).restarting > 0 || (will_restart && self.search.is_relaxed);
+        let min_ready = input.roles[role].min_ready;
+        let least =
+            min_ready.saturating_sub(restarts.into()).max((min_ready > 0 || is_needed).into());
         // A joiner's data lists itself too.
         if list.size + usize::from(is_own && is_joining) < least {
-            self.concede(role)?;
+            self.accept_downtime(role)?;
         }
         Ok(list)
     }
 
     /// An early list, unless a member of it may have gone down since.
-    fn usable_early(&self, role: usize, suits: Kinds) -> Option<List> {
+    fn usable_early(&self, role: usize, compatible: Kinds) -> Option<List> {
         let (&(list, is_cold), progress) =
-            (self.early.lists.get(&(role, suits))?, self.progress(role));
-        (!progress.stayer_has_drained && (is_cold || !progress.leaver_has_drained)).then_some(list)
+            (self.early.lists.get(&(role, compatible))?, self.progress(role));
+        (!progress.remaining_drained && (is_cold || !progress.leaving_drained)).then_some(list)
     }
 }
 
 /// For each kind of an exporter's members, whether an importer can use it.
-fn suiting(cast: &Cast, importer: &Kind, exporter: usize, link: &Link) -> Kinds {
-    let exporter = &cast.roles[exporter];
+fn compatible_kinds(input: &PlannerInput, importer: &Kind, exporter: usize, link: &Link) -> Kinds {
+    let exporter = &input.roles[exporter];
     let required = importer.build.handling.requires.get(exporter.name);
-    let suits = |kind: &Kind| {
+    let compatible = |kind: &Kind| {
         link.channels.iter().all(|channel| kind.build.exports.contains_key(channel))
             && required.is_none_or(|words| words.is_subset(&kind.build.handling.provides))
-            && cast.target.limits.connects(importer.site, kind.site)
+            && input.target.limits.connects(importer.site, kind.site)
     };
-    exporter.kinds.iter().map(suits).collect()
+    exporter.kinds.iter().map(compatible).collect()
 }

@@ -12,35 +12,35 @@
 //!
 //! `relist` is apart from these. It plans only corrections of lists, in the middle of a change.
 
-mod account;
-mod cast;
-mod difference;
+mod bounds;
+mod data;
 mod draft;
+mod error;
 mod graph;
-mod impasse;
-mod inputs;
+mod handover;
+mod input;
 mod join;
-mod lanes;
 mod leave;
-mod ledger;
+mod list_update;
 mod lists;
+mod member_state;
+mod network;
 mod observers;
-mod perimeter;
-mod refusal;
-mod relist;
+mod parallel;
+mod reasons;
 mod search;
 mod secrets;
-mod succession;
-mod thin;
-mod track;
-mod turns;
+mod simplify;
+mod solve;
+mod stable;
+mod summary;
 mod update;
 
-use cast::Cast;
+use bounds::Bounds;
 use draft::Draft;
-use ledger::Ledger;
-pub use refusal::{PlanError, Rule};
-pub use relist::{Scope, can_withdraw, relist};
+pub use error::{PlanError, Rule};
+use input::PlannerInput;
+pub use list_update::{Scope, can_withdraw, relist};
 
 use crate::plan::{Plan, Waivers};
 use crate::system::SystemModel;
@@ -48,53 +48,59 @@ use crate::target::{Purpose, Target};
 
 pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<Plan, PlanError> {
     let model = model.facing(target);
-    let cast = Cast::new(&model, target);
-    let paused = (0..cast.roles.len())
-        .filter(|&role| cast.pauses_writes(role))
-        .map(|role| cast.roles[role].name);
+    let input = PlannerInput::new(&model, target);
+    let paused = (0..input.roles.len())
+        .filter(|&role| input.pauses_writes(role))
+        .map(|role| input.roles[role].name);
     let unwaived: Vec<_> = paused.filter(|role| !waivers.allow_downtime(role)).cloned().collect();
     if !unwaived.is_empty() {
         return Err(PlanError::Failover(unwaived));
     }
-    let swapped = cast.secret_swaps.iter().copied().filter(|role| !waivers.allow_downtime(role));
+    let swapped = input.secret_swaps.iter().copied().filter(|role| !waivers.allow_downtime(role));
     let unwaived: Vec<_> = swapped.cloned().collect();
     if !unwaived.is_empty() {
         return Err(PlanError::SecretSwap(unwaived));
     }
-    let plan = match plan_within(&cast, Ledger::new(&cast, &target.limits.constraints), waivers) {
-        // No constraint may make an environment impossible to remove.
-        Err(_) if target.purpose == Purpose::Teardown => {
-            let mut plan = plan_within(&cast, Ledger::new(&cast, &[]), waivers)?;
-            plan.notes
-                .push("no order of removal keeps the constraints, so they are set aside".into());
-            Plan { sets_constraints_aside: true, ..plan }
-        }
-        plan => plan?,
-    };
+    let plan =
+        match plan_with_bounds(&input, Bounds::new(&input, &target.limits.constraints), waivers) {
+            // No constraint may make an environment impossible to remove.
+            Err(_) if target.purpose == Purpose::Teardown => {
+                let mut plan = plan_with_bounds(&input, Bounds::new(&input, &[]), waivers)?;
+                plan.notes.push(
+                    "no order of removal keeps the constraints, so they are set aside".into(),
+                );
+                Plan { sets_constraints_aside: true, ..plan }
+            }
+            plan => plan?,
+        };
     if !plan.data_loss.is_empty() && !waivers.data_loss {
         return Err(PlanError::DataLoss(plan.data_loss));
     }
     Ok(plan)
 }
 
-fn plan_within(cast: &Cast, ledger: Ledger, waivers: &Waivers) -> Result<Plan, PlanError> {
-    if let Some(rule) = ledger.broken_by_target(cast) {
+fn plan_with_bounds(
+    input: &PlannerInput,
+    bounds: Bounds,
+    waivers: &Waivers,
+) -> Result<Plan, PlanError> {
+    if let Some(rule) = bounds.broken_by_target(input) {
         return Err(PlanError::Unreachable(rule));
     }
-    let mut draft = Draft::new(cast, ledger);
-    draft.open();
+    let mut draft = Draft::new(input, bounds);
+    draft.prepare_network();
     draft.publish_early_lists();
-    draft.settle_public_addresses().map_err(|_| PlanError::NoOrder(Vec::new()))?;
+    draft.update_public_addresses().map_err(|_| PlanError::NoOrder(Vec::new()))?;
     let mut barriers = Vec::new();
     for group in search::groups(&draft) {
         let first = draft.steps.len();
-        refusal::order_or_explain(&mut draft, &group, waivers)?;
-        let tallies = group.tallies.iter().map(|&tally| &draft.ledger.tallies[tally]);
-        barriers.extend(lanes::order(&mut draft.steps, first, tallies));
+        solve::order_or_explain(&mut draft, &group, waivers)?;
+        let counters = group.counters.iter().map(|&counter| &draft.bounds.counters[counter]);
+        barriers.extend(parallel::add_edges(&mut draft.steps, first, counters));
     }
-    draft.close();
-    draft.tell_observers().map_err(|_| PlanError::NoOrder(Vec::new()))?;
+    draft.clean_up_network();
+    draft.notify_observers().map_err(|_| PlanError::NoOrder(Vec::new()))?;
 
-    let plan = account::of(&draft);
-    Ok(Plan { steps: thin::thin(draft.steps, barriers), waivers: waivers.clone(), ..plan })
+    let plan = summary::summarize(&draft);
+    Ok(Plan { steps: simplify::simplify(draft.steps, barriers), waivers: waivers.clone(), ..plan })
 }

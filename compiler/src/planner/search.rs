@@ -7,48 +7,48 @@ use std::collections::BTreeMap;
 use foldhash::HashSet;
 use petgraph::unionfind::UnionFind;
 
-use super::draft::{Attempt, Blocked, Draft, Mark};
-use super::track::Task;
+use super::draft::{Attempt, Blocked, Checkpoint, Draft};
+use super::member_state::Task;
 use crate::constraint::Measure;
 use crate::system::Phase;
 
 /// Roles that imports or bounds link. Each group is ordered on its own.
 #[derive(Default)]
 pub(super) struct Group {
-    pub tallies: Vec<usize>,
+    pub counters: Vec<usize>,
     /// One round of the moves that the group may need, in the order to try them.
-    agenda: Vec<(Task, usize)>,
+    moves: Vec<(Task, usize)>,
     unfinished: usize,
 }
 
 /// What a move may do that it would rather not.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Liberty {
+pub(super) enum Relaxation {
     None,
     /// Reconfigure importers that are about to leave.
-    Press,
+    UpdateLeaving,
     /// Go past `max_in_flight`, because no old member can leave yet.
     Surge,
     /// Drain a member before its replacement is ready.
     StopFirst,
     /// Start a member on lists that are still growing.
-    Premature,
+    StartEarly,
     /// Do anything safe to one member.
     Single,
 }
 
 /// The liberties to take, in order, each with whether it may cause downtime that is allowed.
-const ROUNDS: [(Liberty, bool); 10] = [
-    (Liberty::None, false),
-    (Liberty::Press, false),
-    (Liberty::Surge, false),
-    (Liberty::StopFirst, false),
-    (Liberty::Premature, false),
-    (Liberty::None, true),
-    (Liberty::Press, true),
-    (Liberty::StopFirst, true),
-    (Liberty::Single, false),
-    (Liberty::Single, true),
+const ROUNDS: [(Relaxation, bool); 10] = [
+    (Relaxation::None, false),
+    (Relaxation::UpdateLeaving, false),
+    (Relaxation::Surge, false),
+    (Relaxation::StopFirst, false),
+    (Relaxation::StartEarly, false),
+    (Relaxation::None, true),
+    (Relaxation::UpdateLeaving, true),
+    (Relaxation::StopFirst, true),
+    (Relaxation::Single, false),
+    (Relaxation::Single, true),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,17 +60,17 @@ pub(super) enum Outcome {
 }
 
 pub(super) fn groups(draft: &Draft) -> Vec<Group> {
-    let (cast, graph) = (draft.cast, &draft.cast.graph);
-    let mut links = UnionFind::new(cast.roles.len());
-    for edge in (0..cast.roles.len()).flat_map(|role| graph.imports_of(role)) {
+    let (input, graph) = (draft.input, &draft.input.graph);
+    let mut links = UnionFind::new(input.roles.len());
+    for edge in (0..input.roles.len()).flat_map(|role| graph.imports_of(role)) {
         links.union(edge.importer, edge.exporter);
     }
-    for pair in draft.ledger.tallies.iter().flat_map(|tally| tally.roles.windows(2)) {
+    for pair in draft.bounds.counters.iter().flat_map(|counter| counter.roles.windows(2)) {
         links.union(pair[0], pair[1]);
     }
     // By its first role, which does not depend on the order of the unions.
     let mut first = BTreeMap::new();
-    let leader: Vec<_> = (0..cast.roles.len())
+    let group_of: Vec<_> = (0..input.roles.len())
         .map(|role| *first.entry(links.find_mut(role)).or_insert(role))
         .collect();
 
@@ -78,7 +78,7 @@ pub(super) fn groups(draft: &Draft) -> Vec<Group> {
     let mut add = |tasks: &[Task], roles: &[usize]| {
         for &task in tasks {
             for &role in roles {
-                groups.entry(leader[role]).or_default().agenda.push((task, role));
+                groups.entry(group_of[role]).or_default().moves.push((task, role));
             }
         }
     };
@@ -92,20 +92,21 @@ pub(super) fn groups(draft: &Draft) -> Vec<Group> {
         stopping_together.for_each(|roles| add(&[Task::Drain, Task::Stop], roles));
         add(&[Task::Destroy], cycle);
     }
-    for (nth, tally) in draft.ledger.tallies.iter().enumerate().filter(|it| !it.1.roles.is_empty())
+    for (nth, counter) in
+        draft.bounds.counters.iter().enumerate().filter(|it| !it.1.roles.is_empty())
     {
-        groups.entry(leader[tally.roles[0]]).or_default().tallies.push(nth);
+        groups.entry(group_of[counter.roles[0]]).or_default().counters.push(nth);
     }
-    for (role, it) in cast.roles.iter().enumerate() {
+    for (role, it) in input.roles.iter().enumerate() {
         let done = draft.due(role, Task::Serve).len() + draft.due(role, Task::Gone).len();
-        groups.entry(leader[role]).or_default().unfinished += it.members().len() - done;
+        groups.entry(group_of[role]).or_default().unfinished += it.members().len() - done;
     }
     groups.into_values().filter(|group| group.unfinished > 0).collect()
 }
 
 /// A state on the way, and the next move to try from it.
-struct Fork {
-    mark: Mark,
+struct Frame {
+    checkpoint: Checkpoint,
     /// Where in the agenda the round goes on.
     cursor: usize,
     /// Counts through the agenda, once for each of `ROUNDS`.
@@ -116,44 +117,50 @@ struct Fork {
 
 /// Brings a group to the target, or leaves the draft as it was. `effort` bounds the steps undone.
 pub(super) fn search(draft: &mut Draft, group: &Group, effort: usize) -> Outcome {
-    let (start, goal) = (draft.mark(), draft.unfinished - group.unfinished);
-    let slots = group.agenda.len();
+    let (start, goal) = (draft.checkpoint(), draft.unfinished - group.unfinished);
+    let slots = group.moves.len();
     let mut seen = HashSet::from_iter([draft.fingerprint]);
-    let mut path = vec![Fork { mark: start, cursor: 0, next: 0, choice: 0 }];
+    let mut path = vec![Frame { checkpoint: start, cursor: 0, next: 0, choice: 0 }];
     // Effort counts from the first dead end, so that a long plan is not a reason to give up.
     let mut limit = usize::MAX;
-    while let Some(fork) = path.last_mut().filter(|_| draft.unfinished > goal) {
-        if draft.terms.effort > limit || draft.terms.cascade.is_some() {
+    while let Some(frame) = path.last_mut().filter(|_| draft.unfinished > goal) {
+        if draft.search.effort > limit || draft.search.cascade.is_some() {
             draft.undo(start);
             return Outcome::GaveUp;
         }
-        let Some(&(liberty, concedes)) = ROUNDS.get(fork.next / slots) else {
+        let Some(&(relaxation, downtime_ok)) = ROUNDS.get(frame.next / slots) else {
             path.pop();
-            limit = limit.min(draft.terms.effort + effort);
-            draft.terms.effort += slots;
-            draft.undo(path.last().map_or(start, |fork| fork.mark));
+            limit = limit.min(draft.search.effort + effort);
+            draft.search.effort += slots;
+            draft.undo(path.last().map_or(start, |frame| frame.checkpoint));
             continue;
         };
-        if concedes && !draft.terms.allows_downtime() {
-            fork.next += slots;
+        if downtime_ok && !draft.search.allows_downtime() {
+            frame.next += slots;
             continue;
         }
-        let slot = (fork.cursor + fork.next) % slots;
-        let (task, role) = group.agenda[slot];
-        (draft.terms.concedes, draft.terms.is_pressed) = (concedes, liberty != Liberty::None);
-        let made = match liberty {
-            Liberty::Single => draft.single(task, role, fork.choice),
-            _ => draft.wave(task, role, liberty),
+        let slot = (frame.cursor + frame.next) % slots;
+        let (task, role) = group.moves[slot];
+        (draft.search.downtime_ok, draft.search.is_relaxed) =
+            (downtime_ok, relaxation != Relaxation::None);
+        let made = match relaxation {
+            Relaxation::Single => draft.single(task, role, frame.choice),
+            _ => draft.wave(task, role, relaxation),
         };
-        match (liberty, &made) {
-            (Liberty::Single, Some(_)) => fork.choice += 1,
-            _ => (fork.next, fork.choice) = (fork.next + 1, 0),
+        match (relaxation, &made) {
+            (Relaxation::Single, Some(_)) => frame.choice += 1,
+            _ => (frame.next, frame.choice) = (frame.next + 1, 0),
         }
         match made {
             Some(Ok(())) if seen.insert(draft.fingerprint) => {
-                path.push(Fork { mark: draft.mark(), cursor: slot + 1, next: 0, choice: 0 });
+                path.push(Frame {
+                    checkpoint: draft.checkpoint(),
+                    cursor: slot + 1,
+                    next: 0,
+                    choice: 0,
+                });
             }
-            Some(_) => draft.undo(fork.mark),
+            Some(_) => draft.undo(frame.checkpoint),
             None => {}
         }
     }
@@ -162,55 +169,57 @@ pub(super) fn search(draft: &mut Draft, group: &Group, effort: usize) -> Outcome
 
 impl Draft<'_> {
     /// Moves as many members as may go together. `None` if there is no such move.
-    fn wave(&mut self, task: Task, role: usize, liberty: Liberty) -> Option<Attempt> {
-        use Liberty::*;
+    fn wave(&mut self, task: Task, role: usize, relaxation: Relaxation) -> Option<Attempt> {
+        use Relaxation::*;
         self.due(role, task).first()?;
         let all = || self.due(role, task).iter().copied().collect();
-        let members = match (task, liberty) {
-            (Task::Start, None | Surge | Premature) => self.next_to_start(role, liberty),
-            (Task::Check, None) => self.admitted(all(), Measure::Ready, 1, false),
+        let members = match (task, relaxation) {
+            (Task::Start, None | Surge | StartEarly) => self.next_to_start(role, relaxation),
+            (Task::Check, None) => self.within_bounds(all(), Measure::Ready, 1, false),
             (Task::Refresh, None) => self.next_to_refresh(role),
-            (Task::Drain, None | Press | StopFirst) => self.next_to_drain(role, liberty),
-            (Task::Stop, None | Press) => all(),
-            (Task::Destroy, None | Press) => self.admitted(all(), Measure::Instances, -1, false),
+            (Task::Drain, None | UpdateLeaving | StopFirst) => self.next_to_drain(role, relaxation),
+            (Task::Stop, None | UpdateLeaving) => all(),
+            (Task::Destroy, None | UpdateLeaving) => {
+                self.within_bounds(all(), Measure::Instances, -1, false)
+            }
             _ => Vec::new(),
         };
-        (!members.is_empty()).then(|| self.make(task, role, &members))
+        (!members.is_empty()).then(|| self.make_move(task, role, &members))
     }
 
     /// Moves the `choice`th of the members that differ in any way that matters.
     fn single(&mut self, task: Task, role: usize, choice: usize) -> Option<Attempt> {
-        let mut sorts = HashSet::default();
-        let is_new_sort = |&member: &usize| {
-            let track = self.track(member);
-            let data = track.data.as_ref().map(|data| data.key);
-            let kind = self.cast.members[member].kind;
-            sorts.insert((kind, track.phase as u8, data, track.listed.clone()))
+        let mut seen = HashSet::default();
+        let is_distinct = |&member: &usize| {
+            let state = self.state(member);
+            let data = state.data.as_ref().map(|data| data.key);
+            let kind = self.input.members[member].kind;
+            seen.insert((kind, state.phase as u8, data, state.listed.clone()))
         };
-        let mut members = self.due(role, task).iter().copied().filter(is_new_sort);
+        let mut members = self.due(role, task).iter().copied().filter(is_distinct);
         let ways = match task {
             Task::Start => 3,
             Task::Drain => 2,
             _ => 1,
         };
         let member = members.nth(choice / ways)?;
-        self.terms.effort += self.due(role, task).len() / 16;
+        self.search.effort += self.due(role, task).len() / 16;
         Some(match (task, choice % ways) {
-            (_, 0) => self.make(task, role, &[member]),
+            (_, 0) => self.make_move(task, role, &[member]),
             (Task::Drain, _) => {
-                self.stand_by(role, member).and_then(|()| self.drain(role, &[member]))
+                self.withdraw_and_cover(role, member).and_then(|()| self.drain(role, &[member]))
             }
             (_, 1) => {
-                self.change(member, |track| track.is_late = true);
+                self.edit_state(member, |state| state.is_late = true);
                 self.start(role, &[member])
             }
             // For a bound that counts instances, creating is a move of its own.
-            _ if self.track(member).phase == Phase::Planned => self.create(member, None),
+            _ if self.state(member).phase == Phase::Planned => self.create(member, None),
             _ => Err(Blocked),
         })
     }
 
-    fn make(&mut self, task: Task, role: usize, members: &[usize]) -> Attempt {
+    fn make_move(&mut self, task: Task, role: usize, members: &[usize]) -> Attempt {
         match task {
             Task::Start => self.start(role, members),
             Task::Check => self.check(role, members),

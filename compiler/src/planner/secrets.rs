@@ -2,7 +2,7 @@
 //! logs in would fail.
 
 use super::draft::Draft;
-use super::track::Task;
+use super::member_state::Task;
 use crate::name::Digest;
 use crate::plan::StepId;
 
@@ -12,26 +12,26 @@ impl Draft<'_> {
         if old == new {
             return Vec::new();
         }
-        let cast = self.cast;
-        let (old, new) = (cast.wiring(role, old), cast.wiring(role, new));
+        let input = self.input;
+        let (old, new) = (input.wiring(role, old), input.wiring(role, new));
         let shares_one = |&exporter: &usize| {
-            let it = &cast.roles[exporter];
+            let it = &input.roles[exporter];
             let gained = &new.secrets_for(it.name) - &old.secrets_for(it.name);
             let accepted = it.wanted.as_ref().map(|wanted| wanted.0.wiring.secrets_for(it.name));
             exporter != role && accepted.is_some_and(|it| !it.is_disjoint(&gained))
         };
-        new.imports.keys().map(|name| cast.role_at[name]).filter(shares_one).collect()
+        new.imports.keys().map(|name| input.role_at[name]).filter(shares_one).collect()
     }
 
     /// Whether a role is to let an exporter be reconfigured first. In a cycle, neither waits for the other.
     pub fn awaits_secrets(&self, role: usize) -> bool {
         let old =
-            self.due(role, Task::Refresh).first().and_then(|&it| self.track(it).data.as_ref());
-        let Some((old, (_, new))) = old.zip(self.cast.roles[role].wanted.as_ref()) else {
+            self.due(role, Task::Refresh).first().and_then(|&it| self.state(it).data.as_ref());
+        let Some((old, (_, new))) = old.zip(self.input.roles[role].wanted.as_ref()) else {
             return false;
         };
         self.exporters_of_new_secrets(role, &old.wiring, new).into_iter().any(|exporter| {
-            !self.cast.graph.any.joins(role, exporter)
+            !self.input.graph.any.joins(role, exporter)
                 && !self.due(exporter, Task::Refresh).is_empty()
         })
     }
@@ -40,13 +40,13 @@ impl Draft<'_> {
     /// is its `ready`. For one that reloads it is its `configure`, because requests may be failing until
     /// the importer has the secret too, and a watch would prolong that.
     pub fn secrets_accepted(&mut self, role: usize, old: &Digest, new: &Digest) -> Option<StepId> {
-        let (cast, exporters) = (self.cast, self.exporters_of_new_secrets(role, old, new));
-        let members = exporters.into_iter().flat_map(|it| cast.roles[it].staying.clone());
-        let steps = members.filter(|&it| self.track(it).has_changed).filter_map(|member| {
-            let check = self.track(member).last?;
-            match cast.members[member].build.restarts_on_change() {
+        let (input, exporters) = (self.input, self.exporters_of_new_secrets(role, old, new));
+        let members = exporters.into_iter().flat_map(|it| input.roles[it].staying.clone());
+        let steps = members.filter(|&it| self.state(it).has_changed).filter_map(|member| {
+            let check = self.state(member).last?;
+            match input.members[member].build.restarts_on_change() {
                 true => Some(check),
-                false => self.earlier[check],
+                false => self.previous[check],
             }
         });
         self.await_all(role, steps.collect())

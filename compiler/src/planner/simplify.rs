@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::lanes::Barrier;
+use super::parallel::Barrier;
 use crate::plan::{Action, Step, StepId};
 
 /// Up to this many steps, every implied edge is found. Past it, only those that are implied within
 /// `NEARBY` edges, which keeps the pass linear.
-const MOST_THOROUGH: usize = 1_000;
+const MAX_EXACT_STEPS: usize = 1_000;
 const NEARBY: usize = 48;
 
-pub(super) fn thin(steps: Vec<Step>, barriers: Vec<Barrier>) -> Vec<Step> {
+pub(super) fn simplify(steps: Vec<Step>, barriers: Vec<Barrier>) -> Vec<Step> {
     let mut steps = with_barriers(steps, barriers);
     drop_implied(&mut steps);
     let count = steps.len();
@@ -45,7 +45,7 @@ fn with_barriers(steps: Vec<Step>, barriers: Vec<Barrier>) -> Vec<Step> {
 }
 
 fn drop_implied(steps: &mut [Step]) {
-    let reach = if steps.len() <= MOST_THOROUGH { usize::MAX } else { NEARBY };
+    let reach = if steps.len() <= MAX_EXACT_STEPS { usize::MAX } else { NEARBY };
     // For each step, the last one that it was found to come well before.
     let mut found_for = vec![usize::MAX; steps.len()];
     for id in 0..steps.len() {

@@ -3,18 +3,9 @@
 use std::collections::BTreeSet;
 use std::{fmt, slice};
 
-use super::cast::Role;
-use super::draft::{Attempt, Blocked, Draft};
-use super::impasse;
-use super::search::{Group, Outcome, search};
-use crate::conflict;
 use crate::diagnostic::{Diagnostic, Span};
 use crate::name::{RoleName, SiteName};
-use crate::plan::Waivers;
 use crate::requirement::Spec;
-
-/// How many steps a search may undo. It settles any change of a few instances, in well under a second.
-const EFFORT: usize = 400_000;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum PlanError {
@@ -90,129 +81,6 @@ pub enum Rule {
     Availability(RoleName),
 }
 
-/// What the search in progress may do, and what it has met.
-#[derive(Default)]
-pub(super) struct Terms {
-    kept: Kept,
-    /// The rules that have blocked a move.
-    blamed: BTreeSet<Rule>,
-    /// Whether the move in progress may cause downtime that is allowed.
-    pub concedes: bool,
-    /// Whether it may reconfigure or stop importers that are leaving too.
-    pub is_pressed: bool,
-    /// Whether replacements go before growth, which could take the room that they need.
-    pub grows_last: bool,
-    /// A withdrawn member that is listed again for as long as others restart.
-    pub standing_by: Option<usize>,
-    /// How many restarts the move is nested in.
-    pub depth: usize,
-    pub cascade: Option<RoleName>,
-    pub effort: usize,
-}
-
-#[derive(Clone)]
-enum Kept {
-    AllBut(Waivers),
-    Only(Vec<Rule>),
-}
-
-impl Default for Kept {
-    fn default() -> Self {
-        Kept::AllBut(Waivers::default())
-    }
-}
-
-impl Terms {
-    pub fn allows_downtime(&self) -> bool {
-        !matches!(&self.kept, Kept::AllBut(it) if !it.any_downtime && it.downtime.is_empty())
-    }
-
-    /// Lets a move break a rule, if the search need not keep it.
-    pub fn set_aside(&mut self, rule: Rule) -> Attempt {
-        let is_kept = match (&self.kept, &rule) {
-            (Kept::AllBut(waivers), Rule::Availability(role)) => !waivers.allow_downtime(role),
-            (Kept::AllBut(_), _) => true,
-            (Kept::Only(rules), _) => rules.contains(&rule),
-        };
-        if is_kept {
-            self.blamed.insert(rule);
-        } else if self.concedes || !matches!(rule, Rule::Availability(_)) {
-            return Ok(());
-        }
-        Err(Blocked)
-    }
-}
-
-/// Adds a group's steps to the draft. Downtime is a last resort, even where it is allowed.
-pub(super) fn order_or_explain(
-    draft: &mut Draft,
-    group: &Group,
-    waivers: &Waivers,
-) -> Result<(), PlanError> {
-    if let Some(rules) = impasse::find(draft, group, waivers) {
-        return Err(PlanError::Conflict(rules));
-    }
-    let start = draft.mark();
-    let mut outcome = try_keeping(draft, group, Kept::default(), EFFORT)?;
-    let is_waived =
-        |rule: &Rule| matches!(rule, Rule::Availability(it) if waivers.allow_downtime(it));
-    if outcome != Outcome::Found && draft.terms.blamed.iter().any(is_waived) {
-        outcome = try_keeping(draft, group, Kept::AllBut(waivers.clone()), EFFORT)?;
-    }
-    if outcome == Outcome::Found {
-        draft.settle();
-        return Ok(());
-    }
-
-    let mut rules: Vec<_> = draft.terms.blamed.iter().cloned().collect();
-    if outcome == Outcome::Exhausted {
-        rules = conflict::smallest(&rules, |rules| {
-            let outcome = try_keeping(draft, group, Kept::Only(rules.to_vec()), EFFORT / 4);
-            draft.undo(start);
-            outcome == Ok(Outcome::Exhausted)
-        });
-    }
-    let any_downtime = Kept::AllBut(Waivers { any_downtime: true, ..Waivers::default() });
-    if rules.iter().all(|rule| matches!(rule, Rule::Availability(_)))
-        && try_keeping(draft, group, any_downtime, EFFORT)? == Outcome::Found
-    {
-        let roles = draft.cast.roles.iter().enumerate();
-        let down = roles.filter(|(role, it)| {
-            draft.progress(*role).has_downtime && !waivers.allow_downtime(it.name)
-        });
-        let hands_over = |role: &Role| {
-            draft.cast.members[role.members()].iter().any(|it| !it.holders.is_empty())
-        };
-        let (swapped, restarted): (Vec<_>, Vec<_>) =
-            down.map(|(_, it)| it).partition(|it| hands_over(it));
-        let names = |roles: Vec<&Role>| roles.into_iter().map(|it| it.name.clone()).collect();
-        return Err(match swapped.is_empty() {
-            true => PlanError::Downtime(names(restarted)),
-            false => PlanError::Handover(names(swapped)),
-        });
-    }
-    match outcome {
-        Outcome::Exhausted => Err(PlanError::Conflict(rules)),
-        _ => Err(PlanError::NoOrder(rules)),
-    }
-}
-
-fn try_keeping(
-    draft: &mut Draft,
-    group: &Group,
-    kept: Kept,
-    effort: usize,
-) -> Result<Outcome, PlanError> {
-    draft.terms = Terms { kept, ..Terms::default() };
-    let mut outcome = search(draft, group, effort / 4);
-    let has_met_a_count = draft.terms.blamed.iter().any(|it| !matches!(it, Rule::Availability(_)));
-    if outcome == Outcome::GaveUp && has_met_a_count {
-        draft.terms.grows_last = true;
-        outcome = search(draft, group, effort);
-    }
-    draft.terms.cascade.take().map_or(Ok(outcome), |role| Err(PlanError::Cascade(role)))
-}
-
 impl PlanError {
     /// The roles whose downtime it is about.
     pub fn downtime(&self) -> &[RoleName] {
@@ -248,8 +116,8 @@ impl PlanError {
                 spec[spec.role(role)?].rollout_span,
                 format!("`{role}` must keep enough ready"),
             )),
-            Rule::Capacity(site, room) => {
-                Some((*spec.sites.get(site)?, format!("has room for {room}")))
+            Rule::Capacity(site, capacity) => {
+                Some((*spec.sites.get(site)?, format!("has room for {capacity}")))
             }
         };
         let mut error = Diagnostic::error(spec.source(), code, Span::default(), self.to_string());
@@ -281,7 +149,9 @@ impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Rule::Constraint(text) => write!(f, "`{text}`"),
-            Rule::Capacity(site, room) => write!(f, "the capacity of `{site}` (room for {room})"),
+            Rule::Capacity(site, capacity) => {
+                write!(f, "the capacity of `{site}` (room for {capacity})")
+            }
             Rule::Availability(role) => write!(f, "the availability of `{role}`"),
         }
     }

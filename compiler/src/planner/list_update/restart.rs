@@ -4,39 +4,40 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Draft, Known};
+use super::{Draft, ListCache};
 use crate::constraint::{Measure, Sum};
 use crate::name::{InstanceId, RoleName};
 use crate::plan::{Operation, Plan};
 use crate::system::{Instance, Phase};
 
 /// A chain of roles that all restart multiplies the steps. Past this bound, the importer keeps its list.
-const MOST_STEPS: usize = 20_000;
+const MAX_STEPS: usize = 20_000;
 
 impl Draft<'_> {
     /// An interrupted restart is finished first. Dropping a failed member comes before listing a restarted one.
     pub(super) fn restart_next_wave(self) -> Plan {
-        let mut known = Known::new();
+        let mut cache = ListCache::new();
         let has_failed = |id: &InstanceId| {
             self.model.instances.get(id).is_some_and(|member| member.failure.is_some())
         };
-        let (mut interrupted, mut misled, mut lacking) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut interrupted, mut naming_failed, mut missing_member) =
+            (Vec::new(), Vec::new(), Vec::new());
         for it in self.members.keys().flat_map(|role| self.members_of(role)) {
             if !self.model.build_of(it).restarts_on_change() || !self.can_touch(it) {
                 continue;
             }
-            let lists = self.new_lists(it, &mut known);
+            let lists = self.new_lists(it, &mut cache);
             if it.is_left_down_by_withdrawal() {
                 interrupted.push(it);
             } else if !it.is_in_service() || lists.is_empty() {
                 continue;
-            } else if lists.keys().any(|role| self.names(it, role, &mut known, has_failed)) {
-                misled.push(it);
+            } else if lists.keys().any(|role| self.names(it, role, &mut cache, has_failed)) {
+                naming_failed.push(it);
             } else {
-                lacking.push(it);
+                missing_member.push(it);
             }
         }
-        let groups = [&interrupted, &misled, &lacking].into_iter();
+        let groups = [&interrupted, &naming_failed, &missing_member].into_iter();
         let mut roles =
             groups.flat_map(|it| it.chunk_by(|a, b| a.placement.role == b.placement.role));
         let plan = roles.find_map(|members| {
@@ -59,14 +60,14 @@ impl Draft<'_> {
             let role_of = |id: &InstanceId| &self.model.instances[id].placement.role;
             let peers = users.iter().filter(|it| role_of(it) == role_of(first));
             let peers = self.first_wave(&Vec::from_iter(peers.cloned()));
-            self.restart(&peers).filter(|()| self.plan.steps.len() < MOST_STEPS)?;
+            self.restart(&peers).filter(|()| self.plan.steps.len() < MAX_STEPS)?;
         }
         self.reload_importers();
         self.end_stage();
 
         // The lists are published first, so that a restart which has begun can always end.
-        let mut known = Known::new();
-        let lists = wave.iter().map(|id| self.new_lists(&self.model.instances[id], &mut known));
+        let mut cache = ListCache::new();
+        let lists = wave.iter().map(|id| self.new_lists(&self.model.instances[id], &mut cache));
         let lists: Vec<_> = lists.collect();
         let configs = wave.iter().zip(lists).map(|(id, lists)| self.publish_for(id, lists).0);
         let configs: Vec<_> = configs.collect();
@@ -80,7 +81,7 @@ impl Draft<'_> {
             });
             let joining = [Operation::Configure { config }, Operation::Start, ready];
             leaving.chain(joining).fold(None, |last, operation| {
-                Some(self.operate(id, operation, Vec::from_iter(last)))
+                Some(self.add_operation(id, operation, Vec::from_iter(last)))
             });
             self.unlisted.remove(id);
         }
@@ -91,12 +92,12 @@ impl Draft<'_> {
 
     /// The importers in service that name a member of a wave, and must not once it is down.
     fn users_of(&self, role: &RoleName, wave: &[InstanceId]) -> Vec<InstanceId> {
-        let mut known = Known::new();
+        let mut cache = ListCache::new();
         let is_down_next =
             |id: &InstanceId| wave.contains(id) && self.model.instances[id].is_in_service();
         let users = self.members.keys().flat_map(|it| self.members_of(it)).filter(|it| {
             it.is_in_service()
-                && self.names(it, role, &mut known, is_down_next)
+                && self.names(it, role, &mut cache, is_down_next)
                 && !self.model.keeps_naming(it, role)
         });
         users.map(|it| it.placement.id.clone()).collect()
@@ -104,19 +105,19 @@ impl Draft<'_> {
 
     /// As many of these members of one role as can restart together.
     fn first_wave(&self, candidates: &[InstanceId]) -> Vec<InstanceId> {
-        let (mut wave, mut known) = (Vec::new(), Known::new());
+        let (mut wave, mut cache) = (Vec::new(), ListCache::new());
         for it in candidates.iter().map(|id| &self.model.instances[id]) {
             let can_restart = self.model.build_of(it).restarts_on_change()
                 && self.can_touch(it)
-                && (!it.is_in_service() || self.can_spare(it, &wave))
-                && self.can_start(it, &mut known);
+                && (!it.is_in_service() || self.can_take_down(it, &wave))
+                && self.can_start(it, &mut cache);
             wave.extend(can_restart.then(|| it.placement.id.clone()));
         }
         wave
     }
 
     /// Whether it would get a list with only members in service for each import that it needs.
-    fn can_start(&self, it: &Instance, known: &mut Known) -> bool {
+    fn can_start(&self, it: &Instance, cache: &mut ListCache) -> bool {
         let Some(config) = &it.published else { return false };
         let imports = self.model.wirings[&config.wiring].imports.iter();
         imports.filter(|(role, _)| config.views.contains_key(*role)).all(|(role, link)| {
@@ -132,16 +133,16 @@ impl Draft<'_> {
             });
             // A member that is about to restart must leave even the list of a weak import.
             has_another && !self.scope.fixed_lists.contains(role)
-                || !self.names(it, role, known, is_down)
-                || link.weak && !self.names(it, role, known, is_unlisted)
+                || !self.names(it, role, cache, is_down)
+                || link.weak && !self.names(it, role, cache, is_unlisted)
         })
     }
 
     /// Whether a member's role keeps enough in service without it and the wave so far.
-    fn can_spare(&self, member: &Instance, wave: &[InstanceId]) -> bool {
+    fn can_take_down(&self, member: &Instance, wave: &[InstanceId]) -> bool {
         let (role, excluded) = (&member.placement.role, &self.scope.excluded);
         let members = self.members_of(role);
-        let is_away = |it: &Instance| {
+        let is_down = |it: &Instance| {
             let is_busy = excluded.contains(&it.placement.id) && it.failure.is_none();
             it.is_left_down_by_withdrawal() || is_busy && it.has_served && !it.is_in_service()
         };
@@ -149,18 +150,18 @@ impl Draft<'_> {
         let serving = members.clone().filter(serves);
         let ready = serving.clone().count();
         // A cluster counts every index for its quorum, so it can spare one only while all of them serve.
-        let is_whole = || {
-            let known = self.target.limits.members.get(role).into_iter().flatten().copied();
+        let all_serve = || {
+            let expected = self.target.limits.members.get(role).into_iter().flatten().copied();
             let served = members.clone().filter(|it| it.has_served).map(|it| it.placement.index);
             let indexes: BTreeSet<_> = serving.clone().map(|it| it.placement.index).collect();
-            known.chain(served).all(|it| indexes.contains(&it))
+            expected.chain(served).all(|it| indexes.contains(&it))
         };
         let most = match member.placement.is_stable {
-            true => is_whole().into(),
+            true => all_serve().into(),
             false => self.wave_size(member, ready),
         };
         wave.len() < most.min(ready.saturating_sub(1))
-            && !members.clone().any(is_away)
+            && !members.clone().any(is_down)
             && self.keeps_constraints(member)
     }
 

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::cast::{Cast, Member, Role};
+use super::input::{Member, PlannerInput, Role};
 use crate::blueprint::RoleBlueprint;
 use crate::name::InstanceId;
 use crate::system::Config;
 use crate::target::Purpose;
 
 /// Why one member replaces another.
-pub(super) fn of_builds(cast: &Cast, old: &Member, new: &Member) -> String {
-    if old.successor.is_some_and(|it| cast.members[it].role != old.role) {
+pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) -> String {
+    if old.successor.is_some_and(|it| input.members[it].role != old.role) {
         return "that one is promoted".into();
     }
     let (from, to) = (&old.placement.site, &new.placement.site);
@@ -20,7 +20,7 @@ pub(super) fn of_builds(cast: &Cast, old: &Member, new: &Member) -> String {
     let changes_zone = !new.placement.is_pooled && old.placement.zone != new.placement.zone;
     let zone = new.placement.zone.as_ref().filter(|_| changes_zone);
     let is_outdated =
-        new.build.method.is_baked() && !matches!(cast.target.purpose, Purpose::Replace);
+        new.build.method.is_baked() && !matches!(input.target.purpose, Purpose::Replace);
     let (old, new) = (old.build, new.build);
     if old.version != new.version {
         let [old, new] = [old, new].map(|it| it.version.as_deref().unwrap_or("none"));
@@ -52,7 +52,7 @@ pub(super) fn of_builds(cast: &Cast, old: &Member, new: &Member) -> String {
         "its files change".into()
     } else if let Some(failure) = failure {
         format!("that one has failed ({failure})")
-    } else if cast.target.purpose == Purpose::Rotate {
+    } else if input.target.purpose == Purpose::Rotate {
         "that one is rotated".into()
     } else if has_failed {
         "that one failed to come up".into()
@@ -66,8 +66,13 @@ pub(super) fn of_builds(cast: &Cast, old: &Member, new: &Member) -> String {
 }
 
 /// How a member's data in the end differs from `config`.
-pub(super) fn of_data(cast: &Cast, role: &Role, wanted: &RoleBlueprint, config: &Config) -> String {
-    let (old, new) = (&cast.model.wirings[&config.wiring], &wanted.wiring);
+pub(super) fn for_reconfigure(
+    input: &PlannerInput,
+    role: &Role,
+    wanted: &RoleBlueprint,
+    config: &Config,
+) -> String {
+    let (old, new) = (&input.model.wirings[&config.wiring], &wanted.wiring);
     let mut parts = Vec::new();
     for (name, former) in &old.former_names {
         parts.push(match name == role.name {
@@ -84,12 +89,12 @@ pub(super) fn of_data(cast: &Cast, role: &Role, wanted: &RoleBlueprint, config: 
             parts.push(format!("its import of {name} changes"));
         }
         let had =
-            cast.model.views.get(name).map(|it| it.members_at(generation)).unwrap_or_default();
+            input.model.views.get(name).map(|it| it.members_at(generation)).unwrap_or_default();
         let gets: BTreeSet<_> =
-            cast.target.instances_of(name).iter().map(|it| it.id.clone()).collect();
+            input.target.instances_of(name).iter().map(|it| it.id.clone()).collect();
         let [gained, lost] =
-            [gets.difference(&had), had.difference(&gets)].map(|it| listed(cast, it.collect()));
-        let is_stable = cast.target.blueprint.roles[name].is_stable;
+            [gets.difference(&had), had.difference(&gets)].map(|it| listed(input, it.collect()));
+        let is_stable = input.target.blueprint.roles[name].is_stable;
         if let Some(members) = gained.as_ref().filter(|_| is_stable && gained == lost) {
             parts.push(format!("{name} has {members} replaced"));
             continue;
@@ -108,10 +113,10 @@ pub(super) fn of_data(cast: &Cast, role: &Role, wanted: &RoleBlueprint, config: 
     if parts.is_empty() { "members that it imports restart".into() } else { parts.join("; ") }
 }
 
-fn listed(cast: &Cast, members: Vec<&InstanceId>) -> Option<String> {
+fn listed(input: &PlannerInput, members: Vec<&InstanceId>) -> Option<String> {
     let name = |id: &InstanceId| {
-        let member = cast.member_at.get(id).map(|&it| cast.members[it].placement);
-        let withdrawn = || cast.target.withdrawn.iter().find(|it| it.id == *id);
+        let member = input.member_at.get(id).map(|&it| input.members[it].placement);
+        let withdrawn = || input.target.withdrawn.iter().find(|it| it.id == *id);
         member.or_else(withdrawn).map_or("a destroyed member", |it| &it.name)
     };
     match members.len() {

@@ -76,7 +76,7 @@ struct Draft<'a> {
 }
 
 /// Lists that have been read from the views, by role and generation.
-type Known = BTreeMap<(RoleName, u64), List>;
+type ListCache = BTreeMap<(RoleName, u64), List>;
 
 impl<'a> Draft<'a> {
     fn new(model: &'a SystemModel, target: &'a Target, scope: &'a Scope) -> Self {
@@ -106,25 +106,25 @@ impl<'a> Draft<'a> {
     }
 
     fn reload_importers(&mut self) {
-        let mut known = Known::new();
+        let mut cache = ListCache::new();
         let reloads = |it: &&Instance| {
             it.is_in_service()
                 && self.can_touch(it)
                 && !self.model.build_of(it).restarts_on_change()
         };
         let importers = self.model.instances.values().filter(reloads);
-        let updates = importers.map(|it| (it.placement.id.clone(), self.new_lists(it, &mut known)));
+        let updates = importers.map(|it| (it.placement.id.clone(), self.new_lists(it, &mut cache)));
         let updates: Vec<_> = updates.filter(|it| !it.1.is_empty()).collect();
         for (id, lists) in updates {
             let (config, after) = self.publish_for(&id, lists);
-            let configured = self.operate(&id, Operation::Configure { config }, after);
-            self.operate(&id, Operation::Ready { watch: Duration::ZERO }, vec![configured]);
+            let configured = self.add_operation(&id, Operation::Configure { config }, after);
+            self.add_operation(&id, Operation::Ready { watch: Duration::ZERO }, vec![configured]);
         }
     }
 
     /// A list has to change if it names a member that has failed or is about to restart, or lacks one
     /// that has restarted. An importer that restarts must also start with no member that is down.
-    fn new_lists(&self, importer: &Instance, known: &mut Known) -> Lists {
+    fn new_lists(&self, importer: &Instance, cache: &mut ListCache) -> Lists {
         let Some(config) = &importer.published else { return Lists::new() };
         let restarts = self.model.build_of(importer).restarts_on_change();
         let is_starting = restarts && self.unlisted.contains(&importer.placement.id);
@@ -140,15 +140,15 @@ impl<'a> Draft<'a> {
                     || member.is_some_and(|it| it.failure.is_some())
                     || member.is_some_and(|it| is_starting && !it.is_in_service())
             };
-            let names_wrong = self.names(importer, role, known, is_wrong);
+            let names_wrong = self.names(importer, role, cache, is_wrong);
             let restarted = self.members_of(role).filter(|it| it.restarts_for_withdrawal);
             let missing: Vec<_> = restarted
                 .filter(|it| {
-                    let lacks = |at| !self.list_at(role, at, known).contains(&it.placement.id);
+                    let lacks = |at| !self.list_at(role, at, cache).contains(&it.placement.id);
                     generations(importer, role).into_iter().any(lacks)
                 })
                 .collect();
-            let listed = self.list_at(role, config.views[role], known);
+            let listed = self.list_at(role, config.views[role], cache);
             let is_usable = |it: &&Instance| {
                 let id = &it.placement.id;
                 it.is_in_service()
@@ -170,16 +170,16 @@ impl<'a> Draft<'a> {
         &self,
         importer: &Instance,
         role: &RoleName,
-        known: &mut Known,
-        is_of_sort: impl Fn(&InstanceId) -> bool,
+        cache: &mut ListCache,
+        matches: impl Fn(&InstanceId) -> bool,
     ) -> bool {
         let mut generations = generations(importer, role).into_iter();
-        generations.any(|at| self.list_at(role, at, known).iter().any(&is_of_sort))
+        generations.any(|at| self.list_at(role, at, cache).iter().any(&matches))
     }
 
-    fn list_at<'k>(&self, role: &RoleName, generation: u64, known: &'k mut Known) -> &'k List {
+    fn list_at<'k>(&self, role: &RoleName, generation: u64, cache: &'k mut ListCache) -> &'k List {
         let read = || self.model.views.get(role).map(|it| it.members_at(generation));
-        known.entry((role.clone(), generation)).or_insert_with(|| read().unwrap_or_default())
+        cache.entry((role.clone(), generation)).or_insert_with(|| read().unwrap_or_default())
     }
 
     fn can_use(&self, importer: &Instance, member: &Instance) -> bool {
@@ -238,8 +238,8 @@ impl<'a> Draft<'a> {
             Some((address, failed.placement.id.clone(), old.placement.id.clone()))
         });
         for (address, failed, old) in moves.collect::<Vec<_>>() {
-            let concealed = self.operate(&failed, Operation::Conceal { address }, Vec::new());
-            self.operate(&old, Operation::Expose { address }, vec![concealed]);
+            let unexposed = self.add_operation(&failed, Operation::Conceal { address }, Vec::new());
+            self.add_operation(&old, Operation::Expose { address }, vec![unexposed]);
         }
     }
 
@@ -251,7 +251,12 @@ impl<'a> Draft<'a> {
         }
     }
 
-    fn operate(&mut self, id: &InstanceId, operation: Operation, after: Vec<StepId>) -> StepId {
+    fn add_operation(
+        &mut self,
+        id: &InstanceId,
+        operation: Operation,
+        after: Vec<StepId>,
+    ) -> StepId {
         self.step(Action::Instance { id: id.clone(), operation }, after)
     }
 

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::cast::{Key, Member};
-use super::inputs::Data;
+use super::data::Data;
+use super::input::{Key, Member};
 use crate::plan::{Operation, StepId};
 use crate::system::{Exposure, Phase};
 
 /// Where the steps so far leave one member.
 #[derive(Clone)]
-pub(super) struct Track {
+pub(super) struct MemberState {
     /// `Planned` is also for one that has been destroyed.
     pub phase: Phase,
     /// A member's steps run one after another. This is the latest.
@@ -29,13 +29,13 @@ pub(super) struct Track {
     /// The latest data that it was given, until it stops.
     pub data: Option<Data>,
     /// Whether it may still be using earlier data, or may have been broken by the latest.
-    pub is_in_doubt: bool,
+    pub is_unconfirmed: bool,
     pub generation: u64,
     pub exposure: Option<Exposure>,
     /// Whether it is giving up its volumes while it serves, or taking such volumes.
-    pub is_swapping: bool,
+    pub in_handover: bool,
     /// The step after which its volumes are free.
-    pub vacated: Option<StepId>,
+    pub volumes_freed: Option<StepId>,
     /// Whether its machine is another member's, and the step that makes it so.
     pub is_promoted: bool,
     pub promotion: Option<StepId>,
@@ -61,7 +61,7 @@ impl Task {
     }
 }
 
-impl Track {
+impl MemberState {
     pub fn at_start(member: &Member) -> Self {
         let published = member.before.and_then(|it| it.published.as_ref());
         Self {
@@ -76,11 +76,11 @@ impl Track {
             is_changing: false,
             has_changed: false,
             data: None,
-            is_in_doubt: member.before.is_some_and(|it| !it.unconfirmed.is_empty()),
+            is_unconfirmed: member.before.is_some_and(|it| !it.unconfirmed.is_empty()),
             generation: published.map_or(0, |config| config.generation),
             exposure: member.before.and_then(|it| it.exposure.clone()),
-            is_swapping: false,
-            vacated: None,
+            in_handover: false,
+            volumes_freed: None,
             is_promoted: member.before.is_some_and(|it| it.heir.is_some()),
             promotion: None,
         }
@@ -102,7 +102,7 @@ impl Track {
                 if self.phase != Phase::Ready {
                     (self.awaited, self.drained) = (Some(step), None);
                 }
-                (self.phase, self.is_in_doubt) = (Phase::Ready, false);
+                (self.phase, self.is_unconfirmed) = (Phase::Ready, false);
             }
             Operation::Expose { address } => {
                 self.exposure = Some(Exposure { value: *address, settled: true });
@@ -111,15 +111,15 @@ impl Track {
             Operation::Drain => (self.phase, self.drained) = (Phase::Draining, Some(step)),
             Operation::Stop => {
                 self.is_late |= self.started.is_some();
-                (self.phase, self.data, self.is_in_doubt) = (Phase::Stopped, None, false);
+                (self.phase, self.data, self.is_unconfirmed) = (Phase::Stopped, None, false);
             }
             Operation::Resign => {
                 (self.phase, self.drained, self.data) = (Phase::Stopped, Some(step), None)
             }
-            Operation::Detach => (self.phase, self.vacated) = (Phase::Destroying, Some(step)),
+            Operation::Detach => (self.phase, self.volumes_freed) = (Phase::Destroying, Some(step)),
             Operation::Destroy | Operation::Release => {
                 (self.phase, self.exposure) = (Phase::Planned, None);
-                self.vacated = self.vacated.or(Some(step));
+                self.volumes_freed = self.volumes_freed.or(Some(step));
             }
         }
     }
@@ -127,16 +127,16 @@ impl Track {
     pub fn task(&self, member: &Member, final_data: Key) -> Task {
         let is_final = self.data.as_ref().is_some_and(|data| data.key == final_data);
         match (member.stays, self.phase) {
-            (true, Phase::Ready) if is_final && !self.is_in_doubt => Task::Serve,
+            (true, Phase::Ready) if is_final && !self.is_unconfirmed => Task::Serve,
             (true, Phase::Ready) => Task::Refresh,
             (true, Phase::Started) if self.last.is_some() => Task::Check,
             (true, _) => Task::Start,
             (false, Phase::Planned | Phase::Created)
-                if member.is_stand_in() && !self.is_promoted =>
+                if member.is_temporary() && !self.is_promoted =>
             {
                 Task::Start
             }
-            (false, Phase::Started) if member.is_stand_in() => Task::Check,
+            (false, Phase::Started) if member.is_temporary() => Task::Check,
             (false, Phase::Ready) => Task::Drain,
             (false, Phase::Configuring | Phase::Started | Phase::Draining | Phase::Stopping) => {
                 Task::Stop

@@ -10,14 +10,14 @@ use std::ops::Range;
 use petgraph::algo::dinics;
 use petgraph::graph::DiGraph;
 
-use super::ledger::{NEVER, Sums, Tally, add, margin};
-use super::refusal::Rule;
+use super::bounds::{Counter, NEVER, Sums, add, margin};
+use super::error::Rule;
 use crate::plan::{Step, StepId};
 
 /// The most counted steps among which edges are tried: one bit each.
-const MOST_TRIED: usize = 128;
+const MAX_PRUNED_STEPS: usize = 128;
 /// The same for one clause that is not a plain inequality, whose states are listed one by one.
-const MOST_LISTED: usize = 12;
+const MAX_ENUMERATED_STEPS: usize = 12;
 
 /// All of the first steps come before all of the second.
 pub(super) type Barrier = (Vec<StepId>, Vec<StepId>);
@@ -25,88 +25,90 @@ pub(super) type Barrier = (Vec<StepId>, Vec<StepId>);
 type Edge = (StepId, StepId);
 
 /// One of a clause's sums, and how far it may fall.
-type Reliance = (usize, i64);
+type SumLimit = (usize, i64);
 
 /// Orders the steps from `first` on. Returns the barriers that are yet to be put among them.
-pub(super) fn order<'a>(
+pub(super) fn add_edges<'a>(
     steps: &mut [Step],
     first: StepId,
-    tallies: impl Iterator<Item = &'a Tally>,
+    counters: impl Iterator<Item = &'a Counter>,
 ) -> Vec<Barrier> {
-    let tallies: Vec<_> = tallies.filter(|tally| is_at_risk(tally)).collect();
-    let counted: BTreeSet<_> = tallies.iter().flat_map(|it| &it.history).map(|it| it.0).collect();
+    let counters: Vec<_> = counters.filter(|counter| is_at_risk(counter)).collect();
+    let counted: BTreeSet<_> = counters.iter().flat_map(|it| &it.history).map(|it| it.0).collect();
     // Alone, the lanes of availability have no slack to find.
-    let is_small = counted.len() <= MOST_TRIED
-        && tallies.iter().any(|it| !matches!(it.rule, Rule::Availability(_)));
+    let is_small = counted.len() <= MAX_PRUNED_STEPS
+        && counters.iter().any(|it| !matches!(it.rule, Rule::Availability(_)));
 
-    let (mut tried, mut doubtful, mut barriers) = (Vec::new(), BTreeSet::new(), Vec::new());
-    for tally in tallies {
-        let is_tried = is_small && (slack(tally).is_some() || tally.history.len() <= MOST_LISTED);
+    let (mut pruned, mut candidates, mut barriers) = (Vec::new(), BTreeSet::new(), Vec::new());
+    for counter in counters {
+        let is_pruned =
+            is_small && (slack(counter).is_some() || counter.history.len() <= MAX_ENUMERATED_STEPS);
         let mut edges = Vec::new();
         let mut earlier: Vec<StepId> = Vec::new();
-        for (range, relied_on) in stretches(tally) {
-            let events = &tally.history[range];
-            if let Some((sum, slack)) = relied_on {
-                edges.extend(lanes(events, sum, slack));
+        for (range, limit) in segments(counter) {
+            let events = &counter.history[range];
+            if let Some((sum, slack)) = limit {
+                edges.extend(margin_edges(events, sum, slack));
             }
             let these: Vec<_> = events.iter().map(|event| event.0).collect();
-            if is_tried || earlier.len() < 2 || these.len() < 2 {
+            if is_pruned || earlier.len() < 2 || these.len() < 2 {
                 edges.extend(earlier.iter().flat_map(|&a| these.iter().map(move |&b| (a, b))));
             } else {
                 barriers.push((earlier, these.clone()));
             }
             earlier = these;
         }
-        if is_tried {
-            doubtful.extend(edges);
-            tried.push(tally);
+        if is_pruned {
+            candidates.extend(edges);
+            pruned.push(counter);
         } else {
             edges.into_iter().for_each(|(a, b)| steps[b].after.push(a));
         }
     }
 
     let bits = counted.into_iter().zip(0..).collect();
-    for edge in doubtful.clone() {
-        doubtful.remove(&edge);
-        let before = ancestors(steps, first, &doubtful, &bits);
-        if !tried.iter().all(|tally| holds(tally, &before, &bits)) {
-            doubtful.insert(edge);
+    for edge in candidates.clone() {
+        candidates.remove(&edge);
+        let before = ancestors(steps, first, &candidates, &bits);
+        if !pruned.iter().all(|counter| holds(counter, &before, &bits)) {
+            candidates.insert(edge);
         }
     }
-    doubtful.into_iter().for_each(|(a, b)| steps[b].after.push(a));
+    candidates.into_iter().for_each(|(a, b)| steps[b].after.push(a));
     barriers
 }
 
 /// Whether some order could break a clause, were its steps not ordered at all.
-fn is_at_risk(tally: &Tally) -> bool {
-    let harm = tally.history.iter().fold([0; 4], |sum, (_, it)| add(sum, it.map(|it| it.min(0))));
-    match slack(tally) {
-        Some(slack) => slack + harm[0] < 0,
-        None => harm != [0; 4] && margin(add(tally.start, harm)) < 0,
+fn is_at_risk(counter: &Counter) -> bool {
+    let worst_change =
+        counter.history.iter().fold([0; 4], |sum, (_, it)| add(sum, it.map(|it| it.min(0))));
+    match slack(counter) {
+        Some(slack) => slack + worst_change[0] < 0,
+        None => worst_change != [0; 4] && margin(add(counter.start, worst_change)) < 0,
     }
 }
 
 /// For a plain inequality that holds at the start, how far its sum may fall. A role is kept as
 /// available as the sequence keeps it: `max_unavailable` and waivers are used only where needed.
-fn slack(tally: &Tally) -> Option<i64> {
-    if matches!(tally.rule, Rule::Availability(_)) {
-        let sums = tally.history.iter().scan(0, |sum, (_, change)| {
+fn slack(counter: &Counter) -> Option<i64> {
+    if matches!(counter.rule, Rule::Availability(_)) {
+        let sums = counter.history.iter().scan(0, |sum, (_, change)| {
             *sum += change[0];
             Some(-*sum)
         });
         return Some(sums.fold(0, i64::max));
     }
-    Some(tally.start[0]).filter(|&start| start >= 0 && tally.start[1] == NEVER)
+    Some(counter.start[0]).filter(|&start| start >= 0 && counter.start[1] == NEVER)
 }
 
 /// Cuts a clause's history into stretches, each wholly before the next. Within one, any order will
 /// do, or any that keeps one sum from falling by more than its slack.
-fn stretches(tally: &Tally) -> Vec<(Range<usize>, Option<Reliance>)> {
-    let history = &tally.history;
-    if let Some(slack) = slack(tally) {
+fn segments(counter: &Counter) -> Vec<(Range<usize>, Option<SumLimit>)> {
+    let history = &counter.history;
+    if let Some(slack) = slack(counter) {
         return vec![(0..history.len(), Some((0, slack)))];
     }
-    let (mut stretches, mut sums, mut at) = (Vec::new(), tally.start, 0);
+    let (mut segments, mut sums, mut at) = (Vec::new(), counter.start, 0);
     while at < history.len() {
         let lasts = |sum: usize| {
             let values = history[at..].iter().scan(sums[sum], |value, (_, change)| {
@@ -116,7 +118,7 @@ fn stretches(tally: &Tally) -> Vec<(Range<usize>, Option<Reliance>)> {
             values.take_while(|&value| value >= 0).count()
         };
         let best = (0..4).filter(|&sum| sums[sum] >= 0).map(|sum| (lasts(sum), sum)).max();
-        let (length, relied_on) = match best {
+        let (length, limit) = match best {
             Some((length, sum)) if length > 0 => (length, Some((sum, sums[sum]))),
             Some(_) => (1, None),
             // While it does not hold yet, only steps that do it no harm can go together.
@@ -126,25 +128,25 @@ fn stretches(tally: &Tally) -> Vec<(Range<usize>, Option<Reliance>)> {
             }
         };
         sums = history[at..at + length].iter().fold(sums, |sums, event| add(sums, event.1));
-        stretches.push((at..at + length, relied_on));
+        segments.push((at..at + length, limit));
         at += length;
     }
-    stretches
+    segments
 }
 
-fn lanes(events: &[(StepId, Sums)], sum: usize, slack: i64) -> Vec<Edge> {
-    let (mut made, mut edges) = (VecDeque::from([(None, slack)]), Vec::new());
+fn margin_edges(events: &[(StepId, Sums)], sum: usize, slack: i64) -> Vec<Edge> {
+    let (mut produced, mut edges) = (VecDeque::from([(None, slack)]), Vec::new());
     for &(step, change) in events {
         let mut needed = -change[sum];
         if needed < 0 {
-            made.push_back((Some(step), -needed));
+            produced.push_back((Some(step), -needed));
         }
-        while let Some((maker, left)) = made.front_mut().filter(|_| needed > 0) {
+        while let Some((producer, left)) = produced.front_mut().filter(|_| needed > 0) {
             let taken = needed.min(*left);
             (needed, *left) = (needed - taken, *left - taken);
-            edges.extend(maker.map(|maker| (maker, step)));
+            edges.extend(producer.map(|producer| (producer, step)));
             if *left == 0 {
-                made.pop_front();
+                produced.pop_front();
             }
         }
     }
@@ -174,10 +176,10 @@ fn ancestors(
     before
 }
 
-fn holds(tally: &Tally, before: &BTreeMap<StepId, u128>, bits: &BTreeMap<StepId, u32>) -> bool {
-    let history = &tally.history;
+fn holds(counter: &Counter, before: &BTreeMap<StepId, u128>, bits: &BTreeMap<StepId, u32>) -> bool {
+    let history = &counter.history;
     let precedes = |a: usize, b: usize| before[&history[b].0] >> bits[&history[a].0] & 1 == 1;
-    let Some(slack) = slack(tally) else { return holds_in_every_state(tally, &precedes) };
+    let Some(slack) = slack(counter) else { return holds_in_every_state(counter, &precedes) };
 
     // It holds if what is used up can be matched with what is made earlier, all but the slack.
     let mut network = DiGraph::<(), u64>::new();
@@ -191,22 +193,22 @@ fn holds(tally: &Tally, before: &BTreeMap<StepId, u128>, bits: &BTreeMap<StepId,
         }
         used += amount;
         network.add_edge(source, nodes[nth], amount);
-        for maker in (0..nth).filter(|&it| history[it].1[0] > 0 && precedes(it, nth)) {
-            network.add_edge(nodes[nth], nodes[maker], amount);
+        for producer in (0..nth).filter(|&it| history[it].1[0] > 0 && precedes(it, nth)) {
+            network.add_edge(nodes[nth], nodes[producer], amount);
         }
     }
     used - dinics(&network, source, sink).0 <= slack.unsigned_abs()
 }
 
-fn holds_in_every_state(tally: &Tally, precedes: &dyn Fn(usize, usize) -> bool) -> bool {
-    let events = tally.history.len();
+fn holds_in_every_state(counter: &Counter, precedes: &dyn Fn(usize, usize) -> bool) -> bool {
+    let events = counter.history.len();
     let needs = |event| (0..event).filter(|&it| precedes(it, event)).map(|it| 1 << it).sum();
     let needs: Vec<usize> = (0..events).map(needs).collect();
-    let (mut seen, mut states) = (vec![false; 1 << events], vec![(0, tally.start)]);
+    let (mut seen, mut states) = (vec![false; 1 << events], vec![(0, counter.start)]);
     while let Some((done, sums)) = states.pop() {
         for event in (0..events).filter(|&it| done >> it & 1 == 0 && needs[it] & !done == 0) {
-            let (next, after) = (done | 1 << event, add(sums, tally.history[event].1));
-            if !tally.allows(sums, after) {
+            let (next, after) = (done | 1 << event, add(sums, counter.history[event].1));
+            if !counter.allows(sums, after) {
                 return false;
             }
             if !std::mem::replace(&mut seen[next], true) {

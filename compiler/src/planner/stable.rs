@@ -2,15 +2,15 @@
 //! Those that are down already come back together, since none may be ready without the others.
 
 use super::draft::{Attempt, Blocked, Draft};
-use super::track::{Task, Track};
+use super::member_state::{MemberState, Task};
 use crate::plan::{Operation, StepId};
 use crate::system::Phase;
 
 impl Draft<'_> {
     /// Whether a member that stays is down, or the one whose place it is to take.
-    fn is_away(&self, member: usize) -> bool {
-        let holders = &self.cast.members[member].holders;
-        match self.track(member).phase {
+    fn is_down(&self, member: usize) -> bool {
+        let holders = &self.input.members[member].holders;
+        match self.state(member).phase {
             Phase::Ready => false,
             Phase::Planned => !holders.is_empty() && self.serving_holder(member).is_none(),
             _ => true,
@@ -18,38 +18,39 @@ impl Draft<'_> {
     }
 
     /// Growth comes before replacement, which takes a member down.
-    pub fn next_in_turn(&self, role: usize) -> Vec<usize> {
+    pub fn next_stable_members(&self, role: usize) -> Vec<usize> {
         let due = || self.due(role, Task::Start).iter().copied();
-        let away: Vec<_> = due().filter(|&it| self.is_away(it)).collect();
-        if !away.is_empty() {
-            return away;
+        let down: Vec<_> = due().filter(|&it| self.is_down(it)).collect();
+        if !down.is_empty() {
+            return down;
         }
-        Vec::from_iter(due().min_by_key(|&it| self.cast.members[it].partner.is_some()))
+        Vec::from_iter(due().min_by_key(|&it| self.input.members[it].partner.is_some()))
     }
 
     /// The steps that an operation waits for, if it takes a turn.
-    pub fn turn(&self, member: usize, operation: &Operation) -> Attempt<Vec<StepId>> {
-        let (it, track) = (&self.cast.members[member], self.track(member));
-        let role = &self.cast.roles[it.role];
-        let takes_one = match (operation, track.phase) {
+    pub fn wait_for_turn(&self, member: usize, operation: &Operation) -> Attempt<Vec<StepId>> {
+        let (it, state) = (&self.input.members[member], self.state(member));
+        let role = &self.input.roles[it.role];
+        let needs_turn = match (operation, state.phase) {
             (Operation::Create, Phase::Planned) => it.holders.is_empty(),
             (Operation::Drain, Phase::Ready) => true,
             _ => false,
         };
         let mut after = Vec::new();
-        if !(role.takes_turns && takes_one) {
+        if !(role.one_at_a_time && needs_turn) {
             return Ok(after);
         }
         for at in role.members().filter(|&at| at != member) {
-            let (other, Track { phase, last, .. }) = (&self.cast.members[at], self.track(at));
-            let is_in_the_way = if other.stays {
+            let (other, MemberState { phase, last, .. }) =
+                (&self.input.members[at], self.state(at));
+            let blocks = if other.stays {
                 let is_yet_to_grow = *phase == Phase::Planned && other.partner.is_none();
-                self.is_away(at) || (track.is_swapping && is_yet_to_grow)
+                self.is_down(at) || (state.in_handover && is_yet_to_grow)
             } else {
                 (Phase::Draining..Phase::Stopped).contains(phase)
                     && other.phase_at_start() == Phase::Ready
             };
-            if is_in_the_way {
+            if blocks {
                 return Err(Blocked);
             }
             after.extend(last);

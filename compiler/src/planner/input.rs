@@ -17,7 +17,7 @@ use crate::requirement::Rollout;
 use crate::system::{Instance, Phase, SystemModel};
 use crate::target::{Placement, Purpose, Target};
 
-pub(super) struct Cast<'a> {
+pub(super) struct PlannerInput<'a> {
     pub model: &'a SystemModel,
     pub target: &'a Target,
     pub graph: RoleGraph,
@@ -44,13 +44,13 @@ pub(super) struct Role<'a> {
     pub kinds: Vec<Kind<'a>>,
     /// The fewest that may be ready, or listed for an importer. It is 0 only for a role that has no
     /// uptime to lose.
-    pub floor: usize,
+    pub min_ready: usize,
     /// Whether members that serve are being replaced.
-    pub rolls: bool,
+    pub is_rolling: bool,
     /// Whether it is stable, and neither starts cold nor ends empty.
-    pub takes_turns: bool,
+    pub one_at_a_time: bool,
     /// If any member leaves, those that stay and have unconfirmed data.
-    pub doubted: Vec<usize>,
+    pub unconfirmed: Vec<usize>,
 }
 
 /// What decides whether a member suits an importer. A role's members are of few kinds.
@@ -74,8 +74,8 @@ pub(super) struct Member<'a> {
     /// The leavers that have its volumes.
     pub holders: Vec<usize>,
     /// The replica whose promotion makes it, and the other way round.
-    pub origin: Option<usize>,
-    pub heir: Option<usize>,
+    pub promoted_from: Option<usize>,
+    pub promoted_to: Option<usize>,
     /// For that replica and for the old master: the new master, which must be ready before they leave.
     pub successor: Option<usize>,
     pub reason: Reason,
@@ -83,7 +83,7 @@ pub(super) struct Member<'a> {
 }
 
 /// A role's `rollout`, in numbers of members.
-pub(super) struct Quotas {
+pub(super) struct RolloutSizes {
     pub canaries: usize,
     pub in_flight: usize,
     pub unavailable: usize,
@@ -113,7 +113,7 @@ impl Member<'_> {
     }
 
     /// Whether it joins only to be promoted.
-    pub fn is_stand_in(&self) -> bool {
+    pub fn is_temporary(&self) -> bool {
         !self.stays && self.before.is_none()
     }
 
@@ -125,7 +125,7 @@ impl Member<'_> {
     }
 }
 
-impl<'a> Cast<'a> {
+impl<'a> PlannerInput<'a> {
     pub fn new(model: &'a SystemModel, target: &'a Target) -> Self {
         let wirings_in_use: BTreeSet<(&RoleName, &Digest)> = model
             .instances
@@ -150,7 +150,7 @@ impl<'a> Cast<'a> {
             RoleGraph::new(names.len(), &edges(&role_at, wanted), &edges(&role_at, in_use()));
 
         let (roles, members, member_at, public_holders) = Default::default();
-        let mut cast = Self {
+        let mut input = Self {
             model,
             target,
             graph,
@@ -166,11 +166,11 @@ impl<'a> Cast<'a> {
         for name in names {
             let mut existing = existing.remove(name).unwrap_or_default();
             existing.retain(|it| it.phase > Phase::Planned);
-            cast.add_role(name, &existing);
+            input.add_role(name, &existing);
         }
-        cast.member_at = cast.members.iter().map(|it| &it.placement.id).zip(0..).collect();
-        cast.link_successions();
-        cast
+        input.member_at = input.members.iter().map(|it| &it.placement.id).zip(0..).collect();
+        input.link_handovers();
+        input
     }
 
     fn add_role(&mut self, name: &'a RoleName, existing: &[&'a Instance]) {
@@ -178,35 +178,37 @@ impl<'a> Cast<'a> {
         let wanted = target.blueprint.roles.get(name);
         let is_stable = wanted.is_some_and(|it| it.is_stable);
         let before = |id| model.instances.get(id).filter(|it| it.phase > Phase::Planned);
-        let mut stayers: Vec<_> = target.instances_of(name).iter().collect();
-        let ids: HashSet<_> = stayers.iter().map(|it| &it.id).collect();
-        let mut leavers = existing.to_vec();
-        leavers.retain(|it| !ids.contains(&it.placement.id));
+        let mut remaining: Vec<_> = target.instances_of(name).iter().collect();
+        let ids: HashSet<_> = remaining.iter().map(|it| &it.id).collect();
+        let mut departing = existing.to_vec();
+        departing.retain(|it| !ids.contains(&it.placement.id));
 
         // Of several leavers with one index, the one that serves is the one being replaced.
-        leavers.sort_by_key(|it| (it.phase == Phase::Ready, it.has_served));
-        let vacated: HashMap<_, _> = leavers.iter().map(|it| (it.placement.index, *it)).collect();
+        departing.sort_by_key(|it| (it.phase == Phase::Ready, it.has_served));
+        let old_at_index: HashMap<_, _> =
+            departing.iter().map(|it| (it.placement.index, *it)).collect();
         // Those that replace a failed member go first, then the other replacements.
-        stayers.sort_by_key(|it| {
-            vacated.get(&it.index).map_or(2, |it| u8::from(it.failure.is_none()))
+        remaining.sort_by_key(|it| {
+            old_at_index.get(&it.index).map_or(2, |it| u8::from(it.failure.is_none()))
         });
         let start = self.members.len();
-        let heirs: HashMap<_, _> = stayers.iter().map(|it| it.index).zip(start..).collect();
-        leavers.sort_by_key(|it| {
-            let heir = heirs.get(&it.placement.index);
+        let new_at_index: HashMap<_, _> =
+            remaining.iter().map(|it| it.index).zip(start..).collect();
+        departing.sort_by_key(|it| {
+            let new = new_at_index.get(&it.placement.index);
             let is_ready = |&at: &usize| {
-                before(&stayers[at - start].id).map(|it| it.phase) == Some(Phase::Ready)
+                before(&remaining[at - start].id).map(|it| it.phase) == Some(Phase::Ready)
             };
-            let sign = if is_stable && heir.is_none() { -1 } else { 1 };
-            (heir.is_some(), !heir.is_some_and(is_ready), sign * i64::from(it.placement.index))
+            let sign = if is_stable && new.is_none() { -1 } else { 1 };
+            (new.is_some(), !new.is_some_and(is_ready), sign * i64::from(it.placement.index))
         });
 
         let (staying, has_served) =
-            (start..start + stayers.len(), existing.iter().any(|it| it.has_served));
-        let stand_ins: Vec<_> = target.stand_ins.iter().filter(|it| it.role == *name).collect();
-        let leaving = staying.end..staying.end + leavers.len() + stand_ins.len();
-        let floor = self.floor(name, existing);
-        let takes_turns =
+            (start..start + remaining.len(), existing.iter().any(|it| it.has_served));
+        let temporary: Vec<_> = target.stand_ins.iter().filter(|it| it.role == *name).collect();
+        let leaving = staying.end..staying.end + departing.len() + temporary.len();
+        let min_ready = self.min_ready(name, existing);
+        let one_at_a_time =
             is_stable && !staying.is_empty() && existing.iter().any(|it| it.phase == Phase::Ready);
         let wanted = wanted.map(|role| (role, role.wiring.id()));
         let mut role = Role {
@@ -215,58 +217,57 @@ impl<'a> Cast<'a> {
             staying,
             leaving,
             kinds: Vec::new(),
-            floor,
-            rolls: false,
-            takes_turns,
-            doubted: Vec::new(),
+            min_ready,
+            is_rolling: false,
+            one_at_a_time,
+            unconfirmed: Vec::new(),
         };
         let build = role.wanted.as_ref().map(|it| &*it.0.build);
         let members = target.limits.members.get(name).filter(|_| is_stable);
-        for (placement, build) in stayers.into_iter().zip(build.into_iter().cycle()) {
+        for (placement, build) in remaining.into_iter().zip(build.into_iter().cycle()) {
             let before = before(&placement.id);
             let reason = match before {
                 Some(before) if before.has_served => Reason::Change,
                 _ if members.is_some_and(|it| it.contains(&placement.index)) => Reason::Replace,
                 _ if !has_served => Reason::Bootstrap,
-                _ if vacated.get(&placement.index).is_some_and(|it| it.has_served) => {
+                _ if old_at_index.get(&placement.index).is_some_and(|it| it.has_served) => {
                     Reason::Replace
                 }
                 // It is among those that the others have started with.
                 _ if is_stable
                     && !target.limits.committed.contains_key(name)
                     && (model.instances.contains_key(&placement.id)
-                        || vacated.contains_key(&placement.index)) =>
+                        || old_at_index.contains_key(&placement.index)) =>
                 {
                     Reason::Bootstrap
                 }
                 _ => Reason::Join,
             };
-            if !leavers.is_empty() && before.is_some_and(|it| !it.unconfirmed.is_empty()) {
-                role.doubted.push(self.members.len());
+            if !departing.is_empty() && before.is_some_and(|it| !it.unconfirmed.is_empty()) {
+                role.unconfirmed.push(self.members.len());
             }
             self.add_member(&mut role, placement, before, build, reason);
         }
-        for leaver in leavers {
-            let heir = heirs.get(&leaver.placement.index).copied();
+        for old in departing {
+            let new = new_at_index.get(&old.placement.index).copied();
             let reason = match target.purpose {
                 Purpose::Teardown => Reason::Teardown,
-                _ if heir.is_some() => Reason::Replace,
+                _ if new.is_some() => Reason::Replace,
                 // There is no cluster left to retire from.
-                _ if leaver.placement.is_stable && role.staying.is_empty() => Reason::Teardown,
+                _ if old.placement.is_stable && role.staying.is_empty() => Reason::Teardown,
                 _ => Reason::Retire,
             };
             let at = self.members.len();
-            self.public_holders.extend(leaver.exposure.as_ref().map(|it| (it.value, at)));
-            let build = model.build_of(leaver);
-            self.add_member(&mut role, &leaver.placement, Some(leaver), build, reason);
-            if let Some(heir) =
-                heir.filter(|_| std::ptr::eq(vacated[&leaver.placement.index], leaver))
+            self.public_holders.extend(old.exposure.as_ref().map(|it| (it.value, at)));
+            let build = model.build_of(old);
+            self.add_member(&mut role, &old.placement, Some(old), build, reason);
+            if let Some(new) = new.filter(|_| std::ptr::eq(old_at_index[&old.placement.index], old))
             {
-                (self.members[at].partner, self.members[heir].partner) = (Some(heir), Some(at));
-                role.rolls |= leaver.phase == Phase::Ready;
+                (self.members[at].partner, self.members[new].partner) = (Some(new), Some(at));
+                role.is_rolling |= old.phase == Phase::Ready;
             }
         }
-        for (placement, build) in stand_ins.into_iter().zip(build.into_iter().cycle()) {
+        for (placement, build) in temporary.into_iter().zip(build.into_iter().cycle()) {
             self.add_member(&mut role, placement, None, build, Reason::Join);
         }
         self.roles.push(role);
@@ -297,15 +298,15 @@ impl<'a> Cast<'a> {
             stays,
             partner: None,
             holders: Vec::new(),
-            origin: None,
-            heir: None,
+            promoted_from: None,
+            promoted_to: None,
             successor: None,
             reason,
             key,
         });
     }
 
-    fn floor(&self, name: &RoleName, existing: &[&Instance]) -> usize {
+    fn min_ready(&self, name: &RoleName, existing: &[&Instance]) -> usize {
         let Some(role) = self.target.blueprint.roles.get(name) else { return 0 };
         let ready = existing.iter().filter(|it| it.phase == Phase::Ready).count();
         let wanted = self.target.instances_of(name).len();
@@ -335,7 +336,7 @@ impl<'a> Cast<'a> {
     }
 
     /// Whether a member that serves at the start has other data than the target gives its role.
-    pub fn has_old_wiring(&self, role: usize) -> bool {
+    pub fn has_old_config(&self, role: usize) -> bool {
         let Role { wanted, staying, .. } = &self.roles[role];
         let members = self.members[staying.clone()].iter().filter_map(|it| it.before);
         let mut applied =
@@ -343,11 +344,11 @@ impl<'a> Cast<'a> {
         applied.any(|config| wanted.as_ref().is_some_and(|it| it.1 != config.wiring))
     }
 
-    pub fn quotas(&self, role: usize) -> Quotas {
+    pub fn sizes(&self, role: usize) -> RolloutSizes {
         let Role { wanted, staying, .. } = &self.roles[role];
         let rollout = wanted.as_ref().map(|it| it.0.rollout).unwrap_or_default();
         let (count, is_stable) = (staying.len(), wanted.as_ref().is_some_and(|it| it.0.is_stable));
-        Quotas {
+        RolloutSizes {
             canaries: rollout.canaries.of(count),
             in_flight: if is_stable { 1 } else { rollout.max_in_flight.of(count) },
             unavailable: if is_stable { 1 } else { rollout.max_unavailable.of(count) },

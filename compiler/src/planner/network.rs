@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use foldhash::HashMap;
 
-use super::cast::Member;
 use super::draft::{Attempt, Draft};
+use super::input::Member;
 use super::leave::Use;
-use super::track::Task;
+use super::member_state::Task;
 use crate::blueprint::Link;
 use crate::name::{Digest, SiteName};
 use crate::plan::{Action, Operation, StepId};
@@ -15,26 +15,26 @@ use crate::system::{Config, Firewall, Phase, Settling};
 
 impl<'a> Draft<'a> {
     /// Creates networks, and widens each firewall to admit the importers of both models.
-    pub fn open(&mut self) {
-        let cast = self.cast;
+    pub fn prepare_network(&mut self) {
+        let input = self.input;
         // Sites that share a network must not race to make it.
         let mut last = HashMap::default();
-        for (site, &cidr) in &cast.target.networks {
-            if cast.model.networks.get(site) != Some(&Settling { value: cidr, settled: true }) {
+        for (site, &cidr) in &input.target.networks {
+            if input.model.networks.get(site) != Some(&Settling { value: cidr, settled: true }) {
                 let action = Action::CreateNetwork { site: site.clone(), cidr };
                 let step = self.step(action, last.get(&cidr).copied());
                 last.insert(cidr, step);
                 self.networks.push(step);
             }
         }
-        for (role, it) in cast.roles.iter().enumerate() {
+        for (role, it) in input.roles.iter().enumerate() {
             let (current, wanted) = self.firewalls(role);
             let widest = self.widest(role);
-            let is_used = !wanted.is_empty() || !cast.graph.imports_of(role).is_empty();
+            let is_used = !wanted.is_empty() || !input.graph.imports_of(role).is_empty();
             if is_used && (!current.settled || *widest != *current.value) {
                 let action =
                     Action::Firewall { role: it.name.clone(), firewall: widest.into_owned() };
-                self.opened[role] = Some(self.step(action, []));
+                self.widened[role] = Some(self.step(action, []));
             }
         }
     }
@@ -49,31 +49,31 @@ impl<'a> Draft<'a> {
     }
 
     /// The steps after which firewalls admit a member to all that a wiring imports.
-    pub fn admissions(&self, member: usize, wiring: &Digest) -> Vec<StepId> {
-        let (cast, it) = (self.cast, &self.cast.members[member]);
-        let imports = cast.wiring(it.role, wiring).imports.iter();
+    pub fn firewall_steps(&self, member: usize, wiring: &Digest) -> Vec<StepId> {
+        let (input, it) = (self.input, &self.input.members[member]);
+        let imports = input.wiring(it.role, wiring).imports.iter();
         let closed = imports.filter(|(name, link)| {
-            let current = cast.model.firewalls.get(*name);
+            let current = input.model.firewalls.get(*name);
             !current.is_some_and(|current| current.settled && admits(&current.value, it, link))
         });
-        closed.filter_map(|(name, _)| self.opened[cast.role_at[name]]).collect()
+        closed.filter_map(|(name, _)| self.widened[input.role_at[name]]).collect()
     }
 
     /// Narrows each firewall once nothing uses what it drops, and removes unwanted networks.
-    pub fn close(&mut self) {
-        let cast = self.cast;
-        for (role, it) in cast.roles.iter().enumerate() {
+    pub fn clean_up_network(&mut self) {
+        let input = self.input;
+        for (role, it) in input.roles.iter().enumerate() {
             let (current, firewall) = self.firewalls(role);
-            let opened = self.opened[role];
-            if *self.widest(role) == *firewall && (current.settled || opened.is_some()) {
+            let widened = self.widened[role];
+            if *self.widest(role) == *firewall && (current.settled || widened.is_some()) {
                 continue;
             }
-            let mut after: Vec<_> = opened.into_iter().collect();
-            let imports = cast.graph.imports_of(role).iter();
-            for user in imports.flat_map(|it| cast.roles[it.importer].members()) {
-                let member = &cast.members[user];
+            let mut after: Vec<_> = widened.into_iter().collect();
+            let imports = input.graph.imports_of(role).iter();
+            for user in imports.flat_map(|it| input.roles[it.importer].members()) {
+                let member = &input.members[user];
                 let is_dropped = |config: &Config| {
-                    let link = cast.wiring(member.role, &config.wiring).imports.get(it.name);
+                    let link = input.wiring(member.role, &config.wiring).imports.get(it.name);
                     link.is_some_and(|link| !admits(firewall, member, link))
                 };
                 if let Use::Until(step) = self.use_of(user, &is_dropped) {
@@ -86,23 +86,23 @@ impl<'a> Draft<'a> {
                 matches!(kind, "create" | "destroy" | "promote" | "release" | "detach")
             };
             let steps = |member| self.steps_of(member);
-            let origins = it.members().filter_map(|member| cast.members[member].origin);
+            let origins = it.members().filter_map(|member| input.members[member].promoted_from);
             after.extend(it.members().chain(origins).flat_map(steps).filter(comes_or_goes));
             let (role, firewall) = (it.name.clone(), firewall.clone());
             self.step(Action::Firewall { role, firewall }, after);
         }
 
         let mut last = HashMap::default();
-        for (site, network) in &cast.model.networks {
-            if cast.target.networks.contains_key(site) {
+        for (site, network) in &input.model.networks {
+            if input.target.networks.contains_key(site) {
                 continue;
             }
             let cidr = network.value;
             let there =
-                (0..cast.members.len()).filter(|&it| cast.members[it].placement.site == *site);
-            let mut after: Vec<_> = there.filter_map(|member| self.track(member).last).collect();
+                (0..input.members.len()).filter(|&it| input.members[it].placement.site == *site);
+            let mut after: Vec<_> = there.filter_map(|member| self.state(member).last).collect();
             // The last site to give up a shared network removes it.
-            let sharers = cast.target.networks.iter().filter(|it| *it.1 == cidr);
+            let sharers = input.target.networks.iter().filter(|it| *it.1 == cidr);
             after.extend(sharers.flat_map(|(site, _)| self.network_of(site)));
             after.extend(last.get(&cidr).copied());
             last.insert(cidr, self.step(Action::RemoveNetwork { site: site.clone(), cidr }, after));
@@ -110,11 +110,11 @@ impl<'a> Draft<'a> {
     }
 
     /// The rules that the replicas which are made to be promoted need until then.
-    fn for_stand_ins(&self, role: usize) -> Firewall {
-        let (target, mut firewall) = (self.cast.target, Firewall::default());
+    fn temporary_rules(&self, role: usize) -> Firewall {
+        let (target, mut firewall) = (self.input.target, Firewall::default());
         for it in &target.stand_ins {
             let link =
-                target.blueprint.roles[&it.role].wiring.imports.get(self.cast.roles[role].name);
+                target.blueprint.roles[&it.role].wiring.imports.get(self.input.roles[role].name);
             for channel in link.into_iter().flat_map(|link| &link.channels) {
                 let importers = firewall.importers.entry(channel.clone()).or_default();
                 importers.entry(it.role.clone()).or_default().insert(it.address);
@@ -125,10 +125,10 @@ impl<'a> Draft<'a> {
 
     /// A role's firewall now, and in the target.
     fn firewalls(&self, role: usize) -> (Settling<&'a Firewall>, &'a Firewall) {
-        let (cast, name) = (self.cast, self.cast.roles[role].name);
-        let current = cast.model.firewalls.get(name);
+        let (input, name) = (self.input, self.input.roles[role].name);
+        let current = input.model.firewalls.get(name);
         let value = current.map_or(Firewall::CLOSED, |it| &it.value);
-        let wanted = cast.target.firewalls.get(name).unwrap_or(Firewall::CLOSED);
+        let wanted = input.target.firewalls.get(name).unwrap_or(Firewall::CLOSED);
         (Settling { value, settled: current.is_none_or(|it| it.settled) }, wanted)
     }
 
@@ -136,7 +136,7 @@ impl<'a> Draft<'a> {
     fn widest(&self, role: usize) -> Cow<'a, Firewall> {
         let (current, wanted) = self.firewalls(role);
         let mut widest = Cow::Borrowed(wanted);
-        for other in [current.value, &self.for_stand_ins(role)] {
+        for other in [current.value, &self.temporary_rules(role)] {
             if !other.is_empty() && other != wanted {
                 widest = Cow::Owned(widest.union(other));
             }
@@ -145,8 +145,8 @@ impl<'a> Draft<'a> {
     }
 
     /// Brings the public addresses of the members that are ready from the start into line.
-    pub fn settle_public_addresses(&mut self) -> Attempt {
-        for role in 0..self.cast.roles.len() {
+    pub fn update_public_addresses(&mut self) -> Attempt {
+        for role in 0..self.input.roles.len() {
             let ready: Vec<_> =
                 self.due(role, Task::Serve).union(self.due(role, Task::Refresh)).copied().collect();
             ready.into_iter().try_for_each(|member| self.move_public_address(member))?;
@@ -157,25 +157,25 @@ impl<'a> Draft<'a> {
     /// Leads a ready member's public address to it. An address that nobody inherits stays until its
     /// holder is destroyed.
     pub fn move_public_address(&mut self, member: usize) -> Attempt {
-        let (cast, it) = (self.cast, &self.cast.members[member]);
+        let (input, it) = (self.input, &self.input.members[member]);
         let wanted = it.placement.public_address;
-        match self.track(member).exposure.clone() {
+        match self.state(member).exposure.clone() {
             Some(held) if Some(held.value) != wanted => {
-                self.operate(member, Operation::Conceal { address: held.value }, &[])?;
+                self.add_operation(member, Operation::Conceal { address: held.value }, &[])?;
             }
             Some(held) if held.settled => return Ok(()),
             _ => {}
         }
         let Some(address) = wanted else { return Ok(()) };
-        let mut after: Vec<_> = self.opened[it.role].into_iter().collect();
-        if let Some(&holder) = cast.public_holders.get(&address) {
-            after.extend(self.track(member).last);
-            if self.track(holder).phase != Phase::Planned {
-                self.operate(holder, Operation::Conceal { address }, &after)?;
+        let mut after: Vec<_> = self.widened[it.role].into_iter().collect();
+        if let Some(&holder) = input.public_holders.get(&address) {
+            after.extend(self.state(member).last);
+            if self.state(holder).phase != Phase::Planned {
+                self.add_operation(holder, Operation::Conceal { address }, &after)?;
             }
-            after.extend(self.track(holder).last);
+            after.extend(self.state(holder).last);
         }
-        self.operate(member, Operation::Expose { address }, &after).map(drop)
+        self.add_operation(member, Operation::Expose { address }, &after).map(drop)
     }
 }
 

@@ -1,0 +1,107 @@
+//! The data that members are given: a wiring, and a list for each of its imports.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::draft::{Attempt, Blocked, Draft};
+use super::input::{Key, Member, PlannerInput, Role};
+use super::member_state::MemberState;
+use crate::name::{Digest, RoleName, hash};
+use crate::plan::{Operation, StepId};
+use crate::system::Config;
+
+/// What a member has been given.
+#[derive(Clone)]
+pub(super) struct Data {
+    pub wiring: Digest,
+    pub views: Rc<BTreeMap<RoleName, u64>>,
+    /// Equal for data with the same wiring and members, whatever their generations.
+    pub key: Key,
+}
+
+/// Data for members of one kind, and the steps after which it may be used.
+pub(super) struct NewData {
+    pub data: Data,
+    pub after: Vec<StepId>,
+}
+
+/// For each role, the key of the data that its members have in the end.
+pub(super) fn final_data(input: &PlannerInput) -> Vec<Key> {
+    let list = |role: &Role| {
+        input.members[role.staying.clone()].iter().map(|it| it.key).fold(0, Key::wrapping_add)
+    };
+    let lists: Vec<_> = input.roles.iter().map(list).collect();
+    let data = input.roles.iter().map(|role| {
+        let (wanted, wiring) = role.wanted.as_ref()?;
+        let imports = wanted.wiring.imports.keys().map(|name| lists[input.role_at[name]]);
+        Some(imports.fold(hash([wiring.as_str()]), Key::wrapping_add))
+    });
+    data.map(Option::unwrap_or_default).collect()
+}
+
+impl Data {
+    /// Over a self-import, a member's data lists itself whether or not the view does.
+    pub fn of(&self, member: &Member, state: &MemberState) -> Data {
+        let own = self.views.get(&member.placement.role).filter(|&&it| !state.is_listed(it));
+        Data { key: self.key.wrapping_add(own.map_or(0, |_| member.key)), ..self.clone() }
+    }
+}
+
+impl Draft<'_> {
+    /// Data with a wiring and the current lists, for `member` and those of its kind.
+    pub fn new_data(&mut self, member: usize, wiring: &Digest) -> Attempt<NewData> {
+        let (input, it) = (self.input, &self.input.members[member]);
+        let is_wanted =
+            it.stays && input.roles[it.role].wanted.as_ref().is_some_and(|it| it.1 == *wiring);
+        let (mut views, mut after, mut sum) =
+            (BTreeMap::new(), Vec::new(), hash([wiring.as_str()]));
+        for (name, link) in &input.wiring(it.role, wiring).imports {
+            let list = self.list_for(member, input.role_at[name], link, is_wanted)?;
+            views.insert(name.clone(), list.generation);
+            after.extend(list.usable);
+            sum = sum.wrapping_add(list.key);
+        }
+        Ok(NewData {
+            data: Data { wiring: wiring.clone(), views: Rc::new(views), key: sum },
+            after,
+        })
+    }
+
+    pub fn has_data(&self, member: usize, new_data: &NewData) -> bool {
+        let state = self.state(member);
+        let key = new_data.data.of(&self.input.members[member], state).key;
+        !state.is_unconfirmed && state.data.as_ref().is_some_and(|data| data.key == key)
+    }
+
+    pub fn config_changes(&self, member: usize, new_data: &NewData) -> bool {
+        self.state(member).data.as_ref().is_none_or(|data| data.wiring != new_data.data.wiring)
+    }
+
+    pub fn configure(
+        &mut self,
+        member: usize,
+        new_data: &NewData,
+        gate: Option<StepId>,
+    ) -> Attempt<StepId> {
+        let (input, it) = (self.input, &self.input.members[member]);
+        let data = new_data.data.of(it, self.state(member));
+        let is_final = data.key == self.final_data[it.role];
+        if it.build.method.is_baked() && (self.is_ready(member) || !is_final) {
+            return Err(Blocked);
+        }
+        // A machine refuses a generation older than one that it has had.
+        let inherited = it.promoted_from.map_or(0, |it| self.state(it).generation);
+        let generation = 1 + self.state(member).generation.max(inherited);
+        let cyclic = data
+            .views
+            .keys()
+            .filter(|name| input.graph.starting.joins(it.role, input.role_at[name]));
+        let (wiring, views, cyclic) =
+            (data.wiring.clone(), (*data.views).clone(), cyclic.cloned().collect());
+        let config = Config { generation, wiring, views, cyclic };
+        let mut after = self.firewall_steps(member, &data.wiring);
+        after.extend(new_data.after.iter().copied().chain(gate));
+        self.edit_state(member, |state| (state.generation, state.data) = (generation, Some(data)));
+        self.add_operation(member, Operation::Configure { config }, &after)
+    }
+}
