@@ -1,10 +1,10 @@
-//! Narrowing demands that cannot all be met down to the few that are to blame.
+//! Reduces a set of conflicting demands to the few that cause the conflict, for error messages.
 
-/// Trying every smaller subset is worth it up to this many demands.
+/// Up to this many demands, every subset is tried.
 const MAX_EXHAUSTIVE: usize = 8;
 
-/// A subset of `demands`, which conflict, that still does, and would not without any one of them.
-/// Of few demands, no smaller subset conflicts.
+/// Given `demands` that conflict, returns a subset that still conflicts and from which no demand
+/// can be dropped. Up to `MAX_EXHAUSTIVE` demands, it is also the smallest such subset.
 pub(crate) fn smallest<T: Clone>(demands: &[T], mut conflict: impl FnMut(&[T]) -> bool) -> Vec<T> {
     if demands.len() <= MAX_EXHAUSTIVE {
         let mut subsets: Vec<u32> = (0..(1 << demands.len()) - 1).collect();
@@ -16,7 +16,7 @@ pub(crate) fn smallest<T: Clone>(demands: &[T], mut conflict: impl FnMut(&[T]) -
         let found = subsets.into_iter().map(members).find(|subset| conflict(subset));
         return found.unwrap_or(demands.to_vec());
     }
-    // Dropping halves before single demands takes few tries when few of many are to blame.
+    // Dropping large chunks first needs few attempts when only a few demands cause the conflict.
     let (mut kept, mut chunk) = (demands.to_vec(), demands.len());
     while chunk > 1 {
         chunk = chunk.div_ceil(2);

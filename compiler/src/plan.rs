@@ -1,4 +1,4 @@
-//! A plan is data: a partial order of small steps, and an account of them for people.
+//! The plan as data: a partial order of small steps, and a summary of them for the user.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -13,20 +13,20 @@ use crate::system::{Config, Delta, Firewall};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
-    /// A step's id is its position here, and it comes after only earlier ones.
+    /// A step's id is its position in this list. A step depends only on earlier steps.
     pub steps: Vec<Step>,
     pub changes: Vec<Change>,
     pub data: Vec<DataChange>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub openings: Vec<Opening>,
-    /// Roles that are left with too little ready for a while.
+    /// The roles that have too few ready instances at some point in the plan.
     pub downtime: BTreeSet<RoleName>,
-    /// Names of the stateful instances that it destroys, other than by removing the environment.
+    /// The stateful instances that the plan destroys. Removing the environment does not count.
     pub data_loss: Vec<String>,
     /// Other consequences that the user should know.
     pub notes: Vec<String>,
     pub waivers: Waivers,
-    /// Whether it removes an environment whose constraints no order of removal keeps.
+    /// True if the environment is being removed and no order of removal satisfies its constraints.
     pub sets_constraints_aside: bool,
 }
 
@@ -36,7 +36,7 @@ pub type StepId = usize;
 pub struct Step {
     pub action: Action,
     pub reason: Reason,
-    /// It starts once all of these have succeeded.
+    /// The step starts once all of these steps have succeeded.
     pub after: Vec<StepId>,
 }
 
@@ -56,18 +56,19 @@ pub enum Action {
         role: RoleName,
         firewall: Firewall,
     },
-    /// Makes the next generation of a role's view. No importer sees it until it is configured.
+    /// Creates the next generation of a role's member list. Importers get it in a configure step.
     Publish {
         role: RoleName,
         generation: u64,
         delta: Delta,
     },
-    /// Does nothing: stands for many instances having started, or become ready. It has no role
-    /// where a constraint orders several.
+    /// A barrier with no effect, which waits for many instances to start or become ready. `role` is
+    /// `None` where a constraint orders several roles.
     Await {
         role: Option<RoleName>,
     },
-    /// Does nothing: stands for every importer of a role having confirmed its data, or stopped.
+    /// A barrier with no effect, which waits until every importer has confirmed its data or
+    /// stopped.
     Confirm {
         role: RoleName,
     },
@@ -87,10 +88,10 @@ pub enum Operation {
     },
     /// Runs `before_rollout`, between the first configure and the start.
     Migrate,
-    /// Tells a ready instance what it observes. If that fails, the plan goes on.
+    /// Sends an observer its monitored members. The plan continues even if this step fails.
     Observe,
     Start,
-    /// It must pass its check, and then keep passing for `watch`.
+    /// The instance must pass its ready check, and then keep passing for `watch`.
     Ready {
         watch: Duration,
     },
@@ -102,19 +103,19 @@ pub enum Operation {
     },
     Drain,
     Stop,
-    /// Frees a stopped instance's volumes. It cannot start again, but keeps its address.
+    /// Frees a stopped instance's volumes. The instance cannot start again, but keeps its address.
     Detach,
     Destroy,
-    /// Waits until a replica has what its master has now, while that still takes writes.
+    /// Waits until a replica has its master's current data. The master still accepts writes.
     CatchUp,
     Demote,
-    /// In place of `Demote`, for a master that has failed: its machine is ended, and its volumes are kept.
+    /// Replaces `Demote` for a failed master. Its machine is terminated and its volumes are kept.
     Fence,
-    /// In place of `Create`: the instance's origin catches up with the demoted master, and takes over.
+    /// Replaces `Create`. The replica catches up with the demoted master and takes over.
     Promote,
-    /// In place of `Drain` and `Stop`, for a replica that has been promoted. It runs on.
+    /// Replaces `Drain` and `Stop` for a promoted replica, whose service keeps running.
     Resign,
-    /// In place of `Destroy` for the same: only its old role's firewall goes.
+    /// Replaces `Destroy` for a promoted replica. Only the firewall of its old role is removed.
     Release,
 }
 
@@ -144,12 +145,13 @@ pub struct Change {
     pub restart: bool,
 }
 
-/// A way in from outside, which the target has or the plan closes.
+/// A firewall rule that admits traffic from outside, and whether the plan opens, keeps or closes
+/// it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Opening {
     pub role: RoleName,
     pub channel: ChannelName,
-    /// Those of the role's instances, such as `80/tcp`.
+    /// The ports on the role's instances, such as `80/tcp`.
     pub ports: Vec<String>,
     #[schema(value_type = String)]
     pub from: Ipv4Net,
@@ -168,7 +170,7 @@ pub enum OpeningState {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct DataChange {
     pub role: RoleName,
-    /// Dots lead into mappings.
+    /// The path to the value, with a dot between the keys of nested mappings.
     pub key: String,
     pub old: Option<serde_json::Value>,
     pub new: Option<serde_json::Value>,
@@ -185,14 +187,14 @@ pub enum ChangeAction {
     Remove,
 }
 
-/// The harm that the user has accepted.
+/// The risks that the user has accepted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Waivers {
     pub any_downtime: bool,
     pub downtime: BTreeSet<RoleName>,
     pub data_loss: bool,
-    /// Go on when a leaving instance cannot be reached, or its hooks fail.
+    /// Continue when a leaving instance cannot be reached, or its hooks fail.
     pub force: bool,
 }
 
@@ -262,7 +264,7 @@ impl Action {
         }
     }
 
-    /// Whether the step only stands for others.
+    /// Whether the step exists only to wait for other steps.
     pub fn is_barrier(&self) -> bool {
         matches!(self, Action::Await { .. } | Action::Confirm { .. })
     }

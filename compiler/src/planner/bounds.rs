@@ -1,4 +1,5 @@
-//! The counts that bounds are about, followed along the draft's one sequence of steps.
+//! Checks the bounds on instance counts (constraints, capacity and availability) as steps are
+//! added.
 
 use std::collections::BTreeMap;
 
@@ -12,19 +13,18 @@ use crate::plan::StepId;
 
 pub(super) struct Bounds {
     pub counters: Vec<Counter>,
-    /// For a role and a site, the tallies that one more instance there adds to.
+    /// For each role and site, the counters that an instance there contributes to.
     effects: Vec<BTreeMap<SiteName, Vec<Effect>>>,
-    /// The tallies in the order that they were added to.
+    /// The counters in the order that they were changed, for `undo`.
     log: Vec<usize>,
 }
 
-/// One clause of a rule.
+/// Tracks one clause of a rule. A clause holds if any of its sums is at least zero.
 pub(super) struct Counter {
     pub rule: Rule,
     pub start: Sums,
     now: Sums,
     pub history: Vec<(StepId, Sums)>,
-    /// The roles that it counts.
     pub roles: Vec<usize>,
     counts_restarts: bool,
 }
@@ -50,7 +50,7 @@ pub(super) struct Event {
     pub is_restart: bool,
 }
 
-/// How far a clause is from failing: it holds at zero and above.
+/// Returns how far a clause is from failing. The clause holds if the margin is zero or more.
 pub(super) fn margin(sums: Sums) -> i64 {
     sums.into_iter().max().unwrap_or(NEVER)
 }
@@ -60,7 +60,7 @@ pub(super) fn add(sums: Sums, change: Sums) -> Sums {
 }
 
 impl Counter {
-    /// A clause that holds must go on holding. One that does not gets no further than it began.
+    /// A clause that holds must keep holding. A broken clause must not get worse than at the start.
     pub fn allows(&self, before: Sums, after: Sums) -> bool {
         margin(after) >= if margin(before) >= 0 { 0 } else { margin(self.start).min(0) }
     }
@@ -91,7 +91,7 @@ impl Bounds {
             }
         }
         for role in input.roles.iter().filter(|role| role.min_ready > 0) {
-            // A restart may take one more, but never the last.
+            // A restart may take down one more member, but never the last.
             for (least, counts_restarts) in
                 [(role.min_ready, false), ((role.min_ready - 1).max(1), true)]
             {
@@ -153,7 +153,6 @@ impl Bounds {
         self.counters.push(Counter { rule, start: now, now, history, roles, counts_restarts });
     }
 
-    /// A rule that the target itself does not meet.
     pub fn broken_by_target(&self, input: &PlannerInput) -> Option<Rule> {
         let mut end: Vec<_> = self.counters.iter().map(|counter| counter.start).collect();
         for member in &input.members {
@@ -168,7 +167,7 @@ impl Bounds {
         broken.map(|(counter, _)| counter.rule.clone())
     }
 
-    /// Counts an event, and returns the tallies that do not allow it.
+    /// Counts an event, and returns the counters that it violates.
     pub fn record(&mut self, input: &PlannerInput, step: StepId, event: Event) -> Vec<usize> {
         let member = &input.members[event.member];
         let mut violated = Vec::new();

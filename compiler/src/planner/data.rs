@@ -1,4 +1,4 @@
-//! The data that members are given: a wiring, and a list for each of its imports.
+//! Builds the data that a member is given: its role's configuration, and a member list per import.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -10,12 +10,11 @@ use crate::name::{Digest, RoleName, hash};
 use crate::plan::{Operation, StepId};
 use crate::system::Config;
 
-/// What a member has been given.
 #[derive(Clone)]
 pub(super) struct Data {
     pub wiring: Digest,
     pub views: Rc<BTreeMap<RoleName, u64>>,
-    /// Equal for data with the same wiring and members, whatever their generations.
+    /// Data with the same configuration and members has the same key, whatever its generations.
     pub key: Key,
 }
 
@@ -25,7 +24,7 @@ pub(super) struct NewData {
     pub after: Vec<StepId>,
 }
 
-/// For each role, the key of the data that its members have in the end.
+/// Returns the key of the final data of each role's members.
 pub(super) fn final_data(input: &PlannerInput) -> Vec<Key> {
     let list = |role: &Role| {
         input.members[role.staying.clone()].iter().map(|it| it.key).fold(0, Key::wrapping_add)
@@ -40,7 +39,8 @@ pub(super) fn final_data(input: &PlannerInput) -> Vec<Key> {
 }
 
 impl Data {
-    /// Over a self-import, a member's data lists itself whether or not the view does.
+    /// If a role imports itself, a member's data always lists that member, even if the view does
+    /// not.
     pub fn of(&self, member: &Member, state: &MemberState) -> Data {
         let own = self.views.get(&member.placement.role).filter(|&&it| !state.is_listed(it));
         Data { key: self.key.wrapping_add(own.map_or(0, |_| member.key)), ..self.clone() }
@@ -48,7 +48,7 @@ impl Data {
 }
 
 impl Draft<'_> {
-    /// Data with a wiring and the current lists, for `member` and those of its kind.
+    /// Builds data from a configuration and the current lists, for all members of `member`'s kind.
     pub fn new_data(&mut self, member: usize, wiring: &Digest) -> Attempt<NewData> {
         let (input, it) = (self.input, &self.input.members[member]);
         let is_wanted =
@@ -89,7 +89,7 @@ impl Draft<'_> {
         if it.build.method.is_baked() && (self.is_ready(member) || !is_final) {
             return Err(Blocked);
         }
-        // A machine refuses a generation older than one that it has had.
+        // A machine refuses older generations, so a new master continues from its replica's.
         let inherited = it.promoted_from.map_or(0, |it| self.state(it).generation);
         let generation = 1 + self.state(member).generation.max(inherited);
         let cyclic = data

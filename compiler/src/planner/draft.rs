@@ -1,5 +1,5 @@
-//! A plan in the making: its steps so far, and where they leave each member. Every change to it can
-//! be undone, which is what lets the search backtrack.
+//! The plan under construction: its steps so far, and the resulting state of each member and role.
+//! Every change to a draft can be undone, which lets the search backtrack.
 
 use std::collections::BTreeSet;
 
@@ -20,34 +20,33 @@ use crate::target::Purpose;
 pub(super) struct Draft<'a> {
     pub input: &'a PlannerInput<'a>,
     pub steps: Vec<Step>,
-    /// For a member's step, its step before that.
+    /// For each step of a member, the same member's previous step.
     pub previous: Vec<Option<StepId>>,
     pub bounds: Bounds,
     states: Vec<MemberState>,
     progress: Vec<RoleProgress>,
-    /// For each role, its members by what they have yet to do.
+    /// For each role, its members grouped by their next `Task`.
     tasks: Vec<[BTreeSet<usize>; 8]>,
-    /// For each role, its members in the order that their tracks changed.
+    /// For each role, a log of the members whose state has changed.
     pub changed: Vec<Vec<usize>>,
     /// For each role, the steps that have destroyed a replaced member.
     freed: Vec<Vec<StepId>>,
     undo_log: Vec<Undo>,
     barriers: HashMap<Vec<StepId>, StepId>,
-    /// Stands for every member's phase and data.
+    /// A hash of every member's phase and data, by which the search recognizes a repeated state.
     pub fingerprint: Key,
     pub unfinished: usize,
 
-    /// For each role, the key of the data that its members have in the end.
+    /// For each role, the key of its members' final data.
     pub final_data: Vec<Key>,
     pub early: EarlyLists,
-    /// For each role, the step after which its firewall admits the importers of both models.
+    /// For each role, the step after which its firewall admits both the old and the new importers.
     pub widened: Vec<Option<StepId>>,
     /// The steps that create networks.
     pub networks: Vec<StepId>,
     pub search: SearchState,
 }
 
-/// Where the steps so far leave one role.
 #[derive(Clone, Default)]
 pub(super) struct RoleProgress {
     pub latest: LatestList,
@@ -56,12 +55,11 @@ pub(super) struct RoleProgress {
     pub restarting: usize,
     pub remaining_drained: bool,
     pub leaving_drained: bool,
-    /// After this step, the first members to get the target's wiring have passed their checks.
+    /// The step by which the canaries of the target's configuration have passed their checks.
     pub canary_gate: Option<StepId>,
-    /// How many replacements have been checked.
     pub replacements_checked: usize,
     pub has_downtime: bool,
-    /// The step that runs its `before_rollout`.
+    /// The step that runs the role's `before_rollout` hook.
     pub migration: Option<StepId>,
 }
 
@@ -78,7 +76,7 @@ pub(super) struct Checkpoint {
     bounds: usize,
 }
 
-/// A move cannot be made here. What it has done so far is for the caller to undo.
+/// The move is not possible in this state. The caller must undo the steps that it has added.
 pub(super) struct Blocked;
 
 pub(super) type Attempt<T = ()> = Result<T, Blocked>;
@@ -167,7 +165,7 @@ impl<'a> Draft<'a> {
 
     fn replace(&mut self, member: usize, state: MemberState) -> MemberState {
         let it = &self.input.members[member];
-        // Odd, so that multiplying by it loses nothing.
+        // The multiplier is odd, so the wrapping multiplication loses no information.
         let fingerprint = |state: &MemberState| {
             let data = state.data.as_ref().map_or(0, |data| data.key);
             let status = state.phase as Key * 2 + Key::from(state.is_unconfirmed);
@@ -224,12 +222,12 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Gives up the means
+    /// Frees the undo log. Earlier checkpoints can no longer be restored.
     pub fn clear_undo_log(&mut self) {
         self.undo_log.clear();
     }
 
-    /// Makes an attempt, and undoes it if it is blocked.
+    /// Runs `attempt`, and undoes its changes if it is blocked.
     pub fn attempt<T>(&mut self, attempt: impl FnOnce(&mut Self) -> Attempt<T>) -> Attempt<T> {
         let checkpoint = self.checkpoint();
         attempt(self).inspect_err(|_| self.undo(checkpoint))
@@ -250,14 +248,14 @@ impl<'a> Draft<'a> {
         self.steps.len() - 1
     }
 
-    /// One step that stands for all of `after`, so that many can wait for many in linear edges.
+    /// Returns one step that waits for all of `after`, which keeps the number of edges linear.
     pub fn barrier(&mut self, action: Action, mut after: Vec<StepId>) -> Option<StepId> {
         after.sort_unstable();
         after.dedup();
         if after.len() < 2 {
             return after.pop();
         }
-        // One that has been undone may have left its number to another step.
+        // A cached barrier may have been undone, and its id reused by another step.
         let stands = |it: &Step| it.after == after && it.action.is_barrier();
         let known = self.barriers.get(&after).copied();
         if known.is_some_and(|it| self.steps.get(it).is_some_and(stands)) {
@@ -316,15 +314,15 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Accepts downtime of a role, if that is allowed.
+    /// Records downtime for a role, or blocks the move if that downtime is not allowed.
     pub fn accept_downtime(&mut self, role: usize) -> Attempt {
         self.search.try_waive(Rule::Availability(self.input.roles[role].name.clone()))?;
         self.update_progress(role, |progress| progress.has_downtime = true);
         Ok(())
     }
 
-    /// The first of `members` that the bounds let change a count one after another. It is one at
-    /// least, so that a move fails on the bound that it breaks.
+    /// Returns the longest prefix of `members` that can change a count within the bounds. The first
+    /// member is always included, so that a blocked move records which bound it breaks.
     pub fn within_bounds(
         &mut self,
         members: Vec<usize>,

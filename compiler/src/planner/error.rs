@@ -1,4 +1,4 @@
-//! Which rules a search must keep, and why there is no plan when there is none.
+//! The errors that explain why there is no plan, and their diagnostics.
 
 use std::collections::BTreeSet;
 use std::{fmt, slice};
@@ -64,25 +64,25 @@ pub enum PlanError {
     Cascade(RoleName),
     #[error("the system that is asked for would itself break {0}")]
     Unreachable(Rule),
-    /// No order keeps all of these, and some order keeps any fewer.
+    /// No order satisfies all of these rules, but some order satisfies any smaller subset.
     #[error("no order of this change keeps {}", listed(.0))]
     Conflict(Vec<Rule>),
-    /// The search gave up. These stood in its way.
+    /// The search reached its effort limit. These rules blocked some of its moves.
     #[error("no order was found for this change, though there may be one. In the way: {}", listed(.0))]
     NoOrder(Vec<Rule>),
 }
 
-/// Something that must hold after every step, and that a change can be at odds with.
+/// A condition that must hold after every step.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
     Constraint(String),
-    /// With the room that the site has for this environment.
+    /// A site, and the number of instances that it can hold for this environment.
     Capacity(SiteName, u32),
     Availability(RoleName),
 }
 
 impl PlanError {
-    /// The roles whose downtime it is about.
+    /// The roles for which `--allow-downtime` would waive this error.
     pub fn downtime(&self) -> &[RoleName] {
         match self {
             PlanError::Downtime(roles)
@@ -93,13 +93,13 @@ impl PlanError {
         }
     }
 
-    /// Whether `--allow-data-loss` would waive it.
+    /// Whether `--allow-data-loss` would waive this error.
     pub fn is_data_loss(&self) -> bool {
         use PlanError::{DataLoss, EmptyPromotion, LastCopy, LostVolume};
         matches!(self, DataLoss(_) | LostVolume(_) | LastCopy(_) | EmptyPromotion(_))
     }
 
-    /// The error at the places in the spec that it is about, if it is about any.
+    /// Returns the error with labels that point into the spec, if the error is about rules.
     pub fn diagnostic(&self, spec: &Spec) -> Option<Diagnostic> {
         let (code, rules) = match self {
             PlanError::Unreachable(rule) => ("target-breaks-constraint", slice::from_ref(rule)),
@@ -161,7 +161,7 @@ fn quoted(names: &[impl fmt::Display]) -> String {
     names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
 }
 
-/// A role may have thousands of instances.
+/// Names only the first few, because a role may have thousands of instances.
 fn quoted_few(names: &[String]) -> String {
     match names.split_at_checked(10) {
         Some((first, rest @ [_, ..])) => format!("{} and {} more", quoted(first), rest.len()),

@@ -1,4 +1,4 @@
-//! Which roles import which, and the cycles among them. Roles are positions in the cast.
+//! The graph of imports between roles, and its cycles.
 
 use std::collections::BTreeSet;
 
@@ -13,13 +13,13 @@ pub(super) struct Edge {
 }
 
 pub(super) struct RoleGraph {
-    /// For each role, the imports of it: in the target, or in data that is still in use.
+    /// For each exporter, the edges from its importers, in the target or in data still in use.
     imports_of: Vec<Vec<Edge>>,
     /// The target's strong imports. They decide the order of starting.
     pub starting: Cycles,
     /// Every strong import. They decide the order of stopping.
     pub stopping: Cycles,
-    /// Every import. Within one of these cycles no role can wait for all its importers.
+    /// Every import. Within one of these cycles, no role can wait for all of its importers.
     pub any: Cycles,
 }
 
@@ -50,7 +50,7 @@ impl Cycles {
         Self { exporters_first, position }
     }
 
-    /// The roles of a role's cycle.
+    /// Returns the roles in the same cycle as `role`.
     pub fn around(&self, role: usize) -> &[usize] {
         &self.exporters_first[self.position[role]]
     }
@@ -78,7 +78,7 @@ impl RoleGraph {
         &self.imports_of[role]
     }
 
-    /// Every role, grouped by cycle. Within a cycle, strong importers come first too.
+    /// Returns every role, grouped by cycle. Within a cycle, strong importers also come first.
     pub fn cycles_importers_first(&self) -> Vec<Vec<usize>> {
         let mut cycles = self.any.exporters_first.clone();
         cycles.reverse();

@@ -1,5 +1,5 @@
-//! Members whose data comes from another: by its volumes or its host, which it must first give up, or by
-//! promotion, which makes a replica the master where it runs.
+//! Plans for members that take over another member's data. Either the old member first gives up its
+//! volumes or its host, or a replica is promoted to master on the machine where it runs.
 
 use foldhash::HashMap;
 
@@ -51,7 +51,7 @@ impl PlannerInput<'_> {
         departing.filter(|&it| takes_writes(&self.members[it])).collect()
     }
 
-    /// Whether a failover is to stop a master that is taking writes now.
+    /// Whether a failover will stop a master that currently accepts writes.
     pub fn pauses_writes(&self, role: usize) -> bool {
         self.members[self.roles[role].leaving.clone()].iter().any(|it| {
             it.successor.is_some_and(|it| self.members[it].role == role)
@@ -65,7 +65,7 @@ impl Draft<'_> {
         self.input.members[member].holders.iter().copied().find(|&it| self.is_ready(it))
     }
 
-    /// Cuts a wave of joiners short where too many that serve would have to stop for them.
+    /// Shortens a wave if too many ready members would have to stop to hand over their volumes.
     pub fn limit_handovers(&mut self, role: usize, wave: &mut Vec<usize>) {
         let holders = wave.iter().filter_map(|&member| self.serving_holder(member));
         let holders = holders.take(self.input.sizes(role).unavailable.max(1)).collect();
@@ -75,8 +75,8 @@ impl Draft<'_> {
         wave.truncate(wave.iter().position(is_excess).unwrap_or(wave.len()));
     }
 
-    /// Takes their volumes from the members that have them. To importers it is a restart, after
-    /// which the member has another name.
+    /// Stops the members that hold the volumes of `joining`, and frees those volumes. To importers
+    /// this looks like a restart after which the member has another name.
     pub fn free_volumes(
         &mut self,
         role: usize,
@@ -114,7 +114,7 @@ impl Draft<'_> {
             if (Phase::Configuring..=Phase::Stopping).contains(&self.state(holder).phase) {
                 self.stop_member(holder, &[])?;
             }
-            // One that importers may still name keeps its address.
+            // A member that importers may still list is only detached, so it keeps its address.
             let state = self.state(holder);
             if state.listed.is_empty()
                 || (serving.contains(&holder) && state.is_withdrawn && !stays_named)
@@ -131,7 +131,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// What a joiner's start waits for. Nothing goes down for it before it can come up.
+    /// Returns the steps that a member needs in order to start. No old member stops before them.
     fn prerequisites(&mut self, member: usize, wiring: &Digest) -> Attempt<Vec<StepId>> {
         let it = &self.input.members[member];
         let mut after = self.new_data(member, wiring)?.after;
@@ -140,8 +140,7 @@ impl Draft<'_> {
         Ok(after)
     }
 
-    /// In place of creating a member: its origin catches up, the old master is demoted, and the origin
-    /// takes over.
+    /// Promotes `replica` to become `member`, after it has caught up and the old master is demoted.
     pub fn promote(&mut self, member: usize, replica: usize, mut after: Vec<StepId>) -> Attempt {
         let (input, role) = (self.input, self.input.members[member].role);
         let (_, wiring) = input.roles[role].wanted.as_ref().ok_or(Blocked)?;
@@ -153,10 +152,11 @@ impl Draft<'_> {
         let old = input.old_masters(role);
         if self.state(member).phase == Phase::Planned && !old.is_empty() {
             after.extend(old.iter().filter_map(|&it| self.state(it).last));
-            // Only once a failed master can write no more is it certain which replica is furthest.
+            // The most advanced replica is known for certain only once a failed master is fenced.
             let (failed, healthy): (Vec<_>, Vec<_>) =
                 old.into_iter().partition(|&it| input.members[it].has_failed());
-            // A failed master that is ahead of its replica is worth more restarted.
+            // Check before fencing: if the failed master is ahead, restarting it is the better
+            // repair.
             if failed.iter().any(|&it| input.members[it].before.is_some_and(|it| !it.is_demoted)) {
                 after.push(self.add_operation(replica, Operation::CatchUp, &after)?);
             }
@@ -176,7 +176,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Gives importers the new master at once, since their writes wait for that.
+    /// Gives importers the new master immediately, because their writes are paused until then.
     pub fn switch_importers(&mut self, member: usize) -> Attempt {
         let role = self.input.members[member].role;
         let old = self.input.old_masters(role);
@@ -184,7 +184,8 @@ impl Draft<'_> {
         self.remove_from_importers(role, &old, Cause::Failover).map(drop)
     }
 
-    /// The operation as it is for a member that a promotion concerns, and the steps that it waits for.
+    /// Translates an operation on a member involved in a promotion, and returns the steps it waits
+    /// for.
     pub fn adapt_to_promotion(
         &self,
         member: usize,
@@ -194,7 +195,7 @@ impl Draft<'_> {
         let it = &self.input.members[member];
         let leaves = matches!(operation, Drain | Stop | Detach | Destroy);
         let successor = it.successor.filter(|_| leaves).map(|it| self.state(it));
-        // Its machine serves the importers of its origin too, until that is released.
+        // A new master's machine also serves the replica's importers until the replica is released.
         let takes_machine_down = leaves && (!it.stays || operation == Drain);
         let replica = it.promoted_from.filter(|_| takes_machine_down).map(|it| self.state(it));
         if successor.is_some_and(|it| it.phase != Phase::Ready)

@@ -1,5 +1,5 @@
-//! The roles and instances that a plan is about, and all that is fixed about them before it begins.
-//! Elsewhere in the planner, a role or a member is its position here.
+//! The planner's input: the roles and instances, and the facts about them that no step changes. The
+//! planner identifies a role or a member by its index in `roles` or `members`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -25,7 +25,7 @@ pub(super) struct PlannerInput<'a> {
     pub role_at: HashMap<&'a RoleName, usize>,
     pub members: Vec<Member<'a>>,
     pub member_at: HashMap<&'a InstanceId, usize>,
-    /// The leaver that each public address leads to at the start.
+    /// The leaving member that holds each public address at the start.
     pub public_holders: HashMap<Ipv4Addr, usize>,
     /// For each role, the other roles whose migrations its new members wait for.
     pub awaited_migrations: BTreeMap<&'a RoleName, Vec<&'a RoleName>>,
@@ -35,25 +35,25 @@ pub(super) struct PlannerInput<'a> {
 
 pub(super) struct Role<'a> {
     pub name: &'a RoleName,
-    /// Absent for a role that the target drops. The digest is its wiring's.
+    /// The role in the target and the digest of its configuration, or `None` if it is removed.
     pub wanted: Option<(&'a RoleBlueprint, Digest)>,
-    /// Its members in the target, in the order that they join: replacements first.
+    /// The members in the target, in the order that they join. Replacements come first.
     pub staying: Range<usize>,
-    /// The others, in the order that they leave. They follow `staying`.
+    /// The other members, in the order that they leave. This range directly follows `staying`.
     pub leaving: Range<usize>,
     pub kinds: Vec<Kind<'a>>,
-    /// The fewest that may be ready, or listed for an importer. It is 0 only for a role that has no
-    /// uptime to lose.
+    /// The minimum number of members that must be ready, and listed for each importer. It is 0 only
+    /// for a role that has no uptime to lose.
     pub min_ready: usize,
-    /// Whether members that serve are being replaced.
+    /// Whether ready members are being replaced.
     pub is_rolling: bool,
-    /// Whether it is stable, and neither starts cold nor ends empty.
+    /// True for a stable role that has a ready member now and still has members in the target.
     pub one_at_a_time: bool,
-    /// If any member leaves, those that stay and have unconfirmed data.
+    /// The staying members that have unconfirmed data. It is empty unless some member leaves.
     pub unconfirmed: Vec<usize>,
 }
 
-/// What decides whether a member suits an importer. A role's members are of few kinds.
+/// The properties that decide whether an importer can use a member. A role has only a few kinds.
 pub(super) struct Kind<'a> {
     pub build: &'a Build,
     pub site: &'a SiteName,
@@ -62,35 +62,35 @@ pub(super) struct Kind<'a> {
 
 pub(super) struct Member<'a> {
     pub placement: &'a Placement,
-    /// Its record at the start, unless nothing of it exists yet.
+    /// The instance's record at the start, or `None` if it has not been created.
     pub before: Option<&'a Instance>,
     pub build: &'a Build,
     pub role: usize,
-    /// A position in its role's `kinds`.
+    /// An index into the role's `kinds`.
     pub kind: usize,
     pub stays: bool,
-    /// The member that it replaces, or that replaces it.
+    /// The member that this one replaces, or that replaces this one.
     pub partner: Option<usize>,
-    /// The leavers that have its volumes.
+    /// The leaving members that hold this member's volumes or host.
     pub holders: Vec<usize>,
-    /// The replica whose promotion makes it, and the other way round.
+    /// These two fields link a new master with the replica that is promoted to become it.
     pub promoted_from: Option<usize>,
     pub promoted_to: Option<usize>,
-    /// For that replica and for the old master: the new master, which must be ready before they leave.
+    /// For that replica and the old master: the new master, which must be ready before they leave.
     pub successor: Option<usize>,
     pub reason: Reason,
     pub key: Key,
 }
 
-/// A role's `rollout`, in numbers of members.
+/// A role's `rollout` settings, as numbers of members.
 pub(super) struct RolloutSizes {
     pub canaries: usize,
     pub in_flight: usize,
     pub unavailable: usize,
 }
 
-/// Stands for a thing, and the wrapping sum of keys for a set of things, so that member lists and
-/// whole states compare in constant time.
+/// A hash. The key of a set is the wrapping sum of its elements' keys, so member lists and whole
+/// states can be compared in constant time.
 pub(super) type Key = u128;
 
 impl Role<'_> {
@@ -112,7 +112,7 @@ impl Member<'_> {
         self.before.is_some_and(|it| it.failure.is_some())
     }
 
-    /// Whether it joins only to be promoted.
+    /// Whether this is a temporary replica, which is created only to be promoted.
     pub fn is_temporary(&self) -> bool {
         !self.stays && self.before.is_none()
     }
@@ -183,11 +183,11 @@ impl<'a> PlannerInput<'a> {
         let mut departing = existing.to_vec();
         departing.retain(|it| !ids.contains(&it.placement.id));
 
-        // Of several leavers with one index, the one that serves is the one being replaced.
+        // If several leaving members share an index, the ready one counts as being replaced.
         departing.sort_by_key(|it| (it.phase == Phase::Ready, it.has_served));
         let old_at_index: HashMap<_, _> =
             departing.iter().map(|it| (it.placement.index, *it)).collect();
-        // Those that replace a failed member go first, then the other replacements.
+        // Replacements of failed members join first, then other replacements, then new members.
         remaining.sort_by_key(|it| {
             old_at_index.get(&it.index).map_or(2, |it| u8::from(it.failure.is_none()))
         });
@@ -233,7 +233,7 @@ impl<'a> PlannerInput<'a> {
                 _ if old_at_index.get(&placement.index).is_some_and(|it| it.has_served) => {
                     Reason::Replace
                 }
-                // It is among those that the others have started with.
+                // The other members were bootstrapped with this index in their lists.
                 _ if is_stable
                     && !target.limits.committed.contains_key(name)
                     && (model.instances.contains_key(&placement.id)
@@ -311,11 +311,11 @@ impl<'a> PlannerInput<'a> {
         let ready = existing.iter().filter(|it| it.phase == Phase::Ready).count();
         let wanted = self.target.instances_of(name).len();
         let usual = wanted.min(self.target.limits.committed.get(name).map_or(0, |&it| it as usize));
-        // Going down to none is downtime, whatever `max_unavailable` says.
+        // Having no ready member is downtime, regardless of `max_unavailable`.
         ready.min(usual.saturating_sub(role.rollout.max_unavailable.of(wanted)).max(usual.min(1)))
     }
 
-    /// A wiring that one of a role's members has or is to have.
+    /// Looks up a current or target configuration of a role by its digest.
     pub fn wiring(&self, role: usize, id: &Digest) -> &'a Wiring {
         match &self.roles[role].wanted {
             Some((wanted, wiring)) if wiring == id => &wanted.wiring,
@@ -335,7 +335,7 @@ impl<'a> PlannerInput<'a> {
         wanted.rollout.watch.unwrap_or(default)
     }
 
-    /// Whether a member that serves at the start has other data than the target gives its role.
+    /// Whether a staying member is ready at the start with a configuration other than the target's.
     pub fn has_old_config(&self, role: usize) -> bool {
         let Role { wanted, staying, .. } = &self.roles[role];
         let members = self.members[staying.clone()].iter().filter_map(|it| it.before);

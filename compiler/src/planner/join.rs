@@ -1,5 +1,5 @@
-//! Joining: create, configure, start, ready. A member that an earlier plan left part way joins from
-//! where it is. Replacements join in waves, each of which waits for the one before.
+//! The moves that bring a member up: create, configure, start and ready check. A member that an
+//! earlier plan left unfinished continues from its phase. Replacements join in successive waves.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,15 +12,14 @@ use crate::constraint::Measure;
 use crate::plan::{Operation, Reason, StepId};
 use crate::system::Phase;
 
-/// How far a role's rollout has come.
 #[derive(Clone, Default)]
 pub(super) struct RolloutState {
-    /// How many more must be ready before the rest may start.
+    /// How many more canaries must be ready before the other members may start.
     canaries: usize,
-    /// How many more replacements `max_in_flight` lets be created while none of the old is destroyed.
-    /// Below zero, each takes the lane that one of those destroys has freed.
+    /// How many more replacements `max_in_flight` allows before any old member is destroyed. Once
+    /// this is negative, each replacement waits for the destroy step that frees its slot.
     free_slots: isize,
-    /// After this step, the latest wave is ready.
+    /// The step by which the latest wave is ready.
     gate: Option<StepId>,
     pub has_surged: bool,
 }
@@ -40,7 +39,7 @@ impl RolloutState {
 }
 
 impl Draft<'_> {
-    /// Members of a cycle that name each other before they are ready cannot wait for a canary.
+    /// Roles in a cycle that starts cold must all start together, so they cannot wait for a canary.
     fn rolls_in_waves(&self, role: usize) -> bool {
         let it = &self.input.roles[role];
         it.is_rolling && !it.one_at_a_time && !self.early.start_together.contains(&role)
@@ -54,7 +53,6 @@ impl Draft<'_> {
             && self.state(member).phase == Phase::Planned
     }
 
-    /// The members that are to start next.
     pub fn next_to_start(&mut self, role: usize, relaxation: Relaxation) -> Vec<usize> {
         let input = self.input;
         let Some((wanted, _)) = &input.roles[role].wanted else { return Vec::new() };
@@ -142,13 +140,13 @@ impl Draft<'_> {
             true => self.awaited_migrations(role),
             false => Some(Vec::new()),
         };
-        // Of two roles that wait for each other's migration, the first runs its own and starts later.
+        // If two roles wait for each other's migration, the first runs its own and starts later.
         let members = match &awaited {
             Some(_) => members,
             None => &[runner.ok_or(Blocked)?],
         };
         let gate = self.progress(role).rollout.gate;
-        // Nothing goes down for a member that cannot start yet.
+        // No old member may be stopped until its replacement is able to start.
         let can_start =
             self.await_all(role, awaited.iter().flatten().copied().chain(gate).collect());
         self.free_volumes(role, members, wiring, can_start)?;
@@ -169,7 +167,7 @@ impl Draft<'_> {
         }
         for batch in batches.into_values() {
             let mut new_data = self.new_data(batch[0], wiring)?;
-            // A configure may start the service.
+            // Configuring may start the service, so it must wait for the migrations too.
             new_data.after.extend(self.progress(role).migration);
             new_data.after.extend(awaited.iter().flatten());
             for member in batch {
@@ -189,7 +187,8 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// The migrations of other roles that a role's new members wait for, once all are in the draft.
+    /// Returns other roles' migrations that new members wait for, or `None` if one is not planned
+    /// yet.
     fn awaited_migrations(&self, role: usize) -> Option<Vec<StepId>> {
         let others = self.input.awaited_migrations.get(self.input.roles[role].name);
         let migration = |role| self.progress(self.input.role_at[role]).migration;
@@ -205,7 +204,7 @@ impl Draft<'_> {
         let input = self.input;
         let are_late = members.iter().all(|&member| self.state(member).is_late);
         let together = if are_late { None } else { self.all_started(role)? };
-        // A failed member that comes back with new data, or its replacement, is the canary of that data.
+        // A failed member that returns with new data, or its replacement, is that data's canary.
         let has_failed = |&member: &usize| {
             let mut both = input.members[member].partner.into_iter().chain([member]);
             both.any(|it| input.members[it].has_failed())
@@ -266,8 +265,8 @@ impl Draft<'_> {
         self.input.canary_watch(role)
     }
 
-    /// Where a cycle starts cold, a ready check may need all the others to be running. If pressed,
-    /// it waits only for those that it names.
+    /// When a cycle starts cold, a ready check may need all of the cycle's members to be running.
+    /// Returns the step by which they are. A relaxed move waits only for the roles that it imports.
     fn all_started(&mut self, role: usize) -> Attempt<Option<StepId>> {
         if !self.early.start_together.contains(&role) {
             return Ok(None);

@@ -1,4 +1,5 @@
-//! Leaving: withdraw, each importer confirms or stops, drain, stop, destroy.
+//! The moves that remove a member. The member is withdrawn from member lists, each importer
+//! confirms its new list or stops, and then the member is drained, stopped and destroyed.
 
 use std::collections::BTreeSet;
 
@@ -9,18 +10,19 @@ use crate::constraint::Measure;
 use crate::plan::{Action, Operation, StepId};
 use crate::system::{Config, Phase};
 
-/// Why importers must stop naming some members. It decides who is excused within a cycle.
+/// Why members are removed from importers' lists. This decides which importers in a cycle are
+/// exempt.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Cause {
     Restart,
-    /// As for a drain, but early.
+    /// Like `Drain`, but directly after a promotion.
     Failover,
     Drain,
     Stop,
     Destroy,
 }
 
-/// Whether a member has used some data.
+/// Whether a member has used some data, and until which step.
 pub(super) enum Use {
     Never,
     Until(StepId),
@@ -28,7 +30,7 @@ pub(super) enum Use {
 }
 
 impl Draft<'_> {
-    /// The members that are to drain next: as a rule, those whose replacements are ready.
+    /// Returns the members to drain next. Normally these are the ones whose replacements are ready.
     pub fn next_to_drain(&mut self, role: usize, relaxation: Relaxation) -> Vec<usize> {
         let input = self.input;
         let is_covered = |&it: &usize| input.members[it].partner.is_none_or(|it| self.is_ready(it));
@@ -54,8 +56,8 @@ impl Draft<'_> {
         })
     }
 
-    /// Members that stay, but that a reconfigure which was never confirmed may have broken. Their
-    /// role drops no other until they have passed a check.
+    /// Returns the staying members that an unconfirmed reconfigure may have broken. Their role must
+    /// not remove any other member until they have passed a check.
     pub fn unconfirmed(&self, role: usize) -> Vec<usize> {
         let unconfirmed = self.input.roles[role].unconfirmed.iter().copied();
         unconfirmed.filter(|&it| self.state(it).is_unconfirmed && self.is_ready(it)).collect()
@@ -73,8 +75,8 @@ impl Draft<'_> {
             .try_for_each(|&it| self.add_operation(it, Operation::Drain, &after).map(drop))
     }
 
-    /// Makes a leaver's importers drop it, while it still stands in for those of its own role that
-    /// must restart to do so.
+    /// Removes a leaving member from its importers' lists. If members of its own role must restart
+    /// for that, it is listed again in the meantime to cover for them.
     pub fn withdraw_and_cover(&mut self, role: usize, member: usize) -> Attempt {
         self.withdraw(role, &[member], None);
         self.search.covering = Some(member);
@@ -90,7 +92,7 @@ impl Draft<'_> {
             .try_for_each(|&it| self.stop_member(it, self.if_named(it, confirmed).as_slice()))
     }
 
-    /// A member that no list has named waits for no importer, so failed replacements do not pile up.
+    /// A member that was never listed waits for no importer, so failed replacements do not pile up.
     fn if_named(&self, member: usize, confirmed: Option<StepId>) -> Option<StepId> {
         confirmed.filter(|_| !self.state(member).listed.is_empty())
     }
@@ -120,7 +122,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Keeps members out of later lists, the first of which waits for `gate`.
+    /// Leaves `members` out of all later lists. The next list waits for `gate`.
     pub fn withdraw(&mut self, role: usize, members: &[usize], gate: Option<StepId>) {
         for &member in members {
             let awaited = self.state(member).awaited.into_iter().chain(gate).collect();
@@ -129,8 +131,8 @@ impl Draft<'_> {
         }
     }
 
-    /// Makes every importer that is not excused stop naming `members`, and returns a step by which
-    /// they all have.
+    /// Reconfigures or stops each importer that lists any of `members`, unless it is exempt.
+    /// Returns the step by which all of them have stopped using those members.
     pub fn remove_from_importers(
         &mut self,
         role: usize,
@@ -151,7 +153,7 @@ impl Draft<'_> {
         let group: BTreeSet<_> = members.iter().copied().collect();
         let is_last_wave =
             self.has_joined(role) && self.due(role, Task::Drain).len() <= members.len();
-        // Outside its cycle, nobody has named a member since it drained, unless it had to be detached.
+        // Importers outside the cycle dropped a member before it drained, unless it was detached.
         let has_drained = members
             .iter()
             .all(|&it| self.state(it).drained.is_some() && self.state(it).volumes_freed.is_none());
@@ -173,7 +175,7 @@ impl Draft<'_> {
                 let is_leaving_too = !it.stays && is_cyclic && (is_weak || drains_together);
                 let used = self.use_of(user, &names);
                 if cause == Cause::Stop && is_leaving_too && !matches!(used, Use::Never) {
-                    // In a cycle, all drain before any stops.
+                    // In a cycle, every member drains before any member stops.
                     if is_weak || !is_ready {
                         after.extend(drained.filter(|_| drains_together));
                         continue;
@@ -200,7 +202,7 @@ impl Draft<'_> {
                     Use::Never => {}
                     Use::Until(step) => after.push(step),
                     Use::Still if is_exempt => {}
-                    // It can take no other data, so it goes on naming a member that is down.
+                    // An immutable importer keeps listing the member while it is down.
                     Use::Still
                         if it.build.method.is_baked()
                             && matches!(cause, Cause::Restart | Cause::Failover) =>
@@ -226,8 +228,8 @@ impl Draft<'_> {
         Ok(self.barrier(Action::Confirm { role: name.clone() }, after))
     }
 
-    /// When a member last uses data of some sort. It uses data from its configure until later data
-    /// passes a check, or it stops.
+    /// Finds when a member last uses data that `matches`. A member uses data from its configure
+    /// step until later data passes a check, or until the member stops.
     pub fn use_of(&self, member: usize, matches: &dyn Fn(&Config) -> bool) -> Use {
         let (mut end, mut check) = (self.state(member).promotion, None);
         let found = |end: Option<StepId>| end.map_or(Use::Still, Use::Until);

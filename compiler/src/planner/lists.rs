@@ -1,4 +1,4 @@
-//! Member lists. A list is published only when an importer is about to be given it.
+//! Publishes member lists. A list is published only when an importer is about to receive it.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -14,50 +14,53 @@ use crate::name::{InstanceId, hash};
 use crate::plan::{Action, StepId};
 use crate::system::{Delta, Phase};
 
-/// One generation of a role's view.
+/// One generation of a role's member list.
 #[derive(Clone, Copy, Default)]
 pub(super) struct List {
     pub generation: u64,
     size: usize,
     pub key: Key,
-    /// After this step, it may be given to an importer.
+    /// The step after which the list may be given to an importer.
     pub usable: Option<StepId>,
 }
 
-/// A role's latest list, and what is needed to bring it up to date without reading it all.
+/// A role's latest list, and the state needed to update it incrementally.
 #[derive(Clone, Default)]
 pub(super) struct LatestList {
     pub list: List,
-    /// What it was drawn up for, and how much of the role's `touched` it takes into account.
+    /// The filter that produced the list. `seen` counts the entries of `Draft::changed` it
+    /// reflects.
     filter: Option<Filter>,
     seen: usize,
-    /// Listed at the start, but neither existing nor planned.
+    /// Members that are listed at the start, but neither exist nor are planned.
     vanished: Rc<[InstanceId]>,
 }
 
-/// For each of a role's kinds, whether it is meant.
+/// A set of a role's kinds, as one flag per kind.
 type Kinds = Rc<[bool]>;
 
-/// Who belongs in a list.
+/// Selects the members of a list.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Filter {
     kinds: Kinds,
-    /// Whether members that are not ready do too.
+    /// Whether the list also includes members that are not ready.
     is_cold: bool,
 }
 
-/// What joiners get over weak and cyclic imports, so that they wait for no other joiner: the members
-/// that are ready at the start. If none is, it is the final list, which is how a cycle first starts.
+/// The lists that joining members get for weak and cyclic imports, so that they need not wait for
+/// each other. An early list has the members that are ready at the start. If there are none, the
+/// list is *cold* and has the final members instead, which is how a cycle starts for the first
+/// time.
 #[derive(Default)]
 pub(super) struct EarlyLists {
     lists: HashMap<(usize, Kinds), (List, bool)>,
-    /// The roles that are named, or name others, over a strong cycle before they are ready.
+    /// The roles on either side of a strong cyclic import that has a cold list.
     pub start_together: HashSet<usize>,
-    /// Each of those that names others, with one that it names.
+    /// The importer and the exporter of each such import.
     pub names_cold: HashSet<(usize, usize)>,
 }
 
-/// Fills in which generations list each member, and which data each has.
+/// Reads the stored views. Records in `states` each member's data and the lists that include it.
 pub(super) fn read_views(input: &PlannerInput, states: &mut [MemberState]) -> Vec<LatestList> {
     let mut latest_lists = vec![LatestList::default(); input.roles.len()];
     let mut keys = HashMap::default();
@@ -132,7 +135,7 @@ impl Draft<'_> {
         }
     }
 
-    /// Publishes one, and says whether it is cold.
+    /// Publishes an early list, and returns whether it is cold.
     fn early_list(&mut self, role: usize, compatible: Kinds) -> bool {
         if let Some(&(_, is_cold)) = self.early.lists.get(&(role, compatible.clone())) {
             return is_cold;
@@ -154,7 +157,7 @@ impl Draft<'_> {
         self.input.roles[role].kinds.iter().map(|kind| kind.stays).collect()
     }
 
-    /// Once a role's final list can be used, nobody is given its leavers any more.
+    /// Once a role's final list can be used, importers are no longer given its leaving members.
     fn preferred(&self, role: usize, compatible: Kinds, is_wanted: bool) -> Kinds {
         let it = &self.input.roles[role];
         let all_compatible =
@@ -166,7 +169,7 @@ impl Draft<'_> {
         if is_final { self.remaining(role) } else { compatible }
     }
 
-    /// Makes a role's latest list the one that `filter` describes.
+    /// Returns the list that `filter` selects, and publishes it if it differs from the latest list.
     fn publish(&mut self, role: usize, filter: Filter) -> List {
         let input = self.input;
         let LatestList { mut list, filter: last, seen, vanished } =
@@ -214,7 +217,7 @@ impl Draft<'_> {
         list
     }
 
-    /// The list of `role` to give to a member now. It is blocked if that would be too short.
+    /// Returns the list of `role` to give to `member` now. Blocks if the list would be too short.
     pub fn list_for(
         &mut self,
         member: usize,
@@ -245,14 +248,14 @@ impl Draft<'_> {
         let min_ready = input.roles[role].min_ready;
         let least =
             min_ready.saturating_sub(restarts.into()).max((min_ready > 0 || is_needed).into());
-        // A joiner's data lists itself too.
+        // The data of a joining member also lists that member itself.
         if list.size + usize::from(is_own && is_joining) < least {
             self.accept_downtime(role)?;
         }
         Ok(list)
     }
 
-    /// An early list, unless a member of it may have gone down since.
+    /// Returns an early list, unless one of its members may have gone down since it was published.
     fn usable_early(&self, role: usize, compatible: Kinds) -> Option<List> {
         let (&(list, is_cold), progress) =
             (self.early.lists.get(&(role, compatible))?, self.progress(role));
@@ -260,7 +263,7 @@ impl Draft<'_> {
     }
 }
 
-/// For each kind of an exporter's members, whether an importer can use it.
+/// Returns the kinds of an exporter's members that the importer can use.
 fn compatible_kinds(input: &PlannerInput, importer: &Kind, exporter: usize, link: &Link) -> Kinds {
     let exporter = &input.roles[exporter];
     let required = importer.build.handling.requires.get(exporter.name);

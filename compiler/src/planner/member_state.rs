@@ -1,4 +1,4 @@
-//! One member's way through a draft.
+//! Tracks the state of one member as steps are added to the draft.
 
 use std::ops::Range;
 
@@ -7,36 +7,34 @@ use super::input::{Key, Member};
 use crate::plan::{Operation, StepId};
 use crate::system::{Exposure, Phase};
 
-/// Where the steps so far leave one member.
 #[derive(Clone)]
 pub(super) struct MemberState {
-    /// `Planned` is also for one that has been destroyed.
+    /// A destroyed member goes back to `Planned`.
     pub phase: Phase,
-    /// A member's steps run one after another. This is the latest.
+    /// The member's latest step. A member's steps always run in sequence.
     pub last: Option<StepId>,
     pub started: Option<StepId>,
-    /// Whether it is to start on the members that are ready by then, and not on early lists.
+    /// Whether the member starts with lists of the members ready by then, instead of early lists.
     pub is_late: bool,
     pub drained: Option<StepId>,
-    /// What the next list of its role must wait for, on its account.
+    /// The step of this member that its role's next list must wait for.
     pub awaited: Option<StepId>,
-    /// The generations of its role's view that list it.
+    /// The generations of the role's member list that include this member.
     pub listed: Vec<Range<u64>>,
     pub is_withdrawn: bool,
-    /// Whether it is in the middle of taking new data in place.
+    /// Whether the member is being reloaded or restarted with new data.
     pub is_changing: bool,
     pub has_changed: bool,
-    /// The latest data that it was given, until it stops.
+    /// The latest data that the member was given. It is cleared when the member stops.
     pub data: Option<Data>,
-    /// Whether it may still be using earlier data, or may have been broken by the latest.
+    /// Whether the member may still be using earlier data, or may be broken by the latest data.
     pub is_unconfirmed: bool,
     pub generation: u64,
     pub exposure: Option<Exposure>,
-    /// Whether it is giving up its volumes while it serves, or taking such volumes.
+    /// Whether the member is on either side of a handover of volumes from a ready member.
     pub in_handover: bool,
-    /// The step after which its volumes are free.
     pub volumes_freed: Option<StepId>,
-    /// Whether its machine is another member's, and the step that makes it so.
+    /// Whether this replica's machine now belongs to a new master. `promotion` is that step.
     pub is_promoted: bool,
     pub promotion: Option<StepId>,
 }
@@ -46,7 +44,7 @@ pub(super) struct MemberState {
 pub(super) enum Task {
     Start,
     Check,
-    /// Ready, but not with its final data.
+    /// The member is ready, but does not have its final data.
     Refresh,
     Serve,
     Drain,

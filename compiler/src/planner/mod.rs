@@ -1,16 +1,30 @@
-//! The planner: system model + target -> plan. Every operation goes through it.
+//! The planner computes the steps that take the current system to a target.
 //!
-//! It finds one safe sequence of steps, and then keeps only as much of that order as safety needs.
+//! It first searches for one safe sequence of steps, and then keeps only as much of that order as
+//! safety needs, so that the other steps can run in parallel. `verify` proves the result
+//! separately.
 //!
-//! 1. `perimeter` creates networks, and widens firewalls to admit the old system and the new.
-//! 2. `search` picks the moves of `join`, `update` and `leave`, and backtracks where they get stuck.
-//!    A move gives each step an edge to the steps whose effects it relies on. The `ledger` refuses
-//!    a step that would take a count past a bound.
-//! 3. `lanes` adds the edges that keep those bounds in every other order.
-//! 4. `perimeter` narrows the firewalls and removes networks, `observers` adds its steps, and `thin`
-//!    drops implied edges.
+//! 1. `input` matches existing instances with the target's. Each is a *member* of its role, and
+//!    either stays or leaves. `graph` finds the import cycles among roles.
+//! 2. `network` creates networks, and widens firewalls to admit both the old and the new system.
+//! 3. `search` runs a depth-first search over *moves*. A move starts or checks (`join`),
+//!    reconfigures (`update`), or drains, stops or destroys (`leave`) some members of one role. It
+//!    adds steps to the `draft`, each with edges to the steps that it relies on. A move that would
+//!    break a rule is *blocked* and undone. `solve` drives the search, and explains a failure as an
+//!    `error`.
+//! 4. `parallel` adds the edges that keep the counts within `bounds` in every permitted order.
+//! 5. `network` narrows the firewalls and removes networks, and `observers` notifies observers.
+//! 6. `summary` and `reasons` describe the plan to the user, and `simplify` drops redundant edges.
 //!
-//! `relist` is apart from these. It plans only corrections of lists, in the middle of a change.
+//! The moves share these modules:
+//!
+//! - `member_state` tracks each member's phase and its next task.
+//! - `lists` publishes member lists, and `data` combines them with a role's configuration.
+//! - `handover` moves volumes to replacements, and promotes replicas.
+//! - `stable` changes a role with stable identities one member at a time.
+//! - `secrets` gives a new secret to its exporter before its importers.
+//!
+//! `list_update` is a separate, smaller planner that only takes failed members out of member lists.
 
 mod bounds;
 mod data;
@@ -63,7 +77,7 @@ pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<P
     }
     let plan =
         match plan_with_bounds(&input, Bounds::new(&input, &target.limits.constraints), waivers) {
-            // No constraint may make an environment impossible to remove.
+            // A constraint must never make an environment impossible to remove.
             Err(_) if target.purpose == Purpose::Teardown => {
                 let mut plan = plan_with_bounds(&input, Bounds::new(&input, &[]), waivers)?;
                 plan.notes.push(

@@ -1,4 +1,4 @@
-//! What surrounds the instances: networks, firewalls and public addresses.
+//! Plans the steps for networks, firewalls and public addresses.
 
 use std::borrow::Cow;
 
@@ -14,10 +14,10 @@ use crate::plan::{Action, Operation, StepId};
 use crate::system::{Config, Firewall, Phase, Settling};
 
 impl<'a> Draft<'a> {
-    /// Creates networks, and widens each firewall to admit the importers of both models.
+    /// Creates networks, and widens each firewall to admit both the old and the new importers.
     pub fn prepare_network(&mut self) {
         let input = self.input;
-        // Sites that share a network must not race to make it.
+        // Sites that share a network must not race to create it.
         let mut last = HashMap::default();
         for (site, &cidr) in &input.target.networks {
             if input.model.networks.get(site) != Some(&Settling { value: cidr, settled: true }) {
@@ -48,7 +48,8 @@ impl<'a> Draft<'a> {
         self.networks.iter().copied().filter(makes).collect()
     }
 
-    /// The steps after which firewalls admit a member to all that a wiring imports.
+    /// Returns the firewall steps that a member needs before it can reach a configuration's
+    /// imports.
     pub fn firewall_steps(&self, member: usize, wiring: &Digest) -> Vec<StepId> {
         let (input, it) = (self.input, &self.input.members[member]);
         let imports = input.wiring(it.role, wiring).imports.iter();
@@ -59,7 +60,7 @@ impl<'a> Draft<'a> {
         closed.filter_map(|(name, _)| self.widened[input.role_at[name]]).collect()
     }
 
-    /// Narrows each firewall once nothing uses what it drops, and removes unwanted networks.
+    /// Narrows each firewall once the dropped rules are unused, and removes unwanted networks.
     pub fn clean_up_network(&mut self) {
         let input = self.input;
         for (role, it) in input.roles.iter().enumerate() {
@@ -80,7 +81,7 @@ impl<'a> Draft<'a> {
                     after.push(step);
                 }
             }
-            // The step reaches the instances that exist, so none may be coming or going meanwhile.
+            // This step updates existing instances, so it must not overlap a create or a destroy.
             let comes_or_goes = |step: &StepId| {
                 let kind = self.steps[*step].action.kind();
                 matches!(kind, "create" | "destroy" | "promote" | "release" | "detach")
@@ -109,7 +110,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// The rules that the replicas which are made to be promoted need until then.
+    /// Returns the firewall rules that temporary replicas need until they are promoted.
     fn temporary_rules(&self, role: usize) -> Firewall {
         let (target, mut firewall) = (self.input.target, Firewall::default());
         for it in &target.stand_ins {
@@ -123,7 +124,7 @@ impl<'a> Draft<'a> {
         firewall
     }
 
-    /// A role's firewall now, and in the target.
+    /// Returns a role's current firewall and its firewall in the target.
     fn firewalls(&self, role: usize) -> (Settling<&'a Firewall>, &'a Firewall) {
         let (input, name) = (self.input, self.input.roles[role].name);
         let current = input.model.firewalls.get(name);
@@ -132,7 +133,7 @@ impl<'a> Draft<'a> {
         (Settling { value, settled: current.is_none_or(|it| it.settled) }, wanted)
     }
 
-    /// One that admits whoever a role must at some point of the plan.
+    /// Returns a firewall that admits everything that the role must admit at any point in the plan.
     fn widest(&self, role: usize) -> Cow<'a, Firewall> {
         let (current, wanted) = self.firewalls(role);
         let mut widest = Cow::Borrowed(wanted);
@@ -144,7 +145,7 @@ impl<'a> Draft<'a> {
         widest
     }
 
-    /// Brings the public addresses of the members that are ready from the start into line.
+    /// Gives the members that are ready at the start the public addresses that the target assigns.
     pub fn update_public_addresses(&mut self) -> Attempt {
         for role in 0..self.input.roles.len() {
             let ready: Vec<_> =
@@ -154,8 +155,8 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Leads a ready member's public address to it. An address that nobody inherits stays until its
-    /// holder is destroyed.
+    /// Points a ready member's public address at it. An address that no member inherits stays in
+    /// place until its holder is destroyed.
     pub fn move_public_address(&mut self, member: usize) -> Attempt {
         let (input, it) = (self.input, &self.input.members[member]);
         let wanted = it.placement.public_address;

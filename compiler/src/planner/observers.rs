@@ -1,12 +1,12 @@
-//! Telling observers. No other step waits for one of these.
+//! Adds the steps that send observers their monitored members. No other step waits for these.
 
 use super::draft::{Attempt, Draft};
 use crate::plan::Operation;
 use crate::system::Sight;
 
 impl Draft<'_> {
-    /// An observer hears of new members at the start, and of those that leave once they are gone. A
-    /// configure tells it all that exists at the time.
+    /// An observer learns of new members at the start, and of leaving members once they are gone.
+    /// If the plan configures the observer, that step sends all members that exist at the time.
     pub fn notify_observers(&mut self) -> Attempt {
         let input = self.input;
         for (at, member) in input.members.iter().enumerate().filter(|it| it.1.stays) {

@@ -1,8 +1,8 @@
-//! From a sequence that keeps the bounds to a partial order that does.
+//! Turns a sequence of steps that stays within the bounds into a partial order that also does.
 //!
-//! Under one inequality, each step that uses up margin waits for the step that made that margin, so
-//! "at most k at a time" becomes k lanes. A clause of several is cut into stretches that each rely on
-//! one. In a small plan, every edge added here is then tried for whether the bounds hold without it.
+//! For a single inequality, each step that consumes margin waits for the step that produced it, so
+//! "at most k at a time" becomes k parallel chains. A clause with several inequalities is cut into
+//! segments that each rely on one. In a small plan, the edges that no bound needs are then pruned.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -14,20 +14,21 @@ use super::bounds::{Counter, NEVER, Sums, add, margin};
 use super::error::Rule;
 use crate::plan::{Step, StepId};
 
-/// The most counted steps among which edges are tried: one bit each.
+/// Edges are pruned only up to this many counted steps, because each step takes one bit of a
+/// `u128`.
 const MAX_PRUNED_STEPS: usize = 128;
-/// The same for one clause that is not a plain inequality, whose states are listed one by one.
+/// The same limit for a clause that is not a plain inequality, whose states must be enumerated.
 const MAX_ENUMERATED_STEPS: usize = 12;
 
-/// All of the first steps come before all of the second.
+/// Every step in the first list must run before every step in the second.
 pub(super) type Barrier = (Vec<StepId>, Vec<StepId>);
 
 type Edge = (StepId, StepId);
 
-/// One of a clause's sums, and how far it may fall.
+/// The index of one of a clause's sums, and how far that sum may fall.
 type SumLimit = (usize, i64);
 
-/// Orders the steps from `first` on. Returns the barriers that are yet to be put among them.
+/// Adds edges to the steps from `first` on. Returns the barriers that `simplify` must insert.
 pub(super) fn add_edges<'a>(
     steps: &mut [Step],
     first: StepId,
@@ -35,7 +36,7 @@ pub(super) fn add_edges<'a>(
 ) -> Vec<Barrier> {
     let counters: Vec<_> = counters.filter(|counter| is_at_risk(counter)).collect();
     let counted: BTreeSet<_> = counters.iter().flat_map(|it| &it.history).map(|it| it.0).collect();
-    // Alone, the lanes of availability have no slack to find.
+    // If the only bounds are for availability, there is nothing to prune.
     let is_small = counted.len() <= MAX_PRUNED_STEPS
         && counters.iter().any(|it| !matches!(it.rule, Rule::Availability(_)));
 
@@ -78,7 +79,7 @@ pub(super) fn add_edges<'a>(
     barriers
 }
 
-/// Whether some order could break a clause, were its steps not ordered at all.
+/// Whether a clause could be broken if its steps ran in an arbitrary order.
 fn is_at_risk(counter: &Counter) -> bool {
     let worst_change =
         counter.history.iter().fold([0; 4], |sum, (_, it)| add(sum, it.map(|it| it.min(0))));
@@ -88,8 +89,9 @@ fn is_at_risk(counter: &Counter) -> bool {
     }
 }
 
-/// For a plain inequality that holds at the start, how far its sum may fall. A role is kept as
-/// available as the sequence keeps it: `max_unavailable` and waivers are used only where needed.
+/// Returns how far the sum of a plain inequality may fall, if it holds at the start. Availability
+/// may fall only as far as in the sequence, so `max_unavailable` and waivers are used only if
+/// needed.
 fn slack(counter: &Counter) -> Option<i64> {
     if matches!(counter.rule, Rule::Availability(_)) {
         let sums = counter.history.iter().scan(0, |sum, (_, change)| {
@@ -101,8 +103,8 @@ fn slack(counter: &Counter) -> Option<i64> {
     Some(counter.start[0]).filter(|&start| start >= 0 && counter.start[1] == NEVER)
 }
 
-/// Cuts a clause's history into stretches, each wholly before the next. Within one, any order will
-/// do, or any that keeps one sum from falling by more than its slack.
+/// Cuts a clause's history into segments that run one after another. Within a segment, any order is
+/// safe that respects the segment's `SumLimit`, if it has one.
 fn segments(counter: &Counter) -> Vec<(Range<usize>, Option<SumLimit>)> {
     let history = &counter.history;
     if let Some(slack) = slack(counter) {
@@ -121,7 +123,7 @@ fn segments(counter: &Counter) -> Vec<(Range<usize>, Option<SumLimit>)> {
         let (length, limit) = match best {
             Some((length, sum)) if length > 0 => (length, Some((sum, sums[sum]))),
             Some(_) => (1, None),
-            // While it does not hold yet, only steps that do it no harm can go together.
+            // While the clause is broken, only steps that lower no sum can run in parallel.
             None => {
                 let is_harmless = |event: &&(_, Sums)| event.1.iter().all(|&it| it >= 0);
                 (history[at..].iter().take_while(is_harmless).count().max(1), None)
@@ -153,7 +155,7 @@ fn margin_edges(events: &[(StepId, Sums)], sum: usize, slack: i64) -> Vec<Edge> 
     edges
 }
 
-/// For each counted step, the bits of those that come before it.
+/// Returns, for each counted step, a bit set of the counted steps that must run before it.
 fn ancestors(
     steps: &[Step],
     first: StepId,
@@ -181,7 +183,8 @@ fn holds(counter: &Counter, before: &BTreeMap<StepId, u128>, bits: &BTreeMap<Ste
     let precedes = |a: usize, b: usize| before[&history[b].0] >> bits[&history[a].0] & 1 == 1;
     let Some(slack) = slack(counter) else { return holds_in_every_state(counter, &precedes) };
 
-    // It holds if what is used up can be matched with what is made earlier, all but the slack.
+    // The bound holds if all consumed margin, less the slack, can be matched to margin produced
+    // earlier.
     let mut network = DiGraph::<(), u64>::new();
     let nodes: Vec<_> = (0..history.len() + 2).map(|_| network.add_node(())).collect();
     let (source, sink, mut used) = (nodes[history.len()], nodes[history.len() + 1], 0);

@@ -1,4 +1,4 @@
-//! How what an instance has differs from what it is to have, in words.
+//! Produces the reason that a plan shows for replacing or reconfiguring an instance.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,6 @@ use crate::name::InstanceId;
 use crate::system::Config;
 use crate::target::Purpose;
 
-/// Why one member replaces another.
 pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) -> String {
     if old.successor.is_some_and(|it| input.members[it].role != old.role) {
         return "that one is promoted".into();
@@ -65,7 +64,7 @@ pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) 
     }
 }
 
-/// How a member's data in the end differs from `config`.
+/// Describes how a member's final data differs from its current `config`.
 pub(super) fn for_reconfigure(
     input: &PlannerInput,
     role: &Role,

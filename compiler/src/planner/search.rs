@@ -1,6 +1,6 @@
-//! Choosing the next move. The moves that an operator would expect come first, so that most plans
-//! are found without a step back. The last resort is every single step of every member, which makes
-//! the search complete for as long as its effort lasts.
+//! The depth-first search for a sequence of moves. It tries the moves that an operator would expect
+//! first, so most plans need no backtracking. As a last resort it tries every single step of every
+//! member, so it finds an order if one exists, unless it reaches its effort limit.
 
 use std::collections::BTreeMap;
 
@@ -12,32 +12,32 @@ use super::member_state::Task;
 use crate::constraint::Measure;
 use crate::system::Phase;
 
-/// Roles that imports or bounds link. Each group is ordered on its own.
+/// Roles that are linked by imports or bounds. Each group is searched separately.
 #[derive(Default)]
 pub(super) struct Group {
     pub counters: Vec<usize>,
-    /// One round of the moves that the group may need, in the order to try them.
+    /// The possible moves, each a task and a role, in the order to try them.
     moves: Vec<(Task, usize)>,
     unfinished: usize,
 }
 
-/// What a move may do that it would rather not.
+/// Something undesirable but safe, which a move may do when the normal moves are blocked.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Relaxation {
     None,
     /// Reconfigure importers that are about to leave.
     UpdateLeaving,
-    /// Go past `max_in_flight`, because no old member can leave yet.
+    /// Exceed `max_in_flight`, because no old member can leave yet.
     Surge,
     /// Drain a member before its replacement is ready.
     StopFirst,
     /// Start a member on lists that are still growing.
     StartEarly,
-    /// Do anything safe to one member.
+    /// Make any safe move on a single member.
     Single,
 }
 
-/// The liberties to take, in order, each with whether it may cause downtime that is allowed.
+/// The relaxations in the order to try them, each with whether it may cause waived downtime.
 const ROUNDS: [(Relaxation, bool); 10] = [
     (Relaxation::None, false),
     (Relaxation::UpdateLeaving, false),
@@ -54,7 +54,7 @@ const ROUNDS: [(Relaxation, bool); 10] = [
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Outcome {
     Found,
-    /// There is no order.
+    /// Every state was tried, so no order exists.
     Exhausted,
     GaveUp,
 }
@@ -68,7 +68,7 @@ pub(super) fn groups(draft: &Draft) -> Vec<Group> {
     for pair in draft.bounds.counters.iter().flat_map(|counter| counter.roles.windows(2)) {
         links.union(pair[0], pair[1]);
     }
-    // By its first role, which does not depend on the order of the unions.
+    // A group is identified by its first role, so the order of the unions does not matter.
     let mut first = BTreeMap::new();
     let group_of: Vec<_> = (0..input.roles.len())
         .map(|role| *first.entry(links.find_mut(role)).or_insert(role))
@@ -104,24 +104,24 @@ pub(super) fn groups(draft: &Draft) -> Vec<Group> {
     groups.into_values().filter(|group| group.unfinished > 0).collect()
 }
 
-/// A state on the way, and the next move to try from it.
+/// A state on the search's current path, and the next move to try from that state.
 struct Frame {
     checkpoint: Checkpoint,
-    /// Where in the agenda the round goes on.
+    /// The position in `Group::moves` at which each round begins.
     cursor: usize,
-    /// Counts through the agenda, once for each of `ROUNDS`.
+    /// Counts through the group's moves, once for each entry of `ROUNDS`.
     next: usize,
-    /// Counts through the members, for single steps.
+    /// Counts through the members, for `Relaxation::Single`.
     choice: usize,
 }
 
-/// Brings a group to the target, or leaves the draft as it was. `effort` bounds the steps undone.
+/// Brings a group to the target, or leaves the draft unchanged. `effort` limits the steps undone.
 pub(super) fn search(draft: &mut Draft, group: &Group, effort: usize) -> Outcome {
     let (start, goal) = (draft.checkpoint(), draft.unfinished - group.unfinished);
     let slots = group.moves.len();
     let mut seen = HashSet::from_iter([draft.fingerprint]);
     let mut path = vec![Frame { checkpoint: start, cursor: 0, next: 0, choice: 0 }];
-    // Effort counts from the first dead end, so that a long plan is not a reason to give up.
+    // Effort is counted from the first dead end, so the search never gives up on length alone.
     let mut limit = usize::MAX;
     while let Some(frame) = path.last_mut().filter(|_| draft.unfinished > goal) {
         if draft.search.effort > limit || draft.search.cascade.is_some() {
@@ -168,7 +168,7 @@ pub(super) fn search(draft: &mut Draft, group: &Group, effort: usize) -> Outcome
 }
 
 impl Draft<'_> {
-    /// Moves as many members as may go together. `None` if there is no such move.
+    /// Moves as many members together as is allowed. Returns `None` if there is no such move.
     fn wave(&mut self, task: Task, role: usize, relaxation: Relaxation) -> Option<Attempt> {
         use Relaxation::*;
         self.due(role, task).first()?;
@@ -187,7 +187,7 @@ impl Draft<'_> {
         (!members.is_empty()).then(|| self.make_move(task, role, &members))
     }
 
-    /// Moves the `choice`th of the members that differ in any way that matters.
+    /// Moves one member, selected by `choice`. Of interchangeable members, only the first is tried.
     fn single(&mut self, task: Task, role: usize, choice: usize) -> Option<Attempt> {
         let mut seen = HashSet::default();
         let is_distinct = |&member: &usize| {
@@ -213,7 +213,7 @@ impl Draft<'_> {
                 self.edit_state(member, |state| state.is_late = true);
                 self.start(role, &[member])
             }
-            // For a bound that counts instances, creating is a move of its own.
+            // Creating is a separate move, because a bound on instance counts may require that.
             _ if self.state(member).phase == Phase::Planned => self.create(member, None),
             _ => Err(Blocked),
         })

@@ -1,5 +1,5 @@
-//! Giving a new secret to an exporter before its importers. The other way round, an importer's hook that
-//! logs in would fail.
+//! Gives a new secret to an exporter before its importers. In the opposite order, an importer's
+//! hook that logs in with the secret would fail.
 
 use super::draft::Draft;
 use super::member_state::Task;
@@ -7,7 +7,7 @@ use crate::name::Digest;
 use crate::plan::StepId;
 
 impl Draft<'_> {
-    /// The other roles that a role imports, and shares a secret with only under the `new` wiring.
+    /// Returns the imported roles that share a secret with `role` in `new` but not in `old`.
     fn exporters_of_new_secrets(&self, role: usize, old: &Digest, new: &Digest) -> Vec<usize> {
         if old == new {
             return Vec::new();
@@ -23,7 +23,7 @@ impl Draft<'_> {
         new.imports.keys().map(|name| input.role_at[name]).filter(shares_one).collect()
     }
 
-    /// Whether a role is to let an exporter be reconfigured first. In a cycle, neither waits for the other.
+    /// Whether an exporter must be reconfigured before `role`. Roles in a cycle do not wait.
     pub fn awaits_secrets(&self, role: usize) -> bool {
         let old =
             self.due(role, Task::Refresh).first().and_then(|&it| self.state(it).data.as_ref());
@@ -36,9 +36,10 @@ impl Draft<'_> {
         })
     }
 
-    /// The step by which the exporters have the secrets that a role gains. For a member that restarts, that
-    /// is its `ready`. For one that reloads it is its `configure`, because requests may be failing until
-    /// the importer has the secret too, and a watch would prolong that.
+    /// Returns the step by which the exporters have the secrets that `role` gains. For an exporter
+    /// that restarts, this is its `ready` step. For one that reloads it is its `configure` step,
+    /// because requests may fail until the importer has the secret too, and a watch would prolong
+    /// that.
     pub fn secrets_accepted(&mut self, role: usize, old: &Digest, new: &Digest) -> Option<StepId> {
         let (input, exporters) = (self.input, self.exporters_of_new_secrets(role, old, new));
         let members = exporters.into_iter().flat_map(|it| input.roles[it].staying.clone());

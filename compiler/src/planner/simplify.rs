@@ -1,12 +1,12 @@
-//! The last pass: drops the edges that others imply, and the barriers that stand for too little.
+//! The last pass over a plan, which drops implied edges and unnecessary barriers.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::parallel::Barrier;
 use crate::plan::{Action, Step, StepId};
 
-/// Up to this many steps, every implied edge is found. Past it, only those that are implied within
-/// `NEARBY` edges, which keeps the pass linear.
+/// Up to this many steps, every implied edge is found. In larger plans, the search from each step
+/// follows only about `NEARBY` edges, which keeps the pass linear.
 const MAX_EXACT_STEPS: usize = 1_000;
 const NEARBY: usize = 48;
 
@@ -46,7 +46,7 @@ fn with_barriers(steps: Vec<Step>, barriers: Vec<Barrier>) -> Vec<Step> {
 
 fn drop_implied(steps: &mut [Step]) {
     let reach = if steps.len() <= MAX_EXACT_STEPS { usize::MAX } else { NEARBY };
-    // For each step, the last one that it was found to come well before.
+    // For each step, the latest step that was found to depend on it indirectly.
     let mut found_for = vec![usize::MAX; steps.len()];
     for id in 0..steps.len() {
         let mut after = std::mem::take(&mut steps[id].after);
@@ -70,7 +70,7 @@ fn drop_implied(steps: &mut [Step]) {
     }
 }
 
-/// A barrier earns its place only between two or more steps and two or more others.
+/// A barrier is kept only if it waits for at least two steps and at least two steps wait for it.
 fn without_idle_barriers(steps: Vec<Step>) -> Vec<Step> {
     let is_barrier = |step: &Step| step.action.is_barrier();
     let mut waiters = vec![0; steps.len()];

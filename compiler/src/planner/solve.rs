@@ -1,5 +1,4 @@
-//! The usual conflict, found with no search: some roles cannot take even a first step. A search
-//! would have to try every state of all the other roles to see that.
+//! Runs the search for a group of roles, and works out which rules conflict if it finds no order.
 
 use std::collections::BTreeSet;
 
@@ -15,24 +14,24 @@ use crate::name::RoleName;
 use crate::plan::Waivers;
 use crate::system::Phase;
 
-/// How many steps a search may undo. It settles any change of a few instances, in well under a second.
+/// How many steps a search may undo. This decides any change of a few instances within a second.
 const EFFORT: usize = 400_000;
 
-/// What the search in progress may do, and what it has met.
+/// The options of the running search, and what it has recorded so far.
 #[derive(Default)]
 pub(super) struct SearchState {
     enforced: Enforced,
     /// The rules that have blocked a move.
     blockers: BTreeSet<Rule>,
-    /// Whether the move in progress may cause downtime that is allowed.
+    /// Whether the current move may cause downtime that the user has waived.
     pub downtime_ok: bool,
-    /// Whether it may reconfigure or stop importers that are leaving too.
+    /// Whether the current move may reconfigure or stop importers that are also leaving.
     pub is_relaxed: bool,
-    /// Whether replacements go before growth, which could take the room that they need.
+    /// Whether to replace before growing, since growth could use the capacity for replacements.
     pub grows_last: bool,
-    /// A withdrawn member that is listed again for as long as others restart.
+    /// A withdrawn member that is listed again while other members of its role restart.
     pub covering: Option<usize>,
-    /// How many restarts the move is nested in.
+    /// How many restarts the current move is nested in.
     pub depth: usize,
     pub cascade: Option<RoleName>,
     pub effort: usize,
@@ -55,7 +54,7 @@ impl SearchState {
         !matches!(&self.enforced, Enforced::AllBut(it) if !it.any_downtime && it.downtime.is_empty())
     }
 
-    /// Lets a move break a rule, if the search need not keep it.
+    /// Lets the current move break `rule`, or blocks the move if the search enforces that rule.
     pub fn try_waive(&mut self, rule: Rule) -> Attempt {
         let is_enforced = match (&self.enforced, &rule) {
             (Enforced::AllBut(waivers), Rule::Availability(role)) => !waivers.allow_downtime(role),
@@ -71,7 +70,7 @@ impl SearchState {
     }
 }
 
-/// Adds a group's steps to the draft. Downtime is a last resort, even where it is allowed.
+/// Adds a group's steps to the draft. Downtime is a last resort, even if the user has waived it.
 pub(super) fn order_or_explain(
     draft: &mut Draft,
     group: &Group,
@@ -142,7 +141,9 @@ fn try_enforcing(
     draft.search.cascade.take().map_or(Ok(outcome), |role| Err(PlanError::Cascade(role)))
 }
 
-/// Rules that count only some roles, and between them forbid every change to those counts.
+/// Detects the most common conflict without a search: rules that count only certain roles, and that
+/// together forbid every first step of those roles. A search would have to try every state of all
+/// the other roles to discover this.
 fn find_dead_end(draft: &mut Draft, group: &Group, waivers: &Waivers) -> Option<Vec<Rule>> {
     let bounds = group.counters.iter().map(|&counter| &draft.bounds.counters[counter]);
     let bounds = bounds.filter(|counter| !matches!(counter.rule, Rule::Availability(_)));
@@ -191,7 +192,7 @@ fn first_events(draft: &Draft, role: usize) -> impl Iterator<Item = Event> {
                 Task::Drain => (Measure::Ready, -1),
                 _ => (Measure::Instances, -1),
             };
-            // It may go down as in a restart, to hand its volumes over.
+            // Handing volumes over to a replacement counts as a restart.
             let is_restart =
                 task == Task::Drain && !draft.input.members[member].placement.volumes.is_empty();
             Event { member, measure, sign, is_restart }

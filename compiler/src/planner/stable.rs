@@ -1,5 +1,6 @@
-//! The members of a stable role join, leave and restart one at a time, and only while no other is away.
-//! Those that are down already come back together, since none may be ready without the others.
+//! Members of a stable role join, leave and restart one at a time, and only while no other member
+//! is down. Members that are already down return together, since each may need the others to be
+//! ready.
 
 use super::draft::{Attempt, Blocked, Draft};
 use super::member_state::{MemberState, Task};
@@ -7,7 +8,7 @@ use crate::plan::{Operation, StepId};
 use crate::system::Phase;
 
 impl Draft<'_> {
-    /// Whether a member that stays is down, or the one whose place it is to take.
+    /// Whether a staying member is down, or the member that it is going to replace is down.
     fn is_down(&self, member: usize) -> bool {
         let holders = &self.input.members[member].holders;
         match self.state(member).phase {
@@ -17,7 +18,7 @@ impl Draft<'_> {
         }
     }
 
-    /// Growth comes before replacement, which takes a member down.
+    /// New members join before replacements, because a replacement takes a member down.
     pub fn next_stable_members(&self, role: usize) -> Vec<usize> {
         let due = || self.due(role, Task::Start).iter().copied();
         let down: Vec<_> = due().filter(|&it| self.is_down(it)).collect();
@@ -27,7 +28,7 @@ impl Draft<'_> {
         Vec::from_iter(due().min_by_key(|&it| self.input.members[it].partner.is_some()))
     }
 
-    /// The steps that an operation waits for, if it takes a turn.
+    /// Returns the other members' steps that `operation` must wait for. Blocks while one is down.
     pub fn wait_for_turn(&self, member: usize, operation: &Operation) -> Attempt<Vec<StepId>> {
         let (it, state) = (&self.input.members[member], self.state(member));
         let role = &self.input.roles[it.role];

@@ -1,4 +1,4 @@
-//! The plan as people read it: what happens to each instance, and why.
+//! Summarizes a plan for the user: what happens to each instance, and why.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +15,7 @@ use crate::secret::{self, concealed};
 use crate::system::{Instance, Phase, Sight};
 use crate::target::{Placement, Purpose, public_name};
 
-/// A plan with everything but its steps and waivers.
+/// Returns a plan with every field filled in except its steps and waivers.
 pub(super) fn summarize(draft: &Draft) -> Plan {
     let mut summary =
         Summary { draft, input: draft.input, plan: Plan::default(), reasons: HashMap::default() };
@@ -32,7 +32,7 @@ struct Summary<'a> {
     draft: &'a Draft<'a>,
     input: &'a PlannerInput<'a>,
     plan: Plan,
-    /// Remembers the answer for a role's members that start from the same data.
+    /// Caches the reason for reconfiguring the members of a role that start with the same data.
     reasons: HashMap<(&'a Digest, &'a BTreeMap<RoleName, u64>), String>,
 }
 
@@ -165,7 +165,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
                 }
             }
             _ => {
-                // A value that becomes a secret, or stops being one, may be the same on both sides.
+                // If only one side is a secret, the other may hold the same value, so hide both.
                 let has_secret = |value: &&Value| !secret::references(value).is_empty();
                 let marker = [old, new].into_iter().flatten().find(has_secret);
                 let hide =
@@ -337,7 +337,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
         }
 
         let is_demoted = member.before.is_some_and(|it| it.is_demoted);
-        // Removing the environment has a question of its own.
+        // Removing the environment is not reported as data loss, since it has its own confirmation.
         if member.before.is_some_and(|it| it.has_served && it.phase < Phase::Destroying)
             && member.placement.volumes.is_empty()
             && !(is_demoted && replacement.is_some_and(|it| it.origin.is_some()))

@@ -1,5 +1,5 @@
-//! Giving new data to members that serve: at once where they reload, and otherwise by a leave and a
-//! join in place, a few at a time.
+//! Gives new data to ready members. Members that can reload get it all at once. The others are
+//! withdrawn and restarted in waves.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,13 +13,13 @@ use crate::name::Digest;
 use crate::plan::{Operation, StepId};
 use crate::system::Phase;
 
-/// A role of n members that restarts reconfigures its importers n + 1 times, so a chain of such
-/// roles grows exponentially. These bound the recursion and the memory that it can take.
+/// Restarting a role of n members reconfigures its importers n + 1 times, so the plan for a chain
+/// of such roles grows exponentially. These constants limit the recursion and its memory.
 const MAX_CASCADE_DEPTH: usize = 12;
 const MAX_CASCADE_STEPS: usize = 2_000_000;
 
 impl Draft<'_> {
-    /// The members that lack their final data, if it can be made by now.
+    /// Returns the members that lack their final data, or none if that data cannot be built yet.
     pub fn next_to_refresh(&self, role: usize) -> Vec<usize> {
         let wanted = self.input.roles[role].wanted.iter();
         let mut imports = wanted.flat_map(|(wanted, _)| wanted.wiring.imports.keys());
@@ -30,13 +30,13 @@ impl Draft<'_> {
         self.due(role, Task::Refresh).iter().copied().collect()
     }
 
-    /// Gives members of one role the current lists, and returns the checks that confirm them.
+    /// Gives the current lists to members of one role, and returns their ready checks.
     pub fn update(&mut self, role: usize, members: &[usize]) -> Attempt<Vec<StepId>> {
         let mut batches: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for &member in members {
             let state = self.state(member);
             let wiring = state.data.as_ref().ok_or(Blocked)?.wiring.clone();
-            // What may be broken already is the one to try new data on.
+            // Members that may already be broken sort first, so new data is tried on them.
             let batch = (!state.is_unconfirmed, self.input.members[member].kind, wiring);
             batches.entry(batch).or_default().push(member);
         }
@@ -45,7 +45,7 @@ impl Draft<'_> {
             let new_data = self.best_data(batch[0], &wiring)?;
             batch.retain(|&member| !self.has_data(member, &new_data));
             let Some(&first) = batch.first() else { continue };
-            // New lists alone are no trial of anything that the spec has changed.
+            // New lists alone need no canaries, because they test nothing that changed in the spec.
             let config_changes = self.config_changes(first, &new_data);
             let canaries = match (is_confirmed, self.input.sizes(role).canaries) {
                 _ if self.progress(role).canary_gate.is_some()
@@ -62,7 +62,7 @@ impl Draft<'_> {
             let (canaries, rest) = batch.split_at(canaries);
             let accepted = self.secrets_accepted(role, &wiring, &new_data.data.wiring);
             if !canaries.is_empty() {
-                // A member that is in doubt may be a canary whose watch was cut short.
+                // An unconfirmed member may be a canary whose watch was interrupted.
                 let is_canary_run = config_changes || self.input.has_old_config(role);
                 let watch =
                     if is_canary_run { self.input.canary_watch(role) } else { Duration::ZERO };
@@ -80,8 +80,8 @@ impl Draft<'_> {
         Ok(checks)
     }
 
-    /// A member that stays takes the target's wiring as soon as that can be filled. One that leaves
-    /// keeps the wiring that it has.
+    /// A staying member gets the target's configuration as soon as its imports can be satisfied. A
+    /// leaving member keeps its current configuration.
     fn best_data(&mut self, member: usize, current: &Digest) -> Attempt<NewData> {
         let it = &self.input.members[member];
         let wanted = self.input.roles[it.role].wanted.as_ref().filter(|_| it.stays);
@@ -136,7 +136,7 @@ impl Draft<'_> {
             return Err(Blocked);
         }
         let size = self.input.sizes(role).unavailable.max(1);
-        // Nothing goes down before it can come back.
+        // No member is stopped until the data that it needs to start again is available.
         let mut gate = self.await_all(role, new_data.after.iter().copied().chain(gate).collect());
         let mut checks = Vec::new();
         let covering = self.search.covering.take_if(|it| self.input.members[*it].role == role);
@@ -167,7 +167,8 @@ impl Draft<'_> {
         Ok(checks)
     }
 
-    /// Returns the step by which the importers have confirmed.
+    /// Withdraws `wave`, and returns the step by which the importers have confirmed their new
+    /// lists.
     pub fn withdraw_for_restart(
         &mut self,
         role: usize,
@@ -185,7 +186,7 @@ impl Draft<'_> {
                 false => progress.leaving_drained = true,
             }
         });
-        // The last member stays listed: most balancers reject an empty list.
+        // The last member stays listed, because most load balancers reject an empty list.
         if is_last {
             let has_no_uptime = it.min_ready == 0 && it.staying.len() == 1;
             if !has_no_uptime && !self.input.graph.imports_of(role).is_empty() {
@@ -200,7 +201,8 @@ impl Draft<'_> {
         confirmed
     }
 
-    /// The step by which the importers' checks so far have passed. One that ran later would find the role down.
+    /// Returns a barrier after the importers' checks so far, which would fail once the role is
+    /// down.
     fn importers_checked(&mut self, role: usize) -> Option<StepId> {
         let (input, mut checks) = (self.input, Vec::new());
         for edge in input.graph.imports_of(role).iter().filter(|it| it.importer != role) {

@@ -1,7 +1,7 @@
-//! Plans that take failed members out of their importers' lists, and leave all else as it is.
+//! Plans that remove failed members from their importers' lists and change nothing else.
 //!
-//! They give each instance the code and the wiring that it has, so they can run in the middle of a change
-//! without taking that change any further. Each plan is a series of stages with a barrier between them.
+//! Each instance keeps its current code and configuration, so these plans can run in the middle of
+//! a change without advancing it. Each plan is a series of stages, separated by barriers.
 
 mod restart;
 
@@ -21,7 +21,7 @@ type Lists = BTreeMap<RoleName, List>;
 /// What a plan may touch.
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
-    /// Instances that get no step, and that no restart counts on.
+    /// Instances that get no step, and that no restart may rely on to keep serving.
     pub excluded: BTreeSet<InstanceId>,
     /// Roles whose lists must stay as they are.
     pub fixed_lists: BTreeSet<RoleName>,
@@ -34,12 +34,12 @@ impl Scope {
     }
 }
 
-/// The next plan to run. The caller asks again after each, until the plan is empty.
+/// Returns the next plan to run. The caller repeats the call until the plan is empty.
 ///
-/// The first plan corrects every importer that can reload. Each later one restarts one wave of importers
-/// that cannot, or lists those again. An importer gets every member that is ready and that it can use, and
-/// keeps its list if there is no such member. A public address that has moved to a failed replacement
-/// goes back to the member that had it.
+/// The first plan updates every importer that can reload. Each later plan restarts one wave of the
+/// importers that cannot reload, or lists the restarted ones again. An importer gets every ready
+/// member that it can use, and keeps its list if there is no such member. A public address that has
+/// moved to a failed replacement returns to its previous holder.
 pub fn relist(model: &SystemModel, target: &Target, scope: &Scope) -> Plan {
     let mut draft = Draft::new(model, target, scope);
     draft.return_public_addresses();
@@ -50,7 +50,7 @@ pub fn relist(model: &SystemModel, target: &Target, scope: &Scope) -> Plan {
     draft.plan
 }
 
-/// Whether any list could be corrected after these faults. None can if every importer would need downtime for it.
+/// Whether any list could be updated after these faults without causing downtime.
 pub fn can_withdraw(model: &SystemModel, target: &Target, faults: &Faults) -> bool {
     let mut model = model.clone();
     model.suffer(faults);
@@ -59,7 +59,7 @@ pub fn can_withdraw(model: &SystemModel, target: &Target, faults: &Faults) -> bo
 
 #[derive(Clone)]
 struct Draft<'a> {
-    /// As it is after the steps so far.
+    /// The model after the steps so far.
     model: Cow<'a, SystemModel>,
     target: &'a Target,
     scope: &'a Scope,
@@ -69,13 +69,13 @@ struct Draft<'a> {
     barrier: Option<StepId>,
     /// For each role, the last list that this plan has published, with its generation and its step.
     published: BTreeMap<RoleName, (List, u64, StepId)>,
-    /// The members that are about to restart, and that no list may name for now.
+    /// The members that are about to restart, and must be left out of every list until they have.
     unlisted: List,
     /// The roles with a member that has failed or restarts.
     affected: BTreeSet<RoleName>,
 }
 
-/// Lists that have been read from the views, by role and generation.
+/// The lists that have been read from the views, by role and generation.
 type ListCache = BTreeMap<(RoleName, u64), List>;
 
 impl<'a> Draft<'a> {
@@ -122,8 +122,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// A list has to change if it names a member that has failed or is about to restart, or lacks one
-    /// that has restarted. An importer that restarts must also start with no member that is down.
+    /// A list must change if it includes a member that has failed or is about to restart, or lacks
+    /// one that has restarted. An importer that restarts must also drop every member that is down.
     fn new_lists(&self, importer: &Instance, cache: &mut ListCache) -> Lists {
         let Some(config) = &importer.published else { return Lists::new() };
         let restarts = self.model.build_of(importer).restarts_on_change();
@@ -165,7 +165,7 @@ impl<'a> Draft<'a> {
         lists
     }
 
-    /// Whether any list of a role that an importer may be using names a member of some sort.
+    /// Whether any list of `role` that the importer may be using includes a member that `matches`.
     fn names(
         &self,
         importer: &Instance,
@@ -270,7 +270,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// Those of a role's list that an importer may be using.
+/// Returns the generations of a role's list that an importer may be using.
 fn generations(importer: &Instance, role: &RoleName) -> BTreeSet<u64> {
     let configs = importer.configs_in_use().chain(&importer.published);
     configs.filter_map(|it| it.views.get(role)).copied().collect()

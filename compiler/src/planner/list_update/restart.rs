@@ -1,5 +1,5 @@
-//! Correcting the lists of importers that have no `reload`. Each leaves its own importers' lists, restarts
-//! with the new list, and is listed again by a later plan.
+//! Updates the lists of importers that have no `reload` hook. Each such importer is withdrawn from
+//! its own importers, restarts with the new list, and is listed again by a later plan.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -10,11 +10,12 @@ use crate::name::{InstanceId, RoleName};
 use crate::plan::{Operation, Plan};
 use crate::system::{Instance, Phase};
 
-/// A chain of roles that all restart multiplies the steps. Past this bound, the importer keeps its list.
+/// A chain of restarting roles multiplies the steps. Beyond this limit, the importer keeps its
+/// list.
 const MAX_STEPS: usize = 20_000;
 
 impl Draft<'_> {
-    /// An interrupted restart is finished first. Dropping a failed member comes before listing a restarted one.
+    /// Finishes interrupted restarts first, then drops failed members, then adds restarted ones.
     pub(super) fn restart_next_wave(self) -> Plan {
         let mut cache = ListCache::new();
         let has_failed = |id: &InstanceId| {
@@ -48,7 +49,7 @@ impl Draft<'_> {
         plan.unwrap_or_default()
     }
 
-    /// `None` if that would break a guarantee. The draft is then of no further use.
+    /// Returns `None` if the restart would break a guarantee. The draft must then be discarded.
     fn restart(&mut self, wave: &[InstanceId]) -> Option<()> {
         let role = self.model.instances[wave.first()?].placement.role.clone();
         self.unlisted.extend(wave.iter().cloned());
@@ -90,7 +91,7 @@ impl Draft<'_> {
         Some(())
     }
 
-    /// The importers in service that name a member of a wave, and must not once it is down.
+    /// Returns the importers in service that must drop a member of `wave` before it goes down.
     fn users_of(&self, role: &RoleName, wave: &[InstanceId]) -> Vec<InstanceId> {
         let mut cache = ListCache::new();
         let is_down_next =
@@ -103,7 +104,7 @@ impl Draft<'_> {
         users.map(|it| it.placement.id.clone()).collect()
     }
 
-    /// As many of these members of one role as can restart together.
+    /// Returns as many of the candidates, all of one role, as can restart together.
     fn first_wave(&self, candidates: &[InstanceId]) -> Vec<InstanceId> {
         let (mut wave, mut cache) = (Vec::new(), ListCache::new());
         for it in candidates.iter().map(|id| &self.model.instances[id]) {
@@ -116,7 +117,7 @@ impl Draft<'_> {
         wave
     }
 
-    /// Whether it would get a list with only members in service for each import that it needs.
+    /// Whether each import that the instance needs would list only members that are in service.
     fn can_start(&self, it: &Instance, cache: &mut ListCache) -> bool {
         let Some(config) = &it.published else { return false };
         let imports = self.model.wirings[&config.wiring].imports.iter();
@@ -149,7 +150,7 @@ impl Draft<'_> {
         let serves = |it: &&Instance| it.is_in_service() && !excluded.contains(&it.placement.id);
         let serving = members.clone().filter(serves);
         let ready = serving.clone().count();
-        // A cluster counts every index for its quorum, so it can spare one only while all of them serve.
+        // Every index counts towards the quorum, so a member may stop only while all of them serve.
         let all_serve = || {
             let expected = self.target.limits.members.get(role).into_iter().flatten().copied();
             let served = members.clone().filter(|it| it.has_served).map(|it| it.placement.index);
@@ -165,7 +166,7 @@ impl Draft<'_> {
             && self.keeps_constraints(member)
     }
 
-    /// The role's `max_unavailable`, less what is unavailable already, and at least one.
+    /// Returns `max_unavailable` minus the members that are already unavailable, but at least 1.
     fn wave_size(&self, member: &Instance, ready: usize) -> usize {
         let (role, constraints) = (&member.placement.role, &self.target.limits.constraints);
         let mut terms =
@@ -177,7 +178,7 @@ impl Draft<'_> {
         unavailable.saturating_sub(count.saturating_sub(ready)).max(1)
     }
 
-    /// A clause that the failure has broken already must get no further from its bound.
+    /// A clause that the failure has already broken must not get any worse.
     fn keeps_constraints(&self, member: &Instance) -> bool {
         let value = |sum: &Sum, is_down: bool| {
             let terms = sum.terms.iter().map(|term| {
