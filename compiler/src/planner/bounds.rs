@@ -75,7 +75,7 @@ impl Bounds {
         let mut bounds = Self { counters: Vec::new(), effects, log: Vec::new() };
         for constraint in constraints {
             for clause in &constraint.clauses {
-                bounds.add_counter(input, Rule::Constraint(constraint.text.clone()), clause, true);
+                bounds.add(input, Rule::Constraint(constraint.text.clone()), clause, true);
             }
         }
         let count = |weight, measure, role, site, constant| {
@@ -87,22 +87,17 @@ impl Bounds {
             let most = there().filter(|it| it.before.is_some()).count().max(capacity as usize);
             if there().count() > most {
                 let clause = count(-1, Measure::Instances, None, Some(site.clone()), most as i64);
-                bounds.add_counter(input, Rule::Capacity(site.clone(), capacity), &clause, true);
+                bounds.add(input, Rule::Capacity(site.clone(), capacity), &clause, true);
             }
         }
         for role in input.roles.iter().filter(|role| role.min_ready > 0) {
             // A restart may take down one more member, but never the last.
-            for (least, counts_restarts) in
-                [(role.min_ready, false), ((role.min_ready - 1).max(1), true)]
-            {
+            let in_restart = (role.min_ready - 1).max(1);
+            for (least, counts_restarts) in [(role.min_ready, false), (in_restart, true)] {
                 let clause =
                     count(1, Measure::Ready, Some(role.name.clone()), None, -(least as i64));
-                bounds.add_counter(
-                    input,
-                    Rule::Availability(role.name.clone()),
-                    &clause,
-                    counts_restarts,
-                );
+                let rule = Rule::Availability(role.name.clone());
+                bounds.add(input, rule, &clause, counts_restarts);
             }
         }
 
@@ -120,13 +115,7 @@ impl Bounds {
         bounds
     }
 
-    fn add_counter(
-        &mut self,
-        input: &PlannerInput,
-        rule: Rule,
-        clause: &Clause,
-        counts_restarts: bool,
-    ) {
+    fn add(&mut self, input: &PlannerInput, rule: Rule, clause: &Clause, counts_restarts: bool) {
         let mut weights: HashMap<_, Sums> = HashMap::default();
         for (nth, sum) in clause.iter().enumerate() {
             for term in &sum.terms {

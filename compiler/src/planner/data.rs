@@ -61,10 +61,8 @@ impl Draft<'_> {
             after.extend(list.usable);
             sum = sum.wrapping_add(list.key);
         }
-        Ok(NewData {
-            data: Data { wiring: wiring.clone(), views: Rc::new(views), key: sum },
-            after,
-        })
+        let data = Data { wiring: wiring.clone(), views: Rc::new(views), key: sum };
+        Ok(NewData { data, after })
     }
 
     pub fn has_data(&self, member: usize, new_data: &NewData) -> bool {
@@ -92,12 +90,9 @@ impl Draft<'_> {
         // A machine refuses older generations, so a new master continues from its replica's.
         let inherited = it.promoted_from.map_or(0, |it| self.state(it).generation);
         let generation = 1 + self.state(member).generation.max(inherited);
-        let cyclic = data
-            .views
-            .keys()
-            .filter(|name| input.graph.starting.joins(it.role, input.role_at[name]));
-        let (wiring, views, cyclic) =
-            (data.wiring.clone(), (*data.views).clone(), cyclic.cloned().collect());
+        let in_cycle = |name: &&RoleName| input.graph.starting.joins(it.role, input.role_at[name]);
+        let cyclic = data.views.keys().filter(in_cycle).cloned().collect();
+        let (wiring, views) = (data.wiring.clone(), (*data.views).clone());
         let config = Config { generation, wiring, views, cyclic };
         let mut after = self.firewall_steps(member, &data.wiring);
         after.extend(new_data.after.iter().copied().chain(gate));

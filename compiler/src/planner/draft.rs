@@ -174,10 +174,8 @@ impl<'a> Draft<'a> {
         let was = self.task(member);
         let old = std::mem::replace(&mut self.states[member], state);
         let is = self.task(member);
-        self.fingerprint = self
-            .fingerprint
-            .wrapping_sub(fingerprint(&old))
-            .wrapping_add(fingerprint(&self.states[member]));
+        let change = fingerprint(&self.states[member]).wrapping_sub(fingerprint(&old));
+        self.fingerprint = self.fingerprint.wrapping_add(change);
         if was != is {
             self.tasks[it.role][was as usize].remove(&member);
             self.tasks[it.role][is as usize].insert(member);

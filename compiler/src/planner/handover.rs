@@ -121,11 +121,8 @@ impl Draft<'_> {
             {
                 self.destroy(role, &[holder])?;
             } else {
-                self.add_operation(
-                    holder,
-                    Operation::Detach,
-                    self.widened[role].clone().as_slice(),
-                )?;
+                let widened = self.widened[role];
+                self.add_operation(holder, Operation::Detach, widened.as_slice())?;
             }
         }
         Ok(())

@@ -29,12 +29,8 @@ impl RolloutState {
         let RolloutSizes { canaries, in_flight, .. } = input.sizes(role);
         let remaining = input.members[input.roles[role].staying.clone()].iter();
         let existing = remaining.filter(|it| it.partner.is_some() && it.before.is_some()).count();
-        Self {
-            canaries,
-            free_slots: in_flight as isize - existing as isize,
-            gate: None,
-            has_surged: false,
-        }
+        let free_slots = in_flight as isize - existing as isize;
+        Self { canaries, free_slots, ..Self::default() }
     }
 }
 
@@ -72,12 +68,8 @@ impl Draft<'_> {
         }
 
         if input.roles[role].one_at_a_time {
-            return self.within_bounds(
-                self.next_stable_members(role),
-                Measure::Instances,
-                1,
-                false,
-            );
+            let members = self.next_stable_members(role);
+            return self.within_bounds(members, Measure::Instances, 1, false);
         }
         let (rollout, in_flight) = (&self.progress(role).rollout, input.sizes(role).in_flight);
         let rolls_in_waves = self.rolls_in_waves(role);
@@ -91,9 +83,7 @@ impl Draft<'_> {
             slots -= isize::from(takes_slot);
             if (rolls_in_waves && is_replacement && wave.len() == in_flight)
                 || (takes_slot && slots < 0 && relaxation != Relaxation::Surge)
-                || (!is_replacement
-                    && self.search.grows_last
-                    && relaxation != Relaxation::StartEarly)
+                || (!is_replacement && self.search.grows_last && waits)
             {
                 break;
             }
@@ -221,11 +211,8 @@ impl Draft<'_> {
                 true => input.canary_watch(role),
                 false => self.replacement_watch(role),
             };
-            ready.push(self.add_operation(
-                member,
-                Operation::Ready { watch },
-                together.as_slice(),
-            )?);
+            let check = Operation::Ready { watch };
+            ready.push(self.add_operation(member, check, together.as_slice())?);
             if self.state(member).in_handover {
                 self.edit_state(member, |state| state.in_handover = false);
                 self.update_progress(role, |progress| progress.restarting -= 1);

@@ -56,6 +56,7 @@ pub use error::{PlanError, Rule};
 use input::PlannerInput;
 pub use list_update::{Scope, can_withdraw, relist};
 
+use crate::constraint::Constraint;
 use crate::plan::{Plan, Waivers};
 use crate::system::SystemModel;
 use crate::target::{Purpose, Target};
@@ -75,29 +76,28 @@ pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<P
     if !unwaived.is_empty() {
         return Err(PlanError::SecretSwap(unwaived));
     }
-    let plan =
-        match plan_with_bounds(&input, Bounds::new(&input, &target.limits.constraints), waivers) {
-            // A constraint must never make an environment impossible to remove.
-            Err(_) if target.purpose == Purpose::Teardown => {
-                let mut plan = plan_with_bounds(&input, Bounds::new(&input, &[]), waivers)?;
-                plan.notes.push(
-                    "no order of removal keeps the constraints, so they are set aside".into(),
-                );
-                Plan { sets_constraints_aside: true, ..plan }
-            }
-            plan => plan?,
-        };
+    let plan = match plan_under(&input, &target.limits.constraints, waivers) {
+        // A constraint must never make an environment impossible to remove.
+        Err(_) if target.purpose == Purpose::Teardown => {
+            let mut plan = plan_under(&input, &[], waivers)?;
+            plan.notes
+                .push("no order of removal keeps the constraints, so they are set aside".into());
+            Plan { sets_constraints_aside: true, ..plan }
+        }
+        plan => plan?,
+    };
     if !plan.data_loss.is_empty() && !waivers.data_loss {
         return Err(PlanError::DataLoss(plan.data_loss));
     }
     Ok(plan)
 }
 
-fn plan_with_bounds(
+fn plan_under(
     input: &PlannerInput,
-    bounds: Bounds,
+    constraints: &[Constraint],
     waivers: &Waivers,
 ) -> Result<Plan, PlanError> {
+    let bounds = Bounds::new(input, constraints);
     if let Some(rule) = bounds.broken_by_target(input) {
         return Err(PlanError::Unreachable(rule));
     }

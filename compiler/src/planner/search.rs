@@ -153,12 +153,8 @@ pub(super) fn search(draft: &mut Draft, group: &Group, effort: usize) -> Outcome
         }
         match made {
             Some(Ok(())) if seen.insert(draft.fingerprint) => {
-                path.push(Frame {
-                    checkpoint: draft.checkpoint(),
-                    cursor: slot + 1,
-                    next: 0,
-                    choice: 0,
-                });
+                let checkpoint = draft.checkpoint();
+                path.push(Frame { checkpoint, cursor: slot + 1, next: 0, choice: 0 });
             }
             Some(_) => draft.undo(frame.checkpoint),
             None => {}

@@ -53,11 +53,11 @@ impl<'a> Summary<'a> {
             match (&role.wanted, input.members[member].before) {
                 (Some((wanted, _)), before) if input.members[member].stays => match before {
                     Some(before) if before.has_served => {
-                        self.remaining_member(role, wanted, member, before)
+                        self.remaining(role, wanted, member, before)
                     }
-                    _ => self.joining_member(role, wanted, member, had),
+                    _ => self.joining(role, wanted, member, had),
                 },
-                _ => self.leaving_member(role, member, had),
+                _ => self.leaving(role, member, had),
             }
         }
 
@@ -188,7 +188,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
         });
     }
 
-    fn joining_member(&mut self, role: &Role, wanted: &RoleBlueprint, at: usize, had: usize) {
+    fn joining(&mut self, role: &Role, wanted: &RoleBlueprint, at: usize, had: usize) {
         let (member, name, gets) = (&self.input.members[at], role.name, role.staying.len());
         let reason = match member.partner.map(|it| &self.input.members[it]) {
             Some(old) => {
@@ -197,7 +197,10 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
                 let in_place =
                     old.placement.name == member.placement.name && old.placement.is_stable;
                 let old_name = if in_place { "its namesake" } else { &old.placement.name };
-                format!("replaces {old_name}: {}", reasons::for_replacement(self.input, old, member))
+                format!(
+                    "replaces {old_name}: {}",
+                    reasons::for_replacement(self.input, old, member)
+                )
             }
             _ if member.before.is_some() => "an earlier commit left it unfinished".into(),
             _ if had == 0 => format!("{name} is new"),
@@ -259,13 +262,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
         }
     }
 
-    fn remaining_member(
-        &mut self,
-        role: &Role,
-        wanted: &RoleBlueprint,
-        at: usize,
-        before: &'a Instance,
-    ) {
+    fn remaining(&mut self, role: &Role, wanted: &RoleBlueprint, at: usize, before: &'a Instance) {
         use ChangeAction::{Conceal, Expose, Reconfigure};
         let member = &self.input.members[at];
         let config = before.configs_in_use().last();
@@ -301,7 +298,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
         }
     }
 
-    fn leaving_member(&mut self, role: &Role, at: usize, had: usize) {
+    fn leaving(&mut self, role: &Role, at: usize, had: usize) {
         let (member, name) = (&self.input.members[at], role.name);
         if member.is_temporary() {
             let reason = "a replica to promote, since none that runs will do";

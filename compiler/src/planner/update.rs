@@ -47,12 +47,9 @@ impl Draft<'_> {
             let Some(&first) = batch.first() else { continue };
             // New lists alone need no canaries, because they test nothing that changed in the spec.
             let config_changes = self.config_changes(first, &new_data);
+            let has_had_canaries = self.progress(role).canary_gate.is_some();
             let canaries = match (is_confirmed, self.input.sizes(role).canaries) {
-                _ if self.progress(role).canary_gate.is_some()
-                    || !self.input.members[first].stays =>
-                {
-                    0
-                }
+                _ if has_had_canaries || !self.input.members[first].stays => 0,
                 (false, 1..) => batch.len(),
                 (_, canaries) if config_changes => canaries.min(batch.len()),
                 _ => 0,

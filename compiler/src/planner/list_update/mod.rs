@@ -117,8 +117,8 @@ impl<'a> Draft<'a> {
         let updates: Vec<_> = updates.filter(|it| !it.1.is_empty()).collect();
         for (id, lists) in updates {
             let (config, after) = self.publish_for(&id, lists);
-            let configured = self.add_operation(&id, Operation::Configure { config }, after);
-            self.add_operation(&id, Operation::Ready { watch: Duration::ZERO }, vec![configured]);
+            let configured = self.step_for(&id, Operation::Configure { config }, after);
+            self.step_for(&id, Operation::Ready { watch: Duration::ZERO }, vec![configured]);
         }
     }
 
@@ -238,8 +238,8 @@ impl<'a> Draft<'a> {
             Some((address, failed.placement.id.clone(), old.placement.id.clone()))
         });
         for (address, failed, old) in moves.collect::<Vec<_>>() {
-            let unexposed = self.add_operation(&failed, Operation::Conceal { address }, Vec::new());
-            self.add_operation(&old, Operation::Expose { address }, vec![unexposed]);
+            let unexposed = self.step_for(&failed, Operation::Conceal { address }, Vec::new());
+            self.step_for(&old, Operation::Expose { address }, vec![unexposed]);
         }
     }
 
@@ -251,12 +251,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    fn add_operation(
-        &mut self,
-        id: &InstanceId,
-        operation: Operation,
-        after: Vec<StepId>,
-    ) -> StepId {
+    fn step_for(&mut self, id: &InstanceId, operation: Operation, after: Vec<StepId>) -> StepId {
         self.step(Action::Instance { id: id.clone(), operation }, after)
     }
 

@@ -82,7 +82,7 @@ impl Draft<'_> {
             });
             let joining = [Operation::Configure { config }, Operation::Start, ready];
             leaving.chain(joining).fold(None, |last, operation| {
-                Some(self.add_operation(id, operation, Vec::from_iter(last)))
+                Some(self.step_for(id, operation, Vec::from_iter(last)))
             });
             self.unlisted.remove(id);
         }
