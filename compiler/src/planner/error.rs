@@ -16,8 +16,9 @@ pub enum PlanError {
     )]
     Downtime(Vec<RoleName>),
     #[error(
-        "this change stops the only instance of {roles} before its replacement can have its volume \
-         or its host, which is downtime. Accept that with --allow-downtime, or give the role a `failover` or its pool a host",
+        "this change stops the only instance of {roles} to hand its volume or host to the \
+         replacement, which is downtime. Give the role a `failover`, add a host to its pool, or \
+         accept the downtime with --allow-downtime",
         roles = quoted(.0)
     )]
     Handover(Vec<RoleName>),
@@ -58,8 +59,8 @@ pub enum PlanError {
     )]
     EmptyPromotion(Vec<String>),
     #[error(
-        "restarting `{0}` restarts its importers over and over, and theirs in turn. Give one of \
-         these roles a `reload` hook"
+        "restarting `{0}` would restart its importers, and their importers, too many times. Give \
+         one of these roles a `reload` hook"
     )]
     Cascade(RoleName),
     #[error("the system that is asked for would itself break {0}")]
@@ -68,7 +69,7 @@ pub enum PlanError {
     #[error("no order of this change keeps {}", listed(.0))]
     Conflict(Vec<Rule>),
     /// The search reached its effort limit. These rules blocked some of its moves.
-    #[error("no order was found for this change, though there may be one. In the way: {}", listed(.0))]
+    #[error("no order was found for this change, though there may be one. The search was blocked by {}", listed(.0))]
     NoOrder(Vec<Rule>),
 }
 
@@ -114,7 +115,7 @@ impl PlanError {
             }
             Rule::Availability(role) => Some((
                 spec[spec.role(role)?].rollout_span,
-                format!("`{role}` must keep enough ready"),
+                format!("`{role}` must keep enough instances ready"),
             )),
             Rule::Capacity(site, capacity) => {
                 Some((*spec.sites.get(site)?, format!("has room for {capacity}")))
@@ -125,7 +126,7 @@ impl PlanError {
         let remedies: BTreeSet<_> = rules.iter().map(Rule::remedy).collect();
         let remedies = remedies.into_iter().collect::<Vec<_>>().join("; or ");
         error.with_help(match self {
-            PlanError::Unreachable(_) => format!("ask for other counts; or {remedies}"),
+            PlanError::Unreachable(_) => format!("choose different instance counts; or {remedies}"),
             _ if rules.is_empty() => "make the change in smaller edits".into(),
             _ => format!("{remedies}; or make the change in smaller edits"),
         });
@@ -171,7 +172,7 @@ fn quoted_few(names: &[String]) -> String {
 
 fn listed(rules: &[Rule]) -> String {
     match rules {
-        [] => "every import filled".into(),
+        [] => "every import satisfied".into(),
         _ => rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(" and "),
     }
 }

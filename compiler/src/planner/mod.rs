@@ -81,7 +81,7 @@ pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<P
         Err(_) if target.purpose == Purpose::Teardown => {
             let mut plan = plan_under(&input, &[], waivers)?;
             plan.notes
-                .push("no order of removal keeps the constraints, so they are set aside".into());
+                .push("the constraints are ignored, since no removal order keeps them".into());
             Plan { sets_constraints_aside: true, ..plan }
         }
         plan => plan?,

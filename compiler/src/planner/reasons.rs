@@ -10,7 +10,7 @@ use crate::target::Purpose;
 
 pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) -> String {
     if old.successor.is_some_and(|it| input.members[it].role != old.role) {
-        return "that one is promoted".into();
+        return "the old instance is promoted".into();
     }
     let (from, to) = (&old.placement.site, &new.placement.site);
     let has_failed = old.before.is_some_and(|it| it.error.is_some() && !it.has_served);
@@ -50,17 +50,17 @@ pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) 
     } else if old.content != new.content {
         "its files change".into()
     } else if let Some(failure) = failure {
-        format!("that one has failed ({failure})")
+        format!("the old instance has failed ({failure})")
     } else if input.target.purpose == Purpose::Rotate {
-        "that one is rotated".into()
+        "the old instance is due for rotation".into()
     } else if has_failed {
-        "that one failed to come up".into()
+        "the old instance failed to come up".into()
     } else if let Some(zone) = zone {
         format!("it moves to the zone {zone}")
     } else if is_outdated {
         "its data changes, and `user_data` is applied only at boot".into()
     } else {
-        "that one is to go".into()
+        "the old instance was selected for replacement".into()
     }
 }
 

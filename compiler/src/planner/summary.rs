@@ -128,7 +128,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
             }
             None if other.is_empty() => return,
             None if input.target.purpose == Purpose::Rollback => format!(
-                "WARNING: a rollback skips the `before_rollout` of {name}, and nothing undoes what a later version's has done"
+                "WARNING: a rollback skips the `before_rollout` of {name}, and does not undo what that hook did for a later version"
             ),
             None if release.is_some() && input.model.has_migrated(name, &wanted.build) => {
                 format!("the `before_rollout` of {name} has run for this version already")
@@ -146,7 +146,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
             for (name, seen) in Sight::of(target, observer.placement).0 {
                 for site in target.blueprint.roles[&name].sites.difference(&seen.sites) {
                     unreachable.insert(format!(
-                        "{role_name} has no way to {name} at {site}, and does not observe it there"
+                        "{role_name} cannot reach {name} at {site}, so it does not observe it there"
                     ));
                 }
             }
@@ -196,7 +196,8 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
                 self.note_volumes_and_ports(member.placement, old.placement);
                 let in_place =
                     old.placement.name == member.placement.name && old.placement.is_stable;
-                let old_name = if in_place { "its namesake" } else { &old.placement.name };
+                let old_name =
+                    if in_place { "the instance of the same name" } else { &old.placement.name };
                 format!(
                     "replaces {old_name}: {}",
                     reasons::for_replacement(self.input, old, member)
@@ -221,7 +222,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
         }
         if self.draft.state(at).has_changed && wanted.build.restarts_on_change() && gets == 1 {
             self.note(format!(
-                "{name} restarts after it first comes up, to learn of later members"
+                "{name} restarts after it first comes up, to get the members that join later"
             ));
         }
     }
@@ -237,7 +238,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
         for (channel, had) in old.ports.iter().filter(|_| new.is_stable) {
             let Some(has) = new.ports.get(channel).filter(|it| *it != had) else { continue };
             self.note(format!(
-                "WARNING: the port of {channel} on {name} changes from {had} to {has}. A cluster that remembers the old one must be told by a hook"
+                "WARNING: the port of {channel} on {name} changes from {had} to {has}. If the cluster stores the old port, a hook must update it"
             ));
         }
     }
@@ -252,7 +253,9 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
             true => {
                 format!("{to} moves to {name}, and the connections that are open to it are cut")
             }
-            false => format!("the public address changes from {from} to {to}, which is {name}'s"),
+            false => {
+                format!("the public address changes from {from} to {to}, which belongs to {name}")
+            }
         });
         for (channel, old) in &old.placement.ports {
             let new = member.placement.ports.get(channel).filter(|new| *new != old);
@@ -301,7 +304,7 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
     fn leaving(&mut self, role: &Role, at: usize, had: usize) {
         let (member, name) = (&self.input.members[at], role.name);
         if member.is_temporary() {
-            let reason = "a replica to promote, since none that runs will do";
+            let reason = "a temporary replica to promote, since no running replica is suitable";
             self.push(ChangeAction::Add, member, reason.into());
         }
         if self.draft.state(at).is_promoted {
