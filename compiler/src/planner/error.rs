@@ -23,8 +23,8 @@ pub enum PlanError {
     )]
     Handover(Vec<RoleName>),
     #[error(
-        "this change fails {roles} over, so its writes pause until the importers have the new master. \
-         Accept that with --allow-downtime",
+        "this change fails {roles} over, so its writes pause until the importers have the new \
+         master. Accept that with --allow-downtime",
         roles = quoted(.0)
     )]
     Failover(Vec<RoleName>),
@@ -47,14 +47,16 @@ pub enum PlanError {
     )]
     LostVolume(Vec<String>),
     #[error(
-        "this change destroys the replica {replicas}, which may have the last copy of the data, since its \
-         master is not healthy. Run `ancor environment repair` first, or accept the loss with --allow-data-loss",
+        "this change destroys the replica {replicas}, which may have the last copy of the data, \
+         since its master is not healthy. Run `ancor environment repair` first, or accept the loss \
+         with --allow-data-loss",
         replicas = quoted_few(.0)
     )]
     LastCopy(Vec<String>),
     #[error(
-        "the master {masters} does not run, so the new replica that is to take its place would have no \
-         data. Run `ancor environment repair` first, or accept an empty master with --allow-data-loss",
+        "the master {masters} does not run, so the new replica that is to take its place would \
+         have no data. Run `ancor environment repair` first, or accept an empty master with \
+         --allow-data-loss",
         masters = quoted_few(.0)
     )]
     EmptyPromotion(Vec<String>),
@@ -69,7 +71,10 @@ pub enum PlanError {
     #[error("no order of this change keeps {}", listed(.0))]
     Conflict(Vec<Rule>),
     /// The search reached its effort limit. These rules blocked some of its moves.
-    #[error("no order was found for this change, though there may be one. The search was blocked by {}", listed(.0))]
+    #[error(
+        "no order was found for this change, though there may be one. The search was blocked by {}",
+        listed(.0)
+    )]
     NoOrder(Vec<Rule>),
 }
 

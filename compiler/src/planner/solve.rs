@@ -51,7 +51,8 @@ impl Default for Enforced {
 
 impl SearchState {
     pub fn allows_downtime(&self) -> bool {
-        !matches!(&self.enforced, Enforced::AllBut(it) if !it.any_downtime && it.downtime.is_empty())
+        let Enforced::AllBut(waivers) = &self.enforced else { return true };
+        waivers.any_downtime || !waivers.downtime.is_empty()
     }
 
     /// Lets the current move break `rule`, or blocks the move if the search enforces that rule.

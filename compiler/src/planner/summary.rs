@@ -77,7 +77,8 @@ impl<'a> Summary<'a> {
             && role.members().any(is_reconfigured)
         {
             self.note(format!(
-                "{name} is external: its hosts get the new data at their next lookup, and no step waits for that"
+                "{name} is external: its hosts get the new data at their next lookup, and no step \
+                 waits for that"
             ));
         }
         let may_change_outputs = |it: usize| {
@@ -92,7 +93,8 @@ impl<'a> Summary<'a> {
         self.note_unreachable(role);
         if input.swaps_secret(at) {
             self.note(format!(
-                "{name} and its importers get a new secret one after another, and requests between them fail until both have it"
+                "{name} and its importers get a new secret one after another, and requests between \
+                 them fail until both have it"
             ));
         }
         let progress = self.draft.progress(at);
@@ -101,7 +103,8 @@ impl<'a> Summary<'a> {
         }
         if progress.rollout.has_surged {
             self.note(format!(
-                "{name} goes past its `max_in_flight`, because its old instances cannot leave until more new ones are ready"
+                "{name} goes past its `max_in_flight`, because its old instances cannot leave \
+                 until more new ones are ready"
             ));
         }
     }
@@ -118,17 +121,20 @@ impl<'a> Summary<'a> {
             Some(id) => {
                 let runner = &input.members[input.member_at[id]].placement.name;
                 let waiting = input.awaited_migrations.iter().filter(|(other, awaited)| {
-                    let members = &input.members[input.roles[input.role_at[*other]].staying.clone()];
-awaited.contains(&name) && members.iter().any(|it| !it.has_served())
+                    let staying = input.roles[input.role_at[*other]].staying.clone();
+                    let members = &input.members[staying];
+                    awaited.contains(&name) && members.iter().any(|it| !it.has_served())
                 });
                 let others: String = waiting.map(|it| format!(" or {}", it.0)).collect();
                 format!(
-                    "{runner} runs `before_rollout` before any new instance of {name}{others} starts"
+                    "{runner} runs `before_rollout` before any new instance of {name}{others} \
+                     starts"
                 )
             }
             None if other.is_empty() => return,
             None if input.target.purpose == Purpose::Rollback => format!(
-                "WARNING: a rollback skips the `before_rollout` of {name}, and does not undo what that hook did for a later version"
+                "WARNING: a rollback skips the `before_rollout` of {name}, and does not undo what \
+                 that hook did for a later version"
             ),
             None if release.is_some() && input.model.has_migrated(name, &wanted.build) => {
                 format!("the `before_rollout` of {name} has run for this version already")
@@ -238,7 +244,8 @@ awaited.contains(&name) && members.iter().any(|it| !it.has_served())
         for (channel, had) in old.ports.iter().filter(|_| new.is_stable) {
             let Some(has) = new.ports.get(channel).filter(|it| *it != had) else { continue };
             self.note(format!(
-                "WARNING: the port of {channel} on {name} changes from {had} to {has}. If the cluster stores the old port, a hook must update it"
+                "WARNING: the port of {channel} on {name} changes from {had} to {has}. If the \
+                 cluster stores the old port, a hook must update it"
             ));
         }
     }
