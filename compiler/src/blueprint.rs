@@ -1,7 +1,7 @@
-//! A spec with its implementations chosen and its files identified by content.
+//! The blueprint: a spec with its implementations chosen and its files identified by content.
 //!
-//! This is what an environment stores and scales from, so neither a later edit on disk nor a newer
-//! role library changes a running system unasked.
+//! An environment stores its blueprint and scales from it. A later edit on disk, or a newer role
+//! library, therefore changes nothing until the user applies it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -33,20 +33,19 @@ pub struct RoleBlueprint {
     pub label: Label,
     pub min: u32,
     pub max: Option<u32>,
-    /// Whether its instances have public addresses.
     pub is_public: bool,
-    /// If so, the channels that are not open to anyone, each with the ranges that it is open to.
+    /// For a public role, the channels that are open only to the given address ranges.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub guarded: BTreeMap<ChannelName, BTreeSet<Ipv4Net>>,
     /// Whether a replacement has the name, address and ports of the instance that it replaces.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_stable: bool,
-    /// Its `observe` imports. They are not in its wiring, so that no plan waits for a change of them.
+    /// The `observe` imports. They are kept out of `RoleConfig` so that no plan waits for them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub observes: BTreeMap<RoleName, BTreeSet<ChannelName>>,
     /// Never empty.
     pub sites: BTreeSet<SiteName>,
-    /// Whether its instances are spread over each site's zones.
+    /// Whether instances are spread over each site's zones.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub spreads: bool,
     pub renamed_from: Option<RoleName>,
@@ -58,14 +57,14 @@ pub struct RoleBlueprint {
     /// The members of an `external` role.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<Host>,
-    /// The role of its replicas.
+    /// The role that holds this role's replicas.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failover: Option<RoleName>,
     #[serde(default, skip_serializing_if = "Policy::is_usual")]
     pub policy: Policy,
 }
 
-/// What an instance is made of. An instance whose build differs from its role's is replaced.
+/// The software that an instance runs. An instance whose build differs from its role's is replaced.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Build {
     pub version: Option<String>,
@@ -73,19 +72,19 @@ pub struct Build {
     pub hooks: BTreeMap<Hook, String>,
     pub packages: BTreeSet<String>,
     pub exports: BTreeMap<ChannelName, Channel>,
-    /// The path of each.
+    /// The mount path of each volume.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub volumes: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub os: Option<String>,
     #[serde(default, skip_serializing_if = "Needs::is_empty")]
     pub needs: Needs,
-    /// The files that decide its behaviour.
+    /// The digest of the files that determine the implementation's behaviour.
     pub content: Option<Digest>,
     pub handling: Handling,
 }
 
-/// The parts of a build that can change under a running instance without its noticing.
+/// The parts of a build that can change without replacing any instance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Handling {
     /// The bundle to copy to a new instance. For Puppet it is the whole module path.
@@ -95,26 +94,26 @@ pub struct Handling {
     pub provides: BTreeSet<String>,
     /// What the members of each imported role must provide.
     pub requires: BTreeMap<RoleName, BTreeSet<String>>,
-    /// Of its volumes.
+    /// The size of each volume.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub sizes: BTreeMap<String, Size>,
-    /// The `metrics` hook, which only looks.
+    /// The `metrics` hook. It only reads, so changing it replaces nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metrics: Option<String>,
-    /// The operator's environment variables that its hooks may see on a `local` site.
+    /// The operator's environment variables that hooks may see on a `local` site.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub pass_env: BTreeSet<String>,
 }
 
-/// What an instance is told. An instance whose wiring differs from its role's is reconfigured.
+/// A role's imports and data. An instance whose config differs from its role's is reconfigured.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Wiring {
     pub imports: BTreeMap<RoleName, Link>,
     pub data: Data,
-    /// For a role that has been renamed since, the name that the data has for it.
+    /// For each renamed role, the old name that the instance's data still uses.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub former_names: BTreeMap<RoleName, RoleName>,
-    /// Of the role's own channels and of those that it imports, by the name that the data has for a role.
+    /// The secrets of the role's own and imported channels, keyed by the role's name in the data.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secrets: BTreeMap<RoleName, BTreeMap<ChannelName, Secrets>>,
 }
@@ -122,12 +121,12 @@ pub struct Wiring {
 /// The secrets of one channel.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Secrets {
-    /// Its role, or that role's master, whose place a replica can take.
+    /// The exporting role or, for a replica, its master, since a replica can become the master.
     pub owner: RoleName,
     pub names: BTreeSet<String>,
 }
 
-/// One import.
+/// One import of a role.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Link {
     pub channels: BTreeSet<ChannelName>,
@@ -139,29 +138,28 @@ impl Blueprint {
         Digest::of(self)
     }
 
-    /// The sites where it needs a network.
+    /// The sites that need a network.
     pub fn sites(&self) -> BTreeSet<&SiteName> {
         self.roles.values().flat_map(|role| &role.sites).filter(|it| !it.is_external()).collect()
     }
 
-    /// Whether a role is some role's `failover`.
     pub fn is_replica(&self, role: &RoleName) -> bool {
         self.master_of(role).is_some()
     }
 
-    /// The role whose replicas a role's instances are.
+    /// The role that names `role` as its `failover`.
     pub fn master_of(&self, role: &RoleName) -> Option<&RoleName> {
         self.roles.iter().find(|it| it.1.failover.as_ref() == Some(role)).map(|it| it.0)
     }
 
-    /// The bundles that its builds name.
+    /// The digests of the file bundles that the builds refer to.
     pub fn files(&self) -> impl Iterator<Item = &Digest> {
         self.roles.values().filter_map(|role| role.build.handling.files.as_ref())
     }
 }
 
 impl RoleBlueprint {
-    /// Each channel, with each range from which outsiders may connect to it.
+    /// Each public channel, paired with each address range that may connect to it.
     pub fn openings(&self) -> impl Iterator<Item = (&ChannelName, Ipv4Net)> {
         self.build.exports.keys().filter(|_| self.is_public).flat_map(|channel| {
             let ranges = self.guarded.get(channel);
@@ -186,7 +184,7 @@ impl Build {
         Digest::of(self)
     }
 
-    /// Whether an instance of one can serve as an instance of the other.
+    /// Whether the two builds differ only in their options, so that no replacement is needed.
     pub fn serves_as(&self, other: &Build) -> bool {
         let Build {
             version,
@@ -205,13 +203,14 @@ impl Build {
             && (volumes, os, needs) == (&other.volumes, &other.os, &other.needs)
     }
 
-    /// Whether new data interrupts the service. Puppet and Ansible are taken to restart what they manage.
+    /// Whether new data interrupts the service. Puppet and Ansible are assumed to restart it.
     pub fn restarts_on_change(&self) -> bool {
         let has_service = self.method.manages_machine() || self.hooks.contains_key(&Hook::Run);
         has_service && !self.hooks.contains_key(&Hook::Reload)
     }
 
-    /// What its `before_rollout` runs once for, if it has that: its version, or with none, its code.
+    /// Identifies the release for which `before_rollout` runs once: the version or, without one, a
+    /// digest of the code. Returns `None` if the build has no such hook.
     pub fn release(&self) -> Option<String> {
         self.hooks.get(&Hook::BeforeRollout)?;
         let code = || Digest::of(&(&self.method, &self.hooks, &self.content)).to_string();
@@ -228,13 +227,13 @@ impl Wiring {
         Digest::of(self)
     }
 
-    /// The name that the data has for a role, which may have been renamed since.
+    /// The name that the data uses for a role, which may have been renamed since.
     pub fn name_for<'a>(&'a self, role: &'a RoleName) -> &'a RoleName {
         self.former_names.get(role).unwrap_or(role)
     }
 
-    /// The secret parameters in the data, and the secrets of one exporter's channels. A channel's secret is
-    /// listed by its bare name, since it keeps its value when the role or the channel is renamed.
+    /// The secret parameters in the data, and the secrets of one exporter's channels. A channel's
+    /// secret is listed without its role and channel, since renaming those keeps its value.
     pub fn secrets_for(&self, exporter: &RoleName) -> BTreeSet<&str> {
         let channels = self.secrets.get(self.name_for(exporter));
         let names = channels.into_iter().flat_map(BTreeMap::values).flat_map(|it| &it.names);
@@ -249,7 +248,7 @@ impl Wiring {
 }
 
 impl Secrets {
-    /// What a marker calls one of them.
+    /// The name by which a marker refers to a channel's secret.
     pub fn reference(owner: &RoleName, channel: &ChannelName, name: &str) -> String {
         format!("{owner}/{channel}/{name}")
     }

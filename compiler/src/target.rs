@@ -1,4 +1,4 @@
-//! The target system model: every name, address, port and firewall rule that a change aims for.
+//! The target: every name, address, port and firewall rule that should exist after a change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -17,45 +17,45 @@ use crate::system::{Faults, Firewall, Instance, Phase};
 pub struct Target {
     pub purpose: Purpose,
     pub blueprint: Blueprint,
-    /// The roles whose count has been set by hand, and no longer follows `min`.
+    /// Counts that were set by scaling. These roles no longer follow their `min`.
     pub scaled: BTreeMap<RoleName, u32>,
-    /// The roles that take over the instances of others, by their old names.
+    /// The roles that this change renames, from old name to new name.
     pub renames: BTreeMap<RoleName, RoleName>,
-    /// The other names that a role has had, any of which takes it over again.
+    /// Each role's earlier names. A spec that returns to an earlier name keeps the instances.
     pub former_names: BTreeMap<RoleName, BTreeSet<RoleName>>,
     /// Sites that share a network have the same range.
     pub networks: BTreeMap<SiteName, Ipv4Net>,
-    /// Ordered by role and index.
+    /// Sorted by role and index, which `instances_of` relies on.
     pub instances: Vec<Placement>,
-    /// Replicas that are made only to be promoted, where none that exists can be.
+    /// Replicas that are created only to be promoted, because no existing replica qualifies.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stand_ins: Vec<Placement>,
-    /// Failed instances that keep their index and count towards their role, but that no list names, no
-    /// firewall admits and no step touches.
+    /// Failed instances that keep their index and count towards their role. No member list names
+    /// them, no firewall admits them and no step acts on them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub withdrawn: Vec<Placement>,
-    /// What the model is to take in before the first step.
+    /// Faults to apply to the model before the first step.
     #[serde(default, skip_serializing_if = "Faults::is_empty")]
     pub faults: Faults,
-    /// Only for roles that admit anyone.
+    /// A role that admits no connections has no entry.
     pub firewalls: BTreeMap<RoleName, Firewall>,
     pub limits: Limits,
 }
 
-/// What the way to a target must keep within.
+/// The limits that every step of a plan must respect.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub constraints: Vec<Constraint>,
-    /// How many of this environment's instances a site has room for.
+    /// The most instances that this environment may have at each site.
     pub capacity: BTreeMap<SiteName, u32>,
-    /// Each role's count in the last change that ran to its end.
+    /// Each role's count in the last change that finished.
     pub committed: BTreeMap<RoleName, u32>,
-    /// The indexes that a stable role's cluster knows of, also while no instance has them.
+    /// The indexes that a stable role's cluster counts as members, even if no instance has them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub members: BTreeMap<RoleName, BTreeSet<u32>>,
-    /// Instances can connect only where their sites have the same value here.
+    /// Sites with the same value here can connect to each other directly.
     pub reach: BTreeMap<SiteName, String>,
-    /// Or where there is one of these, from the first site to the second.
+    /// Routes between sites that differ in `reach`, by source site and then destination site.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub routes: BTreeMap<SiteName, BTreeMap<SiteName, Route>>,
 }
@@ -64,32 +64,32 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Route {
     pub source: Source,
-    /// Whether they use the member's outer address, and not its own.
+    /// Whether importers connect to the member's floating IP instead of its own address.
     pub to_outer: bool,
 }
 
-/// What a member sees an importer's connections come from.
+/// The source address that a member sees on an importer's connections.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     #[default]
     Own,
-    /// An address that its cloud gives it for that.
+    /// The importer's floating IP.
     Outer,
-    /// An address that its whole site shares.
+    /// One address that the importer's whole site shares.
     Nat(Ipv4Addr),
 }
 
-/// A cloud's public address is known only once it is allocated. A target has one of these reserved
-/// addresses in its place, and the model's `outer` then says what that stands for.
+/// Placeholders for floating IPs, which are unknown until the cloud allocates them. A target holds
+/// an address from this reserved range, and `SystemModel::real_address` translates it.
 pub const DEFERRED: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 5);
 
-/// A public address, for people.
+/// Formats a public address for display, without showing a placeholder.
 pub fn public_name(address: Ipv4Addr) -> String {
     if DEFERRED.contains(&address) { "a floating address".into() } else { address.to_string() }
 }
 
-/// What a target was asked for.
+/// The kind of request that led to a change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
@@ -102,14 +102,14 @@ pub enum Purpose {
     Teardown,
 }
 
-/// What lowering decides about an instance.
+/// The identity and location that lowering chooses for an instance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
     pub id: InstanceId,
-    /// A valid host name, or an external member's certname. Never parse it: a role can change.
+    /// A valid host name, or an external member's certname. Never parse it: roles can be renamed.
     pub name: String,
     pub role: RoleName,
-    /// From 1. A replacement inherits it.
+    /// Starts at 1. A replacement inherits the index.
     pub index: u32,
     pub site: SiteName,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -117,20 +117,20 @@ pub struct Placement {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flavor: Option<String>,
     pub address: Ipv4Addr,
-    /// Whether that is the address of a host in a pool, which its replacement may take over.
+    /// Whether `address` belongs to a host in a pool. A replacement may take over that host.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_pooled: bool,
-    /// Whether its replacement takes over its name, address and ports.
+    /// Whether a replacement takes over this instance's name, address and ports.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_stable: bool,
-    /// It may be [`DEFERRED`].
+    /// May be a placeholder from [`PLACEHOLDER_RANGE`].
     pub public_address: Option<Ipv4Addr>,
     pub ports: BTreeMap<ChannelName, Ports>,
     pub build: Digest,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub volumes: BTreeMap<String, Mount>,
-    /// The replica whose promotion makes it. The two are one machine, with one name and address, and
-    /// both are in the model until that one's importers have let go of it.
+    /// The replica that this instance is promoted from. Both share one machine, name and address,
+    /// and both stay in the model until no importer lists the replica.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<InstanceId>,
 }
@@ -138,11 +138,10 @@ pub struct Placement {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mount {
     pub id: VolumeId,
-    /// Where the instance finds it.
     pub path: String,
 }
 
-/// One channel's ports on one instance. Its JSON is the form in an instance's data.
+/// The port, or the range of ports, of one channel on an instance, as it appears in instance data.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(untagged)]
 pub enum Ports {
@@ -151,7 +150,6 @@ pub enum Ports {
 }
 
 impl Target {
-    /// The target in which nothing exists.
     pub fn teardown() -> Self {
         Self {
             purpose: Purpose::Teardown,
@@ -169,7 +167,7 @@ impl Target {
         }
     }
 
-    /// Its instances, and those that it has withdrawn.
+    /// The target's instances, including the withdrawn ones.
     pub fn all(&self) -> impl Iterator<Item = &Placement> {
         self.instances.iter().chain(&self.withdrawn)
     }
@@ -178,19 +176,19 @@ impl Target {
         self.instances_of(role).len() + self.withdrawn.iter().filter(|it| it.role == *role).count()
     }
 
-    /// Whether its constraints count an instance of the model. They have the withdrawn ones as constants.
+    /// Whether constraints count this instance. Withdrawn instances are skipped, because lowering
+    /// has already added them to each constraint as a constant.
     pub fn counts_as_instance(&self, instance: &Instance) -> bool {
         instance.phase > Phase::Planned
             && self.withdrawn.iter().all(|it| it.id != instance.placement.id)
     }
 
-    /// Sets how many of this environment's instances a site has room for.
+    /// Sets a site's capacity, less what the withdrawn instances occupy.
     pub fn set_capacity(&mut self, site: &SiteName, room: u32) {
         let withdrawn = self.withdrawn.iter().filter(|it| it.site == *site).count() as u32;
         self.limits.capacity.insert(site.clone(), room.saturating_sub(withdrawn));
     }
 
-    /// The instances of a role, by index.
     pub fn instances_of(&self, role: &RoleName) -> &[Placement] {
         let rest = &self.instances[self.instances.partition_point(|it| it.role < *role)..];
         let mut beyond = 1;
@@ -201,31 +199,31 @@ impl Target {
     }
 }
 
-/// What only one instance can have at a time.
+/// A resource that only one instance can hold at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Holding<'a> {
     Volume(&'a VolumeId),
-    /// A host of a pool, or an address. Either passes to a replacement where no other is free.
+    /// A pool's host, or an address. A replacement takes it over if no other is free.
     Host(Ipv4Addr),
 }
 
 impl Placement {
     pub fn holdings(&self) -> impl Iterator<Item = Holding<'_>> {
         let volumes = self.volumes.values().map(|it| Holding::Volume(&it.id));
-        // A promoted replica has the address of its origin, and an external member that of its host.
+        // A promoted instance shares its replica's address, and an external member its host's.
         let is_own = self.origin.is_none() && !self.site.is_external();
         let holds_address = self.is_pooled || self.is_stable || is_own;
         volumes.chain(holds_address.then_some(Holding::Host(self.address)))
     }
 
-    /// The id under which its provider made it.
+    /// The id under which the provider created this instance's machine.
     pub fn machine(&self) -> &InstanceId {
         self.origin.as_ref().unwrap_or(&self.id)
     }
 }
 
 impl Limits {
-    /// The routes to and from external hosts are their owner's business.
+    /// A route to or from an external host is assumed to exist, since ancor does not manage it.
     pub fn route(&self, from: &SiteName, to: &SiteName) -> Option<Route> {
         match from.is_external() || to.is_external() || self.reach.get(from) == self.reach.get(to) {
             true => Some(Route::default()),
@@ -256,7 +254,6 @@ impl Ports {
 }
 
 impl std::fmt::Display for Ports {
-    /// `80`, or `5000-5009`.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Ports::Single { port, .. } => write!(f, "{port}"),

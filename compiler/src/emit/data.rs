@@ -1,4 +1,4 @@
-//! An instance's data: what its hooks, its templates and Hiera see.
+//! Builds an instance's data, which its hooks, its templates and Hiera see.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -22,7 +22,7 @@ pub(crate) const OWN_KEYS: &[&str] = &[
     "lookup_options",
 ];
 
-/// Keys of a member, which share a mapping with its channels.
+/// The keys of a member. Its channels are in the same mapping, so they cannot use these names.
 pub(crate) const MEMBER_KEYS: &[&str] = &[
     "ip_address",
     "index",
@@ -33,8 +33,7 @@ pub(crate) const MEMBER_KEYS: &[&str] = &[
     "outputs",
 ];
 
-/// The data that is sent to an instance: its published view, with a marker for each secret. `None`
-/// if it has none yet.
+/// The data last published to an instance, if any, with a marker in place of each secret.
 pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance) -> Option<Value> {
     let config = instance.published.as_ref()?;
     let (placement, build) = (&instance.placement, model.build_of(instance));
@@ -106,7 +105,7 @@ fn add_secrets(mut channels: Value, secrets: Option<&BTreeMap<ChannelName, Secre
     channels
 }
 
-/// The `instances` key, which only lookups from outside get.
+/// The value of the `instances` key, which only lookups from outside receive.
 pub fn all_instances(model: &SystemModel) -> Value {
     by_name(model.instances.values(), |it| json!({ "ip_address": it.placement.address }))
 }

@@ -1,4 +1,4 @@
-//! Data as a Hiera 5 hierarchy on disk.
+//! Renders instance data as a Hiera 5 hierarchy.
 //!
 //! The files are JSON because Ruby reads YAML 1.1, in which `no` and `22:22` are not text.
 
@@ -22,9 +22,9 @@ hierarchy:
     path: "common.json"
 "#;
 
-/// `hiera.yaml`, a file for each instance that has data, and `common.json`. Every top-level key
-/// starts with `prefix`. `show` deals with the secrets in an instance's data. An instance whose name
-/// has no dot also gets a file for its name in each of `domains`.
+/// Returns `hiera.yaml`, `common.json` and a file for each instance that has data. Every top-level
+/// key starts with `prefix`. `show` replaces the secret markers in an instance's data. An instance
+/// whose name has no dot also gets a file for its name in each of `domains`.
 pub fn hiera_for_environment<E>(
     model: &SystemModel,
     environment: &str,

@@ -1,4 +1,4 @@
-//! Where boxes and arrows go. Nothing else knows the layout library.
+//! Positions boxes and arrows. This is the only module that uses the layout library.
 
 use std::fmt::Write;
 
@@ -12,14 +12,14 @@ pub type Point = (f64, f64);
 pub struct Layout {
     pub centres: Vec<Point>,
     pub routes: Vec<Route>,
-    /// Of all of it, with a margin.
+    /// The size of the whole picture, including the margin.
     pub size: Point,
 }
 
 pub struct Route {
-    /// As SVG has it.
+    /// SVG path data.
     pub path: String,
-    /// Its centre.
+    /// The centre of the label.
     pub label: Point,
 }
 

@@ -1,5 +1,4 @@
-//! Renderings of the system model for others to read: an instance's data, Hiera's files, an
-//! implementation's templates, `model.json`, and pictures.
+//! Renders the system model as instance data, Hiera files, templates, `model.json` and pictures.
 
 mod data;
 mod hiera;
@@ -23,7 +22,6 @@ pub use template::{
 
 use crate::bundle::File;
 
-/// A value as an indented JSON file.
 pub fn json_file(value: &serde_json::Value) -> File {
     File::new(format!("{value:#}\n"))
 }

@@ -1,4 +1,4 @@
-//! `model.json`: a target in a form that scripts can rely on.
+//! Renders a target as `model.json`, a stable format for scripts.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Roles, instances or a plan as boxes and arrows, and those as DOT or Mermaid.
+//! Draws roles, instances or a plan as boxes and arrows, and renders them as DOT or Mermaid.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -80,7 +80,7 @@ impl Picture {
         picture
     }
 
-    /// Imports lead to a box for the role, and on to its members, so no pair of instances is drawn.
+    /// Arrows pass through one box per imported role, to avoid an arrow for each pair of instances.
     pub fn of_instances(model: &SystemModel, target: &Target) -> Self {
         let (mut picture, mut hubs, mut members) = (Self::default(), BTreeMap::new(), Vec::new());
         for instance in model.by_role().into_values().flatten() {
@@ -114,7 +114,7 @@ impl Picture {
         picture
     }
 
-    /// An arrow leads from a step to one that waits for it. `model` has adopted the plan's target.
+    /// Arrows lead from a step to the steps that wait for it. `model` must have adopted the target.
     pub fn of_plan(model: &SystemModel, plan: &Plan) -> Self {
         let mut picture = Self::default();
         for step in &plan.steps {

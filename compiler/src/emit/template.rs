@@ -1,4 +1,4 @@
-//! A script implementation's `NAME.hbs` files, and `user_data`, rendered with an instance's data.
+//! Renders `user_data` and a script implementation's `.hbs` files with an instance's data.
 
 use std::collections::BTreeSet;
 
@@ -24,21 +24,21 @@ pub struct TemplateError {
 #[derive(Clone, Copy)]
 pub struct Folder<'a> {
     pub files: &'a Bundle,
-    /// The files and folders whose `.hbs` files are rendered. Without it, all are.
+    /// The files and folders whose `.hbs` files are rendered. `None` renders all of them.
     pub templates: Option<&'a BTreeSet<String>>,
 }
 
 impl<'a> Folder<'a> {
-    /// The files that are copied as they are. Unless the spec lists its templates, any `.hbs` file may be
-    /// the application's own, so it is copied as well as rendered.
+    /// The files that are copied unchanged. Unless the spec lists its templates, any `.hbs` file
+    /// may belong to the application, so it is copied as well as rendered.
     pub fn copied(self) -> Bundle {
         let is_listed = |path| self.templates.is_some() && self.output_path(path).is_some();
         let copied = self.files.iter().filter(|(path, _)| !is_listed(path));
         copied.map(|(path, file)| (path, file.clone())).collect()
     }
 
-    /// The outputs of its templates. Naming data that does not exist is an error. An output that has
-    /// anything of a secret in it is private.
+    /// Renders the templates. Referring to missing data is an error. An output that depends on a
+    /// secret is marked private.
     pub fn render(self, data: &Value) -> Result<Bundle, TemplateError> {
         let mut rendered = Bundle::default();
         if !self.has_templates() {
@@ -48,7 +48,7 @@ impl<'a> Folder<'a> {
         for (path, output, file) in self.template_files() {
             let engine = engine_for(path, compile(path, text_of(path, file)?)?);
             let text = render(&engine, path, data)?;
-            // Rendering again finds a secret however the template has quoted it.
+            // Rendering with different secrets detects a secret, however the template quotes it.
             let has_secret = with_other_secrets
                 .as_ref()
                 .is_some_and(|other| !render(&engine, path, other).is_ok_and(|it| it == text));
@@ -58,20 +58,19 @@ impl<'a> Folder<'a> {
         Ok(rendered)
     }
 
-    /// Finds the mistakes that rendering would, except in expressions that use members' outputs.
+    /// Finds the errors that rendering would, except in expressions that use members' outputs.
     pub fn check_with(self, data: &Value) -> Result<(), TemplateError> {
         self.template_files().try_for_each(|(path, _, file)| {
             render_without_outputs(path, text_of(path, file)?, data).map(drop)
         })
     }
 
-    /// Finds the mistakes that need no data.
     pub(crate) fn check_syntax(self) -> Result<(), TemplateError> {
         self.template_files()
             .try_for_each(|(path, _, file)| check_template(path, text_of(path, file)?))
     }
 
-    /// The entries of `templates` that lead to no `.hbs` file.
+    /// The entries of `templates` that match no `.hbs` file.
     pub(crate) fn paths_without_template(self) -> impl Iterator<Item = &'a String> {
         let has_none = move |it: &&String| !self.template_files().any(|file| is_within(file.0, it));
         self.templates.into_iter().flatten().filter(has_none)
@@ -81,7 +80,7 @@ impl<'a> Folder<'a> {
         self.template_files().next().is_some()
     }
 
-    /// The path of each template, the path of its output, and the template.
+    /// Yields each template's path, its output path and its file.
     fn template_files(self) -> impl Iterator<Item = (&'a str, &'a str, &'a File)> {
         self.files.iter().filter_map(move |(path, _)| {
             Some((path, self.output_path(path)?, self.files.follow(path)?))
@@ -109,8 +108,8 @@ pub fn render_user_data(template: &str, data: &Value) -> Result<String, Template
     render(&engine_for(path, compile(path, template)?), path, data)
 }
 
-/// Renders all of a template that is known when a change is planned. Members' outputs are not known until
-/// their instances have run, so each expression or block that uses them is left out.
+/// Renders a template at planning time. Members' outputs are unknown until their instances have
+/// run, so each expression or block that uses them is left out.
 pub fn render_without_outputs(
     path: &str,
     text: &str,
@@ -125,7 +124,7 @@ fn leave_out_outputs(template: &mut Template) {
     for element in &mut template.elements {
         let blocks = match element {
             _ if helper_of(element).is_some_and(uses_outputs) => {
-                // Errors find their line by an element's position, so none is removed.
+                // Errors find their line by an element's position, so none may be removed.
                 *element = TemplateElement::Comment(String::new());
                 continue;
             }

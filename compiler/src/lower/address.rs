@@ -1,4 +1,4 @@
-//! The environment's network, and addresses within it.
+//! Chooses the environment's network at each site, and allocates addresses within it.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -15,8 +15,7 @@ use crate::target::Target;
 
 pub(super) type Networks = BTreeMap<SiteName, Ipv4Net>;
 
-/// The environment's network at each site that the blueprint names: the one it has, one that it
-/// shares, or a free range with room to grow.
+/// Each site keeps its network, shares another site's, or gets a free range with space to grow.
 pub(super) fn networks(
     blueprint: &Blueprint,
     counts: &HashMap<&RoleName, u32>,
@@ -25,7 +24,7 @@ pub(super) fn networks(
 ) -> Result<Networks, LowerError> {
     let mut known = Networks::new();
     for (name, network) in &origin.model.networks {
-        // Someone else can take a range between the plan and its creation.
+        // Someone else may have taken the range between planning and creating the network.
         let mut instances = origin.model.instances.values();
         let in_use = instances.any(|it| it.placement.site == *name && it.phase > Phase::Planned);
         let is_taken = sites
@@ -66,9 +65,9 @@ fn overlaps(ranges: &[Ipv4Net], range: &Ipv4Net) -> bool {
 }
 
 fn free_range(seed: &Seed, site: &SiteFacts, own: &[Ipv4Net], instances: usize) -> Option<Ipv4Net> {
-    // Replacing every instance doubles their number for a while, and some need two addresses.
+    // Replacing every instance briefly doubles the count, and some instances need two addresses.
     let mut needed = (4 * instances + 8).next_power_of_two().ilog2() as u8;
-    // They may all be in one zone, which has an eighth.
+    // All instances may land in one zone, which has only an eighth of the network.
     if matches!(&site.supply, Supply::Cloud { zones, .. } if zones.iter().any(|it| matches!(it.range, ZoneRange::Eighth(_))))
     {
         needed = needed.max(8) + 3;
@@ -88,10 +87,10 @@ fn free_range(seed: &Seed, site: &SiteFacts, own: &[Ipv4Net], instances: usize) 
     (0..ranges).map(nth).find(|range| !overlaps(&site.taken, range) && !overlaps(own, range))
 }
 
-/// Hands out the addresses that no instance holds, not even one that is leaving.
+/// Allocates addresses that no instance holds, including leaving instances.
 pub(super) struct Allocator {
     used: HashSet<Ipv4Addr>,
-    /// The hosts of pools, which may be on another site's network.
+    /// The addresses of pool hosts, which may lie in another site's network.
     pooled: HashSet<Ipv4Addr>,
 }
 
@@ -109,7 +108,7 @@ impl Allocator {
             _ => &[],
         });
         let pooled: HashSet<_> = pooled.map(|it| it.address).collect();
-        // To a site on the same network, a pool's hosts are taken. To the pool they are not.
+        // A pool's hosts count as taken for other sites on its network, but not for the pool.
         let others = sites.values().filter(|it| it.is_existing).flat_map(|it| &it.taken);
         let others = others.map(Ipv4Net::addr).filter(|it| !pooled.contains(it));
         let used =
@@ -125,7 +124,7 @@ impl Allocator {
         self.used.insert(address);
     }
 
-    /// A cloud keeps a subnet's first addresses for its router, DHCP and DNS, and ours for a jump host.
+    /// Skips a subnet's first addresses, which serve the cloud's router, DHCP, DNS and a jump host.
     pub fn in_cloud(&mut self, cidr: Ipv4Net, seed: &Seed) -> Result<Ipv4Addr, LowerError> {
         let (first, end) = (u32::from(cidr.network()), u32::from(cidr.broadcast()));
         let kept = (end - first).div_ceil(2).min(16);
@@ -148,7 +147,7 @@ impl Allocator {
     }
 }
 
-/// The sites at which a target's instances leave no address free, each with its range.
+/// The sites at which the target's instances leave no address free, each with its range.
 pub fn full_ranges<'a>(target: &'a Target, sites: &Sites) -> Vec<(&'a SiteName, Ipv4Net)> {
     let range_if_full = |(name, &network): (&'a SiteName, &Ipv4Net)| {
         let site = sites.get(name).filter(|it| matches!(it.supply, Supply::Unsized))?;
@@ -171,7 +170,7 @@ fn is_usable(address: &Ipv4Addr) -> bool {
 
 /// The private and the public part of a network.
 fn ranges(cidr: Ipv4Net) -> (Range<u32>, Range<u32>) {
-    // The first address after the network's own is the gateway's.
+    // The first address after the network address belongs to the gateway.
     let (first, end) = (u32::from(cidr.network()) + 2, u32::from(cidr.broadcast()));
     let split = end - end.saturating_sub(first) / 4;
     (first..split, split..end)

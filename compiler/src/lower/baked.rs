@@ -1,4 +1,4 @@
-//! An instance with `user_data` is replaced where another would be reconfigured.
+//! Immutable roles. `user_data` configures an instance only once, so new data needs a new instance.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::name::{InstanceId, RoleName};
 use crate::system::{Config, Instance, SystemModel};
 use crate::target::Placement;
 
-/// The roles, with each baked one after all that it imports.
+/// Orders the roles so that each immutable role comes after every role that it imports.
 pub(super) fn last(blueprint: &Blueprint) -> Vec<(&RoleName, &RoleBlueprint)> {
     let (baked, mut roles): (Vec<_>, Vec<_>) =
         blueprint.roles.iter().partition(|it| it.1.build.method.is_baked());
@@ -22,7 +22,7 @@ pub(super) fn last(blueprint: &Blueprint) -> Vec<(&RoleName, &RoleBlueprint)> {
             graph.add_edge(exporter, nodes[name], ());
         }
     }
-    // Resolving has refused a cycle.
+    // `resolve` has already rejected cycles.
     roles.extend(
         toposort(&graph, None)
             .map_or(baked, |order| order.into_iter().map(|it| graph[it]).collect()),
@@ -30,7 +30,7 @@ pub(super) fn last(blueprint: &Blueprint) -> Vec<(&RoleName, &RoleBlueprint)> {
     roles
 }
 
-/// `placed` has the target's members of every role that this one imports.
+/// The immutable instances whose data is out of date. `placed` must hold every imported role.
 pub(super) fn outdated<'a>(
     model: &SystemModel,
     role: &RoleBlueprint,

@@ -1,4 +1,4 @@
-//! How many instances each role gets.
+//! Decides how many instances each role gets.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,15 +11,15 @@ use crate::diagnostic::suggest;
 use crate::name::RoleName;
 use crate::requirement::MAX_INSTANCES;
 
-/// The counts that have been set by hand, once `intent` is applied.
+/// The counts that were set by scaling, after `intent` is applied.
 pub(super) fn scaled(
     blueprint: &Blueprint,
     origin: Origin,
     renames: &BTreeMap<RoleName, RoleName>,
     intent: &Intent,
 ) -> Result<BTreeMap<RoleName, u32>, LowerError> {
-    // A count lasts as long as its role's instances do, so that undoing a change which dropped the
-    // role, and failed, does not shrink it.
+    // A count lasts as long as the role has instances. Otherwise, undoing a failed change that
+    // dropped the role would shrink it.
     let mut scaled = BTreeMap::new();
     if let Some(previous) = origin.previous {
         let live: HashSet<_> =
@@ -33,7 +33,7 @@ pub(super) fn scaled(
         scaled.extend(kept.map(|(role, &count)| (role.clone(), count)));
     }
 
-    // The disks of a stable role remember how many members it had.
+    // A stable role that returns gets its old count, because its volumes record the membership.
     let returns = |name| origin.previous.is_none_or(|it| !it.blueprint.roles.contains_key(name));
     for (name, role) in blueprint.roles.iter().filter(|(name, it)| it.is_stable && returns(*name)) {
         let is_new = origin.model.instances.values().all(|it| it.placement.role != *name);
@@ -46,7 +46,7 @@ pub(super) fn scaled(
     let (name, count) = match (intent, origin.previous) {
         (Intent::Scale(role, count), _) => (role, *count),
         (Intent::Remove(id), Some(previous)) => {
-            // One that the previous target already left out has been subtracted once.
+            // An instance that the previous target omitted has already been subtracted.
             let Some(placement) = previous.all().find(|it| it.id == *id) else {
                 return Ok(scaled);
             };
@@ -73,7 +73,7 @@ pub(super) fn scaled(
     Ok(scaled)
 }
 
-/// The counts of the last change that finished, under the names that their instances have now.
+/// The counts of the last change that finished, under the roles' current names.
 pub(super) fn committed(
     origin: Origin,
     former_names: &BTreeMap<RoleName, BTreeSet<RoleName>>,
@@ -82,7 +82,7 @@ pub(super) fn committed(
     let counts = committed.blueprint.roles.keys().filter_map(|name| {
         let instances = committed.instances_of(name);
         let survivor = instances.iter().find_map(|it| origin.model.instances.get(&it.id));
-        // With none left, an unfinished change may have renamed the role and replaced them all.
+        // An unfinished change may have renamed the role and replaced all its instances.
         let heir = || Some(former_names.iter().find(|(_, names)| names.contains(name))?.0);
         let now = survivor.map(|it| &it.placement.role).or_else(heir).unwrap_or(name);
         (!instances.is_empty()).then(|| (now.clone(), instances.len() as u32))
@@ -90,7 +90,7 @@ pub(super) fn committed(
     counts.collect()
 }
 
-/// The indexes of stable roles that have served, and that no target since has left out.
+/// The indexes of each stable role that have served, and that every target since has kept.
 pub(super) fn members(
     origin: Origin,
     renames: &BTreeMap<RoleName, RoleName>,

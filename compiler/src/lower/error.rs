@@ -1,4 +1,4 @@
-//! Why there is no target.
+//! The reasons why lowering can fail.
 
 use std::net::Ipv4Addr;
 

@@ -1,4 +1,4 @@
-//! Which replica takes a master's place.
+//! Chooses the replica to promote when a master is replaced.
 
 use std::cmp::Reverse;
 
@@ -12,8 +12,8 @@ use crate::system::{Instance, Observed, Phase};
 use crate::target::Placement;
 
 impl Placer<'_> {
-    /// The new master, if the one of a role is to go and can be followed by a replica. It leaves in
-    /// `existing` only those that may hold the role's index otherwise.
+    /// Returns the new master if the role's master must be replaced and a replica can take over.
+    /// Also removes from `existing` the instances that may no longer hold the role's index.
     pub(super) fn successor(
         &mut self,
         name: &RoleName,
@@ -22,7 +22,7 @@ impl Placer<'_> {
     ) -> Result<Option<Placement>, LowerError> {
         let model = self.origin.model;
         let is_unfinished = |it: &Instance| it.is_being_promoted() && model.twin_of(it).is_some();
-        // Asking for either of its two instances to go gives a promotion up, for good.
+        // Replacing or removing either instance of a promotion abandons the promotion permanently.
         existing.retain(|it| {
             let mut ids = it.placement.origin.iter().chain([&it.placement.id]);
             let is_to_go = |id: &InstanceId| {
@@ -83,8 +83,8 @@ impl Placer<'_> {
         }))
     }
 
-    /// A promotion that has begun goes on, whatever the spec: no replica follows the new master yet, and
-    /// it may have writes that the old one lacks. It has not served, so it can still take another build.
+    /// A promotion that has begun continues whatever the spec says: the new master has no replica
+    /// yet, and may have writes that the old one lacks. It has not served, so its build can change.
     fn finishing(
         &mut self,
         name: &RoleName,
@@ -103,8 +103,8 @@ impl Placer<'_> {
         Ok(Placement { build: role.build.id(), public_address, ..it.clone() })
     }
 
-    /// A master with a new version or implementation gets a new machine, as any other instance
-    /// does, so only a replica that was made for that will do.
+    /// Chooses the replica to promote. A master with a new version or implementation needs a new
+    /// machine like any other instance, so in that case only the `chosen` replica qualifies.
     fn fittest(
         &self,
         role: &RoleBlueprint,
@@ -119,7 +119,7 @@ impl Placer<'_> {
             let Placement { id, role: own, site, .. } = &it.placement;
             own == replicas
                 && (it.phase, &it.heir) == (Phase::Ready, &None)
-                // A failed master is fenced only for a replica that answers.
+                // A failed master is fenced only in favour of a replica that answers.
                 && match old.failure {
                     Some(_) => positions.contains_key(id),
                     None => it.error.is_none() && !unhealthy.contains(id),
@@ -143,7 +143,7 @@ impl Placer<'_> {
     }
 
     fn stand_in(&mut self, replicas: &RoleName, site: &SiteName) -> Result<Placement, LowerError> {
-        // Above every index that has, or is about to have, an instance or a volume.
+        // Choose an index above all that have, or are about to have, an instance or a volume.
         let (model, role) = (self.origin.model, &self.blueprint.roles[replicas]);
         let instances = model.instances.values().map(|it| (&it.placement.role, it.placement.index));
         let used = instances.chain(model.volumes.values().map(|it| (&it.role, it.index)));

@@ -1,4 +1,4 @@
-//! What a new instance runs on: a flavor and an address in a zone, or a host of a pool.
+//! Chooses a new instance's machine: a flavor and an address in a zone, or a host from a pool.
 
 use std::net::Ipv4Addr;
 
@@ -9,7 +9,7 @@ use crate::name::{RoleName, SiteName};
 use crate::requirement::Needs;
 use crate::target::{DEFERRED, Placement};
 
-/// Where an index of a role is to be.
+/// One index of a role, with the site and zone chosen for it.
 #[derive(Clone, Copy)]
 pub(super) struct Slot<'a> {
     pub name: &'a RoleName,
@@ -22,7 +22,7 @@ pub(super) struct Slot<'a> {
 }
 
 impl<'a> Slot<'a> {
-    /// The instance whose identity the next one takes over.
+    /// The stable instance whose identity the new instance takes over.
     pub fn kept(&self) -> Option<&'a Placement> {
         self.before.filter(|it| it.is_stable && self.role.is_stable)
     }
@@ -65,7 +65,7 @@ impl Placer<'_> {
             (_, Some(machine)) => return Ok(machine),
             (Supply::Unsized, None) => {
                 let range = self.sites[slot.site].range_within(network);
-                // As on a pool's host, the instance that is replaced then goes first.
+                // If the range is full, the old instance leaves first and passes on its address.
                 let passed_on = slot.before.filter(|it| {
                     it.site == site && it.origin.is_none() && network.contains(&it.address)
                 });
@@ -126,7 +126,7 @@ impl Placer<'_> {
         })
     }
 
-    /// The host that has the index's data, or else a free one, or else that of the instance to be replaced.
+    /// Prefers the host with the index's data, then a free host, then the replaced instance's host.
     fn host<'h>(
         &mut self,
         slot: Slot,
@@ -170,7 +170,7 @@ impl Placer<'_> {
         Ok(host)
     }
 
-    /// For an instance at `address`. It passes from `before` to that one, if the site can move it.
+    /// The public address for the instance at `address`. It is inherited if the site can move it.
     pub(super) fn public_address(
         &mut self,
         slot: Slot,

@@ -1,7 +1,7 @@
-//! Lowering: blueprint + system model + intent -> target.
+//! Lowering turns a blueprint, the system model and an intent into a target.
 //!
 //! Every name, address, port and firewall rule is fixed here, before anything is created. That is
-//! why import cycles deploy.
+//! why roles that import each other can be deployed.
 
 mod address;
 mod baked;
@@ -31,7 +31,7 @@ use crate::name::{InstanceId, RoleName};
 use crate::system::{Faults, Firewall, Observed, SystemModel};
 use crate::target::{Limits, Purpose, Target};
 
-/// Where a change starts from.
+/// The state that a change starts from.
 #[derive(Clone, Copy)]
 pub struct Origin<'a> {
     pub model: &'a SystemModel,
@@ -41,28 +41,27 @@ pub struct Origin<'a> {
     /// The target of the last change that finished.
     pub committed: Option<&'a Target>,
     pub seed: &'a Seed,
-    /// Differs for every change that begins, so that no later instance repeats a name.
+    /// Unique to each change that begins, so that a new instance never reuses a name.
     pub revision: u64,
 }
 
-/// What the user wants besides the blueprint.
+/// The operation that was requested.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Intent {
-    /// The blueprint, with counts as they are.
+    /// Applies the blueprint and keeps the current counts.
     Apply,
-    /// The previous target again.
+    /// Continues towards the previous target.
     Resume,
-    /// A role's count; `None` lets it follow `min` again.
+    /// Sets a role's count. `None` makes the role follow its `min` again.
     Scale(RoleName, Option<u32>),
     Remove(InstanceId),
-    /// New instances in place of these.
     Replace(BTreeSet<InstanceId>),
-    /// The same, with other ports too.
+    /// Like `Replace`, but the new instances also get different ports.
     Rotate(BTreeSet<InstanceId>),
     Repair(Faults),
-    /// The previous target again, but with new instances in place of these.
+    /// Like `Resume`, but replaces these instances.
     Retry(BTreeSet<InstanceId>),
-    /// An earlier blueprint. Instances that still serve are kept over the ones meant to replace them.
+    /// Returns to an earlier blueprint. Serving instances are preferred to their replacements.
     Rollback,
     Teardown,
 }

@@ -1,4 +1,4 @@
-//! Which instances stay, and the name, index, site, address and ports of each new one.
+//! Decides which instances stay, and the name, index, site, address and ports of each new instance.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ pub(super) struct Wish<'a> {
     pub faults: &'a Faults,
 }
 
-/// The target's instances, and its stand-ins.
+/// Returns the target's instances and its temporary replicas.
 pub(super) fn place(
     blueprint: &Blueprint,
     counts: &HashMap<&RoleName, u32>,
@@ -85,11 +85,11 @@ pub(super) struct Placer<'a> {
     pub faults: &'a Faults,
     pub addresses: Allocator,
     names: HashSet<String>,
-    /// Many roles may share one build.
+    /// Caches digests, since many roles may share one build.
     build_ids: HashMap<*const Build, Digest>,
     pub shelf: Shelf<'a>,
     pub stand_ins: Vec<Placement>,
-    /// Of the role in hand, those that have had their data for good, and need other data.
+    /// The immutable instances of the current role whose data is out of date.
     outdated: HashSet<&'a InstanceId>,
 }
 
@@ -135,14 +135,14 @@ impl Placer<'_> {
         Ok(placements)
     }
 
-    /// Whether it shares its name and address with a stable one that it replaces, or that replaces it.
+    /// Whether a stable instance shares its name and address with its predecessor or replacement.
     fn has_namesake(&self, own: &Placement) -> bool {
         let mut others = self.origin.model.instances.values().map(|it| &it.placement);
         own.is_stable && others.any(|it| it.name == own.name && it.id != own.id)
     }
 
-    /// An external member keeps its index for as long as its certname is listed. A change of its
-    /// address or its ports is a replacement under the same name.
+    /// Places an external role's members. A member keeps its index while its certname is listed.
+    /// Changing its address or ports replaces it under the same name.
     fn hosts(
         &self,
         name: &RoleName,
@@ -216,7 +216,7 @@ impl Placer<'_> {
         !self.is_replaced(id)
             && !self.outdated.contains(id)
             && !instance.is_demoted
-            // The firewalls of other sites have the address that its connections come from.
+            // Changing `is_public` changes the source address, which other sites' rules contain.
             && (role.is_public == instance.placement.public_address.is_some() || !self.origin.model.outer.contains_key(address))
             && instance.phase < Phase::Destroying
             && role.sites.contains(site)
@@ -225,7 +225,7 @@ impl Placer<'_> {
             && self.origin.model.build_of(instance).serves_as(&role.build)
     }
 
-    /// Whether it is in a private subnet, and may get a public address.
+    /// Whether the instance may need a public address, but is in a subnet that cannot have one.
     pub fn is_cut_off(&self, it: &Placement) -> bool {
         matches!(&self.sites[&it.site].supply, Supply::Cloud { zones, .. }
             if SiteFacts::is_private(zones, self.networks[&it.site], it.address))
@@ -240,9 +240,9 @@ impl Placer<'_> {
 
     /// The role's indexes in the target, each with the instance that has it now.
     ///
-    /// When there are too many, the first to go are those already leaving, then those that are not
-    /// ready or whose last step failed, then those that fail their check, then those at the fullest
-    /// site or zone, then the highest indexes. Of stable ones, the highest go whatever their state.
+    /// When a role shrinks, it drops instances in this order: those already leaving, those that are
+    /// not ready or whose last step failed, those that fail their check, those at the fullest site
+    /// or zone, and the highest indexes. A stable role always drops the highest indexes.
     fn holders<'i>(
         &self,
         name: &RoleName,
@@ -255,11 +255,11 @@ impl Placer<'_> {
             let can_stay = self.can_stay(role, it);
             let is_unhealthy = self.origin.observed.unhealthy.contains(&it.placement.id);
             match self.intent {
-                // A repair gives up a replacement that does not come up, while what it replaces serves.
+                // Abandon a replacement that fails to start while the old instance still serves.
                 Intent::Rollback | Intent::Repair(_) => {
                     [!can_stay, !is_sound || is_unhealthy, it.phase != Phase::Ready, it.leaving]
                 }
-                // What is leaving was to be replaced, and must not stand in for its replacement.
+                // A leaving instance was being replaced, so it must not displace its replacement.
                 Intent::Retry(_) => [it.leaving, false, false, false],
                 _ => [!can_stay, it.leaving, !is_sound, is_unhealthy],
             }
@@ -296,8 +296,8 @@ impl Placer<'_> {
         holders
     }
 
-    /// A site for each index: the one that has its instance or its data, or else the emptiest. Only a change of the role's
-    /// `sites` moves instances to even them out.
+    /// Chooses a site for each index: the site with its instance or data, or else the emptiest
+    /// site. Existing instances are rebalanced only when the role's `sites` change.
     fn spread<'r>(
         &self,
         name: &RoleName,
@@ -329,7 +329,7 @@ impl Placer<'_> {
         kept.into_iter().filter_map(|site| site.or_else(&mut emptiest)).collect()
     }
 
-    /// A role as the last change had it.
+    /// The role as it was in the previous target.
     pub fn before(&self, name: &RoleName) -> Option<&RoleBlueprint> {
         let was = self.renames.iter().find(|(_, new)| *new == name).map_or(name, |(old, _)| old);
         self.origin.previous?.blueprint.roles.get(was)
@@ -339,7 +339,7 @@ impl Placer<'_> {
         let Slot { name: role_name, role, index, site, before, .. } = slot;
         let Origin { seed, revision, .. } = self.origin;
         let unique = seed.derive(&format!("{role_name} {index} {revision}"));
-        // A stable index comes back as it was, since its disk may remember that.
+        // A stable index always gets the same name and address, since its volume may record them.
         let mut seed = if role.is_stable {
             seed.derive(&format!("{role_name} {index} stable"))
         } else {
@@ -350,7 +350,7 @@ impl Placer<'_> {
                 break kept.name.clone();
             }
             let name = format!("{}-{:08x}", role_name.host_prefix(), seed.pick("name", u32::MAX));
-            // Its new volumes are named after it.
+            // New volumes are named after the instance, so their names must be free too.
             let is_taken =
                 |key| self.origin.model.volumes.contains_key(format!("{name}-{key}").as_str());
             if (role.is_stable || !role.build.volumes.keys().any(is_taken))
@@ -360,7 +360,7 @@ impl Placer<'_> {
             }
             seed = seed.derive("again");
         };
-        // A public endpoint belongs to the index.
+        // A public endpoint belongs to the index, so a replacement keeps its ports.
         let inherited = before.filter(|_| role.is_public).or(slot.kept()).map(|it| &it.ports);
         let facts = &self.sites[site];
         let rotated =
@@ -370,7 +370,7 @@ impl Placer<'_> {
         for ports in rotated.iter().flat_map(|it| it.ports.values()) {
             busy.to_mut().insert(ports.first());
         }
-        // On a cloud, a role's instances share their rules, and so their ports until they are rotated.
+        // On a cloud, a role's instances share firewall rules, so they share ports until rotated.
         let shared = matches!(facts.supply, Supply::Cloud { .. }).then(|| match rotated {
             Some(_) => self.origin.seed.derive(&format!("{role_name} {revision}")),
             None => self.origin.seed.derive(role_name.as_str()),

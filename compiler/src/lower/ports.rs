@@ -1,4 +1,4 @@
-//! Ports for an instance's channels.
+//! Assigns ports to an instance's channels.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,17 +9,17 @@ use crate::name::ChannelName;
 use crate::requirement::{Channel, Protocol};
 use crate::target::Ports;
 
-/// Above the well-known services, and below the ports that Linux gives to outgoing connections.
+/// This range is above the well-known services and below Linux's ephemeral ports.
 pub(crate) const PICKED: Range<u32> = 10_000..32_768;
 
 type Assignment = BTreeMap<ChannelName, Ports>;
 
-/// Whether [`assign`] will succeed for these channels, whatever its seed.
+/// Whether [`assign`] will succeed for these channels with any seed.
 pub(crate) fn fit<'a>(channels: impl Iterator<Item = (&'a ChannelName, &'a Channel)>) -> bool {
     place(channels, &BTreeSet::new(), |_| PICKED.start).is_some()
 }
 
-/// Keeps the `inherited` ports where they are free, and scatters the rest.
+/// Keeps the `inherited` ports if they are free, and picks the others at random.
 pub(super) fn assign(
     channels: &BTreeMap<ChannelName, Channel>,
     inherited: Option<&Assignment>,
@@ -30,12 +30,13 @@ pub(super) fn assign(
         Some(ports) if PICKED.contains(&ports.first().into()) => ports.first().into(),
         _ => PICKED.start + seed.pick(&format!("port {name}"), PICKED.len() as u32),
     };
-    // Scattering can leave gaps too small for a large range, where packing would not.
+    // Random picks can leave no gap wide enough for a large range. If so, pack the channels.
     place(channels.iter(), busy, wish)
         .or_else(|| place(channels.iter(), &BTreeSet::new(), |_| PICKED.start))
 }
 
-/// Gives each channel the first free ports from its wish on: pinned ones first, then the widest.
+/// Places the channels with fixed numbers, then the others from widest to narrowest. Each gets the
+/// first free ports at or after its preferred port.
 fn place<'a>(
     channels: impl Iterator<Item = (&'a ChannelName, &'a Channel)>,
     busy: &BTreeSet<u16>,

@@ -1,4 +1,4 @@
-//! Which roles take over the instances of others.
+//! Works out which roles a change renames.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,14 +9,14 @@ use crate::blueprint::Blueprint;
 use crate::name::RoleName;
 
 pub(super) struct Renames {
-    /// New names by old, for this change.
+    /// The renames in this change, from old name to new name.
     pub now: BTreeMap<RoleName, RoleName>,
-    /// For a role as it is named after this change, the other names that it has had.
+    /// Each role's earlier names, keyed by its name after this change.
     pub former_names: BTreeMap<RoleName, BTreeSet<RoleName>>,
 }
 
-/// A role takes over from its `renamed_from`, or from a dropped role that once had its name, so that
-/// a rollback or a reverted spec keeps the instances too.
+/// A role takes over the instances of its `renamed_from`. It also takes over from a dropped role
+/// that once had its name, so that a rollback or a reverted spec keeps the instances too.
 pub(super) fn renames(blueprint: &Blueprint, origin: Origin) -> Result<Renames, LowerError> {
     let mut former_names = origin.previous.map(|it| it.former_names.clone()).unwrap_or_default();
     let declared =

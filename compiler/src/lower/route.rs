@@ -1,4 +1,4 @@
-//! Which sites can connect, and whether every import has a way.
+//! Finds the routes between sites, and checks that every import has one.
 
 use std::collections::BTreeMap;
 
@@ -88,7 +88,7 @@ pub(super) fn check(origin: Origin, target: &Target) -> Result<(), LowerError> {
     origin.committed.map_or(Ok(()), |committed| check_unchanged(committed, target))
 }
 
-/// Data and rules that are in use would be wrong, with no step to mend them.
+/// A route that is in use must not change: no step would correct the data and rules that use it.
 fn check_unchanged(committed: &Target, target: &Target) -> Result<(), LowerError> {
     let roles = &committed.blueprint.roles;
     for (importer, role) in roles {

@@ -1,4 +1,4 @@
-//! The source of every arbitrary choice.
+//! The seed from which lowering makes every arbitrary choice.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,12 +11,10 @@ use crate::name::hash;
 pub struct Seed(pub String);
 
 impl Seed {
-    /// A seed of its own for one thing, such as an instance.
     pub(super) fn derive(&self, thing: &str) -> Seed {
         Seed(format!("{:032x}", hash([&self.0, thing])))
     }
 
-    /// A number below `bound`.
     pub(super) fn pick(&self, choice: &str, bound: u32) -> u32 {
         (hash([&self.0, choice]) % u128::from(bound.max(1))) as u32
     }

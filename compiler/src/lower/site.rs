@@ -1,4 +1,4 @@
-//! What lowering needs to know about a site.
+//! The facts about a site that lowering needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -10,63 +10,61 @@ use crate::name::SiteName;
 use crate::requirement::Needs;
 use crate::target::Target;
 
-/// The facts of the sites that the blueprint or the model names.
 pub type Sites = BTreeMap<SiteName, SiteFacts>;
 
 #[derive(Clone, Debug)]
 pub struct SiteFacts {
-    /// Where an environment's network is taken from.
+    /// The range from which an environment's network is taken.
     pub pool: Ipv4Net,
-    /// Whether the pool is itself the network, which exists already.
+    /// Whether `pool` is itself an existing network.
     pub is_existing: bool,
-    /// A new network has at least 2 to this power addresses, if the pool has room for several.
+    /// The fewest host bits of a new network, provided that `pool` can hold several such networks.
     pub network_bits: u8,
-    /// Ranges that others use, or in an existing network their addresses.
+    /// The ranges that others use or, in an existing network, the addresses that they use.
     pub taken: Vec<Ipv4Net>,
-    /// Ports not to pick.
     pub busy_ports: BTreeSet<u16>,
-    /// Where its volumes are, if it cannot put one at the path that a spec asks for.
+    /// The folder that holds the volumes, if the site cannot mount them at the paths in the spec.
     pub volume_folder: Option<String>,
-    /// Instances can connect where their sites have the same value here.
+    /// Sites with the same value here can connect to each other directly.
     pub reach: String,
-    /// Whether they must also be on one network for that, which such sites then share.
+    /// Whether sites with the same `reach` must also share one network in order to connect.
     pub shares_network: bool,
-    /// The other sites whose private addresses its instances can connect to.
+    /// The other sites whose private addresses this site's instances can connect to.
     pub reaches: BTreeSet<SiteName>,
     pub exterior: Exterior,
     pub supply: Supply,
-    /// On a cloud, what the image for each `os` asks of a flavor.
+    /// On a cloud, the requirements of the image for each `os`.
     pub images: BTreeMap<String, ImageNeeds>,
-    /// How many instances it has room for, besides those of other environments.
+    /// How many instances fit at the site, besides those of other environments.
     pub capacity: Option<u32>,
-    /// Whether the site did not answer, so that these facts are only what the last target shows of it.
+    /// Whether the site did not answer, so these facts were reconstructed from the last target.
     pub is_remembered: bool,
 }
 
-/// What a site's instances are to the world outside it.
+/// How a site's instances connect to the outside, and whether the outside can connect to them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Exterior {
     Closed,
-    /// They connect from one address, and nobody connects to them.
+    /// Outgoing connections come from one address. There are no incoming connections.
     Nat(Ipv4Addr),
-    /// The same, for a site that is within one machine, and so also for those that it `reaches`.
+    /// Like `Nat`, for a site within one machine. The address also applies to sites it `reaches`.
     Machine(Ipv4Addr),
-    /// Their own addresses are global.
+    /// The instances' own addresses are globally routable.
     Global,
-    /// Each can be given an outer address.
+    /// Each instance can get a floating IP.
     Floating,
 }
 
 /// Where a site's machines come from.
 #[derive(Clone, Debug)]
 pub enum Supply {
-    /// It makes one at any address.
+    /// The site creates a machine at any address, and has no flavors.
     Unsized,
     Cloud {
         flavors: Vec<Flavor>,
         zones: Vec<Zone>,
     },
-    /// The hosts that no other environment has, and a word on those that are left out.
+    /// The hosts that no other environment uses. `left_out` explains the others in errors.
     Pool {
         hosts: Vec<PoolHost>,
         left_out: String,
@@ -77,15 +75,15 @@ pub enum Supply {
 pub struct Flavor {
     pub name: String,
     pub has: Needs,
-    /// Its processor's, where the cloud tells it.
+    /// The CPU architecture, if the cloud reports it.
     pub architecture: Option<String>,
 }
 
-/// What an image asks of the flavor that it boots on.
+/// What an image requires of the flavor that it boots on.
 #[derive(Clone, Debug, Default)]
 pub struct ImageNeeds {
     pub least: Needs,
-    /// Those that it exists for. If the cloud does not tell, there are none, and any flavor will do.
+    /// Empty if the cloud does not report them, in which case any flavor is accepted.
     pub architectures: BTreeSet<String>,
 }
 
@@ -93,7 +91,7 @@ pub struct ImageNeeds {
 pub struct Zone {
     pub name: String,
     pub range: ZoneRange,
-    /// A subnet that no public address can lead to. If it has one, roles that are not public go there.
+    /// A subnet that cannot have public addresses. Roles that are not public are placed there.
     pub private_range: Option<ZoneRange>,
 }
 
@@ -115,7 +113,7 @@ pub struct PoolHost {
 }
 
 impl SiteFacts {
-    /// A site that makes a network from `pool`, and that reaches only those with the same `reach`.
+    /// A site that takes its network from `pool`, and reaches only sites with the same `reach`.
     pub fn new(pool: Ipv4Net, network_bits: u8, reach: String) -> Self {
         Self {
             pool,
@@ -135,8 +133,8 @@ impl SiteFacts {
         }
     }
 
-    /// Enough to keep a site's instances as they are, and not to make another. `None` if the target
-    /// does not use the site.
+    /// Reconstructs enough facts from a target to keep a site's instances, but not to create any.
+    /// Returns `None` if the target does not use the site.
     pub fn remembered(target: &Target, site: &SiteName) -> Option<Self> {
         let (network, reach) = (target.networks.get(site)?, target.limits.reach.get(site)?);
         let supply = match target.all().find(|it| it.site == *site) {
@@ -149,21 +147,21 @@ impl SiteFacts {
         Some(Self { supply, is_remembered: true, ..Self::new(*network, 0, reach.clone()) })
     }
 
-    /// Imaginary sites, for commands that have no state. Their one network is so large that a role
-    /// added to a spec almost never takes an address that another had.
+    /// Dummy sites for commands that have no state. They share a network so large that adding a
+    /// role to a spec almost never changes another role's addresses.
     pub fn stateless<'a>(names: impl IntoIterator<Item = &'a SiteName>) -> Sites {
         let pool = Ipv4Net::new_assert([10, 0, 0, 0].into(), 8);
         let facts = Self { shares_network: true, ..Self::new(pool, 24, String::new()) };
         names.into_iter().map(|name| (name.clone(), facts.clone())).collect()
     }
 
-    /// The part of an environment's network that new instances get their addresses from. In an existing
-    /// network it can be less than when the environment was made.
+    /// The part of an environment's network that new instances get addresses from. In an existing
+    /// network, the site's range may have been narrowed since the environment was created.
     pub(super) fn range_within(&self, network: Ipv4Net) -> Ipv4Net {
         if self.is_existing && network.contains(&self.pool) { self.pool } else { network }
     }
 
-    /// Whether an address is in a subnet that no public address can lead to.
+    /// Whether an address is in a subnet that cannot have public addresses.
     pub fn is_private(zones: &[Zone], network: Ipv4Net, address: Ipv4Addr) -> bool {
         zones
             .iter()
@@ -198,7 +196,7 @@ impl fmt::Display for ImageNeeds {
 }
 
 impl Flavor {
-    /// Of two that are alike, the site's own order decides. One with no disk of its own comes last.
+    /// The site's own order breaks ties. A flavor without a disk comes after one with a disk.
     pub fn smallest<'a>(flavors: &'a [Self], needs: Needs, image: &ImageNeeds) -> Option<&'a Self> {
         let boots = |it: &Self| {
             let is_built_for =
@@ -211,7 +209,7 @@ impl Flavor {
 }
 
 impl ZoneRange {
-    /// Says whether any of it is left.
+    /// Restricts a fixed range to `allowed`, and returns whether any addresses remain.
     pub fn narrow_to(&mut self, allowed: Ipv4Net) -> bool {
         match self {
             Self::Fixed(range) if range.contains(&allowed) => *range = allowed,

@@ -1,4 +1,4 @@
-//! Which volumes a new instance gets: those that its index has, or else new ones.
+//! Gives a new instance the volumes of its index, or new volumes if the index has none.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,11 +11,11 @@ use crate::name::{RoleName, SiteName, VolumeId};
 use crate::system::{SystemModel, Volume};
 use crate::target::{Mount, Placement};
 
-/// The volumes that are not set aside, by role, index and key.
+/// The volumes that new instances can reuse, by role, index and key.
 pub(super) struct Shelf<'a> {
     volumes: HashMap<(&'a RoleName, u32, &'a str), (&'a VolumeId, &'a Volume)>,
     all: &'a BTreeMap<VolumeId, Volume>,
-    /// Those of a master that is to be demoted, and of the replica that takes its place.
+    /// The volumes of both instances in a failover, which no new instance may take.
     pub withheld: HashSet<VolumeId>,
 }
 
@@ -44,7 +44,7 @@ impl<'a> Shelf<'a> {
         own.filter(|it| !it.is_outlived).map(|it| it.index).collect()
     }
 
-    /// One of the volumes that an index has left its data in.
+    /// Any one of the volumes that hold an index's data.
     pub fn of_index(
         &self,
         name: &RoleName,
@@ -70,7 +70,7 @@ impl Placer<'_> {
         let mount = |(key, path): (&String, &String)| {
             let id = match self.shelf.get(&at.role, at.index, key) {
                 Some((id, site)) if site == at.site => id,
-                // A replica's data is a copy.
+                // A replica's data is only a copy, so a replica may move and start empty.
                 Some((id, from)) if !self.blueprint.is_replica(&at.role) => {
                     return Err(LowerError::DataMoves {
                         role: at.role.clone(),
@@ -79,7 +79,7 @@ impl Placer<'_> {
                         to: at.site.clone(),
                     });
                 }
-                // A stable name may have had a volume of this key before.
+                // A stable instance reuses its name, so the usual volume id may be taken.
                 _ if self
                     .origin
                     .model

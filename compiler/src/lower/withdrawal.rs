@@ -1,4 +1,4 @@
-//! Which failed instances a target leaves as they are, so that none holds up a change that is not about it.
+//! Withdraws failed instances that a change does not repair, so that they cannot block it.
 
 use foldhash::HashSet;
 
@@ -7,7 +7,7 @@ use crate::constraint::{Measure, Sum};
 use crate::system::{Faults, SystemModel};
 use crate::target::{Placement, Target};
 
-/// Those of a repair, or what is left of them when it is planned again, and those that checks have found.
+/// The faults of a repair, or those that remain when it is resumed, plus any that checks found.
 pub(super) fn faults(origin: Origin, intent: &Intent) -> Faults {
     let mut faults = match (intent, origin.previous) {
         (Intent::Repair(faults), _) => faults.clone(),
@@ -25,7 +25,8 @@ pub(super) fn faults(origin: Origin, intent: &Intent) -> Faults {
     faults
 }
 
-/// Withdraws those that have no remedy, unless that would empty a list or change `user_data`.
+/// Withdraws the failed instances that have no remedy, unless that would empty a member list or
+/// change an immutable importer's data.
 pub(super) fn withdraw(model: &SystemModel, target: &mut Target) {
     let is_left = |it: &Placement| {
         model.instances.get(&it.id).is_some_and(|it| it.failure.is_some())
@@ -51,7 +52,8 @@ pub(super) fn withdraw(model: &SystemModel, target: &mut Target) {
     ease_constraints(target);
 }
 
-/// A failed instance that is to join again may have missed rules, or lost them with its machine's restart.
+/// Reapplies the firewall of each role with a failed instance that will rejoin. The instance may
+/// have missed an update, or lost its rules in a reboot.
 pub(super) fn doubt_firewalls(model: &SystemModel, target: &mut Target) {
     let has_failed =
         |it: &&Placement| model.instances.get(&it.id).is_some_and(|it| it.failure.is_some());
@@ -59,8 +61,8 @@ pub(super) fn doubt_firewalls(model: &SystemModel, target: &mut Target) {
     target.faults.firewalls.extend(roles);
 }
 
-/// The withdrawn still count as instances. A clause that is false only for their not being ready gets
-/// no further from its bound.
+/// Withdrawn instances still count as instances, so they are added as constants. A clause that is
+/// false only because they are not ready is relaxed: it must only not get worse.
 fn ease_constraints(target: &mut Target) {
     let counted = |sum: &Sum, placements: &[Placement], measure: Measure| -> i64 {
         let terms = sum.terms.iter().filter(|term| term.measure == measure);

@@ -1,4 +1,4 @@
-//! A zone for each index of a role.
+//! Chooses a zone for each index of a role.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,10 +11,10 @@ use crate::name::{RoleName, SiteName};
 use crate::system::{Instance, Phase};
 
 impl Placer<'_> {
-    /// An index stays where its data or its instance is. A new one goes to the emptiest zone if the role
-    /// is spread, and else to the first. Only adding `spread` moves instances to even them out. A new
-    /// instance avoids a zone that does not answer, or in which the last one could not be made, unless its
-    /// data is there.
+    /// An index stays in the zone of its data or its instance. A new index goes to the emptiest
+    /// zone if the role is spread, and otherwise to the first. Only adding `spread` rebalances
+    /// instances. Unless its data is there, a new instance avoids a zone that is unreachable, or in
+    /// which creating its predecessor failed.
     pub(super) fn zones(
         &self,
         name: &RoleName,
@@ -52,7 +52,7 @@ impl Placer<'_> {
             }
             let is_pool = matches!(self.sites[site].supply, Supply::Pool { .. });
             for (at, failed) in open.into_iter().filter(|_| role.spreads || !is_pool) {
-                // Each failure moves on to the next zone, so that every zone gets a try.
+                // After a failure, start from the next zone, so that every zone is tried.
                 let failed = failed.and_then(|it| it.placement.zone.as_ref());
                 let first = names.iter().position(|it| Some(*it) == failed).map_or(0, |it| it + 1);
                 let emptiest =
@@ -67,8 +67,8 @@ impl Placer<'_> {
         zones
     }
 
-    /// Whether an instance is replaced because its cloud failed to make it. A cloud can offer a zone that is
-    /// dead or full. A stable instance has to stay where it is.
+    /// Whether an instance is being replaced because its cloud failed to create it, perhaps in a
+    /// zone that is down or full. A stable instance cannot change zones, so it never counts.
     fn could_not_be_made(&self, it: &Instance) -> bool {
         let boots_late = self.origin.model.build_of(it).method.is_baked();
         let is_made = it.phase >= if boots_late { Phase::Started } else { Phase::Created };
@@ -76,7 +76,7 @@ impl Placer<'_> {
         is_movable && it.error.is_some() && !is_made && self.is_replaced(&it.placement.id)
     }
 
-    /// The zones of a site in which a role has instances, none of which answers.
+    /// The zones of a site in which the role has instances, and none of them answers.
     fn silent_zones(&self, role: &RoleName, site: &SiteName) -> BTreeSet<&String> {
         let unreachable = &self.origin.observed.unreachable;
         if unreachable.is_empty() {

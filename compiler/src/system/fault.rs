@@ -1,4 +1,4 @@
-//! What has been found broken between changes, and how the model takes that in.
+//! Faults that were found between changes, and how they are applied to the model.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,16 +14,16 @@ use crate::target::Target;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Faults {
     pub failed: BTreeMap<InstanceId, Failure>,
-    /// The roles whose rules are not as they were set.
+    /// The roles whose firewall rules have drifted.
     pub firewalls: BTreeSet<RoleName>,
-    /// The instances whose public address does not lead to them.
+    /// The instances whose public address no longer leads to them.
     pub addresses: BTreeSet<InstanceId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub why: String,
-    /// With none, it is only withdrawn.
+    /// Without a remedy, the instance is only withdrawn.
     pub remedy: Option<Remedy>,
 }
 
@@ -38,8 +38,8 @@ impl Faults {
 }
 
 impl SystemModel {
-    /// The model that a target's plan is about: with its names and its faults, and without the
-    /// instances that it has withdrawn, which are then as any others that a list names and that are gone.
+    /// The model as the planner and the verifier see it: with the target's renames and faults
+    /// applied. Withdrawn instances are removed, so a list that names one names a lost member.
     pub fn facing(&self, target: &Target) -> Cow<'_, Self> {
         let mut model = self.renamed(&target.renames);
         if !target.faults.is_empty() {
@@ -51,8 +51,8 @@ impl SystemModel {
         model
     }
 
-    /// Whether an importer goes on naming the members of a role while they restart. It does if it would
-    /// have to restart to drop them, and that would restart them again because they import it in turn.
+    /// Whether an importer keeps listing the members of `role` while they restart. In an import
+    /// cycle, an importer that restarted to drop them would make them restart again.
     pub fn keeps_naming(&self, importer: &Instance, role: &RoleName) -> bool {
         if !self.build_of(importer).restarts_on_change() {
             return false;
@@ -69,7 +69,7 @@ impl SystemModel {
         reached.contains(&importer.placement.role)
     }
 
-    /// Comes before a withdrawal's plan that restarts these instances.
+    /// Call this before running a withdrawal plan that restarts these instances.
     pub fn mark_restarts<'a>(&mut self, ids: impl Iterator<Item = &'a InstanceId>) -> Vec<Key> {
         let mark = |id: &InstanceId| {
             self.instances.get_mut(id)?.restarts_for_withdrawal = true;
@@ -78,7 +78,7 @@ impl SystemModel {
         ids.filter_map(mark).collect()
     }
 
-    /// Takes back the drain of an instance that still serves, and whose drain only waited.
+    /// Returns a draining instance to `Ready`, unless a `drain` hook may have stopped its service.
     pub fn undo_drain(&mut self, id: &InstanceId) -> Option<Key> {
         let it = self.instances.get(id).filter(|it| it.phase == Phase::Draining)?;
         if self.build_of(it).hooks.contains_key(&Hook::Drain) {
@@ -88,13 +88,13 @@ impl SystemModel {
         Some(Key::Instance(id.clone()))
     }
 
-    /// A failed instance goes back to a phase from which joining again is its remedy.
+    /// Moves each failed instance back to a phase from which the normal joining steps repair it.
     pub fn suffer(&mut self, faults: &Faults) -> Vec<Key> {
         let mut touched = Vec::new();
         for (id, failure) in &faults.failed {
             let has_twin =
                 |it: &Instance| self.twin_of(it).is_some() && !it.has_served || it.heir.is_some();
-            // A promotion that has begun can only go on.
+            // A promotion that has begun cannot be undone.
             let Some(before) = self.instances.get(id).filter(|it| !has_twin(it)) else { continue };
             let reloads = !self.build_of(before).restarts_on_change();
             let phase = match (before.phase, failure.remedy) {
@@ -107,7 +107,7 @@ impl SystemModel {
                 it.error.get_or_insert_with(|| failure.why.clone());
             });
         }
-        // A drained member of a cluster still counts for its quorum, so it must wait for its turn again.
+        // A drained cluster member still counts towards the quorum, so it must wait its turn again.
         let failed = faults.failed.keys().filter_map(|id| self.instances.get(id));
         let clusters = failed.map(|it| &it.placement).filter(|it| it.is_stable);
         let clusters: BTreeSet<_> = clusters.map(|it| it.role.clone()).collect();

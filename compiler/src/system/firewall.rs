@@ -1,4 +1,4 @@
-//! Who may connect to a role's instances. Everything else is refused.
+//! The connections that a role's instances accept. All other connections are refused.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::name::{ChannelName, RoleName};
 
-/// One per role, in terms of channels: each instance applies it to its own ports.
+/// A role's rules, stated per channel. Each instance applies them to its own ports.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Firewall {
     /// Channels that are open to anyone.
     pub public: BTreeSet<ChannelName>,
-    /// Channels that are open to some outsiders.
+    /// Channels that are open to the given address ranges.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub ranges: BTreeMap<ChannelName, BTreeSet<Ipv4Net>>,
     /// For each channel, the importing roles and the addresses of their instances.
@@ -35,7 +35,7 @@ impl Firewall {
         };
     }
 
-    /// Each channel, with each range from which outsiders may connect to it.
+    /// Each public channel, paired with each address range that may connect to it.
     pub fn openings(&self) -> impl Iterator<Item = (&ChannelName, Ipv4Net)> {
         let ranges = self
             .ranges
@@ -48,7 +48,6 @@ impl Firewall {
         self.public.contains(channel) || self.ranges.contains_key(channel)
     }
 
-    /// Admits whoever either admits.
     pub fn union(&self, other: &Firewall) -> Firewall {
         let mut both = self.clone();
         other.openings().for_each(|(channel, range)| both.open(channel, range));
@@ -61,7 +60,7 @@ impl Firewall {
         both
     }
 
-    /// Every address that may use a channel because it imports it.
+    /// The addresses of a channel's importers.
     pub fn sources(&self, channel: &ChannelName) -> impl Iterator<Item = Ipv4Addr> + use<'_> {
         self.importers.get(channel).into_iter().flat_map(BTreeMap::values).flatten().copied()
     }

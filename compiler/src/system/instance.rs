@@ -1,4 +1,4 @@
-//! One instance: where it is in its life, and which data it may be using.
+//! An instance: its phase, and the data that it may be using.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -14,49 +14,50 @@ use crate::target::Placement;
 pub struct Instance {
     pub placement: Placement,
     pub phase: Phase,
-    /// Whether the latest target leaves it out.
+    /// Whether the latest target omits this instance.
     pub leaving: bool,
     /// Whether it has ever been ready.
     pub has_served: bool,
     pub exposure: Option<Exposure>,
-    /// Why its last step failed. That alone does not stop it from serving.
+    /// The error of the last failed step. The instance may still be serving.
     pub error: Option<String>,
-    /// What a lookup of its data returns.
+    /// The data that a lookup, such as Hiera's, returns for this instance.
     pub published: Option<Config>,
-    /// The data with which it last passed a ready check, until it stops.
+    /// The data with which the instance last passed a ready check. Cleared when it stops.
     pub applied: Option<Config>,
-    /// Data given to it since. It may be using any of these, or `applied`.
+    /// Data sent since that check. The instance may be using any of these, or `applied`.
     pub unconfirmed: Vec<Config>,
-    /// What it had written for its importers at its last ready check.
+    /// The outputs that the last ready check read.
     #[serde(default, skip_serializing_if = "Outputs::is_empty")]
     pub outputs: Outputs,
-    /// Whether outputs that it imports have changed since its last configure began.
+    /// Whether imported outputs have changed since the last configure step began.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_outdated: bool,
-    /// Whether it may have stopped taking writes. It is then never a master again.
+    /// Whether this master may have stopped taking writes. If so, it is never a master again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_demoted: bool,
-    /// The instance that its machine is, or may be, since its promotion.
+    /// The instance that this replica is promoted to. Set as soon as the promotion begins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub heir: Option<InstanceId>,
-    /// Whether it has given up its volumes. A stable one has then given up its name and address too.
+    /// Whether it has released its volumes and, if it is stable, its name and address.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_detached: bool,
     #[serde(default, skip_serializing_if = "Sight::is_empty")]
     pub sight: Sight,
-    /// The digest of what it was last told of that.
+    /// The digest of the monitored members that were last sent to this observer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub told: Option<super::Settling<Digest>>,
-    /// Why it was found to have failed, until it is ready again. It then holds up no step by failing it.
+    /// Why the instance was found to have failed. Cleared when it is ready again. While this is
+    /// set, a step that fails on the instance does not block the change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
-    /// Whether a withdrawal has set out to restart it since the last plan began. That withdrawal, or the
-    /// next, must bring it back into service and into its importers' lists.
+    /// Whether a withdrawal has begun to restart this instance since the last plan began. That
+    /// withdrawal or the next must return the instance to service and to its importers' lists.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restarts_for_withdrawal: bool,
 }
 
-/// In the order of an instance's life. A restart goes from `Stopped` back to `Configuring`.
+/// The phases in lifecycle order. A restart goes from `Stopped` back to `Configuring`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
@@ -72,7 +73,7 @@ pub enum Phase {
     Destroying,
 }
 
-/// The original ANCOR's coarser account of the phase, which an instance's data carries.
+/// A summary of an instance's phase, in the original ANCOR's terms. Instance data includes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
@@ -84,20 +85,20 @@ pub enum Stage {
     Error,
 }
 
-/// Determines an instance's data, without copying any member list.
+/// Identifies one version of an instance's data, without copying any member list.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
-    /// Counts this instance's configures, from 1.
+    /// Counts this instance's configure steps, from 1.
     pub generation: u64,
     pub wiring: Digest,
     /// For each import, a generation of the imported role's view.
     pub views: BTreeMap<RoleName, u64>,
-    /// The imports that are part of a strong cycle.
+    /// The imports that are part of a cycle of strong imports.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub cyclic: BTreeSet<RoleName>,
 }
 
-/// A public address that leads to an instance, or may if not `settled`.
+/// A public address that is assigned to an instance.
 pub type Exposure = super::Settling<Ipv4Addr>;
 
 impl Instance {
@@ -128,22 +129,22 @@ impl Instance {
         self.applied.iter().chain(&self.unconfirmed)
     }
 
-    /// Whether its service may be running with data that it has taken as a master.
+    /// Whether this instance may still be running as a master that accepts writes.
     pub fn may_take_writes(&self) -> bool {
         self.has_served && (Phase::Configuring..=Phase::Stopping).contains(&self.phase)
     }
 
-    /// Whether nothing is left of it, and what answers to its name is another.
+    /// Whether this stable instance is gone, and its name now belongs to its replacement.
     pub fn is_superseded(&self) -> bool {
         self.is_detached && self.placement.is_stable
     }
 
-    /// Whether the model has it as serving, in a way that a check of it can confirm.
+    /// Whether the instance should be serving, and so should pass a health check.
     pub fn is_in_service(&self) -> bool {
         self.phase == Phase::Ready && self.heir.is_none() && !self.is_demoted
     }
 
-    /// Whether a withdrawal has taken it down for a restart that has not ended.
+    /// Whether a withdrawal began to restart this instance and did not finish.
     pub fn is_left_down_by_withdrawal(&self) -> bool {
         self.restarts_for_withdrawal && self.phase != Phase::Ready && self.failure.is_none()
     }
@@ -152,7 +153,7 @@ impl Instance {
         self.placement.origin.is_some() && !self.has_served && self.phase > Phase::Planned
     }
 
-    /// Of two instances with one name, the greater answers to it.
+    /// If two instances share a name, the name refers to the one with the higher precedence.
     pub fn precedence(&self) -> impl Ord + use<> {
         (!self.is_superseded(), self.published.is_some(), !self.leaving)
     }

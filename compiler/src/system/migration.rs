@@ -1,4 +1,4 @@
-//! The journal of `before_rollout`.
+//! Tracks the releases for which each role's `before_rollout` hook (its migration) has run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,17 +16,17 @@ impl SystemModel {
             .is_none_or(|it| self.migrated.get(role).is_some_and(|done| done.contains(&it)))
     }
 
-    /// Whether a role's next new instance is to run it. A rollback never does.
+    /// Whether the role's next new instance must run the migration. A rollback never runs one.
     pub fn owes_migration(&self, target: &Target, role: &RoleName) -> bool {
         let wanted =
             target.blueprint.roles.get(role).filter(|_| target.purpose != Purpose::Rollback);
         wanted.is_some_and(|it| !self.has_migrated(role, &it.build))
     }
 
-    /// For each role, the other roles whose `before_rollout` in this change must end before its new
-    /// instances start: those that import a role which it imports too, since that may be the database.
+    /// For each role, the other roles whose migration must finish before its new instances start. A
+    /// role waits for another if they share an import, since that import may be the database.
     ///
-    /// A role that a migration itself needs cannot wait, and neither does a master or its replicas.
+    /// A role that a migration itself needs cannot wait. Masters and replicas do not wait either.
     pub fn awaited_migrations<'a>(
         &self,
         target: &'a Target,
@@ -71,7 +71,7 @@ impl SystemModel {
         Some(Key::Migrated(role.clone()))
     }
 
-    /// What a rollback skips stays skipped when its role is scaled or repaired.
+    /// Records the migrations that a rollback skips, so that later changes skip them too.
     pub(super) fn adopt_migrations(&mut self, target: &Target) -> Vec<Key> {
         let dropped =
             self.migrated.extract_if(.., |role, _| !target.blueprint.roles.contains_key(role));

@@ -1,4 +1,4 @@
-//! The system model: what exists now, as far as the steps that have run can tell.
+//! The system model: what exists now, according to the steps that have run.
 
 mod fault;
 mod firewall;
@@ -35,20 +35,19 @@ pub use volume::Volume;
 use crate::blueprint::{Build, Wiring};
 use crate::name::{Digest, InstanceId, RoleName, SiteName, VolumeId};
 
-/// Changes only through the methods in `transition`, each of which says which records it touched.
-///
-/// Every digest that an instance holds is a key of `builds` or `wirings`.
+/// Each method that changes the model returns the keys of the records that it changed, so that the
+/// caller can store them. Every digest that an instance holds is a key of one of the last two maps.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SystemModel {
     pub networks: BTreeMap<SiteName, Settling<Ipv4Net>>,
     pub instances: BTreeMap<InstanceId, Instance>,
     pub views: BTreeMap<RoleName, View>,
     pub firewalls: BTreeMap<RoleName, Settling<Firewall>>,
-    /// No plan removes one.
+    /// No plan removes a volume.
     pub volumes: BTreeMap<VolumeId, Volume>,
-    /// By the planned address that each stands for.
+    /// Floating IPs, keyed by the placeholder or private address that the target uses for them.
     pub outer: BTreeMap<Ipv4Addr, Outer>,
-    /// What each machine showed at its first login, where that is not known ahead.
+    /// The SSH host key that each machine showed at the first login, unless it was known earlier.
     pub host_keys: BTreeMap<InstanceId, String>,
     /// For each role, the releases whose `before_rollout` has run.
     pub migrated: BTreeMap<RoleName, Vec<String>>,
@@ -56,8 +55,7 @@ pub struct SystemModel {
     pub wirings: BTreeMap<Digest, Arc<Wiring>>,
 }
 
-/// A resource that a step may have left half changed. Unless `settled`, `value` is the most that
-/// may exist.
+/// A resource that a step may have half applied. Unless `settled`, `value` is an upper bound.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settling<T> {
     pub value: T,
@@ -69,18 +67,18 @@ impl SystemModel {
         &self.builds[&instance.placement.build]
     }
 
-    /// By name or id. Of an external member and its replacement, it is the one whose data counts.
+    /// Finds an instance by name or id. [`Instance::precedence`] decides between equal names.
     pub fn instance_named(&self, name: &str) -> Option<&Instance> {
         let is_it = |it: &&Instance| it.placement.name == name || it.placement.id.as_str() == name;
         self.instances.values().filter(is_it).max_by_key(|it| it.precedence())
     }
 
-    /// The other instance on its machine, during a promotion.
+    /// The other instance on the same machine during a promotion.
     pub fn twin_of(&self, instance: &Instance) -> Option<&Instance> {
         self.instances.get(instance.heir.as_ref().or(instance.placement.origin.as_ref())?)
     }
 
-    /// The instances of each role, by index.
+    /// The instances of each role, sorted by index.
     pub fn by_role(&self) -> BTreeMap<&RoleName, Vec<&Instance>> {
         let mut roles: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for instance in self.instances.values() {

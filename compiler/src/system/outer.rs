@@ -1,7 +1,7 @@
-//! Addresses that a cloud allocates: public ones, and those by which instances talk to other sites.
+//! Floating IPs: addresses that a cloud allocates for public roles and for traffic between sites.
 //!
-//! They are reserved before a plan's first step and released after its last, so each outlives every
-//! rule and all data that has it, and no step has to wait for one.
+//! They are reserved before a plan's first step and released after its last. Each one therefore
+//! outlives the rules and data that contain it, and no step has to wait for one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -16,14 +16,14 @@ use crate::target::{DEFERRED, Limits, Placement, Source, Target};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outer {
     pub site: SiteName,
-    /// `None` from just before it is asked for until the cloud has answered.
+    /// `None` until the cloud has answered. The record is written before the request is sent.
     pub address: Option<Ipv4Addr>,
-    /// The sites whose importers are given it in place of the planned address.
+    /// The sites whose importers receive this address instead of the private one.
     pub given_to: BTreeSet<SiteName>,
 }
 
 impl SystemModel {
-    /// Those that its instances need, with the data that they have and with a target's.
+    /// The floating IPs that the instances need, for both their current data and the target's.
     pub fn outer_needed(&self, target: &Target) -> BTreeMap<Ipv4Addr, Outer> {
         let crossing = self.crossing(target);
         let mut needed = BTreeMap::new();
@@ -46,7 +46,8 @@ impl SystemModel {
         needed
     }
 
-    /// Where a role's instances at a site need outer addresses: the sites that are given those.
+    /// The (role, site) pairs whose instances need floating IPs to connect across sites. Each value
+    /// is the set of sites whose importers receive those addresses.
     fn crossing<'a>(
         &'a self,
         target: &'a Target,
@@ -93,7 +94,7 @@ impl SystemModel {
         touched
     }
 
-    /// Comes after a whole plan, once the sites have released them.
+    /// Call this after a plan has finished and the sites have released the unused addresses.
     pub fn release_outer(&mut self, target: &Target) -> Vec<Key> {
         let needed = self.outer_needed(target);
         self.outer
@@ -102,18 +103,18 @@ impl SystemModel {
             .collect()
     }
 
-    /// What a public address really is, if that is known yet.
+    /// Translates a placeholder to its floating IP, or `None` if that is not allocated yet.
     pub fn real_address(&self, planned: Ipv4Addr) -> Option<Ipv4Addr> {
         if DEFERRED.contains(&planned) { self.outer.get(&planned)?.address } else { Some(planned) }
     }
 
-    /// The address at which the importers of a site reach a member.
+    /// The address at which importers at `site` reach a member.
     pub fn address_from(&self, site: &SiteName, member: &Placement) -> Ipv4Addr {
         let outer = self.outer.get(&member.address).filter(|it| it.given_to.contains(site));
         outer.and_then(|it| it.address).unwrap_or(member.address)
     }
 
-    /// A firewall with each importer's address as a site sees it.
+    /// Translates the importers' addresses in a firewall to the source addresses that `site` sees.
     pub fn as_seen_at(&self, site: &SiteName, limits: &Limits, mut firewall: Firewall) -> Firewall {
         if limits.routes.is_empty() {
             return firewall;
@@ -124,7 +125,7 @@ impl SystemModel {
             match limits.route(&it.site, site).map(|route| route.source) {
                 Some(Source::Own) => seen.push(it.address),
                 Some(Source::Nat(address)) => seen.push(address),
-                // While it has a public address, its connections come from that.
+                // An instance that has a public address connects from that address.
                 Some(Source::Outer) => {
                     let planned = it.public_address.into_iter().chain([it.address]);
                     seen.extend(planned.filter_map(|it| self.outer.get(&it)?.address));

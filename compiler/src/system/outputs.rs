@@ -1,5 +1,5 @@
-//! What instances tell their importers. Only a run can know it, so it is never part of a plan: a
-//! change of it leaves the importers outdated, and the next plan reconfigures them.
+//! Outputs: values that instances report to their importers. They are known only at run time, so no
+//! plan contains them. A change marks the importers as outdated, and the next plan updates them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,20 +13,20 @@ pub type Outputs = BTreeMap<String, Output>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Output {
     pub value: serde_json::Value,
-    /// The channels whose secrets are in it, each with its owner unless it is the instance's own.
-    /// Only an importer that has those gets it.
+    /// The channels whose secrets the value contains, each with its owner unless that is the
+    /// instance's own role. Only an importer that has all these secrets receives the value.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub secrets: BTreeSet<(Option<RoleName>, ChannelName)>,
 }
 
 impl SystemModel {
-    /// Over a weak or cyclic import, an importer can start before there are any.
+    /// Weak and cyclic imports carry no outputs, because the importer can start before any exist.
     pub fn has_outputs_of(&self, config: &Config, role: &RoleName) -> bool {
         let link = self.wirings[&config.wiring].imports.get(role);
         link.is_some_and(|link| !link.weak) && !config.cyclic.contains(role)
     }
 
-    /// Comes before the `finish` of the ready check that has read them.
+    /// Call this before `finish` records the ready check that read the outputs.
     pub fn set_outputs(&mut self, id: &InstanceId, outputs: Outputs) -> Vec<Key> {
         let Some(instance) = self.instances.get_mut(id).filter(|it| it.outputs != outputs) else {
             return Vec::new();

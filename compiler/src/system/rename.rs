@@ -1,5 +1,4 @@
-//! Renaming a role in the model. No instance notices until it is reconfigured, so the data that it
-//! has keeps the old name.
+//! Renames a role in the model. An instance's data keeps the old name until it is reconfigured.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -13,7 +12,6 @@ use crate::name::RoleName;
 type Renames = BTreeMap<RoleName, RoleName>;
 
 impl SystemModel {
-    /// The model with the new names, which is the one that a plan is about.
     pub fn renamed(&self, renames: &Renames) -> Cow<'_, Self> {
         let mut model = Cow::Borrowed(self);
         if !renames.is_empty() {
@@ -106,7 +104,7 @@ impl SystemModel {
     }
 }
 
-/// Whether there was a value to move.
+/// Moves a map entry to a new key, and returns whether the entry existed.
 fn rekey<T>(map: &mut BTreeMap<RoleName, T>, old: &RoleName, new: &RoleName) -> bool {
     map.remove(old).map(|value| map.insert(new.clone(), value)).is_some()
 }

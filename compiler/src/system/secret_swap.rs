@@ -1,4 +1,4 @@
-//! Finding the changes that replace a secret which an exporter shares with its importers.
+//! Finds changes that replace a secret which an exporter shares with its importers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,10 +8,10 @@ use crate::name::RoleName;
 use crate::target::Target;
 
 impl SystemModel {
-    /// The exporters for which some importer will hold a secret that they do not, for part of the change.
+    /// The exporters that will, for part of the change, reject a secret that an importer holds.
     ///
-    /// Adding a second secret to the exporter, moving the importers to it and dropping the first is
-    /// safe as three changes, and none of those counts as a swap.
+    /// The safe way takes three changes: add a second secret to the exporter, move the importers to
+    /// it, and drop the first. None of those counts as a swap.
     pub fn secret_swaps<'a>(&self, target: &'a Target) -> BTreeSet<&'a RoleName> {
         let mut in_use: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         if self.wirings.values().any(|it| it.has_secrets()) {
@@ -38,7 +38,7 @@ impl SystemModel {
     }
 }
 
-/// Each pair is a role's wiring before and after. `name` is the exporter's.
+/// Each pair is a role's config before and after the change. `name` is the exporter's name.
 fn is_swap(name: &RoleName, importer: [&Wiring; 2], exporter: [&Wiring; 2]) -> bool {
     let ([sent, to_send], [accepted, to_accept]) =
         (importer.map(|it| it.secrets_for(name)), exporter.map(|it| it.secrets_for(name)));

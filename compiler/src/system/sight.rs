@@ -1,5 +1,5 @@
-//! What an observer is told. It is read from the instances that exist, and not from a view, so no step
-//! has to wait for an observer.
+//! The members that an observer monitors. They are read from the existing instances and not from a
+//! view, so no step has to wait for an observer.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,14 +9,13 @@ use crate::blueprint::Secrets;
 use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::target::{Placement, Target};
 
-/// By observed role.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sight(pub BTreeMap<RoleName, Seen>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Seen {
     pub channels: BTreeSet<ChannelName>,
-    /// Those of the role's sites that the observer can reach.
+    /// The observed role's sites that the observer can reach.
     pub sites: BTreeSet<SiteName>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secrets: BTreeMap<ChannelName, Secrets>,
@@ -27,7 +26,7 @@ impl Sight {
         let roles = &target.blueprint.roles;
         let observed = roles.get(&observer.role).into_iter().flat_map(|it| &it.observes);
         let sight = observed.map(|(name, channels)| {
-            // A public address passes from one instance to another.
+            // A public address moves between instances, so it does not identify a member.
             let is_near = |site: &&SiteName| {
                 target
                     .limits
@@ -52,7 +51,7 @@ impl Sight {
         })
     }
 
-    /// Stands for what it shows of these. `None` if nothing is observed.
+    /// A digest of which of `members` are monitored, or `None` if no role is observed.
     pub fn digest<'a>(&self, members: impl Iterator<Item = &'a Placement>) -> Option<Digest> {
         (!self.is_empty()).then(|| {
             let seen: BTreeSet<_> = members.filter(|it| self.has(it)).map(|it| &it.id).collect();

@@ -1,5 +1,5 @@
-//! How the model changes as a plan runs. `begin` records what may be true from the moment a step
-//! starts, so the model stays an upper bound on reality even if the step's outcome is lost.
+//! How the model changes as a plan runs. `begin` records what may be true once a step has started,
+//! so the model remains an upper bound on what exists even if the step's outcome is lost.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -11,7 +11,7 @@ use crate::name::{Digest, InstanceId, RoleName, SiteName, VolumeId};
 use crate::plan::{Action, Operation, Plan};
 use crate::target::Target;
 
-/// One record of the model, which a store can write or delete on its own.
+/// Identifies a record of the model, which a store can write or delete separately.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
     Network(SiteName),
@@ -27,7 +27,7 @@ pub enum Key {
 }
 
 impl SystemModel {
-    /// Takes on a target's instances and definitions. Comes before the first step of its plan.
+    /// Adds a target's instances, builds and configs to the model. Call this before the first step.
     pub fn adopt(&mut self, target: &Target) -> Vec<Key> {
         let mut touched = self.rename(&target.renames);
         touched.extend(self.suffer(&target.faults));
@@ -179,15 +179,15 @@ impl SystemModel {
         self.edit(&self.instances.get(id)?.placement.origin.clone()?, edit)
     }
 
-    /// Records that a step has failed. What `begin` recorded stands.
+    /// Records that a step has failed. The changes that `begin` made are kept.
     pub fn fail(&mut self, action: &Action, error: &str) -> Option<Key> {
         self.edit(action.instance()?, |it| it.error = Some(error.into()))
     }
 
-    /// Drops the definitions and generations that no instance refers to. Comes after a whole plan.
+    /// Drops unused builds, configs and generations. Call this after a plan has finished.
     pub fn prune(&mut self) -> Vec<Key> {
         let mut touched = Vec::new();
-        // What has failed on one that serves was a step of a plan that has been given up.
+        // An error on a ready instance comes from a step of an abandoned plan.
         for (id, it) in self.instances.iter_mut().filter(|it| it.1.phase == Phase::Ready) {
             touched.extend(it.error.take().map(|_| Key::Instance(id.clone())));
         }

@@ -1,4 +1,4 @@
-//! What a role's importers see: a member list with generations, stored as deltas.
+//! A view is the member list that a role's importers see, stored as one delta per generation.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::name::InstanceId;
 
-/// The change that made each generation. Generation 0 is the empty list.
+/// The delta that produced each generation. Generation 0 is the empty list.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct View(pub BTreeMap<u64, Delta>);
 
@@ -25,7 +25,7 @@ impl View {
         self.changed_between(0, generation)
     }
 
-    /// The members that are in one of two generations and not in the other.
+    /// The members that are in exactly one of the two generations.
     pub fn changed_between(&self, a: u64, b: u64) -> BTreeSet<InstanceId> {
         let mut changed = BTreeSet::new();
         for (_, delta) in self.0.range(a.min(b) + 1..a.max(b) + 1) {
@@ -38,7 +38,7 @@ impl View {
         changed
     }
 
-    /// Folds the generations up to `oldest` into one. Returns those that changed.
+    /// Merges the generations up to `oldest` into one, and returns the generations that changed.
     pub(super) fn forget_before(&mut self, oldest: u64) -> Vec<u64> {
         let folded: Vec<u64> = self.0.range(..=oldest).map(|(&generation, _)| generation).collect();
         if folded.len() < 2 {

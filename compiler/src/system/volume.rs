@@ -1,4 +1,4 @@
-//! Volumes, which belong to an index of a role and outlive its instances.
+//! Volumes. A volume belongs to an index of a role, and outlives the instances at that index.
 
 use std::net::Ipv4Addr;
 
@@ -9,26 +9,27 @@ use crate::name::{InstanceId, RoleName, SiteName};
 use crate::requirement::Size;
 use crate::target::Target;
 
-/// It is recorded just before it is first made.
+/// A volume is recorded just before it is created.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Volume {
     pub role: RoleName,
     pub index: u32,
-    /// Its key among the role's `volumes`.
+    /// The volume's key in the role's `volumes`.
     pub key: String,
     pub site: SiteName,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub zone: Option<String>,
-    /// The host of a pool that it is on.
+    /// The pool host that holds the volume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<Ipv4Addr>,
     pub size: Size,
-    /// Whether another has taken its place, as a promoted replica's does. No new instance gets it.
+    /// Whether another volume, such as a promoted replica's, has replaced this one. It is retained,
+    /// but never given to a new instance.
     pub is_set_aside: bool,
-    /// Whether its role has gone on without it. A new instance takes another's index first.
+    /// Whether the role has run without this index. New instances prefer other volumes' indexes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_outlived: bool,
-    /// Whether an instance has been ready with it, so that an empty one will not do in its place.
+    /// Whether an instance has been ready with this volume, so an empty volume cannot replace it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_data: bool,
 }
@@ -52,7 +53,7 @@ impl SystemModel {
         touched
     }
 
-    /// Makes the volumes of some instances those of their indexes.
+    /// Records these instances' volumes under their indexes, and retains any volume so displaced.
     pub(super) fn claim<'a>(&mut self, ids: impl IntoIterator<Item = &'a InstanceId>) -> Vec<Key> {
         let (mut touched, mut places) = (Vec::new(), foldhash::HashMap::default());
         for instance in ids.into_iter().filter_map(|id| self.instances.get(id)) {

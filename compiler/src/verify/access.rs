@@ -1,5 +1,5 @@
-//! Guarantee 3: a firewall admits at most what the old or the new model calls for, and at the end
-//! exactly the new. A rule outlives the data that uses it, and no address has two holders.
+//! Guarantee 3: a firewall admits at most what the old or the new model requires, and finally
+//! exactly the new. A rule outlives the data that uses it, and no two instances share an address.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -16,7 +16,6 @@ use crate::name::{ChannelName, RoleName};
 use crate::plan::Action;
 use crate::system::Firewall;
 
-/// A channel, and who may use it.
 type Rule<'a> = (&'a ChannelName, Source);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,8 +37,8 @@ pub(super) fn check<'a>(
     let new = called_for(timeline, imports, name, |life| life.stays);
     let passing = called_for(timeline, imports, name, |life| !life.exists_at_start);
 
-    // Each state lasts from the start of the step that sets it to the end of the next. What a
-    // half-finished step left may be admitted, but cannot be relied on.
+    // Each state lasts from the start of the step that sets it to the end of the next step. Rules
+    // left by a half-finished step are allowed, but cannot be relied on.
     let is_certain = at_start.is_none_or(|it| it.settled);
     let mut states = vec![(is_certain.then(|| old.clone()), Stretch { from: None, until: None })];
     for &(step, firewall) in &role.firewalls {
@@ -52,7 +51,7 @@ pub(super) fn check<'a>(
         }
         states.push((Some(rules), Stretch { from: Some(step), until: None }));
 
-        // The step reaches the instances that exist, so none may be coming or going meanwhile.
+        // The step updates only existing instances, so none may be created or destroyed meanwhile.
         let lives = role.lives.iter().map(|&life| &timeline.lives[life]);
         let origins = lives.clone().filter_map(|life| life.placement.origin.as_ref());
         let releases = origins
@@ -72,7 +71,7 @@ pub(super) fn check<'a>(
         timeline.model.instances.get(&life.placement.id).is_some_and(|it| it.failure.is_some())
     };
     for (rules, state) in &states {
-        // One that has failed lost its access when it was withdrawn, and needs none to leave.
+        // A failed instance lost its access when it was withdrawn, and needs none to leave.
         for user in users.iter().filter(|it| it.life.stays || !has_failed(it.life)) {
             let address = Source::Importer(user.life.placement.address);
             let is_admitted = |list: &List| {
@@ -99,7 +98,7 @@ fn rules(firewall: &Firewall) -> BTreeSet<Rule<'_>> {
     firewall.importers.keys().flat_map(sources).chain(public).collect()
 }
 
-/// Worked out from the imports, since the target's own firewalls are among the things to check.
+/// Derives the rules from the imports, because the target's own firewalls are being checked.
 fn called_for<'a>(
     timeline: &Timeline<'a>,
     imports: &Imports<'a>,
@@ -132,7 +131,7 @@ pub(super) fn check_addresses(timeline: &Timeline, order: &Order) -> Result<(), 
     // An external member and its replacement are often one host.
     for life in timeline.lives.iter().filter(|life| !life.placement.site.is_external()) {
         let (name, address) = (&life.placement.name, life.placement.address);
-        // That a pool's host, or an address that is passed on, has one instance at a time is proved with the volumes.
+        // `data::check` proves that a pool host or a reused address has one holder at a time.
         let own = life.placement;
         let may_share = private.insert(address, own).is_none_or(|other| {
             let is_passed_on = (&own.role, own.index) == (&other.role, other.index)
@@ -155,7 +154,7 @@ pub(super) fn check_addresses(timeline: &Timeline, order: &Order) -> Result<(), 
     Ok(())
 }
 
-/// An instance exists only while its network does, and the steps on one network do not overlap.
+/// Checks that an instance exists only while its network does, and that network steps are ordered.
 pub(super) fn check_networks(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
     let mut last = HashMap::default();
     for (id, step) in timeline.plan.steps.iter().enumerate() {

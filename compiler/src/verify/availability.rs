@@ -1,5 +1,5 @@
-//! Guarantee 2: a role's ready count, and every list of it that an importer is given, stay at or
-//! above its floor. A restart, or handing a volume or a host over, lowers that floor by one, but not to none.
+//! Guarantee 2: a role's ready count, and each member list that an importer gets, stay at or above
+//! the role's floor. A restart, or a handover of a volume or host, lowers it by one but never to 0.
 
 use foldhash::HashSet;
 
@@ -43,7 +43,7 @@ pub(super) fn check<'a>(
                 user.life.placement.role == *name && !user.life.is_listed(list.generation);
             let size = role.generations.get(&list.generation).map_or(0, |it| it.0);
             let size = size + usize::from(unlisted_self);
-            // An import that holds up no start-up can begin with just what is there to be used.
+            // A weak or cyclic import does not delay start-up, so it may start with fewer members.
             let does_not_wait =
                 !list.is_for_ready && (list.link.weak || imports.is_cyclic(user, name));
             let least =
@@ -65,8 +65,8 @@ pub(super) fn check_secret_swaps(timeline: &Timeline) -> Result<(), Violation> {
     })
 }
 
-/// min(ready at the start, min(last committed count, target count) - `max_unavailable`), where
-/// `max_unavailable` cannot take the last one.
+/// The floor is min(ready at the start, min(last committed count, target count) -
+/// `max_unavailable`), except that `max_unavailable` never takes the last instance.
 pub(super) fn floor(timeline: &Timeline, name: &RoleName, role: &RoleLine) -> usize {
     let target = timeline.target;
     let ready = role.lives.iter().filter(|&&life| timeline.lives[life].ready_at_start).count();

@@ -1,7 +1,7 @@
 //! Guarantees 4 and 6: each site's capacity, and the spec's constraints.
 //!
-//! One inequality takes one flow. A clause of several is NP-hard in general, so its states are split
-//! into cases until one inequality holds throughout each, and past a budget it is "not proved".
+//! One inequality needs one maximum flow. A clause of several is NP-hard, so its states are split
+//! into cases until one inequality holds throughout each. Past a budget, it is "not proved".
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::constraint::{Measure, Sum, Term};
 use crate::plan::StepId;
 use crate::target::Purpose;
 
-/// The cases that a clause may take besides one for each of its steps. It settles 12 steps at worst.
+/// The budget of cases per clause, besides those allowed per step. It always suffices for 12 steps.
 const MOST_CASES: usize = 10_000;
 const DEEPEST_CASE: usize = 32;
 
@@ -49,12 +49,12 @@ fn check_clause(states: &mut States, counts: &[Count]) -> Result<(), Guarantee> 
     if !counts.iter().any(|count| count.start + count.changes.values().sum::<i64>() >= 0) {
         return Err(Guarantee::Constraints);
     }
-    // One that is false at the start gets no further from its bound...
+    // A clause that is false at the start must not get further from its bound.
     let shortfall = counts.iter().map(|count| -count.start).min().unwrap_or(0).max(0);
     let eased = |count: &Count| Count { start: count.start + shortfall, ..count.clone() };
     prove_any(states, &counts.iter().map(eased).collect::<Vec<_>>())?;
 
-    // ...and stays true once it is: no step leaves it false that found one of its sums at zero or more.
+    // Once true, it must stay true: a step that takes a sum below zero must leave the clause true.
     for count in counts.iter().filter(|_| shortfall > 0) {
         for (&step, &change) in count.changes.iter().filter(|(_, change)| **change < 0) {
             let changes = count.changes.iter().map(|(&step, &change)| (step, -change)).collect();
@@ -69,14 +69,14 @@ fn check_clause(states: &mut States, counts: &[Count]) -> Result<(), Guarantee> 
     Ok(())
 }
 
-/// Proves that in each of the states, some count is zero or more.
+/// Proves that in every state, at least one count is zero or more.
 fn prove_any(states: &mut States, counts: &[Count]) -> Result<(), Guarantee> {
     let steps: BTreeSet<_> =
         counts.iter().flat_map(|count| count.changes.keys()).copied().collect();
     let mut split_by =
         |steps: Vec<StepId>| split(states, counts, &steps, &mut (MOST_CASES + 2 * steps.len()), 0);
-    // Each case takes a pass over the counts. Where one side is a lone balancer or database, its
-    // few steps usually settle the clause.
+    // Each case costs a pass over the counts, so first split by the count with the fewest steps.
+    // That is usually enough when it counts a single load balancer or database.
     let fewest = counts.iter().map(|it| &it.changes).min_by_key(|it| it.len());
     match fewest.filter(|it| 2 * it.len() < steps.len()) {
         Some(few) if split_by(few.keys().copied().collect()).is_ok() => Ok(()),
@@ -97,7 +97,7 @@ fn split(
         if counts.iter().any(|count| states.never_negative(count)) {
             break Ok(());
         }
-        // If only one count can be zero or more, the state in which it is not breaks the clause.
+        // If only one count can reach zero, the state in which it is negative breaks the clause.
         let hopeful = counts.iter().filter(|count| !states.always_negative(count)).count();
         let last = steps[..left].iter().rposition(|&step| states.is_open(step));
         let Some(last) = last.filter(|_| hopeful > 1) else { break Err(Guarantee::Constraints) };

@@ -1,7 +1,8 @@
-//! The lowest value that a count takes over a set of a plan's states.
+//! Finds the lowest value that a count takes over a set of a plan's states.
 //!
-//! A state is a down-closed set of steps, so the lowest value is a minimum closure. By max-flow
-//! min-cut, it is the start less the falls that cannot each be paired with a rise before it.
+//! A state is a set of steps that includes all their predecessors, so the lowest value is a minimum
+//! closure. By max-flow min-cut, it is the starting value minus the falls (decreases) that cannot
+//! be paired with an earlier rise (increase).
 
 use std::collections::BTreeMap;
 
@@ -12,14 +13,14 @@ use petgraph::graph::DiGraph;
 use super::order::Order;
 use crate::plan::StepId;
 
-/// A number that steps change.
+/// A starting value, and the amount by which each step changes it.
 #[derive(Clone, Default)]
 pub(super) struct Count {
     pub start: i64,
     pub changes: BTreeMap<StepId, i64>,
 }
 
-/// The states in which some steps have run and some have not. At first it is all of them.
+/// A set of states, narrowed by assuming that certain steps have or have not run.
 pub(super) struct States<'a> {
     order: &'a Order<'a>,
     has_run: Vec<Option<bool>>,
@@ -35,7 +36,7 @@ impl<'a> States<'a> {
         self.has_run[step].is_none()
     }
 
-    /// Narrows the states by an open step, and by all that follows from it.
+    /// Assumes that a step and its predecessors have run, or that it and its successors have not.
     pub fn assume(&mut self, step: StepId, has_run: bool) {
         let mut queue = vec![step];
         while let Some(step) = queue.pop() {
@@ -51,7 +52,7 @@ impl<'a> States<'a> {
         }
     }
 
-    /// Narrows all the states to those that a step has just led to.
+    /// Assumes that a step has run and that none of its successors has.
     pub fn assume_latest(&mut self, step: StepId) {
         self.assume(step, true);
         self.order.successors(step).iter().for_each(|&later| self.assume(later, false));
@@ -61,12 +62,12 @@ impl<'a> States<'a> {
         self.assumed.len()
     }
 
-    /// Takes back what has been assumed since a mark.
+    /// Undoes the assumptions that were made since `mark`.
     pub fn widen(&mut self, mark: usize) {
         self.assumed.drain(mark..).for_each(|step| self.has_run[step] = None);
     }
 
-    /// Whether the count is below zero in every one of the states, whatever their order.
+    /// Whether the count is below zero in every state. It ignores the edges, so it can miss a case.
     pub fn always_negative(&self, count: &Count) -> bool {
         let counted = count
             .changes
@@ -75,7 +76,6 @@ impl<'a> States<'a> {
         count.start + counted.map(|(_, change)| change).sum::<i64>() < 0
     }
 
-    /// Whether the count is zero or more in every one of the states.
     pub fn never_negative(&self, count: &Count) -> bool {
         let (mut worst, mut rises, mut falls) = (count.start, BTreeMap::new(), Vec::new());
         for (&step, &change) in &count.changes {
@@ -95,14 +95,14 @@ impl<'a> States<'a> {
                     || worst + self.paired(&rises, &falls) >= 0)
     }
 
-    /// Pairs each fall with the first rises that a walk back from it meets. That is about linear,
-    /// and enough for the usual plan, but it may pair fewer than could be.
+    /// Greedily pairs each fall with the nearest earlier rises. This takes about linear time and is
+    /// enough for most plans, but it may pair fewer than the maximum flow would.
     fn paired_nearby(&self, mut rises: BTreeMap<StepId, i64>, falls: &[(StepId, i64)]) -> i64 {
         // For each step, how many of its predecessors have no rise left at or before them.
         let mut spent: HashMap<StepId, usize> = HashMap::default();
         let mut paired = 0;
         for &(fall, mut needed) in falls {
-            // A rise just before it spares a walk that could lead through the whole plan.
+            // Try a direct predecessor first, to avoid a walk through the whole plan.
             let direct =
                 self.order.predecessors(fall).iter().rev().find(|it| rises.contains_key(it));
             let mut path = Vec::from_iter([fall].into_iter().chain(direct.copied()));

@@ -1,9 +1,9 @@
-//! Guarantee 1: data in use names only members that are ready and export what it imports. Also the
-//! half of guarantee 3 that says that an address outlives the data that names it.
+//! Guarantee 1: data in use names only members that are ready and export the imported channels.
+//! This file also proves the part of guarantee 3 that an address outlives the data that names it.
 //!
-//! For each stretch in which a member is down, every use of a list that names it must lie wholly
-//! before or wholly after. Members that go down and come back through the same shared steps are
-//! proved together, so that no work is done per pair of importer and member.
+//! Every use of a list must lie entirely before or after each outage of a member in it. Outages
+//! that are bounded by the same shared steps are proved together, which avoids doing work for each
+//! pair of importer and member.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -19,15 +19,14 @@ use crate::plan::StepId;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Down {
-    /// Not ready when the plan starts.
     AtStart,
-    /// Or handing its volumes to a replacement.
+    /// Includes handing volumes over to a replacement.
     Restarting,
     Leaving,
     Destroyed,
 }
 
-/// An outage as seen from outside: it begins after all of `after`, and ends before all of `before`.
+/// Groups similar outages. Each begins after all of `after`, and ends before all of `before`.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Outline {
     down: Down,
@@ -52,7 +51,7 @@ pub(super) fn check<'a>(
 
     let is_alone = members.iter().filter(|it| it.stays).count() == 1;
     let ready_at_start = ReadyAtStart::new(timeline, role);
-    // Importers may keep naming a role's last member while it restarts, if that costs no uptime.
+    // Importers may keep listing a role's only member while it restarts, if that costs no uptime.
     let restart_waived = timeline.plan.waivers.allow_downtime(name)
         || (is_alone && availability::floor(timeline, name, role) == 0);
     let mut judge = Judge { imports, role: name, ready_at_start, restart_waived };
@@ -64,7 +63,7 @@ pub(super) fn check<'a>(
             if judge.is_safe(user, &outline, &ends_first, &starts_later) {
                 continue;
             }
-            // The outline leaves out each member's own edges, which may still order the two.
+            // The group omits each member's own edges, which may still prove the order.
             for &(member, outage) in outages.iter().filter(|it| !std::ptr::eq(it.0, user.life)) {
                 let ends_first = |end| outage.from.is_some_and(|from| order.before(end, from));
                 let starts_later = |start| outage.until.is_some_and(|it| order.before(it, start));
@@ -98,14 +97,14 @@ fn outlines<'a>(
         });
         let gone =
             member.destroy.map(|it| (Down::Destroyed, Stretch { from: Some(it), until: None }));
-        // The edges of its fellow members differ from one to the next, and seldom matter here.
+        // Edges to other members of the role differ for each member, and seldom matter here.
         let shared = |steps: &[StepId]| -> Vec<StepId> {
             let is_shared = |&step: &StepId| {
                 timeline.plan.steps[step].action.instance().is_none_or(|id| !ids.contains(id))
             };
             steps.iter().copied().filter(is_shared).collect()
         };
-        // What a leaver's drain waits for, so does its destroy.
+        // A leaving instance's destroy step also waits for whatever its drain waits for.
         let drain = member.outages.last().and_then(|outage| outage.from);
         let after = |down, from: Option<StepId>| {
             let steps = from.into_iter().chain(drain.filter(|_| down == Down::Destroyed));
@@ -132,7 +131,7 @@ struct Judge<'a, 'o> {
 }
 
 impl<'a> Judge<'a, '_> {
-    /// Whether an importer never names a member during one outage, or is allowed to.
+    /// Whether an importer never lists a member during this outage, or is allowed to.
     fn is_safe(
         &mut self,
         user: &'a User<'a>,
@@ -148,7 +147,7 @@ impl<'a> Judge<'a, '_> {
         }
         for &(from, until) in &outline.listed {
             let lists = naming(&user.lists, from..until);
-            // An instance's uses start in order and end in order, so one answer can cover many.
+            // An instance's uses start and end in order, so if the last has ended, all have.
             if lists.last().is_none_or(|last| last.stretch.until.is_some_and(ends_first)) {
                 continue;
             }
@@ -182,14 +181,13 @@ impl<'a> Judge<'a, '_> {
     }
 }
 
-/// The lists whose generation is in a range.
 fn naming<'l, 'a>(lists: &'l [List<'a>], generations: Range<u64>) -> &'l [List<'a>] {
     let start = lists.partition_point(|list| list.generation < generations.start);
     let end = lists.partition_point(|list| list.generation < generations.end);
     &lists[start..end]
 }
 
-/// No list that the plan hands out names a member that its importer cannot use.
+/// Checks that no list in the plan names a member that its importer cannot use.
 fn check_needs(timeline: &Timeline, users: &[User], members: &[&Life]) -> Result<(), Violation> {
     let mut given: BTreeMap<_, BTreeSet<u64>> = BTreeMap::new();
     for user in users {

@@ -1,5 +1,6 @@
-//! Guarantee 5. No step deletes a volume, so what is left to prove is that none has two holders,
-//! that no failover leaves two masters or loses a write, and that no other data is destroyed unasked.
+//! Guarantee 5. No step deletes a volume, so it remains to prove that no volume has two holders,
+//! that no failover leaves two masters or loses a write, and that other data is lost only on
+//! request.
 
 use foldhash::HashMap;
 
@@ -30,7 +31,7 @@ pub(super) fn check(timeline: &Timeline, order: &Order) -> Result<(), Violation>
     Ok(())
 }
 
-/// Only removing everything, or a waiver, destroys data that is nowhere else.
+/// Only a teardown or a waiver may destroy the only copy of some data.
 fn may_go(timeline: &Timeline, life: &Life, before: &Instance) -> bool {
     let (target, name) = (timeline.target, &life.placement.role);
     let role = target.blueprint.roles.get(name);
@@ -44,7 +45,7 @@ fn may_go(timeline: &Timeline, life: &Life, before: &Instance) -> bool {
         || target.blueprint.is_replica(name)
 }
 
-/// Says whether `new` has all that `old` ever took.
+/// Checks a failover's order, and returns whether `new` has every write that `old` accepted.
 fn check_failover(
     timeline: &Timeline,
     order: &Order,
@@ -73,7 +74,7 @@ fn check_failover(
     Ok(true)
 }
 
-/// A promoted replica's importers use its machine until it is released.
+/// Importers use a promoted replica's machine until the replica is released, so it must stay up.
 fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
     for replica in timeline.lives.iter().filter(|life| life.is_promoted) {
         let heirs = timeline
@@ -97,7 +98,7 @@ fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
         for holding in life.placement.holdings() {
             let others = holders.entry(holding).or_default();
             let is_sole = others.iter().all(|other| {
-                // The one that exists was made only after the other had let go.
+                // `b` already exists, so it was created after `a` had released the resource.
                 let has_let_go = |a: &Life, b: &Life| {
                     b.exists_at_start
                         && timeline

@@ -1,8 +1,8 @@
-//! Guarantee 7: no step takes a healthy member out of service while the members that the proof counts
-//! on in its place are not healthy.
+//! Guarantee 7: no step takes a healthy member out of service while the members that the proof
+//! relies on are unhealthy.
 //!
-//! The other guarantees are proved of the model. Only a check of the real instances can keep this one,
-//! so the verifier says which instances each step counts on, and the executor checks them.
+//! The other guarantees are proved about the model, but this one needs the real instances. The
+//! verifier lists the instances that each step relies on, and the executor checks them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,31 +13,29 @@ use super::timeline::{Life, RoleLine, Timeline};
 use crate::name::{InstanceId, RoleName};
 use crate::plan::{Action, Operation, StepId};
 
-/// The gates of a plan's steps. Most steps have none.
 #[derive(Clone, Debug, Default)]
 pub struct Gates(BTreeMap<StepId, Vec<Gate>>);
 
-/// What must be true of one role just before a step begins.
+/// A health check of one role, which must pass just before a step begins.
 #[derive(Clone, Debug)]
 pub struct Gate {
     pub effect: Effect,
-    /// The members that the step has this effect on.
     pub affects: Arc<[InstanceId]>,
-    /// The proof counts on those of these that the model has as ready when the step begins.
+    /// The proof relies on each of these that is ready in the model when the step begins.
     pub counts_on: Arc<[InstanceId]>,
-    /// The one among them that takes the place of the affected member.
+    /// The member of `counts_on` that replaces the affected member.
     pub replacement: Option<InstanceId>,
-    /// Whether the role is a cluster with a quorum, which cannot spare any other member.
+    /// Whether the role has a quorum, which it could lose if any other member were down.
     pub needs_all: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
-    /// The step drains, stops or demotes the members, or takes them out of an importer's list.
+    /// The step drains, stops or demotes the members, or removes them from an importer's list.
     TakesOut,
-    /// It gives new data from the spec to a member that goes on serving.
+    /// The step gives new data from the spec to a member that keeps serving.
     Reloads,
-    /// It destroys a member that has stopped, and that a rollback could still start again.
+    /// The step destroys a stopped member that a rollback could otherwise restart.
     Destroys,
 }
 
@@ -51,13 +49,13 @@ impl Gates {
     }
 }
 
-/// The members of a role that goes on serving.
+/// The members of a role that still has instances in the target.
 struct Members<'a> {
     counted: Arc<[InstanceId]>,
     staying: Arc<[InstanceId]>,
     by_index: HashMap<u32, &'a InstanceId>,
     needs_all: bool,
-    /// Those that serve at any time in the plan.
+    /// The members that serve at any time during the plan.
     serving: HashMap<&'a InstanceId, &'a Life<'a>>,
 }
 
@@ -85,7 +83,7 @@ impl<'a> Members<'a> {
         let staying = || lives().filter(|it| it.stays);
         let by_index: HashMap<_, _> =
             staying().map(|it| (it.placement.index, &it.placement.id)).collect();
-        // A role that only shrinks counts on nothing that leaves, unless for its quorum.
+        // A role that only shrinks does not rely on leaving members, except for a quorum.
         let only_shrinks = staying().all(|it| it.outages.is_empty()) && !wanted.is_stable;
         let counted = lives().filter(|it| it.stays || !only_shrinks);
         let serving = lives().filter(|it| it.stays || it.ready_at_start);
@@ -111,7 +109,7 @@ impl<'a> Members<'a> {
     }
 }
 
-/// The first member to reload new data counts on the others, and the others count on that one.
+/// The first member to reload (the canary) relies on the others, and the others rely on the canary.
 fn gate_reloads(timeline: &Timeline, role: &RoleLine, members: &Members, gates: &mut Gates) {
     let reloads = role.lives.iter().map(|&life| &timeline.lives[life]).flat_map(|life| {
         let rewired = life.uses.windows(2).filter(|it| it[0].config.wiring != it[1].config.wiring);
@@ -130,7 +128,7 @@ fn gate_reloads(timeline: &Timeline, role: &RoleLine, members: &Members, gates: 
 
 fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates: &mut Gates) {
     let lives: HashMap<_, _> = timeline.lives.iter().map(|it| (&it.placement.id, it)).collect();
-    // Holding up a member that hands over its volume or its host would only lengthen the gap.
+    // Delaying a member that hands over its volume or host would only lengthen the downtime.
     let wanted: HashSet<_> =
         timeline.target.instances.iter().flat_map(|it| it.holdings()).collect();
     for (step, it) in timeline.plan.steps.iter().enumerate() {
@@ -164,7 +162,7 @@ fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates:
             {
                 gates.add(step, members.gate(Effect::Destroys, &[life]))
             }
-            // From here on the promotion can only go on, so this gate covers the replica's leaving too.
+            // The promotion cannot be undone after this, so also gate the replica's leaving here.
             Operation::Demote => {
                 let heirs = members.staying.iter().map(|id| lives[id]);
                 for replica in heirs.filter_map(|it| lives.get(it.placement.origin.as_ref()?)) {
@@ -181,7 +179,7 @@ fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates:
     }
 }
 
-/// An importer takes members out of service when it takes a list that lacks them.
+/// An importer takes members out of service when it receives a list without them.
 fn gate_lists(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates: &mut Gates) {
     let mut removals: HashMap<&RoleName, BTreeMap<u64, &[InstanceId]>> = HashMap::default();
     for (role, view) in &timeline.model.views {
@@ -205,7 +203,7 @@ fn gate_lists(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates: &
     for life in &timeline.lives {
         for pair in life.uses.windows(2) {
             let Some(configure) = pair[1].stretch.from else { continue };
-            // One that restarts for the list is held up before it goes down, and never after.
+            // An importer that restarts for the list is gated before it goes down, never after.
             let mut drains = life.outages.iter().filter_map(|it| it.from);
             let step = match pair[1].is_for_ready {
                 true => Some(configure),

@@ -1,4 +1,4 @@
-//! The timeline's uses of data, regrouped by the role that they import.
+//! Regroups the timeline's uses of data by the role that they import.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,17 +18,16 @@ pub(super) struct Imports<'a> {
     observers: HashMap<&'a RoleName, Vec<Observer<'a>>>,
 }
 
-/// A role of the target that observes another, and on which channels.
 type Observer<'a> = (&'a RoleName, &'a BTreeSet<ChannelName>);
 
-/// One instance's use of one role.
+/// An instance that imports a role, with the member lists that it may use.
 pub(super) struct User<'a> {
     pub life: &'a Life<'a>,
-    /// Oldest first, so generations never fall.
+    /// Oldest first, so generations never decrease.
     pub lists: Vec<List<'a>>,
 }
 
-/// A stretch during which an instance may use one generation of a role's view.
+/// An interval during which an instance may use one generation of a role's view.
 pub(super) struct List<'a> {
     pub generation: u64,
     pub link: &'a Link,
@@ -88,13 +87,13 @@ impl<'a> Imports<'a> {
         self.users.get(role).map_or(&[], Vec::as_slice)
     }
 
-    /// Whether the imported role leads back to the user's own.
+    /// Whether `role` imports the importer's own role, directly or indirectly.
     pub fn is_cyclic(&self, user: &User, role: &RoleName) -> bool {
         self.cycle.get(&user.life.placement.role) == self.cycle.get(role)
     }
 }
 
-/// What an importer needs of a member. Few differ, however many importers there are.
+/// What an importer requires of a member. Most importers share these, so they serve as a cache key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Needs<'a> {
     channels: &'a BTreeSet<ChannelName>,
@@ -117,7 +116,7 @@ impl<'a> Needs<'a> {
     }
 }
 
-/// Counts, once for each of the needs, the members that meet them and are ready at the start.
+/// Counts the members that are ready at the start and meet an importer's requirements.
 pub(super) struct ReadyAtStart<'a> {
     timeline: &'a Timeline<'a>,
     members: Vec<&'a Life<'a>>,

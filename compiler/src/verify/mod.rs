@@ -1,8 +1,8 @@
-//! The verifier: proves that a plan keeps the guarantees in every order that it allows.
+//! The verifier proves that a plan keeps the guarantees in every order that the plan allows.
 //!
-//! It shares no logic with the planner: it reads only the steps and their edges. It never
-//! enumerates orders. "A is over before B starts, in every order" means that B is reachable from
-//! A, and the lowest value of a count is a maximum flow.
+//! It shares no logic with the planner, and reads only the steps and their edges. It never
+//! enumerates orders: A always ends before B starts if B is reachable from A, and a maximum flow
+//! gives the lowest value of a count. `docs/changes.md` lists the guarantees by number.
 
 mod access;
 mod availability;
@@ -33,7 +33,7 @@ pub struct Violation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Guarantee {
-    /// Steps are possible where they stand, and end in the target.
+    /// Every step is valid in the state that it runs in, and the steps end in the target.
     #[error("the plan is malformed")]
     WellFormed,
     #[error("an instance could use a member that is not ready")]
@@ -48,7 +48,7 @@ pub enum Guarantee {
     Data,
     #[error("a constraint could be broken")]
     Constraints,
-    /// A condition took too many cases to settle. The plan may be safe.
+    /// A condition needed too many cases to decide. The plan may still be safe.
     #[error("a constraint was not proved")]
     NotProved,
 }
@@ -63,7 +63,7 @@ pub fn verify(model: &SystemModel, target: &Target, plan: &Plan) -> Result<(), V
     prove(model, target, plan).map(drop)
 }
 
-/// Verifies a plan, and returns what the proof assumes of the real instances at each step.
+/// Verifies a plan, and returns the gates: the health checks that the proof relies on.
 pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates, Violation> {
     let model = model.facing(target);
     let order = order::Order::new(plan)?;
@@ -88,7 +88,7 @@ pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates,
     Ok(gates::of(&timeline))
 }
 
-/// The highest that a count can be in any order of a plan, where it starts at 0 and steps change it.
+/// The highest value, in any order of the plan, of a count that starts at 0 and that steps change.
 pub fn peak(plan: &Plan, change: impl Fn(&Step) -> i64) -> Result<i64, Violation> {
     let order = order::Order::new(plan)?;
     let states = closure::States::new(&order);

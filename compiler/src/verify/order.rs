@@ -1,4 +1,4 @@
-//! The plan's partial order, and questions about it.
+//! Answers whether one step always comes before another in the plan's partial order.
 
 use std::cell::RefCell;
 
@@ -10,15 +10,15 @@ use crate::plan::{Plan, StepId};
 pub(super) struct Order<'a> {
     plan: &'a Plan,
     successors: Vec<Vec<StepId>>,
-    /// Pairs along the long paths that have been found, at which later searches can stop.
+    /// Ordered pairs from the long paths found so far. A later search can stop at one of these.
     known: RefCell<HashSet<(StepId, StepId)>>,
     ends: RefCell<[End; 2]>,
 }
 
-/// How far a search has come from one of its two steps. The next search uses its memory again.
+/// One direction of a bidirectional search. Later searches reuse its allocations.
 #[derive(Clone)]
 struct End {
-    /// For each step that it has seen, the one that led there. The first led to itself.
+    /// For each visited step, the step that led to it. The first step points to itself.
     came_from: Vec<Option<StepId>>,
     seen: Vec<StepId>,
     expanded: usize,
@@ -47,8 +47,8 @@ impl End {
     }
 }
 
-/// A stretch of a run: from the start of one step to the end of another. `None` is before the plan
-/// for `from`, and never for `until`.
+/// The time from the start of one step to the end of another. Without `from`, it began before the
+/// plan. Without `until`, it never ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Stretch {
     pub from: Option<StepId>,
@@ -83,8 +83,8 @@ impl<'a> Order<'a> {
 
     /// Whether `a` has ended before `b` starts, in every order.
     ///
-    /// Searches from both ends, and always expands the step with fewer edges, so that a barrier
-    /// between the two is met rather than crossed.
+    /// Searches from both ends and always expands the side with fewer edges, so that the searches
+    /// meet at a barrier instead of following all its edges.
     pub fn before(&self, a: StepId, b: StepId) -> bool {
         if a >= b {
             return false;
@@ -94,7 +94,7 @@ impl<'a> Order<'a> {
         if is_edge || known.contains(&(a, b)) {
             return true;
         }
-        // What a step seen from one end would prove if it led to the other.
+        // The pair that would connect a step visited from one side to the other side.
         let pair = |side: usize, step| if side == 0 { (step, b) } else { (a, step) };
         let mut ends = self.ends.borrow_mut();
         ends[0].begin(a);
@@ -123,12 +123,12 @@ impl<'a> Order<'a> {
         false
     }
 
-    /// Whether the stretch `a` is over before `b` begins, in every order.
+    /// Whether `a` is over before `b` begins, in every order.
     pub fn precedes(&self, a: Stretch, b: Stretch) -> bool {
         a.until.zip(b.from).is_some_and(|(end, start)| self.before(end, start))
     }
 
-    /// Whether no order lets the two stretches overlap.
+    /// Whether the two intervals overlap in no order.
     pub fn apart(&self, a: Stretch, b: Stretch) -> bool {
         self.precedes(a, b) || self.precedes(b, a)
     }

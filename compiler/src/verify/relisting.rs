@@ -1,8 +1,8 @@
-//! The proof for a plan that only corrects lists. It takes nothing out of service for good but what has
-//! failed, and it restarts an importer only while its role and its own importers can do without it.
+//! Verifies a plan that only updates member lists. Such a plan permanently removes only failed
+//! members, and restarts an importer only while its role and its own importers can do without it.
 //!
-//! Barriers divide such a plan into stages. A stage either gives lists to importers that reload, or
-//! restarts some members. So every order of the plan passes through the same model between two stages.
+//! Barriers divide the plan into stages. A stage either sends lists to importers that reload, or
+//! restarts some members. Every order therefore passes through the same model between two stages.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -19,7 +19,7 @@ use crate::target::Target;
 
 type List = BTreeSet<InstanceId>;
 
-/// Verifies a plan, and returns what the proof assumes of the real instances at each step.
+/// Verifies the plan, and returns the gates: the health checks that the proof relies on.
 pub fn prove_relisting(
     model: &SystemModel,
     target: &Target,
@@ -40,7 +40,7 @@ pub fn prove_relisting(
 }
 
 struct Proof<'a> {
-    /// At the start of the current stage, with the lists that the stage publishes.
+    /// The model at the start of the current stage, plus the lists that the stage publishes.
     model: SystemModel,
     target: &'a Target,
     plan: &'a Plan,
@@ -99,7 +99,7 @@ impl<'a> Proof<'a> {
         Ok(())
     }
 
-    /// `wave` has the instances that the stage restarts. Returns the gates of this instance's steps.
+    /// Returns the gates of one instance's steps. `wave` is the instances that the stage restarts.
     fn check_instance(
         &self,
         id: &InstanceId,
@@ -143,7 +143,7 @@ impl<'a> Proof<'a> {
         let Some((old, new)) = configs else {
             return Err(Violation { guarantee: WellFormed, detail: too_much() });
         };
-        // An importer that restarts for a list is held up before it goes down, and never after.
+        // An importer that restarts for a list is gated before it goes down, never after.
         let dropped = self.check_lists(it, old, new, wave.contains(id), stage_end)?;
         let dropped = dropped.iter().filter(|_| serves);
         let mut gates: Vec<_> = dropped.map(|members| (ids[0], self.gate(members))).collect();
@@ -152,7 +152,7 @@ impl<'a> Proof<'a> {
         Ok(gates)
     }
 
-    /// Returns, for each list that loses members in service, those members.
+    /// Returns the serving members that each of the importer's lists loses.
     fn check_lists(
         &self,
         importer: &Instance,
@@ -192,7 +192,7 @@ impl<'a> Proof<'a> {
         Ok(dropped)
     }
 
-    /// Checks the moment at which all that a stage restarts are down.
+    /// Checks the moment at which every instance in the wave is down.
     fn check_outage(&self, wave: &List) -> Result<(), Violation> {
         let down: Vec<_> = wave
             .iter()
@@ -233,7 +233,7 @@ impl<'a> Proof<'a> {
         self.check_constraints(&down)
     }
 
-    /// A clause that a failure has broken already must get no further from its bound.
+    /// A clause that a failure has already broken must not get further from its bound.
     fn check_constraints(&self, down: &[&Instance]) -> Result<(), Violation> {
         let value = |sum: &Sum| {
             let weights = self.model.instances.values().flat_map(|it| {
@@ -245,7 +245,7 @@ impl<'a> Proof<'a> {
             });
             sum.constant + weights.sum::<i64>()
         };
-        // Several members go down in any order, so a term that rises without one is left out.
+        // Members can go down in any order, so one whose outage would raise the sum is ignored.
         let loss = |sum: &Sum| -> i64 {
             let weights = down.iter().map(|it| {
                 let terms = sum.terms.iter().filter(|term| term.measure == Measure::Ready);
@@ -263,7 +263,7 @@ impl<'a> Proof<'a> {
         Ok(())
     }
 
-    /// For a step that takes these members of one role out of service.
+    /// The gate for a step that takes these members of one role out of service.
     fn gate(&self, affected: &List) -> Gate {
         let first = affected.first().map(|id| &self.model.instances[id].placement);
         let serving = self.model.instances.values().filter(|it| it.is_in_service());

@@ -1,4 +1,4 @@
-//! The order that `identity: stable`, `before_rollout` and `observe` each promise.
+//! Checks the orders that `identity: stable`, `before_rollout` and `observe` promise.
 
 use foldhash::HashMap;
 
@@ -9,7 +9,8 @@ use super::timeline::{RoleLine, Timeline};
 use crate::name::RoleName;
 use crate::plan::{Plan, StepId};
 
-/// While a stable role runs, no member joins or goes down until every other is back or has stopped for good.
+/// In a running stable role, a member may join or go down only after every other member has come
+/// back or stopped permanently.
 pub(super) fn check_turns(
     timeline: &Timeline,
     order: &Order,
@@ -28,7 +29,7 @@ pub(super) fn check_turns(
             *known = if known.ready_at_start { known } else { leaver };
         }
     }
-    // By the step that begins each, which is none for an absence that the plan starts with.
+    // An absence that began before the plan has no `from`, so it sorts first.
     let (mut absences, mut followed) = (Vec::new(), Vec::new());
     for life in lives().filter(|it| it.stays) {
         let mut outages = life.outages.iter().copied();
@@ -58,7 +59,7 @@ pub(super) fn check_turns(
     Ok(())
 }
 
-/// It runs once if it is owed and else never, and no other new instance is configured before it has.
+/// A migration runs exactly once if it is due, and before any other new instance is configured.
 pub(super) fn check_migration(
     timeline: &Timeline,
     order: &Order,
@@ -82,8 +83,8 @@ pub(super) fn check_migration(
     })
 }
 
-/// No new instance starts before the migrations of other roles that it waits for. Only one that runs
-/// a migration of its own is configured before them.
+/// No new instance starts before the other roles' migrations that it waits for. It may be
+/// configured before them only if it runs a migration of its own.
 pub(super) fn check_awaited_migrations(
     timeline: &Timeline,
     order: &Order,

@@ -1,5 +1,5 @@
-//! The plan regrouped by what it acts on. Building it proves that each instance's steps, each
-//! view's generations and each firewall's changes are totally ordered, which the checks rely on.
+//! Regroups the plan's steps by what they act on. Building the timeline proves that the steps of
+//! each instance, view and firewall are totally ordered, which the other checks rely on.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -24,33 +24,33 @@ pub(super) struct Timeline<'a> {
     pub wirings: HashMap<Digest, &'a Wiring>,
 }
 
-/// One instance, through the plan.
+/// What happens to one instance during the plan.
 pub(super) struct Life<'a> {
     pub placement: &'a Placement,
     pub build: &'a Build,
-    /// Its role, if the target has that.
+    /// The instance's role in the target.
     pub wanted: Option<&'a RoleBlueprint>,
-    /// Whether it is in the target.
+    /// Whether the instance is in the target.
     pub stays: bool,
     pub exists_at_start: bool,
     pub ready_at_start: bool,
-    /// When it is not ready.
+    /// The intervals in which the instance is not ready.
     pub outages: Vec<Stretch>,
-    /// The data that it may be using, oldest first.
+    /// The data that the instance may be using, oldest first.
     pub uses: Vec<Use<'a>>,
     pub exposures: Vec<(Ipv4Addr, Stretch)>,
     pub create: Option<StepId>,
-    /// Its first.
+    /// The first start step.
     pub start: Option<StepId>,
     pub stop: Option<StepId>,
     pub detach: Option<StepId>,
     pub destroy: Option<StepId>,
     pub demote: Option<StepId>,
     pub migration: Option<StepId>,
-    /// Whether its machine goes on as another instance, and the step of this plan that makes it so.
+    /// Whether this replica is promoted, either by `promotion` or by an earlier plan.
     pub is_promoted: bool,
     pub promotion: Option<StepId>,
-    /// The generations of its role's view that list it.
+    /// The generations of the role's view that list this instance.
     pub listed: Vec<Range<u64>>,
     phase: Phase,
     last: Option<StepId>,
@@ -60,15 +60,15 @@ pub(super) struct Life<'a> {
 pub(super) struct Use<'a> {
     pub config: &'a Config,
     pub stretch: Stretch,
-    /// If it was not ready when it got this data: the check after which it is.
+    /// The check that makes the instance ready, if it was not ready when it got this data.
     pub ready_after: Option<StepId>,
-    /// Whether it was ready when it got this data.
+    /// Whether the instance was ready when it got this data.
     pub is_for_ready: bool,
 }
 
 #[derive(Default)]
 pub(super) struct RoleLine<'a> {
-    /// Positions in `lives`.
+    /// Indexes into `Timeline::lives`.
     pub lives: Vec<usize>,
     /// Each generation's number of members, and the step that publishes it.
     pub generations: BTreeMap<u64, (usize, Option<StepId>)>,
@@ -267,14 +267,14 @@ impl<'a> Life<'a> {
         self.listed.iter().any(|listed| listed.contains(&generation))
     }
 
-    /// Its data is not used after its promotion. False unless it is ready.
+    /// Records the promotion, which ends the use of the replica's data. The replica must be ready.
     fn promote(&mut self, step: StepId) -> bool {
         (self.is_promoted, self.promotion) = (true, Some(step));
         self.uses.iter_mut().for_each(|it| it.stretch.until = it.stretch.until.or(Some(step)));
         self.phase == Phase::Ready
     }
 
-    /// Takes the next step. False if the instance cannot take it.
+    /// Applies the next step, and returns false if the current phase does not allow it.
     fn advance(&mut self, step: StepId, operation: &'a Operation) -> bool {
         use Phase::*;
         let from_here = Stretch { from: Some(step), until: None };
