@@ -82,11 +82,15 @@ pub enum Source {
 
 /// Placeholders for floating IPs, which are unknown until the cloud allocates them. A target holds
 /// an address from this reserved range, and `SystemModel::real_address` translates it.
-pub const DEFERRED: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 5);
+pub const PLACEHOLDER_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 5);
 
 /// Formats a public address for display, without showing a placeholder.
 pub fn public_name(address: Ipv4Addr) -> String {
-    if DEFERRED.contains(&address) { "a floating address".into() } else { address.to_string() }
+    if PLACEHOLDER_RANGE.contains(&address) {
+        "a floating address".into()
+    } else {
+        address.to_string()
+    }
 }
 
 /// The kind of request that led to a change.
@@ -184,9 +188,9 @@ impl Target {
     }
 
     /// Sets a site's capacity, less what the withdrawn instances occupy.
-    pub fn set_capacity(&mut self, site: &SiteName, room: u32) {
+    pub fn set_capacity(&mut self, site: &SiteName, capacity: u32) {
         let withdrawn = self.withdrawn.iter().filter(|it| it.site == *site).count() as u32;
-        self.limits.capacity.insert(site.clone(), room.saturating_sub(withdrawn));
+        self.limits.capacity.insert(site.clone(), capacity.saturating_sub(withdrawn));
     }
 
     pub fn instances_of(&self, role: &RoleName) -> &[Placement] {
@@ -201,19 +205,19 @@ impl Target {
 
 /// A resource that only one instance can hold at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Holding<'a> {
+pub enum ExclusiveResource<'a> {
     Volume(&'a VolumeId),
     /// A pool's host, or an address. A replacement takes it over if no other is free.
     Host(Ipv4Addr),
 }
 
 impl Placement {
-    pub fn holdings(&self) -> impl Iterator<Item = Holding<'_>> {
-        let volumes = self.volumes.values().map(|it| Holding::Volume(&it.id));
+    pub fn holdings(&self) -> impl Iterator<Item = ExclusiveResource<'_>> {
+        let volumes = self.volumes.values().map(|it| ExclusiveResource::Volume(&it.id));
         // A promoted instance shares its replica's address, and an external member its host's.
         let is_own = self.origin.is_none() && !self.site.is_external();
         let holds_address = self.is_pooled || self.is_stable || is_own;
-        volumes.chain(holds_address.then_some(Holding::Host(self.address)))
+        volumes.chain(holds_address.then_some(ExclusiveResource::Host(self.address)))
     }
 
     /// The id under which the provider created this instance's machine.

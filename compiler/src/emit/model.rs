@@ -33,7 +33,7 @@ pub fn model_file(target: &Target) -> File {
             "index": it.index,
             "site": it.site,
             "ip_address": it.address,
-            "public_ip": it.public_address.filter(|it| !crate::target::DEFERRED.contains(it)),
+            "public_ip": it.public_address.filter(|it| !crate::target::PLACEHOLDER_RANGE.contains(it)),
             "exports": it.ports,
             "volumes": it.volumes,
         })

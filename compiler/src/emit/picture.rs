@@ -32,10 +32,10 @@ pub(super) struct Edge {
 pub(super) enum Tone {
     Plain,
     Public,
-    Coming,
+    New,
     Changing,
-    Going,
-    Quiet,
+    Leaving,
+    Muted,
 }
 
 impl Tone {
@@ -43,10 +43,10 @@ impl Tone {
         match self {
             Tone::Plain => "#ffffff",
             Tone::Public => "#dbeafe",
-            Tone::Coming => "#dcfce7",
+            Tone::New => "#dcfce7",
             Tone::Changing => "#fef3c7",
-            Tone::Going => "#fee2e2",
-            Tone::Quiet => "#e5e7eb",
+            Tone::Leaving => "#fee2e2",
+            Tone::Muted => "#e5e7eb",
         }
     }
 }
@@ -90,11 +90,11 @@ impl Picture {
                 it.public_address.map(|address| format!("public at {}", public_name(address))),
             );
             let (tone, state) = match instance.stage() {
-                Stage::Error => (Tone::Going, Some("failed")),
-                _ if instance.leaving => (Tone::Going, Some("leaving")),
+                Stage::Error => (Tone::Leaving, Some("failed")),
+                _ if instance.leaving => (Tone::Leaving, Some("leaving")),
                 Stage::Deploy if it.public_address.is_some() => (Tone::Public, None),
                 Stage::Deploy => (Tone::Plain, None),
-                _ => (Tone::Coming, Some("not ready yet")),
+                _ => (Tone::New, Some("not ready yet")),
             };
             lines.extend(state.map(String::from));
             let node = picture.node(lines, tone);
@@ -104,7 +104,7 @@ impl Picture {
             for (role, link) in wiring.iter().flat_map(|wiring| &wiring.imports) {
                 let hub = hubs
                     .entry(role)
-                    .or_insert_with(|| picture.node(vec![role.to_string()], Tone::Quiet));
+                    .or_insert_with(|| picture.node(vec![role.to_string()], Tone::Muted));
                 picture.import(node, *hub, link);
             }
         }
@@ -126,11 +126,11 @@ impl Picture {
                 action => action.role().map(ToString::to_string),
             };
             let tone = match instance {
-                Some(it) if it.leaving => Tone::Going,
+                Some(it) if it.leaving => Tone::Leaving,
                 Some(it) if it.has_served => Tone::Changing,
-                Some(_) => Tone::Coming,
+                Some(_) => Tone::New,
                 None if step.action.has_effect() => Tone::Plain,
-                None => Tone::Quiet,
+                None => Tone::Muted,
             };
             let subject = instance.map(|it| it.placement.name.clone()).or(subject);
             let node = picture

@@ -8,26 +8,30 @@ use super::layout::{Layout, Point, Route};
 use super::picture::{Edge, Node, Picture};
 
 /// Layout takes more than quadratic time, and nobody could read a larger picture.
-const MOST_PARTS: usize = 1_500;
+const MAX_PARTS: usize = 1_500;
 
 /// The text is monospaced, so that its size is known without a font.
-const CHARACTER: f64 = 7.3;
-const LINE: f64 = 16.0;
+const CHARACTER_WIDTH: f64 = 7.3;
+const LINE_HEIGHT: f64 = 16.0;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "this picture has {0} boxes and arrows, and SVG takes {MOST_PARTS}. Use --format dot, or draw the roles"
+    "this picture has {0} boxes and arrows, and SVG takes {MAX_PARTS}. Use --format dot, or draw the roles"
 )]
 pub struct TooLarge(usize);
 
 impl Picture {
     pub fn svg(&self) -> Result<String, TooLarge> {
         let parts = self.nodes.len() + self.edges.len();
-        if parts > MOST_PARTS {
+        if parts > MAX_PARTS {
             return Err(TooLarge(parts));
         }
         let arrow = |it: &Edge| {
-            (it.from, it.to, (width(&it.label), if it.label.is_empty() { 0.0 } else { LINE }))
+            (
+                it.from,
+                it.to,
+                (width(&it.label), if it.label.is_empty() { 0.0 } else { LINE_HEIGHT }),
+            )
         };
         let layout = Layout::new(self.nodes.iter().map(size), self.edges.iter().map(arrow));
         let mut body = String::new();
@@ -54,8 +58,10 @@ impl Picture {
                 r##"<rect x="{left:.1}" y="{top:.1}" width="{width:.1}" height="{height:.1}" rx="6" fill="{fill}" stroke="#374151"/>"##
             );
             for (nth, line) in node.lines.iter().enumerate() {
-                let (y, weight) =
-                    (top + 18.0 + LINE * nth as f64, if nth == 0 { "bold" } else { "normal" });
+                let (y, weight) = (
+                    top + 18.0 + LINE_HEIGHT * nth as f64,
+                    if nth == 0 { "bold" } else { "normal" },
+                );
                 let line = html_escape(line);
                 let _ = writeln!(
                     body,
@@ -74,10 +80,10 @@ impl Picture {
 }
 
 fn width(text: &str) -> f64 {
-    CHARACTER * text.chars().count() as f64
+    CHARACTER_WIDTH * text.chars().count() as f64
 }
 
 fn size(node: &Node) -> Point {
     let widest = node.lines.iter().map(|line| width(line)).fold(0.0, f64::max);
-    (widest + 20.0, LINE * node.lines.len() as f64 + 12.0)
+    (widest + 20.0, LINE_HEIGHT * node.lines.len() as f64 + 12.0)
 }

@@ -73,11 +73,11 @@ fn free_range(seed: &Seed, site: &SiteFacts, own: &[Ipv4Net], instances: usize) 
         needed = needed.max(8) + 3;
     }
     let pool_bits = 32 - site.pool.prefix_len();
-    let roomy = match site.network_bits {
+    let preferred = match site.network_bits {
         bits if bits == pool_bits => bits,
         bits => bits.min(pool_bits.saturating_sub(4)).max(8),
     };
-    let bits = roomy.max(needed).min(pool_bits);
+    let bits = preferred.max(needed).min(pool_bits);
     let ranges = 1u32 << (pool_bits - bits);
     let first = seed.pick("network", ranges);
     let base = u32::from(site.pool.network());
@@ -150,7 +150,7 @@ impl Allocator {
 /// The sites at which the target's instances leave no address free, each with its range.
 pub fn full_ranges<'a>(target: &'a Target, sites: &Sites) -> Vec<(&'a SiteName, Ipv4Net)> {
     let range_if_full = |(name, &network): (&'a SiteName, &Ipv4Net)| {
-        let site = sites.get(name).filter(|it| matches!(it.supply, Supply::Unsized))?;
+        let site = sites.get(name).filter(|it| matches!(it.supply, Supply::OnDemand))?;
         let range = site.range_within(network);
         let mut addresses = ranges(range).0.map(Ipv4Addr::from).filter(is_usable);
         if addresses.clone().nth(target.instances.len() + site.taken.len()).is_some() {

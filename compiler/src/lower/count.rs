@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
 
-use super::volume::Shelf;
+use super::volume::ReusableVolumes;
 use super::{Intent, LowerError, Origin};
 use crate::blueprint::Blueprint;
 use crate::diagnostic::suggest;
@@ -37,7 +37,7 @@ pub(super) fn scaled(
     let returns = |name| origin.previous.is_none_or(|it| !it.blueprint.roles.contains_key(name));
     for (name, role) in blueprint.roles.iter().filter(|(name, it)| it.is_stable && returns(*name)) {
         let is_new = origin.model.instances.values().all(|it| it.placement.role != *name);
-        let had = Shelf::new(origin.model).lately_used(name).len() as u32;
+        let had = ReusableVolumes::new(origin.model).last_used_indexes(name).len() as u32;
         if is_new && had > role.min {
             scaled.insert(name.clone(), had);
         }
@@ -83,8 +83,8 @@ pub(super) fn committed(
         let instances = committed.instances_of(name);
         let survivor = instances.iter().find_map(|it| origin.model.instances.get(&it.id));
         // An unfinished change may have renamed the role and replaced all its instances.
-        let heir = || Some(former_names.iter().find(|(_, names)| names.contains(name))?.0);
-        let now = survivor.map(|it| &it.placement.role).or_else(heir).unwrap_or(name);
+        let renamed = || Some(former_names.iter().find(|(_, names)| names.contains(name))?.0);
+        let now = survivor.map(|it| &it.placement.role).or_else(renamed).unwrap_or(name);
         (!instances.is_empty()).then(|| (now.clone(), instances.len() as u32))
     });
     counts.collect()

@@ -25,44 +25,46 @@ impl Placer<'_> {
         // Replacing or removing either instance of a promotion abandons the promotion permanently.
         existing.retain(|it| {
             let mut ids = it.placement.origin.iter().chain([&it.placement.id]);
-            let is_to_go = |id: &InstanceId| {
+            let must_leave = |id: &InstanceId| {
                 self.is_replaced(id) || *self.intent == Intent::Remove(id.clone())
             };
-            !(it.is_being_promoted() && (it.leaving || ids.any(is_to_go)))
+            !(it.is_being_promoted() && (it.leaving || ids.any(must_leave)))
         });
         if let Some(new) =
             existing.iter().find(|it| is_unfinished(it) && it.phase < Phase::Destroying)
         {
-            return self.finishing(name, role, new).map(Some);
+            return self.resume_promotion(name, role, new).map(Some);
         }
-        let is_planned_heir =
+        let is_planned_promotion =
             |it: &mut &Instance| it.phase == Phase::Planned && it.placement.origin.is_some();
-        let planned: Vec<_> = existing.extract_if(.., is_planned_heir).collect();
+        let planned: Vec<_> = existing.extract_if(.., is_planned_promotion).collect();
         // Once a promotion has begun, the new master may have writes that the old one lacks.
         if existing.iter().any(|it| !it.is_demoted && it.phase > Phase::Planned) {
             existing.retain(|it| !it.is_demoted);
         }
         let old = existing.iter().filter(|it| it.may_take_writes()).max_by_key(|it| !it.leaving);
         let Some((replicas, &old)) = role.failover.as_ref().zip(old) else { return Ok(None) };
-        let is_mended =
+        let is_repaired =
             self.faults.remedy(&old.placement.id).is_some_and(|it| it < Remedy::Replace);
         let planned = planned
             .into_iter()
-            .find(|it| *self.intent != Intent::Rollback && !is_mended && self.can_stay(role, it));
+            .find(|it| *self.intent != Intent::Rollback && !is_repaired && self.can_stay(role, it));
         if self.can_stay(role, old) && planned.is_none() {
             return Ok(None);
         }
 
         let here = Some(&old.placement.site).filter(|site| role.sites.contains(*site));
         let chosen = planned.and_then(|it| it.placement.origin.as_ref());
-        let origin = match (self.fittest(role, replicas, old, chosen), here.or(role.sites.first()))
-        {
-            (Some(replica), _) => replica,
-            (None, Some(site)) if old.phase == Phase::Ready => self.stand_in(replicas, site)?,
-            _ => return Ok(None),
-        };
+        let origin =
+            match (self.best_replica(role, replicas, old, chosen), here.or(role.sites.first())) {
+                (Some(replica), _) => replica,
+                (None, Some(site)) if old.phase == Phase::Ready => {
+                    self.add_temporary_replica(replicas, site)?
+                }
+                _ => return Ok(None),
+            };
         let volumes = old.placement.volumes.values().chain(origin.volumes.values());
-        self.shelf.withheld.extend(volumes.map(|it| it.id.clone()));
+        self.reusable.reserved.extend(volumes.map(|it| it.id.clone()));
         let slot = Slot {
             name,
             role,
@@ -85,7 +87,7 @@ impl Placer<'_> {
 
     /// A promotion that has begun continues whatever the spec says: the new master has no replica
     /// yet, and may have writes that the old one lacks. It has not served, so its build can change.
-    fn finishing(
+    fn resume_promotion(
         &mut self,
         name: &RoleName,
         role: &RoleBlueprint,
@@ -105,7 +107,7 @@ impl Placer<'_> {
 
     /// Chooses the replica to promote. A master with a new version or implementation needs a new
     /// machine like any other instance, so in that case only the `chosen` replica qualifies.
-    fn fittest(
+    fn best_replica(
         &self,
         role: &RoleBlueprint,
         replicas: &RoleName,
@@ -142,7 +144,11 @@ impl Placer<'_> {
         model.instances.values().filter(fits).min_by_key(rank).map(|it| it.placement.clone())
     }
 
-    fn stand_in(&mut self, replicas: &RoleName, site: &SiteName) -> Result<Placement, LowerError> {
+    fn add_temporary_replica(
+        &mut self,
+        replicas: &RoleName,
+        site: &SiteName,
+    ) -> Result<Placement, LowerError> {
         // Choose an index above all that have, or are about to have, an instance or a volume.
         let (model, role) = (self.origin.model, &self.blueprint.roles[replicas]);
         let instances = model.instances.values().map(|it| (&it.placement.role, it.placement.index));
@@ -150,7 +156,7 @@ impl Placer<'_> {
         let highest = used.filter(|it| it.0 == replicas).map(|it| it.1).max().unwrap_or(0);
         let index = highest.max(self.counts[replicas]) + 1;
         let slot = Slot { name: replicas, role, index, site, zone: None, before: None };
-        let placement = self.fresh(slot, &role.build.id())?;
+        let placement = self.new_placement(slot, &role.build.id())?;
         self.stand_ins.push(placement.clone());
         Ok(placement)
     }

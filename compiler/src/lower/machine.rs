@@ -7,7 +7,7 @@ use super::{Flavor, ImageNeeds, LowerError, PoolHost, Seed, Supply, ZoneRange};
 use crate::blueprint::RoleBlueprint;
 use crate::name::{RoleName, SiteName};
 use crate::requirement::Needs;
-use crate::target::{DEFERRED, Placement};
+use crate::target::{PLACEHOLDER_RANGE, Placement};
 
 /// One index of a role, with the site and zone chosen for it.
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ impl Placer<'_> {
             it.site != site
                 || slot.zone.is_some_and(|zone| it.zone.as_ref() != Some(zone))
                 || !network.contains(&it.address)
-                || self.is_cut_off(it)
+                || self.needs_public_subnet(it)
         };
         if let Some(kept) = slot.kept().filter(moves) {
             return Err(LowerError::StableMoves {
@@ -63,16 +63,16 @@ impl Placer<'_> {
                 return Err(LowerError::StableHost { site, role, host });
             }
             (_, Some(machine)) => return Ok(machine),
-            (Supply::Unsized, None) => {
+            (Supply::OnDemand, None) => {
                 let range = self.sites[slot.site].range_within(network);
                 // If the range is full, the old instance leaves first and passes on its address.
-                let passed_on = slot.before.filter(|it| {
+                let predecessor = slot.before.filter(|it| {
                     it.site == site && it.origin.is_none() && network.contains(&it.address)
                 });
                 let address = self
                     .addresses
                     .private(range, seed)
-                    .or_else(|full| passed_on.map(|it| it.address).ok_or(full))?;
+                    .or_else(|full| predecessor.map(|it| it.address).ok_or(full))?;
                 return Ok(Machine { address, zone: None, flavor: None });
             }
             (Supply::Pool { hosts, left_out }, None) => {
@@ -103,7 +103,7 @@ impl Placer<'_> {
             return Ok(machine);
         }
         let data =
-            self.shelf.of_index(slot.name, slot.role, slot.index).filter(|it| it.1.site == site);
+            self.reusable.of_index(slot.name, slot.role, slot.index).filter(|it| it.1.site == site);
         let zone = match (slot.zone, data) {
             (Some(name), Some((id, _))) => match zones.iter().find(|it| it.name == *name) {
                 None => {
@@ -135,7 +135,7 @@ impl Placer<'_> {
     ) -> Result<&'h PoolHost, LowerError> {
         let (site, needs) = (slot.site.clone(), slot.role.build.needs);
         let data =
-            self.shelf.of_index(slot.name, slot.role, slot.index).filter(|it| it.1.site == site);
+            self.reusable.of_index(slot.name, slot.role, slot.index).filter(|it| it.1.site == site);
         if let Some((id, host)) = data.and_then(|(id, volume)| Some((id.clone(), volume.host?))) {
             return hosts.iter().find(|it| it.address == host).ok_or(LowerError::HostLost {
                 site,
@@ -181,12 +181,12 @@ impl Placer<'_> {
         }
         let inherited = slot.before.and_then(|it| it.public_address);
         let (range, inherited) = match &self.sites[slot.site].supply {
-            Supply::Unsized => (
+            Supply::OnDemand => (
                 self.networks[slot.site],
                 inherited.filter(|_| slot.before.is_some_and(|it| !it.is_pooled)),
             ),
             Supply::Cloud { .. } => (
-                DEFERRED,
+                PLACEHOLDER_RANGE,
                 inherited.filter(|_| slot.before.is_some_and(|it| it.site == *slot.site)),
             ),
             Supply::Pool { hosts, .. } => {

@@ -4,10 +4,10 @@
 //! why roles that import each other can be deployed.
 
 mod address;
-mod baked;
 mod count;
 mod error;
 mod failover;
+mod immutable;
 mod machine;
 mod placement;
 pub(crate) mod ports;
@@ -116,9 +116,9 @@ pub fn lower(
         let network = networks.get(site).or(model.networks.get(site).map(|it| &it.value));
         reach.extend(network.map(|cidr| format!(" {cidr}")));
     }
-    let wish = placement::Wish { intent, faults: &faults };
+    let request = placement::Request { intent, faults: &faults };
     let (instances, stand_ins) =
-        placement::place(blueprint, &counts, origin, &renames, sites, &networks, wish)?;
+        placement::place(blueprint, &counts, origin, &renames, sites, &networks, request)?;
     let (blueprint, firewalls) = (blueprint.clone(), BTreeMap::new());
     let mut target = Target {
         purpose,
@@ -136,7 +136,7 @@ pub fn lower(
     };
     route::check(origin, &target)?;
     withdrawal::withdraw(&model, &mut target);
-    withdrawal::doubt_firewalls(&model, &mut target);
+    withdrawal::reapply_firewalls(&model, &mut target);
     target.firewalls = self::firewalls(&target);
     Ok(target)
 }

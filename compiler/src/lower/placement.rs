@@ -8,8 +8,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::address::{Allocator, Networks};
 use super::machine::{Machine, Slot};
-use super::volume::Shelf;
-use super::{Intent, LowerError, Origin, SiteFacts, Sites, Supply, baked, ports};
+use super::volume::ReusableVolumes;
+use super::{Intent, LowerError, Origin, SiteFacts, Sites, Supply, immutable, ports};
 use crate::blueprint::{Blueprint, Build, RoleBlueprint};
 use crate::name::{Digest, InstanceId, RoleName, SiteName};
 use crate::policy::Remedy;
@@ -17,7 +17,7 @@ use crate::requirement::Host;
 use crate::system::{Faults, Instance, Phase};
 use crate::target::Placement;
 
-pub(super) struct Wish<'a> {
+pub(super) struct Request<'a> {
     pub intent: &'a Intent,
     pub faults: &'a Faults,
 }
@@ -30,7 +30,7 @@ pub(super) fn place(
     renames: &BTreeMap<RoleName, RoleName>,
     sites: &Sites,
     networks: &Networks,
-    Wish { intent, faults }: Wish,
+    Request { intent, faults }: Request,
 ) -> Result<(Vec<Placement>, Vec<Placement>), LowerError> {
     let mut placer = Placer {
         blueprint,
@@ -44,7 +44,7 @@ pub(super) fn place(
         addresses: Allocator::new(origin.model, blueprint, sites),
         names: origin.model.instances.values().map(|it| it.placement.name.clone()).collect(),
         build_ids: HashMap::default(),
-        shelf: Shelf::new(origin.model),
+        reusable: ReusableVolumes::new(origin.model),
         stand_ins: Vec::new(),
         outdated: HashSet::default(),
     };
@@ -55,20 +55,20 @@ pub(super) fn place(
     }
     let promoted: HashSet<_> = successors.values().filter_map(|it| it.origin.clone()).collect();
     let mut placements = BTreeMap::new();
-    for (name, role) in baked::last(blueprint) {
+    for (name, role) in immutable::dependency_order(blueprint) {
         let mut candidates = existing.remove(name).unwrap_or_default();
-        placer.outdated = baked::outdated(origin.model, role, &candidates, &placements);
+        placer.outdated = immutable::outdated(origin.model, role, &candidates, &placements);
         candidates.retain(|it| {
-            let is_spoken_for = promoted.contains(&it.placement.id) || it.heir.is_some();
-            let is_stand_in = it.leaving && it.phase == Phase::Planned;
-            !is_spoken_for && !is_stand_in && *intent != Intent::Remove(it.placement.id.clone())
+            let is_promoted = promoted.contains(&it.placement.id) || it.heir.is_some();
+            let is_temporary = it.leaving && it.phase == Phase::Planned;
+            !is_promoted && !is_temporary && *intent != Intent::Remove(it.placement.id.clone())
         });
         let placed = match successors.remove(name) {
             Some(successor) => vec![successor],
-            None if role.is_external() => placer.hosts(name, role, &candidates)?,
-            None => placer.role(name, role, counts[name] as usize, candidates)?,
+            None if role.is_external() => placer.place_external(name, role, &candidates)?,
+            None => placer.place_role(name, role, counts[name] as usize, candidates)?,
         };
-        placed.iter().try_for_each(|it| placer.refuse_shrinking(role, it))?;
+        placed.iter().try_for_each(|it| placer.check_volume_sizes(role, it))?;
         placements.insert(name, placed);
     }
     Ok((placements.into_values().flatten().collect(), placer.stand_ins))
@@ -87,14 +87,14 @@ pub(super) struct Placer<'a> {
     names: HashSet<String>,
     /// Caches digests, since many roles may share one build.
     build_ids: HashMap<*const Build, Digest>,
-    pub shelf: Shelf<'a>,
+    pub reusable: ReusableVolumes<'a>,
     pub stand_ins: Vec<Placement>,
     /// The immutable instances of the current role whose data is out of date.
     outdated: HashSet<&'a InstanceId>,
 }
 
 impl Placer<'_> {
-    fn role(
+    fn place_role(
         &mut self,
         name: &RoleName,
         role: &RoleBlueprint,
@@ -102,8 +102,8 @@ impl Placer<'_> {
         existing: Vec<&Instance>,
     ) -> Result<Vec<Placement>, LowerError> {
         let holders = self.holders(name, role, count, existing);
-        let sites = self.spread(name, role, &holders);
-        let zones = self.zones(name, role, &holders, &sites);
+        let sites = self.choose_sites(name, role, &holders);
+        let zones = self.choose_zones(name, role, &holders, &sites);
         let known = self.build_ids.entry(Arc::as_ptr(&role.build));
         let build = known.or_insert_with(|| role.build.id()).clone();
         let mut placements = Vec::with_capacity(count);
@@ -123,11 +123,11 @@ impl Placer<'_> {
                 {
                     Placement {
                         build: build.clone(),
-                        is_stable: role.is_stable || self.has_namesake(&it.placement),
+                        is_stable: role.is_stable || self.shares_identity(&it.placement),
                         ..it.placement.clone()
                     }
                 }
-                _ => self.fresh(slot, &build)?,
+                _ => self.new_placement(slot, &build)?,
             };
             placement.public_address = self.public_address(slot, placement.address)?;
             placements.push(placement);
@@ -136,14 +136,14 @@ impl Placer<'_> {
     }
 
     /// Whether a stable instance shares its name and address with its predecessor or replacement.
-    fn has_namesake(&self, own: &Placement) -> bool {
+    fn shares_identity(&self, own: &Placement) -> bool {
         let mut others = self.origin.model.instances.values().map(|it| &it.placement);
         own.is_stable && others.any(|it| it.name == own.name && it.id != own.id)
     }
 
     /// Places an external role's members. A member keeps its index while its certname is listed.
     /// Changing its address or ports replaces it under the same name.
-    fn hosts(
+    fn place_external(
         &self,
         name: &RoleName,
         role: &RoleBlueprint,
@@ -154,9 +154,9 @@ impl Placer<'_> {
         {
             return Err(LowerError::External(name.clone()));
         }
-        let mut namesakes: HashMap<_, Vec<_>> = HashMap::default();
+        let mut by_certname: HashMap<_, Vec<_>> = HashMap::default();
         for &instance in existing {
-            namesakes.entry(&instance.placement.name).or_default().push(instance);
+            by_certname.entry(&instance.placement.name).or_default().push(instance);
         }
         let staying = |host: &Host| {
             let fits = |it: &&&Instance| {
@@ -164,11 +164,11 @@ impl Placer<'_> {
                     && it.phase < Phase::Destroying
                     && self.origin.model.build_of(it).serves_as(&role.build)
             };
-            namesakes.get(&host.certname)?.iter().find(fits).map(|it| &it.placement)
+            by_certname.get(&host.certname)?.iter().find(fits).map(|it| &it.placement)
         };
         let (mut taken, build) = (HashSet::default(), role.build.id());
         let mut keep_index = |host: &Host| {
-            let first = || Some(&namesakes.get(&host.certname)?.first()?.placement);
+            let first = || Some(&by_certname.get(&host.certname)?.first()?.placement);
             staying(host).or_else(first).map(|it| it.index).filter(|&index| taken.insert(index))
         };
         let kept: Vec<_> = role.hosts.iter().map(&mut keep_index).collect();
@@ -179,12 +179,12 @@ impl Placer<'_> {
             .ok_or_else(|| LowerError::NoPorts { role: name.clone() })?;
         let place = |(host, index): (&Host, Option<u32>)| {
             let Host { certname, address } = host;
-            let fresh = || {
+            let new_id = || {
                 let seed = seed.derive(&format!("{name} {certname} {address} {build} {revision}"));
                 seed.0.as_str().into()
             };
             Placement {
-                id: staying(host).map_or_else(fresh, |it| it.id.clone()),
+                id: staying(host).map_or_else(new_id, |it| it.id.clone()),
                 name: certname.clone(),
                 role: name.clone(),
                 index: index.or_else(|| free.next()).unwrap_or_default(),
@@ -221,12 +221,12 @@ impl Placer<'_> {
             && instance.phase < Phase::Destroying
             && role.sites.contains(site)
             && self.networks[site].contains(address)
-            && !self.is_cut_off(&instance.placement)
+            && !self.needs_public_subnet(&instance.placement)
             && self.origin.model.build_of(instance).serves_as(&role.build)
     }
 
     /// Whether the instance may need a public address, but is in a subnet that cannot have one.
-    pub fn is_cut_off(&self, it: &Placement) -> bool {
+    pub fn needs_public_subnet(&self, it: &Placement) -> bool {
         matches!(&self.sites[&it.site].supply, Supply::Cloud { zones, .. }
             if SiteFacts::is_private(zones, self.networks[&it.site], it.address))
             && self.may_be_public(&it.role)
@@ -250,21 +250,21 @@ impl Placer<'_> {
         count: usize,
         mut existing: Vec<&'i Instance>,
     ) -> BTreeMap<u32, Option<&'i Instance>> {
-        let standing = |it: &Instance| {
-            let is_sound = it.phase == Phase::Ready && it.error.is_none();
+        let drop_order = |it: &Instance| {
+            let is_ready = it.phase == Phase::Ready && it.error.is_none();
             let can_stay = self.can_stay(role, it);
             let is_unhealthy = self.origin.observed.unhealthy.contains(&it.placement.id);
             match self.intent {
                 // Abandon a replacement that fails to start while the old instance still serves.
                 Intent::Rollback | Intent::Repair(_) => {
-                    [!can_stay, !is_sound || is_unhealthy, it.phase != Phase::Ready, it.leaving]
+                    [!can_stay, !is_ready || is_unhealthy, it.phase != Phase::Ready, it.leaving]
                 }
                 // A leaving instance was being replaced, so it must not displace its replacement.
                 Intent::Retry(_) => [it.leaving, false, false, false],
-                _ => [!can_stay, it.leaving, !is_sound, is_unhealthy],
+                _ => [!can_stay, it.leaving, !is_ready, is_unhealthy],
             }
         };
-        existing.sort_by_cached_key(|it| (standing(it), it.placement.index));
+        existing.sort_by_cached_key(|it| (drop_order(it), it.placement.index));
         let mut indexes = HashSet::default();
         existing.retain(|it| indexes.insert(it.placement.index));
         if role.is_stable {
@@ -280,14 +280,14 @@ impl Placer<'_> {
                 .entry((&it.placement.site, it.placement.zone.as_ref().filter(|_| role.spreads)))
                 .or_default();
             *rank += 1;
-            ((standing(it), *rank, it.placement.index), it)
+            ((drop_order(it), *rank, it.placement.index), it)
         });
         let ranked: BTreeMap<_, _> = ranked.collect();
 
         let kept = ranked.into_values().take(count);
         let mut holders: BTreeMap<_, _> = kept.map(|it| (it.placement.index, Some(it))).collect();
-        let lately_used = holders.is_empty().then(|| self.shelf.lately_used(name));
-        for index in lately_used.into_iter().flatten().chain(1..) {
+        let last_used_indexes = holders.is_empty().then(|| self.reusable.last_used_indexes(name));
+        for index in last_used_indexes.into_iter().flatten().chain(1..) {
             if holders.len() == count {
                 break;
             }
@@ -298,24 +298,25 @@ impl Placer<'_> {
 
     /// Chooses a site for each index: the site with its instance or data, or else the emptiest
     /// site. Existing instances are rebalanced only when the role's `sites` change.
-    fn spread<'r>(
+    fn choose_sites<'r>(
         &self,
         name: &RoleName,
         role: &'r RoleBlueprint,
         holders: &BTreeMap<u32, Option<&Instance>>,
     ) -> Vec<&'r SiteName> {
-        let evens_out = self.before(name).is_some_and(|it| it.sites != role.sites);
-        let (share, mut spare) =
+        let rebalances = self.previous_role(name).is_some_and(|it| it.sites != role.sites);
+        let (share, mut remainder) =
             (holders.len() / role.sites.len(), holders.len() % role.sites.len());
         let mut counts: BTreeMap<_, usize> = role.sites.iter().map(|site| (site, 0)).collect();
         let keep = |(&index, holder): (&u32, &Option<&Instance>)| {
             let had = holder.map(|it| it.placement.site.clone());
-            let site = role.sites.get(
-                &had.or_else(|| Some(self.shelf.of_index(name, role, index)?.1.site.clone()))?,
-            )?;
+            let site =
+                role.sites.get(&had.or_else(|| {
+                    Some(self.reusable.of_index(name, role, index)?.1.site.clone())
+                })?)?;
             let count = counts.get_mut(site)?;
-            if evens_out && *count >= share {
-                spare = spare.checked_sub(1).filter(|_| *count == share)?;
+            if rebalances && *count >= share {
+                remainder = remainder.checked_sub(1).filter(|_| *count == share)?;
             }
             *count += 1;
             Some(site)
@@ -330,12 +331,12 @@ impl Placer<'_> {
     }
 
     /// The role as it was in the previous target.
-    pub fn before(&self, name: &RoleName) -> Option<&RoleBlueprint> {
+    pub fn previous_role(&self, name: &RoleName) -> Option<&RoleBlueprint> {
         let was = self.renames.iter().find(|(_, new)| *new == name).map_or(name, |(old, _)| old);
         self.origin.previous?.blueprint.roles.get(was)
     }
 
-    pub fn fresh(&mut self, slot: Slot, build: &Digest) -> Result<Placement, LowerError> {
+    pub fn new_placement(&mut self, slot: Slot, build: &Digest) -> Result<Placement, LowerError> {
         let Slot { name: role_name, role, index, site, before, .. } = slot;
         let Origin { seed, revision, .. } = self.origin;
         let unique = seed.derive(&format!("{role_name} {index} {revision}"));

@@ -26,12 +26,12 @@ pub(super) fn assign(
     busy: &BTreeSet<u16>,
     seed: &Seed,
 ) -> Option<Assignment> {
-    let wish = |name: &ChannelName| match inherited.and_then(|ports| ports.get(name)) {
+    let preferred = |name: &ChannelName| match inherited.and_then(|ports| ports.get(name)) {
         Some(ports) if PICKED.contains(&ports.first().into()) => ports.first().into(),
         _ => PICKED.start + seed.pick(&format!("port {name}"), PICKED.len() as u32),
     };
     // Random picks can leave no gap wide enough for a large range. If so, pack the channels.
-    place(channels.iter(), busy, wish)
+    place(channels.iter(), busy, preferred)
         .or_else(|| place(channels.iter(), &BTreeSet::new(), |_| PICKED.start))
 }
 
@@ -40,7 +40,7 @@ pub(super) fn assign(
 fn place<'a>(
     channels: impl Iterator<Item = (&'a ChannelName, &'a Channel)>,
     busy: &BTreeSet<u16>,
-    wish: impl Fn(&ChannelName) -> u32,
+    preferred: impl Fn(&ChannelName) -> u32,
 ) -> Option<Assignment> {
     let mut channels: Vec<_> = channels.collect();
     channels.sort_by_key(|(_, channel)| (channel.number.is_none(), Reverse(channel.width())));
@@ -62,7 +62,7 @@ fn place<'a>(
         };
         let first = match channel.number {
             Some(number) => number.into(),
-            None => free_from(wish(name)).or_else(|| free_from(PICKED.start))?,
+            None => free_from(preferred(name)).or_else(|| free_from(PICKED.start))?,
         };
         taken.push((protocol, first..first + width));
         let (from_port, to_port) = (first as u16, (first + width - 1) as u16);

@@ -59,7 +59,7 @@ pub enum Exterior {
 #[derive(Clone, Debug)]
 pub enum Supply {
     /// The site creates a machine at any address, and has no flavors.
-    Unsized,
+    OnDemand,
     Cloud {
         flavors: Vec<Flavor>,
         zones: Vec<Zone>,
@@ -126,7 +126,7 @@ impl SiteFacts {
             shares_network: false,
             reaches: BTreeSet::new(),
             exterior: Exterior::Closed,
-            supply: Supply::Unsized,
+            supply: Supply::OnDemand,
             images: BTreeMap::new(),
             capacity: None,
             is_remembered: false,
@@ -142,7 +142,7 @@ impl SiteFacts {
             Some(it) if it.flavor.is_some() => {
                 Supply::Cloud { flavors: Vec::new(), zones: Vec::new() }
             }
-            _ => Supply::Unsized,
+            _ => Supply::OnDemand,
         };
         Some(Self { supply, is_remembered: true, ..Self::new(*network, 0, reach.clone()) })
     }
@@ -171,7 +171,7 @@ impl SiteFacts {
 
     pub(super) fn zone_names(&self) -> Vec<&String> {
         match &self.supply {
-            Supply::Unsized => Vec::new(),
+            Supply::OnDemand => Vec::new(),
             Supply::Cloud { zones, .. } => zones.iter().map(|it| &it.name).collect(),
             Supply::Pool { hosts, .. } => {
                 BTreeSet::from_iter(hosts.iter().flat_map(|it| &it.zone)).into_iter().collect()

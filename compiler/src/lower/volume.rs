@@ -12,34 +12,34 @@ use crate::system::{SystemModel, Volume};
 use crate::target::{Mount, Placement};
 
 /// The volumes that new instances can reuse, by role, index and key.
-pub(super) struct Shelf<'a> {
+pub(super) struct ReusableVolumes<'a> {
     volumes: HashMap<(&'a RoleName, u32, &'a str), (&'a VolumeId, &'a Volume)>,
     all: &'a BTreeMap<VolumeId, Volume>,
     /// The volumes of both instances in a failover, which no new instance may take.
-    pub withheld: HashSet<VolumeId>,
+    pub reserved: HashSet<VolumeId>,
 }
 
-impl<'a> Shelf<'a> {
+impl<'a> ReusableVolumes<'a> {
     pub fn new(model: &'a SystemModel) -> Self {
         let in_use = model.volumes.iter().filter(|(_, it)| !it.is_set_aside);
         let volumes = in_use.map(|(id, it)| ((&it.role, it.index, it.key.as_str()), (id, it)));
         let promoted =
             model.instances.values().filter(|it| it.heir.is_some()).map(|it| &it.placement);
-        let withheld = promoted.flat_map(|replica| {
-            let is_still_its =
+        let reserved = promoted.flat_map(|replica| {
+            let is_replicas =
                 |id: &VolumeId| model.volumes.get(id).is_some_and(|it| it.role == replica.role);
-            replica.volumes.values().map(|it| it.id.clone()).filter(is_still_its)
+            replica.volumes.values().map(|it| it.id.clone()).filter(is_replicas)
         });
-        Self { volumes: volumes.collect(), all: &model.volumes, withheld: withheld.collect() }
+        Self { volumes: volumes.collect(), all: &model.volumes, reserved: reserved.collect() }
     }
 
     fn get(&self, role: &RoleName, index: u32, key: &str) -> Option<(VolumeId, SiteName)> {
         let &(id, volume) = self.volumes.get(&(role, index, key))?;
-        (!self.withheld.contains(id)).then(|| (id.clone(), volume.site.clone()))
+        (!self.reserved.contains(id)).then(|| (id.clone(), volume.site.clone()))
     }
 
     /// The indexes that a role had when it last ran.
-    pub fn lately_used(&self, role: &RoleName) -> BTreeSet<u32> {
+    pub fn last_used_indexes(&self, role: &RoleName) -> BTreeSet<u32> {
         let own = self.volumes.values().map(|it| it.1).filter(|it| it.role == *role);
         own.filter(|it| !it.is_outlived).map(|it| it.index).collect()
     }
@@ -55,7 +55,7 @@ impl<'a> Shelf<'a> {
             let found = self
                 .volumes
                 .get(&(name, index, key.as_str()))
-                .filter(|it| !self.withheld.contains(it.0))?;
+                .filter(|it| !self.reserved.contains(it.0))?;
             self.all.get_key_value(found.0)
         })
     }
@@ -68,7 +68,7 @@ impl Placer<'_> {
         at: &Placement,
     ) -> Result<BTreeMap<String, Mount>, LowerError> {
         let mount = |(key, path): (&String, &String)| {
-            let id = match self.shelf.get(&at.role, at.index, key) {
+            let id = match self.reusable.get(&at.role, at.index, key) {
                 Some((id, site)) if site == at.site => id,
                 // A replica's data is only a copy, so a replica may move and start empty.
                 Some((id, from)) if !self.blueprint.is_replica(&at.role) => {
@@ -97,7 +97,7 @@ impl Placer<'_> {
         role.build.volumes.iter().map(mount).collect()
     }
 
-    pub(super) fn refuse_shrinking(
+    pub(super) fn check_volume_sizes(
         &self,
         role: &RoleBlueprint,
         at: &Placement,

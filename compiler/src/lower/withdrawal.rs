@@ -28,33 +28,33 @@ pub(super) fn faults(origin: Origin, intent: &Intent) -> Faults {
 /// Withdraws the failed instances that have no remedy, unless that would empty a member list or
 /// change an immutable importer's data.
 pub(super) fn withdraw(model: &SystemModel, target: &mut Target) {
-    let is_left = |it: &Placement| {
+    let is_unrepaired = |it: &Placement| {
         model.instances.get(&it.id).is_some_and(|it| it.failure.is_some())
             && target.faults.remedy(&it.id).is_none()
     };
     let mut withdrawn = HashSet::default();
     for members in target.instances.chunk_by(|a, b| a.role == b.role) {
-        let left: Vec<_> =
-            members.iter().filter(|it| is_left(it)).map(|it| it.id.clone()).collect();
-        let roles = target.blueprint.roles.values().take_while(|_| !left.is_empty());
+        let unrepaired: Vec<_> =
+            members.iter().filter(|it| is_unrepaired(it)).map(|it| it.id.clone()).collect();
+        let roles = target.blueprint.roles.values().take_while(|_| !unrepaired.is_empty());
         let mut importers = roles.filter(|it| it.wiring.imports.contains_key(&members[0].role));
-        if importers.all(|it| left.len() < members.len() && !it.build.method.is_baked()) {
-            withdrawn.extend(left);
+        if importers.all(|it| unrepaired.len() < members.len() && !it.build.method.is_baked()) {
+            withdrawn.extend(unrepaired);
         }
     }
     if withdrawn.is_empty() {
         return;
     }
     target.withdrawn = target.instances.extract_if(.., |it| withdrawn.contains(&it.id)).collect();
-    for (site, room) in target.limits.capacity.clone() {
-        target.set_capacity(&site, room);
+    for (site, capacity) in target.limits.capacity.clone() {
+        target.set_capacity(&site, capacity);
     }
-    ease_constraints(target);
+    relax_constraints(target);
 }
 
 /// Reapplies the firewall of each role with a failed instance that will rejoin. The instance may
 /// have missed an update, or lost its rules in a reboot.
-pub(super) fn doubt_firewalls(model: &SystemModel, target: &mut Target) {
+pub(super) fn reapply_firewalls(model: &SystemModel, target: &mut Target) {
     let has_failed =
         |it: &&Placement| model.instances.get(&it.id).is_some_and(|it| it.failure.is_some());
     let roles = target.instances.iter().filter(has_failed).map(|it| it.role.clone());
@@ -63,7 +63,7 @@ pub(super) fn doubt_firewalls(model: &SystemModel, target: &mut Target) {
 
 /// Withdrawn instances still count as instances, so they are added as constants. A clause that is
 /// false only because they are not ready is relaxed: it must only not get worse.
-fn ease_constraints(target: &mut Target) {
+fn relax_constraints(target: &mut Target) {
     let counted = |sum: &Sum, placements: &[Placement], measure: Measure| -> i64 {
         let terms = sum.terms.iter().filter(|term| term.measure == measure);
         let counts = terms.map(|term| {

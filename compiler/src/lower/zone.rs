@@ -15,7 +15,7 @@ impl Placer<'_> {
     /// zone if the role is spread, and otherwise to the first. Only adding `spread` rebalances
     /// instances. Unless its data is there, a new instance avoids a zone that is unreachable, or in
     /// which creating its predecessor failed.
-    pub(super) fn zones(
+    pub(super) fn choose_zones(
         &self,
         name: &RoleName,
         role: &RoleBlueprint,
@@ -23,30 +23,33 @@ impl Placer<'_> {
         sites: &[&SiteName],
     ) -> Vec<Option<String>> {
         let mut zones = vec![None; sites.len()];
-        let evens_out = role.spreads && self.before(name).is_some_and(|it| !it.spreads);
+        let rebalances = role.spreads && self.previous_role(name).is_some_and(|it| !it.spreads);
         for site in &role.sites {
-            let (names, silent) = (self.sites[site].zone_names(), self.silent_zones(name, site));
+            let (names, unreachable) =
+                (self.sites[site].zone_names(), self.unreachable_zones(name, site));
             let here: Vec<_> =
                 holders.iter().enumerate().filter(|(at, _)| sites[*at] == site).collect();
-            let most = if evens_out { here.len().div_ceil(names.len().max(1)) } else { usize::MAX };
+            let most =
+                if rebalances { here.len().div_ceil(names.len().max(1)) } else { usize::MAX };
             let (mut counts, mut open) = (HashMap::<String, usize>::default(), Vec::new());
             for (at, (&index, holder)) in here {
-                let data = self.shelf.of_index(name, role, index).filter(|it| it.1.site == *site);
+                let data =
+                    self.reusable.of_index(name, role, index).filter(|it| it.1.site == *site);
                 let keeps = |it: &&Instance| match &it.placement.zone {
                     _ if it.placement.site != *site => false,
-                    _ if self.could_not_be_made(it) => false,
-                    Some(zone) if silent.contains(zone) && !self.can_stay(role, it) => false,
+                    _ if self.failed_to_create(it) => false,
+                    Some(zone) if unreachable.contains(zone) && !self.can_stay(role, it) => false,
                     Some(zone) if names.contains(&zone) => {
                         counts.get(zone).is_none_or(|&count| count < most)
                     }
-                    _ => (!evens_out || names.is_empty()) && self.can_stay(role, it),
+                    _ => (!rebalances || names.is_empty()) && self.can_stay(role, it),
                 };
                 match data
                     .map(|it| &it.1.zone)
                     .or(holder.filter(keeps).map(|it| &it.placement.zone))
                 {
                     Some(zone) => zones[at] = zone.clone(),
-                    None => open.push((at, holder.filter(|it| self.could_not_be_made(it)))),
+                    None => open.push((at, holder.filter(|it| self.failed_to_create(it)))),
                 }
                 zones[at].iter().for_each(|zone| *counts.entry(zone.clone()).or_default() += 1);
             }
@@ -58,7 +61,7 @@ impl Placer<'_> {
                 let emptiest =
                     names.iter().cycle().skip(first).take(names.len()).min_by_key(|zone| {
                         let count = counts.get(**zone).filter(|_| role.spreads);
-                        (Some(**zone) == failed, silent.contains(*zone), count)
+                        (Some(**zone) == failed, unreachable.contains(*zone), count)
                     });
                 zones[at] = emptiest.map(|zone| zone.to_string());
                 zones[at].iter().for_each(|zone| *counts.entry(zone.clone()).or_default() += 1);
@@ -69,15 +72,15 @@ impl Placer<'_> {
 
     /// Whether an instance is being replaced because its cloud failed to create it, perhaps in a
     /// zone that is down or full. A stable instance cannot change zones, so it never counts.
-    fn could_not_be_made(&self, it: &Instance) -> bool {
+    fn failed_to_create(&self, it: &Instance) -> bool {
         let boots_late = self.origin.model.build_of(it).method.is_baked();
-        let is_made = it.phase >= if boots_late { Phase::Started } else { Phase::Created };
+        let is_created = it.phase >= if boots_late { Phase::Started } else { Phase::Created };
         let is_movable = it.placement.flavor.is_some() && !it.placement.is_stable;
-        is_movable && it.error.is_some() && !is_made && self.is_replaced(&it.placement.id)
+        is_movable && it.error.is_some() && !is_created && self.is_replaced(&it.placement.id)
     }
 
     /// The zones of a site in which the role has instances, and none of them answers.
-    fn silent_zones(&self, role: &RoleName, site: &SiteName) -> BTreeSet<&String> {
+    fn unreachable_zones(&self, role: &RoleName, site: &SiteName) -> BTreeSet<&String> {
         let unreachable = &self.origin.observed.unreachable;
         if unreachable.is_empty() {
             return BTreeSet::new();

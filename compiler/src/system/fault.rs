@@ -92,10 +92,12 @@ impl SystemModel {
     pub fn suffer(&mut self, faults: &Faults) -> Vec<Key> {
         let mut touched = Vec::new();
         for (id, failure) in &faults.failed {
-            let has_twin =
+            let is_promoting =
                 |it: &Instance| self.twin_of(it).is_some() && !it.has_served || it.heir.is_some();
             // A promotion that has begun cannot be undone.
-            let Some(before) = self.instances.get(id).filter(|it| !has_twin(it)) else { continue };
+            let Some(before) = self.instances.get(id).filter(|it| !is_promoting(it)) else {
+                continue;
+            };
             let reloads = !self.build_of(before).restarts_on_change();
             let phase = match (before.phase, failure.remedy) {
                 (phase, _) if !(Phase::Configuring..=Phase::Stopping).contains(&phase) => phase,

@@ -63,7 +63,7 @@ impl SystemModel {
         awaited.filter(|it| !it.1.is_empty()).collect()
     }
 
-    pub(super) fn note_migration(&mut self, role: &RoleName, build: &Build) -> Option<Key> {
+    pub(super) fn record_migration(&mut self, role: &RoleName, build: &Build) -> Option<Key> {
         let release = build.release().filter(|_| !self.has_migrated(role, build))?;
         let done = self.migrated.entry(role.clone()).or_default();
         done.push(release);
@@ -78,7 +78,7 @@ impl SystemModel {
         let mut touched: Vec<_> = dropped.map(|it| Key::Migrated(it.0)).collect();
         let is_skipped = |name| target.purpose == Purpose::Rollback && target.count_of(name) > 0;
         for (name, role) in target.blueprint.roles.iter().filter(|it| is_skipped(it.0)) {
-            touched.extend(self.note_migration(name, &role.build));
+            touched.extend(self.record_migration(name, &role.build));
         }
         touched
     }

@@ -2,14 +2,14 @@
 
 mod fault;
 mod firewall;
+mod floating_ip;
 mod instance;
 mod migration;
+mod monitored;
 mod observed;
-mod outer;
 mod outputs;
 mod rename;
 mod secret_swap;
-mod sight;
 mod transition;
 mod view;
 mod volume;
@@ -23,11 +23,11 @@ use serde::{Deserialize, Serialize};
 
 pub use fault::{Failure, Faults};
 pub use firewall::Firewall;
+pub use floating_ip::Outer;
 pub use instance::{Config, Exposure, Instance, Phase, Stage};
+pub use monitored::Sight;
 pub use observed::Observed;
-pub use outer::Outer;
 pub use outputs::{Output, Outputs};
-pub use sight::Sight;
 pub use transition::Key;
 pub use view::{Delta, View};
 pub use volume::Volume;

@@ -71,16 +71,16 @@ impl SystemModel {
         }
         touched.extend(self.adopt_migrations(target));
         for placement in &target.stand_ins {
-            let passing = || Instance { leaving: true, ..Instance::planned(placement.clone()) };
-            self.instances.entry(placement.id.clone()).or_insert_with(passing);
+            let temporary = || Instance { leaving: true, ..Instance::planned(placement.clone()) };
+            self.instances.entry(placement.id.clone()).or_insert_with(temporary);
             touched.push(Key::Instance(placement.id.clone()));
         }
         let holders = target.instances.iter().filter(|it| !it.volumes.is_empty()).map(|it| &it.id);
         let holders: Vec<_> =
             holders.filter(|id| self.instances[*id].phase > Phase::Creating).collect();
-        touched.extend(self.claim(holders));
+        touched.extend(self.record_volumes(holders));
         touched.extend(self.mark_outlived(target));
-        touched.extend(self.reserve_outer(target));
+        touched.extend(self.reserve_floating_ips(target));
         touched
     }
 
@@ -101,7 +101,7 @@ impl SystemModel {
                 let mut touched =
                     Vec::from_iter(self.edit(id, |it| begin_operation(it, operation)));
                 match operation {
-                    Operation::Create => touched.extend(self.claim([id])),
+                    Operation::Create => touched.extend(self.record_volumes([id])),
                     Operation::Configure { .. } | Operation::Observe => {
                         let all = self.instances.values().map(|it| &it.placement);
                         let seen = self.instances.get(id).and_then(|it| it.sight.digest(all));
@@ -154,15 +154,17 @@ impl SystemModel {
                 if matches!(operation, Operation::Ready { .. })
                     && self.instances.get(id).is_some_and(|it| !it.leaving)
                 {
-                    touched.extend(self.claim([id]));
+                    touched.extend(self.record_volumes([id]));
                 }
                 if let (Operation::Migrate, Some(it)) = (operation, self.instances.get(id)) {
                     let (role, build) = (it.placement.role.clone(), self.build_of(it).clone());
-                    touched.extend(self.note_migration(&role, &build));
+                    touched.extend(self.record_migration(&role, &build));
                 }
                 if *operation == Operation::Promote {
                     touched.extend(
-                        self.edit_origin(id, forget_data).into_iter().chain(self.claim([id])),
+                        self.edit_origin(id, forget_data)
+                            .into_iter()
+                            .chain(self.record_volumes([id])),
                     );
                 }
                 touched
@@ -217,7 +219,7 @@ impl SystemModel {
         touched.extend(unused_wirings.map(|(id, _)| Key::Wiring(id)));
         self.views.retain(|role, view| {
             let generations = match oldest.get(role) {
-                Some(&oldest) => view.forget_before(oldest.min(view.generation())),
+                Some(&oldest) => view.merge_up_to(oldest.min(view.generation())),
                 None => view.0.keys().copied().collect(),
             };
             touched.extend(generations.into_iter().map(|it| Key::Delta(role.clone(), it)));

@@ -39,14 +39,14 @@ impl View {
     }
 
     /// Merges the generations up to `oldest` into one, and returns the generations that changed.
-    pub(super) fn forget_before(&mut self, oldest: u64) -> Vec<u64> {
-        let folded: Vec<u64> = self.0.range(..=oldest).map(|(&generation, _)| generation).collect();
-        if folded.len() < 2 {
+    pub(super) fn merge_up_to(&mut self, oldest: u64) -> Vec<u64> {
+        let merged: Vec<u64> = self.0.range(..=oldest).map(|(&generation, _)| generation).collect();
+        if merged.len() < 2 {
             return Vec::new();
         }
         let add = self.members_at(oldest).into_iter().collect();
         self.0 = self.0.split_off(&oldest);
         self.0.insert(oldest, Delta { add, remove: Vec::new() });
-        folded
+        merged
     }
 }

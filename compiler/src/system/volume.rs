@@ -54,7 +54,10 @@ impl SystemModel {
     }
 
     /// Records these instances' volumes under their indexes, and retains any volume so displaced.
-    pub(super) fn claim<'a>(&mut self, ids: impl IntoIterator<Item = &'a InstanceId>) -> Vec<Key> {
+    pub(super) fn record_volumes<'a>(
+        &mut self,
+        ids: impl IntoIterator<Item = &'a InstanceId>,
+    ) -> Vec<Key> {
         let (mut touched, mut places) = (Vec::new(), foldhash::HashMap::default());
         for instance in ids.into_iter().filter_map(|id| self.instances.get(id)) {
             let it = &instance.placement;

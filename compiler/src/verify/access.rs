@@ -10,8 +10,8 @@ use ipnet::Ipv4Net;
 use super::Guarantee::{self, LeastAccess};
 use super::Violation;
 use super::imports::{Imports, List};
-use super::order::{Order, Stretch};
-use super::timeline::{Life, RoleLine, Timeline};
+use super::order::{Interval, Order};
+use super::timeline::{Lifecycle, RoleTimeline, Timeline};
 use crate::name::{ChannelName, RoleName};
 use crate::plan::Action;
 use crate::system::Firewall;
@@ -29,27 +29,27 @@ pub(super) fn check<'a>(
     order: &Order,
     imports: &Imports<'a>,
     name: &RoleName,
-    role: &RoleLine,
+    role: &RoleTimeline,
 ) -> Result<(), Violation> {
-    let users = imports.users_of(name);
+    let importers = imports.importers_of(name);
     let at_start = timeline.model.firewalls.get(name);
     let old = at_start.map(|it| rules(&it.value)).unwrap_or_default();
-    let new = called_for(timeline, imports, name, |life| life.stays);
-    let passing = called_for(timeline, imports, name, |life| !life.exists_at_start);
+    let new = required_rules(timeline, imports, name, |life| life.stays);
+    let temporary = required_rules(timeline, imports, name, |life| !life.exists_at_start);
 
     // Each state lasts from the start of the step that sets it to the end of the next step. Rules
     // left by a half-finished step are allowed, but cannot be relied on.
     let is_certain = at_start.is_none_or(|it| it.settled);
-    let mut states = vec![(is_certain.then(|| old.clone()), Stretch { from: None, until: None })];
+    let mut states = vec![(is_certain.then(|| old.clone()), Interval { from: None, until: None })];
     for &(step, firewall) in &role.firewalls {
         let rules = rules(firewall);
-        let is_called_for =
-            rules.iter().all(|rule| [&old, &new, &passing].iter().any(|it| it.contains(rule)));
-        LeastAccess.require(is_called_for, || format!("step {step} opens `{name}` too far"))?;
+        let is_required =
+            rules.iter().all(|rule| [&old, &new, &temporary].iter().any(|it| it.contains(rule)));
+        LeastAccess.require(is_required, || format!("step {step} opens `{name}` too far"))?;
         if let Some(previous) = states.last_mut() {
             previous.1.until = Some(step);
         }
-        states.push((Some(rules), Stretch { from: Some(step), until: None }));
+        states.push((Some(rules), Interval { from: Some(step), until: None }));
 
         // The step updates only existing instances, so none may be created or destroyed meanwhile.
         let lives = role.lives.iter().map(|&life| &timeline.lives[life]);
@@ -67,20 +67,20 @@ pub(super) fn check<'a>(
     let ends_exact = states.last().is_some_and(|last| last.0.as_ref() == Some(&new));
     LeastAccess.require(ends_exact, || format!("the firewall of `{name}` does not end exact"))?;
 
-    let has_failed = |life: &Life| {
+    let has_failed = |life: &Lifecycle| {
         timeline.model.instances.get(&life.placement.id).is_some_and(|it| it.failure.is_some())
     };
     for (rules, state) in &states {
         // A failed instance lost its access when it was withdrawn, and needs none to leave.
-        for user in users.iter().filter(|it| it.life.stays || !has_failed(it.life)) {
+        for user in importers.iter().filter(|it| it.life.stays || !has_failed(it.life)) {
             let address = Source::Importer(user.life.placement.address);
             let is_admitted = |list: &List| {
                 let admits =
                     |channel| rules.as_ref().is_some_and(|it| it.contains(&(channel, address)));
-                let was_so_at_start = state.from.is_none() && list.stretch.from.is_none();
+                let was_so_at_start = state.from.is_none() && list.interval.from.is_none();
                 list.link.channels.iter().all(admits)
                     || was_so_at_start
-                    || order.apart(*state, list.stretch)
+                    || order.disjoint(*state, list.interval)
             };
             LeastAccess.require(user.lists.iter().all(is_admitted), || {
                 format!("`{name}` can refuse {}, which uses it", user.life.placement.name)
@@ -99,15 +99,15 @@ fn rules(firewall: &Firewall) -> BTreeSet<Rule<'_>> {
 }
 
 /// Derives the rules from the imports, because the target's own firewalls are being checked.
-fn called_for<'a>(
+fn required_rules<'a>(
     timeline: &Timeline<'a>,
     imports: &Imports<'a>,
     name: &RoleName,
-    counts: fn(&Life) -> bool,
+    counts: fn(&Lifecycle) -> bool,
 ) -> BTreeSet<Rule<'a>> {
     let roles = &timeline.target.blueprint.roles;
-    let (users, mut rules) = (imports.users_of(name), BTreeSet::new());
-    for life in users.iter().map(|user| user.life).filter(|life| counts(life)) {
+    let (importers, mut rules) = (imports.importers_of(name), BTreeSet::new());
+    for life in importers.iter().map(|user| user.life).filter(|life| counts(life)) {
         let link = life.wanted.and_then(|role| role.wiring.imports.get(name));
         let channels = link.into_iter().flat_map(|link| &link.channels);
         rules.extend(channels.map(|channel| (channel, Source::Importer(life.placement.address))));
@@ -143,12 +143,12 @@ pub(super) fn check_addresses(timeline: &Timeline, order: &Order) -> Result<(), 
                 || is_passed_on
         });
         LeastAccess.require(may_share, || format!("{name} shares the address {address}"))?;
-        for &(address, stretch) in &life.exposures {
+        for &(address, interval) in &life.exposures {
             let holders = public.entry(address).or_default();
             let is_sole =
-                holders.iter().all(|&(it, held)| it == name || order.apart(held, stretch));
+                holders.iter().all(|&(it, held)| it == name || order.disjoint(held, interval));
             LeastAccess.require(is_sole, || format!("{address} can lead to two instances"))?;
-            holders.push((name, stretch));
+            holders.push((name, interval));
         }
     }
     Ok(())
@@ -163,7 +163,7 @@ pub(super) fn check_networks(timeline: &Timeline, order: &Order) -> Result<(), V
         else {
             continue;
         };
-        let is_in_order = |life: &Life| match step.action {
+        let is_in_order = |life: &Lifecycle| match step.action {
             Action::CreateNetwork { .. } => life.create.is_none_or(|it| order.before(id, it)),
             _ => life.destroy.is_some_and(|it| order.before(it, id)),
         };

@@ -5,7 +5,7 @@ use foldhash::HashSet;
 
 use super::closure::States;
 use super::imports::{Imports, ReadyAtStart};
-use super::timeline::{RoleLine, Timeline};
+use super::timeline::{RoleTimeline, Timeline};
 use super::{Guarantee::Availability, Violation, bounds};
 use crate::constraint::{Measure, Sum, Term};
 use crate::name::RoleName;
@@ -15,7 +15,7 @@ pub(super) fn check<'a>(
     states: &mut States,
     imports: &'a Imports<'a>,
     name: &RoleName,
-    role: &RoleLine,
+    role: &RoleTimeline,
 ) -> Result<(), Violation> {
     if timeline.plan.waivers.allow_downtime(name) {
         return Ok(());
@@ -29,25 +29,25 @@ pub(super) fn check<'a>(
     let least = floor.saturating_sub(restarts.into()).max(floor.min(1));
 
     let term = Term { weight: 1, measure: Measure::Ready, role: Some(name.clone()), site: None };
-    let spare = bounds::count(
+    let margin = bounds::count(
         timeline,
         &Sum { constant: -(least as i64), terms: vec![term], ..Sum::default() },
     );
     let detail = || format!("`{name}` can fall below {least} ready");
-    Availability.require(states.never_negative(&spare), detail)?;
+    Availability.require(states.never_negative(&margin), detail)?;
 
     let mut ready = ReadyAtStart::new(timeline, role);
-    for user in imports.users_of(name) {
-        for list in user.lists.iter().filter(|list| list.stretch.from.is_some()) {
+    for user in imports.importers_of(name) {
+        for list in user.lists.iter().filter(|list| list.interval.from.is_some()) {
             let unlisted_self =
                 user.life.placement.role == *name && !user.life.is_listed(list.generation);
             let size = role.generations.get(&list.generation).map_or(0, |it| it.0);
             let size = size + usize::from(unlisted_self);
             // A weak or cyclic import does not delay start-up, so it may start with fewer members.
             let does_not_wait =
-                !list.is_for_ready && (list.link.weak || imports.is_cyclic(user, name));
+                !list.was_ready && (list.link.weak || imports.is_cyclic(user, name));
             let least =
-                if does_not_wait { least.min(ready.offering(user, list.link)) } else { least };
+                if does_not_wait { least.min(ready.count_for(user, list.link)) } else { least };
             let least = least.max((!list.link.weak).into());
             Availability.require(size >= least, || {
                 format!("{} is given {size} of `{name}`, below {least}", user.life.placement.name)
@@ -67,7 +67,7 @@ pub(super) fn check_secret_swaps(timeline: &Timeline) -> Result<(), Violation> {
 
 /// The floor is min(ready at the start, min(last committed count, target count) -
 /// `max_unavailable`), except that `max_unavailable` never takes the last instance.
-pub(super) fn floor(timeline: &Timeline, name: &RoleName, role: &RoleLine) -> usize {
+pub(super) fn floor(timeline: &Timeline, name: &RoleName, role: &RoleTimeline) -> usize {
     let target = timeline.target;
     let ready = role.lives.iter().filter(|&&life| timeline.lives[life].ready_at_start).count();
     let wanted = target.instances_of(name).len();

@@ -6,27 +6,27 @@
 use std::collections::BTreeSet;
 
 use super::closure::{Count, States};
-use super::timeline::{Life, Timeline};
+use super::timeline::{Lifecycle, Timeline};
 use super::{Guarantee, Violation};
 use crate::constraint::{Measure, Sum, Term};
 use crate::plan::StepId;
 use crate::target::Purpose;
 
 /// The budget of cases per clause, besides those allowed per step. It always suffices for 12 steps.
-const MOST_CASES: usize = 10_000;
-const DEEPEST_CASE: usize = 32;
+const MAX_CASES: usize = 10_000;
+const MAX_DEPTH: usize = 32;
 
 pub(super) fn check_capacity(timeline: &Timeline, states: &mut States) -> Result<(), Violation> {
     for (site, &capacity) in &timeline.target.limits.capacity {
         let term =
             Term { weight: -1, measure: Measure::Instances, role: None, site: Some(site.clone()) };
-        let mut room = count(
+        let mut remaining = count(
             timeline,
             &Sum { constant: capacity.into(), terms: vec![term], ..Sum::default() },
         );
-        room.start = room.start.max(0);
+        remaining.start = remaining.start.max(0);
         let detail = || format!("`{site}` has room for {capacity}");
-        Guarantee::Capacity.require(states.never_negative(&room), detail)?;
+        Guarantee::Capacity.require(states.never_negative(&remaining), detail)?;
     }
     Ok(())
 }
@@ -51,8 +51,8 @@ fn check_clause(states: &mut States, counts: &[Count]) -> Result<(), Guarantee> 
     }
     // A clause that is false at the start must not get further from its bound.
     let shortfall = counts.iter().map(|count| -count.start).min().unwrap_or(0).max(0);
-    let eased = |count: &Count| Count { start: count.start + shortfall, ..count.clone() };
-    prove_any(states, &counts.iter().map(eased).collect::<Vec<_>>())?;
+    let relaxed = |count: &Count| Count { start: count.start + shortfall, ..count.clone() };
+    prove_any(states, &counts.iter().map(relaxed).collect::<Vec<_>>())?;
 
     // Once true, it must stay true: a step that takes a sum below zero must leave the clause true.
     for count in counts.iter().filter(|_| shortfall > 0) {
@@ -62,7 +62,7 @@ fn check_clause(states: &mut States, counts: &[Count]) -> Result<(), Guarantee> 
             let mark = states.mark();
             states.assume_latest(step);
             let proved = prove_any(states, &[counts, &[was_negative]].concat());
-            states.widen(mark);
+            states.backtrack(mark);
             proved?;
         }
     }
@@ -74,7 +74,7 @@ fn prove_any(states: &mut States, counts: &[Count]) -> Result<(), Guarantee> {
     let steps: BTreeSet<_> =
         counts.iter().flat_map(|count| count.changes.keys()).copied().collect();
     let mut split_by =
-        |steps: Vec<StepId>| split(states, counts, &steps, &mut (MOST_CASES + 2 * steps.len()), 0);
+        |steps: Vec<StepId>| split(states, counts, &steps, &mut (MAX_CASES + 2 * steps.len()), 0);
     // Each case costs a pass over the counts, so first split by the count with the fewest steps.
     // That is usually enough when it counts a single load balancer or database.
     let fewest = counts.iter().map(|it| &it.changes).min_by_key(|it| it.len());
@@ -98,30 +98,30 @@ fn split(
             break Ok(());
         }
         // If only one count can reach zero, the state in which it is negative breaks the clause.
-        let hopeful = counts.iter().filter(|count| !states.always_negative(count)).count();
-        let last = steps[..left].iter().rposition(|&step| states.is_open(step));
-        let Some(last) = last.filter(|_| hopeful > 1) else { break Err(Guarantee::Constraints) };
-        if *budget == 0 || depth == DEEPEST_CASE {
+        let candidates = counts.iter().filter(|count| !states.always_negative(count)).count();
+        let last = steps[..left].iter().rposition(|&step| states.is_undecided(step));
+        let Some(last) = last.filter(|_| candidates > 1) else { break Err(Guarantee::Constraints) };
+        if *budget == 0 || depth == MAX_DEPTH {
             break Err(Guarantee::NotProved);
         }
         (*budget, left) = (*budget - 1, last);
         let case = states.mark();
         states.assume(steps[last], true);
         let outcome = split(states, counts, &steps[..last], budget, depth + 1);
-        states.widen(case);
+        states.backtrack(case);
         if outcome.is_err() {
             break outcome;
         }
         states.assume(steps[last], false);
     };
-    states.widen(mark);
+    states.backtrack(mark);
     outcome
 }
 
 pub(super) fn count(timeline: &Timeline, sum: &Sum) -> Count {
     let mut count = Count { start: sum.constant, ..Count::default() };
     for term in &sum.terms {
-        let mut add = |life: &Life| {
+        let mut add = |life: &Lifecycle| {
             if term.site.as_ref().is_some_and(|site| *site != life.placement.site) {
                 return;
             }

@@ -32,7 +32,7 @@ impl<'a> States<'a> {
         Self { order, has_run: vec![None; order.steps()], assumed: Vec::new() }
     }
 
-    pub fn is_open(&self, step: StepId) -> bool {
+    pub fn is_undecided(&self, step: StepId) -> bool {
         self.has_run[step].is_none()
     }
 
@@ -63,7 +63,7 @@ impl<'a> States<'a> {
     }
 
     /// Undoes the assumptions that were made since `mark`.
-    pub fn widen(&mut self, mark: usize) {
+    pub fn backtrack(&mut self, mark: usize) {
         self.assumed.drain(mark..).for_each(|step| self.has_run[step] = None);
     }
 
@@ -91,13 +91,13 @@ impl<'a> States<'a> {
         }
         worst >= 0
             || worst + rises.values().sum::<i64>() >= 0
-                && (worst + self.paired_nearby(rises.clone(), &falls) >= 0
-                    || worst + self.paired(&rises, &falls) >= 0)
+                && (worst + self.pair_greedily(rises.clone(), &falls) >= 0
+                    || worst + self.pair_by_max_flow(&rises, &falls) >= 0)
     }
 
     /// Greedily pairs each fall with the nearest earlier rises. This takes about linear time and is
     /// enough for most plans, but it may pair fewer than the maximum flow would.
-    fn paired_nearby(&self, mut rises: BTreeMap<StepId, i64>, falls: &[(StepId, i64)]) -> i64 {
+    fn pair_greedily(&self, mut rises: BTreeMap<StepId, i64>, falls: &[(StepId, i64)]) -> i64 {
         // For each step, how many of its predecessors have no rise left at or before them.
         let mut spent: HashMap<StepId, usize> = HashMap::default();
         let mut paired = 0;
@@ -118,7 +118,7 @@ impl<'a> States<'a> {
                 let may_lead_to_a_rise = rises.first_key_value().is_some_and(|(&it, _)| it < step);
                 let tried = *spent.entry(step).or_default();
                 match self.order.predecessors(step).iter().nth_back(tried) {
-                    Some(&earlier) if may_lead_to_a_rise && self.is_open(step) => {
+                    Some(&earlier) if may_lead_to_a_rise && self.is_undecided(step) => {
                         path.push(earlier)
                     }
                     _ => {
@@ -135,7 +135,7 @@ impl<'a> States<'a> {
         paired
     }
 
-    fn paired(&self, rises: &BTreeMap<StepId, i64>, falls: &[(StepId, i64)]) -> i64 {
+    fn pair_by_max_flow(&self, rises: &BTreeMap<StepId, i64>, falls: &[(StepId, i64)]) -> i64 {
         let Some((&earliest, _)) = rises.first_key_value() else { return 0 };
         let mut network = DiGraph::<(), u64>::new();
         let (source, sink) = (network.add_node(()), network.add_node(()));
@@ -150,7 +150,7 @@ impl<'a> States<'a> {
         // Only the ancestors of a fall, back to the first rise, can carry flow.
         while let Some(step) = queue.pop() {
             let earlier = self.order.predecessors(step).iter().copied();
-            for earlier in earlier.filter(|&it| it >= earliest && self.is_open(it)) {
+            for earlier in earlier.filter(|&it| it >= earliest && self.is_undecided(it)) {
                 let node = *nodes.entry(earlier).or_insert_with(|| {
                     queue.push(earlier);
                     network.add_node(())

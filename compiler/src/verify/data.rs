@@ -6,10 +6,10 @@ use foldhash::HashMap;
 
 use super::Guarantee::{Availability, Data, NoDanglingUse};
 use super::Violation;
-use super::order::{Order, Stretch};
-use super::timeline::{Life, Timeline};
+use super::order::{Interval, Order};
+use super::timeline::{Lifecycle, Timeline};
 use crate::system::{Instance, Phase};
-use crate::target::{Holding, Purpose};
+use crate::target::{ExclusiveResource, Purpose};
 
 pub(super) fn check(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
     check_volumes(timeline, order)?;
@@ -19,11 +19,11 @@ pub(super) fn check(timeline: &Timeline, order: &Order) -> Result<(), Violation>
         let promoted = lives().find(|it| it.stays && it.placement.origin.is_some());
         for life in lives().filter(|life| life.destroy.is_some() && !life.is_promoted) {
             let Some(before) = timeline.model.instances.get(&life.placement.id) else { continue };
-            let is_followed = match promoted {
+            let is_replicated = match promoted {
                 Some(promoted) => check_failover(timeline, order, life, before, promoted)?,
                 None => false,
             };
-            Data.require(is_followed || may_go(timeline, life, before), || {
+            Data.require(is_replicated || may_destroy(timeline, life, before), || {
                 format!("{} is stateful", life.placement.name)
             })?;
         }
@@ -32,7 +32,7 @@ pub(super) fn check(timeline: &Timeline, order: &Order) -> Result<(), Violation>
 }
 
 /// Only a teardown or a waiver may destroy the only copy of some data.
-fn may_go(timeline: &Timeline, life: &Life, before: &Instance) -> bool {
+fn may_destroy(timeline: &Timeline, life: &Lifecycle, before: &Instance) -> bool {
     let (target, name) = (timeline.target, &life.placement.role);
     let role = target.blueprint.roles.get(name);
     let is_stateful =
@@ -49,9 +49,9 @@ fn may_go(timeline: &Timeline, life: &Life, before: &Instance) -> bool {
 fn check_failover(
     timeline: &Timeline,
     order: &Order,
-    old: &Life,
+    old: &Lifecycle,
     before: &Instance,
-    new: &Life,
+    new: &Lifecycle,
 ) -> Result<bool, Violation> {
     let Some(promotion) = new.create.filter(|_| before.may_take_writes()) else {
         return Ok(before.is_demoted || old.demote.is_some());
@@ -77,11 +77,11 @@ fn check_failover(
 /// Importers use a promoted replica's machine until the replica is released, so it must stay up.
 fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
     for replica in timeline.lives.iter().filter(|life| life.is_promoted) {
-        let heirs = timeline
+        let promoted = timeline
             .lives
             .iter()
             .filter(|it| it.placement.origin.as_ref() == Some(&replica.placement.id));
-        let mut ends = heirs.flat_map(|it| {
+        let mut ends = promoted.flat_map(|it| {
             it.outages.iter().filter_map(|it| it.from).chain(it.detach).chain(it.destroy)
         });
         let is_later = |end| replica.destroy.is_some_and(|release| order.before(release, end));
@@ -93,13 +93,13 @@ fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Viola
 }
 
 fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
-    let mut holders: HashMap<_, Vec<&Life>> = HashMap::default();
+    let mut holders: HashMap<_, Vec<&Lifecycle>> = HashMap::default();
     for life in timeline.lives.iter().filter(|life| !life.is_promoted) {
         for holding in life.placement.holdings() {
             let others = holders.entry(holding).or_default();
             let is_sole = others.iter().all(|other| {
                 // `b` already exists, so it was created after `a` had released the resource.
-                let has_let_go = |a: &Life, b: &Life| {
+                let has_released = |a: &Lifecycle, b: &Lifecycle| {
                     b.exists_at_start
                         && timeline
                             .model
@@ -107,13 +107,15 @@ fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
                             .get(&a.placement.id)
                             .is_some_and(|it| it.phase == Phase::Destroying)
                 };
-                has_let_go(life, other)
-                    || has_let_go(other, life)
-                    || order.apart(held(life), held(other))
+                has_released(life, other)
+                    || has_released(other, life)
+                    || order.disjoint(held(life), held(other))
             });
             Data.require(is_sole, || match holding {
-                Holding::Volume(id) => format!("the volume {id} can be attached twice"),
-                Holding::Host(address) => format!("the host {address} can have two instances"),
+                ExclusiveResource::Volume(id) => format!("the volume {id} can be attached twice"),
+                ExclusiveResource::Host(address) => {
+                    format!("the host {address} can have two instances")
+                }
             })?;
             others.push(life);
         }
@@ -121,7 +123,7 @@ fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
     Ok(())
 }
 
-fn held(life: &Life) -> Stretch {
+fn held(life: &Lifecycle) -> Interval {
     let is_new = !life.exists_at_start && life.placement.origin.is_none();
-    Stretch { from: life.create.filter(|_| is_new), until: life.detach.or(life.destroy) }
+    Interval { from: life.create.filter(|_| is_new), until: life.detach.or(life.destroy) }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::timeline::{Life, RoleLine, Timeline};
+use super::timeline::{Lifecycle, RoleTimeline, Timeline};
 use crate::name::{InstanceId, RoleName};
 use crate::plan::{Action, Operation, StepId};
 
@@ -56,7 +56,7 @@ struct Members<'a> {
     by_index: HashMap<u32, &'a InstanceId>,
     needs_all: bool,
     /// The members that serve at any time during the plan.
-    serving: HashMap<&'a InstanceId, &'a Life<'a>>,
+    serving: HashMap<&'a InstanceId, &'a Lifecycle<'a>>,
 }
 
 pub(super) fn of(timeline: &Timeline) -> Gates {
@@ -77,7 +77,7 @@ pub(super) fn of(timeline: &Timeline) -> Gates {
 }
 
 impl<'a> Members<'a> {
-    fn of(timeline: &'a Timeline, name: &RoleName, role: &RoleLine) -> Option<Self> {
+    fn of(timeline: &'a Timeline, name: &RoleName, role: &RoleTimeline) -> Option<Self> {
         let wanted = timeline.target.blueprint.roles.get(name).filter(|it| !it.is_external())?;
         let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
         let staying = || lives().filter(|it| it.stays);
@@ -96,7 +96,7 @@ impl<'a> Members<'a> {
         })
     }
 
-    fn gate(&self, effect: Effect, affected: &[&Life]) -> Gate {
+    fn gate(&self, effect: Effect, affected: &[&Lifecycle]) -> Gate {
         let replacement = affected.first().and_then(|it| self.by_index.get(&it.placement.index));
         Gate {
             effect,
@@ -110,12 +110,13 @@ impl<'a> Members<'a> {
 }
 
 /// The first member to reload (the canary) relies on the others, and the others rely on the canary.
-fn gate_reloads(timeline: &Timeline, role: &RoleLine, members: &Members, gates: &mut Gates) {
+fn gate_reloads(timeline: &Timeline, role: &RoleTimeline, members: &Members, gates: &mut Gates) {
     let reloads = role.lives.iter().map(|&life| &timeline.lives[life]).flat_map(|life| {
-        let rewired = life.uses.windows(2).filter(|it| it[0].config.wiring != it[1].config.wiring);
-        rewired
-            .filter(|it| it[1].is_for_ready)
-            .filter_map(move |it| Some((it[1].stretch.from?, life)))
+        let reconfigured =
+            life.uses.windows(2).filter(|it| it[0].config.wiring != it[1].config.wiring);
+        reconfigured
+            .filter(|it| it[1].was_ready)
+            .filter_map(move |it| Some((it[1].interval.from?, life)))
     });
     let mut canary: Option<Arc<[InstanceId]>> = None;
     for (step, life) in BTreeMap::from_iter(reloads) {
@@ -164,8 +165,8 @@ fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates:
             }
             // The promotion cannot be undone after this, so also gate the replica's leaving here.
             Operation::Demote => {
-                let heirs = members.staying.iter().map(|id| lives[id]);
-                for replica in heirs.filter_map(|it| lives.get(it.placement.origin.as_ref()?)) {
+                let promoted = members.staying.iter().map(|id| lives[id]);
+                for replica in promoted.filter_map(|it| lives.get(it.placement.origin.as_ref()?)) {
                     let counts_on = [replica.placement.id.clone()].into();
                     let gate = members.gate(Effect::TakesOut, &[life]);
                     gates.add(step, Gate { counts_on, replacement: None, ..gate });
@@ -202,10 +203,10 @@ fn gate_lists(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates: &
     let mut known = HashMap::default();
     for life in &timeline.lives {
         for pair in life.uses.windows(2) {
-            let Some(configure) = pair[1].stretch.from else { continue };
+            let Some(configure) = pair[1].interval.from else { continue };
             // An importer that restarts for the list is gated before it goes down, never after.
             let mut drains = life.outages.iter().filter_map(|it| it.from);
-            let step = match pair[1].is_for_ready {
+            let step = match pair[1].was_ready {
                 true => Some(configure),
                 false => drains.rfind(|&it| it < configure),
             };

@@ -6,14 +6,14 @@ use foldhash::{HashMap, HashSet};
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 
-use super::order::Stretch;
-use super::timeline::{Life, RoleLine, Timeline, Use};
+use super::order::Interval;
+use super::timeline::{Lifecycle, RoleTimeline, Timeline, Use};
 use crate::blueprint::Link;
 use crate::name::{ChannelName, RoleName, SiteName};
 use crate::plan::StepId;
 
 pub(super) struct Imports<'a> {
-    users: HashMap<&'a RoleName, Vec<User<'a>>>,
+    importers: HashMap<&'a RoleName, Vec<Importer<'a>>>,
     cycle: HashMap<&'a RoleName, usize>,
     observers: HashMap<&'a RoleName, Vec<Observer<'a>>>,
 }
@@ -21,8 +21,8 @@ pub(super) struct Imports<'a> {
 type Observer<'a> = (&'a RoleName, &'a BTreeSet<ChannelName>);
 
 /// An instance that imports a role, with the member lists that it may use.
-pub(super) struct User<'a> {
-    pub life: &'a Life<'a>,
+pub(super) struct Importer<'a> {
+    pub life: &'a Lifecycle<'a>,
     /// Oldest first, so generations never decrease.
     pub lists: Vec<List<'a>>,
 }
@@ -31,9 +31,9 @@ pub(super) struct User<'a> {
 pub(super) struct List<'a> {
     pub generation: u64,
     pub link: &'a Link,
-    pub stretch: Stretch,
+    pub interval: Interval,
     pub ready_after: Option<StepId>,
-    pub is_for_ready: bool,
+    pub was_ready: bool,
 }
 
 impl<'a> Imports<'a> {
@@ -41,24 +41,24 @@ impl<'a> Imports<'a> {
         let mut graph = DiGraph::<&RoleName, ()>::new();
         let mut nodes = HashMap::default();
         let mut edges = HashSet::default();
-        let mut users: HashMap<_, Vec<_>> = HashMap::default();
+        let mut importers: HashMap<_, Vec<_>> = HashMap::default();
         for life in &timeline.lives {
             let mut lists: BTreeMap<_, Vec<_>> = BTreeMap::new();
             for used in &life.uses {
                 for (role, link) in &timeline.wirings[&used.config.wiring].imports {
                     let generation = used.config.views.get(role).copied().unwrap_or(0);
-                    let Use { stretch, ready_after, is_for_ready, .. } = *used;
+                    let Use { interval, ready_after, was_ready, .. } = *used;
                     lists.entry(role).or_default().push(List {
                         generation,
                         link,
-                        stretch,
+                        interval,
                         ready_after,
-                        is_for_ready,
+                        was_ready,
                     });
                 }
             }
             for (role, lists) in lists {
-                users.entry(role).or_default().push(User { life, lists });
+                importers.entry(role).or_default().push(Importer { life, lists });
                 edges.insert([&life.placement.role, role]);
             }
         }
@@ -76,19 +76,19 @@ impl<'a> Imports<'a> {
                 observers.entry(observed).or_default().push((observer, channels));
             }
         }
-        Self { users, cycle, observers }
+        Self { importers, cycle, observers }
     }
 
     pub fn observers_of(&self, role: &RoleName) -> &[Observer<'a>] {
         self.observers.get(role).map_or(&[], Vec::as_slice)
     }
 
-    pub fn users_of(&self, role: &RoleName) -> &[User<'a>] {
-        self.users.get(role).map_or(&[], Vec::as_slice)
+    pub fn importers_of(&self, role: &RoleName) -> &[Importer<'a>] {
+        self.importers.get(role).map_or(&[], Vec::as_slice)
     }
 
     /// Whether `role` imports the importer's own role, directly or indirectly.
-    pub fn is_cyclic(&self, user: &User, role: &RoleName) -> bool {
+    pub fn is_cyclic(&self, user: &Importer, role: &RoleName) -> bool {
         self.cycle.get(&user.life.placement.role) == self.cycle.get(role)
     }
 }
@@ -102,12 +102,12 @@ pub(super) struct Needs<'a> {
 }
 
 impl<'a> Needs<'a> {
-    pub fn of(user: &User<'a>, link: &'a Link) -> Self {
-        let Life { build, placement, .. } = user.life;
+    pub fn of(user: &Importer<'a>, link: &'a Link) -> Self {
+        let Lifecycle { build, placement, .. } = user.life;
         Self { channels: &link.channels, requires: &build.handling.requires, site: &placement.site }
     }
 
-    pub fn are_met(self, timeline: &Timeline, member: &Life) -> bool {
+    pub fn are_met(self, timeline: &Timeline, member: &Lifecycle) -> bool {
         let placement = member.placement;
         let mut required = self.requires.get(&placement.role).into_iter().flatten();
         self.channels.iter().all(|channel| placement.ports.contains_key(channel))
@@ -119,18 +119,18 @@ impl<'a> Needs<'a> {
 /// Counts the members that are ready at the start and meet an importer's requirements.
 pub(super) struct ReadyAtStart<'a> {
     timeline: &'a Timeline<'a>,
-    members: Vec<&'a Life<'a>>,
+    members: Vec<&'a Lifecycle<'a>>,
     counts: BTreeMap<Needs<'a>, usize>,
 }
 
 impl<'a> ReadyAtStart<'a> {
-    pub fn new(timeline: &'a Timeline<'a>, role: &RoleLine) -> Self {
+    pub fn new(timeline: &'a Timeline<'a>, role: &RoleTimeline) -> Self {
         let members = role.lives.iter().map(|&life| &timeline.lives[life]);
         let members = members.filter(|it| it.ready_at_start).collect();
         Self { timeline, members, counts: BTreeMap::new() }
     }
 
-    pub fn offering(&mut self, user: &User<'a>, link: &'a Link) -> usize {
+    pub fn count_for(&mut self, user: &Importer<'a>, link: &'a Link) -> usize {
         let needs = Needs::of(user, link);
         let count = || self.members.iter().filter(|it| needs.are_met(self.timeline, it)).count();
         *self.counts.entry(needs).or_insert_with(count)

@@ -12,13 +12,13 @@ mod dangling;
 mod data;
 mod gates;
 mod imports;
+mod list_update;
 mod order;
-mod relisting;
 mod sequence;
 mod timeline;
 
 pub use gates::{Effect, Gate, Gates};
-pub use relisting::prove_relisting;
+pub use list_update::prove_relisting;
 
 use crate::plan::{Plan, Step};
 use crate::system::SystemModel;
@@ -74,7 +74,7 @@ pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates,
         dangling::check(&timeline, &order, &imports, name, role)?;
         availability::check(&timeline, &mut states, &imports, name, role)?;
         access::check(&timeline, &order, &imports, name, role)?;
-        sequence::check_turns(&timeline, &order, name, role)?;
+        sequence::check_one_at_a_time(&timeline, &order, name, role)?;
         sequence::check_migration(&timeline, &order, name, role)?;
     }
     availability::check_secret_swaps(&timeline)?;
@@ -93,11 +93,15 @@ pub fn peak(plan: &Plan, change: impl Fn(&Step) -> i64) -> Result<i64, Violation
     let order = order::Order::new(plan)?;
     let states = closure::States::new(&order);
     let changes = plan.steps.iter().map(|step| -change(step)).enumerate().filter(|it| it.1 != 0);
-    let mut room = closure::Count { start: 0, changes: changes.collect() };
-    let (mut least, mut most) = (0, -room.changes.values().filter(|it| **it < 0).sum::<i64>());
+    let mut remaining = closure::Count { start: 0, changes: changes.collect() };
+    let (mut least, mut most) = (0, -remaining.changes.values().filter(|it| **it < 0).sum::<i64>());
     while least < most {
-        room.start = least.midpoint(most);
-        if states.never_negative(&room) { most = room.start } else { least = room.start + 1 }
+        remaining.start = least.midpoint(most);
+        if states.never_negative(&remaining) {
+            most = remaining.start
+        } else {
+            least = remaining.start + 1
+        }
     }
     Ok(most)
 }

@@ -12,19 +12,19 @@ pub(super) struct Order<'a> {
     successors: Vec<Vec<StepId>>,
     /// Ordered pairs from the long paths found so far. A later search can stop at one of these.
     known: RefCell<HashSet<(StepId, StepId)>>,
-    ends: RefCell<[End; 2]>,
+    ends: RefCell<[Search; 2]>,
 }
 
 /// One direction of a bidirectional search. Later searches reuse its allocations.
 #[derive(Clone)]
-struct End {
+struct Search {
     /// For each visited step, the step that led to it. The first step points to itself.
     came_from: Vec<Option<StepId>>,
     seen: Vec<StepId>,
     expanded: usize,
 }
 
-impl End {
+impl Search {
     fn begin(&mut self, step: StepId) {
         self.seen.drain(..).for_each(|it| self.came_from[it] = None);
         self.expanded = 0;
@@ -50,7 +50,7 @@ impl End {
 /// The time from the start of one step to the end of another. Without `from`, it began before the
 /// plan. Without `until`, it never ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Stretch {
+pub(super) struct Interval {
     pub from: Option<StepId>,
     pub until: Option<StepId>,
 }
@@ -65,7 +65,7 @@ impl<'a> Order<'a> {
                 successors[earlier].push(id);
             }
         }
-        let end = End { came_from: vec![None; plan.steps.len()], seen: Vec::new(), expanded: 0 };
+        let end = Search { came_from: vec![None; plan.steps.len()], seen: Vec::new(), expanded: 0 };
         Ok(Self { plan, successors, known: RefCell::default(), ends: [end.clone(), end].into() })
     }
 
@@ -124,12 +124,12 @@ impl<'a> Order<'a> {
     }
 
     /// Whether `a` is over before `b` begins, in every order.
-    pub fn precedes(&self, a: Stretch, b: Stretch) -> bool {
+    pub fn precedes(&self, a: Interval, b: Interval) -> bool {
         a.until.zip(b.from).is_some_and(|(end, start)| self.before(end, start))
     }
 
     /// Whether the two intervals overlap in no order.
-    pub fn apart(&self, a: Stretch, b: Stretch) -> bool {
+    pub fn disjoint(&self, a: Interval, b: Interval) -> bool {
         self.precedes(a, b) || self.precedes(b, a)
     }
 }

@@ -4,18 +4,18 @@ use foldhash::HashMap;
 
 use super::Guarantee::{Availability, Data, WellFormed};
 use super::Violation;
-use super::order::{Order, Stretch};
-use super::timeline::{RoleLine, Timeline};
+use super::order::{Interval, Order};
+use super::timeline::{RoleTimeline, Timeline};
 use crate::name::RoleName;
 use crate::plan::{Plan, StepId};
 
 /// In a running stable role, a member may join or go down only after every other member has come
 /// back or stopped permanently.
-pub(super) fn check_turns(
+pub(super) fn check_one_at_a_time(
     timeline: &Timeline,
     order: &Order,
     name: &RoleName,
-    role: &RoleLine,
+    role: &RoleTimeline,
 ) -> Result<(), Violation> {
     let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
     let is_stable = timeline.target.blueprint.roles.get(name).is_some_and(|it| it.is_stable);
@@ -23,10 +23,10 @@ pub(super) fn check_turns(
         return Ok(());
     }
     let mut holders = HashMap::default();
-    for leaver in lives().filter(|it| !it.stays) {
-        for holding in leaver.placement.holdings() {
-            let known = holders.entry(holding).or_insert(leaver);
-            *known = if known.ready_at_start { known } else { leaver };
+    for leaving in lives().filter(|it| !it.stays) {
+        for holding in leaving.placement.holdings() {
+            let known = holders.entry(holding).or_insert(leaving);
+            *known = if known.ready_at_start { known } else { leaving };
         }
     }
     // An absence that began before the plan has no `from`, so it sorts first.
@@ -37,18 +37,18 @@ pub(super) fn check_turns(
             let holder = life.placement.holdings().find_map(|it| holders.get(&it));
             let from = holder.map_or(life.create, |it| it.outages.last().and_then(|it| it.from));
             followed.extend(holder.map(|it| &it.placement.id));
-            absences.extend(outages.next().map(|it| Stretch { from, until: it.until }));
+            absences.extend(outages.next().map(|it| Interval { from, until: it.until }));
         }
         absences.extend(outages);
     }
     for life in lives().filter(|it| !it.stays) {
         let own = life.outages.iter().filter(|it| it.from.is_some());
         let own = own.filter(|it| it.until.is_some() || !followed.contains(&&life.placement.id));
-        absences.extend(own.map(|it| Stretch { from: it.from, until: it.until.or(life.stop) }));
+        absences.extend(own.map(|it| Interval { from: it.from, until: it.until.or(life.stop) }));
     }
     absences.sort_by_key(|it| it.from);
     let mut open: Vec<Option<StepId>> = Vec::new();
-    for Stretch { from, until } in absences {
+    for Interval { from, until } in absences {
         if let Some(from) = from {
             let waits = open.drain(..).all(|end| end.is_some_and(|end| order.before(end, from)));
             Availability
@@ -64,7 +64,7 @@ pub(super) fn check_migration(
     timeline: &Timeline,
     order: &Order,
     name: &RoleName,
-    role: &RoleLine,
+    role: &RoleTimeline,
 ) -> Result<(), Violation> {
     let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
     let has_served = |id| timeline.model.instances.get(id).is_some_and(|it| it.has_served);
@@ -75,7 +75,7 @@ pub(super) fn check_migration(
         let others = new.clone().filter(|it| it.migration.is_none());
         others
             .flat_map(|it| &it.uses)
-            .filter_map(|it| it.stretch.from)
+            .filter_map(|it| it.interval.from)
             .all(|it| order.before(step, it))
     });
     Data.require(steps.len() == usize::from(is_owed) && is_first, || {
@@ -95,7 +95,7 @@ pub(super) fn check_awaited_migrations(
         let new = lives(name).filter(|it| it.stays && !has_served(&it.placement.id));
         let firsts = new.filter_map(|life| match life.migration {
             Some(_) => life.start,
-            None => life.uses.iter().find_map(|it| it.stretch.from),
+            None => life.uses.iter().find_map(|it| it.interval.from),
         });
         let firsts: Vec<_> = firsts.collect();
         for other in others {

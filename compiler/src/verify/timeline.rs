@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::order::{Order, Stretch};
+use super::order::{Interval, Order};
 use super::{Guarantee::WellFormed, Violation};
 use crate::blueprint::{Build, RoleBlueprint, Wiring};
 use crate::name::{Digest, InstanceId, RoleName};
@@ -19,13 +19,13 @@ pub(super) struct Timeline<'a> {
     pub model: &'a SystemModel,
     pub target: &'a Target,
     pub plan: &'a Plan,
-    pub lives: Vec<Life<'a>>,
-    pub roles: BTreeMap<&'a RoleName, RoleLine<'a>>,
+    pub lives: Vec<Lifecycle<'a>>,
+    pub roles: BTreeMap<&'a RoleName, RoleTimeline<'a>>,
     pub wirings: HashMap<Digest, &'a Wiring>,
 }
 
 /// What happens to one instance during the plan.
-pub(super) struct Life<'a> {
+pub(super) struct Lifecycle<'a> {
     pub placement: &'a Placement,
     pub build: &'a Build,
     /// The instance's role in the target.
@@ -35,10 +35,10 @@ pub(super) struct Life<'a> {
     pub exists_at_start: bool,
     pub ready_at_start: bool,
     /// The intervals in which the instance is not ready.
-    pub outages: Vec<Stretch>,
+    pub outages: Vec<Interval>,
     /// The data that the instance may be using, oldest first.
     pub uses: Vec<Use<'a>>,
-    pub exposures: Vec<(Ipv4Addr, Stretch)>,
+    pub exposures: Vec<(Ipv4Addr, Interval)>,
     pub create: Option<StepId>,
     /// The first start step.
     pub start: Option<StepId>,
@@ -59,15 +59,15 @@ pub(super) struct Life<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Use<'a> {
     pub config: &'a Config,
-    pub stretch: Stretch,
+    pub interval: Interval,
     /// The check that makes the instance ready, if it was not ready when it got this data.
     pub ready_after: Option<StepId>,
     /// Whether the instance was ready when it got this data.
-    pub is_for_ready: bool,
+    pub was_ready: bool,
 }
 
 #[derive(Default)]
-pub(super) struct RoleLine<'a> {
+pub(super) struct RoleTimeline<'a> {
     /// Indexes into `Timeline::lives`.
     pub lives: Vec<usize>,
     /// Each generation's number of members, and the step that publishes it.
@@ -90,7 +90,7 @@ impl<'a> Timeline<'a> {
                 return Err(Violation { guarantee: WellFormed, detail });
             };
             let stays = nth < target.instances.len();
-            lives.push(Life::new(
+            lives.push(Lifecycle::new(
                 placement,
                 &role.build,
                 Some(role),
@@ -102,7 +102,7 @@ impl<'a> Timeline<'a> {
         for (id, instance) in &model.instances {
             if instance.phase > Phase::Planned && !at.contains_key(id) {
                 at.insert(id, lives.len());
-                lives.push(Life::new(
+                lives.push(Lifecycle::new(
                     &instance.placement,
                     model.build_of(instance),
                     target.blueprint.roles.get(&instance.placement.role),
@@ -219,7 +219,7 @@ impl<'a> Timeline<'a> {
     }
 }
 
-impl<'a> Life<'a> {
+impl<'a> Lifecycle<'a> {
     fn new(
         placement: &'a Placement,
         build: &'a Build,
@@ -227,7 +227,7 @@ impl<'a> Life<'a> {
         before: Option<&'a Instance>,
         stays: bool,
     ) -> Self {
-        let always = Stretch { from: None, until: None };
+        let always = Interval { from: None, until: None };
         let phase = before.map_or(Phase::Planned, |it| it.phase);
         let configs = before.into_iter().flat_map(Instance::configs_in_use);
         let exposure = before.and_then(|it| it.exposure.as_ref());
@@ -240,12 +240,7 @@ impl<'a> Life<'a> {
             ready_at_start: phase == Phase::Ready,
             outages: if phase == Phase::Ready { Vec::new() } else { vec![always] },
             uses: configs
-                .map(|config| Use {
-                    config,
-                    stretch: always,
-                    ready_after: None,
-                    is_for_ready: true,
-                })
+                .map(|config| Use { config, interval: always, ready_after: None, was_ready: true })
                 .collect(),
             exposures: exposure.map(|it| (it.value, always)).into_iter().collect(),
             create: None,
@@ -270,21 +265,21 @@ impl<'a> Life<'a> {
     /// Records the promotion, which ends the use of the replica's data. The replica must be ready.
     fn promote(&mut self, step: StepId) -> bool {
         (self.is_promoted, self.promotion) = (true, Some(step));
-        self.uses.iter_mut().for_each(|it| it.stretch.until = it.stretch.until.or(Some(step)));
+        self.uses.iter_mut().for_each(|it| it.interval.until = it.interval.until.or(Some(step)));
         self.phase == Phase::Ready
     }
 
     /// Applies the next step, and returns false if the current phase does not allow it.
     fn advance(&mut self, step: StepId, operation: &'a Operation) -> bool {
         use Phase::*;
-        let from_here = Stretch { from: Some(step), until: None };
-        let end = |stretch: &mut Stretch| stretch.until = stretch.until.or(Some(step));
+        let from_here = Interval { from: Some(step), until: None };
+        let end = |interval: &mut Interval| interval.until = interval.until.or(Some(step));
         self.last = Some(step);
         self.phase = match (operation, self.phase) {
             _ if self.destroy.is_some() => return false,
             (Operation::Resign, Ready) if self.is_promoted => {
                 self.outages.push(from_here);
-                self.uses.iter_mut().for_each(|it| end(&mut it.stretch));
+                self.uses.iter_mut().for_each(|it| end(&mut it.interval));
                 Stopped
             }
             (Operation::Conceal { .. }, phase) => {
@@ -324,8 +319,8 @@ impl<'a> Life<'a> {
                 {
                     return false;
                 }
-                let is_for_ready = self.phase == Ready;
-                self.uses.push(Use { config, stretch: from_here, ready_after: None, is_for_ready });
+                let was_ready = self.phase == Ready;
+                self.uses.push(Use { config, interval: from_here, ready_after: None, was_ready });
                 if self.phase == Ready { Ready } else { Configuring }
             }
             (Operation::Start, Configuring) => {
@@ -334,8 +329,8 @@ impl<'a> Life<'a> {
             }
             (Operation::Ready { .. }, Started | Ready) => {
                 let Some((current, older)) = self.uses.split_last_mut() else { return false };
-                let open = older.iter_mut().rev().take_while(|it| it.stretch.until.is_none());
-                open.for_each(|it| end(&mut it.stretch));
+                let open = older.iter_mut().rev().take_while(|it| it.interval.until.is_none());
+                open.for_each(|it| end(&mut it.interval));
                 if self.phase == Started {
                     current.ready_after = Some(step);
                     self.outages.last_mut().map(end);
@@ -353,7 +348,7 @@ impl<'a> Life<'a> {
             (Operation::Drain, Draining) => Draining,
             (Operation::Stop, Configuring | Started | Draining | Stopping) => {
                 self.stop = Some(step);
-                self.uses.iter_mut().for_each(|it| end(&mut it.stretch));
+                self.uses.iter_mut().for_each(|it| end(&mut it.interval));
                 Stopped
             }
             (

@@ -12,12 +12,12 @@ use crate::system::{Config, Instance, SystemModel};
 use crate::target::Placement;
 
 /// Orders the roles so that each immutable role comes after every role that it imports.
-pub(super) fn last(blueprint: &Blueprint) -> Vec<(&RoleName, &RoleBlueprint)> {
-    let (baked, mut roles): (Vec<_>, Vec<_>) =
+pub(super) fn dependency_order(blueprint: &Blueprint) -> Vec<(&RoleName, &RoleBlueprint)> {
+    let (immutable, mut roles): (Vec<_>, Vec<_>) =
         blueprint.roles.iter().partition(|it| it.1.build.method.is_baked());
     let mut graph = DiGraph::<_, ()>::new();
-    let nodes: HashMap<_, _> = baked.iter().map(|&it| (it.0, graph.add_node(it))).collect();
-    for (name, role) in &baked {
+    let nodes: HashMap<_, _> = immutable.iter().map(|&it| (it.0, graph.add_node(it))).collect();
+    for (name, role) in &immutable {
         for &exporter in role.wiring.imports.keys().filter_map(|it| nodes.get(it)) {
             graph.add_edge(exporter, nodes[name], ());
         }
@@ -25,7 +25,7 @@ pub(super) fn last(blueprint: &Blueprint) -> Vec<(&RoleName, &RoleBlueprint)> {
     // `resolve` has already rejected cycles.
     roles.extend(
         toposort(&graph, None)
-            .map_or(baked, |order| order.into_iter().map(|it| graph[it]).collect()),
+            .map_or(immutable, |order| order.into_iter().map(|it| graph[it]).collect()),
     );
     roles
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Firewall, Key, SystemModel};
 use crate::name::{RoleName, SiteName};
-use crate::target::{DEFERRED, Limits, Placement, Source, Target};
+use crate::target::{Limits, PLACEHOLDER_RANGE, Placement, Source, Target};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outer {
@@ -25,14 +25,14 @@ pub struct Outer {
 impl SystemModel {
     /// The floating IPs that the instances need, for both their current data and the target's.
     pub fn outer_needed(&self, target: &Target) -> BTreeMap<Ipv4Addr, Outer> {
-        let crossing = self.crossing(target);
+        let cross_site = self.cross_site(target);
         let mut needed = BTreeMap::new();
         for instance in self.instances.values() {
             let it = &instance.placement;
             let public =
                 it.public_address.into_iter().chain(instance.exposure.as_ref().map(|it| it.value));
-            let public = public.filter(|it| DEFERRED.contains(it)).map(|it| (it, None));
-            let own = crossing.get(&(&it.role, &it.site)).map(|sites| (it.address, Some(sites)));
+            let public = public.filter(|it| PLACEHOLDER_RANGE.contains(it)).map(|it| (it, None));
+            let own = cross_site.get(&(&it.role, &it.site)).map(|sites| (it.address, Some(sites)));
             for (planned, sites) in public.chain(own) {
                 let address = self.outer.get(&planned).and_then(|it| it.address);
                 let outer = Outer { site: it.site.clone(), address, given_to: BTreeSet::new() };
@@ -48,13 +48,13 @@ impl SystemModel {
 
     /// The (role, site) pairs whose instances need floating IPs to connect across sites. Each value
     /// is the set of sites whose importers receive those addresses.
-    fn crossing<'a>(
+    fn cross_site<'a>(
         &'a self,
         target: &'a Target,
     ) -> HashMap<(&'a RoleName, &'a SiteName), BTreeSet<SiteName>> {
-        let mut crossing: HashMap<_, BTreeSet<_>> = HashMap::default();
+        let mut cross_site: HashMap<_, BTreeSet<_>> = HashMap::default();
         if target.limits.routes.is_empty() {
-            return crossing;
+            return cross_site;
         }
         let (mut sites, mut imports) = (HashMap::<_, BTreeSet<_>>::default(), BTreeSet::new());
         for instance in self.instances.values() {
@@ -76,17 +76,17 @@ impl SystemModel {
             for &to in sites.get(exporter).into_iter().flatten() {
                 let route = target.limits.route(from, to).unwrap_or_default();
                 if route.source == Source::Outer {
-                    crossing.entry((importer, from)).or_default();
+                    cross_site.entry((importer, from)).or_default();
                 }
                 if route.to_outer {
-                    crossing.entry((exporter, to)).or_default().insert(from.clone());
+                    cross_site.entry((exporter, to)).or_default().insert(from.clone());
                 }
             }
         }
-        crossing
+        cross_site
     }
 
-    pub(super) fn reserve_outer(&mut self, target: &Target) -> Vec<Key> {
+    pub(super) fn reserve_floating_ips(&mut self, target: &Target) -> Vec<Key> {
         let mut needed = self.outer_needed(target);
         needed.retain(|planned, outer| self.outer.get(planned) != Some(outer));
         let touched = needed.keys().copied().map(Key::Outer).collect();
@@ -105,7 +105,11 @@ impl SystemModel {
 
     /// Translates a placeholder to its floating IP, or `None` if that is not allocated yet.
     pub fn real_address(&self, planned: Ipv4Addr) -> Option<Ipv4Addr> {
-        if DEFERRED.contains(&planned) { self.outer.get(&planned)?.address } else { Some(planned) }
+        if PLACEHOLDER_RANGE.contains(&planned) {
+            self.outer.get(&planned)?.address
+        } else {
+            Some(planned)
+        }
     }
 
     /// The address at which importers at `site` reach a member.
