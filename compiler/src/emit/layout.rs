@@ -33,10 +33,8 @@ impl Layout {
         let mut graph =
             Graph::with_options(GraphOptions { directed: true, multigraph: true, compound: true });
         for (id, &(width, height)) in boxes.iter().enumerate() {
-            graph.set_node(
-                id.to_string(),
-                Some(NodeLabel { width, height, ..NodeLabel::default() }),
-            );
+            let label = NodeLabel { width, height, ..NodeLabel::default() };
+            graph.set_node(id.to_string(), Some(label));
         }
         for &(from, to, (width, height)) in &arrows {
             let label = EdgeLabel { width, height, ..EdgeLabel::default() };

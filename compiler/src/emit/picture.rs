@@ -70,11 +70,8 @@ impl Picture {
                 picture.import(importer, at[exporter], link);
             }
             for (exporter, channels) in &role.observes {
-                picture.import(
-                    importer,
-                    at[exporter],
-                    &Link { channels: channels.clone(), weak: true },
-                );
+                let link = Link { channels: channels.clone(), weak: true };
+                picture.import(importer, at[exporter], &link);
             }
         }
         picture

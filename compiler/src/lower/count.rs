@@ -99,7 +99,7 @@ pub(super) fn members(
     let Some(previous) = origin.previous else { return members };
     for it in previous.all().filter(|it| it.is_stable) {
         if previous.limits.members.get(&it.role).is_some_and(|known| known.contains(&it.index))
-            || origin.model.instances.get(&it.id).is_some_and(|it| it.has_served)
+            || origin.model.has_served(&it.id)
         {
             let role = renames.get(&it.role).unwrap_or(&it.role);
             members.entry(role.clone()).or_default().insert(it.index);

@@ -198,13 +198,10 @@ impl Placer<'_> {
             }
         };
         match inherited.filter(|it| range.contains(it)) {
-            None => self
-                .addresses
-                .public(
-                    self.sites[slot.site].range_within(range),
-                    &self.origin.seed.derive(&format!("{} {}", slot.name, slot.index)),
-                )
-                .map(Some),
+            None => {
+                let seed = self.origin.seed.derive(&format!("{} {}", slot.name, slot.index));
+                self.addresses.public(self.sites[slot.site].range_within(range), &seed).map(Some)
+            }
             inherited => Ok(inherited),
         }
     }

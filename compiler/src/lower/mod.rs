@@ -156,10 +156,8 @@ fn firewalls(target: &Target) -> BTreeMap<RoleName, Firewall> {
         for (exporter, channels) in imports.chain(&role.observes) {
             let admitted = &mut firewalls.entry(exporter.clone()).or_default().importers;
             for channel in channels {
-                admitted
-                    .entry(channel.clone())
-                    .or_default()
-                    .insert(name.clone(), addresses.clone());
+                let importers = admitted.entry(channel.clone()).or_default();
+                importers.insert(name.clone(), addresses.clone());
             }
         }
     }

@@ -67,11 +67,8 @@ pub(super) fn check(origin: Origin, target: &Target) -> Result<(), LowerError> {
     }
     for (importer, wanted) in roles {
         for role in wanted.wiring.imports.keys() {
-            for (from, to) in wanted
-                .sites
-                .iter()
-                .flat_map(|from| roles[role].sites.iter().map(move |to| (from, to)))
-            {
+            let pairs_from = |from| roles[role].sites.iter().map(move |to| (from, to));
+            for (from, to) in wanted.sites.iter().flat_map(pairs_from) {
                 let route = limits.route(from, to);
                 if route.is_some_and(|it| !(it.to_outer && roles[role].is_public)) {
                     continue;

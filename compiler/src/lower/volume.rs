@@ -14,7 +14,7 @@ use crate::target::{Mount, Placement};
 /// The volumes that new instances can reuse, by role, index and key.
 pub(super) struct ReusableVolumes<'a> {
     volumes: HashMap<(&'a RoleName, u32, &'a str), (&'a VolumeId, &'a Volume)>,
-    all: &'a BTreeMap<VolumeId, Volume>,
+
     /// The volumes of both instances in a failover, which no new instance may take.
     pub reserved: HashSet<VolumeId>,
 }
@@ -30,7 +30,7 @@ impl<'a> ReusableVolumes<'a> {
                 |id: &VolumeId| model.volumes.get(id).is_some_and(|it| it.role == replica.role);
             replica.volumes.values().map(|it| it.id.clone()).filter(is_replicas)
         });
-        Self { volumes: volumes.collect(), all: &model.volumes, reserved: reserved.collect() }
+        Self { volumes: volumes.collect(), reserved: reserved.collect() }
     }
 
     fn get(&self, role: &RoleName, index: u32, key: &str) -> Option<(VolumeId, SiteName)> {
@@ -51,13 +51,9 @@ impl<'a> ReusableVolumes<'a> {
         role: &RoleBlueprint,
         index: u32,
     ) -> Option<(&'a VolumeId, &'a Volume)> {
-        role.build.volumes.keys().find_map(|key| {
-            let found = self
-                .volumes
-                .get(&(name, index, key.as_str()))
-                .filter(|it| !self.reserved.contains(it.0))?;
-            self.all.get_key_value(found.0)
-        })
+        let mut own =
+            role.build.volumes.keys().filter_map(|key| self.volumes.get(&(name, index, key)));
+        own.find(|it| !self.reserved.contains(it.0)).copied()
     }
 }
 
@@ -68,6 +64,7 @@ impl Placer<'_> {
         at: &Placement,
     ) -> Result<BTreeMap<String, Mount>, LowerError> {
         let mount = |(key, path): (&String, &String)| {
+            let usual_id = format!("{}-{key}", at.name);
             let id = match self.reusable.get(&at.role, at.index, key) {
                 Some((id, site)) if site == at.site => id,
                 // A replica's data is only a copy, so a replica may move and start empty.
@@ -80,15 +77,10 @@ impl Placer<'_> {
                     });
                 }
                 // A stable instance reuses its name, so the usual volume id may be taken.
-                _ if self
-                    .origin
-                    .model
-                    .volumes
-                    .contains_key(format!("{}-{key}", at.name).as_str()) =>
-                {
-                    format!("{}-{key}-{}", at.name, self.origin.revision).as_str().into()
+                _ if self.origin.model.volumes.contains_key(usual_id.as_str()) => {
+                    format!("{usual_id}-{}", self.origin.revision).as_str().into()
                 }
-                _ => format!("{}-{key}", at.name).as_str().into(),
+                _ => usual_id.as_str().into(),
             };
             let folder = self.sites[&at.site].volume_folder.as_ref();
             let path = folder.map_or_else(|| path.clone(), |folder| format!("{folder}/{id}"));
@@ -105,10 +97,8 @@ impl Placer<'_> {
         // A promoted replica may bring a larger volume than its new role asks for.
         let before = self.origin.previous.and_then(|it| it.blueprint.roles.get(&at.role));
         for (key, Mount { id, .. }) in &at.volumes {
-            let (asked, has) = (
-                role.build.handling.sizes[key],
-                self.origin.model.volumes.get(id).map(|it| it.size),
-            );
+            let asked = role.build.handling.sizes[key];
+            let has = self.origin.model.volumes.get(id).map(|it| it.size);
             let is_new =
                 before.and_then(|it| it.build.handling.sizes.get(key)).is_none_or(|&it| asked < it);
             if let Some(has) =

@@ -13,10 +13,7 @@ pub(super) fn faults(origin: Origin, intent: &Intent) -> Faults {
         (Intent::Repair(faults), _) => faults.clone(),
         (Intent::Resume | Intent::Retry(_), Some(previous)) => {
             let mut failed = previous.faults.failed.clone();
-            failed.retain(|id, it| {
-                let instance = origin.model.instances.get(id);
-                it.remedy.is_some() && instance.is_some_and(|it| it.failure.is_some())
-            });
+            failed.retain(|id, it| it.remedy.is_some() && origin.model.has_failed(id));
             Faults { failed, ..Faults::default() }
         }
         _ => Faults::default(),
@@ -28,10 +25,8 @@ pub(super) fn faults(origin: Origin, intent: &Intent) -> Faults {
 /// Withdraws the failed instances that have no remedy, unless that would empty a member list or
 /// change an immutable importer's data.
 pub(super) fn withdraw(model: &SystemModel, target: &mut Target) {
-    let is_unrepaired = |it: &Placement| {
-        model.instances.get(&it.id).is_some_and(|it| it.failure.is_some())
-            && target.faults.remedy(&it.id).is_none()
-    };
+    let is_unrepaired =
+        |it: &Placement| model.has_failed(&it.id) && target.faults.remedy(&it.id).is_none();
     let mut withdrawn = HashSet::default();
     for members in target.instances.chunk_by(|a, b| a.role == b.role) {
         let unrepaired: Vec<_> =
@@ -55,10 +50,8 @@ pub(super) fn withdraw(model: &SystemModel, target: &mut Target) {
 /// Reapplies the firewall of each role with a failed instance that will rejoin. The instance may
 /// have missed an update, or lost its rules in a reboot.
 pub(super) fn reapply_firewalls(model: &SystemModel, target: &mut Target) {
-    let has_failed =
-        |it: &&Placement| model.instances.get(&it.id).is_some_and(|it| it.failure.is_some());
-    let roles = target.instances.iter().filter(has_failed).map(|it| it.role.clone());
-    target.faults.firewalls.extend(roles);
+    let failed = target.instances.iter().filter(|it| model.has_failed(&it.id));
+    target.faults.firewalls.extend(failed.map(|it| it.role.clone()));
 }
 
 /// Withdrawn instances still count as instances, so they are added as constants. A clause that is

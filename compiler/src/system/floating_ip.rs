@@ -36,11 +36,8 @@ impl SystemModel {
             for (planned, sites) in public.chain(own) {
                 let address = self.outer.get(&planned).and_then(|it| it.address);
                 let outer = Outer { site: it.site.clone(), address, given_to: BTreeSet::new() };
-                needed
-                    .entry(planned)
-                    .or_insert(outer)
-                    .given_to
-                    .extend(sites.into_iter().flatten().cloned());
+                let entry = needed.entry(planned).or_insert(outer);
+                entry.given_to.extend(sites.into_iter().flatten().cloned());
             }
         }
         needed
@@ -60,17 +57,12 @@ impl SystemModel {
         for instance in self.instances.values() {
             let Placement { role, site, .. } = &instance.placement;
             sites.entry(role).or_default().insert(site);
-            let wanted = target.blueprint.roles.get(role).map(|it| &it.wiring);
-            let observed =
-                target.blueprint.roles.get(role).into_iter().flat_map(|it| it.observes.keys());
-            let wirings =
-                instance.configs_in_use().map(|it| &self.wirings[&it.wiring]).chain(wanted);
-            imports.extend(
-                wirings
-                    .flat_map(|it| it.imports.keys())
-                    .chain(observed)
-                    .map(|exporter| (role, site, exporter)),
-            );
+            let wanted = target.blueprint.roles.get(role);
+            let observed = wanted.into_iter().flat_map(|it| it.observes.keys());
+            let in_use = instance.configs_in_use().map(|it| &self.wirings[&it.wiring]);
+            let imported =
+                in_use.chain(wanted.map(|it| &it.wiring)).flat_map(|it| it.imports.keys());
+            imports.extend(imported.chain(observed).map(|exporter| (role, site, exporter)));
         }
         for (importer, from, exporter) in imports {
             for &to in sites.get(exporter).into_iter().flatten() {
@@ -97,10 +89,8 @@ impl SystemModel {
     /// Call this after a plan has finished and the sites have released the unused addresses.
     pub fn release_outer(&mut self, target: &Target) -> Vec<Key> {
         let needed = self.outer_needed(target);
-        self.outer
-            .extract_if(.., |it, _| !needed.contains_key(it))
-            .map(|it| Key::Outer(it.0))
-            .collect()
+        let unused = self.outer.extract_if(.., |it, _| !needed.contains_key(it));
+        unused.map(|it| Key::Outer(it.0)).collect()
     }
 
     /// Translates a placeholder to its floating IP, or `None` if that is not allocated yet.

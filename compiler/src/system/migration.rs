@@ -32,10 +32,8 @@ impl SystemModel {
         target: &'a Target,
     ) -> BTreeMap<&'a RoleName, Vec<&'a RoleName>> {
         let roles = &target.blueprint.roles;
-        let has_new_instance = |role: &RoleName| {
-            let mut instances = target.instances_of(role).iter();
-            instances.any(|it| self.instances.get(&it.id).is_none_or(|it| !it.has_served))
-        };
+        let has_new_instance =
+            |role: &RoleName| target.instances_of(role).iter().any(|it| !self.has_served(&it.id));
         let migrates =
             |role: &&RoleName| self.owes_migration(target, role) && has_new_instance(role);
         let migrating: Vec<_> = roles.keys().filter(migrates).collect();

@@ -67,6 +67,14 @@ impl SystemModel {
         &self.builds[&instance.placement.build]
     }
 
+    pub(crate) fn has_failed(&self, id: &InstanceId) -> bool {
+        self.instances.get(id).is_some_and(|it| it.failure.is_some())
+    }
+
+    pub(crate) fn has_served(&self, id: &InstanceId) -> bool {
+        self.instances.get(id).is_some_and(|it| it.has_served)
+    }
+
     /// Finds an instance by name or id. [`Instance::precedence`] decides between equal names.
     pub fn instance_named(&self, name: &str) -> Option<&Instance> {
         let is_it = |it: &&Instance| it.placement.name == name || it.placement.id.as_str() == name;

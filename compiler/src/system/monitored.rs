@@ -27,13 +27,11 @@ impl Sight {
         let observed = roles.get(&observer.role).into_iter().flat_map(|it| &it.observes);
         let sight = observed.map(|(name, channels)| {
             // A public address moves between instances, so it does not identify a member.
-            let is_near = |site: &&SiteName| {
-                target
-                    .limits
-                    .route(&observer.site, site)
-                    .is_some_and(|it| !(it.to_outer && roles[name].is_public))
+            let is_reachable = |site: &&SiteName| {
+                let route = target.limits.route(&observer.site, site);
+                route.is_some_and(|it| !(it.to_outer && roles[name].is_public))
             };
-            let sites = roles[name].sites.iter().filter(is_near).cloned().collect();
+            let sites = roles[name].sites.iter().filter(is_reachable).cloned().collect();
             let mut secrets = roles[name].wiring.secrets.get(name).cloned().unwrap_or_default();
             secrets.retain(|channel, _| channels.contains(channel));
             (name.clone(), Seen { channels: channels.clone(), sites, secrets })

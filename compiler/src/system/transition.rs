@@ -208,11 +208,8 @@ impl SystemModel {
         }
         let machines: HashSet<_> =
             self.instances.values().map(|it| it.placement.machine()).collect();
-        touched.extend(
-            self.host_keys
-                .extract_if(.., |id, _| !machines.contains(id))
-                .map(|it| Key::HostKey(it.0)),
-        );
+        let unused_keys = self.host_keys.extract_if(.., |id, _| !machines.contains(id));
+        touched.extend(unused_keys.map(|(id, _)| Key::HostKey(id)));
         let unused_builds = self.builds.extract_if(.., |id, _| !builds.contains(id));
         touched.extend(unused_builds.map(|(id, _)| Key::Build(id)));
         let unused_wirings = self.wirings.extract_if(.., |id, _| !wirings.contains(id));

@@ -67,9 +67,7 @@ pub(super) fn check<'a>(
     let ends_exact = states.last().is_some_and(|last| last.0.as_ref() == Some(&new));
     LeastAccess.require(ends_exact, || format!("the firewall of `{name}` does not end exact"))?;
 
-    let has_failed = |life: &Lifecycle| {
-        timeline.model.instances.get(&life.placement.id).is_some_and(|it| it.failure.is_some())
-    };
+    let has_failed = |life: &Lifecycle| timeline.model.has_failed(&life.placement.id);
     for (rules, state) in &states {
         // A failed instance lost its access when it was withdrawn, and needs none to leave.
         for user in importers.iter().filter(|it| it.life.stays || !has_failed(it.life)) {

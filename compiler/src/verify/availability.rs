@@ -29,10 +29,8 @@ pub(super) fn check<'a>(
     let least = floor.saturating_sub(restarts.into()).max(floor.min(1));
 
     let term = Term { weight: 1, measure: Measure::Ready, role: Some(name.clone()), site: None };
-    let margin = bounds::count(
-        timeline,
-        &Sum { constant: -(least as i64), terms: vec![term], ..Sum::default() },
-    );
+    let sum = Sum { constant: -(least as i64), terms: vec![term], ..Sum::default() };
+    let margin = bounds::count(timeline, &sum);
     let detail = || format!("`{name}` can fall below {least} ready");
     Availability.require(states.never_negative(&margin), detail)?;
 

@@ -20,10 +20,8 @@ pub(super) fn check_capacity(timeline: &Timeline, states: &mut States) -> Result
     for (site, &capacity) in &timeline.target.limits.capacity {
         let term =
             Term { weight: -1, measure: Measure::Instances, role: None, site: Some(site.clone()) };
-        let mut remaining = count(
-            timeline,
-            &Sum { constant: capacity.into(), terms: vec![term], ..Sum::default() },
-        );
+        let sum = Sum { constant: capacity.into(), terms: vec![term], ..Sum::default() };
+        let mut remaining = count(timeline, &sum);
         remaining.start = remaining.start.max(0);
         let detail = || format!("`{site}` has room for {capacity}");
         Guarantee::Capacity.require(states.never_negative(&remaining), detail)?;

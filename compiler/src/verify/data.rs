@@ -100,12 +100,8 @@ fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
             let is_sole = others.iter().all(|other| {
                 // `b` already exists, so it was created after `a` had released the resource.
                 let has_released = |a: &Lifecycle, b: &Lifecycle| {
-                    b.exists_at_start
-                        && timeline
-                            .model
-                            .instances
-                            .get(&a.placement.id)
-                            .is_some_and(|it| it.phase == Phase::Destroying)
+                    let before = timeline.model.instances.get(&a.placement.id);
+                    b.exists_at_start && before.is_some_and(|it| it.phase == Phase::Destroying)
                 };
                 has_released(life, other)
                     || has_released(other, life)

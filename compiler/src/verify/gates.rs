@@ -143,10 +143,8 @@ fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates:
         {
             let master = timeline.target.blueprint.master_of(&life.placement.role);
             if let Some(master) = master.and_then(|it| roles.get(it)) {
-                gates.add(
-                    step,
-                    Gate { replacement: None, ..master.gate(Effect::Destroys, &[life]) },
-                );
+                let gate = master.gate(Effect::Destroys, &[life]);
+                gates.add(step, Gate { replacement: None, ..gate });
             }
         }
         let Some(members) = roles.get(&life.placement.role) else { continue };

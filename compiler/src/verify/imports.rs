@@ -48,13 +48,8 @@ impl<'a> Imports<'a> {
                 for (role, link) in &timeline.wirings[&used.config.wiring].imports {
                     let generation = used.config.views.get(role).copied().unwrap_or(0);
                     let Use { interval, ready_after, was_ready, .. } = *used;
-                    lists.entry(role).or_default().push(List {
-                        generation,
-                        link,
-                        interval,
-                        ready_after,
-                        was_ready,
-                    });
+                    let list = List { generation, link, interval, ready_after, was_ready };
+                    lists.entry(role).or_default().push(list);
                 }
             }
             for (role, lists) in lists {

@@ -67,8 +67,9 @@ pub(super) fn check_migration(
     role: &RoleTimeline,
 ) -> Result<(), Violation> {
     let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
-    let has_served = |id| timeline.model.instances.get(id).is_some_and(|it| it.has_served);
-    let mut new = lives().filter(|it| it.stays && !has_served(&it.placement.id)).peekable();
+
+    let mut new =
+        lives().filter(|it| it.stays && !timeline.model.has_served(&it.placement.id)).peekable();
     let is_owed = new.peek().is_some() && timeline.model.owes_migration(timeline.target, name);
     let steps: Vec<_> = lives().filter_map(|it| it.migration).collect();
     let is_first = steps.iter().all(|&step| {
@@ -90,9 +91,9 @@ pub(super) fn check_awaited_migrations(
     order: &Order,
 ) -> Result<(), Violation> {
     let lives = |role| timeline.roles[role].lives.iter().map(|&life| &timeline.lives[life]);
-    let has_served = |id| timeline.model.instances.get(id).is_some_and(|it| it.has_served);
+
     for (name, others) in timeline.model.awaited_migrations(timeline.target) {
-        let new = lives(name).filter(|it| it.stays && !has_served(&it.placement.id));
+        let new = lives(name).filter(|it| it.stays && !timeline.model.has_served(&it.placement.id));
         let firsts = new.filter_map(|life| match life.migration {
             Some(_) => life.start,
             None => life.uses.iter().find_map(|it| it.interval.from),

@@ -90,25 +90,16 @@ impl<'a> Timeline<'a> {
                 return Err(Violation { guarantee: WellFormed, detail });
             };
             let stays = nth < target.instances.len();
-            lives.push(Lifecycle::new(
-                placement,
-                &role.build,
-                Some(role),
-                model.instances.get(&placement.id),
-                stays,
-            ));
+            let before = model.instances.get(&placement.id);
+            lives.push(Lifecycle::new(placement, &role.build, Some(role), before, stays));
         }
         let mut at: HashMap<_, _> = placements().map(|it| &it.id).zip(0..).collect();
         for (id, instance) in &model.instances {
             if instance.phase > Phase::Planned && !at.contains_key(id) {
                 at.insert(id, lives.len());
-                lives.push(Lifecycle::new(
-                    &instance.placement,
-                    model.build_of(instance),
-                    target.blueprint.roles.get(&instance.placement.role),
-                    Some(instance),
-                    false,
-                ));
+                let (placement, build) = (&instance.placement, model.build_of(instance));
+                let role = target.blueprint.roles.get(&placement.role);
+                lives.push(Lifecycle::new(placement, build, role, Some(instance), false));
             }
         }
         let known = model.wirings.iter().map(|(id, wiring)| (id.clone(), &**wiring));
