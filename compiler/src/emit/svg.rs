@@ -16,7 +16,8 @@ const LINE_HEIGHT: f64 = 16.0;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "this picture has {0} boxes and arrows, and SVG takes {MAX_PARTS}. Use --format dot, or draw the roles"
+    "this picture has {0} boxes and arrows, but the limit for SVG is {MAX_PARTS}. Use --format \
+     dot, or draw the roles"
 )]
 pub struct TooLarge(usize);
 

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 
 use crate::name::{RoleName, SiteName, VolumeId};
-use crate::requirement::{Needs, Size};
+use crate::requirement::{MAX_INSTANCES, Needs, Size};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum LowerError {
@@ -13,7 +13,9 @@ pub enum LowerError {
     BelowMin { role: RoleName, count: u32, min: u32 },
     #[error("`{role}` cannot have {count} instances: its `max` is {max}. Raise `max` in the spec")]
     AboveMax { role: RoleName, count: u32, max: u32 },
-    #[error("an environment holds at most {} instances", crate::requirement::MAX_INSTANCES)]
+    #[error(
+        "an environment holds at most {MAX_INSTANCES} instances. Scale a role down, or lower a `min`"
+    )]
     TooMany,
     #[error(
         "`{importer}` needs `{role}`, which would have no instances. Scale `{role}` up or \
@@ -28,18 +30,22 @@ pub enum LowerError {
     )]
     NoFreeRange { site: SiteName, pool: Ipv4Net, instances: usize },
     #[error(
-        "the range {cidr} is full. An environment's network cannot grow, so deploy this many instances to a \
-         new environment. If it was made with a wider range, give the site that as its `cidr`"
+        "the range {cidr} is full. An environment's network cannot grow, so deploy this many \
+         instances to a new environment. If the environment was created with a wider range, set \
+         the site's `cidr` to that range"
     )]
     NetworkFull { cidr: Ipv4Net },
-    #[error("the channels of `{role}` do not fit in the ports that can be picked")]
+    #[error(
+        "the channels of `{role}` need more ports than ancor can assign. Lower a channel's `size`"
+    )]
     NoPorts { role: RoleName },
     #[error("there is no site `{0}`. Declare it in ancor.yaml")]
     UnknownSite(SiteName),
     #[error(
-        "`{importer}` imports `{role}`, but the site `{from}` has no route to `{to}`. `local` sites \
-         reach each other, and so do `docker` sites with the same `cidr` and `internet`, and clouds with \
-         public addresses. For any other route, give `{from}` a `reaches: [{to}]` or a `nat` in ancor.yaml"
+        "`{importer}` imports `{role}`, but the site `{from}` has no route to `{to}`. `local` \
+         sites reach each other, and so do `docker` sites with the same `cidr` and `internet`, and \
+         clouds with public addresses. For any other route, give `{from}` a `reaches: [{to}]` or a \
+         `nat` in ancor.yaml"
     )]
     NoRoute { importer: RoleName, role: RoleName, from: SiteName, to: SiteName },
     #[error(
@@ -48,8 +54,8 @@ pub enum LowerError {
     )]
     RenameClash { old: RoleName, new: RoleName },
     #[error(
-        "`{old}` cannot become `{new}`, since an earlier role of that name has left the volume {id}. \
-         Choose another name, or run `ancor volume purge {id}`"
+        "`{old}` cannot become `{new}`, since an earlier role of that name has left the volume \
+         {id}. Choose another name, or run `ancor volume purge {id}`"
     )]
     NameHasData { old: RoleName, new: RoleName, id: VolumeId },
     #[error(
@@ -57,60 +63,67 @@ pub enum LowerError {
     )]
     External(RoleName),
     #[error(
-        "{instance} is half way to being the master of `{role}`, and must first get there. Run `ancor \
-         environment commit`, or plan a spec that leaves that role's count, site, exports and volumes alone. \
-         If it is lost, run `ancor instance replace {instance} --force`"
+        "the promotion of {instance} to master of `{role}` must finish first. Run `ancor \
+         environment commit`, or plan a spec that does not change that role's count, site, exports \
+         or volumes. If the instance is lost, run `ancor instance replace {instance} --force`"
     )]
     Promoting { role: RoleName, instance: String },
     #[error(
-        "the volume {id} of `{role}` has {has}, and cannot shrink to {asked}. Put its `size` back, or \
-         give the role a volume of another name"
+        "the volume {id} of `{role}` has {has}, and cannot shrink to {asked}. Restore its `size`, \
+         or give the role a volume with another name"
     )]
     Shrinks { role: RoleName, id: VolumeId, has: Size, asked: Size },
     #[error(
-        "`{role}` has data in the volume {id} at `{from}`, which cannot follow it to `{to}`. Keep it \
-         at `{from}`, or give it a `failover` with a master that runs. To start empty, remove the role \
-         and run `ancor volume purge {id}`"
+        "`{role}` has data in the volume {id} at `{from}`, which cannot move to `{to}`. Keep the \
+         role at `{from}`, or give it a `failover` and move it while its master is running. To \
+         start empty, remove the role and run `ancor volume purge {id}`"
     )]
     DataMoves { role: RoleName, id: VolumeId, from: SiteName, to: SiteName },
     #[error(
-        "`{importer}` at `{from}` could reach `{role}` at `{to}` only by its public address, which passes from \
-         one instance to another. Import a role that is not public, or give `{from}` a `reaches: [{to}]`"
+        "`{importer}` at `{from}` could reach `{role}` at `{to}` only by its public address, which \
+         passes from one instance to another. Import a role that is not public, or give `{from}` a \
+         `reaches: [{to}]`"
     )]
     PublicMember { importer: RoleName, role: RoleName, from: SiteName, to: SiteName },
     #[error(
-        "the route from `{from}` to `{to}` has changed in ancor.yaml, and `{importer}` uses it. Put it back \
-         until no import does"
+        "the route from `{from}` to `{to}` has changed in ancor.yaml, and `{importer}` uses it. \
+         Restore the route, and change it only when no import uses it"
     )]
     RouteChanged { importer: RoleName, from: SiteName, to: SiteName },
     #[error(
-        "the site `{site}` has no flavor with what `{role}` needs: {needs}. Lower its `needs`, or allow more `flavors`"
+        "the site `{site}` has no flavor with what `{role}` needs: {needs}. Lower its `needs`, or \
+         allow more `flavors`"
     )]
     NoFlavor { site: SiteName, role: RoleName, needs: Needs },
     #[error(
-        "`{role}` runs `{os}`, whose image at `{site}` needs {image}. No flavor there has that and the role's \
-         `needs` too. Allow one that has under the site's `flavors`, or name another image under its `images`"
+        "`{role}` runs `{os}`, whose image at `{site}` needs {image}. No flavor there meets both \
+         that and the role's `needs`. Add a suitable flavor to the site's `flavors`, or name \
+         another image under its `images`"
     )]
     NoFlavorForImage { site: SiteName, role: RoleName, os: String, image: String },
     #[error(
-        "the volume {id} is in the zone `{zone}`. List that under the `zones` of `{site}` again"
+        "the volume {id} is in the zone `{zone}`, which `{site}` no longer offers. Add that zone \
+         to the site's `zones` again"
     )]
     NoZone { site: SiteName, id: VolumeId, zone: String },
     #[error(
-        "the site `{site}` has no free host for `{role}`{why}. Add one to its `hosts`, or remove an instance"
+        "the site `{site}` has no free host for `{role}`{why}. Add one to its `hosts`, or remove \
+         an instance"
     )]
     NoHost { site: SiteName, role: RoleName, why: String },
     #[error(
-        "the volume {id} is on {host}, which `{site}` does not offer now. Check its `hosts` with `ancor doctor`"
+        "the volume {id} is on {host}, which `{site}` does not offer now. Check its `hosts` with \
+         `ancor doctor`"
     )]
     HostLost { site: SiteName, id: VolumeId, host: Ipv4Addr },
     #[error(
-        "{instance} has a stable identity, so it cannot leave its site, zone or network. Undo that, or remove `identity` from `{role}` first"
+        "{instance} has a stable identity, so it cannot leave its site, zone or network. Undo the \
+         change that moves it, or remove `identity` from `{role}` first"
     )]
     StableMoves { role: RoleName, instance: String },
     #[error(
-        "a member of `{role}` has to stay on {host}, which `{site}` does not offer now, or which lacks its `needs`. \
-         Check its `hosts` with `ancor doctor`, or remove that instance"
+        "a member of `{role}` has to stay on {host}, which `{site}` does not offer now, or which \
+         lacks its `needs`. Check its `hosts` with `ancor doctor`, or remove that instance"
     )]
     StableHost { site: SiteName, role: RoleName, host: Ipv4Addr },
 }

@@ -45,7 +45,9 @@ pub(super) fn check<'a>(
         let rules = rules(firewall);
         let is_required =
             rules.iter().all(|rule| [&old, &new, &temporary].iter().any(|it| it.contains(rule)));
-        LeastAccess.require(is_required, || format!("step {step} opens `{name}` too far"))?;
+        LeastAccess.require(is_required, || {
+            format!("step {step} opens the firewall of `{name}` too far")
+        })?;
         if let Some(previous) = states.last_mut() {
             previous.1.until = Some(step);
         }
@@ -65,7 +67,9 @@ pub(super) fn check<'a>(
             .require(is_alone, || format!("step {step} can miss an instance of `{name}`"))?;
     }
     let ends_exact = states.last().is_some_and(|last| last.0.as_ref() == Some(&new));
-    LeastAccess.require(ends_exact, || format!("the firewall of `{name}` does not end exact"))?;
+    LeastAccess.require(ends_exact, || {
+        format!("the final firewall of `{name}` is not what its imports require")
+    })?;
 
     let has_failed = |life: &Lifecycle| timeline.model.has_failed(&life.placement.id);
     for (rules, state) in &states {

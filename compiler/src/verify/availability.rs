@@ -48,7 +48,10 @@ pub(super) fn check<'a>(
                 if does_not_wait { least.min(ready.count_for(user, list.link)) } else { least };
             let least = least.max((!list.link.weak).into());
             Availability.require(size >= least, || {
-                format!("{} is given {size} of `{name}`, below {least}", user.life.placement.name)
+                format!(
+                    "{} gets {size} members of `{name}`, fewer than {least}",
+                    user.life.placement.name
+                )
             })?;
         }
     }

@@ -74,7 +74,7 @@ pub(super) fn check<'a>(
                 let (importer, member) = (&user.life.placement.name, &member.placement.name);
                 guarantee
                     .require(check.is_safe(user, &group, &ends_first, &starts_later), || {
-                        format!("{importer} can name {member} while that is down")
+                        format!("{importer} can list {member} while that member is down")
                     })?;
             }
         }

@@ -65,7 +65,7 @@ fn check_failover(
     let mut ends =
         old.outages.iter().filter(|it| it.until.is_none()).filter_map(|it| it.from).chain(old.stop);
     Data.require(ends.all(|it| order.before(promotion, it)), || {
-        format!("{name} can go before its replica has caught up")
+        format!("{name} can stop before its replica has caught up")
     })?;
     let pauses = old.ready_at_start && !before.is_demoted;
     Availability.require(!pauses || timeline.plan.waivers.allow_downtime(role), || {

@@ -108,7 +108,7 @@ impl<'a> Proof<'a> {
         stage_end: StepId,
     ) -> Result<Vec<(StepId, Gate)>, Violation> {
         use Operation::{Conceal, Configure, Drain, Expose, Ready, Start, Stop};
-        let too_much = || format!("step {} does more than correct a list", steps[0].0);
+        let too_much = || format!("step {} does more than update a member list", steps[0].0);
         WellFormed.require(self.model.instances.contains_key(id), too_much)?;
         let it = &self.model.instances[id];
         let (build, serves) = (self.model.build_of(it), it.is_in_service());

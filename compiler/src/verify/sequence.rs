@@ -52,7 +52,7 @@ pub(super) fn check_one_at_a_time(
         if let Some(from) = from {
             let waits = open.drain(..).all(|end| end.is_some_and(|end| order.before(end, from)));
             Availability
-                .require(waits, || format!("two members of `{name}` can be away at once"))?;
+                .require(waits, || format!("two members of `{name}` can be down at once"))?;
         }
         open.push(until);
     }
@@ -80,7 +80,7 @@ pub(super) fn check_migration(
             .all(|it| order.before(step, it))
     });
     Data.require(steps.len() == usize::from(is_owed) && is_first, || {
-        format!("the `before_rollout` of `{name}` does not come once, and first")
+        format!("the `before_rollout` of `{name}` does not run exactly once and first")
     })
 }
 

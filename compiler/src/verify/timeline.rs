@@ -204,7 +204,7 @@ impl<'a> Timeline<'a> {
             let arrives =
                 if life.stays { life.phase == Phase::Ready } else { life.destroy.is_some() };
             let name = &life.placement.name;
-            WellFormed.require(arrives, || format!("{name} does not end as the target has it"))?;
+            WellFormed.require(arrives, || format!("{name} does not reach its target state"))?;
         }
         Ok(())
     }
