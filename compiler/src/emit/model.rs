@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::json_file;
 use crate::bundle::File;
-use crate::target::Target;
+use crate::target::{PLACEHOLDER_RANGE, Target};
 
 pub fn model_file(target: &Target) -> File {
     let goals = target.blueprint.goals.iter().map(|(slug, goal)| {
@@ -33,7 +33,7 @@ pub fn model_file(target: &Target) -> File {
             "index": it.index,
             "site": it.site,
             "ip_address": it.address,
-            "public_ip": it.public_address.filter(|it| !crate::target::PLACEHOLDER_RANGE.contains(it)),
+            "public_ip": it.public_address.filter(|it| !PLACEHOLDER_RANGE.contains(it)),
             "exports": it.ports,
             "volumes": it.volumes,
         })

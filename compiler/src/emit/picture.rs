@@ -156,7 +156,8 @@ impl Picture {
     pub fn dot(&self) -> String {
         let escaped =
             |text: &String| text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
-        let mut out = "digraph ancor {\n  node [shape=box, style=\"rounded,filled\", fontname=\"sans-serif\"];\n".to_owned();
+        let mut out = String::from("digraph ancor {\n");
+        out += "  node [shape=box, style=\"rounded,filled\", fontname=\"sans-serif\"];\n";
         for (id, Node { lines, tone }) in self.nodes.iter().enumerate() {
             let label = lines.iter().map(escaped).collect::<Vec<_>>().join("\\n");
             let _ = writeln!(out, "  n{id} [label=\"{label}\", fillcolor=\"{}\"];", tone.fill());

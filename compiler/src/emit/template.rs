@@ -10,8 +10,9 @@ use crate::bundle::{Bundle, File};
 use crate::secret;
 
 /// Help for an error in a `.hbs` file, which may belong to the application.
-pub const NOT_A_TEMPLATE: &str = "If the file is the application's own and is to be copied as it is, \
-    list only ancor's templates in the implementation, like `templates: [app.conf.hbs]` or `templates: []`";
+pub const NOT_A_TEMPLATE: &str = "If the file is the application's own and is to be copied as it \
+    is, list only ancor's templates in the implementation, like `templates: [app.conf.hbs]` or \
+    `templates: []`";
 
 #[derive(Debug, thiserror::Error)]
 #[error("the template {path} is wrong: {cause}")]

@@ -68,7 +68,8 @@ fn free_range(seed: &Seed, site: &SiteFacts, own: &[Ipv4Net], instances: usize) 
     // Replacing every instance briefly doubles the count, and some instances need two addresses.
     let mut needed = (4 * instances + 8).next_power_of_two().ilog2() as u8;
     // All instances may land in one zone, which has only an eighth of the network.
-    if matches!(&site.supply, Supply::Cloud { zones, .. } if zones.iter().any(|it| matches!(it.range, ZoneRange::Eighth(_))))
+    if let Supply::Cloud { zones, .. } = &site.supply
+        && zones.iter().any(|it| matches!(it.range, ZoneRange::Eighth(_)))
     {
         needed = needed.max(8) + 3;
     }

@@ -13,9 +13,7 @@ pub enum LowerError {
     BelowMin { role: RoleName, count: u32, min: u32 },
     #[error("`{role}` cannot have {count} instances: its `max` is {max}. Raise `max` in the spec")]
     AboveMax { role: RoleName, count: u32, max: u32 },
-    #[error(
-        "an environment holds at most {MAX_INSTANCES} instances. Scale a role down, or lower a `min`"
-    )]
+    #[error("an environment holds at most {MAX_INSTANCES} instances. Scale down, or lower a `min`")]
     TooMany,
     #[error(
         "`{importer}` needs `{role}`, which would have no instances. Scale `{role}` up or \

@@ -137,11 +137,8 @@ impl Placer<'_> {
         let data =
             self.reusable.of_index(slot.name, slot.role, slot.index).filter(|it| it.1.site == site);
         if let Some((id, host)) = data.and_then(|(id, volume)| Some((id.clone(), volume.host?))) {
-            return hosts.iter().find(|it| it.address == host).ok_or(LowerError::HostLost {
-                site,
-                id,
-                host,
-            });
+            let found = hosts.iter().find(|it| it.address == host);
+            return found.ok_or(LowerError::HostLost { site, id, host });
         }
         let fitting = || hosts.iter().filter(|it| needs.are_met_by(it.has));
         let free = fitting().filter(|it| self.addresses.is_free(it.address));

@@ -207,17 +207,19 @@ impl Placer<'_> {
     }
 
     pub fn is_replaced(&self, id: &InstanceId) -> bool {
-        matches!(self.intent, Intent::Replace(ids) | Intent::Rotate(ids) | Intent::Retry(ids) if ids.contains(id))
+        use Intent::{Replace, Retry, Rotate};
+        matches!(self.intent, Replace(ids) | Rotate(ids) | Retry(ids) if ids.contains(id))
             || self.faults.remedy(id) == Some(Remedy::Replace)
     }
 
     pub fn can_stay(&self, role: &RoleBlueprint, instance: &Instance) -> bool {
-        let Placement { id, site, address, .. } = &instance.placement;
+        let Placement { id, site, address, public_address, .. } = &instance.placement;
         !self.is_replaced(id)
             && !self.outdated.contains(id)
             && !instance.is_demoted
             // Changing `is_public` changes the source address, which other sites' rules contain.
-            && (role.is_public == instance.placement.public_address.is_some() || !self.origin.model.outer.contains_key(address))
+            && (role.is_public == public_address.is_some()
+ || !self.origin.model.outer.contains_key(address))
             && instance.phase < Phase::Destroying
             && role.sites.contains(site)
             && self.networks[site].contains(address)

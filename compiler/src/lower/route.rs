@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Exterior, LowerError, Origin, SiteFacts, Sites};
 use crate::name::SiteName;
+use crate::system::Instance;
 use crate::target::{Placement, Route, Source, Target};
 
 /// The routes between sites that do not have the same `reach`.
@@ -50,19 +51,12 @@ pub(super) fn check(origin: Origin, target: &Target) -> Result<(), LowerError> {
     for Placement { role: importer, site: from, id, .. } in &target.stand_ins {
         let master =
             target.instances.iter().find(|it| it.origin.as_ref() == Some(id)).map(|it| &it.role);
-        let mut old = origin
-            .model
-            .instances
-            .values()
-            .filter(|it| Some(&it.placement.role) == master && it.may_take_writes());
+        let is_old = |it: &&Instance| Some(&it.placement.role) == master && it.may_take_writes();
+        let mut old = origin.model.instances.values().filter(is_old);
         if let Some(old) = old.find(|it| !limits.connects(from, &it.placement.site)) {
             let Placement { role, site: to, .. } = old.placement.clone();
-            return Err(LowerError::NoRoute {
-                importer: importer.clone(),
-                role,
-                from: from.clone(),
-                to,
-            });
+            let (importer, from) = (importer.clone(), from.clone());
+            return Err(LowerError::NoRoute { importer, role, from, to });
         }
     }
     for (importer, wanted) in roles {
@@ -97,11 +91,8 @@ fn check_unchanged(committed: &Target, target: &Target) -> Result<(), LowerError
                 routes.get(*to).is_some_and(|&before| target.limits.route(from, to) != Some(before))
             };
             if let Some(to) = used.find(has_changed) {
-                return Err(LowerError::RouteChanged {
-                    importer: importer.clone(),
-                    from: from.clone(),
-                    to: to.clone(),
-                });
+                let (importer, from, to) = (importer.clone(), from.clone(), to.clone());
+                return Err(LowerError::RouteChanged { importer, from, to });
             }
         }
     }

@@ -163,10 +163,8 @@ impl SiteFacts {
 
     /// Whether an address is in a subnet that cannot have public addresses.
     pub fn is_private(zones: &[Zone], network: Ipv4Net, address: Ipv4Addr) -> bool {
-        zones
-            .iter()
-            .filter_map(|it| it.private_range)
-            .any(|it| it.within(network).contains(&address))
+        let mut ranges = zones.iter().filter_map(|it| it.private_range);
+        ranges.any(|it| it.within(network).contains(&address))
     }
 
     pub(super) fn zone_names(&self) -> Vec<&String> {

@@ -37,10 +37,8 @@ impl Firewall {
 
     /// Each public channel, paired with each address range that may connect to it.
     pub fn openings(&self) -> impl Iterator<Item = (&ChannelName, Ipv4Net)> {
-        let ranges = self
-            .ranges
-            .iter()
-            .flat_map(|(channel, it)| it.iter().map(move |&range| (channel, range)));
+        let ranges = self.ranges.iter();
+        let ranges = ranges.flat_map(|(channel, it)| it.iter().map(move |&range| (channel, range)));
         self.public.iter().map(|channel| (channel, Ipv4Net::default())).chain(ranges)
     }
 

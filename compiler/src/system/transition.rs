@@ -161,11 +161,8 @@ impl SystemModel {
                     touched.extend(self.record_migration(&role, &build));
                 }
                 if *operation == Operation::Promote {
-                    touched.extend(
-                        self.edit_origin(id, forget_data)
-                            .into_iter()
-                            .chain(self.record_volumes([id])),
-                    );
+                    touched.extend(self.edit_origin(id, forget_data));
+                    touched.extend(self.record_volumes([id]));
                 }
                 touched
             }

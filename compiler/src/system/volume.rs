@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Key, SystemModel};
 use crate::name::{InstanceId, RoleName, SiteName};
 use crate::requirement::Size;
-use crate::target::Target;
+use crate::target::{Placement, Target};
 
 /// A volume is recorded just before it is created.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,12 +39,10 @@ impl SystemModel {
         let mut touched = Vec::new();
         for (id, volume) in self.volumes.iter_mut().filter(|(_, it)| !it.is_outlived) {
             let instances = target.instances_of(&volume.role);
+            let is_holder = |it: &Placement| (&it.role, it.index) == (&volume.role, volume.index);
             if !instances.is_empty()
                 && instances.binary_search_by_key(&volume.index, |it| it.index).is_err()
-                && target
-                    .withdrawn
-                    .iter()
-                    .all(|it| (&it.role, it.index) != (&volume.role, volume.index))
+                && !target.withdrawn.iter().any(is_holder)
             {
                 volume.is_outlived = true;
                 touched.push(Key::Volume(id.clone()));
