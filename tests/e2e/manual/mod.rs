@@ -1,6 +1,8 @@
-//! The README, the changelog and `docs/`, held against the binary. `docs/README.md` has the conventions.
+//! Checks the manual against the binary. The manual is every page under `docs/`, the README, the
+//! changelog and `CONTRIBUTING.md`. `docs/development/testing.md` describes the conventions.
 //!
-//! Each check returns its complaints, so that its twin can show that a planted mistake is found.
+//! Each check returns its complaints, so that a second test can plant a mistake and show that the
+//! check finds it.
 
 mod commands;
 mod links;
@@ -17,39 +19,64 @@ use std::path::{Path, PathBuf};
 use crate::support::{CHECKOUT, assert_has};
 
 struct Page {
-    /// From the root of the checkout.
+    /// The path, relative to the root of the checkout.
     path: PathBuf,
-    /// All that is outside blocks.
+    /// The text outside the code blocks.
     prose: String,
     blocks: Vec<Block>,
 }
 
 struct Block {
-    /// Of its opening fence.
+    /// The line number of the opening fence.
     line: usize,
     language: String,
     text: String,
-    /// `<!-- not run: REASON -->` stands before it.
+    /// Whether `<!-- not run: REASON -->` comes before the block.
     is_exempt: bool,
-    /// Only blank lines part it from the block before.
+    /// Whether only blank lines separate this block from the previous block.
     is_adjacent: bool,
+}
+
+impl Block {
+    /// Whether the tests run this block when it is in a guide.
+    fn is_runnable(&self) -> bool {
+        self.language == "sh" && !self.is_exempt
+    }
 }
 
 impl Page {
     fn all() -> Vec<Self> {
-        let names = fs::read_dir(format!("{CHECKOUT}/docs")).unwrap();
-        let names = names.map(|it| format!("docs/{}", it.unwrap().file_name().display()));
-        let mut paths: BTreeSet<_> = names.filter(|it| it.ends_with(".md")).collect();
-        paths.extend(["README.md".into(), "CHANGELOG.md".into()]);
-        paths.iter().map(Self::read).collect()
+        let mut pages = Self::under("docs");
+        pages.extend(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(Self::read));
+        pages
+    }
+
+    /// The pages in a folder of the checkout and in its subfolders, sorted by path.
+    fn under(folder: impl AsRef<Path>) -> Vec<Self> {
+        let checkout = Path::new(CHECKOUT);
+        let entries = fs::read_dir(checkout.join(&folder)).unwrap();
+        let paths: BTreeSet<_> =
+            entries.map(|it| folder.as_ref().join(it.unwrap().file_name())).collect();
+        let mut pages = Vec::new();
+        for path in paths {
+            if checkout.join(&path).is_dir() {
+                pages.extend(Self::under(path));
+            } else if path.extension().is_some_and(|it| it == "md") {
+                pages.push(Self::read(path));
+            }
+        }
+        pages
     }
 
     fn read(path: impl AsRef<Path>) -> Self {
-        Self::parse(&path, &fs::read_to_string(Path::new(CHECKOUT).join(&path)).unwrap())
+        let path = path.as_ref();
+        let text = fs::read_to_string(Path::new(CHECKOUT).join(path))
+            .unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()));
+        Self::parse(path, &text)
     }
 
     fn planted(text: &str) -> Self {
-        Self::parse("docs/planted.md", text)
+        Self::parse("docs/guides/planted.md", text)
     }
 
     fn parse(path: impl AsRef<Path>, text: &str) -> Self {
@@ -79,7 +106,7 @@ impl Page {
         format!("{}:{}", self.path.display(), block.line)
     }
 
-    /// What stands between backticks in the prose.
+    /// The pieces of the prose that are between backticks.
     fn spans(&self) -> impl Iterator<Item = &str> {
         self.prose.split('`').skip(1).step_by(2)
     }

@@ -1,4 +1,4 @@
-//! Its IAM policy has exactly the actions that the provider for EC2 calls.
+//! The manual's IAM policy has exactly the actions that the provider for EC2 calls.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -9,7 +9,7 @@ use crate::support::CHECKOUT;
 
 /// The actions in the manual's policy, with those that it lists for options.
 pub fn iam_policy() -> BTreeSet<String> {
-    let page = fs::read_to_string(format!("{CHECKOUT}/docs/ec2-permissions.md")).unwrap();
+    let page = fs::read_to_string(format!("{CHECKOUT}/docs/reference/ec2-permissions.md")).unwrap();
     Regex::new(r"\bec2:[A-Z]\w+").unwrap().find_iter(&page).map(|it| it.as_str().into()).collect()
 }
 

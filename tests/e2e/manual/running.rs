@@ -1,40 +1,63 @@
-//! A page's `sh` blocks run, and print what it says.
+//! The `sh` blocks of every guide run, and print the output that the guide shows.
 
 use std::fs::File;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
-use super::{Page, assert_each, assert_none};
+use super::{Block, Page, assert_each, assert_none};
 use crate::support::server::Server;
 use crate::support::{ANCOR, Home};
 
-#[test]
-fn the_tutorial_runs() {
-    assert_none(run(&Page::read("docs/tutorial.md"), &Home::new(), None));
+const GUIDES: &str = "docs/guides";
+
+/// Defines one test for each guide, so that the guides run in parallel, and lists them in `TESTED`.
+macro_rules! guide_tests {
+    ($($test:ident: $runner:ident($file:literal),)*) => {
+        const TESTED: &[&str] = &[$($file),*];
+        $(
+            #[test]
+            fn $test() {
+                assert_none($runner(&Page::read(Path::new(GUIDES).join($file))));
+            }
+        )*
+    };
+}
+
+guide_tests! {
+    back_up_and_upgrade: run_without_server("back-up-and-upgrade.md"),
+    change_a_system: run_without_server("change-a-system.md"),
+    connect_puppet: run_without_server("connect-puppet.md"),
+    debug_a_change: run_without_server("debug-a-change.md"),
+    deploy_the_shop: run_without_server("deploy-the-shop.md"),
+    deploy_to_a_cloud: run_without_server("deploy-to-a-cloud.md"),
+    deploy_to_hosts: run_without_server("deploy-to-hosts.md"),
+    install: run_without_server("install.md"),
+    keep_data: run_without_server("keep-data.md"),
+    migrate_from_original: run_without_server("migrate-from-original.md"),
+    offer_templates: run_with_server("offer-templates.md"),
+    recover_from_failure: run_without_server("recover-from-failure.md"),
+    review_in_ci: run_with_server("review-in-ci.md"),
+    run_the_server: run_with_server("run-the-server.md"),
+    supervise: run_without_server("supervise.md"),
+    tutorial: run_without_server("tutorial.md"),
+    use_secrets: run_without_server("use-secrets.md"),
+    write_a_role: run_without_server("write-a-role.md"),
+    write_a_spec: run_without_server("write-a-spec.md"),
 }
 
 #[test]
-fn operating_runs() {
-    assert_none(run(&Page::read("docs/operating.md"), &Home::new(), None));
+fn every_guide_with_runnable_blocks_has_a_test() {
+    assert_none(untested(&Page::under(GUIDES)));
 }
 
 #[test]
-fn the_originals_commands_run() {
-    assert_none(run(&Page::read("docs/migrating.md"), &Home::new(), None));
-}
-
-#[test]
-fn the_debugger_runs() {
-    assert_none(run(&Page::read("docs/debugger.md"), &Home::new(), None));
-}
-
-#[test]
-fn the_pages_that_need_a_server_run() {
-    for path in ["docs/server.md", "docs/pipelines.md", "docs/templates.md"] {
-        let home = Home::new();
-        let server = Server::start(&home, "");
-        assert_none(run(&Page::read(path), &home, Some(&server)));
-    }
+fn a_guide_without_a_test_is_found() {
+    let pages = [
+        Page::planted("```sh\ntrue\n```"),
+        Page::planted("<!-- not run: it needs a cloud -->\n```sh\ntrue\n```"),
+        Page::parse("docs/guides/tutorial.md", "```sh\ntrue\n```"),
+    ];
+    assert_each(&untested(&pages), &["planted.md"]);
 }
 
 #[test]
@@ -52,11 +75,31 @@ fn a_wrong_status_or_output_is_found() {
     assert_each(&complaints("ancor version   # exits with 3", ""), &["planted.md:4 failed"]);
 }
 
+fn untested(guides: &[Page]) -> Vec<String> {
+    let has_test = |page: &Page| TESTED.iter().any(|it| page.path == Path::new(GUIDES).join(it));
+    let runnable = guides.iter().filter(|page| page.blocks.iter().any(Block::is_runnable));
+    runnable
+        .filter(|page| !has_test(page))
+        .map(|page| format!("{} has blocks to run. Add it to `guide_tests!`", page.path.display()))
+        .collect()
+}
+
+fn run_without_server(page: &Page) -> Vec<String> {
+    run(page, &Home::new(), None)
+}
+
+/// Starts a server first. The guide's commands reach it through `ANCOR_SERVER` and `ANCOR_TOKEN`.
+fn run_with_server(page: &Page) -> Vec<String> {
+    let home = Home::new();
+    let server = Server::start(&home, "");
+    run(page, &home, Some(&server))
+}
+
 /// Runs a page's `sh` blocks in one shell, and compares the output of each with the page's.
 fn run(page: &Page, home: &Home, server: Option<&Server>) -> Vec<String> {
     const NEXT: &str = "-- the next block --";
     let blocks = page.blocks.iter().enumerate();
-    let blocks: Vec<_> = blocks.filter(|(_, it)| it.language == "sh" && !it.is_exempt).collect();
+    let blocks: Vec<_> = blocks.filter(|(_, it)| it.is_runnable()).collect();
     assert!(!blocks.is_empty(), "{} has nothing to run", page.path.display());
 
     let mut script = String::new();

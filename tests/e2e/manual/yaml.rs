@@ -1,4 +1,4 @@
-//! Its specs and configurations are valid.
+//! The specs and configurations in the manual are valid.
 
 use super::{Block, Page, assert_each, assert_none};
 use crate::support::Home;
