@@ -11,7 +11,7 @@ use ancor_compiler::requirement::Spec;
 use ancor_compiler::verify::Violation;
 
 use crate::event::StepFailure;
-use crate::operations::PlanReport;
+use crate::plan_report::PlanReport;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

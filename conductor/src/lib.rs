@@ -4,32 +4,21 @@
 //! implementation or an order, and nothing prints: progress goes out as [`event::Event`]s.
 
 pub mod catalogue;
-mod checker;
-pub mod confidential;
+pub mod change;
 pub mod config;
-pub mod configurer;
 pub mod debugger;
-pub mod environment;
 mod error;
 pub mod event;
 pub mod executor;
-pub mod folder;
-pub mod health;
-pub mod history;
-mod lossless;
-pub mod master;
-pub mod notes;
 pub mod notify;
-pub mod operations;
-pub mod plan_file;
+pub mod plan_report;
+pub mod query;
 mod random;
-pub mod redactor;
+pub mod reconcile;
+pub mod runtime;
 pub mod source;
-pub mod state_file;
+pub mod state;
+pub mod stateless;
 pub mod supervisor;
-pub mod token;
-pub mod trace;
-pub mod vault;
-mod verified;
 
 pub use error::{Error, Result};

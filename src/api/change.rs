@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::Result;
+use ancor_conductor::change::{Change, Edit, Request, Staging};
 use ancor_conductor::event::{Event, StepFailure, StepLabel};
 use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Change, Conductor, Edit, PlanReport, Request, Staging};
-use ancor_conductor::plan_file::PlanFile;
+use ancor_conductor::plan_report::PlanReport;
+use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::plan_file::PlanFile;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;

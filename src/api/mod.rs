@@ -6,16 +6,16 @@ mod files;
 mod original;
 mod problem;
 
+use std::collections::BTreeMap;
+
+use ancor_conductor::state::catalogue::Terms;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
 pub use change::{Action, Apply, ChangeRequest, PlanRequest, Planned, PostedPlan, Update};
 pub use files::{Bytes, Files, PostedSpec};
 pub use original::{Instance, Task};
 pub use problem::{Findings, Problem};
-
-use std::collections::BTreeMap;
-
-use ancor_conductor::catalogue::Terms;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Version {

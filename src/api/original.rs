@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use ancor_conductor::environment::{self, TaskState};
-use ancor_conductor::operations::{InstanceFacts, InstanceRow, Outlook};
+use ancor_conductor::query::{InstanceFacts, InstanceRow, Outlook};
+use ancor_conductor::state::environment::{self, TaskState};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

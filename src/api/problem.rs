@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
 use ancor_conductor::Error;
 use ancor_conductor::event::StepFailure;
-use ancor_conductor::operations::PlanReport;
+use ancor_conductor::plan_report::PlanReport;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};

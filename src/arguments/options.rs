@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use ancor_compiler::plan::Waivers;
-use ancor_conductor::operations::Staging;
+use ancor_conductor::change::Staging;
 use clap::Args;
 
 use crate::api::ChangeRequest;

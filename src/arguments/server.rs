@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use ancor_conductor::token::Scope;
+use ancor_conductor::state::token::Scope;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 

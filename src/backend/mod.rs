@@ -6,23 +6,25 @@ mod direct;
 mod remote;
 
 use ancor_compiler::bundle::Bundle;
-use ancor_conductor::catalogue::{
+use ancor_conductor::change::{Edit, Request, Staging, StoredPlan};
+use ancor_conductor::executor::Controls;
+use ancor_conductor::query::{
+    Classification, EnvironmentDetail, EnvironmentRow, Finding, GoalRow, InstanceRow, RoleRow,
+    StatusRow, Subject, Supervision, VolumeRow,
+};
+use ancor_conductor::reconcile::Decision;
+use ancor_conductor::source::{Assignments, SpecFile};
+use ancor_conductor::state::catalogue::{
     NewRequest, Published, RequestAction, RequestRow, Template, Terms,
 };
-use ancor_conductor::environment::Task;
-use ancor_conductor::executor::Controls;
-use ancor_conductor::health::{Sample, Span};
-use ancor_conductor::history::Entry;
-use ancor_conductor::operations::{
-    Classification, Edit, EnvironmentDetail, EnvironmentRow, Finding, GoalRow, InstanceRow,
-    Instruction, Request, RoleRow, Staging, StatusRow, StoredPlan, Subject, Supervision, VolumeRow,
-};
-use ancor_conductor::plan_file::PlanFile;
-use ancor_conductor::source::{Assignments, SpecFile};
-use ancor_conductor::state_file::StateFile;
-use ancor_conductor::supervisor::Decision;
-use ancor_conductor::token::{Grant, NewToken, Token};
-use ancor_conductor::trace::{Head, Trace};
+use ancor_conductor::state::environment::Task;
+use ancor_conductor::state::health::{Sample, Span};
+use ancor_conductor::state::history::Entry;
+use ancor_conductor::state::plan_file::PlanFile;
+use ancor_conductor::state::state_file::StateFile;
+use ancor_conductor::state::token::{Grant, NewToken, Token};
+use ancor_conductor::state::trace::{Head, Trace};
+use ancor_conductor::supervisor::Instruction;
 use ancor_conductor::{Error, Result};
 use ancor_sites::layout::Drift;
 use ancor_sites::transport::Streams;

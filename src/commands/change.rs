@@ -3,11 +3,11 @@
 use std::io::{IsTerminal, Write};
 use std::path::Path;
 
+use ancor_conductor::change::{Edit, Request, Staging};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Edit, Request, Staging};
-use ancor_conductor::plan_file::PlanFile;
 use ancor_conductor::source::SpecFile;
+use ancor_conductor::state::plan_file::PlanFile;
 use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use serde_json::json;

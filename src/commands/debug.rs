@@ -4,12 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use ancor_compiler::arml::Values;
+use ancor_conductor::change::Request;
 use ancor_conductor::debugger::{Exploration, Lab, Live, Planted, Replay, Script, Simulation};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::{Controls, Pilot};
-use ancor_conductor::operations::{Request, Stateless};
 use ancor_conductor::source::SpecFile;
-use ancor_conductor::trace::{Aim, Trace};
+use ancor_conductor::state::trace::{Aim, Trace};
+use ancor_conductor::stateless::Stateless;
 use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use serde_json::json;

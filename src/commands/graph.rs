@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use ancor_conductor::Result;
-use ancor_conductor::operations::{Stateless, Subject};
+use ancor_conductor::query::Subject;
 use ancor_conductor::source::SpecFile;
+use ancor_conductor::stateless::Stateless;
 use serde_json::json;
 
 use super::{Context, Status, done};

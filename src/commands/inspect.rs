@@ -2,7 +2,8 @@
 
 use std::io::ErrorKind;
 
-use ancor_conductor::operations::{Endpoint, EnvironmentDetail, InstanceRow, RoleRow};
+use ancor_conductor::query::{EnvironmentDetail, InstanceRow, RoleRow};
+use ancor_conductor::state::endpoint::Endpoint;
 use ancor_conductor::{Error, Result};
 use ancor_sites::transport::Streams;
 use tokio::io::{self, AsyncWriteExt};

@@ -17,9 +17,10 @@ mod volume;
 
 use std::path::PathBuf;
 
-use ancor_conductor::config::{Config, KeySource, StoreKind};
-use ancor_conductor::operations::{Conductor, Instruction, Request};
-use ancor_conductor::vault::Key;
+use ancor_conductor::change::Request;
+use ancor_conductor::config::{Config, Key, KeySource, StoreKind};
+use ancor_conductor::state::context::Conductor;
+use ancor_conductor::supervisor::Instruction;
 use ancor_conductor::{Error, Result};
 use ancor_sites::connector::Declared;
 use ancor_sites::{files, relay};

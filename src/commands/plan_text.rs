@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ancor_compiler::plan::{Change, ChangeAction, DataChange, Opening, OpeningState};
-use ancor_conductor::operations::PlanReport;
+use ancor_conductor::plan_report::PlanReport;
 
 use crate::output::{counted, joined, word};
 

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
-use ancor_conductor::operations::{self, Stateless};
 use ancor_conductor::source::SpecFile;
+use ancor_conductor::stateless::{self, Stateless};
 use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use serde_json::json;
@@ -45,7 +45,7 @@ pub fn compile(
 }
 
 pub fn write_hierarchy(out: &Path, files: &Bundle, as_json: bool) -> Result<Status> {
-    operations::write_compiled(out, files)?;
+    stateless::write_compiled(out, files)?;
     let instances = counted(files.below("data/nodes").count(), "instance");
     let paths: Vec<_> = files.iter().map(|(path, _)| path).collect();
     let text = format!("Wrote the data of {instances} to {}", out.display());

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use ancor_conductor::Result;
-use ancor_conductor::health::Health;
-use ancor_conductor::operations::{Instruction, Supervision};
+use ancor_conductor::query::Supervision;
+use ancor_conductor::state::health::Health;
+use ancor_conductor::supervisor::Instruction;
 
 use super::{Context, Status, done};
 use crate::output::{self, joined, or_dash, rows, word};

@@ -1,12 +1,12 @@
 //! `ancor template`.
 
 use ancor_compiler::arml::Parameter;
-use ancor_conductor::catalogue::{
-    NewRequest, RequestAction, RequestRow, RequestState, Template, Terms,
-};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::source::SpecFile;
+use ancor_conductor::state::catalogue::{
+    NewRequest, RequestAction, RequestRow, RequestState, Template, Terms,
+};
 use ancor_conductor::{Error, Result};
 use serde_json::json;
 

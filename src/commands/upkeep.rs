@@ -3,8 +3,8 @@
 use std::io::Read;
 use std::path::Path;
 
-use ancor_conductor::state_file::{StateFile, StateSummary};
-use ancor_conductor::token::Grant;
+use ancor_conductor::state::state_file::{StateFile, StateSummary};
+use ancor_conductor::state::token::Grant;
 use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use serde_json::json;

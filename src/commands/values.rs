@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use ancor_compiler::arml::Values;
-use ancor_conductor::confidential::{read_assignments, read_text};
 use ancor_conductor::source::Assignments;
+use ancor_conductor::source::confidential::{read_assignments, read_text};
 use ancor_conductor::{Error, Result};
 use serde_json::Value;
 

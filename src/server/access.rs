@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_conductor::catalogue::Actor;
-use ancor_conductor::operations::{Asker, EnvironmentRow, Node, Outlook};
-use ancor_conductor::token::{Grant, Scope, Token};
+use ancor_conductor::query::{Asker, EnvironmentRow, Node, Outlook};
+use ancor_conductor::state::catalogue::Actor;
+use ancor_conductor::state::token::{Grant, Scope, Token};
 use ancor_conductor::{Error, Result};
 use ancor_store::Stamps;
 use axum::extract::{DefaultBodyLimit, FromRequestParts, Request, State};

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use ancor_conductor::Result;
-use ancor_conductor::operations::Conductor;
-use ancor_conductor::supervisor::DecisionKind;
+use ancor_conductor::reconcile::DecisionKind;
+use ancor_conductor::state::context::Conductor;
 use axum::extract::{MatchedPath, Request};
 use axum::http::Method;
 use axum::middleware::Next;

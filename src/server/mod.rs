@@ -16,7 +16,7 @@ use std::fmt::Display;
 use std::io::IsTerminal;
 use std::sync::{Arc, OnceLock};
 
-use ancor_conductor::operations::Conductor;
+use ancor_conductor::state::context::Conductor;
 use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use tokio::signal::unix::{SignalKind, signal};

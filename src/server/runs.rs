@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ancor_conductor::change::{Change, Orphans, StagedWithdrawal, Staging};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Change, Orphans, StagedWithdrawal, Staging};
 use ancor_conductor::{Error, Result};
 use axum::http::StatusCode;
 use tokio::sync::{RwLock, RwLockReadGuard, mpsc, oneshot, watch};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use ancor_conductor::operations::{Watch, Work};
-use ancor_conductor::supervisor::LEADERSHIP;
+use ancor_conductor::state::kinds::LEADERSHIP;
+use ancor_conductor::supervisor::{Watch, Work};
 use ancor_conductor::{Error, Result};
 use ancor_store::Lease;
 use jiff::Timestamp;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use ancor_conductor::folder::{self, Links};
+use ancor_conductor::source::folder::{self, Links};
 use serde_json::{Value, json};
 
 use crate::support::{CHECKOUT, Home, assert_has, succeeded};

@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use ancor_conductor::folder::{self, Links};
+use ancor_conductor::source::folder::{self, Links};
 
 use crate::support::load::get;
 use crate::support::{CHECKOUT, Home, assert_has, succeeded};

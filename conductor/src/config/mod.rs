@@ -1,5 +1,6 @@
 //! `ancor.yaml`: where things run, and where their state is kept.
 
+mod key;
 mod notify;
 mod supervisor;
 
@@ -12,8 +13,11 @@ use ancor_compiler::name::SiteName;
 use ancor_compiler::yaml::{self, Entry, Reader};
 use ancor_sites::settings::Site;
 
-use crate::vault::Key;
-use crate::{Error, Result, confidential};
+use crate::source::confidential;
+use crate::{Error, Result};
+pub use key::Key;
+pub(crate) use key::SEALED;
+pub(crate) use notify::Topic;
 pub use notify::{Mail, Recipient, Route, Tls};
 pub use supervisor::Settings;
 

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use ancor_compiler::yaml::{Entry, Fields, Reader};
 use lettre::message::Mailbox;
 use reqwest::Url;
-
-use crate::notify::Topic;
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug)]
 pub struct Recipient {
@@ -176,4 +175,37 @@ fn mailbox<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Mailbox> {
             .with_help("write one like `ops@example.org`, and several as a list");
     }
     mailbox
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    Ready,
+    Failed,
+    Repaired,
+    Scaled,
+    Braked,
+    Expiring,
+    Expired,
+    Requested,
+    Denied,
+}
+
+impl Topic {
+    pub(crate) const WORDS: [(&str, Self); 9] = [
+        ("ready", Self::Ready),
+        ("failed", Self::Failed),
+        ("repaired", Self::Repaired),
+        ("scaled", Self::Scaled),
+        ("braked", Self::Braked),
+        ("expiring", Self::Expiring),
+        ("expired", Self::Expired),
+        ("requested", Self::Requested),
+        ("denied", Self::Denied),
+    ];
+
+    /// The others are the operators' concern.
+    pub(crate) fn is_for_requester(self) -> bool {
+        matches!(self, Self::Ready | Self::Expiring | Self::Expired | Self::Denied)
+    }
 }

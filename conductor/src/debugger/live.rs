@@ -13,12 +13,13 @@ use super::links::{Hooks, Links};
 use super::scratch::{Lab, NAME, Scratch, Trouble};
 use super::script::{Cue, Script};
 use super::{Exploration, Finding, combinations, orders};
+use crate::change::{Edit, Request, Wish};
 use crate::config::Config;
 use crate::event::Event;
 use crate::executor::{Controls, Pilot};
-use crate::operations::{Edit, Rehearsal, Request, Stateless, Wish};
 use crate::source::{Assignments, SpecFile};
-use crate::trace::{Label, Outcome, Trace};
+use crate::state::trace::{Label, Outcome, Trace};
+use crate::stateless::{Rehearsal, Stateless};
 use crate::{Error, Result};
 
 /// Runs that try to make a failing one shorter.

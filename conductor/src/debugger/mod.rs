@@ -18,13 +18,12 @@ use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::Instance;
 use serde::Serialize;
 
+use crate::state::trace::Trace;
 pub use live::Live;
 pub use replay::{Replay, Replayed};
 pub use scratch::Lab;
 pub use script::Script;
 pub use simulation::{Planted, Simulation};
-
-use crate::trace::Trace;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Exploration {

@@ -8,12 +8,14 @@ use serde::Serialize;
 
 use super::Script;
 use super::scratch::{Lab, NAME, Scratch};
-use crate::environment::Environment;
+use crate::change::pipeline::{Proposal, scalable};
+use crate::change::{Edit, Request, Wish};
 use crate::event::{Event, StepFailure};
 use crate::executor::{Controls, Pilot};
-use crate::operations::{Edit, Proposal, Request, Stateless, Wish, scalable};
 use crate::source::{Assignments, SpecFile};
-use crate::trace::{Inputs, Outcome, Trace};
+use crate::state::environment::Environment;
+use crate::state::trace::{Inputs, Outcome, Trace};
+use crate::stateless::Stateless;
 use crate::{Error, Result};
 
 pub struct Replay<'a> {

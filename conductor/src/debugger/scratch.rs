@@ -17,13 +17,14 @@ use ancor_sites::files;
 use ancor_sites::settings::{Site, SiteKind};
 use ancor_store::LockFile;
 
+use crate::change::{Edit, Request, Staging, Wish};
 use crate::config::Config;
 use crate::event::{Event, StepFailure};
 use crate::executor::{Controls, INJECTED};
-use crate::health::Health;
-use crate::operations::{Conductor, Edit, Request, Staging, Wish};
 use crate::source::{Assignments, Library, SpecFile};
-use crate::trace::Trace;
+use crate::state::context::Conductor;
+use crate::state::health::Health;
+use crate::state::trace::Trace;
 use crate::{Error, Result, random};
 
 pub(super) const NAME: &str = "scratch";

@@ -8,7 +8,7 @@ use ancor_compiler::plan::StepId;
 use async_trait::async_trait;
 
 use crate::executor::{INJECTED, Move, Pilot, Position, Status};
-use crate::trace::{Entry, Label, Outcome, Trace};
+use crate::state::trace::{Entry, Label, Outcome, Trace};
 
 /// Steps run one at a time. One that takes much longer than it is known to may be waiting for a later
 /// one, as a ready check can. It is then left running, and the next begins.

@@ -19,12 +19,12 @@ use serde_json::Value;
 
 use super::core::Found;
 use super::work::Work;
-use crate::checker::Checker;
-use crate::configurer::{Failover, Lifecycle, failover_build};
-use crate::environment::Environment;
-use crate::master::Master;
-use crate::redactor::Redactor;
-use crate::vault::Vault;
+use crate::runtime::checker::Checker;
+use crate::runtime::configurer::{Failover, Lifecycle, failover_build};
+use crate::runtime::master::Master;
+use crate::state::environment::Environment;
+use crate::state::redactor::Redactor;
+use crate::state::vault::Vault;
 use crate::{Error, Result};
 
 pub(crate) struct Effects {

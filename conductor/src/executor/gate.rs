@@ -8,8 +8,8 @@ use ancor_compiler::verify::{Effect, Gate};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all};
 
-use crate::checker::{Checker, TRIES};
-use crate::health::{Check, Checks, Health, Verdict};
+use crate::runtime::checker::{Checker, TRIES};
+use crate::state::health::{Check, Checks, Health, Verdict};
 
 /// The most members of a role that one step checks, unless the role has a quorum. In a larger role it
 /// checks the replacement and a sample of the others, and each step takes another sample.

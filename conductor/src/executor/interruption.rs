@@ -14,8 +14,9 @@ use ancor_compiler::system::{Phase, SystemModel};
 
 use super::withdrawal::{Withdrawal, confirm, looking_during, restarted};
 use super::{Done, Move, Pilot, Position, Shell, Status, Task};
-use crate::health::Checks;
-use crate::{Error, Result, notes};
+use crate::state::health::Checks;
+use crate::state::notes;
+use crate::{Error, Result};
 
 /// How long a step or an image may keep importers waiting for a list without a failed member.
 pub(crate) const SLOW: Duration = Duration::from_secs(5);

@@ -9,9 +9,10 @@ use jiff::Timestamp;
 
 use super::core::{Core, Found};
 use crate::Result;
-use crate::environment::{Environment, TASK, Task, TaskState, put};
 use crate::event::StepLabel;
-use crate::trace::Log;
+use crate::state::environment::{Environment, TASK, Task, TaskState};
+use crate::state::record::put;
+use crate::state::trace::Log;
 
 pub(super) struct Journal<'a> {
     pub environment: &'a mut Environment,

@@ -9,6 +9,7 @@ mod outcome;
 mod outputs;
 mod pilot;
 mod schedule;
+mod verified;
 mod withdrawal;
 mod work;
 
@@ -25,12 +26,11 @@ use tokio::sync::watch;
 use tokio::task::{self, AbortHandle, JoinSet};
 use tokio::time::Instant;
 
-pub(crate) use self::core::{Core, Found};
-use crate::environment::Environment;
 use crate::event::{Event, Observer, StepFailure};
-use crate::trace::{self, Label, Log};
-use crate::verified::VerifiedPlan;
+use crate::state::environment::Environment;
+use crate::state::trace::{self, Label, Log};
 use crate::{Error, Result};
+pub(crate) use core::{Core, Found};
 pub(crate) use effect::Effects;
 use gate::{Decision, Findings, Gatekeeper};
 pub(crate) use interruption::SLOW;
@@ -39,6 +39,7 @@ pub(crate) use journal::tasks;
 pub(crate) use outcome::Outcome;
 pub use pilot::{Move, Pilot, Position};
 pub use schedule::{OutOfTurn, Schedule, Status};
+pub(crate) use verified::VerifiedPlan;
 pub(crate) use withdrawal::{Withdrawal, confirm, looking_during};
 
 /// The message of a step that a pilot has failed.

@@ -4,7 +4,7 @@ use ancor_compiler::plan::StepId;
 use ancor_compiler::system::Instance;
 
 use crate::event::{StepFailure, StepLabel};
-use crate::health::{Check, Checks};
+use crate::state::health::{Check, Checks};
 
 #[derive(Clone, Default)]
 pub(crate) struct Outcome {

@@ -9,8 +9,8 @@ use ancor_compiler::secret;
 use ancor_compiler::system::{Output, Outputs};
 use serde_json::Value;
 
-use crate::redactor::Redactor;
-use crate::vault::Vault;
+use crate::state::redactor::Redactor;
+use crate::state::vault::Vault;
 use crate::{Error, Result};
 
 /// `role` and `wiring` are those of the instance that wrote them.

@@ -2,21 +2,19 @@
 
 use std::time::Duration;
 
-use ancor_compiler::emit;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Plan, Reason, StepId};
-use ancor_compiler::secret;
 use ancor_compiler::system::Instance;
+use ancor_compiler::{emit, secret};
 use async_trait::async_trait;
 use serde_json::Value;
 
 use super::{Effects, Schedule, Status};
-use crate::configurer::Lifecycle;
-use crate::environment::Environment;
 use crate::event::StepFailure;
-use crate::operations::find_instance;
-use crate::redactor::Redactor;
-use crate::trace::Label;
+use crate::runtime::configurer::Lifecycle;
+use crate::state::environment::{Environment, find_instance};
+use crate::state::redactor::Redactor;
+use crate::state::trace::Label;
 use crate::{Error, Result};
 
 /// # Guarantees

@@ -10,13 +10,13 @@ use ancor_compiler::system::{Failure, Faults, SystemModel};
 use ancor_compiler::target::Target;
 use ancor_store::{Lease, Store};
 
+use super::verified::VerifiedPlan;
 use super::{Controls, Effects, LOOKS, Outcome, Shell};
 use crate::Result;
-use crate::checker::{Checker, TRIES};
-use crate::environment::Environment;
 use crate::event::{Event, StepFailure};
-use crate::health::{Checks, Health, Verdict};
-use crate::verified::VerifiedPlan;
+use crate::runtime::checker::{Checker, TRIES};
+use crate::state::environment::Environment;
+use crate::state::health::{Checks, Health, Verdict};
 
 /// Runs the small plans that correct the lists, one after another.
 pub(crate) struct Withdrawal<'a> {

@@ -15,11 +15,11 @@ use serde_json::Value;
 
 use super::core::Found;
 use super::outputs;
-use crate::configurer::{Failover, Lifecycle};
-use crate::health::{Check, Verdict};
-use crate::master::Master;
-use crate::redactor::Redactor;
-use crate::vault::Vault;
+use crate::runtime::configurer::{Failover, Lifecycle};
+use crate::runtime::master::Master;
+use crate::state::health::{Check, Verdict};
+use crate::state::redactor::Redactor;
+use crate::state::vault::Vault;
 use crate::{Error, Result};
 
 /// How long a failed master holds up its failover.

@@ -13,33 +13,19 @@ use futures_util::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Recipient, Route};
-use crate::environment::{decode, put};
-use crate::operations::Conductor;
-use crate::supervisor::Decision;
+use crate::config::{Recipient, Route, Topic};
+use crate::reconcile::Decision;
+use crate::state::context::Conductor;
+use crate::state::kinds::OUTBOX;
+use crate::state::record::{decode, put};
 use crate::{Result, random};
 
-pub(crate) const OUTBOX: &str = "@outbox";
 const LETTER: &str = "letter";
 
 const ANSWER_TIME: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: i64 = 600;
 const PATIENCE: SignedDuration = SignedDuration::from_hours(72);
 const MOST_DECISIONS: usize = 50;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Topic {
-    Ready,
-    Failed,
-    Repaired,
-    Scaled,
-    Braked,
-    Expiring,
-    Expired,
-    Requested,
-    Denied,
-}
 
 /// One round's decisions on one topic, for one recipient.
 #[derive(Serialize, Deserialize)]
@@ -57,25 +43,6 @@ struct Letter {
     omitted: usize,
     tries: u32,
     due: Timestamp,
-}
-
-impl Topic {
-    pub(crate) const WORDS: [(&str, Self); 9] = [
-        ("ready", Self::Ready),
-        ("failed", Self::Failed),
-        ("repaired", Self::Repaired),
-        ("scaled", Self::Scaled),
-        ("braked", Self::Braked),
-        ("expiring", Self::Expiring),
-        ("expired", Self::Expired),
-        ("requested", Self::Requested),
-        ("denied", Self::Denied),
-    ];
-
-    /// The others are the operators' concern.
-    fn is_for_requester(self) -> bool {
-        matches!(self, Self::Ready | Self::Expiring | Self::Expired | Self::Denied)
-    }
 }
 
 impl Conductor {

@@ -1,7 +1,7 @@
 //! The conductor dies just before, and just after, every effect: each call to a provider or an
 //! instance, and each write to the store.
 
-use ancor_conductor::operations::{Edit, Request};
+use ancor_conductor::change::{Edit, Request};
 
 use crate::cloud::Cloud;
 use crate::{NAME, Operator, SPEC, spec};

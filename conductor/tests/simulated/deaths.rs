@@ -5,8 +5,8 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
+use ancor_conductor::change::{Edit, Request};
 use ancor_conductor::event::{Event, StepLabel};
-use ancor_conductor::operations::{Edit, Request};
 
 use crate::cloud::{Cloud, Death};
 use crate::{CLUSTER, NAME, Operator, PAIRS, REPLICATED, spec};

@@ -6,8 +6,8 @@ use std::time::Duration;
 use ancor_compiler::plan::Plan;
 use ancor_compiler::system::{Phase, SystemModel};
 use ancor_conductor::debugger::{Exploration, Planted, Simulation};
-use ancor_conductor::operations::Stateless;
 use ancor_conductor::source::Library;
+use ancor_conductor::stateless::Stateless;
 
 use crate::{SPEC, spec};
 

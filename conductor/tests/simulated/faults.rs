@@ -1,7 +1,7 @@
 //! Calls that fail.
 
 use ancor_conductor::Error;
-use ancor_conductor::operations::Request;
+use ancor_conductor::change::Request;
 
 use crate::cloud::Cloud;
 use crate::{NAME, Operator, SPEC};

@@ -2,7 +2,7 @@
 
 use ancor_compiler::bundle::File;
 use ancor_conductor::Error;
-use ancor_conductor::operations::{Edit, Request};
+use ancor_conductor::change::{Edit, Request};
 
 use crate::cloud::Cloud;
 use crate::{Operator, spec};

@@ -17,12 +17,15 @@ use std::collections::BTreeSet;
 
 use ancor_compiler::emit;
 use ancor_compiler::plan::Waivers;
+use ancor_conductor::change::{Edit, Request, Staging};
 use ancor_conductor::config::Config;
 use ancor_conductor::event::Observer;
 use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Conductor, Edit, PlanReport, Request, Staging};
+use ancor_conductor::plan_report::PlanReport;
 use ancor_conductor::source::{Library, SpecFile};
+use ancor_conductor::state::context::Conductor;
 use ancor_conductor::{Error, Result};
+
 use cloud::Cloud;
 
 const NAME: &str = "production";

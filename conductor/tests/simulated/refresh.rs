@@ -4,9 +4,10 @@ use std::sync::OnceLock;
 
 use ancor_compiler::name::RoleName;
 use ancor_conductor::Error;
+use ancor_conductor::change::{Edit, Request, Staging};
 use ancor_conductor::config::Config;
 use ancor_conductor::event::Event;
-use ancor_conductor::operations::{Conductor, Edit, Request, Staging};
+use ancor_conductor::state::context::Conductor;
 use ancor_sites::layout::{Drift, DriftKind};
 
 use crate::cloud::{Cloud, Death};

@@ -3,8 +3,9 @@
 use ancor_compiler::name::RoleName;
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::Error;
-use ancor_conductor::operations::{Change, Instruction, Request};
-use ancor_conductor::supervisor::DecisionKind::*;
+use ancor_conductor::change::{Change, Request};
+use ancor_conductor::reconcile::DecisionKind::*;
+use ancor_conductor::supervisor::Instruction;
 use ancor_sites::layout::{Drift, DriftKind};
 use jiff::{SignedDuration, Timestamp};
 

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
+use ancor_conductor::change::Request;
 use ancor_conductor::config::Settings;
-use ancor_conductor::environment::Environment;
-use ancor_conductor::health::{Check, Checks, Verdict};
-use ancor_conductor::operations::Request;
-use ancor_conductor::supervisor::{Memory, Mode, Scene, Standing, decide};
+use ancor_conductor::reconcile::{Memory, Mode, Scene, Standing, decide};
+use ancor_conductor::state::environment::Environment;
+use ancor_conductor::state::health::{Check, Checks, Verdict};
 use jiff::Timestamp;
 
 use crate::cloud::Cloud;

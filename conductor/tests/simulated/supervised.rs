@@ -3,9 +3,10 @@
 use std::cell::Cell;
 
 use ancor_conductor::Result;
+use ancor_conductor::change::Change;
 use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Change, Instruction, Watch, Work};
-use ancor_conductor::supervisor::DecisionKind;
+use ancor_conductor::reconcile::DecisionKind;
+use ancor_conductor::supervisor::{Instruction, Watch, Work};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::cloud::{Cloud, Death};

@@ -5,12 +5,12 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use ancor_conductor::change::{Edit, Request, StagedWithdrawal, Staging};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::{Controls, Move, Pilot, Position};
-use ancor_conductor::operations::{
-    Conductor, Edit, Request, StagedWithdrawal, Staging, Watch, Work,
-};
-use ancor_conductor::supervisor::DecisionKind::{Failed, Withdraw};
+use ancor_conductor::reconcile::DecisionKind::{Failed, Withdraw};
+use ancor_conductor::state::context::Conductor;
+use ancor_conductor::supervisor::{Watch, Work};
 use ancor_conductor::{Error, Result};
 use async_trait::async_trait;
 use jiff::Timestamp;

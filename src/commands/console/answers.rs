@@ -4,8 +4,8 @@ use ancor_compiler::plan::StepId;
 use ancor_conductor::Result;
 use ancor_conductor::event::StepFailure;
 use ancor_conductor::executor::{Position, Status};
-use ancor_conductor::operations::value_at;
-use ancor_conductor::trace::Label;
+use ancor_conductor::query::value_at;
+use ancor_conductor::state::trace::Label;
 use ancor_sites::transport::Streams;
 use serde_json::{Value, json};
 

@@ -8,7 +8,7 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::StepId;
 use ancor_compiler::system::Phase;
 use ancor_conductor::executor::{Position, Status};
-use ancor_conductor::trace::Label;
+use ancor_conductor::state::trace::Label;
 use ancor_conductor::{Error, Result};
 
 use crate::output::joined;

@@ -2,8 +2,8 @@
 
 use ancor_compiler::diagnostic::Source;
 use ancor_conductor::Error;
-use ancor_conductor::catalogue::{Template, Terms};
 use ancor_conductor::source::SpecFile;
+use ancor_conductor::state::catalogue::{Template, Terms};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ancor_compiler::policy::Tracking;
-use ancor_conductor::health::Sample;
+use ancor_conductor::state::health::Sample;
 use serde_json::{Value, json};
 
 const MOST_METRICS: usize = 12;

@@ -1,8 +1,9 @@
 //! Editing a spec, with each diagnostic at its line.
 
 use ancor_compiler::diagnostic::Diagnostic;
-use ancor_conductor::operations::{Outlook, Stateless};
+use ancor_conductor::query::Outlook;
 use ancor_conductor::source::{Assignments, SpecFile};
+use ancor_conductor::stateless::Stateless;
 use serde_json::{Value, json};
 
 use super::environments::heading;

@@ -1,8 +1,9 @@
 //! The overview, and an environment's own pages.
 
 use ancor_conductor::Error;
-use ancor_conductor::operations::{GoalRow, Instruction, Outlook, RoleRow};
-use ancor_conductor::token::Scope;
+use ancor_conductor::query::{GoalRow, Outlook, RoleRow};
+use ancor_conductor::state::token::Scope;
+use ancor_conductor::supervisor::Instruction;
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use serde_json::{Value, json};

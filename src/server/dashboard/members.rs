@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ancor_compiler::system::Firewall;
-use ancor_conductor::operations::{Conductor, InstanceRow};
-use ancor_conductor::token::Scope;
+use ancor_conductor::query::InstanceRow;
+use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::token::Scope;
 use ancor_conductor::{Error, Result};
 use ancor_sites::transport::Streams;
 use serde_json::{Value, json};

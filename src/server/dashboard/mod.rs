@@ -19,7 +19,7 @@ mod topology;
 use std::sync::Arc;
 
 use ancor_conductor::Result;
-use ancor_conductor::token::Scope;
+use ancor_conductor::state::token::Scope;
 use axum::extract::DefaultBodyLimit;
 use axum::http::header;
 use axum::middleware::{from_fn, from_fn_with_state};

@@ -2,8 +2,8 @@
 
 use ancor_compiler::arml::{Parameter, ParameterKind};
 use ancor_conductor::Error;
-use ancor_conductor::catalogue::{NewRequest, RequestAction, Template};
 use ancor_conductor::source::Assignments;
+use ancor_conductor::state::catalogue::{NewRequest, RequestAction, Template};
 use axum::response::Response;
 use serde_json::{Value, json};
 

@@ -1,7 +1,8 @@
 //! Every change is asked for twice with the same fields: for its plan, and then to run that plan.
 
 use ancor_compiler::plan::{ChangeAction, Waivers};
-use ancor_conductor::operations::{Outlook, PlanReport};
+use ancor_conductor::plan_report::PlanReport;
+use ancor_conductor::query::Outlook;
 use ancor_conductor::{Error, Result};
 use axum::response::Response;
 use serde_json::{Value, json};

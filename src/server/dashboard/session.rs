@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ancor_conductor::Error;
-use ancor_conductor::token::Scope;
+use ancor_conductor::state::token::Scope;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, header};
 use axum::middleware::Next;

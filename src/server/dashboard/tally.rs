@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use ancor_compiler::system::Stage;
-use ancor_conductor::health::Health;
-use ancor_conductor::operations::InstanceRow;
+use ancor_conductor::query::InstanceRow;
+use ancor_conductor::state::health::Health;
 use serde::Serialize;
 use serde_json::{Value, json};
 

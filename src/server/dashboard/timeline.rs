@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ancor_conductor::environment::{Task, TaskState};
+use ancor_conductor::state::environment::{Task, TaskState};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 

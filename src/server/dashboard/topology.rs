@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use ancor_compiler::emit::{Layout, Route};
 use ancor_compiler::name::RoleName;
-use ancor_conductor::operations::{Import, InstanceRow, RoleRow};
+use ancor_conductor::query::{Import, InstanceRow, RoleRow};
 use serde_json::{Value, json};
 
 use super::tally::{Tally, Tone};

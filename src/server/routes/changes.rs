@@ -2,9 +2,9 @@
 
 use ancor_compiler::yaml;
 use ancor_conductor::Error;
-use ancor_conductor::operations::{Staging, StoredPlan};
-use ancor_conductor::plan_file::PlanFile;
-use ancor_conductor::token::Scope;
+use ancor_conductor::change::{Staging, StoredPlan};
+use ancor_conductor::state::plan_file::PlanFile;
+use ancor_conductor::state::token::Scope;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};

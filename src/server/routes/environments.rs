@@ -1,9 +1,9 @@
 //! Environments, and the lists of what is in them.
 
-use ancor_conductor::history::Entry;
-use ancor_conductor::operations::{
+use ancor_conductor::query::{
     EnvironmentDetail, EnvironmentRow, GoalRow, Outlook, RoleRow, Subject, VolumeRow,
 };
+use ancor_conductor::state::history::Entry;
 use ancor_sites::layout::Drift;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use ancor_conductor::operations::{EnvironmentRow, Outlook};
+use ancor_conductor::query::{EnvironmentRow, Outlook};
 use axum::response::Response;
 use serde::Serialize;
 use tokio::sync::mpsc;

@@ -13,7 +13,7 @@ mod upkeep;
 
 use std::sync::Arc;
 
-use ancor_conductor::token::Scope;
+use ancor_conductor::state::token::Scope;
 use axum::Router;
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -44,7 +44,7 @@ const FILES: usize = 512 << 20;
         title = "ancor",
         description = "Plans and changes systems, and gives Puppet masters their data."
     ),
-    components(schemas(Problem, crate::api::PictureFormat, ancor_conductor::operations::Subject))
+    components(schemas(Problem, crate::api::PictureFormat, ancor_conductor::query::Subject))
 )]
 struct Document;
 

@@ -1,7 +1,7 @@
 //! What a Puppet master, or Ansible, calls.
 
-use ancor_conductor::notes::Report;
-use ancor_conductor::operations::{Asker, Classification, Node};
+use ancor_conductor::query::{Asker, Classification, Node};
+use ancor_conductor::state::notes::Report;
 use axum::body::Bytes;
 use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};

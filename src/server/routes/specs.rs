@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use ancor_compiler::arml::Values;
-use ancor_conductor::operations::{PlanReport, Stateless};
+use ancor_conductor::plan_report::PlanReport;
+use ancor_conductor::stateless::Stateless;
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;

@@ -1,8 +1,9 @@
 //! Health, and the supervisor.
 
-use ancor_conductor::health::{Sample, Span};
-use ancor_conductor::operations::{Instruction, StatusRow, Supervision};
-use ancor_conductor::supervisor::Decision;
+use ancor_conductor::query::{StatusRow, Supervision};
+use ancor_conductor::reconcile::Decision;
+use ancor_conductor::state::health::{Sample, Span};
+use ancor_conductor::supervisor::Instruction;
 use axum::response::Response;
 use jiff::Timestamp;
 

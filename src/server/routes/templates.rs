@@ -1,6 +1,8 @@
 //! Templates, and requests for environments.
 
-use ancor_conductor::catalogue::{NewRequest, Published, RequestAction, RequestRow, Template};
+use ancor_conductor::state::catalogue::{
+    NewRequest, Published, RequestAction, RequestRow, Template,
+};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;

@@ -1,6 +1,6 @@
 //! Traces. They have the spec, its files and its parameters, so `read` is not enough for them.
 
-use ancor_conductor::trace::{Head, Trace};
+use ancor_conductor::state::trace::{Head, Trace};
 use axum::response::Response;
 use serde::Deserialize;
 use utoipa::IntoParams;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ancor_conductor::operations::Finding;
-use ancor_conductor::state_file::{StateFile, StateSummary};
-use ancor_conductor::token::{Grant, NewToken, Scope, Token};
+use ancor_conductor::query::Finding;
+use ancor_conductor::state::state_file::{StateFile, StateSummary};
+use ancor_conductor::state::token::{Grant, NewToken, Scope, Token};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};

@@ -16,9 +16,9 @@ use ancor_compiler::requirement::{Needs, Size};
 use ancor_compiler::resolve::Setting;
 use ancor_compiler::system::{Observed, Sight, SystemModel};
 use ancor_compiler::target::Target;
-use ancor_conductor::environment::Environment;
-use ancor_conductor::folder::{self, Links};
+use ancor_conductor::source::folder::{self, Links};
 use ancor_conductor::source::{Library, SpecFile};
+use ancor_conductor::state::environment::Environment;
 use ancor_store::SqliteStore;
 
 use crate::store::fixtures;

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use ancor_conductor::folder::{self, Links};
+use ancor_conductor::source::folder::{self, Links};
 use serde_derive_internals::ast::{Container, Data, Field, Variant};
 use serde_derive_internals::attr::TagType;
 use serde_derive_internals::{Ctxt, Derive};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use ancor_conductor::operations::Instruction;
+use ancor_conductor::supervisor::Instruction;
 use serde_json::json;
 
 use super::deployed;

@@ -3,8 +3,8 @@
 use std::fs;
 
 use ancor_conductor::config::Config;
-use ancor_conductor::operations::Conductor;
 use ancor_conductor::source::Library;
+use ancor_conductor::state::context::Conductor;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 

@@ -1,7 +1,7 @@
 //! State that a newer ancor has written is refused, and left as it is.
 
 use ancor_compiler::bundle::File;
-use ancor_conductor::state_file::StateFile;
+use ancor_conductor::state::state_file::StateFile;
 use ancor_sites::files::{from_tar, to_tar};
 use ancor_store::{FORMAT, Record, SqliteStore, Store, Write};
 use serde_json::{Value, json};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use ancor_conductor::state_file::StateFile;
+use ancor_conductor::state::state_file::StateFile;
 use serde_json::json;
 
 use super::fixtures::fixture;

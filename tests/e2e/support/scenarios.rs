@@ -1,10 +1,11 @@
 //! What must hold on every site, for a system of a balancer over app instances.
 
 use ancor_compiler::plan::Action;
+use ancor_conductor::change::{Request, Staging};
 use ancor_conductor::config::Config;
 use ancor_conductor::executor::Controls;
-use ancor_conductor::operations::{Conductor, Request, Staging};
 use ancor_conductor::source::Library;
+use ancor_conductor::state::context::Conductor;
 use serde_json::{Value, json};
 
 use super::load::{Post, during};

@@ -39,7 +39,7 @@ pub(super) use api::{
     Server, State,
 };
 pub(super) use images::DEBIANS;
-pub use jump::NAME as JUMP_HOST;
+pub use jump::NAME;
 pub(super) use retry::{Answer, Backoff, Fault, Outcome, check_max_backoff, ensure, remove, send};
 
 /// Its id, and the rules that it has been given.

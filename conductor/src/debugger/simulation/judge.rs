@@ -11,7 +11,7 @@ use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
 
 use super::super::links::Links;
-use crate::trace::Label;
+use crate::state::trace::Label;
 
 pub(super) struct Judge<'a> {
     start: &'a SystemModel,

@@ -17,8 +17,8 @@ use ancor_compiler::target::Target;
 use super::links::Hooks;
 use super::{Exploration, Finding, Outage, combinations};
 use crate::Result;
-use crate::operations::{Rehearsal, Stateless};
-use crate::trace::{Aim, Entry, Head, Trace};
+use crate::state::trace::{Aim, Entry, Head, Trace};
+use crate::stateless::{Rehearsal, Stateless};
 use operator::{Ending, Next, Operator};
 use walk::Course;
 

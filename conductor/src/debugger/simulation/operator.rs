@@ -11,14 +11,13 @@ use jiff::Timestamp;
 
 use super::super::is_replaceable;
 use super::world::World;
+use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver, roles_down, scalable};
+use crate::change::{MOST_ROUNDS, Retries};
 use crate::config::Settings;
-use crate::environment::{Environment, Revision};
 use crate::executor::Controls;
-use crate::health::{Checks, Verdict};
-use crate::operations::{
-    LiveState, MOST_ROUNDS, Proposal, Retries, prepare_with_any_waiver, roles_down, scalable,
-};
-use crate::supervisor::{self, Memory, Mode, Scene, Standing};
+use crate::reconcile::{self as supervisor, Memory, Mode, Scene, Standing};
+use crate::state::environment::{Environment, Revision};
+use crate::state::health::{Checks, Verdict};
 use crate::{Error, Result};
 
 /// Since the last fault. After so many the operator adds `--force`, and after twice as many gives up.
@@ -243,7 +242,7 @@ impl Operator {
         model.by_role().into_values().flatten().find_map(|it| {
             let failing = checks.get(&it.placement.id).filter(|it| it.verdict != Verdict::Healthy);
             let why = failing.map(|it| &it.detail).or(it.failure.as_ref())?;
-            Some(format!("{} has failed ({why})", crate::trace::Label::slot(it)))
+            Some(format!("{} has failed ({why})", crate::state::trace::Label::slot(it)))
         })
     }
 }

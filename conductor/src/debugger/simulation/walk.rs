@@ -13,7 +13,7 @@ use super::operator::Ending;
 use super::world::World;
 use crate::Result;
 use crate::executor::{Core, Found, INJECTED, Status};
-use crate::trace::{Entry, Label, Outcome};
+use crate::state::trace::{Entry, Label, Outcome};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Fault {

@@ -9,9 +9,9 @@ use ancor_compiler::plan::{Action, Operation};
 use ancor_compiler::system::{Firewall, Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
 
-use crate::health::{Check, Checks, Verdict};
-use crate::operations::can_be_judged;
-use crate::trace::Label;
+use crate::runtime::inspector::can_be_judged;
+use crate::state::health::{Check, Checks, Verdict};
+use crate::state::trace::Label;
 
 const GONE: &str = "its machine is gone";
 

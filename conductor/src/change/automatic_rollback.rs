@@ -1,0 +1,76 @@
+//! `rollout.on_failure: rollback`: undoing a change whose rollout has failed.
+
+use ancor_compiler::lower::Intent;
+use ancor_compiler::plan::Waivers;
+use ancor_compiler::requirement::OnFailure;
+use ancor_compiler::target::Purpose;
+use ancor_store::Lease;
+
+use super::pipeline::Proposal;
+use super::request::replaced_secret;
+use super::{Change, Staging, Wish};
+use crate::event::{Event, StepFailure};
+use crate::executor::Controls;
+use crate::state::environment::Run;
+use crate::{Error, Result};
+
+impl Change<'_> {
+    /// A change that has been undone has still failed.
+    pub(super) async fn roll_back_if_asked(
+        &self,
+        outcome: Result<()>,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        let Err(Error::Unfinished { failures }) = &outcome else { return outcome };
+        let is_rollout = matches!(self.revision.target.purpose, Purpose::Spec | Purpose::Replace);
+        let failure = failures.iter().find(|it| is_rollout && self.asks_for_rollback(it));
+        let committed = self.environment.committed.as_ref().filter(|_| !controls.is_halted());
+        let Some((failure, committed)) = failure.zip(committed) else { return outcome };
+
+        (controls.observer)(Event::Preparing(
+            "The rollout has failed. Rolling it back, as its `on_failure` asks.",
+        ));
+        // The new secret may be what has failed, so it is not passed on to the instances that still serve.
+        if let Some(path) =
+            replaced_secret(&self.revision.target.blueprint, &committed.target.blueprint)
+        {
+            (controls.observer)(Event::Preparing(&format!(
+                "warning: the secret at `{path}` goes back to its earlier value too"
+            )));
+        }
+        // The way back may have the downtime that the way here was allowed, and loses no data.
+        let waivers = Waivers { data_loss: false, ..self.revision.waivers.clone() };
+        let (name, staging) = (&self.environment.name, Staging::default());
+        let stage = || {
+            let back = Proposal {
+                waivers: waivers.clone(),
+                ..Proposal::from_revision(&self.environment, Some(committed), Intent::Rollback)
+            };
+            self.conductor.stage_under(name, Wish::Proposed(back.into()), &staging, Some(lease))
+        };
+        let mut back =
+            match self.conductor.stage_past_withdrawals(name, lease, controls, stage).await {
+                Ok(back) => back,
+                Err(error) => {
+                    let why = error.in_one_line();
+                    (controls.observer)(Event::Preparing(&format!(
+                        "warning: `ancor environment rollback` is left to you: {why}"
+                    )));
+                    return outcome;
+                }
+            };
+        if let Some(run) = self.environment.run.clone().filter(|_| self.is_accepted) {
+            back.accept_under(lease, Run { error: None, ..run }).await?;
+        }
+        back.run_under(lease, controls).await?;
+        Err(Error::Unhealthy(format!("the change has been rolled back, because {failure}").into()))
+    }
+
+    fn asks_for_rollback(&self, failure: &StepFailure) -> bool {
+        let instance = self.environment.model.instance_named(&failure.step.subject);
+        let role =
+            instance.and_then(|it| self.revision.target.blueprint.roles.get(&it.placement.role));
+        role.is_some_and(|it| it.rollout.on_failure == OnFailure::Rollback)
+    }
+}

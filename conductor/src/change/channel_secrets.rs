@@ -1,0 +1,273 @@
+//! The value that each secret of a channel has after a change.
+//!
+//! A secret keeps its value through a rename of its role or its channel, because a database often takes its
+//! password only once. A secret that has been replaced by one of another name gets a new value if its name
+//! comes back, because it may have been replaced for having leaked.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use ancor_compiler::blueprint::{Blueprint, Secrets};
+use ancor_compiler::name::Digest;
+use ancor_compiler::target::{Purpose, Target};
+use ancor_store::Write;
+
+use crate::state::environment::{Environment, SECRET};
+use crate::state::record::put;
+use crate::state::secrets::keep_as_former;
+use crate::state::vault::Vault;
+use crate::{Error, Result, random};
+
+/// Among an environment's secrets, what the key starts with that marks a value as replaced.
+const REPLACED: &str = "@replaced:";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Name<'a> {
+    role: &'a str,
+    channel: &'a str,
+    secret: &'a str,
+}
+
+/// Where a secret of a target gets its value.
+enum Origin<'a> {
+    /// It has the one that is stored under its name.
+    Kept,
+    /// Its channel has been renamed.
+    Renamed(Name<'a>),
+    /// Several channels could be the one that it was renamed from.
+    Unclear,
+    /// The value under its name has been replaced by that of another secret of its channel.
+    Replaced,
+    New,
+}
+
+/// An environment's secrets, under the names that their roles have in a target.
+struct Comparison<'a> {
+    target: &'a Target,
+    deployed: Vec<&'a Blueprint>,
+    stored: BTreeMap<Name<'a>, &'a String>,
+    /// Those whose values are marked as replaced.
+    replaced: BTreeSet<Name<'a>>,
+    in_use: BTreeSet<Name<'a>>,
+    wanted: BTreeSet<Name<'a>>,
+}
+
+impl<'a> Name<'a> {
+    fn parse(reference: &'a str) -> Option<Self> {
+        let mut parts = reference.splitn(3, '/');
+        Some(Self { role: parts.next()?, channel: parts.next()?, secret: parts.next()? })
+    }
+
+    fn reference(self) -> String {
+        Secrets::reference(&self.role.into(), &self.channel.into(), self.secret)
+    }
+}
+
+impl fmt::Display for Name<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.role, self.channel, self.secret)
+    }
+}
+
+fn names(blueprint: &Blueprint) -> impl Iterator<Item = Name<'_>> {
+    let channels = blueprint.roles.values().flat_map(|it| it.wiring.secrets.values()).flatten();
+    channels.flat_map(|(channel, Secrets { owner, names })| {
+        names.iter().map(|secret| Name { role: owner.as_str(), channel: channel.as_str(), secret })
+    })
+}
+
+impl<'a> Comparison<'a> {
+    fn new(environment: &'a Environment, target: &'a Target) -> Self {
+        let renamed = |name: Name<'a>| {
+            target.renames.get(name.role).map(|role| Name { role: role.as_str(), ..name })
+        };
+        let all = environment.secrets.iter().filter_map(|(key, it)| Some((Name::parse(key)?, it)));
+        let mut stored: BTreeMap<_, _> = all.clone().collect();
+        stored.extend(all.filter_map(|(name, sealed)| Some((renamed(name)?, sealed))));
+        let revisions = environment.committed.iter().chain(&environment.active);
+        let deployed: Vec<_> = revisions.map(|it| &it.target.blueprint).collect();
+        let in_use = deployed.iter().flat_map(|it| names(it)).map(|it| renamed(it).unwrap_or(it));
+        let (in_use, wanted) = (in_use.collect(), names(&target.blueprint).collect());
+        let replaced = stored.iter().filter(|it| environment.secrets.contains_key(&mark_of(it.1)));
+        Self {
+            target,
+            deployed,
+            replaced: replaced.map(|it| *it.0).collect(),
+            stored,
+            in_use,
+            wanted,
+        }
+    }
+
+    fn origin(&self, name: Name<'a>) -> Origin<'a> {
+        if self.stored.contains_key(&name) {
+            let is_sibling = |it: &Name| (it.role, it.channel) == (name.role, name.channel);
+            let is_replaced = !self.in_use.contains(&name)
+                && (self.replaced.contains(&name) || self.in_use.iter().any(is_sibling));
+            return if is_replaced { Origin::Replaced } else { Origin::Kept };
+        }
+        let is_alike = |it: &Name| (it.role, it.secret) == (name.role, name.secret);
+        let is_new = |it: &Name| !self.stored.contains_key(it) && !self.has_channel(*it);
+        // A role that is gone has left only its volumes, and any of its stored secrets may be theirs.
+        let was_in_use = |it: &Name| {
+            self.in_use.contains(it) || !(self.is_deployed(it.role) || self.replaced.contains(it))
+        };
+        let is_gone = |it: &Name| was_in_use(it) && !exports(&self.target.blueprint, *it);
+        let gone: Vec<_> = self.stored.keys().filter(|it| is_alike(it) && is_gone(it)).collect();
+        let arriving = self.wanted.iter().filter(|it| is_alike(it) && is_new(it)).count();
+        match gone[..] {
+            _ if gone.is_empty() || !is_new(&name) => Origin::New,
+            [&old] if arriving == 1 => Origin::Renamed(old),
+            _ => Origin::Unclear,
+        }
+    }
+
+    fn has_channel(&self, name: Name) -> bool {
+        self.deployed.iter().any(|it| exports(it, name))
+    }
+
+    fn is_deployed(&self, role: &str) -> bool {
+        let former = self.target.renames.iter().filter(|it| it.1.as_str() == role);
+        let mut names = former.map(|it| it.0.as_str()).chain([role]);
+        names.any(|name| self.deployed.iter().any(|it| it.roles.contains_key(name)))
+    }
+
+    fn keeps_data(&self, role: &str) -> bool {
+        let build = self.target.blueprint.roles.get(role).map(|it| &it.build);
+        build.is_some_and(|it| it.handling.stateful || !it.volumes.is_empty())
+    }
+}
+
+fn mark_of(sealed: &str) -> String {
+    format!("{REPLACED}{}", Digest::of_parts([sealed]))
+}
+
+fn exports(blueprint: &Blueprint, name: Name) -> bool {
+    blueprint.roles.get(name.role).is_some_and(|it| it.build.exports.contains_key(name.channel))
+}
+
+/// Returns the notes for the plan, and refuses a change that could lock a role out of its own data.
+/// Unless `may_restore` is set, it also refuses a rollback to a secret that has been replaced.
+pub(super) fn review(
+    environment: &Environment,
+    target: &Target,
+    may_restore: bool,
+) -> Result<Vec<String>> {
+    let (comparison, mut notes) = (Comparison::new(environment, target), Vec::new());
+    for &name in &comparison.wanted {
+        let role = name.role;
+        notes.push(match comparison.origin(name) {
+            Origin::Renamed(old) => format!("the secret `{name}` keeps the value of `{old}`"),
+            Origin::Replaced if target.purpose == Purpose::Rollback && may_restore => {
+                format!("the secret `{name}` goes back to the value that it had")
+            }
+            Origin::Replaced if target.purpose == Purpose::Rollback => {
+                return Err(Error::Refused(format!(
+                    "this rollback would put the secret `{name}` back into use, which has been replaced. \
+                     If it has not leaked, add --restore-secrets. Otherwise edit the spec, and keep its secrets"
+                ).into()));
+            }
+            Origin::Unclear if comparison.keeps_data(role) => {
+                return Err(Error::Refused(format!(
+                    "several channels of `{role}` with the secret `{}` come or go, so it is not clear which \
+                     value `{name}` is to keep. Rename one channel at a time, and add or remove others in \
+                     a change of their own",
+                    name.secret
+                ).into()));
+            }
+            Origin::Kept => continue,
+            _ if !comparison.is_deployed(role) => continue,
+            _ => format!(
+                "the secret `{name}` gets a new value. If `{role}` has stored another, its hooks must change that"
+            ),
+        });
+    }
+    Ok(notes)
+}
+
+/// Gives every secret of a target its value. `environment` must not yet have that as its active change.
+pub(super) fn provide(
+    environment: &mut Environment,
+    vault: &Vault,
+    target: &Target,
+) -> Result<Vec<Write>> {
+    let comparison = Comparison::new(environment, target);
+    let mut values: BTreeMap<_, _> = comparison
+        .stored
+        .iter()
+        .map(|(name, sealed)| (name.reference(), (*sealed).clone()))
+        .collect();
+    for &name in &comparison.wanted {
+        let sealed = match comparison.origin(name) {
+            Origin::Kept => continue,
+            // `review` has let it pass.
+            Origin::Replaced if target.purpose == Purpose::Rollback => continue,
+            Origin::Renamed(old) => comparison.stored[&old].clone(),
+            Origin::Replaced | Origin::Unclear | Origin::New => vault.seal(&random::hex(2))?,
+        };
+        values.insert(name.reference(), sealed);
+    }
+    let mut batch = Vec::new();
+    for (reference, sealed) in values {
+        if environment.secrets.get(&reference) != Some(&sealed) {
+            batch.push(put(SECRET, reference.clone(), Some(&sealed))?);
+            if let Some(former) = Arc::make_mut(&mut environment.secrets).insert(reference, sealed)
+            {
+                batch.push(keep_as_former(environment, former)?);
+            }
+        }
+    }
+    Ok(batch)
+}
+
+/// Marks the values that a change has replaced, and unmarks those that it has put back into use. A mark
+/// goes by the value, so it outlasts a rename and a removal. The change must not yet be the committed one.
+pub(super) fn mark_replaced(environment: &mut Environment, target: &Target) -> Result<Vec<Write>> {
+    let it = Comparison::new(environment, target);
+    let values: BTreeSet<_> = it.wanted.iter().filter_map(|name| it.stored.get(name)).collect();
+    let is_new_channel = |name: Name| {
+        environment.committed.as_ref().is_some_and(|it| !exports(&it.target.blueprint, name))
+    };
+    let has_successor = |old: &Name| {
+        let mut of_role = it.wanted.iter().filter(|new| new.role == old.role);
+        of_role.any(|new| new.channel == old.channel || is_new_channel(*new))
+    };
+    let replaced =
+        it.in_use.iter().filter(|old| has_successor(old)).filter_map(|old| it.stored.get(old));
+    let replaced: Vec<String> =
+        replaced.filter(|it| !values.contains(it)).map(|it| (*it).clone()).collect();
+    let restored: Vec<_> = values.iter().map(|it| mark_of(it)).collect();
+
+    let (secrets, mut batch) = (Arc::make_mut(&mut environment.secrets), Vec::new());
+    for key in restored {
+        batch.extend(secrets.remove(&key).map(|_| Write::Delete { kind: SECRET, key }));
+    }
+    for sealed in replaced {
+        batch.push(put(SECRET, mark_of(&sealed), Some(&sealed))?);
+        secrets.insert(mark_of(&sealed), sealed);
+    }
+    Ok(batch)
+}
+
+/// Forgets the old names of renamed roles and channels, so that a later one of such a name gets its own secrets.
+pub(super) fn forget_old_names(environment: &mut Environment, target: &Target) -> Vec<Write> {
+    let Environment { secrets, model, .. } = environment;
+    let wanted: BTreeSet<_> = names(&target.blueprint).collect();
+    let values: BTreeSet<_> = wanted
+        .iter()
+        .filter_map(|it| Some((it.role, secrets.get(&it.reference())?.clone())))
+        .collect();
+    let is_old_role = |role: &str| {
+        target.former_names.values().any(|names| names.contains(role))
+            && !target.blueprint.roles.contains_key(role)
+            && model.volumes.values().all(|it| it.role.as_str() != role)
+    };
+    let is_old = |name: Name, sealed: &String| {
+        let has_moved = !wanted.contains(&name) && values.contains(&(name.role, sealed.clone()));
+        has_moved || is_old_role(name.role)
+    };
+    let old = Arc::make_mut(secrets)
+        .extract_if(.., |key, sealed| Name::parse(key).is_some_and(|it| is_old(it, sealed)));
+    old.map(|(key, _)| Write::Delete { kind: SECRET, key }).collect()
+}

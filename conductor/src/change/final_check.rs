@@ -1,0 +1,179 @@
+//! The check at the end of a plan, and which unhealthy instances a change answers for.
+
+use std::collections::BTreeSet;
+
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::system::Instance;
+use ancor_store::Lease;
+use futures_util::FutureExt;
+
+use super::Change;
+use super::pipeline::{Reliance, repairs_everything};
+use crate::event::Event;
+use crate::executor::{Controls, Effects, Outcome};
+use crate::reconcile::slot_of;
+use crate::runtime::checker::TRIES;
+use crate::runtime::inspector::can_be_judged;
+use crate::state::health::{Check, Checks, Verdict};
+use crate::{Error, Result};
+
+/// An importer may need some seconds to reconnect to what the last steps have restarted.
+const FINAL_TRIES: u32 = 10;
+const MOST_NAMED: usize = 5;
+
+impl Change<'_> {
+    /// Adds to an outcome the instances that are not healthy now: after a whole plan, of those that it
+    /// touched or relied on, and otherwise, of those in service whose step has failed.
+    pub(super) async fn check_afterwards(
+        &mut self,
+        outcome: &mut Outcome,
+        reliance: &Reliance,
+        effects: &Effects,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        if self.repairs.is_none() {
+            return Ok(());
+        }
+        // A withdrawal may restart instances under the checks, which are then made again.
+        let checks = loop {
+            let checking = self.final_checks(outcome, reliance, effects).map(Ok);
+            let (checks, withdrawn) = self.withdrawing_during(lease, controls, checking).await?;
+            if withdrawn.is_empty() {
+                break checks;
+            }
+            self.take_in(&withdrawn).await?;
+            outcome.unhealthy.extend(withdrawn);
+        };
+
+        let (model, known) = (&self.environment.model, &self.plan.observed().unhealthy);
+        let is_wholesale = repairs_everything(self.revision.target.purpose);
+        let healthy = checks.iter().filter(|it| it.1.verdict == Verdict::Healthy);
+        let serving: BTreeSet<_> =
+            healthy.map(|it| &model.instances[it.0].placement.role).collect();
+        for (id, check) in checks.iter().filter(|it| it.1.verdict != Verdict::Healthy) {
+            let it = &model.instances[id];
+            let is_unreachable = check.verdict == Verdict::Unreachable;
+            // The plan knew of it and left it alone, and counted on other members or on none.
+            let is_set_aside = known.contains(id)
+                && !reliance.touches(it)
+                && (is_unreachable || !is_wholesale)
+                && (serving.contains(&it.placement.role)
+                    || !reliance.covers(it) && !reliance.is_empty());
+            if !outcome.is_done && !is_unreachable {
+                outcome.unhealthy.insert(id.clone(), check.clone());
+            } else if outcome.is_done && !is_set_aside {
+                let failure = outcome.add_unhealthy(
+                    it,
+                    check,
+                    self.plan.steps.len().saturating_sub(1),
+                    "at the end of the change",
+                );
+                (controls.observer)(Event::Failed(failure));
+            }
+        }
+        Ok(())
+    }
+
+    async fn final_checks(
+        &self,
+        outcome: &Outcome,
+        reliance: &Reliance,
+        effects: &Effects,
+    ) -> Checks {
+        let (model, known) = (&self.environment.model, &self.plan.observed().unhealthy);
+        let failed =
+            outcome.failures.iter().filter_map(|it| self.plan.steps[it.step.id].action.instance());
+        let failed: BTreeSet<_> = failed.collect();
+        let is_wholesale = repairs_everything(self.revision.target.purpose);
+        let is_due = |it: &&Instance| match outcome.is_done {
+            _ if !it.is_in_service() || !can_be_judged(it, false) => false,
+            true => reliance.covers(it) || is_wholesale && known.contains(&it.placement.id),
+            false => failed.contains(&it.placement.id),
+        };
+        let (due, tries) = (
+            model.instances.values().filter(is_due),
+            if outcome.is_done { FINAL_TRIES } else { TRIES },
+        );
+        let (doubted, others): (Vec<_>, Vec<_>) =
+            due.partition(|it| known.contains(&it.placement.id) && !reliance.touches(it));
+        let (mut checks, more) = tokio::join!(
+            effects.checker.check_all(model, others, tries),
+            effects.checker.check_all(model, doubted, TRIES)
+        );
+        checks.extend(more);
+        checks
+    }
+
+    /// An instance that the supervisor has found failed is the change's own failure if it runs what the
+    /// change rolls out.
+    pub(super) fn report_failed_trials(&self, outcome: &mut Outcome, controls: &Controls<'_>) {
+        let found = outcome.unhealthy.iter().filter(|_| outcome.has_no_failure());
+        let trials: Checks = found
+            .filter(|it| self.is_on_trial(it.0))
+            .map(|(id, it)| (id.clone(), it.clone()))
+            .collect();
+        for (id, check) in &trials {
+            let (it, last) =
+                (&self.environment.model.instances[id], self.plan.steps.len().saturating_sub(1));
+            let failure = outcome.add_unhealthy(it, check, last, "during the change");
+            (controls.observer)(Event::Failed(failure));
+        }
+    }
+
+    /// Status 0 promises that what a change has touched or relied on is healthy, so the change must repair that.
+    pub(super) fn take_on_repairs(&mut self, outcome: &Outcome, reliance: &Reliance) {
+        let instances = &self.environment.model.instances;
+        let failed = outcome.unhealthy.keys().filter_map(|id| instances.get(id));
+        if let Some(repairs) = &mut self.repairs {
+            repairs.owed.extend(failed.filter(|it| reliance.covers(it)).map(slot_of));
+        }
+    }
+
+    /// Whether an instance that is to stay has code or data that no finished change has given its role.
+    pub(super) fn is_on_trial(&self, id: &InstanceId) -> bool {
+        let model = &self.environment.model;
+        let Some(it) = model.instances.get(id).filter(|it| !it.leaving) else { return false };
+        let proven = self.environment.committed.as_ref().map(|it| &it.target.blueprint.roles);
+        proven.and_then(|roles| roles.get(&it.placement.role)).is_none_or(|role| {
+            !model.build_of(it).serves_as(&role.build)
+                || it.published.as_ref().is_some_and(|it| model.wirings[&it.wiring] != role.wiring)
+        })
+    }
+
+    /// For a change with no steps, whose plan has just been made from checks.
+    pub(super) fn report_what_is_down(&self) -> Result<()> {
+        let is_wholesale = repairs_everything(self.revision.target.purpose);
+        let known = self.plan.observed().unhealthy.iter().filter(|_| is_wholesale);
+        let down = known
+            .map(|id| (id.clone(), Check::new(Verdict::Failing, "it does not pass its check")));
+        self.fail_if_down(&down.collect())
+    }
+
+    /// Fails if a change that has ended leaves an instance down that it answers for.
+    pub(super) fn fail_if_down(&self, unhealthy: &Checks) -> Result<()> {
+        let purpose = self.revision.target.purpose;
+        let answers_for =
+            |instance| self.repairs.as_ref().is_some_and(|it| it.answers_for(instance, purpose));
+        let instances = self.environment.model.by_role().into_values().flatten();
+        let down = instances.filter_map(|it| {
+            let why = unhealthy.get(&it.placement.id).map(|it| &it.detail);
+            let why = it.failure.as_ref().filter(|_| answers_for(it)).or(why)?;
+            Some(format!("\n  {} is not healthy: {why}", it.placement.name))
+        });
+        let mut down: Vec<_> = down.collect();
+        if down.len() > MOST_NAMED {
+            let more = format!("\n  and {} more", down.len() - MOST_NAMED);
+            down.splice(MOST_NAMED.., [more]);
+        }
+        match down.is_empty() {
+            true => Ok(()),
+            false => Err(Error::Unhealthy(format!(
+                "the change has ended, but `{}` is not healthy:{}\nSee `ancor status` and `ancor instance logs NAME`, then run \
+                 `ancor environment repair` or `ancor instance replace NAME`",
+                self.environment.name,
+                down.concat()
+            ).into())),
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! A repair on demand: the supervisor's orders, one after another, with no brake and no retries.
+
+use std::time::Duration;
+
+use ancor_compiler::lower::Intent;
+use ancor_compiler::system::Faults;
+use ancor_store::Lease;
+use jiff::Timestamp;
+
+use super::pipeline::{Proposal, scalable};
+use super::{Change, Staging, Wish};
+use crate::event::Event;
+use crate::executor::Controls;
+use crate::reconcile::{self as supervisor, DecisionKind, Memory, Mode, Order, Scene, Standing};
+use crate::runtime::inspector::{Inspection, Inspector};
+use crate::state::context::Conductor;
+use crate::state::environment::Run;
+use crate::state::health::{Checks, Verdict};
+use crate::{Error, Result};
+
+const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
+/// Enough for any failure to be confirmed.
+pub(crate) const MOST_ROUNDS: usize = 3;
+
+pub(super) struct Mending {
+    name: String,
+    staging: Staging,
+    memory: Memory,
+    inspector: Inspector,
+    /// What was wrong at the last look.
+    ailments: Vec<String>,
+    /// Why repairs were refused or given up.
+    obstacles: Vec<String>,
+}
+
+impl Conductor {
+    pub(super) async fn stage_repair(
+        &self,
+        name: &str,
+        staging: &Staging,
+        lease: Option<&Lease>,
+    ) -> Result<Change<'_>> {
+        let staging = &Staging { no_refresh: false, ..staging.clone() };
+        let environment = &self.snapshot(name).await?.environment;
+        if let Err(refusal) = scalable(environment) {
+            if environment.active.is_none() {
+                return Err(refusal);
+            }
+            let proposal = Proposal::interrupting(environment)?;
+            let change =
+                self.stage_under(name, Wish::Proposed(proposal.into()), staging, lease).await?;
+            // With nothing to repair, only the user can say whether the change is to go on.
+            return if change.revision.target.faults.failed.is_empty() {
+                Err(refusal)
+            } else {
+                Ok(change)
+            };
+        }
+        let (memory, inspector, ailments, obstacles) = Default::default();
+        let mut mending = Mending {
+            name: name.into(),
+            staging: staging.clone(),
+            memory,
+            inspector,
+            ailments,
+            obstacles,
+        };
+        let change = match mending.next(self, lease).await? {
+            Some(change) => change,
+            None if mending.ailments.is_empty() => {
+                // Every instance has just passed its check.
+                let nothing = Proposal::from_revision(
+                    environment,
+                    Some(scalable(environment)?),
+                    Intent::Repair(Faults::default()),
+                );
+                let nothing = Proposal { checks: Some(Checks::new()), repairs: None, ..nothing };
+                self.stage_under(name, Wish::Proposed(nothing.into()), staging, lease).await?
+            }
+            None => return Err(mending.shortfall()),
+        };
+        Ok(Change { mending: Some(mending), ..change })
+    }
+}
+
+impl Mending {
+    pub async fn run(
+        mut self,
+        mut change: Change<'_>,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        let (conductor, run) =
+            (change.conductor, change.environment.run.clone().filter(|_| change.is_accepted));
+        loop {
+            let outcome = change.run_under(lease, controls).await;
+            match &outcome {
+                Ok(()) if *controls.halt.borrow() => return Err(self.shortfall()),
+                Err(Error::Unfinished { failures })
+                    if !failures.is_empty() && !*controls.halt.borrow() =>
+                {
+                    (controls.observer)(Event::Preparing(&failures[0].to_string()));
+                }
+                Ok(()) => {}
+                Err(_) => return outcome,
+            }
+            let Some(next) = self.next(conductor, Some(lease)).await? else {
+                return outcome.and_then(|()| {
+                    if self.ailments.is_empty() { Ok(()) } else { Err(self.shortfall()) }
+                });
+            };
+            change = next;
+            (controls.observer)(Event::Preparing(&format!(
+                "Next: {}",
+                change.revision.cause.as_deref().unwrap_or_default()
+            )));
+            if let Some(run) = &run {
+                change.accept_under(lease, Run { error: None, ..run.clone() }).await?;
+            }
+        }
+    }
+
+    async fn next<'a>(
+        &mut self,
+        conductor: &'a Conductor,
+        lease: Option<&Lease>,
+    ) -> Result<Option<Change<'a>>> {
+        while let Some(order) = self.order(conductor).await? {
+            let withdraws = matches!(&order.intent, Intent::Repair(it) if it.failed.values().any(|it| it.remedy.is_none()));
+            let staged = conductor
+                .stage_under(&self.name, Wish::Ordered(&order), &self.staging, lease)
+                .await;
+            let decisions = self.memory.give(order, None, Timestamp::now());
+            match staged {
+                Ok(mut change) => {
+                    change.plan.add_notes(decisions.iter().map(ToString::to_string));
+                    change.plan.add_notes(
+                        withdraws.then(|| "further plans repair what this one withdraws".into()),
+                    );
+                    return Ok(Some(change));
+                }
+                Err(error @ (Error::Store(_) | Error::Unreadable(_) | Error::Locked { .. })) => {
+                    return Err(error);
+                }
+                Err(error) => self.obstacles.push(error.in_one_line()),
+            }
+        }
+        Ok(None)
+    }
+
+    async fn order(&mut self, conductor: &Conductor) -> Result<Option<Order>> {
+        let environment = &conductor.snapshot(&self.name).await?.environment;
+        let standing =
+            if environment.active.is_some() { Standing::Unfinished } else { Standing::Idle };
+        let (mode, settings) =
+            (Mode::Demanded { force: self.staging.waivers.force }, &conductor.config.supervisor);
+        for round in 0..MOST_ROUNDS {
+            tokio::time::sleep(if round == 0 { Duration::ZERO } else { BETWEEN_CHECKS }).await;
+            let Inspection { checks, drift } =
+                self.inspector.inspect(conductor, environment, false, true).await;
+            let (now, checks, drift) = (Timestamp::now(), &checks, drift.as_deref());
+            let scene = Scene {
+                environment,
+                standing,
+                checks,
+                drift,
+                mode,
+                lifetime: None,
+                settings,
+                began: now,
+                now,
+            };
+            let outcome = supervisor::decide(&mut self.memory, &scene);
+            let given_up = outcome.decisions.iter().filter(|it| it.kind == DecisionKind::GiveUp);
+            self.obstacles.extend(given_up.map(|it| format!("for {}, {}", it.subject, it.reason)));
+
+            let ailments = environment.model.by_role().into_values().flatten().filter_map(|it| {
+                let (name, check) = (&it.placement.name, checks.get(&it.placement.id));
+                Some(match check.filter(|it| it.verdict != Verdict::Healthy) {
+                    Some(check)
+                        if check.verdict == Verdict::Unreachable && it.failure.is_none() =>
+                    {
+                        format!(
+                            "{name} does not answer ({}; --force takes it for failed)",
+                            check.detail
+                        )
+                    }
+                    Some(check) => format!("{name} has failed ({})", check.detail),
+                    None => format!("{name} has failed ({})", it.failure.as_ref()?),
+                })
+            });
+            self.ailments = ailments.collect();
+            if outcome.order.is_some() || self.ailments.is_empty() {
+                return Ok(outcome.order);
+            }
+        }
+        Ok(None)
+    }
+
+    fn shortfall(&self) -> Error {
+        let listed = |lines: &[String]| {
+            let more = (lines.len() > 5).then(|| format!("and {} more", lines.len() - 5));
+            lines
+                .iter()
+                .take(5)
+                .cloned()
+                .chain(more)
+                .map(|it| format!("\n  {it}"))
+                .collect::<String>()
+        };
+        Error::Site(
+            format!(
+                "`{}` is not whole:{}{}",
+                self.name,
+                listed(&self.ailments),
+                listed(&self.obstacles)
+            )
+            .into(),
+        )
+    }
+}

@@ -1,0 +1,303 @@
+//! What a user's change does about the instances that fail their checks.
+//!
+//! `up`, `commit` and `rollback` repair them. A change that is about something else withdraws them where
+//! it can, so that no failed repair can hold it up. It does repair one that fails while it counts on it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use ancor_compiler::blueprint::{Blueprint, RoleBlueprint};
+use ancor_compiler::name::{InstanceId, RoleName};
+use ancor_compiler::policy::Remedy;
+use ancor_compiler::system::{Failure, Faults, Instance, Observed, Phase, SystemModel};
+use ancor_compiler::target::{Purpose, Target};
+
+use super::LiveState;
+use crate::reconcile::{cause, slot_of};
+use crate::state::health::{Health, Verdict};
+
+/// How a change may repair what it finds.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Repairs {
+    /// Whether the user has asked for a repair, whatever the change is for.
+    pub are_demanded: bool,
+    /// By role and index, the harshest remedy that this change has tried in vain.
+    pub tried: BTreeMap<String, Remedy>,
+    /// By role and index, the instances that have failed while this change touched or relied on them.
+    pub owed: BTreeSet<String>,
+    /// Whether failed instances are only withdrawn, since a stored plan has not shown their repair.
+    pub are_barred: bool,
+}
+
+impl Repairs {
+    /// Whether the change fails if it leaves a failed instance down.
+    pub fn answers_for(&self, instance: &Instance, purpose: Purpose) -> bool {
+        let is_wholesale = self.are_demanded || repairs_everything(purpose);
+        is_wholesale && !self.are_barred || self.owed.contains(&slot_of(instance))
+    }
+}
+
+/// Whether a change is about the whole system, and so mends any part of it.
+pub(crate) fn repairs_everything(purpose: Purpose) -> bool {
+    matches!(purpose, Purpose::Spec | Purpose::Rollback)
+}
+
+pub(super) fn observe(model: &SystemModel, live: &LiveState) -> Observed {
+    let unhealthy = live.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
+    let unhealthy: BTreeSet<_> = unhealthy.map(|it| it.0.clone()).collect();
+    // Every replica may fail its check for lack of a master. One that fails while another passes is broken.
+    let role_of = |id: &InstanceId| model.instances.get(id).map(|it| &it.placement.role);
+    let passing = live.positions.keys().filter(|id| !unhealthy.contains(*id));
+    let passing: BTreeSet<_> = passing.map(role_of).collect();
+    let mut positions = live.positions.clone();
+    positions.retain(|id, _| !unhealthy.contains(id) || !passing.contains(&role_of(id)));
+    let unreachable = live.checks.iter().filter(|it| it.1.verdict == Verdict::Unreachable);
+    let unreachable = unreachable.map(|it| it.0.clone()).collect();
+    Observed { unhealthy, unreachable, positions, failed: BTreeMap::new() }
+}
+
+/// The instances to treat as failed, given the target that the change has without them.
+pub(super) fn diagnose(
+    model: &SystemModel,
+    live: &LiveState,
+    target: &Target,
+    repairs: &Repairs,
+) -> BTreeMap<InstanceId, Failure> {
+    let is_whole = live.checks.values().all(|it| it.verdict == Verdict::Healthy)
+        && model.instances.values().all(|it| it.failure.is_none());
+    if is_whole || target.purpose == Purpose::Teardown {
+        return BTreeMap::new();
+    }
+    let model = &*model.renamed(&target.renames);
+    let staying = target.all().map(|it| &it.id).collect();
+    let diagnosis = Diagnosis { model, live, target, repairs, staying };
+    let roles = model.by_role();
+    let has_trouble = |it: &&Instance| {
+        it.is_in_service() && diagnosis.verdict(it).is_some_and(|it| it.health() == Health::Failed)
+    };
+    let is_down = |members: &[&Instance]| members.iter().all(|it| !it.is_in_service());
+    let troubled = roles.iter().filter(|(_, it)| it.iter().any(has_trouble) || is_down(it));
+    let troubled = troubled.map(|it| *it.0).collect();
+    roles.iter().flat_map(|(name, members)| diagnosis.role(name, members, &troubled)).collect()
+}
+
+struct Diagnosis<'a> {
+    model: &'a SystemModel,
+    live: &'a LiveState,
+    target: &'a Target,
+    repairs: &'a Repairs,
+    staying: BTreeSet<&'a InstanceId>,
+}
+
+impl Diagnosis<'_> {
+    fn role(
+        &self,
+        name: &RoleName,
+        members: &[&Instance],
+        troubled: &BTreeSet<&RoleName>,
+    ) -> Vec<(InstanceId, Failure)> {
+        let blueprint = &self.target.blueprint;
+        let has_healthy = members.iter().any(|it| self.is_healthy(it));
+        // A check that fails for the whole role is more likely to be about what the role imports.
+        let is_excused = !has_healthy && cause::of_failing(blueprint, troubled, name).is_some();
+        let mut found = Vec::new();
+        let mut wave =
+            blueprint.roles.get(name).map_or(0, |it| it.rollout.max_in_flight.of(members.len()));
+        for &it in members {
+            let Some(why) = self.failure_of(it) else { continue };
+            let may_serve = it.is_in_service() && self.verdict(it) == Some(Verdict::Failing);
+            let role = blueprint.roles.get(name);
+            let remedy = match role.filter(|_| self.staying.contains(&it.placement.id)) {
+                // A master is given up only by the user's --force, since its last writes go with it.
+                None if it.failure.is_some() || role.is_some_and(|it| it.failover.is_some()) => {
+                    continue;
+                }
+                None if may_serve && !has_healthy => continue,
+                None => None,
+                Some(role) if may_serve && !has_healthy => {
+                    // New data may be the cure. Otherwise a few are restarted, while the rest serve on.
+                    let is_left = is_excused || wave == 0 || self.is_rewired(it, role);
+                    match self.remedy(it, role).filter(|_| !is_left && self.must_repair(it)) {
+                        None => continue,
+                        remedy => {
+                            wave -= 1;
+                            remedy
+                        }
+                    }
+                }
+                Some(role) => match self.treatment(it, role, members, has_healthy) {
+                    Some(remedy) => remedy,
+                    None => continue,
+                },
+            };
+            found.push((it.placement.id.clone(), Failure { why, remedy }));
+        }
+        found
+    }
+
+    /// For an instance that stays. `None` leaves it as it is, and `Some(None)` withdraws it.
+    fn treatment(
+        &self,
+        it: &Instance,
+        role: &RoleBlueprint,
+        members: &[&Instance],
+        has_healthy: bool,
+    ) -> Option<Option<Remedy>> {
+        let (planned, tried) = (self.target.faults.remedy(&it.placement.id), self.tried(it));
+        let is_gone = self.verdict(it) == Some(Verdict::Gone);
+        if planned > tried && (!is_gone || planned == Some(Remedy::Replace)) {
+            return None;
+        }
+        let is_never_repaired = role.policy.repair.actions.is_empty();
+        let is_needed = self.must_repair(it)
+            || !it.has_served
+            || !has_healthy && self.verdict(it).is_some()
+            || self.is_awaited(it, members)
+            || (it.failure.is_none() || self.is_listed(it))
+                && self.withdrawal_restarts(&it.placement.role);
+        match self.remedy(it, role).filter(|_| is_needed) {
+            Some(remedy) => Some(Some(remedy)),
+            None if planned.is_some() => Some(None),
+            None => (has_healthy && it.failure.is_none() && !is_never_repaired).then_some(None),
+        }
+    }
+
+    fn failure_of(&self, it: &Instance) -> Option<String> {
+        let check = self.live.checks.get(&it.placement.id).filter(|check| match check.verdict {
+            Verdict::Gone | Verdict::Stopped => true,
+            // One that is not in service is the change's own to start.
+            Verdict::Exited | Verdict::Failing => it.is_in_service(),
+            Verdict::Healthy | Verdict::Unreachable => false,
+        });
+        it.failure.clone().or(check.map(|it| it.detail.clone()))
+    }
+
+    /// The mildest that can help, that the role allows, that loses no data and that is yet to be tried.
+    fn remedy(&self, it: &Instance, role: &RoleBlueprint) -> Option<Remedy> {
+        let (verdict, placement) = (self.verdict(it), &it.placement);
+        let is_gone = verdict == Some(Verdict::Gone) || role.build.method.is_baked();
+        let holds_data = it.has_served && !self.target.blueprint.is_replica(&placement.role);
+        let has_lost_volume =
+            placement.volumes.values().any(|it| self.live.lost_volumes.contains(&it.id));
+        let actions = &role.policy.repair.actions;
+        let helps = |remedy: &Remedy| match remedy {
+            Remedy::Reconfigure => {
+                let is_better = self.is_rewired(it, role) || !actions.contains(&Remedy::Restart);
+                is_better && verdict == Some(Verdict::Failing)
+            }
+            Remedy::Restart => !is_gone && !has_lost_volume,
+            Remedy::Replace if role.failover.is_some() => {
+                is_gone || self.tried(it) >= Some(Remedy::Restart) && self.can_fail_over(role)
+            }
+            Remedy::Replace if placement.volumes.is_empty() => {
+                !(holds_data && role.build.handling.stateful)
+            }
+            Remedy::Replace => !(holds_data && has_lost_volume),
+        };
+        actions.iter().copied().filter(helps).find(|&remedy| Some(remedy) > self.tried(it))
+    }
+
+    /// A replica that has crashed may be the one that is furthest ahead.
+    fn can_fail_over(&self, role: &RoleBlueprint) -> bool {
+        let instances = self.model.instances.values();
+        let replicas = instances.filter(|it| Some(&it.placement.role) == role.failover.as_ref());
+        let mut verdicts = replicas.filter(|it| it.is_in_service()).map(|it| self.verdict(it));
+        verdicts.clone().any(|it| matches!(it, Some(Verdict::Healthy | Verdict::Failing)))
+            && !verdicts.any(|it| matches!(it, Some(Verdict::Exited | Verdict::Stopped)))
+    }
+
+    /// Whether a healthy member is to leave, and would have no other in its place.
+    fn is_awaited(&self, failed: &Instance, members: &[&Instance]) -> bool {
+        let others = self.target.instances_of(&failed.placement.role).iter();
+        let followed: BTreeSet<_> =
+            others.filter(|it| it.id != failed.placement.id).map(|it| it.index).collect();
+        let mut leaving = members.iter().filter(|it| !self.staying.contains(&it.placement.id));
+        leaving.any(|it| self.is_healthy(it) && !followed.contains(&it.placement.index))
+    }
+
+    /// Whether an importer that serves still names a member.
+    fn is_listed(&self, member: &Instance) -> bool {
+        let (role, id) = (&member.placement.role, &member.placement.id);
+        let importers = self.model.instances.values().filter(|it| it.is_in_service());
+        let generations: BTreeSet<_> =
+            importers.filter_map(|it| it.applied.as_ref()?.views.get(role)).collect();
+        let view = self.model.views.get(role);
+        generations.into_iter().any(|&at| view.is_some_and(|it| it.members_at(at).contains(id)))
+    }
+
+    /// Whether a shorter list of a role would restart or replace an importer.
+    fn withdrawal_restarts(&self, role: &RoleName) -> bool {
+        let importers = self.target.blueprint.roles.values();
+        let mut importers = importers.filter(|it| it.wiring.imports.contains_key(role));
+        importers.any(|it| it.build.restarts_on_change() || it.build.method.is_baked())
+    }
+
+    fn is_rewired(&self, it: &Instance, role: &RoleBlueprint) -> bool {
+        it.published.as_ref().is_some_and(|it| self.model.wirings[&it.wiring] != role.wiring)
+    }
+
+    fn must_repair(&self, it: &Instance) -> bool {
+        !self.repairs.are_barred && self.repairs.answers_for(it, self.target.purpose)
+    }
+
+    fn tried(&self, it: &Instance) -> Option<Remedy> {
+        self.repairs.tried.get(&slot_of(it)).copied()
+    }
+
+    fn is_healthy(&self, it: &Instance) -> bool {
+        it.is_in_service() && self.verdict(it).is_none_or(|it| it == Verdict::Healthy)
+    }
+
+    fn verdict(&self, it: &Instance) -> Option<Verdict> {
+        self.live.checks.get(&it.placement.id).map(|it| it.verdict)
+    }
+}
+
+/// What the checks found that the plan's list of changes does not show.
+pub(super) fn notes(model: &SystemModel, live: &LiveState, target: &Target) -> Vec<String> {
+    const MOST: usize = 10;
+    let unhealthy = live.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
+    let mut unhealthy = unhealthy.peekable();
+    if unhealthy.peek().is_none() || target.purpose == Purpose::Repair {
+        return Vec::new();
+    }
+    let staying: HashMap<_, _> = target.all().map(|it| (&it.id, it)).collect();
+    let notes = unhealthy.filter_map(|(id, check)| {
+        let it = model.instances.get(id).filter(|it| it.is_in_service())?;
+        let (name, why) = (&it.placement.name, &check.detail);
+        Some(match (staying.contains_key(id), target.faults.failed.contains_key(id)) {
+            (true, true) => return None,
+            _ if check.verdict == Verdict::Unreachable => format!("{name} does not answer ({why})"),
+            _ => format!("{name} fails its check ({why})"),
+        })
+    });
+    let mut notes: Vec<_> = notes.collect();
+    notes.sort();
+    let more = notes.len().saturating_sub(MOST);
+    notes.truncate(MOST);
+    notes.extend((more > 0).then(|| format!("{more} more instances are not healthy")));
+    notes
+}
+
+/// The roles whose downtime has begun: those with nothing ready, and all that cannot start without them.
+pub(crate) fn roles_down(
+    model: &SystemModel,
+    blueprint: &Blueprint,
+    faults: &Faults,
+) -> BTreeSet<RoleName> {
+    let serves =
+        |it: &&Instance| it.phase == Phase::Ready && !faults.failed.contains_key(&it.placement.id);
+    let by_role = model.by_role().into_iter();
+    let mut down: BTreeSet<_> =
+        by_role.filter(|(_, members)| !members.iter().any(serves)).map(|it| it.0.clone()).collect();
+    loop {
+        let needs = |role: &RoleBlueprint| {
+            role.wiring.imports.iter().any(|(it, link)| !link.weak && down.contains(it))
+        };
+        let more =
+            blueprint.roles.iter().filter(|(name, role)| !down.contains(*name) && needs(role));
+        match more.map(|it| it.0.clone()).collect::<Vec<_>>() {
+            more if more.is_empty() => return down,
+            more => down.extend(more),
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Refusals of plans that the verifier would pass, because of what the model alone does not show.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::name::{RoleName, VolumeId};
+use ancor_compiler::plan::{Action, Operation, Plan, Reason};
+use ancor_compiler::planner::PlanError;
+use ancor_compiler::requirement::Hook;
+use ancor_compiler::system::{Instance, SystemModel};
+use ancor_compiler::target::{Placement, Purpose, Target};
+
+use super::LiveState;
+use crate::state::environment::Environment;
+use crate::state::health::Verdict;
+use crate::{Error, Result};
+
+/// Adds to the plan the warnings for what its waivers let through.
+pub(super) fn check(
+    environment: &Environment,
+    live: &LiveState,
+    target: &Target,
+    plan: &mut Plan,
+) -> Result<()> {
+    if target.purpose == Purpose::Teardown {
+        environment.refuse_if_protected("removed")?;
+    } else if !is_same_system(environment, &target.blueprint) {
+        environment.refuse_if_protected("given another system")?;
+    }
+    check_quorums(&environment.model, live, target, plan)?;
+    check_volumes(live, target, plan)?;
+    check_replicas(&environment.model.renamed(&target.renames), live, target, plan)
+}
+
+/// The planner takes a replica to be a copy of its master. That holds only while the master is well.
+fn check_replicas(
+    model: &SystemModel,
+    live: &LiveState,
+    target: &Target,
+    plan: &mut Plan,
+) -> Result<()> {
+    if target.blueprint.roles.values().all(|it| it.failover.is_none()) {
+        return Ok(());
+    }
+    let roles = model.by_role();
+    let verdict = |it: &Instance| live.checks.get(&it.placement.id).map(|it| it.verdict);
+    let is_dead = |it: &Instance| verdict(it).is_some_and(Verdict::is_dead);
+    let (mut last_copies, mut unfollowed) = (Vec::new(), Vec::new());
+    for (name, role) in &target.blueprint.roles {
+        let Some(replica_role) = &role.failover else { continue };
+        let with_data = |role: &RoleName| {
+            roles.get(role).into_iter().flatten().copied().filter(|it| it.has_served)
+        };
+        let masters: Vec<_> = with_data(name).filter(|it| !it.is_demoted).collect();
+        let is_well = |it: &&Instance| {
+            it.failure.is_none() && verdict(it).is_none_or(|it| it == Verdict::Healthy)
+        };
+        if masters.iter().any(is_well) {
+            continue;
+        }
+        if target.stand_ins.iter().any(|it| it.role == *replica_role) {
+            unfollowed.extend(
+                masters.iter().filter(|it| is_dead(it)).map(|it| it.placement.name.clone()),
+            );
+        }
+        let is_kept = |it: &Instance| {
+            let id = &it.placement.id;
+            target.all().any(|kept| kept.id == *id || kept.origin.as_ref() == Some(id))
+        };
+        if with_data(replica_role).any(|it| is_kept(it) && !is_dead(it)) {
+            continue;
+        }
+        let destroyed = with_data(replica_role).filter(|it| {
+            !is_kept(it)
+                && it.heir.is_none()
+                && it.placement.volumes.is_empty()
+                && model.build_of(it).handling.stateful
+                && verdict(it) != Some(Verdict::Gone)
+        });
+        last_copies
+            .extend(destroyed.filter(|_| !masters.is_empty()).map(|it| it.placement.name.clone()));
+    }
+    if !plan.waivers.data_loss && !unfollowed.is_empty() {
+        return Err(PlanError::EmptyPromotion(unfollowed).into());
+    }
+    if !plan.waivers.data_loss && !last_copies.is_empty() {
+        return Err(PlanError::LastCopy(last_copies).into());
+    }
+    for name in [unfollowed, last_copies].concat() {
+        plan.data_loss.extend((!plan.data_loss.contains(&name)).then_some(name));
+    }
+    Ok(())
+}
+
+/// A stable role cannot spare a healthy member while another is down.
+fn check_quorums(
+    model: &SystemModel,
+    live: &LiveState,
+    target: &Target,
+    plan: &mut Plan,
+) -> Result<()> {
+    // The verifier has proved that a member which the plan repairs is back before another goes down.
+    let unhealthy = live.checks.iter().filter(|(id, check)| {
+        check.verdict != Verdict::Healthy && !target.faults.failed.contains_key(*id)
+    });
+    let unhealthy =
+        unhealthy.filter_map(|it| model.instances.get(it.0)).filter(|it| it.is_in_service());
+    let down = unhealthy.map(|it| &it.placement).chain(&target.withdrawn).filter(|it| it.is_stable);
+    let mut down: BTreeMap<_, _> = down.map(|it| (&it.id, it)).collect();
+    for step in plan.steps.iter().filter(|it| it.reason != Reason::Teardown) {
+        let Action::Instance { id, operation: Operation::Stop } = &step.action else { continue };
+        let Some(it) = model.instances.get(id).filter(|it| it.placement.is_stable) else {
+            continue;
+        };
+        let (name, role) = (&it.placement.name, &it.placement.role);
+        let has_failed = down.remove(id).is_some()
+            || it.failure.is_some()
+            || target.faults.failed.contains_key(id);
+        let other = down.values().find(|it| it.role == *role);
+        if let Some(other) =
+            other.filter(|_| !has_failed && it.is_in_service() && !plan.waivers.force)
+        {
+            return Err(Error::Refused(format!(
+                "{} fails its check, and this would stop {name} as well. Run `ancor environment \
+                 repair` first, or add --force",
+                other.name
+            ).into()));
+        }
+        if has_failed
+            && step.reason == Reason::Retire
+            && model.build_of(it).hooks.contains_key(&Hook::Terminate)
+        {
+            plan.notes.push(format!(
+                "WARNING: {name} has failed, so its `terminate` may not take it out of its cluster. Check the members afterwards"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// No instance starts on an empty volume in place of one that has held data, unless it is a replica.
+fn check_volumes(live: &LiveState, target: &Target, plan: &mut Plan) -> Result<()> {
+    let mut lost = started_volumes(target, plan);
+    lost.retain(|id, _| live.lost_volumes.contains(*id));
+    let is_only_copy = |it: &Placement| !target.blueprint.is_replica(&it.role);
+    let only_copies = lost.iter().filter(|it| is_only_copy(it.1));
+    let only_copies: Vec<_> = only_copies.map(|it| it.0.to_string()).collect();
+    if !only_copies.is_empty() && !plan.waivers.data_loss {
+        return Err(PlanError::LostVolume(only_copies).into());
+    }
+    for (id, it) in lost {
+        let note = format!("the volume {id} is gone, so {} starts on an EMPTY one", it.name);
+        if !plan.notes.contains(&note) {
+            plan.notes.push(note);
+            plan.data_loss.extend(is_only_copy(it).then(|| it.name.clone()));
+        }
+    }
+    Ok(())
+}
+
+/// The volumes of the instances that a plan starts, each with its instance.
+pub(crate) fn started_volumes<'a>(
+    target: &'a Target,
+    plan: &Plan,
+) -> BTreeMap<&'a VolumeId, &'a Placement> {
+    let holders = target.instances.iter().filter(|it| !it.volumes.is_empty());
+    let holders: HashMap<_, _> = holders.map(|it| (&it.id, it)).collect();
+    let started = plan.steps.iter().filter_map(|step| match &step.action {
+        Action::Instance { id, operation: Operation::Start } => holders.get(id).copied(),
+        _ => None,
+    });
+    started.flat_map(|it| it.volumes.values().map(move |mount| (&mount.id, it))).collect()
+}
+
+pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<()> {
+    let begun = model.instances.values().filter(|it| it.is_being_promoted() && !it.leaving);
+    let mut dropped = begun.map(|it| &it.placement).filter(|it| {
+        let heirs = target.instances_of(&it.role);
+        !heirs.is_empty() && heirs.iter().all(|heir| heir.id != it.id)
+    });
+    match dropped.next().filter(|_| target.purpose != Purpose::Teardown) {
+        Some(it) => Err(Error::Refused(format!(
+            "{} is half way to being the master of `{}`, and may have writes that no other has. To finish \
+             that, run `ancor environment commit`. To give it up and promote another, add --force",
+            it.name, it.role
+        ).into())),
+        None => Ok(()),
+    }
+}
+
+/// Guards against running one system's spec over another's environment.
+pub(crate) fn is_same_system(environment: &Environment, new: &Blueprint) -> bool {
+    let revisions = environment.committed.iter().chain(&environment.active);
+    let known = revisions.map(|it| &it.target.blueprint).filter(|old| !old.roles.is_empty());
+    let names = |it: &Blueprint| -> Vec<_> {
+        it.roles
+            .iter()
+            .flat_map(|(name, role)| role.renamed_from.iter().chain([name]))
+            .cloned()
+            .collect()
+    };
+    // Where a spec has no goals, its roles are all that says what system it is.
+    let is_same = |old: &Blueprint| match old.goals.is_empty() || new.goals.is_empty() {
+        true => {
+            names(old).iter().any(|role| new.roles.contains_key(role))
+                || names(new).iter().any(|role| old.roles.contains_key(role))
+        }
+        false => old.goals.keys().any(|goal| new.goals.contains_key(goal)),
+    };
+    known.map(is_same).max().unwrap_or(true)
+}

@@ -1,0 +1,145 @@
+//! The one way from a proposal to a verified plan, for every command, retry and order of the supervisor.
+//!
+//! [`prepare`] is pure, so simulations and stateless commands use it too. `Conductor::plan` feeds it what
+//! `refresh` finds at the sites, and then runs the `preflight` checks that only a site can answer.
+
+mod connections;
+mod diagnosis;
+mod guards;
+mod preflight;
+mod proposal;
+mod refresh;
+mod reliance;
+mod review;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ancor_compiler::lower::{Origin, SiteFacts, Sites, full_ranges, lower};
+use ancor_compiler::name::{InstanceId, SiteName, VolumeId};
+use ancor_compiler::plan::{Plan, Waivers};
+use ancor_compiler::planner;
+use ancor_compiler::system::Observed;
+use ancor_compiler::target::Target;
+
+use crate::executor::VerifiedPlan;
+use crate::state::environment::Environment;
+use crate::state::health::Checks;
+use crate::{Error, Result};
+pub(crate) use connections::Connections;
+pub(super) use diagnosis::repairs_everything;
+pub(crate) use diagnosis::{Repairs, roles_down};
+pub(crate) use guards::is_same_system;
+pub(super) use guards::started_volumes;
+pub(crate) use proposal::{Proposal, scalable};
+pub(super) use refresh::Planned;
+pub(super) use reliance::Reliance;
+pub(super) use review::{Reviewed, shows, stale};
+
+/// What is true of the real system when a plan is made.
+#[derive(Default)]
+pub(crate) struct LiveState {
+    pub sites: Sites,
+    /// The kind of provider that each site has now.
+    pub providers: BTreeMap<SiteName, String>,
+    /// An instance that has not been checked is taken to be as the model has it.
+    pub checks: Checks,
+    /// How far each replica has replicated, if its master has failed.
+    pub positions: BTreeMap<InstanceId, i128>,
+    /// Volumes that have held data, and that their site no longer has.
+    pub lost_volumes: BTreeSet<VolumeId>,
+}
+
+impl LiveState {
+    /// Imaginary sites, for a change that runs nowhere.
+    pub fn imaginary(environment: &Environment, proposal: &Proposal) -> Self {
+        let sites = proposal.blueprint.sites().into_iter().chain(environment.model.networks.keys());
+        Self { sites: SiteFacts::stateless(sites), ..Self::default() }
+    }
+}
+
+pub(crate) fn prepare(
+    environment: &Environment,
+    live: &LiveState,
+    proposal: &Proposal,
+) -> Result<(Target, VerifiedPlan)> {
+    prepare_with(environment, live, proposal, &proposal.waivers)
+}
+
+/// Like [`prepare`], but it grants each waiver that the change needs. The plan lists them.
+pub(crate) fn prepare_with_any_waiver(
+    environment: &Environment,
+    live: &LiveState,
+    proposal: &Proposal,
+) -> Result<(Target, VerifiedPlan)> {
+    // Downtime that only a bound forces is a conflict to report, so no waiver is given in advance.
+    let mut waivers = proposal.waivers.clone();
+    loop {
+        match prepare_with(environment, live, proposal, &waivers) {
+            Err(Error::Plan(error)) if error.is_data_loss() => waivers.data_loss = true,
+            Err(Error::Plan(error)) if !error.downtime().is_empty() => {
+                waivers.downtime.extend(error.downtime().to_vec())
+            }
+            prepared => return prepared,
+        }
+    }
+}
+
+fn prepare_with(
+    environment: &Environment,
+    live: &LiveState,
+    proposal: &Proposal,
+    waivers: &Waivers,
+) -> Result<(Target, VerifiedPlan)> {
+    let Draft { target, mut plan, observed } = match &proposal.reviewed {
+        Some(reviewed) => review::honour(environment, live, proposal, reviewed, waivers)?,
+        None => Draft::new(environment.origin(), live, proposal, waivers)?,
+    };
+    guards::check(environment, live, &target, &mut plan)?;
+    plan.notes.extend(diagnosis::notes(&environment.model, live, &target));
+    if proposal.reviewed.is_none() && !plan.steps.is_empty() {
+        plan.notes.extend(full_ranges(&target, &live.sites).into_iter().map(|(site, range)| {
+            format!(
+                "no address is spare in {range} at `{site}`, so an instance must stop before its replacement can start"
+            )
+        }));
+    }
+    let plan = VerifiedPlan::new(&environment.model, &target, plan, observed);
+    Ok((target, plan.map_err(|violation| review::explain(violation, proposal))?))
+}
+
+/// A plan that is yet to be verified.
+struct Draft {
+    target: Target,
+    plan: Plan,
+    observed: Observed,
+}
+
+impl Draft {
+    fn new(
+        origin: Origin,
+        live: &LiveState,
+        proposal: &Proposal,
+        waivers: &Waivers,
+    ) -> Result<Self> {
+        let Proposal { blueprint, intent, .. } = proposal;
+        let (model, mut waivers) = (origin.model, waivers.clone());
+        let mut observed = diagnosis::observe(model, live);
+        let lowered = |observed: &Observed| {
+            lower(blueprint, Origin { observed, ..origin }, &live.sites, intent)
+        };
+        // What to do about a failed instance depends on whether the change keeps it.
+        let mut target = lowered(&observed)?;
+        if let Some(repairs) = &proposal.repairs {
+            observed.failed = diagnosis::diagnose(model, live, &target, repairs);
+        }
+        if !observed.failed.is_empty() {
+            target = lowered(&observed)?;
+            waivers.downtime.extend(roles_down(model, blueprint, &target.faults));
+        }
+        if !waivers.force {
+            guards::refuse_to_abandon(model, &target)?;
+        }
+        let plan = planner::plan(model, &target, &waivers)?;
+        Ok(Self { target, plan, observed })
+    }
+}

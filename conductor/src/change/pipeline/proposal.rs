@@ -1,0 +1,145 @@
+//! What a request asks the compiler to plan.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::bundle::Bundle;
+use ancor_compiler::diagnostic::Diagnostic;
+use ancor_compiler::lower::Intent;
+use ancor_compiler::name::{Digest, InstanceId, SiteName};
+use ancor_compiler::plan::Waivers;
+
+use super::{Repairs, Reviewed, roles_down};
+use crate::reconcile::Order;
+use crate::state::environment::{Environment, Recipe, Revision};
+use crate::state::health::Checks;
+use crate::{Error, Result};
+
+/// What a request asks the compiler for.
+pub(crate) struct Proposal {
+    pub site: Option<SiteName>,
+    pub blueprint: Blueprint,
+    pub recipe: Option<Recipe>,
+    /// Files that the store may not have yet.
+    pub bundles: BTreeMap<Digest, Bundle>,
+    pub intent: Intent,
+    pub waivers: Waivers,
+    /// The target and plan that the user has reviewed, if those must run as they are.
+    pub reviewed: Option<Reviewed>,
+    pub warnings: Vec<Diagnostic>,
+    pub notes: Vec<String>,
+    pub cause: Option<String>,
+    /// Checks that have just been made. If there are any, even none at all, planning makes no more.
+    pub checks: Option<Checks>,
+    /// Instances that the change has seen fail a check.
+    pub suspects: BTreeSet<InstanceId>,
+    /// Absent where the supervisor has decided what to do about failed instances.
+    pub repairs: Option<Repairs>,
+    /// Whether a rollback may put secrets back into use that have been replaced.
+    pub restore_secrets: bool,
+}
+
+impl Proposal {
+    pub fn resuming(environment: &Environment) -> Result<Self> {
+        let Some(latest) = environment.latest() else {
+            return Err(Error::Refused(
+                "nothing is planned. Run `ancor environment plan SPEC`".into(),
+            ));
+        };
+        let waivers = environment.active.as_ref().map(|it| it.waivers.clone()).unwrap_or_default();
+        let cause = environment.active.as_ref().and_then(|it| it.cause.clone());
+        Ok(Self {
+            waivers,
+            cause,
+            ..Self::from_revision(environment, Some(latest), Intent::Resume)
+        })
+    }
+
+    /// For a repair or a replacement in the middle of a change, which then goes on.
+    pub fn interrupting(environment: &Environment) -> Result<Self> {
+        Ok(Self {
+            notes: vec!["this also goes on with the change that is unfinished".into()],
+            repairs: Some(Repairs { are_demanded: true, ..Repairs::default() }),
+            ..Self::resuming(environment)?
+        })
+    }
+
+    pub fn ordered(environment: &Environment, order: &Order) -> Result<Self> {
+        if order.revision != environment.header.revision {
+            let (environment, holder) = (environment.name.clone(), "someone else".into());
+            return Err(Error::Locked { environment, holder });
+        }
+        let (intent, mut waivers) = (order.intent.clone(), Waivers::default());
+        let revision = (intent != Intent::Teardown).then(|| scalable(environment)).transpose()?;
+        if let (Intent::Repair(faults), Some(revision)) = (&intent, revision) {
+            waivers.downtime = roles_down(&environment.model, &revision.target.blueprint, faults);
+            // A failover that was cut short has its new master, and importers that are yet to hear of it.
+            let unfinished = environment.active.iter().filter(|it| it.cause.is_some());
+            waivers.downtime.extend(unfinished.flat_map(|it| it.waivers.downtime.clone()));
+        }
+        let cause = Some(order.cause());
+        let (checks, repairs) = (Some(order.checks.clone()), None);
+        Ok(Self {
+            waivers,
+            cause,
+            checks,
+            repairs,
+            ..Self::from_revision(environment, revision, intent)
+        })
+    }
+
+    pub(crate) fn from_plan(environment: &Environment, reviewed: Reviewed) -> Self {
+        let pending = &reviewed.pending;
+        let proposal = Self::from_revision(environment, Some(&pending.revision), Intent::Resume);
+        Self {
+            site: pending.revision.site.clone().or(proposal.site.clone()),
+            waivers: pending.plan.waivers.clone(),
+            reviewed: Some(reviewed),
+            ..proposal
+        }
+    }
+
+    pub fn from_revision(
+        environment: &Environment,
+        revision: Option<&Revision>,
+        intent: Intent,
+    ) -> Self {
+        Self {
+            site: environment.latest().and_then(|latest| latest.site.clone()),
+            blueprint: revision.map(|it| it.target.blueprint.clone()).unwrap_or_default(),
+            recipe: revision.and_then(|it| it.recipe.clone()),
+            bundles: BTreeMap::new(),
+            intent,
+            waivers: Waivers::default(),
+            reviewed: None,
+            warnings: Vec::new(),
+            notes: Vec::new(),
+            cause: None,
+            checks: None,
+            suspects: BTreeSet::new(),
+            repairs: Some(Repairs::default()),
+            restore_secrets: false,
+        }
+    }
+}
+
+/// The revision whose spec scaling and replacing use: the last that was fully committed.
+pub(crate) fn scalable(environment: &Environment) -> Result<&Revision> {
+    let name = &environment.name;
+    match (&environment.committed, &environment.active) {
+        (Some(committed), None) => Ok(committed),
+        (Some(committed), Some(active))
+            if active.target.blueprint == committed.target.blueprint =>
+        {
+            Ok(committed)
+        }
+        (_, Some(_)) => Err(Error::Refused(format!(
+            "a change to `{name}` is unfinished, and this would undo it. Finish it with \
+             `ancor environment commit`, undo it with `ancor environment rollback`, or plan \
+             another spec"
+        ).into())),
+        (None, None) => Err(Error::Refused(format!(
+            "nothing is deployed in `{name}` yet. Plan a spec and run `ancor environment commit`"
+        ).into())),
+    }
+}

@@ -1,0 +1,241 @@
+//! Asking the real system what a plan needs to know, and planning until there is nothing left to ask.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ancor_compiler::arml::{self, Values};
+use ancor_compiler::diagnostic::Source;
+use ancor_compiler::lower::Intent;
+use ancor_compiler::name::{InstanceId, SiteName};
+use ancor_compiler::plan::Reason;
+use ancor_compiler::system::{Instance, Phase};
+use ancor_compiler::target::Target;
+use ancor_sites::layout::{Drift, DriftKind};
+use futures_util::future::join_all;
+
+use super::connections::Connections;
+use super::{
+    LiveState, Proposal, Reliance, prepare, prepare_with_any_waiver, repairs_everything,
+    started_volumes,
+};
+use crate::executor::VerifiedPlan;
+use crate::plan_report::PlanReport;
+use crate::runtime::checker::{Checker, TRIES};
+use crate::runtime::configurer::{Lifecycle, failover_build};
+use crate::runtime::inspector::{can_be_judged, finding, in_time};
+use crate::runtime::sites::drift_at;
+use crate::state::context::Conductor;
+use crate::state::environment::{Environment, Recipe};
+use crate::state::health::{Check, Verdict};
+use crate::{Error, Result};
+
+/// A verified plan that has passed every check that comes before its first step.
+pub(crate) struct Planned {
+    pub target: Target,
+    pub plan: VerifiedPlan,
+    pub live: LiveState,
+}
+
+impl Conductor {
+    /// A site that does not answer moves to `connections.unreachable`.
+    pub(crate) async fn plan(
+        &self,
+        environment: &Environment,
+        connections: &mut Connections,
+        proposal: &Proposal,
+    ) -> Result<Planned> {
+        let sites = self.facts(environment, connections, proposal).await?;
+        let live = LiveState {
+            sites,
+            providers: connections.kinds(&self.config),
+            checks: proposal.checks.clone().unwrap_or_default(),
+            ..LiveState::default()
+        };
+        let checker = self.checker(environment, &connections.providers).await;
+        let mut refresh =
+            Refresh { environment, connections, proposal, checker, live, drift: BTreeMap::new() };
+        refresh.check_what_is_named().await;
+        let (target, mut plan) = loop {
+            refresh.ask_positions().await;
+            let (target, plan) = match prepare(environment, &refresh.live, proposal) {
+                Ok(prepared) => prepared,
+                Err(error) => return Err(refresh.explain(error)),
+            };
+            let reliance = Reliance::of(&environment.model, &target, &plan);
+            connections.refuse_if_needed(&reliance, &plan)?;
+            let has_news = refresh.check(|it| reliance.covers(it)).await;
+            if !(refresh.look_for_volumes(&target, &plan).await | has_news) {
+                break (target, plan);
+            }
+        };
+        let live = refresh.live;
+        let notes = self.preflight(environment, connections, proposal, &target, &plan).await?;
+        plan.add_notes(notes);
+        Ok(Planned { target, plan, live })
+    }
+}
+
+struct Refresh<'a> {
+    environment: &'a Environment,
+    connections: &'a Connections,
+    proposal: &'a Proposal,
+    checker: Checker,
+    live: LiveState,
+    /// What each site that has been asked has answered.
+    drift: BTreeMap<SiteName, Result<Vec<Drift>, String>>,
+}
+
+impl Refresh<'_> {
+    /// The first plan decides what else to check, so it must not be misled about its own subject.
+    async fn check_what_is_named(&mut self) {
+        let Proposal { intent, reviewed, repairs, blueprint, .. } = self.proposal;
+        let model = &self.environment.model;
+        let latest = self.environment.latest();
+        let goes_on_with_all = repairs.as_ref().is_some_and(|it| it.are_demanded)
+            || latest.is_some_and(|it| repairs_everything(it.target.purpose));
+        let named: Vec<&InstanceId> = match (intent, reviewed) {
+            (_, Some(it)) => it.pending.revision.target.faults.failed.keys().collect(),
+            (Intent::Apply | Intent::Rollback, _) => model.instances.keys().collect(),
+            (Intent::Resume, _) if goes_on_with_all => model.instances.keys().collect(),
+            (Intent::Remove(id), _) => vec![id],
+            (Intent::Replace(ids) | Intent::Rotate(ids), _) => ids.iter().collect(),
+            (Intent::Retry(ids), _) => {
+                let failed = model.instances.iter().filter(|it| it.1.failure.is_some());
+                failed.map(|it| it.0).chain(ids).chain(&self.proposal.suspects).collect()
+            }
+            _ => Vec::new(),
+        };
+        let named = named.into_iter().filter_map(|id| model.instances.get(id));
+        let mut roles: BTreeSet<_> = named.map(|it| &it.placement.role).collect();
+        if let Intent::Scale(role, _) = intent {
+            roles.insert(role);
+        } else {
+            let masters = roles.iter().filter_map(|it| blueprint.roles.get(*it));
+            roles.extend(masters.filter_map(|it| it.failover.as_ref()).collect::<Vec<_>>());
+        }
+        self.check(|it| roles.contains(&it.placement.role)).await;
+    }
+
+    /// Checks the chosen instances that are yet to be checked, and says whether any is not healthy.
+    async fn check(&mut self, is_chosen: impl Fn(&Instance) -> bool) -> bool {
+        if self.proposal.checks.is_some() {
+            return false;
+        }
+        let model = &self.environment.model;
+        let is_due = |it: &&Instance| {
+            can_be_judged(it, false)
+                && is_chosen(it)
+                && !self.live.checks.contains_key(&it.placement.id)
+        };
+        let due: Vec<_> = model.instances.values().filter(is_due).collect();
+        let mut checks = self.checker.check_all(model, due.iter().copied(), TRIES).await;
+        for it in due {
+            let (Some(check), site) = (checks.get_mut(&it.placement.id), &it.placement.site) else {
+                continue;
+            };
+            let is_baked = model.build_of(it).method.is_baked();
+            let needs_site = match check.verdict {
+                Verdict::Healthy => is_baked,
+                Verdict::Gone | Verdict::Unreachable => true,
+                _ => !it.placement.volumes.is_empty(),
+            };
+            let provider = self.connections.providers.get(site).filter(|_| needs_site);
+            let Some(provider) = provider else { continue };
+            let said = match self.ask(site).await {
+                Ok(drift) => finding((it, model.build_of(it)), check, drift, provider.can_wake()),
+                Err(why) => (is_baked || check.verdict == Verdict::Gone)
+                    .then(|| Check::new(Verdict::Unreachable, why)),
+            };
+            said.into_iter().for_each(|it| *check = it);
+        }
+        let has_news = checks.values().any(|it| it.verdict != Verdict::Healthy);
+        self.live.checks.extend(checks);
+        has_news
+    }
+
+    /// Says whether it has found one missing.
+    async fn look_for_volumes(&mut self, target: &Target, plan: &VerifiedPlan) -> bool {
+        let (volumes, known) = (&self.environment.model.volumes, self.live.lost_volumes.len());
+        let started = started_volumes(target, plan).into_keys().filter_map(|id| volumes.get(id));
+        for site in started.filter(|it| it.has_data).map(|it| &it.site).collect::<BTreeSet<_>>() {
+            let _ = self.ask(site).await;
+        }
+        self.live.lost_volumes.len() > known
+    }
+
+    async fn ask(&mut self, site: &SiteName) -> &Result<Vec<Drift>, String> {
+        if !self.drift.contains_key(site) {
+            let answer = match self.connections.providers.get(site) {
+                Some(provider) => in_time(drift_at(self.environment, site, &**provider)).await,
+                None => Ok(Vec::new()),
+            };
+            let missing = answer.iter().flatten().filter(|it| it.kind == DriftKind::Missing);
+            let volumes = &self.environment.model.volumes;
+            let lost = missing.filter_map(|it| volumes.get_key_value(it.subject.as_str()));
+            self.live.lost_volumes.extend(lost.filter(|it| it.1.has_data).map(|it| it.0.clone()));
+            self.drift.insert(site.clone(), answer);
+        }
+        &self.drift[site]
+    }
+
+    /// A master that does not answer cannot bring the chosen replica up to the others.
+    async fn ask_positions(&mut self) {
+        let (model, Proposal { blueprint, intent, waivers, .. }) =
+            (&self.environment.model, self.proposal);
+        let is_in_doubt = |it: &Instance| {
+            let id = &it.placement.id;
+            waivers.force
+                || it.failure.is_some()
+                || self.live.checks.get(id).is_some_and(|it| it.verdict == Verdict::Gone)
+                || matches!(intent, Intent::Repair(faults) if faults.failed.contains_key(id))
+        };
+        let masters = model.instances.values().filter(|it| is_in_doubt(it));
+        let masters = masters.filter_map(|it| blueprint.roles.get(&it.placement.role));
+        let masters: BTreeMap<_, _> =
+            masters.filter_map(|it| Some((it.failover.as_ref()?, it))).collect();
+        let replicas =
+            model.instances.values().filter(|it| it.phase == Phase::Ready && it.heir.is_none());
+        let asked =
+            replicas.filter(|it| !self.live.positions.contains_key(&it.placement.id)).filter_map(
+                |it| {
+                    let master = masters.get(&it.placement.role)?;
+                    let lifecycle = Lifecycle {
+                        transport: self
+                            .connections
+                            .providers
+                            .get(&it.placement.site)?
+                            .transport(&it.placement),
+                        instance: it.clone(),
+                        build: failover_build([model.build_of(it)], vec![&master.build]).into(),
+                        reason: Reason::Replace,
+                    };
+                    Some(async move {
+                        Some((it.placement.id.clone(), lifecycle.position().await.ok()?))
+                    })
+                },
+            );
+        let answers = join_all(asked.collect::<Vec<_>>()).await;
+        self.live.positions.extend(answers.into_iter().flatten());
+    }
+
+    /// Adds to a refusal the plan that a waiver would allow, or its place in the spec.
+    fn explain(&self, error: Error) -> Error {
+        let Self { environment, proposal, live, .. } = self;
+        let error = match error {
+            Error::Plan(error) => error,
+            error => return self.connections.blame(error),
+        };
+        let can_be_waived = !error.downtime().is_empty() || error.is_data_loss();
+        if can_be_waived
+            && let Ok((target, plan)) = prepare_with_any_waiver(environment, live, proposal)
+        {
+            let mut plan = PlanReport::new(&environment.name, &environment.model, &target, &plan);
+            (plan.site, plan.waivers) = (proposal.site.clone(), proposal.waivers.clone());
+            return Error::NeedsWaiver { why: error.to_string(), plan: plan.into() };
+        }
+        let spec = proposal.recipe.as_ref().and_then(|Recipe { name, text, values, .. }| {
+            let values = Values { kept: values.clone(), ..Values::default() };
+            arml::check(&Source::new(name, text.as_str()), &values).spec
+        });
+        Error::at_spec(error, spec.as_ref())
+    }
+}

@@ -1,0 +1,192 @@
+//! What each request asks the compiler for. Requests differ only in how they choose the target.
+
+mod edit;
+mod rollback;
+mod unchanged_files;
+mod values;
+
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::lower::Intent;
+use ancor_compiler::name::RoleName;
+use ancor_compiler::plan::Waivers;
+use ancor_compiler::system::{Faults, Instance};
+use ancor_store::{Lease, Write};
+
+use super::pipeline::{Proposal, Reviewed, scalable, stale};
+use crate::reconcile::Order;
+use crate::state::context::Conductor;
+use crate::state::environment::{Environment, PENDING, find_instance};
+use crate::state::plan_file::PlanFile;
+use crate::{Error, Result};
+pub use edit::Edit;
+pub(super) use rollback::replaced_secret;
+
+#[derive(Clone)]
+pub enum Request<'a> {
+    /// Run a spec. Makes the environment if need be.
+    Spec(Edit<'a>),
+    /// Run exactly this plan.
+    Planned(Box<PlanFile>),
+    /// Run the pending plan, or else go on with an unfinished change.
+    Commit,
+    /// Go on with an unfinished change, whatever is pending.
+    Resume,
+    /// `None` lets the count follow `min` again.
+    Scale {
+        role: &'a str,
+        count: Option<u32>,
+    },
+    AddInstance {
+        role: &'a str,
+    },
+    RemoveInstance {
+        name: &'a str,
+    },
+    ReplaceInstance {
+        name: &'a str,
+    },
+    ReplaceAll {
+        role: &'a str,
+    },
+    /// Run the spec of an earlier revision. Without one, undo the last change of spec.
+    Rollback {
+        revision: Option<u64>,
+        /// Also go back to the secrets of that time.
+        restore_secrets: bool,
+    },
+    RemoveEnvironment,
+    /// Check every instance, and repair those that fail.
+    Repair,
+}
+
+/// What the supervisor orders goes the same way as a request.
+pub(crate) enum Wish<'a> {
+    Asked(Request<'a>),
+    Ordered(&'a Order),
+    Proposed(Box<Proposal>),
+}
+
+impl Conductor {
+    pub(super) async fn propose(
+        &self,
+        environment: &Environment,
+        request: Request<'_>,
+        staging: &Staging,
+        lease: Option<&Lease>,
+    ) -> Result<Proposal> {
+        let scaling =
+            |intent| Ok(Proposal::from_revision(environment, Some(scalable(environment)?), intent));
+        match request {
+            Request::Spec(edit) => self.propose_edit(environment, edit, staging).await,
+            Request::Planned(file) => {
+                let PlanFile { environment: name, header, basis, pending, bundles, .. } = *file;
+                if name != environment.name {
+                    let why = format!("this plan is for the environment `{name}`. Add -e {name}");
+                    return Err(Error::Refused(why.into()));
+                }
+                if header.id != environment.header.id {
+                    return Err(stale(
+                        "this plan",
+                        "it was made for another environment of this name",
+                    ));
+                }
+                let deployed = environment.latest().map(|it| it.target.blueprint.id());
+                let is_overtaken =
+                    deployed != basis && deployed != Some(pending.revision.target.blueprint.id());
+                let reviewed = Reviewed { pending, revision: header.revision, is_overtaken };
+                Ok(Proposal { bundles, ..Proposal::from_plan(environment, reviewed) })
+            }
+            Request::Resume => Proposal::resuming(environment),
+            Request::Commit => self.propose_commit(environment, lease).await,
+            Request::Scale { role, count } => scaling(Intent::Scale(role.into(), count)),
+            Request::AddInstance { role } => {
+                let role = RoleName::from(role);
+                // Repeating an add that failed finishes it, and does not add a second.
+                let revisions = environment.committed.iter().chain(&environment.active);
+                let count = revisions.map(|it| it.target.count_of(&role)).min().unwrap_or(0);
+                scaling(Intent::Scale(role, Some(count as u32 + 1)))
+            }
+            Request::RemoveInstance { name } => {
+                scalable(environment)?;
+                scaling(Intent::Remove(
+                    find_instance(&environment.model, name)?.placement.id.clone(),
+                ))
+            }
+            Request::ReplaceInstance { name } => {
+                if let (Err(refusal), None) = (scalable(environment), &environment.active) {
+                    return Err(refusal);
+                }
+                let named = find_instance(&environment.model, name)?;
+                if scalable(environment).is_err() {
+                    let intent = Intent::Retry([named.placement.id.clone()].into());
+                    return Ok(Proposal { intent, ..Proposal::interrupting(environment)? });
+                }
+                // One that is leaving has its replacement already, which is then finished.
+                let shares_index = |it: &Instance| {
+                    (&it.placement.role, it.placement.index)
+                        == (&named.placement.role, named.placement.index)
+                };
+                scaling(replacing(environment, |it| {
+                    shares_index(it) && (it.leaving || !named.leaving)
+                }))
+            }
+            Request::ReplaceAll { role } => {
+                let roles = &scalable(environment)?.target.blueprint.roles;
+                if !roles.contains_key(role) {
+                    let help = suggest(role, roles.keys().map(RoleName::as_str));
+                    return Err(Error::NotFound { kind: "role", name: role.into(), help });
+                }
+                scaling(replacing(environment, |it| it.placement.role.as_str() == role))
+            }
+            Request::Rollback { revision, restore_secrets } => {
+                self.propose_rollback(environment, revision, restore_secrets).await
+            }
+            Request::Repair => scaling(Intent::Repair(Faults::default())),
+            Request::RemoveEnvironment => {
+                Ok(Proposal::from_revision(environment, None, Intent::Teardown))
+            }
+        }
+    }
+
+    async fn propose_commit(
+        &self,
+        environment: &Environment,
+        lease: Option<&Lease>,
+    ) -> Result<Proposal> {
+        if let Some(pending) = environment.fresh_pending() {
+            let (pending, revision) = (pending.clone(), environment.header.revision);
+            return Ok(Proposal::from_plan(
+                environment,
+                Reviewed { pending, revision, is_overtaken: false },
+            ));
+        }
+        // With an unfinished change of the user's own, that is what they have been told to commit.
+        if environment.pending.is_some()
+            && environment.active.as_ref().is_none_or(|it| it.cause.is_some())
+        {
+            if let Some(lease) = lease {
+                self.store.write(lease, vec![Write::DeleteKind(PENDING)]).await?;
+            }
+            return Err(stale("the pending plan", "the environment has changed since it was made"));
+        }
+        Proposal::resuming(environment)
+    }
+}
+
+fn replacing(environment: &Environment, chosen: impl Fn(&Instance) -> bool) -> Intent {
+    let instances = environment.model.instances.iter().filter(|(_, instance)| chosen(instance));
+    Intent::Replace(instances.map(|(id, _)| id.clone()).collect())
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Staging {
+    pub waivers: Waivers,
+    /// Plan without taking the environment. The change can be shown, but not saved or run.
+    pub dry_run: bool,
+    /// Plan from the stored model, without checking the instances first.
+    pub no_refresh: bool,
+    /// The plan is only to be stored, so a repair that is running does not give way to it.
+    pub only_plans: bool,
+    /// Whoever asks may not read secrets, so the plan must not tell whether a guess is right.
+    pub may_not_read_secrets: bool,
+}

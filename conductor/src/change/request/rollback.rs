@@ -1,0 +1,110 @@
+//! `environment rollback`: an earlier spec, with the secret parameters as they are now.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use ancor_compiler::arml::{self, Values};
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::diagnostic::Source;
+use ancor_compiler::lower::Intent;
+use ancor_compiler::secret;
+use serde_json::Value;
+
+use crate::change::pipeline::Proposal;
+use crate::state::context::Conductor;
+use crate::state::environment::{Environment, Recipe};
+use crate::state::history;
+use crate::{Error, Result};
+
+impl Conductor {
+    /// A secret may have been replaced for having leaked, so it goes back only with `restore_secrets`.
+    pub(super) async fn propose_rollback(
+        &self,
+        environment: &Environment,
+        revision: Option<u64>,
+        restore_secrets: bool,
+    ) -> Result<Proposal> {
+        let history::Spec { mut blueprint, mut recipe } =
+            history::to_restore(self.store(), environment, revision).await?;
+        let mut notes = Vec::new();
+        if let Some(recipe) = recipe.as_mut().filter(|_| !restore_secrets) {
+            let mut newest = history::newest_secrets(self.store(), &environment.name).await?;
+            for (name, value) in
+                recipe.values.iter_mut().filter(|it| secret::reference(it.1).is_some())
+            {
+                if let Some(newer) = newest.remove(name).filter(|it| it != value) {
+                    *value = newer;
+                    notes.push(format!(
+                        "the secret `{name}` keeps its latest value. To go back to the earlier one, add --restore-secrets"
+                    ));
+                }
+            }
+            if !notes.is_empty() {
+                give_secrets(&mut blueprint, recipe)?;
+            }
+        }
+        let committed = environment.committed.as_ref().filter(|_| !restore_secrets);
+        if let Some(path) =
+            committed.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint))
+        {
+            return Err(Error::Refused(format!(
+                "this rollback would put an earlier value in place of the secret at `{path}`. If that value has \
+                 not leaked, add --restore-secrets. Otherwise edit the spec, and give it the latest secret"
+            ).into()));
+        }
+        // A secret is not replaced until its change has finished, and the new one may be what has failed.
+        let unfinished = environment.active.as_ref();
+        notes.extend(unfinished.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint)).map(|path| {
+            format!("the secret at `{path}` goes back to the value that it had before the unfinished change")
+        }));
+        Ok(Proposal {
+            blueprint,
+            recipe,
+            notes,
+            restore_secrets,
+            ..Proposal::from_revision(environment, None, Intent::Rollback)
+        })
+    }
+}
+
+/// A place in a role's data that has a secret in `latest`, and another value in `earlier`. Its parameter may
+/// have had another name then, or have been in the clear.
+pub(crate) fn replaced_secret(latest: &Blueprint, earlier: &Blueprint) -> Option<String> {
+    fn find(now: &Value, then: &Value) -> Option<String> {
+        let below = |key: &dyn Display, now, then| Some(format!(".{key}{}", find(now, then)?));
+        match now {
+            _ if then.is_null() || now == then => None,
+            _ if secret::reference(now).is_some() => Some(String::new()),
+            Value::Object(it) => it.iter().find_map(|(key, it)| below(key, it, &then[key])),
+            Value::Array(it) => {
+                it.iter().enumerate().find_map(|(at, it)| below(&at, it, &then[at]))
+            }
+            _ => None,
+        }
+    }
+    latest.roles.iter().find_map(|(name, role)| {
+        let then =
+            [name].into_iter().chain(&role.renamed_from).find_map(|it| earlier.roles.get(it))?;
+        let mut data = role.wiring.data.iter();
+        data.find_map(|(key, it)| {
+            Some(format!("{name}.{key}{}", find(it, then.wiring.data.get(key)?)?))
+        })
+    })
+}
+
+/// Puts a recipe's secrets into the data of the blueprint that was made from it. It reads the spec again,
+/// since two parameters that once had the same value cannot be told apart in the blueprint.
+fn give_secrets(blueprint: &mut Blueprint, recipe: &Recipe) -> Result<()> {
+    let values = Values { kept: recipe.values.clone(), ..Values::default() };
+    let checked = arml::check(&Source::new(&recipe.name, recipe.text.as_str()), &values);
+    let spec = checked.spec.ok_or(Error::Invalid(checked.diagnostics))?;
+    for role in spec.roles() {
+        let Some(resolved) = blueprint.roles.get_mut(&role.slug) else { continue };
+        let chosen = role.implementations.iter().filter(|it| it.slug == resolved.implementation);
+        let mut data = role.data.clone();
+        data.extend(chosen.flat_map(|it| it.settings.data.clone()));
+        data.retain(|_, value| !secret::references(value).is_empty());
+        Arc::make_mut(&mut resolved.wiring).data.extend(data);
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! Keeping a role's instances where its files differ from the deployed ones only in how they were read.
+//!
+//! Deployed files can have an editor's files among them, or a copy in place of a link. Reading the same
+//! folder now gives another digest, though the user has changed nothing.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::puppet;
+use ancor_compiler::resolve::Resolved;
+
+use crate::Result;
+use crate::source::folder::is_left_by_a_tool;
+use crate::state::context::Conductor;
+use crate::state::environment::Environment;
+
+impl Conductor {
+    /// Gives each such role the `content` that it has in `deployed`.
+    pub(super) async fn keep_unchanged_content(
+        &self,
+        environment: &Environment,
+        deployed: &Blueprint,
+        resolved: &mut Resolved,
+    ) -> Result<()> {
+        let mut loaded = HashMap::new();
+        for (name, role) in &mut resolved.blueprint.roles {
+            let mut names = [name].into_iter().chain(&role.renamed_from);
+            let Some(old) = names.find_map(|it| deployed.roles.get(it)).map(|it| &it.build) else {
+                continue;
+            };
+            let new = &role.build;
+            let (Some(old_files), Some(new_files)) = (&old.handling.files, &new.handling.files)
+            else {
+                continue;
+            };
+            if old.content == new.content || old.method != new.method {
+                continue;
+            }
+            let old_files = match loaded.entry(old_files) {
+                Entry::Occupied(it) => it.into_mut(),
+                // Damaged files are no reason to refuse the change that replaces them.
+                Entry::Vacant(it) => it.insert(
+                    environment
+                        .load_files(self.store(), old_files)
+                        .await
+                        .ok()
+                        .map(|it| shipped(&it)),
+                ),
+            };
+            let Some(old_files) = old_files else { continue };
+            let is_unchanged = match new.method.class() {
+                Some(class) => puppet::dependencies(old_files, class)
+                    .is_ok_and(|it| Some(it.content()) == new.content),
+                None => resolved.bundles.get(new_files).is_some_and(|it| is_same(old_files, it)),
+            };
+            if is_unchanged {
+                Arc::make_mut(&mut role.build).content = old.content.clone();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn shipped(files: &Bundle) -> Bundle {
+    let kept = files.iter().filter(|(path, _)| !path.split('/').any(is_left_by_a_tool));
+    kept.map(|(path, file)| (path, file.clone())).collect()
+}
+
+/// Whether `new` is `old`, but for links in place of copies.
+fn is_same(old: &Bundle, new: &Bundle) -> bool {
+    let is_alike = |a: &File, b: &File| {
+        (&a.bytes, a.executable, a.is_link) == (&b.bytes, b.executable, b.is_link)
+    };
+    let is_in_new = |(path, file): (&str, &File)| {
+        let found = if file.is_link { new.get(path) } else { new.follow(path) };
+        found.is_some_and(|it| is_alike(it, file))
+    };
+    let is_in_old = |(path, file): (&str, &File)| {
+        old.get(path).is_some() || (file.is_link && old.below(path).next().is_some())
+    };
+    old.iter().all(is_in_new) && new.iter().all(is_in_old)
+}

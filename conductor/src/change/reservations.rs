@@ -1,0 +1,58 @@
+//! What a change does at its sites besides its steps: the checks before it, and reserving and releasing
+//! around it. And how the sites have drifted since.
+
+use std::net::Ipv4Addr;
+
+use ancor_compiler::system::Key;
+use ancor_sites::layout::Layout;
+use ancor_store::Write;
+
+use super::Change;
+use crate::Result;
+
+impl Change<'_> {
+    fn layouts(&self) -> Vec<Layout> {
+        let sites = &self.conductor.config.sites;
+        let is_pool = |site| sites.get(site).is_some_and(|it| it.provider() == "static");
+        let tended = self.connections.providers.keys();
+        let tended = tended.filter(|&site| self.conductor.is_cloud(site) || is_pool(site));
+        let layout = |site| Layout::of(&self.environment.model, &self.revision.target, site);
+        tended.map(|site| Layout { is_forced: self.plan.waivers.force, ..layout(site) }).collect()
+    }
+
+    /// Returns the real address for each planned one.
+    pub(super) async fn reserve(&self) -> Result<Vec<(Ipv4Addr, Ipv4Addr)>> {
+        let mut addresses = Vec::new();
+        for layout in self.layouts() {
+            addresses.extend(self.connections.providers[&layout.site].reserve(&layout).await?);
+        }
+        Ok(addresses)
+    }
+
+    pub(super) fn note_reserved(
+        &mut self,
+        addresses: Vec<(Ipv4Addr, Ipv4Addr)>,
+    ) -> Result<Vec<Write>> {
+        let mut batch = Vec::new();
+        for (planned, address) in addresses {
+            let Some(outer) = self.environment.model.outer.get_mut(&planned) else { continue };
+            if outer.address.replace(address) != Some(address) {
+                batch.push(self.environment.write_record(&Key::Outer(planned))?);
+            }
+        }
+        Ok(batch)
+    }
+
+    pub(super) async fn tidy(&self) -> Result<()> {
+        for layout in self.layouts() {
+            self.connections.providers[&layout.site].tidy(&layout).await?;
+        }
+        Ok(())
+    }
+
+    /// Comes after `tidy`.
+    pub(super) fn forget_released(&mut self) -> Result<Vec<Write>> {
+        let released = self.environment.model.release_outer(&self.revision.target);
+        released.iter().map(|key| self.environment.write_record(key)).collect()
+    }
+}

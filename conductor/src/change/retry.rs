@@ -1,0 +1,266 @@
+//! Planning again from what is there, when instances fail to come up, die or give new outputs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ancor_compiler::lower::Intent;
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::plan::{Action, Operation, Plan, Reason, Step};
+use ancor_compiler::policy::Remedy;
+use ancor_compiler::system::SystemModel;
+use ancor_store::Lease;
+
+use super::Change;
+use super::pipeline::{Planned, Proposal, shows};
+use crate::event::Event;
+use crate::executor::{Controls, Outcome};
+use crate::reconcile::slot_of;
+use crate::state::health::Checks;
+use crate::{Error, Result};
+
+/// How often one change plans around the failure of one role and index: once for each remedy.
+const MOST_RECOVERIES: usize = 3;
+
+const GOES_ON: &str = "The failed instances are withdrawn, and the change goes on.";
+
+#[derive(Clone, Default)]
+pub(crate) struct Retries {
+    made: usize,
+    /// The instances that have been given a second try.
+    failed: BTreeSet<InstanceId>,
+    /// By role and index, how often an instance that had served has failed, and its latest remedy.
+    recoveries: BTreeMap<String, usize>,
+    remedies: BTreeMap<String, Remedy>,
+    /// What the change's first plan has shown the user.
+    shown: Plan,
+    /// What the supervisor has had withdrawn while the latest plan was being made.
+    pub withdrawn: Checks,
+}
+
+impl Retries {
+    pub(super) fn of(change: &Change) -> Self {
+        let Plan { changes, downtime, data_loss, .. } = &*change.plan;
+        let shown = Plan {
+            changes: if change.is_reviewed { changes.clone() } else { Vec::new() },
+            downtime: downtime.clone(),
+            data_loss: data_loss.clone(),
+            ..Plan::default()
+        };
+        let mut retries = Self { shown, ..Self::default() };
+        retries.note_remedies(change);
+        retries
+    }
+
+    fn note_remedies(&mut self, change: &Change) {
+        let failed = change.revision.target.faults.failed.iter();
+        self.remedies.extend(failed.filter_map(|(id, failure)| {
+            Some((slot_of(change.environment.model.instances.get(id)?), failure.remedy?))
+        }));
+    }
+
+    /// Counts a try, and returns the instances to put new ones in place of: those that could not be
+    /// created, and those that have failed twice. `None` if a failure is not one to plan around.
+    pub fn next<'a>(
+        &mut self,
+        model: &SystemModel,
+        failed: impl Iterator<Item = &'a Step>,
+        most: usize,
+    ) -> Option<BTreeSet<InstanceId>> {
+        let mut discarded = BTreeSet::new();
+        self.made = Some(self.made + 1).filter(|it| *it <= most)?;
+        for step in failed {
+            let (id, operation) = match &step.action {
+                Action::CreateNetwork { .. } => continue,
+                Action::Instance { id, operation } => (id, operation),
+                _ => return None,
+            };
+            let instance = model.instances.get(id)?;
+            let is_rollout = step.reason == Reason::Replace;
+            let is_discarded = match operation {
+                _ if instance.has_served || instance.leaving => return None,
+                _ if *operation == Operation::Migrate => return None,
+                // It is the only copy of the data, and nothing can take its place.
+                _ if instance.placement.origin.is_some() => false,
+                Operation::Create => true,
+                // Its cloud makes it only now.
+                Operation::Configure { .. } if model.build_of(instance).method.is_baked() => true,
+                // A rollout takes this as the verdict on what it rolls out.
+                Operation::Ready { .. } if is_rollout => return None,
+                _ => !self.failed.insert(id.clone()) && !is_rollout,
+            };
+            discarded.extend(is_discarded.then(|| id.clone()));
+        }
+        Some(discarded)
+    }
+}
+
+impl Change<'_> {
+    /// Takes on a new plan for the same target, and says whether it has.
+    pub(super) async fn plan_around(
+        &mut self,
+        outcome: &Outcome,
+        retries: &mut Retries,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> bool {
+        // The supervisor has asked for this withdrawal, and will make the repair once the change has ended.
+        if let Some(repairs) = self.repairs.as_mut().filter(|_| self.is_reviewed) {
+            repairs.are_barred |= outcome.has_no_failure();
+        }
+        let Some(proposal) = self.next_try(outcome, retries, controls) else { return false };
+        // If no plan is left, the failures are still what the user needs to hear of.
+        if let Err(error) = self.plan_again(proposal, retries, lease, controls).await {
+            if outcome.has_no_failure() {
+                let why = error.in_one_line();
+                (controls.observer)(Event::Preparing(&format!(
+                    "warning: the change cannot go on after the withdrawal: {why}"
+                )));
+            }
+            return false;
+        }
+        retries.note_remedies(self);
+        if outcome.has_no_failure() {
+            (controls.observer)(Event::Preparing(GOES_ON));
+        } else {
+            let retry = retries.recoveries.values().max().map_or(0, |it| *it).max(retries.made);
+            let (failures, retries) =
+                (&outcome.clone().into_failures(), controls.retries.max(retry));
+            (controls.observer)(Event::Replanning { failures, retry, retries });
+        }
+        true
+    }
+
+    /// For a withdrawal of instances that the plan knew to be failing, whose remedies it may not have tried yet.
+    pub(super) async fn plan_after_withdrawal(
+        &mut self,
+        retries: &mut Retries,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        (controls.observer)(Event::Preparing(GOES_ON));
+        self.plan_again(self.again(BTreeSet::new()), retries, lease, controls).await
+    }
+
+    /// `None` if a failure is the verdict on what the change rolls out, or has come too often.
+    fn next_try(
+        &mut self,
+        outcome: &Outcome,
+        retries: &mut Retries,
+        controls: &Controls<'_>,
+    ) -> Option<Proposal> {
+        let is_allowed = if outcome.has_no_failure() {
+            !outcome.unhealthy.is_empty()
+        } else {
+            controls.retries > 0
+        };
+        if !is_allowed
+            || controls.is_halted()
+            || outcome.unhealthy.keys().any(|id| self.is_on_trial(id))
+        {
+            return None;
+        }
+        let model = &self.environment.model;
+        let (mut casualties, mut failed_steps) =
+            (BTreeSet::from_iter(outcome.unhealthy.keys().cloned()), Vec::new());
+        for step in outcome.failures.iter().map(|it| &self.plan.steps[it.step.id]) {
+            let is_casualty = |id: &&InstanceId| {
+                // New lists can be what fails the check of an instance that runs on.
+                let has_died = outcome.unhealthy.get(*id).is_some_and(|it| it.verdict.is_dead());
+                let is_being_repaired = self.revision.target.faults.remedy(id).is_some()
+                    && model
+                        .instances
+                        .get(*id)
+                        .is_some_and(|it| it.failure.is_some() && !it.leaving)
+                    && (!self.is_on_trial(id) || self.environment.committed.is_none());
+                self.repairs.is_some() && (has_died || is_being_repaired)
+            };
+            match step.action.instance().filter(is_casualty) {
+                Some(id) => drop(casualties.insert(id.clone())),
+                None => failed_steps.push(step),
+            }
+        }
+        let discarded = match failed_steps.is_empty() {
+            true => BTreeSet::new(),
+            false => retries.next(model, failed_steps.into_iter(), controls.retries)?,
+        };
+        for slot in casualties.iter().filter_map(|id| model.instances.get(id)).map(slot_of) {
+            let count = retries.recoveries.entry(slot.clone()).or_default();
+            *count = Some(*count + 1).filter(|it| *it <= MOST_RECOVERIES)?;
+            if let Some((repairs, &remedy)) = self.repairs.as_mut().zip(retries.remedies.get(&slot))
+            {
+                repairs.tried.insert(slot, remedy);
+            }
+        }
+        Some(Proposal { suspects: casualties, ..self.again(discarded) })
+    }
+
+    /// Takes on the plan that reconfigures the importers whose outputs have changed. It ends, because
+    /// outputs cross no cycle.
+    pub(super) async fn pass_outputs_on(
+        &mut self,
+        retries: &mut Retries,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        (controls.observer)(Event::Preparing(
+            "Outputs have changed. Reconfiguring their importers.",
+        ));
+        self.plan_again(self.again(BTreeSet::new()), retries, lease, controls).await
+    }
+
+    fn again(&self, discarded: BTreeSet<InstanceId>) -> Proposal {
+        Proposal {
+            waivers: self.revision.waivers.clone(),
+            repairs: self.repairs.clone(),
+            ..Proposal::from_revision(
+                &self.environment,
+                Some(&self.revision),
+                Intent::Retry(discarded),
+            )
+        }
+    }
+
+    /// It loses no data that the first plan did not show, and for a stored plan it repairs nothing more either.
+    async fn plan_again(
+        &mut self,
+        proposal: Proposal,
+        retries: &mut Retries,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        let Planned { target, plan, live } = loop {
+            let Self { conductor, environment, connections, .. } = self;
+            let planning = Box::pin(conductor.plan(environment, connections, &proposal));
+            let (planned, withdrawn) =
+                conductor.withdrawing_during(&environment.name, lease, controls, planning).await?;
+            if withdrawn.is_empty() {
+                break planned?;
+            }
+            self.take_in(&withdrawn).await?;
+            retries.withdrawn.extend(withdrawn);
+        };
+        let shown = &retries.shown;
+        let repairs = !plan.observed().failed.is_empty();
+        if !plan.data_loss.iter().all(|it| shown.data_loss.contains(it))
+            || self.is_reviewed && repairs && !shows(shown, &plan)
+        {
+            return Err(Error::Refused(
+                "the rest of this change would do more than its plan showed. `ancor environment commit` shows it, and goes on".into(),
+            ));
+        }
+        // A plan would try once more to start one that has no remedy left and cannot be withdrawn.
+        let is_hopeless = |id: &InstanceId| {
+            target.faults.failed.get(id).is_some_and(|it| it.remedy.is_none())
+                && target.instances.iter().any(|it| it.id == *id)
+        };
+        let is_still_down = |id: &InstanceId| {
+            let is_withdrawn = target.withdrawn.iter().any(|it| it.id == *id);
+            plan.steps.is_empty() && plan.observed().unhealthy.contains(id) && !is_withdrawn
+        };
+        if proposal.suspects.iter().any(|id| is_hopeless(id) || is_still_down(id)) {
+            return Err(Error::Refused("no repair is left to try".into()));
+        }
+        self.revision.waivers = plan.waivers.clone();
+        (self.revision.target, self.plan, self.lost_volumes) = (target, plan, live.lost_volumes);
+        Ok(())
+    }
+}

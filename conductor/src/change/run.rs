@@ -1,0 +1,234 @@
+//! Carrying a change out: what comes before its plan, that plan, and the plans that follow a failure.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::pin::pin;
+use std::sync::Arc;
+
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::requirement::Method;
+use ancor_compiler::target::{Placement, Purpose, Target};
+use ancor_sites::provider::Providers;
+use ancor_store::Lease;
+
+use super::pipeline::Reliance;
+use super::{Change, Retries};
+use crate::event::Event;
+use crate::executor::{self, Controls, Effects, Outcome, Withdrawal};
+use crate::state::context::Conductor;
+use crate::state::environment::Environment;
+use crate::state::health::Checks;
+use crate::state::redactor::Redactor;
+use crate::state::vault::Vault;
+use crate::state::{history, notes};
+use crate::{Error, Result};
+
+impl Change<'_> {
+    pub(super) async fn carry_out(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
+        let store = self.conductor.store();
+        let (mut retries, asked_for) = (Retries::of(self), history::counts(&self.plan));
+        let (mut has_begun, mut reliance) = (self.is_accepted, Reliance::default());
+        let mut is_first = true;
+        let mut unhealthy = loop {
+            reliance.add(&self.environment.model, &self.revision.target, &self.plan);
+            let known = self.known_failures();
+            let overdue =
+                Some(&known).filter(|_| std::mem::take(&mut is_first) && !self.is_reviewed);
+            let withdrawn =
+                self.set_up(lease, std::mem::take(&mut has_begun), overdue, controls).await?;
+            let mut outcome = Outcome::default();
+            outcome.is_void = !withdrawn.is_empty() || !retries.withdrawn.is_empty();
+            let is_news = |id: &InstanceId| {
+                !known.contains(id) && !self.plan.observed().unhealthy.contains(id)
+            };
+            outcome.unhealthy.extend(withdrawn.into_iter().filter(|it| is_news(&it.0)));
+            outcome.unhealthy.extend(std::mem::take(&mut retries.withdrawn));
+            let effects = self.own_effects().await?;
+            if !outcome.is_void {
+                let (environment, plan) = (&mut self.environment, &self.plan);
+                outcome =
+                    executor::execute(store, lease, environment, plan, &effects, controls).await?;
+            }
+            if outcome.is_void && outcome.unhealthy.is_empty() && outcome.has_no_failure() {
+                if controls.is_halted() {
+                    return Err(Error::Unfinished { failures: Vec::new() });
+                }
+                self.plan_after_withdrawal(&mut retries, lease, controls).await?;
+                continue;
+            }
+            if outcome.is_done && self.environment.model.instances.values().any(|it| it.is_outdated)
+            {
+                self.pass_outputs_on(&mut retries, lease, controls).await?;
+                continue;
+            }
+            self.check_afterwards(&mut outcome, &reliance, &effects, lease, controls).await?;
+            if outcome.is_done && outcome.unhealthy.is_empty() {
+                break outcome.unhealthy;
+            }
+            self.report_failed_trials(&mut outcome, controls);
+            self.take_on_repairs(&outcome, &reliance);
+            if self.plan_around(&outcome, &mut retries, lease, controls).await {
+                continue;
+            }
+            // The change is not to blame for an instance that runs what ran before it.
+            if outcome.is_done && !outcome.unhealthy.keys().any(|id| self.is_on_trial(id)) {
+                break outcome.unhealthy;
+            }
+            if !outcome.unhealthy.is_empty() {
+                let mut withdrawal = Withdrawal::new(store, lease, &effects, controls);
+                withdrawal.run(&mut self.environment, &mut outcome.unhealthy).await?;
+            }
+            return Err(Error::Unfinished { failures: outcome.into_failures() });
+        };
+        let is_removal = self.revision.target.purpose == Purpose::Teardown;
+        let left = Some(&self.environment.model).filter(|_| !is_removal);
+        notes::prune(store, &self.environment.name, left).await?;
+        let ((), withdrawn) = self.withdrawing_during(lease, controls, self.tidy()).await?;
+        self.take_in(&withdrawn).await?;
+        let instances = &self.environment.model.instances;
+        let is_covered = |id: &InstanceId| instances.get(id).is_some_and(|it| reliance.covers(it));
+        unhealthy.extend(withdrawn.into_iter().filter(|it| is_covered(&it.0)));
+        let mut batch = self.forget_released()?;
+        batch.extend(self.conclude(asked_for).await?);
+        store.write(lease, batch).await?;
+        self.fail_if_down(&unhealthy)
+    }
+
+    /// The instances that the plan treats as failed.
+    fn known_failures(&self) -> BTreeSet<InstanceId> {
+        let failed = self.environment.model.instances.iter().filter(|it| it.1.failure.is_some());
+        failed.map(|it| it.0).chain(self.revision.target.faults.failed.keys()).cloned().collect()
+    }
+
+    /// Does all that comes before a plan's first step. Returns the instances that have been withdrawn
+    /// meanwhile. The `overdue` ones are withdrawn if building the images is slow.
+    async fn set_up(
+        &mut self,
+        lease: &Lease,
+        has_begun: bool,
+        overdue: Option<&BTreeSet<InstanceId>>,
+        controls: &Controls<'_>,
+    ) -> Result<Checks> {
+        let preparing = async {
+            let mut preparing = pin!(self.prepare(controls));
+            if let Some(overdue) = overdue.filter(|it| !it.is_empty()) {
+                if let Ok(prepared) = tokio::time::timeout(executor::SLOW, &mut preparing).await {
+                    return prepared;
+                }
+                notes::ask_to_withdraw(self.conductor.store(), &self.environment.name, overdue)
+                    .await?;
+            }
+            preparing.await
+        };
+        let ((), mut withdrawn) = self.withdrawing_during(lease, controls, preparing).await?;
+        self.take_in(&withdrawn).await?;
+        if !has_begun {
+            self.begin(lease).await?;
+        }
+        let reserving = async {
+            let addresses = self.reserve().await?;
+            self.wake().await.map(|()| addresses)
+        };
+        let (addresses, more) = self.withdrawing_during(lease, controls, reserving).await?;
+        self.take_in(&more).await?;
+        withdrawn.extend(more);
+        let batch = self.note_reserved(addresses)?;
+        if !batch.is_empty() {
+            self.conductor.store.write(lease, batch).await?;
+        }
+        Ok(withdrawn)
+    }
+
+    async fn own_effects(&self) -> Result<Effects> {
+        let mut images = BTreeMap::new();
+        for provider in self.creators().collect::<Vec<_>>() {
+            images.extend(provider.images().await);
+        }
+        let Self { environment, connections, revision, vault, plan, .. } = self;
+        let effects =
+            self.conductor.effects(environment, &revision.target, &connections.providers, vault);
+        Ok(Effects {
+            images,
+            force: plan.waivers.force,
+            rivals: plan.observed().positions.keys().cloned().collect(),
+            gives_way: revision.cause.is_some(),
+            is_reviewed: self.is_reviewed,
+            ..effects.await?
+        })
+    }
+
+    async fn prepare(&self, controls: &Controls<'_>) -> Result<()> {
+        let mut halt = controls.halt.clone();
+        let progress = &|text: &str| (controls.observer)(Event::Preparing(text));
+        let roles = &self.revision.target.blueprint.roles;
+        let is_agent =
+            |it: &&Placement| matches!(roles[&it.role].build.method, Method::Agent { .. });
+        for site in self.created().filter(is_agent).map(|it| &it.site).collect::<BTreeSet<_>>() {
+            self.conductor.master(site)?.check().await?;
+        }
+        for provider in self.creators().collect::<Vec<_>>() {
+            tokio::select! {
+                prepared = provider.prepare(&self.revision.target, progress) => prepared?,
+                Ok(_) = halt.wait_for(|halt| *halt) => {
+                    return Err(Error::Refused("stopped before the first step".into()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts the machines of the failed instances that are to join again. One that does not start
+    /// fails its own first step.
+    async fn wake(&self) -> Result<()> {
+        let instances = &self.environment.model.instances;
+        let mut waking = Vec::new();
+        for it in &self.revision.target.instances {
+            let has_failed = instances.get(&it.id).is_some_and(|it| it.failure.is_some());
+            let provider = self.connections.providers.get(&it.site).filter(|_| has_failed);
+            waking.extend(provider.map(|provider| provider.wake(it)));
+        }
+        futures_util::future::join_all(waking).await;
+        Ok(())
+    }
+}
+
+impl Conductor {
+    /// What steps need in order to act on an environment whose model has adopted `target`.
+    pub(super) async fn effects(
+        &self,
+        environment: &Environment,
+        target: &Target,
+        providers: &Providers,
+        vault: &Vault,
+    ) -> Result<Effects> {
+        let mut members: HashMap<_, Vec<_>> = HashMap::new();
+        for (id, it) in &environment.model.instances {
+            members.entry(it.placement.role.clone()).or_default().push(id.clone());
+        }
+        let mut files = HashMap::new();
+        // An instance that is leaving is reconfigured from the files that it was made with.
+        for digest in environment.model.builds.values().filter_map(|it| it.handling.files.as_ref())
+        {
+            if !files.contains_key(digest) {
+                files.insert(
+                    digest.clone(),
+                    Arc::new(environment.load_files(self.store(), digest).await?),
+                );
+            }
+        }
+        Ok(Effects {
+            images: BTreeMap::new(),
+            members,
+            target: target.clone(),
+            providers: providers.clone(),
+            masters: self.masters(&environment.model),
+            files,
+            vault: vault.clone(),
+            redactor: self.redactor(environment).await.unwrap_or(Redactor::Everything),
+            checker: self.checker(environment, providers).await,
+            rivals: BTreeSet::new(),
+            force: false,
+            gives_way: false,
+            is_reviewed: false,
+        })
+    }
+}

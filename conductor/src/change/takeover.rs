@@ -1,0 +1,187 @@
+//! Changes that a server has accepted, and that outlive it.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use ancor_store::{Lease, Store};
+use tokio::sync::watch;
+
+use super::{Change, Request, Staging};
+use crate::event::Event;
+use crate::executor::Controls;
+use crate::state::context::Conductor;
+use crate::state::environment::{self, RUN, Run};
+use crate::state::notes;
+use crate::state::record::{self, put};
+use crate::{Error, Result, random};
+
+/// A change that brings down whichever server runs it must not go round for ever.
+const MOST_TAKEOVERS: u32 = 10;
+
+/// How often a running change looks for a request to halt, which any server may have taken.
+const HALT_CHECKS: Duration = Duration::from_millis(500);
+
+/// For each environment, its stamp when it was last looked at, and whether it had a run then.
+#[derive(Default)]
+pub struct Orphans(HashMap<String, (i64, bool)>);
+
+impl Change<'_> {
+    /// Makes it durable before any slow work. If this process then dies, or halts it through its
+    /// `Controls`, a server finishes it.
+    pub async fn accept(&mut self, parallelism: Option<usize>, retries: usize) -> Result<()> {
+        let run = Run { id: random::hex(1), parallelism, retries, takeovers: 0, error: None };
+        if self.is_pointless() { Ok(()) } else { self.accept_as(run).await }
+    }
+
+    async fn accept_as(&mut self, run: Run) -> Result<()> {
+        let lease = self.take_lease()?;
+        self.accept_under(&lease, run).await?;
+        self.lease = Some(lease);
+        Ok(())
+    }
+
+    pub(super) async fn accept_under(&mut self, lease: &Lease, run: Run) -> Result<()> {
+        self.conductor.check_store(&self.environment.name).await?;
+        (self.environment.run, self.is_accepted) = (Some(run), true);
+        self.begin(lease).await
+    }
+
+    pub(super) async fn run_accepted(
+        &mut self,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        let (store, name) = (self.conductor.store(), self.environment.name.clone());
+        let Some(run) = self.environment.run.clone() else {
+            return Box::pin(self.carry_out(lease, controls)).await;
+        };
+        let paced =
+            Controls { parallelism: run.parallelism, retries: run.retries, ..controls.clone() };
+        let carry_out = async |own: &Controls| Box::pin(self.carry_out(lease, own)).await;
+        let outcome = with_stored_halt(store, &name, &run.id, &paced, carry_out).await;
+
+        let is_left_to_others = *controls.halt.borrow()
+            && !notes::is_to_halt(store, &name, &run.id).await.unwrap_or(false);
+        let why = match &outcome {
+            Ok(()) | Err(Error::Store(_) | Error::Unhealthy(_)) => return outcome,
+            Err(error @ Error::Unfinished { failures }) if !failures.is_empty() => {
+                error.in_one_line()
+            }
+            Err(_) if is_left_to_others => return outcome,
+            Err(error) => error.in_one_line(),
+        };
+        self.conductor.give_up(lease, run, why).await.and(outcome)
+    }
+}
+
+/// Runs `work` with controls that also halt when anyone asks for that through the store.
+pub(super) async fn with_stored_halt<T>(
+    store: &dyn Store,
+    name: &str,
+    run: &str,
+    controls: &Controls<'_>,
+    work: impl AsyncFnOnce(&Controls<'_>) -> T,
+) -> T {
+    let (halt, halted) = watch::channel(*controls.halt.borrow());
+    let asked_in_store = async {
+        while !notes::is_to_halt(store, name, run).await.unwrap_or(false) {
+            tokio::time::sleep(HALT_CHECKS).await;
+        }
+    };
+    let mut asked_here = controls.halt.clone();
+    let watching = async {
+        tokio::select! { () = asked_in_store => {}, Ok(_) = asked_here.wait_for(|halt| *halt) => {} }
+        halt.send_replace(true);
+        (controls.observer)(Event::Preparing(
+            "halting the change after the steps that are running",
+        ));
+        std::future::pending().await
+    };
+    let own = Controls { halt: halted, ..*controls };
+    tokio::select! {
+        outcome = work(&own) => outcome,
+        never = watching => never,
+    }
+}
+
+impl Conductor {
+    /// The environments whose change no process is running, though a server has accepted it.
+    pub async fn orphans(&self, known: &mut Orphans) -> Result<Vec<String>> {
+        let (stamps, mut found) = (self.store.stamps().await?, Vec::new());
+        known.0.retain(|name, _| stamps.contains_key(name));
+        for (name, stamp) in environment::among(&stamps) {
+            if known.0.get(name).is_none_or(|seen| seen.0 != stamp) {
+                let has_run = match self.live_run(name).await {
+                    Err(Error::Unreadable(_)) => false,
+                    run => run?.is_some(),
+                };
+                known.0.insert(name.into(), (stamp, has_run));
+            }
+            if known.0[name].1 && !self.store.is_leased(name).await? {
+                found.push(name.into());
+            }
+        }
+        Ok(found)
+    }
+
+    /// Plans the rest of an orphan's change, and accepts that. `None` if there is no longer any need.
+    pub async fn take_over(&self, name: &str) -> Result<Option<Change<'_>>> {
+        let Some(run) = self.live_run(name).await? else { return Ok(None) };
+        let error = match self.stage(name, Request::Resume, &Staging::default()).await {
+            Ok(mut change) => {
+                match change.environment.run.clone().filter(|it| it.error.is_none()) {
+                    None => return Ok(None),
+                    Some(run) if run.takeovers < MOST_TAKEOVERS => {
+                        change.accept_as(Run { takeovers: run.takeovers + 1, ..run }).await?;
+                        return Ok(Some(change));
+                    }
+                    Some(_) => Error::Refused(
+                        format!("it has been taken over {MOST_TAKEOVERS} times").into(),
+                    ),
+                }
+            }
+            Err(Error::Locked { .. } | Error::NotFound { kind: "environment", .. }) => {
+                return Ok(None);
+            }
+            Err(
+                error @ (Error::Plan(_)
+                | Error::NeedsWaiver { .. }
+                | Error::Lower(_)
+                | Error::Invalid(_)
+                | Error::Unproved(_)),
+            ) => error,
+            // Another server may reach the site, or this one later.
+            Err(error) => return Err(error),
+        };
+        let lease = self.store.lease(name).await?;
+        if self.live_run(name).await?.is_some_and(|it| it.id == run.id) {
+            let why = format!(
+                "its server has stopped, and no other could go on: {}",
+                error.in_one_line()
+            );
+            self.give_up(&lease, run, why).await?;
+        }
+        Err(error)
+    }
+
+    /// Asks whichever server runs an environment's change to start no more steps.
+    pub async fn halt(&self, name: &str) -> Result<()> {
+        let snapshot = self.snapshot(name).await?;
+        match snapshot.environment.run.as_ref().filter(|run| run.error.is_none()) {
+            Some(run) => notes::ask_to_halt(self.store(), name, &run.id).await,
+            None => Err(Error::Refused(format!(
+                "no server is changing `{name}`. A change that runs in a terminal stops with Ctrl-C there"
+            ).into())),
+        }
+    }
+
+    async fn live_run(&self, name: &str) -> Result<Option<Run>> {
+        let run = record::get::<Run>(self.store(), name, RUN, "").await?;
+        Ok(run.filter(|run| run.error.is_none()))
+    }
+
+    async fn give_up(&self, lease: &Lease, run: Run, why: String) -> Result<()> {
+        let ended = put(RUN, String::new(), Some(&Run { error: Some(why), ..run }))?;
+        Ok(self.store.write(lease, vec![ended]).await?)
+    }
+}

@@ -1,0 +1,257 @@
+//! What a Puppet master asks and tells: a node's data and classes, and how its last run went.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ancor_compiler::bundle::Bundle;
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::requirement::Method;
+use ancor_compiler::system::{Instance, SystemModel};
+use ancor_compiler::target::Target;
+use ancor_compiler::{emit, secret};
+use ancor_store::Stamps;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use crate::state::context::Conductor;
+use crate::state::notes::{self, Report};
+use crate::state::snapshot::{Snapshot, no_environment};
+use crate::state::vault::Vault;
+use crate::{Error, Result};
+
+/// An instance that a name has led to.
+pub struct Node {
+    snapshot: Arc<Snapshot>,
+    id: InstanceId,
+    /// Without one, its secrets show as placeholders.
+    vault: Option<Vault>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Asker {
+    /// May see what is only planned, and may have mistyped.
+    Person,
+    /// Acts on the answer. An external host is unknown to it until a commit has given that data.
+    Master,
+}
+
+/// The answer of an external node classifier. It is empty for a node that is not ours.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Classification {
+    pub classes: Vec<String>,
+    pub parameters: BTreeMap<String, Value>,
+}
+
+impl Conductor {
+    /// Matches the whole certname, or else its first part if the rest is one of the `domains` of ancor.yaml.
+    /// It looks in one environment, or in all.
+    pub async fn node(&self, within: Option<&str>, certname: &str, asker: Asker) -> Result<Node> {
+        self.node_at(&self.store.stamps().await?, within, certname, asker).await
+    }
+
+    /// The same, for a request that has read the stamps since it arrived.
+    pub async fn node_at(
+        &self,
+        stamps: &Stamps,
+        within: Option<&str>,
+        certname: &str,
+        asker: Asker,
+    ) -> Result<Node> {
+        let all = self.snapshots_at(stamps, within).await?;
+        let snapshots = &all.readable;
+        if let (Some(name), []) = (within, snapshots.as_slice()) {
+            all.refuse_unreadable()?;
+            return Err(no_environment(name, stamps));
+        }
+        let is_known = |it: &&Instance| {
+            asker == Asker::Person || it.published.is_some() || !it.placement.site.is_external()
+        };
+        let (host, domain) = certname.split_once('.').unwrap_or((certname, ""));
+        let is_in_domain = self.config.domains.iter().any(|it| it == domain);
+        for name in [certname].into_iter().chain(is_in_domain.then_some(host)) {
+            let found =
+                snapshots.iter().filter_map(|it| Some((it, it.instance(name).filter(is_known)?)));
+            match found.collect::<Vec<_>>()[..] {
+                [] => {}
+                [(snapshot, instance)] => {
+                    return Ok(Node {
+                        snapshot: snapshot.clone(),
+                        id: instance.placement.id.clone(),
+                        vault: None,
+                    });
+                }
+                [(one, _), (other, _), ..] => {
+                    let [one, other] = [one, other].map(|it| &it.environment.name);
+                    return Err(Error::Refused(format!(
+                        "`{name}` is in both `{one}` and `{other}`. Name an environment, or remove it from one"
+                    ).into()));
+                }
+            }
+        }
+        // A master takes "not found" for a node that has no classes.
+        all.refuse_unreadable()?;
+        let instances = snapshots.iter().flat_map(|it| it.planned().instances.values());
+        let help = match asker {
+            _ if snapshots.iter().any(|it| it.instance(host).filter(is_known).is_some()) => {
+                format!("if that node is `{host}`, add its domain to `domains` in ancor.yaml")
+            }
+            Asker::Person => suggest(certname, instances.map(|it| it.placement.name.as_str())),
+            Asker::Master => "no instance or external member has that certname".into(),
+        };
+        Err(Error::NotFound { kind: "instance", name: certname.into(), help })
+    }
+
+    /// The same node, but with its secrets in its data.
+    pub fn reveal(&self, node: Node) -> Result<Node> {
+        let vault = node
+            .snapshot
+            .has_secrets()
+            .then(|| self.vault(&node.snapshot.environment))
+            .transpose()?;
+        Ok(Node { vault: Some(vault.unwrap_or_default()), ..node })
+    }
+
+    /// A node's data without `instances`, as JSON. It is written once for each state of the environment.
+    pub fn answer(&self, node: Node, reveals: bool) -> Result<Arc<[u8]>> {
+        let (snapshot, key) = (node.snapshot.clone(), (node.id.clone(), reveals));
+        snapshot.answer(key, || {
+            let node = if reveals { self.reveal(node)? } else { node };
+            Ok(node.data(false)?.to_string().into_bytes().into())
+        })
+    }
+
+    /// Keeps the outcome of a node's Puppet run.
+    pub async fn report(&self, node: &Node, report: &Report) -> Result<()> {
+        notes::add_report(self.store(), node.environment(), node.id(), report).await
+    }
+
+    /// The published data of every instance as a Hiera hierarchy, with `model.json`.
+    pub async fn export(&self, name: &str, prefix: &str, reveals: bool) -> Result<Bundle> {
+        let snapshot = self.snapshot(name).await?;
+        let environment = &snapshot.environment;
+        let vault = reveals.then(|| self.vault(environment)).transpose()?;
+        let show = |data| shown(vault.as_ref(), data);
+        let mut files = emit::hiera_for_environment(
+            &environment.model,
+            name,
+            check_prefix(prefix)?,
+            &self.config.domains,
+            show,
+        )?;
+        let mut target = environment.latest().map_or(Target::teardown(), |it| it.target.clone());
+        // The next export removes the files of those that are listed here.
+        let instances = environment.model.by_role().into_values().flatten();
+        target.instances = instances.map(|it| it.placement.clone()).collect();
+        files.insert("model.json", emit::model_file(&target));
+        Ok(files)
+    }
+}
+
+pub(crate) fn shown(vault: Option<&Vault>, data: Value) -> Result<Value> {
+    match vault {
+        Some(vault) => vault.reveal(data),
+        None => Ok(secret::concealed(data)),
+    }
+}
+
+pub(crate) fn check_prefix(prefix: &str) -> Result<&str> {
+    match prefix.chars().all(|c| c.is_ascii_alphanumeric() || "_:-".contains(c)) {
+        true => Ok(prefix),
+        false => Err(Error::Malformed(format!(
+            "`{prefix}` cannot start a Hiera key. Use ASCII letters, digits, `_`, `-` and `:`, as in `ancor::`"
+        ).into())),
+    }
+}
+
+impl Node {
+    /// `None` where a lookup has found that a certname is not ours, and an error where it has failed.
+    pub fn if_ours(found: Result<Node>) -> Result<Option<Node>> {
+        match found {
+            Err(Error::NotFound { kind: "instance", .. }) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.instance().placement.name
+    }
+
+    pub fn environment(&self) -> &str {
+        &self.snapshot.environment.name
+    }
+
+    pub fn id(&self) -> &InstanceId {
+        &self.id
+    }
+
+    fn instance(&self) -> &Instance {
+        &self.model().instances[&self.id]
+    }
+
+    fn model(&self) -> &SystemModel {
+        let actual = &self.snapshot.environment.model;
+        if actual.instances.contains_key(self.id()) { actual } else { self.snapshot.planned() }
+    }
+
+    /// Its published data. For an instance that is only planned, it is the data that it will have.
+    pub fn data(&self, with_instances: bool) -> Result<Value> {
+        let environment = &self.snapshot.environment;
+        let data_in = |model: &SystemModel| {
+            let mut data =
+                emit::instance_data(model, &environment.name, model.instances.get(self.id())?)?;
+            if with_instances {
+                data["instances"] = emit::all_instances(model);
+            }
+            Some(data)
+        };
+        let planned = || {
+            let pending = environment.fresh_pending()?;
+            data_in(&environment.model.after(&pending.revision.target, &pending.plan))
+        };
+        let data = data_in(&environment.model).or_else(planned).ok_or_else(|| {
+            Error::Refused(format!("{} has no data until its first configure", self.name()).into())
+        });
+        shown(self.vault.as_ref(), data?)
+    }
+
+    pub fn classification(&self) -> Result<Classification> {
+        let (data, method) = (self.data(false)?, &self.model().build_of(self.instance()).method);
+        let receipt = matches!(method, Method::Agent { .. }).then_some("ancor");
+        let classes = data["classes"].as_array().into_iter().flatten();
+        let parameter = |key: &str| (format!("ancor_{key}"), data["ancor"][key].clone());
+        Ok(Classification {
+            classes: classes.filter_map(Value::as_str).chain(receipt).map(String::from).collect(),
+            parameters: ["environment", "role", "instance", "index", "site"].map(parameter).into(),
+        })
+    }
+
+    /// Dots in `key` lead into mappings and lists, as in Hiera.
+    pub fn value(&self, key: &str) -> Result<Value> {
+        value_at(&self.data(key.starts_with("instances"))?, key).cloned()
+    }
+}
+
+/// Dots in the key lead into mappings and lists.
+pub fn value_at<'a>(data: &'a Value, key: &str) -> Result<&'a Value> {
+    let (mut found, path) = data.get(key).map_or((data, key), |value| (value, ""));
+    let mut parts = path.split_terminator('.').peekable();
+    while let Some(part) = parts.next() {
+        // An external member's name has dots of its own.
+        let mut name = part.to_owned();
+        while found.get(&name).is_none() && found.is_object() && parts.peek().is_some() {
+            name.extend([".", parts.next().unwrap_or_default()]);
+        }
+        let next = found.get(&name).or_else(|| found.get(part.parse::<usize>().ok()?));
+        found = next.ok_or_else(|| {
+            let keys = found.as_object().into_iter().flat_map(|it| it.keys());
+            Error::NotFound {
+                kind: "key",
+                name: key.into(),
+                help: suggest(part, keys.map(String::as_str)),
+            }
+        })?;
+    }
+    Ok(found)
+}

@@ -1,0 +1,81 @@
+//! How an environment's roles are defined and connected, for a front end that draws or edits them.
+
+use std::collections::BTreeMap;
+
+use ancor_compiler::diagnostic::Source;
+use ancor_compiler::name::{ChannelName, RoleName};
+use ancor_compiler::policy::Tracking;
+use ancor_compiler::system::Firewall;
+
+use super::Outlook;
+use crate::Result;
+use crate::source::{Library, MODULES, SpecFile};
+use crate::state::context::Conductor;
+use crate::state::trace::Inputs;
+
+pub struct Import<'a> {
+    pub importer: &'a RoleName,
+    pub exporter: &'a RoleName,
+    pub channels: Vec<&'a ChannelName>,
+    /// As an observer's is.
+    pub is_weak: bool,
+}
+
+impl Outlook {
+    pub fn imports(&self) -> Vec<Import<'_>> {
+        let mut all = Vec::new();
+        for (importer, role) in self.target().into_iter().flat_map(|it| &it.blueprint.roles) {
+            let used = role.wiring.imports.iter().map(|(role, it)| (role, &it.channels, it.weak));
+            let observed = role.observes.iter().map(|(role, channels)| (role, channels, true));
+            all.extend(used.chain(observed).map(|(exporter, channels, is_weak)| Import {
+                importer,
+                exporter,
+                channels: channels.iter().collect(),
+                is_weak,
+            }));
+        }
+        all
+    }
+
+    /// As it has last been set.
+    pub fn firewall(&self, role: &RoleName) -> Option<&Firewall> {
+        self.environment().model.firewalls.get(role).map(|it| &it.value)
+    }
+
+    pub fn tracking(&self, role: &str) -> Option<&Tracking> {
+        self.target()?.blueprint.roles.get(role)?.policy.tracking.as_ref()
+    }
+
+    /// Of the pending plan, or else of the latest change.
+    pub fn spec_text(&self) -> Option<&str> {
+        Some(&self.specified()?.recipe.as_ref()?.text)
+    }
+}
+
+impl Conductor {
+    /// Another text for an environment's spec, with the files that came with the last.
+    pub async fn edited_spec(&self, outlook: &Outlook, text: &str) -> Result<SpecFile> {
+        let (environment, revision) = (outlook.environment(), outlook.specified());
+        let Some((recipe, (inputs, _))) =
+            revision.and_then(|it| it.recipe.as_ref().zip(Inputs::of(it)))
+        else {
+            return SpecFile::posted(Source::new("spec.yaml", text), BTreeMap::new());
+        };
+        let library = match &recipe.library {
+            Some(digest) => Library(environment.load_files(self.store(), digest).await?),
+            None => Library::default(),
+        };
+        let mut folders = self.library.stand_ins(&Source::new("", recipe.text.as_str()));
+        folders.retain(|name, _| !inputs.files.contains_key(name));
+        for (name, digest) in inputs.files {
+            let modules = (name == MODULES).then(|| library.modules());
+            let bundled =
+                [library.scripts(&name), library.playbook(&name)].into_iter().chain(modules);
+            // What came from the library goes on doing so.
+            if bundled.into_iter().all(|it| it.digest() != digest) {
+                folders.insert(name, environment.load_files(self.store(), &digest).await?);
+            }
+        }
+        SpecFile::posted(Source::new(&recipe.name, text), folders)
+    }
+}

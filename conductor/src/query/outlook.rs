@@ -1,0 +1,365 @@
+//! Reading an environment. None of this waits for a change that is running.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::emit::Picture;
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::secret;
+use ancor_compiler::system::{Instance, SystemModel};
+use ancor_compiler::target::{Placement, Target};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{
+    EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, Supervision,
+    VolumeRow, volumes,
+};
+use crate::state::context::Conductor;
+use crate::state::endpoint::{Endpoint, endpoints};
+use crate::state::environment::{Environment, Revision, TASK, Task, TaskState, check_name};
+use crate::state::health::Health;
+use crate::state::notes::{self, Report};
+use crate::state::record::decode;
+use crate::state::snapshot::Snapshot;
+use crate::{Error, Result, executor};
+
+/// An environment with its pending plan taken into account, which is what the lists show.
+pub struct Outlook {
+    snapshot: Arc<Snapshot>,
+    locked: bool,
+}
+
+/// What a picture shows.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Roles,
+    Instances,
+    Plan,
+}
+
+impl Conductor {
+    pub async fn outlook(&self, name: &str) -> Result<Outlook> {
+        // Whoever sees that a change has ended must then see all that it has done.
+        let locked = check_name(name).is_ok() && self.store.is_leased(name).await?;
+        let snapshot = self.snapshot(name).await?;
+        // Nor is one that has begun in between unfinished.
+        let locked =
+            locked || (snapshot.environment.active.is_some() && self.store.is_leased(name).await?);
+        Ok(Outlook { snapshot, locked })
+    }
+
+    /// Of the one environment that is named, if it exists, or else of all that can be read.
+    pub async fn outlooks(&self, only: Option<&str>) -> Result<Vec<Outlook>> {
+        let mut outlooks = Vec::new();
+        for name in
+            self.environment_names().await?.iter().filter(|name| only.is_none_or(|it| it == *name))
+        {
+            match self.outlook(name).await {
+                Err(Error::NotFound { .. }) => {}
+                Err(Error::Unreadable(_)) if only.is_none() => {}
+                outlook => outlooks.push(outlook?),
+            }
+        }
+        Ok(outlooks)
+    }
+
+    pub async fn environments(&self) -> Result<Vec<EnvironmentRow>> {
+        let mut rows = self.unreadable_environments().await?;
+        rows.extend(self.outlooks(None).await?.iter().map(Outlook::summary));
+        rows.sort_by(|a, b| a.slug.cmp(&b.slug));
+        Ok(rows)
+    }
+
+    /// Each has only its name, and in `error` what is wrong with it.
+    pub async fn unreadable_environments(&self) -> Result<Vec<EnvironmentRow>> {
+        let found = self.snapshots_at(&self.store.stamps().await?, None).await?;
+        let row = |(name, why): (String, String)| EnvironmentRow {
+            id: String::new(),
+            slug: name.clone(),
+            name,
+            description: None,
+            site: None,
+            sites: Default::default(),
+            state: "unreadable".into(),
+            locked: false,
+            protected: false,
+            revision: 0,
+            instances: 0,
+            volumes: 0,
+            error: Some(why),
+        };
+        Ok(found.unreadable.into_iter().map(row).collect())
+    }
+
+    pub async fn detail(&self, outlook: &Outlook) -> Result<EnvironmentDetail> {
+        Ok(outlook.detail(self.supervision(outlook.name()).await?))
+    }
+
+    /// By role and index.
+    pub async fn instances(
+        &self,
+        outlook: &Outlook,
+        role: Option<&str>,
+    ) -> Result<Vec<InstanceRow>> {
+        let mut by_role = outlook.model().by_role();
+        if let Some(role) = role {
+            let roles = outlook.roles();
+            by_role.retain(|name, _| name.as_str() == role);
+            if by_role.is_empty() && !roles.iter().any(|it| it.slug.as_str() == role) {
+                let help = suggest(role, roles.iter().map(|it| it.slug.as_str()));
+                return Err(Error::NotFound { kind: "role", name: role.into(), help });
+            }
+        }
+        let reports = notes::reports(self.store(), outlook.name()).await?;
+        let health = self.health(outlook.name()).await?;
+        Ok(by_role
+            .into_values()
+            .flatten()
+            .map(|instance| outlook.row(instance, &reports, &health))
+            .collect())
+    }
+
+    /// One row of [`Self::instances`]. `name` is what the caller knows it by.
+    pub async fn instance_row(
+        &self,
+        outlook: &Outlook,
+        id: &InstanceId,
+        name: &str,
+    ) -> Result<InstanceRow> {
+        let instance = outlook.model().instances.get(id).ok_or_else(|| Error::NotFound {
+            kind: "instance",
+            name: name.into(),
+            help: "it has just been removed".into(),
+        })?;
+        let reports = notes::reports(self.store(), outlook.name()).await?;
+        Ok(outlook.row(instance, &reports, &self.health(outlook.name()).await?))
+    }
+
+    /// The steps of the pending plan, or else of the latest change.
+    pub async fn tasks(&self, outlook: &Outlook) -> Result<Vec<Task>> {
+        let name = outlook.name();
+        if let Some(pending) =
+            outlook.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty())
+        {
+            return Ok(executor::tasks(outlook.model(), &pending.plan, pending.planned_at));
+        }
+        let records = self.store.read(name, &[TASK]).await?;
+        let mut tasks = records.iter().map(decode).collect::<Result<Vec<Task>>>()?;
+        for task in tasks.iter_mut().filter(|_| !outlook.locked) {
+            if matches!(task.state, TaskState::Pending | TaskState::InProgress) {
+                task.state = TaskState::Suspended;
+            }
+        }
+        Ok(tasks)
+    }
+}
+
+impl Outlook {
+    pub fn name(&self) -> &str {
+        &self.environment().name
+    }
+
+    pub(crate) fn environment(&self) -> &Environment {
+        &self.snapshot.environment
+    }
+
+    fn model(&self) -> &SystemModel {
+        self.snapshot.planned()
+    }
+
+    /// Whether nothing that it shows can differ from what `other` shows.
+    pub fn is_same(&self, other: &Outlook) -> bool {
+        Arc::ptr_eq(&self.snapshot, &other.snapshot) && self.locked == other.locked
+    }
+
+    fn revision(&self) -> Option<&Revision> {
+        let pending = self.environment().fresh_pending().map(|pending| &pending.revision);
+        pending.or(self.environment().latest())
+    }
+
+    /// A removal that is unfinished has no spec.
+    pub(super) fn specified(&self) -> Option<&Revision> {
+        self.revision()
+            .into_iter()
+            .chain(&self.environment().committed)
+            .find(|it| it.recipe.is_some())
+    }
+
+    pub(crate) fn is_locked(&self) -> bool {
+        self.locked
+    }
+
+    pub(super) fn target(&self) -> Option<&Target> {
+        self.revision().map(|revision| &revision.target)
+    }
+
+    pub(super) fn detail(&self, supervision: Supervision) -> EnvironmentDetail {
+        let recipe = self.revision().and_then(|it| it.recipe.as_ref());
+        EnvironmentDetail {
+            summary: self.summary(),
+            supervision,
+            goals: self.goals(),
+            roles: self.roles(),
+            endpoints: self.endpoints(),
+            parameters: recipe
+                .iter()
+                .flat_map(|it| it.values.clone())
+                .map(|(name, it)| (name, secret::concealed(it)))
+                .collect(),
+        }
+    }
+
+    /// Unless told what to draw, it draws the pending plan if there is one, and else the instances.
+    pub fn picture(&self, subject: Option<Subject>) -> Result<Picture> {
+        let refuse = |what| {
+            Error::Refused(
+                format!("{what}. Run `ancor environment plan SPEC`, or name a spec to draw").into(),
+            )
+        };
+        let target = self.target().ok_or_else(|| refuse("nothing is deployed or planned"))?;
+        let pending = self.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty());
+        match (subject, pending) {
+            (Some(Subject::Roles), _) => Ok(Picture::of_roles(target)),
+            (None | Some(Subject::Plan), Some(pending)) => {
+                Ok(Picture::of_plan(self.model(), &pending.plan))
+            }
+            (Some(Subject::Plan), None) => Err(refuse("no change is planned")),
+            (None | Some(Subject::Instances), _) => Ok(Picture::of_instances(self.model(), target)),
+        }
+    }
+
+    pub fn summary(&self) -> EnvironmentRow {
+        let Environment { name, header, committed, active, run, .. } = self.environment();
+        let pending = self.environment().fresh_pending();
+        let state = match (active, pending) {
+            (Some(_), _) if self.locked => "changing",
+            (Some(_), _) => "unfinished",
+            (None, Some(pending)) if !pending.plan.steps.is_empty() => "planned",
+            _ if committed.is_some() => "deployed",
+            _ if self.environment().is_removed() => "removed",
+            _ => "empty",
+        };
+        EnvironmentRow {
+            id: header.id.clone(),
+            slug: name.clone(),
+            name: name.clone(),
+            description: None,
+            error: run.as_ref().and_then(|run| run.error.clone()),
+            site: self.revision().and_then(|revision| revision.site.clone()),
+            sites: self
+                .target()
+                .iter()
+                .flat_map(|it| it.networks.keys())
+                .chain(self.model().networks.keys())
+                .chain(self.model().volumes.values().map(|it| &it.site))
+                .cloned()
+                .collect(),
+            state: state.into(),
+            locked: self.locked,
+            protected: header.protected,
+            revision: header.revision,
+            instances: self.model().instances.len(),
+            volumes: self.model().volumes.len(),
+        }
+    }
+
+    /// Those that exist. A plan makes none.
+    pub fn volumes(&self) -> Vec<VolumeRow> {
+        volumes::rows(self.environment())
+    }
+
+    pub fn goals(&self) -> Vec<GoalRow> {
+        let goals = self.target().into_iter().flat_map(|target| &target.blueprint.goals);
+        let rows = goals.map(|(slug, goal)| GoalRow {
+            id: format!("{}:{slug}", self.name()),
+            environment: self.name().into(),
+            slug: slug.clone(),
+            name: goal.label.name.clone().unwrap_or(slug.clone()),
+            description: goal.label.description.clone(),
+            roles: goal.roles.clone(),
+        });
+        rows.collect()
+    }
+
+    pub fn roles(&self) -> Vec<RoleRow> {
+        let Some(target) = self.target() else { return Vec::new() };
+        let rows = target.blueprint.roles.iter().map(|(slug, role)| RoleRow {
+            id: format!("{}:{slug}", self.name()),
+            slug: slug.clone(),
+            name: role.label.name.clone().unwrap_or(slug.to_string()),
+            description: role.label.description.clone(),
+            min: role.min,
+            max: role.max,
+            count: target.count_of(slug),
+            is_public: role.is_public,
+            implementation: role.implementation.clone(),
+            version: role.build.version.clone(),
+            sites: role.sites.clone(),
+            imports: role.wiring.imports.keys().cloned().collect(),
+            failover: role.failover.clone(),
+            environment: self.environment().name.clone(),
+        });
+        rows.collect()
+    }
+
+    /// The members that an instance's data names, or else those that it is planned to.
+    pub fn dependencies(&self, id: &InstanceId) -> Vec<&Placement> {
+        let model = self.model();
+        let Some(instance) = model.instances.get(id) else { return Vec::new() };
+        let Some(config) = &instance.published else {
+            let Some(target) = self.target() else { return Vec::new() };
+            let role = target.blueprint.roles.get(&instance.placement.role);
+            let imports = role.into_iter().flat_map(|role| role.wiring.imports.keys());
+            return imports.flat_map(|role| target.instances_of(role)).collect();
+        };
+        let lists = config
+            .views
+            .iter()
+            .filter_map(|(role, &at)| Some(model.views.get(role)?.members_at(at)));
+        lists.flatten().filter_map(|id| Some(&model.instances.get(&id)?.placement)).collect()
+    }
+
+    fn row(
+        &self,
+        instance: &Instance,
+        reports: &HashMap<InstanceId, Report>,
+        health: &HashMap<InstanceId, Health>,
+    ) -> InstanceRow {
+        let placement = instance.placement.clone();
+        let facts = InstanceFacts {
+            health: Health::of(instance, health.get(&placement.id).copied()),
+            report: reports.get(&placement.id).cloned(),
+            id: placement.id,
+            name: placement.name,
+            role: placement.role,
+            index: placement.index,
+            site: placement.site,
+            zone: placement.zone,
+            flavor: placement.flavor,
+            ip_address: placement.address,
+            stage: instance.stage(),
+            planned_stage: instance.planned_stage(),
+            version: self.model().build_of(instance).version.clone(),
+            exports: placement.ports,
+            volumes: placement.volumes.into_iter().map(|(key, it)| (key, it.id)).collect(),
+            error: instance.error.clone(),
+            environment: self.name().into(),
+        };
+        let is_held = !instance.leaving || instance.exposure.is_some();
+        InstanceRow {
+            facts,
+            public_ip: placement
+                .public_address
+                .filter(|_| is_held)
+                .and_then(|it| self.model().real_address(it)),
+        }
+    }
+
+    /// The public endpoints that lead somewhere now.
+    pub fn endpoints(&self) -> Vec<Endpoint> {
+        endpoints(self.model())
+    }
+}

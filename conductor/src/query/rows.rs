@@ -1,0 +1,132 @@
+//! What the lists show.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use ancor_compiler::name::{ChannelName, InstanceId, RoleName, SiteName, VolumeId};
+use ancor_compiler::requirement::Size;
+use ancor_compiler::system::Stage;
+use ancor_compiler::target::Ports;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::Supervision;
+use crate::state::endpoint::Endpoint;
+use crate::state::health::Health;
+use crate::state::notes::Report;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct EnvironmentRow {
+    pub id: String,
+    pub slug: String,
+    pub name: String,
+    /// Always null. The original ANCOR has it.
+    pub description: Option<String>,
+    /// Where its roles run unless they name `sites`.
+    pub site: Option<SiteName>,
+    /// Where it has anything, or is about to.
+    pub sites: BTreeSet<SiteName>,
+    /// `empty`, `planned`, `changing`, `unfinished`, `deployed`, `removed` with only volumes left, or `unreadable`.
+    pub state: String,
+    /// Whether a change is running.
+    pub locked: bool,
+    pub protected: bool,
+    pub revision: u64,
+    pub instances: usize,
+    pub volumes: usize,
+    /// Why a change that a server ran is unfinished, or why the environment cannot be read.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct EnvironmentDetail {
+    #[serde(flatten)]
+    pub summary: EnvironmentRow,
+    pub supervision: Supervision,
+    pub goals: Vec<GoalRow>,
+    pub roles: Vec<RoleRow>,
+    pub endpoints: Vec<Endpoint>,
+    /// The values that its parameters have been given.
+    pub parameters: BTreeMap<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct GoalRow {
+    /// Its environment, a colon and its slug.
+    pub id: String,
+    pub slug: String,
+    pub name: String,
+    pub description: Option<String>,
+    pub roles: Vec<RoleName>,
+    pub environment: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct RoleRow {
+    /// Its environment, a colon and its slug.
+    pub id: String,
+    pub slug: RoleName,
+    pub name: String,
+    pub description: Option<String>,
+    pub min: u32,
+    pub max: Option<u32>,
+    pub count: usize,
+    pub is_public: bool,
+    pub implementation: String,
+    pub version: Option<String>,
+    pub sites: BTreeSet<SiteName>,
+    pub imports: Vec<RoleName>,
+    /// The role of its replicas.
+    pub failover: Option<RoleName>,
+    pub environment: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct InstanceRow {
+    #[serde(flatten)]
+    pub facts: InstanceFacts,
+    #[schema(value_type = Option<String>)]
+    pub public_ip: Option<Ipv4Addr>,
+}
+
+/// All but the public address, for which the original ANCOR's API has another shape.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct InstanceFacts {
+    pub id: InstanceId,
+    pub name: String,
+    pub role: RoleName,
+    pub index: u32,
+    pub site: SiteName,
+    pub zone: Option<String>,
+    pub flavor: Option<String>,
+    #[schema(value_type = String)]
+    pub ip_address: Ipv4Addr,
+    pub stage: Stage,
+    pub planned_stage: Stage,
+    /// By its last check, if that is recent.
+    pub health: Health,
+    pub version: Option<String>,
+    pub exports: BTreeMap<ChannelName, Ports>,
+    /// The name of each of its volumes, by key.
+    pub volumes: BTreeMap<String, VolumeId>,
+    pub error: Option<String>,
+    pub report: Option<Report>,
+    pub environment: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct VolumeRow {
+    pub name: VolumeId,
+    pub role: RoleName,
+    pub index: u32,
+    /// Its key among the role's `volumes`.
+    pub volume: String,
+    pub site: SiteName,
+    pub zone: Option<String>,
+    pub size: Size,
+    /// `attached`; `kept` for the next instance of its role and index; or `set_aside` for none.
+    pub state: String,
+    pub instance: Option<String>,
+    pub environment: String,
+}

@@ -1,0 +1,78 @@
+//! What users tell the supervisor, and what it has to show.
+
+use ancor_compiler::diagnostic::suggest;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::reconcile::{Decision, Diary};
+use crate::state::context::Conductor;
+use crate::state::environment::find_instance;
+use crate::state::health::{self, Sample, Span};
+use crate::state::notes::{self, DECISION};
+use crate::state::record::decode;
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Supervision {
+    /// Whether a server has checked it lately.
+    pub watched: bool,
+    pub checked_at: Option<Timestamp>,
+    pub paused: bool,
+    /// Why the brake is on.
+    pub brake: Option<String>,
+    pub expires_at: Option<Timestamp>,
+}
+
+impl Conductor {
+    pub async fn supervision(&self, name: &str) -> Result<Supervision> {
+        let environment = &self.snapshot(name).await?.environment;
+        let (terms, memory) =
+            (self.terms(environment).await?, Diary::load(self, environment).await?.memory);
+        let is_recent = |it: Timestamp| {
+            Timestamp::now().duration_since(it).unsigned_abs() <= self.config.supervisor.absence()
+        };
+        Ok(Supervision {
+            watched: memory.at.is_some_and(is_recent),
+            checked_at: memory.at,
+            paused: terms.is_paused,
+            brake: memory.brake().map(String::from),
+            expires_at: terms.lifetime.map(|it| it.expires_at),
+        })
+    }
+
+    /// Oldest first.
+    pub async fn decisions(&self, name: &str) -> Result<Vec<Decision>> {
+        self.snapshot(name).await?;
+        let records = self.store.read(&notes::space(name), &[DECISION]).await?;
+        let mut numbered = records.iter().map(decode).collect::<Result<Vec<(u64, Decision)>>>()?;
+        numbered.sort_by_key(|it| it.0);
+        Ok(numbered.into_iter().map(|it| it.1).collect())
+    }
+
+    /// Oldest first.
+    pub async fn checks(&self, name: &str, instance: &str) -> Result<Vec<Span>> {
+        let snapshot = self.snapshot(name).await?;
+        let id = &find_instance(&snapshot.environment.model, instance)?.placement.id;
+        Ok(health::spans(self.store(), name).await?.remove(id).unwrap_or_default())
+    }
+
+    /// Oldest first.
+    pub async fn samples(&self, name: &str, role: &str) -> Result<Vec<Sample>> {
+        let snapshot = self.snapshot(name).await?;
+        let roles = snapshot
+            .environment
+            .latest()
+            .into_iter()
+            .flat_map(|it| it.target.blueprint.roles.keys());
+        let roles: Vec<_> = roles.map(|it| it.as_str()).collect();
+        if !roles.contains(&role) {
+            return Err(Error::NotFound {
+                kind: "role",
+                name: role.into(),
+                help: suggest(role, roles),
+            });
+        }
+        health::samples(self.store(), name, role).await
+    }
+}

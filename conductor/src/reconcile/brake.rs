@@ -1,0 +1,82 @@
+//! When much looks down at once, the likelier fault is in the looking.
+
+use std::collections::BTreeMap;
+
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::yaml::duration;
+use serde::{Deserialize, Serialize};
+
+use super::memory::since;
+use super::{DecisionKind, Desk};
+use crate::state::health::Health;
+
+const AGREEING_ROUNDS: u32 = 3;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Brake {
+    pub reason: String,
+    /// Those that have been down in any round since many last came back.
+    down: BTreeMap<InstanceId, Health>,
+    agreeing: u32,
+}
+
+impl Desk<'_> {
+    pub(super) fn work_brake(&mut self) {
+        let (scene, settings) = (self.scene, self.scene.settings);
+        let in_service = |id| self.model.instances.get(id).is_some_and(|it| it.failure.is_none());
+        let health = scene
+            .checks
+            .iter()
+            .filter(|it| in_service(it.0))
+            .map(|(id, it)| (id.clone(), it.verdict.health()));
+        let mut down: BTreeMap<_, _> = health.filter(|it| it.1 != Health::Healthy).collect();
+        self.memory.accepted.retain(|id| down.contains_key(id));
+        down.retain(|id, _| !self.memory.accepted.contains(id));
+
+        let all =
+            self.model.instances.values().filter(|it| !it.placement.site.is_external()).count();
+        let are_many = |count: usize| {
+            count >= settings.brake_count && count * 100 > all * settings.brake_percent
+        };
+        let away =
+            self.memory.at.map(|it| since(it, scene.began)).filter(|it| *it > settings.absence());
+        if away.is_some() {
+            self.memory.start_afresh();
+        }
+        let Some(mut brake) = self.memory.brake.take() else {
+            let reason = match away {
+                Some(time) => format!("the supervisor has been away for {}", duration::text(time)),
+                None if are_many(down.len()) => {
+                    format!("{} of {all} instances look down", down.len())
+                }
+                None => return,
+            };
+            let alert =
+                format!("{reason}. Nothing is withdrawn or destroyed until fresh checks agree");
+            self.say(DecisionKind::Brake, &scene.environment.name, alert);
+            self.memory.brake = Some(Brake { reason, down, agreeing: 0 });
+            return;
+        };
+
+        // Silence agrees with nothing, however long it lasts.
+        let unknown = down.values().filter(|it| **it == Health::Unknown).count();
+        // A few whose checks come and go do not unsettle what is known of the rest.
+        let has_spread = down.keys().any(|id| !brake.down.contains_key(id));
+        let recovered = brake.down.keys().filter(|id| !down.contains_key(*id)).count();
+        let agrees =
+            !are_many(down.len()) || !(has_spread || are_many(recovered) || are_many(unknown));
+        brake.agreeing = if agrees && away.is_none() { brake.agreeing + 1 } else { 0 };
+        if brake.agreeing < AGREEING_ROUNDS {
+            if are_many(recovered) {
+                brake.down.clear();
+            }
+            brake.down.extend(down);
+            self.memory.brake = Some(brake);
+            return;
+        }
+        let reason = format!("{AGREEING_ROUNDS} rounds of checks agree, with {} down", down.len());
+        self.say(DecisionKind::Release, &scene.environment.name, reason);
+        self.memory.streaks.values_mut().for_each(|it| it.unknown = 0);
+        self.memory.accepted.extend(down.into_keys());
+    }
+}

@@ -1,0 +1,81 @@
+//! Drift that no check shows: rules, public addresses and the jump host.
+
+use ancor_compiler::lower::Intent;
+use ancor_compiler::name::RoleName;
+use ancor_compiler::system::Faults;
+use ancor_sites::NAME as JUMP_HOST;
+use ancor_sites::layout::DriftKind;
+
+use super::{DecisionKind, Desk, Order, Standing};
+
+const PACE: &str = "drift";
+
+impl Desk<'_> {
+    pub(super) fn drifted(&mut self) -> Option<Order> {
+        let found = self.scene.drift.filter(|_| self.scene.standing == Standing::Idle)?;
+        let (mut faults, mut restored, mut left) = (Faults::default(), Vec::new(), Vec::new());
+        let is_repaired = |role: &RoleName| {
+            self.target
+                .blueprint
+                .roles
+                .get(role)
+                .is_some_and(|it| !it.policy.repair.actions.is_empty())
+        };
+        for drift in found {
+            let instance = self.model.instance_named(&drift.subject);
+            let role =
+                instance.map_or(drift.subject.as_str().into(), |it| it.placement.role.clone());
+            let is_restored = match (drift.kind, instance) {
+                (DriftKind::Stray, _) => false,
+                _ if drift.subject == JUMP_HOST => true,
+                // Its check has this, or it gets all anew when it joins again.
+                (
+                    DriftKind::Missing
+                    | DriftKind::Stopped
+                    | DriftKind::Unreachable
+                    | DriftKind::Transient,
+                    Some(_),
+                ) => {
+                    continue;
+                }
+                (_, Some(it)) if it.failure.is_some() => continue,
+                (DriftKind::Rules, _) if is_repaired(&role) => {
+                    faults.firewalls.insert(role);
+                    true
+                }
+                (DriftKind::Detached, Some(it)) if is_repaired(&role) => {
+                    faults.addresses.insert(it.placement.id.clone());
+                    true
+                }
+                _ => false,
+            };
+            match is_restored {
+                true => restored.push(self.decision(
+                    DecisionKind::Restore,
+                    &drift.subject,
+                    &drift.detail,
+                )),
+                false => {
+                    let kind = if drift.kind == DriftKind::Stray {
+                        DecisionKind::Wait
+                    } else {
+                        DecisionKind::Failed
+                    };
+                    left.push(self.decision(kind, &drift.subject, &drift.detail));
+                }
+            }
+        }
+        self.say_once("drift", left);
+        if !restored.is_empty() {
+            return self.paced(PACE.into(), Intent::Repair(faults), restored);
+        }
+        if self.memory.paces.remove(PACE).is_some() {
+            self.say(
+                DecisionKind::Repaired,
+                &self.scene.environment.name,
+                "its rules and addresses are as planned again",
+            );
+        }
+        None
+    }
+}

@@ -1,0 +1,52 @@
+//! An environment's end, and the warning before it.
+
+use std::time::Duration;
+
+use ancor_compiler::lower::Intent;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::memory::since;
+use super::{DecisionKind, Desk, Order};
+use crate::state::lifetime::Lifetime;
+
+const PACE: &str = "expire";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Warning {
+    of: Lifetime,
+    /// Later than its expiry, if the warning was late.
+    removal: Timestamp,
+}
+
+impl Desk<'_> {
+    pub(super) fn warn_of_expiry(&mut self) {
+        let (name, now) = (&self.scene.environment.name, self.scene.now);
+        if self.memory.warning.take_if(|it| Some(it.of) != self.scene.lifetime).is_some() {
+            self.memory.paces.remove(PACE);
+        }
+        // A warning that a fast clock has given is given again at the right time.
+        self.memory
+            .warning
+            .take_if(|it| since(now, it.removal) > 2 * self.scene.settings.warn_before);
+        let Some(of) = self.scene.lifetime.filter(|_| self.memory.warning.is_none()) else {
+            return;
+        };
+        let notice: Duration = self.scene.settings.warn_before.min(since(of.set_at, of.expires_at));
+        if since(now, of.expires_at) <= notice {
+            let removal = of.expires_at.max(now.saturating_add(notice).unwrap_or(of.expires_at));
+            self.memory.warning = Some(Warning { of, removal });
+            let reason = format!(
+                "it will be removed at {removal:.0}. To keep it, run `ancor environment extend 1d -e {name}`"
+            );
+            self.say(DecisionKind::Expiring, name, reason);
+        }
+    }
+
+    pub(super) fn expire(&self) -> Option<Order> {
+        let Warning { of, .. } = self.memory.warning.filter(|it| it.removal <= self.scene.now)?;
+        let reason = format!("its lifetime ended at {:.0}", of.expires_at);
+        let decision = self.decision(DecisionKind::Remove, &self.scene.environment.name, reason);
+        self.paced(PACE.into(), Intent::Teardown, vec![decision])
+    }
+}

@@ -1,0 +1,68 @@
+//! What the supervisor stores for each environment between rounds.
+
+use ancor_store::Write;
+use serde::{Deserialize, Serialize};
+
+use super::{Decision, Memory};
+use crate::Result;
+use crate::state::context::Conductor;
+use crate::state::environment::Environment;
+use crate::state::lifetime::Lifetime;
+use crate::state::notes::{self, DECISION, DIARY, TERMS};
+use crate::state::record::put;
+
+const KEPT_DECISIONS: u64 = 500;
+
+/// Each of these two has the id of its environment, so that no later one of that name inherits it.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Terms {
+    environment: String,
+    pub is_paused: bool,
+    pub lifetime: Option<Lifetime>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Diary {
+    environment: String,
+    decisions: u64,
+    pub memory: Memory,
+}
+
+impl Conductor {
+    pub(crate) async fn terms(&self, environment: &Environment) -> Result<Terms> {
+        let (id, kept) = (
+            &environment.header.id,
+            notes::get::<Terms>(self.store(), &environment.name, TERMS).await?,
+        );
+        Ok(kept
+            .filter(|it| it.environment == *id)
+            .unwrap_or(Terms { environment: id.clone(), ..Terms::default() }))
+    }
+}
+
+impl Diary {
+    pub async fn load(conductor: &Conductor, environment: &Environment) -> Result<Self> {
+        let (id, kept) = (
+            &environment.header.id,
+            notes::get::<Self>(conductor.store(), &environment.name, DIARY).await?,
+        );
+        Ok(kept
+            .filter(|it| it.environment == *id)
+            .unwrap_or(Self { environment: id.clone(), ..Self::default() }))
+    }
+
+    /// Each decision takes the place of the oldest that is kept.
+    pub fn write(mut self, decisions: &[Decision]) -> Result<Vec<Write>> {
+        let mut batch = Vec::new();
+        for decision in decisions {
+            self.decisions += 1;
+            batch.push(put(
+                DECISION,
+                (self.decisions % KEPT_DECISIONS).to_string(),
+                Some(&(self.decisions, decision)),
+            )?);
+        }
+        batch.push(put(DIARY, String::new(), Some(&self))?);
+        Ok(batch)
+    }
+}

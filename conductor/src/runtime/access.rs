@@ -1,0 +1,88 @@
+//! Looking inside one instance.
+
+use std::sync::Arc;
+
+use ancor_compiler::plan::Reason;
+use ancor_compiler::system::Phase;
+use async_trait::async_trait;
+use tokio::sync::Mutex;
+
+use super::configurer::Lifecycle;
+use super::sites::check_presence;
+use crate::state::context::Conductor;
+use crate::state::environment::find_instance;
+use crate::state::redactor::{KnownSecrets, Redactor};
+use crate::state::snapshot::Snapshot;
+use crate::{Error, Result};
+
+/// The secrets of an environment, which may change while one of its logs is followed.
+pub struct EnvironmentSecrets<'a> {
+    conductor: &'a Conductor,
+    name: String,
+    /// The last redactor, with the state of the environment that it was made for.
+    known: Mutex<Option<(Arc<Snapshot>, Redactor)>>,
+}
+
+#[async_trait]
+impl KnownSecrets for EnvironmentSecrets<'_> {
+    async fn redactor(&self) -> Result<Redactor> {
+        let mut known = self.known.lock().await;
+        let snapshot = match (self.conductor.snapshot(&self.name).await, &*known) {
+            // It has been removed, and these are its instance's last lines.
+            (Err(Error::NotFound { .. }), Some((_, redactor))) => return Ok(redactor.clone()),
+            (snapshot, _) => snapshot?,
+        };
+        match &*known {
+            Some((seen, redactor)) if Arc::ptr_eq(seen, &snapshot) => Ok(redactor.clone()),
+            _ => {
+                let redactor = self.conductor.redactor(&snapshot.environment).await?;
+                Ok(known.insert((snapshot, redactor)).1.clone())
+            }
+        }
+    }
+}
+
+impl Conductor {
+    /// What takes an environment's secrets out of its instances' logs.
+    pub fn secrets_of(&self, environment: &str) -> EnvironmentSecrets<'_> {
+        EnvironmentSecrets { conductor: self, name: environment.into(), known: Mutex::default() }
+    }
+
+    /// The way to read an instance's log. It fails if the secrets in that could not be hidden.
+    pub async fn reach_log(&self, environment: &str, name: &str) -> Result<Lifecycle> {
+        let lifecycle = self.reach(environment, name).await?;
+        self.secrets_of(environment).redactor().await.map(|_| lifecycle)
+    }
+
+    /// The way to run a command on an instance.
+    pub async fn reach(&self, environment: &str, name: &str) -> Result<Lifecycle> {
+        let snapshot = self.snapshot(environment).await?;
+        let environment = &snapshot.environment;
+        let instance = find_instance(&environment.model, name)?;
+        if instance.phase < Phase::Created {
+            return Err(Error::Refused(format!("{name} has not been created yet").into()));
+        }
+        let site = &instance.placement.site;
+        if site.is_external() {
+            return Err(Error::Refused(
+                format!("{name} is external, so ancor has no way into it").into(),
+            ));
+        }
+        if environment.model.build_of(instance).method.is_baked() {
+            return Err(Error::Refused(
+                format!(
+                    "{name} has `user_data`, so ancor has no way into it. See its cloud's console"
+                )
+                .into(),
+            ));
+        }
+        let provider = self.provider(environment, site).await?;
+        check_presence(environment, site, &*provider).await?;
+        Ok(Lifecycle {
+            transport: provider.transport(&instance.placement),
+            build: environment.model.build_of(instance).clone(),
+            instance: instance.clone(),
+            reason: Reason::Change,
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! The checks that a change makes of its instances: when it is planned, before a step, and at its end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ancor_compiler::plan::Reason;
+use ancor_compiler::system::{Instance, Phase, SystemModel};
+use ancor_sites::provider::Providers;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use tokio::sync::Semaphore;
+
+use super::configurer::Lifecycle;
+use crate::state::health::{Check, Checks, Verdict};
+use crate::state::redactor::Redactor;
+
+/// How many checks in a row an instance that runs must fail.
+pub(crate) const TRIES: u32 = 3;
+const BETWEEN_TRIES: Duration = Duration::from_secs(1);
+/// The last try allows a slow `ready` hook this long, if its own timeout does.
+const LAST_TIMEOUT: Duration = Duration::from_secs(30);
+
+const AT_ONCE: usize = 128;
+/// Fewer are repeated at once, so that the load of checking is not what fails them.
+const REPEATED_AT_ONCE: usize = 16;
+
+#[derive(Clone)]
+pub(crate) struct Checker(Arc<Shared>);
+
+struct Shared {
+    providers: Providers,
+    redactor: Redactor,
+    timeout: Duration,
+    first_tries: Semaphore,
+    later_tries: Semaphore,
+}
+
+impl Checker {
+    pub fn new(providers: Providers, redactor: Redactor, timeout: Duration) -> Self {
+        let [first_tries, later_tries] = [AT_ONCE, REPEATED_AT_ONCE].map(Semaphore::new);
+        Self(Arc::new(Shared { providers, redactor, timeout, first_tries, later_tries }))
+    }
+
+    /// Checks instances side by side.
+    pub async fn check_all<'a>(
+        &self,
+        model: &SystemModel,
+        instances: impl IntoIterator<Item = &'a Instance>,
+        tries: u32,
+    ) -> Checks {
+        let checks = instances.into_iter().map(|it| {
+            let id = it.placement.id.clone();
+            self.check(model, it, tries).map(|check| (id, check))
+        });
+        join_all(checks.collect::<Vec<_>>()).await.into_iter().collect()
+    }
+
+    /// One pass makes an instance healthy, and one sign of death makes it dead. Anything else is tried
+    /// again, unless the instance is already out of service.
+    pub fn check(
+        &self,
+        model: &SystemModel,
+        instance: &Instance,
+        tries: u32,
+    ) -> BoxFuture<'static, Check> {
+        let (placement, build) = (&instance.placement, model.build_of(instance).clone());
+        let Some(provider) = self.0.providers.get(&placement.site) else {
+            let why = format!("its site `{}` does not answer", placement.site);
+            return std::future::ready(Check::new(Verdict::Unreachable, why)).boxed();
+        };
+        // Nothing can log in to it, so only its cloud can tell.
+        if build.method.is_baked() {
+            return std::future::ready(Check::new(Verdict::Healthy, "")).boxed();
+        }
+        let tries = if instance.phase == Phase::Ready { tries } else { 1 };
+        let (transport, instance) = (provider.transport(placement), instance.clone());
+        let lifecycle = Lifecycle { transport, instance, build, reason: Reason::Change };
+        let shared = self.0.clone();
+        async move {
+            let (mut tried, mut unanswered) = (0, 0);
+            loop {
+                let slots = if tried == 0 { &shared.first_tries } else { &shared.later_tries };
+                tried += 1;
+                let is_last = tried > 1 && tried == tries;
+                let timeout =
+                    if is_last { shared.timeout.max(LAST_TIMEOUT) } else { shared.timeout };
+                let slot = slots.acquire().await;
+                let check = lifecycle.check_health(timeout, &shared.redactor).await;
+                drop(slot);
+                // Silence takes a whole timeout to hear, so it gets only one more try.
+                unanswered += u32::from(check.verdict == Verdict::Unreachable);
+                let is_certain = check.verdict == Verdict::Healthy || check.verdict.is_dead();
+                if is_certain || tried >= tries || unanswered > 1 {
+                    return check;
+                }
+                tokio::time::sleep(BETWEEN_TRIES).await;
+            }
+        }
+        .boxed()
+    }
+}

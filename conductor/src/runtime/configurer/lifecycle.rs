@@ -1,0 +1,321 @@
+//! An instance's hooks, with their defaults. Every method can be repeated.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ancor_compiler::blueprint::Build;
+use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::emit::json_file;
+use ancor_compiler::plan::Reason;
+use ancor_compiler::requirement::{Data, Hook};
+use ancor_compiler::secret;
+use ancor_compiler::system::{Instance, Phase};
+use ancor_compiler::yaml::number;
+use ancor_sites::transport::{Command, Streams, Transport, capture, last_lines};
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tokio::time::Instant;
+
+use super::agent::{self, Agent, Status};
+use super::{for_build, seconds, sockets};
+use crate::state::redactor::{self, KnownSecrets};
+use crate::{Error, Result};
+
+/// They go to every importer, and are stored with the instance.
+const MOST_OUTPUTS: usize = 64 << 10;
+
+/// How long the first try of a check may take. A request to a service that is starting can hang for good,
+/// while the next one would be answered. Later tries get longer, for a check that is only slow.
+const FIRST_TRY: Duration = Duration::from_secs(10);
+
+pub struct Lifecycle {
+    pub transport: Box<dyn Transport>,
+    pub instance: Instance,
+    pub build: Arc<Build>,
+    pub reason: Reason,
+}
+
+impl Lifecycle {
+    /// Copies the agent and the implementation's files to a new instance.
+    pub async fn install(&self, files: &Bundle) -> Result<()> {
+        let mut installed = for_build(&self.build).installed_files(&self.build, files);
+        installed.insert(agent::PATH, agent::script());
+        Ok(self.transport.upload(&installed).await?)
+    }
+
+    /// Applies the data of the instance's published generation, and reloads a running service.
+    pub async fn configure(&self, files: &Bundle, data: &Value) -> Result<()> {
+        let (agent, configurer) = (self.agent(), for_build(&self.build));
+        let mut incoming =
+            configurer.data_files(&self.build, files, &self.instance.placement.name, data)?;
+        let private = secret::are_revealed(data);
+        incoming.insert("data.json", File { private, ..json_file(data) });
+        self.transport.upload(&incoming.inside(&format!("incoming/{}", agent.generation))).await?;
+
+        let slot = match configurer.slots().filter(|_| self.transport.shares_cores()) {
+            Some(slots) => slots.acquire().await.ok(),
+            None => None,
+        };
+        let line = configurer.command(&self.build).unwrap_or_default();
+        agent.call("configure", self.build.timeout(Hook::Configure), &line).await?.into_result()?;
+        drop(slot);
+
+        // Without `run`, an earlier configure started the service, and nothing here has stopped it.
+        let is_up = self.instance.phase == Phase::Ready
+            || self.instance.placement.origin.is_some()
+            || (self.instance.failure.is_some() && self.instance.applied.is_some())
+            || (self.hook(Hook::Run).is_none() && agent.generation > 1);
+        match self.hook(Hook::Reload).filter(|_| is_up) {
+            Some(line) => match self.call(Hook::Reload, line).await? {
+                // A service that has died reads the new data when it starts.
+                reply if reply.status == Status::NotRunning => self.start().await,
+                reply => reply.into_result(),
+            },
+            None => Ok(()),
+        }
+    }
+
+    /// The instance remembers a success too, since the conductor may die before it hears of that.
+    pub async fn migrate(&self) -> Result<()> {
+        let Some(line) = self.hook(Hook::BeforeRollout) else { return Ok(()) };
+        let quoted = line.replace('\'', r"'\''");
+        let once = format!(
+            r#"mark=${{ANCOR_DATA%/*}}/migrated; [ -e "$mark" ] || {{ sh -c '{quoted}' && : >"$mark"; }}"#
+        );
+        self.call(Hook::BeforeRollout, &once).await?.into_result()
+    }
+
+    pub async fn start(&self) -> Result<()> {
+        let Some(line) = self.hook(Hook::Run) else { return Ok(()) };
+        self.agent().call("start", self.build.timeout(Hook::Run), line).await?.into_result()
+    }
+
+    /// Repeats the ready check until it passes, `run` exits, or the time is up. It must then keep
+    /// passing for `watch`.
+    pub async fn await_ready(&self, watch: Duration) -> Result<()> {
+        let listening = sockets::all_listening(&self.instance.placement);
+        let line = match (self.hook(Hook::Ready).or(listening.as_deref()), self.hook(Hook::Run)) {
+            (Some(line), _) => line,
+            (None, None) if watch.is_zero() => return Ok(()),
+            (None, None) => "true",
+            (None, Some(_)) => {
+                // Being alive is all there is to see, so give a broken command time to exit.
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                "true"
+            }
+        };
+        let (agent, timeout, mut began) =
+            (self.agent(), self.build.timeout(Hook::Ready), Instant::now());
+        // The first try that hangs is cut short, and costs none of the time. The hook may only be slow.
+        let (mut said, mut short_try) = (String::new(), Some(FIRST_TRY));
+        loop {
+            let left = timeout.saturating_sub(began.elapsed()).max(timeout / 10);
+            let limit = short_try.map_or(left, |it| it.min(left));
+            let reply = agent.call("ready", limit, line).await?;
+            if reply.status == Status::TimedOut && short_try.take().is_some() {
+                began += limit;
+            }
+            if matches!(reply.status, Status::Done | Status::NotRunning) {
+                reply.into_result()?;
+                return self.watch(line, watch).await;
+            }
+            // The last try may be cut short before it prints anything.
+            if !reply.output.is_empty() {
+                said = reply.output;
+            }
+            if began.elapsed() >= timeout {
+                let tail = Command::new(&["tail", "-n", "10", &self.log_path()]);
+                let (_, log) = capture(&*self.transport, &tail, &[]).await?;
+                let output = last_lines(&[log, said.into()].concat());
+                return Err(Error::Hook {
+                    what: format!("not ready after {}", seconds(timeout)).into(),
+                    output,
+                });
+            }
+            let pause =
+                (began.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_secs(1));
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    async fn watch(&self, line: &str, watch: Duration) -> Result<()> {
+        let began = Instant::now();
+        while began.elapsed() < watch {
+            tokio::time::sleep((watch / 10).min(Duration::from_secs(1))).await;
+            if let Err(Error::Hook { what, output }) =
+                self.call_again_if_hung(Hook::Ready, line).await?.into_result()
+            {
+                let what = format!("{what}, {:.1}s into its watch", began.elapsed().as_secs_f32());
+                return Err(Error::Hook { what: what.into(), output });
+            }
+        }
+        Ok(())
+    }
+
+    /// What `configure` has written for importers.
+    pub async fn outputs(&self) -> Result<Data> {
+        if self.instance.placement.ports.is_empty() {
+            return Ok(Data::new());
+        }
+        let (path, most) =
+            (format!("{}/outputs.json", self.transport.root()), (MOST_OUTPUTS + 1).to_string());
+        let read =
+            Command::new(&["sh", "-c", r#"[ ! -e "$0" ] || head -c "$1" "$0""#, &path, &most]);
+        let (_, text) = capture(&*self.transport, &read, &[]).await?;
+        let why = match serde_json::from_slice::<Data>(&text) {
+            _ if text.trim_ascii().is_empty() => return Ok(Data::new()),
+            _ if text.len() > MOST_OUTPUTS => "it is over 64 KiB".into(),
+            Ok(_) if serde_json::from_slice(&text).is_ok_and(loses_digits) => {
+                "a number in it has more digits than can be kept. Put that in quotes".into()
+            }
+            Ok(outputs)
+                if outputs.values().all(|it| secret::references(it).is_empty())
+                    && !outputs.contains_key(secret::KEY) =>
+            {
+                return Ok(outputs);
+            }
+            Ok(_) => format!("the key `{}` is taken", secret::KEY),
+            // Its message may quote a secret.
+            Err(error) => format!("see line {}, column {}", error.line(), error.column()),
+        };
+        Err(Error::Site(format!("$ANCOR_OUTPUTS must hold a JSON object: {why}").into()))
+    }
+
+    pub async fn drain(&self) -> Result<()> {
+        let default = sockets::await_closed(&self.instance.placement);
+        let Some(line) = self.hook(Hook::Drain).or(default.as_deref()) else { return Ok(()) };
+        let reply = self.call(Hook::Drain, line).await?;
+        match reply.status {
+            Status::NotRunning => Ok(()),
+            // Idle connections can stay open for ever.
+            Status::TimedOut if self.hook(Hook::Drain).is_none() => Ok(()),
+            _ => reply.into_result(),
+        }
+    }
+
+    pub async fn terminate(&self) -> Result<()> {
+        let Some(line) = self.hook(Hook::Terminate) else { return Ok(()) };
+        self.call(Hook::Terminate, line).await?.into_result()
+    }
+
+    /// Ends what `run` started: SIGTERM, then SIGKILL.
+    pub async fn stop(&self) -> Result<()> {
+        if self.hook(Hook::Run).is_none() {
+            return Ok(());
+        }
+        self.call(Hook::Stop, "").await?.into_result()
+    }
+
+    /// Runs a user's command as a hook would run, and returns its status.
+    pub async fn exec(&self, arguments: &[&str], streams: Streams<'_>) -> Result<i32> {
+        let mut command = self.agent().command("exec", Duration::ZERO, arguments);
+        command.variables.retain(|(name, _)| name != "ANCOR_HAS_RUN" && name != "ANCOR_REASON");
+        Ok(self.transport.run(&command, streams).await?)
+    }
+
+    /// Writes out what the hooks and `run` have printed: all of it, or the last `lines`.
+    pub async fn log(
+        &self,
+        lines: Option<usize>,
+        follow: bool,
+        secrets: &dyn KnownSecrets,
+        streams: Streams<'_>,
+    ) -> Result<i32> {
+        // Following ends when its input does, since no transport promises to end a command whose
+        // caller has gone.
+        let (_held_open, mut input) = tokio::io::duplex(1);
+        let line = match follow {
+            true => r#"umask 077; : >>"$0"; tail -f -n "$1" "$0" & cat >/dev/null; kill $!"#,
+            // A check moves the end of a full log aside.
+            false => {
+                r#"umask 077; : >>"$0"; { tail -n "$1" "$0.old" 2>/dev/null; tail -n "$1" "$0"; } | tail -n "$1""#
+            }
+        };
+        let lines = lines.map_or("+1".into(), |lines| lines.to_string());
+        let command = Command::new(&["sh", "-c", line, &self.log_path(), &lines]);
+        let (mut output, printed) = tokio::io::duplex(1 << 16);
+        let read = async move {
+            let streams =
+                Streams { input: &mut input, output: &mut output, errors: streams.errors };
+            self.transport.run(&command, streams).await
+        };
+        let show = async { redactor::copy(secrets, printed, streams.output).await };
+        Ok(tokio::try_join!(show, async { Ok(read.await?) })?.1)
+    }
+
+    /// Returns the end of what it prints.
+    pub(super) async fn run_hook(&self, hook: Hook) -> Result<String> {
+        let lacking = || Error::Refused(format!("it has no `{}` hook", hook.key()).into());
+        let line = self.hook(hook).ok_or_else(lacking)?;
+        let reply = match hook {
+            Hook::Position => self.call_again_if_hung(hook, line).await?,
+            _ => self.call(hook, line).await?,
+        };
+        let output = reply.output.clone();
+        reply.into_result().map(|()| output)
+    }
+
+    fn log_path(&self) -> String {
+        format!("{}/log", self.transport.root())
+    }
+
+    pub(super) fn hook(&self, hook: Hook) -> Option<&str> {
+        self.build.hooks.get(&hook).map(String::as_str)
+    }
+
+    async fn call(&self, hook: Hook, line: &str) -> Result<agent::Reply> {
+        self.agent().call(hook.key(), self.build.timeout(hook), line).await
+    }
+
+    /// For a hook that only looks. A try that hangs is cut short, and the second has the hook's whole timeout.
+    async fn call_again_if_hung(&self, hook: Hook, line: &str) -> Result<agent::Reply> {
+        let limit = FIRST_TRY.min(self.build.timeout(hook));
+        match self.agent().call(hook.key(), limit, line).await? {
+            reply if reply.status == Status::TimedOut => self.call(hook, line).await,
+            reply => Ok(reply),
+        }
+    }
+
+    pub(super) fn agent(&self) -> Agent<'_> {
+        let (placement, root) = (&self.instance.placement, self.transport.root());
+        let fixed = [
+            ("ANCOR_INSTANCE", placement.name.clone()),
+            ("ANCOR_ROLE", placement.role.to_string()),
+            ("ANCOR_IP", placement.address.to_string()),
+            ("ANCOR_INDEX", placement.index.to_string()),
+            ("ANCOR_REASON", self.reason.word().into()),
+            ("ANCOR_DATA", format!("{root}/data.json")),
+            ("ANCOR_OUTPUTS", format!("{root}/outputs.json")),
+            ("ANCOR_HAS_RUN", self.hook(Hook::Run).map_or("", |_| "1").into()),
+        ];
+        let ports = placement
+            .ports
+            .iter()
+            .map(|(it, ports)| (it.port_variable(), ports.first().to_string()));
+        Agent {
+            transport: &*self.transport,
+            passed_variables: &self.build.handling.pass_env,
+            generation: self.instance.published.as_ref().map_or(0, |config| config.generation),
+            variables: fixed
+                .map(|(name, value)| (name.into(), value))
+                .into_iter()
+                .chain(ports)
+                .chain(placement.volumes.iter().map(|(key, it)| {
+                    (format!("ANCOR_VOLUME_{}", key.to_ascii_uppercase()), it.path.clone())
+                }))
+                .collect(),
+        }
+    }
+}
+
+fn loses_digits(json: &RawValue) -> bool {
+    let text = json.get();
+    if let Ok(items) = serde_json::from_str::<Vec<_>>(text) {
+        items.into_iter().any(loses_digits)
+    } else if let Ok(entries) = serde_json::from_str::<BTreeMap<String, _>>(text) {
+        entries.into_values().any(loses_digits)
+    } else {
+        serde_json::from_str(text).is_ok_and(|it| !number::keeps_digits(text, &it))
+    }
+}

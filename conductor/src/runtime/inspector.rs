@@ -1,0 +1,199 @@
+//! Looking at an environment's instances, and at its sites where they have more to say.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ancor_compiler::blueprint::Build;
+use ancor_compiler::name::SiteName;
+use ancor_compiler::plan::Reason;
+use ancor_compiler::system::{Instance, Phase};
+use ancor_sites::layout::{Drift, DriftKind};
+use ancor_sites::provider::{Provider, Providers};
+use futures_util::{StreamExt, stream};
+
+use super::checker::Checker;
+use super::configurer::Lifecycle;
+use super::sites::{check_presence, drift_at};
+use crate::Result;
+use crate::state::context::Conductor;
+use crate::state::environment::Environment;
+use crate::state::health::{Check, Checks, Verdict};
+use crate::state::redactor::Redactor;
+
+const AT_ONCE: usize = 64;
+const SITE_ANSWER_TIME: Duration = Duration::from_secs(60);
+
+/// Keeps its connections from one round to the next.
+#[derive(Default)]
+pub(crate) struct Inspector {
+    /// The environment's id, revision and number of host keys, which the rest depends on.
+    basis: (String, u64, usize),
+    redactor: Option<Redactor>,
+    providers: BTreeMap<SiteName, Arc<dyn Provider>>,
+    /// Whether a site has said something of an instance that only it can take back.
+    has_findings: bool,
+}
+
+pub(crate) struct Inspection {
+    pub checks: Checks,
+    /// If every site has been asked, and has answered.
+    pub drift: Option<Vec<Drift>>,
+}
+
+impl Conductor {
+    pub(crate) async fn checker(
+        &self,
+        environment: &Environment,
+        providers: &Providers,
+    ) -> Checker {
+        let redactor = self.redactor(environment).await.unwrap_or(Redactor::Everything);
+        Checker::new(providers.clone(), redactor, self.config.supervisor.timeout)
+    }
+}
+
+/// While a change runs, only an instance that serves with confirmed data can be judged.
+pub(crate) fn can_be_judged(instance: &Instance, is_busy: bool) -> bool {
+    match is_busy {
+        _ if instance.placement.site.is_external() || instance.heir.is_some() => false,
+        true => instance.is_in_service() && instance.unconfirmed.is_empty(),
+        false => (Phase::Configuring..Phase::Destroying).contains(&instance.phase),
+    }
+}
+
+impl Inspector {
+    pub async fn inspect(
+        &mut self,
+        conductor: &Conductor,
+        environment: &Environment,
+        is_busy: bool,
+        with_drift: bool,
+    ) -> Inspection {
+        let model = &environment.model;
+        let basis =
+            (environment.header.id.clone(), environment.header.revision, model.host_keys.len());
+        if self.basis != basis {
+            *self = Self { basis, ..Self::default() };
+        }
+        if self.redactor.is_none() {
+            self.redactor = conductor.redactor(environment).await.ok();
+        }
+        let judged: Vec<_> =
+            model.instances.values().filter(|it| can_be_judged(it, is_busy)).collect();
+        let sites: BTreeSet<_> = judged.iter().map(|it| &it.placement.site).collect();
+        let mut silent = self.connect(conductor, environment, &sites).await;
+
+        let (providers, timeout) = (&self.providers, conductor.config.supervisor.timeout);
+        let redactor = self.redactor.as_ref().unwrap_or(&Redactor::Everything);
+        let asked = judged.iter().map(async |it| {
+            let (placement, build) = (&it.placement, model.build_of(it));
+            let check = match providers.get(&placement.site) {
+                None => Check::new(Verdict::Unreachable, &silent[&placement.site]),
+                // Nothing can log in to it, so only its cloud can tell.
+                Some(_) if build.method.is_baked() => Check::new(Verdict::Healthy, ""),
+                Some(provider) => {
+                    let (transport, instance) =
+                        (provider.transport(placement), Instance::clone(it));
+                    Lifecycle { transport, build: build.clone(), instance, reason: Reason::Change }
+                        .check(timeout, redactor)
+                        .await
+                }
+            };
+            (placement.id.clone(), check)
+        });
+        let mut checks: Checks = stream::iter(asked).buffer_unordered(AT_ONCE).collect().await;
+
+        let is_unclear = |it: &Check| matches!(it.verdict, Verdict::Gone | Verdict::Unreachable);
+        let mut drift = None;
+        if !is_busy && (with_drift || self.has_findings || checks.values().any(is_unclear)) {
+            let mut found = Vec::new();
+            for (site, provider) in &self.providers {
+                match in_time(drift_at(environment, site, &**provider)).await {
+                    Ok(more) => found.extend(more),
+                    Err(why) => drop(silent.insert(site.clone(), why)),
+                }
+            }
+            self.has_findings = false;
+            for it in &judged {
+                let (Some(check), site) = (checks.get_mut(&it.placement.id), &it.placement.site)
+                else {
+                    continue;
+                };
+                let is_baked = model.build_of(it).method.is_baked();
+                let finding = match silent.get(site) {
+                    Some(why) => (is_baked || check.verdict == Verdict::Gone)
+                        .then(|| Check::new(Verdict::Unreachable, why)),
+                    None => finding(
+                        (it, model.build_of(it)),
+                        check,
+                        &found,
+                        self.providers[site].can_wake(),
+                    ),
+                };
+                self.has_findings |= finding.is_some();
+                finding.into_iter().for_each(|it| *check = it);
+            }
+            drift = Some(found).filter(|_| silent.is_empty());
+        }
+        // A connection that has broken is made anew.
+        for it in
+            judged.iter().filter(|it| checks[&it.placement.id].verdict == Verdict::Unreachable)
+        {
+            self.providers.remove(&it.placement.site);
+        }
+        Inspection { checks, drift }
+    }
+
+    /// Returns why each site that has no provider has none.
+    async fn connect(
+        &mut self,
+        conductor: &Conductor,
+        environment: &Environment,
+        sites: &BTreeSet<&SiteName>,
+    ) -> BTreeMap<SiteName, String> {
+        let mut silent = BTreeMap::new();
+        for &site in sites {
+            if self.providers.contains_key(site) {
+                continue;
+            }
+            let connecting = async {
+                let provider = conductor.provider(environment, site).await?;
+                check_presence(environment, site, &*provider).await.map(|()| provider)
+            };
+            match in_time(connecting).await {
+                Ok(provider) => drop(self.providers.insert(site.clone(), provider)),
+                Err(why) => drop(silent.insert(site.clone(), why)),
+            }
+        }
+        silent
+    }
+}
+
+/// What its site says of an instance, if that outweighs its check. A machine that answers a check is there,
+/// whatever the site says. An instance with `user_data` has no check, and is made again and not started.
+pub(crate) fn finding(
+    (instance, build): (&Instance, &Build),
+    check: &Check,
+    drift: &[Drift],
+    can_wake: bool,
+) -> Option<Check> {
+    let (placement, is_baked) = (&instance.placement, build.method.is_baked());
+    let has_answered = !is_baked && matches!(check.verdict, Verdict::Healthy | Verdict::Failing);
+    drift.iter().find_map(|Drift { kind, subject, detail, .. }| match kind {
+        DriftKind::Detached if placement.volumes.values().any(|it| it.id.as_str() == subject) => {
+            Some(Check::new(Verdict::Gone, format!("its volume {subject} has come loose")))
+        }
+        _ if has_answered || *subject != placement.name => None,
+        DriftKind::Stopped if can_wake && !is_baked => Some(Check::new(Verdict::Stopped, detail)),
+        DriftKind::Stopped | DriftKind::Missing => Some(Check::new(Verdict::Gone, detail)),
+        DriftKind::Transient if is_baked => Some(Check::new(Verdict::Unreachable, detail)),
+        _ => None,
+    })
+}
+
+pub(crate) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T, String> {
+    match tokio::time::timeout(SITE_ANSWER_TIME, work).await {
+        Ok(outcome) => outcome.map_err(|error| error.in_one_line()),
+        Err(_) => Err("its site does not answer".into()),
+    }
+}

@@ -1,0 +1,263 @@
+//! A spec, the values of its parameters, and the folders and Puppet modules that it refers to.
+
+pub mod confidential;
+pub mod folder;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use ancor_compiler::arml::{self, Values};
+use ancor_compiler::bundle::{self, Bundle};
+use ancor_compiler::diagnostic::{Diagnostic, Source};
+use ancor_compiler::requirement::{Method, Spec};
+use ancor_compiler::resolve::{self, Resolved, Setting, Sources};
+use ancor_compiler::{ansible, puppet, yaml};
+use ancor_sites::files::is_inner;
+use serde_json::Value;
+
+use crate::{Error, Result};
+use folder::Links;
+
+/// The role implementations that come with `ancor`: under `scripts/`, folders that an
+/// implementation's `files` can name, under `puppet/`, a module path, and under `ansible/`, playbooks.
+#[derive(Clone, Debug, Default)]
+pub struct Library(pub Bundle);
+
+/// Values for parameters, by name. Text is read as the declared type, and null unsets.
+pub type Assignments = BTreeMap<String, Value>;
+
+/// The folder beside a spec that holds Puppet modules.
+pub(crate) const MODULES: &str = "modules";
+
+/// The text of a spec, and the folders that it can name.
+pub struct SpecFile {
+    source: Source,
+    beside: Beside,
+}
+
+enum Beside {
+    /// The folder that its paths start from.
+    Disk(PathBuf),
+    /// By the names that the spec has for them. Nothing is read from this machine in their place.
+    Posted(BTreeMap<String, Bundle>),
+}
+
+/// A spec that has passed the checker.
+pub struct CheckedFile<'a> {
+    pub spec: Spec,
+    /// Warnings and advice.
+    pub diagnostics: Vec<Diagnostic>,
+    beside: &'a Beside,
+}
+
+impl Library {
+    pub fn scripts(&self, folder: &str) -> Bundle {
+        self.0.folder(&format!("scripts/{}", folder.trim_end_matches('/')))
+    }
+
+    /// An empty folder for each `files` of a spec that is not here. An environment keeps only those of
+    /// the implementations that were chosen, but all must exist.
+    pub(crate) fn stand_ins(&self, source: &Source) -> BTreeMap<String, Bundle> {
+        let names = arml::paths_under(source, "files").into_iter();
+        names.filter(|it| self.scripts(it).is_empty()).map(|it| (it, Bundle::default())).collect()
+    }
+
+    pub fn playbook(&self, name: &str) -> Bundle {
+        let folder =
+            self.0.folder(format!("ansible/{}", ansible::split(name).0).trim_end_matches('/'));
+        folder
+            .iter()
+            .filter(|it| ansible::belongs_to(name, it.0))
+            .map(|(path, it)| (path, it.clone()))
+            .collect()
+    }
+
+    pub fn modules(&self) -> Bundle {
+        self.0.folder("puppet")
+    }
+}
+
+impl SpecFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let folder = path.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
+        Ok(Self { source: read_source(path)?, beside: Beside::Disk(folder.into()) })
+    }
+
+    /// A spec that has come from elsewhere, with what [`SpecFile::folders`] gave there.
+    pub fn posted(source: Source, folders: BTreeMap<String, Bundle>) -> Result<Self> {
+        for (name, folder) in &folders {
+            let is_unfit = |path: &&str| !is_inner(path) || folder.below(path).next().is_some();
+            if let Some(path) = folder.iter().map(|(path, _)| path).find(is_unfit) {
+                return Err(Error::Malformed(format!(
+                    "`{path}` cannot be a file of the folder `{name}`. Write a path like `bin/run`"
+                ).into()));
+            }
+            let stays_inside = |path, file: &bundle::File| {
+                file.link_target().and_then(|it| bundle::link_destination(path, it)).is_some()
+            };
+            if let Some((path, _)) =
+                folder.iter().find(|it| it.1.is_link && !stays_inside(it.0, it.1))
+            {
+                return Err(Error::Malformed(format!(
+                    "the link `{path}` leads out of the folder `{name}`. Send a copy of what it leads to"
+                ).into()));
+            }
+        }
+        Ok(Self { source, beside: Beside::Posted(folders) })
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// The folders beside it that it may need.
+    pub fn folders(&self) -> Result<BTreeMap<String, Bundle>> {
+        let mut names = arml::paths_under(&self.source, "files");
+        let spec =
+            arml::check(&self.source, &Values { are_optional: true, ..Values::default() }).spec;
+        names.extend(
+            spec.is_none_or(|it| Setting::stateless().may_use_puppet(&it)).then(|| MODULES.into()),
+        );
+        names.retain(|name| self.beside.has(name));
+        let folders = names.into_iter().map(|name| Ok((name.clone(), self.beside.read(&name)?)));
+        let playbooks = arml::paths_under(&self.source, "playbook").into_iter();
+        let playbooks =
+            playbooks.filter_map(|name| Some(self.beside.playbook(&name)?.map(|it| (name, it))));
+        folders.chain(playbooks).collect()
+    }
+
+    /// The names of its parameters.
+    pub(crate) fn parameters(&self) -> BTreeSet<String> {
+        arml::parameters(&self.source).into_iter().map(|it| it.0.name).collect()
+    }
+
+    pub fn check(&self, values: &Values) -> Result<CheckedFile<'_>> {
+        let arml::Checked { spec, diagnostics } = arml::check(&self.source, values);
+        let Some(spec) = spec else { return Err(Error::Invalid(diagnostics)) };
+        Ok(CheckedFile { spec, diagnostics, beside: &self.beside })
+    }
+}
+
+impl Beside {
+    /// With what belongs to it in its folder. `None` if it is not here.
+    fn playbook(&self, name: &str) -> Option<Result<Bundle>> {
+        match self {
+            Beside::Disk(folder) => {
+                let read = || {
+                    folder::read(&folder.join(ansible::split(name).0), Links::Followed, &|it| {
+                        ansible::belongs_to(name, it)
+                    })
+                };
+                folder.join(name).is_file().then(read)
+            }
+            Beside::Posted(folders) => folders.get(name).cloned().map(Ok),
+        }
+    }
+
+    fn has(&self, name: &str) -> bool {
+        match self {
+            Beside::Disk(folder) => folder.join(name).is_dir(),
+            Beside::Posted(folders) => folders.contains_key(name),
+        }
+    }
+
+    fn read(&self, name: &str) -> Result<Bundle> {
+        match self {
+            Beside::Disk(folder) if name == MODULES => read_modules(&folder.join(name)),
+            Beside::Disk(folder) => folder::read(&folder.join(name), Links::Kept, &|_| true),
+            Beside::Posted(folders) => Ok(folders.get(name).cloned().unwrap_or_default()),
+        }
+    }
+}
+
+/// A module's `spec` holds its tests, often with a link back to the module itself.
+fn read_modules(folder: &Path) -> Result<Bundle> {
+    folder::read(folder, Links::Followed, &|path| path.split('/').nth(1) != Some("spec"))
+}
+
+impl CheckedFile<'_> {
+    /// The blueprint for a setting. Of two Puppet files with the same path, the one in `modules/`
+    /// beside the spec wins, then the one earlier in `module_path`, then the library's. With no
+    /// `module_path` to go by, a class that is missing is taken on trust.
+    pub fn resolve(
+        &self,
+        setting: &Setting,
+        module_path: Option<&[PathBuf]>,
+        library: &Library,
+    ) -> Result<Resolved> {
+        let mut modules = Bundle::default();
+        if setting.may_use_puppet(&self.spec) {
+            for folder in module_path.unwrap_or_default().iter().rev() {
+                modules.overlay(read_modules(folder)?);
+            }
+            if self.beside.has(MODULES) {
+                modules.overlay(self.beside.read(MODULES)?);
+            }
+            let own = std::mem::take(&mut modules);
+            modules = self.library_under(&own, setting, library);
+            modules.overlay(own);
+        }
+        let read = |name: &str| (name.to_owned(), self.script_folder(name, library));
+        let folders = resolve::folders(&self.spec).into_keys().map(read).collect();
+        let read = |name: &str| {
+            let files = self.beside.playbook(name).unwrap_or_else(|| Ok(library.playbook(name)));
+            (name.to_owned(), files.map_err(|error| error.to_string()))
+        };
+        let playbooks = resolve::playbooks(&self.spec).into_iter().map(read).collect();
+        let sources =
+            Sources { folders, playbooks, modules, trusts_classes: module_path.is_none() };
+        resolve::resolve(&self.spec, &sources, setting).map_err(Error::Invalid)
+    }
+
+    /// The library's modules, less its hooks for classes that are the user's own or a master's: the
+    /// same name is no sign of the same service.
+    fn library_under(&self, own: &Bundle, setting: &Setting, library: &Library) -> Bundle {
+        let modules = library.modules();
+        let mastered = self.spec.roles().iter().filter(|role| setting.has_master(role));
+        let classes =
+            mastered.flat_map(|role| &role.implementations).filter_map(|it| it.method.class());
+        let theirs: BTreeSet<_> =
+            classes.filter_map(|class| puppet::manifest_of(&modules, class)).collect();
+        let manifests = own
+            .iter()
+            .map(|it| it.0)
+            .filter(|it| it.ends_with(".pp"))
+            .chain(theirs.iter().map(String::as_str));
+        let dropped: BTreeSet<_> = manifests.map(puppet::defaults_path).collect();
+        modules
+            .iter()
+            .filter(|it| !dropped.contains(it.0))
+            .map(|(path, it)| (path, it.clone()))
+            .collect()
+    }
+
+    /// Whether what has been resolved may hold files of the library.
+    pub fn draws_on_library(&self, resolved: &Resolved) -> bool {
+        resolved.blueprint.roles.values().any(|role| match &role.build.method {
+            Method::Script { files, .. } => files.as_ref().is_some_and(|it| !self.beside.has(it)),
+            Method::Ansible { playbook } => self.beside.playbook(playbook).is_none(),
+            method => method.runs_puppet(),
+        })
+    }
+
+    fn script_folder(&self, name: &str, library: &Library) -> Result<Bundle, String> {
+        if self.beside.has(name) {
+            return self.beside.read(name).map_err(|error| error.to_string());
+        }
+        let bundled = Some(library.scripts(name)).filter(|it| !it.is_empty());
+        bundled.ok_or_else(|| match self.beside {
+            Beside::Disk(folder) => format!("{} is not a folder", folder.join(name).display()),
+            Beside::Posted(_) => "no such folder came with the spec".into(),
+        })
+    }
+}
+
+/// Reads no more than it takes to know that a file is too large.
+pub fn read_source(path: &Path) -> Result<Source> {
+    let mut bytes = Vec::new();
+    let read = |file: File| file.take(yaml::LARGEST as u64 + 1).read_to_end(&mut bytes);
+    File::open(path).and_then(read).map_err(Error::io("read", path))?;
+    Ok(yaml::decode(&path.to_string_lossy(), &bytes)?)
+}

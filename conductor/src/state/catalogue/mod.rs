@@ -1,0 +1,80 @@
+//! Templates, and the requests for environments that are made from them.
+
+mod request;
+mod template;
+
+use std::collections::BTreeMap;
+
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::secret;
+use ancor_store::Record;
+
+use super::record::decode;
+use crate::{Error, Result};
+pub use request::{Actor, NewRequest, RequestAction, RequestRow, RequestState};
+pub(crate) use request::{Errand, Petition, RequestRecord};
+pub(crate) use template::{Edition, check_lifetime, check_name, open_parameters};
+pub use template::{Published, Template, Terms};
+
+pub(crate) const SPACE: &str = "@templates";
+pub(crate) const TEMPLATE: &str = "template";
+pub(crate) const REQUEST: &str = "request";
+
+#[derive(Default)]
+pub(crate) struct Catalogue {
+    /// A withdrawn one stays, so that its name keeps its version and its terms, and no example takes its place.
+    pub editions: BTreeMap<String, Edition>,
+    pub requests: BTreeMap<String, RequestRecord>,
+}
+
+impl Catalogue {
+    pub fn from_records(records: &[Record]) -> Result<Self> {
+        let mut this = Self::default();
+        for record in records {
+            match record.kind.as_str() {
+                TEMPLATE => _ = this.editions.insert(record.key.clone(), decode(record)?),
+                REQUEST => _ = this.requests.insert(record.key.clone(), decode(record)?),
+                _ => {}
+            }
+        }
+        Ok(this)
+    }
+
+    pub fn offered(&self) -> impl Iterator<Item = &Edition> {
+        self.editions.values().filter(|it| !it.is_withdrawn)
+    }
+
+    pub fn edition(&self, name: &str) -> Result<&Edition> {
+        self.editions.get(name).filter(|it| !it.is_withdrawn).ok_or_else(|| Error::NotFound {
+            kind: "template",
+            name: name.into(),
+            help: suggest(name, self.offered().map(|it| it.template.name.as_str())),
+        })
+    }
+
+    /// Someone else's is refused just as one that does not exist.
+    pub fn request(&self, id: &str, actor: &Actor) -> Result<&RequestRecord> {
+        self.requests.get(id).filter(|it| actor.may_see(it)).ok_or_else(|| Error::NotFound {
+            kind: "request",
+            name: id.into(),
+            help: "`ancor template requests` lists them".into(),
+        })
+    }
+
+    pub fn sealed(&self) -> impl Iterator<Item = &str> {
+        let asked = self.requests.values().flat_map(RequestRecord::all_values);
+        let values = self.editions.values().map(|it| &it.fixed).chain(asked);
+        values.flat_map(|it| it.values()).flat_map(secret::references)
+    }
+}
+
+/// For what one person types and another reads.
+pub(crate) fn check_text(what: &str, text: &str, longest: usize) -> Result<String> {
+    let is_unfit = |it: char| it.is_control() && !(it == '\n' && longest > 100);
+    if text.chars().count() > longest || text.trim().contains(is_unfit) {
+        return Err(Error::Malformed(
+            format!("keep {what} to {longest} printable characters").into(),
+        ));
+    }
+    Ok(text.trim().into())
+}

@@ -1,0 +1,273 @@
+//! Someone's wish for an environment, from its asking to its end.
+
+use std::collections::BTreeMap;
+
+use ancor_compiler::name::Digest;
+use ancor_compiler::requirement::Data;
+use ancor_compiler::secret;
+use ancor_compiler::target::Purpose;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::Edition;
+use crate::state::endpoint::Endpoint;
+use crate::state::environment::Environment;
+
+#[derive(Clone, Debug)]
+pub struct Actor {
+    /// That of a token. Its requests are its own.
+    pub id: String,
+    pub name: String,
+    /// One sees every request, approves, and needs no approval.
+    pub is_operator: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewRequest {
+    #[schema(example = "quickstart")]
+    pub template: String,
+    /// What it is for, in a few words.
+    #[serde(default)]
+    pub label: String,
+    #[serde(default)]
+    pub values: BTreeMap<String, Value>,
+    /// At most the template's, which is the default.
+    pub lifetime: Option<String>,
+    /// Whether to take each new version of the template unasked.
+    #[serde(default)]
+    pub follow: bool,
+    /// Is told when it is ready, is denied, or is to expire.
+    pub email: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
+pub enum RequestAction {
+    /// For an operator.
+    Approve {
+        /// That of the request as it was read. It is refused if something else has been asked since.
+        asked: Option<u64>,
+    },
+    /// For an operator.
+    Deny {
+        #[serde(default)]
+        reason: String,
+    },
+    /// Deploy the template's latest version, with these values over the present ones. Null unsets.
+    Upgrade {
+        #[serde(default)]
+        values: BTreeMap<String, Value>,
+    },
+    /// Begin its lifetime again.
+    Renew {},
+    Follow {
+        on: bool,
+    },
+    /// Remove its environment, or give up waiting for one.
+    Remove {},
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RequestState {
+    /// For an approval.
+    Waiting,
+    Denied,
+    Deploying,
+    Ready,
+    Failed,
+    Removing,
+    Removed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RequestRow {
+    /// Also the name of its environment.
+    pub id: String,
+    pub template: String,
+    pub label: String,
+    /// The name of its token.
+    pub requester: String,
+    pub created_at: Timestamp,
+    pub state: RequestState,
+    /// What an operator is to approve: its `deployment`, an `upgrade` or a `renewal`.
+    pub awaits: Option<String>,
+    /// How many things have been asked for it.
+    pub asked: u64,
+    /// Whether something has been granted that is yet to begin.
+    pub is_queued: bool,
+    /// Why the last thing that was asked was denied, refused or left unfinished.
+    pub error: Option<String>,
+    /// Whether it has an environment now.
+    pub is_deployed: bool,
+    /// Of the template. Null before a deployment has begun, and once an operator has rolled that back or edited it.
+    pub version: Option<u64>,
+    /// A later version, if there is one.
+    pub offered: Option<u64>,
+    /// Whether following is to bring that.
+    pub is_coming: bool,
+    pub follows: bool,
+    /// With those that await approval.
+    pub values: BTreeMap<String, Value>,
+    pub lifetime: String,
+    pub expires_at: Option<Timestamp>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RequestRecord {
+    pub id: String,
+    pub template: String,
+    pub label: String,
+    pub owner: String,
+    pub requester: String,
+    pub email: Option<String>,
+    pub created_at: Timestamp,
+    pub lifetime: String,
+    pub follows: bool,
+    /// The last that were granted. Secrets are sealed.
+    pub values: Data,
+    /// The id of its environment, so that no later one of that name is taken for it.
+    pub environment: Option<String>,
+    pub version: Option<u64>,
+    /// The blueprint that that version gave it.
+    pub blueprint: Option<Digest>,
+    /// The last version that it has been offered by following, whatever came of that.
+    pub followed: Option<u64>,
+    pub petition: Option<Petition>,
+    pub petitions: u64,
+    pub error: Option<String>,
+    /// Set if it has ended with no environment.
+    pub ending: Option<RequestState>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Petition {
+    pub errand: Errand,
+    pub is_granted: bool,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Errand {
+    Deploy(Data),
+    Renew,
+    Remove,
+}
+
+impl Actor {
+    /// Whoever has the store itself.
+    pub fn operator(name: &str) -> Self {
+        Self { id: String::new(), name: name.into(), is_operator: true }
+    }
+
+    pub(crate) fn may_see(&self, request: &RequestRecord) -> bool {
+        self.is_operator || self.id == request.owner
+    }
+}
+
+impl RequestState {
+    pub fn is_over(self) -> bool {
+        matches!(self, Self::Denied | Self::Removed)
+    }
+}
+
+impl RequestRecord {
+    pub fn granted(&self) -> Option<&Errand> {
+        self.petition.as_ref().filter(|it| it.is_granted).map(|it| &it.errand)
+    }
+
+    /// The last are those that it is to have.
+    pub fn all_values(&self) -> impl Iterator<Item = &Data> {
+        let asked = self.petition.iter().filter_map(|it| match &it.errand {
+            Errand::Deploy(values) => Some(values),
+            _ => None,
+        });
+        [&self.values].into_iter().chain(asked)
+    }
+
+    pub fn petition(&mut self, errand: Errand, is_granted: bool) {
+        (self.petition, self.error) = (Some(Petition { errand, is_granted }), None);
+        self.petitions += 1;
+    }
+
+    /// Whether an operator has since rolled its environment back, or given it another spec.
+    pub fn is_overruled(&self, environment: &Environment) -> bool {
+        let settled = environment
+            .committed
+            .as_ref()
+            .filter(|_| environment.active.is_none() && self.granted().is_none());
+        settled
+            .zip(self.blueprint.as_ref())
+            .is_some_and(|(it, own)| it.target.blueprint.id() != *own)
+    }
+
+    /// Whether following is yet to bring it to this version.
+    pub fn lags(&self, edition: &Edition) -> bool {
+        let latest = edition.template.version;
+        self.follows
+            && self.petition.is_none()
+            && self.version.is_some_and(|it| it < latest)
+            && self.followed < Some(latest)
+    }
+
+    /// `environment` is its own, if that still exists, with whether it is being changed.
+    pub fn state(&self, environment: Option<(&Environment, bool)>) -> RequestState {
+        use RequestState::*;
+        let Some((environment, is_locked)) = environment else {
+            return match (self.ending, &self.petition) {
+                (Some(ending), _) => ending,
+                _ if self.version.is_some() => Removed,
+                (_, Some(Petition { is_granted: false, .. })) => Waiting,
+                (_, Some(Petition { errand: Errand::Remove, .. })) => Removing,
+                (_, Some(_)) => Deploying,
+                (_, None) => Failed,
+            };
+        };
+        let goes_on = is_locked || environment.run.as_ref().is_some_and(|it| it.error.is_none());
+        match (self.granted(), &environment.active) {
+            (Some(Errand::Remove), _) => Removing,
+            (Some(Errand::Deploy(_)), _) => Deploying,
+            (_, Some(_)) if !goes_on => Failed,
+            (_, Some(change)) if change.target.purpose == Purpose::Teardown => Removing,
+            (_, Some(change)) if change.cause.is_none() => Deploying,
+            _ => Ready,
+        }
+    }
+
+    /// Without what only its environment knows.
+    pub fn row(&self, state: RequestState, edition: Option<&Edition>) -> RequestRow {
+        let petition = self.petition.as_ref().filter(|_| !state.is_over());
+        let awaits = petition.filter(|it| !it.is_granted).map(|it| match it.errand {
+            Errand::Renew => "renewal",
+            _ if self.version.is_some() => "upgrade",
+            _ => "deployment",
+        });
+        let latest = edition.map(|it| it.template.version).filter(|_| !state.is_over());
+        let values = self.all_values().last().cloned().unwrap_or_default().into_iter();
+        RequestRow {
+            id: self.id.clone(),
+            template: self.template.clone(),
+            label: self.label.clone(),
+            requester: self.requester.clone(),
+            created_at: self.created_at,
+            state,
+            awaits: awaits.map(Into::into),
+            is_deployed: false,
+            asked: self.petitions,
+            is_coming: latest.and(edition).is_some_and(|it| self.lags(it)),
+            is_queued: petition.is_some_and(|it| it.is_granted),
+            error: self.error.clone(),
+            version: self.version,
+            offered: latest.filter(|&latest| self.version.is_some_and(|it| it < latest)),
+            follows: self.follows,
+            values: values.map(|(name, it)| (name, secret::concealed(it))).collect(),
+            lifetime: self.lifetime.clone(),
+            expires_at: None,
+            endpoints: Vec::new(),
+        }
+    }
+}

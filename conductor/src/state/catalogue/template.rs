@@ -1,0 +1,243 @@
+//! A spec that an operator offers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use ancor_compiler::arml::{self, Parameter, ParameterKind, Values};
+use ancor_compiler::diagnostic::{Diagnostic, Source};
+use ancor_compiler::name::Digest;
+use ancor_compiler::requirement::Data;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::check_text;
+use crate::state::environment;
+use crate::state::lifetime::Lifetime;
+use crate::{Error, Result};
+
+/// An environment's name has the template's, and this leaves room for the rest.
+const LONGEST_NAME: usize = 40;
+const NEVER: &str = "never";
+
+/// All that a requester is told of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Template {
+    pub name: String,
+    /// It rises when the spec, its files or a fixed value change.
+    pub version: u64,
+    pub description: String,
+    /// Whether an operator must approve each request.
+    pub approval: bool,
+    /// The usual and the longest, or `never`.
+    pub lifetime: String,
+    /// How many requests of it one token may have open.
+    pub limit: u32,
+    pub site: Option<String>,
+    /// Whether a change to a new version may have downtime.
+    pub allow_downtime: bool,
+    /// Those that a requester may set.
+    pub parameters: Vec<Parameter>,
+    /// The names of those that the operator has set.
+    pub fixed: Vec<String>,
+    /// Null for an example that comes with ancor.
+    pub published_at: Option<Timestamp>,
+}
+
+/// What is left out stays as the last version had it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Terms {
+    pub description: Option<String>,
+    /// Default: false.
+    pub approval: Option<bool>,
+    /// Like `8h` or `7d`, or `never`. Default: `1d`.
+    pub lifetime: Option<String>,
+    /// Default: 3.
+    pub limit: Option<u32>,
+    /// Empty for where `up` would choose.
+    pub site: Option<String>,
+    pub allow_downtime: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Published {
+    #[serde(flatten)]
+    pub template: Template,
+    pub notes: Vec<String>,
+}
+
+/// A template's latest version, which is the only one that is kept.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Edition {
+    pub template: Template,
+    pub text: String,
+    /// By the names that the spec has for them.
+    pub folders: BTreeMap<String, Digest>,
+    /// Secrets are sealed.
+    pub fixed: Data,
+    pub is_withdrawn: bool,
+}
+
+impl Edition {
+    /// With the usual terms, and nothing in it.
+    pub fn blank(name: &str) -> Self {
+        let template = Template {
+            name: name.into(),
+            version: 0,
+            description: String::new(),
+            approval: false,
+            lifetime: "1d".into(),
+            limit: 3,
+            site: None,
+            allow_downtime: false,
+            parameters: Vec::new(),
+            fixed: Vec::new(),
+            published_at: None,
+        };
+        let (text, folders, fixed) = Default::default();
+        Self { template, text, folders, fixed, is_withdrawn: false }
+    }
+
+    /// No operator has chosen to offer it, so each request needs one's approval.
+    pub fn of_example(source: &Source) -> Result<Self> {
+        let mut this = Self::blank(source.name().trim_end_matches(".yaml"));
+        let opening = source.text().lines().map_while(|it| it.strip_prefix("# "));
+        this.template.description = opening.collect::<Vec<_>>().join(" ");
+        this.template.parameters = open_parameters(source, &this.fixed)?;
+        (this.template.version, this.template.approval) = (1, true);
+        Ok(Self { text: source.text().into(), ..this })
+    }
+
+    pub fn source(&self) -> Source {
+        Source::new(&format!("{}.yaml", self.template.name), self.text.as_str())
+    }
+
+    /// Whether two sets of values give each open parameter the same.
+    pub fn equates(&self, a: &Data, b: &Data) -> bool {
+        self.template.parameters.iter().all(|it| {
+            let [a, b] = [a, b].map(|values| values.get(&it.name).or(it.default.as_ref()));
+            a == b
+        })
+    }
+
+    /// What a requester has given, over what is kept from before. Only the operator sets the fixed ones.
+    pub fn values(
+        &self,
+        kept: &Data,
+        given: BTreeMap<String, serde_json::Value>,
+    ) -> Result<Values> {
+        let open = || self.template.parameters.iter().map(|it| it.name.as_str());
+        if let Some(name) = given.keys().find(|name| !open().any(|it| it == *name)) {
+            let help = ancor_compiler::diagnostic::suggest(name, open());
+            return Err(Error::Malformed(
+                format!("`{name}` is not a parameter that you may set; {help}").into(),
+            ));
+        }
+        // Publishing refuses such a parameter, but a store can have a template from before it did.
+        let structural = arml::structural_parameters(&self.source());
+        let is_unbounded = |it: &&Parameter| lacks_bound(it, &structural);
+        let mut unbounded = self.template.parameters.iter().filter(is_unbounded);
+        if let Some(Parameter { name, default, .. }) =
+            unbounded.find(|it| given.get(&it.name).is_some_and(|value| !value.is_null()))
+        {
+            let instead = if default.is_some() { "Leave it out, or ask" } else { "Ask" };
+            return Err(Error::Refused(format!(
+                "`{name}` has no `max`, so it cannot be set. {instead} an operator to publish the template with one"
+            ).into()));
+        }
+        let kept = kept.clone().into_iter().chain(self.fixed.clone()).collect();
+        Ok(Values { kept, given, are_optional: false })
+    }
+}
+
+impl Terms {
+    pub(crate) fn apply(self, template: &mut Template) -> Result<()> {
+        if let Some(description) = self.description {
+            template.description = check_text("the description", &description, 2_000)?;
+        }
+        if template.description.is_empty() {
+            return Err(Error::Malformed(
+                "give the template a description, with --description, for requesters to choose by"
+                    .into(),
+            ));
+        }
+        if let Some(lifetime) = self.lifetime {
+            template.lifetime = check_lifetime(&lifetime, NEVER)?;
+        }
+        if self.limit == Some(0) {
+            return Err(Error::Malformed(
+                "a limit of 0 lets nobody in. Raise it, or withdraw the template".into(),
+            ));
+        }
+        template.approval = self.approval.unwrap_or(template.approval);
+        template.limit = self.limit.unwrap_or(template.limit);
+        template.allow_downtime = self.allow_downtime.unwrap_or(template.allow_downtime);
+        template.site = self.site.or(template.site.take()).filter(|it| !it.is_empty());
+        Ok(())
+    }
+}
+
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    if name.len() <= LONGEST_NAME && environment::check_name(name).is_ok() {
+        return Ok(());
+    }
+    Err(Error::Malformed(format!(
+        "`{name}` cannot be a template's name. Use at most {LONGEST_NAME} ASCII letters, digits, `_` and `-`, \
+         starting with a letter or digit"
+    ).into()))
+}
+
+/// Each is a duration, or `never`.
+pub(crate) fn check_lifetime(text: &str, longest: &str) -> Result<String> {
+    let length = |text: &str| match text {
+        NEVER => Some(Duration::MAX),
+        _ => Lifetime::parse_length(text),
+    };
+    let text = text.trim();
+    match length(text) {
+        None => Err(Error::Malformed(
+            format!("`{text}` is not a lifetime. Write one like `90m`, `8h` or `7d`, or `never`")
+                .into(),
+        )),
+        asked if asked > length(longest) => Err(Error::Malformed(
+            format!("this template allows a `lifetime` of at most {longest}. Ask for less").into(),
+        )),
+        Some(_) => Ok(text.into()),
+    }
+}
+
+/// Those that are not fixed. Text reaches the roles' files and hooks, so none may be free. A number that
+/// decides the size of the system needs a bound.
+pub(crate) fn open_parameters(source: &Source, fixed: &Data) -> Result<Vec<Parameter>> {
+    let (mut open, mut errors) = (Vec::new(), Vec::new());
+    let structural = arml::structural_parameters(source);
+    for (it, span) in
+        arml::parameters(source).into_iter().filter(|it| !fixed.contains_key(&it.0.name))
+    {
+        let (name, is_text) =
+            (&it.name, matches!(it.kind, ParameterKind::String | ParameterKind::List));
+        if is_text && it.choices.is_empty() && it.pattern.is_none() {
+            let message = format!("a requester could give `{name}` any text");
+            let mut error = Diagnostic::error(source, "free-parameter", span, message);
+            error.with_help(format!(
+                "give it `choices` or a `pattern`, or fix it with `--set {name}=VALUE`"
+            ));
+            errors.push(error);
+        } else if lacks_bound(&it, &structural) {
+            let message = format!("a requester could make `{name}` as large as they like");
+            let mut error = Diagnostic::error(source, "free-parameter", span, message);
+            error.with_help(format!(
+                "give it a `max` or `choices`, or fix it with `--set {name}=VALUE`"
+            ));
+            errors.push(error);
+        }
+        open.push(it);
+    }
+    if errors.is_empty() { Ok(open) } else { Err(Error::Invalid(errors)) }
+}
+
+fn lacks_bound(it: &Parameter, structural: &BTreeSet<String>) -> bool {
+    let is_open = it.kind == ParameterKind::Integer && it.max.is_none() && it.choices.is_empty();
+    is_open && structural.contains(&it.name)
+}

@@ -1,0 +1,145 @@
+//! What a front end can ask for. The command line and the server are such front ends, and hold no
+//! logic that another would have to repeat.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ancor_compiler::diagnostic::Source;
+use ancor_sites::connector::{Connector, Declared};
+use ancor_sites::files;
+use ancor_store::{Lease, MongoStore, SqliteStore, Store};
+
+use super::catalogue::{Catalogue, Edition, REQUEST, SPACE, TEMPLATE};
+use super::environment::{self, Environment};
+use super::snapshot::{Cached, Snapshots, no_environment};
+use super::token::Tokens;
+use crate::config::{Config, StoreKind};
+use crate::source::Library;
+use crate::{Error, Result};
+
+/// One `ANCOR_HOME`.
+pub struct Conductor {
+    pub home: PathBuf,
+    pub config: Config,
+    pub library: Library,
+    pub store: Box<dyn Store>,
+    pub(crate) connector: Box<dyn Connector>,
+    pub(super) snapshots: Snapshots,
+    pub(super) tokens: Cached<Tokens>,
+    catalogue: Cached<Catalogue>,
+    examples: Vec<Source>,
+    /// Set once the store has been checked, which comes before the first change.
+    is_sound: tokio::sync::OnceCell<()>,
+}
+
+impl Conductor {
+    /// Creates the home and the store if need be.
+    pub async fn open(
+        home: &Path,
+        config: Config,
+        library: Library,
+        providers: Declared,
+    ) -> Result<Self> {
+        let home = std::path::absolute(home).map_err(Error::io("find", home))?;
+        // Instances' data is in here, and that often holds passwords.
+        files::create_private(&home)?;
+        let store: Box<dyn Store> = match &config.store {
+            StoreKind::Sqlite => Box::new(SqliteStore::open(&home)?),
+            StoreKind::MongoDb { url } => Box::new(MongoStore::open(url, config.lease).await?),
+        };
+        Ok(Self::new(home, config, library, store, Box::new(providers)))
+    }
+
+    /// From its parts, which a simulation can replace.
+    pub fn new(
+        home: PathBuf,
+        config: Config,
+        library: Library,
+        store: Box<dyn Store>,
+        connector: Box<dyn Connector>,
+    ) -> Self {
+        let (snapshots, tokens, catalogue, examples, is_sound) = Default::default();
+        Self {
+            home,
+            config,
+            library,
+            store,
+            connector,
+            snapshots,
+            tokens,
+            catalogue,
+            examples,
+            is_sound,
+        }
+    }
+
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn library(&self) -> &Library {
+        &self.library
+    }
+
+    pub fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
+    pub async fn environment(&self, name: &str) -> Result<Environment> {
+        match Environment::load(self.store(), name).await? {
+            Some(environment) => Ok(environment),
+            None => Err(no_environment(name, &self.store.stamps().await?)),
+        }
+    }
+
+    pub async fn environment_names(&self) -> Result<Vec<String>> {
+        Ok(environment::among(&self.store.stamps().await?).map(|(name, _)| name.into()).collect())
+    }
+
+    /// A plan from a model with records missing could make what exists already.
+    pub(crate) async fn check_store(&self, environment: &str) -> Result<()> {
+        self.is_sound.get_or_try_init(|| self.store.check()).await?;
+        Ok(self.store.check_values(environment).await?)
+    }
+
+    /// For a space that nobody holds for long, unless by dying with it.
+    pub(crate) async fn lease_briefly(&self, space: &str) -> Result<Lease> {
+        let deadline = tokio::time::Instant::now() + self.config.lease + Duration::from_secs(5);
+        loop {
+            match self.store.lease(space).await.map_err(Error::from) {
+                Err(Error::Locked { holder, .. }) if tokio::time::Instant::now() > deadline => {
+                    let what = space.trim_start_matches('@');
+                    return Err(Error::Store(
+                        format!("the {what} are being changed by {holder}. Try again").into(),
+                    ));
+                }
+                Err(Error::Locked { .. }) => tokio::time::sleep(Duration::from_millis(50)).await,
+                lease => return lease,
+            }
+        }
+    }
+
+    /// Offers these specs as templates, but for those whose names an operator has published or withdrawn.
+    pub fn with_examples(self, examples: Vec<Source>) -> Self {
+        Self { examples, ..self }
+    }
+
+    pub(crate) async fn catalogue(&self) -> Result<Arc<Catalogue>> {
+        let stamp = self.store.stamps().await?.get(SPACE).copied().unwrap_or(0);
+        let read = async {
+            let mut catalogue =
+                Catalogue::from_records(&self.store.read(SPACE, &[TEMPLATE, REQUEST]).await?)?;
+            for example in &self.examples {
+                let edition = Edition::of_example(example)?;
+                catalogue.editions.entry(edition.template.name.clone()).or_insert(edition);
+            }
+            Ok(catalogue)
+        };
+        self.catalogue.at(stamp, read).await
+    }
+}

@@ -1,0 +1,57 @@
+//! The public addresses at which an environment answers.
+
+use std::net::Ipv4Addr;
+
+use ancor_compiler::name::{ChannelName, RoleName};
+use ancor_compiler::requirement::Protocol;
+use ancor_compiler::system::SystemModel;
+use ancor_compiler::target::Ports;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Endpoint {
+    pub role: RoleName,
+    pub instance: String,
+    pub channel: ChannelName,
+    pub url: String,
+}
+
+pub(crate) fn endpoints(model: &SystemModel) -> Vec<Endpoint> {
+    let mut endpoints = Vec::new();
+    for instance in model.by_role().into_values().flatten() {
+        let exposure = instance.exposure.as_ref().filter(|it| it.settled);
+        let Some(address) = exposure.and_then(|it| model.real_address(it.value)) else {
+            continue;
+        };
+        let firewall = model.firewalls.get(&instance.placement.role);
+        let open = instance
+            .placement
+            .ports
+            .iter()
+            .filter(|it| firewall.is_some_and(|wall| wall.value.is_open(it.0)));
+        endpoints.extend(open.map(|(channel, ports)| Endpoint {
+            role: instance.placement.role.clone(),
+            instance: instance.placement.name.clone(),
+            channel: channel.clone(),
+            url: url(address, channel, *ports),
+        }));
+    }
+    endpoints
+}
+
+/// A spec does not say what a channel speaks, so the scheme is a guess from its name and port.
+fn url(address: Ipv4Addr, channel: &ChannelName, ports: Ports) -> String {
+    let Ports::Single { port, protocol: Protocol::Tcp } = ports else {
+        return format!("{}://{address}:{ports}", ports.protocol());
+    };
+    match (channel.as_str().to_ascii_lowercase(), port) {
+        (name, port) if name.contains("https") || port == 443 => {
+            format!("https://{address}:{port}/")
+        }
+        (name, port) if name.contains("http") || name == "web" || port == 80 => {
+            format!("http://{address}:{port}/")
+        }
+        _ => format!("tcp://{address}:{port}"),
+    }
+}

@@ -1,0 +1,402 @@
+//! An environment's state, and its records in the store.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ancor_compiler::bundle::Bundle;
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::lower::{Origin, Seed};
+use ancor_compiler::name::{Digest, SiteName};
+use ancor_compiler::plan::{Plan, StepId, Waivers};
+use ancor_compiler::requirement::Data;
+use ancor_compiler::secret;
+use ancor_compiler::system::{Instance, Key, Observed, SystemModel};
+use ancor_compiler::target::Target;
+use ancor_store::{RESTORE, Record, Stamps, Store, Write};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::record::{decode, load_files, put};
+use super::vault;
+use crate::{Error, Result, random};
+
+const HEADER: &str = "header";
+pub(crate) const COMMITTED: &str = "committed";
+pub(crate) const ACTIVE: &str = "active";
+pub(crate) const PENDING: &str = "pending";
+pub(crate) const RUN: &str = "run";
+pub(crate) const TASK: &str = "task";
+
+const NETWORK: &str = "network";
+pub(crate) const INSTANCE: &str = "instance";
+const DELTA: &str = "delta";
+const FIREWALL: &str = "firewall";
+const VOLUME: &str = "volume";
+pub(crate) const SECRET: &str = "secret";
+const OUTER: &str = "outer";
+const HOST_KEY: &str = "host_key";
+const MIGRATED: &str = "migrated";
+const BUILD: &str = "build";
+const WIRING: &str = "wiring";
+
+/// The kinds of record that make up an [`Environment`].
+pub(crate) const KINDS: &[&str] = &[
+    HEADER, COMMITTED, ACTIVE, PENDING, RUN, NETWORK, INSTANCE, DELTA, FIREWALL, BUILD, WIRING,
+    VOLUME, SECRET, OUTER, HOST_KEY, MIGRATED,
+];
+
+#[derive(Clone, Debug)]
+pub struct Environment {
+    pub name: String,
+    pub header: Header,
+    pub model: SystemModel,
+    /// The last change that ran to its end.
+    pub committed: Option<Revision>,
+    /// A change that has begun and not ended: it is running, has failed, or was interrupted.
+    pub active: Option<Revision>,
+    /// A change that has been planned and not begun.
+    pub pending: Option<Pending>,
+    /// Set while `active` is one that a server has accepted.
+    pub run: Option<Run>,
+    /// Of its channels: sealed, by reference. None is ever dropped, since a volume may need it.
+    pub secrets: Arc<BTreeMap<String, String>>,
+}
+
+/// What another server needs to finish a change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub id: String,
+    pub parallelism: Option<usize>,
+    pub retries: usize,
+    /// How many times a server has died with it.
+    pub takeovers: u32,
+    /// Why it has ended unfinished. Nobody takes it over then.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Header {
+    /// Every resource at a site carries it.
+    pub id: String,
+    pub seed: Seed,
+    /// The `ANCOR_HOME` of its first change, where a `local` site keeps its instances.
+    pub home: Option<PathBuf>,
+    /// How many changes have begun.
+    pub revision: u64,
+    /// The last of them that changed the spec or the system. A plan made before it is stale.
+    pub changed_at: u64,
+    /// Whether removing it, or replacing its system with another, is refused.
+    pub protected: bool,
+    /// Set from a removal that has left volumes until the next change ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remains: Option<Remains>,
+}
+
+/// What a removed environment needs to come back to its volumes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Remains {
+    pub site: Option<SiteName>,
+    /// Of its secret parameters.
+    pub values: Data,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Revision {
+    pub target: Target,
+    /// What the target's blueprint was made from.
+    pub recipe: Option<Recipe>,
+    /// The environment's own site, for roles that name none. The first change fixes it.
+    pub site: Option<SiteName>,
+    /// For each site that the change knows, the kind of provider that it had.
+    pub providers: BTreeMap<SiteName, String>,
+    pub waivers: Waivers,
+    /// Why the supervisor has ordered it, if that has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recipe {
+    /// The spec's file name and ARML.
+    pub name: String,
+    pub text: String,
+    /// What its parameters were given.
+    pub values: Data,
+    /// The role library, if the spec draws on it. Later specs get the same one until asked otherwise.
+    pub library: Option<Digest>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pending {
+    /// The header's `changed_at` when it was planned. At any other it is stale.
+    pub base: u64,
+    pub revision: Revision,
+    pub plan: Plan,
+    pub planned_at: Timestamp,
+}
+
+/// The journal's entry for one step of the latest change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Task {
+    pub id: StepId,
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The step's `instance`, `role` or `site`, and its `reason`.
+    pub arguments: BTreeMap<String, String>,
+    pub state: TaskState,
+    pub error: Option<String>,
+    pub created_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    pub updated_at: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TaskState {
+    Pending,
+    InProgress,
+    /// It has not run, and will not until the change is resumed.
+    Suspended,
+    Completed,
+    Error,
+}
+
+impl Header {
+    pub(crate) fn new(id: String, seed: Seed) -> Self {
+        Self { id, seed, home: None, revision: 0, changed_at: 0, protected: false, remains: None }
+    }
+}
+
+impl Revision {
+    /// The bundles that it needs kept.
+    pub fn files(&self) -> impl Iterator<Item = &Digest> {
+        self.target.blueprint.files().chain(self.recipe.iter().flat_map(|recipe| &recipe.library))
+    }
+}
+
+impl Task {
+    /// The name of the instance, role or site that the step acts on.
+    pub fn subject(&self) -> &str {
+        let named = ["instance", "role", "site"].iter().find_map(|key| self.arguments.get(*key));
+        named.map_or("", String::as_str)
+    }
+}
+
+impl Environment {
+    /// An environment that is not yet in the store.
+    pub fn new(name: &str) -> Result<Self> {
+        Ok(Self::empty(name, Header::new(random::hex(1), Seed(random::hex(2)))))
+    }
+
+    pub(crate) fn empty(name: &str, header: Header) -> Self {
+        let (name, model) = (name.into(), SystemModel::default());
+        Self {
+            name,
+            header,
+            model,
+            committed: None,
+            active: None,
+            pending: None,
+            run: None,
+            secrets: Arc::default(),
+        }
+    }
+
+    pub async fn load(store: &dyn Store, name: &str) -> Result<Option<Self>> {
+        Self::from_records(name, &store.read(name, KINDS).await?)
+    }
+
+    pub(crate) fn from_records(name: &str, records: &[Record]) -> Result<Option<Self>> {
+        let Some(header) = records.iter().find(|it| it.kind == HEADER) else { return Ok(None) };
+        let mut this = Self::empty(name, decode(header)?);
+        for record in records {
+            this.absorb(record)?;
+        }
+        let model = &this.model;
+        for instance in model.instances.values() {
+            let mut configs = instance.configs_in_use().chain(&instance.published);
+            if !model.builds.contains_key(&instance.placement.build)
+                || configs.any(|config| !model.wirings.contains_key(&config.wiring))
+            {
+                let name = &instance.placement.name;
+                return Err(Error::Unreadable(
+                    format!("the definition of {name} is missing. {RESTORE}").into(),
+                ));
+            }
+        }
+        Ok(Some(this))
+    }
+
+    fn absorb(&mut self, record: &Record) -> Result<()> {
+        let (model, key) = (&mut self.model, record.key.as_str());
+        match record.kind.as_str() {
+            COMMITTED => self.committed = Some(decode(record)?),
+            ACTIVE => self.active = Some(decode(record)?),
+            PENDING => self.pending = Some(decode(record)?),
+            RUN => self.run = Some(decode(record)?),
+            NETWORK => _ = model.networks.insert(key.into(), decode(record)?),
+            INSTANCE => _ = model.instances.insert(key.into(), decode(record)?),
+            FIREWALL => _ = model.firewalls.insert(key.into(), decode(record)?),
+            BUILD => _ = model.builds.insert(key.into(), decode(record)?),
+            WIRING => _ = model.wirings.insert(key.into(), decode(record)?),
+            VOLUME => _ = model.volumes.insert(key.into(), decode(record)?),
+            SECRET => _ = Arc::make_mut(&mut self.secrets).insert(key.into(), decode(record)?),
+            HOST_KEY => _ = model.host_keys.insert(key.into(), decode(record)?),
+            MIGRATED => _ = model.migrated.insert(key.into(), decode(record)?),
+            OUTER => model.outer.extend([decode::<(_, _)>(record)?]),
+            DELTA => {
+                let (role, generation, delta) = decode(record)?;
+                model.views.entry(role).or_default().0.insert(generation, delta);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The last change that began.
+    pub fn latest(&self) -> Option<&Revision> {
+        self.active.as_ref().or(self.committed.as_ref())
+    }
+
+    /// Whether only its volumes, and their secrets, are left.
+    pub fn is_removed(&self) -> bool {
+        self.header.remains.is_some() && self.latest().is_none()
+    }
+
+    /// Every sealed text that it has, but for those in its history.
+    pub(crate) fn sealed(&self) -> impl Iterator<Item = &str> {
+        let revisions = self
+            .committed
+            .iter()
+            .chain(&self.active)
+            .chain(self.pending.iter().map(|it| &it.revision));
+        let values = revisions.filter_map(|it| Some(&it.recipe.as_ref()?.values));
+        let data = values.chain(self.header.remains.iter().map(|it| &it.values));
+        let data = data.chain(self.model.wirings.values().map(|it| &it.data));
+        let marked = data
+            .flat_map(Data::values)
+            .flat_map(secret::references)
+            .filter(|it| vault::is_sealed(it));
+        self.secrets.values().map(String::as_str).chain(marked)
+    }
+
+    /// Replaces all its records with what outlives a removal.
+    pub(crate) fn write_remains(&self) -> Result<Vec<Write>> {
+        let mut batch = vec![Write::DeleteAll];
+        if self.model.volumes.is_empty() {
+            return Ok(batch);
+        }
+        batch.push(self.write_header()?);
+        for id in self.model.volumes.keys() {
+            batch.push(self.write_record(&Key::Volume(id.clone()))?);
+        }
+        for (reference, sealed) in self.secrets.iter() {
+            batch.push(put(SECRET, reference.clone(), Some(sealed))?);
+        }
+        Ok(batch)
+    }
+
+    /// The pending change, unless another has begun since it was planned.
+    pub fn fresh_pending(&self) -> Option<&Pending> {
+        self.pending.as_ref().filter(|pending| pending.base == self.header.changed_at)
+    }
+
+    /// Whether a change leaves both the system and the blueprint alone, so that other plans stay valid.
+    pub(crate) fn is_left_as_it_is(&self, revision: &Revision, plan: &Plan) -> bool {
+        let is_same = |it: &Revision| it.target.blueprint == revision.target.blueprint;
+        plan.steps.is_empty()
+            && revision.target.faults.is_empty()
+            && self.active.is_none()
+            && self.committed.as_ref().is_some_and(is_same)
+    }
+
+    /// `fate` completes "it cannot be ...".
+    pub(crate) fn refuse_if_protected(&self, fate: &str) -> Result<()> {
+        if !self.header.protected {
+            return Ok(());
+        }
+        let name = &self.name;
+        Err(Error::Refused(
+            format!(
+                "the environment `{name}` is protected, so it cannot be {fate}. To allow that, run \
+             `ancor environment protect {name} --off`"
+            )
+            .into(),
+        ))
+    }
+
+    pub fn origin(&self) -> Origin<'_> {
+        Origin {
+            model: &self.model,
+            observed: Observed::NOTHING,
+            previous: self.latest().map(|latest| &latest.target),
+            committed: self.committed.as_ref().map(|committed| &committed.target),
+            seed: &self.header.seed,
+            revision: self.header.revision,
+        }
+    }
+
+    pub(crate) fn write_header(&self) -> Result<Write> {
+        put(HEADER, String::new(), Some(&self.header))
+    }
+
+    /// The write that brings one record of the model up to date.
+    pub(crate) fn write_record(&self, key: &Key) -> Result<Write> {
+        let model = &self.model;
+        match key {
+            Key::Network(site) => put(NETWORK, site.to_string(), model.networks.get(site)),
+            Key::Instance(id) => put(INSTANCE, id.to_string(), model.instances.get(id)),
+            Key::Firewall(role) => put(FIREWALL, role.to_string(), model.firewalls.get(role)),
+            Key::Volume(id) => put(VOLUME, id.to_string(), model.volumes.get(id)),
+            Key::HostKey(id) => put(HOST_KEY, id.to_string(), model.host_keys.get(id)),
+            Key::Migrated(role) => put(MIGRATED, role.to_string(), model.migrated.get(role)),
+            Key::Outer(planned) => {
+                put(OUTER, planned.to_string(), model.outer.get_key_value(planned).as_ref())
+            }
+            Key::Build(id) => put(BUILD, id.to_string(), model.builds.get(id)),
+            Key::Wiring(id) => put(WIRING, id.to_string(), model.wirings.get(id)),
+            Key::Delta(role, generation) => {
+                let delta = model.views.get(role).and_then(|view| view.0.get(generation));
+                let value = delta.map(|delta| (role, generation, delta));
+                put(DELTA, format!("{role}/{generation}"), value.as_ref())
+            }
+        }
+    }
+
+    pub async fn load_files(&self, store: &dyn Store, digest: &Digest) -> Result<Bundle> {
+        load_files(store, &self.name, digest).await
+    }
+}
+
+/// An environment's name becomes part of file, network and container names.
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
+    if name.len() <= 63
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(is_plain)
+    {
+        return Ok(());
+    }
+    Err(Error::Malformed(format!(
+        "`{name}` cannot be an environment's name. Use at most 63 ASCII letters, digits, `_` and \
+         `-`, starting with a letter or digit"
+    ).into()))
+}
+
+/// The environments among a store's spaces, each with its stamp.
+pub(crate) fn among(stamps: &Stamps) -> impl Iterator<Item = (&str, i64)> {
+    stamps
+        .iter()
+        .filter(|(space, _)| !space.starts_with('@'))
+        .map(|(name, it)| (name.as_str(), *it))
+}
+
+pub(crate) fn find_instance<'a>(model: &'a SystemModel, name: &str) -> Result<&'a Instance> {
+    model.instance_named(name).ok_or_else(|| Error::NotFound {
+        kind: "instance",
+        name: name.into(),
+        help: suggest(name, model.instances.values().map(|it| it.placement.name.as_str())),
+    })
+}

@@ -1,0 +1,170 @@
+//! What checks find, and the bounded history of it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ancor_compiler::name::{InstanceId, RoleName};
+use ancor_compiler::system::Instance;
+use ancor_store::{Store, Write};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::notes;
+use super::record::{decode, put};
+use crate::Result;
+
+pub(crate) const SPANS: &str = "checks";
+pub(crate) const CHECKED: &str = "checked";
+pub(crate) const SAMPLES: &str = "samples";
+
+const KEPT_SPANS: usize = 20;
+const KEPT_SAMPLES: u64 = 720;
+
+pub type Checks = BTreeMap<InstanceId, Check>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Check {
+    pub verdict: Verdict,
+    pub detail: String,
+    pub metrics: BTreeMap<String, f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Healthy,
+    /// `ready` fails.
+    Failing,
+    /// What `run` started has ended.
+    Exited,
+    /// Its machine has stopped, and can be started.
+    Stopped,
+    /// Its machine is gone, or has lost a volume.
+    Gone,
+    Unreachable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Healthy,
+    Failed,
+    Unknown,
+}
+
+/// Checks in a row that had one verdict.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Span {
+    pub from: Timestamp,
+    pub health: Health,
+    pub verdict: Verdict,
+    /// Of the first of them.
+    pub detail: String,
+}
+
+/// A role's metrics at one time, each averaged over the instances that gave it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Sample {
+    pub at: Timestamp,
+    pub count: usize,
+    pub healthy: usize,
+    pub metrics: BTreeMap<String, f64>,
+}
+
+impl Check {
+    pub fn new(verdict: Verdict, detail: impl ToString) -> Self {
+        Self { verdict, detail: detail.to_string(), metrics: BTreeMap::new() }
+    }
+}
+
+impl Verdict {
+    pub fn health(self) -> Health {
+        match self {
+            Self::Healthy => Health::Healthy,
+            Self::Unreachable => Health::Unknown,
+            _ => Health::Failed,
+        }
+    }
+
+    /// Whether it serves nobody, whatever becomes of its imports.
+    pub fn is_dead(self) -> bool {
+        matches!(self, Self::Exited | Self::Stopped | Self::Gone)
+    }
+}
+
+impl Health {
+    /// One that is recorded as failed stays so until it has joined again.
+    pub fn of(instance: &Instance, checked: Option<Health>) -> Self {
+        if instance.failure.is_some() { Self::Failed } else { checked.unwrap_or(Self::Unknown) }
+    }
+}
+
+/// Each instance's, oldest first.
+pub(crate) async fn spans(
+    store: &dyn Store,
+    environment: &str,
+) -> Result<HashMap<InstanceId, Vec<Span>>> {
+    let records = store.read(&notes::space(environment), &[SPANS]).await?;
+    records.iter().map(|record| Ok((record.key.as_str().into(), decode(record)?))).collect()
+}
+
+/// An instance's record is written only when its verdict changes.
+pub(crate) async fn record(
+    store: &dyn Store,
+    environment: &str,
+    checks: &Checks,
+    now: Timestamp,
+) -> Result<Vec<Write>> {
+    let (mut known, mut batch) =
+        (spans(store, environment).await?, vec![put(CHECKED, String::new(), Some(&now))?]);
+    for (id, Check { verdict, detail, .. }) in checks {
+        let spans = known.entry(id.clone()).or_default();
+        if spans.last().is_none_or(|last| last.verdict != *verdict) {
+            spans.push(Span {
+                from: now,
+                health: verdict.health(),
+                verdict: *verdict,
+                detail: detail.clone(),
+            });
+            batch.push(put(
+                SPANS,
+                id.to_string(),
+                Some(&&spans[spans.len().saturating_sub(KEPT_SPANS)..]),
+            )?);
+        }
+    }
+    Ok(batch)
+}
+
+impl Sample {
+    pub(crate) fn of(checks: &[&Check], count: usize, at: Timestamp) -> Self {
+        let mut sums: BTreeMap<&String, (f64, f64)> = BTreeMap::new();
+        for (key, value) in checks.iter().flat_map(|it| &it.metrics) {
+            let sum = sums.entry(key).or_default();
+            *sum = (sum.0 + value, sum.1 + 1.0);
+        }
+        let metrics =
+            sums.into_iter().map(|(key, (sum, count))| (key.clone(), sum / count)).collect();
+        let healthy = checks.iter().filter(|it| it.verdict == Verdict::Healthy).count();
+        Self { at, count, healthy, metrics }
+    }
+}
+
+/// Takes the place of the oldest round that is kept.
+pub(crate) fn write_samples(round: u64, samples: &BTreeMap<&RoleName, Sample>) -> Result<Write> {
+    put(SAMPLES, (round % KEPT_SAMPLES).to_string(), Some(samples))
+}
+
+/// Oldest first.
+pub(crate) async fn samples(
+    store: &dyn Store,
+    environment: &str,
+    role: &str,
+) -> Result<Vec<Sample>> {
+    let mut found = Vec::new();
+    for record in store.read(&notes::space(environment), &[SAMPLES]).await? {
+        found.extend(decode::<BTreeMap<String, Sample>>(&record)?.remove(role));
+    }
+    found.sort_by_key(|it| it.at);
+    Ok(found)
+}

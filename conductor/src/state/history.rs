@@ -1,0 +1,212 @@
+//! The changes that have run to their end, and the specs that a rollback can return to.
+
+use std::collections::{BTreeSet, HashSet};
+
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::name::Digest;
+use ancor_compiler::plan::{ChangeAction, Plan};
+use ancor_compiler::requirement::Data;
+use ancor_compiler::secret;
+use ancor_compiler::target::Purpose;
+use ancor_store::{RESTORE, Store, Write};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::environment::{Environment, Recipe, Revision};
+use super::record::{decode, get, put};
+use crate::{Error, Result};
+
+pub(crate) const ENTRY: &str = "history";
+pub(crate) const SPEC: &str = "spec";
+
+/// Specs are counted apart from changes, so that much scaling does not push out the last rollback.
+const KEPT_CHANGES: usize = 100;
+const KEPT_SPECS: usize = 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Entry {
+    pub revision: u64,
+    pub finished_at: Timestamp,
+    pub purpose: Purpose,
+    /// Of its blueprint and its parameters, so it covers the spec's files too.
+    pub spec: Digest,
+    pub files: BTreeSet<Digest>,
+    pub added: usize,
+    pub reconfigured: usize,
+    pub removed: usize,
+    /// Why the supervisor ordered it, if that did.
+    #[serde(default)]
+    pub cause: Option<String>,
+}
+
+/// Stored once for all the entries that share it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Spec {
+    pub blueprint: Blueprint,
+    pub recipe: Option<Recipe>,
+}
+
+/// Oldest first.
+pub(crate) async fn entries(store: &dyn Store, environment: &str) -> Result<Vec<Entry>> {
+    store.read(environment, &[ENTRY]).await?.iter().map(decode).collect()
+}
+
+/// What its parameters have been given, in every spec that is kept.
+pub(crate) async fn values(store: &dyn Store, environment: &str) -> Result<Vec<Value>> {
+    let specs = store
+        .read(environment, &[SPEC])
+        .await?
+        .iter()
+        .map(decode)
+        .collect::<Result<Vec<Spec>>>()?;
+    Ok(specs
+        .into_iter()
+        .filter_map(|it| it.recipe)
+        .flat_map(|it| it.values.into_values())
+        .collect())
+}
+
+/// The value that each secret parameter had in the last change that gave it one.
+pub(crate) async fn newest_secrets(store: &dyn Store, environment: &str) -> Result<Data> {
+    let (mut newest, mut seen) = (Data::new(), HashSet::new());
+    let entries = entries(store, environment).await?;
+    for entry in entries.iter().rev().filter(|it| seen.insert(&it.spec)) {
+        let spec = get::<Spec>(store, environment, SPEC, entry.spec.as_str()).await?;
+        let values = spec.into_iter().filter_map(|it| it.recipe).flat_map(|it| it.values);
+        for (name, value) in values.filter(|it| secret::reference(&it.1).is_some()) {
+            newest.entry(name).or_insert(value);
+        }
+    }
+    Ok(newest)
+}
+
+/// How many instances a plan adds, reconfigures and removes.
+pub(crate) fn counts(plan: &Plan) -> [usize; 3] {
+    let count = |action| plan.changes.iter().filter(|change| change.action == action).count();
+    [ChangeAction::Add, ChangeAction::Reconfigure, ChangeAction::Remove].map(count)
+}
+
+/// Adds a change to `entries`, drops those that are too old, and returns the writes that do the same.
+pub(crate) fn append(
+    entries: &mut Vec<Entry>,
+    number: u64,
+    revision: &Revision,
+    [added, reconfigured, removed]: [usize; 3],
+) -> Result<Vec<Write>> {
+    let blueprint = &revision.target.blueprint;
+    let entry = Entry {
+        revision: number,
+        finished_at: Timestamp::now(),
+        purpose: revision.target.purpose,
+        spec: spec_digest(revision),
+        files: revision.files().cloned().collect(),
+        added,
+        reconfigured,
+        removed,
+        cause: revision.cause.clone(),
+    };
+    let key = |entry: &Entry| format!("{:020}", entry.revision);
+    let mut batch = vec![put(ENTRY, key(&entry), Some(&entry))?];
+    // The latest entry of a spec is kept longest, so the record is the one whose files it names.
+    if entries.last().is_none_or(|last| (&last.spec, &last.files) != (&entry.spec, &entry.files)) {
+        let spec = Spec { blueprint: blueprint.clone(), recipe: revision.recipe.clone() };
+        batch.push(put(SPEC, entry.spec.to_string(), Some(&spec))?);
+    }
+    entries.push(entry);
+
+    let (mut seen, mut kept) = (HashSet::new(), Vec::new());
+    for (age, entry) in entries.drain(..).rev().enumerate() {
+        let is_latest_of_spec = seen.insert(entry.spec.clone());
+        if age < KEPT_CHANGES || (is_latest_of_spec && seen.len() <= KEPT_SPECS) {
+            kept.push(entry);
+            continue;
+        }
+        batch.push(Write::Delete { kind: ENTRY, key: key(&entry) });
+        if is_latest_of_spec {
+            batch.push(Write::Delete { kind: SPEC, key: entry.spec.to_string() });
+        }
+    }
+    entries.extend(kept.into_iter().rev());
+    Ok(batch)
+}
+
+fn spec_digest(revision: &Revision) -> Digest {
+    let values = serde_json::json!(revision.recipe.as_ref().map(|recipe| &recipe.values));
+    Digest::of_parts([revision.target.blueprint.id().as_str(), &values.to_string()])
+}
+
+/// Fails if [`append`] could overwrite a stored spec that this ancor cannot read whole.
+pub(crate) async fn check_overwritten_spec(
+    store: &dyn Store,
+    environment: &str,
+    revision: &Revision,
+) -> Result<()> {
+    get::<Spec>(store, environment, SPEC, spec_digest(revision).as_str()).await.map(drop)
+}
+
+/// The spec that a rollback returns to.
+pub(crate) async fn to_restore(
+    store: &dyn Store,
+    environment: &Environment,
+    revision: Option<u64>,
+) -> Result<Spec> {
+    let entries = entries(store, &environment.name).await?;
+    let current = entries.last();
+    let refuse =
+        |why: &str| Error::Refused(format!("{why}; see `ancor environment history`").into());
+    let entry = match (revision, environment.active.as_ref().map(|it| it.target.purpose)) {
+        (Some(number), _) => {
+            let found = entries.iter().find(|entry| entry.revision == number);
+            found.ok_or_else(|| refuse(&format!("there is no revision {number}")))?
+        }
+        (None, Some(Purpose::Scale)) => {
+            let why =
+                "the unfinished change only scales; finish it, or undo it with `ancor role scale`";
+            return Err(Error::Refused(why.into()));
+        }
+        (None, Some(_)) => current.ok_or_else(|| refuse("no change has ever finished"))?,
+        (None, None) => {
+            let earlier =
+                entries.iter().rfind(|entry| Some(&entry.spec) != current.map(|it| &it.spec));
+            earlier.ok_or_else(|| refuse("there is no earlier spec to return to"))?
+        }
+    };
+    get(store, &environment.name, SPEC, entry.spec.as_str()).await?.ok_or_else(|| {
+        Error::Store(
+            format!("the spec of revision {} is missing. {RESTORE}", entry.revision).into(),
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use ancor_compiler::blueprint::GoalBlueprint;
+    use ancor_compiler::target::Target;
+
+    use super::*;
+
+    #[test]
+    fn old_changes_are_dropped_but_the_latest_of_each_recent_spec_stays() {
+        let (mut entries, mut deleted_specs) = (Vec::new(), 0);
+        for number in 1..=200 {
+            let mut target = Target::teardown();
+            let goal = GoalBlueprint { label: Default::default(), roles: Vec::new() };
+            target.blueprint.goals.insert(number.min(30).to_string(), goal);
+            let revision = Revision {
+                target,
+                recipe: None,
+                site: None,
+                providers: Default::default(),
+                waivers: Default::default(),
+                cause: None,
+            };
+            let batch = append(&mut entries, number, &revision, [0; 3]).unwrap();
+            deleted_specs +=
+                batch.iter().filter(|it| matches!(it, Write::Delete { kind: SPEC, .. })).count();
+        }
+        assert!(entries.iter().map(|entry| entry.revision).eq((11..=29).chain(101..=200)));
+        assert_eq!(deleted_specs, 10);
+    }
+}

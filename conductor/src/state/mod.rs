@@ -1,0 +1,23 @@
+//! What ancor stores, and the [`Context`] through which every operation reads and writes it.
+
+pub mod backup;
+pub mod catalogue;
+pub mod context;
+pub mod endpoint;
+pub mod environment;
+pub mod health;
+pub mod history;
+pub mod kinds;
+pub mod lifetime;
+pub mod lossless;
+pub mod notes;
+pub mod plan_file;
+pub mod record;
+pub mod redactor;
+pub mod secrets;
+pub mod sessions;
+pub mod snapshot;
+pub mod state_file;
+pub mod token;
+pub mod trace;
+pub mod vault;

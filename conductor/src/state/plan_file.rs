@@ -1,0 +1,87 @@
+//! A plan with all that it needs to run, as one file: a tar archive of `plan.json`, the bundles
+//! under `files/`, and a `digest` of those.
+
+use std::collections::BTreeMap;
+
+use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::name::Digest;
+use ancor_sites::files;
+use ancor_store::UPGRADE;
+use serde::{Deserialize, Serialize};
+
+use super::environment::{Environment, Header, Pending};
+use super::lossless::{self, ReadError};
+use crate::{Error, Result};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize, Clone)]
+pub struct PlanFile {
+    format: u32,
+    pub(crate) environment: String,
+    /// Lets a first plan make the environment that it was planned for.
+    pub(crate) header: Header,
+    /// The blueprint that the environment had.
+    pub(crate) basis: Option<Digest>,
+    pub(crate) pending: Pending,
+    #[serde(skip)]
+    pub(crate) bundles: BTreeMap<Digest, Bundle>,
+}
+
+impl PlanFile {
+    pub(crate) fn new(
+        environment: &Environment,
+        pending: Pending,
+        bundles: BTreeMap<Digest, Bundle>,
+    ) -> Self {
+        Self {
+            format: FORMAT,
+            environment: environment.name.clone(),
+            header: environment.header.clone(),
+            basis: environment.latest().map(|it| it.target.blueprint.id()),
+            pending,
+            bundles,
+        }
+    }
+
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let write = || {
+            let mut archive = Bundle::default();
+            archive.insert("plan.json", File::new(serde_json::to_vec(self)?));
+            for (digest, bundle) in &self.bundles {
+                archive.overlay(bundle.inside(&format!("files/{digest}")));
+            }
+            archive.insert("digest", File::new(archive.digest().as_str()));
+            files::to_tar(&archive)
+        };
+        write().map_err(Error::io("pack", "the plan"))
+    }
+
+    /// `name` is what a refusal calls it.
+    pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
+        let damaged = || {
+            Error::Malformed(format!(
+                "{name} is not a plan file of this version of ancor, or is damaged. Make one with \
+                 `ancor environment plan SPEC --out FILE`"
+            ).into())
+        };
+        let archive = files::from_tar(bytes).map_err(|_| damaged())?;
+        let content = archive.iter().filter(|(path, _)| *path != "digest");
+        let content: Bundle = content.map(|(path, file)| (path, file.clone())).collect();
+        let digest = content.digest();
+        let is_whole =
+            archive.get("digest").is_some_and(|it| *it.bytes == *digest.as_str().as_bytes());
+        let json = content.get("plan.json").filter(|_| is_whole).ok_or_else(damaged)?;
+        let plan: Self = lossless::from_slice(&json.bytes).map_err(|error| match error {
+            ReadError::UnknownField(_) => {
+                Error::Malformed(format!("{name} is from a newer ancor: {error}. {UPGRADE}").into())
+            }
+            ReadError::Json(_) => damaged(),
+        })?;
+        if plan.format != FORMAT {
+            return Err(damaged());
+        }
+        let bundle = |digest: &Digest| (digest.clone(), content.folder(&format!("files/{digest}")));
+        Ok(Self { bundles: plan.pending.revision.files().map(bundle).collect(), ..plan })
+    }
+}

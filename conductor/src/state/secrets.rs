@@ -1,0 +1,173 @@
+//! Finding the key, and keeping track of every secret that an environment has had.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::name::Digest;
+use ancor_compiler::secret;
+use ancor_store::Write;
+
+use super::context::Conductor;
+use super::environment::{Environment, SECRET};
+use super::record::put;
+use super::redactor::Redactor;
+use super::vault::Vault;
+use super::{catalogue, history};
+use crate::config::{Key, KeySource};
+use crate::{Error, Result, random};
+
+const KEY_FILE: &str = "secret.key";
+/// Among an environment's secrets, the one that its cloud instances' SSH keys follow from.
+const SSH: &str = "@ssh";
+/// What the keys start with of the secrets that are kept only to hide them.
+const GIVEN: &str = "@given:";
+
+impl Conductor {
+    /// With the key if the environment has secrets, and after proving that it is the right one.
+    pub(crate) fn vault(&self, environment: &Environment) -> Result<Vault> {
+        let key = environment.sealed().next().map(|it| self.key_to(&environment.name, it));
+        Ok(Vault { key: key.transpose()?, ..locked(environment) })
+    }
+
+    /// With the key in any case.
+    pub(crate) async fn vault_to_seal(&self, environment: &Environment) -> Result<Vault> {
+        match self.vault(environment)? {
+            vault if vault.key.is_some() => Ok(vault),
+            vault => Ok(Vault { key: Some(self.key_to_seal(&environment.name).await?), ..vault }),
+        }
+    }
+
+    /// For the secret parameters of templates and requests.
+    pub(crate) async fn catalogue_vault(&self) -> Result<Vault> {
+        let key = Some(self.key_to_seal(catalogue::SPACE).await?);
+        Ok(Vault { key, environment: catalogue::SPACE.into(), ..Vault::default() })
+    }
+
+    /// One is made only for a store that has no secret.
+    async fn key_to_seal(&self, needed_by: &str) -> Result<Key> {
+        let (environments, catalogue) =
+            (self.snapshots_at(&self.store.stamps().await?, None).await?, self.catalogue().await?);
+        let samples = environments
+            .readable
+            .iter()
+            .map(|it| (it.environment.name.as_str(), it.environment.sealed().next()));
+        let samples = samples.chain([(catalogue::SPACE, catalogue.sealed().next())]);
+        let keys = samples.filter_map(|(owner, sealed)| Some(self.key_to(owner, sealed?)));
+        let path = self.home.join(KEY_FILE);
+        match keys.max_by_key(Result::is_ok) {
+            Some(key) => key,
+            None if matches!(self.config.key, KeySource::Home) && !path.exists() => {
+                environments.refuse_unreadable()?;
+                Key::create(&path)
+            }
+            None => self.key(needed_by),
+        }
+    }
+
+    fn key_to(&self, owner: &str, sealed: &str) -> Result<Key> {
+        let key = self.key(owner)?;
+        key.open(owner, sealed).map(|_| key)
+    }
+
+    fn key(&self, needed_by: &str) -> Result<Key> {
+        let own = self.home.join(KEY_FILE);
+        match &self.config.key {
+            KeySource::Given(key) => Ok(key.clone()),
+            KeySource::File(path) => Key::read(path),
+            KeySource::Home if own.exists() => Key::read(&own),
+            KeySource::Home => Err(Error::Refused(format!(
+                "`{needed_by}` has secrets, and their key is not in {}. Put it there, or name it with \
+                 `secrets: {{ key_file: }}` in ancor.yaml or with ANCOR_SECRET_KEY",
+                own.display()
+            ).into())),
+        }
+    }
+
+    /// What a change to a blueprint needs. `force` lets one go on without the key if it only removes.
+    pub(crate) async fn vault_for(
+        &self,
+        environment: &Environment,
+        blueprint: &Blueprint,
+        is_dry: bool,
+        force: bool,
+    ) -> Result<Vault> {
+        let data = blueprint.roles.values().flat_map(|it| it.wiring.data.values());
+        let sealed: BTreeSet<_> = data.flat_map(secret::references).collect();
+        if sealed.is_empty()
+            && (is_dry || blueprint.roles.values().all(|it| it.wiring.secrets.is_empty()))
+        {
+            let may_lack = force && blueprint.roles.is_empty();
+            return self
+                .vault(environment)
+                .or_else(|error| if may_lack { Ok(locked(environment)) } else { Err(error) });
+        }
+        let vault = self.vault_to_seal(environment).await?;
+        sealed.into_iter().try_for_each(|it| vault.open(it).map(drop))?;
+        Ok(vault)
+    }
+
+    pub(crate) fn ssh_secret(&self, environment: &Environment) -> Result<String> {
+        let sealed = environment
+            .secrets
+            .get(SSH)
+            .ok_or_else(|| Error::Refused("the environment has no keys for SSH".into()))?;
+        self.key(&environment.name)?.open(&environment.name, sealed)
+    }
+
+    /// Makes that secret if a blueprint needs it. It is stored when the change begins.
+    pub(crate) async fn provide_for_ssh(
+        &self,
+        environment: &mut Environment,
+        blueprint: &Blueprint,
+    ) -> Result<()> {
+        let logged_in = blueprint.roles.values().filter(|it| !it.build.method.is_baked());
+        let is_cloud = |site| self.config.sites.get(site).is_some_and(|it| it.is_cloud());
+        if !environment.secrets.contains_key(SSH)
+            && logged_in.flat_map(|it| &it.sites).any(is_cloud)
+        {
+            let sealed = self.vault_to_seal(environment).await?.seal(&random::hex(4))?;
+            Arc::make_mut(&mut environment.secrets).insert(SSH.into(), sealed);
+        }
+        Ok(())
+    }
+
+    /// For logs, which may have the secrets of earlier specs too.
+    pub(crate) async fn redactor(&self, environment: &Environment) -> Result<Redactor> {
+        let past = history::values(self.store(), &environment.name).await?;
+        let sealed: BTreeSet<_> =
+            past.iter().flat_map(secret::references).chain(environment.sealed()).collect();
+        let key = sealed.first().map(|_| self.key(&environment.name)).transpose()?;
+        let vault = Vault { key, ..locked(environment) };
+        Ok(Redactor::of(&sealed.into_iter().map(|it| vault.open(it)).collect::<Result<Vec<_>>>()?))
+    }
+}
+
+fn locked(environment: &Environment) -> Vault {
+    Vault {
+        key: None,
+        environment: environment.name.clone(),
+        channels: environment.secrets.clone(),
+    }
+}
+
+/// Keeps every secret that an instance may be given or has been, so that it stays hidden in the instance's
+/// log once it is out of use.
+pub(crate) fn remember(environment: &mut Environment) -> Result<Vec<Write>> {
+    let kept: BTreeSet<_> = environment.secrets.values().map(String::as_str).collect();
+    let new: BTreeSet<_> =
+        environment.sealed().filter(|it| !kept.contains(it)).map(String::from).collect();
+    new.into_iter().map(|sealed| keep_as_former(environment, sealed)).collect()
+}
+
+pub(crate) fn keep_as_former(environment: &mut Environment, sealed: String) -> Result<Write> {
+    let key = format!("{GIVEN}{}", Digest::of_parts([&sealed]));
+    let write = put(SECRET, key.clone(), Some(&sealed));
+    Arc::make_mut(&mut environment.secrets).insert(key, sealed);
+    write
+}
+
+/// The write that stores the secret for SSH, if the environment has one.
+pub(crate) fn write_ssh_secret(environment: &Environment) -> Result<Option<Write>> {
+    environment.secrets.get(SSH).map(|it| put(SECRET, SSH.into(), Some(it))).transpose()
+}

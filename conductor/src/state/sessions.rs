@@ -1,0 +1,66 @@
+//! Signing in to the dashboard. A browser keeps a session and never the token, and every server of the
+//! store knows the session.
+
+use ancor_store::Write;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::context::Conductor;
+use super::record::{decode, get, put};
+use super::token::{self, Token};
+use crate::{Result, random};
+
+pub(super) const SPACE: &str = "@sessions";
+const KIND: &str = "session";
+const LENGTH: SignedDuration = SignedDuration::from_hours(12);
+const MOST_FOR_A_TOKEN: usize = 20;
+
+/// Its key is the hash of its text.
+#[derive(Serialize, Deserialize)]
+struct Session {
+    token: String,
+    ends_at: Timestamp,
+}
+
+impl Conductor {
+    /// Returns the only copy of its text.
+    pub async fn sign_in(&self, token: &Token, now: Timestamp) -> Result<String> {
+        let (mut batch, mut own) = (Vec::new(), Vec::new());
+        for record in self.store.read(SPACE, &[KIND]).await? {
+            match decode::<Session>(&record)? {
+                it if it.ends_at <= now => {
+                    batch.push(Write::Delete { kind: KIND, key: record.key })
+                }
+                it if it.token == token.id => own.push((it.ends_at, record.key)),
+                _ => {}
+            }
+        }
+        own.sort();
+        let oldest = own.into_iter().rev().skip(MOST_FOR_A_TOKEN - 1);
+        batch.extend(oldest.map(|it| Write::Delete { kind: KIND, key: it.1 }));
+        let (text, session) =
+            (random::hex(4), Session { token: token.id.clone(), ends_at: now + LENGTH });
+        batch.push(put(KIND, token::hash(&text).to_string(), Some(&session))?);
+        Ok(self.store.note(SPACE, batch).await.map(|()| text)?)
+    }
+
+    /// `None` once the session has ended, or its token has been revoked.
+    pub async fn signed_in(&self, text: &str, now: Timestamp) -> Result<Option<Token>> {
+        let key = token::hash(text);
+        let Some(session) = get::<Session>(self.store(), SPACE, KIND, key.as_str()).await? else {
+            return Ok(None);
+        };
+        Ok(self
+            .tokens()
+            .await?
+            .into_iter()
+            .find(|it| it.id == session.token && now < session.ends_at))
+    }
+
+    pub async fn sign_out(&self, text: &str) -> Result<()> {
+        Ok(self
+            .store
+            .note(SPACE, vec![Write::Delete { kind: KIND, key: token::hash(text).to_string() }])
+            .await?)
+    }
+}

@@ -1,0 +1,184 @@
+//! Environments as they were last read. Every use checks the store's stamp, so none is ever stale,
+//! and an environment that has not changed is not read again.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::system::{Instance, SystemModel};
+use ancor_store::Stamps;
+
+use super::context::Conductor;
+use super::environment::{self, Environment};
+use crate::{Error, Result};
+
+/// Something made from one space of the store.
+pub(super) struct Cached<T>(tokio::sync::Mutex<Option<(i64, Arc<T>)>>);
+
+#[derive(Default)]
+pub(super) struct Snapshots(Mutex<HashMap<String, Arc<Slot>>>);
+
+/// Empty if the environment was removed between reading its stamp and its records.
+type Slot = Cached<Option<Arc<Snapshot>>>;
+
+pub(crate) struct Snapshot {
+    pub environment: Environment,
+    planned: OnceLock<Option<SystemModel>>,
+    has_secrets: OnceLock<bool>,
+    /// By name and by id.
+    instances: OnceLock<HashMap<String, InstanceId>>,
+    answers: Mutex<Answers>,
+}
+
+/// One environment that cannot be read keeps nobody from reading the others.
+#[derive(Default)]
+pub(crate) struct Found {
+    pub readable: Vec<Arc<Snapshot>>,
+    /// The name of each, and why.
+    pub unreadable: Vec<(String, String)>,
+}
+
+impl Found {
+    /// For an answer that could be wrong if it left any environment out.
+    pub fn refuse_unreadable(&self) -> Result<()> {
+        self.unreadable.first().map_or(Ok(()), |it| Err(Error::Unreadable(it.1.clone().into())))
+    }
+}
+
+/// Lookups that have been answered: by instance, and by whether secrets were revealed.
+#[derive(Default)]
+struct Answers {
+    kept: HashMap<(InstanceId, bool), Arc<[u8]>>,
+    bytes: usize,
+}
+
+/// Answers grow with importers times members. Those past this are written each time.
+const MOST_ANSWER_BYTES: usize = 64 << 20;
+
+impl<T> Default for Cached<T> {
+    fn default() -> Self {
+        Self(None.into())
+    }
+}
+
+impl<T> Cached<T> {
+    /// Those who ask while it is being read wait for that one reading.
+    pub async fn at(&self, stamp: i64, read: impl Future<Output = Result<T>>) -> Result<Arc<T>> {
+        let mut kept = self.0.lock().await;
+        match &*kept {
+            Some((at, value)) if *at == stamp => Ok(value.clone()),
+            _ => Ok(kept.insert((stamp, Arc::new(read.await?))).1.clone()),
+        }
+    }
+}
+
+impl Snapshot {
+    /// The model with the pending plan's instances too.
+    pub fn planned(&self) -> &SystemModel {
+        let adopt = || {
+            let pending = self.environment.fresh_pending()?;
+            let mut model = self.environment.model.clone();
+            model.adopt(&pending.revision.target);
+            Some(model)
+        };
+        self.planned.get_or_init(adopt).as_ref().unwrap_or(&self.environment.model)
+    }
+
+    pub fn has_secrets(&self) -> bool {
+        *self.has_secrets.get_or_init(|| self.environment.sealed().next().is_some())
+    }
+
+    pub fn answer(
+        &self,
+        key: (InstanceId, bool),
+        write: impl FnOnce() -> Result<Arc<[u8]>>,
+    ) -> Result<Arc<[u8]>> {
+        let answers = || self.answers.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(kept) = answers().kept.get(&key) {
+            return Ok(kept.clone());
+        }
+        let (answer, mut answers) = (write()?, answers());
+        if answers.bytes + answer.len() <= MOST_ANSWER_BYTES {
+            answers.bytes += answer.len();
+            answers.kept.insert(key, answer.clone());
+        }
+        Ok(answer)
+    }
+
+    /// As it is, or else as it is planned.
+    pub fn instance(&self, name_or_id: &str) -> Option<&Instance> {
+        let actual = &self.environment.model.instances;
+        let with_id = |id: &InstanceId| actual.get(id).or_else(|| self.planned().instances.get(id));
+        let index = || {
+            let ids = actual.keys().chain(self.planned().instances.keys());
+            let mut all: Vec<_> = ids.filter_map(with_id).collect();
+            all.sort_by_key(|it| it.precedence());
+            let placements = all.into_iter().map(|it| &it.placement);
+            placements
+                .flat_map(|it| [it.name.clone(), it.id.to_string()].map(|key| (key, it.id.clone())))
+                .collect()
+        };
+        with_id(self.instances.get_or_init(index).get(name_or_id)?)
+    }
+}
+
+impl Conductor {
+    pub(crate) async fn snapshot(&self, name: &str) -> Result<Arc<Snapshot>> {
+        let stamps = self.store.stamps().await?;
+        let mut found = self.snapshots_at(&stamps, Some(name)).await?;
+        found.refuse_unreadable()?;
+        found.readable.pop().ok_or_else(|| no_environment(name, &stamps))
+    }
+
+    /// Of the one environment that is named, if it exists, or else of all.
+    pub(crate) async fn snapshots_at(&self, stamps: &Stamps, only: Option<&str>) -> Result<Found> {
+        let wanted: Vec<_> = {
+            let mut kept = self.snapshots.0.lock().unwrap_or_else(PoisonError::into_inner);
+            kept.retain(|name, _| stamps.contains_key(name));
+            let wanted =
+                environment::among(stamps).filter(|(name, _)| only.is_none_or(|it| it == *name));
+            wanted
+                .map(|(name, stamp)| (name, stamp, kept.entry(name.into()).or_default().clone()))
+                .collect()
+        };
+        let mut found = Found::default();
+        for (name, stamp, cached) in wanted {
+            let read = async {
+                let (planned, has_secrets, instances, answers) = Default::default();
+                let environment = Environment::load(self.store(), name).await?;
+                Ok(environment.map(|environment| {
+                    Arc::new(Snapshot { environment, planned, has_secrets, instances, answers })
+                }))
+            };
+            match cached.at(stamp, read).await {
+                Err(Error::Unreadable(why)) => {
+                    found.unreadable.push((name.into(), why.to_string()))
+                }
+                snapshot => found.readable.extend(snapshot?.as_ref().clone()),
+            }
+        }
+        Ok(found)
+    }
+
+    /// The name of the environment that has this name or this id.
+    pub async fn environment_called(&self, name_or_id: &str) -> Result<Option<String>> {
+        let stamps = self.store.stamps().await?;
+        if environment::among(&stamps).any(|(name, _)| name == name_or_id) {
+            return Ok(Some(name_or_id.into()));
+        }
+        let all = self.snapshots_at(&stamps, None).await?;
+        let found = all.readable.iter().find(|it| it.environment.header.id == name_or_id);
+        Ok(found.map(|it| it.environment.name.clone()))
+    }
+}
+
+pub(crate) fn no_environment(name: &str, stamps: &Stamps) -> Error {
+    let help = match environment::among(stamps).map(|(name, _)| name).collect::<Vec<_>>() {
+        known if known.is_empty() => {
+            "`ancor up SPEC` or `ancor environment plan SPEC` makes one".into()
+        }
+        known => suggest(name, known),
+    };
+    Error::NotFound { kind: "environment", name: name.into(), help }
+}

@@ -1,0 +1,198 @@
+//! What callers of the API show, and what that allows them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::name::Digest;
+use ancor_store::{Lease, Stamps};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::context::Conductor;
+use super::environment::check_name;
+use super::record::{decode, put};
+use super::token;
+use crate::{Error, Result, random};
+
+pub(crate) const SPACE: &str = "@tokens";
+pub(crate) const KIND: &str = "token";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    /// Look up instances' data, and post Puppet's reports.
+    Hiera,
+    /// List and watch.
+    Read,
+    /// Check specs and make plan files.
+    Plan,
+    /// Ask for environments from templates, and see those.
+    Request,
+    /// Everything, which includes running code.
+    Operate,
+}
+
+/// What a token allows.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Grant {
+    /// For people, and for the server's log.
+    pub name: String,
+    pub scopes: BTreeSet<Scope>,
+    /// The only environment that it may see or change.
+    pub environment: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Token {
+    /// Part of its text, and no secret.
+    pub id: String,
+    #[serde(flatten)]
+    pub grant: Grant,
+    pub created_at: Timestamp,
+    /// A revoked token is kept, so that restoring a backup does not bring it back.
+    pub revoked_at: Option<Timestamp>,
+}
+
+/// A token that has just been made, with the only copy of its text.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct NewToken {
+    #[serde(flatten)]
+    pub facts: Token,
+    pub token: String,
+}
+
+/// The text has 256 random bits, so a fast hash guards it as well as a slow one would.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Stored {
+    #[serde(flatten)]
+    pub token: Token,
+    pub hash: Digest,
+}
+
+impl Grant {
+    pub fn everything(name: &str) -> Self {
+        Self { name: name.into(), scopes: [Scope::Operate].into(), environment: None }
+    }
+
+    pub fn has(&self, scope: Scope) -> bool {
+        self.scopes.contains(&scope) || self.scopes.contains(&Scope::Operate)
+    }
+
+    pub(crate) fn issue(self) -> Result<(NewToken, Stored)> {
+        let Self { name, scopes, environment } = &self;
+        environment.as_deref().map_or(Ok(()), check_name)?;
+        if !(1..=100).contains(&name.chars().count()) || name.contains(char::is_control) {
+            return Err(Error::Malformed(
+                "give the token a name of 1 to 100 printable characters".into(),
+            ));
+        }
+        if scopes.is_empty() {
+            return Err(Error::Malformed("give the token at least one scope".into()));
+        }
+        let facts = Token {
+            id: random::hex(1),
+            grant: self,
+            created_at: Timestamp::now(),
+            revoked_at: None,
+        };
+        let token = format!("ancor_{}_{}", facts.id, random::hex(4));
+        let stored = Stored { token: facts.clone(), hash: hash(&token) };
+        Ok((NewToken { facts, token }, stored))
+    }
+}
+
+pub(crate) fn hash(text: &str) -> Digest {
+    Digest::of_parts([text])
+}
+
+/// By hash.
+pub(super) type Tokens = HashMap<Digest, Stored>;
+
+impl Conductor {
+    /// The one with this text. A revocation counts at once, on every server.
+    pub async fn token_of(&self, text: &str) -> Result<Option<Token>> {
+        self.token_at(&self.store.stamps().await?, text).await
+    }
+
+    /// The same, for a request that has read the stamps since it arrived.
+    pub async fn token_at(&self, stamps: &Stamps, text: &str) -> Result<Option<Token>> {
+        let tokens = self.tokens_at(stamps).await?;
+        let valid = tokens.get(&token::hash(text)).filter(|it| it.token.revoked_at.is_none());
+        Ok(valid.map(|it| it.token.clone()))
+    }
+
+    /// Those that are not revoked, oldest first.
+    pub async fn tokens(&self) -> Result<Vec<Token>> {
+        let mut tokens: Vec<_> =
+            self.stored_tokens().await?.values().map(|it| it.token.clone()).collect();
+        tokens.retain(|it| it.revoked_at.is_none());
+        tokens.sort_by_key(|it| it.created_at);
+        Ok(tokens)
+    }
+
+    pub async fn create_token(&self, grant: Grant) -> Result<NewToken> {
+        let (new, stored) = grant.issue()?;
+        self.put_token(&self.lease_briefly(SPACE).await?, &stored).await.map(|()| new)
+    }
+
+    /// Makes a token for everything, unless the store has ever had one. It counts only once `hand_over`
+    /// has succeeded, so that it cannot be lost.
+    pub async fn create_first_token(
+        &self,
+        hand_over: impl FnOnce(&str) -> Result<()>,
+    ) -> Result<bool> {
+        if !self.stored_tokens().await?.is_empty() {
+            return Ok(false);
+        }
+        let lease = self.lease_briefly(SPACE).await?;
+        if !self.stored_tokens().await?.is_empty() {
+            return Ok(false);
+        }
+        let (new, stored) = Grant::everything("first").issue()?;
+        hand_over(&new.token)?;
+        self.put_token(&lease, &stored).await.map(|()| true)
+    }
+
+    pub async fn revoke_token(&self, id_or_name: &str) -> Result<Token> {
+        let (lease, tokens) = (self.lease_briefly(SPACE).await?, self.stored_tokens().await?);
+        let valid = || tokens.values().filter(|it| it.token.revoked_at.is_none());
+        let named =
+            valid().filter(|it| it.token.id == id_or_name || it.token.grant.name == id_or_name);
+        let mut stored = match named.collect::<Vec<_>>()[..] {
+            [stored] => stored.clone(),
+            [] => {
+                let help = suggest(id_or_name, valid().map(|it| it.token.grant.name.as_str()));
+                return Err(Error::NotFound { kind: "token", name: id_or_name.into(), help });
+            }
+            _ => {
+                return Err(Error::Refused(format!(
+                    "several tokens are called `{id_or_name}`. Give an id from `ancor token list`"
+                ).into()));
+            }
+        };
+        stored.token.revoked_at = Some(Timestamp::now());
+        self.put_token(&lease, &stored).await.map(|()| stored.token)
+    }
+
+    async fn put_token(&self, lease: &Lease, stored: &Stored) -> Result<()> {
+        Ok(self.store.write(lease, vec![put(KIND, stored.token.id.clone(), Some(stored))?]).await?)
+    }
+
+    async fn stored_tokens(&self) -> Result<Arc<Tokens>> {
+        self.tokens_at(&self.store.stamps().await?).await
+    }
+
+    async fn tokens_at(&self, stamps: &Stamps) -> Result<Arc<Tokens>> {
+        let Some(&stamp) = stamps.get(SPACE) else { return Ok(Arc::default()) };
+        let read = async {
+            let records = self.store.read(SPACE, &[KIND]).await?;
+            records
+                .iter()
+                .map(|record| decode(record).map(|it: Stored| (it.hash.clone(), it)))
+                .collect()
+        };
+        self.tokens.at(stamp, read).await
+    }
+}

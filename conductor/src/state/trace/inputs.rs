@@ -1,0 +1,156 @@
+//! What a traced change started from, and what was asked of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::diagnostic::Source;
+use ancor_compiler::lower::Intent;
+use ancor_compiler::name::{Digest, InstanceId, RoleName};
+use ancor_compiler::policy::Remedy;
+use ancor_compiler::requirement::Method;
+use ancor_compiler::secret;
+use ancor_compiler::system::{Failure, Faults, SystemModel};
+use ancor_compiler::target::{Purpose, Target};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Label, Trace};
+use crate::Result;
+use crate::source::{Assignments, Library, MODULES, SpecFile};
+use crate::state::environment::{Environment, Recipe, Revision};
+
+/// In the bundle that holds a spec's text.
+const SPEC: &str = "spec";
+
+/// One spec, as it was run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = TraceInputs)]
+pub struct Inputs {
+    /// Its path, as it was typed.
+    pub name: String,
+    pub spec: Digest,
+    /// Of its parameters. A secret one has a placeholder.
+    #[schema(value_type = Object)]
+    pub values: Assignments,
+    /// The counts that had been set by hand.
+    #[schema(value_type = BTreeMap<String, u32>)]
+    pub scaled: BTreeMap<RoleName, u32>,
+    /// By the names that the spec has for them.
+    pub files: BTreeMap<String, Digest>,
+}
+
+/// An intent, with instances as a [`Label`] has them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Aim {
+    Spec,
+    Scale { role: RoleName, count: Option<u32> },
+    Remove { instance: String },
+    Replace { instances: BTreeSet<String> },
+    Rotate { instances: BTreeSet<String> },
+    Repair { instances: BTreeMap<String, Option<Remedy>> },
+    Teardown,
+}
+
+impl Inputs {
+    /// With the bundle that holds its text.
+    pub(crate) fn of(revision: &Revision) -> Option<(Self, Bundle)> {
+        let (inputs, text) = Self::new(revision.recipe.as_ref()?, &revision.target.blueprint);
+        Some((Self { scaled: revision.target.scaled.clone(), ..inputs }, text))
+    }
+
+    pub(crate) fn new(recipe: &Recipe, blueprint: &Blueprint) -> (Self, Bundle) {
+        let text = Bundle::from_iter([(SPEC, File::new(&recipe.text))]);
+        let files = blueprint.roles.values().filter_map(|role| {
+            let name = match &role.build.method {
+                Method::Script { files, .. } => files.as_deref()?,
+                Method::Ansible { playbook } => playbook,
+                _ => MODULES,
+            };
+            Some((name.into(), role.build.handling.files.clone()?))
+        });
+        let values = recipe.values.clone().into_iter();
+        let inputs = Self {
+            name: recipe.name.clone(),
+            spec: text.digest(),
+            values: values.map(|(name, it)| (name, secret::concealed(it))).collect(),
+            scaled: BTreeMap::new(),
+            files: files.collect(),
+        };
+        (inputs, text)
+    }
+
+    /// Each names what is not the same in `other`.
+    pub(crate) fn differences(&self, other: &Inputs) -> Vec<String> {
+        let mut found = Vec::from_iter((self.spec != other.spec).then(|| "the spec".into()));
+        let files = self.files.iter().filter(|it| other.files.get(it.0).is_some_and(|d| d != it.1));
+        found.extend(files.map(|(name, _)| format!("the files of `{name}`")));
+        let names: BTreeSet<_> = self.values.keys().chain(other.values.keys()).collect();
+        let values = names.into_iter().filter(|it| self.values.get(*it) != other.values.get(*it));
+        found.extend(values.map(|name| format!("the parameter `{name}`")));
+        found
+    }
+}
+
+impl Trace {
+    /// Its copy of one of its specs.
+    pub(crate) fn spec_file(&self, inputs: &Inputs, library: &Library) -> Result<SpecFile> {
+        let text = self.content(&inputs.spec)?.get(SPEC).map(|it| it.bytes.clone());
+        let source = Source::new(&inputs.name, String::from_utf8_lossy(&text.unwrap_or_default()));
+        let mut folders = library.stand_ins(&source);
+        for (name, digest) in &inputs.files {
+            folders.insert(name.clone(), self.content(digest)?);
+        }
+        SpecFile::posted(source, folders)
+    }
+}
+
+impl Aim {
+    /// `None` for a change that goes on with an unfinished one.
+    pub(crate) fn of(environment: &Environment, intent: &Intent, target: &Target) -> Option<Self> {
+        let slot = |id: &InstanceId| environment.model.instances.get(id).map(Label::slot);
+        let slots = |ids: &BTreeSet<InstanceId>| ids.iter().filter_map(slot).collect();
+        let is_same = |it: &Revision| it.target.blueprint == target.blueprint;
+        Some(match intent {
+            Intent::Apply | Intent::Resume | Intent::Retry(_) | Intent::Teardown
+                if environment.active.as_ref().is_some_and(is_same) =>
+            {
+                return None;
+            }
+            _ if target.purpose == Purpose::Teardown => Self::Teardown,
+            Intent::Scale(role, count) => Self::Scale { role: role.clone(), count: *count },
+            Intent::Remove(id) => Self::Remove { instance: slot(id)? },
+            Intent::Replace(ids) => Self::Replace { instances: slots(ids) },
+            Intent::Rotate(ids) => Self::Rotate { instances: slots(ids) },
+            Intent::Repair(faults) => {
+                let failed = faults.failed.iter().filter_map(|it| Some((slot(it.0)?, it.1.remedy)));
+                Self::Repair { instances: failed.collect() }
+            }
+            _ => Self::Spec,
+        })
+    }
+
+    /// The same in another environment. `None` for a spec.
+    pub(crate) fn intent(&self, model: &SystemModel) -> Option<Intent> {
+        let id = |slot: &String| {
+            let found = model.instances.values().find(|it| Label::slot(it) == *slot);
+            found.map(|it| it.placement.id.clone())
+        };
+        let ids = |slots: &BTreeSet<String>| slots.iter().filter_map(id).collect();
+        Some(match self {
+            Self::Spec => return None,
+            Self::Scale { role, count } => Intent::Scale(role.clone(), *count),
+            Self::Remove { instance } => id(instance).map_or(Intent::Resume, Intent::Remove),
+            Self::Replace { instances } => Intent::Replace(ids(instances)),
+            Self::Rotate { instances } => Intent::Rotate(ids(instances)),
+            Self::Repair { instances } => {
+                let failed = instances.iter().filter_map(|(slot, &remedy)| {
+                    Some((id(slot)?, Failure { why: "it had in the trace".into(), remedy }))
+                });
+                Intent::Repair(Faults { failed: failed.collect(), ..Faults::default() })
+            }
+            Self::Teardown => Intent::Teardown,
+        })
+    }
+}

@@ -1,0 +1,259 @@
+//! What a commit has done, in order, with all that another run of it needs.
+
+mod inputs;
+mod log;
+mod timeline;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use ancor_compiler::bundle::Bundle;
+use ancor_compiler::name::Digest;
+use ancor_compiler::plan::{Action, Plan, Waivers};
+use ancor_compiler::system::{Instance, SystemModel};
+use ancor_sites::files;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::environment::{Environment, Revision};
+use crate::{Error, Result};
+pub use inputs::{Aim, Inputs};
+pub(crate) use log::{HEAD, Log, MARKS, append, heads, steps};
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Trace {
+    /// The version of this format.
+    pub ancor_trace: u32,
+    #[serde(flatten)]
+    pub head: Head,
+    /// What `debug explore` found wrong with it.
+    #[serde(default)]
+    pub finding: Option<String>,
+    /// What instances were created from.
+    pub images: BTreeMap<String, String>,
+    /// In the order in which they ended.
+    pub steps: Vec<Entry>,
+    /// By digest, the specs and the files, each as a tar archive in base64.
+    #[schema(value_type = BTreeMap<String, String>)]
+    contents: BTreeMap<Digest, String>,
+}
+
+/// What is known of a change before its first step.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = TraceHead)]
+pub struct Head {
+    pub environment: String,
+    /// That of its first plan.
+    pub revision: u64,
+    pub began_at: Timestamp,
+    /// Of the environment's own site. A simulation has none.
+    pub provider: Option<String>,
+    #[schema(value_type = Object)]
+    pub aim: Aim,
+    pub waivers: Waivers,
+    /// Whether it began in the middle of another change, and so not from `from` alone.
+    pub starts_unfinished: bool,
+    pub from: Option<Inputs>,
+    pub to: Option<Inputs>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = TraceEntry)]
+pub struct Entry {
+    /// From 1. A retry and a resumed commit each have the next.
+    pub plan: usize,
+    /// From 1. The steps that share one were all running when the first of them ended.
+    pub macrostep: usize,
+    #[serde(flatten)]
+    pub step: Label,
+    pub outcome: Outcome,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// In seconds of running, or for a simulation in macrosteps.
+    pub began: f64,
+    pub ended: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = TraceLabel)]
+pub struct Label {
+    /// That of a step, or `kill`.
+    pub kind: String,
+    /// A role, a site, or an instance as `app/2`, or as `app/2-old` if it is leaving. Unlike a name,
+    /// this is the same in any environment.
+    pub subject: String,
+    pub instance: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = TraceOutcome)]
+pub enum Outcome {
+    Done,
+    Failed,
+    /// The debugger failed the step.
+    Injected,
+    /// It destroyed the instance.
+    Killed,
+    /// The conductor died before it heard how the step ended.
+    Lost,
+    /// It died after journalling the step, and before its effect.
+    Unsent,
+}
+
+impl Trace {
+    /// `bundle` gives each of the head's contents.
+    pub(crate) fn new<'a>(
+        head: Head,
+        images: BTreeMap<String, String>,
+        steps: Vec<Entry>,
+        bundle: impl Fn(&Digest) -> Option<&'a Bundle>,
+    ) -> Result<Self> {
+        let mut contents = BTreeMap::new();
+        for (digest, bundle) in head.contents().filter_map(|it| Some((it, bundle(it)?))) {
+            let archive = files::to_tar(bundle).map_err(Error::io("pack", "the trace"))?;
+            contents.insert(digest.clone(), BASE64_STANDARD.encode(archive));
+        }
+        Ok(Self { ancor_trace: FORMAT, head, finding: None, images, steps, contents })
+    }
+
+    /// `name` is what a refusal calls it.
+    pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
+        let malformed = |why: String| {
+            Error::Malformed(format!(
+                "{name} is not a trace of this ancor: {why}. Make one with `ancor debug trace --out FILE`"
+            ).into())
+        };
+        let text = ancor_compiler::yaml::decode(name, bytes).map_err(|it| malformed(it.message))?;
+        let trace: Self =
+            serde_json::from_str(text.text()).map_err(|error| malformed(error.to_string()))?;
+        match trace.ancor_trace {
+            FORMAT => Ok(trace),
+            other => Err(malformed(format!("it has format {other}"))),
+        }
+    }
+
+    pub(crate) fn with_finding(self, finding: &str) -> Self {
+        Self { finding: Some(finding.into()), ..self }
+    }
+
+    pub fn to_text(&self) -> String {
+        serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
+    }
+
+    pub fn macrosteps(&self) -> usize {
+        self.steps.last().map_or(0, |it| it.macrostep)
+    }
+
+    fn content(&self, digest: &Digest) -> Result<Bundle> {
+        let archive = self.contents.get(digest).and_then(|it| BASE64_STANDARD.decode(it).ok());
+        let whole = archive.and_then(|it| files::from_tar(&it).ok());
+        whole.filter(|it| it.digest() == *digest).ok_or_else(|| {
+            Error::Malformed(
+                format!(
+                    "the trace's copy of {digest} is missing or damaged. Write the trace again"
+                )
+                .into(),
+            )
+        })
+    }
+}
+
+impl Head {
+    /// Of the change to `revision`, with no provider. The texts of its specs go into `bundles`.
+    pub(crate) fn new(
+        environment: &Environment,
+        revision: &Revision,
+        aim: Aim,
+        bundles: &mut BTreeMap<Digest, Bundle>,
+    ) -> Self {
+        let mut keep = |revision: &Revision| {
+            let (inputs, text) = Inputs::of(revision)?;
+            bundles.insert(inputs.spec.clone(), text);
+            Some(inputs)
+        };
+        Self {
+            environment: environment.name.clone(),
+            revision: environment.header.revision + 1,
+            began_at: Timestamp::now(),
+            provider: None,
+            aim,
+            waivers: revision.waivers.clone(),
+            starts_unfinished: environment.active.is_some(),
+            from: environment.committed.as_ref().and_then(&mut keep),
+            to: keep(revision),
+        }
+    }
+
+    /// The bundles that it needs kept.
+    pub(crate) fn contents(&self) -> impl Iterator<Item = &Digest> {
+        self.from.iter().chain(&self.to).flat_map(|it| it.files.values().chain([&it.spec]))
+    }
+}
+
+impl Label {
+    /// One for each step. `model` has adopted the plan's target.
+    pub(crate) fn all(model: &SystemModel, plan: &Plan) -> Vec<Self> {
+        let label = |action: &Action| {
+            let instance = action.instance().and_then(|id| model.instances.get(id));
+            let subject = match action {
+                Action::CreateNetwork { site, .. } | Action::RemoveNetwork { site, .. } => {
+                    Some(site.to_string())
+                }
+                _ => instance.map(Self::slot).or(action.role().map(ToString::to_string)),
+            };
+            Self {
+                kind: action.kind().into(),
+                subject: subject.unwrap_or_default(),
+                instance: instance.map(|it| it.placement.name.clone()),
+            }
+        };
+        plan.steps.iter().map(|it| label(&it.action)).collect()
+    }
+
+    pub(crate) fn of_kill(instance: &Instance) -> Self {
+        let name = Some(instance.placement.name.clone());
+        Self { kind: "kill".into(), subject: Self::slot(instance), instance: name }
+    }
+
+    pub fn slot(instance: &Instance) -> String {
+        let (it, age) = (&instance.placement, if instance.leaving { "-old" } else { "" });
+        format!("{}/{}{age}", it.role, it.index)
+    }
+
+    /// Whether it stands for the same step of another environment, which may be at another site.
+    pub fn matches(&self, other: &Label) -> bool {
+        self.kind == other.kind
+            && (self.subject == other.subject || self.kind.ends_with("_network"))
+    }
+}
+
+impl Outcome {
+    pub fn is_fault(self) -> bool {
+        !matches!(self, Self::Done | Self::Failed)
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{} {}", self.kind, self.subject))
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let step = &self.step;
+        match self.outcome {
+            Outcome::Done => write!(f, "{step}"),
+            Outcome::Failed => write!(f, "{step} fails: {}", self.error.as_deref().unwrap_or("?")),
+            Outcome::Injected => write!(f, "{step} is made to fail"),
+            Outcome::Killed => write!(f, "{} dies", step.subject),
+            Outcome::Lost => write!(f, "the conductor crashes during {step}"),
+            Outcome::Unsent => write!(f, "the conductor crashes just before {step}"),
+        }
+    }
+}

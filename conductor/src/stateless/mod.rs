@@ -1,0 +1,202 @@
+//! Compiling and comparing specs with no environment and no site.
+
+mod output;
+
+use std::collections::BTreeMap;
+
+use ancor_compiler::arml::Values;
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::bundle::Bundle;
+use ancor_compiler::diagnostic::Diagnostic;
+use ancor_compiler::emit::{self, Picture};
+use ancor_compiler::lower::{Intent, Seed};
+use ancor_compiler::name::Digest;
+use ancor_compiler::plan::{Plan, Waivers};
+use ancor_compiler::requirement::Spec;
+use ancor_compiler::resolve::{Resolved, Setting};
+use ancor_compiler::system::SystemModel;
+use ancor_compiler::target::Target;
+
+use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver};
+use crate::plan_report::PlanReport;
+use crate::query::{Subject, check_prefix, shown};
+use crate::source::{Assignments, CheckedFile, Library, SpecFile};
+use crate::state::environment::{Environment, Header, Recipe, Revision};
+use crate::{Error, Result};
+pub use output::write_compiled;
+
+/// A spec that has been checked and resolved for sites that can run anything.
+pub struct Stateless<'a> {
+    file: CheckedFile<'a>,
+    library: &'a Library,
+    pub resolved: Resolved,
+}
+
+/// A change that is yet to begin, in an environment that exists nowhere.
+pub(crate) struct Rehearsal {
+    pub environment: Environment,
+    pub revision: Revision,
+    pub plan: Plan,
+    pub bundles: BTreeMap<Digest, Bundle>,
+}
+
+impl<'a> Stateless<'a> {
+    pub fn new(file: &'a SpecFile, values: &Values, library: &'a Library) -> Result<Self> {
+        let mut file = file.check(values)?;
+        let mut resolved = resolve(&file, None, library)?;
+        file.diagnostics.append(&mut resolved.advice);
+        file.diagnostics.sort_by_key(|it| (it.severity, it.span()));
+        Ok(Self { resolved, file, library })
+    }
+
+    /// All that is found in a spec, valid or not. Its parameters need no values.
+    pub fn diagnose(
+        file: &SpecFile,
+        given: Assignments,
+        library: &Library,
+    ) -> Result<Vec<Diagnostic>> {
+        let values = Values { given, are_optional: true, ..Values::default() };
+        match Stateless::new(file, &values, library) {
+            Ok(spec) => Ok(spec.file.diagnostics),
+            Err(Error::Invalid(found)) => Ok(found),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Two specs with the same values. A parameter need be in only one of them.
+    pub fn pair(
+        old: &'a SpecFile,
+        new: &'a SpecFile,
+        mut given: Assignments,
+        library: &'a Library,
+    ) -> Result<[Self; 2]> {
+        let kept = given.clone().into_iter().filter(|(_, value)| !value.is_null()).collect();
+        let old = Self::new(old, &Values { kept, ..Values::default() }, library)?;
+        let kept = old.file.spec.values().clone();
+        given.retain(|name, _| !kept.contains_key(name));
+        Ok([old, Self::new(new, &Values { kept, given, ..Values::default() }, library)?])
+    }
+
+    /// Warnings and advice.
+    pub fn diagnostics(&self) -> &[Diagnostic] {
+        &self.file.diagnostics
+    }
+
+    /// The Hiera hierarchy and `model.json` of the spec once it is deployed. The same spec always
+    /// gives the same bytes.
+    pub fn compile(&self, environment: &str, prefix: &str) -> Result<Bundle> {
+        let (Environment { model, .. }, target) = self.deployed()?;
+        let mut files =
+            emit::hiera_for_environment(&model, environment, check_prefix(prefix)?, &[], |data| {
+                shown(None, data)
+            })?;
+        files.insert("model.json", emit::model_file(&target));
+        Ok(files)
+    }
+
+    /// The plan from a deployed `old` to this. Harm that a commit would refuse is reported instead.
+    pub fn diff_from(mut self, old: &Stateless, environment: &str) -> Result<PlanReport> {
+        let (deployed, previous) = old.deployed()?;
+        self.resolved = resolve(&self.file, Some(&previous.blueprint), self.library)?;
+        let (target, plan) = self.change(&deployed, &self.resolved.blueprint)?;
+        let mut report = PlanReport::new(environment, &deployed.model, &target, &plan);
+        report.waivers = Waivers::default();
+        if let Some(class) = self.resolved.trusted.union(&old.resolved.trusted).next() {
+            report.notes.push(format!(
+                "some Puppet classes, such as {class}, are not here, so their files and defaults were not considered"
+            ));
+        }
+        Ok(report)
+    }
+
+    /// Its plan is that of a first deployment.
+    pub fn picture(&self, subject: Subject) -> Result<Picture> {
+        let mut model = SystemModel::default();
+        let (target, plan) = self.change(&nowhere(), &self.resolved.blueprint)?;
+        Ok(match subject {
+            Subject::Roles => Picture::of_roles(&target),
+            Subject::Instances => Picture::of_instances(&model.after(&target, &plan), &target),
+            Subject::Plan => {
+                model.adopt(&target);
+                Picture::of_plan(&model, &plan)
+            }
+        })
+    }
+
+    /// Its first deployment, or the change from it to another spec.
+    pub(crate) fn rehearsal(&self, to: Option<&Stateless>) -> Result<Rehearsal> {
+        let mut environment = nowhere();
+        let mut bundles = self.resolved.bundles.clone();
+        let edited = match to {
+            None => None,
+            Some(to) => {
+                let target;
+                (environment, target) = self.deployed()?;
+                let resolved = resolve(&to.file, Some(&target.blueprint), to.library)?;
+                bundles.extend(resolved.bundles);
+                Some(resolved.blueprint)
+            }
+        };
+        let (spec, blueprint) =
+            (to.unwrap_or(self), edited.as_ref().unwrap_or(&self.resolved.blueprint));
+        let (target, plan) = spec.change(&environment, blueprint)?;
+        Ok(Rehearsal {
+            revision: spec.revision(target, plan.waivers.clone()),
+            environment,
+            plan,
+            bundles,
+        })
+    }
+
+    pub(crate) fn recipe(&self) -> Recipe {
+        let (source, values) = (self.file.spec.source(), self.file.spec.values().clone());
+        Recipe { name: source.name().into(), text: source.text().into(), values, library: None }
+    }
+
+    pub(crate) fn spec(&self) -> &Spec {
+        &self.file.spec
+    }
+
+    fn revision(&self, target: Target, waivers: Waivers) -> Revision {
+        let (recipe, providers) = (Some(self.recipe()), BTreeMap::new());
+        Revision { target, recipe, site: None, providers, waivers, cause: None }
+    }
+
+    /// An environment in which it is committed, and the target of that.
+    fn deployed(&self) -> Result<(Environment, Target)> {
+        let mut environment = nowhere();
+        let (target, plan) = self.change(&environment, &self.resolved.blueprint)?;
+        (environment.model, environment.header.revision) =
+            (environment.model.after(&target, &plan), 1);
+        environment.committed = Some(self.revision(target.clone(), Waivers::default()));
+        Ok((environment, target))
+    }
+
+    fn change(&self, environment: &Environment, blueprint: &Blueprint) -> Result<(Target, Plan)> {
+        let proposal = Proposal {
+            blueprint: blueprint.clone(),
+            ..Proposal::from_revision(environment, None, Intent::Apply)
+        };
+        match prepare_with_any_waiver(
+            environment,
+            &LiveState::imaginary(environment, &proposal),
+            &proposal,
+        ) {
+            Ok((target, plan)) => Ok((target, plan.into_plan())),
+            Err(Error::Plan(error)) => Err(Error::at_spec(error, Some(&self.file.spec))),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// An empty environment that exists nowhere.
+fn nowhere() -> Environment {
+    Environment::empty("simulated", Header::new("simulated".into(), Seed::default()))
+}
+
+/// Leaves out the constraints that only an environment can tell the truth of.
+fn resolve(file: &CheckedFile, live: Option<&Blueprint>, library: &Library) -> Result<Resolved> {
+    let mut resolved = file.resolve(&Setting { live, ..Setting::stateless() }, None, library)?;
+    resolved.blueprint.constraints.retain(|it| !file.spec.depends_on_own_site(it));
+    Ok(resolved)
+}

@@ -1,0 +1,51 @@
+//! Writing a compiled or exported Hiera hierarchy to a folder.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::Path;
+
+use ancor_compiler::bundle::Bundle;
+use ancor_sites::files::{refuse_overwriting, replace};
+use ancor_store::permissions::private_mask;
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// Writes a compiled or exported hierarchy. It replaces an earlier output, instances that are gone
+/// included, and refuses to overwrite anything else. A master may be reading the files meanwhile.
+pub fn write_compiled(folder: &Path, files: &Bundle) -> Result<()> {
+    let earlier = fs::read(folder.join("model.json")).ok();
+    let earlier = earlier.and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
+    match earlier.as_ref().and_then(|model| model.get("instances")?.as_array()) {
+        Some(instances) => {
+            let names = instances.iter().filter_map(|instance| instance["name"].as_str());
+            remove_former_nodes(folder, &names.collect(), files)?;
+        }
+        None => refuse_overwriting(folder, files)?,
+    }
+    let private = 0o640 & private_mask(folder);
+    for (relative, file) in files.iter() {
+        replace(&folder.join(relative), &file.bytes, if file.private { private } else { 0o666 })?;
+    }
+    Ok(())
+}
+
+/// Removes the files of an earlier output's nodes that `files` no longer has. Those are the file under
+/// each of `names`, and the copies of it under that name in a domain.
+fn remove_former_nodes(folder: &Path, names: &HashSet<&str>, files: &Bundle) -> Result<()> {
+    let nodes = folder.join("data/nodes");
+    let content = |certname: &str| fs::read(nodes.join(format!("{certname}.json"))).ok();
+    let is_former = |certname: &str| {
+        let is_copy_of = |host| names.contains(host) && content(host) == content(certname);
+        files.get(&format!("data/nodes/{certname}.json")).is_none()
+            && (names.contains(certname) || certname.split('.').next().is_some_and(is_copy_of))
+    };
+    let found = fs::read_dir(&nodes).into_iter().flatten().flatten();
+    let former: Vec<_> = found
+        .filter(|it| {
+            it.file_name().to_str().and_then(|it| it.strip_suffix(".json")).is_some_and(is_former)
+        })
+        .map(|it| it.path())
+        .collect();
+    former.iter().try_for_each(|path| fs::remove_file(path).map_err(Error::io("remove", path)))
+}

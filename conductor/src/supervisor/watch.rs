@@ -1,0 +1,187 @@
+//! The supervisor's rounds for one environment: look, decide, record, and stage what it has ordered.
+
+use std::collections::BTreeMap;
+
+use ancor_compiler::lower::Intent;
+use ancor_store::Write;
+use jiff::Timestamp;
+
+use crate::change::{Change, StagedWithdrawal, Staging, Wish};
+use crate::reconcile::{
+    self as supervisor, Decision, Diary, Mode, Order, Outcome, Scene, Standing,
+};
+use crate::runtime::inspector::{Inspection, Inspector, can_be_judged};
+use crate::state::context::Conductor;
+use crate::state::environment::Environment;
+use crate::state::health::{self, Checks, Sample};
+use crate::state::notes;
+use crate::{Error, Result};
+
+/// Every round's samples are one record.
+const MOST_SAMPLED_ROLES: usize = 200;
+
+pub struct Watch<'a> {
+    conductor: &'a Conductor,
+    name: String,
+    clock: &'a dyn Fn() -> Timestamp,
+    inspector: Inspector,
+    surveyed_at: Option<Timestamp>,
+}
+
+#[derive(Default)]
+pub struct Round<'a> {
+    pub decisions: Vec<Decision>,
+    /// For the caller to run. It holds the environment, and rounds can go on meanwhile.
+    pub work: Option<Work<'a>>,
+}
+
+pub enum Work<'a> {
+    Change(Box<Change<'a>>),
+    Withdrawal(Box<StagedWithdrawal<'a>>),
+}
+
+impl<'a> Watch<'a> {
+    /// An environment must have one at a time.
+    pub fn new(conductor: &'a Conductor, name: &str, clock: &'a dyn Fn() -> Timestamp) -> Self {
+        Self {
+            conductor,
+            name: name.into(),
+            clock,
+            inspector: Inspector::default(),
+            surveyed_at: None,
+        }
+    }
+
+    /// Fails with [`Error::NotFound`] once the environment is gone.
+    pub async fn round(&mut self) -> Result<Round<'a>> {
+        let round = self.hold_round().await;
+        let is_gone = match self.conductor.snapshot(&self.name).await {
+            Ok(snapshot) => snapshot.environment.is_removed(),
+            Err(error) => matches!(error, Error::NotFound { .. }),
+        };
+        if is_gone {
+            // A removal that ended during the round has not seen what that wrote.
+            self.conductor.refuse_unknown_kinds(&self.name).await?;
+            notes::prune(self.conductor.store(), &self.name, None).await?;
+        }
+        round
+    }
+
+    async fn hold_round(&mut self) -> Result<Round<'a>> {
+        let (conductor, began) = (self.conductor, (self.clock)());
+        let settings = &conductor.config.supervisor;
+        let first = conductor.outlook(&self.name).await?;
+        let before = first.environment();
+        if before.latest().is_none() {
+            return Ok(Round::default());
+        }
+        let was_busy = Standing::of(before, first.summary().locked) == Standing::Busy;
+        let is_survey_due = self
+            .surveyed_at
+            .is_none_or(|it| began.duration_since(it).unsigned_abs() >= settings.drift);
+        let Inspection { mut checks, drift } =
+            self.inspector.inspect(conductor, before, was_busy, is_survey_due).await;
+        if is_survey_due && !was_busy {
+            self.surveyed_at = Some(began);
+        }
+
+        let second = conductor.outlook(&self.name).await?;
+        let environment = second.environment();
+        let mut standing = Standing::of(environment, second.summary().locked);
+        if was_busy
+            || (&before.header.id, before.header.revision)
+                != (&environment.header.id, environment.header.revision)
+        {
+            standing = Standing::Busy;
+        }
+        // The members of a role that is being removed may fail for lack of each other.
+        let roles = environment.latest().map(|it| &it.target.blueprint.roles);
+        let is_removed = |role| roles.is_none_or(|it| !it.contains_key(role));
+        checks.retain(|id, _| {
+            environment.model.instances.get(id).is_some_and(|it| {
+                can_be_judged(it, standing == Standing::Busy)
+                    && !(standing == Standing::Busy && is_removed(&it.placement.role))
+                    && it.published == before.model.instances[id].published
+            })
+        });
+
+        let (terms, mut diary) =
+            (conductor.terms(environment).await?, Diary::load(conductor, environment).await?);
+        let (mode, now) =
+            (if terms.is_paused { Mode::Paused } else { Mode::Unattended }, (self.clock)());
+        let lifetime = terms.lifetime;
+        let scene = Scene {
+            environment,
+            standing,
+            checks: &checks,
+            drift: drift.as_deref(),
+            mode,
+            lifetime,
+            settings,
+            began,
+            now,
+        };
+        let Outcome { mut decisions, order } = supervisor::decide(&mut diary.memory, &scene);
+        let mut work = None;
+        if let Some(order) = order {
+            let staged = match (standing, &order.intent) {
+                (Standing::Busy, _) => {
+                    conductor.ask_to_withdraw(&self.name, &order).await.map(|()| None)
+                }
+                (Standing::Held, Intent::Repair(_)) => {
+                    let staged = conductor.stage_withdrawal(&self.name, &order).await;
+                    staged.map(|it| Some(Work::Withdrawal(it.into())))
+                }
+                _ => self.stage(&order).await.map(|it| Some(Work::Change(it.into()))),
+            };
+            let refusal = match staged {
+                Err(Error::Locked { .. }) => None,
+                Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
+                Err(error) => Some(Some(error.in_one_line())),
+                Ok(staged) => {
+                    work = staged;
+                    Some(None)
+                }
+            };
+            if let Some(refusal) = refusal {
+                decisions.extend(diary.memory.give(order, refusal, (self.clock)()));
+                self.surveyed_at = None;
+            }
+        }
+
+        conductor.post(&self.name, &decisions, now).await?;
+        let mut batch = health::record(conductor.store(), &self.name, &checks, now).await?;
+        batch.push(samples(environment, &checks, diary.memory.rounds, now)?);
+        batch.extend(diary.write(&decisions)?);
+        conductor.store.note(&notes::space(&self.name), batch).await?;
+        Ok(Round { decisions, work })
+    }
+
+    async fn stage(&self, order: &Order) -> Result<Change<'a>> {
+        let lease = self.conductor.store.lease(&self.name).await?;
+        let mut change = self
+            .conductor
+            .stage_under(&self.name, Wish::Ordered(order), &Staging::default(), Some(&lease))
+            .await?;
+        change.lease = Some(lease);
+        Ok(change)
+    }
+}
+
+fn samples(
+    environment: &Environment,
+    checks: &Checks,
+    round: u64,
+    now: Timestamp,
+) -> Result<Write> {
+    let mut samples = BTreeMap::new();
+    for (role, members) in environment.model.by_role().into_iter().take(MOST_SAMPLED_ROLES) {
+        let in_service = members.iter().filter(|it| it.failure.is_none());
+        let checked: Vec<_> = in_service.filter_map(|it| checks.get(&it.placement.id)).collect();
+        samples.insert(
+            role,
+            Sample::of(&checked, members.iter().filter(|it| !it.leaving).count(), now),
+        );
+    }
+    health::write_samples(round, &samples)
+}
