@@ -14,11 +14,11 @@ use ancor_compiler::bundle::Bundle;
 use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::target::Placement;
-use ancor_conductor::change::{Edit, Request, Staging};
+use ancor_conductor::change::{self, Edit, Request, Staging};
 use ancor_conductor::config::Config;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::source::{Library, SpecFile};
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::Context;
 use ancor_sites::Result;
 use ancor_sites::connector::{Connector, Declared};
 use ancor_sites::layout::{Drift, Layout, Machine, Wall};
@@ -55,8 +55,8 @@ async fn main() -> ancor_conductor::Result<()> {
     let (config, store) = (Config::find(&home, None)?, Box::new(SqliteStore::open(&home)?));
     let check_time = if staging.dry_run { CHECK_TIME } else { Duration::ZERO };
     let simulation = Box::new(Simulation { check_time });
-    let conductor = Conductor::new(home, config, Library::default(), store, simulation);
-    let change = conductor.stage("production", request, &staging).await?;
+    let context = Context::new(home, config, Library::default(), store, simulation);
+    let change = change::stage(&context, "production", request, &staging).await?;
     if staging.dry_run {
         println!("{} checks", CHECKS.load(Ordering::Relaxed));
         return Ok(());

@@ -1,6 +1,6 @@
 //! The half of ANCOR that has effects: it stores environments and runs the compiler's plans.
 //!
-//! Front ends call [`operations::Conductor`]. Nothing here decides an address, a port, an
+//! Front ends call [`operations::Context`]. Nothing here decides an address, a port, an
 //! implementation or an order, and nothing prints: progress goes out as [`event::Event`]s.
 
 pub mod catalogue;

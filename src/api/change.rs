@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::Result;
-use ancor_conductor::change::{Change, Edit, Request, Staging};
+use ancor_conductor::change::{self, Change, Edit, Request, Staging};
 use ancor_conductor::event::{Event, StepFailure, StepLabel};
 use ancor_conductor::executor::Controls;
 use ancor_conductor::plan_report::PlanReport;
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::Context;
 use ancor_conductor::state::plan_file::PlanFile;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -219,12 +219,13 @@ impl Action {
 
     pub async fn stage<'a>(
         self,
-        conductor: &'a Conductor,
+        context: &'a Context,
         environment: &str,
         staging: &Staging,
     ) -> Result<Change<'a>> {
-        let stage =
-            async |request: Request<'_>| conductor.stage(environment, request, staging).await;
+        let stage = async |request: Request<'_>| {
+            change::stage(context, environment, request, staging).await
+        };
         match self {
             Self::Apply(Apply { spec, values, site, replace_spec, update_library }) => {
                 let (file, site) = (&spec.into_file()?, site.as_deref());

@@ -1,27 +1,29 @@
 //! Operations in this process, on the store itself.
 
 use ancor_compiler::bundle::Bundle;
-use ancor_conductor::change::{Change, Edit, Request, Staging, StoredPlan};
+use ancor_conductor::change::{self, Change, Edit, Request, Staging, StoredPlan};
 use ancor_conductor::executor::Controls;
 use ancor_conductor::query::{
-    Asker, Classification, EnvironmentDetail, EnvironmentRow, Finding, GoalRow, InstanceRow, Node,
-    RoleRow, StatusRow, Subject, Supervision, VolumeRow,
+    self, Asker, Classification, EnvironmentDetail, EnvironmentRow, Finding, GoalRow, InstanceRow,
+    Node, RoleRow, StatusRow, Subject, Supervision, VolumeRow,
 };
 use ancor_conductor::reconcile::Decision;
+use ancor_conductor::runtime::access;
 use ancor_conductor::source::{Assignments, SpecFile};
+use ancor_conductor::state::Context;
+use ancor_conductor::state::backup;
 use ancor_conductor::state::catalogue::{
     Actor, NewRequest, Published, RequestAction, RequestRow, Template, Terms,
 };
-use ancor_conductor::state::context::Conductor;
 use ancor_conductor::state::environment::Task;
 use ancor_conductor::state::health::{Sample, Span};
 use ancor_conductor::state::history::Entry;
 use ancor_conductor::state::plan_file::PlanFile;
 use ancor_conductor::state::state_file::StateFile;
-use ancor_conductor::state::token::{Grant, NewToken, Token};
+use ancor_conductor::state::token::{self, Grant, NewToken, Token};
 use ancor_conductor::state::trace::{Head, Trace};
-use ancor_conductor::supervisor::Instruction;
-use ancor_conductor::{Error, Result};
+use ancor_conductor::supervisor::{self, Instruction};
+use ancor_conductor::{Error, Result, catalogue};
 use ancor_sites::layout::Drift;
 use ancor_sites::transport::Streams;
 use async_trait::async_trait;
@@ -31,72 +33,72 @@ use super::{Backend, REQUEST_LOOKS, Staged};
 use crate::api::{PictureFormat, Planned};
 use crate::arguments::RunOptions;
 
-pub struct Direct(pub Conductor);
+pub struct Direct(pub Context);
 
 #[async_trait(?Send)]
 impl Backend for Direct {
     async fn environments(&self) -> Result<Vec<EnvironmentRow>> {
-        self.0.environments().await
+        query::list_environments(&self.0).await
     }
 
     async fn environment(&self, name: &str) -> Result<EnvironmentDetail> {
-        self.0.detail(&self.0.outlook(name).await?).await
+        query::show_environment(&self.0, &query::load_outlook(&self.0, name).await?).await
     }
 
     async fn goals(&self, name: &str) -> Result<Vec<GoalRow>> {
-        Ok(self.0.outlook(name).await?.goals())
+        Ok(query::load_outlook(&self.0, name).await?.goals())
     }
 
     async fn roles(&self, name: &str) -> Result<Vec<RoleRow>> {
-        Ok(self.0.outlook(name).await?.roles())
+        Ok(query::load_outlook(&self.0, name).await?.roles())
     }
 
     async fn instances(&self, name: &str, role: Option<&str>) -> Result<Vec<InstanceRow>> {
-        self.0.instances(&self.0.outlook(name).await?, role).await
+        query::list_instances(&self.0, &query::load_outlook(&self.0, name).await?, role).await
     }
 
     async fn volumes(&self, name: &str) -> Result<Vec<VolumeRow>> {
-        Ok(self.0.outlook(name).await?.volumes())
+        Ok(query::load_outlook(&self.0, name).await?.volumes())
     }
 
     async fn tasks(&self, name: &str) -> Result<Vec<Task>> {
-        self.0.tasks(&self.0.outlook(name).await?).await
+        query::list_tasks(&self.0, &query::load_outlook(&self.0, name).await?).await
     }
 
     async fn drift(&self, name: &str) -> Result<Vec<Drift>> {
-        self.0.drift(name).await
+        query::find_drift(&self.0, name).await
     }
 
     async fn traces(&self, name: &str) -> Result<Vec<Head>> {
-        self.0.traces(name).await
+        query::list_traces(&self.0, name).await
     }
 
     async fn trace(&self, name: &str, revision: Option<u64>) -> Result<Trace> {
-        self.0.trace(name, revision).await
+        query::show_trace(&self.0, name, revision).await
     }
 
     async fn status(&self, name: &str) -> Result<Vec<StatusRow>> {
-        self.0.status(name).await
+        query::status(&self.0, name).await
     }
 
     async fn decisions(&self, name: &str) -> Result<Vec<Decision>> {
-        self.0.decisions(name).await
+        query::list_decisions(&self.0, name).await
     }
 
     async fn checks(&self, name: &str, instance: &str) -> Result<Vec<Span>> {
-        self.0.checks(name, instance).await
+        query::list_checks(&self.0, name, instance).await
     }
 
     async fn samples(&self, name: &str, role: &str) -> Result<Vec<Sample>> {
-        self.0.samples(name, role).await
+        query::list_samples(&self.0, name, role).await
     }
 
     async fn instruct(&self, name: &str, instruction: &Instruction) -> Result<Supervision> {
-        self.0.instruct(name, instruction, jiff::Timestamp::now()).await
+        supervisor::instruct(&self.0, name, instruction, jiff::Timestamp::now()).await
     }
 
     async fn history(&self, name: &str) -> Result<Vec<Entry>> {
-        self.0.history(name).await
+        query::list_history(&self.0, name).await
     }
 
     async fn graph(
@@ -105,11 +107,11 @@ impl Backend for Direct {
         show: Option<Subject>,
         format: PictureFormat,
     ) -> Result<String> {
-        format.render(&self.0.outlook(name).await?.picture(show)?)
+        format.render(&query::load_outlook(&self.0, name).await?.picture(show)?)
     }
 
     async fn doctor(&self) -> Result<Vec<Finding>> {
-        self.0.doctor().await
+        query::doctor(&self.0).await
     }
 
     async fn hiera(
@@ -119,22 +121,22 @@ impl Backend for Direct {
         key: Option<&str>,
         reveals: bool,
     ) -> Result<Value> {
-        let node = self.0.node(Some(name), instance, Asker::Person).await?;
-        let node = if reveals { self.0.reveal(node)? } else { node };
+        let node = query::find_node(&self.0, Some(name), instance, Asker::Person).await?;
+        let node = if reveals { query::reveal(&self.0, node)? } else { node };
         key.map_or_else(|| node.data(true), |key| node.value(key))
     }
 
     async fn classify(&self, name: Option<&str>, certname: &str) -> Result<Classification> {
-        let node = Node::if_ours(self.0.node(name, certname, Asker::Master).await)?;
+        let node = Node::if_ours(query::find_node(&self.0, name, certname, Asker::Master).await)?;
         node.map_or(Ok(Classification::default()), |node| node.classification())
     }
 
     async fn inventory(&self, name: &str, reveals: bool) -> Result<Value> {
-        self.0.inventory(name, reveals).await
+        query::inventory(&self.0, name, reveals).await
     }
 
     async fn export(&self, name: &str, prefix: &str, reveals: bool) -> Result<Bundle> {
-        self.0.export(name, prefix, reveals).await
+        query::export(&self.0, name, prefix, reveals).await
     }
 
     async fn logs(
@@ -145,8 +147,8 @@ impl Backend for Direct {
         follow: bool,
         streams: Streams<'_>,
     ) -> Result<i32> {
-        let lifecycle = self.0.reach_log(name, instance).await?;
-        lifecycle.log(lines, follow, &self.0.secrets_of(name), streams).await
+        let lifecycle = access::reach_log(&self.0, name, instance).await?;
+        lifecycle.log(lines, follow, &access::secrets_of(&self.0, name), streams).await
     }
 
     async fn exec(
@@ -162,25 +164,25 @@ impl Backend for Direct {
             output: streams.output,
             errors: streams.errors,
         };
-        self.0.reach(name, instance).await?.exec(&command, streams).await
+        access::reach(&self.0, name, instance).await?.exec(&command, streams).await
     }
 
     async fn add_environment(&self, name: &str) -> Result<EnvironmentRow> {
-        self.0.add_environment(name).await?;
-        Ok(self.0.outlook(name).await?.summary())
+        change::add_environment(&self.0, name).await?;
+        Ok(query::load_outlook(&self.0, name).await?.summary())
     }
 
     async fn protect(&self, name: &str, protected: bool) -> Result<EnvironmentRow> {
-        self.0.protect(name, protected).await?;
-        Ok(self.0.outlook(name).await?.summary())
+        change::protect(&self.0, name, protected).await?;
+        Ok(query::load_outlook(&self.0, name).await?.summary())
     }
 
     async fn purge_volume(&self, name: &str, volume: &str) -> Result<VolumeRow> {
-        self.0.purge_volume(name, volume).await
+        change::purge_volume(&self.0, name, volume).await
     }
 
     async fn halt(&self, name: &str) -> Result<()> {
-        self.0.halt(name).await
+        change::halt(&self.0, name).await
     }
 
     async fn plan(
@@ -191,12 +193,12 @@ impl Backend for Direct {
         with_file: bool,
     ) -> Result<Planned> {
         let staging = &Staging { only_plans: true, ..staging.clone() };
-        let change = self.0.stage(name, Request::Spec(edit), staging).await?;
+        let change = change::stage(&self.0, name, Request::Spec(edit), staging).await?;
         Planned::for_terminal(&change, with_file)?.saving(change, staging).await
     }
 
     async fn show_plan(&self, name: &str, file: Option<PlanFile>) -> Result<StoredPlan> {
-        self.0.show_plan(name, file).await
+        change::show_plan(&self.0, name, file).await
     }
 
     async fn stage<'a>(
@@ -206,16 +208,16 @@ impl Backend for Direct {
         options: &RunOptions,
         _: bool,
     ) -> Result<(Planned, Box<dyn Staged + 'a>)> {
-        let change = self.0.stage(name, request, &options.plan.staging()).await?;
+        let change = change::stage(&self.0, name, request, &options.plan.staging()).await?;
         Ok((Planned::for_terminal(&change, false)?, Box::new(change)))
     }
 
     async fn templates(&self) -> Result<Vec<Template>> {
-        self.0.templates().await
+        catalogue::list_templates(&self.0).await
     }
 
     async fn template(&self, name: &str) -> Result<Template> {
-        self.0.template(name).await
+        catalogue::show_template(&self.0, name).await
     }
 
     async fn publish(
@@ -225,33 +227,33 @@ impl Backend for Direct {
         values: Assignments,
         terms: Terms,
     ) -> Result<Published> {
-        self.0.publish(name, file, values, terms).await
+        catalogue::publish(&self.0, name, file, values, terms).await
     }
 
     async fn withdraw_template(&self, name: &str) -> Result<Template> {
-        self.0.withdraw_template(name).await
+        catalogue::withdraw_template(&self.0, name).await
     }
 
     async fn template_requests(&self) -> Result<Vec<RequestRow>> {
-        self.0.requests(&actor()).await
+        catalogue::list_requests(&self.0, &actor()).await
     }
 
     async fn template_request(&self, id: &str) -> Result<RequestRow> {
-        self.0.request(&actor(), id).await
+        catalogue::show_request(&self.0, &actor(), id).await
     }
 
     async fn ask(&self, new: NewRequest) -> Result<RequestRow> {
-        self.0.ask(&actor(), new).await
+        catalogue::create_request(&self.0, &actor(), new).await
     }
 
     async fn act_on_request(&self, id: &str, action: RequestAction) -> Result<RequestRow> {
-        self.0.act_on_request(&actor(), id, action).await
+        catalogue::act_on_request(&self.0, &actor(), id, action).await
     }
 
     async fn attend(&self, id: &str, controls: &Controls<'_>) -> Result<()> {
         // A server may have been quicker.
         while !controls.is_halted() {
-            match self.0.fulfil(id, controls.parallelism).await {
+            match catalogue::fulfil(&self.0, id, controls.parallelism).await {
                 Err(Error::Locked { .. }) => tokio::time::sleep(REQUEST_LOOKS).await,
                 Ok(Some(change)) => return change.run(controls).await,
                 outcome => return outcome.map(drop),
@@ -261,23 +263,23 @@ impl Backend for Direct {
     }
 
     async fn tokens(&self) -> Result<Vec<Token>> {
-        self.0.tokens().await
+        token::list(&self.0).await
     }
 
     async fn create_token(&self, grant: Grant) -> Result<NewToken> {
-        self.0.create_token(grant).await
+        token::create(&self.0, grant).await
     }
 
     async fn revoke_token(&self, id_or_name: &str) -> Result<Token> {
-        self.0.revoke_token(id_or_name).await
+        token::revoke(&self.0, id_or_name).await
     }
 
     async fn export_state(&self) -> Result<StateFile> {
-        self.0.export_state().await
+        backup::export(&self.0).await
     }
 
     async fn import_state(&self, file: StateFile, replace: bool) -> Result<()> {
-        self.0.import_state(file, replace).await
+        backup::import(&self.0, file, replace).await
     }
 }
 

@@ -13,14 +13,14 @@ use ancor_sites::files;
 use serde_json::json;
 
 use super::interrupt::{self, Work};
-use super::{Context, Status, inspect, plan_text};
+use super::{Cli, Status, inspect, plan_text};
 use crate::api::Planned;
 use crate::arguments::{CommitArguments, Confirm, PlanArguments, RunOptions, SpecOptions};
 use crate::backend::Staged;
 use crate::output;
 use crate::progress::Progress;
 
-impl Context {
+impl Cli {
     pub async fn plan(&self, arguments: &PlanArguments) -> Result<Status> {
         let PlanArguments { spec, plan: options, out, detailed_exitcode } = arguments;
         let out = out.as_deref();

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use super::console::Console;
 use super::interrupt::{self, Work};
-use super::{Context, Status, done, inspect, plan_text, settings};
+use super::{Cli, Status, done, inspect, plan_text, settings};
 use crate::api::ChangeRequest;
 use crate::arguments::{DebugCommand, ExploreOptions, Global, ReplayOptions, RunOptions};
 use crate::bundled;
@@ -30,10 +30,10 @@ const LIVE_RUNS: usize = 32;
 pub async fn run(command: DebugCommand, global: &Global) -> Result<Status> {
     match command {
         DebugCommand::Step { script, run } => step(script.as_deref(), &run, global).await,
-        DebugCommand::Traces => list(Context::open(global).await?).await,
+        DebugCommand::Traces => list(Cli::open(global).await?).await,
         DebugCommand::Trace { revision, out } => {
-            let context = Context::open(global).await?;
-            let trace = context.backend.trace(&context.environment, revision).await?;
+            let cli = Cli::open(global).await?;
+            let trace = cli.backend.trace(&cli.environment, revision).await?;
             let Some(path) = out else {
                 return done(false, json!(null), trace.to_text().trim_end().into());
             };
@@ -59,9 +59,9 @@ pub async fn run(command: DebugCommand, global: &Global) -> Result<Status> {
     }
 }
 
-async fn list(context: Context) -> Result<Status> {
-    let heads = context.backend.traces(&context.environment).await?;
-    rows(context.json, &heads, ["REVISION", "BEGAN", "CHANGE", "SPEC"], |it| {
+async fn list(cli: Cli) -> Result<Status> {
+    let heads = cli.backend.traces(&cli.environment).await?;
+    rows(cli.json, &heads, ["REVISION", "BEGAN", "CHANGE", "SPEC"], |it| {
         let aim = match &it.aim {
             Aim::Spec => "spec".into(),
             Aim::Scale { role, .. } => format!("scale {role}"),
@@ -88,8 +88,8 @@ async fn read(name: Option<&Path>, global: &Global) -> Result<Trace> {
         let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
         return Trace::from_bytes(&path.to_string_lossy(), &bytes);
     }
-    let context = Context::open(global).await?;
-    context.backend.trace(&context.environment, revision).await
+    let cli = Cli::open(global).await?;
+    cli.backend.trace(&cli.environment, revision).await
 }
 
 /// It holds the spec's files and its parameters.
@@ -103,15 +103,15 @@ async fn step(script: Option<&Path>, options: &RunOptions, global: &Global) -> R
             "`debug step` runs the change itself, so it needs the store. Run it where that is, without --server".into(),
         ));
     }
-    let (context, progress) = (Context::open(global).await?, Progress::plain());
+    let (cli, progress) = (Cli::open(global).await?, Progress::plain());
     if options.plan.dry_run {
-        return context.change(Request::Commit, None, options).await;
+        return cli.change(Request::Commit, None, options).await;
     }
     let (parallelism, retries) = (options.parallelism.map(usize::from), options.retries);
     let work = async |halt: watch::Receiver<bool>| {
         let console = Console::new(script, global.json, halt.clone())?;
         let (planned, change) =
-            context.backend.stage(&context.environment, Request::Commit, options, true).await?;
+            cli.backend.stage(&cli.environment, Request::Commit, options, true).await?;
         output::tell(plan_text::render(&planned.report));
         let observer = &|event: Event| progress.show(event);
         let outcome = change
@@ -132,7 +132,7 @@ async fn step(script: Option<&Path>, options: &RunOptions, global: &Global) -> R
         );
     } else {
         output::say("The change is done.");
-        if let Ok(shown) = context.backend.environment(&context.environment).await {
+        if let Ok(shown) = cli.backend.environment(&cli.environment).await {
             inspect::print_endpoints(&shown.endpoints);
         }
     }

@@ -8,7 +8,7 @@ use ancor_conductor::source::SpecFile;
 use ancor_conductor::stateless::Stateless;
 use serde_json::json;
 
-use super::{Context, Status, done};
+use super::{Cli, Status, done};
 use crate::api::PictureFormat;
 use crate::arguments::{Global, Shown, ValueOptions};
 use crate::bundled;
@@ -35,11 +35,7 @@ pub async fn draw(
             )?
         }
         None => {
-            Context::open(global)
-                .await?
-                .backend
-                .graph(global.environment(), subject, format)
-                .await?
+            Cli::open(global).await?.backend.graph(global.environment(), subject, format).await?
         }
     };
     done(global.json, json!({ "format": format, "graph": text }), text.clone())

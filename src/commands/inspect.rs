@@ -8,11 +8,11 @@ use ancor_conductor::{Error, Result};
 use ancor_sites::transport::Streams;
 use tokio::io::{self, AsyncWriteExt};
 
-use super::{Context, Status};
+use super::{Cli, Status};
 use crate::arguments::DEFAULT_ENVIRONMENT;
 use crate::output::{self, joined, or_dash, rows, say, word};
 
-impl Context {
+impl Cli {
     /// Before the first plan the default environment is simply empty, while another name that does
     /// not exist is more likely a typing mistake.
     pub async fn listed<T>(

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 
 use ancor_conductor::change::Request;
 use ancor_conductor::config::{Config, Key, KeySource, StoreKind};
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::Context;
 use ancor_conductor::supervisor::Instruction;
 use ancor_conductor::{Error, Result};
 use ancor_sites::connector::Declared;
@@ -38,7 +38,7 @@ use crate::{bundled, output, server};
 type Status = i32;
 
 /// What the commands that have state share.
-struct Context {
+struct Cli {
     backend: Box<dyn Backend>,
     environment: String,
     json: bool,
@@ -47,7 +47,7 @@ struct Context {
 pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status> {
     // Ansible calls an inventory with `--host NAME`.
     let host = global.host.take_if(|_| matches!(command, Command::Inventory { .. }));
-    let open = || Context::open(&global);
+    let open = || Cli::open(&global);
     match command {
         Command::Init { example, dir } => spec::init(&example, &dir, global.json),
         Command::Check { specs, format, values } => {
@@ -88,7 +88,7 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
             let announce = |url: &str| {
                 _ = done(global.json, json!({ "url": url }), format!("Listening on {url}"))
             };
-            server::serve(conductor(&global).await?, &options, announce).await.map(|()| 0)
+            server::serve(context(&global).await?, &options, announce).await.map(|()| 0)
         }
         Command::Template(command) => open().await?.template(command).await,
         Command::Token(command) => open().await?.token(command, global.environment.clone()).await,
@@ -107,13 +107,13 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
     }
 }
 
-async fn environment(mut context: Context, command: EnvironmentCommand) -> Result<Status> {
+async fn environment(mut cli: Cli, command: EnvironmentCommand) -> Result<Status> {
     match command {
-        EnvironmentCommand::Plan(arguments) => context.plan(&arguments).await,
-        EnvironmentCommand::ShowPlan { file } => context.show_plan(file.as_deref()).await,
-        EnvironmentCommand::Commit(arguments) => context.commit(&arguments).await,
+        EnvironmentCommand::Plan(arguments) => cli.plan(&arguments).await,
+        EnvironmentCommand::ShowPlan { file } => cli.show_plan(file.as_deref()).await,
+        EnvironmentCommand::Commit(arguments) => cli.commit(&arguments).await,
         EnvironmentCommand::Halt => {
-            let Context { backend, environment, json } = context;
+            let Cli { backend, environment, json } = cli;
             backend.halt(&environment).await?;
             let text =
                 format!("The change to {environment} stops after the steps that are running.");
@@ -123,73 +123,71 @@ async fn environment(mut context: Context, command: EnvironmentCommand) -> Resul
             if secrets.reveal {
                 files::create_private(&out.out)?;
             }
-            let files =
-                context.backend.export(&context.environment, &out.prefix, secrets.reveal).await?;
-            spec::write_hierarchy(&out.out, &files, context.json)
+            let files = cli.backend.export(&cli.environment, &out.prefix, secrets.reveal).await?;
+            spec::write_hierarchy(&out.out, &files, cli.json)
         }
-        EnvironmentCommand::List => context.list_environments().await,
+        EnvironmentCommand::List => cli.list_environments().await,
         EnvironmentCommand::Show { name } => {
-            context.environment = name.unwrap_or(context.environment);
-            context.show_environment().await
+            cli.environment = name.unwrap_or(cli.environment);
+            cli.show_environment().await
         }
-        EnvironmentCommand::Drift => context.drift().await,
-        EnvironmentCommand::Repair { run } => context.change(Request::Repair, None, &run).await,
-        EnvironmentCommand::Decisions => context.decisions().await,
-        EnvironmentCommand::Pause => context.instruct(Instruction::Pause).await,
-        EnvironmentCommand::Resume => context.instruct(Instruction::Resume).await,
+        EnvironmentCommand::Drift => cli.drift().await,
+        EnvironmentCommand::Repair { run } => cli.change(Request::Repair, None, &run).await,
+        EnvironmentCommand::Decisions => cli.decisions().await,
+        EnvironmentCommand::Pause => cli.instruct(Instruction::Pause).await,
+        EnvironmentCommand::Resume => cli.instruct(Instruction::Resume).await,
         EnvironmentCommand::Expire { after, .. } => {
-            context
-                .instruct(
-                    after.map_or(Instruction::NeverExpire, |after| Instruction::Expire { after }),
-                )
-                .await
+            cli.instruct(
+                after.map_or(Instruction::NeverExpire, |after| Instruction::Expire { after }),
+            )
+            .await
         }
-        EnvironmentCommand::Extend { by } => context.instruct(Instruction::Extend { by }).await,
-        EnvironmentCommand::History => context.history().await,
+        EnvironmentCommand::Extend { by } => cli.instruct(Instruction::Extend { by }).await,
+        EnvironmentCommand::History => cli.history().await,
         EnvironmentCommand::Rollback { revision, restore_secrets, run } => {
-            context.change(Request::Rollback { revision, restore_secrets }, None, &run).await
+            cli.change(Request::Rollback { revision, restore_secrets }, None, &run).await
         }
         EnvironmentCommand::Protect { name, off } => {
-            let summary = context.backend.protect(&name, !off).await?;
+            let summary = cli.backend.protect(&name, !off).await?;
             let state = if off { "not protected" } else { "protected" };
-            done(context.json, &summary, format!("The environment {name} is {state}."))
+            done(cli.json, &summary, format!("The environment {name} is {state}."))
         }
         EnvironmentCommand::Add { name } => {
-            let added = context.backend.add_environment(&name).await?;
-            done(context.json, &added, format!("Added the environment {name}."))
+            let added = cli.backend.add_environment(&name).await?;
+            done(cli.json, &added, format!("Added the environment {name}."))
         }
         EnvironmentCommand::Remove { name, confirm, run } => {
-            Context { environment: name, ..context }.down(&confirm, &run).await
+            Cli { environment: name, ..cli }.down(&confirm, &run).await
         }
     }
 }
 
-async fn instance(context: Context, command: InstanceCommand) -> Result<Status> {
+async fn instance(cli: Cli, command: InstanceCommand) -> Result<Status> {
     match command {
-        InstanceCommand::List { role } => context.list_instances(role.as_deref()).await,
+        InstanceCommand::List { role } => cli.list_instances(role.as_deref()).await,
         InstanceCommand::Add { role, run } => {
-            context.change(Request::AddInstance { role: &role }, None, &run).await
+            cli.change(Request::AddInstance { role: &role }, None, &run).await
         }
         InstanceCommand::Remove { name, run } => {
-            context.change(Request::RemoveInstance { name: &name }, None, &run).await
+            cli.change(Request::RemoveInstance { name: &name }, None, &run).await
         }
         InstanceCommand::Replace { name, run } => {
-            context.change(Request::ReplaceInstance { name: &name }, None, &run).await
+            cli.change(Request::ReplaceInstance { name: &name }, None, &run).await
         }
         InstanceCommand::ReplaceAll { role, run } => {
-            context.change(Request::ReplaceAll { role: &role }, None, &run).await
+            cli.change(Request::ReplaceAll { role: &role }, None, &run).await
         }
-        InstanceCommand::Checks { name } => context.checks(&name).await,
-        InstanceCommand::Logs { name, lines, follow } => context.logs(&name, lines, follow).await,
-        InstanceCommand::Exec { name, command } => context.exec(&name, &command).await,
+        InstanceCommand::Checks { name } => cli.checks(&name).await,
+        InstanceCommand::Logs { name, lines, follow } => cli.logs(&name, lines, follow).await,
+        InstanceCommand::Exec { name, command } => cli.exec(&name, &command).await,
     }
 }
 
-impl Context {
+impl Cli {
     async fn open(global: &Global) -> Result<Self> {
         let backend: Box<dyn Backend> = match global.server() {
             Some(url) => Box::new(Client::new(&url, global)?),
-            None => Box::new(Direct(conductor(global).await?)),
+            None => Box::new(Direct(context(global).await?)),
         };
         Ok(Self { backend, environment: global.environment().into(), json: global.json })
     }
@@ -234,10 +232,10 @@ fn settings(global: &Global) -> Result<(PathBuf, Config)> {
     Ok((home, config))
 }
 
-async fn conductor(global: &Global) -> Result<Conductor> {
+async fn context(global: &Global) -> Result<Context> {
     let (home, config) = settings(global)?;
     let providers = Declared { relay: relay_command() };
-    Ok(Conductor::open(&home, config, bundled::library(), providers)
+    Ok(Context::open(&home, config, bundled::library(), providers)
         .await?
         .with_examples(bundled::examples()))
 }

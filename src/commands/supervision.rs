@@ -7,10 +7,10 @@ use ancor_conductor::query::Supervision;
 use ancor_conductor::state::health::Health;
 use ancor_conductor::supervisor::Instruction;
 
-use super::{Context, Status, done};
+use super::{Cli, Status, done};
 use crate::output::{self, joined, or_dash, rows, word};
 
-impl Context {
+impl Cli {
     pub async fn status(&self) -> Result<Status> {
         let found = self.backend.status(&self.environment).await?;
         rows(self.json, &found, ["NAME", "ROLE", "HEALTH", "METRICS", "DETAIL"], |it| {

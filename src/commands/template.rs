@@ -11,13 +11,13 @@ use ancor_conductor::{Error, Result};
 use serde_json::json;
 
 use super::interrupt::{self, Work};
-use super::{Context, Status, change, done};
+use super::{Cli, Status, change, done};
 use crate::api::ChangeRequest;
 use crate::arguments::{PublishOptions, TemplateCommand, Wait};
 use crate::output::{joined, or_dash, rows, say, word};
 use crate::progress::Progress;
 
-impl Context {
+impl Cli {
     pub async fn template(&self, command: TemplateCommand) -> Result<Status> {
         let (id, action, wait) = match command {
             TemplateCommand::List => return self.list_templates().await,

@@ -9,11 +9,11 @@ use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use serde_json::json;
 
-use super::{Context, Status, done};
+use super::{Cli, Status, done};
 use crate::arguments::{StateCommand, TokenCommand};
 use crate::output::{self, counted, joined, word};
 
-impl Context {
+impl Cli {
     /// `only` is the environment that was named, if one was.
     pub async fn token(&self, command: TokenCommand, only: Option<String>) -> Result<Status> {
         match command {

@@ -3,11 +3,11 @@
 use ancor_conductor::Result;
 
 use super::change::ask;
-use super::{Context, Status, done};
+use super::{Cli, Status, done};
 use crate::arguments::VolumeCommand;
 use crate::output::{or_dash, rows};
 
-impl Context {
+impl Cli {
     pub async fn volume(&self, command: VolumeCommand) -> Result<Status> {
         match command {
             VolumeCommand::List => {

@@ -4,9 +4,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_conductor::query::{Asker, EnvironmentRow, Node, Outlook};
+use ancor_conductor::query::{self, Asker, EnvironmentRow, Node, Outlook};
 use ancor_conductor::state::catalogue::Actor;
-use ancor_conductor::state::token::{Grant, Scope, Token};
+use ancor_conductor::state::snapshot;
+use ancor_conductor::state::token::{self, Grant, Scope, Token};
 use ancor_conductor::{Error, Result};
 use ancor_store::Stamps;
 use axum::extract::{DefaultBodyLimit, FromRequestParts, Request, State};
@@ -85,8 +86,8 @@ async fn authenticate(server: &Server, token: Option<&str>) -> Answer<Option<(To
     let token = token.ok_or_else(|| {
         refusal("this needs a token. Set ANCOR_TOKEN, or send `Authorization: Bearer TOKEN`")
     })?;
-    let stamps = server.conductor.store().stamps().await.map_err(Error::from)?;
-    let found = server.conductor.token_at(&stamps, token).await?;
+    let stamps = server.context.store().stamps().await.map_err(Error::from)?;
+    let found = token::find_at(&server.context, &stamps, token).await?;
     found.map(|found| Some((found, stamps))).ok_or_else(|| {
         refusal("the token is wrong, or has been revoked. `ancor token create` makes another")
     })
@@ -200,7 +201,8 @@ impl Caller {
 
     /// The environment with this name or id, which need not exist.
     pub async fn name(&self, asked: &str) -> Result<String> {
-        let name = self.server.conductor.environment_called(asked).await?.unwrap_or(asked.into());
+        let name =
+            snapshot::resolve_name(&self.server.context, asked).await?.unwrap_or(asked.into());
         match &self.grant.environment {
             Some(only) if *only != name => {
                 Err(Error::Forbidden(format!("this token is only for `{only}`").into()))
@@ -215,9 +217,7 @@ impl Caller {
     }
 
     pub async fn outlook(&self, asked: &str) -> Result<Outlook> {
-        self.server
-            .conductor
-            .outlook(&self.name(asked).await?)
+        query::load_outlook(&self.server.context, &self.name(asked).await?)
             .await
             .map_err(|it| self.discreet(it))
     }
@@ -238,7 +238,9 @@ impl Caller {
     pub async fn outlooks(&self, asked: Option<&str>) -> Result<Vec<Outlook>> {
         match asked {
             Some(asked) => Ok(vec![self.outlook(asked).await?]),
-            None => self.server.conductor.outlooks(self.grant.environment.as_deref()).await,
+            None => {
+                query::load_outlooks(&self.server.context, self.grant.environment.as_deref()).await
+            }
         }
     }
 
@@ -246,7 +248,7 @@ impl Caller {
     pub async fn unreadable_environments(&self) -> Result<Vec<EnvironmentRow>> {
         match self.grant.environment {
             Some(_) => Ok(Vec::new()),
-            None => self.server.conductor.unreadable_environments().await,
+            None => query::unreadable_environments(&self.server.context).await,
         }
     }
 
@@ -265,9 +267,11 @@ impl Caller {
         };
         let stamps = match &self.arrival {
             Some(stamps) => stamps.clone(),
-            None => self.server.conductor.store().stamps().await?,
+            None => self.server.context.store().stamps().await?,
         };
-        match self.server.conductor.node_at(&stamps, within.as_deref(), name, asker).await {
+        match query::find_node_at(&self.server.context, &stamps, within.as_deref(), name, asker)
+            .await
+        {
             // A master may be set up before the first plan of its token's environment.
             Err(Error::NotFound { kind: "environment", .. }) if asked.is_none() => {
                 Err(Error::NotFound {

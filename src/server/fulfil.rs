@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_conductor::{Error, Result};
+use ancor_conductor::{Error, Result, catalogue};
 use tokio::task::JoinHandle;
 
 use super::supervise::Complaint;
@@ -18,8 +18,8 @@ pub(super) async fn requests(server: Arc<Server>) {
         (HashMap::<String, JoinHandle<()>>::new(), Complaint::default());
     while !server.runs.is_stopping() {
         running.retain(|_, it| !it.is_finished());
-        let due =
-            complaint.about("cannot look for requests", server.conductor.due_requests().await);
+        let due = complaint
+            .about("cannot look for requests", catalogue::due_requests(&server.context).await);
         for id in due.unwrap_or_default() {
             if running.len() < MOST_AT_ONCE && !running.contains_key(&id) {
                 let own = id.clone();
@@ -36,7 +36,7 @@ pub(super) async fn requests(server: Arc<Server>) {
 
 async fn fulfil(server: &Server, id: &str) -> Result<()> {
     let Some(_running) = server.runs.enter() else { return Ok(()) };
-    if let Some(change) = server.conductor.fulfil(id, None).await? {
+    if let Some(change) = catalogue::fulfil(&server.context, id, None).await? {
         runs::run(server, id, change, &drop).await;
     }
     Ok(())

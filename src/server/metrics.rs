@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use ancor_conductor::Result;
 use ancor_conductor::reconcile::DecisionKind;
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::Context;
+use ancor_conductor::{Result, notify, query};
 use axum::extract::{MatchedPath, Request};
 use axum::http::Method;
 use axum::middleware::Next;
@@ -70,9 +70,9 @@ impl Metrics {
         self.takeovers.inc();
     }
 
-    pub async fn render(&self, conductor: &Conductor) -> Result<String> {
+    pub async fn render(&self, context: &Context) -> Result<String> {
         let [states, instances, health, supervision] = <[Family<Labels, Gauge>; 4]>::default();
-        for outlook in conductor.outlooks(None).await? {
+        for outlook in query::load_outlooks(context, None).await? {
             let (environment, state) =
                 (("environment", outlook.name().to_owned()), outlook.summary().state);
             for it in ["empty", "planned", "changing", "unfinished", "deployed", "removed"] {
@@ -80,7 +80,7 @@ impl Metrics {
                     .get_or_create(&vec![environment.clone(), ("state", it.into())])
                     .set((it == state).into());
             }
-            let now = conductor.supervision(outlook.name()).await?;
+            let now = query::show_supervision(context, outlook.name()).await?;
             for (it, holds) in
                 [("watched", now.watched), ("paused", now.paused), ("braked", now.brake.is_some())]
             {
@@ -88,7 +88,11 @@ impl Metrics {
                     .get_or_create(&vec![environment.clone(), ("state", it.into())])
                     .set(holds.into());
             }
-            for it in conductor.instances(&outlook, None).await?.into_iter().map(|row| row.facts) {
+            for it in query::list_instances(context, &outlook, None)
+                .await?
+                .into_iter()
+                .map(|row| row.facts)
+            {
                 let labels = vec![
                     environment.clone(),
                     ("role", it.role.to_string()),
@@ -109,7 +113,7 @@ impl Metrics {
             "1 for what holds of an environment's supervision",
             supervision,
         );
-        let waiting = ConstGauge::new(conductor.notifications_waiting().await? as i64);
+        let waiting = ConstGauge::new(notify::notifications_waiting(context).await? as i64);
         registry.register(
             "notifications_waiting",
             "Notifications that have yet to arrive",

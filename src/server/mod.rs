@@ -16,8 +16,9 @@ use std::fmt::Display;
 use std::io::IsTerminal;
 use std::sync::{Arc, OnceLock};
 
-use ancor_conductor::state::context::Conductor;
-use ancor_conductor::{Error, Result};
+use ancor_conductor::state::Context;
+use ancor_conductor::state::token;
+use ancor_conductor::{Error, Result, notify};
 use ancor_sites::files;
 use tokio::signal::unix::{SignalKind, signal};
 use utoipa::openapi::OpenApi;
@@ -28,7 +29,7 @@ use crate::output;
 
 /// What every request shares.
 struct Server {
-    conductor: Conductor,
+    context: Context,
     has_tokens: bool,
     has_tls: bool,
     metrics: metrics::Metrics,
@@ -43,16 +44,16 @@ type Answer<T> = Result<T, Problem>;
 
 /// Serves until it is told to stop. `announce` gets its URL.
 pub async fn serve(
-    conductor: Conductor,
+    context: Context,
     options: &ServeOptions,
     announce: impl FnOnce(&str),
 ) -> Result<()> {
     if !options.no_supervisor {
-        conductor.check_recipients()?;
+        notify::check_recipients(&context)?;
     }
     let listener = listen::Listener::bind(options).await?;
     if !options.no_auth {
-        first_token(&conductor).await?;
+        first_token(&context).await?;
     }
     let listen = |kind| signal(kind).map_err(Error::io("listen for", "signals"));
     let (mut interrupts, mut terminations) =
@@ -63,7 +64,7 @@ pub async fn serve(
 
     let (metrics, runs, troubles, document) = Default::default();
     let server = Arc::new(Server {
-        conductor,
+        context,
         has_tokens: !options.no_auth,
         has_tls: options.tls_cert.is_some(),
         metrics,
@@ -99,15 +100,15 @@ pub async fn serve(
 }
 
 /// It goes to a file, because a service's output is usually kept where others can read it.
-async fn first_token(conductor: &Conductor) -> Result<()> {
-    let (path, mut shown) = (conductor.home().join("first-token"), String::new());
+async fn first_token(context: &Context) -> Result<()> {
+    let (path, mut shown) = (context.home.join("first-token"), String::new());
     let hand_over = |token: &str| {
         if std::io::stderr().is_terminal() {
             shown = format!(":\n\n  {token}\n");
         }
         Ok(files::replace(&path, format!("{token}\n").as_bytes(), 0o600)?)
     };
-    if conductor.create_first_token(hand_over).await? {
+    if token::create_first(context, hand_over).await? {
         log(format_args!(
             "made the first token, which allows everything, in {}{shown}",
             path.display()

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ancor_conductor::change::{Change, Orphans, StagedWithdrawal, Staging};
+use ancor_conductor::change::{self, Change, Orphans, StagedWithdrawal, Staging};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::{Error, Result};
@@ -86,7 +86,7 @@ pub(super) async fn start(
         let accept = async {
             let mut change = action
                 .stage(
-                    &server.conductor,
+                    &server.context,
                     &environment,
                     &Staging { waivers, dry_run, no_refresh, ..Staging::default() },
                 )
@@ -178,7 +178,7 @@ pub(super) async fn adopt_orphans(server: Arc<Server>) {
     let (mut orphans, mut tried) = (Orphans::default(), HashMap::new());
     let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
-        let found = server.conductor.orphans(&mut orphans).await;
+        let found = change::find_orphans(&server.context, &mut orphans).await;
         let found =
             complaint.about("cannot look for changes to take over", found).unwrap_or_default();
         tried.retain(|name, at: &mut Instant| found.contains(name) && at.elapsed() < SECOND_TRY);
@@ -201,7 +201,7 @@ pub(super) async fn adopt_orphans(server: Arc<Server>) {
 
 async fn adopt(server: &Server, environment: &str) -> Result<()> {
     let Some(_running) = server.runs.enter() else { return Ok(()) };
-    if let Some(change) = server.conductor.take_over(environment).await? {
+    if let Some(change) = change::take_over(&server.context, environment).await? {
         log(format_args!("taking over the change to {environment}"));
         server.metrics.count_takeover();
         run(server, environment, change, &drop).await;

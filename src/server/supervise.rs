@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ancor_conductor::state::kinds::LEADERSHIP;
 use ancor_conductor::supervisor::{Watch, Work};
-use ancor_conductor::{Error, Result};
+use ancor_conductor::{Error, Result, notify};
 use ancor_store::Lease;
 use jiff::Timestamp;
 use tokio::sync::mpsc;
@@ -20,7 +20,7 @@ const LOOKS: Duration = Duration::from_secs(1);
 pub(super) async fn lead(server: Arc<Server>) {
     let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
-        let lease = server.conductor.store().lease(LEADERSHIP).await.map_err(Error::from);
+        let lease = server.context.store().lease(LEADERSHIP).await.map_err(Error::from);
         server.troubles.note("becoming the supervisor", &lease);
         match lease {
             Ok(lease) => {
@@ -52,7 +52,7 @@ async fn assign(server: &Arc<Server>, lease: &Arc<Lease>) {
                 thread.join().err().map(|_| "it has panicked, which is a bug in ancor".into());
             why.into_iter().for_each(|why| server.troubles.set(&supervising(&name), Some(why)));
         }
-        let names = complaint.about("cannot supervise", server.conductor.environment_names().await);
+        let names = complaint.about("cannot supervise", server.context.environment_names().await);
         for name in
             names.into_iter().flatten().filter(|it| !threads.contains_key(it)).collect::<Vec<_>>()
         {
@@ -74,8 +74,8 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
     let (orders, mut ordered) = mpsc::unbounded_channel();
     let rounds = async move {
         let (mut watch, mut complaint) =
-            (Watch::new(&server.conductor, name, &Timestamp::now), Complaint::default());
-        let mut ticks = tokio::time::interval(server.conductor.config().supervisor.interval);
+            (Watch::new(&server.context, name, &Timestamp::now), Complaint::default());
+        let mut ticks = tokio::time::interval(server.context.config.supervisor.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
@@ -124,8 +124,8 @@ fn supervising(environment: &str) -> String {
 async fn deliver(server: &Server) {
     let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
-        let failures =
-            complaint.about("cannot notify", server.conductor.deliver(Timestamp::now()).await);
+        let failures = complaint
+            .about("cannot notify", notify::deliver(&server.context, Timestamp::now()).await);
         failures.into_iter().flatten().for_each(log);
         sleep(LOOKS).await;
     }

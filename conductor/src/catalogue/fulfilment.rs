@@ -9,191 +9,195 @@ use ancor_compiler::yaml::duration;
 use ancor_store::Lease;
 use jiff::Timestamp;
 
-use super::requests::messages;
-use crate::change::{Change, Edit, Request, Staging, Wish};
+use super::requests::{self, messages};
+use super::templates;
+use crate::change::{self, Change, Edit, Request, Staging, Wish};
 use crate::executor::Controls;
 use crate::source::Assignments;
+use crate::state::Context;
 use crate::state::catalogue::{
     Actor, Edition, Errand, REQUEST, RequestRecord, RequestState, check_lifetime,
 };
-use crate::state::context::Conductor;
 use crate::state::record::put;
-use crate::supervisor::Instruction;
-use crate::{Error, Result};
+use crate::state::secrets;
+use crate::supervisor::{self, Instruction};
+use crate::{Error, Result, query};
 
-impl Conductor {
-    /// The requests that [`Conductor::fulfil`] has work for.
-    pub async fn due_requests(&self) -> Result<Vec<String>> {
-        let catalogue = self.catalogue().await?;
-        let mut requests: Vec<_> = catalogue.requests.values().collect();
-        requests.sort_by_key(|it| it.created_at);
-        let mut due: Vec<_> =
-            requests.iter().filter(|it| it.granted().is_some()).map(|it| it.id.clone()).collect();
-        for edition in catalogue.offered() {
-            let own = requests.iter().copied().filter(|it| it.template == edition.template.name);
-            due.extend(self.next_follower(edition, own.collect()).await?);
-        }
-        Ok(due)
+/// The requests that [`Context::fulfil`] has work for.
+pub async fn due_requests(context: &Context) -> Result<Vec<String>> {
+    let catalogue = context.catalogue().await?;
+    let mut requests: Vec<_> = catalogue.requests.values().collect();
+    requests.sort_by_key(|it| it.created_at);
+    let mut due: Vec<_> =
+        requests.iter().filter(|it| it.granted().is_some()).map(|it| it.id.clone()).collect();
+    for edition in catalogue.offered() {
+        let own = requests.iter().copied().filter(|it| it.template == edition.template.name);
+        due.extend(next_follower(context, edition, own.collect()).await?);
     }
+    Ok(due)
+}
 
-    /// One changes at a time, and none once the new version has failed on another or been rolled back there.
-    async fn next_follower(
-        &self,
-        edition: &Edition,
-        requests: Vec<&RequestRecord>,
-    ) -> Result<Option<String>> {
-        use RequestState::{Deploying, Failed, Ready};
-        let latest = Some(edition.template.version);
-        for next in requests.iter().filter(|it| it.lags(edition)) {
-            match self.standing(next).await?.0 {
-                // It may have begun on the new version, which its record says only a moment later.
-                Deploying => return Ok(None),
-                Ready | Failed => {}
-                _ => continue,
-            }
-            for earlier in
-                requests.iter().filter(|it| it.followed == latest && it.version == latest)
+/// One changes at a time, and none once the new version has failed on another or been rolled back there.
+async fn next_follower(
+    context: &Context,
+    edition: &Edition,
+    requests: Vec<&RequestRecord>,
+) -> Result<Option<String>> {
+    use RequestState::{Deploying, Failed, Ready};
+    let latest = Some(edition.template.version);
+    for next in requests.iter().filter(|it| it.lags(edition)) {
+        match requests::request_state(context, next).await?.0 {
+            // It may have begun on the new version, which its record says only a moment later.
+            Deploying => return Ok(None),
+            Ready | Failed => {}
+            _ => continue,
+        }
+        for earlier in requests.iter().filter(|it| it.followed == latest && it.version == latest) {
+            let (state, outlook) = requests::request_state(context, earlier).await?;
+            if matches!(state, Deploying | Failed)
+                || outlook.is_some_and(|it| earlier.is_overruled(it.environment()))
             {
-                let (state, outlook) = self.standing(earlier).await?;
-                if matches!(state, Deploying | Failed)
-                    || outlook.is_some_and(|it| earlier.is_overruled(it.environment()))
-                {
-                    return Ok(None);
-                }
-            }
-            return Ok(Some(next.id.clone()));
-        }
-        Ok(None)
-    }
-
-    /// Returns the change for the caller to run, if there is one. It is accepted, so any server goes on with it.
-    /// A refusal is recorded in the request. [`Error::Locked`] means that it is to be tried again.
-    pub async fn fulfil(&self, id: &str, parallelism: Option<usize>) -> Result<Option<Change<'_>>> {
-        let lease = self.store.lease(id).await?;
-        let catalogue = self.catalogue().await?;
-        let record = catalogue.request(id, &Actor::operator(""))?;
-        let edition = catalogue.edition(&record.template);
-        let latest = edition.as_ref().ok().map(|it| it.template.version);
-        let is_following = edition.as_ref().is_ok_and(|it| record.lags(it));
-        let following = is_following.then(|| Errand::Deploy(record.values.clone()));
-        let Some(errand) = record.granted().cloned().or(following) else { return Ok(None) };
-
-        // The template may allow less than it did.
-        let longest = edition.as_ref().map_or(&record.lifetime, |it| &it.template.lifetime);
-        let lifetime = check_lifetime(&record.lifetime, longest).unwrap_or(longest.clone());
-        let has_environment = self.standing(record).await?.1.is_some();
-        let begin = async {
-            let mut change = match &errand {
-                Errand::Deploy(values) if has_environment || record.version.is_none() => {
-                    self.stage_deployment(record, edition?, values, &lease).await?
-                }
-                _ if !has_environment => return Ok(None),
-                Errand::Remove => {
-                    let wish = Wish::Asked(Request::RemoveEnvironment);
-                    self.stage_under(id, wish, &Staging::default(), Some(&lease)).await?
-                }
-                _ => return self.prolong(id, &lifetime, false).await.map(|()| None),
-            };
-            let environment = Some(change.environment.header.id.clone());
-            // The requester may have given up meanwhile.
-            if self.amend(id, |it| it.environment = environment).await?.ending.is_some() {
                 return Ok(None);
             }
-            change.lease = Some(lease);
-            change.accept(parallelism, Controls::USUAL_RETRIES).await?;
-            if record.version.is_none() && errand != Errand::Remove {
-                self.prolong(id, &lifetime, true).await?;
-            }
-            Ok(Some(change))
-        };
-        let (change, error) = match begin.await {
-            Err(error @ (Error::Store(_) | Error::Unreadable(_) | Error::Locked { .. })) => {
-                return Err(error);
-            }
-            Err(error) => (None, Some(for_requester(error))),
-            Ok(change) => (change, None),
-        };
-        let settle = |it: &mut RequestRecord| {
-            it.petition.take_if(|petition| Some(&*petition) == record.petition.as_ref());
-            it.followed = latest.filter(|_| is_following).or(it.followed);
-            match errand {
-                Errand::Deploy(values) if change.is_some() => {
-                    let blueprint = change.as_ref().map(|it| it.revision.target.blueprint.id());
-                    (it.values, it.version, it.blueprint) = (values, latest, blueprint);
-                }
-                Errand::Remove if error.is_none() && it.version.is_none() => {
-                    it.ending = Some(RequestState::Removed)
-                }
-                _ => {}
-            }
-            (it.error, it.lifetime) = (error, lifetime);
-        };
-        self.amend(id, settle).await?;
-        Ok(change)
-    }
-
-    async fn stage_deployment(
-        &self,
-        record: &RequestRecord,
-        edition: &Edition,
-        values: &Data,
-        lease: &Lease,
-    ) -> Result<Change<'_>> {
-        let file = self.spec_of(edition, None).await?;
-        let mut given = Assignments::new();
-        // Null unsets what an earlier version has left in the environment.
-        for name in file.parameters() {
-            let value = edition.fixed.get(&name).or(values.get(&name)).cloned().unwrap_or_default();
-            let value = match secret::reference(&value) {
-                Some(sealed) => self.catalogue_vault().await?.open(sealed)?.into(),
-                None => value,
-            };
-            given.insert(name, value);
         }
-        let site = edition.template.site.as_deref().filter(|_| record.version.is_none());
-        let edit = Edit { values: given, site, update_library: true, ..Edit::of(&file) };
-        let waivers =
-            Waivers { any_downtime: edition.template.allow_downtime, ..Waivers::default() };
-        let staging = Staging { waivers, ..Staging::default() };
-        let change = self
-            .stage_under(&record.id, Wish::Asked(Request::Spec(edit)), &staging, Some(lease))
-            .await?;
-        let header = &change.environment.header;
-        if header.revision > 0 && Some(&header.id) != record.environment.as_ref() {
-            return Err(Error::Refused(
-                "another environment has its name. Make a new request".into(),
-            ));
-        }
-        Ok(change)
+        return Ok(Some(next.id.clone()));
     }
+    Ok(None)
+}
 
-    /// A renewal never brings its end nearer, since an operator may have moved that.
-    async fn prolong(&self, id: &str, lifetime: &str, is_first: bool) -> Result<()> {
-        let (now, end) = (Timestamp::now(), self.supervision(id).await?.expires_at);
-        let instruction = match duration::parse(lifetime).and_then(|it| now.checked_add(it).ok()) {
-            Some(new) if is_first || end.is_some_and(|it| it < new) => {
-                Instruction::Expire { after: lifetime.into() }
+/// Returns the change for the caller to run, if there is one. It is accepted, so any server goes on with it.
+/// A refusal is recorded in the request. [`Error::Locked`] means that it is to be tried again.
+pub async fn fulfil<'c>(
+    context: &'c Context,
+    id: &str,
+    parallelism: Option<usize>,
+) -> Result<Option<Change<'c>>> {
+    let lease = context.store.lease(id).await?;
+    let catalogue = context.catalogue().await?;
+    let record = catalogue.request(id, &Actor::operator(""))?;
+    let edition = catalogue.edition(&record.template);
+    let latest = edition.as_ref().ok().map(|it| it.template.version);
+    let is_following = edition.as_ref().is_ok_and(|it| record.lags(it));
+    let following = is_following.then(|| Errand::Deploy(record.values.clone()));
+    let Some(errand) = record.granted().cloned().or(following) else { return Ok(None) };
+
+    // The template may allow less than it did.
+    let longest = edition.as_ref().map_or(&record.lifetime, |it| &it.template.lifetime);
+    let lifetime = check_lifetime(&record.lifetime, longest).unwrap_or(longest.clone());
+    let has_environment = requests::request_state(context, record).await?.1.is_some();
+    let begin = async {
+        let mut change = match &errand {
+            Errand::Deploy(values) if has_environment || record.version.is_none() => {
+                stage_deployment(context, record, edition?, values, &lease).await?
             }
-            Some(_) => return Ok(()),
-            None => Instruction::NeverExpire,
+            _ if !has_environment => return Ok(None),
+            Errand::Remove => {
+                let wish = Wish::Asked(Request::RemoveEnvironment);
+                change::stage_under(context, id, wish, &Staging::default(), Some(&lease)).await?
+            }
+            _ => return prolong(context, id, &lifetime, false).await.map(|()| None),
         };
-        self.instruct(id, &instruction, now).await.map(drop)
-    }
+        let environment = Some(change.environment.header.id.clone());
+        // The requester may have given up meanwhile.
+        if amend(context, id, |it| it.environment = environment).await?.ending.is_some() {
+            return Ok(None);
+        }
+        change.lease = Some(lease);
+        change.accept(parallelism, Controls::USUAL_RETRIES).await?;
+        if record.version.is_none() && errand != Errand::Remove {
+            prolong(context, id, &lifetime, true).await?;
+        }
+        Ok(Some(change))
+    };
+    let (change, error) = match begin.await {
+        Err(error @ (Error::Store(_) | Error::Unreadable(_) | Error::Locked { .. })) => {
+            return Err(error);
+        }
+        Err(error) => (None, Some(for_requester(error))),
+        Ok(change) => (change, None),
+    };
+    let settle = |it: &mut RequestRecord| {
+        it.petition.take_if(|petition| Some(&*petition) == record.petition.as_ref());
+        it.followed = latest.filter(|_| is_following).or(it.followed);
+        match errand {
+            Errand::Deploy(values) if change.is_some() => {
+                let blueprint = change.as_ref().map(|it| it.revision.target.blueprint.id());
+                (it.values, it.version, it.blueprint) = (values, latest, blueprint);
+            }
+            Errand::Remove if error.is_none() && it.version.is_none() => {
+                it.ending = Some(RequestState::Removed)
+            }
+            _ => {}
+        }
+        (it.error, it.lifetime) = (error, lifetime);
+    };
+    amend(context, id, settle).await?;
+    Ok(change)
+}
 
-    async fn amend(
-        &self,
-        id: &str,
-        edit: impl FnOnce(&mut RequestRecord),
-    ) -> Result<RequestRecord> {
-        let (lease, catalogue) = self.hold_catalogue().await?;
-        let mut record = catalogue.request(id, &Actor::operator(""))?.clone();
-        edit(&mut record);
-        Ok(self
-            .store
-            .write(&lease, vec![put(REQUEST, id.into(), Some(&record))?])
-            .await
-            .map(|()| record)?)
+async fn stage_deployment<'c>(
+    context: &'c Context,
+    record: &RequestRecord,
+    edition: &Edition,
+    values: &Data,
+    lease: &Lease,
+) -> Result<Change<'c>> {
+    let file = templates::spec_of(context, edition, None).await?;
+    let mut given = Assignments::new();
+    // Null unsets what an earlier version has left in the environment.
+    for name in file.parameters() {
+        let value = edition.fixed.get(&name).or(values.get(&name)).cloned().unwrap_or_default();
+        let value = match secret::reference(&value) {
+            Some(sealed) => secrets::catalogue_vault(context).await?.open(sealed)?.into(),
+            None => value,
+        };
+        given.insert(name, value);
     }
+    let site = edition.template.site.as_deref().filter(|_| record.version.is_none());
+    let edit = Edit { values: given, site, update_library: true, ..Edit::of(&file) };
+    let waivers = Waivers { any_downtime: edition.template.allow_downtime, ..Waivers::default() };
+    let staging = Staging { waivers, ..Staging::default() };
+    let change = change::stage_under(
+        context,
+        &record.id,
+        Wish::Asked(Request::Spec(edit)),
+        &staging,
+        Some(lease),
+    )
+    .await?;
+    let header = &change.environment.header;
+    if header.revision > 0 && Some(&header.id) != record.environment.as_ref() {
+        return Err(Error::Refused("another environment has its name. Make a new request".into()));
+    }
+    Ok(change)
+}
+
+/// A renewal never brings its end nearer, since an operator may have moved that.
+async fn prolong(context: &Context, id: &str, lifetime: &str, is_first: bool) -> Result<()> {
+    let (now, end) = (Timestamp::now(), query::show_supervision(context, id).await?.expires_at);
+    let instruction = match duration::parse(lifetime).and_then(|it| now.checked_add(it).ok()) {
+        Some(new) if is_first || end.is_some_and(|it| it < new) => {
+            Instruction::Expire { after: lifetime.into() }
+        }
+        Some(_) => return Ok(()),
+        None => Instruction::NeverExpire,
+    };
+    supervisor::instruct(context, id, &instruction, now).await.map(drop)
+}
+
+async fn amend(
+    context: &Context,
+    id: &str,
+    edit: impl FnOnce(&mut RequestRecord),
+) -> Result<RequestRecord> {
+    let (lease, catalogue) = templates::hold_catalogue(context).await?;
+    let mut record = catalogue.request(id, &Actor::operator(""))?.clone();
+    edit(&mut record);
+    Ok(context
+        .store
+        .write(&lease, vec![put(REQUEST, id.into(), Some(&record))?])
+        .await
+        .map(|()| record)?)
 }
 
 /// A requester has neither the spec nor the flags that a refusal speaks of.

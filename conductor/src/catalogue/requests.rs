@@ -6,242 +6,242 @@ use ancor_store::Write;
 use jiff::Timestamp;
 use lettre::Address;
 
-use crate::query::Outlook;
-use crate::reconcile::{Decision, DecisionKind};
+use super::templates;
+use crate::query::{self, Outlook};
+use crate::reconcile::{self, Decision, DecisionKind};
 use crate::source::Assignments;
+use crate::state::Context;
 use crate::state::catalogue::{
     Actor, Catalogue, Edition, Errand, NewRequest, Petition, REQUEST, RequestAction, RequestRecord,
     RequestRow, RequestState, check_lifetime, check_text,
 };
-use crate::state::context::Conductor;
 use crate::state::record::put;
-use crate::{Error, Result, random};
+use crate::{Error, Result, notify, random};
 
 /// Of those that are over.
 const KEPT_REQUESTS: usize = 200;
 
-impl Conductor {
-    /// Those that the actor may see, oldest first.
-    pub async fn requests(&self, actor: &Actor) -> Result<Vec<RequestRow>> {
-        let (catalogue, mut rows) = (self.catalogue().await?, Vec::new());
-        for record in catalogue.requests.values().filter(|it| actor.may_see(it)) {
-            rows.push(self.request_row(&catalogue, record).await?);
-        }
-        rows.sort_by_key(|it| it.created_at);
-        Ok(rows)
+/// Those that the actor may see, oldest first.
+pub async fn list_requests(context: &Context, actor: &Actor) -> Result<Vec<RequestRow>> {
+    let (catalogue, mut rows) = (context.catalogue().await?, Vec::new());
+    for record in catalogue.requests.values().filter(|it| actor.may_see(it)) {
+        rows.push(request_row(context, &catalogue, record).await?);
     }
+    rows.sort_by_key(|it| it.created_at);
+    Ok(rows)
+}
 
-    pub async fn request(&self, actor: &Actor, id: &str) -> Result<RequestRow> {
-        let catalogue = self.catalogue().await?;
-        self.request_row(&catalogue, catalogue.request(id, actor)?).await
-    }
+pub async fn show_request(context: &Context, actor: &Actor, id: &str) -> Result<RequestRow> {
+    let catalogue = context.catalogue().await?;
+    request_row(context, &catalogue, catalogue.request(id, actor)?).await
+}
 
-    /// Records it. [`Conductor::fulfil`] then deploys it, once it has any approval that it needs.
-    pub async fn ask(&self, actor: &Actor, new: NewRequest) -> Result<RequestRow> {
-        let (lease, catalogue) = self.hold_catalogue().await?;
-        let edition = catalogue.edition(&new.template)?;
-        let (template, mut over, mut open) = (&edition.template, Vec::new(), 0);
-        let values = self.requested_values(edition, &Data::new(), new.values).await?;
-        let lifetime = check_lifetime(
-            new.lifetime.as_ref().unwrap_or(&template.lifetime),
-            &template.lifetime,
-        )?;
-        for it in catalogue.requests.values() {
-            match self.standing(it).await?.0.is_over() {
-                true => over.push(it),
-                false => open += u32::from(it.owner == actor.id && it.template == template.name),
-            }
-        }
-        if open >= template.limit && !actor.is_operator {
-            return Err(Error::Refused(
-                format!(
-                    "you have {open} of `{}` already, which is its limit. Remove one first",
-                    template.name
-                )
-                .into(),
-            ));
-        }
-        let is_granted = actor.is_operator || !template.approval;
-        let record = RequestRecord {
-            id: format!("{}-{}", template.name, &random::hex(1)[..8]),
-            template: new.template,
-            label: check_text("the `label`", &new.label, 100)?,
-            owner: actor.id.clone(),
-            requester: actor.name.clone(),
-            email: new.email.map(|it| self.check_email(&it)).transpose()?,
-            created_at: Timestamp::now(),
-            lifetime,
-            follows: new.follow,
-            values: values.clone(),
-            environment: None,
-            version: None,
-            blueprint: None,
-            followed: None,
-            petitions: 1,
-            petition: Some(Petition { errand: Errand::Deploy(values), is_granted }),
-            error: None,
-            ending: None,
-        };
-        over.sort_by_key(|it| it.created_at);
-        let forgotten = over.iter().rev().skip(KEPT_REQUESTS);
-        let mut batch: Vec<_> =
-            forgotten.map(|it| Write::Delete { kind: REQUEST, key: it.id.clone() }).collect();
-        batch.push(put(REQUEST, record.id.clone(), Some(&record))?);
-        self.store.write(&lease, batch).await?;
-        self.announce(self.request_row(&catalogue, &record).await?).await
-    }
-
-    pub async fn act_on_request(
-        &self,
-        actor: &Actor,
-        id: &str,
-        action: RequestAction,
-    ) -> Result<RequestRow> {
-        let (lease, catalogue) = self.hold_catalogue().await?;
-        let mut record = catalogue.request(id, actor)?.clone();
-        let ((state, outlook), edition) =
-            (self.standing(&record).await?, catalogue.edition(&record.template));
-        let refuse = |why: &str| Err(Error::Refused(format!("{id} {why}").into()));
-        let is_trusted =
-            actor.is_operator || edition.as_ref().is_ok_and(|it| !it.template.approval);
-        let was_waiting = record.petition.as_ref().is_some_and(|it| !it.is_granted);
-        let mut denial = None;
-        match action {
-            RequestAction::Approve { .. } | RequestAction::Deny { .. } if !actor.is_operator => {
-                return Err(Error::Forbidden("this needs a token with the `operate` scope".into()));
-            }
-            _ if state.is_over() => return refuse("is over. Make another request"),
-            RequestAction::Approve { .. } | RequestAction::Deny { .. } if !was_waiting => {
-                return refuse("is not waiting for an approval");
-            }
-            RequestAction::Approve { asked: Some(asked) } if asked != record.petitions => {
-                return refuse("now asks for something else. Read it again");
-            }
-            RequestAction::Approve { .. } if record.version.is_none() && edition.is_err() => {
-                return refuse(
-                    "is for a template that has been withdrawn. Deny it, or publish that again",
-                );
-            }
-            RequestAction::Approve { .. } => {
-                record.petition.iter_mut().for_each(|it| it.is_granted = true)
-            }
-            RequestAction::Deny { reason } => {
-                let reason = check_text("the reason", &reason, 500)?;
-                let colon = if reason.is_empty() { "" } else { ": " };
-                denial = Some(format!("denied by {}{colon}{reason}", actor.name));
-                (record.petition, record.error) = (None, denial.clone());
-                record.ending = record.environment.is_none().then_some(RequestState::Denied);
-            }
-            RequestAction::Follow { on } => record.follows = on,
-            RequestAction::Remove {} if record.environment.is_none() => {
-                (record.petition, record.ending) = (None, Some(RequestState::Removed));
-            }
-            RequestAction::Remove {} => {
-                outlook
-                    .iter()
-                    .try_for_each(|it| it.environment().refuse_if_protected("removed"))?;
-                record.petition(Errand::Remove, true);
-            }
-            // What an operator has read is then what the approval is for.
-            _ if record.petition.is_some() => {
-                return refuse("is still waiting for what was last asked. Try again after that");
-            }
-            RequestAction::Renew {} if record.version.is_none() => {
-                return refuse("has no environment yet");
-            }
-            RequestAction::Renew {} => record.petition(Errand::Renew, is_trusted),
-            RequestAction::Upgrade { values } => {
-                let edition = edition?;
-                let values = self.requested_values(edition, &record.values, values).await?;
-                let is_as_granted = edition.equates(&values, &record.values);
-                record.petition(Errand::Deploy(values), is_trusted || is_as_granted);
-            }
-        }
-        self.store.write(&lease, vec![put(REQUEST, record.id.clone(), Some(&record))?]).await?;
-        if let Some(reason) = denial {
-            self.tell(id, DecisionKind::Denied, reason).await?;
-        }
-        let row = self.request_row(&catalogue, &record).await?;
-        if was_waiting { Ok(row) } else { self.announce(row).await }
-    }
-
-    /// Its state, and its environment if that exists.
-    pub(super) async fn standing(
-        &self,
-        record: &RequestRecord,
-    ) -> Result<(RequestState, Option<Outlook>)> {
-        let is_own = |it: &Outlook| {
-            Some(&it.environment().header.id) == record.environment.as_ref()
-                && it.environment().latest().is_some()
-        };
-        let outlook = match record.environment {
-            Some(_) => self.outlooks(Some(&record.id)).await?.pop().filter(is_own),
-            None => None,
-        };
-        Ok((record.state(outlook.as_ref().map(|it| (it.environment(), it.is_locked()))), outlook))
-    }
-
-    async fn request_row(
-        &self,
-        catalogue: &Catalogue,
-        record: &RequestRecord,
-    ) -> Result<RequestRow> {
-        let (state, outlook) = self.standing(record).await?;
-        let edition = catalogue.edition(&record.template).ok();
-        let mut row = record.row(state, edition);
-        if let Some(outlook) = outlook {
-            let environment = outlook.environment();
-            let unfinished = environment.run.as_ref().and_then(|it| it.error.clone());
-            row.error = row.error.or(unfinished.filter(|_| state == RequestState::Failed));
-            if record.is_overruled(environment) {
-                (row.version, row.offered) = (None, edition.map(|it| it.template.version));
-            }
-            row.expires_at = self.terms(environment).await?.lifetime.map(|it| it.expires_at);
-            (row.is_deployed, row.endpoints) = (true, outlook.endpoints());
-        }
-        Ok(row)
-    }
-
-    /// A requester is told what is wrong with a value, and is shown nothing of the spec.
-    async fn requested_values(
-        &self,
-        edition: &Edition,
-        kept: &Data,
-        given: Assignments,
-    ) -> Result<Data> {
-        match self.accept_values(&edition.source(), &edition.values(kept, given)?).await {
-            Err(Error::Invalid(found)) => Err(Error::Malformed(messages(&found).into())),
-            accepted => {
-                Ok(accepted?.into_iter().filter(|it| !edition.fixed.contains_key(&it.0)).collect())
-            }
+/// Records it. [`Context::fulfil`] then deploys it, once it has any approval that it needs.
+pub async fn create_request(
+    context: &Context,
+    actor: &Actor,
+    new: NewRequest,
+) -> Result<RequestRow> {
+    let (lease, catalogue) = templates::hold_catalogue(context).await?;
+    let edition = catalogue.edition(&new.template)?;
+    let (template, mut over, mut open) = (&edition.template, Vec::new(), 0);
+    let values = requested_values(context, edition, &Data::new(), new.values).await?;
+    let lifetime =
+        check_lifetime(new.lifetime.as_ref().unwrap_or(&template.lifetime), &template.lifetime)?;
+    for it in catalogue.requests.values() {
+        match request_state(context, it).await?.0.is_over() {
+            true => over.push(it),
+            false => open += u32::from(it.owner == actor.id && it.template == template.name),
         }
     }
-
-    fn check_email(&self, text: &str) -> Result<String> {
-        if !self.can_mail() {
-            return Err(Error::Refused("this ancor sends no e-mail, so leave `email` out".into()));
-        }
-        let address = text.trim().parse::<Address>();
-        address
-            .map(|it| it.to_string())
-            .map_err(|_| Error::Malformed("write the `email` like you@example.org".into()))
+    if open >= template.limit && !actor.is_operator {
+        return Err(Error::Refused(
+            format!(
+                "you have {open} of `{}` already, which is its limit. Remove one first",
+                template.name
+            )
+            .into(),
+        ));
     }
+    let is_granted = actor.is_operator || !template.approval;
+    let record = RequestRecord {
+        id: format!("{}-{}", template.name, &random::hex(1)[..8]),
+        template: new.template,
+        label: check_text("the `label`", &new.label, 100)?,
+        owner: actor.id.clone(),
+        requester: actor.name.clone(),
+        email: new.email.map(|it| check_email(context, &it)).transpose()?,
+        created_at: Timestamp::now(),
+        lifetime,
+        follows: new.follow,
+        values: values.clone(),
+        environment: None,
+        version: None,
+        blueprint: None,
+        followed: None,
+        petitions: 1,
+        petition: Some(Petition { errand: Errand::Deploy(values), is_granted }),
+        error: None,
+        ending: None,
+    };
+    over.sort_by_key(|it| it.created_at);
+    let forgotten = over.iter().rev().skip(KEPT_REQUESTS);
+    let mut batch: Vec<_> =
+        forgotten.map(|it| Write::Delete { kind: REQUEST, key: it.id.clone() }).collect();
+    batch.push(put(REQUEST, record.id.clone(), Some(&record))?);
+    context.store.write(&lease, batch).await?;
+    announce(context, request_row(context, &catalogue, &record).await?).await
+}
 
-    async fn announce(&self, row: RequestRow) -> Result<RequestRow> {
-        let RequestRow { id, requester, awaits, .. } = &row;
-        if let Some(what) = awaits {
-            let reason = format!(
-                "{requester} asks for its {what}. To allow that, run `ancor template approve {id}`"
+pub async fn act_on_request(
+    context: &Context,
+    actor: &Actor,
+    id: &str,
+    action: RequestAction,
+) -> Result<RequestRow> {
+    let (lease, catalogue) = templates::hold_catalogue(context).await?;
+    let mut record = catalogue.request(id, actor)?.clone();
+    let ((state, outlook), edition) =
+        (request_state(context, &record).await?, catalogue.edition(&record.template));
+    let refuse = |why: &str| Err(Error::Refused(format!("{id} {why}").into()));
+    let is_trusted = actor.is_operator || edition.as_ref().is_ok_and(|it| !it.template.approval);
+    let was_waiting = record.petition.as_ref().is_some_and(|it| !it.is_granted);
+    let mut denial = None;
+    match action {
+        RequestAction::Approve { .. } | RequestAction::Deny { .. } if !actor.is_operator => {
+            return Err(Error::Forbidden("this needs a token with the `operate` scope".into()));
+        }
+        _ if state.is_over() => return refuse("is over. Make another request"),
+        RequestAction::Approve { .. } | RequestAction::Deny { .. } if !was_waiting => {
+            return refuse("is not waiting for an approval");
+        }
+        RequestAction::Approve { asked: Some(asked) } if asked != record.petitions => {
+            return refuse("now asks for something else. Read it again");
+        }
+        RequestAction::Approve { .. } if record.version.is_none() && edition.is_err() => {
+            return refuse(
+                "is for a template that has been withdrawn. Deny it, or publish that again",
             );
-            self.tell(id, DecisionKind::Requested, reason).await?;
         }
-        Ok(row)
+        RequestAction::Approve { .. } => {
+            record.petition.iter_mut().for_each(|it| it.is_granted = true)
+        }
+        RequestAction::Deny { reason } => {
+            let reason = check_text("the reason", &reason, 500)?;
+            let colon = if reason.is_empty() { "" } else { ": " };
+            denial = Some(format!("denied by {}{colon}{reason}", actor.name));
+            (record.petition, record.error) = (None, denial.clone());
+            record.ending = record.environment.is_none().then_some(RequestState::Denied);
+        }
+        RequestAction::Follow { on } => record.follows = on,
+        RequestAction::Remove {} if record.environment.is_none() => {
+            (record.petition, record.ending) = (None, Some(RequestState::Removed));
+        }
+        RequestAction::Remove {} => {
+            outlook.iter().try_for_each(|it| it.environment().refuse_if_protected("removed"))?;
+            record.petition(Errand::Remove, true);
+        }
+        // What an operator has read is then what the approval is for.
+        _ if record.petition.is_some() => {
+            return refuse("is still waiting for what was last asked. Try again after that");
+        }
+        RequestAction::Renew {} if record.version.is_none() => {
+            return refuse("has no environment yet");
+        }
+        RequestAction::Renew {} => record.petition(Errand::Renew, is_trusted),
+        RequestAction::Upgrade { values } => {
+            let edition = edition?;
+            let values = requested_values(context, edition, &record.values, values).await?;
+            let is_as_granted = edition.equates(&values, &record.values);
+            record.petition(Errand::Deploy(values), is_trusted || is_as_granted);
+        }
     }
+    context.store.write(&lease, vec![put(REQUEST, record.id.clone(), Some(&record))?]).await?;
+    if let Some(reason) = denial {
+        tell(context, id, DecisionKind::Denied, reason).await?;
+    }
+    let row = request_row(context, &catalogue, &record).await?;
+    if was_waiting { Ok(row) } else { announce(context, row).await }
+}
 
-    async fn tell(&self, id: &str, kind: DecisionKind, reason: String) -> Result<()> {
-        let at = Timestamp::now();
-        self.post(id, &[Decision { at, kind, subject: id.into(), reason }], at).await
+/// Its state, and its environment if that exists.
+pub(super) async fn request_state(
+    context: &Context,
+    record: &RequestRecord,
+) -> Result<(RequestState, Option<Outlook>)> {
+    let is_own = |it: &Outlook| {
+        Some(&it.environment().header.id) == record.environment.as_ref()
+            && it.environment().latest().is_some()
+    };
+    let outlook = match record.environment {
+        Some(_) => query::load_outlooks(context, Some(&record.id)).await?.pop().filter(is_own),
+        None => None,
+    };
+    Ok((record.state(outlook.as_ref().map(|it| (it.environment(), it.is_locked()))), outlook))
+}
+
+async fn request_row(
+    context: &Context,
+    catalogue: &Catalogue,
+    record: &RequestRecord,
+) -> Result<RequestRow> {
+    let (state, outlook) = request_state(context, record).await?;
+    let edition = catalogue.edition(&record.template).ok();
+    let mut row = record.row(state, edition);
+    if let Some(outlook) = outlook {
+        let environment = outlook.environment();
+        let unfinished = environment.run.as_ref().and_then(|it| it.error.clone());
+        row.error = row.error.or(unfinished.filter(|_| state == RequestState::Failed));
+        if record.is_overruled(environment) {
+            (row.version, row.offered) = (None, edition.map(|it| it.template.version));
+        }
+        row.expires_at =
+            reconcile::load_terms(context, environment).await?.lifetime.map(|it| it.expires_at);
+        (row.is_deployed, row.endpoints) = (true, outlook.endpoints());
     }
+    Ok(row)
+}
+
+/// A requester is told what is wrong with a value, and is shown nothing of the spec.
+async fn requested_values(
+    context: &Context,
+    edition: &Edition,
+    kept: &Data,
+    given: Assignments,
+) -> Result<Data> {
+    match templates::accept_values(context, &edition.source(), &edition.values(kept, given)?).await
+    {
+        Err(Error::Invalid(found)) => Err(Error::Malformed(messages(&found).into())),
+        accepted => {
+            Ok(accepted?.into_iter().filter(|it| !edition.fixed.contains_key(&it.0)).collect())
+        }
+    }
+}
+
+fn check_email(context: &Context, text: &str) -> Result<String> {
+    if !notify::can_mail(context) {
+        return Err(Error::Refused("this ancor sends no e-mail, so leave `email` out".into()));
+    }
+    let address = text.trim().parse::<Address>();
+    address
+        .map(|it| it.to_string())
+        .map_err(|_| Error::Malformed("write the `email` like you@example.org".into()))
+}
+
+async fn announce(context: &Context, row: RequestRow) -> Result<RequestRow> {
+    let RequestRow { id, requester, awaits, .. } = &row;
+    if let Some(what) = awaits {
+        let reason = format!(
+            "{requester} asks for its {what}. To allow that, run `ancor template approve {id}`"
+        );
+        tell(context, id, DecisionKind::Requested, reason).await?;
+    }
+    Ok(row)
+}
+
+async fn tell(context: &Context, id: &str, kind: DecisionKind, reason: String) -> Result<()> {
+    let at = Timestamp::now();
+    notify::post(context, id, &[Decision { at, kind, subject: id.into(), reason }], at).await
 }
 
 pub(super) fn messages(found: &[Diagnostic]) -> String {

@@ -8,7 +8,7 @@ use ancor_store::Lease;
 
 use super::pipeline::Proposal;
 use super::request::replaced_secret;
-use super::{Change, Staging, Wish};
+use super::{Change, Staging, Wish, stage};
 use crate::event::{Event, StepFailure};
 use crate::executor::Controls;
 use crate::state::environment::Run;
@@ -47,10 +47,16 @@ impl Change<'_> {
                 waivers: waivers.clone(),
                 ..Proposal::from_revision(&self.environment, Some(committed), Intent::Rollback)
             };
-            self.conductor.stage_under(name, Wish::Proposed(back.into()), &staging, Some(lease))
+            stage::stage_under(
+                self.context,
+                name,
+                Wish::Proposed(back.into()),
+                &staging,
+                Some(lease),
+            )
         };
         let mut back =
-            match self.conductor.stage_past_withdrawals(name, lease, controls, stage).await {
+            match stage::stage_past_withdrawals(self.context, name, lease, controls, stage).await {
                 Ok(back) => back,
                 Err(error) => {
                     let why = error.in_one_line();

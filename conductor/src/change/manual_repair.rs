@@ -8,14 +8,15 @@ use ancor_store::Lease;
 use jiff::Timestamp;
 
 use super::pipeline::{Proposal, scalable};
-use super::{Change, Staging, Wish};
+use super::{Change, Staging, Wish, stage};
 use crate::event::Event;
 use crate::executor::Controls;
 use crate::reconcile::{self as supervisor, DecisionKind, Memory, Mode, Order, Scene, Standing};
 use crate::runtime::inspector::{Inspection, Inspector};
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::Run;
 use crate::state::health::{Checks, Verdict};
+use crate::state::snapshot;
 use crate::{Error, Result};
 
 const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
@@ -33,54 +34,54 @@ pub(super) struct Mending {
     obstacles: Vec<String>,
 }
 
-impl Conductor {
-    pub(super) async fn stage_repair(
-        &self,
-        name: &str,
-        staging: &Staging,
-        lease: Option<&Lease>,
-    ) -> Result<Change<'_>> {
-        let staging = &Staging { no_refresh: false, ..staging.clone() };
-        let environment = &self.snapshot(name).await?.environment;
-        if let Err(refusal) = scalable(environment) {
-            if environment.active.is_none() {
-                return Err(refusal);
-            }
-            let proposal = Proposal::interrupting(environment)?;
-            let change =
-                self.stage_under(name, Wish::Proposed(proposal.into()), staging, lease).await?;
-            // With nothing to repair, only the user can say whether the change is to go on.
-            return if change.revision.target.faults.failed.is_empty() {
-                Err(refusal)
-            } else {
-                Ok(change)
-            };
+pub(super) async fn stage_repair<'c>(
+    context: &'c Context,
+    name: &str,
+    staging: &Staging,
+    lease: Option<&Lease>,
+) -> Result<Change<'c>> {
+    let staging = &Staging { no_refresh: false, ..staging.clone() };
+    let environment = &snapshot::load(context, name).await?.environment;
+    if let Err(refusal) = scalable(environment) {
+        if environment.active.is_none() {
+            return Err(refusal);
         }
-        let (memory, inspector, ailments, obstacles) = Default::default();
-        let mut mending = Mending {
-            name: name.into(),
-            staging: staging.clone(),
-            memory,
-            inspector,
-            ailments,
-            obstacles,
+        let proposal = Proposal::interrupting(environment)?;
+        let change =
+            stage::stage_under(context, name, Wish::Proposed(proposal.into()), staging, lease)
+                .await?;
+        // With nothing to repair, only the user can say whether the change is to go on.
+        return if change.revision.target.faults.failed.is_empty() {
+            Err(refusal)
+        } else {
+            Ok(change)
         };
-        let change = match mending.next(self, lease).await? {
-            Some(change) => change,
-            None if mending.ailments.is_empty() => {
-                // Every instance has just passed its check.
-                let nothing = Proposal::from_revision(
-                    environment,
-                    Some(scalable(environment)?),
-                    Intent::Repair(Faults::default()),
-                );
-                let nothing = Proposal { checks: Some(Checks::new()), repairs: None, ..nothing };
-                self.stage_under(name, Wish::Proposed(nothing.into()), staging, lease).await?
-            }
-            None => return Err(mending.shortfall()),
-        };
-        Ok(Change { mending: Some(mending), ..change })
     }
+    let (memory, inspector, ailments, obstacles) = Default::default();
+    let mut mending = Mending {
+        name: name.into(),
+        staging: staging.clone(),
+        memory,
+        inspector,
+        ailments,
+        obstacles,
+    };
+    let change = match mending.next(context, lease).await? {
+        Some(change) => change,
+        None if mending.ailments.is_empty() => {
+            // Every instance has just passed its check.
+            let nothing = Proposal::from_revision(
+                environment,
+                Some(scalable(environment)?),
+                Intent::Repair(Faults::default()),
+            );
+            let nothing = Proposal { checks: Some(Checks::new()), repairs: None, ..nothing };
+            stage::stage_under(context, name, Wish::Proposed(nothing.into()), staging, lease)
+                .await?
+        }
+        None => return Err(mending.shortfall()),
+    };
+    Ok(Change { mending: Some(mending), ..change })
 }
 
 impl Mending {
@@ -90,8 +91,8 @@ impl Mending {
         lease: &Lease,
         controls: &Controls<'_>,
     ) -> Result<()> {
-        let (conductor, run) =
-            (change.conductor, change.environment.run.clone().filter(|_| change.is_accepted));
+        let (context, run) =
+            (change.context, change.environment.run.clone().filter(|_| change.is_accepted));
         loop {
             let outcome = change.run_under(lease, controls).await;
             match &outcome {
@@ -104,7 +105,7 @@ impl Mending {
                 Ok(()) => {}
                 Err(_) => return outcome,
             }
-            let Some(next) = self.next(conductor, Some(lease)).await? else {
+            let Some(next) = self.next(context, Some(lease)).await? else {
                 return outcome.and_then(|()| {
                     if self.ailments.is_empty() { Ok(()) } else { Err(self.shortfall()) }
                 });
@@ -122,14 +123,19 @@ impl Mending {
 
     async fn next<'a>(
         &mut self,
-        conductor: &'a Conductor,
+        context: &'a Context,
         lease: Option<&Lease>,
     ) -> Result<Option<Change<'a>>> {
-        while let Some(order) = self.order(conductor).await? {
+        while let Some(order) = self.order(context).await? {
             let withdraws = matches!(&order.intent, Intent::Repair(it) if it.failed.values().any(|it| it.remedy.is_none()));
-            let staged = conductor
-                .stage_under(&self.name, Wish::Ordered(&order), &self.staging, lease)
-                .await;
+            let staged = stage::stage_under(
+                context,
+                &self.name,
+                Wish::Ordered(&order),
+                &self.staging,
+                lease,
+            )
+            .await;
             let decisions = self.memory.give(order, None, Timestamp::now());
             match staged {
                 Ok(mut change) => {
@@ -148,16 +154,16 @@ impl Mending {
         Ok(None)
     }
 
-    async fn order(&mut self, conductor: &Conductor) -> Result<Option<Order>> {
-        let environment = &conductor.snapshot(&self.name).await?.environment;
+    async fn order(&mut self, context: &Context) -> Result<Option<Order>> {
+        let environment = &snapshot::load(context, &self.name).await?.environment;
         let standing =
             if environment.active.is_some() { Standing::Unfinished } else { Standing::Idle };
         let (mode, settings) =
-            (Mode::Demanded { force: self.staging.waivers.force }, &conductor.config.supervisor);
+            (Mode::Demanded { force: self.staging.waivers.force }, &context.config.supervisor);
         for round in 0..MOST_ROUNDS {
             tokio::time::sleep(if round == 0 { Duration::ZERO } else { BETWEEN_CHECKS }).await;
             let Inspection { checks, drift } =
-                self.inspector.inspect(conductor, environment, false, true).await;
+                self.inspector.inspect(context, environment, false, true).await;
             let (now, checks, drift) = (Timestamp::now(), &checks, drift.as_deref());
             let scene = Scene {
                 environment,

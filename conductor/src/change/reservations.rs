@@ -7,15 +7,15 @@ use ancor_compiler::system::Key;
 use ancor_sites::layout::Layout;
 use ancor_store::Write;
 
-use super::Change;
+use super::{Change, pipeline};
 use crate::Result;
 
 impl Change<'_> {
     fn layouts(&self) -> Vec<Layout> {
-        let sites = &self.conductor.config.sites;
+        let sites = &self.context.config.sites;
         let is_pool = |site| sites.get(site).is_some_and(|it| it.provider() == "static");
         let tended = self.connections.providers.keys();
-        let tended = tended.filter(|&site| self.conductor.is_cloud(site) || is_pool(site));
+        let tended = tended.filter(|&site| pipeline::is_cloud(self.context, site) || is_pool(site));
         let layout = |site| Layout::of(&self.environment.model, &self.revision.target, site);
         tended.map(|site| Layout { is_forced: self.plan.waivers.force, ..layout(site) }).collect()
     }

@@ -9,8 +9,8 @@ use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::SystemModel;
 use ancor_store::Lease;
 
-use super::Change;
-use super::pipeline::{Planned, Proposal, shows};
+use super::pipeline::{self, Planned, Proposal, shows};
+use super::{Change, withdrawal};
 use crate::event::Event;
 use crate::executor::{Controls, Outcome};
 use crate::reconcile::slot_of;
@@ -228,10 +228,17 @@ impl Change<'_> {
         controls: &Controls<'_>,
     ) -> Result<()> {
         let Planned { target, plan, live } = loop {
-            let Self { conductor, environment, connections, .. } = self;
-            let planning = Box::pin(conductor.plan(environment, connections, &proposal));
-            let (planned, withdrawn) =
-                conductor.withdrawing_during(&environment.name, lease, controls, planning).await?;
+            let Self { context, environment, connections, .. } = self;
+            let planning =
+                Box::pin(pipeline::plan_change(context, environment, connections, &proposal));
+            let (planned, withdrawn) = withdrawal::withdrawing_during(
+                context,
+                &environment.name,
+                lease,
+                controls,
+                planning,
+            )
+            .await?;
             if withdrawn.is_empty() {
                 break planned?;
             }

@@ -14,17 +14,18 @@ use super::pipeline::Reliance;
 use super::{Change, Retries};
 use crate::event::Event;
 use crate::executor::{self, Controls, Effects, Outcome, Withdrawal};
-use crate::state::context::Conductor;
+use crate::runtime::{inspector, sites};
+use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::health::Checks;
 use crate::state::redactor::Redactor;
 use crate::state::vault::Vault;
-use crate::state::{history, notes};
+use crate::state::{history, notes, secrets};
 use crate::{Error, Result};
 
 impl Change<'_> {
     pub(super) async fn carry_out(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
-        let store = self.conductor.store();
+        let store = self.context.store();
         let (mut retries, asked_for) = (Retries::of(self), history::counts(&self.plan));
         let (mut has_begun, mut reliance) = (self.is_accepted, Reliance::default());
         let mut is_first = true;
@@ -114,7 +115,7 @@ impl Change<'_> {
                 if let Ok(prepared) = tokio::time::timeout(executor::SLOW, &mut preparing).await {
                     return prepared;
                 }
-                notes::ask_to_withdraw(self.conductor.store(), &self.environment.name, overdue)
+                notes::ask_to_withdraw(self.context.store(), &self.environment.name, overdue)
                     .await?;
             }
             preparing.await
@@ -133,7 +134,7 @@ impl Change<'_> {
         withdrawn.extend(more);
         let batch = self.note_reserved(addresses)?;
         if !batch.is_empty() {
-            self.conductor.store.write(lease, batch).await?;
+            self.context.store.write(lease, batch).await?;
         }
         Ok(withdrawn)
     }
@@ -144,8 +145,13 @@ impl Change<'_> {
             images.extend(provider.images().await);
         }
         let Self { environment, connections, revision, vault, plan, .. } = self;
-        let effects =
-            self.conductor.effects(environment, &revision.target, &connections.providers, vault);
+        let effects = build_effects(
+            self.context,
+            environment,
+            &revision.target,
+            &connections.providers,
+            vault,
+        );
         Ok(Effects {
             images,
             force: plan.waivers.force,
@@ -163,7 +169,7 @@ impl Change<'_> {
         let is_agent =
             |it: &&Placement| matches!(roles[&it.role].build.method, Method::Agent { .. });
         for site in self.created().filter(is_agent).map(|it| &it.site).collect::<BTreeSet<_>>() {
-            self.conductor.master(site)?.check().await?;
+            sites::connect_master(self.context, site)?.check().await?;
         }
         for provider in self.creators().collect::<Vec<_>>() {
             tokio::select! {
@@ -191,44 +197,43 @@ impl Change<'_> {
     }
 }
 
-impl Conductor {
-    /// What steps need in order to act on an environment whose model has adopted `target`.
-    pub(super) async fn effects(
-        &self,
-        environment: &Environment,
-        target: &Target,
-        providers: &Providers,
-        vault: &Vault,
-    ) -> Result<Effects> {
-        let mut members: HashMap<_, Vec<_>> = HashMap::new();
-        for (id, it) in &environment.model.instances {
-            members.entry(it.placement.role.clone()).or_default().push(id.clone());
-        }
-        let mut files = HashMap::new();
-        // An instance that is leaving is reconfigured from the files that it was made with.
-        for digest in environment.model.builds.values().filter_map(|it| it.handling.files.as_ref())
-        {
-            if !files.contains_key(digest) {
-                files.insert(
-                    digest.clone(),
-                    Arc::new(environment.load_files(self.store(), digest).await?),
-                );
-            }
-        }
-        Ok(Effects {
-            images: BTreeMap::new(),
-            members,
-            target: target.clone(),
-            providers: providers.clone(),
-            masters: self.masters(&environment.model),
-            files,
-            vault: vault.clone(),
-            redactor: self.redactor(environment).await.unwrap_or(Redactor::Everything),
-            checker: self.checker(environment, providers).await,
-            rivals: BTreeSet::new(),
-            force: false,
-            gives_way: false,
-            is_reviewed: false,
-        })
+/// What steps need in order to act on an environment whose model has adopted `target`.
+pub(super) async fn build_effects(
+    context: &Context,
+    environment: &Environment,
+    target: &Target,
+    providers: &Providers,
+    vault: &Vault,
+) -> Result<Effects> {
+    let mut members: HashMap<_, Vec<_>> = HashMap::new();
+    for (id, it) in &environment.model.instances {
+        members.entry(it.placement.role.clone()).or_default().push(id.clone());
     }
+    let mut files = HashMap::new();
+    // An instance that is leaving is reconfigured from the files that it was made with.
+    for digest in environment.model.builds.values().filter_map(|it| it.handling.files.as_ref()) {
+        if !files.contains_key(digest) {
+            files.insert(
+                digest.clone(),
+                Arc::new(environment.load_files(context.store(), digest).await?),
+            );
+        }
+    }
+    Ok(Effects {
+        images: BTreeMap::new(),
+        members,
+        target: target.clone(),
+        providers: providers.clone(),
+        masters: sites::connect_masters(context, &environment.model),
+        files,
+        vault: vault.clone(),
+        redactor: secrets::build_redactor(context, environment)
+            .await
+            .unwrap_or(Redactor::Everything),
+        checker: inspector::build_checker(context, environment, providers).await,
+        rivals: BTreeSet::new(),
+        force: false,
+        gives_way: false,
+        is_reviewed: false,
+    })
 }

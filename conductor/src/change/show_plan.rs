@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::pipeline::stale;
-use super::{Request, Staging};
+use super::{Request, Staging, stage};
 use crate::plan_report::PlanReport;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::{Environment, Pending};
 use crate::state::plan_file::PlanFile;
 use crate::{Error, Result};
@@ -21,47 +21,50 @@ pub struct StoredPlan {
     pub stale: Option<String>,
 }
 
-impl Conductor {
-    /// The plan in a file, or else the environment's pending plan. It checks the instances as a commit would.
-    pub async fn show_plan(&self, name: &str, file: Option<PlanFile>) -> Result<StoredPlan> {
-        let environment = match (self.environment(name).await, &file) {
-            (Err(Error::NotFound { .. }), Some(file)) => {
-                Environment::empty(name, file.header.clone())
-            }
-            (loaded, _) => loaded?,
-        };
-        let pending = file.as_ref().map(|it| &it.pending).or(environment.pending.as_ref());
-        let Pending { revision, plan, planned_at, .. } =
-            pending.ok_or_else(|| Error::NotFound {
-                kind: "stored plan in",
-                name: name.into(),
-                help: "`ancor plan SPEC` stores one".into(),
-            })?;
-        let planned_for = file.as_ref().map_or(name, |it| &it.environment);
-        let mut report = PlanReport::new(planned_for, &environment.model, &revision.target, plan);
-        report.site = revision.site.clone();
-        let planned_at = *planned_at;
+/// The plan in a file, or else the environment's pending plan. It checks the instances as a commit would.
+pub async fn show_plan(
+    context: &Context,
+    name: &str,
+    file: Option<PlanFile>,
+) -> Result<StoredPlan> {
+    let environment = match (context.environment(name).await, &file) {
+        (Err(Error::NotFound { .. }), Some(file)) => Environment::empty(name, file.header.clone()),
+        (loaded, _) => loaded?,
+    };
+    let pending = file.as_ref().map(|it| &it.pending).or(environment.pending.as_ref());
+    let Pending { revision, plan, planned_at, .. } = pending.ok_or_else(|| Error::NotFound {
+        kind: "stored plan in",
+        name: name.into(),
+        help: "`ancor plan SPEC` stores one".into(),
+    })?;
+    let planned_for = file.as_ref().map_or(name, |it| &it.environment);
+    let mut report = PlanReport::new(planned_for, &environment.model, &revision.target, plan);
+    report.site = revision.site.clone();
+    let planned_at = *planned_at;
 
-        let request = match file {
-            Some(file) => Request::Planned(file.into()),
-            None if environment.fresh_pending().is_some() => Request::Commit,
-            None => {
-                let revision = environment.header.changed_at;
-                let why =
-                    format!("revision {revision} has changed the environment since it was made");
-                return Ok(StoredPlan {
-                    report,
-                    planned_at,
-                    stale: Some(stale("this plan", &why).to_string()),
-                });
-            }
-        };
-        let stale =
-            match self.stage(name, request, &Staging { dry_run: true, ..Staging::default() }).await
-            {
-                Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
-                staged => staged.err().map(|it| it.in_one_line()),
-            };
-        Ok(StoredPlan { report, planned_at, stale })
-    }
+    let request = match file {
+        Some(file) => Request::Planned(file.into()),
+        None if environment.fresh_pending().is_some() => Request::Commit,
+        None => {
+            let revision = environment.header.changed_at;
+            let why = format!("revision {revision} has changed the environment since it was made");
+            return Ok(StoredPlan {
+                report,
+                planned_at,
+                stale: Some(stale("this plan", &why).to_string()),
+            });
+        }
+    };
+    let stale = match stage::stage(
+        context,
+        name,
+        request,
+        &Staging { dry_run: true, ..Staging::default() },
+    )
+    .await
+    {
+        Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
+        staged => staged.err().map(|it| it.in_one_line()),
+    };
+    Ok(StoredPlan { report, planned_at, stale })
 }

@@ -7,222 +7,225 @@ use ancor_compiler::system::Instance;
 use ancor_compiler::target::Purpose;
 use ancor_store::Lease;
 
-use super::pipeline::{Planned, Proposal};
-use super::{Change, Request, Staging, Wish, channel_secrets};
+use super::pipeline::{self, Planned, Proposal};
+use super::{Change, Request, Staging, Wish, channel_secrets, manual_repair, request, withdrawal};
 use crate::executor::Controls;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::{Environment, Revision, check_name};
 use crate::state::health::Checks;
-use crate::state::notes;
 use crate::state::trace::Aim;
+use crate::state::{kinds, notes, secrets, snapshot};
 use crate::{Error, Result};
 
 /// How often a change that waits for a repair to give way asks for the environment again.
 const LEASE_TRIES: Duration = Duration::from_millis(100);
 
-impl Conductor {
-    /// Plans a request and verifies the plan. Unless it is a dry run, the change holds the
-    /// environment until it is dropped.
-    pub async fn stage(
-        &self,
-        name: &str,
-        request: Request<'_>,
-        staging: &Staging,
-    ) -> Result<Change<'_>> {
-        self.stage_wish(name, Wish::Asked(request), staging).await
-    }
+/// Plans a request and verifies the plan. Unless it is a dry run, the change holds the
+/// environment until it is dropped.
+pub async fn stage<'c>(
+    context: &'c Context,
+    name: &str,
+    request: Request<'_>,
+    staging: &Staging,
+) -> Result<Change<'c>> {
+    stage_wish(context, name, Wish::Asked(request), staging).await
+}
 
-    pub(crate) async fn stage_wish(
-        &self,
-        name: &str,
-        wish: Wish<'_>,
-        staging: &Staging,
-    ) -> Result<Change<'_>> {
-        check_name(name)?;
-        let lease = match staging {
-            Staging { dry_run: true, .. } => None,
-            Staging { only_plans: true, .. } => Some(self.store.lease(name).await?),
-            _ => Some(self.lease_for_user(name).await?),
-        };
-        let change = match (wish, &lease) {
-            (Wish::Asked(request), Some(lease)) => {
-                let stage = || self.stage_request(name, request.clone(), staging, Some(lease));
-                self.stage_past_withdrawals(name, lease, &Controls::quiet(), stage).await?
-            }
-            (Wish::Asked(request), None) => {
-                self.stage_request(name, request, staging, None).await?
-            }
-            (wish, lease) => self.stage_under(name, wish, staging, lease.as_ref()).await?,
-        };
-        Ok(Change { lease, ..change })
-    }
+pub(crate) async fn stage_wish<'c>(
+    context: &'c Context,
+    name: &str,
+    wish: Wish<'_>,
+    staging: &Staging,
+) -> Result<Change<'c>> {
+    check_name(name)?;
+    let lease = match staging {
+        Staging { dry_run: true, .. } => None,
+        Staging { only_plans: true, .. } => Some(context.store.lease(name).await?),
+        _ => Some(lease_for_user(context, name).await?),
+    };
+    let change = match (wish, &lease) {
+        (Wish::Asked(request), Some(lease)) => {
+            let stage = || stage_request(context, name, request.clone(), staging, Some(lease));
+            stage_past_withdrawals(context, name, lease, &Controls::quiet(), stage).await?
+        }
+        (Wish::Asked(request), None) => {
+            stage_request(context, name, request, staging, None).await?
+        }
+        (wish, lease) => stage_under(context, name, wish, staging, lease.as_ref()).await?,
+    };
+    Ok(Change { lease, ..change })
+}
 
-    /// Planning waits for checks, and a withdrawal does not wait for that. It makes the plan void.
-    pub(super) async fn stage_past_withdrawals<'a, F: Future<Output = Result<Change<'a>>>>(
-        &self,
-        name: &str,
-        lease: &Lease,
-        controls: &Controls<'_>,
-        stage: impl Fn() -> F,
-    ) -> Result<Change<'a>> {
-        loop {
-            let (change, withdrawn) =
-                self.withdrawing_during(name, lease, controls, Box::pin(stage())).await?;
-            if withdrawn.is_empty() {
-                return change;
-            }
+/// Planning waits for checks, and a withdrawal does not wait for that. It makes the plan void.
+pub(super) async fn stage_past_withdrawals<'a, F: Future<Output = Result<Change<'a>>>>(
+    context: &Context,
+    name: &str,
+    lease: &Lease,
+    controls: &Controls<'_>,
+    stage: impl Fn() -> F,
+) -> Result<Change<'a>> {
+    loop {
+        let (change, withdrawn) =
+            withdrawal::withdrawing_during(context, name, lease, controls, Box::pin(stage()))
+                .await?;
+        if withdrawn.is_empty() {
+            return change;
         }
     }
+}
 
-    async fn stage_request(
-        &self,
-        name: &str,
-        request: Request<'_>,
-        staging: &Staging,
-        lease: Option<&Lease>,
-    ) -> Result<Change<'_>> {
-        match request {
-            Request::Repair => self.stage_repair(name, staging, lease).await,
-            request => self.stage_under(name, Wish::Asked(request), staging, lease).await,
-        }
+async fn stage_request<'c>(
+    context: &'c Context,
+    name: &str,
+    request: Request<'_>,
+    staging: &Staging,
+    lease: Option<&Lease>,
+) -> Result<Change<'c>> {
+    match request {
+        Request::Repair => manual_repair::stage_repair(context, name, staging, lease).await,
+        request => stage_under(context, name, Wish::Asked(request), staging, lease).await,
     }
+}
 
-    /// Takes an environment. If a server is running a change or a withdrawal of the supervisor's there, that
-    /// gives way, unless it is a failover, for which writes wait.
-    async fn lease_for_user(&self, name: &str) -> Result<Lease> {
-        let mut has_asked = false;
-        loop {
-            let locked = match self.store.lease(name).await.map_err(Error::from) {
-                Err(locked @ Error::Locked { .. }) => locked,
-                lease => return lease,
-            };
-            let Ok(snapshot) = self.snapshot(name).await else { return Err(locked) };
-            let Environment { active, run, model, .. } = &snapshot.environment;
-            let is_supervisors = active
-                .as_ref()
-                .is_some_and(|it| it.cause.is_some() && it.target.purpose != Purpose::Teardown);
-            let is_heir = |it: &Instance| it.placement.origin.is_some() && !it.has_served;
-            let is_replaced = |it: &Instance| it.is_demoted && it.leaving;
-            let fails_over = model.instances.values().any(|it| is_heir(it) || is_replaced(it));
-            let repair = run
-                .as_ref()
-                .filter(|it| it.error.is_none() && is_supervisors && (has_asked || !fails_over));
-            let withdrawal = self.running_withdrawal(&snapshot.environment).await?;
-            match repair.map(|it| it.id.clone()).or(withdrawal) {
-                Some(run) => {
-                    if !notes::is_to_halt(self.store(), name, &run).await? {
-                        notes::ask_to_halt(self.store(), name, &run).await?;
-                    }
-                    has_asked = true;
+/// Takes an environment. If a server is running a change or a withdrawal of the supervisor's there, that
+/// gives way, unless it is a failover, for which writes wait.
+async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
+    let mut has_asked = false;
+    loop {
+        let locked = match context.store.lease(name).await.map_err(Error::from) {
+            Err(locked @ Error::Locked { .. }) => locked,
+            lease => return lease,
+        };
+        let Ok(snapshot) = snapshot::load(context, name).await else { return Err(locked) };
+        let Environment { active, run, model, .. } = &snapshot.environment;
+        let is_supervisors = active
+            .as_ref()
+            .is_some_and(|it| it.cause.is_some() && it.target.purpose != Purpose::Teardown);
+        let is_heir = |it: &Instance| it.placement.origin.is_some() && !it.has_served;
+        let is_replaced = |it: &Instance| it.is_demoted && it.leaving;
+        let fails_over = model.instances.values().any(|it| is_heir(it) || is_replaced(it));
+        let repair = run
+            .as_ref()
+            .filter(|it| it.error.is_none() && is_supervisors && (has_asked || !fails_over));
+        let withdrawal = withdrawal::running_withdrawal(context, &snapshot.environment).await?;
+        match repair.map(|it| it.id.clone()).or(withdrawal) {
+            Some(run) => {
+                if !notes::is_to_halt(context.store(), name, &run).await? {
+                    notes::ask_to_halt(context.store(), name, &run).await?;
                 }
-                // It has ended, and is about to let go.
-                None if std::mem::take(&mut has_asked) => {}
-                // It may have ended since the environment was found locked.
-                None => return Ok(self.store.lease(name).await?),
+                has_asked = true;
             }
-            tokio::time::sleep(LEASE_TRIES).await;
+            // It has ended, and is about to let go.
+            None if std::mem::take(&mut has_asked) => {}
+            // It may have ended since the environment was found locked.
+            None => return Ok(context.store.lease(name).await?),
         }
+        tokio::time::sleep(LEASE_TRIES).await;
     }
+}
 
-    /// The caller keeps the lease.
-    pub(crate) async fn stage_under(
-        &self,
-        name: &str,
-        wish: Wish<'_>,
-        staging: &Staging,
-        lease: Option<&Lease>,
-    ) -> Result<Change<'_>> {
-        self.refuse_unknown_kinds(name).await?;
-        let mut environment = match (self.environment(name).await, &wish) {
-            (Err(Error::NotFound { .. }), Wish::Asked(Request::Spec(_))) => Environment::new(name)?,
-            (Err(Error::NotFound { .. }), Wish::Asked(Request::Planned(file)))
-                if file.header.revision == 0 =>
-            {
-                Environment::empty(name, file.header.clone())
-            }
-            // An environment in which nothing has begun is as good as none.
-            (Ok(mut unused), Wish::Asked(Request::Planned(file)))
-                if (unused.header.revision, file.header.revision) == (0, 0) =>
-            {
-                (unused.header.id, unused.header.seed) =
-                    (file.header.id.clone(), file.header.seed.clone());
-                unused
-            }
-            (loaded, _) => loaded?,
-        };
+/// The caller keeps the lease.
+pub(crate) async fn stage_under<'c>(
+    context: &'c Context,
+    name: &str,
+    wish: Wish<'_>,
+    staging: &Staging,
+    lease: Option<&Lease>,
+) -> Result<Change<'c>> {
+    kinds::refuse_unknown_kinds(context, name).await?;
+    let mut environment = match (context.environment(name).await, &wish) {
+        (Err(Error::NotFound { .. }), Wish::Asked(Request::Spec(_))) => Environment::new(name)?,
+        (Err(Error::NotFound { .. }), Wish::Asked(Request::Planned(file)))
+            if file.header.revision == 0 =>
+        {
+            Environment::empty(name, file.header.clone())
+        }
+        // An environment in which nothing has begun is as good as none.
+        (Ok(mut unused), Wish::Asked(Request::Planned(file)))
+            if (unused.header.revision, file.header.revision) == (0, 0) =>
+        {
+            (unused.header.id, unused.header.seed) =
+                (file.header.id.clone(), file.header.seed.clone());
+            unused
+        }
+        (loaded, _) => loaded?,
+    };
 
-        let mut proposal = match wish {
-            Wish::Asked(request) => self.propose(&environment, request, staging, lease).await?,
-            Wish::Ordered(order) => Proposal::ordered(&environment, order)?,
-            Wish::Proposed(proposal) => *proposal,
-        };
-        proposal.waivers = std::mem::take(&mut proposal.waivers).union(&staging.waivers);
-        if staging.no_refresh {
-            proposal.checks.get_or_insert_with(Checks::new);
+    let mut proposal = match wish {
+        Wish::Asked(request) => {
+            request::propose(context, &environment, request, staging, lease).await?
         }
-        let (blueprint, force) = (&proposal.blueprint, proposal.waivers.force);
-        if !staging.dry_run {
-            self.provide_for_ssh(&mut environment, blueprint).await?;
-        }
-        let mut connections = self.connect(&environment, blueprint.sites(), force).await?;
-        if !blueprint.roles.is_empty() {
-            self.refuse_namesakes(&environment, &connections.providers).await?;
-        }
-        let vault = self.vault_for(&environment, blueprint, staging.dry_run, force).await?;
-        let Planned { target, mut plan, live } =
-            self.plan(&environment, &mut connections, &proposal).await?;
-
-        let Proposal {
-            site,
-            recipe,
-            bundles,
-            intent,
-            reviewed,
-            warnings,
-            notes,
-            cause,
-            repairs,
-            restore_secrets,
-            ..
-        } = proposal;
-        let (is_reviewed, waivers) = (reviewed.is_some(), plan.waivers.clone());
-        plan.add_notes(notes);
-        // A stored plan has these notes already.
-        if !is_reviewed {
-            plan.add_notes(channel_secrets::review(&environment, &target, restore_secrets)?);
-        }
-        let revision = Revision { target, recipe, site, providers: live.providers, waivers, cause };
-        let is_stored = environment.fresh_pending().is_some_and(|it| {
-            it.revision.target.instances == revision.target.instances && it.plan.steps == plan.steps
-        });
-        let supersedes_pending = (is_reviewed && is_stored)
-            || (intent == Intent::Apply && !environment.is_left_as_it_is(&revision, &plan));
-        let outdates_pending = !supersedes_pending && revision.target.purpose != Purpose::Teardown;
-        if environment.pending.is_some() && outdates_pending && !plan.steps.is_empty() {
-            plan.add_notes([
-                "this is not the stored plan, which it leaves stale; plan that spec again".into(),
-            ]);
-        }
-        if staging.dry_run && environment.active.is_some() && self.store.is_leased(name).await? {
-            plan.add_notes(["a change is running, and this plan starts from its middle. Plan again once it has ended".into()]);
-        }
-        Ok(Change {
-            aim: Aim::of(&environment, &intent, &revision.target),
-            conductor: self,
-            lease: None,
-            environment,
-            connections,
-            vault,
-            revision,
-            plan,
-            lost_volumes: live.lost_volumes,
-            repairs,
-            bundles,
-            warnings,
-            is_reviewed,
-            supersedes_pending,
-            is_accepted: false,
-            mending: None,
-        })
+        Wish::Ordered(order) => Proposal::ordered(&environment, order)?,
+        Wish::Proposed(proposal) => *proposal,
+    };
+    proposal.waivers = std::mem::take(&mut proposal.waivers).union(&staging.waivers);
+    if staging.no_refresh {
+        proposal.checks.get_or_insert_with(Checks::new);
     }
+    let (blueprint, force) = (&proposal.blueprint, proposal.waivers.force);
+    if !staging.dry_run {
+        secrets::provide_for_ssh(context, &mut environment, blueprint).await?;
+    }
+    let mut connections =
+        pipeline::connect(context, &environment, blueprint.sites(), force).await?;
+    if !blueprint.roles.is_empty() {
+        pipeline::refuse_namesakes(&environment, &connections.providers).await?;
+    }
+    let vault =
+        secrets::vault_for(context, &environment, blueprint, staging.dry_run, force).await?;
+    let Planned { target, mut plan, live } =
+        pipeline::plan_change(context, &environment, &mut connections, &proposal).await?;
+
+    let Proposal {
+        site,
+        recipe,
+        bundles,
+        intent,
+        reviewed,
+        warnings,
+        notes,
+        cause,
+        repairs,
+        restore_secrets,
+        ..
+    } = proposal;
+    let (is_reviewed, waivers) = (reviewed.is_some(), plan.waivers.clone());
+    plan.add_notes(notes);
+    // A stored plan has these notes already.
+    if !is_reviewed {
+        plan.add_notes(channel_secrets::review(&environment, &target, restore_secrets)?);
+    }
+    let revision = Revision { target, recipe, site, providers: live.providers, waivers, cause };
+    let is_stored = environment.fresh_pending().is_some_and(|it| {
+        it.revision.target.instances == revision.target.instances && it.plan.steps == plan.steps
+    });
+    let supersedes_pending = (is_reviewed && is_stored)
+        || (intent == Intent::Apply && !environment.is_left_as_it_is(&revision, &plan));
+    let outdates_pending = !supersedes_pending && revision.target.purpose != Purpose::Teardown;
+    if environment.pending.is_some() && outdates_pending && !plan.steps.is_empty() {
+        plan.add_notes([
+            "this is not the stored plan, which it leaves stale; plan that spec again".into(),
+        ]);
+    }
+    if staging.dry_run && environment.active.is_some() && context.store.is_leased(name).await? {
+        plan.add_notes(["a change is running, and this plan starts from its middle. Plan again once it has ended".into()]);
+    }
+    Ok(Change {
+        aim: Aim::of(&environment, &intent, &revision.target),
+        context: context,
+        lease: None,
+        environment,
+        connections,
+        vault,
+        revision,
+        plan,
+        lost_volumes: live.lost_volumes,
+        repairs,
+        bundles,
+        warnings,
+        is_reviewed,
+        supersedes_pending,
+        is_accepted: false,
+        mending: None,
+    })
 }

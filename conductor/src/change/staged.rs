@@ -17,10 +17,10 @@ use jiff::Timestamp;
 
 use super::channel_secrets;
 use super::manual_repair::Mending;
-use super::pipeline::{Connections, Repairs, started_volumes};
+use super::pipeline::{self, Connections, Repairs, started_volumes};
 use crate::executor::{Controls, VerifiedPlan};
 use crate::plan_report::PlanReport;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::{
     ACTIVE, COMMITTED, Environment, PENDING, Pending, RUN, Remains, Revision, TASK,
 };
@@ -35,7 +35,7 @@ use crate::{Error, Result};
 const SITES: &str = "@sites";
 
 pub struct Change<'a> {
-    pub(super) conductor: &'a Conductor,
+    pub(super) context: &'a Context,
     pub(crate) lease: Option<Lease>,
     pub(crate) environment: Environment,
     pub(super) connections: Connections,
@@ -115,7 +115,7 @@ impl Change<'_> {
             vec![self.environment.write_header()?, put(PENDING, String::new(), Some(&pending))?];
         self.environment.pending = Some(pending);
         batch.extend(self.write_files(&self.history().await?).await?);
-        Ok(self.conductor.store.write(&lease, batch).await?)
+        Ok(self.context.store.write(&lease, batch).await?)
     }
 
     fn pending(&self, plan: Plan) -> Pending {
@@ -137,7 +137,7 @@ impl Change<'_> {
 
     pub(super) async fn run_under(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
         if !self.is_accepted {
-            self.conductor.check_store(&self.environment.name).await?;
+            self.context.check_store(&self.environment.name).await?;
         }
         for provider in self.connections.providers.values() {
             provider.revive().await;
@@ -151,7 +151,7 @@ impl Change<'_> {
             lease.tenure.clone().during(self.tidy()).await?;
             batch.extend(self.forget_released()?);
             batch.extend(self.supersedes_pending.then_some(Write::DeleteKind(PENDING)));
-            self.conductor.store.write(lease, batch).await?;
+            self.context.store.write(lease, batch).await?;
             self.report_what_is_down()
         } else {
             self.environment.run = None;
@@ -197,21 +197,21 @@ impl Change<'_> {
     pub(super) async fn begin(&mut self, lease: &Lease) -> Result<()> {
         let _room = self.hold_room().await?;
         let batch = self.beginning().await?;
-        Ok(self.conductor.store.write(lease, batch).await?)
+        Ok(self.context.store.write(lease, batch).await?)
     }
 
     /// Another environment may have taken room at a site since this was planned. None can while the
     /// lease that this returns is held, and by then this change's instances are in the store for it to count.
     async fn hold_room(&mut self) -> Result<Option<Lease>> {
-        let (conductor, creates) = (self.conductor, self.created().next().is_some());
+        let (context, creates) = (self.context, self.created().next().is_some());
         let target = &mut self.revision.target;
         let planned = target.limits.capacity.clone();
         if planned.is_empty() || !creates {
             return Ok(None);
         }
-        let lease = conductor.lease_briefly(SITES).await?;
+        let lease = context.lease_briefly(SITES).await?;
         for site in planned.keys() {
-            let room = conductor.room(&self.environment.name, site).await?;
+            let room = pipeline::remaining_capacity(context, &self.environment.name, site).await?;
             room.into_iter().for_each(|room| target.set_capacity(site, room));
         }
         if target.limits.capacity != planned {
@@ -228,12 +228,12 @@ impl Change<'_> {
     async fn beginning(&mut self) -> Result<Vec<Write>> {
         let changes_nothing = self.changes_nothing();
         history::check_overwritten_spec(
-            self.conductor.store(),
+            self.context.store(),
             &self.environment.name,
             &self.revision,
         )
         .await?;
-        let mut traces = trace::heads(self.conductor.store(), &self.environment.name).await?;
+        let mut traces = trace::heads(self.context.store(), &self.environment.name).await?;
         let opening = self.open_trace(&mut traces).await?;
         let environment = &mut self.environment;
         environment.header.revision += 1;
@@ -257,7 +257,7 @@ impl Change<'_> {
         }
         if environment.model.networks.is_empty() && environment.model.volumes.is_empty() {
             environment.header.home =
-                Some(self.conductor.home.clone()).filter(|it| it.to_str().is_some());
+                Some(self.context.home.clone()).filter(|it| it.to_str().is_some());
         }
         let channels = channel_secrets::provide(environment, &self.vault, &self.revision.target)?;
         let before = secrets::remember(environment)?;
@@ -325,11 +325,11 @@ impl Change<'_> {
     }
 
     async fn history(&self) -> Result<Vec<history::Entry>> {
-        history::entries(self.conductor.store(), &self.environment.name).await
+        history::entries(self.context.store(), &self.environment.name).await
     }
 
     async fn write_files(&self, history: &[history::Entry]) -> Result<Vec<Write>> {
-        let traces = trace::heads(self.conductor.store(), &self.environment.name).await?;
+        let traces = trace::heads(self.context.store(), &self.environment.name).await?;
         self.write_files_for(history, &traces).await
     }
 
@@ -347,7 +347,7 @@ impl Change<'_> {
         needed.extend(traces.iter().flat_map(trace::Head::contents));
 
         let mut batch = Vec::new();
-        for key in self.conductor.store.keys(name, FILES).await? {
+        for key in self.context.store.keys(name, FILES).await? {
             if !needed.remove(&Digest::from(key.as_str())) {
                 batch.push(Write::Delete { kind: FILES, key });
             }
@@ -368,6 +368,6 @@ impl Change<'_> {
         let provider = own.or(revision.providers.values().next()).cloned().unwrap_or_default();
         let head =
             Head { provider: Some(provider), ..Head::new(environment, revision, aim, bundles) };
-        trace::append(self.conductor.store(), heads, head).await
+        trace::append(self.context.store(), heads, head).await
     }
 }

@@ -6,13 +6,13 @@ use std::time::Duration;
 use ancor_store::{Lease, Store};
 use tokio::sync::watch;
 
-use super::{Change, Request, Staging};
+use super::{Change, Request, Staging, stage};
 use crate::event::Event;
 use crate::executor::Controls;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::{self, RUN, Run};
-use crate::state::notes;
 use crate::state::record::{self, put};
+use crate::state::{notes, snapshot};
 use crate::{Error, Result, random};
 
 /// A change that brings down whichever server runs it must not go round for ever.
@@ -41,7 +41,7 @@ impl Change<'_> {
     }
 
     pub(super) async fn accept_under(&mut self, lease: &Lease, run: Run) -> Result<()> {
-        self.conductor.check_store(&self.environment.name).await?;
+        self.context.check_store(&self.environment.name).await?;
         (self.environment.run, self.is_accepted) = (Some(run), true);
         self.begin(lease).await
     }
@@ -51,7 +51,7 @@ impl Change<'_> {
         lease: &Lease,
         controls: &Controls<'_>,
     ) -> Result<()> {
-        let (store, name) = (self.conductor.store(), self.environment.name.clone());
+        let (store, name) = (self.context.store(), self.environment.name.clone());
         let Some(run) = self.environment.run.clone() else {
             return Box::pin(self.carry_out(lease, controls)).await;
         };
@@ -70,7 +70,7 @@ impl Change<'_> {
             Err(_) if is_left_to_others => return outcome,
             Err(error) => error.in_one_line(),
         };
-        self.conductor.give_up(lease, run, why).await.and(outcome)
+        give_up(self.context, lease, run, why).await.and(outcome)
     }
 }
 
@@ -104,84 +104,78 @@ pub(super) async fn with_stored_halt<T>(
     }
 }
 
-impl Conductor {
-    /// The environments whose change no process is running, though a server has accepted it.
-    pub async fn orphans(&self, known: &mut Orphans) -> Result<Vec<String>> {
-        let (stamps, mut found) = (self.store.stamps().await?, Vec::new());
-        known.0.retain(|name, _| stamps.contains_key(name));
-        for (name, stamp) in environment::among(&stamps) {
-            if known.0.get(name).is_none_or(|seen| seen.0 != stamp) {
-                let has_run = match self.live_run(name).await {
-                    Err(Error::Unreadable(_)) => false,
-                    run => run?.is_some(),
-                };
-                known.0.insert(name.into(), (stamp, has_run));
-            }
-            if known.0[name].1 && !self.store.is_leased(name).await? {
-                found.push(name.into());
-            }
+/// The environments whose change no process is running, though a server has accepted it.
+pub async fn find_orphans(context: &Context, known: &mut Orphans) -> Result<Vec<String>> {
+    let (stamps, mut found) = (context.store.stamps().await?, Vec::new());
+    known.0.retain(|name, _| stamps.contains_key(name));
+    for (name, stamp) in environment::among(&stamps) {
+        if known.0.get(name).is_none_or(|seen| seen.0 != stamp) {
+            let has_run = match live_run(context, name).await {
+                Err(Error::Unreadable(_)) => false,
+                run => run?.is_some(),
+            };
+            known.0.insert(name.into(), (stamp, has_run));
         }
-        Ok(found)
-    }
-
-    /// Plans the rest of an orphan's change, and accepts that. `None` if there is no longer any need.
-    pub async fn take_over(&self, name: &str) -> Result<Option<Change<'_>>> {
-        let Some(run) = self.live_run(name).await? else { return Ok(None) };
-        let error = match self.stage(name, Request::Resume, &Staging::default()).await {
-            Ok(mut change) => {
-                match change.environment.run.clone().filter(|it| it.error.is_none()) {
-                    None => return Ok(None),
-                    Some(run) if run.takeovers < MOST_TAKEOVERS => {
-                        change.accept_as(Run { takeovers: run.takeovers + 1, ..run }).await?;
-                        return Ok(Some(change));
-                    }
-                    Some(_) => Error::Refused(
-                        format!("it has been taken over {MOST_TAKEOVERS} times").into(),
-                    ),
-                }
-            }
-            Err(Error::Locked { .. } | Error::NotFound { kind: "environment", .. }) => {
-                return Ok(None);
-            }
-            Err(
-                error @ (Error::Plan(_)
-                | Error::NeedsWaiver { .. }
-                | Error::Lower(_)
-                | Error::Invalid(_)
-                | Error::Unproved(_)),
-            ) => error,
-            // Another server may reach the site, or this one later.
-            Err(error) => return Err(error),
-        };
-        let lease = self.store.lease(name).await?;
-        if self.live_run(name).await?.is_some_and(|it| it.id == run.id) {
-            let why = format!(
-                "its server has stopped, and no other could go on: {}",
-                error.in_one_line()
-            );
-            self.give_up(&lease, run, why).await?;
-        }
-        Err(error)
-    }
-
-    /// Asks whichever server runs an environment's change to start no more steps.
-    pub async fn halt(&self, name: &str) -> Result<()> {
-        let snapshot = self.snapshot(name).await?;
-        match snapshot.environment.run.as_ref().filter(|run| run.error.is_none()) {
-            Some(run) => notes::ask_to_halt(self.store(), name, &run.id).await,
-            None => Err(Error::Refused(format!(
-                "no server is changing `{name}`. A change that runs in a terminal stops with Ctrl-C there"
-            ).into())),
+        if known.0[name].1 && !context.store.is_leased(name).await? {
+            found.push(name.into());
         }
     }
+    Ok(found)
+}
 
-    async fn live_run(&self, name: &str) -> Result<Option<Run>> {
-        let run = record::get::<Run>(self.store(), name, RUN, "").await?;
-        Ok(run.filter(|run| run.error.is_none()))
+/// Plans the rest of an orphan's change, and accepts that. `None` if there is no longer any need.
+pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Change<'c>>> {
+    let Some(run) = live_run(context, name).await? else { return Ok(None) };
+    let error = match stage::stage(context, name, Request::Resume, &Staging::default()).await {
+        Ok(mut change) => match change.environment.run.clone().filter(|it| it.error.is_none()) {
+            None => return Ok(None),
+            Some(run) if run.takeovers < MOST_TAKEOVERS => {
+                change.accept_as(Run { takeovers: run.takeovers + 1, ..run }).await?;
+                return Ok(Some(change));
+            }
+            Some(_) => {
+                Error::Refused(format!("it has been taken over {MOST_TAKEOVERS} times").into())
+            }
+        },
+        Err(Error::Locked { .. } | Error::NotFound { kind: "environment", .. }) => {
+            return Ok(None);
+        }
+        Err(
+            error @ (Error::Plan(_)
+            | Error::NeedsWaiver { .. }
+            | Error::Lower(_)
+            | Error::Invalid(_)
+            | Error::Unproved(_)),
+        ) => error,
+        // Another server may reach the site, or this one later.
+        Err(error) => return Err(error),
+    };
+    let lease = context.store.lease(name).await?;
+    if live_run(context, name).await?.is_some_and(|it| it.id == run.id) {
+        let why =
+            format!("its server has stopped, and no other could go on: {}", error.in_one_line());
+        give_up(context, &lease, run, why).await?;
     }
+    Err(error)
+}
 
-    async fn give_up(&self, lease: &Lease, run: Run, why: String) -> Result<()> {
-        let ended = put(RUN, String::new(), Some(&Run { error: Some(why), ..run }))?;
-        Ok(self.store.write(lease, vec![ended]).await?)
+/// Asks whichever server runs an environment's change to start no more steps.
+pub async fn halt(context: &Context, name: &str) -> Result<()> {
+    let snapshot = snapshot::load(context, name).await?;
+    match snapshot.environment.run.as_ref().filter(|run| run.error.is_none()) {
+        Some(run) => notes::ask_to_halt(context.store(), name, &run.id).await,
+        None => Err(Error::Refused(format!(
+            "no server is changing `{name}`. A change that runs in a terminal stops with Ctrl-C there"
+        ).into())),
     }
+}
+
+async fn live_run(context: &Context, name: &str) -> Result<Option<Run>> {
+    let run = record::get::<Run>(context.store(), name, RUN, "").await?;
+    Ok(run.filter(|run| run.error.is_none()))
+}
+
+async fn give_up(context: &Context, lease: &Lease, run: Run, why: String) -> Result<()> {
+    let ended = put(RUN, String::new(), Some(&Run { error: Some(why), ..run }))?;
+    Ok(context.store.write(lease, vec![ended]).await?)
 }

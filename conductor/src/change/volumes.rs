@@ -7,70 +7,71 @@ use ancor_store::Write;
 use futures_util::future::try_join_all;
 
 use crate::query::{VolumeRow, rows};
-use crate::state::context::Conductor;
+use crate::runtime::sites;
+use crate::state::Context;
 use crate::state::environment::check_name;
+use crate::state::kinds;
 use crate::{Error, Result};
 
-impl Conductor {
-    pub async fn purge_volume(&self, name: &str, volume: &str) -> Result<VolumeRow> {
-        check_name(name)?;
-        let lease = self.store.lease(name).await?;
-        self.refuse_unknown_kinds(name).await?;
-        let mut environment = self.environment(name).await?;
-        let row = rows(&environment).into_iter().find(|it| it.name.as_str() == volume);
-        let row = row.ok_or_else(|| {
-            let help = suggest(volume, environment.model.volumes.keys().map(VolumeId::as_str));
-            Error::NotFound { kind: "volume", name: volume.into(), help }
-        })?;
-        environment.refuse_if_protected("rid of a volume")?;
-        if let Some(instance) = &row.instance {
-            return Err(Error::Refused(
-                format!(
-                    "{instance} has the volume {volume}. Remove that instance, or its role, first"
-                )
+pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result<VolumeRow> {
+    check_name(name)?;
+    let lease = context.store.lease(name).await?;
+    kinds::refuse_unknown_kinds(context, name).await?;
+    let mut environment = context.environment(name).await?;
+    let row = rows(&environment).into_iter().find(|it| it.name.as_str() == volume);
+    let row = row.ok_or_else(|| {
+        let help = suggest(volume, environment.model.volumes.keys().map(VolumeId::as_str));
+        Error::NotFound { kind: "volume", name: volume.into(), help }
+    })?;
+    environment.refuse_if_protected("rid of a volume")?;
+    if let Some(instance) = &row.instance {
+        return Err(Error::Refused(
+            format!("{instance} has the volume {volume}. Remove that instance, or its role, first")
                 .into(),
-            ));
-        }
-        let host = environment.model.volumes[&row.name].host;
-        self.provider(&environment, &row.site).await?.remove_volume(&row.name, host).await?;
-
-        environment.model.volumes.remove(volume);
-        // A plan may have counted on it.
-        environment.header.revision += 1;
-        environment.header.changed_at = environment.header.revision;
-        let batch = match environment.is_removed() && environment.model.volumes.is_empty() {
-            true => vec![Write::DeleteAll],
-            false => vec![
-                environment.write_header()?,
-                environment.write_record(&Key::Volume(row.name.clone()))?,
-            ],
-        };
-        Ok(self.store.write(&lease, batch).await.map(|()| row)?)
+        ));
     }
+    let host = environment.model.volumes[&row.name].host;
+    sites::connect_provider(context, &environment, &row.site)
+        .await?
+        .remove_volume(&row.name, host)
+        .await?;
 
-    /// Destroys all that a scratch environment has, with its volumes, in no safe order and with no hook.
-    pub(crate) async fn raze(&self, name: &str) -> Result<()> {
-        let environment = self.environment(name).await?;
-        let (model, sites) = (&environment.model, self.config.sites.keys().collect());
-        let providers = self.providers(&environment, sites).await?;
-        let placements = model.instances.values().filter(|it| it.phase > Phase::Planned);
-        let doomed =
-            placements.filter_map(|it| Some((providers.get(&it.placement.site)?, &it.placement)));
-        let destroy = async || {
-            try_join_all(doomed.clone().map(|(provider, it)| provider.destroy_instance(it))).await
-        };
-        // A site may go on with a create whose caller has gone.
-        if model.instances.values().any(|it| it.phase == Phase::Creating) {
-            destroy().await?;
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        }
+    environment.model.volumes.remove(volume);
+    // A plan may have counted on it.
+    environment.header.revision += 1;
+    environment.header.changed_at = environment.header.revision;
+    let batch = match environment.is_removed() && environment.model.volumes.is_empty() {
+        true => vec![Write::DeleteAll],
+        false => vec![
+            environment.write_header()?,
+            environment.write_record(&Key::Volume(row.name.clone()))?,
+        ],
+    };
+    Ok(context.store.write(&lease, batch).await.map(|()| row)?)
+}
+
+/// Destroys all that a scratch environment has, with its volumes, in no safe order and with no hook.
+pub(crate) async fn raze(context: &Context, name: &str) -> Result<()> {
+    let environment = context.environment(name).await?;
+    let (model, sites) = (&environment.model, context.config.sites.keys().collect());
+    let providers = sites::connect_providers(context, &environment, sites).await?;
+    let placements = model.instances.values().filter(|it| it.phase > Phase::Planned);
+    let doomed =
+        placements.filter_map(|it| Some((providers.get(&it.placement.site)?, &it.placement)));
+    let destroy = async || {
+        try_join_all(doomed.clone().map(|(provider, it)| provider.destroy_instance(it))).await
+    };
+    // A site may go on with a create whose caller has gone.
+    if model.instances.values().any(|it| it.phase == Phase::Creating) {
         destroy().await?;
-        for (id, volume) in &model.volumes {
-            providers[&volume.site].remove_volume(id, volume.host).await?;
-        }
-        for (site, network) in &model.networks {
-            providers[site].remove_network(network.value).await?;
-        }
-        Ok(())
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     }
+    destroy().await?;
+    for (id, volume) in &model.volumes {
+        providers[&volume.site].remove_volume(id, volume.host).await?;
+    }
+    for (site, network) in &model.networks {
+        providers[site].remove_network(network.value).await?;
+    }
+    Ok(())
 }

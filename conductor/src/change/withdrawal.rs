@@ -8,23 +8,23 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::name::InstanceId;
 use ancor_store::{Lease, Write};
 
-use super::Change;
 use super::takeover::with_stored_halt;
+use super::{Change, pipeline, run};
 use crate::event::Event;
 use crate::executor::{self, Controls, Effects, Withdrawal};
 use crate::reconcile::Order;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::health::{Check, Checks, Verdict};
-use crate::state::notes;
 use crate::state::record::put;
+use crate::state::{kinds, notes, secrets};
 use crate::{Error, Result};
 
 const LOOKS: Duration = Duration::from_millis(500);
 
 /// Holds an environment in which a user's change is unfinished.
 pub struct StagedWithdrawal<'a> {
-    conductor: &'a Conductor,
+    context: &'a Context,
     lease: Lease,
     environment: Environment,
     effects: Effects,
@@ -34,8 +34,8 @@ pub struct StagedWithdrawal<'a> {
 impl StagedWithdrawal<'_> {
     /// Corrects the lists, and leaves the unfinished change where it is. It gives way to a user's command.
     pub async fn run(self, controls: &Controls<'_>) -> Result<()> {
-        let Self { conductor, lease, mut environment, effects, mut found } = self;
-        let (store, name) = (conductor.store(), environment.name.clone());
+        let Self { context, lease, mut environment, effects, mut found } = self;
+        let (store, name) = (context.store(), environment.name.clone());
         let run = run_id(environment.header.revision);
         let withdraw = async |controls: &Controls| {
             let mut withdrawal = Withdrawal::new(store, &lease, &effects, controls);
@@ -43,7 +43,7 @@ impl StagedWithdrawal<'_> {
         };
         let failures = with_stored_halt(store, &name, &run, controls, withdraw).await;
         drop(lease);
-        conductor.end_withdrawal(&name, environment.header.revision).await?;
+        end_withdrawal(context, &name, environment.header.revision).await?;
         let failures = failures?;
         if failures.is_empty() { Ok(()) } else { Err(Error::Unfinished { failures }) }
     }
@@ -59,7 +59,7 @@ impl Change<'_> {
     ) -> Result<(T, Checks)> {
         let (name, work) = (&self.environment.name, Box::pin(lease.tenure.clone().during(work)));
         let (done, withdrawn) =
-            self.conductor.withdrawing_during(name, lease, controls, work).await?;
+            withdrawing_during(self.context, name, lease, controls, work).await?;
         Ok((done?, withdrawn))
     }
 
@@ -67,7 +67,7 @@ impl Change<'_> {
     pub(super) async fn take_in(&mut self, withdrawn: &Checks) -> Result<()> {
         if !withdrawn.is_empty() {
             let Environment { model, header, .. } =
-                self.conductor.environment(&self.environment.name).await?;
+                self.context.environment(&self.environment.name).await?;
             let own = &mut self.environment;
             (own.model, own.header.revision, own.header.changed_at) =
                 (model, header.revision, header.changed_at);
@@ -79,7 +79,7 @@ impl Change<'_> {
     /// environment for a withdrawal, and the caller must then drop the change.
     pub async fn until_in_the_way(&self) -> Error {
         let requests = async || {
-            let taken = notes::take_withdrawals(self.conductor.store(), &self.environment.name);
+            let taken = notes::take_withdrawals(self.context.store(), &self.environment.name);
             taken.await.unwrap_or_default()
         };
         // An earlier change may have left one, and the supervisor asks again in each round.
@@ -98,131 +98,135 @@ impl Change<'_> {
     }
 }
 
-impl Conductor {
-    /// Asks whichever process runs the change to withdraw the order's instances.
-    pub(crate) async fn ask_to_withdraw(&self, name: &str, order: &Order) -> Result<()> {
-        notes::ask_to_withdraw(self.store(), name, &failed(order).into_keys().collect()).await
-    }
+/// Asks whichever process runs the change to withdraw the order's instances.
+pub(crate) async fn ask_to_withdraw(context: &Context, name: &str, order: &Order) -> Result<()> {
+    notes::ask_to_withdraw(context.store(), name, &failed(order).into_keys().collect()).await
+}
 
-    /// Takes an environment in which a user's change is unfinished. A note outlasts the lease at both
-    /// ends, so that a user's command which finds the environment locked knows that it can ask for it.
-    pub(crate) async fn stage_withdrawal(
-        &self,
-        name: &str,
-        order: &Order,
-    ) -> Result<StagedWithdrawal<'_>> {
-        let note = put(notes::WITHDRAWING, String::new(), Some(&(order.revision + 1)))?;
-        self.store.note(&notes::space(name), vec![note]).await?;
-        let staged = self.take_for_withdrawal(name, order).await;
-        if staged.is_err() {
-            self.end_withdrawal(name, order.revision + 1).await?;
+/// Takes an environment in which a user's change is unfinished. A note outlasts the lease at both
+/// ends, so that a user's command which finds the environment locked knows that it can ask for it.
+pub(crate) async fn stage_withdrawal<'c>(
+    context: &'c Context,
+    name: &str,
+    order: &Order,
+) -> Result<StagedWithdrawal<'c>> {
+    let note = put(notes::WITHDRAWING, String::new(), Some(&(order.revision + 1)))?;
+    context.store.note(&notes::space(name), vec![note]).await?;
+    let staged = take_for_withdrawal(context, name, order).await;
+    if staged.is_err() {
+        end_withdrawal(context, name, order.revision + 1).await?;
+    }
+    staged
+}
+
+async fn end_withdrawal(context: &Context, name: &str, revision: u64) -> Result<()> {
+    if notes::get(context.store(), name, notes::WITHDRAWING).await? != Some(revision) {
+        return Ok(());
+    }
+    Ok(context.store.note(&notes::space(name), vec![Write::DeleteKind(notes::WITHDRAWING)]).await?)
+}
+
+async fn take_for_withdrawal<'c>(
+    context: &'c Context,
+    name: &str,
+    order: &Order,
+) -> Result<StagedWithdrawal<'c>> {
+    let lease = context.store.lease(name).await?;
+    kinds::refuse_unknown_kinds(context, name).await?;
+    context.check_store(name).await?;
+    let mut environment = context.environment(name).await?;
+    if environment.active.is_none() || environment.header.revision != order.revision {
+        return Err(Error::Locked { environment: name.into(), holder: "someone else".into() });
+    }
+    let effects = Effects { gives_way: true, ..withdrawal_effects(context, &environment).await? };
+    outdate_plans(context, &mut environment, &lease).await?;
+    Ok(StagedWithdrawal { context: context, lease, environment, effects, found: failed(order) })
+}
+
+/// The id under which a withdrawal that holds the environment can be asked to halt.
+pub(super) async fn running_withdrawal(
+    context: &Context,
+    environment: &Environment,
+) -> Result<Option<String>> {
+    let revision = notes::get(context.store(), &environment.name, notes::WITHDRAWING).await?;
+    // A server that has died leaves its note behind.
+    Ok(revision.filter(|it| *it >= environment.header.revision).map(run_id))
+}
+
+/// Runs work that holds an environment and changes none of its instances, such as planning or building an
+/// image. It makes the supervisor's withdrawals meanwhile, and returns the instances that those were for.
+/// If there are any, the stored model has changed.
+pub(super) async fn withdrawing_during<T>(
+    context: &Context,
+    name: &str,
+    lease: &Lease,
+    controls: &Controls<'_>,
+    work: impl Future<Output = T>,
+) -> Result<(T, Checks)> {
+    let mut withdrawn = Checks::new();
+    let look = async || {
+        let asked = notes::take_withdrawals(context.store(), name).await.unwrap_or_default();
+        let withdrawing = withdraw(context, name, lease, controls, &asked, &mut withdrawn);
+        if !asked.is_empty()
+            && let Err(error) = Box::pin(withdrawing).await
+        {
+            let why = error.in_one_line();
+            (controls.observer)(Event::Preparing(&format!(
+                "warning: cannot withdraw a failed instance: {why}"
+            )));
         }
-        staged
-    }
+        Ok(())
+    };
+    let done = executor::looking_during(work, look).await?;
+    Ok((done, withdrawn))
+}
 
-    async fn end_withdrawal(&self, name: &str, revision: u64) -> Result<()> {
-        if notes::get(self.store(), name, notes::WITHDRAWING).await? != Some(revision) {
-            return Ok(());
-        }
-        Ok(self
-            .store
-            .note(&notes::space(name), vec![Write::DeleteKind(notes::WITHDRAWING)])
-            .await?)
+async fn withdraw(
+    context: &Context,
+    name: &str,
+    lease: &Lease,
+    controls: &Controls<'_>,
+    asked: &BTreeSet<InstanceId>,
+    withdrawn: &mut Checks,
+) -> Result<()> {
+    kinds::refuse_unknown_kinds(context, name).await?;
+    let mut environment = context.environment(name).await?;
+    let effects = withdrawal_effects(context, &environment).await?;
+    let model = &environment.model;
+    let mut found = executor::confirm(&effects.checker, model, asked).await;
+    found.extend(asked.iter().filter_map(|id| {
+        let why = model.instances.get(id)?.failure.as_ref()?;
+        Some((id.clone(), Check::new(Verdict::Failing, why)))
+    }));
+    if found.is_empty() || !Withdrawal::would_correct_a_list(model, &effects.target, &found) {
+        return Ok(());
     }
+    context.check_store(name).await?;
+    withdrawn.extend(found);
+    outdate_plans(context, &mut environment, lease).await?;
+    Withdrawal::new(context.store(), lease, &effects, controls)
+        .run(&mut environment, withdrawn)
+        .await
+}
 
-    async fn take_for_withdrawal(&self, name: &str, order: &Order) -> Result<StagedWithdrawal<'_>> {
-        let lease = self.store.lease(name).await?;
-        self.refuse_unknown_kinds(name).await?;
-        self.check_store(name).await?;
-        let mut environment = self.environment(name).await?;
-        if environment.active.is_none() || environment.header.revision != order.revision {
-            return Err(Error::Locked { environment: name.into(), holder: "someone else".into() });
-        }
-        let effects = Effects { gives_way: true, ..self.withdrawal_effects(&environment).await? };
-        self.outdate_plans(&mut environment, &lease).await?;
-        Ok(StagedWithdrawal { conductor: self, lease, environment, effects, found: failed(order) })
-    }
+async fn withdrawal_effects(context: &Context, environment: &Environment) -> Result<Effects> {
+    let latest =
+        environment.latest().ok_or_else(|| Error::Gone(environment.name.clone().into()))?;
+    let connections = pipeline::connect(context, environment, BTreeSet::new(), false).await?;
+    let vault =
+        secrets::vault_for(context, environment, &latest.target.blueprint, false, false).await?;
+    run::build_effects(context, environment, &latest.target, &connections.providers, &vault).await
+}
 
-    /// The id under which a withdrawal that holds the environment can be asked to halt.
-    pub(super) async fn running_withdrawal(
-        &self,
-        environment: &Environment,
-    ) -> Result<Option<String>> {
-        let revision = notes::get(self.store(), &environment.name, notes::WITHDRAWING).await?;
-        // A server that has died leaves its note behind.
-        Ok(revision.filter(|it| *it >= environment.header.revision).map(run_id))
-    }
-
-    /// Runs work that holds an environment and changes none of its instances, such as planning or building an
-    /// image. It makes the supervisor's withdrawals meanwhile, and returns the instances that those were for.
-    /// If there are any, the stored model has changed.
-    pub(super) async fn withdrawing_during<T>(
-        &self,
-        name: &str,
-        lease: &Lease,
-        controls: &Controls<'_>,
-        work: impl Future<Output = T>,
-    ) -> Result<(T, Checks)> {
-        let mut withdrawn = Checks::new();
-        let look = async || {
-            let asked = notes::take_withdrawals(self.store(), name).await.unwrap_or_default();
-            let withdrawing = self.withdraw(name, lease, controls, &asked, &mut withdrawn);
-            if !asked.is_empty()
-                && let Err(error) = Box::pin(withdrawing).await
-            {
-                let why = error.in_one_line();
-                (controls.observer)(Event::Preparing(&format!(
-                    "warning: cannot withdraw a failed instance: {why}"
-                )));
-            }
-            Ok(())
-        };
-        let done = executor::looking_during(work, look).await?;
-        Ok((done, withdrawn))
-    }
-
-    async fn withdraw(
-        &self,
-        name: &str,
-        lease: &Lease,
-        controls: &Controls<'_>,
-        asked: &BTreeSet<InstanceId>,
-        withdrawn: &mut Checks,
-    ) -> Result<()> {
-        self.refuse_unknown_kinds(name).await?;
-        let mut environment = self.environment(name).await?;
-        let effects = self.withdrawal_effects(&environment).await?;
-        let model = &environment.model;
-        let mut found = executor::confirm(&effects.checker, model, asked).await;
-        found.extend(asked.iter().filter_map(|id| {
-            let why = model.instances.get(id)?.failure.as_ref()?;
-            Some((id.clone(), Check::new(Verdict::Failing, why)))
-        }));
-        if found.is_empty() || !Withdrawal::would_correct_a_list(model, &effects.target, &found) {
-            return Ok(());
-        }
-        self.check_store(name).await?;
-        withdrawn.extend(found);
-        self.outdate_plans(&mut environment, lease).await?;
-        Withdrawal::new(self.store(), lease, &effects, controls)
-            .run(&mut environment, withdrawn)
-            .await
-    }
-
-    async fn withdrawal_effects(&self, environment: &Environment) -> Result<Effects> {
-        let latest =
-            environment.latest().ok_or_else(|| Error::Gone(environment.name.clone().into()))?;
-        let connections = self.connect(environment, BTreeSet::new(), false).await?;
-        let vault = self.vault_for(environment, &latest.target.blueprint, false, false).await?;
-        self.effects(environment, &latest.target, &connections.providers, &vault).await
-    }
-
-    /// A plan that was made before a withdrawal has the lists as they were.
-    async fn outdate_plans(&self, environment: &mut Environment, lease: &Lease) -> Result<()> {
-        environment.header.revision += 1;
-        environment.header.changed_at = environment.header.revision;
-        Ok(self.store.write(lease, vec![environment.write_header()?]).await?)
-    }
+/// A plan that was made before a withdrawal has the lists as they were.
+async fn outdate_plans(
+    context: &Context,
+    environment: &mut Environment,
+    lease: &Lease,
+) -> Result<()> {
+    environment.header.revision += 1;
+    environment.header.changed_at = environment.header.revision;
+    Ok(context.store.write(lease, vec![environment.write_header()?]).await?)
 }
 
 fn run_id(revision: u64) -> String {

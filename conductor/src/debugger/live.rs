@@ -20,7 +20,7 @@ use crate::executor::{Controls, Pilot};
 use crate::source::{Assignments, SpecFile};
 use crate::state::trace::{Label, Outcome, Trace};
 use crate::stateless::{Rehearsal, Stateless};
-use crate::{Error, Result};
+use crate::{Error, Result, query};
 
 /// Runs that try to make a failing one shorter.
 const MOST_CUTS: usize = 8;
@@ -266,7 +266,7 @@ impl Search<'_> {
                         .unwrap_or(false);
                 }
             }
-            let trace = scratch.conductor.trace(NAME, Some(revision)).await?;
+            let trace = query::show_trace(&scratch.context, NAME, Some(revision)).await?;
             if let Some(entry) = trace.steps.iter().find(|it| {
                 it.outcome == Outcome::Failed && it.step.kind == "create_network" && !is_done
             }) {

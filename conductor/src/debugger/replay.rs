@@ -16,7 +16,7 @@ use crate::source::{Assignments, SpecFile};
 use crate::state::environment::Environment;
 use crate::state::trace::{Inputs, Outcome, Trace};
 use crate::stateless::Stateless;
-use crate::{Error, Result};
+use crate::{Error, Result, query};
 
 pub struct Replay<'a> {
     pub trace: &'a Trace,
@@ -91,7 +91,7 @@ impl Replay<'_> {
             }
             let revision = scratch.next_revision().await;
             let environment =
-                scratch.conductor.environment(NAME).await.or_else(|_| Environment::new(NAME))?;
+                scratch.context.environment(NAME).await.or_else(|_| Environment::new(NAME))?;
             let mut is_done =
                 scratch.run(self.wish(&environment, to)?, &head.waivers, controls).await?;
             let mut plans = trace.steps.last().map_or(0, |it| it.plan).min(trace.steps.len());
@@ -102,7 +102,7 @@ impl Replay<'_> {
             }
             (replayed.departures, replayed.failures) = (script.departures(), scratch.failures());
             // A removal takes its trace with it, and a change with no steps has none.
-            let own = scratch.conductor.trace(NAME, Some(revision)).await.ok();
+            let own = query::show_trace(&scratch.context, NAME, Some(revision)).await.ok();
             let Some(own) = own.filter(|it| it.head.revision == revision) else { return Ok(()) };
             for name in own
                 .images

@@ -17,15 +17,15 @@ use ancor_sites::files;
 use ancor_sites::settings::{Site, SiteKind};
 use ancor_store::LockFile;
 
-use crate::change::{Edit, Request, Staging, Wish};
+use crate::change::{self, Edit, Request, Staging, Wish};
 use crate::config::Config;
 use crate::event::{Event, StepFailure};
 use crate::executor::{Controls, INJECTED};
 use crate::source::{Assignments, Library, SpecFile};
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::health::Health;
 use crate::state::trace::Trace;
-use crate::{Error, Result, random};
+use crate::{Error, Result, query, random};
 
 pub(super) const NAME: &str = "scratch";
 /// Of commit and repair, after a fault.
@@ -42,7 +42,7 @@ pub struct Lab {
 }
 
 pub(super) struct Scratch<'a> {
-    pub conductor: Conductor,
+    pub context: Context,
     controls: &'a Controls<'a>,
     /// Every step that has failed by itself, though a retry may have made up for it.
     failures: Mutex<Vec<StepFailure>>,
@@ -114,9 +114,9 @@ impl Lab {
         let home = self.folder().join(format!("{provider}-{}", &random::hex(1)[..8]));
         files::create_private(&self.folder())?;
         let _owner = claim(&home)?;
-        let conductor = self.open(&home, config.clone()).await?;
+        let context = self.open(&home, config.clone()).await?;
         let (scratch, mut halt) =
-            (Scratch { conductor, controls, failures: Mutex::default() }, controls.halt.clone());
+            (Scratch { context, controls, failures: Mutex::default() }, controls.halt.clone());
         let outcome = tokio::select! {
             biased;
             Ok(_) = halt.wait_for(|halt| *halt) => Err(Error::Refused("interrupted".into())),
@@ -153,8 +153,8 @@ impl Lab {
         self.home.join(NAME)
     }
 
-    async fn open(&self, home: &Path, config: Config) -> Result<Conductor> {
-        Conductor::open(home, config, self.library.clone(), Declared { relay: self.relay.clone() })
+    async fn open(&self, home: &Path, config: Config) -> Result<Context> {
+        Context::open(home, config, self.library.clone(), Declared { relay: self.relay.clone() })
             .await
     }
 
@@ -170,9 +170,9 @@ impl Lab {
                 let with_volumes = environment.model.volumes.values().map(|it| &it.site);
                 let named = environment.latest().into_iter().flat_map(|it| it.providers.keys());
                 let sites = environment.model.networks.keys().chain(with_volumes).chain(named);
-                let conductor = self.open(home, copies(&model, &sites.cloned().collect())).await?;
+                let context = self.open(home, copies(&model, &sites.cloned().collect())).await?;
                 // Hooks that drain and wait would only keep it longer.
-                conductor.raze(NAME).await?;
+                change::raze(&context, NAME).await?;
             }
         }
         fs::remove_dir_all(home).map_err(Error::io("remove", home))
@@ -220,10 +220,13 @@ impl Scratch<'_> {
             ..self.controls.clone()
         };
         let waivers = Waivers { any_downtime: true, ..Waivers::default() };
-        let change = self
-            .conductor
-            .stage_wish(NAME, wish, &Staging { waivers, ..Staging::default() })
-            .await?;
+        let change = change::stage_wish(
+            &self.context,
+            NAME,
+            wish,
+            &Staging { waivers, ..Staging::default() },
+        )
+        .await?;
         change.run(&controls).await.map_err(|error| match error {
             Error::Unfinished { .. } => Error::Refused(format!(
                 "what the change starts from could not be deployed: {}. Explore that deployment first",
@@ -252,7 +255,7 @@ impl Scratch<'_> {
             (controls.observer)(event);
         };
         let staging = Staging { waivers: waivers.clone(), ..Staging::default() };
-        let change = self.conductor.stage_wish(NAME, wish, &staging).await?;
+        let change = change::stage_wish(&self.context, NAME, wish, &staging).await?;
         match change.run(&Controls { observer, ..controls.clone() }).await {
             Err(Error::Unfinished { .. }) => Ok(false),
             // The caller checks the instances itself.
@@ -267,7 +270,7 @@ impl Scratch<'_> {
 
     /// The number of the change that is to begin next.
     pub async fn next_revision(&self) -> u64 {
-        self.conductor.environment(NAME).await.map_or(0, |it| it.header.revision) + 1
+        self.context.environment(NAME).await.map_or(0, |it| it.header.revision) + 1
     }
 
     /// With no fault, any failure is trouble. After one, only what commit and repair cannot mend.
@@ -322,7 +325,7 @@ impl Scratch<'_> {
         let mut ailment = None;
         for pause in [0, 1].map(Duration::from_secs) {
             tokio::time::sleep(pause).await;
-            let rows = match self.conductor.status(NAME).await {
+            let rows = match query::status(&self.context, NAME).await {
                 Err(Error::NotFound { .. }) => Vec::new(),
                 rows => rows?,
             };

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Recipient, Route, Topic};
 use crate::reconcile::Decision;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::kinds::OUTBOX;
 use crate::state::record::{decode, put};
 use crate::{Result, random};
@@ -45,139 +45,136 @@ struct Letter {
     due: Timestamp,
 }
 
-impl Conductor {
-    /// Fails if a secret or a password cannot be read. Makes the home's webhook secret if it is needed.
-    pub fn check_recipients(&self) -> Result<()> {
-        self.config().notify.iter().try_for_each(|it| match &it.route {
-            Route::Webhook { secret_file, .. } => {
-                webhook::key(self.home(), secret_file.as_deref()).map(drop)
-            }
-            Route::Mail(mail) => mail::credentials(mail).map(drop),
-        })
-    }
-
-    pub(crate) async fn post(
-        &self,
-        environment: &str,
-        decisions: &[Decision],
-        at: Timestamp,
-    ) -> Result<()> {
-        if decisions.is_empty() {
-            return Ok(());
+/// Fails if a secret or a password cannot be read. Makes the home's webhook secret if it is needed.
+pub fn check_recipients(context: &Context) -> Result<()> {
+    context.config.notify.iter().try_for_each(|it| match &it.route {
+        Route::Webhook { secret_file, .. } => {
+            webhook::key(&context.home, secret_file.as_deref()).map(drop)
         }
-        let (catalogue, mut batch) = (self.catalogue().await?, Vec::new());
-        let requester = catalogue.requests.get(environment).and_then(|it| it.email.clone());
-        for (_, topic) in Topic::WORDS {
-            let told: Vec<_> =
-                decisions.iter().filter(|it| it.kind.topic() == Some(topic)).collect();
-            let wants = |it: &&Recipient| {
-                (it.topics.is_empty() || it.topics.contains(&topic))
-                    && (it.environments.is_empty()
-                        || it.environments.iter().any(|it| it == environment))
+        Route::Mail(mail) => mail::credentials(mail).map(drop),
+    })
+}
+
+pub(crate) async fn post(
+    context: &Context,
+    environment: &str,
+    decisions: &[Decision],
+    at: Timestamp,
+) -> Result<()> {
+    if decisions.is_empty() {
+        return Ok(());
+    }
+    let (catalogue, mut batch) = (context.catalogue().await?, Vec::new());
+    let requester = catalogue.requests.get(environment).and_then(|it| it.email.clone());
+    for (_, topic) in Topic::WORDS {
+        let told: Vec<_> = decisions.iter().filter(|it| it.kind.topic() == Some(topic)).collect();
+        let wants = |it: &&Recipient| {
+            (it.topics.is_empty() || it.topics.contains(&topic))
+                && (it.environments.is_empty()
+                    || it.environments.iter().any(|it| it == environment))
+        };
+        let recipients = context.config.notify.iter().filter(wants).filter(|_| !told.is_empty());
+        let copy = mail_route(context).zip(requester.clone());
+        let copy = copy.filter(|_| topic.is_for_requester() && !told.is_empty());
+        let copy = copy.map(|(route, address)| (key_of(route), Some(address)));
+        let all: BTreeSet<_> = recipients.map(|it| (key_of(&it.route), None)).chain(copy).collect();
+        for (to, requester) in all {
+            let letter = Letter {
+                id: format!("msg_{}", random::hex(2)),
+                to,
+                requester,
+                environment: environment.into(),
+                topic,
+                at,
+                decisions: told.iter().copied().take(MOST_DECISIONS).cloned().collect(),
+                omitted: told.len().saturating_sub(MOST_DECISIONS),
+                tries: 0,
+                due: at,
             };
-            let recipients = self.config().notify.iter().filter(wants).filter(|_| !told.is_empty());
-            let copy = self.mail_route().zip(requester.clone());
-            let copy = copy.filter(|_| topic.is_for_requester() && !told.is_empty());
-            let copy = copy.map(|(route, address)| (key_of(route), Some(address)));
-            let all: BTreeSet<_> =
-                recipients.map(|it| (key_of(&it.route), None)).chain(copy).collect();
-            for (to, requester) in all {
-                let letter = Letter {
-                    id: format!("msg_{}", random::hex(2)),
-                    to,
-                    requester,
-                    environment: environment.into(),
-                    topic,
-                    at,
-                    decisions: told.iter().copied().take(MOST_DECISIONS).cloned().collect(),
-                    omitted: told.len().saturating_sub(MOST_DECISIONS),
-                    tries: 0,
-                    due: at,
-                };
-                batch.push(put(LETTER, letter.id.clone(), Some(&letter))?);
-            }
+            batch.push(put(LETTER, letter.id.clone(), Some(&letter))?);
         }
-        if batch.is_empty() { Ok(()) } else { Ok(self.store().note(OUTBOX, batch).await?) }
     }
+    if batch.is_empty() { Ok(()) } else { Ok(context.store().note(OUTBOX, batch).await?) }
+}
 
-    /// Whether a requester can be told by e-mail.
-    pub fn can_mail(&self) -> bool {
-        self.mail_route().is_some()
-    }
+/// Whether a requester can be told by e-mail.
+pub fn can_mail(context: &Context) -> bool {
+    mail_route(context).is_some()
+}
 
-    fn mail_route(&self) -> Option<&Route> {
-        self.config().notify.iter().map(|it| &it.route).find(|it| matches!(it, Route::Mail(_)))
-    }
+fn mail_route(context: &Context) -> Option<&Route> {
+    context.config.notify.iter().map(|it| &it.route).find(|it| matches!(it, Route::Mail(_)))
+}
 
-    pub async fn notifications_waiting(&self) -> Result<usize> {
-        Ok(self.store().keys(OUTBOX, LETTER).await?.len())
-    }
+pub async fn notifications_waiting(context: &Context) -> Result<usize> {
+    Ok(context.store().keys(OUTBOX, LETTER).await?.len())
+}
 
-    /// Sends what is due, and returns a line for each failure.
-    pub async fn deliver(&self, now: Timestamp) -> Result<Vec<String>> {
-        let (mut due, mut complaints) = (BTreeMap::<_, Vec<Letter>>::new(), Vec::new());
-        for record in self.store().read(OUTBOX, &[LETTER]).await? {
-            let letter: Letter = decode(&record)?;
-            if now.duration_since(letter.at) > PATIENCE {
-                complaints.push(format!(
-                    "gave up after three days on the notification \"{}\"",
-                    letter.heading()
-                ));
-                self.store()
-                    .note(OUTBOX, vec![Write::Delete { kind: LETTER, key: record.key }])
-                    .await?;
-            // A time that is further off than any pause was noted by a clock that has been set back since.
-            } else if !(1..=LONGEST_PAUSE * 1000)
-                .contains(&(letter.due.duration_since(now).as_millis() as i64))
-            {
-                due.entry(letter.to.clone()).or_default().push(letter);
-            }
+/// Sends what is due, and returns a line for each failure.
+pub async fn deliver(context: &Context, now: Timestamp) -> Result<Vec<String>> {
+    let (mut due, mut complaints) = (BTreeMap::<_, Vec<Letter>>::new(), Vec::new());
+    for record in context.store().read(OUTBOX, &[LETTER]).await? {
+        let letter: Letter = decode(&record)?;
+        if now.duration_since(letter.at) > PATIENCE {
+            complaints.push(format!(
+                "gave up after three days on the notification \"{}\"",
+                letter.heading()
+            ));
+            context
+                .store()
+                .note(OUTBOX, vec![Write::Delete { kind: LETTER, key: record.key }])
+                .await?;
+        // A time that is further off than any pause was noted by a clock that has been set back since.
+        } else if !(1..=LONGEST_PAUSE * 1000)
+            .contains(&(letter.due.duration_since(now).as_millis() as i64))
+        {
+            due.entry(letter.to.clone()).or_default().push(letter);
         }
-        let routes = self.config().notify.iter().map(|it| &it.route);
-        let runs = routes
-            .filter_map(|route| Some(self.deliver_to(route, due.remove(&key_of(route))?, now)));
-        for complaint in join_all(runs.collect::<Vec<_>>()).await {
-            complaints.extend(complaint?);
-        }
-        Ok(complaints)
     }
+    let routes = context.config.notify.iter().map(|it| &it.route);
+    let runs = routes
+        .filter_map(|route| Some(deliver_to(context, route, due.remove(&key_of(route))?, now)));
+    for complaint in join_all(runs.collect::<Vec<_>>()).await {
+        complaints.extend(complaint?);
+    }
+    Ok(complaints)
+}
 
-    /// Stops at the first failure. The letter that has failed then goes last, so that it blocks no other.
-    async fn deliver_to(
-        &self,
-        route: &Route,
-        mut letters: Vec<Letter>,
-        now: Timestamp,
-    ) -> Result<Option<String>> {
-        letters.sort_by_key(|it| (it.due, it.at));
-        for mut letter in letters {
-            let sending = async {
-                match route {
-                    Route::Webhook { url, secret_file } => {
-                        webhook::send(url, self.home(), secret_file.as_deref(), &letter).await
-                    }
-                    Route::Mail(mail) => mail::send(mail, &letter).await,
+/// Stops at the first failure. The letter that has failed then goes last, so that it blocks no other.
+async fn deliver_to(
+    context: &Context,
+    route: &Route,
+    mut letters: Vec<Letter>,
+    now: Timestamp,
+) -> Result<Option<String>> {
+    letters.sort_by_key(|it| (it.due, it.at));
+    for mut letter in letters {
+        let sending = async {
+            match route {
+                Route::Webhook { url, secret_file } => {
+                    webhook::send(url, &context.home, secret_file.as_deref(), &letter).await
                 }
-            };
-            let outcome = tokio::time::timeout(ANSWER_TIME, sending)
-                .await
-                .unwrap_or(Err("it did not answer".into()));
-            let pause = 2i64.pow(letter.tries.min(16)).min(LONGEST_PAUSE);
-            (letter.tries, letter.due) = (letter.tries + 1, now + SignedDuration::from_secs(pause));
-            let kept = outcome.is_err().then_some(&letter);
-            self.store().note(OUTBOX, vec![put(LETTER, letter.id.clone(), kept)?]).await?;
-            if let Err(why) = outcome {
-                let whom = match route {
-                    Route::Webhook { url, .. } => url.origin().ascii_serialization(),
-                    Route::Mail(mail) => letter.requester.unwrap_or(mail.to.email.to_string()),
-                };
-                return Ok(Some(format!(
-                    "cannot notify {whom}, and will try again in {pause}s: {why}"
-                )));
+                Route::Mail(mail) => mail::send(mail, &letter).await,
             }
+        };
+        let outcome = tokio::time::timeout(ANSWER_TIME, sending)
+            .await
+            .unwrap_or(Err("it did not answer".into()));
+        let pause = 2i64.pow(letter.tries.min(16)).min(LONGEST_PAUSE);
+        (letter.tries, letter.due) = (letter.tries + 1, now + SignedDuration::from_secs(pause));
+        let kept = outcome.is_err().then_some(&letter);
+        context.store().note(OUTBOX, vec![put(LETTER, letter.id.clone(), kept)?]).await?;
+        if let Err(why) = outcome {
+            let whom = match route {
+                Route::Webhook { url, .. } => url.origin().ascii_serialization(),
+                Route::Mail(mail) => letter.requester.unwrap_or(mail.to.email.to_string()),
+            };
+            return Ok(Some(format!(
+                "cannot notify {whom}, and will try again in {pause}s: {why}"
+            )));
         }
-        Ok(None)
     }
+    Ok(None)
 }
 
 fn key_of(route: &Route) -> String {

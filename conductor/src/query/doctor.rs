@@ -6,9 +6,12 @@ use ancor_sites::transport::{Command, capture};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::{outlook, supervision};
 use crate::runtime::master::Master;
-use crate::state::context::Conductor;
+use crate::runtime::sites;
+use crate::state::Context;
 use crate::state::kinds::LEADERSHIP;
+use crate::state::{secrets, snapshot};
 use crate::{Error, Result};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -30,109 +33,109 @@ impl Finding {
     }
 }
 
-impl Conductor {
-    pub async fn doctor(&self) -> Result<Vec<Finding>> {
-        self.store.check().await?;
-        let environments = self.environments().await?;
-        let python = find_program("python3").map(|path| path.display().to_string());
-        let python = python.ok_or("not in PATH; the quick start needs it".into());
-        let mut findings = vec![
-            Finding::new("home".into(), Ok(self.home.display().to_string()), true),
-            Finding::new("store".into(), self.try_store().await.map_err(|it| it.to_string()), true),
-            Finding::new("python3".into(), python, false),
-        ];
-        for (name, site) in &self.config.sites {
-            let owner = Owner::new("doctor", "doctor", &self.home);
-            let described = async { self.connector.connect(site, owner).await?.describe().await };
-            let mut outcome = described.await.map_err(|error| error.to_string());
-            if let Some(folder) = site.module_path.iter().find(|folder| !folder.is_dir()) {
-                outcome = Err(format!("{} in its `module_path` is not a folder", folder.display()));
-            }
-            let matters = self.config.default_site.as_ref() == Some(name)
-                || environments.iter().any(|it| it.sites.contains(name));
-            findings.push(Finding::new(format!("site {name}"), outcome, matters));
-            if let Some(settings) = &site.puppet {
-                let outcome = async { Master::new(settings)?.check().await }.await;
-                let outcome = outcome.map_err(|error| error.to_string());
-                findings.push(Finding::new(format!("master of {name}"), outcome, matters));
-            }
+pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
+    context.store.check().await?;
+    let environments = outlook::list_environments(context).await?;
+    let python = find_program("python3").map(|path| path.display().to_string());
+    let python = python.ok_or("not in PATH; the quick start needs it".into());
+    let mut findings = vec![
+        Finding::new("home".into(), Ok(context.home.display().to_string()), true),
+        Finding::new("store".into(), try_store(context).await.map_err(|it| it.to_string()), true),
+        Finding::new("python3".into(), python, false),
+    ];
+    for (name, site) in &context.config.sites {
+        let owner = Owner::new("doctor", "doctor", &context.home);
+        let described = async { context.connector.connect(site, owner).await?.describe().await };
+        let mut outcome = described.await.map_err(|error| error.to_string());
+        if let Some(folder) = site.module_path.iter().find(|folder| !folder.is_dir()) {
+            outcome = Err(format!("{} in its `module_path` is not a folder", folder.display()));
         }
-        for environment in environments {
-            let undeclared =
-                environment.sites.iter().find(|it| !self.config.sites.contains_key(*it));
-            let damage =
-                self.store.check_values(&environment.slug).await.err().map(|it| it.to_string());
-            let outcome = match (undeclared, environment.state.as_str()) {
-                (_, "unreadable") => Err(environment.error.unwrap_or_default()),
-                _ if damage.is_some() => Err(damage.unwrap_or_default()),
-                (Some(site), _) => Err(format!("its site `{site}` is not in ancor.yaml")),
-                (_, "unfinished") => {
-                    Err("a change is unfinished; run `ancor environment commit`".into())
-                }
-                (_, state) => Ok(state.into()),
-            };
-            findings.push(Finding::new(format!("environment {}", environment.slug), outcome, true));
-            findings.extend(self.try_access(&environment.slug).await);
-            let lapse = self.lapse_of_supervision(&environment.slug).await.unwrap_or_default();
-            findings.extend(lapse.map(|it| {
-                Finding::new(format!("supervisor of {}", environment.slug), Err(it), true)
-            }));
+        let matters = context.config.default_site.as_ref() == Some(name)
+            || environments.iter().any(|it| it.sites.contains(name));
+        findings.push(Finding::new(format!("site {name}"), outcome, matters));
+        if let Some(settings) = &site.puppet {
+            let outcome = async { Master::new(settings)?.check().await }.await;
+            let outcome = outcome.map_err(|error| error.to_string());
+            findings.push(Finding::new(format!("master of {name}"), outcome, matters));
         }
-        Ok(findings)
     }
-
-    /// Whether this machine can open an environment's secrets, and log in to its instances on each cloud.
-    async fn try_access(&self, name: &str) -> Vec<Finding> {
-        /// A login to any of this many instances proves the way in.
-        const MOST_TRIED: usize = 3;
-        let Ok(snapshot) = self.snapshot(name).await else { return Vec::new() };
-        let (environment, model) = (&snapshot.environment, &snapshot.environment.model);
-        if let Err(error) = self.vault(environment) {
-            return vec![Finding::new(format!("secrets of {name}"), Err(error.to_string()), true)];
-        }
-        let mut findings = Vec::new();
-        for (site, _) in self.config.sites.iter().filter(|it| it.1.is_cloud()) {
-            let there = model.instances.values().filter(|it| it.placement.site == *site);
-            let serving =
-                there.filter(|it| it.is_in_service() && !model.build_of(it).method.is_baked());
-            let mut outcome = None;
-            for it in serving.take(MOST_TRIED).map(|it| &it.placement) {
-                let login = async {
-                    let transport = self.provider(environment, site).await?.transport(it);
-                    Ok::<_, Error>(capture(&*transport, &Command::new(&["true"]), &[]).await?)
-                };
-                let tried = login.await.map(|_| format!("logged in to {}", it.name));
-                if outcome.insert(tried.map_err(|it| it.in_one_line())).is_ok() {
-                    break;
-                }
+    for environment in environments {
+        let undeclared =
+            environment.sites.iter().find(|it| !context.config.sites.contains_key(*it));
+        let damage =
+            context.store.check_values(&environment.slug).await.err().map(|it| it.to_string());
+        let outcome = match (undeclared, environment.state.as_str()) {
+            (_, "unreadable") => Err(environment.error.unwrap_or_default()),
+            _ if damage.is_some() => Err(damage.unwrap_or_default()),
+            (Some(site), _) => Err(format!("its site `{site}` is not in ancor.yaml")),
+            (_, "unfinished") => {
+                Err("a change is unfinished; run `ancor environment commit`".into())
             }
-            findings.extend(
-                outcome.map(|it| Finding::new(format!("login to {name} at {site}"), it, true)),
-            );
+            (_, state) => Ok(state.into()),
+        };
+        findings.push(Finding::new(format!("environment {}", environment.slug), outcome, true));
+        findings.extend(try_access(context, &environment.slug).await);
+        let lapse = lapse_of_supervision(context, &environment.slug).await.unwrap_or_default();
+        findings.extend(
+            lapse.map(|it| {
+                Finding::new(format!("supervisor of {}", environment.slug), Err(it), true)
+            }),
+        );
+    }
+    Ok(findings)
+}
+
+/// Whether this machine can open an environment's secrets, and log in to its instances on each cloud.
+async fn try_access(context: &Context, name: &str) -> Vec<Finding> {
+    /// A login to any of this many instances proves the way in.
+    const MOST_TRIED: usize = 3;
+    let Ok(snapshot) = snapshot::load(context, name).await else { return Vec::new() };
+    let (environment, model) = (&snapshot.environment, &snapshot.environment.model);
+    if let Err(error) = secrets::open_vault(context, environment) {
+        return vec![Finding::new(format!("secrets of {name}"), Err(error.to_string()), true)];
+    }
+    let mut findings = Vec::new();
+    for (site, _) in context.config.sites.iter().filter(|it| it.1.is_cloud()) {
+        let there = model.instances.values().filter(|it| it.placement.site == *site);
+        let serving =
+            there.filter(|it| it.is_in_service() && !model.build_of(it).method.is_baked());
+        let mut outcome = None;
+        for it in serving.take(MOST_TRIED).map(|it| &it.placement) {
+            let login = async {
+                let transport =
+                    sites::connect_provider(context, environment, site).await?.transport(it);
+                Ok::<_, Error>(capture(&*transport, &Command::new(&["true"]), &[]).await?)
+            };
+            let tried = login.await.map(|_| format!("logged in to {}", it.name));
+            if outcome.insert(tried.map_err(|it| it.in_one_line())).is_ok() {
+                break;
+            }
         }
         findings
+            .extend(outcome.map(|it| Finding::new(format!("login to {name} at {site}"), it, true)));
     }
+    findings
+}
 
-    /// Taking a lease is a write that changes no record, so it shows a full or read-only disk.
-    async fn try_store(&self) -> Result<String> {
-        match self.store.lease("@doctor").await {
-            Ok(_) | Err(ancor_store::Error::Locked { .. }) => {}
-            Err(error) => return Err(error.into()),
-        }
-        for space in self.store.stamps().await?.keys().filter(|it| it.starts_with('@')) {
-            self.store.check_values(space).await?;
-        }
-        Ok(self.store.describe())
+/// Taking a lease is a write that changes no record, so it shows a full or read-only disk.
+async fn try_store(context: &Context) -> Result<String> {
+    match context.store.lease("@doctor").await {
+        Ok(_) | Err(ancor_store::Error::Locked { .. }) => {}
+        Err(error) => return Err(error.into()),
     }
+    for space in context.store.stamps().await?.keys().filter(|it| it.starts_with('@')) {
+        context.store.check_values(space).await?;
+    }
+    Ok(context.store.describe())
+}
 
-    /// What is wrong if a server is the supervisor, and has stopped checking an environment.
-    async fn lapse_of_supervision(&self, environment: &str) -> Result<Option<String>> {
-        let supervision = self.supervision(environment).await?;
-        let last = supervision.checked_at.filter(|_| !supervision.watched);
-        let is_led = last.is_some() && self.store.is_leased(LEADERSHIP).await?;
-        let is_deployed = self.snapshot(environment).await?.environment.latest().is_some();
-        Ok(last.filter(|_| is_led && is_deployed).map(|it| {
-            format!("a server is the supervisor, but has not finished a round since {it:.0}. See that server's log")
-        }))
-    }
+/// What is wrong if a server is the supervisor, and has stopped checking an environment.
+async fn lapse_of_supervision(context: &Context, environment: &str) -> Result<Option<String>> {
+    let supervision = supervision::show_supervision(context, environment).await?;
+    let last = supervision.checked_at.filter(|_| !supervision.watched);
+    let is_led = last.is_some() && context.store.is_leased(LEADERSHIP).await?;
+    let is_deployed = snapshot::load(context, environment).await?.environment.latest().is_some();
+    Ok(last.filter(|_| is_led && is_deployed).map(|it| {
+        format!("a server is the supervisor, but has not finished a round since {it:.0}. See that server's log")
+    }))
 }

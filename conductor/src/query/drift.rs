@@ -5,69 +5,59 @@ use ancor_sites::layout::{Drift, DriftKind};
 use ancor_sites::provider::Providers;
 
 use crate::runtime::checker::TRIES;
-use crate::runtime::inspector::can_be_judged;
-use crate::runtime::sites::layout_at;
-use crate::state::context::Conductor;
+use crate::runtime::inspector::{self, can_be_judged};
+use crate::runtime::sites::{self, layout_at};
+use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::health::Verdict;
 use crate::{Error, Result};
 
-impl Conductor {
-    pub async fn drift(&self, name: &str) -> Result<Vec<Drift>> {
-        let environment = self.environment(name).await?;
-        if environment.active.is_some() && self.store.is_leased(name).await? {
-            return Err(Error::Refused(format!(
-                "`{name}` is being changed, so its sites differ from it. Ask again once that has ended"
-            ).into()));
-        }
-        let with_volumes = environment.model.volumes.values().map(|it| &it.site).collect();
-        let mut found = Vec::new();
-        let providers = self.providers(&environment, with_volumes).await?;
-        for (site, provider) in &providers {
-            let layout = layout_at(&environment, site);
-            found.extend(provider.drift(&layout).await?);
-            found.extend(provider.outdated(&layout).await?);
-        }
-        found.extend(self.failed_services(&environment, &providers, &found).await);
-        found.sort();
-        Ok(found)
+pub async fn find_drift(context: &Context, name: &str) -> Result<Vec<Drift>> {
+    let environment = context.environment(name).await?;
+    if environment.active.is_some() && context.store.is_leased(name).await? {
+        return Err(Error::Refused(format!(
+            "`{name}` is being changed, so its sites differ from it. Ask again once that has ended"
+        ).into()));
     }
+    let with_volumes = environment.model.volumes.values().map(|it| &it.site).collect();
+    let mut found = Vec::new();
+    let providers = sites::connect_providers(context, &environment, with_volumes).await?;
+    for (site, provider) in &providers {
+        let layout = layout_at(&environment, site);
+        found.extend(provider.drift(&layout).await?);
+        found.extend(provider.outdated(&layout).await?);
+    }
+    found.extend(failed_services(context, &environment, &providers, &found).await);
+    found.sort();
+    Ok(found)
+}
 
-    /// The instances whose machine is as it should be, and whose service is not.
-    async fn failed_services(
-        &self,
-        environment: &Environment,
-        providers: &Providers,
-        known: &[Drift],
-    ) -> Vec<Drift> {
-        let model = &environment.model;
-        let is_known = |it: &Instance| {
-            let kinds = [
-                DriftKind::Missing,
-                DriftKind::Stopped,
-                DriftKind::Unreachable,
-                DriftKind::Transient,
-            ];
-            known
-                .iter()
-                .any(|drift| drift.subject == it.placement.name && kinds.contains(&drift.kind))
+/// The instances whose machine is as it should be, and whose service is not.
+async fn failed_services(
+    context: &Context,
+    environment: &Environment,
+    providers: &Providers,
+    known: &[Drift],
+) -> Vec<Drift> {
+    let model = &environment.model;
+    let is_known = |it: &Instance| {
+        let kinds =
+            [DriftKind::Missing, DriftKind::Stopped, DriftKind::Unreachable, DriftKind::Transient];
+        known.iter().any(|drift| drift.subject == it.placement.name && kinds.contains(&drift.kind))
+    };
+    let serving = model.instances.values().filter(|it| can_be_judged(it, false) && !is_known(it));
+    let serving: Vec<_> = serving.filter(|it| it.is_in_service() || it.failure.is_some()).collect();
+    let checker = inspector::build_checker(context, environment, providers).await;
+    let checks = checker.check_all(model, serving.iter().copied(), TRIES).await;
+    let failed = serving.into_iter().filter_map(|it| {
+        let check = &checks[&it.placement.id];
+        let (kind, detail) = match check.verdict {
+            Verdict::Healthy => (DriftKind::Failed, it.failure.clone()?),
+            Verdict::Unreachable => (DriftKind::Unreachable, check.detail.clone()),
+            _ => (DriftKind::Failed, check.detail.clone()),
         };
-        let serving =
-            model.instances.values().filter(|it| can_be_judged(it, false) && !is_known(it));
-        let serving: Vec<_> =
-            serving.filter(|it| it.is_in_service() || it.failure.is_some()).collect();
-        let checker = self.checker(environment, providers).await;
-        let checks = checker.check_all(model, serving.iter().copied(), TRIES).await;
-        let failed = serving.into_iter().filter_map(|it| {
-            let check = &checks[&it.placement.id];
-            let (kind, detail) = match check.verdict {
-                Verdict::Healthy => (DriftKind::Failed, it.failure.clone()?),
-                Verdict::Unreachable => (DriftKind::Unreachable, check.detail.clone()),
-                _ => (DriftKind::Failed, check.detail.clone()),
-            };
-            let (site, subject) = (it.placement.site.clone(), it.placement.name.clone());
-            Some(Drift { site, kind, subject, detail })
-        });
-        failed.collect()
-    }
+        let (site, subject) = (it.placement.site.clone(), it.placement.name.clone());
+        Some(Drift { site, kind, subject, detail })
+    });
+    failed.collect()
 }

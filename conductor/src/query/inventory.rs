@@ -5,47 +5,44 @@ use serde_json::{Map, Value, json};
 
 use super::lookup::shown;
 use crate::Result;
-use crate::state::context::Conductor;
+use crate::runtime::sites;
+use crate::state::Context;
+use crate::state::{secrets, snapshot};
 
-impl Conductor {
-    /// A group for each role, and each instance's published data as its variables.
-    pub async fn inventory(&self, name: &str, reveals: bool) -> Result<Value> {
-        let snapshot = self.snapshot(name).await?;
-        let (environment, model) = (&snapshot.environment, &snapshot.environment.model);
-        let vault = reveals.then(|| self.vault(environment)).transpose()?;
-        let providers = self.providers(environment, Default::default()).await?;
-        let (mut groups, mut hosts) = (Map::new(), Map::new());
-        let wanted =
-            environment.latest().into_iter().flat_map(|it| it.target.blueprint.roles.keys());
-        let present = model.instances.values().map(|it| &it.placement.role);
-        let group_of = ansible::groups(wanted.chain(present).map(|it| it.as_str()));
-        for group in group_of.values() {
-            groups.insert(group.clone(), json!({ "hosts": [] }));
-        }
-        for instance in model.by_role().into_values().flatten() {
-            let it = &instance.placement;
-            let is_current = model
-                .twin_of(instance)
-                .is_none_or(|twin| twin.precedence() < instance.precedence());
-            let Some(data) = emit::instance_data(model, name, instance).filter(|_| is_current)
-            else {
-                continue;
-            };
-            let mut variables = ansible::variables(shown(vault.as_ref(), data)?);
-            variables["ansible_host"] = json!(it.address);
-            if let Some(site) = providers.get(&it.site) {
-                site.ansible_variables(it)
-                    .await?
-                    .into_iter()
-                    .for_each(|(key, value)| variables[key] = value.into());
-            }
-            hosts.insert(it.name.clone(), variables);
-            groups[&group_of[it.role.as_str()]]["hosts"]
-                .as_array_mut()
-                .into_iter()
-                .for_each(|names| names.push(it.name.as_str().into()));
-        }
-        groups.insert("_meta".into(), json!({ "hostvars": hosts }));
-        Ok(groups.into())
+/// A group for each role, and each instance's published data as its variables.
+pub async fn inventory(context: &Context, name: &str, reveals: bool) -> Result<Value> {
+    let snapshot = snapshot::load(context, name).await?;
+    let (environment, model) = (&snapshot.environment, &snapshot.environment.model);
+    let vault = reveals.then(|| secrets::open_vault(context, environment)).transpose()?;
+    let providers = sites::connect_providers(context, environment, Default::default()).await?;
+    let (mut groups, mut hosts) = (Map::new(), Map::new());
+    let wanted = environment.latest().into_iter().flat_map(|it| it.target.blueprint.roles.keys());
+    let present = model.instances.values().map(|it| &it.placement.role);
+    let group_of = ansible::groups(wanted.chain(present).map(|it| it.as_str()));
+    for group in group_of.values() {
+        groups.insert(group.clone(), json!({ "hosts": [] }));
     }
+    for instance in model.by_role().into_values().flatten() {
+        let it = &instance.placement;
+        let is_current =
+            model.twin_of(instance).is_none_or(|twin| twin.precedence() < instance.precedence());
+        let Some(data) = emit::instance_data(model, name, instance).filter(|_| is_current) else {
+            continue;
+        };
+        let mut variables = ansible::variables(shown(vault.as_ref(), data)?);
+        variables["ansible_host"] = json!(it.address);
+        if let Some(site) = providers.get(&it.site) {
+            site.ansible_variables(it)
+                .await?
+                .into_iter()
+                .for_each(|(key, value)| variables[key] = value.into());
+        }
+        hosts.insert(it.name.clone(), variables);
+        groups[&group_of[it.role.as_str()]]["hosts"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|names| names.push(it.name.as_str().into()));
+    }
+    groups.insert("_meta".into(), json!({ "hostvars": hosts }));
+    Ok(groups.into())
 }

@@ -15,9 +15,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::notes::{self, Report};
-use crate::state::snapshot::{Snapshot, no_environment};
+use crate::state::secrets;
+use crate::state::snapshot::{self, Snapshot, no_environment};
 use crate::state::vault::Vault;
 use crate::{Error, Result};
 
@@ -44,109 +45,112 @@ pub struct Classification {
     pub parameters: BTreeMap<String, Value>,
 }
 
-impl Conductor {
-    /// Matches the whole certname, or else its first part if the rest is one of the `domains` of ancor.yaml.
-    /// It looks in one environment, or in all.
-    pub async fn node(&self, within: Option<&str>, certname: &str, asker: Asker) -> Result<Node> {
-        self.node_at(&self.store.stamps().await?, within, certname, asker).await
-    }
+/// Matches the whole certname, or else its first part if the rest is one of the `domains` of ancor.yaml.
+/// It looks in one environment, or in all.
+pub async fn find_node(
+    context: &Context,
+    within: Option<&str>,
+    certname: &str,
+    asker: Asker,
+) -> Result<Node> {
+    find_node_at(context, &context.store.stamps().await?, within, certname, asker).await
+}
 
-    /// The same, for a request that has read the stamps since it arrived.
-    pub async fn node_at(
-        &self,
-        stamps: &Stamps,
-        within: Option<&str>,
-        certname: &str,
-        asker: Asker,
-    ) -> Result<Node> {
-        let all = self.snapshots_at(stamps, within).await?;
-        let snapshots = &all.readable;
-        if let (Some(name), []) = (within, snapshots.as_slice()) {
-            all.refuse_unreadable()?;
-            return Err(no_environment(name, stamps));
-        }
-        let is_known = |it: &&Instance| {
-            asker == Asker::Person || it.published.is_some() || !it.placement.site.is_external()
-        };
-        let (host, domain) = certname.split_once('.').unwrap_or((certname, ""));
-        let is_in_domain = self.config.domains.iter().any(|it| it == domain);
-        for name in [certname].into_iter().chain(is_in_domain.then_some(host)) {
-            let found =
-                snapshots.iter().filter_map(|it| Some((it, it.instance(name).filter(is_known)?)));
-            match found.collect::<Vec<_>>()[..] {
-                [] => {}
-                [(snapshot, instance)] => {
-                    return Ok(Node {
-                        snapshot: snapshot.clone(),
-                        id: instance.placement.id.clone(),
-                        vault: None,
-                    });
-                }
-                [(one, _), (other, _), ..] => {
-                    let [one, other] = [one, other].map(|it| &it.environment.name);
-                    return Err(Error::Refused(format!(
-                        "`{name}` is in both `{one}` and `{other}`. Name an environment, or remove it from one"
-                    ).into()));
-                }
-            }
-        }
-        // A master takes "not found" for a node that has no classes.
+/// The same, for a request that has read the stamps since it arrived.
+pub async fn find_node_at(
+    context: &Context,
+    stamps: &Stamps,
+    within: Option<&str>,
+    certname: &str,
+    asker: Asker,
+) -> Result<Node> {
+    let all = snapshot::load_at(context, stamps, within).await?;
+    let snapshots = &all.readable;
+    if let (Some(name), []) = (within, snapshots.as_slice()) {
         all.refuse_unreadable()?;
-        let instances = snapshots.iter().flat_map(|it| it.planned().instances.values());
-        let help = match asker {
-            _ if snapshots.iter().any(|it| it.instance(host).filter(is_known).is_some()) => {
-                format!("if that node is `{host}`, add its domain to `domains` in ancor.yaml")
+        return Err(no_environment(name, stamps));
+    }
+    let is_known = |it: &&Instance| {
+        asker == Asker::Person || it.published.is_some() || !it.placement.site.is_external()
+    };
+    let (host, domain) = certname.split_once('.').unwrap_or((certname, ""));
+    let is_in_domain = context.config.domains.iter().any(|it| it == domain);
+    for name in [certname].into_iter().chain(is_in_domain.then_some(host)) {
+        let found =
+            snapshots.iter().filter_map(|it| Some((it, it.instance(name).filter(is_known)?)));
+        match found.collect::<Vec<_>>()[..] {
+            [] => {}
+            [(snapshot, instance)] => {
+                return Ok(Node {
+                    snapshot: snapshot.clone(),
+                    id: instance.placement.id.clone(),
+                    vault: None,
+                });
             }
-            Asker::Person => suggest(certname, instances.map(|it| it.placement.name.as_str())),
-            Asker::Master => "no instance or external member has that certname".into(),
-        };
-        Err(Error::NotFound { kind: "instance", name: certname.into(), help })
+            [(one, _), (other, _), ..] => {
+                let [one, other] = [one, other].map(|it| &it.environment.name);
+                return Err(Error::Refused(format!(
+                    "`{name}` is in both `{one}` and `{other}`. Name an environment, or remove it from one"
+                ).into()));
+            }
+        }
     }
+    // A master takes "not found" for a node that has no classes.
+    all.refuse_unreadable()?;
+    let instances = snapshots.iter().flat_map(|it| it.planned().instances.values());
+    let help = match asker {
+        _ if snapshots.iter().any(|it| it.instance(host).filter(is_known).is_some()) => {
+            format!("if that node is `{host}`, add its domain to `domains` in ancor.yaml")
+        }
+        Asker::Person => suggest(certname, instances.map(|it| it.placement.name.as_str())),
+        Asker::Master => "no instance or external member has that certname".into(),
+    };
+    Err(Error::NotFound { kind: "instance", name: certname.into(), help })
+}
 
-    /// The same node, but with its secrets in its data.
-    pub fn reveal(&self, node: Node) -> Result<Node> {
-        let vault = node
-            .snapshot
-            .has_secrets()
-            .then(|| self.vault(&node.snapshot.environment))
-            .transpose()?;
-        Ok(Node { vault: Some(vault.unwrap_or_default()), ..node })
-    }
+/// The same node, but with its secrets in its data.
+pub fn reveal(context: &Context, node: Node) -> Result<Node> {
+    let vault = node
+        .snapshot
+        .has_secrets()
+        .then(|| secrets::open_vault(context, &node.snapshot.environment))
+        .transpose()?;
+    Ok(Node { vault: Some(vault.unwrap_or_default()), ..node })
+}
 
-    /// A node's data without `instances`, as JSON. It is written once for each state of the environment.
-    pub fn answer(&self, node: Node, reveals: bool) -> Result<Arc<[u8]>> {
-        let (snapshot, key) = (node.snapshot.clone(), (node.id.clone(), reveals));
-        snapshot.answer(key, || {
-            let node = if reveals { self.reveal(node)? } else { node };
-            Ok(node.data(false)?.to_string().into_bytes().into())
-        })
-    }
+/// A node's data without `instances`, as JSON. It is written once for each state of the environment.
+pub fn cached_data(context: &Context, node: Node, reveals: bool) -> Result<Arc<[u8]>> {
+    let (snapshot, key) = (node.snapshot.clone(), (node.id.clone(), reveals));
+    snapshot.answer(key, || {
+        let node = if reveals { reveal(context, node)? } else { node };
+        Ok(node.data(false)?.to_string().into_bytes().into())
+    })
+}
 
-    /// Keeps the outcome of a node's Puppet run.
-    pub async fn report(&self, node: &Node, report: &Report) -> Result<()> {
-        notes::add_report(self.store(), node.environment(), node.id(), report).await
-    }
+/// Keeps the outcome of a node's Puppet run.
+pub async fn record_report(context: &Context, node: &Node, report: &Report) -> Result<()> {
+    notes::add_report(context.store(), node.environment(), node.id(), report).await
+}
 
-    /// The published data of every instance as a Hiera hierarchy, with `model.json`.
-    pub async fn export(&self, name: &str, prefix: &str, reveals: bool) -> Result<Bundle> {
-        let snapshot = self.snapshot(name).await?;
-        let environment = &snapshot.environment;
-        let vault = reveals.then(|| self.vault(environment)).transpose()?;
-        let show = |data| shown(vault.as_ref(), data);
-        let mut files = emit::hiera_for_environment(
-            &environment.model,
-            name,
-            check_prefix(prefix)?,
-            &self.config.domains,
-            show,
-        )?;
-        let mut target = environment.latest().map_or(Target::teardown(), |it| it.target.clone());
-        // The next export removes the files of those that are listed here.
-        let instances = environment.model.by_role().into_values().flatten();
-        target.instances = instances.map(|it| it.placement.clone()).collect();
-        files.insert("model.json", emit::model_file(&target));
-        Ok(files)
-    }
+/// The published data of every instance as a Hiera hierarchy, with `model.json`.
+pub async fn export(context: &Context, name: &str, prefix: &str, reveals: bool) -> Result<Bundle> {
+    let snapshot = snapshot::load(context, name).await?;
+    let environment = &snapshot.environment;
+    let vault = reveals.then(|| secrets::open_vault(context, environment)).transpose()?;
+    let show = |data| shown(vault.as_ref(), data);
+    let mut files = emit::hiera_for_environment(
+        &environment.model,
+        name,
+        check_prefix(prefix)?,
+        &context.config.domains,
+        show,
+    )?;
+    let mut target = environment.latest().map_or(Target::teardown(), |it| it.target.clone());
+    // The next export removes the files of those that are listed here.
+    let instances = environment.model.by_role().into_values().flatten();
+    target.instances = instances.map(|it| it.placement.clone()).collect();
+    files.insert("model.json", emit::model_file(&target));
+    Ok(files)
 }
 
 pub(crate) fn shown(vault: Option<&Vault>, data: Value) -> Result<Value> {

@@ -12,14 +12,23 @@ mod status;
 mod supervision;
 mod volumes;
 
-pub use doctor::Finding;
-pub use lookup::{Asker, Classification, Node, value_at};
+pub use doctor::{Finding, doctor};
+pub use drift::find_drift;
+pub use history::{list_history, list_traces, show_trace};
+pub use inventory::inventory;
+pub use lookup::{
+    Asker, Classification, Node, cached_data, export, find_node, find_node_at, record_report,
+    reveal, value_at,
+};
 pub(crate) use lookup::{check_prefix, shown};
-pub use outline::Import;
-pub use outlook::{Outlook, Subject};
+pub use outline::{Import, edited_spec};
+pub use outlook::{
+    Outlook, Subject, instance_row, list_environments, list_instances, list_tasks, load_outlook,
+    load_outlooks, show_environment, unreadable_environments,
+};
 pub use rows::{
     EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, VolumeRow,
 };
-pub use status::StatusRow;
-pub use supervision::Supervision;
+pub use status::{StatusRow, status};
+pub use supervision::{Supervision, list_checks, list_decisions, list_samples, show_supervision};
 pub(crate) use volumes::rows;

@@ -10,7 +10,7 @@ use ancor_compiler::system::Firewall;
 use super::Outlook;
 use crate::Result;
 use crate::source::{Library, MODULES, SpecFile};
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::trace::Inputs;
 
 pub struct Import<'a> {
@@ -52,30 +52,27 @@ impl Outlook {
     }
 }
 
-impl Conductor {
-    /// Another text for an environment's spec, with the files that came with the last.
-    pub async fn edited_spec(&self, outlook: &Outlook, text: &str) -> Result<SpecFile> {
-        let (environment, revision) = (outlook.environment(), outlook.specified());
-        let Some((recipe, (inputs, _))) =
-            revision.and_then(|it| it.recipe.as_ref().zip(Inputs::of(it)))
-        else {
-            return SpecFile::posted(Source::new("spec.yaml", text), BTreeMap::new());
-        };
-        let library = match &recipe.library {
-            Some(digest) => Library(environment.load_files(self.store(), digest).await?),
-            None => Library::default(),
-        };
-        let mut folders = self.library.stand_ins(&Source::new("", recipe.text.as_str()));
-        folders.retain(|name, _| !inputs.files.contains_key(name));
-        for (name, digest) in inputs.files {
-            let modules = (name == MODULES).then(|| library.modules());
-            let bundled =
-                [library.scripts(&name), library.playbook(&name)].into_iter().chain(modules);
-            // What came from the library goes on doing so.
-            if bundled.into_iter().all(|it| it.digest() != digest) {
-                folders.insert(name, environment.load_files(self.store(), &digest).await?);
-            }
+/// Another text for an environment's spec, with the files that came with the last.
+pub async fn edited_spec(context: &Context, outlook: &Outlook, text: &str) -> Result<SpecFile> {
+    let (environment, revision) = (outlook.environment(), outlook.specified());
+    let Some((recipe, (inputs, _))) =
+        revision.and_then(|it| it.recipe.as_ref().zip(Inputs::of(it)))
+    else {
+        return SpecFile::posted(Source::new("spec.yaml", text), BTreeMap::new());
+    };
+    let library = match &recipe.library {
+        Some(digest) => Library(environment.load_files(context.store(), digest).await?),
+        None => Library::default(),
+    };
+    let mut folders = context.library.stand_ins(&Source::new("", recipe.text.as_str()));
+    folders.retain(|name, _| !inputs.files.contains_key(name));
+    for (name, digest) in inputs.files {
+        let modules = (name == MODULES).then(|| library.modules());
+        let bundled = [library.scripts(&name), library.playbook(&name)].into_iter().chain(modules);
+        // What came from the library goes on doing so.
+        if bundled.into_iter().all(|it| it.digest() != digest) {
+            folders.insert(name, environment.load_files(context.store(), &digest).await?);
         }
-        SpecFile::posted(Source::new(&recipe.name, text), folders)
     }
+    SpecFile::posted(Source::new(&recipe.name, text), folders)
 }

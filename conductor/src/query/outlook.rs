@@ -14,15 +14,15 @@ use utoipa::ToSchema;
 
 use super::{
     EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, Supervision,
-    VolumeRow, volumes,
+    VolumeRow, status, supervision, volumes,
 };
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::endpoint::{Endpoint, endpoints};
 use crate::state::environment::{Environment, Revision, TASK, Task, TaskState, check_name};
 use crate::state::health::Health;
 use crate::state::notes::{self, Report};
 use crate::state::record::decode;
-use crate::state::snapshot::Snapshot;
+use crate::state::snapshot::{self, Snapshot};
 use crate::{Error, Result, executor};
 
 /// An environment with its pending plan taken into account, which is what the lists show.
@@ -40,121 +40,119 @@ pub enum Subject {
     Plan,
 }
 
-impl Conductor {
-    pub async fn outlook(&self, name: &str) -> Result<Outlook> {
-        // Whoever sees that a change has ended must then see all that it has done.
-        let locked = check_name(name).is_ok() && self.store.is_leased(name).await?;
-        let snapshot = self.snapshot(name).await?;
-        // Nor is one that has begun in between unfinished.
-        let locked =
-            locked || (snapshot.environment.active.is_some() && self.store.is_leased(name).await?);
-        Ok(Outlook { snapshot, locked })
-    }
+pub async fn load_outlook(context: &Context, name: &str) -> Result<Outlook> {
+    // Whoever sees that a change has ended must then see all that it has done.
+    let locked = check_name(name).is_ok() && context.store.is_leased(name).await?;
+    let snapshot = snapshot::load(context, name).await?;
+    // Nor is one that has begun in between unfinished.
+    let locked =
+        locked || (snapshot.environment.active.is_some() && context.store.is_leased(name).await?);
+    Ok(Outlook { snapshot, locked })
+}
 
-    /// Of the one environment that is named, if it exists, or else of all that can be read.
-    pub async fn outlooks(&self, only: Option<&str>) -> Result<Vec<Outlook>> {
-        let mut outlooks = Vec::new();
-        for name in
-            self.environment_names().await?.iter().filter(|name| only.is_none_or(|it| it == *name))
-        {
-            match self.outlook(name).await {
-                Err(Error::NotFound { .. }) => {}
-                Err(Error::Unreadable(_)) if only.is_none() => {}
-                outlook => outlooks.push(outlook?),
-            }
+/// Of the one environment that is named, if it exists, or else of all that can be read.
+pub async fn load_outlooks(context: &Context, only: Option<&str>) -> Result<Vec<Outlook>> {
+    let mut outlooks = Vec::new();
+    for name in
+        context.environment_names().await?.iter().filter(|name| only.is_none_or(|it| it == *name))
+    {
+        match load_outlook(context, name).await {
+            Err(Error::NotFound { .. }) => {}
+            Err(Error::Unreadable(_)) if only.is_none() => {}
+            outlook => outlooks.push(outlook?),
         }
-        Ok(outlooks)
     }
+    Ok(outlooks)
+}
 
-    pub async fn environments(&self) -> Result<Vec<EnvironmentRow>> {
-        let mut rows = self.unreadable_environments().await?;
-        rows.extend(self.outlooks(None).await?.iter().map(Outlook::summary));
-        rows.sort_by(|a, b| a.slug.cmp(&b.slug));
-        Ok(rows)
-    }
+pub async fn list_environments(context: &Context) -> Result<Vec<EnvironmentRow>> {
+    let mut rows = unreadable_environments(context).await?;
+    rows.extend(load_outlooks(context, None).await?.iter().map(Outlook::summary));
+    rows.sort_by(|a, b| a.slug.cmp(&b.slug));
+    Ok(rows)
+}
 
-    /// Each has only its name, and in `error` what is wrong with it.
-    pub async fn unreadable_environments(&self) -> Result<Vec<EnvironmentRow>> {
-        let found = self.snapshots_at(&self.store.stamps().await?, None).await?;
-        let row = |(name, why): (String, String)| EnvironmentRow {
-            id: String::new(),
-            slug: name.clone(),
-            name,
-            description: None,
-            site: None,
-            sites: Default::default(),
-            state: "unreadable".into(),
-            locked: false,
-            protected: false,
-            revision: 0,
-            instances: 0,
-            volumes: 0,
-            error: Some(why),
-        };
-        Ok(found.unreadable.into_iter().map(row).collect())
-    }
+/// Each has only its name, and in `error` what is wrong with it.
+pub async fn unreadable_environments(context: &Context) -> Result<Vec<EnvironmentRow>> {
+    let found = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
+    let row = |(name, why): (String, String)| EnvironmentRow {
+        id: String::new(),
+        slug: name.clone(),
+        name,
+        description: None,
+        site: None,
+        sites: Default::default(),
+        state: "unreadable".into(),
+        locked: false,
+        protected: false,
+        revision: 0,
+        instances: 0,
+        volumes: 0,
+        error: Some(why),
+    };
+    Ok(found.unreadable.into_iter().map(row).collect())
+}
 
-    pub async fn detail(&self, outlook: &Outlook) -> Result<EnvironmentDetail> {
-        Ok(outlook.detail(self.supervision(outlook.name()).await?))
-    }
+pub async fn show_environment(context: &Context, outlook: &Outlook) -> Result<EnvironmentDetail> {
+    Ok(outlook.detail(supervision::show_supervision(context, outlook.name()).await?))
+}
 
-    /// By role and index.
-    pub async fn instances(
-        &self,
-        outlook: &Outlook,
-        role: Option<&str>,
-    ) -> Result<Vec<InstanceRow>> {
-        let mut by_role = outlook.model().by_role();
-        if let Some(role) = role {
-            let roles = outlook.roles();
-            by_role.retain(|name, _| name.as_str() == role);
-            if by_role.is_empty() && !roles.iter().any(|it| it.slug.as_str() == role) {
-                let help = suggest(role, roles.iter().map(|it| it.slug.as_str()));
-                return Err(Error::NotFound { kind: "role", name: role.into(), help });
-            }
+/// By role and index.
+pub async fn list_instances(
+    context: &Context,
+    outlook: &Outlook,
+    role: Option<&str>,
+) -> Result<Vec<InstanceRow>> {
+    let mut by_role = outlook.model().by_role();
+    if let Some(role) = role {
+        let roles = outlook.roles();
+        by_role.retain(|name, _| name.as_str() == role);
+        if by_role.is_empty() && !roles.iter().any(|it| it.slug.as_str() == role) {
+            let help = suggest(role, roles.iter().map(|it| it.slug.as_str()));
+            return Err(Error::NotFound { kind: "role", name: role.into(), help });
         }
-        let reports = notes::reports(self.store(), outlook.name()).await?;
-        let health = self.health(outlook.name()).await?;
-        Ok(by_role
-            .into_values()
-            .flatten()
-            .map(|instance| outlook.row(instance, &reports, &health))
-            .collect())
     }
+    let reports = notes::reports(context.store(), outlook.name()).await?;
+    let health = status::recent_health(context, outlook.name()).await?;
+    Ok(by_role
+        .into_values()
+        .flatten()
+        .map(|instance| outlook.row(instance, &reports, &health))
+        .collect())
+}
 
-    /// One row of [`Self::instances`]. `name` is what the caller knows it by.
-    pub async fn instance_row(
-        &self,
-        outlook: &Outlook,
-        id: &InstanceId,
-        name: &str,
-    ) -> Result<InstanceRow> {
-        let instance = outlook.model().instances.get(id).ok_or_else(|| Error::NotFound {
-            kind: "instance",
-            name: name.into(),
-            help: "it has just been removed".into(),
-        })?;
-        let reports = notes::reports(self.store(), outlook.name()).await?;
-        Ok(outlook.row(instance, &reports, &self.health(outlook.name()).await?))
-    }
+/// One row of [`Self::instances`]. `name` is what the caller knows it by.
+pub async fn instance_row(
+    context: &Context,
+    outlook: &Outlook,
+    id: &InstanceId,
+    name: &str,
+) -> Result<InstanceRow> {
+    let instance = outlook.model().instances.get(id).ok_or_else(|| Error::NotFound {
+        kind: "instance",
+        name: name.into(),
+        help: "it has just been removed".into(),
+    })?;
+    let reports = notes::reports(context.store(), outlook.name()).await?;
+    Ok(outlook.row(instance, &reports, &status::recent_health(context, outlook.name()).await?))
+}
 
-    /// The steps of the pending plan, or else of the latest change.
-    pub async fn tasks(&self, outlook: &Outlook) -> Result<Vec<Task>> {
-        let name = outlook.name();
-        if let Some(pending) =
-            outlook.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty())
-        {
-            return Ok(executor::tasks(outlook.model(), &pending.plan, pending.planned_at));
-        }
-        let records = self.store.read(name, &[TASK]).await?;
-        let mut tasks = records.iter().map(decode).collect::<Result<Vec<Task>>>()?;
-        for task in tasks.iter_mut().filter(|_| !outlook.locked) {
-            if matches!(task.state, TaskState::Pending | TaskState::InProgress) {
-                task.state = TaskState::Suspended;
-            }
-        }
-        Ok(tasks)
+/// The steps of the pending plan, or else of the latest change.
+pub async fn list_tasks(context: &Context, outlook: &Outlook) -> Result<Vec<Task>> {
+    let name = outlook.name();
+    if let Some(pending) =
+        outlook.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty())
+    {
+        return Ok(executor::tasks(outlook.model(), &pending.plan, pending.planned_at));
     }
+    let records = context.store.read(name, &[TASK]).await?;
+    let mut tasks = records.iter().map(decode).collect::<Result<Vec<Task>>>()?;
+    for task in tasks.iter_mut().filter(|_| !outlook.locked) {
+        if matches!(task.state, TaskState::Pending | TaskState::InProgress) {
+            task.state = TaskState::Suspended;
+        }
+    }
+    Ok(tasks)
 }
 
 impl Outlook {

@@ -7,10 +7,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::outlook;
 use crate::Result;
 use crate::reconcile::Standing;
 use crate::runtime::inspector::Inspector;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::health::{self, Health, Verdict};
 use crate::state::notes;
 
@@ -25,51 +26,52 @@ pub struct StatusRow {
     pub metrics: BTreeMap<String, f64>,
 }
 
-impl Conductor {
-    /// Runs the ready checks now.
-    pub async fn status(&self, name: &str) -> Result<Vec<StatusRow>> {
-        let outlook = self.outlook(name).await?;
-        let environment = outlook.environment();
-        let is_busy = Standing::of(environment, outlook.summary().locked) == Standing::Busy;
-        let is_baked = |it| environment.model.build_of(it).method.is_baked();
-        let with_drift = environment.model.instances.values().any(is_baked);
-        let mut checks =
-            Inspector::default().inspect(self, environment, is_busy, with_drift).await.checks;
-        let instances = environment.model.by_role().into_values().flatten();
-        let rows = instances.filter(|it| !it.placement.site.is_external()).map(|it| {
-            let check = checks.remove(&it.placement.id);
-            let verdict = check.as_ref().map(|it| it.verdict);
-            let (detail, metrics) = check.map(|it| (it.detail, it.metrics)).unwrap_or_default();
-            let detail = match (&it.failure, verdict) {
-                (Some(failure), Some(Verdict::Healthy)) => {
-                    format!("it passes, and has yet to join again after this: {failure}")
-                }
-                (Some(failure), None) => failure.clone(),
-                (None, None) if is_busy => "a change is working on it".into(),
-                (None, None) => it.error.clone().unwrap_or("it has not started".into()),
-                _ => detail,
-            };
-            let (name, role) = (it.placement.name.clone(), it.placement.role.clone());
-            StatusRow {
-                name,
-                role,
-                health: Health::of(it, verdict.map(Verdict::health)),
-                verdict,
-                detail,
-                metrics,
+/// Runs the ready checks now.
+pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
+    let outlook = outlook::load_outlook(context, name).await?;
+    let environment = outlook.environment();
+    let is_busy = Standing::of(environment, outlook.summary().locked) == Standing::Busy;
+    let is_baked = |it| environment.model.build_of(it).method.is_baked();
+    let with_drift = environment.model.instances.values().any(is_baked);
+    let mut checks =
+        Inspector::default().inspect(context, environment, is_busy, with_drift).await.checks;
+    let instances = environment.model.by_role().into_values().flatten();
+    let rows = instances.filter(|it| !it.placement.site.is_external()).map(|it| {
+        let check = checks.remove(&it.placement.id);
+        let verdict = check.as_ref().map(|it| it.verdict);
+        let (detail, metrics) = check.map(|it| (it.detail, it.metrics)).unwrap_or_default();
+        let detail = match (&it.failure, verdict) {
+            (Some(failure), Some(Verdict::Healthy)) => {
+                format!("it passes, and has yet to join again after this: {failure}")
             }
-        });
-        Ok(rows.collect())
-    }
-
-    /// By the supervisor's last round, if that is recent.
-    pub(super) async fn health(&self, name: &str) -> Result<HashMap<InstanceId, Health>> {
-        let checked: Option<Timestamp> = notes::get(self.store(), name, health::CHECKED).await?;
-        let age = checked.map(|it| Timestamp::now().duration_since(it).unsigned_abs());
-        if age.is_none_or(|it| it > self.config.supervisor.absence()) {
-            return Ok(HashMap::new());
+            (Some(failure), None) => failure.clone(),
+            (None, None) if is_busy => "a change is working on it".into(),
+            (None, None) => it.error.clone().unwrap_or("it has not started".into()),
+            _ => detail,
+        };
+        let (name, role) = (it.placement.name.clone(), it.placement.role.clone());
+        StatusRow {
+            name,
+            role,
+            health: Health::of(it, verdict.map(Verdict::health)),
+            verdict,
+            detail,
+            metrics,
         }
-        let spans = health::spans(self.store(), name).await?;
-        Ok(spans.into_iter().filter_map(|(id, spans)| Some((id, spans.last()?.health))).collect())
+    });
+    Ok(rows.collect())
+}
+
+/// By the supervisor's last round, if that is recent.
+pub(super) async fn recent_health(
+    context: &Context,
+    name: &str,
+) -> Result<HashMap<InstanceId, Health>> {
+    let checked: Option<Timestamp> = notes::get(context.store(), name, health::CHECKED).await?;
+    let age = checked.map(|it| Timestamp::now().duration_since(it).unsigned_abs());
+    if age.is_none_or(|it| it > context.config.supervisor.absence()) {
+        return Ok(HashMap::new());
     }
+    let spans = health::spans(context.store(), name).await?;
+    Ok(spans.into_iter().filter_map(|(id, spans)| Some((id, spans.last()?.health))).collect())
 }

@@ -5,12 +5,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::reconcile::{Decision, Diary};
-use crate::state::context::Conductor;
+use crate::reconcile::{self, Decision, Diary};
+use crate::state::Context;
 use crate::state::environment::find_instance;
 use crate::state::health::{self, Sample, Span};
 use crate::state::notes::{self, DECISION};
 use crate::state::record::decode;
+use crate::state::snapshot;
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -24,55 +25,52 @@ pub struct Supervision {
     pub expires_at: Option<Timestamp>,
 }
 
-impl Conductor {
-    pub async fn supervision(&self, name: &str) -> Result<Supervision> {
-        let environment = &self.snapshot(name).await?.environment;
-        let (terms, memory) =
-            (self.terms(environment).await?, Diary::load(self, environment).await?.memory);
-        let is_recent = |it: Timestamp| {
-            Timestamp::now().duration_since(it).unsigned_abs() <= self.config.supervisor.absence()
-        };
-        Ok(Supervision {
-            watched: memory.at.is_some_and(is_recent),
-            checked_at: memory.at,
-            paused: terms.is_paused,
-            brake: memory.brake().map(String::from),
-            expires_at: terms.lifetime.map(|it| it.expires_at),
-        })
-    }
+pub async fn show_supervision(context: &Context, name: &str) -> Result<Supervision> {
+    let environment = &snapshot::load(context, name).await?.environment;
+    let (terms, memory) = (
+        reconcile::load_terms(context, environment).await?,
+        Diary::load(context, environment).await?.memory,
+    );
+    let is_recent = |it: Timestamp| {
+        Timestamp::now().duration_since(it).unsigned_abs() <= context.config.supervisor.absence()
+    };
+    Ok(Supervision {
+        watched: memory.at.is_some_and(is_recent),
+        checked_at: memory.at,
+        paused: terms.is_paused,
+        brake: memory.brake().map(String::from),
+        expires_at: terms.lifetime.map(|it| it.expires_at),
+    })
+}
 
-    /// Oldest first.
-    pub async fn decisions(&self, name: &str) -> Result<Vec<Decision>> {
-        self.snapshot(name).await?;
-        let records = self.store.read(&notes::space(name), &[DECISION]).await?;
-        let mut numbered = records.iter().map(decode).collect::<Result<Vec<(u64, Decision)>>>()?;
-        numbered.sort_by_key(|it| it.0);
-        Ok(numbered.into_iter().map(|it| it.1).collect())
-    }
+/// Oldest first.
+pub async fn list_decisions(context: &Context, name: &str) -> Result<Vec<Decision>> {
+    snapshot::load(context, name).await?;
+    let records = context.store.read(&notes::space(name), &[DECISION]).await?;
+    let mut numbered = records.iter().map(decode).collect::<Result<Vec<(u64, Decision)>>>()?;
+    numbered.sort_by_key(|it| it.0);
+    Ok(numbered.into_iter().map(|it| it.1).collect())
+}
 
-    /// Oldest first.
-    pub async fn checks(&self, name: &str, instance: &str) -> Result<Vec<Span>> {
-        let snapshot = self.snapshot(name).await?;
-        let id = &find_instance(&snapshot.environment.model, instance)?.placement.id;
-        Ok(health::spans(self.store(), name).await?.remove(id).unwrap_or_default())
-    }
+/// Oldest first.
+pub async fn list_checks(context: &Context, name: &str, instance: &str) -> Result<Vec<Span>> {
+    let snapshot = snapshot::load(context, name).await?;
+    let id = &find_instance(&snapshot.environment.model, instance)?.placement.id;
+    Ok(health::spans(context.store(), name).await?.remove(id).unwrap_or_default())
+}
 
-    /// Oldest first.
-    pub async fn samples(&self, name: &str, role: &str) -> Result<Vec<Sample>> {
-        let snapshot = self.snapshot(name).await?;
-        let roles = snapshot
-            .environment
-            .latest()
-            .into_iter()
-            .flat_map(|it| it.target.blueprint.roles.keys());
-        let roles: Vec<_> = roles.map(|it| it.as_str()).collect();
-        if !roles.contains(&role) {
-            return Err(Error::NotFound {
-                kind: "role",
-                name: role.into(),
-                help: suggest(role, roles),
-            });
-        }
-        health::samples(self.store(), name, role).await
+/// Oldest first.
+pub async fn list_samples(context: &Context, name: &str, role: &str) -> Result<Vec<Sample>> {
+    let snapshot = snapshot::load(context, name).await?;
+    let roles =
+        snapshot.environment.latest().into_iter().flat_map(|it| it.target.blueprint.roles.keys());
+    let roles: Vec<_> = roles.map(|it| it.as_str()).collect();
+    if !roles.contains(&role) {
+        return Err(Error::NotFound {
+            kind: "role",
+            name: role.into(),
+            help: suggest(role, roles),
+        });
     }
+    health::samples(context.store(), name, role).await
 }

@@ -30,7 +30,7 @@ use crate::state::health::{Checks, Verdict};
 pub use crate::state::lifetime::Lifetime;
 pub use decision::{Decision, DecisionKind};
 pub use memory::Memory;
-pub(crate) use records::Diary;
+pub(crate) use records::{Diary, load_terms};
 pub(crate) use remedy::slot_of;
 
 /// All that one round knows.

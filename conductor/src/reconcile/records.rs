@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Decision, Memory};
 use crate::Result;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::lifetime::Lifetime;
 use crate::state::notes::{self, DECISION, DIARY, TERMS};
@@ -28,23 +28,21 @@ pub(crate) struct Diary {
     pub memory: Memory,
 }
 
-impl Conductor {
-    pub(crate) async fn terms(&self, environment: &Environment) -> Result<Terms> {
-        let (id, kept) = (
-            &environment.header.id,
-            notes::get::<Terms>(self.store(), &environment.name, TERMS).await?,
-        );
-        Ok(kept
-            .filter(|it| it.environment == *id)
-            .unwrap_or(Terms { environment: id.clone(), ..Terms::default() }))
-    }
+pub(crate) async fn load_terms(context: &Context, environment: &Environment) -> Result<Terms> {
+    let (id, kept) = (
+        &environment.header.id,
+        notes::get::<Terms>(context.store(), &environment.name, TERMS).await?,
+    );
+    Ok(kept
+        .filter(|it| it.environment == *id)
+        .unwrap_or(Terms { environment: id.clone(), ..Terms::default() }))
 }
 
 impl Diary {
-    pub async fn load(conductor: &Conductor, environment: &Environment) -> Result<Self> {
+    pub async fn load(context: &Context, environment: &Environment) -> Result<Self> {
         let (id, kept) = (
             &environment.header.id,
-            notes::get::<Self>(conductor.store(), &environment.name, DIARY).await?,
+            notes::get::<Self>(context.store(), &environment.name, DIARY).await?,
         );
         Ok(kept
             .filter(|it| it.environment == *id)

@@ -8,16 +8,17 @@ use async_trait::async_trait;
 use tokio::sync::Mutex;
 
 use super::configurer::Lifecycle;
-use super::sites::check_presence;
-use crate::state::context::Conductor;
+use super::sites::{self, check_presence};
+use crate::state::Context;
 use crate::state::environment::find_instance;
 use crate::state::redactor::{KnownSecrets, Redactor};
-use crate::state::snapshot::Snapshot;
+use crate::state::secrets;
+use crate::state::snapshot::{self, Snapshot};
 use crate::{Error, Result};
 
 /// The secrets of an environment, which may change while one of its logs is followed.
 pub struct EnvironmentSecrets<'a> {
-    conductor: &'a Conductor,
+    context: &'a Context,
     name: String,
     /// The last redactor, with the state of the environment that it was made for.
     known: Mutex<Option<(Arc<Snapshot>, Redactor)>>,
@@ -27,7 +28,7 @@ pub struct EnvironmentSecrets<'a> {
 impl KnownSecrets for EnvironmentSecrets<'_> {
     async fn redactor(&self) -> Result<Redactor> {
         let mut known = self.known.lock().await;
-        let snapshot = match (self.conductor.snapshot(&self.name).await, &*known) {
+        let snapshot = match (snapshot::load(self.context, &self.name).await, &*known) {
             // It has been removed, and these are its instance's last lines.
             (Err(Error::NotFound { .. }), Some((_, redactor))) => return Ok(redactor.clone()),
             (snapshot, _) => snapshot?,
@@ -35,54 +36,50 @@ impl KnownSecrets for EnvironmentSecrets<'_> {
         match &*known {
             Some((seen, redactor)) if Arc::ptr_eq(seen, &snapshot) => Ok(redactor.clone()),
             _ => {
-                let redactor = self.conductor.redactor(&snapshot.environment).await?;
+                let redactor = secrets::build_redactor(self.context, &snapshot.environment).await?;
                 Ok(known.insert((snapshot, redactor)).1.clone())
             }
         }
     }
 }
 
-impl Conductor {
-    /// What takes an environment's secrets out of its instances' logs.
-    pub fn secrets_of(&self, environment: &str) -> EnvironmentSecrets<'_> {
-        EnvironmentSecrets { conductor: self, name: environment.into(), known: Mutex::default() }
-    }
+/// What takes an environment's secrets out of its instances' logs.
+pub fn secrets_of<'c>(context: &'c Context, environment: &str) -> EnvironmentSecrets<'c> {
+    EnvironmentSecrets { context: context, name: environment.into(), known: Mutex::default() }
+}
 
-    /// The way to read an instance's log. It fails if the secrets in that could not be hidden.
-    pub async fn reach_log(&self, environment: &str, name: &str) -> Result<Lifecycle> {
-        let lifecycle = self.reach(environment, name).await?;
-        self.secrets_of(environment).redactor().await.map(|_| lifecycle)
-    }
+/// The way to read an instance's log. It fails if the secrets in that could not be hidden.
+pub async fn reach_log(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
+    let lifecycle = reach(context, environment, name).await?;
+    secrets_of(context, environment).redactor().await.map(|_| lifecycle)
+}
 
-    /// The way to run a command on an instance.
-    pub async fn reach(&self, environment: &str, name: &str) -> Result<Lifecycle> {
-        let snapshot = self.snapshot(environment).await?;
-        let environment = &snapshot.environment;
-        let instance = find_instance(&environment.model, name)?;
-        if instance.phase < Phase::Created {
-            return Err(Error::Refused(format!("{name} has not been created yet").into()));
-        }
-        let site = &instance.placement.site;
-        if site.is_external() {
-            return Err(Error::Refused(
-                format!("{name} is external, so ancor has no way into it").into(),
-            ));
-        }
-        if environment.model.build_of(instance).method.is_baked() {
-            return Err(Error::Refused(
-                format!(
-                    "{name} has `user_data`, so ancor has no way into it. See its cloud's console"
-                )
+/// The way to run a command on an instance.
+pub async fn reach(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
+    let snapshot = snapshot::load(context, environment).await?;
+    let environment = &snapshot.environment;
+    let instance = find_instance(&environment.model, name)?;
+    if instance.phase < Phase::Created {
+        return Err(Error::Refused(format!("{name} has not been created yet").into()));
+    }
+    let site = &instance.placement.site;
+    if site.is_external() {
+        return Err(Error::Refused(
+            format!("{name} is external, so ancor has no way into it").into(),
+        ));
+    }
+    if environment.model.build_of(instance).method.is_baked() {
+        return Err(Error::Refused(
+            format!("{name} has `user_data`, so ancor has no way into it. See its cloud's console")
                 .into(),
-            ));
-        }
-        let provider = self.provider(environment, site).await?;
-        check_presence(environment, site, &*provider).await?;
-        Ok(Lifecycle {
-            transport: provider.transport(&instance.placement),
-            build: environment.model.build_of(instance).clone(),
-            instance: instance.clone(),
-            reason: Reason::Change,
-        })
+        ));
     }
+    let provider = sites::connect_provider(context, environment, site).await?;
+    check_presence(environment, site, &*provider).await?;
+    Ok(Lifecycle {
+        transport: provider.transport(&instance.placement),
+        build: environment.model.build_of(instance).clone(),
+        instance: instance.clone(),
+        reason: Reason::Change,
+    })
 }

@@ -14,12 +14,13 @@ use futures_util::{StreamExt, stream};
 
 use super::checker::Checker;
 use super::configurer::Lifecycle;
-use super::sites::{check_presence, drift_at};
+use super::sites::{self, check_presence, drift_at};
 use crate::Result;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::health::{Check, Checks, Verdict};
 use crate::state::redactor::Redactor;
+use crate::state::secrets;
 
 const AT_ONCE: usize = 64;
 const SITE_ANSWER_TIME: Duration = Duration::from_secs(60);
@@ -41,15 +42,14 @@ pub(crate) struct Inspection {
     pub drift: Option<Vec<Drift>>,
 }
 
-impl Conductor {
-    pub(crate) async fn checker(
-        &self,
-        environment: &Environment,
-        providers: &Providers,
-    ) -> Checker {
-        let redactor = self.redactor(environment).await.unwrap_or(Redactor::Everything);
-        Checker::new(providers.clone(), redactor, self.config.supervisor.timeout)
-    }
+pub(crate) async fn build_checker(
+    context: &Context,
+    environment: &Environment,
+    providers: &Providers,
+) -> Checker {
+    let redactor =
+        secrets::build_redactor(context, environment).await.unwrap_or(Redactor::Everything);
+    Checker::new(providers.clone(), redactor, context.config.supervisor.timeout)
 }
 
 /// While a change runs, only an instance that serves with confirmed data can be judged.
@@ -64,7 +64,7 @@ pub(crate) fn can_be_judged(instance: &Instance, is_busy: bool) -> bool {
 impl Inspector {
     pub async fn inspect(
         &mut self,
-        conductor: &Conductor,
+        context: &Context,
         environment: &Environment,
         is_busy: bool,
         with_drift: bool,
@@ -76,14 +76,14 @@ impl Inspector {
             *self = Self { basis, ..Self::default() };
         }
         if self.redactor.is_none() {
-            self.redactor = conductor.redactor(environment).await.ok();
+            self.redactor = secrets::build_redactor(context, environment).await.ok();
         }
         let judged: Vec<_> =
             model.instances.values().filter(|it| can_be_judged(it, is_busy)).collect();
         let sites: BTreeSet<_> = judged.iter().map(|it| &it.placement.site).collect();
-        let mut silent = self.connect(conductor, environment, &sites).await;
+        let mut silent = self.connect(context, environment, &sites).await;
 
-        let (providers, timeout) = (&self.providers, conductor.config.supervisor.timeout);
+        let (providers, timeout) = (&self.providers, context.config.supervisor.timeout);
         let redactor = self.redactor.as_ref().unwrap_or(&Redactor::Everything);
         let asked = judged.iter().map(async |it| {
             let (placement, build) = (&it.placement, model.build_of(it));
@@ -147,7 +147,7 @@ impl Inspector {
     /// Returns why each site that has no provider has none.
     async fn connect(
         &mut self,
-        conductor: &Conductor,
+        context: &Context,
         environment: &Environment,
         sites: &BTreeSet<&SiteName>,
     ) -> BTreeMap<SiteName, String> {
@@ -157,7 +157,7 @@ impl Inspector {
                 continue;
             }
             let connecting = async {
-                let provider = conductor.provider(environment, site).await?;
+                let provider = sites::connect_provider(context, environment, site).await?;
                 check_presence(environment, site, &*provider).await.map(|()| provider)
             };
             match in_time(connecting).await {

@@ -11,76 +11,78 @@ use ancor_sites::layout::{Drift, Layout};
 use ancor_sites::provider::{Owner, Provider, Providers};
 
 use super::master::Master;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::Environment;
+use crate::state::secrets;
 use crate::{Error, Result};
 
-impl Conductor {
-    /// Connects to `wanted`, and to every site where the environment has anything.
-    pub(crate) async fn providers(
-        &self,
-        environment: &Environment,
-        wanted: BTreeSet<&SiteName>,
-    ) -> Result<Providers> {
-        let mut providers = Providers::new();
-        for site in with_used_sites(environment, wanted) {
-            providers.insert(site.clone(), self.provider(environment, site).await?);
-        }
-        Ok(providers)
+/// Connects to `wanted`, and to every site where the environment has anything.
+pub(crate) async fn connect_providers(
+    context: &Context,
+    environment: &Environment,
+    wanted: BTreeSet<&SiteName>,
+) -> Result<Providers> {
+    let mut providers = Providers::new();
+    for site in with_used_sites(environment, wanted) {
+        providers.insert(site.clone(), connect_provider(context, environment, site).await?);
     }
+    Ok(providers)
+}
 
-    pub(crate) async fn provider(
-        &self,
-        environment: &Environment,
-        site: &SiteName,
-    ) -> Result<Arc<dyn Provider>> {
-        let declared = self.config.site(site.as_str());
-        let is_in_use = environment.model.networks.contains_key(site);
-        let known =
-            environment.latest().filter(|_| is_in_use).and_then(|it| it.providers.get(site));
-        if let Some(known) =
-            known.filter(|it| !declared.as_ref().is_ok_and(|site| site.provider() == *it))
-        {
-            return Err(Error::Refused(format!(
+pub(crate) async fn connect_provider(
+    context: &Context,
+    environment: &Environment,
+    site: &SiteName,
+) -> Result<Arc<dyn Provider>> {
+    let declared = context.config.site(site.as_str());
+    let is_in_use = environment.model.networks.contains_key(site);
+    let known = environment.latest().filter(|_| is_in_use).and_then(|it| it.providers.get(site));
+    if let Some(known) =
+        known.filter(|it| !declared.as_ref().is_ok_and(|site| site.provider() == *it))
+    {
+        return Err(Error::Refused(
+            format!(
                 "the environment `{}` is on the site `{site}`. Declare that in ancor.yaml again, \
-                 with `provider: {known}`",
+             with `provider: {known}`",
                 environment.name
-            ).into()));
-        }
-        let secret = self.ssh_secret(environment).map_err(|error| error.to_string());
-        let (host_keys, ssh_secret) =
-            (&environment.model.host_keys, secret.as_deref().map_err(String::as_str));
-        let owner = Owner {
-            host_keys,
-            ssh_secret,
-            first_home: environment.header.home.as_deref(),
-            ..Owner::new(&environment.header.id, &environment.name, &self.home)
-        };
-        Ok(self.connector.connect(declared?, owner).await?)
+            )
+            .into(),
+        ));
     }
+    let secret = secrets::ssh_secret(context, environment).map_err(|error| error.to_string());
+    let (host_keys, ssh_secret) =
+        (&environment.model.host_keys, secret.as_deref().map_err(String::as_str));
+    let owner = Owner {
+        host_keys,
+        ssh_secret,
+        first_home: environment.header.home.as_deref(),
+        ..Owner::new(&environment.header.id, &environment.name, &context.home)
+    };
+    Ok(context.connector.connect(declared?, owner).await?)
+}
 
-    /// The masters of the sites where a model has instances that one configures.
-    pub(crate) fn masters(
-        &self,
-        model: &SystemModel,
-    ) -> BTreeMap<SiteName, Result<Arc<Master>, String>> {
-        let agents = model
-            .instances
-            .values()
-            .filter(|it| matches!(model.build_of(it).method, Method::Agent { .. }));
-        let sites: BTreeSet<_> = agents.map(|it| &it.placement.site).collect();
-        let connect =
-            |site: &SiteName| self.master(site).map(Arc::new).map_err(|error| error.to_string());
-        sites.into_iter().map(|site| (site.clone(), connect(site))).collect()
-    }
+/// The masters of the sites where a model has instances that one configures.
+pub(crate) fn connect_masters(
+    context: &Context,
+    model: &SystemModel,
+) -> BTreeMap<SiteName, Result<Arc<Master>, String>> {
+    let agents = model
+        .instances
+        .values()
+        .filter(|it| matches!(model.build_of(it).method, Method::Agent { .. }));
+    let sites: BTreeSet<_> = agents.map(|it| &it.placement.site).collect();
+    let connect = |site: &SiteName| {
+        connect_master(context, site).map(Arc::new).map_err(|error| error.to_string())
+    };
+    sites.into_iter().map(|site| (site.clone(), connect(site))).collect()
+}
 
-    pub(crate) fn master(&self, site: &SiteName) -> Result<Master> {
-        Master::new(self.config.site(site.as_str())?.puppet.as_ref().ok_or_else(|| {
-            Error::Site(format!(
-                "a Puppet master configures instances at `{site}`. Declare its `puppet` in ancor.yaml again"
-            ).into())
-        })?)
-    }
+pub(crate) fn connect_master(context: &Context, site: &SiteName) -> Result<Master> {
+    Master::new(context.config.site(site.as_str())?.puppet.as_ref().ok_or_else(|| {
+        Error::Site(format!(
+            "a Puppet master configures instances at `{site}`. Declare its `puppet` in ancor.yaml again"
+        ).into())
+    })?)
 }
 
 /// Refuses a site of the same name on another machine, where a change would leave the real

@@ -2,7 +2,7 @@
 
 use ancor_store::{Record, Write};
 
-use super::context::Conductor;
+use super::context::Context;
 use super::environment::{RUN, Run};
 use super::kinds::OUTBOX;
 use super::record::decode;
@@ -11,78 +11,75 @@ use super::token::{self, Stored};
 use super::{catalogue, notes, sessions};
 use crate::{Error, Result};
 
-impl Conductor {
-    /// Each environment is one snapshot, also while it is being changed.
-    pub async fn export_state(&self) -> Result<StateFile> {
-        // A backup with a part missing would take the place of a whole one.
-        self.store.check().await?;
-        let mut file = StateFile::default();
-        let is_lasting = |it: &&String| *it != OUTBOX && *it != sessions::SPACE;
-        for space in self.store.stamps().await?.keys().filter(is_lasting) {
-            let records = self.store.read(space, &[]).await?;
-            file.0.extend((!records.is_empty()).then(|| (space.clone(), records)));
+/// Each environment is one snapshot, also while it is being changed.
+pub async fn export(context: &Context) -> Result<StateFile> {
+    // A backup with a part missing would take the place of a whole one.
+    context.store.check().await?;
+    let mut file = StateFile::default();
+    let is_lasting = |it: &&String| *it != OUTBOX && *it != sessions::SPACE;
+    for space in context.store.stamps().await?.keys().filter(is_lasting) {
+        let records = context.store.read(space, &[]).await?;
+        file.0.extend((!records.is_empty()).then(|| (space.clone(), records)));
+    }
+    Ok(file)
+}
+
+/// Adds a file's environments, templates, requests and tokens to those that are there. Each environment arrives whole
+/// or not at all, and an import that was cut short can be repeated.
+pub async fn import(
+    context: &Context,
+    StateFile(mut spaces): StateFile,
+    replace: bool,
+) -> Result<()> {
+    spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(end_run)?;
+    if spaces.contains_key(token::SPACE) {
+        // A revoked token in the file takes the place of the store's, which must be one that this ancor can read.
+        token::list(context).await?;
+    }
+    let (tokens, mut arriving) = (spaces.remove(token::SPACE), Vec::new());
+    for (name, records) in spaces.iter().filter(|(space, _)| !space.starts_with('@')) {
+        let lease = context.store.lease(name).await?;
+        let present = context.store.read(name, &[]).await?;
+        if !replace && !present.is_empty() && present != *records {
+            return Err(Error::Refused(format!(
+                "the store has an environment `{name}` already, and it differs from the file's. \
+                 With --replace, ancor forgets the one that it has, and any instance that only \
+                 that one names"
+            ).into()));
         }
-        Ok(file)
+        arriving.push(lease);
+    }
+    let whole = |records: Option<Vec<Record>>| {
+        [Write::DeleteAll]
+            .into_iter()
+            .chain(records.into_iter().flatten().map(Write::Put))
+            .collect()
+    };
+    for lease in arriving {
+        let notes = format!("{}{}", notes::PREFIX, lease.space);
+        context.store.write(&lease, whole(spaces.remove(&lease.space))).await?;
+        context.store.note(&notes, whole(spaces.remove(&notes))).await?;
     }
 
-    /// Adds a file's environments, templates, requests and tokens to those that are there. Each environment arrives whole
-    /// or not at all, and an import that was cut short can be repeated.
-    pub async fn import_state(
-        &self,
-        StateFile(mut spaces): StateFile,
-        replace: bool,
-    ) -> Result<()> {
-        spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(end_run)?;
-        if spaces.contains_key(token::SPACE) {
-            // A revoked token in the file takes the place of the store's, which must be one that this ancor can read.
-            self.tokens().await?;
-        }
-        let (tokens, mut arriving) = (spaces.remove(token::SPACE), Vec::new());
-        for (name, records) in spaces.iter().filter(|(space, _)| !space.starts_with('@')) {
-            let lease = self.store.lease(name).await?;
-            let present = self.store.read(name, &[]).await?;
-            if !replace && !present.is_empty() && present != *records {
-                return Err(Error::Refused(format!(
-                    "the store has an environment `{name}` already, and it differs from the file's. \
-                     With --replace, ancor forgets the one that it has, and any instance that only \
-                     that one names"
-                ).into()));
-            }
-            arriving.push(lease);
-        }
-        let whole = |records: Option<Vec<Record>>| {
-            [Write::DeleteAll]
-                .into_iter()
-                .chain(records.into_iter().flatten().map(Write::Put))
-                .collect()
-        };
-        for lease in arriving {
-            let notes = format!("{}{}", notes::PREFIX, lease.space);
-            self.store.write(&lease, whole(spaces.remove(&lease.space))).await?;
-            self.store.note(&notes, whole(spaces.remove(&notes))).await?;
-        }
-
-        if let Some(mut records) = spaces.remove(catalogue::SPACE) {
-            let lease = self.lease_briefly(catalogue::SPACE).await?;
-            let present = self.store.read(catalogue::SPACE, &[]).await?;
-            records.retain(|it| {
-                replace || !present.iter().any(|own| (&own.kind, &own.key) == (&it.kind, &it.key))
-            });
-            self.store.write(&lease, records.into_iter().map(Write::Put).collect()).await?;
-        }
-
-        let Some(tokens) = tokens else { return Ok(()) };
-        let lease = self.lease_briefly(token::SPACE).await?;
-        let (known, mut batch) = (self.store.keys(token::SPACE, token::KIND).await?, Vec::new());
-        for record in tokens {
-            // One that either side has revoked stays so.
-            if !known.contains(&record.key) || decode::<Stored>(&record)?.token.revoked_at.is_some()
-            {
-                batch.push(Write::Put(record));
-            }
-        }
-        Ok(self.store.write(&lease, batch).await?)
+    if let Some(mut records) = spaces.remove(catalogue::SPACE) {
+        let lease = context.lease_briefly(catalogue::SPACE).await?;
+        let present = context.store.read(catalogue::SPACE, &[]).await?;
+        records.retain(|it| {
+            replace || !present.iter().any(|own| (&own.kind, &own.key) == (&it.kind, &it.key))
+        });
+        context.store.write(&lease, records.into_iter().map(Write::Put).collect()).await?;
     }
+
+    let Some(tokens) = tokens else { return Ok(()) };
+    let lease = context.lease_briefly(token::SPACE).await?;
+    let (known, mut batch) = (context.store.keys(token::SPACE, token::KIND).await?, Vec::new());
+    for record in tokens {
+        // One that either side has revoked stays so.
+        if !known.contains(&record.key) || decode::<Stored>(&record)?.token.revoked_at.is_some() {
+            batch.push(Write::Put(record));
+        }
+    }
+    Ok(context.store.write(&lease, batch).await?)
 }
 
 /// The instances have moved on since the backup, so no server may go on with its change unasked.

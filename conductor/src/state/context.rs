@@ -19,7 +19,7 @@ use crate::source::Library;
 use crate::{Error, Result};
 
 /// One `ANCOR_HOME`.
-pub struct Conductor {
+pub struct Context {
     pub home: PathBuf,
     pub config: Config,
     pub library: Library,
@@ -33,7 +33,7 @@ pub struct Conductor {
     is_sound: tokio::sync::OnceCell<()>,
 }
 
-impl Conductor {
+impl Context {
     /// Creates the home and the store if need be.
     pub async fn open(
         home: &Path,
@@ -72,18 +72,6 @@ impl Conductor {
             examples,
             is_sound,
         }
-    }
-
-    pub fn home(&self) -> &Path {
-        &self.home
-    }
-
-    pub fn config(&self) -> &Config {
-        &self.config
-    }
-
-    pub fn library(&self) -> &Library {
-        &self.library
     }
 
     pub fn store(&self) -> &dyn Store {

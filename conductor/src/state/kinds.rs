@@ -2,7 +2,7 @@
 
 use ancor_store::UPGRADE;
 
-use super::context::Conductor;
+use super::context::Context;
 use super::environment::{self, TASK};
 use super::notes::{self, DECISION, DIARY, TERMS};
 use super::record::FILES;
@@ -26,27 +26,30 @@ const NOTE_KINDS: &[&str] = &[
     DECISION,
 ];
 
-impl Conductor {
-    /// A plan would take no account of such records, and removing the environment would erase them.
-    pub(crate) async fn refuse_unknown_kinds(&self, name: &str) -> Result<()> {
-        let what = format!("the environment `{name}`");
-        self.refuse_other_kinds(&what, name, &[environment::KINDS, OTHER_KINDS].concat()).await?;
-        self.refuse_other_kinds(&what, &notes::space(name), NOTE_KINDS).await
-    }
+/// A plan would take no account of such records, and removing the environment would erase them.
+pub(crate) async fn refuse_unknown_kinds(context: &Context, name: &str) -> Result<()> {
+    let what = format!("the environment `{name}`");
+    refuse_other_kinds(context, &what, name, &[environment::KINDS, OTHER_KINDS].concat()).await?;
+    refuse_other_kinds(context, &what, &notes::space(name), NOTE_KINDS).await
+}
 
-    /// Publishing deletes the files that no template uses, and such records may use them.
-    pub(crate) async fn refuse_unknown_catalogue_kinds(&self) -> Result<()> {
-        let known = [catalogue::TEMPLATE, catalogue::REQUEST, FILES];
-        self.refuse_other_kinds("the list of templates", catalogue::SPACE, &known).await
-    }
+/// Publishing deletes the files that no template uses, and such records may use them.
+pub(crate) async fn refuse_unknown_catalogue_kinds(context: &Context) -> Result<()> {
+    let known = [catalogue::TEMPLATE, catalogue::REQUEST, FILES];
+    refuse_other_kinds(context, "the list of templates", catalogue::SPACE, &known).await
+}
 
-    async fn refuse_other_kinds(&self, what: &str, space: &str, known: &[&str]) -> Result<()> {
-        match self.store.kinds(space).await?.iter().find(|kind| !known.contains(&kind.as_str())) {
-            Some(kind) => Err(Error::Store(format!(
-                "{what} is from a newer ancor: it has `{kind}` records, which this ancor does not know. {UPGRADE}"
-            ).into())),
-            None => Ok(()),
-        }
+async fn refuse_other_kinds(
+    context: &Context,
+    what: &str,
+    space: &str,
+    known: &[&str],
+) -> Result<()> {
+    match context.store.kinds(space).await?.iter().find(|kind| !known.contains(&kind.as_str())) {
+        Some(kind) => Err(Error::Store(format!(
+            "{what} is from a newer ancor: it has `{kind}` records, which this ancor does not know. {UPGRADE}"
+        ).into())),
+        None => Ok(()),
     }
 }
 

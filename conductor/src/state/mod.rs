@@ -2,7 +2,7 @@
 
 pub mod backup;
 pub mod catalogue;
-pub mod context;
+mod context;
 pub mod endpoint;
 pub mod environment;
 pub mod health;
@@ -21,3 +21,5 @@ pub mod state_file;
 pub mod token;
 pub mod trace;
 pub mod vault;
+
+pub use context::Context;

@@ -8,12 +8,12 @@ use ancor_compiler::name::Digest;
 use ancor_compiler::secret;
 use ancor_store::Write;
 
-use super::context::Conductor;
+use super::context::Context;
 use super::environment::{Environment, SECRET};
 use super::record::put;
 use super::redactor::Redactor;
 use super::vault::Vault;
-use super::{catalogue, history};
+use super::{catalogue, history, snapshot};
 use crate::config::{Key, KeySource};
 use crate::{Error, Result, random};
 
@@ -23,124 +23,124 @@ const SSH: &str = "@ssh";
 /// What the keys start with of the secrets that are kept only to hide them.
 const GIVEN: &str = "@given:";
 
-impl Conductor {
-    /// With the key if the environment has secrets, and after proving that it is the right one.
-    pub(crate) fn vault(&self, environment: &Environment) -> Result<Vault> {
-        let key = environment.sealed().next().map(|it| self.key_to(&environment.name, it));
-        Ok(Vault { key: key.transpose()?, ..locked(environment) })
-    }
+/// With the key if the environment has secrets, and after proving that it is the right one.
+pub(crate) fn open_vault(context: &Context, environment: &Environment) -> Result<Vault> {
+    let key = environment.sealed().next().map(|it| key_to(context, &environment.name, it));
+    Ok(Vault { key: key.transpose()?, ..locked(environment) })
+}
 
-    /// With the key in any case.
-    pub(crate) async fn vault_to_seal(&self, environment: &Environment) -> Result<Vault> {
-        match self.vault(environment)? {
-            vault if vault.key.is_some() => Ok(vault),
-            vault => Ok(Vault { key: Some(self.key_to_seal(&environment.name).await?), ..vault }),
+/// With the key in any case.
+pub(crate) async fn vault_to_seal(context: &Context, environment: &Environment) -> Result<Vault> {
+    match open_vault(context, environment)? {
+        vault if vault.key.is_some() => Ok(vault),
+        vault => Ok(Vault { key: Some(key_to_seal(context, &environment.name).await?), ..vault }),
+    }
+}
+
+/// For the secret parameters of templates and requests.
+pub(crate) async fn catalogue_vault(context: &Context) -> Result<Vault> {
+    let key = Some(key_to_seal(context, catalogue::SPACE).await?);
+    Ok(Vault { key, environment: catalogue::SPACE.into(), ..Vault::default() })
+}
+
+/// One is made only for a store that has no secret.
+async fn key_to_seal(context: &Context, needed_by: &str) -> Result<Key> {
+    let (environments, catalogue) = (
+        snapshot::load_at(context, &context.store.stamps().await?, None).await?,
+        context.catalogue().await?,
+    );
+    let samples = environments
+        .readable
+        .iter()
+        .map(|it| (it.environment.name.as_str(), it.environment.sealed().next()));
+    let samples = samples.chain([(catalogue::SPACE, catalogue.sealed().next())]);
+    let keys = samples.filter_map(|(owner, sealed)| Some(key_to(context, owner, sealed?)));
+    let path = context.home.join(KEY_FILE);
+    match keys.max_by_key(Result::is_ok) {
+        Some(key) => key,
+        None if matches!(context.config.key, KeySource::Home) && !path.exists() => {
+            environments.refuse_unreadable()?;
+            Key::create(&path)
         }
+        None => read_key(context, needed_by),
     }
+}
 
-    /// For the secret parameters of templates and requests.
-    pub(crate) async fn catalogue_vault(&self) -> Result<Vault> {
-        let key = Some(self.key_to_seal(catalogue::SPACE).await?);
-        Ok(Vault { key, environment: catalogue::SPACE.into(), ..Vault::default() })
-    }
+fn key_to(context: &Context, owner: &str, sealed: &str) -> Result<Key> {
+    let key = read_key(context, owner)?;
+    key.open(owner, sealed).map(|_| key)
+}
 
-    /// One is made only for a store that has no secret.
-    async fn key_to_seal(&self, needed_by: &str) -> Result<Key> {
-        let (environments, catalogue) =
-            (self.snapshots_at(&self.store.stamps().await?, None).await?, self.catalogue().await?);
-        let samples = environments
-            .readable
-            .iter()
-            .map(|it| (it.environment.name.as_str(), it.environment.sealed().next()));
-        let samples = samples.chain([(catalogue::SPACE, catalogue.sealed().next())]);
-        let keys = samples.filter_map(|(owner, sealed)| Some(self.key_to(owner, sealed?)));
-        let path = self.home.join(KEY_FILE);
-        match keys.max_by_key(Result::is_ok) {
-            Some(key) => key,
-            None if matches!(self.config.key, KeySource::Home) && !path.exists() => {
-                environments.refuse_unreadable()?;
-                Key::create(&path)
-            }
-            None => self.key(needed_by),
-        }
+fn read_key(context: &Context, needed_by: &str) -> Result<Key> {
+    let own = context.home.join(KEY_FILE);
+    match &context.config.key {
+        KeySource::Given(key) => Ok(key.clone()),
+        KeySource::File(path) => Key::read(path),
+        KeySource::Home if own.exists() => Key::read(&own),
+        KeySource::Home => Err(Error::Refused(format!(
+            "`{needed_by}` has secrets, and their key is not in {}. Put it there, or name it with \
+             `secrets: {{ key_file: }}` in ancor.yaml or with ANCOR_SECRET_KEY",
+            own.display()
+        ).into())),
     }
+}
 
-    fn key_to(&self, owner: &str, sealed: &str) -> Result<Key> {
-        let key = self.key(owner)?;
-        key.open(owner, sealed).map(|_| key)
+/// What a change to a blueprint needs. `force` lets one go on without the key if it only removes.
+pub(crate) async fn vault_for(
+    context: &Context,
+    environment: &Environment,
+    blueprint: &Blueprint,
+    is_dry: bool,
+    force: bool,
+) -> Result<Vault> {
+    let data = blueprint.roles.values().flat_map(|it| it.wiring.data.values());
+    let sealed: BTreeSet<_> = data.flat_map(secret::references).collect();
+    if sealed.is_empty()
+        && (is_dry || blueprint.roles.values().all(|it| it.wiring.secrets.is_empty()))
+    {
+        let may_lack = force && blueprint.roles.is_empty();
+        return open_vault(context, environment)
+            .or_else(|error| if may_lack { Ok(locked(environment)) } else { Err(error) });
     }
+    let vault = vault_to_seal(context, environment).await?;
+    sealed.into_iter().try_for_each(|it| vault.open(it).map(drop))?;
+    Ok(vault)
+}
 
-    fn key(&self, needed_by: &str) -> Result<Key> {
-        let own = self.home.join(KEY_FILE);
-        match &self.config.key {
-            KeySource::Given(key) => Ok(key.clone()),
-            KeySource::File(path) => Key::read(path),
-            KeySource::Home if own.exists() => Key::read(&own),
-            KeySource::Home => Err(Error::Refused(format!(
-                "`{needed_by}` has secrets, and their key is not in {}. Put it there, or name it with \
-                 `secrets: {{ key_file: }}` in ancor.yaml or with ANCOR_SECRET_KEY",
-                own.display()
-            ).into())),
-        }
-    }
+pub(crate) fn ssh_secret(context: &Context, environment: &Environment) -> Result<String> {
+    let sealed = environment
+        .secrets
+        .get(SSH)
+        .ok_or_else(|| Error::Refused("the environment has no keys for SSH".into()))?;
+    read_key(context, &environment.name)?.open(&environment.name, sealed)
+}
 
-    /// What a change to a blueprint needs. `force` lets one go on without the key if it only removes.
-    pub(crate) async fn vault_for(
-        &self,
-        environment: &Environment,
-        blueprint: &Blueprint,
-        is_dry: bool,
-        force: bool,
-    ) -> Result<Vault> {
-        let data = blueprint.roles.values().flat_map(|it| it.wiring.data.values());
-        let sealed: BTreeSet<_> = data.flat_map(secret::references).collect();
-        if sealed.is_empty()
-            && (is_dry || blueprint.roles.values().all(|it| it.wiring.secrets.is_empty()))
-        {
-            let may_lack = force && blueprint.roles.is_empty();
-            return self
-                .vault(environment)
-                .or_else(|error| if may_lack { Ok(locked(environment)) } else { Err(error) });
-        }
-        let vault = self.vault_to_seal(environment).await?;
-        sealed.into_iter().try_for_each(|it| vault.open(it).map(drop))?;
-        Ok(vault)
+/// Makes that secret if a blueprint needs it. It is stored when the change begins.
+pub(crate) async fn provide_for_ssh(
+    context: &Context,
+    environment: &mut Environment,
+    blueprint: &Blueprint,
+) -> Result<()> {
+    let logged_in = blueprint.roles.values().filter(|it| !it.build.method.is_baked());
+    let is_cloud = |site| context.config.sites.get(site).is_some_and(|it| it.is_cloud());
+    if !environment.secrets.contains_key(SSH) && logged_in.flat_map(|it| &it.sites).any(is_cloud) {
+        let sealed = vault_to_seal(context, environment).await?.seal(&random::hex(4))?;
+        Arc::make_mut(&mut environment.secrets).insert(SSH.into(), sealed);
     }
+    Ok(())
+}
 
-    pub(crate) fn ssh_secret(&self, environment: &Environment) -> Result<String> {
-        let sealed = environment
-            .secrets
-            .get(SSH)
-            .ok_or_else(|| Error::Refused("the environment has no keys for SSH".into()))?;
-        self.key(&environment.name)?.open(&environment.name, sealed)
-    }
-
-    /// Makes that secret if a blueprint needs it. It is stored when the change begins.
-    pub(crate) async fn provide_for_ssh(
-        &self,
-        environment: &mut Environment,
-        blueprint: &Blueprint,
-    ) -> Result<()> {
-        let logged_in = blueprint.roles.values().filter(|it| !it.build.method.is_baked());
-        let is_cloud = |site| self.config.sites.get(site).is_some_and(|it| it.is_cloud());
-        if !environment.secrets.contains_key(SSH)
-            && logged_in.flat_map(|it| &it.sites).any(is_cloud)
-        {
-            let sealed = self.vault_to_seal(environment).await?.seal(&random::hex(4))?;
-            Arc::make_mut(&mut environment.secrets).insert(SSH.into(), sealed);
-        }
-        Ok(())
-    }
-
-    /// For logs, which may have the secrets of earlier specs too.
-    pub(crate) async fn redactor(&self, environment: &Environment) -> Result<Redactor> {
-        let past = history::values(self.store(), &environment.name).await?;
-        let sealed: BTreeSet<_> =
-            past.iter().flat_map(secret::references).chain(environment.sealed()).collect();
-        let key = sealed.first().map(|_| self.key(&environment.name)).transpose()?;
-        let vault = Vault { key, ..locked(environment) };
-        Ok(Redactor::of(&sealed.into_iter().map(|it| vault.open(it)).collect::<Result<Vec<_>>>()?))
-    }
+/// For logs, which may have the secrets of earlier specs too.
+pub(crate) async fn build_redactor(
+    context: &Context,
+    environment: &Environment,
+) -> Result<Redactor> {
+    let past = history::values(context.store(), &environment.name).await?;
+    let sealed: BTreeSet<_> =
+        past.iter().flat_map(secret::references).chain(environment.sealed()).collect();
+    let key = sealed.first().map(|_| read_key(context, &environment.name)).transpose()?;
+    let vault = Vault { key, ..locked(environment) };
+    Ok(Redactor::of(&sealed.into_iter().map(|it| vault.open(it)).collect::<Result<Vec<_>>>()?))
 }
 
 fn locked(environment: &Environment) -> Vault {

@@ -5,7 +5,7 @@ use ancor_store::Write;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::context::Conductor;
+use super::context::Context;
 use super::record::{decode, get, put};
 use super::token::{self, Token};
 use crate::{Result, random};
@@ -22,45 +22,40 @@ struct Session {
     ends_at: Timestamp,
 }
 
-impl Conductor {
-    /// Returns the only copy of its text.
-    pub async fn sign_in(&self, token: &Token, now: Timestamp) -> Result<String> {
-        let (mut batch, mut own) = (Vec::new(), Vec::new());
-        for record in self.store.read(SPACE, &[KIND]).await? {
-            match decode::<Session>(&record)? {
-                it if it.ends_at <= now => {
-                    batch.push(Write::Delete { kind: KIND, key: record.key })
-                }
-                it if it.token == token.id => own.push((it.ends_at, record.key)),
-                _ => {}
-            }
+/// Returns the only copy of its text.
+pub async fn sign_in(context: &Context, token: &Token, now: Timestamp) -> Result<String> {
+    let (mut batch, mut own) = (Vec::new(), Vec::new());
+    for record in context.store.read(SPACE, &[KIND]).await? {
+        match decode::<Session>(&record)? {
+            it if it.ends_at <= now => batch.push(Write::Delete { kind: KIND, key: record.key }),
+            it if it.token == token.id => own.push((it.ends_at, record.key)),
+            _ => {}
         }
-        own.sort();
-        let oldest = own.into_iter().rev().skip(MOST_FOR_A_TOKEN - 1);
-        batch.extend(oldest.map(|it| Write::Delete { kind: KIND, key: it.1 }));
-        let (text, session) =
-            (random::hex(4), Session { token: token.id.clone(), ends_at: now + LENGTH });
-        batch.push(put(KIND, token::hash(&text).to_string(), Some(&session))?);
-        Ok(self.store.note(SPACE, batch).await.map(|()| text)?)
     }
+    own.sort();
+    let oldest = own.into_iter().rev().skip(MOST_FOR_A_TOKEN - 1);
+    batch.extend(oldest.map(|it| Write::Delete { kind: KIND, key: it.1 }));
+    let (text, session) =
+        (random::hex(4), Session { token: token.id.clone(), ends_at: now + LENGTH });
+    batch.push(put(KIND, token::hash(&text).to_string(), Some(&session))?);
+    Ok(context.store.note(SPACE, batch).await.map(|()| text)?)
+}
 
-    /// `None` once the session has ended, or its token has been revoked.
-    pub async fn signed_in(&self, text: &str, now: Timestamp) -> Result<Option<Token>> {
-        let key = token::hash(text);
-        let Some(session) = get::<Session>(self.store(), SPACE, KIND, key.as_str()).await? else {
-            return Ok(None);
-        };
-        Ok(self
-            .tokens()
-            .await?
-            .into_iter()
-            .find(|it| it.id == session.token && now < session.ends_at))
-    }
+/// `None` once the session has ended, or its token has been revoked.
+pub async fn signed_in(context: &Context, text: &str, now: Timestamp) -> Result<Option<Token>> {
+    let key = token::hash(text);
+    let Some(session) = get::<Session>(context.store(), SPACE, KIND, key.as_str()).await? else {
+        return Ok(None);
+    };
+    Ok(token::list(context)
+        .await?
+        .into_iter()
+        .find(|it| it.id == session.token && now < session.ends_at))
+}
 
-    pub async fn sign_out(&self, text: &str) -> Result<()> {
-        Ok(self
-            .store
-            .note(SPACE, vec![Write::Delete { kind: KIND, key: token::hash(text).to_string() }])
-            .await?)
-    }
+pub async fn sign_out(context: &Context, text: &str) -> Result<()> {
+    Ok(context
+        .store
+        .note(SPACE, vec![Write::Delete { kind: KIND, key: token::hash(text).to_string() }])
+        .await?)
 }

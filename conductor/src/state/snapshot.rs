@@ -9,7 +9,7 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::{Instance, SystemModel};
 use ancor_store::Stamps;
 
-use super::context::Conductor;
+use super::context::Context;
 use super::environment::{self, Environment};
 use crate::{Error, Result};
 
@@ -123,54 +123,54 @@ impl Snapshot {
     }
 }
 
-impl Conductor {
-    pub(crate) async fn snapshot(&self, name: &str) -> Result<Arc<Snapshot>> {
-        let stamps = self.store.stamps().await?;
-        let mut found = self.snapshots_at(&stamps, Some(name)).await?;
-        found.refuse_unreadable()?;
-        found.readable.pop().ok_or_else(|| no_environment(name, &stamps))
-    }
+pub(crate) async fn load(context: &Context, name: &str) -> Result<Arc<Snapshot>> {
+    let stamps = context.store.stamps().await?;
+    let mut found = load_at(context, &stamps, Some(name)).await?;
+    found.refuse_unreadable()?;
+    found.readable.pop().ok_or_else(|| no_environment(name, &stamps))
+}
 
-    /// Of the one environment that is named, if it exists, or else of all.
-    pub(crate) async fn snapshots_at(&self, stamps: &Stamps, only: Option<&str>) -> Result<Found> {
-        let wanted: Vec<_> = {
-            let mut kept = self.snapshots.0.lock().unwrap_or_else(PoisonError::into_inner);
-            kept.retain(|name, _| stamps.contains_key(name));
-            let wanted =
-                environment::among(stamps).filter(|(name, _)| only.is_none_or(|it| it == *name));
-            wanted
-                .map(|(name, stamp)| (name, stamp, kept.entry(name.into()).or_default().clone()))
-                .collect()
+/// Of the one environment that is named, if it exists, or else of all.
+pub(crate) async fn load_at(
+    context: &Context,
+    stamps: &Stamps,
+    only: Option<&str>,
+) -> Result<Found> {
+    let wanted: Vec<_> = {
+        let mut kept = context.snapshots.0.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.retain(|name, _| stamps.contains_key(name));
+        let wanted =
+            environment::among(stamps).filter(|(name, _)| only.is_none_or(|it| it == *name));
+        wanted
+            .map(|(name, stamp)| (name, stamp, kept.entry(name.into()).or_default().clone()))
+            .collect()
+    };
+    let mut found = Found::default();
+    for (name, stamp, cached) in wanted {
+        let read = async {
+            let (planned, has_secrets, instances, answers) = Default::default();
+            let environment = Environment::load(context.store(), name).await?;
+            Ok(environment.map(|environment| {
+                Arc::new(Snapshot { environment, planned, has_secrets, instances, answers })
+            }))
         };
-        let mut found = Found::default();
-        for (name, stamp, cached) in wanted {
-            let read = async {
-                let (planned, has_secrets, instances, answers) = Default::default();
-                let environment = Environment::load(self.store(), name).await?;
-                Ok(environment.map(|environment| {
-                    Arc::new(Snapshot { environment, planned, has_secrets, instances, answers })
-                }))
-            };
-            match cached.at(stamp, read).await {
-                Err(Error::Unreadable(why)) => {
-                    found.unreadable.push((name.into(), why.to_string()))
-                }
-                snapshot => found.readable.extend(snapshot?.as_ref().clone()),
-            }
+        match cached.at(stamp, read).await {
+            Err(Error::Unreadable(why)) => found.unreadable.push((name.into(), why.to_string())),
+            snapshot => found.readable.extend(snapshot?.as_ref().clone()),
         }
-        Ok(found)
     }
+    Ok(found)
+}
 
-    /// The name of the environment that has this name or this id.
-    pub async fn environment_called(&self, name_or_id: &str) -> Result<Option<String>> {
-        let stamps = self.store.stamps().await?;
-        if environment::among(&stamps).any(|(name, _)| name == name_or_id) {
-            return Ok(Some(name_or_id.into()));
-        }
-        let all = self.snapshots_at(&stamps, None).await?;
-        let found = all.readable.iter().find(|it| it.environment.header.id == name_or_id);
-        Ok(found.map(|it| it.environment.name.clone()))
+/// The name of the environment that has this name or this id.
+pub async fn resolve_name(context: &Context, name_or_id: &str) -> Result<Option<String>> {
+    let stamps = context.store.stamps().await?;
+    if environment::among(&stamps).any(|(name, _)| name == name_or_id) {
+        return Ok(Some(name_or_id.into()));
     }
+    let all = load_at(context, &stamps, None).await?;
+    let found = all.readable.iter().find(|it| it.environment.header.id == name_or_id);
+    Ok(found.map(|it| it.environment.name.clone()))
 }
 
 pub(crate) fn no_environment(name: &str, stamps: &Stamps) -> Error {

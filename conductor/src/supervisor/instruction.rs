@@ -4,12 +4,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::query::Supervision;
-use crate::state::context::Conductor;
+use crate::query::{self, Supervision};
+use crate::state::Context;
 use crate::state::lifetime::Lifetime;
 use crate::state::notes::{self, TERMS};
 use crate::state::record::put;
-use crate::{Error, Result};
+use crate::state::snapshot;
+use crate::{Error, Result, reconcile};
 
 /// A duration is written like `90m` or `1d12h`.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -27,44 +28,38 @@ pub enum Instruction {
     NeverExpire,
 }
 
-impl Conductor {
-    /// It does not wait for a change that is running.
-    pub async fn instruct(
-        &self,
-        name: &str,
-        instruction: &Instruction,
-        now: Timestamp,
-    ) -> Result<Supervision> {
-        let environment = &self.snapshot(name).await?.environment;
-        let mut terms = self.terms(environment).await?;
-        let until = |from: Timestamp, text: &str| {
-            environment.refuse_if_protected("given a lifetime")?;
-            let length = Lifetime::parse_length(text);
-            let expires_at = length.and_then(|it| from.checked_add(it).ok()).ok_or_else(|| {
-                Error::Malformed(format!("`{text}` is not a lifetime. Write one from 1s to 3650d, like `90m`, `8h` or `1d12h`").into())
-            })?;
-            Ok::<_, Error>(Some(Lifetime { set_at: now, expires_at }))
-        };
-        match (instruction, terms.lifetime) {
-            (Instruction::Pause, _) => terms.is_paused = true,
-            (Instruction::Resume, _) => terms.is_paused = false,
-            (Instruction::NeverExpire, _) => terms.lifetime = None,
-            (Instruction::Expire { after }, _) => terms.lifetime = until(now, after)?,
-            (Instruction::Extend { by }, Some(it)) => {
-                terms.lifetime = until(it.expires_at.max(now), by)?
-            }
-            (Instruction::Extend { .. }, None) => {
-                return Err(Error::Refused(
-                    format!(
-                        "`{name}` does not expire. `ancor environment expire` gives it a lifetime"
-                    )
-                    .into(),
-                ));
-            }
+/// It does not wait for a change that is running.
+pub async fn instruct(
+    context: &Context,
+    name: &str,
+    instruction: &Instruction,
+    now: Timestamp,
+) -> Result<Supervision> {
+    let environment = &snapshot::load(context, name).await?.environment;
+    let mut terms = reconcile::load_terms(context, environment).await?;
+    let until = |from: Timestamp, text: &str| {
+        environment.refuse_if_protected("given a lifetime")?;
+        let length = Lifetime::parse_length(text);
+        let expires_at = length.and_then(|it| from.checked_add(it).ok()).ok_or_else(|| {
+            Error::Malformed(format!("`{text}` is not a lifetime. Write one from 1s to 3650d, like `90m`, `8h` or `1d12h`").into())
+        })?;
+        Ok::<_, Error>(Some(Lifetime { set_at: now, expires_at }))
+    };
+    match (instruction, terms.lifetime) {
+        (Instruction::Pause, _) => terms.is_paused = true,
+        (Instruction::Resume, _) => terms.is_paused = false,
+        (Instruction::NeverExpire, _) => terms.lifetime = None,
+        (Instruction::Expire { after }, _) => terms.lifetime = until(now, after)?,
+        (Instruction::Extend { by }, Some(it)) => {
+            terms.lifetime = until(it.expires_at.max(now), by)?
         }
-        self.store
-            .note(&notes::space(name), vec![put(TERMS, String::new(), Some(&terms))?])
-            .await?;
-        self.supervision(name).await
+        (Instruction::Extend { .. }, None) => {
+            return Err(Error::Refused(
+                format!("`{name}` does not expire. `ancor environment expire` gives it a lifetime")
+                    .into(),
+            ));
+        }
     }
+    context.store.note(&notes::space(name), vec![put(TERMS, String::new(), Some(&terms))?]).await?;
+    query::show_supervision(context, name).await
 }

@@ -3,5 +3,5 @@
 mod instruction;
 mod watch;
 
-pub use instruction::Instruction;
+pub use instruction::{Instruction, instruct};
 pub use watch::{Watch, Work};

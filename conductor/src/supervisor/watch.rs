@@ -6,22 +6,22 @@ use ancor_compiler::lower::Intent;
 use ancor_store::Write;
 use jiff::Timestamp;
 
-use crate::change::{Change, StagedWithdrawal, Staging, Wish};
+use crate::change::{self, Change, StagedWithdrawal, Staging, Wish};
 use crate::reconcile::{
-    self as supervisor, Decision, Diary, Mode, Order, Outcome, Scene, Standing,
+    self, self as supervisor, Decision, Diary, Mode, Order, Outcome, Scene, Standing,
 };
 use crate::runtime::inspector::{Inspection, Inspector, can_be_judged};
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::health::{self, Checks, Sample};
-use crate::state::notes;
-use crate::{Error, Result};
+use crate::state::{kinds, notes, snapshot};
+use crate::{Error, Result, notify, query};
 
 /// Every round's samples are one record.
 const MOST_SAMPLED_ROLES: usize = 200;
 
 pub struct Watch<'a> {
-    conductor: &'a Conductor,
+    context: &'a Context,
     name: String,
     clock: &'a dyn Fn() -> Timestamp,
     inspector: Inspector,
@@ -42,9 +42,9 @@ pub enum Work<'a> {
 
 impl<'a> Watch<'a> {
     /// An environment must have one at a time.
-    pub fn new(conductor: &'a Conductor, name: &str, clock: &'a dyn Fn() -> Timestamp) -> Self {
+    pub fn new(context: &'a Context, name: &str, clock: &'a dyn Fn() -> Timestamp) -> Self {
         Self {
-            conductor,
+            context,
             name: name.into(),
             clock,
             inspector: Inspector::default(),
@@ -55,22 +55,22 @@ impl<'a> Watch<'a> {
     /// Fails with [`Error::NotFound`] once the environment is gone.
     pub async fn round(&mut self) -> Result<Round<'a>> {
         let round = self.hold_round().await;
-        let is_gone = match self.conductor.snapshot(&self.name).await {
+        let is_gone = match snapshot::load(self.context, &self.name).await {
             Ok(snapshot) => snapshot.environment.is_removed(),
             Err(error) => matches!(error, Error::NotFound { .. }),
         };
         if is_gone {
             // A removal that ended during the round has not seen what that wrote.
-            self.conductor.refuse_unknown_kinds(&self.name).await?;
-            notes::prune(self.conductor.store(), &self.name, None).await?;
+            kinds::refuse_unknown_kinds(self.context, &self.name).await?;
+            notes::prune(self.context.store(), &self.name, None).await?;
         }
         round
     }
 
     async fn hold_round(&mut self) -> Result<Round<'a>> {
-        let (conductor, began) = (self.conductor, (self.clock)());
-        let settings = &conductor.config.supervisor;
-        let first = conductor.outlook(&self.name).await?;
+        let (context, began) = (self.context, (self.clock)());
+        let settings = &context.config.supervisor;
+        let first = query::load_outlook(context, &self.name).await?;
         let before = first.environment();
         if before.latest().is_none() {
             return Ok(Round::default());
@@ -80,12 +80,12 @@ impl<'a> Watch<'a> {
             .surveyed_at
             .is_none_or(|it| began.duration_since(it).unsigned_abs() >= settings.drift);
         let Inspection { mut checks, drift } =
-            self.inspector.inspect(conductor, before, was_busy, is_survey_due).await;
+            self.inspector.inspect(context, before, was_busy, is_survey_due).await;
         if is_survey_due && !was_busy {
             self.surveyed_at = Some(began);
         }
 
-        let second = conductor.outlook(&self.name).await?;
+        let second = query::load_outlook(context, &self.name).await?;
         let environment = second.environment();
         let mut standing = Standing::of(environment, second.summary().locked);
         if was_busy
@@ -105,8 +105,10 @@ impl<'a> Watch<'a> {
             })
         });
 
-        let (terms, mut diary) =
-            (conductor.terms(environment).await?, Diary::load(conductor, environment).await?);
+        let (terms, mut diary) = (
+            reconcile::load_terms(context, environment).await?,
+            Diary::load(context, environment).await?,
+        );
         let (mode, now) =
             (if terms.is_paused { Mode::Paused } else { Mode::Unattended }, (self.clock)());
         let lifetime = terms.lifetime;
@@ -126,10 +128,10 @@ impl<'a> Watch<'a> {
         if let Some(order) = order {
             let staged = match (standing, &order.intent) {
                 (Standing::Busy, _) => {
-                    conductor.ask_to_withdraw(&self.name, &order).await.map(|()| None)
+                    change::ask_to_withdraw(context, &self.name, &order).await.map(|()| None)
                 }
                 (Standing::Held, Intent::Repair(_)) => {
-                    let staged = conductor.stage_withdrawal(&self.name, &order).await;
+                    let staged = change::stage_withdrawal(context, &self.name, &order).await;
                     staged.map(|it| Some(Work::Withdrawal(it.into())))
                 }
                 _ => self.stage(&order).await.map(|it| Some(Work::Change(it.into()))),
@@ -149,20 +151,24 @@ impl<'a> Watch<'a> {
             }
         }
 
-        conductor.post(&self.name, &decisions, now).await?;
-        let mut batch = health::record(conductor.store(), &self.name, &checks, now).await?;
+        notify::post(context, &self.name, &decisions, now).await?;
+        let mut batch = health::record(context.store(), &self.name, &checks, now).await?;
         batch.push(samples(environment, &checks, diary.memory.rounds, now)?);
         batch.extend(diary.write(&decisions)?);
-        conductor.store.note(&notes::space(&self.name), batch).await?;
+        context.store.note(&notes::space(&self.name), batch).await?;
         Ok(Round { decisions, work })
     }
 
     async fn stage(&self, order: &Order) -> Result<Change<'a>> {
-        let lease = self.conductor.store.lease(&self.name).await?;
-        let mut change = self
-            .conductor
-            .stage_under(&self.name, Wish::Ordered(order), &Staging::default(), Some(&lease))
-            .await?;
+        let lease = self.context.store.lease(&self.name).await?;
+        let mut change = change::stage_under(
+            self.context,
+            &self.name,
+            Wish::Ordered(order),
+            &Staging::default(),
+            Some(&lease),
+        )
+        .await?;
         change.lease = Some(lease);
         Ok(change)
     }

@@ -13,7 +13,7 @@ async fn crash_everywhere<'a>(
     counts: [usize; 3],
 ) -> Vec<String> {
     let revision = async |operator: &Operator| {
-        operator.conductor().environment(NAME).await.map(|it| it.header.revision).ok()
+        operator.context().environment(NAME).await.map(|it| it.header.revision).ok()
     };
     let mut wrong = Vec::new();
     for moment in 0.. {

@@ -114,7 +114,7 @@ async fn die_everywhere<'a>(start: &Operator, request: impl Fn() -> Request<'a>)
                 }
                 if outcome.is_ok() {
                     successes += 1;
-                    let environment = operator.conductor().environment(NAME).await.unwrap();
+                    let environment = operator.context().environment(NAME).await.unwrap();
                     let names = environment.model.instances.values().map(|it| &it.placement.name);
                     let touched = names.filter(|it| run.touched.contains(*it));
                     let down = touched.filter(|it| !operator.cloud.state().works(it));

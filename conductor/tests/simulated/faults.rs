@@ -1,7 +1,7 @@
 //! Calls that fail.
 
-use ancor_conductor::Error;
 use ancor_conductor::change::Request;
+use ancor_conductor::{Error, query};
 
 use crate::cloud::Cloud;
 use crate::{NAME, Operator, SPEC};
@@ -15,7 +15,7 @@ async fn a_create_that_fails_once_is_planned_around_and_leaves_no_orphan() {
         assert_eq!(operator.discrepancies().await, [""; 0]);
         let machines = operator.machines("");
         assert_eq!(planned.changes.iter().filter(|it| !machines.contains(&it.instance)).count(), 1);
-        assert_eq!(operator.conductor().history(NAME).await.unwrap()[0].added, 4);
+        assert_eq!(query::list_history(&operator.context(), NAME).await.unwrap()[0].added, 4);
 
         operator.cloud.state().faults = vec![("create", role)];
         operator.ask(Request::ReplaceAll { role }).await.unwrap();

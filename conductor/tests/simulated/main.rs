@@ -17,13 +17,13 @@ use std::collections::BTreeSet;
 
 use ancor_compiler::emit;
 use ancor_compiler::plan::Waivers;
-use ancor_conductor::change::{Edit, Request, Staging};
+use ancor_conductor::change::{self, Edit, Request, Staging};
 use ancor_conductor::config::Config;
 use ancor_conductor::event::Observer;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::plan_report::PlanReport;
 use ancor_conductor::source::{Library, SpecFile};
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::Context;
 use ancor_conductor::{Error, Result};
 
 use cloud::Cloud;
@@ -139,9 +139,9 @@ impl Operator {
         Self { waivers: self.waivers.clone(), ..Self::on(self.cloud.copy()) }
     }
 
-    fn conductor(&self) -> Conductor {
+    fn context(&self) -> Context {
         let (store, connector) = (Box::new(self.cloud.clone()), Box::new(self.cloud.clone()));
-        Conductor::new("/".into(), Config::default(), self.library.clone(), store, connector)
+        Context::new("/".into(), Config::default(), self.library.clone(), store, connector)
     }
 
     async fn up(&self, text: &str) -> Result<PlanReport> {
@@ -157,9 +157,9 @@ impl Operator {
         request: Request<'_>,
         observer: Observer<'_>,
     ) -> Result<PlanReport> {
-        let (conductor, halt) = (self.conductor(), tokio::sync::watch::channel(false).1);
+        let (context, halt) = (self.context(), tokio::sync::watch::channel(false).1);
         let staging = Staging { waivers: self.waivers.clone(), ..Staging::default() };
-        let change = conductor.stage(NAME, request, &staging).await?;
+        let change = change::stage(&context, NAME, request, &staging).await?;
         let report = change.report();
         change
             .run(&Controls {
@@ -181,7 +181,7 @@ impl Operator {
 
     /// How the cloud differs from the committed target: by a duplicate, an orphan, or anything else.
     async fn discrepancies(&self) -> Vec<String> {
-        let environment = match self.conductor().environment(NAME).await {
+        let environment = match self.context().environment(NAME).await {
             Err(Error::NotFound { .. }) => None,
             environment => Some(environment.unwrap()),
         };

@@ -4,10 +4,10 @@ use std::sync::OnceLock;
 
 use ancor_compiler::name::RoleName;
 use ancor_conductor::Error;
-use ancor_conductor::change::{Edit, Request, Staging};
+use ancor_conductor::change::{self, Edit, Request, Staging};
 use ancor_conductor::config::Config;
 use ancor_conductor::event::Event;
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::Context;
 use ancor_sites::layout::{Drift, DriftKind};
 
 use crate::cloud::{Cloud, Death};
@@ -22,9 +22,9 @@ impl Operator {
     }
 
     async fn store_plan(&self, text: &str, no_refresh: bool) {
-        let (conductor, file) = (self.conductor(), spec(text));
+        let (context, file) = (self.context(), spec(text));
         let staging = Staging { no_refresh, ..Staging::default() };
-        let change = conductor.stage(NAME, Request::Spec(Edit::of(&file)), &staging).await;
+        let change = change::stage(&context, NAME, Request::Spec(Edit::of(&file)), &staging).await;
         change.unwrap().save().await.unwrap();
     }
 
@@ -132,7 +132,7 @@ async fn a_stored_plan_that_a_death_has_outdated_is_refused_and_takes_no_step() 
     let smaller = PAIRS.replacen("min: 2", "min: 1", 1);
     for no_refresh in [false, true] {
         let operator = Operator::with(PAIRS).await;
-        let model = operator.conductor().environment(NAME).await.unwrap().model;
+        let model = operator.context().environment(NAME).await.unwrap().model;
         let kept = &model.by_role()[&RoleName::from("app")][0].placement.name;
         // Without a refresh, the plan does not see a death that comes before it either.
         if no_refresh {
@@ -233,7 +233,7 @@ async fn a_lost_volume_is_replaced_by_an_empty_one_only_with_the_waiver() {
         PAIRS.replace("  db:\n", "  db:\n    volumes: { data: { path: /data, size: 1GiB } }\n");
     let mut operator = Operator::with(&text).await;
     let name = &operator.lose("db", 0, Death::Vanishes);
-    let model = operator.conductor().environment(NAME).await.unwrap().model;
+    let model = operator.context().environment(NAME).await.unwrap().model;
     let volume = model.instance_named(name).unwrap().placement.volumes.values().next().unwrap();
     let drift = Drift {
         site: "local".into(),
@@ -299,10 +299,10 @@ async fn of_two_environments_that_have_both_planned_on_a_sites_last_room_only_on
     std::fs::write(home.path().join("ancor.yaml"), settings).unwrap();
     let config = Config::find(home.path(), None).unwrap();
     let (store, connector) = (Box::new(cloud.clone()), Box::new(cloud));
-    let conductor = Conductor::new("/".into(), config, Default::default(), store, connector);
+    let context = Context::new("/".into(), config, Default::default(), store, connector);
     let (file, staging) =
         (spec("roles: { a: { implementations: { it: { run: a } } } }"), Staging::default());
-    let stage = |name| conductor.stage(name, Request::Spec(Edit::of(&file)), &staging);
+    let stage = |name| change::stage(&context, name, Request::Spec(Edit::of(&file)), &staging);
     let (mut first, mut second) = (stage("one").await.unwrap(), stage("two").await.unwrap());
     first.accept(None, 0).await.unwrap();
     let error = second.accept(None, 0).await.unwrap_err().to_string();
@@ -311,7 +311,7 @@ async fn of_two_environments_that_have_both_planned_on_a_sites_last_room_only_on
 
 /// The names of the master and of its one replica.
 async fn master_and_replica(operator: &Operator) -> [String; 2] {
-    let model = operator.conductor().environment(NAME).await.unwrap().model;
+    let model = operator.context().environment(NAME).await.unwrap().model;
     ["db", "db_replica"].map(|it| model.by_role()[&RoleName::from(it)][0].placement.name.clone())
 }
 

@@ -2,10 +2,10 @@
 
 use ancor_compiler::name::RoleName;
 use ancor_compiler::plan::Waivers;
-use ancor_conductor::Error;
-use ancor_conductor::change::{Change, Request};
+use ancor_conductor::change::{self, Change, Request};
 use ancor_conductor::reconcile::DecisionKind::*;
 use ancor_conductor::supervisor::Instruction;
+use ancor_conductor::{Error, query};
 use ancor_sites::layout::{Drift, DriftKind};
 use jiff::{SignedDuration, Timestamp};
 
@@ -30,7 +30,7 @@ async fn a_member_that_has_exited_is_withdrawn_at_its_first_check_and_then_broug
     assert_eq!(it.rounds(5).await, [Reconfigure, Repaired]);
     assert_eq!(it.operator.machines(""), machines);
     it.assert_whole().await;
-    let history = it.operator.conductor().history(NAME).await.unwrap();
+    let history = query::list_history(&it.operator.context(), NAME).await.unwrap();
     assert!(
         history[1]
             .cause
@@ -139,7 +139,7 @@ async fn of_its_dependents_only_one_that_still_fails_is_repaired_after_it() {
     it.kill("db");
     it.state().sicken(&app, Some("nothing"));
     it.rounds(20).await;
-    let decisions = it.operator.conductor().decisions(NAME).await.unwrap();
+    let decisions = query::list_decisions(&it.operator.context(), NAME).await.unwrap();
     let failed: Vec<_> =
         decisions.iter().filter(|it| it.kind == Failed).map(|it| it.subject.clone()).collect();
     assert_eq!(failed, [it.first("db"), app]);
@@ -169,7 +169,7 @@ async fn what_is_given_up_or_never_repaired_holds_up_nothing_else() {
         assert!(it.rounds(12).await.contains(&GiveUp));
         it.kill("app");
         assert_eq!(it.rounds(12).await.last(), Some(&Repaired), "{policy}");
-        assert!(it.operator.conductor().environment(NAME).await.unwrap().active.is_none());
+        assert!(it.operator.context().environment(NAME).await.unwrap().active.is_none());
     }
 }
 
@@ -293,7 +293,7 @@ async fn a_master_is_restarted_first_and_failed_over_only_if_that_cannot_help() 
     let operator = Operator::with(REPLICATED).await;
     let whole = Supervised { operator, now: Timestamp::now().into() };
     whole.rounds(2).await;
-    let model = whole.operator.conductor().environment(NAME).await.unwrap().model;
+    let model = whole.operator.context().environment(NAME).await.unwrap().model;
     let master = &model.by_role()[&RoleName::from("db")][0].placement.name;
     for (death, expected) in [
         (Some(Death::Exits), &[Restart][..]),
@@ -418,14 +418,14 @@ async fn an_environment_is_removed_only_after_a_warning_that_leaves_time_to_exte
     it.pass(SignedDuration::from_hours(24));
     assert_eq!(it.rounds(360).await, [Brake, Expiring, Release]);
     let protected = it.copy();
-    protected.operator.conductor().protect(NAME, true).await.unwrap();
+    change::protect(&protected.operator.context(), NAME, true).await.unwrap();
     assert_eq!(
         (protected.rounds(10).await, protected.operator.machines("").len()),
         (vec![Refused], 4)
     );
     assert_eq!(it.rounds(3).await, [Remove]);
     assert_eq!(it.operator.discrepancies().await, [""; 0]);
-    assert!(it.operator.conductor().store().stamps().await.unwrap().is_empty());
+    assert!(it.operator.context().store().stamps().await.unwrap().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
@@ -436,7 +436,7 @@ async fn the_history_of_checks_is_bounded() {
         it.state().sicken(&victim, cure);
         assert_eq!(it.rounds(1).await, []);
     }
-    assert_eq!(it.operator.conductor().checks(NAME, &victim).await.unwrap().len(), 20);
+    assert_eq!(query::list_checks(&it.operator.context(), NAME, &victim).await.unwrap().len(), 20);
 }
 
 #[tokio::test(start_paused = true)]

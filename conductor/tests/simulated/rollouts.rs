@@ -45,7 +45,7 @@ async fn on_failure_rollback_undoes_the_rollout_and_still_fails() {
         let error = operator.up(&bad).await.unwrap_err().to_string();
         assert!(error.contains("has been rolled back"), "{error}");
         assert_eq!((serving_apps(&operator), operator.machines("app").len()), (old, 4));
-        assert!(operator.conductor().environment(NAME).await.unwrap().active.is_none());
+        assert!(operator.context().environment(NAME).await.unwrap().active.is_none());
         assert!(operator.up(&good).await.unwrap().steps.is_empty());
     }
 }

@@ -37,7 +37,7 @@ impl Bench {
             .await
             .unwrap();
         let (environment, now) =
-            (operator.conductor().environment(NAME).await.unwrap(), now.parse().unwrap());
+            (operator.context().environment(NAME).await.unwrap(), now.parse().unwrap());
         Self {
             operator,
             environment,
@@ -93,7 +93,7 @@ impl Bench {
 
     async fn scale(&mut self, count: Option<u32>) {
         self.operator.ask(Request::Scale { role: "app", count }).await.unwrap();
-        self.environment = self.operator.conductor().environment(NAME).await.unwrap();
+        self.environment = self.operator.context().environment(NAME).await.unwrap();
     }
 
     fn counts(&self) -> Vec<usize> {

@@ -6,7 +6,7 @@ use ancor_conductor::Result;
 use ancor_conductor::change::Change;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::reconcile::DecisionKind;
-use ancor_conductor::supervisor::{Instruction, Watch, Work};
+use ancor_conductor::supervisor::{self, Instruction, Watch, Work};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::cloud::{Cloud, Death};
@@ -46,8 +46,8 @@ impl Supervised {
         let mut kinds = Vec::new();
         for _ in 0..count {
             self.pass(INTERVAL);
-            let (conductor, clock) = (self.operator.conductor(), || self.now.get());
-            let Ok(round) = Watch::new(&conductor, NAME, &clock).round().await else { break };
+            let (context, clock) = (self.operator.context(), || self.now.get());
+            let Ok(round) = Watch::new(&context, NAME, &clock).round().await else { break };
             round.decisions.iter().for_each(|it| println!("{it}"));
             kinds.extend(round.decisions.iter().map(|it| it.kind));
             let controls = Controls { parallelism: Some(4), ..Controls::quiet() };
@@ -96,14 +96,16 @@ impl Supervised {
     }
 
     pub async fn tell(&self, instruction: Instruction) -> Result<()> {
-        self.operator.conductor().instruct(NAME, &instruction, self.now.get()).await.map(drop)
+        supervisor::instruct(&self.operator.context(), NAME, &instruction, self.now.get())
+            .await
+            .map(drop)
     }
 
     pub async fn assert_whole(&self) {
         self.state().dangling.clear();
         assert_eq!(self.operator.discrepancies().await, [""; 0]);
         assert_eq!(self.state().premature, [""; 0]);
-        let environment = self.operator.conductor().environment(NAME).await.unwrap();
+        let environment = self.operator.context().environment(NAME).await.unwrap();
         assert!(environment.model.instances.values().all(|it| it.failure.is_none()));
     }
 }

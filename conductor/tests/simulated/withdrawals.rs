@@ -5,11 +5,11 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use ancor_conductor::change::{Edit, Request, StagedWithdrawal, Staging};
+use ancor_conductor::change::{self, Edit, Request, StagedWithdrawal, Staging};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::{Controls, Move, Pilot, Position};
 use ancor_conductor::reconcile::DecisionKind::{Failed, Withdraw};
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::Context;
 use ancor_conductor::supervisor::{Watch, Work};
 use ancor_conductor::{Error, Result};
 use async_trait::async_trait;
@@ -121,8 +121,8 @@ impl Supervised {
         assert_eq!(dangling, [""; 0]);
     }
 
-    async fn stage_withdrawal<'a>(&self, conductor: &'a Conductor) -> Box<StagedWithdrawal<'a>> {
-        match Watch::new(conductor, NAME, &Timestamp::now).round().await.unwrap().work {
+    async fn stage_withdrawal<'a>(&self, context: &'a Context) -> Box<StagedWithdrawal<'a>> {
+        match Watch::new(context, NAME, &Timestamp::now).round().await.unwrap().work {
             Some(Work::Withdrawal(withdrawal)) => withdrawal,
             _ => panic!("nothing is withdrawn"),
         }
@@ -186,7 +186,7 @@ async fn it_does_not_wait_for_the_checks_before_a_change() {
     let meanwhile = async {
         until("the checks have begun", || it.state().checked.contains(&victim)).await;
         it.lose(&victim).await;
-        let environment = it.operator.conductor().environment(NAME).await.unwrap();
+        let environment = it.operator.context().environment(NAME).await.unwrap();
         assert!(environment.active.is_none(), "the change has been planned too soon for this test");
     };
     let (outcome, ()) = tokio::join!(it.operator.up(RELOADING), meanwhile);
@@ -335,9 +335,10 @@ impl Pilot for Absent {
 async fn it_does_not_wait_for_a_debugger_that_is_paused() {
     for text in both() {
         let (it, (is_back, back)) = (Supervised::of(&text).await, watch::channel(false));
-        let (conductor, pilot) = (it.operator.conductor(), Absent(back));
+        let (context, pilot) = (it.operator.context(), Absent(back));
         let (file, staging) = (spec(&text.replace("one", "two")), Staging::default());
-        let change = conductor.stage(NAME, Request::Spec(Edit::of(&file)), &staging).await.unwrap();
+        let change =
+            change::stage(&context, NAME, Request::Spec(Edit::of(&file)), &staging).await.unwrap();
         let controls = Controls { pilot: Some(&pilot), ..Controls::quiet() };
         let victim = it.first("db");
         let meanwhile = async {
@@ -380,8 +381,8 @@ async fn a_second_death_does_not_wait_for_the_restarts_that_the_first_has_caused
 #[tokio::test(start_paused = true)]
 async fn a_users_command_takes_the_place_of_those_restarts() {
     let (it, outcome) = in_an_endless_restart(async |it| -> Result<()> {
-        let (conductor, staging) = (it.operator.conductor(), Staging::default());
-        let change = conductor.stage(NAME, Request::Commit, &staging).await?;
+        let (context, staging) = (it.operator.context(), Staging::default());
+        let change = change::stage(&context, NAME, Request::Commit, &staging).await?;
         it.state().delays.clear();
         change.run(&Controls::quiet()).await
     })
@@ -429,9 +430,9 @@ async fn a_withdrawal_that_fails_at_any_one_call_is_finished_later() {
 async fn no_importer_restarts_in_the_place_of_peers_that_have_died_unseen() {
     for (has_gates, stops) in [(true, false), (false, true)] {
         let it = Supervised::unfinished(&restarting()).await;
-        let (apps, conductor) = (it.operator.machines("app"), it.operator.conductor());
+        let (apps, context) = (it.operator.machines("app"), it.operator.context());
         it.kill("db");
-        let withdrawal = it.stage_withdrawal(&conductor).await;
+        let withdrawal = it.stage_withdrawal(&context).await;
         apps[1..].iter().for_each(|name| it.state().die(name, Death::ExitsForGood));
         it.state().checks_always_pass = !has_gates;
         let outcome = withdrawal.run(&Controls::quiet()).await;
@@ -572,9 +573,9 @@ async fn members_that_all_fail_their_check_stay_listed_beside_one_that_is_being_
 #[tokio::test(start_paused = true)]
 async fn a_halt_before_a_restart_gives_the_importer_back_to_its_own_importers() {
     let it = Supervised::unfinished(&restarting()).await;
-    let (conductor, (halt, halted)) = (it.operator.conductor(), watch::channel(false));
+    let (context, (halt, halted)) = (it.operator.context(), watch::channel(false));
     it.kill("db");
-    let withdrawal = it.stage_withdrawal(&conductor).await;
+    let withdrawal = it.stage_withdrawal(&context).await;
     it.delay("reload", "lb");
     it.state().calls_made.clear();
     let meanwhile = async {

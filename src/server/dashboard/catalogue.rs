@@ -1,9 +1,9 @@
 //! The list of templates, and publishing one.
 
 use ancor_compiler::diagnostic::Source;
-use ancor_conductor::Error;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::catalogue::{Template, Terms};
+use ancor_conductor::{Error, catalogue};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
@@ -15,14 +15,14 @@ use crate::server::extract::Path;
 use crate::server::{Server, apart};
 
 pub async fn list(caller: Caller) -> Shown {
-    let mut templates = caller.server.conductor.templates().await?;
+    let mut templates = catalogue::list_templates(&caller.server.context).await?;
     templates.sort_by_key(|it| it.published_at.is_none());
     Ok(Page::new("templates", "Templates", json!({ "templates": templates })))
 }
 
 /// For a new template, or with `?name=` for its next version.
 pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
-    let conductor = &caller.server.conductor;
+    let context = &caller.server.context;
     let mut fields = vec![
         ("text", STARTER.into()),
         ("approval", "on".into()),
@@ -31,8 +31,8 @@ pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
     ];
     if let Some(name) = query.filled("name") {
         let Template { description, approval, lifetime, limit, site, allow_downtime, .. } =
-            conductor.template(&name).await?;
-        let text = conductor.template_spec(&name, None).await?.source().text().into();
+            catalogue::show_template(context, &name).await?;
+        let text = catalogue::template_spec(context, &name, None).await?.source().text().into();
         let checked = |is_on| if is_on { "on".into() } else { String::new() };
         fields = vec![
             ("name", name),
@@ -53,11 +53,10 @@ pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
 /// Without the field `publish`, it only checks.
 pub async fn publish(caller: Caller, form: Form) -> Shown<Response> {
     let answer = apart(&caller.server, async move |server| {
-        let (conductor, name, text) =
-            (&server.conductor, form.text("name").trim(), form.text("text"));
-        let last = conductor.template(name).await.ok();
+        let (context, name, text) = (&server.context, form.text("name").trim(), form.text("text"));
+        let last = catalogue::show_template(context, name).await.ok();
         let file = match last.as_ref().filter(|_| form.has("is_edit")) {
-            Some(_) => conductor.template_spec(name, Some(text)).await?,
+            Some(_) => catalogue::template_spec(context, name, Some(text)).await?,
             None => SpecFile::posted(Source::new("spec.yaml", text), Default::default())?,
         };
         let (found, error) = match form.has("publish") {
@@ -78,7 +77,7 @@ pub async fn publish(caller: Caller, form: Form) -> Shown<Response> {
         };
         let mut data = json!({
             "editor": editor::shown(text, &found), "error": error, "fixed": last.filter(|_| form.has("is_edit")).map(|it| it.fixed),
-            "sites": Vec::from_iter(conductor.config().sites.keys().filter(|it| !it.is_external())),
+            "sites": Vec::from_iter(context.config.sites.keys().filter(|it| !it.is_external())),
         });
         for field in [
             "name",
@@ -112,11 +111,15 @@ async fn send(
         site: Some(form.text("site").into()),
         allow_downtime: Some(form.has("downtime")),
     };
-    server.conductor.publish(name, file, form.assignments("values"), terms).await.map(drop)
+    catalogue::publish(&server.context, name, file, form.assignments("values"), terms)
+        .await
+        .map(drop)
 }
 
 pub async fn withdraw(caller: Caller, Path(name): Path<String>) -> Shown<Response> {
-    apart(&caller.server, async move |server| server.conductor.withdraw_template(&name).await)
-        .await?;
+    apart(&caller.server, async move |server| {
+        catalogue::withdraw_template(&server.context, &name).await
+    })
+    .await?;
     Ok(go_to("/templates"))
 }

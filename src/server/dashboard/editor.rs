@@ -1,7 +1,7 @@
 //! Editing a spec, with each diagnostic at its line.
 
 use ancor_compiler::diagnostic::Diagnostic;
-use ancor_conductor::query::Outlook;
+use ancor_conductor::query::{self, Outlook};
 use ancor_conductor::source::{Assignments, SpecFile};
 use ancor_conductor::stateless::Stateless;
 use serde_json::{Value, json};
@@ -39,7 +39,7 @@ pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
 pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown {
     let outlook = caller.outlook(&slug).await?;
     let page = apart(&caller.server, async move |server| {
-        let file = server.conductor.edited_spec(&outlook, form.text("text")).await?;
+        let file = query::edited_spec(&server.context, &outlook, form.text("text")).await?;
         let found = diagnose(server, &file, form.assignments("values"))?;
         page(server, &outlook, &form, &found, None).await
     });
@@ -53,7 +53,7 @@ pub fn diagnose(
     mut given: Assignments,
 ) -> ancor_conductor::Result<Vec<Diagnostic>> {
     given.retain(|_, it| !it.is_null());
-    Stateless::diagnose(file, given, server.conductor.library())
+    Stateless::diagnose(file, given, &server.context.library)
 }
 
 pub async fn page(
@@ -63,10 +63,10 @@ pub async fn page(
     found: &[Diagnostic],
     error: Option<&str>,
 ) -> ancor_conductor::Result<Page> {
-    let detail = server.conductor.detail(outlook).await?;
+    let detail = query::show_environment(&server.context, outlook).await?;
     let sites = server
-        .conductor
-        .config()
+        .context
+        .config
         .sites
         .keys()
         .filter(|it| !it.is_external() && detail.summary.site.is_none());

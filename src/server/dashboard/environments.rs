@@ -1,9 +1,9 @@
 //! The overview, and an environment's own pages.
 
-use ancor_conductor::Error;
-use ancor_conductor::query::{GoalRow, Outlook, RoleRow};
+use ancor_conductor::query::{self, GoalRow, Outlook, RoleRow};
 use ancor_conductor::state::token::Scope;
-use ancor_conductor::supervisor::Instruction;
+use ancor_conductor::supervisor::{self, Instruction};
+use ancor_conductor::{Error, catalogue, change};
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -30,15 +30,19 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
     let (outlooks, actor) = (caller.outlooks(None).await?, caller.actor());
     let unreadable = caller.unreadable_environments().await?;
     let page = apart(&caller.server, async move |server| {
-        let (conductor, mut environments) = (&server.conductor, Vec::new());
-        let requests =
-            if actor.is_operator { conductor.requests(&actor).await? } else { Vec::new() };
+        let (context, mut environments) = (&server.context, Vec::new());
+        let requests = if actor.is_operator {
+            catalogue::list_requests(context, &actor).await?
+        } else {
+            Vec::new()
+        };
         for outlook in &outlooks {
             let mut shown = match heading(server, outlook).await {
                 Err(Error::NotFound { .. }) => continue,
                 shown => shown?,
             };
-            shown["tally"] = Tally::of(&conductor.instances(outlook, None).await?).shown();
+            shown["tally"] =
+                Tally::of(&query::list_instances(context, outlook, None).await?).shown();
             shown["request"] = json!(requests.iter().find(|it| it.id == outlook.name()));
             environments.push(shown);
         }
@@ -55,7 +59,7 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
 /// What every page of an environment starts with.
 pub async fn heading(server: &Server, outlook: &Outlook) -> ancor_conductor::Result<Value> {
     let (mut shown, mut endpoints) = (json!(outlook.summary()), outlook.endpoints());
-    shown["supervision"] = json!(server.conductor.supervision(outlook.name()).await?);
+    shown["supervision"] = json!(query::show_supervision(&server.context, outlook.name()).await?);
     shown["more_endpoints"] = endpoints.len().saturating_sub(MOST_ENDPOINTS).into();
     endpoints.truncate(MOST_ENDPOINTS);
     shown["endpoints"] = json!(endpoints);
@@ -65,8 +69,11 @@ pub async fn heading(server: &Server, outlook: &Outlook) -> ancor_conductor::Res
 pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
     let outlook = caller.outlook(&slug).await?;
     let page = apart(&caller.server, async move |server| {
-        let (instances, all, goals) =
-            (server.conductor.instances(&outlook, None).await?, outlook.roles(), outlook.goals());
+        let (instances, all, goals) = (
+            query::list_instances(&server.context, &outlook, None).await?,
+            outlook.roles(),
+            outlook.goals(),
+        );
         let members = topology::by_role(&instances);
         let of_goal = |goal: &GoalRow| {
             Tally::of(goal.roles.iter().filter_map(|it| members.get(it)).flatten().copied())
@@ -111,9 +118,11 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
 }
 
 pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
-    let (outlook, conductor) = (caller.outlook(&slug).await?, &caller.server.conductor);
-    let (entries, mut events) =
-        (conductor.history(outlook.name()).await?, conductor.decisions(outlook.name()).await?);
+    let (outlook, context) = (caller.outlook(&slug).await?, &caller.server.context);
+    let (entries, mut events) = (
+        query::list_history(context, outlook.name()).await?,
+        query::list_decisions(context, outlook.name()).await?,
+    );
     let changes = entries.iter().rev().map(|it| {
         let is_current = entries.last().is_some_and(|last| last.spec == it.spec);
         json!({ "entry": it, "spec": it.spec.as_str().get(..8), "is_current": is_current })
@@ -130,18 +139,19 @@ pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> S
 pub async fn add(caller: Caller, form: Form) -> Shown<Response> {
     let name = caller.name(form.text("name").trim()).await?;
     let next = format!("/environments/{name}/spec");
-    apart(&caller.server, async move |server| server.conductor.add_environment(&name).await)
-        .await?;
+    apart(&caller.server, async move |server| {
+        change::add_environment(&server.context, &name).await
+    })
+    .await?;
     Ok(go_to(&next))
 }
 
 /// What changes no instance, and so has no plan.
 pub async fn control(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown<Response> {
-    let (name, conductor) = (caller.existing(&slug).await?, &caller.server.conductor);
+    let (name, context) = (caller.existing(&slug).await?, &caller.server.context);
     let instruction = match form.text("action") {
         "halt" => {
-            return Ok(conductor
-                .halt(&name)
+            return Ok(change::halt(context, &name)
                 .await
                 .map(|()| go_to(&format!("/environments/{name}/steps")))?);
         }
@@ -152,6 +162,6 @@ pub async fn control(caller: Caller, Path(slug): Path<String>, form: Form) -> Sh
             return Err(Error::Malformed(format!("there is no action `{other}`").into()).into());
         }
     };
-    conductor.instruct(&name, &instruction, Timestamp::now()).await?;
+    supervisor::instruct(context, &name, &instruction, Timestamp::now()).await?;
     Ok(go_to(&format!("/environments/{name}")))
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ancor_compiler::system::Firewall;
-use ancor_conductor::query::InstanceRow;
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::query::{self, InstanceRow};
+use ancor_conductor::runtime::access;
+use ancor_conductor::state::Context;
 use ancor_conductor::state::token::Scope;
 use ancor_conductor::{Error, Result};
 use ancor_sites::transport::Streams;
@@ -35,16 +36,16 @@ pub async fn role(
 ) -> Shown {
     let outlook = caller.outlook(&slug).await?;
     let page = apart(&caller.server, async move |server| {
-        let conductor = &server.conductor;
+        let context = &server.context;
         let (own, all) = (
-            conductor.instances(&outlook, Some(&role)).await?,
-            conductor.instances(&outlook, None).await?,
+            query::list_instances(context, &outlook, Some(&role)).await?,
+            query::list_instances(context, &outlook, None).await?,
         );
         let (roles, mut imports) = (outlook.roles(), outlook.imports());
         imports.retain(|it| it.importer.as_str() == role || it.exporter.as_str() == role);
         let near: BTreeSet<_> = imports.iter().flat_map(|it| [it.importer, it.exporter]).collect();
         let near: Vec<_> = roles.iter().filter(|it| near.contains(&it.slug)).collect();
-        let samples = match conductor.samples(outlook.name(), &role).await {
+        let samples = match query::list_samples(context, outlook.name(), &role).await {
             // It is only planned, or is leaving.
             Err(Error::NotFound { kind: "role", .. }) => Vec::new(),
             samples => samples?,
@@ -75,16 +76,16 @@ pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>
     let data =
         caller.require(Scope::Hiera).and_then(|()| node.data(false)).map(|it| format!("{it:#}"));
     let page = apart(&caller.server, async move |server| {
-        let (conductor, name) = (&server.conductor, node.name());
-        let row = conductor.instance_row(&outlook, node.id(), name).await?;
-        let mut checks = match conductor.checks(outlook.name(), name).await {
+        let (context, name) = (&server.context, node.name());
+        let row = query::instance_row(context, &outlook, node.id(), name).await?;
+        let mut checks = match query::list_checks(context, outlook.name(), name).await {
             Err(Error::NotFound { kind: "instance", .. }) => Vec::new(),
             checks => checks?,
         };
         checks.reverse();
         let data = json!({
             "environment": heading(server, &outlook).await?, "tab": "", "instance": tally::shown(&row),
-            "data": text_or_why(data), "log": text_or_why(log(conductor, &row).await), "checks": checks,
+            "data": text_or_why(data), "log": text_or_why(log(context, &row).await), "checks": checks,
             "channels": channels(&row, outlook.firewall(&row.facts.role)),
         });
         Ok(Page::new("instance", name, data))
@@ -96,14 +97,14 @@ fn text_or_why(outcome: Result<String>) -> Value {
     json!({ "why": outcome.as_ref().err().map(Error::in_one_line), "text": outcome.ok() })
 }
 
-async fn log(conductor: &Conductor, InstanceRow { facts, .. }: &InstanceRow) -> Result<String> {
+async fn log(context: &Context, InstanceRow { facts, .. }: &InstanceRow) -> Result<String> {
     let (mut printed, mut errors) = (Vec::new(), Vec::new());
     let reading = async {
-        let lifecycle = conductor.reach_log(&facts.environment, &facts.name).await?;
+        let lifecycle = access::reach_log(context, &facts.environment, &facts.name).await?;
         let streams =
             Streams { input: &mut tokio::io::empty(), output: &mut printed, errors: &mut errors };
         lifecycle
-            .log(Some(LOG_LINES), false, &conductor.secrets_of(&facts.environment), streams)
+            .log(Some(LOG_LINES), false, &access::secrets_of(context, &facts.environment), streams)
             .await
     };
     tokio::time::timeout(LOG_TIME, reading)

@@ -1,9 +1,9 @@
 //! The form that a template's parameters make, and what becomes of a request.
 
 use ancor_compiler::arml::{Parameter, ParameterKind};
-use ancor_conductor::Error;
 use ancor_conductor::source::Assignments;
 use ancor_conductor::state::catalogue::{NewRequest, RequestAction, Template};
+use ancor_conductor::{Error, catalogue, notify};
 use axum::response::Response;
 use serde_json::{Value, json};
 
@@ -14,18 +14,24 @@ use crate::server::apart;
 use crate::server::extract::Path;
 
 pub async fn list(caller: Caller) -> Shown {
-    let mut requests = caller.server.conductor.requests(&caller.actor()).await?;
+    let mut requests = catalogue::list_requests(&caller.server.context, &caller.actor()).await?;
     requests.reverse();
     requests.sort_by_key(|it| (it.awaits.is_none(), it.state.is_over()));
     Ok(Page::new("requests", "Requests", json!({ "requests": requests })).live(2))
 }
 
 pub async fn form(caller: Caller, Path(name): Path<String>) -> Shown {
-    asking(&caller, &caller.server.conductor.template(&name).await?, &Form::default(), None)
+    asking(
+        &caller,
+        &catalogue::show_template(&caller.server.context, &name).await?,
+        &Form::default(),
+        None,
+    )
 }
 
 pub async fn ask(caller: Caller, Path(name): Path<String>, form: Form) -> Shown<Response> {
-    let (template, actor) = (caller.server.conductor.template(&name).await?, caller.actor());
+    let (template, actor) =
+        (catalogue::show_template(&caller.server.context, &name).await?, caller.actor());
     let new = NewRequest {
         template: name,
         label: form.text("label").into(),
@@ -34,7 +40,11 @@ pub async fn ask(caller: Caller, Path(name): Path<String>, form: Form) -> Shown<
         follow: form.has("follow"),
         email: form.filled("email"),
     };
-    match apart(&caller.server, async move |server| server.conductor.ask(&actor, new).await).await {
+    match apart(&caller.server, async move |server| {
+        catalogue::create_request(&server.context, &actor, new).await
+    })
+    .await
+    {
         Ok(row) => Ok(go_to(&format!("/requests/{}", row.id))),
         Err(problem) => Err(asking(&caller, &template, &form, Some(&problem.detail))?),
     }
@@ -44,7 +54,7 @@ fn asking(caller: &Caller, template: &Template, form: &Form, error: Option<&str>
     let data = json!({
         "template": template, "error": error, "fields": fields(template, &values(template, form), false, error),
         "label": form.text("label"), "email": form.text("email"), "follow": form.has("follow"),
-        "lifetime": form.filled("lifetime").unwrap_or(template.lifetime.clone()), "can_mail": caller.server.conductor.can_mail(),
+        "lifetime": form.filled("lifetime").unwrap_or(template.lifetime.clone()), "can_mail": notify::can_mail(&caller.server.context),
     });
     Ok(Page::new("template", &template.name, data))
 }
@@ -54,13 +64,15 @@ pub async fn show(caller: Caller, Path(id): Path<String>) -> Shown {
 }
 
 pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Response> {
-    let (conductor, actor) = (&caller.server.conductor, caller.actor());
-    let (row, mut typed) = (conductor.request(&actor, &id).await?, None);
+    let (context, actor) = (&caller.server.context, caller.actor());
+    let (row, mut typed) = (catalogue::show_request(context, &actor, &id).await?, None);
     let action = match form.text("action") {
         "approve" => RequestAction::Approve { asked: form.number("asked")? },
         "deny" => RequestAction::Deny { reason: form.text("reason").into() },
         "upgrade" => RequestAction::Upgrade {
-            values: typed.insert(values(&conductor.template(&row.template).await?, &form)).clone(),
+            values: typed
+                .insert(values(&catalogue::show_template(context, &row.template).await?, &form))
+                .clone(),
         },
         "renew" => RequestAction::Renew {},
         "follow" | "unfollow" => RequestAction::Follow { on: form.text("action") == "follow" },
@@ -70,7 +82,7 @@ pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Re
         }
     };
     match apart(&caller.server, async move |server| {
-        server.conductor.act_on_request(&actor, &row.id, action).await
+        catalogue::act_on_request(&server.context, &actor, &row.id, action).await
     })
     .await
     {
@@ -81,9 +93,9 @@ pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Re
 }
 
 async fn page(caller: &Caller, id: &str, typed: Option<Assignments>, error: Option<&str>) -> Shown {
-    let conductor = &caller.server.conductor;
-    let row = conductor.request(&caller.actor(), id).await?;
-    let template = conductor.template(&row.template).await.ok();
+    let context = &caller.server.context;
+    let row = catalogue::show_request(context, &caller.actor(), id).await?;
+    let template = catalogue::show_template(context, &row.template).await.ok();
     let fields =
         template.as_ref().map(|it| fields(it, typed.as_ref().unwrap_or(&row.values), true, error));
     let data = json!({

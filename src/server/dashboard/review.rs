@@ -2,8 +2,8 @@
 
 use ancor_compiler::plan::{ChangeAction, Waivers};
 use ancor_conductor::plan_report::PlanReport;
-use ancor_conductor::query::Outlook;
-use ancor_conductor::{Error, Result};
+use ancor_conductor::query::{self, Outlook};
+use ancor_conductor::{Error, Result, change};
 use axum::response::Response;
 use serde_json::{Value, json};
 
@@ -73,7 +73,7 @@ async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>
             if report.is_none() && is_commit {
                 let name = outlook.name().to_owned();
                 let stored = apart(server, async move |server| {
-                    server.conductor.show_plan(&name, None).await
+                    change::show_plan(&server.context, &name, None).await
                 });
                 report = stored.await.ok().map(|it| it.report);
             }
@@ -100,7 +100,9 @@ async fn request(server: &Server, outlook: &Outlook, form: &Form) -> Result<Chan
     let (role, name) = (form.text("role").into(), form.text("instance").into());
     let action = match form.text("action") {
         "apply" => Action::Apply(Apply {
-            spec: PostedSpec::of(&server.conductor.edited_spec(outlook, form.text("text")).await?)?,
+            spec: PostedSpec::of(
+                &query::edited_spec(&server.context, outlook, form.text("text")).await?,
+            )?,
             values: form.assignments("values"),
             site: form.filled("site"),
             replace_spec: form.has("replace_spec"),

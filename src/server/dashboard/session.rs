@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use ancor_conductor::Error;
-use ancor_conductor::state::token::Scope;
+use ancor_conductor::state::sessions;
+use ancor_conductor::state::token::{self, Scope};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, header};
 use axum::middleware::Next;
@@ -59,7 +60,8 @@ async fn identify(server: Arc<Server>, headers: &HeaderMap) -> Shown<Option<Call
         return Ok(Some(Caller::anyone(server)));
     }
     for session in sessions(headers) {
-        if let Some(token) = server.conductor.signed_in(session, Timestamp::now()).await? {
+        if let Some(token) = sessions::signed_in(&server.context, session, Timestamp::now()).await?
+        {
             return Ok(Some(Caller::holding(server, token)));
         }
     }
@@ -104,10 +106,10 @@ pub async fn sign_in(
     headers: HeaderMap,
     form: Form,
 ) -> Shown<Response> {
-    let Some(token) = server.conductor.token_of(form.text("token").trim()).await? else {
+    let Some(token) = token::find(&server.context, form.text("token").trim()).await? else {
         return Err(page(&form, Some("That token is wrong, or has been revoked.")));
     };
-    let session = server.conductor.sign_in(&token, Timestamp::now()).await?;
+    let session = sessions::sign_in(&server.context, &token, Timestamp::now()).await?;
     log(format_args!("{}: signed in", token.grant.name));
     let is_behind_tls =
         headers.get(header::ORIGIN).is_some_and(|it| it.as_bytes().starts_with(b"https:"));
@@ -127,7 +129,7 @@ pub async fn sign_in(
 
 pub async fn sign_out(caller: Caller, headers: HeaderMap) -> Shown<Response> {
     for session in sessions(&headers) {
-        caller.server.conductor.sign_out(session).await?;
+        sessions::sign_out(&caller.server.context, session).await?;
     }
     Ok(([(header::SET_COOKIE, format!("{COOKIE}=; Path=/; Max-Age=0"))], go_to("/sign-in"))
         .into_response())

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use ancor_conductor::query;
 use ancor_conductor::state::environment::{Task, TaskState};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -20,7 +21,7 @@ const BARRIERS: [&str; 4] = ["await", "confirm", "publish", "withdraw"];
 pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
     let outlook = caller.outlook(&slug).await?;
     let page = apart(&caller.server, async move |server| {
-        let mut tasks = server.conductor.tasks(&outlook).await?;
+        let mut tasks = query::list_tasks(&server.context, &outlook).await?;
         tasks.retain(|it| !BARRIERS.contains(&it.kind.as_str()));
         let mut data = draw(&tasks, outlook.summary().locked.then(Timestamp::now));
         (data["environment"], data["tab"]) = (heading(server, &outlook).await?, "steps".into());

@@ -2,7 +2,7 @@
 
 use ancor_compiler::yaml;
 use ancor_conductor::Error;
-use ancor_conductor::change::{Staging, StoredPlan};
+use ancor_conductor::change::{self, Staging, StoredPlan};
 use ancor_conductor::state::plan_file::PlanFile;
 use ancor_conductor::state::token::Scope;
 use axum::http::{HeaderMap, StatusCode, header};
@@ -44,7 +44,7 @@ pub async fn plan(
             only_plans: true,
             may_not_read_secrets,
         };
-        let change = Action::Apply(apply).stage(&server.conductor, &name, &staging).await?;
+        let change = Action::Apply(apply).stage(&server.context, &name, &staging).await?;
         Planned::of(&change, with_file)?.saving(change, &staging).await
     });
     planned.await.map(Json)
@@ -57,7 +57,7 @@ pub async fn pending_plan(
     Path(Slug { slug }): Path<Slug>,
 ) -> Answer<Json<StoredPlan>> {
     let name = caller.existing(&slug).await?;
-    apart(&caller.server, async move |server| server.conductor.show_plan(&name, None).await)
+    apart(&caller.server, async move |server| change::show_plan(&server.context, &name, None).await)
         .await
         .map(Json)
 }
@@ -72,7 +72,8 @@ pub async fn plan_file(
 ) -> Answer<Json<StoredPlan>> {
     let name = caller.name(&slug).await?;
     let shown = apart(&caller.server, async move |server| {
-        server.conductor.show_plan(&name, Some(PlanFile::from_bytes("this", &file.0)?)).await
+        change::show_plan(&server.context, &name, Some(PlanFile::from_bytes("this", &file.0)?))
+            .await
     });
     shown.await.map(Json)
 }
@@ -146,6 +147,6 @@ pub async fn change(
 /// Any server takes this, whichever runs the change. A commit goes on from there.
 #[utoipa::path(post, path = "/v1/environments/{slug}/halt", params(Slug), responses((status = 202)))]
 pub async fn halt(caller: Caller, Path(Slug { slug }): Path<Slug>) -> Answer<StatusCode> {
-    caller.server.conductor.halt(&caller.existing(&slug).await?).await?;
+    change::halt(&caller.server.context, &caller.existing(&slug).await?).await?;
     Ok(StatusCode::ACCEPTED)
 }

@@ -1,7 +1,8 @@
 //! Environments, and the lists of what is in them.
 
+use ancor_conductor::change;
 use ancor_conductor::query::{
-    EnvironmentDetail, EnvironmentRow, GoalRow, Outlook, RoleRow, Subject, VolumeRow,
+    self, EnvironmentDetail, EnvironmentRow, GoalRow, Outlook, RoleRow, Subject, VolumeRow,
 };
 use ancor_conductor::state::history::Entry;
 use ancor_sites::layout::Drift;
@@ -43,7 +44,7 @@ pub async fn show(
     caller: Caller,
     Path(Slug { slug }): Path<Slug>,
 ) -> Answer<Json<EnvironmentDetail>> {
-    Ok(Json(caller.server.conductor.detail(&caller.outlook(&slug).await?).await?))
+    Ok(Json(query::show_environment(&caller.server.context, &caller.outlook(&slug).await?).await?))
 }
 
 /// Make an empty environment
@@ -54,8 +55,8 @@ pub async fn add(
 ) -> Answer<Response> {
     let name = caller.name(&slug).await?;
     let added = apart(&caller.server, async move |server| {
-        server.conductor.add_environment(&name).await?;
-        Ok(server.conductor.outlook(&name).await?.summary())
+        change::add_environment(&server.context, &name).await?;
+        Ok(query::load_outlook(&server.context, &name).await?.summary())
     });
     let added = added.await?;
     let location = [(header::LOCATION, format!("/v1/environments/{}", added.slug))];
@@ -81,8 +82,8 @@ pub async fn edit(
         }
         (None | Some(false), Some(protected)) => {
             let edited = apart(&caller.server, async move |server| {
-                server.conductor.protect(&name, protected).await?;
-                Ok(server.conductor.outlook(&name).await?.summary())
+                change::protect(&server.context, &name, protected).await?;
+                Ok(query::load_outlook(&server.context, &name).await?.summary())
             });
             Ok(Json(edited.await?).into_response())
         }
@@ -112,7 +113,8 @@ pub async fn drift(
 ) -> Answer<Response> {
     let name = caller.existing(&slug).await?;
     let found =
-        apart(&caller.server, async move |server| server.conductor.drift(&name).await).await?;
+        apart(&caller.server, async move |server| query::find_drift(&server.context, &name).await)
+            .await?;
     Ok(page.of(found, |it| it))
 }
 
@@ -123,7 +125,10 @@ pub async fn history(
     Path(Slug { slug }): Path<Slug>,
     page: Page,
 ) -> Answer<Response> {
-    Ok(page.of(caller.server.conductor.history(&caller.existing(&slug).await?).await?, |it| it))
+    Ok(page.of(
+        query::list_history(&caller.server.context, &caller.existing(&slug).await?).await?,
+        |it| it,
+    ))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -180,9 +185,11 @@ pub async fn purge(
     Path((slug, volume)): Path<(String, String)>,
 ) -> Answer<Json<VolumeRow>> {
     let name = caller.existing(&slug).await?;
-    apart(&caller.server, async move |server| server.conductor.purge_volume(&name, &volume).await)
-        .await
-        .map(Json)
+    apart(&caller.server, async move |server| {
+        change::purge_volume(&server.context, &name, &volume).await
+    })
+    .await
+    .map(Json)
 }
 
 /// List the steps of each environment's pending plan, or else of its latest change
@@ -193,9 +200,7 @@ pub async fn tasks(caller: Caller, Query(within): Query<Within>, page: Page) -> 
         let mut all = Vec::new();
         for outlook in &outlooks {
             all.extend(
-                server
-                    .conductor
-                    .tasks(outlook)
+                query::list_tasks(&server.context, outlook)
                     .await?
                     .into_iter()
                     .map(|task| (outlook.name(), task)),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use ancor_conductor::query::{EnvironmentRow, Outlook};
+use ancor_conductor::query::{self, EnvironmentRow, Outlook};
 use axum::response::Response;
 use serde::Serialize;
 use tokio::sync::mpsc;
@@ -83,9 +83,9 @@ async fn look(
     only: Option<&str>,
     seen: &mut BTreeMap<String, Seen>,
 ) -> Answer<Vec<News>> {
-    let conductor = &caller.server.conductor;
+    let context = &caller.server.context;
     let outlooks = match only {
-        Some(_) => conductor.outlooks(only).await?,
+        Some(_) => query::load_outlooks(context, only).await?,
         None => caller.outlooks(None).await?,
     };
     let gone = seen.extract_if(.., |name, _| outlooks.iter().all(|it| it.name() != name));
@@ -95,7 +95,7 @@ async fn look(
         if before.is_some_and(|before| before.outlook.is_same(&outlook)) {
             continue;
         }
-        let tasks = conductor.tasks(&outlook).await?.into_iter();
+        let tasks = query::list_tasks(context, &outlook).await?.into_iter();
         let tasks: Vec<_> = tasks.map(|task| Task::of(outlook.name(), task)).collect();
         let known = |at: usize| before.and_then(|before| before.tasks.get(at));
         let changed = tasks.iter().enumerate().filter(|&(at, task)| known(at) != Some(task));

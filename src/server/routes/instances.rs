@@ -3,7 +3,8 @@
 use std::io::{self, Cursor};
 
 use ancor_compiler::plan::ChangeAction;
-use ancor_conductor::{Error, Result};
+use ancor_conductor::runtime::access;
+use ancor_conductor::{Error, Result, query};
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, TryStreamExt};
@@ -79,7 +80,7 @@ pub async fn list(
     apart(&caller.server, async move |server| {
         let mut all = Vec::new();
         for outlook in &outlooks {
-            let rows = server.conductor.instances(outlook, role.as_deref()).await?;
+            let rows = query::list_instances(&server.context, outlook, role.as_deref()).await?;
             all.extend(rows.into_iter().map(|row| (row, is_whole.then_some(outlook))));
         }
         Ok(page.of(all, |(row, outlook)| Instance::of(row, outlook)))
@@ -96,7 +97,7 @@ pub async fn show(
 ) -> Answer<Json<Instance>> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
     let outlook = caller.outlook(node.environment()).await?;
-    let row = caller.server.conductor.instance_row(&outlook, node.id(), &id).await?;
+    let row = query::instance_row(&caller.server.context, &outlook, node.id(), &id).await?;
     Ok(Json(Instance::of(row, Some(&outlook))))
 }
 
@@ -115,7 +116,7 @@ pub async fn add(
 
     // Where it finishes an earlier add, or the instance has been replaced already, the last stands for it.
     let outlook = caller.outlook(&environment).await?;
-    let rows = caller.server.conductor.instances(&outlook, Some(&role)).await?;
+    let rows = query::list_instances(&caller.server.context, &outlook, Some(&role)).await?;
     let row = rows.into_iter().max_by_key(|it| Some(&it.facts.name) == added);
     let row =
         row.ok_or_else(|| Error::Refused(format!("`{role}` has been emptied meanwhile").into()))?;
@@ -178,12 +179,12 @@ pub async fn logs(
     Query(tail): Query<Tail>,
 ) -> Answer<Response> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    let lifecycle = caller.server.conductor.reach_log(node.environment(), &id).await?;
+    let lifecycle = access::reach_log(&caller.server.context, node.environment(), &id).await?;
     let (sender, receiver) = mpsc::channel(16);
     tokio::spawn(async move {
         let (lines, follow) = (tail.lines.map(|it| it as usize), tail.follow.unwrap_or(false));
         let server = caller.server.clone();
-        let secrets = server.conductor.secrets_of(node.environment());
+        let secrets = access::secrets_of(&server.context, node.environment());
         relay(caller, sender, &mut tokio::io::empty(), async |streams| {
             lifecycle.log(lines, follow, &secrets, streams).await
         })
@@ -213,7 +214,7 @@ pub async fn exec(
 ) -> Answer<Response> {
     require_type(request.headers(), &["application/json", "application/octet-stream"])?;
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    let lifecycle = caller.server.conductor.reach(node.environment(), &id).await?;
+    let lifecycle = access::reach(&caller.server.context, node.environment(), &id).await?;
     let mut body =
         StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
     let (Exec { command }, rest) = read_command(&mut body).await?;

@@ -1,6 +1,6 @@
 //! What a Puppet master, or Ansible, calls.
 
-use ancor_conductor::query::{Asker, Classification, Node};
+use ancor_conductor::query::{self, Asker, Classification, Node};
 use ancor_conductor::state::notes::Report;
 use axum::body::Bytes;
 use axum::http::{HeaderValue, header};
@@ -61,7 +61,7 @@ impl Lookup {
 
     async fn node(&self, caller: &Caller, certname: &str) -> Answer<Node> {
         let node = self.find(caller, certname).await?;
-        Ok(if self.reveals() { caller.server.conductor.reveal(node)? } else { node })
+        Ok(if self.reveals() { query::reveal(&caller.server.context, node)? } else { node })
     }
 }
 
@@ -80,7 +80,11 @@ pub async fn data(
         None => Ok(Json(lookup.node(&caller, &certname).await?.data(true)?).into_response()),
         Some("instances") => {
             let node = lookup.find(&caller, &certname).await?;
-            let answer = Bytes::from_owner(caller.server.conductor.answer(node, lookup.reveals())?);
+            let answer = Bytes::from_owner(query::cached_data(
+                &caller.server.context,
+                node,
+                lookup.reveals(),
+            )?);
             let json = HeaderValue::from_static("application/json");
             Ok(([(header::CONTENT_TYPE, json)], answer).into_response())
         }
@@ -122,7 +126,7 @@ pub async fn export(
 ) -> Answer<Json<Files>> {
     let (name, prefix) = (caller.existing(&slug).await?, prefix.unwrap_or_default());
     apart(&caller.server, async move |server| {
-        Ok(Json((&server.conductor.export(&name, &prefix, reveal).await?).into()))
+        Ok(Json((&query::export(&server.context, &name, &prefix, reveal).await?).into()))
     })
     .await
 }
@@ -135,9 +139,11 @@ pub async fn inventory(
     Query(Reveal { reveal }): Query<Reveal>,
 ) -> Answer<Json<Value>> {
     let name = caller.existing(&slug).await?;
-    apart(&caller.server, async move |server| server.conductor.inventory(&name, reveal).await)
-        .await
-        .map(Json)
+    apart(&caller.server, async move |server| {
+        query::inventory(&server.context, &name, reveal).await
+    })
+    .await
+    .map(Json)
 }
 
 /// Take a report from Puppet's `http` processor
@@ -154,7 +160,7 @@ pub async fn report(
     let node =
         Node::if_ours(caller.node(within.environment.as_deref(), &certname, Asker::Master).await)?;
     if let Some(node) = &node {
-        caller.server.conductor.report(node, &report).await?;
+        query::record_report(&caller.server.context, node, &report).await?;
     }
     Ok(Json(Receipt { kept: node.is_some() }))
 }

@@ -1,9 +1,9 @@
 //! Health, and the supervisor.
 
-use ancor_conductor::query::{StatusRow, Supervision};
+use ancor_conductor::query::{self, StatusRow, Supervision};
 use ancor_conductor::reconcile::Decision;
 use ancor_conductor::state::health::{Sample, Span};
-use ancor_conductor::supervisor::Instruction;
+use ancor_conductor::supervisor::{self, Instruction};
 use axum::response::Response;
 use jiff::Timestamp;
 
@@ -22,7 +22,8 @@ pub async fn status(
 ) -> Answer<Response> {
     let name = caller.existing(&slug).await?;
     let rows =
-        apart(&caller.server, async move |server| server.conductor.status(&name).await).await?;
+        apart(&caller.server, async move |server| query::status(&server.context, &name).await)
+            .await?;
     Ok(page.of(rows, |it| it))
 }
 
@@ -33,7 +34,10 @@ pub async fn decisions(
     Path(Slug { slug }): Path<Slug>,
     page: Page,
 ) -> Answer<Response> {
-    Ok(page.of(caller.server.conductor.decisions(&caller.existing(&slug).await?).await?, |it| it))
+    Ok(page.of(
+        query::list_decisions(&caller.server.context, &caller.existing(&slug).await?).await?,
+        |it| it,
+    ))
 }
 
 /// Pause or resume the supervisor, or set an environment's lifetime
@@ -45,7 +49,9 @@ pub async fn instruct(
     Json(instruction): Json<Instruction>,
 ) -> Answer<Json<Supervision>> {
     let name = caller.existing(&slug).await?;
-    Ok(Json(caller.server.conductor.instruct(&name, &instruction, Timestamp::now()).await?))
+    Ok(Json(
+        supervisor::instruct(&caller.server.context, &name, &instruction, Timestamp::now()).await?,
+    ))
 }
 
 /// List how an instance's health has changed, oldest first
@@ -57,7 +63,7 @@ pub async fn checks(
     page: Page,
 ) -> Answer<Response> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    Ok(page.of(caller.server.conductor.checks(node.environment(), &id).await?, |it| it))
+    Ok(page.of(query::list_checks(&caller.server.context, node.environment(), &id).await?, |it| it))
 }
 
 /// List a role's last samples, oldest first
@@ -70,5 +76,5 @@ pub async fn samples(
     page: Page,
 ) -> Answer<Response> {
     let (environment, role) = caller.role(within.environment.as_deref(), &role).await?;
-    Ok(page.of(caller.server.conductor.samples(&environment, &role).await?, |it| it))
+    Ok(page.of(query::list_samples(&caller.server.context, &environment, &role).await?, |it| it))
 }

@@ -1,5 +1,6 @@
 //! Templates, and requests for environments.
 
+use ancor_conductor::catalogue;
 use ancor_conductor::state::catalogue::{
     NewRequest, Published, RequestAction, RequestRow, Template,
 };
@@ -30,13 +31,13 @@ pub struct Id {
 /// List templates
 #[utoipa::path(get, path = "/v1/templates", params(Page), responses((status = 200, body = [Template])))]
 pub async fn list(caller: Caller, page: Page) -> Answer<Response> {
-    Ok(page.of(caller.server.conductor.templates().await?, |it| it))
+    Ok(page.of(catalogue::list_templates(&caller.server.context).await?, |it| it))
 }
 
 /// Show a template
 #[utoipa::path(get, path = "/v1/templates/{name}", params(Name), responses((status = 200, body = Template)))]
 pub async fn show(caller: Caller, Path(Name { name }): Path<Name>) -> Answer<Json<Template>> {
-    Ok(Json(caller.server.conductor.template(&name).await?))
+    Ok(Json(catalogue::show_template(&caller.server.context, &name).await?))
 }
 
 /// Publish a template, or a new version of it
@@ -47,7 +48,7 @@ pub async fn publish(
     Json(Publication { spec, values, terms }): Json<Publication>,
 ) -> Answer<Json<Published>> {
     apart(&caller.server, async move |server| {
-        server.conductor.publish(&name, &spec.into_file()?, values, terms).await
+        catalogue::publish(&server.context, &name, &spec.into_file()?, values, terms).await
     })
     .await
     .map(Json)
@@ -56,21 +57,23 @@ pub async fn publish(
 /// Stop offering a template
 #[utoipa::path(delete, path = "/v1/templates/{name}", params(Name), responses((status = 200, body = Template)))]
 pub async fn withdraw(caller: Caller, Path(Name { name }): Path<Name>) -> Answer<Json<Template>> {
-    apart(&caller.server, async move |server| server.conductor.withdraw_template(&name).await)
-        .await
-        .map(Json)
+    apart(&caller.server, async move |server| {
+        catalogue::withdraw_template(&server.context, &name).await
+    })
+    .await
+    .map(Json)
 }
 
 /// List the token's requests, or for an operator everyone's, oldest first
 #[utoipa::path(get, path = "/v1/requests", params(Page), responses((status = 200, body = [RequestRow])))]
 pub async fn requests(caller: Caller, page: Page) -> Answer<Response> {
-    Ok(page.of(caller.server.conductor.requests(&caller.actor()).await?, |it| it))
+    Ok(page.of(catalogue::list_requests(&caller.server.context, &caller.actor()).await?, |it| it))
 }
 
 /// Show a request, with its environment's addresses
 #[utoipa::path(get, path = "/v1/requests/{id}", params(Id), responses((status = 200, body = RequestRow)))]
 pub async fn request(caller: Caller, Path(Id { id }): Path<Id>) -> Answer<Json<RequestRow>> {
-    Ok(Json(caller.server.conductor.request(&caller.actor(), &id).await?))
+    Ok(Json(catalogue::show_request(&caller.server.context, &caller.actor(), &id).await?))
 }
 
 /// Ask for an environment
@@ -79,8 +82,10 @@ pub async fn request(caller: Caller, Path(Id { id }): Path<Id>) -> Answer<Json<R
 #[utoipa::path(post, path = "/v1/requests", request_body = NewRequest, responses((status = 201, body = RequestRow)))]
 pub async fn ask(caller: Caller, Json(new): Json<NewRequest>) -> Answer<Response> {
     let actor = caller.actor();
-    let row =
-        apart(&caller.server, async move |server| server.conductor.ask(&actor, new).await).await?;
+    let row = apart(&caller.server, async move |server| {
+        catalogue::create_request(&server.context, &actor, new).await
+    })
+    .await?;
     let location = [(header::LOCATION, format!("/v1/requests/{}", row.id))];
     Ok((StatusCode::CREATED, location, Json(row)).into_response())
 }
@@ -94,7 +99,7 @@ pub async fn act(
 ) -> Answer<Json<RequestRow>> {
     let actor = caller.actor();
     apart(&caller.server, async move |server| {
-        server.conductor.act_on_request(&actor, &id, action).await
+        catalogue::act_on_request(&server.context, &actor, &id, action).await
     })
     .await
     .map(Json)

@@ -1,5 +1,6 @@
 //! Traces. They have the spec, its files and its parameters, so `read` is not enough for them.
 
+use ancor_conductor::query;
 use ancor_conductor::state::trace::{Head, Trace};
 use axum::response::Response;
 use serde::Deserialize;
@@ -20,7 +21,10 @@ pub struct Which {
 /// List the changes whose traces are kept, oldest first
 #[utoipa::path(get, path = "/v1/environments/{slug}/traces", params(Slug, Page), responses((status = 200, body = [Head])))]
 pub async fn list(caller: Caller, Path(Slug { slug }): Path<Slug>, page: Page) -> Answer<Response> {
-    Ok(page.of(caller.server.conductor.traces(&caller.existing(&slug).await?).await?, |it| it))
+    Ok(page.of(
+        query::list_traces(&caller.server.context, &caller.existing(&slug).await?).await?,
+        |it| it,
+    ))
 }
 
 /// Get a change's trace, for `ancor debug replay`
@@ -30,5 +34,7 @@ pub async fn show(
     Path(Slug { slug }): Path<Slug>,
     Query(Which { revision }): Query<Which>,
 ) -> Answer<Json<Trace>> {
-    Ok(Json(caller.server.conductor.trace(&caller.existing(&slug).await?, revision).await?))
+    Ok(Json(
+        query::show_trace(&caller.server.context, &caller.existing(&slug).await?, revision).await?,
+    ))
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ancor_conductor::query::Finding;
+use ancor_conductor::query::{self, Finding};
+use ancor_conductor::state::backup;
 use ancor_conductor::state::state_file::{StateFile, StateSummary};
-use ancor_conductor::state::token::{Grant, NewToken, Scope, Token};
+use ancor_conductor::state::token::{self, Grant, NewToken, Scope, Token};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
@@ -52,7 +53,7 @@ pub async fn version() -> Json<Version> {
 /// Tell whether the server reaches its store, can do its background work, and is not stopping
 #[utoipa::path(get, path = "/v1/health", responses((status = 200, body = Health)))]
 pub async fn health(server: State) -> Answer<Json<Health>> {
-    match tokio::time::timeout(HEALTH_TIME, server.conductor.store().stamps()).await {
+    match tokio::time::timeout(HEALTH_TIME, server.context.store().stamps()).await {
         _ if server.runs.is_stopping() => Err(runs::stopping()),
         Ok(Ok(_)) if !server.troubles.all().is_empty() => Err(Problem::new(
             StatusCode::SERVICE_UNAVAILABLE,
@@ -76,8 +77,7 @@ pub async fn openapi(server: State) -> Response {
 /// Give metrics to Prometheus
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
 pub async fn metrics(server: State) -> Answer<Response> {
-    let text =
-        apart(&server, async |server| server.metrics.render(&server.conductor).await).await?;
+    let text = apart(&server, async |server| server.metrics.render(&server.context).await).await?;
     Ok((
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
         text,
@@ -88,7 +88,7 @@ pub async fn metrics(server: State) -> Answer<Response> {
 /// Check the server's machine, the sites and the environments
 #[utoipa::path(get, path = "/v1/doctor", responses((status = 200, body = [Finding])))]
 pub async fn doctor(server: State) -> Answer<Json<Vec<Finding>>> {
-    let mut findings = apart(&server, async |server| server.conductor.doctor().await).await?;
+    let mut findings = apart(&server, async |server| query::doctor(&server.context).await).await?;
     findings.extend(
         server.troubles.all().into_iter().map(|(work, why)| Finding::new(work, Err(why), true)),
     );
@@ -98,7 +98,7 @@ pub async fn doctor(server: State) -> Answer<Json<Vec<Finding>>> {
 /// List the tokens that are not revoked
 #[utoipa::path(get, path = "/v1/tokens", params(Page), responses((status = 200, body = [Token])))]
 pub async fn tokens(server: State, page: Page) -> Answer<Response> {
-    Ok(page.of(server.conductor.tokens().await?, |it| it))
+    Ok(page.of(token::list(&server.context).await?, |it| it))
 }
 
 /// Make a token
@@ -108,7 +108,7 @@ pub async fn tokens(server: State, page: Page) -> Answer<Response> {
 pub async fn create_token(server: State, Json(request): Json<TokenRequest>) -> Answer<Response> {
     let TokenRequest { name, scopes, environment } = request;
     let grant = Grant { name, scopes, environment };
-    let token = apart(&server, async |server| server.conductor.create_token(grant).await).await?;
+    let token = apart(&server, async |server| token::create(&server.context, grant).await).await?;
     Ok((StatusCode::CREATED, Json(token)).into_response())
 }
 
@@ -116,14 +116,14 @@ pub async fn create_token(server: State, Json(request): Json<TokenRequest>) -> A
 #[utoipa::path(delete, path = "/v1/tokens/{id}", params(("id" = String, Path, description = "Its id or name")),
     responses((status = 200, body = Token)))]
 pub async fn revoke_token(server: State, Path(id): Path<String>) -> Answer<Json<Token>> {
-    apart(&server, async move |server| server.conductor.revoke_token(&id).await).await.map(Json)
+    apart(&server, async move |server| token::revoke(&server.context, &id).await).await.map(Json)
 }
 
 /// Export all the state
 #[utoipa::path(get, path = "/v1/state", responses((status = 200, body = String, content_type = "application/x-ndjson")))]
 pub async fn export_state(server: State) -> Answer<Response> {
     let text =
-        apart(&server, async |server| Ok(server.conductor.export_state().await?.to_text())).await?;
+        apart(&server, async |server| Ok(backup::export(&server.context).await?.to_text())).await?;
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], text).into_response())
 }
 
@@ -138,9 +138,7 @@ pub async fn import_state(
     apart(&server, async move |server| {
         let file = StateFile::from_bytes(&body)?;
         let summary = file.summary();
-        server
-            .conductor
-            .import_state(file, import.replace == Some(true))
+        backup::import(&server.context, file, import.replace == Some(true))
             .await
             .map(|()| Json(summary))
     })

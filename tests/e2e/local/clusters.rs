@@ -123,9 +123,9 @@ fn a_migration_runs_once_for_each_version_whatever_becomes_of_its_conductor() {
     // It ends while no conductor is there to hear of that.
     ["fail", "began"].iter().for_each(|it| fs::remove_file(home.path(it)).unwrap());
     home.write("hold", "");
-    let mut conductor = home.spawn("environment commit");
+    let mut context = home.spawn("environment commit");
     eventually(|| home.path("began").exists());
-    conductor.kill().and_then(|()| conductor.wait()).unwrap();
+    context.kill().and_then(|()| context.wait()).unwrap();
     fs::remove_file(home.path("hold")).unwrap();
     home.ok("environment commit");
     assert_eq!(hooks(&home), "migrate, start, start, start");

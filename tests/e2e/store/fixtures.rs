@@ -3,8 +3,10 @@
 use std::fs;
 
 use ancor_conductor::config::Config;
+use ancor_conductor::notify;
 use ancor_conductor::source::Library;
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::Context;
+use ancor_conductor::state::sessions;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -150,16 +152,16 @@ fn a_session_and_a_waiting_notification_of_format_1_are_still_honoured() {
     block_on(async {
         let folder = home.path("home");
         let config = Config::find(&folder, None).unwrap();
-        let opened = Conductor::open(&folder, config, Library::default(), Default::default()).await;
-        let conductor = opened.unwrap();
+        let opened = Context::open(&folder, config, Library::default(), Default::default()).await;
+        let context = opened.unwrap();
 
         let session = fixture_of(SITES, "session");
-        let token = conductor.signed_in(session.trim(), later(1)).await.unwrap();
+        let token = sessions::signed_in(&context, session.trim(), later(1)).await.unwrap();
         assert_eq!(token.unwrap().grant.name, "first");
-        assert!(conductor.signed_in(session.trim(), later(13)).await.unwrap().is_none());
+        assert!(sessions::signed_in(&context, session.trim(), later(13)).await.unwrap().is_none());
 
-        let waiting = conductor.notifications_waiting().await.unwrap();
-        let dropped = conductor.deliver(later(100)).await.unwrap();
+        let waiting = notify::notifications_waiting(&context).await.unwrap();
+        let dropped = notify::deliver(&context, later(100)).await.unwrap();
         assert!(waiting > 0 && dropped.len() == waiting, "{dropped:?}");
         assert_has(&dropped.concat(), &["gave up after three days", ": ready"]);
     });

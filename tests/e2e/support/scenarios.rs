@@ -1,11 +1,11 @@
 //! What must hold on every site, for a system of a balancer over app instances.
 
 use ancor_compiler::plan::Action;
-use ancor_conductor::change::{Request, Staging};
+use ancor_conductor::change::{self, Request, Staging};
 use ancor_conductor::config::Config;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::source::Library;
-use ancor_conductor::state::context::Conductor;
+use ancor_conductor::state::Context;
 use serde_json::{Value, json};
 
 use super::load::{Post, during};
@@ -47,10 +47,11 @@ impl Tiers<'_> {
         let broken = async {
             let home = home.path("home");
             let config = Config::find(&home, None)?;
-            let conductor =
-                Conductor::open(&home, config, Library::default(), Default::default()).await?;
+            let context =
+                Context::open(&home, config, Library::default(), Default::default()).await?;
             let request = Request::RemoveInstance { name: leaver.name() };
-            let mut change = conductor.stage("production", request, &Staging::default()).await?;
+            let mut change =
+                change::stage(&context, "production", request, &Staging::default()).await?;
             let steps = &mut change.unverified_plan().steps;
             let [configure, drain, destroy] = ["configure", "drain", "destroy"]
                 .map(|kind| steps.iter().position(|step| step.action.kind() == kind).unwrap());

@@ -9,9 +9,10 @@ use ancor_sites::provider::{Provider, Providers};
 
 use super::{Proposal, Reliance};
 use crate::config::Config;
-use crate::runtime::sites::{is_present, not_present, with_used_sites};
-use crate::state::context::Conductor;
+use crate::runtime::sites::{self, is_present, not_present, with_used_sites};
+use crate::state::Context;
 use crate::state::environment::{Environment, INSTANCE};
+use crate::state::snapshot;
 use crate::{Error, Result};
 
 /// The sites of one change.
@@ -67,131 +68,129 @@ impl Connections {
     }
 }
 
-impl Conductor {
-    /// Connects to `wanted` and to every site where the environment has anything, and makes sure that each is the
-    /// site that the environment was put on.
-    pub(crate) async fn connect(
-        &self,
-        environment: &Environment,
-        wanted: BTreeSet<&SiteName>,
-        force: bool,
-    ) -> Result<Connections> {
-        let mut connections = Connections::default();
-        for site in with_used_sites(environment, wanted) {
-            let connecting = async {
-                let provider = self.provider(environment, site).await?;
-                let is_present = force || is_present(environment, site, &*provider).await?;
-                let is_elsewhere =
-                    !force && self.is_elsewhere(environment, site, &*provider).await?;
-                Ok((provider, is_present, is_elsewhere))
-            };
-            match connecting.await {
-                Ok((_, false, _)) => return Err(not_present(environment, site)),
-                Ok((_, _, true)) => {
-                    return Err(Error::Site(format!(
-                        "nothing of `{}` is at `{site}`. Check that its credentials lead to the project and region that they \
-                         did. If all of it is gone for good, remove the environment with --force",
-                        environment.name
-                    ).into()));
-                }
-                Ok((provider, ..)) => drop(connections.providers.insert(site.clone(), provider)),
-                Err(error) => connections.lose(environment, site, error)?,
-            }
-        }
-        Ok(connections)
-    }
-
-    pub(super) async fn facts(
-        &self,
-        environment: &Environment,
-        connections: &mut Connections,
-        proposal: &Proposal,
-    ) -> Result<Sites> {
-        let mut sites = Sites::new();
-        // A removal places nothing, and the network that a site names may be gone.
-        let needs_none = proposal.blueprint.roles.is_empty() && proposal.waivers.force;
-        for (site, provider) in connections.providers.clone() {
-            match provider.facts().await {
-                Ok(mut facts) => {
-                    facts.reaches = self.config.site(site.as_str())?.reaches.clone();
-                    facts.capacity = self.room(&environment.name, &site).await?;
-                    let roles =
-                        proposal.blueprint.roles.values().filter(|it| it.sites.contains(&site));
-                    for os in roles.map(|it| it.build.os()).collect::<BTreeSet<_>>() {
-                        facts
-                            .images
-                            .extend(provider.image_needs(os).await.map(|it| (os.into(), it)));
-                    }
-                    sites.insert(site, facts);
-                }
-                Err(_) if needs_none => return Ok(Sites::new()),
-                Err(error) => connections.lose(environment, &site, error.into())?,
-            }
-        }
-        for site in connections.unreachable.keys() {
-            let remembered =
-                environment.latest().and_then(|it| SiteFacts::remembered(&it.target, site));
-            sites.extend(remembered.map(|it| (site.clone(), it)));
-        }
-        Ok(sites)
-    }
-
-    /// A site's capacity, less what the other environments have there or have begun to put there.
-    pub(crate) async fn room(&self, environment: &str, site: &SiteName) -> Result<Option<u32>> {
-        let Some(mut room) = self.config.site(site.as_str())?.capacity else { return Ok(None) };
-        let others = self.snapshots_at(&self.store.stamps().await?, None).await?;
-        // Of one that cannot be read, every instance may be at this site.
-        for (other, _) in others.unreadable.iter().filter(|it| it.0 != environment) {
-            room = room.saturating_sub(self.store.keys(other, INSTANCE).await?.len() as u32);
-        }
-        for other in
-            others.readable.iter().map(|it| &it.environment).filter(|it| it.name != environment)
-        {
-            let instances = other.model.instances.values();
-            room = room
-                .saturating_sub(instances.filter(|it| it.placement.site == *site).count() as u32);
-        }
-        Ok(Some(room))
-    }
-
-    pub(crate) fn is_cloud(&self, site: &SiteName) -> bool {
-        self.config.sites.get(site).is_some_and(|it| it.is_cloud())
-    }
-
-    /// Comes before the plan, whose refusal for lack of hosts or addresses would hide the cause.
-    pub(crate) async fn refuse_namesakes(
-        &self,
-        environment: &Environment,
-        providers: &Providers,
-    ) -> Result<()> {
-        let name = &environment.name;
-        for (site, provider) in
-            providers.iter().filter(|it| !environment.model.networks.contains_key(it.0))
-        {
-            // A plan file brings its id to an empty store.
-            if provider.has_namesake(environment.header.revision == 0).await? {
-                return Err(Error::Refused(format!(
-                    "the site `{site}` already holds an environment named `{name}`, which this store knows nothing of, so this \
-                     would build a second one. Use the store that has it, or `ancor state import` its backup. For another system, \
-                     choose another name with -e"
+/// Connects to `wanted` and to every site where the environment has anything, and makes sure that each is the
+/// site that the environment was put on.
+pub(crate) async fn connect(
+    context: &Context,
+    environment: &Environment,
+    wanted: BTreeSet<&SiteName>,
+    force: bool,
+) -> Result<Connections> {
+    let mut connections = Connections::default();
+    for site in with_used_sites(environment, wanted) {
+        let connecting = async {
+            let provider = sites::connect_provider(context, environment, site).await?;
+            let is_present = force || is_present(environment, site, &*provider).await?;
+            let is_elsewhere =
+                !force && is_elsewhere(context, environment, site, &*provider).await?;
+            Ok((provider, is_present, is_elsewhere))
+        };
+        match connecting.await {
+            Ok((_, false, _)) => return Err(not_present(environment, site)),
+            Ok((_, _, true)) => {
+                return Err(Error::Site(format!(
+                    "nothing of `{}` is at `{site}`. Check that its credentials lead to the project and region that they \
+                     did. If all of it is gone for good, remove the environment with --force",
+                    environment.name
                 ).into()));
             }
+            Ok((provider, ..)) => drop(connections.providers.insert(site.clone(), provider)),
+            Err(error) => connections.lose(environment, site, error)?,
         }
-        Ok(())
     }
+    Ok(connections)
+}
 
-    /// On an existing network, other credentials would make every instance seem to be gone.
-    pub(super) async fn is_elsewhere(
-        &self,
-        environment: &Environment,
-        site: &SiteName,
-        provider: &dyn Provider,
-    ) -> Result<bool> {
-        let is_shared =
-            self.config.sites.get(site).is_some_and(|it| it.is_cloud() && it.existing.is_some());
-        let mut instances = environment.model.instances.values();
-        Ok(is_shared
-            && instances.any(|it| it.placement.site == *site && it.has_served)
-            && !provider.has_namesake(true).await?)
+pub(super) async fn site_facts(
+    context: &Context,
+    environment: &Environment,
+    connections: &mut Connections,
+    proposal: &Proposal,
+) -> Result<Sites> {
+    let mut sites = Sites::new();
+    // A removal places nothing, and the network that a site names may be gone.
+    let needs_none = proposal.blueprint.roles.is_empty() && proposal.waivers.force;
+    for (site, provider) in connections.providers.clone() {
+        match provider.facts().await {
+            Ok(mut facts) => {
+                facts.reaches = context.config.site(site.as_str())?.reaches.clone();
+                facts.capacity = remaining_capacity(context, &environment.name, &site).await?;
+                let roles = proposal.blueprint.roles.values().filter(|it| it.sites.contains(&site));
+                for os in roles.map(|it| it.build.os()).collect::<BTreeSet<_>>() {
+                    facts.images.extend(provider.image_needs(os).await.map(|it| (os.into(), it)));
+                }
+                sites.insert(site, facts);
+            }
+            Err(_) if needs_none => return Ok(Sites::new()),
+            Err(error) => connections.lose(environment, &site, error.into())?,
+        }
     }
+    for site in connections.unreachable.keys() {
+        let remembered =
+            environment.latest().and_then(|it| SiteFacts::remembered(&it.target, site));
+        sites.extend(remembered.map(|it| (site.clone(), it)));
+    }
+    Ok(sites)
+}
+
+/// A site's capacity, less what the other environments have there or have begun to put there.
+pub(crate) async fn remaining_capacity(
+    context: &Context,
+    environment: &str,
+    site: &SiteName,
+) -> Result<Option<u32>> {
+    let Some(mut room) = context.config.site(site.as_str())?.capacity else { return Ok(None) };
+    let others = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
+    // Of one that cannot be read, every instance may be at this site.
+    for (other, _) in others.unreadable.iter().filter(|it| it.0 != environment) {
+        room = room.saturating_sub(context.store.keys(other, INSTANCE).await?.len() as u32);
+    }
+    for other in
+        others.readable.iter().map(|it| &it.environment).filter(|it| it.name != environment)
+    {
+        let instances = other.model.instances.values();
+        room =
+            room.saturating_sub(instances.filter(|it| it.placement.site == *site).count() as u32);
+    }
+    Ok(Some(room))
+}
+
+pub(crate) fn is_cloud(context: &Context, site: &SiteName) -> bool {
+    context.config.sites.get(site).is_some_and(|it| it.is_cloud())
+}
+
+/// Comes before the plan, whose refusal for lack of hosts or addresses would hide the cause.
+pub(crate) async fn refuse_namesakes(
+    environment: &Environment,
+    providers: &Providers,
+) -> Result<()> {
+    let name = &environment.name;
+    for (site, provider) in
+        providers.iter().filter(|it| !environment.model.networks.contains_key(it.0))
+    {
+        // A plan file brings its id to an empty store.
+        if provider.has_namesake(environment.header.revision == 0).await? {
+            return Err(Error::Refused(format!(
+                "the site `{site}` already holds an environment named `{name}`, which this store knows nothing of, so this \
+                 would build a second one. Use the store that has it, or `ancor state import` its backup. For another system, \
+                 choose another name with -e"
+            ).into()));
+        }
+    }
+    Ok(())
+}
+
+/// On an existing network, other credentials would make every instance seem to be gone.
+pub(super) async fn is_elsewhere(
+    context: &Context,
+    environment: &Environment,
+    site: &SiteName,
+    provider: &dyn Provider,
+) -> Result<bool> {
+    let is_shared =
+        context.config.sites.get(site).is_some_and(|it| it.is_cloud() && it.existing.is_some());
+    let mut instances = environment.model.instances.values();
+    Ok(is_shared
+        && instances.any(|it| it.placement.site == *site && it.has_served)
+        && !provider.has_namesake(true).await?)
 }

@@ -1,6 +1,6 @@
 //! The one way from a proposal to a verified plan, for every command, retry and order of the supervisor.
 //!
-//! [`prepare`] is pure, so simulations and stateless commands use it too. `Conductor::plan` feeds it what
+//! [`prepare`] is pure, so simulations and stateless commands use it too. `Context::plan` feeds it what
 //! `refresh` finds at the sites, and then runs the `preflight` checks that only a site can answer.
 
 mod connections;
@@ -25,13 +25,16 @@ use crate::executor::VerifiedPlan;
 use crate::state::environment::Environment;
 use crate::state::health::Checks;
 use crate::{Error, Result};
-pub(crate) use connections::Connections;
+pub(crate) use connections::{
+    Connections, connect, is_cloud, refuse_namesakes, remaining_capacity,
+};
 pub(super) use diagnosis::repairs_everything;
 pub(crate) use diagnosis::{Repairs, roles_down};
 pub(crate) use guards::is_same_system;
 pub(super) use guards::started_volumes;
 pub(crate) use proposal::{Proposal, scalable};
 pub(super) use refresh::Planned;
+pub(crate) use refresh::plan_change;
 pub(super) use reliance::Reliance;
 pub(super) use review::{Reviewed, shows, stale};
 

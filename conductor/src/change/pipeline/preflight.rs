@@ -14,39 +14,38 @@ use ancor_sites::layout::Layout;
 use ancor_sites::provider::Providers;
 
 use super::Proposal;
-use super::connections::Connections;
+use super::connections::{self, Connections};
 use crate::runtime::sites::layout_at;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::Environment;
+use crate::state::snapshot;
 use crate::{Error, Result};
 
-impl Conductor {
-    /// Returns notes for the plan.
-    pub(super) async fn preflight(
-        &self,
-        environment: &Environment,
-        connections: &Connections,
-        proposal: &Proposal,
-        target: &Target,
-        plan: &Plan,
-    ) -> Result<Vec<String>> {
-        let providers = &connections.providers;
-        for provider in providers.values() {
-            provider.check(target).await?;
-        }
-        self.check_room(environment, providers, target, plan).await?;
-        try_templates(environment, target, plan, &proposal.bundles)?;
-        try_user_data(environment, target, plan, providers)?;
-        let unreachable = connections.unreachable.iter().map(|(site, why)| {
-            format!("the site `{site}` does not answer, and this change has no step there: {why}")
-        });
-        let mut notes: Vec<_> = unreachable.collect();
-        notes.extend(self.shared_hosts(&environment.name, plan).await?);
-        if proposal.intent == Intent::Apply && proposal.checks.is_none() {
-            notes.extend(outdated_roles(environment, providers, target).await);
-        }
-        Ok(notes)
+/// Returns notes for the plan.
+pub(super) async fn preflight(
+    context: &Context,
+    environment: &Environment,
+    connections: &Connections,
+    proposal: &Proposal,
+    target: &Target,
+    plan: &Plan,
+) -> Result<Vec<String>> {
+    let providers = &connections.providers;
+    for provider in providers.values() {
+        provider.check(target).await?;
     }
+    check_room(context, environment, providers, target, plan).await?;
+    try_templates(environment, target, plan, &proposal.bundles)?;
+    try_user_data(environment, target, plan, providers)?;
+    let unreachable = connections.unreachable.iter().map(|(site, why)| {
+        format!("the site `{site}` does not answer, and this change has no step there: {why}")
+    });
+    let mut notes: Vec<_> = unreachable.collect();
+    notes.extend(shared_hosts(context, &environment.name, plan).await?);
+    if proposal.intent == Intent::Apply && proposal.checks.is_none() {
+        notes.extend(outdated_roles(environment, providers, target).await);
+    }
+    Ok(notes)
 }
 
 /// Renders each role's new templates once, so that a mistake in one stops the plan and not a step.
@@ -124,37 +123,34 @@ fn try_user_data(
     Ok(())
 }
 
-impl Conductor {
-    pub(super) async fn check_room(
-        &self,
-        environment: &Environment,
-        providers: &Providers,
-        target: &Target,
-        plan: &Plan,
-    ) -> Result<()> {
-        let clouds: Vec<_> = providers
-            .iter()
-            .filter(|(site, _)| self.is_cloud(site) && target.networks.contains_key(*site))
-            .collect();
-        if clouds.is_empty() {
-            return Ok(());
-        }
-        // The model at its widest, in which an address that is yet to be allocated counts as any other.
-        let mut model = environment.model.clone();
-        model.adopt(target);
-        for (role, firewall) in &target.firewalls {
-            let known = model.firewalls.entry(role.clone()).or_default();
-            *known = Settling { value: known.value.union(firewall), settled: false };
-        }
-        model
-            .outer
-            .iter_mut()
-            .for_each(|(planned, outer)| _ = outer.address.get_or_insert(*planned));
-        for (site, provider) in clouds {
-            provider.check_room(&Layout::of(&model, target, site), plan).await?;
-        }
-        Ok(())
+pub(super) async fn check_room(
+    context: &Context,
+    environment: &Environment,
+    providers: &Providers,
+    target: &Target,
+    plan: &Plan,
+) -> Result<()> {
+    let clouds: Vec<_> = providers
+        .iter()
+        .filter(|(site, _)| {
+            connections::is_cloud(context, site) && target.networks.contains_key(*site)
+        })
+        .collect();
+    if clouds.is_empty() {
+        return Ok(());
     }
+    // The model at its widest, in which an address that is yet to be allocated counts as any other.
+    let mut model = environment.model.clone();
+    model.adopt(target);
+    for (role, firewall) in &target.firewalls {
+        let known = model.firewalls.entry(role.clone()).or_default();
+        *known = Settling { value: known.value.union(firewall), settled: false };
+    }
+    model.outer.iter_mut().for_each(|(planned, outer)| _ = outer.address.get_or_insert(*planned));
+    for (site, provider) in clouds {
+        provider.check_room(&Layout::of(&model, target, site), plan).await?;
+    }
+    Ok(())
 }
 
 /// A note for each role whose instances a target keeps, though their site would make them differently now.
@@ -185,24 +181,26 @@ pub(super) async fn outdated_roles(
     roles.into_iter().map(note).collect()
 }
 
-impl Conductor {
-    /// A note for each external member that a plan adds, and that another environment has.
-    pub(super) async fn shared_hosts(&self, environment: &str, plan: &Plan) -> Result<Vec<String>> {
-        let added = plan
-            .changes
-            .iter()
-            .filter(|it| it.action == ChangeAction::Add && it.site.is_external());
-        let (added, mut notes): (Vec<_>, _) = (added.map(|it| &it.instance).collect(), Vec::new());
-        if added.is_empty() {
-            return Ok(notes);
-        }
-        let others = self.snapshots_at(&self.store.stamps().await?, None).await?;
-        for other in others.readable.iter().filter(|it| it.environment.name != environment) {
-            notes.extend(added.iter().filter(|name| other.instance(name).is_some()).map(|name| {
-                let other = &other.environment.name;
-                format!("{name} is also in `{other}`, so a lookup of it that names no environment will fail")
-            }));
-        }
-        Ok(notes)
+/// A note for each external member that a plan adds, and that another environment has.
+pub(super) async fn shared_hosts(
+    context: &Context,
+    environment: &str,
+    plan: &Plan,
+) -> Result<Vec<String>> {
+    let added =
+        plan.changes.iter().filter(|it| it.action == ChangeAction::Add && it.site.is_external());
+    let (added, mut notes): (Vec<_>, _) = (added.map(|it| &it.instance).collect(), Vec::new());
+    if added.is_empty() {
+        return Ok(notes);
     }
+    let others = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
+    for other in others.readable.iter().filter(|it| it.environment.name != environment) {
+        notes.extend(added.iter().filter(|name| other.instance(name).is_some()).map(|name| {
+            let other = &other.environment.name;
+            format!(
+                "{name} is also in `{other}`, so a lookup of it that names no environment will fail"
+            )
+        }));
+    }
+    Ok(notes)
 }

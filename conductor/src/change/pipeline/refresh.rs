@@ -12,18 +12,18 @@ use ancor_compiler::target::Target;
 use ancor_sites::layout::{Drift, DriftKind};
 use futures_util::future::join_all;
 
-use super::connections::Connections;
+use super::connections::{self, Connections};
 use super::{
-    LiveState, Proposal, Reliance, prepare, prepare_with_any_waiver, repairs_everything,
+    LiveState, Proposal, Reliance, preflight, prepare, prepare_with_any_waiver, repairs_everything,
     started_volumes,
 };
 use crate::executor::VerifiedPlan;
 use crate::plan_report::PlanReport;
 use crate::runtime::checker::{Checker, TRIES};
 use crate::runtime::configurer::{Lifecycle, failover_build};
-use crate::runtime::inspector::{can_be_judged, finding, in_time};
+use crate::runtime::inspector::{self, can_be_judged, finding, in_time};
 use crate::runtime::sites::drift_at;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::{Environment, Recipe};
 use crate::state::health::{Check, Verdict};
 use crate::{Error, Result};
@@ -35,43 +35,42 @@ pub(crate) struct Planned {
     pub live: LiveState,
 }
 
-impl Conductor {
-    /// A site that does not answer moves to `connections.unreachable`.
-    pub(crate) async fn plan(
-        &self,
-        environment: &Environment,
-        connections: &mut Connections,
-        proposal: &Proposal,
-    ) -> Result<Planned> {
-        let sites = self.facts(environment, connections, proposal).await?;
-        let live = LiveState {
-            sites,
-            providers: connections.kinds(&self.config),
-            checks: proposal.checks.clone().unwrap_or_default(),
-            ..LiveState::default()
+/// A site that does not answer moves to `connections.unreachable`.
+pub(crate) async fn plan_change(
+    context: &Context,
+    environment: &Environment,
+    connections: &mut Connections,
+    proposal: &Proposal,
+) -> Result<Planned> {
+    let sites = connections::site_facts(context, environment, connections, proposal).await?;
+    let live = LiveState {
+        sites,
+        providers: connections.kinds(&context.config),
+        checks: proposal.checks.clone().unwrap_or_default(),
+        ..LiveState::default()
+    };
+    let checker = inspector::build_checker(context, environment, &connections.providers).await;
+    let mut refresh =
+        Refresh { environment, connections, proposal, checker, live, drift: BTreeMap::new() };
+    refresh.check_what_is_named().await;
+    let (target, mut plan) = loop {
+        refresh.ask_positions().await;
+        let (target, plan) = match prepare(environment, &refresh.live, proposal) {
+            Ok(prepared) => prepared,
+            Err(error) => return Err(refresh.explain(error)),
         };
-        let checker = self.checker(environment, &connections.providers).await;
-        let mut refresh =
-            Refresh { environment, connections, proposal, checker, live, drift: BTreeMap::new() };
-        refresh.check_what_is_named().await;
-        let (target, mut plan) = loop {
-            refresh.ask_positions().await;
-            let (target, plan) = match prepare(environment, &refresh.live, proposal) {
-                Ok(prepared) => prepared,
-                Err(error) => return Err(refresh.explain(error)),
-            };
-            let reliance = Reliance::of(&environment.model, &target, &plan);
-            connections.refuse_if_needed(&reliance, &plan)?;
-            let has_news = refresh.check(|it| reliance.covers(it)).await;
-            if !(refresh.look_for_volumes(&target, &plan).await | has_news) {
-                break (target, plan);
-            }
-        };
-        let live = refresh.live;
-        let notes = self.preflight(environment, connections, proposal, &target, &plan).await?;
-        plan.add_notes(notes);
-        Ok(Planned { target, plan, live })
-    }
+        let reliance = Reliance::of(&environment.model, &target, &plan);
+        connections.refuse_if_needed(&reliance, &plan)?;
+        let has_news = refresh.check(|it| reliance.covers(it)).await;
+        if !(refresh.look_for_volumes(&target, &plan).await | has_news) {
+            break (target, plan);
+        }
+    };
+    let live = refresh.live;
+    let notes =
+        preflight::preflight(context, environment, connections, proposal, &target, &plan).await?;
+    plan.add_notes(notes);
+    Ok(Planned { target, plan, live })
 }
 
 struct Refresh<'a> {

@@ -8,11 +8,11 @@ use ancor_compiler::requirement::Spec;
 use ancor_compiler::resolve::{Resolved, Setting};
 use ancor_sites::settings::Site;
 
-use super::Staging;
-use super::values::hidden_defaults;
+use super::values::{self, hidden_defaults};
+use super::{Staging, unchanged_files};
 use crate::change::pipeline::{Proposal, is_same_system};
 use crate::source::{Assignments, CheckedFile, Library, SpecFile};
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::{Environment, Recipe};
 use crate::{Error, Result};
 
@@ -42,159 +42,154 @@ impl<'a> Edit<'a> {
     }
 }
 
-impl Conductor {
-    pub(super) async fn propose_edit(
-        &self,
-        environment: &Environment,
-        edit: Edit<'_>,
-        staging: &Staging,
-    ) -> Result<Proposal> {
-        // A removal that is unfinished has no recipe.
-        let recipe = environment
-            .active
-            .iter()
-            .chain(&environment.committed)
-            .find_map(|it| it.recipe.as_ref());
-        let remains = environment.header.remains.as_ref().map(|it| &it.values);
-        let kept = recipe.map(|recipe| &recipe.values).or(remains).cloned().unwrap_or_default();
-        let mut values = Values { kept, given: edit.values, are_optional: false };
-        let mut file = edit.file.check(&values)?;
-        if !file.spec.unsealed().is_empty() {
-            self.seal_values(environment, file.spec.unsealed(), &mut values, staging).await?;
-            file = edit.file.check(&values)?;
-        }
-        self.check_sites(&file.spec)?;
+pub(super) async fn propose_edit(
+    context: &Context,
+    environment: &Environment,
+    edit: Edit<'_>,
+    staging: &Staging,
+) -> Result<Proposal> {
+    // A removal that is unfinished has no recipe.
+    let recipe =
+        environment.active.iter().chain(&environment.committed).find_map(|it| it.recipe.as_ref());
+    let remains = environment.header.remains.as_ref().map(|it| &it.values);
+    let kept = recipe.map(|recipe| &recipe.values).or(remains).cloned().unwrap_or_default();
+    let mut values = Values { kept, given: edit.values, are_optional: false };
+    let mut file = edit.file.check(&values)?;
+    if !file.spec.unsealed().is_empty() {
+        values::seal_values(context, environment, file.spec.unsealed(), &mut values, staging)
+            .await?;
+        file = edit.file.check(&values)?;
+    }
+    check_sites(context, &file.spec)?;
 
-        // What a change that failed has chosen is not what serves.
-        let live = environment.committed.as_ref().or(environment.active.as_ref());
-        let mut setting =
-            Setting { live: live.map(|it| &it.target.blueprint), ..Setting::stateless() };
-        let sites = |are: fn(&Site) -> bool| {
-            self.config.sites.values().filter(|it| are(it)).map(|it| it.name.clone()).collect()
-        };
-        setting.script_sites = sites(|it| !it.runs_puppet());
-        setting.cloudless_sites = sites(|it| !it.is_cloud());
-        setting.debian_sites = sites(Site::has_only_debian);
-        setting.mastered_sites = sites(|it| it.puppet.is_some());
-        setting.default_site = self.own_site(environment, &file.spec, &setting, edit.site)?;
+    // What a change that failed has chosen is not what serves.
+    let live = environment.committed.as_ref().or(environment.active.as_ref());
+    let mut setting = Setting { live: live.map(|it| &it.target.blueprint), ..Setting::stateless() };
+    let sites = |are: fn(&Site) -> bool| {
+        context.config.sites.values().filter(|it| are(it)).map(|it| it.name.clone()).collect()
+    };
+    setting.script_sites = sites(|it| !it.runs_puppet());
+    setting.cloudless_sites = sites(|it| !it.is_cloud());
+    setting.debian_sites = sites(Site::has_only_debian);
+    setting.mastered_sites = sites(|it| it.puppet.is_some());
+    setting.default_site = own_site(context, environment, &file.spec, &setting, edit.site)?;
 
-        let kept = recipe.and_then(|it| it.library.as_ref());
-        let kept = match kept.filter(|it| !edit.update_library && **it != self.library.0.digest()) {
-            Some(digest) => Some(Library(environment.load_files(self.store(), digest).await?)),
-            None => None,
-        };
-        let mut notes =
-            recipe.map(|it| hidden_defaults(it, &file.spec, &values)).unwrap_or_default();
-        let mut resolved = self.resolve(&file, &setting, kept.as_ref(), &mut notes)?;
-        if let Some(deployed) = setting.live {
-            self.keep_unchanged_content(environment, deployed, &mut resolved).await?;
-        }
-        if !edit.replace_spec && !is_same_system(environment, &resolved.blueprint) {
-            return Err(Error::Refused(format!(
-                "this spec shares no goal with the one in `{}`, so it would replace that system. Name \
-                 another environment with -e, or add --replace-spec",
-                environment.name
-            ).into()));
-        }
-
-        let library = kept.as_ref().unwrap_or(&self.library);
-        let digest = file.draws_on_library(&resolved).then(|| library.0.digest());
-        resolved.bundles.extend(digest.clone().map(|digest| (digest, library.0.clone())));
-        let (source, values) = (file.spec.source(), file.spec.values().clone());
-        let (name, text) = (source.name().into(), source.text().into());
-        // External hosts alone must not decide where later roles run.
-        let has_site = edit.site.is_some()
-            || environment.latest().is_some_and(|it| it.site.is_some())
-            || !resolved.blueprint.sites().is_empty();
-        Ok(Proposal {
-            site: has_site.then_some(setting.default_site),
-            blueprint: resolved.blueprint,
-            recipe: Some(Recipe { name, text, values, library: digest }),
-            bundles: resolved.bundles,
-            warnings: file
-                .diagnostics
-                .into_iter()
-                .filter(|it| it.severity == Severity::Warning)
-                .collect(),
-            notes,
-            ..Proposal::from_revision(environment, None, Intent::Apply)
-        })
+    let kept = recipe.and_then(|it| it.library.as_ref());
+    let kept = match kept.filter(|it| !edit.update_library && **it != context.library.0.digest()) {
+        Some(digest) => Some(Library(environment.load_files(context.store(), digest).await?)),
+        None => None,
+    };
+    let mut notes = recipe.map(|it| hidden_defaults(it, &file.spec, &values)).unwrap_or_default();
+    let mut resolved = resolve_spec(context, &file, &setting, kept.as_ref(), &mut notes)?;
+    if let Some(deployed) = setting.live {
+        unchanged_files::keep_unchanged_content(context, environment, deployed, &mut resolved)
+            .await?;
+    }
+    if !edit.replace_spec && !is_same_system(environment, &resolved.blueprint) {
+        return Err(Error::Refused(format!(
+            "this spec shares no goal with the one in `{}`, so it would replace that system. Name \
+             another environment with -e, or add --replace-spec",
+            environment.name
+        ).into()));
     }
 
-    /// With the library that the environment has `kept`, if that is not this binary's.
-    fn resolve(
-        &self,
-        file: &CheckedFile,
-        setting: &Setting,
-        kept: Option<&Library>,
-        notes: &mut Vec<String>,
-    ) -> Result<Resolved> {
-        let named =
-            file.spec.roles().iter().flat_map(|role| &role.sites).filter(|it| !it.is_external());
-        let mut module_path = Vec::new();
-        for site in [&setting.default_site].into_iter().chain(named) {
-            for folder in &self.config.site(site.as_str())?.module_path {
-                if !module_path.contains(folder) {
-                    module_path.push(folder.clone());
-                }
+    let library = kept.as_ref().unwrap_or(&context.library);
+    let digest = file.draws_on_library(&resolved).then(|| library.0.digest());
+    resolved.bundles.extend(digest.clone().map(|digest| (digest, library.0.clone())));
+    let (source, values) = (file.spec.source(), file.spec.values().clone());
+    let (name, text) = (source.name().into(), source.text().into());
+    // External hosts alone must not decide where later roles run.
+    let has_site = edit.site.is_some()
+        || environment.latest().is_some_and(|it| it.site.is_some())
+        || !resolved.blueprint.sites().is_empty();
+    Ok(Proposal {
+        site: has_site.then_some(setting.default_site),
+        blueprint: resolved.blueprint,
+        recipe: Some(Recipe { name, text, values, library: digest }),
+        bundles: resolved.bundles,
+        warnings: file
+            .diagnostics
+            .into_iter()
+            .filter(|it| it.severity == Severity::Warning)
+            .collect(),
+        notes,
+        ..Proposal::from_revision(environment, None, Intent::Apply)
+    })
+}
+
+/// With the library that the environment has `kept`, if that is not this binary's.
+fn resolve_spec(
+    context: &Context,
+    file: &CheckedFile,
+    setting: &Setting,
+    kept: Option<&Library>,
+    notes: &mut Vec<String>,
+) -> Result<Resolved> {
+    let named =
+        file.spec.roles().iter().flat_map(|role| &role.sites).filter(|it| !it.is_external());
+    let mut module_path = Vec::new();
+    for site in [&setting.default_site].into_iter().chain(named) {
+        for folder in &context.config.site(site.as_str())?.module_path {
+            if !module_path.contains(folder) {
+                module_path.push(folder.clone());
             }
         }
-        let current = file.resolve(setting, Some(&module_path), &self.library);
-        let Some(kept) = kept else { return current };
-        let advice = "the environment keeps the role library that it has, and this ancor brings \
-                      another. To adopt that, add --update-library";
-        match (file.resolve(setting, Some(&module_path), kept), current) {
-            (Err(Error::Invalid(mut errors)), Ok(_)) => {
-                errors.iter_mut().for_each(|error| _ = error.with_help(advice));
-                Err(Error::Invalid(errors))
-            }
-            (Ok(kept), Ok(current)) => {
-                let mut pairs = kept.blueprint.roles.values().zip(current.blueprint.roles.values());
-                let differs =
-                    pairs.any(|(a, b)| !a.build.serves_as(&b.build) || a.wiring != b.wiring);
-                notes.extend(differs.then(|| advice.into()));
-                Ok(kept)
-            }
-            (kept, _) => kept,
+    }
+    let current = file.resolve(setting, Some(&module_path), &context.library);
+    let Some(kept) = kept else { return current };
+    let advice = "the environment keeps the role library that it has, and this ancor brings \
+                  another. To adopt that, add --update-library";
+    match (file.resolve(setting, Some(&module_path), kept), current) {
+        (Err(Error::Invalid(mut errors)), Ok(_)) => {
+            errors.iter_mut().for_each(|error| _ = error.with_help(advice));
+            Err(Error::Invalid(errors))
         }
+        (Ok(kept), Ok(current)) => {
+            let mut pairs = kept.blueprint.roles.values().zip(current.blueprint.roles.values());
+            let differs = pairs.any(|(a, b)| !a.build.serves_as(&b.build) || a.wiring != b.wiring);
+            notes.extend(differs.then(|| advice.into()));
+            Ok(kept)
+        }
+        (kept, _) => kept,
     }
+}
 
-    pub(crate) fn check_sites(&self, spec: &Spec) -> Result<()> {
-        let unknown =
-            spec.sites().iter().filter(|(site, _)| !self.config.sites.contains_key(*site));
-        let errors = unknown.map(|(site, span)| {
-            let message = format!("there is no site `{site}`");
-            let mut error = Diagnostic::error(spec.source(), "unknown-site", *span, message);
-            let help = suggest(site.as_str(), self.config.sites.keys().map(SiteName::as_str));
-            error.with_help(format!("sites are declared in ancor.yaml; {help}"));
-            error
-        });
-        let errors: Vec<_> = errors.collect();
-        if errors.is_empty() { Ok(()) } else { Err(Error::Invalid(errors)) }
-    }
+pub(crate) fn check_sites(context: &Context, spec: &Spec) -> Result<()> {
+    let unknown = spec.sites().iter().filter(|(site, _)| !context.config.sites.contains_key(*site));
+    let errors = unknown.map(|(site, span)| {
+        let message = format!("there is no site `{site}`");
+        let mut error = Diagnostic::error(spec.source(), "unknown-site", *span, message);
+        let help = suggest(site.as_str(), context.config.sites.keys().map(SiteName::as_str));
+        error.with_help(format!("sites are declared in ancor.yaml; {help}"));
+        error
+    });
+    let errors: Vec<_> = errors.collect();
+    if errors.is_empty() { Ok(()) } else { Err(Error::Invalid(errors)) }
+}
 
-    fn own_site(
-        &self,
-        environment: &Environment,
-        spec: &Spec,
-        setting: &Setting,
-        asked: Option<&str>,
-    ) -> Result<SiteName> {
-        let fixed = environment.latest().and_then(|it| it.site.as_ref()).map(SiteName::as_str);
-        if let (Some(fixed), Some(asked)) = (fixed, asked)
-            && fixed != asked
-        {
-            return Err(Error::Refused(format!(
+fn own_site(
+    context: &Context,
+    environment: &Environment,
+    spec: &Spec,
+    setting: &Setting,
+    asked: Option<&str>,
+) -> Result<SiteName> {
+    let fixed = environment.latest().and_then(|it| it.site.as_ref()).map(SiteName::as_str);
+    if let (Some(fixed), Some(asked)) = (fixed, asked)
+        && fixed != asked
+    {
+        return Err(Error::Refused(
+            format!(
                 "the environment `{}` is on the site `{fixed}`, and stays there. To move roles, \
-                 give them `sites: [{asked}]`; or name another environment with -e",
+             give them `sites: [{asked}]`; or name another environment with -e",
                 environment.name
-            ).into()));
-        }
-        let former = environment.header.remains.as_ref().and_then(|it| it.site.as_ref());
-        let default = former.or(self.config.default_site.as_ref()).map(SiteName::as_str);
-        let fits_local =
-            || Setting { default_site: "local".into(), ..setting.clone() }.can_run(spec);
-        let usual = || if fits_local() { "local" } else { "docker" };
-        Ok(fixed.or(asked).or(default).unwrap_or_else(usual).into())
+            )
+            .into(),
+        ));
     }
+    let former = environment.header.remains.as_ref().and_then(|it| it.site.as_ref());
+    let default = former.or(context.config.default_site.as_ref()).map(SiteName::as_str);
+    let fits_local = || Setting { default_site: "local".into(), ..setting.clone() }.can_run(spec);
+    let usual = || if fits_local() { "local" } else { "docker" };
+    Ok(fixed.or(asked).or(default).unwrap_or_else(usual).into())
 }

@@ -1,6 +1,6 @@
 //! What each request asks the compiler for. Requests differ only in how they choose the target.
 
-mod edit;
+pub(crate) mod edit;
 mod rollback;
 mod unchanged_files;
 mod values;
@@ -14,7 +14,7 @@ use ancor_store::{Lease, Write};
 
 use super::pipeline::{Proposal, Reviewed, scalable, stale};
 use crate::reconcile::Order;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::{Environment, PENDING, find_instance};
 use crate::state::plan_file::PlanFile;
 use crate::{Error, Result};
@@ -66,111 +66,102 @@ pub(crate) enum Wish<'a> {
     Proposed(Box<Proposal>),
 }
 
-impl Conductor {
-    pub(super) async fn propose(
-        &self,
-        environment: &Environment,
-        request: Request<'_>,
-        staging: &Staging,
-        lease: Option<&Lease>,
-    ) -> Result<Proposal> {
-        let scaling =
-            |intent| Ok(Proposal::from_revision(environment, Some(scalable(environment)?), intent));
-        match request {
-            Request::Spec(edit) => self.propose_edit(environment, edit, staging).await,
-            Request::Planned(file) => {
-                let PlanFile { environment: name, header, basis, pending, bundles, .. } = *file;
-                if name != environment.name {
-                    let why = format!("this plan is for the environment `{name}`. Add -e {name}");
-                    return Err(Error::Refused(why.into()));
-                }
-                if header.id != environment.header.id {
-                    return Err(stale(
-                        "this plan",
-                        "it was made for another environment of this name",
-                    ));
-                }
-                let deployed = environment.latest().map(|it| it.target.blueprint.id());
-                let is_overtaken =
-                    deployed != basis && deployed != Some(pending.revision.target.blueprint.id());
-                let reviewed = Reviewed { pending, revision: header.revision, is_overtaken };
-                Ok(Proposal { bundles, ..Proposal::from_plan(environment, reviewed) })
+pub(super) async fn propose(
+    context: &Context,
+    environment: &Environment,
+    request: Request<'_>,
+    staging: &Staging,
+    lease: Option<&Lease>,
+) -> Result<Proposal> {
+    let scaling =
+        |intent| Ok(Proposal::from_revision(environment, Some(scalable(environment)?), intent));
+    match request {
+        Request::Spec(edit) => edit::propose_edit(context, environment, edit, staging).await,
+        Request::Planned(file) => {
+            let PlanFile { environment: name, header, basis, pending, bundles, .. } = *file;
+            if name != environment.name {
+                let why = format!("this plan is for the environment `{name}`. Add -e {name}");
+                return Err(Error::Refused(why.into()));
             }
-            Request::Resume => Proposal::resuming(environment),
-            Request::Commit => self.propose_commit(environment, lease).await,
-            Request::Scale { role, count } => scaling(Intent::Scale(role.into(), count)),
-            Request::AddInstance { role } => {
-                let role = RoleName::from(role);
-                // Repeating an add that failed finishes it, and does not add a second.
-                let revisions = environment.committed.iter().chain(&environment.active);
-                let count = revisions.map(|it| it.target.count_of(&role)).min().unwrap_or(0);
-                scaling(Intent::Scale(role, Some(count as u32 + 1)))
+            if header.id != environment.header.id {
+                return Err(stale("this plan", "it was made for another environment of this name"));
             }
-            Request::RemoveInstance { name } => {
-                scalable(environment)?;
-                scaling(Intent::Remove(
-                    find_instance(&environment.model, name)?.placement.id.clone(),
-                ))
+            let deployed = environment.latest().map(|it| it.target.blueprint.id());
+            let is_overtaken =
+                deployed != basis && deployed != Some(pending.revision.target.blueprint.id());
+            let reviewed = Reviewed { pending, revision: header.revision, is_overtaken };
+            Ok(Proposal { bundles, ..Proposal::from_plan(environment, reviewed) })
+        }
+        Request::Resume => Proposal::resuming(environment),
+        Request::Commit => propose_commit(context, environment, lease).await,
+        Request::Scale { role, count } => scaling(Intent::Scale(role.into(), count)),
+        Request::AddInstance { role } => {
+            let role = RoleName::from(role);
+            // Repeating an add that failed finishes it, and does not add a second.
+            let revisions = environment.committed.iter().chain(&environment.active);
+            let count = revisions.map(|it| it.target.count_of(&role)).min().unwrap_or(0);
+            scaling(Intent::Scale(role, Some(count as u32 + 1)))
+        }
+        Request::RemoveInstance { name } => {
+            scalable(environment)?;
+            scaling(Intent::Remove(find_instance(&environment.model, name)?.placement.id.clone()))
+        }
+        Request::ReplaceInstance { name } => {
+            if let (Err(refusal), None) = (scalable(environment), &environment.active) {
+                return Err(refusal);
             }
-            Request::ReplaceInstance { name } => {
-                if let (Err(refusal), None) = (scalable(environment), &environment.active) {
-                    return Err(refusal);
-                }
-                let named = find_instance(&environment.model, name)?;
-                if scalable(environment).is_err() {
-                    let intent = Intent::Retry([named.placement.id.clone()].into());
-                    return Ok(Proposal { intent, ..Proposal::interrupting(environment)? });
-                }
-                // One that is leaving has its replacement already, which is then finished.
-                let shares_index = |it: &Instance| {
-                    (&it.placement.role, it.placement.index)
-                        == (&named.placement.role, named.placement.index)
-                };
-                scaling(replacing(environment, |it| {
-                    shares_index(it) && (it.leaving || !named.leaving)
-                }))
+            let named = find_instance(&environment.model, name)?;
+            if scalable(environment).is_err() {
+                let intent = Intent::Retry([named.placement.id.clone()].into());
+                return Ok(Proposal { intent, ..Proposal::interrupting(environment)? });
             }
-            Request::ReplaceAll { role } => {
-                let roles = &scalable(environment)?.target.blueprint.roles;
-                if !roles.contains_key(role) {
-                    let help = suggest(role, roles.keys().map(RoleName::as_str));
-                    return Err(Error::NotFound { kind: "role", name: role.into(), help });
-                }
-                scaling(replacing(environment, |it| it.placement.role.as_str() == role))
+            // One that is leaving has its replacement already, which is then finished.
+            let shares_index = |it: &Instance| {
+                (&it.placement.role, it.placement.index)
+                    == (&named.placement.role, named.placement.index)
+            };
+            scaling(replacing(environment, |it| shares_index(it) && (it.leaving || !named.leaving)))
+        }
+        Request::ReplaceAll { role } => {
+            let roles = &scalable(environment)?.target.blueprint.roles;
+            if !roles.contains_key(role) {
+                let help = suggest(role, roles.keys().map(RoleName::as_str));
+                return Err(Error::NotFound { kind: "role", name: role.into(), help });
             }
-            Request::Rollback { revision, restore_secrets } => {
-                self.propose_rollback(environment, revision, restore_secrets).await
-            }
-            Request::Repair => scaling(Intent::Repair(Faults::default())),
-            Request::RemoveEnvironment => {
-                Ok(Proposal::from_revision(environment, None, Intent::Teardown))
-            }
+            scaling(replacing(environment, |it| it.placement.role.as_str() == role))
+        }
+        Request::Rollback { revision, restore_secrets } => {
+            rollback::propose_rollback(context, environment, revision, restore_secrets).await
+        }
+        Request::Repair => scaling(Intent::Repair(Faults::default())),
+        Request::RemoveEnvironment => {
+            Ok(Proposal::from_revision(environment, None, Intent::Teardown))
         }
     }
+}
 
-    async fn propose_commit(
-        &self,
-        environment: &Environment,
-        lease: Option<&Lease>,
-    ) -> Result<Proposal> {
-        if let Some(pending) = environment.fresh_pending() {
-            let (pending, revision) = (pending.clone(), environment.header.revision);
-            return Ok(Proposal::from_plan(
-                environment,
-                Reviewed { pending, revision, is_overtaken: false },
-            ));
-        }
-        // With an unfinished change of the user's own, that is what they have been told to commit.
-        if environment.pending.is_some()
-            && environment.active.as_ref().is_none_or(|it| it.cause.is_some())
-        {
-            if let Some(lease) = lease {
-                self.store.write(lease, vec![Write::DeleteKind(PENDING)]).await?;
-            }
-            return Err(stale("the pending plan", "the environment has changed since it was made"));
-        }
-        Proposal::resuming(environment)
+async fn propose_commit(
+    context: &Context,
+    environment: &Environment,
+    lease: Option<&Lease>,
+) -> Result<Proposal> {
+    if let Some(pending) = environment.fresh_pending() {
+        let (pending, revision) = (pending.clone(), environment.header.revision);
+        return Ok(Proposal::from_plan(
+            environment,
+            Reviewed { pending, revision, is_overtaken: false },
+        ));
     }
+    // With an unfinished change of the user's own, that is what they have been told to commit.
+    if environment.pending.is_some()
+        && environment.active.as_ref().is_none_or(|it| it.cause.is_some())
+    {
+        if let Some(lease) = lease {
+            context.store.write(lease, vec![Write::DeleteKind(PENDING)]).await?;
+        }
+        return Err(stale("the pending plan", "the environment has changed since it was made"));
+    }
+    Proposal::resuming(environment)
 }
 
 fn replacing(environment: &Environment, chosen: impl Fn(&Instance) -> bool) -> Intent {

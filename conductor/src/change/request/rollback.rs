@@ -11,60 +11,55 @@ use ancor_compiler::secret;
 use serde_json::Value;
 
 use crate::change::pipeline::Proposal;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::{Environment, Recipe};
 use crate::state::history;
 use crate::{Error, Result};
 
-impl Conductor {
-    /// A secret may have been replaced for having leaked, so it goes back only with `restore_secrets`.
-    pub(super) async fn propose_rollback(
-        &self,
-        environment: &Environment,
-        revision: Option<u64>,
-        restore_secrets: bool,
-    ) -> Result<Proposal> {
-        let history::Spec { mut blueprint, mut recipe } =
-            history::to_restore(self.store(), environment, revision).await?;
-        let mut notes = Vec::new();
-        if let Some(recipe) = recipe.as_mut().filter(|_| !restore_secrets) {
-            let mut newest = history::newest_secrets(self.store(), &environment.name).await?;
-            for (name, value) in
-                recipe.values.iter_mut().filter(|it| secret::reference(it.1).is_some())
-            {
-                if let Some(newer) = newest.remove(name).filter(|it| it != value) {
-                    *value = newer;
-                    notes.push(format!(
-                        "the secret `{name}` keeps its latest value. To go back to the earlier one, add --restore-secrets"
-                    ));
-                }
-            }
-            if !notes.is_empty() {
-                give_secrets(&mut blueprint, recipe)?;
-            }
-        }
-        let committed = environment.committed.as_ref().filter(|_| !restore_secrets);
-        if let Some(path) =
-            committed.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint))
+/// A secret may have been replaced for having leaked, so it goes back only with `restore_secrets`.
+pub(super) async fn propose_rollback(
+    context: &Context,
+    environment: &Environment,
+    revision: Option<u64>,
+    restore_secrets: bool,
+) -> Result<Proposal> {
+    let history::Spec { mut blueprint, mut recipe } =
+        history::to_restore(context.store(), environment, revision).await?;
+    let mut notes = Vec::new();
+    if let Some(recipe) = recipe.as_mut().filter(|_| !restore_secrets) {
+        let mut newest = history::newest_secrets(context.store(), &environment.name).await?;
+        for (name, value) in recipe.values.iter_mut().filter(|it| secret::reference(it.1).is_some())
         {
-            return Err(Error::Refused(format!(
-                "this rollback would put an earlier value in place of the secret at `{path}`. If that value has \
-                 not leaked, add --restore-secrets. Otherwise edit the spec, and give it the latest secret"
-            ).into()));
+            if let Some(newer) = newest.remove(name).filter(|it| it != value) {
+                *value = newer;
+                notes.push(format!(
+                    "the secret `{name}` keeps its latest value. To go back to the earlier one, add --restore-secrets"
+                ));
+            }
         }
-        // A secret is not replaced until its change has finished, and the new one may be what has failed.
-        let unfinished = environment.active.as_ref();
-        notes.extend(unfinished.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint)).map(|path| {
-            format!("the secret at `{path}` goes back to the value that it had before the unfinished change")
-        }));
-        Ok(Proposal {
-            blueprint,
-            recipe,
-            notes,
-            restore_secrets,
-            ..Proposal::from_revision(environment, None, Intent::Rollback)
-        })
+        if !notes.is_empty() {
+            give_secrets(&mut blueprint, recipe)?;
+        }
     }
+    let committed = environment.committed.as_ref().filter(|_| !restore_secrets);
+    if let Some(path) = committed.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint)) {
+        return Err(Error::Refused(format!(
+            "this rollback would put an earlier value in place of the secret at `{path}`. If that value has \
+             not leaked, add --restore-secrets. Otherwise edit the spec, and give it the latest secret"
+        ).into()));
+    }
+    // A secret is not replaced until its change has finished, and the new one may be what has failed.
+    let unfinished = environment.active.as_ref();
+    notes.extend(unfinished.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint)).map(|path| {
+        format!("the secret at `{path}` goes back to the value that it had before the unfinished change")
+    }));
+    Ok(Proposal {
+        blueprint,
+        recipe,
+        notes,
+        restore_secrets,
+        ..Proposal::from_revision(environment, None, Intent::Rollback)
+    })
 }
 
 /// A place in a role's data that has a secret in `latest`, and another value in `earlier`. Its parameter may

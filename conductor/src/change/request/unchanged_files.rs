@@ -14,54 +14,51 @@ use ancor_compiler::resolve::Resolved;
 
 use crate::Result;
 use crate::source::folder::is_left_by_a_tool;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::Environment;
 
-impl Conductor {
-    /// Gives each such role the `content` that it has in `deployed`.
-    pub(super) async fn keep_unchanged_content(
-        &self,
-        environment: &Environment,
-        deployed: &Blueprint,
-        resolved: &mut Resolved,
-    ) -> Result<()> {
-        let mut loaded = HashMap::new();
-        for (name, role) in &mut resolved.blueprint.roles {
-            let mut names = [name].into_iter().chain(&role.renamed_from);
-            let Some(old) = names.find_map(|it| deployed.roles.get(it)).map(|it| &it.build) else {
-                continue;
-            };
-            let new = &role.build;
-            let (Some(old_files), Some(new_files)) = (&old.handling.files, &new.handling.files)
-            else {
-                continue;
-            };
-            if old.content == new.content || old.method != new.method {
-                continue;
-            }
-            let old_files = match loaded.entry(old_files) {
-                Entry::Occupied(it) => it.into_mut(),
-                // Damaged files are no reason to refuse the change that replaces them.
-                Entry::Vacant(it) => it.insert(
-                    environment
-                        .load_files(self.store(), old_files)
-                        .await
-                        .ok()
-                        .map(|it| shipped(&it)),
-                ),
-            };
-            let Some(old_files) = old_files else { continue };
-            let is_unchanged = match new.method.class() {
-                Some(class) => puppet::dependencies(old_files, class)
-                    .is_ok_and(|it| Some(it.content()) == new.content),
-                None => resolved.bundles.get(new_files).is_some_and(|it| is_same(old_files, it)),
-            };
-            if is_unchanged {
-                Arc::make_mut(&mut role.build).content = old.content.clone();
-            }
+/// Gives each such role the `content` that it has in `deployed`.
+pub(super) async fn keep_unchanged_content(
+    context: &Context,
+    environment: &Environment,
+    deployed: &Blueprint,
+    resolved: &mut Resolved,
+) -> Result<()> {
+    let mut loaded = HashMap::new();
+    for (name, role) in &mut resolved.blueprint.roles {
+        let mut names = [name].into_iter().chain(&role.renamed_from);
+        let Some(old) = names.find_map(|it| deployed.roles.get(it)).map(|it| &it.build) else {
+            continue;
+        };
+        let new = &role.build;
+        let (Some(old_files), Some(new_files)) = (&old.handling.files, &new.handling.files) else {
+            continue;
+        };
+        if old.content == new.content || old.method != new.method {
+            continue;
         }
-        Ok(())
+        let old_files = match loaded.entry(old_files) {
+            Entry::Occupied(it) => it.into_mut(),
+            // Damaged files are no reason to refuse the change that replaces them.
+            Entry::Vacant(it) => it.insert(
+                environment
+                    .load_files(context.store(), old_files)
+                    .await
+                    .ok()
+                    .map(|it| shipped(&it)),
+            ),
+        };
+        let Some(old_files) = old_files else { continue };
+        let is_unchanged = match new.method.class() {
+            Some(class) => puppet::dependencies(old_files, class)
+                .is_ok_and(|it| Some(it.content()) == new.content),
+            None => resolved.bundles.get(new_files).is_some_and(|it| is_same(old_files, it)),
+        };
+        if is_unchanged {
+            Arc::make_mut(&mut role.build).content = old.content.clone();
+        }
     }
+    Ok(())
 }
 
 fn shipped(files: &Bundle) -> Bundle {

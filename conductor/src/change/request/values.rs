@@ -6,44 +6,43 @@ use ancor_compiler::requirement::{Data, Spec};
 use ancor_compiler::secret;
 
 use super::Staging;
-use crate::state::context::Conductor;
+use crate::state::Context;
 use crate::state::environment::{Environment, Recipe};
+use crate::state::secrets;
 use crate::{Error, Result, random};
 
-impl Conductor {
-    /// Moves each secret that was given as text among the kept values, sealed.
-    pub(super) async fn seal_values(
-        &self,
-        environment: &Environment,
-        unsealed: &Data,
-        values: &mut Values,
-        staging: &Staging,
-    ) -> Result<()> {
-        let vault = self.vault_to_seal(environment).await?;
-        let salt = if staging.may_not_read_secrets { random::hex(1) } else { String::new() };
-        for (name, text) in unsealed {
-            let text = text.as_str().unwrap_or_default();
-            values.given.remove(name);
-            if values.kept.get(name).is_some_and(|it| it == text) {
-                return Err(Error::Refused(format!(
-                    "`{name}` becomes a secret, but its value has been in the clear in plans and in the history. \
-                     Give it a new one, with `--set-env {name}=VARIABLE` or `--set-file {name}=FILE`"
-                ).into()));
-            }
-            let kept = values.kept.get(name).and_then(secret::reference);
-            if kept.is_some() && staging.may_not_read_secrets {
-                return Err(Error::Forbidden(format!(
-                    "this token cannot give the secret `{name}`, because the plan would show whether that is \
-                     its value now. Leave it out, since the environment keeps it. To change it, use a token \
-                     with the `operate` scope"
-                ).into()));
-            }
-            if !kept.is_some_and(|it| vault.open(it).is_ok_and(|it| it == text)) {
-                values.kept.insert(name.clone(), secret::marker(&vault.seal_with(text, &salt)?));
-            }
+/// Moves each secret that was given as text among the kept values, sealed.
+pub(super) async fn seal_values(
+    context: &Context,
+    environment: &Environment,
+    unsealed: &Data,
+    values: &mut Values,
+    staging: &Staging,
+) -> Result<()> {
+    let vault = secrets::vault_to_seal(context, environment).await?;
+    let salt = if staging.may_not_read_secrets { random::hex(1) } else { String::new() };
+    for (name, text) in unsealed {
+        let text = text.as_str().unwrap_or_default();
+        values.given.remove(name);
+        if values.kept.get(name).is_some_and(|it| it == text) {
+            return Err(Error::Refused(format!(
+                "`{name}` becomes a secret, but its value has been in the clear in plans and in the history. \
+                 Give it a new one, with `--set-env {name}=VARIABLE` or `--set-file {name}=FILE`"
+            ).into()));
         }
-        Ok(())
+        let kept = values.kept.get(name).and_then(secret::reference);
+        if kept.is_some() && staging.may_not_read_secrets {
+            return Err(Error::Forbidden(format!(
+                "this token cannot give the secret `{name}`, because the plan would show whether that is \
+                 its value now. Leave it out, since the environment keeps it. To change it, use a token \
+                 with the `operate` scope"
+            ).into()));
+        }
+        if !kept.is_some_and(|it| vault.open(it).is_ok_and(|it| it == text)) {
+            values.kept.insert(name.clone(), secret::marker(&vault.seal_with(text, &salt)?));
+        }
     }
+    Ok(())
 }
 
 /// A note for each parameter whose default the spec changes in vain, because a value is kept for it.
