@@ -53,14 +53,15 @@ pub struct RoleBlueprint {
     /// The key of the chosen implementation.
     pub implementation: String,
     pub build: Arc<Build>,
-    pub wiring: Arc<Wiring>,
+    #[serde(rename = "wiring")]
+    pub role_config: Arc<RoleConfig>,
     /// The members of an `external` role.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<Host>,
     /// The role that holds this role's replicas.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failover: Option<RoleName>,
-    #[serde(default, skip_serializing_if = "Policy::is_usual")]
+    #[serde(default, skip_serializing_if = "Policy::is_default")]
     pub policy: Policy,
 }
 
@@ -81,12 +82,13 @@ pub struct Build {
     pub needs: Needs,
     /// The digest of the files that determine the implementation's behaviour.
     pub content: Option<Digest>,
-    pub handling: Handling,
+    #[serde(rename = "handling")]
+    pub options: RoleOptions,
 }
 
 /// The parts of a build that can change without replacing any instance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Handling {
+pub struct RoleOptions {
     /// The bundle to copy to a new instance. For Puppet it is the whole module path.
     pub files: Option<Digest>,
     pub timeouts: BTreeMap<Hook, Duration>,
@@ -107,7 +109,7 @@ pub struct Handling {
 
 /// A role's imports and data. An instance whose config differs from its role's is reconfigured.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Wiring {
+pub struct RoleConfig {
     pub imports: BTreeMap<RoleName, Link>,
     pub data: Data,
     /// For each renamed role, the old name that the instance's data still uses.
@@ -154,7 +156,7 @@ impl Blueprint {
 
     /// The digests of the file bundles that the builds refer to.
     pub fn files(&self) -> impl Iterator<Item = &Digest> {
-        self.roles.values().filter_map(|role| role.build.handling.files.as_ref())
+        self.roles.values().filter_map(|role| role.build.options.files.as_ref())
     }
 }
 
@@ -185,7 +187,7 @@ impl Build {
     }
 
     /// Whether the two builds differ only in their options, so that no replacement is needed.
-    pub fn serves_as(&self, other: &Build) -> bool {
+    pub fn is_compatible_with(&self, other: &Build) -> bool {
         let Build {
             version,
             method,
@@ -196,7 +198,7 @@ impl Build {
             os,
             needs,
             content,
-            handling: _,
+            options: _,
         } = self;
         (version, method, hooks) == (&other.version, &other.method, &other.hooks)
             && (packages, exports, content) == (&other.packages, &other.exports, &other.content)
@@ -218,11 +220,11 @@ impl Build {
     }
 
     pub fn timeout(&self, hook: Hook) -> Duration {
-        self.handling.timeouts.get(&hook).copied().unwrap_or_else(|| hook.default_timeout())
+        self.options.timeouts.get(&hook).copied().unwrap_or_else(|| hook.default_timeout())
     }
 }
 
-impl Wiring {
+impl RoleConfig {
     pub fn id(&self) -> Digest {
         Digest::of(self)
     }

@@ -98,7 +98,8 @@ pub enum Operation {
     Expose {
         address: Ipv4Addr,
     },
-    Conceal {
+    #[serde(rename = "conceal")]
+    Unexpose {
         address: Ipv4Addr,
     },
     Drain,
@@ -183,7 +184,8 @@ pub enum ChangeAction {
     Promote,
     Reconfigure,
     Expose,
-    Conceal,
+    #[serde(rename = "conceal")]
+    Unexpose,
     Remove,
 }
 
@@ -231,7 +233,7 @@ impl Action {
                 Operation::Start => "start",
                 Operation::Ready { .. } => "ready",
                 Operation::Expose { .. } => "expose",
-                Operation::Conceal { .. } => "conceal",
+                Operation::Unexpose { .. } => "conceal",
                 Operation::Drain => "drain",
                 Operation::Stop => "stop",
                 Operation::Detach => "detach",

@@ -67,7 +67,7 @@ pub struct Rotation {
 }
 
 impl Policy {
-    pub fn is_usual(&self) -> bool {
+    pub fn is_default(&self) -> bool {
         *self == Self::default()
     }
 }
@@ -105,7 +105,7 @@ impl Window {
 
 impl Rotation {
     /// How long an instance lives. The jitter is a hash of its id, so every server agrees on it.
-    pub fn age_of(&self, id: &InstanceId) -> Duration {
+    pub fn lifetime_of(&self, id: &InstanceId) -> Duration {
         self.every + self.jitter.mul_f64((hash([id.as_str()]) % 1000) as f64 / 1000.0)
     }
 }

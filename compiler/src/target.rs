@@ -28,8 +28,8 @@ pub struct Target {
     /// Sorted by role and index, which `instances_of` relies on.
     pub instances: Vec<Placement>,
     /// Replicas that are created only to be promoted, because no existing replica qualifies.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub stand_ins: Vec<Placement>,
+    #[serde(rename = "stand_ins", default, skip_serializing_if = "Vec::is_empty")]
+    pub temporary_replicas: Vec<Placement>,
     /// Failed instances that keep their index and count towards their role. No member list names
     /// them, no firewall admits them and no step acts on them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -65,7 +65,8 @@ pub struct Limits {
 pub struct Route {
     pub source: Source,
     /// Whether importers connect to the member's floating IP instead of its own address.
-    pub to_outer: bool,
+    #[serde(rename = "to_outer")]
+    pub to_floating_ip: bool,
 }
 
 /// The source address that a member sees on an importer's connections.
@@ -75,7 +76,8 @@ pub enum Source {
     #[default]
     Own,
     /// The importer's floating IP.
-    Outer,
+    #[serde(rename = "outer")]
+    FloatingIp,
     /// One address that the importer's whole site shares.
     Nat(Ipv4Addr),
 }
@@ -135,8 +137,8 @@ pub struct Placement {
     pub volumes: BTreeMap<String, Mount>,
     /// The replica that this instance is promoted from. Both share one machine, name and address,
     /// and both stay in the model until no importer lists the replica.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub origin: Option<InstanceId>,
+    #[serde(rename = "origin", default, skip_serializing_if = "Option::is_none")]
+    pub promoted_from: Option<InstanceId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -161,7 +163,7 @@ impl Target {
             scaled: BTreeMap::new(),
             networks: BTreeMap::new(),
             instances: Vec::new(),
-            stand_ins: Vec::new(),
+            temporary_replicas: Vec::new(),
             withdrawn: Vec::new(),
             faults: Faults::default(),
             firewalls: BTreeMap::new(),
@@ -212,17 +214,17 @@ pub enum ExclusiveResource<'a> {
 }
 
 impl Placement {
-    pub fn holdings(&self) -> impl Iterator<Item = ExclusiveResource<'_>> {
+    pub fn exclusive_resources(&self) -> impl Iterator<Item = ExclusiveResource<'_>> {
         let volumes = self.volumes.values().map(|it| ExclusiveResource::Volume(&it.id));
         // A promoted instance shares its replica's address, and an external member its host's.
-        let is_own = self.origin.is_none() && !self.site.is_external();
+        let is_own = self.promoted_from.is_none() && !self.site.is_external();
         let holds_address = self.is_pooled || self.is_stable || is_own;
         volumes.chain(holds_address.then_some(ExclusiveResource::Host(self.address)))
     }
 
     /// The id under which the provider created this instance's machine.
     pub fn machine(&self) -> &InstanceId {
-        self.origin.as_ref().unwrap_or(&self.id)
+        self.promoted_from.as_ref().unwrap_or(&self.id)
     }
 }
 

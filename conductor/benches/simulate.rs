@@ -21,7 +21,7 @@ use ancor_conductor::source::{Library, SpecFile};
 use ancor_conductor::state::Context;
 use ancor_sites::Result;
 use ancor_sites::connector::{Connector, Declared};
-use ancor_sites::layout::{Drift, Layout, Machine, Wall};
+use ancor_sites::layout::{Drift, Layout, Machine, SiteFirewall};
 use ancor_sites::provider::{Owner, Provider};
 use ancor_sites::settings::Site;
 use ancor_sites::transport::{Command, Streams, Transport};
@@ -63,7 +63,7 @@ async fn main() -> ancor_conductor::Result<()> {
     }
     let halt = tokio::sync::watch::channel(false).1;
     let observer = &|_: ancor_conductor::event::Event| {};
-    change.run(&Controls { parallelism: None, retries: 0, observer, halt, pilot: None }).await
+    change.run(&Controls { parallelism: None, retries: 0, observer, halt, controller: None }).await
 }
 
 #[derive(Clone, Copy)]
@@ -114,7 +114,7 @@ impl Provider for OnlyNetwork {
         Ok(())
     }
 
-    async fn set_firewall(&self, _: &[Placement], _: &[Wall]) -> Result<()> {
+    async fn set_firewall(&self, _: &[Placement], _: &[SiteFirewall]) -> Result<()> {
         Ok(())
     }
 
@@ -122,7 +122,7 @@ impl Provider for OnlyNetwork {
         Ok(())
     }
 
-    async fn conceal(&self, _: &Placement, _: Ipv4Addr) -> Result<()> {
+    async fn unexpose(&self, _: &Placement, _: Ipv4Addr) -> Result<()> {
         Ok(())
     }
 

@@ -45,7 +45,7 @@ impl PlanReport {
     ) -> Self {
         let model = model.renamed(&target.renames);
         let existing = model.instances.values().map(|it| &it.placement);
-        let placements = existing.chain(&target.instances).chain(&target.stand_ins);
+        let placements = existing.chain(&target.instances).chain(&target.temporary_replicas);
         let placements: HashMap<_, _> = placements.map(|it| (&it.id, it)).collect();
         let step = |(id, step): (StepId, &plan::Step)| {
             let placement = step.action.instance().and_then(|id| placements.get(id));

@@ -3,10 +3,10 @@
 
 use ancor_compiler::arml::{self, Values};
 use ancor_compiler::diagnostic::Diagnostic;
-use ancor_compiler::lower::{Intent, Origin, Seed, SiteFacts, lower};
+use ancor_compiler::lower::{Baseline, Intent, Seed, SiteFacts, lower};
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::requirement::Spec;
-use ancor_compiler::resolve::{Setting, Sources, resolve};
+use ancor_compiler::resolve::{ResolveContext, Sources, resolve};
 use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::verify::verify;
 use ancor_compiler::{planner, yaml};
@@ -25,7 +25,7 @@ pub fn spec(bytes: &[u8]) -> bool {
     let Ok(source) = yaml::decode("spec.yaml", bytes).map_err(|error| show(&error)) else {
         return false;
     };
-    let checked = arml::check(&source, &Values { are_optional: true, ..Values::default() });
+    let checked = arml::check(&source, &Values { allow_missing: true, ..Values::default() });
     checked.diagnostics.iter().for_each(show);
     assert_eq!(checked.spec.is_none(), checked.diagnostics.iter().any(Diagnostic::is_error));
     let is_small = |it: &Spec| it.roles().iter().map(|it| it.min).sum::<u32>() <= MOST_INSTANCES;
@@ -40,12 +40,12 @@ pub fn constraint(bytes: &[u8]) -> bool {
 
 fn deploy(spec: &Spec) -> Option<()> {
     let sources = Sources { trusts_classes: true, ..Sources::default() };
-    let resolved = resolve(spec, &sources, &Setting::stateless());
+    let resolved = resolve(spec, &sources, &ResolveContext::stateless());
     let resolved = resolved.map_err(|errors| errors.iter().for_each(show)).ok()?;
     resolved.advice.iter().for_each(show);
 
     let (model, seed) = (&SystemModel::default(), &Seed::default());
-    let origin = Origin {
+    let baseline = Baseline {
         model,
         observed: Observed::NOTHING,
         previous: None,
@@ -54,7 +54,7 @@ fn deploy(spec: &Spec) -> Option<()> {
         revision: 0,
     };
     let sites = SiteFacts::stateless(resolved.blueprint.sites());
-    let target = lower(&resolved.blueprint, origin, &sites, &Intent::Apply).ok()?;
+    let target = lower(&resolved.blueprint, baseline, &sites, &Intent::Apply).ok()?;
     let plan = planner::plan(model, &target, &Waivers::default());
     let plan = plan.map_err(|error| error.diagnostic(spec).iter().for_each(show)).ok()?;
     assert_eq!(verify(model, &target, &plan).map_err(|it| it.to_string()), Ok(()));

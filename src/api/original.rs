@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use ancor_conductor::query::{InstanceFacts, InstanceRow, Outlook};
+use ancor_conductor::query::{InstanceFacts, InstanceRow, ReadModel};
 use ancor_conductor::state::environment::{self, TaskState};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -54,16 +54,19 @@ pub struct Task {
 
 impl Instance {
     /// `depends_on` comes from the outlook, if there is one.
-    pub fn of(InstanceRow { facts, public_ip }: InstanceRow, outlook: Option<&Outlook>) -> Self {
+    pub fn of(
+        InstanceRow { facts, public_ip }: InstanceRow,
+        read_model: Option<&ReadModel>,
+    ) -> Self {
         let address = |ip_address: Ipv4Addr| Address { id: ip_address.to_string(), ip_address };
-        let members = |outlook: &Outlook| {
-            let members = outlook.dependencies(&facts.id).into_iter();
+        let members = |read_model: &ReadModel| {
+            let members = read_model.dependencies(&facts.id).into_iter();
             members.map(|it| Member { id: it.id.to_string(), name: it.name.clone() }).collect()
         };
         Self {
             public_ip: public_ip.map(address),
             interfaces: vec![address(facts.ip_address)],
-            depends_on: outlook.map(members),
+            depends_on: read_model.map(members),
             facts,
         }
     }

@@ -42,27 +42,27 @@ impl Backend for Direct {
     }
 
     async fn environment(&self, name: &str) -> Result<EnvironmentDetail> {
-        query::show_environment(&self.0, &query::load_outlook(&self.0, name).await?).await
+        query::show_environment(&self.0, &query::load_read_model(&self.0, name).await?).await
     }
 
     async fn goals(&self, name: &str) -> Result<Vec<GoalRow>> {
-        Ok(query::load_outlook(&self.0, name).await?.goals())
+        Ok(query::load_read_model(&self.0, name).await?.goals())
     }
 
     async fn roles(&self, name: &str) -> Result<Vec<RoleRow>> {
-        Ok(query::load_outlook(&self.0, name).await?.roles())
+        Ok(query::load_read_model(&self.0, name).await?.roles())
     }
 
     async fn instances(&self, name: &str, role: Option<&str>) -> Result<Vec<InstanceRow>> {
-        query::list_instances(&self.0, &query::load_outlook(&self.0, name).await?, role).await
+        query::list_instances(&self.0, &query::load_read_model(&self.0, name).await?, role).await
     }
 
     async fn volumes(&self, name: &str) -> Result<Vec<VolumeRow>> {
-        Ok(query::load_outlook(&self.0, name).await?.volumes())
+        Ok(query::load_read_model(&self.0, name).await?.volumes())
     }
 
     async fn tasks(&self, name: &str) -> Result<Vec<Task>> {
-        query::list_tasks(&self.0, &query::load_outlook(&self.0, name).await?).await
+        query::list_tasks(&self.0, &query::load_read_model(&self.0, name).await?).await
     }
 
     async fn drift(&self, name: &str) -> Result<Vec<Drift>> {
@@ -107,7 +107,7 @@ impl Backend for Direct {
         show: Option<Subject>,
         format: PictureFormat,
     ) -> Result<String> {
-        format.render(&query::load_outlook(&self.0, name).await?.picture(show)?)
+        format.render(&query::load_read_model(&self.0, name).await?.picture(show)?)
     }
 
     async fn doctor(&self) -> Result<Vec<Finding>> {
@@ -169,12 +169,12 @@ impl Backend for Direct {
 
     async fn add_environment(&self, name: &str) -> Result<EnvironmentRow> {
         change::add_environment(&self.0, name).await?;
-        Ok(query::load_outlook(&self.0, name).await?.summary())
+        Ok(query::load_read_model(&self.0, name).await?.summary())
     }
 
     async fn protect(&self, name: &str, protected: bool) -> Result<EnvironmentRow> {
         change::protect(&self.0, name, protected).await?;
-        Ok(query::load_outlook(&self.0, name).await?.summary())
+        Ok(query::load_read_model(&self.0, name).await?.summary())
     }
 
     async fn purge_volume(&self, name: &str, volume: &str) -> Result<VolumeRow> {

@@ -191,7 +191,7 @@ async fn run(change: Box<dyn Staged + '_>, options: &RunOptions) -> Result<()> {
     let observer = &|event: Event| progress.show(event);
     let (parallelism, retries) = (options.parallelism.map(usize::from), options.retries);
     let work = async |halt| {
-        change.run(&Controls { parallelism, retries, observer, halt, pilot: None }).await
+        change.run(&Controls { parallelism, retries, observer, halt, controller: None }).await
     };
     interrupt::guard(Work::Change, &progress, work).await
 }

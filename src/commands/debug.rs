@@ -7,9 +7,9 @@ use ancor_compiler::arml::Values;
 use ancor_conductor::change::Request;
 use ancor_conductor::debugger::{Exploration, Lab, Live, Planted, Replay, Script, Simulation};
 use ancor_conductor::event::Event;
-use ancor_conductor::executor::{Controls, Pilot};
+use ancor_conductor::executor::{Controls, StepController};
 use ancor_conductor::source::SpecFile;
-use ancor_conductor::state::trace::{Aim, Trace};
+use ancor_conductor::state::trace::{Trace, TracedIntent};
 use ancor_conductor::stateless::Stateless;
 use ancor_conductor::{Error, Result};
 use ancor_sites::files;
@@ -63,13 +63,13 @@ async fn list(cli: Cli) -> Result<Status> {
     let heads = cli.backend.traces(&cli.environment).await?;
     rows(cli.json, &heads, ["REVISION", "BEGAN", "CHANGE", "SPEC"], |it| {
         let aim = match &it.aim {
-            Aim::Spec => "spec".into(),
-            Aim::Scale { role, .. } => format!("scale {role}"),
-            Aim::Remove { instance } => format!("remove {instance}"),
-            Aim::Replace { instances } => format!("replace {}", joined(instances)),
-            Aim::Rotate { instances } => format!("rotate {}", joined(instances)),
-            Aim::Repair { instances } => format!("repair {}", joined(instances.keys())),
-            Aim::Teardown => "teardown".into(),
+            TracedIntent::Spec => "spec".into(),
+            TracedIntent::Scale { role, .. } => format!("scale {role}"),
+            TracedIntent::Remove { instance } => format!("remove {instance}"),
+            TracedIntent::Replace { instances } => format!("replace {}", joined(instances)),
+            TracedIntent::Rotate { instances } => format!("rotate {}", joined(instances)),
+            TracedIntent::Repair { instances } => format!("repair {}", joined(instances.keys())),
+            TracedIntent::Teardown => "teardown".into(),
         };
         [
             it.revision.to_string(),
@@ -115,7 +115,7 @@ async fn step(script: Option<&Path>, options: &RunOptions, global: &Global) -> R
         output::tell(plan_text::render(&planned.report));
         let observer = &|event: Event| progress.show(event);
         let outcome = change
-            .run(&Controls { parallelism, retries, observer, halt, pilot: Some(&console) })
+            .run(&Controls { parallelism, retries, observer, halt, controller: Some(&console) })
             .await;
         console.mistake()?;
         match outcome {
@@ -146,7 +146,13 @@ fn lab(global: &Global) -> Result<Lab> {
 }
 
 fn controls<'a>(observer: &'a (dyn Fn(Event) + Sync), halt: watch::Receiver<bool>) -> Controls<'a> {
-    Controls { parallelism: None, retries: ChangeRequest::RETRIES, observer, halt, pilot: None }
+    Controls {
+        parallelism: None,
+        retries: ChangeRequest::RETRIES,
+        observer,
+        halt,
+        controller: None,
+    }
 }
 
 async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
@@ -170,12 +176,14 @@ async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
         let observer = |event: Event| progress.show(event);
         let controls = controls(&observer, halt.clone());
         let Some(until) = options.until.or(options.script.as_ref().map(|_| 0)) else {
-            return replay.run(&lab, &script, &Controls { pilot: Some(&script), ..controls }).await;
+            return replay
+                .run(&lab, &script, &Controls { controller: Some(&script), ..controls })
+                .await;
         };
         let console = Console::new(options.script.as_deref(), global.json, halt)?;
         let console = console.following(&script, until);
         let replayed =
-            replay.run(&lab, &script, &Controls { pilot: Some(&console), ..controls }).await?;
+            replay.run(&lab, &script, &Controls { controller: Some(&console), ..controls }).await?;
         console.mistake().map(|()| replayed)
     };
     let replayed = interrupt::guard(Work::Scratch, &progress, work).await?;

@@ -28,7 +28,7 @@ pub async fn draw(
     let text = match spec {
         Some(spec) => {
             let (file, library) = (SpecFile::read(spec)?, bundled::library());
-            let values = ancor_compiler::arml::Values { are_optional: true, ..values.alone()? };
+            let values = ancor_compiler::arml::Values { allow_missing: true, ..values.alone()? };
             format.render(
                 &Stateless::new(&file, &values, &library)?
                     .picture(subject.unwrap_or(Subject::Roles))?,

@@ -170,7 +170,10 @@ impl Cli {
         let (parallelism, retries) = (None, ChangeRequest::RETRIES);
         let work = async |halt| {
             self.backend
-                .attend(&row.id, &Controls { parallelism, retries, observer, halt, pilot: None })
+                .attend(
+                    &row.id,
+                    &Controls { parallelism, retries, observer, halt, controller: None },
+                )
                 .await
         };
         interrupt::guard(Work::Change, &progress, work).await?;

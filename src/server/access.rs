@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_conductor::query::{self, Asker, EnvironmentRow, Node, Outlook};
+use ancor_conductor::query::{self, Asker, EnvironmentRow, Node, ReadModel};
 use ancor_conductor::state::catalogue::Actor;
 use ancor_conductor::state::snapshot;
 use ancor_conductor::state::token::{self, Grant, Scope, Token};
@@ -213,11 +213,11 @@ impl Caller {
 
     /// The same, for one that must.
     pub async fn existing(&self, asked: &str) -> Result<String> {
-        Ok(self.outlook(asked).await?.name().into())
+        Ok(self.read_model(asked).await?.name().into())
     }
 
-    pub async fn outlook(&self, asked: &str) -> Result<Outlook> {
-        query::load_outlook(&self.server.context, &self.name(asked).await?)
+    pub async fn read_model(&self, asked: &str) -> Result<ReadModel> {
+        query::load_read_model(&self.server.context, &self.name(asked).await?)
             .await
             .map_err(|it| self.discreet(it))
     }
@@ -235,11 +235,12 @@ impl Caller {
     }
 
     /// The one that is asked for, or else all that the caller may see.
-    pub async fn outlooks(&self, asked: Option<&str>) -> Result<Vec<Outlook>> {
+    pub async fn read_models(&self, asked: Option<&str>) -> Result<Vec<ReadModel>> {
         match asked {
-            Some(asked) => Ok(vec![self.outlook(asked).await?]),
+            Some(asked) => Ok(vec![self.read_model(asked).await?]),
             None => {
-                query::load_outlooks(&self.server.context, self.grant.environment.as_deref()).await
+                query::load_read_models(&self.server.context, self.grant.environment.as_deref())
+                    .await
             }
         }
     }

@@ -72,15 +72,15 @@ impl Metrics {
 
     pub async fn render(&self, context: &Context) -> Result<String> {
         let [states, instances, health, supervision] = <[Family<Labels, Gauge>; 4]>::default();
-        for outlook in query::load_outlooks(context, None).await? {
+        for read_model in query::load_read_models(context, None).await? {
             let (environment, state) =
-                (("environment", outlook.name().to_owned()), outlook.summary().state);
+                (("environment", read_model.name().to_owned()), read_model.summary().state);
             for it in ["empty", "planned", "changing", "unfinished", "deployed", "removed"] {
                 states
                     .get_or_create(&vec![environment.clone(), ("state", it.into())])
                     .set((it == state).into());
             }
-            let now = query::show_supervision(context, outlook.name()).await?;
+            let now = query::show_supervision(context, read_model.name()).await?;
             for (it, holds) in
                 [("watched", now.watched), ("paused", now.paused), ("braked", now.brake.is_some())]
             {
@@ -88,7 +88,7 @@ impl Metrics {
                     .get_or_create(&vec![environment.clone(), ("state", it.into())])
                     .set(holds.into());
             }
-            for it in query::list_instances(context, &outlook, None)
+            for it in query::list_instances(context, &read_model, None)
                 .await?
                 .into_iter()
                 .map(|row| row.facts)

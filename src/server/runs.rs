@@ -137,7 +137,7 @@ pub(super) async fn run(
         retries: 0,
         observer,
         halt: server.runs.is_stopping.subscribe(),
-        pilot: None,
+        controller: None,
     };
     let (outcome, said, last) = match change.run(&controls).await {
         Ok(()) => ("done", "is done".into(), Some(Update::Done)),

@@ -30,7 +30,7 @@ pub(super) async fn lead(server: Arc<Server>) {
                     tokio::join!(assign(&server, &lease), deliver(&server));
                     Ok::<_, Error>(())
                 };
-                if lease.tenure.clone().during(work).await.is_err() {
+                if lease.deadline.clone().during(work).await.is_err() {
                     log("this server is no longer the supervisor");
                 }
             }
@@ -97,7 +97,7 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
         }
     };
     let watching = async {
-        tokio::select! { _ = lease.tenure.clone().during(rounds) => {}, () = server.runs.stopping() => {} }
+        tokio::select! { _ = lease.deadline.clone().during(rounds) => {}, () = server.runs.stopping() => {} }
     };
     let running = async {
         while let Some(work) = ordered.recv().await {

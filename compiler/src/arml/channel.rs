@@ -9,7 +9,7 @@ use ipnet::Ipv4Net;
 use super::{is_plain_name, label};
 use crate::diagnostic::Span;
 use crate::emit::MEMBER_KEYS;
-use crate::lower::ports::{self, PICKED};
+use crate::lower::ports::{self, AUTOMATIC_PORTS};
 use crate::requirement::{Channel, Export, Protocol};
 use crate::yaml::{self, Entry, Fields, Reader};
 
@@ -49,7 +49,11 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option
 
     exports.sort_by(|a, b| a.name.cmp(&b.name));
     if !ports::fit(exports.iter().map(|export| (&export.name, &export.channel))) {
-        let message = format!("these channels do not fit in {}-{}", PICKED.start, PICKED.end - 1);
+        let message = format!(
+            "these channels do not fit in {}-{}",
+            AUTOMATIC_PORTS.start,
+            AUTOMATIC_PORTS.end - 1
+        );
         reader
             .error("bad-port", owner.key_span, message)
             .with_help("ancor picks ports from that range; lower a `size`, or set a `number`");

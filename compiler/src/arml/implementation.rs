@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{channel, label, volume};
 use crate::diagnostic::{Diagnostic, Source};
-use crate::emit::{self, OWN_KEYS};
+use crate::emit::{self, RESERVED_KEYS};
 use crate::puppet::is_class_name;
 use crate::requirement::{Data, Hook, Implementation, Method, Needs, Settings};
 use crate::yaml::{self, Entry, Fields, Reader};
@@ -279,7 +279,7 @@ fn is_package_name(name: &str) -> bool {
 pub(super) fn data<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Data {
     let mut data = Data::new();
     for entry in fields.get("data").and_then(|it| reader.all_entries(it)).unwrap_or_default() {
-        if OWN_KEYS.contains(&entry.key) {
+        if RESERVED_KEYS.contains(&entry.key) {
             let message = format!("`data` cannot set `{}`", entry.key);
             reader
                 .error("reserved-name", entry.key_span, message)

@@ -22,7 +22,7 @@ pub struct Values {
     /// New values, which override `kept`. Text is parsed as the declared type, and null unsets.
     pub given: BTreeMap<String, Json>,
     /// Whether a parameter may be left with no value, as when a spec is only checked.
-    pub are_optional: bool,
+    pub allow_missing: bool,
 }
 
 const KEYS: &[&str] =
@@ -209,7 +209,7 @@ fn read<'a>(
             validate(reader, kept, span, "the kept value", &help)
         }
         _ => {
-            if default.is_none() && !values.are_optional {
+            if default.is_none() && !values.allow_missing {
                 reader
                     .error("missing-parameter", span, format!("`{name}` has no value"))
                     .with_help(if is_secret {

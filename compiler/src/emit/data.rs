@@ -11,7 +11,7 @@ use crate::secret;
 use crate::system::{Config, Instance, Output, SystemModel};
 
 /// Top-level keys that a spec's `data` cannot set. The last is Hiera's own.
-pub(crate) const OWN_KEYS: &[&str] = &[
+pub(crate) const RESERVED_KEYS: &[&str] = &[
     "classes",
     "exports",
     "imports",
@@ -38,15 +38,16 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
     let config = instance.published.as_ref()?;
     let (placement, build) = (&instance.placement, model.build_of(instance));
     let classes = Vec::from_iter(build.method.class());
-    let wiring = &model.wirings[&config.wiring];
-    let called = |role| wiring.name_for(role).as_str();
-    let with_secrets = |role, channels| add_secrets(channels, wiring.secrets.get(called(role)));
+    let role_config = &model.role_configs[&config.role_config];
+    let called = |role| role_config.name_for(role).as_str();
+    let with_secrets =
+        |role, channels| add_secrets(channels, role_config.secrets.get(called(role)));
     let imports = config.views.keys().map(|role| {
         let has_outputs = model.has_outputs_of(config, role);
         let has_secret = |(owner, channel): &(Option<RoleName>, ChannelName)| match owner {
-            None => wiring.imports[role].channels.contains(channel),
+            None => role_config.imports[role].channels.contains(channel),
             Some(owner) => {
-                let mut held = wiring.secrets.values().filter_map(|it| it.get(channel));
+                let mut held = role_config.secrets.values().filter_map(|it| it.get(channel));
                 held.any(|it| it.owner == *owner)
             }
         };
@@ -75,9 +76,9 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
             "ip_address": placement.address,
         },
     });
-    for (role, seen) in instance.sight.0.iter().filter(|it| !config.views.contains_key(it.0)) {
+    for (role, seen) in instance.monitored.0.iter().filter(|it| !config.views.contains_key(it.0)) {
         let is_seen =
-            |it: &&Instance| it.placement.role == *role && instance.sight.has(&it.placement);
+            |it: &&Instance| it.placement.role == *role && instance.monitored.has(&it.placement);
         let member = |it: &Instance| {
             let address = model.address_from(&placement.site, &it.placement);
             add_secrets(member(it, address, &|_| false), Some(&seen.secrets))
@@ -87,7 +88,7 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
     for (key, mount) in &placement.volumes {
         data["ancor"]["volumes"][key] = json!({ "path": mount.path });
     }
-    for (key, value) in &wiring.data {
+    for (key, value) in &role_config.data {
         data[key] = value.clone();
     }
     Some(data)

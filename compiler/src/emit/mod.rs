@@ -8,7 +8,7 @@ mod picture;
 mod svg;
 mod template;
 
-pub(crate) use data::{MEMBER_KEYS, OWN_KEYS};
+pub(crate) use data::{MEMBER_KEYS, RESERVED_KEYS};
 pub use data::{all_instances, instance_data};
 pub use hiera::hiera_for_environment;
 pub use layout::{Layout, Route};

@@ -21,7 +21,7 @@ pub fn model_file(target: &Target) -> File {
             "version": role.build.version,
             "implementation": role.implementation,
             "sites": role.sites,
-            "imports": role.wiring.imports,
+            "imports": role.role_config.imports,
             "failover": role.failover,
         });
         (slug.as_str(), fields)

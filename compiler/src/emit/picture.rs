@@ -66,7 +66,7 @@ impl Picture {
         }
         let at: HashMap<_, _> = roles.keys().zip(0..).collect();
         for (importer, role) in roles.values().enumerate() {
-            for (exporter, link) in &role.wiring.imports {
+            for (exporter, link) in &role.role_config.imports {
                 picture.import(importer, at[exporter], link);
             }
             for (exporter, channels) in &role.observes {
@@ -96,9 +96,11 @@ impl Picture {
             lines.extend(state.map(String::from));
             let node = picture.node(lines, tone);
             members.push((node, &it.role));
-            let has = instance.published.as_ref().map(|config| &model.wirings[&config.wiring]);
-            let wiring = has.or(target.blueprint.roles.get(&it.role).map(|role| &role.wiring));
-            for (role, link) in wiring.iter().flat_map(|wiring| &wiring.imports) {
+            let has =
+                instance.published.as_ref().map(|config| &model.role_configs[&config.role_config]);
+            let role_config =
+                has.or(target.blueprint.roles.get(&it.role).map(|role| &role.role_config));
+            for (role, link) in role_config.iter().flat_map(|role_config| &role_config.imports) {
                 let hub = hubs
                     .entry(role)
                     .or_insert_with(|| picture.node(vec![role.to_string()], Tone::Muted));

@@ -7,7 +7,7 @@ use std::ops::Range;
 use foldhash::{HashMap, HashSet};
 use ipnet::Ipv4Net;
 
-use super::{LowerError, Origin, Seed, SiteFacts, Sites, Supply, ZoneRange};
+use super::{Baseline, LowerError, MachineSource, Seed, SiteFacts, Sites, ZoneRange};
 use crate::blueprint::Blueprint;
 use crate::name::{RoleName, SiteName};
 use crate::system::{Phase, SystemModel};
@@ -19,13 +19,13 @@ pub(super) type Networks = BTreeMap<SiteName, Ipv4Net>;
 pub(super) fn networks(
     blueprint: &Blueprint,
     counts: &HashMap<&RoleName, u32>,
-    origin: Origin,
+    baseline: Baseline,
     sites: &Sites,
 ) -> Result<Networks, LowerError> {
     let mut known = Networks::new();
-    for (name, network) in &origin.model.networks {
+    for (name, network) in &baseline.model.networks {
         // Someone else may have taken the range between planning and creating the network.
-        let mut instances = origin.model.instances.values();
+        let mut instances = baseline.model.instances.values();
         let in_use = instances.any(|it| it.placement.site == *name && it.phase > Phase::Planned);
         let is_taken = sites
             .get(name)
@@ -49,7 +49,7 @@ pub(super) fn networks(
                 // A pool of hosts has no range of its own.
                 let own: Vec<_> =
                     known.values().copied().filter(|it| it.prefix_len() > 0).collect();
-                free_range(origin.seed, site, &own, instances).ok_or_else(|| {
+                free_range(baseline.seed, site, &own, instances).ok_or_else(|| {
                     LowerError::NoFreeRange { site: name.clone(), pool: site.pool, instances }
                 })?
             }
@@ -68,7 +68,7 @@ fn free_range(seed: &Seed, site: &SiteFacts, own: &[Ipv4Net], instances: usize) 
     // Replacing every instance briefly doubles the count, and some instances need two addresses.
     let mut needed = (4 * instances + 8).next_power_of_two().ilog2() as u8;
     // All instances may land in one zone, which has only an eighth of the network.
-    if let Supply::Cloud { zones, .. } = &site.supply
+    if let MachineSource::Cloud { zones, .. } = &site.machine_source
         && zones.iter().any(|it| matches!(it.range, ZoneRange::Eighth(_)))
     {
         needed = needed.max(8) + 3;
@@ -103,9 +103,9 @@ impl Allocator {
         });
         let hosts = blueprint.roles.values().flat_map(|role| &role.hosts);
         let with_data =
-            model.volumes.values().filter(|it| !it.is_set_aside).filter_map(|it| it.host);
-        let pooled = sites.values().flat_map(|site| match &site.supply {
-            Supply::Pool { hosts, .. } => &hosts[..],
+            model.volumes.values().filter(|it| !it.is_retained).filter_map(|it| it.host);
+        let pooled = sites.values().flat_map(|site| match &site.machine_source {
+            MachineSource::Pool { hosts, .. } => &hosts[..],
             _ => &[],
         });
         let pooled: HashSet<_> = pooled.map(|it| it.address).collect();
@@ -151,7 +151,8 @@ impl Allocator {
 /// The sites at which the target's instances leave no address free, each with its range.
 pub fn full_ranges<'a>(target: &'a Target, sites: &Sites) -> Vec<(&'a SiteName, Ipv4Net)> {
     let range_if_full = |(name, &network): (&'a SiteName, &Ipv4Net)| {
-        let site = sites.get(name).filter(|it| matches!(it.supply, Supply::OnDemand))?;
+        let site =
+            sites.get(name).filter(|it| matches!(it.machine_source, MachineSource::OnDemand))?;
         let range = site.range_within(network);
         let mut addresses = ranges(range).0.map(Ipv4Addr::from).filter(is_usable);
         if addresses.clone().nth(target.instances.len() + site.taken.len()).is_some() {

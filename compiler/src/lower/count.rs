@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::{HashMap, HashSet};
 
 use super::volume::ReusableVolumes;
-use super::{Intent, LowerError, Origin};
+use super::{Baseline, Intent, LowerError};
 use crate::blueprint::Blueprint;
 use crate::diagnostic::suggest;
 use crate::name::RoleName;
@@ -14,16 +14,16 @@ use crate::requirement::MAX_INSTANCES;
 /// The counts that were set by scaling, after `intent` is applied.
 pub(super) fn scaled(
     blueprint: &Blueprint,
-    origin: Origin,
+    baseline: Baseline,
     renames: &BTreeMap<RoleName, RoleName>,
     intent: &Intent,
 ) -> Result<BTreeMap<RoleName, u32>, LowerError> {
     // A count lasts as long as the role has instances. Otherwise, undoing a failed change that
     // dropped the role would shrink it.
     let mut scaled = BTreeMap::new();
-    if let Some(previous) = origin.previous {
+    if let Some(previous) = baseline.previous {
         let live: HashSet<_> =
-            origin.model.instances.values().map(|it| &it.placement.role).collect();
+            baseline.model.instances.values().map(|it| &it.placement.role).collect();
         let stays = |role| {
             blueprint.roles.contains_key(role) && previous.blueprint.roles.contains_key(role)
         };
@@ -34,16 +34,16 @@ pub(super) fn scaled(
     }
 
     // A stable role that returns gets its old count, because its volumes record the membership.
-    let returns = |name| origin.previous.is_none_or(|it| !it.blueprint.roles.contains_key(name));
+    let returns = |name| baseline.previous.is_none_or(|it| !it.blueprint.roles.contains_key(name));
     for (name, role) in blueprint.roles.iter().filter(|(name, it)| it.is_stable && returns(*name)) {
-        let is_new = origin.model.instances.values().all(|it| it.placement.role != *name);
-        let had = ReusableVolumes::new(origin.model).last_used_indexes(name).len() as u32;
+        let is_new = baseline.model.instances.values().all(|it| it.placement.role != *name);
+        let had = ReusableVolumes::new(baseline.model).last_used_indexes(name).len() as u32;
         if is_new && had > role.min {
             scaled.insert(name.clone(), had);
         }
     }
 
-    let (name, count) = match (intent, origin.previous) {
+    let (name, count) = match (intent, baseline.previous) {
         (Intent::Scale(role, count), _) => (role, *count),
         (Intent::Remove(id), Some(previous)) => {
             // An instance that the previous target omitted has already been subtracted.
@@ -75,13 +75,13 @@ pub(super) fn scaled(
 
 /// The counts of the last change that finished, under the roles' current names.
 pub(super) fn committed(
-    origin: Origin,
+    baseline: Baseline,
     former_names: &BTreeMap<RoleName, BTreeSet<RoleName>>,
 ) -> BTreeMap<RoleName, u32> {
-    let Some(committed) = origin.committed else { return BTreeMap::new() };
+    let Some(committed) = baseline.committed else { return BTreeMap::new() };
     let counts = committed.blueprint.roles.keys().filter_map(|name| {
         let instances = committed.instances_of(name);
-        let survivor = instances.iter().find_map(|it| origin.model.instances.get(&it.id));
+        let survivor = instances.iter().find_map(|it| baseline.model.instances.get(&it.id));
         // An unfinished change may have renamed the role and replaced all its instances.
         let renamed = || Some(former_names.iter().find(|(_, names)| names.contains(name))?.0);
         let now = survivor.map(|it| &it.placement.role).or_else(renamed).unwrap_or(name);
@@ -92,14 +92,14 @@ pub(super) fn committed(
 
 /// The indexes of each stable role that have served, and that every target since has kept.
 pub(super) fn members(
-    origin: Origin,
+    baseline: Baseline,
     renames: &BTreeMap<RoleName, RoleName>,
 ) -> BTreeMap<RoleName, BTreeSet<u32>> {
     let mut members: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    let Some(previous) = origin.previous else { return members };
+    let Some(previous) = baseline.previous else { return members };
     for it in previous.all().filter(|it| it.is_stable) {
         if previous.limits.members.get(&it.role).is_some_and(|known| known.contains(&it.index))
-            || origin.model.has_served(&it.id)
+            || baseline.model.has_served(&it.id)
         {
             let role = renames.get(&it.role).unwrap_or(&it.role);
             members.entry(role.clone()).or_default().insert(it.index);
@@ -121,7 +121,7 @@ pub(super) fn counts<'a>(
         return Err(LowerError::TooMany);
     }
     for (importer, role) in blueprint.roles.iter().filter(|(name, _)| counts[name] > 0) {
-        let mut imports = role.wiring.imports.iter();
+        let mut imports = role.role_config.imports.iter();
         if let Some((role, _)) = imports.find(|(role, link)| !link.weak && counts[role] == 0) {
             let (role, importer) = (role.clone(), importer.clone());
             return Err(LowerError::NeededRoleEmpty { role, importer });

@@ -20,11 +20,12 @@ impl Placer<'_> {
         role: &RoleBlueprint,
         existing: &mut Vec<&Instance>,
     ) -> Result<Option<Placement>, LowerError> {
-        let model = self.origin.model;
-        let is_unfinished = |it: &Instance| it.is_being_promoted() && model.twin_of(it).is_some();
+        let model = self.baseline.model;
+        let is_unfinished =
+            |it: &Instance| it.is_being_promoted() && model.promotion_peer(it).is_some();
         // Replacing or removing either instance of a promotion abandons the promotion permanently.
         existing.retain(|it| {
-            let mut ids = it.placement.origin.iter().chain([&it.placement.id]);
+            let mut ids = it.placement.promoted_from.iter().chain([&it.placement.id]);
             let must_leave = |id: &InstanceId| {
                 self.is_replaced(id) || *self.intent == Intent::Remove(id.clone())
             };
@@ -36,7 +37,7 @@ impl Placer<'_> {
             return self.resume_promotion(name, role, new).map(Some);
         }
         let is_planned_promotion =
-            |it: &mut &Instance| it.phase == Phase::Planned && it.placement.origin.is_some();
+            |it: &mut &Instance| it.phase == Phase::Planned && it.placement.promoted_from.is_some();
         let planned: Vec<_> = existing.extract_if(.., is_planned_promotion).collect();
         // Once a promotion has begun, the new master may have writes that the old one lacks.
         if existing.iter().any(|it| !it.is_demoted && it.phase > Phase::Planned) {
@@ -54,7 +55,7 @@ impl Placer<'_> {
         }
 
         let here = Some(&old.placement.site).filter(|site| role.sites.contains(*site));
-        let chosen = planned.and_then(|it| it.placement.origin.as_ref());
+        let chosen = planned.and_then(|it| it.placement.promoted_from.as_ref());
         let origin =
             match (self.best_replica(role, replicas, old, chosen), here.or(role.sites.first())) {
                 (Some(replica), _) => replica,
@@ -75,12 +76,12 @@ impl Placer<'_> {
         };
         let public_address = self.public_address(slot, origin.address)?;
         Ok(Some(Placement {
-            id: self.origin.seed.derive(&format!("{} promoted", origin.id)).0.as_str().into(),
+            id: self.baseline.seed.derive(&format!("{} promoted", origin.id)).0.as_str().into(),
             role: name.clone(),
             index: old.placement.index,
             build: role.build.id(),
             public_address,
-            origin: Some(origin.id.clone()),
+            promoted_from: Some(origin.id.clone()),
             ..origin
         }))
     }
@@ -93,7 +94,7 @@ impl Placer<'_> {
         role: &RoleBlueprint,
         new: &Instance,
     ) -> Result<Placement, LowerError> {
-        let (it, has) = (&new.placement, self.origin.model.build_of(new));
+        let (it, has) = (&new.placement, self.baseline.model.build_of(new));
         let fits = role.sites.contains(&it.site)
             && (&has.exports, &has.volumes) == (&role.build.exports, &role.build.volumes);
         if !fits || self.counts[name] > 1 {
@@ -114,13 +115,13 @@ impl Placer<'_> {
         old: &Instance,
         chosen: Option<&InstanceId>,
     ) -> Option<Placement> {
-        let (model, wanted) = (self.origin.model, &self.blueprint.roles[replicas].build);
-        let Observed { unhealthy, positions, .. } = self.origin.observed;
-        let is_unchanged = model.build_of(old).serves_as(&role.build);
+        let (model, wanted) = (self.baseline.model, &self.blueprint.roles[replicas].build);
+        let Observed { unhealthy, positions, .. } = self.baseline.observed;
+        let is_unchanged = model.build_of(old).is_compatible_with(&role.build);
         let fits = |it: &&Instance| {
             let Placement { id, role: own, site, .. } = &it.placement;
             own == replicas
-                && (it.phase, &it.heir) == (Phase::Ready, &None)
+                && (it.phase, &it.promoted_to) == (Phase::Ready, &None)
                 // A failed master is fenced only in favour of a replica that answers.
                 && match old.failure {
                     Some(_) => positions.contains_key(id),
@@ -128,7 +129,7 @@ impl Placer<'_> {
                 }
                 && it.unconfirmed.is_empty()
                 && role.sites.contains(site)
-                && model.build_of(it).serves_as(wanted)
+                && model.build_of(it).is_compatible_with(wanted)
                 && !self.is_replaced(id)
                 && (chosen == Some(id) || (is_unchanged && !it.leaving))
         };
@@ -150,14 +151,14 @@ impl Placer<'_> {
         site: &SiteName,
     ) -> Result<Placement, LowerError> {
         // Choose an index above all that have, or are about to have, an instance or a volume.
-        let (model, role) = (self.origin.model, &self.blueprint.roles[replicas]);
+        let (model, role) = (self.baseline.model, &self.blueprint.roles[replicas]);
         let instances = model.instances.values().map(|it| (&it.placement.role, it.placement.index));
         let used = instances.chain(model.volumes.values().map(|it| (&it.role, it.index)));
         let highest = used.filter(|it| it.0 == replicas).map(|it| it.1).max().unwrap_or(0);
         let index = highest.max(self.counts[replicas]) + 1;
         let slot = Slot { name: replicas, role, index, site, zone: None, before: None };
         let placement = self.new_placement(slot, &role.build.id())?;
-        self.stand_ins.push(placement.clone());
+        self.temporary_replicas.push(placement.clone());
         Ok(placement)
     }
 }

@@ -14,11 +14,11 @@ use crate::target::Placement;
 /// Orders the roles so that each immutable role comes after every role that it imports.
 pub(super) fn dependency_order(blueprint: &Blueprint) -> Vec<(&RoleName, &RoleBlueprint)> {
     let (immutable, mut roles): (Vec<_>, Vec<_>) =
-        blueprint.roles.iter().partition(|it| it.1.build.method.is_baked());
+        blueprint.roles.iter().partition(|it| it.1.build.method.is_immutable());
     let mut graph = DiGraph::<_, ()>::new();
     let nodes: HashMap<_, _> = immutable.iter().map(|&it| (it.0, graph.add_node(it))).collect();
     for (name, role) in &immutable {
-        for &exporter in role.wiring.imports.keys().filter_map(|it| nodes.get(it)) {
+        for &exporter in role.role_config.imports.keys().filter_map(|it| nodes.get(it)) {
             graph.add_edge(exporter, nodes[name], ());
         }
     }
@@ -37,10 +37,10 @@ pub(super) fn outdated<'a>(
     instances: &[&'a Instance],
     placed: &BTreeMap<&RoleName, Vec<Placement>>,
 ) -> HashSet<&'a InstanceId> {
-    if !role.build.method.is_baked() {
+    if !role.build.method.is_immutable() {
         return HashSet::default();
     }
-    let (wiring, mut known) = (role.wiring.id(), HashMap::default());
+    let (role_config, mut known) = (role.role_config.id(), HashMap::default());
     let mut is_current = |config: &'a Config| {
         let is_final = |(role, &generation): (&RoleName, &u64)| {
             let listed =
@@ -48,7 +48,7 @@ pub(super) fn outdated<'a>(
             let wanted = placed.get(role).map_or(&[][..], Vec::as_slice);
             listed.len() == wanted.len() && wanted.iter().all(|it| listed.contains(&it.id))
         };
-        config.wiring == wiring
+        config.role_config == role_config
             && *known.entry(&config.views).or_insert_with(|| config.views.iter().all(is_final))
     };
     let outdated = instances

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use super::placement::Placer;
-use super::{Flavor, ImageNeeds, LowerError, PoolHost, Seed, Supply, ZoneRange};
+use super::{Flavor, ImageNeeds, LowerError, MachineSource, PoolHost, Seed, ZoneRange};
 use crate::blueprint::RoleBlueprint;
 use crate::name::{RoleName, SiteName};
 use crate::requirement::Needs;
@@ -52,9 +52,9 @@ impl Placer<'_> {
         let kept = |flavor| {
             slot.kept().map(|it| Machine { address: it.address, zone: it.zone.clone(), flavor })
         };
-        let (flavors, zones) = match (&self.sites[slot.site].supply, kept(None)) {
-            (Supply::Cloud { flavors, zones }, _) => (flavors, zones),
-            (Supply::Pool { hosts, .. }, Some(machine))
+        let (flavors, zones) = match (&self.sites[slot.site].machine_source, kept(None)) {
+            (MachineSource::Cloud { flavors, zones }, _) => (flavors, zones),
+            (MachineSource::Pool { hosts, .. }, Some(machine))
                 if !hosts.iter().any(|it| {
                     it.address == machine.address && slot.role.build.needs.are_met_by(it.has)
                 }) =>
@@ -63,11 +63,11 @@ impl Placer<'_> {
                 return Err(LowerError::StableHost { site, role, host });
             }
             (_, Some(machine)) => return Ok(machine),
-            (Supply::OnDemand, None) => {
+            (MachineSource::OnDemand, None) => {
                 let range = self.sites[slot.site].range_within(network);
                 // If the range is full, the old instance leaves first and passes on its address.
                 let predecessor = slot.before.filter(|it| {
-                    it.site == site && it.origin.is_none() && network.contains(&it.address)
+                    it.site == site && it.promoted_from.is_none() && network.contains(&it.address)
                 });
                 let address = self
                     .addresses
@@ -75,7 +75,7 @@ impl Placer<'_> {
                     .or_else(|full| predecessor.map(|it| it.address).ok_or(full))?;
                 return Ok(Machine { address, zone: None, flavor: None });
             }
-            (Supply::Pool { hosts, left_out }, None) => {
+            (MachineSource::Pool { hosts, left_out }, None) => {
                 let host = self.host(slot, hosts, left_out)?;
                 return Ok(Machine {
                     address: host.address,
@@ -84,7 +84,7 @@ impl Placer<'_> {
                 });
             }
         };
-        let needs = slot.role.build.needs.or(Needs::USUAL);
+        let needs = slot.role.build.needs.or(Needs::FALLBACK);
         let (os, anything) = (slot.role.build.os(), ImageNeeds::default());
         let image = self.sites[slot.site].images.get(os).unwrap_or(&anything);
         let flavor = Flavor::smallest(flavors, needs, image).ok_or_else(|| {
@@ -177,16 +177,16 @@ impl Placer<'_> {
             return Ok(None);
         }
         let inherited = slot.before.and_then(|it| it.public_address);
-        let (range, inherited) = match &self.sites[slot.site].supply {
-            Supply::OnDemand => (
+        let (range, inherited) = match &self.sites[slot.site].machine_source {
+            MachineSource::OnDemand => (
                 self.networks[slot.site],
                 inherited.filter(|_| slot.before.is_some_and(|it| !it.is_pooled)),
             ),
-            Supply::Cloud { .. } => (
+            MachineSource::Cloud { .. } => (
                 PLACEHOLDER_RANGE,
                 inherited.filter(|_| slot.before.is_some_and(|it| it.site == *slot.site)),
             ),
-            Supply::Pool { hosts, .. } => {
+            MachineSource::Pool { hosts, .. } => {
                 let declared =
                     hosts.iter().find(|it| it.address == address).map(|it| it.public_address);
                 let held =
@@ -196,7 +196,7 @@ impl Placer<'_> {
         };
         match inherited.filter(|it| range.contains(it)) {
             None => {
-                let seed = self.origin.seed.derive(&format!("{} {}", slot.name, slot.index));
+                let seed = self.baseline.seed.derive(&format!("{} {}", slot.name, slot.index));
                 self.addresses.public(self.sites[slot.site].range_within(range), &seed).map(Some)
             }
             inherited => Ok(inherited),

@@ -24,7 +24,9 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use address::full_ranges;
 pub use error::LowerError;
 pub use seed::Seed;
-pub use site::{Exterior, Flavor, ImageNeeds, PoolHost, SiteFacts, Sites, Supply, Zone, ZoneRange};
+pub use site::{
+    Flavor, ImageNeeds, InternetAccess, MachineSource, PoolHost, SiteFacts, Sites, Zone, ZoneRange,
+};
 
 use crate::blueprint::Blueprint;
 use crate::name::{InstanceId, RoleName};
@@ -33,7 +35,7 @@ use crate::target::{Limits, Purpose, Target};
 
 /// The state that a change starts from.
 #[derive(Clone, Copy)]
-pub struct Origin<'a> {
+pub struct Baseline<'a> {
     pub model: &'a SystemModel,
     pub observed: &'a Observed,
     /// The target of the last change that began, whether or not it finished.
@@ -68,14 +70,14 @@ pub enum Intent {
 
 pub fn lower(
     blueprint: &Blueprint,
-    origin: Origin,
+    baseline: Baseline,
     sites: &Sites,
     intent: &Intent,
 ) -> Result<Target, LowerError> {
     let purpose = match intent {
         Intent::Apply => Purpose::Spec,
         Intent::Resume | Intent::Retry(_) => {
-            origin.previous.map_or(Purpose::Spec, |previous| previous.purpose)
+            baseline.previous.map_or(Purpose::Spec, |previous| previous.purpose)
         }
         Intent::Scale(..) | Intent::Remove(_) => Purpose::Scale,
         Intent::Replace(_) => Purpose::Replace,
@@ -84,26 +86,27 @@ pub fn lower(
         Intent::Rollback => Purpose::Rollback,
         Intent::Teardown => Purpose::Teardown,
     };
-    let rename::Renames { now: renames, former_names } = rename::renames(blueprint, origin)?;
-    let (mut model, faults) = (origin.model.renamed(&renames), withdrawal::faults(origin, intent));
+    let rename::Renames { now: renames, former_names } = rename::renames(blueprint, baseline)?;
+    let (mut model, faults) =
+        (baseline.model.renamed(&renames), withdrawal::faults(baseline, intent));
     if !faults.is_empty() {
-        model.to_mut().suffer(&faults);
+        model.to_mut().apply_faults(&faults);
     }
-    let origin = Origin { model: &model, ..origin };
-    let scaled = count::scaled(blueprint, origin, &renames, intent)?;
+    let baseline = Baseline { model: &model, ..baseline };
+    let scaled = count::scaled(blueprint, baseline, &renames, intent)?;
     let mut limits = Limits {
         constraints: Vec::new(),
         capacity: sites
             .iter()
             .filter_map(|(name, it)| Some((name.clone(), it.capacity?)))
             .collect(),
-        committed: count::committed(origin, &former_names),
-        members: count::members(origin, &renames),
+        committed: count::committed(baseline, &former_names),
+        members: count::members(baseline, &renames),
         reach: sites.iter().map(|(name, it)| (name.clone(), it.reach.clone())).collect(),
-        routes: route::between(sites, origin.previous),
+        routes: route::between(sites, baseline.previous),
     };
     if purpose == Purpose::Teardown {
-        let previous = origin.previous.iter().flat_map(|it| &it.limits.constraints);
+        let previous = baseline.previous.iter().flat_map(|it| &it.limits.constraints);
         limits.constraints = previous.filter(|it| it.holds_when_empty()).cloned().collect();
         return Ok(Target { scaled, former_names, limits, ..Target::teardown() });
     }
@@ -111,14 +114,14 @@ pub fn lower(
     let counts = count::counts(blueprint, &scaled)?;
     limits.constraints =
         blueprint.constraints.iter().map(|it| it.among(|role| counts[role])).collect();
-    let networks = address::networks(blueprint, &counts, origin, sites)?;
+    let networks = address::networks(blueprint, &counts, baseline, sites)?;
     for (site, reach) in limits.reach.iter_mut().filter(|(site, _)| sites[*site].shares_network) {
         let network = networks.get(site).or(model.networks.get(site).map(|it| &it.value));
         reach.extend(network.map(|cidr| format!(" {cidr}")));
     }
     let request = placement::Request { intent, faults: &faults };
-    let (instances, stand_ins) =
-        placement::place(blueprint, &counts, origin, &renames, sites, &networks, request)?;
+    let (instances, temporary_replicas) =
+        placement::place(blueprint, &counts, baseline, &renames, sites, &networks, request)?;
     let (blueprint, firewalls) = (blueprint.clone(), BTreeMap::new());
     let mut target = Target {
         purpose,
@@ -128,13 +131,13 @@ pub fn lower(
         former_names,
         networks,
         instances,
-        stand_ins,
+        temporary_replicas,
         withdrawn: Vec::new(),
         faults,
         firewalls,
         limits,
     };
-    route::check(origin, &target)?;
+    route::check(baseline, &target)?;
     withdrawal::withdraw(&model, &mut target);
     withdrawal::reapply_firewalls(&model, &mut target);
     target.firewalls = self::firewalls(&target);
@@ -152,7 +155,8 @@ fn firewalls(target: &Target) -> BTreeMap<RoleName, Firewall> {
         for (channel, range) in role.openings() {
             firewalls.entry(name.clone()).or_default().open(channel, range);
         }
-        let imports = role.wiring.imports.iter().map(|(exporter, link)| (exporter, &link.channels));
+        let imports =
+            role.role_config.imports.iter().map(|(exporter, link)| (exporter, &link.channels));
         for (exporter, channels) in imports.chain(&role.observes) {
             let admitted = &mut firewalls.entry(exporter.clone()).or_default().importers;
             for channel in channels {

@@ -9,7 +9,7 @@ use foldhash::{HashMap, HashSet};
 use super::address::{Allocator, Networks};
 use super::machine::{Machine, Slot};
 use super::volume::ReusableVolumes;
-use super::{Intent, LowerError, Origin, SiteFacts, Sites, Supply, immutable, ports};
+use super::{Baseline, Intent, LowerError, MachineSource, SiteFacts, Sites, immutable, ports};
 use crate::blueprint::{Blueprint, Build, RoleBlueprint};
 use crate::name::{Digest, InstanceId, RoleName, SiteName};
 use crate::policy::Remedy;
@@ -26,7 +26,7 @@ pub(super) struct Request<'a> {
 pub(super) fn place(
     blueprint: &Blueprint,
     counts: &HashMap<&RoleName, u32>,
-    origin: Origin,
+    baseline: Baseline,
     renames: &BTreeMap<RoleName, RoleName>,
     sites: &Sites,
     networks: &Networks,
@@ -35,31 +35,32 @@ pub(super) fn place(
     let mut placer = Placer {
         blueprint,
         counts,
-        origin,
+        baseline,
         renames,
         sites,
         networks,
         intent,
         faults,
-        addresses: Allocator::new(origin.model, blueprint, sites),
-        names: origin.model.instances.values().map(|it| it.placement.name.clone()).collect(),
+        addresses: Allocator::new(baseline.model, blueprint, sites),
+        names: baseline.model.instances.values().map(|it| it.placement.name.clone()).collect(),
         build_ids: HashMap::default(),
-        reusable: ReusableVolumes::new(origin.model),
-        stand_ins: Vec::new(),
+        reusable: ReusableVolumes::new(baseline.model),
+        temporary_replicas: Vec::new(),
         outdated: HashSet::default(),
     };
-    let (mut existing, mut successors) = (origin.model.by_role(), HashMap::default());
+    let (mut existing, mut successors) = (baseline.model.by_role(), HashMap::default());
     for (name, role) in blueprint.roles.iter().filter(|(name, _)| counts[name] > 0) {
         let successor = placer.successor(name, role, existing.entry(name).or_default())?;
         successors.extend(successor.map(|it| (name, it)));
     }
-    let promoted: HashSet<_> = successors.values().filter_map(|it| it.origin.clone()).collect();
+    let promoted: HashSet<_> =
+        successors.values().filter_map(|it| it.promoted_from.clone()).collect();
     let mut placements = BTreeMap::new();
     for (name, role) in immutable::dependency_order(blueprint) {
         let mut candidates = existing.remove(name).unwrap_or_default();
-        placer.outdated = immutable::outdated(origin.model, role, &candidates, &placements);
+        placer.outdated = immutable::outdated(baseline.model, role, &candidates, &placements);
         candidates.retain(|it| {
-            let is_promoted = promoted.contains(&it.placement.id) || it.heir.is_some();
+            let is_promoted = promoted.contains(&it.placement.id) || it.promoted_to.is_some();
             let is_temporary = it.leaving && it.phase == Phase::Planned;
             !is_promoted && !is_temporary && *intent != Intent::Remove(it.placement.id.clone())
         });
@@ -71,13 +72,13 @@ pub(super) fn place(
         placed.iter().try_for_each(|it| placer.check_volume_sizes(role, it))?;
         placements.insert(name, placed);
     }
-    Ok((placements.into_values().flatten().collect(), placer.stand_ins))
+    Ok((placements.into_values().flatten().collect(), placer.temporary_replicas))
 }
 
 pub(super) struct Placer<'a> {
     pub blueprint: &'a Blueprint,
     pub counts: &'a HashMap<&'a RoleName, u32>,
-    pub origin: Origin<'a>,
+    pub baseline: Baseline<'a>,
     renames: &'a BTreeMap<RoleName, RoleName>,
     pub sites: &'a Sites,
     pub networks: &'a Networks,
@@ -88,7 +89,7 @@ pub(super) struct Placer<'a> {
     /// Caches digests, since many roles may share one build.
     build_ids: HashMap<*const Build, Digest>,
     pub reusable: ReusableVolumes<'a>,
-    pub stand_ins: Vec<Placement>,
+    pub temporary_replicas: Vec<Placement>,
     /// The immutable instances of the current role whose data is out of date.
     outdated: HashSet<&'a InstanceId>,
 }
@@ -137,7 +138,7 @@ impl Placer<'_> {
 
     /// Whether a stable instance shares its name and address with its predecessor or replacement.
     fn shares_identity(&self, own: &Placement) -> bool {
-        let mut others = self.origin.model.instances.values().map(|it| &it.placement);
+        let mut others = self.baseline.model.instances.values().map(|it| &it.placement);
         own.is_stable && others.any(|it| it.name == own.name && it.id != own.id)
     }
 
@@ -162,7 +163,7 @@ impl Placer<'_> {
             let fits = |it: &&&Instance| {
                 it.placement.address == host.address
                     && it.phase < Phase::Destroying
-                    && self.origin.model.build_of(it).serves_as(&role.build)
+                    && self.baseline.model.build_of(it).is_compatible_with(&role.build)
             };
             by_certname.get(&host.certname)?.iter().find(fits).map(|it| &it.placement)
         };
@@ -174,7 +175,7 @@ impl Placer<'_> {
         let kept: Vec<_> = role.hosts.iter().map(&mut keep_index).collect();
         let mut free = (1..).filter(|index| !taken.contains(index));
 
-        let Origin { seed, revision, .. } = self.origin;
+        let Baseline { seed, revision, .. } = self.baseline;
         let ports = ports::assign(&role.build.exports, None, &Default::default(), seed)
             .ok_or_else(|| LowerError::NoPorts { role: name.clone() })?;
         let place = |(host, index): (&Host, Option<u32>)| {
@@ -198,7 +199,7 @@ impl Placer<'_> {
                 ports: ports.clone(),
                 build: build.clone(),
                 volumes: BTreeMap::new(),
-                origin: None,
+                promoted_from: None,
             }
         };
         let mut placements: Vec<_> = role.hosts.iter().zip(kept).map(place).collect();
@@ -219,17 +220,17 @@ impl Placer<'_> {
             && !instance.is_demoted
             // Changing `is_public` changes the source address, which other sites' rules contain.
             && (role.is_public == public_address.is_some()
- || !self.origin.model.outer.contains_key(address))
+ || !self.baseline.model.floating_ips.contains_key(address))
             && instance.phase < Phase::Destroying
             && role.sites.contains(site)
             && self.networks[site].contains(address)
             && !self.needs_public_subnet(&instance.placement)
-            && self.origin.model.build_of(instance).serves_as(&role.build)
+            && self.baseline.model.build_of(instance).is_compatible_with(&role.build)
     }
 
     /// Whether the instance may need a public address, but is in a subnet that cannot have one.
     pub fn needs_public_subnet(&self, it: &Placement) -> bool {
-        matches!(&self.sites[&it.site].supply, Supply::Cloud { zones, .. }
+        matches!(&self.sites[&it.site].machine_source, MachineSource::Cloud { zones, .. }
             if SiteFacts::is_private(zones, self.networks[&it.site], it.address))
             && self.may_be_public(&it.role)
     }
@@ -255,7 +256,7 @@ impl Placer<'_> {
         let drop_order = |it: &Instance| {
             let is_ready = it.phase == Phase::Ready && it.error.is_none();
             let can_stay = self.can_stay(role, it);
-            let is_unhealthy = self.origin.observed.unhealthy.contains(&it.placement.id);
+            let is_unhealthy = self.baseline.observed.unhealthy.contains(&it.placement.id);
             match self.intent {
                 // Abandon a replacement that fails to start while the old instance still serves.
                 Intent::Rollback | Intent::Repair(_) => {
@@ -270,7 +271,7 @@ impl Placer<'_> {
         let mut indexes = HashSet::default();
         existing.retain(|it| indexes.insert(it.placement.index));
         if role.is_stable {
-            let previous = self.origin.previous.into_iter().flat_map(|it| it.all());
+            let previous = self.baseline.previous.into_iter().flat_map(|it| it.all());
             let wanted: HashSet<_> =
                 previous.filter(|it| it.role == *name).map(|it| it.index).collect();
             existing.sort_by_key(|it| (!wanted.contains(&it.placement.index), it.placement.index));
@@ -335,12 +336,12 @@ impl Placer<'_> {
     /// The role as it was in the previous target.
     pub fn previous_role(&self, name: &RoleName) -> Option<&RoleBlueprint> {
         let was = self.renames.iter().find(|(_, new)| *new == name).map_or(name, |(old, _)| old);
-        self.origin.previous?.blueprint.roles.get(was)
+        self.baseline.previous?.blueprint.roles.get(was)
     }
 
     pub fn new_placement(&mut self, slot: Slot, build: &Digest) -> Result<Placement, LowerError> {
         let Slot { name: role_name, role, index, site, before, .. } = slot;
-        let Origin { seed, revision, .. } = self.origin;
+        let Baseline { seed, revision, .. } = self.baseline;
         let unique = seed.derive(&format!("{role_name} {index} {revision}"));
         // A stable index always gets the same name and address, since its volume may record them.
         let mut seed = if role.is_stable {
@@ -355,7 +356,7 @@ impl Placer<'_> {
             let name = format!("{}-{:08x}", role_name.host_prefix(), seed.pick("name", u32::MAX));
             // New volumes are named after the instance, so their names must be free too.
             let is_taken =
-                |key| self.origin.model.volumes.contains_key(format!("{name}-{key}").as_str());
+                |key| self.baseline.model.volumes.contains_key(format!("{name}-{key}").as_str());
             if (role.is_stable || !role.build.volumes.keys().any(is_taken))
                 && self.names.insert(name.clone())
             {
@@ -374,10 +375,11 @@ impl Placer<'_> {
             busy.to_mut().insert(ports.first());
         }
         // On a cloud, a role's instances share firewall rules, so they share ports until rotated.
-        let shared = matches!(facts.supply, Supply::Cloud { .. }).then(|| match rotated {
-            Some(_) => self.origin.seed.derive(&format!("{role_name} {revision}")),
-            None => self.origin.seed.derive(role_name.as_str()),
-        });
+        let shared =
+            matches!(facts.machine_source, MachineSource::Cloud { .. }).then(|| match rotated {
+                Some(_) => self.baseline.seed.derive(&format!("{role_name} {revision}")),
+                None => self.baseline.seed.derive(role_name.as_str()),
+            });
         let ports =
             ports::assign(&role.build.exports, inherited, &busy, shared.as_ref().unwrap_or(&seed));
         let Machine { address, zone, flavor } = self.machine(slot, &seed)?;
@@ -390,13 +392,13 @@ impl Placer<'_> {
             zone,
             flavor,
             address,
-            is_pooled: matches!(facts.supply, Supply::Pool { .. }),
+            is_pooled: matches!(facts.machine_source, MachineSource::Pool { .. }),
             is_stable: role.is_stable,
             public_address: None,
             ports: ports.ok_or_else(|| LowerError::NoPorts { role: role_name.clone() })?,
             build: build.clone(),
             volumes: BTreeMap::new(),
-            origin: None,
+            promoted_from: None,
         };
         Ok(Placement { volumes: self.mounts(role, &placement)?, ..placement })
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashSet;
 
-use super::{LowerError, Origin};
+use super::{Baseline, LowerError};
 use crate::blueprint::Blueprint;
 use crate::name::RoleName;
 
@@ -17,8 +17,8 @@ pub(super) struct Renames {
 
 /// A role takes over the instances of its `renamed_from`. It also takes over from a dropped role
 /// that once had its name, so that a rollback or a reverted spec keeps the instances too.
-pub(super) fn renames(blueprint: &Blueprint, origin: Origin) -> Result<Renames, LowerError> {
-    let mut former_names = origin.previous.map(|it| it.former_names.clone()).unwrap_or_default();
+pub(super) fn renames(blueprint: &Blueprint, baseline: Baseline) -> Result<Renames, LowerError> {
+    let mut former_names = baseline.previous.map(|it| it.former_names.clone()).unwrap_or_default();
     let declared =
         blueprint.roles.iter().filter_map(|(new, role)| Some((role.renamed_from.as_ref()?, new)));
     let declared: Vec<_> = declared.collect();
@@ -27,12 +27,12 @@ pub(super) fn renames(blueprint: &Blueprint, origin: Origin) -> Result<Renames, 
         return Ok(Renames { now, former_names });
     }
 
-    let model = origin.model;
+    let model = baseline.model;
     let roles = model.instances.values().map(|it| &it.placement.role);
     let deployed: HashSet<_> =
         roles.chain(model.views.keys()).chain(model.firewalls.keys()).collect();
     let with_data: HashSet<_> =
-        model.volumes.values().filter(|it| !it.is_set_aside).map(|it| &it.role).collect();
+        model.volumes.values().filter(|it| !it.is_retained).map(|it| &it.role).collect();
     let has_left_data =
         |old, new| with_data.contains(old) && !with_data.contains(new) && !deployed.contains(new);
     for &(old, new) in

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Exterior, LowerError, Origin, SiteFacts, Sites};
+use super::{Baseline, InternetAccess, LowerError, SiteFacts, Sites};
 use crate::name::SiteName;
 use crate::system::Instance;
 use crate::target::{Placement, Route, Source, Target};
@@ -29,30 +29,33 @@ pub(super) fn between(
 
 pub(super) fn route(from: &SiteFacts, name: &SiteName, to: &SiteFacts) -> Option<Route> {
     let is_private = from.reaches.contains(name);
-    let source = match from.exterior {
-        Exterior::Machine(address) => Source::Nat(address),
+    let source = match from.internet_access {
+        InternetAccess::Machine(address) => Source::Nat(address),
         _ if is_private => Source::Own,
-        Exterior::Closed => return None,
-        Exterior::Nat(address) => Source::Nat(address),
-        Exterior::Global => Source::Own,
-        Exterior::Floating => Source::Outer,
+        InternetAccess::Closed => return None,
+        InternetAccess::Nat(address) => Source::Nat(address),
+        InternetAccess::Global => Source::Own,
+        InternetAccess::Floating => Source::FloatingIp,
     };
-    match to.exterior {
-        _ if is_private => Some(Route { source, to_outer: false }),
-        Exterior::Global | Exterior::Floating => {
-            Some(Route { source, to_outer: to.exterior == Exterior::Floating })
+    match to.internet_access {
+        _ if is_private => Some(Route { source, to_floating_ip: false }),
+        InternetAccess::Global | InternetAccess::Floating => {
+            Some(Route { source, to_floating_ip: to.internet_access == InternetAccess::Floating })
         }
         _ => None,
     }
 }
 
-pub(super) fn check(origin: Origin, target: &Target) -> Result<(), LowerError> {
+pub(super) fn check(baseline: Baseline, target: &Target) -> Result<(), LowerError> {
     let (roles, limits) = (&target.blueprint.roles, &target.limits);
-    for Placement { role: importer, site: from, id, .. } in &target.stand_ins {
-        let master =
-            target.instances.iter().find(|it| it.origin.as_ref() == Some(id)).map(|it| &it.role);
+    for Placement { role: importer, site: from, id, .. } in &target.temporary_replicas {
+        let master = target
+            .instances
+            .iter()
+            .find(|it| it.promoted_from.as_ref() == Some(id))
+            .map(|it| &it.role);
         let is_old = |it: &&Instance| Some(&it.placement.role) == master && it.may_take_writes();
-        let mut old = origin.model.instances.values().filter(is_old);
+        let mut old = baseline.model.instances.values().filter(is_old);
         if let Some(old) = old.find(|it| !limits.connects(from, &it.placement.site)) {
             let Placement { role, site: to, .. } = old.placement.clone();
             let (importer, from) = (importer.clone(), from.clone());
@@ -60,11 +63,11 @@ pub(super) fn check(origin: Origin, target: &Target) -> Result<(), LowerError> {
         }
     }
     for (importer, wanted) in roles {
-        for role in wanted.wiring.imports.keys() {
+        for role in wanted.role_config.imports.keys() {
             let pairs_from = |from| roles[role].sites.iter().map(move |to| (from, to));
             for (from, to) in wanted.sites.iter().flat_map(pairs_from) {
                 let route = limits.route(from, to);
-                if route.is_some_and(|it| !(it.to_outer && roles[role].is_public)) {
+                if route.is_some_and(|it| !(it.to_floating_ip && roles[role].is_public)) {
                     continue;
                 }
                 let (importer, role, from, to) =
@@ -76,7 +79,7 @@ pub(super) fn check(origin: Origin, target: &Target) -> Result<(), LowerError> {
             }
         }
     }
-    origin.committed.map_or(Ok(()), |committed| check_unchanged(committed, target))
+    baseline.committed.map_or(Ok(()), |committed| check_unchanged(committed, target))
 }
 
 /// A route that is in use must not change: no step would correct the data and rules that use it.
@@ -86,7 +89,7 @@ fn check_unchanged(committed: &Target, target: &Target) -> Result<(), LowerError
         for (from, routes) in
             role.sites.iter().filter_map(|from| committed.limits.routes.get_key_value(from))
         {
-            let mut used = role.wiring.imports.keys().flat_map(|it| &roles[it].sites);
+            let mut used = role.role_config.imports.keys().flat_map(|it| &roles[it].sites);
             let has_changed = |to: &&SiteName| {
                 routes.get(*to).is_some_and(|&before| target.limits.route(from, to) != Some(before))
             };

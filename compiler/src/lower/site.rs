@@ -31,8 +31,8 @@ pub struct SiteFacts {
     pub shares_network: bool,
     /// The other sites whose private addresses this site's instances can connect to.
     pub reaches: BTreeSet<SiteName>,
-    pub exterior: Exterior,
-    pub supply: Supply,
+    pub internet_access: InternetAccess,
+    pub machine_source: MachineSource,
     /// On a cloud, the requirements of the image for each `os`.
     pub images: BTreeMap<String, ImageNeeds>,
     /// How many instances fit at the site, besides those of other environments.
@@ -43,7 +43,7 @@ pub struct SiteFacts {
 
 /// How a site's instances connect to the outside, and whether the outside can connect to them.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Exterior {
+pub enum InternetAccess {
     Closed,
     /// Outgoing connections come from one address. There are no incoming connections.
     Nat(Ipv4Addr),
@@ -57,7 +57,7 @@ pub enum Exterior {
 
 /// Where a site's machines come from.
 #[derive(Clone, Debug)]
-pub enum Supply {
+pub enum MachineSource {
     /// The site creates a machine at any address, and has no flavors.
     OnDemand,
     Cloud {
@@ -125,8 +125,8 @@ impl SiteFacts {
             reach,
             shares_network: false,
             reaches: BTreeSet::new(),
-            exterior: Exterior::Closed,
-            supply: Supply::OnDemand,
+            internet_access: InternetAccess::Closed,
+            machine_source: MachineSource::OnDemand,
             images: BTreeMap::new(),
             capacity: None,
             is_remembered: false,
@@ -137,14 +137,16 @@ impl SiteFacts {
     /// Returns `None` if the target does not use the site.
     pub fn remembered(target: &Target, site: &SiteName) -> Option<Self> {
         let (network, reach) = (target.networks.get(site)?, target.limits.reach.get(site)?);
-        let supply = match target.all().find(|it| it.site == *site) {
-            Some(it) if it.is_pooled => Supply::Pool { hosts: Vec::new(), left_out: String::new() },
-            Some(it) if it.flavor.is_some() => {
-                Supply::Cloud { flavors: Vec::new(), zones: Vec::new() }
+        let machine_source = match target.all().find(|it| it.site == *site) {
+            Some(it) if it.is_pooled => {
+                MachineSource::Pool { hosts: Vec::new(), left_out: String::new() }
             }
-            _ => Supply::OnDemand,
+            Some(it) if it.flavor.is_some() => {
+                MachineSource::Cloud { flavors: Vec::new(), zones: Vec::new() }
+            }
+            _ => MachineSource::OnDemand,
         };
-        Some(Self { supply, is_remembered: true, ..Self::new(*network, 0, reach.clone()) })
+        Some(Self { machine_source, is_remembered: true, ..Self::new(*network, 0, reach.clone()) })
     }
 
     /// Dummy sites for commands that have no state. They share a network so large that adding a
@@ -168,10 +170,10 @@ impl SiteFacts {
     }
 
     pub(super) fn zone_names(&self) -> Vec<&String> {
-        match &self.supply {
-            Supply::OnDemand => Vec::new(),
-            Supply::Cloud { zones, .. } => zones.iter().map(|it| &it.name).collect(),
-            Supply::Pool { hosts, .. } => {
+        match &self.machine_source {
+            MachineSource::OnDemand => Vec::new(),
+            MachineSource::Cloud { zones, .. } => zones.iter().map(|it| &it.name).collect(),
+            MachineSource::Pool { hosts, .. } => {
                 BTreeSet::from_iter(hosts.iter().flat_map(|it| &it.zone)).into_iter().collect()
             }
         }

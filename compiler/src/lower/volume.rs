@@ -21,10 +21,10 @@ pub(super) struct ReusableVolumes<'a> {
 
 impl<'a> ReusableVolumes<'a> {
     pub fn new(model: &'a SystemModel) -> Self {
-        let in_use = model.volumes.iter().filter(|(_, it)| !it.is_set_aside);
+        let in_use = model.volumes.iter().filter(|(_, it)| !it.is_retained);
         let volumes = in_use.map(|(id, it)| ((&it.role, it.index, it.key.as_str()), (id, it)));
         let promoted =
-            model.instances.values().filter(|it| it.heir.is_some()).map(|it| &it.placement);
+            model.instances.values().filter(|it| it.promoted_to.is_some()).map(|it| &it.placement);
         let reserved = promoted.flat_map(|replica| {
             let is_replicas =
                 |id: &VolumeId| model.volumes.get(id).is_some_and(|it| it.role == replica.role);
@@ -77,8 +77,8 @@ impl Placer<'_> {
                     });
                 }
                 // A stable instance reuses its name, so the usual volume id may be taken.
-                _ if self.origin.model.volumes.contains_key(usual_id.as_str()) => {
-                    format!("{usual_id}-{}", self.origin.revision).as_str().into()
+                _ if self.baseline.model.volumes.contains_key(usual_id.as_str()) => {
+                    format!("{usual_id}-{}", self.baseline.revision).as_str().into()
                 }
                 _ => usual_id.as_str().into(),
             };
@@ -95,12 +95,12 @@ impl Placer<'_> {
         at: &Placement,
     ) -> Result<(), LowerError> {
         // A promoted replica may bring a larger volume than its new role asks for.
-        let before = self.origin.previous.and_then(|it| it.blueprint.roles.get(&at.role));
+        let before = self.baseline.previous.and_then(|it| it.blueprint.roles.get(&at.role));
         for (key, Mount { id, .. }) in &at.volumes {
-            let asked = role.build.handling.sizes[key];
-            let has = self.origin.model.volumes.get(id).map(|it| it.size);
+            let asked = role.build.options.sizes[key];
+            let has = self.baseline.model.volumes.get(id).map(|it| it.size);
             let is_new =
-                before.and_then(|it| it.build.handling.sizes.get(key)).is_none_or(|&it| asked < it);
+                before.and_then(|it| it.build.options.sizes.get(key)).is_none_or(|&it| asked < it);
             if let Some(has) =
                 has.filter(|&has| asked < has && is_new && *self.intent == super::Intent::Apply)
             {

@@ -2,23 +2,23 @@
 
 use foldhash::HashSet;
 
-use super::{Intent, Origin};
+use super::{Baseline, Intent};
 use crate::constraint::{Measure, Sum};
 use crate::system::{Faults, SystemModel};
 use crate::target::{Placement, Target};
 
 /// The faults of a repair, or those that remain when it is resumed, plus any that checks found.
-pub(super) fn faults(origin: Origin, intent: &Intent) -> Faults {
-    let mut faults = match (intent, origin.previous) {
+pub(super) fn faults(baseline: Baseline, intent: &Intent) -> Faults {
+    let mut faults = match (intent, baseline.previous) {
         (Intent::Repair(faults), _) => faults.clone(),
         (Intent::Resume | Intent::Retry(_), Some(previous)) => {
             let mut failed = previous.faults.failed.clone();
-            failed.retain(|id, it| it.remedy.is_some() && origin.model.has_failed(id));
+            failed.retain(|id, it| it.remedy.is_some() && baseline.model.has_failed(id));
             Faults { failed, ..Faults::default() }
         }
         _ => Faults::default(),
     };
-    faults.failed.extend(origin.observed.failed.clone());
+    faults.failed.extend(baseline.observed.failed.clone());
     faults
 }
 
@@ -32,8 +32,9 @@ pub(super) fn withdraw(model: &SystemModel, target: &mut Target) {
         let unrepaired: Vec<_> =
             members.iter().filter(|it| is_unrepaired(it)).map(|it| it.id.clone()).collect();
         let roles = target.blueprint.roles.values().take_while(|_| !unrepaired.is_empty());
-        let mut importers = roles.filter(|it| it.wiring.imports.contains_key(&members[0].role));
-        if importers.all(|it| unrepaired.len() < members.len() && !it.build.method.is_baked()) {
+        let mut importers =
+            roles.filter(|it| it.role_config.imports.contains_key(&members[0].role));
+        if importers.all(|it| unrepaired.len() < members.len() && !it.build.method.is_immutable()) {
             withdrawn.extend(unrepaired);
         }
     }

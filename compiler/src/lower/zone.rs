@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
-use super::Supply;
+use super::MachineSource;
 use super::placement::Placer;
 use crate::blueprint::RoleBlueprint;
 use crate::name::{RoleName, SiteName};
@@ -53,7 +53,7 @@ impl Placer<'_> {
                 }
                 zones[at].iter().for_each(|zone| *counts.entry(zone.clone()).or_default() += 1);
             }
-            let is_pool = matches!(self.sites[site].supply, Supply::Pool { .. });
+            let is_pool = matches!(self.sites[site].machine_source, MachineSource::Pool { .. });
             for (at, failed) in open.into_iter().filter(|_| role.spreads || !is_pool) {
                 // After a failure, start from the next zone, so that every zone is tried.
                 let failed = failed.and_then(|it| it.placement.zone.as_ref());
@@ -73,7 +73,7 @@ impl Placer<'_> {
     /// Whether an instance is being replaced because its cloud failed to create it, perhaps in a
     /// zone that is down or full. A stable instance cannot change zones, so it never counts.
     fn failed_to_create(&self, it: &Instance) -> bool {
-        let boots_late = self.origin.model.build_of(it).method.is_baked();
+        let boots_late = self.baseline.model.build_of(it).method.is_immutable();
         let is_created = it.phase >= if boots_late { Phase::Started } else { Phase::Created };
         let is_movable = it.placement.flavor.is_some() && !it.placement.is_stable;
         is_movable && it.error.is_some() && !is_created && self.is_replaced(&it.placement.id)
@@ -81,12 +81,12 @@ impl Placer<'_> {
 
     /// The zones of a site in which the role has instances, and none of them answers.
     fn unreachable_zones(&self, role: &RoleName, site: &SiteName) -> BTreeSet<&String> {
-        let unreachable = &self.origin.observed.unreachable;
+        let unreachable = &self.baseline.observed.unreachable;
         if unreachable.is_empty() {
             return BTreeSet::new();
         }
         let zones = |answers: bool| {
-            let placements = self.origin.model.instances.values().map(|it| &it.placement);
+            let placements = self.baseline.model.instances.values().map(|it| &it.placement);
             let own = placements.filter(|it| (&it.role, &it.site) == (role, site));
             let chosen = own.filter(|it| unreachable.contains(&it.id) != answers);
             BTreeSet::from_iter(chosen.filter_map(|it| it.zone.as_ref()))

@@ -12,7 +12,7 @@ use crate::system::Config;
 
 #[derive(Clone)]
 pub(super) struct Data {
-    pub wiring: Digest,
+    pub role_config: Digest,
     pub views: Rc<BTreeMap<RoleName, u64>>,
     /// Data with the same configuration and members has the same key, whatever its generations.
     pub key: Key,
@@ -31,9 +31,9 @@ pub(super) fn final_data(input: &PlannerInput) -> Vec<Key> {
     };
     let lists: Vec<_> = input.roles.iter().map(list).collect();
     let data = input.roles.iter().map(|role| {
-        let (wanted, wiring) = role.wanted.as_ref()?;
-        let imports = wanted.wiring.imports.keys().map(|name| lists[input.role_at[name]]);
-        Some(imports.fold(hash([wiring.as_str()]), Key::wrapping_add))
+        let (wanted, role_config) = role.wanted.as_ref()?;
+        let imports = wanted.role_config.imports.keys().map(|name| lists[input.role_at[name]]);
+        Some(imports.fold(hash([role_config.as_str()]), Key::wrapping_add))
     });
     data.map(Option::unwrap_or_default).collect()
 }
@@ -49,19 +49,19 @@ impl Data {
 
 impl Draft<'_> {
     /// Builds data from a configuration and the current lists, for all members of `member`'s kind.
-    pub fn new_data(&mut self, member: usize, wiring: &Digest) -> Attempt<NewData> {
+    pub fn new_data(&mut self, member: usize, role_config: &Digest) -> Attempt<NewData> {
         let (input, it) = (self.input, &self.input.members[member]);
         let is_wanted =
-            it.stays && input.roles[it.role].wanted.as_ref().is_some_and(|it| it.1 == *wiring);
+            it.stays && input.roles[it.role].wanted.as_ref().is_some_and(|it| it.1 == *role_config);
         let (mut views, mut after, mut sum) =
-            (BTreeMap::new(), Vec::new(), hash([wiring.as_str()]));
-        for (name, link) in &input.wiring(it.role, wiring).imports {
+            (BTreeMap::new(), Vec::new(), hash([role_config.as_str()]));
+        for (name, link) in &input.role_config(it.role, role_config).imports {
             let list = self.list_for(member, input.role_at[name], link, is_wanted)?;
             views.insert(name.clone(), list.generation);
             after.extend(list.usable);
             sum = sum.wrapping_add(list.key);
         }
-        let data = Data { wiring: wiring.clone(), views: Rc::new(views), key: sum };
+        let data = Data { role_config: role_config.clone(), views: Rc::new(views), key: sum };
         Ok(NewData { data, after })
     }
 
@@ -72,7 +72,10 @@ impl Draft<'_> {
     }
 
     pub fn config_changes(&self, member: usize, new_data: &NewData) -> bool {
-        self.state(member).data.as_ref().is_none_or(|data| data.wiring != new_data.data.wiring)
+        self.state(member)
+            .data
+            .as_ref()
+            .is_none_or(|data| data.role_config != new_data.data.role_config)
     }
 
     pub fn configure(
@@ -84,7 +87,7 @@ impl Draft<'_> {
         let (input, it) = (self.input, &self.input.members[member]);
         let data = new_data.data.of(it, self.state(member));
         let is_final = data.key == self.final_data[it.role];
-        if it.build.method.is_baked() && (self.is_ready(member) || !is_final) {
+        if it.build.method.is_immutable() && (self.is_ready(member) || !is_final) {
             return Err(Blocked);
         }
         // A machine refuses older generations, so a new master continues from its replica's.
@@ -92,9 +95,9 @@ impl Draft<'_> {
         let generation = 1 + self.state(member).generation.max(inherited);
         let in_cycle = |name: &&RoleName| input.graph.starting.joins(it.role, input.role_at[name]);
         let cyclic = data.views.keys().filter(in_cycle).cloned().collect();
-        let (wiring, views) = (data.wiring.clone(), (*data.views).clone());
-        let config = Config { generation, wiring, views, cyclic };
-        let mut after = self.firewall_steps(member, &data.wiring);
+        let (role_config, views) = (data.role_config.clone(), (*data.views).clone());
+        let config = Config { generation, role_config, views, cyclic };
+        let mut after = self.firewall_steps(member, &data.role_config);
         after.extend(new_data.after.iter().copied().chain(gate));
         self.edit_state(member, |state| (state.generation, state.data) = (generation, Some(data)));
         self.add_operation(member, Operation::Configure { config }, &after)

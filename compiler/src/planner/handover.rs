@@ -16,13 +16,13 @@ impl PlannerInput<'_> {
         for role in 0..self.roles.len() {
             let mut holders: HashMap<_, Vec<_>> = HashMap::default();
             for old in self.roles[role].leaving.clone() {
-                for holding in self.members[old].placement.holdings() {
+                for holding in self.members[old].placement.exclusive_resources() {
                     holders.entry(holding).or_default().push(old);
                 }
             }
             for member in self.roles[role].staying.clone() {
-                let holdings = self.members[member].placement.holdings();
-                let held = holdings.filter_map(|it| holders.get(&it)).flatten();
+                let exclusive_resources = self.members[member].placement.exclusive_resources();
+                let held = exclusive_resources.filter_map(|it| holders.get(&it)).flatten();
                 let mut held: Vec<_> = held.copied().collect();
                 held.sort_unstable();
                 held.dedup();
@@ -30,7 +30,7 @@ impl PlannerInput<'_> {
                 self.members[member].holders = held;
             }
             for member in self.roles[role].members() {
-                let replica = self.members[member].placement.origin.as_ref();
+                let replica = self.members[member].placement.promoted_from.as_ref();
                 let Some(&replica) = replica.and_then(|id| self.member_at.get(id)) else {
                     continue;
                 };
@@ -81,7 +81,7 @@ impl Draft<'_> {
         &mut self,
         role: usize,
         joining: &[usize],
-        wiring: &Digest,
+        role_config: &Digest,
         gate: Option<StepId>,
     ) -> Attempt {
         let input = self.input;
@@ -95,7 +95,7 @@ impl Draft<'_> {
         let (taking_over, serving): (Vec<_>, Vec<_>) = taking_over.unzip();
         if let Some(&first) = taking_over.first() {
             let mut after = self.update(role, &self.unconfirmed(role))?;
-            after.extend(self.prerequisites(first, wiring)?.into_iter().chain(gate));
+            after.extend(self.prerequisites(first, role_config)?.into_iter().chain(gate));
             let gate = self.await_all(role, after);
             let after: Vec<_> =
                 self.withdraw_for_restart(role, &serving, gate)?.into_iter().chain(gate).collect();
@@ -108,7 +108,7 @@ impl Draft<'_> {
         }
         let stays_named = input.graph.imports_of(role).iter().any(|it| {
             input.graph.any.joins(role, it.importer)
-                || input.roles[it.importer].kinds.iter().any(|it| it.build.method.is_baked())
+                || input.roles[it.importer].kinds.iter().any(|it| it.build.method.is_immutable())
         });
         for holder in holders {
             if (Phase::Configuring..=Phase::Stopping).contains(&self.state(holder).phase) {
@@ -129,10 +129,10 @@ impl Draft<'_> {
     }
 
     /// Returns the steps that a member needs in order to start. No old member stops before them.
-    fn prerequisites(&mut self, member: usize, wiring: &Digest) -> Attempt<Vec<StepId>> {
+    fn prerequisites(&mut self, member: usize, role_config: &Digest) -> Attempt<Vec<StepId>> {
         let it = &self.input.members[member];
-        let mut after = self.new_data(member, wiring)?.after;
-        after.extend(self.firewall_steps(member, wiring));
+        let mut after = self.new_data(member, role_config)?.after;
+        after.extend(self.firewall_steps(member, role_config));
         after.extend(self.network_of(&it.placement.site).into_iter().chain(self.widened[it.role]));
         Ok(after)
     }
@@ -140,11 +140,11 @@ impl Draft<'_> {
     /// Promotes `replica` to become `member`, after it has caught up and the old master is demoted.
     pub fn promote(&mut self, member: usize, replica: usize, mut after: Vec<StepId>) -> Attempt {
         let (input, role) = (self.input, self.input.members[member].role);
-        let (_, wiring) = input.roles[role].wanted.as_ref().ok_or(Blocked)?;
+        let (_, role_config) = input.roles[role].wanted.as_ref().ok_or(Blocked)?;
         if !self.is_ready(replica) {
             return Err(Blocked);
         }
-        after.extend(self.prerequisites(member, wiring)?);
+        after.extend(self.prerequisites(member, role_config)?);
         after.extend(self.widened[input.members[replica].role]);
         let old = input.old_masters(role);
         if self.state(member).phase == Phase::Planned && !old.is_empty() {
@@ -204,7 +204,7 @@ impl Draft<'_> {
             _ if !self.state(member).is_promoted => operation,
             Drain => Operation::Resign,
             Destroy => Operation::Release,
-            Operation::Conceal { .. } => operation,
+            Operation::Unexpose { .. } => operation,
             _ => return Err(Blocked),
         };
         Ok((operation, successor.into_iter().chain(replica).filter_map(|it| it.last).collect()))

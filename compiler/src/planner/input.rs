@@ -9,7 +9,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 
 use super::graph::{Edge, RoleGraph};
-use crate::blueprint::{Build, RoleBlueprint, Wiring};
+use crate::blueprint::{Build, RoleBlueprint, RoleConfig};
 use crate::constraint::Measure;
 use crate::name::{Digest, InstanceId, RoleName, SiteName, hash};
 use crate::plan::Reason;
@@ -127,23 +127,26 @@ impl Member<'_> {
 
 impl<'a> PlannerInput<'a> {
     pub fn new(model: &'a SystemModel, target: &'a Target) -> Self {
-        let wirings_in_use: BTreeSet<(&RoleName, &Digest)> = model
+        let role_configs_in_use: BTreeSet<(&RoleName, &Digest)> = model
             .instances
             .values()
-            .flat_map(|it| it.configs_in_use().map(|config| (&it.placement.role, &config.wiring)))
+            .flat_map(|it| {
+                it.configs_in_use().map(|config| (&it.placement.role, &config.role_config))
+            })
             .collect();
-        let in_use = || wirings_in_use.iter().map(|&(role, id)| (role, &*model.wirings[id]));
-        let wanted = target.blueprint.roles.iter().map(|(name, role)| (name, &*role.wiring));
+        let in_use =
+            || role_configs_in_use.iter().map(|&(role, id)| (role, &*model.role_configs[id]));
+        let wanted = target.blueprint.roles.iter().map(|(name, role)| (name, &*role.role_config));
         let has_members = |name| {
             !target.instances_of(name).is_empty()
-                || target.stand_ins.iter().any(|it| it.role == *name)
+                || target.temporary_replicas.iter().any(|it| it.role == *name)
         };
         let wanted = wanted.filter(|(name, _)| has_members(name));
 
         let names: BTreeSet<&RoleName> = (target.blueprint.roles.keys())
             .chain(model.instances.values().map(|it| &it.placement.role))
             .chain(model.firewalls.keys())
-            .chain(in_use().flat_map(|(_, wiring)| wiring.imports.keys()))
+            .chain(in_use().flat_map(|(_, role_config)| role_config.imports.keys()))
             .collect();
         let role_at: HashMap<_, _> = names.iter().copied().zip(0..).collect();
         let graph =
@@ -205,12 +208,13 @@ impl<'a> PlannerInput<'a> {
 
         let (staying, has_served) =
             (start..start + remaining.len(), existing.iter().any(|it| it.has_served));
-        let temporary: Vec<_> = target.stand_ins.iter().filter(|it| it.role == *name).collect();
+        let temporary: Vec<_> =
+            target.temporary_replicas.iter().filter(|it| it.role == *name).collect();
         let leaving = staying.end..staying.end + departing.len() + temporary.len();
         let min_ready = self.min_ready(name, existing);
         let one_at_a_time =
             is_stable && !staying.is_empty() && existing.iter().any(|it| it.phase == Phase::Ready);
-        let wanted = wanted.map(|role| (role, role.wiring.id()));
+        let wanted = wanted.map(|role| (role, role.role_config.id()));
         let mut role = Role {
             name,
             wanted,
@@ -316,10 +320,10 @@ impl<'a> PlannerInput<'a> {
     }
 
     /// Looks up a current or target configuration of a role by its digest.
-    pub fn wiring(&self, role: usize, id: &Digest) -> &'a Wiring {
+    pub fn role_config(&self, role: usize, id: &Digest) -> &'a RoleConfig {
         match &self.roles[role].wanted {
-            Some((wanted, wiring)) if wiring == id => &wanted.wiring,
-            _ => &self.model.wirings[id],
+            Some((wanted, role_config)) if role_config == id => &wanted.role_config,
+            _ => &self.model.role_configs[id],
         }
     }
 
@@ -330,7 +334,7 @@ impl<'a> PlannerInput<'a> {
     /// How long a canary must stay healthy.
     pub fn canary_watch(&self, role: usize) -> Duration {
         let Some((wanted, _)) = &self.roles[role].wanted else { return Duration::ZERO };
-        let can_be_checked = !wanted.is_external() && !wanted.build.method.is_baked();
+        let can_be_checked = !wanted.is_external() && !wanted.build.method.is_immutable();
         let default = if can_be_checked { Rollout::DEFAULT_WATCH } else { Duration::ZERO };
         wanted.rollout.watch.unwrap_or(default)
     }
@@ -341,7 +345,7 @@ impl<'a> PlannerInput<'a> {
         let members = self.members[staying.clone()].iter().filter_map(|it| it.before);
         let mut applied =
             members.filter(|it| it.phase == Phase::Ready).filter_map(|it| it.applied.as_ref());
-        applied.any(|config| wanted.as_ref().is_some_and(|it| it.1 != config.wiring))
+        applied.any(|config| wanted.as_ref().is_some_and(|it| it.1 != config.role_config))
     }
 
     pub fn sizes(&self, role: usize) -> RolloutSizes {
@@ -358,11 +362,11 @@ impl<'a> PlannerInput<'a> {
 
 fn edges<'a>(
     role_at: &HashMap<&RoleName, usize>,
-    wirings: impl Iterator<Item = (&'a RoleName, &'a Wiring)>,
+    role_configs: impl Iterator<Item = (&'a RoleName, &'a RoleConfig)>,
 ) -> BTreeSet<Edge> {
     let mut edges = BTreeSet::new();
-    for (importer, wiring) in wirings {
-        edges.extend(wiring.imports.iter().map(|(exporter, link)| Edge {
+    for (importer, role_config) in role_configs {
+        edges.extend(role_config.imports.iter().map(|(exporter, link)| Edge {
             importer: role_at[importer],
             exporter: role_at[exporter],
             weak: link.weak,

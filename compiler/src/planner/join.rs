@@ -52,17 +52,17 @@ impl Draft<'_> {
     pub fn next_to_start(&mut self, role: usize, relaxation: Relaxation) -> Vec<usize> {
         let input = self.input;
         let Some((wanted, _)) = &input.roles[role].wanted else { return Vec::new() };
-        let is_baked = wanted.build.method.is_baked();
+        let is_immutable = wanted.build.method.is_immutable();
         // Starting on a list that is still growing would cost a restart.
         let is_growing = |(name, link): (_, &crate::blueprint::Link)| {
             let exporter = input.role_at[name];
-            (!link.weak || is_baked)
+            (!link.weak || is_immutable)
                 && !input.graph.starting.joins(role, exporter)
                 && !self.has_joined(exporter)
         };
         let waits = relaxation != Relaxation::StartEarly;
-        if (is_baked || waits && wanted.build.restarts_on_change())
-            && wanted.wiring.imports.iter().any(is_growing)
+        if (is_immutable || waits && wanted.build.restarts_on_change())
+            && wanted.role_config.imports.iter().any(is_growing)
         {
             return Vec::new();
         }
@@ -117,13 +117,13 @@ impl Draft<'_> {
     }
 
     pub fn start(&mut self, role: usize, members: &[usize]) -> Attempt {
-        let (_, wiring) = self.input.roles[role].wanted.as_ref().ok_or(Blocked)?;
+        let (_, role_config) = self.input.roles[role].wanted.as_ref().ok_or(Blocked)?;
         if self.rolls_in_waves(role) && !self.due(role, Task::Check).is_empty() {
             return Err(Blocked);
         }
         let input = self.input;
         let is_new = |member: usize| !input.members[member].has_served();
-        let needs_migration = input.model.owes_migration(input.target, input.roles[role].name)
+        let needs_migration = input.model.needs_migration(input.target, input.roles[role].name)
             && self.progress(role).migration.is_none();
         let runner = members.iter().copied().find(|&it| needs_migration && is_new(it));
         let awaited = match members.iter().any(|&it| is_new(it)) {
@@ -139,7 +139,7 @@ impl Draft<'_> {
         // No old member may be stopped until its replacement is able to start.
         let can_start =
             self.await_all(role, awaited.iter().flatten().copied().chain(gate).collect());
-        self.free_volumes(role, members, wiring, can_start)?;
+        self.free_volumes(role, members, role_config, can_start)?;
         let mut batches: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for &member in members {
             if input.roles[role].one_at_a_time && input.members[member].reason == Reason::Join {
@@ -156,7 +156,7 @@ impl Draft<'_> {
             }
         }
         for batch in batches.into_values() {
-            let mut new_data = self.new_data(batch[0], wiring)?;
+            let mut new_data = self.new_data(batch[0], role_config)?;
             // Configuring may start the service, so it must wait for the migrations too.
             new_data.after.extend(self.progress(role).migration);
             new_data.after.extend(awaited.iter().flatten());

@@ -204,7 +204,7 @@ impl Draft<'_> {
                     Use::Still if is_exempt => {}
                     // An immutable importer keeps listing the member while it is down.
                     Use::Still
-                        if it.build.method.is_baked()
+                        if it.build.method.is_immutable()
                             && matches!(cause, Cause::Restart | Cause::Failover) =>
                     {
                         self.accept_downtime(role)?

@@ -90,10 +90,15 @@ pub(super) fn read_views(input: &PlannerInput, states: &mut [MemberState]) -> Ve
         let Some(config) = member.before.and_then(|it| it.configs_in_use().last()) else {
             continue;
         };
-        let data = known.entry((&config.wiring, &config.views)).or_insert_with(|| {
+        let data = known.entry((&config.role_config, &config.views)).or_insert_with(|| {
             let lists = config.views.iter().filter_map(|(role, &it)| keys.get(&(role, it)));
-            let key = lists.fold(hash([config.wiring.as_str()]), |sum, it| sum.wrapping_add(*it));
-            Data { wiring: config.wiring.clone(), views: Rc::new(config.views.clone()), key }
+            let key =
+                lists.fold(hash([config.role_config.as_str()]), |sum, it| sum.wrapping_add(*it));
+            Data {
+                role_config: config.role_config.clone(),
+                views: Rc::new(config.views.clone()),
+                key,
+            }
         });
         let data = data.of(member, state);
         let is_outdated = member.before.is_some_and(|it| it.is_outdated && member.stays);
@@ -115,13 +120,14 @@ impl Draft<'_> {
     pub fn publish_early_lists(&mut self) {
         let input = self.input;
         for (role, it) in input.roles.iter().enumerate() {
-            let Some((wanted, _)) = it.wanted.as_ref().filter(|it| !it.0.build.method.is_baked())
+            let Some((wanted, _)) =
+                it.wanted.as_ref().filter(|it| !it.0.build.method.is_immutable())
             else {
                 continue;
             };
             let joining = self.due(role, Task::Start).iter();
             let kinds: BTreeSet<_> = joining.map(|&member| input.members[member].kind).collect();
-            for (name, link) in &wanted.wiring.imports {
+            for (name, link) in &wanted.role_config.imports {
                 let exporter = input.role_at[name];
                 let is_cyclic = !link.weak && input.graph.starting.joins(role, exporter);
                 for &kind in kinds.iter().filter(|_| link.weak || is_cyclic) {
@@ -230,7 +236,7 @@ impl Draft<'_> {
         let (is_joining, is_own) = (state.phase != Phase::Ready, role == it.role);
         let does_not_wait = is_joining
             && !state.is_late
-            && !it.build.method.is_baked()
+            && !it.build.method.is_immutable()
             && (link.weak || input.graph.starting.joins(it.role, role));
         if let Some(list) = self.usable_early(role, compatible.clone()).filter(|_| does_not_wait) {
             return Ok(list);
@@ -266,10 +272,10 @@ impl Draft<'_> {
 /// Returns the kinds of an exporter's members that the importer can use.
 fn compatible_kinds(input: &PlannerInput, importer: &Kind, exporter: usize, link: &Link) -> Kinds {
     let exporter = &input.roles[exporter];
-    let required = importer.build.handling.requires.get(exporter.name);
+    let required = importer.build.options.requires.get(exporter.name);
     let compatible = |kind: &Kind| {
         link.channels.iter().all(|channel| kind.build.exports.contains_key(channel))
-            && required.is_none_or(|words| words.is_subset(&kind.build.handling.provides))
+            && required.is_none_or(|words| words.is_subset(&kind.build.options.provides))
             && input.target.limits.connects(importer.site, kind.site)
     };
     exporter.kinds.iter().map(compatible).collect()

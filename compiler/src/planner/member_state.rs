@@ -79,7 +79,7 @@ impl MemberState {
             exposure: member.before.and_then(|it| it.exposure.clone()),
             in_handover: false,
             volumes_freed: None,
-            is_promoted: member.before.is_some_and(|it| it.heir.is_some()),
+            is_promoted: member.before.is_some_and(|it| it.promoted_to.is_some()),
             promotion: None,
         }
     }
@@ -105,7 +105,7 @@ impl MemberState {
             Operation::Expose { address } => {
                 self.exposure = Some(Exposure { value: *address, settled: true });
             }
-            Operation::Conceal { .. } => self.exposure = None,
+            Operation::Unexpose { .. } => self.exposure = None,
             Operation::Drain => (self.phase, self.drained) = (Phase::Draining, Some(step)),
             Operation::Stop => {
                 self.is_late |= self.started.is_some();

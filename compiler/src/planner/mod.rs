@@ -54,7 +54,7 @@ use bounds::Bounds;
 use draft::Draft;
 pub use error::{PlanError, Rule};
 use input::PlannerInput;
-pub use list_update::{Scope, can_withdraw, relist};
+pub use list_update::{Scope, can_withdraw, plan_list_update};
 
 use crate::constraint::Constraint;
 use crate::plan::{Plan, Waivers};
@@ -62,7 +62,7 @@ use crate::system::SystemModel;
 use crate::target::{Purpose, Target};
 
 pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<Plan, PlanError> {
-    let model = model.facing(target);
+    let model = model.for_planning(target);
     let input = PlannerInput::new(&model, target);
     let paused = (0..input.roles.len())
         .filter(|&role| input.pauses_writes(role))

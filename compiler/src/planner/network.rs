@@ -11,7 +11,7 @@ use super::member_state::Task;
 use crate::blueprint::Link;
 use crate::name::{Digest, SiteName};
 use crate::plan::{Action, Operation, StepId};
-use crate::system::{Config, Firewall, Phase, Settling};
+use crate::system::{Config, Firewall, InFlight, Phase};
 
 impl<'a> Draft<'a> {
     /// Creates networks, and widens each firewall to admit both the old and the new importers.
@@ -20,7 +20,7 @@ impl<'a> Draft<'a> {
         // Sites that share a network must not race to create it.
         let mut last = HashMap::default();
         for (site, &cidr) in &input.target.networks {
-            if input.model.networks.get(site) != Some(&Settling { value: cidr, settled: true }) {
+            if input.model.networks.get(site) != Some(&InFlight { value: cidr, settled: true }) {
                 let action = Action::CreateNetwork { site: site.clone(), cidr };
                 let step = self.step(action, last.get(&cidr).copied());
                 last.insert(cidr, step);
@@ -50,9 +50,9 @@ impl<'a> Draft<'a> {
 
     /// Returns the firewall steps that a member needs before it can reach a configuration's
     /// imports.
-    pub fn firewall_steps(&self, member: usize, wiring: &Digest) -> Vec<StepId> {
+    pub fn firewall_steps(&self, member: usize, role_config: &Digest) -> Vec<StepId> {
         let (input, it) = (self.input, &self.input.members[member]);
-        let imports = input.wiring(it.role, wiring).imports.iter();
+        let imports = input.role_config(it.role, role_config).imports.iter();
         let closed = imports.filter(|(name, link)| {
             let current = input.model.firewalls.get(*name);
             !current.is_some_and(|current| current.settled && admits(&current.value, it, link))
@@ -74,7 +74,8 @@ impl<'a> Draft<'a> {
             for user in imports.flat_map(|it| input.roles[it.importer].members()) {
                 let member = &input.members[user];
                 let is_dropped = |config: &Config| {
-                    let link = input.wiring(member.role, &config.wiring).imports.get(it.name);
+                    let link =
+                        input.role_config(member.role, &config.role_config).imports.get(it.name);
                     link.is_some_and(|link| !admits(firewall, member, link))
                 };
                 if let Use::Until(step) = self.use_of(user, &is_dropped) {
@@ -113,9 +114,11 @@ impl<'a> Draft<'a> {
     /// Returns the firewall rules that temporary replicas need until they are promoted.
     fn temporary_rules(&self, role: usize) -> Firewall {
         let (target, mut firewall) = (self.input.target, Firewall::default());
-        for it in &target.stand_ins {
-            let link =
-                target.blueprint.roles[&it.role].wiring.imports.get(self.input.roles[role].name);
+        for it in &target.temporary_replicas {
+            let link = target.blueprint.roles[&it.role]
+                .role_config
+                .imports
+                .get(self.input.roles[role].name);
             for channel in link.into_iter().flat_map(|link| &link.channels) {
                 let importers = firewall.importers.entry(channel.clone()).or_default();
                 importers.entry(it.role.clone()).or_default().insert(it.address);
@@ -125,12 +128,12 @@ impl<'a> Draft<'a> {
     }
 
     /// Returns a role's current firewall and its firewall in the target.
-    fn firewalls(&self, role: usize) -> (Settling<&'a Firewall>, &'a Firewall) {
+    fn firewalls(&self, role: usize) -> (InFlight<&'a Firewall>, &'a Firewall) {
         let (input, name) = (self.input, self.input.roles[role].name);
         let current = input.model.firewalls.get(name);
         let value = current.map_or(Firewall::CLOSED, |it| &it.value);
         let wanted = input.target.firewalls.get(name).unwrap_or(Firewall::CLOSED);
-        (Settling { value, settled: current.is_none_or(|it| it.settled) }, wanted)
+        (InFlight { value, settled: current.is_none_or(|it| it.settled) }, wanted)
     }
 
     /// Returns a firewall that admits everything that the role must admit at any point in the plan.
@@ -162,7 +165,7 @@ impl<'a> Draft<'a> {
         let wanted = it.placement.public_address;
         match self.state(member).exposure.clone() {
             Some(held) if Some(held.value) != wanted => {
-                self.add_operation(member, Operation::Conceal { address: held.value }, &[])?;
+                self.add_operation(member, Operation::Unexpose { address: held.value }, &[])?;
             }
             Some(held) if held.settled => return Ok(()),
             _ => {}
@@ -172,7 +175,7 @@ impl<'a> Draft<'a> {
         if let Some(&holder) = input.public_holders.get(&address) {
             after.extend(self.state(member).last);
             if self.state(holder).phase != Phase::Planned {
-                self.add_operation(holder, Operation::Conceal { address }, &after)?;
+                self.add_operation(holder, Operation::Unexpose { address }, &after)?;
             }
             after.extend(self.state(holder).last);
         }

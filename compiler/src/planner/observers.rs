@@ -2,7 +2,7 @@
 
 use super::draft::{Attempt, Draft};
 use crate::plan::Operation;
-use crate::system::Sight;
+use crate::system::MonitoredMembers;
 
 impl Draft<'_> {
     /// An observer learns of new members at the start, and of leaving members once they are gone.
@@ -10,17 +10,18 @@ impl Draft<'_> {
     pub fn notify_observers(&mut self) -> Attempt {
         let input = self.input;
         for (at, member) in input.members.iter().enumerate().filter(|it| it.1.stays) {
-            let sight = Sight::of(input.target, member.placement);
-            let told = member.before.and_then(|it| it.told.as_ref());
-            if sight.is_empty() && told.is_none() {
+            let monitored = MonitoredMembers::of(input.target, member.placement);
+            let last_sent = member.before.and_then(|it| it.last_sent.as_ref());
+            if monitored.is_empty() && last_sent.is_none() {
                 continue;
             }
-            let is_leaving =
-                |it: &usize| !input.members[*it].stays && sight.has(input.members[*it].placement);
+            let is_leaving = |it: &usize| {
+                !input.members[*it].stays && monitored.has(input.members[*it].placement)
+            };
             let departing: Vec<_> = (0..input.members.len()).filter(is_leaving).collect();
             let leaving = departing.iter().map(|&it| input.members[it].placement);
-            let first = sight.digest(input.target.all().chain(leaving));
-            let knows = told.is_some_and(|it| it.settled && Some(&it.value) == first.as_ref());
+            let first = monitored.digest(input.target.all().chain(leaving));
+            let knows = last_sent.is_some_and(|it| it.settled && Some(&it.value) == first.as_ref());
             let had =
                 member.before.and_then(|it| it.published.as_ref()).map_or(0, |it| it.generation);
             if !knows && self.state(at).generation == had {

@@ -19,7 +19,7 @@ pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) 
     let changes_zone = !new.placement.is_pooled && old.placement.zone != new.placement.zone;
     let zone = new.placement.zone.as_ref().filter(|_| changes_zone);
     let is_outdated =
-        new.build.method.is_baked() && !matches!(input.target.purpose, Purpose::Replace);
+        new.build.method.is_immutable() && !matches!(input.target.purpose, Purpose::Replace);
     let (old, new) = (old.build, new.build);
     if old.version != new.version {
         let [old, new] = [old, new].map(|it| it.version.as_deref().unwrap_or("none"));
@@ -71,7 +71,7 @@ pub(super) fn for_reconfigure(
     wanted: &RoleBlueprint,
     config: &Config,
 ) -> String {
-    let (old, new) = (&input.model.wirings[&config.wiring], &wanted.wiring);
+    let (old, new) = (&input.model.role_configs[&config.role_config], &wanted.role_config);
     let mut parts = Vec::new();
     for (name, former) in &old.former_names {
         parts.push(match name == role.name {

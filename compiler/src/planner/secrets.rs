@@ -13,11 +13,12 @@ impl Draft<'_> {
             return Vec::new();
         }
         let input = self.input;
-        let (old, new) = (input.wiring(role, old), input.wiring(role, new));
+        let (old, new) = (input.role_config(role, old), input.role_config(role, new));
         let shares_one = |&exporter: &usize| {
             let it = &input.roles[exporter];
             let gained = &new.secrets_for(it.name) - &old.secrets_for(it.name);
-            let accepted = it.wanted.as_ref().map(|wanted| wanted.0.wiring.secrets_for(it.name));
+            let accepted =
+                it.wanted.as_ref().map(|wanted| wanted.0.role_config.secrets_for(it.name));
             exporter != role && accepted.is_some_and(|it| !it.is_disjoint(&gained))
         };
         new.imports.keys().map(|name| input.role_at[name]).filter(shares_one).collect()
@@ -30,7 +31,7 @@ impl Draft<'_> {
         let Some((old, (_, new))) = old.zip(self.input.roles[role].wanted.as_ref()) else {
             return false;
         };
-        self.exporters_of_new_secrets(role, &old.wiring, new).into_iter().any(|exporter| {
+        self.exporters_of_new_secrets(role, &old.role_config, new).into_iter().any(|exporter| {
             !self.input.graph.any.joins(role, exporter)
                 && !self.due(exporter, Task::Refresh).is_empty()
         })

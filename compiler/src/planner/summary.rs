@@ -12,7 +12,7 @@ use crate::blueprint::RoleBlueprint;
 use crate::name::{Digest, RoleName};
 use crate::plan::{Change, ChangeAction, DataChange, Opening, OpeningState, Plan, Reason};
 use crate::secret::{self, concealed};
-use crate::system::{Instance, Phase, Sight};
+use crate::system::{Instance, MonitoredMembers, Phase};
 use crate::target::{Placement, Purpose, public_name};
 
 /// Returns a plan with every field filled in except its steps and waivers.
@@ -64,10 +64,11 @@ impl<'a> Summary<'a> {
         let mut configs = input.members[role.members()]
             .iter()
             .filter_map(|it| it.before?.configs_in_use().last());
-        if let Some((wanted, wiring)) = &role.wanted
-            && let Some(config) = configs.find(|config| config.wiring != *wiring)
+        if let Some((wanted, role_config)) = &role.wanted
+            && let Some(config) = configs.find(|config| config.role_config != *role_config)
         {
-            let (old, new) = (&input.model.wirings[&config.wiring].data, &wanted.wiring.data);
+            let (old, new) =
+                (&input.model.role_configs[&config.role_config].data, &wanted.role_config.data);
             for key in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
                 self.data(role.name, key.clone(), old.get(key), new.get(key));
             }
@@ -149,7 +150,7 @@ impl<'a> Summary<'a> {
         }
         let (target, role_name, mut unreachable) = (self.input.target, role.name, BTreeSet::new());
         for observer in &self.input.members[role.staying.clone()] {
-            for (name, seen) in Sight::of(target, observer.placement).0 {
+            for (name, seen) in MonitoredMembers::of(target, observer.placement).0 {
                 for site in target.blueprint.roles[&name].sites.difference(&seen.sites) {
                     unreachable.insert(format!(
                         "{role_name} cannot reach {name} at {site}, so it does not observe it there"
@@ -273,11 +274,11 @@ impl<'a> Summary<'a> {
     }
 
     fn remaining(&mut self, role: &Role, wanted: &RoleBlueprint, at: usize, before: &'a Instance) {
-        use ChangeAction::{Conceal, Expose, Reconfigure};
+        use ChangeAction::{Expose, Reconfigure, Unexpose};
         let member = &self.input.members[at];
         let config = before.configs_in_use().last();
         let config_changes =
-            config.zip(role.wanted.as_ref()).is_some_and(|(config, it)| config.wiring != it.1);
+            config.zip(role.wanted.as_ref()).is_some_and(|(config, it)| config.role_config != it.1);
         if let Some(failure) = &before.failure {
             self.push(Reconfigure, member, format!("it has failed ({failure})"));
             let restarts = before.phase != Phase::Configuring;
@@ -289,7 +290,7 @@ impl<'a> Summary<'a> {
         } else if before.is_outdated && !config_changes {
             self.push(Reconfigure, member, "outputs that it imports have changed".into());
         } else if let Some(config) = config.filter(|_| self.draft.state(at).has_changed) {
-            let known = self.reasons.entry((&config.wiring, &config.views));
+            let known = self.reasons.entry((&config.role_config, &config.views));
             let reason = known
                 .or_insert_with(|| reasons::for_reconfigure(self.input, role, wanted, config))
                 .clone();
@@ -302,7 +303,7 @@ impl<'a> Summary<'a> {
             }
             (Some(held), None) => {
                 let address = self.input.model.real_address(held.value).unwrap_or(held.value);
-                self.push(Conceal, member, format!("it loses {}", public_name(address)))
+                self.push(Unexpose, member, format!("it loses {}", public_name(address)))
             }
             (None, None) => {}
         }
@@ -347,11 +348,11 @@ impl<'a> Summary<'a> {
         // Removing the environment is not reported as data loss, since it has its own confirmation.
         if member.before.is_some_and(|it| it.has_served && it.phase < Phase::Destroying)
             && member.placement.volumes.is_empty()
-            && !(is_demoted && replacement.is_some_and(|it| it.origin.is_some()))
+            && !(is_demoted && replacement.is_some_and(|it| it.promoted_from.is_some()))
             && member.successor.is_none()
             && !is_teardown
-            && (member.build.handling.stateful
-                || role.wanted.as_ref().is_some_and(|it| it.0.build.handling.stateful))
+            && (member.build.options.stateful
+                || role.wanted.as_ref().is_some_and(|it| it.0.build.options.stateful))
             && !self.input.target.blueprint.is_replica(name)
         {
             self.plan.data_loss.push(member.placement.name.clone());

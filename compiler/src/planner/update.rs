@@ -22,7 +22,7 @@ impl Draft<'_> {
     /// Returns the members that lack their final data, or none if that data cannot be built yet.
     pub fn next_to_refresh(&self, role: usize) -> Vec<usize> {
         let wanted = self.input.roles[role].wanted.iter();
-        let mut imports = wanted.flat_map(|(wanted, _)| wanted.wiring.imports.keys());
+        let mut imports = wanted.flat_map(|(wanted, _)| wanted.role_config.imports.keys());
         let have_joined = imports.all(|name| self.has_joined(self.input.role_at[name]));
         if !have_joined || self.awaits_secrets(role) {
             return Vec::new();
@@ -35,14 +35,14 @@ impl Draft<'_> {
         let mut batches: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for &member in members {
             let state = self.state(member);
-            let wiring = state.data.as_ref().ok_or(Blocked)?.wiring.clone();
+            let role_config = state.data.as_ref().ok_or(Blocked)?.role_config.clone();
             // Members that may already be broken sort first, so new data is tried on them.
-            let batch = (!state.is_unconfirmed, self.input.members[member].kind, wiring);
+            let batch = (!state.is_unconfirmed, self.input.members[member].kind, role_config);
             batches.entry(batch).or_default().push(member);
         }
         let mut checks = Vec::new();
-        for ((is_confirmed, _, wiring), mut batch) in batches {
-            let new_data = self.best_data(batch[0], &wiring)?;
+        for ((is_confirmed, _, role_config), mut batch) in batches {
+            let new_data = self.best_data(batch[0], &role_config)?;
             batch.retain(|&member| !self.has_data(member, &new_data));
             let Some(&first) = batch.first() else { continue };
             // New lists alone need no canaries, because they test nothing that changed in the spec.
@@ -57,7 +57,7 @@ impl Draft<'_> {
             let restarts = self.input.members[first].build.restarts_on_change();
             let apply = if restarts { Self::restart } else { Self::reload };
             let (canaries, rest) = batch.split_at(canaries);
-            let accepted = self.secrets_accepted(role, &wiring, &new_data.data.wiring);
+            let accepted = self.secrets_accepted(role, &role_config, &new_data.data.role_config);
             if !canaries.is_empty() {
                 // An unconfirmed member may be a canary whose watch was interrupted.
                 let is_canary_run = config_changes || self.input.has_old_config(role);

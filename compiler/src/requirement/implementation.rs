@@ -104,7 +104,7 @@ impl Method {
     }
 
     /// Whether an instance is configured only once, so that new data requires a new instance.
-    pub fn is_baked(&self) -> bool {
+    pub fn is_immutable(&self) -> bool {
         matches!(self, Method::UserData { .. })
     }
 

@@ -15,7 +15,7 @@ pub struct Needs {
 
 impl Needs {
     /// The needs of a cloud server if the spec sets none. Puppet does not run with less.
-    pub const USUAL: Self =
+    pub const FALLBACK: Self =
         Self { cpu: Some(1), memory: Some(Size(1 << 30)), disk: Some(Size(10 << 30)) };
 
     pub fn or(self, other: Self) -> Self {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use petgraph::unionfind::UnionFind;
 
-use super::Setting;
+use super::ResolveContext;
 use crate::conflict;
 use crate::diagnostic::{Diagnostic, Span};
 use crate::name::SiteName;
@@ -35,7 +35,7 @@ enum Kind {
 /// then importers win over exporters.
 pub(super) fn choose<'s>(
     spec: &'s Spec,
-    setting: &Setting,
+    setting: &ResolveContext,
     settings: &dyn Fn(&Implementation) -> Settings,
 ) -> Result<Vec<&'s Implementation>, Vec<Diagnostic>> {
     let roles = spec.roles();
@@ -66,7 +66,7 @@ pub(super) fn choose<'s>(
 
 fn restrictions(
     spec: &Spec,
-    setting: &Setting,
+    setting: &ResolveContext,
     settings: &dyn Fn(&Implementation) -> Settings,
 ) -> Vec<Restriction> {
     let mut restrictions = Vec::new();

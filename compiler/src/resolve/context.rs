@@ -8,31 +8,32 @@ use crate::name::SiteName;
 use crate::requirement::{Implementation, Method, Role, Spec};
 
 #[derive(Clone, Debug)]
-pub struct Setting<'a> {
+pub struct ResolveContext<'a> {
     /// The site of the roles that have no `sites`.
     pub default_site: SiteName,
     /// The sites that run scripts, but neither Puppet nor Ansible.
-    pub script_sites: BTreeSet<SiteName>,
+    pub script_only_sites: BTreeSet<SiteName>,
     /// The sites that are not clouds, and so cannot apply `user_data`.
-    pub cloudless_sites: BTreeSet<SiteName>,
+    pub non_cloud_sites: BTreeSet<SiteName>,
     /// The sites that offer only the default `os`.
-    pub debian_sites: BTreeSet<SiteName>,
+    pub debian_only_sites: BTreeSet<SiteName>,
     /// The sites that name a Puppet master.
-    pub mastered_sites: BTreeSet<SiteName>,
+    pub puppet_master_sites: BTreeSet<SiteName>,
     /// The blueprint that is deployed now. Its roles keep their implementations if those still fit.
     pub live: Option<&'a Blueprint>,
 }
 
-impl Setting<'_> {
+impl ResolveContext<'_> {
     /// The context for commands that run without an environment, and so have no site.
     pub fn stateless() -> Self {
-        let [script_sites, cloudless_sites, debian_sites, mastered_sites] = Default::default();
+        let [script_only_sites, non_cloud_sites, debian_only_sites, puppet_master_sites] =
+            Default::default();
         Self {
             default_site: "default".into(),
-            script_sites,
-            cloudless_sites,
-            debian_sites,
-            mastered_sites,
+            script_only_sites,
+            non_cloud_sites,
+            debian_only_sites,
+            puppet_master_sites,
             live: None,
         }
     }
@@ -42,7 +43,7 @@ impl Setting<'_> {
     }
 
     pub fn has_master(&self, role: &Role) -> bool {
-        self.sites_of(role).is_subset(&self.mastered_sites)
+        self.sites_of(role).is_subset(&self.puppet_master_sites)
     }
 
     /// Finds a site of the role that cannot run an implementation, with the reason and the fix.
@@ -55,17 +56,17 @@ impl Setting<'_> {
         let restrictions = [
             (
                 it.method.manages_machine(),
-                &self.script_sites,
+                &self.script_only_sites,
                 "runs only scripts: add an implementation with `run`, or use a `docker` site",
             ),
             (
-                it.method.is_baked(),
-                &self.cloudless_sites,
+                it.method.is_immutable(),
+                &self.non_cloud_sites,
                 "is not a cloud, so it applies no `user_data`: add another implementation",
             ),
             (
                 has_other_os,
-                &self.debian_sites,
+                &self.debian_only_sites,
                 "has only the `os` debian-12: give it an `image`, or add another implementation",
             ),
         ];

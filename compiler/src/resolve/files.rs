@@ -1,6 +1,6 @@
 //! Finds and checks the files of an implementation: a folder of scripts, a playbook or a class.
 
-use super::{Resolver, Setting};
+use super::{ResolveContext, Resolver};
 use crate::bundle::Bundle;
 use crate::diagnostic::{Span, suggest};
 use crate::name::Digest;
@@ -21,7 +21,7 @@ impl<'a> Resolver<'a> {
         &mut self,
         role: &Role,
         implementation: &'a Implementation,
-        setting: &Setting,
+        setting: &ResolveContext,
     ) -> Option<(Method, LoadedFiles)> {
         let mut method = implementation.method.clone();
         let loaded = match &implementation.method {

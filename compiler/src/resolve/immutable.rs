@@ -9,9 +9,10 @@ use crate::diagnostic::Diagnostic;
 use crate::requirement::{Role, Spec};
 
 pub(super) fn check_cycles(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
-    let is_baked =
-        |role: &Role| blueprint.roles.get(&role.slug).is_some_and(|it| it.build.method.is_baked());
-    if !spec.roles().iter().any(is_baked) {
+    let is_immutable = |role: &Role| {
+        blueprint.roles.get(&role.slug).is_some_and(|it| it.build.method.is_immutable())
+    };
+    if !spec.roles().iter().any(is_immutable) {
         return Vec::new();
     }
     let mut graph = DiGraph::<(), ()>::new();
@@ -21,7 +22,7 @@ pub(super) fn check_cycles(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic
     }
     let mut errors = Vec::new();
     for cycle in kosaraju_scc(&graph) {
-        for role in cycle.iter().map(|it| &spec.roles()[it.index()]).filter(|it| is_baked(it)) {
+        for role in cycle.iter().map(|it| &spec.roles()[it.index()]).filter(|it| is_immutable(it)) {
             let Some(import) =
                 role.imports.iter().find(|it| cycle.contains(&NodeIndex::new(it.role.0)))
             else {

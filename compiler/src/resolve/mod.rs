@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-pub use self::context::Setting;
+pub use self::context::ResolveContext;
 use self::defaults::Defaults;
 use self::files::LoadedFiles;
 use self::secrets::ChannelSecrets;
@@ -71,7 +71,7 @@ pub fn folders(spec: &Spec) -> BTreeMap<&str, Span> {
 pub fn resolve(
     spec: &Spec,
     sources: &Sources,
-    setting: &Setting,
+    setting: &ResolveContext,
 ) -> Result<Resolved, Vec<Diagnostic>> {
     let all = spec.roles().iter().flat_map(|role| &role.implementations);
     let required = all.flat_map(|it| it.settings.requires.values()).flat_map(|(words, _)| words);

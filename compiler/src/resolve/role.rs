@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Resolver, Setting};
-use crate::blueprint::{Build, Handling, Link, RoleBlueprint, Wiring};
+use super::{ResolveContext, Resolver};
+use crate::blueprint::{Build, Link, RoleBlueprint, RoleConfig, RoleOptions};
 use crate::policy::Tracking;
 use crate::requirement::{Hook, Implementation, Method, Role, Settings};
 
@@ -14,7 +14,7 @@ impl<'a> Resolver<'a> {
         role: &Role,
         implementation: &'a Implementation,
         provides: BTreeSet<String>,
-        setting: &Setting,
+        setting: &ResolveContext,
     ) -> Option<RoleBlueprint> {
         let (mut method, loaded) = self.load_files(role, implementation, setting)?;
 
@@ -43,7 +43,7 @@ impl<'a> Resolver<'a> {
             let channels = import.channels.iter().map(|&id| exporter[id].name.clone()).collect();
             (exporter.slug.clone(), Link { channels, weak: import.weak })
         });
-        let handling = Handling {
+        let options = RoleOptions {
             files: loaded.files,
             timeouts,
             stateful: stateful.unwrap_or(false),
@@ -55,14 +55,13 @@ impl<'a> Resolver<'a> {
         };
         if let Some(Tracking { metric, .. }) = &role.policy.tracking {
             let problem = match metric.as_str() {
-                _ if method.is_baked() => {
+                _ if method.is_immutable() => {
                     Some("ancor cannot read metrics from `user_data` instances")
                 }
                 "cpu" | "memory" => None,
-                _ => handling
-                    .metrics
-                    .is_none()
-                    .then_some("this implementation has no `metrics` hook"),
+                _ => {
+                    options.metrics.is_none().then_some("this implementation has no `metrics` hook")
+                }
             };
             if let Some(problem) = problem {
                 let message = format!("`{}` scales by `{metric}`, but {problem}", role.slug);
@@ -85,7 +84,7 @@ impl<'a> Resolver<'a> {
                 .or_default()
                 .extend(import.channels.iter().map(|&id| exporter[id].name.clone()));
         }
-        if let Some(import) = role.observes.first().filter(|_| method.is_baked()) {
+        if let Some(import) = role.observes.first().filter(|_| method.is_immutable()) {
             let message = format!(
                 "`{}` has `user_data`, so it cannot be reconfigured for an `observe` import",
                 role.slug
@@ -114,11 +113,11 @@ impl<'a> Resolver<'a> {
             hosts: role.hosts.clone(),
             failover: role.failover.map(|(id, _)| self.spec[id].slug.clone()),
             policy: role.policy.clone(),
-            wiring: Arc::new(Wiring {
+            role_config: Arc::new(RoleConfig {
                 imports: imports.collect(),
                 data,
                 secrets,
-                ..Wiring::default()
+                ..RoleConfig::default()
             }),
             build: self.share_build(Build {
                 version: role.version.clone(),
@@ -134,7 +133,7 @@ impl<'a> Resolver<'a> {
                 os,
                 needs,
                 content: loaded.content,
-                handling,
+                options,
             }),
         })
     }

@@ -53,7 +53,7 @@ pub(super) fn check_failovers(
 /// Gives advice about channels that give access to stored data but have no secret.
 pub(super) fn advise(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
     let keeps_data = |role: &Role| {
-        !role.volumes.is_empty() || blueprint.roles[&role.slug].build.handling.stateful
+        !role.volumes.is_empty() || blueprint.roles[&role.slug].build.options.stateful
     };
     // A role that exports a channel that it also imports is treated as a replica of its exporter.
     let leads_to_data = |role: &Role, export: &Export| {
@@ -68,7 +68,7 @@ pub(super) fn advise(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
             .map(move |it| (role, it))
     });
     for (role, export) in public.chain(spec.roles().iter().flat_map(|role| imported(spec, role))) {
-        let own = blueprint.roles[&role.slug].wiring.secrets.get(&role.slug);
+        let own = blueprint.roles[&role.slug].role_config.secrets.get(&role.slug);
         if !own.is_some_and(|it| it.contains_key(&export.name))
             && seen.insert((&role.slug, &export.name))
             && leads_to_data(role, export)

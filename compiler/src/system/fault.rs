@@ -40,10 +40,10 @@ impl Faults {
 impl SystemModel {
     /// The model as the planner and the verifier see it: with the target's renames and faults
     /// applied. Withdrawn instances are removed, so a list that names one names a lost member.
-    pub fn facing(&self, target: &Target) -> Cow<'_, Self> {
+    pub fn for_planning(&self, target: &Target) -> Cow<'_, Self> {
         let mut model = self.renamed(&target.renames);
         if !target.faults.is_empty() {
-            model.to_mut().suffer(&target.faults);
+            model.to_mut().apply_faults(&target.faults);
         }
         for withdrawn in &target.withdrawn {
             model.to_mut().instances.remove(&withdrawn.id);
@@ -53,7 +53,7 @@ impl SystemModel {
 
     /// Whether an importer keeps listing the members of `role` while they restart. In an import
     /// cycle, an importer that restarted to drop them would make them restart again.
-    pub fn keeps_naming(&self, importer: &Instance, role: &RoleName) -> bool {
+    pub fn keeps_listing(&self, importer: &Instance, role: &RoleName) -> bool {
         if !self.build_of(importer).restarts_on_change() {
             return false;
         }
@@ -89,11 +89,12 @@ impl SystemModel {
     }
 
     /// Moves each failed instance back to a phase from which the normal joining steps repair it.
-    pub fn suffer(&mut self, faults: &Faults) -> Vec<Key> {
+    pub fn apply_faults(&mut self, faults: &Faults) -> Vec<Key> {
         let mut touched = Vec::new();
         for (id, failure) in &faults.failed {
-            let is_promoting =
-                |it: &Instance| self.twin_of(it).is_some() && !it.has_served || it.heir.is_some();
+            let is_promoting = |it: &Instance| {
+                self.promotion_peer(it).is_some() && !it.has_served || it.promoted_to.is_some()
+            };
             // A promotion that has begun cannot be undone.
             let Some(before) = self.instances.get(id).filter(|it| !is_promoting(it)) else {
                 continue;

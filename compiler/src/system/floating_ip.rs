@@ -14,7 +14,7 @@ use crate::name::{RoleName, SiteName};
 use crate::target::{Limits, PLACEHOLDER_RANGE, Placement, Source, Target};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Outer {
+pub struct FloatingIp {
     pub site: SiteName,
     /// `None` until the cloud has answered. The record is written before the request is sent.
     pub address: Option<Ipv4Addr>,
@@ -24,7 +24,7 @@ pub struct Outer {
 
 impl SystemModel {
     /// The floating IPs that the instances need, for both their current data and the target's.
-    pub fn outer_needed(&self, target: &Target) -> BTreeMap<Ipv4Addr, Outer> {
+    pub fn needed_floating_ips(&self, target: &Target) -> BTreeMap<Ipv4Addr, FloatingIp> {
         let cross_site = self.cross_site(target);
         let mut needed = BTreeMap::new();
         for instance in self.instances.values() {
@@ -34,9 +34,10 @@ impl SystemModel {
             let public = public.filter(|it| PLACEHOLDER_RANGE.contains(it)).map(|it| (it, None));
             let own = cross_site.get(&(&it.role, &it.site)).map(|sites| (it.address, Some(sites)));
             for (planned, sites) in public.chain(own) {
-                let address = self.outer.get(&planned).and_then(|it| it.address);
-                let outer = Outer { site: it.site.clone(), address, given_to: BTreeSet::new() };
-                let entry = needed.entry(planned).or_insert(outer);
+                let address = self.floating_ips.get(&planned).and_then(|it| it.address);
+                let floating_ips =
+                    FloatingIp { site: it.site.clone(), address, given_to: BTreeSet::new() };
+                let entry = needed.entry(planned).or_insert(floating_ips);
                 entry.given_to.extend(sites.into_iter().flatten().cloned());
             }
         }
@@ -59,18 +60,18 @@ impl SystemModel {
             sites.entry(role).or_default().insert(site);
             let wanted = target.blueprint.roles.get(role);
             let observed = wanted.into_iter().flat_map(|it| it.observes.keys());
-            let in_use = instance.configs_in_use().map(|it| &self.wirings[&it.wiring]);
+            let in_use = instance.configs_in_use().map(|it| &self.role_configs[&it.role_config]);
             let imported =
-                in_use.chain(wanted.map(|it| &it.wiring)).flat_map(|it| it.imports.keys());
+                in_use.chain(wanted.map(|it| &it.role_config)).flat_map(|it| it.imports.keys());
             imports.extend(imported.chain(observed).map(|exporter| (role, site, exporter)));
         }
         for (importer, from, exporter) in imports {
             for &to in sites.get(exporter).into_iter().flatten() {
                 let route = target.limits.route(from, to).unwrap_or_default();
-                if route.source == Source::Outer {
+                if route.source == Source::FloatingIp {
                     cross_site.entry((importer, from)).or_default();
                 }
-                if route.to_outer {
+                if route.to_floating_ip {
                     cross_site.entry((exporter, to)).or_default().insert(from.clone());
                 }
             }
@@ -79,24 +80,24 @@ impl SystemModel {
     }
 
     pub(super) fn reserve_floating_ips(&mut self, target: &Target) -> Vec<Key> {
-        let mut needed = self.outer_needed(target);
-        needed.retain(|planned, outer| self.outer.get(planned) != Some(outer));
-        let touched = needed.keys().copied().map(Key::Outer).collect();
-        self.outer.extend(needed);
+        let mut needed = self.needed_floating_ips(target);
+        needed.retain(|planned, floating_ips| self.floating_ips.get(planned) != Some(floating_ips));
+        let touched = needed.keys().copied().map(Key::FloatingIp).collect();
+        self.floating_ips.extend(needed);
         touched
     }
 
     /// Call this after a plan has finished and the sites have released the unused addresses.
-    pub fn release_outer(&mut self, target: &Target) -> Vec<Key> {
-        let needed = self.outer_needed(target);
-        let unused = self.outer.extract_if(.., |it, _| !needed.contains_key(it));
-        unused.map(|it| Key::Outer(it.0)).collect()
+    pub fn release_floating_ips(&mut self, target: &Target) -> Vec<Key> {
+        let needed = self.needed_floating_ips(target);
+        let unused = self.floating_ips.extract_if(.., |it, _| !needed.contains_key(it));
+        unused.map(|it| Key::FloatingIp(it.0)).collect()
     }
 
     /// Translates a placeholder to its floating IP, or `None` if that is not allocated yet.
     pub fn real_address(&self, planned: Ipv4Addr) -> Option<Ipv4Addr> {
         if PLACEHOLDER_RANGE.contains(&planned) {
-            self.outer.get(&planned)?.address
+            self.floating_ips.get(&planned)?.address
         } else {
             Some(planned)
         }
@@ -104,8 +105,9 @@ impl SystemModel {
 
     /// The address at which importers at `site` reach a member.
     pub fn address_from(&self, site: &SiteName, member: &Placement) -> Ipv4Addr {
-        let outer = self.outer.get(&member.address).filter(|it| it.given_to.contains(site));
-        outer.and_then(|it| it.address).unwrap_or(member.address)
+        let floating_ips =
+            self.floating_ips.get(&member.address).filter(|it| it.given_to.contains(site));
+        floating_ips.and_then(|it| it.address).unwrap_or(member.address)
     }
 
     /// Translates the importers' addresses in a firewall to the source addresses that `site` sees.
@@ -120,9 +122,9 @@ impl SystemModel {
                 Some(Source::Own) => seen.push(it.address),
                 Some(Source::Nat(address)) => seen.push(address),
                 // An instance that has a public address connects from that address.
-                Some(Source::Outer) => {
+                Some(Source::FloatingIp) => {
                     let planned = it.public_address.into_iter().chain([it.address]);
-                    seen.extend(planned.filter_map(|it| self.outer.get(&it)?.address));
+                    seen.extend(planned.filter_map(|it| self.floating_ips.get(&it)?.address));
                 }
                 None => {}
             }

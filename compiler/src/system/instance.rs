@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Outputs, Sight};
+use super::{MonitoredMembers, Outputs};
 use crate::name::{Digest, InstanceId, RoleName};
 use crate::target::Placement;
 
@@ -37,16 +37,16 @@ pub struct Instance {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_demoted: bool,
     /// The instance that this replica is promoted to. Set as soon as the promotion begins.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub heir: Option<InstanceId>,
+    #[serde(rename = "heir", default, skip_serializing_if = "Option::is_none")]
+    pub promoted_to: Option<InstanceId>,
     /// Whether it has released its volumes and, if it is stable, its name and address.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_detached: bool,
-    #[serde(default, skip_serializing_if = "Sight::is_empty")]
-    pub sight: Sight,
+    #[serde(rename = "sight", default, skip_serializing_if = "MonitoredMembers::is_empty")]
+    pub monitored: MonitoredMembers,
     /// The digest of the monitored members that were last sent to this observer.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub told: Option<super::Settling<Digest>>,
+    #[serde(rename = "told", default, skip_serializing_if = "Option::is_none")]
+    pub last_sent: Option<super::InFlight<Digest>>,
     /// Why the instance was found to have failed. Cleared when it is ready again. While this is
     /// set, a step that fails on the instance does not block the change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -90,7 +90,8 @@ pub enum Stage {
 pub struct Config {
     /// Counts this instance's configure steps, from 1.
     pub generation: u64,
-    pub wiring: Digest,
+    #[serde(rename = "wiring")]
+    pub role_config: Digest,
     /// For each import, a generation of the imported role's view.
     pub views: BTreeMap<RoleName, u64>,
     /// The imports that are part of a cycle of strong imports.
@@ -99,7 +100,7 @@ pub struct Config {
 }
 
 /// A public address that is assigned to an instance.
-pub type Exposure = super::Settling<Ipv4Addr>;
+pub type Exposure = super::InFlight<Ipv4Addr>;
 
 impl Instance {
     pub fn planned(placement: Placement) -> Self {
@@ -116,10 +117,10 @@ impl Instance {
             outputs: Outputs::default(),
             is_outdated: false,
             is_demoted: false,
-            heir: None,
+            promoted_to: None,
             is_detached: false,
-            sight: Sight::default(),
-            told: None,
+            monitored: MonitoredMembers::default(),
+            last_sent: None,
             failure: None,
             restarts_for_withdrawal: false,
         }
@@ -141,7 +142,7 @@ impl Instance {
 
     /// Whether the instance should be serving, and so should pass a health check.
     pub fn is_in_service(&self) -> bool {
-        self.phase == Phase::Ready && self.heir.is_none() && !self.is_demoted
+        self.phase == Phase::Ready && self.promoted_to.is_none() && !self.is_demoted
     }
 
     /// Whether a withdrawal began to restart this instance and did not finish.
@@ -150,7 +151,7 @@ impl Instance {
     }
 
     pub fn is_being_promoted(&self) -> bool {
-        self.placement.origin.is_some() && !self.has_served && self.phase > Phase::Planned
+        self.placement.promoted_from.is_some() && !self.has_served && self.phase > Phase::Planned
     }
 
     /// If two instances share a name, the name refers to the one with the higher precedence.

@@ -17,7 +17,7 @@ impl SystemModel {
     }
 
     /// Whether the role's next new instance must run the migration. A rollback never runs one.
-    pub fn owes_migration(&self, target: &Target, role: &RoleName) -> bool {
+    pub fn needs_migration(&self, target: &Target, role: &RoleName) -> bool {
         let wanted =
             target.blueprint.roles.get(role).filter(|_| target.purpose != Purpose::Rollback);
         wanted.is_some_and(|it| !self.has_migrated(role, &it.build))
@@ -35,13 +35,14 @@ impl SystemModel {
         let has_new_instance =
             |role: &RoleName| target.instances_of(role).iter().any(|it| !self.has_served(&it.id));
         let migrates =
-            |role: &&RoleName| self.owes_migration(target, role) && has_new_instance(role);
+            |role: &&RoleName| self.needs_migration(target, role) && has_new_instance(role);
         let migrating: Vec<_> = roles.keys().filter(migrates).collect();
         if migrating.is_empty() {
             return BTreeMap::new();
         }
-        let imports =
-            |role: &RoleName| roles.get(role).into_iter().flat_map(|it| it.wiring.imports.keys());
+        let imports = |role: &RoleName| {
+            roles.get(role).into_iter().flat_map(|it| it.role_config.imports.keys())
+        };
         let (mut needed, mut next) = (BTreeSet::new(), migrating.clone());
         while let Some(role) = next.pop() {
             next.extend(imports(role).filter(|it| *it != role && needed.insert(*it)));
@@ -54,7 +55,7 @@ impl SystemModel {
         });
         let awaited = can_wait.map(|(name, role)| {
             let shares_import = |other: &&RoleName| {
-                *other != name && imports(other).any(|it| role.wiring.imports.contains_key(it))
+                *other != name && imports(other).any(|it| role.role_config.imports.contains_key(it))
             };
             (name, Vec::from_iter(migrating.iter().copied().filter(shares_import)))
         });

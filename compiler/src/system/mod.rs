@@ -23,41 +23,41 @@ use serde::{Deserialize, Serialize};
 
 pub use fault::{Failure, Faults};
 pub use firewall::Firewall;
-pub use floating_ip::Outer;
+pub use floating_ip::FloatingIp;
 pub use instance::{Config, Exposure, Instance, Phase, Stage};
-pub use monitored::Sight;
+pub use monitored::MonitoredMembers;
 pub use observed::Observed;
 pub use outputs::{Output, Outputs};
 pub use transition::Key;
 pub use view::{Delta, View};
 pub use volume::Volume;
 
-use crate::blueprint::{Build, Wiring};
+use crate::blueprint::{Build, RoleConfig};
 use crate::name::{Digest, InstanceId, RoleName, SiteName, VolumeId};
 
 /// Each method that changes the model returns the keys of the records that it changed, so that the
 /// caller can store them. Every digest that an instance holds is a key of one of the last two maps.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SystemModel {
-    pub networks: BTreeMap<SiteName, Settling<Ipv4Net>>,
+    pub networks: BTreeMap<SiteName, InFlight<Ipv4Net>>,
     pub instances: BTreeMap<InstanceId, Instance>,
     pub views: BTreeMap<RoleName, View>,
-    pub firewalls: BTreeMap<RoleName, Settling<Firewall>>,
+    pub firewalls: BTreeMap<RoleName, InFlight<Firewall>>,
     /// No plan removes a volume.
     pub volumes: BTreeMap<VolumeId, Volume>,
     /// Floating IPs, keyed by the placeholder or private address that the target uses for them.
-    pub outer: BTreeMap<Ipv4Addr, Outer>,
+    pub floating_ips: BTreeMap<Ipv4Addr, FloatingIp>,
     /// The SSH host key that each machine showed at the first login, unless it was known earlier.
     pub host_keys: BTreeMap<InstanceId, String>,
     /// For each role, the releases whose `before_rollout` has run.
     pub migrated: BTreeMap<RoleName, Vec<String>>,
     pub builds: BTreeMap<Digest, Arc<Build>>,
-    pub wirings: BTreeMap<Digest, Arc<Wiring>>,
+    pub role_configs: BTreeMap<Digest, Arc<RoleConfig>>,
 }
 
 /// A resource that a step may have half applied. Unless `settled`, `value` is an upper bound.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Settling<T> {
+pub struct InFlight<T> {
     pub value: T,
     pub settled: bool,
 }
@@ -82,8 +82,9 @@ impl SystemModel {
     }
 
     /// The other instance on the same machine during a promotion.
-    pub fn twin_of(&self, instance: &Instance) -> Option<&Instance> {
-        self.instances.get(instance.heir.as_ref().or(instance.placement.origin.as_ref())?)
+    pub fn promotion_peer(&self, instance: &Instance) -> Option<&Instance> {
+        self.instances
+            .get(instance.promoted_to.as_ref().or(instance.placement.promoted_from.as_ref())?)
     }
 
     /// The instances of each role, sorted by index.

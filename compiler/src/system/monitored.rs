@@ -10,10 +10,10 @@ use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::target::{Placement, Target};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Sight(pub BTreeMap<RoleName, Seen>);
+pub struct MonitoredMembers(pub BTreeMap<RoleName, MonitoredMember>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seen {
+pub struct MonitoredMember {
     pub channels: BTreeSet<ChannelName>,
     /// The observed role's sites that the observer can reach.
     pub sites: BTreeSet<SiteName>,
@@ -21,22 +21,23 @@ pub struct Seen {
     pub secrets: BTreeMap<ChannelName, Secrets>,
 }
 
-impl Sight {
+impl MonitoredMembers {
     pub fn of(target: &Target, observer: &Placement) -> Self {
         let roles = &target.blueprint.roles;
         let observed = roles.get(&observer.role).into_iter().flat_map(|it| &it.observes);
-        let sight = observed.map(|(name, channels)| {
+        let monitored = observed.map(|(name, channels)| {
             // A public address moves between instances, so it does not identify a member.
             let is_reachable = |site: &&SiteName| {
                 let route = target.limits.route(&observer.site, site);
-                route.is_some_and(|it| !(it.to_outer && roles[name].is_public))
+                route.is_some_and(|it| !(it.to_floating_ip && roles[name].is_public))
             };
             let sites = roles[name].sites.iter().filter(is_reachable).cloned().collect();
-            let mut secrets = roles[name].wiring.secrets.get(name).cloned().unwrap_or_default();
+            let mut secrets =
+                roles[name].role_config.secrets.get(name).cloned().unwrap_or_default();
             secrets.retain(|channel, _| channels.contains(channel));
-            (name.clone(), Seen { channels: channels.clone(), sites, secrets })
+            (name.clone(), MonitoredMember { channels: channels.clone(), sites, secrets })
         });
-        Self(sight.collect())
+        Self(monitored.collect())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -44,7 +45,7 @@ impl Sight {
     }
 
     pub fn has(&self, member: &Placement) -> bool {
-        self.0.get(&member.role).is_some_and(|Seen { channels, sites, .. }| {
+        self.0.get(&member.role).is_some_and(|MonitoredMember { channels, sites, .. }| {
             sites.contains(&member.site) && channels.iter().any(|it| member.ports.contains_key(it))
         })
     }

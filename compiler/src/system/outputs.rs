@@ -22,7 +22,7 @@ pub struct Output {
 impl SystemModel {
     /// Weak and cyclic imports carry no outputs, because the importer can start before any exist.
     pub fn has_outputs_of(&self, config: &Config, role: &RoleName) -> bool {
-        let link = self.wirings[&config.wiring].imports.get(role);
+        let link = self.role_configs[&config.role_config].imports.get(role);
         link.is_some_and(|link| !link.weak) && !config.cyclic.contains(role)
     }
 

@@ -56,7 +56,7 @@ impl SystemModel {
     }
 
     fn rename_in_instances(&mut self, old: &RoleName, new: &RoleName, touched: &mut Vec<Key>) {
-        let (mut wirings, mut builds) = (HashMap::default(), HashMap::default());
+        let (mut role_configs, mut builds) = (HashMap::default(), HashMap::default());
         for (id, instance) in &mut self.instances {
             let before = instance.clone();
             let is_member = instance.placement.role == *old;
@@ -71,25 +71,25 @@ impl SystemModel {
                 if !rekey(&mut config.views, old, new) && !is_member {
                     continue;
                 }
-                let renamed = wirings.entry(config.wiring.clone()).or_insert_with(|| {
-                    let mut wiring = (*self.wirings[&config.wiring]).clone();
-                    rekey(&mut wiring.imports, old, new);
-                    let former = wiring.former_names.remove(old).unwrap_or(old.clone());
+                let renamed = role_configs.entry(config.role_config.clone()).or_insert_with(|| {
+                    let mut role_config = (*self.role_configs[&config.role_config]).clone();
+                    rekey(&mut role_config.imports, old, new);
+                    let former = role_config.former_names.remove(old).unwrap_or(old.clone());
                     if former != *new {
-                        wiring.former_names.insert(new.clone(), former);
+                        role_config.former_names.insert(new.clone(), former);
                     }
-                    let id = wiring.id();
-                    self.wirings.insert(id.clone(), Arc::new(wiring));
-                    touched.push(Key::Wiring(id.clone()));
+                    let id = role_config.id();
+                    self.role_configs.insert(id.clone(), Arc::new(role_config));
+                    touched.push(Key::RoleConfig(id.clone()));
                     id
                 });
-                config.wiring = renamed.clone();
+                config.role_config = renamed.clone();
             }
             let build = &mut instance.placement.build;
-            if self.builds[build].handling.requires.contains_key(old) {
+            if self.builds[build].options.requires.contains_key(old) {
                 let renamed = builds.entry(build.clone()).or_insert_with(|| {
                     let mut build = (*self.builds[build]).clone();
-                    rekey(&mut build.handling.requires, old, new);
+                    rekey(&mut build.options.requires, old, new);
                     let id = build.id();
                     self.builds.insert(id.clone(), Arc::new(build));
                     touched.push(Key::Build(id.clone()));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Phase, SystemModel};
-use crate::blueprint::Wiring;
+use crate::blueprint::RoleConfig;
 use crate::name::RoleName;
 use crate::target::Target;
 
@@ -14,21 +14,22 @@ impl SystemModel {
     /// it, and drop the first. None of those counts as a swap.
     pub fn secret_swaps<'a>(&self, target: &'a Target) -> BTreeSet<&'a RoleName> {
         let mut in_use: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-        if self.wirings.values().any(|it| it.has_secrets()) {
+        if self.role_configs.values().any(|it| it.has_secrets()) {
             for it in self.instances.values().filter(|it| it.phase == Phase::Ready) {
-                let wirings = it.configs_in_use().map(|config| &config.wiring);
-                in_use.entry(&it.placement.role).or_default().extend(wirings);
+                let role_configs = it.configs_in_use().map(|config| &config.role_config);
+                in_use.entry(&it.placement.role).or_default().extend(role_configs);
             }
         }
-        let old = |role| in_use.get(role).into_iter().flatten().map(|id| &*self.wirings[*id]);
+        let old = |role| in_use.get(role).into_iter().flatten().map(|id| &*self.role_configs[*id]);
         let mut swaps = BTreeSet::new();
         for (importer, role) in &target.blueprint.roles {
-            for exporter in role.wiring.imports.keys() {
+            for exporter in role.role_config.imports.keys() {
                 let Some(wanted) = target.blueprint.roles.get(exporter) else { continue };
                 let mut importing = old(importer).filter(|it| it.imports.contains_key(exporter));
                 if importing.any(|before| {
-                    old(exporter)
-                        .any(|it| is_swap(exporter, [before, &role.wiring], [it, &wanted.wiring]))
+                    old(exporter).any(|it| {
+                        is_swap(exporter, [before, &role.role_config], [it, &wanted.role_config])
+                    })
                 }) {
                     swaps.insert(exporter);
                 }
@@ -39,7 +40,7 @@ impl SystemModel {
 }
 
 /// Each pair is a role's config before and after the change. `name` is the exporter's name.
-fn is_swap(name: &RoleName, importer: [&Wiring; 2], exporter: [&Wiring; 2]) -> bool {
+fn is_swap(name: &RoleName, importer: [&RoleConfig; 2], exporter: [&RoleConfig; 2]) -> bool {
     let ([sent, to_send], [accepted, to_accept]) =
         (importer.map(|it| it.secrets_for(name)), exporter.map(|it| it.secrets_for(name)));
     let (shared, to_share) = (&sent & &accepted, &to_send & &to_accept);

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 
 use foldhash::HashSet;
 
-use super::{Instance, Phase, Settling, Sight, SystemModel};
+use super::{InFlight, Instance, MonitoredMembers, Phase, SystemModel};
 use crate::name::{Digest, InstanceId, RoleName, SiteName, VolumeId};
 use crate::plan::{Action, Operation, Plan};
 use crate::target::Target;
@@ -19,25 +19,25 @@ pub enum Key {
     Delta(RoleName, u64),
     Firewall(RoleName),
     Volume(VolumeId),
-    Outer(Ipv4Addr),
+    FloatingIp(Ipv4Addr),
     HostKey(InstanceId),
     Migrated(RoleName),
     Build(Digest),
-    Wiring(Digest),
+    RoleConfig(Digest),
 }
 
 impl SystemModel {
     /// Adds a target's instances, builds and configs to the model. Call this before the first step.
     pub fn adopt(&mut self, target: &Target) -> Vec<Key> {
         let mut touched = self.rename(&target.renames);
-        touched.extend(self.suffer(&target.faults));
+        touched.extend(self.apply_faults(&target.faults));
         for role in target.blueprint.roles.values() {
-            let (build, wiring) = (role.build.id(), role.wiring.id());
+            let (build, role_config) = (role.build.id(), role.role_config.id());
             if self.builds.insert(build.clone(), role.build.clone()).is_none() {
                 touched.push(Key::Build(build));
             }
-            if self.wirings.insert(wiring.clone(), role.wiring.clone()).is_none() {
-                touched.push(Key::Wiring(wiring));
+            if self.role_configs.insert(role_config.clone(), role.role_config.clone()).is_none() {
+                touched.push(Key::RoleConfig(role_config));
             }
         }
 
@@ -64,13 +64,13 @@ impl SystemModel {
             touched.push(Key::Instance(placement.id.clone()));
         }
         for placement in target.all() {
-            let sight = Sight::of(target, placement);
-            if self.instances[&placement.id].sight != sight {
-                touched.extend(self.edit(&placement.id, |it| it.sight = sight));
+            let monitored = MonitoredMembers::of(target, placement);
+            if self.instances[&placement.id].monitored != monitored {
+                touched.extend(self.edit(&placement.id, |it| it.monitored = monitored));
             }
         }
         touched.extend(self.adopt_migrations(target));
-        for placement in &target.stand_ins {
+        for placement in &target.temporary_replicas {
             let temporary = || Instance { leaving: true, ..Instance::planned(placement.clone()) };
             self.instances.entry(placement.id.clone()).or_insert_with(temporary);
             touched.push(Key::Instance(placement.id.clone()));
@@ -88,12 +88,12 @@ impl SystemModel {
     pub fn begin(&mut self, action: &Action) -> Vec<Key> {
         match action {
             Action::CreateNetwork { site, cidr } | Action::RemoveNetwork { site, cidr } => {
-                self.networks.insert(site.clone(), Settling { value: *cidr, settled: false });
+                self.networks.insert(site.clone(), InFlight { value: *cidr, settled: false });
                 vec![Key::Network(site.clone())]
             }
             Action::Firewall { role, firewall } => {
                 let known = self.firewalls.entry(role.clone()).or_default();
-                *known = Settling { value: known.value.union(firewall), settled: false };
+                *known = InFlight { value: known.value.union(firewall), settled: false };
                 vec![Key::Firewall(role.clone())]
             }
             Action::Publish { .. } | Action::Await { .. } | Action::Confirm { .. } => Vec::new(),
@@ -104,13 +104,13 @@ impl SystemModel {
                     Operation::Create => touched.extend(self.record_volumes([id])),
                     Operation::Configure { .. } | Operation::Observe => {
                         let all = self.instances.values().map(|it| &it.placement);
-                        let seen = self.instances.get(id).and_then(|it| it.sight.digest(all));
+                        let seen = self.instances.get(id).and_then(|it| it.monitored.digest(all));
                         self.edit(id, |it| {
-                            it.told = seen.map(|value| Settling { value, settled: false })
+                            it.last_sent = seen.map(|value| InFlight { value, settled: false })
                         });
                     }
                     Operation::Promote => {
-                        touched.extend(self.edit_origin(id, |it| it.heir = Some(id.clone())))
+                        touched.extend(self.edit_origin(id, |it| it.promoted_to = Some(id.clone())))
                     }
                     _ => {}
                 }
@@ -134,7 +134,7 @@ impl SystemModel {
                 if firewall.is_empty() {
                     self.firewalls.remove(role);
                 } else {
-                    let settled = Settling { value: firewall.clone(), settled: true };
+                    let settled = InFlight { value: firewall.clone(), settled: true };
                     self.firewalls.insert(role.clone(), settled);
                 }
                 vec![Key::Firewall(role.clone())]
@@ -175,7 +175,7 @@ impl SystemModel {
     }
 
     fn edit_origin(&mut self, id: &InstanceId, edit: impl FnOnce(&mut Instance)) -> Option<Key> {
-        self.edit(&self.instances.get(id)?.placement.origin.clone()?, edit)
+        self.edit(&self.instances.get(id)?.placement.promoted_from.clone()?, edit)
     }
 
     /// Records that a step has failed. The changes that `begin` made are kept.
@@ -190,13 +190,13 @@ impl SystemModel {
         for (id, it) in self.instances.iter_mut().filter(|it| it.1.phase == Phase::Ready) {
             touched.extend(it.error.take().map(|_| Key::Instance(id.clone())));
         }
-        let (mut builds, mut wirings) = (BTreeSet::new(), BTreeSet::new());
+        let (mut builds, mut role_configs) = (BTreeSet::new(), BTreeSet::new());
         let mut oldest: BTreeMap<&RoleName, u64> = BTreeMap::new();
         for instance in self.instances.values() {
             builds.insert(&instance.placement.build);
             oldest.entry(&instance.placement.role).or_insert(u64::MAX);
             for config in instance.configs_in_use().chain(&instance.published) {
-                wirings.insert(&config.wiring);
+                role_configs.insert(&config.role_config);
                 for (role, &generation) in &config.views {
                     let oldest = oldest.entry(role).or_insert(generation);
                     *oldest = generation.min(*oldest);
@@ -209,8 +209,9 @@ impl SystemModel {
         touched.extend(unused_keys.map(|(id, _)| Key::HostKey(id)));
         let unused_builds = self.builds.extract_if(.., |id, _| !builds.contains(id));
         touched.extend(unused_builds.map(|(id, _)| Key::Build(id)));
-        let unused_wirings = self.wirings.extract_if(.., |id, _| !wirings.contains(id));
-        touched.extend(unused_wirings.map(|(id, _)| Key::Wiring(id)));
+        let unused_role_configs =
+            self.role_configs.extract_if(.., |id, _| !role_configs.contains(id));
+        touched.extend(unused_role_configs.map(|(id, _)| Key::RoleConfig(id)));
         self.views.retain(|role, view| {
             let generations = match oldest.get(role) {
                 Some(&oldest) => view.merge_up_to(oldest.min(view.generation())),
@@ -231,7 +232,7 @@ impl SystemModel {
             model.finish(&step.action);
         }
         model.prune();
-        model.release_outer(target);
+        model.release_floating_ips(target);
         model
     }
 }
@@ -255,8 +256,8 @@ fn begin_operation(instance: &mut Instance, operation: &Operation) {
         | Operation::Migrate
         | Operation::Observe => {}
         Operation::Demote | Operation::Fence => instance.is_demoted = true,
-        Operation::Expose { address } | Operation::Conceal { address } => {
-            instance.exposure = Some(Settling { value: *address, settled: false });
+        Operation::Expose { address } | Operation::Unexpose { address } => {
+            instance.exposure = Some(InFlight { value: *address, settled: false });
         }
         Operation::Drain => instance.phase = Phase::Draining,
         Operation::Stop => instance.phase = Phase::Stopping,
@@ -276,12 +277,12 @@ fn finish_operation(instance: &mut Instance, operation: &Operation) {
             instance.unconfirmed.clear();
         }
         Operation::Expose { address } => {
-            instance.exposure = Some(Settling { value: *address, settled: true });
+            instance.exposure = Some(InFlight { value: *address, settled: true });
         }
-        Operation::Conceal { .. } => instance.exposure = None,
+        Operation::Unexpose { .. } => instance.exposure = None,
         Operation::Detach => instance.is_detached = true,
         Operation::Configure { .. } | Operation::Observe => {
-            instance.told.iter_mut().for_each(|it| it.settled = true)
+            instance.last_sent.iter_mut().for_each(|it| it.settled = true)
         }
         Operation::Stop | Operation::Resign => {
             instance.phase = Phase::Stopped;

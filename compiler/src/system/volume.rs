@@ -25,7 +25,8 @@ pub struct Volume {
     pub size: Size,
     /// Whether another volume, such as a promoted replica's, has replaced this one. It is retained,
     /// but never given to a new instance.
-    pub is_set_aside: bool,
+    #[serde(rename = "is_set_aside")]
+    pub is_retained: bool,
     /// Whether the role has run without this index. New instances prefer other volumes' indexes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_outlived: bool,
@@ -60,7 +61,7 @@ impl SystemModel {
         for instance in ids.into_iter().filter_map(|id| self.instances.get(id)) {
             let it = &instance.placement;
             for (key, mount) in &it.volumes {
-                let asked = self.builds[&it.build].handling.sizes.get(key).copied();
+                let asked = self.builds[&it.build].options.sizes.get(key).copied();
                 let size =
                     asked.max(self.volumes.get(&mount.id).map(|it| it.size)).unwrap_or(Size(0));
                 let (role, site) = (it.role.clone(), it.site.clone());
@@ -72,7 +73,7 @@ impl SystemModel {
                     zone: it.zone.clone(),
                     host: it.is_pooled.then_some(it.address),
                     size,
-                    is_set_aside: false,
+                    is_retained: false,
                     is_outlived: false,
                     has_data: instance.has_served
                         || self.volumes.get(&mount.id).is_some_and(|it| it.has_data),
@@ -86,7 +87,7 @@ impl SystemModel {
         for (id, volume) in self.volumes.iter_mut().take_while(|_| !places.is_empty()) {
             let holder = places.get(&(&volume.role, volume.index, &volume.key));
             if holder.is_some_and(|it| *it != id)
-                && !std::mem::replace(&mut volume.is_set_aside, true)
+                && !std::mem::replace(&mut volume.is_retained, true)
             {
                 touched.push(Key::Volume(id.clone()));
             }

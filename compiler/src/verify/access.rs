@@ -55,7 +55,7 @@ pub(super) fn check<'a>(
 
         // The step updates only existing instances, so none may be created or destroyed meanwhile.
         let lives = role.lives.iter().map(|&life| &timeline.lives[life]);
-        let origins = lives.clone().filter_map(|life| life.placement.origin.as_ref());
+        let origins = lives.clone().filter_map(|life| life.placement.promoted_from.as_ref());
         let releases = origins
             .filter_map(|id| timeline.lives.iter().find(|it| it.placement.id == *id)?.destroy);
         let mut others = lives
@@ -110,7 +110,7 @@ fn required_rules<'a>(
     let roles = &timeline.target.blueprint.roles;
     let (importers, mut rules) = (imports.importers_of(name), BTreeSet::new());
     for life in importers.iter().map(|user| user.life).filter(|life| counts(life)) {
-        let link = life.wanted.and_then(|role| role.wiring.imports.get(name));
+        let link = life.wanted.and_then(|role| role.role_config.imports.get(name));
         let channels = link.into_iter().flat_map(|link| &link.channels);
         rules.extend(channels.map(|channel| (channel, Source::Importer(life.placement.address))));
     }
@@ -137,8 +137,8 @@ pub(super) fn check_addresses(timeline: &Timeline, order: &Order) -> Result<(), 
         let own = life.placement;
         let may_share = private.insert(address, own).is_none_or(|other| {
             let is_passed_on = (&own.role, own.index) == (&other.role, other.index)
-                && own.origin.is_none()
-                && other.origin.is_none();
+                && own.promoted_from.is_none()
+                && other.promoted_from.is_none();
             other.machine() == own.machine()
                 || own.is_pooled
                 || (own.is_stable && other.is_stable)

@@ -24,7 +24,8 @@ pub(super) fn check<'a>(
     let restarts = outages.any(|outage| outage.from.is_some() && outage.until.is_some());
     let lives = role.lives.iter().map(|&life| &timeline.lives[life]);
     let mut held = HashSet::default();
-    let hands_over = lives.flat_map(|it| it.placement.holdings()).any(|it| !held.insert(it));
+    let hands_over =
+        lives.flat_map(|it| it.placement.exclusive_resources()).any(|it| !held.insert(it));
     let (restarts, floor) = (restarts || hands_over, floor(timeline, name, role));
     let least = floor.saturating_sub(restarts.into()).max(floor.min(1));
 

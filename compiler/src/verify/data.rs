@@ -16,7 +16,7 @@ pub(super) fn check(timeline: &Timeline, order: &Order) -> Result<(), Violation>
     check_shared_machines(timeline, order)?;
     for role in timeline.roles.values() {
         let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
-        let promoted = lives().find(|it| it.stays && it.placement.origin.is_some());
+        let promoted = lives().find(|it| it.stays && it.placement.promoted_from.is_some());
         for life in lives().filter(|life| life.destroy.is_some() && !life.is_promoted) {
             let Some(before) = timeline.model.instances.get(&life.placement.id) else { continue };
             let is_replicated = match promoted {
@@ -36,7 +36,7 @@ fn may_destroy(timeline: &Timeline, life: &Lifecycle, before: &Instance) -> bool
     let (target, name) = (timeline.target, &life.placement.role);
     let role = target.blueprint.roles.get(name);
     let is_stateful =
-        life.build.handling.stateful || role.is_some_and(|it| it.build.handling.stateful);
+        life.build.options.stateful || role.is_some_and(|it| it.build.options.stateful);
     let has_data = is_stateful && before.has_served && before.phase != Phase::Destroying;
     !has_data
         || !life.placement.volumes.is_empty()
@@ -80,7 +80,7 @@ fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Viola
         let promoted = timeline
             .lives
             .iter()
-            .filter(|it| it.placement.origin.as_ref() == Some(&replica.placement.id));
+            .filter(|it| it.placement.promoted_from.as_ref() == Some(&replica.placement.id));
         let mut ends = promoted.flat_map(|it| {
             it.outages.iter().filter_map(|it| it.from).chain(it.detach).chain(it.destroy)
         });
@@ -95,7 +95,7 @@ fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Viola
 fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
     let mut holders: HashMap<_, Vec<&Lifecycle>> = HashMap::default();
     for life in timeline.lives.iter().filter(|life| !life.is_promoted) {
-        for holding in life.placement.holdings() {
+        for holding in life.placement.exclusive_resources() {
             let others = holders.entry(holding).or_default();
             let is_sole = others.iter().all(|other| {
                 // `b` already exists, so it was created after `a` had released the resource.
@@ -120,6 +120,6 @@ fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
 }
 
 fn held(life: &Lifecycle) -> Interval {
-    let is_new = !life.exists_at_start && life.placement.origin.is_none();
+    let is_new = !life.exists_at_start && life.placement.promoted_from.is_none();
     Interval { from: life.create.filter(|_| is_new), until: life.detach.or(life.destroy) }
 }

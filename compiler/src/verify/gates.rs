@@ -113,7 +113,7 @@ impl<'a> Members<'a> {
 fn gate_reloads(timeline: &Timeline, role: &RoleTimeline, members: &Members, gates: &mut Gates) {
     let reloads = role.lives.iter().map(|&life| &timeline.lives[life]).flat_map(|life| {
         let reconfigured =
-            life.uses.windows(2).filter(|it| it[0].config.wiring != it[1].config.wiring);
+            life.uses.windows(2).filter(|it| it[0].config.role_config != it[1].config.role_config);
         reconfigured
             .filter(|it| it[1].was_ready)
             .filter_map(move |it| Some((it[1].interval.from?, life)))
@@ -131,7 +131,7 @@ fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates:
     let lives: HashMap<_, _> = timeline.lives.iter().map(|it| (&it.placement.id, it)).collect();
     // Delaying a member that hands over its volume or host would only lengthen the downtime.
     let wanted: HashSet<_> =
-        timeline.target.instances.iter().flat_map(|it| it.holdings()).collect();
+        timeline.target.instances.iter().flat_map(|it| it.exclusive_resources()).collect();
     for (step, it) in timeline.plan.steps.iter().enumerate() {
         let Action::Instance { id, operation } = &it.action else { continue };
         let Some(&life) = lives.get(id) else { continue };
@@ -152,19 +152,21 @@ fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates:
             Operation::Drain | Operation::Stop => {
                 gates.add(step, members.gate(Effect::TakesOut, &[life]))
             }
-            Operation::Conceal { .. } if !life.stays => {
+            Operation::Unexpose { .. } if !life.stays => {
                 gates.add(step, members.gate(Effect::TakesOut, &[life]))
             }
             Operation::Destroy
                 if life.ready_at_start
-                    && !life.placement.holdings().any(|it| wanted.contains(&it)) =>
+                    && !life.placement.exclusive_resources().any(|it| wanted.contains(&it)) =>
             {
                 gates.add(step, members.gate(Effect::Destroys, &[life]))
             }
             // The promotion cannot be undone after this, so also gate the replica's leaving here.
             Operation::Demote => {
                 let promoted = members.staying.iter().map(|id| lives[id]);
-                for replica in promoted.filter_map(|it| lives.get(it.placement.origin.as_ref()?)) {
+                for replica in
+                    promoted.filter_map(|it| lives.get(it.placement.promoted_from.as_ref()?))
+                {
                     let counts_on = [replica.placement.id.clone()].into();
                     let gate = members.gate(Effect::TakesOut, &[life]);
                     gates.add(step, Gate { counts_on, replacement: None, ..gate });

@@ -45,7 +45,7 @@ impl<'a> Imports<'a> {
         for life in &timeline.lives {
             let mut lists: BTreeMap<_, Vec<_>> = BTreeMap::new();
             for used in &life.uses {
-                for (role, link) in &timeline.wirings[&used.config.wiring].imports {
+                for (role, link) in &timeline.role_configs[&used.config.role_config].imports {
                     let generation = used.config.views.get(role).copied().unwrap_or(0);
                     let Use { interval, ready_after, was_ready, .. } = *used;
                     let list = List { generation, link, interval, ready_after, was_ready };
@@ -99,14 +99,14 @@ pub(super) struct Needs<'a> {
 impl<'a> Needs<'a> {
     pub fn of(user: &Importer<'a>, link: &'a Link) -> Self {
         let Lifecycle { build, placement, .. } = user.life;
-        Self { channels: &link.channels, requires: &build.handling.requires, site: &placement.site }
+        Self { channels: &link.channels, requires: &build.options.requires, site: &placement.site }
     }
 
     pub fn are_met(self, timeline: &Timeline, member: &Lifecycle) -> bool {
         let placement = member.placement;
         let mut required = self.requires.get(&placement.role).into_iter().flatten();
         self.channels.iter().all(|channel| placement.ports.contains_key(channel))
-            && required.all(|word| member.build.handling.provides.contains(word))
+            && required.all(|word| member.build.options.provides.contains(word))
             && timeline.target.limits.connects(self.site, &placement.site)
     }
 }

@@ -20,7 +20,7 @@ use crate::target::Target;
 type List = BTreeSet<InstanceId>;
 
 /// Verifies the plan, and returns the gates: the health checks that the proof relies on.
-pub fn prove_relisting(
+pub fn prove_list_update(
     model: &SystemModel,
     target: &Target,
     plan: &Plan,
@@ -107,13 +107,13 @@ impl<'a> Proof<'a> {
         wave: &List,
         stage_end: StepId,
     ) -> Result<Vec<(StepId, Gate)>, Violation> {
-        use Operation::{Conceal, Configure, Drain, Expose, Ready, Start, Stop};
+        use Operation::{Configure, Drain, Expose, Ready, Start, Stop, Unexpose};
         let too_much = || format!("step {} does more than update a member list", steps[0].0);
         WellFormed.require(self.model.instances.contains_key(id), too_much)?;
         let it = &self.model.instances[id];
         let (build, serves) = (self.model.build_of(it), it.is_in_service());
         let is_address = |step: &&(StepId, &Operation)| match step.1 {
-            Conceal { .. } => wave.is_empty() && it.failure.is_some(),
+            Unexpose { .. } => wave.is_empty() && it.failure.is_some(),
             Expose { .. } => wave.is_empty() && serves,
             _ => false,
         };
@@ -138,7 +138,10 @@ impl<'a> Proof<'a> {
         };
         let is_chain = ids.windows(2).all(|pair| self.order.before(pair[0], pair[1]));
         let configs = it.published.as_ref().zip(config).filter(|(old, new)| {
-            is_allowed && is_chain && !build.method.is_baked() && old.wiring == new.wiring
+            is_allowed
+                && is_chain
+                && !build.method.is_immutable()
+                && old.role_config == new.role_config
         });
         let Some((old, new)) = configs else {
             return Err(Violation { guarantee: WellFormed, detail: too_much() });
@@ -172,7 +175,8 @@ impl<'a> Proof<'a> {
         };
         for (role, &generation) in &new.views {
             let is_new = old.views[role] != generation;
-            let is_needed = restarts && !self.model.wirings[&new.wiring].imports[role].weak;
+            let is_needed =
+                restarts && !self.model.role_configs[&new.role_config].imports[role].weak;
             if !is_new && !is_needed {
                 continue;
             }
@@ -210,7 +214,7 @@ impl<'a> Proof<'a> {
                 let list = self.list(role, at);
                 down.iter().any(|it| list.contains(&it.placement.id))
             });
-            NoDanglingUse.require(!names_one || self.model.keeps_naming(user, role), || {
+            NoDanglingUse.require(!names_one || self.model.keeps_listing(user, role), || {
                 format!("{} names a member of `{role}` that restarts", user.placement.name)
             })?;
         }

@@ -18,7 +18,7 @@ mod sequence;
 mod timeline;
 
 pub use gates::{Effect, Gate, Gates};
-pub use list_update::prove_relisting;
+pub use list_update::prove_list_update;
 
 use crate::plan::{Plan, Step};
 use crate::system::SystemModel;
@@ -65,7 +65,7 @@ pub fn verify(model: &SystemModel, target: &Target, plan: &Plan) -> Result<(), V
 
 /// Verifies a plan, and returns the gates: the health checks that the proof relies on.
 pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates, Violation> {
-    let model = model.facing(target);
+    let model = model.for_planning(target);
     let order = order::Order::new(plan)?;
     let timeline = timeline::Timeline::read(&model, target, plan, &order)?;
     let imports = imports::Imports::new(&timeline);

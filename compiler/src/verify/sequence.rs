@@ -24,7 +24,7 @@ pub(super) fn check_one_at_a_time(
     }
     let mut holders = HashMap::default();
     for leaving in lives().filter(|it| !it.stays) {
-        for holding in leaving.placement.holdings() {
+        for holding in leaving.placement.exclusive_resources() {
             let known = holders.entry(holding).or_insert(leaving);
             *known = if known.ready_at_start { known } else { leaving };
         }
@@ -34,7 +34,7 @@ pub(super) fn check_one_at_a_time(
     for life in lives().filter(|it| it.stays) {
         let mut outages = life.outages.iter().copied();
         if !life.exists_at_start {
-            let holder = life.placement.holdings().find_map(|it| holders.get(&it));
+            let holder = life.placement.exclusive_resources().find_map(|it| holders.get(&it));
             let from = holder.map_or(life.create, |it| it.outages.last().and_then(|it| it.from));
             followed.extend(holder.map(|it| &it.placement.id));
             absences.extend(outages.next().map(|it| Interval { from, until: it.until }));
@@ -70,7 +70,7 @@ pub(super) fn check_migration(
 
     let mut new =
         lives().filter(|it| it.stays && !timeline.model.has_served(&it.placement.id)).peekable();
-    let is_owed = new.peek().is_some() && timeline.model.owes_migration(timeline.target, name);
+    let is_owed = new.peek().is_some() && timeline.model.needs_migration(timeline.target, name);
     let steps: Vec<_> = lives().filter_map(|it| it.migration).collect();
     let is_first = steps.iter().all(|&step| {
         let others = new.clone().filter(|it| it.migration.is_none());

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use super::order::{Interval, Order};
 use super::{Guarantee::WellFormed, Violation};
-use crate::blueprint::{Build, RoleBlueprint, Wiring};
+use crate::blueprint::{Build, RoleBlueprint, RoleConfig};
 use crate::name::{Digest, InstanceId, RoleName};
 use crate::plan::{Action, Operation, Plan, StepId};
 use crate::system::{Config, Delta, Firewall, Instance, Phase, SystemModel};
@@ -21,7 +21,7 @@ pub(super) struct Timeline<'a> {
     pub plan: &'a Plan,
     pub lives: Vec<Lifecycle<'a>>,
     pub roles: BTreeMap<&'a RoleName, RoleTimeline<'a>>,
-    pub wirings: HashMap<Digest, &'a Wiring>,
+    pub role_configs: HashMap<Digest, &'a RoleConfig>,
 }
 
 /// What happens to one instance during the plan.
@@ -83,7 +83,7 @@ impl<'a> Timeline<'a> {
         order: &Order,
     ) -> Result<Self, Violation> {
         let mut lives = Vec::with_capacity(target.instances.len());
-        let placements = || target.instances.iter().chain(&target.stand_ins);
+        let placements = || target.instances.iter().chain(&target.temporary_replicas);
         for (nth, placement) in placements().enumerate() {
             let Some(role) = target.blueprint.roles.get(&placement.role) else {
                 let detail = format!("{} has no role", placement.name);
@@ -102,11 +102,12 @@ impl<'a> Timeline<'a> {
                 lives.push(Lifecycle::new(placement, build, role, Some(instance), false));
             }
         }
-        let known = model.wirings.iter().map(|(id, wiring)| (id.clone(), &**wiring));
-        let wanted = target.blueprint.roles.values().map(|it| (it.wiring.id(), &*it.wiring));
-        let wirings = known.chain(wanted).collect();
+        let known = model.role_configs.iter().map(|(id, role_config)| (id.clone(), &**role_config));
+        let wanted =
+            target.blueprint.roles.values().map(|it| (it.role_config.id(), &*it.role_config));
+        let role_configs = known.chain(wanted).collect();
 
-        let mut this = Self { model, target, plan, lives, roles: BTreeMap::new(), wirings };
+        let mut this = Self { model, target, plan, lives, roles: BTreeMap::new(), role_configs };
         for name in target.blueprint.roles.keys().chain(model.firewalls.keys()) {
             this.roles.entry(name).or_default();
         }
@@ -156,12 +157,12 @@ impl<'a> Timeline<'a> {
                             self.roles.get(role).and_then(|it| it.generations.get(generation));
                         known.map_or(*generation == 0, |it| follows(it.1))
                     };
-                    let known = self.wirings.contains_key(&config.wiring);
+                    let known = self.role_configs.contains_key(&config.role_config);
                     WellFormed.require(known && config.views.iter().all(published), detail)?;
                 }
                 if *operation == Operation::Promote {
                     let origin =
-                        self.lives[life].placement.origin.as_ref().and_then(|id| at.get(id));
+                        self.lives[life].placement.promoted_from.as_ref().and_then(|id| at.get(id));
                     let origin = origin.map(|&it| &mut self.lives[it]);
                     WellFormed.require(
                         origin.is_some_and(|it| follows(it.last) && it.promote(id)),
@@ -169,7 +170,7 @@ impl<'a> Timeline<'a> {
                     )?;
                 }
                 let life = &mut self.lives[life];
-                let is_any_time = matches!(operation, Operation::Conceal { .. });
+                let is_any_time = matches!(operation, Operation::Unexpose { .. });
                 WellFormed.require(is_any_time || follows(life.promotion), detail)?;
                 WellFormed.require(follows(life.last) && life.advance(id, operation), detail)?;
             }
@@ -241,7 +242,7 @@ impl<'a> Lifecycle<'a> {
             destroy: None,
             demote: None,
             migration: None,
-            is_promoted: before.is_some_and(|it| it.heir.is_some()),
+            is_promoted: before.is_some_and(|it| it.promoted_to.is_some()),
             promotion: None,
             listed: Vec::new(),
             phase,
@@ -273,7 +274,7 @@ impl<'a> Lifecycle<'a> {
                 self.uses.iter_mut().for_each(|it| end(&mut it.interval));
                 Stopped
             }
-            (Operation::Conceal { .. }, phase) => {
+            (Operation::Unexpose { .. }, phase) => {
                 self.exposures.iter_mut().for_each(|it| end(&mut it.1));
                 phase
             }
@@ -293,7 +294,7 @@ impl<'a> Lifecycle<'a> {
                 Destroying
             }
             (Operation::Create | Operation::Promote, Planned | Creating) => {
-                if self.placement.origin.is_some() != (*operation == Operation::Promote) {
+                if self.placement.promoted_from.is_some() != (*operation == Operation::Promote) {
                     return false;
                 }
                 self.create = Some(step);
@@ -306,7 +307,7 @@ impl<'a> Lifecycle<'a> {
                         && config.views.iter().all(not_older)
                 };
                 if !self.uses.last().is_none_or(is_newer)
-                    || (self.build.method.is_baked() && self.phase == Ready)
+                    || (self.build.method.is_immutable() && self.phase == Ready)
                 {
                     return false;
                 }

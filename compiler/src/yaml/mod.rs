@@ -10,7 +10,7 @@ mod parse;
 mod reader;
 
 pub use encoding::decode;
-pub use parse::{LARGEST, parse};
+pub use parse::{MAX_BYTES, parse};
 pub use reader::{Fields, Reader};
 
 use crate::diagnostic::Span;

@@ -11,7 +11,7 @@ use crate::diagnostic::{Diagnostic, Source, Span};
 
 /// The maximum size of a file. For scale, a spec of 110,000 instances in 60,000 roles reaches about
 /// half of this limit and half of `MAX_VALUES`.
-pub const LARGEST: usize = 32 << 20;
+pub const MAX_BYTES: usize = 32 << 20;
 const MAX_VALUES: usize = 3_000_000;
 pub(super) const MAX_TEXT_BYTES: usize = 64 << 20;
 const MAX_DEPTH: usize = 64;
@@ -49,10 +49,10 @@ fn restore_text(node: &mut Node, source: &str) {
 }
 
 pub(super) fn check_size(name: &str, bytes: usize) -> Result<(), Box<Diagnostic>> {
-    if bytes <= LARGEST {
+    if bytes <= MAX_BYTES {
         return Ok(());
     }
-    let message = format!("this file is over {} MiB", LARGEST >> 20);
+    let message = format!("this file is over {} MiB", MAX_BYTES >> 20);
     let mut error =
         Diagnostic::error(&Source::new(name, ""), "too-large", Span::default(), message);
     error.with_help("check that it is the right file, and put large content in a `files` folder");

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use ancor_compiler::blueprint::{Build, Link, Wiring};
+use ancor_compiler::blueprint::{Build, Link, RoleConfig};
 use ancor_compiler::name::{RoleName, SiteName};
 use ancor_compiler::system::{Phase, SystemModel};
 use ancor_compiler::target::{Placement, Target};
@@ -14,14 +14,14 @@ struct Actor<'a> {
     placement: &'a Placement,
     build: &'a Build,
     /// What it has at the start, and what the target gives it.
-    wirings: [Option<&'a Wiring>; 2],
+    role_configs: [Option<&'a RoleConfig>; 2],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Stand {
     phase: u8,
     /// A position in `wirings`.
-    wiring: usize,
+    role_config: usize,
     /// One bit for each actor that its data names.
     names: u32,
 }
@@ -67,22 +67,27 @@ pub fn has_an_order(model: &SystemModel, target: &Target) -> Option<bool> {
     let (mut actors, mut start) = (Vec::new(), Vec::new());
     for (at, instance) in model.instances.values().enumerate() {
         let (placement, config) = (&instance.placement, instance.applied.as_ref());
-        let old = config.map(|it| &*model.wirings[&it.wiring]);
-        let new = (!instance.leaving).then(|| &*target.blueprint.roles[&placement.role].wiring);
+        let old = config.map(|it| &*model.role_configs[&it.role_config]);
+        let new =
+            (!instance.leaving).then(|| &*target.blueprint.roles[&placement.role].role_config);
         let lists = config
             .iter()
             .flat_map(|it| &it.views)
             .filter_map(|(role, &it)| Some(model.views.get(role)?.members_at(it)));
         let names: u32 = lists.flatten().map(|id| 1 << ids.binary_search(&&id).unwrap()).sum();
         let phase = if old.is_some() { READY } else { ABSENT };
-        start.push(Stand { phase, wiring: usize::from(old == new), names: names & !(1 << at) });
-        actors.push(Actor { placement, build: model.build_of(instance), wirings: [old, new] });
+        start.push(Stand {
+            phase,
+            role_config: usize::from(old == new),
+            names: names & !(1 << at),
+        });
+        actors.push(Actor { placement, build: model.build_of(instance), role_configs: [old, new] });
     }
     let leads = [ANY, STRONG, WANTED].map(|which| {
         let mut leads: HashSet<_> =
             actors.iter().map(|it| (&it.placement.role, &it.placement.role)).collect();
         for actor in actors.iter().cycle().take(actors.len() * actors.len()) {
-            let imports = actor.wirings[usize::from(which == WANTED)..]
+            let imports = actor.role_configs[usize::from(which == WANTED)..]
                 .iter()
                 .flatten()
                 .flat_map(|it| &it.imports);
@@ -95,8 +100,11 @@ pub fn has_an_order(model: &SystemModel, target: &Target) -> Option<bool> {
     });
     let problem = Problem { target, actors, start, leads };
 
-    let at_end =
-        |at| Stand { phase: if problem.stays(at) { READY } else { GONE }, wiring: 1, names: 0 };
+    let at_end = |at| Stand {
+        phase: if problem.stays(at) { READY } else { GONE },
+        role_config: 1,
+        names: 0,
+    };
     let end: Vec<_> = problem.all().map(at_end).collect();
     let mut clauses = target.limits.constraints.iter().flat_map(|it| &it.clauses);
     if clauses.any(|clause| problem.margin(clause, &end) < 0) {
@@ -135,7 +143,7 @@ impl Problem<'_> {
     }
 
     fn stays(&self, at: usize) -> bool {
-        self.actors[at].wirings[1].is_some()
+        self.actors[at].role_configs[1].is_some()
     }
 
     fn bits(&self, is_in: impl Fn(usize) -> bool) -> u32 {
@@ -152,13 +160,13 @@ impl Problem<'_> {
     }
 
     fn is_goal(&self, state: &[Stand]) -> bool {
-        let is_done = |at: usize| match self.actors[at].wirings[1] {
+        let is_done = |at: usize| match self.actors[at].role_configs[1] {
             None => state[at].phase == GONE,
-            Some(wiring) => {
+            Some(role_config) => {
                 let names = self.bits(|it| {
-                    it != at && self.stays(it) && wiring.imports.contains_key(self.role(it))
+                    it != at && self.stays(it) && role_config.imports.contains_key(self.role(it))
                 });
-                state[at] == Stand { phase: READY, wiring: 1, names }
+                state[at] == Stand { phase: READY, role_config: 1, names }
             }
         };
         self.all().all(is_done)
@@ -168,8 +176,9 @@ impl Problem<'_> {
         let (stand, role) = (state[at], self.role(at));
         let namers = || self.all().filter(move |&it| state[it].names >> at & 1 == 1);
         let is_cyclic = |user: usize| self.leads(role, self.role(user), ANY);
-        let link =
-            |user: usize| &self.actors[user].wirings[state[user].wiring].unwrap().imports[role];
+        let link = |user: usize| {
+            &self.actors[user].role_configs[state[user].role_config].unwrap().imports[role]
+        };
         let to = |phase, is_allowed: bool| {
             Vec::from_iter(is_allowed.then_some(Stand { phase, ..stand }))
         };
@@ -178,12 +187,12 @@ impl Problem<'_> {
             CREATED => self
                 .data(state, at, 1)
                 .into_iter()
-                .map(|names| Stand { phase: STARTED, wiring: 1, names })
+                .map(|names| Stand { phase: STARTED, role_config: 1, names })
                 .collect(),
             STARTED => {
                 let is_missing = |it: usize| {
                     let is_needed =
-                        || !self.actors[at].wirings[1].unwrap().imports[self.role(it)].weak;
+                        || !self.actors[at].role_configs[1].unwrap().imports[self.role(it)].weak;
                     stand.names >> it & 1 == 1 && state[it].phase < STARTED && is_needed()
                 };
                 to(READY, !self.all().any(is_missing))
@@ -212,19 +221,25 @@ impl Problem<'_> {
                 };
                 let can_restart = namers().all(is_excused) && self.keeps_counts(state, &down, true);
                 if !self.actors[at].build.restarts_on_change() || can_restart {
-                    for wiring in stand.wiring..=usize::from(self.stays(at)) {
-                        moves.extend(self.data(state, at, wiring).into_iter().map(|names| Stand {
-                            wiring,
-                            names,
-                            ..stand
-                        }));
+                    for role_config in stand.role_config..=usize::from(self.stays(at)) {
+                        moves.extend(
+                            self.data(state, at, role_config).into_iter().map(|names| Stand {
+                                role_config,
+                                names,
+                                ..stand
+                            }),
+                        );
                     }
                 }
                 moves
             }
             DRAINED => {
                 let can_stop = namers().all(|it| link(it).weak || state[it].phase != READY);
-                Vec::from_iter(can_stop.then_some(Stand { phase: STOPPED, wiring: 0, names: 0 }))
+                Vec::from_iter(can_stop.then_some(Stand {
+                    phase: STOPPED,
+                    role_config: 0,
+                    names: 0,
+                }))
             }
             STOPPED => to(GONE, namers().next().is_none()),
             _ => Vec::new(),
@@ -232,9 +247,9 @@ impl Problem<'_> {
     }
 
     /// Every set of members that an actor could be given now.
-    fn data(&self, state: &[Stand], at: usize, wiring: usize) -> Vec<u32> {
+    fn data(&self, state: &[Stand], at: usize, role_config: usize) -> Vec<u32> {
         let mut sets = vec![0];
-        for (role, link) in &self.actors[at].wirings[wiring].unwrap().imports {
+        for (role, link) in &self.actors[at].role_configs[role_config].unwrap().imports {
             let lists = self.lists(state, at, role, link);
             sets = sets.iter().flat_map(|set| lists.iter().map(move |list| set | list)).collect();
         }
@@ -242,12 +257,12 @@ impl Problem<'_> {
     }
 
     fn lists(&self, state: &[Stand], at: usize, role: &RoleName, link: &Link) -> Vec<u32> {
-        let required = self.actors[at].build.handling.requires.get(role);
+        let required = self.actors[at].build.options.requires.get(role);
         let suiting = self.bits(|it| {
             let Actor { placement, build, .. } = &self.actors[it];
             placement.role == *role
                 && link.channels.iter().all(|channel| placement.ports.contains_key(channel))
-                && required.is_none_or(|words| words.is_subset(&build.handling.provides))
+                && required.is_none_or(|words| words.is_subset(&build.options.provides))
         });
         let ready = suiting & self.bits(|it| state[it].phase == READY);
         let restarts = ready & self.bits(|it| self.actors[it].build.restarts_on_change());

@@ -2,7 +2,7 @@
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::File;
-use ancor_compiler::resolve::{Setting, Sources, resolve};
+use ancor_compiler::resolve::{ResolveContext, Sources, resolve};
 use insta::assert_snapshot;
 
 use crate::front_end::describe;
@@ -29,9 +29,12 @@ fn choose(spec: &str, runs_puppet: bool, live: Option<&Blueprint>) -> Result<Blu
     let mut sources = Sources::default();
     sources.modules.insert("role/manifests/maria.pp", File::new("class role::maria {}"));
     sources.modules.insert("role/manifests/maria.ancor.yaml", File::new("provides: [mysql, sql]"));
-    let script_sites = (!runs_puppet).then(|| "default".into()).into_iter().collect();
-    let resolved =
-        resolve(&checked(spec), &sources, &Setting { script_sites, live, ..Setting::stateless() });
+    let script_only_sites = (!runs_puppet).then(|| "default".into()).into_iter().collect();
+    let resolved = resolve(
+        &checked(spec),
+        &sources,
+        &ResolveContext { script_only_sites, live, ..ResolveContext::stateless() },
+    );
     resolved.map(|it| it.blueprint).map_err(|errors| describe(spec, &errors))
 }
 

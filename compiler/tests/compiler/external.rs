@@ -2,7 +2,7 @@
 
 use ancor_compiler::lower::{Intent, LowerError};
 use ancor_compiler::requirement::Method;
-use ancor_compiler::resolve::{Setting, Sources, resolve};
+use ancor_compiler::resolve::{ResolveContext, Sources, resolve};
 use insta::assert_snapshot;
 use serde_json::json;
 
@@ -95,7 +95,8 @@ fn an_external_role_is_neither_scaled_nor_replaced() {
 
 #[test]
 fn a_class_need_not_be_here_if_all_its_roles_sites_have_a_master() {
-    let setting = Setting { mastered_sites: ["a".into()].into(), ..Setting::stateless() };
+    let setting =
+        ResolveContext { puppet_master_sites: ["a".into()].into(), ..ResolveContext::stateless() };
     let method = |sites: &str| {
         let spec = checked(&format!("roles: {{ web: {{ sites: [{sites}] }} }}"));
         let resolved = resolve(&spec, &Sources::default(), &setting).ok()?;

@@ -3,7 +3,7 @@
 use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::{ChangeAction, Plan};
 use ancor_compiler::planner::PlanError;
-use ancor_compiler::resolve::{Setting, Sources, resolve};
+use ancor_compiler::resolve::{ResolveContext, Sources, resolve};
 use ancor_compiler::verify::Guarantee;
 use insta::assert_snapshot;
 
@@ -50,7 +50,7 @@ roles:
     let errors = resolve(
         &checked(&SPEC.replace(", position: p", "")),
         &Sources::default(),
-        &Setting::stateless(),
+        &ResolveContext::stateless(),
     );
     assert!(errors.unwrap_err()[0].message.contains("`position`"));
 }
@@ -73,7 +73,7 @@ fn the_old_master_stops_writing_first_and_its_volume_is_set_aside() {
         let masters = data(&world, importer)["imports"]["master"].clone();
         assert_eq!(Vec::from_iter(masters.as_object().unwrap().keys()), [&new.name]);
     }
-    let aside = world.model.volumes.iter().filter(|it| it.1.is_set_aside).map(|it| it.0);
+    let aside = world.model.volumes.iter().filter(|it| it.1.is_retained).map(|it| it.0);
     assert_eq!(Vec::from_iter(aside), [&old.volumes["data"].id]);
     assert_eq!(world.model.volumes.len(), 4);
     let secret = |role| data(&world, role)["exports"]["sql"]["secrets"].clone();

@@ -199,12 +199,12 @@ fn no_change_and_no_crash_loses_a_write_or_attaches_a_volume_twice() {
                     })?,
                 };
                 plan.steps.iter().for_each(|step| meet(step.action.kind()));
-                target.stand_ins.iter().for_each(|_| meet("stand-in"));
+                target.temporary_replicas.iter().for_each(|_| meet("stand-in"));
                 world
                     .model
                     .instances
                     .values()
-                    .filter(|it| it.heir.is_some())
+                    .filter(|it| it.promoted_to.is_some())
                     .for_each(|_| meet("promoted again"));
                 let shown = world.render(&target, &plan);
                 let run = machines.run(&mut world, target, &plan, Vec::into_iter(choices));

@@ -270,13 +270,13 @@ impl<'a> Oracle<'a> {
         let was_ready = self.start.instances[id].phase == Phase::Ready
             || self.steps_of(id, "ready").any(|it| it < drain);
         let own = &self.start.instances[id].placement;
-        let heirs = self
+        let promoted = self
             .target
             .instances
             .iter()
             .filter(|it| (own.is_pooled || own.is_stable) && it.address == own.address);
         was_ready
-            && heirs
+            && promoted
                 .map(|it| &it.id)
                 .chain([id])
                 .any(|id| self.steps_of(id, "ready").any(|it| it > drain))
@@ -295,7 +295,7 @@ impl<'a> Oracle<'a> {
             let is_old = self.start.instances[&importer.placement.id]
                 .configs_in_use()
                 .any(|it| it == config);
-            for (role, link) in &model.wirings[&config.wiring].imports {
+            for (role, link) in &model.role_configs[&config.role_config].imports {
                 let has_lost_access = importer.leaving && importer.failure.is_some();
                 for firewall in
                     self.firewalls(state, role, is_old).into_iter().filter(|_| !has_lost_access)
@@ -351,10 +351,9 @@ impl<'a> Oracle<'a> {
     }
 
     fn suits(&self, importer: &Instance, link: &Link, member: &Instance) -> bool {
-        let required = self.start.build_of(importer).handling.requires.get(&member.placement.role);
+        let required = self.start.build_of(importer).options.requires.get(&member.placement.role);
         link.channels.iter().all(|it| member.placement.ports.contains_key(it))
-            && required
-                .is_none_or(|it| it.is_subset(&self.start.build_of(member).handling.provides))
+            && required.is_none_or(|it| it.is_subset(&self.start.build_of(member).options.provides))
     }
 
     fn may_name(

@@ -23,7 +23,7 @@ roles:
 
 fn values(kept: Value, given: Value) -> Values {
     let [kept, given] = [kept, given].map(|it| serde_json::from_value(it).unwrap());
-    Values { kept, given, are_optional: false }
+    Values { kept, given, allow_missing: false }
 }
 
 fn read(values: &Values) -> Value {
@@ -52,7 +52,7 @@ fn a_kept_value_lasts_until_it_is_unset_or_its_parameter_is_gone() {
 fn a_spec_can_be_checked_without_its_values() {
     let checked = arml::check(
         &Source::new("spec.yaml", SPEC),
-        &Values { are_optional: true, ..Values::default() },
+        &Values { allow_missing: true, ..Values::default() },
     );
     assert!(checked.spec.is_some());
 }

@@ -7,7 +7,7 @@ use ancor_compiler::diagnostic::Source;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::Step;
 use ancor_compiler::planner::PlanError;
-use ancor_compiler::resolve::{Setting, Sources, resolve};
+use ancor_compiler::resolve::{ResolveContext, Sources, resolve};
 use ancor_compiler::secret;
 use insta::assert_snapshot;
 use serde_json::{Value, json};
@@ -103,7 +103,7 @@ fn swapping_a_shared_secret_is_downtime_unless_both_are_accepted_for_a_while() {
         let kept = ["old", "new"].map(|it| (it.into(), secret::marker(it)));
         let values = Values { kept: kept.into(), ..Values::default() };
         let spec = arml::check(&Source::new("spec.yaml", text), &values).spec.unwrap();
-        resolve(&spec, &Sources::default(), &Setting::stateless()).unwrap().blueprint
+        resolve(&spec, &Sources::default(), &ResolveContext::stateless()).unwrap().blueprint
     };
     let mut world = World::new(SPEC);
     world.blueprint = spec("old", "old");
@@ -186,8 +186,11 @@ fn an_implementation_adds_the_secrets_that_its_service_needs() {
     let held =
         ["db", "app", "watcher"].map(|role| secret::references(&data(&world, role)).join(" "));
     assert_eq!(held, ["db/sql/password db/sql/token", "db/sql/password db/sql/token", ""]);
-    let errors =
-        resolve(&crate::world::checked(&spec("sq")), &Sources::default(), &Setting::stateless())
-            .unwrap_err();
+    let errors = resolve(
+        &crate::world::checked(&spec("sq")),
+        &Sources::default(),
+        &ResolveContext::stateless(),
+    )
+    .unwrap_err();
     assert_eq!(errors[0].help.as_deref(), Some("did you mean `sql`?"));
 }

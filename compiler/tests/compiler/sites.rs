@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::Ipv4Addr;
 
 use ancor_compiler::lower::{
-    Exterior, Flavor, ImageNeeds, Intent, LowerError, PoolHost, SiteFacts, Supply, Zone, ZoneRange,
-    full_ranges,
+    Flavor, ImageNeeds, Intent, InternetAccess, LowerError, MachineSource, PoolHost, SiteFacts,
+    Zone, ZoneRange, full_ranges,
 };
 use ancor_compiler::plan::{Action, Operation, Step};
 use ancor_compiler::planner::PlanError;
 use ancor_compiler::requirement::{Needs, Size};
-use ancor_compiler::resolve::{Setting, Sources, resolve};
+use ancor_compiler::resolve::{ResolveContext, Sources, resolve};
 use ancor_compiler::verify::{Guarantee, peak, verify};
 use ipnet::Ipv4Net;
 use proptest::prelude::*;
@@ -30,7 +30,11 @@ fn cloud(name: &str) -> SiteFacts {
     let flavors = [("large", 4, 16), ("small", 1, 2), ("medium", 2, 4)].map(flavor).into();
     let zones = (0..3).map(|nth| Zone::new(format!("z{nth}"), ZoneRange::Eighth(nth))).collect();
     let facts = SiteFacts::new("10.64.0.0/11".parse().unwrap(), 16, name.into());
-    SiteFacts { supply: Supply::Cloud { flavors, zones }, exterior: Exterior::Floating, ..facts }
+    SiteFacts {
+        machine_source: MachineSource::Cloud { flavors, zones },
+        internet_access: InternetAccess::Floating,
+        ..facts
+    }
 }
 
 fn pool(size: u8) -> SiteFacts {
@@ -40,7 +44,7 @@ fn pool(size: u8) -> SiteFacts {
     let facts = SiteFacts::new(Ipv4Net::default(), 0, "pool".into());
     SiteFacts {
         is_existing: true,
-        supply: Supply::Pool { hosts, left_out: String::new() },
+        machine_source: MachineSource::Pool { hosts, left_out: String::new() },
         ..facts
     }
 }
@@ -72,7 +76,7 @@ fn an_instance_gets_the_smallest_flavor_that_fits() {
 #[test]
 fn a_flavor_has_what_the_image_needs_and_a_processor_that_it_is_built_for() {
     let mut facts = cloud("one");
-    let Supply::Cloud { flavors, .. } = &mut facts.supply else { unreachable!() };
+    let MachineSource::Cloud { flavors, .. } = &mut facts.machine_source else { unreachable!() };
     for (flavor, architecture) in flavors.iter_mut().zip(["arm64", "x86_64", "x86_64"]) {
         flavor.architecture = Some(architecture.into());
     }
@@ -198,7 +202,7 @@ roles:
 
 #[test]
 fn an_import_across_sites_has_the_addresses_of_its_route() {
-    let (nat, outer) = (Ipv4Addr::new(198, 51, 100, 1), |planned: Ipv4Addr| {
+    let (nat, floating_ips) = (Ipv4Addr::new(198, 51, 100, 1), |planned: Ipv4Addr| {
         Ipv4Addr::new(203, 0, planned.octets()[2], planned.octets()[3])
     });
     let seen = |edit: &dyn Fn(&mut SiteFacts)| {
@@ -207,7 +211,11 @@ fn an_import_across_sites_has_the_addresses_of_its_route() {
         edit(world.site("a"));
         world.lower(&Intent::Apply)?;
         world.apply(Intent::Apply);
-        world.model.outer.iter_mut().for_each(|(planned, it)| it.address = Some(outer(*planned)));
+        world
+            .model
+            .floating_ips
+            .iter_mut()
+            .for_each(|(planned, it)| it.address = Some(floating_ips(*planned)));
         let [app, db] = ["app", "db"].map(|role| world.instances(role).remove(0));
         let given: Ipv4Addr = serde_json::from_value(
             data(&world, "app")["imports"]["db"][&db.name]["ip_address"].clone(),
@@ -217,7 +225,7 @@ fn an_import_across_sites_has_the_addresses_of_its_route() {
         let firewall =
             world.model.as_seen_at(&db.site, &world.previous.as_ref().unwrap().limits, firewall);
         let name = |it, own| {
-            [(own, "own"), (outer(own), "outer"), (nat, "nat")]
+            [(own, "own"), (floating_ips(own), "outer"), (nat, "nat")]
                 .iter()
                 .find(|pair| pair.0 == it)
                 .unwrap()
@@ -232,8 +240,14 @@ fn an_import_across_sites_has_the_addresses_of_its_route() {
     let names = |edit: &dyn Fn(&mut SiteFacts)| seen(edit).map(|it| (it.0, it.1));
     assert_eq!(names(&|_| {}), Ok(("outer", vec!["outer"])));
     assert_eq!(names(&|it| it.reaches = ["b".into()].into()), Ok(("own", vec!["own"])));
-    assert_eq!(names(&|it| it.exterior = Exterior::Nat(nat)), Ok(("outer", vec!["nat"])));
-    assert!(matches!(names(&|it| it.exterior = Exterior::Closed), Err(LowerError::NoRoute { .. })));
+    assert_eq!(
+        names(&|it| it.internet_access = InternetAccess::Nat(nat)),
+        Ok(("outer", vec!["nat"]))
+    );
+    assert!(matches!(
+        names(&|it| it.internet_access = InternetAccess::Closed),
+        Err(LowerError::NoRoute { .. })
+    ));
 
     let mut world = seen(&|_| {}).unwrap().2;
     world.blueprint = blueprint(&PAIR.replace("sites: b,", "sites: b, is_public: true,"));
@@ -242,23 +256,24 @@ fn an_import_across_sites_has_the_addresses_of_its_route() {
     assert!(matches!(world.lower(&Intent::Apply), Err(LowerError::RouteChanged { .. })));
     world.site("a").reaches.clear();
     world.edit(&PAIR.replace("imports: { db: x },", ""));
-    assert_eq!(world.model.outer.len(), 0);
+    assert_eq!(world.model.floating_ips.len(), 0);
 }
 
 #[test]
 fn user_data_takes_no_hook_no_cycle_and_no_site_but_a_cloud() {
     let spec = PAIR.replace("run: x, reload: x", "user_data: '{{imports}}'");
-    let codes = |spec: &str, setting: &Setting| {
+    let codes = |spec: &str, setting: &ResolveContext| {
         let errors =
             resolve(&checked(spec), &Sources::default(), setting).err().unwrap_or_default();
         Vec::from_iter(errors.iter().map(|it| it.to_string()))
     };
-    let cloudless = Setting { cloudless_sites: ["a".into()].into(), ..Setting::stateless() };
+    let cloudless =
+        ResolveContext { non_cloud_sites: ["a".into()].into(), ..ResolveContext::stateless() };
     assert_eq!(codes(&spec, &cloudless), ["the site `a` cannot run `app`"]);
     let cyclic = spec
         .replace("sites: a,", "exports: { y: { type: single_port, protocol: tcp } },")
         .replace("sites: b,", "imports: { app: { channels: y, weak: true } },");
-    assert!(codes(&cyclic, &Setting::stateless())[0].contains("cannot be in a cycle"));
+    assert!(codes(&cyclic, &ResolveContext::stateless())[0].contains("cannot be in a cycle"));
     for wrong in ["user_data: '{{#if'", "user_data: x, ready: x"] {
         let source = ancor_compiler::diagnostic::Source::new(
             "spec.yaml",
@@ -280,7 +295,7 @@ fn scaling_one_role_needs_the_waiver_to_replace_a_stateful_importer() {
 }
 
 /// The roles in `which` become baked if that makes no cycle. Those at `a` are on a pool.
-fn baked(text: &str, which: u8) -> String {
+fn immutable(text: &str, which: u8) -> String {
     let mut spec: Value = serde_json::from_str(text).unwrap();
     spec["constraints"] = json!([]);
     for name in (0..4).filter(|nth| which >> nth & 1 == 1).map(|nth| format!("r{nth}")) {
@@ -289,7 +304,7 @@ fn baked(text: &str, which: u8) -> String {
         let it = role["implementations"]["it"].take();
         role["implementations"]["it"] = json!({ "user_data": it["run"], "provides": it["provides"], "requires": it["requires"] });
         role["sites"] = json!("b");
-        if resolve(&checked(&edited.to_string()), &Sources::default(), &Setting::stateless())
+        if resolve(&checked(&edited.to_string()), &Sources::default(), &ResolveContext::stateless())
             .is_ok()
         {
             spec = edited;
@@ -313,7 +328,7 @@ fn no_edit_and_no_crash_gives_a_baked_instance_other_data_or_a_host_two_instance
             (world.site("a").reaches, world.site("b").reaches) =
                 (["b".into()].into(), ["a".into()].into());
             for (spec, (choices, resumes)) in specs.iter().zip(rounds) {
-                world.blueprint = blueprint(&baked(&spec.text, which));
+                world.blueprint = blueprint(&immutable(&spec.text, which));
                 if let Err(refusal) = world.lower(&Intent::Apply) {
                     prop_assert!(matches!(refusal, LowerError::NoHost { .. }), "{refusal}");
                     continue;
@@ -325,7 +340,7 @@ fn no_edit_and_no_crash_gives_a_baked_instance_other_data_or_a_host_two_instance
                         world.plan(Intent::Apply)
                     });
                 let (target, plan) = planned.map_err(|it| {
-                    TestCaseError::fail(format!("{it}\n{:#}", baked(&spec.text, which)))
+                    TestCaseError::fail(format!("{it}\n{:#}", immutable(&spec.text, which)))
                 })?;
                 let mut configured = HashSet::new();
                 for step in &plan.steps {
@@ -340,12 +355,16 @@ fn no_edit_and_no_crash_gives_a_baked_instance_other_data_or_a_host_two_instance
                         .iter()
                         .find(|it| it.id == *id)
                         .map(|it| &target.blueprint.roles[&it.role].build);
-                    if role.or(before.map(|it| world.model.build_of(it))).unwrap().method.is_baked()
+                    if role
+                        .or(before.map(|it| world.model.build_of(it)))
+                        .unwrap()
+                        .method
+                        .is_immutable()
                     {
                         let had = before.and_then(|it| it.published.as_ref());
                         prop_assert!(
                             configured.insert(id)
-                                && had.is_none_or(|it| it.wiring == config.wiring)
+                                && had.is_none_or(|it| it.role_config == config.role_config)
                         );
                     }
                 }
@@ -397,7 +416,9 @@ roles:
     let zone = Zone::new("z".into(), ZoneRange::Eighth(0));
     let zones = vec![Zone { private_range: Some(ZoneRange::Eighth(4)), ..zone }];
     let mut facts = cloud("one");
-    let Supply::Cloud { zones: offered, .. } = &mut facts.supply else { unreachable!() };
+    let MachineSource::Cloud { zones: offered, .. } = &mut facts.machine_source else {
+        unreachable!()
+    };
     offered.clone_from(&zones);
     let mut world = world_on(facts, spec);
     let network = *world.previous.as_ref().unwrap().networks.values().next().unwrap();

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation, Plan, Waivers};
-use ancor_compiler::planner::{Scope, relist};
+use ancor_compiler::planner::{Scope, plan_list_update};
 use ancor_compiler::system::{Failure, Faults, Instance};
-use ancor_compiler::verify::{Guarantee, prove_relisting};
+use ancor_compiler::verify::{Guarantee, prove_list_update};
 use proptest::prelude::*;
 
 use crate::oracle::Oracle;
@@ -36,19 +36,19 @@ impl World {
     fn fail(&mut self, ids: impl IntoIterator<Item = InstanceId>) {
         let failure = |id| (id, Failure { why: "planted".into(), remedy: None });
         let failed = ids.into_iter().map(failure).collect();
-        self.model.suffer(&Faults { failed, ..Faults::default() });
+        self.model.apply_faults(&Faults { failed, ..Faults::default() });
     }
 
     fn verdict(&self, plan: &Plan) -> Result<(), Guarantee> {
-        let proof = prove_relisting(&self.model, self.previous.as_ref().unwrap(), plan);
+        let proof = prove_list_update(&self.model, self.previous.as_ref().unwrap(), plan);
         proof.map(drop).map_err(|it| it.guarantee)
     }
 
     #[track_caller]
     fn next_correction(&self) -> Plan {
         let target = self.previous.as_ref().unwrap();
-        let plan = relist(&self.model, target, &Scope::whole());
-        if let Err(violation) = prove_relisting(&self.model, target, &plan) {
+        let plan = plan_list_update(&self.model, target, &Scope::unrestricted());
+        if let Err(violation) = prove_list_update(&self.model, target, &plan) {
             panic!("{violation}\n{}", self.render(target, &plan));
         }
         plan
@@ -177,15 +177,15 @@ fn the_verifier_finds_each_fault_that_is_planted_in_a_restart() {
         delta.remove.push(world.instances("app")[1].id.clone());
     };
     assert_eq!(planted(&drop_another), Err(Guarantee::Availability));
-    let rewire = |plan: &mut Plan| {
+    let reconfigure = |plan: &mut Plan| {
         let Action::Instance { operation: Operation::Configure { config }, .. } =
             &mut last(plan, "configure").action
         else {
             panic!()
         };
-        config.wiring = world.blueprint.roles["db"].wiring.id();
+        config.role_config = world.blueprint.roles["db"].role_config.id();
     };
-    assert_eq!(planted(&rewire), Err(Guarantee::WellFormed));
+    assert_eq!(planted(&reconfigure), Err(Guarantee::WellFormed));
 }
 
 #[test]
@@ -252,7 +252,7 @@ fn a_drain_that_was_interrupted_is_repeated_behind_its_gates() {
     let first = world.next_correction();
     world.run_steps(&first, first.steps.iter().position(|it| it.action.kind() == "stop").unwrap());
     let plan = world.next_correction();
-    let gates = prove_relisting(&world.model, world.previous.as_ref().unwrap(), &plan).unwrap();
+    let gates = prove_list_update(&world.model, world.previous.as_ref().unwrap(), &plan).unwrap();
     for kind in ["drain", "stop"] {
         let step = plan.steps.iter().position(|it| it.action.kind() == kind).unwrap();
         assert!(gates.of(step).iter().any(|it| it.needs_all && it.counts_on.len() == 2), "{kind}");

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use ancor_compiler::arml::{self, Values};
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::diagnostic::Source;
-use ancor_compiler::lower::{Intent, LowerError, Origin, Seed, SiteFacts, Sites, lower};
+use ancor_compiler::lower::{Baseline, Intent, LowerError, Seed, SiteFacts, Sites, lower};
 use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::planner::{self, PlanError};
 use ancor_compiler::requirement::Spec;
-use ancor_compiler::resolve::{Setting, Sources, resolve};
+use ancor_compiler::resolve::{ResolveContext, Sources, resolve};
 use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::target::{Placement, Target};
 use ancor_compiler::verify::verify;
@@ -40,7 +40,7 @@ pub fn checked(spec: &str) -> Spec {
 
 pub fn blueprint(spec: &str) -> Blueprint {
     let sources = Sources { trusts_classes: true, ..Sources::default() };
-    resolve(&checked(spec), &sources, &Setting::stateless()).unwrap().blueprint
+    resolve(&checked(spec), &sources, &ResolveContext::stateless()).unwrap().blueprint
 }
 
 pub struct World {
@@ -88,7 +88,7 @@ impl World {
         };
         lower(
             blueprint,
-            Origin { model, observed: &self.observed, previous, committed, seed, revision },
+            Baseline { model, observed: &self.observed, previous, committed, seed, revision },
             &sites,
             intent,
         )
@@ -139,8 +139,11 @@ impl World {
                 |id| !self.model.instances.contains_key(id) && !self.model.instances.is_empty();
             let mark = if step.action.instance().is_some_and(is_new) { "'" } else { "" };
             let placement = step.action.instance().map(|id| {
-                let wanted =
-                    target.instances.iter().chain(&target.stand_ins).find(|it| it.id == *id);
+                let wanted = target
+                    .instances
+                    .iter()
+                    .chain(&target.temporary_replicas)
+                    .find(|it| it.id == *id);
                 wanted.unwrap_or_else(|| &self.model.instances[id].placement)
             });
             let role = step.action.role().map(ToString::to_string);

@@ -36,12 +36,12 @@ impl Connector for Declared {
             }
             SiteKind::Cloud(options) => {
                 cloud::check_max_backoff()?;
-                let brand = cloud::Brand::new(site, options, owner);
+                let tags = cloud::OwnerTags::new(site, options, owner);
                 let cloud: Box<dyn cloud::Cloud> = match &options.kind {
                     CloudKind::OpenStack(own) => {
-                        Box::new(openstack::OpenStack::new(site, options, own, brand)?)
+                        Box::new(openstack::OpenStack::new(site, options, own, tags)?)
                     }
-                    CloudKind::Ec2(own) => Box::new(ec2::Ec2::new(site, options, own, brand)?),
+                    CloudKind::Ec2(own) => Box::new(ec2::Ec2::new(site, options, own, tags)?),
                 };
                 Arc::new(Arc::new(cloud::Fleet::new(cloud, site, options, owner)))
             }

@@ -21,10 +21,10 @@ pub struct Layout {
     pub network: Option<Ipv4Net>,
     /// One for each machine.
     pub instances: Vec<Standing>,
-    pub walls: BTreeMap<RoleName, Wall>,
+    pub walls: BTreeMap<RoleName, SiteFirewall>,
     pub volumes: BTreeMap<VolumeId, Volume>,
     /// The planned addresses that are to have an outer one.
-    pub outer: BTreeSet<Ipv4Addr>,
+    pub floating_ips: BTreeSet<Ipv4Addr>,
     /// Whether the change in hand goes on without instances that cannot be reached.
     pub is_forced: bool,
     pub is_teardown: bool,
@@ -49,18 +49,18 @@ pub struct Standing {
 pub struct Machine {
     pub placement: Placement,
     pub build: Arc<Build>,
-    pub wall: Wall,
+    pub wall: SiteFirewall,
     /// Its role, or for a replica its master's. Anti-affinity keeps the instances of one family apart.
     pub family: RoleName,
     /// Whether it has an outer address.
-    pub is_outer: bool,
+    pub is_floating_ip: bool,
     /// Those of its volumes that an instance has been ready with.
     pub used_volumes: BTreeSet<VolumeId>,
 }
 
 /// A role's firewall at one site.
 #[derive(Clone, Debug)]
-pub struct Wall {
+pub struct SiteFirewall {
     pub role: RoleName,
     pub network: Ipv4Net,
     /// With the addresses that the site sees.
@@ -98,7 +98,7 @@ pub enum DriftKind {
     Transient,
 }
 
-impl Wall {
+impl SiteFirewall {
     /// `members` are the role's instances at the site.
     pub fn new<'a>(
         model: &SystemModel,
@@ -118,7 +118,7 @@ impl Wall {
             logs_in: false,
         };
         for member in members.filter(|it| it.placement.flavor.is_some()) {
-            wall.logs_in |= !model.build_of(member).method.is_baked();
+            wall.logs_in |= !model.build_of(member).method.is_immutable();
             for port in
                 member.placement.ports.iter().map(|(channel, ports)| (channel.clone(), *ports))
             {
@@ -131,7 +131,7 @@ impl Wall {
     }
 
     /// What a machine behind these admits.
-    pub fn union(walls: &[Wall]) -> Firewall {
+    pub fn union(walls: &[SiteFirewall]) -> Firewall {
         walls.iter().fold(Firewall::default(), |all, it| all.union(&it.firewall))
     }
 }
@@ -144,7 +144,7 @@ impl Layout {
             members.retain(|it| it.placement.site == *site && !it.is_superseded());
             let known = model.firewalls.get(role);
             for &it in &members {
-                let twin = model.twin_of(it);
+                let twin = model.promotion_peer(it);
                 if twin.is_none_or(|twin| twin.precedence() < it.precedence()) {
                     instances.push(Standing {
                         placement: it.placement.clone(),
@@ -162,7 +162,7 @@ impl Layout {
                 let firewall = known.map(|it| it.value.clone()).unwrap_or_default();
                 walls.insert(
                     role.clone(),
-                    Wall::new(model, target, (role, site), firewall, members.into_iter()),
+                    SiteFirewall::new(model, target, (role, site), firewall, members.into_iter()),
                 );
             }
         }
@@ -177,8 +177,8 @@ impl Layout {
             instances,
             walls,
             volumes: volumes.map(|(id, it)| (id.clone(), it.clone())).collect(),
-            outer: model
-                .outer_needed(target)
+            floating_ips: model
+                .needed_floating_ips(target)
                 .into_iter()
                 .filter(|it| it.1.site == *site)
                 .map(|it| it.0)
@@ -188,7 +188,7 @@ impl Layout {
 
     /// The instances that must be running.
     pub fn running(&self) -> impl Iterator<Item = &Standing> {
-        self.instances.iter().filter(|it| match it.build.method.is_baked() {
+        self.instances.iter().filter(|it| match it.build.method.is_immutable() {
             true => (Phase::Started..Phase::Stopping).contains(&it.phase),
             false => (Phase::Created..Phase::Destroying).contains(&it.phase),
         })
@@ -228,6 +228,6 @@ impl Layout {
 
 impl Machine {
     pub fn size_of(&self, key: &str) -> Size {
-        self.build.handling.sizes.get(key).copied().unwrap_or(Size(1))
+        self.build.options.sizes.get(key).copied().unwrap_or(Size(1))
     }
 }

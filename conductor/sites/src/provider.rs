@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use ipnet::Ipv4Net;
 
 use crate::error::{Error, Result};
-use crate::layout::{Drift, Layout, Machine, Wall};
+use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::settings::Site;
 use crate::transport::Transport;
 
@@ -66,7 +66,7 @@ pub trait Provider: Send + Sync {
 
     /// Refuses a plan for which a cloud lacks an image or the quota. `layout` has all that it starts
     /// with and all that it makes.
-    async fn check_room(&self, _layout: &Layout, _plan: &Plan) -> Result<()> {
+    async fn check_quota(&self, _layout: &Layout, _plan: &Plan) -> Result<()> {
         Ok(())
     }
 
@@ -101,7 +101,7 @@ pub trait Provider: Send + Sync {
         Ok(())
     }
 
-    /// What identifies each image that `prepare` or `check_room` has found, by a name for it.
+    /// What identifies each image that `prepare` or `check_quota` has found, by a name for it.
     async fn images(&self) -> BTreeMap<String, String> {
         BTreeMap::new()
     }
@@ -160,12 +160,12 @@ pub trait Provider: Send + Sync {
 
     /// Sets the firewall of one role's instances. Connections that are open stay open. A second
     /// wall is that of the other role on a machine, and is not to change.
-    async fn set_firewall(&self, members: &[Placement], walls: &[Wall]) -> Result<()>;
+    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()>;
 
     /// Leads a public address to the instance.
     async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()>;
 
-    async fn conceal(&self, placement: &Placement, address: Ipv4Addr) -> Result<()>;
+    async fn unexpose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()>;
 
     fn transport(&self, placement: &Placement) -> Box<dyn Transport>;
 

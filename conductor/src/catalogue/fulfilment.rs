@@ -11,12 +11,12 @@ use jiff::Timestamp;
 
 use super::requests::{self, messages};
 use super::templates;
-use crate::change::{self, Change, Edit, Request, Staging, Wish};
+use crate::change::{self, Change, Edit, Request, Staging, Trigger};
 use crate::executor::Controls;
 use crate::source::Assignments;
 use crate::state::Context;
 use crate::state::catalogue::{
-    Actor, Edition, Errand, REQUEST, RequestRecord, RequestState, check_lifetime,
+    Action, Actor, REQUEST, RequestRecord, RequestState, TemplateRecord, check_lifetime,
 };
 use crate::state::record::put;
 use crate::state::secrets;
@@ -40,7 +40,7 @@ pub async fn due_requests(context: &Context) -> Result<Vec<String>> {
 /// One changes at a time, and none once the new version has failed on another or been rolled back there.
 async fn next_follower(
     context: &Context,
-    edition: &Edition,
+    edition: &TemplateRecord,
     requests: Vec<&RequestRecord>,
 ) -> Result<Option<String>> {
     use RequestState::{Deploying, Failed, Ready};
@@ -53,9 +53,9 @@ async fn next_follower(
             _ => continue,
         }
         for earlier in requests.iter().filter(|it| it.followed == latest && it.version == latest) {
-            let (state, outlook) = requests::request_state(context, earlier).await?;
+            let (state, read_model) = requests::request_state(context, earlier).await?;
             if matches!(state, Deploying | Failed)
-                || outlook.is_some_and(|it| earlier.is_overruled(it.environment()))
+                || read_model.is_some_and(|it| earlier.is_overruled(it.environment()))
             {
                 return Ok(None);
             }
@@ -78,22 +78,22 @@ pub async fn fulfil<'c>(
     let edition = catalogue.edition(&record.template);
     let latest = edition.as_ref().ok().map(|it| it.template.version);
     let is_following = edition.as_ref().is_ok_and(|it| record.lags(it));
-    let following = is_following.then(|| Errand::Deploy(record.values.clone()));
-    let Some(errand) = record.granted().cloned().or(following) else { return Ok(None) };
+    let following = is_following.then(|| Action::Deploy(record.values.clone()));
+    let Some(action) = record.granted().cloned().or(following) else { return Ok(None) };
 
     // The template may allow less than it did.
     let longest = edition.as_ref().map_or(&record.lifetime, |it| &it.template.lifetime);
     let lifetime = check_lifetime(&record.lifetime, longest).unwrap_or(longest.clone());
     let has_environment = requests::request_state(context, record).await?.1.is_some();
     let begin = async {
-        let mut change = match &errand {
-            Errand::Deploy(values) if has_environment || record.version.is_none() => {
+        let mut change = match &action {
+            Action::Deploy(values) if has_environment || record.version.is_none() => {
                 stage_deployment(context, record, edition?, values, &lease).await?
             }
             _ if !has_environment => return Ok(None),
-            Errand::Remove => {
-                let wish = Wish::Asked(Request::RemoveEnvironment);
-                change::stage_under(context, id, wish, &Staging::default(), Some(&lease)).await?
+            Action::Remove => {
+                let trigger = Trigger::Asked(Request::RemoveEnvironment);
+                change::stage_under(context, id, trigger, &Staging::default(), Some(&lease)).await?
             }
             _ => return prolong(context, id, &lifetime, false).await.map(|()| None),
         };
@@ -104,7 +104,7 @@ pub async fn fulfil<'c>(
         }
         change.lease = Some(lease);
         change.accept(parallelism, Controls::USUAL_RETRIES).await?;
-        if record.version.is_none() && errand != Errand::Remove {
+        if record.version.is_none() && action != Action::Remove {
             prolong(context, id, &lifetime, true).await?;
         }
         Ok(Some(change))
@@ -117,14 +117,15 @@ pub async fn fulfil<'c>(
         Ok(change) => (change, None),
     };
     let settle = |it: &mut RequestRecord| {
-        it.petition.take_if(|petition| Some(&*petition) == record.petition.as_ref());
+        it.pending_action
+            .take_if(|pending_action| Some(&*pending_action) == record.pending_action.as_ref());
         it.followed = latest.filter(|_| is_following).or(it.followed);
-        match errand {
-            Errand::Deploy(values) if change.is_some() => {
+        match action {
+            Action::Deploy(values) if change.is_some() => {
                 let blueprint = change.as_ref().map(|it| it.revision.target.blueprint.id());
                 (it.values, it.version, it.blueprint) = (values, latest, blueprint);
             }
-            Errand::Remove if error.is_none() && it.version.is_none() => {
+            Action::Remove if error.is_none() && it.version.is_none() => {
                 it.ending = Some(RequestState::Removed)
             }
             _ => {}
@@ -138,7 +139,7 @@ pub async fn fulfil<'c>(
 async fn stage_deployment<'c>(
     context: &'c Context,
     record: &RequestRecord,
-    edition: &Edition,
+    edition: &TemplateRecord,
     values: &Data,
     lease: &Lease,
 ) -> Result<Change<'c>> {
@@ -160,7 +161,7 @@ async fn stage_deployment<'c>(
     let change = change::stage_under(
         context,
         &record.id,
-        Wish::Asked(Request::Spec(edit)),
+        Trigger::Asked(Request::Spec(edit)),
         &staging,
         Some(lease),
     )

@@ -7,13 +7,13 @@ use jiff::Timestamp;
 use lettre::Address;
 
 use super::templates;
-use crate::query::{self, Outlook};
+use crate::query::{self, ReadModel};
 use crate::reconcile::{self, Decision, DecisionKind};
 use crate::source::Assignments;
 use crate::state::Context;
 use crate::state::catalogue::{
-    Actor, Catalogue, Edition, Errand, NewRequest, Petition, REQUEST, RequestAction, RequestRecord,
-    RequestRow, RequestState, check_lifetime, check_text,
+    Action, Actor, Catalogue, NewRequest, PendingAction, REQUEST, RequestAction, RequestRecord,
+    RequestRow, RequestState, TemplateRecord, check_lifetime, check_text,
 };
 use crate::state::record::put;
 use crate::{Error, Result, notify, random};
@@ -79,8 +79,8 @@ pub async fn create_request(
         version: None,
         blueprint: None,
         followed: None,
-        petitions: 1,
-        petition: Some(Petition { errand: Errand::Deploy(values), is_granted }),
+        action_count: 1,
+        pending_action: Some(PendingAction { action: Action::Deploy(values), is_granted }),
         error: None,
         ending: None,
     };
@@ -101,11 +101,11 @@ pub async fn act_on_request(
 ) -> Result<RequestRow> {
     let (lease, catalogue) = templates::hold_catalogue(context).await?;
     let mut record = catalogue.request(id, actor)?.clone();
-    let ((state, outlook), edition) =
+    let ((state, read_model), edition) =
         (request_state(context, &record).await?, catalogue.edition(&record.template));
     let refuse = |why: &str| Err(Error::Refused(format!("{id} {why}").into()));
     let is_trusted = actor.is_operator || edition.as_ref().is_ok_and(|it| !it.template.approval);
-    let was_waiting = record.petition.as_ref().is_some_and(|it| !it.is_granted);
+    let was_waiting = record.pending_action.as_ref().is_some_and(|it| !it.is_granted);
     let mut denial = None;
     match action {
         RequestAction::Approve { .. } | RequestAction::Deny { .. } if !actor.is_operator => {
@@ -115,7 +115,7 @@ pub async fn act_on_request(
         RequestAction::Approve { .. } | RequestAction::Deny { .. } if !was_waiting => {
             return refuse("is not waiting for an approval");
         }
-        RequestAction::Approve { asked: Some(asked) } if asked != record.petitions => {
+        RequestAction::Approve { asked: Some(asked) } if asked != record.action_count => {
             return refuse("now asks for something else. Read it again");
         }
         RequestAction::Approve { .. } if record.version.is_none() && edition.is_err() => {
@@ -124,36 +124,36 @@ pub async fn act_on_request(
             );
         }
         RequestAction::Approve { .. } => {
-            record.petition.iter_mut().for_each(|it| it.is_granted = true)
+            record.pending_action.iter_mut().for_each(|it| it.is_granted = true)
         }
         RequestAction::Deny { reason } => {
             let reason = check_text("the reason", &reason, 500)?;
             let colon = if reason.is_empty() { "" } else { ": " };
             denial = Some(format!("denied by {}{colon}{reason}", actor.name));
-            (record.petition, record.error) = (None, denial.clone());
+            (record.pending_action, record.error) = (None, denial.clone());
             record.ending = record.environment.is_none().then_some(RequestState::Denied);
         }
         RequestAction::Follow { on } => record.follows = on,
         RequestAction::Remove {} if record.environment.is_none() => {
-            (record.petition, record.ending) = (None, Some(RequestState::Removed));
+            (record.pending_action, record.ending) = (None, Some(RequestState::Removed));
         }
         RequestAction::Remove {} => {
-            outlook.iter().try_for_each(|it| it.environment().refuse_if_protected("removed"))?;
-            record.petition(Errand::Remove, true);
+            read_model.iter().try_for_each(|it| it.environment().refuse_if_protected("removed"))?;
+            record.pending_action(Action::Remove, true);
         }
         // What an operator has read is then what the approval is for.
-        _ if record.petition.is_some() => {
+        _ if record.pending_action.is_some() => {
             return refuse("is still waiting for what was last asked. Try again after that");
         }
         RequestAction::Renew {} if record.version.is_none() => {
             return refuse("has no environment yet");
         }
-        RequestAction::Renew {} => record.petition(Errand::Renew, is_trusted),
+        RequestAction::Renew {} => record.pending_action(Action::Renew, is_trusted),
         RequestAction::Upgrade { values } => {
             let edition = edition?;
             let values = requested_values(context, edition, &record.values, values).await?;
             let is_as_granted = edition.equates(&values, &record.values);
-            record.petition(Errand::Deploy(values), is_trusted || is_as_granted);
+            record.pending_action(Action::Deploy(values), is_trusted || is_as_granted);
         }
     }
     context.store.write(&lease, vec![put(REQUEST, record.id.clone(), Some(&record))?]).await?;
@@ -168,16 +168,16 @@ pub async fn act_on_request(
 pub(super) async fn request_state(
     context: &Context,
     record: &RequestRecord,
-) -> Result<(RequestState, Option<Outlook>)> {
-    let is_own = |it: &Outlook| {
+) -> Result<(RequestState, Option<ReadModel>)> {
+    let is_own = |it: &ReadModel| {
         Some(&it.environment().header.id) == record.environment.as_ref()
             && it.environment().latest().is_some()
     };
-    let outlook = match record.environment {
-        Some(_) => query::load_outlooks(context, Some(&record.id)).await?.pop().filter(is_own),
+    let read_model = match record.environment {
+        Some(_) => query::load_read_models(context, Some(&record.id)).await?.pop().filter(is_own),
         None => None,
     };
-    Ok((record.state(outlook.as_ref().map(|it| (it.environment(), it.is_locked()))), outlook))
+    Ok((record.state(read_model.as_ref().map(|it| (it.environment(), it.is_locked()))), read_model))
 }
 
 async fn request_row(
@@ -185,19 +185,19 @@ async fn request_row(
     catalogue: &Catalogue,
     record: &RequestRecord,
 ) -> Result<RequestRow> {
-    let (state, outlook) = request_state(context, record).await?;
+    let (state, read_model) = request_state(context, record).await?;
     let edition = catalogue.edition(&record.template).ok();
     let mut row = record.row(state, edition);
-    if let Some(outlook) = outlook {
-        let environment = outlook.environment();
+    if let Some(read_model) = read_model {
+        let environment = read_model.environment();
         let unfinished = environment.run.as_ref().and_then(|it| it.error.clone());
         row.error = row.error.or(unfinished.filter(|_| state == RequestState::Failed));
         if record.is_overruled(environment) {
             (row.version, row.offered) = (None, edition.map(|it| it.template.version));
         }
         row.expires_at =
-            reconcile::load_terms(context, environment).await?.lifetime.map(|it| it.expires_at);
-        (row.is_deployed, row.endpoints) = (true, outlook.endpoints());
+            reconcile::load_settings(context, environment).await?.lifetime.map(|it| it.expires_at);
+        (row.is_deployed, row.endpoints) = (true, read_model.endpoints());
     }
     Ok(row)
 }
@@ -205,7 +205,7 @@ async fn request_row(
 /// A requester is told what is wrong with a value, and is shown nothing of the spec.
 async fn requested_values(
     context: &Context,
-    edition: &Edition,
+    edition: &TemplateRecord,
     kept: &Data,
     given: Assignments,
 ) -> Result<Data> {

@@ -16,7 +16,7 @@ use super::requests;
 use crate::source::{Assignments, SpecFile};
 use crate::state::Context;
 use crate::state::catalogue::{
-    self, Catalogue, Edition, Published, SPACE, TEMPLATE, Template, Terms,
+    self, Catalogue, Published, SPACE, TEMPLATE, Template, TemplateRecord, Terms,
 };
 use crate::state::record::{FILES, load_files, put, put_files};
 use crate::state::{kinds, secrets};
@@ -49,9 +49,9 @@ pub async fn publish(
     let known = catalogue.editions.get(name);
     // An example passes on nothing but its number.
     let own = known.filter(|it| it.template.published_at.is_some());
-    let mut last = own.cloned().unwrap_or(Edition::blank(name));
+    let mut last = own.cloned().unwrap_or(TemplateRecord::blank(name));
     last.template.version = known.map_or(0, |it| it.template.version);
-    let values = Values { kept: last.fixed.clone(), given: values, are_optional: true };
+    let values = Values { kept: last.fixed.clone(), given: values, allow_missing: true };
     change::check_sites(context, Stateless::new(file, &values, &context.library)?.spec())?;
     let (source, folders) = (file.source(), file.folders()?);
     let fixed = accept_values(context, source, &values).await?;
@@ -64,11 +64,12 @@ pub async fn publish(
         (fixed.keys().cloned().collect(), Some(Timestamp::now()));
     let digests = folders.iter().map(|(name, it)| (name.clone(), it.digest())).collect();
     let text = source.text().into();
-    let mut edition = Edition { template, text, folders: digests, fixed, is_withdrawn: false };
+    let mut edition =
+        TemplateRecord { template, text, folders: digests, fixed, is_withdrawn: false };
     let is_new = (&edition.text, &edition.folders, &edition.fixed)
         != (&last.text, &last.folders, &last.fixed);
     edition.template.version += u64::from(is_new);
-    put_edition(context, &lease, &catalogue, &edition, folders).await?;
+    put_template(context, &lease, &catalogue, &edition, folders).await?;
 
     let unbounded = edition.template.parameters.iter();
     let unbounded = unbounded.filter(|it| {
@@ -92,16 +93,17 @@ pub async fn publish(
 pub async fn withdraw_template(context: &Context, name: &str) -> Result<Template> {
     let (lease, catalogue) = hold_catalogue(context).await?;
     let (text, folders) = Default::default();
-    let gone = Edition { text, folders, is_withdrawn: true, ..catalogue.edition(name)?.clone() };
-    put_edition(context, &lease, &catalogue, &gone, BTreeMap::new()).await.map(|()| gone.template)
+    let gone =
+        TemplateRecord { text, folders, is_withdrawn: true, ..catalogue.edition(name)?.clone() };
+    put_template(context, &lease, &catalogue, &gone, BTreeMap::new()).await.map(|()| gone.template)
 }
 
 /// Also deletes the files that no template has any more.
-async fn put_edition(
+async fn put_template(
     context: &Context,
     lease: &Lease,
     catalogue: &Catalogue,
-    edition: &Edition,
+    edition: &TemplateRecord,
     folders: BTreeMap<String, Bundle>,
 ) -> Result<()> {
     let name = &edition.template.name;
@@ -119,7 +121,7 @@ async fn put_edition(
 
 pub(super) async fn spec_of(
     context: &Context,
-    edition: &Edition,
+    edition: &TemplateRecord,
     text: Option<&str>,
 ) -> Result<SpecFile> {
     let (source, mut folders) = (edition.source(), BTreeMap::new());

@@ -8,7 +8,7 @@ use ancor_store::Lease;
 
 use super::pipeline::Proposal;
 use super::request::replaced_secret;
-use super::{Change, Staging, Wish, stage};
+use super::{Change, Staging, Trigger, stage};
 use crate::event::{Event, StepFailure};
 use crate::executor::Controls;
 use crate::state::environment::Run;
@@ -50,7 +50,7 @@ impl Change<'_> {
             stage::stage_under(
                 self.context,
                 name,
-                Wish::Proposed(back.into()),
+                Trigger::Proposed(back.into()),
                 &staging,
                 Some(lease),
             )

@@ -71,7 +71,8 @@ impl fmt::Display for Name<'_> {
 }
 
 fn names(blueprint: &Blueprint) -> impl Iterator<Item = Name<'_>> {
-    let channels = blueprint.roles.values().flat_map(|it| it.wiring.secrets.values()).flatten();
+    let channels =
+        blueprint.roles.values().flat_map(|it| it.role_config.secrets.values()).flatten();
     channels.flat_map(|(channel, Secrets { owner, names })| {
         names.iter().map(|secret| Name { role: owner.as_str(), channel: channel.as_str(), secret })
     })
@@ -135,7 +136,7 @@ impl<'a> Comparison<'a> {
 
     fn keeps_data(&self, role: &str) -> bool {
         let build = self.target.blueprint.roles.get(role).map(|it| &it.build);
-        build.is_some_and(|it| it.handling.stateful || !it.volumes.is_empty())
+        build.is_some_and(|it| it.options.stateful || !it.volumes.is_empty())
     }
 }
 

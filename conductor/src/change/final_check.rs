@@ -55,14 +55,14 @@ impl Change<'_> {
             let it = &model.instances[id];
             let is_unreachable = check.verdict == Verdict::Unreachable;
             // The plan knew of it and left it alone, and counted on other members or on none.
-            let is_set_aside = known.contains(id)
+            let is_retained = known.contains(id)
                 && !reliance.touches(it)
                 && (is_unreachable || !is_wholesale)
                 && (serving.contains(&it.placement.role)
                     || !reliance.covers(it) && !reliance.is_empty());
             if !outcome.is_done && !is_unreachable {
                 outcome.unhealthy.insert(id.clone(), check.clone());
-            } else if outcome.is_done && !is_set_aside {
+            } else if outcome.is_done && !is_retained {
                 let failure = outcome.add_unhealthy(
                     it,
                     check,
@@ -136,8 +136,11 @@ impl Change<'_> {
         let Some(it) = model.instances.get(id).filter(|it| !it.leaving) else { return false };
         let proven = self.environment.committed.as_ref().map(|it| &it.target.blueprint.roles);
         proven.and_then(|roles| roles.get(&it.placement.role)).is_none_or(|role| {
-            !model.build_of(it).serves_as(&role.build)
-                || it.published.as_ref().is_some_and(|it| model.wirings[&it.wiring] != role.wiring)
+            !model.build_of(it).is_compatible_with(&role.build)
+                || it
+                    .published
+                    .as_ref()
+                    .is_some_and(|it| model.role_configs[&it.role_config] != role.role_config)
         })
     }
 

@@ -8,10 +8,13 @@ use ancor_store::Lease;
 use jiff::Timestamp;
 
 use super::pipeline::{Proposal, scalable};
-use super::{Change, Staging, Wish, stage};
+use super::{Change, Staging, Trigger, stage};
 use crate::event::Event;
 use crate::executor::Controls;
-use crate::reconcile::{self as supervisor, DecisionKind, Memory, Mode, Order, Scene, Standing};
+use crate::reconcile::{
+    self as supervisor, ChangeStatus, DecisionKind, Mode, RoundInput, SupervisorIntent,
+    SupervisorState,
+};
 use crate::runtime::inspector::{Inspection, Inspector};
 use crate::state::Context;
 use crate::state::environment::Run;
@@ -23,10 +26,10 @@ const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
 /// Enough for any failure to be confirmed.
 pub(crate) const MOST_ROUNDS: usize = 3;
 
-pub(super) struct Mending {
+pub(super) struct ManualRepair {
     name: String,
     staging: Staging,
-    memory: Memory,
+    memory: SupervisorState,
     inspector: Inspector,
     /// What was wrong at the last look.
     ailments: Vec<String>,
@@ -48,7 +51,7 @@ pub(super) async fn stage_repair<'c>(
         }
         let proposal = Proposal::interrupting(environment)?;
         let change =
-            stage::stage_under(context, name, Wish::Proposed(proposal.into()), staging, lease)
+            stage::stage_under(context, name, Trigger::Proposed(proposal.into()), staging, lease)
                 .await?;
         // With nothing to repair, only the user can say whether the change is to go on.
         return if change.revision.target.faults.failed.is_empty() {
@@ -58,7 +61,7 @@ pub(super) async fn stage_repair<'c>(
         };
     }
     let (memory, inspector, ailments, obstacles) = Default::default();
-    let mut mending = Mending {
+    let mut manual_repair = ManualRepair {
         name: name.into(),
         staging: staging.clone(),
         memory,
@@ -66,9 +69,9 @@ pub(super) async fn stage_repair<'c>(
         ailments,
         obstacles,
     };
-    let change = match mending.next(context, lease).await? {
+    let change = match manual_repair.next(context, lease).await? {
         Some(change) => change,
-        None if mending.ailments.is_empty() => {
+        None if manual_repair.ailments.is_empty() => {
             // Every instance has just passed its check.
             let nothing = Proposal::from_revision(
                 environment,
@@ -76,15 +79,15 @@ pub(super) async fn stage_repair<'c>(
                 Intent::Repair(Faults::default()),
             );
             let nothing = Proposal { checks: Some(Checks::new()), repairs: None, ..nothing };
-            stage::stage_under(context, name, Wish::Proposed(nothing.into()), staging, lease)
+            stage::stage_under(context, name, Trigger::Proposed(nothing.into()), staging, lease)
                 .await?
         }
-        None => return Err(mending.shortfall()),
+        None => return Err(manual_repair.shortfall()),
     };
-    Ok(Change { mending: Some(mending), ..change })
+    Ok(Change { manual_repair: Some(manual_repair), ..change })
 }
 
-impl Mending {
+impl ManualRepair {
     pub async fn run(
         mut self,
         mut change: Change<'_>,
@@ -131,7 +134,7 @@ impl Mending {
             let staged = stage::stage_under(
                 context,
                 &self.name,
-                Wish::Ordered(&order),
+                Trigger::Ordered(&order),
                 &self.staging,
                 lease,
             )
@@ -154,10 +157,13 @@ impl Mending {
         Ok(None)
     }
 
-    async fn order(&mut self, context: &Context) -> Result<Option<Order>> {
+    async fn order(&mut self, context: &Context) -> Result<Option<SupervisorIntent>> {
         let environment = &snapshot::load(context, &self.name).await?.environment;
-        let standing =
-            if environment.active.is_some() { Standing::Unfinished } else { Standing::Idle };
+        let status = if environment.active.is_some() {
+            ChangeStatus::Unfinished
+        } else {
+            ChangeStatus::Idle
+        };
         let (mode, settings) =
             (Mode::Demanded { force: self.staging.waivers.force }, &context.config.supervisor);
         for round in 0..MOST_ROUNDS {
@@ -165,9 +171,9 @@ impl Mending {
             let Inspection { checks, drift } =
                 self.inspector.inspect(context, environment, false, true).await;
             let (now, checks, drift) = (Timestamp::now(), &checks, drift.as_deref());
-            let scene = Scene {
+            let input = RoundInput {
                 environment,
-                standing,
+                status,
                 checks,
                 drift,
                 mode,
@@ -176,7 +182,7 @@ impl Mending {
                 began: now,
                 now,
             };
-            let outcome = supervisor::decide(&mut self.memory, &scene);
+            let outcome = supervisor::decide(&mut self.memory, &input);
             let given_up = outcome.decisions.iter().filter(|it| it.kind == DecisionKind::GiveUp);
             self.obstacles.extend(given_up.map(|it| format!("for {}, {}", it.subject, it.reason)));
 

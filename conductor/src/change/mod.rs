@@ -19,13 +19,13 @@ mod withdrawal;
 
 pub use environments::{add_environment, protect};
 pub(crate) use manual_repair::MOST_ROUNDS;
-pub(crate) use request::Wish;
+pub(crate) use request::Trigger;
 pub(crate) use request::edit::check_sites;
 pub use request::{Edit, Request, Staging};
 pub(crate) use retry::Retries;
 pub use show_plan::{StoredPlan, show_plan};
 pub use stage::stage;
-pub(crate) use stage::{stage_under, stage_wish};
+pub(crate) use stage::{stage_trigger, stage_under};
 pub use staged::Change;
 pub use takeover::{Orphans, find_orphans, halt, take_over};
 pub use volumes::purge_volume;

@@ -35,9 +35,11 @@ impl Change<'_> {
     ) -> Result<Vec<Write>> {
         let mut batch = Vec::new();
         for (planned, address) in addresses {
-            let Some(outer) = self.environment.model.outer.get_mut(&planned) else { continue };
-            if outer.address.replace(address) != Some(address) {
-                batch.push(self.environment.write_record(&Key::Outer(planned))?);
+            let Some(floating_ips) = self.environment.model.floating_ips.get_mut(&planned) else {
+                continue;
+            };
+            if floating_ips.address.replace(address) != Some(address) {
+                batch.push(self.environment.write_record(&Key::FloatingIp(planned))?);
             }
         }
         Ok(batch)
@@ -52,7 +54,7 @@ impl Change<'_> {
 
     /// Comes after `tidy`.
     pub(super) fn forget_released(&mut self) -> Result<Vec<Write>> {
-        let released = self.environment.model.release_outer(&self.revision.target);
+        let released = self.environment.model.release_floating_ips(&self.revision.target);
         released.iter().map(|key| self.environment.write_record(key)).collect()
     }
 }

@@ -79,10 +79,12 @@ impl Retries {
                 _ if instance.has_served || instance.leaving => return None,
                 _ if *operation == Operation::Migrate => return None,
                 // It is the only copy of the data, and nothing can take its place.
-                _ if instance.placement.origin.is_some() => false,
+                _ if instance.placement.promoted_from.is_some() => false,
                 Operation::Create => true,
                 // Its cloud makes it only now.
-                Operation::Configure { .. } if model.build_of(instance).method.is_baked() => true,
+                Operation::Configure { .. } if model.build_of(instance).method.is_immutable() => {
+                    true
+                }
                 // A rollout takes this as the verdict on what it rolls out.
                 Operation::Ready { .. } if is_rollout => return None,
                 _ => !self.failed.insert(id.clone()) && !is_rollout,

@@ -211,7 +211,7 @@ pub(super) async fn build_effects(
     }
     let mut files = HashMap::new();
     // An instance that is leaving is reconfigured from the files that it was made with.
-    for digest in environment.model.builds.values().filter_map(|it| it.handling.files.as_ref()) {
+    for digest in environment.model.builds.values().filter_map(|it| it.options.files.as_ref()) {
         if !files.contains_key(digest) {
             files.insert(
                 digest.clone(),

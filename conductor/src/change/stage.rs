@@ -8,12 +8,14 @@ use ancor_compiler::target::Purpose;
 use ancor_store::Lease;
 
 use super::pipeline::{self, Planned, Proposal};
-use super::{Change, Request, Staging, Wish, channel_secrets, manual_repair, request, withdrawal};
+use super::{
+    Change, Request, Staging, Trigger, channel_secrets, manual_repair, request, withdrawal,
+};
 use crate::executor::Controls;
 use crate::state::Context;
 use crate::state::environment::{Environment, Revision, check_name};
 use crate::state::health::Checks;
-use crate::state::trace::Aim;
+use crate::state::trace::TracedIntent;
 use crate::state::{kinds, notes, secrets, snapshot};
 use crate::{Error, Result};
 
@@ -28,13 +30,13 @@ pub async fn stage<'c>(
     request: Request<'_>,
     staging: &Staging,
 ) -> Result<Change<'c>> {
-    stage_wish(context, name, Wish::Asked(request), staging).await
+    stage_trigger(context, name, Trigger::Asked(request), staging).await
 }
 
-pub(crate) async fn stage_wish<'c>(
+pub(crate) async fn stage_trigger<'c>(
     context: &'c Context,
     name: &str,
-    wish: Wish<'_>,
+    trigger: Trigger<'_>,
     staging: &Staging,
 ) -> Result<Change<'c>> {
     check_name(name)?;
@@ -43,15 +45,15 @@ pub(crate) async fn stage_wish<'c>(
         Staging { only_plans: true, .. } => Some(context.store.lease(name).await?),
         _ => Some(lease_for_user(context, name).await?),
     };
-    let change = match (wish, &lease) {
-        (Wish::Asked(request), Some(lease)) => {
+    let change = match (trigger, &lease) {
+        (Trigger::Asked(request), Some(lease)) => {
             let stage = || stage_request(context, name, request.clone(), staging, Some(lease));
             stage_past_withdrawals(context, name, lease, &Controls::quiet(), stage).await?
         }
-        (Wish::Asked(request), None) => {
+        (Trigger::Asked(request), None) => {
             stage_request(context, name, request, staging, None).await?
         }
-        (wish, lease) => stage_under(context, name, wish, staging, lease.as_ref()).await?,
+        (trigger, lease) => stage_under(context, name, trigger, staging, lease.as_ref()).await?,
     };
     Ok(Change { lease, ..change })
 }
@@ -83,7 +85,7 @@ async fn stage_request<'c>(
 ) -> Result<Change<'c>> {
     match request {
         Request::Repair => manual_repair::stage_repair(context, name, staging, lease).await,
-        request => stage_under(context, name, Wish::Asked(request), staging, lease).await,
+        request => stage_under(context, name, Trigger::Asked(request), staging, lease).await,
     }
 }
 
@@ -101,9 +103,11 @@ async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
         let is_supervisors = active
             .as_ref()
             .is_some_and(|it| it.cause.is_some() && it.target.purpose != Purpose::Teardown);
-        let is_heir = |it: &Instance| it.placement.origin.is_some() && !it.has_served;
+        let is_being_promoted =
+            |it: &Instance| it.placement.promoted_from.is_some() && !it.has_served;
         let is_replaced = |it: &Instance| it.is_demoted && it.leaving;
-        let fails_over = model.instances.values().any(|it| is_heir(it) || is_replaced(it));
+        let fails_over =
+            model.instances.values().any(|it| is_being_promoted(it) || is_replaced(it));
         let repair = run
             .as_ref()
             .filter(|it| it.error.is_none() && is_supervisors && (has_asked || !fails_over));
@@ -128,20 +132,20 @@ async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
 pub(crate) async fn stage_under<'c>(
     context: &'c Context,
     name: &str,
-    wish: Wish<'_>,
+    trigger: Trigger<'_>,
     staging: &Staging,
     lease: Option<&Lease>,
 ) -> Result<Change<'c>> {
     kinds::refuse_unknown_kinds(context, name).await?;
-    let mut environment = match (context.environment(name).await, &wish) {
-        (Err(Error::NotFound { .. }), Wish::Asked(Request::Spec(_))) => Environment::new(name)?,
-        (Err(Error::NotFound { .. }), Wish::Asked(Request::Planned(file)))
+    let mut environment = match (context.environment(name).await, &trigger) {
+        (Err(Error::NotFound { .. }), Trigger::Asked(Request::Spec(_))) => Environment::new(name)?,
+        (Err(Error::NotFound { .. }), Trigger::Asked(Request::Planned(file)))
             if file.header.revision == 0 =>
         {
             Environment::empty(name, file.header.clone())
         }
         // An environment in which nothing has begun is as good as none.
-        (Ok(mut unused), Wish::Asked(Request::Planned(file)))
+        (Ok(mut unused), Trigger::Asked(Request::Planned(file)))
             if (unused.header.revision, file.header.revision) == (0, 0) =>
         {
             (unused.header.id, unused.header.seed) =
@@ -151,12 +155,12 @@ pub(crate) async fn stage_under<'c>(
         (loaded, _) => loaded?,
     };
 
-    let mut proposal = match wish {
-        Wish::Asked(request) => {
+    let mut proposal = match trigger {
+        Trigger::Asked(request) => {
             request::propose(context, &environment, request, staging, lease).await?
         }
-        Wish::Ordered(order) => Proposal::ordered(&environment, order)?,
-        Wish::Proposed(proposal) => *proposal,
+        Trigger::Ordered(order) => Proposal::ordered(&environment, order)?,
+        Trigger::Proposed(proposal) => *proposal,
     };
     proposal.waivers = std::mem::take(&mut proposal.waivers).union(&staging.waivers);
     if staging.no_refresh {
@@ -178,7 +182,7 @@ pub(crate) async fn stage_under<'c>(
 
     let Proposal {
         site,
-        recipe,
+        spec_source,
         bundles,
         intent,
         reviewed,
@@ -195,7 +199,8 @@ pub(crate) async fn stage_under<'c>(
     if !is_reviewed {
         plan.add_notes(channel_secrets::review(&environment, &target, restore_secrets)?);
     }
-    let revision = Revision { target, recipe, site, providers: live.providers, waivers, cause };
+    let revision =
+        Revision { target, spec_source, site, providers: live.providers, waivers, cause };
     let is_stored = environment.fresh_pending().is_some_and(|it| {
         it.revision.target.instances == revision.target.instances && it.plan.steps == plan.steps
     });
@@ -211,7 +216,7 @@ pub(crate) async fn stage_under<'c>(
         plan.add_notes(["a change is running, and this plan starts from its middle. Plan again once it has ended".into()]);
     }
     Ok(Change {
-        aim: Aim::of(&environment, &intent, &revision.target),
+        aim: TracedIntent::of(&environment, &intent, &revision.target),
         context: context,
         lease: None,
         environment,
@@ -226,6 +231,6 @@ pub(crate) async fn stage_under<'c>(
         is_reviewed,
         supersedes_pending,
         is_accepted: false,
-        mending: None,
+        manual_repair: None,
     })
 }

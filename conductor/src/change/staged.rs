@@ -16,17 +16,17 @@ use ancor_store::{Lease, Write};
 use jiff::Timestamp;
 
 use super::channel_secrets;
-use super::manual_repair::Mending;
+use super::manual_repair::ManualRepair;
 use super::pipeline::{self, Connections, Repairs, started_volumes};
 use crate::executor::{Controls, VerifiedPlan};
 use crate::plan_report::PlanReport;
 use crate::state::Context;
 use crate::state::environment::{
-    ACTIVE, COMMITTED, Environment, PENDING, Pending, RUN, Remains, Revision, TASK,
+    ACTIVE, COMMITTED, Environment, PENDING, Pending, RUN, Revision, TASK, Tombstone,
 };
 use crate::state::plan_file::PlanFile;
 use crate::state::record::{FILES, put, put_files};
-use crate::state::trace::{self, Aim, Head};
+use crate::state::trace::{self, Head, TracedIntent};
 use crate::state::vault::Vault;
 use crate::state::{history, secrets};
 use crate::{Error, Result};
@@ -55,9 +55,9 @@ pub struct Change<'a> {
     /// Whether it is the active change already.
     pub(super) is_accepted: bool,
     /// Set for a repair on demand, which goes on with further plans.
-    pub(super) mending: Option<Mending>,
+    pub(super) manual_repair: Option<ManualRepair>,
     /// Until it has a trace, unless it goes on with that of an unfinished change.
-    pub(super) aim: Option<Aim>,
+    pub(super) aim: Option<TracedIntent>,
 }
 
 impl Change<'_> {
@@ -126,8 +126,8 @@ impl Change<'_> {
     /// Runs it to its end, or as far as it goes. A later `Request::Commit` goes on from there.
     pub async fn run(mut self, controls: &Controls<'_>) -> Result<()> {
         let lease = self.take_lease()?;
-        match self.mending.take() {
-            Some(mending) => mending.run(self, &lease, controls).await,
+        match self.manual_repair.take() {
+            Some(manual_repair) => manual_repair.run(self, &lease, controls).await,
             None => {
                 let outcome = self.run_under(&lease, controls).await;
                 self.roll_back_if_asked(outcome, &lease, controls).await
@@ -146,9 +146,9 @@ impl Change<'_> {
             self.run_accepted(lease, controls).await
         } else if self.is_pointless() {
             // A cloud's rules and jump host follow from ancor.yaml too, and may have drifted.
-            let addresses = lease.tenure.clone().during(self.reserve()).await?;
+            let addresses = lease.deadline.clone().during(self.reserve()).await?;
             let mut batch = self.note_reserved(addresses)?;
-            lease.tenure.clone().during(self.tidy()).await?;
+            lease.deadline.clone().during(self.tidy()).await?;
             batch.extend(self.forget_released()?);
             batch.extend(self.supersedes_pending.then_some(Write::DeleteKind(PENDING)));
             self.context.store.write(lease, batch).await?;
@@ -161,8 +161,9 @@ impl Change<'_> {
 
     /// Whether it would leave even the record of the environment as it is.
     pub(super) fn is_pointless(&self) -> bool {
-        let kept =
-            |it: &Revision| it.recipe.as_ref().map(|it| (it.values.clone(), it.library.clone()));
+        let kept = |it: &Revision| {
+            it.spec_source.as_ref().map(|it| (it.values.clone(), it.library.clone()))
+        };
         let is_remembered = |it: &Revision| {
             it.target.scaled == self.revision.target.scaled && kept(it) == kept(&self.revision)
         };
@@ -183,8 +184,8 @@ impl Change<'_> {
             _ => None,
         });
         let created: HashSet<_> = created.collect();
-        let Target { instances, stand_ins, .. } = &self.revision.target;
-        instances.iter().chain(stand_ins).filter(move |it| created.contains(&it.id))
+        let Target { instances, temporary_replicas, .. } = &self.revision.target;
+        instances.iter().chain(temporary_replicas).filter(move |it| created.contains(&it.id))
     }
 
     /// The providers of the sites where it creates instances.
@@ -195,14 +196,14 @@ impl Change<'_> {
 
     /// Makes this the active change.
     pub(super) async fn begin(&mut self, lease: &Lease) -> Result<()> {
-        let _room = self.hold_room().await?;
+        let _room = self.hold_capacity().await?;
         let batch = self.beginning().await?;
         Ok(self.context.store.write(lease, batch).await?)
     }
 
     /// Another environment may have taken room at a site since this was planned. None can while the
     /// lease that this returns is held, and by then this change's instances are in the store for it to count.
-    async fn hold_room(&mut self) -> Result<Option<Lease>> {
+    async fn hold_capacity(&mut self) -> Result<Option<Lease>> {
         let (context, creates) = (self.context, self.created().next().is_some());
         let target = &mut self.revision.target;
         let planned = target.limits.capacity.clone();
@@ -241,19 +242,20 @@ impl Change<'_> {
             environment.header.changed_at = environment.header.revision;
         }
         if self.revision.target.purpose == Purpose::Teardown && environment.latest().is_some() {
-            let recipe = environment
+            let spec_source = environment
                 .active
                 .iter()
                 .chain(&environment.committed)
-                .find_map(|it| it.recipe.as_ref());
-            let values = recipe.map(|it| &it.values).or(environment
+                .find_map(|it| it.spec_source.as_ref());
+            let values = spec_source.map(|it| &it.values).or(environment
                 .header
-                .remains
+                .tombstone
                 .as_ref()
                 .map(|it| &it.values));
             let mut values = values.cloned().unwrap_or_default();
             values.retain(|_, value| secret::reference(value).is_some());
-            environment.header.remains = Some(Remains { site: self.revision.site.clone(), values });
+            environment.header.tombstone =
+                Some(Tombstone { site: self.revision.site.clone(), values });
         }
         if environment.model.networks.is_empty() && environment.model.volumes.is_empty() {
             environment.header.home =
@@ -296,12 +298,12 @@ impl Change<'_> {
     /// Makes this the committed change.
     pub(super) async fn conclude(&mut self, counts: [usize; 3]) -> Result<Vec<Write>> {
         if self.revision.target.purpose == Purpose::Teardown {
-            return self.environment.write_remains();
+            return self.environment.write_tombstone();
         }
         let environment = &mut self.environment;
         let marks = channel_secrets::mark_replaced(environment, &self.revision.target)?;
         environment.committed = environment.active.take();
-        environment.header.remains = None;
+        environment.header.tombstone = None;
         let mut batch = vec![
             environment.write_header()?,
             put(COMMITTED, String::new(), Some(&self.revision))?,
@@ -342,7 +344,7 @@ impl Change<'_> {
         let Environment { name, model, committed, active, pending, .. } = &self.environment;
         let revisions = committed.iter().chain(active).chain(pending.iter().map(|it| &it.revision));
         let mut needed: HashSet<_> = revisions.flat_map(Revision::files).collect();
-        needed.extend(model.builds.values().filter_map(|build| build.handling.files.as_ref()));
+        needed.extend(model.builds.values().filter_map(|build| build.options.files.as_ref()));
         needed.extend(history.iter().flat_map(|entry| &entry.files));
         needed.extend(traces.iter().flat_map(trace::Head::contents));
 

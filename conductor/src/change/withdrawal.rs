@@ -12,7 +12,7 @@ use super::takeover::with_stored_halt;
 use super::{Change, pipeline, run};
 use crate::event::Event;
 use crate::executor::{self, Controls, Effects, Withdrawal};
-use crate::reconcile::Order;
+use crate::reconcile::SupervisorIntent;
 use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::health::{Check, Checks, Verdict};
@@ -57,7 +57,7 @@ impl Change<'_> {
         controls: &Controls<'_>,
         work: impl Future<Output = Result<T>>,
     ) -> Result<(T, Checks)> {
-        let (name, work) = (&self.environment.name, Box::pin(lease.tenure.clone().during(work)));
+        let (name, work) = (&self.environment.name, Box::pin(lease.deadline.clone().during(work)));
         let (done, withdrawn) =
             withdrawing_during(self.context, name, lease, controls, work).await?;
         Ok((done?, withdrawn))
@@ -99,7 +99,11 @@ impl Change<'_> {
 }
 
 /// Asks whichever process runs the change to withdraw the order's instances.
-pub(crate) async fn ask_to_withdraw(context: &Context, name: &str, order: &Order) -> Result<()> {
+pub(crate) async fn ask_to_withdraw(
+    context: &Context,
+    name: &str,
+    order: &SupervisorIntent,
+) -> Result<()> {
     notes::ask_to_withdraw(context.store(), name, &failed(order).into_keys().collect()).await
 }
 
@@ -108,7 +112,7 @@ pub(crate) async fn ask_to_withdraw(context: &Context, name: &str, order: &Order
 pub(crate) async fn stage_withdrawal<'c>(
     context: &'c Context,
     name: &str,
-    order: &Order,
+    order: &SupervisorIntent,
 ) -> Result<StagedWithdrawal<'c>> {
     let note = put(notes::WITHDRAWING, String::new(), Some(&(order.revision + 1)))?;
     context.store.note(&notes::space(name), vec![note]).await?;
@@ -129,7 +133,7 @@ async fn end_withdrawal(context: &Context, name: &str, revision: u64) -> Result<
 async fn take_for_withdrawal<'c>(
     context: &'c Context,
     name: &str,
-    order: &Order,
+    order: &SupervisorIntent,
 ) -> Result<StagedWithdrawal<'c>> {
     let lease = context.store.lease(name).await?;
     kinds::refuse_unknown_kinds(context, name).await?;
@@ -234,7 +238,7 @@ fn run_id(revision: u64) -> String {
 }
 
 /// The checks of the instances that an order names. The supervisor has confirmed that each has failed.
-fn failed(order: &Order) -> Checks {
+fn failed(order: &SupervisorIntent) -> Checks {
     let Intent::Repair(faults) = &order.intent else { return Checks::new() };
     faults
         .failed

@@ -124,7 +124,9 @@ impl Links {
                 let share_a_count = (own.role == other.role && a.counts[0] * b.counts[0] < 0)
                     || !a.constraints.is_disjoint(&b.constraints);
                 own.machine() == other.machine()
-                    || own.holdings().any(|it| other.holdings().any(|held| held == it))
+                    || own
+                        .exclusive_resources()
+                        .any(|it| other.exclusive_resources().any(|held| held == it))
                     || (own.public_address.is_some() && own.public_address == other.public_address)
                     || (is_judged && share_a_count)
                     || (self.notices(a, b) && self.looks_at(&own.role, &other.role))
@@ -204,7 +206,7 @@ pub(super) fn to_try(
 fn imports(model: &SystemModel, target: &Target) -> HashSet<(RoleName, RoleName)> {
     let mut pairs = HashSet::new();
     for (name, role) in &target.blueprint.roles {
-        pairs.extend(role.wiring.imports.keys().map(|it| (name.clone(), it.clone())));
+        pairs.extend(role.role_config.imports.keys().map(|it| (name.clone(), it.clone())));
     }
     for instance in model.instances.values() {
         let exporters = instance.configs_in_use().flat_map(|it| it.views.keys());

@@ -13,10 +13,10 @@ use super::links::{Hooks, Links};
 use super::scratch::{Lab, NAME, Scratch, Trouble};
 use super::script::{Cue, Script};
 use super::{Exploration, Finding, combinations, orders};
-use crate::change::{Edit, Request, Wish};
+use crate::change::{Edit, Request, Trigger};
 use crate::config::Config;
 use crate::event::Event;
-use crate::executor::{Controls, Pilot};
+use crate::executor::{Controls, StepController};
 use crate::source::{Assignments, SpecFile};
 use crate::state::trace::{Label, Outcome, Trace};
 use crate::stateless::{Rehearsal, Stateless};
@@ -96,7 +96,7 @@ impl Live<'_> {
             live: self,
             lab,
             config: lab.setting(&[first.spec(), second.spec()], self.site, self.allows_external)?,
-            controls: &Controls { observer: quiet, pilot: None, ..controls.clone() },
+            controls: &Controls { observer: quiet, controller: None, ..controls.clone() },
             waivers: revision.waivers.clone(),
             values,
         };
@@ -251,17 +251,18 @@ impl Search<'_> {
             }
             let revision = scratch.next_revision().await;
             let request = Request::Spec(Edit { values, replace_spec: true, ..Edit::of(file) });
-            let pilot = script.as_ref().map(|it| it as &dyn Pilot);
-            let retries = if pilot.is_some() { Controls::USUAL_RETRIES } else { 0 };
-            let controls = Controls { pilot, retries, ..self.controls.clone() };
-            let mut is_done = scratch.run(Wish::Asked(request), &self.waivers, &controls).await?;
+            let controller = script.as_ref().map(|it| it as &dyn StepController);
+            let retries = if controller.is_some() { Controls::USUAL_RETRIES } else { 0 };
+            let controls = Controls { controller, retries, ..self.controls.clone() };
+            let mut is_done =
+                scratch.run(Trigger::Asked(request), &self.waivers, &controls).await?;
             // After a crash, the faults that are left come in the commit that goes on.
             for _ in 1..live.faults {
                 if !is_done
                     && script.as_ref().is_some_and(|it| it.has_struck() && it.upcoming().is_some())
                 {
                     is_done = scratch
-                        .run(Wish::Asked(Request::Commit), &self.waivers, &controls)
+                        .run(Trigger::Asked(Request::Commit), &self.waivers, &controls)
                         .await
                         .unwrap_or(false);
                 }

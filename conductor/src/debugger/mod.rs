@@ -1,7 +1,7 @@
 //! Running a change in orders that its timing would seldom give, and with faults.
 //!
 //! A simulation drives the executor's core, and a live run the whole executor, as its
-//! [`Pilot`](crate::executor::Pilot). Neither opens the user's store.
+//! [`StepController`](crate::executor::Pilot). Neither opens the user's store.
 
 mod links;
 mod live;
@@ -87,7 +87,7 @@ impl Exploration {
 fn is_replaceable(blueprint: &Blueprint, instance: &Instance) -> bool {
     let own = &instance.placement;
     blueprint.roles.get(&own.role).is_none_or(|role| {
-        let has_only_copy = role.build.handling.stateful
+        let has_only_copy = role.build.options.stateful
             && own.volumes.is_empty()
             && !blueprint.is_replica(&own.role);
         !has_only_copy && role.policy.repair.actions.contains(&Remedy::Replace)

@@ -9,9 +9,9 @@ use serde::Serialize;
 use super::Script;
 use super::scratch::{Lab, NAME, Scratch};
 use crate::change::pipeline::{Proposal, scalable};
-use crate::change::{Edit, Request, Wish};
+use crate::change::{Edit, Request, Trigger};
 use crate::event::{Event, StepFailure};
-use crate::executor::{Controls, Pilot};
+use crate::executor::{Controls, StepController};
 use crate::source::{Assignments, SpecFile};
 use crate::state::environment::Environment;
 use crate::state::trace::{Inputs, Outcome, Trace};
@@ -56,7 +56,7 @@ impl Replay<'_> {
         let (from, to) =
             (head.from.as_ref().map(copy).transpose()?, head.to.as_ref().map(copy).transpose()?);
         let to = self.spec.or(to.as_ref());
-        let optional = Values { are_optional: true, ..Values::default() };
+        let optional = Values { allow_missing: true, ..Values::default() };
         let specs = from.iter().chain(to).map(|it| Ok(it.check(&optional)?.spec));
         let specs = specs.collect::<Result<Vec<_>>>()?;
         // What a cloud or a pool ran may need a whole machine.
@@ -86,18 +86,18 @@ impl Replay<'_> {
                 scratch.deploy(file, &self.values_for(inputs, file)).await?;
                 for (role, &count) in &inputs.scaled {
                     let (role, count) = (role.as_str(), Some(count));
-                    scratch.prepare(Wish::Asked(Request::Scale { role, count })).await?;
+                    scratch.prepare(Trigger::Asked(Request::Scale { role, count })).await?;
                 }
             }
             let revision = scratch.next_revision().await;
             let environment =
                 scratch.context.environment(NAME).await.or_else(|_| Environment::new(NAME))?;
             let mut is_done =
-                scratch.run(self.wish(&environment, to)?, &head.waivers, controls).await?;
+                scratch.run(self.trigger(&environment, to)?, &head.waivers, controls).await?;
             let mut plans = trace.steps.last().map_or(0, |it| it.plan).min(trace.steps.len());
             while !is_done && plans > 1 && script.upcoming().is_some() && !controls.is_halted() {
                 is_done =
-                    scratch.run(Wish::Asked(Request::Commit), &head.waivers, controls).await?;
+                    scratch.run(Trigger::Asked(Request::Commit), &head.waivers, controls).await?;
                 plans -= 1;
             }
             (replayed.departures, replayed.failures) = (script.departures(), scratch.failures());
@@ -112,7 +112,8 @@ impl Replay<'_> {
                 replayed.differences.push(format!("the image of `{name}` is not the trace's"));
                 replayed.differences.last().into_iter().for_each(|it| say(it));
             }
-            let was_left = controls.pilot.is_some_and(Pilot::has_left) && !script.has_left();
+            let was_left =
+                controls.controller.is_some_and(StepController::has_left) && !script.has_left();
             if !was_left {
                 replayed.finding = scratch.trouble(&own, is_done).await?.map(|it| it.summary);
                 replayed.is_reproduced = self.is_reproduced(&own, replayed.finding.is_some());
@@ -123,11 +124,15 @@ impl Replay<'_> {
         Ok(replayed)
     }
 
-    fn wish<'a>(&self, environment: &Environment, to: Option<&'a SpecFile>) -> Result<Wish<'a>> {
+    fn trigger<'a>(
+        &self,
+        environment: &Environment,
+        to: Option<&'a SpecFile>,
+    ) -> Result<Trigger<'a>> {
         let head = &self.trace.head;
         Ok(match (head.aim.intent(&environment.model), head.to.as_ref().zip(to)) {
             (None, Some((inputs, file))) => {
-                let kept = environment.latest().and_then(|it| it.recipe.as_ref());
+                let kept = environment.latest().and_then(|it| it.spec_source.as_ref());
                 let mut values = self.values_for(inputs, file);
                 let declared = file.parameters();
                 for name in kept
@@ -137,7 +142,7 @@ impl Replay<'_> {
                 {
                     values.entry(name.clone()).or_default();
                 }
-                Wish::Asked(Request::Spec(Edit { values, replace_spec: true, ..Edit::of(file) }))
+                Trigger::Asked(Request::Spec(Edit { values, replace_spec: true, ..Edit::of(file) }))
             }
             (None, None) => {
                 return Err(Error::Malformed("the trace has no spec. Write it again".into()));
@@ -149,7 +154,7 @@ impl Replay<'_> {
             }
             (Some(intent), to) => {
                 let revision = to.map(|_| scalable(environment)).transpose()?;
-                Wish::Proposed(Proposal::from_revision(environment, revision, intent).into())
+                Trigger::Proposed(Proposal::from_revision(environment, revision, intent).into())
             }
         })
     }
@@ -186,7 +191,7 @@ impl Replay<'_> {
             let spec = Stateless::new(file, &Values { given, ..Values::default() }, &lab.library)?;
             Ok::<_, Error>(
                 recorded
-                    .differences(&Inputs::new(&spec.recipe(), &spec.resolved.blueprint).0)
+                    .differences(&Inputs::new(&spec.spec_source(), &spec.resolved.blueprint).0)
                     .join(", "),
             )
         };

@@ -11,13 +11,13 @@ use std::time::Duration;
 use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::requirement::{Method, Spec};
-use ancor_compiler::resolve::Setting;
+use ancor_compiler::resolve::ResolveContext;
 use ancor_sites::connector::Declared;
 use ancor_sites::files;
 use ancor_sites::settings::{Site, SiteKind};
 use ancor_store::LockFile;
 
-use crate::change::{self, Edit, Request, Staging, Wish};
+use crate::change::{self, Edit, Request, Staging, Trigger};
 use crate::config::Config;
 use crate::event::{Event, StepFailure};
 use crate::executor::{Controls, INJECTED};
@@ -76,8 +76,11 @@ impl Lab {
         let mut names: BTreeSet<_> = named.cloned().collect();
         let fits_local = || {
             let all: BTreeSet<_> = names.iter().cloned().chain(["default".into()]).collect();
-            let setting =
-                Setting { script_sites: all.clone(), cloudless_sites: all, ..Setting::stateless() };
+            let setting = ResolveContext {
+                script_only_sites: all.clone(),
+                non_cloud_sites: all,
+                ..ResolveContext::stateless()
+            };
             specs.iter().all(|it| setting.can_run(it))
         };
         let is_here = |it: &&Site| matches!(it.kind, SiteKind::Local | SiteKind::Docker(_));
@@ -204,10 +207,10 @@ impl Scratch<'_> {
     /// Deploys what a change starts from, at its own pace.
     pub async fn deploy(&self, file: &SpecFile, values: &Assignments) -> Result<()> {
         let request = Request::Spec(Edit { values: values.clone(), ..Edit::of(file) });
-        self.prepare(Wish::Asked(request)).await
+        self.prepare(Trigger::Asked(request)).await
     }
 
-    pub async fn prepare(&self, wish: Wish<'_>) -> Result<()> {
+    pub async fn prepare(&self, trigger: Trigger<'_>) -> Result<()> {
         let observer = &|event: Event| {
             if let Event::Preparing(_) = event {
                 (self.controls.observer)(event);
@@ -215,15 +218,15 @@ impl Scratch<'_> {
         };
         let controls = Controls {
             observer,
-            pilot: None,
+            controller: None,
             retries: Controls::USUAL_RETRIES,
             ..self.controls.clone()
         };
         let waivers = Waivers { any_downtime: true, ..Waivers::default() };
-        let change = change::stage_wish(
+        let change = change::stage_trigger(
             &self.context,
             NAME,
-            wish,
+            trigger,
             &Staging { waivers, ..Staging::default() },
         )
         .await?;
@@ -239,7 +242,7 @@ impl Scratch<'_> {
     /// Says whether it has run to its end.
     pub async fn run(
         &self,
-        wish: Wish<'_>,
+        trigger: Trigger<'_>,
         waivers: &Waivers,
         controls: &Controls<'_>,
     ) -> Result<bool> {
@@ -255,7 +258,7 @@ impl Scratch<'_> {
             (controls.observer)(event);
         };
         let staging = Staging { waivers: waivers.clone(), ..Staging::default() };
-        let change = change::stage_wish(&self.context, NAME, wish, &staging).await?;
+        let change = change::stage_trigger(&self.context, NAME, trigger, &staging).await?;
         match change.run(&Controls { observer, ..controls.clone() }).await {
             Err(Error::Unfinished { .. }) => Ok(false),
             // The caller checks the instances itself.
@@ -294,7 +297,7 @@ impl Scratch<'_> {
 
     /// Returns why they have not made it whole.
     async fn mend(&self) -> Result<Option<String>> {
-        let (controls, mut why) = (Controls { pilot: None, ..self.controls.clone() }, None);
+        let (controls, mut why) = (Controls { controller: None, ..self.controls.clone() }, None);
         for round in 0..MOST_ROUNDS {
             let waivers = Waivers {
                 any_downtime: round > 0,
@@ -303,7 +306,7 @@ impl Scratch<'_> {
             };
             for request in [Request::Commit, Request::Repair] {
                 let is_repair = matches!(request, Request::Repair);
-                let failure = match self.run(Wish::Asked(request), &waivers, &controls).await {
+                let failure = match self.run(Trigger::Asked(request), &waivers, &controls).await {
                     Ok(true) => self.ailment().await?,
                     Ok(false) => Some(
                         self.failures().last().map_or("it was halted".into(), ToString::to_string),

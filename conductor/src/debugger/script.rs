@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ancor_compiler::plan::StepId;
 use async_trait::async_trait;
 
-use crate::executor::{INJECTED, Move, Pilot, Position, Status};
+use crate::executor::{INJECTED, Move, Position, Status, StepController};
 use crate::state::trace::{Entry, Label, Outcome, Trace};
 
 /// Steps run one at a time. One that takes much longer than it is known to may be waiting for a later
@@ -122,7 +122,7 @@ impl Script {
 }
 
 #[async_trait]
-impl Pilot for Script {
+impl StepController for Script {
     async fn choose(&self, position: &Position<'_>) -> Move {
         if position.is_first {
             self.turn_page();

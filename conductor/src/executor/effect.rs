@@ -11,7 +11,7 @@ use ancor_compiler::plan::{Action, Operation, Reason, Step};
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::{Firewall, Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
-use ancor_sites::layout::{Machine, Wall};
+use ancor_sites::layout::{Machine, SiteFirewall};
 use ancor_sites::provider::{Provider, Providers};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -121,7 +121,7 @@ impl Effects {
             // that is being promoted, which has those of two roles.
             let (may_fail, twin, site) = (
                 (self.force || it.failure.is_some()) && it.leaving,
-                model.twin_of(it),
+                model.promotion_peer(it),
                 &it.placement.site,
             );
             let alone = (may_fail || twin.is_some()).then_some(&it.placement.id);
@@ -146,16 +146,21 @@ impl Effects {
     }
 
     /// That of an instance's role at its site, as the model has it.
-    fn wall(&self, model: &SystemModel, instance: &Instance) -> Wall {
+    fn wall(&self, model: &SystemModel, instance: &Instance) -> SiteFirewall {
         let known = model.firewalls.get(&instance.placement.role);
         self.wall_with(model, instance, known.map(|it| it.value.clone()).unwrap_or_default())
     }
 
-    fn wall_with(&self, model: &SystemModel, instance: &Instance, firewall: Firewall) -> Wall {
+    fn wall_with(
+        &self,
+        model: &SystemModel,
+        instance: &Instance,
+        firewall: Firewall,
+    ) -> SiteFirewall {
         let (own, is_on_cloud) = (&instance.placement, instance.placement.flavor.is_some());
         let members = self.members_of(model, &own.role).take_while(|_| is_on_cloud);
         let members = members.filter(|it| it.placement.site == own.site);
-        Wall::new(model, &self.target, (&own.role, &own.site), firewall, members)
+        SiteFirewall::new(model, &self.target, (&own.role, &own.site), firewall, members)
     }
 
     /// `None` for an external member, and for one whose name another has taken.
@@ -174,9 +179,10 @@ impl Effects {
             return Ok(None);
         }
         let build = model.build_of(instance);
-        let files = build.handling.files.as_ref().and_then(|digest| self.files.get(digest));
+        let files = build.options.files.as_ref().and_then(|digest| self.files.get(digest));
         let master = self.masters.get(&instance.placement.site).cloned();
-        let mut stand_ins = environment.active.iter().flat_map(|it| &it.target.stand_ins);
+        let mut temporary_replicas =
+            environment.active.iter().flat_map(|it| &it.target.temporary_replicas);
         let mut work = Work {
             provider: self.provider(&instance.placement.site)?,
             master: master.filter(|_| matches!(build.method, Method::Agent { .. })),
@@ -185,16 +191,19 @@ impl Effects {
             walls: Vec::new(),
             machine: None,
             data: Value::Null,
-            wiring: instance.published.as_ref().map(|it| model.wirings[&it.wiring].clone()),
+            role_config: instance
+                .published
+                .as_ref()
+                .map(|it| model.role_configs[&it.role_config].clone()),
             failover: None,
             vault: self.vault.clone(),
             redactor: self.redactor.clone(),
             force: self.force,
-            is_stand_in: stand_ins.any(|it| it.id == *id),
+            is_temporary_replica: temporary_replicas.any(|it| it.id == *id),
         };
         let (own, twin) = (
             || self.wall(model, instance),
-            || model.twin_of(instance).map(|it| self.wall(model, it)),
+            || model.promotion_peer(instance).map(|it| self.wall(model, it)),
         );
         let machine = || {
             let role = &instance.placement.role;
@@ -204,7 +213,7 @@ impl Effects {
                 build: build.clone(),
                 wall: own(),
                 family: self.target.blueprint.master_of(role).unwrap_or(role).clone(),
-                is_outer: model.outer.contains_key(&instance.placement.address),
+                is_floating_ip: model.floating_ips.contains_key(&instance.placement.address),
                 used_volumes: volumes
                     .filter(|id| model.volumes.get(id).is_some_and(|it| it.has_data))
                     .collect(),
@@ -215,7 +224,7 @@ impl Effects {
             Operation::Promote => work.walls = [own()].into_iter().chain(twin()).collect(),
             Operation::Release => work.walls.extend(twin()),
             Operation::Configure { .. } | Operation::Observe => {
-                work.machine = build.method.is_baked().then(machine);
+                work.machine = build.method.is_immutable().then(machine);
                 work.data =
                     emit::instance_data(model, &environment.name, instance).unwrap_or_default();
             }
@@ -253,14 +262,14 @@ impl Effects {
     ) -> Result<Option<Failover>> {
         let model = &environment.model;
         let is_new = |it: &&Instance| {
-            let origin = it.placement.origin.as_ref();
+            let origin = it.placement.promoted_from.as_ref();
             !it.leaving
                 && origin.is_some_and(|id| {
                     *id == part.placement.id || it.placement.role == part.placement.role
                 })
         };
         let Some(new) = model.instances.values().find(is_new) else { return Ok(None) };
-        let Some(replica) = model.twin_of(new) else { return Ok(None) };
+        let Some(replica) = model.promotion_peer(new) else { return Ok(None) };
         let wanted = environment.active.as_ref().map(|it| &it.target.blueprint.roles);
         let with_hooks = |instance: &Instance| {
             let parts = [instance, new, replica];
@@ -285,8 +294,9 @@ impl Effects {
             it.placement.role == new.placement.role && it.leaving && it.is_being_promoted()
         });
         // A machine refuses the hooks of one that has had no data yet.
-        let abandoned = abandoned
-            .filter_map(|it| if it.published.is_some() { Some(it) } else { model.twin_of(it) });
+        let abandoned = abandoned.filter_map(|it| {
+            if it.published.is_some() { Some(it) } else { model.promotion_peer(it) }
+        });
         let abandoned = abandoned.map(with_hooks).collect::<Result<_>>()?;
         Ok(Some(Failover {
             replica: with_hooks(replica)?,

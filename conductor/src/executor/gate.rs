@@ -175,7 +175,7 @@ fn at_risk<'m>(gate: &Gate, model: &'m SystemModel) -> impl Iterator<Item = &'m 
     let affected = gate.affects.iter().filter_map(|id| model.instances.get(id));
     affected.filter(|it| {
         let serves = matches!(it.phase, Phase::Ready | Phase::Draining)
-            && it.heir.is_none()
+            && it.promoted_to.is_none()
             && !it.is_demoted;
         it.failure.is_none() && (serves || gate.effect == Effect::Destroys)
     })

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation, StepId};
-use ancor_compiler::planner::{Scope, relist};
+use ancor_compiler::planner::{Scope, plan_list_update};
 use ancor_compiler::system::{Phase, SystemModel};
 
 use super::withdrawal::{Withdrawal, confirm, looking_during, restarted};
-use super::{Done, Move, Pilot, Position, Shell, Status, Task};
+use super::{Done, Move, Position, Shell, Status, StepController, Task};
 use crate::state::health::Checks;
 use crate::state::notes;
 use crate::{Error, Result};
@@ -41,12 +41,13 @@ impl Shell<'_> {
         let instance = |task: &Task| self.plan.steps[task.step].action.instance();
         let is_slow = self.tasks.values().any(|it| it.is_effect && it.began.elapsed() >= SLOW);
         let may_deviate = self.outer_scope.is_none()
-            && self.controls.pilot.is_none()
+            && self.controls.controller.is_none()
             && !self.effects.is_reviewed;
         if is_slow && may_deviate && !self.is_withdrawing() && !self.is_failing_over() {
             let excluded = self.tasks.values().filter_map(instance).cloned().collect();
-            let scope = Scope { excluded, ..Scope::whole() };
-            self.outcome.is_void = !relist(model, &self.effects.target, &scope).steps.is_empty();
+            let scope = Scope { excluded, ..Scope::unrestricted() };
+            self.outcome.is_void =
+                !plan_list_update(model, &self.effects.target, &scope).steps.is_empty();
             self.may_have_lists_to_correct = self.outcome.is_void;
         }
     }
@@ -205,7 +206,11 @@ impl Shell<'_> {
     }
 
     /// A person may take any time to choose. So withdrawals go on meanwhile, in a copy of the environment.
-    pub(super) async fn ask(&mut self, pilot: &dyn Pilot, is_first: bool) -> Result<Move> {
+    pub(super) async fn ask(
+        &mut self,
+        controller: &dyn StepController,
+        is_first: bool,
+    ) -> Result<Move> {
         let position = Position {
             environment: self.journal.environment,
             plan: self.journal.core.plan,
@@ -231,7 +236,7 @@ impl Shell<'_> {
             given_up.append(&mut withdrawal.given_up);
             Ok(())
         };
-        let mut chosen = looking_during(pilot.choose(&position), look).await?;
+        let mut chosen = looking_during(controller.choose(&position), look).await?;
         let Some(copy) = copy else { return Ok(chosen) };
         (self.journal.environment.model, self.outcome.unhealthy) = (copy.model, found);
         self.withdrawal.given_up.extend(given_up);

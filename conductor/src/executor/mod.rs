@@ -1,5 +1,6 @@
 //! Runs a plan: the thin shell around [`Core`] that journals and performs its steps.
 
+mod controller;
 mod core;
 mod effect;
 mod gate;
@@ -7,7 +8,6 @@ mod interruption;
 mod journal;
 mod outcome;
 mod outputs;
-mod pilot;
 mod schedule;
 mod verified;
 mod withdrawal;
@@ -30,6 +30,7 @@ use crate::event::{Event, Observer, StepFailure};
 use crate::state::environment::Environment;
 use crate::state::trace::{self, Label, Log};
 use crate::{Error, Result};
+pub use controller::{Move, Position, StepController};
 pub(crate) use core::{Core, Found};
 pub(crate) use effect::Effects;
 use gate::{Decision, Findings, Gatekeeper};
@@ -37,7 +38,6 @@ pub(crate) use interruption::SLOW;
 use journal::Journal;
 pub(crate) use journal::tasks;
 pub(crate) use outcome::Outcome;
-pub use pilot::{Move, Pilot, Position};
 pub use schedule::{OutOfTurn, Schedule, Status};
 pub(crate) use verified::VerifiedPlan;
 pub(crate) use withdrawal::{Withdrawal, confirm, looking_during};
@@ -61,7 +61,7 @@ pub struct Controls<'a> {
     /// Once true, no more steps start.
     pub halt: watch::Receiver<bool>,
     /// Without one, each step starts as soon as it can.
-    pub pilot: Option<&'a dyn Pilot>,
+    pub controller: Option<&'a dyn StepController>,
 }
 
 impl Controls<'_> {
@@ -70,11 +70,11 @@ impl Controls<'_> {
     /// For work that nobody watches or halts.
     pub fn quiet() -> Self {
         let halt = watch::channel(false).1;
-        Self { parallelism: None, retries: 0, observer: &|_| {}, halt, pilot: None }
+        Self { parallelism: None, retries: 0, observer: &|_| {}, halt, controller: None }
     }
 
     pub fn is_halted(&self) -> bool {
-        *self.halt.borrow() || self.pilot.is_some_and(Pilot::has_left)
+        *self.halt.borrow() || self.controller.is_some_and(StepController::has_left)
     }
 }
 
@@ -177,11 +177,11 @@ impl<'a> Shell<'a> {
                 continue;
             }
             let schedule = &self.journal.core.schedule;
-            let chosen = match self.controls.pilot.filter(|_| !schedule.is_halted()) {
+            let chosen = match self.controls.controller.filter(|_| !schedule.is_halted()) {
                 None => Move::Wait(None),
                 // A pilot sees a step either before its checks or after them.
                 Some(_) if self.tasks.values().any(|it| !it.is_effect) => Move::Wait(None),
-                Some(pilot) => self.ask(pilot, std::mem::take(&mut is_first)).await?,
+                Some(controller) => self.ask(controller, std::mem::take(&mut is_first)).await?,
             };
             match chosen {
                 Move::Wait(_) if self.running.is_empty() => {
@@ -219,7 +219,7 @@ impl<'a> Shell<'a> {
                 self.journal.begin(id)?;
                 self.journal.end(id, Ok(Found::Nothing))?;
                 self.skip_void_steps();
-            } else if self.controls.pilot.is_none() {
+            } else if self.controls.controller.is_none() {
                 self.admit(id, Duration::ZERO)?;
             } else {
                 break;
@@ -319,7 +319,7 @@ impl<'a> Shell<'a> {
         is_effect: bool,
         work: impl Future<Output = Result<Done>> + Send + 'static,
     ) {
-        let handle = self.running.spawn(self.lease.tenure.clone().during(work));
+        let handle = self.running.spawn(self.lease.deadline.clone().during(work));
         self.tasks.insert(handle.id(), Task { step, is_effect, began: Instant::now(), handle });
     }
 
@@ -345,7 +345,7 @@ impl<'a> Shell<'a> {
 
     /// Takes in the outcome of every task that has ended.
     fn take_finished(&mut self, first: Option<Joined>) -> Result<()> {
-        self.lease.tenure.check()?;
+        self.lease.deadline.check()?;
         let mut next = first.or_else(|| self.running.try_join_next_with_id());
         while let Some(joined) = next {
             let (task, done) =
@@ -421,7 +421,7 @@ impl<'a> Shell<'a> {
         };
         let provider = self.effects.provider(&instance.placement.site)?;
         let destroy = provider.destroy_instance(&instance.placement).err_into::<Error>();
-        self.lease.tenure.clone().during(destroy).await?;
+        self.lease.deadline.clone().during(destroy).await?;
         self.journal.log.killed(Label::of_kill(instance));
         Ok(())
     }

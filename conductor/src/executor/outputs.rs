@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ancor_compiler::blueprint::{Secrets, Wiring};
+use ancor_compiler::blueprint::{RoleConfig, Secrets};
 use ancor_compiler::name::RoleName;
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
@@ -17,15 +17,15 @@ use crate::{Error, Result};
 pub(super) fn seal(
     written: Data,
     role: &RoleName,
-    wiring: Option<&Wiring>,
+    role_config: Option<&RoleConfig>,
     vault: &Vault,
     redactor: &Redactor,
 ) -> Result<Outputs> {
-    let own = wiring.map_or(role, |it| it.name_for(role));
+    let own = role_config.map_or(role, |it| it.name_for(role));
     let mut outputs = Outputs::new();
     for (key, mut value) in written {
         let (text, mut secrets) = (value.to_string(), BTreeSet::new());
-        for (exporter, channels) in wiring.iter().flat_map(|it| &it.secrets) {
+        for (exporter, channels) in role_config.iter().flat_map(|it| &it.secrets) {
             for (channel, Secrets { owner, names }) in channels {
                 let opened =
                     names.iter().map(|it| vault.open(&Secrets::reference(owner, channel, it)));

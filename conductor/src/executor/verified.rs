@@ -36,9 +36,9 @@ impl VerifiedPlan {
         scope: &Scope,
         doubted: &BTreeSet<InstanceId>,
     ) -> Result<Self, Violation> {
-        let plan = planner::relist(model, target, scope);
+        let plan = planner::plan_list_update(model, target, scope);
         let observed = Observed { unhealthy: doubted.clone(), ..Observed::default() };
-        Ok(Self { gates: verify::prove_relisting(model, target, &plan)?, plan, observed })
+        Ok(Self { gates: verify::prove_list_update(model, target, &plan)?, plan, observed })
     }
 
     pub fn gates(&self) -> &Gates {

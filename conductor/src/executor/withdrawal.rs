@@ -40,12 +40,12 @@ impl<'a> Withdrawal<'a> {
     }
 
     pub fn would_correct_a_list(model: &SystemModel, target: &Target, found: &Checks) -> bool {
-        can_withdraw(model, target, &faults(model, found, &Scope::whole()))
+        can_withdraw(model, target, &faults(model, found, &Scope::unrestricted()))
     }
 
     /// For an environment in which no step is running. It adds to `found` what fails meanwhile.
     pub async fn run(&mut self, environment: &mut Environment, found: &mut Checks) -> Result<()> {
-        self.run_within(environment, found, &Scope::whole()).await
+        self.run_within(environment, found, &Scope::unrestricted()).await
     }
 
     pub(super) async fn run_within(
@@ -67,7 +67,7 @@ impl<'a> Withdrawal<'a> {
         found: &Checks,
         scope: &Scope,
     ) -> Result<Option<VerifiedPlan>> {
-        let changed = environment.model.suffer(&faults(&environment.model, found, scope));
+        let changed = environment.model.apply_faults(&faults(&environment.model, found, scope));
         if !changed.is_empty() {
             let batch = changed.iter().map(|key| environment.write_record(key));
             self.store.write(self.lease, batch.collect::<Result<_>>()?).await?;
@@ -91,7 +91,7 @@ impl<'a> Withdrawal<'a> {
     ) -> Result<()> {
         (self.controls.observer)(Event::Preparing(&announcement(plan, &environment.model)));
         // Its steps have no place among those of the change.
-        let quiet = Controls { observer: &|_| {}, pilot: None, ..self.controls.clone() };
+        let quiet = Controls { observer: &|_| {}, controller: None, ..self.controls.clone() };
         let mut shell = Shell::new(self.store, self.lease, environment, plan, self.effects, &quiet);
         shell.journal.is_aside = true;
         shell.outer_scope =

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_compiler::blueprint::Wiring;
+use ancor_compiler::blueprint::RoleConfig;
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::emit;
 use ancor_compiler::plan::Operation;
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::Outputs;
-use ancor_sites::layout::{Machine, Wall};
+use ancor_sites::layout::{Machine, SiteFirewall};
 use ancor_sites::provider::Provider;
 use serde_json::Value;
 
@@ -33,25 +33,25 @@ pub(super) struct Work {
     pub lifecycle: Lifecycle,
     pub files: Arc<Bundle>,
     /// What its machine is to be behind after this step, for the steps of a promotion.
-    pub walls: Vec<Wall>,
+    pub walls: Vec<SiteFirewall>,
     /// For the step that makes it.
     pub machine: Option<Machine>,
     pub data: Value,
     /// That of its published data.
-    pub wiring: Option<Arc<Wiring>>,
+    pub role_config: Option<Arc<RoleConfig>>,
     pub failover: Option<Failover>,
     pub vault: Vault,
     pub redactor: Redactor,
     pub force: bool,
     /// It is not in the target, but must come up as if it were.
-    pub is_stand_in: bool,
+    pub is_temporary_replica: bool,
 }
 
 impl Work {
     pub async fn run(self, operation: Operation) -> Result<Found> {
         let instance = &self.lifecycle.instance;
         if let Method::UserData { template } = &self.lifecycle.build.method {
-            return self.perform_baked(&operation, template).await.map(|()| Found::Nothing);
+            return self.perform_immutable(&operation, template).await.map(|()| Found::Nothing);
         }
         self.perform(&operation).await?;
         match operation {
@@ -69,7 +69,7 @@ impl Work {
     async fn outputs(&self) -> Result<Outputs> {
         let outputs = self.lifecycle.outputs().await?;
         let role = &self.lifecycle.instance.placement.role;
-        outputs::seal(outputs, role, self.wiring.as_deref(), &self.vault, &self.redactor)
+        outputs::seal(outputs, role, self.role_config.as_deref(), &self.vault, &self.redactor)
     }
 
     async fn set_firewall(&self) -> Result<()> {
@@ -87,7 +87,7 @@ impl Work {
     }
 
     /// Nothing logs in. It boots once its data is known, and deleting it is the only way to stop it.
-    async fn perform_baked(&self, operation: &Operation, template: &str) -> Result<()> {
+    async fn perform_immutable(&self, operation: &Operation, template: &str) -> Result<()> {
         match operation {
             Operation::Create => Ok(self.provider.create_instance(self.machine()?).await?),
             Operation::Configure { .. } => {
@@ -126,7 +126,7 @@ impl Work {
             Operation::Start => lifecycle.start().await,
             Operation::Ready { watch } => lifecycle.await_ready(*watch).await,
             Operation::Expose { address } => Ok(provider.expose(placement, *address).await?),
-            Operation::Conceal { address } => Ok(provider.conceal(placement, *address).await?),
+            Operation::Unexpose { address } => Ok(provider.unexpose(placement, *address).await?),
             Operation::Drain => return self.parting(lifecycle.drain().await),
             Operation::Stop => {
                 let ended = lifecycle.terminate().await;
@@ -147,7 +147,7 @@ impl Work {
             Operation::Resign => Ok(()),
             Operation::Release => {
                 if let Some(exposure) = &lifecycle.instance.exposure {
-                    provider.conceal(placement, exposure.value).await?;
+                    provider.unexpose(placement, exposure.value).await?;
                 }
                 return self.set_firewall().await;
             }
@@ -163,7 +163,7 @@ impl Work {
                     .removing(provider.destroy_instance(placement).await.map_err(Error::from));
             }
         };
-        if lifecycle.instance.leaving && !self.is_stand_in {
+        if lifecycle.instance.leaving && !self.is_temporary_replica {
             self.parting(outcome)
         } else {
             outcome
@@ -224,7 +224,7 @@ impl Work {
     async fn configure(&self) -> Result<()> {
         let Lifecycle { transport, instance, .. } = &self.lifecycle;
         // It has its old role's files, or those of a build that has been given up.
-        if instance.placement.origin.is_some() && !instance.has_served {
+        if instance.placement.promoted_from.is_some() && !instance.has_served {
             self.lifecycle.install(&self.files).await?;
         }
         if let Some(master) = self.master.clone() {

@@ -7,20 +7,20 @@ use lettre::transport::smtp::authentication::Credentials;
 use lettre::transport::smtp::client::{self, TlsParameters};
 use lettre::{AsyncSmtpTransport, AsyncTransport, Message, Tokio1Executor};
 
-use super::Letter;
+use super::OutboxMessage;
 use crate::config::{Mail, Tls};
 use crate::{Error, Result};
 
-pub(super) async fn send(mail: &Mail, letter: &Letter) -> Result<(), String> {
+pub(super) async fn send(mail: &Mail, message: &OutboxMessage) -> Result<(), String> {
     let sending = async {
-        let message = Message::builder()
+        let email = Message::builder()
             .from(mail.from.clone())
-            .to(letter.requester.as_ref().map_or(Ok(mail.to.clone()), |it| it.parse())?)
-            .date(UNIX_EPOCH + Duration::from_secs(letter.at.as_second().unsigned_abs()))
-            .message_id(Some(format!("<{}@{}>", letter.id, mail.from.email.domain())))
-            .subject(letter.heading())
+            .to(message.requester.as_ref().map_or(Ok(mail.to.clone()), |it| it.parse())?)
+            .date(UNIX_EPOCH + Duration::from_secs(message.at.as_second().unsigned_abs()))
+            .message_id(Some(format!("<{}@{}>", message.id, mail.from.email.domain())))
+            .subject(message.heading())
             .header(ContentType::TEXT_PLAIN)
-            .body(letter.text())?;
+            .body(message.text())?;
         let tls = match mail.tls {
             Tls::Start => client::Tls::Required(TlsParameters::new(mail.host.clone())?),
             Tls::Implicit => client::Tls::Wrapper(TlsParameters::new(mail.host.clone())?),
@@ -32,7 +32,7 @@ pub(super) async fn send(mail: &Mail, letter: &Letter) -> Result<(), String> {
         if let Some(credentials) = credentials(mail)? {
             transport = transport.credentials(credentials);
         }
-        transport.build::<Tokio1Executor>().send(message).await?;
+        transport.build::<Tokio1Executor>().send(email).await?;
         Ok::<_, Box<dyn std::error::Error + Send + Sync>>(())
     };
     sending.await.map_err(|error| error.to_string())

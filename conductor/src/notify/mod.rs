@@ -20,7 +20,7 @@ use crate::state::kinds::OUTBOX;
 use crate::state::record::{decode, put};
 use crate::{Result, random};
 
-const LETTER: &str = "letter";
+const MESSAGE: &str = "letter";
 
 const ANSWER_TIME: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: i64 = 600;
@@ -29,7 +29,7 @@ const MOST_DECISIONS: usize = 50;
 
 /// One round's decisions on one topic, for one recipient.
 #[derive(Serialize, Deserialize)]
-struct Letter {
+struct OutboxMessage {
     id: String,
     /// A digest, because a webhook's URL is often its password.
     to: String,
@@ -79,7 +79,7 @@ pub(crate) async fn post(
         let copy = copy.map(|(route, address)| (key_of(route), Some(address)));
         let all: BTreeSet<_> = recipients.map(|it| (key_of(&it.route), None)).chain(copy).collect();
         for (to, requester) in all {
-            let letter = Letter {
+            let message = OutboxMessage {
                 id: format!("msg_{}", random::hex(2)),
                 to,
                 requester,
@@ -91,7 +91,7 @@ pub(crate) async fn post(
                 tries: 0,
                 due: at,
             };
-            batch.push(put(LETTER, letter.id.clone(), Some(&letter))?);
+            batch.push(put(MESSAGE, message.id.clone(), Some(&message))?);
         }
     }
     if batch.is_empty() { Ok(()) } else { Ok(context.store().note(OUTBOX, batch).await?) }
@@ -107,28 +107,28 @@ fn mail_route(context: &Context) -> Option<&Route> {
 }
 
 pub async fn notifications_waiting(context: &Context) -> Result<usize> {
-    Ok(context.store().keys(OUTBOX, LETTER).await?.len())
+    Ok(context.store().keys(OUTBOX, MESSAGE).await?.len())
 }
 
 /// Sends what is due, and returns a line for each failure.
 pub async fn deliver(context: &Context, now: Timestamp) -> Result<Vec<String>> {
-    let (mut due, mut complaints) = (BTreeMap::<_, Vec<Letter>>::new(), Vec::new());
-    for record in context.store().read(OUTBOX, &[LETTER]).await? {
-        let letter: Letter = decode(&record)?;
-        if now.duration_since(letter.at) > PATIENCE {
+    let (mut due, mut complaints) = (BTreeMap::<_, Vec<OutboxMessage>>::new(), Vec::new());
+    for record in context.store().read(OUTBOX, &[MESSAGE]).await? {
+        let message: OutboxMessage = decode(&record)?;
+        if now.duration_since(message.at) > PATIENCE {
             complaints.push(format!(
                 "gave up after three days on the notification \"{}\"",
-                letter.heading()
+                message.heading()
             ));
             context
                 .store()
-                .note(OUTBOX, vec![Write::Delete { kind: LETTER, key: record.key }])
+                .note(OUTBOX, vec![Write::Delete { kind: MESSAGE, key: record.key }])
                 .await?;
         // A time that is further off than any pause was noted by a clock that has been set back since.
         } else if !(1..=LONGEST_PAUSE * 1000)
-            .contains(&(letter.due.duration_since(now).as_millis() as i64))
+            .contains(&(message.due.duration_since(now).as_millis() as i64))
         {
-            due.entry(letter.to.clone()).or_default().push(letter);
+            due.entry(message.to.clone()).or_default().push(message);
         }
     }
     let routes = context.config.notify.iter().map(|it| &it.route);
@@ -144,30 +144,30 @@ pub async fn deliver(context: &Context, now: Timestamp) -> Result<Vec<String>> {
 async fn deliver_to(
     context: &Context,
     route: &Route,
-    mut letters: Vec<Letter>,
+    mut messages: Vec<OutboxMessage>,
     now: Timestamp,
 ) -> Result<Option<String>> {
-    letters.sort_by_key(|it| (it.due, it.at));
-    for mut letter in letters {
+    messages.sort_by_key(|it| (it.due, it.at));
+    for mut message in messages {
         let sending = async {
             match route {
                 Route::Webhook { url, secret_file } => {
-                    webhook::send(url, &context.home, secret_file.as_deref(), &letter).await
+                    webhook::send(url, &context.home, secret_file.as_deref(), &message).await
                 }
-                Route::Mail(mail) => mail::send(mail, &letter).await,
+                Route::Mail(mail) => mail::send(mail, &message).await,
             }
         };
         let outcome = tokio::time::timeout(ANSWER_TIME, sending)
             .await
             .unwrap_or(Err("it did not answer".into()));
-        let pause = 2i64.pow(letter.tries.min(16)).min(LONGEST_PAUSE);
-        (letter.tries, letter.due) = (letter.tries + 1, now + SignedDuration::from_secs(pause));
-        let kept = outcome.is_err().then_some(&letter);
-        context.store().note(OUTBOX, vec![put(LETTER, letter.id.clone(), kept)?]).await?;
+        let pause = 2i64.pow(message.tries.min(16)).min(LONGEST_PAUSE);
+        (message.tries, message.due) = (message.tries + 1, now + SignedDuration::from_secs(pause));
+        let kept = outcome.is_err().then_some(&message);
+        context.store().note(OUTBOX, vec![put(MESSAGE, message.id.clone(), kept)?]).await?;
         if let Err(why) = outcome {
             let whom = match route {
                 Route::Webhook { url, .. } => url.origin().ascii_serialization(),
-                Route::Mail(mail) => letter.requester.unwrap_or(mail.to.email.to_string()),
+                Route::Mail(mail) => message.requester.unwrap_or(mail.to.email.to_string()),
             };
             return Ok(Some(format!(
                 "cannot notify {whom}, and will try again in {pause}s: {why}"
@@ -185,7 +185,7 @@ fn key_of(route: &Route) -> String {
     BASE64_STANDARD.encode(digest(&SHA256, address.as_bytes()))
 }
 
-impl Letter {
+impl OutboxMessage {
     fn heading(&self) -> String {
         let word = Topic::WORDS.iter().find(|it| it.1 == self.topic).map_or("", |it| it.0);
         format!("[ancor] {}: {word}", self.environment)

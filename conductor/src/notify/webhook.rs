@@ -10,7 +10,7 @@ use reqwest::Url;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
 
-use super::Letter;
+use super::OutboxMessage;
 use crate::{Error, Result, random};
 
 const PREFIX: &str = "whsec_";
@@ -19,13 +19,13 @@ pub(super) async fn send(
     url: &Url,
     home: &Path,
     secret_file: Option<&Path>,
-    letter: &Letter,
+    message: &OutboxMessage,
 ) -> Result<(), String> {
     let key = key(home, secret_file).map_err(|error| error.to_string())?;
     // Chat services show `text`, and take these three for markup, such as a call to a whole channel.
-    let text = format!("{}\n{}", letter.heading(), letter.text());
+    let text = format!("{}\n{}", message.heading(), message.text());
     let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    let Letter { id, environment, topic, at, decisions, omitted, .. } = letter;
+    let OutboxMessage { id, environment, topic, at, decisions, omitted, .. } = message;
     let body = json!({
         "id": id, "event": topic, "environment": environment, "at": at, "text": text, "decisions": decisions, "omitted": omitted,
     });

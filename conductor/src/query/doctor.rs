@@ -6,7 +6,7 @@ use ancor_sites::transport::{Command, capture};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{outlook, supervision};
+use super::{read_model, supervision};
 use crate::runtime::master::Master;
 use crate::runtime::sites;
 use crate::state::Context;
@@ -35,7 +35,7 @@ impl Finding {
 
 pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
     context.store.check().await?;
-    let environments = outlook::list_environments(context).await?;
+    let environments = read_model::list_environments(context).await?;
     let python = find_program("python3").map(|path| path.display().to_string());
     let python = python.ok_or("not in PATH; the quick start needs it".into());
     let mut findings = vec![
@@ -98,7 +98,7 @@ async fn try_access(context: &Context, name: &str) -> Vec<Finding> {
     for (site, _) in context.config.sites.iter().filter(|it| it.1.is_cloud()) {
         let there = model.instances.values().filter(|it| it.placement.site == *site);
         let serving =
-            there.filter(|it| it.is_in_service() && !model.build_of(it).method.is_baked());
+            there.filter(|it| it.is_in_service() && !model.build_of(it).method.is_immutable());
         let mut outcome = None;
         for it in serving.take(MOST_TRIED).map(|it| &it.placement) {
             let login = async {

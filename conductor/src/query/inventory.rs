@@ -24,8 +24,9 @@ pub async fn inventory(context: &Context, name: &str, reveals: bool) -> Result<V
     }
     for instance in model.by_role().into_values().flatten() {
         let it = &instance.placement;
-        let is_current =
-            model.twin_of(instance).is_none_or(|twin| twin.precedence() < instance.precedence());
+        let is_current = model
+            .promotion_peer(instance)
+            .is_none_or(|twin| twin.precedence() < instance.precedence());
         let Some(data) = emit::instance_data(model, name, instance).filter(|_| is_current) else {
             continue;
         };

@@ -6,7 +6,7 @@ mod history;
 mod inventory;
 mod lookup;
 mod outline;
-mod outlook;
+mod read_model;
 pub(crate) mod rows;
 mod status;
 mod supervision;
@@ -22,9 +22,9 @@ pub use lookup::{
 };
 pub(crate) use lookup::{check_prefix, shown};
 pub use outline::{Import, edited_spec};
-pub use outlook::{
-    Outlook, Subject, instance_row, list_environments, list_instances, list_tasks, load_outlook,
-    load_outlooks, show_environment, unreadable_environments,
+pub use read_model::{
+    ReadModel, Subject, instance_row, list_environments, list_instances, list_tasks,
+    load_read_model, load_read_models, show_environment, unreadable_environments,
 };
 pub use rows::{
     EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, VolumeRow,

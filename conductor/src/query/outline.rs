@@ -7,7 +7,7 @@ use ancor_compiler::name::{ChannelName, RoleName};
 use ancor_compiler::policy::Tracking;
 use ancor_compiler::system::Firewall;
 
-use super::Outlook;
+use super::ReadModel;
 use crate::Result;
 use crate::source::{Library, MODULES, SpecFile};
 use crate::state::Context;
@@ -21,11 +21,12 @@ pub struct Import<'a> {
     pub is_weak: bool,
 }
 
-impl Outlook {
+impl ReadModel {
     pub fn imports(&self) -> Vec<Import<'_>> {
         let mut all = Vec::new();
         for (importer, role) in self.target().into_iter().flat_map(|it| &it.blueprint.roles) {
-            let used = role.wiring.imports.iter().map(|(role, it)| (role, &it.channels, it.weak));
+            let used =
+                role.role_config.imports.iter().map(|(role, it)| (role, &it.channels, it.weak));
             let observed = role.observes.iter().map(|(role, channels)| (role, channels, true));
             all.extend(used.chain(observed).map(|(exporter, channels, is_weak)| Import {
                 importer,
@@ -48,23 +49,28 @@ impl Outlook {
 
     /// Of the pending plan, or else of the latest change.
     pub fn spec_text(&self) -> Option<&str> {
-        Some(&self.specified()?.recipe.as_ref()?.text)
+        Some(&self.specified()?.spec_source.as_ref()?.text)
     }
 }
 
 /// Another text for an environment's spec, with the files that came with the last.
-pub async fn edited_spec(context: &Context, outlook: &Outlook, text: &str) -> Result<SpecFile> {
-    let (environment, revision) = (outlook.environment(), outlook.specified());
-    let Some((recipe, (inputs, _))) =
-        revision.and_then(|it| it.recipe.as_ref().zip(Inputs::of(it)))
+pub async fn edited_spec(
+    context: &Context,
+    read_model: &ReadModel,
+    text: &str,
+) -> Result<SpecFile> {
+    let (environment, revision) = (read_model.environment(), read_model.specified());
+    let Some((spec_source, (inputs, _))) =
+        revision.and_then(|it| it.spec_source.as_ref().zip(Inputs::of(it)))
     else {
         return SpecFile::posted(Source::new("spec.yaml", text), BTreeMap::new());
     };
-    let library = match &recipe.library {
+    let library = match &spec_source.library {
         Some(digest) => Library(environment.load_files(context.store(), digest).await?),
         None => Library::default(),
     };
-    let mut folders = context.library.stand_ins(&Source::new("", recipe.text.as_str()));
+    let mut folders =
+        context.library.temporary_replicas(&Source::new("", spec_source.text.as_str()));
     folders.retain(|name, _| !inputs.files.contains_key(name));
     for (name, digest) in inputs.files {
         let modules = (name == MODULES).then(|| library.modules());
@@ -74,5 +80,5 @@ pub async fn edited_spec(context: &Context, outlook: &Outlook, text: &str) -> Re
             folders.insert(name, environment.load_files(context.store(), &digest).await?);
         }
     }
-    SpecFile::posted(Source::new(&recipe.name, text), folders)
+    SpecFile::posted(Source::new(&spec_source.name, text), folders)
 }

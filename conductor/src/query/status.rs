@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::outlook;
+use super::read_model;
 use crate::Result;
-use crate::reconcile::Standing;
+use crate::reconcile::ChangeStatus;
 use crate::runtime::inspector::Inspector;
 use crate::state::Context;
 use crate::state::health::{self, Health, Verdict};
@@ -28,11 +28,11 @@ pub struct StatusRow {
 
 /// Runs the ready checks now.
 pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
-    let outlook = outlook::load_outlook(context, name).await?;
-    let environment = outlook.environment();
-    let is_busy = Standing::of(environment, outlook.summary().locked) == Standing::Busy;
-    let is_baked = |it| environment.model.build_of(it).method.is_baked();
-    let with_drift = environment.model.instances.values().any(is_baked);
+    let read_model = read_model::load_read_model(context, name).await?;
+    let environment = read_model.environment();
+    let is_busy = ChangeStatus::of(environment, read_model.summary().locked) == ChangeStatus::Busy;
+    let is_immutable = |it| environment.model.build_of(it).method.is_immutable();
+    let with_drift = environment.model.instances.values().any(is_immutable);
     let mut checks =
         Inspector::default().inspect(context, environment, is_busy, with_drift).await.checks;
     let instances = environment.model.by_role().into_values().flatten();

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::reconcile::{self, Decision, Diary};
+use crate::reconcile::{self, Decision, SupervisorRecord};
 use crate::state::Context;
 use crate::state::environment::find_instance;
 use crate::state::health::{self, Sample, Span};
@@ -28,8 +28,8 @@ pub struct Supervision {
 pub async fn show_supervision(context: &Context, name: &str) -> Result<Supervision> {
     let environment = &snapshot::load(context, name).await?.environment;
     let (terms, memory) = (
-        reconcile::load_terms(context, environment).await?,
-        Diary::load(context, environment).await?.memory,
+        reconcile::load_settings(context, environment).await?,
+        SupervisorRecord::load(context, environment).await?.memory,
     );
     let is_recent = |it: Timestamp| {
         Timestamp::now().duration_since(it).unsigned_abs() <= context.config.supervisor.absence()

@@ -12,7 +12,7 @@ pub(crate) fn rows(environment: &Environment) -> Vec<VolumeRow> {
     let holders = holders(&environment.model);
     let rows = environment.model.volumes.iter().map(|(id, it)| {
         let instance = holders.get(id).map(|it| it.to_string());
-        let state = match (&instance, it.is_set_aside) {
+        let state = match (&instance, it.is_retained) {
             (Some(_), _) => "attached",
             (None, false) => "kept",
             (None, true) => "set_aside",

@@ -7,24 +7,24 @@ use ancor_compiler::yaml::duration;
 use serde::{Deserialize, Serialize};
 
 use super::memory::since;
-use super::{DecisionKind, Desk};
+use super::{DecisionKind, RoundContext};
 use crate::state::health::Health;
 
 const AGREEING_ROUNDS: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Brake {
+pub(super) struct CircuitBreaker {
     pub reason: String,
     /// Those that have been down in any round since many last came back.
     down: BTreeMap<InstanceId, Health>,
     agreeing: u32,
 }
 
-impl Desk<'_> {
-    pub(super) fn work_brake(&mut self) {
-        let (scene, settings) = (self.scene, self.scene.settings);
+impl RoundContext<'_> {
+    pub(super) fn update_circuit_breaker(&mut self) {
+        let (input, settings) = (self.input, self.input.settings);
         let in_service = |id| self.model.instances.get(id).is_some_and(|it| it.failure.is_none());
-        let health = scene
+        let health = input
             .checks
             .iter()
             .filter(|it| in_service(it.0))
@@ -39,7 +39,7 @@ impl Desk<'_> {
             count >= settings.brake_count && count * 100 > all * settings.brake_percent
         };
         let away =
-            self.memory.at.map(|it| since(it, scene.began)).filter(|it| *it > settings.absence());
+            self.memory.at.map(|it| since(it, input.began)).filter(|it| *it > settings.absence());
         if away.is_some() {
             self.memory.start_afresh();
         }
@@ -53,8 +53,8 @@ impl Desk<'_> {
             };
             let alert =
                 format!("{reason}. Nothing is withdrawn or destroyed until fresh checks agree");
-            self.say(DecisionKind::Brake, &scene.environment.name, alert);
-            self.memory.brake = Some(Brake { reason, down, agreeing: 0 });
+            self.say(DecisionKind::CircuitBreaker, &input.environment.name, alert);
+            self.memory.brake = Some(CircuitBreaker { reason, down, agreeing: 0 });
             return;
         };
 
@@ -75,7 +75,7 @@ impl Desk<'_> {
             return;
         }
         let reason = format!("{AGREEING_ROUNDS} rounds of checks agree, with {} down", down.len());
-        self.say(DecisionKind::Release, &scene.environment.name, reason);
+        self.say(DecisionKind::Release, &input.environment.name, reason);
         self.memory.streaks.values_mut().for_each(|it| it.unknown = 0);
         self.memory.accepted.extend(down.into_keys());
     }

@@ -24,7 +24,7 @@ pub(super) fn of_dead<'a>(
     down: &BTreeSet<&'a RoleName>,
     role: &RoleName,
 ) -> Option<&'a RoleName> {
-    let imports = &blueprint.roles.get(role)?.wiring.imports;
+    let imports = &blueprint.roles.get(role)?.role_config.imports;
     down.iter().copied().find(|it| {
         imports.get(*it).is_some_and(|link| !link.weak) && !reaches(blueprint, it, role, false)
     })
@@ -33,7 +33,7 @@ pub(super) fn of_dead<'a>(
 fn reaches(blueprint: &Blueprint, from: &RoleName, to: &RoleName, or_weakly: bool) -> bool {
     let (mut seen, mut next) = (BTreeSet::new(), vec![from]);
     while let Some(name) = next.pop() {
-        let imports = blueprint.roles.get(name).into_iter().flat_map(|it| &it.wiring.imports);
+        let imports = blueprint.roles.get(name).into_iter().flat_map(|it| &it.role_config.imports);
         let followed = imports.filter(|(_, link)| or_weakly || !link.weak).map(|it| it.0);
         next.extend(followed.filter(|it| seen.insert(*it)));
     }

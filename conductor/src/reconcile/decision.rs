@@ -37,7 +37,8 @@ pub enum DecisionKind {
     GiveUp,
     /// An order could not be planned.
     Refused,
-    Brake,
+    #[serde(rename = "brake")]
+    CircuitBreaker,
     Release,
     Scale,
     Scaled,
@@ -57,7 +58,7 @@ impl DecisionKind {
             Self::Failed | Self::GiveUp | Self::Refused => Some(Topic::Failed),
             Self::Repaired => Some(Topic::Repaired),
             Self::Scaled => Some(Topic::Scaled),
-            Self::Brake => Some(Topic::Braked),
+            Self::CircuitBreaker => Some(Topic::Braked),
             Self::Expiring => Some(Topic::Expiring),
             Self::Remove => Some(Topic::Expired),
             Self::Requested => Some(Topic::Requested),

@@ -6,13 +6,13 @@ use ancor_compiler::system::Faults;
 use ancor_sites::NAME as JUMP_HOST;
 use ancor_sites::layout::DriftKind;
 
-use super::{DecisionKind, Desk, Order, Standing};
+use super::{ChangeStatus, DecisionKind, RoundContext, SupervisorIntent};
 
 const PACE: &str = "drift";
 
-impl Desk<'_> {
-    pub(super) fn drifted(&mut self) -> Option<Order> {
-        let found = self.scene.drift.filter(|_| self.scene.standing == Standing::Idle)?;
+impl RoundContext<'_> {
+    pub(super) fn drifted(&mut self) -> Option<SupervisorIntent> {
+        let found = self.input.drift.filter(|_| self.input.status == ChangeStatus::Idle)?;
         let (mut faults, mut restored, mut left) = (Faults::default(), Vec::new(), Vec::new());
         let is_repaired = |role: &RoleName| {
             self.target
@@ -72,7 +72,7 @@ impl Desk<'_> {
         if self.memory.paces.remove(PACE).is_some() {
             self.say(
                 DecisionKind::Repaired,
-                &self.scene.environment.name,
+                &self.input.environment.name,
                 "its rules and addresses are as planned again",
             );
         }

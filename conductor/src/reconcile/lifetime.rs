@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::memory::since;
-use super::{DecisionKind, Desk, Order};
+use super::{DecisionKind, RoundContext, SupervisorIntent};
 use crate::state::lifetime::Lifetime;
 
 const PACE: &str = "expire";
@@ -19,20 +19,20 @@ pub(super) struct Warning {
     removal: Timestamp,
 }
 
-impl Desk<'_> {
+impl RoundContext<'_> {
     pub(super) fn warn_of_expiry(&mut self) {
-        let (name, now) = (&self.scene.environment.name, self.scene.now);
-        if self.memory.warning.take_if(|it| Some(it.of) != self.scene.lifetime).is_some() {
+        let (name, now) = (&self.input.environment.name, self.input.now);
+        if self.memory.warning.take_if(|it| Some(it.of) != self.input.lifetime).is_some() {
             self.memory.paces.remove(PACE);
         }
         // A warning that a fast clock has given is given again at the right time.
         self.memory
             .warning
-            .take_if(|it| since(now, it.removal) > 2 * self.scene.settings.warn_before);
-        let Some(of) = self.scene.lifetime.filter(|_| self.memory.warning.is_none()) else {
+            .take_if(|it| since(now, it.removal) > 2 * self.input.settings.warn_before);
+        let Some(of) = self.input.lifetime.filter(|_| self.memory.warning.is_none()) else {
             return;
         };
-        let notice: Duration = self.scene.settings.warn_before.min(since(of.set_at, of.expires_at));
+        let notice: Duration = self.input.settings.warn_before.min(since(of.set_at, of.expires_at));
         if since(now, of.expires_at) <= notice {
             let removal = of.expires_at.max(now.saturating_add(notice).unwrap_or(of.expires_at));
             self.memory.warning = Some(Warning { of, removal });
@@ -43,10 +43,10 @@ impl Desk<'_> {
         }
     }
 
-    pub(super) fn expire(&self) -> Option<Order> {
-        let Warning { of, .. } = self.memory.warning.filter(|it| it.removal <= self.scene.now)?;
+    pub(super) fn expire(&self) -> Option<SupervisorIntent> {
+        let Warning { of, .. } = self.memory.warning.filter(|it| it.removal <= self.input.now)?;
         let reason = format!("its lifetime ended at {:.0}", of.expires_at);
-        let decision = self.decision(DecisionKind::Remove, &self.scene.environment.name, reason);
+        let decision = self.decision(DecisionKind::Remove, &self.input.environment.name, reason);
         self.paced(PACE.into(), Intent::Teardown, vec![decision])
     }
 }

@@ -7,18 +7,18 @@ use ancor_compiler::name::{Digest, InstanceId, RoleName};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::brake::Brake;
+use super::brake::CircuitBreaker;
 use super::lifetime::Warning;
 use super::remedy::Case;
 use super::scale::Gauge;
-use super::{Decision, DecisionKind, Order, Scene};
+use super::{Decision, DecisionKind, RoundInput, SupervisorIntent};
 use crate::state::health::Health;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memory {
+pub struct SupervisorState {
     pub rounds: u64,
     /// When the last round ended.
     pub at: Option<Timestamp>,
@@ -29,7 +29,7 @@ pub struct Memory {
     pub(super) streaks: BTreeMap<InstanceId, Streak>,
     /// By role and index, which a replacement inherits.
     pub(super) cases: BTreeMap<String, Case>,
-    pub(super) brake: Option<Brake>,
+    pub(super) brake: Option<CircuitBreaker>,
     /// Those that were down when the brake was released, and do not set it again.
     pub(super) accepted: BTreeSet<InstanceId>,
     pub(super) gauges: BTreeMap<RoleName, Gauge>,
@@ -56,7 +56,7 @@ pub(super) struct Pace {
     pub at: Timestamp,
 }
 
-impl Memory {
+impl SupervisorState {
     /// Why the brake is on.
     pub fn brake(&self) -> Option<&str> {
         self.brake.as_ref().map(|it| it.reason.as_str())
@@ -64,7 +64,12 @@ impl Memory {
 
     /// Takes an order as given, and returns the decisions to record. One that has been refused counts
     /// as a try too.
-    pub fn give(&mut self, order: Order, refusal: Option<String>, now: Timestamp) -> Vec<Decision> {
+    pub fn give(
+        &mut self,
+        order: SupervisorIntent,
+        refusal: Option<String>,
+        now: Timestamp,
+    ) -> Vec<Decision> {
         self.at = Some(now);
         for (slot, what) in order.tries {
             self.cases.entry(slot).or_default().tried(what, now);
@@ -127,9 +132,9 @@ impl Memory {
         self.gauges.values_mut().for_each(Gauge::rest);
     }
 
-    pub(super) fn count(&mut self, scene: &Scene) {
+    pub(super) fn count(&mut self, input: &RoundInput) {
         let before = std::mem::take(&mut self.streaks);
-        for (id, check) in scene.checks {
+        for (id, check) in input.checks {
             let Streak { failed, unknown } = before.get(id).copied().unwrap_or_default();
             let streak = match check.verdict.health() {
                 Health::Healthy => continue,
@@ -142,10 +147,10 @@ impl Memory {
 }
 
 impl Pace {
-    pub fn is_over(&self, scene: &Scene) -> bool {
+    pub fn is_over(&self, input: &RoundInput) -> bool {
         let pause =
-            (3 * scene.settings.interval * 2u32.pow(self.repeats.min(16))).min(LONGEST_PAUSE);
-        since(self.at, scene.now) >= pause
+            (3 * input.settings.interval * 2u32.pow(self.repeats.min(16))).min(LONGEST_PAUSE);
+        since(self.at, input.now) >= pause
     }
 }
 

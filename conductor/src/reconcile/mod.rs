@@ -29,14 +29,14 @@ use crate::state::environment::Environment;
 use crate::state::health::{Checks, Verdict};
 pub use crate::state::lifetime::Lifetime;
 pub use decision::{Decision, DecisionKind};
-pub use memory::Memory;
-pub(crate) use records::{Diary, load_terms};
+pub use memory::SupervisorState;
+pub(crate) use records::{SupervisorRecord, load_settings};
 pub(crate) use remedy::slot_of;
 
 /// All that one round knows.
-pub struct Scene<'a> {
+pub struct RoundInput<'a> {
     pub environment: &'a Environment,
-    pub standing: Standing,
+    pub status: ChangeStatus,
     pub checks: &'a Checks,
     /// If the sites have been asked in this round.
     pub drift: Option<&'a [Drift]>,
@@ -49,7 +49,7 @@ pub struct Scene<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing {
+pub enum ChangeStatus {
     Idle,
     /// A change is running, or a server is about to go on with one.
     Busy,
@@ -72,12 +72,12 @@ pub enum Mode {
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub decisions: Vec<Decision>,
-    pub order: Option<Order>,
+    pub order: Option<SupervisorIntent>,
 }
 
-/// A change to make. It counts only once [`Memory::give`] has it, since a user may come first.
+/// A change to make. It counts only once [`SupervisorState::give`] has it, since a user may come first.
 #[derive(Clone, Debug)]
-pub struct Order {
+pub struct SupervisorIntent {
     /// Of the environment that it was decided on.
     pub revision: u64,
     pub intent: Intent,
@@ -91,26 +91,26 @@ pub struct Order {
 }
 
 /// One round, as its parts share it.
-struct Desk<'a> {
-    scene: &'a Scene<'a>,
+struct RoundContext<'a> {
+    input: &'a RoundInput<'a>,
     model: &'a SystemModel,
     target: &'a Target,
-    memory: &'a mut Memory,
+    memory: &'a mut SupervisorState,
     decisions: Vec<Decision>,
 }
 
-pub fn decide(memory: &mut Memory, scene: &Scene) -> Outcome {
-    let Some(latest) = scene.environment.latest() else { return Outcome::default() };
-    let (model, target) = (&scene.environment.model, &latest.target);
-    memory.follow_clock(scene.now);
-    let mut desk = Desk { scene, model, target, memory, decisions: Vec::new() };
-    let order = desk.order().map(|it| Order { checks: scene.checks.clone(), ..it });
-    let decisions = desk.decisions;
-    (memory.at, memory.rounds) = (Some(scene.now), memory.rounds + 1);
+pub fn decide(memory: &mut SupervisorState, input: &RoundInput) -> Outcome {
+    let Some(latest) = input.environment.latest() else { return Outcome::default() };
+    let (model, target) = (&input.environment.model, &latest.target);
+    memory.follow_clock(input.now);
+    let mut round = RoundContext { input, model, target, memory, decisions: Vec::new() };
+    let order = round.order().map(|it| SupervisorIntent { checks: input.checks.clone(), ..it });
+    let decisions = round.decisions;
+    (memory.at, memory.rounds) = (Some(input.now), memory.rounds + 1);
     Outcome { decisions, order }
 }
 
-impl Standing {
+impl ChangeStatus {
     pub fn of(environment: &Environment, is_leased: bool) -> Self {
         match &environment.active {
             _ if is_leased => Self::Busy,
@@ -124,7 +124,7 @@ impl Standing {
     }
 }
 
-impl Order {
+impl SupervisorIntent {
     /// For the history.
     pub fn cause(&self) -> String {
         let mut lines: Vec<_> = self.decisions.iter().take(3).map(ToString::to_string).collect();
@@ -135,19 +135,19 @@ impl Order {
     }
 }
 
-impl Desk<'_> {
-    fn order(&mut self) -> Option<Order> {
-        let Scene { mode, standing, .. } = *self.scene;
+impl RoundContext<'_> {
+    fn order(&mut self) -> Option<SupervisorIntent> {
+        let RoundInput { mode, status, .. } = *self.input;
         if mode == Mode::Paused {
             self.memory.start_afresh();
             return None;
         }
         if mode == Mode::Unattended {
-            self.work_brake();
+            self.update_circuit_breaker();
             self.warn_of_expiry();
         }
-        self.memory.count(self.scene);
-        if standing == Standing::Busy {
+        self.memory.count(self.input);
+        if status == ChangeStatus::Busy {
             return self.memory.brake.is_none().then(|| self.withdrawal()).flatten();
         }
         self.take_stock();
@@ -155,29 +155,29 @@ impl Desk<'_> {
         if self.memory.brake.is_some() {
             // With its jump host gone, a whole site is out of reach until that is made again.
             return drifted.filter(|it| {
-                standing == Standing::Idle && it.intent == Intent::Repair(Faults::default())
+                status == ChangeStatus::Idle && it.intent == Intent::Repair(Faults::default())
             });
         }
         let repair = self.repair();
-        match standing {
+        match status {
             _ if mode != Mode::Unattended => repair.or(drifted),
-            Standing::Idle => {
+            ChangeStatus::Idle => {
                 let scale = self.scale();
                 self.expire().or(repair).or(drifted).or(scale).or_else(|| self.rotate())
             }
-            Standing::Unfinished => self.expire().or(repair),
+            ChangeStatus::Unfinished => self.expire().or(repair),
             _ => self.expire().or_else(|| self.withdrawal()),
         }
     }
 
     /// Says what has become of the last change.
     fn take_stock(&mut self) {
-        let environment = self.scene.environment;
+        let environment = self.input.environment;
         let unfinished = environment.active.as_ref().map(|active| {
             let why = self.obstacle();
             let revision = format!("revision {}", environment.header.revision);
-            let (kind, advice) = match self.scene.standing {
-                Standing::Held => (
+            let (kind, advice) = match self.input.status {
+                ChangeStatus::Held => (
                     DecisionKind::Failed,
                     ". Failed instances are only withdrawn until it is finished or undone",
                 ),
@@ -197,10 +197,10 @@ impl Desk<'_> {
             self.memory.cases.values_mut().for_each(remedy::Case::forgive);
             (self.memory.blueprint, self.memory.is_announced) = (blueprint, false);
         }
-        let is_whole = self.scene.checks.values().all(|it| it.verdict == Verdict::Healthy)
+        let is_whole = self.input.checks.values().all(|it| it.verdict == Verdict::Healthy)
             && self.target.withdrawn.is_empty();
         if is_whole
-            && self.scene.mode == Mode::Unattended
+            && self.input.mode == Mode::Unattended
             && !std::mem::replace(&mut self.memory.is_announced, true)
         {
             let urls = endpoints(self.model).into_iter().map(|it| format!(", {}", it.url));
@@ -219,7 +219,7 @@ impl Desk<'_> {
                 .find(|it| it.error.is_some() && it.error != it.failure)?;
             Some(format!("{}: {}", it.placement.name, it.error.as_ref()?))
         };
-        let of_run = self.scene.environment.run.as_ref().and_then(|it| it.error.clone());
+        let of_run = self.input.environment.run.as_ref().and_then(|it| it.error.clone());
         of_run.or_else(of_step).unwrap_or("a step has failed, or it was interrupted".into())
     }
 
@@ -231,11 +231,11 @@ impl Desk<'_> {
                 .get(id)
                 .is_some_and(|it| it.failure.is_none() && !self.is_given_up(it))
         };
-        self.scene.checks.iter().all(|(id, it)| it.verdict == Verdict::Healthy || !in_service(id))
+        self.input.checks.iter().all(|(id, it)| it.verdict == Verdict::Healthy || !in_service(id))
     }
 
     fn verdict(&self, instance: &Instance) -> Option<Verdict> {
-        self.scene.checks.get(&instance.placement.id).map(|it| it.verdict)
+        self.input.checks.get(&instance.placement.id).map(|it| it.verdict)
     }
 
     fn serves(&self, instance: &Instance) -> bool {
@@ -249,7 +249,7 @@ impl Desk<'_> {
         reason: impl ToString,
     ) -> Decision {
         Decision {
-            at: self.scene.now,
+            at: self.input.now,
             kind,
             subject: subject.to_string(),
             reason: reason.to_string(),
@@ -265,17 +265,23 @@ impl Desk<'_> {
     }
 
     /// An order, unless the last with this `pace` was too recent.
-    fn paced(&self, pace: String, intent: Intent, decisions: Vec<Decision>) -> Option<Order> {
-        self.is_due(&pace).then(|| Order { pace: Some(pace), ..self.order_of(intent, decisions) })
+    fn paced(
+        &self,
+        pace: String,
+        intent: Intent,
+        decisions: Vec<Decision>,
+    ) -> Option<SupervisorIntent> {
+        self.is_due(&pace)
+            .then(|| SupervisorIntent { pace: Some(pace), ..self.order_of(intent, decisions) })
     }
 
     fn is_due(&self, pace: &str) -> bool {
         let last = self.memory.paces.get(pace);
-        last.is_none_or(|it| self.scene.mode == Mode::Unattended && it.is_over(self.scene))
+        last.is_none_or(|it| self.input.mode == Mode::Unattended && it.is_over(self.input))
     }
 
-    fn order_of(&self, intent: Intent, decisions: Vec<Decision>) -> Order {
-        let (revision, checks) = (self.scene.environment.header.revision, Checks::new());
-        Order { revision, intent, decisions, checks, tries: Vec::new(), pace: None }
+    fn order_of(&self, intent: Intent, decisions: Vec<Decision>) -> SupervisorIntent {
+        let (revision, checks) = (self.input.environment.header.revision, Checks::new());
+        SupervisorIntent { revision, intent, decisions, checks, tries: Vec::new(), pace: None }
     }
 }

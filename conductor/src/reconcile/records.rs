@@ -3,46 +3,50 @@
 use ancor_store::Write;
 use serde::{Deserialize, Serialize};
 
-use super::{Decision, Memory};
+use super::{Decision, SupervisorState};
 use crate::Result;
 use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::lifetime::Lifetime;
-use crate::state::notes::{self, DECISION, DIARY, TERMS};
+use crate::state::notes::{self, DECISION, SUPERVISOR_RECORD, TERMS};
 use crate::state::record::put;
 
 const KEPT_DECISIONS: u64 = 500;
 
 /// Each of these two has the id of its environment, so that no later one of that name inherits it.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Terms {
+pub(crate) struct SupervisionSettings {
     environment: String,
     pub is_paused: bool,
     pub lifetime: Option<Lifetime>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Diary {
+pub(crate) struct SupervisorRecord {
     environment: String,
     decisions: u64,
-    pub memory: Memory,
+    pub memory: SupervisorState,
 }
 
-pub(crate) async fn load_terms(context: &Context, environment: &Environment) -> Result<Terms> {
+pub(crate) async fn load_settings(
+    context: &Context,
+    environment: &Environment,
+) -> Result<SupervisionSettings> {
     let (id, kept) = (
         &environment.header.id,
-        notes::get::<Terms>(context.store(), &environment.name, TERMS).await?,
+        notes::get::<SupervisionSettings>(context.store(), &environment.name, TERMS).await?,
     );
-    Ok(kept
-        .filter(|it| it.environment == *id)
-        .unwrap_or(Terms { environment: id.clone(), ..Terms::default() }))
+    Ok(kept.filter(|it| it.environment == *id).unwrap_or(SupervisionSettings {
+        environment: id.clone(),
+        ..SupervisionSettings::default()
+    }))
 }
 
-impl Diary {
+impl SupervisorRecord {
     pub async fn load(context: &Context, environment: &Environment) -> Result<Self> {
         let (id, kept) = (
             &environment.header.id,
-            notes::get::<Self>(context.store(), &environment.name, DIARY).await?,
+            notes::get::<Self>(context.store(), &environment.name, SUPERVISOR_RECORD).await?,
         );
         Ok(kept
             .filter(|it| it.environment == *id)
@@ -60,7 +64,7 @@ impl Diary {
                 Some(&(self.decisions, decision)),
             )?);
         }
-        batch.push(put(DIARY, String::new(), Some(&self))?);
+        batch.push(put(SUPERVISOR_RECORD, String::new(), Some(&self))?);
         Ok(batch)
     }
 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::memory::Pace;
-use super::{Desk, Mode};
+use super::{Mode, RoundContext};
 use crate::error::HALTED;
 use crate::state::health::Verdict;
 
@@ -60,7 +60,7 @@ pub(super) fn is_sound(instance: &Instance) -> bool {
     instance.phase == Phase::Ready && instance.failure.is_none()
 }
 
-impl Desk<'_> {
+impl RoundContext<'_> {
     pub(super) fn next_remedy(
         &self,
         role: &RoleBlueprint,
@@ -68,11 +68,11 @@ impl Desk<'_> {
         case: &Case,
     ) -> Next {
         let policy = &role.policy.repair;
-        if self.scene.mode == Mode::Unattended && self.may_come_back(instance) {
+        if self.input.mode == Mode::Unattended && self.may_come_back(instance) {
             return Next::BackOff(Remedy::Replace);
         }
         // A user has halted the last try, which says nothing about its remedy.
-        let run = self.scene.environment.run.as_ref();
+        let run = self.input.environment.run.as_ref();
         let was_halted = run.is_some_and(|it| it.error.as_deref() == Some(HALTED));
         if let Some((last, _)) = case.last.filter(|it| was_halted && it.0 < Remedy::Replace)
             && !is_sound(instance)
@@ -96,21 +96,21 @@ impl Desk<'_> {
         };
         let (mildest, harshest) = (ladder[0], ladder[ladder.len() - 1]);
         let Some((last, pace)) = case.last else { return Next::Try(mildest) };
-        let retries = if self.scene.mode == Mode::Unattended { policy.retries } else { 0 };
+        let retries = if self.input.mode == Mode::Unattended { policy.retries } else { 0 };
         match ladder.into_iter().find(|it| *it > last) {
             _ if mildest < Remedy::Replace && case.passes >= Some(policy.after) => {
                 Next::Rejoin(mildest)
             }
             Some(harsher) => Next::Try(harsher),
             None if pace.repeats >= retries => Next::GiveUp("every repair has been tried"),
-            None if pace.is_over(self.scene) => Next::Try(harshest),
+            None if pace.is_over(self.input) => Next::Try(harshest),
             None => Next::BackOff(harshest),
         }
     }
 
     /// Whether it does not answer while its cloud reports a passing state, such as a reboot.
     pub(super) fn may_come_back(&self, instance: &Instance) -> bool {
-        let mut drift = self.scene.drift.into_iter().flatten();
+        let mut drift = self.input.drift.into_iter().flatten();
         self.verdict(instance) == Some(Verdict::Unreachable)
             && drift
                 .any(|it| it.kind == DriftKind::Transient && it.subject == instance.placement.name)
@@ -145,7 +145,7 @@ impl Desk<'_> {
             return Err("its role has `repair: never`");
         }
         let is_lost = |id: &str| {
-            self.scene
+            self.input
                 .drift
                 .into_iter()
                 .flatten()
@@ -157,11 +157,11 @@ impl Desk<'_> {
             }
             _ if self.can_fail_over(role) => None,
             _ if self.target.blueprint.is_replica(&placement.role)
-                || !instance.has_served && placement.origin.is_none() =>
+                || !instance.has_served && placement.promoted_from.is_none() =>
             {
                 None
             }
-            true if role.build.handling.stateful => Some("a replacement would lose its data"),
+            true if role.build.options.stateful => Some("a replacement would lose its data"),
             _ if placement.volumes.values().any(|it| is_lost(it.id.as_str())) => {
                 Some("its volume is gone, and a replacement would start empty")
             }
@@ -169,7 +169,7 @@ impl Desk<'_> {
         };
         let is_beyond_help =
             matches!(self.verdict(instance), Some(Verdict::Gone | Verdict::Unreachable))
-                || role.build.method.is_baked()
+                || role.build.method.is_immutable()
                 || instance.is_demoted
                 || instance.is_being_promoted()
                 || !(Phase::Created..Phase::Destroying).contains(&instance.phase);

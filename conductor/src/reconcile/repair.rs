@@ -11,7 +11,7 @@ use ancor_compiler::system::{Failure, Faults, Instance};
 use super::memory::since;
 use super::remedy::{Next, is_sound};
 use super::slots::Slot;
-use super::{Decision, DecisionKind, Desk, Mode, Order, Standing, cause};
+use super::{ChangeStatus, Decision, DecisionKind, Mode, RoundContext, SupervisorIntent, cause};
 use crate::state::health::Verdict;
 
 pub(super) const SETTLE: &str = "settle";
@@ -23,7 +23,7 @@ const STABLE: u32 = 60;
 const DEMANDED_CHECKS: u32 = 3;
 
 /// A slot that has failed.
-struct Patient<'a> {
+struct RepairCandidate<'a> {
     slot: &'a Slot<'a>,
     why: String,
     next: Next,
@@ -35,8 +35,8 @@ struct Patient<'a> {
     can_be_left: bool,
 }
 
-impl Desk<'_> {
-    pub(super) fn repair(&mut self) -> Option<Order> {
+impl RoundContext<'_> {
+    pub(super) fn repair(&mut self) -> Option<SupervisorIntent> {
         let (slots, blueprint) = (self.slots(), &self.target.blueprint);
         self.close_cases(&slots);
         let census = self.census(&slots);
@@ -66,10 +66,10 @@ impl Desk<'_> {
             let Some(why) = self.failure_of(holder, slot.role) else { continue };
             // Only its cloud doubts an instance with `user_data`, and one that is withdrawn can only be replaced.
             let is_lone = census.answering.contains(&holder.placement.site)
-                && !(slot.role.build.method.is_baked() && self.may_come_back(holder))
+                && !(slot.role.build.method.is_immutable() && self.may_come_back(holder))
                 && (has_peer || self.can_fail_over(slot.role));
             let is_believed =
-                if let Mode::Demanded { force } = self.scene.mode { force } else { is_lone };
+                if let Mode::Demanded { force } = self.input.mode { force } else { is_lone };
             if is_sound(holder) && verdict == Some(Verdict::Unreachable) && !is_believed {
                 let reason = format!("{why}. It may be serving, and is left as it is");
                 waiting.push(self.decision(DecisionKind::Failed, name, reason));
@@ -83,16 +83,16 @@ impl Desk<'_> {
             let importers: Vec<_> = blueprint
                 .roles
                 .values()
-                .filter(|it| it.wiring.imports.contains_key(role))
+                .filter(|it| it.role_config.imports.contains_key(role))
                 .collect();
             let can_be_withdrawn = has_peer
                 && !importers.is_empty()
-                && importers.iter().all(|it| !it.build.method.is_baked());
+                && importers.iter().all(|it| !it.build.method.is_immutable());
             // Being left costs it its access, and it may be all that answers outsiders.
             let is_last_resort =
                 slot.role.is_public && !has_peer && !verdict.is_some_and(Verdict::is_dead);
             let can_be_left = can_be_withdrawn || (importers.is_empty() && !is_last_resort);
-            patients.push(Patient {
+            patients.push(RepairCandidate {
                 slot,
                 why,
                 next,
@@ -113,14 +113,14 @@ impl Desk<'_> {
             return holder.failure.clone().or(holder.error.clone()).or(interrupted);
         }
         let (id, after) = (&holder.placement.id, role.policy.repair.after);
-        let (check, streak) = (self.scene.checks.get(id)?, self.memory.streaks.get(id)?);
+        let (check, streak) = (self.input.checks.get(id)?, self.memory.streaks.get(id)?);
         let (count, needed) = match check.verdict {
             Verdict::Unreachable => (streak.unknown, 2 * after),
             // No further check can show that a process which has exited is running.
             Verdict::Exited | Verdict::Stopped => (streak.failed, 1),
             _ => (streak.failed, after),
         };
-        let needed = match self.scene.mode {
+        let needed = match self.input.mode {
             Mode::Unattended => needed,
             _ => needed.min(after).min(DEMANDED_CHECKS),
         };
@@ -157,15 +157,15 @@ impl Desk<'_> {
     }
 
     fn close_cases(&mut self, slots: &[Slot]) {
-        let (mut before, now) = (std::mem::take(&mut self.memory.cases), self.scene.now);
+        let (mut before, now) = (std::mem::take(&mut self.memory.cases), self.input.now);
         for slot in slots {
             let Some(mut case) = before.remove(&slot.key) else { continue };
             if case.closed_at.is_none()
                 && self.serves(slot.holder)
-                && self.scene.standing != Standing::Unfinished
+                && self.input.status != ChangeStatus::Unfinished
             {
                 let is_promoted = case.has_tried_failover
-                    && slot.holder.placement.origin.is_some()
+                    && slot.holder.placement.promoted_from.is_some()
                     && case.last.is_none_or(|it| it.0 == Remedy::Replace);
                 let how = if is_promoted {
                     Some("promoted")
@@ -183,7 +183,7 @@ impl Desk<'_> {
             }
             if case
                 .closed_at
-                .is_none_or(|it| since(it, now) < STABLE * self.scene.settings.interval)
+                .is_none_or(|it| since(it, now) < STABLE * self.input.settings.interval)
             {
                 self.memory.cases.insert(slot.key.clone(), case);
             }
@@ -191,7 +191,7 @@ impl Desk<'_> {
     }
 
     /// Withdrawing is an order of its own, so that no slow repair holds it up.
-    fn treat(&self, patients: &[Patient]) -> Option<Order> {
+    fn treat(&self, patients: &[RepairCandidate]) -> Option<SupervisorIntent> {
         let (mut faults, mut decisions, mut tries) = (Faults::default(), Vec::new(), Vec::new());
         for it in patients.iter().filter(|it| it.can_be_withdrawn && is_sound(it.slot.holder)) {
             let placement = &it.slot.holder.placement;
@@ -200,7 +200,7 @@ impl Desk<'_> {
                 .insert(placement.id.clone(), Failure { why: it.why.clone(), remedy: None });
             decisions.push(self.decision(DecisionKind::Withdraw, &placement.name, &it.why));
         }
-        let revision = self.scene.environment.header.revision;
+        let revision = self.input.environment.header.revision;
         let pace = withdrawal_pace(revision, &decisions);
         // After a withdrawal that could not be planned, they are repaired where they are.
         let was_refused = self.memory.paces.contains_key(&pace);
@@ -208,7 +208,7 @@ impl Desk<'_> {
             (faults, decisions) = Default::default();
         }
         let (is_withdrawing, postponed) = (!decisions.is_empty(), self.later_waves(patients));
-        let is_due = |it: &Patient| {
+        let is_due = |it: &RepairCandidate| {
             it.has_remedy()
                 && !postponed.contains(&it.slot.key)
                 && !(is_withdrawing && it.can_be_withdrawn)
@@ -259,20 +259,21 @@ impl Desk<'_> {
         // A withdrawal that is refused has no try to count.
         match tries.is_empty() {
             true => self.paced(pace, intent, decisions),
-            false => Some(Order { tries, ..self.order_of(intent, decisions) }),
+            false => Some(SupervisorIntent { tries, ..self.order_of(intent, decisions) }),
         }
     }
 
     /// The slots whose repair must wait. An instance that fails its check may still be serving, so a role
     /// has only its `max_in_flight` of them down at once, less those that earlier repairs have left down.
-    fn later_waves<'p>(&self, patients: &'p [Patient]) -> BTreeSet<&'p String> {
+    fn later_waves<'p>(&self, patients: &'p [RepairCandidate]) -> BTreeSet<&'p String> {
         let mut postponed = BTreeSet::new();
         for members in
             patients.chunk_by(|a, b| a.slot.holder.placement.role == b.slot.holder.placement.role)
         {
             let count = self.target.count_of(&members[0].slot.holder.placement.role);
             let wave = members[0].slot.role.rollout.max_in_flight.of(count).max(1);
-            let runs = |it: &&Patient| self.verdict(it.slot.holder) == Some(Verdict::Failing);
+            let runs =
+                |it: &&RepairCandidate| self.verdict(it.slot.holder) == Some(Verdict::Failing);
             let (serving, withdrawn): (Vec<_>, Vec<_>) =
                 members.iter().filter(runs).partition(|it| is_sound(it.slot.holder));
             let waiting = serving.into_iter().filter(|it| it.has_remedy());
@@ -281,15 +282,15 @@ impl Desk<'_> {
             // Those that are out of every list are no loss, but many of them are a load on what they import.
             let waiting = withdrawn.into_iter().filter(|it| it.has_remedy() && it.can_be_withdrawn);
             postponed.extend(
-                waiting.skip(wave.max(self.scene.settings.brake_count)).map(|it| &it.slot.key),
+                waiting.skip(wave.max(self.input.settings.brake_count)).map(|it| &it.slot.key),
             );
         }
         postponed
     }
 
     /// Ends an unfinished change with what has failed left out, unless that cannot be left out.
-    fn settle(&mut self, patients: &[Patient]) -> Option<Order> {
-        let now = format!("withdraw {} ", self.scene.environment.header.revision);
+    fn settle(&mut self, patients: &[RepairCandidate]) -> Option<SupervisorIntent> {
+        let now = format!("withdraw {} ", self.input.environment.header.revision);
         self.memory.paces.retain(|key, _| !key.starts_with("withdraw ") || key.starts_with(&now));
         let is_stuck =
             self.memory.paces.get(SETTLE).is_some_and(|it| it.repeats >= SETTLES_BEFORE_ALERT);
@@ -298,24 +299,25 @@ impl Desk<'_> {
                 "its last change cannot be finished, and is tried ever later: {}",
                 self.obstacle()
             );
-            self.decision(DecisionKind::Failed, &self.scene.environment.name, reason)
+            self.decision(DecisionKind::Failed, &self.input.environment.name, reason)
         });
         self.say_once("stuck", alert);
-        if self.scene.standing != Standing::Unfinished || patients.iter().any(|it| !it.can_be_left)
+        if self.input.status != ChangeStatus::Unfinished
+            || patients.iter().any(|it| !it.can_be_left)
         {
             return None;
         }
         let faults = Faults {
-            failed: patients.iter().filter_map(Patient::as_left).collect(),
+            failed: patients.iter().filter_map(RepairCandidate::as_left).collect(),
             ..Faults::default()
         };
-        let revision = format!("revision {}", self.scene.environment.header.revision);
+        let revision = format!("revision {}", self.input.environment.header.revision);
         let decision = self.decision(DecisionKind::Settle, revision, "it is unfinished");
         self.paced(SETTLE.into(), Intent::Repair(faults), vec![decision])
     }
 }
 
-impl Patient<'_> {
+impl RepairCandidate<'_> {
     fn has_remedy(&self) -> bool {
         matches!(self.next, Next::Try(_) | Next::FailOver | Next::Rejoin(_)) && !self.is_excused
     }

@@ -5,12 +5,12 @@ use ancor_compiler::yaml::duration;
 
 use super::memory::since;
 use super::scale::Gauge;
-use super::{DecisionKind, Desk, Order};
+use super::{DecisionKind, RoundContext, SupervisorIntent};
 
-impl Desk<'_> {
+impl RoundContext<'_> {
     /// One role at a time, the longest overdue first.
-    pub(super) fn rotate(&mut self) -> Option<Order> {
-        let (before, now) = (std::mem::take(&mut self.memory.born), self.scene.now);
+    pub(super) fn rotate(&mut self) -> Option<SupervisorIntent> {
+        let (before, now) = (std::mem::take(&mut self.memory.born), self.input.now);
         let mut overdue = Vec::new();
         for (name, role) in &self.target.blueprint.roles {
             let Some(rotation) = role.policy.rotation else { continue };
@@ -18,7 +18,7 @@ impl Desk<'_> {
             let born = members.iter().map(|it| (before.get(&it.id).copied().unwrap_or(now), it));
             self.memory.born.extend(born.clone().map(|(at, it)| (it.id.clone(), at)));
             let due: Vec<_> =
-                born.filter(|(at, it)| since(*at, now) >= rotation.age_of(&it.id)).collect();
+                born.filter(|(at, it)| since(*at, now) >= rotation.lifetime_of(&it.id)).collect();
             if let Some(oldest) = due.iter().map(|(at, it)| (*at, &it.id)).min()
                 && members.len() == self.target.count_of(name)
             {

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::memory::since;
-use super::{DecisionKind, Desk, Order};
+use super::{DecisionKind, RoundContext, SupervisorIntent};
 
 /// One high sample may be a service that is starting.
 const HIGH_ROUNDS: usize = 3;
@@ -31,7 +31,8 @@ pub(super) struct Gauge {
     /// What a window has raised: the count that was set before, if any, and the window's.
     raised: Option<(Option<u32>, u32)>,
     /// The count that was last asked for, and why.
-    wish: Option<(u32, String)>,
+    #[serde(rename = "wish")]
+    requested: Option<(u32, String)>,
 }
 
 impl Gauge {
@@ -56,8 +57,8 @@ impl Gauge {
     }
 }
 
-impl Desk<'_> {
-    pub(super) fn scale(&mut self) -> Option<Order> {
+impl RoundContext<'_> {
+    pub(super) fn scale(&mut self) -> Option<SupervisorIntent> {
         let (mut before, mut order) = (std::mem::take(&mut self.memory.gauges), None);
         let mut held = Vec::new();
         for (name, role) in &self.target.blueprint.roles {
@@ -66,16 +67,16 @@ impl Desk<'_> {
             }
             let (count, pace) = (self.target.count_of(name) as u32, format!("scale {name}"));
             let mut gauge = before.remove(name).unwrap_or(Gauge { count, ..Gauge::default() });
-            let wish = gauge.wish.take();
+            let requested = gauge.requested.take();
             if gauge.count != count {
-                if let Some((_, why)) = wish.filter(|it| it.0 == count) {
+                if let Some((_, why)) = requested.filter(|it| it.0 == count) {
                     self.say(DecisionKind::Scaled, name, why);
                 }
                 self.memory.paces.remove(&pace);
-                (gauge.count, gauge.changed_at) = (count, Some(self.scene.now));
+                (gauge.count, gauge.changed_at) = (count, Some(self.input.now));
                 gauge.rest();
             }
-            let keeps_data = role.build.handling.stateful
+            let keeps_data = role.build.options.stateful
                 && role.build.volumes.is_empty()
                 && !self.target.blueprint.is_replica(name);
             let mut wanted = self.wanted(name, role, &mut gauge);
@@ -91,7 +92,7 @@ impl Desk<'_> {
                 let why = format!("from {count} to {to}, since {why}");
                 let decisions = vec![self.decision(DecisionKind::Scale, name, &why)];
                 order = order.or(self.paced(pace, Intent::Scale(name.clone(), wanted), decisions));
-                gauge.wish = Some((to, why));
+                gauge.requested = Some((to, why));
             }
             self.memory.gauges.insert(name.clone(), gauge);
         }
@@ -107,7 +108,7 @@ impl Desk<'_> {
         gauge: &mut Gauge,
     ) -> Option<(Option<u32>, String)> {
         let (count, max) = (gauge.count, role.max.unwrap_or(MAX_INSTANCES));
-        let open = role.policy.schedule.iter().filter(|it| it.is_open(self.scene.now));
+        let open = role.policy.schedule.iter().filter(|it| it.is_open(self.input.now));
         let window = open.max_by_key(|it| it.min);
         let floor = window.map_or(0, |it| it.min).clamp(role.min, max);
         let scheduled = || format!("the schedule `{}` holds", window.map_or("", |it| &it.cron));
@@ -150,14 +151,14 @@ impl Desk<'_> {
         gauge: &mut Gauge,
     ) -> Option<(u32, String)> {
         let Tracking { metric, target, tolerance, cooldown, down_after } = tracking;
-        let sample = |id| self.scene.checks.get(id)?.metrics.get(metric).copied();
+        let sample = |id| self.input.checks.get(id)?.metrics.get(metric).copied();
         let samples: Vec<_> =
             self.target.instances_of(name).iter().filter_map(|it| sample(&it.id)).collect();
         let (count, load) = (gauge.count, samples.iter().sum::<f64>());
         let (average, band) =
             (load / f64::from(count.max(1)), target * f64::from(*tolerance) / 100.0);
         let needed = (load / target).ceil() as u32;
-        let is_cool = gauge.changed_at.is_none_or(|it| since(it, self.scene.now) >= *cooldown);
+        let is_cool = gauge.changed_at.is_none_or(|it| since(it, self.input.now) >= *cooldown);
         let why = || {
             format!(
                 "`{metric}` averages {}, and its target is {target}",
@@ -178,8 +179,8 @@ impl Desk<'_> {
             (gauge.low, gauge.peak) = Default::default();
             return None;
         }
-        let elapsed = self.memory.at.map(|it| since(it, self.scene.now)).unwrap_or_default();
-        gauge.low += elapsed.min(2 * self.scene.settings.interval);
+        let elapsed = self.memory.at.map(|it| since(it, self.input.now)).unwrap_or_default();
+        gauge.low += elapsed.min(2 * self.input.settings.interval);
         gauge.peak = gauge.peak.max(needed);
         (is_cool && gauge.low >= *down_after)
             .then(|| (gauge.peak.max(count - (count / 4).max(1)), why()))

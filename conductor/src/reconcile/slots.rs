@@ -7,7 +7,7 @@ use ancor_compiler::name::{RoleName, SiteName};
 use ancor_compiler::system::{Instance, Phase};
 
 use super::remedy::is_sound;
-use super::{Desk, slot_of};
+use super::{RoundContext, slot_of};
 use crate::state::health::{Health, Verdict};
 
 /// One role and index. During a replacement it has several instances.
@@ -30,7 +30,7 @@ pub(super) struct Census<'a> {
     pub answering: BTreeSet<&'a SiteName>,
 }
 
-impl<'a> Desk<'a> {
+impl<'a> RoundContext<'a> {
     pub(super) fn slots(&self) -> Vec<Slot<'a>> {
         let mut slots = Vec::new();
         for (name, mut members) in self.model.by_role() {
@@ -39,7 +39,7 @@ impl<'a> Desk<'a> {
                 continue;
             };
             // A replica that is being promoted is its master's concern.
-            members.retain(|it| it.heir.is_none());
+            members.retain(|it| it.promoted_to.is_none());
             for members in members.chunk_by(|a, b| a.placement.index == b.placement.index) {
                 let rank = |it: &&&Instance| {
                     (!is_sound(it), it.failure.is_none() && it.error.is_none(), it.leaving)

@@ -7,14 +7,14 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::planner::{self, Scope};
 use ancor_compiler::system::{Failure, Faults, Instance};
 
-use super::{DecisionKind, Desk, Order, Standing};
+use super::{ChangeStatus, DecisionKind, RoundContext, SupervisorIntent};
 use crate::state::health::Verdict;
 
 const PACE: &str = "relist";
 
-impl Desk<'_> {
-    pub(super) fn withdrawal(&mut self) -> Option<Order> {
-        let is_held = self.scene.standing == Standing::Held;
+impl RoundContext<'_> {
+    pub(super) fn withdrawal(&mut self) -> Option<SupervisorIntent> {
+        let is_held = self.input.status == ChangeStatus::Held;
         let order =
             self.withdraw_failed().or_else(|| is_held.then(|| self.finish_withdrawal())?)?;
         if is_held {
@@ -27,7 +27,7 @@ impl Desk<'_> {
         Some(order)
     }
 
-    fn withdraw_failed(&mut self) -> Option<Order> {
+    fn withdraw_failed(&mut self) -> Option<SupervisorIntent> {
         let answering = self.census(&self.slots()).answering;
         let (mut faults, mut decisions) = (Faults::default(), Vec::new());
         // A member that is to leave is in the lists too, for as long as the change takes to get to it.
@@ -66,8 +66,8 @@ impl Desk<'_> {
     }
 
     /// Goes on with a withdrawal that was interrupted, or that has failed on an importer.
-    fn finish_withdrawal(&mut self) -> Option<Order> {
-        let plan = planner::relist(self.model, self.target, &Scope::whole());
+    fn finish_withdrawal(&mut self) -> Option<SupervisorIntent> {
+        let plan = planner::plan_list_update(self.model, self.target, &Scope::unrestricted());
         let touched: BTreeSet<_> =
             plan.steps.iter().filter_map(|it| it.action.instance()).collect();
         let failed = touched.into_iter().map(|id| &self.model.instances[id]).filter_map(|it| {

@@ -68,7 +68,7 @@ pub async fn reach(context: &Context, environment: &str, name: &str) -> Result<L
             format!("{name} is external, so ancor has no way into it").into(),
         ));
     }
-    if environment.model.build_of(instance).method.is_baked() {
+    if environment.model.build_of(instance).method.is_immutable() {
         return Err(Error::Refused(
             format!("{name} has `user_data`, so ancor has no way into it. See its cloud's console")
                 .into(),

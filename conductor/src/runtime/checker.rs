@@ -69,7 +69,7 @@ impl Checker {
             return std::future::ready(Check::new(Verdict::Unreachable, why)).boxed();
         };
         // Nothing can log in to it, so only its cloud can tell.
-        if build.method.is_baked() {
+        if build.method.is_immutable() {
             return std::future::ready(Check::new(Verdict::Healthy, "")).boxed();
         }
         let tries = if instance.phase == Phase::Ready { tries } else { 1 };

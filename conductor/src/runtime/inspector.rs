@@ -55,7 +55,7 @@ pub(crate) async fn build_checker(
 /// While a change runs, only an instance that serves with confirmed data can be judged.
 pub(crate) fn can_be_judged(instance: &Instance, is_busy: bool) -> bool {
     match is_busy {
-        _ if instance.placement.site.is_external() || instance.heir.is_some() => false,
+        _ if instance.placement.site.is_external() || instance.promoted_to.is_some() => false,
         true => instance.is_in_service() && instance.unconfirmed.is_empty(),
         false => (Phase::Configuring..Phase::Destroying).contains(&instance.phase),
     }
@@ -90,7 +90,7 @@ impl Inspector {
             let check = match providers.get(&placement.site) {
                 None => Check::new(Verdict::Unreachable, &silent[&placement.site]),
                 // Nothing can log in to it, so only its cloud can tell.
-                Some(_) if build.method.is_baked() => Check::new(Verdict::Healthy, ""),
+                Some(_) if build.method.is_immutable() => Check::new(Verdict::Healthy, ""),
                 Some(provider) => {
                     let (transport, instance) =
                         (provider.transport(placement), Instance::clone(it));
@@ -119,9 +119,9 @@ impl Inspector {
                 else {
                     continue;
                 };
-                let is_baked = model.build_of(it).method.is_baked();
+                let is_immutable = model.build_of(it).method.is_immutable();
                 let finding = match silent.get(site) {
-                    Some(why) => (is_baked || check.verdict == Verdict::Gone)
+                    Some(why) => (is_immutable || check.verdict == Verdict::Gone)
                         .then(|| Check::new(Verdict::Unreachable, why)),
                     None => finding(
                         (it, model.build_of(it)),
@@ -177,16 +177,19 @@ pub(crate) fn finding(
     drift: &[Drift],
     can_wake: bool,
 ) -> Option<Check> {
-    let (placement, is_baked) = (&instance.placement, build.method.is_baked());
-    let has_answered = !is_baked && matches!(check.verdict, Verdict::Healthy | Verdict::Failing);
+    let (placement, is_immutable) = (&instance.placement, build.method.is_immutable());
+    let has_answered =
+        !is_immutable && matches!(check.verdict, Verdict::Healthy | Verdict::Failing);
     drift.iter().find_map(|Drift { kind, subject, detail, .. }| match kind {
         DriftKind::Detached if placement.volumes.values().any(|it| it.id.as_str() == subject) => {
             Some(Check::new(Verdict::Gone, format!("its volume {subject} has come loose")))
         }
         _ if has_answered || *subject != placement.name => None,
-        DriftKind::Stopped if can_wake && !is_baked => Some(Check::new(Verdict::Stopped, detail)),
+        DriftKind::Stopped if can_wake && !is_immutable => {
+            Some(Check::new(Verdict::Stopped, detail))
+        }
         DriftKind::Stopped | DriftKind::Missing => Some(Check::new(Verdict::Gone, detail)),
-        DriftKind::Transient if is_baked => Some(Check::new(Verdict::Unreachable, detail)),
+        DriftKind::Transient if is_immutable => Some(Check::new(Verdict::Unreachable, detail)),
         _ => None,
     })
 }

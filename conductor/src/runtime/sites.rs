@@ -122,7 +122,7 @@ pub(crate) fn with_used_sites<'a>(
     mut sites: BTreeSet<&'a SiteName>,
 ) -> BTreeSet<&'a SiteName> {
     sites.extend(environment.model.networks.keys());
-    sites.extend(environment.model.outer.values().map(|it| &it.site));
+    sites.extend(environment.model.floating_ips.values().map(|it| &it.site));
     sites
 }
 

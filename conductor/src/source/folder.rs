@@ -10,7 +10,7 @@ use ancor_sites::files::file_with_mode;
 use crate::{Error, Result};
 
 /// Bundles are held in memory and stored with the environment.
-const LARGEST: u64 = 256 << 20;
+const MAX_BYTES: u64 = 256 << 20;
 /// Also what ends a loop of symbolic links.
 const DEEPEST: usize = 32;
 
@@ -95,7 +95,7 @@ pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<
             }
             let metadata = fs::metadata(&path).map_err(Error::io("read", &path))?;
             size += metadata.len();
-            if size > LARGEST {
+            if size > MAX_BYTES {
                 return refuse("the folder is over 256 MiB; have `configure` fetch large files");
             } else if relative.matches('/').count() > DEEPEST {
                 return refuse("folders nest too deeply, or symbolic links form a loop");

@@ -12,7 +12,7 @@ use ancor_compiler::arml::{self, Values};
 use ancor_compiler::bundle::{self, Bundle};
 use ancor_compiler::diagnostic::{Diagnostic, Source};
 use ancor_compiler::requirement::{Method, Spec};
-use ancor_compiler::resolve::{self, Resolved, Setting, Sources};
+use ancor_compiler::resolve::{self, ResolveContext, Resolved, Sources};
 use ancor_compiler::{ansible, puppet, yaml};
 use ancor_sites::files::is_inner;
 use serde_json::Value;
@@ -59,7 +59,7 @@ impl Library {
 
     /// An empty folder for each `files` of a spec that is not here. An environment keeps only those of
     /// the implementations that were chosen, but all must exist.
-    pub(crate) fn stand_ins(&self, source: &Source) -> BTreeMap<String, Bundle> {
+    pub(crate) fn temporary_replicas(&self, source: &Source) -> BTreeMap<String, Bundle> {
         let names = arml::paths_under(source, "files").into_iter();
         names.filter(|it| self.scripts(it).is_empty()).map(|it| (it, Bundle::default())).collect()
     }
@@ -116,9 +116,10 @@ impl SpecFile {
     pub fn folders(&self) -> Result<BTreeMap<String, Bundle>> {
         let mut names = arml::paths_under(&self.source, "files");
         let spec =
-            arml::check(&self.source, &Values { are_optional: true, ..Values::default() }).spec;
+            arml::check(&self.source, &Values { allow_missing: true, ..Values::default() }).spec;
         names.extend(
-            spec.is_none_or(|it| Setting::stateless().may_use_puppet(&it)).then(|| MODULES.into()),
+            spec.is_none_or(|it| ResolveContext::stateless().may_use_puppet(&it))
+                .then(|| MODULES.into()),
         );
         names.retain(|name| self.beside.has(name));
         let folders = names.into_iter().map(|name| Ok((name.clone(), self.beside.read(&name)?)));
@@ -183,7 +184,7 @@ impl CheckedFile<'_> {
     /// `module_path` to go by, a class that is missing is taken on trust.
     pub fn resolve(
         &self,
-        setting: &Setting,
+        setting: &ResolveContext,
         module_path: Option<&[PathBuf]>,
         library: &Library,
     ) -> Result<Resolved> {
@@ -213,7 +214,7 @@ impl CheckedFile<'_> {
 
     /// The library's modules, less its hooks for classes that are the user's own or a master's: the
     /// same name is no sign of the same service.
-    fn library_under(&self, own: &Bundle, setting: &Setting, library: &Library) -> Bundle {
+    fn library_under(&self, own: &Bundle, setting: &ResolveContext, library: &Library) -> Bundle {
         let modules = library.modules();
         let mastered = self.spec.roles().iter().filter(|role| setting.has_master(role));
         let classes =
@@ -257,7 +258,7 @@ impl CheckedFile<'_> {
 /// Reads no more than it takes to know that a file is too large.
 pub fn read_source(path: &Path) -> Result<Source> {
     let mut bytes = Vec::new();
-    let read = |file: File| file.take(yaml::LARGEST as u64 + 1).read_to_end(&mut bytes);
+    let read = |file: File| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes);
     File::open(path).and_then(read).map_err(Error::io("read", path))?;
     Ok(yaml::decode(&path.to_string_lossy(), &bytes)?)
 }

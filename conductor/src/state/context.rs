@@ -10,7 +10,7 @@ use ancor_sites::connector::{Connector, Declared};
 use ancor_sites::files;
 use ancor_store::{Lease, MongoStore, SqliteStore, Store};
 
-use super::catalogue::{Catalogue, Edition, REQUEST, SPACE, TEMPLATE};
+use super::catalogue::{Catalogue, REQUEST, SPACE, TEMPLATE, TemplateRecord};
 use super::environment::{self, Environment};
 use super::snapshot::{Cached, Snapshots, no_environment};
 use super::token::Tokens;
@@ -123,7 +123,7 @@ impl Context {
             let mut catalogue =
                 Catalogue::from_records(&self.store.read(SPACE, &[TEMPLATE, REQUEST]).await?)?;
             for example in &self.examples {
-                let edition = Edition::of_example(example)?;
+                let edition = TemplateRecord::of_example(example)?;
                 catalogue.editions.entry(edition.template.name.clone()).or_insert(edition);
             }
             Ok(catalogue)

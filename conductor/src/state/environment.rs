@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::suggest;
-use ancor_compiler::lower::{Origin, Seed};
+use ancor_compiler::lower::{Baseline, Seed};
 use ancor_compiler::name::{Digest, SiteName};
 use ancor_compiler::plan::{Plan, StepId, Waivers};
 use ancor_compiler::requirement::Data;
@@ -35,16 +35,30 @@ const DELTA: &str = "delta";
 const FIREWALL: &str = "firewall";
 const VOLUME: &str = "volume";
 pub(crate) const SECRET: &str = "secret";
-const OUTER: &str = "outer";
+const FLOATING_IP: &str = "outer";
 const HOST_KEY: &str = "host_key";
 const MIGRATED: &str = "migrated";
 const BUILD: &str = "build";
-const WIRING: &str = "wiring";
+const ROLE_CONFIG: &str = "wiring";
 
 /// The kinds of record that make up an [`Environment`].
 pub(crate) const KINDS: &[&str] = &[
-    HEADER, COMMITTED, ACTIVE, PENDING, RUN, NETWORK, INSTANCE, DELTA, FIREWALL, BUILD, WIRING,
-    VOLUME, SECRET, OUTER, HOST_KEY, MIGRATED,
+    HEADER,
+    COMMITTED,
+    ACTIVE,
+    PENDING,
+    RUN,
+    NETWORK,
+    INSTANCE,
+    DELTA,
+    FIREWALL,
+    BUILD,
+    ROLE_CONFIG,
+    VOLUME,
+    SECRET,
+    FLOATING_IP,
+    HOST_KEY,
+    MIGRATED,
 ];
 
 #[derive(Clone, Debug)]
@@ -90,13 +104,13 @@ pub struct Header {
     /// Whether removing it, or replacing its system with another, is refused.
     pub protected: bool,
     /// Set from a removal that has left volumes until the next change ends.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub remains: Option<Remains>,
+    #[serde(rename = "remains", default, skip_serializing_if = "Option::is_none")]
+    pub tombstone: Option<Tombstone>,
 }
 
 /// What a removed environment needs to come back to its volumes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Remains {
+pub struct Tombstone {
     pub site: Option<SiteName>,
     /// Of its secret parameters.
     pub values: Data,
@@ -106,7 +120,8 @@ pub struct Remains {
 pub struct Revision {
     pub target: Target,
     /// What the target's blueprint was made from.
-    pub recipe: Option<Recipe>,
+    #[serde(rename = "recipe")]
+    pub spec_source: Option<SpecSource>,
     /// The environment's own site, for roles that name none. The first change fixes it.
     pub site: Option<SiteName>,
     /// For each site that the change knows, the kind of provider that it had.
@@ -118,7 +133,7 @@ pub struct Revision {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recipe {
+pub struct SpecSource {
     /// The spec's file name and ARML.
     pub name: String,
     pub text: String,
@@ -165,14 +180,17 @@ pub enum TaskState {
 
 impl Header {
     pub(crate) fn new(id: String, seed: Seed) -> Self {
-        Self { id, seed, home: None, revision: 0, changed_at: 0, protected: false, remains: None }
+        Self { id, seed, home: None, revision: 0, changed_at: 0, protected: false, tombstone: None }
     }
 }
 
 impl Revision {
     /// The bundles that it needs kept.
     pub fn files(&self) -> impl Iterator<Item = &Digest> {
-        self.target.blueprint.files().chain(self.recipe.iter().flat_map(|recipe| &recipe.library))
+        self.target
+            .blueprint
+            .files()
+            .chain(self.spec_source.iter().flat_map(|spec_source| &spec_source.library))
     }
 }
 
@@ -218,7 +236,7 @@ impl Environment {
         for instance in model.instances.values() {
             let mut configs = instance.configs_in_use().chain(&instance.published);
             if !model.builds.contains_key(&instance.placement.build)
-                || configs.any(|config| !model.wirings.contains_key(&config.wiring))
+                || configs.any(|config| !model.role_configs.contains_key(&config.role_config))
             {
                 let name = &instance.placement.name;
                 return Err(Error::Unreadable(
@@ -240,12 +258,12 @@ impl Environment {
             INSTANCE => _ = model.instances.insert(key.into(), decode(record)?),
             FIREWALL => _ = model.firewalls.insert(key.into(), decode(record)?),
             BUILD => _ = model.builds.insert(key.into(), decode(record)?),
-            WIRING => _ = model.wirings.insert(key.into(), decode(record)?),
+            ROLE_CONFIG => _ = model.role_configs.insert(key.into(), decode(record)?),
             VOLUME => _ = model.volumes.insert(key.into(), decode(record)?),
             SECRET => _ = Arc::make_mut(&mut self.secrets).insert(key.into(), decode(record)?),
             HOST_KEY => _ = model.host_keys.insert(key.into(), decode(record)?),
             MIGRATED => _ = model.migrated.insert(key.into(), decode(record)?),
-            OUTER => model.outer.extend([decode::<(_, _)>(record)?]),
+            FLOATING_IP => model.floating_ips.extend([decode::<(_, _)>(record)?]),
             DELTA => {
                 let (role, generation, delta) = decode(record)?;
                 model.views.entry(role).or_default().0.insert(generation, delta);
@@ -262,7 +280,7 @@ impl Environment {
 
     /// Whether only its volumes, and their secrets, are left.
     pub fn is_removed(&self) -> bool {
-        self.header.remains.is_some() && self.latest().is_none()
+        self.header.tombstone.is_some() && self.latest().is_none()
     }
 
     /// Every sealed text that it has, but for those in its history.
@@ -272,9 +290,9 @@ impl Environment {
             .iter()
             .chain(&self.active)
             .chain(self.pending.iter().map(|it| &it.revision));
-        let values = revisions.filter_map(|it| Some(&it.recipe.as_ref()?.values));
-        let data = values.chain(self.header.remains.iter().map(|it| &it.values));
-        let data = data.chain(self.model.wirings.values().map(|it| &it.data));
+        let values = revisions.filter_map(|it| Some(&it.spec_source.as_ref()?.values));
+        let data = values.chain(self.header.tombstone.iter().map(|it| &it.values));
+        let data = data.chain(self.model.role_configs.values().map(|it| &it.data));
         let marked = data
             .flat_map(Data::values)
             .flat_map(secret::references)
@@ -283,7 +301,7 @@ impl Environment {
     }
 
     /// Replaces all its records with what outlives a removal.
-    pub(crate) fn write_remains(&self) -> Result<Vec<Write>> {
+    pub(crate) fn write_tombstone(&self) -> Result<Vec<Write>> {
         let mut batch = vec![Write::DeleteAll];
         if self.model.volumes.is_empty() {
             return Ok(batch);
@@ -327,8 +345,8 @@ impl Environment {
         ))
     }
 
-    pub fn origin(&self) -> Origin<'_> {
-        Origin {
+    pub fn baseline(&self) -> Baseline<'_> {
+        Baseline {
             model: &self.model,
             observed: Observed::NOTHING,
             previous: self.latest().map(|latest| &latest.target),
@@ -352,11 +370,13 @@ impl Environment {
             Key::Volume(id) => put(VOLUME, id.to_string(), model.volumes.get(id)),
             Key::HostKey(id) => put(HOST_KEY, id.to_string(), model.host_keys.get(id)),
             Key::Migrated(role) => put(MIGRATED, role.to_string(), model.migrated.get(role)),
-            Key::Outer(planned) => {
-                put(OUTER, planned.to_string(), model.outer.get_key_value(planned).as_ref())
-            }
+            Key::FloatingIp(planned) => put(
+                FLOATING_IP,
+                planned.to_string(),
+                model.floating_ips.get_key_value(planned).as_ref(),
+            ),
             Key::Build(id) => put(BUILD, id.to_string(), model.builds.get(id)),
-            Key::Wiring(id) => put(WIRING, id.to_string(), model.wirings.get(id)),
+            Key::RoleConfig(id) => put(ROLE_CONFIG, id.to_string(), model.role_configs.get(id)),
             Key::Delta(role, generation) => {
                 let delta = model.views.get(role).and_then(|view| view.0.get(generation));
                 let value = delta.map(|delta| (role, generation, delta));

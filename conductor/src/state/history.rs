@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::environment::{Environment, Recipe, Revision};
+use super::environment::{Environment, Revision, SpecSource};
 use super::record::{decode, get, put};
 use crate::{Error, Result};
 
@@ -45,7 +45,8 @@ pub struct Entry {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Spec {
     pub blueprint: Blueprint,
-    pub recipe: Option<Recipe>,
+    #[serde(rename = "recipe")]
+    pub spec_source: Option<SpecSource>,
 }
 
 /// Oldest first.
@@ -63,7 +64,7 @@ pub(crate) async fn values(store: &dyn Store, environment: &str) -> Result<Vec<V
         .collect::<Result<Vec<Spec>>>()?;
     Ok(specs
         .into_iter()
-        .filter_map(|it| it.recipe)
+        .filter_map(|it| it.spec_source)
         .flat_map(|it| it.values.into_values())
         .collect())
 }
@@ -74,7 +75,7 @@ pub(crate) async fn newest_secrets(store: &dyn Store, environment: &str) -> Resu
     let entries = entries(store, environment).await?;
     for entry in entries.iter().rev().filter(|it| seen.insert(&it.spec)) {
         let spec = get::<Spec>(store, environment, SPEC, entry.spec.as_str()).await?;
-        let values = spec.into_iter().filter_map(|it| it.recipe).flat_map(|it| it.values);
+        let values = spec.into_iter().filter_map(|it| it.spec_source).flat_map(|it| it.values);
         for (name, value) in values.filter(|it| secret::reference(&it.1).is_some()) {
             newest.entry(name).or_insert(value);
         }
@@ -111,7 +112,7 @@ pub(crate) fn append(
     let mut batch = vec![put(ENTRY, key(&entry), Some(&entry))?];
     // The latest entry of a spec is kept longest, so the record is the one whose files it names.
     if entries.last().is_none_or(|last| (&last.spec, &last.files) != (&entry.spec, &entry.files)) {
-        let spec = Spec { blueprint: blueprint.clone(), recipe: revision.recipe.clone() };
+        let spec = Spec { blueprint: blueprint.clone(), spec_source: revision.spec_source.clone() };
         batch.push(put(SPEC, entry.spec.to_string(), Some(&spec))?);
     }
     entries.push(entry);
@@ -133,7 +134,8 @@ pub(crate) fn append(
 }
 
 fn spec_digest(revision: &Revision) -> Digest {
-    let values = serde_json::json!(revision.recipe.as_ref().map(|recipe| &recipe.values));
+    let values =
+        serde_json::json!(revision.spec_source.as_ref().map(|spec_source| &spec_source.values));
     Digest::of_parts([revision.target.blueprint.id().as_str(), &values.to_string()])
 }
 
@@ -196,7 +198,7 @@ mod tests {
             target.blueprint.goals.insert(number.min(30).to_string(), goal);
             let revision = Revision {
                 target,
-                recipe: None,
+                spec_source: None,
                 site: None,
                 providers: Default::default(),
                 waivers: Default::default(),

@@ -4,7 +4,7 @@ use ancor_store::UPGRADE;
 
 use super::context::Context;
 use super::environment::{self, TASK};
-use super::notes::{self, DECISION, DIARY, TERMS};
+use super::notes::{self, DECISION, SUPERVISOR_RECORD, TERMS};
 use super::record::FILES;
 use super::{catalogue, health, history, trace};
 use crate::{Error, Result};
@@ -22,7 +22,7 @@ const NOTE_KINDS: &[&str] = &[
     health::CHECKED,
     health::SAMPLES,
     TERMS,
-    DIARY,
+    SUPERVISOR_RECORD,
     DECISION,
 ];
 

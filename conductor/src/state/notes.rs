@@ -153,6 +153,6 @@ pub(crate) async fn prune(
 
 pub(crate) const TERMS: &str = "terms";
 
-pub(crate) const DIARY: &str = "diary";
+pub(crate) const SUPERVISOR_RECORD: &str = "diary";
 
 pub(crate) const DECISION: &str = "decision";

@@ -93,10 +93,10 @@ pub(crate) async fn vault_for(
     is_dry: bool,
     force: bool,
 ) -> Result<Vault> {
-    let data = blueprint.roles.values().flat_map(|it| it.wiring.data.values());
+    let data = blueprint.roles.values().flat_map(|it| it.role_config.data.values());
     let sealed: BTreeSet<_> = data.flat_map(secret::references).collect();
     if sealed.is_empty()
-        && (is_dry || blueprint.roles.values().all(|it| it.wiring.secrets.is_empty()))
+        && (is_dry || blueprint.roles.values().all(|it| it.role_config.secrets.is_empty()))
     {
         let may_lack = force && blueprint.roles.is_empty();
         return open_vault(context, environment)
@@ -121,7 +121,7 @@ pub(crate) async fn provide_for_ssh(
     environment: &mut Environment,
     blueprint: &Blueprint,
 ) -> Result<()> {
-    let logged_in = blueprint.roles.values().filter(|it| !it.build.method.is_baked());
+    let logged_in = blueprint.roles.values().filter(|it| !it.build.method.is_immutable());
     let is_cloud = |site| context.config.sites.get(site).is_some_and(|it| it.is_cloud());
     if !environment.secrets.contains_key(SSH) && logged_in.flat_map(|it| &it.sites).any(is_cloud) {
         let sealed = vault_to_seal(context, environment).await?.seal(&random::hex(4))?;

@@ -13,7 +13,7 @@ use ancor_compiler::lower::{Intent, Seed};
 use ancor_compiler::name::Digest;
 use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::requirement::Spec;
-use ancor_compiler::resolve::{Resolved, Setting};
+use ancor_compiler::resolve::{ResolveContext, Resolved};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::Target;
 
@@ -21,7 +21,7 @@ use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver};
 use crate::plan_report::PlanReport;
 use crate::query::{Subject, check_prefix, shown};
 use crate::source::{Assignments, CheckedFile, Library, SpecFile};
-use crate::state::environment::{Environment, Header, Recipe, Revision};
+use crate::state::environment::{Environment, Header, Revision, SpecSource};
 use crate::{Error, Result};
 pub use output::write_compiled;
 
@@ -55,7 +55,7 @@ impl<'a> Stateless<'a> {
         given: Assignments,
         library: &Library,
     ) -> Result<Vec<Diagnostic>> {
-        let values = Values { given, are_optional: true, ..Values::default() };
+        let values = Values { given, allow_missing: true, ..Values::default() };
         match Stateless::new(file, &values, library) {
             Ok(spec) => Ok(spec.file.diagnostics),
             Err(Error::Invalid(found)) => Ok(found),
@@ -148,9 +148,9 @@ impl<'a> Stateless<'a> {
         })
     }
 
-    pub(crate) fn recipe(&self) -> Recipe {
+    pub(crate) fn spec_source(&self) -> SpecSource {
         let (source, values) = (self.file.spec.source(), self.file.spec.values().clone());
-        Recipe { name: source.name().into(), text: source.text().into(), values, library: None }
+        SpecSource { name: source.name().into(), text: source.text().into(), values, library: None }
     }
 
     pub(crate) fn spec(&self) -> &Spec {
@@ -158,8 +158,8 @@ impl<'a> Stateless<'a> {
     }
 
     fn revision(&self, target: Target, waivers: Waivers) -> Revision {
-        let (recipe, providers) = (Some(self.recipe()), BTreeMap::new());
-        Revision { target, recipe, site: None, providers, waivers, cause: None }
+        let (spec_source, providers) = (Some(self.spec_source()), BTreeMap::new());
+        Revision { target, spec_source, site: None, providers, waivers, cause: None }
     }
 
     /// An environment in which it is committed, and the target of that.
@@ -196,7 +196,8 @@ fn nowhere() -> Environment {
 
 /// Leaves out the constraints that only an environment can tell the truth of.
 fn resolve(file: &CheckedFile, live: Option<&Blueprint>, library: &Library) -> Result<Resolved> {
-    let mut resolved = file.resolve(&Setting { live, ..Setting::stateless() }, None, library)?;
+    let mut resolved =
+        file.resolve(&ResolveContext { live, ..ResolveContext::stateless() }, None, library)?;
     resolved.blueprint.constraints.retain(|it| !file.spec.depends_on_own_site(it));
     Ok(resolved)
 }

@@ -36,7 +36,7 @@ pub async fn instruct(
     now: Timestamp,
 ) -> Result<Supervision> {
     let environment = &snapshot::load(context, name).await?.environment;
-    let mut terms = reconcile::load_terms(context, environment).await?;
+    let mut terms = reconcile::load_settings(context, environment).await?;
     let until = |from: Timestamp, text: &str| {
         environment.refuse_if_protected("given a lifetime")?;
         let length = Lifetime::parse_length(text);

@@ -6,9 +6,10 @@ use ancor_compiler::lower::Intent;
 use ancor_store::Write;
 use jiff::Timestamp;
 
-use crate::change::{self, Change, StagedWithdrawal, Staging, Wish};
+use crate::change::{self, Change, StagedWithdrawal, Staging, Trigger};
 use crate::reconcile::{
-    self, self as supervisor, Decision, Diary, Mode, Order, Outcome, Scene, Standing,
+    self, self as supervisor, ChangeStatus, Decision, Mode, Outcome, RoundInput, SupervisorIntent,
+    SupervisorRecord,
 };
 use crate::runtime::inspector::{Inspection, Inspector, can_be_judged};
 use crate::state::Context;
@@ -70,12 +71,12 @@ impl<'a> Watch<'a> {
     async fn hold_round(&mut self) -> Result<Round<'a>> {
         let (context, began) = (self.context, (self.clock)());
         let settings = &context.config.supervisor;
-        let first = query::load_outlook(context, &self.name).await?;
+        let first = query::load_read_model(context, &self.name).await?;
         let before = first.environment();
         if before.latest().is_none() {
             return Ok(Round::default());
         }
-        let was_busy = Standing::of(before, first.summary().locked) == Standing::Busy;
+        let was_busy = ChangeStatus::of(before, first.summary().locked) == ChangeStatus::Busy;
         let is_survey_due = self
             .surveyed_at
             .is_none_or(|it| began.duration_since(it).unsigned_abs() >= settings.drift);
@@ -85,36 +86,36 @@ impl<'a> Watch<'a> {
             self.surveyed_at = Some(began);
         }
 
-        let second = query::load_outlook(context, &self.name).await?;
+        let second = query::load_read_model(context, &self.name).await?;
         let environment = second.environment();
-        let mut standing = Standing::of(environment, second.summary().locked);
+        let mut status = ChangeStatus::of(environment, second.summary().locked);
         if was_busy
             || (&before.header.id, before.header.revision)
                 != (&environment.header.id, environment.header.revision)
         {
-            standing = Standing::Busy;
+            status = ChangeStatus::Busy;
         }
         // The members of a role that is being removed may fail for lack of each other.
         let roles = environment.latest().map(|it| &it.target.blueprint.roles);
         let is_removed = |role| roles.is_none_or(|it| !it.contains_key(role));
         checks.retain(|id, _| {
             environment.model.instances.get(id).is_some_and(|it| {
-                can_be_judged(it, standing == Standing::Busy)
-                    && !(standing == Standing::Busy && is_removed(&it.placement.role))
+                can_be_judged(it, status == ChangeStatus::Busy)
+                    && !(status == ChangeStatus::Busy && is_removed(&it.placement.role))
                     && it.published == before.model.instances[id].published
             })
         });
 
-        let (terms, mut diary) = (
-            reconcile::load_terms(context, environment).await?,
-            Diary::load(context, environment).await?,
+        let (terms, mut record) = (
+            reconcile::load_settings(context, environment).await?,
+            SupervisorRecord::load(context, environment).await?,
         );
         let (mode, now) =
             (if terms.is_paused { Mode::Paused } else { Mode::Unattended }, (self.clock)());
         let lifetime = terms.lifetime;
-        let scene = Scene {
+        let input = RoundInput {
             environment,
-            standing,
+            status,
             checks: &checks,
             drift: drift.as_deref(),
             mode,
@@ -123,14 +124,14 @@ impl<'a> Watch<'a> {
             began,
             now,
         };
-        let Outcome { mut decisions, order } = supervisor::decide(&mut diary.memory, &scene);
+        let Outcome { mut decisions, order } = supervisor::decide(&mut record.memory, &input);
         let mut work = None;
         if let Some(order) = order {
-            let staged = match (standing, &order.intent) {
-                (Standing::Busy, _) => {
+            let staged = match (status, &order.intent) {
+                (ChangeStatus::Busy, _) => {
                     change::ask_to_withdraw(context, &self.name, &order).await.map(|()| None)
                 }
-                (Standing::Held, Intent::Repair(_)) => {
+                (ChangeStatus::Held, Intent::Repair(_)) => {
                     let staged = change::stage_withdrawal(context, &self.name, &order).await;
                     staged.map(|it| Some(Work::Withdrawal(it.into())))
                 }
@@ -146,25 +147,25 @@ impl<'a> Watch<'a> {
                 }
             };
             if let Some(refusal) = refusal {
-                decisions.extend(diary.memory.give(order, refusal, (self.clock)()));
+                decisions.extend(record.memory.give(order, refusal, (self.clock)()));
                 self.surveyed_at = None;
             }
         }
 
         notify::post(context, &self.name, &decisions, now).await?;
         let mut batch = health::record(context.store(), &self.name, &checks, now).await?;
-        batch.push(samples(environment, &checks, diary.memory.rounds, now)?);
-        batch.extend(diary.write(&decisions)?);
+        batch.push(samples(environment, &checks, record.memory.rounds, now)?);
+        batch.extend(record.write(&decisions)?);
         context.store.note(&notes::space(&self.name), batch).await?;
         Ok(Round { decisions, work })
     }
 
-    async fn stage(&self, order: &Order) -> Result<Change<'a>> {
+    async fn stage(&self, order: &SupervisorIntent) -> Result<Change<'a>> {
         let lease = self.context.store.lease(&self.name).await?;
         let mut change = change::stage_under(
             self.context,
             &self.name,
-            Wish::Ordered(order),
+            Trigger::Ordered(order),
             &Staging::default(),
             Some(&lease),
         )

@@ -93,16 +93,16 @@ pub struct Lease {
     pub space: String,
     /// Greater than that of every earlier lease of the space.
     pub token: i64,
-    pub tenure: Tenure,
+    pub deadline: LeaseDeadline,
     /// Whatever holds the lease until it is dropped.
     pub guard: Box<dyn Send + Sync>,
 }
 
 /// Until when a lease is certain to be held, by this process's clock. By default, for ever.
 #[derive(Clone, Default)]
-pub struct Tenure(Arc<Mutex<Option<Instant>>>);
+pub struct LeaseDeadline(Arc<Mutex<Option<Instant>>>);
 
-impl Tenure {
+impl LeaseDeadline {
     pub(crate) fn set(&self, until: Instant) {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(until);
     }

@@ -57,8 +57,8 @@ mod tests {
             assert!(unpack(&pack(value).unwrap()).unwrap() == value);
         }
         for mut kept in [small, frame] {
-            let letter = kept.windows(4).position(|it| it == b"role").unwrap();
-            kept[letter] = b'h';
+            let message = kept.windows(4).position(|it| it == b"role").unwrap();
+            kept[message] = b'h';
             assert!(unpack(&kept).is_err());
         }
     }

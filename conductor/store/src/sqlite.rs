@@ -13,7 +13,7 @@ use rusqlite::types::Type;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, params};
 
 use crate::contract::{FORMAT, Lease, RESTORE, Record, Stamps, Store, Write, check_format};
-use crate::contract::{Tenure, empties, lost};
+use crate::contract::{LeaseDeadline, empties, lost};
 use crate::error::{Error, Result};
 use crate::lock::LockFile;
 use crate::packing::{pack, unpack};
@@ -352,8 +352,8 @@ impl Store for SqliteStore {
                         .execute("INSERT OR REPLACE INTO leases (space) VALUES (?1)", [space])?;
                     Ok(connection.last_insert_rowid())
                 });
-                let (token, tenure) = (token.await?, Tenure::default());
-                return Ok(Lease { space: space.into(), token, tenure, guard: Box::new(lock) });
+                let (token, deadline) = (token.await?, LeaseDeadline::default());
+                return Ok(Lease { space: space.into(), token, deadline, guard: Box::new(lock) });
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }

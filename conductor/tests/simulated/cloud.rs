@@ -11,7 +11,7 @@ use ancor_compiler::name::VolumeId;
 use ancor_compiler::system::Firewall;
 use ancor_compiler::target::{Placement, Target};
 use ancor_sites::connector::Connector;
-use ancor_sites::layout::{self, Drift, Layout, Wall};
+use ancor_sites::layout::{self, Drift, Layout, SiteFirewall};
 use ancor_sites::provider::{Owner, Progress, Provider};
 use ancor_sites::settings::Site;
 use ancor_sites::transport::{Command, Streams, Transport};
@@ -317,8 +317,8 @@ impl Provider for Cloud {
         Ok(())
     }
 
-    async fn set_firewall(&self, members: &[Placement], walls: &[Wall]) -> Result<()> {
-        let firewall = Wall::union(walls);
+    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
+        let firewall = SiteFirewall::union(walls);
         for member in members {
             match self
                 .on("firewall", &member.name, |machine| machine.firewall = firewall.clone())
@@ -335,7 +335,7 @@ impl Provider for Cloud {
         self.on("expose", &placement.name, |machine| machine.public = Some(address)).await
     }
 
-    async fn conceal(&self, placement: &Placement, _: Ipv4Addr) -> Result<()> {
+    async fn unexpose(&self, placement: &Placement, _: Ipv4Addr) -> Result<()> {
         self.on("conceal", &placement.name, |machine| machine.public = None).await
     }
 
@@ -474,7 +474,7 @@ impl Store for Cloud {
         let guard = Arc::new(());
         self.leases.lock().unwrap().insert(environment.into(), Arc::downgrade(&guard));
         let (space, guard) = (environment.into(), Box::new(guard));
-        Ok(Lease { space, token: 0, tenure: Default::default(), guard })
+        Ok(Lease { space, token: 0, deadline: Default::default(), guard })
     }
 
     async fn is_leased(&self, environment: &str) -> ancor_store::Result<bool> {

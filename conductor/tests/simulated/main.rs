@@ -167,7 +167,7 @@ impl Operator {
                 retries: 2,
                 observer,
                 halt,
-                pilot: None,
+                controller: None,
             })
             .await?;
         Ok(report)

@@ -207,9 +207,9 @@ async fn everything_dying_at_once_is_braked_and_then_brought_back_in_place() {
     let it = Supervised::with("min: 5").await;
     let machines = it.operator.machines("");
     machines.iter().for_each(|name| it.state().kill(name));
-    assert_eq!(it.rounds(3).await, [Brake]);
+    assert_eq!(it.rounds(3).await, [CircuitBreaker]);
     let kinds = it.rounds(12).await;
-    assert!(kinds[0] == Release && !kinds.contains(&Brake), "{kinds:?}");
+    assert!(kinds[0] == Release && !kinds.contains(&CircuitBreaker), "{kinds:?}");
     assert_eq!(it.operator.machines(""), machines);
     it.assert_whole().await;
 }
@@ -219,7 +219,7 @@ async fn cut_off_from_most_it_touches_nothing_and_afterwards_repairs_a_true_fail
     let it = Supervised::with("min: 8").await;
     let calls = it.state().calls;
     it.state().lasting_faults.push(("exec", "app"));
-    assert_eq!(it.rounds(100).await, [Brake]);
+    assert_eq!(it.rounds(100).await, [CircuitBreaker]);
     it.kill("app");
     assert_eq!((it.rounds(10).await, it.state().calls), (vec![], calls));
     it.state().lasting_faults.clear();
@@ -249,7 +249,7 @@ async fn after_an_absence_old_checks_count_for_nothing() {
     it.hang("app");
     it.rounds(2).await;
     it.pass(SignedDuration::from_mins(30));
-    assert_eq!(it.rounds(3).await, [Brake]);
+    assert_eq!(it.rounds(3).await, [CircuitBreaker]);
     assert_eq!(it.rounds(1).await, [Release, Failed, Withdraw]);
 }
 
@@ -341,7 +341,7 @@ async fn one_flapping_check_does_not_keep_the_brake_on() {
         it.state().sicken(&apps[7], cure);
         kinds.extend(it.rounds(1).await);
     }
-    assert_eq!(kinds[..2], [Brake, Release]);
+    assert_eq!(kinds[..2], [CircuitBreaker, Release]);
     assert!(apps[..6].iter().all(|name| it.state().works(name)));
 }
 
@@ -416,7 +416,7 @@ async fn an_environment_is_removed_only_after_a_warning_that_leaves_time_to_exte
 
     // The warning is late, so the removal is too.
     it.pass(SignedDuration::from_hours(24));
-    assert_eq!(it.rounds(360).await, [Brake, Expiring, Release]);
+    assert_eq!(it.rounds(360).await, [CircuitBreaker, Expiring, Release]);
     let protected = it.copy();
     change::protect(&protected.operator.context(), NAME, true).await.unwrap();
     assert_eq!(

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ancor_compiler::lower::Intent;
 use ancor_conductor::change::Request;
 use ancor_conductor::config::Settings;
-use ancor_conductor::reconcile::{Memory, Mode, Scene, Standing, decide};
+use ancor_conductor::reconcile::{ChangeStatus, Mode, RoundInput, SupervisorState, decide};
 use ancor_conductor::state::environment::Environment;
 use ancor_conductor::state::health::{Check, Checks, Verdict};
 use jiff::Timestamp;
@@ -19,9 +19,9 @@ const TRACKING: &str = "{ metric: busy, target: 10 }";
 struct Bench {
     operator: Operator,
     environment: Environment,
-    memory: Memory,
+    memory: SupervisorState,
     now: Timestamp,
-    standing: Standing,
+    status: ChangeStatus,
     /// How many members give no sample.
     silent: usize,
     /// Each new count, and when it was ordered.
@@ -41,9 +41,9 @@ impl Bench {
         Self {
             operator,
             environment,
-            memory: Memory::default(),
+            memory: SupervisorState::default(),
             now,
-            standing: Standing::Idle,
+            status: ChangeStatus::Idle,
             silent: 0,
             changes: Vec::new(),
         }
@@ -69,10 +69,10 @@ impl Bench {
             for it in members.iter().skip(self.silent) {
                 checks.get_mut(&it.id).unwrap().metrics.insert("busy".into(), share);
             }
-            let (standing, mode) = (self.standing, Mode::Unattended);
-            let scene = Scene {
+            let (status, mode) = (self.status, Mode::Unattended);
+            let input = RoundInput {
                 environment,
-                standing,
+                status,
                 checks: &checks,
                 drift: None,
                 mode,
@@ -81,7 +81,7 @@ impl Bench {
                 began: now,
                 now,
             };
-            if let Some(order) = decide(&mut self.memory, &scene).order {
+            if let Some(order) = decide(&mut self.memory, &input).order {
                 let Intent::Scale(_, count) = order.intent else { panic!("{order:?}") };
                 self.memory.give(order, None, now);
                 self.scale(count).await;
@@ -186,10 +186,10 @@ async fn missing_samples_a_spike_and_a_rollouts_surge_change_nothing() {
     it.silent = 0;
     it.run(2, || 400.0).await;
     it.run(1, || 40.0).await;
-    it.standing = Standing::Busy;
+    it.status = ChangeStatus::Busy;
     it.run(60, || 400.0).await;
     it.run(60, || 0.0).await;
-    it.standing = Standing::Idle;
+    it.status = ChangeStatus::Idle;
     it.run(14, || 0.0).await;
     assert_eq!(it.counts(), [0; 0]);
     it.run(1, || 0.0).await;

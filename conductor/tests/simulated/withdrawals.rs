@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ancor_conductor::change::{self, Edit, Request, StagedWithdrawal, Staging};
 use ancor_conductor::event::Event;
-use ancor_conductor::executor::{Controls, Move, Pilot, Position};
+use ancor_conductor::executor::{Controls, Move, Position, StepController};
 use ancor_conductor::reconcile::DecisionKind::{Failed, Withdraw};
 use ancor_conductor::state::Context;
 use ancor_conductor::supervisor::{Watch, Work};
@@ -281,8 +281,8 @@ async fn a_slow_step_on_one_importer_holds_up_only_that_importer() {
         it.until_delayed().await;
         it.state().kill(&victim);
         it.rounds(1).await;
-        let is_told = |app: &String| !it.state().members_of(app).contains(&victim);
-        until("the other importers are told", || apps[1..].iter().all(is_told)).await;
+        let is_sent = |app: &String| !it.state().members_of(app).contains(&victim);
+        until("the other importers are told", || apps[1..].iter().all(is_sent)).await;
         it.state().delays.clear();
     };
     tokio::join!(it.operator.ask(Request::AddInstance { role: "db" }), meanwhile).0.unwrap();
@@ -319,7 +319,7 @@ async fn it_does_not_wait_for_a_failover_where_that_has_no_step_for_the_importer
 struct Absent(watch::Receiver<bool>);
 
 #[async_trait]
-impl Pilot for Absent {
+impl StepController for Absent {
     async fn choose(&self, position: &Position<'_>) -> Move {
         let next = Vec::from_iter(position.schedule.enabled());
         self.0.clone().wait_for(|it| *it).await.unwrap();
@@ -335,11 +335,11 @@ impl Pilot for Absent {
 async fn it_does_not_wait_for_a_debugger_that_is_paused() {
     for text in both() {
         let (it, (is_back, back)) = (Supervised::of(&text).await, watch::channel(false));
-        let (context, pilot) = (it.operator.context(), Absent(back));
+        let (context, controller) = (it.operator.context(), Absent(back));
         let (file, staging) = (spec(&text.replace("one", "two")), Staging::default());
         let change =
             change::stage(&context, NAME, Request::Spec(Edit::of(&file)), &staging).await.unwrap();
-        let controls = Controls { pilot: Some(&pilot), ..Controls::quiet() };
+        let controls = Controls { controller: Some(&controller), ..Controls::quiet() };
         let victim = it.first("db");
         let meanwhile = async {
             tokio::time::sleep(Duration::from_mins(1)).await;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use ancor_compiler::plan::StepId;
 use ancor_conductor::debugger::Script;
-use ancor_conductor::executor::{Move, Pilot, Position, Status};
+use ancor_conductor::executor::{Move, Position, Status, StepController};
 use ancor_conductor::{Error, Result};
 use async_trait::async_trait;
 use tokio::sync::{Mutex, watch};
@@ -86,7 +86,7 @@ impl<'a> Console<'a> {
 }
 
 #[async_trait]
-impl Pilot for Console<'_> {
+impl StepController for Console<'_> {
     async fn choose(&self, position: &Position<'_>) -> Move {
         let mut session = self.session.lock().await;
         if position.is_first {
@@ -206,9 +206,10 @@ impl Session<'_> {
             let model = &position.environment.model;
             let instance =
                 position.plan.steps[id].action.instance().and_then(|it| model.instances.get(it));
-            let wiring = instance.and_then(|it| model.wirings.get(&it.published.as_ref()?.wiring));
+            let role_config =
+                instance.and_then(|it| model.role_configs.get(&it.published.as_ref()?.role_config));
             position.labels[id].kind == "ready"
-                && wiring.is_some_and(|it| it.imports.values().any(|it| it.weak))
+                && role_config.is_some_and(|it| it.imports.values().any(|it| it.weak))
         };
         match PATIENCE.checked_sub(began.elapsed()) {
             _ if running.is_empty() => None,

@@ -143,7 +143,7 @@ fn enabled(words: &[&str], position: &Position) -> Result<Vec<StepId>> {
 fn victim(name: &str, position: &Position) -> Result<InstanceId> {
     let (instance, model) = (position.instance(name)?, &position.environment.model);
     let has_only_copy =
-        model.build_of(instance).handling.stateful && instance.placement.volumes.is_empty();
+        model.build_of(instance).options.stateful && instance.placement.volumes.is_empty();
     let why = match instance.phase {
         _ if instance.placement.site.is_external() => "is external, so ancor does not touch it",
         Phase::Planned => "has no machine yet",

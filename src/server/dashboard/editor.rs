@@ -1,7 +1,7 @@
 //! Editing a spec, with each diagnostic at its line.
 
 use ancor_compiler::diagnostic::Diagnostic;
-use ancor_conductor::query::{self, Outlook};
+use ancor_conductor::query::{self, ReadModel};
 use ancor_conductor::source::{Assignments, SpecFile};
 use ancor_conductor::stateless::Stateless;
 use serde_json::{Value, json};
@@ -31,17 +31,17 @@ roles:
 const MOST_DIAGNOSTICS: usize = 50;
 
 pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
-    let text = caller.outlook(&slug).await?.spec_text().unwrap_or(STARTER).into();
+    let text = caller.read_model(&slug).await?.spec_text().unwrap_or(STARTER).into();
     check(caller, Path(slug), Form(vec![("text".into(), text)])).await
 }
 
 /// The script calls it as the text changes.
 pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown {
-    let outlook = caller.outlook(&slug).await?;
+    let read_model = caller.read_model(&slug).await?;
     let page = apart(&caller.server, async move |server| {
-        let file = query::edited_spec(&server.context, &outlook, form.text("text")).await?;
+        let file = query::edited_spec(&server.context, &read_model, form.text("text")).await?;
         let found = diagnose(server, &file, form.assignments("values"))?;
-        page(server, &outlook, &form, &found, None).await
+        page(server, &read_model, &form, &found, None).await
     });
     Ok(page.await?)
 }
@@ -58,12 +58,12 @@ pub fn diagnose(
 
 pub async fn page(
     server: &Server,
-    outlook: &Outlook,
+    read_model: &ReadModel,
     form: &Form,
     found: &[Diagnostic],
     error: Option<&str>,
 ) -> ancor_conductor::Result<Page> {
-    let detail = query::show_environment(&server.context, outlook).await?;
+    let detail = query::show_environment(&server.context, read_model).await?;
     let sites = server
         .context
         .config
@@ -71,11 +71,11 @@ pub async fn page(
         .keys()
         .filter(|it| !it.is_external() && detail.summary.site.is_none());
     let data = json!({
-        "environment": heading(server, outlook).await?, "tab": "spec", "editor": shown(form.text("text"), found),
+        "environment": heading(server, read_model).await?, "tab": "spec", "editor": shown(form.text("text"), found),
         "values": form.text("values"), "kept": detail.parameters, "error": error,
         "sites": Vec::from_iter(sites), "site": form.text("site"),
     });
-    Ok(Page::new("spec", format!("Spec of {}", outlook.name()), data))
+    Ok(Page::new("spec", format!("Spec of {}", read_model.name()), data))
 }
 
 /// For the partial `editor`.

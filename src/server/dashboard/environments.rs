@@ -1,6 +1,6 @@
 //! The overview, and an environment's own pages.
 
-use ancor_conductor::query::{self, GoalRow, Outlook, RoleRow};
+use ancor_conductor::query::{self, GoalRow, ReadModel, RoleRow};
 use ancor_conductor::state::token::Scope;
 use ancor_conductor::supervisor::{self, Instruction};
 use ancor_conductor::{Error, catalogue, change};
@@ -27,7 +27,7 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
         return Ok(go_to("/templates"));
     }
     caller.require(Scope::Read)?;
-    let (outlooks, actor) = (caller.outlooks(None).await?, caller.actor());
+    let (read_models, actor) = (caller.read_models(None).await?, caller.actor());
     let unreadable = caller.unreadable_environments().await?;
     let page = apart(&caller.server, async move |server| {
         let (context, mut environments) = (&server.context, Vec::new());
@@ -36,14 +36,14 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
         } else {
             Vec::new()
         };
-        for outlook in &outlooks {
-            let mut shown = match heading(server, outlook).await {
+        for read_model in &read_models {
+            let mut shown = match heading(server, read_model).await {
                 Err(Error::NotFound { .. }) => continue,
                 shown => shown?,
             };
             shown["tally"] =
-                Tally::of(&query::list_instances(context, outlook, None).await?).shown();
-            shown["request"] = json!(requests.iter().find(|it| it.id == outlook.name()));
+                Tally::of(&query::list_instances(context, read_model, None).await?).shown();
+            shown["request"] = json!(requests.iter().find(|it| it.id == read_model.name()));
             environments.push(shown);
         }
         let waiting = requests.iter().filter(|it| it.awaits.is_some());
@@ -57,9 +57,10 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
 }
 
 /// What every page of an environment starts with.
-pub async fn heading(server: &Server, outlook: &Outlook) -> ancor_conductor::Result<Value> {
-    let (mut shown, mut endpoints) = (json!(outlook.summary()), outlook.endpoints());
-    shown["supervision"] = json!(query::show_supervision(&server.context, outlook.name()).await?);
+pub async fn heading(server: &Server, read_model: &ReadModel) -> ancor_conductor::Result<Value> {
+    let (mut shown, mut endpoints) = (json!(read_model.summary()), read_model.endpoints());
+    shown["supervision"] =
+        json!(query::show_supervision(&server.context, read_model.name()).await?);
     shown["more_endpoints"] = endpoints.len().saturating_sub(MOST_ENDPOINTS).into();
     endpoints.truncate(MOST_ENDPOINTS);
     shown["endpoints"] = json!(endpoints);
@@ -67,12 +68,12 @@ pub async fn heading(server: &Server, outlook: &Outlook) -> ancor_conductor::Res
 }
 
 pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
-    let outlook = caller.outlook(&slug).await?;
+    let read_model = caller.read_model(&slug).await?;
     let page = apart(&caller.server, async move |server| {
         let (instances, all, goals) = (
-            query::list_instances(&server.context, &outlook, None).await?,
-            outlook.roles(),
-            outlook.goals(),
+            query::list_instances(&server.context, &read_model, None).await?,
+            read_model.roles(),
+            read_model.goals(),
         );
         let members = topology::by_role(&instances);
         let of_goal = |goal: &GoalRow| {
@@ -87,7 +88,7 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
             .or_else(|| worst().filter(|_| !query.has("all")));
         let mut roles: Vec<&RoleRow> =
             all.iter().filter(|it| goal.is_none_or(|goal| goal.roles.contains(&it.slug))).collect();
-        let picture = topology::draw(&roles, &outlook.imports(), &members);
+        let picture = topology::draw(&roles, &read_model.imports(), &members);
 
         let own = |role: &RoleRow| members.get(&role.slug).cloned().unwrap_or_default();
         if roles.len() > ROLES_ON_A_PAGE {
@@ -108,20 +109,20 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
             json!({ "slug": it.slug, "name": it.name, "tone": of_goal(it).worst(), "is_shown": goal == Some(it) })
         });
         let data = json!({
-            "environment": heading(server, &outlook).await?, "tab": "topology", "tally": Tally::of(&instances).shown(),
+            "environment": heading(server, &read_model).await?, "tab": "topology", "tally": Tally::of(&instances).shown(),
             "goals": Vec::from_iter(listed), "goal": goal.or(goals.first().filter(|_| goals.len() == 1)), "picture": picture,
-            "roles": Vec::from_iter(roles), "pager": pager, "volumes": outlook.volumes().len(),
+            "roles": Vec::from_iter(roles), "pager": pager, "volumes": read_model.volumes().len(),
         });
-        Ok(Page::new("environment", outlook.name(), data))
+        Ok(Page::new("environment", read_model.name(), data))
     });
     Ok(page.await?.live(1))
 }
 
 pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
-    let (outlook, context) = (caller.outlook(&slug).await?, &caller.server.context);
+    let (read_model, context) = (caller.read_model(&slug).await?, &caller.server.context);
     let (entries, mut events) = (
-        query::list_history(context, outlook.name()).await?,
-        query::list_decisions(context, outlook.name()).await?,
+        query::list_history(context, read_model.name()).await?,
+        query::list_decisions(context, read_model.name()).await?,
     );
     let changes = entries.iter().rev().map(|it| {
         let is_current = entries.last().is_some_and(|last| last.spec == it.spec);
@@ -130,10 +131,10 @@ pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> S
     events.reverse();
     let (events, pager) = paged(events, query.text("page"), 50);
     let data = json!({
-        "environment": heading(&caller.server, &outlook).await?, "tab": "history",
+        "environment": heading(&caller.server, &read_model).await?, "tab": "history",
         "changes": Vec::from_iter(changes), "events": events, "pager": pager, "goal": null,
     });
-    Ok(Page::new("history", format!("History of {}", outlook.name()), data).live(3))
+    Ok(Page::new("history", format!("History of {}", read_model.name()), data).live(3))
 }
 
 pub async fn add(caller: Caller, form: Form) -> Shown<Response> {

@@ -34,18 +34,18 @@ pub async fn role(
     Path((slug, role)): Path<(String, String)>,
     query: Form,
 ) -> Shown {
-    let outlook = caller.outlook(&slug).await?;
+    let read_model = caller.read_model(&slug).await?;
     let page = apart(&caller.server, async move |server| {
         let context = &server.context;
         let (own, all) = (
-            query::list_instances(context, &outlook, Some(&role)).await?,
-            query::list_instances(context, &outlook, None).await?,
+            query::list_instances(context, &read_model, Some(&role)).await?,
+            query::list_instances(context, &read_model, None).await?,
         );
-        let (roles, mut imports) = (outlook.roles(), outlook.imports());
+        let (roles, mut imports) = (read_model.roles(), read_model.imports());
         imports.retain(|it| it.importer.as_str() == role || it.exporter.as_str() == role);
         let near: BTreeSet<_> = imports.iter().flat_map(|it| [it.importer, it.exporter]).collect();
         let near: Vec<_> = roles.iter().filter(|it| near.contains(&it.slug)).collect();
-        let samples = match query::list_samples(context, outlook.name(), &role).await {
+        let samples = match query::list_samples(context, read_model.name(), &role).await {
             // It is only planned, or is leaving.
             Err(Error::NotFound { kind: "role", .. }) => Vec::new(),
             samples => samples?,
@@ -59,34 +59,34 @@ pub async fn role(
         let squares = squares.map(|it| json!({ "name": it.facts.name, "tone": Tone::of(it) }));
         let (listed, pager) = paged(listed, query.text("page"), INSTANCES_ON_A_PAGE);
         let data = json!({
-            "environment": heading(server, &outlook).await?, "tab": "", "slug": role,
+            "environment": heading(server, &read_model).await?, "tab": "", "slug": role,
             "role": roles.iter().find(|it| it.slug.as_str() == role), "tally": Tally::of(&own).shown(),
             "picture": topology::draw(&near, &imports, &topology::by_role(&all)),
-            "charts": chart::all(&samples, outlook.tracking(&role)), "squares": Vec::from_iter(squares),
+            "charts": chart::all(&samples, read_model.tracking(&role)), "squares": Vec::from_iter(squares),
             "instances": Vec::from_iter(listed.into_iter().map(tally::shown)), "pager": pager, "goal": null,
         });
-        Ok(Page::new("role", format!("{role} in {}", outlook.name()), data))
+        Ok(Page::new("role", format!("{role} in {}", read_model.name()), data))
     });
     Ok(page.await?.live(2))
 }
 
 pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>) -> Shown {
-    let (outlook, node) =
-        (caller.outlook(&slug).await?, caller.instance(Some(&slug), &name).await?);
+    let (read_model, node) =
+        (caller.read_model(&slug).await?, caller.instance(Some(&slug), &name).await?);
     let data =
         caller.require(Scope::Hiera).and_then(|()| node.data(false)).map(|it| format!("{it:#}"));
     let page = apart(&caller.server, async move |server| {
         let (context, name) = (&server.context, node.name());
-        let row = query::instance_row(context, &outlook, node.id(), name).await?;
-        let mut checks = match query::list_checks(context, outlook.name(), name).await {
+        let row = query::instance_row(context, &read_model, node.id(), name).await?;
+        let mut checks = match query::list_checks(context, read_model.name(), name).await {
             Err(Error::NotFound { kind: "instance", .. }) => Vec::new(),
             checks => checks?,
         };
         checks.reverse();
         let data = json!({
-            "environment": heading(server, &outlook).await?, "tab": "", "instance": tally::shown(&row),
+            "environment": heading(server, &read_model).await?, "tab": "", "instance": tally::shown(&row),
             "data": text_or_why(data), "log": text_or_why(log(context, &row).await), "checks": checks,
-            "channels": channels(&row, outlook.firewall(&row.facts.role)),
+            "channels": channels(&row, read_model.firewall(&row.facts.role)),
         });
         Ok(Page::new("instance", name, data))
     });

@@ -2,7 +2,7 @@
 
 use ancor_compiler::plan::{ChangeAction, Waivers};
 use ancor_conductor::plan_report::PlanReport;
-use ancor_conductor::query::{self, Outlook};
+use ancor_conductor::query::{self, ReadModel};
 use ancor_conductor::{Error, Result, change};
 use axum::response::Response;
 use serde_json::{Value, json};
@@ -31,13 +31,13 @@ pub async fn plan(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown
 }
 
 pub async fn commit(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown<Response> {
-    let outlook = caller.outlook(&slug).await?;
+    let read_model = caller.read_model(&slug).await?;
     let request = ChangeRequest {
         fingerprint: Some(form.text("fingerprint").into()),
-        ..request(&caller.server, &outlook, &form).await?
+        ..request(&caller.server, &read_model, &form).await?
     };
     let is_removal = matches!(request.action, Action::RemoveEnvironment {});
-    let name = outlook.name();
+    let name = read_model.name();
     match runs::start(&caller.server, name.into(), request).await {
         // The page of its steps would soon be gone.
         Ok(_) if is_removal => Ok(go_to("/")),
@@ -49,11 +49,11 @@ pub async fn commit(caller: Caller, Path(slug): Path<String>, form: Form) -> Sho
 
 /// `refusal` is why a commit has not begun.
 async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>) -> Shown {
-    let (outlook, server) = (caller.outlook(slug).await?, &caller.server);
-    let request = ChangeRequest { dry_run: true, ..request(server, &outlook, &form).await? };
+    let (read_model, server) = (caller.read_model(slug).await?, &caller.server);
+    let request = ChangeRequest { dry_run: true, ..request(server, &read_model, &form).await? };
     let (title, is_spec) = (title(&request.action), matches!(request.action, Action::Apply(_)));
     let is_commit = matches!(request.action, Action::Commit {});
-    let (plan, error) = match runs::start(server, outlook.name().into(), request).await {
+    let (plan, error) = match runs::start(server, read_model.name().into(), request).await {
         Ok(it) => (Some(planned(it.planned)), refusal),
         Err(problem @ Problem { status: 422, .. }) if is_spec => {
             let (detail, found) = (problem.detail.clone(), problem.into_diagnostics());
@@ -63,7 +63,7 @@ async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>
                 "there is no plan until the errors below are mended".into()
             };
             return Ok(apart(server, async move |server| {
-                editor::page(server, &outlook, &form, &found, Some(&error)).await
+                editor::page(server, &read_model, &form, &found, Some(&error)).await
             })
             .await?);
         }
@@ -71,7 +71,7 @@ async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>
         Err(problem) => {
             let mut report = problem.refused_plan().cloned();
             if report.is_none() && is_commit {
-                let name = outlook.name().to_owned();
+                let name = read_model.name().to_owned();
                 let stored = apart(server, async move |server| {
                     change::show_plan(&server.context, &name, None).await
                 });
@@ -90,18 +90,18 @@ async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>
         .filter(|it| it.0 != "fingerprint" && WAIVERS.iter().all(|waiver| waiver.0 != it.0));
     let fields = fields.map(|(name, value)| json!({ "name": name, "value": value }));
     let data = json!({
-        "environment": heading(server, &outlook).await?, "tab": "", "title": title, "plan": plan, "error": error, "is_spec": is_spec,
+        "environment": heading(server, &read_model).await?, "tab": "", "title": title, "plan": plan, "error": error, "is_spec": is_spec,
         "fields": Vec::from_iter(fields), "waivers": Vec::from_iter(waivers), "is_removal": form.text("action") == "remove",
     });
     Ok(Page::new("plan", title, data))
 }
 
-async fn request(server: &Server, outlook: &Outlook, form: &Form) -> Result<ChangeRequest> {
+async fn request(server: &Server, read_model: &ReadModel, form: &Form) -> Result<ChangeRequest> {
     let (role, name) = (form.text("role").into(), form.text("instance").into());
     let action = match form.text("action") {
         "apply" => Action::Apply(Apply {
             spec: PostedSpec::of(
-                &query::edited_spec(&server.context, outlook, form.text("text")).await?,
+                &query::edited_spec(&server.context, read_model, form.text("text")).await?,
             )?,
             values: form.assignments("values"),
             site: form.filled("site"),

@@ -19,13 +19,13 @@ const MOST_ROWS: usize = 100;
 const BARRIERS: [&str; 4] = ["await", "confirm", "publish", "withdraw"];
 
 pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
-    let outlook = caller.outlook(&slug).await?;
+    let read_model = caller.read_model(&slug).await?;
     let page = apart(&caller.server, async move |server| {
-        let mut tasks = query::list_tasks(&server.context, &outlook).await?;
+        let mut tasks = query::list_tasks(&server.context, &read_model).await?;
         tasks.retain(|it| !BARRIERS.contains(&it.kind.as_str()));
-        let mut data = draw(&tasks, outlook.summary().locked.then(Timestamp::now));
-        (data["environment"], data["tab"]) = (heading(server, &outlook).await?, "steps".into());
-        Ok(Page::new("steps", format!("Steps of {}", outlook.name()), data))
+        let mut data = draw(&tasks, read_model.summary().locked.then(Timestamp::now));
+        (data["environment"], data["tab"]) = (heading(server, &read_model).await?, "steps".into());
+        Ok(Page::new("steps", format!("Steps of {}", read_model.name()), data))
     });
     Ok(page.await?.live(1))
 }

@@ -2,7 +2,7 @@
 
 use ancor_conductor::change;
 use ancor_conductor::query::{
-    self, EnvironmentDetail, EnvironmentRow, GoalRow, Outlook, RoleRow, Subject, VolumeRow,
+    self, EnvironmentDetail, EnvironmentRow, GoalRow, ReadModel, RoleRow, Subject, VolumeRow,
 };
 use ancor_conductor::state::history::Entry;
 use ancor_sites::layout::Drift;
@@ -29,8 +29,8 @@ pub struct Slug {
 /// List environments
 #[utoipa::path(get, path = "/v1/environments", params(Within, Page), responses((status = 200, body = [EnvironmentRow])))]
 pub async fn list(caller: Caller, Query(within): Query<Within>, page: Page) -> Answer<Response> {
-    let outlooks = caller.outlooks(within.environment.as_deref()).await?;
-    let mut rows: Vec<_> = outlooks.iter().map(Outlook::summary).collect();
+    let read_models = caller.read_models(within.environment.as_deref()).await?;
+    let mut rows: Vec<_> = read_models.iter().map(ReadModel::summary).collect();
     if within.environment.is_none() {
         rows.extend(caller.unreadable_environments().await?);
         rows.sort_by(|a, b| a.slug.cmp(&b.slug));
@@ -44,7 +44,9 @@ pub async fn show(
     caller: Caller,
     Path(Slug { slug }): Path<Slug>,
 ) -> Answer<Json<EnvironmentDetail>> {
-    Ok(Json(query::show_environment(&caller.server.context, &caller.outlook(&slug).await?).await?))
+    Ok(Json(
+        query::show_environment(&caller.server.context, &caller.read_model(&slug).await?).await?,
+    ))
 }
 
 /// Make an empty environment
@@ -56,7 +58,7 @@ pub async fn add(
     let name = caller.name(&slug).await?;
     let added = apart(&caller.server, async move |server| {
         change::add_environment(&server.context, &name).await?;
-        Ok(query::load_outlook(&server.context, &name).await?.summary())
+        Ok(query::load_read_model(&server.context, &name).await?.summary())
     });
     let added = added.await?;
     let location = [(header::LOCATION, format!("/v1/environments/{}", added.slug))];
@@ -83,7 +85,7 @@ pub async fn edit(
         (None | Some(false), Some(protected)) => {
             let edited = apart(&caller.server, async move |server| {
                 change::protect(&server.context, &name, protected).await?;
-                Ok(query::load_outlook(&server.context, &name).await?.summary())
+                Ok(query::load_read_model(&server.context, &name).await?.summary())
             });
             Ok(Json(edited.await?).into_response())
         }
@@ -147,9 +149,11 @@ pub async fn graph(
     Path(Slug { slug }): Path<Slug>,
     Query(drawing): Query<Drawing>,
 ) -> Answer<Response> {
-    let (outlook, format) = (caller.outlook(&slug).await?, drawing.format.unwrap_or_default());
-    let text = apart(&caller.server, async move |_| format.render(&outlook.picture(drawing.show)?))
-        .await?;
+    let (read_model, format) =
+        (caller.read_model(&slug).await?, drawing.format.unwrap_or_default());
+    let text =
+        apart(&caller.server, async move |_| format.render(&read_model.picture(drawing.show)?))
+            .await?;
     let svg =
         matches!(format, PictureFormat::Svg).then_some([(header::CONTENT_TYPE, "image/svg+xml")]);
     Ok((svg, text).into_response())
@@ -158,22 +162,22 @@ pub async fn graph(
 /// List goals
 #[utoipa::path(get, path = "/v1/goals", params(Within, Page), responses((status = 200, body = [GoalRow])))]
 pub async fn goals(caller: Caller, Query(within): Query<Within>, page: Page) -> Answer<Response> {
-    let outlooks = caller.outlooks(within.environment.as_deref()).await?;
-    Ok(page.of(outlooks.iter().flat_map(Outlook::goals).collect(), |it| it))
+    let read_models = caller.read_models(within.environment.as_deref()).await?;
+    Ok(page.of(read_models.iter().flat_map(ReadModel::goals).collect(), |it| it))
 }
 
 /// List roles
 #[utoipa::path(get, path = "/v1/roles", params(Within, Page), responses((status = 200, body = [RoleRow])))]
 pub async fn roles(caller: Caller, Query(within): Query<Within>, page: Page) -> Answer<Response> {
-    let outlooks = caller.outlooks(within.environment.as_deref()).await?;
-    Ok(page.of(outlooks.iter().flat_map(Outlook::roles).collect(), |it| it))
+    let read_models = caller.read_models(within.environment.as_deref()).await?;
+    Ok(page.of(read_models.iter().flat_map(ReadModel::roles).collect(), |it| it))
 }
 
 /// List volumes
 #[utoipa::path(get, path = "/v1/volumes", params(Within, Page), responses((status = 200, body = [VolumeRow])))]
 pub async fn volumes(caller: Caller, Query(within): Query<Within>, page: Page) -> Answer<Response> {
-    let outlooks = caller.outlooks(within.environment.as_deref()).await?;
-    Ok(page.of(outlooks.iter().flat_map(Outlook::volumes).collect(), |it| it))
+    let read_models = caller.read_models(within.environment.as_deref()).await?;
+    Ok(page.of(read_models.iter().flat_map(ReadModel::volumes).collect(), |it| it))
 }
 
 /// Delete a volume that no instance has, and its data
@@ -195,15 +199,15 @@ pub async fn purge(
 /// List the steps of each environment's pending plan, or else of its latest change
 #[utoipa::path(get, path = "/v1/tasks", params(Within, Page), responses((status = 200, body = [Task])))]
 pub async fn tasks(caller: Caller, Query(within): Query<Within>, page: Page) -> Answer<Response> {
-    let outlooks = caller.outlooks(within.environment.as_deref()).await?;
+    let read_models = caller.read_models(within.environment.as_deref()).await?;
     apart(&caller.server, async move |server| {
         let mut all = Vec::new();
-        for outlook in &outlooks {
+        for read_model in &read_models {
             all.extend(
-                query::list_tasks(&server.context, outlook)
+                query::list_tasks(&server.context, read_model)
                     .await?
                     .into_iter()
-                    .map(|task| (outlook.name(), task)),
+                    .map(|task| (read_model.name(), task)),
             );
         }
         Ok(page.of(all, |(environment, task)| Task::of(environment, task)))

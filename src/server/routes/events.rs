@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use ancor_conductor::query::{self, EnvironmentRow, Outlook};
+use ancor_conductor::query::{self, EnvironmentRow, ReadModel};
 use axum::response::Response;
 use serde::Serialize;
 use tokio::sync::mpsc;
@@ -38,7 +38,7 @@ pub enum News {
 }
 
 struct Seen {
-    outlook: Outlook,
+    read_model: ReadModel,
     tasks: Vec<Task>,
 }
 
@@ -84,27 +84,27 @@ async fn look(
     seen: &mut BTreeMap<String, Seen>,
 ) -> Answer<Vec<News>> {
     let context = &caller.server.context;
-    let outlooks = match only {
-        Some(_) => query::load_outlooks(context, only).await?,
-        None => caller.outlooks(None).await?,
+    let read_models = match only {
+        Some(_) => query::load_read_models(context, only).await?,
+        None => caller.read_models(None).await?,
     };
-    let gone = seen.extract_if(.., |name, _| outlooks.iter().all(|it| it.name() != name));
+    let gone = seen.extract_if(.., |name, _| read_models.iter().all(|it| it.name() != name));
     let mut news: Vec<_> = gone.map(|(slug, _)| News::Removed { slug }).collect();
-    for outlook in outlooks {
-        let before = seen.get(outlook.name());
-        if before.is_some_and(|before| before.outlook.is_same(&outlook)) {
+    for read_model in read_models {
+        let before = seen.get(read_model.name());
+        if before.is_some_and(|before| before.read_model.is_same(&read_model)) {
             continue;
         }
-        let tasks = query::list_tasks(context, &outlook).await?.into_iter();
-        let tasks: Vec<_> = tasks.map(|task| Task::of(outlook.name(), task)).collect();
+        let tasks = query::list_tasks(context, &read_model).await?.into_iter();
+        let tasks: Vec<_> = tasks.map(|task| Task::of(read_model.name(), task)).collect();
         let known = |at: usize| before.and_then(|before| before.tasks.get(at));
         let changed = tasks.iter().enumerate().filter(|&(at, task)| known(at) != Some(task));
         news.extend(changed.map(|(_, task)| News::Task { task: task.clone() }));
-        let environment = outlook.summary();
-        if before.is_none_or(|before| before.outlook.summary() != environment) {
+        let environment = read_model.summary();
+        if before.is_none_or(|before| before.read_model.summary() != environment) {
             news.push(News::Environment { environment });
         }
-        seen.insert(outlook.name().into(), Seen { outlook, tasks });
+        seen.insert(read_model.name().into(), Seen { read_model, tasks });
     }
     Ok(news)
 }

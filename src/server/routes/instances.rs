@@ -73,17 +73,17 @@ pub async fn list(
         Some(role) => Some(caller.role(within.environment.as_deref(), &role).await?).unzip(),
         None => (within.environment, None),
     };
-    let (outlooks, is_whole) = (
-        caller.outlooks(environment.as_deref()).await?,
+    let (read_models, is_whole) = (
+        caller.read_models(environment.as_deref()).await?,
         filter.without.as_deref() != Some("depends_on"),
     );
     apart(&caller.server, async move |server| {
         let mut all = Vec::new();
-        for outlook in &outlooks {
-            let rows = query::list_instances(&server.context, outlook, role.as_deref()).await?;
-            all.extend(rows.into_iter().map(|row| (row, is_whole.then_some(outlook))));
+        for read_model in &read_models {
+            let rows = query::list_instances(&server.context, read_model, role.as_deref()).await?;
+            all.extend(rows.into_iter().map(|row| (row, is_whole.then_some(read_model))));
         }
-        Ok(page.of(all, |(row, outlook)| Instance::of(row, outlook)))
+        Ok(page.of(all, |(row, read_model)| Instance::of(row, read_model)))
     })
     .await
 }
@@ -96,9 +96,9 @@ pub async fn show(
     Query(within): Query<Within>,
 ) -> Answer<Json<Instance>> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    let outlook = caller.outlook(node.environment()).await?;
-    let row = query::instance_row(&caller.server.context, &outlook, node.id(), &id).await?;
-    Ok(Json(Instance::of(row, Some(&outlook))))
+    let read_model = caller.read_model(node.environment()).await?;
+    let row = query::instance_row(&caller.server.context, &read_model, node.id(), &id).await?;
+    Ok(Json(Instance::of(row, Some(&read_model))))
 }
 
 /// Add an instance to a role, in the background
@@ -115,12 +115,12 @@ pub async fn add(
         changes.filter(|it| it.action == ChangeAction::Add).map(|it| &it.instance).next_back();
 
     // Where it finishes an earlier add, or the instance has been replaced already, the last stands for it.
-    let outlook = caller.outlook(&environment).await?;
-    let rows = query::list_instances(&caller.server.context, &outlook, Some(&role)).await?;
+    let read_model = caller.read_model(&environment).await?;
+    let rows = query::list_instances(&caller.server.context, &read_model, Some(&role)).await?;
     let row = rows.into_iter().max_by_key(|it| Some(&it.facts.name) == added);
     let row =
         row.ok_or_else(|| Error::Refused(format!("`{role}` has been emptied meanwhile").into()))?;
-    Ok(Json(Instance::of(row, Some(&outlook))))
+    Ok(Json(Instance::of(row, Some(&read_model))))
 }
 
 /// Replace an instance, in the background

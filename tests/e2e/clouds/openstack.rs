@@ -197,7 +197,7 @@ roles:
     implementations:
       it: { user_data: "#cloud-config\nwrite_files: [{ path: /srv/data/word, content: {{json word}} }]" }"##;
     home.up(spec);
-    let (old, baked, endpoint) =
+    let (old, immutable, endpoint) =
         (home.instances("web").remove(0), home.instances("baked").remove(0), home.endpoint());
     let page = || get(&endpoint, "/").unwrap();
     eventually(|| std::net::TcpStream::connect(&endpoint).is_ok());
@@ -222,8 +222,8 @@ roles:
 
     let written =
         "cloud-init status --wait >/dev/null; findmnt -no FSTYPE /srv/data; cat /srv/data/word";
-    assert_eq!(inside(&guest_of(&lab("guests"), &baked), written), "ext4\nit's: é");
-    assert_has(&failed(home.exec(&baked, "true")), &["has `user_data`"]);
+    assert_eq!(inside(&guest_of(&lab("guests"), &immutable), written), "ext4\nit's: é");
+    assert_has(&failed(home.exec(&immutable, "true")), &["has `user_data`"]);
 
     // The key that any process can read in the user data is no longer the host's.
     let in_user_data = "grep -cF \"$(cut -d' ' -f2 /etc/ssh/ssh_host_ed25519_key.pub)\" /var/lib/cloud/instance/user-data.txt";

@@ -50,7 +50,7 @@ fn the_database_fences_a_writer_that_believes_in_its_lease() {
     // As when a machine sleeps, and its clock with it.
     set.expire_leases("fence");
     let _newer = block_on(other.lease("a")).unwrap();
-    stale.tenure.check().unwrap();
+    stale.deadline.check().unwrap();
     assert!(block_on(store.write(&stale, vec![put("k", "", b"late")])).is_err());
     drop(stale);
     assert_eq!(block_on(other.get("a", "k", "")).unwrap().unwrap(), b"in time");

@@ -8,13 +8,13 @@ use std::path::Path;
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::lower::{
-    Flavor, Intent, Origin, Seed, SiteFacts, Supply, Zone, ZoneRange, lower,
+    Baseline, Flavor, Intent, MachineSource, Seed, SiteFacts, Zone, ZoneRange, lower,
 };
 use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::planner;
 use ancor_compiler::requirement::{Needs, Size};
-use ancor_compiler::resolve::Setting;
-use ancor_compiler::system::{Observed, Sight, SystemModel};
+use ancor_compiler::resolve::ResolveContext;
+use ancor_compiler::system::{MonitoredMembers, Observed, SystemModel};
 use ancor_compiler::target::Target;
 use ancor_conductor::source::folder::{self, Links};
 use ancor_conductor::source::{Library, SpecFile};
@@ -33,7 +33,7 @@ fn of_the_examples() {
         let (home, name) = (Home::new(), template["name"].as_str().unwrap());
         home.ok(&format!("init {name} ."));
         let blueprint =
-            resolve(&home.path(&format!("{name}.yaml")), &Setting::stateless(), &library);
+            resolve(&home.path(&format!("{name}.yaml")), &ResolveContext::stateless(), &library);
         writeln!(text, "=== {name}\n{}", describe(&first_deployment(&blueprint))).unwrap();
     }
     insta::assert_snapshot!(text);
@@ -50,7 +50,7 @@ fn the_released_system_of_every_implementation_kind_needs_no_step() {
 
     let model = &environment.model;
     assert!(model.builds.iter().all(|(id, build)| build.id() == *id));
-    assert!(model.wirings.iter().all(|(id, wiring)| wiring.id() == *id));
+    assert!(model.role_configs.iter().all(|(id, role_config)| role_config.id() == *id));
     let release = target.blueprint.roles["script"].build.release().unwrap();
     assert_eq!(model.migrated["script"], [release], "its `before_rollout` would run again");
     insta::assert_snapshot!(describe(&target));
@@ -87,29 +87,29 @@ fn released_system() -> (Home, Environment) {
 /// What `ancor up` would plan, if the fixture's sites still existed.
 fn plan_again(home: &Home, environment: &Environment) -> (Target, Plan) {
     let committed = environment.committed.as_ref().unwrap();
-    let setting = Setting {
+    let setting = ResolveContext {
         default_site: "docker".into(),
-        mastered_sites: ["mastered".into()].into(),
+        puppet_master_sites: ["mastered".into()].into(),
         live: Some(&committed.target.blueprint),
-        ..Setting::stateless()
+        ..ResolveContext::stateless()
     };
     let store = SqliteStore::open(&home.path("home")).unwrap();
-    let kept = committed.recipe.as_ref().unwrap().library.as_ref().unwrap();
+    let kept = committed.spec_source.as_ref().unwrap().library.as_ref().unwrap();
     let library = Library(block_on(environment.load_files(&store, kept)).unwrap());
     let blueprint = resolve(&home.path("kinds.yaml"), &setting, &library);
     let mut sites = SiteFacts::stateless(blueprint.sites());
     let has = Needs { cpu: Some(2), memory: Some(Size(1 << 30)), disk: None };
-    sites.get_mut("cloud").unwrap().supply = Supply::Cloud {
+    sites.get_mut("cloud").unwrap().machine_source = MachineSource::Cloud {
         flavors: vec![Flavor { name: "t3.micro".into(), has, architecture: None }],
         zones: vec![Zone::new("eu-west-1a".into(), ZoneRange::Whole)],
     };
-    let target = lower(&blueprint, environment.origin(), &sites, &Intent::Apply).unwrap();
+    let target = lower(&blueprint, environment.baseline(), &sites, &Intent::Apply).unwrap();
     let waivers = Waivers { any_downtime: true, data_loss: true, ..Waivers::default() };
     let plan = planner::plan(&environment.model, &target, &waivers).unwrap();
     (target, plan)
 }
 
-fn resolve(spec: &Path, setting: &Setting, library: &Library) -> Blueprint {
+fn resolve(spec: &Path, setting: &ResolveContext, library: &Library) -> Blueprint {
     let file = SpecFile::read(spec).unwrap();
     let checked = file.check(&Default::default()).unwrap();
     checked.resolve(setting, Some(&[]), library).unwrap().blueprint
@@ -117,7 +117,7 @@ fn resolve(spec: &Path, setting: &Setting, library: &Library) -> Blueprint {
 
 fn first_deployment(blueprint: &Blueprint) -> Target {
     let (model, seed) = (SystemModel::default(), Seed("pinned".into()));
-    let origin = Origin {
+    let baseline = Baseline {
         model: &model,
         observed: Observed::NOTHING,
         previous: None,
@@ -126,20 +126,21 @@ fn first_deployment(blueprint: &Blueprint) -> Target {
         revision: 0,
     };
     let sites = SiteFacts::stateless(blueprint.sites());
-    lower(blueprint, origin, &sites, &Intent::Apply).unwrap()
+    lower(blueprint, baseline, &sites, &Intent::Apply).unwrap()
 }
 
 fn describe(target: &Target) -> String {
     let mut text = format!("blueprint {}\n", target.blueprint.id());
     for (name, role) in &target.blueprint.roles {
         let (build, instances) = (&role.build, target.instances_of(name));
-        let observed =
-            instances.first().and_then(|it| Sight::of(target, it).digest(target.instances.iter()));
+        let observed = instances
+            .first()
+            .and_then(|it| MonitoredMembers::of(target, it).digest(target.instances.iter()));
         let digests = [
             ("build", Some(build.id().to_string())),
             ("content", build.content.as_ref().map(ToString::to_string)),
-            ("files", build.handling.files.as_ref().map(ToString::to_string)),
-            ("wiring", Some(role.wiring.id().to_string())),
+            ("files", build.options.files.as_ref().map(ToString::to_string)),
+            ("wiring", Some(role.role_config.id().to_string())),
             ("release", build.release()),
             ("observed", observed.as_ref().map(ToString::to_string)),
         ];

@@ -133,7 +133,7 @@ async fn has_one_writer(store: &dyn Store, other: &dyn Store) {
     // A writer that has lost its lease without knowing it.
     let Lease { space, token, guard, .. } = store.lease("a").await.unwrap();
     drop(guard);
-    let stale = Lease { space, token, tenure: Default::default(), guard: Box::new(()) };
+    let stale = Lease { space, token, deadline: Default::default(), guard: Box::new(()) };
     let newer = other.lease("a").await.unwrap();
     assert!(newer.token > stale.token);
     assert!(store.write(&stale, vec![put("k", "", b"late")]).await.is_err());

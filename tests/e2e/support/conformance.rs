@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use ancor_compiler::bundle::{Bundle, File};
-use ancor_compiler::lower::{Intent, Origin, Seed, lower};
+use ancor_compiler::lower::{Baseline, Intent, Seed, lower};
 use ancor_compiler::planner;
-use ancor_compiler::resolve::Setting;
+use ancor_compiler::resolve::ResolveContext;
 use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::target::{Mount, Placement};
 use ancor_conductor::source::{Library, SpecFile};
@@ -27,7 +27,7 @@ pub async fn provider(site: &Site) {
                        volumes: { v: { path: '/v w', size: 64MiB } }, implementations: { it: { run: x } } } }",
     );
     let file = SpecFile::read(&home.path("spec.yaml")).unwrap();
-    let setting = Setting { default_site: site.name.clone(), ..Setting::stateless() };
+    let setting = ResolveContext { default_site: site.name.clone(), ..ResolveContext::stateless() };
     let resolved =
         file.check(&Default::default()).unwrap().resolve(&setting, None, &Library::default());
     let blueprint = resolved.unwrap().blueprint;
@@ -44,7 +44,7 @@ pub async fn provider(site: &Site) {
     );
 
     let mut model = SystemModel::default();
-    let origin = Origin {
+    let baseline = Baseline {
         observed: Observed::NOTHING,
         model: &model,
         previous: None,
@@ -53,7 +53,7 @@ pub async fn provider(site: &Site) {
         revision: 0,
     };
     let sites = [(site.name.clone(), provider.facts().await.unwrap())].into();
-    let target = lower(&blueprint, origin, &sites, &Intent::Apply).unwrap();
+    let target = lower(&blueprint, baseline, &sites, &Intent::Apply).unwrap();
     let plan = planner::plan(&model, &target, &Default::default()).unwrap();
     model = model.after(&target, &plan);
     let (cidr, layout) = (target.networks[&site.name], Layout::of(&model, &target, &site.name));
@@ -64,7 +64,7 @@ pub async fn provider(site: &Site) {
         placement: placement.clone(),
         build: layout.instances[0].build.clone(),
         wall: walls[0].clone(),
-        is_outer: false,
+        is_floating_ip: false,
         used_volumes: [].into(),
     };
     provider.prepare(&target, &|_| {}).await.unwrap();
@@ -94,7 +94,7 @@ pub async fn provider(site: &Site) {
 
     other.remove_network(cidr).await.unwrap();
     for _ in 0..2 {
-        provider.conceal(first, first.public_address.unwrap()).await.unwrap();
+        provider.unexpose(first, first.public_address.unwrap()).await.unwrap();
         provider.destroy_instance(first).await.unwrap();
         provider.set_firewall(&target.instances, &walls).await.unwrap();
     }
@@ -122,7 +122,7 @@ pub async fn provider(site: &Site) {
 async fn volume(provider: &dyn Provider, other: &dyn Provider, holder: Machine) {
     let (Mount { id, path }, host) =
         (&holder.placement.volumes["v"], Some(holder.placement.address));
-    let heir = |name: &str| {
+    let promoted_to = |name: &str| {
         let placement =
             Placement { name: name.into(), id: name.into(), ..holder.placement.clone() };
         Machine { placement, ..holder.clone() }
@@ -140,9 +140,9 @@ async fn volume(provider: &dyn Provider, other: &dyn Provider, holder: Machine) 
     };
     assert_eq!(append(&holder).await, b"1\n");
     other.remove_volume(id, host).await.unwrap();
-    assert_eq!(append(&heir("heir")).await, b"2\n");
+    assert_eq!(append(&promoted_to("heir")).await, b"2\n");
     provider.remove_volume(id, host).await.unwrap();
-    assert_eq!(append(&heir("next")).await, b"1\n");
+    assert_eq!(append(&promoted_to("next")).await, b"1\n");
     for _ in 0..2 {
         provider.remove_volume(id, host).await.unwrap();
     }

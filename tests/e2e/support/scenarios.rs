@@ -66,7 +66,7 @@ impl Tiers<'_> {
                     retries: 0,
                     observer: &|_| {},
                     halt,
-                    pilot: None,
+                    controller: None,
                 })
                 .await
         };

@@ -29,7 +29,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn whole() -> Self {
+    pub fn unrestricted() -> Self {
         Self { allows_restarts: true, ..Self::default() }
     }
 }
@@ -40,7 +40,7 @@ impl Scope {
 /// importers that cannot reload, or lists the restarted ones again. An importer gets every ready
 /// member that it can use, and keeps its list if there is no such member. A public address that has
 /// moved to a failed replacement returns to its previous holder.
-pub fn relist(model: &SystemModel, target: &Target, scope: &Scope) -> Plan {
+pub fn plan_list_update(model: &SystemModel, target: &Target, scope: &Scope) -> Plan {
     let mut draft = Draft::new(model, target, scope);
     draft.return_public_addresses();
     draft.reload_importers();
@@ -53,8 +53,8 @@ pub fn relist(model: &SystemModel, target: &Target, scope: &Scope) -> Plan {
 /// Whether any list could be updated after these faults without causing downtime.
 pub fn can_withdraw(model: &SystemModel, target: &Target, faults: &Faults) -> bool {
     let mut model = model.clone();
-    model.suffer(faults);
-    !relist(&model, target, &Scope::whole()).steps.is_empty()
+    model.apply_faults(faults);
+    !plan_list_update(&model, target, &Scope::unrestricted()).steps.is_empty()
 }
 
 #[derive(Clone)]
@@ -102,7 +102,7 @@ impl<'a> Draft<'a> {
 
     fn can_touch(&self, it: &Instance) -> bool {
         !self.scope.excluded.contains(&it.placement.id)
-            && !self.model.build_of(it).method.is_baked()
+            && !self.model.build_of(it).method.is_immutable()
     }
 
     fn reload_importers(&mut self) {
@@ -132,7 +132,7 @@ impl<'a> Draft<'a> {
         let roles = config.views.keys().filter(|it| is_starting || self.affected.contains(*it));
         for role in roles.filter(|it| !self.scope.fixed_lists.contains(*it)) {
             let is_unlisted = |id: &InstanceId| {
-                self.unlisted.contains(id) && !self.model.keeps_naming(importer, role)
+                self.unlisted.contains(id) && !self.model.keeps_listing(importer, role)
             };
             let is_wrong = |id: &InstanceId| {
                 let member = self.model.instances.get(id).filter(|_| *id != importer.placement.id);
@@ -184,12 +184,13 @@ impl<'a> Draft<'a> {
 
     fn can_use(&self, importer: &Instance, member: &Instance) -> bool {
         let (model, role) = (&self.model, &member.placement.role);
-        let wiring = importer.published.as_ref().map(|it| &model.wirings[&it.wiring]);
-        let mut channels = wiring.into_iter().flat_map(|it| &it.imports[role].channels);
+        let role_config =
+            importer.published.as_ref().map(|it| &model.role_configs[&it.role_config]);
+        let mut channels = role_config.into_iter().flat_map(|it| &it.imports[role].channels);
         let mut required =
-            model.build_of(importer).handling.requires.get(role).into_iter().flatten();
+            model.build_of(importer).options.requires.get(role).into_iter().flatten();
         channels.all(|channel| member.placement.ports.contains_key(channel))
-            && required.all(|word| model.build_of(member).handling.provides.contains(word))
+            && required.all(|word| model.build_of(member).options.provides.contains(word))
             && self.target.limits.connects(&importer.placement.site, &member.placement.site)
     }
 
@@ -238,7 +239,7 @@ impl<'a> Draft<'a> {
             Some((address, failed.placement.id.clone(), old.placement.id.clone()))
         });
         for (address, failed, old) in moves.collect::<Vec<_>>() {
-            let unexposed = self.step_for(&failed, Operation::Conceal { address }, Vec::new());
+            let unexposed = self.step_for(&failed, Operation::Unexpose { address }, Vec::new());
             self.step_for(&old, Operation::Expose { address }, vec![unexposed]);
         }
     }

@@ -99,7 +99,7 @@ impl Draft<'_> {
         let users = self.members.keys().flat_map(|it| self.members_of(it)).filter(|it| {
             it.is_in_service()
                 && self.names(it, role, &mut cache, is_down_next)
-                && !self.model.keeps_naming(it, role)
+                && !self.model.keeps_listing(it, role)
         });
         users.map(|it| it.placement.id.clone()).collect()
     }
@@ -120,10 +120,10 @@ impl Draft<'_> {
     /// Whether each import that the instance needs would list only members that are in service.
     fn can_start(&self, it: &Instance, cache: &mut ListCache) -> bool {
         let Some(config) = &it.published else { return false };
-        let imports = self.model.wirings[&config.wiring].imports.iter();
+        let imports = self.model.role_configs[&config.role_config].imports.iter();
         imports.filter(|(role, _)| config.views.contains_key(*role)).all(|(role, link)| {
             let is_unlisted =
-                |id: &InstanceId| self.unlisted.contains(id) && !self.model.keeps_naming(it, role);
+                |id: &InstanceId| self.unlisted.contains(id) && !self.model.keeps_listing(it, role);
             let serves =
                 |member: &Instance| member.is_in_service() && !is_unlisted(&member.placement.id);
             let is_down = |id: &InstanceId| {

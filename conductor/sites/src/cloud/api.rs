@@ -19,7 +19,7 @@ use crate::settings::{CloudSite, Site, Strictness};
 ///
 /// # Guarantees
 ///
-/// - A listing has only what carries the [`Brand`], which a resource gets in the call that makes it.
+/// - A listing has only what carries the [`OwnerTags`], which a resource gets in the call that makes it.
 /// - A call that makes something is sent once, and may end in [`super::Fault::Unsure`]. Every other
 ///   call, and `ensure_network`, repeats itself until the cloud answers.
 /// - Removing what is gone succeeds.
@@ -128,7 +128,7 @@ pub(crate) trait Cloud: Send + Sync {
 
 /// Whose a resource is.
 #[derive(Clone)]
-pub(crate) struct Brand {
+pub(crate) struct OwnerTags {
     pub id: String,
     pub environment: String,
     pub site: SiteName,
@@ -171,7 +171,7 @@ pub(crate) enum Resource {
     Servers,
     Cores,
     /// In MiB.
-    Memory,
+    SupervisorState,
     Networks,
     Groups,
     Rules,
@@ -279,7 +279,7 @@ pub(crate) struct Address {
     pub association: Option<String>,
 }
 
-impl Brand {
+impl OwnerTags {
     pub fn new(site: &Site, options: &CloudSite, owner: Owner) -> Self {
         Self {
             id: owner.id.into(),

@@ -43,7 +43,7 @@ impl Fleet {
             None
         };
         let has_jump =
-            self.has_own_jump() && layout.running().any(|it| !it.build.method.is_baked());
+            self.has_own_jump() && layout.running().any(|it| !it.build.method.is_immutable());
         has_jump.then(|| running(jump::NAME));
         let up: Vec<_> =
             layout.running().filter_map(|it| Some((it, running(&it.placement.name)?))).collect();
@@ -80,14 +80,15 @@ impl Fleet {
                     format!("its security groups are not just that of `{role}`"),
                 );
             }
-            let planned =
-                it.exposure.or(Some(it.placement.address).filter(|it| layout.outer.contains(it)));
+            let planned = it
+                .exposure
+                .or(Some(it.placement.address).filter(|it| layout.floating_ips.contains(it)));
             match planned.map(|planned| addresses.iter().find(|it| it.planned == planned)) {
                 Some(None) => say(DriftKind::Detached, name, "its floating address is gone".into()),
-                Some(Some(outer)) if outer.port != server.port => say(
+                Some(Some(floating_ips)) if floating_ips.port != server.port => say(
                     DriftKind::Detached,
                     name,
-                    format!("{} no longer leads to it", outer.address),
+                    format!("{} no longer leads to it", floating_ips.address),
                 ),
                 _ => {}
             }
@@ -135,8 +136,8 @@ impl Fleet {
                 );
             }
         }
-        let outer = self.outer_of(layout);
-        for address in addresses.iter().filter(|it| !outer.contains(&it.planned)) {
+        let floating_ips = self.floating_ip_of(layout);
+        for address in addresses.iter().filter(|it| !floating_ips.contains(&it.planned)) {
             say(
                 DriftKind::Stray,
                 &address.address.to_string(),

@@ -41,11 +41,11 @@ impl Fleet {
 
     pub(super) async fn jump_flavor(&self) -> Outcome<&Flavor> {
         let image = self.needs_of(self.os_of_jump().await?).await?;
-        let flavor = Flavor::smallest(&self.offer().await?.flavors, Needs::USUAL, &image);
+        let flavor = Flavor::smallest(&self.offer().await?.flavors, Needs::FALLBACK, &image);
         flavor.ok_or_else(|| {
             Fault::Refused(format!(
                 "no flavor has {} and can boot Debian, for the jump host. Allow one under the site's `flavors`",
-                Needs::USUAL
+                Needs::FALLBACK
             ))
         })
     }
@@ -140,7 +140,7 @@ impl Fleet {
             zone,
             flavor: &self.jump_flavor().await?.name,
             os: self.os_of_jump().await?,
-            needs: Needs::USUAL,
+            needs: Needs::FALLBACK,
             groups: BTreeSet::from([self.group(NAME, Some(self.rules_of_jump())).await?]),
             user_data: &user_data,
             profile: None,

@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use ancor_compiler::lower::{Exterior, ImageNeeds, SiteFacts, Supply};
+use ancor_compiler::lower::{ImageNeeds, InternetAccess, MachineSource, SiteFacts};
 use ancor_compiler::name::{InstanceId, VolumeId};
 use ancor_compiler::plan::Plan;
 use ancor_compiler::target::Placement;
@@ -29,13 +29,13 @@ use ipnet::Ipv4Net;
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::error::{Error, Result};
-use crate::layout::{Drift, Layout, Machine, Wall};
+use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::provider::{Owner, Provider, within};
 use crate::settings::{CloudSite, Endpoint, Site};
 use crate::ssh::{self, Connections};
 use crate::transport::Transport;
 pub(super) use api::{
-    Address, Boot, Brand, Cloud, Disk, DiskState, Group, Image, Offer, Quota, Resource, Rule,
+    Address, Boot, Cloud, Disk, DiskState, Group, Image, Offer, OwnerTags, Quota, Resource, Rule,
     Server, State,
 };
 pub(super) use images::DEBIANS;
@@ -145,8 +145,13 @@ impl Provider for Arc<Fleet> {
                 ));
             }
         }
-        let exterior = if has_addresses { Exterior::Floating } else { Exterior::Closed };
-        Ok(SiteFacts { exterior, supply: Supply::Cloud { flavors, zones }, ..facts })
+        let internet_access =
+            if has_addresses { InternetAccess::Floating } else { InternetAccess::Closed };
+        Ok(SiteFacts {
+            internet_access,
+            machine_source: MachineSource::Cloud { flavors, zones },
+            ..facts
+        })
     }
 
     async fn image_needs(&self, os: &str) -> Option<ImageNeeds> {
@@ -164,7 +169,7 @@ impl Provider for Arc<Fleet> {
         }
     }
 
-    async fn check_room(&self, layout: &Layout, plan: &Plan) -> Result<()> {
+    async fn check_quota(&self, layout: &Layout, plan: &Plan) -> Result<()> {
         self.refuse_without_room(layout, plan).await
     }
 
@@ -217,7 +222,7 @@ impl Provider for Arc<Fleet> {
         let Machine { placement, build, wall, .. } = machine;
         self.group(wall.role.as_str(), Some(self.rules_of(wall).await?)).await?;
         let disks = self.ensure_disks(machine).await?;
-        if build.method.is_baked() {
+        if build.method.is_immutable() {
             return Ok(());
         }
         let user_data = self.user_data_for_login(&placement.name)?;
@@ -283,7 +288,7 @@ impl Provider for Arc<Fleet> {
         Ok(self.delete_disks(id.as_str()).await?)
     }
 
-    async fn set_firewall(&self, members: &[Placement], walls: &[Wall]) -> Result<()> {
+    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
         let mut groups = BTreeSet::new();
         for (nth, wall) in walls.iter().enumerate() {
             let rules = self.rules_of(wall).await?;
@@ -300,7 +305,7 @@ impl Provider for Arc<Fleet> {
         Ok(self.lead(address, &server).await.map(drop)?)
     }
 
-    async fn conceal(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
+    async fn unexpose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
         let Some(server) = self.server_of(placement).await? else { return Ok(()) };
         let all = self.addresses().await?;
         if all.iter().any(|it| it.planned == placement.address) {

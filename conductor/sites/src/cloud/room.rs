@@ -17,14 +17,17 @@ impl Fleet {
         let site = &self.site.name;
         let coming = || layout.instances.iter().filter(|it| it.phase < Phase::Created);
         self.refuse_without_way_out(coming()).await?;
-        self.refuse_unreachable_outer(layout).await?;
+        self.refuse_unreachable_floating_ip(layout).await?;
         self.refuse_unclear_volumes(coming()).await?;
         let jump_os = if self.needs_jump(layout) { Some(self.os_of_jump().await?) } else { None };
         for os in coming().map(|it| it.build.os()).chain(jump_os).collect::<BTreeSet<_>>() {
             self.images_of(os).await?;
         }
-        if (!layout.outer.is_empty() || jump_os.is_some()) && !self.offer().await?.has_addresses {
-            let user = if layout.outer.is_empty() { "its jump host" } else { "a public role" };
+        if (!layout.floating_ips.is_empty() || jump_os.is_some())
+            && !self.offer().await?.has_addresses
+        {
+            let user =
+                if layout.floating_ips.is_empty() { "its jump host" } else { "a public role" };
             return Err(Error::Refused(format!(
                 "the site `{site}` has no public addresses for {user}. On OpenStack it needs an `external_network`, and on EC2 subnets with a route to an internet gateway"
             ).into()));
@@ -77,14 +80,14 @@ impl Fleet {
     }
 
     /// An instance that talks to another site over the internet needs a public address of its own.
-    async fn refuse_unreachable_outer(&self, layout: &Layout) -> Result<()> {
+    async fn refuse_unreachable_floating_ip(&self, layout: &Layout) -> Result<()> {
         let (zones, network) = (&self.offer().await?.zones, layout.network.unwrap_or_default());
-        let mut outer = layout
+        let mut floating_ips = layout
             .instances
             .iter()
             .map(|it| &it.placement)
-            .filter(|it| layout.outer.contains(&it.address));
-        outer.find(|it| SiteFacts::is_private(zones, network, it.address)).map_or(Ok(()), |it| {
+            .filter(|it| layout.floating_ips.contains(&it.address));
+        floating_ips.find(|it| SiteFacts::is_private(zones, network, it.address)).map_or(Ok(()), |it| {
             Err(Error::Refused(format!(
                 "`{}` talks to another site, but is in a private subnet of `{}`, where it can have no public \
                  address. Give the sites a route of yours and say so with `reaches`, or remove `private_subnets`",
@@ -144,7 +147,7 @@ impl Fleet {
         let weights: [(_, Weight); 3] = [
             (Resource::Servers, |_| 1),
             (Resource::Cores, |it| it.cpu.unwrap_or(0).into()),
-            (Resource::Memory, |it| it.memory.map_or(0, |it| (it.0 >> 20) as i64)),
+            (Resource::SupervisorState, |it| it.memory.map_or(0, |it| (it.0 >> 20) as i64)),
         ];
         let mut demand = BTreeMap::new();
         for (resource, weight) in weights {
@@ -193,10 +196,10 @@ impl Fleet {
                     as i64,
             );
         }
-        let outer = self.outer_of(layout);
+        let floating_ips = self.floating_ip_of(layout);
         add(
             Resource::Addresses,
-            outer
+            floating_ips
                 .iter()
                 .filter(|planned| addresses.iter().all(|it| it.planned != **planned))
                 .count() as i64,
@@ -209,14 +212,14 @@ impl Fleet {
         for it in &layout.instances {
             let mounts = it.placement.volumes.iter();
             sizes.extend(mounts.filter_map(|(key, mount)| {
-                Some((mount.id.as_str(), it.build.handling.sizes.get(key)?.gibibytes()))
+                Some((mount.id.as_str(), it.build.options.sizes.get(key)?.gibibytes()))
             }));
             // Such a flavor's system is on a volume too.
             if it.phase < Phase::Created && size(it).is_some_and(|it| it.disk.is_none()) {
                 sizes.extend(
                     it.build
                         .needs
-                        .or(Needs::USUAL)
+                        .or(Needs::FALLBACK)
                         .disk
                         .map(|disk| (it.placement.name.as_str(), disk.gibibytes())),
                 );

@@ -51,7 +51,7 @@ impl Fleet {
             zone: placement.zone.as_deref(),
             flavor: placement.flavor.as_deref().unwrap_or_default(),
             os: build.os(),
-            needs: build.needs.or(Needs::USUAL),
+            needs: build.needs.or(Needs::FALLBACK),
             groups: BTreeSet::from([self.group(placement.role.as_str(), None).await?]),
             user_data,
             profile: self.cloud.profile_of(role),
@@ -61,7 +61,7 @@ impl Fleet {
         for (nth, disk) in disks.iter().enumerate() {
             self.ensure_attached(&server, &disk.name, nth).await?;
         }
-        if machine.is_outer {
+        if machine.is_floating_ip {
             self.lead(placement.address, &server).await?;
         }
         Ok(())

@@ -10,9 +10,9 @@ use crate::ssh::{self, Door};
 
 impl Fleet {
     /// The layout's outer addresses, and the jump host's.
-    pub(super) fn outer_of(&self, layout: &Layout) -> BTreeSet<Ipv4Addr> {
+    pub(super) fn floating_ip_of(&self, layout: &Layout) -> BTreeSet<Ipv4Addr> {
         let jump = layout.network.filter(|_| self.needs_jump(layout)).map(jump::address);
-        layout.outer.iter().copied().chain(jump).collect()
+        layout.floating_ips.iter().copied().chain(jump).collect()
     }
 
     pub(super) async fn before_change(
@@ -21,7 +21,7 @@ impl Fleet {
     ) -> Result<BTreeMap<Ipv4Addr, Ipv4Addr>> {
         let mut reserved = BTreeMap::new();
         // A removal must not wait for a quota.
-        let wanted = || layout.outer.iter().filter(|_| !layout.is_teardown);
+        let wanted = || layout.floating_ips.iter().filter(|_| !layout.is_teardown);
         if wanted().next().is_some() {
             reserved
                 .extend(self.addresses().await?.iter().rev().map(|it| (it.planned, it.address)));
@@ -54,7 +54,7 @@ impl Fleet {
                         && (server.state == State::Running || may_be_started)
                 })
             };
-            if layout.running().any(|it| !it.build.method.is_baked() && is_up(it)) {
+            if layout.running().any(|it| !it.build.method.is_immutable() && is_up(it)) {
                 self.ensure_jump(network)
                     .await
                     .or_else(|error| if layout.is_forced { Ok(()) } else { Err(error) })?;
@@ -82,10 +82,10 @@ impl Fleet {
         {
             cloud.delete_server(double).await?;
         }
-        let (outer, mut seen) = (self.outer_of(layout), HashSet::new());
+        let (floating_ips, mut seen) = (self.floating_ip_of(layout), HashSet::new());
         for address in addresses
             .iter()
-            .filter(|it| !outer.contains(&it.planned) || !seen.insert(it.planned))
+            .filter(|it| !floating_ips.contains(&it.planned) || !seen.insert(it.planned))
             .collect::<Vec<_>>()
         {
             self.release(address).await?;
@@ -147,7 +147,7 @@ impl Fleet {
             let (mut own, mut has_grown) = (Vec::new(), false);
             for (key, mount) in &it.placement.volumes {
                 let found = disks.iter().find(|it| it.name == mount.id.as_str());
-                let Some((disk, &size)) = found.zip(it.build.handling.sizes.get(key)) else {
+                let Some((disk, &size)) = found.zip(it.build.options.sizes.get(key)) else {
                     continue;
                 };
                 if disk.gibibytes < size.gibibytes() {
@@ -164,7 +164,7 @@ impl Fleet {
             // An earlier commit may have ended between growing a disk and growing what is on it.
             if (has_grown || !layout.is_forced)
                 && own.len() == it.placement.volumes.len()
-                && !it.build.method.is_baked()
+                && !it.build.method.is_immutable()
             {
                 let script = ssh::grow_script(
                     own.iter()

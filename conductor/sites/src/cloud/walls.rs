@@ -6,12 +6,12 @@ use ancor_compiler::target::Placement;
 use ipnet::Ipv4Net;
 
 use super::{Fleet, Group, Outcome, Rule, ensure};
-use crate::layout::Wall;
+use crate::layout::SiteFirewall;
 
 const ANYONE: &str = "0.0.0.0/0";
 
 impl Fleet {
-    pub(super) async fn rules_of(&self, wall: &Wall) -> Outcome<BTreeSet<Rule>> {
+    pub(super) async fn rules_of(&self, wall: &SiteFirewall) -> Outcome<BTreeSet<Rule>> {
         let network = wall.network;
         let mut rules = BTreeSet::new();
         for (channel, ports) in &wall.ports {

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use ancor_compiler::lower::{Exterior, SiteFacts};
+use ancor_compiler::lower::{InternetAccess, SiteFacts};
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::requirement::Needs;
 use ancor_compiler::system::Firewall;
@@ -35,7 +35,7 @@ use ipnet::Ipv4Net;
 
 use crate::error::{Error, Result};
 use crate::host;
-use crate::layout::{Drift, Layout, Machine, Wall};
+use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::provider::{Owner, Progress, Provider, volume_is_gone};
 use crate::settings::{DockerSite, Site};
 use crate::transport::{Command, Transport};
@@ -158,7 +158,7 @@ impl Docker {
                 network_mode: Some(network.into()),
                 mounts: Some(self.mounts(placement)),
                 // The engine's 64 MB are too little for PostgreSQL. Only what is used takes memory.
-                shm_size: build.needs.or(Needs::USUAL).memory.map(|it| it.0 as i64),
+                shm_size: build.needs.or(Needs::FALLBACK).memory.map(|it| it.0 as i64),
                 ..Default::default()
             }),
             networking_config: Some(api::NetworkingConfig {
@@ -207,10 +207,12 @@ impl Provider for Docker {
         let [own, others] = self.networks().await?;
         let routes = host::routes().into_iter().filter(|route| own.iter().all(|it| it.1 != *route));
         let taken = others.iter().map(|it| it.1).chain(routes).collect();
-        let (pool, exterior) =
-            (self.site.pool(), self.site.nat.map_or(Exterior::Closed, Exterior::Machine));
+        let (pool, internet_access) = (
+            self.site.pool(),
+            self.site.nat.map_or(InternetAccess::Closed, InternetAccess::Machine),
+        );
         let facts = SiteFacts::new(pool, 10, format!("docker {pool} {}", self.options.internet));
-        Ok(SiteFacts { taken, shares_network: true, exterior, ..facts })
+        Ok(SiteFacts { taken, shares_network: true, internet_access, ..facts })
     }
 
     async fn has_network(&self, cidr: Ipv4Net) -> Result<bool> {
@@ -307,8 +309,8 @@ impl Provider for Docker {
         found(removed, "remove the volume").map(drop)
     }
 
-    async fn set_firewall(&self, members: &[Placement], walls: &[Wall]) -> Result<()> {
-        let firewall = &Wall::union(walls);
+    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
+        let firewall = &SiteFirewall::union(walls);
         let load =
             async |member: Placement| unless_gone(self.load_firewall(&member, firewall).await);
         stream::iter(members.to_vec()).map(load).buffer_unordered(8).try_collect().await
@@ -324,7 +326,7 @@ impl Provider for Docker {
         self.exec(placement).administer("add the public address", &line, &rules).await
     }
 
-    async fn conceal(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
+    async fn unexpose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
         let line = format!("ip address flush dev eth0 to {address}/32");
         unless_gone(self.exec(placement).administer("remove the public address", &line, "").await)
     }

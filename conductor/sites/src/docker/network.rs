@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 
-use ancor_compiler::lower::{Exterior, SiteFacts};
+use ancor_compiler::lower::{InternetAccess, SiteFacts};
 use bollard::models as api;
 use ipnet::Ipv4Net;
 
@@ -91,7 +91,7 @@ impl Docker {
                 .iter()
                 .filter_map(|it| Some(it.parse::<Ipv4Addr>().ok()?.into()))
                 .collect(),
-            exterior: self.site.nat.map_or(Exterior::Closed, Exterior::Nat),
+            internet_access: self.site.nat.map_or(InternetAccess::Closed, InternetAccess::Nat),
             ..SiteFacts::new(pool, 0, format!("docker {network}"))
         })
     }

@@ -20,8 +20,8 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::cloud::{
-    Address, Boot, Brand, Cloud, Disk, Fault, Group, Image, Offer, Outcome, Quota, Rule, Server,
-    remove,
+    Address, Boot, Cloud, Disk, Fault, Group, Image, Offer, Outcome, OwnerTags, Quota, Rule,
+    Server, remove,
 };
 use crate::error::Result;
 use crate::settings::{CloudSite, Ec2Site, Site};
@@ -40,7 +40,7 @@ pub(super) struct Ec2 {
     site: Site,
     options: CloudSite,
     own_options: Ec2Site,
-    brand: Brand,
+    tags: OwnerTags,
     vpc: OnceCell<String>,
     /// The subnets that servers have been booted in. A listing may lack one that has just been made.
     subnets_in_use: Mutex<Vec<Subnet>>,
@@ -51,13 +51,13 @@ pub(super) struct Ec2 {
 }
 
 impl Ec2 {
-    pub fn new(site: &Site, options: &CloudSite, own: &Ec2Site, brand: Brand) -> Result<Self> {
+    pub fn new(site: &Site, options: &CloudSite, own: &Ec2Site, tags: OwnerTags) -> Result<Self> {
         Ok(Self {
             api: Api::new(options, own)?,
             site: site.clone(),
             options: options.clone(),
             own_options: own.clone(),
-            brand,
+            tags,
             vpc: OnceCell::new(),
             subnets_in_use: Mutex::default(),
             placement_groups: Mutex::default(),
@@ -73,7 +73,7 @@ impl Ec2 {
         name: Option<&str>,
     ) -> Outcome<Vec<Value>> {
         let ([by_id, by_name], id, names) =
-            ([ID, NAME].map(|it| format!("tag:{it}")), [self.brand.id.as_str()], name.as_slice());
+            ([ID, NAME].map(|it| format!("tag:{it}")), [self.tags.id.as_str()], name.as_slice());
         let filters = [(by_id.as_str(), &id[..]), (by_name.as_str(), names)];
         let mut found =
             self.api.list(Call(action, filtered(&filters[..1 + names.len()])), key).await?;
@@ -82,7 +82,7 @@ impl Ec2 {
         }
         found.retain(|it| {
             tag(it, ID) == id[0]
-                && tag(it, SITE) == self.brand.site.as_str()
+                && tag(it, SITE) == self.tags.site.as_str()
                 && name.is_none_or(|name| tag(it, NAME) == name)
         });
         found.sort_by_key(|it| {
@@ -94,7 +94,7 @@ impl Ec2 {
 
     fn tags(&self, kind: &str, own: &[(&str, &str)]) -> Value {
         let all = self
-            .brand
+            .tags
             .tags
             .iter()
             .map(|(key, value)| (key.as_str(), value.as_str()))
@@ -110,12 +110,9 @@ impl Ec2 {
         name: &str,
         mut parameters: Value,
     ) -> Outcome<Value> {
-        let Brand { id, environment, site, .. } = &self.brand;
-        let shown = if ["instance", "volume"].contains(&kind) {
-            name.into()
-        } else {
-            self.brand.name(name)
-        };
+        let OwnerTags { id, environment, site, .. } = &self.tags;
+        let shown =
+            if ["instance", "volume"].contains(&kind) { name.into() } else { self.tags.name(name) };
         let own = self.tags(
             kind,
             &[
@@ -128,7 +125,7 @@ impl Ec2 {
         );
         // An instance's own disk goes with it, so it is not one of ours to find.
         let root =
-            (kind == "instance" && !self.brand.tags.is_empty()).then(|| self.tags("volume", &[]));
+            (kind == "instance" && !self.tags.tags.is_empty()).then(|| self.tags("volume", &[]));
         parameters["TagSpecification"] = [own].into_iter().chain(root).collect();
         self.api.call(Call(action, parameters)).await
     }
@@ -177,7 +174,7 @@ impl Cloud for Ec2 {
     /// Every instance has a group, so instances need not be listed.
     async fn namesakes(&self) -> Outcome<BTreeSet<String>> {
         let (named, mut ids) = (
-            filtered(&[(&format!("tag:{ENVIRONMENT}"), &[&self.brand.environment])]),
+            filtered(&[(&format!("tag:{ENVIRONMENT}"), &[&self.tags.environment])]),
             BTreeSet::new(),
         );
         for (action, key) in [
@@ -188,7 +185,7 @@ impl Cloud for Ec2 {
         ] {
             let found = self.api.list(Call(action, named.clone()), key).await?;
             let standing = found.iter().filter(|it| {
-                tag(it, ENVIRONMENT) == self.brand.environment
+                tag(it, ENVIRONMENT) == self.tags.environment
                     && !text(&it["status"]).starts_with("delet")
             });
             ids.extend(standing.map(|it| tag(it, ID)));
@@ -227,11 +224,11 @@ impl Cloud for Ec2 {
     }
 
     async fn create_group(&self, name: &str) -> Outcome<Group> {
-        let Brand { id, environment, .. } = &self.brand;
+        let OwnerTags { id, environment, .. } = &self.tags;
         // Names are unique in a VPC whatever their case, and an existing one has other environments.
         let own = format!(
             "{}-{:.8}",
-            self.brand.name(name),
+            self.tags.name(name),
             ancor_compiler::name::Digest::of_parts([id, name]).as_str()
         );
         let group = json!({ "GroupName": own, "GroupDescription": format!("{name} of the ancor environment {environment}"), "VpcId": self.vpc().await? });

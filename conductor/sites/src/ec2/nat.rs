@@ -57,13 +57,13 @@ impl Ec2 {
         };
         let allocate =
             || self.create("AllocateAddress", "elastic-ip", name, json!({ "Domain": "vpc" }));
-        let outer = ensure(find, allocate).await?;
+        let floating_ips = ensure(find, allocate).await?;
         // Among those at the start of a subnet that lowering leaves alone, and after the jump host's.
         let address = Ipv4Addr::from(u32::from(public.cidr.network()) + 11);
         let is_live = |it: &Value| it["state"] == "pending" || it["state"] == "available";
         let find = || async { Ok(self.gateways(Some(name)).await?.into_iter().find(is_live)) };
         let create = || async {
-            let gateway = json!({ "SubnetId": public.id, "AllocationId": outer["allocationId"], "PrivateIpAddress": address });
+            let gateway = json!({ "SubnetId": public.id, "AllocationId": floating_ips["allocationId"], "PrivateIpAddress": address });
             Ok(self.create("CreateNatGateway", "natgateway", name, gateway).await?["natGateway"]
                 .take())
         };

@@ -12,7 +12,7 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use ancor_compiler::lower::{Exterior, SiteFacts};
+use ancor_compiler::lower::{InternetAccess, SiteFacts};
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::target::{Placement, Target};
 use ancor_store::permissions::make_private;
@@ -21,7 +21,7 @@ use ipnet::Ipv4Net;
 
 use crate::error::{Error, Result};
 use crate::host::{self, find_program};
-use crate::layout::{Drift, DriftKind, Layout, Machine, Wall};
+use crate::layout::{Drift, DriftKind, Layout, Machine, SiteFirewall};
 pub(crate) use crate::processes::Mark;
 use crate::provider::{Owner, Provider, volume_is_gone};
 use crate::settings::Site;
@@ -145,7 +145,7 @@ impl Provider for Local {
             taken,
             busy_ports: everywhere.iter().map(|socket| socket.port()).collect(),
             volume_folder: Some(self.volumes.to_string_lossy().into()),
-            exterior: self.site.nat.map_or(Exterior::Closed, Exterior::Machine),
+            internet_access: self.site.nat.map_or(InternetAccess::Closed, InternetAccess::Machine),
             ..SiteFacts::new(self.site.pool(), 12, "local".into())
         })
     }
@@ -254,8 +254,8 @@ impl Provider for Local {
     }
 
     /// It only keeps closed channels off the public addresses.
-    async fn set_firewall(&self, members: &[Placement], walls: &[Wall]) -> Result<()> {
-        let firewall = Wall::union(walls);
+    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
+        let firewall = SiteFirewall::union(walls);
         for it in members.iter().filter(|it| self.instance(it).0.is_dir()) {
             let closed = it.ports.keys().filter(|channel| !firewall.is_open(channel));
             let closed: String = closed.map(|channel| format!("{channel}\n")).collect();
@@ -280,7 +280,7 @@ impl Provider for Local {
         self.public(address).lead_to(placement, open.map(|it| *it.1).collect()).await
     }
 
-    async fn conceal(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
+    async fn unexpose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
         self.public(address).take_from(placement).await
     }
 

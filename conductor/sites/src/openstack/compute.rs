@@ -23,7 +23,7 @@ const DISPLACED: &str = "displaced by a server that is not ancor's";
 impl OpenStack {
     fn metadata(&self) -> Value {
         let own = [(OWNER.to_owned(), self.mark())];
-        json!(self.brand.tags.clone().into_iter().chain(own).collect::<BTreeMap<_, _>>())
+        json!(self.tags.tags.clone().into_iter().chain(own).collect::<BTreeMap<_, _>>())
     }
 
     pub(super) async fn list_servers(&self, name: Option<&str>) -> Outcome<Vec<Server>> {

@@ -18,8 +18,8 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::cloud::{
-    Address, Boot, Brand, Cloud, Disk, Fault, Group, Image, Offer, Outcome, Quota, Rule, Server,
-    State,
+    Address, Boot, Cloud, Disk, Fault, Group, Image, Offer, Outcome, OwnerTags, Quota, Rule,
+    Server, State,
 };
 use crate::error::Result;
 use crate::settings::{CloudSite, OpenStackSite, Site};
@@ -31,7 +31,7 @@ pub(super) struct OpenStack {
     site: Site,
     options: CloudSite,
     own_options: OpenStackSite,
-    brand: Brand,
+    tags: OwnerTags,
     flavors: OnceCell<Vec<Value>>,
     external: OnceCell<Option<String>>,
     ground: OnceCell<network::Ground>,
@@ -43,14 +43,14 @@ impl OpenStack {
         site: &Site,
         options: &CloudSite,
         own: &OpenStackSite,
-        brand: Brand,
+        tags: OwnerTags,
     ) -> Result<Self> {
         Ok(Self {
             session: Session::new(own.cloud.as_deref(), options.region.as_deref())?,
             site: site.clone(),
             options: options.clone(),
             own_options: own.clone(),
-            brand,
+            tags,
             flavors: OnceCell::new(),
             external: OnceCell::new(),
             ground: OnceCell::new(),
@@ -60,16 +60,16 @@ impl OpenStack {
 
     /// The brand as one text.
     fn mark(&self) -> String {
-        let Brand { id, environment, site, .. } = &self.brand;
+        let OwnerTags { id, environment, site, .. } = &self.tags;
         format!("ancor environment {environment} ({id}) at {}", site.as_str().replace(' ', "_"))
     }
 
     fn own_tag(&self) -> String {
-        format!("ancor-{}", self.brand.id)
+        format!("ancor-{}", self.tags.id)
     }
 
     fn tags(&self) -> Vec<String> {
-        self.brand
+        self.tags
             .tags
             .iter()
             .map(|(key, value)| format!("{key}={value}"))
@@ -111,7 +111,7 @@ impl Cloud for OpenStack {
                     .map(|it| text(&it["description"])),
             );
         }
-        let start = format!("ancor environment {} (", self.brand.environment);
+        let start = format!("ancor environment {} (", self.tags.environment);
         Ok(marks
             .iter()
             .filter_map(|it| Some(it.strip_prefix(&start)?.split_once(')')?.0.into()))
@@ -146,7 +146,7 @@ impl Cloud for OpenStack {
     }
 
     async fn groups(&self, name: Option<&str>) -> Outcome<Vec<Group>> {
-        let name = name.map(|name| self.brand.name(name));
+        let name = name.map(|name| self.tags.name(name));
         Ok(self
             .own("security-groups", name.as_deref())
             .await?

@@ -144,7 +144,7 @@ impl OpenStack {
     }
 
     pub(super) async fn make_network(&self, cidr: Ipv4Net) -> Outcome<()> {
-        let name = self.brand.name("network");
+        let name = self.tags.name("network");
         let network = self.ensure("networks", json!({ "name": name })).await?;
         // Neutron's own ports, for DHCP, come from here. Ours are all beyond it.
         let [start, end] = [2, 9].map(|nth| Ipv4Addr::from(u32::from(cidr.network()) + nth));
@@ -236,7 +236,7 @@ impl OpenStack {
         let name = text(&group["name"]);
         Group {
             id: text(&group["id"]),
-            name: name.strip_prefix(&self.brand.name("")).unwrap_or(&name).into(),
+            name: name.strip_prefix(&self.tags.name("")).unwrap_or(&name).into(),
             rules: items(&group["security_group_rules"])
                 .iter()
                 .filter(|it| it["direction"] == "ingress")
@@ -247,7 +247,7 @@ impl OpenStack {
 
     pub(super) async fn make_group(&self, name: &str) -> Outcome<Group> {
         Ok(self.group_of(
-            &self.create("security-groups", json!({ "name": self.brand.name(name) })).await?,
+            &self.create("security-groups", json!({ "name": self.tags.name(name) })).await?,
         ))
     }
 

@@ -125,7 +125,7 @@ impl OpenStack {
                 &nova["totalInstancesUsed"],
             ),
             (Resource::Cores, "cores", &nova["maxTotalCores"], &nova["totalCoresUsed"]),
-            (Resource::Memory, "ram", &nova["maxTotalRAMSize"], &nova["totalRAMUsed"]),
+            (Resource::SupervisorState, "ram", &nova["maxTotalRAMSize"], &nova["totalRAMUsed"]),
             (Resource::Disks, "volumes", &cinder["maxTotalVolumes"], &cinder["totalVolumesUsed"]),
             (
                 Resource::DiskSpace,

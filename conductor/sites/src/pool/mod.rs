@@ -19,7 +19,7 @@ use futures_util::future::{join_all, try_join_all};
 use ipnet::Ipv4Net;
 
 use crate::error::{Error, Result};
-use crate::layout::{Drift, Layout, Machine, Wall};
+use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::processes::Mark;
 use crate::provider::{Owner, Provider};
 use crate::settings::{Endpoint, Host, PoolSite, Site};
@@ -126,7 +126,7 @@ impl Pool {
         self.connect(placement.address, pinned).await
     }
 
-    async fn update(&self, placement: &Placement, wall: &Wall) -> Result<()> {
+    async fn update(&self, placement: &Placement, wall: &SiteFirewall) -> Result<()> {
         if !placement.volumes.is_empty() {
             let connection = self.connect_to(placement).await?;
             connection.administer("guard the volumes", &ssh::guard_script(), &[], &[]).await?;
@@ -278,8 +278,8 @@ impl Provider for Arc<Pool> {
             .map(drop)
     }
 
-    async fn set_firewall(&self, members: &[Placement], walls: &[Wall]) -> Result<()> {
-        let firewall = Wall::union(walls);
+    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
+        let firewall = SiteFirewall::union(walls);
         for members in members.chunks(16) {
             try_join_all(
                 members
@@ -297,7 +297,7 @@ impl Provider for Arc<Pool> {
         Ok(())
     }
 
-    async fn conceal(&self, _: &Placement, _: Ipv4Addr) -> Result<()> {
+    async fn unexpose(&self, _: &Placement, _: Ipv4Addr) -> Result<()> {
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use ancor_compiler::lower::{Exterior, PoolHost, SiteFacts, Supply};
+use ancor_compiler::lower::{InternetAccess, MachineSource, PoolHost, SiteFacts};
 use ancor_compiler::requirement::{Needs, Size};
 use futures_util::future::join_all;
 
@@ -100,17 +100,19 @@ impl Pool {
         left_out.extend((others > 0).then(|| format!("; other environments have {others}")));
         left_out
             .extend(failures.first().map(|first| format!("; {} failed ({first})", failures.len())));
-        let exterior = match self.site.nat {
-            Some(address) => Exterior::Nat(address),
-            None if self.hosts.iter().filter_map(|it| it.1).all(is_global) => Exterior::Global,
-            None => Exterior::Closed,
+        let internet_access = match self.site.nat {
+            Some(address) => InternetAccess::Nat(address),
+            None if self.hosts.iter().filter_map(|it| it.1).all(is_global) => {
+                InternetAccess::Global
+            }
+            None => InternetAccess::Closed,
         };
         let facts = SiteFacts::new(self.site.pool(), 0, format!("site {}", self.site.name));
         SiteFacts {
             is_existing: true,
             busy_ports,
-            exterior,
-            supply: Supply::Pool { hosts, left_out },
+            internet_access,
+            machine_source: MachineSource::Pool { hosts, left_out },
             ..facts
         }
     }

@@ -65,7 +65,7 @@ pub(crate) fn mount_script(machine: &Machine, backings: impl Iterator<Item = Bac
         format!("{function} {} {} {}\n", quoted(path), quoted(&source), quoted(used))
     };
     let lines: String = volumes.into_iter().map(line).collect();
-    match machine.build.method.is_baked() {
+    match machine.build.method.is_immutable() {
         // cloud-init runs this at every boot, and waits for it.
         true => format!("{MOUNTING}{lines}"),
         false => format!("{MOUNTING}{lines}{}", guard_script()),

@@ -115,7 +115,7 @@ impl Diagnosis<'_> {
                 None => None,
                 Some(role) if may_serve && !has_healthy => {
                     // New data may be the cure. Otherwise a few are restarted, while the rest serve on.
-                    let is_left = is_excused || wave == 0 || self.is_rewired(it, role);
+                    let is_left = is_excused || wave == 0 || self.has_new_config(it, role);
                     match self.remedy(it, role).filter(|_| !is_left && self.must_repair(it)) {
                         None => continue,
                         remedy => {
@@ -174,14 +174,15 @@ impl Diagnosis<'_> {
     /// The mildest that can help, that the role allows, that loses no data and that is yet to be tried.
     fn remedy(&self, it: &Instance, role: &RoleBlueprint) -> Option<Remedy> {
         let (verdict, placement) = (self.verdict(it), &it.placement);
-        let is_gone = verdict == Some(Verdict::Gone) || role.build.method.is_baked();
+        let is_gone = verdict == Some(Verdict::Gone) || role.build.method.is_immutable();
         let holds_data = it.has_served && !self.target.blueprint.is_replica(&placement.role);
         let has_lost_volume =
             placement.volumes.values().any(|it| self.live.lost_volumes.contains(&it.id));
         let actions = &role.policy.repair.actions;
         let helps = |remedy: &Remedy| match remedy {
             Remedy::Reconfigure => {
-                let is_better = self.is_rewired(it, role) || !actions.contains(&Remedy::Restart);
+                let is_better =
+                    self.has_new_config(it, role) || !actions.contains(&Remedy::Restart);
                 is_better && verdict == Some(Verdict::Failing)
             }
             Remedy::Restart => !is_gone && !has_lost_volume,
@@ -189,7 +190,7 @@ impl Diagnosis<'_> {
                 is_gone || self.tried(it) >= Some(Remedy::Restart) && self.can_fail_over(role)
             }
             Remedy::Replace if placement.volumes.is_empty() => {
-                !(holds_data && role.build.handling.stateful)
+                !(holds_data && role.build.options.stateful)
             }
             Remedy::Replace => !(holds_data && has_lost_volume),
         };
@@ -227,12 +228,14 @@ impl Diagnosis<'_> {
     /// Whether a shorter list of a role would restart or replace an importer.
     fn withdrawal_restarts(&self, role: &RoleName) -> bool {
         let importers = self.target.blueprint.roles.values();
-        let mut importers = importers.filter(|it| it.wiring.imports.contains_key(role));
-        importers.any(|it| it.build.restarts_on_change() || it.build.method.is_baked())
+        let mut importers = importers.filter(|it| it.role_config.imports.contains_key(role));
+        importers.any(|it| it.build.restarts_on_change() || it.build.method.is_immutable())
     }
 
-    fn is_rewired(&self, it: &Instance, role: &RoleBlueprint) -> bool {
-        it.published.as_ref().is_some_and(|it| self.model.wirings[&it.wiring] != role.wiring)
+    fn has_new_config(&self, it: &Instance, role: &RoleBlueprint) -> bool {
+        it.published
+            .as_ref()
+            .is_some_and(|it| self.model.role_configs[&it.role_config] != role.role_config)
     }
 
     fn must_repair(&self, it: &Instance) -> bool {
@@ -291,7 +294,7 @@ pub(crate) fn roles_down(
         by_role.filter(|(_, members)| !members.iter().any(serves)).map(|it| it.0.clone()).collect();
     loop {
         let needs = |role: &RoleBlueprint| {
-            role.wiring.imports.iter().any(|(it, link)| !link.weak && down.contains(it))
+            role.role_config.imports.iter().any(|(it, link)| !link.weak && down.contains(it))
         };
         let more =
             blueprint.roles.iter().filter(|(name, role)| !down.contains(*name) && needs(role));

@@ -58,23 +58,23 @@ fn check_replicas(
         if masters.iter().any(is_well) {
             continue;
         }
-        if target.stand_ins.iter().any(|it| it.role == *replica_role) {
+        if target.temporary_replicas.iter().any(|it| it.role == *replica_role) {
             unfollowed.extend(
                 masters.iter().filter(|it| is_dead(it)).map(|it| it.placement.name.clone()),
             );
         }
         let is_kept = |it: &Instance| {
             let id = &it.placement.id;
-            target.all().any(|kept| kept.id == *id || kept.origin.as_ref() == Some(id))
+            target.all().any(|kept| kept.id == *id || kept.promoted_from.as_ref() == Some(id))
         };
         if with_data(replica_role).any(|it| is_kept(it) && !is_dead(it)) {
             continue;
         }
         let destroyed = with_data(replica_role).filter(|it| {
             !is_kept(it)
-                && it.heir.is_none()
+                && it.promoted_to.is_none()
                 && it.placement.volumes.is_empty()
-                && model.build_of(it).handling.stateful
+                && model.build_of(it).options.stateful
                 && verdict(it) != Some(Verdict::Gone)
         });
         last_copies
@@ -175,8 +175,8 @@ pub(crate) fn started_volumes<'a>(
 pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<()> {
     let begun = model.instances.values().filter(|it| it.is_being_promoted() && !it.leaving);
     let mut dropped = begun.map(|it| &it.placement).filter(|it| {
-        let heirs = target.instances_of(&it.role);
-        !heirs.is_empty() && heirs.iter().all(|heir| heir.id != it.id)
+        let promoted = target.instances_of(&it.role);
+        !promoted.is_empty() && promoted.iter().all(|promoted_to| promoted_to.id != it.id)
     });
     match dropped.next().filter(|_| target.purpose != Purpose::Teardown) {
         Some(it) => Err(Error::Refused(format!(

@@ -14,7 +14,7 @@ mod review;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ancor_compiler::lower::{Origin, SiteFacts, Sites, full_ranges, lower};
+use ancor_compiler::lower::{Baseline, SiteFacts, Sites, full_ranges, lower};
 use ancor_compiler::name::{InstanceId, SiteName, VolumeId};
 use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::planner;
@@ -95,7 +95,7 @@ fn prepare_with(
 ) -> Result<(Target, VerifiedPlan)> {
     let Draft { target, mut plan, observed } = match &proposal.reviewed {
         Some(reviewed) => review::honour(environment, live, proposal, reviewed, waivers)?,
-        None => Draft::new(environment.origin(), live, proposal, waivers)?,
+        None => Draft::new(environment.baseline(), live, proposal, waivers)?,
     };
     guards::check(environment, live, &target, &mut plan)?;
     plan.notes.extend(diagnosis::notes(&environment.model, live, &target));
@@ -119,16 +119,16 @@ struct Draft {
 
 impl Draft {
     fn new(
-        origin: Origin,
+        baseline: Baseline,
         live: &LiveState,
         proposal: &Proposal,
         waivers: &Waivers,
     ) -> Result<Self> {
         let Proposal { blueprint, intent, .. } = proposal;
-        let (model, mut waivers) = (origin.model, waivers.clone());
+        let (model, mut waivers) = (baseline.model, waivers.clone());
         let mut observed = diagnosis::observe(model, live);
         let lowered = |observed: &Observed| {
-            lower(blueprint, Origin { observed, ..origin }, &live.sites, intent)
+            lower(blueprint, Baseline { observed, ..baseline }, &live.sites, intent)
         };
         // What to do about a failed instance depends on whether the change keeps it.
         let mut target = lowered(&observed)?;

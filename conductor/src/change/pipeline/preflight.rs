@@ -7,7 +7,7 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::name::Digest;
 use ancor_compiler::plan::{ChangeAction, Plan};
 use ancor_compiler::requirement::Method;
-use ancor_compiler::system::Settling;
+use ancor_compiler::system::InFlight;
 use ancor_compiler::target::Target;
 use ancor_compiler::{emit, secret};
 use ancor_sites::layout::Layout;
@@ -34,7 +34,7 @@ pub(super) async fn preflight(
     for provider in providers.values() {
         provider.check(target).await?;
     }
-    check_room(context, environment, providers, target, plan).await?;
+    check_quota(context, environment, providers, target, plan).await?;
     try_templates(environment, target, plan, &proposal.bundles)?;
     try_user_data(environment, target, plan, providers)?;
     let unreachable = connections.unreachable.iter().map(|(site, why)| {
@@ -70,8 +70,7 @@ fn try_templates(
     for instance in model.instances.values().filter(|it| tried.insert(&it.placement.role)) {
         let build = model.build_of(instance);
         if let Method::Script { files: Some(folder), templates } = &build.method
-            && let Some(files) =
-                build.handling.files.as_ref().and_then(|digest| bundles.get(digest))
+            && let Some(files) = build.options.files.as_ref().and_then(|digest| bundles.get(digest))
             && let Some(data) = emit::instance_data(&model, &environment.name, instance)
         {
             let role = &instance.placement.role;
@@ -97,7 +96,7 @@ fn try_user_data(
     plan: &Plan,
     providers: &Providers,
 ) -> Result<()> {
-    if !target.blueprint.roles.values().any(|it| it.build.method.is_baked()) {
+    if !target.blueprint.roles.values().any(|it| it.build.method.is_immutable()) {
         return Ok(());
     }
     let (model, mut tried) = (environment.model.after(target, plan), HashSet::new());
@@ -123,7 +122,7 @@ fn try_user_data(
     Ok(())
 }
 
-pub(super) async fn check_room(
+pub(super) async fn check_quota(
     context: &Context,
     environment: &Environment,
     providers: &Providers,
@@ -144,11 +143,14 @@ pub(super) async fn check_room(
     model.adopt(target);
     for (role, firewall) in &target.firewalls {
         let known = model.firewalls.entry(role.clone()).or_default();
-        *known = Settling { value: known.value.union(firewall), settled: false };
+        *known = InFlight { value: known.value.union(firewall), settled: false };
     }
-    model.outer.iter_mut().for_each(|(planned, outer)| _ = outer.address.get_or_insert(*planned));
+    model
+        .floating_ips
+        .iter_mut()
+        .for_each(|(planned, floating_ips)| _ = floating_ips.address.get_or_insert(*planned));
     for (site, provider) in clouds {
-        provider.check_room(&Layout::of(&model, target, site), plan).await?;
+        provider.check_quota(&Layout::of(&model, target, site), plan).await?;
     }
     Ok(())
 }

@@ -10,8 +10,8 @@ use ancor_compiler::name::{Digest, InstanceId, SiteName};
 use ancor_compiler::plan::Waivers;
 
 use super::{Repairs, Reviewed, roles_down};
-use crate::reconcile::Order;
-use crate::state::environment::{Environment, Recipe, Revision};
+use crate::reconcile::SupervisorIntent;
+use crate::state::environment::{Environment, Revision, SpecSource};
 use crate::state::health::Checks;
 use crate::{Error, Result};
 
@@ -19,7 +19,7 @@ use crate::{Error, Result};
 pub(crate) struct Proposal {
     pub site: Option<SiteName>,
     pub blueprint: Blueprint,
-    pub recipe: Option<Recipe>,
+    pub spec_source: Option<SpecSource>,
     /// Files that the store may not have yet.
     pub bundles: BTreeMap<Digest, Bundle>,
     pub intent: Intent,
@@ -64,7 +64,7 @@ impl Proposal {
         })
     }
 
-    pub fn ordered(environment: &Environment, order: &Order) -> Result<Self> {
+    pub fn ordered(environment: &Environment, order: &SupervisorIntent) -> Result<Self> {
         if order.revision != environment.header.revision {
             let (environment, holder) = (environment.name.clone(), "someone else".into());
             return Err(Error::Locked { environment, holder });
@@ -107,7 +107,7 @@ impl Proposal {
         Self {
             site: environment.latest().and_then(|latest| latest.site.clone()),
             blueprint: revision.map(|it| it.target.blueprint.clone()).unwrap_or_default(),
-            recipe: revision.and_then(|it| it.recipe.clone()),
+            spec_source: revision.and_then(|it| it.spec_source.clone()),
             bundles: BTreeMap::new(),
             intent,
             waivers: Waivers::default(),

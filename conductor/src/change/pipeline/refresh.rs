@@ -24,7 +24,7 @@ use crate::runtime::configurer::{Lifecycle, failover_build};
 use crate::runtime::inspector::{self, can_be_judged, finding, in_time};
 use crate::runtime::sites::drift_at;
 use crate::state::Context;
-use crate::state::environment::{Environment, Recipe};
+use crate::state::environment::{Environment, SpecSource};
 use crate::state::health::{Check, Verdict};
 use crate::{Error, Result};
 
@@ -131,9 +131,9 @@ impl Refresh<'_> {
             let (Some(check), site) = (checks.get_mut(&it.placement.id), &it.placement.site) else {
                 continue;
             };
-            let is_baked = model.build_of(it).method.is_baked();
+            let is_immutable = model.build_of(it).method.is_immutable();
             let needs_site = match check.verdict {
-                Verdict::Healthy => is_baked,
+                Verdict::Healthy => is_immutable,
                 Verdict::Gone | Verdict::Unreachable => true,
                 _ => !it.placement.volumes.is_empty(),
             };
@@ -141,7 +141,7 @@ impl Refresh<'_> {
             let Some(provider) = provider else { continue };
             let said = match self.ask(site).await {
                 Ok(drift) => finding((it, model.build_of(it)), check, drift, provider.can_wake()),
-                Err(why) => (is_baked || check.verdict == Verdict::Gone)
+                Err(why) => (is_immutable || check.verdict == Verdict::Gone)
                     .then(|| Check::new(Verdict::Unreachable, why)),
             };
             said.into_iter().for_each(|it| *check = it);
@@ -191,8 +191,10 @@ impl Refresh<'_> {
         let masters = masters.filter_map(|it| blueprint.roles.get(&it.placement.role));
         let masters: BTreeMap<_, _> =
             masters.filter_map(|it| Some((it.failover.as_ref()?, it))).collect();
-        let replicas =
-            model.instances.values().filter(|it| it.phase == Phase::Ready && it.heir.is_none());
+        let replicas = model
+            .instances
+            .values()
+            .filter(|it| it.phase == Phase::Ready && it.promoted_to.is_none());
         let asked =
             replicas.filter(|it| !self.live.positions.contains_key(&it.placement.id)).filter_map(
                 |it| {
@@ -231,10 +233,11 @@ impl Refresh<'_> {
             (plan.site, plan.waivers) = (proposal.site.clone(), proposal.waivers.clone());
             return Error::NeedsWaiver { why: error.to_string(), plan: plan.into() };
         }
-        let spec = proposal.recipe.as_ref().and_then(|Recipe { name, text, values, .. }| {
-            let values = Values { kept: values.clone(), ..Values::default() };
-            arml::check(&Source::new(name, text.as_str()), &values).spec
-        });
+        let spec =
+            proposal.spec_source.as_ref().and_then(|SpecSource { name, text, values, .. }| {
+                let values = Values { kept: values.clone(), ..Values::default() };
+                arml::check(&Source::new(name, text.as_str()), &values).spec
+            });
         Error::at_spec(error, spec.as_ref())
     }
 }

@@ -28,7 +28,7 @@ impl Reliance {
     pub fn add(&mut self, model: &SystemModel, target: &Target, plan: &Plan) {
         let model = model.renamed(&target.renames);
         let existing = model.instances.values().map(|it| &it.placement);
-        let placements = existing.chain(&target.instances).chain(&target.stand_ins);
+        let placements = existing.chain(&target.instances).chain(&target.temporary_replicas);
         let placements: HashMap<_, &Placement> = placements.map(|it| (&it.id, it)).collect();
         let [mut started, mut shrunk, mut walled] = [(); 3].map(|()| BTreeSet::new());
         for step in &plan.steps {
@@ -55,7 +55,7 @@ impl Reliance {
         let walled = placements.values().filter(|it| walled.contains(&it.role));
         self.sites.extend(walled.map(|it| it.site.clone()));
         let imports = started.into_iter().filter_map(|it| target.blueprint.roles.get(it));
-        let imports = imports.flat_map(|it| &it.wiring.imports).filter(|it| !it.1.weak);
+        let imports = imports.flat_map(|it| &it.role_config.imports).filter(|it| !it.1.weak);
         self.roles.extend(imports.map(|it| it.0.clone()));
         let masters = shrunk.into_iter().filter_map(|it| target.blueprint.master_of(it));
         self.roles.extend(masters.cloned());

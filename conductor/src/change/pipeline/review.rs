@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use ancor_compiler::lower::{Intent, Origin};
+use ancor_compiler::lower::{Baseline, Intent};
 use ancor_compiler::plan::{Action, Change, Operation, Plan, Step, Waivers};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::{Purpose, Target};
@@ -60,11 +60,15 @@ pub(super) fn honour(
         });
     }
 
-    let origin = Origin { revision: reviewed.revision, ..environment.origin() };
+    let baseline = Baseline { revision: reviewed.revision, ..environment.baseline() };
     let intent = if target.purpose == Purpose::Teardown { Intent::Teardown } else { Intent::Apply };
     let again = Proposal::from_revision(environment, Some(revision), intent);
-    let again =
-        Draft::new(origin, live, &Proposal { repairs: proposal.repairs.clone(), ..again }, waivers);
+    let again = Draft::new(
+        baseline,
+        live,
+        &Proposal { repairs: proposal.repairs.clone(), ..again },
+        waivers,
+    );
     let is_as_shown = |it: &Draft| {
         are_same((target, plan), (&it.target, &it.plan))
             || is_current && it.target.purpose == target.purpose && shows(plan, &it.plan)
@@ -152,7 +156,7 @@ fn are_same((old_target, old): (&Target, &Plan), (new_target, new): (&Target, &P
             (
                 Action::Instance { id, operation: Operation::Configure { config } },
                 Action::Instance { id: other, operation: Operation::Configure { config: given } },
-            ) => (id, &config.wiring) == (other, &given.wiring),
+            ) => (id, &config.role_config) == (other, &given.role_config),
             (a, b) => a == b,
         };
         does_the_same && (a.reason, &a.after) == (b.reason, &b.after)

@@ -5,7 +5,7 @@ use ancor_compiler::diagnostic::{Diagnostic, Severity, suggest};
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::SiteName;
 use ancor_compiler::requirement::Spec;
-use ancor_compiler::resolve::{Resolved, Setting};
+use ancor_compiler::resolve::{ResolveContext, Resolved};
 use ancor_sites::settings::Site;
 
 use super::values::{self, hidden_defaults};
@@ -13,7 +13,7 @@ use super::{Staging, unchanged_files};
 use crate::change::pipeline::{Proposal, is_same_system};
 use crate::source::{Assignments, CheckedFile, Library, SpecFile};
 use crate::state::Context;
-use crate::state::environment::{Environment, Recipe};
+use crate::state::environment::{Environment, SpecSource};
 use crate::{Error, Result};
 
 /// A spec to run, and how.
@@ -49,11 +49,18 @@ pub(super) async fn propose_edit(
     staging: &Staging,
 ) -> Result<Proposal> {
     // A removal that is unfinished has no recipe.
-    let recipe =
-        environment.active.iter().chain(&environment.committed).find_map(|it| it.recipe.as_ref());
-    let remains = environment.header.remains.as_ref().map(|it| &it.values);
-    let kept = recipe.map(|recipe| &recipe.values).or(remains).cloned().unwrap_or_default();
-    let mut values = Values { kept, given: edit.values, are_optional: false };
+    let spec_source = environment
+        .active
+        .iter()
+        .chain(&environment.committed)
+        .find_map(|it| it.spec_source.as_ref());
+    let tombstone = environment.header.tombstone.as_ref().map(|it| &it.values);
+    let kept = spec_source
+        .map(|spec_source| &spec_source.values)
+        .or(tombstone)
+        .cloned()
+        .unwrap_or_default();
+    let mut values = Values { kept, given: edit.values, allow_missing: false };
     let mut file = edit.file.check(&values)?;
     if !file.spec.unsealed().is_empty() {
         values::seal_values(context, environment, file.spec.unsealed(), &mut values, staging)
@@ -64,22 +71,24 @@ pub(super) async fn propose_edit(
 
     // What a change that failed has chosen is not what serves.
     let live = environment.committed.as_ref().or(environment.active.as_ref());
-    let mut setting = Setting { live: live.map(|it| &it.target.blueprint), ..Setting::stateless() };
+    let mut setting =
+        ResolveContext { live: live.map(|it| &it.target.blueprint), ..ResolveContext::stateless() };
     let sites = |are: fn(&Site) -> bool| {
         context.config.sites.values().filter(|it| are(it)).map(|it| it.name.clone()).collect()
     };
-    setting.script_sites = sites(|it| !it.runs_puppet());
-    setting.cloudless_sites = sites(|it| !it.is_cloud());
-    setting.debian_sites = sites(Site::has_only_debian);
-    setting.mastered_sites = sites(|it| it.puppet.is_some());
+    setting.script_only_sites = sites(|it| !it.runs_puppet());
+    setting.non_cloud_sites = sites(|it| !it.is_cloud());
+    setting.debian_only_sites = sites(Site::has_only_debian);
+    setting.puppet_master_sites = sites(|it| it.puppet.is_some());
     setting.default_site = own_site(context, environment, &file.spec, &setting, edit.site)?;
 
-    let kept = recipe.and_then(|it| it.library.as_ref());
+    let kept = spec_source.and_then(|it| it.library.as_ref());
     let kept = match kept.filter(|it| !edit.update_library && **it != context.library.0.digest()) {
         Some(digest) => Some(Library(environment.load_files(context.store(), digest).await?)),
         None => None,
     };
-    let mut notes = recipe.map(|it| hidden_defaults(it, &file.spec, &values)).unwrap_or_default();
+    let mut notes =
+        spec_source.map(|it| hidden_defaults(it, &file.spec, &values)).unwrap_or_default();
     let mut resolved = resolve_spec(context, &file, &setting, kept.as_ref(), &mut notes)?;
     if let Some(deployed) = setting.live {
         unchanged_files::keep_unchanged_content(context, environment, deployed, &mut resolved)
@@ -105,7 +114,7 @@ pub(super) async fn propose_edit(
     Ok(Proposal {
         site: has_site.then_some(setting.default_site),
         blueprint: resolved.blueprint,
-        recipe: Some(Recipe { name, text, values, library: digest }),
+        spec_source: Some(SpecSource { name, text, values, library: digest }),
         bundles: resolved.bundles,
         warnings: file
             .diagnostics
@@ -121,7 +130,7 @@ pub(super) async fn propose_edit(
 fn resolve_spec(
     context: &Context,
     file: &CheckedFile,
-    setting: &Setting,
+    setting: &ResolveContext,
     kept: Option<&Library>,
     notes: &mut Vec<String>,
 ) -> Result<Resolved> {
@@ -146,7 +155,9 @@ fn resolve_spec(
         }
         (Ok(kept), Ok(current)) => {
             let mut pairs = kept.blueprint.roles.values().zip(current.blueprint.roles.values());
-            let differs = pairs.any(|(a, b)| !a.build.serves_as(&b.build) || a.wiring != b.wiring);
+            let differs = pairs.any(|(a, b)| {
+                !a.build.is_compatible_with(&b.build) || a.role_config != b.role_config
+            });
             notes.extend(differs.then(|| advice.into()));
             Ok(kept)
         }
@@ -171,7 +182,7 @@ fn own_site(
     context: &Context,
     environment: &Environment,
     spec: &Spec,
-    setting: &Setting,
+    setting: &ResolveContext,
     asked: Option<&str>,
 ) -> Result<SiteName> {
     let fixed = environment.latest().and_then(|it| it.site.as_ref()).map(SiteName::as_str);
@@ -187,9 +198,10 @@ fn own_site(
             .into(),
         ));
     }
-    let former = environment.header.remains.as_ref().and_then(|it| it.site.as_ref());
+    let former = environment.header.tombstone.as_ref().and_then(|it| it.site.as_ref());
     let default = former.or(context.config.default_site.as_ref()).map(SiteName::as_str);
-    let fits_local = || Setting { default_site: "local".into(), ..setting.clone() }.can_run(spec);
+    let fits_local =
+        || ResolveContext { default_site: "local".into(), ..setting.clone() }.can_run(spec);
     let usual = || if fits_local() { "local" } else { "docker" };
     Ok(fixed.or(asked).or(default).unwrap_or_else(usual).into())
 }

@@ -13,7 +13,7 @@ use ancor_compiler::system::{Faults, Instance};
 use ancor_store::{Lease, Write};
 
 use super::pipeline::{Proposal, Reviewed, scalable, stale};
-use crate::reconcile::Order;
+use crate::reconcile::SupervisorIntent;
 use crate::state::Context;
 use crate::state::environment::{Environment, PENDING, find_instance};
 use crate::state::plan_file::PlanFile;
@@ -60,9 +60,9 @@ pub enum Request<'a> {
 }
 
 /// What the supervisor orders goes the same way as a request.
-pub(crate) enum Wish<'a> {
+pub(crate) enum Trigger<'a> {
     Asked(Request<'a>),
-    Ordered(&'a Order),
+    Ordered(&'a SupervisorIntent),
     Proposed(Box<Proposal>),
 }
 

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::change::pipeline::Proposal;
 use crate::state::Context;
-use crate::state::environment::{Environment, Recipe};
+use crate::state::environment::{Environment, SpecSource};
 use crate::state::history;
 use crate::{Error, Result};
 
@@ -23,12 +23,13 @@ pub(super) async fn propose_rollback(
     revision: Option<u64>,
     restore_secrets: bool,
 ) -> Result<Proposal> {
-    let history::Spec { mut blueprint, mut recipe } =
+    let history::Spec { mut blueprint, mut spec_source } =
         history::to_restore(context.store(), environment, revision).await?;
     let mut notes = Vec::new();
-    if let Some(recipe) = recipe.as_mut().filter(|_| !restore_secrets) {
+    if let Some(spec_source) = spec_source.as_mut().filter(|_| !restore_secrets) {
         let mut newest = history::newest_secrets(context.store(), &environment.name).await?;
-        for (name, value) in recipe.values.iter_mut().filter(|it| secret::reference(it.1).is_some())
+        for (name, value) in
+            spec_source.values.iter_mut().filter(|it| secret::reference(it.1).is_some())
         {
             if let Some(newer) = newest.remove(name).filter(|it| it != value) {
                 *value = newer;
@@ -38,7 +39,7 @@ pub(super) async fn propose_rollback(
             }
         }
         if !notes.is_empty() {
-            give_secrets(&mut blueprint, recipe)?;
+            give_secrets(&mut blueprint, spec_source)?;
         }
     }
     let committed = environment.committed.as_ref().filter(|_| !restore_secrets);
@@ -55,7 +56,7 @@ pub(super) async fn propose_rollback(
     }));
     Ok(Proposal {
         blueprint,
-        recipe,
+        spec_source,
         notes,
         restore_secrets,
         ..Proposal::from_revision(environment, None, Intent::Rollback)
@@ -80,18 +81,18 @@ pub(crate) fn replaced_secret(latest: &Blueprint, earlier: &Blueprint) -> Option
     latest.roles.iter().find_map(|(name, role)| {
         let then =
             [name].into_iter().chain(&role.renamed_from).find_map(|it| earlier.roles.get(it))?;
-        let mut data = role.wiring.data.iter();
+        let mut data = role.role_config.data.iter();
         data.find_map(|(key, it)| {
-            Some(format!("{name}.{key}{}", find(it, then.wiring.data.get(key)?)?))
+            Some(format!("{name}.{key}{}", find(it, then.role_config.data.get(key)?)?))
         })
     })
 }
 
 /// Puts a recipe's secrets into the data of the blueprint that was made from it. It reads the spec again,
 /// since two parameters that once had the same value cannot be told apart in the blueprint.
-fn give_secrets(blueprint: &mut Blueprint, recipe: &Recipe) -> Result<()> {
-    let values = Values { kept: recipe.values.clone(), ..Values::default() };
-    let checked = arml::check(&Source::new(&recipe.name, recipe.text.as_str()), &values);
+fn give_secrets(blueprint: &mut Blueprint, spec_source: &SpecSource) -> Result<()> {
+    let values = Values { kept: spec_source.values.clone(), ..Values::default() };
+    let checked = arml::check(&Source::new(&spec_source.name, spec_source.text.as_str()), &values);
     let spec = checked.spec.ok_or(Error::Invalid(checked.diagnostics))?;
     for role in spec.roles() {
         let Some(resolved) = blueprint.roles.get_mut(&role.slug) else { continue };
@@ -99,7 +100,7 @@ fn give_secrets(blueprint: &mut Blueprint, recipe: &Recipe) -> Result<()> {
         let mut data = role.data.clone();
         data.extend(chosen.flat_map(|it| it.settings.data.clone()));
         data.retain(|_, value| !secret::references(value).is_empty());
-        Arc::make_mut(&mut resolved.wiring).data.extend(data);
+        Arc::make_mut(&mut resolved.role_config).data.extend(data);
     }
     Ok(())
 }

@@ -31,7 +31,7 @@ pub(super) async fn keep_unchanged_content(
             continue;
         };
         let new = &role.build;
-        let (Some(old_files), Some(new_files)) = (&old.handling.files, &new.handling.files) else {
+        let (Some(old_files), Some(new_files)) = (&old.options.files, &new.options.files) else {
             continue;
         };
         if old.content == new.content || old.method != new.method {

@@ -7,7 +7,7 @@ use ancor_compiler::secret;
 
 use super::Staging;
 use crate::state::Context;
-use crate::state::environment::{Environment, Recipe};
+use crate::state::environment::{Environment, SpecSource};
 use crate::state::secrets;
 use crate::{Error, Result, random};
 
@@ -46,7 +46,7 @@ pub(super) async fn seal_values(
 }
 
 /// A note for each parameter whose default the spec changes in vain, because a value is kept for it.
-pub(super) fn hidden_defaults(deployed: &Recipe, spec: &Spec, values: &Values) -> Vec<String> {
+pub(super) fn hidden_defaults(deployed: &SpecSource, spec: &Spec, values: &Values) -> Vec<String> {
     let is_kept = |name: &String| !values.given.contains_key(name);
     if deployed.text == spec.source().text() || !spec.values().keys().any(is_kept) {
         return Vec::new();

@@ -97,7 +97,7 @@ impl<'a> Judge<'a> {
             for (role, &generation) in
                 config.views.iter().filter(|it| only.is_none_or(|role| role == it.0))
             {
-                let link = &model.wirings[&config.wiring].imports[role];
+                let link = &model.role_configs[&config.role_config].imports[role];
                 let members = model.views.get(role).map(|it| it.members_at(generation));
                 let members = members.unwrap_or_default();
                 let mut say =
@@ -191,9 +191,11 @@ fn floor(start: &SystemModel, target: &Target, plan: &Plan, name: &RoleName) -> 
     let stops_first = plan.steps.iter().any(|step| match &step.action {
         Action::Instance { id, operation: Operation::Stop } => {
             let it = &start.instances[id];
-            let is_wanted =
-                |held| target.instances.iter().any(|it| it.holdings().any(|it| it == held));
-            it.placement.role == *name && (!it.leaving || it.placement.holdings().any(is_wanted))
+            let is_wanted = |held| {
+                target.instances.iter().any(|it| it.exclusive_resources().any(|it| it == held))
+            };
+            it.placement.role == *name
+                && (!it.leaving || it.placement.exclusive_resources().any(is_wanted))
         }
         _ => false,
     });

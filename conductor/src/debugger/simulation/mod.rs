@@ -17,7 +17,7 @@ use ancor_compiler::target::Target;
 use super::links::Hooks;
 use super::{Exploration, Finding, Outage, combinations};
 use crate::Result;
-use crate::state::trace::{Aim, Entry, Head, Trace};
+use crate::state::trace::{Entry, Head, Trace, TracedIntent};
 use crate::stateless::{Rehearsal, Stateless};
 use operator::{Ending, Next, Operator};
 use walk::Course;
@@ -65,7 +65,7 @@ impl Simulation<'_> {
     pub fn explore(&self, spec: &Stateless, to: Option<&Stateless>) -> Result<Exploration> {
         let Rehearsal { environment, revision, mut plan, mut bundles } = spec.rehearsal(to)?;
         self.planted.plan.iter().for_each(|edit| edit(&mut plan));
-        let head = Head::new(&environment, &revision, Aim::Spec, &mut bundles);
+        let head = Head::new(&environment, &revision, TracedIntent::Spec, &mut bundles);
         let steps = plan.steps.iter().filter(|it| it.action.has_effect()).count();
         let (found, forcing) = (Exploration { steps, ..Exploration::default() }, BTreeMap::new());
         let mut search =

@@ -15,7 +15,7 @@ use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver, role
 use crate::change::{MOST_ROUNDS, Retries};
 use crate::config::Settings;
 use crate::executor::Controls;
-use crate::reconcile::{self as supervisor, Memory, Mode, Scene, Standing};
+use crate::reconcile::{self as supervisor, ChangeStatus, Mode, RoundInput, SupervisorState};
 use crate::state::environment::{Environment, Revision};
 use crate::state::health::{Checks, Verdict};
 use crate::{Error, Result};
@@ -32,7 +32,7 @@ pub(super) struct Operator {
     /// The flags that refusals have asked for.
     pub flags: BTreeSet<&'static str>,
     retries: Retries,
-    memory: Memory,
+    memory: SupervisorState,
 }
 
 pub(super) enum Ending {
@@ -52,7 +52,7 @@ pub(super) enum Next {
 impl Operator {
     pub fn new(environment: Environment) -> Self {
         let (world, retries, memory) =
-            (World::of(&environment.model), Retries::default(), Memory::default());
+            (World::of(&environment.model), Retries::default(), SupervisorState::default());
         Self { environment, world, plans: 0, flags: BTreeSet::new(), retries, memory }
     }
 
@@ -103,7 +103,7 @@ impl Operator {
                     }
                 }
             }
-            Ending::Crashed => self.memory = Memory::default(),
+            Ending::Crashed => self.memory = SupervisorState::default(),
         }
         self.retries = Retries::default();
         let forces = [false, true].into_iter().filter(|&force| match force {
@@ -112,7 +112,7 @@ impl Operator {
         });
         for force in forces.collect::<Vec<_>>() {
             if force && self.flags.insert("--force") {
-                self.memory = Memory::default();
+                self.memory = SupervisorState::default();
             }
             let commits_first = !has_deaths || matches!(ending, Ending::Crashed);
             for commits in [commits_first, !commits_first] {
@@ -144,14 +144,14 @@ impl Operator {
         Ok(None)
     }
 
-    fn order(&mut self, checks: &Checks, force: bool) -> Option<supervisor::Order> {
+    fn order(&mut self, checks: &Checks, force: bool) -> Option<supervisor::SupervisorIntent> {
         let (environment, now) = (&self.environment, Timestamp::UNIX_EPOCH);
-        let scene = Scene {
+        let input = RoundInput {
             environment,
-            standing: if environment.active.is_some() {
-                Standing::Unfinished
+            status: if environment.active.is_some() {
+                ChangeStatus::Unfinished
             } else {
-                Standing::Idle
+                ChangeStatus::Idle
             },
             checks,
             drift: None,
@@ -161,7 +161,7 @@ impl Operator {
             began: now,
             now,
         };
-        (0..MOST_ROUNDS).find_map(|_| supervisor::decide(&mut self.memory, &scene).order)
+        (0..MOST_ROUNDS).find_map(|_| supervisor::decide(&mut self.memory, &input).order)
     }
 
     /// `None` if it is refused.
@@ -211,10 +211,10 @@ impl Operator {
         {
             self.flags.insert("--allow-downtime");
         }
-        let (Proposal { recipe, cause, .. }, waivers) = (proposal, plan.waivers.clone());
+        let (Proposal { spec_source, cause, .. }, waivers) = (proposal, plan.waivers.clone());
         self.begin(Revision {
             target,
-            recipe,
+            spec_source,
             site: None,
             providers: Default::default(),
             waivers,

@@ -118,7 +118,7 @@ impl<'a> Course<'a> {
                 let Some((subject, victim)) = step.action.instance().zip(victim) else { continue };
                 let (subject, victim) = (&model.instances[subject].placement, &victim.placement);
                 let is_near = self.links.looks_at(&subject.role, &victim.role)
-                    || (subject.role == victim.role && subject.origin.is_some());
+                    || (subject.role == victim.role && subject.promoted_from.is_some());
                 if subject.machine() == victim.machine()
                     || (links::looks_out(&step.action) && is_near)
                 {

@@ -91,7 +91,8 @@ impl World {
             }
             Action::Instance { id, operation } => {
                 let instance = &model.instances[id];
-                let is_parting = instance.leaving && target.stand_ins.iter().all(|it| it.id != *id);
+                let is_parting =
+                    instance.leaving && target.temporary_replicas.iter().all(|it| it.id != *id);
                 return match self.operate(model, instance, operation, force) {
                     Err(GONE) if is_parting && *operation != Operation::CatchUp => Ok(()),
                     Err(GONE) if matches!(operation, Operation::Drain | Operation::Stop) => Ok(()),
@@ -119,14 +120,18 @@ impl World {
                 let mut others = self.services.keys().filter_map(|it| model.instances.get(it));
                 if others.any(|it| {
                     it.placement.id != *id
-                        && it.placement.holdings().any(|held| own.holdings().any(|it| it == held))
+                        && it
+                            .placement
+                            .exclusive_resources()
+                            .any(|held| own.exclusive_resources().any(|it| it == held))
                 }) {
                     return Err("another instance has its volume or its address");
                 }
                 self.services.entry(id.clone()).or_insert_with(|| Service::of(instance));
             }
             Operation::CatchUp | Operation::Promote => {
-                let replica = own.origin.as_ref().filter(|_| *operation == Operation::Promote);
+                let replica =
+                    own.promoted_from.as_ref().filter(|_| *operation == Operation::Promote);
                 let replica = replica.unwrap_or(id);
                 self.services.get(replica).ok_or(GONE)?;
                 self.follow_masters(model, replica, operation, force)?;
@@ -143,7 +148,7 @@ impl World {
                 self.service(id)?;
                 self.public.insert(*address, id.clone());
             }
-            Operation::Conceal { address } => {
+            Operation::Unexpose { address } => {
                 self.public.retain(|at, to| (at, &*to) != (address, id))
             }
             Operation::Drain => self.service(id)?.serves = false,
@@ -174,10 +179,12 @@ impl World {
         operation: &Operation,
         force: bool,
     ) -> Result<(), &'static str> {
-        let heir =
-            model.instances.values().find(|it| it.placement.origin.as_ref() == Some(replica));
+        let promoted_to = model
+            .instances
+            .values()
+            .find(|it| it.placement.promoted_from.as_ref() == Some(replica));
         let masters = model.instances.values().filter(|it| {
-            heir.is_some_and(|heir| heir.placement.role == it.placement.role)
+            promoted_to.is_some_and(|promoted_to| promoted_to.placement.role == it.placement.role)
                 && it.leaving
                 && it.may_take_writes()
         });
@@ -239,7 +246,7 @@ impl World {
             let Some(service) = self.services.get(&placement.id).filter(|it| it.serves) else {
                 return Some(format!("{slot} does not serve"));
             };
-            let imports = &target.blueprint.roles[&placement.role].wiring.imports;
+            let imports = &target.blueprint.roles[&placement.role].role_config.imports;
             let is_exact = |role: &RoleName| {
                 let wanted: BTreeSet<_> =
                     target.instances_of(role).iter().map(|it| it.id.clone()).collect();
@@ -280,7 +287,7 @@ fn lists(model: &SystemModel, instance: &Instance) -> Arc<Vec<List>> {
     let (Some(config), own) = (&instance.published, &instance.placement) else {
         return Arc::default();
     };
-    let lists = model.wirings[&config.wiring].imports.iter().map(|(role, link)| {
+    let lists = model.role_configs[&config.role_config].imports.iter().map(|(role, link)| {
         let view = model.views.get(role).map(|it| it.members_at(config.views[role]));
         let mut members = view.unwrap_or_default();
         members.extend((*role == own.role).then(|| own.id.clone()));

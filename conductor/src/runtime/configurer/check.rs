@@ -29,7 +29,7 @@ impl Lifecycle {
     async fn run_check(&self, timeout: Duration, measures: bool, redactor: &Redactor) -> Check {
         let listening = sockets::all_listening(&self.instance.placement);
         let ready = self.hook(Hook::Ready).or(listening.as_deref()).unwrap_or("true");
-        let metrics = self.build.handling.metrics.as_deref().filter(|_| measures);
+        let metrics = self.build.options.metrics.as_deref().filter(|_| measures);
         let timeouts = [Hook::Ready, Hook::Metrics].map(|it| self.build.timeout(it).min(timeout));
         let [first, second] = timeouts.map(|it| it.as_secs_f32().to_string());
         let script = include_str!("check.sh");
@@ -93,7 +93,7 @@ impl Lifecycle {
                     numbers.filter(|it| is_plain(&it.0) && it.1.abs() < 1e100).take(MOST_METRICS),
                 );
             }
-            _ if self.build.handling.metrics.is_some() => {
+            _ if self.build.options.metrics.is_some() => {
                 check.detail = "`metrics` failed, or printed no JSON object".into()
             }
             _ => {}

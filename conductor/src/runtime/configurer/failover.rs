@@ -124,7 +124,7 @@ pub(crate) fn failover_build<const N: usize>(have: [&Build; N], wanted: Vec<&Bui
             None => latest.hooks[&hook].clone(),
         };
         build.hooks.insert(hook, line);
-        build.handling.timeouts.insert(hook, latest.timeout(hook));
+        build.options.timeouts.insert(hook, latest.timeout(hook));
     }
     build
 }

@@ -63,7 +63,7 @@ impl Lifecycle {
 
         // Without `run`, an earlier configure started the service, and nothing here has stopped it.
         let is_up = self.instance.phase == Phase::Ready
-            || self.instance.placement.origin.is_some()
+            || self.instance.placement.promoted_from.is_some()
             || (self.instance.failure.is_some() && self.instance.applied.is_some())
             || (self.hook(Hook::Run).is_none() && agent.generation > 1);
         match self.hook(Hook::Reload).filter(|_| is_up) {
@@ -295,7 +295,7 @@ impl Lifecycle {
             .map(|(it, ports)| (it.port_variable(), ports.first().to_string()));
         Agent {
             transport: &*self.transport,
-            passed_variables: &self.build.handling.pass_env,
+            passed_variables: &self.build.options.pass_env,
             generation: self.instance.published.as_ref().map_or(0, |config| config.generation),
             variables: fixed
                 .map(|(name, value)| (name.into(), value))

@@ -11,10 +11,10 @@ use ancor_store::Record;
 
 use super::record::decode;
 use crate::{Error, Result};
+pub(crate) use request::{Action, PendingAction, RequestRecord};
 pub use request::{Actor, NewRequest, RequestAction, RequestRow, RequestState};
-pub(crate) use request::{Errand, Petition, RequestRecord};
-pub(crate) use template::{Edition, check_lifetime, check_name, open_parameters};
 pub use template::{Published, Template, Terms};
+pub(crate) use template::{TemplateRecord, check_lifetime, check_name, open_parameters};
 
 pub(crate) const SPACE: &str = "@templates";
 pub(crate) const TEMPLATE: &str = "template";
@@ -23,7 +23,7 @@ pub(crate) const REQUEST: &str = "request";
 #[derive(Default)]
 pub(crate) struct Catalogue {
     /// A withdrawn one stays, so that its name keeps its version and its terms, and no example takes its place.
-    pub editions: BTreeMap<String, Edition>,
+    pub editions: BTreeMap<String, TemplateRecord>,
     pub requests: BTreeMap<String, RequestRecord>,
 }
 
@@ -40,11 +40,11 @@ impl Catalogue {
         Ok(this)
     }
 
-    pub fn offered(&self) -> impl Iterator<Item = &Edition> {
+    pub fn offered(&self) -> impl Iterator<Item = &TemplateRecord> {
         self.editions.values().filter(|it| !it.is_withdrawn)
     }
 
-    pub fn edition(&self, name: &str) -> Result<&Edition> {
+    pub fn edition(&self, name: &str) -> Result<&TemplateRecord> {
         self.editions.get(name).filter(|it| !it.is_withdrawn).ok_or_else(|| Error::NotFound {
             kind: "template",
             name: name.into(),

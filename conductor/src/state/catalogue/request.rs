@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::Edition;
+use super::TemplateRecord;
 use crate::state::endpoint::Endpoint;
 use crate::state::environment::Environment;
 
@@ -137,22 +137,25 @@ pub(crate) struct RequestRecord {
     pub blueprint: Option<Digest>,
     /// The last version that it has been offered by following, whatever came of that.
     pub followed: Option<u64>,
-    pub petition: Option<Petition>,
-    pub petitions: u64,
+    #[serde(rename = "petition")]
+    pub pending_action: Option<PendingAction>,
+    #[serde(rename = "petitions")]
+    pub action_count: u64,
     pub error: Option<String>,
     /// Set if it has ended with no environment.
     pub ending: Option<RequestState>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Petition {
-    pub errand: Errand,
+pub(crate) struct PendingAction {
+    #[serde(rename = "errand")]
+    pub action: Action,
     pub is_granted: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Errand {
+pub(crate) enum Action {
     Deploy(Data),
     Renew,
     Remove,
@@ -176,22 +179,22 @@ impl RequestState {
 }
 
 impl RequestRecord {
-    pub fn granted(&self) -> Option<&Errand> {
-        self.petition.as_ref().filter(|it| it.is_granted).map(|it| &it.errand)
+    pub fn granted(&self) -> Option<&Action> {
+        self.pending_action.as_ref().filter(|it| it.is_granted).map(|it| &it.action)
     }
 
     /// The last are those that it is to have.
     pub fn all_values(&self) -> impl Iterator<Item = &Data> {
-        let asked = self.petition.iter().filter_map(|it| match &it.errand {
-            Errand::Deploy(values) => Some(values),
+        let asked = self.pending_action.iter().filter_map(|it| match &it.action {
+            Action::Deploy(values) => Some(values),
             _ => None,
         });
         [&self.values].into_iter().chain(asked)
     }
 
-    pub fn petition(&mut self, errand: Errand, is_granted: bool) {
-        (self.petition, self.error) = (Some(Petition { errand, is_granted }), None);
-        self.petitions += 1;
+    pub fn pending_action(&mut self, action: Action, is_granted: bool) {
+        (self.pending_action, self.error) = (Some(PendingAction { action, is_granted }), None);
+        self.action_count += 1;
     }
 
     /// Whether an operator has since rolled its environment back, or given it another spec.
@@ -206,10 +209,10 @@ impl RequestRecord {
     }
 
     /// Whether following is yet to bring it to this version.
-    pub fn lags(&self, edition: &Edition) -> bool {
+    pub fn lags(&self, edition: &TemplateRecord) -> bool {
         let latest = edition.template.version;
         self.follows
-            && self.petition.is_none()
+            && self.pending_action.is_none()
             && self.version.is_some_and(|it| it < latest)
             && self.followed < Some(latest)
     }
@@ -218,19 +221,19 @@ impl RequestRecord {
     pub fn state(&self, environment: Option<(&Environment, bool)>) -> RequestState {
         use RequestState::*;
         let Some((environment, is_locked)) = environment else {
-            return match (self.ending, &self.petition) {
+            return match (self.ending, &self.pending_action) {
                 (Some(ending), _) => ending,
                 _ if self.version.is_some() => Removed,
-                (_, Some(Petition { is_granted: false, .. })) => Waiting,
-                (_, Some(Petition { errand: Errand::Remove, .. })) => Removing,
+                (_, Some(PendingAction { is_granted: false, .. })) => Waiting,
+                (_, Some(PendingAction { action: Action::Remove, .. })) => Removing,
                 (_, Some(_)) => Deploying,
                 (_, None) => Failed,
             };
         };
         let goes_on = is_locked || environment.run.as_ref().is_some_and(|it| it.error.is_none());
         match (self.granted(), &environment.active) {
-            (Some(Errand::Remove), _) => Removing,
-            (Some(Errand::Deploy(_)), _) => Deploying,
+            (Some(Action::Remove), _) => Removing,
+            (Some(Action::Deploy(_)), _) => Deploying,
             (_, Some(_)) if !goes_on => Failed,
             (_, Some(change)) if change.target.purpose == Purpose::Teardown => Removing,
             (_, Some(change)) if change.cause.is_none() => Deploying,
@@ -239,10 +242,10 @@ impl RequestRecord {
     }
 
     /// Without what only its environment knows.
-    pub fn row(&self, state: RequestState, edition: Option<&Edition>) -> RequestRow {
-        let petition = self.petition.as_ref().filter(|_| !state.is_over());
-        let awaits = petition.filter(|it| !it.is_granted).map(|it| match it.errand {
-            Errand::Renew => "renewal",
+    pub fn row(&self, state: RequestState, edition: Option<&TemplateRecord>) -> RequestRow {
+        let pending_action = self.pending_action.as_ref().filter(|_| !state.is_over());
+        let awaits = pending_action.filter(|it| !it.is_granted).map(|it| match it.action {
+            Action::Renew => "renewal",
             _ if self.version.is_some() => "upgrade",
             _ => "deployment",
         });
@@ -257,9 +260,9 @@ impl RequestRecord {
             state,
             awaits: awaits.map(Into::into),
             is_deployed: false,
-            asked: self.petitions,
+            asked: self.action_count,
             is_coming: latest.and(edition).is_some_and(|it| self.lags(it)),
-            is_queued: petition.is_some_and(|it| it.is_granted),
+            is_queued: pending_action.is_some_and(|it| it.is_granted),
             error: self.error.clone(),
             version: self.version,
             offered: latest.filter(|&latest| self.version.is_some_and(|it| it < latest)),

@@ -69,7 +69,7 @@ pub struct Published {
 
 /// A template's latest version, which is the only one that is kept.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Edition {
+pub(crate) struct TemplateRecord {
     pub template: Template,
     pub text: String,
     /// By the names that the spec has for them.
@@ -79,7 +79,7 @@ pub(crate) struct Edition {
     pub is_withdrawn: bool,
 }
 
-impl Edition {
+impl TemplateRecord {
     /// With the usual terms, and nothing in it.
     pub fn blank(name: &str) -> Self {
         let template = Template {
@@ -147,7 +147,7 @@ impl Edition {
             ).into()));
         }
         let kept = kept.clone().into_iter().chain(self.fixed.clone()).collect();
-        Ok(Values { kept, given, are_optional: false })
+        Ok(Values { kept, given, allow_missing: false })
     }
 }
 

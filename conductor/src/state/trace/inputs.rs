@@ -18,7 +18,7 @@ use utoipa::ToSchema;
 use super::{Label, Trace};
 use crate::Result;
 use crate::source::{Assignments, Library, MODULES, SpecFile};
-use crate::state::environment::{Environment, Recipe, Revision};
+use crate::state::environment::{Environment, Revision, SpecSource};
 
 /// In the bundle that holds a spec's text.
 const SPEC: &str = "spec";
@@ -43,7 +43,7 @@ pub struct Inputs {
 /// An intent, with instances as a [`Label`] has them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Aim {
+pub enum TracedIntent {
     Spec,
     Scale { role: RoleName, count: Option<u32> },
     Remove { instance: String },
@@ -56,23 +56,23 @@ pub enum Aim {
 impl Inputs {
     /// With the bundle that holds its text.
     pub(crate) fn of(revision: &Revision) -> Option<(Self, Bundle)> {
-        let (inputs, text) = Self::new(revision.recipe.as_ref()?, &revision.target.blueprint);
+        let (inputs, text) = Self::new(revision.spec_source.as_ref()?, &revision.target.blueprint);
         Some((Self { scaled: revision.target.scaled.clone(), ..inputs }, text))
     }
 
-    pub(crate) fn new(recipe: &Recipe, blueprint: &Blueprint) -> (Self, Bundle) {
-        let text = Bundle::from_iter([(SPEC, File::new(&recipe.text))]);
+    pub(crate) fn new(spec_source: &SpecSource, blueprint: &Blueprint) -> (Self, Bundle) {
+        let text = Bundle::from_iter([(SPEC, File::new(&spec_source.text))]);
         let files = blueprint.roles.values().filter_map(|role| {
             let name = match &role.build.method {
                 Method::Script { files, .. } => files.as_deref()?,
                 Method::Ansible { playbook } => playbook,
                 _ => MODULES,
             };
-            Some((name.into(), role.build.handling.files.clone()?))
+            Some((name.into(), role.build.options.files.clone()?))
         });
-        let values = recipe.values.clone().into_iter();
+        let values = spec_source.values.clone().into_iter();
         let inputs = Self {
-            name: recipe.name.clone(),
+            name: spec_source.name.clone(),
             spec: text.digest(),
             values: values.map(|(name, it)| (name, secret::concealed(it))).collect(),
             scaled: BTreeMap::new(),
@@ -98,7 +98,7 @@ impl Trace {
     pub(crate) fn spec_file(&self, inputs: &Inputs, library: &Library) -> Result<SpecFile> {
         let text = self.content(&inputs.spec)?.get(SPEC).map(|it| it.bytes.clone());
         let source = Source::new(&inputs.name, String::from_utf8_lossy(&text.unwrap_or_default()));
-        let mut folders = library.stand_ins(&source);
+        let mut folders = library.temporary_replicas(&source);
         for (name, digest) in &inputs.files {
             folders.insert(name.clone(), self.content(digest)?);
         }
@@ -106,7 +106,7 @@ impl Trace {
     }
 }
 
-impl Aim {
+impl TracedIntent {
     /// `None` for a change that goes on with an unfinished one.
     pub(crate) fn of(environment: &Environment, intent: &Intent, target: &Target) -> Option<Self> {
         let slot = |id: &InstanceId| environment.model.instances.get(id).map(Label::slot);

@@ -19,7 +19,7 @@ use utoipa::ToSchema;
 
 use super::environment::{Environment, Revision};
 use crate::{Error, Result};
-pub use inputs::{Aim, Inputs};
+pub use inputs::{Inputs, TracedIntent};
 pub(crate) use log::{HEAD, Log, MARKS, append, heads, steps};
 
 const FORMAT: u32 = 1;
@@ -53,7 +53,7 @@ pub struct Head {
     /// Of the environment's own site. A simulation has none.
     pub provider: Option<String>,
     #[schema(value_type = Object)]
-    pub aim: Aim,
+    pub aim: TracedIntent,
     pub waivers: Waivers,
     /// Whether it began in the middle of another change, and so not from `from` alone.
     pub starts_unfinished: bool,
@@ -168,7 +168,7 @@ impl Head {
     pub(crate) fn new(
         environment: &Environment,
         revision: &Revision,
-        aim: Aim,
+        aim: TracedIntent,
         bundles: &mut BTreeMap<Digest, Bundle>,
     ) -> Self {
         let mut keep = |revision: &Revision| {

@@ -11,7 +11,7 @@ use mongodb::options::ReturnDocument;
 use tokio::sync::oneshot;
 
 use super::Cluster;
-use crate::contract::{Lease, Tenure, holder, lost};
+use crate::contract::{Lease, LeaseDeadline, holder, lost};
 use crate::error::{Error, Result};
 
 /// How long dropping a lease waits for the store to hear of it. After that it runs out instead.
@@ -87,13 +87,13 @@ impl Cluster {
             return Err(Error::Locked { space, holder });
         };
         let token = before.get_i64("token").map_err(|error| Error::Store(error.to_string()))? + 1;
-        let tenure = Tenure::default();
-        tenure.set(asked + self.lease_time);
+        let deadline = LeaseDeadline::default();
+        deadline.set(asked + self.lease_time);
 
         let ((release, dropped), (done, released)) = (oneshot::channel(), mpsc::channel());
         let key = (space.clone(), token);
         sessions.all().insert(key.clone(), Arc::new(session.into()));
-        let keeping = self.clone().keep(key.clone(), tenure.clone(), dropped);
+        let keeping = self.clone().keep(key.clone(), deadline.clone(), dropped);
         tokio::spawn(async move {
             keeping.await;
             sessions.all().remove(&key);
@@ -109,14 +109,14 @@ impl Cluster {
         let fence = spaces.update_one(doc! { "_id": &space }, doc! { "$max": { "fence": token } });
         fence.upsert(true).await.map_err(self.failed())?;
         let guard = Box::new(Guard { release: Some(release), released: released.into() });
-        Ok(Lease { space, token, tenure, guard })
+        Ok(Lease { space, token, deadline, guard })
     }
 
     /// Renews a lease until it is dropped or lost, and then releases it.
     async fn keep(
         self,
         (space, token): (String, i64),
-        tenure: Tenure,
+        deadline: LeaseDeadline,
         dropped: oneshot::Receiver<()>,
     ) {
         let (leases, own) = (self.collection("leases"), doc! { "_id": &space, "token": token });
@@ -130,9 +130,9 @@ impl Cluster {
                     .await;
                 match renewed {
                     // Work has been abandoned since it ran out here, so it must not come back.
-                    _ if tenure.check().is_err() => return,
-                    Ok(renewed) if renewed.matched_count == 0 => return tenure.set(asked),
-                    Ok(_) => tenure.set(asked + self.lease_time),
+                    _ if deadline.check().is_err() => return,
+                    Ok(renewed) if renewed.matched_count == 0 => return deadline.set(asked),
+                    Ok(_) => deadline.set(asked + self.lease_time),
                     Err(_) => {}
                 }
             }

@@ -232,9 +232,10 @@ impl Store for MongoStore {
     }
 
     async fn write(&self, lease: &Lease, batch: Vec<Write>) -> Result<()> {
-        lease.tenure.check()?;
+        lease.deadline.check()?;
         let (cluster, session) = (self.cluster.clone(), self.sessions.of(lease)?);
-        let (edits, fence) = (Edits::of(&lease.space, batch)?, (lease.token, lease.tenure.clone()));
+        let (edits, fence) =
+            (Edits::of(&lease.space, batch)?, (lease.token, lease.deadline.clone()));
         on_own_thread(
             async move { cluster.edit(&mut *session.lock().await, &edits, Some(fence)).await },
         )

@@ -9,7 +9,7 @@ use mongodb::bson::{Binary, Bson, Document, doc};
 
 use super::Cluster;
 use super::staging::Progress;
-use crate::contract::{RESTORE, Record, Tenure, Write, empties, lost};
+use crate::contract::{LeaseDeadline, RESTORE, Record, Write, empties, lost};
 use crate::error::{Error, Result};
 use crate::packing::{LARGE, pack, unpack};
 
@@ -143,7 +143,7 @@ impl Cluster {
         &self,
         session: &mut ClientSession,
         edits: &Edits,
-        lease: Option<(i64, Tenure)>,
+        lease: Option<(i64, LeaseDeadline)>,
     ) -> Result<()> {
         if edits.deleted.is_empty() {
             return Ok(());
@@ -182,7 +182,7 @@ impl Cluster {
                 Ok(Ok(true))
             };
             let work = work.await;
-            let has_lapsed = lease.as_ref().is_some_and(|(_, tenure)| tenure.check().is_err());
+            let has_lapsed = lease.as_ref().is_some_and(|(_, deadline)| deadline.check().is_err());
             match if has_lapsed { Ok(Err(lost())) } else { work } {
                 Ok(Err(refusal)) => {
                     let _ = session.abort_transaction().await;

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 /// - Steps with no effect run by themselves.
 /// - It cannot start a step that the plan has waiting.
 #[async_trait]
-pub trait Pilot: Sync {
+pub trait StepController: Sync {
     async fn choose(&self, position: &Position<'_>) -> Move;
 
     /// Whether the change is to stay as it is, and not be planned again.

@@ -26,7 +26,7 @@ use crate::state::snapshot::{self, Snapshot};
 use crate::{Error, Result, executor};
 
 /// An environment with its pending plan taken into account, which is what the lists show.
-pub struct Outlook {
+pub struct ReadModel {
     snapshot: Arc<Snapshot>,
     locked: bool,
 }
@@ -40,34 +40,34 @@ pub enum Subject {
     Plan,
 }
 
-pub async fn load_outlook(context: &Context, name: &str) -> Result<Outlook> {
+pub async fn load_read_model(context: &Context, name: &str) -> Result<ReadModel> {
     // Whoever sees that a change has ended must then see all that it has done.
     let locked = check_name(name).is_ok() && context.store.is_leased(name).await?;
     let snapshot = snapshot::load(context, name).await?;
     // Nor is one that has begun in between unfinished.
     let locked =
         locked || (snapshot.environment.active.is_some() && context.store.is_leased(name).await?);
-    Ok(Outlook { snapshot, locked })
+    Ok(ReadModel { snapshot, locked })
 }
 
 /// Of the one environment that is named, if it exists, or else of all that can be read.
-pub async fn load_outlooks(context: &Context, only: Option<&str>) -> Result<Vec<Outlook>> {
-    let mut outlooks = Vec::new();
+pub async fn load_read_models(context: &Context, only: Option<&str>) -> Result<Vec<ReadModel>> {
+    let mut read_models = Vec::new();
     for name in
         context.environment_names().await?.iter().filter(|name| only.is_none_or(|it| it == *name))
     {
-        match load_outlook(context, name).await {
+        match load_read_model(context, name).await {
             Err(Error::NotFound { .. }) => {}
             Err(Error::Unreadable(_)) if only.is_none() => {}
-            outlook => outlooks.push(outlook?),
+            read_model => read_models.push(read_model?),
         }
     }
-    Ok(outlooks)
+    Ok(read_models)
 }
 
 pub async fn list_environments(context: &Context) -> Result<Vec<EnvironmentRow>> {
     let mut rows = unreadable_environments(context).await?;
-    rows.extend(load_outlooks(context, None).await?.iter().map(Outlook::summary));
+    rows.extend(load_read_models(context, None).await?.iter().map(ReadModel::summary));
     rows.sort_by(|a, b| a.slug.cmp(&b.slug));
     Ok(rows)
 }
@@ -93,61 +93,68 @@ pub async fn unreadable_environments(context: &Context) -> Result<Vec<Environmen
     Ok(found.unreadable.into_iter().map(row).collect())
 }
 
-pub async fn show_environment(context: &Context, outlook: &Outlook) -> Result<EnvironmentDetail> {
-    Ok(outlook.detail(supervision::show_supervision(context, outlook.name()).await?))
+pub async fn show_environment(
+    context: &Context,
+    read_model: &ReadModel,
+) -> Result<EnvironmentDetail> {
+    Ok(read_model.detail(supervision::show_supervision(context, read_model.name()).await?))
 }
 
 /// By role and index.
 pub async fn list_instances(
     context: &Context,
-    outlook: &Outlook,
+    read_model: &ReadModel,
     role: Option<&str>,
 ) -> Result<Vec<InstanceRow>> {
-    let mut by_role = outlook.model().by_role();
+    let mut by_role = read_model.model().by_role();
     if let Some(role) = role {
-        let roles = outlook.roles();
+        let roles = read_model.roles();
         by_role.retain(|name, _| name.as_str() == role);
         if by_role.is_empty() && !roles.iter().any(|it| it.slug.as_str() == role) {
             let help = suggest(role, roles.iter().map(|it| it.slug.as_str()));
             return Err(Error::NotFound { kind: "role", name: role.into(), help });
         }
     }
-    let reports = notes::reports(context.store(), outlook.name()).await?;
-    let health = status::recent_health(context, outlook.name()).await?;
+    let reports = notes::reports(context.store(), read_model.name()).await?;
+    let health = status::recent_health(context, read_model.name()).await?;
     Ok(by_role
         .into_values()
         .flatten()
-        .map(|instance| outlook.row(instance, &reports, &health))
+        .map(|instance| read_model.row(instance, &reports, &health))
         .collect())
 }
 
 /// One row of [`Self::instances`]. `name` is what the caller knows it by.
 pub async fn instance_row(
     context: &Context,
-    outlook: &Outlook,
+    read_model: &ReadModel,
     id: &InstanceId,
     name: &str,
 ) -> Result<InstanceRow> {
-    let instance = outlook.model().instances.get(id).ok_or_else(|| Error::NotFound {
+    let instance = read_model.model().instances.get(id).ok_or_else(|| Error::NotFound {
         kind: "instance",
         name: name.into(),
         help: "it has just been removed".into(),
     })?;
-    let reports = notes::reports(context.store(), outlook.name()).await?;
-    Ok(outlook.row(instance, &reports, &status::recent_health(context, outlook.name()).await?))
+    let reports = notes::reports(context.store(), read_model.name()).await?;
+    Ok(read_model.row(
+        instance,
+        &reports,
+        &status::recent_health(context, read_model.name()).await?,
+    ))
 }
 
 /// The steps of the pending plan, or else of the latest change.
-pub async fn list_tasks(context: &Context, outlook: &Outlook) -> Result<Vec<Task>> {
-    let name = outlook.name();
+pub async fn list_tasks(context: &Context, read_model: &ReadModel) -> Result<Vec<Task>> {
+    let name = read_model.name();
     if let Some(pending) =
-        outlook.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty())
+        read_model.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty())
     {
-        return Ok(executor::tasks(outlook.model(), &pending.plan, pending.planned_at));
+        return Ok(executor::tasks(read_model.model(), &pending.plan, pending.planned_at));
     }
     let records = context.store.read(name, &[TASK]).await?;
     let mut tasks = records.iter().map(decode).collect::<Result<Vec<Task>>>()?;
-    for task in tasks.iter_mut().filter(|_| !outlook.locked) {
+    for task in tasks.iter_mut().filter(|_| !read_model.locked) {
         if matches!(task.state, TaskState::Pending | TaskState::InProgress) {
             task.state = TaskState::Suspended;
         }
@@ -155,7 +162,7 @@ pub async fn list_tasks(context: &Context, outlook: &Outlook) -> Result<Vec<Task
     Ok(tasks)
 }
 
-impl Outlook {
+impl ReadModel {
     pub fn name(&self) -> &str {
         &self.environment().name
     }
@@ -169,7 +176,7 @@ impl Outlook {
     }
 
     /// Whether nothing that it shows can differ from what `other` shows.
-    pub fn is_same(&self, other: &Outlook) -> bool {
+    pub fn is_same(&self, other: &ReadModel) -> bool {
         Arc::ptr_eq(&self.snapshot, &other.snapshot) && self.locked == other.locked
     }
 
@@ -183,7 +190,7 @@ impl Outlook {
         self.revision()
             .into_iter()
             .chain(&self.environment().committed)
-            .find(|it| it.recipe.is_some())
+            .find(|it| it.spec_source.is_some())
     }
 
     pub(crate) fn is_locked(&self) -> bool {
@@ -195,14 +202,14 @@ impl Outlook {
     }
 
     pub(super) fn detail(&self, supervision: Supervision) -> EnvironmentDetail {
-        let recipe = self.revision().and_then(|it| it.recipe.as_ref());
+        let spec_source = self.revision().and_then(|it| it.spec_source.as_ref());
         EnvironmentDetail {
             summary: self.summary(),
             supervision,
             goals: self.goals(),
             roles: self.roles(),
             endpoints: self.endpoints(),
-            parameters: recipe
+            parameters: spec_source
                 .iter()
                 .flat_map(|it| it.values.clone())
                 .map(|(name, it)| (name, secret::concealed(it)))
@@ -296,7 +303,7 @@ impl Outlook {
             implementation: role.implementation.clone(),
             version: role.build.version.clone(),
             sites: role.sites.clone(),
-            imports: role.wiring.imports.keys().cloned().collect(),
+            imports: role.role_config.imports.keys().cloned().collect(),
             failover: role.failover.clone(),
             environment: self.environment().name.clone(),
         });
@@ -310,7 +317,7 @@ impl Outlook {
         let Some(config) = &instance.published else {
             let Some(target) = self.target() else { return Vec::new() };
             let role = target.blueprint.roles.get(&instance.placement.role);
-            let imports = role.into_iter().flat_map(|role| role.wiring.imports.keys());
+            let imports = role.into_iter().flat_map(|role| role.role_config.imports.keys());
             return imports.flat_map(|role| target.instances_of(role)).collect();
         };
         let lists = config
