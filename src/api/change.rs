@@ -118,12 +118,6 @@ pub struct PlanRequest {
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PostedPlan {
-    pub file: Bytes,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Planned {
     #[serde(flatten)]
     pub report: PlanReport,

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::diagnostic::Source;
-use ancor_conductor::Result;
 use ancor_conductor::source::SpecFile;
+use ancor_conductor::{Error, Result};
+use ancor_sites::files;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use utoipa::ToSchema;
@@ -93,6 +94,18 @@ impl From<Files> for Bundle {
             (path, File { bytes: bytes.into(), executable, private, is_link: false })
         };
         files.into_iter().map(file).collect()
+    }
+}
+
+impl Files {
+    /// For files from a server, which must not be able to write outside the folder that they go in.
+    pub fn into_checked_bundle(self) -> Result<Bundle> {
+        match self.0.keys().find(|path| !files::is_inner(path)) {
+            Some(path) => Err(Error::Refused(
+                format!("the server sent a file outside the folder: {path}").into(),
+            )),
+            None => Ok(self.into()),
+        }
     }
 }
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
-use ancor_conductor::Error;
 use ancor_conductor::event::StepFailure;
 use ancor_conductor::plan_report::PlanReport;
+use ancor_conductor::{Error, Result};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
@@ -241,3 +241,5 @@ impl Remark {
         }
     }
 }
+
+pub type Answer<T> = Result<T, Problem>;

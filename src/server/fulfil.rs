@@ -7,8 +7,10 @@ use std::time::Duration;
 use ancor_conductor::{Error, Result, catalogue};
 use tokio::task::JoinHandle;
 
+use super::runs;
+use super::state::{Server, log};
 use super::supervise::Complaint;
-use super::{Server, log, runs, spawn_apart};
+use crate::api::spawn_apart;
 
 const LOOKS: Duration = Duration::from_millis(300);
 const MOST_AT_ONCE: usize = 8;
@@ -23,7 +25,7 @@ pub(super) async fn requests(server: Arc<Server>) {
         for id in due.unwrap_or_default() {
             if running.len() < MOST_AT_ONCE && !running.contains_key(&id) {
                 let own = id.clone();
-                let work = async move |server: &Server| match fulfil(server, &own).await {
+                let work = async move |server: &Arc<Server>| match fulfil(server, &own).await {
                     Ok(()) | Err(Error::Locked { .. }) => {}
                     Err(error) => log(format_args!("cannot fulfil {own}: {}", error.in_one_line())),
                 };

@@ -12,8 +12,8 @@ use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use hyper_util::rt::TokioTimer;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::log;
-use crate::arguments::ServeOptions;
+use super::options::ServeOptions;
+use super::state::log;
 
 /// For a request's head to arrive, and so also for a connection to be idle.
 const HEAD_TIME: Duration = Duration::from_secs(120);

@@ -2,45 +2,28 @@
 
 mod access;
 mod dashboard;
-mod extract;
 mod fulfil;
 mod listen;
 mod metrics;
+mod options;
 mod routes;
 mod runs;
+mod state;
 mod stream;
 mod supervise;
 mod troubles;
 
-use std::fmt::Display;
 use std::io::IsTerminal;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use ancor_conductor::state::Context;
-use ancor_conductor::state::token;
+use ancor_conductor::state::{Context, token};
 use ancor_conductor::{Error, Result, notify};
 use ancor_sites::files;
 use tokio::signal::unix::{SignalKind, signal};
-use utoipa::openapi::OpenApi;
 
-use crate::api::Problem;
-use crate::arguments::ServeOptions;
-use crate::output;
-
-/// What every request shares.
-struct Server {
-    context: Context,
-    has_tokens: bool,
-    has_tls: bool,
-    metrics: metrics::Metrics,
-    runs: runs::Runs,
-    troubles: troubles::Troubles,
-    /// Made with the routes, before the first request.
-    document: OnceLock<OpenApi>,
-}
-
-type State = axum::extract::State<Arc<Server>>;
-type Answer<T> = Result<T, Problem>;
+use crate::api::spawn_apart;
+pub(crate) use options::ServeOptions;
+use state::{Server, log};
 
 /// Serves until it is told to stop. `announce` gets its URL.
 pub async fn serve(
@@ -64,7 +47,7 @@ pub async fn serve(
 
     let (metrics, runs, troubles, document) = Default::default();
     let server = Arc::new(Server {
-        context,
+        context: context.into(),
         has_tokens: !options.no_auth,
         has_tls: options.tls_cert.is_some(),
         metrics,
@@ -115,25 +98,4 @@ async fn first_token(context: &Context) -> Result<()> {
         ));
     }
     Ok(())
-}
-
-fn log(line: impl Display) {
-    output::tell(format_args!("{:.0} {line}", jiff::Timestamp::now()));
-}
-
-/// Gives work a thread of its own, so that planning holds up no lookup and a client that hangs up
-/// cuts nothing short.
-async fn apart<T: Send + 'static>(
-    server: &Arc<Server>,
-    work: impl AsyncFnOnce(&Server) -> Result<T> + Send + 'static,
-) -> Answer<T> {
-    Ok(spawn_apart(server, work).await.map_err(Problem::internal)??)
-}
-
-fn spawn_apart<T: Send + 'static>(
-    server: &Arc<Server>,
-    work: impl AsyncFnOnce(&Server) -> T + Send + 'static,
-) -> tokio::task::JoinHandle<T> {
-    let server = server.clone();
-    tokio::task::spawn_blocking(move || tokio::runtime::Handle::current().block_on(work(&server)))
 }

@@ -12,9 +12,9 @@ use ancor_conductor::{Error, Result};
 use axum::http::StatusCode;
 use tokio::sync::{RwLock, RwLockReadGuard, mpsc, oneshot, watch};
 
+use super::state::{Server, log};
 use super::supervise::Complaint;
-use super::{Answer, Server, log, spawn_apart};
-use crate::api::{ChangeRequest, Planned, Problem, Update};
+use crate::api::{Answer, ChangeRequest, Planned, Problem, Update, spawn_apart};
 
 const ORPHAN_CHECKS: Duration = Duration::from_millis(500);
 /// Before this server tries an orphan again that it could not take.

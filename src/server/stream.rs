@@ -17,8 +17,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 use tokio_util::sync::PollSender;
 
-use super::access::Caller;
-use crate::api::{Bytes, Output};
+use super::access::revoked;
+use crate::api::{Bytes, Caller, Output};
 
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -53,7 +53,7 @@ pub(super) async fn relay(
             Ok(status) => Output::Exit { status },
             Err(error) => Output::Error { problem: error.into() },
         },
-        problem = caller.revoked() => Output::Error { problem },
+        problem = revoked(&caller) => Output::Error { problem },
         () = sender.closed() => return,
     };
     let _ = sender.send(last).await;

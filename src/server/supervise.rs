@@ -13,7 +13,8 @@ use jiff::Timestamp;
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, sleep};
 
-use super::{Server, log, runs};
+use super::runs;
+use super::state::{Server, log};
 
 const LOOKS: Duration = Duration::from_secs(1);
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use ancor_conductor::{Error, Result};
 use tokio::task::JoinHandle;
 
-use super::{Server, log};
+use super::state::{Server, log};
 
 /// By the work that has failed, why it has.
 #[derive(Default)]

@@ -2,6 +2,7 @@
 
 use ancor_compiler::diagnostic::Source;
 use ancor_conductor::source::SpecFile;
+use ancor_conductor::state::Context;
 use ancor_conductor::state::catalogue::{Template, Terms};
 use ancor_conductor::{Error, catalogue};
 use axum::response::{IntoResponse, Response};
@@ -10,19 +11,17 @@ use serde_json::json;
 use super::editor::{self, STARTER};
 use super::form::Form;
 use super::page::{Page, Shown, go_to};
-use crate::server::access::Caller;
-use crate::server::extract::Path;
-use crate::server::{Server, apart};
+use crate::api::{Caller, Path, apart};
 
 pub async fn list(caller: Caller) -> Shown {
-    let mut templates = catalogue::list_templates(&caller.server.context).await?;
+    let mut templates = catalogue::list_templates(&caller.context).await?;
     templates.sort_by_key(|it| it.published_at.is_none());
     Ok(Page::new("templates", "Templates", json!({ "templates": templates })))
 }
 
 /// For a new template, or with `?name=` for its next version.
 pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
-    let context = &caller.server.context;
+    let context = &caller.context;
     let mut fields = vec![
         ("text", STARTER.into()),
         ("approval", "on".into()),
@@ -52,22 +51,22 @@ pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
 
 /// Without the field `publish`, it only checks.
 pub async fn publish(caller: Caller, form: Form) -> Shown<Response> {
-    let answer = apart(&caller.server, async move |server| {
-        let (context, name, text) = (&server.context, form.text("name").trim(), form.text("text"));
+    let answer = apart(&caller.context, async move |context| {
+        let (context, name, text) = (context, form.text("name").trim(), form.text("text"));
         let last = catalogue::show_template(context, name).await.ok();
         let file = match last.as_ref().filter(|_| form.has("is_edit")) {
             Some(_) => catalogue::template_spec(context, name, Some(text)).await?,
             None => SpecFile::posted(Source::new("spec.yaml", text), Default::default())?,
         };
         let (found, error) = match form.has("publish") {
-            false => (editor::diagnose(server, &file, form.assignments("values"))?, None),
+            false => (editor::diagnose(context, &file, form.assignments("values"))?, None),
             true if last.is_some() && !form.has("is_edit") => (
                 Vec::new(),
                 Some(format!(
                     "`{name}` exists already. Choose another name, or edit that template"
                 )),
             ),
-            true => match send(server, name, &file, &form).await {
+            true => match send(context, name, &file, &form).await {
                 Ok(()) => return Ok(go_to(&format!("/templates/{name}"))),
                 Err(Error::Invalid(found)) => {
                     (found, Some("nothing was published, because of the errors below".into()))
@@ -98,7 +97,7 @@ pub async fn publish(caller: Caller, form: Form) -> Shown<Response> {
 }
 
 async fn send(
-    server: &Server,
+    context: &Context,
     name: &str,
     file: &SpecFile,
     form: &Form,
@@ -111,15 +110,11 @@ async fn send(
         site: Some(form.text("site").into()),
         allow_downtime: Some(form.has("downtime")),
     };
-    catalogue::publish(&server.context, name, file, form.assignments("values"), terms)
-        .await
-        .map(drop)
+    catalogue::publish(context, name, file, form.assignments("values"), terms).await.map(drop)
 }
 
 pub async fn withdraw(caller: Caller, Path(name): Path<String>) -> Shown<Response> {
-    apart(&caller.server, async move |server| {
-        catalogue::withdraw_template(&server.context, &name).await
-    })
-    .await?;
+    apart(&caller.context, async move |context| catalogue::withdraw_template(context, &name).await)
+        .await?;
     Ok(go_to("/templates"))
 }

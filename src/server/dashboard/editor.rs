@@ -3,15 +3,14 @@
 use ancor_compiler::diagnostic::Diagnostic;
 use ancor_conductor::query::{self, ReadModel};
 use ancor_conductor::source::{Assignments, SpecFile};
+use ancor_conductor::state::Context;
 use ancor_conductor::stateless::Stateless;
 use serde_json::{Value, json};
 
 use super::environments::heading;
 use super::form::Form;
 use super::page::{Page, Shown};
-use crate::server::access::Caller;
-use crate::server::extract::Path;
-use crate::server::{Server, apart};
+use crate::api::{Caller, Path, apart};
 
 pub const STARTER: &str = "goals:
   site: { roles: [web] }
@@ -38,40 +37,36 @@ pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
 /// The script calls it as the text changes.
 pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown {
     let read_model = caller.read_model(&slug).await?;
-    let page = apart(&caller.server, async move |server| {
-        let file = query::edited_spec(&server.context, &read_model, form.text("text")).await?;
-        let found = diagnose(server, &file, form.assignments("values"))?;
-        page(server, &read_model, &form, &found, None).await
+    let page = apart(&caller.context, async move |context| {
+        let file = query::edited_spec(context, &read_model, form.text("text")).await?;
+        let found = diagnose(context, &file, form.assignments("values"))?;
+        page(context, &read_model, &form, &found, None).await
     });
     Ok(page.await?)
 }
 
 /// It knows nothing of the values that are kept, so a plan can find more.
 pub fn diagnose(
-    server: &Server,
+    context: &Context,
     file: &SpecFile,
     mut given: Assignments,
 ) -> ancor_conductor::Result<Vec<Diagnostic>> {
     given.retain(|_, it| !it.is_null());
-    Stateless::diagnose(file, given, &server.context.library)
+    Stateless::diagnose(file, given, &context.library)
 }
 
 pub async fn page(
-    server: &Server,
+    context: &Context,
     read_model: &ReadModel,
     form: &Form,
     found: &[Diagnostic],
     error: Option<&str>,
 ) -> ancor_conductor::Result<Page> {
-    let detail = query::show_environment(&server.context, read_model).await?;
-    let sites = server
-        .context
-        .config
-        .sites
-        .keys()
-        .filter(|it| !it.is_external() && detail.summary.site.is_none());
+    let detail = query::show_environment(context, read_model).await?;
+    let sites =
+        context.config.sites.keys().filter(|it| !it.is_external() && detail.summary.site.is_none());
     let data = json!({
-        "environment": heading(server, read_model).await?, "tab": "spec", "editor": shown(form.text("text"), found),
+        "environment": heading(context, read_model).await?, "tab": "spec", "editor": shown(form.text("text"), found),
         "values": form.text("values"), "kept": detail.parameters, "error": error,
         "sites": Vec::from_iter(sites), "site": form.text("site"),
     });

@@ -1,6 +1,7 @@
 //! The overview, and an environment's own pages.
 
 use ancor_conductor::query::{self, GoalRow, ReadModel, RoleRow};
+use ancor_conductor::state::Context;
 use ancor_conductor::state::token::Scope;
 use ancor_conductor::supervisor::{self, Instruction};
 use ancor_conductor::{Error, catalogue, change};
@@ -12,9 +13,7 @@ use super::form::Form;
 use super::page::{Page, Shown, go_to};
 use super::tally::{self, Tally, Tone, paged};
 use super::topology::{self, MOST_ROLES};
-use crate::server::access::{Caller, Need};
-use crate::server::extract::Path;
-use crate::server::{Server, apart};
+use crate::api::{Caller, Need, Path, apart};
 
 const ROLES_ON_A_PAGE: usize = 50;
 /// Of a role's instances, on its environment's page.
@@ -29,15 +28,15 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
     caller.require(Scope::Read)?;
     let (read_models, actor) = (caller.read_models(None).await?, caller.actor());
     let unreadable = caller.unreadable_environments().await?;
-    let page = apart(&caller.server, async move |server| {
-        let (context, mut environments) = (&server.context, Vec::new());
+    let page = apart(&caller.context, async move |context| {
+        let (context, mut environments) = (context, Vec::new());
         let requests = if actor.is_operator {
             catalogue::list_requests(context, &actor).await?
         } else {
             Vec::new()
         };
         for read_model in &read_models {
-            let mut shown = match heading(server, read_model).await {
+            let mut shown = match heading(context, read_model).await {
                 Err(Error::NotFound { .. }) => continue,
                 shown => shown?,
             };
@@ -57,10 +56,9 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
 }
 
 /// What every page of an environment starts with.
-pub async fn heading(server: &Server, read_model: &ReadModel) -> ancor_conductor::Result<Value> {
+pub async fn heading(context: &Context, read_model: &ReadModel) -> ancor_conductor::Result<Value> {
     let (mut shown, mut endpoints) = (json!(read_model.summary()), read_model.endpoints());
-    shown["supervision"] =
-        json!(query::show_supervision(&server.context, read_model.name()).await?);
+    shown["supervision"] = json!(query::show_supervision(context, read_model.name()).await?);
     shown["more_endpoints"] = endpoints.len().saturating_sub(MOST_ENDPOINTS).into();
     endpoints.truncate(MOST_ENDPOINTS);
     shown["endpoints"] = json!(endpoints);
@@ -69,9 +67,9 @@ pub async fn heading(server: &Server, read_model: &ReadModel) -> ancor_conductor
 
 pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
     let read_model = caller.read_model(&slug).await?;
-    let page = apart(&caller.server, async move |server| {
+    let page = apart(&caller.context, async move |context| {
         let (instances, all, goals) = (
-            query::list_instances(&server.context, &read_model, None).await?,
+            query::list_instances(context, &read_model, None).await?,
             read_model.roles(),
             read_model.goals(),
         );
@@ -109,7 +107,7 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
             json!({ "slug": it.slug, "name": it.name, "tone": of_goal(it).worst(), "is_shown": goal == Some(it) })
         });
         let data = json!({
-            "environment": heading(server, &read_model).await?, "tab": "topology", "tally": Tally::of(&instances).shown(),
+            "environment": heading(context, &read_model).await?, "tab": "topology", "tally": Tally::of(&instances).shown(),
             "goals": Vec::from_iter(listed), "goal": goal.or(goals.first().filter(|_| goals.len() == 1)), "picture": picture,
             "roles": Vec::from_iter(roles), "pager": pager, "volumes": read_model.volumes().len(),
         });
@@ -119,7 +117,7 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
 }
 
 pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
-    let (read_model, context) = (caller.read_model(&slug).await?, &caller.server.context);
+    let (read_model, context) = (caller.read_model(&slug).await?, &caller.context);
     let (entries, mut events) = (
         query::list_history(context, read_model.name()).await?,
         query::list_decisions(context, read_model.name()).await?,
@@ -131,7 +129,7 @@ pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> S
     events.reverse();
     let (events, pager) = paged(events, query.text("page"), 50);
     let data = json!({
-        "environment": heading(&caller.server, &read_model).await?, "tab": "history",
+        "environment": heading(&caller.context, &read_model).await?, "tab": "history",
         "changes": Vec::from_iter(changes), "events": events, "pager": pager, "goal": null,
     });
     Ok(Page::new("history", format!("History of {}", read_model.name()), data).live(3))
@@ -140,16 +138,14 @@ pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> S
 pub async fn add(caller: Caller, form: Form) -> Shown<Response> {
     let name = caller.name(form.text("name").trim()).await?;
     let next = format!("/environments/{name}/spec");
-    apart(&caller.server, async move |server| {
-        change::add_environment(&server.context, &name).await
-    })
-    .await?;
+    apart(&caller.context, async move |context| change::add_environment(context, &name).await)
+        .await?;
     Ok(go_to(&next))
 }
 
 /// What changes no instance, and so has no plan.
 pub async fn control(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown<Response> {
-    let (name, context) = (caller.existing(&slug).await?, &caller.server.context);
+    let (name, context) = (caller.existing(&slug).await?, &caller.context);
     let instruction = match form.text("action") {
         "halt" => {
             return Ok(change::halt(context, &name)

@@ -6,7 +6,7 @@ use axum::extract::{FromRequest, Request};
 use serde_json::Value;
 
 use super::page::{Page, Shown};
-use crate::server::extract::Body;
+use crate::api::Body;
 
 #[derive(Clone, Default)]
 pub struct Form(pub Vec<(String, String)>);

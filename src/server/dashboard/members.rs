@@ -17,10 +17,8 @@ use super::form::Form;
 use super::page::{Page, Shown};
 use super::tally::{self, Tally, Tone, paged};
 use super::{chart, topology};
-use crate::output::{counted, joined};
-use crate::server::access::Caller;
-use crate::server::apart;
-use crate::server::extract::Path;
+use crate::api::{Caller, Path, apart};
+use crate::text::{counted, joined};
 
 const INSTANCES_ON_A_PAGE: usize = 50;
 const MOST_SQUARES: usize = 2_000;
@@ -35,8 +33,8 @@ pub async fn role(
     query: Form,
 ) -> Shown {
     let read_model = caller.read_model(&slug).await?;
-    let page = apart(&caller.server, async move |server| {
-        let context = &server.context;
+    let page = apart(&caller.context, async move |context| {
+        let context = context;
         let (own, all) = (
             query::list_instances(context, &read_model, Some(&role)).await?,
             query::list_instances(context, &read_model, None).await?,
@@ -59,7 +57,7 @@ pub async fn role(
         let squares = squares.map(|it| json!({ "name": it.facts.name, "tone": Tone::of(it) }));
         let (listed, pager) = paged(listed, query.text("page"), INSTANCES_ON_A_PAGE);
         let data = json!({
-            "environment": heading(server, &read_model).await?, "tab": "", "slug": role,
+            "environment": heading(context, &read_model).await?, "tab": "", "slug": role,
             "role": roles.iter().find(|it| it.slug.as_str() == role), "tally": Tally::of(&own).shown(),
             "picture": topology::draw(&near, &imports, &topology::by_role(&all)),
             "charts": chart::all(&samples, read_model.tracking(&role)), "squares": Vec::from_iter(squares),
@@ -75,8 +73,8 @@ pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>
         (caller.read_model(&slug).await?, caller.instance(Some(&slug), &name).await?);
     let data =
         caller.require(Scope::Hiera).and_then(|()| node.data(false)).map(|it| format!("{it:#}"));
-    let page = apart(&caller.server, async move |server| {
-        let (context, name) = (&server.context, node.name());
+    let page = apart(&caller.context, async move |context| {
+        let (context, name) = (context, node.name());
         let row = query::instance_row(context, &read_model, node.id(), name).await?;
         let mut checks = match query::list_checks(context, read_model.name(), name).await {
             Err(Error::NotFound { kind: "instance", .. }) => Vec::new(),
@@ -84,7 +82,7 @@ pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>
         };
         checks.reverse();
         let data = json!({
-            "environment": heading(server, &read_model).await?, "tab": "", "instance": tally::shown(&row),
+            "environment": heading(context, &read_model).await?, "tab": "", "instance": tally::shown(&row),
             "data": text_or_why(data), "log": text_or_why(log(context, &row).await), "checks": checks,
             "channels": channels(&row, read_model.firewall(&row.facts.role)),
         });

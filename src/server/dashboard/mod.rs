@@ -26,9 +26,9 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
 
-use super::Server;
-use super::access::Need;
 use super::routes::SMALL;
+use crate::api::Need;
+use crate::server::state::Server;
 
 /// A form with a spec in it.
 const LARGE: usize = 32 << 20;

@@ -9,12 +9,10 @@ use serde_json::{Value, json};
 
 use super::form::Form;
 use super::page::{Page, Shown, go_to};
-use crate::server::access::Caller;
-use crate::server::apart;
-use crate::server::extract::Path;
+use crate::api::{Caller, Path, apart};
 
 pub async fn list(caller: Caller) -> Shown {
-    let mut requests = catalogue::list_requests(&caller.server.context, &caller.actor()).await?;
+    let mut requests = catalogue::list_requests(&caller.context, &caller.actor()).await?;
     requests.reverse();
     requests.sort_by_key(|it| (it.awaits.is_none(), it.state.is_over()));
     Ok(Page::new("requests", "Requests", json!({ "requests": requests })).live(2))
@@ -23,7 +21,7 @@ pub async fn list(caller: Caller) -> Shown {
 pub async fn form(caller: Caller, Path(name): Path<String>) -> Shown {
     asking(
         &caller,
-        &catalogue::show_template(&caller.server.context, &name).await?,
+        &catalogue::show_template(&caller.context, &name).await?,
         &Form::default(),
         None,
     )
@@ -31,7 +29,7 @@ pub async fn form(caller: Caller, Path(name): Path<String>) -> Shown {
 
 pub async fn ask(caller: Caller, Path(name): Path<String>, form: Form) -> Shown<Response> {
     let (template, actor) =
-        (catalogue::show_template(&caller.server.context, &name).await?, caller.actor());
+        (catalogue::show_template(&caller.context, &name).await?, caller.actor());
     let new = NewRequest {
         template: name,
         label: form.text("label").into(),
@@ -40,8 +38,8 @@ pub async fn ask(caller: Caller, Path(name): Path<String>, form: Form) -> Shown<
         follow: form.has("follow"),
         email: form.filled("email"),
     };
-    match apart(&caller.server, async move |server| {
-        catalogue::create_request(&server.context, &actor, new).await
+    match apart(&caller.context, async move |context| {
+        catalogue::create_request(context, &actor, new).await
     })
     .await
     {
@@ -54,7 +52,7 @@ fn asking(caller: &Caller, template: &Template, form: &Form, error: Option<&str>
     let data = json!({
         "template": template, "error": error, "fields": fields(template, &values(template, form), false, error),
         "label": form.text("label"), "email": form.text("email"), "follow": form.has("follow"),
-        "lifetime": form.filled("lifetime").unwrap_or(template.lifetime.clone()), "can_mail": notify::can_mail(&caller.server.context),
+        "lifetime": form.filled("lifetime").unwrap_or(template.lifetime.clone()), "can_mail": notify::can_mail(&caller.context),
     });
     Ok(Page::new("template", &template.name, data))
 }
@@ -64,7 +62,7 @@ pub async fn show(caller: Caller, Path(id): Path<String>) -> Shown {
 }
 
 pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Response> {
-    let (context, actor) = (&caller.server.context, caller.actor());
+    let (context, actor) = (&caller.context, caller.actor());
     let (row, mut typed) = (catalogue::show_request(context, &actor, &id).await?, None);
     let action = match form.text("action") {
         "approve" => RequestAction::Approve { asked: form.number("asked")? },
@@ -81,8 +79,8 @@ pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Re
             return Err(Error::Malformed(format!("there is no action `{other}`").into()).into());
         }
     };
-    match apart(&caller.server, async move |server| {
-        catalogue::act_on_request(&server.context, &actor, &row.id, action).await
+    match apart(&caller.context, async move |context| {
+        catalogue::act_on_request(context, &actor, &row.id, action).await
     })
     .await
     {
@@ -93,7 +91,7 @@ pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Re
 }
 
 async fn page(caller: &Caller, id: &str, typed: Option<Assignments>, error: Option<&str>) -> Shown {
-    let context = &caller.server.context;
+    let context = &caller.context;
     let row = catalogue::show_request(context, &caller.actor(), id).await?;
     let template = catalogue::show_template(context, &row.template).await.ok();
     let fields =
@@ -102,7 +100,7 @@ async fn page(caller: &Caller, id: &str, typed: Option<Assignments>, error: Opti
         "request": row, "template": template, "fields": fields, "error": error, "is_over": row.state.is_over(),
         "is_idle": row.awaits.is_none() && !row.is_queued, "is_editing": typed.is_some(),
     });
-    Ok(Page::new("request", format!("{}: {id}", crate::output::word(row.state)), data))
+    Ok(Page::new("request", format!("{}: {id}", crate::text::word(row.state)), data))
 }
 
 /// No parameter's name has a dot, so none of these is one of the form's own fields.

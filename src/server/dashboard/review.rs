@@ -1,5 +1,7 @@
 //! Every change is asked for twice with the same fields: for its plan, and then to run that plan.
 
+use std::sync::Arc;
+
 use ancor_compiler::plan::{ChangeAction, Waivers};
 use ancor_conductor::plan_report::PlanReport;
 use ancor_conductor::query::{self, ReadModel};
@@ -11,10 +13,9 @@ use super::editor;
 use super::environments::heading;
 use super::form::Form;
 use super::page::{Page, Shown, go_to};
-use crate::api::{Action, Apply, ChangeRequest, Planned, PostedSpec, Problem};
-use crate::server::access::Caller;
-use crate::server::extract::Path;
-use crate::server::{Server, apart, runs};
+use crate::api::{Action, Apply, Caller, ChangeRequest, Path, Planned, PostedSpec, Problem, apart};
+use crate::server::runs;
+use crate::server::state::{Server, State};
 
 const MOST_ROWS: usize = 300;
 
@@ -26,30 +27,41 @@ const WAIVERS: [(&str, &str, &str); 4] = [
     ("replace_spec", "--replace-spec", "The spec is of another system"),
 ];
 
-pub async fn plan(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown {
-    review(&caller, &slug, form, None).await
+pub async fn plan(server: State, caller: Caller, Path(slug): Path<String>, form: Form) -> Shown {
+    review(&server, &caller, &slug, form, None).await
 }
 
-pub async fn commit(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown<Response> {
+pub async fn commit(
+    server: State,
+    caller: Caller,
+    Path(slug): Path<String>,
+    form: Form,
+) -> Shown<Response> {
     let read_model = caller.read_model(&slug).await?;
     let request = ChangeRequest {
         fingerprint: Some(form.text("fingerprint").into()),
-        ..request(&caller.server, &read_model, &form).await?
+        ..request(&server, &read_model, &form).await?
     };
     let is_removal = matches!(request.action, Action::RemoveEnvironment {});
     let name = read_model.name();
-    match runs::start(&caller.server, name.into(), request).await {
+    match runs::start(&server, name.into(), request).await {
         // The page of its steps would soon be gone.
         Ok(_) if is_removal => Ok(go_to("/")),
         Ok(it) if it.planned.report.steps.is_empty() => Ok(go_to(&format!("/environments/{name}"))),
         Ok(_) => Ok(go_to(&format!("/environments/{name}/steps"))),
-        Err(problem) => Err(review(&caller, &slug, form, Some(problem.detail)).await?),
+        Err(problem) => Err(review(&server, &caller, &slug, form, Some(problem.detail)).await?),
     }
 }
 
 /// `refusal` is why a commit has not begun.
-async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>) -> Shown {
-    let (read_model, server) = (caller.read_model(slug).await?, &caller.server);
+async fn review(
+    server: &Arc<Server>,
+    caller: &Caller,
+    slug: &str,
+    form: Form,
+    refusal: Option<String>,
+) -> Shown {
+    let read_model = caller.read_model(slug).await?;
     let request = ChangeRequest { dry_run: true, ..request(server, &read_model, &form).await? };
     let (title, is_spec) = (title(&request.action), matches!(request.action, Action::Apply(_)));
     let is_commit = matches!(request.action, Action::Commit {});
@@ -63,7 +75,7 @@ async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>
                 "there is no plan until the errors below are mended".into()
             };
             return Ok(apart(server, async move |server| {
-                editor::page(server, &read_model, &form, &found, Some(&error)).await
+                editor::page(&server.context, &read_model, &form, &found, Some(&error)).await
             })
             .await?);
         }
@@ -90,7 +102,7 @@ async fn review(caller: &Caller, slug: &str, form: Form, refusal: Option<String>
         .filter(|it| it.0 != "fingerprint" && WAIVERS.iter().all(|waiver| waiver.0 != it.0));
     let fields = fields.map(|(name, value)| json!({ "name": name, "value": value }));
     let data = json!({
-        "environment": heading(server, &read_model).await?, "tab": "", "title": title, "plan": plan, "error": error, "is_spec": is_spec,
+        "environment": heading(&server.context, &read_model).await?, "tab": "", "title": title, "plan": plan, "error": error, "is_spec": is_spec,
         "fields": Vec::from_iter(fields), "waivers": Vec::from_iter(waivers), "is_removal": form.text("action") == "remove",
     });
     Ok(Page::new("plan", title, data))

@@ -14,8 +14,9 @@ use serde_json::json;
 
 use super::form::Form;
 use super::page::{Page, Shown, Viewer, go_to};
-use crate::server::access::{Caller, Need};
-use crate::server::{Server, log};
+use crate::api::{Caller, Need};
+use crate::server::access;
+use crate::server::state::{Server, log};
 
 const COOKIE: &str = "ancor_session";
 
@@ -24,7 +25,7 @@ pub async fn admit(
     request: Request,
     next: Next,
 ) -> Shown<Response> {
-    let Some(caller) = identify(server, request.headers()).await? else {
+    let Some(caller) = identify(&server, request.headers()).await? else {
         let here = request
             .uri()
             .path_and_query()
@@ -41,28 +42,28 @@ pub async fn admit(
     let actor = caller.actor();
     let viewer = json!({
         "name": actor.name,
-        "has_session": caller.server.has_tokens,
+        "has_session": server.has_tokens,
         "reads": may(Need::Scope(Scope::Read)),
         "operates": may(Need::Scope(Scope::Operate)),
         "requests": may(Need::Everywhere(Scope::Request)),
         "approves": actor.is_operator,
     });
     let mut response = match caller.meet(need) {
-        Ok(()) => caller.pass(request, next).await,
+        Ok(()) => access::pass(caller, request, next).await,
         Err(error) => Page::from(error).into_response(),
     };
     response.extensions_mut().insert(Viewer(viewer));
     Ok(response)
 }
 
-async fn identify(server: Arc<Server>, headers: &HeaderMap) -> Shown<Option<Caller>> {
+async fn identify(server: &Server, headers: &HeaderMap) -> Shown<Option<Caller>> {
     if !server.has_tokens {
-        return Ok(Some(Caller::anyone(server)));
+        return Ok(Some(server.anyone()));
     }
     for session in sessions(headers) {
         if let Some(token) = sessions::signed_in(&server.context, session, Timestamp::now()).await?
         {
-            return Ok(Some(Caller::holding(server, token)));
+            return Ok(Some(Caller::holding(server.context.clone(), token)));
         }
     }
     Ok(None)
@@ -129,7 +130,7 @@ pub async fn sign_in(
 
 pub async fn sign_out(caller: Caller, headers: HeaderMap) -> Shown<Response> {
     for session in sessions(&headers) {
-        sessions::sign_out(&caller.server.context, session).await?;
+        sessions::sign_out(&caller.context, session).await?;
     }
     Ok(([(header::SET_COOKIE, format!("{COOKIE}=; Path=/; Max-Age=0"))], go_to("/sign-in"))
         .into_response())

@@ -8,7 +8,7 @@ use ancor_conductor::state::health::Health;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::output::word;
+use crate::text::word;
 
 /// What most needs looking at comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -9,10 +9,8 @@ use serde_json::{Value, json};
 
 use super::environments::heading;
 use super::page::{Page, Shown};
-use crate::output::word;
-use crate::server::access::Caller;
-use crate::server::apart;
-use crate::server::extract::Path;
+use crate::api::{Caller, Path, apart};
+use crate::text::word;
 
 const MOST_ROWS: usize = 100;
 /// These only order others, and take no time.
@@ -20,11 +18,11 @@ const BARRIERS: [&str; 4] = ["await", "confirm", "publish", "withdraw"];
 
 pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
     let read_model = caller.read_model(&slug).await?;
-    let page = apart(&caller.server, async move |server| {
-        let mut tasks = query::list_tasks(&server.context, &read_model).await?;
+    let page = apart(&caller.context, async move |context| {
+        let mut tasks = query::list_tasks(context, &read_model).await?;
         tasks.retain(|it| !BARRIERS.contains(&it.kind.as_str()));
         let mut data = draw(&tasks, read_model.summary().locked.then(Timestamp::now));
-        (data["environment"], data["tab"]) = (heading(server, &read_model).await?, "steps".into());
+        (data["environment"], data["tab"]) = (heading(context, &read_model).await?, "steps".into());
         Ok(Page::new("steps", format!("Steps of {}", read_model.name()), data))
     });
     Ok(page.await?.live(1))

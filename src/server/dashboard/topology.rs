@@ -8,7 +8,7 @@ use ancor_conductor::query::{Import, InstanceRow, RoleRow};
 use serde_json::{Value, json};
 
 use super::tally::{Tally, Tone};
-use crate::output::joined;
+use crate::text::joined;
 
 /// Nobody could read more.
 pub const MOST_ROLES: usize = 30;

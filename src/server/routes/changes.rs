@@ -2,21 +2,19 @@
 
 use ancor_compiler::yaml;
 use ancor_conductor::Error;
-use ancor_conductor::change::{self, Staging, StoredPlan};
-use ancor_conductor::state::plan_file::PlanFile;
+use ancor_conductor::change::Staging;
 use ancor_conductor::state::token::Scope;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 
-use super::environments::Slug;
 use crate::api::{
-    Action, Apply, ChangeRequest, PlanRequest, Planned, PostedPlan, PostedSpec, Update,
+    Action, Answer, Apply, Body, Caller, ChangeRequest, Json, Path, PlanRequest, Planned,
+    PostedSpec, Slug, Update, apart, require_type,
 };
-use crate::server::access::Caller;
-use crate::server::extract::{Body, Json, Path, require_type};
+use crate::server::runs;
+use crate::server::state::State;
 use crate::server::stream::events;
-use crate::server::{Answer, apart, runs};
 
 /// Plan a spec with its files
 ///
@@ -36,7 +34,7 @@ pub async fn plan(
         })?;
     }
     let may_not_read_secrets = caller.require(Scope::Hiera).is_err();
-    let planned = apart(&caller.server, async move |server| {
+    let planned = apart(&caller.context, async move |context| {
         let staging = Staging {
             waivers,
             dry_run: !store,
@@ -44,38 +42,10 @@ pub async fn plan(
             only_plans: true,
             may_not_read_secrets,
         };
-        let change = Action::Apply(apply).stage(&server.context, &name, &staging).await?;
+        let change = Action::Apply(apply).stage(context, &name, &staging).await?;
         Planned::of(&change, with_file)?.saving(change, &staging).await
     });
     planned.await.map(Json)
-}
-
-/// Show the pending plan, and why it is stale if it is
-#[utoipa::path(get, path = "/v1/environments/{slug}/plan", params(Slug), responses((status = 200, body = StoredPlan)))]
-pub async fn pending_plan(
-    caller: Caller,
-    Path(Slug { slug }): Path<Slug>,
-) -> Answer<Json<StoredPlan>> {
-    let name = caller.existing(&slug).await?;
-    apart(&caller.server, async move |server| change::show_plan(&server.context, &name, None).await)
-        .await
-        .map(Json)
-}
-
-/// Show the plan in a file, and why it is stale if it is
-#[utoipa::path(post, path = "/v1/environments/{slug}/plan-file", params(Slug), request_body = PostedPlan,
-    responses((status = 200, body = StoredPlan)))]
-pub async fn plan_file(
-    caller: Caller,
-    Path(Slug { slug }): Path<Slug>,
-    Json(PostedPlan { file }): Json<PostedPlan>,
-) -> Answer<Json<StoredPlan>> {
-    let name = caller.name(&slug).await?;
-    let shown = apart(&caller.server, async move |server| {
-        change::show_plan(&server.context, &name, Some(PlanFile::from_bytes("this", &file.0)?))
-            .await
-    });
-    shown.await.map(Json)
 }
 
 /// Plan bare ARML, and make that the pending plan
@@ -119,6 +89,7 @@ pub async fn plan_arml(
         (status = 200, description = "A dry run, or the events",
             content((Planned = "application/json"), (Update = "text/event-stream")))))]
 pub async fn change(
+    server: State,
     caller: Caller,
     Path(Slug { slug }): Path<Slug>,
     headers: HeaderMap,
@@ -129,8 +100,7 @@ pub async fn change(
         _ => caller.existing(&slug).await?,
     };
     let is_dry = request.dry_run;
-    let runs::Accepted { planned, mut updates } =
-        runs::start(&caller.server, name, request).await?;
+    let runs::Accepted { planned, mut updates } = runs::start(&server, name, request).await?;
     let accepted = headers.get(header::ACCEPT).and_then(|it| it.to_str().ok());
     Ok(if is_dry {
         Json(planned).into_response()
@@ -140,13 +110,4 @@ pub async fn change(
     } else {
         (StatusCode::ACCEPTED, Json(planned)).into_response()
     })
-}
-
-/// Stop a change after the steps that are running
-///
-/// Any server takes this, whichever runs the change. A commit goes on from there.
-#[utoipa::path(post, path = "/v1/environments/{slug}/halt", params(Slug), responses((status = 202)))]
-pub async fn halt(caller: Caller, Path(Slug { slug }): Path<Slug>) -> Answer<StatusCode> {
-    change::halt(&caller.server.context, &caller.existing(&slug).await?).await?;
-    Ok(StatusCode::ACCEPTED)
 }

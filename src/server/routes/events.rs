@@ -10,10 +10,8 @@ use serde::Serialize;
 use tokio::sync::mpsc;
 use utoipa::ToSchema;
 
-use crate::api::{Problem, Task};
-use crate::server::Answer;
-use crate::server::access::Caller;
-use crate::server::extract::{Query, Within};
+use crate::api::{Answer, Caller, Problem, Query, Task, Within};
+use crate::server::access::revoked;
 use crate::server::stream::{events, received};
 
 const LOOKS: Duration = Duration::from_millis(200);
@@ -56,7 +54,7 @@ pub async fn watch(caller: Caller, Query(within): Query<Within>) -> Answer<Respo
     tokio::spawn(async move {
         let problem = tokio::select! {
             Err(problem) = follow(&caller, only.as_deref(), &sender) => problem,
-            problem = caller.revoked() => problem,
+            problem = revoked(&caller) => problem,
             () = sender.closed() => return,
         };
         let _ = sender.send(News::Error { problem }).await;
@@ -83,7 +81,7 @@ async fn look(
     only: Option<&str>,
     seen: &mut BTreeMap<String, Seen>,
 ) -> Answer<Vec<News>> {
-    let context = &caller.server.context;
+    let context = &caller.context;
     let read_models = match only {
         Some(_) => query::load_read_models(context, only).await?,
         None => caller.read_models(None).await?,

@@ -1,6 +1,7 @@
 //! Instances: listing them, the original ANCOR's ways to change them, and looking inside one.
 
 use std::io::{self, Cursor};
+use std::sync::Arc;
 
 use ancor_compiler::plan::ChangeAction;
 use ancor_conductor::runtime::access;
@@ -14,30 +15,16 @@ use tokio::sync::mpsc;
 use tokio_util::io::StreamReader;
 use utoipa::{IntoParams, ToSchema};
 
-use crate::api::{Action, ChangeRequest, Exec, Instance, Output, Planned, Problem};
-use crate::server::access::Caller;
-use crate::server::extract::{Body, Json, Page, Path, Query, Within, require_type};
+use crate::api::{
+    Action, Answer, Body, Caller, ChangeRequest, Exec, Id, Instance, Json, Output, Path, Planned,
+    Problem, Query, Within, require_type,
+};
+use crate::server::runs;
+use crate::server::state::{Server, State};
 use crate::server::stream::{events, received, relay};
-use crate::server::{Answer, apart, runs};
 
 /// Of the JSON before a command's input. Linux takes no longer a command line.
 const LONGEST_COMMAND: usize = 2 << 20;
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Path)]
-pub struct Id {
-    /// An instance's name or id.
-    pub id: String,
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub struct Filter {
-    /// Only this role's.
-    role: Option<String>,
-    /// `depends_on` leaves that out. With it, the answer grows with importers times members.
-    without: Option<String>,
-}
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -61,33 +48,6 @@ pub struct Tail {
     follow: Option<bool>,
 }
 
-/// List instances, with the pending plan taken into account
-#[utoipa::path(get, path = "/v1/instances", params(Within, Filter, Page), responses((status = 200, body = [Instance])))]
-pub async fn list(
-    caller: Caller,
-    Query(within): Query<Within>,
-    Query(filter): Query<Filter>,
-    page: Page,
-) -> Answer<Response> {
-    let (environment, role) = match filter.role {
-        Some(role) => Some(caller.role(within.environment.as_deref(), &role).await?).unzip(),
-        None => (within.environment, None),
-    };
-    let (read_models, is_whole) = (
-        caller.read_models(environment.as_deref()).await?,
-        filter.without.as_deref() != Some("depends_on"),
-    );
-    apart(&caller.server, async move |server| {
-        let mut all = Vec::new();
-        for read_model in &read_models {
-            let rows = query::list_instances(&server.context, read_model, role.as_deref()).await?;
-            all.extend(rows.into_iter().map(|row| (row, is_whole.then_some(read_model))));
-        }
-        Ok(page.of(all, |(row, read_model)| Instance::of(row, read_model)))
-    })
-    .await
-}
-
 /// Show an instance
 #[utoipa::path(get, path = "/v1/instances/{id}", params(Id, Within), responses((status = 200, body = Instance)))]
 pub async fn show(
@@ -97,26 +57,27 @@ pub async fn show(
 ) -> Answer<Json<Instance>> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
     let read_model = caller.read_model(node.environment()).await?;
-    let row = query::instance_row(&caller.server.context, &read_model, node.id(), &id).await?;
+    let row = query::instance_row(&caller.context, &read_model, node.id(), &id).await?;
     Ok(Json(Instance::of(row, Some(&read_model))))
 }
 
 /// Add an instance to a role, in the background
 #[utoipa::path(post, path = "/v1/instances", params(Within), request_body = OfRole, responses((status = 200, body = Instance)))]
 pub async fn add(
+    server: State,
     caller: Caller,
     Query(within): Query<Within>,
     Json(OfRole { role }): Json<OfRole>,
 ) -> Answer<Json<Instance>> {
     let (environment, role) = caller.role(within.environment.as_deref(), &role).await?;
-    let planned = start(&caller, &environment, Action::AddInstance { role: role.clone() }).await?;
+    let planned = start(&server, &environment, Action::AddInstance { role: role.clone() }).await?;
     let changes = planned.report.changes.iter().filter(|it| it.role.as_str() == role);
     let added =
         changes.filter(|it| it.action == ChangeAction::Add).map(|it| &it.instance).next_back();
 
     // Where it finishes an earlier add, or the instance has been replaced already, the last stands for it.
     let read_model = caller.read_model(&environment).await?;
-    let rows = query::list_instances(&caller.server.context, &read_model, Some(&role)).await?;
+    let rows = query::list_instances(&caller.context, &read_model, Some(&role)).await?;
     let row = rows.into_iter().max_by_key(|it| Some(&it.facts.name) == added);
     let row =
         row.ok_or_else(|| Error::Refused(format!("`{role}` has been emptied meanwhile").into()))?;
@@ -126,6 +87,7 @@ pub async fn add(
 /// Replace an instance, in the background
 #[utoipa::path(put, path = "/v1/instances/{id}", params(Id, Within), request_body = Replace, responses((status = 200, body = Planned)))]
 pub async fn replace(
+    server: State,
     caller: Caller,
     Path(Id { id }): Path<Id>,
     Query(within): Query<Within>,
@@ -135,24 +97,26 @@ pub async fn replace(
         return Err(Problem::malformed(r#"send {"replace": true}"#));
     }
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    start(&caller, node.environment(), Action::ReplaceInstance { name: id }).await.map(Json)
+    start(&server, node.environment(), Action::ReplaceInstance { name: id }).await.map(Json)
 }
 
 /// Remove an instance, in the background
 #[utoipa::path(delete, path = "/v1/instances/{id}", params(Id, Within), responses((status = 200, body = Planned)))]
 pub async fn remove(
+    server: State,
     caller: Caller,
     Path(Id { id }): Path<Id>,
     Query(within): Query<Within>,
 ) -> Answer<Json<Planned>> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    start(&caller, node.environment(), Action::RemoveInstance { name: id }).await.map(Json)
+    start(&server, node.environment(), Action::RemoveInstance { name: id }).await.map(Json)
 }
 
 /// Replace every instance of a role, in the background
 #[utoipa::path(post, path = "/v1/instances/{role}/replace_all",
     params(("role" = String, Path, description = "A role's slug or id"), Within), responses((status = 200, body = Planned)))]
 pub async fn replace_all(
+    server: State,
     caller: Caller,
     Path(role): Path<String>,
     Query(within): Query<Within>,
@@ -162,11 +126,11 @@ pub async fn replace_all(
         return Err(Problem::malformed(r#"send no body, or only {"role": ...}"#));
     }
     let (environment, role) = caller.role(within.environment.as_deref(), &role).await?;
-    start(&caller, &environment, Action::ReplaceAll { role }).await.map(Json)
+    start(&server, &environment, Action::ReplaceAll { role }).await.map(Json)
 }
 
-async fn start(caller: &Caller, environment: &str, action: Action) -> Answer<Planned> {
-    Ok(runs::start(&caller.server, environment.into(), ChangeRequest::of(action)).await?.planned)
+async fn start(server: &Arc<Server>, environment: &str, action: Action) -> Answer<Planned> {
+    Ok(runs::start(server, environment.into(), ChangeRequest::of(action)).await?.planned)
 }
 
 /// Read what an instance's hooks and service have printed
@@ -179,12 +143,12 @@ pub async fn logs(
     Query(tail): Query<Tail>,
 ) -> Answer<Response> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    let lifecycle = access::reach_log(&caller.server.context, node.environment(), &id).await?;
+    let lifecycle = access::reach_log(&caller.context, node.environment(), &id).await?;
     let (sender, receiver) = mpsc::channel(16);
     tokio::spawn(async move {
         let (lines, follow) = (tail.lines.map(|it| it as usize), tail.follow.unwrap_or(false));
-        let server = caller.server.clone();
-        let secrets = access::secrets_of(&server.context, node.environment());
+        let context = caller.context.clone();
+        let secrets = access::secrets_of(&context, node.environment());
         relay(caller, sender, &mut tokio::io::empty(), async |streams| {
             lifecycle.log(lines, follow, &secrets, streams).await
         })
@@ -214,7 +178,7 @@ pub async fn exec(
 ) -> Answer<Response> {
     require_type(request.headers(), &["application/json", "application/octet-stream"])?;
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    let lifecycle = access::reach(&caller.server.context, node.environment(), &id).await?;
+    let lifecycle = access::reach(&caller.context, node.environment(), &id).await?;
     let mut body =
         StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
     let (Exec { command }, rest) = read_command(&mut body).await?;

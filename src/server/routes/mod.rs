@@ -1,4 +1,5 @@
-//! Every route, under what it asks of a token. The OpenAPI document comes from the same table.
+//! The router: the shared operations of `api`, and the routes that only a server has. The OpenAPI
+//! document is built from the same tables.
 
 mod changes;
 mod environments;
@@ -6,9 +7,6 @@ mod events;
 mod instances;
 mod puppet;
 mod specs;
-mod supervision;
-mod templates;
-mod traces;
 mod upkeep;
 
 use std::sync::Arc;
@@ -23,13 +21,14 @@ use axum::routing::get;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
-use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 use utoipa_axum::routes;
 
-use super::access::{self, Need};
-use super::{Server, State};
-use crate::api::Problem;
-use crate::output::word;
+use super::access;
+use crate::api::operations::supervision::Doctor;
+use crate::api::{Need, Problem, operations, route_with};
+use crate::server::state::{Server, State};
+use crate::text::word;
 
 type Routes = OpenApiRouter<Arc<Server>>;
 
@@ -44,92 +43,43 @@ const FILES: usize = 512 << 20;
         title = "ancor",
         description = "Plans and changes systems, and gives Puppet masters their data."
     ),
-    components(schemas(Problem, crate::api::PictureFormat, ancor_conductor::query::Subject))
+    components(schemas(
+        Problem,
+        operations::graph::PictureFormat,
+        ancor_conductor::query::Subject
+    ))
 )]
 struct Document;
 
 pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Router {
-    let valid = Routes::new()
-        .routes(routes!(upkeep::version))
-        .route("/v1/", get(upkeep::version))
-        .routes(routes!(upkeep::openapi));
-    let hiera = Routes::new()
-        .routes(routes!(puppet::data))
-        .routes(routes!(puppet::value))
-        .routes(routes!(puppet::classify))
-        .routes(routes!(puppet::export))
-        .routes(routes!(puppet::inventory))
-        .routes(routes!(puppet::report));
-    let read = Routes::new()
-        .routes(routes!(environments::list))
-        .routes(routes!(environments::show))
-        .routes(routes!(environments::history))
-        .routes(routes!(environments::drift))
-        .routes(routes!(changes::pending_plan))
-        .routes(routes!(environments::graph))
-        .routes(routes!(environments::goals))
-        .routes(routes!(environments::roles))
-        .routes(routes!(environments::tasks))
-        .routes(routes!(environments::volumes))
-        .routes(routes!(instances::list))
-        .routes(routes!(instances::show))
-        .routes(routes!(instances::logs))
-        .routes(routes!(supervision::status))
-        .routes(routes!(supervision::decisions))
-        .routes(routes!(supervision::checks))
-        .routes(routes!(supervision::samples))
-        .routes(routes!(events::watch));
-    let read_all = Routes::new().routes(routes!(upkeep::metrics)).routes(routes!(upkeep::doctor));
-    let plan = Routes::new()
-        .routes(routes!(changes::plan))
-        .routes(routes!(changes::plan_file))
-        .routes(routes!(specs::check))
-        .routes(routes!(specs::compile))
-        .routes(routes!(specs::diff));
-    let request = Routes::new()
-        .routes(routes!(templates::list))
-        .routes(routes!(templates::show))
-        .routes(routes!(templates::requests, templates::ask))
-        .routes(routes!(templates::request, templates::act));
-    let operate = Routes::new()
-        .routes(routes!(environments::add))
-        .routes(routes!(environments::edit, environments::remove))
-        .routes(routes!(environments::purge))
-        .routes(routes!(changes::plan_arml))
-        .routes(routes!(changes::change))
-        .routes(routes!(changes::halt))
-        .routes(routes!(supervision::instruct))
-        .routes(routes!(traces::list))
-        .routes(routes!(traces::show))
-        .routes(routes!(instances::add))
-        .routes(routes!(instances::replace, instances::remove))
-        .routes(routes!(instances::replace_all))
-        .routes(routes!(instances::exec));
-    let operate_all = Routes::new()
-        .routes(routes!(templates::publish, templates::withdraw))
-        .routes(routes!(upkeep::tokens, upkeep::create_token))
-        .routes(routes!(upkeep::revoke_token))
-        .routes(routes!(upkeep::export_state, upkeep::import_state));
-    let groups = [
-        (None, SMALL, Routes::new().routes(routes!(upkeep::health))),
-        (Some(Need::Valid), SMALL, valid),
-        (Some(Need::Scope(Scope::Hiera)), REPORT, hiera),
-        (Some(Need::Scope(Scope::Read)), SMALL, read),
-        (Some(Need::Everywhere(Scope::Read)), SMALL, read_all),
-        (Some(Need::Scope(Scope::Plan)), FILES, plan),
-        (Some(Need::Everywhere(Scope::Request)), SMALL, request),
-        (Some(Need::Scope(Scope::Operate)), FILES, operate),
-        (Some(Need::Everywhere(Scope::Operate)), FILES, operate_all),
+    // These routes stream, start a change in the background, or have no command of their own.
+    let own = [
+        (Need::Valid, routes!(upkeep::version)),
+        (Need::READ_ALL, route_with::<Doctor, _, _>("_doctor", upkeep::doctor)),
+        (Need::Valid, routes!(upkeep::openapi)),
+        (Need::HIERA, routes!(puppet::report)),
+        (Need::READ, routes!(instances::show)),
+        (Need::READ, routes!(instances::logs)),
+        (Need::READ, routes!(events::watch)),
+        (Need::READ_ALL, routes!(upkeep::metrics)),
+        (Need::PLAN, routes!(changes::plan)),
+        (Need::PLAN, routes!(specs::check)),
+        (Need::PLAN, routes!(specs::compile)),
+        (Need::PLAN, routes!(specs::diff)),
+        (Need::OPERATE, routes!(environments::edit, environments::remove)),
+        (Need::OPERATE, routes!(changes::plan_arml)),
+        (Need::OPERATE, routes!(changes::change)),
+        (Need::OPERATE, routes!(instances::add)),
+        (Need::OPERATE, routes!(instances::replace, instances::remove)),
+        (Need::OPERATE, routes!(instances::replace_all)),
+        (Need::OPERATE, routes!(instances::exec)),
     ];
-
-    let mut all = Routes::with_openapi(Document::openapi());
-    for (need, limit, mut routes) in groups {
-        describe(&mut routes, need);
-        if let Some(need) = need {
-            routes = routes
-                .route_layer(from_fn_with_state((server.clone(), need, limit), access::admit));
-        }
-        all = all.merge(routes);
+    let admit = |need| from_fn_with_state((server.clone(), need, body_limit(need)), access::admit);
+    let mut all = Routes::with_openapi(Document::openapi())
+        .merge(described(routes!(upkeep::health), None))
+        .route("/v1/", get(upkeep::version).route_layer(admit(Need::Valid)));
+    for (need, route) in operations::table().into_iter().chain(own) {
+        all = all.merge(described(route, Some(need)).route_layer(admit(need)));
     }
     let (router, mut document) = all.split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
@@ -156,8 +106,17 @@ async fn surround(server: State, request: Request, next: Next) -> Response {
     harden(server.metrics.measure(request, next).await)
 }
 
-/// Adds to the document what every route of a group has in common.
-fn describe(routes: &mut Routes, need: Option<Need>) {
+fn body_limit(need: Need) -> usize {
+    match need {
+        Need::Scope(Scope::Hiera) => REPORT,
+        Need::Scope(Scope::Plan | Scope::Operate) | Need::Everywhere(Scope::Operate) => FILES,
+        _ => SMALL,
+    }
+}
+
+/// Adds the scope that a route needs, and the form of its errors, to its description.
+fn described(route: UtoipaMethodRouter<Arc<Server>>, need: Option<Need>) -> Routes {
+    let mut routes = Routes::new().routes(route);
     let problem = ResponseBuilder::new()
         .description("Refused or failed")
         .content("application/problem+json", Content::new(Some(Ref::from_schema_name("Problem"))))
@@ -174,12 +133,12 @@ fn describe(routes: &mut Routes, need: Option<Need>) {
             operation.security =
                 scopes.clone().map(|scopes| vec![SecurityRequirement::new("token", scopes)]);
             operation.responses.responses.insert("default".into(), problem.clone().into());
-            // Handlers in different modules share names.
-            let module = operation.tags.iter().flatten().next().cloned().unwrap_or_default();
-            operation.operation_id =
-                operation.operation_id.take().map(|id| format!("{module}_{id}"));
+            // Every released id starts with an underscore.
+            let id = operation.operation_id.get_or_insert_default();
+            *id = format!("_{}", id.trim_start_matches('_'));
         }
     }
+    routes
 }
 
 /// No cache may keep an instance's data, and no browser may run a user's text in a log or a picture.

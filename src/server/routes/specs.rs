@@ -9,10 +9,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::api::{Files, Findings, PostedSpec};
-use crate::arguments::DEFAULT_ENVIRONMENT;
-use crate::server::extract::Json;
-use crate::server::{Answer, State, apart};
+use crate::api::{Answer, DEFAULT_ENVIRONMENT, Files, Findings, Json, PostedSpec, apart};
+use crate::server::state::State;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

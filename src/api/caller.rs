@@ -1,0 +1,182 @@
+//! Who is calling an operation, and what they may see and do.
+
+use std::sync::Arc;
+
+use ancor_conductor::query::{self, Asker, EnvironmentRow, Node, ReadModel};
+use ancor_conductor::state::catalogue::Actor;
+use ancor_conductor::state::token::{Grant, Scope, Token};
+use ancor_conductor::state::{Context, snapshot};
+use ancor_conductor::{Error, Result};
+use ancor_store::Stamps;
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+
+use super::{Answer, DEFAULT_ENVIRONMENT, Problem};
+use crate::text::word;
+
+/// What a route asks of a token.
+#[derive(Clone, Copy)]
+pub enum Need {
+    Valid,
+    Scope(Scope),
+    /// The scope, for all environments.
+    Everywhere(Scope),
+}
+
+impl Need {
+    pub const HIERA: Self = Self::Scope(Scope::Hiera);
+    pub const READ: Self = Self::Scope(Scope::Read);
+    pub const READ_ALL: Self = Self::Everywhere(Scope::Read);
+    pub const PLAN: Self = Self::Scope(Scope::Plan);
+    pub const REQUEST: Self = Self::Everywhere(Scope::Request);
+    pub const OPERATE: Self = Self::Scope(Scope::Operate);
+    pub const OPERATE_ALL: Self = Self::Everywhere(Scope::Operate);
+}
+
+/// The user of the command line, or a client that the server has authenticated. Operations find
+/// environments only through these methods, which keep a token to its own environment.
+#[derive(Clone)]
+pub struct Caller {
+    pub context: Arc<Context>,
+    /// That of its token.
+    pub id: String,
+    pub grant: Grant,
+    /// A session has none.
+    pub token: Option<String>,
+    /// For a lookup, the stamps that its token was checked at. They serve for its data too.
+    pub arrival: Option<Stamps>,
+}
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+        parts.extensions.remove().ok_or_else(|| Problem::internal("a route has no scope"))
+    }
+}
+
+impl Caller {
+    pub fn holding(context: Arc<Context>, Token { id, grant, .. }: Token) -> Self {
+        Self { context, id, grant, token: None, arrival: None }
+    }
+
+    /// A caller who may do everything: the user of the command line, or anyone on a server without tokens.
+    pub fn unrestricted(context: Arc<Context>, name: &str) -> Self {
+        let grant = Grant::everything(name);
+        Self { context, id: String::new(), grant, token: None, arrival: None }
+    }
+
+    pub fn meet(&self, need: Need) -> Result<()> {
+        if let Need::Scope(scope) | Need::Everywhere(scope) = need {
+            self.require(scope)?;
+        }
+        match (need, &self.grant.environment) {
+            (Need::Everywhere(_), Some(only)) => Err(Error::Forbidden(
+                format!("this token is only for `{only}`. Use one for all environments").into(),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn actor(&self) -> Actor {
+        let is_operator = self.meet(Need::Everywhere(Scope::Operate)).is_ok();
+        Actor { id: self.id.clone(), name: self.grant.name.clone(), is_operator }
+    }
+
+    pub fn require(&self, scope: Scope) -> Result<()> {
+        let lacks = || {
+            Error::Forbidden(format!("this needs a token with the `{}` scope", word(scope)).into())
+        };
+        self.grant.has(scope).then_some(()).ok_or_else(lacks)
+    }
+
+    /// The environment with this name or id, which need not exist.
+    pub async fn name(&self, asked: &str) -> Result<String> {
+        let name = snapshot::resolve_name(&self.context, asked).await?.unwrap_or(asked.into());
+        match &self.grant.environment {
+            Some(only) if *only != name => {
+                Err(Error::Forbidden(format!("this token is only for `{only}`").into()))
+            }
+            _ => Ok(name),
+        }
+    }
+
+    /// The same, for one that must.
+    pub async fn existing(&self, asked: &str) -> Result<String> {
+        Ok(self.read_model(asked).await?.name().into())
+    }
+
+    pub async fn read_model(&self, asked: &str) -> Result<ReadModel> {
+        query::load_read_model(&self.context, &self.name(asked).await?)
+            .await
+            .map_err(|it| self.discreet(it))
+    }
+
+    /// Only who may see the other environments is told of them.
+    fn discreet(&self, error: Error) -> Error {
+        match error {
+            Error::NotFound { kind: kind @ "environment", name, .. }
+                if self.grant.environment.is_some() =>
+            {
+                Error::NotFound { kind, name, help: "a first plan makes it".into() }
+            }
+            error => error,
+        }
+    }
+
+    /// The one that is asked for, or else all that the caller may see.
+    pub async fn read_models(&self, asked: Option<&str>) -> Result<Vec<ReadModel>> {
+        match asked {
+            Some(asked) => Ok(vec![self.read_model(asked).await?]),
+            None => query::load_read_models(&self.context, self.grant.environment.as_deref()).await,
+        }
+    }
+
+    /// Those that [`Self::outlooks`] leaves out of all.
+    pub async fn unreadable_environments(&self) -> Result<Vec<EnvironmentRow>> {
+        match self.grant.environment {
+            Some(_) => Ok(Vec::new()),
+            None => query::unreadable_environments(&self.context).await,
+        }
+    }
+
+    /// A role's environment and slug, from its slug or its id.
+    pub async fn role(&self, asked: Option<&str>, role: &str) -> Result<(String, String)> {
+        let usual = self.grant.environment.as_deref().unwrap_or(DEFAULT_ENVIRONMENT);
+        let (environment, slug) = role.split_once(':').unwrap_or((asked.unwrap_or(usual), role));
+        Ok((self.existing(environment).await?, slug.into()))
+    }
+
+    /// An instance in the environment that is asked for, or else in any that the caller may see.
+    pub async fn node(&self, asked: Option<&str>, name: &str, asker: Asker) -> Result<Node> {
+        let within = match asked {
+            Some(asked) => Some(self.name(asked).await?),
+            None => self.grant.environment.clone(),
+        };
+        let stamps = match &self.arrival {
+            Some(stamps) => stamps.clone(),
+            None => self.context.store().stamps().await?,
+        };
+        match query::find_node_at(&self.context, &stamps, within.as_deref(), name, asker).await {
+            // A master may be set up before the first plan of its token's environment.
+            Err(Error::NotFound { kind: "environment", .. }) if asked.is_none() => {
+                Err(Error::NotFound {
+                    kind: "instance",
+                    name: name.into(),
+                    help: "nothing is deployed".into(),
+                })
+            }
+            node => node.map_err(|it| self.discreet(it)),
+        }
+    }
+
+    /// The same, by exactly its name or its id, for a request that acts on it.
+    pub async fn instance(&self, asked: Option<&str>, name: &str) -> Result<Node> {
+        let node = self.node(asked, name, Asker::Person).await?;
+        if node.name() != name && node.id().as_str() != name {
+            let help = format!("did you mean `{}`?", node.name());
+            return Err(Error::NotFound { kind: "instance", name: name.into(), help });
+        }
+        Ok(node)
+    }
+}

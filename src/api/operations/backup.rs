@@ -1,0 +1,68 @@
+//! Exporting and importing all the state of a store.
+
+use ancor_conductor::Result;
+use ancor_conductor::state::backup;
+use ancor_conductor::state::state_file::{StateFile, StateSummary};
+use axum::http::{Uri, header};
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, PartialSchema};
+
+use crate::api::{Answer, Body, Caller, Description, Json, Operation, Query, Reply};
+
+const NDJSON: &str = "application/x-ndjson";
+
+pub struct ExportState;
+
+impl Operation for ExportState {
+    const ROUTE: &str = "GET /v1/state";
+    const ABOUT: &str = "Export all the state";
+    type Input = ();
+    type Reply = StateFile;
+
+    async fn run(caller: &Caller, (): Self::Input) -> Result<StateFile> {
+        backup::export(&caller.context).await
+    }
+}
+
+impl Reply for StateFile {
+    type Value = Self;
+
+    fn respond(file: Self, _: &Uri) -> Answer<Response> {
+        Ok(([(header::CONTENT_TYPE, NDJSON)], file.to_text()).into_response())
+    }
+
+    fn parse(body: &[u8]) -> Result<Self> {
+        Self::from_bytes(body)
+    }
+
+    fn describe(description: &mut Description) {
+        description.add_response(200, &[NDJSON], String::schema());
+    }
+}
+
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Import {
+    /// Forget an environment that differs from the file's one of that name.
+    pub replace: Option<bool>,
+}
+
+pub struct ImportState;
+
+impl Operation for ImportState {
+    const ROUTE: &str = "POST /v1/state";
+    const ABOUT: &str = "Import an exported state";
+    type Input = (Query<Import>, Body);
+    type Reply = Json<StateSummary>;
+
+    async fn run(
+        caller: &Caller,
+        (Query(import), Body(body)): Self::Input,
+    ) -> Result<StateSummary> {
+        let file = StateFile::from_bytes(&body)?;
+        let summary = file.summary();
+        backup::import(&caller.context, file, import.replace == Some(true)).await?;
+        Ok(summary)
+    }
+}

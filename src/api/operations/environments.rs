@@ -1,0 +1,121 @@
+//! Listing, adding and protecting environments.
+
+use ancor_conductor::query::{self, EnvironmentDetail, EnvironmentRow, ReadModel};
+use ancor_conductor::state::history::Entry;
+use ancor_conductor::{Result, change};
+use ancor_sites::layout::Drift;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::api::{Caller, Created, Json, List, Operation, Path, Query, Resource, Slug, Within};
+
+pub struct ListEnvironments;
+
+impl Operation for ListEnvironments {
+    const ROUTE: &str = "GET /v1/environments";
+    const ABOUT: &str = "List environments";
+    type Input = Query<Within>;
+    type Reply = List<EnvironmentRow>;
+
+    async fn run(caller: &Caller, Query(within): Self::Input) -> Result<Vec<EnvironmentRow>> {
+        let read_models = caller.read_models(within.environment.as_deref()).await?;
+        let mut rows: Vec<_> = read_models.iter().map(ReadModel::summary).collect();
+        if within.environment.is_none() {
+            rows.extend(caller.unreadable_environments().await?);
+            rows.sort_by(|a, b| a.slug.cmp(&b.slug));
+        }
+        Ok(rows)
+    }
+}
+
+pub struct ShowEnvironment;
+
+impl Operation for ShowEnvironment {
+    const ROUTE: &str = "GET /v1/environments/{slug}";
+    const ABOUT: &str = "Show an environment, with its roles and public endpoints";
+    type Input = Path<Slug>;
+    type Reply = Json<EnvironmentDetail>;
+
+    async fn run(caller: &Caller, Path(Slug { slug }): Self::Input) -> Result<EnvironmentDetail> {
+        query::show_environment(&caller.context, &caller.read_model(&slug).await?).await
+    }
+}
+
+pub struct ListHistory;
+
+impl Operation for ListHistory {
+    const ROUTE: &str = "GET /v1/environments/{slug}/history";
+    const ABOUT: &str = "List the changes that have run to their end, oldest first";
+    type Input = Path<Slug>;
+    type Reply = List<Entry>;
+
+    async fn run(caller: &Caller, Path(Slug { slug }): Self::Input) -> Result<Vec<Entry>> {
+        query::list_history(&caller.context, &caller.existing(&slug).await?).await
+    }
+}
+
+pub struct FindDrift;
+
+impl Operation for FindDrift {
+    const ROUTE: &str = "GET /v1/environments/{slug}/drift";
+    const ABOUT: &str = "List how an environment's sites differ from it";
+    type Input = Path<Slug>;
+    type Reply = List<Drift>;
+
+    async fn run(caller: &Caller, Path(Slug { slug }): Self::Input) -> Result<Vec<Drift>> {
+        query::find_drift(&caller.context, &caller.existing(&slug).await?).await
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct NewEnvironment {
+    #[schema(example = "staging")]
+    pub slug: String,
+}
+
+pub struct AddEnvironment;
+
+impl Operation for AddEnvironment {
+    const ROUTE: &str = "POST /v1/environments";
+    const ABOUT: &str = "Make an empty environment";
+    type Input = Json<NewEnvironment>;
+    type Reply = Created<EnvironmentRow>;
+
+    async fn run(caller: &Caller, Json(new): Self::Input) -> Result<EnvironmentRow> {
+        let name = caller.name(&new.slug).await?;
+        change::add_environment(&caller.context, &name).await?;
+        Ok(caller.read_model(&name).await?.summary())
+    }
+}
+
+impl Resource for EnvironmentRow {
+    fn location(&self) -> Option<String> {
+        Some(format!("/v1/environments/{}", self.slug))
+    }
+}
+
+/// Give one of the two.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EnvironmentEdit {
+    /// Run the pending plan, or go on with an unfinished change.
+    pub commit: Option<bool>,
+    /// Whether to refuse removing the environment, or giving it another system.
+    pub protected: Option<bool>,
+}
+
+/// This route also commits, so the server describes it and chooses between the two.
+pub struct Protect;
+
+impl Operation for Protect {
+    const ROUTE: &str = "PUT /v1/environments/{slug}";
+    const ABOUT: &str = "Set the protection";
+    type Input = (Path<Slug>, Json<EnvironmentEdit>);
+    type Reply = Json<EnvironmentRow>;
+
+    async fn run(caller: &Caller, (Path(at), Json(edit)): Self::Input) -> Result<EnvironmentRow> {
+        let name = caller.name(&at.slug).await?;
+        change::protect(&caller.context, &name, edit.protected == Some(true)).await?;
+        Ok(caller.read_model(&name).await?.summary())
+    }
+}

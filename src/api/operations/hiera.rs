@@ -1,0 +1,168 @@
+//! The instances' data, for Puppet masters and for Ansible.
+
+use ancor_conductor::Result;
+use ancor_conductor::query::{self, Asker, Classification, Node};
+use axum::body::Bytes;
+use axum::http::{HeaderValue, header};
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::{IntoParams, ToSchema};
+
+use crate::api::{Answer, Caller, Files, Json, Operation, Path, Problem, Query, Slug, Within};
+
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct Certname {
+    pub certname: String,
+}
+
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct KeyPath {
+    pub certname: String,
+    /// Dots lead into mappings and lists
+    pub key: String,
+}
+
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Lookup {
+    /// An environment's name or id. Default: all that the token covers.
+    pub environment: Option<String>,
+    /// `instances` leaves out that key, which grows with the environment.
+    pub without: Option<String>,
+    /// Also answer for an external member that is only planned.
+    pub planned: Option<bool>,
+    /// With `false`, secrets are placeholders. Default: `true`, since a master needs them.
+    pub reveal: Option<bool>,
+}
+
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Prefix {
+    /// What to start every top-level key with, such as `ancor::`.
+    pub prefix: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Reveal {
+    /// Give secrets, and not placeholders.
+    #[serde(default)]
+    pub reveal: bool,
+}
+
+impl Lookup {
+    async fn find(&self, caller: &Caller, certname: &str) -> Result<Node> {
+        let asker = if self.planned == Some(true) { Asker::Person } else { Asker::Master };
+        caller.node(self.environment.as_deref(), certname, asker).await
+    }
+
+    fn reveals(&self) -> bool {
+        self.reveal != Some(false)
+    }
+
+    async fn node(&self, caller: &Caller, certname: &str) -> Result<Node> {
+        let node = self.find(caller, certname).await?;
+        Ok(if self.reveals() { query::reveal(&caller.context, node)? } else { node })
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[schema(value_type = Object)]
+pub struct Object(pub Value);
+
+pub struct LookUpData;
+
+impl Operation for LookUpData {
+    const ROUTE: &str = "GET /v1/hiera/{certname}";
+    const ABOUT: &str = "Look up an instance's data\n\n\
+        It is matched on the whole certname, or else on its first part if the rest is one of the `domains` of\nancor.yaml. Only a 404 whose\n`missing.kind` is `instance` means that the node is not ancor's.";
+    type Input = (Path<Certname>, Query<Lookup>);
+    type Reply = Json<Object>;
+
+    async fn run(caller: &Caller, (Path(at), Query(lookup)): Self::Input) -> Result<Object> {
+        lookup.node(caller, &at.certname).await?.data(true).map(Object)
+    }
+}
+
+/// Serves [`LookUpData`]. A master calls this for every catalog, so it starts no thread, and answers
+/// from a cache if the master does not ask for `instances`.
+pub async fn serve_data(
+    caller: Caller,
+    Path(at): Path<Certname>,
+    Query(lookup): Query<Lookup>,
+) -> Answer<Response> {
+    match lookup.without.as_deref() {
+        None => {
+            Ok(Json(LookUpData::run(&caller, (Path(at), Query(lookup))).await?).into_response())
+        }
+        Some("instances") => {
+            let node = lookup.find(&caller, &at.certname).await?;
+            let data = query::cached_data(&caller.context, node, lookup.reveals())?;
+            let json = HeaderValue::from_static("application/json");
+            Ok(([(header::CONTENT_TYPE, json)], Bytes::from_owner(data)).into_response())
+        }
+        Some(_) => Err(Problem::malformed("`without` can only be `instances`")),
+    }
+}
+
+pub struct LookUpKey;
+
+impl Operation for LookUpKey {
+    const ROUTE: &str = "GET /v1/hiera/{certname}/{key}";
+    const ABOUT: &str = "Look up one key of an instance's data";
+    type Input = (Path<KeyPath>, Query<Lookup>);
+    type Reply = Json<Value>;
+
+    async fn run(caller: &Caller, (Path(at), Query(lookup)): Self::Input) -> Result<Value> {
+        lookup.node(caller, &at.certname).await?.value(&at.key)
+    }
+}
+
+pub struct Classify;
+
+impl Operation for Classify {
+    const ROUTE: &str = "GET /v1/enc/{certname}";
+    const ABOUT: &str = "Classify a node, as an external node classifier does";
+    type Input = (Path<Certname>, Query<Within>);
+    type Reply = Json<Classification>;
+
+    async fn run(
+        caller: &Caller,
+        (Path(at), Query(within)): Self::Input,
+    ) -> Result<Classification> {
+        let found = caller.node(within.environment.as_deref(), &at.certname, Asker::Master).await;
+        Node::if_ours(found)?.map_or(Ok(Classification::default()), |node| node.classification())
+    }
+}
+
+pub struct ExportHierarchy;
+
+impl Operation for ExportHierarchy {
+    const ROUTE: &str = "GET /v1/environments/{slug}/export";
+    const ABOUT: &str = "Export every instance's published data as a Hiera hierarchy";
+    type Input = (Path<Slug>, (Query<Prefix>, Query<Reveal>));
+    type Reply = Json<Files>;
+
+    async fn run(caller: &Caller, input: Self::Input) -> Result<Files> {
+        let (Path(at), (Query(Prefix { prefix }), Query(Reveal { reveal }))) = input;
+        let (name, prefix) = (caller.existing(&at.slug).await?, prefix.unwrap_or_default());
+        Ok((&query::export(&caller.context, &name, &prefix, reveal).await?).into())
+    }
+}
+
+pub struct ShowInventory;
+
+impl Operation for ShowInventory {
+    const ROUTE: &str = "GET /v1/environments/{slug}/inventory";
+    const ABOUT: &str = "Give every instance's published data as an inventory for Ansible";
+    type Input = (Path<Slug>, Query<Reveal>);
+    type Reply = Json<Object>;
+
+    async fn run(caller: &Caller, (Path(at), Query(secrets)): Self::Input) -> Result<Object> {
+        let name = caller.existing(&at.slug).await?;
+        query::inventory(&caller.context, &name, secrets.reveal).await.map(Object)
+    }
+}

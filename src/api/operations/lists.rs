@@ -1,0 +1,123 @@
+//! Listing the goals, roles, instances and tasks of environments.
+
+use std::rc::Rc;
+
+use ancor_conductor::Result;
+use ancor_conductor::query::{self, GoalRow, InstanceRow, ReadModel, RoleRow};
+use axum::http::Uri;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
+
+use crate::api::{Answer, Caller, Instance, List, Operation, Page, Query, Task, Within, apart};
+
+pub struct ListGoals;
+
+impl Operation for ListGoals {
+    const ROUTE: &str = "GET /v1/goals";
+    const ABOUT: &str = "List goals";
+    type Input = Query<Within>;
+    type Reply = List<GoalRow>;
+
+    async fn run(caller: &Caller, Query(within): Self::Input) -> Result<Vec<GoalRow>> {
+        let read_models = caller.read_models(within.environment.as_deref()).await?;
+        Ok(read_models.iter().flat_map(ReadModel::goals).collect())
+    }
+}
+
+pub struct ListRoles;
+
+impl Operation for ListRoles {
+    const ROUTE: &str = "GET /v1/roles";
+    const ABOUT: &str = "List roles";
+    type Input = Query<Within>;
+    type Reply = List<RoleRow>;
+
+    async fn run(caller: &Caller, Query(within): Self::Input) -> Result<Vec<RoleRow>> {
+        let read_models = caller.read_models(within.environment.as_deref()).await?;
+        Ok(read_models.iter().flat_map(ReadModel::roles).collect())
+    }
+}
+
+pub struct ListTasks;
+
+impl Operation for ListTasks {
+    const ROUTE: &str = "GET /v1/tasks";
+    const ABOUT: &str =
+        "List the steps of each environment's pending plan, or else of its latest change";
+    type Input = Query<Within>;
+    type Reply = List<Task>;
+
+    async fn run(caller: &Caller, Query(within): Self::Input) -> Result<Vec<Task>> {
+        let mut all = Vec::new();
+        for read_model in caller.read_models(within.environment.as_deref()).await? {
+            let tasks = query::list_tasks(&caller.context, &read_model).await?;
+            all.extend(tasks.into_iter().map(|task| Task::of(read_model.name(), task)));
+        }
+        Ok(all)
+    }
+}
+
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Filter {
+    /// Only this role's.
+    pub role: Option<String>,
+    /// `depends_on` leaves that out. With it, the answer grows with importers times members.
+    pub without: Option<String>,
+}
+
+pub struct ListInstances;
+
+impl Operation for ListInstances {
+    const ROUTE: &str = "GET /v1/instances";
+    const ABOUT: &str = "List instances, with the pending plan taken into account";
+    type Input = (Query<Within>, Query<Filter>);
+    type Reply = List<Instance>;
+
+    async fn run(
+        caller: &Caller,
+        (Query(within), Query(filter)): Self::Input,
+    ) -> Result<Vec<Instance>> {
+        let rows = filter.rows(caller, within).await?;
+        Ok(rows.into_iter().map(|row| filter.show(row)).collect())
+    }
+}
+
+/// Serves [`ListInstances`]. `depends_on` is costly, so this works it out only for the requested page.
+pub async fn serve_instances(
+    caller: Caller,
+    Query(within): Query<Within>,
+    Query(filter): Query<Filter>,
+    uri: Uri,
+) -> Answer<Response> {
+    apart(&caller, async move |caller| {
+        Ok(Page::respond(filter.rows(caller, within).await?, &uri, |row| filter.show(row)))
+    })
+    .await?
+}
+
+impl Filter {
+    async fn rows(
+        &self,
+        caller: &Caller,
+        within: Within,
+    ) -> Result<Vec<(InstanceRow, Rc<ReadModel>)>> {
+        let (environment, role) = match &self.role {
+            Some(role) => Some(caller.role(within.environment.as_deref(), role).await?).unzip(),
+            None => (within.environment, None),
+        };
+        let mut all = Vec::new();
+        for read_model in caller.read_models(environment.as_deref()).await?.into_iter().map(Rc::new)
+        {
+            let rows = query::list_instances(&caller.context, &read_model, role.as_deref()).await?;
+            all.extend(rows.into_iter().map(|row| (row, read_model.clone())));
+        }
+        Ok(all)
+    }
+
+    fn show(&self, (row, read_model): (InstanceRow, Rc<ReadModel>)) -> Instance {
+        let with_dependencies = self.without.as_deref() != Some("depends_on");
+        Instance::of(row, with_dependencies.then_some(&read_model))
+    }
+}

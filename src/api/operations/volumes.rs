@@ -1,0 +1,43 @@
+//! Listing and deleting volumes.
+
+use ancor_conductor::query::{ReadModel, VolumeRow};
+use ancor_conductor::{Result, change};
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
+
+use crate::api::{Caller, Json, List, Operation, Path, Query, Within};
+
+pub struct ListVolumes;
+
+impl Operation for ListVolumes {
+    const ROUTE: &str = "GET /v1/volumes";
+    const ABOUT: &str = "List volumes";
+    type Input = Query<Within>;
+    type Reply = List<VolumeRow>;
+
+    async fn run(caller: &Caller, Query(within): Self::Input) -> Result<Vec<VolumeRow>> {
+        let read_models = caller.read_models(within.environment.as_deref()).await?;
+        Ok(read_models.iter().flat_map(ReadModel::volumes).collect())
+    }
+}
+
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct VolumePath {
+    /// An environment's name or id
+    pub slug: String,
+    pub name: String,
+}
+
+pub struct PurgeVolume;
+
+impl Operation for PurgeVolume {
+    const ROUTE: &str = "DELETE /v1/environments/{slug}/volumes/{name}";
+    const ABOUT: &str = "Delete a volume that no instance has, and its data";
+    type Input = Path<VolumePath>;
+    type Reply = Json<VolumeRow>;
+
+    async fn run(caller: &Caller, Path(at): Self::Input) -> Result<VolumeRow> {
+        change::purge_volume(&caller.context, &caller.existing(&at.slug).await?, &at.name).await
+    }
+}

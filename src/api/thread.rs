@@ -1,0 +1,26 @@
+//! Running work on a thread of its own, so that planning delays no Hiera lookup, and a client that
+//! disconnects does not cancel the work.
+
+use ancor_conductor::Result;
+use tokio::task::JoinHandle;
+
+use super::{Answer, Problem};
+
+/// The stack size of a main thread, so that a server can plan whatever a terminal can.
+pub const STACK: usize = 8 << 20;
+
+/// Runs `work` on a clone of `shared`, and waits for the result.
+pub async fn apart<S: Clone + Send + 'static, T: Send + 'static>(
+    shared: &S,
+    work: impl AsyncFnOnce(&S) -> Result<T> + Send + 'static,
+) -> Answer<T> {
+    Ok(spawn_apart(shared, work).await.map_err(Problem::internal)??)
+}
+
+pub fn spawn_apart<S: Clone + Send + 'static, T: Send + 'static>(
+    shared: &S,
+    work: impl AsyncFnOnce(&S) -> T + Send + 'static,
+) -> JoinHandle<T> {
+    let shared = shared.clone();
+    tokio::task::spawn_blocking(move || tokio::runtime::Handle::current().block_on(work(&shared)))
+}

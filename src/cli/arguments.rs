@@ -1,0 +1,194 @@
+//! The commands and their options. The doc comments here are the text of `--help`.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+use super::debug::DebugCommand;
+use super::environment::EnvironmentCommand;
+use super::graph::Shown;
+use super::instance::InstanceCommand;
+use super::options::{
+    CommitArguments, Confirm, Global, Hierarchy, PlanArguments, Reveal, RunOptions, SpecOptions,
+    ValueOptions,
+};
+use super::spec::Format;
+use super::state::StateCommand;
+use super::template::TemplateCommand;
+use super::token::TokenCommand;
+use super::volume::VolumeCommand;
+use crate::api::operations::graph::PictureFormat;
+use crate::server::ServeOptions;
+
+/// Compiles a requirement model into a running system, and changes it without dropping a request.
+///
+/// State lives in ANCOR_HOME (default ~/.ancor), or in the MongoDB that ANCOR_STORE or ancor.yaml names.
+#[derive(Parser)]
+#[command(version)]
+pub struct Arguments {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Write an example to edit, or the module for a Puppet master
+    #[command(allow_missing_positional = true)]
+    Init {
+        /// quickstart, blog, ecommerce, etcd, postgresql, prometheus, race or puppet-module
+        #[arg(default_value = "quickstart")]
+        example: String,
+        dir: PathBuf,
+    },
+    /// Type-check and lint specs
+    Check {
+        #[arg(required = true, value_name = "SPEC")]
+        specs: Vec<PathBuf>,
+        #[arg(long, value_enum, default_value_t = Format::Text)]
+        format: Format,
+        #[command(flatten)]
+        values: ValueOptions,
+    },
+    /// Write a spec's Hiera data and model, with no state
+    Compile {
+        spec: PathBuf,
+        #[command(flatten)]
+        out: Hierarchy,
+        #[command(flatten)]
+        values: ValueOptions,
+    },
+    /// Print the plan from a deployed OLD to NEW, with no state
+    Diff {
+        old: PathBuf,
+        new: PathBuf,
+        #[command(flatten)]
+        values: ValueOptions,
+    },
+    /// Draw the roles, the instances or the plan, of a spec or else of the environment
+    Graph {
+        spec: Option<PathBuf>,
+        #[arg(long, value_enum, default_value_t = PictureFormat::Svg)]
+        format: PictureFormat,
+        /// Default: a spec's roles; an environment's pending plan, or else its instances
+        #[arg(long, value_enum)]
+        show: Option<Shown>,
+        #[command(flatten)]
+        values: ValueOptions,
+    },
+    /// Show and store the change that a spec calls for. Short for `environment plan`
+    Plan(PlanArguments),
+    /// Run the pending plan, or go on with an unfinished change. Short for `environment commit`
+    Commit(CommitArguments),
+    /// Plan a spec, confirm, commit, and print the public endpoints
+    Up {
+        #[command(flatten)]
+        spec: SpecOptions,
+        #[command(flatten)]
+        confirm: Confirm,
+        #[command(flatten)]
+        run: RunOptions,
+    },
+    /// Remove the environment and all that runs in it. Its volumes are kept
+    Down {
+        #[command(flatten)]
+        confirm: Confirm,
+        #[command(flatten)]
+        run: RunOptions,
+    },
+    /// Run the ready checks now. Exits with 3 unless every instance is healthy
+    Status,
+    /// Plan, commit and manage environments
+    #[command(subcommand)]
+    Environment(EnvironmentCommand),
+    /// List goals
+    #[command(subcommand)]
+    Goal(ListCommand),
+    /// List and scale roles
+    #[command(subcommand)]
+    Role(RoleCommand),
+    /// List, add, remove, replace and look inside instances
+    #[command(subcommand)]
+    Instance(InstanceCommand),
+    /// List the steps of the pending plan, or of the latest change
+    #[command(subcommand)]
+    Task(ListCommand),
+    /// Print an instance's data, or one key of it, as JSON
+    Hiera {
+        name: String,
+        /// Dots lead into mappings, as in exports.http.port
+        key: Option<String>,
+        #[command(flatten)]
+        secrets: Reveal,
+    },
+    /// Print the environment as an inventory for Ansible. Here --host names an instance
+    Inventory {
+        /// Every group and host. This is the default
+        #[arg(long, conflicts_with = "host")]
+        list: bool,
+        #[command(flatten)]
+        secrets: Reveal,
+    },
+    /// List volumes, and delete those that no instance has
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+    /// Classify a node for a Puppet master. Without -e, it looks in every environment
+    Enc { certname: String },
+    /// Step through a change, replay one, or search for the orders in which it fails
+    #[command(subcommand)]
+    Debug(DebugCommand),
+    /// Offer specs as templates, and ask for environments from them
+    #[command(subcommand)]
+    Template(TemplateCommand),
+    /// Serve the dashboard, the API and Hiera data, and supervise every environment
+    Serve(ServeOptions),
+    /// Make, list and revoke the API's tokens
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// Back all the state up, or move it between stores
+    #[command(subcommand)]
+    State(StateCommand),
+    /// Check this machine, the sites and the environments
+    Doctor,
+    /// Print the JSON Schema of ARML, for editors
+    Schema,
+    /// Print the script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Man {
+        /// Write it into this folder, with a page for each command
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
+    /// Print the version
+    Version,
+    /// Serve one public address of a `local` site. ancor runs this itself
+    #[command(hide = true)]
+    Relay { orders: PathBuf },
+}
+
+#[derive(Subcommand)]
+pub enum ListCommand {
+    /// List them, with the pending plan taken into account
+    List,
+}
+
+#[derive(Subcommand)]
+pub enum RoleCommand {
+    /// List roles, with the pending plan taken into account
+    List,
+    /// List the supervisor's last samples of a role, averaged over its instances
+    Metrics { role: String },
+    /// Set a role's count, which then survives new plans
+    Scale {
+        role: String,
+        #[arg(required_unless_present = "reset", value_name = "N")]
+        count: Option<u32>,
+        /// Let the count follow `min` again
+        #[arg(long, conflicts_with = "count")]
+        reset: bool,
+        #[command(flatten)]
+        run: RunOptions,
+    },
+}

@@ -1,0 +1,26 @@
+//! Where the operations of a command run: in this process, or on a server. Commands cannot tell
+//! which, so they print the same for both.
+
+mod change;
+mod client;
+mod streams;
+
+use ancor_conductor::Result;
+
+use crate::api::{Caller, Operation, ValueOf};
+pub use change::Staged;
+pub use client::Client;
+
+pub enum Backend {
+    Local(Caller),
+    Remote(Client),
+}
+
+impl Backend {
+    pub async fn call<O: Operation>(&self, input: O::Input) -> Result<ValueOf<O>> {
+        match self {
+            Self::Local(caller) => O::run(caller, input).await,
+            Self::Remote(client) => client.call::<O>(input).await,
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Reading an instance's log, and running a command on an instance.
+
+use ancor_conductor::runtime::access;
+use ancor_conductor::{Error, Result};
+use ancor_sites::transport::Streams;
+use futures_util::{StreamExt, stream};
+use reqwest::{Method, header};
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::ReaderStream;
+
+use super::Backend;
+use crate::api::{Exec, Output};
+
+impl Backend {
+    pub async fn logs(
+        &self,
+        name: &str,
+        instance: &str,
+        lines: Option<usize>,
+        follow: bool,
+        streams: Streams<'_>,
+    ) -> Result<i32> {
+        match self {
+            Self::Local(caller) => {
+                let lifecycle = access::reach_log(&caller.context, name, instance).await?;
+                lifecycle
+                    .log(lines, follow, &access::secrets_of(&caller.context, name), streams)
+                    .await
+            }
+            Self::Remote(client) => {
+                let request =
+                    client.get(&["instances", instance, "logs"])?.query(&[("environment", name)]);
+                let mut response = client
+                    .send(request.query(&[("lines", lines)]).query(&[("follow", follow)]))
+                    .await?;
+                while let Some(chunk) =
+                    response.chunk().await.map_err(|error| client.lost(&error))?
+                {
+                    show(streams.output, &chunk).await?;
+                }
+                Ok(0)
+            }
+        }
+    }
+
+    /// The command reads the standard input of this process.
+    pub async fn exec(
+        &self,
+        name: &str,
+        instance: &str,
+        command: &[String],
+        streams: Streams<'_>,
+    ) -> Result<i32> {
+        match self {
+            Self::Local(caller) => {
+                let command: Vec<_> = command.iter().map(String::as_str).collect();
+                let streams = Streams {
+                    input: &mut tokio::io::stdin(),
+                    output: streams.output,
+                    errors: streams.errors,
+                };
+                access::reach(&caller.context, name, instance).await?.exec(&command, streams).await
+            }
+            Self::Remote(client) => {
+                let head = serde_json::json!(Exec { command: command.into() }).to_string();
+                let body =
+                    stream::iter([Ok(head.into())]).chain(ReaderStream::new(tokio::io::stdin()));
+                let request = client
+                    .request(Method::POST, &["instances", instance, "exec"])?
+                    .query(&[("environment", name)])
+                    .header(header::CONTENT_TYPE, "application/octet-stream")
+                    .body(reqwest::Body::wrap_stream(body));
+                let mut events = client.events(request).await?;
+                loop {
+                    match events.next().await? {
+                        Output::Stdout { bytes } => show(streams.output, &bytes.0).await?,
+                        Output::Stderr { bytes } => show(streams.errors, &bytes.0).await?,
+                        Output::Exit { status } => return Ok(status),
+                        Output::Error { problem } => return Err(problem.into()),
+                    }
+                }
+            }
+        }
+    }
+}
+
+async fn show(output: &mut (dyn tokio::io::AsyncWrite + Send + Unpin), bytes: &[u8]) -> Result<()> {
+    output
+        .write_all(bytes)
+        .await
+        .and(output.flush().await)
+        .map_err(Error::io("write to", "the output"))
+}

@@ -1,0 +1,167 @@
+//! What the console prints: text, or a line of JSON for each answer.
+
+use ancor_compiler::plan::StepId;
+use ancor_conductor::Result;
+use ancor_conductor::event::StepFailure;
+use ancor_conductor::executor::{Position, Status};
+use ancor_conductor::query::value_at;
+use ancor_conductor::state::trace::Label;
+use ancor_sites::transport::Streams;
+use serde_json::{Value, json};
+
+use super::order::{Breakpoint, HELP, Question};
+use crate::cli::output::{self, rows, say};
+use crate::text::{counted, joined, or_dash, word};
+
+/// At a stop. `steps` lists them all.
+const SHOWN_STEPS: usize = 12;
+const LOG_LINES: usize = 40;
+
+#[derive(Clone, Copy)]
+pub struct Answers {
+    pub json: bool,
+}
+
+impl Answers {
+    pub fn stopped(
+        self,
+        position: &Position,
+        macrostep: usize,
+        why: &str,
+        failures: &[StepFailure],
+    ) {
+        let (enabled, running): (Vec<_>, Vec<_>) =
+            (position.schedule.enabled().collect(), position.running().collect());
+        if self.json {
+            let steps = |ids: &[StepId]| Value::from_iter(ids.iter().map(|&id| step(position, id)));
+            let why = Some(why).filter(|it| !it.is_empty());
+            return say(json!({
+                "macrostep": macrostep, "why": why, "enabled": steps(&enabled), "sleeping": steps(&running), "failures": failures,
+            }));
+        }
+        for failure in failures {
+            output::tell(failure);
+            output::quote(&failure.output);
+        }
+        let place = if macrostep == 0 {
+            "At the start".into()
+        } else {
+            format!("After macrostep {macrostep}")
+        };
+        say(format_args!("{place}{}{why}.", if why.is_empty() { "" } else { ": " }));
+        for (state, id) in running
+            .iter()
+            .map(|it| ("sleeping", it))
+            .chain(enabled.iter().take(SHOWN_STEPS).map(|it| ("enabled", it)))
+        {
+            say(format_args!("  {state:8} {id:>3}  {}", position.labels[*id]));
+        }
+        if enabled.len() > SHOWN_STEPS {
+            say(format_args!(
+                "  and {} that `steps` lists",
+                counted(enabled.len() - SHOWN_STEPS, "other")
+            ));
+        } else if enabled.is_empty() && running.is_empty() {
+            say("  No step can run. `continue` plans again where a commit would, or else ends.");
+        } else if macrostep == 0 {
+            say("`help` lists the commands.");
+        }
+    }
+
+    pub fn breakpoints(self, all: &[Option<Breakpoint>]) {
+        let set = all.iter().zip(1..).filter_map(|(it, number)| {
+            Some(json!({ "number": number, "at": it.as_ref()?.to_string() }))
+        });
+        self.table("breakpoints", set.collect(), ["number", "at"]);
+    }
+
+    pub async fn answer(self, question: Question, position: &Position<'_>) -> Result<()> {
+        match question {
+            Question::Help => {
+                let lines = HELP.map(|(name, usage, does)| json!({ "command": format!("{name} {usage}"), "does": does }));
+                self.table("help", lines.into(), ["command", "does"]);
+            }
+            Question::Steps => {
+                let left = (0..position.labels.len()).filter(|&id| {
+                    position.has_effect(id) && position.status(id) != Status::Succeeded
+                });
+                let steps = left.map(|id| step(position, id)).collect();
+                self.table(
+                    "steps",
+                    steps,
+                    ["id", "state", "kind", "subject", "instance", "waits_for"],
+                );
+            }
+            Question::Instances => {
+                let instances = position.environment.model.by_role().into_values().flatten().map(|it| {
+                    let (own, generation) = (&it.placement, it.published.as_ref().map(|it| it.generation));
+                    json!({
+                        "subject": Label::slot(it), "name": own.name, "role": own.role, "ip_address": own.address,
+                        "stage": it.stage(), "phase": it.phase, "generation": generation, "error": it.error,
+                    })
+                });
+                let columns =
+                    ["subject", "name", "ip_address", "stage", "phase", "generation", "error"];
+                self.table("instances", instances.collect(), columns);
+            }
+            Question::Data(name, key) => {
+                let data = position.data(position.instance(&name)?)?;
+                let value = key.map_or(Ok(&data), |key| value_at(&data, &key))?;
+                if self.json { say(json!({ "data": value })) } else { output::json(value) }
+            }
+            Question::Logs(name) => self.look_inside(position, &name, None).await?,
+            Question::Exec(name, line) => self.look_inside(position, &name, Some(&line)).await?,
+        }
+        Ok(())
+    }
+
+    async fn look_inside(
+        self,
+        position: &Position<'_>,
+        name: &str,
+        line: Option<&str>,
+    ) -> Result<()> {
+        let (lifecycle, redactor) = position.reach(position.instance(name)?)?;
+        let (mut printed, mut errors) = (Vec::new(), Vec::new());
+        let streams =
+            Streams { input: &mut tokio::io::empty(), output: &mut printed, errors: &mut errors };
+        let status = match line {
+            Some(line) => lifecycle.exec(&["sh", "-c", line], streams).await?,
+            None => lifecycle.log(Some(LOG_LINES), false, redactor, streams).await?,
+        };
+        let text = String::from_utf8_lossy(&[printed, errors].concat()).into_owned();
+        match status {
+            _ if self.json => say(json!({ "output": text, "status": status })),
+            0 => say(text.trim_end()),
+            _ => say(format_args!("{text}(exit status {status})")),
+        }
+        Ok(())
+    }
+
+    fn table<const N: usize>(self, name: &str, items: Vec<Value>, columns: [&str; N]) {
+        if self.json {
+            return say(json!({ name: items }));
+        }
+        let cell = |value: &Value| match value {
+            Value::String(_) => word(value),
+            Value::Array(items) => joined(items),
+            other => or_dash(Some(other).filter(|it| !it.is_null())),
+        };
+        let header = columns.map(|it| it.replace('_', " ").to_uppercase());
+        rows(false, &items, header.each_ref().map(String::as_str), |it| {
+            columns.map(|key| cell(&it[key]))
+        });
+    }
+}
+
+fn step(position: &Position, id: StepId) -> Value {
+    let state = match position.status(id) {
+        Status::Waiting(0) => "enabled",
+        Status::Waiting(_) => "waiting",
+        Status::Running => "sleeping",
+        Status::Succeeded => "done",
+        Status::Failed => "failed",
+    };
+    let Label { kind, subject, instance } = &position.labels[id];
+    json!({ "id": id, "state": state, "kind": kind, "subject": subject, "instance": instance, "waits_for": position.awaited_by(id) })
+}

@@ -1,0 +1,77 @@
+//! Where commands come from.
+
+use std::collections::VecDeque;
+use std::io::{IsTerminal, Write};
+use std::path::Path;
+
+use ancor_compiler::yaml;
+use ancor_conductor::{Error, Result};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin};
+use tokio::sync::watch;
+
+use crate::cli::output;
+
+const PROMPT: &str = "(ancor) ";
+
+pub struct Input {
+    source: Source,
+    line: usize,
+    halt: watch::Receiver<bool>,
+}
+
+enum Source {
+    Terminal(Lines<BufReader<Stdin>>),
+    Pipe(Lines<BufReader<Stdin>>),
+    File(String, VecDeque<String>),
+}
+
+impl Input {
+    pub fn new(script: Option<&Path>, halt: watch::Receiver<bool>) -> Result<Self> {
+        let lines = || BufReader::new(tokio::io::stdin()).lines();
+        let source = match script.filter(|it| *it != Path::new("-")) {
+            Some(path) => {
+                let (name, bytes) =
+                    (path.to_string_lossy(), std::fs::read(path).map_err(Error::io("read", path))?);
+                let lines = yaml::decode(&name, &bytes)?.text().lines().map(Into::into).collect();
+                Source::File(name.into(), lines)
+            }
+            None if std::io::stdin().is_terminal() => Source::Terminal(lines()),
+            None => Source::Pipe(lines()),
+        };
+        Ok(Self { source, line: 0, halt })
+    }
+
+    /// `None` at the end, and after Ctrl-C.
+    pub async fn next(&mut self) -> Result<Option<String>> {
+        self.line += 1;
+        let is_typed = matches!(self.source, Source::Terminal(_));
+        if is_typed {
+            let _ = write!(std::io::stderr(), "{PROMPT}");
+        }
+        let reading = async {
+            match &mut self.source {
+                Source::Terminal(lines) | Source::Pipe(lines) => lines.next_line().await,
+                Source::File(_, lines) => Ok(lines.pop_front()),
+            }
+        };
+        let line = tokio::select! {
+            biased;
+            Ok(_) = self.halt.wait_for(|halt| *halt) => None,
+            line = reading => line.map_err(Error::io("read", "the commands"))?,
+        };
+        let line = line.map(|it| it.trim_start_matches('\u{feff}').trim().to_owned());
+        if let Some(line) = line.as_ref().filter(|it| !is_typed && !it.is_empty()) {
+            output::tell(format_args!("{PROMPT}{line}"));
+        }
+        Ok(line)
+    }
+
+    /// Of the last command, unless a person has typed that and can try again.
+    pub fn place(&self) -> Option<String> {
+        match &self.source {
+            Source::Terminal(_) => None,
+            Source::Pipe(_) => Some(format!("line {}", self.line)),
+            Source::File(name, _) => Some(format!("{name}:{}", self.line)),
+        }
+    }
+}

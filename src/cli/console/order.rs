@@ -1,0 +1,204 @@
+//! What can be typed.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::name::InstanceId;
+use ancor_compiler::plan::StepId;
+use ancor_compiler::system::Phase;
+use ancor_conductor::executor::{Position, Status};
+use ancor_conductor::state::trace::Label;
+use ancor_conductor::{Error, Result};
+
+use crate::text::joined;
+
+/// Each command, its arguments, and what it does.
+pub const HELP: [(&str, &str, &str); 14] = [
+    ("step", "[N]", "Run every enabled step to its end, N times. Also `s`"),
+    ("continue", "", "Go on until a breakpoint, a failure or the end. Also `c`"),
+    ("run", "STEP...", "Run only these: numbers from `steps`, or words as for `break`"),
+    ("fail", "STEP", "Fail an enabled step, without running it"),
+    ("kill", "INSTANCE", "Destroy its machine, and tell the model nothing"),
+    ("break", "[WORD...]", "Stop before steps with this role, instance and kind. Alone, list them"),
+    ("delete", "N", "Drop a breakpoint"),
+    ("steps", "", "List the steps that are enabled, running, failed or waiting, and on what"),
+    ("instances", "", "List every instance's stage"),
+    ("data", "INSTANCE [KEY]", "Print what it has been given. Dots lead into mappings"),
+    ("logs", "INSTANCE", "Print the end of its log"),
+    ("exec", "INSTANCE LINE", "Run a shell line on it"),
+    ("help", "", "Print this"),
+    ("quit", "", "Leave. So does the end of the input"),
+];
+
+pub enum Order {
+    Nothing,
+    Step(usize),
+    Continue,
+    Run(Vec<StepId>),
+    Fail(StepId),
+    Kill(InstanceId),
+    Break(Breakpoint),
+    Breakpoints,
+    Delete(usize),
+    Ask(Question),
+    Quit,
+}
+
+pub enum Question {
+    Steps,
+    Instances,
+    Data(String, Option<String>),
+    Logs(String),
+    Exec(String, String),
+    Help,
+}
+
+/// Words, each of which a step must have as its role, its instance or its kind. `role=`, `instance=`
+/// or `kind=` before one says which.
+pub struct Breakpoint(Vec<String>);
+
+impl Order {
+    pub fn parse(line: &str, position: &Position) -> Result<Self> {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let number = |word: &str| {
+            word.parse()
+                .map_err(|_| Error::Malformed(format!("`{word}` is not a whole number").into()))
+        };
+        Ok(match words[..] {
+            [] => Self::Nothing,
+            [first, ..] if first.starts_with('#') => Self::Nothing,
+            ["step" | "s"] => Self::Step(1),
+            ["step" | "s", count] => Self::Step(number(count)?),
+            ["continue" | "c"] => Self::Continue,
+            ["run", _, ..] => Self::Run(enabled(&words[1..], position)?),
+            ["fail", _, ..] => match enabled(&words[1..], position)?[..] {
+                [id] => Self::Fail(id),
+                ref ids => {
+                    return Err(Error::Refused(
+                        format!("that means the steps {}; name one", joined(ids)).into(),
+                    ));
+                }
+            },
+            ["kill", name] => Self::Kill(victim(name, position)?),
+            ["break" | "b"] => Self::Breakpoints,
+            ["break" | "b", ..] => Self::Break(Breakpoint::parse(&words[1..], position)?),
+            ["delete", which] => Self::Delete(number(which)?),
+            ["steps"] => Self::Ask(Question::Steps),
+            ["instances"] => Self::Ask(Question::Instances),
+            ["data", name] => Self::Ask(Question::Data(name.into(), None)),
+            ["data", name, key] => Self::Ask(Question::Data(name.into(), Some(key.into()))),
+            ["logs", name] => Self::Ask(Question::Logs(name.into())),
+            ["exec", name, _, ..] => {
+                let rest =
+                    line.trim_start()["exec".len()..].trim_start()[name.len()..].trim_start();
+                Self::Ask(Question::Exec(name.into(), rest.into()))
+            }
+            ["help" | "?"] => Self::Ask(Question::Help),
+            ["quit" | "q" | "exit"] => Self::Quit,
+            [first, ..] => {
+                return Err(match HELP.iter().find(|it| it.0 == first) {
+                    Some((name, usage, _)) => Error::Malformed(
+                        format!("write `{}`", format!("{name} {usage}").trim_end()).into(),
+                    ),
+                    None => Error::NotFound {
+                        kind: "command",
+                        name: first.into(),
+                        help: suggest(first, HELP.map(|it| it.0)),
+                    },
+                });
+            }
+        })
+    }
+}
+
+fn enabled(words: &[&str], position: &Position) -> Result<Vec<StepId>> {
+    let count = position.labels.len();
+    let (is_numbered, meant): (_, BTreeSet<StepId>) =
+        match words.iter().map(|it| it.parse()).collect() {
+            Ok(numbers) => (true, numbers),
+            Err(_) => {
+                let pattern = Breakpoint::parse(words, position)?;
+                (false, (0..count).filter(|&id| pattern.matches(&position.labels[id])).collect())
+            }
+        };
+    let is_enabled = |&id: &StepId| id < count && position.status(id) == Status::Waiting(0);
+    let chosen: Vec<_> = meant.iter().copied().filter(is_enabled).collect();
+    if !chosen.is_empty() && (!is_numbered || chosen.len() == meant.len()) {
+        return Ok(chosen);
+    }
+    let is_waiting = |id: StepId| id < count && matches!(position.status(id), Status::Waiting(1..));
+    Err(Error::Refused(match meant.into_iter().find(|&id| is_waiting(id)) {
+        Some(id) => {
+            let awaited = position
+                .awaited_by(id)
+                .into_iter()
+                .map(|it| format!("{it} ({})", position.labels[it]));
+            format!("step {id} ({}) is waiting for {}", position.labels[id], joined(awaited)).into()
+        }
+        None => format!("no enabled step is `{}`; `steps` lists them", words.join(" ")).into(),
+    }))
+}
+
+fn victim(name: &str, position: &Position) -> Result<InstanceId> {
+    let (instance, model) = (position.instance(name)?, &position.environment.model);
+    let has_only_copy =
+        model.build_of(instance).options.stateful && instance.placement.volumes.is_empty();
+    let why = match instance.phase {
+        _ if instance.placement.site.is_external() => "is external, so ancor does not touch it",
+        Phase::Planned => "has no machine yet",
+        _ if has_only_copy && instance.has_served => {
+            "is stateful and has no volume, so its data would be lost. To end only its service, use `exec`"
+        }
+        _ => return Ok(instance.placement.id.clone()),
+    };
+    Err(Error::Refused(format!("{name} {why}").into()))
+}
+
+impl Breakpoint {
+    fn parse(words: &[&str], position: &Position) -> Result<Self> {
+        let steps = || {
+            position.labels.iter().zip(0..).filter(|it| position.has_effect(it.1)).map(|it| it.0)
+        };
+        let breakpoint = Self(words.iter().map(|&it| it.into()).collect());
+        match words.iter().find(|word| !steps().any(|it| has(it, word))) {
+            Some(word) => {
+                let known: BTreeSet<_> = steps().flat_map(names).map(|it| it.1).collect();
+                let help = suggest(word.rsplit('=').next().unwrap_or(word), known);
+                Err(Error::NotFound {
+                    kind: "step in this plan with",
+                    name: word.to_string(),
+                    help,
+                })
+            }
+            None if steps().any(|it| breakpoint.matches(it)) => Ok(breakpoint),
+            None => Err(Error::Refused(
+                format!("no one step has all of `{breakpoint}`. Give each its own command").into(),
+            )),
+        }
+    }
+
+    pub fn matches(&self, step: &Label) -> bool {
+        self.0.iter().all(|word| has(step, word))
+    }
+}
+
+fn has(step: &Label, word: &str) -> bool {
+    let (key, value) = word.split_once('=').map_or((None, word), |it| (Some(it.0), it.1));
+    names(step).any(|it| it.1 == value && key.is_none_or(|key| key == it.0))
+}
+
+fn names(step: &Label) -> impl Iterator<Item = (&'static str, &str)> {
+    let role = step.subject.split('/').next().unwrap_or_default();
+    let instance = step
+        .instance
+        .iter()
+        .flat_map(|name| [("instance", name.as_str()), ("instance", &step.subject)]);
+    [("kind", step.kind.as_str()), ("role", role)].into_iter().chain(instance)
+}
+
+impl fmt::Display for Breakpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.join(" "))
+    }
+}

@@ -1,0 +1,411 @@
+//! `ancor debug`.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ancor_compiler::arml::Values;
+use ancor_conductor::change::Request;
+use ancor_conductor::debugger::{Exploration, Lab, Live, Planted, Replay, Script, Simulation};
+use ancor_conductor::event::Event;
+use ancor_conductor::executor::{Controls, StepController};
+use ancor_conductor::source::SpecFile;
+use ancor_conductor::state::trace::{Trace, TracedIntent};
+use ancor_conductor::stateless::Stateless;
+use ancor_conductor::{Error, Result};
+use ancor_sites::files;
+use clap::{Args, Subcommand};
+use serde_json::json;
+use tokio::sync::watch;
+
+use super::console::Console;
+use super::interrupt::{self, Work};
+use super::options::{Global, RunOptions, ValueOptions};
+use super::output::{self, rows};
+use super::progress::Progress;
+use super::session::{Cli, Status, done, relay_command, settings};
+use super::{bundled, inspect, plan_text};
+use crate::api::operations::environments::ShowEnvironment;
+use crate::api::operations::traces::{ListTraces, ShowTrace, Which};
+use crate::api::{ChangeRequest, Query};
+use crate::text::{counted, joined, or_dash};
+
+#[derive(Subcommand)]
+pub enum DebugCommand {
+    /// Run the pending plan, or an unfinished change, one macrostep at a time
+    Step {
+        /// Read commands from this file, and not from standard input
+        #[arg(long, value_name = "FILE")]
+        script: Option<PathBuf>,
+        #[command(flatten)]
+        run: RunOptions,
+    },
+    /// List the changes whose traces are kept
+    Traces,
+    /// Print the trace of the last change, or of a revision
+    Trace {
+        revision: Option<u64>,
+        /// Write it to this file
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
+    /// Draw a trace as SVG
+    Timeline {
+        /// A file, or a revision of the environment. Default: its last change
+        trace: Option<PathBuf>,
+    },
+    /// Force a trace's order on a scratch environment. Exits with 3 if something goes wrong
+    Replay(ReplayOptions),
+    /// Try the orders of a deployment or a change, with faults. Exits with 3 if one goes wrong
+    Explore(ExploreOptions),
+}
+
+#[derive(Args)]
+pub struct ReplayOptions {
+    /// A file, or a revision of the environment
+    pub trace: PathBuf,
+    /// Stop after this macrostep, and take commands as `debug step` does
+    #[arg(long, value_name = "MACROSTEP")]
+    pub until: Option<usize>,
+    /// Read those commands from this file
+    #[arg(long, value_name = "FILE")]
+    pub script: Option<PathBuf>,
+    /// Run this in place of the trace's own spec
+    #[arg(long)]
+    pub spec: Option<PathBuf>,
+    #[command(flatten)]
+    pub scratch: ScratchOptions,
+    #[command(flatten)]
+    pub values: ValueOptions,
+}
+
+#[derive(Args)]
+pub struct ExploreOptions {
+    pub spec: PathBuf,
+    /// Explore the change from a deployed SPEC to this one
+    #[arg(long, value_name = "SPEC")]
+    pub to: Option<PathBuf>,
+    /// The most faults in one run [default: 1, or with --live 0]
+    #[arg(long, value_name = "N")]
+    pub faults: Option<usize>,
+    /// Run the real hooks in scratch environments, and not a simulation
+    #[arg(long)]
+    pub live: bool,
+    /// Where to write the shortest failing trace [default: the spec's name with .trace.json, here]
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Begin no run after this long
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration)]
+    pub time: Duration,
+    /// The most live runs [default: 32]
+    #[arg(long, value_name = "N", requires = "live")]
+    pub runs: Option<usize>,
+    /// How many live runs to have at once [default: the number of cores, from 2 to 8]
+    #[arg(long, value_name = "N", requires = "live")]
+    pub jobs: Option<NonZeroUsize>,
+    /// Simulate equivalent orders too, which only a small plan allows
+    #[arg(long, conflicts_with_all = ["live", "site"])]
+    pub unreduced: bool,
+    #[command(flatten)]
+    pub scratch: ScratchOptions,
+    #[command(flatten)]
+    pub values: ValueOptions,
+}
+
+#[derive(Args)]
+pub struct ScratchOptions {
+    /// The `local` or `docker` site whose settings scratch environments get
+    #[arg(long)]
+    pub site: Option<String>,
+    /// Let scratch instances have the real members of `external` roles in their data
+    #[arg(long)]
+    pub allow_external: bool,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    ancor_compiler::yaml::duration::parse(text).ok_or("write it like 90s, 10m or 1h30m")
+}
+
+const LIVE_RUNS: usize = 32;
+
+pub async fn run(command: DebugCommand, global: &Global) -> Result<Status> {
+    match command {
+        DebugCommand::Step { script, run } => step(script.as_deref(), &run, global).await,
+        DebugCommand::Traces => list(Cli::open(global).await?).await,
+        DebugCommand::Trace { revision, out } => {
+            let cli = Cli::open(global).await?;
+            let trace = cli.call::<ShowTrace>((cli.slug(), Query(Which { revision }))).await?;
+            let Some(path) = out else {
+                return done(false, json!(null), trace.to_text().trim_end().into());
+            };
+            write(&path, &trace)?;
+            let (revision, macrosteps) = (trace.head.revision, trace.macrosteps());
+            let text = format!(
+                "Wrote the trace of revision {revision}, with {}, to {}",
+                counted(macrosteps, "macrostep"),
+                path.display()
+            );
+            done(
+                global.json,
+                json!({ "trace": path, "revision": revision, "macrosteps": macrosteps }),
+                text,
+            )
+        }
+        DebugCommand::Timeline { trace } => {
+            let svg = read(trace.as_deref(), global).await?.timeline();
+            done(global.json, json!({ "format": "svg", "graph": svg }), svg.clone())
+        }
+        DebugCommand::Replay(options) => replay(&options, global).await,
+        DebugCommand::Explore(options) => explore(&options, global).await,
+    }
+}
+
+async fn list(cli: Cli) -> Result<Status> {
+    let heads = cli.call::<ListTraces>(cli.slug()).await?;
+    rows(cli.json, &heads, ["REVISION", "BEGAN", "CHANGE", "SPEC"], |it| {
+        let aim = match &it.aim {
+            TracedIntent::Spec => "spec".into(),
+            TracedIntent::Scale { role, .. } => format!("scale {role}"),
+            TracedIntent::Remove { instance } => format!("remove {instance}"),
+            TracedIntent::Replace { instances } => format!("replace {}", joined(instances)),
+            TracedIntent::Rotate { instances } => format!("rotate {}", joined(instances)),
+            TracedIntent::Repair { instances } => format!("repair {}", joined(instances.keys())),
+            TracedIntent::Teardown => "teardown".into(),
+        };
+        [
+            it.revision.to_string(),
+            format!("{:.0}", it.began_at),
+            aim,
+            or_dash(it.to.as_ref().map(|it| &it.name)),
+        ]
+    });
+    Ok(0)
+}
+
+/// From a file, or else from the environment.
+async fn read(name: Option<&Path>, global: &Global) -> Result<Trace> {
+    let revision = name.filter(|it| !it.exists()).and_then(|it| it.to_str()?.parse().ok());
+    if let Some(path) = name.filter(|_| revision.is_none()) {
+        let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
+        return Trace::from_bytes(&path.to_string_lossy(), &bytes);
+    }
+    let cli = Cli::open(global).await?;
+    cli.call::<ShowTrace>((cli.slug(), Query(Which { revision }))).await
+}
+
+/// It holds the spec's files and its parameters.
+fn write(path: &Path, trace: &Trace) -> Result<()> {
+    Ok(files::replace(path, trace.to_text().as_bytes(), 0o600)?)
+}
+
+async fn step(script: Option<&Path>, options: &RunOptions, global: &Global) -> Result<Status> {
+    if global.server().is_some() {
+        return Err(Error::Refused(
+            "`debug step` runs the change itself, so it needs the store. Run it where that is, without --server".into(),
+        ));
+    }
+    let (cli, progress) = (Cli::open(global).await?, Progress::plain());
+    if options.plan.dry_run {
+        return cli.change(Request::Commit, None, options).await;
+    }
+    let (parallelism, retries) = (options.parallelism.map(usize::from), options.retries);
+    let work = async |halt: watch::Receiver<bool>| {
+        let console = Console::new(script, global.json, halt.clone())?;
+        let (planned, change) =
+            cli.backend.stage(&cli.environment, Request::Commit, options, true).await?;
+        output::tell(plan_text::render(&planned.report));
+        let observer = &|event: Event| progress.show(event);
+        let outcome = change
+            .run(&Controls { parallelism, retries, observer, halt, controller: Some(&console) })
+            .await;
+        console.mistake()?;
+        match outcome {
+            Err(Error::Unfinished { .. }) if console.has_left() => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    };
+    let is_done = interrupt::guard(Work::Change, &progress, work).await?;
+    if global.json {
+        output::say(json!({ "done": is_done }));
+    } else if !is_done {
+        output::say(
+            "The change is unfinished. `ancor environment commit` or `ancor debug step` goes on from here.",
+        );
+    } else {
+        output::say("The change is done.");
+        if let Ok(shown) = cli.call::<ShowEnvironment>(cli.slug()).await {
+            inspect::print_endpoints(&shown.endpoints);
+        }
+    }
+    Ok(0)
+}
+
+fn lab(global: &Global) -> Result<Lab> {
+    let (home, config) = settings(global)?;
+    let home = std::path::absolute(&home).map_err(Error::io("find", &home))?;
+    Ok(Lab { home, config, library: bundled::library(), relay: relay_command() })
+}
+
+fn controls<'a>(observer: &'a (dyn Fn(Event) + Sync), halt: watch::Receiver<bool>) -> Controls<'a> {
+    Controls {
+        parallelism: None,
+        retries: ChangeRequest::RETRIES,
+        observer,
+        halt,
+        controller: None,
+    }
+}
+
+async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
+    let (trace, lab) = (read(Some(&options.trace), global).await?, lab(global)?);
+    if let Some(until) = options.until.filter(|&it| it > trace.macrosteps()) {
+        let has = counted(trace.macrosteps(), "macrostep");
+        return Err(Error::Refused(
+            format!("the trace has {has}, so --until cannot be {until}").into(),
+        ));
+    }
+    let spec = options.spec.as_deref().map(SpecFile::read).transpose()?;
+    let replay = Replay {
+        trace: &trace,
+        spec: spec.as_ref(),
+        values: options.values.assignments()?,
+        site: options.scratch.site.as_deref(),
+        allows_external: options.scratch.allow_external,
+    };
+    let (script, progress) = (Script::of(&trace), Progress::plain());
+    let work = async |halt: watch::Receiver<bool>| {
+        let observer = |event: Event| progress.show(event);
+        let controls = controls(&observer, halt.clone());
+        let Some(until) = options.until.or(options.script.as_ref().map(|_| 0)) else {
+            return replay
+                .run(&lab, &script, &Controls { controller: Some(&script), ..controls })
+                .await;
+        };
+        let console = Console::new(options.script.as_deref(), global.json, halt)?;
+        let console = console.following(&script, until);
+        let replayed =
+            replay.run(&lab, &script, &Controls { controller: Some(&console), ..controls }).await?;
+        console.mistake().map(|()| replayed)
+    };
+    let replayed = interrupt::guard(Work::Scratch, &progress, work).await?;
+
+    for departure in &replayed.departures {
+        output::tell(format_args!("note: the order differs from the trace's: {departure}"));
+    }
+    for failure in &replayed.failures {
+        output::tell(format_args!("\n{failure}"));
+        output::quote(&failure.output);
+    }
+    let text = match (&replayed.finding, replayed.is_reproduced) {
+        (Some(finding), Some(true)) => format!("Reproduced: {finding}"),
+        (Some(finding), _) => format!("Not as in the trace: {finding}"),
+        (None, Some(false)) => "Not reproduced: nothing went wrong.".into(),
+        (None, _) => "Replayed, and the scratch environment is removed.".into(),
+    };
+    // With commands, each answer is a line of its own.
+    output::say(if global.json { json!(replayed).to_string() } else { text });
+    Ok(if replayed.finding.is_some() { 3 } else { 0 })
+}
+
+async fn explore(options: &ExploreOptions, global: &Global) -> Result<Status> {
+    let (spec, to) =
+        (SpecFile::read(&options.spec)?, options.to.as_deref().map(SpecFile::read).transpose()?);
+    let (values, time) = (options.values.assignments()?, options.time);
+    let faults = options.faults.unwrap_or((!options.live).into());
+    let mut was_halted = false;
+    let found = if options.live {
+        let cores = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8);
+        let live = Live {
+            spec: &spec,
+            to: to.as_ref(),
+            values,
+            site: options.scratch.site.as_deref(),
+            allows_external: options.scratch.allow_external,
+            faults,
+            runs: options.runs.unwrap_or(LIVE_RUNS),
+            jobs: options.jobs.or(NonZeroUsize::new(cores)).unwrap_or(NonZeroUsize::MIN),
+            time,
+        };
+        let (lab, progress) = (lab(global)?, Progress::plain());
+        let work = async |halt: watch::Receiver<bool>| {
+            let found =
+                live.explore(&lab, &controls(&|event| progress.show(event), halt.clone())).await;
+            was_halted = *halt.borrow();
+            found
+        };
+        interrupt::guard(Work::Scratch, &progress, work).await?
+    } else if options.scratch.site.is_some() {
+        return Err(Error::Refused(
+            "a simulation runs at no site. Add --live, or leave --site out".into(),
+        ));
+    } else {
+        let simulation =
+            Simulation { faults, time, reduces: !options.unreduced, planted: Planted::default() };
+        let library = bundled::library();
+        match &to {
+            None => simulation.explore(
+                &Stateless::new(&spec, &Values { given: values, ..Values::default() }, &library)?,
+                None,
+            )?,
+            Some(to) => {
+                let [old, new] = Stateless::pair(&spec, to, values, &library)?;
+                simulation.explore(&old, Some(&new))?
+            }
+        }
+    };
+
+    let name = options.to.as_ref().unwrap_or(&options.spec).with_extension("trace.json");
+    let path = options
+        .trace
+        .clone()
+        .unwrap_or_else(|| PathBuf::from(name.file_name().unwrap_or_default()));
+    let (mut result, written) = (json!(found), found.findings.first().map(|_| path.as_path()));
+    result["trace"] = json!(written.map(Path::to_string_lossy));
+    done(global.json, result, describe(&found, written))?;
+    match found.findings.first() {
+        Some(shortest) => write(&path, &shortest.trace).map(|()| 3),
+        None => Ok(was_halted.into()),
+    }
+}
+
+fn describe(found: &Exploration, trace: Option<&Path>) -> String {
+    if found.steps == 0 {
+        return "The change has no step, so there is nothing to explore.".into();
+    }
+    let mut lines = Vec::new();
+    for (nth, finding) in found.findings.iter().enumerate() {
+        lines.push(format!("FOUND: {}", finding.summary));
+        lines.extend(finding.output.lines().map(|it| format!("  | {it}")));
+        let steps = finding.steps.iter().zip(1..).filter(|_| nth == 0);
+        lines.extend(steps.map(|(step, number)| format!("  {number:>3}. {step}")));
+        lines.push(String::new());
+    }
+    for outages in Vec::from_iter(&found.outages).chunk_by(|a, b| a.goal == b.goal) {
+        lines.push(format!("`{}` is down until a commit or a repair, if:", outages[0].goal));
+        let lasting = |is_lasting| if is_lasting { ", and then for good" } else { "" };
+        lines.extend(outages.iter().map(|it| format!("  {}{}", it.cause, lasting(it.is_lasting))));
+        lines.push(String::new());
+    }
+    let runs = counted(found.runs as usize, "run");
+    let covered = match (found.states, found.possible_runs) {
+        (Some(states), _) => format!("Simulated {runs} through {states} states"),
+        (None, Some(possible)) => {
+            format!("Made {runs} of {possible} that differ, and one at its own pace")
+        }
+        (None, None) => format!("Made {runs}, and one at its own pace"),
+    };
+    lines.push(format!(
+        "{covered}, in {:.1}s. The change has {}, and each run had up to {}.",
+        found.seconds,
+        counted(found.steps, "step"),
+        counted(found.faults, "fault"),
+    ));
+    lines.push(match (trace.map(Path::display), found.is_exhaustive) {
+        (Some(path), _) => format!("It stopped at that, and so has not covered everything. See it again with: ancor debug replay {path}"),
+        (None, true) => "That is everything, and nothing went wrong.".into(),
+        (None, false) if found.is_live => "Nothing went wrong, but that is NOT everything. --runs and --time allow more.".into(),
+        (None, false) => "Nothing went wrong, but that is NOT everything.".into(),
+    });
+    lines.extend(found.notes.iter().map(|it| format!("Note: {it}.")));
+    lines.join("\n")
+}

@@ -1,0 +1,262 @@
+//! `ancor environment`.
+
+use std::path::PathBuf;
+
+use ancor_conductor::Result;
+use ancor_conductor::change::Request;
+use ancor_conductor::query::EnvironmentDetail;
+use ancor_conductor::supervisor::Instruction;
+use ancor_sites::files;
+use clap::Subcommand;
+use serde_json::json;
+
+use super::inspect::{print_endpoints, print_roles, yes_no};
+use super::options::{CommitArguments, Confirm, Hierarchy, PlanArguments, Reveal, RunOptions};
+use super::output::{self, rows, say};
+use super::session::{Cli, Status, done};
+use super::spec;
+use crate::api::operations::environments::{
+    AddEnvironment, EnvironmentEdit, FindDrift, ListEnvironments, ListHistory, NewEnvironment,
+    Protect, ShowEnvironment,
+};
+use crate::api::operations::hiera::{self, ExportHierarchy, Prefix};
+use crate::api::operations::plans::Halt;
+use crate::api::{Json, Query, Slug, Within};
+use crate::text::{joined, or_dash, word};
+
+#[derive(Subcommand)]
+pub enum EnvironmentCommand {
+    /// Show and store the change that a spec calls for
+    Plan(PlanArguments),
+    /// Print the stored plan or a plan file, and say whether it is stale
+    ShowPlan {
+        /// A file from `plan --out`
+        file: Option<PathBuf>,
+    },
+    /// Run the pending plan, or go on with an unfinished change
+    Commit(CommitArguments),
+    /// Stop a change that a server runs, after the steps that are running
+    Halt,
+    /// Write every instance's published data as a Hiera hierarchy
+    Export {
+        #[command(flatten)]
+        out: Hierarchy,
+        #[command(flatten)]
+        secrets: Reveal,
+    },
+    /// List environments
+    List,
+    /// Show an environment's state, roles and public endpoints
+    Show { name: Option<String> },
+    /// List the changes that have run to their end
+    History,
+    /// List how the sites and services differ from the environment. It changes nothing, and exits with 3 if they do
+    Drift,
+    /// Check every instance, and repair what has failed or drifted
+    Repair {
+        #[command(flatten)]
+        run: RunOptions,
+    },
+    /// List what the supervisor has decided, and why
+    Decisions,
+    /// Let the supervisor only check the environment
+    Pause,
+    /// Let the supervisor repair, scale, rotate and notify again
+    Resume,
+    /// Let the supervisor remove the environment after a time, with a warning first
+    Expire {
+        /// From now, like 90m, 8h or 1d12h
+        #[arg(required_unless_present = "never", value_name = "DURATION")]
+        after: Option<String>,
+        /// Keep it for good
+        #[arg(long, conflicts_with = "after")]
+        never: bool,
+    },
+    /// Put the environment's expiry off
+    Extend {
+        /// Like 90m, 8h or 1d12h
+        #[arg(value_name = "DURATION")]
+        by: String,
+    },
+    /// Run the spec of an earlier revision, by default undoing the last change of spec
+    Rollback {
+        /// A number from `environment history`
+        revision: Option<u64>,
+        /// Also go back to the secrets of that time, which otherwise keep their latest values
+        #[arg(long)]
+        restore_secrets: bool,
+        #[command(flatten)]
+        run: RunOptions,
+    },
+    /// Refuse to remove an environment, or to give it another system
+    Protect {
+        name: String,
+        /// Lift the protection
+        #[arg(long)]
+        off: bool,
+    },
+    /// Make an empty environment
+    Add { name: String },
+    /// Remove an environment and all that runs in it. Its volumes are kept
+    Remove {
+        name: String,
+        #[command(flatten)]
+        confirm: Confirm,
+        #[command(flatten)]
+        run: RunOptions,
+    },
+}
+
+pub async fn run(mut cli: Cli, command: EnvironmentCommand) -> Result<Status> {
+    match command {
+        EnvironmentCommand::Plan(arguments) => cli.plan(&arguments).await,
+        EnvironmentCommand::ShowPlan { file } => cli.show_plan(file.as_deref()).await,
+        EnvironmentCommand::Commit(arguments) => cli.commit(&arguments).await,
+        EnvironmentCommand::Halt => {
+            cli.call::<Halt>(cli.slug()).await?;
+            let Cli { environment, json, .. } = cli;
+            let text =
+                format!("The change to {environment} stops after the steps that are running.");
+            done(json, json!({ "halted": environment }), text)
+        }
+        EnvironmentCommand::Export { out, secrets } => {
+            if secrets.reveal {
+                files::create_private(&out.out)?;
+            }
+            let query = (
+                Query(Prefix { prefix: Some(out.prefix) }),
+                Query(hiera::Reveal { reveal: secrets.reveal }),
+            );
+            let files =
+                cli.call::<ExportHierarchy>((cli.slug(), query)).await?.into_checked_bundle()?;
+            spec::write_hierarchy(&out.out, &files, cli.json)
+        }
+        EnvironmentCommand::List => cli.list_environments().await,
+        EnvironmentCommand::Show { name } => {
+            cli.environment = name.unwrap_or(cli.environment);
+            cli.show_environment().await
+        }
+        EnvironmentCommand::Drift => cli.drift().await,
+        EnvironmentCommand::Repair { run } => cli.change(Request::Repair, None, &run).await,
+        EnvironmentCommand::Decisions => cli.decisions().await,
+        EnvironmentCommand::Pause => cli.instruct(Instruction::Pause).await,
+        EnvironmentCommand::Resume => cli.instruct(Instruction::Resume).await,
+        EnvironmentCommand::Expire { after, .. } => {
+            cli.instruct(
+                after.map_or(Instruction::NeverExpire, |after| Instruction::Expire { after }),
+            )
+            .await
+        }
+        EnvironmentCommand::Extend { by } => cli.instruct(Instruction::Extend { by }).await,
+        EnvironmentCommand::History => cli.history().await,
+        EnvironmentCommand::Rollback { revision, restore_secrets, run } => {
+            cli.change(Request::Rollback { revision, restore_secrets }, None, &run).await
+        }
+        EnvironmentCommand::Protect { name, off } => {
+            let summary = cli
+                .call::<Protect>((
+                    Slug::path(&name),
+                    Json(EnvironmentEdit { commit: None, protected: Some(!off) }),
+                ))
+                .await?;
+            let state = if off { "not protected" } else { "protected" };
+            done(cli.json, &summary, format!("The environment {name} is {state}."))
+        }
+        EnvironmentCommand::Add { name } => {
+            let added =
+                cli.call::<AddEnvironment>(Json(NewEnvironment { slug: name.clone() })).await?;
+            done(cli.json, &added, format!("Added the environment {name}."))
+        }
+        EnvironmentCommand::Remove { name, confirm, run } => {
+            Cli { environment: name, ..cli }.down(&confirm, &run).await
+        }
+    }
+}
+
+impl Cli {
+    pub async fn list_environments(&self) -> Result<Status> {
+        let header = ["NAME", "SITES", "STATE", "INSTANCES", "LOCKED", "PROTECTED"];
+        rows(
+            self.json,
+            &self.call::<ListEnvironments>(Query(Within { environment: None })).await?,
+            header,
+            |it| {
+                let site = joined(&it.sites);
+                [
+                    it.slug.clone(),
+                    site,
+                    it.state.clone(),
+                    it.instances.to_string(),
+                    yes_no(it.locked),
+                    yes_no(it.protected),
+                ]
+            },
+        );
+        Ok(0)
+    }
+
+    pub async fn show_environment(&self) -> Result<Status> {
+        let shown = self.call::<ShowEnvironment>(self.slug()).await?;
+        if self.json {
+            output::json(&shown);
+            return Ok(0);
+        }
+        let EnvironmentDetail { summary, supervision, roles, endpoints, parameters, .. } = shown;
+        let (site, revision) = (joined(&summary.sites), summary.revision);
+        say(format_args!("Environment  {}\nSites        {site}", summary.slug));
+        say(format_args!("State        {}\nRevision     {revision}", summary.state));
+        say(format_args!("Supervisor   {}", super::supervision::describe(&supervision)));
+        if let Some(at) = supervision.expires_at {
+            say(format_args!("Expires      {at:.0}"));
+        }
+        if let Some(error) = summary.error {
+            say(format_args!("Error        {error}"));
+        }
+        for (name, value) in parameters {
+            say(format_args!("Parameter    {name} = {value}"));
+        }
+        say("");
+        print_roles(false, &roles);
+        print_endpoints(&endpoints);
+        Ok(0)
+    }
+
+    pub async fn history(&self) -> Result<Status> {
+        let entries = self.call::<ListHistory>(self.slug()).await?;
+        let header = [
+            "REVISION",
+            "FINISHED",
+            "PURPOSE",
+            "SPEC",
+            "ADDED",
+            "RECONFIGURED",
+            "REMOVED",
+            "CAUSE",
+        ];
+        rows(self.json, &entries, header, |it| {
+            [
+                it.revision.to_string(),
+                format!("{:.0}", it.finished_at),
+                word(it.purpose),
+                format!("{:.8}", it.spec),
+                it.added.to_string(),
+                it.reconfigured.to_string(),
+                it.removed.to_string(),
+                or_dash(it.cause.as_ref()),
+            ]
+        });
+        Ok(0)
+    }
+
+    pub async fn drift(&self) -> Result<Status> {
+        let found = self.call::<FindDrift>(self.slug()).await?;
+        if found.is_empty() && !self.json {
+            output::say("No drift.");
+            return Ok(0);
+        }
+        rows(self.json, &found, ["SITE", "KIND", "SUBJECT", "DETAIL"], |it| {
+            [it.site.to_string(), word(it.kind), it.subject.clone(), it.detail.clone()]
+        });
+        Ok(if found.is_empty() { 0 } else { 3 })
+    }
+}

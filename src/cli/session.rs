@@ -1,0 +1,130 @@
+//! What the commands share: the configuration, and the store or server that they act on.
+
+use std::path::PathBuf;
+
+use ancor_conductor::config::{Config, Key, KeySource, StoreKind};
+use ancor_conductor::state::Context;
+use ancor_conductor::{Error, Result};
+use ancor_sites::connector::Declared;
+use ancor_store::SqliteStore;
+
+use super::backend::{Backend, Client};
+use super::options::Global;
+use super::{bundled, output};
+use crate::api::{
+    Caller, DEFAULT_ENVIRONMENT, Operation, Path, Query, Reply, Slug, ValueOf, Within,
+};
+
+/// A process's exit status.
+pub(super) type Status = i32;
+
+/// What the commands that have state share.
+pub(super) struct Cli {
+    pub backend: Backend,
+    pub environment: String,
+    pub json: bool,
+}
+
+impl Cli {
+    pub async fn open(global: &Global) -> Result<Self> {
+        let backend = match global.server() {
+            Some(url) => Backend::Remote(Client::new(&url, global)?),
+            None => {
+                let user = std::env::var("USER").unwrap_or("an operator".into());
+                Backend::Local(Caller::unrestricted(context(global).await?.into(), &user))
+            }
+        };
+        Ok(Self { backend, environment: global.environment().into(), json: global.json })
+    }
+
+    pub async fn call<O: Operation>(&self, input: O::Input) -> Result<ValueOf<O>> {
+        self.backend.call::<O>(input).await
+    }
+
+    /// The environment, for an operation that takes it in its path.
+    pub fn slug(&self) -> Path<Slug> {
+        Slug::path(&self.environment)
+    }
+
+    /// The environment, for an operation that takes it in its query.
+    pub fn within(&self) -> Query<Within> {
+        Query(Within { environment: Some(self.environment.clone()) })
+    }
+
+    /// Calls an operation that lists something. Before the first plan, the default environment is
+    /// simply empty. Any other name that does not exist is more likely a typing mistake.
+    pub async fn list<O: Operation<Reply: Reply<Value: Default>>>(
+        &self,
+        input: O::Input,
+    ) -> Result<ValueOf<O>> {
+        match self.call::<O>(input).await {
+            Err(Error::NotFound { kind: "environment", .. })
+                if self.environment == DEFAULT_ENVIRONMENT =>
+            {
+                Ok(Default::default())
+            }
+            listed => listed,
+        }
+    }
+}
+
+/// A master runs `enc` as its own user, whose empty home would take every node's classes away.
+pub(super) fn require_state(global: &Global) -> Result<()> {
+    if global.server().is_some() {
+        return Ok(());
+    }
+    match settings(global)? {
+        (home, Config { store: StoreKind::Sqlite, .. }) if !SqliteStore::exists(&home) => {
+            let home = home.display();
+            Err(Error::Refused(
+                format!(
+                    "there is no state in {home}. Name a server with --server, or set ANCOR_HOME"
+                )
+                .into(),
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The home, and its configuration.
+pub(super) fn settings(global: &Global) -> Result<(PathBuf, Config)> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+    let home = variable("ANCOR_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".ancor")));
+    let home = home.ok_or(Error::Refused("there is no home folder; set ANCOR_HOME".into()))?;
+    let mut config = Config::find(&home, global.config.as_deref())?;
+    if let Some(store) = variable("ANCOR_STORE") {
+        let parsed = store.to_string_lossy().parse();
+        config.store = parsed.map_err(|help| {
+            Error::Malformed(format!("ANCOR_STORE is not a store; {help}").into())
+        })?;
+    }
+    if let Some(key) = variable("ANCOR_SECRET_KEY") {
+        config.key = KeySource::Given(Key::new(key.as_encoded_bytes(), "ANCOR_SECRET_KEY")?);
+    }
+    Ok((home, config))
+}
+
+pub(super) async fn context(global: &Global) -> Result<Context> {
+    let (home, config) = settings(global)?;
+    let providers = Declared { relay: relay_command() };
+    Ok(Context::open(&home, config, bundled::library(), providers)
+        .await?
+        .with_examples(bundled::examples()))
+}
+
+pub(super) fn relay_command() -> Vec<std::ffi::OsString> {
+    std::env::current_exe().map(|it| vec![it.into(), "relay".into()]).unwrap_or_default()
+}
+
+/// Prints a short result in the form that was asked for.
+pub(super) fn done(as_json: bool, json: impl serde::Serialize, text: String) -> Result<Status> {
+    if as_json {
+        output::json(&serde_json::json!(json))
+    } else {
+        output::say(text)
+    }
+    Ok(0)
+}

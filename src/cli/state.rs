@@ -1,0 +1,71 @@
+//! `ancor state`.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use ancor_conductor::state::state_file::StateSummary;
+use ancor_conductor::{Error, Result};
+use ancor_sites::files;
+use clap::Subcommand;
+use serde_json::json;
+
+use super::output;
+use super::session::{Cli, Status, done};
+use crate::api::operations::backup::{ExportState, Import, ImportState};
+use crate::api::{Body, Query};
+use crate::text::counted;
+
+#[derive(Subcommand)]
+pub enum StateCommand {
+    /// Write every environment and token to a file
+    Export {
+        /// Default: standard output
+        file: Option<PathBuf>,
+    },
+    /// Add a file's environments and tokens to the store
+    Import {
+        /// `-` for standard input
+        file: PathBuf,
+        /// Forget an environment that differs from the file's one of that name
+        #[arg(long)]
+        replace: bool,
+    },
+}
+
+impl Cli {
+    pub async fn state(&self, command: StateCommand) -> Result<Status> {
+        match command {
+            StateCommand::Export { file } => {
+                let state = self.call::<ExportState>(()).await?;
+                let Some(path) = file.filter(|it| it != Path::new("-")) else {
+                    output::say(state.to_text().trim_end());
+                    return Ok(0);
+                };
+                files::replace(&path, state.to_text().as_bytes(), 0o600)?;
+                let summary = state.summary();
+                done(
+                    self.json,
+                    &summary,
+                    format!("Wrote {} to {}.", describe(&summary), path.display()),
+                )
+            }
+            StateCommand::Import { file, replace } => {
+                let mut bytes = Vec::new();
+                let read = match file == Path::new("-") {
+                    true => std::io::stdin().read_to_end(&mut bytes),
+                    false => {
+                        std::fs::File::open(&file).and_then(|mut it| it.read_to_end(&mut bytes))
+                    }
+                };
+                read.map_err(Error::io("read", &file))?;
+                let input = (Query(Import { replace: Some(replace) }), Body(bytes.into()));
+                let summary = self.call::<ImportState>(input).await?;
+                done(self.json, json!(summary), format!("Imported {}.", describe(&summary)))
+            }
+        }
+    }
+}
+
+fn describe(StateSummary { environments, tokens, .. }: &StateSummary) -> String {
+    format!("{} and {}", counted(environments.len(), "environment"), counted(*tokens, "token"))
+}

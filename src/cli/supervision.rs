@@ -1,0 +1,104 @@
+//! Health, and the supervisor.
+
+use std::collections::BTreeMap;
+
+use ancor_conductor::Result;
+use ancor_conductor::query::Supervision;
+use ancor_conductor::state::health::Health;
+use ancor_conductor::supervisor::Instruction;
+
+use super::output::{self, rows};
+use super::session::{Cli, Status, done};
+use crate::api::operations::supervision::{
+    CheckStatus, Instruct, ListChecks, ListDecisions, ListSamples, RolePath,
+};
+use crate::api::{Id, Json, Path};
+use crate::text::{joined, or_dash, word};
+
+impl Cli {
+    pub async fn status(&self) -> Result<Status> {
+        let found = self.call::<CheckStatus>(self.slug()).await?;
+        rows(self.json, &found, ["NAME", "ROLE", "HEALTH", "METRICS", "DETAIL"], |it| {
+            [
+                it.name.clone(),
+                it.role.to_string(),
+                word(it.health),
+                metrics(&it.metrics),
+                detail(&it.detail),
+            ]
+        });
+        Ok(if found.iter().all(|it| it.health == Health::Healthy) { 0 } else { 3 })
+    }
+
+    pub async fn instruct(&self, instruction: Instruction) -> Result<Status> {
+        let (name, now) = (
+            &self.environment,
+            self.call::<Instruct>((self.slug(), Json(instruction.clone()))).await?,
+        );
+        let text = match (instruction, now.expires_at) {
+            (Instruction::Pause, _) => format!(
+                "The supervisor only checks {name} now. A change that it has begun runs on."
+            ),
+            (Instruction::Resume, _) => format!("The supervisor looks after {name} again."),
+            (_, Some(at)) => {
+                format!("The environment {name} expires at {at:.0}. Its volumes will be kept.")
+            }
+            (_, None) => format!("The environment {name} does not expire."),
+        };
+        if now.expires_at.is_some() && (now.paused || !now.watched) {
+            let lack =
+                if now.paused { "`ancor environment resume`" } else { "a running `ancor serve`" };
+            output::tell(format_args!("note: nothing removes it without {lack}"));
+        }
+        done(self.json, &now, text)
+    }
+
+    pub async fn decisions(&self) -> Result<Status> {
+        let decisions = self.call::<ListDecisions>(self.slug()).await?;
+        rows(self.json, &decisions, ["TIME", "DECISION", "SUBJECT", "REASON"], |it| {
+            [format!("{:.0}", it.at), word(it.kind), it.subject.clone(), it.reason.clone()]
+        });
+        Ok(0)
+    }
+
+    pub async fn checks(&self, instance: &str) -> Result<Status> {
+        let spans =
+            self.call::<ListChecks>((Path(Id { id: instance.into() }), self.within())).await?;
+        rows(self.json, &spans, ["FROM", "HEALTH", "VERDICT", "DETAIL"], |it| {
+            [format!("{:.0}", it.from), word(it.health), word(it.verdict), detail(&it.detail)]
+        });
+        Ok(0)
+    }
+
+    pub async fn samples(&self, role: &str) -> Result<Status> {
+        let samples =
+            self.call::<ListSamples>((Path(RolePath { role: role.into() }), self.within())).await?;
+        rows(self.json, &samples, ["TIME", "COUNT", "HEALTHY", "METRICS"], |it| {
+            [
+                format!("{:.0}", it.at),
+                it.count.to_string(),
+                it.healthy.to_string(),
+                metrics(&it.metrics),
+            ]
+        });
+        Ok(0)
+    }
+}
+
+/// What the supervisor is doing for an environment.
+pub fn describe(supervision: &Supervision) -> String {
+    match supervision {
+        Supervision { paused: true, .. } => "paused".into(),
+        Supervision { watched: false, .. } => "none; `ancor serve` runs one".into(),
+        Supervision { brake: Some(why), .. } => format!("braked, since {why}"),
+        _ => "watching".into(),
+    }
+}
+
+fn metrics(values: &BTreeMap<String, f64>) -> String {
+    joined(values.iter().map(|(key, value)| format!("{key}={}", (value * 100.0).round() / 100.0)))
+}
+
+fn detail(text: &str) -> String {
+    or_dash(Some(text).filter(|it| !it.is_empty()))
+}

@@ -1,0 +1,350 @@
+//! `ancor template`.
+
+use std::path::PathBuf;
+
+use ancor_compiler::arml::Parameter;
+use ancor_conductor::event::Event;
+use ancor_conductor::executor::Controls;
+use ancor_conductor::source::SpecFile;
+use ancor_conductor::state::catalogue::{
+    NewRequest, RequestAction, RequestRow, RequestState, Template, Terms,
+};
+use ancor_conductor::{Error, Result};
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::change;
+use super::interrupt::{self, Work};
+use super::options::{Confirm, ValueOptions};
+use super::output::{rows, say};
+use super::progress::Progress;
+use super::session::{Cli, Status, done};
+use crate::api::operations::requests::{
+    ActOnRequest, CreateRequest, ListRequests, RequestId, ShowRequest,
+};
+use crate::api::operations::templates::{
+    ListTemplates, Name, Publication, Publish, ShowTemplate, WithdrawTemplate,
+};
+use crate::api::{ChangeRequest, Json, Path, PostedSpec};
+use crate::text::{joined, or_dash, word};
+
+#[derive(Subcommand)]
+pub enum TemplateCommand {
+    /// List the templates
+    List,
+    /// Show a template's terms and parameters
+    Show { name: String },
+    /// Offer a spec, or a new version of it. Parameters that are given here are fixed
+    Publish(PublishOptions),
+    /// Stop offering a template. Its environments go on
+    Withdraw { name: String },
+    /// Ask for an environment
+    Request {
+        template: String,
+        /// What it is for, in a few words
+        #[arg(long, default_value = "", hide_default_value = true)]
+        label: String,
+        /// At most the template's, which is the default
+        #[arg(long, value_name = "DURATION")]
+        lifetime: Option<String>,
+        /// Take each new version of the template unasked
+        #[arg(long)]
+        follow: bool,
+        /// Tell this address when it is ready, is denied, or is to expire
+        #[arg(long, value_name = "ADDRESS")]
+        email: Option<String>,
+        #[command(flatten)]
+        wait: Wait,
+        #[command(flatten)]
+        values: ValueOptions,
+    },
+    /// List your requests, or as an operator everyone's. With an id, show that one
+    Requests { id: Option<String> },
+    /// Allow what a request is waiting for
+    Approve {
+        id: String,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Refuse what a request is waiting for
+    Deny {
+        id: String,
+        /// For the requester to read
+        #[arg(long, default_value = "", hide_default_value = true)]
+        reason: String,
+    },
+    /// Bring a request's environment to the template's latest version, or give it other values
+    Upgrade {
+        id: String,
+        #[command(flatten)]
+        wait: Wait,
+        #[command(flatten)]
+        values: ValueOptions,
+    },
+    /// Have a request's environment take each new version unasked
+    Follow {
+        id: String,
+        /// Only be offered them
+        #[arg(long)]
+        off: bool,
+    },
+    /// Begin the lifetime of a request's environment again
+    Renew {
+        id: String,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Remove a request's environment, or give up waiting for one
+    Remove {
+        id: String,
+        #[command(flatten)]
+        confirm: Confirm,
+        #[command(flatten)]
+        wait: Wait,
+    },
+}
+
+/// What is left out stays as the last version had it.
+#[derive(Args)]
+pub struct PublishOptions {
+    pub name: String,
+    pub spec: PathBuf,
+    /// For requesters to choose by. A new template needs one
+    #[arg(long, value_name = "TEXT")]
+    pub description: Option<String>,
+    /// Have an operator approve each request
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub approval: Option<bool>,
+    /// The usual and the longest, or `never` [default: 1d]
+    #[arg(long, value_name = "DURATION")]
+    pub lifetime: Option<String>,
+    /// How many requests one token may have open [default: 3]
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u32>,
+    /// Where its environments run
+    #[arg(long)]
+    pub site: Option<String>,
+    /// Let a change to a new version have downtime
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub allow_downtime: Option<bool>,
+    #[command(flatten)]
+    pub values: ValueOptions,
+}
+
+#[derive(Args, Default)]
+pub struct Wait {
+    /// Return at once, and leave the work to a server
+    #[arg(long)]
+    pub no_wait: bool,
+}
+
+impl Cli {
+    pub async fn template(&self, command: TemplateCommand) -> Result<Status> {
+        let (id, action, wait) = match command {
+            TemplateCommand::List => return self.list_templates().await,
+            TemplateCommand::Show { name } => return self.show_template(&name).await,
+            TemplateCommand::Publish(options) => return self.publish(options).await,
+            TemplateCommand::Withdraw { name } => {
+                let template =
+                    self.call::<WithdrawTemplate>(Path(Name { name: name.clone() })).await?;
+                return done(
+                    self.json,
+                    json!(template),
+                    format!("Withdrew {name}. Its environments go on."),
+                );
+            }
+            TemplateCommand::Request { template, label, lifetime, follow, email, wait, values } => {
+                let new = NewRequest {
+                    template,
+                    label,
+                    values: values.assignments()?,
+                    lifetime,
+                    follow,
+                    email,
+                };
+                return self.see_through(self.call::<CreateRequest>(Json(new)).await?, wait).await;
+            }
+            TemplateCommand::Requests { id: None } => return self.list_requests().await,
+            TemplateCommand::Requests { id: Some(id) } => {
+                return self.show_request(
+                    &self.call::<ShowRequest>(Path(RequestId { id: id.clone() })).await?,
+                );
+            }
+            TemplateCommand::Approve { id, wait } => {
+                (id, RequestAction::Approve { asked: None }, wait)
+            }
+            TemplateCommand::Deny { id, reason } => {
+                (id, RequestAction::Deny { reason }, Wait::default())
+            }
+            TemplateCommand::Upgrade { id, wait, values } => {
+                (id, RequestAction::Upgrade { values: values.assignments()? }, wait)
+            }
+            TemplateCommand::Follow { id, off } => {
+                (id, RequestAction::Follow { on: !off }, Wait { no_wait: true })
+            }
+            TemplateCommand::Renew { id, wait } => (id, RequestAction::Renew {}, wait),
+            TemplateCommand::Remove { id, confirm, wait } => {
+                if !confirm.yes
+                    && self
+                        .call::<ShowRequest>(Path(RequestId { id: id.clone() }))
+                        .await?
+                        .is_deployed
+                {
+                    change::ask(&format!("Remove {id}, with all data that is not in a volume?"))?;
+                }
+                (id, RequestAction::Remove {}, wait)
+            }
+        };
+        self.see_through(
+            self.call::<ActOnRequest>((Path(RequestId { id }), Json(action))).await?,
+            wait,
+        )
+        .await
+    }
+
+    async fn list_templates(&self) -> Result<Status> {
+        let header = ["NAME", "VERSION", "APPROVAL", "LIFETIME", "DESCRIPTION"];
+        rows(self.json, &self.call::<ListTemplates>(()).await?, header, |it| {
+            let (approval, opening) =
+                (if it.approval { "yes" } else { "no" }, it.description.split(['\n', '.']).next());
+            [
+                it.name.clone(),
+                it.version.to_string(),
+                approval.into(),
+                it.lifetime.clone(),
+                or_dash(opening),
+            ]
+        });
+        Ok(0)
+    }
+
+    async fn show_template(&self, name: &str) -> Result<Status> {
+        let it = self.call::<ShowTemplate>(Path(Name { name: name.into() })).await?;
+        done(self.json, &it, describe(&it))?;
+        if !self.json && !it.parameters.is_empty() {
+            say("");
+            rows(
+                false,
+                &it.parameters,
+                ["PARAMETER", "TYPE", "DEFAULT", "ALLOWED", "DESCRIPTION"],
+                |it| {
+                    [
+                        it.name.clone(),
+                        word(it.kind),
+                        or_dash(it.default.as_ref()),
+                        allowed(it),
+                        or_dash(it.description.as_ref()),
+                    ]
+                },
+            );
+        }
+        Ok(0)
+    }
+
+    async fn publish(&self, options: PublishOptions) -> Result<Status> {
+        let PublishOptions {
+            name,
+            spec,
+            description,
+            approval,
+            lifetime,
+            limit,
+            site,
+            allow_downtime,
+            values,
+        } = options;
+        let terms = Terms { description, approval, lifetime, limit, site, allow_downtime };
+        let spec = PostedSpec::of(&SpecFile::read(&spec)?)?;
+        let publication = Json(Publication { spec, values: values.assignments()?, terms });
+        let published =
+            self.call::<Publish>((Path(Name { name: name.clone() }), publication)).await?;
+        let notes: String = published.notes.iter().map(|it| format!("\nNote: {it}.")).collect();
+        done(
+            self.json,
+            json!(published),
+            format!("Published version {} of {name}.{notes}", published.template.version),
+        )
+    }
+
+    async fn list_requests(&self) -> Result<Status> {
+        let header = ["ID", "REQUESTER", "STATE", "VERSION", "EXPIRES", "LABEL"];
+        rows(self.json, &self.call::<ListRequests>(()).await?, header, |it| {
+            let expiry = or_dash(it.expires_at.map(|at| format!("{at:.0}")));
+            [
+                it.id.clone(),
+                it.requester.clone(),
+                standing(it),
+                version(it),
+                expiry,
+                it.label.clone(),
+            ]
+        });
+        Ok(0)
+    }
+
+    fn show_request(&self, it: &RequestRow) -> Result<Status> {
+        let mut lines = vec![("Request", it.id.clone()), ("State", standing(it))];
+        lines.extend(it.error.clone().map(|why| ("Why", why)));
+        lines.extend(it.version.map(|_| ("Version", version(it))));
+        lines.extend(it.values.iter().map(|(name, value)| ("Value", format!("{name} = {value}"))));
+        lines.extend(it.expires_at.map(|at| ("Expires", format!("{at:.0}"))));
+        lines.extend(it.endpoints.iter().map(|it| ("Address", it.url.clone())));
+        let lines: Vec<_> = lines.iter().map(|(key, value)| format!("{key:9}{value}")).collect();
+        done(self.json, it, lines.join("\n"))
+    }
+
+    /// Waits for what has been granted, but not for an approval.
+    async fn see_through(&self, row: RequestRow, wait: Wait) -> Result<Status> {
+        if wait.no_wait || !row.is_queued {
+            return self.show_request(&row);
+        }
+        let progress = Progress::new();
+        let observer = &|event: Event| progress.show(event);
+        let (parallelism, retries) = (None, ChangeRequest::RETRIES);
+        let work = async |halt| {
+            self.backend
+                .attend(
+                    &row.id,
+                    &Controls { parallelism, retries, observer, halt, controller: None },
+                )
+                .await
+        };
+        interrupt::guard(Work::Change, &progress, work).await?;
+        match self.call::<ShowRequest>(Path(RequestId { id: row.id.clone() })).await? {
+            RequestRow { id, error: Some(why), .. } => {
+                Err(Error::Refused(format!("{id}: {why}").into()))
+            }
+            row => self.show_request(&row),
+        }
+    }
+}
+
+fn describe(it: &Template) -> String {
+    let approval =
+        if it.approval { "An operator approves each request" } else { "It needs no approval" };
+    let Template { name, version, description, lifetime, limit, .. } = it;
+    format!(
+        "{name}, version {version}\n\n{description}\n\n{approval}. Lifetime: {lifetime}. At most {limit} for each requester."
+    )
+}
+
+fn allowed(it: &Parameter) -> String {
+    let bounds = [
+        it.min.map(|it| format!("from {it}")),
+        it.max.map(|it| format!("to {it}")),
+        it.pattern.clone(),
+    ];
+    joined(it.choices.iter().map(ToString::to_string).chain(bounds.into_iter().flatten()))
+}
+
+fn standing(it: &RequestRow) -> String {
+    match (&it.awaits, it.state) {
+        (Some(_), RequestState::Waiting) => "waiting for approval".into(),
+        (Some(what), state) => format!("{}; its {what} awaits approval", word(state)),
+        (None, state) => word(state),
+    }
+}
+
+fn version(it: &RequestRow) -> String {
+    or_dash(it.version) + &it.offered.map(|it| format!(" ({it} is offered)")).unwrap_or_default()
+}

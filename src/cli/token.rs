@@ -1,0 +1,81 @@
+//! `ancor token`.
+
+use ancor_conductor::Result;
+use ancor_conductor::state::token::{Grant, Scope};
+use clap::Subcommand;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use serde_json::json;
+
+use super::output;
+use super::session::{Cli, Status, done};
+use crate::api::operations::tokens::{CreateToken, ListTokens, RevokeToken, TokenId, TokenRequest};
+use crate::api::{Json, Path};
+use crate::text::{joined, word};
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Make a token, and print its only copy
+    Create {
+        /// For people, and for the server's log
+        name: String,
+        /// What it allows. With -e, it is for that environment only
+        #[arg(long = "scope", required = true, value_name = "SCOPE", value_delimiter = ',', value_parser = scope())]
+        scopes: Vec<Scope>,
+    },
+    /// List the tokens that are not revoked
+    List,
+    /// Revoke a token, at once and on every server
+    Revoke {
+        /// Its name or id
+        token: String,
+    },
+}
+
+fn scope() -> impl TypedValueParser<Value = Scope> {
+    let scopes = [
+        ("hiera", "Look up instances' data, and post Puppet's reports"),
+        ("read", "List and watch"),
+        ("plan", "Check specs and make plan files"),
+        ("request", "Ask for environments from templates, and see those"),
+        ("operate", "Everything, which includes running code"),
+    ];
+    PossibleValuesParser::new(scopes.map(|(name, help)| PossibleValue::new(name).help(help)))
+        .try_map(|name| serde_json::from_value(name.into()))
+}
+
+impl Cli {
+    /// `only` is the environment that was named, if one was.
+    pub async fn token(&self, command: TokenCommand, only: Option<String>) -> Result<Status> {
+        match command {
+            TokenCommand::Create { name, scopes } => {
+                let reach = only.clone().unwrap_or("all environments".into());
+                let request =
+                    TokenRequest { name, scopes: scopes.into_iter().collect(), environment: only };
+                let new = self.call::<CreateToken>(Json(request)).await?;
+                output::tell(format_args!(
+                    "Made the token {}, for {reach}. It is not shown again.",
+                    new.facts.id
+                ));
+                done(self.json, json!(new), new.token)
+            }
+            TokenCommand::List => {
+                let header = ["ID", "NAME", "SCOPES", "ENVIRONMENT", "CREATED"];
+                output::rows(self.json, &self.call::<ListTokens>(()).await?, header, |it| {
+                    let Grant { name, scopes, environment } = it.grant.clone();
+                    let (scopes, created) =
+                        (joined(scopes.iter().map(word)), format!("{:.0}", it.created_at));
+                    [it.id.clone(), name, scopes, environment.unwrap_or("all".into()), created]
+                });
+                Ok(0)
+            }
+            TokenCommand::Revoke { token } => {
+                let revoked = self.call::<RevokeToken>(Path(TokenId { id: token })).await?;
+                done(
+                    self.json,
+                    json!(revoked),
+                    format!("Revoked {} ({}).", revoked.grant.name, revoked.id),
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The values that a command line gives to a spec's parameters.
+
+use std::path::Path;
+
+use ancor_compiler::arml::Values;
+use ancor_conductor::source::Assignments;
+use ancor_conductor::source::confidential::{read_assignments, read_text};
+use ancor_conductor::{Error, Result};
+use serde_json::Value;
+
+use super::options::ValueOptions;
+
+impl ValueOptions {
+    /// Single values win over files of values, and a later file over an earlier one.
+    pub fn assignments(&self) -> Result<Assignments> {
+        let mut single = Assignments::new();
+        let mut give =
+            |name: &String, value: Value| match single.insert(name.clone(), value.clone()) {
+                Some(other) if other != value => Err(Error::Refused(
+                    format!("the parameter `{name}` is given two values; keep one").into(),
+                )),
+                _ => Ok(()),
+            };
+        for (name, text) in &self.set {
+            give(name, text.as_str().into())?;
+        }
+        // Neither error repeats the argument, which is the secret itself if a `$` has slipped in.
+        for (name, path) in &self.set_file {
+            let unread = |cause| {
+                Error::Refused(
+                    format!("cannot read the file that --set-file names for `{name}`: {cause}")
+                        .into(),
+                )
+            };
+            give(name, read_text(Path::new(path)).map_err(unread)?.into())?;
+        }
+        for (name, variable) in &self.set_env {
+            let unset = |_| {
+                Error::Refused(format!(
+                    "the variable that --set-env names for `{name}` is not set, or is not UTF-8. \
+                     Export it, and give its name with no `$`"
+                ).into())
+            };
+            give(name, std::env::var(variable).map_err(unset)?.into())?;
+        }
+        self.unset.iter().try_for_each(|name| give(name, Value::Null))?;
+
+        let mut all = Assignments::new();
+        for path in &self.values {
+            all.extend(read_assignments(path)?);
+        }
+        all.extend(single);
+        Ok(all)
+    }
+
+    /// For a command that has no environment to keep values.
+    pub fn alone(&self) -> Result<Values> {
+        Ok(Values { given: self.assignments()?, ..Values::default() })
+    }
+}

@@ -1,0 +1,38 @@
+//! The state that every request and background task of a server shares.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::{Arc, OnceLock};
+
+use ancor_conductor::state::Context;
+use utoipa::openapi::OpenApi;
+
+use super::metrics::Metrics;
+use super::runs::Runs;
+use super::troubles::Troubles;
+use crate::api::Caller;
+
+/// What every request shares.
+pub(super) struct Server {
+    pub context: Arc<Context>,
+    pub has_tokens: bool,
+    pub has_tls: bool,
+    pub metrics: Metrics,
+    pub runs: Runs,
+    pub troubles: Troubles,
+    /// Made with the routes, before the first request.
+    pub document: OnceLock<OpenApi>,
+}
+
+pub(super) type State = axum::extract::State<Arc<Server>>;
+
+pub(super) fn log(line: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{:.0} {line}", jiff::Timestamp::now());
+}
+
+impl Server {
+    /// The caller of every request on a server without tokens.
+    pub fn anyone(&self) -> Caller {
+        Caller::unrestricted(self.context.clone(), "anyone")
+    }
+}

@@ -1,0 +1,25 @@
+//! Formatting values as text, for the command line and the dashboard.
+
+use std::fmt::Display;
+
+use serde::Serialize;
+
+/// A cell for a value that may be absent.
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// A cell for a list.
+pub fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    or_dash(Some(items.join(", ")).filter(|text| !text.is_empty()))
+}
+
+/// The word for a value, as its JSON has it.
+pub fn word(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().into()
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
