@@ -2,6 +2,7 @@
 
 mod api;
 mod cli;
+mod logging;
 mod server;
 mod text;
 
@@ -18,10 +19,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() {
     let arguments = Arguments::parse();
-    let mut builder = match arguments.command {
-        Command::Serve(_) => Builder::new_multi_thread(),
-        _ => Builder::new_current_thread(),
-    };
+    let is_server = matches!(arguments.command, Command::Serve(_));
+    let mut builder =
+        if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     let runtime = match builder.thread_stack_size(STACK).enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => {
@@ -29,10 +29,12 @@ fn main() {
             std::process::exit(1);
         }
     };
-    let status = runtime.block_on(cli::run(arguments)).unwrap_or_else(|error| {
-        output::error(&error);
-        1
-    });
+    let logging = logging::start(arguments.global.verbose, is_server && arguments.global.json);
+    let status =
+        logging.and_then(|()| runtime.block_on(cli::run(arguments))).unwrap_or_else(|error| {
+            output::error(&error);
+            1
+        });
     // Dropping the runtime would wait for a read of standard input that `instance exec` left open.
     std::process::exit(status);
 }

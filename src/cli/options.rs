@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::change::Staging;
-use clap::Args;
+use clap::{ArgAction, Args};
 
 use crate::api::{ChangeRequest, DEFAULT_ENVIRONMENT};
 
@@ -158,6 +158,9 @@ pub struct Global {
     /// Print the result as JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// Log what ancor does to standard error. Twice logs more. ANCOR_LOG sets levels for modules
+    #[arg(short, long, global = true, action = ArgAction::Count)]
+    pub verbose: u8,
     /// Read this in place of ancor.yaml in ANCOR_HOME
     #[arg(long, global = true, value_name = "FILE")]
     pub config: Option<PathBuf>,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ancor_conductor::event::Event;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use tracing::Level;
 
 use super::output::tell;
 
@@ -17,7 +18,8 @@ pub struct Progress {
 
 impl Progress {
     pub fn new() -> Self {
-        Self::on(MultiProgress::new())
+        // Log lines would tear the progress bars.
+        if tracing::enabled!(Level::DEBUG) { Self::plain() } else { Self::on(MultiProgress::new()) }
     }
 
     /// Lines also on a terminal, which a prompt can then share.

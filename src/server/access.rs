@@ -14,8 +14,9 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use tracing::info;
 
-use super::state::{Server, log};
+use super::state::Server;
 use crate::api::{Answer, Caller, Need, Problem, refuse_large, refuse_unknown_parameters};
 
 const TOKEN_CHECKS: Duration = Duration::from_millis(200);
@@ -64,7 +65,7 @@ pub(super) async fn pass(caller: Caller, mut request: Request, next: Next) -> Re
     request.extensions_mut().insert(caller);
     let response = next.run(request).await;
     if !method.is_safe() {
-        log(format_args!("{name}: {method} {path}: {}", response.status().as_u16()));
+        info!(token = name, status = response.status().as_u16(), "{method} {path}");
     }
     response
 }

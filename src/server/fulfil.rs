@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use ancor_conductor::{Error, Result, catalogue};
 use tokio::task::JoinHandle;
+use tracing::error;
 
 use super::runs;
-use super::state::{Server, log};
+use super::state::Server;
 use super::supervise::Complaint;
 use crate::api::spawn_apart;
 
@@ -27,7 +28,12 @@ pub(super) async fn requests(server: Arc<Server>) {
                 let own = id.clone();
                 let work = async move |server: &Arc<Server>| match fulfil(server, &own).await {
                     Ok(()) | Err(Error::Locked { .. }) => {}
-                    Err(error) => log(format_args!("cannot fulfil {own}: {}", error.in_one_line())),
+                    Err(error) => error!(
+                        request = own,
+                        code = error.code(),
+                        "cannot carry out the request: {}",
+                        error.in_one_line()
+                    ),
                 };
                 running.insert(id, spawn_apart(&server, work));
             }

@@ -11,9 +11,9 @@ use axum_server::accept::NoDelayAcceptor;
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use hyper_util::rt::TokioTimer;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::{info, warn};
 
 use super::options::ServeOptions;
-use super::state::log;
 
 /// For a request's head to arrive, and so also for a connection to be idle.
 const HEAD_TIME: Duration = Duration::from_secs(120);
@@ -83,11 +83,8 @@ impl Listener {
             tokio::spawn(async move {
                 while hangups.recv().await.is_some() {
                     match renewed.reload_from_pem_file(&files[0], &files[1]).await {
-                        Ok(()) => log("read the certificate again"),
-                        Err(cause) => log(format_args!(
-                            "keeping the certificate: {}",
-                            unusable(&files, cause)
-                        )),
+                        Ok(()) => info!("read the certificate again"),
+                        Err(cause) => warn!("keeping the certificate: {}", unusable(&files, cause)),
                     }
                 }
             });

@@ -13,17 +13,18 @@ mod stream;
 mod supervise;
 mod troubles;
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::sync::Arc;
 
 use ancor_conductor::state::{Context, token};
 use ancor_conductor::{Error, Result, notify};
 use ancor_sites::files;
 use tokio::signal::unix::{SignalKind, signal};
+use tracing::info;
 
 use crate::api::spawn_apart;
 pub(crate) use options::ServeOptions;
-use state::{Server, log};
+use state::Server;
 
 /// Serves until it is told to stop. `announce` gets its URL.
 pub async fn serve(
@@ -76,7 +77,7 @@ pub async fn serve(
     // Lookups are answered to the end, since a step that is running may be a Puppet run.
     let stopping = async {
         stop().await;
-        log("stopping after the steps that are running; the next server goes on from there");
+        info!("stopping after the steps that are running; the next server goes on from there");
         tokio::select! { () = server.runs.wind_down() => {}, () = stop() => {} }
     };
     listener.serve(routes::all(&server, dashboard::routes(&server)?), stopping).await
@@ -87,15 +88,14 @@ async fn first_token(context: &Context) -> Result<()> {
     let (path, mut shown) = (context.home.join("first-token"), String::new());
     let hand_over = |token: &str| {
         if std::io::stderr().is_terminal() {
-            shown = format!(":\n\n  {token}\n");
+            shown = format!("\n  {token}\n\n");
         }
         Ok(files::replace(&path, format!("{token}\n").as_bytes(), 0o600)?)
     };
     if token::create_first(context, hand_over).await? {
-        log(format_args!(
-            "made the first token, which allows everything, in {}{shown}",
-            path.display()
-        ));
+        info!("created the first token, which allows everything, in {}", path.display());
+        // The token stays out of the log, which may be collected elsewhere.
+        let _ = write!(std::io::stderr(), "{shown}");
     }
     Ok(())
 }

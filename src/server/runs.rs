@@ -11,8 +11,9 @@ use ancor_conductor::executor::Controls;
 use ancor_conductor::{Error, Result};
 use axum::http::StatusCode;
 use tokio::sync::{RwLock, RwLockReadGuard, mpsc, oneshot, watch};
+use tracing::{error, info, warn};
 
-use super::state::{Server, log};
+use super::state::Server;
 use super::supervise::Complaint;
 use crate::api::{Answer, ChangeRequest, Planned, Problem, Update, spawn_apart};
 
@@ -127,7 +128,7 @@ pub(super) async fn run(
 ) {
     let observer = &|event: Event| {
         if let Event::Preparing(text) = event {
-            log(format_args!("{environment}: {text}"));
+            info!(environment, "{text}");
         }
         tell(Update::of(event));
     };
@@ -155,7 +156,7 @@ pub(super) async fn run(
             Some(Update::Error { problem: error.into() }),
         ),
     };
-    log(format_args!("the change to {environment} {said}"));
+    info!(environment, outcome, "the change {said}");
     server.metrics.count_change(outcome);
     last.map(tell);
 }
@@ -163,13 +164,13 @@ pub(super) async fn run(
 pub(super) async fn withdraw(server: &Server, environment: &str, withdrawal: StagedWithdrawal<'_>) {
     let observer = &|event: Event| {
         if let Event::Preparing(text) = event {
-            log(format_args!("{environment}: {text}"));
+            info!(environment, "{text}");
         }
     };
     let controls =
         Controls { observer, halt: server.runs.is_stopping.subscribe(), ..Controls::quiet() };
     if let Err(error) = withdrawal.run(&controls).await {
-        log(format_args!("the withdrawal in {environment} is unfinished: {}", error.in_one_line()));
+        warn!(environment, "the withdrawal is unfinished: {}", error.in_one_line());
     }
 }
 
@@ -187,10 +188,12 @@ pub(super) async fn adopt_orphans(server: Arc<Server>) {
                 entry.insert(Instant::now());
                 spawn_apart(&server, async move |server| {
                     if let Err(error) = adopt(server, &name).await {
-                        log(format_args!(
-                            "cannot take over the change to {name}: {}",
+                        error!(
+                            environment = name,
+                            code = error.code(),
+                            "cannot take over the change: {}",
                             error.in_one_line()
-                        ));
+                        );
                     }
                 });
             }
@@ -202,7 +205,7 @@ pub(super) async fn adopt_orphans(server: Arc<Server>) {
 async fn adopt(server: &Server, environment: &str) -> Result<()> {
     let Some(_running) = server.runs.enter() else { return Ok(()) };
     if let Some(change) = change::take_over(&server.context, environment).await? {
-        log(format_args!("taking over the change to {environment}"));
+        info!(environment, "taking over the change");
         server.metrics.count_takeover();
         run(server, environment, change, &drop).await;
     }

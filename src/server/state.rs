@@ -1,7 +1,5 @@
 //! The state that every request and background task of a server shares.
 
-use std::fmt::Display;
-use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
 use ancor_conductor::state::Context;
@@ -25,10 +23,6 @@ pub(super) struct Server {
 }
 
 pub(super) type State = axum::extract::State<Arc<Server>>;
-
-pub(super) fn log(line: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{:.0} {line}", jiff::Timestamp::now());
-}
 
 impl Server {
     /// The caller of every request on a server without tokens.

@@ -12,9 +12,10 @@ use ancor_store::Lease;
 use jiff::Timestamp;
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, sleep};
+use tracing::{error, info, warn};
 
 use super::runs;
-use super::state::{Server, log};
+use super::state::Server;
 
 const LOOKS: Duration = Duration::from_secs(1);
 
@@ -25,14 +26,14 @@ pub(super) async fn lead(server: Arc<Server>) {
         server.troubles.note("becoming the supervisor", &lease);
         match lease {
             Ok(lease) => {
-                log("this server is the supervisor");
+                info!("this server is the supervisor");
                 let lease = Arc::new(lease);
                 let work = async {
                     tokio::join!(assign(&server, &lease), deliver(&server));
                     Ok::<_, Error>(())
                 };
                 if lease.deadline.clone().during(work).await.is_err() {
-                    log("this server is no longer the supervisor");
+                    warn!("this server is no longer the supervisor");
                 }
             }
             Err(Error::Locked { .. }) => {}
@@ -62,7 +63,7 @@ async fn assign(server: &Arc<Server>, lease: &Arc<Lease>) {
             let work = move || runtime.block_on(watch(&server, &lease, &environment));
             match std::thread::Builder::new().stack_size(crate::STACK).spawn(work) {
                 Ok(thread) => drop(threads.insert(name, thread)),
-                Err(error) => log(format_args!("cannot supervise {name}: {error}")),
+                Err(error) => error!(environment = name, "cannot start supervising: {error}"),
             }
         }
         sleep(LOOKS).await;
@@ -89,7 +90,7 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
                 }
             };
             for decision in &round.decisions {
-                log(format_args!("{name}: {decision}"));
+                info!(environment = name, "{decision}");
                 server.metrics.count_decision(decision.kind);
             }
             if let Some(work) = round.work {
@@ -107,7 +108,12 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
                 Work::Change(mut change) => match change.accept(None, 0).await {
                     Ok(()) => runs::run(server, name, *change, &drop).await,
                     Err(error) => {
-                        log(format_args!("cannot change {name}: {}", error.in_one_line()))
+                        error!(
+                            environment = name,
+                            code = error.code(),
+                            "cannot start the change: {}",
+                            error.in_one_line()
+                        )
                     }
                 },
                 Work::Withdrawal(withdrawal) => runs::withdraw(server, name, *withdrawal).await,
@@ -127,7 +133,7 @@ async fn deliver(server: &Server) {
     while !server.runs.is_stopping() {
         let failures = complaint
             .about("cannot notify", notify::deliver(&server.context, Timestamp::now()).await);
-        failures.into_iter().flatten().for_each(log);
+        failures.into_iter().flatten().for_each(|failure| warn!("{failure}"));
         sleep(LOOKS).await;
     }
 }
@@ -140,7 +146,7 @@ impl Complaint {
     pub fn about<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
         let now = outcome.as_ref().err().map(Error::in_one_line);
         if let Some(error) = now.as_ref().filter(|_| now != self.0) {
-            log(format_args!("{what}: {error}"));
+            error!("{what}: {error}");
         }
         self.0 = now;
         outcome.ok()

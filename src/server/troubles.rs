@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ancor_conductor::{Error, Result};
 use tokio::task::JoinHandle;
+use tracing::error;
 
-use super::state::{Server, log};
+use super::state::Server;
 
 /// By the work that has failed, why it has.
 #[derive(Default)]
@@ -44,7 +45,7 @@ pub(super) fn watch_over(server: &Arc<Server>, work: &'static str, task: JoinHan
         let _ = task.await;
         if !server.runs.is_stopping() {
             let why = "it has stopped, which is a bug in ancor. Restart this server";
-            log(format_args!("{work}: {why}"));
+            error!("{work}: {why}");
             server.troubles.set(work, Some(why.into()));
         }
     });

@@ -11,12 +11,13 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use serde_json::json;
+use tracing::info;
 
 use super::form::Form;
 use super::page::{Page, Shown, Viewer, go_to};
 use crate::api::{Caller, Need};
 use crate::server::access;
-use crate::server::state::{Server, log};
+use crate::server::state::Server;
 
 const COOKIE: &str = "ancor_session";
 
@@ -111,7 +112,7 @@ pub async fn sign_in(
         return Err(page(&form, Some("That token is wrong, or has been revoked.")));
     };
     let session = sessions::sign_in(&server.context, &token, Timestamp::now()).await?;
-    log(format_args!("{}: signed in", token.grant.name));
+    info!(token = token.grant.name, "signed in to the dashboard");
     let is_behind_tls =
         headers.get(header::ORIGIN).is_some_and(|it| it.as_bytes().starts_with(b"https:"));
     let secure = if server.has_tls || is_behind_tls { "; Secure" } else { "" };
