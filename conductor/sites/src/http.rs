@@ -6,14 +6,14 @@ use reqwest::{Client, ClientBuilder};
 
 use crate::error::Error;
 
-const ANSWER_TIME: Duration = Duration::from_secs(90);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// It follows no redirect, which would take credentials elsewhere.
 pub fn client() -> ClientBuilder {
     let client = Client::builder().user_agent(concat!("ancor/", env!("CARGO_PKG_VERSION")));
     client
         .connect_timeout(Duration::from_secs(15))
-        .timeout(ANSWER_TIME)
+        .timeout(RESPONSE_TIMEOUT)
         .redirect(reqwest::redirect::Policy::none())
 }
 

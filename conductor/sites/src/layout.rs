@@ -39,7 +39,7 @@ pub struct Standing {
     /// The public address that leads to it, or may.
     pub exposure: Option<Ipv4Addr>,
     /// The other role on its machine, during a promotion.
-    pub twin: Option<RoleName>,
+    pub peer: Option<RoleName>,
     /// Whether no step has left its walls or its public address half changed.
     pub is_settled: bool,
 }
@@ -144,15 +144,15 @@ impl Layout {
             members.retain(|it| it.placement.site == *site && !it.is_superseded());
             let known = model.firewalls.get(role);
             for &it in &members {
-                let twin = model.promotion_peer(it);
-                if twin.is_none_or(|twin| twin.precedence() < it.precedence()) {
+                let peer = model.promotion_peer(it);
+                if peer.is_none_or(|peer| peer.precedence() < it.precedence()) {
                     instances.push(Standing {
                         placement: it.placement.clone(),
                         build: model.build_of(it).clone(),
                         phase: it.phase,
                         exposure: it.exposure.as_ref().map(|it| it.value),
-                        twin: twin.map(|it| it.placement.role.clone()),
-                        is_settled: twin.is_none()
+                        peer: peer.map(|it| it.placement.role.clone()),
+                        is_settled: peer.is_none()
                             && known.is_none_or(|it| it.settled)
                             && it.exposure.as_ref().is_none_or(|it| it.settled),
                     });
@@ -166,14 +166,14 @@ impl Layout {
                 );
             }
         }
-        let (made, volumes) =
+        let (created, volumes) =
             (model.networks.get(site), model.volumes.iter().filter(|it| it.1.site == *site));
         Self {
             site: site.clone(),
             is_forced: false,
             is_teardown: target.purpose == Purpose::Teardown,
-            has_network: made.is_some(),
-            network: made.map(|it| it.value).or(target.networks.get(site).copied()),
+            has_network: created.is_some(),
+            network: created.map(|it| it.value).or(target.networks.get(site).copied()),
             instances,
             walls,
             volumes: volumes.map(|(id, it)| (id.clone(), it.clone())).collect(),
@@ -199,7 +199,7 @@ impl Layout {
     }
 
     /// Whether a volume's first instance is yet to be made, so that the volume may be too.
-    pub fn is_coming(&self, id: &VolumeId) -> bool {
+    pub fn is_volume_pending(&self, id: &VolumeId) -> bool {
         let holds = |it: &Standing| it.placement.volumes.values().any(|it| it.id == *id);
         self.instances.iter().any(|it| it.phase < Phase::Created && holds(it))
     }
@@ -215,8 +215,10 @@ impl Layout {
 
     /// For the volumes that a site has: which of the layout's are not among them, and which are not its.
     pub fn compare_volumes(&self, found: &BTreeSet<&str>) -> Vec<Drift> {
-        let missing =
-            self.volumes.keys().filter(|id| !found.contains(id.as_str()) && !self.is_coming(id));
+        let missing = self
+            .volumes
+            .keys()
+            .filter(|id| !found.contains(id.as_str()) && !self.is_volume_pending(id));
         let stray = found.iter().filter(|id| !self.volumes.contains_key(**id));
         (missing.map(|id| self.drift(DriftKind::Missing, id, "the volume is gone")))
             .chain(stray.map(|id| {

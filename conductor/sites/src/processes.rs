@@ -13,8 +13,8 @@ use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_si
 use crate::error::{Error, Result};
 
 /// How long what is left after `stop` gets to end by itself, and how long to try in all.
-const GRACE: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(30);
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Mark(pub u64);
@@ -34,22 +34,22 @@ impl Mark {
     }
 
     /// Ends every marked process. They can fork meanwhile, so it looks until it finds none.
-    pub async fn end_all(self) -> Result<()> {
+    pub async fn kill_all(self) -> Result<()> {
         let began = Instant::now();
-        let mut asked = Vec::new();
+        let mut terminated = Vec::new();
         loop {
             let marked = self.processes();
             let Some(first) = marked.first() else { return Ok(()) };
-            if began.elapsed() > PATIENCE {
+            if began.elapsed() > KILL_TIMEOUT {
                 return Err(Error::Site(
                     format!("process {} will not end", first.as_raw_nonzero()).into(),
                 ));
             }
             for &pid in &marked {
-                if began.elapsed() > GRACE {
+                if began.elapsed() > GRACE_PERIOD {
                     self.signal(pid, Signal::KILL);
-                } else if !asked.contains(&pid) {
-                    asked.push(pid);
+                } else if !terminated.contains(&pid) {
+                    terminated.push(pid);
                     self.signal(pid, Signal::TERM);
                 }
             }
@@ -58,7 +58,7 @@ impl Mark {
     }
 
     /// Sends SIGHUP to every marked process, and says whether there was any.
-    pub fn hang_up(self) -> bool {
+    pub fn send_sighup(self) -> bool {
         let marked = self.processes();
         marked.iter().for_each(|&pid| self.signal(pid, Signal::HUP));
         !marked.is_empty()
@@ -71,10 +71,10 @@ impl Mark {
     fn processes(self) -> Vec<Pid> {
         let pid = |entry: fs::DirEntry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
         let all = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(pid);
-        all.filter(|&pid| pid != getpid() && self.is_on(pid)).collect()
+        all.filter(|&pid| pid != getpid() && self.is_marked(pid)).collect()
     }
 
-    fn is_on(self, pid: Pid) -> bool {
+    fn is_marked(self, pid: Pid) -> bool {
         let read =
             |file| fs::read(format!("/proc/{}/{file}", pid.as_raw_nonzero())).unwrap_or_default();
         let limits = String::from_utf8_lossy(&read("limits")).into_owned();
@@ -84,10 +84,10 @@ impl Mark {
     }
 
     /// The descriptor is opened before the mark is checked again, so that a process which has taken
-    /// over the number is never hit. One that cannot be signalled is reported by `end_all`.
+    /// over the number is never hit. One that cannot be signalled is reported by `kill_all`.
     fn signal(self, pid: Pid, signal: Signal) {
         if let Ok(process) = pidfd_open(pid, PidfdFlags::empty())
-            && self.is_on(pid)
+            && self.is_marked(pid)
         {
             let _ = pidfd_send_signal(process, signal);
         }

@@ -130,7 +130,7 @@ impl LeaseDeadline {
 }
 
 /// Whether a batch leaves its space without a stamp.
-pub(crate) fn empties(batch: &[Write]) -> bool {
+pub(crate) fn empties_space(batch: &[Write]) -> bool {
     let since = batch.rsplit(|write| matches!(write, Write::DeleteAll)).next().unwrap_or(batch);
     since.len() < batch.len() && !since.iter().any(|write| matches!(write, Write::Put(_)))
 }
@@ -140,7 +140,7 @@ pub(crate) fn lost() -> Error {
 }
 
 /// This process, as whoever finds a space leased is told of it.
-pub(crate) fn holder() -> String {
+pub(crate) fn this_process() -> String {
     let user = std::env::var("USER").unwrap_or(rustix::process::getuid().as_raw().to_string());
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let (process, since) = (std::process::id(), jiff::Timestamp::now());

@@ -25,7 +25,7 @@ impl LockFile {
         }
         file.set_len(0)?;
         // The name is only for messages. On a full disk, the store's own write says what is wrong.
-        let _ = write!(file, "{}", crate::contract::holder());
+        let _ = write!(file, "{}", crate::contract::this_process());
         Ok(Some(Self { path: path.into(), _file: file }))
     }
 

@@ -13,7 +13,7 @@ use rusqlite::types::Type;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, params};
 
 use crate::contract::{FORMAT, Lease, RESTORE, Record, Stamps, Store, Write, check_format};
-use crate::contract::{LeaseDeadline, empties, lost};
+use crate::contract::{LeaseDeadline, empties_space, lost};
 use crate::error::{Error, Result};
 use crate::lock::LockFile;
 use crate::packing::{pack, unpack};
@@ -30,14 +30,14 @@ const SCHEMA: &str = "
 
 const FILE: &str = "state.db";
 
-type Shared = Arc<Mutex<Handle>>;
+type Shared = Arc<Mutex<LazyConnection>>;
 
 pub struct SqliteStore {
     home: PathBuf,
     /// Reads have their own connection, so that they do not wait for a write to reach the disk.
     reader: Shared,
     writer: Shared,
-    watcher: Mutex<Watcher>,
+    stamp_cache: Mutex<StampCache>,
 }
 
 /// A connection that stays open once the disk has had room for it.
@@ -46,9 +46,9 @@ pub struct SqliteStore {
 /// be able to see what runs, and to take a backup. So each use then has a connection that needs no such
 /// file, and that keeps other processes waiting until it is closed.
 #[derive(Default)]
-struct Handle(Option<Connection>);
+struct LazyConnection(Option<Connection>);
 
-impl Handle {
+impl LazyConnection {
     fn with<T>(
         &mut self,
         home: &Path,
@@ -66,8 +66,8 @@ impl Handle {
                     Some(ErrorCode::SystemIoFailure | ErrorCode::DiskFull)
                 ) =>
             {
-                let alone = Connection::open_with_flags_and_vfs(&path, flags, "unix-excl");
-                work(&mut alone.and_then(configure).map_err(|_| failure(home, &error))?)
+                let exclusive = Connection::open_with_flags_and_vfs(&path, flags, "unix-excl");
+                work(&mut exclusive.and_then(configure).map_err(|_| failure(home, &error))?)
             }
             Err(error) => Err(failure(home, &error)),
         }
@@ -76,30 +76,30 @@ impl Handle {
 
 /// Stamps are read for every lookup, so that takes no other thread and waits for no other read.
 #[derive(Default)]
-struct Watcher {
-    handle: Handle,
+struct StampCache {
+    handle: LazyConnection,
     /// With SQLite's `data_version`, which every commit of another connection changes.
-    seen: Option<(i64, Stamps)>,
+    cached: Option<(i64, Stamps)>,
 }
 
-impl Watcher {
+impl StampCache {
     fn stamps(&mut self, home: &Path) -> Result<Stamps> {
         let failed = |error| failure(home, &error);
         // A version means nothing to another connection.
-        let seen = self.seen.take().filter(|_| self.handle.0.is_some());
+        let cached = self.cached.take().filter(|_| self.handle.0.is_some());
         let current = self.handle.with(home, |connection| {
             let mut version = connection.prepare_cached("PRAGMA data_version").map_err(failed)?;
             let version = version.query_row([], |row| row.get(0)).map_err(failed)?;
-            if let Some(seen) = seen.filter(|it| it.0 == version) {
-                return Ok(seen);
+            if let Some(cached) = cached.filter(|it| it.0 == version) {
+                return Ok(cached);
             }
-            refuse_newer(home, connection)?;
+            ensure_supported(home, connection)?;
             let sql = "SELECT space, stamp FROM stamps";
             let mut statement = connection.prepare_cached(sql).map_err(failed)?;
             let rows = statement.query_map([], |row| Ok((row.get(0)?, row.get(1)?)));
             Ok((version, Arc::new(rows.and_then(Iterator::collect).map_err(failed)?)))
         })?;
-        Ok(self.seen.insert(current).1.clone())
+        Ok(self.cached.insert(current).1.clone())
     }
 }
 
@@ -122,12 +122,12 @@ impl SqliteStore {
             make_private(&home.join(format!("{FILE}{suffix}")));
         }
         let open = || {
-            let mut handle = Handle::default();
-            handle.with(home, |connection| refuse_newer(home, connection)).map(|()| handle)
+            let mut handle = LazyConnection::default();
+            handle.with(home, |connection| ensure_supported(home, connection)).map(|()| handle)
         };
         let shared = || open().map(|it| Arc::new(Mutex::new(it)));
-        let watcher = Mutex::new(Watcher { handle: open()?, seen: None });
-        Ok(Self { home: home.into(), writer: shared()?, reader: shared()?, watcher })
+        let stamp_cache = Mutex::new(StampCache { handle: open()?, cached: None });
+        Ok(Self { home: home.into(), writer: shared()?, reader: shared()?, stamp_cache })
     }
 
     fn lock_path(&self, space: &str) -> PathBuf {
@@ -163,7 +163,7 @@ impl SqliteStore {
             let failed = |error| failure(&home, &error);
             connection.lock().unwrap_or_else(PoisonError::into_inner).with(&home, |connection| {
                 let transaction = connection.transaction_with_behavior(behavior).map_err(failed)?;
-                refuse_newer(&home, &transaction)?;
+                ensure_supported(&home, &transaction)?;
                 let value = work(&transaction, &space).map_err(failed)?;
                 transaction.commit().map(|()| value).map_err(failed)
             })
@@ -186,7 +186,7 @@ impl SqliteStore {
             for write in &batch {
                 apply(transaction, space, write)?;
             }
-            if empties(&batch) {
+            if empties_space(&batch) {
                 transaction.execute("DELETE FROM stamps WHERE space = ?1", [space])?;
             } else if !batch.is_empty() {
                 let sql = "INSERT OR REPLACE INTO stamps VALUES (?1, random())";
@@ -234,7 +234,7 @@ fn stored_format(connection: &Connection) -> rusqlite::Result<i64> {
     connection.prepare_cached("PRAGMA user_version")?.query_row([], |row| row.get(0))
 }
 
-fn refuse_newer(home: &Path, connection: &Connection) -> Result<()> {
+fn ensure_supported(home: &Path, connection: &Connection) -> Result<()> {
     let format = stored_format(connection).map_err(|error| failure(home, &error))?;
     check_format(home.join(FILE).display(), format).map_err(Error::Store)
 }
@@ -242,7 +242,7 @@ fn refuse_newer(home: &Path, connection: &Connection) -> Result<()> {
 fn failure(home: &Path, error: &rusqlite::Error) -> Error {
     let place = home.join(FILE);
     let place = place.display();
-    let kept = "All that was stored before is kept, and `ancor environment commit` goes on with \
+    let stored = "All that was stored before is kept, and `ancor environment commit` goes on with \
                 a change that was cut short";
     if let FromSqlConversionFailure(.., cause) = error {
         return Error::Unreadable(format!("{place} is damaged: {cause}. {RESTORE}"));
@@ -250,10 +250,10 @@ fn failure(home: &Path, error: &rusqlite::Error) -> Error {
     match error.sqlite_error_code() {
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => damaged(home, error),
         Some(ErrorCode::DiskFull) => {
-            Error::Store(format!("the disk of {place} is full. Free some space. {kept}"))
+            Error::Store(format!("the disk of {place} is full. Free some space. {stored}"))
         }
         Some(ErrorCode::SystemIoFailure) => Error::Store(format!(
-            "{error} on {place}. Check that its disk is not full, over a quota or failing. {kept}"
+            "{error} on {place}. Check that its disk is not full, over a quota or failing. {stored}"
         )),
         Some(_) => Error::Store(format!("{error}, in {place}")),
     }
@@ -270,14 +270,14 @@ impl Store for SqliteStore {
     }
 
     async fn stamps(&self) -> Result<Stamps> {
-        self.watcher.lock().unwrap_or_else(PoisonError::into_inner).stamps(&self.home)
+        self.stamp_cache.lock().unwrap_or_else(PoisonError::into_inner).stamps(&self.home)
     }
 
     async fn check(&self) -> Result<()> {
-        let verdict = self.reading("", |connection, _| {
+        let result = self.reading("", |connection, _| {
             connection.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0))
         });
-        match verdict.await?.lines().next_back().unwrap_or_default() {
+        match result.await?.lines().next_back().unwrap_or_default() {
             "ok" => Ok(()),
             fault => Err(damaged(&self.home, fault)),
         }
@@ -374,8 +374,8 @@ impl Store for SqliteStore {
 }
 
 fn value(row: &rusqlite::Row, column: usize) -> rusqlite::Result<Vec<u8>> {
-    let kept = row.get_ref(column)?.as_blob()?;
-    unpack(kept).map_err(|it| FromSqlConversionFailure(column, Type::Blob, it.into()))
+    let stored = row.get_ref(column)?.as_blob()?;
+    unpack(stored).map_err(|it| FromSqlConversionFailure(column, Type::Blob, it.into()))
 }
 
 fn apply(connection: &Connection, space: &str, write: &Write) -> rusqlite::Result<usize> {

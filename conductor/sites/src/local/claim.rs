@@ -46,7 +46,7 @@ pub(super) fn take(cidr: Ipv4Net, own: &Path) -> Result<()> {
 }
 
 /// Points the claims of an environment whose home has moved at its new folder.
-pub(super) fn follow_move(old: &Path, new: &Path) {
+pub(super) fn update_after_move(old: &Path, new: &Path) {
     let claims = fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|it| it.path());
     let is_claim =
         |it: &PathBuf| it.file_name().is_some_and(|it| it.to_string_lossy().starts_with(PREFIX));

@@ -29,15 +29,15 @@ use crate::transport::Transport;
 use public::PublicAddress;
 
 /// In an instance's folder: its channels that no outsider may use.
-const CLOSED: &str = "closed";
+const CLOSED_CHANNELS: &str = "closed";
 
 /// What the agent and this provider run, beyond POSIX.
 const PROGRAMS: [&str; 4] = ["prlimit", "flock", "setsid", "timeout"];
 
 /// Where the machine's own names live: `localhost`, its host name, and the resolver.
-const MACHINES_OWN: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 23);
+const SYSTEM_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 23);
 
-const MARKER: &str = ".network-";
+const NETWORK_MARKER: &str = ".network-";
 
 pub(super) struct Local {
     site: Site,
@@ -104,7 +104,7 @@ impl Local {
 
     /// The environment's `local` sites share its folder, which lasts while any has this in it.
     fn marker(&self, cidr: Ipv4Net) -> PathBuf {
-        self.folder.join(format!("{MARKER}{}", cidr.network()))
+        self.folder.join(format!("{NETWORK_MARKER}{}", cidr.network()))
     }
 
     fn instance(&self, placement: &Placement) -> (PathBuf, Mark) {
@@ -136,14 +136,14 @@ impl Provider for Local {
     }
 
     async fn facts(&self) -> Result<SiteFacts> {
-        let (everywhere, somewhere): (Vec<_>, Vec<_>) =
+        let (wildcard, specific): (Vec<_>, Vec<_>) =
             host::bound_sockets().into_iter().partition(|socket| socket.ip().is_unspecified());
         let mut taken = claim::by_others(&self.folder);
-        taken.push(MACHINES_OWN);
-        taken.extend(somewhere.iter().map(|socket| Ipv4Net::from(*socket.ip())));
+        taken.push(SYSTEM_RANGE);
+        taken.extend(specific.iter().map(|socket| Ipv4Net::from(*socket.ip())));
         Ok(SiteFacts {
             taken,
-            busy_ports: everywhere.iter().map(|socket| socket.port()).collect(),
+            busy_ports: wildcard.iter().map(|socket| socket.port()).collect(),
             volume_folder: Some(self.volumes.to_string_lossy().into()),
             internet_access: self.site.nat.map_or(InternetAccess::Closed, InternetAccess::Machine),
             ..SiteFacts::new(self.site.pool(), 12, "local".into())
@@ -157,17 +157,17 @@ impl Provider for Local {
         let gone = gone.map(|it| layout.drift(DriftKind::Missing, &it.name, "its folder is gone"));
         let volumes =
             layout.volumes.keys().map(VolumeId::as_str).filter(|id| self.volumes.join(id).is_dir());
-        let cut_off = layout.running().filter(|it| {
-            it.is_settled && it.exposure.is_some_and(|it| !self.public(it).is_served())
+        let detached = layout.running().filter(|it| {
+            it.is_settled && it.exposure.is_some_and(|it| !self.public(it).is_relay_alive())
         });
-        let cut_off = cut_off.map(|it| {
+        let detached = detached.map(|it| {
             layout.drift(
                 DriftKind::Detached,
                 &it.placement.name,
                 "the relay for its public address has died",
             )
         });
-        Ok(gone.chain(cut_off).chain(layout.compare_volumes(&volumes.collect())).collect())
+        Ok(gone.chain(detached).chain(layout.compare_volumes(&volumes.collect())).collect())
     }
 
     async fn has_network(&self, cidr: Ipv4Net) -> Result<bool> {
@@ -192,7 +192,7 @@ impl Provider for Local {
     }
 
     async fn revive(&self) {
-        claim::follow_move(&self.first_folder, &self.folder);
+        claim::update_after_move(&self.first_folder, &self.folder);
         for address in PublicAddress::all(&self.folder) {
             // A relay that cannot start must not keep the environment from being changed or removed.
             let _ = self.public(address).revive().await;
@@ -214,7 +214,9 @@ impl Provider for Local {
         let marker = self.marker(cidr);
         remove_folder(&marker).map_err(Error::io("remove", &marker))?;
         let mut entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        if entries.any(|it| it.file_name().as_encoded_bytes().starts_with(MARKER.as_bytes())) {
+        if entries
+            .any(|it| it.file_name().as_encoded_bytes().starts_with(NETWORK_MARKER.as_bytes()))
+        {
             return Ok(());
         }
         remove_folder(&self.folder).map_err(Error::io("remove", &self.folder))
@@ -238,10 +240,10 @@ impl Provider for Local {
         let (folder, mark) = self.instance(placement);
         let held = PublicAddress::all(&self.folder).into_iter().map(|it| self.public(it));
         // Once its folder is gone, its address may have passed to its replacement.
-        for address in held.filter(|it| folder.is_dir() && it.leads_to(placement)) {
+        for address in held.filter(|it| folder.is_dir() && it.forwards_to(placement)) {
             address.remove().await?;
         }
-        mark.end_all().await?;
+        mark.kill_all().await?;
         remove_folder(&folder).map_err(Error::io("remove", &folder))
     }
 
@@ -259,12 +261,12 @@ impl Provider for Local {
         for it in members.iter().filter(|it| self.instance(it).0.is_dir()) {
             let closed = it.ports.keys().filter(|channel| !firewall.is_open(channel));
             let closed: String = closed.map(|channel| format!("{channel}\n")).collect();
-            let path = self.instance(it).0.join(CLOSED);
+            let path = self.instance(it).0.join(CLOSED_CHANNELS);
             if fs::read_to_string(&path).unwrap_or_default() != closed {
                 fs::write(&path, closed).map_err(Error::io("write", &path))?;
             }
             if let Some(address) =
-                it.public_address.filter(|&address| self.public(address).leads_to(it))
+                it.public_address.filter(|&address| self.public(address).forwards_to(it))
             {
                 self.expose(it, address).await?;
             }
@@ -273,15 +275,15 @@ impl Provider for Local {
     }
 
     async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
-        let closed =
-            fs::read_to_string(self.instance(placement).0.join(CLOSED)).unwrap_or_default();
+        let closed = fs::read_to_string(self.instance(placement).0.join(CLOSED_CHANNELS))
+            .unwrap_or_default();
         let open =
             placement.ports.iter().filter(|it| closed.lines().all(|line| line != it.0.as_str()));
-        self.public(address).lead_to(placement, open.map(|it| *it.1).collect()).await
+        self.public(address).forward_to(placement, open.map(|it| *it.1).collect()).await
     }
 
     async fn unexpose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
-        self.public(address).take_from(placement).await
+        self.public(address).detach_from(placement).await
     }
 
     async fn ansible_variables(&self, _: &Placement) -> Result<Vec<(&'static str, String)>> {

@@ -13,10 +13,10 @@ use super::shell;
 use crate::error::{Error, Result};
 use crate::processes::Mark;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const RELAY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct RelayConfig {
     /// The relay's answer starts with it.
     pub serial: u64,
     pub address: Ipv4Addr,
@@ -53,68 +53,74 @@ impl<'a> PublicAddress<'a> {
         fs::read_dir(folder).into_iter().flatten().flatten().filter_map(address).collect()
     }
 
-    pub async fn lead_to(&self, placement: &Placement, ports: Vec<Ports>) -> Result<()> {
+    pub async fn forward_to(&self, placement: &Placement, ports: Vec<Ports>) -> Result<()> {
         if placement.ports.is_empty() {
             return self.remove().await;
         }
-        let serial = self.order().map_or(0, |order| order.serial + 1);
-        self.give(Order { serial, address: self.address, holder: Some(placement.address), ports })
-            .await
+        let serial = self.config().map_or(0, |config| config.serial + 1);
+        self.apply(RelayConfig {
+            serial,
+            address: self.address,
+            holder: Some(placement.address),
+            ports,
+        })
+        .await
     }
 
     /// Lets new connections wait for the next holder, if `placement` is the one that it has.
-    pub async fn take_from(&self, placement: &Placement) -> Result<()> {
-        match self.order().filter(|order| order.holder.is_none_or(|it| it == placement.address)) {
-            Some(order) => {
-                self.give(Order { serial: order.serial + 1, holder: None, ..order }).await
+    pub async fn detach_from(&self, placement: &Placement) -> Result<()> {
+        match self.config().filter(|config| config.holder.is_none_or(|it| it == placement.address))
+        {
+            Some(config) => {
+                self.apply(RelayConfig { serial: config.serial + 1, holder: None, ..config }).await
             }
             None => Ok(()),
         }
     }
 
     pub async fn revive(&self) -> Result<()> {
-        match self.order().filter(|_| !self.relay.is_empty() && !self.mark.hang_up()) {
-            Some(order) => self.give(Order { serial: order.serial + 1, ..order }).await,
+        match self.config().filter(|_| !self.relay.is_empty() && !self.mark.send_sighup()) {
+            Some(config) => self.apply(RelayConfig { serial: config.serial + 1, ..config }).await,
             None => Ok(()),
         }
     }
 
-    pub fn leads_to(&self, placement: &Placement) -> bool {
-        self.order().is_some_and(|order| order.holder == Some(placement.address))
+    pub fn forwards_to(&self, placement: &Placement) -> bool {
+        self.config().is_some_and(|config| config.holder == Some(placement.address))
     }
 
-    pub fn is_served(&self) -> bool {
-        self.order().is_none() || self.mark.is_in_use()
+    pub fn is_relay_alive(&self) -> bool {
+        self.config().is_none() || self.mark.is_in_use()
     }
 
     pub async fn remove(&self) -> Result<()> {
-        self.mark.end_all().await?;
-        for path in [answer_path(&self.path), self.path.clone()].iter().filter(|it| it.exists()) {
+        self.mark.kill_all().await?;
+        for path in [status_path(&self.path), self.path.clone()].iter().filter(|it| it.exists()) {
             fs::remove_file(path).map_err(Error::io("remove", path))?;
         }
         Ok(())
     }
 
-    fn order(&self) -> Option<Order> {
+    fn config(&self) -> Option<RelayConfig> {
         serde_json::from_slice(&fs::read(&self.path).ok()?).ok()
     }
 
     /// Returns once the relay follows the order. It starts one if none runs.
-    async fn give(&self, order: Order) -> Result<()> {
-        let write = || replace_file(&self.path, &serde_json::to_vec(&order)?);
+    async fn apply(&self, config: RelayConfig) -> Result<()> {
+        let write = || replace_file(&self.path, &serde_json::to_vec(&config)?);
         write().map_err(Error::io("write", &self.path))?;
         let (began, mut has_started) = (Instant::now(), false);
         let refuse = |why: &str| {
             Err(Error::Site(format!("cannot answer at {}: {why}", self.address).into()))
         };
-        while began.elapsed() < PATIENCE {
-            let answer = fs::read_to_string(answer_path(&self.path)).unwrap_or_default();
-            match answer.strip_prefix(&format!("{}\n", order.serial)) {
+        while began.elapsed() < RELAY_TIMEOUT {
+            let answer = fs::read_to_string(status_path(&self.path)).unwrap_or_default();
+            match answer.strip_prefix(&format!("{}\n", config.serial)) {
                 Some("") => return Ok(()),
                 Some(problem) => return refuse(problem),
                 // One that has just been started reads the order unasked, and may not yet bear a signal.
-                None if has_started || self.mark.hang_up() => {}
-                None if order.holder.is_none() => return Ok(()),
+                None if has_started || self.mark.send_sighup() => {}
+                None if config.holder.is_none() => return Ok(()),
                 None => has_started = self.start().await.map(|()| true)?,
             }
             tokio::time::sleep(Duration::from_millis(5)).await;
@@ -128,7 +134,7 @@ impl<'a> PublicAddress<'a> {
         }
         let mut command = tokio::process::Command::new("prlimit");
         command.args([&self.mark.option(), "--", "setsid", "-f"]).args(self.relay);
-        command.env_clear().envs(shell::operators_variables(shell::is_plain));
+        command.env_clear().envs(shell::operator_variables(shell::is_always_passed));
         // It finds its orders from its working folder, which follows a home that is renamed.
         command.arg(Path::new(".").join(self.path.file_name().unwrap_or_default()));
         command
@@ -145,7 +151,7 @@ impl<'a> PublicAddress<'a> {
     }
 }
 
-pub(super) fn answer_path(orders: &Path) -> PathBuf {
+pub(super) fn status_path(orders: &Path) -> PathBuf {
     orders.with_extension("answer")
 }
 

@@ -16,7 +16,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
-use super::public::{Order, answer_path, replace_file};
+use super::public::{RelayConfig, replace_file, status_path};
 
 /// How long new connections wait while the address is between two instances.
 const HANDOVER: Duration = Duration::from_secs(5);
@@ -35,9 +35,9 @@ pub async fn serve(path: &Path) -> io::Result<()> {
     let (holder, _) = watch::channel(None);
     let (mut tasks, mut listeners) = (JoinSet::new(), HashMap::<_, AbortHandle>::new());
     loop {
-        let order: Order = serde_json::from_slice(&std::fs::read(path)?)?;
-        holder.send_replace(order.holder);
-        let ports = order.ports.iter().flat_map(|it| {
+        let config: RelayConfig = serde_json::from_slice(&std::fs::read(path)?)?;
+        holder.send_replace(config.holder);
+        let ports = config.ports.iter().flat_map(|it| {
             (it.first()..=it.last()).map(|port| (port, it.protocol() == Protocol::Tcp))
         });
         let ports: BTreeSet<_> = ports.collect();
@@ -46,7 +46,7 @@ pub async fn serve(path: &Path) -> io::Result<()> {
         for &(port, is_tcp) in
             ports.iter().filter(|it| !listeners.contains_key(*it)).collect::<Vec<_>>()
         {
-            let (at, holder) = ((order.address, port), holder.subscribe());
+            let (at, holder) = ((config.address, port), holder.subscribe());
             let task = match is_tcp {
                 true => {
                     TcpListener::bind(at).await.map(|it| tasks.spawn(relay_tcp(it, port, holder)))
@@ -62,9 +62,9 @@ pub async fn serve(path: &Path) -> io::Result<()> {
                 Err(error) => problem = format!("port {port}: {error}"),
             }
         }
-        replace_file(&answer_path(path), format!("{}\n{problem}", order.serial).as_bytes())?;
+        replace_file(&status_path(path), format!("{}\n{problem}", config.serial).as_bytes())?;
 
-        if order.holder.is_some() {
+        if config.holder.is_some() {
             hangups.recv().await;
         } else if timeout(HANDOVER, hangups.recv()).await.is_err() {
             return Ok(());

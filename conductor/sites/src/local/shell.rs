@@ -14,7 +14,7 @@ use crate::processes::Mark;
 use crate::transport::{Command, Streams, Transport, feeding};
 
 /// The operator's variables that every command gets. Any other may hold a secret, such as a cloud's key.
-pub(super) fn is_plain(name: &str) -> bool {
+pub(super) fn is_always_passed(name: &str) -> bool {
     const NAMES: [&str; 10] =
         ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "LANG", "LANGUAGE"];
     const LOCALE: [&str; 7] =
@@ -22,7 +22,7 @@ pub(super) fn is_plain(name: &str) -> bool {
     NAMES.contains(&name) || name.strip_prefix("LC_").is_some_and(|it| LOCALE.contains(&it))
 }
 
-pub(super) fn operators_variables(
+pub(super) fn operator_variables(
     is_passed: impl Fn(&str) -> bool,
 ) -> impl Iterator<Item = (OsString, OsString)> {
     std::env::vars_os().filter(move |(name, _)| name.to_str().is_some_and(&is_passed))
@@ -49,9 +49,10 @@ impl Transport for Shell {
     async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32> {
         let mut process = tokio::process::Command::new("prlimit");
         process.arg(self.mark.option()).arg("--").args(&command.arguments);
-        let is_passed =
-            |name: &str| is_plain(name) || command.passed_variables.iter().any(|it| it == name);
-        process.env_clear().envs(operators_variables(is_passed));
+        let is_passed = |name: &str| {
+            is_always_passed(name) || command.passed_variables.iter().any(|it| it == name)
+        };
+        process.env_clear().envs(operator_variables(is_passed));
         // In a group of its own, a hook does not get the Ctrl-C that is meant for `ancor`.
         let mut child = process
             .envs(command.variables.iter().map(|(name, value)| (name, value)))

@@ -52,9 +52,9 @@ const LOOPBACK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8);
 const DOCKER_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 208, 0, 0), 12);
 const CLOUD_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 64, 0, 0), 11);
 
-const EVERY: &[&str] = &["provider", "capacity", "reaches"];
-const MACHINES: &[&str] = &["module_path", "puppet"];
-const CLOUDS: &[&str] = &[
+const COMMON_KEYS: &[&str] = &["provider", "capacity", "reaches"];
+const PUPPET_KEYS: &[&str] = &["module_path", "puppet"];
+const CLOUD_KEYS: &[&str] = &[
     "cidr",
     "network",
     "ssh",
@@ -68,17 +68,17 @@ const CLOUDS: &[&str] = &[
 /// Each provider's keys, beyond those of every site.
 const PROVIDERS: [(&str, &[&[&str]]); 5] = [
     ("local", &[&["cidr", "nat"]]),
-    ("docker", &[MACHINES, &["cidr", "nat", "network", "internet", "image", "base_image"]]),
-    ("static", &[MACHINES, &["nat", "ssh", "hosts"]]),
+    ("docker", &[PUPPET_KEYS, &["cidr", "nat", "network", "internet", "image", "base_image"]]),
+    ("static", &[PUPPET_KEYS, &["nat", "ssh", "hosts"]]),
     (
         "openstack",
-        &[MACHINES, CLOUDS, &["cloud", "region", "external_network", "dns", "volume_type"]],
+        &[PUPPET_KEYS, CLOUD_KEYS, &["cloud", "region", "external_network", "dns", "volume_type"]],
     ),
     (
         "ec2",
         &[
-            MACHINES,
-            CLOUDS,
+            PUPPET_KEYS,
+            CLOUD_KEYS,
             &["region", "profile", "endpoint", "instance_profile", "private_subnets", "kms_key"],
         ],
     ),
@@ -148,23 +148,23 @@ pub fn read<'a>(
     folder: &Path,
     names: &[&str],
 ) -> Option<Site> {
-    let keys_of = |groups: &[&[&'static str]]| [EVERY, &groups.concat()].concat();
+    let keys_of = |groups: &[&[&'static str]]| [COMMON_KEYS, &groups.concat()].concat();
     let all: BTreeSet<_> = PROVIDERS.iter().flat_map(|it| keys_of(it.1)).collect();
     let fields = reader.fields(entry, "a site", &Vec::from_iter(all.iter().copied()));
     let provider = reader.required(entry, &fields, "provider", "docker")?;
     let (provider, own) =
         reader.word(provider, "unknown-provider", &PROVIDERS.map(|it| (it.0, it)))?;
-    for unfit in
+    for unsupported in
         all.iter().filter(|key| !keys_of(own).contains(key)).filter_map(|key| fields.get(key))
     {
         let others =
-            PROVIDERS.iter().filter(|it| keys_of(it.1).contains(&unfit.key)).map(|it| it.0);
+            PROVIDERS.iter().filter(|it| keys_of(it.1).contains(&unsupported.key)).map(|it| it.0);
         let article = if provider.starts_with(['e', 'o']) { "an" } else { "a" };
         reader
             .error(
                 "unknown-key",
-                unfit.key_span,
-                format!("{article} `{provider}` site has no `{}`", unfit.key),
+                unsupported.key_span,
+                format!("{article} `{provider}` site has no `{}`", unsupported.key),
             )
             .with_help(format!("it is for `{}`", others.collect::<Vec<_>>().join("`, `")));
     }
@@ -235,9 +235,9 @@ fn read_routes<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, names: &[&str],
         }
         site.reaches.insert(name.into());
     }
-    let is_masked =
+    let is_behind_nat =
         matches!(site.kind, SiteKind::Local | SiteKind::Docker(_)) && site.existing.is_none();
-    if is_masked && fields.get("nat").is_none() && !site.reaches.is_empty() {
+    if is_behind_nat && fields.get("nat").is_none() && !site.reaches.is_empty() {
         reader
             .error(
                 "missing-key",

@@ -48,7 +48,7 @@ pub struct Host {
     pub public_address: Option<Ipv4Addr>,
 }
 
-const ENDPOINT: [&str; 4] = ["address", "user", "port", "host_key"];
+const ENDPOINT_KEYS: [&str; 4] = ["address", "user", "port", "host_key"];
 
 pub(super) fn read<'a>(
     reader: &mut Reader<'a>,
@@ -113,7 +113,7 @@ fn endpoint<'a>(
     if !entry.node.is_map() {
         return Some((destination(reader, entry)?, None));
     }
-    let fields = reader.fields(entry, "a host", &[&ENDPOINT, more].concat());
+    let fields = reader.fields(entry, "a host", &[&ENDPOINT_KEYS, more].concat());
     let address = reader.required(entry, &fields, "address", "192.0.2.10")?;
     let mut endpoint = destination(reader, address)?;
     endpoint.user = fields.get("user").and_then(|it| user(reader, it)).or(endpoint.user);
@@ -137,7 +137,7 @@ fn destination<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Endpoin
     let (host, port) = rest
         .split_once(':')
         .map_or((rest, None), |(host, port)| (host, Some(port.parse().unwrap_or(0))));
-    if !is_word(host) || !user.is_none_or(is_word) || port == Some(0) {
+    if !is_safe_argument(host) || !user.is_none_or(is_safe_argument) || port == Some(0) {
         reader.error("bad-address", entry.span(), format!("`{text}` is not a host")).with_help(
             "write an IPv4 address or a name, as in `192.0.2.10` or `deploy@host.example.org:2222`",
         );
@@ -148,7 +148,7 @@ fn destination<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Endpoin
 
 fn user<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<String> {
     let text = reader.text(entry)?;
-    if !is_word(text) {
+    if !is_safe_argument(text) {
         reader
             .error("bad-name", entry.span(), format!("`{text}` cannot be a user"))
             .with_help("write it like `deploy`");
@@ -161,7 +161,7 @@ fn port<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Option<u16> {
 }
 
 /// Whether ssh takes it as it is, and never as an option.
-fn is_word(text: &str) -> bool {
+fn is_safe_argument(text: &str) -> bool {
     !text.is_empty()
         && !text.starts_with('-')
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-@".contains(c))

@@ -11,7 +11,7 @@ use mongodb::options::ReturnDocument;
 use tokio::sync::oneshot;
 
 use super::Cluster;
-use crate::contract::{Lease, LeaseDeadline, holder, lost};
+use crate::contract::{Lease, LeaseDeadline, lost, this_process};
 use crate::error::{Error, Result};
 
 /// How long dropping a lease waits for the store to hear of it. After that it runs out instead.
@@ -75,10 +75,10 @@ impl Cluster {
         let claim = doc! { "$set": {
             "token": { "$add": ["$token", 1_i64] },
             "expires": self.expiry(),
-            "holder": { "$literal": holder() },
+            "holder": { "$literal": this_process() },
             "session": { "$literal": session.id() },
         } };
-        let (free, asked) =
+        let (free, requested_at) =
             (doc! { "_id": &space, "$expr": { "$not": is_live() } }, Instant::now());
         let before =
             leases.find_one_and_update(free, vec![claim]).return_document(ReturnDocument::Before);
@@ -88,14 +88,14 @@ impl Cluster {
         };
         let token = before.get_i64("token").map_err(|error| Error::Store(error.to_string()))? + 1;
         let deadline = LeaseDeadline::default();
-        deadline.set(asked + self.lease_time);
+        deadline.set(requested_at + self.lease_time);
 
         let ((release, dropped), (done, released)) = (oneshot::channel(), mpsc::channel());
         let key = (space.clone(), token);
         sessions.all().insert(key.clone(), Arc::new(session.into()));
-        let keeping = self.clone().keep(key.clone(), deadline.clone(), dropped);
+        let renewal = self.clone().keep_alive(key.clone(), deadline.clone(), dropped);
         tokio::spawn(async move {
-            keeping.await;
+            renewal.await;
             sessions.all().remove(&key);
             done.send(())
         });
@@ -113,17 +113,18 @@ impl Cluster {
     }
 
     /// Renews a lease until it is dropped or lost, and then releases it.
-    async fn keep(
+    async fn keep_alive(
         self,
         (space, token): (String, i64),
         deadline: LeaseDeadline,
         dropped: oneshot::Receiver<()>,
     ) {
-        let (leases, own) = (self.collection("leases"), doc! { "_id": &space, "token": token });
+        let (leases, own_document) =
+            (self.collection("leases"), doc! { "_id": &space, "token": token });
         let renewing = async {
             loop {
                 tokio::time::sleep(self.lease_time / 10).await;
-                let asked = Instant::now();
+                let requested_at = Instant::now();
                 let live = doc! { "_id": &space, "token": token, "$expr": is_live() };
                 let renewed = leases
                     .update_one(live, vec![doc! { "$set": { "expires": self.expiry() } }])
@@ -131,14 +132,14 @@ impl Cluster {
                 match renewed {
                     // Work has been abandoned since it ran out here, so it must not come back.
                     _ if deadline.check().is_err() => return,
-                    Ok(renewed) if renewed.matched_count == 0 => return deadline.set(asked),
-                    Ok(_) => deadline.set(asked + self.lease_time),
+                    Ok(renewed) if renewed.matched_count == 0 => return deadline.set(requested_at),
+                    Ok(_) => deadline.set(requested_at + self.lease_time),
                     Err(_) => {}
                 }
             }
         };
         tokio::select! { () = renewing => {}, _ = dropped => {} }
         let release = doc! { "$set": { "expires": DateTime::from_millis(0), "session": null } };
-        let _ = leases.update_one(own, release).await;
+        let _ = leases.update_one(own_document, release).await;
     }
 }

@@ -28,7 +28,7 @@ use crate::error::{Error, Result};
 use records::Edits;
 
 /// How long an operation keeps trying. An election takes about 12 s with MongoDB's defaults.
-const PATIENCE: Duration = Duration::from_secs(25);
+const RETRY_TIME: Duration = Duration::from_secs(25);
 
 /// The driver has a thread of its own, so that leases are renewed and released while the caller's
 /// is busy planning, or waits for an answer at the terminal.
@@ -51,7 +51,7 @@ impl MongoStore {
     /// `lease_time` is how long an environment stays held by a process that has died.
     pub async fn open(url: &str, lease_time: Duration) -> Result<Self> {
         let url = url.to_owned();
-        let cluster = on_own_thread(async move {
+        let cluster = on_driver_thread(async move {
             let cluster = Cluster::connect(&url, lease_time).await?;
             cluster.set_up().await.map(|()| cluster)
         });
@@ -60,7 +60,7 @@ impl MongoStore {
 
     async fn find(&self, filter: Document, with_values: bool) -> Result<Vec<Record>> {
         let cluster = self.cluster.clone();
-        on_own_thread(async move { cluster.find(filter, with_values).await }).await
+        on_driver_thread(async move { cluster.find(filter, with_values).await }).await
     }
 }
 
@@ -81,7 +81,7 @@ impl Cluster {
         options.read_concern = Some(ReadConcern::local());
         options.selection_criteria = Some(ReadPreference::Primary.into());
         (options.retry_reads, options.retry_writes) = (Some(true), Some(true));
-        options.server_selection_timeout.get_or_insert(PATIENCE);
+        options.server_selection_timeout.get_or_insert(RETRY_TIME);
         options.app_name.get_or_insert("ancor".into());
         let database = options.default_database.clone().unwrap_or("ancor".into());
         let hosts: Vec<_> = options.hosts.iter().map(ToString::to_string).collect();
@@ -93,7 +93,7 @@ impl Cluster {
     async fn set_up(&self) -> Result<()> {
         let meta = self.collection("meta");
         if let Some(found) = meta.find_one(format_id()).await.map_err(self.failed())? {
-            return self.refuse_newer(&found);
+            return self.ensure_supported(&found);
         }
         let hello = self.database.run_command(doc! { "hello": 1 }).await.map_err(self.failed())?;
         if !hello.contains_key("setName") && hello.get_str("msg").ok() != Some("isdbgrid") {
@@ -104,14 +104,14 @@ impl Cluster {
             )));
         }
         let index = IndexModel::builder()
-            .keys(records::order())
+            .keys(records::record_order())
             .options(IndexOptions::builder().unique(true).build());
         self.collection("records").create_index(index.build()).await.map_err(self.failed())?;
         let format = meta.update_one(format_id(), doc! { "$setOnInsert": { "format": FORMAT } });
         format.upsert(true).await.map(drop).map_err(self.failed())
     }
 
-    fn refuse_newer(&self, meta: &Document) -> Result<()> {
+    fn ensure_supported(&self, meta: &Document) -> Result<()> {
         let format = meta.get("format").and_then(|it| it.as_i64().or(it.as_i32().map(i64::from)));
         let damaged = || Error::Store(format!("{} has a damaged format record", self.name));
         check_format(&self.name, format.ok_or_else(damaged)?).map_err(Error::Store)
@@ -171,7 +171,7 @@ impl Store for MongoStore {
     /// reader look again.
     async fn stamps(&self) -> Result<Stamps> {
         let cluster = self.cluster.clone();
-        on_own_thread(async move {
+        on_driver_thread(async move {
             let read = async {
                 let found =
                     cluster.collection("spaces").find(doc! { "stamp": { "$ne": null } }).await?;
@@ -179,7 +179,7 @@ impl Store for MongoStore {
             };
             let meta = async { cluster.collection("meta").find_one(format_id()).await };
             let (spaces, meta) = tokio::try_join!(read, meta).map_err(cluster.failed())?;
-            cluster.refuse_newer(&meta.unwrap_or_default())?;
+            cluster.ensure_supported(&meta.unwrap_or_default())?;
             let stamp =
                 |it: &Document| Some((it.get_str("_id").ok()?.into(), it.get_i64("stamp").ok()?));
             Ok(Stamps::new(spaces.iter().filter_map(stamp).collect()))
@@ -208,7 +208,7 @@ impl Store for MongoStore {
     async fn kinds(&self, space: &str) -> Result<Vec<String>> {
         let (cluster, filter, space) =
             (self.cluster.clone(), doc! { "space": space }, space.to_owned());
-        on_own_thread(async move {
+        on_driver_thread(async move {
             cluster.finish_staged(&space, &mut cluster.session().await?).await?;
             let found = cluster.collection("records").distinct("kind", filter).await;
             let found = found.map_err(cluster.failed())?;
@@ -223,12 +223,12 @@ impl Store for MongoStore {
     async fn lease(&self, space: &str) -> Result<Lease> {
         let (cluster, sessions, space) =
             (self.cluster.clone(), self.sessions.clone(), space.to_owned());
-        on_own_thread(async move { cluster.lease(space, sessions).await }).await
+        on_driver_thread(async move { cluster.lease(space, sessions).await }).await
     }
 
     async fn is_leased(&self, space: &str) -> Result<bool> {
         let (cluster, space) = (self.cluster.clone(), space.to_owned());
-        on_own_thread(async move { Ok(cluster.holder(&space).await?.is_some()) }).await
+        on_driver_thread(async move { Ok(cluster.holder(&space).await?.is_some()) }).await
     }
 
     async fn write(&self, lease: &Lease, batch: Vec<Write>) -> Result<()> {
@@ -236,15 +236,15 @@ impl Store for MongoStore {
         let (cluster, session) = (self.cluster.clone(), self.sessions.of(lease)?);
         let (edits, fence) =
             (Edits::of(&lease.space, batch)?, (lease.token, lease.deadline.clone()));
-        on_own_thread(
-            async move { cluster.edit(&mut *session.lock().await, &edits, Some(fence)).await },
-        )
+        on_driver_thread(async move {
+            cluster.edit(&mut *session.lock().await, &edits, Some(fence)).await
+        })
         .await
     }
 
     async fn note(&self, space: &str, batch: Vec<Write>) -> Result<()> {
         let (cluster, edits) = (self.cluster.clone(), Edits::of(space, batch)?);
-        on_own_thread(
+        on_driver_thread(
             async move { cluster.edit(&mut cluster.session().await?, &edits, None).await },
         )
         .await
@@ -257,11 +257,11 @@ fn format_id() -> Document {
 
 fn majority() -> WriteConcern {
     let mut concern = WriteConcern::majority();
-    (concern.journal, concern.w_timeout) = (Some(true), Some(PATIENCE));
+    (concern.journal, concern.w_timeout) = (Some(true), Some(RETRY_TIME));
     concern
 }
 
-async fn on_own_thread<T: Send + 'static>(
+async fn on_driver_thread<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     let start = || runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();

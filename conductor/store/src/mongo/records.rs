@@ -9,15 +9,15 @@ use mongodb::bson::{Binary, Bson, Document, doc};
 
 use super::Cluster;
 use super::staging::Progress;
-use crate::contract::{LeaseDeadline, RESTORE, Record, Write, empties, lost};
+use crate::contract::{LeaseDeadline, RESTORE, Record, Write, empties_space, lost};
 use crate::error::{Error, Result};
 use crate::packing::{LARGE, pack, unpack};
 
 /// A document holds at most 16 MiB, and so does a command's list of keys.
-const PART: usize = 4 << 20;
-const KEYS_AT_ONCE: usize = 10_000;
+const PART_BYTES: usize = 4 << 20;
+const KEYS_PER_COMMAND: usize = 10_000;
 
-pub(super) fn order() -> Document {
+pub(super) fn record_order() -> Document {
     doc! { "space": 1, "kind": 1, "key": 1, "part": 1 }
 }
 
@@ -26,12 +26,12 @@ pub(super) struct Edits {
     pub space: String,
     pub deleted: Vec<Document>,
     pub inserted: Vec<Document>,
-    empties: bool,
+    empties_space: bool,
 }
 
 impl Edits {
     pub fn of(space: &str, batch: Vec<Write>) -> Result<Self> {
-        let (empties, mut deleted) = (empties(&batch), Vec::new());
+        let (empties_space, mut deleted) = (empties_space(&batch), Vec::new());
         let mut kinds: BTreeMap<String, BTreeMap<String, Option<Vec<u8>>>> = BTreeMap::new();
         for write in batch {
             match write {
@@ -53,7 +53,7 @@ impl Edits {
         }
         let mut inserted = Vec::new();
         for (kind, values) in kinds {
-            for keys in values.keys().collect::<Vec<_>>().chunks(KEYS_AT_ONCE) {
+            for keys in values.keys().collect::<Vec<_>>().chunks(KEYS_PER_COMMAND) {
                 deleted.push(doc! { "space": space, "kind": &kind, "key": { "$in": keys } });
             }
             for (key, value) in values.into_iter().filter_map(|(key, value)| Some((key, value?))) {
@@ -63,7 +63,7 @@ impl Edits {
                 } else {
                     value
                 };
-                let parts = value.chunks(PART).chain(value.is_empty().then_some(&value[..]));
+                let parts = value.chunks(PART_BYTES).chain(value.is_empty().then_some(&value[..]));
                 inserted.extend(parts.zip(0..).map(|(bytes, part): (_, i32)| {
                     let value = Binary { subtype: BinarySubtype::Generic, bytes: bytes.into() };
                     let mut document =
@@ -73,15 +73,15 @@ impl Edits {
                 }));
             }
         }
-        Ok(Self { space: space.into(), deleted, inserted, empties })
+        Ok(Self { space: space.into(), deleted, inserted, empties_space })
     }
 }
 
 impl Cluster {
     /// In a transaction, which reads the primary's latest data and then waits until a majority has it.
     pub(super) async fn find(&self, filter: Document, with_values: bool) -> Result<Vec<Record>> {
-        let (records, mut session, mut tries) =
-            (self.collection("records"), self.session().await?, self.tries());
+        let (records, mut session, mut attempts) =
+            (self.collection("records"), self.session().await?, self.attempts());
         let projection = if with_values {
             doc! { "_id": 0 }
         } else {
@@ -89,29 +89,31 @@ impl Cluster {
         };
         let space = filter.get_str("space").unwrap_or_default();
         let (meta, parts): (_, Vec<Document>) = loop {
-            tries.begin(&mut session).await?;
+            attempts.begin(&mut session).await?;
             let work = async {
                 let meta = self.meta_in(&mut session).await?;
                 if self.progress_in(space, &mut session).await?.is_some() {
                     return Ok((meta, None));
                 }
-                let find =
-                    records.find(filter.clone()).sort(order()).projection(projection.clone());
+                let find = records
+                    .find(filter.clone())
+                    .sort(record_order())
+                    .projection(projection.clone());
                 let mut cursor = find.session(&mut session).await?;
                 Ok((meta, Some(cursor.stream(&mut session).try_collect().await?)))
             };
             let work = work.await;
-            match tries.end(&mut session, work).await? {
+            match attempts.end(&mut session, work).await? {
                 Some((meta, Some(parts))) => break (meta, parts),
                 Some((meta, None)) => {
-                    self.refuse_newer(&meta)?;
+                    self.ensure_supported(&meta)?;
                     self.finish_staged(space, &mut session).await?;
-                    tries = self.tries();
+                    attempts = self.attempts();
                 }
                 None => {}
             }
         };
-        self.refuse_newer(&meta)?;
+        self.ensure_supported(&meta)?;
 
         let (mut found, mut packed): (Vec<Record>, _) = (Vec::new(), Vec::new());
         for mut part in parts {
@@ -149,24 +151,25 @@ impl Cluster {
             return Ok(());
         }
         let staged = self.stage_if_large(edits).await?;
-        let (records, spaces, mut tries) =
-            (self.collection("records"), self.collection("spaces"), self.tries());
-        let mut own = doc! { "_id": &edits.space };
-        own.extend(lease.as_ref().map(|(token, _)| ("fence".to_owned(), Bson::from(token))));
-        let stamp = (!edits.empties).then(rand::random::<i64>);
+        let (records, spaces, mut attempts) =
+            (self.collection("records"), self.collection("spaces"), self.attempts());
+        let mut own_document = doc! { "_id": &edits.space };
+        own_document
+            .extend(lease.as_ref().map(|(token, _)| ("fence".to_owned(), Bson::from(token))));
+        let stamp = (!edits.empties_space).then(rand::random::<i64>);
         let mut fields = doc! { "stamp": stamp };
         fields.extend(staged.iter().flat_map(Progress::fields));
         loop {
-            tries.begin(session).await?;
+            attempts.begin(session).await?;
             // The inner error is a refusal, and the outer one is the driver's. It says whether it has written.
             let work = async {
                 let meta = self.meta_in(session).await?;
-                if let Err(refusal) = self.refuse_newer(&meta) {
+                if let Err(refusal) = self.ensure_supported(&meta) {
                     return Ok(Err(refusal));
                 }
                 self.raise_format(&meta, session).await?;
-                let stamping =
-                    spaces.find_one_and_update(own.clone(), doc! { "$set": fields.clone() });
+                let stamping = spaces
+                    .find_one_and_update(own_document.clone(), doc! { "$set": fields.clone() });
                 match stamping.upsert(lease.is_none()).session(&mut *session).await? {
                     None if lease.is_some() => return Ok(Err(lost())),
                     Some(before) if Progress::of(&before).is_some() => return Ok(Ok(false)),
@@ -192,10 +195,10 @@ impl Cluster {
                 Ok(Ok(false)) => {
                     let _ = session.abort_transaction().await;
                     self.finish_staged(&edits.space, session).await?;
-                    tries = self.tries();
+                    attempts = self.attempts();
                 }
                 work => {
-                    if tries.end(session, work).await?.is_some() {
+                    if attempts.end(session, work).await?.is_some() {
                         break;
                     }
                 }

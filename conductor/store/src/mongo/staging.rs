@@ -20,10 +20,10 @@ use crate::contract::RESTORE;
 use crate::error::{Error, Result};
 
 /// What one transaction holds at most. A step is a document, and those have 16 MiB.
-const MOST_BYTES: usize = 6 << 20;
-const MOST_DOCUMENTS: usize = 10_000;
+const MAX_BYTES: usize = 6 << 20;
+const MAX_DOCUMENTS: usize = 10_000;
 /// A batch that has been staged for this long has lost its writer.
-const ABANDONED: Duration = Duration::from_secs(24 * 3600);
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 /// How far a space is with a large batch.
 pub(super) struct Progress {
@@ -78,16 +78,16 @@ impl Cluster {
         let mut count = keys.map(Vec::len).sum::<usize>() as u64;
         let records = self.collection("records");
         for filter in edits.deleted.iter().filter(|it| !it.contains_key("key")) {
-            let counting = records.count_documents(filter.clone()).limit(MOST_DOCUMENTS as u64 + 1);
+            let counting = records.count_documents(filter.clone()).limit(MAX_DOCUMENTS as u64 + 1);
             count += counting.await.map_err(self.failed())?;
         }
-        Ok(count > MOST_DOCUMENTS as u64)
+        Ok(count > MAX_DOCUMENTS as u64)
     }
 
     async fn remove_abandoned(&self) -> Result<()> {
         let named =
             self.collection("spaces").distinct("batch", doc! {}).await.map_err(self.failed())?;
-        let long_ago = DateTime::from_system_time(SystemTime::now() - ABANDONED);
+        let long_ago = DateTime::from_system_time(SystemTime::now() - ABANDONED_AFTER);
         let abandoned = doc! { "staged_at": { "$lt": long_ago }, "batch": { "$nin": named } };
         self.collection("staged").delete_many(abandoned).await.map(drop).map_err(self.failed())
     }
@@ -109,23 +109,23 @@ impl Cluster {
         space: &str,
         session: &mut ClientSession,
     ) -> Result<()> {
-        let mut tries = self.tries();
-        let mut seen = None;
+        let mut attempts = self.attempts();
+        let mut last_step = None;
         loop {
-            tries.begin(session).await?;
+            attempts.begin(session).await?;
             let work = async {
                 let Some(progress) = self.progress_in(space, session).await? else {
                     return Ok(Ok(true));
                 };
-                if seen.replace(progress.next) != Some(progress.next) {
-                    tries.renew();
+                if last_step.replace(progress.next) != Some(progress.next) {
+                    attempts.renew();
                 }
                 self.apply_step(space, &progress, session).await.map(|it| it.map(|()| false))
             };
             let work = work.await;
-            match tries.end(session, work).await?.transpose()? {
+            match attempts.end(session, work).await?.transpose()? {
                 Some(true) => return Ok(()),
-                Some(false) => tries.renew(),
+                Some(false) => attempts.renew(),
                 None => {}
             }
         }
@@ -150,11 +150,11 @@ impl Cluster {
         if let Ok(filter) = step.get_binary_generic("delete") {
             let filter = Document::from_reader(&filter[..])?;
             let found =
-                records.find(filter).projection(doc! { "_id": 1 }).limit(MOST_DOCUMENTS as i64);
+                records.find(filter).projection(doc! { "_id": 1 }).limit(MAX_DOCUMENTS as i64);
             let found: Vec<_> =
                 found.session(&mut *session).await?.stream(session).try_collect().await?;
             let ids: Vec<_> = found.iter().filter_map(|it| it.get("_id")).collect();
-            is_done = ids.len() < MOST_DOCUMENTS;
+            is_done = ids.len() < MAX_DOCUMENTS;
             records.delete_many(doc! { "_id": { "$in": ids } }).session(&mut *session).await?;
         } else {
             let documents =
@@ -192,7 +192,7 @@ fn chunks(documents: &[Document]) -> Vec<&[Document]> {
         let size = it.get_binary_generic("value").map_or(0, Vec::len)
             + it.get_str("key").map_or(0, str::len)
             + OVERHEAD;
-        if at > start && (bytes + size > MOST_BYTES || at - start == MOST_DOCUMENTS) {
+        if at > start && (bytes + size > MAX_BYTES || at - start == MAX_DOCUMENTS) {
             chunks.push(&documents[start..at]);
             (start, bytes) = (at, 0);
         }

@@ -6,11 +6,11 @@ use mongodb::ClientSession;
 use mongodb::error::{TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT};
 use mongodb::options::ReadConcern;
 
-use super::{Cluster, PATIENCE, majority};
+use super::{Cluster, RETRY_TIME, majority};
 use crate::error::Result;
 
 /// The tries at one transaction. The driver's own loop keeps at it for two minutes.
-pub(super) struct Tries<'a> {
+pub(super) struct Attempts<'a> {
     cluster: &'a Cluster,
     began: Instant,
 }
@@ -20,12 +20,12 @@ impl Cluster {
         self.database.client().start_session().await.map_err(self.failed())
     }
 
-    pub(super) fn tries(&self) -> Tries<'_> {
-        Tries { cluster: self, began: Instant::now() }
+    pub(super) fn attempts(&self) -> Attempts<'_> {
+        Attempts { cluster: self, began: Instant::now() }
     }
 }
 
-impl Tries<'_> {
+impl Attempts<'_> {
     pub async fn begin(&self, session: &mut ClientSession) -> Result<()> {
         let start = session.start_transaction().read_concern(ReadConcern::snapshot());
         start.write_concern(majority()).await.map_err(self.cluster.failed())
@@ -43,7 +43,7 @@ impl Tries<'_> {
         work: mongodb::error::Result<T>,
     ) -> Result<Option<T>> {
         let may_retry = |error: &mongodb::error::Error, label| {
-            error.contains_label(label) && self.began.elapsed() < PATIENCE
+            error.contains_label(label) && self.began.elapsed() < RETRY_TIME
         };
         let error = match work {
             Ok(value) => loop {
