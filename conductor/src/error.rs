@@ -1,5 +1,4 @@
-//! Why an operation failed or was refused. Each message names the cause and, where there is one,
-//! the fix.
+//! The kinds of error that the conductor returns. Callers and HTTP statuses depend on the kind.
 
 use std::path::{Path, PathBuf};
 
@@ -9,29 +8,31 @@ use ancor_compiler::lower::LowerError;
 use ancor_compiler::planner::PlanError;
 use ancor_compiler::requirement::Spec;
 use ancor_compiler::verify::Violation;
+use ancor_sites::Error as SiteError;
+use ancor_store::Error as StoreError;
 
 use crate::event::StepFailure;
 use crate::plan_report::PlanReport;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// An error of the module that failed. Each module has an enum of its own.
+/// The specific error, which is a variant of the failing module's own enum.
 pub type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 pub(crate) const HALTED: &str = "it was halted";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Mistakes in a file of the user's.
+    /// A file that the user wrote has mistakes.
     #[error("nothing was changed, because of the errors above")]
     Invalid(Vec<Diagnostic>),
-    /// A name, a file or a value that no state would make acceptable.
+    /// A name, a file or a value is invalid, whatever the state of the environment.
     #[error("{0}")]
     Malformed(Cause),
-    /// The caller's token does not allow it.
+    /// The caller's token does not allow the request.
     #[error("{0}")]
     Forbidden(Cause),
-    /// The request makes no sense for the environment as it is.
+    /// The request is not possible in the environment's current state.
     #[error("{0}")]
     Refused(Cause),
     #[error("there is no {kind} `{name}`; {help}")]
@@ -42,7 +43,7 @@ pub enum Error {
     Lower(#[from] LowerError),
     #[error(transparent)]
     Plan(#[from] PlanError),
-    /// A change that needs a waiver, with the plan that it would have.
+    /// The change needs a waiver. `plan` is the plan that would run with the waiver.
     #[error("{why}")]
     NeedsWaiver { why: String, plan: Box<PlanReport> },
     #[error(transparent)]
@@ -51,25 +52,27 @@ pub enum Error {
     Picture(#[from] TooLarge),
     #[error("the plan was not proved safe, so it will not run. This is a bug in ancor. {0}")]
     Unproved(#[from] Violation),
-    /// With no failures, it was halted.
-    #[error("the change is unfinished. `ancor environment commit` goes on from here")]
+    /// An empty `failures` means that the change was halted.
+    #[error(
+        "the change is unfinished. Resume it with `ancor environment commit`. If the spec is at \
+         fault, deploy a corrected spec, or undo the change with `ancor environment rollback`"
+    )]
     Unfinished { failures: Vec<StepFailure> },
-    /// The change has ended, or has been undone, and the system is not as it was asked to be.
+    /// The change has ended or was rolled back, and the system is not in the requested state.
     #[error("{0}")]
     Unhealthy(Cause),
 
     /// A command on an instance failed. `output` is the end of what it printed.
     #[error("{what}")]
     Hook { what: Cause, output: String },
-    /// The instance is not there, or not running.
     #[error("the instance is not running: {0}")]
     Gone(Cause),
-    /// A provider could not do what was asked.
+    /// A provider failed, or could not reach its site.
     #[error("{0}")]
     Site(Cause),
     #[error("the store failed: {0}")]
     Store(Cause),
-    /// The store works, and one of its records is damaged or from a newer ancor.
+    /// The store works, but one of its records is damaged or was written by a newer ancor.
     #[error("the store failed: {0}")]
     Unreadable(Cause),
     #[error("cannot {action} {}: {cause}", .path.display())]
@@ -77,13 +80,31 @@ pub enum Error {
 }
 
 impl Error {
-    /// A planner's refusal, as a diagnostic if it is about places in the spec.
+    /// Returns the stable name of this kind of error, as the API and the logs report it.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Error::Malformed(_) => "malformed",
+            Error::Forbidden(_) => "forbidden",
+            Error::NotFound { .. } => "not-found",
+            Error::Invalid(_) | Error::Template(_) => "invalid",
+            Error::Locked { .. } => "locked",
+            Error::Refused(_) | Error::NeedsWaiver { .. } | Error::Gone(_) => "refused",
+            Error::Lower(_) | Error::Plan(_) | Error::Picture(_) => "refused",
+            Error::Unfinished { .. } => "unfinished",
+            Error::Unhealthy(_) => "unhealthy",
+            Error::Hook { .. } | Error::Site(_) => "site",
+            Error::Store(_) | Error::Unreadable(_) => "store",
+            Error::Unproved(_) | Error::Io { .. } => "internal",
+        }
+    }
+
+    /// Converts a planner's error, into a diagnostic if the error refers to places in the spec.
     pub(crate) fn at_spec(error: PlanError, spec: Option<&Spec>) -> Self {
         spec.and_then(|spec| error.diagnostic(spec))
             .map_or(error.into(), |it| Error::Invalid(vec![it]))
     }
 
-    /// The message, for where no diagnostics or failed steps are shown above it.
+    /// Returns a self-contained message, for output that shows no diagnostics or failed steps.
     pub fn in_one_line(&self) -> String {
         match self {
             Error::Invalid(found) => {
@@ -100,7 +121,7 @@ impl Error {
         }
     }
 
-    /// For `map_err`. `action` completes "cannot ... PATH".
+    /// Returns a function for `map_err`. `action` is the verb in "cannot ACTION PATH".
     pub fn io(action: &'static str, path: impl AsRef<Path>) -> impl FnOnce(std::io::Error) -> Self {
         move |cause| Error::Io { action, path: path.as_ref().into(), cause }
     }
@@ -112,29 +133,27 @@ impl From<Box<Diagnostic>> for Error {
     }
 }
 
-impl From<ancor_store::Error> for Error {
-    fn from(error: ancor_store::Error) -> Self {
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
         match error {
-            ancor_store::Error::Locked { space, holder } => {
-                Self::Locked { environment: space, holder }
-            }
-            ancor_store::Error::Io { action, path, cause } => Self::Io { action, path, cause },
-            ancor_store::Error::Unreadable(_) => Self::Unreadable(error.into()),
+            StoreError::Locked { space, holder } => Self::Locked { environment: space, holder },
+            StoreError::Io { action, path, cause } => Self::Io { action, path, cause },
+            StoreError::DamagedRecord { .. } => Self::Unreadable(error.into()),
             _ => Self::Store(error.into()),
         }
     }
 }
 
-impl From<ancor_sites::Error> for Error {
-    fn from(error: ancor_sites::Error) -> Self {
+impl From<SiteError> for Error {
+    fn from(error: SiteError) -> Self {
         match error {
-            ancor_sites::Error::Malformed(cause) => Self::Malformed(cause),
-            ancor_sites::Error::Refused(cause) => Self::Refused(cause),
-            ancor_sites::Error::Site(cause) => Self::Site(cause),
-            ancor_sites::Error::Gone(cause) => Self::Gone(cause),
-            ancor_sites::Error::Hook { what, output } => Self::Hook { what, output },
-            ancor_sites::Error::Unproved(violation) => Self::Unproved(violation),
-            ancor_sites::Error::Io { action, path, cause } => Self::Io { action, path, cause },
+            SiteError::Malformed(cause) => Self::Malformed(cause),
+            SiteError::Refused(cause) => Self::Refused(cause),
+            SiteError::Site(cause) => Self::Site(cause),
+            SiteError::Gone(cause) => Self::Gone(cause),
+            SiteError::Hook { what, output } => Self::Hook { what, output },
+            SiteError::Unproved(violation) => Self::Unproved(violation),
+            SiteError::Io { action, path, cause } => Self::Io { action, path, cause },
         }
     }
 }

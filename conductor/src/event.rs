@@ -1,4 +1,4 @@
-//! What a front end is told while a change runs.
+//! The progress events that the command line and the server receive while a change runs.
 
 use std::fmt;
 use std::time::Duration;
@@ -7,10 +7,10 @@ use ancor_compiler::plan::StepId;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// Receives events. It must return quickly: steps wait meanwhile.
+/// Receives events. It must return quickly, because steps wait for it.
 pub type Observer<'a> = &'a (dyn Fn(Event) + Sync);
 
-/// Only steps with an effect are reported and counted.
+/// Steps that have no effect, such as barriers, are neither reported nor counted.
 #[derive(Debug)]
 pub enum Event<'a> {
     /// Slow work before the first step, such as building an image.
@@ -21,7 +21,7 @@ pub enum Event<'a> {
     Started(&'a StepLabel),
     Succeeded(&'a StepLabel, Duration),
     Failed(&'a StepFailure),
-    /// These failures are being planned around. Another `Began` follows.
+    /// ancor is planning again to recover from these failures. Another `Began` follows.
     Replanning {
         failures: &'a [StepFailure],
         retry: usize,

@@ -1,7 +1,8 @@
-//! The half of ANCOR that has effects: it stores environments and runs the compiler's plans.
+//! The part of ancor that has side effects: it stores environments and runs the compiler's plans.
 //!
-//! Front ends call [`operations::Context`]. Nothing here decides an address, a port, an
-//! implementation or an order, and nothing prints: progress goes out as [`event::Event`]s.
+//! The command line and the server call functions that take a [`state::Context`]. This
+//! crate chooses no address, port, implementation or order of steps, which is the compiler's job.
+//! It also prints nothing, and reports progress as [`event::Event`]s.
 
 pub mod catalogue;
 pub mod change;

@@ -1,4 +1,4 @@
-//! A plan with names in place of ids.
+//! The form in which a plan is shown to users and scripts.
 
 use std::collections::HashMap;
 
@@ -9,7 +9,7 @@ use ancor_compiler::target::Target;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// A plan for people and scripts.
+/// A plan, with the names of instances in place of their ids.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct PlanReport {
     pub environment: String,

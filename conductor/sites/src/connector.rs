@@ -1,4 +1,4 @@
-//! Choosing and connecting the provider of a site.
+//! Chooses and connects the provider of a site.
 
 use std::sync::Arc;
 
@@ -9,17 +9,17 @@ use crate::provider::{Owner, Provider};
 use crate::settings::{CloudKind, Site, SiteKind};
 use crate::{cloud, docker, ec2, local, openstack, pool};
 
-/// What gives a site its provider. Simulations bring their own.
+/// Creates the provider for a site. Simulations have their own implementation.
 #[async_trait]
 pub trait Connector: Send + Sync {
     /// Fails if the site cannot be reached.
     async fn connect(&self, site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>>;
 }
 
-/// The providers that `ancor.yaml` names.
+/// Creates the real providers that `ancor.yaml` names.
 #[derive(Default)]
 pub struct Declared {
-    /// A command line that calls [`relay::serve`] with one more argument, for `local` sites.
+    /// The command that runs [`crate::relay::serve`] for `local` sites, without its last argument.
     pub relay: Vec<std::ffi::OsString>,
 }
 

@@ -1,10 +1,13 @@
-//! Why a site, or a command on one of its instances, could not do what was asked.
+//! The kinds of error that providers and transports return, and the errors of the shared modules.
 
 use std::path::{Path, PathBuf};
 
+use ancor_compiler::name::{SiteName, VolumeId};
+use ipnet::Ipv4Net;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// An error of the module that failed. Each module has an enum of its own.
+/// The specific error, which is a variant of the failing module's own enum.
 pub type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 /// The variants are the kinds of failure that callers treat differently.
@@ -33,8 +36,43 @@ pub enum Error {
 }
 
 impl Error {
-    /// For `map_err`. `action` completes "cannot ... PATH".
+    /// Returns a function for `map_err`. `action` is the verb in "cannot ACTION PATH".
     pub fn io(action: &'static str, path: impl AsRef<Path>) -> impl FnOnce(std::io::Error) -> Self {
         move |cause| Error::Io { action, path: path.as_ref().into(), cause }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SharedError {
+    #[error("{0} exists already. Move it, or choose another folder")]
+    FileExists(PathBuf),
+    #[error("the archive's entry {0} leads outside its folder")]
+    EntryOutsideFolder(String),
+    #[error("{0} has no certificate in PEM format")]
+    NoCertificate(String),
+    #[error("cannot set up HTTPS: {0}")]
+    Https(reqwest::Error),
+    #[error("process {0} will not end, even after SIGKILL. End it, and then try again")]
+    ProcessSurvives(i32),
+    #[error("this site is not a cloud, so it cannot apply `user_data`")]
+    UserDataUnsupported,
+    #[error(
+        "the `cidr` of `{site}` is not within its existing network, {network}. Change it, or \
+         leave it out"
+    )]
+    CidrOutsideNetwork { site: SiteName, network: Ipv4Net },
+    #[error(
+        "the volume {0} is gone from its site. Put it back, or accept an empty one with \
+         --allow-data-loss"
+    )]
+    VolumeGone(VolumeId),
+}
+
+impl From<SharedError> for Error {
+    fn from(error: SharedError) -> Self {
+        match error {
+            SharedError::FileExists(_) => Error::Refused(error.into()),
+            _ => Error::Site(error.into()),
+        }
     }
 }

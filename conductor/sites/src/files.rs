@@ -1,4 +1,4 @@
-//! Writing files and folders, with care for who may read them, and bundles as tar archives.
+//! Writes files and folders with safe permissions, and converts bundles to and from tar archives.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -7,15 +7,15 @@ use std::path::Path;
 
 use ancor_compiler::bundle::{Bundle, File};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, SharedError};
 
-/// Writes a bundle's files into a folder, in place of any of the same name.
+/// Writes a bundle's files into a folder, replacing any files of the same name.
 pub fn write_folder(folder: &Path, bundle: &Bundle) -> Result<()> {
     for (relative, file) in bundle.iter() {
         let path = folder.join(relative);
         let write = || {
             fs::create_dir_all(path.parent().unwrap_or(folder))?;
-            // A file that is there has its own mode, or may be a link.
+            // An existing file would keep its old mode, or could be a symbolic link.
             let _ = fs::remove_file(&path);
             match file.link_target() {
                 Some(target) => std::os::unix::fs::symlink(target, &path),
@@ -31,29 +31,24 @@ pub fn write_folder(folder: &Path, bundle: &Bundle) -> Result<()> {
     Ok(())
 }
 
-/// Makes a folder, with its parents, that only this user can enter.
+/// Creates a folder and its parents, accessible only to this user.
 pub fn create_private(folder: &Path) -> Result<()> {
     let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
     created.map_err(Error::io("create", folder))
 }
 
-/// Writes a file so that a reader sees the old one or the new, and never a part.
+/// Replaces a file atomically, so that no reader sees a partial file.
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     let write = || {
-        // Such as /dev/stdout, which must not be renamed over.
+        // A symbolic link or a device, such as /dev/stdout, must be written in place.
         if fs::symlink_metadata(path).is_ok_and(|it| !it.is_file()) {
-            let mut file = fs::File::options()
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .mode(mode)
-                .open(path)?;
-            // A link may lead to a file that others can read.
+            let mut options = fs::File::options();
+            let mut file = options.write(true).create(true).truncate(true).mode(mode).open(path)?;
+            // A link may point to a file that others can read.
             let found = file.metadata()?;
-            if found.is_file() && found.permissions().mode() & 0o777 & !mode != 0 {
-                file.set_permissions(fs::Permissions::from_mode(
-                    found.permissions().mode() & mode,
-                ))?;
+            let found_mode = found.permissions().mode();
+            if found.is_file() && found_mode & 0o777 & !mode != 0 {
+                file.set_permissions(fs::Permissions::from_mode(found_mode & mode))?;
             }
             return file.write_all(bytes);
         }
@@ -67,18 +62,17 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     write().map_err(Error::io("write", path))
 }
 
-/// Makes a private file whole and durable, unless another process has been first.
+/// Creates a private file atomically and durably. If the file already exists, it is left as it is.
 pub fn create_once(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let folder = path.parent().unwrap_or(Path::new("."));
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        io::Write::write_all(&mut file, text.as_bytes())?;
+        file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
         match file.persist_noclobber(path) {
             Err(_) if path.exists() => Ok(()),
-            kept => {
-                kept.map_err(|it| it.error).and_then(|_| std::fs::File::open(folder)?.sync_all())
-            }
+            Err(failed) => Err(failed.error),
+            Ok(_) => fs::File::open(folder)?.sync_all(),
         }
     };
     write().map_err(Error::io("write", path))
@@ -96,12 +90,8 @@ pub fn write_new(folder: &Path, bundle: &Bundle) -> Result<()> {
 
 pub fn refuse_overwriting(folder: &Path, bundle: &Bundle) -> Result<()> {
     let mut paths = bundle.iter().map(|(relative, _)| folder.join(relative));
-    paths.find(|path| path.symlink_metadata().is_ok()).map_or(Ok(()), |path| {
-        let path = path.display();
-        Err(Error::Refused(
-            format!("{path} exists already. Move it, or choose another folder").into(),
-        ))
-    })
+    let existing = paths.find(|path| path.symlink_metadata().is_ok());
+    existing.map_or(Ok(()), |path| Err(SharedError::FileExists(path).into()))
 }
 
 pub fn to_tar(bundle: &Bundle) -> io::Result<Vec<u8>> {
@@ -135,7 +125,7 @@ pub fn from_tar(bytes: &[u8]) -> io::Result<Bundle> {
         entry.read_to_end(&mut bytes)?;
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         if !is_inner(&path) {
-            return Err(io::Error::other(format!("{path} leads outside")));
+            return Err(io::Error::other(SharedError::EntryOutsideFolder(path)));
         }
         let file = match entry.link_name_bytes() {
             Some(target) => File::link(&String::from_utf8_lossy(&target)),

@@ -1,61 +1,44 @@
-//! What this machine has in use, from `/proc` and `PATH`.
+//! Looks up the sockets, routes and programs of the machine that ancor runs on.
+//!
+//! A table in `/proc` that cannot be read, as when IPv6 is disabled, is treated as empty.
 
-use std::fs;
-use std::io::{BufRead, BufReader};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
 use ipnet::Ipv4Net;
+use procfs::net::{self, TcpState, UdpState};
 
-/// Listening TCP sockets and bound UDP ones. An IPv6 wildcard counts as `0.0.0.0`.
+/// Returns listening TCP sockets and bound UDP sockets. An IPv6 wildcard counts as `0.0.0.0`.
 pub(super) fn bound_sockets() -> Vec<SocketAddrV4> {
-    let bound = |line: &str| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        let (address, port) = fields.get(1)?.split_once(':')?;
-        let address = address.trim_start_matches("0000000000000000FFFF0000");
-        let socket =
-            SocketAddrV4::new(parse_address(address)?, u16::from_str_radix(port, 16).ok()?);
-        matches!(*fields.get(3)?, "0A" | "07").then_some(socket)
+    let tcp = [net::tcp(), net::tcp6()].into_iter().flatten().flatten();
+    let tcp = tcp.filter(|it| it.state == TcpState::Listen).map(|it| it.local_address);
+    // Linux reports a UDP socket that is bound but not connected as closed.
+    let udp = [net::udp(), net::udp6()].into_iter().flatten().flatten();
+    let udp = udp.filter(|it| it.state == UdpState::Close).map(|it| it.local_address);
+    let as_ipv4 = |address: IpAddr| match address.to_canonical() {
+        IpAddr::V4(address) => Some(address),
+        IpAddr::V6(address) => address.is_unspecified().then_some(Ipv4Addr::UNSPECIFIED),
     };
-    let lines = |table| {
-        let file = fs::File::open(format!("/proc/net/{table}")).into_iter();
-        file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok).skip(1))
-    };
-    // Linux lists the listeners first, and a busy machine has very many connections after them.
-    let tcp = ["tcp", "tcp6"]
-        .into_iter()
-        .flat_map(|it| lines(it).take_while(|line| line.contains(" 0A ")));
-    tcp.chain(["udp", "udp6"].into_iter().flat_map(lines)).filter_map(|line| bound(&line)).collect()
+    tcp.chain(udp).filter_map(|it| Some(SocketAddrV4::new(as_ipv4(it.ip())?, it.port()))).collect()
 }
 
-/// The ranges that this machine has routes to. Those wider than any network that an environment
-/// could clash with, such as the default route and a VPN's two halves of it, are left out.
+/// Returns the ranges that this machine has routes to. Routes wider than /8 are left out, because
+/// they are catch-alls such as the default route or the two halves of it that a VPN adds.
 pub(super) fn routes() -> Vec<Ipv4Net> {
-    let route = |line: &str| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        Ipv4Net::with_netmask(parse_address(fields.get(1)?)?, parse_address(fields.get(7)?)?).ok()
-    };
-    read("/proc/net/route").lines().filter_map(route).filter(|it| it.prefix_len() >= 8).collect()
+    let routes = net::route().into_iter().flatten();
+    let ranges = routes.filter_map(|it| Ipv4Net::with_netmask(it.destination, it.mask).ok());
+    ranges.filter(|it| it.prefix_len() >= 8).collect()
 }
 
-/// The lowest port that this user may listen on.
+/// Returns the lowest port that this user may listen on.
 pub(super) fn lowest_port() -> u16 {
     if rustix::process::geteuid().is_root() {
         return 0;
     }
-    read("/proc/sys/net/ipv4/ip_unprivileged_port_start").trim().parse().unwrap_or(1024)
+    let setting = std::fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start");
+    setting.unwrap_or_default().trim().parse().unwrap_or(1024)
 }
 
 pub fn find_program(name: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH")?;
-    std::env::split_paths(&path).map(|folder| folder.join(name)).find(|path| path.is_file())
-}
-
-fn parse_address(hex: &str) -> Option<Ipv4Addr> {
-    Some(u32::from_str_radix(hex, 16).ok()?.to_ne_bytes().into())
-}
-
-/// A table that does not exist has no entries.
-fn read(path: &str) -> String {
-    fs::read_to_string(path).unwrap_or_default()
+    which::which(name).ok()
 }

@@ -4,29 +4,26 @@ use std::time::Duration;
 
 use reqwest::{Client, ClientBuilder};
 
-use crate::error::Error;
+use crate::error::{Error, Result, SharedError};
 
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// It follows no redirect, which would take credentials elsewhere.
+/// The client follows no redirects, because a redirect could send credentials to another host.
 pub fn client() -> ClientBuilder {
-    let client = Client::builder().user_agent(concat!("ancor/", env!("CARGO_PKG_VERSION")));
-    client
+    Client::builder()
+        .user_agent(concat!("ancor/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(Duration::from_secs(15))
         .timeout(RESPONSE_TIMEOUT)
         .redirect(reqwest::redirect::Policy::none())
 }
 
-/// The authorities in a PEM file, in place of the system's.
-pub(crate) fn trusting(client: ClientBuilder, file: Option<&str>) -> crate::Result<Client> {
-    let mut client = client;
-    if let Some(file) = file {
-        let pem =
-            std::fs::read(file).map_err(Error::io("read the cloud's authorities in", file))?;
+/// Builds the client. If a PEM file is given, its certificate authorities replace the system's.
+pub(crate) fn trusting(mut client: ClientBuilder, ca_file: Option<&str>) -> Result<Client> {
+    if let Some(file) = ca_file {
+        let pem = std::fs::read(file).map_err(Error::io("read the cloud's CA file", file))?;
         let roots = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|it| !it.is_empty());
-        client = client.tls_certs_only(
-            roots.ok_or_else(|| Error::Site(format!("{file} has no certificate in PEM").into()))?,
-        );
+        let roots = roots.ok_or_else(|| SharedError::NoCertificate(file.into()))?;
+        client = client.tls_certs_only(roots);
     }
-    client.build().map_err(|error| Error::Site(format!("cannot set up HTTPS: {error}").into()))
+    Ok(client.build().map_err(SharedError::Https)?)
 }

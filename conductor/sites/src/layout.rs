@@ -1,4 +1,4 @@
-//! The part of an environment that is at one site, as a provider is told of it.
+//! Describes to a provider the part of an environment that is at its site.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -16,31 +16,28 @@ use utoipa::ToSchema;
 #[derive(Clone)]
 pub struct Layout {
     pub site: SiteName,
-    /// Whether that has been made, or may have been.
+    /// Whether the network has been created, or may have been.
     pub has_network: bool,
     pub network: Option<Ipv4Net>,
-    /// One for each machine.
+    /// One entry for each machine, even while a promotion puts two instances on it.
     pub instances: Vec<Standing>,
     pub walls: BTreeMap<RoleName, SiteFirewall>,
     pub volumes: BTreeMap<VolumeId, Volume>,
-    /// The planned addresses that are to have an outer one.
+    /// The planned addresses that need a floating IP.
     pub floating_ips: BTreeSet<Ipv4Addr>,
-    /// Whether the change in hand goes on without instances that cannot be reached.
+    /// Whether the current change continues without instances that cannot be reached.
     pub is_forced: bool,
     pub is_teardown: bool,
 }
 
-/// An instance, and how far it is.
 #[derive(Clone)]
 pub struct Standing {
     pub placement: Placement,
     pub build: Arc<Build>,
     pub phase: Phase,
-    /// The public address that leads to it, or may.
+    /// The public address that is, or may be, routed to the instance.
     pub exposure: Option<Ipv4Addr>,
-    /// The other role on its machine, during a promotion.
-    pub peer: Option<RoleName>,
-    /// Whether no step has left its walls or its public address half changed.
+    /// Whether its firewall and public address are in a known state, with no change in flight.
     pub is_settled: bool,
 }
 
@@ -50,11 +47,11 @@ pub struct Machine {
     pub placement: Placement,
     pub build: Arc<Build>,
     pub wall: SiteFirewall,
-    /// Its role, or for a replica its master's. Anti-affinity keeps the instances of one family apart.
+    /// The instance's role, or for a replica its master's role. Anti-affinity keeps the instances
+    /// of one family apart.
     pub family: RoleName,
-    /// Whether it has an outer address.
     pub is_floating_ip: bool,
-    /// Those of its volumes that an instance has been ready with.
+    /// The volumes that may hold data, because an instance has become ready with them.
     pub used_volumes: BTreeSet<VolumeId>,
 }
 
@@ -63,15 +60,16 @@ pub struct Machine {
 pub struct SiteFirewall {
     pub role: RoleName,
     pub network: Ipv4Net,
-    /// With the addresses that the site sees.
+    /// The rules, with source addresses as they appear at this site.
     pub firewall: Firewall,
-    /// These two are only for a cloud, where the role's instances share their rules: the ports that any has,
-    /// and whether ancor logs in to any.
+    /// Every port of the role's instances. Only clouds need this, since a role shares its rules
+    /// there.
     pub ports: Vec<(ChannelName, Ports)>,
+    /// Whether ancor logs in to any of the role's cloud instances.
     pub logs_in: bool,
 }
 
-/// One way in which a site is not as the model has it.
+/// A difference between what exists at a site and what ancor has recorded.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub struct Drift {
     pub site: SiteName,
@@ -92,9 +90,10 @@ pub enum DriftKind {
     Stray,
     /// An instance's service has exited, or fails its check.
     Failed,
-    /// An instance was made from another image, or with another profile, than its site names now.
+    /// An instance was created with another image or profile than its site's settings now name.
     Outdated,
-    /// A server is between two states, or in one that its cloud does not know. It may come back by itself.
+    /// A server is changing state, or its cloud does not know its state. It may recover
+    /// automatically.
     Transient,
 }
 
@@ -110,34 +109,27 @@ impl SiteFirewall {
         let firewall = model.as_seen_at(site, &target.limits, firewall);
         let network =
             model.networks.get(site).map(|it| it.value).or(target.networks.get(site).copied());
-        let mut wall = Self {
-            role: role.clone(),
-            network: network.unwrap_or_default(),
-            firewall,
-            ports: Vec::new(),
-            logs_in: false,
-        };
+        let (mut ports, mut logs_in) = (Vec::new(), false);
         for member in members.filter(|it| it.placement.flavor.is_some()) {
-            wall.logs_in |= !model.build_of(member).method.is_immutable();
-            for port in
-                member.placement.ports.iter().map(|(channel, ports)| (channel.clone(), *ports))
-            {
-                if !wall.ports.contains(&port) {
-                    wall.ports.push(port);
+            logs_in |= !model.build_of(member).method.is_immutable();
+            for (channel, range) in &member.placement.ports {
+                let port = (channel.clone(), *range);
+                if !ports.contains(&port) {
+                    ports.push(port);
                 }
             }
         }
-        wall
+        Self { role: role.clone(), network: network.unwrap_or_default(), firewall, ports, logs_in }
     }
 
-    /// What a machine behind these admits.
+    /// Returns the combined rules for a machine that has several roles.
     pub fn union(walls: &[SiteFirewall]) -> Firewall {
         walls.iter().fold(Firewall::default(), |all, it| all.union(&it.firewall))
     }
 }
 
 impl Layout {
-    /// `model` has adopted `target`.
+    /// `model` must already have adopted `target`.
     pub fn of(model: &SystemModel, target: &Target, site: &SiteName) -> Self {
         let (mut instances, mut walls) = (Vec::new(), BTreeMap::new());
         for (role, mut members) in model.by_role() {
@@ -151,7 +143,6 @@ impl Layout {
                         build: model.build_of(it).clone(),
                         phase: it.phase,
                         exposure: it.exposure.as_ref().map(|it| it.value),
-                        peer: peer.map(|it| it.placement.role.clone()),
                         is_settled: peer.is_none()
                             && known.is_none_or(|it| it.settled)
                             && it.exposure.as_ref().is_none_or(|it| it.settled),
@@ -160,14 +151,14 @@ impl Layout {
             }
             if !members.is_empty() {
                 let firewall = known.map(|it| it.value.clone()).unwrap_or_default();
-                walls.insert(
-                    role.clone(),
-                    SiteFirewall::new(model, target, (role, site), firewall, members.into_iter()),
-                );
+                let members = members.into_iter();
+                let firewall = SiteFirewall::new(model, target, (role, site), firewall, members);
+                walls.insert(role.clone(), firewall);
             }
         }
-        let (created, volumes) =
-            (model.networks.get(site), model.volumes.iter().filter(|it| it.1.site == *site));
+        let created = model.networks.get(site);
+        let volumes = model.volumes.iter().filter(|it| it.1.site == *site);
+        let floating_ips = model.needed_floating_ips(target).into_iter();
         Self {
             site: site.clone(),
             is_forced: false,
@@ -177,12 +168,7 @@ impl Layout {
             instances,
             walls,
             volumes: volumes.map(|(id, it)| (id.clone(), it.clone())).collect(),
-            floating_ips: model
-                .needed_floating_ips(target)
-                .into_iter()
-                .filter(|it| it.1.site == *site)
-                .map(|it| it.0)
-                .collect(),
+            floating_ips: floating_ips.filter(|it| it.1.site == *site).map(|it| it.0).collect(),
         }
     }
 
@@ -198,33 +184,26 @@ impl Layout {
         self.instances.iter().any(|it| it.placement.name == name)
     }
 
-    /// Whether a volume's first instance is yet to be made, so that the volume may be too.
+    /// Whether an instance that uses the volume is still to be created, so the volume may not
+    /// exist.
     pub fn is_volume_pending(&self, id: &VolumeId) -> bool {
         let holds = |it: &Standing| it.placement.volumes.values().any(|it| it.id == *id);
         self.instances.iter().any(|it| it.phase < Phase::Created && holds(it))
     }
 
     pub fn drift(&self, kind: DriftKind, subject: impl ToString, detail: impl ToString) -> Drift {
-        Drift {
-            site: self.site.clone(),
-            kind,
-            subject: subject.to_string(),
-            detail: detail.to_string(),
-        }
+        let (subject, detail) = (subject.to_string(), detail.to_string());
+        Drift { site: self.site.clone(), kind, subject, detail }
     }
 
-    /// For the volumes that a site has: which of the layout's are not among them, and which are not its.
+    /// Compares the volumes found at a site with the layout's, and reports missing and stray ones.
     pub fn compare_volumes(&self, found: &BTreeSet<&str>) -> Vec<Drift> {
-        let missing = self
-            .volumes
-            .keys()
-            .filter(|id| !found.contains(id.as_str()) && !self.is_volume_pending(id));
+        let missing = self.volumes.keys().filter(|id| !found.contains(id.as_str()));
+        let missing = missing.filter(|id| !self.is_volume_pending(id));
+        let missing = missing.map(|id| self.drift(DriftKind::Missing, id, "the volume is gone"));
         let stray = found.iter().filter(|id| !self.volumes.contains_key(**id));
-        (missing.map(|id| self.drift(DriftKind::Missing, id, "the volume is gone")))
-            .chain(stray.map(|id| {
-                self.drift(DriftKind::Stray, id, "a volume that the environment does not have")
-            }))
-            .collect()
+        let detail = "a volume that the environment does not have";
+        missing.chain(stray.map(|id| self.drift(DriftKind::Stray, id, detail))).collect()
     }
 }
 

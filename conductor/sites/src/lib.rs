@@ -1,8 +1,8 @@
 //! The places where instances run, and the ways to run commands on them.
 //!
-//! [`provider::Provider`] creates networks, instances and volumes at one site, and
-//! [`transport::Transport`] runs commands on one instance. Each folder but `settings` and `ssh` is a
-//! provider. [`connector`] chooses the provider that a site's settings name.
+//! A [`provider::Provider`] creates networks, instances and volumes at one site, and a
+//! [`transport::Transport`] runs commands on one instance. [`connector`] chooses the provider that
+//! a site's [`settings`] name. The other folders implement the providers and the SSH transport.
 
 mod cloud;
 pub mod connector;

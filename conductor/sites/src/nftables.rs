@@ -1,9 +1,9 @@
-//! What the rules of a container and of a pool's host have in common.
+//! Generates the nftables rules that `docker` and `static` sites have in common.
 
 use ancor_compiler::system::Firewall;
 use ancor_compiler::target::Placement;
 
-/// The rules that let importers in.
+/// Returns the rules that accept traffic to an instance's channels.
 pub(super) fn admissions(placement: &Placement, firewall: &Firewall) -> String {
     let mut admitted = String::new();
     for (channel, ports) in &placement.ports {
@@ -21,7 +21,8 @@ pub(super) fn admissions(placement: &Placement, firewall: &Firewall) -> String {
     admitted
 }
 
-/// Declaring the table first lets the deletion succeed when there is none yet.
+/// Returns a script that replaces a table. It declares the table first, so that the deletion
+/// succeeds even if the table does not exist yet.
 pub(super) fn replacing(table: &str, chains: &str) -> String {
     format!("table {table}\ndelete table {table}\ntable {table} {{\n{chains}\n}}\n")
 }

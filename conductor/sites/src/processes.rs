@@ -1,8 +1,9 @@
-//! Finding every process of an instance, with no root, daemon or cgroup.
+//! Finds every process of an instance, without root, a daemon or a cgroup.
 //!
-//! A daemon can leave its session, its parent, its folder and its environment behind, but it keeps
-//! its resource limits. Linux no longer enforces the limit on file locks, so each instance's
-//! commands start with a number of its own in that limit, and `/proc` shows who has inherited it.
+//! A daemon can change its session, parent, working directory and environment, but it keeps its
+//! resource limits. Linux no longer enforces the limit on file locks. So each instance's commands
+//! start with a unique number, the mark, as that limit, and `/proc` shows which processes inherited
+//! it.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -10,9 +11,9 @@ use std::time::{Duration, Instant};
 use ancor_compiler::name::Digest;
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
-use crate::error::{Error, Result};
+use crate::error::{Result, SharedError};
 
-/// How long what is left after `stop` gets to end by itself, and how long to try in all.
+/// The time between SIGTERM and SIGKILL, for processes that outlive the `stop` hook.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -20,20 +21,20 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct Mark(pub u64);
 
 impl Mark {
-    /// The mark of an instance's id, or of another name that nothing else on the machine has.
+    /// Derives a mark from a name that is unique on the machine, such as an instance's id.
     pub fn of(name: &str) -> Self {
         let digest = Digest::of_parts([name]);
         let bits = digest.as_str().chars().take(15).filter_map(|digit| digit.to_digit(16));
         Self(bits.fold(1, |number, digit| number << 4 | u64::from(digit)))
     }
 
-    /// The `prlimit` option that marks a command. It sets only the soft limit, so that an instance
-    /// can itself run `ancor`.
+    /// Returns the `prlimit` option that marks a command. Only the soft limit is set, so that an
+    /// instance can itself run `ancor`.
     pub fn option(self) -> String {
         format!("--locks={}:", self.0)
     }
 
-    /// Ends every marked process. They can fork meanwhile, so it looks until it finds none.
+    /// Ends every marked process. They can fork meanwhile, so this repeats until none is left.
     pub async fn kill_all(self) -> Result<()> {
         let began = Instant::now();
         let mut terminated = Vec::new();
@@ -41,9 +42,7 @@ impl Mark {
             let marked = self.processes();
             let Some(first) = marked.first() else { return Ok(()) };
             if began.elapsed() > KILL_TIMEOUT {
-                return Err(Error::Site(
-                    format!("process {} will not end", first.as_raw_nonzero()).into(),
-                ));
+                return Err(SharedError::ProcessSurvives(first.as_raw_nonzero().get()).into());
             }
             for &pid in &marked {
                 if began.elapsed() > GRACE_PERIOD {
@@ -57,7 +56,7 @@ impl Mark {
         }
     }
 
-    /// Sends SIGHUP to every marked process, and says whether there was any.
+    /// Sends SIGHUP to every marked process, and returns whether there was any.
     pub fn send_sighup(self) -> bool {
         let marked = self.processes();
         marked.iter().for_each(|&pid| self.signal(pid, Signal::HUP));
@@ -83,8 +82,8 @@ impl Mark {
         number == Some(self.0) && !String::from_utf8_lossy(&read("stat")).contains(") Z ")
     }
 
-    /// The descriptor is opened before the mark is checked again, so that a process which has taken
-    /// over the number is never hit. One that cannot be signalled is reported by `kill_all`.
+    /// Opens a pidfd and then checks the mark again, so that a process that has reused the pid is
+    /// never signalled. If the signal fails, `kill_all` eventually reports the process.
     fn signal(self, pid: Pid, signal: Signal) {
         if let Ok(process) = pidfd_open(pid, PidfdFlags::empty())
             && self.is_marked(pid)

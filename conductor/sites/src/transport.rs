@@ -1,4 +1,4 @@
-//! Running commands on an instance, and copying files to it.
+//! The [`Transport`] trait, which runs commands on an instance and copies files to it.
 
 use ancor_compiler::bundle::Bundle;
 use async_trait::async_trait;
@@ -6,32 +6,32 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::error::Result;
 
-/// A way into one instance.
+/// Access to one instance.
 ///
 /// # Guarantees
 ///
-/// - Arguments and variables arrive byte for byte: no shell reads them on the way.
-/// - A command that fails is an `Ok` with its status. A signal's status is 128 plus its number.
-/// - If the instance does not exist or is not running, the error is [`crate::Error::Gone`].
-///   So it is for a hook that needs a volume which is not mounted.
+/// - Arguments and variables arrive unchanged, and no shell interprets them.
+/// - A failed command returns `Ok` with its exit status, which for a signal is 128 plus its number.
+/// - The error is [`crate::Error::Gone`] if the instance does not exist or is not running, or if a
+///   hook needs a volume that is not mounted.
 ///
 /// # Caveats
 ///
-/// `run` returns when the command's output closes, so one that leaves a daemon must redirect it.
-/// Dropping the future need not end the command.
+/// `run` returns when the command's output closes, so a command that starts a daemon must redirect
+/// the daemon's output. Dropping the future may leave the command running.
 #[async_trait]
 pub trait Transport: Send + Sync {
-    /// The absolute path, on the instance, of the folder that is ancor's.
+    /// The absolute path of ancor's folder on the instance.
     fn root(&self) -> &str;
 
-    /// Whether its commands use the cores of the machine that ancor runs on.
+    /// Whether commands use the CPU cores of the machine that ancor runs on.
     fn shares_cores(&self) -> bool {
         true
     }
 
     async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32>;
 
-    /// Writes files below the root, over any of the same name.
+    /// Writes files below the root, replacing any files of the same name.
     async fn upload(&self, files: &Bundle) -> Result<()>;
 }
 
@@ -39,9 +39,9 @@ pub trait Transport: Send + Sync {
 pub struct Command {
     pub arguments: Vec<String>,
     pub variables: Vec<(String, String)>,
-    /// The operator's variables that it may see, if it runs on the operator's machine.
+    /// The operator's environment variables to pass on, if it runs on the operator's machine.
     pub passed_variables: Vec<String>,
-    /// The hook or other verb of the agent that it runs. A user's command has none.
+    /// The hook or other action of the agent script that runs. `None` for a user's command.
     pub hook: Option<&'static str>,
 }
 
@@ -57,7 +57,7 @@ impl Command {
     }
 }
 
-/// Runs a command, and returns its status with its output followed by its errors.
+/// Runs a command. Returns its exit status, and its standard output followed by its standard error.
 pub async fn capture(
     transport: &dyn Transport,
     command: &Command,
@@ -70,7 +70,7 @@ pub async fn capture(
     Ok((status, output))
 }
 
-/// Feeds a command's input until `finished` is. A command need not read all that it is offered.
+/// Copies `input` to a command until `finished` completes. The command need not read all of it.
 pub(crate) async fn feeding<T>(
     input: &mut (dyn AsyncRead + Send + Unpin),
     mut sink: impl AsyncWrite + Unpin,
@@ -88,7 +88,7 @@ pub(crate) async fn feeding<T>(
     }
 }
 
-/// The last lines of a command's output: enough for a stack trace, and few enough for a screen.
+/// Returns the end of a command's output: enough for a stack trace, but at most one screen.
 pub fn last_lines(output: &[u8]) -> String {
     const LINES: usize = 20;
     let text = String::from_utf8_lossy(output);

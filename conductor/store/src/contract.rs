@@ -1,6 +1,4 @@
-//! Where state is kept: records of bytes, grouped by space and kind.
-//!
-//! Each environment is a space. The names of other spaces start with `@`.
+//! The [`Store`] trait, and the records, writes and leases that it works with.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -10,32 +8,28 @@ use async_trait::async_trait;
 
 use crate::error::{Error, Result};
 
-/// Of the records, of each store's layout, and of an exported state. A release that raises it must
-/// still open every lower one.
+/// The version of the records, of each store's schema and of an exported state. A release that
+/// raises the version must still open every lower one.
 pub const FORMAT: i64 = 2;
 
-/// The way out of a damaged store.
-pub const RESTORE: &str = "Move the store aside, and restore a backup with `ancor state import`";
-
-/// What to do about state that a newer ancor has written.
-pub const UPGRADE: &str = "Upgrade ancor";
-
+/// A database of records. A batch is the list of [`Write`]s that one call applies.
+///
 /// # Guarantees
 ///
-/// - A batch is atomic, and durable when `write` or `note` returns.
-/// - A read sees whole batches, and every batch that was written before it began. It never waits
-///   for a lease.
-/// - A space has at most one lease. It ends when it is dropped, and at the latest some time after
-///   its process has died or stalled.
-/// - A write is refused once its lease has ended and another has been given.
+/// - A batch is atomic, and is durable when `write` or `write_unleased` returns.
+/// - A read sees each batch completely or not at all, and sees every batch that was written before
+///   the read began. A read never waits for a lease.
+/// - A space has at most one lease. The lease ends when it is dropped, or some time after its
+///   process has died or stalled.
+/// - A write is refused once its lease has ended and another lease has been granted.
 /// - Every read and write is refused once another process has raised the store's format above
-///   [`FORMAT`], also through a handle that was opened before.
+///   [`FORMAT`], even if this process opened the store earlier.
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// One line on where it is, without any credential.
+    /// Describes the store's location in one line, without credentials.
     fn describe(&self) -> String;
 
-    /// The spaces that have been written to since any `DeleteAll`.
+    /// Returns the stamp of each space that has been written to since its last `DeleteAll`.
     async fn stamps(&self) -> Result<Stamps>;
 
     /// Looks for damage that reading would not notice, such as records that an index has lost.
@@ -43,34 +37,34 @@ pub trait Store: Send + Sync {
         Ok(())
     }
 
-    /// Looks for damage in the values of one space, without reading them out.
+    /// Verifies the checksums of the values in one space.
     async fn check_values(&self, _space: &str) -> Result<()> {
         Ok(())
     }
 
-    /// One snapshot of the records of some kinds, or with none named of all, by kind and key.
+    /// Reads a consistent snapshot, sorted by kind and key. An empty `kinds` means every kind.
     async fn read(&self, space: &str, kinds: &[&str]) -> Result<Vec<Record>>;
 
     async fn get(&self, space: &str, kind: &str, key: &str) -> Result<Option<Vec<u8>>>;
 
     async fn keys(&self, space: &str, kind: &str) -> Result<Vec<String>>;
 
-    /// The kinds of record that a space has, in order.
+    /// Returns the kinds of record in a space, sorted.
     async fn kinds(&self, space: &str) -> Result<Vec<String>>;
 
-    /// Fails with [`Error::Locked`] if someone holds the space.
+    /// Fails with [`Error::Locked`] if the space is already leased.
     async fn lease(&self, space: &str) -> Result<Lease>;
 
     async fn is_leased(&self, space: &str) -> Result<bool>;
 
     async fn write(&self, lease: &Lease, batch: Vec<Write>) -> Result<()>;
 
-    /// Writes to a space that is never leased. The last batch wins.
+    /// Writes to a space that is never leased. If batches conflict, the last one wins.
     async fn note(&self, space: &str, batch: Vec<Write>) -> Result<()>;
 }
 
-/// For each space, a random number that every batch replaces. What was read after seeing it is
-/// current for as long as it stays.
+/// Maps each space to its version stamp, a random number that every batch replaces. Data that was
+/// read after a stamp is current for as long as that stamp is unchanged.
 pub type Stamps = Arc<BTreeMap<String, i64>>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -88,17 +82,17 @@ pub enum Write {
     DeleteAll,
 }
 
-/// The right to change one space.
+/// The exclusive right to change one space.
 pub struct Lease {
     pub space: String,
-    /// Greater than that of every earlier lease of the space.
+    /// The fencing token, which is greater than that of every earlier lease of the space.
     pub token: i64,
     pub deadline: LeaseDeadline,
-    /// Whatever holds the lease until it is dropped.
+    /// Dropping the guard releases the lease.
     pub guard: Box<dyn Send + Sync>,
 }
 
-/// Until when a lease is certain to be held, by this process's clock. By default, for ever.
+/// The time until which this process is certain to hold a lease. The default never expires.
 #[derive(Clone, Default)]
 pub struct LeaseDeadline(Arc<Mutex<Option<Instant>>>);
 
@@ -109,13 +103,13 @@ impl LeaseDeadline {
 
     pub fn check(&self) -> Result<()> {
         match *self.0.lock().unwrap_or_else(PoisonError::into_inner) {
-            Some(until) if until <= Instant::now() => Err(lost()),
+            Some(until) if until <= Instant::now() => Err(Error::LeaseLost),
             _ => Ok(()),
         }
     }
 
-    /// Abandons work as soon as it wakes after the lease has run out. A process that was paused then
-    /// does nothing more to a system that another has taken over.
+    /// Runs `work`, and cancels it if it is polled after the lease has expired. This keeps a
+    /// process that was paused from changing a system that another process has taken over.
     pub async fn during<T, E: From<Error>>(
         self,
         work: impl Future<Output = Result<T, E>>,
@@ -129,30 +123,25 @@ impl LeaseDeadline {
     }
 }
 
-/// Whether a batch leaves its space without a stamp.
+/// Whether a batch has a `DeleteAll` with no `Put` after it. The space then loses its stamp.
 pub(crate) fn empties_space(batch: &[Write]) -> bool {
     let since = batch.rsplit(|write| matches!(write, Write::DeleteAll)).next().unwrap_or(batch);
     since.len() < batch.len() && !since.iter().any(|write| matches!(write, Write::Put(_)))
 }
 
-pub(crate) fn lost() -> Error {
-    Error::Store("the lease has run out, or another writer has taken over".into())
-}
-
-/// This process, as whoever finds a space leased is told of it.
+/// Describes this process for the message of [`Error::Locked`].
 pub(crate) fn this_process() -> String {
-    let user = std::env::var("USER").unwrap_or(rustix::process::getuid().as_raw().to_string());
+    let by_id = |_| format!("user id {}", rustix::process::getuid().as_raw());
+    let user = std::env::var("USER").map_or_else(by_id, |name| format!("the user {name}"));
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let (process, since) = (std::process::id(), jiff::Timestamp::now());
-    format!("process {process} of the user {user} on {host}, since {since:.0}")
+    format!("process {process} of {user} on {host}, since {since:.0}")
 }
 
-/// Why this ancor cannot use a store or a file of some format, if it cannot.
-pub fn check_format(what: impl std::fmt::Display, format: i64) -> Result<(), String> {
+/// Fails if the store or file called `name` has a newer format than this ancor can read.
+pub fn check_format(name: impl ToString, format: i64) -> Result<()> {
     match format {
         ..=FORMAT => Ok(()),
-        _ => Err(format!(
-            "{what} has format {format}, and this ancor reads up to {FORMAT}. {UPGRADE}"
-        )),
+        _ => Err(Error::NewerFormat { name: name.to_string(), format }),
     }
 }

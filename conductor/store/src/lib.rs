@@ -1,7 +1,7 @@
-//! Where ancor keeps its state: records of bytes, grouped by space and kind.
+//! Stores ancor's state as records of bytes, each identified by a space, a kind and a key.
 //!
-//! [`Store`] is the contract, and SQLite and MongoDB implement it. Each environment is a space. The
-//! names of other spaces start with `@`. This crate knows nothing of what the records mean.
+//! SQLite and MongoDB implement the [`Store`] trait. A space is a namespace, and each environment
+//! has one. The names of other spaces start with `@`. This crate never interprets a record.
 
 mod contract;
 mod error;
@@ -11,8 +11,8 @@ mod packing;
 pub mod permissions;
 mod sqlite;
 
-pub use contract::{FORMAT, Lease, RESTORE, Record, Stamps, Store, UPGRADE, Write, check_format};
-pub use error::{Error, Result};
+pub use contract::{FORMAT, Lease, Record, Stamps, Store, Write, check_format};
+pub use error::{Error, RESTORE, Result, UPGRADE};
 pub use lock::LockFile;
 pub use mongo::MongoStore;
 pub use sqlite::SqliteStore;

@@ -1,4 +1,4 @@
-//! One writer per environment, by a lock that the system releases when its process dies.
+//! An exclusive file lock, which the operating system releases if the holding process dies.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -11,7 +11,7 @@ pub struct LockFile {
 }
 
 impl LockFile {
-    /// `None` if someone else has it.
+    /// Returns `None` if the lock is already held.
     pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
         let mut file = File::options().create(true).truncate(false).write(true).open(path)?;
         match file.try_lock() {
@@ -24,7 +24,7 @@ impl LockFile {
             return Ok(None);
         }
         file.set_len(0)?;
-        // The name is only for messages. On a full disk, the store's own write says what is wrong.
+        // The holder's name is only used in messages. If the disk is full, the store reports that.
         let _ = write!(file, "{}", crate::contract::this_process());
         Ok(Some(Self { path: path.into(), _file: file }))
     }
@@ -41,7 +41,7 @@ impl LockFile {
 
 impl Drop for LockFile {
     fn drop(&mut self) {
-        // A file that stays is harmless: only the lock on it counts.
+        // A leftover file is harmless, because only the lock on the file has a meaning.
         let _ = fs::remove_file(&self.path);
     }
 }

@@ -1,7 +1,7 @@
-//! How SQLite holds a value: with a checksum, since its own check does not look into values.
+//! Encodes values with a checksum, because SQLite's integrity check does not cover their contents.
 //!
-//! A large one is an LZ4 frame. Packing a plan costs far less than writing all its pages. MongoDB
-//! holds large values in the same way.
+//! A large value becomes an LZ4 frame, in MongoDB too. Compressing a plan takes far less time than
+//! writing it uncompressed.
 
 use std::io::{self, Read, Write};
 
@@ -9,9 +9,8 @@ use lz4_flex::frame::{BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
 use twox_hash::XxHash32;
 
 pub(super) const LARGE: usize = 1 << 20;
-/// What every frame starts with.
 const LZ4_MAGIC: [u8; 4] = [0x04, 0x22, 0x4d, 0x18];
-/// What comes before the checksum of a small value.
+/// A small value is stored as this prefix, its checksum and its bytes.
 const CHECKSUM_PREFIX: [u8; 4] = *b"\0sum";
 
 fn checksum(value: &[u8]) -> [u8; 4] {
@@ -22,13 +21,13 @@ pub(super) fn pack(value: &[u8]) -> io::Result<Vec<u8>> {
     if value.len() < LARGE {
         return Ok([&CHECKSUM_PREFIX, &checksum(value), value].concat());
     }
-    let form = FrameInfo::new().block_size(BlockSize::Max256KB).block_checksums(true);
-    let mut encoder = FrameEncoder::with_frame_info(form, Vec::new());
+    let info = FrameInfo::new().block_size(BlockSize::Max256KB).block_checksums(true);
+    let mut encoder = FrameEncoder::with_frame_info(info, Vec::new());
     encoder.write_all(value)?;
     Ok(encoder.finish()?)
 }
 
-/// Format 1 also allows a bare value.
+/// Also accepts a value without a checksum, which format 1 allowed.
 pub(super) fn unpack(stored: &[u8]) -> io::Result<Vec<u8>> {
     if let Some(rest) = stored.strip_prefix(&CHECKSUM_PREFIX) {
         return match rest.split_first_chunk() {
@@ -57,8 +56,8 @@ mod tests {
             assert!(unpack(&pack(value).unwrap()).unwrap() == value);
         }
         for mut stored in [small, frame] {
-            let message = stored.windows(4).position(|it| it == b"role").unwrap();
-            stored[message] = b'h';
+            let offset = stored.windows(4).position(|it| it == b"role").unwrap();
+            stored[offset] = b'h';
             assert!(unpack(&stored).is_err());
         }
     }

@@ -1,6 +1,5 @@
 //! The store for one machine: a SQLite file in `ANCOR_HOME`.
 
-use std::fmt::Display;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,18 +7,19 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use rusqlite::Error::{FromSqlConversionFailure, ToSqlConversionFailure};
+use rusqlite::ErrorCode::{DatabaseCorrupt, DiskFull, NotADatabase, SystemIoFailure};
 use rusqlite::TransactionBehavior::{Deferred, Immediate};
 use rusqlite::types::Type;
-use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior, params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, TransactionBehavior, params};
 
-use crate::contract::{FORMAT, Lease, RESTORE, Record, Stamps, Store, Write, check_format};
-use crate::contract::{LeaseDeadline, empties_space, lost};
+use crate::contract::{FORMAT, Lease, LeaseDeadline, Record, Stamps, Store, Write};
+use crate::contract::{check_format, empties_space};
 use crate::error::{Error, Result};
 use crate::lock::LockFile;
 use crate::packing::{pack, unpack};
 use crate::permissions::{make_private, private_mask};
 
-/// The format is in SQLite's `user_version`.
+/// The store's format is not in a table, but in SQLite's `user_version`.
 const SCHEMA: &str = "
     CREATE TABLE records (
         space TEXT NOT NULL, kind TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL,
@@ -40,11 +40,11 @@ pub struct SqliteStore {
     stamp_cache: Mutex<StampCache>,
 }
 
-/// A connection that stays open once the disk has had room for it.
+/// A connection that is opened on first use, and that also works on a full disk.
 ///
-/// The first connection makes a file that processes share, which fails on a full disk. The user must still
-/// be able to see what runs, and to take a backup. So each use then has a connection that needs no such
-/// file, and that keeps other processes waiting until it is closed.
+/// The first connection creates SQLite's shared-memory file, which fails if the disk is full. The
+/// user must still be able to read the state and take a backup. In that case each use opens an
+/// exclusive connection, which needs no such file but blocks other processes until it is closed.
 #[derive(Default)]
 struct LazyConnection(Option<Connection>);
 
@@ -60,12 +60,7 @@ impl LazyConnection {
         let (path, flags) = (home.join(FILE), OpenFlags::default());
         match Connection::open(&path).and_then(configure) {
             Ok(connection) => work(self.0.insert(connection)),
-            Err(error)
-                if matches!(
-                    error.sqlite_error_code(),
-                    Some(ErrorCode::SystemIoFailure | ErrorCode::DiskFull)
-                ) =>
-            {
+            Err(error) if matches!(error.sqlite_error_code(), Some(SystemIoFailure | DiskFull)) => {
                 let exclusive = Connection::open_with_flags_and_vfs(&path, flags, "unix-excl");
                 work(&mut exclusive.and_then(configure).map_err(|_| failure(home, &error))?)
             }
@@ -74,20 +69,20 @@ impl LazyConnection {
     }
 }
 
-/// Stamps are read for every lookup, so that takes no other thread and waits for no other read.
+/// Every lookup reads the stamps, so they have their own connection and use no blocking thread.
 #[derive(Default)]
 struct StampCache {
-    handle: LazyConnection,
-    /// With SQLite's `data_version`, which every commit of another connection changes.
+    connection: LazyConnection,
+    /// The stamps with SQLite's `data_version`, which changes when another connection commits.
     cached: Option<(i64, Stamps)>,
 }
 
 impl StampCache {
     fn stamps(&mut self, home: &Path) -> Result<Stamps> {
         let failed = |error| failure(home, &error);
-        // A version means nothing to another connection.
-        let cached = self.cached.take().filter(|_| self.handle.0.is_some());
-        let current = self.handle.with(home, |connection| {
+        // A `data_version` is only valid on the connection that returned it.
+        let cached = self.cached.take().filter(|_| self.connection.0.is_some());
+        let current = self.connection.with(home, |connection| {
             let mut version = connection.prepare_cached("PRAGMA data_version").map_err(failed)?;
             let version = version.query_row([], |row| row.get(0)).map_err(failed)?;
             if let Some(cached) = cached.filter(|it| it.0 == version) {
@@ -113,20 +108,22 @@ impl SqliteStore {
         if !path.exists() {
             create(home)?;
         }
-        // SQLite would take it for a new store, and delete its log.
+        // SQLite would treat an empty file as a new database, and delete its write-ahead log.
         if path.metadata().is_ok_and(|it| it.len() == 0) {
-            return Err(damaged(home, "it is empty"));
+            return Err(Error::EmptyFile(path));
         }
-        // The user may have made the home for all to read. SQLite gives its other files the mode of this one.
+        // The home may be world-readable. SQLite gives new side files the mode of the main file.
         for suffix in ["", "-wal", "-shm"] {
             make_private(&home.join(format!("{FILE}{suffix}")));
         }
         let open = || {
-            let mut handle = LazyConnection::default();
-            handle.with(home, |connection| ensure_supported(home, connection)).map(|()| handle)
+            let mut connection = LazyConnection::default();
+            connection
+                .with(home, |connection| ensure_supported(home, connection))
+                .map(|()| connection)
         };
         let shared = || open().map(|it| Arc::new(Mutex::new(it)));
-        let stamp_cache = Mutex::new(StampCache { handle: open()?, cached: None });
+        let stamp_cache = Mutex::new(StampCache { connection: open()?, cached: None });
         Ok(Self { home: home.into(), writer: shared()?, reader: shared()?, stamp_cache })
     }
 
@@ -150,7 +147,7 @@ impl SqliteStore {
         self.transact(&self.writer, Immediate, space, work).await
     }
 
-    /// Runs SQL in a transaction, off the async threads, since a commit waits for the disk.
+    /// Runs `work` in a transaction. It uses a blocking thread, since a commit waits for the disk.
     async fn transact<T: Send + 'static>(
         &self,
         connection: &Shared,
@@ -168,7 +165,7 @@ impl SqliteStore {
                 transaction.commit().map(|()| value).map_err(failed)
             })
         });
-        outcome.await.map_err(|error| Error::Store(error.to_string()))?
+        outcome.await.map_err(Error::Task)?
     }
 
     async fn commit(&self, space: &str, token: Option<i64>, batch: Vec<Write>) -> Result<()> {
@@ -179,7 +176,8 @@ impl SqliteStore {
             {
                 return Ok(false);
             }
-            // An older ancor would erase what it does not know of the records that follow.
+            // Raising the format locks out older versions, which would erase fields unknown to
+            // them.
             if !batch.is_empty() && stored_format(transaction)? < FORMAT {
                 transaction.pragma_update(None, "user_version", FORMAT)?;
             }
@@ -194,11 +192,11 @@ impl SqliteStore {
             }
             Ok(true)
         });
-        written.await?.then_some(()).ok_or_else(lost)
+        written.await?.then_some(()).ok_or(Error::LeaseLost)
     }
 }
 
-/// The file appears whole or not at all, whoever else is making it and however full the disk is.
+/// Creates the database atomically, even if the disk is full or another process is creating it too.
 fn create(home: &Path) -> Result<()> {
     let folder = tempfile::tempdir_in(home).map_err(Error::io("write to", home))?;
     let draft = folder.path().join(FILE);
@@ -226,7 +224,7 @@ fn create(home: &Path) -> Result<()> {
 fn configure(connection: Connection) -> rusqlite::Result<Connection> {
     connection.busy_timeout(Duration::from_secs(30))?;
     connection.pragma_update(None, "synchronous", "FULL")?;
-    // The first read is what opens the file that processes share.
+    // SQLite opens its shared-memory file at the first read, so a full disk is detected here.
     stored_format(&connection).map(|_| connection)
 }
 
@@ -236,31 +234,23 @@ fn stored_format(connection: &Connection) -> rusqlite::Result<i64> {
 
 fn ensure_supported(home: &Path, connection: &Connection) -> Result<()> {
     let format = stored_format(connection).map_err(|error| failure(home, &error))?;
-    check_format(home.join(FILE).display(), format).map_err(Error::Store)
+    check_format(home.join(FILE).display(), format)
 }
 
 fn failure(home: &Path, error: &rusqlite::Error) -> Error {
-    let place = home.join(FILE);
-    let place = place.display();
-    let stored = "All that was stored before is kept, and `ancor environment commit` goes on with \
-                a change that was cut short";
+    let (path, cause) = (home.join(FILE), error.to_string());
     if let FromSqlConversionFailure(.., cause) = error {
-        return Error::Unreadable(format!("{place} is damaged: {cause}. {RESTORE}"));
+        return Error::DamagedRecord {
+            store: path.display().to_string(),
+            cause: cause.to_string(),
+        };
     }
     match error.sqlite_error_code() {
-        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => damaged(home, error),
-        Some(ErrorCode::DiskFull) => {
-            Error::Store(format!("the disk of {place} is full. Free some space. {stored}"))
-        }
-        Some(ErrorCode::SystemIoFailure) => Error::Store(format!(
-            "{error} on {place}. Check that its disk is not full, over a quota or failing. {stored}"
-        )),
-        Some(_) => Error::Store(format!("{error}, in {place}")),
+        Some(DatabaseCorrupt | NotADatabase) | None => Error::DamagedFile { path, cause },
+        Some(DiskFull) => Error::DiskFull(path),
+        Some(SystemIoFailure) => Error::DiskFailure { path, cause },
+        Some(_) => Error::Sqlite { path, cause },
     }
-}
-
-fn damaged(home: &Path, how: impl Display) -> Error {
-    Error::Store(format!("{} is damaged: {how}. {RESTORE}", home.join(FILE).display()))
 }
 
 #[async_trait]
@@ -279,7 +269,7 @@ impl Store for SqliteStore {
         });
         match result.await?.lines().next_back().unwrap_or_default() {
             "ok" => Ok(()),
-            fault => Err(damaged(&self.home, fault)),
+            fault => Err(Error::DamagedFile { path: self.home.join(FILE), cause: fault.into() }),
         }
     }
 
@@ -329,7 +319,8 @@ impl Store for SqliteStore {
     }
 
     async fn kinds(&self, space: &str) -> Result<Vec<String>> {
-        // It seeks from one kind to the next in the index, where DISTINCT would visit every record.
+        // This query seeks from one kind to the next in the index. DISTINCT would visit every
+        // record.
         let sql = "WITH RECURSIVE kinds (kind) AS (
                 SELECT min(kind) FROM records WHERE space = ?1
                 UNION ALL
@@ -344,7 +335,8 @@ impl Store for SqliteStore {
 
     async fn lease(&self, space: &str) -> Result<Lease> {
         let path = self.lock_path(space);
-        // `is_leased` holds the lock for an instant, so one refusal does not mean a writer.
+        // `is_leased` takes the lock briefly, so one failed attempt does not prove there is a
+        // writer.
         for _ in 0..10 {
             if let Some(lock) = LockFile::try_take(&path).map_err(Error::io("lock", &path))? {
                 let token = self.writing(space, |connection, space| {

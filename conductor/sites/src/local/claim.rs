@@ -1,29 +1,33 @@
-//! Which loopback ranges are whose, across every user and `ANCOR_HOME` of the machine.
+//! Claims loopback ranges, so that no two environments on this machine use the same addresses.
 //!
-//! A claim is a symbolic link in `/tmp` to the environment's folder. Making one is atomic, and one
-//! whose folder is gone claims nothing.
+//! A claim is a symbolic link in `/tmp` to the environment's folder, so every user and `ANCOR_HOME`
+//! sees it. Creating the link is atomic. A claim whose folder is gone is stale.
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use ipnet::Ipv4Net;
 
+use super::error::LocalError;
 use crate::error::{Error, Result};
 
-/// Not `TMPDIR`, which differs between users.
+/// `TMPDIR` is not used, because it can differ between users.
 const FOLDER: &str = "/tmp";
 const PREFIX: &str = "ancor-range-";
 
 pub(super) fn by_others(own: &Path) -> Vec<Ipv4Net> {
-    let claimed = |entry: fs::DirEntry| {
-        let cidr =
-            entry.file_name().to_str()?.strip_prefix(PREFIX)?.replace('_', "/").parse().ok()?;
-        // A stale claim that this user cannot remove still stands in the way.
-        let stands = !is_stale(&entry.path()) || !is_removable(&entry.path());
-        (stands && !is_own(&entry.path(), own)).then_some(cidr)
-    };
-    fs::read_dir(FOLDER).into_iter().flatten().flatten().filter_map(claimed).collect()
+    // A stale claim still blocks the range if this user cannot remove it.
+    let blocks = |claim: &Path| !is_own(claim, own) && (!is_stale(claim) || !is_removable(claim));
+    claims().filter(|(claim, _)| blocks(claim)).map(|(_, cidr)| cidr).collect()
+}
+
+fn claims() -> impl Iterator<Item = (PathBuf, Ipv4Net)> {
+    fs::read_dir(FOLDER).into_iter().flatten().flatten().filter_map(|entry| {
+        let cidr = entry.file_name().to_str()?.strip_prefix(PREFIX)?.replace('_', "/");
+        Some((entry.path(), cidr.parse().ok()?))
+    })
 }
 
 pub(super) fn take(cidr: Ipv4Net, own: &Path) -> Result<()> {
@@ -31,29 +35,26 @@ pub(super) fn take(cidr: Ipv4Net, own: &Path) -> Result<()> {
     if is_stale(&path) {
         let _ = fs::remove_file(&path);
     }
-    match std::os::unix::fs::symlink(own, &path) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-            return Err(Error::io("create", &path)(error));
-        }
-        _ => {}
+    if let Err(error) = symlink(own, &path)
+        && error.kind() != ErrorKind::AlreadyExists
+    {
+        return Err(Error::io("create", &path)(error));
     }
-    // Looking after claiming means that two overlapping claims cannot both go unnoticed.
+    // Checking after the link exists ensures that one of two overlapping claims sees the other.
     if by_others(own).iter().any(|other| other.contains(&cidr) || cidr.contains(other)) {
         release(cidr, own)?;
-        return Err(Error::Site(format!("another environment has just taken {cidr}").into()));
+        return Err(LocalError::RangeTaken(cidr).into());
     }
     Ok(())
 }
 
 /// Points the claims of an environment whose home has moved at its new folder.
 pub(super) fn update_after_move(old: &Path, new: &Path) {
-    let claims = fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|it| it.path());
-    let is_claim =
-        |it: &PathBuf| it.file_name().is_some_and(|it| it.to_string_lossy().starts_with(PREFIX));
-    for claim in claims.take_while(|_| old != new).filter(is_claim) {
+    for (claim, _) in claims().take_while(|_| old != new) {
         if is_own(&claim, old) && is_stale(&claim) {
-            // Without its claim, the range is still avoided for the sockets that are bound in it.
-            let _ = fs::remove_file(&claim).and_then(|()| std::os::unix::fs::symlink(new, &claim));
+            // If this fails, other environments still avoid the range while sockets are bound in
+            // it.
+            let _ = fs::remove_file(&claim).and_then(|()| symlink(new, &claim));
         }
     }
 }
@@ -83,7 +84,6 @@ fn is_stale(claim: &Path) -> bool {
 }
 
 fn is_removable(claim: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
     let user = rustix::process::geteuid();
     user.is_root() || fs::symlink_metadata(claim).is_ok_and(|it| it.uid() == user.as_raw())
 }

@@ -1,5 +1,5 @@
-//! What answers at a public address of a `local` site: a process that passes each connection on to
-//! the instance that has the address now. Without root, nothing else can move an address.
+//! The relay: a process that listens at a public address of a `local` site, and forwards traffic to
+//! the instance that holds the address. Without root, this is the only way to move an address.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
@@ -18,19 +18,20 @@ use tokio::time::timeout;
 
 use super::public::{RelayConfig, replace_file, status_path};
 
-/// How long new connections wait while the address is between two instances.
+/// How long new connections wait while the address moves from one instance to another.
 const HANDOVER: Duration = Duration::from_secs(5);
-/// How long a UDP peer keeps its own socket towards the instance without a datagram.
+/// How long an idle UDP peer keeps its socket to the instance.
 const IDLE: Duration = Duration::from_secs(60);
 
 type Holder = watch::Receiver<Option<Ipv4Addr>>;
 
-/// Follows the order in a file, reading it again at each SIGHUP, until the address has no holder.
+/// Runs a relay from the configuration file at `path`, which it reloads at each SIGHUP. The relay
+/// exits when no instance has held the address for `HANDOVER`.
 pub async fn serve(path: &Path) -> io::Result<()> {
     let mut hangups = signal(SignalKind::hangup())?;
-    // A range takes a socket for each of its ports.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    // A port range needs one socket for each port.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
     let (holder, _) = watch::channel(None);
     let (mut tasks, mut listeners) = (JoinSet::new(), HashMap::<_, AbortHandle>::new());
@@ -43,21 +44,17 @@ pub async fn serve(path: &Path) -> io::Result<()> {
         let ports: BTreeSet<_> = ports.collect();
         listeners.extract_if(|port, _| !ports.contains(port)).for_each(|(_, task)| task.abort());
         let mut problem = String::new();
-        for &(port, is_tcp) in
-            ports.iter().filter(|it| !listeners.contains_key(*it)).collect::<Vec<_>>()
-        {
+        let added: Vec<_> = ports.into_iter().filter(|it| !listeners.contains_key(it)).collect();
+        for (port, is_tcp) in added {
             let (at, holder) = ((config.address, port), holder.subscribe());
-            let task = match is_tcp {
-                true => {
-                    TcpListener::bind(at).await.map(|it| tasks.spawn(relay_tcp(it, port, holder)))
-                }
-                false => {
-                    UdpSocket::bind(at).await.map(|it| tasks.spawn(relay_udp(it, port, holder)))
-                }
+            let task = if is_tcp {
+                TcpListener::bind(at).await.map(|it| tasks.spawn(relay_tcp(it, port, holder)))
+            } else {
+                UdpSocket::bind(at).await.map(|it| tasks.spawn(relay_udp(it, port, holder)))
             };
             match task {
                 Ok(task) => drop(listeners.insert((port, is_tcp), task)),
-                // A service that listens on every address answers here by itself.
+                // A service that listens on every address already receives this traffic.
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {}
                 Err(error) => problem = format!("port {port}: {error}"),
             }
@@ -79,7 +76,7 @@ async fn holder_of(mut holder: Holder) -> Option<Ipv4Addr> {
 async fn relay_tcp(listener: TcpListener, port: u16, holder: Holder) {
     loop {
         let Ok((mut client, _)) = listener.accept().await else {
-            // Out of descriptors, until some connection ends.
+            // The process is out of file descriptors until a connection closes.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -95,7 +92,7 @@ async fn relay_tcp(listener: TcpListener, port: u16, holder: Holder) {
 async fn relay_udp(socket: UdpSocket, port: u16, holder: Holder) {
     let (socket, mut buffer) = (Arc::new(socket), Vec::new());
     let mut peers = HashMap::<SocketAddr, mpsc::Sender<Vec<u8>>>::new();
-    // The buffer is made at the first datagram, since most ports of a range never get one.
+    // The buffer is allocated at the first datagram, since most ports of a range never get one.
     while socket.readable().await.is_ok() {
         buffer.resize(u16::MAX.into(), 0);
         let Ok((length, peer)) = socket.try_recv_from(&mut buffer) else { continue };

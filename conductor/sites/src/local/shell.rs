@@ -1,4 +1,4 @@
-//! The transport to a `local` instance: child processes and plain files.
+//! The transport of a `local` instance, which runs child processes and writes files directly.
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -8,12 +8,14 @@ use std::process::Stdio;
 use ancor_compiler::bundle::Bundle;
 use async_trait::async_trait;
 
+use super::error::LocalError;
 use crate::error::{Error, Result};
 use crate::files::write_folder;
 use crate::processes::Mark;
 use crate::transport::{Command, Streams, Transport, feeding};
 
-/// The operator's variables that every command gets. Any other may hold a secret, such as a cloud's key.
+/// Whether every command inherits this environment variable. Any other variable may hold a secret,
+/// such as a cloud's key.
 pub(super) fn is_always_passed(name: &str) -> bool {
     const NAMES: [&str; 10] =
         ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "LANG", "LANGUAGE"];
@@ -36,7 +38,7 @@ pub(super) struct Shell {
 impl Shell {
     fn existing_root(&self) -> Result<&Path> {
         let root = Some(Path::new(&self.root)).filter(|root| root.is_dir());
-        root.ok_or_else(|| Error::Gone(format!("its folder {} is missing", self.root).into()))
+        root.ok_or_else(|| LocalError::FolderMissing(self.root.clone()).into())
     }
 }
 
@@ -53,7 +55,7 @@ impl Transport for Shell {
             is_always_passed(name) || command.passed_variables.iter().any(|it| it == name)
         };
         process.env_clear().envs(operator_variables(is_passed));
-        // In a group of its own, a hook does not get the Ctrl-C that is meant for `ancor`.
+        // In its own process group, a hook does not receive the Ctrl-C that is meant for `ancor`.
         let mut child = process
             .envs(command.variables.iter().map(|(name, value)| (name, value)))
             .current_dir(self.existing_root()?)
@@ -67,7 +69,7 @@ impl Transport for Shell {
         let (Some(input), Some(mut output), Some(mut errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
-            return Err(Error::Site("a command has no pipes".into()));
+            return Err(LocalError::NoPipes.into());
         };
         let finished = async {
             let output = tokio::io::copy(&mut output, streams.output);

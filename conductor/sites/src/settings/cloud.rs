@@ -1,4 +1,4 @@
-//! The keys of `openstack` and `ec2` sites.
+//! Reads the settings of `openstack` and `ec2` sites.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -9,22 +9,22 @@ use ancor_compiler::requirement::Protocol;
 use ancor_compiler::yaml::{Entry, Fields, Reader};
 use ipnet::Ipv4Net;
 
-use super::site::{address, words};
+use super::values::{address, list, string, strings};
 use super::{Ssh, ssh};
 
 #[derive(Clone, Debug)]
 pub struct CloudSite {
     pub kind: CloudKind,
     pub region: Option<String>,
-    /// The image's name or id for an `os`. Any other `os` is one itself.
+    /// Maps an `os` to an image's name or id. An `os` that is not listed is used as the name or id.
     pub images: BTreeMap<String, String>,
-    /// The only ones to choose from, if any are listed.
+    /// The flavors to choose from. An empty list allows all of them.
     pub flavors: Vec<String>,
     pub zones: Vec<String>,
     pub tags: BTreeMap<String, String>,
     pub ssh: Ssh,
     pub extra_rules: Vec<ExtraRule>,
-    /// For each role whose instances are kept on different hypervisors, how strictly.
+    /// How strictly the instances of each role are kept on different hypervisors.
     pub anti_affinity: ByRole<Strictness>,
 }
 
@@ -46,12 +46,12 @@ pub struct ExtraRule {
     pub protocol: Protocol,
     pub ports: RangeInclusive<u16>,
     pub from: Vec<Ipv4Net>,
-    /// It is for every role if none is listed.
+    /// An empty list means every role.
     pub roles: Vec<String>,
 }
 
 impl<T> ByRole<T> {
-    /// The setting of the first of `roles` that has one of its own, or else that of every role.
+    /// Returns the setting of the first of `roles` that has one, or else the setting for `*`.
     pub fn of(&self, roles: &[&str]) -> Option<&T> {
         roles.iter().chain(&["*"]).find_map(|role| self.0.get(*role))
     }
@@ -60,7 +60,7 @@ impl<T> ByRole<T> {
         self.0.is_empty()
     }
 
-    /// A lone value is for every role.
+    /// Reads a mapping from roles to values, or a single value that applies to every role.
     fn read<'a>(
         reader: &mut Reader<'a>,
         entry: Option<&Entry<'a>>,
@@ -96,13 +96,14 @@ pub struct OpenStackSite {
 pub struct Ec2Site {
     pub profile: Option<String>,
     pub endpoint: Option<String>,
-    /// The only ones to use of an existing VPC, if any are listed.
+    /// The subnets to use in an existing VPC. An empty list allows all of them.
     pub subnets: Vec<String>,
     /// The name or ARN of the IAM instance profile that a role's instances get.
     pub instance_profile: ByRole<String>,
-    /// Whether, in a VPC of ancor's own, roles that are not public go out through a NAT gateway.
+    /// Whether roles that are not public reach the internet through a NAT gateway, in ancor's own
+    /// VPC.
     pub private_subnets: bool,
-    /// What disks are encrypted with, in place of the account's default key.
+    /// The key that encrypts disks, in place of the account's default key.
     pub kms_key: Option<String>,
 }
 
@@ -116,36 +117,21 @@ pub(super) fn read<'a>(
     let kind = if is_ec2 {
         let [profile, endpoint, kms_key] =
             ["profile", "endpoint", "kms_key"].map(|key| reader.string(fields, key));
-        let instance_profile =
-            ByRole::read(reader, fields.get("instance_profile"), |reader, it| {
-                reader.text(it).map(String::from)
-            });
+        let instance_profile = ByRole::read(reader, fields.get("instance_profile"), string);
         let private = fields.get("private_subnets").filter(|it| reader.boolean(it) == Some(true));
         if let Some(private) = private.filter(|_| fields.get("network").is_some()) {
-            reader
-                .error(
-                    "unknown-key",
-                    private.key_span,
-                    "ancor makes no subnet in an existing VPC".into(),
-                )
-                .with_help(
-                    "remove `private_subnets`, and list yours under `network: { subnets: }`",
-                );
+            let message = "ancor creates no subnet in an existing VPC";
+            let help = "remove `private_subnets`, and list yours under `network: { subnets: }`";
+            reader.error("unknown-key", private.key_span, message.into()).with_help(help);
         }
         let private_subnets = private.is_some();
-        CloudKind::Ec2(Ec2Site {
-            profile,
-            endpoint,
-            subnets,
-            instance_profile,
-            private_subnets,
-            kms_key,
-        })
+        let site =
+            Ec2Site { profile, endpoint, subnets, instance_profile, private_subnets, kms_key };
+        CloudKind::Ec2(site)
     } else {
         let [cloud, external_network, volume_type] =
             ["cloud", "external_network", "volume_type"].map(|key| reader.string(fields, key));
-        let dns = fields.get("dns").map(|it| reader.items(it)).unwrap_or_default();
-        let dns = dns.iter().filter_map(|it| address(reader, it)).collect();
+        let dns = list(reader, fields.get("dns"), address);
         CloudKind::OpenStack(OpenStackSite { cloud, external_network, dns, volume_type })
     };
     let images = fields.get("images").and_then(|it| reader.entries(it)).unwrap_or_default();
@@ -158,39 +144,31 @@ pub(super) fn read<'a>(
                 Some("keys that start with `ancor` are ancor's own")
             }
             true if key == "Name" || key.starts_with("aws:") => {
-                Some("`Name` and keys that start with `aws:` are taken")
+                Some("`Name` and keys that start with `aws:` are reserved")
             }
             true => (key.chars().count() > 127 || value.chars().count() > 256)
-                .then_some("EC2 takes 127 characters in a key, and 256 in a value"),
+                .then_some("EC2 allows 127 characters in a key, and 256 in a value"),
             false => (both.chars().count() > 60 || both.contains(['/', ','])).then_some(
-                "OpenStack gets it as KEY=VALUE, of at most 60 characters with no `/` or `,`",
+                "OpenStack stores a tag as KEY=VALUE, of at most 60 characters with no `/` or `,`",
             ),
         };
         if let Some(help) = help {
-            reader
-                .error("bad-tag", entry.key_span, format!("`{key}` cannot be used as a tag"))
-                .with_help(help);
+            let message = format!("`{key}` cannot be used as a tag");
+            reader.error("bad-tag", entry.key_span, message).with_help(help);
         }
         tags.insert(key.into(), value.into());
     }
-    let rules = fields.get("extra_rules").map(|it| reader.items(it)).unwrap_or_default();
+    let levels = [("soft", Strictness::Soft), ("hard", Strictness::Hard)];
     CloudSite {
-        extra_rules: rules.iter().filter_map(|it| read_rule(reader, it)).collect(),
+        extra_rules: list(reader, fields.get("extra_rules"), read_rule),
         anti_affinity: ByRole::read(reader, fields.get("anti_affinity"), |reader, it| {
-            reader.word(
-                it,
-                "unknown-affinity",
-                &[("soft", Strictness::Soft), ("hard", Strictness::Hard)],
-            )
+            reader.word(it, "unknown-affinity", &levels)
         }),
         kind,
         region: reader.string(fields, "region"),
-        images: images
-            .iter()
-            .filter_map(|it| Some((it.key.into(), reader.text(it)?.into())))
-            .collect(),
-        flavors: words(reader, fields, "flavors"),
-        zones: words(reader, fields, "zones"),
+        images: images.iter().filter_map(|it| Some((it.key.into(), string(reader, it)?))).collect(),
+        flavors: strings(reader, fields, "flavors"),
+        zones: strings(reader, fields, "zones"),
         tags,
         ssh: ssh::read(reader, fields, folder, true),
     }
@@ -202,21 +180,17 @@ fn read_rule<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<ExtraRule
     let protocol = fields.get("protocol").map(|it| reader.word(it, "unknown-protocol", &protocols));
     let ports =
         reader.required(entry, &fields, "ports", "9100").and_then(|it| read_ports(reader, it));
-    let from = reader.required(entry, &fields, "from", "[10.0.0.0/8]").map(|it| reader.items(it));
-    let from = from?.iter().filter_map(|it| read_range(reader, it)).collect();
-    let roles = words(reader, &fields, "roles");
+    let from = reader.required(entry, &fields, "from", "[10.0.0.0/8]")?;
+    let from = list(reader, Some(from), read_range);
+    let roles = strings(reader, &fields, "roles");
     if let Some(empty) = fields.get("roles").or(fields.blank("roles")).filter(|_| roles.is_empty())
     {
-        reader
-            .error("missing-key", empty.key_span, "`roles` lists no role".into())
-            .with_help("list some, or remove the rule. Without `roles`, it opens every role");
+        reader.error("missing-key", empty.key_span, "`roles` lists no role".into()).with_help(
+            "list some, or remove the rule. Without `roles`, the rule applies to every role",
+        );
     }
-    Some(ExtraRule {
-        protocol: protocol.unwrap_or(Some(Protocol::Tcp))?,
-        ports: ports?,
-        from,
-        roles,
-    })
+    let protocol = protocol.unwrap_or(Some(Protocol::Tcp))?;
+    Some(ExtraRule { protocol, ports: ports?, from, roles })
 }
 
 fn read_ports<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<RangeInclusive<u16>> {
@@ -225,9 +199,8 @@ fn read_ports<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<RangeInc
     let ports = first.trim().parse().ok().zip(last.trim().parse().ok());
     let ports = ports.filter(|&(first, last)| 0 < first && first <= last);
     if ports.is_none() {
-        reader
-            .error("bad-port", entry.span(), format!("`ports` cannot be {text}"))
-            .with_help("write one port like `9100`, or a range like `9100-9110`");
+        let help = "write one port like `9100`, or a range like `9100-9110`";
+        reader.error("bad-port", entry.span(), format!("`ports` cannot be {text}")).with_help(help);
     }
     ports.map(|(first, last)| first..=last)
 }

@@ -1,19 +1,21 @@
-//! A site's `puppet`.
+//! Reads a site's `puppet` settings.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use ancor_compiler::yaml::{Entry, Reader};
 
-/// The Puppet master that configures a site's instances, and how ancor proves itself to its CA.
+use super::values::port;
+
+/// The Puppet master that configures a site's instances, and ancor's credentials for its CA.
 #[derive(Clone, Debug)]
 pub struct PuppetMaster {
-    /// A name in its certificate.
+    /// A host name that is in the master's certificate.
     pub server: String,
     pub port: u16,
-    /// Where that name leads, if no DNS says so.
+    /// The address of `server`, for sites where DNS does not resolve it.
     pub address: Option<IpAddr>,
-    /// Puppet's own kind of environment.
+    /// The Puppet environment, which is unrelated to ancor's environments.
     pub environment: String,
     pub ca_file: PathBuf,
     pub cert_file: PathBuf,
@@ -31,36 +33,32 @@ pub(super) fn read<'a>(
         let path = reader.required(entry, &fields, key, "PATH").and_then(|it| reader.text(it));
         path.map(|path| folder.join(path))
     });
-    let port = fields.get("port").and_then(|it| reader.integer(it, "bad-port", 1..=65535));
+    let port = port(reader, &fields).unwrap_or(8140);
     let address = fields.get("address").and_then(|entry| {
         let address = reader.text(entry)?.parse().ok();
         if address.is_none() {
             reader
                 .error("bad-address", entry.span(), "this is not an IP address".into())
-                .with_help("a name goes under `server`");
+                .with_help("put a host name under `server`");
         }
         address
     });
     let server = reader.required(entry, &fields, "server", "puppet.example.org");
-    // Both go into puppet.conf as they are.
+    // `server` and `environment` are written to puppet.conf without escaping.
     let mut word = |entry: &Entry<'a>, others: &str, example: &str| {
         let text = reader.text(entry)?;
         if text.is_empty() || !text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
         {
-            reader
-                .error(
-                    "bad-name",
-                    entry.span(),
-                    format!("`{text}` cannot be a Puppet `{}`", entry.key),
-                )
-                .with_help(format!("write it like `{example}`"));
+            let message = format!("`{text}` cannot be a Puppet `{}`", entry.key);
+            let help = format!("write it like `{example}`");
+            reader.error("bad-name", entry.span(), message).with_help(help);
         }
         Some(text.to_owned())
     };
     let environment = fields.get("environment").and_then(|it| word(it, "_", "production"));
     Some(PuppetMaster {
         server: word(server?, ".-", "puppet.example.org")?,
-        port: port.map_or(8140, |port| port as u16),
+        port,
         address,
         environment: environment.unwrap_or("production".into()),
         ca_file: ca_file?,

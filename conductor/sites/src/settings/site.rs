@@ -1,4 +1,4 @@
-//! One site of `ancor.yaml`.
+//! Reads one site of `ancor.yaml`: the keys that all providers share, and those of `docker`.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -10,20 +10,21 @@ use ancor_compiler::requirement::MAX_INSTANCES;
 use ancor_compiler::yaml::{Entry, Fields, Reader};
 use ipnet::Ipv4Net;
 
+use super::values::{address, string, strings};
 use super::{CloudKind, CloudSite, PoolSite, PuppetMaster, cloud, master, ssh};
 
 #[derive(Clone, Debug)]
 pub struct Site {
     pub name: SiteName,
-    /// Where its environments' networks are taken from, or in an existing network their addresses.
+    /// The range from which networks are allocated, or addresses if the network is `existing`.
     pub cidr: Option<Ipv4Net>,
     /// A network to use in place of a new one for each environment.
     pub existing: Option<String>,
-    /// The most instances that it may have, in all the environments of this home.
+    /// The maximum number of instances, over all the environments of this `ANCOR_HOME`.
     pub capacity: Option<u32>,
     /// The sites whose private addresses its instances can connect to.
     pub reaches: BTreeSet<SiteName>,
-    /// What other sites see its connections come from.
+    /// The source address that other sites see on connections from this site.
     pub nat: Option<Ipv4Addr>,
     pub module_path: Vec<PathBuf>,
     pub puppet: Option<PuppetMaster>,
@@ -41,14 +42,14 @@ pub enum SiteKind {
 #[derive(Clone, Debug)]
 pub struct DockerSite {
     pub internet: bool,
-    /// Used as it is. Without one, an image is built.
+    /// An image to use unchanged. Without one, ancor builds an image.
     pub image: Option<String>,
-    /// What to build on. `None` builds with mmdebstrap, and asks no registry.
+    /// The image to build on. With `None`, ancor builds with mmdebstrap and contacts no registry.
     pub base_image: Option<String>,
 }
 
 const LOOPBACK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8);
-/// Private, and clear of each other and of the ranges that Docker and Kubernetes use by default.
+/// These private ranges overlap neither each other nor the defaults of Docker and Kubernetes.
 const DOCKER_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 208, 0, 0), 12);
 const CLOUD_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 64, 0, 0), 11);
 
@@ -65,23 +66,16 @@ const CLOUD_KEYS: &[&str] = &[
     "extra_rules",
     "anti_affinity",
 ];
-/// Each provider's keys, beyond those of every site.
+const OPENSTACK_KEYS: &[&str] = &["cloud", "region", "external_network", "dns", "volume_type"];
+const EC2_KEYS: &[&str] =
+    &["region", "profile", "endpoint", "instance_profile", "private_subnets", "kms_key"];
+/// The keys that each provider accepts in addition to `COMMON_KEYS`.
 const PROVIDERS: [(&str, &[&[&str]]); 5] = [
     ("local", &[&["cidr", "nat"]]),
     ("docker", &[PUPPET_KEYS, &["cidr", "nat", "network", "internet", "image", "base_image"]]),
     ("static", &[PUPPET_KEYS, &["nat", "ssh", "hosts"]]),
-    (
-        "openstack",
-        &[PUPPET_KEYS, CLOUD_KEYS, &["cloud", "region", "external_network", "dns", "volume_type"]],
-    ),
-    (
-        "ec2",
-        &[
-            PUPPET_KEYS,
-            CLOUD_KEYS,
-            &["region", "profile", "endpoint", "instance_profile", "private_subnets", "kms_key"],
-        ],
-    ),
+    ("openstack", &[PUPPET_KEYS, CLOUD_KEYS, OPENSTACK_KEYS]),
+    ("ec2", &[PUPPET_KEYS, CLOUD_KEYS, EC2_KEYS]),
 ];
 
 impl Site {
@@ -117,7 +111,7 @@ impl Site {
         }
     }
 
-    /// Where new networks are taken from.
+    /// Returns the range from which new networks are allocated.
     pub fn pool(&self) -> Ipv4Net {
         self.cidr.unwrap_or(match self.kind {
             SiteKind::Local => LOOPBACK,
@@ -141,7 +135,7 @@ impl Site {
     }
 }
 
-/// `names` are those of all the sites.
+/// Reads one site. `names` lists all sites, and relative paths are resolved against `folder`.
 pub fn read<'a>(
     reader: &mut Reader<'a>,
     entry: &Entry<'a>,
@@ -154,55 +148,44 @@ pub fn read<'a>(
     let provider = reader.required(entry, &fields, "provider", "docker")?;
     let (provider, own) =
         reader.word(provider, "unknown-provider", &PROVIDERS.map(|it| (it.0, it)))?;
-    for unsupported in
-        all.iter().filter(|key| !keys_of(own).contains(key)).filter_map(|key| fields.get(key))
-    {
+    let other_keys = all.iter().filter(|key| !keys_of(own).contains(key));
+    for unsupported in other_keys.filter_map(|key| fields.get(key)) {
         let others =
             PROVIDERS.iter().filter(|it| keys_of(it.1).contains(&unsupported.key)).map(|it| it.0);
         let article = if provider.starts_with(['e', 'o']) { "an" } else { "a" };
-        reader
-            .error(
-                "unknown-key",
-                unsupported.key_span,
-                format!("{article} `{provider}` site has no `{}`", unsupported.key),
-            )
-            .with_help(format!("it is for `{}`", others.collect::<Vec<_>>().join("`, `")));
+        let message = format!("{article} `{provider}` site has no `{}`", unsupported.key);
+        let help = format!("this key is for `{}` sites", others.collect::<Vec<_>>().join("`, `"));
+        reader.error("unknown-key", unsupported.key_span, message).with_help(help);
     }
 
     let mut site = Site::local(entry.key);
-    let mut subnets = Vec::new();
+    let (is_ec2, mut subnets) = (provider == "ec2", Vec::new());
     if let Some(entry) = fields.get("network") {
-        let keys: &[_] = if provider == "ec2" { &["existing", "subnets"] } else { &["existing"] };
+        let keys: &[_] = if is_ec2 { &["existing", "subnets"] } else { &["existing"] };
         let fields = reader.fields(entry, "`network`", keys);
-        site.existing = reader
-            .required(entry, &fields, "existing", "NAME")
-            .and_then(|it| reader.text(it))
-            .map(String::from);
-        subnets = words(reader, &fields, "subnets");
+        let existing = reader.required(entry, &fields, "existing", "NAME");
+        site.existing = existing.and_then(|it| string(reader, it));
+        subnets = strings(reader, &fields, "subnets");
     }
     site.kind = match provider {
         "local" => SiteKind::Local,
         "docker" => SiteKind::Docker(read_docker(reader, &fields)),
         "static" => SiteKind::Static(ssh::read_pool(reader, entry, &fields, folder)),
-        _ => SiteKind::Cloud(Box::new(cloud::read(
-            reader,
-            &fields,
-            folder,
-            provider == "ec2",
-            subnets,
-        ))),
+        _ => SiteKind::Cloud(Box::new(cloud::read(reader, &fields, folder, is_ec2, subnets))),
     };
     if let Some(ssh) = fields.get("ssh").filter(|_| site.existing.is_none())
         && matches!(&site.kind, SiteKind::Cloud(cloud) if cloud.ssh.jump.is_some())
     {
-        reader
-            .error("missing-key", ssh.key_span, "no `jump` of yours has a route to a network that is yet to be made".into())
-            .with_help("name its network under `network: { existing: }`, or leave `jump` out and ancor makes one");
+        let message = "your `jump` host has no route to a network that ancor has yet to create";
+        reader.error("missing-key", ssh.key_span, message.into()).with_help(
+            "name the jump host's network under `network: { existing: }`, or remove `jump` so \
+             that ancor creates a jump host",
+        );
     }
     site.capacity =
         fields.get("capacity").and_then(|it| reader.integer(it, "bad-count", 0..=MAX_INSTANCES));
     site.module_path =
-        words(reader, &fields, "module_path").iter().map(|path| folder.join(path)).collect();
+        strings(reader, &fields, "module_path").iter().map(|path| folder.join(path)).collect();
     site.puppet = fields.get("puppet").and_then(|it| master::read(reader, it, folder));
     read_routes(reader, &fields, names, &mut site);
     if let Some(entry) = fields.get("cidr") {
@@ -238,12 +221,9 @@ fn read_routes<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, names: &[&str],
     let is_behind_nat =
         matches!(site.kind, SiteKind::Local | SiteKind::Docker(_)) && site.existing.is_none();
     if is_behind_nat && fields.get("nat").is_none() && !site.reaches.is_empty() {
+        let message = "other sites see this machine's address, and not its instances' addresses";
         reader
-            .error(
-                "missing-key",
-                reaches.key_span,
-                "other sites see this machine's address, and not its instances'".into(),
-            )
+            .error("missing-key", reaches.key_span, message.into())
             .with_help("add `nat:` with that address, so that their firewalls can admit it");
     }
 }
@@ -255,21 +235,4 @@ fn read_docker<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> DockerSite {
         image: reader.string(fields, "image"),
         base_image: (base != "mmdebstrap").then_some(base),
     }
-}
-
-/// The texts of an optional list.
-pub(super) fn words<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, key: &str) -> Vec<String> {
-    let items = fields.get(key).map(|it| reader.items(it)).unwrap_or_default();
-    items.iter().filter_map(|it| reader.text(it)).map(String::from).collect()
-}
-
-pub(super) fn address<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Ipv4Addr> {
-    let text = reader.text(entry)?;
-    let address = text.parse().ok();
-    if address.is_none() {
-        reader
-            .error("bad-address", entry.span(), format!("`{text}` is not an IPv4 address"))
-            .with_help("write it like 192.0.2.1");
-    }
-    address
 }

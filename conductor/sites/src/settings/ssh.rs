@@ -1,4 +1,4 @@
-//! A site's `ssh`, and the `hosts` of a `static` one.
+//! Reads a site's `ssh` settings, and the `hosts` of a `static` site.
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -6,32 +6,33 @@ use std::path::{Path, PathBuf};
 use ancor_compiler::yaml::{Entry, Fields, Reader};
 use ipnet::Ipv4Net;
 
-use super::site::{address, words};
+use super::values::{address, list, port, strings};
 
 #[derive(Clone, Debug, Default)]
 pub struct Ssh {
-    /// For a pool's hosts. A cloud's instances have a user and a key of ancor's own.
+    /// The user on `static` hosts. Cloud instances have a user and a key that ancor creates.
     pub user: Option<String>,
     pub port: Option<u16>,
-    /// For a pool's hosts and the jump host. Without one, ssh uses its agent and its usual files.
+    /// The key for `static` hosts and the jump host. By default, ssh uses its agent and usual
+    /// files.
     pub key_file: Option<PathBuf>,
     pub jump: Option<Endpoint>,
-    /// Where ancor remembers the keys of a pool's hosts and of the jump host.
+    /// The file in which ancor stores the keys of `static` hosts and of the jump host.
     pub known_hosts: PathBuf,
-    /// On a cloud, who may connect to sshd.
+    /// On a cloud, the ranges that may connect to sshd.
     pub from: Vec<Ipv4Net>,
-    /// On a cloud, further keys for ancor's user.
+    /// On a cloud, additional public keys for ancor's user.
     pub authorized_keys: Vec<String>,
 }
 
-/// An sshd.
+/// An SSH server.
 #[derive(Clone, Debug, Default)]
 pub struct Endpoint {
     pub user: Option<String>,
     /// A name or an address.
     pub host: String,
     pub port: Option<u16>,
-    /// Its type and its base64.
+    /// The key's type, a space, and the key in base64.
     pub host_key: Option<String>,
 }
 
@@ -61,21 +62,19 @@ pub(super) fn read<'a>(
     let own = if is_cloud { ["from", "authorized_keys"] } else { ["user", "port"] };
     let fields = reader.fields(entry, "`ssh`", &[own, ["key_file", "jump"]].concat());
     let in_home = |path: &str| Some(std::env::home_dir()?.join(path.strip_prefix("~/")?));
-    let from = fields.get("from").map(|it| reader.items(it)).unwrap_or_default();
-    let mut range = |item: &Entry<'a>| match reader.text(item)?.parse::<Ipv4Net>() {
-        Ok(range) => Some(range.trunc()),
+    let resolve = |path: String| in_home(&path).unwrap_or(folder.join(path));
+    let from = list(reader, fields.get("from"), |reader, item| match reader.text(item)?.parse() {
+        Ok(range) => Some(Ipv4Net::trunc(&range)),
         Err(_) => address(reader, item).map(Ipv4Net::from),
-    };
+    });
     Ssh {
-        from: from.iter().filter_map(&mut range).collect(),
+        from,
         user: fields.get("user").and_then(|it| user(reader, it)),
         port: port(reader, &fields),
-        key_file: reader
-            .string(&fields, "key_file")
-            .map(|path| in_home(&path).unwrap_or(folder.join(path))),
+        key_file: reader.string(&fields, "key_file").map(resolve),
         jump: fields.get("jump").and_then(|it| Some(endpoint(reader, it, &[])?.0)),
         known_hosts,
-        authorized_keys: words(reader, &fields, "authorized_keys"),
+        authorized_keys: strings(reader, &fields, "authorized_keys"),
     }
 }
 
@@ -94,7 +93,7 @@ pub(super) fn read_pool<'a>(
         if hosts.iter().any(|it| it.endpoint.host == endpoint.host) {
             reader
                 .error("name-clash", item.span(), format!("`{}` is listed twice", endpoint.host))
-                .with_help("a host runs one instance; remove one of the two");
+                .with_help("a host runs one instance; remove the duplicate");
         }
         let zone = fields.as_ref().and_then(|it| reader.string(it, "zone"));
         let public_address =
@@ -104,16 +103,16 @@ pub(super) fn read_pool<'a>(
     PoolSite { ssh: read(reader, fields, folder, false), hosts }
 }
 
-/// `[USER@]HOST[:PORT]`, or a mapping, which may have `more` keys.
+/// Reads `[USER@]HOST[:PORT]`, or a mapping that may also have the keys in `extra_keys`.
 fn endpoint<'a>(
     reader: &mut Reader<'a>,
     entry: &Entry<'a>,
-    more: &[&str],
+    extra_keys: &[&str],
 ) -> Option<(Endpoint, Option<Fields<'a>>)> {
     if !entry.node.is_map() {
         return Some((destination(reader, entry)?, None));
     }
-    let fields = reader.fields(entry, "a host", &[&ENDPOINT_KEYS, more].concat());
+    let fields = reader.fields(entry, "a host", &[&ENDPOINT_KEYS, extra_keys].concat());
     let address = reader.required(entry, &fields, "address", "192.0.2.10")?;
     let mut endpoint = destination(reader, address)?;
     endpoint.user = fields.get("user").and_then(|it| user(reader, it)).or(endpoint.user);
@@ -132,11 +131,9 @@ fn endpoint<'a>(
 
 fn destination<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Endpoint> {
     let text = reader.text(entry)?;
-    let (user, rest) =
-        text.rsplit_once('@').map_or((None, text), |(user, rest)| (Some(user), rest));
-    let (host, port) = rest
-        .split_once(':')
-        .map_or((rest, None), |(host, port)| (host, Some(port.parse().unwrap_or(0))));
+    let (user, rest) = text.rsplit_once('@').map_or((None, text), |it| (Some(it.0), it.1));
+    let (host, port) = rest.split_once(':').map_or((rest, None), |it| (it.0, Some(it.1)));
+    let port = port.map(|port| port.parse().unwrap_or(0));
     if !is_safe_argument(host) || !user.is_none_or(is_safe_argument) || port == Some(0) {
         reader.error("bad-address", entry.span(), format!("`{text}` is not a host")).with_help(
             "write an IPv4 address or a name, as in `192.0.2.10` or `deploy@host.example.org:2222`",
@@ -149,18 +146,13 @@ fn destination<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Endpoin
 fn user<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<String> {
     let text = reader.text(entry)?;
     if !is_safe_argument(text) {
-        reader
-            .error("bad-name", entry.span(), format!("`{text}` cannot be a user"))
-            .with_help("write it like `deploy`");
+        let message = format!("`{text}` cannot be a user");
+        reader.error("bad-name", entry.span(), message).with_help("write it like `deploy`");
     }
     Some(text.into())
 }
 
-fn port<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Option<u16> {
-    reader.integer(fields.get("port")?, "bad-port", 1..=65535).map(|it| it as u16)
-}
-
-/// Whether ssh takes it as it is, and never as an option.
+/// Whether ssh will use the text literally, and cannot mistake it for an option.
 fn is_safe_argument(text: &str) -> bool {
     !text.is_empty()
         && !text.starts_with('-')

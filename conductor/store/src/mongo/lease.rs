@@ -1,5 +1,5 @@
-//! Leases that run out unless they are renewed. Only the primary's clock says when, so the
-//! servers' clocks need not agree.
+//! Leases that expire unless they are renewed. Expiry is measured only by the clock of MongoDB's
+//! primary, so the clocks of ancor's servers need not agree.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
@@ -11,16 +11,16 @@ use mongodb::options::ReturnDocument;
 use tokio::sync::oneshot;
 
 use super::Cluster;
-use crate::contract::{Lease, LeaseDeadline, lost, this_process};
+use crate::contract::{Lease, LeaseDeadline, this_process};
 use crate::error::{Error, Result};
 
-/// How long dropping a lease waits for the store to hear of it. After that it runs out instead.
+/// How long dropping a lease waits for MongoDB to release it. After that, it is left to expire.
 const RELEASE_WAIT: Duration = Duration::from_secs(3);
 
 type Session = Arc<tokio::sync::Mutex<ClientSession>>;
 
-/// Each lease writes in a session of its own, which its successor ends. A process that was paused
-/// inside a transaction would otherwise hold the fence until MongoDB gave up on it, a minute later.
+/// Each lease writes in its own session, which the next holder kills. Otherwise a process that was
+/// paused inside a transaction would block the space until MongoDB aborted it, a minute later.
 #[derive(Clone, Default)]
 pub(super) struct Sessions(Arc<Mutex<HashMap<(String, i64), Session>>>);
 
@@ -30,11 +30,11 @@ impl Sessions {
     }
 
     pub fn of(&self, lease: &Lease) -> Result<Session> {
-        self.all().get(&(lease.space.clone(), lease.token)).cloned().ok_or_else(lost)
+        self.all().get(&(lease.space.clone(), lease.token)).cloned().ok_or(Error::LeaseLost)
     }
 }
 
-/// Dropping it releases the lease. That blocks, since the process may be about to exit.
+/// Releases the lease when dropped. The drop blocks, since the process may be about to exit.
 struct Guard {
     release: Option<oneshot::Sender<()>>,
     released: Mutex<mpsc::Receiver<()>>,
@@ -56,21 +56,18 @@ impl Cluster {
         doc! { "$add": ["$$NOW", self.lease_time.as_millis() as i64] }
     }
 
-    pub(super) async fn holder(&self, space: &str) -> Result<Option<String>> {
+    pub async fn holder(&self, space: &str) -> Result<Option<String>> {
         let found =
             self.collection("leases").find_one(doc! { "_id": space, "$expr": is_live() }).await;
         Ok(found.map_err(self.failed())?.map(|it| it.get_str("holder").unwrap_or_default().into()))
     }
 
-    pub(super) async fn lease(self, space: String, sessions: Sessions) -> Result<Lease> {
+    pub async fn lease(self, space: String, sessions: Sessions) -> Result<Lease> {
         let (leases, session) = (self.collection("leases"), self.session().await?);
-        let unheld =
-            doc! { "$setOnInsert": { "token": 0_i64, "expires": DateTime::from_millis(0) } };
-        leases
-            .update_one(doc! { "_id": &space }, unheld)
-            .upsert(true)
-            .await
-            .map_err(self.failed())?;
+        let never = DateTime::from_millis(0);
+        let unheld = doc! { "$setOnInsert": { "token": 0_i64, "expires": never } };
+        let insert = leases.update_one(doc! { "_id": &space }, unheld);
+        insert.upsert(true).await.map_err(self.failed())?;
 
         let claim = doc! { "$set": {
             "token": { "$add": ["$token", 1_i64] },
@@ -86,7 +83,7 @@ impl Cluster {
             let holder = self.holder(&space).await?.unwrap_or("another process".into());
             return Err(Error::Locked { space, holder });
         };
-        let token = before.get_i64("token").map_err(|error| Error::Store(error.to_string()))? + 1;
+        let token = before.get_i64("token").map_err(|_| self.damaged("leases", "token"))? + 1;
         let deadline = LeaseDeadline::default();
         deadline.set(requested_at + self.lease_time);
 
@@ -102,7 +99,7 @@ impl Cluster {
 
         if let Ok(stale) = before.get_document("session") {
             let admin = self.database.client().database("admin");
-            // Where this is not allowed, moving the fence waits instead.
+            // If MongoDB denies this command, the update of `fence` waits for the old transaction.
             let _ = admin.run_command(doc! { "killSessions": [stale] }).await;
         }
         let spaces = self.collection("spaces");
@@ -119,18 +116,16 @@ impl Cluster {
         deadline: LeaseDeadline,
         dropped: oneshot::Receiver<()>,
     ) {
-        let (leases, own_document) =
+        let (leases, own_lease) =
             (self.collection("leases"), doc! { "_id": &space, "token": token });
         let renewing = async {
             loop {
                 tokio::time::sleep(self.lease_time / 10).await;
                 let requested_at = Instant::now();
                 let live = doc! { "_id": &space, "token": token, "$expr": is_live() };
-                let renewed = leases
-                    .update_one(live, vec![doc! { "$set": { "expires": self.expiry() } }])
-                    .await;
-                match renewed {
-                    // Work has been abandoned since it ran out here, so it must not come back.
+                let extend = vec![doc! { "$set": { "expires": self.expiry() } }];
+                match leases.update_one(live, extend).await {
+                    // Work was cancelled when the deadline passed, so the lease must stay expired.
                     _ if deadline.check().is_err() => return,
                     Ok(renewed) if renewed.matched_count == 0 => return deadline.set(requested_at),
                     Ok(_) => deadline.set(requested_at + self.lease_time),
@@ -140,6 +135,6 @@ impl Cluster {
         };
         tokio::select! { () = renewing => {}, _ = dropped => {} }
         let release = doc! { "$set": { "expires": DateTime::from_millis(0), "session": null } };
-        let _ = leases.update_one(own_document, release).await;
+        let _ = leases.update_one(own_lease, release).await;
     }
 }

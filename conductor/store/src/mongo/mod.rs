@@ -1,12 +1,12 @@
 //! The store for several machines: a MongoDB replica set.
 //!
-//! | Collection | A document for each | Fields |
+//! | Collection | One document per | Fields |
 //! |---|---|---|
-//! | `records` | part of a record | `space`, `kind`, `key`, `part`, `value`, and `lz4` if that is compressed |
-//! | `spaces` | space | `stamp`, in `fence` the token of its last lease, and `batch`, `next` and `steps` while a large batch is applied |
+//! | `records` | part of a record | `space`, `kind`, `key`, `part`, `value`, `lz4` (if compressed) |
+//! | `spaces` | space | `stamp`, `fence` (latest lease token), and any `staging::Progress` |
 //! | `staged` | step of a large batch | `batch`, `staged_at`, and the step's `delete` or `insert` |
 //! | `leases` | space that has been leased | `token`, `expires`, `holder`, `session` |
-//! | `meta` | | `format` |
+//! | `meta` | store | `format` |
 
 mod lease;
 mod records;
@@ -27,11 +27,13 @@ use crate::contract::{FORMAT, Lease, Record, Stamps, Store, Write, check_format}
 use crate::error::{Error, Result};
 use records::Edits;
 
-/// How long an operation keeps trying. An election takes about 12 s with MongoDB's defaults.
+type DriverResult<T> = mongodb::error::Result<T>;
+
+/// How long an operation is retried. An election takes about 12 s with MongoDB's defaults.
 const RETRY_TIME: Duration = Duration::from_secs(25);
 
-/// The driver has a thread of its own, so that leases are renewed and released while the caller's
-/// is busy planning, or waits for an answer at the terminal.
+/// The driver runs on its own thread, so that leases are renewed and released even while the
+/// caller's thread is planning or waiting for input at the terminal.
 static RUNTIME: OnceLock<std::io::Result<Runtime>> = OnceLock::new();
 
 pub struct MongoStore {
@@ -42,13 +44,13 @@ pub struct MongoStore {
 #[derive(Clone)]
 struct Cluster {
     database: Database,
-    /// Its hosts and its database.
+    /// The hosts and the database, for messages.
     name: Arc<str>,
     lease_time: Duration,
 }
 
 impl MongoStore {
-    /// `lease_time` is how long an environment stays held by a process that has died.
+    /// `lease_time` is how long a space stays leased after the holding process has died.
     pub async fn open(url: &str, lease_time: Duration) -> Result<Self> {
         let url = url.to_owned();
         let cluster = on_driver_thread(async move {
@@ -58,25 +60,27 @@ impl MongoStore {
         Ok(Self { cluster: cluster.await?, sessions: Default::default() })
     }
 
+    async fn run<T, F>(&self, work: impl FnOnce(Cluster) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        on_driver_thread(work(self.cluster.clone())).await
+    }
+
     async fn find(&self, filter: Document, with_values: bool) -> Result<Vec<Record>> {
-        let cluster = self.cluster.clone();
-        on_driver_thread(async move { cluster.find(filter, with_values).await }).await
+        self.run(|cluster| async move { cluster.find(filter, with_values).await }).await
     }
 }
 
 impl Cluster {
     async fn connect(url: &str, lease_time: Duration) -> Result<Self> {
+        // The driver's error quotes the invalid part of the URL, which may be part of a password.
         let unusable = |error: mongodb::error::Error| {
-            // The driver quotes the part that it cannot read, which may be a piece of a password.
-            let cause =
-                if url.contains('@') { String::new() } else { format!(" ({})", error.kind) };
-            Error::Store(format!(
-                "its URL cannot be used{cause}. Write it like \
-                 mongodb://db1,db2,db3/ancor?replicaSet=rs0, and percent-encode any password"
-            ))
+            Error::BadUrl((!url.contains('@')).then(|| error.kind.to_string()))
         };
         let mut options = ClientOptions::parse(url).await.map_err(unusable)?;
-        // The guarantees rest on these, so the URL cannot weaken them.
+        // The guarantees of `Store` depend on these options, so they override those in the URL.
         options.write_concern = Some(majority());
         options.read_concern = Some(ReadConcern::local());
         options.selection_criteria = Some(ReadPreference::Primary.into());
@@ -97,11 +101,7 @@ impl Cluster {
         }
         let hello = self.database.run_command(doc! { "hello": 1 }).await.map_err(self.failed())?;
         if !hello.contains_key("setName") && hello.get_str("msg").ok() != Some("isdbgrid") {
-            return Err(Error::Store(format!(
-                "{} is not a replica set, and so has no transactions. Start it with --replSet; \
-                 one member is enough",
-                self.name
-            )));
+            return Err(Error::NotReplicaSet(self.name.clone()));
         }
         let index = IndexModel::builder()
             .keys(records::record_order())
@@ -113,16 +113,11 @@ impl Cluster {
 
     fn ensure_supported(&self, meta: &Document) -> Result<()> {
         let format = meta.get("format").and_then(|it| it.as_i64().or(it.as_i32().map(i64::from)));
-        let damaged = || Error::Store(format!("{} has a damaged format record", self.name));
-        check_format(&self.name, format.ok_or_else(damaged)?).map_err(Error::Store)
+        check_format(&self.name, format.ok_or_else(|| self.damaged("meta", "format"))?)
     }
 
-    /// An older ancor would erase what it does not know of the records that this one writes.
-    async fn raise_format(
-        &self,
-        meta: &Document,
-        session: &mut ClientSession,
-    ) -> mongodb::error::Result<()> {
+    /// Raising the format locks out older versions, which would erase fields unknown to them.
+    async fn raise_format(&self, meta: &Document, session: &mut ClientSession) -> DriverResult<()> {
         if meta.get_i64("format").ok() != Some(FORMAT) {
             let raise = doc! { "$set": { "format": FORMAT } };
             self.collection("meta").update_one(format_id(), raise).session(session).await?;
@@ -130,8 +125,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// The document with the format, as a session's transaction sees it.
-    async fn meta_in(&self, session: &mut ClientSession) -> mongodb::error::Result<Document> {
+    /// Reads the `meta` document within the session's transaction.
+    async fn meta_in(&self, session: &mut ClientSession) -> DriverResult<Document> {
         let meta = self.collection("meta");
         Ok(meta.find_one(format_id()).session(session).await?.unwrap_or_default())
     }
@@ -140,24 +135,21 @@ impl Cluster {
         self.database.collection(name)
     }
 
-    /// For `map_err`.
+    /// Returns a function for `map_err` that converts an error of the driver.
     fn failed(&self) -> impl FnOnce(mongodb::error::Error) -> Error {
         use mongodb::error::ErrorKind::{Command, ServerSelection, Write};
         use mongodb::error::WriteFailure::WriteConcernError;
-        move |error| {
-            Error::Store(match *error.kind {
-                ServerSelection { .. } => format!(
-                    "{} has no primary that answers. Check the URL, and that most of its members run",
-                    self.name
-                ),
-                Write(WriteConcernError(cause)) => format!(
-                    "most members of {} did not confirm a write ({}). Check that they run",
-                    self.name, cause.message
-                ),
-                Command(cause) => format!("{}: {}", self.name, cause.message),
-                kind => format!("{}: {kind}", self.name),
-            })
+        let store = self.name.clone();
+        move |error| match *error.kind {
+            ServerSelection { .. } => Error::NoPrimary(store),
+            Write(WriteConcernError(cause)) => Error::Unconfirmed { store, cause: cause.message },
+            Command(cause) => Error::Mongo { store, cause: cause.message },
+            kind => Error::Mongo { store, cause: kind.to_string() },
         }
+    }
+
+    fn damaged(&self, collection: &'static str, field: &'static str) -> Error {
+        Error::DamagedDocument { store: self.name.clone(), collection, field }
     }
 }
 
@@ -167,16 +159,13 @@ impl Store for MongoStore {
         self.cluster.name.to_string()
     }
 
-    /// The primary has every write that was acknowledged. One that it later rolls back only makes a
-    /// reader look again.
+    /// This needs no transaction, because the primary has every acknowledged write. If a write is
+    /// rolled back later, the stamp changes again and readers reload.
     async fn stamps(&self) -> Result<Stamps> {
-        let cluster = self.cluster.clone();
-        on_driver_thread(async move {
-            let read = async {
-                let found =
-                    cluster.collection("spaces").find(doc! { "stamp": { "$ne": null } }).await?;
-                found.try_collect::<Vec<_>>().await
-            };
+        self.run(|cluster| async move {
+            let (spaces, stamped) =
+                (cluster.collection("spaces"), doc! { "stamp": { "$ne": null } });
+            let read = async { spaces.find(stamped).await?.try_collect::<Vec<_>>().await };
             let meta = async { cluster.collection("meta").find_one(format_id()).await };
             let (spaces, meta) = tokio::try_join!(read, meta).map_err(cluster.failed())?;
             cluster.ensure_supported(&meta.unwrap_or_default())?;
@@ -206,9 +195,8 @@ impl Store for MongoStore {
     }
 
     async fn kinds(&self, space: &str) -> Result<Vec<String>> {
-        let (cluster, filter, space) =
-            (self.cluster.clone(), doc! { "space": space }, space.to_owned());
-        on_driver_thread(async move {
+        let (filter, space) = (doc! { "space": space }, space.to_owned());
+        self.run(|cluster| async move {
             cluster.finish_staged(&space, &mut cluster.session().await?).await?;
             let found = cluster.collection("records").distinct("kind", filter).await;
             let found = found.map_err(cluster.failed())?;
@@ -221,33 +209,24 @@ impl Store for MongoStore {
     }
 
     async fn lease(&self, space: &str) -> Result<Lease> {
-        let (cluster, sessions, space) =
-            (self.cluster.clone(), self.sessions.clone(), space.to_owned());
-        on_driver_thread(async move { cluster.lease(space, sessions).await }).await
+        self.run(|cluster| cluster.lease(space.into(), self.sessions.clone())).await
     }
 
     async fn is_leased(&self, space: &str) -> Result<bool> {
-        let (cluster, space) = (self.cluster.clone(), space.to_owned());
-        on_driver_thread(async move { Ok(cluster.holder(&space).await?.is_some()) }).await
+        let space = space.to_owned();
+        self.run(|cluster| async move { Ok(cluster.holder(&space).await?.is_some()) }).await
     }
 
     async fn write(&self, lease: &Lease, batch: Vec<Write>) -> Result<()> {
         lease.deadline.check()?;
-        let (cluster, session) = (self.cluster.clone(), self.sessions.of(lease)?);
-        let (edits, fence) =
-            (Edits::of(&lease.space, batch)?, (lease.token, lease.deadline.clone()));
-        on_driver_thread(async move {
-            cluster.edit(&mut *session.lock().await, &edits, Some(fence)).await
-        })
-        .await
+        let (session, edits) = (self.sessions.of(lease)?, Edits::of(&lease.space, batch)?);
+        let fence = Some((lease.token, lease.deadline.clone()));
+        self.run(|it| async move { it.edit(&mut *session.lock().await, &edits, fence).await }).await
     }
 
     async fn note(&self, space: &str, batch: Vec<Write>) -> Result<()> {
-        let (cluster, edits) = (self.cluster.clone(), Edits::of(space, batch)?);
-        on_driver_thread(
-            async move { cluster.edit(&mut cluster.session().await?, &edits, None).await },
-        )
-        .await
+        let edits = Edits::of(space, batch)?;
+        self.run(|it| async move { it.edit(&mut it.session().await?, &edits, None).await }).await
     }
 }
 
@@ -265,6 +244,6 @@ async fn on_driver_thread<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     let start = || runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let runtime = RUNTIME.get_or_init(start).as_ref().map_err(|it| Error::Store(it.to_string()))?;
-    runtime.spawn(work).await.map_err(|error| Error::Store(error.to_string()))?
+    let runtime = RUNTIME.get_or_init(start).as_ref().map_err(Error::DriverThread)?;
+    runtime.spawn(work).await.map_err(Error::Task)?
 }

@@ -1,4 +1,4 @@
-//! Records as documents, and batches as transactions.
+//! Reads records from MongoDB documents, and writes batches in transactions.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +9,11 @@ use mongodb::bson::{Binary, Bson, Document, doc};
 
 use super::Cluster;
 use super::staging::Progress;
-use crate::contract::{LeaseDeadline, RESTORE, Record, Write, empties_space, lost};
+use crate::contract::{LeaseDeadline, Record, Write, empties_space};
 use crate::error::{Error, Result};
 use crate::packing::{LARGE, pack, unpack};
 
-/// A document holds at most 16 MiB, and so does a command's list of keys.
+/// MongoDB limits documents and commands to 16 MiB, so long values and lists of keys are split.
 const PART_BYTES: usize = 4 << 20;
 const KEYS_PER_COMMAND: usize = 10_000;
 
@@ -21,7 +21,7 @@ pub(super) fn record_order() -> Document {
     doc! { "space": 1, "kind": 1, "key": 1, "part": 1 }
 }
 
-/// A batch as a few deletions and one insertion, since each is a round trip.
+/// A batch, reduced to a few deletions and one insertion, because each costs a round trip.
 pub(super) struct Edits {
     pub space: String,
     pub deleted: Vec<Document>,
@@ -56,18 +56,17 @@ impl Edits {
             for keys in values.keys().collect::<Vec<_>>().chunks(KEYS_PER_COMMAND) {
                 deleted.push(doc! { "space": space, "kind": &kind, "key": { "$in": keys } });
             }
-            for (key, value) in values.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+            for (key, value) in values {
+                let Some(mut value) = value else { continue };
                 let is_packed = value.len() >= LARGE;
-                let value = if is_packed {
-                    pack(&value).map_err(|it| Error::Store(it.to_string()))?
-                } else {
-                    value
-                };
+                if is_packed {
+                    value = pack(&value).map_err(|cause| Error::Encode(cause.into()))?;
+                }
                 let parts = value.chunks(PART_BYTES).chain(value.is_empty().then_some(&value[..]));
                 inserted.extend(parts.zip(0..).map(|(bytes, part): (_, i32)| {
                     let value = Binary { subtype: BinarySubtype::Generic, bytes: bytes.into() };
-                    let mut document =
-                        doc! { "space": space, "kind": &kind, "key": &key, "part": part, "value": value };
+                    let mut document = doc! { "space": space, "kind": &kind, "key": &key };
+                    document.extend(doc! { "part": part, "value": value });
                     document.extend(is_packed.then(|| ("lz4".to_owned(), Bson::from(true))));
                     document
                 }));
@@ -78,15 +77,12 @@ impl Edits {
 }
 
 impl Cluster {
-    /// In a transaction, which reads the primary's latest data and then waits until a majority has it.
-    pub(super) async fn find(&self, filter: Document, with_values: bool) -> Result<Vec<Record>> {
-        let (records, mut session, mut attempts) =
-            (self.collection("records"), self.session().await?, self.attempts());
-        let projection = if with_values {
-            doc! { "_id": 0 }
-        } else {
-            doc! { "value": 0 }
-        };
+    /// Reads in a transaction, which sees the primary's latest data and then waits until a majority
+    /// of the members have that data.
+    pub async fn find(&self, filter: Document, with_values: bool) -> Result<Vec<Record>> {
+        let (records, mut session) = (self.collection("records"), self.session().await?);
+        let mut attempts = self.attempts();
+        let omitted = if with_values { "_id" } else { "value" };
         let space = filter.get_str("space").unwrap_or_default();
         let (meta, parts): (_, Vec<Document>) = loop {
             attempts.begin(&mut session).await?;
@@ -95,11 +91,8 @@ impl Cluster {
                 if self.progress_in(space, &mut session).await?.is_some() {
                     return Ok((meta, None));
                 }
-                let find = records
-                    .find(filter.clone())
-                    .sort(record_order())
-                    .projection(projection.clone());
-                let mut cursor = find.session(&mut session).await?;
+                let find = records.find(filter.clone()).sort(record_order());
+                let mut cursor = find.projection(doc! { omitted: 0 }).session(&mut session).await?;
                 Ok((meta, Some(cursor.stream(&mut session).try_collect().await?)))
             };
             let work = work.await;
@@ -122,7 +115,7 @@ impl Cluster {
                 _ => Vec::new(),
             };
             let (Ok(kind), Ok(key)) = (part.get_str("kind"), part.get_str("key")) else {
-                return Err(Error::Store(format!("{} has a record without a key", self.name)));
+                return Err(self.damaged("records", "key"));
             };
             match found.last_mut().filter(|last| last.kind == kind && last.key == key) {
                 Some(last) => last.value.extend(value),
@@ -132,16 +125,16 @@ impl Cluster {
                 }
             }
         }
+        let damaged = |cause| Error::DamagedRecord { store: self.name.to_string(), cause };
         for at in packed {
-            found[at].value = unpack(&found[at].value).map_err(|cause| {
-                Error::Unreadable(format!("{} has a damaged record: {cause}. {RESTORE}", self.name))
-            })?;
+            found[at].value = unpack(&found[at].value).map_err(|it| damaged(it.to_string()))?;
         }
         Ok(found)
     }
 
-    /// Writing the space's own document checks the fence, and conflicts with whoever moves it.
-    pub(super) async fn edit(
+    /// Applies a batch. The transaction also updates the space's document. That update checks the
+    /// lease's token, and conflicts with any process that is taking the lease over.
+    pub async fn edit(
         &self,
         session: &mut ClientSession,
         edits: &Edits,
@@ -153,25 +146,25 @@ impl Cluster {
         let staged = self.stage_if_large(edits).await?;
         let (records, spaces, mut attempts) =
             (self.collection("records"), self.collection("spaces"), self.attempts());
-        let mut own_document = doc! { "_id": &edits.space };
-        own_document
-            .extend(lease.as_ref().map(|(token, _)| ("fence".to_owned(), Bson::from(token))));
+        let mut own_space = doc! { "_id": &edits.space };
+        own_space.extend(lease.as_ref().map(|(token, _)| ("fence".to_owned(), Bson::from(token))));
         let stamp = (!edits.empties_space).then(rand::random::<i64>);
         let mut fields = doc! { "stamp": stamp };
         fields.extend(staged.iter().flat_map(Progress::fields));
         loop {
             attempts.begin(session).await?;
-            // The inner error is a refusal, and the outer one is the driver's. It says whether it has written.
+            // The outer error is the driver's, and may be retried. The inner error is final. The
+            // value is `false` if nothing was written because an earlier batch is still staged.
             let work = async {
                 let meta = self.meta_in(session).await?;
                 if let Err(refusal) = self.ensure_supported(&meta) {
                     return Ok(Err(refusal));
                 }
                 self.raise_format(&meta, session).await?;
-                let stamping = spaces
-                    .find_one_and_update(own_document.clone(), doc! { "$set": fields.clone() });
+                let stamping =
+                    spaces.find_one_and_update(own_space.clone(), doc! { "$set": fields.clone() });
                 match stamping.upsert(lease.is_none()).session(&mut *session).await? {
-                    None if lease.is_some() => return Ok(Err(lost())),
+                    None if lease.is_some() => return Ok(Err(Error::LeaseLost)),
                     Some(before) if Progress::of(&before).is_some() => return Ok(Ok(false)),
                     _ if staged.is_some() => return Ok(Ok(true)),
                     _ => {}
@@ -185,13 +178,12 @@ impl Cluster {
                 Ok(Ok(true))
             };
             let work = work.await;
-            let has_lapsed = lease.as_ref().is_some_and(|(_, deadline)| deadline.check().is_err());
-            match if has_lapsed { Ok(Err(lost())) } else { work } {
+            let has_expired = lease.as_ref().is_some_and(|(_, deadline)| deadline.check().is_err());
+            match if has_expired { Ok(Err(Error::LeaseLost)) } else { work } {
                 Ok(Err(refusal)) => {
                     let _ = session.abort_transaction().await;
                     return Err(refusal);
                 }
-                // An earlier batch comes first.
                 Ok(Ok(false)) => {
                     let _ = session.abort_transaction().await;
                     self.finish_staged(&edits.space, session).await?;

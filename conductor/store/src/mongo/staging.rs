@@ -1,10 +1,11 @@
-//! Batches that are too large for one transaction, which MongoDB aborts after a minute or when it outgrows
-//! the cache.
+//! Writes batches that are too large for one transaction. MongoDB aborts a transaction after a
+//! minute, or when it outgrows the cache.
 //!
-//! Such a batch is first copied to `staged`, as small steps. One small transaction then names it in its space's
-//! document, and from there on the batch counts as written. Its steps are applied in order, each in a transaction
-//! of its own. Whoever finds a batch named there applies the rest before reading or writing, so nobody sees a
-//! part of it, also after its writer has died.
+//! A large batch is first copied to the `staged` collection as small steps. One small transaction
+//! then records the batch in its space's document, which commits it. The steps are applied in
+//! order, each in its own transaction. Any process that finds a batch recorded there applies the
+//! remaining steps before it reads or writes. So no reader sees a partial batch, even if the writer
+//! has died.
 
 use std::time::{Duration, SystemTime};
 
@@ -14,18 +15,17 @@ use mongodb::bson::oid::ObjectId;
 use mongodb::bson::spec::BinarySubtype;
 use mongodb::bson::{Binary, Bson, DateTime, Document, doc};
 
-use super::Cluster;
 use super::records::Edits;
-use crate::contract::RESTORE;
+use super::{Cluster, DriverResult};
 use crate::error::{Error, Result};
 
-/// What one transaction holds at most. A step is a document, and those have 16 MiB.
+/// The limits of one transaction. A staged step must also fit in a document of 16 MiB.
 const MAX_BYTES: usize = 6 << 20;
 const MAX_DOCUMENTS: usize = 10_000;
-/// A batch that has been staged for this long has lost its writer.
+/// If a staged batch is still uncommitted after this long, its writer is assumed to have died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
-/// How far a space is with a large batch.
+/// How many steps of a large batch have been applied to a space.
 pub(super) struct Progress {
     batch: ObjectId,
     next: i64,
@@ -42,15 +42,14 @@ impl Progress {
         doc! { "batch": self.batch, "next": self.next, "steps": self.steps }
     }
 
-    /// The id of the staged document for one of its steps.
-    fn id_of(&self, step: i64) -> String {
+    fn step_id(&self, step: i64) -> String {
         format!("{}/{step}", self.batch)
     }
 }
 
 impl Cluster {
-    /// Returns where the batch starts, or `None` if it fits in one transaction.
-    pub(super) async fn stage_if_large(&self, edits: &Edits) -> Result<Option<Progress>> {
+    /// Stages the batch and returns its initial progress, or `None` if it fits in one transaction.
+    pub async fn stage_if_large(&self, edits: &Edits) -> Result<Option<Progress>> {
         let chunks = chunks(&edits.inserted);
         if chunks.len() < 2 && !self.deletes_many(edits).await? {
             return Ok(None);
@@ -61,7 +60,8 @@ impl Cluster {
         let (staged, now) = (self.collection("staged"), DateTime::now());
         for step in steps {
             let mut step = step?;
-            step.extend(doc! { "_id": progress.id_of(progress.steps), "batch": progress.batch, "staged_at": now });
+            let id = progress.step_id(progress.steps);
+            step.extend(doc! { "_id": id, "batch": progress.batch, "staged_at": now });
             staged.insert_one(step).await.map_err(self.failed())?;
             progress.steps += 1;
         }
@@ -69,12 +69,10 @@ impl Cluster {
         Ok(Some(progress))
     }
 
-    /// Only a deletion of a whole kind or space needs counting.
+    /// A deletion by key lists its keys, so only deletions of a kind or a space need a query.
     async fn deletes_many(&self, edits: &Edits) -> Result<bool> {
-        let keys = edits
-            .deleted
-            .iter()
-            .filter_map(|it| it.get_document("key").ok()?.get_array("$in").ok());
+        let keys = edits.deleted.iter().filter_map(|it| it.get_document("key").ok());
+        let keys = keys.filter_map(|it| it.get_array("$in").ok());
         let mut count = keys.map(Vec::len).sum::<usize>() as u64;
         let records = self.collection("records");
         for filter in edits.deleted.iter().filter(|it| !it.contains_key("key")) {
@@ -92,23 +90,20 @@ impl Cluster {
         self.collection("staged").delete_many(abandoned).await.map(drop).map_err(self.failed())
     }
 
-    pub(super) async fn progress_in(
+    pub async fn progress_in(
         &self,
         space: &str,
         session: &mut ClientSession,
-    ) -> mongodb::error::Result<Option<Progress>> {
+    ) -> DriverResult<Option<Progress>> {
         let found =
             self.collection("spaces").find_one(doc! { "_id": space }).session(session).await?;
         Ok(found.as_ref().and_then(Progress::of))
     }
 
-    /// Applies what is left of a space's large batch, if it has one. Several processes may do so at once,
-    /// since each step also writes the space's document, and so conflicts with the same step of another.
-    pub(super) async fn finish_staged(
-        &self,
-        space: &str,
-        session: &mut ClientSession,
-    ) -> Result<()> {
+    /// Applies the remaining steps of a space's large batch, if there is one. Several processes may
+    /// do this at once. Each step also updates the space's document, so only one of them commits
+    /// it.
+    pub async fn finish_staged(&self, space: &str, session: &mut ClientSession) -> Result<()> {
         let mut attempts = self.attempts();
         let mut last_step = None;
         loop {
@@ -118,33 +113,30 @@ impl Cluster {
                     return Ok(Ok(true));
                 };
                 if last_step.replace(progress.next) != Some(progress.next) {
-                    attempts.renew();
+                    attempts.reset_timeout();
                 }
                 self.apply_step(space, &progress, session).await.map(|it| it.map(|()| false))
             };
             let work = work.await;
             match attempts.end(session, work).await?.transpose()? {
                 Some(true) => return Ok(()),
-                Some(false) => attempts.renew(),
+                Some(false) => attempts.reset_timeout(),
                 None => {}
             }
         }
     }
 
-    /// The inner error is a refusal, and the outer one is the driver's.
+    /// The outer error is the driver's, and may be retried. The inner error is final.
     async fn apply_step(
         &self,
         space: &str,
         progress: &Progress,
         session: &mut ClientSession,
-    ) -> mongodb::error::Result<Result<()>> {
+    ) -> DriverResult<Result<()>> {
         let (records, staged) = (self.collection("records"), self.collection("staged"));
-        let id = doc! { "_id": progress.id_of(progress.next) };
+        let id = doc! { "_id": progress.step_id(progress.next) };
         let Some(step) = staged.find_one(id.clone()).session(&mut *session).await? else {
-            return Ok(Err(Error::Store(format!(
-                "{} has lost a part of a large write. {RESTORE}",
-                self.name
-            ))));
+            return Ok(Err(Error::IncompleteBatch(self.name.clone())));
         };
         let mut is_done = true;
         if let Ok(filter) = step.get_binary_generic("delete") {
@@ -166,10 +158,8 @@ impl Cluster {
             true => doc! { "$unset": { "batch": 1, "next": 1, "steps": 1 } },
             false => doc! { "$set": { "next": next } },
         };
-        self.collection("spaces")
-            .update_one(doc! { "_id": space }, update)
-            .session(&mut *session)
-            .await?;
+        let spaces = self.collection("spaces");
+        spaces.update_one(doc! { "_id": space }, update).session(&mut *session).await?;
         if is_done {
             staged.delete_one(id).session(session).await?;
         }
@@ -177,15 +167,15 @@ impl Cluster {
     }
 }
 
-/// A filter has keys that start with `$`, which not every version of MongoDB stores.
+/// Encodes a filter as bytes, because some versions of MongoDB cannot store its `$` keys.
 fn as_bytes(filter: &Document) -> Result<Bson> {
-    let bytes = filter.to_vec().map_err(|error| Error::Store(error.to_string()))?;
+    let bytes = filter.to_vec().map_err(|error| Error::Encode(error.into()))?;
     Ok(Bson::Binary(Binary { subtype: BinarySubtype::Generic, bytes }))
 }
 
 /// Splits documents into as few transactions as they fit in.
 fn chunks(documents: &[Document]) -> Vec<&[Document]> {
-    /// The names of a record's fields, with its space and its kind.
+    /// An allowance for a document's field names, space and kind.
     const OVERHEAD: usize = 256;
     let (mut chunks, mut start, mut bytes) = (Vec::new(), 0, 0);
     for (at, it) in documents.iter().enumerate() {

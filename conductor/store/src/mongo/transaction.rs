@@ -1,4 +1,4 @@
-//! Transactions that outlast an election.
+//! Retries transactions, so that they survive the election of a new primary.
 
 use std::time::{Duration, Instant};
 
@@ -6,21 +6,21 @@ use mongodb::ClientSession;
 use mongodb::error::{TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT};
 use mongodb::options::ReadConcern;
 
-use super::{Cluster, RETRY_TIME, majority};
+use super::{Cluster, DriverResult, RETRY_TIME, majority};
 use crate::error::Result;
 
-/// The tries at one transaction. The driver's own loop keeps at it for two minutes.
+/// The attempts at one transaction. The driver's own retry loop would continue for two minutes.
 pub(super) struct Attempts<'a> {
     cluster: &'a Cluster,
     began: Instant,
 }
 
 impl Cluster {
-    pub(super) async fn session(&self) -> Result<ClientSession> {
+    pub async fn session(&self) -> Result<ClientSession> {
         self.database.client().start_session().await.map_err(self.failed())
     }
 
-    pub(super) fn attempts(&self) -> Attempts<'_> {
+    pub fn attempts(&self) -> Attempts<'_> {
         Attempts { cluster: self, began: Instant::now() }
     }
 }
@@ -31,16 +31,16 @@ impl Attempts<'_> {
         start.write_concern(majority()).await.map_err(self.cluster.failed())
     }
 
-    /// Starts its patience afresh, for a series of transactions that is getting on.
-    pub fn renew(&mut self) {
+    /// Restarts the time limit, for a series of transactions that is making progress.
+    pub fn reset_timeout(&mut self) {
         self.began = Instant::now();
     }
 
-    /// Commits the work if it succeeded. `None` means that it is to be done again.
+    /// Commits the work if it succeeded. Returns `None` if the caller must run the work again.
     pub async fn end<T>(
         &self,
         session: &mut ClientSession,
-        work: mongodb::error::Result<T>,
+        work: DriverResult<T>,
     ) -> Result<Option<T>> {
         let may_retry = |error: &mongodb::error::Error, label| {
             error.contains_label(label) && self.began.elapsed() < RETRY_TIME
@@ -56,7 +56,7 @@ impl Attempts<'_> {
                 }
             },
             Err(error) => {
-                // The server ends it anyway, if it cannot be told.
+                // If the abort fails, the server times the transaction out.
                 let _ = session.abort_transaction().await;
                 error
             }
