@@ -2,7 +2,7 @@
 //!
 //! | Collection | One document per | Fields |
 //! |---|---|---|
-//! | `records` | part of a record | `space`, `kind`, `key`, `part`, `value`, `lz4` (if compressed) |
+//! | `records` | record part | `space`, `kind`, `key`, `part`, `value`, and `lz4` if compressed |
 //! | `spaces` | space | `stamp`, `fence` (latest lease token), and any `staging::Progress` |
 //! | `staged` | step of a large batch | `batch`, `staged_at`, and the step's `delete` or `insert` |
 //! | `leases` | space that has been leased | `token`, `expires`, `holder`, `session` |
