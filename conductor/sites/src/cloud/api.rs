@@ -1,4 +1,4 @@
-//! What a cloud must be able to do. [`super::Fleet`] makes a provider of that.
+//! The calls that a cloud must implement, and the resources that those calls return.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -19,20 +19,20 @@ use crate::settings::{CloudSite, Site, Strictness};
 ///
 /// # Guarantees
 ///
-/// - A listing has only what carries the [`OwnerTags`], which a resource gets in the call that makes it.
-/// - A call that makes something is sent once, and may end in [`super::Fault::Unsure`]. Every other
-///   call, and `ensure_network`, repeats itself until the cloud answers.
-/// - Removing what is gone succeeds.
+/// - A listing has only resources with the [`OwnerTags`], which the creating call itself sets.
+/// - A call that creates a resource is sent once, and may end in [`super::Fault::Unsure`]. Every
+///   other call, and `ensure_network`, is retried until the cloud answers.
+/// - Removing a resource that is already gone succeeds.
 #[async_trait]
 pub(crate) trait Cloud: Send + Sync {
     async fn describe(&self) -> Outcome<String>;
 
     async fn offer(&self) -> Outcome<Offer>;
 
-    /// The images that a name or an id means, newest first. There is at least one.
+    /// Returns the images that match a name or an id, newest first. There is at least one.
     async fn images(&self, name: &str) -> Outcome<Vec<Image>>;
 
-    /// How long something that has been made can take to show in a listing.
+    /// How long a new resource can take to appear in a listing.
     fn lag(&self) -> Duration {
         Duration::ZERO
     }
@@ -42,21 +42,21 @@ pub(crate) trait Cloud: Send + Sync {
         None
     }
 
-    /// Those that it has and will tell of.
+    /// Returns the quotas that the cloud reveals.
     async fn quotas(&self) -> Outcome<Vec<Quota>>;
 
-    /// The ids of the environments of this name that have anything there.
+    /// Returns the ids of all environments with this environment's name that have resources here.
     async fn namesakes(&self) -> Outcome<BTreeSet<String>>;
 
-    /// Whether the environment's own is there, or `None` for an existing one.
+    /// Whether the environment's own network exists, or `None` if the site uses an existing one.
     async fn has_network(&self) -> Outcome<Option<bool>>;
 
     async fn ensure_network(&self, cidr: Ipv4Net) -> Outcome<()>;
 
-    /// It has no server, security group or address left. Groups for anti-affinity go with it.
+    /// Also removes anti-affinity groups. Call it after servers, groups and addresses are gone.
     async fn remove_network(&self) -> Outcome<()>;
 
-    /// Does what a lost answer or a crash has left undone, where that takes a second call.
+    /// Completes operations of several calls that a lost answer or a crash has interrupted.
     async fn finish(&self) -> Outcome<()> {
         Ok(())
     }
@@ -65,38 +65,38 @@ pub(crate) trait Cloud: Send + Sync {
 
     async fn create_group(&self, name: &str) -> Outcome<Group>;
 
-    /// A rule that is there already is no error.
+    /// Adding a rule that already exists succeeds.
     async fn add_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()>;
 
-    /// By their ids.
-    async fn remove_rules(&self, group: &Group, rules: &[&str]) -> Outcome<()>;
+    async fn remove_rules(&self, group: &Group, ids: &[&str]) -> Outcome<()>;
 
     async fn remove_group(&self, group: &Group) -> Outcome<()>;
 
-    /// A server that the cloud cannot account for is among them, as [`State::Unknown`].
+    /// A server whose state the cloud cannot report is included, as [`State::Unknown`].
     async fn servers(&self, name: Option<&str>) -> Outcome<Vec<Server>>;
 
-    /// It need not be listed yet on return.
+    /// The server may not appear in listings yet when this returns.
     async fn boot(&self, boot: &Boot<'_>) -> Outcome<()>;
 
-    /// The cloud's reason for a server that it has ended by itself. The token of its boot tells it from an
-    /// earlier server of the same name.
+    /// Returns the cloud's reason for having terminated a server. The boot's `token` distinguishes
+    /// the server from an earlier one with the same name.
     async fn why_gone(&self, _name: &str, _token: &str) -> Outcome<Option<String>> {
         Ok(None)
     }
 
     async fn set_groups(&self, server: &Server, groups: &BTreeSet<String>) -> Outcome<()>;
 
-    /// Asks its system to shut down, where deleting it would not. Says whether to wait for that,
-    /// which is not needed if the server has never run, or if the cloud reports it deleted only once it is off.
+    /// Requests a clean shutdown, on a cloud where deletion does not do one. Returns whether the
+    /// caller must wait for the shutdown. That is unnecessary if the server has never run, or if
+    /// the cloud reports a server as deleted only once it is off.
     async fn shut_down(&self, _server: &Server) -> Outcome<bool> {
         Ok(false)
     }
 
-    /// Begins to start a server that is off.
+    /// Requests a start, and does not wait for it.
     async fn start_server(&self, server: &Server) -> Outcome<()>;
 
-    /// Begins to. It is listed until it is gone.
+    /// Requests deletion. The server stays in listings until it is gone.
     async fn delete_server(&self, server: &Server) -> Outcome<()>;
 
     async fn disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>>;
@@ -105,10 +105,10 @@ pub(crate) trait Cloud: Send + Sync {
 
     async fn grow_disk(&self, disk: &Disk, size: Size) -> Outcome<()>;
 
-    /// Begins to attach a server's `nth` disk.
+    /// Requests that `disk` be attached as the server's `nth` disk, and does not wait.
     async fn attach(&self, server: &Server, disk: &Disk, nth: usize) -> Outcome<()>;
 
-    /// Shell patterns for where the server's system finds it.
+    /// Returns shell patterns that match the disk's device on the server.
     fn device_paths(&self, disk: &Disk, nth: usize) -> Vec<String>;
 
     async fn delete_disk(&self, disk: &Disk) -> Outcome<()>;
@@ -117,22 +117,21 @@ pub(crate) trait Cloud: Send + Sync {
 
     async fn allocate(&self, planned: Ipv4Addr) -> Outcome<Address>;
 
-    /// Leads it to a port, or nowhere.
+    /// Associates a floating IP with a port, or disassociates it if `port` is `None`.
     async fn associate(&self, address: &Address, port: Option<&str>) -> Outcome<()>;
 
     async fn release(&self, address: &Address) -> Outcome<()>;
 
-    /// In bytes.
     fn most_user_data(&self) -> usize;
 }
 
-/// Whose a resource is.
+/// Identifies the environment and the site that own a resource.
 #[derive(Clone)]
 pub(crate) struct OwnerTags {
     pub id: String,
     pub environment: String,
     pub site: SiteName,
-    /// The operator's own.
+    /// The extra tags from the site's settings.
     pub tags: BTreeMap<String, String>,
 }
 
@@ -142,9 +141,9 @@ pub(crate) struct Offer {
     pub zones: Vec<Zone>,
     /// The range of the site's existing network, and the addresses that are in use there.
     pub existing: Option<(Ipv4Net, Vec<Ipv4Addr>)>,
-    /// A new network has 2 to this power addresses.
+    /// The number of host bits in a new network's range.
     pub network_bits: u8,
-    /// Whether it can give an instance a public address.
+    /// Whether instances can have floating IPs.
     pub has_addresses: bool,
     /// The zones whose subnet has no route out of its network.
     pub isolated_zones: BTreeSet<String>,
@@ -153,14 +152,14 @@ pub(crate) struct Offer {
 #[derive(Clone)]
 pub(crate) struct Image {
     pub id: String,
-    /// The least that a server must have to boot it.
+    /// The minimum resources that a server needs to boot the image.
     pub least: Needs,
     pub architecture: Option<String>,
 }
 
 pub(crate) struct Quota {
     pub resource: Resource,
-    /// As the cloud's operator knows it.
+    /// The cloud's own name for the quota.
     pub name: String,
     pub limit: i64,
     pub used: i64,
@@ -186,7 +185,7 @@ pub(crate) enum Resource {
 pub(crate) struct Group {
     pub id: String,
     pub name: String,
-    /// Those for what comes in, each with its id.
+    /// The ingress rules, each with its id.
     pub rules: Vec<(Rule, String)>,
 }
 
@@ -195,7 +194,7 @@ pub(crate) struct Rule {
     pub protocol: String,
     pub from: i64,
     pub to: i64,
-    /// A range of addresses, or in a rule that is not ours anything.
+    /// A CIDR range. A rule that ancor did not create can also have a group or a prefix list here.
     pub source: String,
 }
 
@@ -204,11 +203,12 @@ pub(crate) struct Server {
     pub id: String,
     pub name: String,
     pub state: State,
-    /// What has its address and its groups. Of two servers with one name, only one has it.
+    /// The id of the port that holds the server's address and groups. On EC2 this is the instance's
+    /// own id. If two servers have the same name, only one of them has a port.
     pub port: Option<String>,
-    /// By id.
+    /// The ids of its security groups.
     pub groups: BTreeSet<String>,
-    /// The id of the image that it was made from, if the cloud tells.
+    /// The id of its image, if the cloud reports that.
     pub image: Option<String>,
     /// The ARN of its IAM instance profile.
     pub profile: Option<String>,
@@ -216,14 +216,14 @@ pub(crate) struct Server {
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum State {
-    /// There is only its port.
+    /// Only the server's port exists.
     Unbooted,
     Building,
     Running,
-    /// It is off, and can be started. With the cloud's word for that.
+    /// The server is off and can be started. The text is the cloud's name for the state.
     Stopped(String),
-    /// It is between two states, is paused, or is on a part of the cloud that does not answer. So it may run
-    /// now, or come back by itself. With the cloud's word for that.
+    /// The server is changing state, is paused, or is in a part of the cloud that does not answer.
+    /// It may be running, or may recover automatically. The text is the cloud's name for the state.
     Unknown(String),
     Failed(String),
     Deleting,
@@ -231,19 +231,19 @@ pub(crate) enum State {
 
 pub(crate) struct Boot<'a> {
     pub name: &'a str,
-    /// The same for every try of one boot.
+    /// The idempotency token, which is the same for every retry of one boot.
     pub token: &'a str,
     pub network: Ipv4Net,
     pub address: Ipv4Addr,
     pub zone: Option<&'a str>,
     pub flavor: &'a Flavor,
     pub image: &'a str,
-    /// For a flavor with no disk of its own.
+    /// The size of the root volume, for a flavor that has no disk.
     pub disk: Size,
     pub groups: &'a BTreeSet<String>,
     pub user_data: &'a str,
     pub profile: Option<&'a str>,
-    /// The name of the servers that it is not to share a hypervisor with.
+    /// The name of the group of servers with which this server should not share a hypervisor.
     pub kept_apart: Option<(&'a str, Strictness)>,
 }
 
@@ -252,30 +252,31 @@ pub(crate) struct Disk {
     pub id: String,
     pub name: String,
     pub gibibytes: u64,
-    /// In seconds, by the cloud's clock.
+    /// The creation time in Unix seconds, by the cloud's clock.
     pub created: i64,
     pub state: DiskState,
-    /// The server that it is attached to, also while it is busy, as with a backup.
+    /// The id of the server that it is attached to. This stays set while a backup makes it busy.
     pub holder: Option<String>,
 }
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum DiskState {
     Free,
-    /// To the server with this id.
+    /// Holds the server's id.
     Attached(String),
-    /// On its way to another state. Both have the cloud's word for it.
+    /// The disk is changing state. This variant and `Failed` hold the cloud's name for the state.
     Busy(String),
     Failed(String),
 }
 
+/// A floating IP. Plans cannot know `address` in advance, so they refer to it by `planned`.
 #[derive(Clone)]
 pub(crate) struct Address {
     pub id: String,
     pub planned: Ipv4Addr,
     pub address: Ipv4Addr,
     pub port: Option<String>,
-    /// Where a cloud has an id for its leading there.
+    /// The id of the association with the port, on a cloud that has such ids.
     pub association: Option<String>,
 }
 
@@ -289,7 +290,7 @@ impl OwnerTags {
         }
     }
 
-    /// A name that people can tell from those of other environments.
+    /// Prefixes a resource's name, so that people can tell it from those of other environments.
     pub fn name(&self, own: &str) -> String {
         format!("ancor-{}-{}-{own}", self.environment, self.site)
     }

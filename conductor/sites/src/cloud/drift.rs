@@ -1,4 +1,4 @@
-//! How a cloud differs from a layout, from one listing of each kind of resource.
+//! Finds how a cloud differs from a layout, with one listing of each kind of resource.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,40 +19,36 @@ impl Fleet {
         let mut found = layout.compare_volumes(&disks.iter().map(|it| it.name.as_str()).collect());
         let mut say =
             |kind, subject: &str, detail: String| found.push(layout.drift(kind, subject, detail));
-        let by_name: BTreeMap<_, _> = servers
-            .iter()
-            .filter(|it| it.port.is_some())
-            .map(|it| (it.name.as_str(), it))
-            .collect();
+        let with_port = servers.iter().filter(|it| it.port.is_some());
+        let by_name: BTreeMap<_, _> = with_port.map(|it| (it.name.as_str(), it)).collect();
         let mut running = |name: &str| -> Option<&Server> {
-            match by_name.get(name).map(|it| (*it, &it.state)) {
-                Some((server, State::Running)) => return Some(server),
-                Some((_, State::Stopped(why) | State::Failed(why))) => {
-                    say(DriftKind::Stopped, name, format!("its server is not running: {why}"))
+            let server = by_name.get(name).copied();
+            let (kind, state) = match server.map(|it| &it.state) {
+                Some(State::Running) => return server,
+                Some(State::Stopped(why) | State::Failed(why)) => {
+                    (DriftKind::Stopped, format!("not running: {why}"))
                 }
-                Some((_, State::Unknown(state))) => {
-                    say(DriftKind::Transient, name, format!("its server is {state}"))
+                Some(State::Unknown(state)) => (DriftKind::Transient, state.clone()),
+                Some(State::Building) => (DriftKind::Transient, "starting".into()),
+                None | Some(State::Unbooted | State::Deleting) => {
+                    (DriftKind::Missing, "gone".into())
                 }
-                Some((_, State::Building)) => {
-                    say(DriftKind::Transient, name, "its server is starting".into())
-                }
-                None | Some((_, State::Unbooted | State::Deleting)) => {
-                    say(DriftKind::Missing, name, "its server is gone".into())
-                }
-            }
+            };
+            say(kind, name, format!("its server is {state}"));
             None
         };
-        let has_jump =
-            self.has_own_jump() && layout.running().any(|it| !it.build.method.is_immutable());
-        has_jump.then(|| running(jump::NAME));
+        if self.has_own_jump() && layout.running().any(|it| !it.build.method.is_immutable()) {
+            running(jump::NAME);
+        }
         let up: Vec<_> =
             layout.running().filter_map(|it| Some((it, running(&it.placement.name)?))).collect();
 
         let mut unsettled = BTreeSet::new();
-        for (it, server) in up {
-            let (name, role) = (&it.placement.name, it.placement.role.as_str());
-            for volume in it.placement.volumes.values().map(|it| it.id.as_str()) {
-                // A second volume of the name, such as a restored backup, says nothing about the one in use.
+        for (instance, server) in up {
+            let placement = &instance.placement;
+            let (name, role) = (&placement.name, placement.role.as_str());
+            for volume in placement.volumes.values().map(|it| it.id.as_str()) {
+                // A second volume with this name, such as a restored backup, may be unattached.
                 let mut named = disks.iter().filter(|it| it.name == volume).peekable();
                 let is_elsewhere = |it: &Disk| match &it.holder {
                     Some(holder) => *holder != server.id,
@@ -62,91 +58,69 @@ impl Fleet {
                     say(DriftKind::Detached, volume, format!("it is not attached to {name}"));
                 }
             }
-            if !it.is_settled || it.phase != Phase::Ready {
+            if !instance.is_settled || instance.phase != Phase::Ready {
                 unsettled.insert(role);
                 continue;
             }
-            if server.groups
-                != groups
-                    .iter()
-                    .filter(|it| it.name == role)
-                    .take(1)
-                    .map(|it| it.id.clone())
-                    .collect()
-            {
-                say(
-                    DriftKind::Rules,
-                    name,
-                    format!("its security groups are not just that of `{role}`"),
-                );
+            let group = groups.iter().find(|it| it.name == role).map(|it| it.id.clone());
+            if server.groups != BTreeSet::from_iter(group) {
+                let detail = format!("it should have the security group of `{role}` and no other");
+                say(DriftKind::Rules, name, detail);
             }
-            let planned = it
-                .exposure
-                .or(Some(it.placement.address).filter(|it| layout.floating_ips.contains(it)));
-            match planned.map(|planned| addresses.iter().find(|it| it.planned == planned)) {
-                Some(None) => say(DriftKind::Detached, name, "its floating address is gone".into()),
-                Some(Some(floating_ips)) if floating_ips.port != server.port => say(
-                    DriftKind::Detached,
-                    name,
-                    format!("{} no longer leads to it", floating_ips.address),
-                ),
-                _ => {}
+            let outbound = layout.floating_ips.get(&placement.address).copied();
+            let Some(planned) = instance.exposure.or(outbound) else { continue };
+            match addresses.iter().find(|it| it.planned == planned) {
+                None => say(DriftKind::Detached, name, "its floating IP is gone".into()),
+                Some(ip) if ip.port != server.port => {
+                    let detail = format!("{} is no longer associated with it", ip.address);
+                    say(DriftKind::Detached, name, detail);
+                }
+                Some(_) => {}
             }
         }
 
         for group in &groups {
             let rules = match layout.walls.get(group.name.as_str()) {
                 _ if unsettled.contains(group.name.as_str()) => continue,
-                Some(wall) => self.rules_of(wall).await?,
+                Some(firewall) => self.rules_of(firewall).await?,
                 None if group.name == jump::NAME && self.needs_jump(layout) => self.rules_of_jump(),
                 None => {
-                    say(
-                        DriftKind::Stray,
-                        &group.name,
-                        format!("the security group {} is no role's", group.id),
-                    );
+                    let detail = format!("the security group {} belongs to no role", group.id);
+                    say(DriftKind::Stray, &group.name, detail);
                     continue;
                 }
             };
             let (missing, extra) = walls::differences(group, &rules);
-            missing.iter().for_each(|rule| {
-                say(DriftKind::Rules, &group.name, format!("it no longer admits {rule}"))
-            });
-            extra.iter().for_each(|(rule, _)| {
-                say(DriftKind::Rules, &group.name, format!("it also admits {rule}"))
-            });
+            for rule in missing {
+                say(DriftKind::Rules, &group.name, format!("it no longer admits {rule}"));
+            }
+            for (rule, _) in extra {
+                say(DriftKind::Rules, &group.name, format!("it also admits {rule}"));
+            }
         }
         for server in servers.iter().filter(|it| it.state != State::Deleting) {
             let is_known = layout.has_instance(&server.name)
                 || (server.name == jump::NAME && self.needs_jump(layout));
             if !is_known || (server.port.is_none() && by_name.contains_key(server.name.as_str())) {
-                say(
-                    DriftKind::Stray,
-                    &server.name,
-                    format!("{} is no instance of the environment", server.id),
-                );
+                let detail = format!("{} is not an instance of the environment", server.id);
+                say(DriftKind::Stray, &server.name, detail);
             }
         }
         for (nth, disk) in disks.iter().enumerate() {
             if disks[..nth].iter().any(|it| it.name == disk.name) {
-                say(
-                    DriftKind::Stray,
-                    &disk.name,
-                    format!("{} is a second volume of this name", disk.id),
-                );
+                let detail = format!("{} is a second volume of this name", disk.id);
+                say(DriftKind::Stray, &disk.name, detail);
             }
         }
         let floating_ips = self.floating_ip_of(layout);
         for address in addresses.iter().filter(|it| !floating_ips.contains(&it.planned)) {
-            say(
-                DriftKind::Stray,
-                &address.address.to_string(),
-                "a floating address that nothing needs".into(),
-            );
+            let ip = address.address.to_string();
+            say(DriftKind::Stray, &ip, "no instance needs this floating IP".into());
         }
         match cloud.has_network().await? {
             Some(true) if !layout.has_network => {
-                say(DriftKind::Stray, "network", "the environment has none here".into())
+                let detail = "the environment should have no network at this site";
+                say(DriftKind::Stray, "network", detail.into());
             }
             Some(false) if layout.running().next().is_some() => {
                 say(DriftKind::Missing, "network", "it is gone".into())

@@ -1,13 +1,15 @@
-//! The user data with which a server boots.
+//! Builds the cloud-init user data with which a server boots.
 
 use ancor_compiler::name::Digest;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use crate::ssh::KeyPair;
 
 pub(super) const USER: &str = "ancor";
 
-/// For one that ancor logs in to. Its host key is known before it boots, so the first login is pinned too.
+/// Builds the user data for a server that ancor logs in to. The data sets the host key, so that
+/// even the first login can verify the server.
 pub(super) fn for_login(name: &str, host_key: &KeyPair, authorized: Vec<&str>) -> String {
     let config = json!({
         "hostname": name,
@@ -27,29 +29,24 @@ pub(super) fn for_login(name: &str, host_key: &KeyPair, authorized: Vec<&str>) -
     format!("#cloud-config\n{config:#}\n")
 }
 
-/// A role's own, after a script that runs before anything in it does.
+/// Combines a role's user data with a script that must run first.
 pub(super) fn after_script(script: &str, own: &str) -> String {
-    // cloud-init would go on after a failure, and the role would then write to the system's own disk.
+    // Power off if the script fails. cloud-init would otherwise continue, and the role would write
+    // its data to the root disk.
     let script = script.replacen(
         "set -eu\n",
         "set -eu\nlooks=999999\ntrap '[ $? = 0 ] || systemctl poweroff --force' EXIT\n",
         1,
     );
-    let script = script.as_str();
-    let boundary = Digest::of_parts([script, own]);
-    // cloud-init tells a plain part's kind from its first line.
-    let is_mime = own
-        .get(..13)
-        .is_some_and(|it| ["content-type:", "mime-version:"].contains(&it.to_lowercase().as_str()));
-    let head = if is_mime {
-        ""
-    } else {
-        "Content-Type: text/plain; charset=utf-8\nContent-Transfer-Encoding: base64\n\n"
-    };
-    let own = if is_mime {
-        own.into()
-    } else {
-        base64::Engine::encode(&base64::prelude::BASE64_STANDARD, own)
+    let boundary = Digest::of_parts([script.as_str(), own]);
+    let start = own.get(..13).unwrap_or_default().to_lowercase();
+    let (head, own) = match start.as_str() {
+        "content-type:" | "mime-version:" => ("", own.into()),
+        // cloud-init detects the type of a plain part from its first line.
+        _ => (
+            "Content-Type: text/plain; charset=utf-8\nContent-Transfer-Encoding: base64\n\n",
+            BASE64_STANDARD.encode(own),
+        ),
     };
     format!(
         "Content-Type: multipart/mixed; boundary=\"{boundary}\"\nMIME-Version: 1.0\n\n\

@@ -1,44 +1,42 @@
-//! The image for each `os`, and the servers that were made from another.
+//! Finds the image for each `os`, and the servers that run an outdated image.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ancor_compiler::lower::{Flavor, ImageNeeds};
 
-use super::{Fault, Fleet, Image, Outcome};
+use super::{CloudError, Fault, Fleet, Image, Outcome};
 use crate::layout::{Drift, DriftKind, Layout};
 
-/// The systems that a cloud may have an image of with no word in ancor.yaml, newest first.
+/// The values of `os` that need no entry under a site's `images`, newest first.
 pub(crate) const DEBIANS: [&str; 2] = ["debian-13", "debian-12"];
 
 impl Fleet {
-    /// Newest first.
+    /// Returns the images for an `os`, newest first.
     pub(super) async fn images_of(&self, os: &str) -> Outcome<Arc<[Image]>> {
         let mut known = self.images.lock().await;
         if let Some(images) = known.get(os) {
             return Ok(images.clone());
         }
         let found = self.cloud.images(self.options.images.get(os).map_or(os, String::as_str)).await;
-        let advised = |fault| match fault {
-            Fault::Missing(why) => Fault::Missing(format!(
-                "{why}. Name the image for `{os}` under the `images` of `{}`",
-                self.site.name
-            )),
+        let with_advice = |fault| match fault {
+            Fault::Missing(cause) => {
+                let site = self.site.name.clone();
+                Fault::Missing(CloudError::NoImage { cause, os: os.into(), site }.into())
+            }
             fault => fault,
         };
-        Ok(known.entry(os.into()).or_insert(found.map_err(advised)?.into()).clone())
+        Ok(known.entry(os.into()).or_insert(found.map_err(with_advice)?.into()).clone())
     }
 
-    /// The newest one that is built for a flavor's processor.
+    /// Returns the newest image for the flavor's processor architecture.
     pub(super) async fn image_for(&self, os: &str, flavor: &Flavor) -> Outcome<Image> {
         let fits = |it: &&Image| {
             it.architecture.as_ref().zip(flavor.architecture.as_ref()).is_none_or(|(a, b)| a == b)
         };
         self.images_of(os).await?.iter().find(fits).cloned().ok_or_else(|| {
-            Fault::Refused(format!(
-                "`{os}` has no image for the processor of `{}`. Plan again, or name one under the `images` of `{}`",
-                flavor.name, self.site.name
-            ))
+            let (flavor, site) = (flavor.name.clone(), self.site.name.clone());
+            CloudError::NoImageForProcessor { os: os.into(), flavor, site }.into()
         })
     }
 
@@ -50,7 +48,7 @@ impl Fleet {
         })
     }
 
-    /// The jump host runs a Debian that the site names an image for, or else the newest that its cloud has.
+    /// Returns a Debian release for which the site names an image, or else the cloud's newest.
     pub(super) async fn os_of_jump(&self) -> Outcome<&'static str> {
         let [newest, older] = DEBIANS;
         if let Some(named) = DEBIANS.into_iter().find(|it| self.options.images.contains_key(*it)) {
@@ -62,14 +60,15 @@ impl Fleet {
         }
     }
 
-    /// A name with `*` means every image that it matches, so a newer one of those outdates no server.
+    /// An image name with `*` matches several images, and a server that runs any of them is
+    /// current.
     pub(super) async fn find_outdated(&self, layout: &Layout) -> Outcome<Vec<Drift>> {
         let servers = self.cloud.servers(None).await?;
         let by_name: BTreeMap<_, _> =
             servers.iter().filter(|it| it.port.is_some()).map(|it| (&it.name, it)).collect();
         let mut found = Vec::new();
-        for it in layout.running() {
-            let (placement, os) = (&it.placement, it.build.os());
+        for instance in layout.running() {
+            let (placement, os) = (&instance.placement, instance.build.os());
             let Some(server) = by_name.get(&placement.name) else { continue };
             let images = match self.images_of(os).await {
                 Err(Fault::Missing(_)) => continue,

@@ -1,4 +1,4 @@
-//! Logging in to a cloud's servers, with keys that follow from the environment's secret.
+//! Logs in to a cloud's servers, with keys that are derived from the environment's secret.
 
 use std::net::Ipv4Addr;
 use std::sync::{Arc, PoisonError};
@@ -6,17 +6,17 @@ use std::sync::{Arc, PoisonError};
 use ancor_compiler::target::Placement;
 use async_trait::async_trait;
 
-use super::{Backoff, Fleet, State, guest};
+use super::{Backoff, CloudError, Fleet, Pending, State, guest};
 use crate::error::{Error, Result};
 use crate::host::find_program;
 use crate::settings::Endpoint;
 use crate::ssh::{self, Connection, Door, Identity, KeyPair, Login};
 
-/// Packages must not be installed, nor a name looked up, while cloud-init still sets the system up.
+/// Installing packages and resolving names can fail while cloud-init is still running.
 const AWAIT_CLOUD_INIT: &str = r#"! command -v cloud-init >/dev/null || timeout 600 cloud-init status --wait >/dev/null 2>&1 || true
 mkdir -p "$1""#;
 
-/// sshd reads its key again for each connection, and OpenSSH 9.8 and later when it is reloaded.
+/// sshd rereads its key for each connection. From OpenSSH 9.8 it does so only when reloaded.
 const REPLACE_HOST_KEY: &str = r#"set -eu
 key=/etc/ssh/ssh_host_ed25519_key
 (umask 077 && cat >"$key.new")
@@ -27,10 +27,9 @@ systemctl reload ssh 2>/dev/null || systemctl reload sshd 2>/dev/null || true"#;
 
 impl Fleet {
     fn key(&self, purpose: &str) -> Result<KeyPair> {
-        KeyPair::derive(
-            self.ssh_secret.as_ref().map_err(|why| Error::Refused(why.clone().into()))?,
-            purpose,
-        )
+        let secret =
+            self.ssh_secret.clone().map_err(|reason| CloudError::NoSshSecret { reason })?;
+        KeyPair::derive(&secret, purpose)
     }
 
     /// The host key that a server gets in its user data.
@@ -38,7 +37,7 @@ impl Fleet {
         self.key(&format!("host {name} at {}", self.site.name))
     }
 
-    /// The host key that an instance's machine gets over its first login.
+    /// The host key that replaces the first one, during the first login.
     pub(super) fn own_host_key(&self, placement: &Placement) -> Result<KeyPair> {
         self.key(&format!("machine {}", placement.machine()))
     }
@@ -51,7 +50,7 @@ impl Fleet {
         }
     }
 
-    /// Any process on a server can read its user data, so the key in that serves only for the first login.
+    /// Any process on a server can read the user data, so the first host key is not secret.
     pub(super) async fn replace_host_key(
         &self,
         placement: &Placement,
@@ -61,10 +60,8 @@ impl Fleet {
         connection
             .administer("replace the host key", REPLACE_HOST_KEY, &[&public], private.as_bytes())
             .await?;
-        self.rekeyed
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert(placement.machine().clone());
+        let mut rekeyed = self.rekeyed.lock().unwrap_or_else(PoisonError::into_inner);
+        rekeyed.insert(placement.machine().clone());
         Ok(())
     }
 
@@ -85,10 +82,10 @@ impl Fleet {
         self.connections.open(&Login { endpoint: endpoint(address, host_key), identity, via }).await
     }
 
-    /// Returns once cloud-init has finished. sshd may answer before that has given it its key or our user, so
-    /// every refusal is outwaited.
+    /// Returns once cloud-init has finished. Every failed login is retried, because sshd may answer
+    /// before cloud-init has installed the host key and created ancor's user.
     pub(super) async fn await_boot(&self, placement: &Placement) -> Result<Arc<Connection>> {
-        // An earlier try at making it may have got as far as replacing the key.
+        // An earlier try at creating the instance may already have replaced the key.
         let (usual, replaced) = (self.current_host_key(placement)?, self.own_host_key(placement)?);
         let mut backoff = Backoff::new();
         let connection = loop {
@@ -100,15 +97,14 @@ impl Fleet {
             if let Ok(connection) = self.log_in(placement.address, &replaced, via).await {
                 break connection;
             }
-            let advice = "Its image needs cloud-init, and the site's `ssh` a way to its network";
-            backoff.poll(|| format!("{error}. {advice}")).await?;
+            backoff.poll(Pending::Login(error)).await?;
         };
         let root = ssh::root_of(placement);
         connection.administer("wait for cloud-init", AWAIT_CLOUD_INIT, &[&root], &[]).await?;
         Ok(connection)
     }
 
-    /// Checks what the site's `ssh` names. Returns a remark for the site's description, or nothing.
+    /// Checks the site's `ssh` settings. Returns a remark for the site's description, if any.
     pub(super) async fn check_ssh(&self) -> Result<&'static str> {
         if let Some(path) = &self.options.ssh.key_file {
             std::fs::File::open(path).map_err(Error::io("read the site's `key_file`", path))?;
@@ -139,20 +135,19 @@ impl Door for Fleet {
         }
         let servers = self.cloud.servers(Some(name)).await?;
         let log_in = async { self.log_in(*address, &key, self.way_in().await?).await };
+        let name = name.clone();
         match servers.into_iter().find(|it| it.port.is_some()).map(|it| it.state) {
             Some(State::Running | State::Building) => log_in.await,
-            // Its system may run all the same.
+            // In these two states the server's operating system may still be running.
             Some(State::Unknown(state)) => log_in.await.map_err(|error| {
-                Error::Site(format!("the server {name} is {state}: {error}").into())
+                CloudError::LoginFailed { name, state, cause: error.into() }.into()
             }),
-            Some(State::Failed(why)) => log_in
-                .await
-                .map_err(|_| Error::Site(format!("the server {name} has failed: {why}").into())),
-            Some(State::Stopped(_)) => {
-                Err(Error::Gone(format!("the server {name} has stopped").into()))
+            Some(State::Failed(reason)) => {
+                log_in.await.map_err(|_| CloudError::ServerFailed { name, reason }.into())
             }
+            Some(State::Stopped(_)) => Err(CloudError::ServerStopped { name }.into()),
             None | Some(State::Unbooted | State::Deleting) => {
-                Err(Error::Gone(format!("there is no server {name}").into()))
+                Err(CloudError::NoServer { name }.into())
             }
         }
     }

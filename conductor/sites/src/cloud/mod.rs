@@ -1,10 +1,14 @@
-//! What OpenStack and EC2 have in common: all that decides what to call, and when.
+//! The provider for OpenStack and EC2 sites. This folder decides which calls to make and when. The
+//! `openstack` and `ec2` folders send the calls, through the [`Cloud`] trait.
 //!
-//! Nothing about a cloud is stored but its outer addresses. Every resource is found again by the
-//! environment's brand and its own name, so a step can be repeated from any point.
+//! ancor stores nothing about a cloud except its floating IPs. It finds every resource again by the
+//! environment's owner tags and the resource's name, so a step can be repeated from any point.
 
+mod addresses;
 mod api;
+mod disks;
 mod drift;
+mod error;
 mod guest;
 mod images;
 mod jump;
@@ -28,7 +32,7 @@ use async_trait::async_trait;
 use ipnet::Ipv4Net;
 use tokio::sync::{Mutex, OnceCell};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::provider::{Owner, Provider, within};
 use crate::settings::{CloudSite, Endpoint, Site};
@@ -38,14 +42,15 @@ pub(super) use api::{
     Address, Boot, Cloud, Disk, DiskState, Group, Image, Offer, OwnerTags, Quota, Resource, Rule,
     Server, State,
 };
+use error::{CloudError, Pending};
+pub(super) use error::{Fault, Outcome};
 pub(super) use images::DEBIANS;
 pub use jump::NAME;
-pub(super) use retry::{Answer, Backoff, Fault, Outcome, check_max_backoff, ensure, remove, send};
+pub(super) use retry::{Answer, Backoff, check_max_backoff, ensure, remove, send};
 
-/// Its id, and the rules that it has been given.
+/// A security group's id, and its rules if this process has set them.
 type KnownGroup = (String, Option<BTreeSet<Rule>>);
 
-/// An environment's servers at one cloud site.
 pub(super) struct Fleet {
     cloud: Box<dyn Cloud>,
     site: Site,
@@ -54,15 +59,14 @@ pub(super) struct Fleet {
     ssh_secret: Result<String, String>,
     connections: Connections,
     offer: OnceCell<Offer>,
-    /// By `os`.
+    /// The images for each `os`.
     images: Mutex<HashMap<String, Arc<[Image]>>>,
-    /// The machines that have been given a host key of their own since they booted.
+    /// The machines whose first host key has been replaced.
     rekeyed: std::sync::Mutex<BTreeSet<InstanceId>>,
-    /// By name.
     groups: Mutex<HashMap<String, KnownGroup>>,
-    /// The outer addresses that the model has been told of.
+    /// The floating IPs that are recorded in the model.
     reserved: Mutex<BTreeSet<Ipv4Addr>>,
-    /// Those that have been allocated, and are yet to show in a listing.
+    /// The floating IPs that are allocated but do not appear in the cloud's listings yet.
     unlisted: Mutex<Vec<Address>>,
     jump: Mutex<Option<Ipv4Addr>>,
     jump_made: OnceCell<()>,
@@ -88,7 +92,7 @@ impl Fleet {
         }
     }
 
-    /// As it was when it was first asked for.
+    /// Returns the cloud's capabilities, which are read once and then cached.
     async fn offer(&self) -> Outcome<&Offer> {
         self.offer.get_or_try_init(|| self.cloud.offer()).await
     }
@@ -97,14 +101,16 @@ impl Fleet {
 #[async_trait]
 impl Provider for Arc<Fleet> {
     async fn describe(&self) -> Result<String> {
-        let (cloud, flavors) = (self.cloud.describe().await?, self.offer().await?.flavors.len());
+        let cloud = self.cloud.describe().await?;
+        let flavors = self.offer().await?.flavors.len();
         self.check_ssh().await.map(|remark| format!("{cloud}, with {flavors} flavors{remark}"))
     }
 
     fn caveats(&self) -> Vec<String> {
         Vec::from_iter((self.has_own_jump() && self.options.ssh.from.is_empty()).then(|| {
             format!(
-                "to log in to instances at `{}`, ancor runs a jump host whose sshd anyone can reach. Narrow that with `ssh: {{ from: }}`",
+                "to log in to instances at `{}`, ancor runs a jump host whose sshd anyone can \
+                 reach. Narrow that with `ssh: {{ from: }}`",
                 self.site.name
             )
         }))
@@ -117,41 +123,25 @@ impl Provider for Arc<Fleet> {
             _ => self.offer().await?.clone(),
         };
         let Offer { flavors, mut zones, existing, network_bits, has_addresses, .. } = offer;
-        if let Some(name) =
-            self.options.flavors.iter().find(|name| flavors.iter().all(|it| it.name != **name))
-        {
-            return Err(Error::Site(
-                format!(
-                    "the site `{}` lists the flavor `{name}`, which its cloud does not offer",
-                    self.site.name
-                )
-                .into(),
-            ));
+        let site = self.site.name.clone();
+        let is_unknown = |name: &&String| flavors.iter().all(|it| it.name != **name);
+        if let Some(flavor) = self.options.flavors.iter().find(is_unknown).cloned() {
+            return Err(CloudError::UnknownFlavor { site, flavor }.into());
         }
-        let mut facts =
-            SiteFacts::new(self.site.pool(), network_bits, format!("site {}", self.site.name));
+        let mut facts = SiteFacts::new(self.site.pool(), network_bits, format!("site {site}"));
         if let Some((range, taken)) = existing {
             (facts.pool, facts.is_existing) = (within(&self.site, range)?, true);
             facts.taken = taken.into_iter().map(Ipv4Net::from).collect();
             let had_zones = !zones.is_empty();
             zones.retain_mut(|zone| zone.range.narrow_to(facts.pool));
             if had_zones && zones.is_empty() {
-                return Err(Error::Site(
-                    format!(
-                        "no subnet of `{}` is within {}. Give it a `cidr` that has one",
-                        self.site.name, facts.pool
-                    )
-                    .into(),
-                ));
+                return Err(CloudError::NoSubnetInRange { site, cidr: facts.pool }.into());
             }
         }
-        let internet_access =
+        facts.internet_access =
             if has_addresses { InternetAccess::Floating } else { InternetAccess::Closed };
-        Ok(SiteFacts {
-            internet_access,
-            machine_source: MachineSource::Cloud { flavors, zones },
-            ..facts
-        })
+        facts.machine_source = MachineSource::Cloud { flavors, zones };
+        Ok(facts)
     }
 
     async fn image_needs(&self, os: &str) -> Option<ImageNeeds> {
@@ -160,11 +150,7 @@ impl Provider for Arc<Fleet> {
 
     async fn has_network(&self, _: Ipv4Net) -> Result<bool> {
         match self.cloud.has_network().await? {
-            Some(false) => Err(Error::Site(format!(
-                "the environment's network is not at `{}`. Check that its credentials lead to the project and region that \
-                 they did. If all of it is gone for good, remove the environment with --force",
-                self.site.name
-            ).into())),
+            Some(false) => Err(CloudError::NetworkMissing { site: self.site.name.clone() }.into()),
             _ => Ok(true),
         }
     }
@@ -235,9 +221,8 @@ impl Provider for Arc<Fleet> {
         self.replace_host_key(placement, &connection).await?;
         connection.equip(build, &[]).await?;
         if !disks.is_empty() {
-            connection
-                .administer("mount the volumes", &self.mount_script(machine, &disks), &[], &[])
-                .await?;
+            let script = self.mount_script(machine, &disks);
+            connection.administer("mount the volumes", &script, &[], &[]).await?;
         }
         Ok(())
     }
@@ -252,21 +237,16 @@ impl Provider for Arc<Fleet> {
     }
 
     fn check_user_data(&self, placement: &Placement, user_data: &str) -> Result<()> {
-        let most = self.cloud.most_user_data();
+        let limit = self.cloud.most_user_data();
         let size = match placement.volumes.len() {
             0 => user_data.len(),
             volumes => guest::after_script(ssh::MOUNTING, user_data).len() + 256 * volumes,
         };
-        match size > most {
-            true => Err(Error::Refused(
-                format!(
-                    "the user data has {size} bytes, and `{}` takes {most}. Put more in the image",
-                    self.site.name
-                )
-                .into(),
-            )),
-            false => Ok(()),
+        if size > limit {
+            let site = self.site.name.clone();
+            return Err(CloudError::UserDataTooLarge { size, limit, site }.into());
         }
+        Ok(())
     }
 
     fn host_key(&self, placement: &Placement) -> Option<String> {
@@ -278,9 +258,8 @@ impl Provider for Arc<Fleet> {
     }
 
     async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
-        self.connections
-            .close(&Endpoint { host: placement.address.to_string(), ..Endpoint::default() })
-            .await;
+        let endpoint = Endpoint { host: placement.address.to_string(), ..Endpoint::default() };
+        self.connections.close(&endpoint).await;
         Ok(self.delete_servers(&placement.name).await?)
     }
 
@@ -298,18 +277,17 @@ impl Provider for Arc<Fleet> {
     }
 
     async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
-        let server = self
-            .server_of(placement)
-            .await?
-            .ok_or_else(|| Error::Gone(format!("there is no server {}", placement.name).into()))?;
-        Ok(self.lead(address, &server).await.map(drop)?)
+        let missing = || CloudError::NoServer { name: placement.name.clone() };
+        let server = self.server_of(placement).await?.ok_or_else(missing)?;
+        self.lead(address, &server).await?;
+        Ok(())
     }
 
     async fn unexpose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
         let Some(server) = self.server_of(placement).await? else { return Ok(()) };
         let all = self.addresses().await?;
         if all.iter().any(|it| it.planned == placement.address) {
-            // It goes back to the address by which it talks to other sites.
+            // The server gets back the floating IP with which it reaches other sites.
             self.lead(placement.address, &server).await?;
         } else if let Some(public) =
             all.iter().find(|it| it.planned == address && it.port == server.port)
@@ -324,16 +302,10 @@ impl Provider for Arc<Fleet> {
     }
 
     async fn ansible_variables(&self, _: &Placement) -> Result<Vec<(&'static str, String)>> {
-        let at =
-            |host: String| Endpoint { user: Some(guest::USER.into()), host, ..Endpoint::default() };
-        let mut known = self.jump.lock().await;
-        if known.is_none() {
-            *known = self.find_jump().await?;
-        }
-        let own = known.map(|address| at(address.to_string()));
-        Ok(ssh::ansible_variables(
-            &at(String::new()),
-            own.as_ref().or(self.options.ssh.jump.as_ref()),
-        ))
+        let endpoint =
+            |host| Endpoint { user: Some(guest::USER.into()), host, ..Endpoint::default() };
+        let own_jump = self.jump_address().await?.map(|it| endpoint(it.to_string()));
+        let jump = own_jump.as_ref().or(self.options.ssh.jump.as_ref());
+        Ok(ssh::ansible_variables(&endpoint(String::new()), jump))
     }
 }

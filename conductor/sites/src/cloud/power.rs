@@ -1,21 +1,21 @@
-//! Stopping a server for certain, and starting one that has stopped.
+//! Shuts servers down, and starts stopped ones.
 
 use std::time::{Duration, Instant};
 
-use super::{Backoff, Fault, Fleet, Outcome, State};
+use super::{Backoff, CloudError, Fleet, Outcome, State};
 
 const SHUTDOWN_TIME: Duration = Duration::from_secs(180);
-/// Nova accepts a start on a hypervisor that is dead, and a failover may be waiting for the outcome.
+/// Short, because Nova accepts a start on a dead hypervisor and a failover may be waiting.
 const START_TIME: Duration = Duration::from_secs(180);
 
 impl Fleet {
-    /// Lets a server's system write out what it has, and fails unless the cloud then reports it off.
+    /// Shuts a server down cleanly, and fails unless the cloud confirms that it is off.
     pub(super) async fn shut_down(&self, name: &str) -> Outcome<()> {
         let (mut backoff, began) = (Backoff::new(), Instant::now());
         loop {
             let mut is_off = true;
             for server in self.cloud.servers(Some(name)).await? {
-                // It is asked each time, since a server that is rebooting turns the request down.
+                // Repeat the request at each poll, because a rebooting server rejects it.
                 if matches!(server.state, State::Running | State::Unknown(_) | State::Failed(_)) {
                     is_off &= !self.cloud.shut_down(&server).await?;
                 }
@@ -24,16 +24,14 @@ impl Fleet {
                 return Ok(());
             }
             if began.elapsed() > SHUTDOWN_TIME {
-                return Err(Fault::Refused(format!(
-                    "after {} minutes, the cloud has not confirmed that the server {name} is off",
-                    SHUTDOWN_TIME.as_secs() / 60
-                )));
+                let minutes = SHUTDOWN_TIME.as_secs() / 60;
+                return Err(CloudError::ShutdownUnconfirmed { name: name.into(), minutes }.into());
             }
-            backoff.poll(|| format!("the server {name} has not shut down")).await?;
+            backoff.pause().await;
         }
     }
 
-    /// Starts a server if it is off, and says whether it was.
+    /// Starts a server if it is off. Returns whether it was off and now runs.
     pub(super) async fn start(&self, name: &str) -> Outcome<bool> {
         let (mut backoff, mut was_off, began) = (Backoff::new(), false, Instant::now());
         loop {
@@ -49,7 +47,7 @@ impl Fleet {
                     if was_off && began.elapsed() < START_TIME => {}
                 _ => return Ok(false),
             }
-            backoff.poll(|| format!("the server {name} has not started")).await?;
+            backoff.pause().await;
         }
     }
 }

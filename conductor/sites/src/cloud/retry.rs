@@ -1,21 +1,22 @@
-//! Calls that fail for a while, or whose answers are lost.
+//! Retries calls to a cloud, and polls for resources to change state.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use ancor_compiler::yaml::duration;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{RequestBuilder, StatusCode};
 
-use crate::error::Error;
+use super::{CloudError, Fault, Outcome};
+use crate::error::Cause;
 
-/// For a call that keeps failing, and for a server or a disk to get to a state.
-const PATIENCE: Duration = Duration::from_secs(180);
-const LONGEST_WAIT: Duration = Duration::from_secs(900);
-/// A wrong URL should not take minutes to report.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(180);
+const POLL_TIMEOUT: Duration = Duration::from_secs(900);
+/// Failed connections get few tries, so that a wrong URL is reported quickly.
 const MOST_UNREACHED: u32 = 5;
 
-/// The limit that `ANCOR_MAX_BACKOFF` puts on every pause, or its text if that is not a duration.
+/// The value of `ANCOR_MAX_BACKOFF`, or its text if the value is invalid.
 static MAX_BACKOFF: LazyLock<Result<Option<Duration>, String>> = LazyLock::new(|| {
     let text = std::env::var_os("ANCOR_MAX_BACKOFF").filter(|text| !text.is_empty());
     let parse = |text: String| {
@@ -26,40 +27,8 @@ static MAX_BACKOFF: LazyLock<Result<Option<Duration>, String>> = LazyLock::new(|
 
 /// Refuses an `ANCOR_MAX_BACKOFF` that cannot be used, before the first call to a cloud.
 pub(crate) fn check_max_backoff() -> crate::Result<()> {
-    MAX_BACKOFF.as_ref().map(drop).map_err(|text| {
-        Error::Malformed(format!(
-            "ANCOR_MAX_BACKOFF is `{text}`. Set it to a duration of at least 100ms, like `1s`, or unset it"
-        ).into())
-    })
-}
-
-pub(crate) type Outcome<T> = Result<T, Fault>;
-
-/// Each has a message for the user.
-#[derive(Clone, Debug, thiserror::Error)]
-pub(crate) enum Fault {
-    /// The request was not sent.
-    #[error("{0}")]
-    Unreached(String),
-    /// It was turned away for now, perhaps with how long to wait.
-    #[error("{0}")]
-    Throttled(String, Option<Duration>),
-    /// It may or may not have been carried out.
-    #[error("{0}")]
-    Unsure(String),
-    #[error("{0}")]
-    Missing(String),
-    /// Something is in use, exists already, or is not in the state for it.
-    #[error("{0}")]
-    Conflict(String),
-    #[error("{0}")]
-    Refused(String),
-}
-
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        Error::Site(fault.to_string().into())
-    }
+    let invalid = |text| CloudError::InvalidMaxBackoff { text }.into();
+    MAX_BACKOFF.clone().map(drop).map_err(invalid)
 }
 
 pub(crate) struct Answer {
@@ -68,34 +37,44 @@ pub(crate) struct Answer {
     pub body: String,
 }
 
-/// Pauses that double, with jitter.
+/// The pauses and the time limits for one call or one wait.
 pub(crate) struct Backoff {
     began: Instant,
+    retry_delays: ExponentialBackoff,
+    poll_delays: ExponentialBackoff,
     tries: u32,
     unreached: u32,
 }
 
 impl Backoff {
     pub fn new() -> Self {
-        Self { began: Instant::now(), tries: 0, unreached: 0 }
+        Self {
+            began: Instant::now(),
+            retry_delays: delays(Duration::from_secs(15)),
+            poll_delays: delays(Duration::from_secs(4)),
+            tries: 0,
+            unreached: 0,
+        }
     }
 
-    /// Waits before the next try, or gives the fault back if there is to be none.
+    /// Pauses before the next try, or fails if it is time to give up.
     pub async fn after(&mut self, fault: Fault) -> Outcome<()> {
+        self.tries += 1;
         self.unreached += u32::from(matches!(fault, Fault::Unreached(_)));
-        if self.began.elapsed() > PATIENCE || self.unreached == MOST_UNREACHED {
-            return Err(Fault::Refused(format!("{fault} (tried {} times)", self.tries + 1)));
+        if self.began.elapsed() > RETRY_TIMEOUT || self.unreached == MOST_UNREACHED {
+            return Err(CloudError::RetriesExhausted { fault, tries: self.tries }.into());
         }
-        let asked = if let Fault::Throttled(_, Some(asked)) = fault {
-            asked.min(PATIENCE)
-        } else {
-            Duration::ZERO
-        };
-        tokio::time::sleep(self.pause(Duration::from_secs(15)).max(asked)).await;
+        let mut delay = self.retry_delays.next().unwrap_or_default();
+        if let Fault::Throttled(_, Some(retry_after)) = fault {
+            delay = delay.max(retry_after.min(RETRY_TIMEOUT));
+        }
+        tracing::debug!(%fault, tries = self.tries, ?delay, "retrying a call to the cloud");
+        tokio::time::sleep(delay).await;
         Ok(())
     }
 
-    /// Waits if a call can be sent again: any that did nothing, and with `is_repeatable` any that may have.
+    /// Like [`Self::after`], but fails at once unless a retry is safe and can help. A call that may
+    /// have taken effect is retried only if it `is_repeatable`.
     pub async fn after_call(&mut self, fault: Fault, is_repeatable: bool) -> Outcome<()> {
         match fault {
             Fault::Unreached(_) | Fault::Throttled(..) => self.after(fault).await,
@@ -104,29 +83,36 @@ impl Backoff {
         }
     }
 
-    /// Waits before the next look at something that is yet to happen. `still` says what it is.
-    pub async fn poll(&mut self, still: impl FnOnce() -> String) -> Outcome<()> {
-        if self.began.elapsed() > LONGEST_WAIT {
-            return Err(Fault::Refused(format!(
-                "after {} minutes, {}",
-                LONGEST_WAIT.as_secs() / 60,
-                still()
-            )));
+    /// Pauses before the next poll, or reports `pending` if the wait has timed out.
+    pub async fn poll(&mut self, pending: impl Into<Cause>) -> Outcome<()> {
+        if self.began.elapsed() > POLL_TIMEOUT {
+            let minutes = POLL_TIMEOUT.as_secs() / 60;
+            return Err(CloudError::TimedOut { minutes, pending: pending.into() }.into());
         }
-        tokio::time::sleep(self.pause(Duration::from_secs(4))).await;
+        self.pause().await;
         Ok(())
     }
 
-    fn pause(&mut self, longest: Duration) -> Duration {
-        let longest = MAX_BACKOFF.clone().ok().flatten().map_or(longest, |it| it.min(longest));
-        self.tries += 1;
-        let jitter = rand::random_range(0.5..1.0);
-        (Duration::from_millis(125) * (1 << self.tries.min(8))).min(longest).mul_f64(jitter)
+    /// Pauses before the next poll, for a caller that has its own time limit.
+    pub async fn pause(&mut self) {
+        tokio::time::sleep(self.poll_delays.next().unwrap_or_default()).await;
     }
 }
 
-/// Finds something, or makes it. A create whose answer is lost is looked up before it is repeated, and
-/// so, once, is one that conflicts with what may be an earlier try.
+/// Returns endless delays that double from about 250 ms up to `cap` or `ANCOR_MAX_BACKOFF`.
+fn delays(cap: Duration) -> ExponentialBackoff {
+    let cap = MAX_BACKOFF.clone().ok().flatten().map_or(cap, |it| it.min(cap));
+    // backon's jitter adds up to 100% to a delay, so both bounds are halved.
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(250).min(cap) / 2)
+        .with_max_delay(cap / 2)
+        .with_jitter()
+        .without_max_times()
+        .build()
+}
+
+/// Finds a resource, or creates it. If the answer to `create` is lost, `find` runs again before the
+/// retry. The same happens after the first conflict, which an earlier try may have caused.
 pub(crate) async fn ensure<T, F, C>(find: impl Fn() -> F, create: impl Fn() -> C) -> Outcome<T>
 where
     F: Future<Output = Outcome<Option<T>>>,
@@ -144,12 +130,12 @@ where
             }
             outcome => return outcome,
         }
-        // Time for a request that is still under way to show.
+        // Give a request that is still in progress time to take effect.
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
 
-/// Removes something, and outwaits what still uses it, since a cloud lets go of things late.
+/// Removes a resource. Conflicts are retried, because a cloud releases dependencies late.
 pub(crate) async fn remove<T, F: Future<Output = Outcome<T>>>(call: impl Fn() -> F) -> Outcome<()> {
     let mut backoff = Backoff::new();
     loop {
@@ -166,9 +152,8 @@ pub(crate) async fn send(request: RequestBuilder, what: &str) -> Outcome<Answer>
     let failed = |error: reqwest::Error| {
         let cause =
             std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source()).last();
-        let at = error
-            .url()
-            .map_or(String::new(), |url| format!(" at {}", url.origin().ascii_serialization()));
+        let origin = error.url().map(|url| url.origin().ascii_serialization());
+        let at = origin.map_or(String::new(), |origin| format!(" at {origin}"));
         let message = format!("{what}{at}: {}", cause.map_or(String::new(), ToString::to_string));
         match error {
             _ if error.is_builder() => Fault::Refused(message),
@@ -182,16 +167,16 @@ pub(crate) async fn send(request: RequestBuilder, what: &str) -> Outcome<Answer>
 }
 
 impl Answer {
-    /// What its status alone says.
+    /// Classifies a failure by its HTTP status.
     pub fn fault(&self, message: String) -> Fault {
         match self.status.as_u16() {
             429 => {
-                let asked =
-                    self.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
-                Fault::Throttled(message, asked.map(Duration::from_secs))
+                let header = self.headers.get(RETRY_AFTER);
+                let seconds = header.and_then(|it| it.to_str().ok()?.parse().ok());
+                Fault::Throttled(message, seconds.map(Duration::from_secs))
             }
             408 | 500 | 502.. => Fault::Unsure(message),
-            404 => Fault::Missing(message),
+            404 => Fault::Missing(message.into()),
             409 => Fault::Conflict(message),
             _ => Fault::Refused(message),
         }

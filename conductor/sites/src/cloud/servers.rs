@@ -1,4 +1,4 @@
-//! Making and removing a server, with its disks and its outer address.
+//! Creates and deletes servers.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -8,16 +8,12 @@ use ancor_compiler::requirement::{Needs, Size};
 use ancor_compiler::target::Placement;
 use ipnet::Ipv4Net;
 
-use super::{
-    Address, Backoff, Boot, Disk, DiskState, Fault, Fleet, Outcome, Server, State, ensure,
-};
+use super::{Backoff, Boot, CloudError, Disk, Fleet, Outcome, Pending, Server, State, ensure};
 use crate::error::Result;
 use crate::layout::Machine;
-use crate::provider::volume_is_gone;
 use crate::settings::Strictness;
-use crate::ssh::{Backing, mount_script};
 
-/// How many listings may lack a server that has been booted, on a cloud whose listings do not lag.
+/// How many listings may lack a new server before it counts as gone, if listings do not lag.
 const MOST_UNSEEN: u32 = 12;
 
 pub(super) struct Order<'a> {
@@ -35,7 +31,7 @@ pub(super) struct Order<'a> {
 }
 
 impl Fleet {
-    /// Returns once it runs, with its disks and its address.
+    /// Returns once the server runs and has its disks and its floating IP.
     pub(super) async fn launch(
         &self,
         machine: &Machine,
@@ -52,7 +48,7 @@ impl Fleet {
             flavor: placement.flavor.as_deref().unwrap_or_default(),
             os: build.os(),
             needs: build.needs.or(Needs::FALLBACK),
-            groups: BTreeSet::from([self.group(placement.role.as_str(), None).await?]),
+            groups: BTreeSet::from([self.group(role, None).await?]),
             user_data,
             profile: self.cloud.profile_of(role),
             kept_apart: self.options.anti_affinity.of(&[family, role]).map(|it| (family, *it)),
@@ -69,7 +65,7 @@ impl Fleet {
 
     pub(super) async fn ensure_server(&self, order: &Order<'_>) -> Result<Server> {
         let Order { name, network, address, zone, user_data, profile, kept_apart, .. } = *order;
-        // What an earlier try has left is adopted only if it is one sound server.
+        // Adopt the result of an earlier try only if it is a single healthy server.
         let mut found = self.cloud.servers(Some(name)).await?;
         if found.iter().any(|it| matches!(it.state, State::Unknown(_))) {
             found = self.await_built(name, "").await?;
@@ -78,21 +74,16 @@ impl Fleet {
             return Ok(server.clone());
         }
         let flavor = self.offer().await?.flavors.iter().find(|it| it.name == order.flavor);
-        let flavor = flavor.ok_or_else(|| {
-            Fault::Refused(format!(
-                "the flavor `{}` is not on offer any more. Plan again",
-                order.flavor
-            ))
-        })?;
+        let flavor = flavor.ok_or(CloudError::FlavorWithdrawn { flavor: order.flavor.into() })?;
         let image = self.image_for(order.os, flavor).await?;
         let disk = order.needs.disk.max(image.least.disk).unwrap_or(Size(1));
+        let is_usable = |server: &Server| match server.state {
+            State::Unbooted | State::Building => true,
+            State::Running => server.port.is_some(),
+            _ => false,
+        };
         for _ in 0..3 {
-            if found.len() > 1
-                || found.iter().any(|it| it.state == State::Running && it.port.is_none())
-                || found.iter().any(|it| {
-                    !matches!(it.state, State::Unbooted | State::Building | State::Running)
-                })
-            {
+            if found.len() > 1 || !found.iter().all(is_usable) {
                 self.delete_servers(name).await?;
             }
             let token = format!("{:032x}", rand::random::<u128>());
@@ -111,21 +102,15 @@ impl Fleet {
                 kept_apart,
             };
             let is_booted = || async {
-                Ok(self
-                    .cloud
-                    .servers(Some(name))
-                    .await?
-                    .iter()
-                    .any(|it| it.state != State::Unbooted)
-                    .then_some(()))
+                let servers = self.cloud.servers(Some(name)).await?;
+                Ok(servers.iter().any(|it| it.state != State::Unbooted).then_some(()))
             };
             ensure(is_booted, || self.cloud.boot(&boot)).await?;
             found = self.await_built(name, &token).await?;
             match &found[..] {
-                [Server { state: State::Failed(why) | State::Stopped(why), .. }] => {
-                    return Err(
-                        Fault::Refused(format!("the server {name} did not start: {why}")).into()
-                    );
+                [Server { state: State::Failed(reason) | State::Stopped(reason), .. }] => {
+                    let reason = reason.clone();
+                    return Err(CloudError::BootFailed { name: name.into(), reason }.into());
                 }
                 [server] if server.state == State::Running && server.port.is_some() => {
                     return Ok(server.clone());
@@ -133,13 +118,11 @@ impl Fleet {
                 _ => {}
             }
         }
-        Err(Fault::Refused(format!(
-            "the cloud keeps making two servers named {name}, or one with no address"
-        ))
-        .into())
+        Err(CloudError::DuplicateServers { name: name.into() }.into())
     }
 
-    /// `token` is that of the boot, if this process has asked for it.
+    /// Waits until no server with this name is being built or in an unknown state. `token` is the
+    /// boot's token, or empty if this process did not request the boot.
     async fn await_built(&self, name: &str, token: &str) -> Outcome<Vec<Server>> {
         let (mut backoff, mut unseen, began) = (Backoff::new(), 0, Instant::now());
         loop {
@@ -150,27 +133,25 @@ impl Fleet {
                 _ => None,
             });
             if found.iter().all(|it| it.state == State::Unbooted) {
-                // A listing can lag behind a boot, but a server can also be gone as soon as it has failed.
+                // A listing can lag behind a boot, but a failed server can also vanish at once.
                 unseen += 1;
-                let why = if unseen < MOST_UNSEEN {
-                    None
-                } else {
-                    self.cloud.why_gone(name, token).await?
-                };
-                if why.is_some() || (unseen >= MOST_UNSEEN && began.elapsed() >= self.cloud.lag()) {
-                    let why = why.unwrap_or("it was gone as soon as it was made".into());
-                    return Err(Fault::Refused(format!("the server {name} did not start: {why}")));
+                if unseen >= MOST_UNSEEN {
+                    if let Some(reason) = self.cloud.why_gone(name, token).await? {
+                        return Err(CloudError::BootFailed { name: name.into(), reason }.into());
+                    }
+                    if began.elapsed() >= self.cloud.lag() {
+                        return Err(CloudError::ServerVanished { name: name.into() }.into());
+                    }
                 }
             } else if still.is_none() {
                 return Ok(found);
             }
-            backoff
-                .poll(|| format!("the server {name} is still {}", still.unwrap_or("not listed")))
-                .await?;
+            let state = still.unwrap_or("not listed").into();
+            backoff.poll(Pending::Server { name: name.into(), state }).await?;
         }
     }
 
-    /// Returns once nothing of that name is left.
+    /// Returns once no server or port with this name is left.
     pub(super) async fn delete_servers(&self, name: &str) -> Outcome<()> {
         let mut backoff = Backoff::new();
         loop {
@@ -182,149 +163,15 @@ impl Fleet {
                 self.cloud.delete_server(server).await?;
             }
             if found.iter().any(|it| it.state != State::Unbooted) {
-                backoff.poll(|| format!("the server {name} is still being deleted")).await?;
+                let state = "being deleted".into();
+                backoff.poll(Pending::Server { name: name.into(), state }).await?;
             }
         }
-    }
-
-    /// Of several with one name, the one that is attached comes first, and then the oldest.
-    pub(super) async fn disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
-        let mut disks = self.cloud.disks(name).await?;
-        disks.sort_by_key(|it| it.holder.is_none());
-        Ok(disks)
-    }
-
-    /// In the order of their keys. One that has had data is never made again, empty.
-    pub(super) async fn ensure_disks(&self, machine: &Machine) -> Outcome<Vec<Disk>> {
-        let mut disks = Vec::new();
-        for (key, mount) in &machine.placement.volumes {
-            let (name, size) = (mount.id.as_str(), machine.size_of(key));
-            let find = || async { Ok(self.disks(Some(name)).await?.into_iter().next()) };
-            if !machine.used_volumes.contains(&mount.id)
-                && let Some(Disk { state: DiskState::Failed(_), .. }) = find().await?
-            {
-                self.delete_disks(name).await?;
-            }
-            let create = || async {
-                if machine.used_volumes.contains(&mount.id) {
-                    return Err(Fault::Refused(volume_is_gone(&mount.id)));
-                }
-                self.cloud.create_disk(name, size, machine.placement.zone.as_deref()).await
-            };
-            disks.push(ensure(find, create).await?);
-        }
-        Ok(disks)
-    }
-
-    /// A disk once it is in no passing state, or `None` if there is none.
-    pub(super) async fn settled_disk(&self, name: &str) -> Outcome<Option<Disk>> {
-        let mut backoff = Backoff::new();
-        loop {
-            match self.disks(Some(name)).await?.into_iter().next() {
-                Some(Disk { state: DiskState::Busy(state), .. }) => {
-                    backoff.poll(|| format!("the volume {name} is still {state}")).await?
-                }
-                disk => return Ok(disk),
-            }
-        }
-    }
-
-    async fn ensure_attached(&self, server: &Server, name: &str, nth: usize) -> Outcome<()> {
-        let (mut waiting, mut trying) = (Backoff::new(), Backoff::new());
-        loop {
-            match self.settled_disk(name).await? {
-                Some(Disk { state: DiskState::Attached(holder), .. }) if holder == server.id => {
-                    return Ok(());
-                }
-                Some(Disk { state: DiskState::Failed(state), .. }) => {
-                    return Err(Fault::Refused(format!(
-                        "the volume {name} is in the state {state}. Ask the cloud's operator why"
-                    )));
-                }
-                Some(disk @ Disk { state: DiskState::Free, .. }) => {
-                    match self.cloud.attach(server, &disk, nth).await {
-                        Err(fault @ (Fault::Unsure(_) | Fault::Conflict(_))) => {
-                            trying.after(fault).await?
-                        }
-                        outcome => outcome?,
-                    }
-                }
-                // The cloud is yet to list it, or to take it from the server that has been deleted.
-                _ => {}
-            }
-            waiting.poll(|| format!("the volume {name} is not free to be attached")).await?;
-        }
-    }
-
-    pub(super) async fn delete_disks(&self, name: &str) -> Outcome<()> {
-        let mut backoff = Backoff::new();
-        while let Some(disk) = self.settled_disk(name).await? {
-            match self.cloud.delete_disk(&disk).await {
-                Err(fault @ (Fault::Unsure(_) | Fault::Conflict(_))) => {
-                    backoff.after(fault).await?
-                }
-                outcome => outcome?,
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn mount_script(&self, machine: &Machine, disks: &[Disk]) -> String {
-        mount_script(
-            machine,
-            disks
-                .iter()
-                .enumerate()
-                .map(|(nth, disk)| Backing::Device(self.cloud.device_paths(disk, nth))),
-        )
-    }
-
-    /// Of two that stand for one, the one that is in use comes first.
-    pub(super) async fn addresses(&self) -> Outcome<Vec<Address>> {
-        let (mut all, reserved) = (self.cloud.addresses().await?, self.reserved.lock().await);
-        let mut unlisted = self.unlisted.lock().await;
-        unlisted.retain(|new| all.iter().all(|it| it.id != new.id));
-        all.extend(unlisted.iter().cloned());
-        all.sort_by_key(|it| (!reserved.contains(&it.address), it.port.is_none()));
-        Ok(all)
-    }
-
-    pub(super) async fn ensure_address(&self, planned: Ipv4Addr) -> Outcome<Address> {
-        let find =
-            || async { Ok(self.addresses().await?.into_iter().find(|it| it.planned == planned)) };
-        let allocate = || async {
-            let address = self.cloud.allocate(planned).await?;
-            self.unlisted.lock().await.push(address.clone());
-            Ok(address)
-        };
-        ensure(find, allocate).await
-    }
-
-    pub(super) async fn release(&self, address: &Address) -> Outcome<()> {
-        self.unlisted.lock().await.retain(|it| it.id != address.id);
-        self.cloud.release(address).await
-    }
-
-    /// Leads the address that stands for `planned` to a server, in place of any other. Returns it.
-    pub(super) async fn lead(&self, planned: Ipv4Addr, server: &Server) -> Outcome<Ipv4Addr> {
-        let all = self.addresses().await?;
-        let address = match all.iter().find(|it| it.planned == planned) {
-            Some(address) => address.clone(),
-            None => self.ensure_address(planned).await?,
-        };
-        if address.port != server.port {
-            for other in all.iter().filter(|it| it.port.is_some() && it.port == server.port) {
-                self.cloud.associate(other, None).await?;
-            }
-            self.cloud.associate(&address, server.port.as_deref()).await?;
-        }
-        Ok(address.address)
     }
 
     pub(super) async fn server_of(&self, placement: &Placement) -> Outcome<Option<Server>> {
-        let found = self.cloud.servers(Some(&placement.name)).await?;
+        let mut found = self.cloud.servers(Some(&placement.name)).await?.into_iter();
         Ok(found
-            .into_iter()
             .find(|it| it.port.is_some() && !matches!(it.state, State::Unbooted | State::Deleting)))
     }
 }

@@ -1,6 +1,8 @@
-//! A security group for each role.
+//! Implements each role's firewall as a security group.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
 
 use ancor_compiler::target::Placement;
 use ipnet::Ipv4Net;
@@ -8,68 +10,43 @@ use ipnet::Ipv4Net;
 use super::{Fleet, Group, Outcome, Rule, ensure};
 use crate::layout::SiteFirewall;
 
-const ANYONE: &str = "0.0.0.0/0";
+const ANYONE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0);
 
 impl Fleet {
-    pub(super) async fn rules_of(&self, wall: &SiteFirewall) -> Outcome<BTreeSet<Rule>> {
-        let network = wall.network;
+    pub(super) async fn rules_of(&self, role: &SiteFirewall) -> Outcome<BTreeSet<Rule>> {
+        let SiteFirewall { network, firewall, .. } = role;
         let mut rules = BTreeSet::new();
-        for (channel, ports) in &wall.ports {
-            let sources: Vec<_> = match wall.firewall.public.contains(channel) {
-                true => vec![ANYONE.into()],
-                false => {
-                    let ranges = wall.firewall.ranges.get(channel).into_iter().flatten().copied();
-                    wall.firewall
-                        .sources(channel)
-                        .map(Ipv4Net::from)
-                        .chain(ranges)
-                        .map(|it| it.to_string())
-                        .collect()
-                }
+        for (channel, ports) in &role.ports {
+            let ranges = firewall.ranges.get(channel).into_iter().flatten().copied();
+            let sources = match firewall.public.contains(channel) {
+                true => vec![ANYONE],
+                false => firewall.sources(channel).map(Ipv4Net::from).chain(ranges).collect(),
             };
-            let (protocol, from, to) =
-                (ports.protocol().to_string(), ports.first().into(), ports.last().into());
-            rules.extend(sources.into_iter().map(|source| Rule {
-                protocol: protocol.clone(),
-                from,
-                to,
-                source,
-            }));
+            let (protocol, range) = (ports.protocol(), ports.first()..=ports.last());
+            rules.extend(sources.into_iter().map(|source| allow(protocol, &range, source)));
         }
         for rule in &self.options.extra_rules {
-            if rule.roles.is_empty() || rule.roles.iter().any(|it| it == wall.role.as_str()) {
-                rules.extend(rule.from.iter().map(|source| Rule {
-                    protocol: rule.protocol.to_string(),
-                    from: (*rule.ports.start()).into(),
-                    to: (*rule.ports.end()).into(),
-                    source: source.to_string(),
-                }));
+            if rule.roles.is_empty() || rule.roles.iter().any(|it| it == role.role.as_str()) {
+                rules.extend(rule.from.iter().map(|it| allow(rule.protocol, &rule.ports, *it)));
             }
         }
-        if wall.logs_in {
-            let own = self.offer().await?.existing.as_ref().map_or(network, |it| it.0);
-            let named = self.options.ssh.jump.as_ref().and_then(|it| it.host.parse().ok());
-            rules.extend(match self.has_own_jump() {
-                true => {
-                    let addresses = self.addresses_of_jump(network).await?;
-                    addresses.into_iter().flat_map(|it| ssh_from(&[], it.into())).collect()
-                }
-                false => ssh_from(
-                    &self.options.ssh.from,
-                    named
-                        .filter(|it| own.contains(it))
-                        .map_or(own, |it: std::net::Ipv4Addr| it.into()),
-                ),
-            });
+        if role.logs_in && self.has_own_jump() {
+            let addresses = self.addresses_of_jump(*network).await?;
+            rules.extend(addresses.into_iter().flat_map(|it| ssh_from(&[], it.into())));
+        } else if role.logs_in {
+            let subnet = self.offer().await?.existing.as_ref().map_or(*network, |it| it.0);
+            let jump = self.options.ssh.jump.as_ref().and_then(|it| it.host.parse().ok());
+            let jump = jump.filter(|it: &Ipv4Addr| subnet.contains(it));
+            rules.extend(ssh_from(&self.options.ssh.from, jump.map_or(subnet, Ipv4Net::from)));
         }
         Ok(rules)
     }
 
     pub(super) fn rules_of_jump(&self) -> BTreeSet<Rule> {
-        ssh_from(&self.options.ssh.from, Ipv4Net::default())
+        ssh_from(&self.options.ssh.from, ANYONE)
     }
 
-    /// Makes a group if need be, and gives it exactly `rules` if there are any to give. Returns its id.
+    /// Returns a group's id, and creates the group if needed. With `rules`, also sets its rules.
     pub(super) async fn group(&self, name: &str, rules: Option<BTreeSet<Rule>>) -> Outcome<String> {
         let mut known = self.groups.lock().await;
         if let Some((id, _)) = known.get(name).filter(|it| rules.is_none() || it.1 == rules) {
@@ -85,21 +62,20 @@ impl Fleet {
         Ok(group.id)
     }
 
-    /// It adds before it removes, so that nobody who is to be admitted is refused meanwhile.
+    /// Adds rules before removing any, so that no permitted client is refused in between.
     async fn set_rules(&self, group: &Group, rules: &BTreeSet<Rule>) -> Outcome<()> {
         let (missing, extra) = differences(group, rules);
         if !missing.is_empty() {
             self.cloud.add_rules(group, &missing).await?;
         }
         if !extra.is_empty() {
-            self.cloud
-                .remove_rules(group, &Vec::from_iter(extra.iter().map(|it| it.1.as_str())))
-                .await?;
+            let ids: Vec<_> = extra.iter().map(|(_, id)| id.as_str()).collect();
+            self.cloud.remove_rules(group, &ids).await?;
         }
         Ok(())
     }
 
-    /// A rename or a promotion gives a server another role's group.
+    /// Sets the members' groups, which change when a role is renamed or a replica is promoted.
     pub(super) async fn put_behind(
         &self,
         members: &[Placement],
@@ -116,14 +92,17 @@ impl Fleet {
     }
 }
 
-fn ssh_from(declared: &[Ipv4Net], usual: Ipv4Net) -> BTreeSet<Rule> {
-    let sources = declared.iter().copied().chain(declared.is_empty().then_some(usual));
-    sources
-        .map(|it| Rule { protocol: "tcp".into(), from: 22, to: 22, source: it.to_string() })
-        .collect()
+fn allow(protocol: impl ToString, ports: &RangeInclusive<u16>, source: Ipv4Net) -> Rule {
+    let (from, to) = ((*ports.start()).into(), (*ports.end()).into());
+    Rule { protocol: protocol.to_string(), from, to, source: source.to_string() }
 }
 
-/// The rules that a group lacks, and those that it should not have.
+fn ssh_from(declared: &[Ipv4Net], default: Ipv4Net) -> BTreeSet<Rule> {
+    let sources = declared.iter().copied().chain(declared.is_empty().then_some(default));
+    sources.map(|source| allow("tcp", &(22..=22), source)).collect()
+}
+
+/// Returns the rules that a group lacks, and the rules that it should not have.
 pub(super) fn differences<'a>(
     group: &'a Group,
     rules: &BTreeSet<Rule>,

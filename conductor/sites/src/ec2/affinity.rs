@@ -4,18 +4,19 @@ use ancor_compiler::name::Digest;
 use serde_json::json;
 
 use super::Ec2;
-use super::query::text;
+
 use crate::cloud::{Backoff, Fault, Outcome};
 use crate::settings::Strictness;
 
 impl Ec2 {
-    /// The name of the group for a role's instances, which it makes if need be.
+    /// Returns the name of a role's placement group, and creates the group if needed.
     pub(super) async fn placement_group(
         &self,
         role: &str,
         strictness: Strictness,
     ) -> Outcome<String> {
-        // A spread group takes seven instances in a zone. A partition group takes any number, over seven sets of racks.
+        // A spread group holds seven instances per zone. A partition group holds any number, and
+        // divides them among seven sets of racks.
         let (strategy, partitions) = match strictness {
             Strictness::Hard => ("spread", None),
             Strictness::Soft => ("partition", Some(7)),
@@ -34,15 +35,15 @@ impl Ec2 {
         Ok(name)
     }
 
-    /// A site without `anti_affinity` need not be allowed to list them.
+    /// Does nothing without `anti_affinity`, so that such a site needs no permission to list
+    /// groups.
     pub(super) async fn remove_placement_groups(&self) -> Outcome<()> {
         if self.options.anti_affinity.is_empty() {
             return Ok(());
         }
         self.placement_groups.lock().await.clear();
         for group in self.own("DescribePlacementGroups", "placementGroupSet", None).await? {
-            self.delete("DeletePlacementGroup", json!({ "GroupName": text(&group["groupName"]) }))
-                .await?;
+            self.delete("DeletePlacementGroup", json!({ "GroupName": group["groupName"] })).await?;
         }
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! Credentials, from the environment or a profile, as AWS's own tools find them. The instance
-//! metadata service is never asked.
+//! Finds AWS credentials in the environment or in a profile, as AWS's own tools do. ancor never
+//! asks the instance metadata service.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,16 +11,17 @@ use jiff::Timestamp;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use crate::cloud::{Fault, Outcome};
+use super::error::{Ec2Error, ProcessError};
+use crate::cloud::Outcome;
 use crate::error::{Error, Result};
 
-/// They are renewed this long before they end.
+/// Credentials are renewed this long before they expire. `credential_process` may take as long.
 const MARGIN: Duration = Duration::from_secs(300);
 
 pub(super) struct Profile {
     name: String,
     values: BTreeMap<String, String>,
-    /// Whether keys in the environment win over it, as they do unless the site names it.
+    /// True if the site names no profile. Keys in the environment then take precedence.
     is_implied: bool,
     known: Mutex<Option<Credentials>>,
 }
@@ -38,9 +39,8 @@ impl Profile {
             ("AWS_CONFIG_FILE", "config", [format!("profile {name}"), name.clone()]),
             ("AWS_SHARED_CREDENTIALS_FILE", "credentials", [name.clone(), name.clone()]),
         ] {
-            let path = variable(named)
-                .map(PathBuf::from)
-                .or_else(|| Some(std::env::home_dir()?.join(".aws").join(file)));
+            let default = || Some(std::env::home_dir()?.join(".aws").join(file));
+            let path = variable(named).map(PathBuf::from).or_else(default);
             let Some(path) = path.filter(|it| it.exists()) else { continue };
             let text = std::fs::read_to_string(&path).map_err(Error::io("read", &path))?;
             if let Some(found) = section(&text, &headings) {
@@ -48,17 +48,10 @@ impl Profile {
             }
         }
         if chosen.is_some() && values.is_none() {
-            return Err(Error::Site(
-                format!("there is no AWS profile `{name}` in ~/.aws/config or ~/.aws/credentials")
-                    .into(),
-            ));
+            return Err(Ec2Error::NoProfile { profile: name }.into());
         }
-        Ok(Self {
-            name,
-            values: values.unwrap_or_default(),
-            is_implied: named.is_none(),
-            known: Mutex::default(),
-        })
+        let values = values.unwrap_or_default();
+        Ok(Self { name, values, is_implied: named.is_none(), known: Mutex::default() })
     }
 
     pub fn get(&self, key: &str) -> Option<String> {
@@ -67,12 +60,11 @@ impl Profile {
 
     pub async fn credentials(&self) -> Outcome<Credentials> {
         let mut known = self.known.lock().await;
-        match known
-            .clone()
-            .filter(|it| it.expiry().is_none_or(|end| SystemTime::now() + MARGIN < end))
-        {
+        let is_fresh =
+            |it: &Credentials| it.expiry().is_none_or(|end| SystemTime::now() + MARGIN < end);
+        match known.clone().filter(is_fresh) {
             Some(credentials) => Ok(credentials),
-            None => Ok(known.insert(self.load().await.map_err(Fault::Refused)?).clone()),
+            None => Ok(known.insert(self.load().await?).clone()),
         }
     }
 
@@ -80,87 +72,59 @@ impl Profile {
         self.known.lock().await.take();
     }
 
-    async fn load(&self) -> Result<Credentials, String> {
+    async fn load(&self) -> Result<Credentials, Ec2Error> {
         let keys = |get: &dyn Fn(&str) -> Option<String>| {
-            Some(Credentials::new(
-                get("aws_access_key_id")?,
-                get("aws_secret_access_key")?,
-                get("aws_session_token"),
-                None,
-                "ancor",
-            ))
+            let (id, secret) = (get("aws_access_key_id")?, get("aws_secret_access_key")?);
+            Some(Credentials::new(id, secret, get("aws_session_token"), None, "ancor"))
         };
-        let name = &self.name;
+        let profile = self.name.clone();
         if let Some(given) = keys(&|key| variable(&key.to_uppercase())).filter(|_| self.is_implied)
         {
             return Ok(given);
         }
-        // Keys beside a role are not the role's, and may be another account's.
-        if ["role_arn", "sso_session", "sso_start_url"]
-            .iter()
-            .any(|key| self.values.contains_key(*key))
-        {
-            return Err(format!(
-                "the AWS profile `{name}` needs a role or a sign-on. Make another with `credential_process = aws configure \
-                 export-credentials --profile {name}`, and name that"
-            ));
+        // Do not fall back to the keys in such a profile, which may belong to another account.
+        if ["role_arn", "sso_session", "sso_start_url"].iter().any(|it| self.get(it).is_some()) {
+            return Err(Ec2Error::UnsupportedProfile { profile });
         }
-        match (keys(&|key| self.get(key)), self.get("credential_process")) {
-            (Some(stored), _) => Ok(stored),
-            (None, Some(line)) => from_process(&line).await.map_err(|why| format!("the `credential_process` of the AWS profile `{name}` {why}")),
-            (None, None) => Err("there are no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give the site a `profile`".into()),
+        if let Some(stored) = keys(&|key| self.get(key)) {
+            return Ok(stored);
         }
+        let line = self.get("credential_process").ok_or(Ec2Error::NoCredentials)?;
+        from_process(&line).await.map_err(|cause| Ec2Error::CredentialProcess { profile, cause })
     }
 }
 
-/// No message quotes what it prints on its output.
-async fn from_process(line: &str) -> Result<Credentials, String> {
+async fn from_process(line: &str) -> Result<Credentials, ProcessError> {
     let mut process = tokio::process::Command::new("sh");
     let run = process.args(["-c", line]).stdin(Stdio::null()).kill_on_drop(true).output();
-    let ended = tokio::time::timeout(MARGIN, run).await.map_err(|_| "did not end")?;
-    let ended = ended.map_err(|error| format!("could not run: {error}"))?;
+    let ended = tokio::time::timeout(MARGIN, run).await.map_err(|_| ProcessError::TimedOut)?;
+    let ended = ended.map_err(ProcessError::Spawn)?;
     if !ended.status.success() {
-        return Err(format!(
-            "failed ({}): {}",
-            ended.status,
-            String::from_utf8_lossy(&ended.stderr).trim()
-        ));
+        let stderr = String::from_utf8_lossy(&ended.stderr).trim().into();
+        return Err(ProcessError::Failed { status: ended.status, stderr });
     }
     let printed = serde_json::from_slice::<Value>(&ended.stdout).unwrap_or_default();
     let [id, secret, token, end] = ["AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration"]
         .map(|key| printed[key].as_str().map(String::from));
-    let (id, secret) = id
-        .zip(secret)
-        .filter(|_| printed["Version"] == 1)
-        .ok_or("must print JSON with Version 1, AccessKeyId and SecretAccessKey")?;
-    Ok(Credentials::new(
-        id,
-        secret,
-        token,
-        end.and_then(|it| it.parse::<Timestamp>().ok())
-            .map(|it| SystemTime::UNIX_EPOCH + it.as_duration().unsigned_abs()),
-        "ancor",
-    ))
+    let keys = id.zip(secret).filter(|_| printed["Version"] == 1);
+    let (id, secret) = keys.ok_or(ProcessError::InvalidOutput)?;
+    let end = end.and_then(|it| it.parse::<Timestamp>().ok());
+    let expiry = end.map(|it| SystemTime::UNIX_EPOCH + it.as_duration().unsigned_abs());
+    Ok(Credentials::new(id, secret, token, expiry, "ancor"))
 }
 
-/// The keys under any of some headings, but for those nested under another.
+/// Returns the keys of an INI file's sections with the given headings, without nested keys.
 fn section(text: &str, headings: &[String]) -> Option<BTreeMap<String, String>> {
     let (mut found, mut is_inside, mut is_nesting) = (None, false, false);
-    for line in text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .filter(|it| !it.trim_start().starts_with(['#', ';']))
-    {
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    for line in lines.filter(|it| !it.trim_start().starts_with(['#', ';'])) {
+        let is_nested = is_nesting && line.starts_with([' ', '\t']);
         if let Some((heading, _)) = line.trim().strip_prefix('[').and_then(|it| it.split_once(']'))
         {
-            (is_inside, is_nesting) = (
-                headings.contains(&heading.split_whitespace().collect::<Vec<_>>().join(" ")),
-                false,
-            );
+            is_inside = headings.contains(&Vec::from_iter(heading.split_whitespace()).join(" "));
+            is_nesting = false;
             found = found.or(is_inside.then(BTreeMap::new));
-        } else if let Some((key, value)) = line
-            .split_once('=')
-            .filter(|_| is_inside && !(is_nesting && line.starts_with([' ', '\t'])))
+        } else if let Some((key, value)) = line.split_once('=').filter(|_| is_inside && !is_nested)
         {
             is_nesting = value.trim().is_empty();
             found.get_or_insert_default().insert(key.trim().to_lowercase(), value.trim().into());

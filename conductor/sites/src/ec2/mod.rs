@@ -1,7 +1,8 @@
-//! The `ec2` site.
+//! Implements [`Cloud`] with EC2's Query API.
 
 mod affinity;
 mod credentials;
+mod error;
 mod nat;
 mod network;
 mod offer;
@@ -12,6 +13,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use ancor_compiler::name::Digest;
 use ancor_compiler::requirement::{Needs, Size};
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -25,11 +27,12 @@ use crate::cloud::{
 };
 use crate::error::Result;
 use crate::settings::{CloudSite, Ec2Site, Site};
+use error::Ec2Error;
 use network::Subnet;
-use query::{Api, Call, filtered, items, parsed, text};
+use query::{Action, Api, items, parsed, text};
 use read::{address_of, disk_of, server_of, tag};
 
-/// The tags that make the brand, and the one with a resource's own name.
+/// The keys of the owner tags, and of the tag that holds a resource's name.
 const ID: &str = "ancor:environment-id";
 const ENVIRONMENT: &str = "ancor:environment";
 const SITE: &str = "ancor:site";
@@ -42,11 +45,11 @@ pub(super) struct Ec2 {
     own_options: Ec2Site,
     tags: OwnerTags,
     vpc: OnceCell<String>,
-    /// The subnets that servers have been booted in. A listing may lack one that has just been made.
+    /// The subnets in which servers have been booted. A listing may lack a newly created subnet.
     subnets_in_use: Mutex<Vec<Subnet>>,
     /// The names of the placement groups that are known to exist.
     placement_groups: Mutex<BTreeSet<String>>,
-    /// For each volume that is being made, the token that makes EC2 take every try for the same one.
+    /// The idempotency token of each volume that is being created, so that a retry adds no volume.
     volume_tokens: Mutex<HashMap<String, String>>,
 }
 
@@ -65,23 +68,17 @@ impl Ec2 {
         })
     }
 
-    /// Ours of one kind, in an order that does not change.
-    async fn own(
-        &self,
-        action: &'static str,
-        key: &str,
-        name: Option<&str>,
-    ) -> Outcome<Vec<Value>> {
-        let ([by_id, by_name], id, names) =
-            ([ID, NAME].map(|it| format!("tag:{it}")), [self.tags.id.as_str()], name.as_slice());
-        let filters = [(by_id.as_str(), &id[..]), (by_name.as_str(), names)];
-        let mut found =
-            self.api.list(Call(action, filtered(&filters[..1 + names.len()])), key).await?;
+    /// Lists the environment's resources of one kind, in a stable order.
+    async fn own(&self, action: Action, key: &str, name: Option<&str>) -> Outcome<Vec<Value>> {
+        let [by_id, by_name] = [ID, NAME].map(|it| format!("tag:{it}"));
+        let filters = [(&*by_id, &[&*self.tags.id][..]), (&*by_name, name.as_slice())];
+        let count = if name.is_some() { 2 } else { 1 };
+        let mut found = self.api.list(action, key, &filters[..count]).await?;
         if key == "reservationSet" {
             found = found.iter().flat_map(|it| items(&it["instancesSet"])).cloned().collect();
         }
         found.retain(|it| {
-            tag(it, ID) == id[0]
+            tag(it, ID) == self.tags.id
                 && tag(it, SITE) == self.tags.site.as_str()
                 && name.is_none_or(|name| tag(it, NAME) == name)
         });
@@ -92,20 +89,17 @@ impl Ec2 {
         Ok(found)
     }
 
-    fn tags(&self, kind: &str, own: &[(&str, &str)]) -> Value {
-        let all = self
-            .tags
-            .tags
-            .iter()
-            .map(|(key, value)| (key.as_str(), value.as_str()))
-            .chain(own.iter().copied());
-        json!({ "ResourceType": kind, "Tag": all.map(|(key, value)| json!({ "Key": key, "Value": value })).collect::<Value>() })
+    fn tag_specification(&self, kind: &str, extra: &[(&str, &str)]) -> Value {
+        let configured = self.tags.tags.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        let all = configured.chain(extra.iter().copied());
+        let tags: Value = all.map(|(key, value)| json!({ "Key": key, "Value": value })).collect();
+        json!({ "ResourceType": kind, "Tag": tags })
     }
 
-    /// Makes a resource of a `kind`, with its tags.
+    /// Creates a resource of the given `kind`, with the owner tags.
     async fn create(
         &self,
-        action: &'static str,
+        action: Action,
         kind: &str,
         name: &str,
         mut parameters: Value,
@@ -113,31 +107,28 @@ impl Ec2 {
         let OwnerTags { id, environment, site, .. } = &self.tags;
         let shown =
             if ["instance", "volume"].contains(&kind) { name.into() } else { self.tags.name(name) };
-        let own = self.tags(
-            kind,
-            &[
-                (ID, id),
-                (ENVIRONMENT, environment),
-                (SITE, site.as_str()),
-                (NAME, name),
-                ("Name", &shown),
-            ],
-        );
-        // An instance's own disk goes with it, so it is not one of ours to find.
-        let root =
-            (kind == "instance" && !self.tags.tags.is_empty()).then(|| self.tags("volume", &[]));
+        let owner = [(ID, id.as_str()), (ENVIRONMENT, environment), (SITE, site.as_str())];
+        let names = [(NAME, name), ("Name", &shown)];
+        let own = self.tag_specification(kind, &[&owner[..], &names].concat());
+        // The root volume is deleted with its instance, so it gets only the operator's tags.
+        let tags_root = kind == "instance" && !self.tags.tags.is_empty();
+        let root = tags_root.then(|| self.tag_specification("volume", &[]));
         parameters["TagSpecification"] = [own].into_iter().chain(root).collect();
-        self.api.call(Call(action, parameters)).await
+        self.api.call(action, &parameters).await
     }
 
-    async fn delete(&self, action: &'static str, parameters: Value) -> Outcome<()> {
-        remove(|| self.api.call(Call(action, parameters.clone()))).await
+    async fn delete(&self, action: Action, parameters: Value) -> Outcome<()> {
+        remove(|| self.api.call(action, &parameters)).await
     }
 }
 
-/// From `/dev/sdf`, which is the first that EC2 recommends for data.
+/// Device names start at `/dev/sdf`, the first that EC2 recommends for data volumes.
 fn device_letter(nth: usize) -> char {
     ('f'..='z').nth(nth).unwrap_or('z')
+}
+
+fn is_deleted(resource: &Value) -> bool {
+    resource["status"] == "deleting" || resource["status"] == "deleted"
 }
 
 #[async_trait]
@@ -173,31 +164,25 @@ impl Cloud for Ec2 {
 
     /// Every instance has a group, so instances need not be listed.
     async fn namesakes(&self) -> Outcome<BTreeSet<String>> {
-        let (named, mut ids) = (
-            filtered(&[(&format!("tag:{ENVIRONMENT}"), &[&self.tags.environment])]),
-            BTreeSet::new(),
-        );
+        let (filter, environment) = (format!("tag:{ENVIRONMENT}"), self.tags.environment.as_str());
+        let mut ids = BTreeSet::new();
         for (action, key) in [
             ("DescribeVpcs", "vpcSet"),
             ("DescribeSecurityGroups", "securityGroupInfo"),
             ("DescribeVolumes", "volumeSet"),
             ("DescribeAddresses", "addressesSet"),
         ] {
-            let found = self.api.list(Call(action, named.clone()), key).await?;
-            let standing = found.iter().filter(|it| {
-                tag(it, ENVIRONMENT) == self.tags.environment
-                    && !text(&it["status"]).starts_with("delet")
-            });
-            ids.extend(standing.map(|it| tag(it, ID)));
+            let mut found = self.api.list(action, key, &[(&filter, &[environment])]).await?;
+            found.retain(|it| tag(it, ENVIRONMENT) == environment && !is_deleted(it));
+            ids.extend(found.iter().map(|it| tag(it, ID)));
         }
         Ok(ids)
     }
 
     async fn has_network(&self) -> Outcome<Option<bool>> {
-        if self.site.existing.is_some() {
-            Ok(None)
-        } else {
-            Ok(Some(!self.own_vpcs().await?.is_empty()))
+        match self.site.existing {
+            Some(_) => Ok(None),
+            None => Ok(Some(!self.own_vpcs().await?.is_empty())),
         }
     }
 
@@ -211,7 +196,7 @@ impl Cloud for Ec2 {
         self.unmake_networks(None).await
     }
 
-    /// Of two VPCs, the one in use has the subnets.
+    /// Removes a duplicate VPC. The VPC in use is the one that has subnets.
     async fn finish(&self) -> Outcome<()> {
         match self.subnets().await?.first().filter(|_| self.site.existing.is_none()) {
             Some(subnet) => self.unmake_networks(Some(&text(&subnet["vpcId"]))).await,
@@ -225,13 +210,14 @@ impl Cloud for Ec2 {
 
     async fn create_group(&self, name: &str) -> Outcome<Group> {
         let OwnerTags { id, environment, .. } = &self.tags;
-        // Names are unique in a VPC whatever their case, and an existing one has other environments.
-        let own = format!(
-            "{}-{:.8}",
-            self.tags.name(name),
-            ancor_compiler::name::Digest::of_parts([id, name]).as_str()
-        );
-        let group = json!({ "GroupName": own, "GroupDescription": format!("{name} of the ancor environment {environment}"), "VpcId": self.vpc().await? });
+        // The digest makes the name unique. EC2 ignores case in group names, and other environments
+        // may share an existing VPC.
+        let digest = Digest::of_parts([id, name]);
+        let group = json!({
+            "GroupName": format!("{}-{:.8}", self.tags.name(name), digest.as_str()),
+            "GroupDescription": format!("{name} of the ancor environment {environment}"),
+            "VpcId": self.vpc().await?,
+        });
         let made = self.create("CreateSecurityGroup", "security-group", name, group).await?;
         Ok(Group { id: text(&made["groupId"]), name: name.into(), rules: Vec::new() })
     }
@@ -240,12 +226,9 @@ impl Cloud for Ec2 {
         self.make_rules(group, rules).await
     }
 
-    async fn remove_rules(&self, group: &Group, rules: &[&str]) -> Outcome<()> {
-        self.delete(
-            "RevokeSecurityGroupIngress",
-            json!({ "GroupId": group.id, "SecurityGroupRuleId": rules }),
-        )
-        .await
+    async fn remove_rules(&self, group: &Group, ids: &[&str]) -> Outcome<()> {
+        let rules = json!({ "GroupId": group.id, "SecurityGroupRuleId": ids });
+        self.delete("RevokeSecurityGroupIngress", rules).await
     }
 
     async fn remove_group(&self, group: &Group) -> Outcome<()> {
@@ -253,36 +236,29 @@ impl Cloud for Ec2 {
     }
 
     async fn servers(&self, name: Option<&str>) -> Outcome<Vec<Server>> {
-        Ok(self
-            .own("DescribeInstances", "reservationSet", name)
-            .await?
-            .iter()
-            .filter_map(server_of)
-            .collect())
+        let instances = self.own("DescribeInstances", "reservationSet", name).await?;
+        Ok(instances.iter().filter_map(server_of).collect())
     }
 
     async fn boot(&self, boot: &Boot<'_>) -> Outcome<()> {
         let image = self.find_images(boot.image).await?.swap_remove(0);
-        let root = items(&image["blockDeviceMapping"])
-            .iter()
-            .find(|it| it["deviceName"] == image["rootDeviceName"]);
-        let size = boot
-            .disk
-            .gibibytes()
-            .max(root.and_then(|it| parsed(&it["ebs"]["volumeSize"])).unwrap_or(0));
+        let devices = items(&image["blockDeviceMapping"]);
+        let root = devices.iter().find(|it| it["deviceName"] == image["rootDeviceName"]);
+        let image_size = root.and_then(|it| parsed(&it["ebs"]["volumeSize"]));
+        let size = boot.disk.gibibytes().max(image_size.unwrap_or(0));
         let subnet = self.subnet_for(boot).await?;
         let placement = match boot.kept_apart {
             Some((role, strictness)) => Some(self.placement_group(role, strictness).await?),
             None => None,
         };
-        let profile = boot
-            .profile
-            .map(|it| json!({ if it.starts_with("arn:") { "Arn" } else { "Name" }: it }));
+        let key = |profile: &str| if profile.starts_with("arn:") { "Arn" } else { "Name" };
+        let profile = boot.profile.map(|it| json!({ key(it): it }));
         let instance = json!({
-            "ClientToken": boot.token, "ImageId": boot.image, "InstanceType": boot.flavor.name, "MinCount": 1, "MaxCount": 1,
+            "ClientToken": boot.token, "ImageId": boot.image, "InstanceType": boot.flavor.name,
+            "MinCount": 1, "MaxCount": 1,
             "UserData": BASE64_STANDARD.encode(boot.user_data),
             "IamInstanceProfile": profile, "Placement": { "GroupName": placement },
-            // The metadata has the user data and the profile's credentials, so no forged request is to read it.
+            // The metadata holds the user data and credentials, so guard it from forged requests.
             "MetadataOptions": { "HttpTokens": "required", "HttpPutResponseHopLimit": 1 },
             "BlockDeviceMapping": [{
                 "DeviceName": image["rootDeviceName"],
@@ -294,7 +270,8 @@ impl Cloud for Ec2 {
             "NetworkInterface": [{
                 "DeviceIndex": 0, "SubnetId": subnet.id, "PrivateIpAddress": boot.address,
                 "SecurityGroupId": boot.groups, "DeleteOnTermination": true,
-                // An internet gateway lets only a public address out. Its group lets nobody in by that.
+                // An internet gateway forwards only traffic from a public address. The security
+                // group still blocks inbound connections.
                 "AssociatePublicIpAddress": subnet.is_public.then_some(true),
             }],
         });
@@ -303,24 +280,18 @@ impl Cloud for Ec2 {
 
     async fn why_gone(&self, name: &str, token: &str) -> Outcome<Option<String>> {
         let all = self.own("DescribeInstances", "reservationSet", Some(name)).await?;
-        let gone = all
-            .iter()
-            .find(|it| it["clientToken"] == token && it["instanceState"]["name"] == "terminated");
+        let mut terminated = all.iter().filter(|it| it["instanceState"]["name"] == "terminated");
+        let gone = terminated.find(|it| it["clientToken"] == token);
         Ok(gone.and_then(|it| it["stateReason"]["message"].as_str()).map(String::from))
     }
 
     async fn set_groups(&self, server: &Server, groups: &BTreeSet<String>) -> Outcome<()> {
-        self.api
-            .call(Call(
-                "ModifyInstanceAttribute",
-                json!({ "InstanceId": server.id, "GroupId": groups }),
-            ))
-            .await
-            .map(drop)
+        let attribute = json!({ "InstanceId": server.id, "GroupId": groups });
+        self.api.call("ModifyInstanceAttribute", &attribute).await.map(drop)
     }
 
     async fn start_server(&self, server: &Server) -> Outcome<()> {
-        self.api.call(Call("StartInstances", json!({ "InstanceId": [server.id] }))).await.map(drop)
+        self.api.call("StartInstances", &json!({ "InstanceId": [server.id] })).await.map(drop)
     }
 
     async fn delete_server(&self, server: &Server) -> Outcome<()> {
@@ -329,40 +300,36 @@ impl Cloud for Ec2 {
 
     async fn disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
         let all = self.own("DescribeVolumes", "volumeSet", name).await?;
-        Ok(all.iter().filter(|it| !text(&it["status"]).starts_with("delet")).map(disk_of).collect())
+        Ok(all.iter().filter(|it| !is_deleted(it)).map(disk_of).collect())
     }
 
     async fn create_disk(&self, name: &str, size: Size, zone: Option<&str>) -> Outcome<Disk> {
         let fresh = format!("{:032x}", rand::random::<u128>());
         let token = self.volume_tokens.lock().await.entry(name.into()).or_insert(fresh).clone();
         let volume = json!({
-            "ClientToken": token, "AvailabilityZone": zone, "Size": size.gibibytes(), "VolumeType": "gp3",
-            "Encrypted": true, "KmsKeyId": self.own_options.kms_key,
+            "ClientToken": token, "AvailabilityZone": zone, "Size": size.gibibytes(),
+            "VolumeType": "gp3", "Encrypted": true, "KmsKeyId": self.own_options.kms_key,
         });
-        Ok(Disk {
-            name: name.into(),
-            ..disk_of(&self.create("CreateVolume", "volume", name, volume).await?)
-        })
+        let created = self.create("CreateVolume", "volume", name, volume).await?;
+        Ok(Disk { name: name.into(), ..disk_of(&created) })
     }
 
     async fn grow_disk(&self, disk: &Disk, size: Size) -> Outcome<()> {
-        match self
-            .api
-            .call(Call("ModifyVolume", json!({ "VolumeId": disk.id, "Size": size.gibibytes() })))
-            .await
-        {
-            // An earlier try is under way.
+        let volume = json!({ "VolumeId": disk.id, "Size": size.gibibytes() });
+        match self.api.call("ModifyVolume", &volume).await {
+            // An earlier try is still in progress.
             Err(Fault::Refused(why)) if why.contains("IncorrectModificationState") => Ok(()),
             outcome => outcome.map(drop),
         }
     }
 
     async fn attach(&self, server: &Server, disk: &Disk, nth: usize) -> Outcome<()> {
-        let attachment = json!({ "InstanceId": server.id, "VolumeId": disk.id, "Device": format!("/dev/sd{}", device_letter(nth)) });
-        self.api.call(Call("AttachVolume", attachment)).await.map(drop)
+        let device = format!("/dev/sd{}", device_letter(nth));
+        let attachment = json!({ "InstanceId": server.id, "VolumeId": disk.id, "Device": device });
+        self.api.call("AttachVolume", &attachment).await.map(drop)
     }
 
-    /// On Nitro its serial number is its id, and on Xen it has the letter that it was attached with.
+    /// On Nitro a disk's serial number is its id. On Xen it keeps the letter of its attachment.
     fn device_paths(&self, disk: &Disk, nth: usize) -> Vec<String> {
         let serial: String = disk.id.chars().filter(char::is_ascii_alphanumeric).collect();
         vec![format!("/dev/disk/by-id/*{serial}"), format!("/dev/xvd{}", device_letter(nth))]
@@ -379,22 +346,18 @@ impl Cloud for Ec2 {
     }
 
     async fn allocate(&self, planned: Ipv4Addr) -> Outcome<Address> {
-        let made = self
-            .create(
-                "AllocateAddress",
-                "elastic-ip",
-                &planned.to_string(),
-                json!({ "Domain": "vpc" }),
-            )
-            .await?;
+        let (name, domain) = (planned.to_string(), json!({ "Domain": "vpc" }));
+        let made = self.create("AllocateAddress", "elastic-ip", &name, domain).await?;
         address_of(&made, Some(planned)).ok_or_else(|| Fault::Unsure("EC2 gave no address".into()))
     }
 
     async fn associate(&self, address: &Address, port: Option<&str>) -> Outcome<()> {
         match (port, &address.association) {
             (Some(instance), _) => {
-                let association = json!({ "AllocationId": address.id, "InstanceId": instance, "AllowReassociation": true });
-                self.api.call(Call("AssociateAddress", association)).await.map(drop)
+                let association = json!({
+                    "AllocationId": address.id, "InstanceId": instance, "AllowReassociation": true,
+                });
+                self.api.call("AssociateAddress", &association).await.map(drop)
             }
             (None, Some(id)) => {
                 self.delete("DisassociateAddress", json!({ "AssociationId": id })).await

@@ -1,19 +1,20 @@
-//! The way out of a private subnet: a NAT gateway in its zone's public subnet, and a route table.
+//! Gives a private subnet a route to the internet, through a NAT gateway in its zone's public
+//! subnet.
 
 use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
-use super::Ec2;
 use super::network::{Subnet, done};
-use super::query::{Call, items, text};
+use super::query::{items, text};
+use super::{Ec2, Ec2Error};
 use crate::cloud::{Backoff, Fault, Outcome, ensure};
 
-/// What the own name of a private subnet starts with, and that of each resource for its way out.
+/// The prefix of the names of a private subnet and of its NAT resources.
 pub(super) const PRIVATE: &str = "private-";
 
 impl Ec2 {
-    /// Every part can be repeated. Each zone has a gateway of its own, so losing a zone cuts off no other.
+    /// Each zone has its own gateway, so that the loss of one zone does not cut off the others.
     pub(super) async fn ensure_way_out(
         &self,
         name: &str,
@@ -22,73 +23,73 @@ impl Ec2 {
     ) -> Outcome<()> {
         let gateway = self.ensure_gateway(name, public).await?;
         let find = || async {
-            Ok(self
-                .own("DescribeRouteTables", "routeTableSet", Some(name))
-                .await?
-                .into_iter()
-                .next())
+            let tables = self.own("DescribeRouteTables", "routeTableSet", Some(name)).await?;
+            Ok(tables.into_iter().next())
         };
         let create = || async {
             let table = json!({ "VpcId": self.vpc().await? });
-            Ok(self.create("CreateRouteTable", "route-table", name, table).await?["routeTable"]
-                .take())
+            let mut created = self.create("CreateRouteTable", "route-table", name, table).await?;
+            Ok(created["routeTable"].take())
         };
         let table = ensure(find, create).await?;
         let id = &table["routeTableId"];
         if items(&table["routeSet"]).iter().all(|it| it["natGatewayId"] != gateway) {
-            let route = json!({ "RouteTableId": id, "DestinationCidrBlock": "0.0.0.0/0", "NatGatewayId": gateway });
-            match self.api.call(Call("CreateRoute", route.clone())).await {
-                // It leads to a gateway that has been deleted.
-                Err(Fault::Conflict(_)) => self.api.call(Call("ReplaceRoute", route)).await?,
+            let route = json!({
+                "RouteTableId": id, "DestinationCidrBlock": "0.0.0.0/0", "NatGatewayId": gateway,
+            });
+            match self.api.call("CreateRoute", &route).await {
+                // The existing route points to a gateway that has been deleted.
+                Err(Fault::Conflict(_)) => self.api.call("ReplaceRoute", &route).await?,
                 outcome => outcome?,
             };
         }
         if items(&table["associationSet"]).iter().all(|it| it["subnetId"] != private.id) {
             let association = json!({ "RouteTableId": id, "SubnetId": private.id });
-            done(self.api.call(Call("AssociateRouteTable", association)).await)?;
+            done(self.api.call("AssociateRouteTable", &association).await)?;
         }
         Ok(())
     }
 
-    /// Returns its id once it is available.
+    /// Returns the NAT gateway's id once the gateway is available.
     async fn ensure_gateway(&self, name: &str, public: &Subnet) -> Outcome<String> {
         let find = || async {
             Ok(self.own("DescribeAddresses", "addressesSet", Some(name)).await?.into_iter().next())
         };
         let allocate =
             || self.create("AllocateAddress", "elastic-ip", name, json!({ "Domain": "vpc" }));
-        let floating_ips = ensure(find, allocate).await?;
-        // Among those at the start of a subnet that lowering leaves alone, and after the jump host's.
+        let elastic_ip = ensure(find, allocate).await?;
+        // Lowering never assigns this address, which follows the jump host's.
         let address = Ipv4Addr::from(u32::from(public.cidr.network()) + 11);
         let is_live = |it: &Value| it["state"] == "pending" || it["state"] == "available";
         let find = || async { Ok(self.gateways(Some(name)).await?.into_iter().find(is_live)) };
         let create = || async {
-            let gateway = json!({ "SubnetId": public.id, "AllocationId": floating_ips["allocationId"], "PrivateIpAddress": address });
-            Ok(self.create("CreateNatGateway", "natgateway", name, gateway).await?["natGateway"]
-                .take())
+            let gateway = json!({
+                "SubnetId": public.id, "AllocationId": elastic_ip["allocationId"],
+                "PrivateIpAddress": address,
+            });
+            let mut created = self.create("CreateNatGateway", "natgateway", name, gateway).await?;
+            Ok(created["natGateway"].take())
         };
-        let (id, mut backoff) =
-            (text(&ensure(find, create).await?["natGatewayId"]), Backoff::new());
+        let id = text(&ensure(find, create).await?["natGatewayId"]);
+        let mut backoff = Backoff::new();
         loop {
             match self.gateways(Some(name)).await?.iter().find(|it| it["natGatewayId"] == id) {
                 Some(it) if it["state"] == "available" => return Ok(id),
                 Some(it) if !is_live(it) => {
-                    let why = text(&it["failureMessage"]);
-                    return Err(Fault::Refused(format!(
-                        "the NAT gateway {id} did not start: {why}"
-                    )));
+                    let reason = text(&it["failureMessage"]);
+                    return Err(Ec2Error::NatGatewayFailed { id, reason }.into());
                 }
-                _ => backoff.poll(|| format!("the NAT gateway {id} is not available yet")).await?,
+                _ => backoff.poll(Ec2Error::NatGatewayPending { id: id.clone() }).await?,
             }
         }
     }
 
-    /// One that has been deleted is listed for another hour.
+    /// EC2 lists a deleted gateway for another hour.
     async fn gateways(&self, name: Option<&str>) -> Outcome<Vec<Value>> {
         self.own("DescribeNatGateways", "natGatewaySet", name).await
     }
 
-    /// Removes the way out of every private subnet. The addresses can be released only once the gateways are gone.
+    /// Removes all NAT resources. An Elastic IP can be released only after its gateway is gone.
     pub(super) async fn remove_ways_out(&self) -> Outcome<()> {
         for table in self.own("DescribeRouteTables", "routeTableSet", None).await? {
             for association in items(&table["associationSet"]) {
@@ -109,7 +110,7 @@ impl Ec2 {
                 self.delete("DeleteNatGateway", json!({ "NatGatewayId": gateway["natGatewayId"] }))
                     .await?;
             }
-            backoff.poll(|| "a NAT gateway is still being deleted".into()).await?;
+            backoff.poll(Ec2Error::NatGatewayDeleting).await?;
         }
         for address in self.own("DescribeAddresses", "addressesSet", None).await? {
             if super::tag(&address, super::NAME).starts_with(PRIVATE) {

@@ -1,4 +1,4 @@
-//! A VPC, with a subnet for each zone that is used, and its security groups.
+//! Manages the VPC, its security groups, and a subnet for each zone that is in use.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -8,19 +8,19 @@ use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
 use super::nat::PRIVATE;
-use super::query::{Call, filtered, items, parsed, text};
+use super::query::{items, parsed, text};
 use super::read::tag;
-use super::{Ec2, NAME};
-use crate::cloud::{Boot, Fault, Group, Outcome, Rule, ensure, remove};
+use super::{Ec2, Ec2Error, NAME};
+use crate::cloud::{Boot, Fault, Group, Outcome, Rule, ensure};
 
-/// With `private_subnets`, a zone's private subnet is this many eighths of the network after its public one.
+/// A zone's private subnet is this many eighths of the network after its public subnet.
 pub(super) const PRIVATE_OFFSET: usize = 4;
 
 #[derive(Clone)]
 pub(super) struct Subnet {
     pub id: String,
     pub cidr: Ipv4Net,
-    /// Whether its way out is an internet gateway.
+    /// Whether the subnet has a route to an internet gateway.
     pub is_public: bool,
 }
 
@@ -34,12 +34,10 @@ pub(super) enum WayOut {
 }
 
 impl Ec2 {
-    /// The way out of each of a VPC's subnets.
+    /// Returns the internet route of each of the given subnets.
     pub(super) async fn ways_out(&self, vpc: &str, subnets: &[String]) -> Outcome<Vec<WayOut>> {
-        let tables = self
-            .api
-            .list(Call("DescribeRouteTables", filtered(&[("vpc-id", &[vpc])])), "routeTableSet")
-            .await?;
+        let by_vpc = [("vpc-id", &[vpc][..])];
+        let tables = self.api.list("DescribeRouteTables", "routeTableSet", &by_vpc).await?;
         let with = |key: &str, value: &str| {
             tables.iter().find(|it| items(&it["associationSet"]).iter().any(|it| it[key] == value))
         };
@@ -50,7 +48,7 @@ impl Ec2 {
             if routes.clone().any(|it| text(&it["gatewayId"]).starts_with("igw-")) {
                 return WayOut::InternetGateway;
             }
-            // A firewall appliance is sometimes given the two halves of all addresses.
+            // A route to a firewall appliance is sometimes written as two /1 routes.
             let is_default = |it: &Value| {
                 parsed::<Ipv4Net>(&it["destinationCidrBlock"]).is_some_and(|it| it.prefix_len() < 2)
             };
@@ -59,7 +57,7 @@ impl Ec2 {
         Ok(subnets.iter().map(way_out).collect())
     }
 
-    /// Of two, the one that has the gateway comes first.
+    /// If there are duplicates, the VPC that has the internet gateway comes first.
     pub(super) async fn own_vpcs(&self) -> Outcome<Vec<Value>> {
         let mut vpcs = self.own("DescribeVpcs", "vpcSet", None).await?;
         if vpcs.len() > 1 {
@@ -77,10 +75,12 @@ impl Ec2 {
 
     pub(super) async fn vpc(&self) -> Outcome<&String> {
         let find = || async {
-            let own =
-                if self.site.existing.is_none() { self.own_vpcs().await? } else { Vec::new() };
-            let id = self.site.existing.clone().or(own.first().map(|it| text(&it["vpcId"])));
-            id.ok_or_else(|| Fault::Refused("the environment's VPC is gone".into()))
+            match &self.site.existing {
+                Some(id) => Ok(id.clone()),
+                None => {
+                    Ok(text(&self.own_vpcs().await?.first().ok_or(Ec2Error::VpcGone)?["vpcId"]))
+                }
+            }
         };
         self.vpc.get_or_try_init(find).await
     }
@@ -89,15 +89,10 @@ impl Ec2 {
         let Some(vpc) = &self.site.existing else {
             return self.own("DescribeSubnets", "subnetSet", None).await;
         };
-        let mut all = self
-            .api
-            .list(Call("DescribeSubnets", filtered(&[("vpc-id", &[vpc])])), "subnetSet")
-            .await?;
+        let mut all = self.api.list("DescribeSubnets", "subnetSet", &[("vpc-id", &[vpc])]).await?;
         let listed = &self.own_options.subnets;
         if let Some(id) = listed.iter().find(|id| all.iter().all(|it| it["subnetId"] != **id)) {
-            return Err(Fault::Refused(format!(
-                "the VPC {vpc} has no subnet {id}. Correct the site's `network`"
-            )));
+            return Err(Ec2Error::UnknownSubnet { vpc: vpc.clone(), id: id.clone() }.into());
         }
         all.retain(|it| listed.is_empty() || listed.contains(&text(&it["subnetId"])));
         all.sort_by_key(|it| parsed::<Ipv4Net>(&it["cidrBlock"]));
@@ -107,43 +102,37 @@ impl Ec2 {
     pub(super) async fn make_network(&self, cidr: Ipv4Net) -> Outcome<()> {
         let find = || async { Ok(self.own_vpcs().await?.into_iter().next()) };
         let create = || async {
-            Ok(self.create("CreateVpc", "vpc", "network", json!({ "CidrBlock": cidr })).await?["vpc"].take())
+            let vpc = json!({ "CidrBlock": cidr });
+            Ok(self.create("CreateVpc", "vpc", "network", vpc).await?["vpc"].take())
         };
         let vpc = text(&ensure(find, create).await?["vpcId"]);
         let find = || async { Ok(self.own_gateways().await?.into_iter().next()) };
         let create = || async {
-            Ok(self
-                .create("CreateInternetGateway", "internet-gateway", "network", json!({}))
-                .await?["internetGateway"]
-                .take())
+            let created =
+                self.create("CreateInternetGateway", "internet-gateway", "network", json!({}));
+            Ok(created.await?["internetGateway"].take())
         };
         let gateway = ensure(find, create).await?["internetGatewayId"].take();
-        done(
-            self.api
-                .call(Call(
-                    "AttachInternetGateway",
-                    json!({ "InternetGatewayId": gateway, "VpcId": vpc }),
-                ))
-                .await,
-        )?;
+        let attachment = json!({ "InternetGatewayId": gateway, "VpcId": vpc });
+        done(self.api.call("AttachInternetGateway", &attachment).await)?;
 
-        let main = Call(
-            "DescribeRouteTables",
-            filtered(&[("vpc-id", &[&vpc]), ("association.main", &["true"])]),
-        );
-        let find =
-            || async { Ok(self.api.list(main.clone(), "routeTableSet").await?.into_iter().next()) };
-        let table = ensure(find, || async {
-            Err(Fault::Unsure(format!("the VPC {vpc} has no route table")))
-        })
-        .await?;
-        let route = json!({ "RouteTableId": table["routeTableId"], "DestinationCidrBlock": "0.0.0.0/0", "GatewayId": gateway });
-        done(self.api.call(Call("CreateRoute", route)).await)?;
+        // EC2 creates the main route table together with the VPC, but may list it late.
+        let main = [("vpc-id", &[vpc.as_str()][..]), ("association.main", &["true"])];
+        let find = || async {
+            let tables = self.api.list("DescribeRouteTables", "routeTableSet", &main).await?;
+            Ok(tables.into_iter().next())
+        };
+        let retry = || async { Err(Fault::Unsure(format!("the VPC {vpc} has no route table"))) };
+        let table = ensure(find, retry).await?["routeTableId"].take();
+        let route = json!({
+            "RouteTableId": table, "DestinationCidrBlock": "0.0.0.0/0", "GatewayId": gateway,
+        });
+        done(self.api.call("CreateRoute", &route).await)?;
         self.vpc.get_or_init(|| async { vpc }).await;
         Ok(())
     }
 
-    /// The subnet that has a server's address. In a VPC of our own it is made if need be, with its way out.
+    /// Returns the subnet for a server's address. In ancor's own VPC, creates the subnet if needed.
     pub(super) async fn subnet_for(&self, boot: &Boot<'_>) -> Outcome<Subnet> {
         let mut known = self.subnets_in_use.lock().await;
         if let Some(subnet) = known.iter().find(|it| it.cidr.contains(&boot.address)) {
@@ -158,13 +147,9 @@ impl Ec2 {
     }
 
     async fn existing_subnet(&self, vpc: &str, address: Ipv4Addr) -> Outcome<Subnet> {
-        let found = self
-            .subnets()
-            .await?
-            .iter()
-            .filter_map(subnet_of)
-            .find(|it| it.cidr.contains(&address));
-        let subnet = found.ok_or_else(|| Fault::Refused(format!("no subnet has {address}")))?;
+        let subnets = self.subnets().await?;
+        let found = subnets.iter().filter_map(subnet_of).find(|it| it.cidr.contains(&address));
+        let subnet = found.ok_or(Ec2Error::NoSubnetForAddress { vpc: vpc.into(), address })?;
         let way_out = self.ways_out(vpc, std::slice::from_ref(&subnet.id)).await?;
         Ok(Subnet { is_public: way_out == [WayOut::InternetGateway], ..subnet })
     }
@@ -178,7 +163,8 @@ impl Ec2 {
         else {
             return self.ensure_subnet(zone, eighth(nth), boot.zone).await;
         };
-        // The private subnet comes first, because it is the sign that there is a way out to remove.
+        // Create the private subnet first, because removal looks for NAT resources only if it
+        // exists.
         let name = format!("{PRIVATE}{zone}");
         let private = self.ensure_subnet(&name, eighth(nth), boot.zone).await?;
         if known.iter().all(|it| it.cidr != eighth(public)) {
@@ -202,45 +188,35 @@ impl Ec2 {
         let create = || async {
             let subnet =
                 json!({ "VpcId": self.vpc().await?, "CidrBlock": cidr, "AvailabilityZone": zone });
-            let id = text(
-                &self.create("CreateSubnet", "subnet", name, subnet).await?["subnet"]["subnetId"],
-            );
+            let created = self.create("CreateSubnet", "subnet", name, subnet).await?;
+            let id = text(&created["subnet"]["subnetId"]);
             Ok(Subnet { id, cidr, is_public: !name.starts_with(PRIVATE) })
         };
         ensure(find, create).await
     }
 
-    /// Removes every VPC and gateway but for the one that is `kept`, and its own.
+    /// Removes the environment's VPCs with their subnets and gateways, except for the VPC `kept`.
     pub(super) async fn unmake_networks(&self, kept: Option<&String>) -> Outcome<()> {
         let is_kept = |it: &Value| kept.is_some_and(|vpc| it["vpcId"] == **vpc);
-        let delete = async |action, parameters: Value| {
-            remove(|| self.api.call(Call(action, parameters.clone()))).await
-        };
         let subnets = self.own("DescribeSubnets", "subnetSet", None).await?;
         if kept.is_none() && subnets.iter().any(is_private) {
             self.remove_ways_out().await?;
         }
         for subnet in subnets.iter().filter(|it| !is_kept(it)) {
-            delete("DeleteSubnet", json!({ "SubnetId": subnet["subnetId"] })).await?;
+            self.delete("DeleteSubnet", json!({ "SubnetId": subnet["subnetId"] })).await?;
         }
-        for gateway in self
-            .own_gateways()
-            .await?
-            .iter()
-            .filter(|it| !items(&it["attachmentSet"]).iter().any(is_kept))
-        {
+        let mut gateways = self.own_gateways().await?;
+        gateways.retain(|it| !items(&it["attachmentSet"]).iter().any(is_kept));
+        for gateway in &gateways {
             let id = &gateway["internetGatewayId"];
             for attachment in items(&gateway["attachmentSet"]) {
-                delete(
-                    "DetachInternetGateway",
-                    json!({ "InternetGatewayId": id, "VpcId": attachment["vpcId"] }),
-                )
-                .await?;
+                let attachment = json!({ "InternetGatewayId": id, "VpcId": attachment["vpcId"] });
+                self.delete("DetachInternetGateway", attachment).await?;
             }
-            delete("DeleteInternetGateway", json!({ "InternetGatewayId": id })).await?;
+            self.delete("DeleteInternetGateway", json!({ "InternetGatewayId": id })).await?;
         }
         for vpc in self.own_vpcs().await?.iter().filter(|it| !is_kept(it)) {
-            delete("DeleteVpc", json!({ "VpcId": vpc["vpcId"] })).await?;
+            self.delete("DeleteVpc", json!({ "VpcId": vpc["vpcId"] })).await?;
         }
         Ok(())
     }
@@ -248,55 +224,30 @@ impl Ec2 {
     pub(super) async fn list_groups(&self, name: Option<&str>) -> Outcome<Vec<Group>> {
         let listed = self.own("DescribeSecurityGroups", "securityGroupInfo", name).await?;
         let group = |it: &Value| {
-            (
-                text(&it["groupId"]),
-                Group { id: text(&it["groupId"]), name: tag(it, NAME), rules: Vec::new() },
-            )
+            let id = text(&it["groupId"]);
+            (id.clone(), Group { id, name: tag(it, NAME), rules: Vec::new() })
         };
         let mut groups: BTreeMap<_, _> = listed.iter().map(group).collect();
-        // A filter takes 200 values.
+        // A filter accepts at most 200 values.
         for ids in groups.keys().cloned().collect::<Vec<_>>().chunks(200) {
-            let call = Call(
-                "DescribeSecurityGroupRules",
-                filtered(&[("group-id", &Vec::from_iter(ids.iter().map(String::as_str)))]),
-            );
-            for it in self
-                .api
-                .list(call, "securityGroupRuleSet")
-                .await?
-                .iter()
-                .filter(|it| it["isEgress"] != "true")
-            {
-                let sources = [
-                    &it["cidrIpv4"],
-                    &it["cidrIpv6"],
-                    &it["prefixListId"],
-                    &it["referencedGroupInfo"]["groupId"],
-                ];
-                let rule = Rule {
-                    protocol: text(&it["ipProtocol"]).replace("-1", "any"),
-                    from: parsed(&it["fromPort"]).unwrap_or(-1),
-                    to: parsed(&it["toPort"]).unwrap_or(-1),
-                    source: sources
-                        .into_iter()
-                        .map(text)
-                        .find(|it| !it.is_empty())
-                        .unwrap_or_default(),
-                };
-                groups
-                    .entry(text(&it["groupId"]))
-                    .and_modify(|group| group.rules.push((rule, text(&it["securityGroupRuleId"]))));
+            let ids: Vec<_> = ids.iter().map(String::as_str).collect();
+            let (action, key) = ("DescribeSecurityGroupRules", "securityGroupRuleSet");
+            let rules = self.api.list(action, key, &[("group-id", &ids)]).await?;
+            for rule in rules.iter().filter(|it| it["isEgress"] != "true") {
+                if let Some(group) = groups.get_mut(&text(&rule["groupId"])) {
+                    group.rules.push((rule_of(rule), text(&rule["securityGroupRuleId"])));
+                }
             }
         }
         Ok(groups.into_values().collect())
     }
 
-    /// All of a request's rules are made or none, so after a duplicate each is sent on its own.
+    /// EC2 rejects the whole request if one rule exists already. Each rule is then sent separately.
     pub(super) async fn make_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
-        let authorize = |rules: &[Rule]| {
-            let rule = |it: &Rule| json!({ "IpProtocol": it.protocol, "FromPort": it.from, "ToPort": it.to, "IpRanges": [{ "CidrIp": it.source }] });
-            let parameters = json!({ "GroupId": group.id, "IpPermissions": rules.iter().map(rule).collect::<Value>() });
-            self.api.call(Call("AuthorizeSecurityGroupIngress", parameters))
+        let authorize = async |rules: &[Rule]| {
+            let permissions: Value = rules.iter().map(permission_of).collect();
+            let parameters = json!({ "GroupId": group.id, "IpPermissions": permissions });
+            self.api.call("AuthorizeSecurityGroupIngress", &parameters).await
         };
         match authorize(rules).await {
             Err(Fault::Conflict(_)) => {}
@@ -309,9 +260,25 @@ impl Ec2 {
     }
 }
 
-/// Whether it is a private subnet of our own.
+/// Whether this is a private subnet that ancor created.
 pub(super) fn is_private(subnet: &Value) -> bool {
     tag(subnet, NAME).starts_with(PRIVATE)
+}
+
+fn rule_of(rule: &Value) -> Rule {
+    let group = &rule["referencedGroupInfo"]["groupId"];
+    let sources = [&rule["cidrIpv4"], &rule["cidrIpv6"], &rule["prefixListId"], group];
+    Rule {
+        protocol: text(&rule["ipProtocol"]).replace("-1", "any"),
+        from: parsed(&rule["fromPort"]).unwrap_or(-1),
+        to: parsed(&rule["toPort"]).unwrap_or(-1),
+        source: sources.into_iter().map(text).find(|it| !it.is_empty()).unwrap_or_default(),
+    }
+}
+
+fn permission_of(Rule { protocol, from, to, source }: &Rule) -> Value {
+    let ranges = json!([{ "CidrIp": source }]);
+    json!({ "IpProtocol": protocol, "FromPort": from, "ToPort": to, "IpRanges": ranges })
 }
 
 fn subnet_of(subnet: &Value) -> Option<Subnet> {
@@ -319,7 +286,7 @@ fn subnet_of(subnet: &Value) -> Option<Subnet> {
     Some(Subnet { id, cidr, is_public: !is_private(subnet) })
 }
 
-/// For a call that conflicts only with its having been done.
+/// Treats a conflict as success, for a call that can conflict only with its own earlier try.
 pub(super) fn done(outcome: Outcome<Value>) -> Outcome<()> {
     match outcome {
         Ok(_) | Err(Fault::Conflict(_)) => Ok(()),

@@ -1,7 +1,8 @@
-//! What a region has, and how much of it the account may use.
+//! Reads a region's instance types, zones and images, and the account's quotas.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::lower::{Flavor, Zone, ZoneRange};
@@ -9,12 +10,12 @@ use ancor_compiler::requirement::{Needs, Size};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
-use super::Ec2;
 use super::network::{PRIVATE_OFFSET, WayOut, is_private};
-use super::query::{Call, filtered, items, parsed, text};
-use crate::cloud::{DEBIANS, Fault, Offer, Outcome, Quota, Resource};
+use super::query::{filtered, items, parsed, text};
+use super::{Ec2, Ec2Error};
+use crate::cloud::{DEBIANS, Offer, Outcome, Quota, Resource};
 
-/// For a site that lists none. All are x86-64, and count against the quota for standard instances.
+/// The default flavors. All are x86-64, and count against the quota for standard instances.
 const FLAVORS: [&str; 12] = [
     "t3.micro",
     "t3.small",
@@ -35,46 +36,34 @@ const DEBIAN: &str = "136693071363";
 
 impl Ec2 {
     pub(super) async fn gather(&self) -> Outcome<Offer> {
-        let listed = &self.options.flavors;
-        let names = if listed.is_empty() {
-            FLAVORS.to_vec()
-        } else {
-            listed.iter().map(String::as_str).collect()
-        };
-        let types = self
-            .api
-            .list(
-                Call("DescribeInstanceTypes", filtered(&[("instance-type", &names)])),
-                "instanceTypeSet",
-            )
-            .await?;
+        let mut names: Vec<_> = self.options.flavors.iter().map(String::as_str).collect();
+        if names.is_empty() {
+            names.extend(FLAVORS);
+        }
+        let by_type = [("instance-type", &names[..])];
+        let types = self.api.list("DescribeInstanceTypes", "instanceTypeSet", &by_type).await?;
         let flavor = |name: &&str| {
             let it = types.iter().find(|it| it["instanceType"] == *name)?;
             let memory = parsed::<u64>(&it["memoryInfo"]["sizeInMiB"]).map(|it| Size(it << 20));
             // An old type also lists i386, before x86_64.
             let architecture =
                 items(&it["processorInfo"]["supportedArchitectures"]).iter().map(text).max();
-            Some(Flavor {
-                architecture,
-                name: (*name).into(),
-                has: Needs { cpu: parsed(&it["vCpuInfo"]["defaultVCpus"]), memory, disk: None },
-            })
+            let has = Needs { cpu: parsed(&it["vCpuInfo"]["defaultVCpus"]), memory, disk: None };
+            Some(Flavor { architecture, name: (*name).into(), has })
         };
         let flavors: Vec<_> = names.iter().filter_map(flavor).collect();
-        let mut offerings = filtered(&[("instance-type", &names)]);
-        offerings["LocationType"] = "availability-zone".into();
+        let mut query = filtered(&by_type);
+        query["LocationType"] = "availability-zone".into();
         let offerings = self
             .api
-            .list(Call("DescribeInstanceTypeOfferings", offerings), "instanceTypeOfferingSet")
+            .list_with("DescribeInstanceTypeOfferings", "instanceTypeOfferingSet", query)
             .await?;
-        // Some old zones have few types. One that the site lists is taken at its word.
+        // Skip old zones that have few of the instance types, unless the site lists them.
         let offered = |zone: &str| offerings.iter().filter(|it| it["location"] == zone).count();
         let most = offerings.iter().map(|it| offered(&text(&it["location"]))).max().unwrap_or(0);
         let zones = offerings.iter().map(|it| text(&it["location"]));
-        let fit: BTreeSet<_> = zones
-            .filter(|it| 2 * offered(it) >= most)
-            .chain(self.options.zones.iter().cloned())
-            .collect();
+        let mut fit: BTreeSet<_> = zones.filter(|it| 2 * offered(it) >= most).collect();
+        fit.extend(self.options.zones.iter().cloned());
         let (zones, existing, ways_out) = match &self.site.existing {
             None => (self.own_zones(&fit).await?, None, Vec::new()),
             Some(vpc) => {
@@ -91,58 +80,39 @@ impl Ec2 {
         Ok(Offer { flavors, zones, existing, network_bits: 16, has_addresses, isolated_zones })
     }
 
-    /// A zone keeps the subnet that it has, and the others get the first eighths that are free.
+    /// Each zone gets an eighth of the VPC: the one that its subnet has, or else the first free
+    /// one.
     async fn own_zones(&self, fit: &BTreeSet<String>) -> Outcome<Vec<Zone>> {
-        let all = self
-            .api
-            .list(Call("DescribeAvailabilityZones", json!({})), "availabilityZoneInfo")
-            .await?;
-        let plain = all
-            .iter()
-            .filter(|it| it["zoneType"].as_str().is_none_or(|it| it == "availability-zone"));
-        let mut names: Vec<_> = plain.map(|it| text(&it["zoneName"])).collect();
+        let all = self.api.list("DescribeAvailabilityZones", "availabilityZoneInfo", &[]).await?;
+        let is_regular =
+            |it: &&Value| it["zoneType"].as_str().is_none_or(|it| it == "availability-zone");
+        let mut names: Vec<_> =
+            all.iter().filter(is_regular).map(|it| text(&it["zoneName"])).collect();
         names.sort();
         names.retain(|it| fit.contains(it));
-        if let Some(zone) =
-            self.options.zones.iter().find(|zone| all.iter().all(|it| it["zoneName"] != **zone))
+        let listed = &self.options.zones;
+        if let Some(zone) = listed.iter().find(|zone| all.iter().all(|it| it["zoneName"] != **zone))
         {
-            return Err(Fault::Refused(format!(
-                "{} has no zone `{zone}`; {}",
-                self.api.region,
-                suggest(zone, names.iter().map(String::as_str))
-            )));
+            let suggestion = suggest(zone, names.iter().map(String::as_str));
+            let (region, zone) = (self.api.region.clone(), zone.clone());
+            return Err(Ec2Error::UnknownZone { region, zone, suggestion }.into());
         }
-        let names = if self.options.zones.is_empty() {
-            &names[..names.len().min(3)]
-        } else {
-            &self.options.zones
-        };
-        let eighth = |it: &Value| {
-            let cidr = parsed::<Ipv4Net>(&it["cidrBlock"])?;
-            Some((
-                text(&it["availabilityZone"]),
-                (u32::from(cidr.network()) >> (32 - cidr.prefix_len())) as usize % 8,
-            ))
-        };
+        let names = if listed.is_empty() { &names[..names.len().min(3)] } else { listed };
         let (mut made, mut used) = (BTreeMap::new(), BTreeSet::new());
         for subnet in self.subnets().await? {
-            let Some((zone, nth)) = eighth(&subnet) else { continue };
+            let Some(cidr) = parsed::<Ipv4Net>(&subnet["cidrBlock"]) else { continue };
+            let nth = (u32::from(cidr.network()) >> (32 - cidr.prefix_len())) as usize % 8;
             let public = if is_private(&subnet) { nth.saturating_sub(PRIVATE_OFFSET) } else { nth };
-            made.insert(zone, public);
+            made.insert(text(&subnet["availabilityZone"]), public);
             used.extend([public, nth]);
         }
         let has_private = self.own_options.private_subnets;
-        let most = if has_private { PRIVATE_OFFSET } else { 8 };
-        let too_many = || {
-            let with = if has_private { " with `private_subnets`" } else { "" };
-            Fault::Refused(format!(
-                "an environment{with} can use {most} zones in its lifetime. List fewer"
-            ))
-        };
-        if made.values().any(|it| *it >= most) {
-            return Err(too_many());
+        let limit = if has_private { PRIVATE_OFFSET } else { 8 };
+        let too_many = || Ec2Error::TooManyZones { limit, private_subnets: has_private };
+        if made.values().any(|it| *it >= limit) {
+            return Err(too_many().into());
         }
-        let mut free = (0..most).filter(|nth| !used.contains(nth));
+        let mut free = (0..limit).filter(|nth| !used.contains(nth));
         let zone = |name: &String| {
             let nth = made.get(name).copied().or_else(|| free.next()).ok_or_else(too_many)?;
             let private_range = has_private.then_some(ZoneRange::Eighth(nth + PRIVATE_OFFSET));
@@ -151,73 +121,54 @@ impl Ec2 {
         names.iter().map(zone).collect()
     }
 
-    /// Each with the id of its subnet.
+    /// Returns the usable zones of an existing VPC, each with the id of its subnet.
     async fn existing_zones(
         &self,
         vpc: &str,
         fit: &BTreeSet<String>,
     ) -> Outcome<Vec<(Zone, String)>> {
-        let mut zones = Vec::<(Zone, String)>::new();
+        let (listed, mut zones) = (&self.options.zones, Vec::<(Zone, String)>::new());
         for subnet in self.subnets().await? {
-            let (name, Some(cidr)) =
-                (text(&subnet["availabilityZone"]), parsed::<Ipv4Net>(&subnet["cidrBlock"]))
-            else {
-                continue;
-            };
+            let name = text(&subnet["availabilityZone"]);
+            let Some(cidr) = parsed::<Ipv4Net>(&subnet["cidrBlock"]) else { continue };
             let is_allowed =
                 self.site.cidr.is_none_or(|it| it.contains(&cidr) || cidr.contains(&it));
             if is_allowed
                 && fit.contains(&name)
                 && zones.iter().all(|it| it.0.name != name)
-                && (self.options.zones.is_empty() || self.options.zones.contains(&name))
+                && (listed.is_empty() || listed.contains(&name))
             {
                 zones.push((Zone::new(name, ZoneRange::Fixed(cidr)), text(&subnet["subnetId"])));
             }
         }
         zones.sort_by_key(|(zone, _)| {
-            (self.options.zones.iter().position(|it| *it == zone.name), zone.name.clone())
+            (listed.iter().position(|it| *it == zone.name), zone.name.clone())
         });
-        match self.options.zones.iter().find(|name| zones.iter().all(|it| it.0.name != **name)) {
-            Some(name) => Err(Fault::Refused(format!(
-                "the VPC {vpc} has no subnet to use in {name}. Correct the site's `zones`"
-            ))),
-            None if zones.is_empty() => Err(Fault::Refused(format!(
-                "there is no VPC {vpc} with a subnet to use. Correct the site's `network`"
-            ))),
+        match listed.iter().find(|name| zones.iter().all(|it| it.0.name != **name)).cloned() {
+            Some(zone) => Err(Ec2Error::NoSubnetInZone { vpc: vpc.into(), zone }.into()),
+            None if zones.is_empty() => Err(Ec2Error::NoUsableSubnet { vpc: vpc.into() }.into()),
             None => Ok(zones),
         }
     }
 
-    /// Of a VPC's ranges, the one that has the first zone's subnet.
-    async fn existing(
-        &self,
-        vpc: &str,
-        zones: &[Zone],
-    ) -> Outcome<(Ipv4Net, Vec<std::net::Ipv4Addr>)> {
-        let of_vpc = || filtered(&[("vpc-id", &[vpc])]);
-        let found = self.api.list(Call("DescribeVpcs", of_vpc()), "vpcSet").await?;
-        let blocks: Vec<_> = found
-            .iter()
-            .flat_map(|it| items(&it["cidrBlockAssociationSet"]))
-            .chain(&found)
-            .collect();
+    /// Returns the VPC's range that contains the first zone's subnet, and the addresses in use.
+    async fn existing(&self, vpc: &str, zones: &[Zone]) -> Outcome<(Ipv4Net, Vec<Ipv4Addr>)> {
+        let by_vpc = [("vpc-id", &[vpc][..])];
+        let found = self.api.list("DescribeVpcs", "vpcSet", &by_vpc).await?;
+        let interfaces =
+            self.api.list("DescribeNetworkInterfaces", "networkInterfaceSet", &by_vpc).await?;
+        let blocks = found.iter().flat_map(|it| items(&it["cidrBlockAssociationSet"]));
         let has_first =
             |it: &Ipv4Net| zones.first().is_some_and(|zone| it.contains(&zone.range.within(*it)));
-        let range = blocks.iter().filter_map(|it| parsed(&it["cidrBlock"])).find(has_first);
-        let interfaces = self
-            .api
-            .list(Call("DescribeNetworkInterfaces", of_vpc()), "networkInterfaceSet")
-            .await?;
+        let range = blocks.chain(&found).filter_map(|it| parsed(&it["cidrBlock"])).find(has_first);
         let held =
             interfaces.iter().flat_map(|it| items(&it["privateIpAddressesSet"]).iter().chain([it]));
-        Ok((
-            range.unwrap_or_default(),
-            held.filter_map(|it| parsed(&it["privateIpAddress"])).collect(),
-        ))
+        let taken = held.filter_map(|it| parsed(&it["privateIpAddress"])).collect();
+        Ok((range.unwrap_or_default(), taken))
     }
 
-    /// The images for an id, `OWNER/NAME`, or the name of one of the account's own, newest first. A name with `*`
-    /// can match several.
+    /// Returns the images for an id, for `OWNER/NAME`, or for the name of one of the account's own
+    /// images, newest first. A name with `*` can match several.
     pub(super) async fn find_images(&self, name: &str) -> Outcome<Vec<Value>> {
         let (owner, patterns) = match name.split_once('/') {
             _ if DEBIANS.contains(&name) => {
@@ -231,19 +182,18 @@ impl Ec2 {
             _ => ("self", vec![name.to_owned()]),
         };
         let is_id = name.starts_with("ami-");
-        let mut parameters = filtered(&[
-            (
-                if is_id { "image-id" } else { "name" },
-                &Vec::from_iter(patterns.iter().map(String::as_str)),
-            ),
-            ("state", &["available"]),
-        ]);
+        let patterns: Vec<_> = patterns.iter().map(String::as_str).collect();
+        let key = if is_id { "image-id" } else { "name" };
+        let mut parameters = filtered(&[(key, &patterns), ("state", &["available"])]);
         parameters["Owner"] = json!((!is_id).then_some([owner]));
         parameters["IncludeDeprecated"] = is_id.into();
-        let mut found = self.api.list(Call("DescribeImages", parameters), "imagesSet").await?;
+        let mut found = self.api.list_with("DescribeImages", "imagesSet", parameters).await?;
         found.sort_by_key(|it| Reverse(text(&it["creationDate"])));
-        let none = || Fault::Missing(format!("{} has no image `{name}`", self.api.region));
-        Some(found).filter(|it| !it.is_empty()).ok_or_else(none)
+        if found.is_empty() {
+            let region = self.api.region.clone();
+            return Err(Ec2Error::NoImage { region, name: name.into() }.into());
+        }
+        Ok(found)
     }
 
     pub(super) async fn read_quotas(&self) -> Outcome<Vec<Quota>> {
@@ -261,7 +211,7 @@ impl Ec2 {
         let mut quotas = Vec::new();
         for (resource, name, service, code) in known {
             let Some(limit) = self.api.quota(service, code).await else { continue };
-            let list = |action, key| self.api.list(Call(action, json!({})), key);
+            let list = |action, key| self.api.list(action, key, &[]);
             let used = match resource {
                 Resource::Cores => self.standard_cores().await?,
                 Resource::Addresses => {
@@ -280,23 +230,14 @@ impl Ec2 {
     }
 
     async fn standard_cores(&self) -> Outcome<i64> {
-        let running = Call(
-            "DescribeInstances",
-            filtered(&[("instance-state-name", &["pending", "running"])]),
-        );
-        let reservations = self.api.list(running, "reservationSet").await?;
+        let running = [("instance-state-name", &["pending", "running"][..])];
+        let reservations = self.api.list("DescribeInstances", "reservationSet", &running).await?;
         let instances = reservations.iter().flat_map(|it| items(&it["instancesSet"]));
         let counted = instances.filter(|it| {
             is_standard(&text(&it["instanceType"])) && it["instanceLifecycle"] != "spot"
         });
-        Ok(counted
-            .map(|it| {
-                ["coreCount", "threadsPerCore"]
-                    .map(|key| parsed(&it["cpuOptions"][key]).unwrap_or(1))
-                    .iter()
-                    .product::<i64>()
-            })
-            .sum())
+        let cpu = |instance: &Value, key| parsed::<i64>(&instance["cpuOptions"][key]).unwrap_or(1);
+        Ok(counted.map(|it| cpu(it, "coreCount") * cpu(it, "threadsPerCore")).sum())
     }
 }
 
@@ -305,7 +246,7 @@ fn is_standard(flavor: &str) -> bool {
         && !["dl", "hpc", "inf", "mac", "trn"].iter().any(|it| flavor.starts_with(it))
 }
 
-/// An Elastic IP from a pool of the account's own does not count, nor does one that a service such as a balancer manages.
+/// An Elastic IP does not count if it is from the account's own pool or a service manages it.
 fn uses_quota(address: &Value) -> bool {
     matches!(text(&address["publicIpv4Pool"]).as_str(), "" | "amazon")
         && text(&address["serviceManaged"]).is_empty()

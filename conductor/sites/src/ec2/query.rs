@@ -1,4 +1,4 @@
-//! Signed calls to EC2, whose XML is read as JSON, and to Service Quotas.
+//! Sends signed requests to EC2 and to Service Quotas. EC2's XML answers are converted to JSON.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
@@ -9,13 +9,14 @@ use reqwest::{Client, Url};
 use roxmltree::{Document, Node};
 use serde_json::{Value, json};
 
+use super::Ec2Error;
 use super::credentials::{Profile, variable};
 use crate::cloud::{Answer, Backoff, Fault, Outcome, send};
-use crate::error::{Error, Result};
+use crate::error::{Cause, Result};
 use crate::http::{client, trusting};
 use crate::settings::{CloudSite, Ec2Site};
 
-/// These make something each time that they are sent.
+/// The actions that create another resource each time that they are sent.
 const MAKING: [&str; 10] = [
     "CreateNatGateway",
     "CreateRouteTable",
@@ -29,10 +30,11 @@ const MAKING: [&str; 10] = [
     "AllocateAddress",
 ];
 
-/// How long AWS advises to allow for something new to be known everywhere. "Not found" is tried again for that
-/// long if it is about something that this process has made.
+/// How long AWS advises to allow for a new resource to become visible. If this process created the
+/// resource, a "not found" error is retried for this long.
 pub(super) const LAG: Duration = Duration::from_secs(300);
-/// How often any other "not found" is tried again, since a process that has died may just have made the thing.
+/// How often any other "not found" is retried. A crashed process may just have created the
+/// resource.
 const MOST_LAGS: u32 = 6;
 
 pub(super) struct Api {
@@ -40,43 +42,31 @@ pub(super) struct Api {
     profile: Profile,
     pub region: String,
     pub endpoint: String,
-    /// `None` where only EC2 has an endpoint of its own, which is then not AWS.
+    /// `None` if a custom endpoint is set for EC2 alone, since the cloud is then not AWS.
     quota_endpoint: Option<String>,
-    /// The answers to the calls that have lately made something.
+    /// The answers to recent calls that created a resource.
     made: Mutex<Vec<(Instant, String)>>,
 }
 
-/// An action, and its parameters with lists and objects as in JSON.
-#[derive(Clone)]
-pub(super) struct Call(pub &'static str, pub Value);
+pub(super) type Action = &'static str;
+/// A filter's name, and the values that it matches.
+type Filter<'a> = (&'a str, &'a [&'a str]);
 
 impl Api {
     pub fn new(options: &CloudSite, own: &Ec2Site) -> Result<Self> {
         let profile = Profile::find(own.profile.as_deref())?;
-        let region = options
-            .region
-            .clone()
-            .or(variable("AWS_REGION"))
-            .or(variable("AWS_DEFAULT_REGION"))
-            .or(profile.get("region"));
+        let from_environment = variable("AWS_REGION").or(variable("AWS_DEFAULT_REGION"));
+        let region = options.region.clone().or(from_environment).or(profile.get("region"));
         let region = region.filter(|it| it.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
-        let region = region.ok_or_else(|| {
-            Error::Site("an `ec2` site needs a `region`, such as eu-west-1".into())
-        })?;
-        let usual = |service| {
-            format!(
-                "https://{service}.{region}.amazonaws.com{}",
-                if region.starts_with("cn-") { ".cn" } else { "" }
-            )
-        };
+        let region = region.ok_or(Ec2Error::NoRegion)?;
+        let suffix = if region.starts_with("cn-") { ".cn" } else { "" };
+        let usual = |service| format!("https://{service}.{region}.amazonaws.com{suffix}");
+        let authorities = variable("AWS_CA_BUNDLE").or(profile.get("ca_bundle"));
         let for_all = variable("AWS_ENDPOINT_URL").or(profile.get("endpoint_url"));
         let for_ec2 = own.endpoint.clone().or(variable("AWS_ENDPOINT_URL_EC2"));
         let for_quotas = variable("AWS_ENDPOINT_URL_SERVICE_QUOTAS").or(for_all.clone());
         Ok(Self {
-            client: trusting(
-                client(),
-                variable("AWS_CA_BUNDLE").or(profile.get("ca_bundle")).as_deref(),
-            )?,
+            client: trusting(client(), authorities.as_deref())?,
             quota_endpoint: for_quotas
                 .or_else(|| for_ec2.is_none().then(|| usual("servicequotas"))),
             endpoint: for_ec2.or(for_all).unwrap_or_else(|| usual("ec2")),
@@ -91,67 +81,58 @@ impl Api {
         (service, url): (&str, &str),
         headers: &[(&str, &str)],
         body: &str,
-        what: &str,
+        action: Action,
     ) -> Outcome<Answer> {
-        let unsigned = |error: &dyn std::error::Error| {
-            Fault::Refused(format!("{what}: cannot sign a request to {url}: {error}"))
-        };
-        let url = Url::parse(url).map_err(|error| unsigned(&error))?;
+        let unsigned = |cause: Cause| Ec2Error::Signing { action, url: url.into(), cause };
+        let url = Url::parse(url).map_err(|it| unsigned(it.into()))?;
         let identity = self.profile.credentials().await?.into();
         let params =
             SigningParams::builder().identity(&identity).region(&self.region).name(service);
-        let params = params
-            .time(SystemTime::now())
-            .settings(SigningSettings::default())
-            .build()
-            .map_err(|error| unsigned(&error))?;
-        let signable = SignableRequest::new(
-            "POST",
-            url.as_str(),
-            headers.iter().copied(),
-            SignableBody::Bytes(body.as_bytes()),
-        );
-        let signed =
-            signable.and_then(|it| sign(it, &params.into())).map_err(|error| unsigned(&error))?;
-        let request = self.client.post(url.clone()).body(body.to_owned());
-        let request = headers
-            .iter()
-            .copied()
-            .chain(signed.output().headers())
-            .fold(request, |it, (name, value)| it.header(name, value));
-        send(request, what).await
+        let params = params.time(SystemTime::now()).settings(SigningSettings::default());
+        let params = params.build().map_err(|it| unsigned(it.into()))?;
+        let bytes = SignableBody::Bytes(body.as_bytes());
+        let signable = SignableRequest::new("POST", url.as_str(), headers.iter().copied(), bytes);
+        let signed = signable.and_then(|it| sign(it, &params.into()));
+        let signed = signed.map_err(|it| unsigned(it.into()))?;
+        let mut request = self.client.post(url.clone()).body(body.to_owned());
+        for (name, value) in headers.iter().copied().chain(signed.output().headers()) {
+            request = request.header(name, value);
+        }
+        send(request, &format!("EC2 could not do {action}")).await
     }
 
-    pub async fn call(&self, Call(action, parameters): Call) -> Outcome<Value> {
-        let mut form = form_urlencoded::Serializer::new(String::new())
-            .append_pair("Action", action)
-            .append_pair("Version", "2016-11-15")
-            .finish();
-        flatten("", &parameters, &mut form);
-        let (what, mut backoff, mut lags) =
-            (format!("EC2 could not do {action}"), Backoff::new(), 0);
+    pub async fn call(&self, action: Action, parameters: &Value) -> Outcome<Value> {
+        let mut form = format!("Action={action}&Version=2016-11-15");
+        flatten("", parameters, &mut form);
+        let (mut backoff, mut lags) = (Backoff::new(), 0);
         let may_lag =
             !["Describe", "Delete", "Terminate", "Release", "Revoke", "Detach", "Disassociate"]
                 .iter()
                 .any(|it| action.starts_with(it));
         loop {
             let headers = [("content-type", "application/x-www-form-urlencoded; charset=utf-8")];
-            let answer = self.post(("ec2", &self.endpoint), &headers, &form, &what).await;
-            match answer.and_then(|answer| read(&answer, &what)) {
+            let answer = self.post(("ec2", &self.endpoint), &headers, &form, action).await;
+            match answer.and_then(|answer| read(&answer, action)) {
                 Ok(body) => {
                     if MAKING.contains(&action) {
                         self.lately_made().push((Instant::now(), body.to_string()));
                     }
                     return Ok(body);
                 }
-                Err(Fault::Missing(why)) if may_lag && self.is_about_something_new(&why) => {
-                    backoff.poll(|| why).await?
+                Err(Fault::Missing(why))
+                    if may_lag && self.is_about_something_new(&why.to_string()) =>
+                {
+                    tracing::debug!(%why, "retrying a call about a resource that was just created");
+                    backoff.poll(why).await?;
                 }
                 Err(Fault::Refused(why)) if why.contains("Expired") && lags == 0 => {
-                    (lags, ()) = (1, self.profile.forget().await)
+                    tracing::debug!(action, "retrying a call with renewed credentials");
+                    lags = 1;
+                    self.profile.forget().await;
                 }
                 Err(fault @ Fault::Missing(_)) if may_lag && lags < MOST_LAGS => {
-                    (lags, ()) = (lags + 1, backoff.after(fault).await?)
+                    lags += 1;
+                    backoff.after(fault).await?;
                 }
                 Err(fault) => backoff.after_call(fault, !MAKING.contains(&action)).await?,
             }
@@ -164,7 +145,7 @@ impl Api {
         made
     }
 
-    /// Whether a message has an id, such as `sg-0123abcd`, from the answer to a call that has made something.
+    /// Whether a message contains the id, such as `sg-0123abcd`, of a recently created resource.
     fn is_about_something_new(&self, message: &str) -> bool {
         let words = message.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
         let is_id = |it: &&str| {
@@ -175,26 +156,34 @@ impl Api {
         words.filter(is_id).any(|id| made.iter().any(|it| it.1.contains(id)))
     }
 
-    /// The items under `key`, of every page.
-    pub async fn list(&self, mut call: Call, key: &str) -> Outcome<Vec<Value>> {
+    /// Returns the items under `key` that match the filters, from every page.
+    pub async fn list(&self, action: Action, key: &str, by: &[Filter<'_>]) -> Outcome<Vec<Value>> {
+        self.list_with(action, key, filtered(by)).await
+    }
+
+    pub async fn list_with(
+        &self,
+        action: Action,
+        key: &str,
+        mut query: Value,
+    ) -> Outcome<Vec<Value>> {
         let mut found = Vec::new();
         loop {
-            let page = self.call(call.clone()).await?;
+            let page = self.call(action, &query).await?;
             found.extend(items(&page[key]).iter().cloned());
             match page["nextToken"].as_str().filter(|it| !it.is_empty()) {
-                Some(token) => call.1["NextToken"] = token.into(),
+                Some(token) => query["NextToken"] = token.into(),
                 None => return Ok(found),
             }
         }
     }
 
-    /// `None` if it is not told, as where the caller may not ask.
+    /// Returns a quota's limit, or `None` if AWS does not reveal it, for example without
+    /// permission.
     pub async fn quota(&self, service: &str, code: &str) -> Option<i64> {
-        let (endpoint, body) = (
-            self.quota_endpoint.as_ref()?,
-            json!({ "ServiceCode": service, "QuotaCode": code }).to_string(),
-        );
-        // One that has never been changed may be known only as a default.
+        let endpoint = self.quota_endpoint.as_ref()?;
+        let body = json!({ "ServiceCode": service, "QuotaCode": code }).to_string();
+        // A quota that has never been changed may exist only as a default.
         for action in ["GetServiceQuota", "GetAWSDefaultServiceQuota"] {
             let target = format!("ServiceQuotasV20190624.{action}");
             let headers =
@@ -202,24 +191,24 @@ impl Api {
             let answer =
                 self.post(("servicequotas", endpoint), &headers, &body, action).await.ok()?;
             if !answer.body.contains("NoSuchResource") {
-                return serde_json::from_str::<Value>(&answer.body).ok()?["Quota"]["Value"]
-                    .as_f64()
-                    .map(|it| it as i64);
+                let body: Value = serde_json::from_str(&answer.body).ok()?;
+                return body["Quota"]["Value"].as_f64().map(|it| it as i64);
             }
         }
         None
     }
 }
 
-/// `{"A": [{"B": 1}]}` is `A.1.B=1`.
+/// Appends a JSON value to a form. For example, `{"A": [{"B": 1}]}` becomes `A.1.B=1`.
 fn flatten(name: &str, value: &Value, form: &mut String) {
     let within = |key: &str| if name.is_empty() { key.into() } else { format!("{name}.{key}") };
     match value {
         Value::Null => {}
-        Value::Array(items) => items
-            .iter()
-            .zip(1..)
-            .for_each(|(item, nth)| flatten(&within(&nth.to_string()), item, form)),
+        Value::Array(items) => {
+            for (item, nth) in items.iter().zip(1..) {
+                flatten(&within(&nth.to_string()), item, form);
+            }
+        }
         Value::Object(entries) => {
             entries.iter().for_each(|(key, it)| flatten(&within(key), it, form))
         }
@@ -232,11 +221,12 @@ fn flatten(name: &str, value: &Value, form: &mut String) {
     }
 }
 
-fn read(answer: &Answer, what: &str) -> Outcome<Value> {
+fn read(answer: &Answer, action: Action) -> Outcome<Value> {
+    let what = format!("EC2 could not do {action}");
     let body = Document::parse(answer.body.trim_start()).map(|it| to_json(it.root_element())).ok();
     let Some(body) = body.filter(|it| answer.status.is_success() || !it["Errors"].is_null()) else {
         return Err(match answer.fault(format!("{what}: {}", answer.status)) {
-            Fault::Missing(why) => Fault::Refused(why),
+            Fault::Missing(why) => Fault::Refused(why.to_string()),
             fault => fault,
         });
     };
@@ -246,26 +236,19 @@ fn read(answer: &Answer, what: &str) -> Outcome<Value> {
     let [code, message] = ["Code", "Message"].map(|key| text(&body["Errors"]["Error"][key]));
     let message = format!("{what}: {} ({code})", message.trim().trim_end_matches('.'));
     let has = |words: &[&str]| words.iter().any(|it| code.contains(it));
-    Err(match () {
-        () if has(&["RequestLimitExceeded", "Throttl"]) => Fault::Throttled(message, None),
-        () if has(&["NotFound", "NotAttached", "PlacementGroup.Unknown"]) => {
-            Fault::Missing(message)
-        }
-        () if has(&[
-            "DependencyViolation",
-            "InUse",
-            "Duplicate",
-            "Already",
-            "Conflict",
-            "IncorrectState",
-            "IncorrectInstanceState",
-        ]) =>
-        {
-            Fault::Conflict(message)
-        }
-        // It comes with a 500, and does not pass soon.
-        () if has(&["Insufficient"]) => Fault::Refused(message),
-        () => answer.fault(message),
+    Err(if has(&["RequestLimitExceeded", "Throttl"]) {
+        Fault::Throttled(message, None)
+    } else if has(&["NotFound", "NotAttached", "PlacementGroup.Unknown"]) {
+        Fault::Missing(message.into())
+    } else if has(&["DependencyViolation", "InUse", "Duplicate", "Already", "Conflict"])
+        || has(&["IncorrectState", "IncorrectInstanceState"])
+    {
+        Fault::Conflict(message)
+    } else if has(&["Insufficient"]) {
+        // Lack of capacity comes with status 500, but lasts too long for a retry to help.
+        Fault::Refused(message)
+    } else {
+        answer.fault(message)
     })
 }
 
@@ -290,7 +273,8 @@ pub(super) fn parsed<T: std::str::FromStr>(value: &Value) -> Option<T> {
     value.as_str()?.parse().ok()
 }
 
-/// Parameters with only these filters.
-pub(super) fn filtered(filters: &[(&str, &[&str])]) -> Value {
-    json!({ "Filter": filters.iter().map(|(name, values)| json!({ "Name": name, "Value": values })).collect::<Value>() })
+/// Returns parameters that consist of the given filters.
+pub(super) fn filtered(filters: &[Filter]) -> Value {
+    let filters = filters.iter().map(|(name, values)| json!({ "Name": name, "Value": values }));
+    json!({ "Filter": filters.collect::<Value>() })
 }

@@ -1,4 +1,4 @@
-//! EC2's accounts of its resources, as a cloud's.
+//! Converts EC2's descriptions of resources to the types of the `cloud` module.
 
 use std::net::Ipv4Addr;
 
@@ -9,20 +9,16 @@ use super::query::{items, parsed, text};
 use crate::cloud::{Address, Disk, DiskState, Server, State};
 
 pub(super) fn tag(resource: &Value, key: &str) -> String {
-    items(&resource["tagSet"])
-        .iter()
-        .find(|it| it["key"] == key)
-        .map(|it| text(&it["value"]))
-        .unwrap_or_default()
+    let tag = items(&resource["tagSet"]).iter().find(|it| it["key"] == key);
+    tag.map(|it| text(&it["value"])).unwrap_or_default()
 }
 
-/// `None` for one that is terminated, which is listed for another hour.
+/// Returns `None` for a terminated instance, which EC2 lists for another hour.
 pub(super) fn server_of(instance: &Value) -> Option<Server> {
     let reason = &instance["stateReason"];
-    let has_failed =
-        ["Server.", "Client.InternalError", "Client.InvalidSnapshot", "Client.VolumeLimit"]
-            .iter()
-            .any(|it| text(&reason["code"]).starts_with(it));
+    let failures =
+        ["Server.", "Client.InternalError", "Client.InvalidSnapshot", "Client.VolumeLimit"];
+    let has_failed = failures.iter().any(|it| text(&reason["code"]).starts_with(it));
     let state = match instance["instanceState"]["name"].as_str()? {
         "pending" => State::Building,
         "running" => State::Running,
@@ -32,16 +28,13 @@ pub(super) fn server_of(instance: &Value) -> Option<Server> {
         off @ "stopped" => State::Stopped(off.into()),
         other => State::Unknown(other.into()),
     };
-    let (id, groups) = (
-        text(&instance["instanceId"]),
-        items(&instance["groupSet"]).iter().map(|it| text(&it["groupId"])).collect(),
-    );
+    let id = text(&instance["instanceId"]);
     Some(Server {
         port: Some(id.clone()).filter(|_| state != State::Deleting),
         id,
         name: tag(instance, NAME),
         state,
-        groups,
+        groups: items(&instance["groupSet"]).iter().map(|it| text(&it["groupId"])).collect(),
         image: instance["imageId"].as_str().map(String::from),
         profile: instance["iamInstanceProfile"]["arn"].as_str().map(String::from),
     })
@@ -57,27 +50,24 @@ pub(super) fn disk_of(volume: &Value) -> Disk {
         status if status == "error" => DiskState::Failed(status),
         status => DiskState::Busy(attachment["status"].as_str().map_or(status, String::from)),
     };
+    let holder = attachment["instanceId"].as_str().filter(|_| attachment["status"] != "detached");
     Disk {
         id: text(&volume["volumeId"]),
         name: tag(volume, NAME),
         created: parsed::<jiff::Timestamp>(&volume["createTime"]).map_or(0, |it| it.as_second()),
         gibibytes: parsed(&volume["size"]).unwrap_or(0),
         state,
-        holder: attachment["instanceId"]
-            .as_str()
-            .filter(|_| attachment["status"] != "detached")
-            .map(String::from),
+        holder: holder.map(String::from),
     }
 }
 
 pub(super) fn address_of(address: &Value, planned: Option<Ipv4Addr>) -> Option<Address> {
     let some = |key: &str| Some(text(&address[key])).filter(|it| !it.is_empty());
-    let (id, association) = (some("allocationId")?, some("associationId"));
     Some(Address {
-        id,
+        id: some("allocationId")?,
         planned: planned?,
         address: parsed(&address["publicIp"])?,
         port: some("instanceId"),
-        association,
+        association: some("associationId"),
     })
 }

@@ -1,6 +1,6 @@
-//! Nova's servers, each on a port that is made first, and Cinder's volumes.
+//! Manages Nova's servers and Cinder's volumes. Each server boots on a port that is created first.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ancor_compiler::requirement::Size;
@@ -8,74 +8,65 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use super::OpenStack;
 use super::session::Service::{Cinder, Nova};
 use super::session::{items, text};
+use super::{OpenStack, OpenStackError};
 use crate::cloud::{Backoff, Boot, Disk, DiskState, Fault, Outcome, Server, State};
 
-/// The key of metadata whose value is the mark.
+/// The metadata key that holds the owner marker.
 const OWNER: &str = "ancor";
-/// Nova answers with a 500 for a server in a cell that is down, and that is not worth minutes of tries.
+/// Nova returns status 500 for a server in a cell that is down, so do not retry for minutes.
 const SHOW_TIME: Duration = Duration::from_secs(10);
-/// In place of the status of a server whose port someone has attached to a server of their own.
+/// The status that ancor gives a server whose port someone has attached to another server.
 const DISPLACED: &str = "displaced by a server that is not ancor's";
 
 impl OpenStack {
-    fn metadata(&self) -> Value {
-        let own = [(OWNER.to_owned(), self.mark())];
-        json!(self.tags.tags.clone().into_iter().chain(own).collect::<BTreeMap<_, _>>())
+    async fn show_server(&self, id: &str) -> Outcome<Value> {
+        let path = format!("/servers/{id}");
+        Ok(self.session.get(Nova, &path, "show a server").await?["server"].take())
     }
 
     pub(super) async fn list_servers(&self, name: Option<&str>) -> Outcome<Vec<Server>> {
         // Nova's `name` is a regular expression.
-        let (tag, pattern) =
-            (self.own_tag(), name.map(|name| format!("^{}$", name.replace('.', "[.]"))));
-        let filters: Vec<_> = [("tags", tag.as_str())]
-            .into_iter()
-            .chain(pattern.as_deref().map(|it| ("name", it)))
-            .collect();
+        let pattern = name.map(|name| format!("^{}$", name.replace('.', "[.]")));
+        let tag = self.own_tag();
+        let mut filters = vec![("tags", tag.as_str())];
+        filters.extend(pattern.as_deref().map(|it| ("name", it)));
         let mut servers = self.session.list(Nova, "/servers/detail", &filters).await?;
         servers.retain(|it| {
             it["metadata"][OWNER] == self.mark()
                 && name.is_none_or(|name| it["name"] == name)
                 && !is_deleted(it)
         });
-        // A listing leaves out the fault of one that was never placed, and that is recorded after its state.
+        // A listing omits the fault of a server that was never scheduled. Nova also records the
+        // fault shortly after the state, hence the pause.
         for server in
             servers.iter_mut().filter(|it| it["status"] == "ERROR" && it["fault"].is_null())
         {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let shown = self
-                .session
-                .get(Nova, &format!("/servers/{}", text(&server["id"])), "show a server")
-                .await;
-            server["fault"] = shown.map(|mut it| it["server"]["fault"].take()).unwrap_or_default();
+            let shown = self.show_server(&text(&server["id"])).await;
+            server["fault"] = shown.map(|mut it| it["fault"].take()).unwrap_or_default();
         }
         let mut ports = self.own("ports", name).await?;
-        // A listing leaves out the servers of a cell that is down, and says nothing of that.
+        // A listing silently omits the servers of a cell that is down.
         let listed: BTreeSet<_> =
             servers.iter().map(|it| text(&it["id"])).chain([String::new()]).collect();
         let unlisted = ports.iter().filter(|it| !listed.contains(&text(&it["device_id"])));
         let shown = join_all(Vec::from_iter(unlisted.map(|it| self.unlisted_server(it)))).await;
         servers.extend(shown.into_iter().flatten());
 
-        let with_port = |server: Server, port: Option<Value>| Server {
-            groups: port.iter().flat_map(|it| items(&it["security_groups"])).map(text).collect(),
-            port: port.map(|it| text(&it["id"])),
-            ..server
-        };
-        let bare = |it: &Value, state| Server {
-            id: text(&it["id"]),
-            name: text(&it["name"]),
+        let server_of = |resource: &Value, state, port: Option<&Value>| Server {
+            id: text(&resource["id"]),
+            name: text(&resource["name"]),
             state,
-            port: None,
-            groups: [].into(),
-            image: it["image"]["id"].as_str().map(String::from),
+            port: port.map(|it| text(&it["id"])),
+            groups: port.iter().flat_map(|it| items(&it["security_groups"])).map(text).collect(),
+            image: resource["image"]["id"].as_str().map(String::from),
             profile: None,
         };
         let mut found = Vec::new();
         for server in &servers {
-            // Until it runs, and if it never does, its port does not say whose it is.
+            // A port has no `device_id` until its server runs, so match such a port by name.
             let is_its = |port: &Value| {
                 port["device_id"] == server["id"]
                     || (port["name"] == server["name"]
@@ -83,21 +74,16 @@ impl OpenStack {
                         && server["status"] != "ACTIVE")
             };
             let port = ports.iter().position(is_its).map(|at| ports.remove(at));
-            found.push(with_port(bare(server, state_of(server)), port));
+            found.push(server_of(server, state_of(server), port.as_ref()));
         }
-        found.extend(
-            ports.into_iter().map(|port| with_port(bare(&port, State::Unbooted), Some(port))),
-        );
+        found.extend(ports.iter().map(|port| server_of(port, State::Unbooted, Some(port))));
         Ok(found)
     }
 
-    /// The server that a port says it belongs to. Only a 404 shows that there is none.
+    /// Looks up the server that a port is attached to. Only a 404 proves that there is none.
     async fn unlisted_server(&self, port: &Value) -> Option<Value> {
         let (id, name) = (text(&port["device_id"]), &port["name"]);
-        let path = format!("/servers/{id}");
-        let shown =
-            tokio::time::timeout(SHOW_TIME, self.session.get(Nova, &path, "show a server")).await;
-        match shown.map(|it| it.map(|mut it| it["server"].take())) {
+        match tokio::time::timeout(SHOW_TIME, self.show_server(&id)).await {
             Ok(Err(Fault::Missing(_))) => None,
             Ok(Ok(server)) if is_deleted(&server) => None,
             Ok(Ok(mut server)) if server["metadata"][OWNER] == self.mark() => {
@@ -113,13 +99,13 @@ impl OpenStack {
     }
 
     pub(super) async fn has_ever_run(&self, server: &Server) -> Outcome<bool> {
-        match self.session.get(Nova, &format!("/servers/{}", server.id), "show a server").await {
+        match self.show_server(&server.id).await {
             Err(Fault::Missing(_)) => Ok(false),
-            shown => Ok(shown?["server"].get("OS-SRV-USG:launched_at") != Some(&Value::Null)),
+            shown => Ok(shown?.get("OS-SRV-USG:launched_at") != Some(&Value::Null)),
         }
     }
 
-    /// Asks for a stop or a start, which may be under way already.
+    /// Requests a stop or a start. It is not an error if one is already in progress.
     pub(super) async fn act_on(&self, server: &Server, action: &str, verb: &str) -> Outcome<()> {
         refuse_if_displaced(server)?;
         let (path, mut backoff) = (format!("/servers/{}/action", server.id), Backoff::new());
@@ -135,18 +121,21 @@ impl OpenStack {
     pub(super) async fn boot_server(&self, boot: &Boot<'_>) -> Outcome<()> {
         let ground = self.ground().await?;
         let fixed = json!([{ "subnet_id": ground.subnet["id"], "ip_address": boot.address }]);
-        let port = json!({ "name": boot.name, "network_id": ground.network, "fixed_ips": fixed, "security_groups": boot.groups });
+        let port = json!({
+            "name": boot.name, "network_id": ground.network, "fixed_ips": fixed,
+            "security_groups": boot.groups,
+        });
         let port = self.ensure("ports", port).await?;
-        let flavors = self.flavors().await?;
+        let flavor = self.flavors().await?.iter().find(|it| it["name"] == boot.flavor.name);
         let mut server = json!({
             "name": boot.name,
-            "flavorRef": flavors.iter().find(|it| it["name"] == boot.flavor.name).map(|it| &it["id"]),
+            "flavorRef": flavor.map(|it| &it["id"]),
             "imageRef": boot.image,
             "networks": [{ "port": port["id"] }],
             "user_data": BASE64_STANDARD.encode(boot.user_data),
             "tags": self.tags(),
             "metadata": { OWNER: self.mark() },
-            // A network with no router has no way to the metadata service.
+            // A network without a router cannot reach the metadata service.
             "config_drive": true,
         });
         if let Some(zone) = boot.zone {
@@ -155,8 +144,9 @@ impl OpenStack {
         if boot.flavor.has.disk.is_none() {
             server["imageRef"] = "".into();
             server["block_device_mapping_v2"] = json!([{
-                "boot_index": 0, "uuid": boot.image, "source_type": "image", "destination_type": "volume",
-                "volume_size": boot.disk.gibibytes(), "delete_on_termination": true,
+                "boot_index": 0, "uuid": boot.image, "source_type": "image",
+                "destination_type": "volume", "volume_size": boot.disk.gibibytes(),
+                "delete_on_termination": true,
             }]);
         }
         let mut body = json!({ "server": server });
@@ -167,19 +157,15 @@ impl OpenStack {
         self.session.post(Nova, "/servers", body, &format!("create {}", boot.name)).await.map(drop)
     }
 
-    /// The marks of all the project's volumes that have one, with each volume.
+    /// Returns the project's volumes that have any owner marker, each with its marker.
     pub(super) async fn marked_volumes(&self, name: Option<&str>) -> Outcome<Vec<(String, Value)>> {
         if !self.session.has(Cinder).await? {
             return Ok(Vec::new());
         }
-        let listed = self
-            .session
-            .list(Cinder, "/volumes/detail", name.map(|it| ("name", it)).as_slice())
-            .await?;
-        Ok(listed
-            .into_iter()
-            .filter_map(|it| Some((it["metadata"][OWNER].as_str()?.into(), it)))
-            .collect())
+        let filter = name.map(|it| ("name", it));
+        let listed = self.session.list(Cinder, "/volumes/detail", filter.as_slice()).await?;
+        let with_marker = |it: Value| Some((it["metadata"][OWNER].as_str()?.into(), it));
+        Ok(listed.into_iter().filter_map(with_marker).collect())
     }
 
     pub(super) async fn list_disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
@@ -197,24 +183,23 @@ impl OpenStack {
         size: Size,
         zone: Option<&str>,
     ) -> Outcome<Disk> {
-        let mut volume =
-            json!({ "name": name, "size": size.gibibytes(), "metadata": self.metadata() });
+        let mut metadata = self.tags.tags.clone();
+        metadata.insert(OWNER.into(), self.mark());
+        let mut volume = json!({ "name": name, "size": size.gibibytes(), "metadata": metadata });
         if let Some(kind) = &self.own_options.volume_type {
             volume["volume_type"] = kind.as_str().into();
         }
         if let Some(zone) = zone {
-            // Many clouds have one zone of storage for all their zones of servers.
+            // Many clouds have a single storage zone for all their compute zones.
             let zones = self.session.get(Cinder, "/os-availability-zone", "list zones").await?;
             if items(&zones["availabilityZoneInfo"]).iter().any(|it| it["zoneName"] == zone) {
                 volume["availability_zone"] = zone.into();
             }
         }
-        Ok(disk_of(
-            &self
-                .session
-                .post(Cinder, "/volumes", json!({ "volume": volume }), &format!("create {name}"))
-                .await?["volume"],
-        ))
+        let body = json!({ "volume": volume });
+        let created =
+            self.session.post(Cinder, "/volumes", body, &format!("create {name}")).await?;
+        Ok(disk_of(&created["volume"]))
     }
 }
 
@@ -225,10 +210,10 @@ fn is_deleted(server: &Value) -> bool {
 
 pub(super) fn refuse_if_displaced(server: &Server) -> Outcome<()> {
     match &server.state {
-        State::Unknown(state) if state == DISPLACED => Err(Fault::Refused(format!(
-            "the port {} is attached to the server {}, which is not ancor's. Detach it first",
-            server.name, server.id
-        ))),
+        State::Unknown(state) if state == DISPLACED => {
+            let (port, server) = (server.name.clone(), server.id.clone());
+            Err(OpenStackError::PortTaken { port, server }.into())
+        }
         _ => Ok(()),
     }
 }
@@ -257,13 +242,12 @@ fn disk_of(volume: &Value) -> Disk {
         status if status.starts_with("error") => DiskState::Failed(status),
         status => DiskState::Busy(status),
     };
+    // Cinder's times are in UTC, but have no suffix that says so.
+    let created = (text(&volume["created_at"]) + "Z").parse::<jiff::Timestamp>();
     Disk {
         id: text(&volume["id"]),
         name: text(&volume["name"]),
-        // It is in UTC, and does not say so.
-        created: (text(&volume["created_at"]) + "Z")
-            .parse::<jiff::Timestamp>()
-            .map_or(0, |it| it.as_second()),
+        created: created.map_or(0, |it| it.as_second()),
         gibibytes: volume["size"].as_u64().unwrap_or(0),
         state,
         holder,

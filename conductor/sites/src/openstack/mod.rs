@@ -1,7 +1,8 @@
-//! The `openstack` site.
+//! Implements [`Cloud`] with OpenStack's Nova, Neutron, Cinder and Glance.
 
 mod affinity;
 mod compute;
+mod error;
 mod network;
 mod offer;
 mod session;
@@ -23,6 +24,7 @@ use crate::cloud::{
 };
 use crate::error::Result;
 use crate::settings::{CloudSite, OpenStackSite, Site};
+use error::OpenStackError;
 use session::Service::{Cinder, Neutron, Nova};
 use session::{Session, text};
 
@@ -58,7 +60,8 @@ impl OpenStack {
         })
     }
 
-    /// The brand as one text.
+    /// Returns the text in a description or in metadata that marks a resource as this
+    /// environment's.
     fn mark(&self) -> String {
         let OwnerTags { id, environment, site, .. } = &self.tags;
         format!("ancor environment {environment} ({id}) at {}", site.as_str().replace(' ', "_"))
@@ -69,12 +72,8 @@ impl OpenStack {
     }
 
     fn tags(&self) -> Vec<String> {
-        self.tags
-            .tags
-            .iter()
-            .map(|(key, value)| format!("{key}={value}"))
-            .chain([self.own_tag()])
-            .collect()
+        let configured = self.tags.tags.iter().map(|(key, value)| format!("{key}={value}"));
+        configured.chain([self.own_tag()]).collect()
     }
 }
 
@@ -103,26 +102,18 @@ impl Cloud for OpenStack {
             self.marked_volumes(None).await?.into_iter().map(|it| it.0).collect();
         let project = self.session.project().await?;
         for kind in ["/networks", "/security-groups", "/floatingips"] {
-            marks.extend(
-                self.session
-                    .list(Neutron, kind, &[("project_id", &project)])
-                    .await?
-                    .iter()
-                    .map(|it| text(&it["description"])),
-            );
+            let found = self.session.list(Neutron, kind, &[("project_id", &project)]).await?;
+            marks.extend(found.iter().map(|it| text(&it["description"])));
         }
         let start = format!("ancor environment {} (", self.tags.environment);
-        Ok(marks
-            .iter()
-            .filter_map(|it| Some(it.strip_prefix(&start)?.split_once(')')?.0.into()))
-            .collect())
+        let id_of = |mark: &String| Some(mark.strip_prefix(&start)?.split_once(')')?.0.into());
+        Ok(marks.iter().filter_map(id_of).collect())
     }
 
     async fn has_network(&self) -> Outcome<Option<bool>> {
-        if self.site.existing.is_some() {
-            Ok(None)
-        } else {
-            Ok(Some(!self.own("networks", None).await?.is_empty()))
+        match self.site.existing {
+            Some(_) => Ok(None),
+            None => Ok(Some(!self.own("networks", None).await?.is_empty())),
         }
     }
 
@@ -147,35 +138,30 @@ impl Cloud for OpenStack {
 
     async fn groups(&self, name: Option<&str>) -> Outcome<Vec<Group>> {
         let name = name.map(|name| self.tags.name(name));
-        Ok(self
-            .own("security-groups", name.as_deref())
-            .await?
-            .iter()
-            .map(|it| self.group_of(it))
-            .collect())
+        let groups = self.own("security-groups", name.as_deref()).await?;
+        Ok(groups.iter().map(|it| self.group_of(it)).collect())
     }
 
     async fn create_group(&self, name: &str) -> Outcome<Group> {
-        self.make_group(name).await
+        let group = json!({ "name": self.tags.name(name) });
+        Ok(self.group_of(&self.create("security-groups", group).await?))
     }
 
     async fn add_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
         self.make_rules(group, rules).await
     }
 
-    async fn remove_rules(&self, _: &Group, rules: &[&str]) -> Outcome<()> {
-        for id in rules {
-            self.session
-                .delete(Neutron, &format!("/security-group-rules/{id}"), "remove a rule")
-                .await?;
+    async fn remove_rules(&self, _: &Group, ids: &[&str]) -> Outcome<()> {
+        for id in ids {
+            let path = format!("/security-group-rules/{id}");
+            self.session.delete(Neutron, &path, "remove a rule").await?;
         }
         Ok(())
     }
 
     async fn remove_group(&self, group: &Group) -> Outcome<()> {
-        self.session
-            .delete(Neutron, &format!("/security-groups/{}", group.id), "delete a security group")
-            .await
+        let path = format!("/security-groups/{}", group.id);
+        self.session.delete(Neutron, &path, "delete a security group").await
     }
 
     async fn servers(&self, name: Option<&str>) -> Outcome<Vec<Server>> {
@@ -188,15 +174,8 @@ impl Cloud for OpenStack {
 
     async fn set_groups(&self, server: &Server, groups: &BTreeSet<String>) -> Outcome<()> {
         let path = format!("/ports/{}", server.port.as_deref().unwrap_or_default());
-        self.session
-            .put(
-                Neutron,
-                &path,
-                json!({ "port": { "security_groups": groups } }),
-                "set a port's groups",
-            )
-            .await
-            .map(drop)
+        let body = json!({ "port": { "security_groups": groups } });
+        self.session.put(Neutron, &path, body, "set a port's groups").await.map(drop)
     }
 
     async fn shut_down(&self, server: &Server) -> Outcome<bool> {
@@ -215,14 +194,13 @@ impl Cloud for OpenStack {
         self.act_on(server, action, "start").await
     }
 
-    /// Its port outlives it, and is then listed as one that has not booted.
+    /// The server's port remains, and is then listed as a server in the state `Unbooted`.
     async fn delete_server(&self, server: &Server) -> Outcome<()> {
         compute::refuse_if_displaced(server)?;
         let (service, kind) =
             if server.state == State::Unbooted { (Neutron, "ports") } else { (Nova, "servers") };
-        self.session
-            .delete(service, &format!("/{kind}/{}", server.id), &format!("delete {}", server.name))
-            .await
+        let path = format!("/{kind}/{}", server.id);
+        self.session.delete(service, &path, &format!("delete {}", server.name)).await
     }
 
     async fn disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
@@ -235,24 +213,15 @@ impl Cloud for OpenStack {
 
     async fn grow_disk(&self, disk: &Disk, size: Size) -> Outcome<()> {
         let body = json!({ "os-extend": { "new_size": size.gibibytes() } });
-        self.session
-            .post(
-                Cinder,
-                &format!("/volumes/{}/action", disk.id),
-                body,
-                &format!("grow {}", disk.name),
-            )
-            .await
-            .map(drop)
+        let path = format!("/volumes/{}/action", disk.id);
+        self.session.post(Cinder, &path, body, &format!("grow {}", disk.name)).await.map(drop)
     }
 
     async fn attach(&self, server: &Server, disk: &Disk, _: usize) -> Outcome<()> {
-        let (path, body) = (
-            format!("/servers/{}/os-volume_attachments", server.id),
-            json!({ "volumeAttachment": { "volumeId": disk.id } }),
-        );
+        let path = format!("/servers/{}/os-volume_attachments", server.id);
+        let body = json!({ "volumeAttachment": { "volumeId": disk.id } });
         match self.session.post(Nova, &path, body, &format!("attach {}", disk.name)).await {
-            // An earlier try has got there after all.
+            // An earlier try has taken effect after all.
             Err(Fault::Refused(why))
                 if why.contains("already attached") || why.contains("status must be") =>
             {
@@ -262,7 +231,7 @@ impl Cloud for OpenStack {
         }
     }
 
-    /// virtio has room for 20 characters of a serial number.
+    /// virtio truncates a serial number to 20 characters.
     fn device_paths(&self, disk: &Disk, _: usize) -> Vec<String> {
         let serial: String =
             disk.id.chars().filter(|c| c.is_ascii_hexdigit() || *c == '-').take(20).collect();
@@ -270,19 +239,10 @@ impl Cloud for OpenStack {
     }
 
     async fn delete_disk(&self, disk: &Disk) -> Outcome<()> {
-        match self
-            .session
-            .call(
-                Cinder,
-                Method::DELETE,
-                &format!("/volumes/{}", disk.id),
-                None,
-                &format!("delete {}", disk.name),
-            )
-            .await
-        {
+        let (path, action) = (format!("/volumes/{}", disk.id), format!("delete {}", disk.name));
+        match self.session.call(Cinder, Method::DELETE, &path, None, &action).await {
             Ok(_) | Err(Fault::Missing(_)) => Ok(()),
-            // It is being deleted already, or is yet to be detached.
+            // The volume is already being deleted, or is not detached yet.
             Err(Fault::Refused(why)) if why.contains("status must be") => Err(Fault::Conflict(why)),
             Err(fault) => Err(fault),
         }
@@ -297,19 +257,14 @@ impl Cloud for OpenStack {
     }
 
     async fn associate(&self, address: &Address, port: Option<&str>) -> Outcome<()> {
-        let (path, body) =
-            (format!("/floatingips/{}", address.id), json!({ "floatingip": { "port_id": port } }));
+        let path = format!("/floatingips/{}", address.id);
+        let body = json!({ "floatingip": { "port_id": port } });
         self.session.put(Neutron, &path, body, &format!("move {}", address.address)).await.map(drop)
     }
 
     async fn release(&self, address: &Address) -> Outcome<()> {
-        self.session
-            .delete(
-                Neutron,
-                &format!("/floatingips/{}", address.id),
-                &format!("release {}", address.address),
-            )
-            .await
+        let path = format!("/floatingips/{}", address.id);
+        self.session.delete(Neutron, &path, &format!("release {}", address.address)).await
     }
 
     /// Nova takes 65,535 characters of base64.

@@ -1,4 +1,5 @@
-//! Neutron. Its tags take a second call, so what makes a resource ours is its description.
+//! Manages Neutron's networks, security groups and floating IPs. Setting tags takes a second call,
+//! so the owner marker is in each resource's description.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -6,9 +7,9 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
-use super::OpenStack;
 use super::session::Service::Neutron;
 use super::session::{items, text};
+use super::{OpenStack, OpenStackError};
 use crate::cloud::{Address, Backoff, Fault, Group, Outcome, Rule, ensure, remove};
 
 /// The network that servers are on.
@@ -21,11 +22,11 @@ pub(super) const KINDS: [&str; 6] =
     ["networks", "subnets", "routers", "security-groups", "ports", "floatingips"];
 
 impl OpenStack {
-    /// Ours of one kind, oldest first.
+    /// Lists the environment's resources of one kind, oldest first.
     pub(super) async fn own(&self, kind: &str, name: Option<&str>) -> Outcome<Vec<Value>> {
         let (mark, project) = (self.mark(), self.session.project().await?);
         let mut filters = vec![("project_id", project.as_str())];
-        // An address has no name, so its description also says what it stands for.
+        // A floating IP has no name, so its description also contains its planned address.
         filters.extend((kind != "floatingips").then_some(("description", mark.as_str())));
         filters.extend(name.map(|name| ("name", name)));
         let mut found = self.session.list(Neutron, &format!("/{kind}"), &filters).await?;
@@ -37,17 +38,14 @@ impl OpenStack {
         Ok(found)
     }
 
-    async fn create(&self, kind: &str, mut fields: Value) -> Outcome<Value> {
-        let one = kind.trim_end_matches('s').replace('-', "_");
+    pub(super) async fn create(&self, kind: &str, mut fields: Value) -> Outcome<Value> {
+        let singular = kind.trim_end_matches('s').replace('-', "_");
         if fields["description"].is_null() {
             fields["description"] = self.mark().into();
         }
-        let action = format!("create a {}", one.replace('_', " "));
-        let made = self
-            .session
-            .post(Neutron, &format!("/{kind}"), json!({ &one: fields }), &action)
-            .await?[&one]
-            .take();
+        let action = format!("create a {}", singular.replace('_', " "));
+        let (path, body) = (format!("/{kind}"), json!({ &singular: fields }));
+        let made = self.session.post(Neutron, &path, body, &action).await?[&singular].take();
         self.tag(kind, &made).await.map(|()| made)
     }
 
@@ -68,23 +66,19 @@ impl OpenStack {
         }
     }
 
-    async fn network_named(&self, name: &str, key: &str) -> Outcome<Value> {
+    async fn network_named(&self, name: &str, key: &'static str) -> Outcome<Value> {
         let mut found = self.session.list(Neutron, "/networks", &[("name", name)]).await?;
         if found.is_empty() {
             found = self.session.list(Neutron, "/networks", &[("id", name)]).await?;
         }
         match found.len() {
             1 => Ok(found.remove(0)),
-            0 => Err(Fault::Refused(format!(
-                "there is no network `{name}`. Correct the site's `{key}`"
-            ))),
-            count => Err(Fault::Refused(format!(
-                "{count} networks are named `{name}`. Give an id as the site's `{key}`"
-            ))),
+            0 => Err(OpenStackError::UnknownNetwork { name: name.into(), key }.into()),
+            count => Err(OpenStackError::AmbiguousNetwork { name: name.into(), count, key }.into()),
         }
     }
 
-    /// The id of the one that the site names, or else of the only one that there is.
+    /// Returns the id of the external network that the site names, or else of the only one.
     pub(super) async fn external(&self) -> Outcome<Option<&String>> {
         let find = || async {
             if let Some(name) = &self.own_options.external_network {
@@ -103,69 +97,55 @@ impl OpenStack {
                 None => self.own("subnets", None).await?,
                 Some(name) => {
                     let id = text(&self.network_named(name, "network").await?["id"]);
-                    self.session
-                        .list(Neutron, "/subnets", &[("network_id", &id), ("ip_version", "4")])
-                        .await?
+                    let filters = [("network_id", id.as_str()), ("ip_version", "4")];
+                    self.session.list(Neutron, "/subnets", &filters).await?
                 }
             };
             let has_cidr = |it: &&Value| {
                 self.site.cidr.zip(cidr_of(it)).is_some_and(|(wanted, has)| has.contains(&wanted))
             };
             let subnet = subnets.iter().find(has_cidr).or(subnets.first());
-            let subnet = subnet.ok_or_else(|| {
-                Fault::Refused("the environment's network has no IPv4 subnet".into())
-            })?;
+            let subnet = subnet.ok_or(OpenStackError::NoSubnet)?;
             Ok(Ground { network: text(&subnet["network_id"]), subnet: subnet.clone() })
         };
         self.ground.get_or_try_init(find).await
     }
 
-    /// The range of the existing network, and the addresses in it that we can see are taken.
+    /// Returns the range of the existing network, and the addresses that are known to be taken.
     pub(super) async fn existing(&self) -> Outcome<(Ipv4Net, Vec<Ipv4Addr>)> {
         let Ground { network, subnet } = self.ground().await?;
         let ports = self.session.list(Neutron, "/ports", &[("network_id", network)]).await?;
         let held = ports.iter().flat_map(|it| items(&it["fixed_ips"])).map(|it| &it["ip_address"]);
         let taken = held.chain([&subnet["gateway_ip"]]).filter_map(|it| it.as_str()?.parse().ok());
-        // What is outside its pools is for machines that Neutron knows nothing of, unless the site's `cidr` is there.
+        // Addresses outside the allocation pools may belong to machines that Neutron does not know.
+        // They count as taken, unless the site chooses its own `cidr`.
         let range = cidr_of(subnet).unwrap_or_default();
-        let bounds = |pool: &Value| {
-            Some(
-                pool["start"].as_str()?.parse::<Ipv4Addr>().ok()?
-                    ..=pool["end"].as_str()?.parse().ok()?,
-            )
-        };
+        let bound = |value: &Value| value.as_str()?.parse::<Ipv4Addr>().ok();
+        let bounds = |pool: &Value| Some(bound(&pool["start"])?..=bound(&pool["end"])?);
         let pools: Vec<_> = items(&subnet["allocation_pools"]).iter().filter_map(bounds).collect();
         let all =
             range.hosts().take_while(|_| self.site.cidr.is_none() && range.prefix_len() >= 12);
-        Ok((
-            range,
-            taken.chain(all.filter(|it| !pools.iter().any(|pool| pool.contains(it)))).collect(),
-        ))
+        let outside_pools = all.filter(|it| !pools.iter().any(|pool| pool.contains(it)));
+        Ok((range, taken.chain(outside_pools).collect()))
     }
 
     pub(super) async fn make_network(&self, cidr: Ipv4Net) -> Outcome<()> {
         let name = self.tags.name("network");
         let network = self.ensure("networks", json!({ "name": name })).await?;
-        // Neutron's own ports, for DHCP, come from here. Ours are all beyond it.
+        // Neutron takes its DHCP ports from this pool. ancor's addresses all come after it.
         let [start, end] = [2, 9].map(|nth| Ipv4Addr::from(u32::from(cidr.network()) + nth));
         let subnet = json!({
             "name": name, "network_id": network["id"], "ip_version": 4, "cidr": cidr,
-            "allocation_pools": [{ "start": start, "end": end }], "dns_nameservers": self.own_options.dns,
+            "allocation_pools": [{ "start": start, "end": end }],
+            "dns_nameservers": self.own_options.dns,
         });
         let subnet = self.ensure("subnets", subnet).await?;
         let Some(external) = self.external().await? else { return Ok(()) };
-        let router = self
-            .ensure(
-                "routers",
-                json!({ "name": name, "external_gateway_info": { "network_id": external } }),
-            )
-            .await?;
-        let (router, mut backoff) = (text(&router["id"]), Backoff::new());
-        let (path, body) = (
-            format!("/routers/{router}/add_router_interface"),
-            json!({ "subnet_id": subnet["id"] }),
-        );
-        // Adding it twice is an error, so look after every failure.
+        let router = json!({ "name": name, "external_gateway_info": { "network_id": external } });
+        let router = text(&self.ensure("routers", router).await?["id"]);
+        let path = format!("/routers/{router}/add_router_interface");
+        let (body, mut backoff) = (json!({ "subnet_id": subnet["id"] }), Backoff::new());
+        // Adding the interface twice is an error, so check for it after every failure.
         while self.interfaces(&router, &network).await?.is_empty() {
             if let Err(fault) =
                 self.session.put(Neutron, &path, body.clone(), "connect the router").await
@@ -178,43 +158,28 @@ impl OpenStack {
     }
 
     async fn interfaces(&self, router: &str, network: &Value) -> Outcome<Vec<Value>> {
-        self.session
-            .list(
-                Neutron,
-                "/ports",
-                &[("device_id", router), ("network_id", &text(&network["id"]))],
-            )
-            .await
+        let filters = [("device_id", router), ("network_id", &text(&network["id"]))];
+        self.session.list(Neutron, "/ports", &filters).await
     }
 
     /// Removes the routers and networks beyond the first `kept` of each.
     pub(super) async fn unmake_networks(&self, kept: usize) -> Outcome<()> {
         let networks = self.own("networks", None).await?;
         for router in self.own("routers", None).await?.iter().skip(kept).map(|it| text(&it["id"])) {
+            let path = format!("/routers/{router}");
+            let detach = format!("{path}/remove_router_interface");
             for network in &networks {
                 for port in self.interfaces(&router, network).await? {
-                    let (path, body) = (
-                        format!("/routers/{router}/remove_router_interface"),
-                        json!({ "port_id": port["id"] }),
-                    );
-                    remove(|| {
-                        self.session.put(Neutron, &path, body.clone(), "disconnect the router")
-                    })
-                    .await?;
+                    let body = || json!({ "port_id": port["id"] });
+                    remove(|| self.session.put(Neutron, &detach, body(), "disconnect the router"))
+                        .await?;
                 }
             }
-            self.session
-                .delete(Neutron, &format!("/routers/{router}"), "delete the router")
-                .await?;
+            self.session.delete(Neutron, &path, "delete the router").await?;
         }
         for network in networks.iter().skip(kept) {
-            self.session
-                .delete(
-                    Neutron,
-                    &format!("/networks/{}", text(&network["id"])),
-                    "delete the network",
-                )
-                .await?;
+            let path = format!("/networks/{}", text(&network["id"]));
+            self.session.delete(Neutron, &path, "delete the network").await?;
         }
         Ok(())
     }
@@ -222,9 +187,8 @@ impl OpenStack {
     pub(super) fn group_of(&self, group: &Value) -> Group {
         let rule = |it: &Value| {
             let anyone = if it["ethertype"] == "IPv6" { "::/0" } else { "0.0.0.0/0" };
-            let source = ["remote_ip_prefix", "remote_group_id", "remote_address_group_id"]
-                .iter()
-                .find_map(|key| it[key].as_str());
+            let keys = ["remote_ip_prefix", "remote_group_id", "remote_address_group_id"];
+            let source = keys.iter().find_map(|key| it[key].as_str());
             let rule = Rule {
                 protocol: it["protocol"].as_str().unwrap_or("any").into(),
                 from: it["port_range_min"].as_i64().unwrap_or(1),
@@ -233,32 +197,24 @@ impl OpenStack {
             };
             (rule, text(&it["id"]))
         };
-        let name = text(&group["name"]);
+        let (name, rules) = (text(&group["name"]), items(&group["security_group_rules"]));
         Group {
             id: text(&group["id"]),
             name: name.strip_prefix(&self.tags.name("")).unwrap_or(&name).into(),
-            rules: items(&group["security_group_rules"])
-                .iter()
-                .filter(|it| it["direction"] == "ingress")
-                .map(rule)
-                .collect(),
+            rules: rules.iter().filter(|it| it["direction"] == "ingress").map(rule).collect(),
         }
     }
 
-    pub(super) async fn make_group(&self, name: &str) -> Outcome<Group> {
-        Ok(self.group_of(
-            &self.create("security-groups", json!({ "name": self.tags.name(name) })).await?,
-        ))
-    }
-
-    /// All of a request's rules are made or none, so after a lost answer or a duplicate it looks again.
+    /// Neutron creates all of a request's rules or none. After a lost answer or a duplicate, this
+    /// reads the group again and sends only the missing rules.
     pub(super) async fn make_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
         let (mut missing, mut backoff) = (BTreeSet::from_iter(rules), Backoff::new());
         while !missing.is_empty() {
             let rule = |it: &&Rule| {
                 json!({
-                    "security_group_id": group.id, "direction": "ingress", "ethertype": "IPv4", "protocol": it.protocol,
-                    "port_range_min": it.from, "port_range_max": it.to, "remote_ip_prefix": it.source,
+                    "security_group_id": group.id, "direction": "ingress", "ethertype": "IPv4",
+                    "protocol": it.protocol, "port_range_min": it.from, "port_range_max": it.to,
+                    "remote_ip_prefix": it.source,
                 })
             };
             let body =
@@ -269,10 +225,8 @@ impl OpenStack {
                 }
                 outcome => return outcome.map(drop),
             }
-            let now = self
-                .session
-                .get(Neutron, &format!("/security-groups/{}", group.id), "show a security group")
-                .await?;
+            let path = format!("/security-groups/{}", group.id);
+            let now = self.session.get(Neutron, &path, "show a security group").await?;
             let now = self.group_of(&now["security_group"]);
             missing.retain(|rule| now.rules.iter().all(|it| it.0 != **rule));
         }
@@ -280,12 +234,9 @@ impl OpenStack {
     }
 
     pub(super) async fn make_address(&self, planned: Ipv4Addr) -> Outcome<Address> {
-        let none = || {
-            Fault::Refused(
-                "the site has no `external_network` to take a floating address from".into(),
-            )
-        };
-        let fields = json!({ "floating_network_id": self.external().await?.ok_or_else(none)?, "description": format!("{} for {planned}", self.mark()) });
+        let external = self.external().await?.ok_or(OpenStackError::NoExternalNetwork)?;
+        let description = format!("{} for {planned}", self.mark());
+        let fields = json!({ "floating_network_id": external, "description": description });
         address_of(&self.create("floatingips", fields).await?)
             .ok_or_else(|| Fault::Unsure("Neutron gave no IPv4 address".into()))
     }

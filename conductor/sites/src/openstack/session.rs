@@ -1,14 +1,16 @@
-//! Calls to OpenStack's services: the token, the catalog, errors and pages.
+//! Sends requests to OpenStack's services, and handles tokens, endpoints, errors and paging.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use reqwest::{Client, Method, Url};
+use reqwest::header::HeaderMap;
+use reqwest::{Client, Method};
 use serde_json::Value;
 use tokio::sync::Mutex;
 
+use super::OpenStackError;
 use super::settings::Settings;
 use crate::cloud::{Answer, Backoff, Fault, Outcome, remove, send};
 use crate::error::Result;
@@ -38,9 +40,20 @@ pub(super) struct Token {
     pub body: Value,
 }
 
+impl Token {
+    fn read(body: Value, headers: &HeaderMap, asked_at: Instant) -> Option<Self> {
+        // Take both times from Keystone, because this machine's clock may differ.
+        let time = |key: &str| body[key].as_str()?.parse::<Timestamp>().ok();
+        let life = time("expires_at")?.duration_since(time("issued_at")?).unsigned_abs();
+        let text = headers.get("x-subject-token")?.to_str().ok()?.into();
+        Some(Self { text, asked_at, life, body })
+    }
+}
+
 impl Service {
-    /// Its types in a catalog, the end of its base URL, and the version that is asked of it. Nova takes
-    /// tags at boot from 2.52, and Cinder grows an attached volume from 3.42.
+    /// Returns the service's types in a catalog, the suffix of its base URL, and the microversion
+    /// to request. Nova accepts tags at boot from 2.52, and Cinder grows attached volumes from
+    /// 3.42.
     fn facts(self) -> (&'static [&'static str], &'static str, Option<&'static str>) {
         match self {
             Self::Nova => (&["compute"], "", Some("compute 2.52")),
@@ -68,51 +81,36 @@ impl Session {
         })
     }
 
-    /// One that has used under `share` of its life. Work that a cloud goes on with after its answer
-    /// fails if the token ends first, so none is used past half of it.
+    /// Returns a token that has used less than `share` of its lifetime. Work that the cloud
+    /// continues after answering fails if the token expires, so `share` is at most a half.
     async fn token_within(&self, share: f64) -> Outcome<Arc<Token>> {
         let mut known = self.token.lock().await;
-        if let Some(token) =
-            known.clone().filter(|it| it.asked_at.elapsed() < it.life.mul_f64(share))
-        {
+        let is_fresh = |it: &Arc<Token>| it.asked_at.elapsed() < it.life.mul_f64(share);
+        if let Some(token) = known.clone().filter(is_fresh) {
             return Ok(token);
         }
-        let (what, mut backoff) =
-            (format!("Keystone gave no token for {}", self.settings.origin), Backoff::new());
+        let origin = &self.settings.origin;
+        let (what, mut backoff) = (format!("Keystone gave no token for {origin}"), Backoff::new());
         loop {
-            let (request, asked_at) =
-                (self.client.post(format!("{}/auth/tokens", self.auth_url)), Instant::now());
+            let request = self.client.post(format!("{}/auth/tokens", self.auth_url));
+            let asked_at = Instant::now();
             let answer = send(request.json(&self.token_request), &what).await;
             match answer.and_then(|answer| Ok((read(&answer, &what)?, answer.headers))) {
                 Ok((mut body, headers)) => {
-                    let body = body["token"].take();
-                    let [issued, expires] = ["issued_at", "expires_at"]
-                        .map(|key| body[key].as_str()?.parse::<Timestamp>().ok());
-                    // By Keystone's clock alone, since ours may differ.
-                    let life = issued
-                        .zip(expires)
-                        .map(|(issued, expires)| expires.duration_since(issued).unsigned_abs());
-                    let text = headers
-                        .get("x-subject-token")
-                        .and_then(|it| it.to_str().ok())
-                        .map(String::from);
-                    let (text, life) = text
-                        .zip(life)
-                        .ok_or_else(|| Fault::Refused(format!("{what}: check its `auth_url`")))?;
-                    self.refuse_unclear_region(&body)?;
-                    return Ok(known
-                        .insert(Arc::new(Token { text, asked_at, life, body }))
-                        .clone());
+                    let token = Token::read(body["token"].take(), &headers, asked_at);
+                    let token = token.ok_or(OpenStackError::NoToken { origin: origin.clone() })?;
+                    self.refuse_unclear_region(&token.body)?;
+                    return Ok(known.insert(Arc::new(token)).clone());
                 }
                 Err(Fault::Missing(why)) => {
-                    return Err(Fault::Refused(format!("{why}. Check its `auth_url`")));
+                    return Err(OpenStackError::KeystoneNotFound(why).into());
                 }
                 Err(fault) => backoff.after_call(fault, true).await?,
             }
         }
     }
 
-    /// Each service's first endpoint could be in another region.
+    /// Without a chosen region, the services' first endpoints could be in different regions.
     fn refuse_unclear_region(&self, token: &Value) -> Outcome<()> {
         let services = items(&token["catalog"]).iter().filter(|service| {
             let all = [Service::Nova, Service::Neutron, Service::Glance, Service::Cinder];
@@ -124,11 +122,9 @@ impl Session {
         if self.region.is_some() || regions.len() < 2 {
             return Ok(());
         }
-        Err(Fault::Refused(format!(
-            "the cloud has the regions {}, and none is named in {}. Give the site a `region`",
-            Vec::from_iter(regions).join(", "),
-            self.settings.origin
-        )))
+        let regions = regions.into_iter().map(String::from).collect();
+        Err(OpenStackError::AmbiguousRegion { regions, origin: self.settings.origin.clone() }
+            .into())
     }
 
     pub async fn token(&self) -> Outcome<Arc<Token>> {
@@ -136,7 +132,7 @@ impl Session {
     }
 
     pub async fn project(&self) -> Outcome<String> {
-        Ok(self.token().await?.body["project"]["id"].as_str().unwrap_or_default().into())
+        Ok(text(&self.token().await?.body["project"]["id"]))
     }
 
     pub async fn has(&self, service: Service) -> Outcome<bool> {
@@ -148,29 +144,22 @@ impl Session {
         let chosen = types.iter().find_map(|it| {
             self.settings.get(&format!("{}_endpoint_override", it.replace('-', "_")))
         });
-        let interface = self
-            .settings
-            .get("interface")
-            .or(self.settings.get("endpoint_type"))
-            .unwrap_or("public")
-            .trim_end_matches("URL");
-        let listed = items(&token.body["catalog"])
-            .iter()
-            .filter(|it| types.iter().any(|kind| it["type"] == *kind));
-        let mut endpoints = listed.flat_map(|it| items(&it["endpoints"]));
-        let is_here = |it: &Value| {
-            self.region
-                .as_ref()
-                .is_none_or(|region| it["region_id"] == **region || it["region"] == **region)
+        let interface = self.settings.get("interface").or(self.settings.get("endpoint_type"));
+        let interface = interface.unwrap_or("public").trim_end_matches("URL");
+        let has_type = |it: &&Value| types.iter().any(|kind| it["type"] == *kind);
+        let services = items(&token.body["catalog"]).iter().filter(has_type);
+        let mut endpoints = services.flat_map(|it| items(&it["endpoints"]));
+        let is_here = |it: &Value| match &self.region {
+            Some(region) => it["region_id"] == *region || it["region"] == *region,
+            None => true,
         };
-        let listed = endpoints
-            .find(|it| it["interface"] == interface && is_here(it))
-            .and_then(|it| it["url"].as_str());
+        let endpoint = endpoints.find(|it| it["interface"] == interface && is_here(it));
+        let listed = endpoint.and_then(|it| it["url"].as_str());
         Some(with_end(chosen.or(listed)?, end))
     }
 
-    /// Only a POST makes anything, so any other call is repeated when its answer is lost. `action`
-    /// completes "Nova could not ...".
+    /// Only a POST creates anything, so any other request is retried if its answer is lost.
+    /// `action` completes "Nova could not ...".
     pub async fn call(
         &self,
         service: Service,
@@ -179,28 +168,28 @@ impl Session {
         body: Option<Value>,
         action: &str,
     ) -> Outcome<Value> {
-        let (what, mut backoff, mut is_renewed) =
-            (format!("{service:?} could not {action}"), Backoff::new(), false);
+        let what = format!("{service:?} could not {action}");
+        let (mut backoff, mut is_renewed) = (Backoff::new(), false);
         let is_long = service == Service::Nova && method == Method::POST;
         loop {
             let token = self.token_within(if is_long { 0.1 } else { 0.5 }).await?;
-            let base = self.base(&token, service).ok_or_else(|| {
-                Fault::Refused(format!(
-                    "{what}: the catalog has none{}",
-                    self.region.as_ref().map_or(String::new(), |it| format!(" in the region {it}"))
-                ))
-            })?;
+            let Some(base) = self.base(&token, service) else {
+                let (action, region) = (action.into(), self.region.clone());
+                return Err(OpenStackError::NoEndpoint { service, action, region }.into());
+            };
             let mut request = self.client.request(method.clone(), format!("{base}{path}"));
             request =
                 request.header("x-auth-token", &token.text).header("accept", "application/json");
-            request = service
-                .facts()
-                .2
-                .into_iter()
-                .fold(request, |it, version| it.header("openstack-api-version", version));
-            match send(body.iter().fold(request, |it, body| it.json(body)), &what).await {
+            if let (.., Some(version)) = service.facts() {
+                request = request.header("openstack-api-version", version);
+            }
+            if let Some(body) = &body {
+                request = request.json(body);
+            }
+            match send(request, &what).await {
                 Ok(answer) if answer.status == 401 && !std::mem::replace(&mut is_renewed, true) => {
-                    _ = self.token_within(0.0).await?
+                    tracing::debug!(?service, action, "retrying a call with a new token");
+                    self.token_within(0.0).await?;
                 }
                 answer => match answer.and_then(|answer| read(&answer, &what)) {
                     Ok(body) => return Ok(body),
@@ -214,32 +203,20 @@ impl Session {
         self.call(service, Method::GET, path, None, action).await
     }
 
-    pub async fn post(
-        &self,
-        service: Service,
-        path: &str,
-        body: Value,
-        action: &str,
-    ) -> Outcome<Value> {
-        self.call(service, Method::POST, path, Some(body), action).await
+    pub async fn post(&self, to: Service, path: &str, body: Value, action: &str) -> Outcome<Value> {
+        self.call(to, Method::POST, path, Some(body), action).await
     }
 
-    pub async fn put(
-        &self,
-        service: Service,
-        path: &str,
-        body: Value,
-        action: &str,
-    ) -> Outcome<Value> {
-        self.call(service, Method::PUT, path, Some(body), action).await
+    pub async fn put(&self, to: Service, path: &str, body: Value, action: &str) -> Outcome<Value> {
+        self.call(to, Method::PUT, path, Some(body), action).await
     }
 
     pub async fn delete(&self, service: Service, path: &str, action: &str) -> Outcome<()> {
         remove(|| self.call(service, Method::DELETE, path, None, action)).await
     }
 
-    /// Every page of `/KIND` or `/KIND/detail`. Only the query of a link is followed, since behind a
-    /// proxy its host may be wrong.
+    /// Returns the items on every page of `/KIND` or `/KIND/detail`. Only the query of a link to
+    /// the next page is used, because behind a proxy the link's host may be wrong.
     pub async fn list(
         &self,
         service: Service,
@@ -248,30 +225,24 @@ impl Session {
     ) -> Outcome<Vec<Value>> {
         let key = path.trim_start_matches('/').trim_end_matches("/detail").replace('-', "_");
         let action = format!("list {}", key.replace('_', " "));
-        let first = Url::parse_with_params("http://cloud/", filters)
-            .ok()
-            .and_then(|it| it.query().map(String::from))
-            .unwrap_or_default();
+        let first = form_urlencoded::Serializer::new(String::new()).extend_pairs(filters).finish();
         let (mut found, mut query, mut restarts) = (Vec::new(), first.clone(), 0);
         loop {
             let page = match self.get(service, &format!("{path}?{query}"), &action).await {
                 // The item that ended the last page has been deleted since.
-                Err(Fault::Missing(_) | Fault::Refused(_)) if query != first && restarts < 10 => {
+                Err(fault) if fault.is_final() && query != first && restarts < 10 => {
                     (found, query, restarts) = (Vec::new(), first.clone(), restarts + 1);
                     continue;
                 }
                 page => page?,
             };
             let Some(listed) = page[&key].as_array() else {
-                return Err(Fault::Refused(format!(
-                    "{service:?} could not {action}: its answer has none"
-                )));
+                return Err(OpenStackError::NoList { service, action }.into());
             };
             found.extend(listed.iter().cloned());
-            let link = items(&page[format!("{key}_links")])
-                .iter()
-                .find(|it| it["rel"] == "next")
-                .map_or(&page["next"], |it| &it["href"]);
+            let links = items(&page[format!("{key}_links")]);
+            let next = links.iter().find(|it| it["rel"] == "next");
+            let link = next.map_or(&page["next"], |it| &it["href"]);
             match link.as_str().and_then(|it| it.split_once('?')).filter(|it| it.1 != query) {
                 Some((_, next)) => query = next.into(),
                 None => return Ok(found),
@@ -284,7 +255,6 @@ pub(super) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// A field's text, or nothing.
 pub(super) fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().into()
 }
@@ -299,15 +269,11 @@ fn read(answer: &Answer, what: &str) -> Outcome<Value> {
         return Ok(body);
     }
     // Each service wraps its error in an object of another name.
-    let error = body
-        .as_object()
-        .and_then(|it| it.values().find(|it| it["message"].is_string()))
-        .unwrap_or(&body);
-    let message = format!(
-        "{what}: {}",
-        error["message"]
-            .as_str()
-            .map_or(answer.status.to_string(), |it| it.trim().trim_end_matches('.').into())
-    );
+    let wrapped = body.as_object().and_then(|it| it.values().find(|it| it["message"].is_string()));
+    let error = wrapped.unwrap_or(&body);
+    let message = match error["message"].as_str() {
+        Some(message) => format!("{what}: {}", message.trim().trim_end_matches('.')),
+        None => format!("{what}: {}", answer.status),
+    };
     Err(if error["type"] == "OverQuota" { Fault::Refused(message) } else { answer.fault(message) })
 }

@@ -1,0 +1,76 @@
+//! The problems that ancor finds with an `openstack` site.
+
+use std::path::PathBuf;
+
+use super::session::Service;
+use crate::cloud::Fault;
+use crate::error::{Cause, Error};
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum OpenStackError {
+    #[error(
+        "there is no clouds.yaml for the cloud `{cloud}`. Put it in ~/.config/openstack, or set \
+         OS_CLIENT_CONFIG_FILE"
+    )]
+    NoCloudsFile { cloud: String },
+    #[error("{path} has no cloud `{cloud}`; {suggestion}")]
+    UnknownCloud { path: PathBuf, cloud: String, suggestion: String },
+    #[error("{path}: {cause}")]
+    Undecodable { path: PathBuf, cause: Cause },
+    #[error("{path} is not YAML, at line {line}")]
+    NotYaml { path: PathBuf, line: usize },
+    #[error("OpenStack needs `{key}`, which is not in {origin}")]
+    MissingSetting { key: &'static str, origin: String },
+    #[error("ancor cannot use the `auth_type` {kind}. Use an application credential instead")]
+    UnsupportedAuthType { kind: String },
+    #[error("Keystone gave no token for {origin}: check its `auth_url`")]
+    NoToken { origin: String },
+    #[error("{0}. Check its `auth_url`")]
+    KeystoneNotFound(Cause),
+    #[error(
+        "the cloud has the regions {}, and none is named in {origin}. Give the site a `region`",
+        .regions.join(", ")
+    )]
+    AmbiguousRegion { regions: Vec<String>, origin: String },
+    #[error(
+        "{service:?} could not {action}: the service catalog has no endpoint for it{}",
+        .region.as_ref().map_or(String::new(), |it| format!(" in the region {it}"))
+    )]
+    NoEndpoint { service: Service, action: String, region: Option<String> },
+    #[error("{service:?} could not {action}: its answer contains no list")]
+    NoList { service: Service, action: String },
+    #[error("Nova has no zone `{zone}`; {suggestion}")]
+    UnknownZone { zone: String, suggestion: String },
+    #[error("Glance has no active image `{name}`")]
+    NoImage { name: String },
+    #[error("Glance has {count} images named `{name}`, so give an id")]
+    AmbiguousImage { name: String, count: usize },
+    #[error("there is no network `{name}`. Correct the site's `{key}`")]
+    UnknownNetwork { name: String, key: &'static str },
+    #[error("{count} networks are named `{name}`. Give an id as the site's `{key}`")]
+    AmbiguousNetwork { name: String, count: usize, key: &'static str },
+    #[error("the environment's network has no IPv4 subnet")]
+    NoSubnet,
+    #[error("the site has no `external_network` to allocate a floating IP from")]
+    NoExternalNetwork,
+    #[error(
+        "the port {port} is attached to the server {server}, which is not ancor's. Detach it first"
+    )]
+    PortTaken { port: String, server: String },
+}
+
+impl From<OpenStackError> for Fault {
+    fn from(error: OpenStackError) -> Self {
+        use OpenStackError::{AmbiguousImage, NoImage};
+        match error {
+            NoImage { .. } | AmbiguousImage { .. } => Fault::Missing(error.into()),
+            _ => Fault::Fatal(error.into()),
+        }
+    }
+}
+
+impl From<OpenStackError> for Error {
+    fn from(error: OpenStackError) -> Self {
+        Error::Site(error.into())
+    }
+}
