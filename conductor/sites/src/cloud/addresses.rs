@@ -32,7 +32,11 @@ impl Fleet {
     }
 
     /// Gives a server the floating IP for `planned` in place of any other, and returns that IP.
-    pub(super) async fn lead(&self, planned: Ipv4Addr, server: &Server) -> Outcome<Ipv4Addr> {
+    pub(super) async fn assign_floating_ip(
+        &self,
+        planned: Ipv4Addr,
+        server: &Server,
+    ) -> Outcome<Ipv4Addr> {
         let all = self.addresses().await?;
         let address = match all.iter().find(|it| it.planned == planned) {
             Some(address) => address.clone(),

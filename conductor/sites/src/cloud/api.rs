@@ -27,7 +27,7 @@ use crate::settings::{CloudSite, Site, Strictness};
 pub(crate) trait Cloud: Send + Sync {
     async fn describe(&self) -> Outcome<String>;
 
-    async fn offer(&self) -> Outcome<Offer>;
+    async fn capabilities(&self) -> Outcome<Capabilities>;
 
     /// Returns the images that match a name or an id, newest first. There is at least one.
     async fn images(&self, name: &str) -> Outcome<Vec<Image>>;
@@ -46,7 +46,7 @@ pub(crate) trait Cloud: Send + Sync {
     async fn quotas(&self) -> Outcome<Vec<Quota>>;
 
     /// Returns the ids of all environments with this environment's name that have resources here.
-    async fn namesakes(&self) -> Outcome<BTreeSet<String>>;
+    async fn ids_with_same_name(&self) -> Outcome<BTreeSet<String>>;
 
     /// Whether the environment's own network exists, or `None` if the site uses an existing one.
     async fn has_network(&self) -> Outcome<Option<bool>>;
@@ -76,11 +76,11 @@ pub(crate) trait Cloud: Send + Sync {
     async fn servers(&self, name: Option<&str>) -> Outcome<Vec<Server>>;
 
     /// The server may not appear in listings yet when this returns.
-    async fn boot(&self, boot: &Boot<'_>) -> Outcome<()>;
+    async fn boot(&self, boot: &BootRequest<'_>) -> Outcome<()>;
 
     /// Returns the cloud's reason for having terminated a server. The boot's `token` distinguishes
     /// the server from an earlier one with the same name.
-    async fn why_gone(&self, _name: &str, _token: &str) -> Outcome<Option<String>> {
+    async fn termination_reason(&self, _name: &str, _token: &str) -> Outcome<Option<String>> {
         Ok(None)
     }
 
@@ -122,7 +122,7 @@ pub(crate) trait Cloud: Send + Sync {
 
     async fn release(&self, address: &Address) -> Outcome<()>;
 
-    fn most_user_data(&self) -> usize;
+    fn max_user_data(&self) -> usize;
 }
 
 /// Identifies the environment and the site that own a resource.
@@ -136,7 +136,7 @@ pub(crate) struct OwnerTags {
 }
 
 #[derive(Clone)]
-pub(crate) struct Offer {
+pub(crate) struct Capabilities {
     pub flavors: Vec<Flavor>,
     pub zones: Vec<Zone>,
     /// The range of the site's existing network, and the addresses that are in use there.
@@ -169,16 +169,14 @@ pub(crate) struct Quota {
 pub(crate) enum Resource {
     Servers,
     Cores,
-    /// In MiB.
-    SupervisorState,
+    MemoryMib,
     Networks,
     Groups,
     Rules,
     RulesOfOneGroup,
     Addresses,
     Disks,
-    /// In GiB.
-    DiskSpace,
+    DiskGib,
 }
 
 #[derive(Clone)]
@@ -229,7 +227,7 @@ pub(crate) enum State {
     Deleting,
 }
 
-pub(crate) struct Boot<'a> {
+pub(crate) struct BootRequest<'a> {
     pub name: &'a str,
     /// The idempotency token, which is the same for every retry of one boot.
     pub token: &'a str,
@@ -244,7 +242,7 @@ pub(crate) struct Boot<'a> {
     pub user_data: &'a str,
     pub profile: Option<&'a str>,
     /// The name of the group of servers with which this server should not share a hypervisor.
-    pub kept_apart: Option<(&'a str, Strictness)>,
+    pub anti_affinity: Option<(&'a str, Strictness)>,
 }
 
 #[derive(Clone)]

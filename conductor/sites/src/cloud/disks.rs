@@ -101,7 +101,7 @@ impl Fleet {
     }
 
     /// Deletes duplicate disks, and grows disks and their file systems to the layout's sizes.
-    pub(super) async fn size_disks(&self, layout: &Layout) -> Result<()> {
+    pub(super) async fn reconcile_disks(&self, layout: &Layout) -> Result<()> {
         if layout.volumes.is_empty() {
             return Ok(());
         }
@@ -149,17 +149,17 @@ impl Fleet {
     }
 
     async fn grow(&self, name: &str, size: Size) -> Outcome<()> {
-        let (mut backoff, mut is_asked) = (Backoff::new(), false);
+        let (mut backoff, mut is_requested) = (Backoff::new(), false);
         let is_too_small = |disk: &Disk| disk.gibibytes < size.gibibytes();
         while let Some(disk) = self.settled_disk(name).await?.filter(is_too_small) {
             match disk.state {
                 DiskState::Failed(state) => {
                     return Err(CloudError::GrowthFailed { name: disk.name, state }.into());
                 }
-                _ if is_asked => backoff.poll(Pending::Growth { name: disk.name }).await?,
+                _ if is_requested => backoff.poll(Pending::Growth { name: disk.name }).await?,
                 _ => match self.cloud.grow_disk(&disk, size).await {
                     Err(fault @ Fault::Unsure(_)) => backoff.after(fault).await?,
-                    outcome => is_asked = outcome.map(|()| true)?,
+                    outcome => is_requested = outcome.map(|()| true)?,
                 },
             }
         }

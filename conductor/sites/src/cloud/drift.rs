@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ancor_compiler::system::Phase;
 
-use super::{Disk, DiskState, Fleet, Outcome, Server, State, jump, walls};
+use super::{Disk, DiskState, Fleet, Outcome, Server, State, jump, security_groups};
 use crate::layout::{Drift, DriftKind, Layout};
 
 impl Fleet {
-    pub(super) async fn compare(&self, layout: &Layout) -> Outcome<Vec<Drift>> {
+    pub(super) async fn find_drift(&self, layout: &Layout) -> Outcome<Vec<Drift>> {
         let cloud = &self.cloud;
         let (servers, groups, addresses, disks) = tokio::try_join!(
             cloud.servers(None),
@@ -17,7 +17,7 @@ impl Fleet {
             self.disks(None)
         )?;
         let mut found = layout.compare_volumes(&disks.iter().map(|it| it.name.as_str()).collect());
-        let mut say =
+        let mut report =
             |kind, subject: &str, detail: String| found.push(layout.drift(kind, subject, detail));
         let with_port = servers.iter().filter(|it| it.port.is_some());
         let by_name: BTreeMap<_, _> = with_port.map(|it| (it.name.as_str(), it)).collect();
@@ -34,7 +34,7 @@ impl Fleet {
                     (DriftKind::Missing, "gone".into())
                 }
             };
-            say(kind, name, format!("its server is {state}"));
+            report(kind, name, format!("its server is {state}"));
             None
         };
         if self.has_own_jump() && layout.running().any(|it| !it.build.method.is_immutable()) {
@@ -55,7 +55,7 @@ impl Fleet {
                     None => !matches!(it.state, DiskState::Busy(_)),
                 };
                 if named.peek().is_some() && named.all(is_elsewhere) {
-                    say(DriftKind::Detached, volume, format!("it is not attached to {name}"));
+                    report(DriftKind::Detached, volume, format!("it is not attached to {name}"));
                 }
             }
             if !instance.is_settled || instance.phase != Phase::Ready {
@@ -65,15 +65,15 @@ impl Fleet {
             let group = groups.iter().find(|it| it.name == role).map(|it| it.id.clone());
             if server.groups != BTreeSet::from_iter(group) {
                 let detail = format!("it should have the security group of `{role}` and no other");
-                say(DriftKind::Rules, name, detail);
+                report(DriftKind::Rules, name, detail);
             }
             let outbound = layout.floating_ips.get(&placement.address).copied();
             let Some(planned) = instance.exposure.or(outbound) else { continue };
             match addresses.iter().find(|it| it.planned == planned) {
-                None => say(DriftKind::Detached, name, "its floating IP is gone".into()),
+                None => report(DriftKind::Detached, name, "its floating IP is gone".into()),
                 Some(ip) if ip.port != server.port => {
                     let detail = format!("{} is no longer associated with it", ip.address);
-                    say(DriftKind::Detached, name, detail);
+                    report(DriftKind::Detached, name, detail);
                 }
                 Some(_) => {}
             }
@@ -86,16 +86,16 @@ impl Fleet {
                 None if group.name == jump::NAME && self.needs_jump(layout) => self.rules_of_jump(),
                 None => {
                     let detail = format!("the security group {} belongs to no role", group.id);
-                    say(DriftKind::Stray, &group.name, detail);
+                    report(DriftKind::Stray, &group.name, detail);
                     continue;
                 }
             };
-            let (missing, extra) = walls::differences(group, &rules);
+            let (missing, extra) = security_groups::differences(group, &rules);
             for rule in missing {
-                say(DriftKind::Rules, &group.name, format!("it no longer admits {rule}"));
+                report(DriftKind::Rules, &group.name, format!("it no longer admits {rule}"));
             }
             for (rule, _) in extra {
-                say(DriftKind::Rules, &group.name, format!("it also admits {rule}"));
+                report(DriftKind::Rules, &group.name, format!("it also admits {rule}"));
             }
         }
         for server in servers.iter().filter(|it| it.state != State::Deleting) {
@@ -103,27 +103,27 @@ impl Fleet {
                 || (server.name == jump::NAME && self.needs_jump(layout));
             if !is_known || (server.port.is_none() && by_name.contains_key(server.name.as_str())) {
                 let detail = format!("{} is not an instance of the environment", server.id);
-                say(DriftKind::Stray, &server.name, detail);
+                report(DriftKind::Stray, &server.name, detail);
             }
         }
         for (nth, disk) in disks.iter().enumerate() {
             if disks[..nth].iter().any(|it| it.name == disk.name) {
                 let detail = format!("{} is a second volume of this name", disk.id);
-                say(DriftKind::Stray, &disk.name, detail);
+                report(DriftKind::Stray, &disk.name, detail);
             }
         }
-        let floating_ips = self.floating_ip_of(layout);
+        let floating_ips = self.wanted_floating_ips(layout);
         for address in addresses.iter().filter(|it| !floating_ips.contains(&it.planned)) {
             let ip = address.address.to_string();
-            say(DriftKind::Stray, &ip, "no instance needs this floating IP".into());
+            report(DriftKind::Stray, &ip, "no instance needs this floating IP".into());
         }
         match cloud.has_network().await? {
             Some(true) if !layout.has_network => {
                 let detail = "the environment should have no network at this site";
-                say(DriftKind::Stray, "network", detail.into());
+                report(DriftKind::Stray, "network", detail.into());
             }
             Some(false) if layout.running().next().is_some() => {
-                say(DriftKind::Missing, "network", "it is gone".into())
+                report(DriftKind::Missing, "network", "it is gone".into())
             }
             _ => {}
         }

@@ -9,7 +9,7 @@ use super::{CloudError, Fault, Fleet, Image, Outcome};
 use crate::layout::{Drift, DriftKind, Layout};
 
 /// The values of `os` that need no entry under a site's `images`, newest first.
-pub(crate) const DEBIANS: [&str; 2] = ["debian-13", "debian-12"];
+pub(crate) const DEBIAN_RELEASES: [&str; 2] = ["debian-13", "debian-12"];
 
 impl Fleet {
     /// Returns the images for an `os`, newest first.
@@ -50,8 +50,10 @@ impl Fleet {
 
     /// Returns a Debian release for which the site names an image, or else the cloud's newest.
     pub(super) async fn os_of_jump(&self) -> Outcome<&'static str> {
-        let [newest, older] = DEBIANS;
-        if let Some(named) = DEBIANS.into_iter().find(|it| self.options.images.contains_key(*it)) {
+        let [newest, older] = DEBIAN_RELEASES;
+        if let Some(named) =
+            DEBIAN_RELEASES.into_iter().find(|it| self.options.images.contains_key(*it))
+        {
             return Ok(named);
         }
         match self.images_of(newest).await {
@@ -74,7 +76,7 @@ impl Fleet {
                 Err(Fault::Missing(_)) => continue,
                 images => images?,
             };
-            let mut say =
+            let mut report =
                 |detail| found.push(layout.drift(DriftKind::Outdated, &placement.name, detail));
             // A profile is given by its name or by its ARN, which ends in the name.
             let profiles =
@@ -83,9 +85,9 @@ impl Fleet {
             if let Some(id) =
                 server.image.as_ref().filter(|id| images.iter().all(|it| it.id != **id))
             {
-                say(format!("it runs the image {id}, which is no longer the one for `{os}`"));
+                report(format!("it runs the image {id}, which is no longer the one for `{os}`"));
             } else if let Some(wanted) = wanted.filter(|it| has != Some(it)) {
-                say(format!("it lacks the instance profile {wanted}"));
+                report(format!("it lacks the instance profile {wanted}"));
             }
         }
         Ok(found)

@@ -10,7 +10,7 @@ use ancor_compiler::lower::{Flavor, ZoneRange};
 use ancor_compiler::requirement::Needs;
 use ipnet::Ipv4Net;
 
-use super::servers::Order;
+use super::servers::ServerSpec;
 use super::{Backoff, CloudError, Fleet, Outcome, Server, State};
 use crate::error::Result;
 use crate::layout::Layout;
@@ -41,13 +41,14 @@ impl Fleet {
 
     pub(super) async fn jump_flavor(&self) -> Outcome<&Flavor> {
         let image = self.needs_of(self.os_of_jump().await?).await?;
-        let flavor = Flavor::smallest(&self.offer().await?.flavors, Needs::FALLBACK, &image);
+        let flavor = Flavor::smallest(&self.capabilities().await?.flavors, Needs::FALLBACK, &image);
         Ok(flavor.ok_or(CloudError::NoJumpFlavor)?)
     }
 
     /// Returns every address that the jump host may have in a network.
     pub(super) async fn addresses_of_jump(&self, network: Ipv4Net) -> Outcome<Vec<Ipv4Addr>> {
-        let has_subnets = self.offer().await?.zones.iter().any(|it| it.range != ZoneRange::Whole);
+        let has_subnets =
+            self.capabilities().await?.zones.iter().any(|it| it.range != ZoneRange::Whole);
         let subnets = (0..if has_subnets { SUBNETS } else { 1 }).map(ZoneRange::Eighth);
         Ok(subnets.map(|it| address(it.within(network))).collect())
     }
@@ -68,7 +69,7 @@ impl Fleet {
     }
 
     /// Connects to ancor's own jump host, or to the one that the site names, if any.
-    pub(super) async fn way_in(&self) -> Result<Option<Arc<Connection>>> {
+    pub(super) async fn connect_to_jump(&self) -> Result<Option<Arc<Connection>>> {
         if !self.has_own_jump() {
             return self.connections.jump(&self.options.ssh).await;
         }
@@ -83,9 +84,10 @@ impl Fleet {
     pub(super) async fn ensure_jump(&self, network: Ipv4Net) -> Result<()> {
         let make = async {
             let server = self.boot_jump(network).await?;
-            *self.jump.lock().await = Some(self.lead(address(network), &server).await?);
+            *self.jump.lock().await =
+                Some(self.assign_floating_ip(address(network), &server).await?);
             let (mut backoff, began) = (Backoff::new(), Instant::now());
-            while let Err(error) = self.way_in().await {
+            while let Err(error) = self.connect_to_jump().await {
                 if began.elapsed() > BOOT_TIME {
                     let cause = error.into();
                     return Err(CloudError::JumpUnreachable { cause, name: NAME }.into());
@@ -94,7 +96,7 @@ impl Fleet {
             }
             Ok(())
         };
-        self.jump_made.get_or_try_init(|| make).await.copied()
+        self.jump_ready.get_or_try_init(|| make).await.copied()
     }
 
     /// Tries one zone after another, since a cloud can offer one that is dead or full.
@@ -107,11 +109,11 @@ impl Fleet {
         }
         let allowed = self.addresses_of_jump(network).await?;
         let user_data = self.user_data_for_login(NAME)?;
-        let zones = self.offer().await?.zones.iter();
+        let zones = self.capabilities().await?.zones.iter();
         let places = zones.map(|it| (Some(it.name.as_str()), address(it.range.within(network))));
         let mut places = places.filter(|it| allowed.contains(&it.1));
         let (zone, address) = places.next().unwrap_or((None, address(network)));
-        let mut order = Order {
+        let mut spec = ServerSpec {
             name: NAME,
             network,
             address,
@@ -122,17 +124,17 @@ impl Fleet {
             groups: BTreeSet::from([self.group(NAME, Some(self.rules_of_jump())).await?]),
             user_data: &user_data,
             profile: None,
-            kept_apart: None,
+            anti_affinity: None,
         };
         loop {
-            let error = match self.ensure_server(&order).await {
+            let error = match self.ensure_server(&spec).await {
                 Ok(server) => return Ok(server),
                 Err(error) => error,
             };
             match places.next() {
                 Some(next) if !self.cloud.servers(Some(NAME)).await?.iter().any(may_run) => {
                     self.delete_servers(NAME).await?;
-                    (order.zone, order.address) = next;
+                    (spec.zone, spec.address) = next;
                 }
                 _ => return Err(error),
             }

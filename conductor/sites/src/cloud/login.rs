@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError};
 use ancor_compiler::target::Placement;
 use async_trait::async_trait;
 
-use super::{Backoff, CloudError, Fleet, Pending, State, guest};
+use super::{Backoff, CloudError, Fleet, Pending, State, cloud_init};
 use crate::error::{Error, Result};
 use crate::host::find_program;
 use crate::settings::Endpoint;
@@ -69,7 +69,7 @@ impl Fleet {
         let own = self.key("login")?.public;
         let authorized =
             [&own].into_iter().chain(&self.options.ssh.authorized_keys).map(String::as_str);
-        Ok(guest::for_login(name, &self.first_host_key(name)?, authorized.collect()))
+        Ok(cloud_init::for_login(name, &self.first_host_key(name)?, authorized.collect()))
     }
 
     pub(super) async fn log_in(
@@ -89,7 +89,7 @@ impl Fleet {
         let (usual, replaced) = (self.current_host_key(placement)?, self.own_host_key(placement)?);
         let mut backoff = Backoff::new();
         let connection = loop {
-            let via = self.way_in().await?;
+            let via = self.connect_to_jump().await?;
             let error = match self.log_in(placement.address, &usual, via.clone()).await {
                 Ok(connection) => break connection,
                 Err(error) => error,
@@ -119,7 +119,7 @@ impl Fleet {
 
 fn endpoint(address: Ipv4Addr, host_key: &KeyPair) -> Endpoint {
     Endpoint {
-        user: Some(guest::USER.into()),
+        user: Some(cloud_init::USER.into()),
         host: address.to_string(),
         port: None,
         host_key: Some(host_key.public.clone()),
@@ -134,7 +134,7 @@ impl Door for Fleet {
             return Ok(open);
         }
         let servers = self.cloud.servers(Some(name)).await?;
-        let log_in = async { self.log_in(*address, &key, self.way_in().await?).await };
+        let log_in = async { self.log_in(*address, &key, self.connect_to_jump().await?).await };
         let name = name.clone();
         match servers.into_iter().find(|it| it.port.is_some()).map(|it| it.state) {
             Some(State::Running | State::Building) => log_in.await,

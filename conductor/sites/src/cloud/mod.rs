@@ -6,19 +6,19 @@
 
 mod addresses;
 mod api;
+mod cloud_init;
 mod disks;
 mod drift;
 mod error;
-mod guest;
 mod images;
 mod jump;
 mod login;
+mod maintenance;
 mod power;
+mod preflight;
 mod retry;
-mod room;
+mod security_groups;
 mod servers;
-mod upkeep;
-mod walls;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::Ipv4Addr;
@@ -39,14 +39,14 @@ use crate::settings::{CloudSite, Endpoint, Site};
 use crate::ssh::{self, Connections};
 use crate::transport::Transport;
 pub(super) use api::{
-    Address, Boot, Cloud, Disk, DiskState, Group, Image, Offer, OwnerTags, Quota, Resource, Rule,
-    Server, State,
+    Address, BootRequest, Capabilities, Cloud, Disk, DiskState, Group, Image, OwnerTags, Quota,
+    Resource, Rule, Server, State,
 };
 use error::{CloudError, Pending};
 pub(super) use error::{Fault, Outcome};
-pub(super) use images::DEBIANS;
+pub(super) use images::DEBIAN_RELEASES;
 pub use jump::NAME;
-pub(super) use retry::{Answer, Backoff, check_max_backoff, ensure, remove, send};
+pub(super) use retry::{Backoff, Response, check_max_backoff, ensure, remove, send};
 
 /// A security group's id, and its rules if this process has set them.
 type KnownGroup = (String, Option<BTreeSet<Rule>>);
@@ -58,7 +58,7 @@ pub(super) struct Fleet {
     environment_id: String,
     ssh_secret: Result<String, String>,
     connections: Connections,
-    offer: OnceCell<Offer>,
+    capabilities: OnceCell<Capabilities>,
     /// The images for each `os`.
     images: Mutex<HashMap<String, Arc<[Image]>>>,
     /// The machines whose first host key has been replaced.
@@ -69,7 +69,7 @@ pub(super) struct Fleet {
     /// The floating IPs that are allocated but do not appear in the cloud's listings yet.
     unlisted: Mutex<Vec<Address>>,
     jump: Mutex<Option<Ipv4Addr>>,
-    jump_made: OnceCell<()>,
+    jump_ready: OnceCell<()>,
 }
 
 impl Fleet {
@@ -81,20 +81,20 @@ impl Fleet {
             environment_id: owner.id.into(),
             ssh_secret: owner.ssh_secret.map(String::from).map_err(String::from),
             connections: Connections::default(),
-            offer: OnceCell::new(),
+            capabilities: OnceCell::new(),
             images: Mutex::default(),
             rekeyed: std::sync::Mutex::new(owner.host_keys.keys().cloned().collect()),
             unlisted: Mutex::default(),
             groups: Mutex::default(),
             reserved: Mutex::default(),
             jump: Mutex::default(),
-            jump_made: OnceCell::new(),
+            jump_ready: OnceCell::new(),
         }
     }
 
     /// Returns the cloud's capabilities, which are read once and then cached.
-    async fn offer(&self) -> Outcome<&Offer> {
-        self.offer.get_or_try_init(|| self.cloud.offer()).await
+    async fn capabilities(&self) -> Outcome<&Capabilities> {
+        self.capabilities.get_or_try_init(|| self.cloud.capabilities()).await
     }
 }
 
@@ -102,7 +102,7 @@ impl Fleet {
 impl Provider for Arc<Fleet> {
     async fn describe(&self) -> Result<String> {
         let cloud = self.cloud.describe().await?;
-        let flavors = self.offer().await?.flavors.len();
+        let flavors = self.capabilities().await?.flavors.len();
         self.check_ssh().await.map(|remark| format!("{cloud}, with {flavors} flavors{remark}"))
     }
 
@@ -118,11 +118,12 @@ impl Provider for Arc<Fleet> {
 
     async fn facts(&self) -> Result<SiteFacts> {
         // Others may have taken addresses in an existing network since.
-        let offer = match self.offer.get() {
-            Some(_) if self.site.existing.is_some() => self.cloud.offer().await?,
-            _ => self.offer().await?.clone(),
+        let capabilities = match self.capabilities.get() {
+            Some(_) if self.site.existing.is_some() => self.cloud.capabilities().await?,
+            _ => self.capabilities().await?.clone(),
         };
-        let Offer { flavors, mut zones, existing, network_bits, has_addresses, .. } = offer;
+        let Capabilities { flavors, mut zones, existing, network_bits, has_addresses, .. } =
+            capabilities;
         let site = self.site.name.clone();
         let is_unknown = |name: &&String| flavors.iter().all(|it| it.name != **name);
         if let Some(flavor) = self.options.flavors.iter().find(is_unknown).cloned() {
@@ -156,7 +157,7 @@ impl Provider for Arc<Fleet> {
     }
 
     async fn check_quota(&self, layout: &Layout, plan: &Plan) -> Result<()> {
-        self.refuse_without_room(layout, plan).await
+        self.check_plan(layout, plan).await
     }
 
     async fn images(&self) -> BTreeMap<String, String> {
@@ -166,7 +167,12 @@ impl Provider for Arc<Fleet> {
     }
 
     async fn has_namesake(&self, or_own: bool) -> Result<bool> {
-        Ok(self.cloud.namesakes().await?.iter().any(|id| or_own || *id != self.environment_id))
+        Ok(self
+            .cloud
+            .ids_with_same_name()
+            .await?
+            .iter()
+            .any(|id| or_own || *id != self.environment_id))
     }
 
     async fn reserve(&self, layout: &Layout) -> Result<BTreeMap<Ipv4Addr, Ipv4Addr>> {
@@ -178,7 +184,7 @@ impl Provider for Arc<Fleet> {
     }
 
     async fn drift(&self, layout: &Layout) -> Result<Vec<Drift>> {
-        Ok(self.compare(layout).await?)
+        Ok(self.find_drift(layout).await?)
     }
 
     async fn outdated(&self, layout: &Layout) -> Result<Vec<Drift>> {
@@ -231,16 +237,16 @@ impl Provider for Arc<Fleet> {
         let disks = self.ensure_disks(machine).await?;
         let user_data = match disks.is_empty() {
             true => user_data.into(),
-            false => guest::after_script(&self.mount_script(machine, &disks), user_data),
+            false => cloud_init::prepend_script(&self.mount_script(machine, &disks), user_data),
         };
         self.launch(machine, &disks, &user_data).await
     }
 
     fn check_user_data(&self, placement: &Placement, user_data: &str) -> Result<()> {
-        let limit = self.cloud.most_user_data();
+        let limit = self.cloud.max_user_data();
         let size = match placement.volumes.len() {
             0 => user_data.len(),
-            volumes => guest::after_script(ssh::MOUNTING, user_data).len() + 256 * volumes,
+            volumes => cloud_init::prepend_script(ssh::MOUNTING, user_data).len() + 256 * volumes,
         };
         if size > limit {
             let site = self.site.name.clone();
@@ -273,13 +279,13 @@ impl Provider for Arc<Fleet> {
             let rules = self.rules_of(wall).await?;
             groups.insert(self.group(wall.role.as_str(), (nth == 0).then_some(rules)).await?);
         }
-        Ok(self.put_behind(members, &groups).await?)
+        Ok(self.assign_groups(members, &groups).await?)
     }
 
     async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
         let missing = || CloudError::NoServer { name: placement.name.clone() };
         let server = self.server_of(placement).await?.ok_or_else(missing)?;
-        self.lead(address, &server).await?;
+        self.assign_floating_ip(address, &server).await?;
         Ok(())
     }
 
@@ -288,7 +294,7 @@ impl Provider for Arc<Fleet> {
         let all = self.addresses().await?;
         if all.iter().any(|it| it.planned == placement.address) {
             // The server gets back the floating IP with which it reaches other sites.
-            self.lead(placement.address, &server).await?;
+            self.assign_floating_ip(placement.address, &server).await?;
         } else if let Some(public) =
             all.iter().find(|it| it.planned == address && it.port == server.port)
         {
@@ -303,7 +309,7 @@ impl Provider for Arc<Fleet> {
 
     async fn ansible_variables(&self, _: &Placement) -> Result<Vec<(&'static str, String)>> {
         let endpoint =
-            |host| Endpoint { user: Some(guest::USER.into()), host, ..Endpoint::default() };
+            |host| Endpoint { user: Some(cloud_init::USER.into()), host, ..Endpoint::default() };
         let own_jump = self.jump_address().await?.map(|it| endpoint(it.to_string()));
         let jump = own_jump.as_ref().or(self.options.ssh.jump.as_ref());
         Ok(ssh::ansible_variables(&endpoint(String::new()), jump))

@@ -14,7 +14,7 @@ use crate::error::Cause;
 const RETRY_TIMEOUT: Duration = Duration::from_secs(180);
 const POLL_TIMEOUT: Duration = Duration::from_secs(900);
 /// Failed connections get few tries, so that a wrong URL is reported quickly.
-const MOST_UNREACHED: u32 = 5;
+const MAX_UNREACHED: u32 = 5;
 
 /// The value of `ANCOR_MAX_BACKOFF`, or its text if the value is invalid.
 static MAX_BACKOFF: LazyLock<Result<Option<Duration>, String>> = LazyLock::new(|| {
@@ -31,7 +31,7 @@ pub(crate) fn check_max_backoff() -> crate::Result<()> {
     MAX_BACKOFF.clone().map(drop).map_err(invalid)
 }
 
-pub(crate) struct Answer {
+pub(crate) struct Response {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: String,
@@ -61,7 +61,7 @@ impl Backoff {
     pub async fn after(&mut self, fault: Fault) -> Outcome<()> {
         self.tries += 1;
         self.unreached += u32::from(matches!(fault, Fault::Unreached(_)));
-        if self.began.elapsed() > RETRY_TIMEOUT || self.unreached == MOST_UNREACHED {
+        if self.began.elapsed() > RETRY_TIMEOUT || self.unreached == MAX_UNREACHED {
             return Err(CloudError::RetriesExhausted { fault, tries: self.tries }.into());
         }
         let mut delay = self.retry_delays.next().unwrap_or_default();
@@ -148,7 +148,7 @@ pub(crate) async fn remove<T, F: Future<Output = Outcome<T>>>(call: impl Fn() ->
 }
 
 /// Sends a request once. `what` begins a message, as in "Nova could not list servers".
-pub(crate) async fn send(request: RequestBuilder, what: &str) -> Outcome<Answer> {
+pub(crate) async fn send(request: RequestBuilder, what: &str) -> Outcome<Response> {
     let failed = |error: reqwest::Error| {
         let cause =
             std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source()).last();
@@ -163,10 +163,10 @@ pub(crate) async fn send(request: RequestBuilder, what: &str) -> Outcome<Answer>
     };
     let response = request.send().await.map_err(failed)?;
     let (status, headers) = (response.status(), response.headers().clone());
-    Ok(Answer { status, headers, body: response.text().await.map_err(failed)? })
+    Ok(Response { status, headers, body: response.text().await.map_err(failed)? })
 }
 
-impl Answer {
+impl Response {
     /// Classifies a failure by its HTTP status.
     pub fn fault(&self, message: String) -> Fault {
         match self.status.as_u16() {

@@ -8,15 +8,17 @@ use ancor_compiler::requirement::{Needs, Size};
 use ancor_compiler::target::Placement;
 use ipnet::Ipv4Net;
 
-use super::{Backoff, Boot, CloudError, Disk, Fleet, Outcome, Pending, Server, State, ensure};
+use super::{
+    Backoff, BootRequest, CloudError, Disk, Fleet, Outcome, Pending, Server, State, ensure,
+};
 use crate::error::Result;
 use crate::layout::Machine;
 use crate::settings::Strictness;
 
 /// How many listings may lack a new server before it counts as gone, if listings do not lag.
-const MOST_UNSEEN: u32 = 12;
+const MAX_UNSEEN: u32 = 12;
 
-pub(super) struct Order<'a> {
+pub(super) struct ServerSpec<'a> {
     pub name: &'a str,
     pub network: Ipv4Net,
     pub address: Ipv4Addr,
@@ -27,7 +29,7 @@ pub(super) struct Order<'a> {
     pub groups: BTreeSet<String>,
     pub user_data: &'a str,
     pub profile: Option<&'a str>,
-    pub kept_apart: Option<(&'a str, Strictness)>,
+    pub anti_affinity: Option<(&'a str, Strictness)>,
 }
 
 impl Fleet {
@@ -40,7 +42,7 @@ impl Fleet {
     ) -> Result<()> {
         let Machine { placement, build, wall, family, .. } = machine;
         let (role, family) = (placement.role.as_str(), family.as_str());
-        let order = Order {
+        let spec = ServerSpec {
             name: &placement.name,
             network: wall.network,
             address: placement.address,
@@ -51,20 +53,21 @@ impl Fleet {
             groups: BTreeSet::from([self.group(role, None).await?]),
             user_data,
             profile: self.cloud.profile_of(role),
-            kept_apart: self.options.anti_affinity.of(&[family, role]).map(|it| (family, *it)),
+            anti_affinity: self.options.anti_affinity.of(&[family, role]).map(|it| (family, *it)),
         };
-        let server = self.ensure_server(&order).await?;
+        let server = self.ensure_server(&spec).await?;
         for (nth, disk) in disks.iter().enumerate() {
             self.ensure_attached(&server, &disk.name, nth).await?;
         }
         if machine.is_floating_ip {
-            self.lead(placement.address, &server).await?;
+            self.assign_floating_ip(placement.address, &server).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn ensure_server(&self, order: &Order<'_>) -> Result<Server> {
-        let Order { name, network, address, zone, user_data, profile, kept_apart, .. } = *order;
+    pub(super) async fn ensure_server(&self, spec: &ServerSpec<'_>) -> Result<Server> {
+        let ServerSpec { name, network, address, zone, user_data, profile, anti_affinity, .. } =
+            *spec;
         // Adopt the result of an earlier try only if it is a single healthy server.
         let mut found = self.cloud.servers(Some(name)).await?;
         if found.iter().any(|it| matches!(it.state, State::Unknown(_))) {
@@ -73,10 +76,10 @@ impl Fleet {
         if let [server @ Server { state: State::Running, port: Some(_), .. }] = &found[..] {
             return Ok(server.clone());
         }
-        let flavor = self.offer().await?.flavors.iter().find(|it| it.name == order.flavor);
-        let flavor = flavor.ok_or(CloudError::FlavorWithdrawn { flavor: order.flavor.into() })?;
-        let image = self.image_for(order.os, flavor).await?;
-        let disk = order.needs.disk.max(image.least.disk).unwrap_or(Size(1));
+        let flavor = self.capabilities().await?.flavors.iter().find(|it| it.name == spec.flavor);
+        let flavor = flavor.ok_or(CloudError::FlavorWithdrawn { flavor: spec.flavor.into() })?;
+        let image = self.image_for(spec.os, flavor).await?;
+        let disk = spec.needs.disk.max(image.least.disk).unwrap_or(Size(1));
         let is_usable = |server: &Server| match server.state {
             State::Unbooted | State::Building => true,
             State::Running => server.port.is_some(),
@@ -87,7 +90,7 @@ impl Fleet {
                 self.delete_servers(name).await?;
             }
             let token = format!("{:032x}", rand::random::<u128>());
-            let boot = Boot {
+            let boot = BootRequest {
                 name,
                 token: &token,
                 network,
@@ -96,10 +99,10 @@ impl Fleet {
                 flavor,
                 image: &image.id,
                 disk,
-                groups: &order.groups,
+                groups: &spec.groups,
                 user_data,
                 profile,
-                kept_apart,
+                anti_affinity,
             };
             let is_booted = || async {
                 let servers = self.cloud.servers(Some(name)).await?;
@@ -135,8 +138,8 @@ impl Fleet {
             if found.iter().all(|it| it.state == State::Unbooted) {
                 // A listing can lag behind a boot, but a failed server can also vanish at once.
                 unseen += 1;
-                if unseen >= MOST_UNSEEN {
-                    if let Some(reason) = self.cloud.why_gone(name, token).await? {
+                if unseen >= MAX_UNSEEN {
+                    if let Some(reason) = self.cloud.termination_reason(name, token).await? {
                         return Err(CloudError::BootFailed { name: name.into(), reason }.into());
                     }
                     if began.elapsed() >= self.cloud.lag() {

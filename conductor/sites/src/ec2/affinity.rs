@@ -42,7 +42,7 @@ impl Ec2 {
             return Ok(());
         }
         self.placement_groups.lock().await.clear();
-        for group in self.own("DescribePlacementGroups", "placementGroupSet", None).await? {
+        for group in self.owned("DescribePlacementGroups", "placementGroupSet", None).await? {
             self.delete("DeletePlacementGroup", json!({ "GroupName": group["groupName"] })).await?;
         }
         Ok(())

@@ -1,11 +1,11 @@
 //! Implements [`Cloud`] with EC2's Query API.
 
 mod affinity;
+mod capabilities;
 mod credentials;
 mod error;
 mod nat;
 mod network;
-mod offer;
 mod query;
 mod read;
 
@@ -22,8 +22,8 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::cloud::{
-    Address, Boot, Cloud, Disk, Fault, Group, Image, Offer, Outcome, OwnerTags, Quota, Rule,
-    Server, remove,
+    Address, BootRequest, Capabilities, Cloud, Disk, Fault, Group, Image, Outcome, OwnerTags,
+    Quota, Rule, Server, remove,
 };
 use crate::error::Result;
 use crate::settings::{CloudSite, Ec2Site, Site};
@@ -69,7 +69,7 @@ impl Ec2 {
     }
 
     /// Lists the environment's resources of one kind, in a stable order.
-    async fn own(&self, action: Action, key: &str, name: Option<&str>) -> Outcome<Vec<Value>> {
+    async fn owned(&self, action: Action, key: &str, name: Option<&str>) -> Outcome<Vec<Value>> {
         let [by_id, by_name] = [ID, NAME].map(|it| format!("tag:{it}"));
         let filters = [(&*by_id, &[&*self.tags.id][..]), (&*by_name, name.as_slice())];
         let count = if name.is_some() { 2 } else { 1 };
@@ -137,8 +137,8 @@ impl Cloud for Ec2 {
         Ok(format!("EC2 in {}, at {}", self.api.region, self.api.endpoint))
     }
 
-    async fn offer(&self) -> Outcome<Offer> {
-        self.gather().await
+    async fn capabilities(&self) -> Outcome<Capabilities> {
+        self.read_capabilities().await
     }
 
     async fn images(&self, name: &str) -> Outcome<Vec<Image>> {
@@ -163,7 +163,7 @@ impl Cloud for Ec2 {
     }
 
     /// Every instance has a group, so instances need not be listed.
-    async fn namesakes(&self) -> Outcome<BTreeSet<String>> {
+    async fn ids_with_same_name(&self) -> Outcome<BTreeSet<String>> {
         let (filter, environment) = (format!("tag:{ENVIRONMENT}"), self.tags.environment.as_str());
         let mut ids = BTreeSet::new();
         for (action, key) in [
@@ -187,19 +187,19 @@ impl Cloud for Ec2 {
     }
 
     async fn ensure_network(&self, cidr: Ipv4Net) -> Outcome<()> {
-        if self.site.existing.is_some() { Ok(()) } else { self.make_network(cidr).await }
+        if self.site.existing.is_some() { Ok(()) } else { self.create_network(cidr).await }
     }
 
     async fn remove_network(&self) -> Outcome<()> {
         self.remove_placement_groups().await?;
         self.subnets_in_use.lock().await.clear();
-        self.unmake_networks(None).await
+        self.delete_networks(None).await
     }
 
     /// Removes a duplicate VPC. The VPC in use is the one that has subnets.
     async fn finish(&self) -> Outcome<()> {
         match self.subnets().await?.first().filter(|_| self.site.existing.is_none()) {
-            Some(subnet) => self.unmake_networks(Some(&text(&subnet["vpcId"]))).await,
+            Some(subnet) => self.delete_networks(Some(&text(&subnet["vpcId"]))).await,
             None => Ok(()),
         }
     }
@@ -218,12 +218,12 @@ impl Cloud for Ec2 {
             "GroupDescription": format!("{name} of the ancor environment {environment}"),
             "VpcId": self.vpc().await?,
         });
-        let made = self.create("CreateSecurityGroup", "security-group", name, group).await?;
-        Ok(Group { id: text(&made["groupId"]), name: name.into(), rules: Vec::new() })
+        let created = self.create("CreateSecurityGroup", "security-group", name, group).await?;
+        Ok(Group { id: text(&created["groupId"]), name: name.into(), rules: Vec::new() })
     }
 
     async fn add_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
-        self.make_rules(group, rules).await
+        self.create_rules(group, rules).await
     }
 
     async fn remove_rules(&self, group: &Group, ids: &[&str]) -> Outcome<()> {
@@ -236,18 +236,18 @@ impl Cloud for Ec2 {
     }
 
     async fn servers(&self, name: Option<&str>) -> Outcome<Vec<Server>> {
-        let instances = self.own("DescribeInstances", "reservationSet", name).await?;
+        let instances = self.owned("DescribeInstances", "reservationSet", name).await?;
         Ok(instances.iter().filter_map(server_of).collect())
     }
 
-    async fn boot(&self, boot: &Boot<'_>) -> Outcome<()> {
+    async fn boot(&self, boot: &BootRequest<'_>) -> Outcome<()> {
         let image = self.find_images(boot.image).await?.swap_remove(0);
         let devices = items(&image["blockDeviceMapping"]);
         let root = devices.iter().find(|it| it["deviceName"] == image["rootDeviceName"]);
         let image_size = root.and_then(|it| parsed(&it["ebs"]["volumeSize"]));
         let size = boot.disk.gibibytes().max(image_size.unwrap_or(0));
         let subnet = self.subnet_for(boot).await?;
-        let placement = match boot.kept_apart {
+        let placement = match boot.anti_affinity {
             Some((role, strictness)) => Some(self.placement_group(role, strictness).await?),
             None => None,
         };
@@ -278,8 +278,8 @@ impl Cloud for Ec2 {
         self.create("RunInstances", "instance", boot.name, instance).await.map(drop)
     }
 
-    async fn why_gone(&self, name: &str, token: &str) -> Outcome<Option<String>> {
-        let all = self.own("DescribeInstances", "reservationSet", Some(name)).await?;
+    async fn termination_reason(&self, name: &str, token: &str) -> Outcome<Option<String>> {
+        let all = self.owned("DescribeInstances", "reservationSet", Some(name)).await?;
         let mut terminated = all.iter().filter(|it| it["instanceState"]["name"] == "terminated");
         let gone = terminated.find(|it| it["clientToken"] == token);
         Ok(gone.and_then(|it| it["stateReason"]["message"].as_str()).map(String::from))
@@ -299,7 +299,7 @@ impl Cloud for Ec2 {
     }
 
     async fn disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
-        let all = self.own("DescribeVolumes", "volumeSet", name).await?;
+        let all = self.owned("DescribeVolumes", "volumeSet", name).await?;
         Ok(all.iter().filter(|it| !is_deleted(it)).map(disk_of).collect())
     }
 
@@ -341,14 +341,15 @@ impl Cloud for Ec2 {
     }
 
     async fn addresses(&self) -> Outcome<Vec<Address>> {
-        let all = self.own("DescribeAddresses", "addressesSet", None).await?;
+        let all = self.owned("DescribeAddresses", "addressesSet", None).await?;
         Ok(all.iter().filter_map(|it| address_of(it, tag(it, NAME).parse().ok())).collect())
     }
 
     async fn allocate(&self, planned: Ipv4Addr) -> Outcome<Address> {
         let (name, domain) = (planned.to_string(), json!({ "Domain": "vpc" }));
-        let made = self.create("AllocateAddress", "elastic-ip", &name, domain).await?;
-        address_of(&made, Some(planned)).ok_or_else(|| Fault::Unsure("EC2 gave no address".into()))
+        let created = self.create("AllocateAddress", "elastic-ip", &name, domain).await?;
+        address_of(&created, Some(planned))
+            .ok_or_else(|| Fault::Unsure("EC2 gave no address".into()))
     }
 
     async fn associate(&self, address: &Address, port: Option<&str>) -> Outcome<()> {
@@ -371,7 +372,7 @@ impl Cloud for Ec2 {
         self.delete("ReleaseAddress", json!({ "AllocationId": address.id })).await
     }
 
-    fn most_user_data(&self) -> usize {
+    fn max_user_data(&self) -> usize {
         16 << 10
     }
 }

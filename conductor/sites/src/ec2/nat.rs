@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
-use super::network::{Subnet, done};
+use super::network::{Subnet, ignore_conflict};
 use super::query::{items, text};
 use super::{Ec2, Ec2Error};
 use crate::cloud::{Backoff, Fault, Outcome, ensure};
@@ -15,7 +15,7 @@ pub(super) const PRIVATE: &str = "private-";
 
 impl Ec2 {
     /// Each zone has its own gateway, so that the loss of one zone does not cut off the others.
-    pub(super) async fn ensure_way_out(
+    pub(super) async fn ensure_nat(
         &self,
         name: &str,
         private: &Subnet,
@@ -23,7 +23,7 @@ impl Ec2 {
     ) -> Outcome<()> {
         let gateway = self.ensure_gateway(name, public).await?;
         let find = || async {
-            let tables = self.own("DescribeRouteTables", "routeTableSet", Some(name)).await?;
+            let tables = self.owned("DescribeRouteTables", "routeTableSet", Some(name)).await?;
             Ok(tables.into_iter().next())
         };
         let create = || async {
@@ -45,7 +45,7 @@ impl Ec2 {
         }
         if items(&table["associationSet"]).iter().all(|it| it["subnetId"] != private.id) {
             let association = json!({ "RouteTableId": id, "SubnetId": private.id });
-            done(self.api.call("AssociateRouteTable", &association).await)?;
+            ignore_conflict(self.api.call("AssociateRouteTable", &association).await)?;
         }
         Ok(())
     }
@@ -53,7 +53,11 @@ impl Ec2 {
     /// Returns the NAT gateway's id once the gateway is available.
     async fn ensure_gateway(&self, name: &str, public: &Subnet) -> Outcome<String> {
         let find = || async {
-            Ok(self.own("DescribeAddresses", "addressesSet", Some(name)).await?.into_iter().next())
+            Ok(self
+                .owned("DescribeAddresses", "addressesSet", Some(name))
+                .await?
+                .into_iter()
+                .next())
         };
         let allocate =
             || self.create("AllocateAddress", "elastic-ip", name, json!({ "Domain": "vpc" }));
@@ -86,12 +90,12 @@ impl Ec2 {
 
     /// EC2 lists a deleted gateway for another hour.
     async fn gateways(&self, name: Option<&str>) -> Outcome<Vec<Value>> {
-        self.own("DescribeNatGateways", "natGatewaySet", name).await
+        self.owned("DescribeNatGateways", "natGatewaySet", name).await
     }
 
     /// Removes all NAT resources. An Elastic IP can be released only after its gateway is gone.
-    pub(super) async fn remove_ways_out(&self) -> Outcome<()> {
-        for table in self.own("DescribeRouteTables", "routeTableSet", None).await? {
+    pub(super) async fn remove_nat(&self) -> Outcome<()> {
+        for table in self.owned("DescribeRouteTables", "routeTableSet", None).await? {
             for association in items(&table["associationSet"]) {
                 let id = &association["routeTableAssociationId"];
                 self.delete("DisassociateRouteTable", json!({ "AssociationId": id })).await?;
@@ -112,7 +116,7 @@ impl Ec2 {
             }
             backoff.poll(Ec2Error::NatGatewayDeleting).await?;
         }
-        for address in self.own("DescribeAddresses", "addressesSet", None).await? {
+        for address in self.owned("DescribeAddresses", "addressesSet", None).await? {
             if super::tag(&address, super::NAME).starts_with(PRIVATE) {
                 self.delete("ReleaseAddress", json!({ "AllocationId": address["allocationId"] }))
                     .await?;

@@ -11,7 +11,7 @@ use super::nat::PRIVATE;
 use super::query::{items, parsed, text};
 use super::read::tag;
 use super::{Ec2, Ec2Error, NAME};
-use crate::cloud::{Boot, Fault, Group, Outcome, Rule, ensure};
+use crate::cloud::{BootRequest, Fault, Group, Outcome, Rule, ensure};
 
 /// A zone's private subnet is this many eighths of the network after its public subnet.
 pub(super) const PRIVATE_OFFSET: usize = 4;
@@ -26,7 +26,7 @@ pub(super) struct Subnet {
 
 /// Where a subnet's traffic for the internet goes.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum WayOut {
+pub(super) enum InternetRoute {
     InternetGateway,
     /// A NAT gateway, a transit gateway, or the like.
     Other,
@@ -35,31 +35,35 @@ pub(super) enum WayOut {
 
 impl Ec2 {
     /// Returns the internet route of each of the given subnets.
-    pub(super) async fn ways_out(&self, vpc: &str, subnets: &[String]) -> Outcome<Vec<WayOut>> {
+    pub(super) async fn internet_routes(
+        &self,
+        vpc: &str,
+        subnets: &[String],
+    ) -> Outcome<Vec<InternetRoute>> {
         let by_vpc = [("vpc-id", &[vpc][..])];
         let tables = self.api.list("DescribeRouteTables", "routeTableSet", &by_vpc).await?;
         let with = |key: &str, value: &str| {
             tables.iter().find(|it| items(&it["associationSet"]).iter().any(|it| it[key] == value))
         };
-        let way_out = |id: &String| {
+        let internet_route = |id: &String| {
             let table = with("subnetId", id).or(with("main", "true"));
             let routes = table.map_or(&[][..], |it| items(&it["routeSet"]));
             let mut routes = routes.iter().filter(|it| it["state"] != "blackhole");
             if routes.clone().any(|it| text(&it["gatewayId"]).starts_with("igw-")) {
-                return WayOut::InternetGateway;
+                return InternetRoute::InternetGateway;
             }
             // A route to a firewall appliance is sometimes written as two /1 routes.
             let is_default = |it: &Value| {
                 parsed::<Ipv4Net>(&it["destinationCidrBlock"]).is_some_and(|it| it.prefix_len() < 2)
             };
-            if routes.any(is_default) { WayOut::Other } else { WayOut::None }
+            if routes.any(is_default) { InternetRoute::Other } else { InternetRoute::None }
         };
-        Ok(subnets.iter().map(way_out).collect())
+        Ok(subnets.iter().map(internet_route).collect())
     }
 
     /// If there are duplicates, the VPC that has the internet gateway comes first.
     pub(super) async fn own_vpcs(&self) -> Outcome<Vec<Value>> {
-        let mut vpcs = self.own("DescribeVpcs", "vpcSet", None).await?;
+        let mut vpcs = self.owned("DescribeVpcs", "vpcSet", None).await?;
         if vpcs.len() > 1 {
             let gateways = self.own_gateways().await?;
             vpcs.sort_by_key(|vpc| {
@@ -70,7 +74,7 @@ impl Ec2 {
     }
 
     async fn own_gateways(&self) -> Outcome<Vec<Value>> {
-        self.own("DescribeInternetGateways", "internetGatewaySet", None).await
+        self.owned("DescribeInternetGateways", "internetGatewaySet", None).await
     }
 
     pub(super) async fn vpc(&self) -> Outcome<&String> {
@@ -87,7 +91,7 @@ impl Ec2 {
 
     pub(super) async fn subnets(&self) -> Outcome<Vec<Value>> {
         let Some(vpc) = &self.site.existing else {
-            return self.own("DescribeSubnets", "subnetSet", None).await;
+            return self.owned("DescribeSubnets", "subnetSet", None).await;
         };
         let mut all = self.api.list("DescribeSubnets", "subnetSet", &[("vpc-id", &[vpc])]).await?;
         let listed = &self.own_options.subnets;
@@ -99,7 +103,7 @@ impl Ec2 {
         Ok(all)
     }
 
-    pub(super) async fn make_network(&self, cidr: Ipv4Net) -> Outcome<()> {
+    pub(super) async fn create_network(&self, cidr: Ipv4Net) -> Outcome<()> {
         let find = || async { Ok(self.own_vpcs().await?.into_iter().next()) };
         let create = || async {
             let vpc = json!({ "CidrBlock": cidr });
@@ -114,7 +118,7 @@ impl Ec2 {
         };
         let gateway = ensure(find, create).await?["internetGatewayId"].take();
         let attachment = json!({ "InternetGatewayId": gateway, "VpcId": vpc });
-        done(self.api.call("AttachInternetGateway", &attachment).await)?;
+        ignore_conflict(self.api.call("AttachInternetGateway", &attachment).await)?;
 
         // EC2 creates the main route table together with the VPC, but may list it late.
         let main = [("vpc-id", &[vpc.as_str()][..]), ("association.main", &["true"])];
@@ -127,13 +131,13 @@ impl Ec2 {
         let route = json!({
             "RouteTableId": table, "DestinationCidrBlock": "0.0.0.0/0", "GatewayId": gateway,
         });
-        done(self.api.call("CreateRoute", &route).await)?;
+        ignore_conflict(self.api.call("CreateRoute", &route).await)?;
         self.vpc.get_or_init(|| async { vpc }).await;
         Ok(())
     }
 
     /// Returns the subnet for a server's address. In ancor's own VPC, creates the subnet if needed.
-    pub(super) async fn subnet_for(&self, boot: &Boot<'_>) -> Outcome<Subnet> {
+    pub(super) async fn subnet_for(&self, boot: &BootRequest<'_>) -> Outcome<Subnet> {
         let mut known = self.subnets_in_use.lock().await;
         if let Some(subnet) = known.iter().find(|it| it.cidr.contains(&boot.address)) {
             return Ok(subnet.clone());
@@ -150,11 +154,11 @@ impl Ec2 {
         let subnets = self.subnets().await?;
         let found = subnets.iter().filter_map(subnet_of).find(|it| it.cidr.contains(&address));
         let subnet = found.ok_or(Ec2Error::NoSubnetForAddress { vpc: vpc.into(), address })?;
-        let way_out = self.ways_out(vpc, std::slice::from_ref(&subnet.id)).await?;
-        Ok(Subnet { is_public: way_out == [WayOut::InternetGateway], ..subnet })
+        let internet_route = self.internet_routes(vpc, std::slice::from_ref(&subnet.id)).await?;
+        Ok(Subnet { is_public: internet_route == [InternetRoute::InternetGateway], ..subnet })
     }
 
-    async fn own_subnet(&self, boot: &Boot<'_>, known: &mut Vec<Subnet>) -> Outcome<Subnet> {
+    async fn own_subnet(&self, boot: &BootRequest<'_>, known: &mut Vec<Subnet>) -> Outcome<Subnet> {
         let eighth = |nth| ZoneRange::Eighth(nth).within(boot.network);
         let nth = (0..8).find(|&nth| eighth(nth).contains(&boot.address)).unwrap_or_default();
         let zone = boot.zone.unwrap_or("subnet");
@@ -171,7 +175,7 @@ impl Ec2 {
             known.push(self.ensure_subnet(zone, eighth(public), boot.zone).await?);
         }
         for public in known.iter().filter(|it| it.cidr == eighth(public)) {
-            self.ensure_way_out(&name, &private, public).await?;
+            self.ensure_nat(&name, &private, public).await?;
         }
         Ok(private)
     }
@@ -196,11 +200,11 @@ impl Ec2 {
     }
 
     /// Removes the environment's VPCs with their subnets and gateways, except for the VPC `kept`.
-    pub(super) async fn unmake_networks(&self, kept: Option<&String>) -> Outcome<()> {
+    pub(super) async fn delete_networks(&self, kept: Option<&String>) -> Outcome<()> {
         let is_kept = |it: &Value| kept.is_some_and(|vpc| it["vpcId"] == **vpc);
-        let subnets = self.own("DescribeSubnets", "subnetSet", None).await?;
+        let subnets = self.owned("DescribeSubnets", "subnetSet", None).await?;
         if kept.is_none() && subnets.iter().any(is_private) {
-            self.remove_ways_out().await?;
+            self.remove_nat().await?;
         }
         for subnet in subnets.iter().filter(|it| !is_kept(it)) {
             self.delete("DeleteSubnet", json!({ "SubnetId": subnet["subnetId"] })).await?;
@@ -222,7 +226,7 @@ impl Ec2 {
     }
 
     pub(super) async fn list_groups(&self, name: Option<&str>) -> Outcome<Vec<Group>> {
-        let listed = self.own("DescribeSecurityGroups", "securityGroupInfo", name).await?;
+        let listed = self.owned("DescribeSecurityGroups", "securityGroupInfo", name).await?;
         let group = |it: &Value| {
             let id = text(&it["groupId"]);
             (id.clone(), Group { id, name: tag(it, NAME), rules: Vec::new() })
@@ -243,7 +247,7 @@ impl Ec2 {
     }
 
     /// EC2 rejects the whole request if one rule exists already. Each rule is then sent separately.
-    pub(super) async fn make_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
+    pub(super) async fn create_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
         let authorize = async |rules: &[Rule]| {
             let permissions: Value = rules.iter().map(permission_of).collect();
             let parameters = json!({ "GroupId": group.id, "IpPermissions": permissions });
@@ -254,7 +258,7 @@ impl Ec2 {
             outcome => return outcome.map(drop),
         }
         for rule in rules.chunks(1) {
-            done(authorize(rule).await)?;
+            ignore_conflict(authorize(rule).await)?;
         }
         Ok(())
     }
@@ -287,7 +291,7 @@ fn subnet_of(subnet: &Value) -> Option<Subnet> {
 }
 
 /// Treats a conflict as success, for a call that can conflict only with its own earlier try.
-pub(super) fn done(outcome: Outcome<Value>) -> Outcome<()> {
+pub(super) fn ignore_conflict(outcome: Outcome<Value>) -> Outcome<()> {
     match outcome {
         Ok(_) | Err(Fault::Conflict(_)) => Ok(()),
         Err(fault) => Err(fault),

@@ -11,13 +11,13 @@ use serde_json::{Value, json};
 
 use super::Ec2Error;
 use super::credentials::{Profile, variable};
-use crate::cloud::{Answer, Backoff, Fault, Outcome, send};
+use crate::cloud::{Backoff, Fault, Outcome, Response, send};
 use crate::error::{Cause, Result};
 use crate::http::{client, trusting};
 use crate::settings::{CloudSite, Ec2Site};
 
 /// The actions that create another resource each time that they are sent.
-const MAKING: [&str; 10] = [
+const CREATING_ACTIONS: [&str; 10] = [
     "CreateNatGateway",
     "CreateRouteTable",
     "CreatePlacementGroup",
@@ -35,7 +35,7 @@ const MAKING: [&str; 10] = [
 pub(super) const LAG: Duration = Duration::from_secs(300);
 /// How often any other "not found" is retried. A crashed process may just have created the
 /// resource.
-const MOST_LAGS: u32 = 6;
+const MAX_LAG_RETRIES: u32 = 6;
 
 pub(super) struct Api {
     client: Client,
@@ -45,7 +45,7 @@ pub(super) struct Api {
     /// `None` if a custom endpoint is set for EC2 alone, since the cloud is then not AWS.
     quota_endpoint: Option<String>,
     /// The answers to recent calls that created a resource.
-    made: Mutex<Vec<(Instant, String)>>,
+    created: Mutex<Vec<(Instant, String)>>,
 }
 
 pub(super) type Action = &'static str;
@@ -72,7 +72,7 @@ impl Api {
             endpoint: for_ec2.or(for_all).unwrap_or_else(|| usual("ec2")),
             region,
             profile,
-            made: Mutex::default(),
+            created: Mutex::default(),
         })
     }
 
@@ -82,7 +82,7 @@ impl Api {
         headers: &[(&str, &str)],
         body: &str,
         action: Action,
-    ) -> Outcome<Answer> {
+    ) -> Outcome<Response> {
         let unsigned = |cause: Cause| Ec2Error::Signing { action, url: url.into(), cause };
         let url = Url::parse(url).map_err(|it| unsigned(it.into()))?;
         let identity = self.profile.credentials().await?.into();
@@ -114,13 +114,13 @@ impl Api {
             let answer = self.post(("ec2", &self.endpoint), &headers, &form, action).await;
             match answer.and_then(|answer| read(&answer, action)) {
                 Ok(body) => {
-                    if MAKING.contains(&action) {
-                        self.lately_made().push((Instant::now(), body.to_string()));
+                    if CREATING_ACTIONS.contains(&action) {
+                        self.recently_created().push((Instant::now(), body.to_string()));
                     }
                     return Ok(body);
                 }
                 Err(Fault::Missing(why))
-                    if may_lag && self.is_about_something_new(&why.to_string()) =>
+                    if may_lag && self.mentions_new_resource(&why.to_string()) =>
                 {
                     tracing::debug!(%why, "retrying a call about a resource that was just created");
                     backoff.poll(why).await?;
@@ -130,30 +130,32 @@ impl Api {
                     lags = 1;
                     self.profile.forget().await;
                 }
-                Err(fault @ Fault::Missing(_)) if may_lag && lags < MOST_LAGS => {
+                Err(fault @ Fault::Missing(_)) if may_lag && lags < MAX_LAG_RETRIES => {
                     lags += 1;
                     backoff.after(fault).await?;
                 }
-                Err(fault) => backoff.after_call(fault, !MAKING.contains(&action)).await?,
+                Err(fault) => {
+                    backoff.after_call(fault, !CREATING_ACTIONS.contains(&action)).await?
+                }
             }
         }
     }
 
-    fn lately_made(&self) -> MutexGuard<'_, Vec<(Instant, String)>> {
-        let mut made = self.made.lock().unwrap_or_else(PoisonError::into_inner);
-        made.retain(|it| it.0.elapsed() < LAG);
-        made
+    fn recently_created(&self) -> MutexGuard<'_, Vec<(Instant, String)>> {
+        let mut created = self.created.lock().unwrap_or_else(PoisonError::into_inner);
+        created.retain(|it| it.0.elapsed() < LAG);
+        created
     }
 
     /// Whether a message contains the id, such as `sg-0123abcd`, of a recently created resource.
-    fn is_about_something_new(&self, message: &str) -> bool {
+    fn mentions_new_resource(&self, message: &str) -> bool {
         let words = message.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
         let is_id = |it: &&str| {
             it.rsplit_once('-')
                 .is_some_and(|(_, it)| it.len() >= 8 && it.bytes().all(|it| it.is_ascii_hexdigit()))
         };
-        let made = self.lately_made();
-        words.filter(is_id).any(|id| made.iter().any(|it| it.1.contains(id)))
+        let created = self.recently_created();
+        words.filter(is_id).any(|id| created.iter().any(|it| it.1.contains(id)))
     }
 
     /// Returns the items under `key` that match the filters, from every page.
@@ -221,7 +223,7 @@ fn flatten(name: &str, value: &Value, form: &mut String) {
     }
 }
 
-fn read(answer: &Answer, action: Action) -> Outcome<Value> {
+fn read(answer: &Response, action: Action) -> Outcome<Value> {
     let what = format!("EC2 could not do {action}");
     let body = Document::parse(answer.body.trim_start()).map(|it| to_json(it.root_element())).ok();
     let Some(body) = body.filter(|it| answer.status.is_success() || !it["Errors"].is_null()) else {

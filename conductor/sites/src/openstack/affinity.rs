@@ -16,8 +16,8 @@ impl OpenStack {
             Strictness::Soft => "soft-anti-affinity",
             Strictness::Hard => "anti-affinity",
         };
-        let name = format!("{}: {role} {policy}", self.mark());
-        let _guard = self.making_server_group.lock().await;
+        let name = format!("{}: {role} {policy}", self.owner_marker());
+        let _guard = self.server_group_lock.lock().await;
         let find =
             || async { Ok(self.server_groups().await?.into_iter().find(|it| it["name"] == name)) };
         let create = || async {
@@ -51,7 +51,7 @@ impl OpenStack {
             let new = items(&page["server_groups"]).iter().filter(|it| !all.contains(*it));
             let new: Vec<_> = new.cloned().collect();
             if new.is_empty() {
-                let start = format!("{}: ", self.mark());
+                let start = format!("{}: ", self.owner_marker());
                 all.retain(|it: &Value| text(&it["name"]).starts_with(&start));
                 return Ok(all);
             }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::session::Service::{Cinder, Nova};
 use super::session::{items, text};
 use super::{OpenStack, OpenStackError};
-use crate::cloud::{Backoff, Boot, Disk, DiskState, Fault, Outcome, Server, State};
+use crate::cloud::{Backoff, BootRequest, Disk, DiskState, Fault, Outcome, Server, State};
 
 /// The metadata key that holds the owner marker.
 const OWNER: &str = "ancor";
@@ -34,7 +34,7 @@ impl OpenStack {
         filters.extend(pattern.as_deref().map(|it| ("name", it)));
         let mut servers = self.session.list(Nova, "/servers/detail", &filters).await?;
         servers.retain(|it| {
-            it["metadata"][OWNER] == self.mark()
+            it["metadata"][OWNER] == self.owner_marker()
                 && name.is_none_or(|name| it["name"] == name)
                 && !is_deleted(it)
         });
@@ -47,7 +47,7 @@ impl OpenStack {
             let shown = self.show_server(&text(&server["id"])).await;
             server["fault"] = shown.map(|mut it| it["fault"].take()).unwrap_or_default();
         }
-        let mut ports = self.own("ports", name).await?;
+        let mut ports = self.owned("ports", name).await?;
         // A listing silently omits the servers of a cell that is down.
         let listed: BTreeSet<_> =
             servers.iter().map(|it| text(&it["id"])).chain([String::new()]).collect();
@@ -67,13 +67,13 @@ impl OpenStack {
         let mut found = Vec::new();
         for server in &servers {
             // A port has no `device_id` until its server runs, so match such a port by name.
-            let is_its = |port: &Value| {
+            let is_own_port = |port: &Value| {
                 port["device_id"] == server["id"]
                     || (port["name"] == server["name"]
                         && port["device_id"] == ""
                         && server["status"] != "ACTIVE")
             };
-            let port = ports.iter().position(is_its).map(|at| ports.remove(at));
+            let port = ports.iter().position(is_own_port).map(|at| ports.remove(at));
             found.push(server_of(server, state_of(server), port.as_ref()));
         }
         found.extend(ports.iter().map(|port| server_of(port, State::Unbooted, Some(port))));
@@ -86,7 +86,7 @@ impl OpenStack {
         match tokio::time::timeout(SHOW_TIME, self.show_server(&id)).await {
             Ok(Err(Fault::Missing(_))) => None,
             Ok(Ok(server)) if is_deleted(&server) => None,
-            Ok(Ok(mut server)) if server["metadata"][OWNER] == self.mark() => {
+            Ok(Ok(mut server)) if server["metadata"][OWNER] == self.owner_marker() => {
                 server["name"] = name.clone();
                 Some(server)
             }
@@ -118,11 +118,12 @@ impl OpenStack {
         }
     }
 
-    pub(super) async fn boot_server(&self, boot: &Boot<'_>) -> Outcome<()> {
-        let ground = self.ground().await?;
-        let fixed = json!([{ "subnet_id": ground.subnet["id"], "ip_address": boot.address }]);
+    pub(super) async fn boot_server(&self, boot: &BootRequest<'_>) -> Outcome<()> {
+        let server_network = self.server_network().await?;
+        let fixed =
+            json!([{ "subnet_id": server_network.subnet["id"], "ip_address": boot.address }]);
         let port = json!({
-            "name": boot.name, "network_id": ground.network, "fixed_ips": fixed,
+            "name": boot.name, "network_id": server_network.network, "fixed_ips": fixed,
             "security_groups": boot.groups,
         });
         let port = self.ensure("ports", port).await?;
@@ -134,7 +135,7 @@ impl OpenStack {
             "networks": [{ "port": port["id"] }],
             "user_data": BASE64_STANDARD.encode(boot.user_data),
             "tags": self.tags(),
-            "metadata": { OWNER: self.mark() },
+            "metadata": { OWNER: self.owner_marker() },
             // A network without a router cannot reach the metadata service.
             "config_drive": true,
         });
@@ -150,7 +151,7 @@ impl OpenStack {
             }]);
         }
         let mut body = json!({ "server": server });
-        if let Some((role, strictness)) = boot.kept_apart {
+        if let Some((role, strictness)) = boot.anti_affinity {
             body["os:scheduler_hints"] =
                 json!({ "group": self.server_group(role, strictness).await? });
         }
@@ -170,21 +171,21 @@ impl OpenStack {
 
     pub(super) async fn list_disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
         let mut found = self.marked_volumes(name).await?;
-        found.retain(|(mark, it)| {
-            *mark == self.mark() && name.is_none_or(|name| it["name"] == name)
+        found.retain(|(owner_marker, it)| {
+            *owner_marker == self.owner_marker() && name.is_none_or(|name| it["name"] == name)
         });
         found.sort_by_key(|(_, it)| (text(&it["created_at"]), text(&it["id"])));
         Ok(found.iter().map(|it| disk_of(&it.1)).collect())
     }
 
-    pub(super) async fn make_disk(
+    pub(super) async fn create_volume(
         &self,
         name: &str,
         size: Size,
         zone: Option<&str>,
     ) -> Outcome<Disk> {
         let mut metadata = self.tags.tags.clone();
-        metadata.insert(OWNER.into(), self.mark());
+        metadata.insert(OWNER.into(), self.owner_marker());
         let mut volume = json!({ "name": name, "size": size.gibibytes(), "metadata": metadata });
         if let Some(kind) = &self.own_options.volume_type {
             volume["volume_type"] = kind.as_str().into();

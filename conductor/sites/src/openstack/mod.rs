@@ -1,10 +1,10 @@
 //! Implements [`Cloud`] with OpenStack's Nova, Neutron, Cinder and Glance.
 
 mod affinity;
+mod capabilities;
 mod compute;
 mod error;
 mod network;
-mod offer;
 mod session;
 mod settings;
 
@@ -19,8 +19,8 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::cloud::{
-    Address, Boot, Cloud, Disk, Fault, Group, Image, Offer, Outcome, OwnerTags, Quota, Rule,
-    Server, State,
+    Address, BootRequest, Capabilities, Cloud, Disk, Fault, Group, Image, Outcome, OwnerTags,
+    Quota, Rule, Server, State,
 };
 use crate::error::Result;
 use crate::settings::{CloudSite, OpenStackSite, Site};
@@ -36,8 +36,8 @@ pub(super) struct OpenStack {
     tags: OwnerTags,
     flavors: OnceCell<Vec<Value>>,
     external: OnceCell<Option<String>>,
-    ground: OnceCell<network::Ground>,
-    making_server_group: Mutex<()>,
+    server_network: OnceCell<network::ServerNetwork>,
+    server_group_lock: Mutex<()>,
 }
 
 impl OpenStack {
@@ -55,14 +55,14 @@ impl OpenStack {
             tags,
             flavors: OnceCell::new(),
             external: OnceCell::new(),
-            ground: OnceCell::new(),
-            making_server_group: Mutex::default(),
+            server_network: OnceCell::new(),
+            server_group_lock: Mutex::default(),
         })
     }
 
     /// Returns the text in a description or in metadata that marks a resource as this
     /// environment's.
-    fn mark(&self) -> String {
+    fn owner_marker(&self) -> String {
         let OwnerTags { id, environment, site, .. } = &self.tags;
         format!("ancor environment {environment} ({id}) at {}", site.as_str().replace(' ', "_"))
     }
@@ -84,8 +84,8 @@ impl Cloud for OpenStack {
         Ok(format!("OpenStack at {}, in the project {project}", self.session.auth_url))
     }
 
-    async fn offer(&self) -> Outcome<Offer> {
-        self.gather().await
+    async fn capabilities(&self) -> Outcome<Capabilities> {
+        self.read_capabilities().await
     }
 
     async fn images(&self, name: &str) -> Outcome<Vec<Image>> {
@@ -97,39 +97,41 @@ impl Cloud for OpenStack {
     }
 
     /// Every server has a group, so servers need not be listed.
-    async fn namesakes(&self) -> Outcome<BTreeSet<String>> {
-        let mut marks: Vec<_> =
+    async fn ids_with_same_name(&self) -> Outcome<BTreeSet<String>> {
+        let mut markers: Vec<_> =
             self.marked_volumes(None).await?.into_iter().map(|it| it.0).collect();
         let project = self.session.project().await?;
         for kind in ["/networks", "/security-groups", "/floatingips"] {
             let found = self.session.list(Neutron, kind, &[("project_id", &project)]).await?;
-            marks.extend(found.iter().map(|it| text(&it["description"])));
+            markers.extend(found.iter().map(|it| text(&it["description"])));
         }
         let start = format!("ancor environment {} (", self.tags.environment);
-        let id_of = |mark: &String| Some(mark.strip_prefix(&start)?.split_once(')')?.0.into());
-        Ok(marks.iter().filter_map(id_of).collect())
+        let id_of = |owner_marker: &String| {
+            Some(owner_marker.strip_prefix(&start)?.split_once(')')?.0.into())
+        };
+        Ok(markers.iter().filter_map(id_of).collect())
     }
 
     async fn has_network(&self) -> Outcome<Option<bool>> {
         match self.site.existing {
             Some(_) => Ok(None),
-            None => Ok(Some(!self.own("networks", None).await?.is_empty())),
+            None => Ok(Some(!self.owned("networks", None).await?.is_empty())),
         }
     }
 
     async fn ensure_network(&self, cidr: Ipv4Net) -> Outcome<()> {
-        if self.site.existing.is_some() { Ok(()) } else { self.make_network(cidr).await }
+        if self.site.existing.is_some() { Ok(()) } else { self.create_network(cidr).await }
     }
 
     async fn remove_network(&self) -> Outcome<()> {
         self.remove_server_groups().await?;
-        self.unmake_networks(0).await
+        self.delete_networks(0).await
     }
 
     async fn finish(&self) -> Outcome<()> {
-        self.unmake_networks(1).await?;
+        self.delete_networks(1).await?;
         for kind in network::KINDS {
-            for resource in self.own(kind, None).await? {
+            for resource in self.owned(kind, None).await? {
                 self.tag(kind, &resource).await?;
             }
         }
@@ -138,7 +140,7 @@ impl Cloud for OpenStack {
 
     async fn groups(&self, name: Option<&str>) -> Outcome<Vec<Group>> {
         let name = name.map(|name| self.tags.name(name));
-        let groups = self.own("security-groups", name.as_deref()).await?;
+        let groups = self.owned("security-groups", name.as_deref()).await?;
         Ok(groups.iter().map(|it| self.group_of(it)).collect())
     }
 
@@ -148,7 +150,7 @@ impl Cloud for OpenStack {
     }
 
     async fn add_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
-        self.make_rules(group, rules).await
+        self.create_rules(group, rules).await
     }
 
     async fn remove_rules(&self, _: &Group, ids: &[&str]) -> Outcome<()> {
@@ -168,7 +170,7 @@ impl Cloud for OpenStack {
         self.list_servers(name).await
     }
 
-    async fn boot(&self, boot: &Boot<'_>) -> Outcome<()> {
+    async fn boot(&self, boot: &BootRequest<'_>) -> Outcome<()> {
         self.boot_server(boot).await
     }
 
@@ -208,7 +210,7 @@ impl Cloud for OpenStack {
     }
 
     async fn create_disk(&self, name: &str, size: Size, zone: Option<&str>) -> Outcome<Disk> {
-        self.make_disk(name, size, zone).await
+        self.create_volume(name, size, zone).await
     }
 
     async fn grow_disk(&self, disk: &Disk, size: Size) -> Outcome<()> {
@@ -249,11 +251,11 @@ impl Cloud for OpenStack {
     }
 
     async fn addresses(&self) -> Outcome<Vec<Address>> {
-        Ok(self.own("floatingips", None).await?.iter().filter_map(network::address_of).collect())
+        Ok(self.owned("floatingips", None).await?.iter().filter_map(network::address_of).collect())
     }
 
     async fn allocate(&self, planned: Ipv4Addr) -> Outcome<Address> {
-        self.make_address(planned).await
+        self.create_floating_ip(planned).await
     }
 
     async fn associate(&self, address: &Address, port: Option<&str>) -> Outcome<()> {
@@ -268,7 +270,7 @@ impl Cloud for OpenStack {
     }
 
     /// Nova takes 65,535 characters of base64.
-    fn most_user_data(&self) -> usize {
+    fn max_user_data(&self) -> usize {
         65_532 / 4 * 3
     }
 }

@@ -13,7 +13,7 @@ use super::{OpenStack, OpenStackError};
 use crate::cloud::{Address, Backoff, Fault, Group, Outcome, Rule, ensure, remove};
 
 /// The network that servers are on.
-pub(super) struct Ground {
+pub(super) struct ServerNetwork {
     pub network: String,
     pub subnet: Value,
 }
@@ -23,15 +23,15 @@ pub(super) const KINDS: [&str; 6] =
 
 impl OpenStack {
     /// Lists the environment's resources of one kind, oldest first.
-    pub(super) async fn own(&self, kind: &str, name: Option<&str>) -> Outcome<Vec<Value>> {
-        let (mark, project) = (self.mark(), self.session.project().await?);
+    pub(super) async fn owned(&self, kind: &str, name: Option<&str>) -> Outcome<Vec<Value>> {
+        let (owner_marker, project) = (self.owner_marker(), self.session.project().await?);
         let mut filters = vec![("project_id", project.as_str())];
         // A floating IP has no name, so its description also contains its planned address.
-        filters.extend((kind != "floatingips").then_some(("description", mark.as_str())));
+        filters.extend((kind != "floatingips").then_some(("description", owner_marker.as_str())));
         filters.extend(name.map(|name| ("name", name)));
         let mut found = self.session.list(Neutron, &format!("/{kind}"), &filters).await?;
         found.retain(|it| {
-            text(&it["description"]).split(" for ").next() == Some(&mark)
+            text(&it["description"]).split(" for ").next() == Some(&owner_marker)
                 && name.is_none_or(|name| it["name"] == name)
         });
         found.sort_by_key(|it| (text(&it["created_at"]), text(&it["id"])));
@@ -41,17 +41,17 @@ impl OpenStack {
     pub(super) async fn create(&self, kind: &str, mut fields: Value) -> Outcome<Value> {
         let singular = kind.trim_end_matches('s').replace('-', "_");
         if fields["description"].is_null() {
-            fields["description"] = self.mark().into();
+            fields["description"] = self.owner_marker().into();
         }
         let action = format!("create a {}", singular.replace('_', " "));
         let (path, body) = (format!("/{kind}"), json!({ &singular: fields }));
-        let made = self.session.post(Neutron, &path, body, &action).await?[&singular].take();
-        self.tag(kind, &made).await.map(|()| made)
+        let created = self.session.post(Neutron, &path, body, &action).await?[&singular].take();
+        self.tag(kind, &created).await.map(|()| created)
     }
 
     pub(super) async fn ensure(&self, kind: &str, fields: Value) -> Outcome<Value> {
         let find =
-            || async { Ok(self.own(kind, fields["name"].as_str()).await?.into_iter().next()) };
+            || async { Ok(self.owned(kind, fields["name"].as_str()).await?.into_iter().next()) };
         ensure(find, || self.create(kind, fields.clone())).await
     }
 
@@ -91,10 +91,10 @@ impl OpenStack {
         self.external.get_or_try_init(find).await.map(Option::as_ref)
     }
 
-    pub(super) async fn ground(&self) -> Outcome<&Ground> {
+    pub(super) async fn server_network(&self) -> Outcome<&ServerNetwork> {
         let find = || async {
             let subnets = match &self.site.existing {
-                None => self.own("subnets", None).await?,
+                None => self.owned("subnets", None).await?,
                 Some(name) => {
                     let id = text(&self.network_named(name, "network").await?["id"]);
                     let filters = [("network_id", id.as_str()), ("ip_version", "4")];
@@ -106,14 +106,14 @@ impl OpenStack {
             };
             let subnet = subnets.iter().find(has_cidr).or(subnets.first());
             let subnet = subnet.ok_or(OpenStackError::NoSubnet)?;
-            Ok(Ground { network: text(&subnet["network_id"]), subnet: subnet.clone() })
+            Ok(ServerNetwork { network: text(&subnet["network_id"]), subnet: subnet.clone() })
         };
-        self.ground.get_or_try_init(find).await
+        self.server_network.get_or_try_init(find).await
     }
 
     /// Returns the range of the existing network, and the addresses that are known to be taken.
     pub(super) async fn existing(&self) -> Outcome<(Ipv4Net, Vec<Ipv4Addr>)> {
-        let Ground { network, subnet } = self.ground().await?;
+        let ServerNetwork { network, subnet } = self.server_network().await?;
         let ports = self.session.list(Neutron, "/ports", &[("network_id", network)]).await?;
         let held = ports.iter().flat_map(|it| items(&it["fixed_ips"])).map(|it| &it["ip_address"]);
         let taken = held.chain([&subnet["gateway_ip"]]).filter_map(|it| it.as_str()?.parse().ok());
@@ -129,7 +129,7 @@ impl OpenStack {
         Ok((range, taken.chain(outside_pools).collect()))
     }
 
-    pub(super) async fn make_network(&self, cidr: Ipv4Net) -> Outcome<()> {
+    pub(super) async fn create_network(&self, cidr: Ipv4Net) -> Outcome<()> {
         let name = self.tags.name("network");
         let network = self.ensure("networks", json!({ "name": name })).await?;
         // Neutron takes its DHCP ports from this pool. ancor's addresses all come after it.
@@ -163,9 +163,10 @@ impl OpenStack {
     }
 
     /// Removes the routers and networks beyond the first `kept` of each.
-    pub(super) async fn unmake_networks(&self, kept: usize) -> Outcome<()> {
-        let networks = self.own("networks", None).await?;
-        for router in self.own("routers", None).await?.iter().skip(kept).map(|it| text(&it["id"])) {
+    pub(super) async fn delete_networks(&self, kept: usize) -> Outcome<()> {
+        let networks = self.owned("networks", None).await?;
+        for router in self.owned("routers", None).await?.iter().skip(kept).map(|it| text(&it["id"]))
+        {
             let path = format!("/routers/{router}");
             let detach = format!("{path}/remove_router_interface");
             for network in &networks {
@@ -207,7 +208,7 @@ impl OpenStack {
 
     /// Neutron creates all of a request's rules or none. After a lost answer or a duplicate, this
     /// reads the group again and sends only the missing rules.
-    pub(super) async fn make_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
+    pub(super) async fn create_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
         let (mut missing, mut backoff) = (BTreeSet::from_iter(rules), Backoff::new());
         while !missing.is_empty() {
             let rule = |it: &&Rule| {
@@ -233,9 +234,9 @@ impl OpenStack {
         Ok(())
     }
 
-    pub(super) async fn make_address(&self, planned: Ipv4Addr) -> Outcome<Address> {
+    pub(super) async fn create_floating_ip(&self, planned: Ipv4Addr) -> Outcome<Address> {
         let external = self.external().await?.ok_or(OpenStackError::NoExternalNetwork)?;
-        let description = format!("{} for {planned}", self.mark());
+        let description = format!("{} for {planned}", self.owner_marker());
         let fields = json!({ "floating_network_id": external, "description": description });
         address_of(&self.create("floatingips", fields).await?)
             .ok_or_else(|| Fault::Unsure("Neutron gave no IPv4 address".into()))

@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 
 use super::OpenStackError;
 use super::settings::Settings;
-use crate::cloud::{Answer, Backoff, Fault, Outcome, remove, send};
+use crate::cloud::{Backoff, Fault, Outcome, Response, remove, send};
 use crate::error::Result;
 use crate::http::{client, trusting};
 
@@ -35,18 +35,18 @@ pub(super) struct Session {
 
 pub(super) struct Token {
     text: String,
-    asked_at: Instant,
-    life: Duration,
+    requested_at: Instant,
+    lifetime: Duration,
     pub body: Value,
 }
 
 impl Token {
-    fn read(body: Value, headers: &HeaderMap, asked_at: Instant) -> Option<Self> {
+    fn read(body: Value, headers: &HeaderMap, requested_at: Instant) -> Option<Self> {
         // Take both times from Keystone, because this machine's clock may differ.
         let time = |key: &str| body[key].as_str()?.parse::<Timestamp>().ok();
-        let life = time("expires_at")?.duration_since(time("issued_at")?).unsigned_abs();
+        let lifetime = time("expires_at")?.duration_since(time("issued_at")?).unsigned_abs();
         let text = headers.get("x-subject-token")?.to_str().ok()?.into();
-        Some(Self { text, asked_at, life, body })
+        Some(Self { text, requested_at, lifetime, body })
     }
 }
 
@@ -73,7 +73,7 @@ impl Session {
             .tls_danger_accept_invalid_certs(is("verify", "false") || is("insecure", "true"));
         Ok(Self {
             client: trusting(builder, settings.get("cacert"))?,
-            auth_url: with_end(settings.require("auth_url")?, "/v3"),
+            auth_url: with_suffix(settings.require("auth_url")?, "/v3"),
             region: region.or(settings.get("region_name")).map(String::from),
             token_request: settings.token_request()?,
             token: Mutex::default(),
@@ -85,7 +85,7 @@ impl Session {
     /// continues after answering fails if the token expires, so `share` is at most a half.
     async fn token_within(&self, share: f64) -> Outcome<Arc<Token>> {
         let mut known = self.token.lock().await;
-        let is_fresh = |it: &Arc<Token>| it.asked_at.elapsed() < it.life.mul_f64(share);
+        let is_fresh = |it: &Arc<Token>| it.requested_at.elapsed() < it.lifetime.mul_f64(share);
         if let Some(token) = known.clone().filter(is_fresh) {
             return Ok(token);
         }
@@ -93,13 +93,13 @@ impl Session {
         let (what, mut backoff) = (format!("Keystone gave no token for {origin}"), Backoff::new());
         loop {
             let request = self.client.post(format!("{}/auth/tokens", self.auth_url));
-            let asked_at = Instant::now();
+            let requested_at = Instant::now();
             let answer = send(request.json(&self.token_request), &what).await;
             match answer.and_then(|answer| Ok((read(&answer, &what)?, answer.headers))) {
                 Ok((mut body, headers)) => {
-                    let token = Token::read(body["token"].take(), &headers, asked_at);
+                    let token = Token::read(body["token"].take(), &headers, requested_at);
                     let token = token.ok_or(OpenStackError::NoToken { origin: origin.clone() })?;
-                    self.refuse_unclear_region(&token.body)?;
+                    self.check_region(&token.body)?;
                     return Ok(known.insert(Arc::new(token)).clone());
                 }
                 Err(Fault::Missing(why)) => {
@@ -111,7 +111,7 @@ impl Session {
     }
 
     /// Without a chosen region, the services' first endpoints could be in different regions.
-    fn refuse_unclear_region(&self, token: &Value) -> Outcome<()> {
+    fn check_region(&self, token: &Value) -> Outcome<()> {
         let services = items(&token["catalog"]).iter().filter(|service| {
             let all = [Service::Nova, Service::Neutron, Service::Glance, Service::Cinder];
             all.iter().flat_map(|it| it.facts().0).any(|kind| service["type"] == *kind)
@@ -155,7 +155,7 @@ impl Session {
         };
         let endpoint = endpoints.find(|it| it["interface"] == interface && is_here(it));
         let listed = endpoint.and_then(|it| it["url"].as_str());
-        Some(with_end(chosen.or(listed)?, end))
+        Some(with_suffix(chosen.or(listed)?, end))
     }
 
     /// Only a POST creates anything, so any other request is retried if its answer is lost.
@@ -259,11 +259,11 @@ pub(super) fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().into()
 }
 
-fn with_end(url: &str, end: &str) -> String {
+fn with_suffix(url: &str, end: &str) -> String {
     format!("{}{end}", url.trim_end_matches('/').trim_end_matches(end))
 }
 
-fn read(answer: &Answer, what: &str) -> Outcome<Value> {
+fn read(answer: &Response, what: &str) -> Outcome<Value> {
     let body = serde_json::from_str::<Value>(&answer.body).unwrap_or_default();
     if answer.status.is_success() {
         return Ok(body);

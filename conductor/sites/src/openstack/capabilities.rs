@@ -8,14 +8,14 @@ use serde_json::Value;
 use super::session::Service::{Cinder, Glance, Neutron, Nova};
 use super::session::{items, text};
 use super::{OpenStack, OpenStackError};
-use crate::cloud::{Fault, Image, Offer, Outcome, Quota, Resource};
+use crate::cloud::{Capabilities, Fault, Image, Outcome, Quota, Resource};
 
 impl OpenStack {
     pub(super) async fn flavors(&self) -> Outcome<&Vec<Value>> {
         self.flavors.get_or_try_init(|| self.session.list(Nova, "/flavors/detail", &[])).await
     }
 
-    pub(super) async fn gather(&self) -> Outcome<Offer> {
+    pub(super) async fn read_capabilities(&self) -> Outcome<Capabilities> {
         let flavor = |it: &Value| {
             let cpu = it["vcpus"].as_u64().map(|it| it as u32);
             let has = Needs { cpu, memory: size(&it["ram"], 20), disk: size(&it["disk"], 30) };
@@ -41,7 +41,7 @@ impl OpenStack {
             return Err(OpenStackError::UnknownZone { zone, suggestion }.into());
         }
         let names = if self.options.zones.is_empty() { names } else { self.options.zones.clone() };
-        Ok(Offer {
+        Ok(Capabilities {
             flavors,
             zones: names.into_iter().map(|name| Zone::new(name, ZoneRange::Whole)).collect(),
             existing: match self.site.existing {
@@ -98,10 +98,10 @@ impl OpenStack {
         let quotas = [
             quota(Resource::Servers, "instances", &nova, "maxTotalInstances", "totalInstancesUsed"),
             quota(Resource::Cores, "cores", &nova, "maxTotalCores", "totalCoresUsed"),
-            quota(Resource::SupervisorState, "ram", &nova, "maxTotalRAMSize", "totalRAMUsed"),
+            quota(Resource::MemoryMib, "ram", &nova, "maxTotalRAMSize", "totalRAMUsed"),
             quota(Resource::Disks, "volumes", &cinder, "maxTotalVolumes", "totalVolumesUsed"),
             quota(
-                Resource::DiskSpace,
+                Resource::DiskGib,
                 "gigabytes",
                 &cinder,
                 "maxTotalVolumeGigabytes",

@@ -10,10 +10,10 @@ use ancor_compiler::requirement::{Needs, Size};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
-use super::network::{PRIVATE_OFFSET, WayOut, is_private};
+use super::network::{InternetRoute, PRIVATE_OFFSET, is_private};
 use super::query::{filtered, items, parsed, text};
 use super::{Ec2, Ec2Error};
-use crate::cloud::{DEBIANS, Offer, Outcome, Quota, Resource};
+use crate::cloud::{Capabilities, DEBIAN_RELEASES, Outcome, Quota, Resource};
 
 /// The default flavors. All are x86-64, and count against the quota for standard instances.
 const FLAVORS: [&str; 12] = [
@@ -32,10 +32,10 @@ const FLAVORS: [&str; 12] = [
 ];
 
 /// The account that publishes Debian's images.
-const DEBIAN: &str = "136693071363";
+const DEBIAN_ACCOUNT: &str = "136693071363";
 
 impl Ec2 {
-    pub(super) async fn gather(&self) -> Outcome<Offer> {
+    pub(super) async fn read_capabilities(&self) -> Outcome<Capabilities> {
         let mut names: Vec<_> = self.options.flavors.iter().map(String::as_str).collect();
         if names.is_empty() {
             names.extend(FLAVORS);
@@ -64,20 +64,27 @@ impl Ec2 {
         let zones = offerings.iter().map(|it| text(&it["location"]));
         let mut fit: BTreeSet<_> = zones.filter(|it| 2 * offered(it) >= most).collect();
         fit.extend(self.options.zones.iter().cloned());
-        let (zones, existing, ways_out) = match &self.site.existing {
+        let (zones, existing, internet_routes) = match &self.site.existing {
             None => (self.own_zones(&fit).await?, None, Vec::new()),
             Some(vpc) => {
                 let (zones, subnets): (Vec<_>, Vec<_>) =
                     self.existing_zones(vpc, &fit).await?.into_iter().unzip();
                 let existing = self.existing(vpc, &zones).await?;
-                (zones, Some(existing), self.ways_out(vpc, &subnets).await?)
+                (zones, Some(existing), self.internet_routes(vpc, &subnets).await?)
             }
         };
         // An Elastic IP works only in a subnet that has a route to an internet gateway.
-        let has_addresses = ways_out.iter().all(|it| *it == WayOut::InternetGateway);
-        let isolated = zones.iter().zip(ways_out).filter(|it| it.1 == WayOut::None);
+        let has_addresses = internet_routes.iter().all(|it| *it == InternetRoute::InternetGateway);
+        let isolated = zones.iter().zip(internet_routes).filter(|it| it.1 == InternetRoute::None);
         let isolated_zones = isolated.map(|it| it.0.name.clone()).collect();
-        Ok(Offer { flavors, zones, existing, network_bits: 16, has_addresses, isolated_zones })
+        Ok(Capabilities {
+            flavors,
+            zones,
+            existing,
+            network_bits: 16,
+            has_addresses,
+            isolated_zones,
+        })
     }
 
     /// Each zone gets an eighth of the VPC: the one that its subnet has, or else the first free
@@ -98,23 +105,23 @@ impl Ec2 {
             return Err(Ec2Error::UnknownZone { region, zone, suggestion }.into());
         }
         let names = if listed.is_empty() { &names[..names.len().min(3)] } else { listed };
-        let (mut made, mut used) = (BTreeMap::new(), BTreeSet::new());
+        let (mut created, mut used) = (BTreeMap::new(), BTreeSet::new());
         for subnet in self.subnets().await? {
             let Some(cidr) = parsed::<Ipv4Net>(&subnet["cidrBlock"]) else { continue };
             let nth = (u32::from(cidr.network()) >> (32 - cidr.prefix_len())) as usize % 8;
             let public = if is_private(&subnet) { nth.saturating_sub(PRIVATE_OFFSET) } else { nth };
-            made.insert(text(&subnet["availabilityZone"]), public);
+            created.insert(text(&subnet["availabilityZone"]), public);
             used.extend([public, nth]);
         }
         let has_private = self.own_options.private_subnets;
         let limit = if has_private { PRIVATE_OFFSET } else { 8 };
         let too_many = || Ec2Error::TooManyZones { limit, private_subnets: has_private };
-        if made.values().any(|it| *it >= limit) {
+        if created.values().any(|it| *it >= limit) {
             return Err(too_many().into());
         }
         let mut free = (0..limit).filter(|nth| !used.contains(nth));
         let zone = |name: &String| {
-            let nth = made.get(name).copied().or_else(|| free.next()).ok_or_else(too_many)?;
+            let nth = created.get(name).copied().or_else(|| free.next()).ok_or_else(too_many)?;
             let private_range = has_private.then_some(ZoneRange::Eighth(nth + PRIVATE_OFFSET));
             Ok(Zone { private_range, ..Zone::new(name.clone(), ZoneRange::Eighth(nth)) })
         };
@@ -171,8 +178,8 @@ impl Ec2 {
     /// images, newest first. A name with `*` can match several.
     pub(super) async fn find_images(&self, name: &str) -> Outcome<Vec<Value>> {
         let (owner, patterns) = match name.split_once('/') {
-            _ if DEBIANS.contains(&name) => {
-                (DEBIAN, ["amd64", "arm64"].map(|it| format!("{name}-{it}-*")).into())
+            _ if DEBIAN_RELEASES.contains(&name) => {
+                (DEBIAN_ACCOUNT, ["amd64", "arm64"].map(|it| format!("{name}-{it}-*")).into())
             }
             Some((owner, pattern))
                 if owner == "amazon" || owner.bytes().all(|it| it.is_ascii_digit()) =>

@@ -4,13 +4,13 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::Ipv4Addr;
 
-use super::{Fleet, Outcome, Server, State, jump, walls};
+use super::{Fleet, Outcome, Server, State, jump, security_groups};
 use crate::error::Result;
 use crate::layout::{Layout, Standing};
 
 impl Fleet {
     /// Returns the planned addresses that need a floating IP, including the jump host's.
-    pub(super) fn floating_ip_of(&self, layout: &Layout) -> BTreeSet<Ipv4Addr> {
+    pub(super) fn wanted_floating_ips(&self, layout: &Layout) -> BTreeSet<Ipv4Addr> {
         let jump = layout.network.filter(|_| self.needs_jump(layout)).map(jump::address);
         layout.floating_ips.iter().copied().chain(jump).collect()
     }
@@ -37,7 +37,7 @@ impl Fleet {
                 && reserved.contains_key(&placement.address)
                 && let Some(server) = self.server_of(placement).await?
             {
-                self.lead(placement.address, &server).await?;
+                self.assign_floating_ip(placement.address, &server).await?;
             }
         }
         if let Some(network) = layout.network
@@ -82,7 +82,7 @@ impl Fleet {
                 cloud.delete_server(server).await?;
             }
         }
-        let (needed, mut seen) = (self.floating_ip_of(layout), HashSet::new());
+        let (needed, mut seen) = (self.wanted_floating_ips(layout), HashSet::new());
         for address in &addresses {
             if !needed.contains(&address.planned) || !seen.insert(address.planned) {
                 self.release(address).await?;
@@ -94,7 +94,7 @@ impl Fleet {
         for firewall in layout.walls.values() {
             let (name, rules) = (firewall.role.as_str(), self.rules_of(firewall).await?);
             let up_to_date = groups.iter().find(|it| it.name == name).filter(|group| {
-                let (missing, extra) = walls::differences(group, &rules);
+                let (missing, extra) = security_groups::differences(group, &rules);
                 missing.is_empty() && extra.is_empty()
             });
             let id = match up_to_date {
@@ -118,7 +118,7 @@ impl Fleet {
         for group in groups.iter().filter(|it| !in_use.contains(&it.id)) {
             cloud.remove_group(group).await?;
         }
-        self.size_disks(layout).await?;
+        self.reconcile_disks(layout).await?;
         Ok(cloud.finish().await?)
     }
 

@@ -30,7 +30,7 @@ pub(super) fn for_login(name: &str, host_key: &KeyPair, authorized: Vec<&str>) -
 }
 
 /// Combines a role's user data with a script that must run first.
-pub(super) fn after_script(script: &str, own: &str) -> String {
+pub(super) fn prepend_script(script: &str, own: &str) -> String {
     // Power off if the script fails. cloud-init would otherwise continue, and the role would write
     // its data to the root disk.
     let script = script.replacen(

@@ -34,7 +34,7 @@ impl Fleet {
             let addresses = self.addresses_of_jump(*network).await?;
             rules.extend(addresses.into_iter().flat_map(|it| ssh_from(&[], it.into())));
         } else if role.logs_in {
-            let subnet = self.offer().await?.existing.as_ref().map_or(*network, |it| it.0);
+            let subnet = self.capabilities().await?.existing.as_ref().map_or(*network, |it| it.0);
             let jump = self.options.ssh.jump.as_ref().and_then(|it| it.host.parse().ok());
             let jump = jump.filter(|it: &Ipv4Addr| subnet.contains(it));
             rules.extend(ssh_from(&self.options.ssh.from, jump.map_or(subnet, Ipv4Net::from)));
@@ -76,7 +76,7 @@ impl Fleet {
     }
 
     /// Sets the members' groups, which change when a role is renamed or a replica is promoted.
-    pub(super) async fn put_behind(
+    pub(super) async fn assign_groups(
         &self,
         members: &[Placement],
         groups: &BTreeSet<String>,

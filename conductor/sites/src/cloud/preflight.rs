@@ -9,23 +9,23 @@ use ancor_compiler::system::Phase;
 use ancor_compiler::verify::peak;
 
 use super::error::Shortfall;
-use super::{CloudError, DEBIANS, Fleet, Resource, State, jump, walls};
+use super::{CloudError, DEBIAN_RELEASES, Fleet, Resource, State, jump, security_groups};
 use crate::error::Result;
 use crate::layout::{Layout, Standing};
 
 impl Fleet {
-    pub(super) async fn refuse_without_room(&self, layout: &Layout, plan: &Plan) -> Result<()> {
+    pub(super) async fn check_plan(&self, layout: &Layout, plan: &Plan) -> Result<()> {
         let site = self.site.name.clone();
-        let coming = || layout.instances.iter().filter(|it| it.phase < Phase::Created);
-        self.refuse_without_way_out(coming()).await?;
-        self.refuse_unreachable_floating_ip(layout).await?;
-        self.refuse_unclear_volumes(coming()).await?;
+        let new_instances = || layout.instances.iter().filter(|it| it.phase < Phase::Created);
+        self.check_internet_routes(new_instances()).await?;
+        self.check_private_subnets(layout).await?;
+        self.check_volume_names(new_instances()).await?;
         let jump_os = if self.needs_jump(layout) { Some(self.os_of_jump().await?) } else { None };
-        for os in coming().map(|it| it.build.os()).chain(jump_os).collect::<BTreeSet<_>>() {
+        for os in new_instances().map(|it| it.build.os()).chain(jump_os).collect::<BTreeSet<_>>() {
             self.images_of(os).await?;
         }
         let only_for_jump = layout.floating_ips.is_empty();
-        if (!only_for_jump || jump_os.is_some()) && !self.offer().await?.has_addresses {
+        if (!only_for_jump || jump_os.is_some()) && !self.capabilities().await?.has_addresses {
             return Err(CloudError::NoPublicAddresses { site, only_for_jump }.into());
         }
 
@@ -46,11 +46,14 @@ impl Fleet {
 
     /// Debian's stock image installs packages from the internet. An image that the site names is
     /// exempt, because it may contain the packages or use a mirror.
-    async fn refuse_without_way_out(&self, coming: impl Iterator<Item = &Standing>) -> Result<()> {
-        let isolated = &self.offer().await?.isolated_zones;
-        for Standing { placement, build, .. } in coming {
+    async fn check_internet_routes(
+        &self,
+        new_instances: impl Iterator<Item = &Standing>,
+    ) -> Result<()> {
+        let isolated = &self.capabilities().await?.isolated_zones;
+        for Standing { placement, build, .. } in new_instances {
             let os = build.os();
-            let is_stock = DEBIANS.contains(&os) && !self.options.images.contains_key(os);
+            let is_stock = DEBIAN_RELEASES.contains(&os) && !self.options.images.contains_key(os);
             let installs = build.method.manages_machine() || !build.packages.is_empty();
             let zone = placement.zone.clone().filter(|it| isolated.contains(it));
             if let Some(zone) = zone.filter(|_| is_stock && installs) {
@@ -62,8 +65,9 @@ impl Fleet {
     }
 
     /// An instance that talks to another site over the internet needs a public address of its own.
-    async fn refuse_unreachable_floating_ip(&self, layout: &Layout) -> Result<()> {
-        let (zones, network) = (&self.offer().await?.zones, layout.network.unwrap_or_default());
+    async fn check_private_subnets(&self, layout: &Layout) -> Result<()> {
+        let (zones, network) =
+            (&self.capabilities().await?.zones, layout.network.unwrap_or_default());
         for Standing { placement, .. } in &layout.instances {
             if layout.floating_ips.contains(&placement.address)
                 && SiteFacts::is_private(zones, network, placement.address)
@@ -76,9 +80,14 @@ impl Fleet {
     }
 
     /// A replacement finds its volume by name, and would get the older of two with the same name.
-    async fn refuse_unclear_volumes(&self, coming: impl Iterator<Item = &Standing>) -> Result<()> {
-        let names: BTreeSet<_> =
-            coming.flat_map(|it| it.placement.volumes.values()).map(|it| it.id.as_str()).collect();
+    async fn check_volume_names(
+        &self,
+        new_instances: impl Iterator<Item = &Standing>,
+    ) -> Result<()> {
+        let names: BTreeSet<_> = new_instances
+            .flat_map(|it| it.placement.volumes.values())
+            .map(|it| it.id.as_str())
+            .collect();
         let mut disks = if names.is_empty() { Vec::new() } else { self.cloud.disks(None).await? };
         disks.retain(|it| names.contains(it.name.as_str()));
         for (nth, used) in disks.iter().enumerate().filter(|it| it.1.holder.is_some()) {
@@ -102,7 +111,7 @@ impl Fleet {
         let makes_jump = self.needs_jump(layout) && !booted.contains(jump::NAME);
         let jump = if makes_jump { Some(self.jump_flavor().await?.has) } else { None };
 
-        let flavors = &self.offer().await?.flavors;
+        let flavors = &self.capabilities().await?.flavors;
         let size = |instance: &Standing| {
             let name = instance.placement.flavor.as_ref()?;
             flavors.iter().find(|it| it.name == *name).map(|it| it.has)
@@ -113,7 +122,7 @@ impl Fleet {
         let weights: [(_, Weight); 3] = [
             (Resource::Servers, |_| 1),
             (Resource::Cores, |it| it.cpu.unwrap_or(0).into()),
-            (Resource::SupervisorState, |it| it.memory.map_or(0, |it| (it.0 >> 20) as i64)),
+            (Resource::MemoryMib, |it| it.memory.map_or(0, |it| (it.0 >> 20) as i64)),
         ];
         let mut demand = BTreeMap::new();
         for (resource, weight) in weights {
@@ -149,10 +158,10 @@ impl Fleet {
             let group = groups.iter().find(|it| it.name == *name);
             add(Resource::Groups, group.is_none().into());
             // A new group starts with two egress rules.
-            let missing = group.map(|group| walls::differences(group, rules).0.len());
+            let missing = group.map(|group| security_groups::differences(group, rules).0.len());
             add(Resource::Rules, missing.unwrap_or(rules.len() + 2));
         }
-        let mut unallocated = self.floating_ip_of(layout);
+        let mut unallocated = self.wanted_floating_ips(layout);
         unallocated.retain(|planned| addresses.iter().all(|it| it.planned != *planned));
         add(Resource::Addresses, unallocated.len());
         let lacks_network = layout.network.is_some() && cloud.has_network().await? == Some(false);
@@ -171,7 +180,7 @@ impl Fleet {
         for (name, size) in sizes {
             let has = disks.iter().find(|it| it.name == name).map(|it| it.gibibytes);
             add(Resource::Disks, has.is_none().into());
-            add(Resource::DiskSpace, size.saturating_sub(has.unwrap_or(0)) as usize);
+            add(Resource::DiskGib, size.saturating_sub(has.unwrap_or(0)) as usize);
         }
         Ok(demand)
     }
