@@ -11,6 +11,7 @@ use crate::query::{self, ReadModel};
 use crate::reconcile::{self, Decision, DecisionKind};
 use crate::source::Assignments;
 use crate::state::Context;
+use crate::state::ProtectedAction;
 use crate::state::catalogue::{
     Action, Actor, Catalogue, NewRequest, PendingAction, REQUEST, RequestAction, RequestRecord,
     RequestRow, RequestState, TemplateRecord, check_lifetime, check_text,
@@ -138,7 +139,9 @@ pub async fn act_on_request(
             (record.pending_action, record.ending) = (None, Some(RequestState::Removed));
         }
         RequestAction::Remove {} => {
-            read_model.iter().try_for_each(|it| it.environment().refuse_if_protected("removed"))?;
+            read_model
+                .iter()
+                .try_for_each(|it| it.environment().refuse_if_protected(ProtectedAction::Remove))?;
             record.pending_action(Action::Remove, true);
         }
         // What an operator has read is then what the approval is for.

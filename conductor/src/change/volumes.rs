@@ -9,6 +9,7 @@ use futures_util::future::try_join_all;
 use crate::query::{VolumeRow, rows};
 use crate::runtime::sites;
 use crate::state::Context;
+use crate::state::ProtectedAction;
 use crate::state::environment::check_name;
 use crate::state::kinds;
 use crate::{Error, Result};
@@ -23,7 +24,7 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
         let help = suggest(volume, environment.model.volumes.keys().map(VolumeId::as_str));
         Error::NotFound { kind: "volume", name: volume.into(), help }
     })?;
-    environment.refuse_if_protected("rid of a volume")?;
+    environment.refuse_if_protected(ProtectedAction::DeleteVolume)?;
     if let Some(instance) = &row.instance {
         return Err(Error::Refused(
             format!("{instance} has the volume {volume}. Remove that instance, or its role, first")

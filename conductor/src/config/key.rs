@@ -30,16 +30,14 @@ impl std::fmt::Debug for Key {
 
 impl Key {
     pub fn new(text: &[u8], source: &str) -> Result<Self> {
-        let unfit = || {
-            Error::Malformed(format!(
-                "the key in {source} has under {SHORTEST_KEY} characters. Make one with `openssl rand -hex 32`"
-            ).into())
-        };
-        let text =
-            Some(text.trim_ascii()).filter(|it| it.len() >= SHORTEST_KEY).ok_or_else(unfit)?;
-        let key = UnboundKey::new(&AES_256_GCM_SIV, digest(&SHA256, text).as_ref())
-            .map_err(|_| unfit())?;
-        Ok(Self { cipher: LessSafeKey::new(key).into(), source: source.into() })
+        let too_short = || KeyError::TooShort { origin: source.into() };
+        let text = text.trim_ascii();
+        if text.len() < SHORTEST_KEY {
+            return Err(too_short().into());
+        }
+        let key = UnboundKey::new(&AES_256_GCM_SIV, digest(&SHA256, text).as_ref());
+        let cipher = LessSafeKey::new(key.map_err(|_| too_short())?).into();
+        Ok(Self { cipher, source: source.into() })
     }
 
     pub(crate) fn read(path: &Path) -> Result<Self> {
@@ -56,7 +54,7 @@ impl Key {
     pub(crate) fn seal(&self, environment: &str, text: &str, salt: &str) -> Result<String> {
         let (mut bytes, environment) = (Vec::from(text), Aad::from(environment));
         let sealed = self.cipher.seal_in_place_append_tag(nonce(salt), environment, &mut bytes);
-        sealed.map_err(|_| Error::Malformed("a secret is too long".into()))?;
+        sealed.map_err(|_| KeyError::SecretTooLong)?;
         let colon = if salt.is_empty() { "" } else { ":" };
         Ok(format!("{SEALED}{salt}{colon}{}", BASE64_STANDARD.encode(bytes)))
     }
@@ -70,12 +68,9 @@ impl Key {
                 self.cipher.open_in_place(nonce(salt), Aad::from(environment), &mut bytes).ok()?;
             String::from_utf8(text.into()).ok()
         };
-        open().ok_or_else(|| {
-            Error::Refused(format!(
-                "the key in {} does not open the secrets of `{environment}`. Put back the one that sealed them",
-                self.source
-            ).into())
-        })
+        let wrong_key =
+            || KeyError::WrongKey { origin: self.source.clone(), owner: environment.into() };
+        Ok(open().ok_or_else(wrong_key)?)
     }
 }
 
@@ -83,4 +78,29 @@ impl Key {
 fn nonce(salt: &str) -> Nonce {
     let bytes = std::array::from_fn(|at| salt.as_bytes().get(at).copied().unwrap_or(0));
     Nonce::assume_unique_for_key(bytes)
+}
+
+#[derive(Debug, thiserror::Error)]
+enum KeyError {
+    #[error(
+        "the key in {origin} has under {SHORTEST_KEY} characters. Create one with \
+         `openssl rand -hex 32`"
+    )]
+    TooShort { origin: Arc<str> },
+    #[error(
+        "the key in {origin} does not open the secrets of `{owner}`. Restore the key that \
+         encrypted them"
+    )]
+    WrongKey { origin: Arc<str>, owner: String },
+    #[error("a secret is too long")]
+    SecretTooLong,
+}
+
+impl From<KeyError> for Error {
+    fn from(error: KeyError) -> Self {
+        match error {
+            KeyError::WrongKey { .. } => Self::Refused(error.into()),
+            _ => Self::Malformed(error.into()),
+        }
+    }
 }

@@ -21,6 +21,9 @@ pub(crate) use notify::Topic;
 pub use notify::{Mail, Recipient, Route, Tls};
 pub use supervisor::Settings;
 
+const KEYS: &[&str] =
+    &["default_site", "sites", "store", "lease", "secrets", "supervisor", "notify", "domains"];
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub store: StoreKind,
@@ -96,20 +99,7 @@ impl Config {
         let document = yaml::parse(&source)?;
         let mut reader = Reader::new(&source);
         let root = Reader::root("ancor.yaml", &document);
-        let fields = reader.fields(
-            &root,
-            "ancor.yaml",
-            &[
-                "default_site",
-                "sites",
-                "store",
-                "lease",
-                "secrets",
-                "supervisor",
-                "notify",
-                "domains",
-            ],
-        );
+        let fields = reader.fields(&root, "ancor.yaml", KEYS);
 
         let mut config = Config::default();
         let folder = path.parent().unwrap_or(Path::new("."));
@@ -117,13 +107,9 @@ impl Config {
         let names: Vec<_> = entries.iter().map(|it| it.key).chain(["local", "docker"]).collect();
         for entry in &entries {
             if entry.key == SiteName::EXTERNAL {
-                reader
-                    .error(
-                        "reserved-name",
-                        entry.key_span,
-                        "a site cannot be called `external`".into(),
-                    )
-                    .with_help("that is where the members of external roles are; rename it");
+                let message = "a site cannot be called `external`".into();
+                let help = "ancor reserves that name for the members of external roles; rename it";
+                reader.error("reserved-name", entry.key_span, message).with_help(help);
             }
             // A broken site still counts as declared, so that `default_site` is not blamed too.
             let site = ancor_sites::settings::read(&mut reader, entry, folder, &names)
@@ -142,9 +128,8 @@ impl Config {
             match reader.text(entry).map(str::parse) {
                 Some(Ok(store)) => config.store = store,
                 Some(Err(help)) => {
-                    reader
-                        .error("unknown-store", entry.span(), "this is not a store".into())
-                        .with_help(help);
+                    let message = "this is not a store".into();
+                    reader.error("unknown-store", entry.span(), message).with_help(help);
                 }
                 None => {}
             }
@@ -159,9 +144,8 @@ impl Config {
         }
         if let Some(entry) = fields.get("secrets") {
             let fields = reader.fields(entry, "`secrets`", &["key_file"]);
-            let path = reader
-                .required(entry, &fields, "key_file", "/etc/ancor/key")
-                .and_then(|it| reader.text(it));
+            let file = reader.required(entry, &fields, "key_file", "/etc/ancor/key");
+            let path = file.and_then(|it| reader.text(it));
             config.key = KeySource::File(folder.join(path.unwrap_or_default()));
         }
         if let Some(entry) = fields.get("supervisor") {

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use ancor_compiler::diagnostic::Span;
 use ancor_compiler::yaml::{Entry, Fields, Reader};
 use lettre::message::Mailbox;
 use reqwest::Url;
@@ -47,9 +48,8 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, folder: &Path)
     let mut list = |key: &'static str| {
         let items = fields.get(key).map(|it| reader.items(it)).unwrap_or_default();
         if let Some(entry) = fields.get(key).filter(|_| items.is_empty()) {
-            reader
-                .error("bad-notify", entry.span(), format!("`{key}` is empty"))
-                .with_help("list some, or leave it out");
+            let help = "list some, or leave it out";
+            reject(reader, entry.span(), &format!("`{key}` is empty"), help);
         }
         items
     };
@@ -70,30 +70,24 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, folder: &Path)
         }
         (None, None) => {
             if !fields.has_errors() {
-                reader
-                    .error("bad-notify", item.span(), "this notification goes nowhere".into())
-                    .with_help("give it a `webhook` or an `email`");
+                let help = "give it a `webhook` or an `email`";
+                reject(reader, item.span(), "this notification goes nowhere", help);
             }
             return Vec::new();
         }
     };
     for entry in foreign.iter().filter_map(|key| fields.get(key)) {
-        reader
-            .error(
-                "bad-notify",
-                entry.key_span,
-                format!("`{}` is for the other kind of notification", entry.key),
-            )
-            .with_help("make a webhook and an e-mail two items of the list");
+        let message = format!("`{}` is for the other kind of notification", entry.key);
+        let help = "make a webhook and an e-mail two items of the list";
+        reject(reader, entry.key_span, &message, help);
     }
-    routes
-        .into_iter()
-        .map(|route| Recipient {
-            route,
-            topics: topics.clone(),
-            environments: environments.clone(),
-        })
-        .collect()
+    let recipient =
+        |route| Recipient { route, topics: topics.clone(), environments: environments.clone() };
+    routes.into_iter().map(recipient).collect()
+}
+
+fn reject(reader: &mut Reader, span: Span, message: &str, help: &str) {
+    reader.error("bad-notify", span, message.into()).with_help(help);
 }
 
 fn webhook<'a>(
@@ -106,9 +100,8 @@ fn webhook<'a>(
     let url =
         Url::parse(reader.text(entry)?).ok().filter(|it| matches!(it.scheme(), "http" | "https"));
     if url.is_none() {
-        reader
-            .error("bad-notify", entry.span(), "this is not a webhook's URL".into())
-            .with_help("write it like `https://chat.example.org/hook`");
+        let help = "write it like `https://chat.example.org/hook`";
+        reject(reader, entry.span(), "this is not a webhook's URL", help);
     }
     Some(Route::Webhook { url: url?, secret_file })
 }
@@ -121,9 +114,8 @@ fn mails<'a>(
     folder: &Path,
 ) -> Option<Vec<Route>> {
     let to: Vec<_> = addresses.iter().filter_map(|it| mailbox(reader, it)).collect();
-    let from = reader
-        .required(item, fields, "from", "ancor@example.org")
-        .and_then(|it| mailbox(reader, it));
+    let from = reader.required(item, fields, "from", "ancor@example.org");
+    let from = from.and_then(|it| mailbox(reader, it));
     let words = [("starttls", Tls::Start), ("implicit", Tls::Implicit), ("none", Tls::None)];
     let tls = fields.get("tls").and_then(|it| reader.word(it, "bad-notify", &words));
     let entry = reader.required(item, fields, "smtp", "mail.example.org:587")?;
@@ -132,9 +124,8 @@ fn mails<'a>(
         .filter(|it| it.path().is_empty() && it.username().is_empty() && it.port() != Some(0));
     let Some((host, port)) = server.as_ref().and_then(|it| Some((it.host_str()?, it.port()?)))
     else {
-        reader
-            .error("bad-notify", entry.span(), "this is not a host and a port".into())
-            .with_help("write it like `mail.example.org:587`");
+        let help = "write it like `mail.example.org:587`";
+        reject(reader, entry.span(), "this is not a host and a port", help);
         return None;
     };
     let host = host.trim_matches(['[', ']']);
@@ -151,13 +142,8 @@ fn mails<'a>(
             reader.required(item, fields, "password_file", "PATH").and_then(|it| reader.text(it));
         login = Some((user?.to_owned(), folder.join(file?)));
         if tls == Tls::None && !is_near {
-            reader
-                .error(
-                    "bad-notify",
-                    entry.span(),
-                    "the password would cross the network as it is".into(),
-                )
-                .with_help("remove `tls: none`");
+            let help = "remove `tls: none`";
+            reject(reader, entry.span(), "the password would cross the network unencrypted", help);
         }
     }
     let from = from?;
@@ -170,9 +156,8 @@ fn mailbox<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Mailbox> {
     let text = reader.text(entry)?;
     let mailbox = text.trim().parse().ok();
     if mailbox.is_none() {
-        reader
-            .error("bad-notify", entry.span(), format!("`{text}` is not an e-mail address"))
-            .with_help("write one like `ops@example.org`, and several as a list");
+        let help = "write one like `ops@example.org`, and several as a list";
+        reject(reader, entry.span(), &format!("`{text}` is not an e-mail address"), help);
     }
     mailbox
 }

@@ -34,14 +34,14 @@ impl Settings {
 }
 
 pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Settings {
-    let fields = reader.fields(
-        entry,
-        "`supervisor`",
-        &["interval", "timeout", "drift", "brake", "warn_before"],
-    );
-    let mut it = Settings::default();
-    let durations =
-        [("interval", &mut it.interval), ("timeout", &mut it.timeout), ("drift", &mut it.drift)];
+    let keys = ["interval", "timeout", "drift", "brake", "warn_before"];
+    let fields = reader.fields(entry, "`supervisor`", &keys);
+    let mut config = Settings::default();
+    let durations = [
+        ("interval", &mut config.interval),
+        ("timeout", &mut config.timeout),
+        ("drift", &mut config.drift),
+    ];
     for (key, value) in durations {
         let Some(entry) = fields.get(key) else { continue };
         *value = reader.duration(entry, false).unwrap_or(*value);
@@ -51,20 +51,15 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Settings {
                 .with_help("write it like `10s`");
         }
     }
-    it.warn_before = fields
-        .get("warn_before")
-        .and_then(|it| reader.long_duration(it, false))
-        .unwrap_or(it.warn_before);
-    let Some(entry) = fields.get("brake") else { return it };
+    let warn_before = fields.get("warn_before").and_then(|it| reader.long_duration(it, false));
+    config.warn_before = warn_before.unwrap_or(config.warn_before);
+    let Some(entry) = fields.get("brake") else { return config };
     let brake = reader.fields(entry, "`brake`", &["at_least", "over"]);
     let count = brake.get("at_least").and_then(|it| reader.integer(it, "bad-count", 1..=1_000_000));
     let percent = brake.get("over").and_then(|entry| {
         let text = reader.text(entry)?;
-        let percent = text
-            .trim()
-            .strip_suffix('%')
-            .and_then(|it| it.trim_end().parse().ok())
-            .filter(|it| *it <= 100);
+        let number = text.trim().strip_suffix('%').and_then(|it| it.trim_end().parse().ok());
+        let percent = number.filter(|it| *it <= 100);
         if percent.is_none() {
             reader
                 .error("bad-count", entry.span(), format!("`over` cannot be {text}"))
@@ -72,9 +67,7 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Settings {
         }
         percent
     });
-    Settings {
-        brake_count: count.map_or(it.brake_count, |it| it as usize),
-        brake_percent: percent.unwrap_or(it.brake_percent),
-        ..it
-    }
+    config.brake_count = count.map_or(config.brake_count, |it| it as usize);
+    config.brake_percent = percent.unwrap_or(config.brake_percent);
+    config
 }

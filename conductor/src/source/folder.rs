@@ -7,6 +7,7 @@ use std::{fs, io};
 use ancor_compiler::bundle::{Bundle, File, link_destination};
 use ancor_sites::files::file_with_mode;
 
+use super::error::SourceError;
 use crate::{Error, Result};
 
 /// Bundles are held in memory and stored with the environment.
@@ -27,33 +28,18 @@ pub enum Links {
 /// Whether a file or folder of this name is left by an editor, a version control system or a file manager.
 /// Counting those would replace instances for no change of the user's.
 pub(crate) fn is_left_by_a_tool(name: &str) -> bool {
-    const NAMES: &[&str] = &[
-        ".git",
-        ".hg",
-        ".svn",
-        ".idea",
-        ".vscode",
-        ".netrwhist",
-        ".directory",
-        ".DS_Store",
-        "Thumbs.db",
-        "desktop.ini",
-        "__pycache__",
-        ".mypy_cache",
-        ".pytest_cache",
-        ".ruff_cache",
-    ];
+    const VCS_AND_EDITORS: &[&str] = &[".git", ".hg", ".svn", ".idea", ".vscode", ".netrwhist"];
+    const FILE_MANAGERS: &[&str] = &[".directory", ".DS_Store", "Thumbs.db", "desktop.ini"];
+    const PYTHON: &[&str] = &["__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"];
     // Emacs's lock, macOS's metadata, LibreOffice's lock, GNOME's draft, and NFS's open but deleted file.
     const STARTS: &[&str] = &[".#", "._", ".~lock.", ".goutputstream-", ".nfs0"];
     // Many editors' backup, the drafts of Vim, Kate and JetBrains, and Windows's mark of a download.
     const ENDS: &[&str] =
         &["~", ".swp", ".kate-swp", "___jb_tmp___", "___jb_old___", ":Zone.Identifier"];
-    let is_vim_swap = name.starts_with('.')
-        && name
-            .rsplit_once(".sw")
-            .is_some_and(|it| matches!(it.1.as_bytes(), [b'a'..=b'p' | b'x']));
+    let swap_letter = name.rsplit_once(".sw").map(|it| it.1.as_bytes());
+    let is_vim_swap = name.starts_with('.') && matches!(swap_letter, Some([b'a'..=b'p' | b'x']));
     let is_emacs_autosave = name.len() > 2 && name.starts_with('#') && name.ends_with('#');
-    NAMES.contains(&name)
+    [VCS_AND_EDITORS, FILE_MANAGERS, PYTHON].iter().any(|names| names.contains(&name))
         || STARTS.iter().any(|it| name.starts_with(it))
         || ENDS.iter().any(|it| name.ends_with(it))
         || is_vim_swap
@@ -69,9 +55,9 @@ pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<
         for entry in fs::read_dir(&folder).map_err(Error::io("read", &folder))? {
             let entry = entry.map_err(Error::io("read", &folder))?;
             let path = entry.path();
-            let refuse = |why: &str| Err(Error::io("use", &path)(io::Error::other(why)));
+            let refuse = |cause| Err(Error::io("use", &path)(io::Error::other(cause)));
             let Ok(name) = entry.file_name().into_string() else {
-                return refuse("its name is not UTF-8");
+                return refuse(SourceError::NameNotUtf8);
             };
             let relative = format!("{prefix}{name}");
             if is_left_by_a_tool(&name) || !wanted(&relative) {
@@ -89,16 +75,14 @@ pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<
                 continue;
             }
             if is_link && !path.exists() {
-                return refuse(
-                    "it is a link to something that does not exist. Correct or remove it",
-                );
+                return refuse(SourceError::BrokenLink);
             }
             let metadata = fs::metadata(&path).map_err(Error::io("read", &path))?;
             size += metadata.len();
             if size > MAX_BYTES {
-                return refuse("the folder is over 256 MiB; have `configure` fetch large files");
+                return refuse(SourceError::TooLarge);
             } else if relative.matches('/').count() > DEEPEST {
-                return refuse("folders nest too deeply, or symbolic links form a loop");
+                return refuse(SourceError::TooDeep);
             } else if metadata.is_dir() {
                 queue.push((path, relative + "/"));
             } else if metadata.is_file() {

@@ -1,6 +1,7 @@
 //! A spec, the values of its parameters, and the folders and Puppet modules that it refers to.
 
 pub mod confidential;
+mod error;
 pub mod folder;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,6 +19,7 @@ use ancor_sites::files::is_inner;
 use serde_json::Value;
 
 use crate::{Error, Result};
+use error::SourceError;
 use folder::Links;
 
 /// The role implementations that come with `ancor`: under `scripts/`, folders that an
@@ -67,11 +69,7 @@ impl Library {
     pub fn playbook(&self, name: &str) -> Bundle {
         let folder =
             self.0.folder(format!("ansible/{}", ansible::split(name).0).trim_end_matches('/'));
-        folder
-            .iter()
-            .filter(|it| ansible::belongs_to(name, it.0))
-            .map(|(path, it)| (path, it.clone()))
-            .collect()
+        filtered(&folder, |path| ansible::belongs_to(name, path))
     }
 
     pub fn modules(&self) -> Bundle {
@@ -87,22 +85,17 @@ impl SpecFile {
 
     /// A spec that has come from elsewhere, with what [`SpecFile::folders`] gave there.
     pub fn posted(source: Source, folders: BTreeMap<String, Bundle>) -> Result<Self> {
-        for (name, folder) in &folders {
-            let is_unfit = |path: &&str| !is_inner(path) || folder.below(path).next().is_some();
-            if let Some(path) = folder.iter().map(|(path, _)| path).find(is_unfit) {
-                return Err(Error::Malformed(format!(
-                    "`{path}` cannot be a file of the folder `{name}`. Write a path like `bin/run`"
-                ).into()));
+        for (name, files) in &folders {
+            let (folder, mut paths) = (name.clone(), files.iter().map(|(path, _)| path));
+            if let Some(path) = paths.find(|it| !is_inner(it) || files.below(it).next().is_some()) {
+                return Err(SourceError::InvalidPath { folder, path: path.into() }.into());
             }
-            let stays_inside = |path, file: &bundle::File| {
-                file.link_target().and_then(|it| bundle::link_destination(path, it)).is_some()
+            let mut links = files.iter().filter(|(_, file)| file.is_link);
+            let escapes = |(path, link): &(&str, &bundle::File)| {
+                link.link_target().and_then(|it| bundle::link_destination(path, it)).is_none()
             };
-            if let Some((path, _)) =
-                folder.iter().find(|it| it.1.is_link && !stays_inside(it.0, it.1))
-            {
-                return Err(Error::Malformed(format!(
-                    "the link `{path}` leads out of the folder `{name}`. Send a copy of what it leads to"
-                ).into()));
+            if let Some((path, _)) = links.find(escapes) {
+                return Err(SourceError::LinkLeavesFolder { folder, path: path.into() }.into());
             }
         }
         Ok(Self { source, beside: Beside::Posted(folders) })
@@ -117,10 +110,9 @@ impl SpecFile {
         let mut names = arml::paths_under(&self.source, "files");
         let spec =
             arml::check(&self.source, &Values { allow_missing: true, ..Values::default() }).spec;
-        names.extend(
-            spec.is_none_or(|it| ResolveContext::stateless().may_use_puppet(&it))
-                .then(|| MODULES.into()),
-        );
+        if spec.is_none_or(|it| ResolveContext::stateless().may_use_puppet(&it)) {
+            names.insert(MODULES.into());
+        }
         names.retain(|name| self.beside.has(name));
         let folders = names.into_iter().map(|name| Ok((name.clone(), self.beside.read(&name)?)));
         let playbooks = arml::paths_under(&self.source, "playbook").into_iter();
@@ -146,12 +138,9 @@ impl Beside {
     fn playbook(&self, name: &str) -> Option<Result<Bundle>> {
         match self {
             Beside::Disk(folder) => {
-                let read = || {
-                    folder::read(&folder.join(ansible::split(name).0), Links::Followed, &|it| {
-                        ansible::belongs_to(name, it)
-                    })
-                };
-                folder.join(name).is_file().then(read)
+                let (root, wanted) =
+                    (folder.join(ansible::split(name).0), |it: &str| ansible::belongs_to(name, it));
+                folder.join(name).is_file().then(|| folder::read(&root, Links::Followed, &wanted))
             }
             Beside::Posted(folders) => folders.get(name).cloned().map(Ok),
         }
@@ -221,17 +210,10 @@ impl CheckedFile<'_> {
             mastered.flat_map(|role| &role.implementations).filter_map(|it| it.method.class());
         let theirs: BTreeSet<_> =
             classes.filter_map(|class| puppet::manifest_of(&modules, class)).collect();
-        let manifests = own
-            .iter()
-            .map(|it| it.0)
-            .filter(|it| it.ends_with(".pp"))
-            .chain(theirs.iter().map(String::as_str));
+        let own_manifests = own.iter().map(|(path, _)| path).filter(|it| it.ends_with(".pp"));
+        let manifests = own_manifests.chain(theirs.iter().map(String::as_str));
         let dropped: BTreeSet<_> = manifests.map(puppet::defaults_path).collect();
-        modules
-            .iter()
-            .filter(|it| !dropped.contains(it.0))
-            .map(|(path, it)| (path, it.clone()))
-            .collect()
+        filtered(&modules, |path| !dropped.contains(path))
     }
 
     /// Whether what has been resolved may hold files of the library.
@@ -253,6 +235,10 @@ impl CheckedFile<'_> {
             Beside::Posted(_) => "no such folder came with the spec".into(),
         })
     }
+}
+
+fn filtered(bundle: &Bundle, keep: impl Fn(&str) -> bool) -> Bundle {
+    bundle.iter().filter(|(path, _)| keep(path)).map(|(path, file)| (path, file.clone())).collect()
 }
 
 /// Reads no more than it takes to know that a file is too large.

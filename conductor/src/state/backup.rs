@@ -4,12 +4,13 @@ use ancor_store::{Record, Write};
 
 use super::context::Context;
 use super::environment::{RUN, Run};
+use super::error::StateError;
 use super::kinds::OUTBOX;
 use super::record::decode;
 use super::state_file::StateFile;
 use super::token::{self, Stored};
 use super::{catalogue, notes, sessions};
-use crate::{Error, Result};
+use crate::Result;
 
 /// Each environment is one snapshot, also while it is being changed.
 pub async fn export(context: &Context) -> Result<StateFile> {
@@ -41,24 +42,18 @@ pub async fn import(
         let lease = context.store.lease(name).await?;
         let present = context.store.read(name, &[]).await?;
         if !replace && !present.is_empty() && present != *records {
-            return Err(Error::Refused(format!(
-                "the store has an environment `{name}` already, and it differs from the file's. \
-                 With --replace, ancor forgets the one that it has, and any instance that only \
-                 that one names"
-            ).into()));
+            return Err(StateError::ImportConflict { name: name.clone() }.into());
         }
         arriving.push(lease);
     }
-    let whole = |records: Option<Vec<Record>>| {
-        [Write::DeleteAll]
-            .into_iter()
-            .chain(records.into_iter().flatten().map(Write::Put))
-            .collect()
+    let replace_with = |records: Option<Vec<Record>>| {
+        let puts = records.into_iter().flatten().map(Write::Put);
+        [Write::DeleteAll].into_iter().chain(puts).collect()
     };
     for lease in arriving {
-        let notes = format!("{}{}", notes::PREFIX, lease.space);
-        context.store.write(&lease, whole(spaces.remove(&lease.space))).await?;
-        context.store.note(&notes, whole(spaces.remove(&notes))).await?;
+        let notes = notes::space(&lease.space);
+        context.store.write(&lease, replace_with(spaces.remove(&lease.space))).await?;
+        context.store.note(&notes, replace_with(spaces.remove(&notes))).await?;
     }
 
     if let Some(mut records) = spaces.remove(catalogue::SPACE) {

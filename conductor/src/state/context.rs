@@ -12,6 +12,7 @@ use ancor_store::{Lease, MongoStore, SqliteStore, Store};
 
 use super::catalogue::{Catalogue, REQUEST, SPACE, TEMPLATE, TemplateRecord};
 use super::environment::{self, Environment};
+use super::error::StateError;
 use super::snapshot::{Cached, Snapshots, no_environment};
 use super::token::Tokens;
 use crate::config::{Config, StoreKind};
@@ -25,12 +26,16 @@ pub struct Context {
     pub library: Library,
     pub store: Box<dyn Store>,
     pub(crate) connector: Box<dyn Connector>,
-    pub(super) snapshots: Snapshots,
-    pub(super) tokens: Cached<Tokens>,
-    catalogue: Cached<Catalogue>,
+    pub(super) cache: Cache,
     examples: Vec<Source>,
-    /// Set once the store has been checked, which comes before the first change.
-    is_sound: tokio::sync::OnceCell<()>,
+}
+
+#[derive(Default)]
+pub(super) struct Cache {
+    pub snapshots: Snapshots,
+    pub tokens: Cached<Tokens>,
+    catalogue: Cached<Catalogue>,
+    store_checked: tokio::sync::OnceCell<()>,
 }
 
 impl Context {
@@ -59,19 +64,7 @@ impl Context {
         store: Box<dyn Store>,
         connector: Box<dyn Connector>,
     ) -> Self {
-        let (snapshots, tokens, catalogue, examples, is_sound) = Default::default();
-        Self {
-            home,
-            config,
-            library,
-            store,
-            connector,
-            snapshots,
-            tokens,
-            catalogue,
-            examples,
-            is_sound,
-        }
+        Self { home, config, library, store, connector, cache: Cache::default(), examples: vec![] }
     }
 
     pub fn store(&self) -> &dyn Store {
@@ -91,7 +84,7 @@ impl Context {
 
     /// A plan from a model with records missing could make what exists already.
     pub(crate) async fn check_store(&self, environment: &str) -> Result<()> {
-        self.is_sound.get_or_try_init(|| self.store.check()).await?;
+        self.cache.store_checked.get_or_try_init(|| self.store.check()).await?;
         Ok(self.store.check_values(environment).await?)
     }
 
@@ -101,10 +94,7 @@ impl Context {
         loop {
             match self.store.lease(space).await.map_err(Error::from) {
                 Err(Error::Locked { holder, .. }) if tokio::time::Instant::now() > deadline => {
-                    let what = space.trim_start_matches('@');
-                    return Err(Error::Store(
-                        format!("the {what} are being changed by {holder}. Try again").into(),
-                    ));
+                    return Err(StateError::SpaceBusy { space: space.into(), holder }.into());
                 }
                 Err(Error::Locked { .. }) => tokio::time::sleep(Duration::from_millis(50)).await,
                 lease => return lease,
@@ -128,6 +118,6 @@ impl Context {
             }
             Ok(catalogue)
         };
-        self.catalogue.at(stamp, read).await
+        self.cache.catalogue.at(stamp, read).await
     }
 }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use ancor_compiler::name::{ChannelName, RoleName};
 use ancor_compiler::requirement::Protocol;
 use ancor_compiler::system::SystemModel;
-use ancor_compiler::target::Ports;
+use ancor_compiler::target::{Placement, Ports};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -24,15 +24,12 @@ pub(crate) fn endpoints(model: &SystemModel) -> Vec<Endpoint> {
         let Some(address) = exposure.and_then(|it| model.real_address(it.value)) else {
             continue;
         };
-        let firewall = model.firewalls.get(&instance.placement.role);
-        let open = instance
-            .placement
-            .ports
-            .iter()
-            .filter(|it| firewall.is_some_and(|wall| wall.value.is_open(it.0)));
+        let Placement { role, name, ports, .. } = &instance.placement;
+        let Some(firewall) = model.firewalls.get(role) else { continue };
+        let open = ports.iter().filter(|(channel, _)| firewall.value.is_open(channel));
         endpoints.extend(open.map(|(channel, ports)| Endpoint {
-            role: instance.placement.role.clone(),
-            instance: instance.placement.name.clone(),
+            role: role.clone(),
+            instance: name.clone(),
             channel: channel.clone(),
             url: url(address, channel, *ports),
         }));
@@ -45,13 +42,12 @@ fn url(address: Ipv4Addr, channel: &ChannelName, ports: Ports) -> String {
     let Ports::Single { port, protocol: Protocol::Tcp } = ports else {
         return format!("{}://{address}:{ports}", ports.protocol());
     };
-    match (channel.as_str().to_ascii_lowercase(), port) {
-        (name, port) if name.contains("https") || port == 443 => {
-            format!("https://{address}:{port}/")
-        }
-        (name, port) if name.contains("http") || name == "web" || port == 80 => {
-            format!("http://{address}:{port}/")
-        }
-        _ => format!("tcp://{address}:{port}"),
+    let name = channel.as_str().to_ascii_lowercase();
+    if name.contains("https") || port == 443 {
+        format!("https://{address}:{port}/")
+    } else if name.contains("http") || name == "web" || port == 80 {
+        format!("http://{address}:{port}/")
+    } else {
+        format!("tcp://{address}:{port}")
     }
 }

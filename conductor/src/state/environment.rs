@@ -13,11 +13,12 @@ use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::system::{Instance, Key, Observed, SystemModel};
 use ancor_compiler::target::Target;
-use ancor_store::{RESTORE, Record, Stamps, Store, Write};
+use ancor_store::{Record, Stamps, Store, Write};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::error::{ProtectedAction, StateError};
 use super::record::{decode, load_files, put};
 use super::vault;
 use crate::{Error, Result, random};
@@ -187,10 +188,8 @@ impl Header {
 impl Revision {
     /// The bundles that it needs kept.
     pub fn files(&self) -> impl Iterator<Item = &Digest> {
-        self.target
-            .blueprint
-            .files()
-            .chain(self.spec_source.iter().flat_map(|spec_source| &spec_source.library))
+        let library = self.spec_source.iter().flat_map(|source| &source.library);
+        self.target.blueprint.files().chain(library)
     }
 }
 
@@ -209,17 +208,8 @@ impl Environment {
     }
 
     pub(crate) fn empty(name: &str, header: Header) -> Self {
-        let (name, model) = (name.into(), SystemModel::default());
-        Self {
-            name,
-            header,
-            model,
-            committed: None,
-            active: None,
-            pending: None,
-            run: None,
-            secrets: Arc::default(),
-        }
+        let (model, committed, active, pending, run, secrets) = Default::default();
+        Self { name: name.into(), header, model, committed, active, pending, run, secrets }
     }
 
     pub async fn load(store: &dyn Store, name: &str) -> Result<Option<Self>> {
@@ -238,10 +228,8 @@ impl Environment {
             if !model.builds.contains_key(&instance.placement.build)
                 || configs.any(|config| !model.role_configs.contains_key(&config.role_config))
             {
-                let name = &instance.placement.name;
-                return Err(Error::Unreadable(
-                    format!("the definition of {name} is missing. {RESTORE}").into(),
-                ));
+                let instance = instance.placement.name.clone();
+                return Err(StateError::MissingDefinition { instance }.into());
             }
         }
         Ok(Some(this))
@@ -285,19 +273,14 @@ impl Environment {
 
     /// Every sealed text that it has, but for those in its history.
     pub(crate) fn sealed(&self) -> impl Iterator<Item = &str> {
-        let revisions = self
-            .committed
-            .iter()
-            .chain(&self.active)
-            .chain(self.pending.iter().map(|it| &it.revision));
+        let pending = self.pending.iter().map(|it| &it.revision);
+        let revisions = self.committed.iter().chain(&self.active).chain(pending);
         let values = revisions.filter_map(|it| Some(&it.spec_source.as_ref()?.values));
         let data = values.chain(self.header.tombstone.iter().map(|it| &it.values));
         let data = data.chain(self.model.role_configs.values().map(|it| &it.data));
-        let marked = data
-            .flat_map(Data::values)
-            .flat_map(secret::references)
-            .filter(|it| vault::is_sealed(it));
-        self.secrets.values().map(String::as_str).chain(marked)
+        let references = data.flat_map(Data::values).flat_map(secret::references);
+        let inline = references.filter(|it| vault::is_sealed(it));
+        self.secrets.values().map(String::as_str).chain(inline)
     }
 
     /// Replaces all its records with what outlives a removal.
@@ -330,19 +313,11 @@ impl Environment {
             && self.committed.as_ref().is_some_and(is_same)
     }
 
-    /// `fate` completes "it cannot be ...".
-    pub(crate) fn refuse_if_protected(&self, fate: &str) -> Result<()> {
-        if !self.header.protected {
-            return Ok(());
+    pub(crate) fn refuse_if_protected(&self, action: ProtectedAction) -> Result<()> {
+        if self.header.protected {
+            return Err(StateError::Protected { name: self.name.clone(), action }.into());
         }
-        let name = &self.name;
-        Err(Error::Refused(
-            format!(
-                "the environment `{name}` is protected, so it cannot be {fate}. To allow that, run \
-             `ancor environment protect {name} --off`"
-            )
-            .into(),
-        ))
+        Ok(())
     }
 
     pub fn baseline(&self) -> Baseline<'_> {
@@ -370,11 +345,10 @@ impl Environment {
             Key::Volume(id) => put(VOLUME, id.to_string(), model.volumes.get(id)),
             Key::HostKey(id) => put(HOST_KEY, id.to_string(), model.host_keys.get(id)),
             Key::Migrated(role) => put(MIGRATED, role.to_string(), model.migrated.get(role)),
-            Key::FloatingIp(planned) => put(
-                FLOATING_IP,
-                planned.to_string(),
-                model.floating_ips.get_key_value(planned).as_ref(),
-            ),
+            Key::FloatingIp(planned) => {
+                let pair = model.floating_ips.get_key_value(planned);
+                put(FLOATING_IP, planned.to_string(), pair.as_ref())
+            }
             Key::Build(id) => put(BUILD, id.to_string(), model.builds.get(id)),
             Key::RoleConfig(id) => put(ROLE_CONFIG, id.to_string(), model.role_configs.get(id)),
             Key::Delta(role, generation) => {
@@ -399,18 +373,13 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     {
         return Ok(());
     }
-    Err(Error::Malformed(format!(
-        "`{name}` cannot be an environment's name. Use at most 63 ASCII letters, digits, `_` and \
-         `-`, starting with a letter or digit"
-    ).into()))
+    Err(StateError::InvalidName { name: name.into() }.into())
 }
 
 /// The environments among a store's spaces, each with its stamp.
 pub(crate) fn among(stamps: &Stamps) -> impl Iterator<Item = (&str, i64)> {
-    stamps
-        .iter()
-        .filter(|(space, _)| !space.starts_with('@'))
-        .map(|(name, it)| (name.as_str(), *it))
+    let environments = stamps.iter().filter(|(space, _)| !space.starts_with('@'));
+    environments.map(|(name, stamp)| (name.as_str(), *stamp))
 }
 
 pub(crate) fn find_instance<'a>(model: &'a SystemModel, name: &str) -> Result<&'a Instance> {

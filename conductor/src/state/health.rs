@@ -115,22 +115,19 @@ pub(crate) async fn record(
     checks: &Checks,
     now: Timestamp,
 ) -> Result<Vec<Write>> {
-    let (mut known, mut batch) =
-        (spans(store, environment).await?, vec![put(CHECKED, String::new(), Some(&now))?]);
-    for (id, Check { verdict, detail, .. }) in checks {
+    let mut known = spans(store, environment).await?;
+    let mut batch = vec![put(CHECKED, String::new(), Some(&now))?];
+    for (id, &Check { verdict, ref detail, .. }) in checks {
         let spans = known.entry(id.clone()).or_default();
-        if spans.last().is_none_or(|last| last.verdict != *verdict) {
+        if spans.last().is_none_or(|last| last.verdict != verdict) {
             spans.push(Span {
                 from: now,
                 health: verdict.health(),
-                verdict: *verdict,
-                detail: detail.clone(),
+                verdict,
+                detail: detail.into(),
             });
-            batch.push(put(
-                SPANS,
-                id.to_string(),
-                Some(&&spans[spans.len().saturating_sub(KEPT_SPANS)..]),
-            )?);
+            let newest = &spans[spans.len().saturating_sub(KEPT_SPANS)..];
+            batch.push(put(SPANS, id.to_string(), Some(&newest))?);
         }
     }
     Ok(batch)

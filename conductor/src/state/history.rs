@@ -8,15 +8,16 @@ use ancor_compiler::plan::{ChangeAction, Plan};
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::target::Purpose;
-use ancor_store::{RESTORE, Store, Write};
+use ancor_store::{Store, Write};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::environment::{Environment, Revision, SpecSource};
+use super::error::StateError;
 use super::record::{decode, get, put};
-use crate::{Error, Result};
+use crate::Result;
 
 pub(crate) const ENTRY: &str = "history";
 pub(crate) const SPEC: &str = "spec";
@@ -56,17 +57,10 @@ pub(crate) async fn entries(store: &dyn Store, environment: &str) -> Result<Vec<
 
 /// What its parameters have been given, in every spec that is kept.
 pub(crate) async fn values(store: &dyn Store, environment: &str) -> Result<Vec<Value>> {
-    let specs = store
-        .read(environment, &[SPEC])
-        .await?
-        .iter()
-        .map(decode)
-        .collect::<Result<Vec<Spec>>>()?;
-    Ok(specs
-        .into_iter()
-        .filter_map(|it| it.spec_source)
-        .flat_map(|it| it.values.into_values())
-        .collect())
+    let records = store.read(environment, &[SPEC]).await?;
+    let specs = records.iter().map(decode).collect::<Result<Vec<Spec>>>()?;
+    let sources = specs.into_iter().filter_map(|it| it.spec_source);
+    Ok(sources.flat_map(|it| it.values.into_values()).collect())
 }
 
 /// The value that each secret parameter had in the last change that gave it one.
@@ -134,8 +128,7 @@ pub(crate) fn append(
 }
 
 fn spec_digest(revision: &Revision) -> Digest {
-    let values =
-        serde_json::json!(revision.spec_source.as_ref().map(|spec_source| &spec_source.values));
+    let values = serde_json::json!(revision.spec_source.as_ref().map(|it| &it.values));
     Digest::of_parts([revision.target.blueprint.id().as_str(), &values.to_string()])
 }
 
@@ -155,31 +148,22 @@ pub(crate) async fn to_restore(
     revision: Option<u64>,
 ) -> Result<Spec> {
     let entries = entries(store, &environment.name).await?;
-    let current = entries.last();
-    let refuse =
-        |why: &str| Error::Refused(format!("{why}; see `ancor environment history`").into());
+    let Some(current) = entries.last() else {
+        return Err(StateError::NeverDeployed { environment: environment.name.clone() }.into());
+    };
     let entry = match (revision, environment.active.as_ref().map(|it| it.target.purpose)) {
-        (Some(number), _) => {
-            let found = entries.iter().find(|entry| entry.revision == number);
-            found.ok_or_else(|| refuse(&format!("there is no revision {number}")))?
+        (Some(revision), _) => {
+            let found = entries.iter().find(|entry| entry.revision == revision);
+            found.ok_or(StateError::NoSuchRevision { revision })?
         }
-        (None, Some(Purpose::Scale)) => {
-            let why =
-                "the unfinished change only scales; finish it, or undo it with `ancor role scale`";
-            return Err(Error::Refused(why.into()));
-        }
-        (None, Some(_)) => current.ok_or_else(|| refuse("no change has ever finished"))?,
+        (None, Some(Purpose::Scale)) => return Err(StateError::RollbackOfScaling.into()),
+        (None, Some(_)) => current,
         (None, None) => {
-            let earlier =
-                entries.iter().rfind(|entry| Some(&entry.spec) != current.map(|it| &it.spec));
-            earlier.ok_or_else(|| refuse("there is no earlier spec to return to"))?
+            entries.iter().rfind(|it| it.spec != current.spec).ok_or(StateError::NoEarlierSpec)?
         }
     };
-    get(store, &environment.name, SPEC, entry.spec.as_str()).await?.ok_or_else(|| {
-        Error::Store(
-            format!("the spec of revision {} is missing. {RESTORE}", entry.revision).into(),
-        )
-    })
+    let spec = get(store, &environment.name, SPEC, entry.spec.as_str()).await?;
+    Ok(spec.ok_or(StateError::MissingSpec { revision: entry.revision })?)
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum ReadError {
+pub enum ReadError {
     /// Holds the path to the field, with dots between its keys.
     #[error("it has the field `{0}`, which this ancor does not know")]
     UnknownField(String),

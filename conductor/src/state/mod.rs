@@ -5,6 +5,7 @@ pub mod catalogue;
 mod context;
 pub mod endpoint;
 pub mod environment;
+mod error;
 pub mod health;
 pub mod history;
 pub mod kinds;
@@ -23,3 +24,4 @@ pub mod trace;
 pub mod vault;
 
 pub use context::Context;
+pub use error::{ProtectedAction, StateError};

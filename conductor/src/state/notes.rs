@@ -10,9 +10,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::error::StateError;
 use super::health;
 use super::record::{self, decode, put};
-use crate::{Error, Result};
+use crate::Result;
 
 pub(crate) const PREFIX: &str = "@notes/";
 pub(crate) const REPORT: &str = "report";
@@ -20,6 +21,9 @@ pub(crate) const HALT: &str = "halt";
 pub(crate) const WITHDRAW: &str = "withdraw";
 /// Exists while the supervisor holds an environment for a withdrawal, and has the revision that this makes.
 pub(crate) const WITHDRAWING: &str = "withdrawing";
+pub(crate) const TERMS: &str = "terms";
+pub(crate) const SUPERVISOR_RECORD: &str = "diary";
+pub(crate) const DECISION: &str = "decision";
 
 /// The last Puppet run that a master has reported for an instance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -42,18 +46,15 @@ impl Report {
             cached_catalog_status: Option<String>,
             noop: Option<bool>,
         }
-        let malformed =
-            |why: String| Error::Malformed(format!("this is not a Puppet report: {why}").into());
         let posted: Posted = match serde_json::from_slice(text) {
             Ok(posted) => posted,
             Err(error) if text.trim_ascii_start().starts_with(b"{") => {
-                return Err(malformed(error.to_string()));
+                return Err(StateError::ReportSyntax(error).into());
             }
-            Err(_) => serde_saphyr::from_str(&top_level(text))
-                .map_err(|_| malformed("it needs `host` and `status` at its top level".into()))?,
+            Err(_) => serde_saphyr::from_str(&top_level(text)).or(Err(StateError::ReportFields))?,
         };
         if !["changed", "unchanged", "failed"].contains(&posted.status.as_str()) {
-            return Err(malformed("its `status` is not `changed`, `unchanged` or `failed`".into()));
+            return Err(StateError::ReportStatus.into());
         }
         let report = Self {
             status: posted.status,
@@ -150,9 +151,3 @@ pub(crate) async fn prune(
     }
     Ok(store.note(&space, batch).await?)
 }
-
-pub(crate) const TERMS: &str = "terms";
-
-pub(crate) const SUPERVISOR_RECORD: &str = "diary";
-
-pub(crate) const DECISION: &str = "decision";

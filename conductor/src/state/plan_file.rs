@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::name::Digest;
 use ancor_sites::files;
-use ancor_store::UPGRADE;
 use serde::{Deserialize, Serialize};
 
 use super::environment::{Environment, Header, Pending};
+use super::error::StateError;
 use super::lossless::{self, ReadError};
 use crate::{Error, Result};
 
@@ -59,27 +59,20 @@ impl PlanFile {
 
     /// `name` is what a refusal calls it.
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
-        let damaged = || {
-            Error::Malformed(format!(
-                "{name} is not a plan file of this version of ancor, or is damaged. Make one with \
-                 `ancor environment plan SPEC --out FILE`"
-            ).into())
-        };
+        let damaged = || StateError::InvalidPlanFile { file: name.into() };
         let archive = files::from_tar(bytes).map_err(|_| damaged())?;
         let content = archive.iter().filter(|(path, _)| *path != "digest");
         let content: Bundle = content.map(|(path, file)| (path, file.clone())).collect();
         let digest = content.digest();
-        let is_whole =
+        let is_intact =
             archive.get("digest").is_some_and(|it| *it.bytes == *digest.as_str().as_bytes());
-        let json = content.get("plan.json").filter(|_| is_whole).ok_or_else(damaged)?;
-        let plan: Self = lossless::from_slice(&json.bytes).map_err(|error| match error {
-            ReadError::UnknownField(_) => {
-                Error::Malformed(format!("{name} is from a newer ancor: {error}. {UPGRADE}").into())
-            }
+        let json = content.get("plan.json").filter(|_| is_intact).ok_or_else(damaged)?;
+        let plan: Self = lossless::from_slice(&json.bytes).map_err(|cause| match cause {
+            ReadError::UnknownField(_) => StateError::NewerPlanFile { file: name.into(), cause },
             ReadError::Json(_) => damaged(),
         })?;
         if plan.format != FORMAT {
-            return Err(damaged());
+            return Err(damaged().into());
         }
         let bundle = |digest: &Digest| (digest.clone(), content.folder(&format!("files/{digest}")));
         Ok(Self { bundles: plan.pending.revision.files().map(bundle).collect(), ..plan })

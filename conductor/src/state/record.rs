@@ -3,10 +3,11 @@
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::name::Digest;
 use ancor_sites::files;
-use ancor_store::{RESTORE, Record, Store, UPGRADE, Write};
+use ancor_store::{Record, Store, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::error::StateError;
 use super::lossless::{self, ReadError};
 use crate::{Error, Result};
 
@@ -15,14 +16,12 @@ pub(crate) const FILES: &str = "files";
 pub(crate) async fn load_files(store: &dyn Store, space: &str, digest: &Digest) -> Result<Bundle> {
     let bytes = store.get(space, FILES, digest.as_str()).await?;
     let bundle = bytes.and_then(|bytes| files::from_tar(&bytes).ok());
-    let whole = bundle.filter(|bundle| bundle.digest() == *digest);
-    whole.ok_or_else(|| {
-        Error::Unreadable(format!("the files {digest} are missing or damaged. {RESTORE}").into())
-    })
+    let intact = bundle.filter(|bundle| bundle.digest() == *digest);
+    Ok(intact.ok_or_else(|| StateError::MissingFiles { digest: digest.clone() })?)
 }
 
 pub(crate) fn put_files(digest: &Digest, bundle: &Bundle) -> Result<Write> {
-    let value = files::to_tar(bundle).map_err(|error| Error::Store(error.to_string().into()))?;
+    let value = files::to_tar(bundle).map_err(|error| Error::Store(error.into()))?;
     Ok(Write::Put(Record { kind: FILES.into(), key: digest.to_string(), value }))
 }
 
@@ -33,8 +32,7 @@ pub(crate) fn put(
     value: Option<&impl Serialize>,
 ) -> Result<Write> {
     let Some(value) = value else { return Ok(Write::Delete { kind, key }) };
-    let value =
-        serde_json::to_vec(value).map_err(|error| Error::Store(error.to_string().into()))?;
+    let value = serde_json::to_vec(value).map_err(|error| Error::Store(error.into()))?;
     Ok(Write::Put(Record { kind: kind.into(), key, value }))
 }
 
@@ -51,19 +49,15 @@ pub(crate) async fn get<T: Serialize + DeserializeOwned>(
 
 /// Refuses a record that has a field which `T` lacks, since writing it back would erase that field.
 pub(crate) fn decode<T: Serialize + DeserializeOwned>(record: &Record) -> Result<T> {
-    lossless::from_slice(&record.value).map_err(|error| {
-        let name = format!("{} {}", record.kind, record.key);
-        let name = name.trim_end();
-        Error::Unreadable(match error {
-            ReadError::UnknownField(_) => {
-                format!("the record `{name}` is from a newer ancor: {error}. {UPGRADE}").into()
+    lossless::from_slice(&record.value).map_err(|cause| {
+        let name = format!("{} {}", record.kind, record.key).trim_end().into();
+        Error::from(match cause {
+            ReadError::UnknownField(_) => StateError::NewerRecord { name, cause },
+            // The JSON is valid but has another shape, such as an unknown variant of an enum.
+            ReadError::Json(cause) if cause.is_data() => {
+                StateError::UnexpectedRecord { name, cause }
             }
-            // Valid JSON of another shape, such as an unknown variant of an enum.
-            ReadError::Json(error) if error.is_data() => format!(
-                "the record `{name}` cannot be read: {error}. If a newer ancor has used this store, \
-                 upgrade ancor. Otherwise the store is damaged. {RESTORE}"
-            ).into(),
-            ReadError::Json(error) => format!("the record `{name}` is damaged: {error}. {RESTORE}").into(),
+            ReadError::Json(cause) => StateError::DamagedRecord { name, cause },
         })
     })
 }

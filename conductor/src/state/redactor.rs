@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
+use super::error::StateError;
 use crate::{Error, Result};
 
 /// A shorter line of a secret, such as a brace, says nothing of it and is in much else.
@@ -71,7 +72,9 @@ impl Redactor {
     pub fn error(&self, error: Error) -> Error {
         match error {
             Error::Hook { what, output } => Error::Hook { what, output: self.text(&output) },
-            Error::Template(wrong) => Error::Refused(self.text(&wrong.to_string()).into()),
+            Error::Template(cause) => {
+                StateError::RedactedTemplate { message: self.text(&cause.to_string()) }.into()
+            }
             error => error,
         }
     }

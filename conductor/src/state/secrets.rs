@@ -10,12 +10,13 @@ use ancor_store::Write;
 
 use super::context::Context;
 use super::environment::{Environment, SECRET};
+use super::error::StateError;
 use super::record::put;
 use super::redactor::Redactor;
 use super::vault::Vault;
 use super::{catalogue, history, snapshot};
 use crate::config::{Key, KeySource};
-use crate::{Error, Result, random};
+use crate::{Result, random};
 
 const KEY_FILE: &str = "secret.key";
 /// Among an environment's secrets, the one that its cloud instances' SSH keys follow from.
@@ -44,25 +45,21 @@ pub(crate) async fn catalogue_vault(context: &Context) -> Result<Vault> {
 }
 
 /// One is made only for a store that has no secret.
-async fn key_to_seal(context: &Context, needed_by: &str) -> Result<Key> {
-    let (environments, catalogue) = (
-        snapshot::load_at(context, &context.store.stamps().await?, None).await?,
-        context.catalogue().await?,
-    );
-    let samples = environments
-        .readable
-        .iter()
-        .map(|it| (it.environment.name.as_str(), it.environment.sealed().next()));
+async fn key_to_seal(context: &Context, owner: &str) -> Result<Key> {
+    let loaded = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
+    let catalogue = context.catalogue().await?;
+    let environments = loaded.readable.iter().map(|it| &it.environment);
+    let samples = environments.map(|it| (it.name.as_str(), it.sealed().next()));
     let samples = samples.chain([(catalogue::SPACE, catalogue.sealed().next())]);
     let keys = samples.filter_map(|(owner, sealed)| Some(key_to(context, owner, sealed?)));
     let path = context.home.join(KEY_FILE);
     match keys.max_by_key(Result::is_ok) {
         Some(key) => key,
         None if matches!(context.config.key, KeySource::Home) && !path.exists() => {
-            environments.refuse_unreadable()?;
+            loaded.refuse_unreadable()?;
             Key::create(&path)
         }
-        None => read_key(context, needed_by),
+        None => read_key(context, owner),
     }
 }
 
@@ -71,17 +68,13 @@ fn key_to(context: &Context, owner: &str, sealed: &str) -> Result<Key> {
     key.open(owner, sealed).map(|_| key)
 }
 
-fn read_key(context: &Context, needed_by: &str) -> Result<Key> {
+fn read_key(context: &Context, owner: &str) -> Result<Key> {
     let own = context.home.join(KEY_FILE);
     match &context.config.key {
         KeySource::Given(key) => Ok(key.clone()),
         KeySource::File(path) => Key::read(path),
         KeySource::Home if own.exists() => Key::read(&own),
-        KeySource::Home => Err(Error::Refused(format!(
-            "`{needed_by}` has secrets, and their key is not in {}. Put it there, or name it with \
-             `secrets: {{ key_file: }}` in ancor.yaml or with ANCOR_SECRET_KEY",
-            own.display()
-        ).into())),
+        KeySource::Home => Err(StateError::KeyNotFound { owner: owner.into(), path: own }.into()),
     }
 }
 
@@ -108,10 +101,8 @@ pub(crate) async fn vault_for(
 }
 
 pub(crate) fn ssh_secret(context: &Context, environment: &Environment) -> Result<String> {
-    let sealed = environment
-        .secrets
-        .get(SSH)
-        .ok_or_else(|| Error::Refused("the environment has no keys for SSH".into()))?;
+    let missing = || StateError::NoSshKeys { environment: environment.name.clone() };
+    let sealed = environment.secrets.get(SSH).ok_or_else(missing)?;
     read_key(context, &environment.name)?.open(&environment.name, sealed)
 }
 
@@ -144,11 +135,8 @@ pub(crate) async fn build_redactor(
 }
 
 fn locked(environment: &Environment) -> Vault {
-    Vault {
-        key: None,
-        environment: environment.name.clone(),
-        channels: environment.secrets.clone(),
-    }
+    let channels = environment.secrets.clone();
+    Vault { key: None, environment: environment.name.clone(), channels }
 }
 
 /// Keeps every secret that an instance may be given or has been, so that it stays hidden in the instance's

@@ -35,10 +35,11 @@ pub async fn sign_in(context: &Context, token: &Token, now: Timestamp) -> Result
     own.sort();
     let oldest = own.into_iter().rev().skip(MOST_FOR_A_TOKEN - 1);
     batch.extend(oldest.map(|it| Write::Delete { kind: KIND, key: it.1 }));
-    let (text, session) =
-        (random::hex(4), Session { token: token.id.clone(), ends_at: now + LENGTH });
+    let text = random::hex(4);
+    let session = Session { token: token.id.clone(), ends_at: now + LENGTH };
     batch.push(put(KIND, token::hash(&text).to_string(), Some(&session))?);
-    Ok(context.store.note(SPACE, batch).await.map(|()| text)?)
+    context.store.note(SPACE, batch).await?;
+    Ok(text)
 }
 
 /// `None` once the session has ended, or its token has been revoked.
@@ -47,15 +48,11 @@ pub async fn signed_in(context: &Context, text: &str, now: Timestamp) -> Result<
     let Some(session) = get::<Session>(context.store(), SPACE, KIND, key.as_str()).await? else {
         return Ok(None);
     };
-    Ok(token::list(context)
-        .await?
-        .into_iter()
-        .find(|it| it.id == session.token && now < session.ends_at))
+    let tokens = token::list(context).await?;
+    Ok(tokens.into_iter().find(|it| it.id == session.token && now < session.ends_at))
 }
 
 pub async fn sign_out(context: &Context, text: &str) -> Result<()> {
-    Ok(context
-        .store
-        .note(SPACE, vec![Write::Delete { kind: KIND, key: token::hash(text).to_string() }])
-        .await?)
+    let delete = Write::Delete { kind: KIND, key: token::hash(text).to_string() };
+    Ok(context.store.note(SPACE, vec![delete]).await?)
 }

@@ -14,6 +14,7 @@ use super::environment::{self, Environment};
 use crate::{Error, Result};
 
 /// Something made from one space of the store.
+#[derive(Default)]
 pub(super) struct Cached<T>(tokio::sync::Mutex<Option<(i64, Arc<T>)>>);
 
 #[derive(Default)]
@@ -37,12 +38,13 @@ pub(crate) struct Found {
     pub readable: Vec<Arc<Snapshot>>,
     /// The name of each, and why.
     pub unreadable: Vec<(String, String)>,
+    first_error: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Found {
     /// For an answer that could be wrong if it left any environment out.
     pub fn refuse_unreadable(&self) -> Result<()> {
-        self.unreadable.first().map_or(Ok(()), |it| Err(Error::Unreadable(it.1.clone().into())))
+        self.first_error.clone().map_or(Ok(()), |cause| Err(Error::Unreadable(cause.into())))
     }
 }
 
@@ -55,12 +57,6 @@ struct Answers {
 
 /// Answers grow with importers times members. Those past this are written each time.
 const MOST_ANSWER_BYTES: usize = 64 << 20;
-
-impl<T> Default for Cached<T> {
-    fn default() -> Self {
-        Self(None.into())
-    }
-}
 
 impl<T> Cached<T> {
     /// Those who ask while it is being read wait for that one reading.
@@ -137,11 +133,10 @@ pub(crate) async fn load_at(
     only: Option<&str>,
 ) -> Result<Found> {
     let wanted: Vec<_> = {
-        let mut kept = context.snapshots.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = context.cache.snapshots.0.lock().unwrap_or_else(PoisonError::into_inner);
         kept.retain(|name, _| stamps.contains_key(name));
-        let wanted =
-            environment::among(stamps).filter(|(name, _)| only.is_none_or(|it| it == *name));
-        wanted
+        environment::among(stamps)
+            .filter(|(name, _)| only.is_none_or(|it| it == *name))
             .map(|(name, stamp)| (name, stamp, kept.entry(name.into()).or_default().clone()))
             .collect()
     };
@@ -155,7 +150,10 @@ pub(crate) async fn load_at(
             }))
         };
         match cached.at(stamp, read).await {
-            Err(Error::Unreadable(why)) => found.unreadable.push((name.into(), why.to_string())),
+            Err(Error::Unreadable(cause)) => {
+                found.unreadable.push((name.into(), cause.to_string()));
+                found.first_error.get_or_insert(cause.into());
+            }
             snapshot => found.readable.extend(snapshot?.as_ref().clone()),
         }
     }
@@ -174,11 +172,8 @@ pub async fn resolve_name(context: &Context, name_or_id: &str) -> Result<Option<
 }
 
 pub(crate) fn no_environment(name: &str, stamps: &Stamps) -> Error {
-    let help = match environment::among(stamps).map(|(name, _)| name).collect::<Vec<_>>() {
-        known if known.is_empty() => {
-            "`ancor up SPEC` or `ancor environment plan SPEC` makes one".into()
-        }
-        known => suggest(name, known),
-    };
+    let known: Vec<_> = environment::among(stamps).map(|(name, _)| name).collect();
+    let create = "`ancor up SPEC` or `ancor environment plan SPEC` makes one";
+    let help = if known.is_empty() { create.into() } else { suggest(name, known) };
     Error::NotFound { kind: "environment", name: name.into(), help }
 }

@@ -4,13 +4,14 @@
 use std::collections::BTreeMap;
 
 use ancor_compiler::name::Digest;
-use ancor_store::{FORMAT, Record, UPGRADE, check_format};
+use ancor_store::{FORMAT, Record};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::catalogue::{self, Catalogue};
 use super::environment::{Environment, check_name};
+use super::error::StateError;
 use super::lossless::{self, ReadError};
 use super::record::decode;
 use super::{notes, token};
@@ -81,57 +82,46 @@ impl StateFile {
             json_line(&Line { space: space.clone(), kind: kind.clone(), key: key.clone(), value })
         };
         let (first, last) = (First { ancor_state: FORMAT }, Last { digest: self.digest() });
-        [json_line(&first)]
-            .into_iter()
-            .chain(self.records().map(line))
-            .chain([json_line(&last)])
-            .collect()
+        let records: String = self.records().map(line).collect();
+        json_line(&first) + &records + &json_line(&last)
     }
 
     /// Refuses a file that is cut short, edited, or holds what this ancor could not open.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let damaged = |why: &str| {
-            Error::Malformed(
-                format!("the file {why}. Make one with `ancor state export FILE`").into(),
-            )
-        };
         let mut lines = bytes.trim_ascii().split(|&byte| byte == b'\n');
         let first = lines.next().and_then(|line| serde_json::from_slice::<First>(line).ok());
-        let format = first.ok_or_else(|| damaged("is not a state of ancor"))?.ancor_state;
-        check_format("the file", format).map_err(|why| Error::Refused(why.into()))?;
+        let format = first.ok_or(StateError::NotABackup)?.ancor_state;
+        if format > FORMAT {
+            return Err(StateError::BackupFormat { format }.into());
+        }
         let last = lines.next_back().and_then(|line| serde_json::from_slice::<Last>(line).ok());
-        let last = last.ok_or_else(|| damaged("is cut short"))?;
+        let last = last.ok_or(StateError::TruncatedBackup)?;
 
         let mut this = Self::default();
-        for (line, number) in lines.zip(2..) {
-            let unreadable = || damaged(&format!("is damaged at line {number}"));
-            let Line { space, kind, key, value } =
-                lossless::from_slice(line).map_err(|error| match error {
-                    ReadError::UnknownField(_) => Error::Refused(
-                        format!(
-                            "line {number} of the file is from a newer ancor: {error}. {UPGRADE}"
-                        )
-                        .into(),
-                    ),
-                    ReadError::Json(_) => unreadable(),
-                })?;
+        for (text, line) in lines.zip(2..) {
+            let damaged = StateError::DamagedBackup { line };
+            let Line { space, kind, key, value } = match lossless::from_slice(text) {
+                Ok(parsed) => parsed,
+                Err(ReadError::Json(_)) => return Err(damaged.into()),
+                Err(cause) => return Err(StateError::NewerBackup { line, cause }.into()),
+            };
             let value = match value {
                 Value::Text(text) => text.into(),
-                Value::Base64(text) => BASE64_STANDARD.decode(text).map_err(|_| unreadable())?,
+                Value::Base64(text) => BASE64_STANDARD.decode(text).or(Err(damaged))?,
             };
             this.0.entry(space).or_default().push(Record { kind, key, value });
         }
         if this.digest() != last.digest {
-            return Err(damaged("does not match its digest"));
+            return Err(StateError::BackupDigest.into());
         }
         for (space, records) in &this.0 {
             check(space, records).map_err(|error| {
                 // The records are not in a store yet, so no store has failed.
-                let why =
-                    if let Error::Store(why) = error { why } else { error.to_string().into() };
-                Error::Malformed(
-                    format!("the file cannot be used, because in `{space}` {why}").into(),
-                )
+                let cause = match error {
+                    Error::Store(cause) | Error::Unreadable(cause) => cause,
+                    error => error.into(),
+                };
+                StateError::UnusableBackup { space: space.clone(), cause }
             })?;
         }
         Ok(this)

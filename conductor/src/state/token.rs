@@ -12,8 +12,8 @@ use utoipa::ToSchema;
 
 use super::context::Context;
 use super::environment::check_name;
+use super::error::StateError;
 use super::record::{decode, put};
-use super::token;
 use crate::{Error, Result, random};
 
 pub(crate) const SPACE: &str = "@tokens";
@@ -84,19 +84,13 @@ impl Grant {
         let Self { name, scopes, environment } = &self;
         environment.as_deref().map_or(Ok(()), check_name)?;
         if !(1..=100).contains(&name.chars().count()) || name.contains(char::is_control) {
-            return Err(Error::Malformed(
-                "give the token a name of 1 to 100 printable characters".into(),
-            ));
+            return Err(StateError::InvalidTokenName.into());
         }
         if scopes.is_empty() {
-            return Err(Error::Malformed("give the token at least one scope".into()));
+            return Err(StateError::NoScope.into());
         }
-        let facts = Token {
-            id: random::hex(1),
-            grant: self,
-            created_at: Timestamp::now(),
-            revoked_at: None,
-        };
+        let (id, created_at) = (random::hex(1), Timestamp::now());
+        let facts = Token { id, grant: self, created_at, revoked_at: None };
         let token = format!("ancor_{}_{}", facts.id, random::hex(4));
         let stored = Stored { token: facts.clone(), hash: hash(&token) };
         Ok((NewToken { facts, token }, stored))
@@ -118,7 +112,7 @@ pub async fn find(context: &Context, text: &str) -> Result<Option<Token>> {
 /// The same, for a request that has read the stamps since it arrived.
 pub async fn find_at(context: &Context, stamps: &Stamps, text: &str) -> Result<Option<Token>> {
     let tokens = tokens_at(context, stamps).await?;
-    let valid = tokens.get(&token::hash(text)).filter(|it| it.token.revoked_at.is_none());
+    let valid = tokens.get(&hash(text)).filter(|it| it.token.revoked_at.is_none());
     Ok(valid.map(|it| it.token.clone()))
 }
 
@@ -158,19 +152,14 @@ pub async fn revoke(context: &Context, id_or_name: &str) -> Result<Token> {
     let (lease, tokens) = (context.lease_briefly(SPACE).await?, stored_tokens(context).await?);
     let valid = || tokens.values().filter(|it| it.token.revoked_at.is_none());
     let named = valid().filter(|it| it.token.id == id_or_name || it.token.grant.name == id_or_name);
-    let mut stored =
-        match named.collect::<Vec<_>>()[..] {
-            [stored] => stored.clone(),
-            [] => {
-                let help = suggest(id_or_name, valid().map(|it| it.token.grant.name.as_str()));
-                return Err(Error::NotFound { kind: "token", name: id_or_name.into(), help });
-            }
-            _ => {
-                return Err(Error::Refused(format!(
-                "several tokens are called `{id_or_name}`. Give an id from `ancor token list`"
-            ).into()));
-            }
-        };
+    let mut stored = match named.collect::<Vec<_>>()[..] {
+        [stored] => stored.clone(),
+        [] => {
+            let help = suggest(id_or_name, valid().map(|it| it.token.grant.name.as_str()));
+            return Err(Error::NotFound { kind: "token", name: id_or_name.into(), help });
+        }
+        _ => return Err(StateError::AmbiguousToken { name: id_or_name.into() }.into()),
+    };
     stored.token.revoked_at = Some(Timestamp::now());
     put_token(context, &lease, &stored).await.map(|()| stored.token)
 }
@@ -187,10 +176,8 @@ async fn tokens_at(context: &Context, stamps: &Stamps) -> Result<Arc<Tokens>> {
     let Some(&stamp) = stamps.get(SPACE) else { return Ok(Arc::default()) };
     let read = async {
         let records = context.store.read(SPACE, &[KIND]).await?;
-        records
-            .iter()
-            .map(|record| decode(record).map(|it: Stored| (it.hash.clone(), it)))
-            .collect()
+        let by_hash = |stored: Stored| (stored.hash.clone(), stored);
+        records.iter().map(|record| decode(record).map(by_hash)).collect()
     };
-    context.tokens.at(stamp, read).await
+    context.cache.tokens.at(stamp, read).await
 }

@@ -11,8 +11,9 @@ use std::sync::Arc;
 use ancor_compiler::secret;
 use serde_json::Value;
 
+use super::error::StateError;
+use crate::Result;
 use crate::config::{Key, SEALED};
-use crate::{Error, Result};
 
 /// One environment's secrets. Without a key, it opens none.
 #[derive(Clone, Default)]
@@ -29,7 +30,8 @@ pub(crate) fn is_sealed(reference: &str) -> bool {
 
 impl Vault {
     fn key(&self) -> Result<&Key> {
-        self.key.as_ref().ok_or_else(|| Error::Refused("this needs the key for secrets".into()))
+        let locked = || StateError::VaultLocked { environment: self.environment.clone() };
+        Ok(self.key.as_ref().ok_or_else(locked)?)
     }
 
     /// What is sealed for one environment does not open in another.
@@ -46,11 +48,7 @@ impl Vault {
         let sealed = match self.channels.get(reference) {
             Some(sealed) => sealed,
             None if is_sealed(reference) => reference,
-            None => {
-                return Err(Error::Refused(
-                    format!("the secret {reference} is made at the commit").into(),
-                ));
-            }
+            None => Err(StateError::SecretNotGenerated { reference: reference.into() })?,
         };
         self.key()?.open(&self.environment, sealed)
     }

@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 
 use crate::query::{self, Supervision};
 use crate::state::Context;
+use crate::state::ProtectedAction;
 use crate::state::lifetime::Lifetime;
 use crate::state::notes::{self, TERMS};
 use crate::state::record::put;
@@ -38,7 +39,7 @@ pub async fn instruct(
     let environment = &snapshot::load(context, name).await?.environment;
     let mut terms = reconcile::load_settings(context, environment).await?;
     let until = |from: Timestamp, text: &str| {
-        environment.refuse_if_protected("given a lifetime")?;
+        environment.refuse_if_protected(ProtectedAction::SetLifetime)?;
         let length = Lifetime::parse_length(text);
         let expires_at = length.and_then(|it| from.checked_add(it).ok()).ok_or_else(|| {
             Error::Malformed(format!("`{text}` is not a lifetime. Write one from 1s to 3650d, like `90m`, `8h` or `1d12h`").into())

@@ -11,6 +11,7 @@ use ancor_compiler::system::{Instance, SystemModel};
 use ancor_compiler::target::{Placement, Purpose, Target};
 
 use super::LiveState;
+use crate::state::ProtectedAction;
 use crate::state::environment::Environment;
 use crate::state::health::Verdict;
 use crate::{Error, Result};
@@ -23,9 +24,9 @@ pub(super) fn check(
     plan: &mut Plan,
 ) -> Result<()> {
     if target.purpose == Purpose::Teardown {
-        environment.refuse_if_protected("removed")?;
+        environment.refuse_if_protected(ProtectedAction::Remove)?;
     } else if !is_same_system(environment, &target.blueprint) {
-        environment.refuse_if_protected("given another system")?;
+        environment.refuse_if_protected(ProtectedAction::ReplaceSystem)?;
     }
     check_quorums(&environment.model, live, target, plan)?;
     check_volumes(live, target, plan)?;

@@ -1,5 +1,6 @@
 //! Templates, and the requests for environments that are made from them.
 
+mod error;
 mod request;
 mod template;
 
@@ -11,6 +12,7 @@ use ancor_store::Record;
 
 use super::record::decode;
 use crate::{Error, Result};
+use error::InputError;
 pub(crate) use request::{Action, PendingAction, RequestRecord};
 pub use request::{Actor, NewRequest, RequestAction, RequestRow, RequestState};
 pub use template::{Published, Template, Terms};
@@ -69,12 +71,10 @@ impl Catalogue {
 }
 
 /// For what one person types and another reads.
-pub(crate) fn check_text(what: &str, text: &str, longest: usize) -> Result<String> {
-    let is_unfit = |it: char| it.is_control() && !(it == '\n' && longest > 100);
-    if text.chars().count() > longest || text.trim().contains(is_unfit) {
-        return Err(Error::Malformed(
-            format!("keep {what} to {longest} printable characters").into(),
-        ));
+pub(crate) fn check_text(field: &'static str, text: &str, max: usize) -> Result<String> {
+    let is_forbidden = |it: char| it.is_control() && !(it == '\n' && max > 100);
+    if text.chars().count() > max || text.trim().contains(is_forbidden) {
+        return Err(InputError::InvalidText { field, max }.into());
     }
     Ok(text.trim().into())
 }

@@ -199,13 +199,9 @@ impl RequestRecord {
 
     /// Whether an operator has since rolled its environment back, or given it another spec.
     pub fn is_overruled(&self, environment: &Environment) -> bool {
-        let settled = environment
-            .committed
-            .as_ref()
-            .filter(|_| environment.active.is_none() && self.granted().is_none());
-        settled
-            .zip(self.blueprint.as_ref())
-            .is_some_and(|(it, own)| it.target.blueprint.id() != *own)
+        let is_idle = environment.active.is_none() && self.granted().is_none();
+        let blueprints = environment.committed.as_ref().zip(self.blueprint.as_ref());
+        is_idle && blueprints.is_some_and(|(it, own)| it.target.blueprint.id() != *own)
     }
 
     /// Whether following is yet to bring it to this version.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ancor_compiler::arml::{self, Parameter, ParameterKind, Values};
-use ancor_compiler::diagnostic::{Diagnostic, Source};
+use ancor_compiler::diagnostic::{Diagnostic, Source, suggest};
 use ancor_compiler::name::Digest;
 use ancor_compiler::requirement::Data;
 use jiff::Timestamp;
@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::check_text;
+use super::error::InputError;
+use crate::source::Assignments;
 use crate::state::environment;
 use crate::state::lifetime::Lifetime;
 use crate::{Error, Result};
@@ -21,7 +23,7 @@ const LONGEST_NAME: usize = 40;
 const NEVER: &str = "never";
 
 /// All that a requester is told of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Template {
     pub name: String,
     /// It rises when the spec, its files or a fixed value change.
@@ -68,7 +70,7 @@ pub struct Published {
 }
 
 /// A template's latest version, which is the only one that is kept.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct TemplateRecord {
     pub template: Template,
     pub text: String,
@@ -82,21 +84,9 @@ pub(crate) struct TemplateRecord {
 impl TemplateRecord {
     /// With the usual terms, and nothing in it.
     pub fn blank(name: &str) -> Self {
-        let template = Template {
-            name: name.into(),
-            version: 0,
-            description: String::new(),
-            approval: false,
-            lifetime: "1d".into(),
-            limit: 3,
-            site: None,
-            allow_downtime: false,
-            parameters: Vec::new(),
-            fixed: Vec::new(),
-            published_at: None,
-        };
-        let (text, folders, fixed) = Default::default();
-        Self { template, text, folders, fixed, is_withdrawn: false }
+        let template =
+            Template { name: name.into(), lifetime: "1d".into(), limit: 3, ..Template::default() };
+        Self { template, ..Self::default() }
     }
 
     /// No operator has chosen to offer it, so each request needs one's approval.
@@ -122,17 +112,11 @@ impl TemplateRecord {
     }
 
     /// What a requester has given, over what is kept from before. Only the operator sets the fixed ones.
-    pub fn values(
-        &self,
-        kept: &Data,
-        given: BTreeMap<String, serde_json::Value>,
-    ) -> Result<Values> {
+    pub fn values(&self, kept: &Data, given: Assignments) -> Result<Values> {
         let open = || self.template.parameters.iter().map(|it| it.name.as_str());
         if let Some(name) = given.keys().find(|name| !open().any(|it| it == *name)) {
-            let help = ancor_compiler::diagnostic::suggest(name, open());
-            return Err(Error::Malformed(
-                format!("`{name}` is not a parameter that you may set; {help}").into(),
-            ));
+            let suggestion = suggest(name, open());
+            return Err(InputError::UnknownParameter { name: name.clone(), suggestion }.into());
         }
         // Publishing refuses such a parameter, but a store can have a template from before it did.
         let structural = arml::structural_parameters(&self.source());
@@ -141,10 +125,8 @@ impl TemplateRecord {
         if let Some(Parameter { name, default, .. }) =
             unbounded.find(|it| given.get(&it.name).is_some_and(|value| !value.is_null()))
         {
-            let instead = if default.is_some() { "Leave it out, or ask" } else { "Ask" };
-            return Err(Error::Refused(format!(
-                "`{name}` has no `max`, so it cannot be set. {instead} an operator to publish the template with one"
-            ).into()));
+            let has_default = default.is_some();
+            return Err(InputError::UnboundedParameter { name: name.clone(), has_default }.into());
         }
         let kept = kept.clone().into_iter().chain(self.fixed.clone()).collect();
         Ok(Values { kept, given, allow_missing: false })
@@ -157,18 +139,13 @@ impl Terms {
             template.description = check_text("the description", &description, 2_000)?;
         }
         if template.description.is_empty() {
-            return Err(Error::Malformed(
-                "give the template a description, with --description, for requesters to choose by"
-                    .into(),
-            ));
+            return Err(InputError::NoDescription.into());
         }
         if let Some(lifetime) = self.lifetime {
             template.lifetime = check_lifetime(&lifetime, NEVER)?;
         }
         if self.limit == Some(0) {
-            return Err(Error::Malformed(
-                "a limit of 0 lets nobody in. Raise it, or withdraw the template".into(),
-            ));
+            return Err(InputError::ZeroLimit.into());
         }
         template.approval = self.approval.unwrap_or(template.approval);
         template.limit = self.limit.unwrap_or(template.limit);
@@ -182,27 +159,19 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     if name.len() <= LONGEST_NAME && environment::check_name(name).is_ok() {
         return Ok(());
     }
-    Err(Error::Malformed(format!(
-        "`{name}` cannot be a template's name. Use at most {LONGEST_NAME} ASCII letters, digits, `_` and `-`, \
-         starting with a letter or digit"
-    ).into()))
+    Err(InputError::InvalidName { name: name.into(), max: LONGEST_NAME }.into())
 }
 
 /// Each is a duration, or `never`.
-pub(crate) fn check_lifetime(text: &str, longest: &str) -> Result<String> {
+pub(crate) fn check_lifetime(text: &str, max: &str) -> Result<String> {
     let length = |text: &str| match text {
         NEVER => Some(Duration::MAX),
         _ => Lifetime::parse_length(text),
     };
     let text = text.trim();
     match length(text) {
-        None => Err(Error::Malformed(
-            format!("`{text}` is not a lifetime. Write one like `90m`, `8h` or `7d`, or `never`")
-                .into(),
-        )),
-        asked if asked > length(longest) => Err(Error::Malformed(
-            format!("this template allows a `lifetime` of at most {longest}. Ask for less").into(),
-        )),
+        None => Err(InputError::InvalidLifetime { text: text.into() }.into()),
+        asked if asked > length(max) => Err(InputError::LifetimeTooLong { max: max.into() }.into()),
         Some(_) => Ok(text.into()),
     }
 }
@@ -212,25 +181,20 @@ pub(crate) fn check_lifetime(text: &str, longest: &str) -> Result<String> {
 pub(crate) fn open_parameters(source: &Source, fixed: &Data) -> Result<Vec<Parameter>> {
     let (mut open, mut errors) = (Vec::new(), Vec::new());
     let structural = arml::structural_parameters(source);
-    for (it, span) in
-        arml::parameters(source).into_iter().filter(|it| !fixed.contains_key(&it.0.name))
-    {
-        let (name, is_text) =
-            (&it.name, matches!(it.kind, ParameterKind::String | ParameterKind::List));
-        if is_text && it.choices.is_empty() && it.pattern.is_none() {
-            let message = format!("a requester could give `{name}` any text");
+    let declared = arml::parameters(source).into_iter();
+    for (it, span) in declared.filter(|(it, _)| !fixed.contains_key(&it.name)) {
+        let name = &it.name;
+        let mut reject = |message, limits| {
             let mut error = Diagnostic::error(source, "free-parameter", span, message);
-            error.with_help(format!(
-                "give it `choices` or a `pattern`, or fix it with `--set {name}=VALUE`"
-            ));
+            error.with_help(format!("give it {limits}, or fix it with `--set {name}=VALUE`"));
             errors.push(error);
+        };
+        let is_text = matches!(it.kind, ParameterKind::String | ParameterKind::List);
+        if is_text && it.choices.is_empty() && it.pattern.is_none() {
+            reject(format!("a requester could give `{name}` any text"), "`choices` or a `pattern`");
         } else if lacks_bound(&it, &structural) {
             let message = format!("a requester could make `{name}` as large as they like");
-            let mut error = Diagnostic::error(source, "free-parameter", span, message);
-            error.with_help(format!(
-                "give it a `max` or `choices`, or fix it with `--set {name}=VALUE`"
-            ));
-            errors.push(error);
+            reject(message, "a `max` or `choices`");
         }
         open.push(it);
     }

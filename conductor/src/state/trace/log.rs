@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use ancor_compiler::plan::{Plan, StepId};
-use ancor_store::{Record, Store, Write};
+use ancor_store::{Store, Write};
 use serde::{Deserialize, Serialize};
 
 use super::{Entry, Head, Label, Outcome};
@@ -39,15 +39,11 @@ enum Mark {
 
 impl Log {
     pub fn new(environment: &Environment, plan: &Plan, images: BTreeMap<String, String>) -> Self {
-        Self {
-            labels: Label::all(&environment.model, plan),
-            revision: environment.header.revision,
-            began: Instant::now(),
-            writes: 0,
-            unwritten: Vec::from_iter(
-                (!plan.steps.is_empty()).then_some((0, Mark::Plan { images })),
-            ),
-        }
+        let unwritten =
+            if plan.steps.is_empty() { vec![] } else { vec![(0, Mark::Plan { images })] };
+        let (labels, revision) =
+            (Label::all(&environment.model, plan), environment.header.revision);
+        Self { labels, revision, began: Instant::now(), writes: 0, unwritten }
     }
 
     pub fn began(&mut self, id: StepId) {
@@ -108,7 +104,7 @@ pub(crate) async fn steps(
 ) -> Result<(BTreeMap<String, String>, Vec<Entry>)> {
     let (keys, mut reading) = (key(revisions.start)..key(revisions.end), Reading::default());
     let records = store.read(environment, &[MARKS]).await?;
-    for record in records.iter().filter(|it: &&Record| keys.contains(&it.key)) {
+    for record in records.iter().filter(|it| keys.contains(&it.key)) {
         decode::<Vec<_>>(record)?.into_iter().for_each(|(at, mark)| reading.take(at, mark));
     }
     reading.lose_the_running();
@@ -146,11 +142,11 @@ impl Reading {
                 (self.plan, self.plan_began) = (self.plan + 1, self.now);
             }
             Mark::Began(id, step) => drop(self.running.insert(id, Start { step, at, after })),
-            Mark::Ended(id, outcome, error) => self
-                .running
-                .remove(&id)
-                .into_iter()
-                .for_each(|it| self.end(it, outcome, error.clone())),
+            Mark::Ended(id, outcome, error) => {
+                if let Some(start) = self.running.remove(&id) {
+                    self.end(start, outcome, error);
+                }
+            }
             Mark::Killed(step) => self.end(Start { step, at, after }, Outcome::Killed, None),
         }
     }

@@ -11,6 +11,7 @@ use ancor_compiler::bundle::Bundle;
 use ancor_compiler::name::Digest;
 use ancor_compiler::plan::{Action, Plan, Waivers};
 use ancor_compiler::system::{Instance, SystemModel};
+use ancor_compiler::yaml;
 use ancor_sites::files;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::environment::{Environment, Revision};
+use super::error::StateError;
 use crate::{Error, Result};
 pub use inputs::{Inputs, TracedIntent};
 pub(crate) use log::{HEAD, Log, MARKS, append, heads, steps};
@@ -123,17 +125,12 @@ impl Trace {
 
     /// `name` is what a refusal calls it.
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
-        let malformed = |why: String| {
-            Error::Malformed(format!(
-                "{name} is not a trace of this ancor: {why}. Make one with `ancor debug trace --out FILE`"
-            ).into())
-        };
-        let text = ancor_compiler::yaml::decode(name, bytes).map_err(|it| malformed(it.message))?;
-        let trace: Self =
-            serde_json::from_str(text.text()).map_err(|error| malformed(error.to_string()))?;
+        let invalid = |cause| StateError::InvalidTrace { file: name.into(), cause };
+        let text = yaml::decode(name, bytes).map_err(|it| invalid(it.message.into()))?;
+        let trace: Self = serde_json::from_str(text.text()).map_err(|it| invalid(it.into()))?;
         match trace.ancor_trace {
             FORMAT => Ok(trace),
-            other => Err(malformed(format!("it has format {other}"))),
+            format => Err(StateError::TraceFormat { file: name.into(), format }.into()),
         }
     }
 
@@ -151,15 +148,9 @@ impl Trace {
 
     fn content(&self, digest: &Digest) -> Result<Bundle> {
         let archive = self.contents.get(digest).and_then(|it| BASE64_STANDARD.decode(it).ok());
-        let whole = archive.and_then(|it| files::from_tar(&it).ok());
-        whole.filter(|it| it.digest() == *digest).ok_or_else(|| {
-            Error::Malformed(
-                format!(
-                    "the trace's copy of {digest} is missing or damaged. Write the trace again"
-                )
-                .into(),
-            )
-        })
+        let bundle = archive.and_then(|it| files::from_tar(&it).ok());
+        let intact = bundle.filter(|it| it.digest() == *digest);
+        Ok(intact.ok_or_else(|| StateError::DamagedTrace { digest: digest.clone() })?)
     }
 }
 

@@ -82,8 +82,8 @@ impl Trace {
         let title = escaped(&title.chars().take(120).collect::<String>());
         let mut text = format!(r#"<text x="{MARGIN}" y="22" font-weight="bold">{title}</text>"#);
         let mut x = MARGIN;
-        for (fill, word) in TONES.iter().map(|it| (it.0, it.1)).chain([(FAULT, "failure or fault")])
-        {
+        let legend = TONES.iter().map(|it| (it.0, it.1)).chain([(FAULT, "failure or fault")]);
+        for (fill, word) in legend {
             let _ = writeln!(
                 text,
                 r#"<rect x="{x:.1}" y="36" width="12" height="12" fill="{fill}"/><text x="{:.1}" y="46">{word}</text>"#,
@@ -123,11 +123,8 @@ fn bar(entry: &Entry, from: f64, to: f64, y: f64) -> String {
 /// A round interval, of which a length has at most ten.
 fn tick(length: f64) -> f64 {
     let unit = 10_f64.powf((length / 10.0).log10().floor());
-    [1.0, 2.0, 5.0]
-        .map(|it| it * unit)
-        .into_iter()
-        .find(|it| it * 10.0 >= length)
-        .unwrap_or(10.0 * unit)
+    let mut intervals = [1.0, 2.0, 5.0].into_iter().map(|it| it * unit);
+    intervals.find(|it| it * 10.0 >= length).unwrap_or(10.0 * unit)
 }
 
 fn escaped(text: &str) -> String {

@@ -1,0 +1,28 @@
+//! The errors in the folders that come with a spec.
+
+use crate::Error;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum SourceError {
+    #[error("`{path}` cannot be a file of the folder `{folder}`. Write a path like `bin/run`")]
+    InvalidPath { folder: String, path: String },
+    #[error(
+        "the link `{path}` leads out of the folder `{folder}`. Send a copy of what it leads to"
+    )]
+    LinkLeavesFolder { folder: String, path: String },
+    // The rest are causes of an `Error::Io`, which names the file.
+    #[error("its name is not UTF-8")]
+    NameNotUtf8,
+    #[error("it is a link to something that does not exist. Correct or remove it")]
+    BrokenLink,
+    #[error("the folder is over 256 MiB; have `configure` fetch large files")]
+    TooLarge,
+    #[error("folders nest too deeply, or symbolic links form a loop")]
+    TooDeep,
+}
+
+impl From<SourceError> for Error {
+    fn from(error: SourceError) -> Self {
+        Self::Malformed(error.into())
+    }
+}
