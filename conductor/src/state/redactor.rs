@@ -1,9 +1,9 @@
 //! Taking secrets out of what instances print.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use ancor_compiler::secret::PLACEHOLDER;
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
@@ -20,8 +20,8 @@ const PIECE: usize = 12;
 #[derive(Clone)]
 pub enum Redactor {
     Texts {
-        /// Longest first. None spans lines.
-        forms: Arc<[String]>,
+        /// No form spans lines.
+        forms: AhoCorasick,
         pieces: Arc<HashSet<Vec<u8>>>,
     },
     /// For when the secrets cannot be opened.
@@ -32,34 +32,24 @@ impl Redactor {
     /// It finds each as it is, and as JSON, a shell, SQL, a URL and base64 have it.
     pub fn of(secrets: &[String]) -> Self {
         let (mut forms, mut pieces) = (BTreeSet::new(), HashSet::new());
-        for secret in
-            secrets.iter().flat_map(|it| [it, it.trim()]).filter(|it| !it.trim().is_empty())
-        {
-            let lines = secret
-                .lines()
-                .map(str::trim)
-                .filter(|it| it.len() >= SHORTEST_LINE || *it == secret);
+        let secrets = secrets.iter().filter(|it| !it.trim().is_empty());
+        for secret in secrets.flat_map(|it| [it, it.trim()]) {
+            let lines = secret.lines().map(str::trim);
+            let lines = lines.filter(|it| it.len() >= SHORTEST_LINE || *it == secret);
             forms.extend(lines.flat_map(quoted_forms).chain(base64_forms(secret)));
             for form in base64_forms(secret) {
                 pieces.extend(form.as_bytes().windows(PIECE).map(Vec::from));
             }
         }
-        let mut forms = Vec::from_iter(forms);
-        forms.sort_by_key(|it| Reverse(it.len()));
-        Self::Texts { forms: forms.into(), pieces: pieces.into() }
+        // A DFA would take long to build for a large secret. If the build fails, all text is hidden.
+        let forms =
+            AhoCorasick::builder().kind(Some(AhoCorasickKind::NoncontiguousNFA)).build(forms);
+        forms.map_or(Self::Everything, |forms| Self::Texts { forms, pieces: pieces.into() })
     }
 
     pub fn text(&self, text: &str) -> String {
         match self {
-            Self::Texts { forms, pieces } => {
-                let hide = |text: String, it: &str| text.replace(it, PLACEHOLDER);
-                let text = forms.iter().map(String::as_str).fold(text.into(), hide);
-                let words =
-                    text.split(|c: char| !c.is_ascii_alphanumeric() && c != '+' && c != '/');
-                let has_piece =
-                    |word: &&str| word.as_bytes().windows(PIECE).any(|it| pieces.contains(it));
-                words.filter(has_piece).fold(text.clone(), hide)
-            }
+            Self::Texts { forms, pieces } => redact(text, forms, pieces),
             Self::Everything if text.is_empty() => String::new(),
             Self::Everything => "(not shown without the key for secrets)\n".into(),
         }
@@ -78,6 +68,27 @@ impl Redactor {
             error => error,
         }
     }
+}
+
+/// Finds all matches before it replaces any, so that no part of an overlapping secret remains.
+fn redact(text: &str, forms: &AhoCorasick, pieces: &HashSet<Vec<u8>>) -> String {
+    let mut ranges: Vec<_> = forms.find_overlapping_iter(text).map(|it| it.range()).collect();
+    let mut start = 0;
+    for word in text.as_bytes().split(|it| !it.is_ascii_alphanumeric() && !b"+/".contains(it)) {
+        if word.windows(PIECE).any(|it| pieces.contains(it)) {
+            ranges.push(start..start + word.len());
+        }
+        start += word.len() + 1;
+    }
+    ranges.sort_by_key(|it| it.start);
+    let (mut redacted, mut done) = (String::new(), 0);
+    for range in ranges {
+        if range.start >= done {
+            redacted.extend([&text[done..range.start], PLACEHOLDER]);
+        }
+        done = done.max(range.end);
+    }
+    redacted + &text[done..]
 }
 
 /// Where the secrets come from that a log is read with.
@@ -141,9 +152,8 @@ fn quoted_forms(line: &str) -> Vec<String> {
         line.bytes().map(encode).collect()
     };
     let escaped = |special: &str| -> String {
-        line.chars()
-            .flat_map(|c| special.contains(c).then_some('\\').into_iter().chain([c]))
-            .collect()
+        let escape = |c| special.contains(c).then_some('\\').into_iter().chain([c]);
+        line.chars().flat_map(escape).collect()
     };
     vec![
         line.into(),
@@ -196,6 +206,13 @@ mod tests {
             assert!(redactor.finds(form), "{form}");
         }
         assert!(!redactor.finds("p@ss"));
+    }
+
+    #[test]
+    fn overlapping_secrets_are_hidden_completely() {
+        let redactor = Redactor::of(&["abcd-12", "12-wxyzé", "cd-1", "xoxo"].map(String::from));
+        assert_eq!(redactor.text("é abcd-12-wxyzé, xoxoxo!"), "é [secret], [secret]!");
+        assert_eq!(redactor.text("abcd-12abcd-12"), "[secret][secret]");
     }
 
     #[test]
