@@ -13,7 +13,7 @@ use crate::{Error, Result, random};
 /// No reference to a channel's secret has a colon.
 pub(crate) const SEALED: &str = "sealed:";
 
-const SHORTEST_KEY: usize = 32;
+const MIN_KEY_BYTES: usize = 32;
 
 #[derive(Clone)]
 pub struct Key {
@@ -32,7 +32,7 @@ impl Key {
     pub fn new(text: &[u8], source: &str) -> Result<Self> {
         let too_short = || KeyError::TooShort { origin: source.into() };
         let text = text.trim_ascii();
-        if text.len() < SHORTEST_KEY {
+        if text.len() < MIN_KEY_BYTES {
             return Err(too_short().into());
         }
         let key = UnboundKey::new(&AES_256_GCM_SIV, digest(&SHA256, text).as_ref());
@@ -83,7 +83,7 @@ fn nonce(salt: &str) -> Nonce {
 #[derive(Debug, thiserror::Error)]
 enum KeyError {
     #[error(
-        "the key in {origin} has under {SHORTEST_KEY} characters. Create one with \
+        "the key in {origin} has under {MIN_KEY_BYTES} characters. Create one with \
          `openssl rand -hex 32`"
     )]
     TooShort { origin: Arc<str> },

@@ -61,7 +61,7 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, folder: &Path)
     let environments: Vec<String> =
         environments.iter().filter_map(|it| Some(reader.text(it)?.into())).collect();
 
-    let (foreign, routes) = match (fields.get("webhook"), fields.get("email")) {
+    let (misplaced, routes) = match (fields.get("webhook"), fields.get("email")) {
         (Some(entry), _) => {
             (&keys[2..], webhook(reader, entry, &fields, folder).into_iter().collect())
         }
@@ -76,7 +76,7 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, folder: &Path)
             return Vec::new();
         }
     };
-    for entry in foreign.iter().filter_map(|key| fields.get(key)) {
+    for entry in misplaced.iter().filter_map(|key| fields.get(key)) {
         let message = format!("`{}` is for the other kind of notification", entry.key);
         let help = "make a webhook and an e-mail two items of the list";
         reject(reader, entry.key_span, &message, help);
@@ -129,10 +129,10 @@ fn mails<'a>(
         return None;
     };
     let host = host.trim_matches(['[', ']']);
-    let is_near = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+    let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
     let tls = tls.unwrap_or(match port {
         465 => Tls::Implicit,
-        _ if is_near => Tls::None,
+        _ if is_local => Tls::None,
         _ => Tls::Start,
     });
     let mut login = None;
@@ -141,7 +141,7 @@ fn mails<'a>(
         let file =
             reader.required(item, fields, "password_file", "PATH").and_then(|it| reader.text(it));
         login = Some((user?.to_owned(), folder.join(file?)));
-        if tls == Tls::None && !is_near {
+        if tls == Tls::None && !is_local {
             let help = "remove `tls: none`";
             reject(reader, entry.span(), "the password would cross the network unencrypted", help);
         }

@@ -34,11 +34,11 @@ fn assignments_in(source: &Source) -> Result<Assignments> {
         // Between braces, a comma in a value without quotes makes a key of the rest of it.
         let after_colon = source.text()[entry.key_span.end..].trim_start().strip_prefix(':');
         // YAML takes `&word` for an anchor and `#word` for a comment, and is then left with no value.
-        let is_swallowed = matches!(entry.node.value, yaml::Value::Null)
+        let is_value_lost = matches!(entry.node.value, yaml::Value::Null)
             && after_colon.map(|it| it.trim_start_matches(' ').as_bytes()).is_some_and(
                 |it| matches!(it, [b'&' | b'#' | b'!', next, ..] if !next.is_ascii_whitespace()),
             );
-        if after_colon.is_none() || is_swallowed || !is_name(entry.key) {
+        if after_colon.is_none() || is_value_lost || !is_name(entry.key) {
             reader.error("unknown-key", entry.key_span, String::new());
         }
         let items = reader.items(&entry);
@@ -61,7 +61,7 @@ fn without_values(error: Error) -> Error {
         let shown = key.map_or(0, |it| it.len() + 1);
         format!("{}{}", &line[..shown], " ".repeat(line.len() - shown))
     };
-    edited(error, hide_line, |found| {
+    edit_errors(error, hide_line, |found| {
         let (message, help) = match found.code {
             "too-large" | "encoding" => return,
             "duplicate-key" => ("this parameter appears twice", "keep one of the two"),
@@ -87,7 +87,7 @@ pub(crate) fn without_credentials(error: Error) -> Error {
     let hide = |text: &str| {
         values.iter().fold(text.to_owned(), |text, it| text.replace(it, &"*".repeat(it.len())))
     };
-    without_urls(edited(error, hide, |found| found.message = hide(&found.message)))
+    without_urls(edit_errors(error, hide, |found| found.message = hide(&found.message)))
 }
 
 /// The values on a line whose keys suggest a credential, whether or not ancor.yaml has such a key.
@@ -119,11 +119,11 @@ fn without_urls(error: Error) -> Error {
         }
         hidden
     }
-    edited(error, hide, |found| found.message = hide(&found.message))
+    edit_errors(error, hide, |found| found.message = hide(&found.message))
 }
 
 /// `hide_line` must keep the length of a line, so that every span keeps its place.
-fn edited(
+fn edit_errors(
     error: Error,
     hide_line: impl Fn(&str) -> String,
     edit: impl Fn(&mut Diagnostic),

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// Bundles are held in memory and stored with the environment.
 const MAX_BYTES: u64 = 256 << 20;
 /// Also what ends a loop of symbolic links.
-const DEEPEST: usize = 32;
+const MAX_DEPTH: usize = 32;
 
 /// What becomes of a symbolic link that leads to something else in the same folder. Any other link is
 /// replaced by a copy of what it leads to.
@@ -81,7 +81,7 @@ pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<
             size += metadata.len();
             if size > MAX_BYTES {
                 return refuse(SourceError::TooLarge);
-            } else if relative.matches('/').count() > DEEPEST {
+            } else if relative.matches('/').count() > MAX_DEPTH {
                 return refuse(SourceError::TooDeep);
             } else if metadata.is_dir() {
                 queue.push((path, relative + "/"));

@@ -36,10 +36,10 @@ pub(crate) const MODULES: &str = "modules";
 /// The text of a spec, and the folders that it can name.
 pub struct SpecFile {
     source: Source,
-    beside: Beside,
+    origin: Origin,
 }
 
-enum Beside {
+enum Origin {
     /// The folder that its paths start from.
     Disk(PathBuf),
     /// By the names that the spec has for them. Nothing is read from this machine in their place.
@@ -51,7 +51,7 @@ pub struct CheckedFile<'a> {
     pub spec: Spec,
     /// Warnings and advice.
     pub diagnostics: Vec<Diagnostic>,
-    beside: &'a Beside,
+    origin: &'a Origin,
 }
 
 impl Library {
@@ -80,7 +80,7 @@ impl Library {
 impl SpecFile {
     pub fn read(path: &Path) -> Result<Self> {
         let folder = path.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
-        Ok(Self { source: read_source(path)?, beside: Beside::Disk(folder.into()) })
+        Ok(Self { source: read_source(path)?, origin: Origin::Disk(folder.into()) })
     }
 
     /// A spec that has come from elsewhere, with what [`SpecFile::folders`] gave there.
@@ -98,7 +98,7 @@ impl SpecFile {
                 return Err(SourceError::LinkLeavesFolder { folder, path: path.into() }.into());
             }
         }
-        Ok(Self { source, beside: Beside::Posted(folders) })
+        Ok(Self { source, origin: Origin::Posted(folders) })
     }
 
     pub fn source(&self) -> &Source {
@@ -113,11 +113,11 @@ impl SpecFile {
         if spec.is_none_or(|it| ResolveContext::stateless().may_use_puppet(&it)) {
             names.insert(MODULES.into());
         }
-        names.retain(|name| self.beside.has(name));
-        let folders = names.into_iter().map(|name| Ok((name.clone(), self.beside.read(&name)?)));
+        names.retain(|name| self.origin.has(name));
+        let folders = names.into_iter().map(|name| Ok((name.clone(), self.origin.read(&name)?)));
         let playbooks = arml::paths_under(&self.source, "playbook").into_iter();
         let playbooks =
-            playbooks.filter_map(|name| Some(self.beside.playbook(&name)?.map(|it| (name, it))));
+            playbooks.filter_map(|name| Some(self.origin.playbook(&name)?.map(|it| (name, it))));
         folders.chain(playbooks).collect()
     }
 
@@ -129,35 +129,35 @@ impl SpecFile {
     pub fn check(&self, values: &Values) -> Result<CheckedFile<'_>> {
         let arml::Checked { spec, diagnostics } = arml::check(&self.source, values);
         let Some(spec) = spec else { return Err(Error::Invalid(diagnostics)) };
-        Ok(CheckedFile { spec, diagnostics, beside: &self.beside })
+        Ok(CheckedFile { spec, diagnostics, origin: &self.origin })
     }
 }
 
-impl Beside {
+impl Origin {
     /// With what belongs to it in its folder. `None` if it is not here.
     fn playbook(&self, name: &str) -> Option<Result<Bundle>> {
         match self {
-            Beside::Disk(folder) => {
+            Origin::Disk(folder) => {
                 let (root, wanted) =
                     (folder.join(ansible::split(name).0), |it: &str| ansible::belongs_to(name, it));
                 folder.join(name).is_file().then(|| folder::read(&root, Links::Followed, &wanted))
             }
-            Beside::Posted(folders) => folders.get(name).cloned().map(Ok),
+            Origin::Posted(folders) => folders.get(name).cloned().map(Ok),
         }
     }
 
     fn has(&self, name: &str) -> bool {
         match self {
-            Beside::Disk(folder) => folder.join(name).is_dir(),
-            Beside::Posted(folders) => folders.contains_key(name),
+            Origin::Disk(folder) => folder.join(name).is_dir(),
+            Origin::Posted(folders) => folders.contains_key(name),
         }
     }
 
     fn read(&self, name: &str) -> Result<Bundle> {
         match self {
-            Beside::Disk(folder) if name == MODULES => read_modules(&folder.join(name)),
-            Beside::Disk(folder) => folder::read(&folder.join(name), Links::Kept, &|_| true),
-            Beside::Posted(folders) => Ok(folders.get(name).cloned().unwrap_or_default()),
+            Origin::Disk(folder) if name == MODULES => read_modules(&folder.join(name)),
+            Origin::Disk(folder) => folder::read(&folder.join(name), Links::Kept, &|_| true),
+            Origin::Posted(folders) => Ok(folders.get(name).cloned().unwrap_or_default()),
         }
     }
 }
@@ -173,41 +173,41 @@ impl CheckedFile<'_> {
     /// `module_path` to go by, a class that is missing is taken on trust.
     pub fn resolve(
         &self,
-        setting: &ResolveContext,
+        context: &ResolveContext,
         module_path: Option<&[PathBuf]>,
         library: &Library,
     ) -> Result<Resolved> {
         let mut modules = Bundle::default();
-        if setting.may_use_puppet(&self.spec) {
+        if context.may_use_puppet(&self.spec) {
             for folder in module_path.unwrap_or_default().iter().rev() {
                 modules.overlay(read_modules(folder)?);
             }
-            if self.beside.has(MODULES) {
-                modules.overlay(self.beside.read(MODULES)?);
+            if self.origin.has(MODULES) {
+                modules.overlay(self.origin.read(MODULES)?);
             }
             let own = std::mem::take(&mut modules);
-            modules = self.library_under(&own, setting, library);
+            modules = self.library_modules(&own, context, library);
             modules.overlay(own);
         }
         let read = |name: &str| (name.to_owned(), self.script_folder(name, library));
         let folders = resolve::folders(&self.spec).into_keys().map(read).collect();
         let read = |name: &str| {
-            let files = self.beside.playbook(name).unwrap_or_else(|| Ok(library.playbook(name)));
+            let files = self.origin.playbook(name).unwrap_or_else(|| Ok(library.playbook(name)));
             (name.to_owned(), files.map_err(|error| error.to_string()))
         };
         let playbooks = resolve::playbooks(&self.spec).into_iter().map(read).collect();
         let sources =
             Sources { folders, playbooks, modules, trusts_classes: module_path.is_none() };
-        resolve::resolve(&self.spec, &sources, setting).map_err(Error::Invalid)
+        resolve::resolve(&self.spec, &sources, context).map_err(Error::Invalid)
     }
 
     /// The library's modules, less its hooks for classes that are the user's own or a master's: the
     /// same name is no sign of the same service.
-    fn library_under(&self, own: &Bundle, setting: &ResolveContext, library: &Library) -> Bundle {
+    fn library_modules(&self, own: &Bundle, context: &ResolveContext, library: &Library) -> Bundle {
         let modules = library.modules();
-        let mastered = self.spec.roles().iter().filter(|role| setting.has_master(role));
+        let with_master = self.spec.roles().iter().filter(|role| context.has_master(role));
         let classes =
-            mastered.flat_map(|role| &role.implementations).filter_map(|it| it.method.class());
+            with_master.flat_map(|role| &role.implementations).filter_map(|it| it.method.class());
         let theirs: BTreeSet<_> =
             classes.filter_map(|class| puppet::manifest_of(&modules, class)).collect();
         let own_manifests = own.iter().map(|(path, _)| path).filter(|it| it.ends_with(".pp"));
@@ -219,20 +219,20 @@ impl CheckedFile<'_> {
     /// Whether what has been resolved may hold files of the library.
     pub fn draws_on_library(&self, resolved: &Resolved) -> bool {
         resolved.blueprint.roles.values().any(|role| match &role.build.method {
-            Method::Script { files, .. } => files.as_ref().is_some_and(|it| !self.beside.has(it)),
-            Method::Ansible { playbook } => self.beside.playbook(playbook).is_none(),
+            Method::Script { files, .. } => files.as_ref().is_some_and(|it| !self.origin.has(it)),
+            Method::Ansible { playbook } => self.origin.playbook(playbook).is_none(),
             method => method.runs_puppet(),
         })
     }
 
     fn script_folder(&self, name: &str, library: &Library) -> Result<Bundle, String> {
-        if self.beside.has(name) {
-            return self.beside.read(name).map_err(|error| error.to_string());
+        if self.origin.has(name) {
+            return self.origin.read(name).map_err(|error| error.to_string());
         }
         let bundled = Some(library.scripts(name)).filter(|it| !it.is_empty());
-        bundled.ok_or_else(|| match self.beside {
-            Beside::Disk(folder) => format!("{} is not a folder", folder.join(name).display()),
-            Beside::Posted(_) => "no such folder came with the spec".into(),
+        bundled.ok_or_else(|| match self.origin {
+            Origin::Disk(folder) => format!("{} is not a folder", folder.join(name).display()),
+            Origin::Posted(_) => "no such folder came with the spec".into(),
         })
     }
 }

@@ -17,8 +17,8 @@ pub async fn export(context: &Context) -> Result<StateFile> {
     // A backup with a part missing would take the place of a whole one.
     context.store.check().await?;
     let mut file = StateFile::default();
-    let is_lasting = |it: &&String| *it != OUTBOX && *it != sessions::SPACE;
-    for space in context.store.stamps().await?.keys().filter(is_lasting) {
+    let is_exported = |it: &&String| *it != OUTBOX && *it != sessions::SPACE;
+    for space in context.store.stamps().await?.keys().filter(is_exported) {
         let records = context.store.read(space, &[]).await?;
         file.0.extend((!records.is_empty()).then(|| (space.clone(), records)));
     }
@@ -32,25 +32,25 @@ pub async fn import(
     StateFile(mut spaces): StateFile,
     replace: bool,
 ) -> Result<()> {
-    spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(end_run)?;
+    spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(mark_run_ended)?;
     if spaces.contains_key(token::SPACE) {
         // A revoked token in the file takes the place of the store's, which must be one that this ancor can read.
         token::list(context).await?;
     }
-    let (tokens, mut arriving) = (spaces.remove(token::SPACE), Vec::new());
+    let (tokens, mut leases) = (spaces.remove(token::SPACE), Vec::new());
     for (name, records) in spaces.iter().filter(|(space, _)| !space.starts_with('@')) {
         let lease = context.store.lease(name).await?;
         let present = context.store.read(name, &[]).await?;
         if !replace && !present.is_empty() && present != *records {
             return Err(StateError::ImportConflict { name: name.clone() }.into());
         }
-        arriving.push(lease);
+        leases.push(lease);
     }
     let replace_with = |records: Option<Vec<Record>>| {
         let puts = records.into_iter().flatten().map(Write::Put);
         [Write::DeleteAll].into_iter().chain(puts).collect()
     };
-    for lease in arriving {
+    for lease in leases {
         let notes = notes::space(&lease.space);
         context.store.write(&lease, replace_with(spaces.remove(&lease.space))).await?;
         context.store.note(&notes, replace_with(spaces.remove(&notes))).await?;
@@ -78,7 +78,7 @@ pub async fn import(
 }
 
 /// The instances have moved on since the backup, so no server may go on with its change unasked.
-fn end_run(record: &mut Record) -> Result<()> {
+fn mark_run_ended(record: &mut Record) -> Result<()> {
     let run: Run = decode(record)?;
     if run.error.is_none() {
         let error = Some("it was running when the state was exported".into());

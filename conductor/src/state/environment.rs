@@ -220,7 +220,7 @@ impl Environment {
         let Some(header) = records.iter().find(|it| it.kind == HEADER) else { return Ok(None) };
         let mut this = Self::empty(name, decode(header)?);
         for record in records {
-            this.absorb(record)?;
+            this.apply_record(record)?;
         }
         let model = &this.model;
         for instance in model.instances.values() {
@@ -235,7 +235,7 @@ impl Environment {
         Ok(Some(this))
     }
 
-    fn absorb(&mut self, record: &Record) -> Result<()> {
+    fn apply_record(&mut self, record: &Record) -> Result<()> {
         let (model, key) = (&mut self.model, record.key.as_str());
         match record.kind.as_str() {
             COMMITTED => self.committed = Some(decode(record)?),
@@ -272,7 +272,7 @@ impl Environment {
     }
 
     /// Every sealed text that it has, but for those in its history.
-    pub(crate) fn sealed(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn sealed_texts(&self) -> impl Iterator<Item = &str> {
         let pending = self.pending.iter().map(|it| &it.revision);
         let revisions = self.committed.iter().chain(&self.active).chain(pending);
         let values = revisions.filter_map(|it| Some(&it.spec_source.as_ref()?.values));

@@ -13,7 +13,7 @@ use super::error::StateError;
 use crate::{Error, Result};
 
 /// A shorter line of a secret, such as a brace, says nothing of it and is in much else.
-const SHORTEST_LINE: usize = 4;
+const MIN_LINE_BYTES: usize = 4;
 /// `base64` wraps its lines, so a word that has this many characters of a secret in base64 is hidden too.
 const PIECE: usize = 12;
 
@@ -35,7 +35,7 @@ impl Redactor {
         let secrets = secrets.iter().filter(|it| !it.trim().is_empty());
         for secret in secrets.flat_map(|it| [it, it.trim()]) {
             let lines = secret.lines().map(str::trim);
-            let lines = lines.filter(|it| it.len() >= SHORTEST_LINE || *it == secret);
+            let lines = lines.filter(|it| it.len() >= MIN_LINE_BYTES || *it == secret);
             forms.extend(lines.flat_map(quoted_forms).chain(base64_forms(secret)));
             for form in base64_forms(secret) {
                 pieces.extend(form.as_bytes().windows(PIECE).map(Vec::from));
@@ -179,7 +179,7 @@ fn base64_forms(secret: &str) -> impl Iterator<Item = String> {
     let inner = (0..3).filter_map(|skipped| {
         let rest = secret.as_bytes().get(skipped..)?;
         let whole_groups = &rest[..rest.len() / 3 * 3];
-        (whole_groups.len() >= SHORTEST_LINE).then(|| BASE64_STANDARD_NO_PAD.encode(whole_groups))
+        (whole_groups.len() >= MIN_LINE_BYTES).then(|| BASE64_STANDARD_NO_PAD.encode(whole_groups))
     });
     inner.chain([BASE64_STANDARD_NO_PAD.encode(secret)])
 }

@@ -26,8 +26,9 @@ const GIVEN: &str = "@given:";
 
 /// With the key if the environment has secrets, and after proving that it is the right one.
 pub(crate) fn open_vault(context: &Context, environment: &Environment) -> Result<Vault> {
-    let key = environment.sealed().next().map(|it| key_to(context, &environment.name, it));
-    Ok(Vault { key: key.transpose()?, ..locked(environment) })
+    let key =
+        environment.sealed_texts().next().map(|it| verified_key(context, &environment.name, it));
+    Ok(Vault { key: key.transpose()?, ..without_key(environment) })
 }
 
 /// With the key in any case.
@@ -49,9 +50,9 @@ async fn key_to_seal(context: &Context, owner: &str) -> Result<Key> {
     let loaded = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
     let catalogue = context.catalogue().await?;
     let environments = loaded.readable.iter().map(|it| &it.environment);
-    let samples = environments.map(|it| (it.name.as_str(), it.sealed().next()));
-    let samples = samples.chain([(catalogue::SPACE, catalogue.sealed().next())]);
-    let keys = samples.filter_map(|(owner, sealed)| Some(key_to(context, owner, sealed?)));
+    let samples = environments.map(|it| (it.name.as_str(), it.sealed_texts().next()));
+    let samples = samples.chain([(catalogue::SPACE, catalogue.sealed_texts().next())]);
+    let keys = samples.filter_map(|(owner, sealed)| Some(verified_key(context, owner, sealed?)));
     let path = context.home.join(KEY_FILE);
     match keys.max_by_key(Result::is_ok) {
         Some(key) => key,
@@ -63,7 +64,7 @@ async fn key_to_seal(context: &Context, owner: &str) -> Result<Key> {
     }
 }
 
-fn key_to(context: &Context, owner: &str, sealed: &str) -> Result<Key> {
+fn verified_key(context: &Context, owner: &str, sealed: &str) -> Result<Key> {
     let key = read_key(context, owner)?;
     key.open(owner, sealed).map(|_| key)
 }
@@ -83,17 +84,18 @@ pub(crate) async fn vault_for(
     context: &Context,
     environment: &Environment,
     blueprint: &Blueprint,
-    is_dry: bool,
+    is_dry_run: bool,
     force: bool,
 ) -> Result<Vault> {
     let data = blueprint.roles.values().flat_map(|it| it.role_config.data.values());
     let sealed: BTreeSet<_> = data.flat_map(secret::references).collect();
     if sealed.is_empty()
-        && (is_dry || blueprint.roles.values().all(|it| it.role_config.secrets.is_empty()))
+        && (is_dry_run || blueprint.roles.values().all(|it| it.role_config.secrets.is_empty()))
     {
-        let may_lack = force && blueprint.roles.is_empty();
-        return open_vault(context, environment)
-            .or_else(|error| if may_lack { Ok(locked(environment)) } else { Err(error) });
+        let is_key_optional = force && blueprint.roles.is_empty();
+        return open_vault(context, environment).or_else(|error| {
+            if is_key_optional { Ok(without_key(environment)) } else { Err(error) }
+        });
     }
     let vault = vault_to_seal(context, environment).await?;
     sealed.into_iter().try_for_each(|it| vault.open(it).map(drop))?;
@@ -128,13 +130,13 @@ pub(crate) async fn build_redactor(
 ) -> Result<Redactor> {
     let past = history::values(context.store(), &environment.name).await?;
     let sealed: BTreeSet<_> =
-        past.iter().flat_map(secret::references).chain(environment.sealed()).collect();
+        past.iter().flat_map(secret::references).chain(environment.sealed_texts()).collect();
     let key = sealed.first().map(|_| read_key(context, &environment.name)).transpose()?;
-    let vault = Vault { key, ..locked(environment) };
+    let vault = Vault { key, ..without_key(environment) };
     Ok(Redactor::of(&sealed.into_iter().map(|it| vault.open(it)).collect::<Result<Vec<_>>>()?))
 }
 
-fn locked(environment: &Environment) -> Vault {
+fn without_key(environment: &Environment) -> Vault {
     let channels = environment.secrets.clone();
     Vault { key: None, environment: environment.name.clone(), channels }
 }
@@ -144,7 +146,7 @@ fn locked(environment: &Environment) -> Vault {
 pub(crate) fn remember(environment: &mut Environment) -> Result<Vec<Write>> {
     let kept: BTreeSet<_> = environment.secrets.values().map(String::as_str).collect();
     let new: BTreeSet<_> =
-        environment.sealed().filter(|it| !kept.contains(it)).map(String::from).collect();
+        environment.sealed_texts().filter(|it| !kept.contains(it)).map(String::from).collect();
     new.into_iter().map(|sealed| keep_as_former(environment, sealed)).collect()
 }
 

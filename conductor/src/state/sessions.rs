@@ -12,8 +12,8 @@ use crate::{Result, random};
 
 pub(super) const SPACE: &str = "@sessions";
 const KIND: &str = "session";
-const LENGTH: SignedDuration = SignedDuration::from_hours(12);
-const MOST_FOR_A_TOKEN: usize = 20;
+const LIFETIME: SignedDuration = SignedDuration::from_hours(12);
+const MAX_PER_TOKEN: usize = 20;
 
 /// Its key is the hash of its text.
 #[derive(Serialize, Deserialize)]
@@ -33,10 +33,10 @@ pub async fn sign_in(context: &Context, token: &Token, now: Timestamp) -> Result
         }
     }
     own.sort();
-    let oldest = own.into_iter().rev().skip(MOST_FOR_A_TOKEN - 1);
+    let oldest = own.into_iter().rev().skip(MAX_PER_TOKEN - 1);
     batch.extend(oldest.map(|it| Write::Delete { kind: KIND, key: it.1 }));
     let text = random::hex(4);
-    let session = Session { token: token.id.clone(), ends_at: now + LENGTH };
+    let session = Session { token: token.id.clone(), ends_at: now + LIFETIME };
     batch.push(put(KIND, token::hash(&text).to_string(), Some(&session))?);
     context.store.note(SPACE, batch).await?;
     Ok(text)

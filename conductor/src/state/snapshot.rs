@@ -34,14 +34,14 @@ pub(crate) struct Snapshot {
 
 /// One environment that cannot be read keeps nobody from reading the others.
 #[derive(Default)]
-pub(crate) struct Found {
+pub(crate) struct LoadedEnvironments {
     pub readable: Vec<Arc<Snapshot>>,
     /// The name of each, and why.
     pub unreadable: Vec<(String, String)>,
     first_error: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
-impl Found {
+impl LoadedEnvironments {
     /// For an answer that could be wrong if it left any environment out.
     pub fn refuse_unreadable(&self) -> Result<()> {
         self.first_error.clone().map_or(Ok(()), |cause| Err(Error::Unreadable(cause.into())))
@@ -51,20 +51,20 @@ impl Found {
 /// Lookups that have been answered: by instance, and by whether secrets were revealed.
 #[derive(Default)]
 struct Answers {
-    kept: HashMap<(InstanceId, bool), Arc<[u8]>>,
+    cached: HashMap<(InstanceId, bool), Arc<[u8]>>,
     bytes: usize,
 }
 
 /// Answers grow with importers times members. Those past this are written each time.
-const MOST_ANSWER_BYTES: usize = 64 << 20;
+const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 impl<T> Cached<T> {
     /// Those who ask while it is being read wait for that one reading.
     pub async fn at(&self, stamp: i64, read: impl Future<Output = Result<T>>) -> Result<Arc<T>> {
-        let mut kept = self.0.lock().await;
-        match &*kept {
+        let mut cached = self.0.lock().await;
+        match &*cached {
             Some((at, value)) if *at == stamp => Ok(value.clone()),
-            _ => Ok(kept.insert((stamp, Arc::new(read.await?))).1.clone()),
+            _ => Ok(cached.insert((stamp, Arc::new(read.await?))).1.clone()),
         }
     }
 }
@@ -82,7 +82,7 @@ impl Snapshot {
     }
 
     pub fn has_secrets(&self) -> bool {
-        *self.has_secrets.get_or_init(|| self.environment.sealed().next().is_some())
+        *self.has_secrets.get_or_init(|| self.environment.sealed_texts().next().is_some())
     }
 
     pub fn answer(
@@ -91,13 +91,13 @@ impl Snapshot {
         write: impl FnOnce() -> Result<Arc<[u8]>>,
     ) -> Result<Arc<[u8]>> {
         let answers = || self.answers.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(kept) = answers().kept.get(&key) {
-            return Ok(kept.clone());
+        if let Some(cached) = answers().cached.get(&key) {
+            return Ok(cached.clone());
         }
         let (answer, mut answers) = (write()?, answers());
-        if answers.bytes + answer.len() <= MOST_ANSWER_BYTES {
+        if answers.bytes + answer.len() <= MAX_ANSWER_BYTES {
             answers.bytes += answer.len();
-            answers.kept.insert(key, answer.clone());
+            answers.cached.insert(key, answer.clone());
         }
         Ok(answer)
     }
@@ -121,9 +121,9 @@ impl Snapshot {
 
 pub(crate) async fn load(context: &Context, name: &str) -> Result<Arc<Snapshot>> {
     let stamps = context.store.stamps().await?;
-    let mut found = load_at(context, &stamps, Some(name)).await?;
-    found.refuse_unreadable()?;
-    found.readable.pop().ok_or_else(|| no_environment(name, &stamps))
+    let mut loaded = load_at(context, &stamps, Some(name)).await?;
+    loaded.refuse_unreadable()?;
+    loaded.readable.pop().ok_or_else(|| no_environment(name, &stamps))
 }
 
 /// Of the one environment that is named, if it exists, or else of all.
@@ -131,17 +131,17 @@ pub(crate) async fn load_at(
     context: &Context,
     stamps: &Stamps,
     only: Option<&str>,
-) -> Result<Found> {
+) -> Result<LoadedEnvironments> {
     let wanted: Vec<_> = {
-        let mut kept = context.cache.snapshots.0.lock().unwrap_or_else(PoisonError::into_inner);
-        kept.retain(|name, _| stamps.contains_key(name));
+        let mut cached = context.cache.snapshots.0.lock().unwrap_or_else(PoisonError::into_inner);
+        cached.retain(|name, _| stamps.contains_key(name));
         environment::among(stamps)
             .filter(|(name, _)| only.is_none_or(|it| it == *name))
-            .map(|(name, stamp)| (name, stamp, kept.entry(name.into()).or_default().clone()))
+            .map(|(name, stamp)| (name, stamp, cached.entry(name.into()).or_default().clone()))
             .collect()
     };
-    let mut found = Found::default();
-    for (name, stamp, cached) in wanted {
+    let mut loaded = LoadedEnvironments::default();
+    for (name, stamp, slot) in wanted {
         let read = async {
             let (planned, has_secrets, instances, answers) = Default::default();
             let environment = Environment::load(context.store(), name).await?;
@@ -149,15 +149,15 @@ pub(crate) async fn load_at(
                 Arc::new(Snapshot { environment, planned, has_secrets, instances, answers })
             }))
         };
-        match cached.at(stamp, read).await {
+        match slot.at(stamp, read).await {
             Err(Error::Unreadable(cause)) => {
-                found.unreadable.push((name.into(), cause.to_string()));
-                found.first_error.get_or_insert(cause.into());
+                loaded.unreadable.push((name.into(), cause.to_string()));
+                loaded.first_error.get_or_insert(cause.into());
             }
-            snapshot => found.readable.extend(snapshot?.as_ref().clone()),
+            snapshot => loaded.readable.extend(snapshot?.as_ref().clone()),
         }
     }
-    Ok(found)
+    Ok(loaded)
 }
 
 /// The name of the environment that has this name or this id.
@@ -167,8 +167,8 @@ pub async fn resolve_name(context: &Context, name_or_id: &str) -> Result<Option<
         return Ok(Some(name_or_id.into()));
     }
     let all = load_at(context, &stamps, None).await?;
-    let found = all.readable.iter().find(|it| it.environment.header.id == name_or_id);
-    Ok(found.map(|it| it.environment.name.clone()))
+    let loaded = all.readable.iter().find(|it| it.environment.header.id == name_or_id);
+    Ok(loaded.map(|it| it.environment.name.clone()))
 }
 
 pub(crate) fn no_environment(name: &str, stamps: &Stamps) -> Error {

@@ -29,7 +29,7 @@ pub struct StateSummary {
 }
 
 #[derive(Serialize, Deserialize)]
-struct First {
+struct FirstLine {
     ancor_state: i64,
 }
 
@@ -50,7 +50,7 @@ enum Value {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Last {
+struct LastLine {
     digest: Digest,
 }
 
@@ -81,7 +81,7 @@ impl StateFile {
             };
             json_line(&Line { space: space.clone(), kind: kind.clone(), key: key.clone(), value })
         };
-        let (first, last) = (First { ancor_state: FORMAT }, Last { digest: self.digest() });
+        let (first, last) = (FirstLine { ancor_state: FORMAT }, LastLine { digest: self.digest() });
         let records: String = self.records().map(line).collect();
         json_line(&first) + &records + &json_line(&last)
     }
@@ -89,12 +89,12 @@ impl StateFile {
     /// Refuses a file that is cut short, edited, or holds what this ancor could not open.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let mut lines = bytes.trim_ascii().split(|&byte| byte == b'\n');
-        let first = lines.next().and_then(|line| serde_json::from_slice::<First>(line).ok());
+        let first = lines.next().and_then(|line| serde_json::from_slice::<FirstLine>(line).ok());
         let format = first.ok_or(StateError::NotABackup)?.ancor_state;
         if format > FORMAT {
             return Err(StateError::BackupFormat { format }.into());
         }
-        let last = lines.next_back().and_then(|line| serde_json::from_slice::<Last>(line).ok());
+        let last = lines.next_back().and_then(|line| serde_json::from_slice::<LastLine>(line).ok());
         let last = last.ok_or(StateError::TruncatedBackup)?;
 
         let mut this = Self::default();

@@ -130,11 +130,11 @@ pub async fn create(context: &Context, grant: Grant) -> Result<NewToken> {
     put_token(context, &context.lease_briefly(SPACE).await?, &stored).await.map(|()| new)
 }
 
-/// Makes a token for everything, unless the store has ever had one. It counts only once `hand_over`
+/// Makes a token for everything, unless the store has ever had one. It counts only once `deliver`
 /// has succeeded, so that it cannot be lost.
 pub async fn create_first(
     context: &Context,
-    hand_over: impl FnOnce(&str) -> Result<()>,
+    deliver: impl FnOnce(&str) -> Result<()>,
 ) -> Result<bool> {
     if !stored_tokens(context).await?.is_empty() {
         return Ok(false);
@@ -144,7 +144,7 @@ pub async fn create_first(
         return Ok(false);
     }
     let (new, stored) = Grant::everything("first").issue()?;
-    hand_over(&new.token)?;
+    deliver(&new.token)?;
     put_token(context, &lease, &stored).await.map(|()| true)
 }
 

@@ -63,7 +63,7 @@ impl Catalogue {
         })
     }
 
-    pub fn sealed(&self) -> impl Iterator<Item = &str> {
+    pub fn sealed_texts(&self) -> impl Iterator<Item = &str> {
         let asked = self.requests.values().flat_map(RequestRecord::all_values);
         let values = self.editions.values().map(|it| &it.fixed).chain(asked);
         values.flat_map(|it| it.values()).flat_map(secret::references)

@@ -226,11 +226,11 @@ impl RequestRecord {
                 (_, None) => Failed,
             };
         };
-        let goes_on = is_locked || environment.run.as_ref().is_some_and(|it| it.error.is_none());
+        let is_running = is_locked || environment.run.as_ref().is_some_and(|it| it.error.is_none());
         match (self.granted(), &environment.active) {
             (Some(Action::Remove), _) => Removing,
             (Some(Action::Deploy(_)), _) => Deploying,
-            (_, Some(_)) if !goes_on => Failed,
+            (_, Some(_)) if !is_running => Failed,
             (_, Some(change)) if change.target.purpose == Purpose::Teardown => Removing,
             (_, Some(change)) if change.cause.is_none() => Deploying,
             _ => Ready,

@@ -19,7 +19,7 @@ use crate::state::lifetime::Lifetime;
 use crate::{Error, Result};
 
 /// An environment's name has the template's, and this leaves room for the rest.
-const LONGEST_NAME: usize = 40;
+const MAX_NAME_BYTES: usize = 40;
 const NEVER: &str = "never";
 
 /// All that a requester is told of it.
@@ -156,10 +156,10 @@ impl Terms {
 }
 
 pub(crate) fn check_name(name: &str) -> Result<()> {
-    if name.len() <= LONGEST_NAME && environment::check_name(name).is_ok() {
+    if name.len() <= MAX_NAME_BYTES && environment::check_name(name).is_ok() {
         return Ok(());
     }
-    Err(InputError::InvalidName { name: name.into(), max: LONGEST_NAME }.into())
+    Err(InputError::InvalidName { name: name.into(), max: MAX_NAME_BYTES }.into())
 }
 
 /// Each is a duration, or `never`.

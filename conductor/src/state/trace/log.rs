@@ -102,17 +102,17 @@ pub(crate) async fn steps(
     environment: &str,
     revisions: std::ops::Range<u64>,
 ) -> Result<(BTreeMap<String, String>, Vec<Entry>)> {
-    let (keys, mut reading) = (key(revisions.start)..key(revisions.end), Reading::default());
+    let (keys, mut reader) = (key(revisions.start)..key(revisions.end), MarkReader::default());
     let records = store.read(environment, &[MARKS]).await?;
     for record in records.iter().filter(|it| keys.contains(&it.key)) {
-        decode::<Vec<_>>(record)?.into_iter().for_each(|(at, mark)| reading.take(at, mark));
+        decode::<Vec<_>>(record)?.into_iter().for_each(|(at, mark)| reader.take(at, mark));
     }
-    reading.lose_the_running();
-    Ok((reading.images, reading.entries))
+    reader.end_running_as_lost();
+    Ok((reader.images, reader.entries))
 }
 
 #[derive(Default)]
-struct Reading {
+struct MarkReader {
     images: BTreeMap<String, String>,
     entries: Vec<Entry>,
     running: HashMap<StepId, Start>,
@@ -121,7 +121,7 @@ struct Reading {
     plan_began: f64,
     now: f64,
     /// The first entry of the last macrostep.
-    leader: usize,
+    macrostep_start: usize,
 }
 
 struct Start {
@@ -131,13 +131,13 @@ struct Start {
     after: usize,
 }
 
-impl Reading {
+impl MarkReader {
     fn take(&mut self, microseconds: u64, mark: Mark) {
         self.now = self.now.max(self.plan_began + microseconds as f64 / 1e6);
         let (at, after) = (self.now, self.entries.len());
         match mark {
             Mark::Plan { images } => {
-                self.lose_the_running();
+                self.end_running_as_lost();
                 self.images.extend(images);
                 (self.plan, self.plan_began) = (self.plan + 1, self.now);
             }
@@ -151,7 +151,7 @@ impl Reading {
         }
     }
 
-    fn lose_the_running(&mut self) {
+    fn end_running_as_lost(&mut self) {
         for (_, start) in BTreeMap::from_iter(std::mem::take(&mut self.running)) {
             self.end(start, Outcome::Lost, None);
         }
@@ -159,8 +159,8 @@ impl Reading {
 
     fn end(&mut self, Start { step, at, after }: Start, outcome: Outcome, error: Option<String>) {
         let mut macrostep = self.entries.last().map_or(0, |it| it.macrostep);
-        if self.entries.is_empty() || after > self.leader {
-            (macrostep, self.leader) = (macrostep + 1, self.entries.len());
+        if self.entries.is_empty() || after > self.macrostep_start {
+            (macrostep, self.macrostep_start) = (macrostep + 1, self.entries.len());
         }
         let [began, ended] = [at, self.now].map(|it| (it * 1e3).round() / 1e3);
         self.entries.push(Entry { plan: self.plan, macrostep, step, outcome, error, began, ended });

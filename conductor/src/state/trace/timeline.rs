@@ -14,7 +14,7 @@ const SPAN: f64 = 900.0;
 const FAULT: &str = "#dc2626";
 
 /// Each colour, its word in the legend, and its kinds of step. The last takes the rest.
-const TONES: [(&str, &str, &[&str]); 6] = [
+const COLOURS: [(&str, &str, &[&str]); 6] = [
     ("#c7d2fe", "create", &["create", "promote"]),
     ("#fde68a", "configure", &["configure", "before_rollout", "observe"]),
     ("#7dd3fc", "start", &["start"]),
@@ -82,7 +82,7 @@ impl Trace {
         let title = escaped(&title.chars().take(120).collect::<String>());
         let mut text = format!(r#"<text x="{MARGIN}" y="22" font-weight="bold">{title}</text>"#);
         let mut x = MARGIN;
-        let legend = TONES.iter().map(|it| (it.0, it.1)).chain([(FAULT, "failure or fault")]);
+        let legend = COLOURS.iter().map(|it| (it.0, it.1)).chain([(FAULT, "failure or fault")]);
         for (fill, word) in legend {
             let _ = writeln!(
                 text,
@@ -105,12 +105,12 @@ fn row_of(Entry { step, .. }: &Entry) -> String {
 
 fn bar(entry: &Entry, from: f64, to: f64, y: f64) -> String {
     let (kind, width) = (entry.step.kind.as_str(), (to - from).max(3.0));
-    let tone = TONES.iter().find(|it| it.2.contains(&kind)).unwrap_or(&TONES[5]).0;
-    let (fill, ink) =
-        if entry.outcome == Outcome::Done { (tone, "#111827") } else { (FAULT, "#ffffff") };
+    let colour = COLOURS.iter().find(|it| it.2.contains(&kind)).unwrap_or(&COLOURS[5]).0;
+    let (fill, text_colour) =
+        if entry.outcome == Outcome::Done { (colour, "#111827") } else { (FAULT, "#ffffff") };
     let fits = CHARACTER * kind.len() as f64 + 6.0 < width;
     format!(
-        r##"<g><title>macrostep {}: {}</title><rect x="{from:.1}" y="{y}" width="{width:.1}" height="18" rx="2" fill="{fill}" stroke="#6b7280" stroke-width="0.5"/><text x="{:.1}" y="{}" fill="{ink}">{}</text></g>
+        r##"<g><title>macrostep {}: {}</title><rect x="{from:.1}" y="{y}" width="{width:.1}" height="18" rx="2" fill="{fill}" stroke="#6b7280" stroke-width="0.5"/><text x="{:.1}" y="{}" fill="{text_colour}">{}</text></g>
 "##,
         entry.macrostep,
         escaped(&entry.to_string()),
