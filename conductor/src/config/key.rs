@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::{Error, Result, random};
 
-/// No reference to a channel's secret has a colon.
+/// The prefix of an encrypted text. A reference to a channel's secret never contains a colon.
 pub(crate) const SEALED: &str = "sealed:";
 
 const MIN_KEY_BYTES: usize = 32;
@@ -18,7 +18,7 @@ const MIN_KEY_BYTES: usize = 32;
 #[derive(Clone)]
 pub struct Key {
     cipher: Arc<LessSafeKey>,
-    /// Where it came from, for messages.
+    /// Where the key came from, for error messages.
     source: Arc<str>,
 }
 
@@ -45,7 +45,7 @@ impl Key {
         Self::new(&text, &path.to_string_lossy())
     }
 
-    /// Of two processes that do this at once, both get the first one's.
+    /// If two processes create the key at once, both get the key that was written first.
     pub(crate) fn create(path: &Path) -> Result<Self> {
         files::create_once(path, &format!("{}\n", random::hex(4)))?;
         Self::read(path)
@@ -74,7 +74,7 @@ impl Key {
     }
 }
 
-/// The start of the salt, filled up with zeros.
+/// The nonce is the start of the salt, padded with zeros.
 fn nonce(salt: &str) -> Nonce {
     let bytes = std::array::from_fn(|at| salt.as_bytes().get(at).copied().unwrap_or(0));
     Nonce::assume_unique_for_key(bytes)

@@ -1,4 +1,4 @@
-//! `ancor.yaml`: where things run, and where their state is kept.
+//! Reads `ancor.yaml`, which configures the sites, the store, the supervisor and notifications.
 
 mod key;
 mod notify;
@@ -27,15 +27,15 @@ const KEYS: &[&str] =
 #[derive(Clone, Debug)]
 pub struct Config {
     pub store: StoreKind,
-    /// How long MongoDB keeps an environment for a process that has died.
+    /// How long a lease in MongoDB outlasts a process that has died.
     pub lease: Duration,
     pub key: KeySource,
     pub default_site: Option<SiteName>,
-    /// Always has `local` and `docker`.
+    /// Always includes `local` and `docker`.
     pub sites: BTreeMap<SiteName, Site>,
     pub supervisor: Settings,
     pub notify: Vec<Recipient>,
-    /// A certname that is an instance's name in one of these is that instance too.
+    /// The certname `NAME.DOMAIN` also identifies the instance `NAME`, for each of these domains.
     pub domains: Vec<String>,
 }
 
@@ -45,10 +45,9 @@ pub enum StoreKind {
     MongoDb { url: String },
 }
 
-/// Where the key for secrets is.
 #[derive(Clone, Debug)]
 pub enum KeySource {
-    /// In a file of the home, which is made with the store's first secret.
+    /// A file in the home folder, which ancor creates along with the store's first secret.
     Home,
     File(PathBuf),
     Given(Key),
@@ -71,7 +70,7 @@ impl Default for Config {
 }
 
 impl std::str::FromStr for StoreKind {
-    /// It does not quote the text, which may hold a password.
+    /// The error does not quote the text, which may contain a password.
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -84,7 +83,7 @@ impl std::str::FromStr for StoreKind {
 }
 
 impl Config {
-    /// The file that is named, or else the home's `ancor.yaml` if it has one.
+    /// Loads the named file, or else `ancor.yaml` in the home folder, or else the defaults.
     pub fn find(home: &Path, named: Option<&Path>) -> Result<Self> {
         let default = Some(home.join("ancor.yaml")).filter(|path| path.exists());
         named.or(default.as_deref()).map_or(Ok(Config::default()), Config::load)

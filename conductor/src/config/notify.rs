@@ -1,4 +1,4 @@
-//! `notify`.
+//! Reads the `notify` section of `ancor.yaml`, which lists webhooks and e-mail recipients.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug)]
 pub struct Recipient {
     pub route: Route,
-    /// Empty for all, as is `environments`.
+    /// An empty list of topics or environments matches all of them.
     pub topics: Vec<Topic>,
     pub environments: Vec<String>,
 }
@@ -30,7 +30,7 @@ pub struct Mail {
     pub host: String,
     pub port: u16,
     pub tls: Tls,
-    /// A user, and the file with its password.
+    /// The user name, and the file that holds the password.
     pub login: Option<(String, PathBuf)>,
 }
 
@@ -189,7 +189,7 @@ impl Topic {
         ("denied", Self::Denied),
     ];
 
-    /// The others are the operators' concern.
+    /// Whether a requester is notified too. The other topics concern only operators.
     pub(crate) fn is_for_requester(self) -> bool {
         matches!(self, Self::Ready | Self::Expiring | Self::Expired | Self::Denied)
     }

@@ -1,4 +1,4 @@
-//! `supervisor`.
+//! Reads the `supervisor` section of `ancor.yaml`.
 
 use std::time::Duration;
 
@@ -6,16 +6,17 @@ use ancor_compiler::yaml::{Entry, Reader};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Between rounds of checks.
+    /// The time between rounds of checks.
     pub interval: Duration,
-    /// For one `ready` or `metrics`.
+    /// The time limit for one `ready` or `metrics` hook.
     pub timeout: Duration,
-    /// Between comparisons of the sites with the model.
+    /// The time between checks for drift.
     pub drift: Duration,
-    /// The brake goes on when at least this many instances look down, and over this share of all.
+    /// The circuit breaker trips when at least this many instances, and over `brake_percent` of all
+    /// instances, appear to be down.
     pub brake_count: usize,
     pub brake_percent: usize,
-    /// Between the warning and an environment's removal.
+    /// How long before an environment expires the warning is sent.
     pub warn_before: Duration,
 }
 
@@ -27,7 +28,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// After this long with no round, the last checks say nothing.
+    /// The age at which the last round of checks is too old to trust.
     pub fn absence(&self) -> Duration {
         (6 * self.interval).max(Duration::from_secs(30))
     }

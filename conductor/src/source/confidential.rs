@@ -1,4 +1,4 @@
-//! Reading files that may hold a secret. An error in one gives its place, and quotes no value.
+//! Reads files that may contain secrets. Errors give a position in the file, but quote no value.
 
 use std::cmp::Reverse;
 use std::path::Path;
@@ -15,8 +15,7 @@ pub fn read_assignments(path: &Path) -> Result<Assignments> {
     read_source(path).and_then(|it| assignments_in(&it)).map_err(without_values)
 }
 
-/// Reads the whole text of a file. The error does not name the file, since a secret is sometimes given
-/// in place of its path.
+/// Reads a text file. The error omits the path, because users sometimes pass the secret itself.
 pub fn read_text(path: &Path) -> Result<String, String> {
     match read_source(path) {
         Ok(source) => Ok(source.text().into()),
@@ -31,9 +30,9 @@ fn assignments_in(source: &Source) -> Result<Assignments> {
     let (mut reader, mut assignments) = (Reader::new(source), Assignments::new());
     let root = Reader::root("the file of values", &document);
     for entry in reader.entries(&root).unwrap_or_default() {
-        // Between braces, a comma in a value without quotes makes a key of the rest of it.
+        // Inside braces, a comma in an unquoted value turns the rest of the value into a key.
         let after_colon = source.text()[entry.key_span.end..].trim_start().strip_prefix(':');
-        // YAML takes `&word` for an anchor and `#word` for a comment, and is then left with no value.
+        // YAML reads `&word` as an anchor and `#word` as a comment, which leaves no value.
         let is_value_lost = matches!(entry.node.value, yaml::Value::Null)
             && after_colon.map(|it| it.trim_start_matches(' ').as_bytes()).is_some_and(
                 |it| matches!(it, [b'&' | b'#' | b'!', next, ..] if !next.is_ascii_whitespace()),
@@ -54,7 +53,7 @@ fn is_name(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
 }
 
-/// Keeps of each line only the key that it starts with, and of each message only its kind.
+/// Blanks each source line except for its key, and replaces each message with a generic one.
 fn without_values(error: Error) -> Error {
     let hide_line = |line: &str| {
         let key = line.split_once(": ").map(|it| it.0).filter(|it| is_name(it));
@@ -78,7 +77,7 @@ fn without_values(error: Error) -> Error {
     })
 }
 
-/// For an error in ancor.yaml.
+/// Hides credentials and URLs in an error about ancor.yaml.
 pub(crate) fn without_credentials(error: Error) -> Error {
     let Error::Invalid(all) = &error else { return error };
     let lines = all.iter().take(1).flat_map(|it| it.source.text().lines());
@@ -102,13 +101,13 @@ fn credentials_in(line: &str) -> impl Iterator<Item = &str> {
             _ if key.contains('{') => rest.split([',', '}']).next()?.trim(),
             _ => rest,
         };
-        // A URL keeps its scheme, and a very short value would be found in the rest of the message too.
+        // `without_urls` hides URLs. A very short value would also match unrelated text.
         let is_credential = ENDINGS.iter().any(|it| key.to_lowercase().ends_with(it));
         Some(value).filter(|it| is_credential && it.len() > 3 && !it.contains("://"))
     })
 }
 
-/// Hides all of each URL but its scheme. A store's URL can have a password, and a webhook's is often one.
+/// Hides each URL after its scheme. A store's URL may hold a password, and a webhook's is a secret.
 fn without_urls(error: Error) -> Error {
     fn hide(text: &str) -> String {
         let mut parts = text.split("://");

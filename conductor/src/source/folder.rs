@@ -1,4 +1,4 @@
-//! Reading a folder of the user's into a bundle.
+//! Reads a user's folder into a bundle.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -12,28 +12,28 @@ use crate::{Error, Result};
 
 /// Bundles are held in memory and stored with the environment.
 const MAX_BYTES: u64 = 256 << 20;
-/// Also what ends a loop of symbolic links.
+/// This limit also ends a loop of symbolic links.
 const MAX_DEPTH: usize = 32;
 
-/// What becomes of a symbolic link that leads to something else in the same folder. Any other link is
-/// replaced by a copy of what it leads to.
+/// How to read a symbolic link whose target is inside the folder. Any other link is replaced with a
+/// copy of its target.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Links {
-    /// It stays a link. A program that is run through one finds its neighbours by its real path.
+    /// Keep the link, because a program finds the files beside it through its real path.
     Kept,
-    /// It is copied too, for a folder whose files are merged one by one with others.
+    /// Copy the target. This is for a folder that is merged with others, file by file.
     Followed,
 }
 
-/// Whether a file or folder of this name is left by an editor, a version control system or a file manager.
-/// Counting those would replace instances for no change of the user's.
+/// Whether an editor, version control or a file manager creates files of this name. Including such
+/// files would replace instances although the user has changed nothing.
 pub(crate) fn is_left_by_a_tool(name: &str) -> bool {
     const VCS_AND_EDITORS: &[&str] = &[".git", ".hg", ".svn", ".idea", ".vscode", ".netrwhist"];
     const FILE_MANAGERS: &[&str] = &[".directory", ".DS_Store", "Thumbs.db", "desktop.ini"];
     const PYTHON: &[&str] = &["__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"];
-    // Emacs's lock, macOS's metadata, LibreOffice's lock, GNOME's draft, and NFS's open but deleted file.
+    // Lock and temporary files of Emacs, macOS, LibreOffice, GNOME and NFS.
     const STARTS: &[&str] = &[".#", "._", ".~lock.", ".goutputstream-", ".nfs0"];
-    // Many editors' backup, the drafts of Vim, Kate and JetBrains, and Windows's mark of a download.
+    // Editors' backups, temporary files of Vim, Kate and JetBrains, and Windows download marks.
     const ENDS: &[&str] =
         &["~", ".swp", ".kate-swp", "___jb_tmp___", "___jb_old___", ":Zone.Identifier"];
     let swap_letter = name.rsplit_once(".sw").map(|it| it.1.as_bytes());
@@ -46,7 +46,7 @@ pub(crate) fn is_left_by_a_tool(name: &str) -> bool {
         || is_emacs_autosave
 }
 
-/// `wanted` sees each relative path, and can leave it out.
+/// Skips each relative path for which `wanted` returns false.
 pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<Bundle> {
     let mut bundle = Bundle::default();
     let (mut size, mut links_to_folders) = (0, Vec::new());
@@ -109,17 +109,17 @@ fn inner_target(root: &Path, link: &str) -> Option<String> {
     let real = |path: PathBuf| path.canonicalize().ok();
     let is_shipped = |path: &str| !path.split('/').any(is_left_by_a_tool);
     let written = fs::read_link(root.join(link)).ok()?;
-    // Without `.` and empty parts, which a tar archive does not keep.
+    // Drop `.` and empty parts, which a tar archive does not keep.
     let parts = written.to_str()?.split('/').filter(|it| !matches!(*it, "" | "."));
     let tidy = Some(Vec::from_iter(parts).join("/")).filter(|it| !it.is_empty());
     let tidy = tidy.unwrap_or(".".into());
-    // Both may lead nowhere, as a link does to a file that a hook or a template makes.
+    // Neither path needs to exist, because a hook or a template may create the target later.
     if let Some(inside) = link_destination(link, &tidy).filter(|_| written.is_relative())
         && real(root.join(&inside)) == real(root.join(link))
     {
         return is_shipped(&inside).then_some(tidy);
     }
-    // The link is absolute, or takes a way around.
+    // The link is absolute, or reaches its target indirectly.
     let (destination, root) = (real(root.join(link))?, real(root.into())?);
     let inside = destination.strip_prefix(root).ok()?.to_str()?;
     let target = "../".repeat(link.matches('/').count()) + inside;

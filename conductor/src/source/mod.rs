@@ -1,4 +1,4 @@
-//! A spec, the values of its parameters, and the folders and Puppet modules that it refers to.
+//! Reads a spec, its parameter values, and the folders and Puppet modules that it refers to.
 
 pub mod confidential;
 mod error;
@@ -22,8 +22,8 @@ use crate::{Error, Result};
 use error::SourceError;
 use folder::Links;
 
-/// The role implementations that come with `ancor`: under `scripts/`, folders that an
-/// implementation's `files` can name, under `puppet/`, a module path, and under `ansible/`, playbooks.
+/// The role implementations that come with `ancor`. `scripts/` has the folders that `files` can
+/// name, `puppet/` is a module path, and `ansible/` has playbooks.
 #[derive(Clone, Debug, Default)]
 pub struct Library(pub Bundle);
 
@@ -40,9 +40,9 @@ pub struct SpecFile {
 }
 
 enum Origin {
-    /// The folder that its paths start from.
+    /// The folder that the spec's paths are relative to.
     Disk(PathBuf),
-    /// By the names that the spec has for them. Nothing is read from this machine in their place.
+    /// Folders that were sent with the spec, by name. The local disk is never read in their place.
     Posted(BTreeMap<String, Bundle>),
 }
 
@@ -59,8 +59,8 @@ impl Library {
         self.0.folder(&format!("scripts/{}", folder.trim_end_matches('/')))
     }
 
-    /// An empty folder for each `files` of a spec that is not here. An environment keeps only those of
-    /// the implementations that were chosen, but all must exist.
+    /// Returns an empty folder for each `files` of a spec that the library lacks. An environment
+    /// stores only the folders of the chosen implementations, but resolving needs all to exist.
     pub(crate) fn temporary_replicas(&self, source: &Source) -> BTreeMap<String, Bundle> {
         let names = arml::paths_under(source, "files").into_iter();
         names.filter(|it| self.scripts(it).is_empty()).map(|it| (it, Bundle::default())).collect()
@@ -83,7 +83,7 @@ impl SpecFile {
         Ok(Self { source: read_source(path)?, origin: Origin::Disk(folder.into()) })
     }
 
-    /// A spec that has come from elsewhere, with what [`SpecFile::folders`] gave there.
+    /// Takes a spec from another machine, with the result of [`SpecFile::folders`] there.
     pub fn posted(source: Source, folders: BTreeMap<String, Bundle>) -> Result<Self> {
         for (name, files) in &folders {
             let (folder, mut paths) = (name.clone(), files.iter().map(|(path, _)| path));
@@ -105,7 +105,7 @@ impl SpecFile {
         &self.source
     }
 
-    /// The folders beside it that it may need.
+    /// Reads the folders beside the spec that it may need.
     pub fn folders(&self) -> Result<BTreeMap<String, Bundle>> {
         let mut names = arml::paths_under(&self.source, "files");
         let spec =
@@ -121,7 +121,6 @@ impl SpecFile {
         folders.chain(playbooks).collect()
     }
 
-    /// The names of its parameters.
     pub(crate) fn parameters(&self) -> BTreeSet<String> {
         arml::parameters(&self.source).into_iter().map(|it| it.0.name).collect()
     }
@@ -134,7 +133,8 @@ impl SpecFile {
 }
 
 impl Origin {
-    /// With what belongs to it in its folder. `None` if it is not here.
+    /// Reads a playbook and the files that belong to it. Returns `None` if there is no such
+    /// playbook.
     fn playbook(&self, name: &str) -> Option<Result<Bundle>> {
         match self {
             Origin::Disk(folder) => {
@@ -162,15 +162,15 @@ impl Origin {
     }
 }
 
-/// A module's `spec` holds its tests, often with a link back to the module itself.
+/// Skips each module's `spec` folder, which holds tests and often a link back to the module.
 fn read_modules(folder: &Path) -> Result<Bundle> {
     folder::read(folder, Links::Followed, &|path| path.split('/').nth(1) != Some("spec"))
 }
 
 impl CheckedFile<'_> {
-    /// The blueprint for a setting. Of two Puppet files with the same path, the one in `modules/`
-    /// beside the spec wins, then the one earlier in `module_path`, then the library's. With no
-    /// `module_path` to go by, a class that is missing is taken on trust.
+    /// Chooses implementations and returns the blueprint. If Puppet files have the same path, the
+    /// one in `modules/` beside the spec wins, then the earliest in `module_path`, then the
+    /// library's. Without a `module_path`, a missing class is assumed to exist.
     pub fn resolve(
         &self,
         context: &ResolveContext,
@@ -201,8 +201,8 @@ impl CheckedFile<'_> {
         resolve::resolve(&self.spec, &sources, context).map_err(Error::Invalid)
     }
 
-    /// The library's modules, less its hooks for classes that are the user's own or a master's: the
-    /// same name is no sign of the same service.
+    /// The library's modules, without the default hooks for classes that the user or a Puppet
+    /// master provides. A class with the same name may run a different service.
     fn library_modules(&self, own: &Bundle, context: &ResolveContext, library: &Library) -> Bundle {
         let modules = library.modules();
         let with_master = self.spec.roles().iter().filter(|role| context.has_master(role));
@@ -216,7 +216,7 @@ impl CheckedFile<'_> {
         filtered(&modules, |path| !dropped.contains(path))
     }
 
-    /// Whether what has been resolved may hold files of the library.
+    /// Whether the resolved blueprint may contain files from the library.
     pub fn draws_on_library(&self, resolved: &Resolved) -> bool {
         resolved.blueprint.roles.values().any(|role| match &role.build.method {
             Method::Script { files, .. } => files.as_ref().is_some_and(|it| !self.origin.has(it)),
@@ -241,7 +241,7 @@ fn filtered(bundle: &Bundle, keep: impl Fn(&str) -> bool) -> Bundle {
     bundle.iter().filter(|(path, _)| keep(path)).map(|(path, file)| (path, file.clone())).collect()
 }
 
-/// Reads no more than it takes to know that a file is too large.
+/// Reads at most one byte past the size limit, which is enough to refuse a large file.
 pub fn read_source(path: &Path) -> Result<Source> {
     let mut bytes = Vec::new();
     let read = |file: File| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes);

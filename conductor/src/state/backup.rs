@@ -1,4 +1,4 @@
-//! Taking all the state out of a store, and putting it into one.
+//! Exports all state from a store, and imports it into a store.
 
 use ancor_store::{Record, Write};
 
@@ -12,9 +12,9 @@ use super::token::{self, Stored};
 use super::{catalogue, notes, sessions};
 use crate::Result;
 
-/// Each environment is one snapshot, also while it is being changed.
+/// Reads each environment as one consistent snapshot, even while a change is running.
 pub async fn export(context: &Context) -> Result<StateFile> {
-    // A backup with a part missing would take the place of a whole one.
+    // An incomplete backup could overwrite a complete one, so check the store first.
     context.store.check().await?;
     let mut file = StateFile::default();
     let is_exported = |it: &&String| *it != OUTBOX && *it != sessions::SPACE;
@@ -25,8 +25,8 @@ pub async fn export(context: &Context) -> Result<StateFile> {
     Ok(file)
 }
 
-/// Adds a file's environments, templates, requests and tokens to those that are there. Each environment arrives whole
-/// or not at all, and an import that was cut short can be repeated.
+/// Adds the file's environments, templates, requests and tokens to the store. Each environment is
+/// imported atomically, and an interrupted import can be repeated.
 pub async fn import(
     context: &Context,
     StateFile(mut spaces): StateFile,
@@ -34,7 +34,8 @@ pub async fn import(
 ) -> Result<()> {
     spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(mark_run_ended)?;
     if spaces.contains_key(token::SPACE) {
-        // A revoked token in the file takes the place of the store's, which must be one that this ancor can read.
+        // A revoked token overwrites the stored one, so this ancor must be able to read that
+        // record.
         token::list(context).await?;
     }
     let (tokens, mut leases) = (spaces.remove(token::SPACE), Vec::new());
@@ -69,7 +70,7 @@ pub async fn import(
     let lease = context.lease_briefly(token::SPACE).await?;
     let (known, mut batch) = (context.store.keys(token::SPACE, token::KIND).await?, Vec::new());
     for record in tokens {
-        // One that either side has revoked stays so.
+        // A token stays revoked if the file or the store has revoked it.
         if !known.contains(&record.key) || decode::<Stored>(&record)?.token.revoked_at.is_some() {
             batch.push(Write::Put(record));
         }
@@ -77,7 +78,7 @@ pub async fn import(
     Ok(context.store.write(&lease, batch).await?)
 }
 
-/// The instances have moved on since the backup, so no server may go on with its change unasked.
+/// The instances have changed since the backup, so no server may resume this run automatically.
 fn mark_run_ended(record: &mut Record) -> Result<()> {
     let run: Run = decode(record)?;
     if run.error.is_none() {

@@ -1,5 +1,4 @@
-//! What a front end can ask for. The command line and the server are such front ends, and hold no
-//! logic that another would have to repeat.
+//! The [`Context`] that every operation takes: the configuration, the open store and the caches.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +18,6 @@ use crate::config::{Config, StoreKind};
 use crate::source::Library;
 use crate::{Error, Result};
 
-/// One `ANCOR_HOME`.
 pub struct Context {
     pub home: PathBuf,
     pub config: Config,
@@ -39,7 +37,7 @@ pub(super) struct Cache {
 }
 
 impl Context {
-    /// Creates the home and the store if need be.
+    /// Creates the home folder and the store if they do not exist.
     pub async fn open(
         home: &Path,
         config: Config,
@@ -47,7 +45,7 @@ impl Context {
         providers: Declared,
     ) -> Result<Self> {
         let home = std::path::absolute(home).map_err(Error::io("find", home))?;
-        // Instances' data is in here, and that often holds passwords.
+        // The folder holds instances' data, which often includes passwords.
         files::create_private(&home)?;
         let store: Box<dyn Store> = match &config.store {
             StoreKind::Sqlite => Box::new(SqliteStore::open(&home)?),
@@ -56,7 +54,7 @@ impl Context {
         Ok(Self::new(home, config, library, store, Box::new(providers)))
     }
 
-    /// From its parts, which a simulation can replace.
+    /// Takes the store and the connector as arguments, so that a simulation can replace them.
     pub fn new(
         home: PathBuf,
         config: Config,
@@ -82,13 +80,14 @@ impl Context {
         Ok(environment::among(&self.store.stamps().await?).map(|(name, _)| name.into()).collect())
     }
 
-    /// A plan from a model with records missing could make what exists already.
+    /// Checks the store before a change. With records missing, a plan could create duplicate
+    /// resources.
     pub(crate) async fn check_store(&self, environment: &str) -> Result<()> {
         self.cache.store_checked.get_or_try_init(|| self.store.check()).await?;
         Ok(self.store.check_values(environment).await?)
     }
 
-    /// For a space that nobody holds for long, unless by dying with it.
+    /// Waits for a lease that is only held briefly, unless its holder has died and it must expire.
     pub(crate) async fn lease_briefly(&self, space: &str) -> Result<Lease> {
         let deadline = tokio::time::Instant::now() + self.config.lease + Duration::from_secs(5);
         loop {
@@ -102,7 +101,7 @@ impl Context {
         }
     }
 
-    /// Offers these specs as templates, but for those whose names an operator has published or withdrawn.
+    /// Offers the specs as templates, unless an operator has published or withdrawn the same name.
     pub fn with_examples(self, examples: Vec<Source>) -> Self {
         Self { examples, ..self }
     }

@@ -1,4 +1,4 @@
-//! The public addresses at which an environment answers.
+//! Lists the public URLs of an environment.
 
 use std::net::Ipv4Addr;
 
@@ -37,7 +37,7 @@ pub(crate) fn endpoints(model: &SystemModel) -> Vec<Endpoint> {
     endpoints
 }
 
-/// A spec does not say what a channel speaks, so the scheme is a guess from its name and port.
+/// A spec does not state a channel's protocol, so the scheme is guessed from its name and port.
 fn url(address: Ipv4Addr, channel: &ChannelName, ports: Ports) -> String {
     let Ports::Single { port, protocol: Protocol::Tcp } = ports else {
         return format!("{}://{address}:{ports}", ports.protocol());

@@ -1,4 +1,4 @@
-//! An environment's state, and its records in the store.
+//! The state of an environment, and how it is loaded from and written to the store's records.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -67,86 +67,85 @@ pub struct Environment {
     pub name: String,
     pub header: Header,
     pub model: SystemModel,
-    /// The last change that ran to its end.
+    /// The last change that finished.
     pub committed: Option<Revision>,
-    /// A change that has begun and not ended: it is running, has failed, or was interrupted.
+    /// The unfinished change, which is running, has failed or was interrupted.
     pub active: Option<Revision>,
-    /// A change that has been planned and not begun.
+    /// The change that has been planned but not committed.
     pub pending: Option<Pending>,
-    /// Set while `active` is one that a server has accepted.
+    /// Set if a server has accepted the `active` change.
     pub run: Option<Run>,
-    /// Of its channels: sealed, by reference. None is ever dropped, since a volume may need it.
+    /// Encrypted secrets, by reference. None is ever deleted, because a volume may still need it.
     pub secrets: Arc<BTreeMap<String, String>>,
 }
 
-/// What another server needs to finish a change.
+/// The options and progress that another server needs to take over a change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Run {
     pub id: String,
     pub parallelism: Option<usize>,
     pub retries: usize,
-    /// How many times a server has died with it.
+    /// How many times a server has died while it ran the change.
     pub takeovers: u32,
-    /// Why it has ended unfinished. Nobody takes it over then.
+    /// Why the run ended unfinished. No server takes over a run that has an error.
     pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
-    /// Every resource at a site carries it.
+    /// Every resource at a site is tagged with this id.
     pub id: String,
     pub seed: Seed,
-    /// The `ANCOR_HOME` of its first change, where a `local` site keeps its instances.
+    /// The `ANCOR_HOME` of the first change, where a `local` site keeps its instances.
     pub home: Option<PathBuf>,
     /// How many changes have begun.
     pub revision: u64,
-    /// The last of them that changed the spec or the system. A plan made before it is stale.
+    /// The last revision that changed the spec or the system. A plan from before then is stale.
     pub changed_at: u64,
-    /// Whether removing it, or replacing its system with another, is refused.
+    /// Whether each [`ProtectedAction`] is refused.
     pub protected: bool,
-    /// Set from a removal that has left volumes until the next change ends.
+    /// Set when a removal leaves volumes behind, and cleared when the next change finishes.
     #[serde(rename = "remains", default, skip_serializing_if = "Option::is_none")]
     pub tombstone: Option<Tombstone>,
 }
 
-/// What a removed environment needs to come back to its volumes.
+/// The data that a removed environment needs in order to use its volumes again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tombstone {
     pub site: Option<SiteName>,
-    /// Of its secret parameters.
+    /// The values of the secret parameters.
     pub values: Data,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Revision {
     pub target: Target,
-    /// What the target's blueprint was made from.
     #[serde(rename = "recipe")]
     pub spec_source: Option<SpecSource>,
     /// The environment's own site, for roles that name none. The first change fixes it.
     pub site: Option<SiteName>,
-    /// For each site that the change knows, the kind of provider that it had.
+    /// The kind of provider that each site had at the time of the change.
     pub providers: BTreeMap<SiteName, String>,
     pub waivers: Waivers,
-    /// Why the supervisor has ordered it, if that has.
+    /// The supervisor's reason, if the supervisor started the change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SpecSource {
-    /// The spec's file name and ARML.
+    /// The spec's file name.
     pub name: String,
     pub text: String,
-    /// What its parameters were given.
     pub values: Data,
-    /// The role library, if the spec draws on it. Later specs get the same one until asked otherwise.
+    /// The role library, if the spec uses it. Later specs keep this version until a user upgrades
+    /// it.
     pub library: Option<Digest>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pending {
-    /// The header's `changed_at` when it was planned. At any other it is stale.
+    /// The header's `changed_at` at planning time. The plan is stale once the two differ.
     pub base: u64,
     pub revision: Revision,
     pub plan: Plan,
@@ -173,7 +172,7 @@ pub struct Task {
 pub enum TaskState {
     Pending,
     InProgress,
-    /// It has not run, and will not until the change is resumed.
+    /// The step has not run, and will not run until the change is resumed.
     Suspended,
     Completed,
     Error,
@@ -186,7 +185,7 @@ impl Header {
 }
 
 impl Revision {
-    /// The bundles that it needs kept.
+    /// The bundles that the store must keep for this revision.
     pub fn files(&self) -> impl Iterator<Item = &Digest> {
         let library = self.spec_source.iter().flat_map(|source| &source.library);
         self.target.blueprint.files().chain(library)
@@ -202,7 +201,7 @@ impl Task {
 }
 
 impl Environment {
-    /// An environment that is not yet in the store.
+    /// Creates an environment in memory, without storing it.
     pub fn new(name: &str) -> Result<Self> {
         Ok(Self::empty(name, Header::new(random::hex(1), Seed(random::hex(2)))))
     }
@@ -266,12 +265,12 @@ impl Environment {
         self.active.as_ref().or(self.committed.as_ref())
     }
 
-    /// Whether only its volumes, and their secrets, are left.
+    /// Whether only the environment's volumes and their secrets are left.
     pub fn is_removed(&self) -> bool {
         self.header.tombstone.is_some() && self.latest().is_none()
     }
 
-    /// Every sealed text that it has, but for those in its history.
+    /// Every encrypted text in the environment, except for those in its history.
     pub(crate) fn sealed_texts(&self) -> impl Iterator<Item = &str> {
         let pending = self.pending.iter().map(|it| &it.revision);
         let revisions = self.committed.iter().chain(&self.active).chain(pending);
@@ -283,7 +282,7 @@ impl Environment {
         self.secrets.values().map(String::as_str).chain(inline)
     }
 
-    /// Replaces all its records with what outlives a removal.
+    /// The writes that delete every record except those that retained volumes need.
     pub(crate) fn write_tombstone(&self) -> Result<Vec<Write>> {
         let mut batch = vec![Write::DeleteAll];
         if self.model.volumes.is_empty() {
@@ -304,7 +303,7 @@ impl Environment {
         self.pending.as_ref().filter(|pending| pending.base == self.header.changed_at)
     }
 
-    /// Whether a change leaves both the system and the blueprint alone, so that other plans stay valid.
+    /// Whether a change alters neither the system nor the blueprint, so other plans stay valid.
     pub(crate) fn is_left_as_it_is(&self, revision: &Revision, plan: &Plan) -> bool {
         let is_same = |it: &Revision| it.target.blueprint == revision.target.blueprint;
         plan.steps.is_empty()
@@ -335,7 +334,6 @@ impl Environment {
         put(HEADER, String::new(), Some(&self.header))
     }
 
-    /// The write that brings one record of the model up to date.
     pub(crate) fn write_record(&self, key: &Key) -> Result<Write> {
         let model = &self.model;
         match key {
@@ -376,7 +374,7 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     Err(StateError::InvalidName { name: name.into() }.into())
 }
 
-/// The environments among a store's spaces, each with its stamp.
+/// The name and stamp of each environment. Spaces that start with `@` are not environments.
 pub(crate) fn among(stamps: &Stamps) -> impl Iterator<Item = (&str, i64)> {
     let environments = stamps.iter().filter(|(space, _)| !space.starts_with('@'));
     environments.map(|(name, stamp)| (name.as_str(), *stamp))

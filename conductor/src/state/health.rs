@@ -1,4 +1,4 @@
-//! What checks find, and the bounded history of it.
+//! The results of health checks, and a bounded history of those results.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -33,13 +33,13 @@ pub struct Check {
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Healthy,
-    /// `ready` fails.
+    /// The `ready` check fails.
     Failing,
-    /// What `run` started has ended.
+    /// The process that `run` started has exited.
     Exited,
-    /// Its machine has stopped, and can be started.
+    /// The instance's machine has stopped, and can be started.
     Stopped,
-    /// Its machine is gone, or has lost a volume.
+    /// The instance's machine is gone, or has lost a volume.
     Gone,
     Unreachable,
 }
@@ -52,17 +52,17 @@ pub enum Health {
     Unknown,
 }
 
-/// Checks in a row that had one verdict.
+/// A series of consecutive checks that had the same verdict.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Span {
     pub from: Timestamp,
     pub health: Health,
     pub verdict: Verdict,
-    /// Of the first of them.
+    /// The detail of the first check in the series.
     pub detail: String,
 }
 
-/// A role's metrics at one time, each averaged over the instances that gave it.
+/// A role's metrics at one time, each averaged over the instances that reported it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Sample {
     pub at: Timestamp,
@@ -86,20 +86,20 @@ impl Verdict {
         }
     }
 
-    /// Whether it serves nobody, whatever becomes of its imports.
+    /// Whether the instance is down in a way that healthy imports would not fix.
     pub fn is_dead(self) -> bool {
         matches!(self, Self::Exited | Self::Stopped | Self::Gone)
     }
 }
 
 impl Health {
-    /// One that is recorded as failed stays so until it has joined again.
+    /// An instance that is recorded as failed stays failed until it has joined again.
     pub fn of(instance: &Instance, checked: Option<Health>) -> Self {
         if instance.failure.is_some() { Self::Failed } else { checked.unwrap_or(Self::Unknown) }
     }
 }
 
-/// Each instance's, oldest first.
+/// Returns the spans of each instance, oldest first.
 pub(crate) async fn spans(
     store: &dyn Store,
     environment: &str,
@@ -147,12 +147,12 @@ impl Sample {
     }
 }
 
-/// Takes the place of the oldest round that is kept.
+/// The samples form a ring buffer, so this write overwrites the oldest round.
 pub(crate) fn write_samples(round: u64, samples: &BTreeMap<&RoleName, Sample>) -> Result<Write> {
     put(SAMPLES, (round % KEPT_SAMPLES).to_string(), Some(samples))
 }
 
-/// Oldest first.
+/// Returns a role's samples, oldest first.
 pub(crate) async fn samples(
     store: &dyn Store,
     environment: &str,

@@ -1,4 +1,4 @@
-//! The changes that have run to their end, and the specs that a rollback can return to.
+//! The history of finished changes, and the specs that a rollback can return to.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -22,7 +22,7 @@ use crate::Result;
 pub(crate) const ENTRY: &str = "history";
 pub(crate) const SPEC: &str = "spec";
 
-/// Specs are counted apart from changes, so that much scaling does not push out the last rollback.
+/// Specs have a separate limit, so that frequent scaling does not evict the spec for a rollback.
 const KEPT_CHANGES: usize = 100;
 const KEPT_SPECS: usize = 20;
 
@@ -31,18 +31,18 @@ pub struct Entry {
     pub revision: u64,
     pub finished_at: Timestamp,
     pub purpose: Purpose,
-    /// Of its blueprint and its parameters, so it covers the spec's files too.
+    /// A digest of the blueprint and the parameter values, which covers the spec's files too.
     pub spec: Digest,
     pub files: BTreeSet<Digest>,
     pub added: usize,
     pub reconfigured: usize,
     pub removed: usize,
-    /// Why the supervisor ordered it, if that did.
+    /// The supervisor's reason, if the supervisor started the change.
     #[serde(default)]
     pub cause: Option<String>,
 }
 
-/// Stored once for all the entries that share it.
+/// A spec is stored once for all the entries that share it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Spec {
     pub blueprint: Blueprint,
@@ -50,12 +50,12 @@ pub(crate) struct Spec {
     pub spec_source: Option<SpecSource>,
 }
 
-/// Oldest first.
+/// Returns the history, oldest first.
 pub(crate) async fn entries(store: &dyn Store, environment: &str) -> Result<Vec<Entry>> {
     store.read(environment, &[ENTRY]).await?.iter().map(decode).collect()
 }
 
-/// What its parameters have been given, in every spec that is kept.
+/// Returns the parameter values of every spec in the history.
 pub(crate) async fn values(store: &dyn Store, environment: &str) -> Result<Vec<Value>> {
     let records = store.read(environment, &[SPEC]).await?;
     let specs = records.iter().map(decode).collect::<Result<Vec<Spec>>>()?;
@@ -83,7 +83,7 @@ pub(crate) fn counts(plan: &Plan) -> [usize; 3] {
     [ChangeAction::Add, ChangeAction::Reconfigure, ChangeAction::Remove].map(count)
 }
 
-/// Adds a change to `entries`, drops those that are too old, and returns the writes that do the same.
+/// Adds a change to `entries`, drops the oldest entries, and returns the matching writes.
 pub(crate) fn append(
     entries: &mut Vec<Entry>,
     number: u64,
@@ -104,7 +104,7 @@ pub(crate) fn append(
     };
     let key = |entry: &Entry| format!("{:020}", entry.revision);
     let mut batch = vec![put(ENTRY, key(&entry), Some(&entry))?];
-    // The latest entry of a spec is kept longest, so the record is the one whose files it names.
+    // A spec's latest entry is kept longest, so the stored spec must match that entry's files.
     if entries.last().is_none_or(|last| (&last.spec, &last.files) != (&entry.spec, &entry.files)) {
         let spec = Spec { blueprint: blueprint.clone(), spec_source: revision.spec_source.clone() };
         batch.push(put(SPEC, entry.spec.to_string(), Some(&spec))?);
@@ -132,7 +132,7 @@ fn spec_digest(revision: &Revision) -> Digest {
     Digest::of_parts([revision.target.blueprint.id().as_str(), &values.to_string()])
 }
 
-/// Fails if [`append`] could overwrite a stored spec that this ancor cannot read whole.
+/// Fails if [`append`] could overwrite a stored spec that this ancor cannot read completely.
 pub(crate) async fn check_overwritten_spec(
     store: &dyn Store,
     environment: &str,
@@ -141,7 +141,6 @@ pub(crate) async fn check_overwritten_spec(
     get::<Spec>(store, environment, SPEC, spec_digest(revision).as_str()).await.map(drop)
 }
 
-/// The spec that a rollback returns to.
 pub(crate) async fn to_restore(
     store: &dyn Store,
     environment: &Environment,

@@ -1,4 +1,4 @@
-//! Refusing to change state that has a kind of record which this ancor does not know.
+//! Refuses to change state that contains a kind of record which this ancor does not know.
 
 use super::context::Context;
 use super::environment::{self, TASK};
@@ -9,7 +9,7 @@ use super::{catalogue, health, history, trace};
 use crate::Result;
 
 pub(crate) const OUTBOX: &str = "@outbox";
-/// The space whose lease is
+/// The server that holds the lease on this space is the supervisor.
 pub const LEADERSHIP: &str = "@supervisor";
 
 /// The kinds in an environment's space that are not part of its model.
@@ -29,14 +29,14 @@ const NOTE_KINDS: &[&str] = &[
     DECISION,
 ];
 
-/// A plan would take no account of such records, and removing the environment would erase them.
+/// A plan would ignore unknown records, and removing the environment would erase them.
 pub(crate) async fn refuse_unknown_kinds(context: &Context, name: &str) -> Result<()> {
     let owner = format!("the environment `{name}`");
     require_known(context, &owner, name, &[environment::KINDS, OTHER_KINDS].concat()).await?;
     require_known(context, &owner, &notes::space(name), NOTE_KINDS).await
 }
 
-/// Publishing deletes the files that no template uses, and such records may use them.
+/// Publishing deletes the files that no template uses, but unknown records might use them.
 pub(crate) async fn refuse_unknown_catalogue_kinds(context: &Context) -> Result<()> {
     let known = [catalogue::TEMPLATE, catalogue::REQUEST, FILES];
     require_known(context, "the list of templates", catalogue::SPACE, &known).await

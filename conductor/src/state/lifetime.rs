@@ -1,4 +1,4 @@
-//! When an environment expires.
+//! The time at which an environment expires.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ pub struct Lifetime {
 }
 
 impl Lifetime {
-    /// At least a second, and with its unit.
+    /// Accepts a duration of at least one second, written with a unit.
     pub(crate) fn parse_length(text: &str) -> Option<Duration> {
         duration::parse(text).filter(|it| it.as_secs() >= 1 && text.trim().parse::<f64>().is_err())
     }

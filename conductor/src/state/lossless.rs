@@ -1,8 +1,8 @@
 //! Reads stored JSON only if writing it back would lose nothing.
 //!
-//! serde ignores the fields that a type does not have, so a record from a newer ancor would lose them
-//! the next time that it is written. Comparing the record with what was read finds such fields in
-//! every type, also in flattened and tagged ones, where serde cannot report them.
+//! serde ignores unknown fields, so a record from a newer ancor would lose them on the next write.
+//! Comparing the record with the reserialized value finds such fields in every type, including
+//! flattened and tagged types, where serde cannot report them.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -10,7 +10,7 @@ use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
-    /// Holds the path to the field, with dots between its keys.
+    /// The path to the field has dots between its keys.
     #[error("it has the field `{0}`, which this ancor does not know")]
     UnknownField(String),
     #[error(transparent)]

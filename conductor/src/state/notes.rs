@@ -1,4 +1,5 @@
-//! What is said of an environment by those who do not hold it. None of it makes a plan stale.
+//! Notes are records about an environment that are written without its lease, such as Puppet
+//! reports and requests to halt. They have a space of their own, so they make no plan stale.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -19,7 +20,7 @@ pub(crate) const PREFIX: &str = "@notes/";
 pub(crate) const REPORT: &str = "report";
 pub(crate) const HALT: &str = "halt";
 pub(crate) const WITHDRAW: &str = "withdraw";
-/// Exists while the supervisor holds an environment for a withdrawal, and has the revision that this makes.
+/// Holds the revision that a withdrawal will create, while the supervisor runs the withdrawal.
 pub(crate) const WITHDRAWING: &str = "withdrawing";
 pub(crate) const TERMS: &str = "terms";
 pub(crate) const SUPERVISOR_RECORD: &str = "diary";
@@ -30,14 +31,14 @@ pub(crate) const DECISION: &str = "decision";
 pub struct Report {
     /// `changed`, `unchanged` or `failed`.
     pub status: String,
-    /// Whether the agent applied a catalog that it had kept, and so maybe old data.
+    /// Whether the agent applied a cached catalog, which may contain old data.
     pub cached_catalog: bool,
     pub noop: bool,
     pub received_at: Timestamp,
 }
 
 impl Report {
-    /// Reads a report of Puppet's, in YAML or JSON, and returns its certname too.
+    /// Parses a Puppet report in YAML or JSON, and returns its certname too.
     pub fn parse(text: &[u8]) -> Result<(String, Self)> {
         #[derive(Deserialize)]
         struct Posted {
@@ -66,8 +67,8 @@ impl Report {
     }
 }
 
-/// The lines of a YAML report that matter. The rest can be megabytes of Ruby objects and of a
-/// command's raw output, and is all indented or under other keys.
+/// Extracts the top-level keys that ancor reads. The rest of a YAML report can be megabytes of Ruby
+/// objects and raw command output.
 fn top_level(report: &[u8]) -> String {
     let keys = ["host:", "status:", "cached_catalog_status:", "noop:"];
     let lines = report.split_inclusive(|&byte| byte == b'\n');
@@ -105,7 +106,7 @@ pub(crate) async fn is_to_halt(store: &dyn Store, environment: &str, run: &str) 
     Ok(get::<String>(store, environment, HALT).await?.is_some_and(|id| id == run))
 }
 
-/// The running change checks the instances again, so a request that is out of date does no harm.
+/// The running change checks the instances again, so an outdated request is harmless.
 pub(crate) async fn ask_to_withdraw(
     store: &dyn Store,
     environment: &str,
@@ -123,7 +124,7 @@ pub(crate) async fn take_withdrawals(
     Ok(ids)
 }
 
-/// The one record of a kind.
+/// Reads a kind of note that has only one record.
 pub(crate) async fn get<T: Serialize + DeserializeOwned>(
     store: &dyn Store,
     environment: &str,
@@ -132,7 +133,8 @@ pub(crate) async fn get<T: Serialize + DeserializeOwned>(
     record::get(store, &space(environment), kind, "").await
 }
 
-/// Drops what is about instances that are gone, and about changes that are over. With no model, all.
+/// Deletes the notes on destroyed instances and finished changes, or all notes if `model` is
+/// `None`.
 pub(crate) async fn prune(
     store: &dyn Store,
     environment: &str,

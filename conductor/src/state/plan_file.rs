@@ -1,5 +1,5 @@
-//! A plan with all that it needs to run, as one file: a tar archive of `plan.json`, the bundles
-//! under `files/`, and a `digest` of those.
+//! A plan file holds a plan and everything needed to run it. It is a tar archive of `plan.json`,
+//! the bundles under `files/`, and a `digest` of both.
 
 use std::collections::BTreeMap;
 
@@ -19,9 +19,9 @@ const FORMAT: u32 = 1;
 pub struct PlanFile {
     format: u32,
     pub(crate) environment: String,
-    /// Lets a first plan make the environment that it was planned for.
+    /// Lets a first plan create the environment that it was planned for.
     pub(crate) header: Header,
-    /// The blueprint that the environment had.
+    /// The environment's blueprint at planning time.
     pub(crate) basis: Option<Digest>,
     pub(crate) pending: Pending,
     #[serde(skip)]
@@ -57,7 +57,7 @@ impl PlanFile {
         write().map_err(Error::io("pack", "the plan"))
     }
 
-    /// `name` is what a refusal calls it.
+    /// `name` identifies the file in error messages.
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
         let damaged = || StateError::InvalidPlanFile { file: name.into() };
         let archive = files::from_tar(bytes).map_err(|_| damaged())?;

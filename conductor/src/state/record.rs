@@ -1,4 +1,4 @@
-//! Encoding and decoding the records in the store.
+//! Encodes and decodes the records in the store.
 
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::name::Digest;
@@ -36,7 +36,6 @@ pub(crate) fn put(
     Ok(Write::Put(Record { kind: kind.into(), key, value }))
 }
 
-/// Reads and decodes one record, if the store has it.
 pub(crate) async fn get<T: Serialize + DeserializeOwned>(
     store: &dyn Store,
     space: &str,

@@ -1,4 +1,4 @@
-//! Taking secrets out of what instances print.
+//! Hides secrets in the output of instances.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader
 use super::error::StateError;
 use crate::{Error, Result};
 
-/// A shorter line of a secret, such as a brace, says nothing of it and is in much else.
+/// A shorter line of a secret, such as a brace, reveals nothing and would match unrelated text.
 const MIN_LINE_BYTES: usize = 4;
-/// `base64` wraps its lines, so a word that has this many characters of a secret in base64 is hidden too.
+/// `base64` wraps its lines, so a word is also hidden if it has this much of a secret's base64.
 const PIECE: usize = 12;
 
 #[derive(Clone)]
@@ -24,12 +24,12 @@ pub enum Redactor {
         forms: AhoCorasick,
         pieces: Arc<HashSet<Vec<u8>>>,
     },
-    /// For when the secrets cannot be opened.
+    /// Hides all text. It is used when the secrets cannot be decrypted.
     Everything,
 }
 
 impl Redactor {
-    /// It finds each as it is, and as JSON, a shell, SQL, a URL and base64 have it.
+    /// Matches each secret as plain text, in base64, and as quoted for JSON, a shell, SQL or a URL.
     pub fn of(secrets: &[String]) -> Self {
         let (mut forms, mut pieces) = (BTreeSet::new(), HashSet::new());
         let secrets = secrets.iter().filter(|it| !it.trim().is_empty());
@@ -91,10 +91,9 @@ fn redact(text: &str, forms: &AhoCorasick, pieces: &HashSet<Vec<u8>>) -> String 
     redacted + &text[done..]
 }
 
-/// Where the secrets come from that a log is read with.
 #[async_trait]
 pub trait KnownSecrets: Send + Sync {
-    /// A redactor for every secret that an instance can have printed until now.
+    /// Returns a redactor for every secret that an instance may have printed so far.
     async fn redactor(&self) -> Result<Redactor>;
 }
 
@@ -105,7 +104,7 @@ impl KnownSecrets for Redactor {
     }
 }
 
-/// Copies a log line by line. A line with no secret keeps its bytes.
+/// Copies a log and hides its secrets. A line without a secret is copied byte for byte.
 pub(crate) async fn copy(
     secrets: &dyn KnownSecrets,
     from: impl AsyncRead + Unpin,
@@ -117,8 +116,8 @@ pub(crate) async fn copy(
         while from.buffer().contains(&b'\n') {
             from.read_until(b'\n', &mut text).await.map_err(failed)?;
         }
-        // A secret is stored before any instance gets it. So the secrets are asked for only once the
-        // lines have been read, and a log that is followed keeps up with a change.
+        // A secret is stored before any instance receives it. Fetching the secrets after reading
+        // the lines therefore covers any secret that a running change has just added.
         let redactor = secrets.redactor().await?;
         let mut shown = Vec::with_capacity(text.len());
         for line in text.split_inclusive(|it| *it == b'\n') {
@@ -163,7 +162,7 @@ fn quoted_forms(line: &str) -> Vec<String> {
         line.replace('\'', "''"),
         line.replace('\'', r#"'"'"'"#),
         escaped(r"\'"),
-        // As bash writes it between double quotes, and for `printf %q`.
+        // Bash uses these two forms between double quotes and for `printf %q`.
         escaped(r#"\"$`"#),
         escaped(r#" !"$&'()*,;<>?[\]^`{|}"#),
         in_url("-._~", "%20"),
@@ -173,8 +172,9 @@ fn quoted_forms(line: &str) -> Vec<String> {
     ]
 }
 
-/// The forms of a secret in base64, alone or within a longer text such as `user:password`. There its
-/// characters depend on where it starts in a group of three bytes, and those at its ends on its neighbours.
+/// The base64 forms of a secret, alone or inside a longer text such as `user:password`. There the
+/// encoding depends on the secret's offset in a group of three bytes, and at each end on the
+/// adjacent bytes.
 fn base64_forms(secret: &str) -> impl Iterator<Item = String> {
     let inner = (0..3).filter_map(|skipped| {
         let rest = secret.as_bytes().get(skipped..)?;

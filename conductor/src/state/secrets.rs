@@ -1,4 +1,4 @@
-//! Finding the key, and keeping track of every secret that an environment has had.
+//! Finds the key for secrets, and records every secret that an environment has had.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,19 +19,19 @@ use crate::config::{Key, KeySource};
 use crate::{Result, random};
 
 const KEY_FILE: &str = "secret.key";
-/// Among an environment's secrets, the one that its cloud instances' SSH keys follow from.
+/// The name of the secret from which the SSH keys of cloud instances are derived.
 const SSH: &str = "@ssh";
-/// What the keys start with of the secrets that are kept only to hide them.
+/// The prefix of the secrets that are stored only so that they can be hidden in logs.
 const GIVEN: &str = "@given:";
 
-/// With the key if the environment has secrets, and after proving that it is the right one.
+/// If the environment has secrets, the vault has the key, which is verified against one of them.
 pub(crate) fn open_vault(context: &Context, environment: &Environment) -> Result<Vault> {
     let key =
         environment.sealed_texts().next().map(|it| verified_key(context, &environment.name, it));
     Ok(Vault { key: key.transpose()?, ..without_key(environment) })
 }
 
-/// With the key in any case.
+/// Returns a vault that has the key even if the environment has no secrets yet.
 pub(crate) async fn vault_to_seal(context: &Context, environment: &Environment) -> Result<Vault> {
     match open_vault(context, environment)? {
         vault if vault.key.is_some() => Ok(vault),
@@ -39,13 +39,13 @@ pub(crate) async fn vault_to_seal(context: &Context, environment: &Environment) 
     }
 }
 
-/// For the secret parameters of templates and requests.
+/// Returns the vault for the secret parameters of templates and requests.
 pub(crate) async fn catalogue_vault(context: &Context) -> Result<Vault> {
     let key = Some(key_to_seal(context, catalogue::SPACE).await?);
     Ok(Vault { key, environment: catalogue::SPACE.into(), ..Vault::default() })
 }
 
-/// One is made only for a store that has no secret.
+/// Creates a key only if the store has no secrets, because a new key could not open them.
 async fn key_to_seal(context: &Context, owner: &str) -> Result<Key> {
     let loaded = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
     let catalogue = context.catalogue().await?;
@@ -79,7 +79,7 @@ fn read_key(context: &Context, owner: &str) -> Result<Key> {
     }
 }
 
-/// What a change to a blueprint needs. `force` lets one go on without the key if it only removes.
+/// Returns the vault for a change to `blueprint`. With `force`, a teardown does not need the key.
 pub(crate) async fn vault_for(
     context: &Context,
     environment: &Environment,
@@ -108,7 +108,7 @@ pub(crate) fn ssh_secret(context: &Context, environment: &Environment) -> Result
     read_key(context, &environment.name)?.open(&environment.name, sealed)
 }
 
-/// Makes that secret if a blueprint needs it. It is stored when the change begins.
+/// Generates the SSH secret if the blueprint needs one. It is stored when the change begins.
 pub(crate) async fn provide_for_ssh(
     context: &Context,
     environment: &mut Environment,
@@ -123,7 +123,7 @@ pub(crate) async fn provide_for_ssh(
     Ok(())
 }
 
-/// For logs, which may have the secrets of earlier specs too.
+/// Includes the secrets of earlier specs, because logs may still contain them.
 pub(crate) async fn build_redactor(
     context: &Context,
     environment: &Environment,
@@ -141,8 +141,7 @@ fn without_key(environment: &Environment) -> Vault {
     Vault { key: None, environment: environment.name.clone(), channels }
 }
 
-/// Keeps every secret that an instance may be given or has been, so that it stays hidden in the instance's
-/// log once it is out of use.
+/// Stores every secret that an instance may receive, so that it stays hidden in logs after its use.
 pub(crate) fn remember(environment: &mut Environment) -> Result<Vec<Write>> {
     let kept: BTreeSet<_> = environment.secrets.values().map(String::as_str).collect();
     let new: BTreeSet<_> =
@@ -157,7 +156,6 @@ pub(crate) fn keep_as_former(environment: &mut Environment, sealed: String) -> R
     write
 }
 
-/// The write that stores the secret for SSH, if the environment has one.
 pub(crate) fn write_ssh_secret(environment: &Environment) -> Result<Option<Write>> {
     environment.secrets.get(SSH).map(|it| put(SECRET, SSH.into(), Some(it))).transpose()
 }

@@ -1,5 +1,5 @@
-//! Signing in to the dashboard. A browser keeps a session and never the token, and every server of the
-//! store knows the session.
+//! Dashboard sessions. A browser holds a session and never the token. Sessions are in the store, so
+//! they are valid on every server.
 
 use ancor_store::Write;
 use jiff::{SignedDuration, Timestamp};
@@ -15,14 +15,14 @@ const KIND: &str = "session";
 const LIFETIME: SignedDuration = SignedDuration::from_hours(12);
 const MAX_PER_TOKEN: usize = 20;
 
-/// Its key is the hash of its text.
+/// The record's key is the hash of the session's text.
 #[derive(Serialize, Deserialize)]
 struct Session {
     token: String,
     ends_at: Timestamp,
 }
 
-/// Returns the only copy of its text.
+/// Returns the session's text, which is not stored.
 pub async fn sign_in(context: &Context, token: &Token, now: Timestamp) -> Result<String> {
     let (mut batch, mut own) = (Vec::new(), Vec::new());
     for record in context.store.read(SPACE, &[KIND]).await? {
@@ -42,7 +42,7 @@ pub async fn sign_in(context: &Context, token: &Token, now: Timestamp) -> Result
     Ok(text)
 }
 
-/// `None` once the session has ended, or its token has been revoked.
+/// Returns the session's token, or `None` if the session has ended or the token is revoked.
 pub async fn signed_in(context: &Context, text: &str, now: Timestamp) -> Result<Option<Token>> {
     let key = token::hash(text);
     let Some(session) = get::<Session>(context.store(), SPACE, KIND, key.as_str()).await? else {

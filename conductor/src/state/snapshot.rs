@@ -1,5 +1,5 @@
-//! Environments as they were last read. Every use checks the store's stamp, so none is ever stale,
-//! and an environment that has not changed is not read again.
+//! A cache of environments. Every use checks the store's stamp, so a snapshot is never stale, and
+//! an unchanged environment is not read again.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -13,53 +13,53 @@ use super::context::Context;
 use super::environment::{self, Environment};
 use crate::{Error, Result};
 
-/// Something made from one space of the store.
+/// A value that was computed from one space of the store, with that space's stamp.
 #[derive(Default)]
 pub(super) struct Cached<T>(tokio::sync::Mutex<Option<(i64, Arc<T>)>>);
 
 #[derive(Default)]
 pub(super) struct Snapshots(Mutex<HashMap<String, Arc<Slot>>>);
 
-/// Empty if the environment was removed between reading its stamp and its records.
+/// Holds `None` if the environment was removed between reading its stamp and its records.
 type Slot = Cached<Option<Arc<Snapshot>>>;
 
 pub(crate) struct Snapshot {
     pub environment: Environment,
     planned: OnceLock<Option<SystemModel>>,
     has_secrets: OnceLock<bool>,
-    /// By name and by id.
+    /// Maps each instance's name and id to its id.
     instances: OnceLock<HashMap<String, InstanceId>>,
     answers: Mutex<Answers>,
 }
 
-/// One environment that cannot be read keeps nobody from reading the others.
+/// Unreadable environments are listed separately, so that the others can still be used.
 #[derive(Default)]
 pub(crate) struct LoadedEnvironments {
     pub readable: Vec<Arc<Snapshot>>,
-    /// The name of each, and why.
+    /// The name and the error message of each unreadable environment.
     pub unreadable: Vec<(String, String)>,
     first_error: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl LoadedEnvironments {
-    /// For an answer that could be wrong if it left any environment out.
+    /// Fails if any environment is unreadable. Call this if omitting one could give a wrong answer.
     pub fn refuse_unreadable(&self) -> Result<()> {
         self.first_error.clone().map_or(Ok(()), |cause| Err(Error::Unreadable(cause.into())))
     }
 }
 
-/// Lookups that have been answered: by instance, and by whether secrets were revealed.
+/// Cached answers to lookups, by instance and by whether secrets were revealed.
 #[derive(Default)]
 struct Answers {
     cached: HashMap<(InstanceId, bool), Arc<[u8]>>,
     bytes: usize,
 }
 
-/// Answers grow with importers times members. Those past this are written each time.
+/// Answers grow with importers times members, so those beyond this limit are not cached.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 impl<T> Cached<T> {
-    /// Those who ask while it is being read wait for that one reading.
+    /// Runs `read` if the stamp has changed. Concurrent callers wait for the same read.
     pub async fn at(&self, stamp: i64, read: impl Future<Output = Result<T>>) -> Result<Arc<T>> {
         let mut cached = self.0.lock().await;
         match &*cached {
@@ -70,7 +70,7 @@ impl<T> Cached<T> {
 }
 
 impl Snapshot {
-    /// The model with the pending plan's instances too.
+    /// The model, including the instances of the pending plan.
     pub fn planned(&self) -> &SystemModel {
         let adopt = || {
             let pending = self.environment.fresh_pending()?;
@@ -102,7 +102,7 @@ impl Snapshot {
         Ok(answer)
     }
 
-    /// As it is, or else as it is planned.
+    /// Finds an existing instance, or else one that the pending plan would create.
     pub fn instance(&self, name_or_id: &str) -> Option<&Instance> {
         let actual = &self.environment.model.instances;
         let with_id = |id: &InstanceId| actual.get(id).or_else(|| self.planned().instances.get(id));
@@ -126,7 +126,7 @@ pub(crate) async fn load(context: &Context, name: &str) -> Result<Arc<Snapshot>>
     loaded.readable.pop().ok_or_else(|| no_environment(name, &stamps))
 }
 
-/// Of the one environment that is named, if it exists, or else of all.
+/// Loads all environments, or just the one that `only` names.
 pub(crate) async fn load_at(
     context: &Context,
     stamps: &Stamps,
@@ -160,7 +160,6 @@ pub(crate) async fn load_at(
     Ok(loaded)
 }
 
-/// The name of the environment that has this name or this id.
 pub async fn resolve_name(context: &Context, name_or_id: &str) -> Result<Option<String>> {
     let stamps = context.store.stamps().await?;
     if environment::among(&stamps).any(|(name, _)| name == name_or_id) {

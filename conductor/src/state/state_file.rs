@@ -1,5 +1,5 @@
-//! Everything in a store, as lines of JSON: the format, a line for each record, and a digest of
-//! those. It is the same whichever store it came from.
+//! The backup format, which is the same for every store. It consists of lines of JSON: the format
+//! version, one line for each record, and a digest of the records.
 
 use std::collections::BTreeMap;
 
@@ -86,7 +86,7 @@ impl StateFile {
         json_line(&first) + &records + &json_line(&last)
     }
 
-    /// Refuses a file that is cut short, edited, or holds what this ancor could not open.
+    /// Refuses a file that is truncated, was edited, or has records that this ancor cannot read.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let mut lines = bytes.trim_ascii().split(|&byte| byte == b'\n');
         let first = lines.next().and_then(|line| serde_json::from_slice::<FirstLine>(line).ok());
@@ -116,7 +116,7 @@ impl StateFile {
         }
         for (space, records) in &this.0 {
             check(space, records).map_err(|error| {
-                // The records are not in a store yet, so no store has failed.
+                // The records are not in a store yet, so omit "the store failed" from the message.
                 let cause = match error {
                     Error::Store(cause) | Error::Unreadable(cause) => cause,
                     error => error.into(),

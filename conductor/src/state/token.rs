@@ -1,4 +1,4 @@
-//! What callers of the API show, and what that allows them.
+//! API tokens, and the permissions that they grant.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -28,25 +28,25 @@ pub enum Scope {
     Read,
     /// Check specs and make plan files.
     Plan,
-    /// Ask for environments from templates, and see those.
+    /// Request environments from templates, and see those environments.
     Request,
-    /// Everything, which includes running code.
+    /// Do everything, which includes running code.
     Operate,
 }
 
-/// What a token allows.
+/// The permissions of a token.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Grant {
-    /// For people, and for the server's log.
+    /// The name that identifies the token in lists and in the server's log.
     pub name: String,
     pub scopes: BTreeSet<Scope>,
-    /// The only environment that it may see or change.
+    /// If set, the only environment that the token may see or change.
     pub environment: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Token {
-    /// Part of its text, and no secret.
+    /// The id is part of the token's text, and is not secret.
     pub id: String,
     #[serde(flatten)]
     pub grant: Grant,
@@ -55,7 +55,7 @@ pub struct Token {
     pub revoked_at: Option<Timestamp>,
 }
 
-/// A token that has just been made, with the only copy of its text.
+/// A new token, with the only copy of its text.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct NewToken {
     #[serde(flatten)]
@@ -63,7 +63,7 @@ pub struct NewToken {
     pub token: String,
 }
 
-/// The text has 256 random bits, so a fast hash guards it as well as a slow one would.
+/// A token's text has 256 random bits, so a fast hash protects it as well as a slow hash would.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Stored {
     #[serde(flatten)]
@@ -101,22 +101,21 @@ pub(crate) fn hash(text: &str) -> Digest {
     Digest::of_parts([text])
 }
 
-/// By hash.
 pub(super) type Tokens = HashMap<Digest, Stored>;
 
-/// The one with this text. A revocation counts at once, on every server.
+/// Finds the valid token with this text. A revocation takes effect at once on every server.
 pub async fn find(context: &Context, text: &str) -> Result<Option<Token>> {
     find_at(context, &context.store.stamps().await?, text).await
 }
 
-/// The same, for a request that has read the stamps since it arrived.
+/// Like [`find`], with stamps that the caller has read since the HTTP request arrived.
 pub async fn find_at(context: &Context, stamps: &Stamps, text: &str) -> Result<Option<Token>> {
     let tokens = tokens_at(context, stamps).await?;
     let valid = tokens.get(&hash(text)).filter(|it| it.token.revoked_at.is_none());
     Ok(valid.map(|it| it.token.clone()))
 }
 
-/// Those that are not revoked, oldest first.
+/// Lists the tokens that are not revoked, oldest first.
 pub async fn list(context: &Context) -> Result<Vec<Token>> {
     let mut tokens: Vec<_> =
         stored_tokens(context).await?.values().map(|it| it.token.clone()).collect();
@@ -130,8 +129,8 @@ pub async fn create(context: &Context, grant: Grant) -> Result<NewToken> {
     put_token(context, &context.lease_briefly(SPACE).await?, &stored).await.map(|()| new)
 }
 
-/// Makes a token for everything, unless the store has ever had one. It counts only once `deliver`
-/// has succeeded, so that it cannot be lost.
+/// Creates a token with every scope, unless the store has ever had a token. The token is stored
+/// only after `deliver` succeeds, so its text cannot be lost.
 pub async fn create_first(
     context: &Context,
     deliver: impl FnOnce(&str) -> Result<()>,

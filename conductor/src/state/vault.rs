@@ -1,9 +1,9 @@
-//! Sealing secrets for the store, and opening them for the instances that are to have them.
+//! Encrypts (seals) secrets for the store, and decrypts (opens) them for instances.
 //!
-//! A marker refers either to a channel's secret, which the environment keeps sealed, or to a sealed
-//! text itself. Sealing is AES-256-GCM-SIV with a fixed nonce, so that an unchanged parameter gives
-//! an unchanged marker and reconfigures nobody. That shows which secrets are equal, and nothing else.
-//! A value from someone who may not read secrets gets a random nonce, or they could test guesses that way.
+//! A marker refers to a channel's secret, which the environment stores, or holds a sealed text. The
+//! cipher is AES-256-GCM-SIV with a fixed nonce, so an unchanged parameter gives an unchanged
+//! marker and reconfigures no instance. This reveals only which secrets are equal. A value from a
+//! user who may not read secrets gets a random nonce, so that the user cannot test guesses.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use super::error::StateError;
 use crate::Result;
 use crate::config::{Key, SEALED};
 
-/// One environment's secrets. Without a key, it opens none.
+/// The secrets of one environment.
 #[derive(Clone, Default)]
 pub struct Vault {
     pub(crate) key: Option<Key>,
@@ -34,12 +34,12 @@ impl Vault {
         Ok(self.key.as_ref().ok_or_else(locked)?)
     }
 
-    /// What is sealed for one environment does not open in another.
+    /// A text that is sealed for one environment cannot be opened in another.
     pub(crate) fn seal(&self, text: &str) -> Result<String> {
         self.seal_with(text, "")
     }
 
-    /// Equal texts are sealed alike only with the same `salt`, which must have no colon.
+    /// Equal texts give equal results only with the same `salt`, which must not contain a colon.
     pub(crate) fn seal_with(&self, text: &str, salt: &str) -> Result<String> {
         self.key()?.seal(&self.environment, text, salt)
     }
@@ -53,7 +53,7 @@ impl Vault {
         self.key()?.open(&self.environment, sealed)
     }
 
-    /// An instance's data with its secrets as text, and in `ancor.secret_paths` where they are.
+    /// Decrypts the secrets in an instance's data, and lists their paths in `ancor.secret_paths`.
     pub fn reveal(&self, mut data: Value) -> Result<Value> {
         let paths = secret::replace(&mut data, &mut |reference| self.open(reference))?;
         if !paths.is_empty() {

@@ -1,4 +1,4 @@
-//! Templates, and the requests for environments that are made from them.
+//! The stored templates, and the requests for environments from those templates.
 
 mod error;
 mod request;
@@ -24,7 +24,8 @@ pub(crate) const REQUEST: &str = "request";
 
 #[derive(Default)]
 pub(crate) struct Catalogue {
-    /// A withdrawn one stays, so that its name keeps its version and its terms, and no example takes its place.
+    /// Includes withdrawn templates, so that a name keeps its version and options, and no example
+    /// takes its place.
     pub editions: BTreeMap<String, TemplateRecord>,
     pub requests: BTreeMap<String, RequestRecord>,
 }
@@ -54,7 +55,7 @@ impl Catalogue {
         })
     }
 
-    /// Someone else's is refused just as one that does not exist.
+    /// Another user's request gives the same error as a request that does not exist.
     pub fn request(&self, id: &str, actor: &Actor) -> Result<&RequestRecord> {
         self.requests.get(id).filter(|it| actor.may_see(it)).ok_or_else(|| Error::NotFound {
             kind: "request",
@@ -70,7 +71,7 @@ impl Catalogue {
     }
 }
 
-/// For what one person types and another reads.
+/// Validates text that one user types and another user reads.
 pub(crate) fn check_text(field: &'static str, text: &str, max: usize) -> Result<String> {
     let is_forbidden = |it: char| it.is_control() && !(it == '\n' && max > 100);
     if text.chars().count() > max || text.trim().contains(is_forbidden) {

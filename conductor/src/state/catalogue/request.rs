@@ -1,4 +1,4 @@
-//! Someone's wish for an environment, from its asking to its end.
+//! A request for an environment from a template, and the states that the request goes through.
 
 use std::collections::BTreeMap;
 
@@ -17,10 +17,10 @@ use crate::state::environment::Environment;
 
 #[derive(Clone, Debug)]
 pub struct Actor {
-    /// That of a token. Its requests are its own.
+    /// The id of the actor's token, which owns the requests that are made with it.
     pub id: String,
     pub name: String,
-    /// One sees every request, approves, and needs no approval.
+    /// An operator sees every request, can approve requests, and needs no approval.
     pub is_operator: bool,
 }
 
@@ -29,51 +29,52 @@ pub struct Actor {
 pub struct NewRequest {
     #[schema(example = "quickstart")]
     pub template: String,
-    /// What it is for, in a few words.
+    /// A few words on the purpose of the environment.
     #[serde(default)]
     pub label: String,
     #[serde(default)]
     pub values: BTreeMap<String, Value>,
-    /// At most the template's, which is the default.
+    /// The default and the maximum is the template's lifetime.
     pub lifetime: Option<String>,
-    /// Whether to take each new version of the template unasked.
+    /// Whether to upgrade automatically to each new version of the template.
     #[serde(default)]
     pub follow: bool,
-    /// Is told when it is ready, is denied, or is to expire.
+    /// The address to notify when the request is ready, is denied, or is about to expire.
     pub email: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
 pub enum RequestAction {
-    /// For an operator.
+    /// Approve the pending action. Only an operator may do this.
     Approve {
-        /// That of the request as it was read. It is refused if something else has been asked since.
+        /// The request's `asked`, as you read it. The approval is refused if that has changed
+        /// since.
         asked: Option<u64>,
     },
-    /// For an operator.
+    /// Deny the pending action. Only an operator may do this.
     Deny {
         #[serde(default)]
         reason: String,
     },
-    /// Deploy the template's latest version, with these values over the present ones. Null unsets.
+    /// Deploy the template's latest version. These values override the current ones. Null unsets.
     Upgrade {
         #[serde(default)]
         values: BTreeMap<String, Value>,
     },
-    /// Begin its lifetime again.
+    /// Restart the environment's lifetime.
     Renew {},
     Follow {
         on: bool,
     },
-    /// Remove its environment, or give up waiting for one.
+    /// Remove the environment, or cancel a request that is waiting for one.
     Remove {},
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RequestState {
-    /// For an approval.
+    /// The request is waiting for an approval.
     Waiting,
     Denied,
     Deploying,
@@ -85,32 +86,33 @@ pub enum RequestState {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct RequestRow {
-    /// Also the name of its environment.
+    /// The request's id, which is also the name of its environment.
     pub id: String,
     pub template: String,
     pub label: String,
-    /// The name of its token.
+    /// The name of the token that made the request.
     pub requester: String,
     pub created_at: Timestamp,
     pub state: RequestState,
-    /// What an operator is to approve: its `deployment`, an `upgrade` or a `renewal`.
+    /// The action that awaits approval: `deployment`, `upgrade` or `renewal`.
     pub awaits: Option<String>,
-    /// How many things have been asked for it.
+    /// How many actions have been requested so far.
     pub asked: u64,
-    /// Whether something has been granted that is yet to begin.
+    /// Whether an approved action is waiting to begin.
     pub is_queued: bool,
-    /// Why the last thing that was asked was denied, refused or left unfinished.
+    /// Why the last action was denied, refused or left unfinished.
     pub error: Option<String>,
-    /// Whether it has an environment now.
+    /// Whether the request has an environment now.
     pub is_deployed: bool,
-    /// Of the template. Null before a deployment has begun, and once an operator has rolled that back or edited it.
+    /// The deployed version of the template. It is null before a deployment has begun, and after an
+    /// operator has rolled back or edited the environment.
     pub version: Option<u64>,
-    /// A later version, if there is one.
+    /// A later version of the template, if there is one.
     pub offered: Option<u64>,
-    /// Whether following is to bring that.
+    /// Whether the request will be upgraded to that version automatically.
     pub is_coming: bool,
     pub follows: bool,
-    /// With those that await approval.
+    /// The parameter values, including those that await approval.
     pub values: BTreeMap<String, Value>,
     pub lifetime: String,
     pub expires_at: Option<Timestamp>,
@@ -128,21 +130,21 @@ pub(crate) struct RequestRecord {
     pub created_at: Timestamp,
     pub lifetime: String,
     pub follows: bool,
-    /// The last that were granted. Secrets are sealed.
+    /// The last values that were approved. Secrets are encrypted.
     pub values: Data,
-    /// The id of its environment, so that no later one of that name is taken for it.
+    /// The environment's id, which tells it apart from a later environment with the same name.
     pub environment: Option<String>,
     pub version: Option<u64>,
-    /// The blueprint that that version gave it.
+    /// The blueprint that `version` produced.
     pub blueprint: Option<Digest>,
-    /// The last version that it has been offered by following, whatever came of that.
+    /// The last version to which an automatic upgrade was attempted, successfully or not.
     pub followed: Option<u64>,
     #[serde(rename = "petition")]
     pub pending_action: Option<PendingAction>,
     #[serde(rename = "petitions")]
     pub action_count: u64,
     pub error: Option<String>,
-    /// Set if it has ended with no environment.
+    /// The final state, if the request ended without an environment.
     pub ending: Option<RequestState>,
 }
 
@@ -162,7 +164,7 @@ pub(crate) enum Action {
 }
 
 impl Actor {
-    /// Whoever has the store itself.
+    /// The actor for a user with direct access to the store.
     pub fn operator(name: &str) -> Self {
         Self { id: String::new(), name: name.into(), is_operator: true }
     }
@@ -183,7 +185,7 @@ impl RequestRecord {
         self.pending_action.as_ref().filter(|it| it.is_granted).map(|it| &it.action)
     }
 
-    /// The last are those that it is to have.
+    /// The approved values, followed by the values of a pending deployment.
     pub fn all_values(&self) -> impl Iterator<Item = &Data> {
         let asked = self.pending_action.iter().filter_map(|it| match &it.action {
             Action::Deploy(values) => Some(values),
@@ -197,14 +199,14 @@ impl RequestRecord {
         self.action_count += 1;
     }
 
-    /// Whether an operator has since rolled its environment back, or given it another spec.
+    /// Whether an operator has rolled the environment back, or has given it another spec.
     pub fn is_overruled(&self, environment: &Environment) -> bool {
         let is_idle = environment.active.is_none() && self.granted().is_none();
         let blueprints = environment.committed.as_ref().zip(self.blueprint.as_ref());
         is_idle && blueprints.is_some_and(|(it, own)| it.target.blueprint.id() != *own)
     }
 
-    /// Whether following is yet to bring it to this version.
+    /// Whether an automatic upgrade to the template's latest version is still due.
     pub fn lags(&self, edition: &TemplateRecord) -> bool {
         let latest = edition.template.version;
         self.follows
@@ -213,7 +215,7 @@ impl RequestRecord {
             && self.followed < Some(latest)
     }
 
-    /// `environment` is its own, if that still exists, with whether it is being changed.
+    /// `environment` is the request's environment, if it exists, and whether it is locked.
     pub fn state(&self, environment: Option<(&Environment, bool)>) -> RequestState {
         use RequestState::*;
         let Some((environment, is_locked)) = environment else {
@@ -237,7 +239,7 @@ impl RequestRecord {
         }
     }
 
-    /// Without what only its environment knows.
+    /// The caller fills in the fields that come from the environment.
     pub fn row(&self, state: RequestState, edition: Option<&TemplateRecord>) -> RequestRow {
         let pending_action = self.pending_action.as_ref().filter(|_| !state.is_over());
         let awaits = pending_action.filter(|it| !it.is_granted).map(|it| match it.action {

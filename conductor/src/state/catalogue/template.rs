@@ -1,4 +1,4 @@
-//! A spec that an operator offers.
+//! A template is a spec that an operator publishes, so that others can request environments.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -18,35 +18,35 @@ use crate::state::environment;
 use crate::state::lifetime::Lifetime;
 use crate::{Error, Result};
 
-/// An environment's name has the template's, and this leaves room for the rest.
+/// An environment's name contains its template's name, and must still fit in 63 characters.
 const MAX_NAME_BYTES: usize = 40;
 const NEVER: &str = "never";
 
-/// All that a requester is told of it.
+/// A template, as requesters see it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Template {
     pub name: String,
-    /// It rises when the spec, its files or a fixed value change.
+    /// The version increases when the spec, its files or a fixed value change.
     pub version: u64,
     pub description: String,
     /// Whether an operator must approve each request.
     pub approval: bool,
-    /// The usual and the longest, or `never`.
+    /// The default and maximum lifetime of an environment, or `never`.
     pub lifetime: String,
-    /// How many requests of it one token may have open.
+    /// How many open requests for this template one token may have.
     pub limit: u32,
     pub site: Option<String>,
     /// Whether a change to a new version may have downtime.
     pub allow_downtime: bool,
-    /// Those that a requester may set.
+    /// The parameters that a requester may set.
     pub parameters: Vec<Parameter>,
-    /// The names of those that the operator has set.
+    /// The names of the parameters that the operator has set.
     pub fixed: Vec<String>,
     /// Null for an example that comes with ancor.
     pub published_at: Option<Timestamp>,
 }
 
-/// What is left out stays as the last version had it.
+/// The options of a template. An omitted option keeps its value from the last version.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Terms {
@@ -57,7 +57,7 @@ pub struct Terms {
     pub lifetime: Option<String>,
     /// Default: 3.
     pub limit: Option<u32>,
-    /// Empty for where `up` would choose.
+    /// If this is empty, ancor chooses the site as `ancor up` does.
     pub site: Option<String>,
     pub allow_downtime: Option<bool>,
 }
@@ -74,22 +74,22 @@ pub struct Published {
 pub(crate) struct TemplateRecord {
     pub template: Template,
     pub text: String,
-    /// By the names that the spec has for them.
+    /// The digests of the spec's folders, by their names in the spec.
     pub folders: BTreeMap<String, Digest>,
-    /// Secrets are sealed.
+    /// The values that the operator has set. Secrets are encrypted.
     pub fixed: Data,
     pub is_withdrawn: bool,
 }
 
 impl TemplateRecord {
-    /// With the usual terms, and nothing in it.
+    /// Returns an empty template with the default options.
     pub fn blank(name: &str) -> Self {
         let template =
             Template { name: name.into(), lifetime: "1d".into(), limit: 3, ..Template::default() };
         Self { template, ..Self::default() }
     }
 
-    /// No operator has chosen to offer it, so each request needs one's approval.
+    /// No operator has chosen to offer an example, so each request for it needs approval.
     pub fn of_example(source: &Source) -> Result<Self> {
         let mut this = Self::blank(source.name().trim_end_matches(".yaml"));
         let opening = source.text().lines().map_while(|it| it.strip_prefix("# "));
@@ -103,7 +103,7 @@ impl TemplateRecord {
         Source::new(&format!("{}.yaml", self.template.name), self.text.as_str())
     }
 
-    /// Whether two sets of values give each open parameter the same.
+    /// Whether `a` and `b` give the same value to each parameter that a requester may set.
     pub fn equates(&self, a: &Data, b: &Data) -> bool {
         self.template.parameters.iter().all(|it| {
             let [a, b] = [a, b].map(|values| values.get(&it.name).or(it.default.as_ref()));
@@ -111,14 +111,14 @@ impl TemplateRecord {
         })
     }
 
-    /// What a requester has given, over what is kept from before. Only the operator sets the fixed ones.
+    /// Merges a requester's `given` values over the `kept` values. A fixed parameter is refused.
     pub fn values(&self, kept: &Data, given: Assignments) -> Result<Values> {
         let open = || self.template.parameters.iter().map(|it| it.name.as_str());
         if let Some(name) = given.keys().find(|name| !open().any(|it| it == *name)) {
             let suggestion = suggest(name, open());
             return Err(InputError::UnknownParameter { name: name.clone(), suggestion }.into());
         }
-        // Publishing refuses such a parameter, but a store can have a template from before it did.
+        // Publishing refuses an unbounded parameter, but an older ancor may have stored one.
         let structural = arml::structural_parameters(&self.source());
         let is_unbounded = |it: &&Parameter| lacks_bound(it, &structural);
         let mut unbounded = self.template.parameters.iter().filter(is_unbounded);
@@ -162,7 +162,7 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     Err(InputError::InvalidName { name: name.into(), max: MAX_NAME_BYTES }.into())
 }
 
-/// Each is a duration, or `never`.
+/// Both `text` and `max` are a duration or `never`.
 pub(crate) fn check_lifetime(text: &str, max: &str) -> Result<String> {
     let length = |text: &str| match text {
         NEVER => Some(Duration::MAX),
@@ -176,8 +176,8 @@ pub(crate) fn check_lifetime(text: &str, max: &str) -> Result<String> {
     }
 }
 
-/// Those that are not fixed. Text reaches the roles' files and hooks, so none may be free. A number that
-/// decides the size of the system needs a bound.
+/// Returns the parameters that are not fixed. Text reaches the roles' files and hooks, so it must
+/// be restricted. A number that decides the size of the system must have a bound.
 pub(crate) fn open_parameters(source: &Source, fixed: &Data) -> Result<Vec<Parameter>> {
     let (mut open, mut errors) = (Vec::new(), Vec::new());
     let structural = arml::structural_parameters(source);

@@ -1,4 +1,4 @@
-//! What a traced change started from, and what was asked of it.
+//! The inputs of a traced change: the specs before and after it, and its intent.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,27 +20,27 @@ use crate::Result;
 use crate::source::{Assignments, Library, MODULES, SpecFile};
 use crate::state::environment::{Environment, Revision, SpecSource};
 
-/// In the bundle that holds a spec's text.
+/// The name of the file in the bundle that holds a spec's text.
 const SPEC: &str = "spec";
 
-/// One spec, as it was run.
+/// A spec, with the parameter values and files that it was deployed with.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = TraceInputs)]
 pub struct Inputs {
-    /// Its path, as it was typed.
+    /// The spec's path, as the user typed it.
     pub name: String,
     pub spec: Digest,
-    /// Of its parameters. A secret one has a placeholder.
+    /// The parameter values. A secret value is replaced with a placeholder.
     #[schema(value_type = Object)]
     pub values: Assignments,
-    /// The counts that had been set by hand.
+    /// The instance counts that had been set manually.
     #[schema(value_type = BTreeMap<String, u32>)]
     pub scaled: BTreeMap<RoleName, u32>,
-    /// By the names that the spec has for them.
+    /// The digests of the spec's folders and playbooks, by their names in the spec.
     pub files: BTreeMap<String, Digest>,
 }
 
-/// An intent, with instances as a [`Label`] has them.
+/// An intent that names instances as a [`Label`] does, so that it applies to any environment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum TracedIntent {
@@ -54,7 +54,7 @@ pub enum TracedIntent {
 }
 
 impl Inputs {
-    /// With the bundle that holds its text.
+    /// Also returns the bundle that holds the spec's text.
     pub(crate) fn of(revision: &Revision) -> Option<(Self, Bundle)> {
         let (inputs, text) = Self::new(revision.spec_source.as_ref()?, &revision.target.blueprint);
         Some((Self { scaled: revision.target.scaled.clone(), ..inputs }, text))
@@ -81,7 +81,7 @@ impl Inputs {
         (inputs, text)
     }
 
-    /// Each names what is not the same in `other`.
+    /// Names each input that differs in `other`.
     pub(crate) fn differences(&self, other: &Inputs) -> Vec<String> {
         let mut found = Vec::from_iter((self.spec != other.spec).then(|| "the spec".into()));
         let files = self.files.iter().filter(|it| other.files.get(it.0).is_some_and(|d| d != it.1));
@@ -94,7 +94,7 @@ impl Inputs {
 }
 
 impl Trace {
-    /// Its copy of one of its specs.
+    /// Rebuilds a spec from the trace's copy of it.
     pub(crate) fn spec_file(&self, inputs: &Inputs, library: &Library) -> Result<SpecFile> {
         let text = self.content(&inputs.spec)?.get(SPEC).map(|it| it.bytes.clone());
         let source = Source::new(&inputs.name, String::from_utf8_lossy(&text.unwrap_or_default()));
@@ -107,7 +107,7 @@ impl Trace {
 }
 
 impl TracedIntent {
-    /// `None` for a change that goes on with an unfinished one.
+    /// Returns `None` for a change that resumes an unfinished change.
     pub(crate) fn of(environment: &Environment, intent: &Intent, target: &Target) -> Option<Self> {
         let slot = |id: &InstanceId| environment.model.instances.get(id).map(Label::slot);
         let slots = |ids: &BTreeSet<InstanceId>| ids.iter().filter_map(slot).collect();
@@ -131,7 +131,7 @@ impl TracedIntent {
         })
     }
 
-    /// The same in another environment. `None` for a spec.
+    /// Translates the intent to the instances of `model`. Returns `None` for [`Self::Spec`].
     pub(crate) fn intent(&self, model: &SystemModel) -> Option<Intent> {
         let id = |slot: &String| {
             let found = model.instances.values().find(|it| Label::slot(it) == *slot);

@@ -1,6 +1,7 @@
-//! Traces in the store. Marks are written with the journal, so a crash loses none.
+//! Writes traces to the store, and reads them back.
 //!
-//! A trace is a head, and the marks of every revision from the head's up to the next head's.
+//! A trace is a head, plus the marks (step events) of every revision from that head up to the next
+//! head. Marks are written together with the journal, so a crash loses none.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
@@ -18,7 +19,7 @@ pub(crate) const HEAD: &str = "trace";
 pub(crate) const MARKS: &str = "trace_marks";
 const KEPT: usize = 10;
 
-/// Of one plan, as it runs.
+/// Collects the marks of one running plan.
 pub(crate) struct Log {
     pub labels: Vec<Label>,
     revision: u64,
@@ -27,7 +28,7 @@ pub(crate) struct Log {
     unwritten: Vec<(u64, Mark)>,
 }
 
-/// Each is stored with the microseconds since its plan began.
+/// Each mark is stored with the microseconds since its plan began.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Mark {
@@ -73,12 +74,12 @@ fn key(revision: u64) -> String {
     format!("{revision:020}")
 }
 
-/// Oldest first.
+/// Returns the heads of the stored traces, oldest first.
 pub(crate) async fn heads(store: &dyn Store, environment: &str) -> Result<Vec<Head>> {
     store.read(environment, &[HEAD]).await?.iter().map(decode).collect()
 }
 
-/// Adds one to `heads`, drops those that are too old, and returns the writes that do the same.
+/// Adds `head` to `heads`, drops the oldest traces, and returns the matching writes.
 pub(crate) async fn append(
     store: &dyn Store,
     heads: &mut Vec<Head>,
@@ -117,17 +118,17 @@ struct MarkReader {
     entries: Vec<Entry>,
     running: HashMap<StepId, Start>,
     plan: usize,
-    /// In seconds, which leave out the time between plans.
+    /// Times are in seconds, and exclude the time between plans.
     plan_began: f64,
     now: f64,
-    /// The first entry of the last macrostep.
+    /// The index of the first entry of the last macrostep.
     macrostep_start: usize,
 }
 
 struct Start {
     step: Label,
     at: f64,
-    /// How many entries had ended.
+    /// How many entries had ended when the step began.
     after: usize,
 }
 

@@ -1,4 +1,4 @@
-//! What a commit has done, in order, with all that another run of it needs.
+//! A trace records the steps that a commit ran, in order, with everything needed to replay them.
 
 mod inputs;
 mod log;
@@ -32,32 +32,32 @@ pub struct Trace {
     pub ancor_trace: u32,
     #[serde(flatten)]
     pub head: Head,
-    /// What `debug explore` found wrong with it.
+    /// The problem that `debug explore` found in this trace.
     #[serde(default)]
     pub finding: Option<String>,
-    /// What instances were created from.
+    /// The images that instances were created from.
     pub images: BTreeMap<String, String>,
-    /// In the order in which they ended.
+    /// The steps, in the order in which they ended.
     pub steps: Vec<Entry>,
-    /// By digest, the specs and the files, each as a tar archive in base64.
+    /// The specs and their files by digest, each as a tar archive in base64.
     #[schema(value_type = BTreeMap<String, String>)]
     contents: BTreeMap<Digest, String>,
 }
 
-/// What is known of a change before its first step.
+/// The facts about a change that are known before its first step.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = TraceHead)]
 pub struct Head {
     pub environment: String,
-    /// That of its first plan.
+    /// The revision of the change's first plan.
     pub revision: u64,
     pub began_at: Timestamp,
-    /// Of the environment's own site. A simulation has none.
+    /// The provider of the environment's own site. A simulation has none.
     pub provider: Option<String>,
     #[schema(value_type = Object)]
     pub aim: TracedIntent,
     pub waivers: Waivers,
-    /// Whether it began in the middle of another change, and so not from `from` alone.
+    /// Whether the change began during an unfinished change, so that `from` is not its exact start.
     pub starts_unfinished: bool,
     pub from: Option<Inputs>,
     pub to: Option<Inputs>,
@@ -66,16 +66,16 @@ pub struct Head {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = TraceEntry)]
 pub struct Entry {
-    /// From 1. A retry and a resumed commit each have the next.
+    /// The plan's number, from 1. Each retry and each resumed commit has the next number.
     pub plan: usize,
-    /// From 1. The steps that share one were all running when the first of them ended.
+    /// Counts from 1. The steps of one macrostep were all running when the first of them ended.
     pub macrostep: usize,
     #[serde(flatten)]
     pub step: Label,
     pub outcome: Outcome,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// In seconds of running, or for a simulation in macrosteps.
+    /// The time in seconds since the change began to run. A simulation counts macrosteps.
     pub began: f64,
     pub ended: f64,
 }
@@ -83,10 +83,10 @@ pub struct Entry {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = TraceLabel)]
 pub struct Label {
-    /// That of a step, or `kill`.
+    /// The kind of step, or `kill`.
     pub kind: String,
-    /// A role, a site, or an instance as `app/2`, or as `app/2-old` if it is leaving. Unlike a name,
-    /// this is the same in any environment.
+    /// A role, a site, or an instance as `app/2` (`app/2-old` if it is leaving). Unlike an
+    /// instance's name, the subject is the same in every environment.
     pub subject: String,
     pub instance: Option<String>,
 }
@@ -99,16 +99,16 @@ pub enum Outcome {
     Failed,
     /// The debugger failed the step.
     Injected,
-    /// It destroyed the instance.
+    /// The debugger destroyed the instance.
     Killed,
-    /// The conductor died before it heard how the step ended.
+    /// The conductor died before it learned how the step ended.
     Lost,
-    /// It died after journalling the step, and before its effect.
+    /// The conductor died after it journalled the step, but before the step had any effect.
     Unsent,
 }
 
 impl Trace {
-    /// `bundle` gives each of the head's contents.
+    /// `bundle` looks up each digest in [`Head::contents`].
     pub(crate) fn new<'a>(
         head: Head,
         images: BTreeMap<String, String>,
@@ -123,7 +123,7 @@ impl Trace {
         Ok(Self { ancor_trace: FORMAT, head, finding: None, images, steps, contents })
     }
 
-    /// `name` is what a refusal calls it.
+    /// `name` identifies the file in error messages.
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
         let invalid = |cause| StateError::InvalidTrace { file: name.into(), cause };
         let text = yaml::decode(name, bytes).map_err(|it| invalid(it.message.into()))?;
@@ -155,7 +155,7 @@ impl Trace {
 }
 
 impl Head {
-    /// Of the change to `revision`, with no provider. The texts of its specs go into `bundles`.
+    /// Describes the change to `revision`, and adds the texts of both specs to `bundles`.
     pub(crate) fn new(
         environment: &Environment,
         revision: &Revision,
@@ -180,14 +180,14 @@ impl Head {
         }
     }
 
-    /// The bundles that it needs kept.
+    /// The bundles that the store must keep for this trace.
     pub(crate) fn contents(&self) -> impl Iterator<Item = &Digest> {
         self.from.iter().chain(&self.to).flat_map(|it| it.files.values().chain([&it.spec]))
     }
 }
 
 impl Label {
-    /// One for each step. `model` has adopted the plan's target.
+    /// Returns a label for each step. `model` must have adopted the plan's target.
     pub(crate) fn all(model: &SystemModel, plan: &Plan) -> Vec<Self> {
         let label = |action: &Action| {
             let instance = action.instance().and_then(|id| model.instances.get(id));
@@ -216,7 +216,7 @@ impl Label {
         format!("{}/{}{age}", it.role, it.index)
     }
 
-    /// Whether it stands for the same step of another environment, which may be at another site.
+    /// Whether `other` is the same step in another environment, which may be at another site.
     pub fn matches(&self, other: &Label) -> bool {
         self.kind == other.kind
             && (self.subject == other.subject || self.kind.ends_with("_network"))

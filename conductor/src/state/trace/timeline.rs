@@ -1,11 +1,11 @@
-//! A trace as a picture: a row for each instance, and a bar for each step.
+//! Draws a trace as SVG, with a row for each instance and a bar for each step.
 
 use std::collections::HashMap;
 use std::fmt::Write;
 
 use super::{Entry, Outcome, Trace};
 
-/// The text is monospaced, so that its size is known without a font.
+/// The width of a character. The text is monospaced, so its size is known without a font.
 const CHARACTER: f64 = 7.3;
 const ROW: f64 = 24.0;
 const TOP: f64 = 62.0;
@@ -13,7 +13,7 @@ const MARGIN: f64 = 12.0;
 const SPAN: f64 = 900.0;
 const FAULT: &str = "#dc2626";
 
-/// Each colour, its word in the legend, and its kinds of step. The last takes the rest.
+/// Each colour, its word in the legend, and its kinds of step. The last colour is the default.
 const COLOURS: [(&str, &str, &[&str]); 6] = [
     ("#c7d2fe", "create", &["create", "promote"]),
     ("#fde68a", "configure", &["configure", "before_rollout", "observe"]),
@@ -61,7 +61,7 @@ impl Trace {
                 (time * 1e4).round() / 1e4
             );
         }
-        // Faults come last, so that nothing hides one.
+        // Faults are drawn last, so that no other bar covers them.
         by_start.sort_by_key(|it| it.outcome != Outcome::Done);
         for entry in by_start {
             let y = TOP + ROW * rows[&row_of(entry)] as f64 + 3.0;
@@ -120,7 +120,7 @@ fn bar(entry: &Entry, from: f64, to: f64, y: f64) -> String {
     )
 }
 
-/// A round interval, of which a length has at most ten.
+/// Returns a round interval that divides `length` into at most ten parts.
 fn tick(length: f64) -> f64 {
     let unit = 10_f64.powf((length / 10.0).log10().floor());
     let mut intervals = [1.0, 2.0, 5.0].into_iter().map(|it| it * unit);
