@@ -171,10 +171,7 @@ impl Config {
 fn read_domain<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<String> {
     // Puppet's certnames are in lower case.
     let domain = reader.text(entry)?.trim().trim_matches('.').to_ascii_lowercase();
-    let is_label = |it: &str| {
-        !it.is_empty() && it.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
-    };
-    if !domain.split('.').all(is_label) {
+    if !domain.split('.').all(confidential::is_name) {
         reader
             .error("bad-name", entry.span(), format!("`{domain}` cannot be a domain"))
             .with_help("write each one out, like `[example.org, dc1.example.org]`");

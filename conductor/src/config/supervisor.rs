@@ -12,8 +12,7 @@ pub struct Settings {
     pub timeout: Duration,
     /// The time between checks for drift.
     pub drift: Duration,
-    /// The circuit breaker trips when at least this many instances, and over `brake_percent` of all
-    /// instances, appear to be down.
+    /// The circuit breaker trips if at least this many instances and over `brake_percent` are down.
     pub brake_count: usize,
     pub brake_percent: usize,
     /// How long before an environment expires the warning is sent.

@@ -49,7 +49,7 @@ fn assignments_in(source: &Source) -> Result<Assignments> {
     if reader.has_errors() { Err(Error::Invalid(reader.finish())) } else { Ok(assignments) }
 }
 
-fn is_name(text: &str) -> bool {
+pub(crate) fn is_name(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
 }
 

@@ -46,7 +46,6 @@ pub(crate) fn is_left_by_a_tool(name: &str) -> bool {
         || is_emacs_autosave
 }
 
-/// Skips each relative path for which `wanted` returns false.
 pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<Bundle> {
     let mut bundle = Bundle::default();
     let (mut size, mut links_to_folders) = (0, Vec::new());

@@ -46,7 +46,6 @@ enum Origin {
     Posted(BTreeMap<String, Bundle>),
 }
 
-/// A spec that has passed the checker.
 pub struct CheckedFile<'a> {
     pub spec: Spec,
     /// Warnings and advice.
@@ -237,7 +236,7 @@ impl CheckedFile<'_> {
     }
 }
 
-fn filtered(bundle: &Bundle, keep: impl Fn(&str) -> bool) -> Bundle {
+pub(crate) fn filtered(bundle: &Bundle, keep: impl Fn(&str) -> bool) -> Bundle {
     bundle.iter().filter(|(path, _)| keep(path)).map(|(path, file)| (path, file.clone())).collect()
 }
 

@@ -21,6 +21,7 @@ use utoipa::ToSchema;
 use super::error::{ProtectedAction, StateError};
 use super::record::{decode, load_files, put};
 use super::vault;
+use crate::source::confidential::is_name;
 use crate::{Error, Result, random};
 
 const HEADER: &str = "header";
@@ -134,7 +135,6 @@ pub struct Revision {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SpecSource {
-    /// The spec's file name.
     pub name: String,
     pub text: String,
     pub values: Data,
@@ -201,7 +201,6 @@ impl Task {
 }
 
 impl Environment {
-    /// Creates an environment in memory, without storing it.
     pub fn new(name: &str) -> Result<Self> {
         Ok(Self::empty(name, Header::new(random::hex(1), Seed(random::hex(2)))))
     }
@@ -260,7 +259,6 @@ impl Environment {
         Ok(())
     }
 
-    /// The last change that began.
     pub fn latest(&self) -> Option<&Revision> {
         self.active.as_ref().or(self.committed.as_ref())
     }
@@ -364,11 +362,8 @@ impl Environment {
 
 /// An environment's name becomes part of file, network and container names.
 pub(crate) fn check_name(name: &str) -> Result<()> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
-    if name.len() <= 63
-        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(is_plain)
-    {
+    let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
+    if name.len() <= 63 && starts_well && is_name(name) {
         return Ok(());
     }
     Err(StateError::InvalidName { name: name.into() }.into())

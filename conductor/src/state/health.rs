@@ -120,12 +120,8 @@ pub(crate) async fn record(
     for (id, &Check { verdict, ref detail, .. }) in checks {
         let spans = known.entry(id.clone()).or_default();
         if spans.last().is_none_or(|last| last.verdict != verdict) {
-            spans.push(Span {
-                from: now,
-                health: verdict.health(),
-                verdict,
-                detail: detail.into(),
-            });
+            let (health, detail) = (verdict.health(), detail.clone());
+            spans.push(Span { from: now, health, verdict, detail });
             let newest = &spans[spans.len().saturating_sub(KEPT_SPANS)..];
             batch.push(put(SPANS, id.to_string(), Some(&newest))?);
         }

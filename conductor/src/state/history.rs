@@ -77,7 +77,6 @@ pub(crate) async fn newest_secrets(store: &dyn Store, environment: &str) -> Resu
     Ok(newest)
 }
 
-/// How many instances a plan adds, reconfigures and removes.
 pub(crate) fn counts(plan: &Plan) -> [usize; 3] {
     let count = |action| plan.changes.iter().filter(|change| change.action == action).count();
     [ChangeAction::Add, ChangeAction::Reconfigure, ChangeAction::Remove].map(count)

@@ -12,7 +12,7 @@ pub(crate) const OUTBOX: &str = "@outbox";
 /// The server that holds the lease on this space is the supervisor.
 pub const LEADERSHIP: &str = "@supervisor";
 
-/// The kinds in an environment's space that are not part of its model.
+/// The kinds of record in an environment's space that are not part of its model.
 const OTHER_KINDS: &[&str] =
     &[TASK, FILES, history::ENTRY, history::SPEC, trace::HEAD, trace::MARKS];
 

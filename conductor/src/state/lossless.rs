@@ -10,7 +10,6 @@ use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
-    /// The path to the field has dots between its keys.
     #[error("it has the field `{0}`, which this ancor does not know")]
     UnknownField(String),
     #[error(transparent)]

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::environment::{Environment, Header, Pending};
 use super::error::StateError;
 use super::lossless::{self, ReadError};
+use crate::source::filtered;
 use crate::{Error, Result};
 
 const FORMAT: u32 = 1;
@@ -57,12 +58,10 @@ impl PlanFile {
         write().map_err(Error::io("pack", "the plan"))
     }
 
-    /// `name` identifies the file in error messages.
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
         let damaged = || StateError::InvalidPlanFile { file: name.into() };
         let archive = files::from_tar(bytes).map_err(|_| damaged())?;
-        let content = archive.iter().filter(|(path, _)| *path != "digest");
-        let content: Bundle = content.map(|(path, file)| (path, file.clone())).collect();
+        let content = filtered(&archive, |path| path != "digest");
         let digest = content.digest();
         let is_intact =
             archive.get("digest").is_some_and(|it| *it.bytes == *digest.as_str().as_bytes());

@@ -41,7 +41,7 @@ impl Redactor {
                 pieces.extend(form.as_bytes().windows(PIECE).map(Vec::from));
             }
         }
-        // A DFA would take long to build for a large secret. If the build fails, all text is hidden.
+        // A DFA is slow to build for a large secret. If the build fails, all text is hidden.
         let forms =
             AhoCorasick::builder().kind(Some(AhoCorasickKind::NoncontiguousNFA)).build(forms);
         forms.map_or(Self::Everything, |forms| Self::Texts { forms, pieces: pieces.into() })
@@ -141,11 +141,10 @@ fn quoted_forms(line: &str) -> Vec<String> {
         _ => format!("\\u{it:04x}"),
     });
     let in_url = |kept: &str, space: &str| -> String {
+        let is_kept = |it: u8| it.is_ascii_alphanumeric() || kept.as_bytes().contains(&it);
         let encode = |it: u8| match it {
             b' ' => space.into(),
-            _ if it.is_ascii_alphanumeric() || kept.as_bytes().contains(&it) => {
-                char::from(it).into()
-            }
+            _ if is_kept(it) => char::from(it).into(),
             _ => format!("%{it:02X}"),
         };
         line.bytes().map(encode).collect()

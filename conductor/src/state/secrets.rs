@@ -26,8 +26,8 @@ const GIVEN: &str = "@given:";
 
 /// If the environment has secrets, the vault has the key, which is verified against one of them.
 pub(crate) fn open_vault(context: &Context, environment: &Environment) -> Result<Vault> {
-    let key =
-        environment.sealed_texts().next().map(|it| verified_key(context, &environment.name, it));
+    let sample = environment.sealed_texts().next();
+    let key = sample.map(|sealed| verified_key(context, &environment.name, sealed));
     Ok(Vault { key: key.transpose()?, ..without_key(environment) })
 }
 
@@ -39,7 +39,6 @@ pub(crate) async fn vault_to_seal(context: &Context, environment: &Environment) 
     }
 }
 
-/// Returns the vault for the secret parameters of templates and requests.
 pub(crate) async fn catalogue_vault(context: &Context) -> Result<Vault> {
     let key = Some(key_to_seal(context, catalogue::SPACE).await?);
     Ok(Vault { key, environment: catalogue::SPACE.into(), ..Vault::default() })
@@ -89,13 +88,12 @@ pub(crate) async fn vault_for(
 ) -> Result<Vault> {
     let data = blueprint.roles.values().flat_map(|it| it.role_config.data.values());
     let sealed: BTreeSet<_> = data.flat_map(secret::references).collect();
-    if sealed.is_empty()
-        && (is_dry_run || blueprint.roles.values().all(|it| it.role_config.secrets.is_empty()))
-    {
-        let is_key_optional = force && blueprint.roles.is_empty();
-        return open_vault(context, environment).or_else(|error| {
-            if is_key_optional { Ok(without_key(environment)) } else { Err(error) }
-        });
+    let has_channel_secrets = blueprint.roles.values().any(|it| !it.role_config.secrets.is_empty());
+    if sealed.is_empty() && (is_dry_run || !has_channel_secrets) {
+        return match open_vault(context, environment) {
+            Err(_) if force && blueprint.roles.is_empty() => Ok(without_key(environment)),
+            result => result,
+        };
     }
     let vault = vault_to_seal(context, environment).await?;
     sealed.into_iter().try_for_each(|it| vault.open(it).map(drop))?;
@@ -114,9 +112,9 @@ pub(crate) async fn provide_for_ssh(
     environment: &mut Environment,
     blueprint: &Blueprint,
 ) -> Result<()> {
-    let logged_in = blueprint.roles.values().filter(|it| !it.build.method.is_immutable());
+    let over_ssh = blueprint.roles.values().filter(|it| !it.build.method.is_immutable());
     let is_cloud = |site| context.config.sites.get(site).is_some_and(|it| it.is_cloud());
-    if !environment.secrets.contains_key(SSH) && logged_in.flat_map(|it| &it.sites).any(is_cloud) {
+    if !environment.secrets.contains_key(SSH) && over_ssh.flat_map(|it| &it.sites).any(is_cloud) {
         let sealed = vault_to_seal(context, environment).await?.seal(&random::hex(4))?;
         Arc::make_mut(&mut environment.secrets).insert(SSH.into(), sealed);
     }

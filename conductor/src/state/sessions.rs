@@ -1,5 +1,4 @@
-//! Dashboard sessions. A browser holds a session and never the token. Sessions are in the store, so
-//! they are valid on every server.
+//! Dashboard sessions, which every server shares. A browser holds a session and never the token.
 
 use ancor_store::Write;
 use jiff::{SignedDuration, Timestamp};

@@ -1,5 +1,4 @@
-//! A cache of environments. Every use checks the store's stamp, so a snapshot is never stale, and
-//! an unchanged environment is not read again.
+//! A cache of environments. Every use checks the store's stamp, so a snapshot is never stale.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -17,8 +16,7 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub(super) struct Cached<T>(tokio::sync::Mutex<Option<(i64, Arc<T>)>>);
 
-#[derive(Default)]
-pub(super) struct Snapshots(Mutex<HashMap<String, Arc<Slot>>>);
+pub(super) type Snapshots = Mutex<HashMap<String, Arc<Slot>>>;
 
 /// Holds `None` if the environment was removed between reading its stamp and its records.
 type Slot = Cached<Option<Arc<Snapshot>>>;
@@ -133,7 +131,7 @@ pub(crate) async fn load_at(
     only: Option<&str>,
 ) -> Result<LoadedEnvironments> {
     let wanted: Vec<_> = {
-        let mut cached = context.cache.snapshots.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cached = context.cache.snapshots.lock().unwrap_or_else(PoisonError::into_inner);
         cached.retain(|name, _| stamps.contains_key(name));
         environment::among(stamps)
             .filter(|(name, _)| only.is_none_or(|it| it == *name))
@@ -166,8 +164,8 @@ pub async fn resolve_name(context: &Context, name_or_id: &str) -> Result<Option<
         return Ok(Some(name_or_id.into()));
     }
     let all = load_at(context, &stamps, None).await?;
-    let loaded = all.readable.iter().find(|it| it.environment.header.id == name_or_id);
-    Ok(loaded.map(|it| it.environment.name.clone()))
+    let found = all.readable.iter().find(|it| it.environment.header.id == name_or_id);
+    Ok(found.map(|it| it.environment.name.clone()))
 }
 
 pub(crate) fn no_environment(name: &str, stamps: &Stamps) -> Error {

@@ -15,7 +15,6 @@ use super::error::StateError;
 use crate::Result;
 use crate::config::{Key, SEALED};
 
-/// The secrets of one environment.
 #[derive(Clone, Default)]
 pub struct Vault {
     pub(crate) key: Option<Key>,

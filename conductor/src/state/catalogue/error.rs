@@ -22,7 +22,8 @@ pub enum InputError {
     #[error("`{name}` is not a parameter that you may set; {suggestion}")]
     UnknownParameter { name: String, suggestion: String },
     #[error(
-        "`{name}` has no `max`, so it cannot be set. {} an operator to publish the template with one",
+        "`{name}` has no `max`, so it cannot be set. {} an operator to publish the template with \
+         one",
         if *.has_default { "Leave it out, or ask" } else { "Ask" }
     )]
     UnboundedParameter { name: String, has_default: bool },

@@ -24,8 +24,7 @@ pub(crate) const REQUEST: &str = "request";
 
 #[derive(Default)]
 pub(crate) struct Catalogue {
-    /// Includes withdrawn templates, so that a name keeps its version and options, and no example
-    /// takes its place.
+    /// Withdrawn templates stay, to keep their version and options and to hide an example.
     pub editions: BTreeMap<String, TemplateRecord>,
     pub requests: BTreeMap<String, RequestRecord>,
 }

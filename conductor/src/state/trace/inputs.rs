@@ -94,7 +94,6 @@ impl Inputs {
 }
 
 impl Trace {
-    /// Rebuilds a spec from the trace's copy of it.
     pub(crate) fn spec_file(&self, inputs: &Inputs, library: &Library) -> Result<SpecFile> {
         let text = self.content(&inputs.spec)?.get(SPEC).map(|it| it.bytes.clone());
         let source = Source::new(&inputs.name, String::from_utf8_lossy(&text.unwrap_or_default()));

@@ -19,7 +19,6 @@ pub(crate) const HEAD: &str = "trace";
 pub(crate) const MARKS: &str = "trace_marks";
 const KEPT: usize = 10;
 
-/// Collects the marks of one running plan.
 pub(crate) struct Log {
     pub labels: Vec<Label>,
     revision: u64,

@@ -123,7 +123,6 @@ impl Trace {
         Ok(Self { ancor_trace: FORMAT, head, finding: None, images, steps, contents })
     }
 
-    /// `name` identifies the file in error messages.
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
         let invalid = |cause| StateError::InvalidTrace { file: name.into(), cause };
         let text = yaml::decode(name, bytes).map_err(|it| invalid(it.message.into()))?;
