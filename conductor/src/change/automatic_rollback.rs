@@ -8,8 +8,10 @@ use ancor_store::Lease;
 
 use super::pipeline::Proposal;
 use super::request::replaced_secret;
-use super::{Change, Staging, Trigger, stage};
-use crate::event::{Event, StepFailure};
+use super::run::progress;
+use super::stage::{stage_past_withdrawals, stage_under};
+use super::{Change, ChangeError, Staging, Trigger};
+use crate::event::StepFailure;
 use crate::executor::Controls;
 use crate::state::environment::Run;
 use crate::{Error, Result};
@@ -28,49 +30,36 @@ impl Change<'_> {
         let committed = self.environment.committed.as_ref().filter(|_| !controls.is_halted());
         let Some((failure, committed)) = failure.zip(committed) else { return outcome };
 
-        (controls.observer)(Event::Preparing(
-            "The rollout has failed. Rolling it back, as its `on_failure` asks.",
-        ));
-        // The new secret may be what has failed, so it is not passed on to the instances that still serve.
-        if let Some(path) =
-            replaced_secret(&self.revision.target.blueprint, &committed.target.blueprint)
-        {
-            (controls.observer)(Event::Preparing(&format!(
-                "warning: the secret at `{path}` goes back to its earlier value too"
-            )));
+        progress(controls, "The rollout has failed. Rolling it back, as its `on_failure` asks.");
+        // The new secret may be what has failed, so
+        let Self { context, environment, revision, .. } = self;
+        let secret = replaced_secret(&revision.target.blueprint, &committed.target.blueprint);
+        if let Some(path) = secret {
+            let warning =
+                format!("warning: the secret at `{path}` goes back to its earlier value too");
+            progress(controls, &warning);
         }
         // The way back may have the downtime that the way here was allowed, and loses no data.
-        let waivers = Waivers { data_loss: false, ..self.revision.waivers.clone() };
-        let (name, staging) = (&self.environment.name, Staging::default());
+        let waivers = Waivers { data_loss: false, ..revision.waivers.clone() };
+        let (name, staging) = (&environment.name, Staging::default());
         let stage = || {
-            let back = Proposal {
-                waivers: waivers.clone(),
-                ..Proposal::from_revision(&self.environment, Some(committed), Intent::Rollback)
-            };
-            stage::stage_under(
-                self.context,
-                name,
-                Trigger::Proposed(back.into()),
-                &staging,
-                Some(lease),
-            )
+            let back = Proposal::from_revision(environment, Some(committed), Intent::Rollback);
+            let back = Proposal { waivers: waivers.clone(), ..back };
+            stage_under(context, name, Trigger::Proposed(back.into()), &staging, Some(lease))
         };
-        let mut back =
-            match stage::stage_past_withdrawals(self.context, name, lease, controls, stage).await {
-                Ok(back) => back,
-                Err(error) => {
-                    let why = error.in_one_line();
-                    (controls.observer)(Event::Preparing(&format!(
-                        "warning: `ancor environment rollback` is left to you: {why}"
-                    )));
-                    return outcome;
-                }
-            };
+        let mut back = match stage_past_withdrawals(context, name, lease, controls, stage).await {
+            Ok(back) => back,
+            Err(error) => {
+                let (why, help) = (error.in_one_line(), "Run `ancor environment rollback`");
+                progress(controls, &format!("warning: cannot roll back: {why}. {help}"));
+                return outcome;
+            }
+        };
         if let Some(run) = self.environment.run.clone().filter(|_| self.is_accepted) {
             back.accept_under(lease, Run { error: None, ..run }).await?;
         }
         back.run_under(lease, controls).await?;
-        Err(Error::Unhealthy(format!("the change has been rolled back, because {failure}").into()))
+        Err(ChangeError::RolledBack(failure.clone()).into())
     }
 
     fn asks_for_rollback(&self, failure: &StepFailure) -> bool {

@@ -13,11 +13,12 @@ use ancor_compiler::name::Digest;
 use ancor_compiler::target::{Purpose, Target};
 use ancor_store::Write;
 
+use super::ChangeError;
 use crate::state::environment::{Environment, SECRET};
 use crate::state::record::put;
 use crate::state::secrets::keep_as_former;
 use crate::state::vault::Vault;
-use crate::{Error, Result, random};
+use crate::{Result, random};
 
 /// Among an environment's secrets, what the key starts with that marks a value as replaced.
 const REPLACED: &str = "@replaced:";
@@ -91,14 +92,8 @@ impl<'a> Comparison<'a> {
         let in_use = deployed.iter().flat_map(|it| names(it)).map(|it| renamed(it).unwrap_or(it));
         let (in_use, wanted) = (in_use.collect(), names(&target.blueprint).collect());
         let replaced = stored.iter().filter(|it| environment.secrets.contains_key(&mark_of(it.1)));
-        Self {
-            target,
-            deployed,
-            replaced: replaced.map(|it| *it.0).collect(),
-            stored,
-            in_use,
-            wanted,
-        }
+        let replaced = replaced.map(|it| *it.0).collect();
+        Self { target, deployed, stored, replaced, in_use, wanted }
     }
 
     fn origin(&self, name: Name<'a>) -> Origin<'a> {
@@ -164,23 +159,17 @@ pub(super) fn review(
                 format!("the secret `{name}` goes back to the value that it had")
             }
             Origin::Replaced if target.purpose == Purpose::Rollback => {
-                return Err(Error::Refused(format!(
-                    "this rollback would put the secret `{name}` back into use, which has been replaced. \
-                     If it has not leaked, add --restore-secrets. Otherwise edit the spec, and keep its secrets"
-                ).into()));
+                return Err(ChangeError::RestoresChannelSecret { name: name.to_string() }.into());
             }
             Origin::Unclear if comparison.keeps_data(role) => {
-                return Err(Error::Refused(format!(
-                    "several channels of `{role}` with the secret `{}` come or go, so it is not clear which \
-                     value `{name}` is to keep. Rename one channel at a time, and add or remove others in \
-                     a change of their own",
-                    name.secret
-                ).into()));
+                let (role, secret, name) = (role.into(), name.secret.into(), name.to_string());
+                return Err(ChangeError::AmbiguousSecret { role, secret, name }.into());
             }
             Origin::Kept => continue,
             _ if !comparison.is_deployed(role) => continue,
             _ => format!(
-                "the secret `{name}` gets a new value. If `{role}` has stored another, its hooks must change that"
+                "the secret `{name}` gets a new value. If `{role}` has stored an earlier value, \
+                 its hooks must update it"
             ),
         });
     }
@@ -194,11 +183,8 @@ pub(super) fn provide(
     target: &Target,
 ) -> Result<Vec<Write>> {
     let comparison = Comparison::new(environment, target);
-    let mut values: BTreeMap<_, _> = comparison
-        .stored
-        .iter()
-        .map(|(name, sealed)| (name.reference(), (*sealed).clone()))
-        .collect();
+    let stored = comparison.stored.iter().map(|(name, it)| (name.reference(), (*it).clone()));
+    let mut values: BTreeMap<_, _> = stored.collect();
     for &name in &comparison.wanted {
         let sealed = match comparison.origin(name) {
             Origin::Kept => continue,
@@ -255,10 +241,8 @@ pub(super) fn mark_replaced(environment: &mut Environment, target: &Target) -> R
 pub(super) fn forget_old_names(environment: &mut Environment, target: &Target) -> Vec<Write> {
     let Environment { secrets, model, .. } = environment;
     let wanted: BTreeSet<_> = names(&target.blueprint).collect();
-    let values: BTreeSet<_> = wanted
-        .iter()
-        .filter_map(|it| Some((it.role, secrets.get(&it.reference())?.clone())))
-        .collect();
+    let value = |it: &Name| secrets.get(&it.reference()).cloned();
+    let values: BTreeSet<_> = wanted.iter().filter_map(|it| Some((it.role, value(it)?))).collect();
     let is_old_role = |role: &str| {
         target.former_names.values().any(|names| names.contains(role))
             && !target.blueprint.roles.contains_key(role)

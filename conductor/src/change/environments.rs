@@ -1,14 +1,15 @@
 //! Adding an empty environment, and protecting one.
 
+use super::ChangeError;
+use crate::Result;
 use crate::state::Context;
 use crate::state::environment::{Environment, check_name};
-use crate::{Error, Result};
 
 pub async fn add_environment(context: &Context, name: &str) -> Result<()> {
     check_name(name)?;
     let lease = context.store.lease(name).await?;
     if Environment::load(context.store(), name).await?.is_some() {
-        return Err(Error::Refused(format!("the environment `{name}` exists already").into()));
+        return Err(ChangeError::EnvironmentExists { environment: name.into() }.into());
     }
     Ok(context.store.write(&lease, vec![Environment::new(name)?.write_header()?]).await?)
 }

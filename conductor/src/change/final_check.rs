@@ -7,19 +7,18 @@ use ancor_compiler::system::Instance;
 use ancor_store::Lease;
 use futures_util::FutureExt;
 
-use super::Change;
-use super::pipeline::{Reliance, repairs_everything};
+use super::pipeline::{Reliance, has_new_config, repairs_everything};
+use super::{Change, ChangeError};
+use crate::Result;
 use crate::event::Event;
 use crate::executor::{Controls, Effects, Outcome};
 use crate::reconcile::slot_of;
 use crate::runtime::checker::TRIES;
 use crate::runtime::inspector::can_be_judged;
 use crate::state::health::{Check, Checks, Verdict};
-use crate::{Error, Result};
 
 /// An importer may need some seconds to reconnect to what the last steps have restarted.
 const FINAL_TRIES: u32 = 10;
-const MOST_NAMED: usize = 5;
 
 impl Change<'_> {
     /// Adds to an outcome the instances that are not healthy now: after a whole plan, of those that it
@@ -55,20 +54,16 @@ impl Change<'_> {
             let it = &model.instances[id];
             let is_unreachable = check.verdict == Verdict::Unreachable;
             // The plan knew of it and left it alone, and counted on other members or on none.
-            let is_retained = known.contains(id)
+            let is_tolerated = known.contains(id)
                 && !reliance.touches(it)
                 && (is_unreachable || !is_wholesale)
                 && (serving.contains(&it.placement.role)
                     || !reliance.covers(it) && !reliance.is_empty());
             if !outcome.is_done && !is_unreachable {
                 outcome.unhealthy.insert(id.clone(), check.clone());
-            } else if outcome.is_done && !is_retained {
-                let failure = outcome.add_unhealthy(
-                    it,
-                    check,
-                    self.plan.steps.len().saturating_sub(1),
-                    "at the end of the change",
-                );
+            } else if outcome.is_done && !is_tolerated {
+                let last = self.plan.steps.len().saturating_sub(1);
+                let failure = outcome.add_unhealthy(it, check, last, "at the end of the change");
                 (controls.observer)(Event::Failed(failure));
             }
         }
@@ -91,10 +86,8 @@ impl Change<'_> {
             true => reliance.covers(it) || is_wholesale && known.contains(&it.placement.id),
             false => failed.contains(&it.placement.id),
         };
-        let (due, tries) = (
-            model.instances.values().filter(is_due),
-            if outcome.is_done { FINAL_TRIES } else { TRIES },
-        );
+        let due = model.instances.values().filter(is_due);
+        let tries = if outcome.is_done { FINAL_TRIES } else { TRIES };
         let (doubted, others): (Vec<_>, Vec<_>) =
             due.partition(|it| known.contains(&it.placement.id) && !reliance.touches(it));
         let (mut checks, more) = tokio::join!(
@@ -108,14 +101,12 @@ impl Change<'_> {
     /// An instance that the supervisor has found failed is the change's own failure if it runs what the
     /// change rolls out.
     pub(super) fn report_failed_trials(&self, outcome: &mut Outcome, controls: &Controls<'_>) {
-        let found = outcome.unhealthy.iter().filter(|_| outcome.has_no_failure());
-        let trials: Checks = found
-            .filter(|it| self.is_on_trial(it.0))
-            .map(|(id, it)| (id.clone(), it.clone()))
-            .collect();
-        for (id, check) in &trials {
-            let (it, last) =
-                (&self.environment.model.instances[id], self.plan.steps.len().saturating_sub(1));
+        if !outcome.has_no_failure() {
+            return;
+        }
+        let last = self.plan.steps.len().saturating_sub(1);
+        for (id, check) in outcome.unhealthy.clone().iter().filter(|it| self.is_on_trial(it.0)) {
+            let it = &self.environment.model.instances[id];
             let failure = outcome.add_unhealthy(it, check, last, "during the change");
             (controls.observer)(Event::Failed(failure));
         }
@@ -136,11 +127,7 @@ impl Change<'_> {
         let Some(it) = model.instances.get(id).filter(|it| !it.leaving) else { return false };
         let proven = self.environment.committed.as_ref().map(|it| &it.target.blueprint.roles);
         proven.and_then(|roles| roles.get(&it.placement.role)).is_none_or(|role| {
-            !model.build_of(it).is_compatible_with(&role.build)
-                || it
-                    .published
-                    .as_ref()
-                    .is_some_and(|it| model.role_configs[&it.role_config] != role.role_config)
+            !model.build_of(it).is_compatible_with(&role.build) || has_new_config(model, it, role)
         })
     }
 
@@ -162,21 +149,12 @@ impl Change<'_> {
         let down = instances.filter_map(|it| {
             let why = unhealthy.get(&it.placement.id).map(|it| &it.detail);
             let why = it.failure.as_ref().filter(|_| answers_for(it)).or(why)?;
-            Some(format!("\n  {} is not healthy: {why}", it.placement.name))
+            Some(format!("{} is not healthy: {why}", it.placement.name))
         });
-        let mut down: Vec<_> = down.collect();
-        if down.len() > MOST_NAMED {
-            let more = format!("\n  and {} more", down.len() - MOST_NAMED);
-            down.splice(MOST_NAMED.., [more]);
-        }
-        match down.is_empty() {
+        let (environment, unhealthy) = (self.environment.name.clone(), Vec::from_iter(down));
+        match unhealthy.is_empty() {
             true => Ok(()),
-            false => Err(Error::Unhealthy(format!(
-                "the change has ended, but `{}` is not healthy:{}\nSee `ancor status` and `ancor instance logs NAME`, then run \
-                 `ancor environment repair` or `ancor instance replace NAME`",
-                self.environment.name,
-                down.concat()
-            ).into())),
+            false => Err(ChangeError::EndedUnhealthy { environment, unhealthy }.into()),
         }
     }
 }

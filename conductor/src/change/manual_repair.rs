@@ -3,29 +3,30 @@
 use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
-use ancor_compiler::system::Faults;
+use ancor_compiler::system::{Faults, Instance};
 use ancor_store::Lease;
 use jiff::Timestamp;
 
 use super::pipeline::{Proposal, scalable};
-use super::{Change, Staging, Trigger, stage};
-use crate::event::Event;
+use super::run::progress;
+use super::stage::stage_under;
+use super::{Change, ChangeError, Staging, Trigger};
 use crate::executor::Controls;
 use crate::reconcile::{
-    self as supervisor, ChangeStatus, DecisionKind, Mode, RoundInput, SupervisorIntent,
-    SupervisorState,
+    self, ChangeStatus, DecisionKind, Mode, RoundInput, SupervisorIntent, SupervisorState,
 };
 use crate::runtime::inspector::{Inspection, Inspector};
-use crate::state::Context;
+
 use crate::state::environment::Run;
 use crate::state::health::{Checks, Verdict};
-use crate::state::snapshot;
+use crate::state::{Context, snapshot};
 use crate::{Error, Result};
 
 const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
 /// Enough for any failure to be confirmed.
 pub(crate) const MOST_ROUNDS: usize = 3;
 
+#[derive(Default)]
 pub(super) struct ManualRepair {
     name: String,
     staging: Staging,
@@ -45,46 +46,32 @@ pub(super) async fn stage_repair<'c>(
 ) -> Result<Change<'c>> {
     let staging = &Staging { no_refresh: false, ..staging.clone() };
     let environment = &snapshot::load(context, name).await?.environment;
-    if let Err(refusal) = scalable(environment) {
-        if environment.active.is_none() {
-            return Err(refusal);
-        }
-        let proposal = Proposal::interrupting(environment)?;
-        let change =
-            stage::stage_under(context, name, Trigger::Proposed(proposal.into()), staging, lease)
-                .await?;
-        // With nothing to repair, only the user can say whether the change is to go on.
-        return if change.revision.target.faults.failed.is_empty() {
-            Err(refusal)
-        } else {
-            Ok(change)
-        };
-    }
-    let (memory, inspector, ailments, obstacles) = Default::default();
-    let mut manual_repair = ManualRepair {
-        name: name.into(),
-        staging: staging.clone(),
-        memory,
-        inspector,
-        ailments,
-        obstacles,
+    let stage = |proposal: Proposal| {
+        stage_under(context, name, Trigger::Proposed(proposal.into()), staging, lease)
     };
-    let change = match manual_repair.next(context, lease).await? {
+    let revision = match scalable(environment) {
+        Ok(revision) => revision,
+        Err(refusal) if environment.active.is_none() => return Err(refusal),
+        Err(refusal) => {
+            let change = stage(Proposal::interrupting(environment)?).await?;
+            // With nothing to repair, only
+            let repairs_nothing = change.revision.target.faults.failed.is_empty();
+            return if repairs_nothing { Err(refusal) } else { Ok(change) };
+        }
+    };
+    let mut repair =
+        ManualRepair { name: name.into(), staging: staging.clone(), ..Default::default() };
+    let change = match repair.next(context, lease).await? {
         Some(change) => change,
-        None if manual_repair.ailments.is_empty() => {
+        None if repair.ailments.is_empty() => {
             // Every instance has just passed its check.
-            let nothing = Proposal::from_revision(
-                environment,
-                Some(scalable(environment)?),
-                Intent::Repair(Faults::default()),
-            );
-            let nothing = Proposal { checks: Some(Checks::new()), repairs: None, ..nothing };
-            stage::stage_under(context, name, Trigger::Proposed(nothing.into()), staging, lease)
-                .await?
+            let intent = Intent::Repair(Faults::default());
+            let nothing = Proposal::from_revision(environment, Some(revision), intent);
+            stage(Proposal { checks: Some(Checks::new()), repairs: None, ..nothing }).await?
         }
-        None => return Err(manual_repair.shortfall()),
+        None => return Err(repair.shortfall()),
     };
-    Ok(Change { manual_repair: Some(manual_repair), ..change })
+    Ok(Change { manual_repair: Some(repair), ..change })
 }
 
 impl ManualRepair {
@@ -94,30 +81,26 @@ impl ManualRepair {
         lease: &Lease,
         controls: &Controls<'_>,
     ) -> Result<()> {
-        let (context, run) =
-            (change.context, change.environment.run.clone().filter(|_| change.is_accepted));
+        let context = change.context;
+        let run = change.environment.run.clone().filter(|_| change.is_accepted);
         loop {
             let outcome = change.run_under(lease, controls).await;
+            let is_halted = *controls.halt.borrow();
             match &outcome {
-                Ok(()) if *controls.halt.borrow() => return Err(self.shortfall()),
-                Err(Error::Unfinished { failures })
-                    if !failures.is_empty() && !*controls.halt.borrow() =>
-                {
-                    (controls.observer)(Event::Preparing(&failures[0].to_string()));
-                }
+                Ok(()) if is_halted => return Err(self.shortfall()),
                 Ok(()) => {}
+                Err(Error::Unfinished { failures }) if !failures.is_empty() && !is_halted => {
+                    progress(controls, &failures[0].to_string());
+                }
                 Err(_) => return outcome,
             }
             let Some(next) = self.next(context, Some(lease)).await? else {
-                return outcome.and_then(|()| {
-                    if self.ailments.is_empty() { Ok(()) } else { Err(self.shortfall()) }
-                });
+                outcome?;
+                return if self.ailments.is_empty() { Ok(()) } else { Err(self.shortfall()) };
             };
             change = next;
-            (controls.observer)(Event::Preparing(&format!(
-                "Next: {}",
-                change.revision.cause.as_deref().unwrap_or_default()
-            )));
+            let cause = change.revision.cause.as_deref().unwrap_or_default();
+            progress(controls, &format!("Next: {cause}"));
             if let Some(run) = &run {
                 change.accept_under(lease, Run { error: None, ..run.clone() }).await?;
             }
@@ -130,22 +113,16 @@ impl ManualRepair {
         lease: Option<&Lease>,
     ) -> Result<Option<Change<'a>>> {
         while let Some(order) = self.order(context).await? {
-            let withdraws = matches!(&order.intent, Intent::Repair(it) if it.failed.values().any(|it| it.remedy.is_none()));
-            let staged = stage::stage_under(
-                context,
-                &self.name,
-                Trigger::Ordered(&order),
-                &self.staging,
-                lease,
-            )
-            .await;
+            let withdraws = matches!(&order.intent,
+                Intent::Repair(faults) if faults.failed.values().any(|it| it.remedy.is_none()));
+            let trigger = Trigger::Ordered(&order);
+            let staged = stage_under(context, &self.name, trigger, &self.staging, lease).await;
             let decisions = self.memory.give(order, None, Timestamp::now());
             match staged {
                 Ok(mut change) => {
                     change.plan.add_notes(decisions.iter().map(ToString::to_string));
-                    change.plan.add_notes(
-                        withdraws.then(|| "further plans repair what this one withdraws".into()),
-                    );
+                    let note = "later plans will repair the instances that this plan withdraws";
+                    change.plan.add_notes(withdraws.then(|| note.into()));
                     return Ok(Some(change));
                 }
                 Err(error @ (Error::Store(_) | Error::Unreadable(_) | Error::Locked { .. })) => {
@@ -159,10 +136,9 @@ impl ManualRepair {
 
     async fn order(&mut self, context: &Context) -> Result<Option<SupervisorIntent>> {
         let environment = &snapshot::load(context, &self.name).await?.environment;
-        let status = if environment.active.is_some() {
-            ChangeStatus::Unfinished
-        } else {
-            ChangeStatus::Idle
+        let status = match environment.active {
+            Some(_) => ChangeStatus::Unfinished,
+            None => ChangeStatus::Idle,
         };
         let (mode, settings) =
             (Mode::Demanded { force: self.staging.waivers.force }, &context.config.supervisor);
@@ -182,26 +158,12 @@ impl ManualRepair {
                 began: now,
                 now,
             };
-            let outcome = supervisor::decide(&mut self.memory, &input);
+            let outcome = reconcile::decide(&mut self.memory, &input);
             let given_up = outcome.decisions.iter().filter(|it| it.kind == DecisionKind::GiveUp);
             self.obstacles.extend(given_up.map(|it| format!("for {}, {}", it.subject, it.reason)));
 
-            let ailments = environment.model.by_role().into_values().flatten().filter_map(|it| {
-                let (name, check) = (&it.placement.name, checks.get(&it.placement.id));
-                Some(match check.filter(|it| it.verdict != Verdict::Healthy) {
-                    Some(check)
-                        if check.verdict == Verdict::Unreachable && it.failure.is_none() =>
-                    {
-                        format!(
-                            "{name} does not answer ({}; --force takes it for failed)",
-                            check.detail
-                        )
-                    }
-                    Some(check) => format!("{name} has failed ({})", check.detail),
-                    None => format!("{name} has failed ({})", it.failure.as_ref()?),
-                })
-            });
-            self.ailments = ailments.collect();
+            let instances = environment.model.by_role().into_values().flatten();
+            self.ailments = instances.filter_map(|it| describe_failure(it, checks)).collect();
             if outcome.order.is_some() || self.ailments.is_empty() {
                 return Ok(outcome.order);
             }
@@ -209,25 +171,19 @@ impl ManualRepair {
         Ok(None)
     }
 
-    fn shortfall(&self) -> Error {
-        let listed = |lines: &[String]| {
-            let more = (lines.len() > 5).then(|| format!("and {} more", lines.len() - 5));
-            lines
-                .iter()
-                .take(5)
-                .cloned()
-                .chain(more)
-                .map(|it| format!("\n  {it}"))
-                .collect::<String>()
-        };
-        Error::Site(
-            format!(
-                "`{}` is not whole:{}{}",
-                self.name,
-                listed(&self.ailments),
-                listed(&self.obstacles)
-            )
-            .into(),
-        )
+    fn shortfall(self) -> Error {
+        let Self { name: environment, ailments: unhealthy, obstacles: errors, .. } = self;
+        ChangeError::RepairIncomplete { environment, unhealthy, errors }.into()
     }
+}
+
+fn describe_failure(instance: &Instance, checks: &Checks) -> Option<String> {
+    let name = &instance.placement.name;
+    Some(match checks.get(&instance.placement.id).filter(|it| it.verdict != Verdict::Healthy) {
+        Some(check) if check.verdict == Verdict::Unreachable && instance.failure.is_none() => {
+            format!("{name} does not answer ({}; --force treats it as failed)", check.detail)
+        }
+        Some(check) => format!("{name} has failed ({})", check.detail),
+        None => format!("{name} has failed ({})", instance.failure.as_ref()?),
+    })
 }

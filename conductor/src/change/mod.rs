@@ -3,9 +3,11 @@
 mod automatic_rollback;
 mod channel_secrets;
 mod environments;
+mod error;
 mod final_check;
 mod manual_repair;
 pub mod pipeline;
+mod records;
 mod request;
 mod reservations;
 mod retry;
@@ -18,10 +20,10 @@ mod volumes;
 mod withdrawal;
 
 pub use environments::{add_environment, protect};
+pub use error::{ChangeError, StaleReason};
 pub(crate) use manual_repair::MOST_ROUNDS;
-pub(crate) use request::Trigger;
-pub(crate) use request::edit::check_sites;
 pub use request::{Edit, Request, Staging};
+pub(crate) use request::{Trigger, edit::check_sites};
 pub(crate) use retry::Retries;
 pub use show_plan::{StoredPlan, show_plan};
 pub use stage::stage;

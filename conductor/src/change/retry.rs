@@ -10,17 +10,19 @@ use ancor_compiler::system::SystemModel;
 use ancor_store::Lease;
 
 use super::pipeline::{self, Planned, Proposal, shows};
-use super::{Change, withdrawal};
+use super::run::progress;
+use super::withdrawal::withdrawing_during;
+use super::{Change, ChangeError};
+use crate::Result;
 use crate::event::Event;
 use crate::executor::{Controls, Outcome};
 use crate::reconcile::slot_of;
 use crate::state::health::Checks;
-use crate::{Error, Result};
 
 /// How often one change plans around the failure of one role and index: once for each remedy.
 const MOST_RECOVERIES: usize = 3;
 
-const GOES_ON: &str = "The failed instances are withdrawn, and the change goes on.";
+pub(super) const CONTINUES: &str = "The failed instances are withdrawn, and the change continues.";
 
 #[derive(Clone, Default)]
 pub(crate) struct Retries {
@@ -74,6 +76,7 @@ impl Retries {
                 _ => return None,
             };
             let instance = model.instances.get(id)?;
+            let is_immutable = model.build_of(instance).method.is_immutable();
             let is_rollout = step.reason == Reason::Replace;
             let is_discarded = match operation {
                 _ if instance.has_served || instance.leaving => return None,
@@ -82,9 +85,7 @@ impl Retries {
                 _ if instance.placement.promoted_from.is_some() => false,
                 Operation::Create => true,
                 // Its cloud makes it only now.
-                Operation::Configure { .. } if model.build_of(instance).method.is_immutable() => {
-                    true
-                }
+                Operation::Configure { .. } if is_immutable => true,
                 // A rollout takes this as the verdict on what it rolls out.
                 Operation::Ready { .. } if is_rollout => return None,
                 _ => !self.failed.insert(id.clone()) && !is_rollout,
@@ -110,18 +111,19 @@ impl Change<'_> {
         }
         let Some(proposal) = self.next_try(outcome, retries, controls) else { return false };
         // If no plan is left, the failures are still what the user needs to hear of.
-        if let Err(error) = self.plan_again(proposal, retries, lease, controls).await {
+        if let Err(error) = self.plan_again("failures", proposal, retries, lease, controls).await {
             if outcome.has_no_failure() {
                 let why = error.in_one_line();
-                (controls.observer)(Event::Preparing(&format!(
-                    "warning: the change cannot go on after the withdrawal: {why}"
-                )));
+                progress(
+                    controls,
+                    &format!("warning: cannot continue after the withdrawal: {why}"),
+                );
             }
             return false;
         }
         retries.note_remedies(self);
         if outcome.has_no_failure() {
-            (controls.observer)(Event::Preparing(GOES_ON));
+            progress(controls, CONTINUES);
         } else {
             let retry = retries.recoveries.values().max().map_or(0, |it| *it).max(retries.made);
             let (failures, retries) =
@@ -131,15 +133,15 @@ impl Change<'_> {
         true
     }
 
-    /// For a withdrawal of instances that the plan knew to be failing, whose remedies it may not have tried yet.
-    pub(super) async fn plan_after_withdrawal(
+    /// Plans the rest of the change, without counting a retry or discarding an instance.
+    pub(super) async fn plan_rest(
         &mut self,
+        why: &str,
         retries: &mut Retries,
         lease: &Lease,
         controls: &Controls<'_>,
     ) -> Result<()> {
-        (controls.observer)(Event::Preparing(GOES_ON));
-        self.plan_again(self.again(BTreeSet::new()), retries, lease, controls).await
+        self.plan_again(why, self.again(BTreeSet::new()), retries, lease, controls).await
     }
 
     /// `None` if a failure is the verdict on what the change rolls out, or has come too often.
@@ -149,29 +151,24 @@ impl Change<'_> {
         retries: &mut Retries,
         controls: &Controls<'_>,
     ) -> Option<Proposal> {
-        let is_allowed = if outcome.has_no_failure() {
-            !outcome.unhealthy.is_empty()
-        } else {
-            controls.retries > 0
+        let is_allowed = match outcome.has_no_failure() {
+            true => !outcome.unhealthy.is_empty(),
+            false => controls.retries > 0,
         };
-        if !is_allowed
-            || controls.is_halted()
-            || outcome.unhealthy.keys().any(|id| self.is_on_trial(id))
-        {
+        let has_rollout_failed = outcome.unhealthy.keys().any(|id| self.is_on_trial(id));
+        if !is_allowed || controls.is_halted() || has_rollout_failed {
             return None;
         }
         let model = &self.environment.model;
-        let (mut casualties, mut failed_steps) =
-            (BTreeSet::from_iter(outcome.unhealthy.keys().cloned()), Vec::new());
+        let mut casualties = BTreeSet::from_iter(outcome.unhealthy.keys().cloned());
+        let mut failed_steps = Vec::new();
         for step in outcome.failures.iter().map(|it| &self.plan.steps[it.step.id]) {
             let is_casualty = |id: &&InstanceId| {
                 // New lists can be what fails the check of an instance that runs on.
                 let has_died = outcome.unhealthy.get(*id).is_some_and(|it| it.verdict.is_dead());
+                let instance = model.instances.get(*id);
                 let is_being_repaired = self.revision.target.faults.remedy(id).is_some()
-                    && model
-                        .instances
-                        .get(*id)
-                        .is_some_and(|it| it.failure.is_some() && !it.leaving)
+                    && instance.is_some_and(|it| it.failure.is_some() && !it.leaving)
                     && (!self.is_on_trial(id) || self.environment.committed.is_none());
                 self.repairs.is_some() && (has_died || is_being_repaired)
             };
@@ -195,52 +192,29 @@ impl Change<'_> {
         Some(Proposal { suspects: casualties, ..self.again(discarded) })
     }
 
-    /// Takes on the plan that reconfigures the importers whose outputs have changed. It ends, because
-    /// outputs cross no cycle.
-    pub(super) async fn pass_outputs_on(
-        &mut self,
-        retries: &mut Retries,
-        lease: &Lease,
-        controls: &Controls<'_>,
-    ) -> Result<()> {
-        (controls.observer)(Event::Preparing(
-            "Outputs have changed. Reconfiguring their importers.",
-        ));
-        self.plan_again(self.again(BTreeSet::new()), retries, lease, controls).await
-    }
-
     fn again(&self, discarded: BTreeSet<InstanceId>) -> Proposal {
-        Proposal {
-            waivers: self.revision.waivers.clone(),
-            repairs: self.repairs.clone(),
-            ..Proposal::from_revision(
-                &self.environment,
-                Some(&self.revision),
-                Intent::Retry(discarded),
-            )
-        }
+        let Self { environment, revision, repairs, .. } = self;
+        let proposal =
+            Proposal::from_revision(environment, Some(revision), Intent::Retry(discarded));
+        Proposal { waivers: revision.waivers.clone(), repairs: repairs.clone(), ..proposal }
     }
 
     /// It loses no data that the first plan did not show, and for a stored plan it repairs nothing more either.
     async fn plan_again(
         &mut self,
+        why: &str,
         proposal: Proposal,
         retries: &mut Retries,
         lease: &Lease,
         controls: &Controls<'_>,
     ) -> Result<()> {
+        tracing::debug!(why, "planning again");
         let Planned { target, plan, live } = loop {
             let Self { context, environment, connections, .. } = self;
             let planning =
                 Box::pin(pipeline::plan_change(context, environment, connections, &proposal));
-            let (planned, withdrawn) = withdrawal::withdrawing_during(
-                context,
-                &environment.name,
-                lease,
-                controls,
-                planning,
-            )
-            .await?;
+            let (planned, withdrawn) =
+                withdrawing_during(context, &environment.name, lease, controls, planning).await?;
             if withdrawn.is_empty() {
                 break planned?;
             }
@@ -252,9 +226,7 @@ impl Change<'_> {
         if !plan.data_loss.iter().all(|it| shown.data_loss.contains(it))
             || self.is_reviewed && repairs && !shows(shown, &plan)
         {
-            return Err(Error::Refused(
-                "the rest of this change would do more than its plan showed. `ancor environment commit` shows it, and goes on".into(),
-            ));
+            return Err(ChangeError::ExceedsShownPlan.into());
         }
         // A plan would try once more to start one that has no remedy left and cannot be withdrawn.
         let is_hopeless = |id: &InstanceId| {
@@ -266,7 +238,7 @@ impl Change<'_> {
             plan.steps.is_empty() && plan.observed().unhealthy.contains(id) && !is_withdrawn
         };
         if proposal.suspects.iter().any(|id| is_hopeless(id) || is_still_down(id)) {
-            return Err(Error::Refused("no repair is left to try".into()));
+            return Err(ChangeError::NoRemedyLeft.into());
         }
         self.revision.waivers = plan.waivers.clone();
         (self.revision.target, self.plan, self.lost_volumes) = (target, plan, live.lost_volumes);

@@ -8,22 +8,78 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::requirement::Method;
 use ancor_compiler::target::{Placement, Purpose, Target};
 use ancor_sites::provider::Providers;
-use ancor_store::Lease;
+use ancor_store::{Lease, Write};
+use tracing::{Instrument, Span, debug, info_span};
 
 use super::pipeline::Reliance;
-use super::{Change, Retries};
+use super::retry::CONTINUES;
+use super::{Change, ChangeError, Retries};
 use crate::event::Event;
 use crate::executor::{self, Controls, Effects, Outcome, Withdrawal};
 use crate::runtime::{inspector, sites};
-use crate::state::Context;
-use crate::state::environment::Environment;
+
+use crate::state::environment::{Environment, PENDING};
 use crate::state::health::Checks;
 use crate::state::redactor::Redactor;
 use crate::state::vault::Vault;
-use crate::state::{history, notes, secrets};
+use crate::state::{Context, history, notes, secrets};
 use crate::{Error, Result};
 
 impl Change<'_> {
+    /// Runs the change to its end, or until it fails. A later `Request::Commit` resumes it.
+    pub async fn run(mut self, controls: &Controls<'_>) -> Result<()> {
+        let lease = self.take_lease()?;
+        if let Some(manual_repair) = self.manual_repair.take() {
+            return manual_repair.run(self, &lease, controls).await;
+        }
+        let outcome = self.run_under(&lease, controls).await;
+        self.roll_back_if_asked(outcome, &lease, controls).await
+    }
+
+    pub(super) async fn run_under(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
+        let span = self.span();
+        let result = Box::pin(self.run_in_span(lease, controls)).instrument(span.clone()).await;
+        // The error's text is not logged, because it can quote a hook's output.
+        let outcome = match &result {
+            Ok(()) => "committed",
+            Err(Error::Unfinished { .. }) => "unfinished",
+            Err(Error::Unhealthy(_)) => "unhealthy",
+            Err(_) => "failed",
+        };
+        span.in_scope(|| debug!(outcome, "change ended"));
+        result
+    }
+
+    pub(super) fn span(&self) -> Span {
+        let (environment, purpose) = (&self.environment.name, self.revision.target.purpose);
+        info_span!("change", environment, ?purpose)
+    }
+
+    async fn run_in_span(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
+        if !self.is_accepted {
+            self.context.check_store(&self.environment.name).await?;
+        }
+        for provider in self.connections.providers.values() {
+            provider.revive().await;
+        }
+        if self.is_accepted {
+            self.run_accepted(lease, controls).await
+        } else if self.is_pointless() {
+            // A cloud's rules and jump host follow from ancor.yaml too, and may have drifted.
+            let addresses = lease.deadline.clone().during(self.reserve()).await?;
+            let mut batch = self.note_reserved(addresses)?;
+            lease.deadline.clone().during(self.tidy()).await?;
+            batch.extend(self.forget_released()?);
+            batch.extend(self.supersedes_pending.then_some(Write::DeleteKind(PENDING)));
+            self.context.store.write(lease, batch).await?;
+            self.report_what_is_down()
+        } else {
+            self.environment.run = None;
+            Box::pin(self.carry_out(lease, controls)).await
+        }
+    }
+
+    /// Runs the plan, and plans again as often as needed, until the change is committed or fails.
     pub(super) async fn carry_out(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
         let store = self.context.store();
         let (mut retries, asked_for) = (Retries::of(self), history::counts(&self.plan));
@@ -53,12 +109,15 @@ impl Change<'_> {
                 if controls.is_halted() {
                     return Err(Error::Unfinished { failures: Vec::new() });
                 }
-                self.plan_after_withdrawal(&mut retries, lease, controls).await?;
+                progress(controls, CONTINUES);
+                self.plan_rest("withdrawal", &mut retries, lease, controls).await?;
                 continue;
             }
             if outcome.is_done && self.environment.model.instances.values().any(|it| it.is_outdated)
             {
-                self.pass_outputs_on(&mut retries, lease, controls).await?;
+                // This cannot repeat for ever, because outputs cross no cycle of imports.
+                progress(controls, "Outputs have changed. Reconfiguring their importers.");
+                self.plan_rest("new outputs", &mut retries, lease, controls).await?;
                 continue;
             }
             self.check_afterwards(&mut outcome, &reliance, &effects, lease, controls).await?;
@@ -127,7 +186,8 @@ impl Change<'_> {
         }
         let reserving = async {
             let addresses = self.reserve().await?;
-            self.wake().await.map(|()| addresses)
+            self.wake().await;
+            Ok(addresses)
         };
         let (addresses, more) = self.withdrawing_during(lease, controls, reserving).await?;
         self.take_in(&more).await?;
@@ -144,14 +204,9 @@ impl Change<'_> {
         for provider in self.creators().collect::<Vec<_>>() {
             images.extend(provider.images().await);
         }
-        let Self { environment, connections, revision, vault, plan, .. } = self;
-        let effects = build_effects(
-            self.context,
-            environment,
-            &revision.target,
-            &connections.providers,
-            vault,
-        );
+        let Self { context, environment, connections, revision, vault, plan, .. } = self;
+        let effects =
+            build_effects(context, environment, &revision.target, &connections.providers, vault);
         Ok(Effects {
             images,
             force: plan.waivers.force,
@@ -164,7 +219,7 @@ impl Change<'_> {
 
     async fn prepare(&self, controls: &Controls<'_>) -> Result<()> {
         let mut halt = controls.halt.clone();
-        let progress = &|text: &str| (controls.observer)(Event::Preparing(text));
+        let report = &|text: &str| progress(controls, text);
         let roles = &self.revision.target.blueprint.roles;
         let is_agent =
             |it: &&Placement| matches!(roles[&it.role].build.method, Method::Agent { .. });
@@ -173,9 +228,9 @@ impl Change<'_> {
         }
         for provider in self.creators().collect::<Vec<_>>() {
             tokio::select! {
-                prepared = provider.prepare(&self.revision.target, progress) => prepared?,
+                prepared = provider.prepare(&self.revision.target, report) => prepared?,
                 Ok(_) = halt.wait_for(|halt| *halt) => {
-                    return Err(Error::Refused("stopped before the first step".into()));
+                    return Err(ChangeError::HaltedBeforeFirstStep.into());
                 }
             }
         }
@@ -184,7 +239,7 @@ impl Change<'_> {
 
     /// Starts the machines of the failed instances that are to join again. One that does not start
     /// fails its own first step.
-    async fn wake(&self) -> Result<()> {
+    async fn wake(&self) {
         let instances = &self.environment.model.instances;
         let mut waking = Vec::new();
         for it in &self.revision.target.instances {
@@ -193,7 +248,6 @@ impl Change<'_> {
             waking.extend(provider.map(|provider| provider.wake(it)));
         }
         futures_util::future::join_all(waking).await;
-        Ok(())
     }
 }
 
@@ -213,12 +267,11 @@ pub(super) async fn build_effects(
     // An instance that is leaving is reconfigured from the files that it was made with.
     for digest in environment.model.builds.values().filter_map(|it| it.options.files.as_ref()) {
         if !files.contains_key(digest) {
-            files.insert(
-                digest.clone(),
-                Arc::new(environment.load_files(context.store(), digest).await?),
-            );
+            let bundle = environment.load_files(context.store(), digest).await?;
+            files.insert(digest.clone(), Arc::new(bundle));
         }
     }
+    let redactor = secrets::build_redactor(context, environment).await;
     Ok(Effects {
         images: BTreeMap::new(),
         members,
@@ -227,13 +280,15 @@ pub(super) async fn build_effects(
         masters: sites::connect_masters(context, &environment.model),
         files,
         vault: vault.clone(),
-        redactor: secrets::build_redactor(context, environment)
-            .await
-            .unwrap_or(Redactor::Everything),
+        redactor: redactor.unwrap_or(Redactor::Everything),
         checker: inspector::build_checker(context, environment, providers).await,
         rivals: BTreeSet::new(),
         force: false,
         gives_way: false,
         is_reviewed: false,
     })
+}
+
+pub(super) fn progress(controls: &Controls<'_>, text: &str) {
+    (controls.observer)(Event::Preparing(text));
 }

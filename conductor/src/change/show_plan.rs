@@ -4,8 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::pipeline::stale;
-use super::{Request, Staging, stage};
+use super::{ChangeError, Request, Staging, StaleReason, stage};
 use crate::plan_report::PlanReport;
 use crate::state::Context;
 use crate::state::environment::{Environment, Pending};
@@ -46,23 +45,13 @@ pub async fn show_plan(
         Some(file) => Request::Planned(file.into()),
         None if environment.fresh_pending().is_some() => Request::Commit,
         None => {
-            let revision = environment.header.changed_at;
-            let why = format!("revision {revision} has changed the environment since it was made");
-            return Ok(StoredPlan {
-                report,
-                planned_at,
-                stale: Some(stale("this plan", &why).to_string()),
-            });
+            let reason = StaleReason::NewRevision(environment.header.changed_at);
+            let stale = Some(ChangeError::StalePlan(reason).to_string());
+            return Ok(StoredPlan { report, planned_at, stale });
         }
     };
-    let stale = match stage::stage(
-        context,
-        name,
-        request,
-        &Staging { dry_run: true, ..Staging::default() },
-    )
-    .await
-    {
+    let staging = Staging { dry_run: true, ..Staging::default() };
+    let stale = match stage(context, name, request, &staging).await {
         Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
         staged => staged.err().map(|it| it.in_one_line()),
     };

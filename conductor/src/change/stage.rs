@@ -8,15 +8,14 @@ use ancor_compiler::target::Purpose;
 use ancor_store::Lease;
 
 use super::pipeline::{self, Planned, Proposal};
-use super::{
-    Change, Request, Staging, Trigger, channel_secrets, manual_repair, request, withdrawal,
-};
+use super::request::{self, Request, Staging, Trigger};
+use super::{Change, channel_secrets, manual_repair, withdrawal};
 use crate::executor::Controls;
-use crate::state::Context;
+
 use crate::state::environment::{Environment, Revision, check_name};
 use crate::state::health::Checks;
 use crate::state::trace::TracedIntent;
-use crate::state::{kinds, notes, secrets, snapshot};
+use crate::state::{Context, kinds, notes, secrets, snapshot};
 use crate::{Error, Result};
 
 /// How often a change that waits for a repair to give way asks for the environment again.
@@ -45,16 +44,16 @@ pub(crate) async fn stage_trigger<'c>(
         Staging { only_plans: true, .. } => Some(context.store.lease(name).await?),
         _ => Some(lease_for_user(context, name).await?),
     };
-    let change = match (trigger, &lease) {
+    let change = match (trigger, lease.as_ref()) {
         (Trigger::Asked(request), Some(lease)) => {
             let stage = || stage_request(context, name, request.clone(), staging, Some(lease));
-            stage_past_withdrawals(context, name, lease, &Controls::quiet(), stage).await?
+            stage_past_withdrawals(context, name, lease, &Controls::quiet(), stage).await
         }
         (Trigger::Asked(request), None) => {
-            stage_request(context, name, request, staging, None).await?
+            stage_request(context, name, request, staging, None).await
         }
-        (trigger, lease) => stage_under(context, name, trigger, staging, lease.as_ref()).await?,
-    };
+        (trigger, lease) => stage_under(context, name, trigger, staging, lease).await,
+    }?;
     Ok(Change { lease, ..change })
 }
 
@@ -108,11 +107,11 @@ async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
         let is_replaced = |it: &Instance| it.is_demoted && it.leaving;
         let fails_over =
             model.instances.values().any(|it| is_being_promoted(it) || is_replaced(it));
-        let repair = run
+        let interruptible = run
             .as_ref()
             .filter(|it| it.error.is_none() && is_supervisors && (has_asked || !fails_over));
         let withdrawal = withdrawal::running_withdrawal(context, &snapshot.environment).await?;
-        match repair.map(|it| it.id.clone()).or(withdrawal) {
+        match interruptible.map(|it| it.id.clone()).or(withdrawal) {
             Some(run) => {
                 if !notes::is_to_halt(context.store(), name, &run).await? {
                     notes::ask_to_halt(context.store(), name, &run).await?;
@@ -148,8 +147,8 @@ pub(crate) async fn stage_under<'c>(
         (Ok(mut unused), Trigger::Asked(Request::Planned(file)))
             if (unused.header.revision, file.header.revision) == (0, 0) =>
         {
-            (unused.header.id, unused.header.seed) =
-                (file.header.id.clone(), file.header.seed.clone());
+            unused.header.id = file.header.id.clone();
+            unused.header.seed = file.header.seed.clone();
             unused
         }
         (loaded, _) => loaded?,
@@ -180,21 +179,9 @@ pub(crate) async fn stage_under<'c>(
     let Planned { target, mut plan, live } =
         pipeline::plan_change(context, &environment, &mut connections, &proposal).await?;
 
-    let Proposal {
-        site,
-        spec_source,
-        bundles,
-        intent,
-        reviewed,
-        warnings,
-        notes,
-        cause,
-        repairs,
-        restore_secrets,
-        ..
-    } = proposal;
-    let (is_reviewed, waivers) = (reviewed.is_some(), plan.waivers.clone());
-    plan.add_notes(notes);
+    let Proposal { site, spec_source, intent, cause, restore_secrets, .. } = proposal;
+    let (is_reviewed, waivers) = (proposal.reviewed.is_some(), plan.waivers.clone());
+    plan.add_notes(proposal.notes);
     // A stored plan has these notes already.
     if !is_reviewed {
         plan.add_notes(channel_secrets::review(&environment, &target, restore_secrets)?);
@@ -208,16 +195,17 @@ pub(crate) async fn stage_under<'c>(
         || (intent == Intent::Apply && !environment.is_left_as_it_is(&revision, &plan));
     let outdates_pending = !supersedes_pending && revision.target.purpose != Purpose::Teardown;
     if environment.pending.is_some() && outdates_pending && !plan.steps.is_empty() {
-        plan.add_notes([
-            "this is not the stored plan, which it leaves stale; plan that spec again".into(),
-        ]);
+        let note = "this is not the stored plan, which it leaves stale; plan that spec again";
+        plan.add_notes([note.into()]);
     }
     if staging.dry_run && environment.active.is_some() && context.store.is_leased(name).await? {
-        plan.add_notes(["a change is running, and this plan starts from its middle. Plan again once it has ended".into()]);
+        let note = "a change is running, so this plan starts from a partly changed system. \
+                    Plan again once that change has ended";
+        plan.add_notes([note.into()]);
     }
     Ok(Change {
         aim: TracedIntent::of(&environment, &intent, &revision.target),
-        context: context,
+        context,
         lease: None,
         environment,
         connections,
@@ -225,9 +213,9 @@ pub(crate) async fn stage_under<'c>(
         revision,
         plan,
         lost_volumes: live.lost_volumes,
-        repairs,
-        bundles,
-        warnings,
+        repairs: proposal.repairs,
+        bundles: proposal.bundles,
+        warnings: proposal.warnings,
         is_reviewed,
         supersedes_pending,
         is_accepted: false,

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use ancor_store::{Lease, Store};
 use tokio::sync::watch;
+use tracing::Instrument;
 
-use super::{Change, Request, Staging, stage};
-use crate::event::Event;
+use super::run::progress;
+use super::{Change, ChangeError, Request, Staging, stage};
 use crate::executor::Controls;
-use crate::state::Context;
+
 use crate::state::environment::{self, RUN, Run};
 use crate::state::record::{self, put};
-use crate::state::{notes, snapshot};
+use crate::state::{Context, notes, snapshot};
 use crate::{Error, Result, random};
 
 /// A change that brings down whichever server runs it must not go round for ever.
@@ -43,7 +44,8 @@ impl Change<'_> {
     pub(super) async fn accept_under(&mut self, lease: &Lease, run: Run) -> Result<()> {
         self.context.check_store(&self.environment.name).await?;
         (self.environment.run, self.is_accepted) = (Some(run), true);
-        self.begin(lease).await
+        let span = self.span();
+        self.begin(lease).instrument(span).await
     }
 
     pub(super) async fn run_accepted(
@@ -62,15 +64,13 @@ impl Change<'_> {
 
         let is_left_to_others = *controls.halt.borrow()
             && !notes::is_to_halt(store, &name, &run.id).await.unwrap_or(false);
-        let why = match &outcome {
-            Ok(()) | Err(Error::Store(_) | Error::Unhealthy(_)) => return outcome,
-            Err(error @ Error::Unfinished { failures }) if !failures.is_empty() => {
-                error.in_one_line()
-            }
-            Err(_) if is_left_to_others => return outcome,
-            Err(error) => error.in_one_line(),
-        };
-        give_up(self.context, lease, run, why).await.and(outcome)
+        let has_failed_step =
+            matches!(&outcome, Err(Error::Unfinished { failures }) if !failures.is_empty());
+        match &outcome {
+            Ok(()) | Err(Error::Store(_) | Error::Unhealthy(_)) => outcome,
+            Err(_) if is_left_to_others && !has_failed_step => outcome,
+            Err(error) => give_up(self.context, lease, run, error.in_one_line()).await.and(outcome),
+        }
     }
 }
 
@@ -90,11 +90,12 @@ pub(super) async fn with_stored_halt<T>(
     };
     let mut asked_here = controls.halt.clone();
     let watching = async {
-        tokio::select! { () = asked_in_store => {}, Ok(_) = asked_here.wait_for(|halt| *halt) => {} }
+        tokio::select! {
+            () = asked_in_store => {}
+            Ok(_) = asked_here.wait_for(|halt| *halt) => {}
+        }
         halt.send_replace(true);
-        (controls.observer)(Event::Preparing(
-            "halting the change after the steps that are running",
-        ));
+        progress(controls, "halting the change after the steps that are running");
         std::future::pending().await
     };
     let own = Controls { halt: halted, ..*controls };
@@ -133,9 +134,7 @@ pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Ch
                 change.accept_as(Run { takeovers: run.takeovers + 1, ..run }).await?;
                 return Ok(Some(change));
             }
-            Some(_) => {
-                Error::Refused(format!("it has been taken over {MOST_TAKEOVERS} times").into())
-            }
+            Some(_) => ChangeError::TooManyTakeovers { count: MOST_TAKEOVERS }.into(),
         },
         Err(Error::Locked { .. } | Error::NotFound { kind: "environment", .. }) => {
             return Ok(None);
@@ -152,8 +151,8 @@ pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Ch
     };
     let lease = context.store.lease(name).await?;
     if live_run(context, name).await?.is_some_and(|it| it.id == run.id) {
-        let why =
-            format!("its server has stopped, and no other could go on: {}", error.in_one_line());
+        let why = error.in_one_line();
+        let why = format!("its server has stopped, and no other server could resume it: {why}");
         give_up(context, &lease, run, why).await?;
     }
     Err(error)
@@ -164,9 +163,7 @@ pub async fn halt(context: &Context, name: &str) -> Result<()> {
     let snapshot = snapshot::load(context, name).await?;
     match snapshot.environment.run.as_ref().filter(|run| run.error.is_none()) {
         Some(run) => notes::ask_to_halt(context.store(), name, &run.id).await,
-        None => Err(Error::Refused(format!(
-            "no server is changing `{name}`. A change that runs in a terminal stops with Ctrl-C there"
-        ).into())),
+        None => Err(ChangeError::NothingToHalt { environment: name.into() }.into()),
     }
 }
 

@@ -6,12 +6,11 @@ use ancor_compiler::system::{Key, Phase};
 use ancor_store::Write;
 use futures_util::future::try_join_all;
 
+use super::ChangeError;
 use crate::query::{VolumeRow, rows};
 use crate::runtime::sites;
-use crate::state::Context;
-use crate::state::ProtectedAction;
+use crate::state::{Context, ProtectedAction, kinds};
 use crate::state::environment::check_name;
-use crate::state::kinds;
 use crate::{Error, Result};
 
 pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result<VolumeRow> {
@@ -26,27 +25,21 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
     })?;
     environment.refuse_if_protected(ProtectedAction::DeleteVolume)?;
     if let Some(instance) = &row.instance {
-        return Err(Error::Refused(
-            format!("{instance} has the volume {volume}. Remove that instance, or its role, first")
-                .into(),
-        ));
+        let (volume, instance) = (volume.into(), instance.clone());
+        return Err(ChangeError::VolumeInUse { volume, instance }.into());
     }
     let host = environment.model.volumes[&row.name].host;
-    sites::connect_provider(context, &environment, &row.site)
-        .await?
-        .remove_volume(&row.name, host)
-        .await?;
+    let provider = sites::connect_provider(context, &environment, &row.site).await?;
+    provider.remove_volume(&row.name, host).await?;
 
     environment.model.volumes.remove(volume);
     // A plan may have counted on it.
     environment.header.revision += 1;
     environment.header.changed_at = environment.header.revision;
+    let key = Key::Volume(row.name.clone());
     let batch = match environment.is_removed() && environment.model.volumes.is_empty() {
         true => vec![Write::DeleteAll],
-        false => vec![
-            environment.write_header()?,
-            environment.write_record(&Key::Volume(row.name.clone()))?,
-        ],
+        false => vec![environment.write_header()?, environment.write_record(&key)?],
     };
     Ok(context.store.write(&lease, batch).await.map(|()| row)?)
 }

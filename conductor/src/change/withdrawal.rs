@@ -9,15 +9,14 @@ use ancor_compiler::name::InstanceId;
 use ancor_store::{Lease, Write};
 
 use super::takeover::with_stored_halt;
-use super::{Change, pipeline, run};
-use crate::event::Event;
+use super::{Change, ChangeError, pipeline, run};
 use crate::executor::{self, Controls, Effects, Withdrawal};
 use crate::reconcile::SupervisorIntent;
-use crate::state::Context;
+
 use crate::state::environment::Environment;
 use crate::state::health::{Check, Checks, Verdict};
 use crate::state::record::put;
-use crate::state::{kinds, notes, secrets};
+use crate::state::{Context, kinds, notes, secrets};
 use crate::{Error, Result};
 
 const LOOKS: Duration = Duration::from_millis(500);
@@ -66,11 +65,10 @@ impl Change<'_> {
     /// Reads what a withdrawal of these instances has stored beside this change.
     pub(super) async fn take_in(&mut self, withdrawn: &Checks) -> Result<()> {
         if !withdrawn.is_empty() {
-            let Environment { model, header, .. } =
-                self.context.environment(&self.environment.name).await?;
-            let own = &mut self.environment;
-            (own.model, own.header.revision, own.header.changed_at) =
-                (model, header.revision, header.changed_at);
+            let stored = self.context.environment(&self.environment.name).await?;
+            self.environment.model = stored.model;
+            self.environment.header.revision = stored.header.revision;
+            self.environment.header.changed_at = stored.header.changed_at;
         }
         Ok(())
     }
@@ -89,10 +87,8 @@ impl Change<'_> {
             // The plan already deals with those that were failing when it was made.
             let new = &requests().await - &self.plan.observed().unhealthy;
             if let Some(it) = new.iter().find_map(|id| self.environment.model.instances.get(id)) {
-                return Error::Refused(format!(
-                    "nothing was changed: {} has failed since this was planned. Run the command again",
-                    it.placement.name
-                ).into());
+                let instance = it.placement.name.clone();
+                return ChangeError::FailedSincePlanned { instance }.into();
             }
         }
     }
@@ -144,7 +140,7 @@ async fn take_for_withdrawal<'c>(
     }
     let effects = Effects { gives_way: true, ..withdrawal_effects(context, &environment).await? };
     outdate_plans(context, &mut environment, &lease).await?;
-    Ok(StagedWithdrawal { context: context, lease, environment, effects, found: failed(order) })
+    Ok(StagedWithdrawal { context, lease, environment, effects, found: failed(order) })
 }
 
 /// The id under which a withdrawal that holds the environment can be asked to halt.
@@ -175,9 +171,7 @@ pub(super) async fn withdrawing_during<T>(
             && let Err(error) = Box::pin(withdrawing).await
         {
             let why = error.in_one_line();
-            (controls.observer)(Event::Preparing(&format!(
-                "warning: cannot withdraw a failed instance: {why}"
-            )));
+            run::progress(controls, &format!("warning: cannot withdraw a failed instance: {why}"));
         }
         Ok(())
     };
@@ -208,14 +202,14 @@ async fn withdraw(
     context.check_store(name).await?;
     withdrawn.extend(found);
     outdate_plans(context, &mut environment, lease).await?;
-    Withdrawal::new(context.store(), lease, &effects, controls)
-        .run(&mut environment, withdrawn)
-        .await
+    let mut withdrawal = Withdrawal::new(context.store(), lease, &effects, controls);
+    withdrawal.run(&mut environment, withdrawn).await
 }
 
 async fn withdrawal_effects(context: &Context, environment: &Environment) -> Result<Effects> {
-    let latest =
-        environment.latest().ok_or_else(|| Error::Gone(environment.name.clone().into()))?;
+    let Some(latest) = environment.latest() else {
+        return Err(ChangeError::NothingToWithdraw { environment: environment.name.clone() }.into());
+    };
     let connections = pipeline::connect(context, environment, BTreeSet::new(), false).await?;
     let vault =
         secrets::vault_for(context, environment, &latest.target.blueprint, false, false).await?;
@@ -240,9 +234,6 @@ fn run_id(revision: u64) -> String {
 /// The checks of the instances that an order names. The supervisor has confirmed that each has failed.
 fn failed(order: &SupervisorIntent) -> Checks {
     let Intent::Repair(faults) = &order.intent else { return Checks::new() };
-    faults
-        .failed
-        .iter()
-        .map(|(id, it)| (id.clone(), Check::new(Verdict::Failing, &it.why)))
-        .collect()
+    let check = |why| Check::new(Verdict::Failing, why);
+    faults.failed.iter().map(|(id, it)| (id.clone(), check(&it.why))).collect()
 }

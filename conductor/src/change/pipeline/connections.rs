@@ -8,11 +8,12 @@ use ancor_compiler::plan::Plan;
 use ancor_sites::provider::{Provider, Providers};
 
 use super::{Proposal, Reliance};
+use crate::change::error::ChangeError;
 use crate::config::Config;
 use crate::runtime::sites::{self, is_present, not_present, with_used_sites};
-use crate::state::Context;
+
 use crate::state::environment::{Environment, INSTANCE};
-use crate::state::snapshot;
+use crate::state::{Context, snapshot};
 use crate::{Error, Result};
 
 /// The sites of one change.
@@ -35,21 +36,15 @@ impl Connections {
     pub fn refuse_if_needed(&self, reliance: &Reliance, plan: &Plan) -> Result<()> {
         let mut unreachable = self.unreachable.iter();
         let needed = unreachable.find(|it| plan.steps.is_empty() || reliance.needs_site(it.0));
-        needed.map_or(Ok(()), |it| Err(Error::Site(it.1.clone().into())))
+        needed.map_or(Ok(()), |it| Err(unreachable_error(it.1)))
     }
 
     /// Lowering finds nothing to make an instance from at a site that has not answered.
     pub fn blame(&self, error: Error) -> Error {
+        use LowerError::{AboveMax, BelowMin, UnknownRole};
         match (&error, self.unreachable.values().next()) {
-            (
-                Error::Lower(
-                    LowerError::UnknownRole { .. }
-                    | LowerError::BelowMin { .. }
-                    | LowerError::AboveMax { .. },
-                ),
-                _,
-            ) => error,
-            (Error::Lower(_), Some(why)) => Error::Site(why.clone().into()),
+            (Error::Lower(UnknownRole { .. } | BelowMin { .. } | AboveMax { .. }), _) => error,
+            (Error::Lower(_), Some(why)) => unreachable_error(why),
             _ => error,
         }
     }
@@ -66,6 +61,10 @@ impl Connections {
             error => Err(error),
         }
     }
+}
+
+fn unreachable_error(message: &str) -> Error {
+    ChangeError::SiteUnreachable { provider_message: message.into() }.into()
 }
 
 /// Connects to `wanted` and to every site where the environment has anything, and makes sure that each is the
@@ -88,11 +87,8 @@ pub(crate) async fn connect(
         match connecting.await {
             Ok((_, false, _)) => return Err(not_present(environment, site)),
             Ok((_, _, true)) => {
-                return Err(Error::Site(format!(
-                    "nothing of `{}` is at `{site}`. Check that its credentials lead to the project and region that they \
-                     did. If all of it is gone for good, remove the environment with --force",
-                    environment.name
-                ).into()));
+                let (environment, site) = (environment.name.clone(), site.clone());
+                return Err(ChangeError::NotAtSite { environment, site }.into());
             }
             Ok((provider, ..)) => drop(connections.providers.insert(site.clone(), provider)),
             Err(error) => connections.lose(environment, site, error)?,
@@ -145,12 +141,10 @@ pub(crate) async fn remaining_capacity(
     for (other, _) in others.unreadable.iter().filter(|it| it.0 != environment) {
         room = room.saturating_sub(context.store.keys(other, INSTANCE).await?.len() as u32);
     }
-    for other in
-        others.readable.iter().map(|it| &it.environment).filter(|it| it.name != environment)
-    {
-        let instances = other.model.instances.values();
-        room =
-            room.saturating_sub(instances.filter(|it| it.placement.site == *site).count() as u32);
+    for other in others.readable.iter().filter(|it| it.environment.name != environment) {
+        let at_site =
+            other.environment.model.instances.values().filter(|it| it.placement.site == *site);
+        room = room.saturating_sub(at_site.count() as u32);
     }
     Ok(Some(room))
 }
@@ -164,24 +158,19 @@ pub(crate) async fn refuse_namesakes(
     environment: &Environment,
     providers: &Providers,
 ) -> Result<()> {
-    let name = &environment.name;
-    for (site, provider) in
-        providers.iter().filter(|it| !environment.model.networks.contains_key(it.0))
-    {
-        // A plan file brings its id to an empty store.
-        if provider.has_namesake(environment.header.revision == 0).await? {
-            return Err(Error::Refused(format!(
-                "the site `{site}` already holds an environment named `{name}`, which this store knows nothing of, so this \
-                 would build a second one. Use the store that has it, or `ancor state import` its backup. For another system, \
-                 choose another name with -e"
-            ).into()));
+    for (site, provider) in providers {
+        let is_new_site = !environment.model.networks.contains_key(site);
+        // A plan file brings its id
+        if is_new_site && provider.has_namesake(environment.header.revision == 0).await? {
+            let (environment, site) = (environment.name.clone(), site.clone());
+            return Err(ChangeError::NameTakenAtSite { environment, site }.into());
         }
     }
     Ok(())
 }
 
 /// On an existing network, other credentials would make every instance seem to be gone.
-pub(super) async fn is_elsewhere(
+async fn is_elsewhere(
     context: &Context,
     environment: &Environment,
     site: &SiteName,

@@ -41,6 +41,11 @@ pub(crate) fn repairs_everything(purpose: Purpose) -> bool {
     matches!(purpose, Purpose::Spec | Purpose::Rollback)
 }
 
+/// Returns true if the instance was last given a configuration that differs from `role`'s.
+pub(crate) fn has_new_config(model: &SystemModel, it: &Instance, role: &RoleBlueprint) -> bool {
+    it.published.as_ref().is_some_and(|it| model.role_configs[&it.role_config] != role.role_config)
+}
+
 pub(super) fn observe(model: &SystemModel, live: &LiveState) -> Observed {
     let unhealthy = live.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
     let unhealthy: BTreeSet<_> = unhealthy.map(|it| it.0.clone()).collect();
@@ -115,7 +120,7 @@ impl Diagnosis<'_> {
                 None => None,
                 Some(role) if may_serve && !has_healthy => {
                     // New data may be the cure. Otherwise a few are restarted, while the rest serve on.
-                    let is_left = is_excused || wave == 0 || self.has_new_config(it, role);
+                    let is_left = is_excused || wave == 0 || has_new_config(self.model, it, role);
                     match self.remedy(it, role).filter(|_| !is_left && self.must_repair(it)) {
                         None => continue,
                         remedy => {
@@ -182,7 +187,7 @@ impl Diagnosis<'_> {
         let helps = |remedy: &Remedy| match remedy {
             Remedy::Reconfigure => {
                 let is_better =
-                    self.has_new_config(it, role) || !actions.contains(&Remedy::Restart);
+                    has_new_config(self.model, it, role) || !actions.contains(&Remedy::Restart);
                 is_better && verdict == Some(Verdict::Failing)
             }
             Remedy::Restart => !is_gone && !has_lost_volume,
@@ -230,12 +235,6 @@ impl Diagnosis<'_> {
         let importers = self.target.blueprint.roles.values();
         let mut importers = importers.filter(|it| it.role_config.imports.contains_key(role));
         importers.any(|it| it.build.restarts_on_change() || it.build.method.is_immutable())
-    }
-
-    fn has_new_config(&self, it: &Instance, role: &RoleBlueprint) -> bool {
-        it.published
-            .as_ref()
-            .is_some_and(|it| self.model.role_configs[&it.role_config] != role.role_config)
     }
 
     fn must_repair(&self, it: &Instance) -> bool {

@@ -12,9 +12,10 @@ use ancor_compiler::target::{Placement, Purpose, Target};
 
 use super::LiveState;
 use crate::state::ProtectedAction;
+use crate::Result;
+use crate::change::error::ChangeError;
 use crate::state::environment::Environment;
 use crate::state::health::Verdict;
-use crate::{Error, Result};
 
 /// Adds to the plan the warnings for what its waivers let through.
 pub(super) fn check(
@@ -121,18 +122,16 @@ fn check_quorums(
         if let Some(other) =
             other.filter(|_| !has_failed && it.is_in_service() && !plan.waivers.force)
         {
-            return Err(Error::Refused(format!(
-                "{} fails its check, and this would stop {name} as well. Run `ancor environment \
-                 repair` first, or add --force",
-                other.name
-            ).into()));
+            let (unhealthy, stopped) = (other.name.clone(), name.clone());
+            return Err(ChangeError::QuorumAtRisk { unhealthy, stopped }.into());
         }
         if has_failed
             && step.reason == Reason::Retire
             && model.build_of(it).hooks.contains_key(&Hook::Terminate)
         {
             plan.notes.push(format!(
-                "WARNING: {name} has failed, so its `terminate` may not take it out of its cluster. Check the members afterwards"
+                "WARNING: {name} has failed, so its `terminate` may not take it out of its \
+                 cluster. Check the members afterwards"
             ));
         }
     }
@@ -150,6 +149,7 @@ fn check_volumes(live: &LiveState, target: &Target, plan: &mut Plan) -> Result<(
         return Err(PlanError::LostVolume(only_copies).into());
     }
     for (id, it) in lost {
+        // A stored plan has this note already. Rewording it would report the loss twice.
         let note = format!("the volume {id} is gone, so {} starts on an EMPTY one", it.name);
         if !plan.notes.contains(&note) {
             plan.notes.push(note);
@@ -179,33 +179,24 @@ pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<
         let promoted = target.instances_of(&it.role);
         !promoted.is_empty() && promoted.iter().all(|promoted_to| promoted_to.id != it.id)
     });
-    match dropped.next().filter(|_| target.purpose != Purpose::Teardown) {
-        Some(it) => Err(Error::Refused(format!(
-            "{} is half way to being the master of `{}`, and may have writes that no other has. To finish \
-             that, run `ancor environment commit`. To give it up and promote another, add --force",
-            it.name, it.role
-        ).into())),
-        None => Ok(()),
-    }
+    let Some(it) = dropped.next().filter(|_| target.purpose != Purpose::Teardown) else {
+        return Ok(());
+    };
+    Err(ChangeError::PromotionUnfinished { instance: it.name.clone(), role: it.role.clone() }
+        .into())
 }
 
 /// Guards against running one system's spec over another's environment.
 pub(crate) fn is_same_system(environment: &Environment, new: &Blueprint) -> bool {
     let revisions = environment.committed.iter().chain(&environment.active);
     let known = revisions.map(|it| &it.target.blueprint).filter(|old| !old.roles.is_empty());
-    let names = |it: &Blueprint| -> Vec<_> {
-        it.roles
-            .iter()
-            .flat_map(|(name, role)| role.renamed_from.iter().chain([name]))
-            .cloned()
-            .collect()
+    let shares_a_role = |a: &Blueprint, b: &Blueprint| {
+        let mut names = a.roles.iter().flat_map(|(name, it)| it.renamed_from.iter().chain([name]));
+        names.any(|name| b.roles.contains_key(name))
     };
-    // Where a spec has no goals, its roles are all that says what system it is.
+    // A spec without goals can be identified only by its roles.
     let is_same = |old: &Blueprint| match old.goals.is_empty() || new.goals.is_empty() {
-        true => {
-            names(old).iter().any(|role| new.roles.contains_key(role))
-                || names(new).iter().any(|role| old.roles.contains_key(role))
-        }
+        true => shares_a_role(old, new) || shares_a_role(new, old),
         false => old.goals.keys().any(|goal| new.goals.contains_key(goal)),
     };
     known.map(is_same).max().unwrap_or(true)

@@ -25,18 +25,16 @@ use crate::executor::VerifiedPlan;
 use crate::state::environment::Environment;
 use crate::state::health::Checks;
 use crate::{Error, Result};
-pub(crate) use connections::{
+pub(super) use connections::{
     Connections, connect, is_cloud, refuse_namesakes, remaining_capacity,
 };
-pub(super) use diagnosis::repairs_everything;
 pub(crate) use diagnosis::{Repairs, roles_down};
-pub(crate) use guards::is_same_system;
-pub(super) use guards::started_volumes;
+pub(super) use diagnosis::{has_new_config, repairs_everything};
+pub(super) use guards::{is_same_system, started_volumes};
 pub(crate) use proposal::{Proposal, scalable};
-pub(super) use refresh::Planned;
-pub(crate) use refresh::plan_change;
+pub(super) use refresh::{Planned, plan_change};
 pub(super) use reliance::Reliance;
-pub(super) use review::{Reviewed, shows, stale};
+pub(super) use review::{Reviewed, shows};
 
 /// What is true of the real system when a plan is made.
 #[derive(Default)]
@@ -100,11 +98,12 @@ fn prepare_with(
     guards::check(environment, live, &target, &mut plan)?;
     plan.notes.extend(diagnosis::notes(&environment.model, live, &target));
     if proposal.reviewed.is_none() && !plan.steps.is_empty() {
-        plan.notes.extend(full_ranges(&target, &live.sites).into_iter().map(|(site, range)| {
-            format!(
-                "no address is spare in {range} at `{site}`, so an instance must stop before its replacement can start"
-            )
-        }));
+        for (site, range) in full_ranges(&target, &live.sites) {
+            plan.notes.push(format!(
+                "no address is free in {range} at `{site}`, so an instance must stop before its \
+                 replacement can start"
+            ));
+        }
     }
     let plan = VerifiedPlan::new(&environment.model, &target, plan, observed);
     Ok((target, plan.map_err(|violation| review::explain(violation, proposal))?))

@@ -1,4 +1,4 @@
-//! The checks of a verified plan that need its sites or its files.
+//! Checks a verified plan against its sites and its files before the first step.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -8,201 +8,163 @@ use ancor_compiler::name::Digest;
 use ancor_compiler::plan::{ChangeAction, Plan};
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::InFlight;
-use ancor_compiler::target::Target;
+use ancor_compiler::target::{Placement, Target};
 use ancor_compiler::{emit, secret};
 use ancor_sites::layout::Layout;
-use ancor_sites::provider::Providers;
 
-use super::Proposal;
-use super::connections::{self, Connections};
+use super::{Connections, Proposal, is_cloud};
+use crate::change::error::ChangeError;
 use crate::runtime::sites::layout_at;
-use crate::state::Context;
 use crate::state::environment::Environment;
-use crate::state::snapshot;
+use crate::state::{Context, snapshot};
 use crate::{Error, Result};
 
-/// Returns notes for the plan.
-pub(super) async fn preflight(
-    context: &Context,
-    environment: &Environment,
-    connections: &Connections,
-    proposal: &Proposal,
-    target: &Target,
-    plan: &Plan,
-) -> Result<Vec<String>> {
-    let providers = &connections.providers;
-    for provider in providers.values() {
-        provider.check(target).await?;
-    }
-    check_quota(context, environment, providers, target, plan).await?;
-    try_templates(environment, target, plan, &proposal.bundles)?;
-    try_user_data(environment, target, plan, providers)?;
-    let unreachable = connections.unreachable.iter().map(|(site, why)| {
-        format!("the site `{site}` does not answer, and this change has no step there: {why}")
-    });
-    let mut notes: Vec<_> = unreachable.collect();
-    notes.extend(shared_hosts(context, &environment.name, plan).await?);
-    if proposal.intent == Intent::Apply && proposal.checks.is_none() {
-        notes.extend(outdated_roles(environment, providers, target).await);
-    }
-    Ok(notes)
+pub(super) struct Preflight<'a> {
+    pub context: &'a Context,
+    pub environment: &'a Environment,
+    pub connections: &'a Connections,
+    pub target: &'a Target,
+    pub plan: &'a Plan,
 }
 
-/// Renders each role's new templates once, so that a mistake in one stops the plan and not a step.
-fn try_templates(
-    environment: &Environment,
-    target: &Target,
-    plan: &Plan,
-    bundles: &BTreeMap<Digest, Bundle>,
-) -> Result<()> {
-    // The kept role library is among the bundles too, and has templates that no role may use.
-    let used: HashSet<_> = target.blueprint.files().collect();
-    if !used
-        .into_iter()
-        .filter_map(|digest| bundles.get(digest))
-        .flat_map(Bundle::iter)
-        .any(|(path, _)| path.ends_with(".hbs"))
-    {
-        return Ok(());
-    }
-    let model = environment.model.after(target, plan);
-    let mut tried = HashSet::new();
-    for instance in model.instances.values().filter(|it| tried.insert(&it.placement.role)) {
-        let build = model.build_of(instance);
-        if let Method::Script { files: Some(folder), templates } = &build.method
-            && let Some(files) = build.options.files.as_ref().and_then(|digest| bundles.get(digest))
-            && let Some(data) = emit::instance_data(&model, &environment.name, instance)
-        {
-            let role = &instance.placement.role;
-            let wrong = |error| {
-                let help = emit::NOT_A_TEMPLATE;
-                Error::Refused(
-                    format!("for the role `{role}`, in `{folder}`, {error}. {help}").into(),
-                )
-            };
-            let templates = templates.as_ref();
-            emit::Folder { files, templates }
-                .check_with(&secret::concealed(data))
-                .map_err(wrong)?;
+impl Preflight<'_> {
+    /// Runs every check, and returns notes for the plan.
+    pub async fn run(self, proposal: &Proposal) -> Result<Vec<String>> {
+        for provider in self.connections.providers.values() {
+            provider.check(self.target).await?;
         }
-    }
-    Ok(())
-}
-
-/// The same for `user_data`, which must also not be too large.
-fn try_user_data(
-    environment: &Environment,
-    target: &Target,
-    plan: &Plan,
-    providers: &Providers,
-) -> Result<()> {
-    if !target.blueprint.roles.values().any(|it| it.build.method.is_immutable()) {
-        return Ok(());
-    }
-    let (model, mut tried) = (environment.model.after(target, plan), HashSet::new());
-    for instance in
-        model.instances.values().filter(|it| tried.insert((&it.placement.role, &it.placement.site)))
-    {
-        if let Method::UserData { template } = &model.build_of(instance).method
-            && let Some(provider) = providers.get(&instance.placement.site)
-            && let Some(data) = emit::instance_data(&model, &environment.name, instance)
-        {
-            let rendered =
-                emit::render_without_outputs("user_data", template, &secret::concealed(data))
-                    .map_err(Error::from);
-            let checked =
-                rendered.and_then(|text| Ok(provider.check_user_data(&instance.placement, &text)?));
-            checked.map_err(|error| {
-                Error::Refused(
-                    format!("for the role `{}`, {error}", instance.placement.role).into(),
-                )
-            })?;
+        self.check_quota().await?;
+        self.check_templates(&proposal.bundles)?;
+        self.check_user_data()?;
+        let unreachable = self.connections.unreachable.iter().map(|(site, why)| {
+            format!("the site `{site}` does not answer, and this change has no step there: {why}")
+        });
+        let mut notes: Vec<_> = unreachable.collect();
+        notes.extend(self.shared_hosts().await?);
+        if proposal.intent == Intent::Apply && proposal.checks.is_none() {
+            notes.extend(self.outdated_roles().await);
         }
+        Ok(notes)
     }
-    Ok(())
-}
 
-pub(super) async fn check_quota(
-    context: &Context,
-    environment: &Environment,
-    providers: &Providers,
-    target: &Target,
-    plan: &Plan,
-) -> Result<()> {
-    let clouds: Vec<_> = providers
-        .iter()
-        .filter(|(site, _)| {
-            connections::is_cloud(context, site) && target.networks.contains_key(*site)
-        })
-        .collect();
-    if clouds.is_empty() {
-        return Ok(());
+    /// Renders each role's new templates once, so that a mistake fails the plan and not a step.
+    fn check_templates(&self, bundles: &BTreeMap<Digest, Bundle>) -> Result<()> {
+        let Self { environment, target, plan, .. } = *self;
+        // The role library is among the bundles too, and may have templates that no role uses.
+        let used: HashSet<_> = target.blueprint.files().collect();
+        let mut files = used.into_iter().filter_map(|it| bundles.get(it)).flat_map(Bundle::iter);
+        if !files.any(|(path, _)| path.ends_with(".hbs")) {
+            return Ok(());
+        }
+        let (model, mut tried) = (environment.model.after(target, plan), HashSet::new());
+        for instance in model.instances.values().filter(|it| tried.insert(&it.placement.role)) {
+            let build = model.build_of(instance);
+            if let Method::Script { files: Some(folder), templates } = &build.method
+                && let Some(files) = build.options.files.as_ref().and_then(|it| bundles.get(it))
+                && let Some(data) = emit::instance_data(&model, &environment.name, instance)
+                && let files = (emit::Folder { files, templates: templates.as_ref() })
+                && let Err(cause) = files.check_with(&secret::concealed(data))
+            {
+                let (role, folder) = (instance.placement.role.clone(), folder.to_string());
+                return Err(ChangeError::InvalidTemplate { role, folder, cause }.into());
+            }
+        }
+        Ok(())
     }
-    // The model at its widest, in which an address that is yet to be allocated counts as any other.
-    let mut model = environment.model.clone();
-    model.adopt(target);
-    for (role, firewall) in &target.firewalls {
-        let known = model.firewalls.entry(role.clone()).or_default();
-        *known = InFlight { value: known.value.union(firewall), settled: false };
-    }
-    model
-        .floating_ips
-        .iter_mut()
-        .for_each(|(planned, floating_ips)| _ = floating_ips.address.get_or_insert(*planned));
-    for (site, provider) in clouds {
-        provider.check_quota(&Layout::of(&model, target, site), plan).await?;
-    }
-    Ok(())
-}
 
-/// A note for each role whose instances a target keeps, though their site would make them differently now.
-pub(super) async fn outdated_roles(
-    environment: &Environment,
-    providers: &Providers,
-    target: &Target,
-) -> Vec<String> {
-    let mut roles = BTreeMap::new();
-    // A `local` site has no images, and laying out a large one takes time.
-    let has_images = |site| {
-        environment.latest().and_then(|it| it.providers.get(site)).is_some_and(|it| it != "local")
-    };
-    for (site, provider) in providers.iter().filter(|it| has_images(it.0)) {
-        let found = provider.outdated(&layout_at(environment, site)).await.unwrap_or_default();
-        let found: BTreeMap<_, _> = found.into_iter().map(|it| (it.subject, it.detail)).collect();
-        let kept =
-            target.instances.iter().filter(|it| environment.model.instances.contains_key(&it.id));
-        roles.extend(
-            kept.filter_map(|it| Some((&it.role, (&it.name, found.get(&it.name)?.clone())))),
-        );
+    /// Renders each role's `user_data` once for each site, and checks that it is not too large.
+    fn check_user_data(&self) -> Result<()> {
+        let Self { environment, connections, target, plan, .. } = *self;
+        if !target.blueprint.roles.values().any(|it| it.build.method.is_immutable()) {
+            return Ok(());
+        }
+        let (model, mut tried) = (environment.model.after(target, plan), HashSet::new());
+        for instance in model.instances.values() {
+            let placement = &instance.placement;
+            if tried.insert((&placement.role, &placement.site))
+                && let Method::UserData { template } = &model.build_of(instance).method
+                && let Some(provider) = connections.providers.get(&placement.site)
+                && let Some(data) = emit::instance_data(&model, &environment.name, instance)
+            {
+                let invalid = |cause: Error| ChangeError::InvalidUserData {
+                    role: placement.role.clone(),
+                    cause: cause.into(),
+                };
+                let text =
+                    emit::render_without_outputs("user_data", template, &secret::concealed(data));
+                let text = text.map_err(|it| invalid(it.into()))?;
+                provider.check_user_data(placement, &text).map_err(|it| invalid(it.into()))?;
+            }
+        }
+        Ok(())
     }
-    let note = |(role, (name, detail))| {
-        format!(
-            "{name} stays, though {detail}. To renew its role, run `ancor instance replace_all {role}`"
-        )
-    };
-    roles.into_iter().map(note).collect()
-}
 
-/// A note for each external member that a plan adds, and that another environment has.
-pub(super) async fn shared_hosts(
-    context: &Context,
-    environment: &str,
-    plan: &Plan,
-) -> Result<Vec<String>> {
-    let added =
-        plan.changes.iter().filter(|it| it.action == ChangeAction::Add && it.site.is_external());
-    let (added, mut notes): (Vec<_>, _) = (added.map(|it| &it.instance).collect(), Vec::new());
-    if added.is_empty() {
-        return Ok(notes);
+    async fn check_quota(&self) -> Result<()> {
+        let Self { context, environment, connections, target, plan } = *self;
+        let has_quota = |site| is_cloud(context, site) && target.networks.contains_key(site);
+        let clouds: Vec<_> = connections.providers.iter().filter(|it| has_quota(it.0)).collect();
+        if clouds.is_empty() {
+            return Ok(());
+        }
+        // Build the model at its largest: it has the old and the new instances and firewall rules,
+        // and every floating IP counts as allocated.
+        let mut model = environment.model.clone();
+        model.adopt(target);
+        for (role, firewall) in &target.firewalls {
+            let known = model.firewalls.entry(role.clone()).or_default();
+            *known = InFlight { value: known.value.union(firewall), settled: false };
+        }
+        for (planned, floating_ip) in &mut model.floating_ips {
+            floating_ip.address.get_or_insert(*planned);
+        }
+        for (site, provider) in clouds {
+            provider.check_quota(&Layout::of(&model, target, site), plan).await?;
+        }
+        Ok(())
     }
-    let others = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
-    for other in others.readable.iter().filter(|it| it.environment.name != environment) {
-        notes.extend(added.iter().filter(|name| other.instance(name).is_some()).map(|name| {
-            let other = &other.environment.name;
-            format!(
-                "{name} is also in `{other}`, so a lookup of it that names no environment will fail"
-            )
-        }));
+
+    /// Returns a note for each role that keeps instances which its site would now create
+    /// differently, for example from a newer image.
+    async fn outdated_roles(&self) -> Vec<String> {
+        let Self { environment, connections, target, .. } = *self;
+        let mut notes = BTreeMap::new();
+        // A `local` site has no images, and computing the layout of a large site takes time.
+        let kind = |site| environment.latest()?.providers.get(site);
+        let has_images = |site| kind(site).is_some_and(|it| it != "local");
+        for (site, provider) in connections.providers.iter().filter(|it| has_images(it.0)) {
+            let found = provider.outdated(&layout_at(environment, site)).await.unwrap_or_default();
+            let found: BTreeMap<_, _> = found.iter().map(|it| (&it.subject, &it.detail)).collect();
+            for Placement { id, name, role, .. } in &target.instances {
+                if let Some(detail) = found.get(name)
+                    && environment.model.instances.contains_key(id)
+                {
+                    let help =
+                        format!("To renew its role, run `ancor instance replace_all {role}`");
+                    notes.insert(role, format!("{name} stays, though {detail}. {help}"));
+                }
+            }
+        }
+        notes.into_values().collect()
     }
-    Ok(notes)
+
+    /// Returns a note for each external member that the plan adds and another environment has.
+    async fn shared_hosts(&self) -> Result<Vec<String>> {
+        let Self { context, environment, plan, .. } = *self;
+        let external = plan.changes.iter().filter(|it| it.site.is_external());
+        let added = external.filter(|it| it.action == ChangeAction::Add).map(|it| &it.instance);
+        let (added, mut notes) = (Vec::from_iter(added), Vec::new());
+        if added.is_empty() {
+            return Ok(notes);
+        }
+        let others = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
+        for other in others.readable.iter().filter(|it| it.environment.name != environment.name) {
+            for name in added.iter().filter(|name| other.instance(name).is_some()) {
+                notes.push(format!(
+                    "{name} is also in `{}`, so a lookup of it that names no environment will fail",
+                    other.environment.name
+                ));
+            }
+        }
+        Ok(notes)
+    }
 }

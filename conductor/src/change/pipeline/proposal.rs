@@ -10,6 +10,7 @@ use ancor_compiler::name::{Digest, InstanceId, SiteName};
 use ancor_compiler::plan::Waivers;
 
 use super::{Repairs, Reviewed, roles_down};
+use crate::change::error::ChangeError;
 use crate::reconcile::SupervisorIntent;
 use crate::state::environment::{Environment, Revision, SpecSource};
 use crate::state::health::Checks;
@@ -41,24 +42,17 @@ pub(crate) struct Proposal {
 
 impl Proposal {
     pub fn resuming(environment: &Environment) -> Result<Self> {
-        let Some(latest) = environment.latest() else {
-            return Err(Error::Refused(
-                "nothing is planned. Run `ancor environment plan SPEC`".into(),
-            ));
-        };
+        let latest = environment.latest().ok_or(ChangeError::NothingPlanned)?;
         let waivers = environment.active.as_ref().map(|it| it.waivers.clone()).unwrap_or_default();
         let cause = environment.active.as_ref().and_then(|it| it.cause.clone());
-        Ok(Self {
-            waivers,
-            cause,
-            ..Self::from_revision(environment, Some(latest), Intent::Resume)
-        })
+        let proposal = Self::from_revision(environment, Some(latest), Intent::Resume);
+        Ok(Self { waivers, cause, ..proposal })
     }
 
     /// For a repair or a replacement in the middle of a change, which then goes on.
     pub fn interrupting(environment: &Environment) -> Result<Self> {
         Ok(Self {
-            notes: vec!["this also goes on with the change that is unfinished".into()],
+            notes: vec!["this also resumes the unfinished change".into()],
             repairs: Some(Repairs { are_demanded: true, ..Repairs::default() }),
             ..Self::resuming(environment)?
         })
@@ -77,15 +71,9 @@ impl Proposal {
             let unfinished = environment.active.iter().filter(|it| it.cause.is_some());
             waivers.downtime.extend(unfinished.flat_map(|it| it.waivers.downtime.clone()));
         }
-        let cause = Some(order.cause());
-        let (checks, repairs) = (Some(order.checks.clone()), None);
-        Ok(Self {
-            waivers,
-            cause,
-            checks,
-            repairs,
-            ..Self::from_revision(environment, revision, intent)
-        })
+        let (cause, checks) = (Some(order.cause()), Some(order.checks.clone()));
+        let proposal = Self::from_revision(environment, revision, intent);
+        Ok(Self { waivers, cause, checks, repairs: None, ..proposal })
     }
 
     pub(crate) fn from_plan(environment: &Environment, reviewed: Reviewed) -> Self {
@@ -125,21 +113,11 @@ impl Proposal {
 
 /// The revision whose spec scaling and replacing use: the last that was fully committed.
 pub(crate) fn scalable(environment: &Environment) -> Result<&Revision> {
-    let name = &environment.name;
-    match (&environment.committed, &environment.active) {
+    let Environment { name, committed, active, .. } = environment;
+    match (committed, active) {
         (Some(committed), None) => Ok(committed),
-        (Some(committed), Some(active))
-            if active.target.blueprint == committed.target.blueprint =>
-        {
-            Ok(committed)
-        }
-        (_, Some(_)) => Err(Error::Refused(format!(
-            "a change to `{name}` is unfinished, and this would undo it. Finish it with \
-             `ancor environment commit`, undo it with `ancor environment rollback`, or plan \
-             another spec"
-        ).into())),
-        (None, None) => Err(Error::Refused(format!(
-            "nothing is deployed in `{name}` yet. Plan a spec and run `ancor environment commit`"
-        ).into())),
+        (Some(old), Some(new)) if new.target.blueprint == old.target.blueprint => Ok(old),
+        (_, Some(_)) => Err(ChangeError::UnfinishedChange { environment: name.clone() }.into()),
+        (None, None) => Err(ChangeError::NothingDeployed { environment: name.clone() }.into()),
     }
 }

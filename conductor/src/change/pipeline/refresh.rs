@@ -13,8 +13,9 @@ use ancor_sites::layout::{Drift, DriftKind};
 use futures_util::future::join_all;
 
 use super::connections::{self, Connections};
+use super::preflight::Preflight;
 use super::{
-    LiveState, Proposal, Reliance, preflight, prepare, prepare_with_any_waiver, repairs_everything,
+    LiveState, Proposal, Reliance, prepare, prepare_with_any_waiver, repairs_everything,
     started_volumes,
 };
 use crate::executor::VerifiedPlan;
@@ -24,7 +25,7 @@ use crate::runtime::configurer::{Lifecycle, failover_build};
 use crate::runtime::inspector::{self, can_be_judged, finding, in_time};
 use crate::runtime::sites::drift_at;
 use crate::state::Context;
-use crate::state::environment::{Environment, SpecSource};
+use crate::state::environment::Environment;
 use crate::state::health::{Check, Verdict};
 use crate::{Error, Result};
 
@@ -42,6 +43,7 @@ pub(crate) async fn plan_change(
     connections: &mut Connections,
     proposal: &Proposal,
 ) -> Result<Planned> {
+    let started = std::time::Instant::now();
     let sites = connections::site_facts(context, environment, connections, proposal).await?;
     let live = LiveState {
         sites,
@@ -55,10 +57,8 @@ pub(crate) async fn plan_change(
     refresh.check_what_is_named().await;
     let (target, mut plan) = loop {
         refresh.ask_positions().await;
-        let (target, plan) = match prepare(environment, &refresh.live, proposal) {
-            Ok(prepared) => prepared,
-            Err(error) => return Err(refresh.explain(error)),
-        };
+        let prepared = prepare(environment, &refresh.live, proposal);
+        let (target, plan) = prepared.map_err(|error| refresh.explain(error))?;
         let reliance = Reliance::of(&environment.model, &target, &plan);
         connections.refuse_if_needed(&reliance, &plan)?;
         let has_news = refresh.check(|it| reliance.covers(it)).await;
@@ -67,9 +67,11 @@ pub(crate) async fn plan_change(
         }
     };
     let live = refresh.live;
-    let notes =
-        preflight::preflight(context, environment, connections, proposal, &target, &plan).await?;
+    let preflight = Preflight { context, environment, connections, target: &target, plan: &plan };
+    let notes = preflight.run(proposal).await?;
     plan.add_notes(notes);
+    let (steps, seconds) = (plan.steps.len(), started.elapsed().as_secs_f64());
+    tracing::debug!(environment = environment.name, steps, seconds, "change planned");
     Ok(Planned { target, plan, live })
 }
 
@@ -178,8 +180,8 @@ impl Refresh<'_> {
 
     /// A master that does not answer cannot bring the chosen replica up to the others.
     async fn ask_positions(&mut self) {
-        let (model, Proposal { blueprint, intent, waivers, .. }) =
-            (&self.environment.model, self.proposal);
+        let Proposal { blueprint, intent, waivers, .. } = self.proposal;
+        let model = &self.environment.model;
         let is_in_doubt = |it: &Instance| {
             let id = &it.placement.id;
             waivers.force
@@ -191,29 +193,20 @@ impl Refresh<'_> {
         let masters = masters.filter_map(|it| blueprint.roles.get(&it.placement.role));
         let masters: BTreeMap<_, _> =
             masters.filter_map(|it| Some((it.failover.as_ref()?, it))).collect();
-        let replicas = model
-            .instances
-            .values()
-            .filter(|it| it.phase == Phase::Ready && it.promoted_to.is_none());
-        let asked =
-            replicas.filter(|it| !self.live.positions.contains_key(&it.placement.id)).filter_map(
-                |it| {
-                    let master = masters.get(&it.placement.role)?;
-                    let lifecycle = Lifecycle {
-                        transport: self
-                            .connections
-                            .providers
-                            .get(&it.placement.site)?
-                            .transport(&it.placement),
-                        instance: it.clone(),
-                        build: failover_build([model.build_of(it)], vec![&master.build]).into(),
-                        reason: Reason::Replace,
-                    };
-                    Some(async move {
-                        Some((it.placement.id.clone(), lifecycle.position().await.ok()?))
-                    })
-                },
-            );
+        let instances = model.instances.values();
+        let replicas = instances.filter(|it| it.phase == Phase::Ready && it.promoted_to.is_none());
+        let unknown = replicas.filter(|it| !self.live.positions.contains_key(&it.placement.id));
+        let asked = unknown.filter_map(|it| {
+            let master = masters.get(&it.placement.role)?;
+            let provider = self.connections.providers.get(&it.placement.site)?;
+            let lifecycle = Lifecycle {
+                transport: provider.transport(&it.placement),
+                instance: it.clone(),
+                build: failover_build([model.build_of(it)], vec![&master.build]).into(),
+                reason: Reason::Replace,
+            };
+            Some(async move { Some((it.placement.id.clone(), lifecycle.position().await.ok()?)) })
+        });
         let answers = join_all(asked.collect::<Vec<_>>()).await;
         self.live.positions.extend(answers.into_iter().flatten());
     }
@@ -233,11 +226,10 @@ impl Refresh<'_> {
             (plan.site, plan.waivers) = (proposal.site.clone(), proposal.waivers.clone());
             return Error::NeedsWaiver { why: error.to_string(), plan: plan.into() };
         }
-        let spec =
-            proposal.spec_source.as_ref().and_then(|SpecSource { name, text, values, .. }| {
-                let values = Values { kept: values.clone(), ..Values::default() };
-                arml::check(&Source::new(name, text.as_str()), &values).spec
-            });
+        let spec = proposal.spec_source.as_ref().and_then(|it| {
+            let values = Values { kept: it.values.clone(), ..Values::default() };
+            arml::check(&Source::new(&it.name, it.text.as_str()), &values).spec
+        });
         Error::at_spec(error, spec.as_ref())
     }
 }

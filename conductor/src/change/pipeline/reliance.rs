@@ -40,9 +40,7 @@ impl Reliance {
                     self.sites.insert(it.site.clone());
                     self.touched.insert(id.clone());
                     self.roles.insert(it.role.clone());
-                    if *operation == Operation::Destroy {
-                        shrunk.insert(&it.role);
-                    }
+                    shrunk.extend((*operation == Operation::Destroy).then_some(&it.role));
                     started.extend((*operation == Operation::Start).then_some(&it.role));
                 }
                 Action::Firewall { role, .. } => drop(walled.insert(role)),

@@ -9,6 +9,7 @@ use ancor_compiler::target::{Purpose, Target};
 use ancor_compiler::verify::{Guarantee, Violation};
 
 use super::{Draft, LiveState, Proposal, diagnosis};
+use crate::change::error::{ChangeError, StaleReason};
 use crate::state::environment::{Environment, Pending};
 use crate::state::health::Verdict;
 use crate::{Error, Result};
@@ -21,17 +22,11 @@ pub(crate) struct Reviewed {
     pub is_overtaken: bool,
 }
 
-pub(crate) fn stale(plan: &str, why: &str) -> Error {
-    Error::Refused(
-        format!("{plan} is stale: {why}. Run `ancor environment plan SPEC` again").into(),
-    )
-}
-
 /// A reviewed plan fails its proof when another environment has taken the room that it needs.
 pub(super) fn explain(violation: Violation, proposal: &Proposal) -> Error {
     match violation.guarantee {
         Guarantee::Capacity if proposal.reviewed.is_some() => {
-            stale("the plan", &format!("{} now", violation.detail))
+            StaleReason::CapacityTaken(violation).into()
         }
         _ => violation.into(),
     }
@@ -48,11 +43,12 @@ pub(super) fn honour(
     let (model, target) = (&environment.model, &revision.target);
     for (site, kind) in &live.providers {
         if revision.providers.get(site).is_some_and(|it| it != kind) {
-            return Err(stale("the plan", &format!("the site `{site}` has another provider now")));
+            return Err(StaleReason::ProviderChanged(site.clone()).into());
         }
     }
-    let (is_current, news) = (*base == environment.header.changed_at, news(model, live, target));
-    if is_current && news.is_none() {
+    let is_current = *base == environment.header.changed_at;
+    let difference = news(model, live, target);
+    if is_current && difference.is_none() {
         return Ok(Draft {
             target: bring_up_to_date(environment, live, target.clone()),
             plan: Plan { waivers: waivers.clone(), ..plan.clone() },
@@ -63,42 +59,34 @@ pub(super) fn honour(
     let baseline = Baseline { revision: reviewed.revision, ..environment.baseline() };
     let intent = if target.purpose == Purpose::Teardown { Intent::Teardown } else { Intent::Apply };
     let again = Proposal::from_revision(environment, Some(revision), intent);
-    let again = Draft::new(
-        baseline,
-        live,
-        &Proposal { repairs: proposal.repairs.clone(), ..again },
-        waivers,
-    );
+    let again = Proposal { repairs: proposal.repairs.clone(), ..again };
+    let again = Draft::new(baseline, live, &again, waivers);
     let is_as_shown = |it: &Draft| {
         are_same((target, plan), (&it.target, &it.plan))
             || is_current && it.target.purpose == target.purpose && shows(plan, &it.plan)
     };
     let is_begun =
         environment.active.as_ref().is_some_and(|it| it.target.blueprint == target.blueprint);
-    let why = match again {
-        Ok(again) if is_as_shown(&again) && !reviewed.is_overtaken => return Ok(again),
-        Ok(again) if is_as_shown(&again) => {
-            "another spec has been committed since it was made, and it would undo that one"
+    match (again, difference) {
+        (Ok(again), _) if is_as_shown(&again) && !reviewed.is_overtaken => Ok(again),
+        (Ok(again), _) if is_as_shown(&again) => Err(StaleReason::OtherSpecCommitted.into()),
+        (_, Some(difference)) if is_current => Err(difference.into()),
+        _ if is_begun => Err(ChangeError::PlanPartlyApplied.into()),
+        (Ok(again), _) if again.plan.steps.is_empty() => {
+            Err(ChangeError::PlanAlreadyApplied.into())
         }
-        _ if is_current => news.as_deref().unwrap_or_default(),
-        _ if is_begun => {
-            return Err(Error::Refused(
-                "this plan is stale: its spec is partly deployed. `ancor environment commit` goes on from there".into(),
-            ));
-        }
-        Ok(again) if again.plan.steps.is_empty() => "what it would do has been done",
-        _ => "the environment has changed since it was made, and its steps would differ now",
-    };
-    Err(stale("this plan", why))
+        _ => Err(StaleReason::StepsDiffer.into()),
+    }
 }
 
 /// The first way in which the instances' health is not what a target has assumed.
-fn news(model: &SystemModel, live: &LiveState, target: &Target) -> Option<String> {
+fn news(model: &SystemModel, live: &LiveState, target: &Target) -> Option<StaleReason> {
     live.checks.iter().find_map(|(id, check)| {
-        let name = &model.instances.get(id).filter(|it| it.is_in_service())?.placement.name;
+        let instance = model.instances.get(id).filter(|it| it.is_in_service())?;
+        let (instance, detail) = (instance.placement.name.clone(), check.detail.clone());
         match (check.verdict == Verdict::Healthy, target.faults.failed.contains_key(id)) {
-            (true, true) => Some(format!("{name} had failed when it was made, and is healthy now")),
-            (false, false) => Some(format!("{name} fails its check now ({})", check.detail)),
+            (true, true) => Some(StaleReason::InstanceRecovered { instance }),
+            (false, false) => Some(StaleReason::InstanceFailed { instance, detail }),
             _ => None,
         }
     })
@@ -109,9 +97,8 @@ pub(crate) fn shows(shown: &Plan, other: &Plan) -> bool {
     let restarts = shown.changes.iter().map(|it| ((&it.instance, it.action as u8), it.restart));
     let restarts: HashMap<_, _> = restarts.collect();
     let is_shown = |it: &Change| {
-        restarts
-            .get(&(&it.instance, it.action as u8))
-            .is_some_and(|restarts| *restarts || !it.restart)
+        let shown = restarts.get(&(&it.instance, it.action as u8));
+        shown.is_some_and(|restarts| *restarts || !it.restart)
     };
     other.changes.iter().all(is_shown)
         && other.downtime.is_subset(&shown.downtime)
@@ -126,16 +113,10 @@ fn bring_up_to_date(environment: &Environment, live: &LiveState, mut target: Tar
     }
     // Scaling a role to the count that it has changes no instance, but is to be remembered.
     let scaled = environment.latest().map(|it| it.target.scaled.clone()).unwrap_or_default();
-    for (name, role) in target
-        .blueprint
-        .roles
-        .iter()
-        .filter(|(name, _)| target.renames.values().all(|it| it != *name))
-    {
+    let is_renamed = |name| target.renames.values().any(|it| it == name);
+    for (name, role) in target.blueprint.roles.iter().filter(|it| !is_renamed(it.0)) {
         match (scaled.get(name), target.count_of(name) as u32) {
-            (Some(&count), planned) if count == planned => {
-                _ = target.scaled.insert(name.clone(), count)
-            }
+            (Some(&it), planned) if it == planned => _ = target.scaled.insert(name.clone(), it),
             (None, planned) if planned == role.min => _ = target.scaled.remove(name),
             _ => {}
         }
@@ -161,10 +142,31 @@ fn are_same((old_target, old): (&Target, &Plan), (new_target, new): (&Target, &P
         };
         does_the_same && (a.reason, &a.after) == (b.reason, &b.after)
     };
+    // A reason is free text, which another version of ancor may word differently.
+    let without_reason = |it: &Change| Change { reason: String::new(), ..it.clone() };
     let placements: BTreeMap<_, _> = old_target.instances.iter().map(|it| (&it.id, it)).collect();
     old.steps.len() == new.steps.len()
         && old.steps.iter().zip(&new.steps).all(is_same)
-        && (&old.changes, &old.data, &old.downtime, &old.data_loss)
-            == (&new.changes, &new.data, &new.downtime, &new.data_loss)
+        && old.changes.iter().map(without_reason).eq(new.changes.iter().map(without_reason))
+        && (&old.data, &old.downtime, &old.data_loss) == (&new.data, &new.downtime, &new.data_loss)
         && new_target.instances.iter().all(|it| placements.get(&it.id).is_none_or(|old| *old == it))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_wording_of_a_reason_may_differ() {
+        let plan = |reason: &str, restart: bool| {
+            let change = serde_json::json!({
+                "action": "reconfigure", "instance": "app-1", "role": "app", "site": "local",
+                "ip_address": "10.0.0.1", "reason": reason, "restart": restart,
+            });
+            Plan { changes: vec![serde_json::from_value(change).unwrap()], ..Plan::default() }
+        };
+        let (target, saved) = (Target::teardown(), plan("old words", false));
+        assert!(are_same((&target, &saved), (&target, &plan("new words", false))));
+        assert!(!are_same((&target, &saved), (&target, &plan("old words", true))));
+    }
 }

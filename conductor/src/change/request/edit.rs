@@ -8,8 +8,9 @@ use ancor_compiler::requirement::Spec;
 use ancor_compiler::resolve::{ResolveContext, Resolved};
 use ancor_sites::settings::Site;
 
-use super::values::{self, hidden_defaults};
+use super::values::{deployed_source, hidden_defaults, kept_values, seal_values};
 use super::{Staging, unchanged_files};
+use crate::change::error::ChangeError;
 use crate::change::pipeline::{Proposal, is_same_system};
 use crate::source::{Assignments, CheckedFile, Library, SpecFile};
 use crate::state::Context;
@@ -32,13 +33,8 @@ pub struct Edit<'a> {
 
 impl<'a> Edit<'a> {
     pub fn of(file: &'a SpecFile) -> Self {
-        Self {
-            file,
-            values: Assignments::new(),
-            site: None,
-            replace_spec: false,
-            update_library: false,
-        }
+        let values = Assignments::new();
+        Self { file, values, site: None, replace_spec: false, update_library: false }
     }
 }
 
@@ -48,39 +44,27 @@ pub(super) async fn propose_edit(
     edit: Edit<'_>,
     staging: &Staging,
 ) -> Result<Proposal> {
-    // A removal that is unfinished has no recipe.
-    let spec_source = environment
-        .active
-        .iter()
-        .chain(&environment.committed)
-        .find_map(|it| it.spec_source.as_ref());
-    let tombstone = environment.header.tombstone.as_ref().map(|it| &it.values);
-    let kept = spec_source
-        .map(|spec_source| &spec_source.values)
-        .or(tombstone)
-        .cloned()
-        .unwrap_or_default();
+    let (spec_source, kept) = (deployed_source(environment), kept_values(environment));
     let mut values = Values { kept, given: edit.values, allow_missing: false };
     let mut file = edit.file.check(&values)?;
     if !file.spec.unsealed().is_empty() {
-        values::seal_values(context, environment, file.spec.unsealed(), &mut values, staging)
-            .await?;
+        seal_values(context, environment, file.spec.unsealed(), &mut values, staging).await?;
         file = edit.file.check(&values)?;
     }
     check_sites(context, &file.spec)?;
 
     // What a change that failed has chosen is not what serves.
     let live = environment.committed.as_ref().or(environment.active.as_ref());
-    let mut setting =
+    let mut resolving =
         ResolveContext { live: live.map(|it| &it.target.blueprint), ..ResolveContext::stateless() };
     let sites = |are: fn(&Site) -> bool| {
         context.config.sites.values().filter(|it| are(it)).map(|it| it.name.clone()).collect()
     };
-    setting.script_only_sites = sites(|it| !it.runs_puppet());
-    setting.non_cloud_sites = sites(|it| !it.is_cloud());
-    setting.debian_only_sites = sites(Site::has_only_debian);
-    setting.puppet_master_sites = sites(|it| it.puppet.is_some());
-    setting.default_site = own_site(context, environment, &file.spec, &setting, edit.site)?;
+    resolving.script_only_sites = sites(|it| !it.runs_puppet());
+    resolving.non_cloud_sites = sites(|it| !it.is_cloud());
+    resolving.debian_only_sites = sites(Site::has_only_debian);
+    resolving.puppet_master_sites = sites(|it| it.puppet.is_some());
+    resolving.default_site = own_site(context, environment, &file.spec, &resolving, edit.site)?;
 
     let kept = spec_source.and_then(|it| it.library.as_ref());
     let kept = match kept.filter(|it| !edit.update_library && **it != context.library.0.digest()) {
@@ -89,17 +73,13 @@ pub(super) async fn propose_edit(
     };
     let mut notes =
         spec_source.map(|it| hidden_defaults(it, &file.spec, &values)).unwrap_or_default();
-    let mut resolved = resolve_spec(context, &file, &setting, kept.as_ref(), &mut notes)?;
-    if let Some(deployed) = setting.live {
+    let mut resolved = resolve_spec(context, &file, &resolving, kept.as_ref(), &mut notes)?;
+    if let Some(deployed) = resolving.live {
         unchanged_files::keep_unchanged_content(context, environment, deployed, &mut resolved)
             .await?;
     }
     if !edit.replace_spec && !is_same_system(environment, &resolved.blueprint) {
-        return Err(Error::Refused(format!(
-            "this spec shares no goal with the one in `{}`, so it would replace that system. Name \
-             another environment with -e, or add --replace-spec",
-            environment.name
-        ).into()));
+        return Err(ChangeError::DifferentSystem { environment: environment.name.clone() }.into());
     }
 
     let library = kept.as_ref().unwrap_or(&context.library);
@@ -111,16 +91,13 @@ pub(super) async fn propose_edit(
     let has_site = edit.site.is_some()
         || environment.latest().is_some_and(|it| it.site.is_some())
         || !resolved.blueprint.sites().is_empty();
+    file.diagnostics.retain(|it| it.severity == Severity::Warning);
     Ok(Proposal {
-        site: has_site.then_some(setting.default_site),
+        site: has_site.then_some(resolving.default_site),
         blueprint: resolved.blueprint,
         spec_source: Some(SpecSource { name, text, values, library: digest }),
         bundles: resolved.bundles,
-        warnings: file
-            .diagnostics
-            .into_iter()
-            .filter(|it| it.severity == Severity::Warning)
-            .collect(),
+        warnings: file.diagnostics,
         notes,
         ..Proposal::from_revision(environment, None, Intent::Apply)
     })
@@ -130,25 +107,25 @@ pub(super) async fn propose_edit(
 fn resolve_spec(
     context: &Context,
     file: &CheckedFile,
-    setting: &ResolveContext,
+    resolving: &ResolveContext,
     kept: Option<&Library>,
     notes: &mut Vec<String>,
 ) -> Result<Resolved> {
     let named =
         file.spec.roles().iter().flat_map(|role| &role.sites).filter(|it| !it.is_external());
     let mut module_path = Vec::new();
-    for site in [&setting.default_site].into_iter().chain(named) {
+    for site in [&resolving.default_site].into_iter().chain(named) {
         for folder in &context.config.site(site.as_str())?.module_path {
             if !module_path.contains(folder) {
                 module_path.push(folder.clone());
             }
         }
     }
-    let current = file.resolve(setting, Some(&module_path), &context.library);
+    let current = file.resolve(resolving, Some(&module_path), &context.library);
     let Some(kept) = kept else { return current };
     let advice = "the environment keeps the role library that it has, and this ancor brings \
                   another. To adopt that, add --update-library";
-    match (file.resolve(setting, Some(&module_path), kept), current) {
+    match (file.resolve(resolving, Some(&module_path), kept), current) {
         (Err(Error::Invalid(mut errors)), Ok(_)) => {
             errors.iter_mut().for_each(|error| _ = error.with_help(advice));
             Err(Error::Invalid(errors))
@@ -182,26 +159,20 @@ fn own_site(
     context: &Context,
     environment: &Environment,
     spec: &Spec,
-    setting: &ResolveContext,
+    resolving: &ResolveContext,
     asked: Option<&str>,
 ) -> Result<SiteName> {
     let fixed = environment.latest().and_then(|it| it.site.as_ref()).map(SiteName::as_str);
     if let (Some(fixed), Some(asked)) = (fixed, asked)
         && fixed != asked
     {
-        return Err(Error::Refused(
-            format!(
-                "the environment `{}` is on the site `{fixed}`, and stays there. To move roles, \
-             give them `sites: [{asked}]`; or name another environment with -e",
-                environment.name
-            )
-            .into(),
-        ));
+        let (environment, site, requested) = (environment.name.clone(), fixed.into(), asked.into());
+        return Err(ChangeError::SiteIsFixed { environment, site, requested }.into());
     }
     let former = environment.header.tombstone.as_ref().and_then(|it| it.site.as_ref());
     let default = former.or(context.config.default_site.as_ref()).map(SiteName::as_str);
     let fits_local =
-        || ResolveContext { default_site: "local".into(), ..setting.clone() }.can_run(spec);
-    let usual = || if fits_local() { "local" } else { "docker" };
-    Ok(fixed.or(asked).or(default).unwrap_or_else(usual).into())
+        || ResolveContext { default_site: "local".into(), ..resolving.clone() }.can_run(spec);
+    let fallback = || if fits_local() { "local" } else { "docker" };
+    Ok(fixed.or(asked).or(default).unwrap_or_else(fallback).into())
 }

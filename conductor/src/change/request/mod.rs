@@ -12,14 +12,15 @@ use ancor_compiler::plan::Waivers;
 use ancor_compiler::system::{Faults, Instance};
 use ancor_store::{Lease, Write};
 
-use super::pipeline::{Proposal, Reviewed, scalable, stale};
+use super::error::{ChangeError, StaleReason};
+use super::pipeline::{Proposal, Reviewed, scalable};
 use crate::reconcile::SupervisorIntent;
 use crate::state::Context;
 use crate::state::environment::{Environment, PENDING, find_instance};
 use crate::state::plan_file::PlanFile;
 use crate::{Error, Result};
 pub use edit::Edit;
-pub(super) use rollback::replaced_secret;
+pub(super) use {rollback::replaced_secret, values::kept_values};
 
 #[derive(Clone)]
 pub enum Request<'a> {
@@ -51,7 +52,7 @@ pub enum Request<'a> {
     /// Run the spec of an earlier revision. Without one, undo the last change of spec.
     Rollback {
         revision: Option<u64>,
-        /// Also go back to the secrets of that time.
+
         restore_secrets: bool,
     },
     RemoveEnvironment,
@@ -73,18 +74,17 @@ pub(super) async fn propose(
     staging: &Staging,
     lease: Option<&Lease>,
 ) -> Result<Proposal> {
-    let scaling =
+    let modify =
         |intent| Ok(Proposal::from_revision(environment, Some(scalable(environment)?), intent));
     match request {
         Request::Spec(edit) => edit::propose_edit(context, environment, edit, staging).await,
         Request::Planned(file) => {
             let PlanFile { environment: name, header, basis, pending, bundles, .. } = *file;
             if name != environment.name {
-                let why = format!("this plan is for the environment `{name}`. Add -e {name}");
-                return Err(Error::Refused(why.into()));
+                return Err(ChangeError::PlanForOtherEnvironment { environment: name }.into());
             }
             if header.id != environment.header.id {
-                return Err(stale("this plan", "it was made for another environment of this name"));
+                return Err(StaleReason::EnvironmentRecreated.into());
             }
             let deployed = environment.latest().map(|it| it.target.blueprint.id());
             let is_overtaken =
@@ -94,17 +94,17 @@ pub(super) async fn propose(
         }
         Request::Resume => Proposal::resuming(environment),
         Request::Commit => propose_commit(context, environment, lease).await,
-        Request::Scale { role, count } => scaling(Intent::Scale(role.into(), count)),
+        Request::Scale { role, count } => modify(Intent::Scale(role.into(), count)),
         Request::AddInstance { role } => {
             let role = RoleName::from(role);
             // Repeating an add that failed finishes it, and does not add a second.
             let revisions = environment.committed.iter().chain(&environment.active);
             let count = revisions.map(|it| it.target.count_of(&role)).min().unwrap_or(0);
-            scaling(Intent::Scale(role, Some(count as u32 + 1)))
+            modify(Intent::Scale(role, Some(count as u32 + 1)))
         }
         Request::RemoveInstance { name } => {
             scalable(environment)?;
-            scaling(Intent::Remove(find_instance(&environment.model, name)?.placement.id.clone()))
+            modify(Intent::Remove(find_instance(&environment.model, name)?.placement.id.clone()))
         }
         Request::ReplaceInstance { name } => {
             if let (Err(refusal), None) = (scalable(environment), &environment.active) {
@@ -120,7 +120,7 @@ pub(super) async fn propose(
                 (&it.placement.role, it.placement.index)
                     == (&named.placement.role, named.placement.index)
             };
-            scaling(replacing(environment, |it| shares_index(it) && (it.leaving || !named.leaving)))
+            modify(replacing(environment, |it| shares_index(it) && (it.leaving || !named.leaving)))
         }
         Request::ReplaceAll { role } => {
             let roles = &scalable(environment)?.target.blueprint.roles;
@@ -128,12 +128,12 @@ pub(super) async fn propose(
                 let help = suggest(role, roles.keys().map(RoleName::as_str));
                 return Err(Error::NotFound { kind: "role", name: role.into(), help });
             }
-            scaling(replacing(environment, |it| it.placement.role.as_str() == role))
+            modify(replacing(environment, |it| it.placement.role.as_str() == role))
         }
         Request::Rollback { revision, restore_secrets } => {
             rollback::propose_rollback(context, environment, revision, restore_secrets).await
         }
-        Request::Repair => scaling(Intent::Repair(Faults::default())),
+        Request::Repair => modify(Intent::Repair(Faults::default())),
         Request::RemoveEnvironment => {
             Ok(Proposal::from_revision(environment, None, Intent::Teardown))
         }
@@ -147,10 +147,8 @@ async fn propose_commit(
 ) -> Result<Proposal> {
     if let Some(pending) = environment.fresh_pending() {
         let (pending, revision) = (pending.clone(), environment.header.revision);
-        return Ok(Proposal::from_plan(
-            environment,
-            Reviewed { pending, revision, is_overtaken: false },
-        ));
+        let reviewed = Reviewed { pending, revision, is_overtaken: false };
+        return Ok(Proposal::from_plan(environment, reviewed));
     }
     // With an unfinished change of the user's own, that is what they have been told to commit.
     if environment.pending.is_some()
@@ -159,7 +157,7 @@ async fn propose_commit(
         if let Some(lease) = lease {
             context.store.write(lease, vec![Write::DeleteKind(PENDING)]).await?;
         }
-        return Err(stale("the pending plan", "the environment has changed since it was made"));
+        return Err(ChangeError::StalePendingPlan.into());
     }
     Proposal::resuming(environment)
 }

@@ -10,10 +10,11 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::secret;
 use serde_json::Value;
 
+use crate::change::error::ChangeError;
 use crate::change::pipeline::Proposal;
-use crate::state::Context;
+
 use crate::state::environment::{Environment, SpecSource};
-use crate::state::history;
+use crate::state::{Context, history};
 use crate::{Error, Result};
 
 /// A secret may have been replaced for having leaked, so it goes back only with `restore_secrets`.
@@ -28,13 +29,13 @@ pub(super) async fn propose_rollback(
     let mut notes = Vec::new();
     if let Some(spec_source) = spec_source.as_mut().filter(|_| !restore_secrets) {
         let mut newest = history::newest_secrets(context.store(), &environment.name).await?;
-        for (name, value) in
-            spec_source.values.iter_mut().filter(|it| secret::reference(it.1).is_some())
-        {
+        let secrets = spec_source.values.iter_mut().filter(|it| secret::reference(it.1).is_some());
+        for (name, value) in secrets {
             if let Some(newer) = newest.remove(name).filter(|it| it != value) {
                 *value = newer;
                 notes.push(format!(
-                    "the secret `{name}` keeps its latest value. To go back to the earlier one, add --restore-secrets"
+                    "the secret `{name}` keeps its latest value. To go back to the earlier one, \
+                     add --restore-secrets"
                 ));
             }
         }
@@ -44,23 +45,18 @@ pub(super) async fn propose_rollback(
     }
     let committed = environment.committed.as_ref().filter(|_| !restore_secrets);
     if let Some(path) = committed.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint)) {
-        return Err(Error::Refused(format!(
-            "this rollback would put an earlier value in place of the secret at `{path}`. If that value has \
-             not leaked, add --restore-secrets. Otherwise edit the spec, and give it the latest secret"
-        ).into()));
+        return Err(ChangeError::RestoresParameterSecret { path }.into());
     }
     // A secret is not replaced until its change has finished, and the new one may be what has failed.
     let unfinished = environment.active.as_ref();
-    notes.extend(unfinished.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint)).map(|path| {
-        format!("the secret at `{path}` goes back to the value that it had before the unfinished change")
-    }));
-    Ok(Proposal {
-        blueprint,
-        spec_source,
-        notes,
-        restore_secrets,
-        ..Proposal::from_revision(environment, None, Intent::Rollback)
-    })
+    if let Some(path) = unfinished.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint))
+    {
+        notes.push(format!(
+            "the secret at `{path}` goes back to the value that it had before the unfinished change"
+        ));
+    }
+    let proposal = Proposal::from_revision(environment, None, Intent::Rollback);
+    Ok(Proposal { blueprint, spec_source, notes, restore_secrets, ..proposal })
 }
 
 /// A place in a role's data that has a secret in `latest`, and another value in `earlier`. Its parameter may

@@ -40,13 +40,10 @@ pub(super) async fn keep_unchanged_content(
         let old_files = match loaded.entry(old_files) {
             Entry::Occupied(it) => it.into_mut(),
             // Damaged files are no reason to refuse the change that replaces them.
-            Entry::Vacant(it) => it.insert(
-                environment
-                    .load_files(context.store(), old_files)
-                    .await
-                    .ok()
-                    .map(|it| shipped(&it)),
-            ),
+            Entry::Vacant(it) => {
+                let files = environment.load_files(context.store(), old_files).await;
+                it.insert(files.ok().as_ref().map(shipped))
+            }
         };
         let Some(old_files) = old_files else { continue };
         let is_unchanged = match new.method.class() {

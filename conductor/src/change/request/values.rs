@@ -6,10 +6,20 @@ use ancor_compiler::requirement::{Data, Spec};
 use ancor_compiler::secret;
 
 use super::Staging;
-use crate::state::Context;
+use crate::change::error::ChangeError;
 use crate::state::environment::{Environment, SpecSource};
-use crate::state::secrets;
-use crate::{Error, Result, random};
+use crate::state::{Context, secrets};
+use crate::{Result, random};
+
+/// Returns the source of the latest spec. An unfinished removal has none, so it is skipped.
+pub(super) fn deployed_source(environment: &Environment) -> Option<&SpecSource> {
+    environment.active.iter().chain(&environment.committed).find_map(|it| it.spec_source.as_ref())
+}
+
+pub(crate) fn kept_values(environment: &Environment) -> Data {
+    let tombstone = environment.header.tombstone.as_ref().map(|it| &it.values);
+    deployed_source(environment).map(|it| &it.values).or(tombstone).cloned().unwrap_or_default()
+}
 
 /// Moves each secret that was given as text among the kept values, sealed.
 pub(super) async fn seal_values(
@@ -25,18 +35,11 @@ pub(super) async fn seal_values(
         let text = text.as_str().unwrap_or_default();
         values.given.remove(name);
         if values.kept.get(name).is_some_and(|it| it == text) {
-            return Err(Error::Refused(format!(
-                "`{name}` becomes a secret, but its value has been in the clear in plans and in the history. \
-                 Give it a new one, with `--set-env {name}=VARIABLE` or `--set-file {name}=FILE`"
-            ).into()));
+            return Err(ChangeError::SecretWasVisible { name: name.clone() }.into());
         }
         let kept = values.kept.get(name).and_then(secret::reference);
         if kept.is_some() && staging.may_not_read_secrets {
-            return Err(Error::Forbidden(format!(
-                "this token cannot give the secret `{name}`, because the plan would show whether that is \
-                 its value now. Leave it out, since the environment keeps it. To change it, use a token \
-                 with the `operate` scope"
-            ).into()));
+            return Err(ChangeError::SecretNeedsScope { name: name.clone() }.into());
         }
         if !kept.is_some_and(|it| vault.open(it).is_ok_and(|it| it == text)) {
             values.kept.insert(name.clone(), secret::marker(&vault.seal_with(text, &salt)?));
@@ -59,8 +62,8 @@ pub(super) fn hidden_defaults(deployed: &SpecSource, spec: &Spec, values: &Value
             !before.iter().any(|it| it.0.name == *name && it.0.default == parameter.default);
         is_new.then(|| {
             format!(
-                "the default of `{name}` is now {default}, but it stays {kept}, which it was given earlier. \
-                 To use the default, add --unset {name}"
+                "the default of `{name}` is now {default}, but it stays {kept}, which it was \
+                 given earlier. To use the default, add --unset {name}"
             )
         })
     };

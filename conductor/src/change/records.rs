@@ -1,0 +1,174 @@
+//! Writes the records that mark the beginning and the end of a change.
+
+use std::collections::HashSet;
+
+use ancor_compiler::name::Digest;
+use ancor_compiler::secret;
+use ancor_compiler::system::Key;
+use ancor_compiler::target::Purpose;
+use ancor_compiler::verify::verify;
+use ancor_store::{Lease, Write};
+
+use super::{Change, ChangeError, channel_secrets, pipeline, request};
+use crate::Result;
+use crate::state::environment::{
+    ACTIVE, COMMITTED, Environment, PENDING, RUN, Revision, TASK, Tombstone,
+};
+use crate::state::record::{FILES, put, put_files};
+use crate::state::trace::{self, Head};
+use crate::state::{history, secrets};
+
+/// The store space that a change leases while it claims a part of a site's `capacity`.
+const SITES: &str = "@sites";
+
+impl Change<'_> {
+    /// Makes this the active change.
+    pub(super) async fn begin(&mut self, lease: &Lease) -> Result<()> {
+        let _room = self.hold_capacity().await?;
+        let batch = self.beginning().await?;
+        self.context.store.write(lease, batch).await?;
+        tracing::debug!(revision = self.environment.header.revision, "change began");
+        Ok(())
+    }
+
+    /// Another environment may have taken room at a site since this was planned. None can while the
+    /// lease that this returns is held, and by then this change's instances are in the store for it to count.
+    async fn hold_capacity(&mut self) -> Result<Option<Lease>> {
+        let (context, creates) = (self.context, self.created().next().is_some());
+        let target = &mut self.revision.target;
+        let planned = target.limits.capacity.clone();
+        if planned.is_empty() || !creates {
+            return Ok(None);
+        }
+        let lease = context.lease_briefly(SITES).await?;
+        for site in planned.keys() {
+            let room = pipeline::remaining_capacity(context, &self.environment.name, site).await?;
+            room.into_iter().for_each(|room| target.set_capacity(site, room));
+        }
+        if target.limits.capacity != planned {
+            verify(&self.environment.model, target, &self.plan)
+                .map_err(ChangeError::CapacityTaken)?;
+        }
+        Ok(Some(lease))
+    }
+
+    async fn beginning(&mut self) -> Result<Vec<Write>> {
+        let (store, changes_nothing) = (self.context.store(), self.changes_nothing());
+        history::check_overwritten_spec(store, &self.environment.name, &self.revision).await?;
+        let mut traces = trace::heads(store, &self.environment.name).await?;
+        let opening = self.open_trace(&mut traces).await?;
+        let environment = &mut self.environment;
+        environment.header.revision += 1;
+        if !changes_nothing {
+            environment.header.changed_at = environment.header.revision;
+        }
+        if self.revision.target.purpose == Purpose::Teardown && environment.latest().is_some() {
+            let mut values = request::kept_values(environment);
+            values.retain(|_, value| secret::reference(value).is_some());
+            environment.header.tombstone =
+                Some(Tombstone { site: self.revision.site.clone(), values });
+        }
+        if environment.model.networks.is_empty() && environment.model.volumes.is_empty() {
+            environment.header.home =
+                Some(self.context.home.clone()).filter(|it| it.to_str().is_some());
+        }
+        let channels = channel_secrets::provide(environment, &self.vault, &self.revision.target)?;
+        let before = secrets::remember(environment)?;
+        environment.active = Some(self.revision.clone());
+        let mut batch = vec![
+            environment.write_header()?,
+            put(ACTIVE, String::new(), Some(&self.revision))?,
+            put(RUN, String::new(), environment.run.as_ref())?,
+        ];
+        batch.extend(channels.into_iter().chain(before).chain(secrets::remember(environment)?));
+        batch.extend(secrets::write_ssh_secret(environment)?);
+        self.vault.channels = environment.secrets.clone();
+        if self.supersedes_pending {
+            environment.pending = None;
+            batch.push(Write::DeleteKind(PENDING));
+        }
+        if !self.plan.steps.is_empty() {
+            batch.push(Write::DeleteKind(TASK));
+        }
+        for key in environment.model.adopt(&self.revision.target) {
+            batch.push(environment.write_record(&key)?);
+        }
+        // The site makes these anew, and must not take them for volumes that have been emptied.
+        for id in pipeline::started_volumes(&self.revision.target, &self.plan).into_keys() {
+            let volume = environment.model.volumes.get_mut(id);
+            if let Some(volume) = volume.filter(|_| self.lost_volumes.contains(id)) {
+                volume.has_data = false;
+                batch.push(environment.write_record(&Key::Volume(id.clone()))?);
+            }
+        }
+        batch.extend(opening);
+        let history = history::entries(store, &self.environment.name).await?;
+        batch.extend(self.write_files(&history, &traces).await?);
+        Ok(batch)
+    }
+
+    /// Makes this the committed change.
+    pub(super) async fn conclude(&mut self, counts: [usize; 3]) -> Result<Vec<Write>> {
+        if self.revision.target.purpose == Purpose::Teardown {
+            return self.environment.write_tombstone();
+        }
+        let environment = &mut self.environment;
+        let marks = channel_secrets::mark_replaced(environment, &self.revision.target)?;
+        environment.committed = environment.active.take();
+        environment.header.tombstone = None;
+        let mut batch = vec![
+            environment.write_header()?,
+            put(COMMITTED, String::new(), Some(&self.revision))?,
+            Write::DeleteKind(ACTIVE),
+            Write::DeleteKind(RUN),
+        ];
+        batch.extend(marks);
+        batch.extend(channel_secrets::forget_old_names(environment, &self.revision.target));
+        for key in environment.model.prune() {
+            batch.push(environment.write_record(&key)?);
+        }
+        let (store, Environment { name, header, .. }) = (self.context.store(), &self.environment);
+        let mut history = history::entries(store, name).await?;
+        batch.extend(history::append(&mut history, header.revision, &self.revision, counts)?);
+        batch.extend(self.write_files(&history, &trace::heads(store, name).await?).await?);
+        Ok(batch)
+    }
+
+    /// Stores the bundles that the environment, its history or its traces refer to, and deletes the rest.
+    pub(super) async fn write_files(
+        &self,
+        history: &[history::Entry],
+        traces: &[Head],
+    ) -> Result<Vec<Write>> {
+        let Environment { name, model, committed, active, pending, .. } = &self.environment;
+        let revisions = committed.iter().chain(active).chain(pending.iter().map(|it| &it.revision));
+        let mut needed: HashSet<_> = revisions.flat_map(Revision::files).collect();
+        needed.extend(model.builds.values().filter_map(|build| build.options.files.as_ref()));
+        needed.extend(history.iter().flat_map(|entry| &entry.files));
+        needed.extend(traces.iter().flat_map(Head::contents));
+
+        let mut batch = Vec::new();
+        for key in self.context.store.keys(name, FILES).await? {
+            if !needed.remove(&Digest::from(key.as_str())) {
+                batch.push(Write::Delete { kind: FILES, key });
+            }
+        }
+        for (digest, bundle) in self.bundles.iter().filter(|(digest, _)| needed.contains(digest)) {
+            batch.push(put_files(digest, bundle)?);
+        }
+        Ok(batch)
+    }
+
+    /// Comes before it is the active change.
+    async fn open_trace(&mut self, heads: &mut Vec<Head>) -> Result<Vec<Write>> {
+        let Some(aim) = self.aim.take_if(|_| !self.plan.steps.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        let Self { environment, revision, bundles, .. } = self;
+        let own = revision.site.as_ref().and_then(|site| revision.providers.get(site));
+        let provider = own.or(revision.providers.values().next()).cloned().unwrap_or_default();
+        let head =
+            Head { provider: Some(provider), ..Head::new(environment, revision, aim, bundles) };
+        trace::append(self.context.store(), heads, head).await
+    }
+}
