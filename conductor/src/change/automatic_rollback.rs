@@ -1,4 +1,4 @@
-//! `rollout.on_failure: rollback`: undoing a change whose rollout has failed.
+//! Undoes a failed rollout of a role that has `rollout.on_failure: rollback`.
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::Waivers;
@@ -17,7 +17,7 @@ use crate::state::environment::Run;
 use crate::{Error, Result};
 
 impl Change<'_> {
-    /// A change that has been undone has still failed.
+    /// Returns an error even if the rollback succeeds, because the requested change has failed.
     pub(super) async fn roll_back_if_asked(
         &self,
         outcome: Result<()>,
@@ -31,7 +31,7 @@ impl Change<'_> {
         let Some((failure, committed)) = failure.zip(committed) else { return outcome };
 
         progress(controls, "The rollout has failed. Rolling it back, as its `on_failure` asks.");
-        // The new secret may be what has failed, so
+        // Secrets are rolled back too, because a new secret may have caused the failure.
         let Self { context, environment, revision, .. } = self;
         let secret = replaced_secret(&revision.target.blueprint, &committed.target.blueprint);
         if let Some(path) = secret {
@@ -39,7 +39,7 @@ impl Change<'_> {
                 format!("warning: the secret at `{path}` goes back to its earlier value too");
             progress(controls, &warning);
         }
-        // The way back may have the downtime that the way here was allowed, and loses no data.
+        // The rollback may cause the downtime that the change was allowed, but must lose no data.
         let waivers = Waivers { data_loss: false, ..revision.waivers.clone() };
         let (name, staging) = (&environment.name, Staging::default());
         let stage = || {

@@ -1,8 +1,8 @@
-//! The value that each secret of a channel has after a change.
+//! Decides the value that each channel secret has after a change.
 //!
-//! A secret keeps its value through a rename of its role or its channel, because a database often takes its
-//! password only once. A secret that has been replaced by one of another name gets a new value if its name
-//! comes back, because it may have been replaced for having leaked.
+//! A secret keeps its value when its role or channel is renamed, because a database often sets its
+//! password only once. A secret that was replaced by a secret of another name gets a new value if
+//! its name is used again, because the old value may have leaked.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -20,7 +20,7 @@ use crate::state::secrets::keep_as_former;
 use crate::state::vault::Vault;
 use crate::{Result, random};
 
-/// Among an environment's secrets, what the key starts with that marks a value as replaced.
+/// The prefix of the keys, among an environment's secrets, that mark a value as replaced.
 const REPLACED: &str = "@replaced:";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,13 +32,13 @@ struct Name<'a> {
 
 /// Where a secret of a target gets its value.
 enum Origin<'a> {
-    /// It has the one that is stored under its name.
+    /// The secret keeps the value that is stored under its name.
     Kept,
-    /// Its channel has been renamed.
+    /// The channel has been renamed, so the secret keeps the value of this old name.
     Renamed(Name<'a>),
-    /// Several channels could be the one that it was renamed from.
+    /// The channel could have been renamed from any of several channels.
     Unclear,
-    /// The value under its name has been replaced by that of another secret of its channel.
+    /// A value is stored under this name, but another secret of the channel has replaced it.
     Replaced,
     New,
 }
@@ -48,7 +48,6 @@ struct Comparison<'a> {
     target: &'a Target,
     deployed: Vec<&'a Blueprint>,
     stored: BTreeMap<Name<'a>, &'a String>,
-    /// Those whose values are marked as replaced.
     replaced: BTreeSet<Name<'a>>,
     in_use: BTreeSet<Name<'a>>,
     wanted: BTreeSet<Name<'a>>,
@@ -105,7 +104,7 @@ impl<'a> Comparison<'a> {
         }
         let is_alike = |it: &Name| (it.role, it.secret) == (name.role, name.secret);
         let is_new = |it: &Name| !self.stored.contains_key(it) && !self.has_channel(*it);
-        // A role that is gone has left only its volumes, and any of its stored secrets may be theirs.
+        // A removed role may have left volumes, which may need any of its stored secrets.
         let was_in_use = |it: &Name| {
             self.in_use.contains(it) || !(self.is_deployed(it.role) || self.replaced.contains(it))
         };
@@ -176,7 +175,7 @@ pub(super) fn review(
     Ok(notes)
 }
 
-/// Gives every secret of a target its value. `environment` must not yet have that as its active change.
+/// Gives each secret of `target` a value. Call this before the change becomes the active change.
 pub(super) fn provide(
     environment: &mut Environment,
     vault: &Vault,
@@ -188,7 +187,7 @@ pub(super) fn provide(
     for &name in &comparison.wanted {
         let sealed = match comparison.origin(name) {
             Origin::Kept => continue,
-            // `review` has let it pass.
+            // `review` has allowed the rollback to restore this value.
             Origin::Replaced if target.purpose == Purpose::Rollback => continue,
             Origin::Renamed(old) => comparison.stored[&old].clone(),
             Origin::Replaced | Origin::Unclear | Origin::New => vault.seal(&random::hex(2))?,
@@ -208,8 +207,8 @@ pub(super) fn provide(
     Ok(batch)
 }
 
-/// Marks the values that a change has replaced, and unmarks those that it has put back into use. A mark
-/// goes by the value, so it outlasts a rename and a removal. The change must not yet be the committed one.
+/// Marks the values that a change has replaced, and unmarks those that it uses again. Marks are
+/// keyed by value, so they survive renames and removals. Call this before committing the change.
 pub(super) fn mark_replaced(environment: &mut Environment, target: &Target) -> Result<Vec<Write>> {
     let it = Comparison::new(environment, target);
     let values: BTreeSet<_> = it.wanted.iter().filter_map(|name| it.stored.get(name)).collect();
@@ -237,7 +236,7 @@ pub(super) fn mark_replaced(environment: &mut Environment, target: &Target) -> R
     Ok(batch)
 }
 
-/// Forgets the old names of renamed roles and channels, so that a later one of such a name gets its own secrets.
+/// Forgets the old names of renamed roles and channels, so that reusing a name gives new secrets.
 pub(super) fn forget_old_names(environment: &mut Environment, target: &Target) -> Vec<Write> {
     let Environment { secrets, model, .. } = environment;
     let wanted: BTreeSet<_> = names(&target.blueprint).collect();

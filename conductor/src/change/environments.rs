@@ -1,4 +1,4 @@
-//! Adding an empty environment, and protecting one.
+//! Adds an empty environment, and turns an environment's protection on or off.
 
 use super::ChangeError;
 use crate::Result;

@@ -1,4 +1,4 @@
-//! The check at the end of a plan, and which unhealthy instances a change answers for.
+//! Checks the instances after a plan, and decides which unhealthy instances fail the change.
 
 use std::collections::BTreeSet;
 
@@ -17,12 +17,12 @@ use crate::runtime::checker::TRIES;
 use crate::runtime::inspector::can_be_judged;
 use crate::state::health::{Check, Checks, Verdict};
 
-/// An importer may need some seconds to reconnect to what the last steps have restarted.
+/// An importer may need some seconds to reconnect to an exporter that has just restarted.
 const FINAL_TRIES: u32 = 10;
 
 impl Change<'_> {
-    /// Adds to an outcome the instances that are not healthy now: after a whole plan, of those that it
-    /// touched or relied on, and otherwise, of those in service whose step has failed.
+    /// Adds the unhealthy instances to `outcome`. After a finished plan, it checks the plan's
+    /// footprint. After an unfinished plan, it checks the serving instances whose steps failed.
     pub(super) async fn check_afterwards(
         &mut self,
         outcome: &mut Outcome,
@@ -34,7 +34,7 @@ impl Change<'_> {
         if self.repairs.is_none() {
             return Ok(());
         }
-        // A withdrawal may restart instances under the checks, which are then made again.
+        // A withdrawal may restart instances during the checks, so repeat the checks after one.
         let checks = loop {
             let checking = self.final_checks(outcome, reliance, effects).map(Ok);
             let (checks, withdrawn) = self.withdrawing_during(lease, controls, checking).await?;
@@ -53,7 +53,8 @@ impl Change<'_> {
         for (id, check) in checks.iter().filter(|it| it.1.verdict != Verdict::Healthy) {
             let it = &model.instances[id];
             let is_unreachable = check.verdict == Verdict::Unreachable;
-            // The plan knew of it and left it alone, and counted on other members or on none.
+            // Tolerate an instance that was already unhealthy and that the plan did not touch, if
+            // the plan could rely on other members of the role or needed none.
             let is_tolerated = known.contains(id)
                 && !reliance.touches(it)
                 && (is_unreachable || !is_wholesale)
@@ -98,8 +99,7 @@ impl Change<'_> {
         checks
     }
 
-    /// An instance that the supervisor has found failed is the change's own failure if it runs what the
-    /// change rolls out.
+    /// Reports a withdrawn instance as a failure of the change if it runs the new version.
     pub(super) fn report_failed_trials(&self, outcome: &mut Outcome, controls: &Controls<'_>) {
         if !outcome.has_no_failure() {
             return;
@@ -112,7 +112,8 @@ impl Change<'_> {
         }
     }
 
-    /// Status 0 promises that what a change has touched or relied on is healthy, so the change must repair that.
+    /// Makes the change responsible for the failed instances in its footprint, because exit status
+    /// 0 promises that the footprint is healthy.
     pub(super) fn take_on_repairs(&mut self, outcome: &Outcome, reliance: &Reliance) {
         let instances = &self.environment.model.instances;
         let failed = outcome.unhealthy.keys().filter_map(|id| instances.get(id));
@@ -121,7 +122,7 @@ impl Change<'_> {
         }
     }
 
-    /// Whether an instance that is to stay has code or data that no finished change has given its role.
+    /// Returns true if a remaining instance has code or data that its role was not committed with.
     pub(super) fn is_on_trial(&self, id: &InstanceId) -> bool {
         let model = &self.environment.model;
         let Some(it) = model.instances.get(id).filter(|it| !it.leaving) else { return false };
@@ -131,7 +132,7 @@ impl Change<'_> {
         })
     }
 
-    /// For a change with no steps, whose plan has just been made from checks.
+    /// Like `fail_if_down` for a change without steps. It reuses the checks made for the plan.
     pub(super) fn report_what_is_down(&self) -> Result<()> {
         let is_wholesale = repairs_everything(self.revision.target.purpose);
         let known = self.plan.observed().unhealthy.iter().filter(|_| is_wholesale);
@@ -140,7 +141,7 @@ impl Change<'_> {
         self.fail_if_down(&down.collect())
     }
 
-    /// Fails if a change that has ended leaves an instance down that it answers for.
+    /// Fails if the finished change is responsible for an instance that is still down.
     pub(super) fn fail_if_down(&self, unhealthy: &Checks) -> Result<()> {
         let purpose = self.revision.target.purpose;
         let answers_for =

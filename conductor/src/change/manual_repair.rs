@@ -1,4 +1,5 @@
-//! A repair on demand: the supervisor's orders, one after another, with no brake and no retries.
+//! Runs `environment repair`: asks the supervisor's logic for one repair after another, without its
+//! circuit breaker and without retries.
 
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ use crate::state::{Context, snapshot};
 use crate::{Error, Result};
 
 const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
-/// Enough for any failure to be confirmed.
+/// Enough rounds of checks to confirm any failure.
 pub(crate) const MOST_ROUNDS: usize = 3;
 
 #[derive(Default)]
@@ -32,7 +33,7 @@ pub(super) struct ManualRepair {
     staging: Staging,
     memory: SupervisorState,
     inspector: Inspector,
-    /// What was wrong at the last look.
+    /// Describes each instance that was not healthy in the last round of checks.
     ailments: Vec<String>,
     /// Why repairs were refused or given up.
     obstacles: Vec<String>,
@@ -54,7 +55,7 @@ pub(super) async fn stage_repair<'c>(
         Err(refusal) if environment.active.is_none() => return Err(refusal),
         Err(refusal) => {
             let change = stage(Proposal::interrupting(environment)?).await?;
-            // With nothing to repair, only
+            // With nothing to repair, only the user may resume the unfinished change.
             let repairs_nothing = change.revision.target.faults.failed.is_empty();
             return if repairs_nothing { Err(refusal) } else { Ok(change) };
         }

@@ -1,4 +1,17 @@
-//! Planning and running changes.
+//! Plans and runs changes. Every change, whether a user or the supervisor starts it, goes this way:
+//!
+//! 1. `stage` takes the environment's lease, and `request` turns the request into a proposal.
+//! 2. `pipeline` checks the real system, plans the proposal and verifies the plan.
+//! 3. The result is a [`Change`] (`staged`), which can be shown, saved (see `show_plan`) or run.
+//! 4. `run` stores it as the active change (`records`, `channel_secrets`), reserves addresses
+//!    (`reservations`), and gives the plan to the executor.
+//! 5. `final_check` checks the instances. After a failure, `retry` plans the rest again.
+//! 6. `records` stores the change as committed. A change that fails stays active and can be
+//!    resumed, unless `automatic_rollback` undoes it.
+//!
+//! Meanwhile, `withdrawal` takes failed instances out of member lists, and `takeover` resumes a
+//! change whose server has died. `manual_repair` runs several changes in a row. `environments` and
+//! `volumes` hold the operations that need no plan.
 
 mod automatic_rollback;
 mod channel_secrets;

@@ -22,7 +22,7 @@ use crate::state::{history, secrets};
 const SITES: &str = "@sites";
 
 impl Change<'_> {
-    /// Makes this the active change.
+    /// Stores this change as the environment's active change.
     pub(super) async fn begin(&mut self, lease: &Lease) -> Result<()> {
         let _room = self.hold_capacity().await?;
         let batch = self.beginning().await?;
@@ -31,8 +31,8 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// Another environment may have taken room at a site since this was planned. None can while the
-    /// lease that this returns is held, and by then this change's instances are in the store for it to count.
+    /// Verifies the plan again if another environment has taken capacity since planning. The caller
+    /// must hold the returned lease until this change's instances are stored for others to count.
     async fn hold_capacity(&mut self) -> Result<Option<Lease>> {
         let (context, creates) = (self.context, self.created().next().is_some());
         let target = &mut self.revision.target;
@@ -93,7 +93,7 @@ impl Change<'_> {
         for key in environment.model.adopt(&self.revision.target) {
             batch.push(environment.write_record(&key)?);
         }
-        // The site makes these anew, and must not take them for volumes that have been emptied.
+        // The site will create a lost volume again, and must not expect to find data on it.
         for id in pipeline::started_volumes(&self.revision.target, &self.plan).into_keys() {
             let volume = environment.model.volumes.get_mut(id);
             if let Some(volume) = volume.filter(|_| self.lost_volumes.contains(id)) {
@@ -107,7 +107,7 @@ impl Change<'_> {
         Ok(batch)
     }
 
-    /// Makes this the committed change.
+    /// Returns the writes that make this the committed change.
     pub(super) async fn conclude(&mut self, counts: [usize; 3]) -> Result<Vec<Write>> {
         if self.revision.target.purpose == Purpose::Teardown {
             return self.environment.write_tombstone();
@@ -134,7 +134,7 @@ impl Change<'_> {
         Ok(batch)
     }
 
-    /// Stores the bundles that the environment, its history or its traces refer to, and deletes the rest.
+    /// Stores the bundles that the environment, its history or its traces use, and deletes others.
     pub(super) async fn write_files(
         &self,
         history: &[history::Entry],
@@ -159,7 +159,7 @@ impl Change<'_> {
         Ok(batch)
     }
 
-    /// Comes before it is the active change.
+    /// Must be called before this change becomes the active change.
     async fn open_trace(&mut self, heads: &mut Vec<Head>) -> Result<Vec<Write>> {
         let Some(aim) = self.aim.take_if(|_| !self.plan.steps.is_empty()) else {
             return Ok(Vec::new());

@@ -1,5 +1,5 @@
-//! What a change does at its sites besides its steps: the checks before it, and reserving and releasing
-//! around it. And how the sites have drifted since.
+//! Reserves resources such as floating IPs before a plan's first step, and releases unused
+//! resources after its last step. Only clouds and `static` sites have such resources.
 
 use std::net::Ipv4Addr;
 
@@ -20,7 +20,7 @@ impl Change<'_> {
         tended.map(|site| Layout { is_forced: self.plan.waivers.force, ..layout(site) }).collect()
     }
 
-    /// Returns the real address for each planned one.
+    /// Returns pairs of a planned address and the floating IP that was allocated for it.
     pub(super) async fn reserve(&self) -> Result<Vec<(Ipv4Addr, Ipv4Addr)>> {
         let mut addresses = Vec::new();
         for layout in self.layouts() {
@@ -52,7 +52,7 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// Comes after `tidy`.
+    /// Must be called after `release_unused`.
     pub(super) fn forget_released(&mut self) -> Result<Vec<Write>> {
         let released = self.environment.model.release_floating_ips(&self.revision.target);
         released.iter().map(|key| self.environment.write_record(key)).collect()

@@ -1,4 +1,4 @@
-//! Planning again from what is there, when instances fail to come up, die or give new outputs.
+//! Plans the rest of a change again after failures, withdrawals or new outputs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,7 +19,7 @@ use crate::executor::{Controls, Outcome};
 use crate::reconcile::slot_of;
 use crate::state::health::Checks;
 
-/// How often one change plans around the failure of one role and index: once for each remedy.
+/// How often a change repairs the instance at one role and index: once for each remedy.
 const MOST_RECOVERIES: usize = 3;
 
 pub(super) const CONTINUES: &str = "The failed instances are withdrawn, and the change continues.";
@@ -29,12 +29,12 @@ pub(crate) struct Retries {
     made: usize,
     /// The instances that have been given a second try.
     failed: BTreeSet<InstanceId>,
-    /// By role and index, how often an instance that had served has failed, and its latest remedy.
+    /// For each role and index, how often a serving instance has failed, and the latest remedy.
     recoveries: BTreeMap<String, usize>,
     remedies: BTreeMap<String, Remedy>,
     /// What the change's first plan has shown the user.
     shown: Plan,
-    /// What the supervisor has had withdrawn while the latest plan was being made.
+    /// The instances that the supervisor withdrew while the latest plan was being made.
     pub withdrawn: Checks,
 }
 
@@ -59,8 +59,8 @@ impl Retries {
         }));
     }
 
-    /// Counts a try, and returns the instances to put new ones in place of: those that could not be
-    /// created, and those that have failed twice. `None` if a failure is not one to plan around.
+    /// Counts a retry, and returns the instances to replace: those that could not be created, and
+    /// those that have failed twice. Returns `None` if the change must fail instead.
     pub fn next<'a>(
         &mut self,
         model: &SystemModel,
@@ -81,12 +81,12 @@ impl Retries {
             let is_discarded = match operation {
                 _ if instance.has_served || instance.leaving => return None,
                 _ if *operation == Operation::Migrate => return None,
-                // It is the only copy of the data, and nothing can take its place.
+                // A promoted replica has the only copy of the data, so it is never replaced.
                 _ if instance.placement.promoted_from.is_some() => false,
                 Operation::Create => true,
-                // Its cloud makes it only now.
+                // A cloud creates an immutable instance only at this step.
                 Operation::Configure { .. } if is_immutable => true,
-                // A rollout takes this as the verdict on what it rolls out.
+                // A failed ready check in a rollout means that the new version is bad.
                 Operation::Ready { .. } if is_rollout => return None,
                 _ => !self.failed.insert(id.clone()) && !is_rollout,
             };
@@ -97,7 +97,7 @@ impl Retries {
 }
 
 impl Change<'_> {
-    /// Takes on a new plan for the same target, and says whether it has.
+    /// Replaces the plan with one that handles the failures. Returns false if there is none.
     pub(super) async fn plan_around(
         &mut self,
         outcome: &Outcome,
@@ -105,12 +105,13 @@ impl Change<'_> {
         lease: &Lease,
         controls: &Controls<'_>,
     ) -> bool {
-        // The supervisor has asked for this withdrawal, and will make the repair once the change has ended.
+        // If no step has failed, the supervisor asked for the withdrawal. A stored plan did not
+        // show the repair, so the supervisor makes that repair after the change.
         if let Some(repairs) = self.repairs.as_mut().filter(|_| self.is_reviewed) {
             repairs.are_barred |= outcome.has_no_failure();
         }
         let Some(proposal) = self.next_try(outcome, retries, controls) else { return false };
-        // If no plan is left, the failures are still what the user needs to hear of.
+        // If planning fails, the user needs the original failures more than the planning error.
         if let Err(error) = self.plan_again("failures", proposal, retries, lease, controls).await {
             if outcome.has_no_failure() {
                 let why = error.in_one_line();
@@ -144,7 +145,7 @@ impl Change<'_> {
         self.plan_again(why, self.again(BTreeSet::new()), retries, lease, controls).await
     }
 
-    /// `None` if a failure is the verdict on what the change rolls out, or has come too often.
+    /// Returns `None` if a failure shows that the new version is bad, or if no retry is left.
     fn next_try(
         &mut self,
         outcome: &Outcome,
@@ -164,7 +165,7 @@ impl Change<'_> {
         let mut failed_steps = Vec::new();
         for step in outcome.failures.iter().map(|it| &self.plan.steps[it.step.id]) {
             let is_casualty = |id: &&InstanceId| {
-                // New lists can be what fails the check of an instance that runs on.
+                // A failing check is not enough, since new member lists may be its cause.
                 let has_died = outcome.unhealthy.get(*id).is_some_and(|it| it.verdict.is_dead());
                 let instance = model.instances.get(*id);
                 let is_being_repaired = self.revision.target.faults.remedy(id).is_some()
@@ -199,7 +200,8 @@ impl Change<'_> {
         Proposal { waivers: revision.waivers.clone(), repairs: repairs.clone(), ..proposal }
     }
 
-    /// It loses no data that the first plan did not show, and for a stored plan it repairs nothing more either.
+    /// Replaces the plan. The new plan may lose only data that the first plan showed. If the first
+    /// plan was a stored plan, the new plan may also make only the repairs that were shown.
     async fn plan_again(
         &mut self,
         why: &str,
@@ -228,7 +230,8 @@ impl Change<'_> {
         {
             return Err(ChangeError::ExceedsShownPlan.into());
         }
-        // A plan would try once more to start one that has no remedy left and cannot be withdrawn.
+        // If a failed instance has no remedy left and cannot be withdrawn, every new plan would try
+        // to start it again.
         let is_hopeless = |id: &InstanceId| {
             target.faults.failed.get(id).is_some_and(|it| it.remedy.is_none())
                 && target.instances.iter().any(|it| it.id == *id)

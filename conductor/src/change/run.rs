@@ -1,4 +1,4 @@
-//! Carrying a change out: what comes before its plan, that plan, and the plans that follow a failure.
+//! Runs a change: prepares the sites, executes the plan, and plans again when that is needed.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::pin::pin;
@@ -65,7 +65,7 @@ impl Change<'_> {
         if self.is_accepted {
             self.run_accepted(lease, controls).await
         } else if self.is_pointless() {
-            // A cloud's rules and jump host follow from ancor.yaml too, and may have drifted.
+            // A cloud's firewall rules and jump host depend on ancor.yaml, and may have drifted.
             let addresses = lease.deadline.clone().during(self.reserve()).await?;
             let mut batch = self.note_reserved(addresses)?;
             lease.deadline.clone().during(self.tidy()).await?;
@@ -129,7 +129,7 @@ impl Change<'_> {
             if self.plan_around(&outcome, &mut retries, lease, controls).await {
                 continue;
             }
-            // The change is not to blame for an instance that runs what ran before it.
+            // The change is committed if every unhealthy instance still runs what it ran before.
             if outcome.is_done && !outcome.unhealthy.keys().any(|id| self.is_on_trial(id)) {
                 break outcome.unhealthy;
             }
@@ -153,14 +153,13 @@ impl Change<'_> {
         self.fail_if_down(&unhealthy)
     }
 
-    /// The instances that the plan treats as failed.
     fn known_failures(&self) -> BTreeSet<InstanceId> {
         let failed = self.environment.model.instances.iter().filter(|it| it.1.failure.is_some());
         failed.map(|it| it.0).chain(self.revision.target.faults.failed.keys()).cloned().collect()
     }
 
-    /// Does all that comes before a plan's first step. Returns the instances that have been withdrawn
-    /// meanwhile. The `overdue` ones are withdrawn if building the images is slow.
+    /// Does the work that precedes a plan's first step, and returns the instances that were
+    /// withdrawn meanwhile. If building images is slow, the `overdue` instances are withdrawn too.
     async fn set_up(
         &mut self,
         lease: &Lease,
@@ -237,8 +236,8 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// Starts the machines of the failed instances that are to join again. One that does not start
-    /// fails its own first step.
+    /// Starts the machines of the failed instances that the plan repairs. Errors are ignored here,
+    /// because a machine that does not start fails its first step.
     async fn wake(&self) {
         let instances = &self.environment.model.instances;
         let mut waking = Vec::new();
@@ -251,7 +250,7 @@ impl Change<'_> {
     }
 }
 
-/// What steps need in order to act on an environment whose model has adopted `target`.
+/// Gathers what the steps need. The environment's model must already have adopted `target`.
 pub(super) async fn build_effects(
     context: &Context,
     environment: &Environment,
@@ -264,7 +263,7 @@ pub(super) async fn build_effects(
         members.entry(it.placement.role.clone()).or_default().push(id.clone());
     }
     let mut files = HashMap::new();
-    // An instance that is leaving is reconfigured from the files that it was made with.
+    // A leaving instance is reconfigured from the files that it was created with.
     for digest in environment.model.builds.values().filter_map(|it| it.options.files.as_ref()) {
         if !files.contains_key(digest) {
             let bundle = environment.load_files(context.store(), digest).await?;

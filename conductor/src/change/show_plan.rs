@@ -1,4 +1,4 @@
-//! Showing a plan that was made earlier, whether or not it can still run.
+//! Shows a stored plan or a plan file, and says whether it can still run.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -16,11 +16,11 @@ pub struct StoredPlan {
     #[serde(flatten)]
     pub report: PlanReport,
     pub planned_at: Timestamp,
-    /// Why a commit would refuse it now. Null if it would run.
+    /// Why a commit would refuse the plan now. Null if the plan can run.
     pub stale: Option<String>,
 }
 
-/// The plan in a file, or else the environment's pending plan. It checks the instances as a commit would.
+/// Shows `file`, or else the pending plan. Checks the instances as a commit would.
 pub async fn show_plan(
     context: &Context,
     name: &str,

@@ -1,4 +1,4 @@
-//! From a request to a change that holds its environment and has a verified plan.
+//! Turns a request into a `Change`: takes the environment's lease, and plans the request.
 
 use std::time::Duration;
 
@@ -18,11 +18,11 @@ use crate::state::trace::TracedIntent;
 use crate::state::{Context, kinds, notes, secrets, snapshot};
 use crate::{Error, Result};
 
-/// How often a change that waits for a repair to give way asks for the environment again.
+/// How often a user's change retries the lease while the supervisor's change halts.
 const LEASE_TRIES: Duration = Duration::from_millis(100);
 
-/// Plans a request and verifies the plan. Unless it is a dry run, the change holds the
-/// environment until it is dropped.
+/// Plans a request and verifies the plan. Unless this is a dry run, the returned change holds the
+/// environment's lease until the change is dropped.
 pub async fn stage<'c>(
     context: &'c Context,
     name: &str,
@@ -57,7 +57,8 @@ pub(crate) async fn stage_trigger<'c>(
     Ok(Change { lease, ..change })
 }
 
-/// Planning waits for checks, and a withdrawal does not wait for that. It makes the plan void.
+/// Calls `stage` while serving withdrawal requests, which must not wait for slow health checks. A
+/// withdrawal invalidates the plan, so `stage` is then called again.
 pub(super) async fn stage_past_withdrawals<'a, F: Future<Output = Result<Change<'a>>>>(
     context: &Context,
     name: &str,
@@ -88,8 +89,8 @@ async fn stage_request<'c>(
     }
 }
 
-/// Takes an environment. If a server is running a change or a withdrawal of the supervisor's there, that
-/// gives way, unless it is a failover, for which writes wait.
+/// Takes the environment's lease. If the supervisor holds it for a change or a withdrawal, asks
+/// that work to halt and waits. A failover is never halted, because writes are waiting for it.
 async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
     let mut has_asked = false;
     loop {
@@ -118,16 +119,16 @@ async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
                 }
                 has_asked = true;
             }
-            // It has ended, and is about to let go.
+            // The supervisor's work has ended, and is about to release the lease.
             None if std::mem::take(&mut has_asked) => {}
-            // It may have ended since the environment was found locked.
+            // The holder may have released the lease since the first attempt.
             None => return Ok(context.store.lease(name).await?),
         }
         tokio::time::sleep(LEASE_TRIES).await;
     }
 }
 
-/// The caller keeps the lease.
+/// Plans a trigger under a lease that the caller keeps. A dry run has no lease.
 pub(crate) async fn stage_under<'c>(
     context: &'c Context,
     name: &str,
@@ -143,7 +144,7 @@ pub(crate) async fn stage_under<'c>(
         {
             Environment::empty(name, file.header.clone())
         }
-        // An environment in which nothing has begun is as good as none.
+        // An environment that has never been changed can take the plan file's identity.
         (Ok(mut unused), Trigger::Asked(Request::Planned(file)))
             if (unused.header.revision, file.header.revision) == (0, 0) =>
         {

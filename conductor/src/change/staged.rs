@@ -1,4 +1,4 @@
-//! A verified plan that can be shown, stored as pending, or run.
+//! `Change`, a verified plan that can be shown, stored as the pending plan, or run.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -33,21 +33,21 @@ pub struct Change<'a> {
     pub(super) vault: Vault,
     pub(crate) revision: Revision,
     pub(super) plan: VerifiedPlan,
-    /// Those that their site no longer has. The plan starts an instance on one only if that is accepted.
+    /// Volumes that their site no longer has. Starting an instance on one may need a waiver.
     pub(super) lost_volumes: BTreeSet<VolumeId>,
-    /// Absent for a change of the supervisor's, which checks and repairs in its own rounds.
+    /// `None` for the supervisor's changes, since the supervisor checks and repairs in its rounds.
     pub(super) repairs: Option<Repairs>,
-    /// Whether its plan was stored, and must do no more than it showed.
+    /// True if the plan was stored earlier, so that the change must do no more than it showed.
     pub(super) is_reviewed: bool,
     pub(super) bundles: BTreeMap<Digest, Bundle>,
     pub(super) warnings: Vec<Diagnostic>,
-    /// Whether running it makes the pending plan pointless, rather than stale.
+    /// True if running this change deletes the pending plan, instead of leaving it stale.
     pub(super) supersedes_pending: bool,
-    /// Whether it is the active change already.
+    /// True if a server has already stored this as the active change.
     pub(super) is_accepted: bool,
-    /// Set for a repair on demand, which goes on with further plans.
+    /// Set for `environment repair`, which continues with further plans after this one.
     pub(super) manual_repair: Option<ManualRepair>,
-    /// Until it has a trace, unless it goes on with that of an unfinished change.
+    /// Taken when the trace is opened. `None` if the change continues an unfinished change's trace.
     pub(super) aim: Option<TracedIntent>,
 }
 
@@ -65,7 +65,7 @@ impl Change<'_> {
         report
     }
 
-    /// The same for two changes only if whoever has reviewed one has reviewed the other.
+    /// Two changes have the same fingerprint only if they show the same plan to a reviewer.
     pub fn fingerprint(&self) -> Digest {
         let Plan { changes, data, openings, steps, downtime, data_loss, .. } = &*self.plan;
         let changes = changes.iter().map(|it| (it.action, &it.instance, it.restart));
@@ -75,27 +75,26 @@ impl Change<'_> {
         Digest::of(&(&self.environment.header.id, self.revision.target.blueprint.id(), shown))
     }
 
-    /// What the checker has said of the spec, if there is a new one.
+    /// The warnings about the spec, if the change has a new spec.
     pub fn warnings(&self) -> &[Diagnostic] {
         &self.warnings
     }
 
-    /// The plan, for a tool that studies other orders. What is edited here is not verified again.
+    /// Lets the debugger try other orders of steps. Edits are not verified again.
     pub fn unverified_plan(&mut self) -> &mut Plan {
         self.plan.unverified_mut()
     }
 
-    /// The plan in a form that can be kept elsewhere, and run later.
     pub fn to_file(&self) -> PlanFile {
         let mut pending = self.pending(Plan::clone(&self.plan));
-        // Steps of a change that is running alter the system, but not the header.
+        // A running change alters the system but not the header, so mark the plan as outdated.
         if self.lease.is_none() && self.environment.active.is_some() {
             pending.base = u64::MAX;
         }
         PlanFile::new(&self.environment, pending, self.bundles.clone())
     }
 
-    /// Stores it as the pending plan, in place of any other.
+    /// Stores the plan as the pending plan, replacing any earlier one.
     pub async fn save(mut self) -> Result<()> {
         let (lease, plan) = (self.take_lease()?, std::mem::take(&mut self.plan).into_plan());
         let target = std::mem::replace(&mut self.revision.target, Target::teardown());
@@ -115,7 +114,7 @@ impl Change<'_> {
         Pending { base, revision, plan, planned_at: Timestamp::now() }
     }
 
-    /// Whether it would leave even the record of the environment as it is.
+    /// Returns true if the change alters neither the system nor the stored counts and parameters.
     pub(super) fn is_pointless(&self) -> bool {
         let parameters = |it: &SpecSource| (it.values.clone(), it.library.clone());
         let stored =
@@ -142,7 +141,7 @@ impl Change<'_> {
         instances.iter().chain(temporary_replicas).filter(move |it| created.contains(&it.id))
     }
 
-    /// The providers of the sites where it creates instances.
+    /// The providers of the sites where the plan creates instances.
     pub(super) fn creators(&self) -> impl Iterator<Item = &Arc<dyn Provider>> {
         let sites: BTreeSet<_> = self.created().map(|it| &it.site).collect();
         sites.into_iter().filter_map(|site| self.connections.providers.get(site))

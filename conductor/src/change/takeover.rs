@@ -1,4 +1,4 @@
-//! Changes that a server has accepted, and that outlive it.
+//! Lets another server resume a change that a server has accepted, and lets any server halt it.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -16,19 +16,19 @@ use crate::state::record::{self, put};
 use crate::state::{Context, notes, snapshot};
 use crate::{Error, Result, random};
 
-/// A change that brings down whichever server runs it must not go round for ever.
+/// Stops a change that crashes every server that runs it from being taken over for ever.
 const MOST_TAKEOVERS: u32 = 10;
 
-/// How often a running change looks for a request to halt, which any server may have taken.
+/// How often a running change polls the store for a request to halt.
 const HALT_CHECKS: Duration = Duration::from_millis(500);
 
-/// For each environment, its stamp when it was last looked at, and whether it had a run then.
+/// The cache of `find_orphans`: each environment's last stamp, and whether it had a run then.
 #[derive(Default)]
 pub struct Orphans(HashMap<String, (i64, bool)>);
 
 impl Change<'_> {
-    /// Makes it durable before any slow work. If this process then dies, or halts it through its
-    /// `Controls`, a server finishes it.
+    /// Stores the change as active before any slow work. If this process then dies, or halts the
+    /// change through its `Controls`, another server finishes the change.
     pub async fn accept(&mut self, parallelism: Option<usize>, retries: usize) -> Result<()> {
         let run = Run { id: random::hex(1), parallelism, retries, takeovers: 0, error: None };
         if self.is_pointless() { Ok(()) } else { self.accept_as(run).await }
@@ -74,7 +74,7 @@ impl Change<'_> {
     }
 }
 
-/// Runs `work` with controls that also halt when anyone asks for that through the store.
+/// Runs `work` with controls that also halt when the store has a request to halt `run`.
 pub(super) async fn with_stored_halt<T>(
     store: &dyn Store,
     name: &str,
@@ -105,7 +105,7 @@ pub(super) async fn with_stored_halt<T>(
     }
 }
 
-/// The environments whose change no process is running, though a server has accepted it.
+/// Returns the environments with an accepted change that no process is running.
 pub async fn find_orphans(context: &Context, known: &mut Orphans) -> Result<Vec<String>> {
     let (stamps, mut found) = (context.store.stamps().await?, Vec::new());
     known.0.retain(|name, _| stamps.contains_key(name));
@@ -124,7 +124,7 @@ pub async fn find_orphans(context: &Context, known: &mut Orphans) -> Result<Vec<
     Ok(found)
 }
 
-/// Plans the rest of an orphan's change, and accepts that. `None` if there is no longer any need.
+/// Plans and accepts the rest of an orphaned change. Returns `None` if it is no longer orphaned.
 pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Change<'c>>> {
     let Some(run) = live_run(context, name).await? else { return Ok(None) };
     let error = match stage::stage(context, name, Request::Resume, &Staging::default()).await {
@@ -146,7 +146,7 @@ pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Ch
             | Error::Invalid(_)
             | Error::Unproved(_)),
         ) => error,
-        // Another server may reach the site, or this one later.
+        // The error may be temporary, so leave the change for a later takeover.
         Err(error) => return Err(error),
     };
     let lease = context.store.lease(name).await?;

@@ -1,4 +1,4 @@
-//! Deleting volumes. No plan ever deletes one.
+//! Deletes volumes. Only the functions here do so, and a plan never does.
 
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::VolumeId;
@@ -33,7 +33,7 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
     provider.remove_volume(&row.name, host).await?;
 
     environment.model.volumes.remove(volume);
-    // A plan may have counted on it.
+    // Make stored plans stale, since they may use the volume.
     environment.header.revision += 1;
     environment.header.changed_at = environment.header.revision;
     let key = Key::Volume(row.name.clone());
@@ -44,7 +44,7 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
     Ok(context.store.write(&lease, batch).await.map(|()| row)?)
 }
 
-/// Destroys all that a scratch environment has, with its volumes, in no safe order and with no hook.
+/// Destroys the instances, volumes and networks of a scratch environment, without running hooks.
 pub(crate) async fn raze(context: &Context, name: &str) -> Result<()> {
     let environment = context.environment(name).await?;
     let (model, sites) = (&environment.model, context.config.sites.keys().collect());
@@ -55,7 +55,7 @@ pub(crate) async fn raze(context: &Context, name: &str) -> Result<()> {
     let destroy = async || {
         try_join_all(doomed.clone().map(|(provider, it)| provider.destroy_instance(it))).await
     };
-    // A site may go on with a create whose caller has gone.
+    // A site may finish creating an instance after the caller has died, so destroy twice.
     if model.instances.values().any(|it| it.phase == Phase::Creating) {
         destroy().await?;
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;

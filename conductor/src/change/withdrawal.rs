@@ -1,5 +1,6 @@
-//! The supervisor's withdrawals from an environment that it cannot plan a repair for: one in which a
-//! change is running, or in which a user's change is unfinished.
+//! Withdraws failed instances when the supervisor cannot plan a repair, because a change is running
+//! or a user's change is unfinished. To withdraw an instance is to take it out of its importers'
+//! member lists.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -21,7 +22,7 @@ use crate::{Error, Result};
 
 const LOOKS: Duration = Duration::from_millis(500);
 
-/// Holds an environment in which a user's change is unfinished.
+/// A withdrawal that holds the lease of an environment in which a user's change is unfinished.
 pub struct StagedWithdrawal<'a> {
     context: &'a Context,
     lease: Lease,
@@ -31,7 +32,7 @@ pub struct StagedWithdrawal<'a> {
 }
 
 impl StagedWithdrawal<'_> {
-    /// Corrects the lists, and leaves the unfinished change where it is. It gives way to a user's command.
+    /// Updates the member lists without resuming the change. A user's command can halt this.
     pub async fn run(self, controls: &Controls<'_>) -> Result<()> {
         let Self { context, lease, mut environment, effects, mut found } = self;
         let (store, name) = (context.store(), environment.name.clone());
@@ -49,7 +50,7 @@ impl StagedWithdrawal<'_> {
 }
 
 impl Change<'_> {
-    /// Runs work of this change that is not a step. The caller must pass what it returns to `take_in`.
+    /// Calls [`withdrawing_during`]. The caller must pass the returned checks to `reload_after`.
     pub(super) async fn withdrawing_during<T>(
         &self,
         lease: &Lease,
@@ -62,7 +63,7 @@ impl Change<'_> {
         Ok((done?, withdrawn))
     }
 
-    /// Reads what a withdrawal of these instances has stored beside this change.
+    /// Reloads the model if instances were withdrawn, since a withdrawal changes only the store.
     pub(super) async fn take_in(&mut self, withdrawn: &Checks) -> Result<()> {
         if !withdrawn.is_empty() {
             let stored = self.context.environment(&self.environment.name).await?;
@@ -73,18 +74,18 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// For a change that holds its environment and has not begun. Returns once the supervisor needs the
-    /// environment for a withdrawal, and the caller must then drop the change.
+    /// Waits until the supervisor needs the environment for a withdrawal. Call this while a change
+    /// holds the lease but has not begun, and drop the change when this returns.
     pub async fn until_in_the_way(&self) -> Error {
         let requests = async || {
             let taken = notes::take_withdrawals(self.context.store(), &self.environment.name);
             taken.await.unwrap_or_default()
         };
-        // An earlier change may have left one, and the supervisor asks again in each round.
+        // Discard old requests. The supervisor repeats a current request in each round.
         requests().await;
         loop {
             tokio::time::sleep(LOOKS).await;
-            // The plan already deals with those that were failing when it was made.
+            // The plan already handles the instances that were failing when it was made.
             let new = &requests().await - &self.plan.observed().unhealthy;
             if let Some(it) = new.iter().find_map(|id| self.environment.model.instances.get(id)) {
                 let instance = it.placement.name.clone();
@@ -94,7 +95,7 @@ impl Change<'_> {
     }
 }
 
-/// Asks whichever process runs the change to withdraw the order's instances.
+/// Asks the process that runs the change to withdraw the failed instances of `intent`.
 pub(crate) async fn ask_to_withdraw(
     context: &Context,
     name: &str,
@@ -103,8 +104,8 @@ pub(crate) async fn ask_to_withdraw(
     notes::ask_to_withdraw(context.store(), name, &failed(order).into_keys().collect()).await
 }
 
-/// Takes an environment in which a user's change is unfinished. A note outlasts the lease at both
-/// ends, so that a user's command which finds the environment locked knows that it can ask for it.
+/// Takes the lease for a withdrawal. A note in the store exists from before the lease until after
+/// it, so that a user's command that finds the environment locked can ask the holder to halt.
 pub(crate) async fn stage_withdrawal<'c>(
     context: &'c Context,
     name: &str,
@@ -143,7 +144,7 @@ async fn take_for_withdrawal<'c>(
     Ok(StagedWithdrawal { context, lease, environment, effects, found: failed(order) })
 }
 
-/// The id under which a withdrawal that holds the environment can be asked to halt.
+/// Returns the id by which a running withdrawal can be asked to halt.
 pub(super) async fn running_withdrawal(
     context: &Context,
     environment: &Environment,
@@ -153,9 +154,8 @@ pub(super) async fn running_withdrawal(
     Ok(revision.filter(|it| *it >= environment.header.revision).map(run_id))
 }
 
-/// Runs work that holds an environment and changes none of its instances, such as planning or building an
-/// image. It makes the supervisor's withdrawals meanwhile, and returns the instances that those were for.
-/// If there are any, the stored model has changed.
+/// Runs `work` while serving the supervisor's withdrawal requests. `work` must change no instance.
+/// Also returns the withdrawn instances. If there are any, the stored model has changed.
 pub(super) async fn withdrawing_during<T>(
     context: &Context,
     name: &str,
@@ -216,7 +216,7 @@ async fn withdrawal_effects(context: &Context, environment: &Environment) -> Res
     run::build_effects(context, environment, &latest.target, &connections.providers, &vault).await
 }
 
-/// A plan that was made before a withdrawal has the lists as they were.
+/// Makes stored plans stale, because their member lists predate the withdrawal.
 async fn outdate_plans(
     context: &Context,
     environment: &mut Environment,
@@ -231,7 +231,7 @@ fn run_id(revision: u64) -> String {
     format!("withdrawal {revision}")
 }
 
-/// The checks of the instances that an order names. The supervisor has confirmed that each has failed.
+/// Returns a failing check for each instance whose failure the supervisor has confirmed.
 fn failed(order: &SupervisorIntent) -> Checks {
     let Intent::Repair(faults) = &order.intent else { return Checks::new() };
     let check = |why| Check::new(Verdict::Failing, why);

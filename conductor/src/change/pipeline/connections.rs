@@ -1,4 +1,4 @@
-//! The sites that one change uses, and what lowering must know about them.
+//! Connects to the sites that a change uses, and gathers the facts that lowering needs about them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,30 +16,31 @@ use crate::state::environment::{Environment, INSTANCE};
 use crate::state::{Context, snapshot};
 use crate::{Error, Result};
 
-/// The sites of one change.
 #[derive(Clone, Default)]
 pub(crate) struct Connections {
     pub providers: Providers,
-    /// Those that do not answer, each with why. Only a change that has no step there can go on.
+    /// The error of each site that does not answer. The change must have no step at such a site.
     pub unreachable: BTreeMap<SiteName, String>,
 }
 
 impl Connections {
-    /// The kind of provider that each has.
+    /// Returns the kind of provider that each site has.
     pub fn kinds(&self, config: &Config) -> BTreeMap<SiteName, String> {
         let kind =
             |site: &SiteName| Some((site.clone(), config.sites.get(site)?.provider().into()));
         self.providers.keys().chain(self.unreachable.keys()).filter_map(kind).collect()
     }
 
-    /// A plan with no steps says that all is as it should be, which needs every site.
+    /// Fails if the plan needs an unreachable site. A plan without steps needs every site, because
+    /// it claims that the entire system is up to date.
     pub fn refuse_if_needed(&self, reliance: &Reliance, plan: &Plan) -> Result<()> {
         let mut unreachable = self.unreachable.iter();
         let needed = unreachable.find(|it| plan.steps.is_empty() || reliance.needs_site(it.0));
         needed.map_or(Ok(()), |it| Err(unreachable_error(it.1)))
     }
 
-    /// Lowering finds nothing to make an instance from at a site that has not answered.
+    /// Lowering cannot place an instance at an unreachable site, so report the site's error
+    /// instead.
     pub fn blame(&self, error: Error) -> Error {
         use LowerError::{AboveMax, BelowMin, UnknownRole};
         match (&error, self.unreachable.values().next()) {
@@ -49,7 +50,7 @@ impl Connections {
         }
     }
 
-    /// Sets a site aside, unless the change cannot do without it for certain.
+    /// Marks a site as unreachable, or returns the error if the change certainly needs the site.
     fn lose(&mut self, environment: &Environment, site: &SiteName, error: Error) -> Result<()> {
         let is_known = environment.latest().is_some_and(|it| it.target.networks.contains_key(site));
         match error {
@@ -67,8 +68,8 @@ fn unreachable_error(message: &str) -> Error {
     ChangeError::SiteUnreachable { provider_message: message.into() }.into()
 }
 
-/// Connects to `wanted` and to every site where the environment has anything, and makes sure that each is the
-/// site that the environment was put on.
+/// Connects to `wanted` and to every site that the environment uses. Unless `force` is set, checks
+/// that each site still has the environment's resources.
 pub(crate) async fn connect(
     context: &Context,
     environment: &Environment,
@@ -129,7 +130,7 @@ pub(super) async fn site_facts(
     Ok(sites)
 }
 
-/// A site's capacity, less what the other environments have there or have begun to put there.
+/// Returns a site's capacity minus the instances that other environments have or plan there.
 pub(crate) async fn remaining_capacity(
     context: &Context,
     environment: &str,
@@ -137,7 +138,7 @@ pub(crate) async fn remaining_capacity(
 ) -> Result<Option<u32>> {
     let Some(mut room) = context.config.site(site.as_str())?.capacity else { return Ok(None) };
     let others = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
-    // Of one that cannot be read, every instance may be at this site.
+    // Assume that all instances of an unreadable environment are at this site.
     for (other, _) in others.unreadable.iter().filter(|it| it.0 != environment) {
         room = room.saturating_sub(context.store.keys(other, INSTANCE).await?.len() as u32);
     }
@@ -153,14 +154,15 @@ pub(crate) fn is_cloud(context: &Context, site: &SiteName) -> bool {
     context.config.sites.get(site).is_some_and(|it| it.is_cloud())
 }
 
-/// Comes before the plan, whose refusal for lack of hosts or addresses would hide the cause.
+/// Fails if a new site already has another environment of this name. Call this before planning,
+/// which would fail for lack of hosts or addresses and so hide the cause.
 pub(crate) async fn refuse_namesakes(
     environment: &Environment,
     providers: &Providers,
 ) -> Result<()> {
     for (site, provider) in providers {
         let is_new_site = !environment.model.networks.contains_key(site);
-        // A plan file brings its id
+        // Before the first change, the id may come from a plan file that another store has run.
         if is_new_site && provider.has_namesake(environment.header.revision == 0).await? {
             let (environment, site) = (environment.name.clone(), site.clone());
             return Err(ChangeError::NameTakenAtSite { environment, site }.into());
@@ -169,7 +171,8 @@ pub(crate) async fn refuse_namesakes(
     Ok(())
 }
 
-/// On an existing network, other credentials would make every instance seem to be gone.
+/// Returns true if the credentials seem to lead to another project. With an `existing` network, the
+/// network is still found, but every instance would seem to be gone.
 async fn is_elsewhere(
     context: &Context,
     environment: &Environment,

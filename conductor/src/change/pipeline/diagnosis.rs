@@ -1,7 +1,8 @@
-//! What a user's change does about the instances that fail their checks.
+//! Decides what a user's change does about the instances that fail their checks.
 //!
-//! `up`, `commit` and `rollback` repair them. A change that is about something else withdraws them where
-//! it can, so that no failed repair can hold it up. It does repair one that fails while it counts on it.
+//! `up`, `commit` and `rollback` repair them. Other changes withdraw them where possible, so that a
+//! failed repair cannot block the change. Every change repairs an instance that fails while the
+//! change relies on it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -18,25 +19,25 @@ use crate::state::health::{Health, Verdict};
 /// How a change may repair what it finds.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Repairs {
-    /// Whether the user has asked for a repair, whatever the change is for.
+    /// True if the user has asked for a repair, whatever the purpose of the change.
     pub are_demanded: bool,
-    /// By role and index, the harshest remedy that this change has tried in vain.
+    /// For each role and index, the most drastic remedy that this change has tried without success.
     pub tried: BTreeMap<String, Remedy>,
-    /// By role and index, the instances that have failed while this change touched or relied on them.
+    /// The role and index of each instance that failed while in this change's footprint.
     pub owed: BTreeSet<String>,
-    /// Whether failed instances are only withdrawn, since a stored plan has not shown their repair.
+    /// True if failed instances are only withdrawn, because a stored plan showed no repair.
     pub are_barred: bool,
 }
 
 impl Repairs {
-    /// Whether the change fails if it leaves a failed instance down.
+    /// Returns true if the change fails when it leaves this failed instance down.
     pub fn answers_for(&self, instance: &Instance, purpose: Purpose) -> bool {
         let is_wholesale = self.are_demanded || repairs_everything(purpose);
         is_wholesale && !self.are_barred || self.owed.contains(&slot_of(instance))
     }
 }
 
-/// Whether a change is about the whole system, and so mends any part of it.
+/// Returns true if a change concerns the entire system, and so repairs every failed instance.
 pub(crate) fn repairs_everything(purpose: Purpose) -> bool {
     matches!(purpose, Purpose::Spec | Purpose::Rollback)
 }
@@ -49,7 +50,8 @@ pub(crate) fn has_new_config(model: &SystemModel, it: &Instance, role: &RoleBlue
 pub(super) fn observe(model: &SystemModel, live: &LiveState) -> Observed {
     let unhealthy = live.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
     let unhealthy: BTreeSet<_> = unhealthy.map(|it| it.0.clone()).collect();
-    // Every replica may fail its check for lack of a master. One that fails while another passes is broken.
+    // Without a master, all replicas may fail their checks. Only a replica that fails while another
+    // passes is broken, and must not be promoted.
     let role_of = |id: &InstanceId| model.instances.get(id).map(|it| &it.placement.role);
     let passing = live.positions.keys().filter(|id| !unhealthy.contains(*id));
     let passing: BTreeSet<_> = passing.map(role_of).collect();
@@ -60,7 +62,7 @@ pub(super) fn observe(model: &SystemModel, live: &LiveState) -> Observed {
     Observed { unhealthy, unreachable, positions, failed: BTreeMap::new() }
 }
 
-/// The instances to treat as failed, given the target that the change has without them.
+/// Returns the instances to treat as failed. `target` was lowered as if none had failed.
 pub(super) fn diagnose(
     model: &SystemModel,
     live: &LiveState,
@@ -102,7 +104,7 @@ impl Diagnosis<'_> {
     ) -> Vec<(InstanceId, Failure)> {
         let blueprint = &self.target.blueprint;
         let has_healthy = members.iter().any(|it| self.is_healthy(it));
-        // A check that fails for the whole role is more likely to be about what the role imports.
+        // If every member fails its check, the cause is probably a role that they import.
         let is_excused = !has_healthy && cause::of_failing(blueprint, troubled, name).is_some();
         let mut found = Vec::new();
         let mut wave =
@@ -112,14 +114,14 @@ impl Diagnosis<'_> {
             let may_serve = it.is_in_service() && self.verdict(it) == Some(Verdict::Failing);
             let role = blueprint.roles.get(name);
             let remedy = match role.filter(|_| self.staying.contains(&it.placement.id)) {
-                // A master is given up only by the user's --force, since its last writes go with it.
+                // Only --force abandons a master, because its last writes are lost with it.
                 None if it.failure.is_some() || role.is_some_and(|it| it.failover.is_some()) => {
                     continue;
                 }
                 None if may_serve && !has_healthy => continue,
                 None => None,
                 Some(role) if may_serve && !has_healthy => {
-                    // New data may be the cure. Otherwise a few are restarted, while the rest serve on.
+                    // New data may fix the role. Otherwise restart one wave while the rest serve.
                     let is_left = is_excused || wave == 0 || has_new_config(self.model, it, role);
                     match self.remedy(it, role).filter(|_| !is_left && self.must_repair(it)) {
                         None => continue,
@@ -139,7 +141,7 @@ impl Diagnosis<'_> {
         found
     }
 
-    /// For an instance that stays. `None` leaves it as it is, and `Some(None)` withdraws it.
+    /// Decides for a remaining instance. `None` leaves it alone, and `Some(None)` withdraws it.
     fn treatment(
         &self,
         it: &Instance,
@@ -169,14 +171,15 @@ impl Diagnosis<'_> {
     fn failure_of(&self, it: &Instance) -> Option<String> {
         let check = self.live.checks.get(&it.placement.id).filter(|check| match check.verdict {
             Verdict::Gone | Verdict::Stopped => true,
-            // One that is not in service is the change's own to start.
+            // The change itself will start an instance that is not in service.
             Verdict::Exited | Verdict::Failing => it.is_in_service(),
             Verdict::Healthy | Verdict::Unreachable => false,
         });
         it.failure.clone().or(check.map(|it| it.detail.clone()))
     }
 
-    /// The mildest that can help, that the role allows, that loses no data and that is yet to be tried.
+    /// Returns the mildest untried remedy that can help, that the role allows and that loses no
+    /// data.
     fn remedy(&self, it: &Instance, role: &RoleBlueprint) -> Option<Remedy> {
         let (verdict, placement) = (self.verdict(it), &it.placement);
         let is_gone = verdict == Some(Verdict::Gone) || role.build.method.is_immutable();
@@ -202,7 +205,7 @@ impl Diagnosis<'_> {
         actions.iter().copied().filter(helps).find(|&remedy| Some(remedy) > self.tried(it))
     }
 
-    /// A replica that has crashed may be the one that is furthest ahead.
+    /// A failover must wait for a crashed replica, which may be the one that is furthest ahead.
     fn can_fail_over(&self, role: &RoleBlueprint) -> bool {
         let instances = self.model.instances.values();
         let replicas = instances.filter(|it| Some(&it.placement.role) == role.failover.as_ref());
@@ -211,7 +214,7 @@ impl Diagnosis<'_> {
             && !verdicts.any(|it| matches!(it, Some(Verdict::Exited | Verdict::Stopped)))
     }
 
-    /// Whether a healthy member is to leave, and would have no other in its place.
+    /// Returns true if a healthy member is leaving, and only `failed` could take its place.
     fn is_awaited(&self, failed: &Instance, members: &[&Instance]) -> bool {
         let others = self.target.instances_of(&failed.placement.role).iter();
         let followed: BTreeSet<_> =
@@ -220,7 +223,7 @@ impl Diagnosis<'_> {
         leaving.any(|it| self.is_healthy(it) && !followed.contains(&it.placement.index))
     }
 
-    /// Whether an importer that serves still names a member.
+    /// Returns true if the member list of a serving importer still has `member`.
     fn is_listed(&self, member: &Instance) -> bool {
         let (role, id) = (&member.placement.role, &member.placement.id);
         let importers = self.model.instances.values().filter(|it| it.is_in_service());
@@ -230,7 +233,7 @@ impl Diagnosis<'_> {
         generations.into_iter().any(|&at| view.is_some_and(|it| it.members_at(at).contains(id)))
     }
 
-    /// Whether a shorter list of a role would restart or replace an importer.
+    /// Returns true if withdrawing a member of `role` would restart or replace an importer.
     fn withdrawal_restarts(&self, role: &RoleName) -> bool {
         let importers = self.target.blueprint.roles.values();
         let mut importers = importers.filter(|it| it.role_config.imports.contains_key(role));
@@ -254,7 +257,7 @@ impl Diagnosis<'_> {
     }
 }
 
-/// What the checks found that the plan's list of changes does not show.
+/// Returns notes about the unhealthy instances that the plan's list of changes does not show.
 pub(super) fn notes(model: &SystemModel, live: &LiveState, target: &Target) -> Vec<String> {
     const MOST: usize = 10;
     let unhealthy = live.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
@@ -280,7 +283,7 @@ pub(super) fn notes(model: &SystemModel, live: &LiveState, target: &Target) -> V
     notes
 }
 
-/// The roles whose downtime has begun: those with nothing ready, and all that cannot start without them.
+/// Returns the roles that have no ready instance, and the roles that cannot start without them.
 pub(crate) fn roles_down(
     model: &SystemModel,
     blueprint: &Blueprint,

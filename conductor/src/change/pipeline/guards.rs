@@ -1,4 +1,4 @@
-//! Refusals of plans that the verifier would pass, because of what the model alone does not show.
+//! Refuses plans that the verifier would accept, for reasons that the model alone does not show.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -17,7 +17,7 @@ use crate::change::error::ChangeError;
 use crate::state::environment::Environment;
 use crate::state::health::Verdict;
 
-/// Adds to the plan the warnings for what its waivers let through.
+/// Runs the guards. If a waiver lets the plan pass a guard, adds a warning to the plan.
 pub(super) fn check(
     environment: &Environment,
     live: &LiveState,
@@ -34,7 +34,8 @@ pub(super) fn check(
     check_replicas(&environment.model.renamed(&target.renames), live, target, plan)
 }
 
-/// The planner takes a replica to be a copy of its master. That holds only while the master is well.
+/// Refuses to destroy the last copy of a master's data, or to promote an empty replica. The planner
+/// assumes that a replica is a copy of its master, which needs a healthy master.
 fn check_replicas(
     model: &SystemModel,
     live: &LiveState,
@@ -94,14 +95,14 @@ fn check_replicas(
     Ok(())
 }
 
-/// A stable role cannot spare a healthy member while another is down.
+/// Refuses to stop a healthy member of a stable role while another member is down.
 fn check_quorums(
     model: &SystemModel,
     live: &LiveState,
     target: &Target,
     plan: &mut Plan,
 ) -> Result<()> {
-    // The verifier has proved that a member which the plan repairs is back before another goes down.
+    // The verifier proves that a repaired member is back before another member goes down.
     let unhealthy = live.checks.iter().filter(|(id, check)| {
         check.verdict != Verdict::Healthy && !target.faults.failed.contains_key(*id)
     });
@@ -138,7 +139,7 @@ fn check_quorums(
     Ok(())
 }
 
-/// No instance starts on an empty volume in place of one that has held data, unless it is a replica.
+/// Refuses to start an instance on an empty volume in place of a lost one, except for a replica.
 fn check_volumes(live: &LiveState, target: &Target, plan: &mut Plan) -> Result<()> {
     let mut lost = started_volumes(target, plan);
     lost.retain(|id, _| live.lost_volumes.contains(*id));
@@ -186,7 +187,7 @@ pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<
         .into())
 }
 
-/// Guards against running one system's spec over another's environment.
+/// Returns false if `new` seems to describe another system than the one in the environment.
 pub(crate) fn is_same_system(environment: &Environment, new: &Blueprint) -> bool {
     let revisions = environment.committed.iter().chain(&environment.active);
     let known = revisions.map(|it| &it.target.blueprint).filter(|old| !old.roles.is_empty());

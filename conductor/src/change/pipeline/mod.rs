@@ -1,7 +1,9 @@
-//! The one way from a proposal to a verified plan, for every command, retry and order of the supervisor.
+//! Turns a `Proposal` into a verified plan. Every command, retry and repair is planned here.
 //!
-//! [`prepare`] is pure, so simulations and stateless commands use it too. `Context::plan` feeds it what
-//! `refresh` finds at the sites, and then runs the `preflight` checks that only a site can answer.
+//! [`plan_change`] in `refresh` asks the sites (`connections`) for the [`LiveState`] and calls
+//! [`prepare`], which is pure so that simulations can use it too. `prepare` decides what to do
+//! about failed instances (`diagnosis`), makes a plan or revalidates a stored one (`review`),
+//! applies the `guards`, and runs the verifier. `preflight` then makes the checks that need a site.
 
 mod connections;
 mod diagnosis;
@@ -36,13 +38,13 @@ pub(super) use refresh::{Planned, plan_change};
 pub(super) use reliance::Reliance;
 pub(super) use review::{Reviewed, shows};
 
-/// What is true of the real system when a plan is made.
+/// The state of the real system when a plan is made.
 #[derive(Default)]
 pub(crate) struct LiveState {
     pub sites: Sites,
     /// The kind of provider that each site has now.
     pub providers: BTreeMap<SiteName, String>,
-    /// An instance that has not been checked is taken to be as the model has it.
+    /// An instance without a check is assumed to be as the model describes it.
     pub checks: Checks,
     /// How far each replica has replicated, if its master has failed.
     pub positions: BTreeMap<InstanceId, i128>,
@@ -51,7 +53,7 @@ pub(crate) struct LiveState {
 }
 
 impl LiveState {
-    /// Imaginary sites, for a change that runs nowhere.
+    /// Invents the sites, for a change that will not run.
     pub fn imaginary(environment: &Environment, proposal: &Proposal) -> Self {
         let sites = proposal.blueprint.sites().into_iter().chain(environment.model.networks.keys());
         Self { sites: SiteFacts::stateless(sites), ..Self::default() }
@@ -72,7 +74,8 @@ pub(crate) fn prepare_with_any_waiver(
     live: &LiveState,
     proposal: &Proposal,
 ) -> Result<(Target, VerifiedPlan)> {
-    // Downtime that only a bound forces is a conflict to report, so no waiver is given in advance.
+    // No waiver is granted in advance, because downtime that only a bound forces must be reported
+    // as a conflict.
     let mut waivers = proposal.waivers.clone();
     loop {
         match prepare_with(environment, live, proposal, &waivers) {
@@ -109,7 +112,7 @@ fn prepare_with(
     Ok((target, plan.map_err(|violation| review::explain(violation, proposal))?))
 }
 
-/// A plan that is yet to be verified.
+/// A plan that has not been verified yet.
 struct Draft {
     target: Target,
     plan: Plan,

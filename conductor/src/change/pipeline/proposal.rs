@@ -1,4 +1,4 @@
-//! What a request asks the compiler to plan.
+//! `Proposal`, which says what the compiler must plan, and its constructors.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,6 @@ use crate::state::environment::{Environment, Revision, SpecSource};
 use crate::state::health::Checks;
 use crate::{Error, Result};
 
-/// What a request asks the compiler for.
 pub(crate) struct Proposal {
     pub site: Option<SiteName>,
     pub blueprint: Blueprint,
@@ -25,18 +24,18 @@ pub(crate) struct Proposal {
     pub bundles: BTreeMap<Digest, Bundle>,
     pub intent: Intent,
     pub waivers: Waivers,
-    /// The target and plan that the user has reviewed, if those must run as they are.
+    /// A stored plan, which must run as it was shown.
     pub reviewed: Option<Reviewed>,
     pub warnings: Vec<Diagnostic>,
     pub notes: Vec<String>,
     pub cause: Option<String>,
-    /// Checks that have just been made. If there are any, even none at all, planning makes no more.
+    /// Recent checks. If this is `Some`, even of an empty map, planning checks no instance.
     pub checks: Option<Checks>,
     /// Instances that the change has seen fail a check.
     pub suspects: BTreeSet<InstanceId>,
-    /// Absent where the supervisor has decided what to do about failed instances.
+    /// `None` if the supervisor has already decided what to do about failed instances.
     pub repairs: Option<Repairs>,
-    /// Whether a rollback may put secrets back into use that have been replaced.
+    /// True if a rollback may restore secrets that have been replaced.
     pub restore_secrets: bool,
 }
 
@@ -49,7 +48,7 @@ impl Proposal {
         Ok(Self { waivers, cause, ..proposal })
     }
 
-    /// For a repair or a replacement in the middle of a change, which then goes on.
+    /// Proposes a repair or a replacement during an unfinished change, which is then resumed.
     pub fn interrupting(environment: &Environment) -> Result<Self> {
         Ok(Self {
             notes: vec!["this also resumes the unfinished change".into()],
@@ -67,7 +66,8 @@ impl Proposal {
         let revision = (intent != Intent::Teardown).then(|| scalable(environment)).transpose()?;
         if let (Intent::Repair(faults), Some(revision)) = (&intent, revision) {
             waivers.downtime = roles_down(&environment.model, &revision.target.blueprint, faults);
-            // A failover that was cut short has its new master, and importers that are yet to hear of it.
+            // After an interrupted failover, the importers do not know the new master yet, so the
+            // downtime that the failover was allowed continues.
             let unfinished = environment.active.iter().filter(|it| it.cause.is_some());
             waivers.downtime.extend(unfinished.flat_map(|it| it.waivers.downtime.clone()));
         }
@@ -111,7 +111,8 @@ impl Proposal {
     }
 }
 
-/// The revision whose spec scaling and replacing use: the last that was fully committed.
+/// Returns the committed revision, on which scaling, replacing and repairing are based. Fails if
+/// using it would undo an unfinished change of the spec.
 pub(crate) fn scalable(environment: &Environment) -> Result<&Revision> {
     let Environment { name, committed, active, .. } = environment;
     match (committed, active) {

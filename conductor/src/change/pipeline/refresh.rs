@@ -1,4 +1,5 @@
-//! Asking the real system what a plan needs to know, and planning until there is nothing left to ask.
+//! Plans a change from the live state. A plan shows which instances and volumes it depends on, so
+//! this checks those and plans again until the checks find nothing new.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,14 +30,13 @@ use crate::state::environment::Environment;
 use crate::state::health::{Check, Verdict};
 use crate::{Error, Result};
 
-/// A verified plan that has passed every check that comes before its first step.
 pub(crate) struct Planned {
     pub target: Target,
     pub plan: VerifiedPlan,
     pub live: LiveState,
 }
 
-/// A site that does not answer moves to `connections.unreachable`.
+/// Plans and verifies a proposal. A site that does not answer moves to `connections.unreachable`.
 pub(crate) async fn plan_change(
     context: &Context,
     environment: &Environment,
@@ -81,12 +81,13 @@ struct Refresh<'a> {
     proposal: &'a Proposal,
     checker: Checker,
     live: LiveState,
-    /// What each site that has been asked has answered.
+    /// The answer of each site that has been asked for its drift.
     drift: BTreeMap<SiteName, Result<Vec<Drift>, String>>,
 }
 
 impl Refresh<'_> {
-    /// The first plan decides what else to check, so it must not be misled about its own subject.
+    /// Checks the roles that the request is about. The first plan needs their true state, because
+    /// that plan decides what else is checked.
     async fn check_what_is_named(&mut self) {
         let Proposal { intent, reviewed, repairs, blueprint, .. } = self.proposal;
         let model = &self.environment.model;
@@ -116,7 +117,7 @@ impl Refresh<'_> {
         self.check(|it| roles.contains(&it.placement.role)).await;
     }
 
-    /// Checks the chosen instances that are yet to be checked, and says whether any is not healthy.
+    /// Checks the chosen instances that have no check yet. Returns true if any is not healthy.
     async fn check(&mut self, is_chosen: impl Fn(&Instance) -> bool) -> bool {
         if self.proposal.checks.is_some() {
             return false;
@@ -153,7 +154,7 @@ impl Refresh<'_> {
         has_news
     }
 
-    /// Says whether it has found one missing.
+    /// Looks for the volumes that the plan mounts. Returns true if it finds another one missing.
     async fn look_for_volumes(&mut self, target: &Target, plan: &VerifiedPlan) -> bool {
         let (volumes, known) = (&self.environment.model.volumes, self.live.lost_volumes.len());
         let started = started_volumes(target, plan).into_keys().filter_map(|id| volumes.get(id));
@@ -178,7 +179,8 @@ impl Refresh<'_> {
         &self.drift[site]
     }
 
-    /// A master that does not answer cannot bring the chosen replica up to the others.
+    /// Asks the replicas of a failed master how far they have replicated. The furthest must be
+    /// promoted, because the master can no longer bring a replica up to date.
     async fn ask_positions(&mut self) {
         let Proposal { blueprint, intent, waivers, .. } = self.proposal;
         let model = &self.environment.model;

@@ -1,4 +1,4 @@
-//! Which roles a plan depends on, and so which instances are worth checking for it.
+//! Finds the instances, roles and sites that a plan depends on. Only those need to be checked.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,7 +12,7 @@ use ancor_compiler::target::{Placement, Purpose, Target};
 pub(crate) struct Reliance {
     /// The instances that have a step.
     touched: BTreeSet<InstanceId>,
-    /// Their roles, the roles that an instance needs in order to start, and the master of a replica that goes.
+    /// Their roles, the roles that a starting instance needs, and the master of a removed replica.
     roles: BTreeSet<RoleName>,
     /// The sites where a step has an effect.
     sites: BTreeSet<SiteName>,

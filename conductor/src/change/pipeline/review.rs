@@ -1,4 +1,4 @@
-//! Running a plan that was made earlier: no more than it showed, or nothing.
+//! Checks that a stored plan can still run. A commit does no more than the plan showed.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -16,13 +16,13 @@ use crate::{Error, Result};
 
 pub(crate) struct Reviewed {
     pub pending: Pending,
-    /// The environment's revision then, from which the names and addresses of new instances derive.
+    /// The revision at planning time, from which new instances' names and addresses are derived.
     pub revision: u64,
-    /// Whether another spec has been committed since.
+    /// True if another spec has been committed since the plan was made.
     pub is_overtaken: bool,
 }
 
-/// A reviewed plan fails its proof when another environment has taken the room that it needs.
+/// A stored plan fails verification if another environment has taken the capacity that it needs.
 pub(super) fn explain(violation: Violation, proposal: &Proposal) -> Error {
     match violation.guarantee {
         Guarantee::Capacity if proposal.reviewed.is_some() => {
@@ -32,6 +32,8 @@ pub(super) fn explain(violation: Violation, proposal: &Proposal) -> Error {
     }
 }
 
+/// Returns the stored plan if nothing has changed since it was made. Otherwise plans again, and
+/// accepts the new plan only if it does no more than the stored plan showed.
 pub(super) fn honour(
     environment: &Environment,
     live: &LiveState,
@@ -79,7 +81,7 @@ pub(super) fn honour(
     }
 }
 
-/// The first way in which the instances' health is not what a target has assumed.
+/// Returns the first instance whose health differs from what the target assumed.
 fn news(model: &SystemModel, live: &LiveState, target: &Target) -> Option<StaleReason> {
     live.checks.iter().find_map(|(id, check)| {
         let instance = model.instances.get(id).filter(|it| it.is_in_service())?;
@@ -92,7 +94,7 @@ fn news(model: &SystemModel, live: &LiveState, target: &Target) -> Option<StaleR
     })
 }
 
-/// Whether one plan has shown all that another does to instances, and all the harm of that.
+/// Returns true if `shown` includes all the instance changes, downtime and data loss of `other`.
 pub(crate) fn shows(shown: &Plan, other: &Plan) -> bool {
     let restarts = shown.changes.iter().map(|it| ((&it.instance, it.action as u8), it.restart));
     let restarts: HashMap<_, _> = restarts.collect();
@@ -105,13 +107,13 @@ pub(crate) fn shows(shown: &Plan, other: &Plan) -> bool {
         && other.data_loss.iter().all(|it| shown.data_loss.contains(it))
 }
 
-/// A target with what can have changed since without any change to the system.
+/// Updates a target's capacities and manual counts, which can change without making a plan stale.
 fn bring_up_to_date(environment: &Environment, live: &LiveState, mut target: Target) -> Target {
     target.limits.capacity.clear();
     for (site, facts) in &live.sites {
         facts.capacity.into_iter().for_each(|room| target.set_capacity(site, room));
     }
-    // Scaling a role to the count that it has changes no instance, but is to be remembered.
+    // Scaling a role to its current count changes no instance, but must be remembered.
     let scaled = environment.latest().map(|it| it.target.scaled.clone()).unwrap_or_default();
     let is_renamed = |name| target.renames.values().any(|it| it == name);
     for (name, role) in target.blueprint.roles.iter().filter(|it| !is_renamed(it.0)) {
@@ -124,8 +126,8 @@ fn bring_up_to_date(environment: &Environment, live: &LiveState, mut target: Tar
     target
 }
 
-/// Whether whoever reviewed one plan has reviewed the other. Generations only count what has
-/// happened to an instance or a list, and a firewall follows from the instances that there are.
+/// Returns true if two plans are the same to a reviewer. Generations are ignored because they are
+/// only counters, and firewall rules because they follow from the instances.
 fn are_same((old_target, old): (&Target, &Plan), (new_target, new): (&Target, &Plan)) -> bool {
     let is_same = |(a, b): (&Step, &Step)| {
         let does_the_same = match (&a.action, &b.action) {

@@ -1,4 +1,4 @@
-//! From a spec to what it asks of one environment: its parameters, its sites and its role library.
+//! Resolves a spec for one environment, with that environment's parameters, site and role library.
 
 use ancor_compiler::arml::Values;
 use ancor_compiler::diagnostic::{Diagnostic, Severity, suggest};
@@ -17,11 +17,10 @@ use crate::state::Context;
 use crate::state::environment::{Environment, SpecSource};
 use crate::{Error, Result};
 
-/// A spec to run, and how.
 #[derive(Clone)]
 pub struct Edit<'a> {
     pub file: &'a SpecFile,
-    /// These add to the values that the environment keeps.
+    /// Parameter values, which are added to the values that the environment keeps.
     pub values: Assignments,
     /// The site for a new environment.
     pub site: Option<&'a str>,
@@ -53,7 +52,7 @@ pub(super) async fn propose_edit(
     }
     check_sites(context, &file.spec)?;
 
-    // What a change that failed has chosen is not what serves.
+    // Prefer the committed revision, because a failed change's choices are not in service.
     let live = environment.committed.as_ref().or(environment.active.as_ref());
     let mut resolving =
         ResolveContext { live: live.map(|it| &it.target.blueprint), ..ResolveContext::stateless() };
@@ -103,7 +102,7 @@ pub(super) async fn propose_edit(
     })
 }
 
-/// With the library that the environment has `kept`, if that is not this binary's.
+/// Resolves the spec. `kept` is the environment's role library, if it differs from this binary's.
 fn resolve_spec(
     context: &Context,
     file: &CheckedFile,

@@ -1,4 +1,4 @@
-//! What each request asks the compiler for. Requests differ only in how they choose the target.
+//! Turns each kind of request into a `Proposal`, which says what the compiler must plan.
 
 pub(crate) mod edit;
 mod rollback;
@@ -24,15 +24,15 @@ pub(super) use {rollback::replaced_secret, values::kept_values};
 
 #[derive(Clone)]
 pub enum Request<'a> {
-    /// Run a spec. Makes the environment if need be.
+    /// Run a spec, creating the environment if needed.
     Spec(Edit<'a>),
     /// Run exactly this plan.
     Planned(Box<PlanFile>),
-    /// Run the pending plan, or else go on with an unfinished change.
+    /// Run the pending plan, or else resume an unfinished change.
     Commit,
-    /// Go on with an unfinished change, whatever is pending.
+    /// Resume an unfinished change, even if a plan is pending.
     Resume,
-    /// `None` lets the count follow `min` again.
+    /// Set a role's count. `None` lets the count follow `min` again.
     Scale {
         role: &'a str,
         count: Option<u32>,
@@ -49,7 +49,8 @@ pub enum Request<'a> {
     ReplaceAll {
         role: &'a str,
     },
-    /// Run the spec of an earlier revision. Without one, undo the last change of spec.
+    /// Run the spec of an earlier revision, by default the previous spec. With `restore_secrets`,
+    /// also restore that revision's secrets.
     Rollback {
         revision: Option<u64>,
 
@@ -60,7 +61,7 @@ pub enum Request<'a> {
     Repair,
 }
 
-/// What the supervisor orders goes the same way as a request.
+/// What starts a change. Every trigger becomes a `Proposal`, and is then planned in the same way.
 pub(crate) enum Trigger<'a> {
     Asked(Request<'a>),
     Ordered(&'a SupervisorIntent),
@@ -97,7 +98,7 @@ pub(super) async fn propose(
         Request::Scale { role, count } => modify(Intent::Scale(role.into(), count)),
         Request::AddInstance { role } => {
             let role = RoleName::from(role);
-            // Repeating an add that failed finishes it, and does not add a second.
+            // Repeating a failed `add` finishes it, and does not add a second instance.
             let revisions = environment.committed.iter().chain(&environment.active);
             let count = revisions.map(|it| it.target.count_of(&role)).min().unwrap_or(0);
             modify(Intent::Scale(role, Some(count as u32 + 1)))
@@ -115,7 +116,7 @@ pub(super) async fn propose(
                 let intent = Intent::Retry([named.placement.id.clone()].into());
                 return Ok(Proposal { intent, ..Proposal::interrupting(environment)? });
             }
-            // One that is leaving has its replacement already, which is then finished.
+            // A leaving instance already has a replacement, so finish that replacement.
             let shares_index = |it: &Instance| {
                 (&it.placement.role, it.placement.index)
                     == (&named.placement.role, named.placement.index)
@@ -150,7 +151,8 @@ async fn propose_commit(
         let reviewed = Reviewed { pending, revision, is_overtaken: false };
         return Ok(Proposal::from_plan(environment, reviewed));
     }
-    // With an unfinished change of the user's own, that is what they have been told to commit.
+    // If a user's change is unfinished, ancor has advised `commit` to resume it, so do that
+    // instead.
     if environment.pending.is_some()
         && environment.active.as_ref().is_none_or(|it| it.cause.is_some())
     {
@@ -170,12 +172,12 @@ fn replacing(environment: &Environment, chosen: impl Fn(&Instance) -> bool) -> I
 #[derive(Clone, Debug, Default)]
 pub struct Staging {
     pub waivers: Waivers,
-    /// Plan without taking the environment. The change can be shown, but not saved or run.
+    /// Plan without taking the lease. The change can be shown, but not saved or run.
     pub dry_run: bool,
     /// Plan from the stored model, without checking the instances first.
     pub no_refresh: bool,
-    /// The plan is only to be stored, so a repair that is running does not give way to it.
+    /// The plan will only be stored, so do not halt a repair that the supervisor is running.
     pub only_plans: bool,
-    /// Whoever asks may not read secrets, so the plan must not tell whether a guess is right.
+    /// The caller may not read secrets, so the plan must not reveal whether a guess is right.
     pub may_not_read_secrets: bool,
 }

@@ -1,4 +1,4 @@
-//! `environment rollback`: an earlier spec, with the secret parameters as they are now.
+//! Proposes `environment rollback`: an earlier spec, with the current secret parameters.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::state::environment::{Environment, SpecSource};
 use crate::state::{Context, history};
 use crate::{Error, Result};
 
-/// A secret may have been replaced for having leaked, so it goes back only with `restore_secrets`.
+/// Restores an earlier secret only with `restore_secrets`, because that secret may have leaked.
 pub(super) async fn propose_rollback(
     context: &Context,
     environment: &Environment,
@@ -47,7 +47,7 @@ pub(super) async fn propose_rollback(
     if let Some(path) = committed.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint)) {
         return Err(ChangeError::RestoresParameterSecret { path }.into());
     }
-    // A secret is not replaced until its change has finished, and the new one may be what has failed.
+    // An unfinished change has not yet replaced its secrets, and a new secret may be why it failed.
     let unfinished = environment.active.as_ref();
     if let Some(path) = unfinished.and_then(|it| replaced_secret(&it.target.blueprint, &blueprint))
     {
@@ -59,8 +59,8 @@ pub(super) async fn propose_rollback(
     Ok(Proposal { blueprint, spec_source, notes, restore_secrets, ..proposal })
 }
 
-/// A place in a role's data that has a secret in `latest`, and another value in `earlier`. Its parameter may
-/// have had another name then, or have been in the clear.
+/// Returns a path in a role's data that has a secret in `latest` and another value in `earlier`. It
+/// compares data, because the parameter may have been renamed or may not have been secret.
 pub(crate) fn replaced_secret(latest: &Blueprint, earlier: &Blueprint) -> Option<String> {
     fn find(now: &Value, then: &Value) -> Option<String> {
         let below = |key: &dyn Display, now, then| Some(format!(".{key}{}", find(now, then)?));
@@ -84,8 +84,8 @@ pub(crate) fn replaced_secret(latest: &Blueprint, earlier: &Blueprint) -> Option
     })
 }
 
-/// Puts a recipe's secrets into the data of the blueprint that was made from it. It reads the spec again,
-/// since two parameters that once had the same value cannot be told apart in the blueprint.
+/// Copies the secrets of `spec_source` into its blueprint. The spec must be checked again, because
+/// the blueprint cannot distinguish two parameters that had the same value.
 fn give_secrets(blueprint: &mut Blueprint, spec_source: &SpecSource) -> Result<()> {
     let values = Values { kept: spec_source.values.clone(), ..Values::default() };
     let checked = arml::check(&Source::new(&spec_source.name, spec_source.text.as_str()), &values);

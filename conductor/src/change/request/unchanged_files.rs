@@ -1,7 +1,8 @@
-//! Keeping a role's instances where its files differ from the deployed ones only in how they were read.
+//! Avoids replacing instances whose files differ from the deployed files only in how they were
+//! read.
 //!
-//! Deployed files can have an editor's files among them, or a copy in place of a link. Reading the same
-//! folder now gives another digest, though the user has changed nothing.
+//! Deployed files can include an editor's temporary files, or a copy in place of a link. Reading
+//! the same folder now gives another digest, though the user has changed nothing.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -17,7 +18,7 @@ use crate::source::folder::is_left_by_a_tool;
 use crate::state::Context;
 use crate::state::environment::Environment;
 
-/// Gives each such role the `content` that it has in `deployed`.
+/// Gives each role with unchanged files the `content` digest that it has in `deployed`.
 pub(super) async fn keep_unchanged_content(
     context: &Context,
     environment: &Environment,
@@ -63,7 +64,7 @@ fn shipped(files: &Bundle) -> Bundle {
     kept.map(|(path, file)| (path, file.clone())).collect()
 }
 
-/// Whether `new` is `old`, but for links in place of copies.
+/// Returns true if the bundles are equal, except that `new` may have links where `old` has copies.
 fn is_same(old: &Bundle, new: &Bundle) -> bool {
     let is_alike = |a: &File, b: &File| {
         (&a.bytes, a.executable, a.is_link) == (&b.bytes, b.executable, b.is_link)

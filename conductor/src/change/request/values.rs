@@ -1,4 +1,4 @@
-//! The values of an environment's parameters: sealing those that are secret, and those that are kept.
+//! Handles the parameter values that an environment keeps, and seals the secret ones.
 
 use ancor_compiler::arml::{self, Values};
 use ancor_compiler::diagnostic::Source;
@@ -21,7 +21,7 @@ pub(crate) fn kept_values(environment: &Environment) -> Data {
     deployed_source(environment).map(|it| &it.values).or(tombstone).cloned().unwrap_or_default()
 }
 
-/// Moves each secret that was given as text among the kept values, sealed.
+/// Seals each secret that was given as plain text, and moves it to the kept values.
 pub(super) async fn seal_values(
     context: &Context,
     environment: &Environment,
@@ -48,7 +48,7 @@ pub(super) async fn seal_values(
     Ok(())
 }
 
-/// A note for each parameter whose default the spec changes in vain, because a value is kept for it.
+/// Returns a note for each changed default that has no effect, because a kept value overrides it.
 pub(super) fn hidden_defaults(deployed: &SpecSource, spec: &Spec, values: &Values) -> Vec<String> {
     let is_kept = |name: &String| !values.given.contains_key(name);
     if deployed.text == spec.source().text() || !spec.values().keys().any(is_kept) {
