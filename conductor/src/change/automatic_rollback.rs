@@ -41,11 +41,11 @@ impl Change<'_> {
         }
         // The rollback may cause the downtime that the change was allowed, but must lose no data.
         let waivers = Waivers { data_loss: false, ..revision.waivers.clone() };
-        let (name, staging) = (&environment.name, Staging::default());
+        let (name, options) = (&environment.name, Staging::default());
         let stage = || {
             let back = Proposal::from_revision(environment, Some(committed), Intent::Rollback);
             let back = Proposal { waivers: waivers.clone(), ..back };
-            stage_under(context, name, Trigger::Proposed(back.into()), &staging, Some(lease))
+            stage_under(context, name, Trigger::Proposed(back.into()), &options, Some(lease))
         };
         let mut back = match stage_past_withdrawals(context, name, lease, controls, stage).await {
             Ok(back) => back,
@@ -56,9 +56,9 @@ impl Change<'_> {
             }
         };
         if let Some(run) = self.environment.run.clone().filter(|_| self.is_accepted) {
-            back.accept_under(lease, Run { error: None, ..run }).await?;
+            back.accept_leased(lease, Run { error: None, ..run }).await?;
         }
-        back.run_under(lease, controls).await?;
+        back.run_leased(lease, controls).await?;
         Err(ChangeError::RolledBack(failure.clone()).into())
     }
 

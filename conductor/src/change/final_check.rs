@@ -7,7 +7,7 @@ use ancor_compiler::system::Instance;
 use ancor_store::Lease;
 use futures_util::FutureExt;
 
-use super::pipeline::{Reliance, has_new_config, repairs_everything};
+use super::pipeline::{Footprint, has_new_config, repairs_everything};
 use super::{Change, ChangeError};
 use crate::Result;
 use crate::event::Event;
@@ -26,7 +26,7 @@ impl Change<'_> {
     pub(super) async fn check_afterwards(
         &mut self,
         outcome: &mut Outcome,
-        reliance: &Reliance,
+        footprint: &Footprint,
         effects: &Effects,
         lease: &Lease,
         controls: &Controls<'_>,
@@ -36,17 +36,17 @@ impl Change<'_> {
         }
         // A withdrawal may restart instances during the checks, so repeat the checks after one.
         let checks = loop {
-            let checking = self.final_checks(outcome, reliance, effects).map(Ok);
+            let checking = self.final_checks(outcome, footprint, effects).map(Ok);
             let (checks, withdrawn) = self.withdrawing_during(lease, controls, checking).await?;
             if withdrawn.is_empty() {
                 break checks;
             }
-            self.take_in(&withdrawn).await?;
+            self.reload_after(&withdrawn).await?;
             outcome.unhealthy.extend(withdrawn);
         };
 
         let (model, known) = (&self.environment.model, &self.plan.observed().unhealthy);
-        let is_wholesale = repairs_everything(self.revision.target.purpose);
+        let repairs_all = repairs_everything(self.revision.target.purpose);
         let healthy = checks.iter().filter(|it| it.1.verdict == Verdict::Healthy);
         let serving: BTreeSet<_> =
             healthy.map(|it| &model.instances[it.0].placement.role).collect();
@@ -56,10 +56,10 @@ impl Change<'_> {
             // Tolerate an instance that was already unhealthy and that the plan did not touch, if
             // the plan could rely on other members of the role or needed none.
             let is_tolerated = known.contains(id)
-                && !reliance.touches(it)
-                && (is_unreachable || !is_wholesale)
+                && !footprint.touches(it)
+                && (is_unreachable || !repairs_all)
                 && (serving.contains(&it.placement.role)
-                    || !reliance.covers(it) && !reliance.is_empty());
+                    || !footprint.covers(it) && !footprint.is_empty());
             if !outcome.is_done && !is_unreachable {
                 outcome.unhealthy.insert(id.clone(), check.clone());
             } else if outcome.is_done && !is_tolerated {
@@ -74,38 +74,39 @@ impl Change<'_> {
     async fn final_checks(
         &self,
         outcome: &Outcome,
-        reliance: &Reliance,
+        footprint: &Footprint,
         effects: &Effects,
     ) -> Checks {
         let (model, known) = (&self.environment.model, &self.plan.observed().unhealthy);
         let failed =
             outcome.failures.iter().filter_map(|it| self.plan.steps[it.step.id].action.instance());
         let failed: BTreeSet<_> = failed.collect();
-        let is_wholesale = repairs_everything(self.revision.target.purpose);
+        let repairs_all = repairs_everything(self.revision.target.purpose);
         let is_due = |it: &&Instance| match outcome.is_done {
             _ if !it.is_in_service() || !can_be_judged(it, false) => false,
-            true => reliance.covers(it) || is_wholesale && known.contains(&it.placement.id),
+            true => footprint.covers(it) || repairs_all && known.contains(&it.placement.id),
             false => failed.contains(&it.placement.id),
         };
         let due = model.instances.values().filter(is_due);
         let tries = if outcome.is_done { FINAL_TRIES } else { TRIES };
-        let (doubted, others): (Vec<_>, Vec<_>) =
-            due.partition(|it| known.contains(&it.placement.id) && !reliance.touches(it));
+        let (known_unhealthy, others): (Vec<_>, Vec<_>) =
+            due.partition(|it| known.contains(&it.placement.id) && !footprint.touches(it));
         let (mut checks, more) = tokio::join!(
             effects.checker.check_all(model, others, tries),
-            effects.checker.check_all(model, doubted, TRIES)
+            effects.checker.check_all(model, known_unhealthy, TRIES)
         );
         checks.extend(more);
         checks
     }
 
     /// Reports a withdrawn instance as a failure of the change if it runs the new version.
-    pub(super) fn report_failed_trials(&self, outcome: &mut Outcome, controls: &Controls<'_>) {
+    pub(super) fn report_rollout_failures(&self, outcome: &mut Outcome, controls: &Controls<'_>) {
         if !outcome.has_no_failure() {
             return;
         }
         let last = self.plan.steps.len().saturating_sub(1);
-        for (id, check) in outcome.unhealthy.clone().iter().filter(|it| self.is_on_trial(it.0)) {
+        for (id, check) in outcome.unhealthy.clone().iter().filter(|it| self.runs_new_version(it.0))
+        {
             let it = &self.environment.model.instances[id];
             let failure = outcome.add_unhealthy(it, check, last, "during the change");
             (controls.observer)(Event::Failed(failure));
@@ -114,16 +115,16 @@ impl Change<'_> {
 
     /// Makes the change responsible for the failed instances in its footprint, because exit status
     /// 0 promises that the footprint is healthy.
-    pub(super) fn take_on_repairs(&mut self, outcome: &Outcome, reliance: &Reliance) {
+    pub(super) fn require_repairs(&mut self, outcome: &Outcome, footprint: &Footprint) {
         let instances = &self.environment.model.instances;
         let failed = outcome.unhealthy.keys().filter_map(|id| instances.get(id));
         if let Some(repairs) = &mut self.repairs {
-            repairs.owed.extend(failed.filter(|it| reliance.covers(it)).map(slot_of));
+            repairs.required.extend(failed.filter(|it| footprint.covers(it)).map(slot_of));
         }
     }
 
     /// Returns true if a remaining instance has code or data that its role was not committed with.
-    pub(super) fn is_on_trial(&self, id: &InstanceId) -> bool {
+    pub(super) fn runs_new_version(&self, id: &InstanceId) -> bool {
         let model = &self.environment.model;
         let Some(it) = model.instances.get(id).filter(|it| !it.leaving) else { return false };
         let proven = self.environment.committed.as_ref().map(|it| &it.target.blueprint.roles);
@@ -134,8 +135,8 @@ impl Change<'_> {
 
     /// Like `fail_if_down` for a change without steps. It reuses the checks made for the plan.
     pub(super) fn report_what_is_down(&self) -> Result<()> {
-        let is_wholesale = repairs_everything(self.revision.target.purpose);
-        let known = self.plan.observed().unhealthy.iter().filter(|_| is_wholesale);
+        let repairs_all = repairs_everything(self.revision.target.purpose);
+        let known = self.plan.observed().unhealthy.iter().filter(|_| repairs_all);
         let down = known
             .map(|id| (id.clone(), Check::new(Verdict::Failing, "it does not pass its check")));
         self.fail_if_down(&down.collect())
@@ -144,12 +145,13 @@ impl Change<'_> {
     /// Fails if the finished change is responsible for an instance that is still down.
     pub(super) fn fail_if_down(&self, unhealthy: &Checks) -> Result<()> {
         let purpose = self.revision.target.purpose;
-        let answers_for =
-            |instance| self.repairs.as_ref().is_some_and(|it| it.answers_for(instance, purpose));
+        let is_responsible_for = |instance| {
+            self.repairs.as_ref().is_some_and(|it| it.is_responsible_for(instance, purpose))
+        };
         let instances = self.environment.model.by_role().into_values().flatten();
         let down = instances.filter_map(|it| {
             let why = unhealthy.get(&it.placement.id).map(|it| &it.detail);
-            let why = it.failure.as_ref().filter(|_| answers_for(it)).or(why)?;
+            let why = it.failure.as_ref().filter(|_| is_responsible_for(it)).or(why)?;
             Some(format!("{} is not healthy: {why}", it.placement.name))
         });
         let (environment, unhealthy) = (self.environment.name.clone(), Vec::from_iter(down));

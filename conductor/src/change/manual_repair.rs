@@ -23,32 +23,32 @@ use crate::state::health::{Checks, Verdict};
 use crate::state::{Context, snapshot};
 use crate::{Error, Result};
 
-const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Enough rounds of checks to confirm any failure.
 pub(crate) const MOST_ROUNDS: usize = 3;
 
 #[derive(Default)]
 pub(super) struct ManualRepair {
     name: String,
-    staging: Staging,
+    options: Staging,
     memory: SupervisorState,
     inspector: Inspector,
     /// Describes each instance that was not healthy in the last round of checks.
-    ailments: Vec<String>,
+    unhealthy: Vec<String>,
     /// Why repairs were refused or given up.
-    obstacles: Vec<String>,
+    errors: Vec<String>,
 }
 
 pub(super) async fn stage_repair<'c>(
     context: &'c Context,
     name: &str,
-    staging: &Staging,
+    options: &Staging,
     lease: Option<&Lease>,
 ) -> Result<Change<'c>> {
-    let staging = &Staging { no_refresh: false, ..staging.clone() };
+    let options = &Staging { no_refresh: false, ..options.clone() };
     let environment = &snapshot::load(context, name).await?.environment;
     let stage = |proposal: Proposal| {
-        stage_under(context, name, Trigger::Proposed(proposal.into()), staging, lease)
+        stage_under(context, name, Trigger::Proposed(proposal.into()), options, lease)
     };
     let revision = match scalable(environment) {
         Ok(revision) => revision,
@@ -61,16 +61,16 @@ pub(super) async fn stage_repair<'c>(
         }
     };
     let mut repair =
-        ManualRepair { name: name.into(), staging: staging.clone(), ..Default::default() };
+        ManualRepair { name: name.into(), options: options.clone(), ..Default::default() };
     let change = match repair.next(context, lease).await? {
         Some(change) => change,
-        None if repair.ailments.is_empty() => {
+        None if repair.unhealthy.is_empty() => {
             // Every instance has just passed its check.
             let intent = Intent::Repair(Faults::default());
             let nothing = Proposal::from_revision(environment, Some(revision), intent);
             stage(Proposal { checks: Some(Checks::new()), repairs: None, ..nothing }).await?
         }
-        None => return Err(repair.shortfall()),
+        None => return Err(repair.into_error()),
     };
     Ok(Change { manual_repair: Some(repair), ..change })
 }
@@ -85,10 +85,10 @@ impl ManualRepair {
         let context = change.context;
         let run = change.environment.run.clone().filter(|_| change.is_accepted);
         loop {
-            let outcome = change.run_under(lease, controls).await;
+            let outcome = change.run_leased(lease, controls).await;
             let is_halted = *controls.halt.borrow();
             match &outcome {
-                Ok(()) if is_halted => return Err(self.shortfall()),
+                Ok(()) if is_halted => return Err(self.into_error()),
                 Ok(()) => {}
                 Err(Error::Unfinished { failures }) if !failures.is_empty() && !is_halted => {
                     progress(controls, &failures[0].to_string());
@@ -97,13 +97,13 @@ impl ManualRepair {
             }
             let Some(next) = self.next(context, Some(lease)).await? else {
                 outcome?;
-                return if self.ailments.is_empty() { Ok(()) } else { Err(self.shortfall()) };
+                return if self.unhealthy.is_empty() { Ok(()) } else { Err(self.into_error()) };
             };
             change = next;
             let cause = change.revision.cause.as_deref().unwrap_or_default();
             progress(controls, &format!("Next: {cause}"));
             if let Some(run) = &run {
-                change.accept_under(lease, Run { error: None, ..run.clone() }).await?;
+                change.accept_leased(lease, Run { error: None, ..run.clone() }).await?;
             }
         }
     }
@@ -113,11 +113,11 @@ impl ManualRepair {
         context: &'a Context,
         lease: Option<&Lease>,
     ) -> Result<Option<Change<'a>>> {
-        while let Some(order) = self.order(context).await? {
+        while let Some(order) = self.decide(context).await? {
             let withdraws = matches!(&order.intent,
                 Intent::Repair(faults) if faults.failed.values().any(|it| it.remedy.is_none()));
             let trigger = Trigger::Ordered(&order);
-            let staged = stage_under(context, &self.name, trigger, &self.staging, lease).await;
+            let staged = stage_under(context, &self.name, trigger, &self.options, lease).await;
             let decisions = self.memory.give(order, None, Timestamp::now());
             match staged {
                 Ok(mut change) => {
@@ -129,22 +129,22 @@ impl ManualRepair {
                 Err(error @ (Error::Store(_) | Error::Unreadable(_) | Error::Locked { .. })) => {
                     return Err(error);
                 }
-                Err(error) => self.obstacles.push(error.in_one_line()),
+                Err(error) => self.errors.push(error.in_one_line()),
             }
         }
         Ok(None)
     }
 
-    async fn order(&mut self, context: &Context) -> Result<Option<SupervisorIntent>> {
+    async fn decide(&mut self, context: &Context) -> Result<Option<SupervisorIntent>> {
         let environment = &snapshot::load(context, &self.name).await?.environment;
         let status = match environment.active {
             Some(_) => ChangeStatus::Unfinished,
             None => ChangeStatus::Idle,
         };
         let (mode, settings) =
-            (Mode::Demanded { force: self.staging.waivers.force }, &context.config.supervisor);
+            (Mode::Demanded { force: self.options.waivers.force }, &context.config.supervisor);
         for round in 0..MOST_ROUNDS {
-            tokio::time::sleep(if round == 0 { Duration::ZERO } else { BETWEEN_CHECKS }).await;
+            tokio::time::sleep(if round == 0 { Duration::ZERO } else { CHECK_INTERVAL }).await;
             let Inspection { checks, drift } =
                 self.inspector.inspect(context, environment, false, true).await;
             let (now, checks, drift) = (Timestamp::now(), &checks, drift.as_deref());
@@ -161,19 +161,19 @@ impl ManualRepair {
             };
             let outcome = reconcile::decide(&mut self.memory, &input);
             let given_up = outcome.decisions.iter().filter(|it| it.kind == DecisionKind::GiveUp);
-            self.obstacles.extend(given_up.map(|it| format!("for {}, {}", it.subject, it.reason)));
+            self.errors.extend(given_up.map(|it| format!("for {}, {}", it.subject, it.reason)));
 
             let instances = environment.model.by_role().into_values().flatten();
-            self.ailments = instances.filter_map(|it| describe_failure(it, checks)).collect();
-            if outcome.order.is_some() || self.ailments.is_empty() {
+            self.unhealthy = instances.filter_map(|it| describe_failure(it, checks)).collect();
+            if outcome.order.is_some() || self.unhealthy.is_empty() {
                 return Ok(outcome.order);
             }
         }
         Ok(None)
     }
 
-    fn shortfall(self) -> Error {
-        let Self { name: environment, ailments: unhealthy, obstacles: errors, .. } = self;
+    fn into_error(self) -> Error {
+        let Self { name: environment, unhealthy, errors, .. } = self;
         ChangeError::RepairIncomplete { environment, unhealthy, errors }.into()
     }
 }

@@ -24,8 +24,8 @@ const SITES: &str = "@sites";
 impl Change<'_> {
     /// Stores this change as the environment's active change.
     pub(super) async fn begin(&mut self, lease: &Lease) -> Result<()> {
-        let _room = self.hold_capacity().await?;
-        let batch = self.beginning().await?;
+        let _sites_lease = self.hold_capacity().await?;
+        let batch = self.begin_writes().await?;
         self.context.store.write(lease, batch).await?;
         tracing::debug!(revision = self.environment.header.revision, "change began");
         Ok(())
@@ -42,8 +42,9 @@ impl Change<'_> {
         }
         let lease = context.lease_briefly(SITES).await?;
         for site in planned.keys() {
-            let room = pipeline::remaining_capacity(context, &self.environment.name, site).await?;
-            room.into_iter().for_each(|room| target.set_capacity(site, room));
+            let capacity =
+                pipeline::remaining_capacity(context, &self.environment.name, site).await?;
+            capacity.into_iter().for_each(|capacity| target.set_capacity(site, capacity));
         }
         if target.limits.capacity != planned {
             verify(&self.environment.model, target, &self.plan)
@@ -52,7 +53,7 @@ impl Change<'_> {
         Ok(Some(lease))
     }
 
-    async fn beginning(&mut self) -> Result<Vec<Write>> {
+    async fn begin_writes(&mut self) -> Result<Vec<Write>> {
         let (store, changes_nothing) = (self.context.store(), self.changes_nothing());
         history::check_overwritten_spec(store, &self.environment.name, &self.revision).await?;
         let mut traces = trace::heads(store, &self.environment.name).await?;
@@ -108,7 +109,7 @@ impl Change<'_> {
     }
 
     /// Returns the writes that make this the committed change.
-    pub(super) async fn conclude(&mut self, counts: [usize; 3]) -> Result<Vec<Write>> {
+    pub(super) async fn commit_writes(&mut self, counts: [usize; 3]) -> Result<Vec<Write>> {
         if self.revision.target.purpose == Purpose::Teardown {
             return self.environment.write_tombstone();
         }
@@ -161,14 +162,17 @@ impl Change<'_> {
 
     /// Must be called before this change becomes the active change.
     async fn open_trace(&mut self, heads: &mut Vec<Head>) -> Result<Vec<Write>> {
-        let Some(aim) = self.aim.take_if(|_| !self.plan.steps.is_empty()) else {
+        let Some(traced_intent) = self.traced_intent.take_if(|_| !self.plan.steps.is_empty())
+        else {
             return Ok(Vec::new());
         };
         let Self { environment, revision, bundles, .. } = self;
         let own = revision.site.as_ref().and_then(|site| revision.providers.get(site));
         let provider = own.or(revision.providers.values().next()).cloned().unwrap_or_default();
-        let head =
-            Head { provider: Some(provider), ..Head::new(environment, revision, aim, bundles) };
+        let head = Head {
+            provider: Some(provider),
+            ..Head::new(environment, revision, traced_intent, bundles)
+        };
         trace::append(self.context.store(), heads, head).await
     }
 }

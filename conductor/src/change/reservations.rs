@@ -14,10 +14,13 @@ impl Change<'_> {
     fn layouts(&self) -> Vec<Layout> {
         let sites = &self.context.config.sites;
         let is_pool = |site| sites.get(site).is_some_and(|it| it.provider() == "static");
-        let tended = self.connections.providers.keys();
-        let tended = tended.filter(|&site| pipeline::is_cloud(self.context, site) || is_pool(site));
+        let with_reservations = self.connections.providers.keys();
+        let with_reservations = with_reservations
+            .filter(|&site| pipeline::is_cloud(self.context, site) || is_pool(site));
         let layout = |site| Layout::of(&self.environment.model, &self.revision.target, site);
-        tended.map(|site| Layout { is_forced: self.plan.waivers.force, ..layout(site) }).collect()
+        with_reservations
+            .map(|site| Layout { is_forced: self.plan.waivers.force, ..layout(site) })
+            .collect()
     }
 
     /// Returns pairs of a planned address and the floating IP that was allocated for it.
@@ -29,7 +32,7 @@ impl Change<'_> {
         Ok(addresses)
     }
 
-    pub(super) fn note_reserved(
+    pub(super) fn record_reserved(
         &mut self,
         addresses: Vec<(Ipv4Addr, Ipv4Addr)>,
     ) -> Result<Vec<Write>> {
@@ -45,7 +48,7 @@ impl Change<'_> {
         Ok(batch)
     }
 
-    pub(super) async fn tidy(&self) -> Result<()> {
+    pub(super) async fn release_unused(&self) -> Result<()> {
         for layout in self.layouts() {
             self.connections.providers[&layout.site].tidy(&layout).await?;
         }

@@ -20,13 +20,13 @@ use crate::reconcile::slot_of;
 use crate::state::health::Checks;
 
 /// How often a change repairs the instance at one role and index: once for each remedy.
-const MOST_RECOVERIES: usize = 3;
+const MAX_RECOVERIES: usize = 3;
 
 pub(super) const CONTINUES: &str = "The failed instances are withdrawn, and the change continues.";
 
 #[derive(Clone, Default)]
 pub(crate) struct Retries {
-    made: usize,
+    count: usize,
     /// The instances that have been given a second try.
     failed: BTreeSet<InstanceId>,
     /// For each role and index, how often a serving instance has failed, and the latest remedy.
@@ -48,11 +48,11 @@ impl Retries {
             ..Plan::default()
         };
         let mut retries = Self { shown, ..Self::default() };
-        retries.note_remedies(change);
+        retries.record_remedies(change);
         retries
     }
 
-    fn note_remedies(&mut self, change: &Change) {
+    fn record_remedies(&mut self, change: &Change) {
         let failed = change.revision.target.faults.failed.iter();
         self.remedies.extend(failed.filter_map(|(id, failure)| {
             Some((slot_of(change.environment.model.instances.get(id)?), failure.remedy?))
@@ -65,10 +65,10 @@ impl Retries {
         &mut self,
         model: &SystemModel,
         failed: impl Iterator<Item = &'a Step>,
-        most: usize,
+        max_retries: usize,
     ) -> Option<BTreeSet<InstanceId>> {
         let mut discarded = BTreeSet::new();
-        self.made = Some(self.made + 1).filter(|it| *it <= most)?;
+        self.count = Some(self.count + 1).filter(|it| *it <= max_retries)?;
         for step in failed {
             let (id, operation) = match &step.action {
                 Action::CreateNetwork { .. } => continue,
@@ -98,7 +98,7 @@ impl Retries {
 
 impl Change<'_> {
     /// Replaces the plan with one that handles the failures. Returns false if there is none.
-    pub(super) async fn plan_around(
+    pub(super) async fn plan_after_failure(
         &mut self,
         outcome: &Outcome,
         retries: &mut Retries,
@@ -108,9 +108,9 @@ impl Change<'_> {
         // If no step has failed, the supervisor asked for the withdrawal. A stored plan did not
         // show the repair, so the supervisor makes that repair after the change.
         if let Some(repairs) = self.repairs.as_mut().filter(|_| self.is_reviewed) {
-            repairs.are_barred |= outcome.has_no_failure();
+            repairs.only_withdraw |= outcome.has_no_failure();
         }
-        let Some(proposal) = self.next_try(outcome, retries, controls) else { return false };
+        let Some(proposal) = self.retry_proposal(outcome, retries, controls) else { return false };
         // If planning fails, the user needs the original failures more than the planning error.
         if let Err(error) = self.plan_again("failures", proposal, retries, lease, controls).await {
             if outcome.has_no_failure() {
@@ -122,11 +122,11 @@ impl Change<'_> {
             }
             return false;
         }
-        retries.note_remedies(self);
+        retries.record_remedies(self);
         if outcome.has_no_failure() {
             progress(controls, CONTINUES);
         } else {
-            let retry = retries.recoveries.values().max().map_or(0, |it| *it).max(retries.made);
+            let retry = retries.recoveries.values().max().map_or(0, |it| *it).max(retries.count);
             let (failures, retries) =
                 (&outcome.clone().into_failures(), controls.retries.max(retry));
             (controls.observer)(Event::Replanning { failures, retry, retries });
@@ -146,7 +146,7 @@ impl Change<'_> {
     }
 
     /// Returns `None` if a failure shows that the new version is bad, or if no retry is left.
-    fn next_try(
+    fn retry_proposal(
         &mut self,
         outcome: &Outcome,
         retries: &mut Retries,
@@ -156,25 +156,25 @@ impl Change<'_> {
             true => !outcome.unhealthy.is_empty(),
             false => controls.retries > 0,
         };
-        let has_rollout_failed = outcome.unhealthy.keys().any(|id| self.is_on_trial(id));
+        let has_rollout_failed = outcome.unhealthy.keys().any(|id| self.runs_new_version(id));
         if !is_allowed || controls.is_halted() || has_rollout_failed {
             return None;
         }
         let model = &self.environment.model;
-        let mut casualties = BTreeSet::from_iter(outcome.unhealthy.keys().cloned());
+        let mut to_repair = BTreeSet::from_iter(outcome.unhealthy.keys().cloned());
         let mut failed_steps = Vec::new();
         for step in outcome.failures.iter().map(|it| &self.plan.steps[it.step.id]) {
-            let is_casualty = |id: &&InstanceId| {
+            let needs_repair = |id: &&InstanceId| {
                 // A failing check is not enough, since new member lists may be its cause.
                 let has_died = outcome.unhealthy.get(*id).is_some_and(|it| it.verdict.is_dead());
                 let instance = model.instances.get(*id);
                 let is_being_repaired = self.revision.target.faults.remedy(id).is_some()
                     && instance.is_some_and(|it| it.failure.is_some() && !it.leaving)
-                    && (!self.is_on_trial(id) || self.environment.committed.is_none());
+                    && (!self.runs_new_version(id) || self.environment.committed.is_none());
                 self.repairs.is_some() && (has_died || is_being_repaired)
             };
-            match step.action.instance().filter(is_casualty) {
-                Some(id) => drop(casualties.insert(id.clone())),
+            match step.action.instance().filter(needs_repair) {
+                Some(id) => drop(to_repair.insert(id.clone())),
                 None => failed_steps.push(step),
             }
         }
@@ -182,15 +182,15 @@ impl Change<'_> {
             true => BTreeSet::new(),
             false => retries.next(model, failed_steps.into_iter(), controls.retries)?,
         };
-        for slot in casualties.iter().filter_map(|id| model.instances.get(id)).map(slot_of) {
+        for slot in to_repair.iter().filter_map(|id| model.instances.get(id)).map(slot_of) {
             let count = retries.recoveries.entry(slot.clone()).or_default();
-            *count = Some(*count + 1).filter(|it| *it <= MOST_RECOVERIES)?;
+            *count = Some(*count + 1).filter(|it| *it <= MAX_RECOVERIES)?;
             if let Some((repairs, &remedy)) = self.repairs.as_mut().zip(retries.remedies.get(&slot))
             {
                 repairs.tried.insert(slot, remedy);
             }
         }
-        Some(Proposal { suspects: casualties, ..self.again(discarded) })
+        Some(Proposal { suspects: to_repair, ..self.again(discarded) })
     }
 
     fn again(&self, discarded: BTreeSet<InstanceId>) -> Proposal {
@@ -220,7 +220,7 @@ impl Change<'_> {
             if withdrawn.is_empty() {
                 break planned?;
             }
-            self.take_in(&withdrawn).await?;
+            self.reload_after(&withdrawn).await?;
             retries.withdrawn.extend(withdrawn);
         };
         let shown = &retries.shown;
@@ -232,7 +232,7 @@ impl Change<'_> {
         }
         // If a failed instance has no remedy left and cannot be withdrawn, every new plan would try
         // to start it again.
-        let is_hopeless = |id: &InstanceId| {
+        let has_no_remedy = |id: &InstanceId| {
             target.faults.failed.get(id).is_some_and(|it| it.remedy.is_none())
                 && target.instances.iter().any(|it| it.id == *id)
         };
@@ -240,7 +240,7 @@ impl Change<'_> {
             let is_withdrawn = target.withdrawn.iter().any(|it| it.id == *id);
             plan.steps.is_empty() && plan.observed().unhealthy.contains(id) && !is_withdrawn
         };
-        if proposal.suspects.iter().any(|id| is_hopeless(id) || is_still_down(id)) {
+        if proposal.suspects.iter().any(|id| has_no_remedy(id) || is_still_down(id)) {
             return Err(ChangeError::NoRemedyLeft.into());
         }
         self.revision.waivers = plan.waivers.clone();

@@ -11,7 +11,7 @@ use ancor_sites::provider::Providers;
 use ancor_store::{Lease, Write};
 use tracing::{Instrument, Span, debug, info_span};
 
-use super::pipeline::Reliance;
+use super::pipeline::Footprint;
 use super::retry::CONTINUES;
 use super::{Change, ChangeError, Retries};
 use crate::event::Event;
@@ -32,11 +32,15 @@ impl Change<'_> {
         if let Some(manual_repair) = self.manual_repair.take() {
             return manual_repair.run(self, &lease, controls).await;
         }
-        let outcome = self.run_under(&lease, controls).await;
+        let outcome = self.run_leased(&lease, controls).await;
         self.roll_back_if_asked(outcome, &lease, controls).await
     }
 
-    pub(super) async fn run_under(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
+    pub(super) async fn run_leased(
+        &mut self,
+        lease: &Lease,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
         let span = self.span();
         let result = Box::pin(self.run_in_span(lease, controls)).instrument(span.clone()).await;
         // The error's text is not logged, because it can quote a hook's output.
@@ -64,29 +68,29 @@ impl Change<'_> {
         }
         if self.is_accepted {
             self.run_accepted(lease, controls).await
-        } else if self.is_pointless() {
+        } else if self.is_no_op() {
             // A cloud's firewall rules and jump host depend on ancor.yaml, and may have drifted.
             let addresses = lease.deadline.clone().during(self.reserve()).await?;
-            let mut batch = self.note_reserved(addresses)?;
-            lease.deadline.clone().during(self.tidy()).await?;
+            let mut batch = self.record_reserved(addresses)?;
+            lease.deadline.clone().during(self.release_unused()).await?;
             batch.extend(self.forget_released()?);
             batch.extend(self.supersedes_pending.then_some(Write::DeleteKind(PENDING)));
             self.context.store.write(lease, batch).await?;
             self.report_what_is_down()
         } else {
             self.environment.run = None;
-            Box::pin(self.carry_out(lease, controls)).await
+            Box::pin(self.run_plans(lease, controls)).await
         }
     }
 
     /// Runs the plan, and plans again as often as needed, until the change is committed or fails.
-    pub(super) async fn carry_out(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
+    pub(super) async fn run_plans(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
         let store = self.context.store();
         let (mut retries, asked_for) = (Retries::of(self), history::counts(&self.plan));
-        let (mut has_begun, mut reliance) = (self.is_accepted, Reliance::default());
+        let (mut has_begun, mut footprint) = (self.is_accepted, Footprint::default());
         let mut is_first = true;
         let mut unhealthy = loop {
-            reliance.add(&self.environment.model, &self.revision.target, &self.plan);
+            footprint.add(&self.environment.model, &self.revision.target, &self.plan);
             let known = self.known_failures();
             let overdue =
                 Some(&known).filter(|_| std::mem::take(&mut is_first) && !self.is_reviewed);
@@ -94,12 +98,12 @@ impl Change<'_> {
                 self.set_up(lease, std::mem::take(&mut has_begun), overdue, controls).await?;
             let mut outcome = Outcome::default();
             outcome.is_void = !withdrawn.is_empty() || !retries.withdrawn.is_empty();
-            let is_news = |id: &InstanceId| {
+            let is_new_failure = |id: &InstanceId| {
                 !known.contains(id) && !self.plan.observed().unhealthy.contains(id)
             };
-            outcome.unhealthy.extend(withdrawn.into_iter().filter(|it| is_news(&it.0)));
+            outcome.unhealthy.extend(withdrawn.into_iter().filter(|it| is_new_failure(&it.0)));
             outcome.unhealthy.extend(std::mem::take(&mut retries.withdrawn));
-            let effects = self.own_effects().await?;
+            let effects = self.effects_for_plan().await?;
             if !outcome.is_void {
                 let (environment, plan) = (&mut self.environment, &self.plan);
                 outcome =
@@ -120,17 +124,17 @@ impl Change<'_> {
                 self.plan_rest("new outputs", &mut retries, lease, controls).await?;
                 continue;
             }
-            self.check_afterwards(&mut outcome, &reliance, &effects, lease, controls).await?;
+            self.check_afterwards(&mut outcome, &footprint, &effects, lease, controls).await?;
             if outcome.is_done && outcome.unhealthy.is_empty() {
                 break outcome.unhealthy;
             }
-            self.report_failed_trials(&mut outcome, controls);
-            self.take_on_repairs(&outcome, &reliance);
-            if self.plan_around(&outcome, &mut retries, lease, controls).await {
+            self.report_rollout_failures(&mut outcome, controls);
+            self.require_repairs(&outcome, &footprint);
+            if self.plan_after_failure(&outcome, &mut retries, lease, controls).await {
                 continue;
             }
             // The change is committed if every unhealthy instance still runs what it ran before.
-            if outcome.is_done && !outcome.unhealthy.keys().any(|id| self.is_on_trial(id)) {
+            if outcome.is_done && !outcome.unhealthy.keys().any(|id| self.runs_new_version(id)) {
                 break outcome.unhealthy;
             }
             if !outcome.unhealthy.is_empty() {
@@ -142,13 +146,14 @@ impl Change<'_> {
         let is_removal = self.revision.target.purpose == Purpose::Teardown;
         let left = Some(&self.environment.model).filter(|_| !is_removal);
         notes::prune(store, &self.environment.name, left).await?;
-        let ((), withdrawn) = self.withdrawing_during(lease, controls, self.tidy()).await?;
-        self.take_in(&withdrawn).await?;
+        let ((), withdrawn) =
+            self.withdrawing_during(lease, controls, self.release_unused()).await?;
+        self.reload_after(&withdrawn).await?;
         let instances = &self.environment.model.instances;
-        let is_covered = |id: &InstanceId| instances.get(id).is_some_and(|it| reliance.covers(it));
+        let is_covered = |id: &InstanceId| instances.get(id).is_some_and(|it| footprint.covers(it));
         unhealthy.extend(withdrawn.into_iter().filter(|it| is_covered(&it.0)));
         let mut batch = self.forget_released()?;
-        batch.extend(self.conclude(asked_for).await?);
+        batch.extend(self.commit_writes(asked_for).await?);
         store.write(lease, batch).await?;
         self.fail_if_down(&unhealthy)
     }
@@ -179,7 +184,7 @@ impl Change<'_> {
             preparing.await
         };
         let ((), mut withdrawn) = self.withdrawing_during(lease, controls, preparing).await?;
-        self.take_in(&withdrawn).await?;
+        self.reload_after(&withdrawn).await?;
         if !has_begun {
             self.begin(lease).await?;
         }
@@ -189,16 +194,16 @@ impl Change<'_> {
             Ok(addresses)
         };
         let (addresses, more) = self.withdrawing_during(lease, controls, reserving).await?;
-        self.take_in(&more).await?;
+        self.reload_after(&more).await?;
         withdrawn.extend(more);
-        let batch = self.note_reserved(addresses)?;
+        let batch = self.record_reserved(addresses)?;
         if !batch.is_empty() {
             self.context.store.write(lease, batch).await?;
         }
         Ok(withdrawn)
     }
 
-    async fn own_effects(&self) -> Result<Effects> {
+    async fn effects_for_plan(&self) -> Result<Effects> {
         let mut images = BTreeMap::new();
         for provider in self.creators().collect::<Vec<_>>() {
             images.extend(provider.images().await);

@@ -50,8 +50,8 @@ pub async fn show_plan(
             return Ok(StoredPlan { report, planned_at, stale });
         }
     };
-    let staging = Staging { dry_run: true, ..Staging::default() };
-    let stale = match stage(context, name, request, &staging).await {
+    let options = Staging { dry_run: true, ..Staging::default() };
+    let stale = match stage(context, name, request, &options).await {
         Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
         staged => staged.err().map(|it| it.in_one_line()),
     };

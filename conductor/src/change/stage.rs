@@ -19,7 +19,7 @@ use crate::state::{Context, kinds, notes, secrets, snapshot};
 use crate::{Error, Result};
 
 /// How often a user's change retries the lease while the supervisor's change halts.
-const LEASE_TRIES: Duration = Duration::from_millis(100);
+const LEASE_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Plans a request and verifies the plan. Unless this is a dry run, the returned change holds the
 /// environment's lease until the change is dropped.
@@ -27,32 +27,32 @@ pub async fn stage<'c>(
     context: &'c Context,
     name: &str,
     request: Request<'_>,
-    staging: &Staging,
+    options: &Staging,
 ) -> Result<Change<'c>> {
-    stage_trigger(context, name, Trigger::Asked(request), staging).await
+    stage_trigger(context, name, Trigger::Asked(request), options).await
 }
 
 pub(crate) async fn stage_trigger<'c>(
     context: &'c Context,
     name: &str,
     trigger: Trigger<'_>,
-    staging: &Staging,
+    options: &Staging,
 ) -> Result<Change<'c>> {
     check_name(name)?;
-    let lease = match staging {
+    let lease = match options {
         Staging { dry_run: true, .. } => None,
         Staging { only_plans: true, .. } => Some(context.store.lease(name).await?),
         _ => Some(lease_for_user(context, name).await?),
     };
     let change = match (trigger, lease.as_ref()) {
         (Trigger::Asked(request), Some(lease)) => {
-            let stage = || stage_request(context, name, request.clone(), staging, Some(lease));
+            let stage = || stage_request(context, name, request.clone(), options, Some(lease));
             stage_past_withdrawals(context, name, lease, &Controls::quiet(), stage).await
         }
         (Trigger::Asked(request), None) => {
-            stage_request(context, name, request, staging, None).await
+            stage_request(context, name, request, options, None).await
         }
-        (trigger, lease) => stage_under(context, name, trigger, staging, lease).await,
+        (trigger, lease) => stage_under(context, name, trigger, options, lease).await,
     }?;
     Ok(Change { lease, ..change })
 }
@@ -80,12 +80,12 @@ async fn stage_request<'c>(
     context: &'c Context,
     name: &str,
     request: Request<'_>,
-    staging: &Staging,
+    options: &Staging,
     lease: Option<&Lease>,
 ) -> Result<Change<'c>> {
     match request {
-        Request::Repair => manual_repair::stage_repair(context, name, staging, lease).await,
-        request => stage_under(context, name, Trigger::Asked(request), staging, lease).await,
+        Request::Repair => manual_repair::stage_repair(context, name, options, lease).await,
+        request => stage_under(context, name, Trigger::Asked(request), options, lease).await,
     }
 }
 
@@ -124,7 +124,7 @@ async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
             // The holder may have released the lease since the first attempt.
             None => return Ok(context.store.lease(name).await?),
         }
-        tokio::time::sleep(LEASE_TRIES).await;
+        tokio::time::sleep(LEASE_RETRY_INTERVAL).await;
     }
 }
 
@@ -133,7 +133,7 @@ pub(crate) async fn stage_under<'c>(
     context: &'c Context,
     name: &str,
     trigger: Trigger<'_>,
-    staging: &Staging,
+    options: &Staging,
     lease: Option<&Lease>,
 ) -> Result<Change<'c>> {
     kinds::refuse_unknown_kinds(context, name).await?;
@@ -157,26 +157,26 @@ pub(crate) async fn stage_under<'c>(
 
     let mut proposal = match trigger {
         Trigger::Asked(request) => {
-            request::propose(context, &environment, request, staging, lease).await?
+            request::propose(context, &environment, request, options, lease).await?
         }
         Trigger::Ordered(order) => Proposal::ordered(&environment, order)?,
         Trigger::Proposed(proposal) => *proposal,
     };
-    proposal.waivers = std::mem::take(&mut proposal.waivers).union(&staging.waivers);
-    if staging.no_refresh {
+    proposal.waivers = std::mem::take(&mut proposal.waivers).union(&options.waivers);
+    if options.no_refresh {
         proposal.checks.get_or_insert_with(Checks::new);
     }
     let (blueprint, force) = (&proposal.blueprint, proposal.waivers.force);
-    if !staging.dry_run {
+    if !options.dry_run {
         secrets::provide_for_ssh(context, &mut environment, blueprint).await?;
     }
     let mut connections =
         pipeline::connect(context, &environment, blueprint.sites(), force).await?;
     if !blueprint.roles.is_empty() {
-        pipeline::refuse_namesakes(&environment, &connections.providers).await?;
+        pipeline::check_name_is_free(&environment, &connections.providers).await?;
     }
     let vault =
-        secrets::vault_for(context, &environment, blueprint, staging.dry_run, force).await?;
+        secrets::vault_for(context, &environment, blueprint, options.dry_run, force).await?;
     let Planned { target, mut plan, live } =
         pipeline::plan_change(context, &environment, &mut connections, &proposal).await?;
 
@@ -199,13 +199,13 @@ pub(crate) async fn stage_under<'c>(
         let note = "this is not the stored plan, which it leaves stale; plan that spec again";
         plan.add_notes([note.into()]);
     }
-    if staging.dry_run && environment.active.is_some() && context.store.is_leased(name).await? {
+    if options.dry_run && environment.active.is_some() && context.store.is_leased(name).await? {
         let note = "a change is running, so this plan starts from a partly changed system. \
                     Plan again once that change has ended";
         plan.add_notes([note.into()]);
     }
     Ok(Change {
-        aim: TracedIntent::of(&environment, &intent, &revision.target),
+        traced_intent: TracedIntent::of(&environment, &intent, &revision.target),
         context,
         lease: None,
         environment,

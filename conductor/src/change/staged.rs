@@ -48,7 +48,7 @@ pub struct Change<'a> {
     /// Set for `environment repair`, which continues with further plans after this one.
     pub(super) manual_repair: Option<ManualRepair>,
     /// Taken when the trace is opened. `None` if the change continues an unfinished change's trace.
-    pub(super) aim: Option<TracedIntent>,
+    pub(super) traced_intent: Option<TracedIntent>,
 }
 
 impl Change<'_> {
@@ -115,7 +115,7 @@ impl Change<'_> {
     }
 
     /// Returns true if the change alters neither the system nor the stored counts and parameters.
-    pub(super) fn is_pointless(&self) -> bool {
+    pub(super) fn is_no_op(&self) -> bool {
         let parameters = |it: &SpecSource| (it.values.clone(), it.library.clone());
         let stored =
             |it: &Revision| (it.target.scaled.clone(), it.spec_source.as_ref().map(parameters));

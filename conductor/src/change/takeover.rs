@@ -17,10 +17,10 @@ use crate::state::{Context, notes, snapshot};
 use crate::{Error, Result, random};
 
 /// Stops a change that crashes every server that runs it from being taken over for ever.
-const MOST_TAKEOVERS: u32 = 10;
+const MAX_TAKEOVERS: u32 = 10;
 
 /// How often a running change polls the store for a request to halt.
-const HALT_CHECKS: Duration = Duration::from_millis(500);
+const HALT_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The cache of `find_orphans`: each environment's last stamp, and whether it had a run then.
 #[derive(Default)]
@@ -31,17 +31,17 @@ impl Change<'_> {
     /// change through its `Controls`, another server finishes the change.
     pub async fn accept(&mut self, parallelism: Option<usize>, retries: usize) -> Result<()> {
         let run = Run { id: random::hex(1), parallelism, retries, takeovers: 0, error: None };
-        if self.is_pointless() { Ok(()) } else { self.accept_as(run).await }
+        if self.is_no_op() { Ok(()) } else { self.accept_as(run).await }
     }
 
     async fn accept_as(&mut self, run: Run) -> Result<()> {
         let lease = self.take_lease()?;
-        self.accept_under(&lease, run).await?;
+        self.accept_leased(&lease, run).await?;
         self.lease = Some(lease);
         Ok(())
     }
 
-    pub(super) async fn accept_under(&mut self, lease: &Lease, run: Run) -> Result<()> {
+    pub(super) async fn accept_leased(&mut self, lease: &Lease, run: Run) -> Result<()> {
         self.context.check_store(&self.environment.name).await?;
         (self.environment.run, self.is_accepted) = (Some(run), true);
         let span = self.span();
@@ -55,21 +55,23 @@ impl Change<'_> {
     ) -> Result<()> {
         let (store, name) = (self.context.store(), self.environment.name.clone());
         let Some(run) = self.environment.run.clone() else {
-            return Box::pin(self.carry_out(lease, controls)).await;
+            return Box::pin(self.run_plans(lease, controls)).await;
         };
-        let paced =
+        let stored_controls =
             Controls { parallelism: run.parallelism, retries: run.retries, ..controls.clone() };
-        let carry_out = async |own: &Controls| Box::pin(self.carry_out(lease, own)).await;
-        let outcome = with_stored_halt(store, &name, &run.id, &paced, carry_out).await;
+        let run_plans = async |own: &Controls| Box::pin(self.run_plans(lease, own)).await;
+        let outcome = with_stored_halt(store, &name, &run.id, &stored_controls, run_plans).await;
 
-        let is_left_to_others = *controls.halt.borrow()
+        let is_handed_over = *controls.halt.borrow()
             && !notes::is_to_halt(store, &name, &run.id).await.unwrap_or(false);
         let has_failed_step =
             matches!(&outcome, Err(Error::Unfinished { failures }) if !failures.is_empty());
         match &outcome {
             Ok(()) | Err(Error::Store(_) | Error::Unhealthy(_)) => outcome,
-            Err(_) if is_left_to_others && !has_failed_step => outcome,
-            Err(error) => give_up(self.context, lease, run, error.in_one_line()).await.and(outcome),
+            Err(_) if is_handed_over && !has_failed_step => outcome,
+            Err(error) => {
+                record_failure(self.context, lease, run, error.in_one_line()).await.and(outcome)
+            }
         }
     }
 }
@@ -85,7 +87,7 @@ pub(super) async fn with_stored_halt<T>(
     let (halt, halted) = watch::channel(*controls.halt.borrow());
     let asked_in_store = async {
         while !notes::is_to_halt(store, name, run).await.unwrap_or(false) {
-            tokio::time::sleep(HALT_CHECKS).await;
+            tokio::time::sleep(HALT_POLL_INTERVAL).await;
         }
     };
     let mut asked_here = controls.halt.clone();
@@ -130,11 +132,11 @@ pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Ch
     let error = match stage::stage(context, name, Request::Resume, &Staging::default()).await {
         Ok(mut change) => match change.environment.run.clone().filter(|it| it.error.is_none()) {
             None => return Ok(None),
-            Some(run) if run.takeovers < MOST_TAKEOVERS => {
+            Some(run) if run.takeovers < MAX_TAKEOVERS => {
                 change.accept_as(Run { takeovers: run.takeovers + 1, ..run }).await?;
                 return Ok(Some(change));
             }
-            Some(_) => ChangeError::TooManyTakeovers { count: MOST_TAKEOVERS }.into(),
+            Some(_) => ChangeError::TooManyTakeovers { count: MAX_TAKEOVERS }.into(),
         },
         Err(Error::Locked { .. } | Error::NotFound { kind: "environment", .. }) => {
             return Ok(None);
@@ -153,7 +155,7 @@ pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Ch
     if live_run(context, name).await?.is_some_and(|it| it.id == run.id) {
         let why = error.in_one_line();
         let why = format!("its server has stopped, and no other server could resume it: {why}");
-        give_up(context, &lease, run, why).await?;
+        record_failure(context, &lease, run, why).await?;
     }
     Err(error)
 }
@@ -172,7 +174,7 @@ async fn live_run(context: &Context, name: &str) -> Result<Option<Run>> {
     Ok(run.filter(|run| run.error.is_none()))
 }
 
-async fn give_up(context: &Context, lease: &Lease, run: Run, why: String) -> Result<()> {
+async fn record_failure(context: &Context, lease: &Lease, run: Run, why: String) -> Result<()> {
     let ended = put(RUN, String::new(), Some(&Run { error: Some(why), ..run }))?;
     Ok(context.store.write(lease, vec![ended]).await?)
 }

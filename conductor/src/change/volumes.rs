@@ -50,10 +50,10 @@ pub(crate) async fn raze(context: &Context, name: &str) -> Result<()> {
     let (model, sites) = (&environment.model, context.config.sites.keys().collect());
     let providers = sites::connect_providers(context, &environment, sites).await?;
     let placements = model.instances.values().filter(|it| it.phase > Phase::Planned);
-    let doomed =
+    let existing =
         placements.filter_map(|it| Some((providers.get(&it.placement.site)?, &it.placement)));
     let destroy = async || {
-        try_join_all(doomed.clone().map(|(provider, it)| provider.destroy_instance(it))).await
+        try_join_all(existing.clone().map(|(provider, it)| provider.destroy_instance(it))).await
     };
     // A site may finish creating an instance after the caller has died, so destroy twice.
     if model.instances.values().any(|it| it.phase == Phase::Creating) {

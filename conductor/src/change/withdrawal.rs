@@ -20,7 +20,7 @@ use crate::state::record::put;
 use crate::state::{Context, kinds, notes, secrets};
 use crate::{Error, Result};
 
-const LOOKS: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A withdrawal that holds the lease of an environment in which a user's change is unfinished.
 pub struct StagedWithdrawal<'a> {
@@ -64,7 +64,7 @@ impl Change<'_> {
     }
 
     /// Reloads the model if instances were withdrawn, since a withdrawal changes only the store.
-    pub(super) async fn take_in(&mut self, withdrawn: &Checks) -> Result<()> {
+    pub(super) async fn reload_after(&mut self, withdrawn: &Checks) -> Result<()> {
         if !withdrawn.is_empty() {
             let stored = self.context.environment(&self.environment.name).await?;
             self.environment.model = stored.model;
@@ -84,7 +84,7 @@ impl Change<'_> {
         // Discard old requests. The supervisor repeats a current request in each round.
         requests().await;
         loop {
-            tokio::time::sleep(LOOKS).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             // The plan already handles the instances that were failing when it was made.
             let new = &requests().await - &self.plan.observed().unhealthy;
             if let Some(it) = new.iter().find_map(|id| self.environment.model.instances.get(id)) {
@@ -95,7 +95,7 @@ impl Change<'_> {
     }
 }
 
-/// Asks the process that runs the change to withdraw the failed instances of `intent`.
+/// Asks the process that runs the change to withdraw the failed instances of `order`.
 pub(crate) async fn ask_to_withdraw(
     context: &Context,
     name: &str,

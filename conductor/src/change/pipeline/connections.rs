@@ -7,7 +7,7 @@ use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Plan;
 use ancor_sites::provider::{Provider, Providers};
 
-use super::{Proposal, Reliance};
+use super::{Footprint, Proposal};
 use crate::change::error::ChangeError;
 use crate::config::Config;
 use crate::runtime::sites::{self, is_present, not_present, with_used_sites};
@@ -33,15 +33,15 @@ impl Connections {
 
     /// Fails if the plan needs an unreachable site. A plan without steps needs every site, because
     /// it claims that the entire system is up to date.
-    pub fn refuse_if_needed(&self, reliance: &Reliance, plan: &Plan) -> Result<()> {
+    pub fn refuse_if_needed(&self, footprint: &Footprint, plan: &Plan) -> Result<()> {
         let mut unreachable = self.unreachable.iter();
-        let needed = unreachable.find(|it| plan.steps.is_empty() || reliance.needs_site(it.0));
+        let needed = unreachable.find(|it| plan.steps.is_empty() || footprint.needs_site(it.0));
         needed.map_or(Ok(()), |it| Err(unreachable_error(it.1)))
     }
 
     /// Lowering cannot place an instance at an unreachable site, so report the site's error
     /// instead.
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn explain(&self, error: Error) -> Error {
         use LowerError::{AboveMax, BelowMin, UnknownRole};
         match (&error, self.unreachable.values().next()) {
             (Error::Lower(UnknownRole { .. } | BelowMin { .. } | AboveMax { .. }), _) => error,
@@ -51,7 +51,12 @@ impl Connections {
     }
 
     /// Marks a site as unreachable, or returns the error if the change certainly needs the site.
-    fn lose(&mut self, environment: &Environment, site: &SiteName, error: Error) -> Result<()> {
+    fn mark_unreachable(
+        &mut self,
+        environment: &Environment,
+        site: &SiteName,
+        error: Error,
+    ) -> Result<()> {
         let is_known = environment.latest().is_some_and(|it| it.target.networks.contains_key(site));
         match error {
             Error::Site(why) if is_known && environment.model.networks.contains_key(site) => {
@@ -92,7 +97,7 @@ pub(crate) async fn connect(
                 return Err(ChangeError::NotAtSite { environment, site }.into());
             }
             Ok((provider, ..)) => drop(connections.providers.insert(site.clone(), provider)),
-            Err(error) => connections.lose(environment, site, error)?,
+            Err(error) => connections.mark_unreachable(environment, site, error)?,
         }
     }
     Ok(connections)
@@ -119,7 +124,7 @@ pub(super) async fn site_facts(
                 sites.insert(site, facts);
             }
             Err(_) if needs_none => return Ok(Sites::new()),
-            Err(error) => connections.lose(environment, &site, error.into())?,
+            Err(error) => connections.mark_unreachable(environment, &site, error.into())?,
         }
     }
     for site in connections.unreachable.keys() {
@@ -136,18 +141,18 @@ pub(crate) async fn remaining_capacity(
     environment: &str,
     site: &SiteName,
 ) -> Result<Option<u32>> {
-    let Some(mut room) = context.config.site(site.as_str())?.capacity else { return Ok(None) };
+    let Some(mut capacity) = context.config.site(site.as_str())?.capacity else { return Ok(None) };
     let others = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
     // Assume that all instances of an unreadable environment are at this site.
     for (other, _) in others.unreadable.iter().filter(|it| it.0 != environment) {
-        room = room.saturating_sub(context.store.keys(other, INSTANCE).await?.len() as u32);
+        capacity = capacity.saturating_sub(context.store.keys(other, INSTANCE).await?.len() as u32);
     }
     for other in others.readable.iter().filter(|it| it.environment.name != environment) {
         let at_site =
             other.environment.model.instances.values().filter(|it| it.placement.site == *site);
-        room = room.saturating_sub(at_site.count() as u32);
+        capacity = capacity.saturating_sub(at_site.count() as u32);
     }
-    Ok(Some(room))
+    Ok(Some(capacity))
 }
 
 pub(crate) fn is_cloud(context: &Context, site: &SiteName) -> bool {
@@ -156,7 +161,7 @@ pub(crate) fn is_cloud(context: &Context, site: &SiteName) -> bool {
 
 /// Fails if a new site already has another environment of this name. Call this before planning,
 /// which would fail for lack of hosts or addresses and so hide the cause.
-pub(crate) async fn refuse_namesakes(
+pub(crate) async fn check_name_is_free(
     environment: &Environment,
     providers: &Providers,
 ) -> Result<()> {

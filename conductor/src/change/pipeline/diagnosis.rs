@@ -24,16 +24,16 @@ pub(crate) struct Repairs {
     /// For each role and index, the most drastic remedy that this change has tried without success.
     pub tried: BTreeMap<String, Remedy>,
     /// The role and index of each instance that failed while in this change's footprint.
-    pub owed: BTreeSet<String>,
+    pub required: BTreeSet<String>,
     /// True if failed instances are only withdrawn, because a stored plan showed no repair.
-    pub are_barred: bool,
+    pub only_withdraw: bool,
 }
 
 impl Repairs {
     /// Returns true if the change fails when it leaves this failed instance down.
-    pub fn answers_for(&self, instance: &Instance, purpose: Purpose) -> bool {
-        let is_wholesale = self.are_demanded || repairs_everything(purpose);
-        is_wholesale && !self.are_barred || self.owed.contains(&slot_of(instance))
+    pub fn is_responsible_for(&self, instance: &Instance, purpose: Purpose) -> bool {
+        let repairs_all = self.are_demanded || repairs_everything(purpose);
+        repairs_all && !self.only_withdraw || self.required.contains(&slot_of(instance))
     }
 }
 
@@ -69,22 +69,22 @@ pub(super) fn diagnose(
     target: &Target,
     repairs: &Repairs,
 ) -> BTreeMap<InstanceId, Failure> {
-    let is_whole = live.checks.values().all(|it| it.verdict == Verdict::Healthy)
+    let is_all_healthy = live.checks.values().all(|it| it.verdict == Verdict::Healthy)
         && model.instances.values().all(|it| it.failure.is_none());
-    if is_whole || target.purpose == Purpose::Teardown {
+    if is_all_healthy || target.purpose == Purpose::Teardown {
         return BTreeMap::new();
     }
     let model = &*model.renamed(&target.renames);
     let staying = target.all().map(|it| &it.id).collect();
     let diagnosis = Diagnosis { model, live, target, repairs, staying };
     let roles = model.by_role();
-    let has_trouble = |it: &&Instance| {
+    let is_failing = |it: &&Instance| {
         it.is_in_service() && diagnosis.verdict(it).is_some_and(|it| it.health() == Health::Failed)
     };
     let is_down = |members: &[&Instance]| members.iter().all(|it| !it.is_in_service());
-    let troubled = roles.iter().filter(|(_, it)| it.iter().any(has_trouble) || is_down(it));
-    let troubled = troubled.map(|it| *it.0).collect();
-    roles.iter().flat_map(|(name, members)| diagnosis.role(name, members, &troubled)).collect()
+    let failing_roles = roles.iter().filter(|(_, it)| it.iter().any(is_failing) || is_down(it));
+    let failing_roles = failing_roles.map(|it| *it.0).collect();
+    roles.iter().flat_map(|(name, members)| diagnosis.role(name, members, &failing_roles)).collect()
 }
 
 struct Diagnosis<'a> {
@@ -100,12 +100,13 @@ impl Diagnosis<'_> {
         &self,
         name: &RoleName,
         members: &[&Instance],
-        troubled: &BTreeSet<&RoleName>,
+        failing_roles: &BTreeSet<&RoleName>,
     ) -> Vec<(InstanceId, Failure)> {
         let blueprint = &self.target.blueprint;
         let has_healthy = members.iter().any(|it| self.is_healthy(it));
         // If every member fails its check, the cause is probably a role that they import.
-        let is_excused = !has_healthy && cause::of_failing(blueprint, troubled, name).is_some();
+        let blames_import =
+            !has_healthy && cause::of_failing(blueprint, failing_roles, name).is_some();
         let mut found = Vec::new();
         let mut wave =
             blueprint.roles.get(name).map_or(0, |it| it.rollout.max_in_flight.of(members.len()));
@@ -122,7 +123,8 @@ impl Diagnosis<'_> {
                 None => None,
                 Some(role) if may_serve && !has_healthy => {
                     // New data may fix the role. Otherwise restart one wave while the rest serve.
-                    let is_left = is_excused || wave == 0 || has_new_config(self.model, it, role);
+                    let is_left =
+                        blames_import || wave == 0 || has_new_config(self.model, it, role);
                     match self.remedy(it, role).filter(|_| !is_left && self.must_repair(it)) {
                         None => continue,
                         remedy => {
@@ -241,7 +243,7 @@ impl Diagnosis<'_> {
     }
 
     fn must_repair(&self, it: &Instance) -> bool {
-        !self.repairs.are_barred && self.repairs.answers_for(it, self.target.purpose)
+        !self.repairs.only_withdraw && self.repairs.is_responsible_for(it, self.target.purpose)
     }
 
     fn tried(&self, it: &Instance) -> Option<Remedy> {
@@ -259,7 +261,7 @@ impl Diagnosis<'_> {
 
 /// Returns notes about the unhealthy instances that the plan's list of changes does not show.
 pub(super) fn notes(model: &SystemModel, live: &LiveState, target: &Target) -> Vec<String> {
-    const MOST: usize = 10;
+    const MAX_NOTES: usize = 10;
     let unhealthy = live.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
     let mut unhealthy = unhealthy.peekable();
     if unhealthy.peek().is_none() || target.purpose == Purpose::Repair {
@@ -277,8 +279,8 @@ pub(super) fn notes(model: &SystemModel, live: &LiveState, target: &Target) -> V
     });
     let mut notes: Vec<_> = notes.collect();
     notes.sort();
-    let more = notes.len().saturating_sub(MOST);
-    notes.truncate(MOST);
+    let more = notes.len().saturating_sub(MAX_NOTES);
+    notes.truncate(MAX_NOTES);
     notes.extend((more > 0).then(|| format!("{more} more instances are not healthy")));
     notes
 }

@@ -48,21 +48,21 @@ fn check_replicas(
     let roles = model.by_role();
     let verdict = |it: &Instance| live.checks.get(&it.placement.id).map(|it| it.verdict);
     let is_dead = |it: &Instance| verdict(it).is_some_and(Verdict::is_dead);
-    let (mut last_copies, mut unfollowed) = (Vec::new(), Vec::new());
+    let (mut last_copies, mut dead_masters) = (Vec::new(), Vec::new());
     for (name, role) in &target.blueprint.roles {
         let Some(replica_role) = &role.failover else { continue };
         let with_data = |role: &RoleName| {
             roles.get(role).into_iter().flatten().copied().filter(|it| it.has_served)
         };
         let masters: Vec<_> = with_data(name).filter(|it| !it.is_demoted).collect();
-        let is_well = |it: &&Instance| {
+        let is_healthy = |it: &&Instance| {
             it.failure.is_none() && verdict(it).is_none_or(|it| it == Verdict::Healthy)
         };
-        if masters.iter().any(is_well) {
+        if masters.iter().any(is_healthy) {
             continue;
         }
         if target.temporary_replicas.iter().any(|it| it.role == *replica_role) {
-            unfollowed.extend(
+            dead_masters.extend(
                 masters.iter().filter(|it| is_dead(it)).map(|it| it.placement.name.clone()),
             );
         }
@@ -83,13 +83,13 @@ fn check_replicas(
         last_copies
             .extend(destroyed.filter(|_| !masters.is_empty()).map(|it| it.placement.name.clone()));
     }
-    if !plan.waivers.data_loss && !unfollowed.is_empty() {
-        return Err(PlanError::EmptyPromotion(unfollowed).into());
+    if !plan.waivers.data_loss && !dead_masters.is_empty() {
+        return Err(PlanError::EmptyPromotion(dead_masters).into());
     }
     if !plan.waivers.data_loss && !last_copies.is_empty() {
         return Err(PlanError::LastCopy(last_copies).into());
     }
-    for name in [unfollowed, last_copies].concat() {
+    for name in [dead_masters, last_copies].concat() {
         plan.data_loss.extend((!plan.data_loss.contains(&name)).then_some(name));
     }
     Ok(())

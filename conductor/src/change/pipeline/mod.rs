@@ -7,11 +7,11 @@
 
 mod connections;
 mod diagnosis;
+mod footprint;
 mod guards;
 mod preflight;
 mod proposal;
 mod refresh;
-mod reliance;
 mod review;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,14 +28,14 @@ use crate::state::environment::Environment;
 use crate::state::health::Checks;
 use crate::{Error, Result};
 pub(super) use connections::{
-    Connections, connect, is_cloud, refuse_namesakes, remaining_capacity,
+    Connections, check_name_is_free, connect, is_cloud, remaining_capacity,
 };
 pub(crate) use diagnosis::{Repairs, roles_down};
 pub(super) use diagnosis::{has_new_config, repairs_everything};
+pub(super) use footprint::Footprint;
 pub(super) use guards::{is_same_system, started_volumes};
 pub(crate) use proposal::{Proposal, scalable};
 pub(super) use refresh::{Planned, plan_change};
-pub(super) use reliance::Reliance;
 pub(super) use review::{Reviewed, shows};
 
 /// The state of the real system when a plan is made.
@@ -95,7 +95,7 @@ fn prepare_with(
     waivers: &Waivers,
 ) -> Result<(Target, VerifiedPlan)> {
     let Draft { target, mut plan, observed } = match &proposal.reviewed {
-        Some(reviewed) => review::honour(environment, live, proposal, reviewed, waivers)?,
+        Some(reviewed) => review::revalidate(environment, live, proposal, reviewed, waivers)?,
         None => Draft::new(environment.baseline(), live, proposal, waivers)?,
     };
     guards::check(environment, live, &target, &mut plan)?;

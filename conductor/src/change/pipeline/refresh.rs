@@ -16,7 +16,7 @@ use futures_util::future::join_all;
 use super::connections::{self, Connections};
 use super::preflight::Preflight;
 use super::{
-    LiveState, Proposal, Reliance, prepare, prepare_with_any_waiver, repairs_everything,
+    Footprint, LiveState, Proposal, prepare, prepare_with_any_waiver, repairs_everything,
     started_volumes,
 };
 use crate::executor::VerifiedPlan;
@@ -54,15 +54,15 @@ pub(crate) async fn plan_change(
     let checker = inspector::build_checker(context, environment, &connections.providers).await;
     let mut refresh =
         Refresh { environment, connections, proposal, checker, live, drift: BTreeMap::new() };
-    refresh.check_what_is_named().await;
+    refresh.check_requested_roles().await;
     let (target, mut plan) = loop {
         refresh.ask_positions().await;
         let prepared = prepare(environment, &refresh.live, proposal);
         let (target, plan) = prepared.map_err(|error| refresh.explain(error))?;
-        let reliance = Reliance::of(&environment.model, &target, &plan);
-        connections.refuse_if_needed(&reliance, &plan)?;
-        let has_news = refresh.check(|it| reliance.covers(it)).await;
-        if !(refresh.look_for_volumes(&target, &plan).await | has_news) {
+        let footprint = Footprint::of(&environment.model, &target, &plan);
+        connections.refuse_if_needed(&footprint, &plan)?;
+        let found_unhealthy = refresh.check(|it| footprint.covers(it)).await;
+        if !(refresh.look_for_volumes(&target, &plan).await | found_unhealthy) {
             break (target, plan);
         }
     };
@@ -88,16 +88,16 @@ struct Refresh<'a> {
 impl Refresh<'_> {
     /// Checks the roles that the request is about. The first plan needs their true state, because
     /// that plan decides what else is checked.
-    async fn check_what_is_named(&mut self) {
+    async fn check_requested_roles(&mut self) {
         let Proposal { intent, reviewed, repairs, blueprint, .. } = self.proposal;
         let model = &self.environment.model;
         let latest = self.environment.latest();
-        let goes_on_with_all = repairs.as_ref().is_some_and(|it| it.are_demanded)
+        let resumes_full_repair = repairs.as_ref().is_some_and(|it| it.are_demanded)
             || latest.is_some_and(|it| repairs_everything(it.target.purpose));
         let named: Vec<&InstanceId> = match (intent, reviewed) {
             (_, Some(it)) => it.pending.revision.target.faults.failed.keys().collect(),
             (Intent::Apply | Intent::Rollback, _) => model.instances.keys().collect(),
-            (Intent::Resume, _) if goes_on_with_all => model.instances.keys().collect(),
+            (Intent::Resume, _) if resumes_full_repair => model.instances.keys().collect(),
             (Intent::Remove(id), _) => vec![id],
             (Intent::Replace(ids) | Intent::Rotate(ids), _) => ids.iter().collect(),
             (Intent::Retry(ids), _) => {
@@ -142,16 +142,16 @@ impl Refresh<'_> {
             };
             let provider = self.connections.providers.get(site).filter(|_| needs_site);
             let Some(provider) = provider else { continue };
-            let said = match self.ask(site).await {
+            let from_site = match self.ask(site).await {
                 Ok(drift) => finding((it, model.build_of(it)), check, drift, provider.can_wake()),
                 Err(why) => (is_immutable || check.verdict == Verdict::Gone)
                     .then(|| Check::new(Verdict::Unreachable, why)),
             };
-            said.into_iter().for_each(|it| *check = it);
+            from_site.into_iter().for_each(|it| *check = it);
         }
-        let has_news = checks.values().any(|it| it.verdict != Verdict::Healthy);
+        let found_unhealthy = checks.values().any(|it| it.verdict != Verdict::Healthy);
         self.live.checks.extend(checks);
-        has_news
+        found_unhealthy
     }
 
     /// Looks for the volumes that the plan mounts. Returns true if it finds another one missing.
@@ -184,14 +184,14 @@ impl Refresh<'_> {
     async fn ask_positions(&mut self) {
         let Proposal { blueprint, intent, waivers, .. } = self.proposal;
         let model = &self.environment.model;
-        let is_in_doubt = |it: &Instance| {
+        let may_have_failed = |it: &Instance| {
             let id = &it.placement.id;
             waivers.force
                 || it.failure.is_some()
                 || self.live.checks.get(id).is_some_and(|it| it.verdict == Verdict::Gone)
                 || matches!(intent, Intent::Repair(faults) if faults.failed.contains_key(id))
         };
-        let masters = model.instances.values().filter(|it| is_in_doubt(it));
+        let masters = model.instances.values().filter(|it| may_have_failed(it));
         let masters = masters.filter_map(|it| blueprint.roles.get(&it.placement.role));
         let masters: BTreeMap<_, _> =
             masters.filter_map(|it| Some((it.failover.as_ref()?, it))).collect();
@@ -218,7 +218,7 @@ impl Refresh<'_> {
         let Self { environment, proposal, live, .. } = self;
         let error = match error {
             Error::Plan(error) => error,
-            error => return self.connections.blame(error),
+            error => return self.connections.explain(error),
         };
         let can_be_waived = !error.downtime().is_empty() || error.is_data_loss();
         if can_be_waived

@@ -19,7 +19,7 @@ pub(crate) struct Reviewed {
     /// The revision at planning time, from which new instances' names and addresses are derived.
     pub revision: u64,
     /// True if another spec has been committed since the plan was made.
-    pub is_overtaken: bool,
+    pub is_superseded: bool,
 }
 
 /// A stored plan fails verification if another environment has taken the capacity that it needs.
@@ -34,7 +34,7 @@ pub(super) fn explain(violation: Violation, proposal: &Proposal) -> Error {
 
 /// Returns the stored plan if nothing has changed since it was made. Otherwise plans again, and
 /// accepts the new plan only if it does no more than the stored plan showed.
-pub(super) fn honour(
+pub(super) fn revalidate(
     environment: &Environment,
     live: &LiveState,
     proposal: &Proposal,
@@ -49,7 +49,7 @@ pub(super) fn honour(
         }
     }
     let is_current = *base == environment.header.changed_at;
-    let difference = news(model, live, target);
+    let difference = health_difference(model, live, target);
     if is_current && difference.is_none() {
         return Ok(Draft {
             target: bring_up_to_date(environment, live, target.clone()),
@@ -70,7 +70,7 @@ pub(super) fn honour(
     let is_begun =
         environment.active.as_ref().is_some_and(|it| it.target.blueprint == target.blueprint);
     match (again, difference) {
-        (Ok(again), _) if is_as_shown(&again) && !reviewed.is_overtaken => Ok(again),
+        (Ok(again), _) if is_as_shown(&again) && !reviewed.is_superseded => Ok(again),
         (Ok(again), _) if is_as_shown(&again) => Err(StaleReason::OtherSpecCommitted.into()),
         (_, Some(difference)) if is_current => Err(difference.into()),
         _ if is_begun => Err(ChangeError::PlanPartlyApplied.into()),
@@ -82,7 +82,11 @@ pub(super) fn honour(
 }
 
 /// Returns the first instance whose health differs from what the target assumed.
-fn news(model: &SystemModel, live: &LiveState, target: &Target) -> Option<StaleReason> {
+fn health_difference(
+    model: &SystemModel,
+    live: &LiveState,
+    target: &Target,
+) -> Option<StaleReason> {
     live.checks.iter().find_map(|(id, check)| {
         let instance = model.instances.get(id).filter(|it| it.is_in_service())?;
         let (instance, detail) = (instance.placement.name.clone(), check.detail.clone());
@@ -111,7 +115,7 @@ pub(crate) fn shows(shown: &Plan, other: &Plan) -> bool {
 fn bring_up_to_date(environment: &Environment, live: &LiveState, mut target: Target) -> Target {
     target.limits.capacity.clear();
     for (site, facts) in &live.sites {
-        facts.capacity.into_iter().for_each(|room| target.set_capacity(site, room));
+        facts.capacity.into_iter().for_each(|capacity| target.set_capacity(site, capacity));
     }
     // Scaling a role to its current count changes no instance, but must be remembered.
     let scaled = environment.latest().map(|it| it.target.scaled.clone()).unwrap_or_default();

@@ -41,13 +41,13 @@ pub(super) async fn propose_edit(
     context: &Context,
     environment: &Environment,
     edit: Edit<'_>,
-    staging: &Staging,
+    options: &Staging,
 ) -> Result<Proposal> {
     let (spec_source, kept) = (deployed_source(environment), kept_values(environment));
     let mut values = Values { kept, given: edit.values, allow_missing: false };
     let mut file = edit.file.check(&values)?;
     if !file.spec.unsealed().is_empty() {
-        seal_values(context, environment, file.spec.unsealed(), &mut values, staging).await?;
+        seal_values(context, environment, file.spec.unsealed(), &mut values, options).await?;
         file = edit.file.check(&values)?;
     }
     check_sites(context, &file.spec)?;

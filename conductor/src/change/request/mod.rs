@@ -72,13 +72,13 @@ pub(super) async fn propose(
     context: &Context,
     environment: &Environment,
     request: Request<'_>,
-    staging: &Staging,
+    options: &Staging,
     lease: Option<&Lease>,
 ) -> Result<Proposal> {
     let modify =
         |intent| Ok(Proposal::from_revision(environment, Some(scalable(environment)?), intent));
     match request {
-        Request::Spec(edit) => edit::propose_edit(context, environment, edit, staging).await,
+        Request::Spec(edit) => edit::propose_edit(context, environment, edit, options).await,
         Request::Planned(file) => {
             let PlanFile { environment: name, header, basis, pending, bundles, .. } = *file;
             if name != environment.name {
@@ -88,9 +88,9 @@ pub(super) async fn propose(
                 return Err(StaleReason::EnvironmentRecreated.into());
             }
             let deployed = environment.latest().map(|it| it.target.blueprint.id());
-            let is_overtaken =
+            let is_superseded =
                 deployed != basis && deployed != Some(pending.revision.target.blueprint.id());
-            let reviewed = Reviewed { pending, revision: header.revision, is_overtaken };
+            let reviewed = Reviewed { pending, revision: header.revision, is_superseded };
             Ok(Proposal { bundles, ..Proposal::from_plan(environment, reviewed) })
         }
         Request::Resume => Proposal::resuming(environment),
@@ -148,7 +148,7 @@ async fn propose_commit(
 ) -> Result<Proposal> {
     if let Some(pending) = environment.fresh_pending() {
         let (pending, revision) = (pending.clone(), environment.header.revision);
-        let reviewed = Reviewed { pending, revision, is_overtaken: false };
+        let reviewed = Reviewed { pending, revision, is_superseded: false };
         return Ok(Proposal::from_plan(environment, reviewed));
     }
     // If a user's change is unfinished, ancor has advised `commit` to resume it, so do that

@@ -40,7 +40,7 @@ pub(super) async fn propose_rollback(
             }
         }
         if !notes.is_empty() {
-            give_secrets(&mut blueprint, spec_source)?;
+            copy_secrets(&mut blueprint, spec_source)?;
         }
     }
     let committed = environment.committed.as_ref().filter(|_| !restore_secrets);
@@ -86,7 +86,7 @@ pub(crate) fn replaced_secret(latest: &Blueprint, earlier: &Blueprint) -> Option
 
 /// Copies the secrets of `spec_source` into its blueprint. The spec must be checked again, because
 /// the blueprint cannot distinguish two parameters that had the same value.
-fn give_secrets(blueprint: &mut Blueprint, spec_source: &SpecSource) -> Result<()> {
+fn copy_secrets(blueprint: &mut Blueprint, spec_source: &SpecSource) -> Result<()> {
     let values = Values { kept: spec_source.values.clone(), ..Values::default() };
     let checked = arml::check(&Source::new(&spec_source.name, spec_source.text.as_str()), &values);
     let spec = checked.spec.ok_or(Error::Invalid(checked.diagnostics))?;

@@ -43,7 +43,7 @@ pub(super) async fn keep_unchanged_content(
             // Damaged files are no reason to refuse the change that replaces them.
             Entry::Vacant(it) => {
                 let files = environment.load_files(context.store(), old_files).await;
-                it.insert(files.ok().as_ref().map(shipped))
+                it.insert(files.ok().as_ref().map(without_tool_files))
             }
         };
         let Some(old_files) = old_files else { continue };
@@ -59,7 +59,7 @@ pub(super) async fn keep_unchanged_content(
     Ok(())
 }
 
-fn shipped(files: &Bundle) -> Bundle {
+fn without_tool_files(files: &Bundle) -> Bundle {
     let kept = files.iter().filter(|(path, _)| !path.split('/').any(is_left_by_a_tool));
     kept.map(|(path, file)| (path, file.clone())).collect()
 }

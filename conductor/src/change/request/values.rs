@@ -27,10 +27,10 @@ pub(super) async fn seal_values(
     environment: &Environment,
     unsealed: &Data,
     values: &mut Values,
-    staging: &Staging,
+    options: &Staging,
 ) -> Result<()> {
     let vault = secrets::vault_to_seal(context, environment).await?;
-    let salt = if staging.may_not_read_secrets { random::hex(1) } else { String::new() };
+    let salt = if options.may_not_read_secrets { random::hex(1) } else { String::new() };
     for (name, text) in unsealed {
         let text = text.as_str().unwrap_or_default();
         values.given.remove(name);
@@ -38,7 +38,7 @@ pub(super) async fn seal_values(
             return Err(ChangeError::SecretWasVisible { name: name.clone() }.into());
         }
         let kept = values.kept.get(name).and_then(secret::reference);
-        if kept.is_some() && staging.may_not_read_secrets {
+        if kept.is_some() && options.may_not_read_secrets {
             return Err(ChangeError::SecretNeedsScope { name: name.clone() }.into());
         }
         if !kept.is_some_and(|it| vault.open(it).is_ok_and(|it| it == text)) {

@@ -9,7 +9,7 @@ use ancor_compiler::target::{Placement, Purpose, Target};
 
 /// What one or more plans touch or rely on.
 #[derive(Default)]
-pub(crate) struct Reliance {
+pub(crate) struct Footprint {
     /// The instances that have a step.
     touched: BTreeSet<InstanceId>,
     /// Their roles, the roles that a starting instance needs, and the master of a removed replica.
@@ -18,11 +18,11 @@ pub(crate) struct Reliance {
     sites: BTreeSet<SiteName>,
 }
 
-impl Reliance {
+impl Footprint {
     pub fn of(model: &SystemModel, target: &Target, plan: &Plan) -> Self {
-        let mut reliance = Self::default();
-        reliance.add(model, target, plan);
-        reliance
+        let mut footprint = Self::default();
+        footprint.add(model, target, plan);
+        footprint
     }
 
     pub fn add(&mut self, model: &SystemModel, target: &Target, plan: &Plan) {
@@ -30,7 +30,7 @@ impl Reliance {
         let existing = model.instances.values().map(|it| &it.placement);
         let placements = existing.chain(&target.instances).chain(&target.temporary_replicas);
         let placements: HashMap<_, &Placement> = placements.map(|it| (&it.id, it)).collect();
-        let [mut started, mut shrunk, mut walled] = [(); 3].map(|()| BTreeSet::new());
+        let [mut started, mut shrunk, mut firewalled] = [(); 3].map(|()| BTreeSet::new());
         for step in &plan.steps {
             match &step.action {
                 // No plan waits for an observer.
@@ -43,15 +43,15 @@ impl Reliance {
                     shrunk.extend((*operation == Operation::Destroy).then_some(&it.role));
                     started.extend((*operation == Operation::Start).then_some(&it.role));
                 }
-                Action::Firewall { role, .. } => drop(walled.insert(role)),
+                Action::Firewall { role, .. } => drop(firewalled.insert(role)),
                 Action::CreateNetwork { site, .. } | Action::RemoveNetwork { site, .. } => {
                     self.sites.insert(site.clone());
                 }
                 _ => {}
             }
         }
-        let walled = placements.values().filter(|it| walled.contains(&it.role));
-        self.sites.extend(walled.map(|it| it.site.clone()));
+        let firewalled = placements.values().filter(|it| firewalled.contains(&it.role));
+        self.sites.extend(firewalled.map(|it| it.site.clone()));
         let imports = started.into_iter().filter_map(|it| target.blueprint.roles.get(it));
         let imports = imports.flat_map(|it| &it.role_config.imports).filter(|it| !it.1.weak);
         self.roles.extend(imports.map(|it| it.0.clone()));
