@@ -17,7 +17,6 @@ use crate::reconcile::{
     self, ChangeStatus, DecisionKind, Mode, RoundInput, SupervisorIntent, SupervisorState,
 };
 use crate::runtime::inspector::{Inspection, Inspector};
-
 use crate::state::environment::Run;
 use crate::state::health::{Checks, Verdict};
 use crate::state::{Context, snapshot};

@@ -17,7 +17,6 @@ use super::{Change, ChangeError, Retries};
 use crate::event::Event;
 use crate::executor::{self, Controls, Effects, Outcome, Withdrawal};
 use crate::runtime::{inspector, sites};
-
 use crate::state::environment::{Environment, PENDING};
 use crate::state::health::Checks;
 use crate::state::redactor::Redactor;
@@ -45,7 +44,7 @@ impl Change<'_> {
         let result = Box::pin(self.run_in_span(lease, controls)).instrument(span.clone()).await;
         // The error's text is not logged, because it can quote a hook's output.
         let outcome = match &result {
-            Ok(()) => "committed",
+            Ok(()) => "succeeded",
             Err(Error::Unfinished { .. }) => "unfinished",
             Err(Error::Unhealthy(_)) => "unhealthy",
             Err(_) => "failed",

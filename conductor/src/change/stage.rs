@@ -11,7 +11,6 @@ use super::pipeline::{self, Planned, Proposal};
 use super::request::{self, Request, Staging, Trigger};
 use super::{Change, channel_secrets, manual_repair, withdrawal};
 use crate::executor::Controls;
-
 use crate::state::environment::{Environment, Revision, check_name};
 use crate::state::health::Checks;
 use crate::state::trace::TracedIntent;

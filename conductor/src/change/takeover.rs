@@ -10,7 +10,6 @@ use tracing::Instrument;
 use super::run::progress;
 use super::{Change, ChangeError, Request, Staging, stage};
 use crate::executor::Controls;
-
 use crate::state::environment::{self, RUN, Run};
 use crate::state::record::{self, put};
 use crate::state::{Context, notes, snapshot};

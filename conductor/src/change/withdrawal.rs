@@ -13,7 +13,6 @@ use super::takeover::with_stored_halt;
 use super::{Change, ChangeError, pipeline, run};
 use crate::executor::{self, Controls, Effects, Withdrawal};
 use crate::reconcile::SupervisorIntent;
-
 use crate::state::environment::Environment;
 use crate::state::health::{Check, Checks, Verdict};
 use crate::state::record::put;

@@ -11,7 +11,6 @@ use super::{Footprint, Proposal};
 use crate::change::error::ChangeError;
 use crate::config::Config;
 use crate::runtime::sites::{self, is_present, not_present, with_used_sites};
-
 use crate::state::environment::{Environment, INSTANCE};
 use crate::state::{Context, snapshot};
 use crate::{Error, Result};

@@ -12,7 +12,6 @@ use serde_json::Value;
 
 use crate::change::error::ChangeError;
 use crate::change::pipeline::Proposal;
-
 use crate::state::environment::{Environment, SpecSource};
 use crate::state::{Context, history};
 use crate::{Error, Result};
