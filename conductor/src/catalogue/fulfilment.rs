@@ -9,7 +9,7 @@ use ancor_compiler::yaml::duration;
 use ancor_store::Lease;
 use jiff::Timestamp;
 
-use super::requests::{self, messages};
+use super::requests::{self, error_messages};
 use super::templates;
 use crate::change::{self, Change, Edit, Request, Staging, Trigger};
 use crate::executor::Controls;
@@ -95,17 +95,17 @@ pub async fn fulfil<'c>(
                 let trigger = Trigger::Asked(Request::RemoveEnvironment);
                 change::stage_under(context, id, trigger, &Staging::default(), Some(&lease)).await?
             }
-            _ => return prolong(context, id, &lifetime, false).await.map(|()| None),
+            _ => return renew_lifetime(context, id, &lifetime, false).await.map(|()| None),
         };
         let environment = Some(change.environment.header.id.clone());
         // The requester may have given up meanwhile.
-        if amend(context, id, |it| it.environment = environment).await?.ending.is_some() {
+        if update_request(context, id, |it| it.environment = environment).await?.ending.is_some() {
             return Ok(None);
         }
         change.lease = Some(lease);
         change.accept(parallelism, Controls::USUAL_RETRIES).await?;
         if record.version.is_none() && action != Action::Remove {
-            prolong(context, id, &lifetime, true).await?;
+            renew_lifetime(context, id, &lifetime, true).await?;
         }
         Ok(Some(change))
     };
@@ -113,10 +113,10 @@ pub async fn fulfil<'c>(
         Err(error @ (Error::Store(_) | Error::Unreadable(_) | Error::Locked { .. })) => {
             return Err(error);
         }
-        Err(error) => (None, Some(for_requester(error))),
+        Err(error) => (None, Some(explain_to_requester(error))),
         Ok(change) => (change, None),
     };
-    let settle = |it: &mut RequestRecord| {
+    let record_outcome = |it: &mut RequestRecord| {
         it.pending_action
             .take_if(|pending_action| Some(&*pending_action) == record.pending_action.as_ref());
         it.followed = latest.filter(|_| is_following).or(it.followed);
@@ -132,7 +132,7 @@ pub async fn fulfil<'c>(
         }
         (it.error, it.lifetime) = (error, lifetime);
     };
-    amend(context, id, settle).await?;
+    update_request(context, id, record_outcome).await?;
     Ok(change)
 }
 
@@ -174,7 +174,7 @@ async fn stage_deployment<'c>(
 }
 
 /// A renewal never brings its end nearer, since an operator may have moved that.
-async fn prolong(context: &Context, id: &str, lifetime: &str, is_first: bool) -> Result<()> {
+async fn renew_lifetime(context: &Context, id: &str, lifetime: &str, is_first: bool) -> Result<()> {
     let (now, end) = (Timestamp::now(), query::show_supervision(context, id).await?.expires_at);
     let instruction = match duration::parse(lifetime).and_then(|it| now.checked_add(it).ok()) {
         Some(new) if is_first || end.is_some_and(|it| it < new) => {
@@ -186,12 +186,12 @@ async fn prolong(context: &Context, id: &str, lifetime: &str, is_first: bool) ->
     supervisor::instruct(context, id, &instruction, now).await.map(drop)
 }
 
-async fn amend(
+async fn update_request(
     context: &Context,
     id: &str,
     edit: impl FnOnce(&mut RequestRecord),
 ) -> Result<RequestRecord> {
-    let (lease, catalogue) = templates::hold_catalogue(context).await?;
+    let (lease, catalogue) = templates::lock_catalogue(context).await?;
     let mut record = catalogue.request(id, &Actor::operator(""))?.clone();
     edit(&mut record);
     Ok(context
@@ -202,9 +202,9 @@ async fn amend(
 }
 
 /// A requester has neither the spec nor the flags that a refusal speaks of.
-fn for_requester(error: Error) -> String {
+fn explain_to_requester(error: Error) -> String {
     let why = match &error {
-        Error::Invalid(found) => messages(found),
+        Error::Invalid(found) => error_messages(found),
         error => error.in_one_line(),
     };
     let advice = match error {

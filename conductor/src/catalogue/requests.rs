@@ -43,7 +43,7 @@ pub async fn create_request(
     actor: &Actor,
     new: NewRequest,
 ) -> Result<RequestRow> {
-    let (lease, catalogue) = templates::hold_catalogue(context).await?;
+    let (lease, catalogue) = templates::lock_catalogue(context).await?;
     let edition = catalogue.edition(&new.template)?;
     let (template, mut over, mut open) = (&edition.template, Vec::new(), 0);
     let values = requested_values(context, edition, &Data::new(), new.values).await?;
@@ -91,7 +91,7 @@ pub async fn create_request(
         forgotten.map(|it| Write::Delete { kind: REQUEST, key: it.id.clone() }).collect();
     batch.push(put(REQUEST, record.id.clone(), Some(&record))?);
     context.store.write(&lease, batch).await?;
-    announce(context, request_row(context, &catalogue, &record).await?).await
+    ask_for_approval(context, request_row(context, &catalogue, &record).await?).await
 }
 
 pub async fn act_on_request(
@@ -100,7 +100,7 @@ pub async fn act_on_request(
     id: &str,
     action: RequestAction,
 ) -> Result<RequestRow> {
-    let (lease, catalogue) = templates::hold_catalogue(context).await?;
+    let (lease, catalogue) = templates::lock_catalogue(context).await?;
     let mut record = catalogue.request(id, actor)?.clone();
     let ((state, read_model), edition) =
         (request_state(context, &record).await?, catalogue.edition(&record.template));
@@ -161,10 +161,10 @@ pub async fn act_on_request(
     }
     context.store.write(&lease, vec![put(REQUEST, record.id.clone(), Some(&record))?]).await?;
     if let Some(reason) = denial {
-        tell(context, id, DecisionKind::Denied, reason).await?;
+        notify_about(context, id, DecisionKind::Denied, reason).await?;
     }
     let row = request_row(context, &catalogue, &record).await?;
-    if was_waiting { Ok(row) } else { announce(context, row).await }
+    if was_waiting { Ok(row) } else { ask_for_approval(context, row).await }
 }
 
 /// Its state, and its environment if that exists.
@@ -214,7 +214,7 @@ async fn requested_values(
 ) -> Result<Data> {
     match templates::accept_values(context, &edition.source(), &edition.values(kept, given)?).await
     {
-        Err(Error::Invalid(found)) => Err(Error::Malformed(messages(&found).into())),
+        Err(Error::Invalid(found)) => Err(Error::Malformed(error_messages(&found).into())),
         accepted => {
             Ok(accepted?.into_iter().filter(|it| !edition.fixed.contains_key(&it.0)).collect())
         }
@@ -231,22 +231,27 @@ fn check_email(context: &Context, text: &str) -> Result<String> {
         .map_err(|_| Error::Malformed("write the `email` like you@example.org".into()))
 }
 
-async fn announce(context: &Context, row: RequestRow) -> Result<RequestRow> {
+async fn ask_for_approval(context: &Context, row: RequestRow) -> Result<RequestRow> {
     let RequestRow { id, requester, awaits, .. } = &row;
     if let Some(what) = awaits {
         let reason = format!(
             "{requester} asks for its {what}. To allow that, run `ancor template approve {id}`"
         );
-        tell(context, id, DecisionKind::Requested, reason).await?;
+        notify_about(context, id, DecisionKind::Requested, reason).await?;
     }
     Ok(row)
 }
 
-async fn tell(context: &Context, id: &str, kind: DecisionKind, reason: String) -> Result<()> {
+async fn notify_about(
+    context: &Context,
+    id: &str,
+    kind: DecisionKind,
+    reason: String,
+) -> Result<()> {
     let at = Timestamp::now();
-    notify::post(context, id, &[Decision { at, kind, subject: id.into(), reason }], at).await
+    notify::enqueue(context, id, &[Decision { at, kind, subject: id.into(), reason }], at).await
 }
 
-pub(super) fn messages(found: &[Diagnostic]) -> String {
+pub(super) fn error_messages(found: &[Diagnostic]) -> String {
     Vec::from_iter(found.iter().filter(|it| it.is_error()).map(|it| it.message.as_str())).join("; ")
 }

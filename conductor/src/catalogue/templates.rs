@@ -45,7 +45,7 @@ pub async fn publish(
     terms: Terms,
 ) -> Result<Published> {
     catalogue::check_name(name)?;
-    let (lease, catalogue) = hold_catalogue(context).await?;
+    let (lease, catalogue) = lock_catalogue(context).await?;
     let known = catalogue.editions.get(name);
     // An example passes on nothing but its number.
     let own = known.filter(|it| it.template.published_at.is_some());
@@ -91,7 +91,7 @@ pub async fn publish(
 
 /// The environments that were made from it go on.
 pub async fn withdraw_template(context: &Context, name: &str) -> Result<Template> {
-    let (lease, catalogue) = hold_catalogue(context).await?;
+    let (lease, catalogue) = lock_catalogue(context).await?;
     let (text, folders) = Default::default();
     let gone =
         TemplateRecord { text, folders, is_withdrawn: true, ..catalogue.edition(name)?.clone() };
@@ -148,7 +148,7 @@ pub(super) async fn accept_values(
     Ok(accepted)
 }
 
-pub(super) async fn hold_catalogue(context: &Context) -> Result<(Lease, Arc<Catalogue>)> {
+pub(super) async fn lock_catalogue(context: &Context) -> Result<(Lease, Arc<Catalogue>)> {
     let lease = context.lease_briefly(SPACE).await?;
     kinds::refuse_unknown_catalogue_kinds(context).await?;
     Ok((lease, context.catalogue().await?))

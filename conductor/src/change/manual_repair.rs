@@ -164,8 +164,8 @@ impl ManualRepair {
 
             let instances = environment.model.by_role().into_values().flatten();
             self.unhealthy = instances.filter_map(|it| describe_failure(it, checks)).collect();
-            if outcome.order.is_some() || self.unhealthy.is_empty() {
-                return Ok(outcome.order);
+            if outcome.intent.is_some() || self.unhealthy.is_empty() {
+                return Ok(outcome.intent);
             }
         }
         Ok(None)

@@ -22,10 +22,10 @@ use crate::{Result, random};
 
 const MESSAGE: &str = "letter";
 
-const ANSWER_TIME: Duration = Duration::from_secs(15);
-const LONGEST_PAUSE: i64 = 600;
-const PATIENCE: SignedDuration = SignedDuration::from_hours(72);
-const MOST_DECISIONS: usize = 50;
+const SEND_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_RETRY_SECONDS: i64 = 600;
+const MAX_AGE: SignedDuration = SignedDuration::from_hours(72);
+const MAX_DECISIONS: usize = 50;
 
 /// One round's decisions on one topic, for one recipient.
 #[derive(Serialize, Deserialize)]
@@ -55,7 +55,7 @@ pub fn check_recipients(context: &Context) -> Result<()> {
     })
 }
 
-pub(crate) async fn post(
+pub(crate) async fn enqueue(
     context: &Context,
     environment: &str,
     decisions: &[Decision],
@@ -67,17 +67,20 @@ pub(crate) async fn post(
     let (catalogue, mut batch) = (context.catalogue().await?, Vec::new());
     let requester = catalogue.requests.get(environment).and_then(|it| it.email.clone());
     for (_, topic) in Topic::WORDS {
-        let told: Vec<_> = decisions.iter().filter(|it| it.kind.topic() == Some(topic)).collect();
+        let on_topic: Vec<_> =
+            decisions.iter().filter(|it| it.kind.topic() == Some(topic)).collect();
         let wants = |it: &&Recipient| {
             (it.topics.is_empty() || it.topics.contains(&topic))
                 && (it.environments.is_empty()
                     || it.environments.iter().any(|it| it == environment))
         };
-        let recipients = context.config.notify.iter().filter(wants).filter(|_| !told.is_empty());
+        let recipients =
+            context.config.notify.iter().filter(wants).filter(|_| !on_topic.is_empty());
         let copy = mail_route(context).zip(requester.clone());
-        let copy = copy.filter(|_| topic.is_for_requester() && !told.is_empty());
-        let copy = copy.map(|(route, address)| (key_of(route), Some(address)));
-        let all: BTreeSet<_> = recipients.map(|it| (key_of(&it.route), None)).chain(copy).collect();
+        let copy = copy.filter(|_| topic.is_for_requester() && !on_topic.is_empty());
+        let copy = copy.map(|(route, address)| (route_digest(route), Some(address)));
+        let all: BTreeSet<_> =
+            recipients.map(|it| (route_digest(&it.route), None)).chain(copy).collect();
         for (to, requester) in all {
             let message = OutboxMessage {
                 id: format!("msg_{}", random::hex(2)),
@@ -86,8 +89,8 @@ pub(crate) async fn post(
                 environment: environment.into(),
                 topic,
                 at,
-                decisions: told.iter().copied().take(MOST_DECISIONS).cloned().collect(),
-                omitted: told.len().saturating_sub(MOST_DECISIONS),
+                decisions: on_topic.iter().copied().take(MAX_DECISIONS).cloned().collect(),
+                omitted: on_topic.len().saturating_sub(MAX_DECISIONS),
                 tries: 0,
                 due: at,
             };
@@ -112,11 +115,11 @@ pub async fn notifications_waiting(context: &Context) -> Result<usize> {
 
 /// Sends what is due, and returns a line for each failure.
 pub async fn deliver(context: &Context, now: Timestamp) -> Result<Vec<String>> {
-    let (mut due, mut complaints) = (BTreeMap::<_, Vec<OutboxMessage>>::new(), Vec::new());
+    let (mut due, mut failures) = (BTreeMap::<_, Vec<OutboxMessage>>::new(), Vec::new());
     for record in context.store().read(OUTBOX, &[MESSAGE]).await? {
         let message: OutboxMessage = decode(&record)?;
-        if now.duration_since(message.at) > PATIENCE {
-            complaints.push(format!(
+        if now.duration_since(message.at) > MAX_AGE {
+            failures.push(format!(
                 "gave up after three days on the notification \"{}\"",
                 message.heading()
             ));
@@ -125,19 +128,20 @@ pub async fn deliver(context: &Context, now: Timestamp) -> Result<Vec<String>> {
                 .note(OUTBOX, vec![Write::Delete { kind: MESSAGE, key: record.key }])
                 .await?;
         // A time that is further off than any pause was noted by a clock that has been set back since.
-        } else if !(1..=LONGEST_PAUSE * 1000)
+        } else if !(1..=MAX_RETRY_SECONDS * 1000)
             .contains(&(message.due.duration_since(now).as_millis() as i64))
         {
             due.entry(message.to.clone()).or_default().push(message);
         }
     }
     let routes = context.config.notify.iter().map(|it| &it.route);
-    let runs = routes
-        .filter_map(|route| Some(deliver_to(context, route, due.remove(&key_of(route))?, now)));
-    for complaint in join_all(runs.collect::<Vec<_>>()).await {
-        complaints.extend(complaint?);
+    let runs = routes.filter_map(|route| {
+        Some(deliver_to(context, route, due.remove(&route_digest(route))?, now))
+    });
+    for failure in join_all(runs.collect::<Vec<_>>()).await {
+        failures.extend(failure?);
     }
-    Ok(complaints)
+    Ok(failures)
 }
 
 /// Stops at the first failure. The letter that has failed then goes last, so that it blocks no other.
@@ -157,10 +161,10 @@ async fn deliver_to(
                 Route::Mail(mail) => mail::send(mail, &message).await,
             }
         };
-        let outcome = tokio::time::timeout(ANSWER_TIME, sending)
+        let outcome = tokio::time::timeout(SEND_TIMEOUT, sending)
             .await
             .unwrap_or(Err("it did not answer".into()));
-        let pause = 2i64.pow(message.tries.min(16)).min(LONGEST_PAUSE);
+        let pause = 2i64.pow(message.tries.min(16)).min(MAX_RETRY_SECONDS);
         (message.tries, message.due) = (message.tries + 1, now + SignedDuration::from_secs(pause));
         let kept = outcome.is_err().then_some(&message);
         context.store().note(OUTBOX, vec![put(MESSAGE, message.id.clone(), kept)?]).await?;
@@ -177,7 +181,7 @@ async fn deliver_to(
     Ok(None)
 }
 
-fn key_of(route: &Route) -> String {
+fn route_digest(route: &Route) -> String {
     let address = match route {
         Route::Webhook { url, .. } => url.to_string(),
         Route::Mail(mail) => mail.to.email.to_string(),

@@ -23,10 +23,10 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn new(subject: String, outcome: Result<String, String>, matters: bool) -> Self {
+    pub fn new(subject: String, outcome: Result<String, String>, is_required: bool) -> Self {
         let status = match outcome {
             Ok(_) => "ok",
-            Err(_) if matters => "error",
+            Err(_) if is_required => "error",
             Err(_) => "warning",
         };
         Self { subject, status: status.into(), detail: outcome.unwrap_or_else(|problem| problem) }
@@ -40,7 +40,7 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
     let python = python.ok_or("not in PATH; the quick start needs it".into());
     let mut findings = vec![
         Finding::new("home".into(), Ok(context.home.display().to_string()), true),
-        Finding::new("store".into(), try_store(context).await.map_err(|it| it.to_string()), true),
+        Finding::new("store".into(), check_store(context).await.map_err(|it| it.to_string()), true),
         Finding::new("python3".into(), python, false),
     ];
     for (name, site) in &context.config.sites {
@@ -50,13 +50,13 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
         if let Some(folder) = site.module_path.iter().find(|folder| !folder.is_dir()) {
             outcome = Err(format!("{} in its `module_path` is not a folder", folder.display()));
         }
-        let matters = context.config.default_site.as_ref() == Some(name)
+        let is_required = context.config.default_site.as_ref() == Some(name)
             || environments.iter().any(|it| it.sites.contains(name));
-        findings.push(Finding::new(format!("site {name}"), outcome, matters));
+        findings.push(Finding::new(format!("site {name}"), outcome, is_required));
         if let Some(settings) = &site.puppet {
             let outcome = async { Master::new(settings)?.check().await }.await;
             let outcome = outcome.map_err(|error| error.to_string());
-            findings.push(Finding::new(format!("master of {name}"), outcome, matters));
+            findings.push(Finding::new(format!("master of {name}"), outcome, is_required));
         }
     }
     for environment in environments {
@@ -74,8 +74,8 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
             (_, state) => Ok(state.into()),
         };
         findings.push(Finding::new(format!("environment {}", environment.slug), outcome, true));
-        findings.extend(try_access(context, &environment.slug).await);
-        let lapse = lapse_of_supervision(context, &environment.slug).await.unwrap_or_default();
+        findings.extend(check_access(context, &environment.slug).await);
+        let lapse = stalled_supervisor(context, &environment.slug).await.unwrap_or_default();
         findings.extend(
             lapse.map(|it| {
                 Finding::new(format!("supervisor of {}", environment.slug), Err(it), true)
@@ -86,9 +86,9 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
 }
 
 /// Whether this machine can open an environment's secrets, and log in to its instances on each cloud.
-async fn try_access(context: &Context, name: &str) -> Vec<Finding> {
+async fn check_access(context: &Context, name: &str) -> Vec<Finding> {
     /// A login to any of this many instances proves the way in.
-    const MOST_TRIED: usize = 3;
+    const MAX_LOGINS: usize = 3;
     let Ok(snapshot) = snapshot::load(context, name).await else { return Vec::new() };
     let (environment, model) = (&snapshot.environment, &snapshot.environment.model);
     if let Err(error) = secrets::open_vault(context, environment) {
@@ -100,7 +100,7 @@ async fn try_access(context: &Context, name: &str) -> Vec<Finding> {
         let serving =
             there.filter(|it| it.is_in_service() && !model.build_of(it).method.is_immutable());
         let mut outcome = None;
-        for it in serving.take(MOST_TRIED).map(|it| &it.placement) {
+        for it in serving.take(MAX_LOGINS).map(|it| &it.placement) {
             let login = async {
                 let transport =
                     sites::connect_provider(context, environment, site).await?.transport(it);
@@ -118,7 +118,7 @@ async fn try_access(context: &Context, name: &str) -> Vec<Finding> {
 }
 
 /// Taking a lease is a write that changes no record, so it shows a full or read-only disk.
-async fn try_store(context: &Context) -> Result<String> {
+async fn check_store(context: &Context) -> Result<String> {
     match context.store.lease("@doctor").await {
         Ok(_) | Err(ancor_store::Error::Locked { .. }) => {}
         Err(error) => return Err(error.into()),
@@ -130,7 +130,7 @@ async fn try_store(context: &Context) -> Result<String> {
 }
 
 /// What is wrong if a server is the supervisor, and has stopped checking an environment.
-async fn lapse_of_supervision(context: &Context, environment: &str) -> Result<Option<String>> {
+async fn stalled_supervisor(context: &Context, environment: &str) -> Result<Option<String>> {
     let supervision = supervision::show_supervision(context, environment).await?;
     let last = supervision.checked_at.filter(|_| !supervision.watched);
     let is_led = last.is_some() && context.store.is_leased(LEADERSHIP).await?;

@@ -3,17 +3,17 @@
 use ancor_compiler::{ansible, emit};
 use serde_json::{Map, Value, json};
 
-use super::lookup::shown;
+use super::lookup::reveal_or_mask;
 use crate::Result;
 use crate::runtime::sites;
 use crate::state::Context;
 use crate::state::{secrets, snapshot};
 
 /// A group for each role, and each instance's published data as its variables.
-pub async fn inventory(context: &Context, name: &str, reveals: bool) -> Result<Value> {
+pub async fn inventory(context: &Context, name: &str, reveal_secrets: bool) -> Result<Value> {
     let snapshot = snapshot::load(context, name).await?;
     let (environment, model) = (&snapshot.environment, &snapshot.environment.model);
-    let vault = reveals.then(|| secrets::open_vault(context, environment)).transpose()?;
+    let vault = reveal_secrets.then(|| secrets::open_vault(context, environment)).transpose()?;
     let providers = sites::connect_providers(context, environment, Default::default()).await?;
     let (mut groups, mut hosts) = (Map::new(), Map::new());
     let wanted = environment.latest().into_iter().flat_map(|it| it.target.blueprint.roles.keys());
@@ -26,11 +26,11 @@ pub async fn inventory(context: &Context, name: &str, reveals: bool) -> Result<V
         let it = &instance.placement;
         let is_current = model
             .promotion_peer(instance)
-            .is_none_or(|twin| twin.precedence() < instance.precedence());
+            .is_none_or(|peer| peer.precedence() < instance.precedence());
         let Some(data) = emit::instance_data(model, name, instance).filter(|_| is_current) else {
             continue;
         };
-        let mut variables = ansible::variables(shown(vault.as_ref(), data)?);
+        let mut variables = ansible::variables(reveal_or_mask(vault.as_ref(), data)?);
         variables["ansible_host"] = json!(it.address);
         if let Some(site) = providers.get(&it.site) {
             site.ansible_variables(it)

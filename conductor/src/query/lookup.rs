@@ -51,9 +51,9 @@ pub async fn find_node(
     context: &Context,
     within: Option<&str>,
     certname: &str,
-    asker: Asker,
+    client: Asker,
 ) -> Result<Node> {
-    find_node_at(context, &context.store.stamps().await?, within, certname, asker).await
+    find_node_at(context, &context.store.stamps().await?, within, certname, client).await
 }
 
 /// The same, for a request that has read the stamps since it arrived.
@@ -62,7 +62,7 @@ pub async fn find_node_at(
     stamps: &Stamps,
     within: Option<&str>,
     certname: &str,
-    asker: Asker,
+    client: Asker,
 ) -> Result<Node> {
     let all = snapshot::load_at(context, stamps, within).await?;
     let snapshots = &all.readable;
@@ -71,7 +71,7 @@ pub async fn find_node_at(
         return Err(no_environment(name, stamps));
     }
     let is_known = |it: &&Instance| {
-        asker == Asker::Person || it.published.is_some() || !it.placement.site.is_external()
+        client == Asker::Person || it.published.is_some() || !it.placement.site.is_external()
     };
     let (host, domain) = certname.split_once('.').unwrap_or((certname, ""));
     let is_in_domain = context.config.domains.iter().any(|it| it == domain);
@@ -98,7 +98,7 @@ pub async fn find_node_at(
     // A master takes "not found" for a node that has no classes.
     all.refuse_unreadable()?;
     let instances = snapshots.iter().flat_map(|it| it.planned().instances.values());
-    let help = match asker {
+    let help = match client {
         _ if snapshots.iter().any(|it| it.instance(host).filter(is_known).is_some()) => {
             format!("if that node is `{host}`, add its domain to `domains` in ancor.yaml")
         }
@@ -119,10 +119,10 @@ pub fn reveal(context: &Context, node: Node) -> Result<Node> {
 }
 
 /// A node's data without `instances`, as JSON. It is written once for each state of the environment.
-pub fn cached_data(context: &Context, node: Node, reveals: bool) -> Result<Arc<[u8]>> {
-    let (snapshot, key) = (node.snapshot.clone(), (node.id.clone(), reveals));
+pub fn cached_data(context: &Context, node: Node, reveal_secrets: bool) -> Result<Arc<[u8]>> {
+    let (snapshot, key) = (node.snapshot.clone(), (node.id.clone(), reveal_secrets));
     snapshot.answer(key, || {
-        let node = if reveals { reveal(context, node)? } else { node };
+        let node = if reveal_secrets { reveal(context, node)? } else { node };
         Ok(node.data(false)?.to_string().into_bytes().into())
     })
 }
@@ -133,11 +133,16 @@ pub async fn record_report(context: &Context, node: &Node, report: &Report) -> R
 }
 
 /// The published data of every instance as a Hiera hierarchy, with `model.json`.
-pub async fn export(context: &Context, name: &str, prefix: &str, reveals: bool) -> Result<Bundle> {
+pub async fn export(
+    context: &Context,
+    name: &str,
+    prefix: &str,
+    reveal_secrets: bool,
+) -> Result<Bundle> {
     let snapshot = snapshot::load(context, name).await?;
     let environment = &snapshot.environment;
-    let vault = reveals.then(|| secrets::open_vault(context, environment)).transpose()?;
-    let show = |data| shown(vault.as_ref(), data);
+    let vault = reveal_secrets.then(|| secrets::open_vault(context, environment)).transpose()?;
+    let show = |data| reveal_or_mask(vault.as_ref(), data);
     let mut files = emit::hiera_for_environment(
         &environment.model,
         name,
@@ -153,7 +158,7 @@ pub async fn export(context: &Context, name: &str, prefix: &str, reveals: bool) 
     Ok(files)
 }
 
-pub(crate) fn shown(vault: Option<&Vault>, data: Value) -> Result<Value> {
+pub(crate) fn reveal_or_mask(vault: Option<&Vault>, data: Value) -> Result<Value> {
     match vault {
         Some(vault) => vault.reveal(data),
         None => Ok(secret::concealed(data)),
@@ -217,7 +222,7 @@ impl Node {
         let data = data_in(&environment.model).or_else(planned).ok_or_else(|| {
             Error::Refused(format!("{} has no data until its first configure", self.name()).into())
         });
-        shown(self.vault.as_ref(), data?)
+        reveal_or_mask(self.vault.as_ref(), data?)
     }
 
     pub fn classification(&self) -> Result<Classification> {

@@ -1,17 +1,18 @@
 //! Operations that only read. None of them waits for a change that is running.
 
+mod definitions;
 mod doctor;
 mod drift;
 mod history;
 mod inventory;
 mod lookup;
-mod outline;
 mod read_model;
 pub(crate) mod rows;
 mod status;
 mod supervision;
 mod volumes;
 
+pub use definitions::{Import, edited_spec};
 pub use doctor::{Finding, doctor};
 pub use drift::find_drift;
 pub use history::{list_history, list_traces, show_trace};
@@ -20,8 +21,7 @@ pub use lookup::{
     Asker, Classification, Node, cached_data, export, find_node, find_node_at, record_report,
     reveal, value_at,
 };
-pub(crate) use lookup::{check_prefix, shown};
-pub use outline::{Import, edited_spec};
+pub(crate) use lookup::{check_prefix, reveal_or_mask};
 pub use read_model::{
     ReadModel, Subject, instance_row, list_environments, list_instances, list_tasks,
     load_read_model, load_read_models, show_environment, unreadable_environments,

@@ -186,7 +186,7 @@ impl ReadModel {
     }
 
     /// A removal that is unfinished has no spec.
-    pub(super) fn specified(&self) -> Option<&Revision> {
+    pub(super) fn revision_with_spec(&self) -> Option<&Revision> {
         self.revision()
             .into_iter()
             .chain(&self.environment().committed)

@@ -27,19 +27,19 @@ pub struct Supervision {
 
 pub async fn show_supervision(context: &Context, name: &str) -> Result<Supervision> {
     let environment = &snapshot::load(context, name).await?.environment;
-    let (terms, memory) = (
+    let (supervision, state) = (
         reconcile::load_settings(context, environment).await?,
-        SupervisorRecord::load(context, environment).await?.memory,
+        SupervisorRecord::load(context, environment).await?.state,
     );
     let is_recent = |it: Timestamp| {
         Timestamp::now().duration_since(it).unsigned_abs() <= context.config.supervisor.absence()
     };
     Ok(Supervision {
-        watched: memory.at.is_some_and(is_recent),
-        checked_at: memory.at,
-        paused: terms.is_paused,
-        brake: memory.brake().map(String::from),
-        expires_at: terms.lifetime.map(|it| it.expires_at),
+        watched: state.at.is_some_and(is_recent),
+        checked_at: state.at,
+        paused: supervision.is_paused,
+        brake: state.circuit_breaker_reason().map(String::from),
+        expires_at: supervision.lifetime.map(|it| it.expires_at),
     })
 }
 

@@ -9,17 +9,17 @@ use ancor_compiler::name::RoleName;
 /// Of a ready check that fails: a troubled role that this one depends on in any way.
 pub(crate) fn of_failing<'a>(
     blueprint: &Blueprint,
-    troubled: &BTreeSet<&'a RoleName>,
+    unhealthy: &BTreeSet<&'a RoleName>,
     role: &RoleName,
 ) -> Option<&'a RoleName> {
     let depends = |on: &RoleName, or_weakly| {
         reaches(blueprint, role, on, or_weakly) && !reaches(blueprint, on, role, or_weakly)
     };
-    troubled.iter().copied().find(|it| depends(it, false) || depends(it, true))
+    unhealthy.iter().copied().find(|it| depends(it, false) || depends(it, true))
 }
 
 /// Of a service that cannot come up: a strong import with no member that serves.
-pub(super) fn of_dead<'a>(
+pub(super) fn of_failed_start<'a>(
     blueprint: &Blueprint,
     down: &BTreeSet<&'a RoleName>,
     role: &RoleName,

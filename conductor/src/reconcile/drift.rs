@@ -8,12 +8,13 @@ use ancor_sites::layout::DriftKind;
 
 use super::{ChangeStatus, DecisionKind, RoundContext, SupervisorIntent};
 
-const PACE: &str = "drift";
+const BACKOFF_KEY: &str = "drift";
 
 impl RoundContext<'_> {
-    pub(super) fn drifted(&mut self) -> Option<SupervisorIntent> {
+    pub(super) fn correct_drift(&mut self) -> Option<SupervisorIntent> {
         let found = self.input.drift.filter(|_| self.input.status == ChangeStatus::Idle)?;
-        let (mut faults, mut restored, mut left) = (Faults::default(), Vec::new(), Vec::new());
+        let (mut faults, mut restored, mut unrestored) =
+            (Faults::default(), Vec::new(), Vec::new());
         let is_repaired = |role: &RoleName| {
             self.target
                 .blueprint
@@ -61,16 +62,20 @@ impl RoundContext<'_> {
                     } else {
                         DecisionKind::Failed
                     };
-                    left.push(self.decision(kind, &drift.subject, &drift.detail));
+                    unrestored.push(self.decision(kind, &drift.subject, &drift.detail));
                 }
             }
         }
-        self.say_once("drift", left);
+        self.report_once("drift", unrestored);
         if !restored.is_empty() {
-            return self.paced(PACE.into(), Intent::Repair(faults), restored);
+            return self.intent_unless_backing_off(
+                BACKOFF_KEY.into(),
+                Intent::Repair(faults),
+                restored,
+            );
         }
-        if self.memory.paces.remove(PACE).is_some() {
-            self.say(
+        if self.state.backoffs.remove(BACKOFF_KEY).is_some() {
+            self.report(
                 DecisionKind::Repaired,
                 &self.input.environment.name,
                 "its rules and addresses are as planned again",

@@ -6,14 +6,14 @@ use ancor_compiler::lower::Intent;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::memory::since;
+use super::state::since;
 use super::{DecisionKind, RoundContext, SupervisorIntent};
 use crate::state::lifetime::Lifetime;
 
-const PACE: &str = "expire";
+const BACKOFF_KEY: &str = "expire";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Warning {
+pub(super) struct ExpiryWarning {
     of: Lifetime,
     /// Later than its expiry, if the warning was late.
     removal: Timestamp,
@@ -22,31 +22,32 @@ pub(super) struct Warning {
 impl RoundContext<'_> {
     pub(super) fn warn_of_expiry(&mut self) {
         let (name, now) = (&self.input.environment.name, self.input.now);
-        if self.memory.warning.take_if(|it| Some(it.of) != self.input.lifetime).is_some() {
-            self.memory.paces.remove(PACE);
+        if self.state.warning.take_if(|it| Some(it.of) != self.input.lifetime).is_some() {
+            self.state.backoffs.remove(BACKOFF_KEY);
         }
         // A warning that a fast clock has given is given again at the right time.
-        self.memory
+        self.state
             .warning
             .take_if(|it| since(now, it.removal) > 2 * self.input.settings.warn_before);
-        let Some(of) = self.input.lifetime.filter(|_| self.memory.warning.is_none()) else {
+        let Some(of) = self.input.lifetime.filter(|_| self.state.warning.is_none()) else {
             return;
         };
         let notice: Duration = self.input.settings.warn_before.min(since(of.set_at, of.expires_at));
         if since(now, of.expires_at) <= notice {
             let removal = of.expires_at.max(now.saturating_add(notice).unwrap_or(of.expires_at));
-            self.memory.warning = Some(Warning { of, removal });
+            self.state.warning = Some(ExpiryWarning { of, removal });
             let reason = format!(
                 "it will be removed at {removal:.0}. To keep it, run `ancor environment extend 1d -e {name}`"
             );
-            self.say(DecisionKind::Expiring, name, reason);
+            self.report(DecisionKind::Expiring, name, reason);
         }
     }
 
     pub(super) fn expire(&self) -> Option<SupervisorIntent> {
-        let Warning { of, .. } = self.memory.warning.filter(|it| it.removal <= self.input.now)?;
+        let ExpiryWarning { of, .. } =
+            self.state.warning.filter(|it| it.removal <= self.input.now)?;
         let reason = format!("its lifetime ended at {:.0}", of.expires_at);
         let decision = self.decision(DecisionKind::Remove, &self.input.environment.name, reason);
-        self.paced(PACE.into(), Intent::Teardown, vec![decision])
+        self.intent_unless_backing_off(BACKOFF_KEY.into(), Intent::Teardown, vec![decision])
     }
 }

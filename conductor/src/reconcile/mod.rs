@@ -3,18 +3,18 @@
 //! It only chooses an [`Intent`]. That is lowered, planned, verified and run as a user's would be, with
 //! no waiver but for downtime that has already begun.
 
-mod brake;
 pub(crate) mod cause;
+mod circuit_breaker;
 mod decision;
 mod drift;
 mod lifetime;
-mod memory;
 mod records;
 mod remedy;
 mod repair;
+mod role_index;
 mod rotate;
 mod scale;
-mod slots;
+mod state;
 mod withdrawal;
 
 use ancor_compiler::lower::Intent;
@@ -29,9 +29,9 @@ use crate::state::environment::Environment;
 use crate::state::health::{Checks, Verdict};
 pub use crate::state::lifetime::Lifetime;
 pub use decision::{Decision, DecisionKind};
-pub use memory::SupervisorState;
 pub(crate) use records::{SupervisorRecord, load_settings};
 pub(crate) use remedy::slot_of;
+pub use state::SupervisorState;
 
 /// All that one round knows.
 pub struct RoundInput<'a> {
@@ -56,7 +56,7 @@ pub enum ChangeStatus {
     /// A change of the supervisor's own has failed.
     Unfinished,
     /// A user's change has failed, and only a user can say whether to finish or undo it.
-    Held,
+    AwaitingUser,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,7 +72,7 @@ pub enum Mode {
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub decisions: Vec<Decision>,
-    pub order: Option<SupervisorIntent>,
+    pub intent: Option<SupervisorIntent>,
 }
 
 /// A change to make. It counts only once [`SupervisorState::give`] has it, since a user may come first.
@@ -85,9 +85,9 @@ pub struct SupervisorIntent {
     /// Those of its round.
     pub checks: Checks,
     /// The cases that it is for, and what it tries for each.
-    tries: Vec<(String, remedy::Next)>,
+    attempts: Vec<(String, remedy::NextStep)>,
     /// What backs off by it.
-    pace: Option<String>,
+    backoff_key: Option<String>,
 }
 
 /// One round, as its parts share it.
@@ -95,19 +95,20 @@ struct RoundContext<'a> {
     input: &'a RoundInput<'a>,
     model: &'a SystemModel,
     target: &'a Target,
-    memory: &'a mut SupervisorState,
+    state: &'a mut SupervisorState,
     decisions: Vec<Decision>,
 }
 
-pub fn decide(memory: &mut SupervisorState, input: &RoundInput) -> Outcome {
+pub fn decide(state: &mut SupervisorState, input: &RoundInput) -> Outcome {
     let Some(latest) = input.environment.latest() else { return Outcome::default() };
     let (model, target) = (&input.environment.model, &latest.target);
-    memory.follow_clock(input.now);
-    let mut round = RoundContext { input, model, target, memory, decisions: Vec::new() };
-    let order = round.order().map(|it| SupervisorIntent { checks: input.checks.clone(), ..it });
+    state.clamp_future_times(input.now);
+    let mut round = RoundContext { input, model, target, state, decisions: Vec::new() };
+    let intent =
+        round.choose_intent().map(|it| SupervisorIntent { checks: input.checks.clone(), ..it });
     let decisions = round.decisions;
-    (memory.at, memory.rounds) = (Some(input.now), memory.rounds + 1);
-    Outcome { decisions, order }
+    (state.at, state.rounds) = (Some(input.now), state.rounds + 1);
+    Outcome { decisions, intent }
 }
 
 impl ChangeStatus {
@@ -119,7 +120,7 @@ impl ChangeStatus {
             Some(it) if it.cause.is_some() && it.target.purpose != Purpose::Teardown => {
                 Self::Unfinished
             }
-            Some(_) => Self::Held,
+            Some(_) => Self::AwaitingUser,
         }
     }
 }
@@ -136,34 +137,34 @@ impl SupervisorIntent {
 }
 
 impl RoundContext<'_> {
-    fn order(&mut self) -> Option<SupervisorIntent> {
+    fn choose_intent(&mut self) -> Option<SupervisorIntent> {
         let RoundInput { mode, status, .. } = *self.input;
         if mode == Mode::Paused {
-            self.memory.start_afresh();
+            self.state.forget_checks();
             return None;
         }
         if mode == Mode::Unattended {
             self.update_circuit_breaker();
             self.warn_of_expiry();
         }
-        self.memory.count(self.input);
+        self.state.update_streaks(self.input);
         if status == ChangeStatus::Busy {
-            return self.memory.brake.is_none().then(|| self.withdrawal()).flatten();
+            return self.state.circuit_breaker.is_none().then(|| self.withdrawal()).flatten();
         }
-        self.take_stock();
-        let drifted = self.drifted();
-        if self.memory.brake.is_some() {
+        self.report_last_change();
+        let correct_drift = self.correct_drift();
+        if self.state.circuit_breaker.is_some() {
             // With its jump host gone, a whole site is out of reach until that is made again.
-            return drifted.filter(|it| {
+            return correct_drift.filter(|it| {
                 status == ChangeStatus::Idle && it.intent == Intent::Repair(Faults::default())
             });
         }
         let repair = self.repair();
         match status {
-            _ if mode != Mode::Unattended => repair.or(drifted),
+            _ if mode != Mode::Unattended => repair.or(correct_drift),
             ChangeStatus::Idle => {
                 let scale = self.scale();
-                self.expire().or(repair).or(drifted).or(scale).or_else(|| self.rotate())
+                self.expire().or(repair).or(correct_drift).or(scale).or_else(|| self.rotate())
             }
             ChangeStatus::Unfinished => self.expire().or(repair),
             _ => self.expire().or_else(|| self.withdrawal()),
@@ -171,13 +172,13 @@ impl RoundContext<'_> {
     }
 
     /// Says what has become of the last change.
-    fn take_stock(&mut self) {
+    fn report_last_change(&mut self) {
         let environment = self.input.environment;
         let unfinished = environment.active.as_ref().map(|active| {
             let why = self.obstacle();
             let revision = format!("revision {}", environment.header.revision);
             let (kind, advice) = match self.input.status {
-                ChangeStatus::Held => (
+                ChangeStatus::AwaitingUser => (
                     DecisionKind::Failed,
                     ". Failed instances are only withdrawn until it is finished or undone",
                 ),
@@ -186,26 +187,26 @@ impl RoundContext<'_> {
             };
             self.decision(kind, revision, format!("the change is unfinished: {why}{advice}"))
         });
-        self.say_once("unfinished", unfinished);
+        self.report_once("unfinished", unfinished);
         if environment.active.is_some() {
             return;
         }
-        self.memory.paces.remove(repair::SETTLE);
+        self.state.backoffs.remove(repair::SETTLE_KEY);
         let blueprint = Some(self.target.blueprint.id());
-        if self.memory.blueprint != blueprint {
+        if self.state.blueprint != blueprint {
             // A new spec may be the cure for what was given up.
-            self.memory.cases.values_mut().for_each(remedy::Case::forgive);
-            (self.memory.blueprint, self.memory.is_announced) = (blueprint, false);
+            self.state.incidents.values_mut().for_each(remedy::Incident::reset_attempts);
+            (self.state.blueprint, self.state.is_announced) = (blueprint, false);
         }
-        let is_whole = self.input.checks.values().all(|it| it.verdict == Verdict::Healthy)
+        let is_all_up = self.input.checks.values().all(|it| it.verdict == Verdict::Healthy)
             && self.target.withdrawn.is_empty();
-        if is_whole
+        if is_all_up
             && self.input.mode == Mode::Unattended
-            && !std::mem::replace(&mut self.memory.is_announced, true)
+            && !std::mem::replace(&mut self.state.is_announced, true)
         {
             let urls = endpoints(self.model).into_iter().map(|it| format!(", {}", it.url));
             let reason = format!("every instance is healthy{}", urls.collect::<String>());
-            self.say(DecisionKind::Ready, &environment.name, reason);
+            self.report(DecisionKind::Ready, &environment.name, reason);
         }
     }
 
@@ -224,7 +225,7 @@ impl RoundContext<'_> {
     }
 
     /// Whether all that is in service has passed its check, or has been given up.
-    fn is_calm(&self) -> bool {
+    fn is_all_healthy(&self) -> bool {
         let in_service = |id| {
             self.model
                 .instances
@@ -239,7 +240,7 @@ impl RoundContext<'_> {
     }
 
     fn serves(&self, instance: &Instance) -> bool {
-        remedy::is_sound(instance) && self.verdict(instance) == Some(Verdict::Healthy)
+        remedy::is_ready(instance) && self.verdict(instance) == Some(Verdict::Healthy)
     }
 
     fn decision(
@@ -256,32 +257,41 @@ impl RoundContext<'_> {
         }
     }
 
-    fn say(&mut self, kind: DecisionKind, subject: impl ToString, reason: impl ToString) {
+    fn report(&mut self, kind: DecisionKind, subject: impl ToString, reason: impl ToString) {
         self.decisions.push(self.decision(kind, subject, reason));
     }
 
-    fn say_once(&mut self, topic: &str, decisions: impl IntoIterator<Item = Decision>) {
-        self.decisions.extend(self.memory.news(topic, decisions));
+    fn report_once(&mut self, topic: &str, decisions: impl IntoIterator<Item = Decision>) {
+        self.decisions.extend(self.state.keep_new(topic, decisions));
     }
 
     /// An order, unless the last with this `pace` was too recent.
-    fn paced(
+    fn intent_unless_backing_off(
         &self,
-        pace: String,
+        backoff_key: String,
         intent: Intent,
         decisions: Vec<Decision>,
     ) -> Option<SupervisorIntent> {
-        self.is_due(&pace)
-            .then(|| SupervisorIntent { pace: Some(pace), ..self.order_of(intent, decisions) })
+        self.is_due(&backoff_key).then(|| SupervisorIntent {
+            backoff_key: Some(backoff_key),
+            ..self.new_intent(intent, decisions)
+        })
     }
 
-    fn is_due(&self, pace: &str) -> bool {
-        let last = self.memory.paces.get(pace);
-        last.is_none_or(|it| self.input.mode == Mode::Unattended && it.is_over(self.input))
+    fn is_due(&self, backoff_key: &str) -> bool {
+        let last = self.state.backoffs.get(backoff_key);
+        last.is_none_or(|it| self.input.mode == Mode::Unattended && it.has_elapsed(self.input))
     }
 
-    fn order_of(&self, intent: Intent, decisions: Vec<Decision>) -> SupervisorIntent {
+    fn new_intent(&self, intent: Intent, decisions: Vec<Decision>) -> SupervisorIntent {
         let (revision, checks) = (self.input.environment.header.revision, Checks::new());
-        SupervisorIntent { revision, intent, decisions, checks, tries: Vec::new(), pace: None }
+        SupervisorIntent {
+            revision,
+            intent,
+            decisions,
+            checks,
+            attempts: Vec::new(),
+            backoff_key: None,
+        }
     }
 }

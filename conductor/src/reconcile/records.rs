@@ -25,7 +25,8 @@ pub(crate) struct SupervisionSettings {
 pub(crate) struct SupervisorRecord {
     environment: String,
     decisions: u64,
-    pub memory: SupervisorState,
+    #[serde(rename = "memory")]
+    pub state: SupervisorState,
 }
 
 pub(crate) async fn load_settings(

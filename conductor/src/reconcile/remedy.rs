@@ -7,7 +7,7 @@ use ancor_sites::layout::DriftKind;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::memory::Pace;
+use super::state::Backoff;
 use super::{Mode, RoundContext};
 use crate::error::HALTED;
 use crate::state::health::Verdict;
@@ -16,8 +16,8 @@ use crate::state::health::Verdict;
 /// followed by a harsher one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Case {
-    pub last: Option<(Remedy, Pace)>,
+pub(super) struct Incident {
+    pub last: Option<(Remedy, Backoff)>,
     pub has_tried_failover: bool,
     pub is_given_up: bool,
     /// Since when it has been well again.
@@ -27,7 +27,7 @@ pub(super) struct Case {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Next {
+pub(super) enum NextStep {
     Try(Remedy),
     FailOver,
     /// It has come back by itself, and has only to join again. That does not count as a try.
@@ -36,17 +36,17 @@ pub(super) enum Next {
     GiveUp(&'static str),
 }
 
-impl Case {
-    pub fn tried(&mut self, what: Next, now: Timestamp) {
+impl Incident {
+    pub fn record_attempt(&mut self, what: NextStep, now: Timestamp) {
         self.passes = None;
-        self.has_tried_failover |= what == Next::FailOver;
-        if let Next::Try(remedy) = what {
+        self.has_tried_failover |= what == NextStep::FailOver;
+        if let NextStep::Try(remedy) = what {
             let repeats = self.last.filter(|it| it.0 >= remedy).map_or(0, |it| it.1.repeats + 1);
-            self.last = Some((remedy, Pace { repeats, at: now }));
+            self.last = Some((remedy, Backoff { repeats, at: now }));
         }
     }
 
-    pub fn forgive(&mut self) {
+    pub fn reset_attempts(&mut self) {
         (self.last, self.has_tried_failover, self.is_given_up) = (None, false, false);
     }
 }
@@ -56,7 +56,7 @@ pub(crate) fn slot_of(instance: &Instance) -> String {
     format!("{} {}", instance.placement.role, instance.placement.index)
 }
 
-pub(super) fn is_sound(instance: &Instance) -> bool {
+pub(super) fn is_ready(instance: &Instance) -> bool {
     instance.phase == Phase::Ready && instance.failure.is_none()
 }
 
@@ -65,46 +65,48 @@ impl RoundContext<'_> {
         &self,
         role: &RoleBlueprint,
         instance: &Instance,
-        case: &Case,
-    ) -> Next {
+        incident: &Incident,
+    ) -> NextStep {
         let policy = &role.policy.repair;
         if self.input.mode == Mode::Unattended && self.may_come_back(instance) {
-            return Next::BackOff(Remedy::Replace);
+            return NextStep::BackOff(Remedy::Replace);
         }
         // A user has halted the last try, which says nothing about its remedy.
         let run = self.input.environment.run.as_ref();
         let was_halted = run.is_some_and(|it| it.error.as_deref() == Some(HALTED));
-        if let Some((last, _)) = case.last.filter(|it| was_halted && it.0 < Remedy::Replace)
-            && !is_sound(instance)
+        if let Some((last, _)) = incident.last.filter(|it| was_halted && it.0 < Remedy::Replace)
+            && !is_ready(instance)
             && instance.error.is_none()
         {
-            return Next::Rejoin(last);
+            return NextStep::Rejoin(last);
         }
-        if self.restarts_first(role, instance, case) {
-            return Next::Try(Remedy::Restart);
+        if self.restarts_first(role, instance, incident) {
+            return NextStep::Try(Remedy::Restart);
         }
         if policy.actions.contains(&Remedy::Replace)
-            && !case.has_tried_failover
+            && !incident.has_tried_failover
             && self.can_fail_over(role)
             && !self.has_dead_replica(role)
         {
-            return Next::FailOver;
+            return NextStep::FailOver;
         }
-        let ladder = match self.ladder(role, instance) {
-            Ok(ladder) => ladder,
-            Err(why) => return Next::GiveUp(why),
+        let remedies = match self.remedies(role, instance) {
+            Ok(remedies) => remedies,
+            Err(why) => return NextStep::GiveUp(why),
         };
-        let (mildest, harshest) = (ladder[0], ladder[ladder.len() - 1]);
-        let Some((last, pace)) = case.last else { return Next::Try(mildest) };
+        let (mildest, harshest) = (remedies[0], remedies[remedies.len() - 1]);
+        let Some((last, backoff_key)) = incident.last else { return NextStep::Try(mildest) };
         let retries = if self.input.mode == Mode::Unattended { policy.retries } else { 0 };
-        match ladder.into_iter().find(|it| *it > last) {
-            _ if mildest < Remedy::Replace && case.passes >= Some(policy.after) => {
-                Next::Rejoin(mildest)
+        match remedies.into_iter().find(|it| *it > last) {
+            _ if mildest < Remedy::Replace && incident.passes >= Some(policy.after) => {
+                NextStep::Rejoin(mildest)
             }
-            Some(harsher) => Next::Try(harsher),
-            None if pace.repeats >= retries => Next::GiveUp("every repair has been tried"),
-            None if pace.is_over(self.input) => Next::Try(harshest),
-            None => Next::BackOff(harshest),
+            Some(harsher) => NextStep::Try(harsher),
+            None if backoff_key.repeats >= retries => {
+                NextStep::GiveUp("every repair has been tried")
+            }
+            None if backoff_key.has_elapsed(self.input) => NextStep::Try(harshest),
+            None => NextStep::BackOff(harshest),
         }
     }
 
@@ -118,24 +120,30 @@ impl RoundContext<'_> {
 
     /// A master that has crashed has writes that its replicas may lack, and a restart keeps those. It
     /// is failed over only if it does not come back, or keeps crashing.
-    fn restarts_first(&self, role: &RoleBlueprint, instance: &Instance, case: &Case) -> bool {
+    fn restarts_first(
+        &self,
+        role: &RoleBlueprint,
+        instance: &Instance,
+        incident: &Incident,
+    ) -> bool {
         // A service that Puppet or Ansible has started shows its crash only by failing its check.
         let has_crashed = matches!(
             self.verdict(instance),
             Some(Verdict::Exited | Verdict::Stopped | Verdict::Failing)
         );
-        let has_tries_left = case.last.is_none_or(|(remedy, pace)| {
-            let has_come_back = is_sound(instance) && pace.repeats < role.policy.repair.retries;
+        let has_tries_left = incident.last.is_none_or(|(remedy, backoff_key)| {
+            let has_come_back =
+                is_ready(instance) && backoff_key.repeats < role.policy.repair.retries;
             remedy < Remedy::Restart || remedy == Remedy::Restart && has_come_back
         });
         role.failover.is_some()
             && has_crashed
             && has_tries_left
-            && self.ladder(role, instance).is_ok_and(|it| it.contains(&Remedy::Restart))
+            && self.remedies(role, instance).is_ok_and(|it| it.contains(&Remedy::Restart))
     }
 
     /// The role's actions that can help and lose nothing, of which there is at least one.
-    fn ladder(
+    fn remedies(
         &self,
         role: &RoleBlueprint,
         instance: &Instance,
@@ -167,19 +175,20 @@ impl RoundContext<'_> {
             }
             _ => None,
         };
-        let is_beyond_help =
+        let needs_replacement =
             matches!(self.verdict(instance), Some(Verdict::Gone | Verdict::Unreachable))
                 || role.build.method.is_immutable()
                 || instance.is_demoted
                 || instance.is_being_promoted()
                 || !(Phase::Created..Phase::Destroying).contains(&instance.phase);
-        let helps =
-            |it: &Remedy| if *it == Remedy::Replace { obstacle.is_none() } else { !is_beyond_help };
-        let mut ladder: Vec<_> = actions.iter().copied().filter(helps).collect();
-        if role.build.restarts_on_change() && ladder.contains(&Remedy::Restart) {
-            ladder.retain(|it| *it != Remedy::Reconfigure);
+        let helps = |it: &Remedy| {
+            if *it == Remedy::Replace { obstacle.is_none() } else { !needs_replacement }
+        };
+        let mut remedies: Vec<_> = actions.iter().copied().filter(helps).collect();
+        if role.build.restarts_on_change() && remedies.contains(&Remedy::Restart) {
+            remedies.retain(|it| *it != Remedy::Reconfigure);
         }
-        if ladder.is_empty() { Err(obstacle.unwrap_or_default()) } else { Ok(ladder) }
+        if remedies.is_empty() { Err(obstacle.unwrap_or_default()) } else { Ok(remedies) }
     }
 
     /// It may be the one that is furthest ahead.
@@ -195,7 +204,7 @@ impl RoundContext<'_> {
     }
 
     pub(super) fn is_given_up(&self, instance: &Instance) -> bool {
-        self.memory.cases.get(&slot_of(instance)).is_some_and(|it| it.is_given_up)
+        self.state.incidents.get(&slot_of(instance)).is_some_and(|it| it.is_given_up)
     }
 
     /// A replica's ready check may fail only because its master is gone.
@@ -203,7 +212,7 @@ impl RoundContext<'_> {
         let Some(replicas) = &role.failover else { return false };
         self.model.instances.values().any(|it| {
             let answers = matches!(self.verdict(it), Some(Verdict::Healthy | Verdict::Failing));
-            it.placement.role == *replicas && is_sound(it) && answers
+            it.placement.role == *replicas && is_ready(it) && answers
         })
     }
 }

@@ -8,49 +8,49 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::{Failure, Faults, Instance};
 
-use super::memory::since;
-use super::remedy::{Next, is_sound};
-use super::slots::Slot;
+use super::remedy::{NextStep, is_ready};
+use super::role_index::RoleIndex;
+use super::state::since;
 use super::{ChangeStatus, Decision, DecisionKind, Mode, RoundContext, SupervisorIntent, cause};
 use crate::state::health::Verdict;
 
-pub(super) const SETTLE: &str = "settle";
+pub(super) const SETTLE_KEY: &str = "settle";
 
 const SETTLES_BEFORE_ALERT: u32 = 2;
 /// A repair that has held for this many intervals has worked.
-const STABLE: u32 = 60;
+const STABLE_INTERVALS: u32 = 60;
 /// The most checks that a user who has asked for a repair waits for.
-const DEMANDED_CHECKS: u32 = 3;
+const MAX_MANUAL_CHECKS: u32 = 3;
 
 /// A slot that has failed.
 struct RepairCandidate<'a> {
-    slot: &'a Slot<'a>,
+    index: &'a RoleIndex<'a>,
     why: String,
-    next: Next,
+    next: NextStep,
     /// Whether a role that it needs has to come first.
-    is_excused: bool,
+    waits_for_dependency: bool,
     /// Whether it has importers, and they have another member.
     can_be_withdrawn: bool,
     /// Whether a plan can leave it as it is.
-    can_be_left: bool,
+    can_be_skipped: bool,
 }
 
 impl RoundContext<'_> {
     pub(super) fn repair(&mut self) -> Option<SupervisorIntent> {
-        let (slots, blueprint) = (self.slots(), &self.target.blueprint);
-        self.close_cases(&slots);
-        let census = self.census(&slots);
-        let (mut patients, mut waiting) = (Vec::new(), Vec::new());
-        for slot in slots.iter().filter(|it| !self.serves(it.holder)).collect::<Vec<_>>() {
-            let (holder, verdict) = (slot.holder, self.verdict(slot.holder));
-            let (name, role) = (&holder.placement.name, &holder.placement.role);
-            let (is_doubtful, has_peer) = (
-                is_sound(holder) && verdict == Some(Verdict::Failing),
-                census.serving.contains(role),
+        let (indexes, blueprint) = (self.indexes(), &self.target.blueprint);
+        self.close_incidents(&indexes);
+        let health = self.health_summary(&indexes);
+        let (mut candidates, mut waiting) = (Vec::new(), Vec::new());
+        for index in indexes.iter().filter(|it| !self.serves(it.current)).collect::<Vec<_>>() {
+            let (current, verdict) = (index.current, self.verdict(index.current));
+            let (name, role) = (&current.placement.name, &current.placement.role);
+            let (only_fails_check, has_peer) = (
+                is_ready(current) && verdict == Some(Verdict::Failing),
+                health.serving.contains(role),
             );
-            let cause = match is_doubtful {
-                true => cause::of_failing(blueprint, &census.troubled, role).filter(|_| !has_peer),
-                false => cause::of_dead(blueprint, &census.down, role),
+            let cause = match only_fails_check {
+                true => cause::of_failing(blueprint, &health.unhealthy, role).filter(|_| !has_peer),
+                false => cause::of_failed_start(blueprint, &health.down, role),
             };
             if let Some(cause) = cause.filter(|_| verdict != Some(Verdict::Unreachable)) {
                 waiting.push(self.decision(
@@ -59,25 +59,28 @@ impl RoundContext<'_> {
                     format!("it depends on `{cause}`, which comes first"),
                 ));
             }
-            if is_doubtful && cause.is_some() {
-                self.memory.streaks.remove(&holder.placement.id);
+            if only_fails_check && cause.is_some() {
+                self.state.streaks.remove(&current.placement.id);
                 continue;
             }
-            let Some(why) = self.failure_of(holder, slot.role) else { continue };
+            let Some(why) = self.failure_of(current, index.role) else { continue };
             // Only its cloud doubts an instance with `user_data`, and one that is withdrawn can only be replaced.
-            let is_lone = census.answering.contains(&holder.placement.site)
-                && !(slot.role.build.method.is_immutable() && self.may_come_back(holder))
-                && (has_peer || self.can_fail_over(slot.role));
-            let is_believed =
-                if let Mode::Demanded { force } = self.input.mode { force } else { is_lone };
-            if is_sound(holder) && verdict == Some(Verdict::Unreachable) && !is_believed {
+            let is_isolated_failure = health.answering.contains(&current.placement.site)
+                && !(index.role.build.method.is_immutable() && self.may_come_back(current))
+                && (has_peer || self.can_fail_over(index.role));
+            let is_confirmed = if let Mode::Demanded { force } = self.input.mode {
+                force
+            } else {
+                is_isolated_failure
+            };
+            if is_ready(current) && verdict == Some(Verdict::Unreachable) && !is_confirmed {
                 let reason = format!("{why}. It may be serving, and is left as it is");
                 waiting.push(self.decision(DecisionKind::Failed, name, reason));
                 continue;
             }
-            let next = self.open_case(slot, &why);
+            let next = self.open_incident(index, &why);
             // One that is never repaired is left out only once it holds up a change.
-            if slot.role.policy.repair.actions.is_empty() && holder.error.is_none() {
+            if index.role.policy.repair.actions.is_empty() && current.error.is_none() {
                 continue;
             }
             let importers: Vec<_> = blueprint
@@ -90,30 +93,30 @@ impl RoundContext<'_> {
                 && importers.iter().all(|it| !it.build.method.is_immutable());
             // Being left costs it its access, and it may be all that answers outsiders.
             let is_last_resort =
-                slot.role.is_public && !has_peer && !verdict.is_some_and(Verdict::is_dead);
-            let can_be_left = can_be_withdrawn || (importers.is_empty() && !is_last_resort);
-            patients.push(RepairCandidate {
-                slot,
+                index.role.is_public && !has_peer && !verdict.is_some_and(Verdict::is_dead);
+            let can_be_skipped = can_be_withdrawn || (importers.is_empty() && !is_last_resort);
+            candidates.push(RepairCandidate {
+                index,
                 why,
                 next,
-                is_excused: cause.is_some(),
+                waits_for_dependency: cause.is_some(),
                 can_be_withdrawn,
-                can_be_left,
+                can_be_skipped,
             });
         }
-        self.say_once("waiting", waiting);
-        self.treat(&patients).or_else(|| self.settle(&patients))
+        self.report_once("waiting", waiting);
+        self.withdraw_or_repair(&candidates).or_else(|| self.settle(&candidates))
     }
 
     /// Why it has failed, once that is certain enough.
-    pub(super) fn failure_of(&self, holder: &Instance, role: &RoleBlueprint) -> Option<String> {
-        if !is_sound(holder) {
+    pub(super) fn failure_of(&self, current: &Instance, role: &RoleBlueprint) -> Option<String> {
+        if !is_ready(current) {
             let interrupted =
-                holder.restarts_for_withdrawal.then(|| "its restart has not ended".into());
-            return holder.failure.clone().or(holder.error.clone()).or(interrupted);
+                current.restarts_for_withdrawal.then(|| "its restart has not ended".into());
+            return current.failure.clone().or(current.error.clone()).or(interrupted);
         }
-        let (id, after) = (&holder.placement.id, role.policy.repair.after);
-        let (check, streak) = (self.input.checks.get(id)?, self.memory.streaks.get(id)?);
+        let (id, after) = (&current.placement.id, role.policy.repair.after);
+        let (check, streak) = (self.input.checks.get(id)?, self.state.streaks.get(id)?);
         let (count, needed) = match check.verdict {
             Verdict::Unreachable => (streak.unknown, 2 * after),
             // No further check can show that a process which has exited is running.
@@ -122,124 +125,127 @@ impl RoundContext<'_> {
         };
         let needed = match self.input.mode {
             Mode::Unattended => needed,
-            _ => needed.min(after).min(DEMANDED_CHECKS),
+            _ => needed.min(after).min(MAX_MANUAL_CHECKS),
         };
         (count >= needed).then(|| check.detail.clone())
     }
 
-    fn open_case(&mut self, slot: &Slot, why: &str) -> Next {
-        let name = &slot.holder.placement.name;
-        let known = self.memory.cases.remove(&slot.key);
+    fn open_incident(&mut self, index: &RoleIndex, why: &str) -> NextStep {
+        let name = &index.current.placement.name;
+        let known = self.state.incidents.remove(&index.key);
         if known.as_ref().is_none_or(|it| it.closed_at.is_some()) {
-            self.say(DecisionKind::Failed, name, why);
+            self.report(DecisionKind::Failed, name, why);
         }
-        let mut case = known.unwrap_or_default();
-        case.closed_at = None;
-        case.passes = match self.verdict(slot.holder) {
-            Some(Verdict::Healthy) => case.passes.map(|it| it.saturating_add(1)),
+        let mut incident = known.unwrap_or_default();
+        incident.closed_at = None;
+        incident.passes = match self.verdict(index.current) {
+            Some(Verdict::Healthy) => incident.passes.map(|it| it.saturating_add(1)),
             _ => Some(0),
         };
-        let next = self.next_remedy(slot.role, slot.holder, &case);
-        if let Next::GiveUp(why) = next
-            && !std::mem::replace(&mut case.is_given_up, true)
+        let next = self.next_remedy(index.role, index.current, &incident);
+        if let NextStep::GiveUp(why) = next
+            && !std::mem::replace(&mut incident.is_given_up, true)
         {
-            let next = match slot.holder.is_being_promoted() {
+            let next = match index.current.is_being_promoted() {
                 true => format!("`ancor instance replace {name} --force` to promote another"),
                 false => format!("`ancor instance replace {name}`"),
             };
             let advice = format!(
                 "{why}. See `ancor instance logs {name}`, then run `ancor environment repair`, or {next}"
             );
-            self.say(DecisionKind::GiveUp, name, advice);
+            self.report(DecisionKind::GiveUp, name, advice);
         }
-        self.memory.cases.insert(slot.key.clone(), case);
+        self.state.incidents.insert(index.key.clone(), incident);
         next
     }
 
-    fn close_cases(&mut self, slots: &[Slot]) {
-        let (mut before, now) = (std::mem::take(&mut self.memory.cases), self.input.now);
-        for slot in slots {
-            let Some(mut case) = before.remove(&slot.key) else { continue };
-            if case.closed_at.is_none()
-                && self.serves(slot.holder)
+    fn close_incidents(&mut self, indexes: &[RoleIndex]) {
+        let (mut before, now) = (std::mem::take(&mut self.state.incidents), self.input.now);
+        for index in indexes {
+            let Some(mut incident) = before.remove(&index.key) else { continue };
+            if incident.closed_at.is_none()
+                && self.serves(index.current)
                 && self.input.status != ChangeStatus::Unfinished
             {
-                let is_promoted = case.has_tried_failover
-                    && slot.holder.placement.promoted_from.is_some()
-                    && case.last.is_none_or(|it| it.0 == Remedy::Replace);
+                let is_promoted = incident.has_tried_failover
+                    && index.current.placement.promoted_from.is_some()
+                    && incident.last.is_none_or(|it| it.0 == Remedy::Replace);
                 let how = if is_promoted {
                     Some("promoted")
                 } else {
-                    case.last.map(|it| it.0.participle())
+                    incident.last.map(|it| it.0.participle())
                 };
                 let how =
-                    how.filter(|_| !case.is_given_up).map(|it| format!(", after it was {it}"));
+                    how.filter(|_| !incident.is_given_up).map(|it| format!(", after it was {it}"));
                 let reason = format!("it is healthy and in service{}", how.unwrap_or_default());
-                self.say(DecisionKind::Repaired, &slot.holder.placement.name, reason);
-                case.closed_at = Some(now);
-                if case.is_given_up || is_promoted {
-                    case.forgive();
+                self.report(DecisionKind::Repaired, &index.current.placement.name, reason);
+                incident.closed_at = Some(now);
+                if incident.is_given_up || is_promoted {
+                    incident.reset_attempts();
                 }
             }
-            if case
+            if incident
                 .closed_at
-                .is_none_or(|it| since(it, now) < STABLE * self.input.settings.interval)
+                .is_none_or(|it| since(it, now) < STABLE_INTERVALS * self.input.settings.interval)
             {
-                self.memory.cases.insert(slot.key.clone(), case);
+                self.state.incidents.insert(index.key.clone(), incident);
             }
         }
     }
 
     /// Withdrawing is an order of its own, so that no slow repair holds it up.
-    fn treat(&self, patients: &[RepairCandidate]) -> Option<SupervisorIntent> {
-        let (mut faults, mut decisions, mut tries) = (Faults::default(), Vec::new(), Vec::new());
-        for it in patients.iter().filter(|it| it.can_be_withdrawn && is_sound(it.slot.holder)) {
-            let placement = &it.slot.holder.placement;
+    fn withdraw_or_repair(&self, candidates: &[RepairCandidate]) -> Option<SupervisorIntent> {
+        let (mut faults, mut decisions, mut attempts) = (Faults::default(), Vec::new(), Vec::new());
+        for it in candidates.iter().filter(|it| it.can_be_withdrawn && is_ready(it.index.current)) {
+            let placement = &it.index.current.placement;
             faults
                 .failed
                 .insert(placement.id.clone(), Failure { why: it.why.clone(), remedy: None });
             decisions.push(self.decision(DecisionKind::Withdraw, &placement.name, &it.why));
         }
         let revision = self.input.environment.header.revision;
-        let pace = withdrawal_pace(revision, &decisions);
+        let backoff_key = withdrawal_backoff_key(revision, &decisions);
         // After a withdrawal that could not be planned, they are repaired where they are.
-        let was_refused = self.memory.paces.contains_key(&pace);
-        if was_refused && patients.iter().any(|it| it.can_be_withdrawn && it.has_remedy()) {
+        let was_refused = self.state.backoffs.contains_key(&backoff_key);
+        if was_refused && candidates.iter().any(|it| it.can_be_withdrawn && it.has_remedy()) {
             (faults, decisions) = Default::default();
         }
-        let (is_withdrawing, postponed) = (!decisions.is_empty(), self.later_waves(patients));
+        let (is_withdrawing, postponed) =
+            (!decisions.is_empty(), self.postponed_repairs(candidates));
         let is_due = |it: &RepairCandidate| {
             it.has_remedy()
-                && !postponed.contains(&it.slot.key)
+                && !postponed.contains(&it.index.key)
                 && !(is_withdrawing && it.can_be_withdrawn)
         };
-        if !is_withdrawing && !patients.iter().any(is_due) {
+        if !is_withdrawing && !candidates.iter().any(is_due) {
             return None;
         }
-        for it in patients {
+        for it in candidates {
             let (remedy, what) = match it.next {
-                Next::Try(remedy) | Next::Rejoin(remedy) if is_due(it) => (remedy, it.next),
-                Next::FailOver if is_due(it) => (Remedy::Replace, it.next),
+                NextStep::Try(remedy) | NextStep::Rejoin(remedy) if is_due(it) => (remedy, it.next),
+                NextStep::FailOver if is_due(it) => (Remedy::Replace, it.next),
                 // It stays in the plan, whose steps on it would fail. It is not to blame, so this is no try.
-                Next::Try(remedy) | Next::BackOff(remedy) if !it.can_be_left && it.is_excused => {
-                    let is_gone = self.verdict(it.slot.holder) == Some(Verdict::Gone);
+                NextStep::Try(remedy) | NextStep::BackOff(remedy)
+                    if !it.can_be_skipped && it.waits_for_dependency =>
+                {
+                    let is_gone = self.verdict(it.index.current) == Some(Verdict::Gone);
                     let remedy = if is_gone { remedy } else { remedy.min(Remedy::Restart) };
-                    (remedy, Next::Rejoin(remedy))
+                    (remedy, NextStep::Rejoin(remedy))
                 }
-                _ if postponed.contains(&it.slot.key)
-                    || was_refused && is_sound(it.slot.holder) =>
+                _ if postponed.contains(&it.index.key)
+                    || was_refused && is_ready(it.index.current) =>
                 {
                     continue;
                 }
                 _ => {
-                    faults.failed.extend(it.as_left());
+                    faults.failed.extend(it.failure_to_record());
                     continue;
                 }
             };
-            let Slot { key, role, holder, members } = it.slot;
+            let RoleIndex { key, role, current, members } = it.index;
             let named = members
                 .iter()
-                .filter(|it| remedy == Remedy::Replace || it.placement.id == holder.placement.id);
+                .filter(|it| remedy == Remedy::Replace || it.placement.id == current.placement.id);
             for member in named.filter(|it| !it.is_being_promoted()) {
                 faults.failed.insert(
                     member.placement.id.clone(),
@@ -252,48 +258,51 @@ impl RoundContext<'_> {
                 Remedy::Replace if self.can_fail_over(role) => DecisionKind::FailOver,
                 Remedy::Replace => DecisionKind::Replace,
             };
-            decisions.push(self.decision(kind, &holder.placement.name, &it.why));
-            tries.push((key.clone(), what));
+            decisions.push(self.decision(kind, &current.placement.name, &it.why));
+            attempts.push((key.clone(), what));
         }
         let intent = Intent::Repair(faults);
         // A withdrawal that is refused has no try to count.
-        match tries.is_empty() {
-            true => self.paced(pace, intent, decisions),
-            false => Some(SupervisorIntent { tries, ..self.order_of(intent, decisions) }),
+        match attempts.is_empty() {
+            true => self.intent_unless_backing_off(backoff_key, intent, decisions),
+            false => Some(SupervisorIntent { attempts, ..self.new_intent(intent, decisions) }),
         }
     }
 
     /// The slots whose repair must wait. An instance that fails its check may still be serving, so a role
     /// has only its `max_in_flight` of them down at once, less those that earlier repairs have left down.
-    fn later_waves<'p>(&self, patients: &'p [RepairCandidate]) -> BTreeSet<&'p String> {
+    fn postponed_repairs<'p>(&self, candidates: &'p [RepairCandidate]) -> BTreeSet<&'p String> {
         let mut postponed = BTreeSet::new();
-        for members in
-            patients.chunk_by(|a, b| a.slot.holder.placement.role == b.slot.holder.placement.role)
+        for members in candidates
+            .chunk_by(|a, b| a.index.current.placement.role == b.index.current.placement.role)
         {
-            let count = self.target.count_of(&members[0].slot.holder.placement.role);
-            let wave = members[0].slot.role.rollout.max_in_flight.of(count).max(1);
+            let count = self.target.count_of(&members[0].index.current.placement.role);
+            let wave = members[0].index.role.rollout.max_in_flight.of(count).max(1);
             let runs =
-                |it: &&RepairCandidate| self.verdict(it.slot.holder) == Some(Verdict::Failing);
+                |it: &&RepairCandidate| self.verdict(it.index.current) == Some(Verdict::Failing);
             let (serving, withdrawn): (Vec<_>, Vec<_>) =
-                members.iter().filter(runs).partition(|it| is_sound(it.slot.holder));
+                members.iter().filter(runs).partition(|it| is_ready(it.index.current));
             let waiting = serving.into_iter().filter(|it| it.has_remedy());
             postponed
-                .extend(waiting.skip(wave.saturating_sub(withdrawn.len())).map(|it| &it.slot.key));
+                .extend(waiting.skip(wave.saturating_sub(withdrawn.len())).map(|it| &it.index.key));
             // Those that are out of every list are no loss, but many of them are a load on what they import.
             let waiting = withdrawn.into_iter().filter(|it| it.has_remedy() && it.can_be_withdrawn);
             postponed.extend(
-                waiting.skip(wave.max(self.input.settings.brake_count)).map(|it| &it.slot.key),
+                waiting.skip(wave.max(self.input.settings.brake_count)).map(|it| &it.index.key),
             );
         }
         postponed
     }
 
     /// Ends an unfinished change with what has failed left out, unless that cannot be left out.
-    fn settle(&mut self, patients: &[RepairCandidate]) -> Option<SupervisorIntent> {
+    fn settle(&mut self, candidates: &[RepairCandidate]) -> Option<SupervisorIntent> {
         let now = format!("withdraw {} ", self.input.environment.header.revision);
-        self.memory.paces.retain(|key, _| !key.starts_with("withdraw ") || key.starts_with(&now));
-        let is_stuck =
-            self.memory.paces.get(SETTLE).is_some_and(|it| it.repeats >= SETTLES_BEFORE_ALERT);
+        self.state.backoffs.retain(|key, _| !key.starts_with("withdraw ") || key.starts_with(&now));
+        let is_stuck = self
+            .state
+            .backoffs
+            .get(SETTLE_KEY)
+            .is_some_and(|it| it.repeats >= SETTLES_BEFORE_ALERT);
         let alert = is_stuck.then(|| {
             let reason = format!(
                 "its last change cannot be finished, and is tried ever later: {}",
@@ -301,36 +310,38 @@ impl RoundContext<'_> {
             );
             self.decision(DecisionKind::Failed, &self.input.environment.name, reason)
         });
-        self.say_once("stuck", alert);
+        self.report_once("stuck", alert);
         if self.input.status != ChangeStatus::Unfinished
-            || patients.iter().any(|it| !it.can_be_left)
+            || candidates.iter().any(|it| !it.can_be_skipped)
         {
             return None;
         }
         let faults = Faults {
-            failed: patients.iter().filter_map(RepairCandidate::as_left).collect(),
+            failed: candidates.iter().filter_map(RepairCandidate::failure_to_record).collect(),
             ..Faults::default()
         };
         let revision = format!("revision {}", self.input.environment.header.revision);
         let decision = self.decision(DecisionKind::Settle, revision, "it is unfinished");
-        self.paced(SETTLE.into(), Intent::Repair(faults), vec![decision])
+        self.intent_unless_backing_off(SETTLE_KEY.into(), Intent::Repair(faults), vec![decision])
     }
 }
 
 impl RepairCandidate<'_> {
     fn has_remedy(&self) -> bool {
-        matches!(self.next, Next::Try(_) | Next::FailOver | Next::Rejoin(_)) && !self.is_excused
+        matches!(self.next, NextStep::Try(_) | NextStep::FailOver | NextStep::Rejoin(_))
+            && !self.waits_for_dependency
     }
 
     /// What marks one that has failed to come up, so that it is withdrawn like any other.
-    fn as_left(&self) -> Option<(InstanceId, Failure)> {
-        let holder = self.slot.holder;
-        let is_unmarked = self.can_be_left && holder.failure.is_none();
-        is_unmarked
-            .then(|| (holder.placement.id.clone(), Failure { why: self.why.clone(), remedy: None }))
+    fn failure_to_record(&self) -> Option<(InstanceId, Failure)> {
+        let current = self.index.current;
+        let is_unmarked = self.can_be_skipped && current.failure.is_none();
+        is_unmarked.then(|| {
+            (current.placement.id.clone(), Failure { why: self.why.clone(), remedy: None })
+        })
     }
 }
 
-fn withdrawal_pace(revision: u64, decisions: &[Decision]) -> String {
+fn withdrawal_backoff_key(revision: u64, decisions: &[Decision]) -> String {
     format!("withdraw {revision} {}", decisions.len())
 }

@@ -3,22 +3,24 @@
 use ancor_compiler::lower::Intent;
 use ancor_compiler::yaml::duration;
 
-use super::memory::since;
-use super::scale::Gauge;
+use super::scale::ScalingState;
+use super::state::since;
 use super::{DecisionKind, RoundContext, SupervisorIntent};
 
 impl RoundContext<'_> {
     /// One role at a time, the longest overdue first.
     pub(super) fn rotate(&mut self) -> Option<SupervisorIntent> {
-        let (before, now) = (std::mem::take(&mut self.memory.born), self.input.now);
+        let (before, now) = (std::mem::take(&mut self.state.first_seen), self.input.now);
         let mut overdue = Vec::new();
         for (name, role) in &self.target.blueprint.roles {
             let Some(rotation) = role.policy.rotation else { continue };
             let members = self.target.instances_of(name);
-            let born = members.iter().map(|it| (before.get(&it.id).copied().unwrap_or(now), it));
-            self.memory.born.extend(born.clone().map(|(at, it)| (it.id.clone(), at)));
-            let due: Vec<_> =
-                born.filter(|(at, it)| since(*at, now) >= rotation.lifetime_of(&it.id)).collect();
+            let first_seen =
+                members.iter().map(|it| (before.get(&it.id).copied().unwrap_or(now), it));
+            self.state.first_seen.extend(first_seen.clone().map(|(at, it)| (it.id.clone(), at)));
+            let due: Vec<_> = first_seen
+                .filter(|(at, it)| since(*at, now) >= rotation.lifetime_of(&it.id))
+                .collect();
             if let Some(oldest) = due.iter().map(|(at, it)| (*at, &it.id)).min()
                 && members.len() == self.target.count_of(name)
             {
@@ -26,8 +28,8 @@ impl RoundContext<'_> {
             }
         }
         let is_alive = |id: &str| self.model.instances.contains_key(id);
-        self.memory.paces.retain(|key, _| key.strip_prefix("rotate ").is_none_or(is_alive));
-        if !self.is_calm() || self.memory.gauges.values().any(Gauge::is_rising) {
+        self.state.backoffs.retain(|key, _| key.strip_prefix("rotate ").is_none_or(is_alive));
+        if !self.is_all_healthy() || self.state.scaling.values().any(ScalingState::is_rising) {
             return None;
         }
         overdue.sort_by_key(|it| it.0);
@@ -40,7 +42,7 @@ impl RoundContext<'_> {
                 )
             });
             let intent = Intent::Rotate(due.iter().map(|it| it.1.id.clone()).collect());
-            self.paced(format!("rotate {oldest}"), intent, decisions.collect())
+            self.intent_unless_backing_off(format!("rotate {oldest}"), intent, decisions.collect())
         })
     }
 }

@@ -10,7 +10,7 @@ use ancor_compiler::requirement::MAX_INSTANCES;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::memory::since;
+use super::state::since;
 use super::{DecisionKind, RoundContext, SupervisorIntent};
 
 /// One high sample may be a service that is starting.
@@ -20,7 +20,7 @@ const RECENT_ROUNDS: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Gauge {
+pub(super) struct ScalingState {
     count: u32,
     pub changed_at: Option<Timestamp>,
     /// The count that each recent sample asked for, or 0 if it was not high.
@@ -35,8 +35,8 @@ pub(super) struct Gauge {
     requested: Option<(u32, String)>,
 }
 
-impl Gauge {
-    pub fn rest(&mut self) {
+impl ScalingState {
+    pub fn forget_samples(&mut self) {
         (self.highs, self.low, self.peak) = Default::default();
     }
 
@@ -44,7 +44,7 @@ impl Gauge {
         self.highs.last().is_some_and(|it| *it > 0)
     }
 
-    fn note(&mut self, asked: u32) {
+    fn record_sample(&mut self, asked: u32) {
         self.highs.push(asked);
         self.highs.drain(..self.highs.len().saturating_sub(RECENT_ROUNDS));
     }
@@ -59,80 +59,85 @@ impl Gauge {
 
 impl RoundContext<'_> {
     pub(super) fn scale(&mut self) -> Option<SupervisorIntent> {
-        let (mut before, mut order) = (std::mem::take(&mut self.memory.gauges), None);
+        let (mut before, mut intent) = (std::mem::take(&mut self.state.scaling), None);
         let mut held = Vec::new();
         for (name, role) in &self.target.blueprint.roles {
             if role.policy.tracking.is_none() && role.policy.schedule.is_empty() {
                 continue;
             }
-            let (count, pace) = (self.target.count_of(name) as u32, format!("scale {name}"));
-            let mut gauge = before.remove(name).unwrap_or(Gauge { count, ..Gauge::default() });
-            let requested = gauge.requested.take();
-            if gauge.count != count {
+            let (count, backoff_key) = (self.target.count_of(name) as u32, format!("scale {name}"));
+            let mut scaling =
+                before.remove(name).unwrap_or(ScalingState { count, ..ScalingState::default() });
+            let requested = scaling.requested.take();
+            if scaling.count != count {
                 if let Some((_, why)) = requested.filter(|it| it.0 == count) {
-                    self.say(DecisionKind::Scaled, name, why);
+                    self.report(DecisionKind::Scaled, name, why);
                 }
-                self.memory.paces.remove(&pace);
-                (gauge.count, gauge.changed_at) = (count, Some(self.input.now));
-                gauge.rest();
+                self.state.backoffs.remove(&backoff_key);
+                (scaling.count, scaling.changed_at) = (count, Some(self.input.now));
+                scaling.forget_samples();
             }
             let keeps_data = role.build.options.stateful
                 && role.build.volumes.is_empty()
                 && !self.target.blueprint.is_replica(name);
-            let mut wanted = self.wanted(name, role, &mut gauge);
-            if wanted.take_if(|it| keeps_data && it.0.unwrap_or(role.min) < count).is_some() {
+            let mut desired = self.desired(name, role, &mut scaling);
+            if desired.take_if(|it| keeps_data && it.0.unwrap_or(role.min) < count).is_some() {
                 held.push(self.decision(
                     DecisionKind::Wait,
                     name,
                     "it could shrink, but is `stateful` with no volume",
                 ));
             }
-            if let Some((wanted, why)) = wanted {
-                let to = wanted.unwrap_or(role.min);
+            if let Some((desired, why)) = desired {
+                let to = desired.unwrap_or(role.min);
                 let why = format!("from {count} to {to}, since {why}");
                 let decisions = vec![self.decision(DecisionKind::Scale, name, &why)];
-                order = order.or(self.paced(pace, Intent::Scale(name.clone(), wanted), decisions));
-                gauge.requested = Some((to, why));
+                intent = intent.or(self.intent_unless_backing_off(
+                    backoff_key,
+                    Intent::Scale(name.clone(), desired),
+                    decisions,
+                ));
+                scaling.requested = Some((to, why));
             }
-            self.memory.gauges.insert(name.clone(), gauge);
+            self.state.scaling.insert(name.clone(), scaling);
         }
-        self.say_once("sizes", held);
-        order
+        self.report_once("sizes", held);
+        intent
     }
 
     /// Another count, where `None` is the role's `min`.
-    fn wanted(
+    fn desired(
         &self,
         name: &RoleName,
         role: &RoleBlueprint,
-        gauge: &mut Gauge,
+        scaling: &mut ScalingState,
     ) -> Option<(Option<u32>, String)> {
-        let (count, max) = (gauge.count, role.max.unwrap_or(MAX_INSTANCES));
+        let (count, max) = (scaling.count, role.max.unwrap_or(MAX_INSTANCES));
         let open = role.policy.schedule.iter().filter(|it| it.is_open(self.input.now));
         let window = open.max_by_key(|it| it.min);
         let floor = window.map_or(0, |it| it.min).clamp(role.min, max);
         let scheduled = || format!("the schedule `{}` holds", window.map_or("", |it| &it.cron));
         if count < floor {
-            let former = gauge.raised.map_or(self.target.scaled.get(name).copied(), |it| it.0);
-            gauge.raised = Some((former, floor));
+            let former = scaling.raised.map_or(self.target.scaled.get(name).copied(), |it| it.0);
+            scaling.raised = Some((former, floor));
             return Some((Some(floor), scheduled()));
         }
         if let Some(tracking) = &role.policy.tracking {
-            gauge.raised = None;
-            let (wanted, why) = self.tracked(name, tracking, gauge)?;
-            let wanted = wanted.clamp(floor.max(1).min(max), max);
-            if wanted == count {
-                gauge.rest();
+            scaling.raised = None;
+            let (desired, why) = self.count_for_metric(name, tracking, scaling)?;
+            let desired = desired.clamp(floor.max(1).min(max), max);
+            if desired == count {
+                scaling.forget_samples();
             }
-            return (wanted != count).then_some((Some(wanted), why));
+            return (desired != count).then_some((Some(desired), why));
         }
-        let (former, raised) = gauge.raised.take()?;
+        let (former, raised) = scaling.raised.take()?;
         let former = former.map(|it| it.clamp(role.min, max));
         let is_held_up = floor > former.unwrap_or(role.min);
         if count == floor && is_held_up {
-            gauge.raised = Some((former, floor));
+            scaling.raised = Some((former, floor));
         } else if count == raised && count > former.unwrap_or(role.min) {
-            gauge.raised = Some((former, raised));
+            scaling.raised = Some((former, raised));
             return Some(if is_held_up {
                 (Some(floor), scheduled())
             } else {
@@ -144,21 +149,22 @@ impl RoundContext<'_> {
 
     /// The load is shared out over the whole count, so an instance that is being repaired adds none. A
     /// missing sample counts as no load on the way up, and bars the way down.
-    fn tracked(
+    fn count_for_metric(
         &self,
         name: &RoleName,
         tracking: &Tracking,
-        gauge: &mut Gauge,
+        scaling: &mut ScalingState,
     ) -> Option<(u32, String)> {
         let Tracking { metric, target, tolerance, cooldown, down_after } = tracking;
         let sample = |id| self.input.checks.get(id)?.metrics.get(metric).copied();
         let samples: Vec<_> =
             self.target.instances_of(name).iter().filter_map(|it| sample(&it.id)).collect();
-        let (count, load) = (gauge.count, samples.iter().sum::<f64>());
+        let (count, load) = (scaling.count, samples.iter().sum::<f64>());
         let (average, band) =
             (load / f64::from(count.max(1)), target * f64::from(*tolerance) / 100.0);
         let needed = (load / target).ceil() as u32;
-        let is_cool = gauge.changed_at.is_none_or(|it| since(it, self.input.now) >= *cooldown);
+        let has_cooled_down =
+            scaling.changed_at.is_none_or(|it| since(it, self.input.now) >= *cooldown);
         let why = || {
             format!(
                 "`{metric}` averages {}, and its target is {target}",
@@ -167,22 +173,25 @@ impl RoundContext<'_> {
         };
 
         if average > target + band {
-            (gauge.low, gauge.peak) = Default::default();
-            gauge.note(needed);
-            return gauge.agreed().filter(|_| is_cool).map(|it| (it.min(2 * count), why()));
+            (scaling.low, scaling.peak) = Default::default();
+            scaling.record_sample(needed);
+            return scaling
+                .agreed()
+                .filter(|_| has_cooled_down)
+                .map(|it| (it.min(2 * count), why()));
         }
-        gauge.note(0);
+        scaling.record_sample(0);
         if samples.len() < count.max(1) as usize {
             return None;
         }
         if average >= target - band || needed >= count {
-            (gauge.low, gauge.peak) = Default::default();
+            (scaling.low, scaling.peak) = Default::default();
             return None;
         }
-        let elapsed = self.memory.at.map(|it| since(it, self.input.now)).unwrap_or_default();
-        gauge.low += elapsed.min(2 * self.input.settings.interval);
-        gauge.peak = gauge.peak.max(needed);
-        (is_cool && gauge.low >= *down_after)
-            .then(|| (gauge.peak.max(count - (count / 4).max(1)), why()))
+        let elapsed = self.state.at.map(|it| since(it, self.input.now)).unwrap_or_default();
+        scaling.low += elapsed.min(2 * self.input.settings.interval);
+        scaling.peak = scaling.peak.max(needed);
+        (has_cooled_down && scaling.low >= *down_after)
+            .then(|| (scaling.peak.max(count - (count / 4).max(1)), why()))
     }
 }

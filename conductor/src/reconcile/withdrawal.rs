@@ -10,25 +10,25 @@ use ancor_compiler::system::{Failure, Faults, Instance};
 use super::{ChangeStatus, DecisionKind, RoundContext, SupervisorIntent};
 use crate::state::health::Verdict;
 
-const PACE: &str = "relist";
+const BACKOFF_KEY: &str = "relist";
 
 impl RoundContext<'_> {
     pub(super) fn withdrawal(&mut self) -> Option<SupervisorIntent> {
-        let is_held = self.input.status == ChangeStatus::Held;
-        let order =
-            self.withdraw_failed().or_else(|| is_held.then(|| self.finish_withdrawal())?)?;
-        if is_held {
+        let awaits_user = self.input.status == ChangeStatus::AwaitingUser;
+        let intent =
+            self.withdraw_failed().or_else(|| awaits_user.then(|| self.finish_withdrawal())?)?;
+        if awaits_user {
             // The withdrawal makes the next revision. That the change is then still unfinished is no news.
-            let revisions = [order.revision, order.revision + 1];
-            let said = revisions
+            let revisions = [intent.revision, intent.revision + 1];
+            let reported = revisions
                 .map(|it| self.decision(DecisionKind::Failed, format!("revision {it}"), ""));
-            self.memory.news("unfinished", said);
+            self.state.keep_new("unfinished", reported);
         }
-        Some(order)
+        Some(intent)
     }
 
     fn withdraw_failed(&mut self) -> Option<SupervisorIntent> {
-        let answering = self.census(&self.slots()).answering;
+        let answering = self.health_summary(&self.indexes()).answering;
         let (mut faults, mut decisions) = (Faults::default(), Vec::new());
         // A member that is to leave is in the lists too, for as long as the change takes to get to it.
         for (name, mut members) in self.model.by_role() {
@@ -42,9 +42,9 @@ impl RoundContext<'_> {
             let (has_healthy, has_unchecked) = (has_peer(Some(Verdict::Healthy)), has_peer(None));
             let failed = members.iter().filter_map(|it| {
                 let verdict = self.verdict(it)?;
-                let is_believed =
+                let is_confirmed =
                     verdict != Verdict::Unreachable || answering.contains(&it.placement.site);
-                let can_go = is_believed && (has_healthy || has_unchecked && verdict.is_dead());
+                let can_go = is_confirmed && (has_healthy || has_unchecked && verdict.is_dead());
                 Some((*it, self.failure_of(it, role).filter(|_| can_go)?))
             });
             let failed: Vec<_> = failed.collect();
@@ -61,8 +61,8 @@ impl RoundContext<'_> {
             }
         }
         // A running change is asked in every round, until it has done it.
-        let decisions = self.memory.news("withdrawing", decisions);
-        (!faults.is_empty()).then(|| self.order_of(Intent::Repair(faults), decisions))
+        let decisions = self.state.keep_new("withdrawing", decisions);
+        (!faults.is_empty()).then(|| self.new_intent(Intent::Repair(faults), decisions))
     }
 
     /// Goes on with a withdrawal that was interrupted, or that has failed on an importer.
@@ -77,12 +77,17 @@ impl RoundContext<'_> {
             );
             Some(self.decision(DecisionKind::Failed, &it.placement.name, why))
         });
-        let failed: Vec<_> = failed.filter(|_| self.memory.paces.contains_key(PACE)).collect();
-        self.say_once(PACE, failed);
+        let failed: Vec<_> =
+            failed.filter(|_| self.state.backoffs.contains_key(BACKOFF_KEY)).collect();
+        self.report_once(BACKOFF_KEY, failed);
         if plan.steps.is_empty() {
-            self.memory.paces.remove(PACE);
+            self.state.backoffs.remove(BACKOFF_KEY);
             return None;
         }
-        self.paced(PACE.into(), Intent::Repair(Faults::default()), Vec::new())
+        self.intent_unless_backing_off(
+            BACKOFF_KEY.into(),
+            Intent::Repair(Faults::default()),
+            Vec::new(),
+        )
     }
 }

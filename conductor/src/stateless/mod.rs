@@ -19,7 +19,7 @@ use ancor_compiler::target::Target;
 
 use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver};
 use crate::plan_report::PlanReport;
-use crate::query::{Subject, check_prefix, shown};
+use crate::query::{Subject, check_prefix, reveal_or_mask};
 use crate::source::{Assignments, CheckedFile, Library, SpecFile};
 use crate::state::environment::{Environment, Header, Revision, SpecSource};
 use crate::{Error, Result};
@@ -88,7 +88,7 @@ impl<'a> Stateless<'a> {
         let (Environment { model, .. }, target) = self.deployed()?;
         let mut files =
             emit::hiera_for_environment(&model, environment, check_prefix(prefix)?, &[], |data| {
-                shown(None, data)
+                reveal_or_mask(None, data)
             })?;
         files.insert("model.json", emit::model_file(&target));
         Ok(files)
@@ -112,7 +112,7 @@ impl<'a> Stateless<'a> {
     /// Its plan is that of a first deployment.
     pub fn picture(&self, subject: Subject) -> Result<Picture> {
         let mut model = SystemModel::default();
-        let (target, plan) = self.change(&nowhere(), &self.resolved.blueprint)?;
+        let (target, plan) = self.change(&empty_environment(), &self.resolved.blueprint)?;
         Ok(match subject {
             Subject::Roles => Picture::of_roles(&target),
             Subject::Instances => Picture::of_instances(&model.after(&target, &plan), &target),
@@ -125,7 +125,7 @@ impl<'a> Stateless<'a> {
 
     /// Its first deployment, or the change from it to another spec.
     pub(crate) fn rehearsal(&self, to: Option<&Stateless>) -> Result<Rehearsal> {
-        let mut environment = nowhere();
+        let mut environment = empty_environment();
         let mut bundles = self.resolved.bundles.clone();
         let edited = match to {
             None => None,
@@ -164,7 +164,7 @@ impl<'a> Stateless<'a> {
 
     /// An environment in which it is committed, and the target of that.
     fn deployed(&self) -> Result<(Environment, Target)> {
-        let mut environment = nowhere();
+        let mut environment = empty_environment();
         let (target, plan) = self.change(&environment, &self.resolved.blueprint)?;
         (environment.model, environment.header.revision) =
             (environment.model.after(&target, &plan), 1);
@@ -190,7 +190,7 @@ impl<'a> Stateless<'a> {
 }
 
 /// An empty environment that exists nowhere.
-fn nowhere() -> Environment {
+fn empty_environment() -> Environment {
     Environment::empty("simulated", Header::new("simulated".into(), Seed::default()))
 }
 

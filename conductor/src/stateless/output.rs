@@ -19,7 +19,7 @@ pub fn write_compiled(folder: &Path, files: &Bundle) -> Result<()> {
     match earlier.as_ref().and_then(|model| model.get("instances")?.as_array()) {
         Some(instances) => {
             let names = instances.iter().filter_map(|instance| instance["name"].as_str());
-            remove_former_nodes(folder, &names.collect(), files)?;
+            remove_stale_nodes(folder, &names.collect(), files)?;
         }
         None => refuse_overwriting(folder, files)?,
     }
@@ -32,20 +32,20 @@ pub fn write_compiled(folder: &Path, files: &Bundle) -> Result<()> {
 
 /// Removes the files of an earlier output's nodes that `files` no longer has. Those are the file under
 /// each of `names`, and the copies of it under that name in a domain.
-fn remove_former_nodes(folder: &Path, names: &HashSet<&str>, files: &Bundle) -> Result<()> {
+fn remove_stale_nodes(folder: &Path, names: &HashSet<&str>, files: &Bundle) -> Result<()> {
     let nodes = folder.join("data/nodes");
     let content = |certname: &str| fs::read(nodes.join(format!("{certname}.json"))).ok();
-    let is_former = |certname: &str| {
+    let is_stale = |certname: &str| {
         let is_copy_of = |host| names.contains(host) && content(host) == content(certname);
         files.get(&format!("data/nodes/{certname}.json")).is_none()
             && (names.contains(certname) || certname.split('.').next().is_some_and(is_copy_of))
     };
     let found = fs::read_dir(&nodes).into_iter().flatten().flatten();
-    let former: Vec<_> = found
+    let stale: Vec<_> = found
         .filter(|it| {
-            it.file_name().to_str().and_then(|it| it.strip_suffix(".json")).is_some_and(is_former)
+            it.file_name().to_str().and_then(|it| it.strip_suffix(".json")).is_some_and(is_stale)
         })
         .map(|it| it.path())
         .collect();
-    former.iter().try_for_each(|path| fs::remove_file(path).map_err(Error::io("remove", path)))
+    stale.iter().try_for_each(|path| fs::remove_file(path).map_err(Error::io("remove", path)))
 }

@@ -37,7 +37,7 @@ pub async fn instruct(
     now: Timestamp,
 ) -> Result<Supervision> {
     let environment = &snapshot::load(context, name).await?.environment;
-    let mut terms = reconcile::load_settings(context, environment).await?;
+    let mut supervision = reconcile::load_settings(context, environment).await?;
     let until = |from: Timestamp, text: &str| {
         environment.refuse_if_protected(ProtectedAction::SetLifetime)?;
         let length = Lifetime::parse_length(text);
@@ -46,13 +46,13 @@ pub async fn instruct(
         })?;
         Ok::<_, Error>(Some(Lifetime { set_at: now, expires_at }))
     };
-    match (instruction, terms.lifetime) {
-        (Instruction::Pause, _) => terms.is_paused = true,
-        (Instruction::Resume, _) => terms.is_paused = false,
-        (Instruction::NeverExpire, _) => terms.lifetime = None,
-        (Instruction::Expire { after }, _) => terms.lifetime = until(now, after)?,
+    match (instruction, supervision.lifetime) {
+        (Instruction::Pause, _) => supervision.is_paused = true,
+        (Instruction::Resume, _) => supervision.is_paused = false,
+        (Instruction::NeverExpire, _) => supervision.lifetime = None,
+        (Instruction::Expire { after }, _) => supervision.lifetime = until(now, after)?,
         (Instruction::Extend { by }, Some(it)) => {
-            terms.lifetime = until(it.expires_at.max(now), by)?
+            supervision.lifetime = until(it.expires_at.max(now), by)?
         }
         (Instruction::Extend { .. }, None) => {
             return Err(Error::Refused(
@@ -61,6 +61,9 @@ pub async fn instruct(
             ));
         }
     }
-    context.store.note(&notes::space(name), vec![put(TERMS, String::new(), Some(&terms))?]).await?;
+    context
+        .store
+        .note(&notes::space(name), vec![put(TERMS, String::new(), Some(&supervision))?])
+        .await?;
     query::show_supervision(context, name).await
 }

@@ -19,14 +19,14 @@ use crate::state::{kinds, notes, snapshot};
 use crate::{Error, Result, notify, query};
 
 /// Every round's samples are one record.
-const MOST_SAMPLED_ROLES: usize = 200;
+const MAX_SAMPLED_ROLES: usize = 200;
 
 pub struct Watch<'a> {
     context: &'a Context,
     name: String,
     clock: &'a dyn Fn() -> Timestamp,
     inspector: Inspector,
-    surveyed_at: Option<Timestamp>,
+    drift_checked_at: Option<Timestamp>,
 }
 
 #[derive(Default)]
@@ -49,13 +49,13 @@ impl<'a> Watch<'a> {
             name: name.into(),
             clock,
             inspector: Inspector::default(),
-            surveyed_at: None,
+            drift_checked_at: None,
         }
     }
 
     /// Fails with [`Error::NotFound`] once the environment is gone.
     pub async fn round(&mut self) -> Result<Round<'a>> {
-        let round = self.hold_round().await;
+        let round = self.run_round().await;
         let is_gone = match snapshot::load(self.context, &self.name).await {
             Ok(snapshot) => snapshot.environment.is_removed(),
             Err(error) => matches!(error, Error::NotFound { .. }),
@@ -68,7 +68,7 @@ impl<'a> Watch<'a> {
         round
     }
 
-    async fn hold_round(&mut self) -> Result<Round<'a>> {
+    async fn run_round(&mut self) -> Result<Round<'a>> {
         let (context, began) = (self.context, (self.clock)());
         let settings = &context.config.supervisor;
         let first = query::load_read_model(context, &self.name).await?;
@@ -77,13 +77,13 @@ impl<'a> Watch<'a> {
             return Ok(Round::default());
         }
         let was_busy = ChangeStatus::of(before, first.summary().locked) == ChangeStatus::Busy;
-        let is_survey_due = self
-            .surveyed_at
+        let is_drift_check_due = self
+            .drift_checked_at
             .is_none_or(|it| began.duration_since(it).unsigned_abs() >= settings.drift);
         let Inspection { mut checks, drift } =
-            self.inspector.inspect(context, before, was_busy, is_survey_due).await;
-        if is_survey_due && !was_busy {
-            self.surveyed_at = Some(began);
+            self.inspector.inspect(context, before, was_busy, is_drift_check_due).await;
+        if is_drift_check_due && !was_busy {
+            self.drift_checked_at = Some(began);
         }
 
         let second = query::load_read_model(context, &self.name).await?;
@@ -106,13 +106,13 @@ impl<'a> Watch<'a> {
             })
         });
 
-        let (terms, mut record) = (
+        let (supervision, mut record) = (
             reconcile::load_settings(context, environment).await?,
             SupervisorRecord::load(context, environment).await?,
         );
         let (mode, now) =
-            (if terms.is_paused { Mode::Paused } else { Mode::Unattended }, (self.clock)());
-        let lifetime = terms.lifetime;
+            (if supervision.is_paused { Mode::Paused } else { Mode::Unattended }, (self.clock)());
+        let lifetime = supervision.lifetime;
         let input = RoundInput {
             environment,
             status,
@@ -124,18 +124,18 @@ impl<'a> Watch<'a> {
             began,
             now,
         };
-        let Outcome { mut decisions, order } = supervisor::decide(&mut record.memory, &input);
+        let Outcome { mut decisions, intent } = supervisor::decide(&mut record.state, &input);
         let mut work = None;
-        if let Some(order) = order {
-            let staged = match (status, &order.intent) {
+        if let Some(intent) = intent {
+            let staged = match (status, &intent.intent) {
                 (ChangeStatus::Busy, _) => {
-                    change::ask_to_withdraw(context, &self.name, &order).await.map(|()| None)
+                    change::ask_to_withdraw(context, &self.name, &intent).await.map(|()| None)
                 }
-                (ChangeStatus::Held, Intent::Repair(_)) => {
-                    let staged = change::stage_withdrawal(context, &self.name, &order).await;
+                (ChangeStatus::AwaitingUser, Intent::Repair(_)) => {
+                    let staged = change::stage_withdrawal(context, &self.name, &intent).await;
                     staged.map(|it| Some(Work::Withdrawal(it.into())))
                 }
-                _ => self.stage(&order).await.map(|it| Some(Work::Change(it.into()))),
+                _ => self.stage(&intent).await.map(|it| Some(Work::Change(it.into()))),
             };
             let refusal = match staged {
                 Err(Error::Locked { .. }) => None,
@@ -147,25 +147,25 @@ impl<'a> Watch<'a> {
                 }
             };
             if let Some(refusal) = refusal {
-                decisions.extend(record.memory.give(order, refusal, (self.clock)()));
-                self.surveyed_at = None;
+                decisions.extend(record.state.give(intent, refusal, (self.clock)()));
+                self.drift_checked_at = None;
             }
         }
 
-        notify::post(context, &self.name, &decisions, now).await?;
+        notify::enqueue(context, &self.name, &decisions, now).await?;
         let mut batch = health::record(context.store(), &self.name, &checks, now).await?;
-        batch.push(samples(environment, &checks, record.memory.rounds, now)?);
+        batch.push(samples(environment, &checks, record.state.rounds, now)?);
         batch.extend(record.write(&decisions)?);
         context.store.note(&notes::space(&self.name), batch).await?;
         Ok(Round { decisions, work })
     }
 
-    async fn stage(&self, order: &SupervisorIntent) -> Result<Change<'a>> {
+    async fn stage(&self, intent: &SupervisorIntent) -> Result<Change<'a>> {
         let lease = self.context.store.lease(&self.name).await?;
         let mut change = change::stage_under(
             self.context,
             &self.name,
-            Trigger::Ordered(order),
+            Trigger::Ordered(intent),
             &Staging::default(),
             Some(&lease),
         )
@@ -182,7 +182,7 @@ fn samples(
     now: Timestamp,
 ) -> Result<Write> {
     let mut samples = BTreeMap::new();
-    for (role, members) in environment.model.by_role().into_iter().take(MOST_SAMPLED_ROLES) {
+    for (role, members) in environment.model.by_role().into_iter().take(MAX_SAMPLED_ROLES) {
         let in_service = members.iter().filter(|it| it.failure.is_none());
         let checked: Vec<_> = in_service.filter_map(|it| checks.get(&it.placement.id)).collect();
         samples.insert(

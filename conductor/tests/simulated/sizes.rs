@@ -81,7 +81,7 @@ impl Bench {
                 began: now,
                 now,
             };
-            if let Some(order) = decide(&mut self.memory, &input).order {
+            if let Some(order) = decide(&mut self.memory, &input).intent {
                 let Intent::Scale(_, count) = order.intent else { panic!("{order:?}") };
                 self.memory.give(order, None, now);
                 self.scale(count).await;

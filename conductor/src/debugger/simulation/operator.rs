@@ -161,7 +161,7 @@ impl Operator {
             began: now,
             now,
         };
-        (0..MOST_ROUNDS).find_map(|_| supervisor::decide(&mut self.memory, &input).order)
+        (0..MOST_ROUNDS).find_map(|_| supervisor::decide(&mut self.memory, &input).intent)
     }
 
     /// `None` if it is refused.

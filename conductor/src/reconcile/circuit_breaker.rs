@@ -6,7 +6,7 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::yaml::duration;
 use serde::{Deserialize, Serialize};
 
-use super::memory::since;
+use super::state::since;
 use super::{DecisionKind, RoundContext};
 use crate::state::health::Health;
 
@@ -30,8 +30,8 @@ impl RoundContext<'_> {
             .filter(|it| in_service(it.0))
             .map(|(id, it)| (id.clone(), it.verdict.health()));
         let mut down: BTreeMap<_, _> = health.filter(|it| it.1 != Health::Healthy).collect();
-        self.memory.accepted.retain(|id| down.contains_key(id));
-        down.retain(|id, _| !self.memory.accepted.contains(id));
+        self.state.accepted.retain(|id| down.contains_key(id));
+        down.retain(|id, _| !self.state.accepted.contains(id));
 
         let all =
             self.model.instances.values().filter(|it| !it.placement.site.is_external()).count();
@@ -39,11 +39,11 @@ impl RoundContext<'_> {
             count >= settings.brake_count && count * 100 > all * settings.brake_percent
         };
         let away =
-            self.memory.at.map(|it| since(it, input.began)).filter(|it| *it > settings.absence());
+            self.state.at.map(|it| since(it, input.began)).filter(|it| *it > settings.absence());
         if away.is_some() {
-            self.memory.start_afresh();
+            self.state.forget_checks();
         }
-        let Some(mut brake) = self.memory.brake.take() else {
+        let Some(mut circuit_breaker) = self.state.circuit_breaker.take() else {
             let reason = match away {
                 Some(time) => format!("the supervisor has been away for {}", duration::text(time)),
                 None if are_many(down.len()) => {
@@ -53,30 +53,31 @@ impl RoundContext<'_> {
             };
             let alert =
                 format!("{reason}. Nothing is withdrawn or destroyed until fresh checks agree");
-            self.say(DecisionKind::CircuitBreaker, &input.environment.name, alert);
-            self.memory.brake = Some(CircuitBreaker { reason, down, agreeing: 0 });
+            self.report(DecisionKind::CircuitBreaker, &input.environment.name, alert);
+            self.state.circuit_breaker = Some(CircuitBreaker { reason, down, agreeing: 0 });
             return;
         };
 
         // Silence agrees with nothing, however long it lasts.
         let unknown = down.values().filter(|it| **it == Health::Unknown).count();
         // A few whose checks come and go do not unsettle what is known of the rest.
-        let has_spread = down.keys().any(|id| !brake.down.contains_key(id));
-        let recovered = brake.down.keys().filter(|id| !down.contains_key(*id)).count();
+        let has_spread = down.keys().any(|id| !circuit_breaker.down.contains_key(id));
+        let recovered = circuit_breaker.down.keys().filter(|id| !down.contains_key(*id)).count();
         let agrees =
             !are_many(down.len()) || !(has_spread || are_many(recovered) || are_many(unknown));
-        brake.agreeing = if agrees && away.is_none() { brake.agreeing + 1 } else { 0 };
-        if brake.agreeing < AGREEING_ROUNDS {
+        circuit_breaker.agreeing =
+            if agrees && away.is_none() { circuit_breaker.agreeing + 1 } else { 0 };
+        if circuit_breaker.agreeing < AGREEING_ROUNDS {
             if are_many(recovered) {
-                brake.down.clear();
+                circuit_breaker.down.clear();
             }
-            brake.down.extend(down);
-            self.memory.brake = Some(brake);
+            circuit_breaker.down.extend(down);
+            self.state.circuit_breaker = Some(circuit_breaker);
             return;
         }
         let reason = format!("{AGREEING_ROUNDS} rounds of checks agree, with {} down", down.len());
-        self.say(DecisionKind::Release, &input.environment.name, reason);
-        self.memory.streaks.values_mut().for_each(|it| it.unknown = 0);
-        self.memory.accepted.extend(down.into_keys());
+        self.report(DecisionKind::Release, &input.environment.name, reason);
+        self.state.streaks.values_mut().for_each(|it| it.unknown = 0);
+        self.state.accepted.extend(down.into_keys());
     }
 }

@@ -49,7 +49,7 @@ impl ReadModel {
 
     /// Of the pending plan, or else of the latest change.
     pub fn spec_text(&self) -> Option<&str> {
-        Some(&self.specified()?.spec_source.as_ref()?.text)
+        Some(&self.revision_with_spec()?.spec_source.as_ref()?.text)
     }
 }
 
@@ -59,7 +59,7 @@ pub async fn edited_spec(
     read_model: &ReadModel,
     text: &str,
 ) -> Result<SpecFile> {
-    let (environment, revision) = (read_model.environment(), read_model.specified());
+    let (environment, revision) = (read_model.environment(), read_model.revision_with_spec());
     let Some((spec_source, (inputs, _))) =
         revision.and_then(|it| it.spec_source.as_ref().zip(Inputs::of(it)))
     else {
