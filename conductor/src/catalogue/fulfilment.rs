@@ -1,6 +1,6 @@
-//! Carrying out what requests have been granted, and bringing new versions to those that follow.
+//! Stages the changes for granted requests, and rolls new template versions out to followers.
 //!
-//! An errand is struck out only once its change is durable, and can be repeated until then.
+//! A pending action is cleared only once its change is durable, so it must be safe to repeat.
 
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::requirement::Data;
@@ -9,6 +9,7 @@ use ancor_compiler::yaml::duration;
 use ancor_store::Lease;
 use jiff::Timestamp;
 
+use super::error::RequestError;
 use super::requests::{self, error_messages};
 use super::templates;
 use crate::change::{self, Change, Edit, Request, Staging, Trigger};
@@ -23,7 +24,7 @@ use crate::state::secrets;
 use crate::supervisor::{self, Instruction};
 use crate::{Error, Result, query};
 
-/// The requests that [`Context::fulfil`] has work for.
+/// Returns the ids of the requests that [`fulfil`] has work for.
 pub async fn due_requests(context: &Context) -> Result<Vec<String>> {
     let catalogue = context.catalogue().await?;
     let mut requests: Vec<_> = catalogue.requests.values().collect();
@@ -37,7 +38,8 @@ pub async fn due_requests(context: &Context) -> Result<Vec<String>> {
     Ok(due)
 }
 
-/// One changes at a time, and none once the new version has failed on another or been rolled back there.
+/// Returns the next request to upgrade. Followers are upgraded one at a time, and the rollout stops
+/// once the new version has failed or been rolled back on one of them.
 async fn next_follower(
     context: &Context,
     edition: &TemplateRecord,
@@ -47,7 +49,7 @@ async fn next_follower(
     let latest = Some(edition.template.version);
     for next in requests.iter().filter(|it| it.lags(edition)) {
         match requests::request_state(context, next).await?.0 {
-            // It may have begun on the new version, which its record says only a moment later.
+            // This may already be the new version, which the record shows only a moment later.
             Deploying => return Ok(None),
             Ready | Failed => {}
             _ => continue,
@@ -65,8 +67,8 @@ async fn next_follower(
     Ok(None)
 }
 
-/// Returns the change for the caller to run, if there is one. It is accepted, so any server goes on with it.
-/// A refusal is recorded in the request. [`Error::Locked`] means that it is to be tried again.
+/// Returns the change that the caller must run, if any. The change is already accepted, so any
+/// server can resume it. A refusal is recorded in the request. Retry after [`Error::Locked`].
 pub async fn fulfil<'c>(
     context: &'c Context,
     id: &str,
@@ -81,7 +83,7 @@ pub async fn fulfil<'c>(
     let following = is_following.then(|| Action::Deploy(record.values.clone()));
     let Some(action) = record.granted().cloned().or(following) else { return Ok(None) };
 
-    // The template may allow less than it did.
+    // The template's maximum lifetime may have been shortened since the request.
     let longest = edition.as_ref().map_or(&record.lifetime, |it| &it.template.lifetime);
     let lifetime = check_lifetime(&record.lifetime, longest).unwrap_or(longest.clone());
     let has_environment = requests::request_state(context, record).await?.1.is_some();
@@ -98,7 +100,7 @@ pub async fn fulfil<'c>(
             _ => return renew_lifetime(context, id, &lifetime, false).await.map(|()| None),
         };
         let environment = Some(change.environment.header.id.clone());
-        // The requester may have given up meanwhile.
+        // The requester may have cancelled in the meantime.
         if update_request(context, id, |it| it.environment = environment).await?.ending.is_some() {
             return Ok(None);
         }
@@ -117,8 +119,7 @@ pub async fn fulfil<'c>(
         Ok(change) => (change, None),
     };
     let record_outcome = |it: &mut RequestRecord| {
-        it.pending_action
-            .take_if(|pending_action| Some(&*pending_action) == record.pending_action.as_ref());
+        it.pending_action.take_if(|it| Some(&*it) == record.pending_action.as_ref());
         it.followed = latest.filter(|_| is_following).or(it.followed);
         match action {
             Action::Deploy(values) if change.is_some() => {
@@ -145,7 +146,7 @@ async fn stage_deployment<'c>(
 ) -> Result<Change<'c>> {
     let file = templates::spec_of(context, edition, None).await?;
     let mut given = Assignments::new();
-    // Null unsets what an earlier version has left in the environment.
+    // A null value unsets whatever an earlier version left in the environment.
     for name in file.parameters() {
         let value = edition.fixed.get(&name).or(values.get(&name)).cloned().unwrap_or_default();
         let value = match secret::reference(&value) {
@@ -158,22 +159,16 @@ async fn stage_deployment<'c>(
     let edit = Edit { values: given, site, update_library: true, ..Edit::of(&file) };
     let waivers = Waivers { any_downtime: edition.template.allow_downtime, ..Waivers::default() };
     let staging = Staging { waivers, ..Staging::default() };
-    let change = change::stage_under(
-        context,
-        &record.id,
-        Trigger::Asked(Request::Spec(edit)),
-        &staging,
-        Some(lease),
-    )
-    .await?;
+    let trigger = Trigger::Asked(Request::Spec(edit));
+    let change = change::stage_under(context, &record.id, trigger, &staging, Some(lease)).await?;
     let header = &change.environment.header;
     if header.revision > 0 && Some(&header.id) != record.environment.as_ref() {
-        return Err(Error::Refused("another environment has its name. Make a new request".into()));
+        return Err(RequestError::NameTaken(record.id.clone()).into());
     }
     Ok(change)
 }
 
-/// A renewal never brings its end nearer, since an operator may have moved that.
+/// A renewal never brings the expiry forward, because an operator may have extended it.
 async fn renew_lifetime(context: &Context, id: &str, lifetime: &str, is_first: bool) -> Result<()> {
     let (now, end) = (Timestamp::now(), query::show_supervision(context, id).await?.expires_at);
     let instruction = match duration::parse(lifetime).and_then(|it| now.checked_add(it).ok()) {
@@ -194,25 +189,26 @@ async fn update_request(
     let (lease, catalogue) = templates::lock_catalogue(context).await?;
     let mut record = catalogue.request(id, &Actor::operator(""))?.clone();
     edit(&mut record);
-    Ok(context
-        .store
-        .write(&lease, vec![put(REQUEST, id.into(), Some(&record))?])
-        .await
-        .map(|()| record)?)
+    context.store.write(&lease, vec![put(REQUEST, id.into(), Some(&record))?]).await?;
+    Ok(record)
 }
 
-/// A requester has neither the spec nor the flags that a refusal speaks of.
+/// Adds advice that suits a requester, who can neither edit the spec nor pass a waiver.
 fn explain_to_requester(error: Error) -> String {
-    let why = match &error {
-        Error::Invalid(found) => error_messages(found),
-        error => error.in_one_line(),
-    };
-    let advice = match error {
-        _ if why.contains("--allow-downtime") => {
-            ". An operator can publish the template with that flag"
+    let needs_downtime = match &error {
+        Error::NeedsWaiver { plan, .. } => {
+            plan.downtime.iter().any(|role| !plan.waivers.allow_downtime(role))
         }
-        Error::Invalid(_) => ". Upgrade it with other values, or tell an operator",
-        _ => "",
+        Error::Plan(error) => !error.downtime().is_empty(),
+        _ => false,
     };
-    why + advice
+    match &error {
+        Error::Invalid(found) => {
+            error_messages(found) + ". Upgrade it with other values, or tell an operator"
+        }
+        _ if needs_downtime => {
+            format!("{error}. An operator can publish the template with that flag")
+        }
+        _ => error.in_one_line(),
+    }
 }

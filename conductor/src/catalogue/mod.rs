@@ -1,5 +1,6 @@
-//! Publishing templates, and the requests for environments that are made from them.
+//! The catalogue: operators publish templates, and users request environments from them.
 
+mod error;
 mod fulfilment;
 mod requests;
 mod templates;

@@ -1,4 +1,4 @@
-//! Asking for an environment, and deciding on it. Nothing here runs a change.
+//! Records requests for environments, and the actions on them. `fulfilment` stages the changes.
 
 use ancor_compiler::diagnostic::Diagnostic;
 use ancor_compiler::requirement::Data;
@@ -6,6 +6,7 @@ use ancor_store::Write;
 use jiff::Timestamp;
 use lettre::Address;
 
+use super::error::RequestError;
 use super::templates;
 use crate::query::{self, ReadModel};
 use crate::reconcile::{self, Decision, DecisionKind};
@@ -19,10 +20,10 @@ use crate::state::catalogue::{
 use crate::state::record::put;
 use crate::{Error, Result, notify, random};
 
-/// Of those that are over.
+/// How many closed requests are kept.
 const KEPT_REQUESTS: usize = 200;
 
-/// Those that the actor may see, oldest first.
+/// Lists the requests that the actor may see, oldest first.
 pub async fn list_requests(context: &Context, actor: &Actor) -> Result<Vec<RequestRow>> {
     let (catalogue, mut rows) = (context.catalogue().await?, Vec::new());
     for record in catalogue.requests.values().filter(|it| actor.may_see(it)) {
@@ -37,7 +38,7 @@ pub async fn show_request(context: &Context, actor: &Actor, id: &str) -> Result<
     request_row(context, &catalogue, catalogue.request(id, actor)?).await
 }
 
-/// Records it. [`Context::fulfil`] then deploys it, once it has any approval that it needs.
+/// Records a request. [`super::fulfil`] deploys it once it has any approval that it needs.
 pub async fn create_request(
     context: &Context,
     actor: &Actor,
@@ -56,13 +57,7 @@ pub async fn create_request(
         }
     }
     if open >= template.limit && !actor.is_operator {
-        return Err(Error::Refused(
-            format!(
-                "you have {open} of `{}` already, which is its limit. Remove one first",
-                template.name
-            )
-            .into(),
-        ));
+        return Err(RequestError::LimitReached { open, template: new.template }.into());
     }
     let is_granted = actor.is_operator || !template.approval;
     let record = RequestRecord {
@@ -102,27 +97,25 @@ pub async fn act_on_request(
 ) -> Result<RequestRow> {
     let (lease, catalogue) = templates::lock_catalogue(context).await?;
     let mut record = catalogue.request(id, actor)?.clone();
-    let ((state, read_model), edition) =
-        (request_state(context, &record).await?, catalogue.edition(&record.template));
-    let refuse = |why: &str| Err(Error::Refused(format!("{id} {why}").into()));
+    let (state, read_model) = request_state(context, &record).await?;
+    let edition = catalogue.edition(&record.template);
+    let refuse = |error: fn(String) -> RequestError| Err(error(id.into()).into());
     let is_trusted = actor.is_operator || edition.as_ref().is_ok_and(|it| !it.template.approval);
     let was_waiting = record.pending_action.as_ref().is_some_and(|it| !it.is_granted);
     let mut denial = None;
     match action {
         RequestAction::Approve { .. } | RequestAction::Deny { .. } if !actor.is_operator => {
-            return Err(Error::Forbidden("this needs a token with the `operate` scope".into()));
+            return Err(RequestError::NotOperator.into());
         }
-        _ if state.is_over() => return refuse("is over. Make another request"),
+        _ if state.is_over() => return refuse(RequestError::Over),
         RequestAction::Approve { .. } | RequestAction::Deny { .. } if !was_waiting => {
-            return refuse("is not waiting for an approval");
+            return refuse(RequestError::NotAwaitingApproval);
         }
         RequestAction::Approve { asked: Some(asked) } if asked != record.action_count => {
-            return refuse("now asks for something else. Read it again");
+            return refuse(RequestError::ChangedSinceRead);
         }
         RequestAction::Approve { .. } if record.version.is_none() && edition.is_err() => {
-            return refuse(
-                "is for a template that has been withdrawn. Deny it, or publish that again",
-            );
+            return refuse(RequestError::TemplateWithdrawn);
         }
         RequestAction::Approve { .. } => {
             record.pending_action.iter_mut().for_each(|it| it.is_granted = true)
@@ -144,12 +137,10 @@ pub async fn act_on_request(
                 .try_for_each(|it| it.environment().refuse_if_protected(ProtectedAction::Remove))?;
             record.pending_action(Action::Remove, true);
         }
-        // What an operator has read is then what the approval is for.
-        _ if record.pending_action.is_some() => {
-            return refuse("is still waiting for what was last asked. Try again after that");
-        }
+        // A pending action is never replaced, so an approval applies to what the operator read.
+        _ if record.pending_action.is_some() => return refuse(RequestError::ActionPending),
         RequestAction::Renew {} if record.version.is_none() => {
-            return refuse("has no environment yet");
+            return refuse(RequestError::NoEnvironment);
         }
         RequestAction::Renew {} => record.pending_action(Action::Renew, is_trusted),
         RequestAction::Upgrade { values } => {
@@ -167,7 +158,7 @@ pub async fn act_on_request(
     if was_waiting { Ok(row) } else { ask_for_approval(context, row).await }
 }
 
-/// Its state, and its environment if that exists.
+/// Returns a request's state, and its environment if that exists.
 pub(super) async fn request_state(
     context: &Context,
     record: &RequestRecord,
@@ -205,16 +196,18 @@ async fn request_row(
     Ok(row)
 }
 
-/// A requester is told what is wrong with a value, and is shown nothing of the spec.
+/// Checks a requester's values. An error describes the value, and reveals nothing of the spec.
 async fn requested_values(
     context: &Context,
     edition: &TemplateRecord,
     kept: &Data,
     given: Assignments,
 ) -> Result<Data> {
-    match templates::accept_values(context, &edition.source(), &edition.values(kept, given)?).await
-    {
-        Err(Error::Invalid(found)) => Err(Error::Malformed(error_messages(&found).into())),
+    let values = edition.values(kept, given)?;
+    match templates::accept_values(context, &edition.source(), &values).await {
+        Err(Error::Invalid(found)) => {
+            Err(RequestError::InvalidValues(error_messages(&found)).into())
+        }
         accepted => {
             Ok(accepted?.into_iter().filter(|it| !edition.fixed.contains_key(&it.0)).collect())
         }
@@ -223,12 +216,10 @@ async fn requested_values(
 
 fn check_email(context: &Context, text: &str) -> Result<String> {
     if !notify::can_mail(context) {
-        return Err(Error::Refused("this ancor sends no e-mail, so leave `email` out".into()));
+        return Err(RequestError::NoMailServer.into());
     }
-    let address = text.trim().parse::<Address>();
-    address
-        .map(|it| it.to_string())
-        .map_err(|_| Error::Malformed("write the `email` like you@example.org".into()))
+    let address: Address = text.trim().parse().map_err(|_| RequestError::InvalidEmail)?;
+    Ok(address.to_string())
 }
 
 async fn ask_for_approval(context: &Context, row: RequestRow) -> Result<RequestRow> {

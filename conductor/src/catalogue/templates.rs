@@ -1,4 +1,4 @@
-//! Publishing and withdrawing templates.
+//! Publishes, lists and withdraws templates.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -31,12 +31,12 @@ pub async fn show_template(context: &Context, name: &str) -> Result<Template> {
     Ok(context.catalogue().await?.edition(name)?.template.clone())
 }
 
-/// Its spec with its files, or another text with the same files.
+/// Returns a template's spec and files. If `text` is given, it replaces the spec's text.
 pub async fn template_spec(context: &Context, name: &str, text: Option<&str>) -> Result<SpecFile> {
     spec_of(context, context.catalogue().await?.edition(name)?, text).await
 }
 
-/// `values` fix parameters, and add to those that the last version has fixed.
+/// `values` fixes parameters, in addition to those that the previous version fixed.
 pub async fn publish(
     context: &Context,
     name: &str,
@@ -47,7 +47,7 @@ pub async fn publish(
     catalogue::check_name(name)?;
     let (lease, catalogue) = lock_catalogue(context).await?;
     let known = catalogue.editions.get(name);
-    // An example passes on nothing but its number.
+    // A template that replaces a built-in example inherits only its version number.
     let own = known.filter(|it| it.template.published_at.is_some());
     let mut last = own.cloned().unwrap_or(TemplateRecord::blank(name));
     last.template.version = known.map_or(0, |it| it.template.version);
@@ -89,16 +89,17 @@ pub async fn publish(
     Ok(Published { template: edition.template, notes })
 }
 
-/// The environments that were made from it go on.
+/// Environments that were created from the template keep running.
 pub async fn withdraw_template(context: &Context, name: &str) -> Result<Template> {
     let (lease, catalogue) = lock_catalogue(context).await?;
     let (text, folders) = Default::default();
-    let gone =
+    let record =
         TemplateRecord { text, folders, is_withdrawn: true, ..catalogue.edition(name)?.clone() };
-    put_template(context, &lease, &catalogue, &gone, BTreeMap::new()).await.map(|()| gone.template)
+    put_template(context, &lease, &catalogue, &record, BTreeMap::new()).await?;
+    Ok(record.template)
 }
 
-/// Also deletes the files that no template has any more.
+/// Also deletes the files that no template uses any more.
 async fn put_template(
     context: &Context,
     lease: &Lease,
@@ -131,7 +132,7 @@ pub(super) async fn spec_of(
     SpecFile::posted(text.map(|it| Source::new(source.name(), it)).unwrap_or(source), folders)
 }
 
-/// Those that a spec takes, as their types, and with the secret ones sealed.
+/// Checks values against a spec, converts them to their types, and seals the secret ones.
 pub(super) async fn accept_values(
     context: &Context,
     source: &Source,

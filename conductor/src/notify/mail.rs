@@ -1,4 +1,4 @@
-//! Plain text over SMTP.
+//! Sends a notification as a plain-text e-mail over SMTP.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -9,33 +9,31 @@ use lettre::{AsyncSmtpTransport, AsyncTransport, Message, Tokio1Executor};
 
 use super::OutboxMessage;
 use crate::config::{Mail, Tls};
+use crate::error::Cause;
 use crate::{Error, Result};
 
-pub(super) async fn send(mail: &Mail, message: &OutboxMessage) -> Result<(), String> {
-    let sending = async {
-        let email = Message::builder()
-            .from(mail.from.clone())
-            .to(message.requester.as_ref().map_or(Ok(mail.to.clone()), |it| it.parse())?)
-            .date(UNIX_EPOCH + Duration::from_secs(message.at.as_second().unsigned_abs()))
-            .message_id(Some(format!("<{}@{}>", message.id, mail.from.email.domain())))
-            .subject(message.heading())
-            .header(ContentType::TEXT_PLAIN)
-            .body(message.text())?;
-        let tls = match mail.tls {
-            Tls::Start => client::Tls::Required(TlsParameters::new(mail.host.clone())?),
-            Tls::Implicit => client::Tls::Wrapper(TlsParameters::new(mail.host.clone())?),
-            Tls::None => client::Tls::None,
-        };
-        let mut transport = AsyncSmtpTransport::<Tokio1Executor>::builder_dangerous(&mail.host)
-            .port(mail.port)
-            .tls(tls);
-        if let Some(credentials) = credentials(mail)? {
-            transport = transport.credentials(credentials);
-        }
-        transport.build::<Tokio1Executor>().send(email).await?;
-        Ok::<_, Box<dyn std::error::Error + Send + Sync>>(())
+pub(super) async fn send(mail: &Mail, message: &OutboxMessage) -> Result<(), Cause> {
+    let email = Message::builder()
+        .from(mail.from.clone())
+        .to(message.requester.as_ref().map_or(Ok(mail.to.clone()), |it| it.parse())?)
+        .date(UNIX_EPOCH + Duration::from_secs(message.at.as_second().unsigned_abs()))
+        .message_id(Some(format!("<{}@{}>", message.id, mail.from.email.domain())))
+        .subject(message.heading())
+        .header(ContentType::TEXT_PLAIN)
+        .body(message.text())?;
+    let tls = match mail.tls {
+        Tls::Start => client::Tls::Required(TlsParameters::new(mail.host.clone())?),
+        Tls::Implicit => client::Tls::Wrapper(TlsParameters::new(mail.host.clone())?),
+        Tls::None => client::Tls::None,
     };
-    sending.await.map_err(|error| error.to_string())
+    let mut transport = AsyncSmtpTransport::<Tokio1Executor>::builder_dangerous(&mail.host)
+        .port(mail.port)
+        .tls(tls);
+    if let Some(credentials) = credentials(mail)? {
+        transport = transport.credentials(credentials);
+    }
+    transport.build::<Tokio1Executor>().send(email).await?;
+    Ok(())
 }
 
 pub(super) fn credentials(mail: &Mail) -> Result<Option<Credentials>> {

@@ -1,4 +1,5 @@
-//! Notifications. Each is stored before it is sent and until it has arrived, so it arrives at least once.
+//! Notifications by webhook and e-mail. Each stays in an outbox in the store until it has been
+//! delivered, so it arrives at least once.
 
 mod mail;
 mod webhook;
@@ -31,21 +32,21 @@ const MAX_DECISIONS: usize = 50;
 #[derive(Serialize, Deserialize)]
 struct OutboxMessage {
     id: String,
-    /// A digest, because a webhook's URL is often its password.
+    /// A digest of the recipient's address, because a webhook's URL often contains its password.
     to: String,
-    /// The address that it goes to in place of that recipient, through the same mail server.
+    /// If set, the message goes to this address instead, through the recipient's mail server.
     requester: Option<String>,
     environment: String,
     topic: Topic,
     at: Timestamp,
     decisions: Vec<Decision>,
-    /// How many more there were.
+    /// The number of decisions beyond [`MAX_DECISIONS`].
     omitted: usize,
     tries: u32,
     due: Timestamp,
 }
 
-/// Fails if a secret or a password cannot be read. Makes the home's webhook secret if it is needed.
+/// Fails if a secret or a password cannot be read. Creates the default webhook secret if needed.
 pub fn check_recipients(context: &Context) -> Result<()> {
     context.config.notify.iter().try_for_each(|it| match &it.route {
         Route::Webhook { secret_file, .. } => {
@@ -69,15 +70,16 @@ pub(crate) async fn enqueue(
     for (_, topic) in Topic::WORDS {
         let on_topic: Vec<_> =
             decisions.iter().filter(|it| it.kind.topic() == Some(topic)).collect();
+        if on_topic.is_empty() {
+            continue;
+        }
         let wants = |it: &&Recipient| {
             (it.topics.is_empty() || it.topics.contains(&topic))
                 && (it.environments.is_empty()
                     || it.environments.iter().any(|it| it == environment))
         };
-        let recipients =
-            context.config.notify.iter().filter(wants).filter(|_| !on_topic.is_empty());
-        let copy = mail_route(context).zip(requester.clone());
-        let copy = copy.filter(|_| topic.is_for_requester() && !on_topic.is_empty());
+        let recipients = context.config.notify.iter().filter(wants);
+        let copy = mail_route(context).zip(requester.clone()).filter(|_| topic.is_for_requester());
         let copy = copy.map(|(route, address)| (route_digest(route), Some(address)));
         let all: BTreeSet<_> =
             recipients.map(|it| (route_digest(&it.route), None)).chain(copy).collect();
@@ -100,7 +102,7 @@ pub(crate) async fn enqueue(
     if batch.is_empty() { Ok(()) } else { Ok(context.store().note(OUTBOX, batch).await?) }
 }
 
-/// Whether a requester can be told by e-mail.
+/// Whether a mail server is configured, so that requesters can be notified.
 pub fn can_mail(context: &Context) -> bool {
     mail_route(context).is_some()
 }
@@ -113,24 +115,19 @@ pub async fn notifications_waiting(context: &Context) -> Result<usize> {
     Ok(context.store().keys(OUTBOX, MESSAGE).await?.len())
 }
 
-/// Sends what is due, and returns a line for each failure.
+/// Sends the messages that are due, and returns a line for each failure.
 pub async fn deliver(context: &Context, now: Timestamp) -> Result<Vec<String>> {
     let (mut due, mut failures) = (BTreeMap::<_, Vec<OutboxMessage>>::new(), Vec::new());
     for record in context.store().read(OUTBOX, &[MESSAGE]).await? {
         let message: OutboxMessage = decode(&record)?;
+        // A wait beyond the longest retry delay means that the clock has been set back.
+        let wait = message.due.duration_since(now).as_millis() as i64;
         if now.duration_since(message.at) > MAX_AGE {
-            failures.push(format!(
-                "gave up after three days on the notification \"{}\"",
-                message.heading()
-            ));
-            context
-                .store()
-                .note(OUTBOX, vec![Write::Delete { kind: MESSAGE, key: record.key }])
-                .await?;
-        // A time that is further off than any pause was noted by a clock that has been set back since.
-        } else if !(1..=MAX_RETRY_SECONDS * 1000)
-            .contains(&(message.due.duration_since(now).as_millis() as i64))
-        {
+            let heading = message.heading();
+            failures.push(format!("gave up after three days on the notification \"{heading}\""));
+            let delete = Write::Delete { kind: MESSAGE, key: record.key };
+            context.store().note(OUTBOX, vec![delete]).await?;
+        } else if !(1..=MAX_RETRY_SECONDS * 1000).contains(&wait) {
             due.entry(message.to.clone()).or_default().push(message);
         }
     }
@@ -144,7 +141,7 @@ pub async fn deliver(context: &Context, now: Timestamp) -> Result<Vec<String>> {
     Ok(failures)
 }
 
-/// Stops at the first failure. The letter that has failed then goes last, so that it blocks no other.
+/// Stops at the first failure. The failed message then sorts last, so that it blocks no other.
 async fn deliver_to(
     context: &Context,
     route: &Route,
@@ -161,22 +158,22 @@ async fn deliver_to(
                 Route::Mail(mail) => mail::send(mail, &message).await,
             }
         };
-        let outcome = tokio::time::timeout(SEND_TIMEOUT, sending)
-            .await
-            .unwrap_or(Err("it did not answer".into()));
+        let outcome = tokio::time::timeout(SEND_TIMEOUT, sending).await;
+        let outcome = outcome.unwrap_or(Err(NotifyError::Timeout.into()));
         let pause = 2i64.pow(message.tries.min(16)).min(MAX_RETRY_SECONDS);
         (message.tries, message.due) = (message.tries + 1, now + SignedDuration::from_secs(pause));
         let kept = outcome.is_err().then_some(&message);
         context.store().note(OUTBOX, vec![put(MESSAGE, message.id.clone(), kept)?]).await?;
+        // Only a webhook's origin is shown, because the rest of its URL may be a secret.
+        let (channel, to) = match route {
+            Route::Webhook { url, .. } => ("webhook", url.origin().ascii_serialization()),
+            Route::Mail(mail) => ("mail", message.requester.unwrap_or(mail.to.email.to_string())),
+        };
         if let Err(why) = outcome {
-            let whom = match route {
-                Route::Webhook { url, .. } => url.origin().ascii_serialization(),
-                Route::Mail(mail) => message.requester.unwrap_or(mail.to.email.to_string()),
-            };
-            return Ok(Some(format!(
-                "cannot notify {whom}, and will try again in {pause}s: {why}"
-            )));
+            return Ok(Some(format!("cannot notify {to}, and will try again in {pause}s: {why}")));
         }
+        let OutboxMessage { id, environment, topic, .. } = message;
+        tracing::debug!(id, environment, ?topic, channel, "delivered a notification");
     }
     Ok(None)
 }
@@ -198,12 +195,27 @@ impl OutboxMessage {
     fn text(&self) -> String {
         let lines = self.decisions.iter().map(|it| format!("{}: {}", it.subject, it.reason));
         let rest = (self.omitted > 0).then(|| format!("and {} more", self.omitted));
+        let name = &self.environment;
         let advice = (self.requester.is_some() && self.topic == Topic::Expiring).then(|| {
             format!(
-                "As its requester, renew it on the dashboard or with `ancor template renew {}`",
-                self.environment
+                "As its requester, renew it on the dashboard or with `ancor template renew {name}`"
             )
         });
         lines.chain(rest).chain(advice).collect::<Vec<_>>().join("\n")
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum NotifyError {
+    #[error(
+        "{} holds no secret. Write a long random text there, or `whsec_` and base64", .0.display()
+    )]
+    NoSecret(std::path::PathBuf),
+    #[error("it did not answer")]
+    Timeout,
+    #[error("it answered {0}")]
+    Status(reqwest::StatusCode),
+    /// Holds the innermost message of the HTTP client's error, without the URL.
+    #[error("{0}")]
+    Http(String),
 }

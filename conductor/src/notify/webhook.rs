@@ -1,4 +1,4 @@
-//! A POST that is signed as the Standard Webhooks specification has it.
+//! Sends a notification as a POST request, signed according to the Standard Webhooks specification.
 
 use std::path::Path;
 
@@ -10,7 +10,8 @@ use reqwest::Url;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
 
-use super::OutboxMessage;
+use super::{NotifyError, OutboxMessage};
+use crate::error::Cause;
 use crate::{Error, Result, random};
 
 const PREFIX: &str = "whsec_";
@@ -20,20 +21,22 @@ pub(super) async fn send(
     home: &Path,
     secret_file: Option<&Path>,
     message: &OutboxMessage,
-) -> Result<(), String> {
-    let key = key(home, secret_file).map_err(|error| error.to_string())?;
-    // Chat services show `text`, and take these three for markup, such as a call to a whole channel.
+) -> Result<(), Cause> {
+    let key = key(home, secret_file)?;
+    // Chat services display `text` and treat `&`, `<` and `>` as markup, which can alert a whole
+    // channel.
     let text = format!("{}\n{}", message.heading(), message.text());
     let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     let OutboxMessage { id, environment, topic, at, decisions, omitted, .. } = message;
     let body = json!({
-        "id": id, "event": topic, "environment": environment, "at": at, "text": text, "decisions": decisions, "omitted": omitted,
+        "id": id, "event": topic, "environment": environment, "at": at, "text": text,
+        "decisions": decisions, "omitted": omitted,
     });
     let (body, now) = (body.to_string(), Timestamp::now().as_second());
     let client = ancor_sites::http::client();
     let client = if is_loopback(url) { client.no_proxy() } else { client };
-    let client = client.build().map_err(|error| error.to_string())?;
     let request = client
+        .build()?
         .post(url.clone())
         .header(CONTENT_TYPE, "application/json")
         .header("webhook-id", id)
@@ -41,12 +44,13 @@ pub(super) async fn send(
         .header("webhook-signature", signature(&key, &format!("{id}.{now}.{body}")));
     match request.body(body).send().await {
         Ok(answer) if answer.status().is_success() => Ok(()),
-        Ok(answer) => Err(format!("it answered {}", answer.status())),
+        Ok(answer) => Err(NotifyError::Status(answer.status()).into()),
         Err(error) => {
             let error = error.without_url();
             let causes =
                 std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-            Err(causes.last().map(ToString::to_string).unwrap_or_default())
+            let innermost = causes.last().map(ToString::to_string).unwrap_or_default();
+            Err(NotifyError::Http(innermost).into())
         }
     }
 }
@@ -68,18 +72,11 @@ pub(super) fn key(home: &Path, named: Option<&Path>) -> Result<Vec<u8>> {
         Some(encoded) => BASE64_STANDARD.decode(encoded).ok(),
         None => Some(text.trim().into()),
     };
-    key.filter(|it| !it.is_empty()).ok_or_else(|| {
-        Error::Malformed(
-            format!(
-                "{} holds no secret. Write a long random text there, or `{PREFIX}` and base64",
-                path.display()
-            )
-            .into(),
-        )
-    })
+    let key = key.filter(|it| !it.is_empty());
+    key.ok_or_else(|| Error::Malformed(NotifyError::NoSecret(path.into()).into()))
 }
 
-/// A proxy's loopback is not this machine's.
+/// A loopback URL must bypass the proxy, which would otherwise connect to itself.
 fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|it| it.is_loopback())

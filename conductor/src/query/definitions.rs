@@ -1,4 +1,4 @@
-//! How an environment's roles are defined and connected, for a front end that draws or edits them.
+//! Reads how an environment's roles are defined and connected, for the dashboard to draw and edit.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ pub struct Import<'a> {
     pub importer: &'a RoleName,
     pub exporter: &'a RoleName,
     pub channels: Vec<&'a ChannelName>,
-    /// As an observer's is.
+    /// An observer's imports count as weak.
     pub is_weak: bool,
 }
 
@@ -38,7 +38,7 @@ impl ReadModel {
         all
     }
 
-    /// As it has last been set.
+    /// Returns the firewall as it was last applied.
     pub fn firewall(&self, role: &RoleName) -> Option<&Firewall> {
         self.environment().model.firewalls.get(role).map(|it| &it.value)
     }
@@ -47,13 +47,13 @@ impl ReadModel {
         self.target()?.blueprint.roles.get(role)?.policy.tracking.as_ref()
     }
 
-    /// Of the pending plan, or else of the latest change.
+    /// Returns the spec of the pending plan, or else of the latest change.
     pub fn spec_text(&self) -> Option<&str> {
         Some(&self.revision_with_spec()?.spec_source.as_ref()?.text)
     }
 }
 
-/// Another text for an environment's spec, with the files that came with the last.
+/// Combines a new text for an environment's spec with the files of its current spec.
 pub async fn edited_spec(
     context: &Context,
     read_model: &ReadModel,
@@ -75,7 +75,7 @@ pub async fn edited_spec(
     for (name, digest) in inputs.files {
         let modules = (name == MODULES).then(|| library.modules());
         let bundled = [library.scripts(&name), library.playbook(&name)].into_iter().chain(modules);
-        // What came from the library goes on doing so.
+        // Files that came from the role library are left out, so that they still come from there.
         if bundled.into_iter().all(|it| it.digest() != digest) {
             folders.insert(name, environment.load_files(context.store(), &digest).await?);
         }

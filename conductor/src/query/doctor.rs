@@ -1,4 +1,4 @@
-//! Whether this machine and this home can do what they are set up for.
+//! The checks behind `ancor doctor`: the store, the sites and each environment.
 
 use ancor_sites::host::find_program;
 use ancor_sites::provider::Owner;
@@ -17,7 +17,7 @@ use crate::{Error, Result};
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Finding {
     pub subject: String,
-    /// `ok`; `warning` for what nothing depends on yet; or `error`.
+    /// `ok`, `warning` (a problem that nothing depends on yet) or `error`.
     pub status: String,
     pub detail: String,
 }
@@ -60,34 +60,31 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
         }
     }
     for environment in environments {
+        let name = &environment.slug;
         let undeclared =
             environment.sites.iter().find(|it| !context.config.sites.contains_key(*it));
-        let damage =
-            context.store.check_values(&environment.slug).await.err().map(|it| it.to_string());
-        let outcome = match (undeclared, environment.state.as_str()) {
-            (_, "unreadable") => Err(environment.error.unwrap_or_default()),
-            _ if damage.is_some() => Err(damage.unwrap_or_default()),
-            (Some(site), _) => Err(format!("its site `{site}` is not in ancor.yaml")),
-            (_, "unfinished") => {
+        let damage = context.store.check_values(name).await.err();
+        let outcome = match (environment.state.as_str(), damage, undeclared) {
+            ("unreadable", ..) => Err(environment.error.unwrap_or_default()),
+            (_, Some(damage), _) => Err(damage.to_string()),
+            (.., Some(site)) => Err(format!("its site `{site}` is not in ancor.yaml")),
+            ("unfinished", ..) => {
                 Err("a change is unfinished; run `ancor environment commit`".into())
             }
-            (_, state) => Ok(state.into()),
+            (state, ..) => Ok(state.into()),
         };
-        findings.push(Finding::new(format!("environment {}", environment.slug), outcome, true));
-        findings.extend(check_access(context, &environment.slug).await);
-        let lapse = stalled_supervisor(context, &environment.slug).await.unwrap_or_default();
-        findings.extend(
-            lapse.map(|it| {
-                Finding::new(format!("supervisor of {}", environment.slug), Err(it), true)
-            }),
-        );
+        findings.push(Finding::new(format!("environment {name}"), outcome, true));
+        findings.extend(check_access(context, name).await);
+        if let Ok(Some(problem)) = stalled_supervisor(context, name).await {
+            findings.push(Finding::new(format!("supervisor of {name}"), Err(problem), true));
+        }
     }
     Ok(findings)
 }
 
-/// Whether this machine can open an environment's secrets, and log in to its instances on each cloud.
+/// Checks that this machine can open an environment's secrets and log in to its cloud instances.
 async fn check_access(context: &Context, name: &str) -> Vec<Finding> {
-    /// A login to any of this many instances proves the way in.
+    /// One successful login among this many instances proves that a site is accessible.
     const MAX_LOGINS: usize = 3;
     let Ok(snapshot) = snapshot::load(context, name).await else { return Vec::new() };
     let (environment, model) = (&snapshot.environment, &snapshot.environment.model);
@@ -117,7 +114,7 @@ async fn check_access(context: &Context, name: &str) -> Vec<Finding> {
     findings
 }
 
-/// Taking a lease is a write that changes no record, so it shows a full or read-only disk.
+/// Taking a lease is a write that changes no record, so it safely detects a full or read-only disk.
 async fn check_store(context: &Context) -> Result<String> {
     match context.store.lease("@doctor").await {
         Ok(_) | Err(ancor_store::Error::Locked { .. }) => {}
@@ -129,13 +126,16 @@ async fn check_store(context: &Context) -> Result<String> {
     Ok(context.store.describe())
 }
 
-/// What is wrong if a server is the supervisor, and has stopped checking an environment.
+/// Describes the problem if a server leads supervision but has stopped checking an environment.
 async fn stalled_supervisor(context: &Context, environment: &str) -> Result<Option<String>> {
     let supervision = supervision::show_supervision(context, environment).await?;
     let last = supervision.checked_at.filter(|_| !supervision.watched);
     let is_led = last.is_some() && context.store.is_leased(LEADERSHIP).await?;
     let is_deployed = snapshot::load(context, environment).await?.environment.latest().is_some();
     Ok(last.filter(|_| is_led && is_deployed).map(|it| {
-        format!("a server is the supervisor, but has not finished a round since {it:.0}. See that server's log")
+        format!(
+            "a server is the supervisor, but has not finished a round since {it:.0}. See \
+             that server's log"
+        )
     }))
 }

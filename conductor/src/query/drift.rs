@@ -1,23 +1,22 @@
-//! How the sites and their instances differ from the stored model.
+//! Finds where the sites and their instances differ from the stored model.
 
 use ancor_compiler::system::Instance;
 use ancor_sites::layout::{Drift, DriftKind};
 use ancor_sites::provider::Providers;
 
+use super::error::QueryError;
+use crate::Result;
 use crate::runtime::checker::TRIES;
 use crate::runtime::inspector::{self, can_be_judged};
 use crate::runtime::sites::{self, layout_at};
 use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::health::Verdict;
-use crate::{Error, Result};
 
 pub async fn find_drift(context: &Context, name: &str) -> Result<Vec<Drift>> {
     let environment = context.environment(name).await?;
     if environment.active.is_some() && context.store.is_leased(name).await? {
-        return Err(Error::Refused(format!(
-            "`{name}` is being changed, so its sites differ from it. Ask again once that has ended"
-        ).into()));
+        return Err(QueryError::Changing { name: name.into() }.into());
     }
     let with_volumes = environment.model.volumes.values().map(|it| &it.site).collect();
     let mut found = Vec::new();
@@ -32,7 +31,7 @@ pub async fn find_drift(context: &Context, name: &str) -> Result<Vec<Drift>> {
     Ok(found)
 }
 
-/// The instances whose machine is as it should be, and whose service is not.
+/// Finds the instances whose machine has no drift but whose service has failed.
 async fn failed_services(
     context: &Context,
     environment: &Environment,

@@ -1,4 +1,4 @@
-//! An environment as an inventory for Ansible.
+//! Exports an environment as an Ansible inventory.
 
 use ancor_compiler::{ansible, emit};
 use serde_json::{Map, Value, json};
@@ -9,7 +9,7 @@ use crate::runtime::sites;
 use crate::state::Context;
 use crate::state::{secrets, snapshot};
 
-/// A group for each role, and each instance's published data as its variables.
+/// Each role becomes a group, and each instance's published data becomes its host variables.
 pub async fn inventory(context: &Context, name: &str, reveal_secrets: bool) -> Result<Value> {
     let snapshot = snapshot::load(context, name).await?;
     let (environment, model) = (&snapshot.environment, &snapshot.environment.model);
@@ -33,16 +33,14 @@ pub async fn inventory(context: &Context, name: &str, reveal_secrets: bool) -> R
         let mut variables = ansible::variables(reveal_or_mask(vault.as_ref(), data)?);
         variables["ansible_host"] = json!(it.address);
         if let Some(site) = providers.get(&it.site) {
-            site.ansible_variables(it)
-                .await?
-                .into_iter()
-                .for_each(|(key, value)| variables[key] = value.into());
+            for (key, value) in site.ansible_variables(it).await? {
+                variables[key] = value.into();
+            }
         }
         hosts.insert(it.name.clone(), variables);
-        groups[&group_of[it.role.as_str()]]["hosts"]
-            .as_array_mut()
-            .into_iter()
-            .for_each(|names| names.push(it.name.as_str().into()));
+        if let Some(names) = groups[&group_of[it.role.as_str()]]["hosts"].as_array_mut() {
+            names.push(it.name.as_str().into());
+        }
     }
     groups.insert("_meta".into(), json!({ "hostvars": hosts }));
     Ok(groups.into())

@@ -1,4 +1,4 @@
-//! What a Puppet master asks and tells: a node's data and classes, and how its last run went.
+//! Serves a node's data and classes to a Puppet master, and stores the node's reports.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::error::QueryError;
 use crate::state::Context;
 use crate::state::notes::{self, Report};
 use crate::state::secrets;
@@ -22,31 +23,31 @@ use crate::state::snapshot::{self, Snapshot, no_environment};
 use crate::state::vault::Vault;
 use crate::{Error, Result};
 
-/// An instance that a name has led to.
+/// An instance that was found by its name or certname.
 pub struct Node {
     snapshot: Arc<Snapshot>,
     id: InstanceId,
-    /// Without one, its secrets show as placeholders.
+    /// Without a vault, secrets appear as placeholders.
     vault: Option<Vault>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Asker {
-    /// May see what is only planned, and may have mistyped.
+    /// A person also sees planned external members, and gets suggestions for a mistyped name.
     Person,
-    /// Acts on the answer. An external host is unknown to it until a commit has given that data.
+    /// A Puppet master acts on the answer, so it sees an external member only after a commit.
     Master,
 }
 
-/// The answer of an external node classifier. It is empty for a node that is not ours.
+/// The answer of an external node classifier. It is empty for a node that ancor does not manage.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Classification {
     pub classes: Vec<String>,
     pub parameters: BTreeMap<String, Value>,
 }
 
-/// Matches the whole certname, or else its first part if the rest is one of the `domains` of ancor.yaml.
-/// It looks in one environment, or in all.
+/// Finds an instance in one environment or in all. The instance's name must be the whole certname,
+/// or its first label if the rest is one of the `domains` in ancor.yaml.
 pub async fn find_node(
     context: &Context,
     within: Option<&str>,
@@ -56,7 +57,7 @@ pub async fn find_node(
     find_node_at(context, &context.store.stamps().await?, within, certname, client).await
 }
 
-/// The same, for a request that has read the stamps since it arrived.
+/// Like [`find_node`], for a caller that has read the store's stamps since its request arrived.
 pub async fn find_node_at(
     context: &Context,
     stamps: &Stamps,
@@ -81,21 +82,16 @@ pub async fn find_node_at(
         match found.collect::<Vec<_>>()[..] {
             [] => {}
             [(snapshot, instance)] => {
-                return Ok(Node {
-                    snapshot: snapshot.clone(),
-                    id: instance.placement.id.clone(),
-                    vault: None,
-                });
+                let id = instance.placement.id.clone();
+                return Ok(Node { snapshot: snapshot.clone(), id, vault: None });
             }
             [(one, _), (other, _), ..] => {
-                let [one, other] = [one, other].map(|it| &it.environment.name);
-                return Err(Error::Refused(format!(
-                    "`{name}` is in both `{one}` and `{other}`. Name an environment, or remove it from one"
-                ).into()));
+                let [one, other] = [one, other].map(|it| it.environment.name.clone());
+                return Err(QueryError::AmbiguousNode { name: name.into(), one, other }.into());
             }
         }
     }
-    // A master takes "not found" for a node that has no classes.
+    // A master treats "not found" as a node with no classes, so that answer must be certain.
     all.refuse_unreadable()?;
     let instances = snapshots.iter().flat_map(|it| it.planned().instances.values());
     let help = match client {
@@ -108,17 +104,14 @@ pub async fn find_node_at(
     Err(Error::NotFound { kind: "instance", name: certname.into(), help })
 }
 
-/// The same node, but with its secrets in its data.
+/// Returns the node with its secrets revealed in its data.
 pub fn reveal(context: &Context, node: Node) -> Result<Node> {
-    let vault = node
-        .snapshot
-        .has_secrets()
-        .then(|| secrets::open_vault(context, &node.snapshot.environment))
-        .transpose()?;
+    let open = || secrets::open_vault(context, &node.snapshot.environment);
+    let vault = node.snapshot.has_secrets().then(open).transpose()?;
     Ok(Node { vault: Some(vault.unwrap_or_default()), ..node })
 }
 
-/// A node's data without `instances`, as JSON. It is written once for each state of the environment.
+/// Returns a node's data without `instances`, as JSON that is cached until the environment changes.
 pub fn cached_data(context: &Context, node: Node, reveal_secrets: bool) -> Result<Arc<[u8]>> {
     let (snapshot, key) = (node.snapshot.clone(), (node.id.clone(), reveal_secrets));
     snapshot.answer(key, || {
@@ -127,12 +120,11 @@ pub fn cached_data(context: &Context, node: Node, reveal_secrets: bool) -> Resul
     })
 }
 
-/// Keeps the outcome of a node's Puppet run.
 pub async fn record_report(context: &Context, node: &Node, report: &Report) -> Result<()> {
     notes::add_report(context.store(), node.environment(), node.id(), report).await
 }
 
-/// The published data of every instance as a Hiera hierarchy, with `model.json`.
+/// Returns the published data of every instance as a Hiera hierarchy, with `model.json`.
 pub async fn export(
     context: &Context,
     name: &str,
@@ -143,15 +135,10 @@ pub async fn export(
     let environment = &snapshot.environment;
     let vault = reveal_secrets.then(|| secrets::open_vault(context, environment)).transpose()?;
     let show = |data| reveal_or_mask(vault.as_ref(), data);
-    let mut files = emit::hiera_for_environment(
-        &environment.model,
-        name,
-        check_prefix(prefix)?,
-        &context.config.domains,
-        show,
-    )?;
+    let (prefix, domains) = (check_prefix(prefix)?, &context.config.domains);
+    let mut files = emit::hiera_for_environment(&environment.model, name, prefix, domains, show)?;
     let mut target = environment.latest().map_or(Target::teardown(), |it| it.target.clone());
-    // The next export removes the files of those that are listed here.
+    // The next export uses this list to remove the files of instances that are gone.
     let instances = environment.model.by_role().into_values().flatten();
     target.instances = instances.map(|it| it.placement.clone()).collect();
     files.insert("model.json", emit::model_file(&target));
@@ -168,14 +155,12 @@ pub(crate) fn reveal_or_mask(vault: Option<&Vault>, data: Value) -> Result<Value
 pub(crate) fn check_prefix(prefix: &str) -> Result<&str> {
     match prefix.chars().all(|c| c.is_ascii_alphanumeric() || "_:-".contains(c)) {
         true => Ok(prefix),
-        false => Err(Error::Malformed(format!(
-            "`{prefix}` cannot start a Hiera key. Use ASCII letters, digits, `_`, `-` and `:`, as in `ancor::`"
-        ).into())),
+        false => Err(QueryError::InvalidPrefix { prefix: prefix.into() }.into()),
     }
 }
 
 impl Node {
-    /// `None` where a lookup has found that a certname is not ours, and an error where it has failed.
+    /// Turns "no such instance" into `None`, and keeps every other error.
     pub fn if_ours(found: Result<Node>) -> Result<Option<Node>> {
         match found {
             Err(Error::NotFound { kind: "instance", .. }) => Ok(None),
@@ -204,7 +189,7 @@ impl Node {
         if actual.instances.contains_key(self.id()) { actual } else { self.snapshot.planned() }
     }
 
-    /// Its published data. For an instance that is only planned, it is the data that it will have.
+    /// Returns the published data, or the future data of an instance that is only planned.
     pub fn data(&self, with_instances: bool) -> Result<Value> {
         let environment = &self.snapshot.environment;
         let data_in = |model: &SystemModel| {
@@ -219,35 +204,33 @@ impl Node {
             let pending = environment.fresh_pending()?;
             data_in(&environment.model.after(&pending.revision.target, &pending.plan))
         };
-        let data = data_in(&environment.model).or_else(planned).ok_or_else(|| {
-            Error::Refused(format!("{} has no data until its first configure", self.name()).into())
-        });
-        reveal_or_mask(self.vault.as_ref(), data?)
+        let data = data_in(&environment.model).or_else(planned);
+        let data = data.ok_or_else(|| QueryError::NoData { instance: self.name().into() })?;
+        reveal_or_mask(self.vault.as_ref(), data)
     }
 
     pub fn classification(&self) -> Result<Classification> {
         let (data, method) = (self.data(false)?, &self.model().build_of(self.instance()).method);
-        let receipt = matches!(method, Method::Agent { .. }).then_some("ancor");
+        let own_class = matches!(method, Method::Agent { .. }).then_some("ancor");
         let classes = data["classes"].as_array().into_iter().flatten();
         let parameter = |key: &str| (format!("ancor_{key}"), data["ancor"][key].clone());
         Ok(Classification {
-            classes: classes.filter_map(Value::as_str).chain(receipt).map(String::from).collect(),
+            classes: classes.filter_map(Value::as_str).chain(own_class).map(String::from).collect(),
             parameters: ["environment", "role", "instance", "index", "site"].map(parameter).into(),
         })
     }
 
-    /// Dots in `key` lead into mappings and lists, as in Hiera.
     pub fn value(&self, key: &str) -> Result<Value> {
         value_at(&self.data(key.starts_with("instances"))?, key).cloned()
     }
 }
 
-/// Dots in the key lead into mappings and lists.
+/// Looks up a key whose dots descend into mappings and lists, as in Hiera.
 pub fn value_at<'a>(data: &'a Value, key: &str) -> Result<&'a Value> {
     let (mut found, path) = data.get(key).map_or((data, key), |value| (value, ""));
     let mut parts = path.split_terminator('.').peekable();
     while let Some(part) = parts.next() {
-        // An external member's name has dots of its own.
+        // The name of an external member may itself contain dots.
         let mut name = part.to_owned();
         while found.get(&name).is_none() && found.is_object() && parts.peek().is_some() {
             name.extend([".", parts.next().unwrap_or_default()]);
@@ -255,11 +238,8 @@ pub fn value_at<'a>(data: &'a Value, key: &str) -> Result<&'a Value> {
         let next = found.get(&name).or_else(|| found.get(part.parse::<usize>().ok()?));
         found = next.ok_or_else(|| {
             let keys = found.as_object().into_iter().flat_map(|it| it.keys());
-            Error::NotFound {
-                kind: "key",
-                name: key.into(),
-                help: suggest(part, keys.map(String::as_str)),
-            }
+            let help = suggest(part, keys.map(String::as_str));
+            Error::NotFound { kind: "key", name: key.into(), help }
         })?;
     }
     Ok(found)

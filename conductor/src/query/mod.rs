@@ -1,8 +1,9 @@
-//! Operations that only read. None of them waits for a change that is running.
+//! Operations that read an environment. None of them waits for a running change.
 
 mod definitions;
 mod doctor;
 mod drift;
+mod error;
 mod history;
 mod inventory;
 mod lookup;

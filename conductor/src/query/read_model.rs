@@ -1,4 +1,4 @@
-//! Reading an environment. None of this waits for a change that is running.
+//! The read model of an environment, and the lists that are built from it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,20 +12,23 @@ use ancor_compiler::target::{Placement, Target};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::error::QueryError;
 use super::{
-    EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, Supervision,
-    VolumeRow, status, supervision, volumes,
+    EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, VolumeRow,
+    status, supervision, volumes,
 };
 use crate::state::Context;
 use crate::state::endpoint::{Endpoint, endpoints};
-use crate::state::environment::{Environment, Revision, TASK, Task, TaskState, check_name};
+use crate::state::environment::{
+    Environment, Pending, Revision, TASK, Task, TaskState, check_name,
+};
 use crate::state::health::Health;
 use crate::state::notes::{self, Report};
 use crate::state::record::decode;
 use crate::state::snapshot::{self, Snapshot};
 use crate::{Error, Result, executor};
 
-/// An environment with its pending plan taken into account, which is what the lists show.
+/// A snapshot of an environment, with its pending plan taken into account.
 pub struct ReadModel {
     snapshot: Arc<Snapshot>,
     locked: bool,
@@ -41,21 +44,20 @@ pub enum Subject {
 }
 
 pub async fn load_read_model(context: &Context, name: &str) -> Result<ReadModel> {
-    // Whoever sees that a change has ended must then see all that it has done.
+    // Read the lease first, so that a reader who sees that a change has ended sees its results.
     let locked = check_name(name).is_ok() && context.store.is_leased(name).await?;
     let snapshot = snapshot::load(context, name).await?;
-    // Nor is one that has begun in between unfinished.
+    // Read the lease again, so that a change that has just begun is not reported as unfinished.
     let locked =
         locked || (snapshot.environment.active.is_some() && context.store.is_leased(name).await?);
     Ok(ReadModel { snapshot, locked })
 }
 
-/// Of the one environment that is named, if it exists, or else of all that can be read.
+/// Loads the named environment if it exists, or else every readable environment.
 pub async fn load_read_models(context: &Context, only: Option<&str>) -> Result<Vec<ReadModel>> {
     let mut read_models = Vec::new();
-    for name in
-        context.environment_names().await?.iter().filter(|name| only.is_none_or(|it| it == *name))
-    {
+    let names = context.environment_names().await?;
+    for name in names.iter().filter(|name| only.is_none_or(|it| it == *name)) {
         match load_read_model(context, name).await {
             Err(Error::NotFound { .. }) => {}
             Err(Error::Unreadable(_)) if only.is_none() => {}
@@ -72,23 +74,14 @@ pub async fn list_environments(context: &Context) -> Result<Vec<EnvironmentRow>>
     Ok(rows)
 }
 
-/// Each has only its name, and in `error` what is wrong with it.
 pub async fn unreadable_environments(context: &Context) -> Result<Vec<EnvironmentRow>> {
     let found = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
     let row = |(name, why): (String, String)| EnvironmentRow {
-        id: String::new(),
         slug: name.clone(),
         name,
-        description: None,
-        site: None,
-        sites: Default::default(),
         state: "unreadable".into(),
-        locked: false,
-        protected: false,
-        revision: 0,
-        instances: 0,
-        volumes: 0,
         error: Some(why),
+        ..EnvironmentRow::default()
     };
     Ok(found.unreadable.into_iter().map(row).collect())
 }
@@ -97,10 +90,19 @@ pub async fn show_environment(
     context: &Context,
     read_model: &ReadModel,
 ) -> Result<EnvironmentDetail> {
-    Ok(read_model.detail(supervision::show_supervision(context, read_model.name()).await?))
+    let spec_source = read_model.revision().and_then(|it| it.spec_source.as_ref());
+    let values = spec_source.into_iter().flat_map(|it| it.values.clone());
+    Ok(EnvironmentDetail {
+        summary: read_model.summary(),
+        supervision: supervision::show_supervision(context, read_model.name()).await?,
+        goals: read_model.goals(),
+        roles: read_model.roles(),
+        endpoints: read_model.endpoints(),
+        parameters: values.map(|(name, it)| (name, secret::concealed(it))).collect(),
+    })
 }
 
-/// By role and index.
+/// Returns the instances, sorted by role and index.
 pub async fn list_instances(
     context: &Context,
     read_model: &ReadModel,
@@ -117,14 +119,10 @@ pub async fn list_instances(
     }
     let reports = notes::reports(context.store(), read_model.name()).await?;
     let health = status::recent_health(context, read_model.name()).await?;
-    Ok(by_role
-        .into_values()
-        .flatten()
-        .map(|instance| read_model.row(instance, &reports, &health))
-        .collect())
+    Ok(by_role.into_values().flatten().map(|it| read_model.row(it, &reports, &health)).collect())
 }
 
-/// One row of [`Self::instances`]. `name` is what the caller knows it by.
+/// `name` is the name that the caller used for the instance, and appears only in the error.
 pub async fn instance_row(
     context: &Context,
     read_model: &ReadModel,
@@ -137,22 +135,16 @@ pub async fn instance_row(
         help: "it has just been removed".into(),
     })?;
     let reports = notes::reports(context.store(), read_model.name()).await?;
-    Ok(read_model.row(
-        instance,
-        &reports,
-        &status::recent_health(context, read_model.name()).await?,
-    ))
+    let health = status::recent_health(context, read_model.name()).await?;
+    Ok(read_model.row(instance, &reports, &health))
 }
 
-/// The steps of the pending plan, or else of the latest change.
+/// Returns the steps of the pending plan, or else of the latest change.
 pub async fn list_tasks(context: &Context, read_model: &ReadModel) -> Result<Vec<Task>> {
-    let name = read_model.name();
-    if let Some(pending) =
-        read_model.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty())
-    {
+    if let Some(pending) = read_model.pending_plan() {
         return Ok(executor::tasks(read_model.model(), &pending.plan, pending.planned_at));
     }
-    let records = context.store.read(name, &[TASK]).await?;
+    let records = context.store.read(read_model.name(), &[TASK]).await?;
     let mut tasks = records.iter().map(decode).collect::<Result<Vec<Task>>>()?;
     for task in tasks.iter_mut().filter(|_| !read_model.locked) {
         if matches!(task.state, TaskState::Pending | TaskState::InProgress) {
@@ -175,7 +167,6 @@ impl ReadModel {
         self.snapshot.planned()
     }
 
-    /// Whether nothing that it shows can differ from what `other` shows.
     pub fn is_same(&self, other: &ReadModel) -> bool {
         Arc::ptr_eq(&self.snapshot, &other.snapshot) && self.locked == other.locked
     }
@@ -185,12 +176,10 @@ impl ReadModel {
         pending.or(self.environment().latest())
     }
 
-    /// A removal that is unfinished has no spec.
+    /// Falls back to the committed revision, because an unfinished removal has no spec.
     pub(super) fn revision_with_spec(&self) -> Option<&Revision> {
-        self.revision()
-            .into_iter()
-            .chain(&self.environment().committed)
-            .find(|it| it.spec_source.is_some())
+        let mut revisions = self.revision().into_iter().chain(&self.environment().committed);
+        revisions.find(|it| it.spec_source.is_some())
     }
 
     pub(crate) fn is_locked(&self) -> bool {
@@ -201,52 +190,36 @@ impl ReadModel {
         self.revision().map(|revision| &revision.target)
     }
 
-    pub(super) fn detail(&self, supervision: Supervision) -> EnvironmentDetail {
-        let spec_source = self.revision().and_then(|it| it.spec_source.as_ref());
-        EnvironmentDetail {
-            summary: self.summary(),
-            supervision,
-            goals: self.goals(),
-            roles: self.roles(),
-            endpoints: self.endpoints(),
-            parameters: spec_source
-                .iter()
-                .flat_map(|it| it.values.clone())
-                .map(|(name, it)| (name, secret::concealed(it)))
-                .collect(),
-        }
+    fn pending_plan(&self) -> Option<&Pending> {
+        self.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty())
     }
 
-    /// Unless told what to draw, it draws the pending plan if there is one, and else the instances.
+    /// By default, draws the pending plan if there is one, and otherwise the instances.
     pub fn picture(&self, subject: Option<Subject>) -> Result<Picture> {
-        let refuse = |what| {
-            Error::Refused(
-                format!("{what}. Run `ancor environment plan SPEC`, or name a spec to draw").into(),
-            )
-        };
-        let target = self.target().ok_or_else(|| refuse("nothing is deployed or planned"))?;
-        let pending = self.environment().fresh_pending().filter(|it| !it.plan.steps.is_empty());
-        match (subject, pending) {
+        let target = self.target().ok_or(QueryError::NothingToDraw)?;
+        match (subject, self.pending_plan()) {
             (Some(Subject::Roles), _) => Ok(Picture::of_roles(target)),
             (None | Some(Subject::Plan), Some(pending)) => {
                 Ok(Picture::of_plan(self.model(), &pending.plan))
             }
-            (Some(Subject::Plan), None) => Err(refuse("no change is planned")),
+            (Some(Subject::Plan), None) => Err(QueryError::NoPlanToDraw.into()),
             (None | Some(Subject::Instances), _) => Ok(Picture::of_instances(self.model(), target)),
         }
     }
 
     pub fn summary(&self) -> EnvironmentRow {
         let Environment { name, header, committed, active, run, .. } = self.environment();
-        let pending = self.environment().fresh_pending();
-        let state = match (active, pending) {
-            (Some(_), _) if self.locked => "changing",
-            (Some(_), _) => "unfinished",
-            (None, Some(pending)) if !pending.plan.steps.is_empty() => "planned",
+        let state = match active {
+            Some(_) if self.locked => "changing",
+            Some(_) => "unfinished",
+            _ if self.pending_plan().is_some() => "planned",
             _ if committed.is_some() => "deployed",
             _ if self.environment().is_removed() => "removed",
             _ => "empty",
         };
+        let model = self.model();
+        let planned_sites = self.target().into_iter().flat_map(|it| it.networks.keys());
+        let used_sites = model.networks.keys().chain(model.volumes.values().map(|it| &it.site));
         EnvironmentRow {
             id: header.id.clone(),
             slug: name.clone(),
@@ -254,24 +227,17 @@ impl ReadModel {
             description: None,
             error: run.as_ref().and_then(|run| run.error.clone()),
             site: self.revision().and_then(|revision| revision.site.clone()),
-            sites: self
-                .target()
-                .iter()
-                .flat_map(|it| it.networks.keys())
-                .chain(self.model().networks.keys())
-                .chain(self.model().volumes.values().map(|it| &it.site))
-                .cloned()
-                .collect(),
+            sites: planned_sites.chain(used_sites).cloned().collect(),
             state: state.into(),
             locked: self.locked,
             protected: header.protected,
             revision: header.revision,
-            instances: self.model().instances.len(),
-            volumes: self.model().volumes.len(),
+            instances: model.instances.len(),
+            volumes: model.volumes.len(),
         }
     }
 
-    /// Those that exist. A plan makes none.
+    /// Lists only the volumes that exist, and none that are merely planned.
     pub fn volumes(&self) -> Vec<VolumeRow> {
         volumes::rows(self.environment())
     }
@@ -310,7 +276,7 @@ impl ReadModel {
         rows.collect()
     }
 
-    /// The members that an instance's data names, or else those that it is planned to.
+    /// Returns the members that an instance imports, or will import if it has no data yet.
     pub fn dependencies(&self, id: &InstanceId) -> Vec<&Placement> {
         let model = self.model();
         let Some(instance) = model.instances.get(id) else { return Vec::new() };
@@ -320,10 +286,8 @@ impl ReadModel {
             let imports = role.into_iter().flat_map(|role| role.role_config.imports.keys());
             return imports.flat_map(|role| target.instances_of(role)).collect();
         };
-        let lists = config
-            .views
-            .iter()
-            .filter_map(|(role, &at)| Some(model.views.get(role)?.members_at(at)));
+        let views = config.views.iter();
+        let lists = views.filter_map(|(role, &at)| Some(model.views.get(role)?.members_at(at)));
         lists.flatten().filter_map(|id| Some(&model.instances.get(&id)?.placement)).collect()
     }
 
@@ -354,16 +318,10 @@ impl ReadModel {
             environment: self.name().into(),
         };
         let is_held = !instance.leaving || instance.exposure.is_some();
-        InstanceRow {
-            facts,
-            public_ip: placement
-                .public_address
-                .filter(|_| is_held)
-                .and_then(|it| self.model().real_address(it)),
-        }
+        let address = placement.public_address.filter(|_| is_held);
+        InstanceRow { facts, public_ip: address.and_then(|it| self.model().real_address(it)) }
     }
 
-    /// The public endpoints that lead somewhere now.
     pub fn endpoints(&self) -> Vec<Endpoint> {
         endpoints(self.model())
     }

@@ -1,4 +1,4 @@
-//! What the lists show.
+//! The rows of the lists that the command line prints and the API returns.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -16,18 +16,19 @@ use crate::state::endpoint::Endpoint;
 use crate::state::health::Health;
 use crate::state::notes::Report;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct EnvironmentRow {
     pub id: String,
     pub slug: String,
     pub name: String,
-    /// Always null. The original ANCOR has it.
+    /// Always null. The field exists for compatibility with the original ANCOR.
     pub description: Option<String>,
-    /// Where its roles run unless they name `sites`.
+    /// The site of every role that does not name its own `sites`.
     pub site: Option<SiteName>,
-    /// Where it has anything, or is about to.
+    /// The sites where the environment has resources, or is planned to.
     pub sites: BTreeSet<SiteName>,
-    /// `empty`, `planned`, `changing`, `unfinished`, `deployed`, `removed` with only volumes left, or `unreadable`.
+    /// `empty`, `planned`, `changing`, `unfinished`, `deployed`, `removed` (only volumes remain) or
+    /// `unreadable`.
     pub state: String,
     /// Whether a change is running.
     pub locked: bool,
@@ -47,13 +48,13 @@ pub struct EnvironmentDetail {
     pub goals: Vec<GoalRow>,
     pub roles: Vec<RoleRow>,
     pub endpoints: Vec<Endpoint>,
-    /// The values that its parameters have been given.
+    /// The values of the spec's parameters.
     pub parameters: BTreeMap<String, Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct GoalRow {
-    /// Its environment, a colon and its slug.
+    /// The environment's name and the goal's slug, joined by a colon.
     pub id: String,
     pub slug: String,
     pub name: String,
@@ -64,7 +65,7 @@ pub struct GoalRow {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct RoleRow {
-    /// Its environment, a colon and its slug.
+    /// The environment's name and the role's slug, joined by a colon.
     pub id: String,
     pub slug: RoleName,
     pub name: String,
@@ -77,7 +78,7 @@ pub struct RoleRow {
     pub version: Option<String>,
     pub sites: BTreeSet<SiteName>,
     pub imports: Vec<RoleName>,
-    /// The role of its replicas.
+    /// The role of this role's replicas.
     pub failover: Option<RoleName>,
     pub environment: String,
 }
@@ -90,7 +91,7 @@ pub struct InstanceRow {
     pub public_ip: Option<Ipv4Addr>,
 }
 
-/// All but the public address, for which the original ANCOR's API has another shape.
+/// An instance without its public address, which has another shape in the original ANCOR's API.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct InstanceFacts {
     pub id: InstanceId,
@@ -104,11 +105,11 @@ pub struct InstanceFacts {
     pub ip_address: Ipv4Addr,
     pub stage: Stage,
     pub planned_stage: Stage,
-    /// By its last check, if that is recent.
+    /// The health at the supervisor's last check, if that check is recent.
     pub health: Health,
     pub version: Option<String>,
     pub exports: BTreeMap<ChannelName, Ports>,
-    /// The name of each of its volumes, by key.
+    /// The name of each of the instance's volumes, by key.
     pub volumes: BTreeMap<String, VolumeId>,
     pub error: Option<String>,
     pub report: Option<Report>,
@@ -120,12 +121,13 @@ pub struct VolumeRow {
     pub name: VolumeId,
     pub role: RoleName,
     pub index: u32,
-    /// Its key among the role's `volumes`.
+    /// The volume's key in the role's `volumes`.
     pub volume: String,
     pub site: SiteName,
     pub zone: Option<String>,
     pub size: Size,
-    /// `attached`; `kept` for the next instance of its role and index; or `set_aside` for none.
+    /// `attached`, `kept` (for the next instance of its role and index) or `set_aside` (retained,
+    /// but for no instance).
     pub state: String,
     pub instance: Option<String>,
     pub environment: String,

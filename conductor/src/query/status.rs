@@ -1,4 +1,4 @@
-//! The health of each instance, now or at the supervisor's last check.
+//! Reports the health of each instance, either now or at the supervisor's last check.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -20,7 +20,7 @@ pub struct StatusRow {
     pub name: String,
     pub role: RoleName,
     pub health: Health,
-    /// Missing for an instance that is yet to start, or that a change is working on.
+    /// Missing if the instance has not started, or if a change is working on it.
     pub verdict: Option<Verdict>,
     pub detail: String,
     pub metrics: BTreeMap<String, f64>,
@@ -30,7 +30,7 @@ pub struct StatusRow {
 pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
     let read_model = read_model::load_read_model(context, name).await?;
     let environment = read_model.environment();
-    let is_busy = ChangeStatus::of(environment, read_model.summary().locked) == ChangeStatus::Busy;
+    let is_busy = ChangeStatus::of(environment, read_model.is_locked()) == ChangeStatus::Busy;
     let is_immutable = |it| environment.model.build_of(it).method.is_immutable();
     let with_drift = environment.model.instances.values().any(is_immutable);
     let mut checks =
@@ -42,7 +42,7 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
         let (detail, metrics) = check.map(|it| (it.detail, it.metrics)).unwrap_or_default();
         let detail = match (&it.failure, verdict) {
             (Some(failure), Some(Verdict::Healthy)) => {
-                format!("it passes, and has yet to join again after this: {failure}")
+                format!("it passes its check, but has not rejoined since it failed: {failure}")
             }
             (Some(failure), None) => failure.clone(),
             (None, None) if is_busy => "a change is working on it".into(),
@@ -50,28 +50,26 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
             _ => detail,
         };
         let (name, role) = (it.placement.name.clone(), it.placement.role.clone());
-        StatusRow {
-            name,
-            role,
-            health: Health::of(it, verdict.map(Verdict::health)),
-            verdict,
-            detail,
-            metrics,
-        }
+        let health = Health::of(it, verdict.map(Verdict::health));
+        StatusRow { name, role, health, verdict, detail, metrics }
     });
     Ok(rows.collect())
 }
 
-/// By the supervisor's last round, if that is recent.
+/// Returns the health at the supervisor's last round, or nothing if that round is too old.
 pub(super) async fn recent_health(
     context: &Context,
     name: &str,
 ) -> Result<HashMap<InstanceId, Health>> {
     let checked: Option<Timestamp> = notes::get(context.store(), name, health::CHECKED).await?;
-    let age = checked.map(|it| Timestamp::now().duration_since(it).unsigned_abs());
-    if age.is_none_or(|it| it > context.config.supervisor.absence()) {
+    if !is_recent(context, checked) {
         return Ok(HashMap::new());
     }
     let spans = health::spans(context.store(), name).await?;
     Ok(spans.into_iter().filter_map(|(id, spans)| Some((id, spans.last()?.health))).collect())
+}
+
+pub(super) fn is_recent(context: &Context, round: Option<Timestamp>) -> bool {
+    let age = round.map(|it| Timestamp::now().duration_since(it).unsigned_abs());
+    age.is_some_and(|it| it <= context.config.supervisor.absence())
 }

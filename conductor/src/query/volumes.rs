@@ -1,4 +1,4 @@
-//! Listing volumes, and the only way to delete one.
+//! Lists an environment's volumes.
 
 use std::collections::HashMap;
 
@@ -35,7 +35,7 @@ pub(crate) fn rows(environment: &Environment) -> Vec<VolumeRow> {
     rows
 }
 
-/// The instance that has each, or else the one that is about to.
+/// Maps each volume to the instance that has it attached, or else to the one that is about to.
 fn holders(model: &SystemModel) -> HashMap<&VolumeId, &str> {
     let mut instances: Vec<_> =
         model.instances.values().filter(|it| !it.placement.volumes.is_empty()).collect();

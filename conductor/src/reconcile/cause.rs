@@ -1,12 +1,12 @@
-//! Which role's trouble explains another's. Within a cycle neither is the other's cause, or both would
-//! wait for ever.
+//! Finds the role whose failure explains another role's failure. Roles that import each other in a
+//! cycle never explain each other, because each would wait for the other forever.
 
 use std::collections::BTreeSet;
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::name::RoleName;
 
-/// Of a ready check that fails: a troubled role that this one depends on in any way.
+/// For a failing ready check, returns an unhealthy role that `role` depends on in any way.
 pub(crate) fn of_failing<'a>(
     blueprint: &Blueprint,
     unhealthy: &BTreeSet<&'a RoleName>,
@@ -18,7 +18,7 @@ pub(crate) fn of_failing<'a>(
     unhealthy.iter().copied().find(|it| depends(it, false) || depends(it, true))
 }
 
-/// Of a service that cannot come up: a strong import with no member that serves.
+/// For a service that cannot start, returns a strong import of `role` that has no serving member.
 pub(super) fn of_failed_start<'a>(
     blueprint: &Blueprint,
     down: &BTreeSet<&'a RoleName>,

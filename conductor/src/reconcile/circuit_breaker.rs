@@ -1,4 +1,5 @@
-//! When much looks down at once, the likelier fault is in the looking.
+//! Suspends automatic actions when many instances look down at once. The fault is then more likely
+//! in the supervisor's own connection than in the instances.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,7 @@ const AGREEING_ROUNDS: u32 = 3;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct CircuitBreaker {
     pub reason: String,
-    /// Those that have been down in any round since many last came back.
+    /// Every instance that has been down in some round since the last mass recovery.
     down: BTreeMap<InstanceId, Health>,
     agreeing: u32,
 }
@@ -23,13 +24,11 @@ pub(super) struct CircuitBreaker {
 impl RoundContext<'_> {
     pub(super) fn update_circuit_breaker(&mut self) {
         let (input, settings) = (self.input, self.input.settings);
-        let in_service = |id| self.model.instances.get(id).is_some_and(|it| it.failure.is_none());
-        let health = input
-            .checks
-            .iter()
-            .filter(|it| in_service(it.0))
-            .map(|(id, it)| (id.clone(), it.verdict.health()));
-        let mut down: BTreeMap<_, _> = health.filter(|it| it.1 != Health::Healthy).collect();
+        let in_service =
+            |id: &InstanceId| self.model.instances.get(id).is_some_and(|it| it.failure.is_none());
+        let health = input.checks.iter().map(|(id, it)| (id.clone(), it.verdict.health()));
+        let mut down: BTreeMap<_, _> =
+            health.filter(|(id, it)| *it != Health::Healthy && in_service(id)).collect();
         self.state.accepted.retain(|id| down.contains_key(id));
         down.retain(|id, _| !self.state.accepted.contains(id));
 
@@ -43,39 +42,40 @@ impl RoundContext<'_> {
         if away.is_some() {
             self.state.forget_checks();
         }
-        let Some(mut circuit_breaker) = self.state.circuit_breaker.take() else {
+        let Some(mut breaker) = self.state.circuit_breaker.take() else {
             let reason = match away {
-                Some(time) => format!("the supervisor has been away for {}", duration::text(time)),
+                Some(time) => format!("no supervisor has run for {}", duration::text(time)),
                 None if are_many(down.len()) => {
                     format!("{} of {all} instances look down", down.len())
                 }
                 None => return,
             };
-            let alert =
-                format!("{reason}. Nothing is withdrawn or destroyed until fresh checks agree");
+            let alert = format!(
+                "{reason}. Automatic actions are suspended until the checks are consistent"
+            );
             self.report(DecisionKind::CircuitBreaker, &input.environment.name, alert);
             self.state.circuit_breaker = Some(CircuitBreaker { reason, down, agreeing: 0 });
             return;
         };
 
-        // Silence agrees with nothing, however long it lasts.
+        // Many unreachable instances never count as agreement, however long that lasts.
         let unknown = down.values().filter(|it| **it == Health::Unknown).count();
-        // A few whose checks come and go do not unsettle what is known of the rest.
-        let has_spread = down.keys().any(|id| !circuit_breaker.down.contains_key(id));
-        let recovered = circuit_breaker.down.keys().filter(|id| !down.contains_key(*id)).count();
+        // `breaker.down` accumulates, so that a few flapping instances do not restart the count.
+        let has_spread = down.keys().any(|id| !breaker.down.contains_key(id));
+        let recovered = breaker.down.keys().filter(|id| !down.contains_key(*id)).count();
         let agrees =
             !are_many(down.len()) || !(has_spread || are_many(recovered) || are_many(unknown));
-        circuit_breaker.agreeing =
-            if agrees && away.is_none() { circuit_breaker.agreeing + 1 } else { 0 };
-        if circuit_breaker.agreeing < AGREEING_ROUNDS {
+        breaker.agreeing = if agrees && away.is_none() { breaker.agreeing + 1 } else { 0 };
+        if breaker.agreeing < AGREEING_ROUNDS {
             if are_many(recovered) {
-                circuit_breaker.down.clear();
+                breaker.down.clear();
             }
-            circuit_breaker.down.extend(down);
-            self.state.circuit_breaker = Some(circuit_breaker);
+            breaker.down.extend(down);
+            self.state.circuit_breaker = Some(breaker);
             return;
         }
-        let reason = format!("{AGREEING_ROUNDS} rounds of checks agree, with {} down", down.len());
+        let count = down.len();
+        let reason = format!("{AGREEING_ROUNDS} rounds of checks agree, with {count} down");
         self.report(DecisionKind::Release, &input.environment.name, reason);
         self.state.streaks.values_mut().for_each(|it| it.unknown = 0);
         self.state.accepted.extend(down.into_keys());

@@ -1,4 +1,4 @@
-//! One entry in the supervisor's record.
+//! The entries of the supervisor's decision log, which operators read.
 
 use std::fmt;
 
@@ -12,7 +12,7 @@ use crate::config::Topic;
 pub struct Decision {
     pub at: Timestamp,
     pub kind: DecisionKind,
-    /// An instance, a role, a revision or the environment.
+    /// What the decision is about: an instance, a role, a revision or the environment.
     pub subject: String,
     pub reason: String,
 }
@@ -22,20 +22,20 @@ pub struct Decision {
 pub enum DecisionKind {
     Ready,
     Failed,
-    /// To leave something as it is for now.
+    /// The supervisor takes no action for now.
     Wait,
     Withdraw,
     Reconfigure,
     Restart,
     Replace,
     FailOver,
-    /// To undo drift.
+    /// The supervisor corrects drift.
     Restore,
-    /// To bring an unfinished change of its own to an end.
+    /// The supervisor finishes one of its own changes that had failed.
     Settle,
     Repaired,
     GiveUp,
-    /// An order could not be planned.
+    /// The change that the supervisor wanted could not be planned.
     Refused,
     #[serde(rename = "brake")]
     CircuitBreaker,
@@ -45,13 +45,12 @@ pub enum DecisionKind {
     Rotate,
     Expiring,
     Remove,
-    /// A request for an environment is waiting for an approval. This and the next are only notified.
+    /// A request is waiting for approval. `requested` and `denied` appear only in notifications.
     Requested,
     Denied,
 }
 
 impl DecisionKind {
-    /// What it is notified as.
     pub fn topic(self) -> Option<Topic> {
         match self {
             Self::Ready => Some(Topic::Ready),

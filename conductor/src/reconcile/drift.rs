@@ -1,10 +1,12 @@
-//! Drift that no check shows: rules, public addresses and the jump host.
+//! Corrects the drift that checks cannot see: firewall rules, public addresses and the jump host.
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::RoleName;
 use ancor_compiler::system::Faults;
 use ancor_sites::NAME as JUMP_HOST;
-use ancor_sites::layout::DriftKind;
+use ancor_sites::layout::DriftKind::{
+    Detached, Missing, Rules, Stopped, Stray, Transient, Unreachable,
+};
 
 use super::{ChangeStatus, DecisionKind, RoundContext, SupervisorIntent};
 
@@ -15,71 +17,45 @@ impl RoundContext<'_> {
         let found = self.input.drift.filter(|_| self.input.status == ChangeStatus::Idle)?;
         let (mut faults, mut restored, mut unrestored) =
             (Faults::default(), Vec::new(), Vec::new());
+        let roles = &self.target.blueprint.roles;
         let is_repaired = |role: &RoleName| {
-            self.target
-                .blueprint
-                .roles
-                .get(role)
-                .is_some_and(|it| !it.policy.repair.actions.is_empty())
+            roles.get(role).is_some_and(|it| !it.policy.repair.actions.is_empty())
         };
         for drift in found {
             let instance = self.model.instance_named(&drift.subject);
             let role =
                 instance.map_or(drift.subject.as_str().into(), |it| it.placement.role.clone());
             let is_restored = match (drift.kind, instance) {
-                (DriftKind::Stray, _) => false,
+                (Stray, _) => false,
                 _ if drift.subject == JUMP_HOST => true,
-                // Its check has this, or it gets all anew when it joins again.
-                (
-                    DriftKind::Missing
-                    | DriftKind::Stopped
-                    | DriftKind::Unreachable
-                    | DriftKind::Transient,
-                    Some(_),
-                ) => {
-                    continue;
-                }
+                // Checks already cover these kinds, and a failed instance is set up again when it
+                // rejoins.
+                (Missing | Stopped | Unreachable | Transient, Some(_)) => continue,
                 (_, Some(it)) if it.failure.is_some() => continue,
-                (DriftKind::Rules, _) if is_repaired(&role) => {
+                (Rules, _) if is_repaired(&role) => {
                     faults.firewalls.insert(role);
                     true
                 }
-                (DriftKind::Detached, Some(it)) if is_repaired(&role) => {
+                (Detached, Some(it)) if is_repaired(&role) => {
                     faults.addresses.insert(it.placement.id.clone());
                     true
                 }
                 _ => false,
             };
-            match is_restored {
-                true => restored.push(self.decision(
-                    DecisionKind::Restore,
-                    &drift.subject,
-                    &drift.detail,
-                )),
-                false => {
-                    let kind = if drift.kind == DriftKind::Stray {
-                        DecisionKind::Wait
-                    } else {
-                        DecisionKind::Failed
-                    };
-                    unrestored.push(self.decision(kind, &drift.subject, &drift.detail));
-                }
+            let decision = |kind| self.decision(kind, &drift.subject, &drift.detail);
+            match drift.kind {
+                _ if is_restored => restored.push(decision(DecisionKind::Restore)),
+                Stray => unrestored.push(decision(DecisionKind::Wait)),
+                _ => unrestored.push(decision(DecisionKind::Failed)),
             }
         }
         self.report_once("drift", unrestored);
         if !restored.is_empty() {
-            return self.intent_unless_backing_off(
-                BACKOFF_KEY.into(),
-                Intent::Repair(faults),
-                restored,
-            );
+            return self.intent_if_due(BACKOFF_KEY, Intent::Repair(faults), restored);
         }
         if self.state.backoffs.remove(BACKOFF_KEY).is_some() {
-            self.report(
-                DecisionKind::Repaired,
-                &self.input.environment.name,
-                "its rules and addresses are as planned again",
-            );
+            let reason = "its firewall rules and addresses match the plan again";
+            self.report(DecisionKind::Repaired, &self.input.environment.name, reason);
         }
         None
     }

@@ -1,6 +1,4 @@
-//! An environment's end, and the warning before it.
-
-use std::time::Duration;
+//! Warns that an environment is about to expire, and then removes it.
 
 use ancor_compiler::lower::Intent;
 use jiff::Timestamp;
@@ -15,29 +13,29 @@ const BACKOFF_KEY: &str = "expire";
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct ExpiryWarning {
     of: Lifetime,
-    /// Later than its expiry, if the warning was late.
+    /// Later than the expiry if the warning was late, so that users always get the full notice.
     removal: Timestamp,
 }
 
 impl RoundContext<'_> {
     pub(super) fn warn_of_expiry(&mut self) {
         let (name, now) = (&self.input.environment.name, self.input.now);
+        let warn_before = self.input.settings.warn_before;
         if self.state.warning.take_if(|it| Some(it.of) != self.input.lifetime).is_some() {
             self.state.backoffs.remove(BACKOFF_KEY);
         }
-        // A warning that a fast clock has given is given again at the right time.
-        self.state
-            .warning
-            .take_if(|it| since(now, it.removal) > 2 * self.input.settings.warn_before);
+        // If a fast clock caused an early warning, warn again at the right time.
+        self.state.warning.take_if(|it| since(now, it.removal) > 2 * warn_before);
         let Some(of) = self.input.lifetime.filter(|_| self.state.warning.is_none()) else {
             return;
         };
-        let notice: Duration = self.input.settings.warn_before.min(since(of.set_at, of.expires_at));
+        let notice = warn_before.min(since(of.set_at, of.expires_at));
         if since(now, of.expires_at) <= notice {
             let removal = of.expires_at.max(now.saturating_add(notice).unwrap_or(of.expires_at));
             self.state.warning = Some(ExpiryWarning { of, removal });
             let reason = format!(
-                "it will be removed at {removal:.0}. To keep it, run `ancor environment extend 1d -e {name}`"
+                "it will be removed at {removal:.0}. To keep it, run \
+                 `ancor environment extend 1d -e {name}`"
             );
             self.report(DecisionKind::Expiring, name, reason);
         }
@@ -48,6 +46,6 @@ impl RoundContext<'_> {
             self.state.warning.filter(|it| it.removal <= self.input.now)?;
         let reason = format!("its lifetime ended at {:.0}", of.expires_at);
         let decision = self.decision(DecisionKind::Remove, &self.input.environment.name, reason);
-        self.intent_unless_backing_off(BACKOFF_KEY.into(), Intent::Teardown, vec![decision])
+        self.intent_if_due(BACKOFF_KEY, Intent::Teardown, vec![decision])
     }
 }

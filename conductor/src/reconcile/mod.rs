@@ -1,7 +1,7 @@
-//! What the supervisor decides: a pure function of what it remembers, what it sees and the time.
+//! The supervisor's decision logic: a pure function of its state, the checks and the time.
 //!
-//! It only chooses an [`Intent`]. That is lowered, planned, verified and run as a user's would be, with
-//! no waiver but for downtime that has already begun.
+//! [`decide`] only chooses an [`Intent`]. The intent is then planned, verified and run like a
+//! user's, with no waiver except for downtime that has already begun.
 
 pub(crate) mod cause;
 mod circuit_breaker;
@@ -27,23 +27,26 @@ use crate::config::Settings;
 use crate::state::endpoint::endpoints;
 use crate::state::environment::Environment;
 use crate::state::health::{Checks, Verdict};
-pub use crate::state::lifetime::Lifetime;
+use crate::state::lifetime::Lifetime;
 pub use decision::{Decision, DecisionKind};
 pub(crate) use records::{SupervisorRecord, load_settings};
 pub(crate) use remedy::slot_of;
+use state::Backoff;
 pub use state::SupervisorState;
 
-/// All that one round knows.
+const AWAITING_USER: &str = ". Until you finish or undo the change, the supervisor withdraws \
+                             failed instances but does not repair them";
+
 pub struct RoundInput<'a> {
     pub environment: &'a Environment,
     pub status: ChangeStatus,
     pub checks: &'a Checks,
-    /// If the sites have been asked in this round.
+    /// `None` if this round did not ask the sites for drift.
     pub drift: Option<&'a [Drift]>,
     pub mode: Mode,
     pub lifetime: Option<Lifetime>,
     pub settings: &'a Settings,
-    /// When its checks began.
+    /// When the round's checks began.
     pub began: Timestamp,
     pub now: Timestamp,
 }
@@ -51,11 +54,11 @@ pub struct RoundInput<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ChangeStatus {
     Idle,
-    /// A change is running, or a server is about to go on with one.
+    /// A change is running, or a server is about to resume one.
     Busy,
-    /// A change of the supervisor's own has failed.
+    /// A change that the supervisor started has failed.
     Unfinished,
-    /// A user's change has failed, and only a user can say whether to finish or undo it.
+    /// A user's change has failed. Only a user may decide whether to finish or undo it.
     AwaitingUser,
 }
 
@@ -63,7 +66,7 @@ pub enum ChangeStatus {
 pub enum Mode {
     Unattended,
     Paused,
-    /// A user is waiting for a repair. With `force`, what does not answer has failed.
+    /// A user is waiting for a repair. With `force`, an unreachable instance counts as failed.
     Demanded {
         force: bool,
     },
@@ -75,22 +78,20 @@ pub struct Outcome {
     pub intent: Option<SupervisorIntent>,
 }
 
-/// A change to make. It counts only once [`SupervisorState::give`] has it, since a user may come first.
+/// A change that the supervisor wants to make. It affects the state only once it is passed to
+/// [`SupervisorState::record_intent`], because a user's change may take the lease first.
 #[derive(Clone, Debug)]
 pub struct SupervisorIntent {
-    /// Of the environment that it was decided on.
+    /// The environment's revision at the time of the decision.
     pub revision: u64,
     pub intent: Intent,
     pub decisions: Vec<Decision>,
-    /// Those of its round.
     pub checks: Checks,
-    /// The cases that it is for, and what it tries for each.
-    attempts: Vec<(String, remedy::NextStep)>,
-    /// What backs off by it.
+    /// The key of each incident that this intent addresses, and the step that it attempts.
+    attempts: Vec<(String, remedy::Next)>,
     backoff_key: Option<String>,
 }
 
-/// One round, as its parts share it.
 struct RoundContext<'a> {
     input: &'a RoundInput<'a>,
     model: &'a SystemModel,
@@ -104,8 +105,8 @@ pub fn decide(state: &mut SupervisorState, input: &RoundInput) -> Outcome {
     let (model, target) = (&input.environment.model, &latest.target);
     state.clamp_future_times(input.now);
     let mut round = RoundContext { input, model, target, state, decisions: Vec::new() };
-    let intent =
-        round.choose_intent().map(|it| SupervisorIntent { checks: input.checks.clone(), ..it });
+    let intent = round.choose_intent();
+    let intent = intent.map(|it| SupervisorIntent { checks: input.checks.clone(), ..it });
     let decisions = round.decisions;
     (state.at, state.rounds) = (Some(input.now), state.rounds + 1);
     Outcome { decisions, intent }
@@ -126,12 +127,11 @@ impl ChangeStatus {
 }
 
 impl SupervisorIntent {
-    /// For the history.
+    /// Summarizes the decisions for the environment's history.
     pub fn cause(&self) -> String {
         let mut lines: Vec<_> = self.decisions.iter().take(3).map(ToString::to_string).collect();
-        lines.extend(
-            (self.decisions.len() > 3).then(|| format!("and {} more", self.decisions.len() - 3)),
-        );
+        let omitted = self.decisions.len() - lines.len();
+        lines.extend((omitted > 0).then(|| format!("and {omitted} more")));
         lines.join("; ")
     }
 }
@@ -152,40 +152,38 @@ impl RoundContext<'_> {
             return self.state.circuit_breaker.is_none().then(|| self.withdrawal()).flatten();
         }
         self.report_last_change();
-        let correct_drift = self.correct_drift();
+        let drift_repair = self.correct_drift();
         if self.state.circuit_breaker.is_some() {
-            // With its jump host gone, a whole site is out of reach until that is made again.
-            return correct_drift.filter(|it| {
+            // Only a jump host is restored, because its whole site is unreachable without it.
+            return drift_repair.filter(|it| {
                 status == ChangeStatus::Idle && it.intent == Intent::Repair(Faults::default())
             });
         }
         let repair = self.repair();
         match status {
-            _ if mode != Mode::Unattended => repair.or(correct_drift),
+            _ if mode != Mode::Unattended => repair.or(drift_repair),
             ChangeStatus::Idle => {
                 let scale = self.scale();
-                self.expire().or(repair).or(correct_drift).or(scale).or_else(|| self.rotate())
+                self.expire().or(repair).or(drift_repair).or(scale).or_else(|| self.rotate())
             }
             ChangeStatus::Unfinished => self.expire().or(repair),
             _ => self.expire().or_else(|| self.withdrawal()),
         }
     }
 
-    /// Says what has become of the last change.
+    /// Reports that the last change is unfinished, or that a new spec has become healthy.
     fn report_last_change(&mut self) {
         let environment = self.input.environment;
         let unfinished = environment.active.as_ref().map(|active| {
-            let why = self.obstacle();
+            let why = self.why_unfinished();
             let revision = format!("revision {}", environment.header.revision);
+            let is_repair = active.target.purpose == Purpose::Repair;
             let (kind, advice) = match self.input.status {
-                ChangeStatus::AwaitingUser => (
-                    DecisionKind::Failed,
-                    ". Failed instances are only withdrawn until it is finished or undone",
-                ),
-                _ if active.target.purpose == Purpose::Repair => (DecisionKind::Wait, ""),
+                ChangeStatus::AwaitingUser => (DecisionKind::Failed, AWAITING_USER),
+                _ if is_repair => (DecisionKind::Wait, ""),
                 _ => (DecisionKind::Failed, ""),
             };
-            self.decision(kind, revision, format!("the change is unfinished: {why}{advice}"))
+            self.decision(kind, &revision, format!("the change is unfinished: {why}{advice}"))
         });
         self.report_once("unfinished", unfinished);
         if environment.active.is_some() {
@@ -194,7 +192,7 @@ impl RoundContext<'_> {
         self.state.backoffs.remove(repair::SETTLE_KEY);
         let blueprint = Some(self.target.blueprint.id());
         if self.state.blueprint != blueprint {
-            // A new spec may be the cure for what was given up.
+            // A new spec may fix the failures that the supervisor gave up on.
             self.state.incidents.values_mut().for_each(remedy::Incident::reset_attempts);
             (self.state.blueprint, self.state.is_announced) = (blueprint, false);
         }
@@ -210,29 +208,21 @@ impl RoundContext<'_> {
         }
     }
 
-    /// Why the last change is unfinished.
-    fn obstacle(&self) -> String {
+    fn why_unfinished(&self) -> String {
         let of_step = || {
-            let it = self
-                .model
-                .instances
-                .values()
-                .find(|it| it.error.is_some() && it.error != it.failure)?;
+            let mut instances = self.model.instances.values();
+            let it = instances.find(|it| it.error.is_some() && it.error != it.failure)?;
             Some(format!("{}: {}", it.placement.name, it.error.as_ref()?))
         };
         let of_run = self.input.environment.run.as_ref().and_then(|it| it.error.clone());
-        of_run.or_else(of_step).unwrap_or("a step has failed, or it was interrupted".into())
+        of_run.or_else(of_step).unwrap_or("a step failed, or the change was interrupted".into())
     }
 
-    /// Whether all that is in service has passed its check, or has been given up.
+    /// Ignores instances that are marked as failed, or that the supervisor has given up on.
     fn is_all_healthy(&self) -> bool {
-        let in_service = |id| {
-            self.model
-                .instances
-                .get(id)
-                .is_some_and(|it| it.failure.is_none() && !self.is_given_up(it))
-        };
-        self.input.checks.iter().all(|(id, it)| it.verdict == Verdict::Healthy || !in_service(id))
+        let unhealthy = self.input.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
+        let mut instances = unhealthy.filter_map(|(id, _)| self.model.instances.get(id));
+        instances.all(|it| it.failure.is_some() || self.is_given_up(it))
     }
 
     fn verdict(&self, instance: &Instance) -> Option<Verdict> {
@@ -243,21 +233,11 @@ impl RoundContext<'_> {
         remedy::is_ready(instance) && self.verdict(instance) == Some(Verdict::Healthy)
     }
 
-    fn decision(
-        &self,
-        kind: DecisionKind,
-        subject: impl ToString,
-        reason: impl ToString,
-    ) -> Decision {
-        Decision {
-            at: self.input.now,
-            kind,
-            subject: subject.to_string(),
-            reason: reason.to_string(),
-        }
+    fn decision(&self, kind: DecisionKind, subject: &str, reason: impl Into<String>) -> Decision {
+        Decision { at: self.input.now, kind, subject: subject.into(), reason: reason.into() }
     }
 
-    fn report(&mut self, kind: DecisionKind, subject: impl ToString, reason: impl ToString) {
+    fn report(&mut self, kind: DecisionKind, subject: &str, reason: impl Into<String>) {
         self.decisions.push(self.decision(kind, subject, reason));
     }
 
@@ -265,22 +245,19 @@ impl RoundContext<'_> {
         self.decisions.extend(self.state.keep_new(topic, decisions));
     }
 
-    /// An order, unless the last with this `pace` was too recent.
-    fn intent_unless_backing_off(
+    /// Returns `None` while the last intent with this key is backing off.
+    fn intent_if_due(
         &self,
-        backoff_key: String,
+        key: &str,
         intent: Intent,
         decisions: Vec<Decision>,
     ) -> Option<SupervisorIntent> {
-        self.is_due(&backoff_key).then(|| SupervisorIntent {
-            backoff_key: Some(backoff_key),
+        let is_due =
+            |it: &Backoff| self.input.mode == Mode::Unattended && it.has_elapsed(self.input);
+        self.state.backoffs.get(key).is_none_or(is_due).then(|| SupervisorIntent {
+            backoff_key: Some(key.into()),
             ..self.new_intent(intent, decisions)
         })
-    }
-
-    fn is_due(&self, backoff_key: &str) -> bool {
-        let last = self.state.backoffs.get(backoff_key);
-        last.is_none_or(|it| self.input.mode == Mode::Unattended && it.has_elapsed(self.input))
     }
 
     fn new_intent(&self, intent: Intent, decisions: Vec<Decision>) -> SupervisorIntent {

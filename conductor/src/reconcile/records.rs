@@ -1,4 +1,5 @@
-//! What the supervisor stores for each environment between rounds.
+//! The supervisor's stored records. Each holds the id of its environment, so that a later
+//! environment with the same name does not inherit it.
 
 use ancor_store::Write;
 use serde::{Deserialize, Serialize};
@@ -13,7 +14,6 @@ use crate::state::record::put;
 
 const KEPT_DECISIONS: u64 = 500;
 
-/// Each of these two has the id of its environment, so that no later one of that name inherits it.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct SupervisionSettings {
     environment: String,
@@ -33,37 +33,27 @@ pub(crate) async fn load_settings(
     context: &Context,
     environment: &Environment,
 ) -> Result<SupervisionSettings> {
-    let (id, kept) = (
-        &environment.header.id,
-        notes::get::<SupervisionSettings>(context.store(), &environment.name, TERMS).await?,
-    );
-    Ok(kept.filter(|it| it.environment == *id).unwrap_or(SupervisionSettings {
-        environment: id.clone(),
-        ..SupervisionSettings::default()
-    }))
+    let stored = notes::get(context.store(), &environment.name, TERMS).await?;
+    let id = environment.header.id.clone();
+    let own = stored.filter(|it: &SupervisionSettings| it.environment == id);
+    Ok(own.unwrap_or(SupervisionSettings { environment: id, ..Default::default() }))
 }
 
 impl SupervisorRecord {
     pub async fn load(context: &Context, environment: &Environment) -> Result<Self> {
-        let (id, kept) = (
-            &environment.header.id,
-            notes::get::<Self>(context.store(), &environment.name, SUPERVISOR_RECORD).await?,
-        );
-        Ok(kept
-            .filter(|it| it.environment == *id)
-            .unwrap_or(Self { environment: id.clone(), ..Self::default() }))
+        let stored = notes::get(context.store(), &environment.name, SUPERVISOR_RECORD).await?;
+        let id = environment.header.id.clone();
+        let own = stored.filter(|it: &Self| it.environment == id);
+        Ok(own.unwrap_or(Self { environment: id, ..Self::default() }))
     }
 
-    /// Each decision takes the place of the oldest that is kept.
+    /// Returns the writes that store this record and append `decisions` to the log, a ring buffer.
     pub fn write(mut self, decisions: &[Decision]) -> Result<Vec<Write>> {
         let mut batch = Vec::new();
         for decision in decisions {
             self.decisions += 1;
-            batch.push(put(
-                DECISION,
-                (self.decisions % KEPT_DECISIONS).to_string(),
-                Some(&(self.decisions, decision)),
-            )?);
+            let key = (self.decisions % KEPT_DECISIONS).to_string();
+            batch.push(put(DECISION, key, Some(&(self.decisions, decision)))?);
         }
         batch.push(put(SUPERVISOR_RECORD, String::new(), Some(&self))?);
         Ok(batch)

@@ -1,4 +1,4 @@
-//! What to try next for one failed instance.
+//! Chooses the next remedy for a failed instance, from the mildest to the harshest.
 
 use ancor_compiler::blueprint::RoleBlueprint;
 use ancor_compiler::policy::Remedy;
@@ -12,35 +12,35 @@ use super::{Mode, RoundContext};
 use crate::error::HALTED;
 use crate::state::health::Verdict;
 
-/// The failures of one role and index. It outlasts a repair, so that a repair that does not hold is
-/// followed by a harsher one.
+/// The failures of one role and index. An incident outlasts its repair, so that a harsher remedy
+/// follows if the instance soon fails again.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Incident {
     pub last: Option<(Remedy, Backoff)>,
     pub has_tried_failover: bool,
     pub is_given_up: bool,
-    /// Since when it has been well again.
+    /// When the instance became healthy again.
     pub closed_at: Option<Timestamp>,
-    /// Checks passed in a row, if one has not passed since the last try.
+    /// Consecutive passed checks. `None` until a check has not passed since the last attempt.
     pub passes: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum NextStep {
+pub(super) enum Next {
     Try(Remedy),
     FailOver,
-    /// It has come back by itself, and has only to join again. That does not count as a try.
+    /// The instance has recovered and only needs to rejoin, which does not count as an attempt.
     Rejoin(Remedy),
     BackOff(Remedy),
     GiveUp(&'static str),
 }
 
 impl Incident {
-    pub fn record_attempt(&mut self, what: NextStep, now: Timestamp) {
+    pub fn record_attempt(&mut self, step: Next, now: Timestamp) {
         self.passes = None;
-        self.has_tried_failover |= what == NextStep::FailOver;
-        if let NextStep::Try(remedy) = what {
+        self.has_tried_failover |= step == Next::FailOver;
+        if let Next::Try(remedy) = step {
             let repeats = self.last.filter(|it| it.0 >= remedy).map_or(0, |it| it.1.repeats + 1);
             self.last = Some((remedy, Backoff { repeats, at: now }));
         }
@@ -51,7 +51,7 @@ impl Incident {
     }
 }
 
-/// The key of its case.
+/// Returns the key of an instance's incident.
 pub(crate) fn slot_of(instance: &Instance) -> String {
     format!("{} {}", instance.placement.role, instance.placement.index)
 }
@@ -66,74 +66,73 @@ impl RoundContext<'_> {
         role: &RoleBlueprint,
         instance: &Instance,
         incident: &Incident,
-    ) -> NextStep {
+    ) -> Next {
         let policy = &role.policy.repair;
         if self.input.mode == Mode::Unattended && self.may_come_back(instance) {
-            return NextStep::BackOff(Remedy::Replace);
+            return Next::BackOff(Remedy::Replace);
         }
-        // A user has halted the last try, which says nothing about its remedy.
+        // A user halted the last attempt, so the remedy itself has not been shown to fail.
         let run = self.input.environment.run.as_ref();
         let was_halted = run.is_some_and(|it| it.error.as_deref() == Some(HALTED));
         if let Some((last, _)) = incident.last.filter(|it| was_halted && it.0 < Remedy::Replace)
             && !is_ready(instance)
             && instance.error.is_none()
         {
-            return NextStep::Rejoin(last);
+            return Next::Rejoin(last);
         }
         if self.restarts_first(role, instance, incident) {
-            return NextStep::Try(Remedy::Restart);
+            return Next::Try(Remedy::Restart);
         }
         if policy.actions.contains(&Remedy::Replace)
             && !incident.has_tried_failover
             && self.can_fail_over(role)
             && !self.has_dead_replica(role)
         {
-            return NextStep::FailOver;
+            return Next::FailOver;
         }
         let remedies = match self.remedies(role, instance) {
             Ok(remedies) => remedies,
-            Err(why) => return NextStep::GiveUp(why),
+            Err(why) => return Next::GiveUp(why),
         };
         let (mildest, harshest) = (remedies[0], remedies[remedies.len() - 1]);
-        let Some((last, backoff_key)) = incident.last else { return NextStep::Try(mildest) };
+        let Some((last, backoff)) = incident.last else { return Next::Try(mildest) };
         let retries = if self.input.mode == Mode::Unattended { policy.retries } else { 0 };
         match remedies.into_iter().find(|it| *it > last) {
             _ if mildest < Remedy::Replace && incident.passes >= Some(policy.after) => {
-                NextStep::Rejoin(mildest)
+                Next::Rejoin(mildest)
             }
-            Some(harsher) => NextStep::Try(harsher),
-            None if backoff_key.repeats >= retries => {
-                NextStep::GiveUp("every repair has been tried")
-            }
-            None if backoff_key.has_elapsed(self.input) => NextStep::Try(harshest),
-            None => NextStep::BackOff(harshest),
+            Some(harsher) => Next::Try(harsher),
+            None if backoff.repeats >= retries => Next::GiveUp("every repair has been tried"),
+            None if backoff.has_elapsed(self.input) => Next::Try(harshest),
+            None => Next::BackOff(harshest),
         }
     }
 
-    /// Whether it does not answer while its cloud reports a passing state, such as a reboot.
+    /// Whether an unreachable instance is in a transient state at its cloud, such as a reboot.
     pub(super) fn may_come_back(&self, instance: &Instance) -> bool {
-        let mut drift = self.input.drift.into_iter().flatten();
         self.verdict(instance) == Some(Verdict::Unreachable)
-            && drift
-                .any(|it| it.kind == DriftKind::Transient && it.subject == instance.placement.name)
+            && self.has_drift(DriftKind::Transient, &instance.placement.name)
     }
 
-    /// A master that has crashed has writes that its replicas may lack, and a restart keeps those. It
-    /// is failed over only if it does not come back, or keeps crashing.
+    fn has_drift(&self, kind: DriftKind, subject: &str) -> bool {
+        self.input.drift.into_iter().flatten().any(|it| it.kind == kind && it.subject == subject)
+    }
+
+    /// A crashed master may have writes that its replicas lack, and a restart keeps them. So the
+    /// master is failed over only if it does not come back, or keeps crashing.
     fn restarts_first(
         &self,
         role: &RoleBlueprint,
         instance: &Instance,
         incident: &Incident,
     ) -> bool {
-        // A service that Puppet or Ansible has started shows its crash only by failing its check.
+        // If Puppet or Ansible started the service, a failing check is the only sign of a crash.
         let has_crashed = matches!(
             self.verdict(instance),
             Some(Verdict::Exited | Verdict::Stopped | Verdict::Failing)
         );
-        let has_tries_left = incident.last.is_none_or(|(remedy, backoff_key)| {
-            let has_come_back =
-                is_ready(instance) && backoff_key.repeats < role.policy.repair.retries;
+        let has_tries_left = incident.last.is_none_or(|(remedy, backoff)| {
+            let has_come_back = is_ready(instance) && backoff.repeats < role.policy.repair.retries;
             remedy < Remedy::Restart || remedy == Remedy::Restart && has_come_back
         });
         role.failover.is_some()
@@ -142,7 +141,7 @@ impl RoundContext<'_> {
             && self.remedies(role, instance).is_ok_and(|it| it.contains(&Remedy::Restart))
     }
 
-    /// The role's actions that can help and lose nothing, of which there is at least one.
+    /// Returns the role's repair actions that can help and lose no data, or else why there is none.
     fn remedies(
         &self,
         role: &RoleBlueprint,
@@ -152,16 +151,10 @@ impl RoundContext<'_> {
         if actions.is_empty() {
             return Err("its role has `repair: never`");
         }
-        let is_lost = |id: &str| {
-            self.input
-                .drift
-                .into_iter()
-                .flatten()
-                .any(|it| it.kind == DriftKind::Missing && it.subject == id)
-        };
+        let is_lost = |id: &str| self.has_drift(DriftKind::Missing, id);
         let obstacle = match placement.volumes.is_empty() {
             _ if !actions.contains(&Remedy::Replace) => {
-                Some("its role's `actions` do not have `replace`")
+                Some("its role's `actions` do not include `replace`")
             }
             _ if self.can_fail_over(role) => None,
             _ if self.target.blueprint.is_replica(&placement.role)
@@ -191,23 +184,19 @@ impl RoundContext<'_> {
         if remedies.is_empty() { Err(obstacle.unwrap_or_default()) } else { Ok(remedies) }
     }
 
-    /// It may be the one that is furthest ahead.
+    /// Failover waits for a dead replica, because that replica may have the most recent data.
     fn has_dead_replica(&self, role: &RoleBlueprint) -> bool {
-        let replicas = self
-            .model
-            .instances
-            .values()
-            .filter(|it| Some(&it.placement.role) == role.failover.as_ref());
-        replicas
-            .filter(|it| !self.is_given_up(it))
-            .any(|it| matches!(self.verdict(it), Some(Verdict::Exited | Verdict::Stopped)))
+        self.model.instances.values().any(|it| {
+            let is_dead = matches!(self.verdict(it), Some(Verdict::Exited | Verdict::Stopped));
+            Some(&it.placement.role) == role.failover.as_ref() && is_dead && !self.is_given_up(it)
+        })
     }
 
     pub(super) fn is_given_up(&self, instance: &Instance) -> bool {
         self.state.incidents.get(&slot_of(instance)).is_some_and(|it| it.is_given_up)
     }
 
-    /// A replica's ready check may fail only because its master is gone.
+    /// A replica with a failing check qualifies, because the lost master may be the only cause.
     pub(super) fn can_fail_over(&self, role: &RoleBlueprint) -> bool {
         let Some(replicas) = &role.failover else { return false };
         self.model.instances.values().any(|it| {

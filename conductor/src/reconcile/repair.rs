@@ -1,4 +1,4 @@
-//! Which instances have failed, and which of them to withdraw or repair now.
+//! Decides which instances have failed, and which of them to withdraw or repair now.
 
 use std::collections::BTreeSet;
 
@@ -8,30 +8,28 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::{Failure, Faults, Instance};
 
-use super::remedy::{NextStep, is_ready};
+use super::remedy::{Next, is_ready};
 use super::role_index::RoleIndex;
 use super::state::since;
-use super::{ChangeStatus, Decision, DecisionKind, Mode, RoundContext, SupervisorIntent, cause};
+use super::{ChangeStatus, DecisionKind, Mode, RoundContext, SupervisorIntent, cause};
+use crate::state::environment::Environment;
 use crate::state::health::Verdict;
 
 pub(super) const SETTLE_KEY: &str = "settle";
 
 const SETTLES_BEFORE_ALERT: u32 = 2;
-/// A repair that has held for this many intervals has worked.
+/// An incident is forgotten once its instance has been healthy for this many intervals.
 const STABLE_INTERVALS: u32 = 60;
-/// The most checks that a user who has asked for a repair waits for.
 const MAX_MANUAL_CHECKS: u32 = 3;
 
-/// A slot that has failed.
 struct RepairCandidate<'a> {
     index: &'a RoleIndex<'a>,
     why: String,
-    next: NextStep,
-    /// Whether a role that it needs has to come first.
+    next: Next,
     waits_for_dependency: bool,
-    /// Whether it has importers, and they have another member.
+    /// Whether the role has importers, and they can use another member.
     can_be_withdrawn: bool,
-    /// Whether a plan can leave it as it is.
+    /// Whether a plan can proceed without repairing the instance.
     can_be_skipped: bool,
 }
 
@@ -44,54 +42,45 @@ impl RoundContext<'_> {
         for index in indexes.iter().filter(|it| !self.serves(it.current)).collect::<Vec<_>>() {
             let (current, verdict) = (index.current, self.verdict(index.current));
             let (name, role) = (&current.placement.name, &current.placement.role);
-            let (only_fails_check, has_peer) = (
-                is_ready(current) && verdict == Some(Verdict::Failing),
-                health.serving.contains(role),
-            );
+            let only_fails_check = is_ready(current) && verdict == Some(Verdict::Failing);
+            let has_peer = health.serving.contains(role);
             let cause = match only_fails_check {
                 true => cause::of_failing(blueprint, &health.unhealthy, role).filter(|_| !has_peer),
                 false => cause::of_failed_start(blueprint, &health.down, role),
             };
             if let Some(cause) = cause.filter(|_| verdict != Some(Verdict::Unreachable)) {
-                waiting.push(self.decision(
-                    DecisionKind::Wait,
-                    name,
-                    format!("it depends on `{cause}`, which comes first"),
-                ));
+                let reason = format!("it depends on `{cause}`, which must be repaired first");
+                waiting.push(self.decision(DecisionKind::Wait, name, reason));
             }
             if only_fails_check && cause.is_some() {
                 self.state.streaks.remove(&current.placement.id);
                 continue;
             }
             let Some(why) = self.failure_of(current, index.role) else { continue };
-            // Only its cloud doubts an instance with `user_data`, and one that is withdrawn can only be replaced.
-            let is_isolated_failure = health.answering.contains(&current.placement.site)
+            // An immutable instance can never rejoin after a withdrawal, so it is not treated as
+            // failed while its cloud reports a transient state.
+            let is_isolated = health.answering.contains(&current.placement.site)
                 && !(index.role.build.method.is_immutable() && self.may_come_back(current))
                 && (has_peer || self.can_fail_over(index.role));
-            let is_confirmed = if let Mode::Demanded { force } = self.input.mode {
-                force
-            } else {
-                is_isolated_failure
-            };
+            let is_confirmed =
+                if let Mode::Demanded { force } = self.input.mode { force } else { is_isolated };
             if is_ready(current) && verdict == Some(Verdict::Unreachable) && !is_confirmed {
-                let reason = format!("{why}. It may be serving, and is left as it is");
+                let reason = format!("{why}. It may still be serving, so it is not repaired");
                 waiting.push(self.decision(DecisionKind::Failed, name, reason));
                 continue;
             }
             let next = self.open_incident(index, &why);
-            // One that is never repaired is left out only once it holds up a change.
+            // With `repair: never`, an instance is withdrawn only if it blocks a change.
             if index.role.policy.repair.actions.is_empty() && current.error.is_none() {
                 continue;
             }
-            let importers: Vec<_> = blueprint
-                .roles
-                .values()
-                .filter(|it| it.role_config.imports.contains_key(role))
-                .collect();
+            let mut importers: Vec<_> = blueprint.roles.values().collect();
+            importers.retain(|it| it.role_config.imports.contains_key(role));
             let can_be_withdrawn = has_peer
                 && !importers.is_empty()
                 && importers.iter().all(|it| !it.build.method.is_immutable());
-            // Being left costs it its access, and it may be all that answers outsiders.
+            // A skipped instance loses its access, and this one may be the last that serves public
+            // traffic.
             let is_last_resort =
                 index.role.is_public && !has_peer && !verdict.is_some_and(Verdict::is_dead);
             let can_be_skipped = can_be_withdrawn || (importers.is_empty() && !is_last_resort);
@@ -108,18 +97,18 @@ impl RoundContext<'_> {
         self.withdraw_or_repair(&candidates).or_else(|| self.settle(&candidates))
     }
 
-    /// Why it has failed, once that is certain enough.
-    pub(super) fn failure_of(&self, current: &Instance, role: &RoleBlueprint) -> Option<String> {
-        if !is_ready(current) {
+    /// Returns why an instance has failed, once enough checks confirm the failure.
+    pub(super) fn failure_of(&self, instance: &Instance, role: &RoleBlueprint) -> Option<String> {
+        if !is_ready(instance) {
             let interrupted =
-                current.restarts_for_withdrawal.then(|| "its restart has not ended".into());
-            return current.failure.clone().or(current.error.clone()).or(interrupted);
+                instance.restarts_for_withdrawal.then(|| "its restart did not finish".into());
+            return instance.failure.clone().or(instance.error.clone()).or(interrupted);
         }
-        let (id, after) = (&current.placement.id, role.policy.repair.after);
+        let (id, after) = (&instance.placement.id, role.policy.repair.after);
         let (check, streak) = (self.input.checks.get(id)?, self.state.streaks.get(id)?);
         let (count, needed) = match check.verdict {
             Verdict::Unreachable => (streak.unknown, 2 * after),
-            // No further check can show that a process which has exited is running.
+            // A process that has exited will not pass a later check.
             Verdict::Exited | Verdict::Stopped => (streak.failed, 1),
             _ => (streak.failed, after),
         };
@@ -130,7 +119,7 @@ impl RoundContext<'_> {
         (count >= needed).then(|| check.detail.clone())
     }
 
-    fn open_incident(&mut self, index: &RoleIndex, why: &str) -> NextStep {
+    fn open_incident(&mut self, index: &RoleIndex, why: &str) -> Next {
         let name = &index.current.placement.name;
         let known = self.state.incidents.remove(&index.key);
         if known.as_ref().is_none_or(|it| it.closed_at.is_some()) {
@@ -143,15 +132,14 @@ impl RoundContext<'_> {
             _ => Some(0),
         };
         let next = self.next_remedy(index.role, index.current, &incident);
-        if let NextStep::GiveUp(why) = next
+        if let Next::GiveUp(why) = next
             && !std::mem::replace(&mut incident.is_given_up, true)
         {
-            let next = match index.current.is_being_promoted() {
-                true => format!("`ancor instance replace {name} --force` to promote another"),
-                false => format!("`ancor instance replace {name}`"),
-            };
+            let is_promoting = index.current.is_being_promoted();
+            let force = if is_promoting { " --force` to promote another replica" } else { "`" };
             let advice = format!(
-                "{why}. See `ancor instance logs {name}`, then run `ancor environment repair`, or {next}"
+                "{why}. See `ancor instance logs {name}`, then run `ancor environment repair`, or \
+                 `ancor instance replace {name}{force}"
             );
             self.report(DecisionKind::GiveUp, name, advice);
         }
@@ -170,11 +158,8 @@ impl RoundContext<'_> {
                 let is_promoted = incident.has_tried_failover
                     && index.current.placement.promoted_from.is_some()
                     && incident.last.is_none_or(|it| it.0 == Remedy::Replace);
-                let how = if is_promoted {
-                    Some("promoted")
-                } else {
-                    incident.last.map(|it| it.0.participle())
-                };
+                let remedy = incident.last.map(|it| it.0.participle());
+                let how = if is_promoted { Some("promoted") } else { remedy };
                 let how =
                     how.filter(|_| !incident.is_given_up).map(|it| format!(", after it was {it}"));
                 let reason = format!("it is healthy and in service{}", how.unwrap_or_default());
@@ -184,28 +169,24 @@ impl RoundContext<'_> {
                     incident.reset_attempts();
                 }
             }
-            if incident
-                .closed_at
-                .is_none_or(|it| since(it, now) < STABLE_INTERVALS * self.input.settings.interval)
-            {
+            let stable_after = STABLE_INTERVALS * self.input.settings.interval;
+            if incident.closed_at.is_none_or(|it| since(it, now) < stable_after) {
                 self.state.incidents.insert(index.key.clone(), incident);
             }
         }
     }
 
-    /// Withdrawing is an order of its own, so that no slow repair holds it up.
+    /// Withdrawals get an intent of their own, so that a slow repair does not delay them.
     fn withdraw_or_repair(&self, candidates: &[RepairCandidate]) -> Option<SupervisorIntent> {
         let (mut faults, mut decisions, mut attempts) = (Faults::default(), Vec::new(), Vec::new());
         for it in candidates.iter().filter(|it| it.can_be_withdrawn && is_ready(it.index.current)) {
             let placement = &it.index.current.placement;
-            faults
-                .failed
-                .insert(placement.id.clone(), Failure { why: it.why.clone(), remedy: None });
+            faults.failed.insert(placement.id.clone(), it.failure(None));
             decisions.push(self.decision(DecisionKind::Withdraw, &placement.name, &it.why));
         }
         let revision = self.input.environment.header.revision;
-        let backoff_key = withdrawal_backoff_key(revision, &decisions);
-        // After a withdrawal that could not be planned, they are repaired where they are.
+        let backoff_key = format!("withdraw {revision} {}", decisions.len());
+        // If the withdrawal could not be planned, the instances are repaired while still listed.
         let was_refused = self.state.backoffs.contains_key(&backoff_key);
         if was_refused && candidates.iter().any(|it| it.can_be_withdrawn && it.has_remedy()) {
             (faults, decisions) = Default::default();
@@ -221,16 +202,17 @@ impl RoundContext<'_> {
             return None;
         }
         for it in candidates {
-            let (remedy, what) = match it.next {
-                NextStep::Try(remedy) | NextStep::Rejoin(remedy) if is_due(it) => (remedy, it.next),
-                NextStep::FailOver if is_due(it) => (Remedy::Replace, it.next),
-                // It stays in the plan, whose steps on it would fail. It is not to blame, so this is no try.
-                NextStep::Try(remedy) | NextStep::BackOff(remedy)
+            let (remedy, step) = match it.next {
+                Next::Try(remedy) | Next::Rejoin(remedy) if is_due(it) => (remedy, it.next),
+                Next::FailOver if is_due(it) => (Remedy::Replace, it.next),
+                // The plan's steps on this instance would fail without a remedy. The fault lies
+                // with a dependency, so the remedy does not count as an attempt.
+                Next::Try(remedy) | Next::BackOff(remedy)
                     if !it.can_be_skipped && it.waits_for_dependency =>
                 {
                     let is_gone = self.verdict(it.index.current) == Some(Verdict::Gone);
                     let remedy = if is_gone { remedy } else { remedy.min(Remedy::Restart) };
-                    (remedy, NextStep::Rejoin(remedy))
+                    (remedy, Next::Rejoin(remedy))
                 }
                 _ if postponed.contains(&it.index.key)
                     || was_refused && is_ready(it.index.current) =>
@@ -247,10 +229,7 @@ impl RoundContext<'_> {
                 .iter()
                 .filter(|it| remedy == Remedy::Replace || it.placement.id == current.placement.id);
             for member in named.filter(|it| !it.is_being_promoted()) {
-                faults.failed.insert(
-                    member.placement.id.clone(),
-                    Failure { why: it.why.clone(), remedy: Some(remedy) },
-                );
+                faults.failed.insert(member.placement.id.clone(), it.failure(Some(remedy)));
             }
             let kind = match remedy {
                 Remedy::Reconfigure => DecisionKind::Reconfigure,
@@ -259,24 +238,24 @@ impl RoundContext<'_> {
                 Remedy::Replace => DecisionKind::Replace,
             };
             decisions.push(self.decision(kind, &current.placement.name, &it.why));
-            attempts.push((key.clone(), what));
+            attempts.push((key.clone(), step));
         }
         let intent = Intent::Repair(faults);
-        // A withdrawal that is refused has no try to count.
+        // A withdrawal counts no attempt, so it needs a backoff of its own in case it is refused.
         match attempts.is_empty() {
-            true => self.intent_unless_backing_off(backoff_key, intent, decisions),
+            true => self.intent_if_due(&backoff_key, intent, decisions),
             false => Some(SupervisorIntent { attempts, ..self.new_intent(intent, decisions) }),
         }
     }
 
-    /// The slots whose repair must wait. An instance that fails its check may still be serving, so a role
-    /// has only its `max_in_flight` of them down at once, less those that earlier repairs have left down.
+    /// Returns the keys of the indexes whose repair must wait. An instance that fails its check may
+    /// still be serving, so at most `max_in_flight` of a role's are taken down at once, including
+    /// those that earlier repairs have left down.
     fn postponed_repairs<'p>(&self, candidates: &'p [RepairCandidate]) -> BTreeSet<&'p String> {
         let mut postponed = BTreeSet::new();
-        for members in candidates
-            .chunk_by(|a, b| a.index.current.placement.role == b.index.current.placement.role)
-        {
-            let count = self.target.count_of(&members[0].index.current.placement.role);
+        let role = |it: &RepairCandidate<'p>| &it.index.current.placement.role;
+        for members in candidates.chunk_by(|a, b| role(a) == role(b)) {
+            let count = self.target.count_of(role(&members[0]));
             let wave = members[0].index.role.rollout.max_in_flight.of(count).max(1);
             let runs =
                 |it: &&RepairCandidate| self.verdict(it.index.current) == Some(Verdict::Failing);
@@ -285,7 +264,8 @@ impl RoundContext<'_> {
             let waiting = serving.into_iter().filter(|it| it.has_remedy());
             postponed
                 .extend(waiting.skip(wave.saturating_sub(withdrawn.len())).map(|it| &it.index.key));
-            // Those that are out of every list are no loss, but many of them are a load on what they import.
+            // Withdrawn instances serve nobody, but repairing many at once would overload the roles
+            // that they import.
             let waiting = withdrawn.into_iter().filter(|it| it.has_remedy() && it.can_be_withdrawn);
             postponed.extend(
                 waiting.skip(wave.max(self.input.settings.brake_count)).map(|it| &it.index.key),
@@ -294,21 +274,18 @@ impl RoundContext<'_> {
         postponed
     }
 
-    /// Ends an unfinished change with what has failed left out, unless that cannot be left out.
+    /// Finishes an unfinished change without the failed instances, if all of them can be skipped.
     fn settle(&mut self, candidates: &[RepairCandidate]) -> Option<SupervisorIntent> {
-        let now = format!("withdraw {} ", self.input.environment.header.revision);
-        self.state.backoffs.retain(|key, _| !key.starts_with("withdraw ") || key.starts_with(&now));
-        let is_stuck = self
-            .state
-            .backoffs
-            .get(SETTLE_KEY)
-            .is_some_and(|it| it.repeats >= SETTLES_BEFORE_ALERT);
+        let Environment { name, header, .. } = self.input.environment;
+        let backoffs = &mut self.state.backoffs;
+        let current = format!("withdraw {} ", header.revision);
+        backoffs.retain(|key, _| !key.starts_with("withdraw ") || key.starts_with(&current));
+        let is_stuck =
+            backoffs.get(SETTLE_KEY).is_some_and(|it| it.repeats >= SETTLES_BEFORE_ALERT);
         let alert = is_stuck.then(|| {
-            let reason = format!(
-                "its last change cannot be finished, and is tried ever later: {}",
-                self.obstacle()
-            );
-            self.decision(DecisionKind::Failed, &self.input.environment.name, reason)
+            let why = self.why_unfinished();
+            let reason = format!("its last change keeps failing, and is retried less often: {why}");
+            self.decision(DecisionKind::Failed, name, reason)
         });
         self.report_once("stuck", alert);
         if self.input.status != ChangeStatus::Unfinished
@@ -316,32 +293,29 @@ impl RoundContext<'_> {
         {
             return None;
         }
-        let faults = Faults {
-            failed: candidates.iter().filter_map(RepairCandidate::failure_to_record).collect(),
-            ..Faults::default()
-        };
-        let revision = format!("revision {}", self.input.environment.header.revision);
-        let decision = self.decision(DecisionKind::Settle, revision, "it is unfinished");
-        self.intent_unless_backing_off(SETTLE_KEY.into(), Intent::Repair(faults), vec![decision])
+        let failed = candidates.iter().filter_map(RepairCandidate::failure_to_record).collect();
+        let faults = Faults { failed, ..Faults::default() };
+        let revision = format!("revision {}", header.revision);
+        let decision =
+            self.decision(DecisionKind::Settle, &revision, "finishing the failed change");
+        self.intent_if_due(SETTLE_KEY, Intent::Repair(faults), vec![decision])
     }
 }
 
 impl RepairCandidate<'_> {
+    fn failure(&self, remedy: Option<Remedy>) -> Failure {
+        Failure { why: self.why.clone(), remedy }
+    }
+
     fn has_remedy(&self) -> bool {
-        matches!(self.next, NextStep::Try(_) | NextStep::FailOver | NextStep::Rejoin(_))
+        matches!(self.next, Next::Try(_) | Next::FailOver | Next::Rejoin(_))
             && !self.waits_for_dependency
     }
 
-    /// What marks one that has failed to come up, so that it is withdrawn like any other.
+    /// Marks an instance that failed to start, so that it is withdrawn like any other.
     fn failure_to_record(&self) -> Option<(InstanceId, Failure)> {
         let current = self.index.current;
         let is_unmarked = self.can_be_skipped && current.failure.is_none();
-        is_unmarked.then(|| {
-            (current.placement.id.clone(), Failure { why: self.why.clone(), remedy: None })
-        })
+        is_unmarked.then(|| (current.placement.id.clone(), self.failure(None)))
     }
-}
-
-fn withdrawal_backoff_key(revision: u64, decisions: &[Decision]) -> String {
-    format!("withdraw {revision} {}", decisions.len())
 }

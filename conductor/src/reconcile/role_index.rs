@@ -1,4 +1,4 @@
-//! An environment's instances by role and index, and how each role is doing.
+//! Groups instances by role and index, and summarizes the health of each role and site.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,23 +10,23 @@ use super::remedy::is_ready;
 use super::{RoundContext, slot_of};
 use crate::state::health::{Health, Verdict};
 
-/// One role and index. During a replacement it has several instances.
+/// The instances that share a role and an index. There are several during a replacement.
 pub(super) struct RoleIndex<'a> {
     pub key: String,
     pub role: &'a RoleBlueprint,
-    /// The instance that does its work, or is nearest to that.
+    /// The instance that is serving, or else the one that is closest to serving.
     pub current: &'a Instance,
     pub members: Vec<&'a Instance>,
 }
 
 #[derive(Default)]
 pub(super) struct HealthSummary<'a> {
-    /// The roles with a member that is healthy and in service, and those that have lost their last.
+    /// `serving` roles have a healthy member in service. `down` roles have lost their last one.
     pub serving: BTreeSet<&'a RoleName>,
     pub down: BTreeSet<&'a RoleName>,
-    /// Those too whose importers have a member that has failed, and is yet to be dealt with.
+    /// The roles that are down, or whose importers still list a failed member.
     pub unhealthy: BTreeSet<&'a RoleName>,
-    /// The sites where most instances answer.
+    /// The sites where most instances are reachable.
     pub answering: BTreeSet<&'a SiteName>,
 }
 
@@ -38,21 +38,17 @@ impl<'a> RoundContext<'a> {
             else {
                 continue;
             };
-            // A replica that is being promoted is its master's concern.
+            // A replica that is being promoted is handled as part of its master's index.
             members.retain(|it| it.promoted_to.is_none());
             for members in members.chunk_by(|a, b| a.placement.index == b.placement.index) {
                 let rank = |it: &&&Instance| {
                     (!is_ready(it), it.failure.is_none() && it.error.is_none(), it.leaving)
                 };
-                if let Some(&current) =
-                    members.iter().min_by_key(rank).filter(|_| members.iter().any(|it| !it.leaving))
+                if members.iter().any(|it| !it.leaving)
+                    && let Some(&current) = members.iter().min_by_key(rank)
                 {
-                    indexes.push(RoleIndex {
-                        key: slot_of(current),
-                        role,
-                        current,
-                        members: members.into(),
-                    });
+                    let key = slot_of(current);
+                    indexes.push(RoleIndex { key, role, current, members: members.into() });
                 }
             }
         }
@@ -64,7 +60,8 @@ impl<'a> RoundContext<'a> {
         for &RoleIndex { current, .. } in indexes {
             let (role, verdict) = (&current.placement.role, self.verdict(current));
             health.serving.extend(self.serves(current).then_some(role));
-            // What an unfinished change has yet to start is waiting for the next order, and must not hold that up.
+            // An instance that an unfinished change has not started is waiting for the next intent.
+            // If its role counted as down, it would block that intent.
             let has_begun = current.phase == Phase::Ready
                 || current.failure.is_some()
                 || current.error.is_some();

@@ -1,4 +1,4 @@
-//! Which instances have lived long enough.
+//! Replaces the instances that have outlived their role's rotation period.
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::yaml::duration;
@@ -8,7 +8,7 @@ use super::state::since;
 use super::{DecisionKind, RoundContext, SupervisorIntent};
 
 impl RoundContext<'_> {
-    /// One role at a time, the longest overdue first.
+    /// Rotates one role at a time, starting with the role that has the oldest overdue instance.
     pub(super) fn rotate(&mut self) -> Option<SupervisorIntent> {
         let (before, now) = (std::mem::take(&mut self.state.first_seen), self.input.now);
         let mut overdue = Vec::new();
@@ -35,14 +35,11 @@ impl RoundContext<'_> {
         overdue.sort_by_key(|it| it.0);
         overdue.into_iter().find_map(|((_, oldest), due)| {
             let decisions = due.iter().map(|(at, it)| {
-                self.decision(
-                    DecisionKind::Rotate,
-                    &it.name,
-                    format!("it is {} old", duration::text(since(*at, now))),
-                )
+                let age = duration::text(since(*at, now));
+                self.decision(DecisionKind::Rotate, &it.name, format!("it is {age} old"))
             });
             let intent = Intent::Rotate(due.iter().map(|it| it.1.id.clone()).collect());
-            self.intent_unless_backing_off(format!("rotate {oldest}"), intent, decisions.collect())
+            self.intent_if_due(&format!("rotate {oldest}"), intent, decisions.collect())
         })
     }
 }

@@ -1,4 +1,4 @@
-//! How many instances a role should have, by its metric and its schedule.
+//! Decides how many instances a role should have, from its metric and its schedule.
 
 use std::time::Duration;
 
@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use super::state::since;
 use super::{DecisionKind, RoundContext, SupervisorIntent};
 
-/// One high sample may be a service that is starting.
+/// Scaling up needs this many high samples, because one may come from a service that is starting.
 const HIGH_ROUNDS: usize = 3;
-/// They need not follow each other, or load that dips in step with the checks would never count.
+/// The high samples need not be consecutive, or load that dips in step with the checks would never
+/// count.
 const RECENT_ROUNDS: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,10 +26,10 @@ pub(super) struct ScalingState {
     pub changed_at: Option<Timestamp>,
     /// The count that each recent sample asked for, or 0 if it was not high.
     highs: Vec<u32>,
-    /// How long the load has been seen to be low, and the most instances that it needed meanwhile.
+    /// How long the load has been low, and the most instances that it needed in that time.
     low: Duration,
     peak: u32,
-    /// What a window has raised: the count that was set before, if any, and the window's.
+    /// While a schedule raises the count: the count that was set before, if any, and the new one.
     raised: Option<(Option<u32>, u32)>,
     /// The count that was last asked for, and why.
     #[serde(rename = "wish")]
@@ -49,7 +50,7 @@ impl ScalingState {
         self.highs.drain(..self.highs.len().saturating_sub(RECENT_ROUNDS));
     }
 
-    /// The most instances that enough of the recent samples asked for.
+    /// Returns the highest count that enough of the recent samples asked for.
     fn agreed(&self) -> Option<u32> {
         let mut highs = self.highs.clone();
         highs.sort_unstable();
@@ -60,7 +61,7 @@ impl ScalingState {
 impl RoundContext<'_> {
     pub(super) fn scale(&mut self) -> Option<SupervisorIntent> {
         let (mut before, mut intent) = (std::mem::take(&mut self.state.scaling), None);
-        let mut held = Vec::new();
+        let mut blocked = Vec::new();
         for (name, role) in &self.target.blueprint.roles {
             if role.policy.tracking.is_none() && role.policy.schedule.is_empty() {
                 continue;
@@ -71,7 +72,7 @@ impl RoundContext<'_> {
             let requested = scaling.requested.take();
             if scaling.count != count {
                 if let Some((_, why)) = requested.filter(|it| it.0 == count) {
-                    self.report(DecisionKind::Scaled, name, why);
+                    self.report(DecisionKind::Scaled, name.as_str(), why);
                 }
                 self.state.backoffs.remove(&backoff_key);
                 (scaling.count, scaling.changed_at) = (count, Some(self.input.now));
@@ -82,30 +83,24 @@ impl RoundContext<'_> {
                 && !self.target.blueprint.is_replica(name);
             let mut desired = self.desired(name, role, &mut scaling);
             if desired.take_if(|it| keeps_data && it.0.unwrap_or(role.min) < count).is_some() {
-                held.push(self.decision(
-                    DecisionKind::Wait,
-                    name,
-                    "it could shrink, but is `stateful` with no volume",
-                ));
+                let reason = "it is not scaled down, because it is `stateful` and has no volume";
+                blocked.push(self.decision(DecisionKind::Wait, name.as_str(), reason));
             }
             if let Some((desired, why)) = desired {
                 let to = desired.unwrap_or(role.min);
                 let why = format!("from {count} to {to}, since {why}");
-                let decisions = vec![self.decision(DecisionKind::Scale, name, &why)];
-                intent = intent.or(self.intent_unless_backing_off(
-                    backoff_key,
-                    Intent::Scale(name.clone(), desired),
-                    decisions,
-                ));
+                let decisions = vec![self.decision(DecisionKind::Scale, name.as_str(), &why)];
+                let scale = Intent::Scale(name.clone(), desired);
+                intent = intent.or(self.intent_if_due(&backoff_key, scale, decisions));
                 scaling.requested = Some((to, why));
             }
             self.state.scaling.insert(name.clone(), scaling);
         }
-        self.report_once("sizes", held);
+        self.report_once("sizes", blocked);
         intent
     }
 
-    /// Another count, where `None` is the role's `min`.
+    /// Returns a new count and the reason for it. A count of `None` stands for the role's `min`.
     fn desired(
         &self,
         name: &RoleName,
@@ -116,7 +111,7 @@ impl RoundContext<'_> {
         let open = role.policy.schedule.iter().filter(|it| it.is_open(self.input.now));
         let window = open.max_by_key(|it| it.min);
         let floor = window.map_or(0, |it| it.min).clamp(role.min, max);
-        let scheduled = || format!("the schedule `{}` holds", window.map_or("", |it| &it.cron));
+        let scheduled = || format!("the schedule `{}` is active", window.map_or("", |it| &it.cron));
         if count < floor {
             let former = scaling.raised.map_or(self.target.scaled.get(name).copied(), |it| it.0);
             scaling.raised = Some((former, floor));
@@ -138,17 +133,14 @@ impl RoundContext<'_> {
             scaling.raised = Some((former, floor));
         } else if count == raised && count > former.unwrap_or(role.min) {
             scaling.raised = Some((former, raised));
-            return Some(if is_held_up {
-                (Some(floor), scheduled())
-            } else {
-                (former, "its schedule has ended".into())
-            });
+            let ended = (former, "its schedule has ended".into());
+            return Some(if is_held_up { (Some(floor), scheduled()) } else { ended });
         }
         None
     }
 
-    /// The load is shared out over the whole count, so an instance that is being repaired adds none. A
-    /// missing sample counts as no load on the way up, and bars the way down.
+    /// Divides the load by the role's full count, so an instance under repair adds no load. A
+    /// missing sample counts as zero for scaling up, and prevents scaling down.
     fn count_for_metric(
         &self,
         name: &RoleName,
@@ -165,12 +157,8 @@ impl RoundContext<'_> {
         let needed = (load / target).ceil() as u32;
         let has_cooled_down =
             scaling.changed_at.is_none_or(|it| since(it, self.input.now) >= *cooldown);
-        let why = || {
-            format!(
-                "`{metric}` averages {}, and its target is {target}",
-                (average * 100.0).round() / 100.0
-            )
-        };
+        let rounded = (average * 100.0).round() / 100.0;
+        let why = || format!("`{metric}` averages {rounded}, and its target is {target}");
 
         if average > target + band {
             (scaling.low, scaling.peak) = Default::default();

@@ -1,4 +1,5 @@
-//! What the supervisor carries from one round to the next, and to the next server.
+//! The state that the supervisor keeps between rounds. It is stored, so that another server can
+//! take over. The keys of its maps are stored too, and must not change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -22,40 +23,40 @@ pub struct SupervisorState {
     pub rounds: u64,
     /// When the last round ended.
     pub at: Option<Timestamp>,
-    /// The last that was seen committed, and whether it has been called ready.
+    /// The last committed blueprint, and whether it has been reported as ready.
     pub(super) blueprint: Option<Digest>,
     pub(super) is_announced: bool,
-    /// Of the instances whose last check did not pass.
+    /// Has an entry only for an instance whose last check did not pass.
     pub(super) streaks: BTreeMap<InstanceId, Streak>,
-    /// By role and index, which a replacement inherits.
+    /// Keyed by role and index, so that a replacement inherits the incident.
     #[serde(rename = "cases")]
     pub(super) incidents: BTreeMap<String, Incident>,
     #[serde(rename = "brake")]
     pub(super) circuit_breaker: Option<CircuitBreaker>,
-    /// Those that were down when the brake was released, and do not set it again.
+    /// Instances that were down when the circuit breaker was released. They do not trip it again.
     pub(super) accepted: BTreeSet<InstanceId>,
     #[serde(rename = "gauges")]
     pub(super) scaling: BTreeMap<RoleName, ScalingState>,
-    /// When each instance of a rotated role was first seen.
+    /// Covers only the roles that are rotated.
     #[serde(rename = "born")]
     pub(super) first_seen: BTreeMap<InstanceId, Timestamp>,
     pub(super) warning: Option<ExpiryWarning>,
     #[serde(rename = "paces")]
     pub(super) backoffs: BTreeMap<String, Backoff>,
-    /// By topic, what has been said and still holds.
+    /// For each topic, the conditions that have been reported and still hold.
     #[serde(rename = "said")]
     reported: BTreeMap<String, BTreeSet<String>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Streak {
-    /// Checks that have failed since one passed.
+    /// The number of failed checks since the last one that passed.
     pub failed: u32,
-    /// Checks in a row with no answer.
+    /// The number of consecutive checks that got no answer.
     pub unknown: u32,
 }
 
-/// Tries of one thing, with pauses that double.
+/// An exponential backoff. `at` is the time of the last attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Backoff {
     pub repeats: u32,
@@ -63,13 +64,11 @@ pub(super) struct Backoff {
 }
 
 impl SupervisorState {
-    /// Why the brake is on.
     pub fn circuit_breaker_reason(&self) -> Option<&str> {
         self.circuit_breaker.as_ref().map(|it| it.reason.as_str())
     }
 
-    /// Takes an order as given, and returns the decisions to record. One that has been refused counts
-    /// as a try too.
+    /// Counts an intent as attempted, even if it was refused, and returns the decisions to log.
     pub fn give(
         &mut self,
         intent: SupervisorIntent,
@@ -77,8 +76,8 @@ impl SupervisorState {
         now: Timestamp,
     ) -> Vec<Decision> {
         self.at = Some(now);
-        for (index, what) in intent.attempts {
-            self.incidents.entry(index).or_default().record_attempt(what, now);
+        for (key, step) in intent.attempts {
+            self.incidents.entry(key).or_default().record_attempt(step, now);
         }
         if let Some(backoff_key) = intent.backoff_key {
             let repeats = self.backoffs.get(&backoff_key).map_or(0, |it| it.repeats + 1);
@@ -86,24 +85,19 @@ impl SupervisorState {
         }
         let mut decisions = intent.decisions;
         let subject = decisions.first().map(|it| it.subject.clone()).unwrap_or_default();
-        let refused = refusal.map(|reason| Decision {
-            at: now,
-            kind: DecisionKind::Refused,
-            subject,
-            reason,
-        });
-        if let Some(refused) = refused {
-            decisions.retain(|it| it.kind != DecisionKind::Remove);
-            let mut reported = self.reported.remove("refused").unwrap_or_default();
-            decisions.extend(reported.insert(refused.subject.clone()).then_some(refused));
-            self.reported.insert("refused".into(), reported);
-        } else {
+        let Some(reason) = refusal else {
             self.reported.remove("refused");
+            return decisions;
+        };
+        decisions.retain(|it| it.kind != DecisionKind::Remove);
+        if self.reported.entry("refused".into()).or_default().insert(subject.clone()) {
+            decisions.push(Decision { at: now, kind: DecisionKind::Refused, subject, reason });
         }
         decisions
     }
 
-    /// Those of a topic's decisions that were not among its last.
+    /// Returns the decisions that were not in the last call for this topic. The stored key contains
+    /// the Rust name of the decision's kind.
     pub(super) fn keep_new(
         &mut self,
         topic: &str,
@@ -119,8 +113,8 @@ impl SupervisorState {
         keep_new
     }
 
-    /// Takes every time in the future for now. Such a time was noted by a clock that has since been set
-    /// back, or by another server's that is fast, and nothing that waits from it would start to count.
+    /// Moves every future time back to `now`. Such a time comes from a clock that was fast, here or
+    /// on another server, and would stall every delay that is measured from it.
     pub(super) fn clamp_future_times(&mut self, now: Timestamp) {
         let attempts = self.incidents.values_mut().flat_map(|incident| {
             incident.last.iter_mut().map(|it| &mut it.1.at).chain(&mut incident.closed_at)
@@ -132,7 +126,6 @@ impl SupervisorState {
         times.for_each(|it| *it = now.min(*it));
     }
 
-    /// Forgets what the checks so far have added up to.
     pub(super) fn forget_checks(&mut self) {
         self.streaks.clear();
         self.scaling.values_mut().for_each(ScalingState::forget_samples);
@@ -159,7 +152,7 @@ impl Backoff {
     }
 }
 
-/// Nothing, if the clock has been set back.
+/// Returns zero if the clock has been set back.
 pub(super) fn since(earlier: Timestamp, now: Timestamp) -> Duration {
     now.duration_since(earlier).try_into().unwrap_or_default()
 }

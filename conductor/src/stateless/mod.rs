@@ -1,4 +1,4 @@
-//! Compiling and comparing specs with no environment and no site.
+//! Compiles, compares and draws specs without an environment or a site.
 
 mod output;
 
@@ -25,14 +25,14 @@ use crate::state::environment::{Environment, Header, Revision, SpecSource};
 use crate::{Error, Result};
 pub use output::write_compiled;
 
-/// A spec that has been checked and resolved for sites that can run anything.
+/// A spec that has been checked, and resolved as if every site could run anything.
 pub struct Stateless<'a> {
     file: CheckedFile<'a>,
     library: &'a Library,
     pub resolved: Resolved,
 }
 
-/// A change that is yet to begin, in an environment that exists nowhere.
+/// A planned change to an environment that exists only in memory.
 pub(crate) struct Rehearsal {
     pub environment: Environment,
     pub revision: Revision,
@@ -49,7 +49,7 @@ impl<'a> Stateless<'a> {
         Ok(Self { resolved, file, library })
     }
 
-    /// All that is found in a spec, valid or not. Its parameters need no values.
+    /// Returns every diagnostic of a spec, even an invalid one. Parameters need no values.
     pub fn diagnose(
         file: &SpecFile,
         given: Assignments,
@@ -63,7 +63,7 @@ impl<'a> Stateless<'a> {
         }
     }
 
-    /// Two specs with the same values. A parameter need be in only one of them.
+    /// Loads two specs with the same values. A parameter may be declared by only one of them.
     pub fn pair(
         old: &'a SpecFile,
         new: &'a SpecFile,
@@ -77,24 +77,21 @@ impl<'a> Stateless<'a> {
         Ok([old, Self::new(new, &Values { kept, given, ..Values::default() }, library)?])
     }
 
-    /// Warnings and advice.
     pub fn diagnostics(&self) -> &[Diagnostic] {
         &self.file.diagnostics
     }
 
-    /// The Hiera hierarchy and `model.json` of the spec once it is deployed. The same spec always
-    /// gives the same bytes.
+    /// Returns the Hiera hierarchy and `model.json` that the spec would have once deployed. The
+    /// same spec always gives the same bytes.
     pub fn compile(&self, environment: &str, prefix: &str) -> Result<Bundle> {
         let (Environment { model, .. }, target) = self.deployed()?;
-        let mut files =
-            emit::hiera_for_environment(&model, environment, check_prefix(prefix)?, &[], |data| {
-                reveal_or_mask(None, data)
-            })?;
+        let (prefix, mask) = (check_prefix(prefix)?, |data| reveal_or_mask(None, data));
+        let mut files = emit::hiera_for_environment(&model, environment, prefix, &[], mask)?;
         files.insert("model.json", emit::model_file(&target));
         Ok(files)
     }
 
-    /// The plan from a deployed `old` to this. Harm that a commit would refuse is reported instead.
+    /// Plans the change from `old` to this spec. Downtime and data loss are reported, not refused.
     pub fn diff_from(mut self, old: &Stateless, environment: &str) -> Result<PlanReport> {
         let (deployed, previous) = old.deployed()?;
         self.resolved = resolve(&self.file, Some(&previous.blueprint), self.library)?;
@@ -103,13 +100,14 @@ impl<'a> Stateless<'a> {
         report.waivers = Waivers::default();
         if let Some(class) = self.resolved.trusted.union(&old.resolved.trusted).next() {
             report.notes.push(format!(
-                "some Puppet classes, such as {class}, are not here, so their files and defaults were not considered"
+                "some Puppet classes, such as {class}, are not here, so their files and \
+                 defaults were not considered"
             ));
         }
         Ok(report)
     }
 
-    /// Its plan is that of a first deployment.
+    /// Draws the spec as it would be on a first deployment.
     pub fn picture(&self, subject: Subject) -> Result<Picture> {
         let mut model = SystemModel::default();
         let (target, plan) = self.change(&empty_environment(), &self.resolved.blueprint)?;
@@ -123,7 +121,7 @@ impl<'a> Stateless<'a> {
         })
     }
 
-    /// Its first deployment, or the change from it to another spec.
+    /// Plans the first deployment of this spec, or else the change from this spec to `to`.
     pub(crate) fn rehearsal(&self, to: Option<&Stateless>) -> Result<Rehearsal> {
         let mut environment = empty_environment();
         let mut bundles = self.resolved.bundles.clone();
@@ -140,12 +138,8 @@ impl<'a> Stateless<'a> {
         let (spec, blueprint) =
             (to.unwrap_or(self), edited.as_ref().unwrap_or(&self.resolved.blueprint));
         let (target, plan) = spec.change(&environment, blueprint)?;
-        Ok(Rehearsal {
-            revision: spec.revision(target, plan.waivers.clone()),
-            environment,
-            plan,
-            bundles,
-        })
+        let revision = spec.revision(target, plan.waivers.clone());
+        Ok(Rehearsal { environment, revision, plan, bundles })
     }
 
     pub(crate) fn spec_source(&self) -> SpecSource {
@@ -162,7 +156,7 @@ impl<'a> Stateless<'a> {
         Revision { target, spec_source, site: None, providers, waivers, cause: None }
     }
 
-    /// An environment in which it is committed, and the target of that.
+    /// Returns an environment in which this spec is committed, and that environment's target.
     fn deployed(&self) -> Result<(Environment, Target)> {
         let mut environment = empty_environment();
         let (target, plan) = self.change(&environment, &self.resolved.blueprint)?;
@@ -177,11 +171,8 @@ impl<'a> Stateless<'a> {
             blueprint: blueprint.clone(),
             ..Proposal::from_revision(environment, None, Intent::Apply)
         };
-        match prepare_with_any_waiver(
-            environment,
-            &LiveState::imaginary(environment, &proposal),
-            &proposal,
-        ) {
+        let live = LiveState::imaginary(environment, &proposal);
+        match prepare_with_any_waiver(environment, &live, &proposal) {
             Ok((target, plan)) => Ok((target, plan.into_plan())),
             Err(Error::Plan(error)) => Err(Error::at_spec(error, Some(&self.file.spec))),
             Err(error) => Err(error),
@@ -189,12 +180,11 @@ impl<'a> Stateless<'a> {
     }
 }
 
-/// An empty environment that exists nowhere.
 fn empty_environment() -> Environment {
     Environment::empty("simulated", Header::new("simulated".into(), Seed::default()))
 }
 
-/// Leaves out the constraints that only an environment can tell the truth of.
+/// Drops the constraints that depend on the environment's site, which is unknown here.
 fn resolve(file: &CheckedFile, live: Option<&Blueprint>, library: &Library) -> Result<Resolved> {
     let mut resolved =
         file.resolve(&ResolveContext { live, ..ResolveContext::stateless() }, None, library)?;

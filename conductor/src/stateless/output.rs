@@ -1,4 +1,4 @@
-//! Writing a compiled or exported Hiera hierarchy to a folder.
+//! Writes a compiled or exported Hiera hierarchy to a folder.
 
 use std::collections::HashSet;
 use std::fs;
@@ -11,8 +11,8 @@ use serde_json::Value;
 
 use crate::{Error, Result};
 
-/// Writes a compiled or exported hierarchy. It replaces an earlier output, instances that are gone
-/// included, and refuses to overwrite anything else. A master may be reading the files meanwhile.
+/// Replaces an earlier output and removes its stale nodes, but refuses to overwrite anything else.
+/// Each file is replaced atomically, because a Puppet master may be reading it.
 pub fn write_compiled(folder: &Path, files: &Bundle) -> Result<()> {
     let earlier = fs::read(folder.join("model.json")).ok();
     let earlier = earlier.and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
@@ -30,8 +30,8 @@ pub fn write_compiled(folder: &Path, files: &Bundle) -> Result<()> {
     Ok(())
 }
 
-/// Removes the files of an earlier output's nodes that `files` no longer has. Those are the file under
-/// each of `names`, and the copies of it under that name in a domain.
+/// Removes the node files that `files` no longer has: the file for each of the earlier output's
+/// `names`, and its copies under that name with a domain.
 fn remove_stale_nodes(folder: &Path, names: &HashSet<&str>, files: &Bundle) -> Result<()> {
     let nodes = folder.join("data/nodes");
     let content = |certname: &str| fs::read(nodes.join(format!("{certname}.json"))).ok();

@@ -1,4 +1,4 @@
-//! Pausing the supervisor, and setting the lifetime of an environment.
+//! Pauses or resumes the supervisor for an environment, and sets the environment's lifetime.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -13,13 +13,13 @@ use crate::state::record::put;
 use crate::state::snapshot;
 use crate::{Error, Result, reconcile};
 
-/// A duration is written like `90m` or `1d12h`.
+/// A command for an environment's supervisor. Write a duration like `90m` or `1d12h`.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Instruction {
     Pause,
     Resume,
-    /// Remove it this long from now.
+    /// Remove the environment this long from now.
     Expire {
         after: String,
     },
@@ -29,7 +29,7 @@ pub enum Instruction {
     NeverExpire,
 }
 
-/// It does not wait for a change that is running.
+/// Takes no lease, so it does not wait for a running change.
 pub async fn instruct(
     context: &Context,
     name: &str,
@@ -37,33 +37,42 @@ pub async fn instruct(
     now: Timestamp,
 ) -> Result<Supervision> {
     let environment = &snapshot::load(context, name).await?.environment;
-    let mut supervision = reconcile::load_settings(context, environment).await?;
+    let mut settings = reconcile::load_settings(context, environment).await?;
     let until = |from: Timestamp, text: &str| {
         environment.refuse_if_protected(ProtectedAction::SetLifetime)?;
         let length = Lifetime::parse_length(text);
-        let expires_at = length.and_then(|it| from.checked_add(it).ok()).ok_or_else(|| {
-            Error::Malformed(format!("`{text}` is not a lifetime. Write one from 1s to 3650d, like `90m`, `8h` or `1d12h`").into())
-        })?;
+        let expires_at = length.and_then(|it| from.checked_add(it).ok());
+        let expires_at = expires_at.ok_or_else(|| LifetimeError::Invalid { text: text.into() })?;
         Ok::<_, Error>(Some(Lifetime { set_at: now, expires_at }))
     };
-    match (instruction, supervision.lifetime) {
-        (Instruction::Pause, _) => supervision.is_paused = true,
-        (Instruction::Resume, _) => supervision.is_paused = false,
-        (Instruction::NeverExpire, _) => supervision.lifetime = None,
-        (Instruction::Expire { after }, _) => supervision.lifetime = until(now, after)?,
-        (Instruction::Extend { by }, Some(it)) => {
-            supervision.lifetime = until(it.expires_at.max(now), by)?
-        }
-        (Instruction::Extend { .. }, None) => {
-            return Err(Error::Refused(
-                format!("`{name}` does not expire. `ancor environment expire` gives it a lifetime")
-                    .into(),
-            ));
+    match instruction {
+        Instruction::Pause => settings.is_paused = true,
+        Instruction::Resume => settings.is_paused = false,
+        Instruction::NeverExpire => settings.lifetime = None,
+        Instruction::Expire { after } => settings.lifetime = until(now, after)?,
+        Instruction::Extend { by } => {
+            let lifetime = settings.lifetime.ok_or(LifetimeError::NotSet { name: name.into() })?;
+            settings.lifetime = until(lifetime.expires_at.max(now), by)?
         }
     }
-    context
-        .store
-        .note(&notes::space(name), vec![put(TERMS, String::new(), Some(&supervision))?])
-        .await?;
+    let record = put(TERMS, String::new(), Some(&settings))?;
+    context.store.note(&notes::space(name), vec![record]).await?;
     query::show_supervision(context, name).await
+}
+
+#[derive(Debug, thiserror::Error)]
+enum LifetimeError {
+    #[error("`{text}` is not a lifetime. Write one from 1s to 3650d, like `90m`, `8h` or `1d12h`")]
+    Invalid { text: String },
+    #[error("`{name}` does not expire. `ancor environment expire` gives it a lifetime")]
+    NotSet { name: String },
+}
+
+impl From<LifetimeError> for Error {
+    fn from(error: LifetimeError) -> Self {
+        match error {
+            LifetimeError::Invalid { .. } => Error::Malformed(error.into()),
+            LifetimeError::NotSet { .. } => Error::Refused(error.into()),
+        }
+    }
 }

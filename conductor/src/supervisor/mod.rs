@@ -1,4 +1,5 @@
-//! The supervisor, which checks each environment in rounds and stages the changes that `reconcile` chooses.
+//! The supervisor, which checks an environment in rounds and stages the changes that `reconcile`
+//! chooses.
 
 mod instruction;
 mod watch;

@@ -1,4 +1,5 @@
-//! The supervisor's rounds for one environment: look, decide, record, and stage what it has ordered.
+//! Runs the supervisor's rounds for one environment. A round checks the instances, decides what to
+//! do, stages the resulting change and stores the results.
 
 use std::collections::BTreeMap;
 
@@ -8,8 +9,7 @@ use jiff::Timestamp;
 
 use crate::change::{self, Change, StagedWithdrawal, Staging, Trigger};
 use crate::reconcile::{
-    self, self as supervisor, ChangeStatus, Decision, Mode, Outcome, RoundInput, SupervisorIntent,
-    SupervisorRecord,
+    self, ChangeStatus, Decision, Mode, Outcome, RoundInput, SupervisorIntent, SupervisorRecord,
 };
 use crate::runtime::inspector::{Inspection, Inspector, can_be_judged};
 use crate::state::Context;
@@ -18,7 +18,7 @@ use crate::state::health::{self, Checks, Sample};
 use crate::state::{kinds, notes, snapshot};
 use crate::{Error, Result, notify, query};
 
-/// Every round's samples are one record.
+/// Limits the size of the single record that holds a round's samples.
 const MAX_SAMPLED_ROLES: usize = 200;
 
 pub struct Watch<'a> {
@@ -32,7 +32,7 @@ pub struct Watch<'a> {
 #[derive(Default)]
 pub struct Round<'a> {
     pub decisions: Vec<Decision>,
-    /// For the caller to run. It holds the environment, and rounds can go on meanwhile.
+    /// The caller must run this. It holds the environment's lease, and rounds may continue.
     pub work: Option<Work<'a>>,
 }
 
@@ -42,15 +42,10 @@ pub enum Work<'a> {
 }
 
 impl<'a> Watch<'a> {
-    /// An environment must have one at a time.
+    /// The caller must ensure that an environment has only one supervisor at a time.
     pub fn new(context: &'a Context, name: &str, clock: &'a dyn Fn() -> Timestamp) -> Self {
-        Self {
-            context,
-            name: name.into(),
-            clock,
-            inspector: Inspector::default(),
-            drift_checked_at: None,
-        }
+        let inspector = Inspector::default();
+        Self { context, name: name.into(), clock, inspector, drift_checked_at: None }
     }
 
     /// Fails with [`Error::NotFound`] once the environment is gone.
@@ -61,7 +56,8 @@ impl<'a> Watch<'a> {
             Err(error) => matches!(error, Error::NotFound { .. }),
         };
         if is_gone {
-            // A removal that ended during the round has not seen what that wrote.
+            // A removal that ended during the round did not delete the records that the round
+            // wrote.
             kinds::refuse_unknown_kinds(self.context, &self.name).await?;
             notes::prune(self.context.store(), &self.name, None).await?;
         }
@@ -76,7 +72,7 @@ impl<'a> Watch<'a> {
         if before.latest().is_none() {
             return Ok(Round::default());
         }
-        let was_busy = ChangeStatus::of(before, first.summary().locked) == ChangeStatus::Busy;
+        let was_busy = ChangeStatus::of(before, first.is_locked()) == ChangeStatus::Busy;
         let is_drift_check_due = self
             .drift_checked_at
             .is_none_or(|it| began.duration_since(it).unsigned_abs() >= settings.drift);
@@ -88,14 +84,14 @@ impl<'a> Watch<'a> {
 
         let second = query::load_read_model(context, &self.name).await?;
         let environment = second.environment();
-        let mut status = ChangeStatus::of(environment, second.summary().locked);
+        let mut status = ChangeStatus::of(environment, second.is_locked());
         if was_busy
             || (&before.header.id, before.header.revision)
                 != (&environment.header.id, environment.header.revision)
         {
             status = ChangeStatus::Busy;
         }
-        // The members of a role that is being removed may fail for lack of each other.
+        // Ignore a role that is being removed, whose members may fail for lack of each other.
         let roles = environment.latest().map(|it| &it.target.blueprint.roles);
         let is_removed = |role| roles.is_none_or(|it| !it.contains_key(role));
         checks.retain(|id, _| {
@@ -106,13 +102,10 @@ impl<'a> Watch<'a> {
             })
         });
 
-        let (supervision, mut record) = (
-            reconcile::load_settings(context, environment).await?,
-            SupervisorRecord::load(context, environment).await?,
-        );
-        let (mode, now) =
-            (if supervision.is_paused { Mode::Paused } else { Mode::Unattended }, (self.clock)());
-        let lifetime = supervision.lifetime;
+        let supervision = reconcile::load_settings(context, environment).await?;
+        let mut record = SupervisorRecord::load(context, environment).await?;
+        let mode = if supervision.is_paused { Mode::Paused } else { Mode::Unattended };
+        let (lifetime, now) = (supervision.lifetime, (self.clock)());
         let input = RoundInput {
             environment,
             status,
@@ -124,7 +117,7 @@ impl<'a> Watch<'a> {
             began,
             now,
         };
-        let Outcome { mut decisions, intent } = supervisor::decide(&mut record.state, &input);
+        let Outcome { mut decisions, intent } = reconcile::decide(&mut record.state, &input);
         let mut work = None;
         if let Some(intent) = intent {
             let staged = match (status, &intent.intent) {
@@ -137,21 +130,25 @@ impl<'a> Watch<'a> {
                 }
                 _ => self.stage(&intent).await.map(|it| Some(Work::Change(it.into()))),
             };
-            let refusal = match staged {
-                Err(Error::Locked { .. }) => None,
+            match staged {
+                // Another change took the lease first, so the intent does not count as an attempt.
+                Err(Error::Locked { .. }) => {}
                 Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
-                Err(error) => Some(Some(error.in_one_line())),
-                Ok(staged) => {
-                    work = staged;
-                    Some(None)
+                staged => {
+                    let refusal = staged.as_ref().err().map(Error::in_one_line);
+                    decisions.extend(record.state.give(intent, refusal, (self.clock)()));
+                    work = staged.unwrap_or_default();
+                    self.drift_checked_at = None;
                 }
-            };
-            if let Some(refusal) = refusal {
-                decisions.extend(record.state.give(intent, refusal, (self.clock)()));
-                self.drift_checked_at = None;
             }
         }
 
+        tracing::debug!(
+        environment = self.name,
+        instances_checked = checks.len(),
+        decisions = ?Vec::from_iter(decisions.iter().map(Decision::to_string)),
+        "supervisor round"
+        );
         notify::enqueue(context, &self.name, &decisions, now).await?;
         let mut batch = health::record(context.store(), &self.name, &checks, now).await?;
         batch.push(samples(environment, &checks, record.state.rounds, now)?);
@@ -162,14 +159,9 @@ impl<'a> Watch<'a> {
 
     async fn stage(&self, intent: &SupervisorIntent) -> Result<Change<'a>> {
         let lease = self.context.store.lease(&self.name).await?;
-        let mut change = change::stage_under(
-            self.context,
-            &self.name,
-            Trigger::Ordered(intent),
-            &Staging::default(),
-            Some(&lease),
-        )
-        .await?;
+        let (trigger, staging) = (Trigger::Ordered(intent), Staging::default());
+        let mut change =
+            change::stage_under(self.context, &self.name, trigger, &staging, Some(&lease)).await?;
         change.lease = Some(lease);
         Ok(change)
     }
@@ -185,10 +177,8 @@ fn samples(
     for (role, members) in environment.model.by_role().into_iter().take(MAX_SAMPLED_ROLES) {
         let in_service = members.iter().filter(|it| it.failure.is_none());
         let checked: Vec<_> = in_service.filter_map(|it| checks.get(&it.placement.id)).collect();
-        samples.insert(
-            role,
-            Sample::of(&checked, members.iter().filter(|it| !it.leaving).count(), now),
-        );
+        let count = members.iter().filter(|it| !it.leaving).count();
+        samples.insert(role, Sample::of(&checked, count, now));
     }
     health::write_samples(round, &samples)
 }
