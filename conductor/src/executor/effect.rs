@@ -119,25 +119,25 @@ impl Effects {
         {
             // One that may fail goes alone, so that it cannot keep the rules from another. So does one
             // that is being promoted, which has those of two roles.
-            let (may_fail, twin, site) = (
+            let (may_fail, peer, site) = (
                 (self.force || it.failure.is_some()) && it.leaving,
                 model.promotion_peer(it),
                 &it.placement.site,
             );
-            let alone = (may_fail || twin.is_some()).then_some(&it.placement.id);
-            let walls = || {
-                let own = self.wall_with(model, it, firewall.clone());
-                Vec::from_iter([own].into_iter().chain(twin.map(|twin| self.wall(model, twin))))
+            let alone = (may_fail || peer.is_some()).then_some(&it.placement.id);
+            let firewalls = || {
+                let own = self.site_firewall(model, it, firewall.clone());
+                Vec::from_iter([own].into_iter().chain(peer.map(|peer| self.wall(model, peer))))
             };
             let group =
-                groups.entry((site, alone)).or_insert_with(|| (Vec::new(), walls(), may_fail));
+                groups.entry((site, alone)).or_insert_with(|| (Vec::new(), firewalls(), may_fail));
             group.0.push(it.placement.clone());
         }
         let groups = groups.into_iter().map(|((site, _), group)| Ok((self.provider(site)?, group)));
         let groups = groups.collect::<Result<Vec<_>>>()?;
         let effect = async move {
-            for (provider, (members, walls, may_fail)) in groups {
-                let outcome = provider.set_firewall(&members, &walls).await;
+            for (provider, (members, firewalls, may_fail)) in groups {
+                let outcome = provider.set_firewall(&members, &firewalls).await;
                 outcome.or_else(|error| if may_fail { Ok(()) } else { Err(error) })?;
             }
             Ok(())
@@ -148,10 +148,10 @@ impl Effects {
     /// That of an instance's role at its site, as the model has it.
     fn wall(&self, model: &SystemModel, instance: &Instance) -> SiteFirewall {
         let known = model.firewalls.get(&instance.placement.role);
-        self.wall_with(model, instance, known.map(|it| it.value.clone()).unwrap_or_default())
+        self.site_firewall(model, instance, known.map(|it| it.value.clone()).unwrap_or_default())
     }
 
-    fn wall_with(
+    fn site_firewall(
         &self,
         model: &SystemModel,
         instance: &Instance,
@@ -188,7 +188,7 @@ impl Effects {
             master: master.filter(|_| matches!(build.method, Method::Agent { .. })),
             lifecycle: self.lifecycle(instance, build.clone(), reason)?,
             files: files.cloned().unwrap_or_default(),
-            walls: Vec::new(),
+            firewalls: Vec::new(),
             machine: None,
             data: Value::Null,
             role_config: instance
@@ -201,7 +201,7 @@ impl Effects {
             force: self.force,
             is_temporary_replica: temporary_replicas.any(|it| it.id == *id),
         };
-        let (own, twin) = (
+        let (own, peer) = (
             || self.wall(model, instance),
             || model.promotion_peer(instance).map(|it| self.wall(model, it)),
         );
@@ -221,8 +221,8 @@ impl Effects {
         };
         match operation {
             Operation::Create => work.machine = Some(machine()),
-            Operation::Promote => work.walls = [own()].into_iter().chain(twin()).collect(),
-            Operation::Release => work.walls.extend(twin()),
+            Operation::Promote => work.firewalls = [own()].into_iter().chain(peer()).collect(),
+            Operation::Release => work.firewalls.extend(peer()),
             Operation::Configure { .. } | Operation::Observe => {
                 work.machine = build.method.is_immutable().then(machine);
                 work.data =
@@ -284,12 +284,13 @@ impl Effects {
         let old = old.map(with_hooks).collect::<Result<Vec<_>>>()?;
         let (failed, masters): (Vec<_>, _) =
             old.into_iter().partition(|it| it.instance.failure.is_some());
-        let rivals = model.instances.values().take_while(|_| !failed.is_empty()).filter(|it| {
-            (&it.placement.role, it.phase) == (&replica.placement.role, Phase::Ready)
-                && self.rivals.contains(&it.placement.id)
-                && it.placement.id != replica.placement.id
-        });
-        let rivals = rivals.map(with_hooks).collect::<Result<_>>()?;
+        let other_replicas =
+            model.instances.values().take_while(|_| !failed.is_empty()).filter(|it| {
+                (&it.placement.role, it.phase) == (&replica.placement.role, Phase::Ready)
+                    && self.rivals.contains(&it.placement.id)
+                    && it.placement.id != replica.placement.id
+            });
+        let other_replicas = other_replicas.map(with_hooks).collect::<Result<_>>()?;
         let abandoned = model.instances.values().filter(|it| {
             it.placement.role == new.placement.role && it.leaving && it.is_being_promoted()
         });
@@ -302,7 +303,7 @@ impl Effects {
             replica: with_hooks(replica)?,
             masters,
             failed,
-            rivals,
+            other_replicas,
             abandoned,
             force: self.force,
         }))

@@ -13,12 +13,12 @@ use crate::state::health::{Check, Checks, Health, Verdict};
 
 /// The most members of a role that one step checks, unless the role has a quorum. In a larger role it
 /// checks the replacement and a sample of the others, and each step takes another sample.
-const MOST_CHECKED: usize = 8;
+const MAX_CHECKED: usize = 8;
 /// A prime above any role's size, so that stepping by it visits every member once.
 const STRIDE: usize = 1_000_003;
 
 /// What the checks for one step found, each with the generation of data that its instance had then.
-pub(super) type Findings = BTreeMap<InstanceId, (Check, u64)>;
+pub(super) type CheckResults = BTreeMap<InstanceId, (Check, u64)>;
 
 pub(super) enum Decision {
     Pass,
@@ -28,28 +28,28 @@ pub(super) enum Decision {
     Block(Checks),
 }
 
-pub(super) struct Gatekeeper<'a> {
+pub(super) struct GateChecker<'a> {
     checker: &'a Checker,
     /// The plan has not counted on these.
     known_unhealthy: &'a BTreeSet<InstanceId>,
     force: bool,
     /// Steps that are due at the same moment share their checks.
     begun: HashMap<InstanceId, Shared<BoxFuture<'static, Check>>>,
-    moment: usize,
+    round: usize,
 }
 
-impl<'a> Gatekeeper<'a> {
+impl<'a> GateChecker<'a> {
     pub fn new(
         checker: &'a Checker,
         known_unhealthy: &'a BTreeSet<InstanceId>,
         force: bool,
     ) -> Self {
-        Self { checker, known_unhealthy, force, begun: HashMap::new(), moment: 0 }
+        Self { checker, known_unhealthy, force, begun: HashMap::new(), round: 0 }
     }
 
     /// No later step may use the checks that have begun so far.
-    pub fn move_on(&mut self) {
-        self.moment += usize::from(!self.begun.is_empty());
+    pub fn end_round(&mut self) {
+        self.round += usize::from(!self.begun.is_empty());
         self.begun.clear();
     }
 
@@ -59,16 +59,16 @@ impl<'a> Gatekeeper<'a> {
         gates: &[Gate],
         model: &SystemModel,
         found: &Checks,
-    ) -> Option<BoxFuture<'static, Findings>> {
-        let (mut counted, mut affected, mut has_lost) = (Vec::new(), Vec::new(), false);
+    ) -> Option<BoxFuture<'static, CheckResults>> {
+        let (mut counted, mut affected, mut has_known_failure) = (Vec::new(), Vec::new(), false);
         for gate in gates.iter().filter(|it| at_risk(it, model).next().is_some()) {
             counted.extend(self.sample(gate, model));
             affected.extend(
-                at_risk(gate, model).take(MOST_CHECKED).filter(|_| gate.effect != Effect::Destroys),
+                at_risk(gate, model).take(MAX_CHECKED).filter(|_| gate.effect != Effect::Destroys),
             );
-            has_lost |= lost(gate, found).next().is_some();
+            has_known_failure |= known_failures(gate, found).next().is_some();
         }
-        if counted.is_empty() && !has_lost {
+        if counted.is_empty() && !has_known_failure {
             return None;
         }
         let [counted, affected] = [counted, affected].map(|instances| {
@@ -80,12 +80,12 @@ impl<'a> Gatekeeper<'a> {
             }))
         });
         let checks = async move {
-            let mut findings = Findings::from_iter(join_all(counted).await);
+            let mut results = CheckResults::from_iter(join_all(counted).await);
             // Taking out a member that is not healthy does no harm, and may be what mends the role.
-            if has_lost || findings.values().any(|it| it.0.verdict != Verdict::Healthy) {
-                findings.extend(join_all(affected).await);
+            if has_known_failure || results.values().any(|it| it.0.verdict != Verdict::Healthy) {
+                results.extend(join_all(affected).await);
             }
-            findings
+            results
         };
         Some(checks.boxed())
     }
@@ -96,13 +96,13 @@ impl<'a> Gatekeeper<'a> {
         &self,
         gates: &[Gate],
         model: &SystemModel,
-        findings: &Findings,
+        results: &CheckResults,
         found: &Checks,
         is_busy: impl Fn(&InstanceId) -> bool,
     ) -> Decision {
         for gate in gates {
             let fails = |it: &Instance| {
-                findings
+                results
                     .get(&it.placement.id)
                     .is_some_and(|it| it.0.verdict.health() == Health::Failed)
             };
@@ -110,8 +110,8 @@ impl<'a> Gatekeeper<'a> {
                 continue;
             }
             let mut failed: Checks =
-                lost(gate, found).map(|(id, it)| (id.clone(), it.clone())).collect();
-            let current = findings.iter().filter(|(id, (_, then))| {
+                known_failures(gate, found).map(|(id, it)| (id.clone(), it.clone())).collect();
+            let current = results.iter().filter(|(id, (_, then))| {
                 let is_counted = !gate.affects.contains(id) && gate.counts_on.contains(id);
                 is_counted
                     && model
@@ -137,8 +137,8 @@ impl<'a> Gatekeeper<'a> {
             if !failed.is_empty() {
                 return Decision::Block(failed);
             }
-            let has_seen_none = healthy.is_empty() && unhealthy.is_empty();
-            if !busy.is_empty() || has_seen_none && !self.sample(gate, model).is_empty() {
+            let has_no_result = healthy.is_empty() && unhealthy.is_empty();
+            if !busy.is_empty() || has_no_result && !self.sample(gate, model).is_empty() {
                 return Decision::CheckAgain;
             }
         }
@@ -148,12 +148,12 @@ impl<'a> Gatekeeper<'a> {
     fn sample<'m>(&self, gate: &Gate, model: &'m SystemModel) -> Vec<&'m Instance> {
         let all = &gate.counts_on;
         let others =
-            (0..all.len()).map(|nth| &all[(self.moment * MOST_CHECKED + nth) * STRIDE % all.len()]);
+            (0..all.len()).map(|nth| &all[(self.round * MAX_CHECKED + nth) * STRIDE % all.len()]);
         let others = others.filter(|id| gate.replacement.as_ref() != Some(id));
         let members = gate.replacement.iter().chain(others).filter(|id| !gate.affects.contains(id));
         let members =
             members.filter_map(|id| model.instances.get(id)).filter(|it| it.is_in_service());
-        let most = if gate.needs_all { usize::MAX } else { MOST_CHECKED };
+        let most = if gate.needs_all { usize::MAX } else { MAX_CHECKED };
         let is_counted = |it: &&Instance| {
             let id = &it.placement.id;
             gate.needs_all
@@ -181,7 +181,10 @@ fn at_risk<'m>(gate: &Gate, model: &'m SystemModel) -> impl Iterator<Item = &'m 
     })
 }
 
-fn lost<'f>(gate: &Gate, found: &'f Checks) -> impl Iterator<Item = (&'f InstanceId, &'f Check)> {
+fn known_failures<'f>(
+    gate: &Gate,
+    found: &'f Checks,
+) -> impl Iterator<Item = (&'f InstanceId, &'f Check)> {
     found.iter().filter(|(id, _)| gate.counts_on.contains(id) && !gate.affects.contains(id))
 }
 

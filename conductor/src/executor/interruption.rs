@@ -13,7 +13,7 @@ use ancor_compiler::planner::{Scope, plan_list_update};
 use ancor_compiler::system::{Phase, SystemModel};
 
 use super::withdrawal::{Withdrawal, confirm, looking_during, restarted};
-use super::{Done, Move, Position, Shell, Status, StepController, Task};
+use super::{Executor, Move, Position, Status, StepController, Task, TaskOutput};
 use crate::state::health::Checks;
 use crate::state::notes;
 use crate::{Error, Result};
@@ -21,12 +21,12 @@ use crate::{Error, Result};
 /// How long a step or an image may keep importers waiting for a list without a failed member.
 pub(crate) const SLOW: Duration = Duration::from_secs(5);
 
-impl Shell<'_> {
+impl Executor<'_> {
     /// Checks the instances that the supervisor has asked this change to withdraw.
-    pub(super) async fn heed_supervisor(&mut self) {
+    pub(super) async fn check_withdrawal_requests(&mut self) {
         let found = self.confirm_requests(&self.journal.environment.model).await;
         self.outcome.unhealthy.extend(found);
-        self.may_have_lists_to_correct = self.is_withdrawing();
+        self.lists_may_be_stale = self.is_withdrawing();
     }
 
     fn is_withdrawing(&self) -> bool {
@@ -40,7 +40,7 @@ impl Shell<'_> {
         let model = &self.journal.environment.model;
         let instance = |task: &Task| self.plan.steps[task.step].action.instance();
         let is_slow = self.tasks.values().any(|it| it.is_effect && it.began.elapsed() >= SLOW);
-        let may_deviate = self.outer_scope.is_none()
+        let may_deviate = self.withdrawal_scope.is_none()
             && self.controls.controller.is_none()
             && !self.effects.is_reviewed;
         if is_slow && may_deviate && !self.is_withdrawing() && !self.is_failing_over() {
@@ -48,7 +48,7 @@ impl Shell<'_> {
             let scope = Scope { excluded, ..Scope::unrestricted() };
             self.outcome.is_void =
                 !plan_list_update(model, &self.effects.target, &scope).steps.is_empty();
-            self.may_have_lists_to_correct = self.outcome.is_void;
+            self.lists_may_be_stale = self.outcome.is_void;
         }
     }
 
@@ -60,15 +60,15 @@ impl Shell<'_> {
     }
 
     /// Gives up the steps that can no longer run.
-    pub(super) fn skip_void_steps(&mut self) {
+    pub(super) fn skip_obsolete_steps(&mut self) {
         // A halt lets a withdrawal end the restarts that it has begun, and give lists to those that reload.
-        let is_halted = self.outer_scope.is_some()
+        let is_halted = self.withdrawal_scope.is_some()
             && self.controls.is_halted()
             && restarted(self.plan).next().is_some();
         if !self.is_withdrawing() && !is_halted {
             return;
         }
-        self.outcome.is_void |= self.outer_scope.is_some() || !self.is_failing_over();
+        self.outcome.is_void |= self.withdrawal_scope.is_some() || !self.is_failing_over();
         for id in self.journal.core.schedule.enabled().collect::<Vec<_>>() {
             if self.is_given_up(id) {
                 self.journal.core.schedule.skip(id);
@@ -89,9 +89,11 @@ impl Shell<'_> {
                     let is_withdrawn = it.failure.is_some()
                         && it.phase == Phase::Stopping
                         && (self.outcome.is_void || self.outcome.unhealthy.contains_key(id));
-                    let is_taken = it.is_left_down_by_withdrawal() && self.outer_scope.is_none();
+                    let is_restarting =
+                        it.is_left_down_by_withdrawal() && self.withdrawal_scope.is_none();
                     is_withdrawn
-                        || self.outcome.is_void && (it.is_in_service() && !confirms || is_taken)
+                        || self.outcome.is_void
+                            && (it.is_in_service() && !confirms || is_restarting)
                 })
             }
             _ => false,
@@ -117,13 +119,13 @@ impl Shell<'_> {
     fn scope(&self, interrupts_checks: bool) -> Scope {
         let (model, schedule) = (&self.journal.environment.model, &self.journal.core.schedule);
         let serves = |id: &InstanceId| model.instances.get(id).is_some_and(|it| it.is_in_service());
-        let mut scope = self.outer_scope.clone().unwrap_or_default();
+        let mut scope = self.withdrawal_scope.clone().unwrap_or_default();
         let is_idle = self.tasks.is_empty() && schedule.enabled().next().is_none();
-        let goes_on = self.outer_scope.is_none()
+        let continues_failover = self.withdrawal_scope.is_none()
             && !self.outcome.is_void
             && !is_idle
             && self.is_failing_over();
-        scope.allows_restarts = self.outer_scope.is_none() && !goes_on;
+        scope.allows_restarts = self.withdrawal_scope.is_none() && !continues_failover;
 
         let effects = self.tasks.values().filter(|it| it.is_effect).map(|it| it.step);
         let effects = effects.filter(|&id| !(interrupts_checks && self.checks_importer(id)));
@@ -132,9 +134,10 @@ impl Shell<'_> {
         let returning = due.filter_map(instance).filter(|id| !serves(id));
         scope.excluded.extend(effects.filter_map(instance).chain(returning).cloned());
 
-        let is_left = |id: &StepId| goes_on && schedule.status()[*id] != Status::Succeeded;
+        let is_unfinished =
+            |id: &StepId| continues_failover && schedule.status()[*id] != Status::Succeeded;
         for action in
-            (0..self.plan.steps.len()).filter(is_left).map(|id| &self.plan.steps[id].action)
+            (0..self.plan.steps.len()).filter(is_unfinished).map(|id| &self.plan.steps[id].action)
         {
             match action {
                 Action::Publish { role, .. } => drop(scope.fixed_lists.insert(role.clone())),
@@ -164,8 +167,8 @@ impl Shell<'_> {
 
     /// Runs the withdrawal's next plan, if it has one, and says whether it had. This plan's running steps go
     /// on meanwhile. A ready check on an importer that is to get a list begins anew afterwards, with its whole watch.
-    pub(super) async fn correct_lists(&mut self) -> Result<bool> {
-        let is_due = self.may_have_lists_to_correct || self.running.is_empty();
+    pub(super) async fn update_lists(&mut self) -> Result<bool> {
+        let is_due = self.lists_may_be_stale || self.running.is_empty();
         if !is_due || !self.is_withdrawing() {
             return Ok(false);
         }
@@ -173,7 +176,7 @@ impl Shell<'_> {
         let planning =
             self.withdrawal.next_plan(self.journal.environment, &self.outcome.unhealthy, &scope);
         let plan = planning.await?;
-        self.may_have_lists_to_correct = plan.is_some();
+        self.lists_may_be_stale = plan.is_some();
         let Some(plan) = plan else { return Ok(false) };
 
         let touched: BTreeSet<_> =
@@ -200,7 +203,7 @@ impl Shell<'_> {
                 continue;
             }
             let effect = self.effects.of(&steps[task.step], self.journal.environment);
-            self.spawn(task.step, true, async { effect.await.map(Done::Effect) });
+            self.spawn(task.step, true, async { effect.await.map(TaskOutput::Effect) });
         }
         Ok(true)
     }
@@ -222,7 +225,7 @@ impl Shell<'_> {
         };
         let (mut copy, mut found, mut given_up) =
             (None, self.outcome.unhealthy.clone(), BTreeSet::new());
-        let look = async || {
+        let poll = async || {
             let more =
                 self.confirm_requests(&copy.as_ref().unwrap_or(position.environment).model).await;
             if more.is_empty() {
@@ -236,11 +239,11 @@ impl Shell<'_> {
             given_up.append(&mut withdrawal.given_up);
             Ok(())
         };
-        let mut chosen = looking_during(controller.choose(&position), look).await?;
+        let mut chosen = looking_during(controller.choose(&position), poll).await?;
         let Some(copy) = copy else { return Ok(chosen) };
         (self.journal.environment.model, self.outcome.unhealthy) = (copy.model, found);
         self.withdrawal.given_up.extend(given_up);
-        self.skip_void_steps();
+        self.skip_obsolete_steps();
         // The pilot has chosen from steps that may now be void.
         let is_enabled =
             |id: &StepId| self.journal.core.schedule.status()[*id] == Status::Waiting(0);

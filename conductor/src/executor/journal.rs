@@ -22,7 +22,7 @@ pub(super) struct Journal<'a> {
     changed_tasks: BTreeSet<StepId>,
     changed_records: BTreeSet<Key>,
     /// Whether it stores only the model, and leaves the tasks and the trace to another plan.
-    pub is_aside: bool,
+    pub stores_only_model: bool,
 }
 
 /// A task for each step, none begun. `model` must have adopted the plan's target.
@@ -65,7 +65,7 @@ impl<'a> Journal<'a> {
             tasks,
             changed_tasks,
             changed_records: BTreeSet::new(),
-            is_aside: false,
+            stores_only_model: false,
         }
     }
 
@@ -109,7 +109,7 @@ impl<'a> Journal<'a> {
         let tasks = std::mem::take(&mut self.changed_tasks);
         let task = |id: StepId| put(TASK, format!("{id:010}"), Some(&self.tasks[id]));
         let records = records.iter().map(|key| self.environment.write_record(key));
-        if self.is_aside {
+        if self.stores_only_model {
             return records.collect();
         }
         records.chain(tasks.into_iter().map(task)).chain(self.log.take_write()).collect()

@@ -33,7 +33,7 @@ use crate::{Error, Result};
 pub use controller::{Move, Position, StepController};
 pub(crate) use core::{Core, Found};
 pub(crate) use effect::Effects;
-use gate::{Decision, Findings, Gatekeeper};
+use gate::{CheckResults, Decision, GateChecker};
 pub(crate) use interruption::SLOW;
 use journal::Journal;
 pub(crate) use journal::tasks;
@@ -46,9 +46,9 @@ pub(crate) use withdrawal::{Withdrawal, confirm, looking_during};
 pub(crate) const INJECTED: &str = "the debugger made it fail";
 
 /// How often a run looks for the supervisor's requests, and for a halt that it must give way to.
-const LOOKS: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// Before a step's checks are repeated.
-const BETWEEN_CHECKS: Duration = Duration::from_millis(200);
+const RECHECK_DELAY: Duration = Duration::from_millis(200);
 
 /// How a front end watches and steers a run.
 #[derive(Clone)]
@@ -90,32 +90,32 @@ pub(crate) async fn execute(
     effects: &Effects,
     controls: &Controls<'_>,
 ) -> Result<Outcome> {
-    let mut shell = Shell::new(store, lease, environment, plan, effects, controls);
+    let mut executor = Executor::new(store, lease, environment, plan, effects, controls);
     let steps = plan.steps.iter().filter(|it| it.action.has_effect()).count();
     (controls.observer)(Event::Began { steps });
-    shell.run().await?;
-    Ok(shell.outcome)
+    executor.run().await?;
+    Ok(executor.outcome)
 }
 
-struct Shell<'a> {
+struct Executor<'a> {
     store: &'a dyn Store,
     lease: &'a Lease,
     plan: &'a VerifiedPlan,
     effects: &'a Effects,
     controls: &'a Controls<'a>,
     journal: Journal<'a>,
-    gatekeeper: Gatekeeper<'a>,
-    running: JoinSet<Result<Done>>,
+    gate_checker: GateChecker<'a>,
+    running: JoinSet<Result<TaskOutput>>,
     tasks: HashMap<task::Id, Task>,
     /// Steps that have begun in the journal, and whose effects wait for it to be written.
     starting: Vec<StepId>,
     outcome: Outcome,
     /// For the instances that the outcome has as unhealthy.
     withdrawal: Withdrawal<'a>,
-    may_have_lists_to_correct: bool,
+    lists_may_be_stale: bool,
     /// If the plan is itself one of a withdrawal's: what that must keep to.
-    outer_scope: Option<Scope>,
-    next_look: Instant,
+    withdrawal_scope: Option<Scope>,
+    next_poll: Instant,
 }
 
 /// A step's effect, or the checks that come before it.
@@ -126,14 +126,14 @@ struct Task {
     handle: AbortHandle,
 }
 
-type Joined = Result<(task::Id, Result<Done>), task::JoinError>;
+type Joined = Result<(task::Id, Result<TaskOutput>), task::JoinError>;
 
-enum Done {
+enum TaskOutput {
     Effect(Found),
-    Checks(Findings),
+    Checks(CheckResults),
 }
 
-impl<'a> Shell<'a> {
+impl<'a> Executor<'a> {
     fn new(
         store: &'a dyn Store,
         lease: &'a Lease,
@@ -152,7 +152,7 @@ impl<'a> Shell<'a> {
             effects,
             controls,
             journal: Journal::new(environment, Core::new(plan, parallelism), log),
-            gatekeeper: Gatekeeper::new(
+            gate_checker: GateChecker::new(
                 &effects.checker,
                 &plan.observed().unhealthy,
                 effects.force,
@@ -162,17 +162,17 @@ impl<'a> Shell<'a> {
             starting: Vec::new(),
             outcome: Outcome::default(),
             withdrawal: Withdrawal::new(store, lease, effects, controls),
-            may_have_lists_to_correct: false,
-            outer_scope: None,
-            next_look: Instant::now() + LOOKS,
+            lists_may_be_stale: false,
+            withdrawal_scope: None,
+            next_poll: Instant::now() + POLL_INTERVAL,
         }
     }
 
     async fn run(&mut self) -> Result<()> {
         let mut is_first = true;
         loop {
-            self.start_what_is_due().await?;
-            if self.correct_lists().await? {
+            self.start_enabled_steps().await?;
+            if self.update_lists().await? {
                 self.take_finished(None)?;
                 continue;
             }
@@ -188,7 +188,7 @@ impl<'a> Shell<'a> {
                     self.outcome.is_done = self.journal.core.schedule.is_done();
                     return Ok(());
                 }
-                Move::Wait(patience) => self.wait(patience).await?,
+                Move::Wait(time_limit) => self.wait(time_limit).await?,
                 Move::Leave => self.journal.core.schedule.halt(),
                 Move::Start(steps) => {
                     steps.iter().try_for_each(|&id| self.admit(id, Duration::ZERO))?
@@ -209,36 +209,36 @@ impl<'a> Shell<'a> {
         }
     }
 
-    async fn start_what_is_due(&mut self) -> Result<()> {
+    async fn start_enabled_steps(&mut self) -> Result<()> {
         if self.is_halted() {
             self.journal.core.schedule.halt();
         }
-        self.skip_void_steps();
+        self.skip_obsolete_steps();
         while let Some(id) = self.journal.core.schedule.next() {
             if !self.journal.core.plan.steps[id].action.has_effect() {
                 self.journal.begin(id)?;
                 self.journal.end(id, Ok(Found::Nothing))?;
-                self.skip_void_steps();
+                self.skip_obsolete_steps();
             } else if self.controls.controller.is_none() {
                 self.admit(id, Duration::ZERO)?;
             } else {
                 break;
             }
         }
-        self.gatekeeper.move_on();
+        self.gate_checker.end_round();
         let starting = std::mem::take(&mut self.starting);
         self.launch(starting).await
     }
 
     /// A withdrawal's plan is never halted, since that could leave an importer down.
     fn is_halted(&self) -> bool {
-        self.outer_scope.is_none() && self.controls.is_halted()
+        self.withdrawal_scope.is_none() && self.controls.is_halted()
     }
 
     /// Begins a step, or the checks that it must wait for. Those take its place among the running steps.
     fn admit(&mut self, id: StepId, pause: Duration) -> Result<()> {
         let (gates, model) = (self.plan.gates().of(id), &self.journal.environment.model);
-        let Some(checks) = self.gatekeeper.check(gates, model, &self.outcome.unhealthy) else {
+        let Some(checks) = self.gate_checker.check(gates, model, &self.outcome.unhealthy) else {
             self.starting.push(id);
             return self.begin(id);
         };
@@ -247,22 +247,22 @@ impl<'a> Shell<'a> {
             if !pause.is_zero() {
                 tokio::time::sleep(pause).await;
             }
-            Ok(Done::Checks(checks.await))
+            Ok(TaskOutput::Checks(checks.await))
         });
         Ok(())
     }
 
-    fn pass_or_block(&mut self, id: StepId, findings: &Findings) -> Result<()> {
-        self.journal.core.schedule.put_back(id);
+    fn pass_or_block(&mut self, id: StepId, results: &CheckResults) -> Result<()> {
+        self.journal.core.schedule.undo_start(id);
         let (gates, model) = (self.plan.gates().of(id), &self.journal.environment.model);
         let action = &self.plan.steps[id].action;
         let decision =
-            self.gatekeeper
-                .decide(gates, model, findings, &self.outcome.unhealthy, |it| self.is_busy(it));
+            self.gate_checker
+                .decide(gates, model, results, &self.outcome.unhealthy, |it| self.is_busy(it));
         let failed = match decision {
             Decision::Block(failed) => failed,
             _ if self.is_halted() || self.is_given_up(id) => return Ok(()),
-            Decision::CheckAgain => return self.admit(id, BETWEEN_CHECKS),
+            Decision::CheckAgain => return self.admit(id, RECHECK_DELAY),
             Decision::Pass => {
                 self.starting.push(id);
                 return self.begin(id);
@@ -278,7 +278,7 @@ impl<'a> Shell<'a> {
             }
         }
         self.journal.core.schedule.skip(id);
-        self.may_have_lists_to_correct = true;
+        self.lists_may_be_stale = true;
         if let Action::Instance { id, operation: Operation::Stop } = action {
             self.journal.amend(|model| Vec::from_iter(model.undo_drain(id)));
         }
@@ -308,7 +308,7 @@ impl<'a> Shell<'a> {
             (self.controls.observer)(Event::Started(&self.journal.label(id)));
             let effect =
                 self.effects.of(&self.journal.core.plan.steps[id], self.journal.environment);
-            self.spawn(id, true, async { effect.await.map(Done::Effect) });
+            self.spawn(id, true, async { effect.await.map(TaskOutput::Effect) });
         }
         Ok(())
     }
@@ -317,23 +317,23 @@ impl<'a> Shell<'a> {
         &mut self,
         step: StepId,
         is_effect: bool,
-        work: impl Future<Output = Result<Done>> + Send + 'static,
+        work: impl Future<Output = Result<TaskOutput>> + Send + 'static,
     ) {
         let handle = self.running.spawn(self.lease.deadline.clone().during(work));
         self.tasks.insert(handle.id(), Task { step, is_effect, began: Instant::now(), handle });
     }
 
     /// Waits until a task ends, `patience` is over, or the supervisor has asked for a withdrawal.
-    async fn wait(&mut self, patience: Option<Duration>) -> Result<()> {
-        let until = patience.map(|it| Instant::now() + it);
+    async fn wait(&mut self, time_limit: Option<Duration>) -> Result<()> {
+        let until = time_limit.map(|it| Instant::now() + it);
         let first = loop {
-            if self.next_look <= Instant::now() {
-                self.look_around().await;
-                if self.may_have_lists_to_correct {
+            if self.next_poll <= Instant::now() {
+                self.poll().await;
+                if self.lists_may_be_stale {
                     break None;
                 }
             }
-            let wake = until.map_or(self.next_look, |it| it.min(self.next_look));
+            let wake = until.map_or(self.next_poll, |it| it.min(self.next_poll));
             match tokio::time::timeout_at(wake, self.running.join_next_with_id()).await {
                 Ok(joined) => break joined,
                 Err(_) if until == Some(wake) => break None,
@@ -352,10 +352,10 @@ impl<'a> Shell<'a> {
                 joined.unwrap_or_else(|it| (it.id(), Err(Error::Site(it.to_string().into()))));
             match (self.tasks.remove(&task), done) {
                 (None, _) => {}
-                (Some(task), Ok(Done::Checks(findings))) => {
-                    self.pass_or_block(task.step, &findings)?
+                (Some(task), Ok(TaskOutput::Checks(results))) => {
+                    self.pass_or_block(task.step, &results)?
                 }
-                (Some(task), Ok(Done::Effect(found))) => {
+                (Some(task), Ok(TaskOutput::Effect(found))) => {
                     self.end(task.step, Ok(found), task.began.elapsed())?
                 }
                 (Some(task), Err(error)) if task.is_effect => {
@@ -368,8 +368,8 @@ impl<'a> Shell<'a> {
         Ok(())
     }
 
-    async fn look_around(&mut self) {
-        self.heed_supervisor().await;
+    async fn poll(&mut self) {
+        self.check_withdrawal_requests().await;
         self.give_up_if_slow_to_withdraw();
         // A ready check changes nothing, so it can end at any time. The instance stays as its start left it.
         if self.effects.gives_way && self.controls.is_halted() {
@@ -382,7 +382,7 @@ impl<'a> Shell<'a> {
             };
             self.tasks.extract_if(|_, it| is_wait(it)).for_each(|it| it.1.handle.abort());
         }
-        self.next_look = Instant::now() + LOOKS;
+        self.next_poll = Instant::now() + POLL_INTERVAL;
     }
 
     fn end(&mut self, id: StepId, outcome: Result<Found>, took: Duration) -> Result<()> {

@@ -80,7 +80,7 @@ impl Schedule {
     }
 
     /// Takes back the start of a step that has had no effect.
-    pub fn put_back(&mut self, id: StepId) {
+    pub fn undo_start(&mut self, id: StepId) {
         self.running -= usize::from(self.has_effect[id]);
         self.status[id] = Status::Waiting(0);
         self.enabled.insert((self.has_effect[id], id));

@@ -30,14 +30,14 @@ impl VerifiedPlan {
 
     /// The next plan that takes the model's failed instances out of their importers' lists. Its gates do
     /// not count on the `doubted` instances.
-    pub fn relisting(
+    pub fn list_update(
         model: &SystemModel,
         target: &Target,
         scope: &Scope,
-        doubted: &BTreeSet<InstanceId>,
+        suspects: &BTreeSet<InstanceId>,
     ) -> Result<Self, Violation> {
         let plan = planner::plan_list_update(model, target, scope);
-        let observed = Observed { unhealthy: doubted.clone(), ..Observed::default() };
+        let observed = Observed { unhealthy: suspects.clone(), ..Observed::default() };
         Ok(Self { gates: verify::prove_list_update(model, target, &plan)?, plan, observed })
     }
 

@@ -11,7 +11,7 @@ use ancor_compiler::target::Target;
 use ancor_store::{Lease, Store};
 
 use super::verified::VerifiedPlan;
-use super::{Controls, Effects, LOOKS, Outcome, Shell};
+use super::{Controls, Effects, Executor, Outcome, POLL_INTERVAL};
 use crate::Result;
 use crate::event::{Event, StepFailure};
 use crate::runtime::checker::{Checker, TRIES};
@@ -78,7 +78,7 @@ impl<'a> Withdrawal<'a> {
             allows_restarts: scope.allows_restarts && !self.controls.is_halted(),
         };
         let (model, target) = (&environment.model, &self.effects.target);
-        let plan = VerifiedPlan::relisting(model, target, &scope, &self.given_up)?;
+        let plan = VerifiedPlan::list_update(model, target, &scope, &self.given_up)?;
         Ok(Some(plan).filter(|it| !it.steps.is_empty()))
     }
 
@@ -92,14 +92,15 @@ impl<'a> Withdrawal<'a> {
         (self.controls.observer)(Event::Preparing(&announcement(plan, &environment.model)));
         // Its steps have no place among those of the change.
         let quiet = Controls { observer: &|_| {}, controller: None, ..self.controls.clone() };
-        let mut shell = Shell::new(self.store, self.lease, environment, plan, self.effects, &quiet);
-        shell.journal.is_aside = true;
-        shell.outer_scope =
+        let mut executor =
+            Executor::new(self.store, self.lease, environment, plan, self.effects, &quiet);
+        executor.journal.stores_only_model = true;
+        executor.withdrawal_scope =
             Some(Scope { excluded: &scope.excluded | &self.given_up, ..scope.clone() });
-        shell.journal.amend(|model| model.mark_restarts(restarted(plan)));
-        Box::pin(shell.run()).await?;
+        executor.journal.amend(|model| model.mark_restarts(restarted(plan)));
+        Box::pin(executor.run()).await?;
 
-        let Outcome { is_done, failures, unhealthy, .. } = shell.outcome;
+        let Outcome { is_done, failures, unhealthy, .. } = executor.outcome;
         let failed = failures.iter().filter_map(|it| plan.steps[it.step.id].action.instance());
         let known = self.given_up.len();
         self.given_up.extend(failed.chain(unhealthy.keys()).cloned());
@@ -167,17 +168,17 @@ pub(crate) async fn confirm(
 /// Runs `work` to its end, and meanwhile calls `look` at intervals. A look that has begun ends too.
 pub(crate) async fn looking_during<T>(
     work: impl Future<Output = T>,
-    mut look: impl AsyncFnMut() -> Result<()>,
+    mut poll: impl AsyncFnMut() -> Result<()>,
 ) -> Result<T> {
     let mut work = pin!(work);
     loop {
-        if let Ok(done) = tokio::time::timeout(LOOKS, &mut work).await {
+        if let Ok(done) = tokio::time::timeout(POLL_INTERVAL, &mut work).await {
             return Ok(done);
         }
-        let mut looking = pin!(look());
+        let mut polling = pin!(poll());
         tokio::select! {
-            looked = &mut looking => looked?,
-            done = &mut work => return looking.await.map(|()| done),
+            polled = &mut polling => polled?,
+            done = &mut work => return polling.await.map(|()| done),
         }
     }
 }

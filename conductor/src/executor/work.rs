@@ -23,9 +23,9 @@ use crate::state::vault::Vault;
 use crate::{Error, Result};
 
 /// How long a failed master holds up its failover.
-const LAST_WORDS: Duration = Duration::from_secs(15);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(15);
 
-const OBSERVER_CHECK: Duration = Duration::from_secs(10);
+const OBSERVER_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Work {
     pub provider: Arc<dyn Provider>,
@@ -33,7 +33,7 @@ pub(super) struct Work {
     pub lifecycle: Lifecycle,
     pub files: Arc<Bundle>,
     /// What its machine is to be behind after this step, for the steps of a promotion.
-    pub walls: Vec<SiteFirewall>,
+    pub firewalls: Vec<SiteFirewall>,
     /// For the step that makes it.
     pub machine: Option<Machine>,
     pub data: Value,
@@ -73,12 +73,12 @@ impl Work {
     }
 
     async fn set_firewall(&self) -> Result<()> {
-        if self.walls.is_empty() {
+        if self.firewalls.is_empty() {
             return Ok(());
         }
         Ok(self
             .provider
-            .set_firewall(std::slice::from_ref(&self.lifecycle.instance.placement), &self.walls)
+            .set_firewall(std::slice::from_ref(&self.lifecycle.instance.placement), &self.firewalls)
             .await?)
     }
 
@@ -127,18 +127,18 @@ impl Work {
             Operation::Ready { watch } => lifecycle.await_ready(*watch).await,
             Operation::Expose { address } => Ok(provider.expose(placement, *address).await?),
             Operation::Unexpose { address } => Ok(provider.unexpose(placement, *address).await?),
-            Operation::Drain => return self.parting(lifecycle.drain().await),
+            Operation::Drain => return self.tolerate_shutdown_error(lifecycle.drain().await),
             Operation::Stop => {
                 let ended = lifecycle.terminate().await;
-                self.parting(if self.has_failed() { Ok(()) } else { ended })?;
-                return self.parting(lifecycle.stop().await);
+                self.tolerate_shutdown_error(if self.has_failed() { Ok(()) } else { ended })?;
+                return self.tolerate_shutdown_error(lifecycle.stop().await);
             }
             Operation::CatchUp => {
-                self.failover()?.match_failed().await?;
-                self.failover()?.outrun_rivals().await?;
+                self.failover()?.check_failed_masters().await?;
+                self.failover()?.check_other_replicas().await?;
                 return self.failover()?.catch_up().await;
             }
-            Operation::Demote => return self.parting(lifecycle.demote().await),
+            Operation::Demote => return self.tolerate_shutdown_error(lifecycle.demote().await),
             Operation::Fence => return self.fence().await,
             Operation::Promote => {
                 self.set_firewall().await?;
@@ -153,18 +153,20 @@ impl Work {
             }
             Operation::Detach if !placement.is_stable => {
                 self.stop_writing_to_volumes().await?;
-                return self
-                    .removing(provider.detach_volumes(placement).await.map_err(Error::from));
+                return self.tolerate_host_error(
+                    provider.detach_volumes(placement).await.map_err(Error::from),
+                );
             }
             Operation::Detach | Operation::Destroy => {
                 self.stop_writing_to_volumes().await?;
-                self.expel().await?;
-                return self
-                    .removing(provider.destroy_instance(placement).await.map_err(Error::from));
+                self.revoke_certificate().await?;
+                return self.tolerate_host_error(
+                    provider.destroy_instance(placement).await.map_err(Error::from),
+                );
             }
         };
         if lifecycle.instance.leaving && !self.is_temporary_replica {
-            self.parting(outcome)
+            self.tolerate_shutdown_error(outcome)
         } else {
             outcome
         }
@@ -172,7 +174,7 @@ impl Work {
 
     /// It is checked first, so that one that is dead costs no hook's timeout.
     async fn observe(&self) -> Result<()> {
-        match self.lifecycle.check(OBSERVER_CHECK, &self.redactor).await {
+        match self.lifecycle.check(OBSERVER_CHECK_TIMEOUT, &self.redactor).await {
             Check { verdict: Verdict::Healthy, .. } => self.configure().await,
             Check { detail, .. } => Err(Error::Site(detail.into())),
         }
@@ -187,11 +189,11 @@ impl Work {
         let Work { provider, lifecycle, failover, .. } = self;
         let handing_over = async {
             if let Some(failover) = failover {
-                failover.take_last_writes(lifecycle).await;
+                failover.collect_last_writes(lifecycle).await;
             }
             lifecycle.terminate().await
         };
-        let _ = tokio::time::timeout(LAST_WORDS, handing_over).await;
+        let _ = tokio::time::timeout(HANDOVER_TIMEOUT, handing_over).await;
         let placement = &lifecycle.instance.placement;
         let in_doubt = |error| {
             match self.force {
@@ -230,19 +232,22 @@ impl Work {
         if let Some(master) = self.master.clone() {
             master
                 .map_err(|why| Error::Site(why.into()))?
-                .enrol(&**transport, &instance.placement.name)
+                .set_up_agent(&**transport, &instance.placement.name)
                 .await?;
         }
         self.lifecycle.configure(&self.files, &self.vault.reveal(self.data.clone())?).await
     }
 
-    async fn expel(&self) -> Result<()> {
+    async fn revoke_certificate(&self) -> Result<()> {
         let instance = &self.lifecycle.instance;
         let Some(master) = self.master.clone().filter(|_| instance.published.is_some()) else {
             return Ok(());
         };
         match async {
-            master.map_err(|why| Error::Site(why.into()))?.expel(&instance.placement.name).await
+            master
+                .map_err(|why| Error::Site(why.into()))?
+                .revoke_certificate(&instance.placement.name)
+                .await
         }
         .await
         {
@@ -254,7 +259,7 @@ impl Work {
     }
 
     /// Only a pool's host has to answer for its instance to be removed.
-    fn removing(&self, outcome: Result<()>) -> Result<()> {
+    fn tolerate_host_error(&self, outcome: Result<()>) -> Result<()> {
         match outcome {
             outcome if !self.lifecycle.instance.placement.is_pooled => outcome,
             Err(_) if self.force || self.has_failed() => Ok(()),
@@ -267,7 +272,7 @@ impl Work {
 
     /// Nothing is in flight on an instance that is gone, has failed or has never served, so it cannot
     /// hold up its own removal.
-    fn parting(&self, outcome: Result<()>) -> Result<()> {
+    fn tolerate_shutdown_error(&self, outcome: Result<()>) -> Result<()> {
         let advised = |what| format!("{what}. To go on regardless, add --force");
         match outcome {
             Err(Error::Gone(_)) => Ok(()),

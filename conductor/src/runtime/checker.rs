@@ -16,13 +16,13 @@ use crate::state::redactor::Redactor;
 
 /// How many checks in a row an instance that runs must fail.
 pub(crate) const TRIES: u32 = 3;
-const BETWEEN_TRIES: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// The last try allows a slow `ready` hook this long, if its own timeout does.
-const LAST_TIMEOUT: Duration = Duration::from_secs(30);
+const LAST_TRY_TIMEOUT: Duration = Duration::from_secs(30);
 
-const AT_ONCE: usize = 128;
+const MAX_CONCURRENT: usize = 128;
 /// Fewer are repeated at once, so that the load of checking is not what fails them.
-const REPEATED_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_RETRIES: usize = 16;
 
 #[derive(Clone)]
 pub(crate) struct Checker(Arc<Shared>);
@@ -37,7 +37,8 @@ struct Shared {
 
 impl Checker {
     pub fn new(providers: Providers, redactor: Redactor, timeout: Duration) -> Self {
-        let [first_tries, later_tries] = [AT_ONCE, REPEATED_AT_ONCE].map(Semaphore::new);
+        let [first_tries, later_tries] =
+            [MAX_CONCURRENT, MAX_CONCURRENT_RETRIES].map(Semaphore::new);
         Self(Arc::new(Shared { providers, redactor, timeout, first_tries, later_tries }))
     }
 
@@ -83,7 +84,7 @@ impl Checker {
                 tried += 1;
                 let is_last = tried > 1 && tried == tries;
                 let timeout =
-                    if is_last { shared.timeout.max(LAST_TIMEOUT) } else { shared.timeout };
+                    if is_last { shared.timeout.max(LAST_TRY_TIMEOUT) } else { shared.timeout };
                 let slot = slots.acquire().await;
                 let check = lifecycle.check_health(timeout, &shared.redactor).await;
                 drop(slot);
@@ -93,7 +94,7 @@ impl Checker {
                 if is_certain || tried >= tries || unanswered > 1 {
                     return check;
                 }
-                tokio::time::sleep(BETWEEN_TRIES).await;
+                tokio::time::sleep(RETRY_DELAY).await;
             }
         }
         .boxed()

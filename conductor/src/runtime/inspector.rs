@@ -22,8 +22,8 @@ use crate::state::health::{Check, Checks, Verdict};
 use crate::state::redactor::Redactor;
 use crate::state::secrets;
 
-const AT_ONCE: usize = 64;
-const SITE_ANSWER_TIME: Duration = Duration::from_secs(60);
+const MAX_CONCURRENT: usize = 64;
+const SITE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Keeps its connections from one round to the next.
 #[derive(Default)]
@@ -33,7 +33,7 @@ pub(crate) struct Inspector {
     redactor: Option<Redactor>,
     providers: BTreeMap<SiteName, Arc<dyn Provider>>,
     /// Whether a site has said something of an instance that only it can take back.
-    has_findings: bool,
+    has_drift_verdicts: bool,
 }
 
 pub(crate) struct Inspection {
@@ -78,17 +78,17 @@ impl Inspector {
         if self.redactor.is_none() {
             self.redactor = secrets::build_redactor(context, environment).await.ok();
         }
-        let judged: Vec<_> =
+        let instances: Vec<_> =
             model.instances.values().filter(|it| can_be_judged(it, is_busy)).collect();
-        let sites: BTreeSet<_> = judged.iter().map(|it| &it.placement.site).collect();
-        let mut silent = self.connect(context, environment, &sites).await;
+        let sites: BTreeSet<_> = instances.iter().map(|it| &it.placement.site).collect();
+        let mut site_errors = self.connect(context, environment, &sites).await;
 
         let (providers, timeout) = (&self.providers, context.config.supervisor.timeout);
         let redactor = self.redactor.as_ref().unwrap_or(&Redactor::Everything);
-        let asked = judged.iter().map(async |it| {
+        let asked = instances.iter().map(async |it| {
             let (placement, build) = (&it.placement, model.build_of(it));
             let check = match providers.get(&placement.site) {
-                None => Check::new(Verdict::Unreachable, &silent[&placement.site]),
+                None => Check::new(Verdict::Unreachable, &site_errors[&placement.site]),
                 // Nothing can log in to it, so only its cloud can tell.
                 Some(_) if build.method.is_immutable() => Check::new(Verdict::Healthy, ""),
                 Some(provider) => {
@@ -101,26 +101,27 @@ impl Inspector {
             };
             (placement.id.clone(), check)
         });
-        let mut checks: Checks = stream::iter(asked).buffer_unordered(AT_ONCE).collect().await;
+        let mut checks: Checks =
+            stream::iter(asked).buffer_unordered(MAX_CONCURRENT).collect().await;
 
         let is_unclear = |it: &Check| matches!(it.verdict, Verdict::Gone | Verdict::Unreachable);
         let mut drift = None;
-        if !is_busy && (with_drift || self.has_findings || checks.values().any(is_unclear)) {
+        if !is_busy && (with_drift || self.has_drift_verdicts || checks.values().any(is_unclear)) {
             let mut found = Vec::new();
             for (site, provider) in &self.providers {
                 match in_time(drift_at(environment, site, &**provider)).await {
                     Ok(more) => found.extend(more),
-                    Err(why) => drop(silent.insert(site.clone(), why)),
+                    Err(why) => drop(site_errors.insert(site.clone(), why)),
                 }
             }
-            self.has_findings = false;
-            for it in &judged {
+            self.has_drift_verdicts = false;
+            for it in &instances {
                 let (Some(check), site) = (checks.get_mut(&it.placement.id), &it.placement.site)
                 else {
                     continue;
                 };
                 let is_immutable = model.build_of(it).method.is_immutable();
-                let finding = match silent.get(site) {
+                let finding = match site_errors.get(site) {
                     Some(why) => (is_immutable || check.verdict == Verdict::Gone)
                         .then(|| Check::new(Verdict::Unreachable, why)),
                     None => finding(
@@ -130,14 +131,14 @@ impl Inspector {
                         self.providers[site].can_wake(),
                     ),
                 };
-                self.has_findings |= finding.is_some();
+                self.has_drift_verdicts |= finding.is_some();
                 finding.into_iter().for_each(|it| *check = it);
             }
-            drift = Some(found).filter(|_| silent.is_empty());
+            drift = Some(found).filter(|_| site_errors.is_empty());
         }
         // A connection that has broken is made anew.
         for it in
-            judged.iter().filter(|it| checks[&it.placement.id].verdict == Verdict::Unreachable)
+            instances.iter().filter(|it| checks[&it.placement.id].verdict == Verdict::Unreachable)
         {
             self.providers.remove(&it.placement.site);
         }
@@ -151,7 +152,7 @@ impl Inspector {
         environment: &Environment,
         sites: &BTreeSet<&SiteName>,
     ) -> BTreeMap<SiteName, String> {
-        let mut silent = BTreeMap::new();
+        let mut site_errors = BTreeMap::new();
         for &site in sites {
             if self.providers.contains_key(site) {
                 continue;
@@ -162,10 +163,10 @@ impl Inspector {
             };
             match in_time(connecting).await {
                 Ok(provider) => drop(self.providers.insert(site.clone(), provider)),
-                Err(why) => drop(silent.insert(site.clone(), why)),
+                Err(why) => drop(site_errors.insert(site.clone(), why)),
             }
         }
-        silent
+        site_errors
     }
 }
 
@@ -195,7 +196,7 @@ pub(crate) fn finding(
 }
 
 pub(crate) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T, String> {
-    match tokio::time::timeout(SITE_ANSWER_TIME, work).await {
+    match tokio::time::timeout(SITE_TIMEOUT, work).await {
         Ok(outcome) => outcome.map_err(|error| error.in_one_line()),
         Err(_) => Err("its site does not answer".into()),
     }

@@ -60,7 +60,7 @@ impl Master {
     }
 
     /// Points an instance's agent at the master, and gives it a certificate if it has none.
-    pub async fn enrol(&self, transport: &dyn Transport, certname: &str) -> Result<()> {
+    pub async fn set_up_agent(&self, transport: &dyn Transport, certname: &str) -> Result<()> {
         let PuppetMaster { server, port, address, environment, .. } = &self.settings;
         let (port, address) =
             (port.to_string(), address.map(|it| it.to_string()).unwrap_or_default());
@@ -77,20 +77,20 @@ impl Master {
             environment,
             &address,
         ];
-        let said =
+        let printed =
             tokio::time::timeout(TIMEOUT, capture(transport, &Command::new(&words), &[])).await;
         let request =
-            match said.map_err(|_| Error::Site("no answer from the instance".into()))?? {
-                (0, said) if said.is_empty() => return Ok(()),
+            match printed.map_err(|_| Error::Site("no answer from the instance".into()))?? {
+                (0, printed) if printed.is_empty() => return Ok(()),
                 (0, request) => request,
-                (_, said) => {
+                (_, printed) => {
                     let what = "could not set up the Puppet agent".into();
-                    return Err(Error::Hook { what, output: last_lines(&said) });
+                    return Err(Error::Hook { what, output: last_lines(&printed) });
                 }
             };
 
         // A request of this name is from an earlier try, or from someone else.
-        self.expel(certname).await?;
+        self.revoke_certificate(certname).await?;
         let submit = self.request(Method::PUT, "certificate_request", certname);
         self.send(submit.header(CONTENT_TYPE, "text/plain").body(request), "take a request")
             .await?;
@@ -103,7 +103,7 @@ impl Master {
     }
 
     /// Revokes a certificate and forgets its name.
-    pub async fn expel(&self, certname: &str) -> Result<()> {
+    pub async fn revoke_certificate(&self, certname: &str) -> Result<()> {
         match self.state(certname).await?.as_deref() {
             None => return Ok(()),
             Some("signed") => self.set_state(certname, "revoked", "revoke a certificate").await?,

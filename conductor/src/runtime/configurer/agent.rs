@@ -51,10 +51,11 @@ impl Agent<'_> {
     pub async fn call(&self, verb: &'static str, timeout: Duration, line: &str) -> Result<Reply> {
         // The agent keeps to the timeout once for the lock and once for the hook. This is for a
         // transport that hangs.
-        let patience = 2 * timeout + Duration::from_secs(30);
+        let time_limit = 2 * timeout + Duration::from_secs(30);
         let command = Command { hook: Some(verb), ..self.command(verb, timeout, &[line]) };
-        let outcome = tokio::time::timeout(patience, capture(self.transport, &command, &[])).await;
-        let no_answer = |_| Error::Site(format!("no answer within {}", seconds(patience)).into());
+        let outcome =
+            tokio::time::timeout(time_limit, capture(self.transport, &command, &[])).await;
+        let no_answer = |_| Error::Site(format!("no answer within {}", seconds(time_limit)).into());
         let (code, output) = outcome.map_err(no_answer)??;
         let status = match code {
             0 => Status::Done,

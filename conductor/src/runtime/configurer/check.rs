@@ -12,8 +12,8 @@ use crate::state::health::{Check, Verdict};
 use crate::state::redactor::Redactor;
 
 /// Every sample is stored.
-const MOST_METRICS: usize = 32;
-const LONGEST_TEXT: usize = 200;
+const MAX_METRICS: usize = 32;
+const MAX_DETAIL_CHARS: usize = 200;
 
 impl Lifecycle {
     /// Runs the ready check once, and takes the instance's metrics if it passes.
@@ -26,45 +26,49 @@ impl Lifecycle {
         self.run_check(timeout, false, redactor).await
     }
 
-    async fn run_check(&self, timeout: Duration, measures: bool, redactor: &Redactor) -> Check {
+    async fn run_check(&self, timeout: Duration, with_metrics: bool, redactor: &Redactor) -> Check {
         let listening = sockets::all_listening(&self.instance.placement);
         let ready = self.hook(Hook::Ready).or(listening.as_deref()).unwrap_or("true");
-        let metrics = self.build.options.metrics.as_deref().filter(|_| measures);
+        let metrics = self.build.options.metrics.as_deref().filter(|_| with_metrics);
         let timeouts = [Hook::Ready, Hook::Metrics].map(|it| self.build.timeout(it).min(timeout));
         let [first, second] = timeouts.map(|it| it.as_secs_f32().to_string());
         let script = include_str!("check.sh");
         let arguments =
             ["sh", "-c", script, "check", &first, ready, &second, metrics.unwrap_or_default()];
-        let arguments = &arguments[..arguments.len() - if measures { 0 } else { 2 }];
+        let arguments = &arguments[..arguments.len() - if with_metrics { 0 } else { 2 }];
         let mut command = self.agent().command("exec", Duration::ZERO, arguments);
         command.hook = Some(Hook::Ready.key());
 
-        let patience =
+        let time_limit =
             timeouts[0] + metrics.map_or(Duration::ZERO, |_| timeouts[1]) + Duration::from_secs(5);
-        let (status, output) =
-            match tokio::time::timeout(patience, capture(&*self.transport, &command, &[])).await {
-                Ok(Ok(answer)) => answer,
-                Ok(Err(ancor_sites::Error::Gone(why))) => return Check::new(Verdict::Gone, why),
-                Ok(Err(error)) => return Check::new(Verdict::Unreachable, error),
-                Err(_) => {
-                    return Check::new(
-                        Verdict::Unreachable,
-                        format!("no answer within {}", seconds(patience)),
-                    );
-                }
-            };
+        let (status, output) = match tokio::time::timeout(
+            time_limit,
+            capture(&*self.transport, &command, &[]),
+        )
+        .await
+        {
+            Ok(Ok(answer)) => answer,
+            Ok(Err(ancor_sites::Error::Gone(why))) => return Check::new(Verdict::Gone, why),
+            Ok(Err(error)) => return Check::new(Verdict::Unreachable, error),
+            Err(_) => {
+                return Check::new(
+                    Verdict::Unreachable,
+                    format!("no answer within {}", seconds(time_limit)),
+                );
+            }
+        };
         let output = String::from_utf8_lossy(&output);
         let quoting =
             |what: &str| match output.trim_end().lines().last().map(|it| redactor.text(it)) {
                 Some(line) => {
                     let shown =
                         line.trim().chars().map(|it| if it.is_control() { ' ' } else { it });
-                    format!("{what}: {}", shown.take(LONGEST_TEXT).collect::<String>())
+                    format!("{what}: {}", shown.take(MAX_DETAIL_CHARS).collect::<String>())
                 }
                 None => what.into(),
             };
         match status {
-            0 if measures => self.passed(&output, redactor),
+            0 if with_metrics => self.passed(&output, redactor),
             0 => Check::new(Verdict::Healthy, ""),
             11 => Check::new(Verdict::Failing, quoting("`ready` failed")),
             12 => {
@@ -90,7 +94,7 @@ impl Lifecycle {
                     key.len() <= 64 && !key.contains(char::is_control) && !redactor.finds(key)
                 };
                 check.metrics.extend(
-                    numbers.filter(|it| is_plain(&it.0) && it.1.abs() < 1e100).take(MOST_METRICS),
+                    numbers.filter(|it| is_plain(&it.0) && it.1.abs() < 1e100).take(MAX_METRICS),
                 );
             }
             _ if self.build.options.metrics.is_some() => {

@@ -9,9 +9,9 @@ use tokio::time::Instant;
 use super::{Lifecycle, seconds};
 use crate::{Error, Result};
 
-const LOOKS: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// For a replica to apply what it has received already.
-const SETTLING: Duration = Duration::from_secs(5);
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Failover {
     pub replica: Lifecycle,
@@ -20,7 +20,7 @@ pub struct Failover {
     /// Masters that have failed, and so are not waited for.
     pub failed: Vec<Lifecycle>,
     /// If there are any, the other replicas.
-    pub rivals: Vec<Lifecycle>,
+    pub other_replicas: Vec<Lifecycle>,
     /// Replicas whose promotion began, and has been given up.
     pub abandoned: Vec<Lifecycle>,
     /// Go on without the writes of a master that does not answer.
@@ -39,24 +39,24 @@ impl Failover {
             }
         }
         let Some(goal) = goal else { return Ok(()) };
-        let patience = self.replica.build.timeout(Hook::Promote);
-        match self.reach(goal, patience).await? {
+        let time_limit = self.replica.build.timeout(Hook::Promote);
+        match self.await_position(goal, time_limit).await? {
             position if position >= goal => Ok(()),
             position => Err(Error::Site(format!(
                 "after {} it is at {position}, and its master at {goal}. Mend its replication, or \
                  raise the timeout of `promote`",
-                seconds(patience)
+                seconds(time_limit)
             ).into())),
         }
     }
 
     /// Fails if a master that has failed can still tell that it has more than the replica.
-    pub async fn match_failed(&self) -> Result<()> {
+    pub async fn check_failed_masters(&self) -> Result<()> {
         for master in self.failed.iter().filter(|it| !it.instance.is_demoted && !self.force) {
-            let Ok(Ok(goal)) = tokio::time::timeout(SETTLING, master.position()).await else {
+            let Ok(Ok(goal)) = tokio::time::timeout(REPLAY_TIMEOUT, master.position()).await else {
                 continue;
             };
-            let position = self.reach(goal, SETTLING).await?;
+            let position = self.await_position(goal, REPLAY_TIMEOUT).await?;
             if position < goal {
                 return Err(Error::Site(format!(
                     "it is at {position}, and its failed master at {goal}. To promote it and lose the rest, add --force"
@@ -67,20 +67,20 @@ impl Failover {
     }
 
     /// Does what it can with a master that has failed.
-    pub async fn take_last_writes(&self, master: &Lifecycle) {
+    pub async fn collect_last_writes(&self, master: &Lifecycle) {
         let _ = master.demote().await;
         if let Ok(goal) = master.position().await {
-            let _ = self.reach(goal, SETTLING).await;
+            let _ = self.await_position(goal, REPLAY_TIMEOUT).await;
         }
     }
 
     /// The replica was chosen while its failed master could still write, so another may be further now.
-    pub async fn outrun_rivals(&self) -> Result<()> {
-        for rival in &self.rivals {
-            if let Ok(goal) = rival.position().await
-                && self.reach(goal, SETTLING).await? < goal
+    pub async fn check_other_replicas(&self) -> Result<()> {
+        for other in &self.other_replicas {
+            if let Ok(goal) = other.position().await
+                && self.await_position(goal, REPLAY_TIMEOUT).await? < goal
             {
-                let name = &rival.instance.placement.name;
+                let name = &other.instance.placement.name;
                 return Err(Error::Site(
                     format!("{name} has got further since this one was chosen").into(),
                 ));
@@ -90,12 +90,14 @@ impl Failover {
     }
 
     /// The replica's position, once it is at the goal or the time is up.
-    async fn reach(&self, goal: i128, patience: Duration) -> Result<i128> {
+    async fn await_position(&self, goal: i128, time_limit: Duration) -> Result<i128> {
         let began = Instant::now();
         loop {
             match self.replica.position().await? {
-                position if position >= goal || began.elapsed() > patience => return Ok(position),
-                _ => tokio::time::sleep(LOOKS.max(began.elapsed() / 8)).await,
+                position if position >= goal || began.elapsed() > time_limit => {
+                    return Ok(position);
+                }
+                _ => tokio::time::sleep(POLL_INTERVAL.max(began.elapsed() / 8)).await,
             }
         }
     }

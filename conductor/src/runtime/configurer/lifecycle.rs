@@ -23,11 +23,11 @@ use crate::state::redactor::{self, KnownSecrets};
 use crate::{Error, Result};
 
 /// They go to every importer, and are stored with the instance.
-const MOST_OUTPUTS: usize = 64 << 10;
+const MAX_OUTPUTS_BYTES: usize = 64 << 10;
 
 /// How long the first try of a check may take. A request to a service that is starting can hang for good,
 /// while the next one would be answered. Later tries get longer, for a check that is only slow.
-const FIRST_TRY: Duration = Duration::from_secs(10);
+const FIRST_TRY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Lifecycle {
     pub transport: Box<dyn Transport>,
@@ -108,7 +108,7 @@ impl Lifecycle {
         let (agent, timeout, mut began) =
             (self.agent(), self.build.timeout(Hook::Ready), Instant::now());
         // The first try that hangs is cut short, and costs none of the time. The hook may only be slow.
-        let (mut said, mut short_try) = (String::new(), Some(FIRST_TRY));
+        let (mut printed, mut short_try) = (String::new(), Some(FIRST_TRY_TIMEOUT));
         loop {
             let left = timeout.saturating_sub(began.elapsed()).max(timeout / 10);
             let limit = short_try.map_or(left, |it| it.min(left));
@@ -122,12 +122,12 @@ impl Lifecycle {
             }
             // The last try may be cut short before it prints anything.
             if !reply.output.is_empty() {
-                said = reply.output;
+                printed = reply.output;
             }
             if began.elapsed() >= timeout {
                 let tail = Command::new(&["tail", "-n", "10", &self.log_path()]);
                 let (_, log) = capture(&*self.transport, &tail, &[]).await?;
-                let output = last_lines(&[log, said.into()].concat());
+                let output = last_lines(&[log, printed.into()].concat());
                 return Err(Error::Hook {
                     what: format!("not ready after {}", seconds(timeout)).into(),
                     output,
@@ -144,7 +144,7 @@ impl Lifecycle {
         while began.elapsed() < watch {
             tokio::time::sleep((watch / 10).min(Duration::from_secs(1))).await;
             if let Err(Error::Hook { what, output }) =
-                self.call_again_if_hung(Hook::Ready, line).await?.into_result()
+                self.call_and_retry_timeout(Hook::Ready, line).await?.into_result()
             {
                 let what = format!("{what}, {:.1}s into its watch", began.elapsed().as_secs_f32());
                 return Err(Error::Hook { what: what.into(), output });
@@ -158,14 +158,16 @@ impl Lifecycle {
         if self.instance.placement.ports.is_empty() {
             return Ok(Data::new());
         }
-        let (path, most) =
-            (format!("{}/outputs.json", self.transport.root()), (MOST_OUTPUTS + 1).to_string());
+        let (path, most) = (
+            format!("{}/outputs.json", self.transport.root()),
+            (MAX_OUTPUTS_BYTES + 1).to_string(),
+        );
         let read =
             Command::new(&["sh", "-c", r#"[ ! -e "$0" ] || head -c "$1" "$0""#, &path, &most]);
         let (_, text) = capture(&*self.transport, &read, &[]).await?;
         let why = match serde_json::from_slice::<Data>(&text) {
             _ if text.trim_ascii().is_empty() => return Ok(Data::new()),
-            _ if text.len() > MOST_OUTPUTS => "it is over 64 KiB".into(),
+            _ if text.len() > MAX_OUTPUTS_BYTES => "it is over 64 KiB".into(),
             Ok(_) if serde_json::from_slice(&text).is_ok_and(loses_digits) => {
                 "a number in it has more digits than can be kept. Put that in quotes".into()
             }
@@ -249,7 +251,7 @@ impl Lifecycle {
         let lacking = || Error::Refused(format!("it has no `{}` hook", hook.key()).into());
         let line = self.hook(hook).ok_or_else(lacking)?;
         let reply = match hook {
-            Hook::Position => self.call_again_if_hung(hook, line).await?,
+            Hook::Position => self.call_and_retry_timeout(hook, line).await?,
             _ => self.call(hook, line).await?,
         };
         let output = reply.output.clone();
@@ -269,8 +271,8 @@ impl Lifecycle {
     }
 
     /// For a hook that only looks. A try that hangs is cut short, and the second has the hook's whole timeout.
-    async fn call_again_if_hung(&self, hook: Hook, line: &str) -> Result<agent::Reply> {
-        let limit = FIRST_TRY.min(self.build.timeout(hook));
+    async fn call_and_retry_timeout(&self, hook: Hook, line: &str) -> Result<agent::Reply> {
+        let limit = FIRST_TRY_TIMEOUT.min(self.build.timeout(hook));
         match self.agent().call(hook.key(), limit, line).await? {
             reply if reply.status == Status::TimedOut => self.call(hook, line).await,
             reply => Ok(reply),
