@@ -174,7 +174,9 @@ impl Change<'_> {
         let preparing = async {
             let mut preparing = pin!(self.prepare(controls));
             if let Some(overdue) = overdue.filter(|it| !it.is_empty()) {
-                if let Ok(prepared) = tokio::time::timeout(executor::SLOW, &mut preparing).await {
+                if let Ok(prepared) =
+                    tokio::time::timeout(executor::MAX_WITHDRAWAL_DELAY, &mut preparing).await
+                {
                     return prepared;
                 }
                 notes::ask_to_withdraw(self.context.store(), &self.environment.name, overdue)
@@ -213,7 +215,7 @@ impl Change<'_> {
         Ok(Effects {
             images,
             force: plan.waivers.force,
-            rivals: plan.observed().positions.keys().cloned().collect(),
+            promotion_candidates: plan.observed().positions.keys().cloned().collect(),
             gives_way: revision.cause.is_some(),
             is_reviewed: self.is_reviewed,
             ..effects.await?
@@ -285,7 +287,7 @@ pub(super) async fn build_effects(
         vault: vault.clone(),
         redactor: redactor.unwrap_or(Redactor::Everything),
         checker: inspector::build_checker(context, environment, providers).await,
-        rivals: BTreeSet::new(),
+        promotion_candidates: BTreeSet::new(),
         force: false,
         gives_way: false,
         is_reviewed: false,

@@ -190,7 +190,7 @@ async fn withdraw(
     let mut environment = context.environment(name).await?;
     let effects = withdrawal_effects(context, &environment).await?;
     let model = &environment.model;
-    let mut found = executor::confirm(&effects.checker, model, asked).await;
+    let mut found = executor::confirm_failures(&effects.checker, model, asked).await;
     found.extend(asked.iter().filter_map(|id| {
         let why = model.instances.get(id)?.failure.as_ref()?;
         Some((id.clone(), Check::new(Verdict::Failing, why)))

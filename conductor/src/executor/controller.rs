@@ -104,7 +104,7 @@ impl Position<'_> {
     }
 
     /// The way into it, and what takes the secrets out of its log.
-    pub fn reach(&self, instance: &Instance) -> Result<(Lifecycle, &Redactor)> {
+    pub fn connect(&self, instance: &Instance) -> Result<(Lifecycle, &Redactor)> {
         let build = self.environment.model.build_of(instance).clone();
         Ok((self.effects.lifecycle(instance, build, Reason::Change)?, &self.effects.redactor))
     }

@@ -45,7 +45,7 @@ pub(crate) struct Effects {
     pub force: bool,
     pub checker: Checker,
     /// The replicas that could be promoted in place of a failed master.
-    pub rivals: BTreeSet<InstanceId>,
+    pub promotion_candidates: BTreeSet<InstanceId>,
     /// Whether a halt ends the waits for ready checks too, so that a user's change can take over.
     pub gives_way: bool,
     /// Whether the plan was stored, and must do no more than it showed.
@@ -287,7 +287,7 @@ impl Effects {
         let other_replicas =
             model.instances.values().take_while(|_| !failed.is_empty()).filter(|it| {
                 (&it.placement.role, it.phase) == (&replica.placement.role, Phase::Ready)
-                    && self.rivals.contains(&it.placement.id)
+                    && self.promotion_candidates.contains(&it.placement.id)
                     && it.placement.id != replica.placement.id
             });
         let other_replicas = other_replicas.map(with_hooks).collect::<Result<_>>()?;

@@ -12,14 +12,14 @@ use ancor_compiler::plan::{Action, Operation, StepId};
 use ancor_compiler::planner::{Scope, plan_list_update};
 use ancor_compiler::system::{Phase, SystemModel};
 
-use super::withdrawal::{Withdrawal, confirm, looking_during, restarted};
+use super::withdrawal::{Withdrawal, confirm_failures, looking_during, restarted};
 use super::{Executor, Move, Position, Status, StepController, Task, TaskOutput};
 use crate::state::health::Checks;
 use crate::state::notes;
 use crate::{Error, Result};
 
 /// How long a step or an image may keep importers waiting for a list without a failed member.
-pub(crate) const SLOW: Duration = Duration::from_secs(5);
+pub(crate) const MAX_WITHDRAWAL_DELAY: Duration = Duration::from_secs(5);
 
 impl Executor<'_> {
     /// Checks the instances that the supervisor has asked this change to withdraw.
@@ -39,7 +39,10 @@ impl Executor<'_> {
     pub(super) fn give_up_if_slow_to_withdraw(&mut self) {
         let model = &self.journal.environment.model;
         let instance = |task: &Task| self.plan.steps[task.step].action.instance();
-        let is_slow = self.tasks.values().any(|it| it.is_effect && it.began.elapsed() >= SLOW);
+        let is_slow = self
+            .tasks
+            .values()
+            .any(|it| it.is_effect && it.began.elapsed() >= MAX_WITHDRAWAL_DELAY);
         let may_deviate = self.withdrawal_scope.is_none()
             && self.controls.controller.is_none()
             && !self.effects.is_reviewed;
@@ -56,7 +59,8 @@ impl Executor<'_> {
         // Failing to read a note is no reason to stop a change.
         let name = &self.journal.environment.name;
         let asked = notes::take_withdrawals(self.store, name).await.unwrap_or_default();
-        confirm(&self.effects.checker, model, asked.iter().filter(|id| !self.is_busy(id))).await
+        confirm_failures(&self.effects.checker, model, asked.iter().filter(|id| !self.is_busy(id)))
+            .await
     }
 
     /// Gives up the steps that can no longer run.

@@ -34,13 +34,13 @@ pub use controller::{Move, Position, StepController};
 pub(crate) use core::{Core, Found};
 pub(crate) use effect::Effects;
 use gate::{CheckResults, Decision, GateChecker};
-pub(crate) use interruption::SLOW;
+pub(crate) use interruption::MAX_WITHDRAWAL_DELAY;
 use journal::Journal;
 pub(crate) use journal::tasks;
 pub(crate) use outcome::Outcome;
 pub use schedule::{OutOfTurn, Schedule, Status};
 pub(crate) use verified::VerifiedPlan;
-pub(crate) use withdrawal::{Withdrawal, confirm, looking_during};
+pub(crate) use withdrawal::{Withdrawal, confirm_failures, looking_during};
 
 /// The message of a step that a pilot has failed.
 pub(crate) const INJECTED: &str = "the debugger made it fail";

@@ -149,7 +149,7 @@ fn faults(model: &SystemModel, found: &Checks, scope: &Scope) -> Faults {
 }
 
 /// Checks the instances that the supervisor has asked to have withdrawn, and returns those that still fail.
-pub(crate) async fn confirm(
+pub(crate) async fn confirm_failures(
     checker: &Checker,
     model: &SystemModel,
     asked: impl IntoIterator<Item = &InstanceId>,

@@ -50,12 +50,12 @@ pub fn secrets_of<'c>(context: &'c Context, environment: &str) -> EnvironmentSec
 
 /// The way to read an instance's log. It fails if the secrets in that could not be hidden.
 pub async fn reach_log(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
-    let lifecycle = reach(context, environment, name).await?;
+    let lifecycle = connect(context, environment, name).await?;
     secrets_of(context, environment).redactor().await.map(|_| lifecycle)
 }
 
 /// The way to run a command on an instance.
-pub async fn reach(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
+pub async fn connect(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
     let snapshot = snapshot::load(context, environment).await?;
     let environment = &snapshot.environment;
     let instance = find_instance(&environment.model, name)?;

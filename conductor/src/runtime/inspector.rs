@@ -121,18 +121,18 @@ impl Inspector {
                     continue;
                 };
                 let is_immutable = model.build_of(it).method.is_immutable();
-                let finding = match site_errors.get(site) {
+                let check_from_drift = match site_errors.get(site) {
                     Some(why) => (is_immutable || check.verdict == Verdict::Gone)
                         .then(|| Check::new(Verdict::Unreachable, why)),
-                    None => finding(
+                    None => check_from_drift(
                         (it, model.build_of(it)),
                         check,
                         &found,
                         self.providers[site].can_wake(),
                     ),
                 };
-                self.has_drift_verdicts |= finding.is_some();
-                finding.into_iter().for_each(|it| *check = it);
+                self.has_drift_verdicts |= check_from_drift.is_some();
+                check_from_drift.into_iter().for_each(|it| *check = it);
             }
             drift = Some(found).filter(|_| site_errors.is_empty());
         }
@@ -172,7 +172,7 @@ impl Inspector {
 
 /// What its site says of an instance, if that outweighs its check. A machine that answers a check is there,
 /// whatever the site says. An instance with `user_data` has no check, and is made again and not started.
-pub(crate) fn finding(
+pub(crate) fn check_from_drift(
     (instance, build): (&Instance, &Build),
     check: &Check,
     drift: &[Drift],

@@ -121,7 +121,7 @@ impl Answers {
         name: &str,
         line: Option<&str>,
     ) -> Result<()> {
-        let (lifecycle, redactor) = position.reach(position.instance(name)?)?;
+        let (lifecycle, redactor) = position.connect(position.instance(name)?)?;
         let (mut printed, mut errors) = (Vec::new(), Vec::new());
         let streams =
             Streams { input: &mut tokio::io::empty(), output: &mut printed, errors: &mut errors };

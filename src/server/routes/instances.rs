@@ -178,7 +178,7 @@ pub async fn exec(
 ) -> Answer<Response> {
     require_type(request.headers(), &["application/json", "application/octet-stream"])?;
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    let lifecycle = access::reach(&caller.context, node.environment(), &id).await?;
+    let lifecycle = access::connect(&caller.context, node.environment(), &id).await?;
     let mut body =
         StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
     let (Exec { command }, rest) = read_command(&mut body).await?;

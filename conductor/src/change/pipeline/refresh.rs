@@ -23,7 +23,7 @@ use crate::executor::VerifiedPlan;
 use crate::plan_report::PlanReport;
 use crate::runtime::checker::{Checker, TRIES};
 use crate::runtime::configurer::{Lifecycle, failover_build};
-use crate::runtime::inspector::{self, can_be_judged, finding, in_time};
+use crate::runtime::inspector::{self, can_be_judged, check_from_drift, in_time};
 use crate::runtime::sites::drift_at;
 use crate::state::Context;
 use crate::state::environment::Environment;
@@ -143,7 +143,7 @@ impl Refresh<'_> {
             let provider = self.connections.providers.get(site).filter(|_| needs_site);
             let Some(provider) = provider else { continue };
             let from_site = match self.ask(site).await {
-                Ok(drift) => finding((it, model.build_of(it)), check, drift, provider.can_wake()),
+                Ok(drift) => check_from_drift((it, model.build_of(it)), check, drift, provider.can_wake()),
                 Err(why) => (is_immutable || check.verdict == Verdict::Gone)
                     .then(|| Check::new(Verdict::Unreachable, why)),
             };
