@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use ancor_compiler::name::InstanceId;
-use ancor_compiler::plan::{Plan, Reason, StepId};
+use ancor_compiler::plan::{Plan, StepId};
 use ancor_compiler::system::Instance;
 use ancor_compiler::{emit, secret};
 use async_trait::async_trait;
 use serde_json::Value;
 
-use super::{Effects, Schedule, Status};
+use super::{Effects, Schedule, Status, StepError};
+use crate::Result;
 use crate::event::StepFailure;
 use crate::runtime::configurer::Lifecycle;
 use crate::state::environment::{Environment, find_instance};
 use crate::state::redactor::Redactor;
 use crate::state::trace::Label;
-use crate::{Error, Result};
 
 /// # Guarantees
 ///
@@ -96,16 +96,12 @@ impl Position<'_> {
     pub fn data(&self, instance: &Instance) -> Result<Value> {
         let Environment { model, name, .. } = self.environment;
         let data = emit::instance_data(model, name, instance).map(secret::concealed);
-        data.ok_or_else(|| {
-            Error::Refused(
-                format!("{} has no data until its configure", instance.placement.name).into(),
-            )
-        })
+        Ok(data.ok_or_else(|| StepError::NoData { instance: instance.placement.name.clone() })?)
     }
 
     /// The way into it, and what takes the secrets out of its log.
     pub fn connect(&self, instance: &Instance) -> Result<(Lifecycle, &Redactor)> {
-        let build = self.environment.model.build_of(instance).clone();
-        Ok((self.effects.lifecycle(instance, build, Reason::Change)?, &self.effects.redactor))
+        let provider = self.effects.provider(&instance.placement.site)?;
+        Ok((Lifecycle::new(&*provider, &self.environment.model, instance), &self.effects.redactor))
     }
 }

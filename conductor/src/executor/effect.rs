@@ -14,18 +14,19 @@ use ancor_compiler::target::Target;
 use ancor_sites::layout::{Machine, SiteFirewall};
 use ancor_sites::provider::{Provider, Providers};
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, ok, ready};
 use serde_json::Value;
 
+use super::StepError;
 use super::core::Found;
 use super::work::Work;
+use crate::Result;
 use crate::runtime::checker::Checker;
 use crate::runtime::configurer::{Failover, Lifecycle, failover_build};
-use crate::runtime::master::Master;
+use crate::runtime::master::MasterConnection;
 use crate::state::environment::Environment;
 use crate::state::redactor::Redactor;
 use crate::state::vault::Vault;
-use crate::{Error, Result};
 
 pub(crate) struct Effects {
     pub providers: Providers,
@@ -34,7 +35,7 @@ pub(crate) struct Effects {
     /// The instances of each role when the plan begins. No step adds one or changes its role.
     pub members: HashMap<RoleName, Vec<InstanceId>>,
     /// For each site with instances that a master configures: that master, or why there is none.
-    pub masters: BTreeMap<SiteName, Result<Arc<Master>, String>>,
+    pub masters: BTreeMap<SiteName, MasterConnection>,
     /// The files of every build that the plan creates or configures.
     pub files: HashMap<Digest, Arc<Bundle>>,
     /// What the sites create instances from, for the trace.
@@ -57,42 +58,38 @@ type Effect<T = Found> = BoxFuture<'static, Result<T>>;
 impl Effects {
     /// A step's work, with its own copy of what it needs from a model in which it has begun.
     pub(super) fn of(&self, step: &Step, environment: &Environment) -> Effect {
-        let (model, nothing) = (&environment.model, || Ok(async { Ok(()) }.boxed()));
+        let model = &environment.model;
         let effect = match step.action.clone() {
-            Action::CreateNetwork { site, cidr } => self
-                .provider(&site)
-                .map(|it| async move { Ok(it.create_network(cidr).await?) }.boxed()),
+            Action::CreateNetwork { site, cidr } => {
+                let provider = self.provider(&site);
+                async move { Ok(provider?.create_network(cidr).await?) }.boxed()
+            }
             Action::RemoveNetwork { site, cidr } => {
+                let reach = &self.target.limits.reach;
                 let is_shared = model.networks.iter().any(|(other, it)| {
-                    *other != site
-                        && it.value == cidr
-                        && self.target.limits.reach.get(other)
-                            == self.target.limits.reach.get(&site)
+                    *other != site && it.value == cidr && reach.get(other) == reach.get(&site)
                 });
-                let remove = |it: Arc<dyn Provider>| {
-                    async move { Ok(it.remove_network(cidr).await?) }.boxed()
-                };
-                if is_shared { nothing() } else { self.provider(&site).map(remove) }
+                let provider = self.provider(&site);
+                let remove = async move { Ok(provider?.remove_network(cidr).await?) };
+                if is_shared { ok(()).boxed() } else { remove.boxed() }
             }
             Action::Firewall { role, firewall } => self.firewall(model, &role, firewall),
-            Action::Publish { .. } | Action::Await { .. } | Action::Confirm { .. } => nothing(),
+            Action::Publish { .. } | Action::Await { .. } | Action::Confirm { .. } => {
+                ok(()).boxed()
+            }
             Action::Instance { id, operation } => {
-                let work = self.work(environment, &id, &operation, step.reason);
-                return async {
-                    match work? {
-                        Some(work) => work.run(operation).await,
-                        None => Ok(Found::Nothing),
-                    }
-                }
-                .boxed();
+                return match self.work(environment, &id, &operation, step.reason) {
+                    Ok(Some(work)) => work.run(operation).boxed(),
+                    other => ready(other.map(|_| Found::Nothing)).boxed(),
+                };
             }
         };
-        async { effect?.await.map(|()| Found::Nothing) }.boxed()
+        async { effect.await.map(|()| Found::Nothing) }.boxed()
     }
 
     pub(super) fn provider(&self, site: &SiteName) -> Result<Arc<dyn Provider>> {
         let provider = self.providers.get(site).cloned();
-        provider.ok_or_else(|| Error::Site(format!("the site `{site}` is not connected").into()))
+        provider.ok_or_else(|| StepError::NotConnected(site.clone()).into())
     }
 
     fn members_of<'a>(
@@ -103,50 +100,42 @@ impl Effects {
         self.members.get(role).into_iter().flatten().filter_map(|id| model.instances.get(id))
     }
 
-    fn firewall(
-        &self,
-        model: &SystemModel,
-        role: &RoleName,
-        firewall: Firewall,
-    ) -> Result<Effect<()>> {
+    fn firewall(&self, model: &SystemModel, role: &RoleName, firewall: Firewall) -> Effect<()> {
         let mut groups = BTreeMap::new();
         let is_withdrawn =
             |it: &Instance| self.target.withdrawn.iter().any(|other| other.id == it.placement.id);
         let members = self.members_of(model, role);
         let members = members.filter(|it| !is_withdrawn(it) && !it.is_superseded());
-        for it in
-            members.filter(|it| it.phase >= Phase::Created && !it.placement.site.is_external())
-        {
+        let members = members.filter(|it| it.phase >= Phase::Created);
+        for it in members.filter(|it| !it.placement.site.is_external()) {
             // One that may fail goes alone, so that it cannot keep the rules from another. So does one
             // that is being promoted, which has those of two roles.
-            let (may_fail, peer, site) = (
-                (self.force || it.failure.is_some()) && it.leaving,
-                model.promotion_peer(it),
-                &it.placement.site,
-            );
+            let may_fail = (self.force || it.failure.is_some()) && it.leaving;
+            let (peer, site) = (model.promotion_peer(it), &it.placement.site);
             let alone = (may_fail || peer.is_some()).then_some(&it.placement.id);
             let firewalls = || {
                 let own = self.site_firewall(model, it, firewall.clone());
-                Vec::from_iter([own].into_iter().chain(peer.map(|peer| self.wall(model, peer))))
+                let peer = peer.map(|it| self.current_firewall(model, it));
+                Vec::from_iter([own].into_iter().chain(peer))
             };
             let group =
                 groups.entry((site, alone)).or_insert_with(|| (Vec::new(), firewalls(), may_fail));
             group.0.push(it.placement.clone());
         }
         let groups = groups.into_iter().map(|((site, _), group)| Ok((self.provider(site)?, group)));
-        let groups = groups.collect::<Result<Vec<_>>>()?;
+        let groups = groups.collect::<Result<Vec<_>>>();
         let effect = async move {
-            for (provider, (members, firewalls, may_fail)) in groups {
+            for (provider, (members, firewalls, may_fail)) in groups? {
                 let outcome = provider.set_firewall(&members, &firewalls).await;
                 outcome.or_else(|error| if may_fail { Ok(()) } else { Err(error) })?;
             }
             Ok(())
         };
-        Ok(effect.boxed())
+        effect.boxed()
     }
 
     /// That of an instance's role at its site, as the model has it.
-    fn wall(&self, model: &SystemModel, instance: &Instance) -> SiteFirewall {
+    fn current_firewall(&self, model: &SystemModel, instance: &Instance) -> SiteFirewall {
         let known = model.firewalls.get(&instance.placement.role);
         self.site_firewall(model, instance, known.map(|it| it.value.clone()).unwrap_or_default())
     }
@@ -172,9 +161,7 @@ impl Effects {
         reason: Reason,
     ) -> Result<Option<Work>> {
         let model = &environment.model;
-        let instance = model.instances.get(id);
-        let instance =
-            instance.ok_or_else(|| Error::Gone(format!("{id} is not in the model").into()))?;
+        let instance = model.instances.get(id).ok_or_else(|| StepError::NotInModel(id.clone()))?;
         if instance.placement.site.is_external() || instance.is_superseded() {
             return Ok(None);
         }
@@ -183,6 +170,7 @@ impl Effects {
         let master = self.masters.get(&instance.placement.site).cloned();
         let mut temporary_replicas =
             environment.active.iter().flat_map(|it| &it.target.temporary_replicas);
+        let published = instance.published.as_ref();
         let mut work = Work {
             provider: self.provider(&instance.placement.site)?,
             master: master.filter(|_| matches!(build.method, Method::Agent { .. })),
@@ -191,32 +179,26 @@ impl Effects {
             firewalls: Vec::new(),
             machine: None,
             data: Value::Null,
-            role_config: instance
-                .published
-                .as_ref()
-                .map(|it| model.role_configs[&it.role_config].clone()),
+            role_config: published.map(|it| model.role_configs[&it.role_config].clone()),
             failover: None,
             vault: self.vault.clone(),
             redactor: self.redactor.clone(),
             force: self.force,
             is_temporary_replica: temporary_replicas.any(|it| it.id == *id),
         };
-        let (own, peer) = (
-            || self.wall(model, instance),
-            || model.promotion_peer(instance).map(|it| self.wall(model, it)),
-        );
+        let own = || self.current_firewall(model, instance);
+        let peer = || model.promotion_peer(instance).map(|it| self.current_firewall(model, it));
         let machine = || {
             let role = &instance.placement.role;
             let volumes = instance.placement.volumes.values().map(|it| it.id.clone());
+            let has_data = |id: &_| model.volumes.get(id).is_some_and(|it| it.has_data);
             Machine {
                 placement: instance.placement.clone(),
                 build: build.clone(),
                 wall: own(),
                 family: self.target.blueprint.master_of(role).unwrap_or(role).clone(),
                 is_floating_ip: model.floating_ips.contains_key(&instance.placement.address),
-                used_volumes: volumes
-                    .filter(|id| model.volumes.get(id).is_some_and(|it| it.has_data))
-                    .collect(),
+                used_volumes: volumes.filter(has_data).collect(),
             }
         };
         match operation {
@@ -230,10 +212,8 @@ impl Effects {
             }
             _ => {}
         }
-        if matches!(
-            operation,
-            Operation::CatchUp | Operation::Demote | Operation::Fence | Operation::Promote
-        ) {
+        use Operation::{CatchUp, Demote, Fence, Promote};
+        if matches!(operation, CatchUp | Demote | Fence | Promote) {
             work.failover = self.failover(environment, instance, reason)?;
             let masters = work.failover.iter().flat_map(|it| it.masters.iter().chain(&it.failed));
             if let Some(it) = masters.into_iter().find(|it| it.instance.placement.id == *id) {
@@ -243,7 +223,7 @@ impl Effects {
         Ok(Some(work))
     }
 
-    pub(super) fn lifecycle(
+    fn lifecycle(
         &self,
         instance: &Instance,
         build: Arc<Build>,
@@ -262,11 +242,9 @@ impl Effects {
     ) -> Result<Option<Failover>> {
         let model = &environment.model;
         let is_new = |it: &&Instance| {
-            let origin = it.placement.promoted_from.as_ref();
-            !it.leaving
-                && origin.is_some_and(|id| {
-                    *id == part.placement.id || it.placement.role == part.placement.role
-                })
+            let Some(replica) = it.placement.promoted_from.as_ref() else { return false };
+            let has_same_role = it.placement.role == part.placement.role;
+            !it.leaving && (*replica == part.placement.id || has_same_role)
         };
         let Some(new) = model.instances.values().find(is_new) else { return Ok(None) };
         let Some(replica) = model.promotion_peer(new) else { return Ok(None) };
@@ -278,34 +256,25 @@ impl Effects {
             let build = failover_build(parts.map(|it| &**model.build_of(it)), wanted.collect());
             self.lifecycle(instance, build.into(), reason)
         };
-        let old = model.instances.values().filter(|it| {
-            it.placement.role == new.placement.role && it.leaving && it.may_take_writes()
-        });
+        let leaving = model.instances.values().filter(|it| it.leaving);
+        let leaving = leaving.filter(|it| it.placement.role == new.placement.role);
+        let old = leaving.clone().filter(|it| it.may_take_writes());
         let old = old.map(with_hooks).collect::<Result<Vec<_>>>()?;
         let (failed, masters): (Vec<_>, _) =
             old.into_iter().partition(|it| it.instance.failure.is_some());
-        let other_replicas =
-            model.instances.values().take_while(|_| !failed.is_empty()).filter(|it| {
-                (&it.placement.role, it.phase) == (&replica.placement.role, Phase::Ready)
-                    && self.promotion_candidates.contains(&it.placement.id)
-                    && it.placement.id != replica.placement.id
-            });
-        let other_replicas = other_replicas.map(with_hooks).collect::<Result<_>>()?;
-        let abandoned = model.instances.values().filter(|it| {
-            it.placement.role == new.placement.role && it.leaving && it.is_being_promoted()
+        let candidates = model.instances.values().take_while(|_| !failed.is_empty()).filter(|it| {
+            (&it.placement.role, it.phase) == (&replica.placement.role, Phase::Ready)
+                && self.promotion_candidates.contains(&it.placement.id)
+                && it.placement.id != replica.placement.id
         });
+        let other_replicas = candidates.map(with_hooks).collect::<Result<_>>()?;
+        let abandoned = leaving.filter(|it| it.is_being_promoted());
         // A machine refuses the hooks of one that has had no data yet.
         let abandoned = abandoned.filter_map(|it| {
             if it.published.is_some() { Some(it) } else { model.promotion_peer(it) }
         });
         let abandoned = abandoned.map(with_hooks).collect::<Result<_>>()?;
-        Ok(Some(Failover {
-            replica: with_hooks(replica)?,
-            masters,
-            failed,
-            other_replicas,
-            abandoned,
-            force: self.force,
-        }))
+        let (replica, force) = (with_hooks(replica)?, self.force);
+        Ok(Some(Failover { replica, masters, failed, other_replicas, abandoned, force }))
     }
 }

@@ -8,7 +8,8 @@ use ancor_compiler::verify::{Effect, Gate};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all};
 
-use crate::runtime::checker::{Checker, TRIES};
+use super::Effects;
+use crate::runtime::checker::TRIES;
 use crate::state::health::{Check, Checks, Health, Verdict};
 
 /// The most members of a role that one step checks, unless the role has a quorum. In a larger role it
@@ -29,22 +30,18 @@ pub(super) enum Decision {
 }
 
 pub(super) struct GateChecker<'a> {
-    checker: &'a Checker,
+    effects: &'a Effects,
     /// The plan has not counted on these.
     known_unhealthy: &'a BTreeSet<InstanceId>,
-    force: bool,
+
     /// Steps that are due at the same moment share their checks.
     begun: HashMap<InstanceId, Shared<BoxFuture<'static, Check>>>,
     round: usize,
 }
 
 impl<'a> GateChecker<'a> {
-    pub fn new(
-        checker: &'a Checker,
-        known_unhealthy: &'a BTreeSet<InstanceId>,
-        force: bool,
-    ) -> Self {
-        Self { checker, known_unhealthy, force, begun: HashMap::new(), round: 0 }
+    pub fn new(effects: &'a Effects, known_unhealthy: &'a BTreeSet<InstanceId>) -> Self {
+        Self { effects, known_unhealthy, begun: HashMap::new(), round: 0 }
     }
 
     /// No later step may use the checks that have begun so far.
@@ -63,9 +60,9 @@ impl<'a> GateChecker<'a> {
         let (mut counted, mut affected, mut has_known_failure) = (Vec::new(), Vec::new(), false);
         for gate in gates.iter().filter(|it| at_risk(it, model).next().is_some()) {
             counted.extend(self.sample(gate, model));
-            affected.extend(
-                at_risk(gate, model).take(MAX_CHECKED).filter(|_| gate.effect != Effect::Destroys),
-            );
+            if gate.effect != Effect::Destroys {
+                affected.extend(at_risk(gate, model).take(MAX_CHECKED));
+            }
             has_known_failure |= known_failures(gate, found).next().is_some();
         }
         if counted.is_empty() && !has_known_failure {
@@ -74,7 +71,7 @@ impl<'a> GateChecker<'a> {
         let [counted, affected] = [counted, affected].map(|instances| {
             Vec::from_iter(instances.into_iter().map(|it| {
                 let (id, generation) = (it.placement.id.clone(), generation(it));
-                let begin = || self.checker.check(model, it, TRIES).shared();
+                let begin = || self.effects.checker.check(model, it, TRIES).shared();
                 let check = self.begun.entry(id.clone()).or_insert_with(begin).clone();
                 check.map(move |check| (id, (check, generation)))
             }))
@@ -92,48 +89,43 @@ impl<'a> GateChecker<'a> {
 
     /// `found` has the members that the run has already seen fail. `is_busy` says whether one has a
     /// step running, which may be why it fails its check for now.
-    pub fn decide(
+    pub fn decide<'m>(
         &self,
         gates: &[Gate],
-        model: &SystemModel,
+        model: &'m SystemModel,
         results: &CheckResults,
         found: &Checks,
         is_busy: impl Fn(&InstanceId) -> bool,
     ) -> Decision {
         for gate in gates {
-            let fails = |it: &Instance| {
-                results
-                    .get(&it.placement.id)
-                    .is_some_and(|it| it.0.verdict.health() == Health::Failed)
-            };
+            let health = |id| results.get(id).map(|(check, _)| check.verdict.health());
+            let fails = |it: &'m Instance| health(&it.placement.id) == Some(Health::Failed);
             if at_risk(gate, model).all(|it| gate.effect != Effect::Destroys && fails(it)) {
                 continue;
             }
-            let mut failed: Checks =
-                known_failures(gate, found).map(|(id, it)| (id.clone(), it.clone())).collect();
-            let current = results.iter().filter(|(id, (_, then))| {
+            // A result is stale if its member has left service or received new data since.
+            let current = results.iter().filter(|(id, (_, checked))| {
                 let is_counted = !gate.affects.contains(id) && gate.counts_on.contains(id);
-                is_counted
-                    && model
-                        .instances
-                        .get(*id)
-                        .is_some_and(|it| it.is_in_service() && generation(it) == *then)
+                let member = model.instances.get(*id).filter(|_| is_counted);
+                member.is_some_and(|it| it.is_in_service() && generation(it) == *checked)
             });
+            let current = current.map(|(id, (check, _))| (id, check));
             let (healthy, unhealthy): (Vec<_>, Vec<_>) =
-                current.partition(|it| it.1.0.verdict == Verdict::Healthy);
+                current.partition(|(_, check)| check.verdict == Verdict::Healthy);
             let is_last = healthy.is_empty() && gate.effect == Effect::TakesOut;
             let is_needed = |id: &InstanceId| {
                 is_last
                     || !self.known_unhealthy.contains(id)
-                    || gate.needs_all && !self.force
+                    || gate.needs_all && !self.effects.force
                     || gate.replacement.as_ref() == Some(id)
             };
-            let (busy, idle): (Vec<_>, Vec<_>) =
-                unhealthy.iter().filter(|it| is_needed(it.0)).partition(|it| is_busy(it.0));
-            failed.extend(
-                idle.into_iter()
-                    .map(|&(id, it): &(&InstanceId, &(Check, u64))| (id.clone(), it.0.clone())),
-            );
+            let (busy, idle): (Vec<_>, Vec<_>) = unhealthy
+                .iter()
+                .copied()
+                .filter(|it| is_needed(it.0))
+                .partition(|it| is_busy(it.0));
+            let failed = known_failures(gate, found).chain(idle);
+            let failed: Checks = failed.map(|(id, check)| (id.clone(), check.clone())).collect();
             if !failed.is_empty() {
                 return Decision::Block(failed);
             }
@@ -161,12 +153,9 @@ impl<'a> GateChecker<'a> {
                 || !self.known_unhealthy.contains(id)
         };
         // If only those are left that were failing, the step must not take the last that is not.
-        match Vec::from_iter(members.clone().filter(is_counted).take(most)) {
-            none if none.is_empty() && gate.effect == Effect::TakesOut => {
-                members.take(most).collect()
-            }
-            counted => counted,
-        }
+        let counted = Vec::from_iter(members.clone().filter(is_counted).take(most));
+        let needs_any = counted.is_empty() && gate.effect == Effect::TakesOut;
+        if needs_any { members.take(most).collect() } else { counted }
     }
 }
 

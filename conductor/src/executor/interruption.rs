@@ -13,10 +13,10 @@ use ancor_compiler::planner::{Scope, plan_list_update};
 use ancor_compiler::system::{Phase, SystemModel};
 
 use super::withdrawal::{Withdrawal, confirm_failures, looking_during, restarted};
-use super::{Executor, Move, Position, Status, StepController, Task, TaskOutput};
+use super::{Executor, Move, Position, Status, StepController, StepError, Task};
+use crate::Result;
 use crate::state::health::Checks;
 use crate::state::notes;
-use crate::{Error, Result};
 
 /// How long a step or an image may keep importers waiting for a list without a failed member.
 pub(crate) const MAX_WITHDRAWAL_DELAY: Duration = Duration::from_secs(5);
@@ -38,11 +38,9 @@ impl Executor<'_> {
     /// person has reviewed, or is stepping through, runs as it was shown.
     pub(super) fn give_up_if_slow_to_withdraw(&mut self) {
         let model = &self.journal.environment.model;
-        let instance = |task: &Task| self.plan.steps[task.step].action.instance();
-        let is_slow = self
-            .tasks
-            .values()
-            .any(|it| it.is_effect && it.began.elapsed() >= MAX_WITHDRAWAL_DELAY);
+        let instance = |task: &Task| self.plan.instance_of(task.step);
+        let is_slow = |task: &Task| task.is_effect && task.began.elapsed() >= MAX_WITHDRAWAL_DELAY;
+        let is_slow = self.tasks.values().any(is_slow);
         let may_deviate = self.withdrawal_scope.is_none()
             && self.controls.controller.is_none()
             && !self.effects.is_reviewed;
@@ -59,8 +57,8 @@ impl Executor<'_> {
         // Failing to read a note is no reason to stop a change.
         let name = &self.journal.environment.name;
         let asked = notes::take_withdrawals(self.store, name).await.unwrap_or_default();
-        confirm_failures(&self.effects.checker, model, asked.iter().filter(|id| !self.is_busy(id)))
-            .await
+        let idle = asked.iter().filter(|id| !self.is_busy(id));
+        confirm_failures(&self.effects.checker, model, idle).await
     }
 
     /// Gives up the steps that can no longer run.
@@ -83,25 +81,19 @@ impl Executor<'_> {
     /// Whether a step would act on a withdrawn member. In a void plan, also whether it would publish a
     /// list, or act on a member that is in service or that a withdrawal is restarting.
     pub(super) fn is_given_up(&self, step: StepId) -> bool {
-        match &self.plan.steps[step].action {
-            Action::Publish { .. } => self.outcome.is_void,
-            Action::Instance { id, operation } => {
-                self.journal.environment.model.instances.get(id).is_some_and(|it| {
-                    let confirms =
-                        matches!(operation, Operation::Ready { .. } | Operation::Expose { .. })
-                            && !self.withdrawal.given_up.contains(id);
-                    let is_withdrawn = it.failure.is_some()
-                        && it.phase == Phase::Stopping
-                        && (self.outcome.is_void || self.outcome.unhealthy.contains_key(id));
-                    let is_restarting =
-                        it.is_left_down_by_withdrawal() && self.withdrawal_scope.is_none();
-                    is_withdrawn
-                        || self.outcome.is_void
-                            && (it.is_in_service() && !confirms || is_restarting)
-                })
-            }
-            _ => false,
-        }
+        let is_void = self.outcome.is_void;
+        let action = &self.plan.steps[step].action;
+        let Action::Instance { id, operation } = action else {
+            return is_void && matches!(action, Action::Publish { .. });
+        };
+        let Some(it) = self.journal.environment.model.instances.get(id) else { return false };
+        let confirms = matches!(operation, Operation::Ready { .. } | Operation::Expose { .. })
+            && !self.withdrawal.given_up.contains(id);
+        let is_withdrawn = it.failure.is_some()
+            && it.phase == Phase::Stopping
+            && (is_void || self.outcome.unhealthy.contains_key(id));
+        let is_restarting = it.is_left_down_by_withdrawal() && self.withdrawal_scope.is_none();
+        is_withdrawn || is_void && (it.is_in_service() && !confirms || is_restarting)
     }
 
     /// Whether an importer may still use a master that has been demoted.
@@ -131,19 +123,20 @@ impl Executor<'_> {
             && self.is_failing_over();
         scope.allows_restarts = self.withdrawal_scope.is_none() && !continues_failover;
 
-        let effects = self.tasks.values().filter(|it| it.is_effect).map(|it| it.step);
-        let effects = effects.filter(|&id| !(interrupts_checks && self.checks_importer(id)));
+        let checks_importer = |step| {
+            let is_healthy = |id| serves(id) && !self.outcome.unhealthy.contains_key(id);
+            self.plan.is_ready_check(step) && self.plan.instance_of(step).is_some_and(is_healthy)
+        };
+        let effects =
+            self.running_effects().filter(|&id| !(interrupts_checks && checks_importer(id)));
         let due = self.tasks.values().map(|it| it.step).chain(schedule.enabled());
-        let instance = |id: StepId| self.plan.steps[id].action.instance();
+        let instance = |id: StepId| self.plan.instance_of(id);
         let returning = due.filter_map(instance).filter(|id| !serves(id));
         scope.excluded.extend(effects.filter_map(instance).chain(returning).cloned());
 
-        let is_unfinished =
-            |id: &StepId| continues_failover && schedule.status()[*id] != Status::Succeeded;
-        for action in
-            (0..self.plan.steps.len()).filter(is_unfinished).map(|id| &self.plan.steps[id].action)
-        {
-            match action {
+        let steps = self.plan.steps.iter().zip(schedule.status());
+        for (step, _) in steps.filter(|it| continues_failover && *it.1 != Status::Succeeded) {
+            match &step.action {
                 Action::Publish { role, .. } => drop(scope.fixed_lists.insert(role.clone())),
                 Action::Instance { id, .. } if self.outcome.unhealthy.contains_key(id) => {}
                 Action::Instance { id, operation } => {
@@ -159,16 +152,6 @@ impl Executor<'_> {
         scope
     }
 
-    fn checks_importer(&self, step: StepId) -> bool {
-        let instances = &self.journal.environment.model.instances;
-        matches!(
-            &self.plan.steps[step].action,
-            Action::Instance { id, operation: Operation::Ready { .. } }
-                if instances.get(id).is_some_and(|it| it.is_in_service())
-                    && !self.outcome.unhealthy.contains_key(id)
-        )
-    }
-
     /// Runs the withdrawal's next plan, if it has one, and says whether it had. This plan's running steps go
     /// on meanwhile. A ready check on an importer that is to get a list begins anew afterwards, with its whole watch.
     pub(super) async fn update_lists(&mut self) -> Result<bool> {
@@ -177,18 +160,16 @@ impl Executor<'_> {
             return Ok(false);
         }
         let scope = self.scope(true);
-        let planning =
-            self.withdrawal.next_plan(self.journal.environment, &self.outcome.unhealthy, &scope);
-        let plan = planning.await?;
+        let found = &self.outcome.unhealthy;
+        let plan = self.withdrawal.next_plan(self.journal.environment, found, &scope).await?;
         self.lists_may_be_stale = plan.is_some();
         let Some(plan) = plan else { return Ok(false) };
 
         let touched: BTreeSet<_> =
             plan.steps.iter().filter_map(|it| it.action.instance()).collect();
-        let steps = &self.plan.steps;
         let interrupted = self.tasks.extract_if(|_, task| {
             task.is_effect
-                && steps[task.step].action.instance().is_some_and(|id| touched.contains(id))
+                && self.plan.instance_of(task.step).is_some_and(|id| touched.contains(id))
         });
         let interrupted: Vec<_> = interrupted.map(|it| it.1).collect();
         interrupted.iter().for_each(|it| it.handle.abort());
@@ -196,18 +177,12 @@ impl Executor<'_> {
         self.withdrawal.run_plan(self.journal.environment, found, &scope, &plan).await?;
         for task in interrupted {
             // Passing the check would confirm data that the importer may not have taken.
-            if steps[task.step]
-                .action
-                .instance()
-                .is_some_and(|id| self.withdrawal.given_up.contains(id))
-            {
-                let error =
-                    Error::Site("it has not taken its list without the failed member".into());
-                self.end(task.step, Err(error), task.began.elapsed())?;
-                continue;
+            let instance = self.plan.instance_of(task.step);
+            if instance.is_some_and(|id| self.withdrawal.given_up.contains(id)) {
+                self.end(task.step, Err(StepError::ListNotApplied.into()), task.began.elapsed())?;
+            } else {
+                self.spawn_effect(task.step);
             }
-            let effect = self.effects.of(&steps[task.step], self.journal.environment);
-            self.spawn(task.step, true, async { effect.await.map(TaskOutput::Effect) });
         }
         Ok(true)
     }

@@ -6,6 +6,7 @@ use ancor_compiler::plan::{Action, Plan, Step, StepId};
 use ancor_compiler::system::{Key, SystemModel};
 use ancor_store::Write;
 use jiff::Timestamp;
+use tracing::{Span, info_span};
 
 use super::core::{Core, Found};
 use crate::Result;
@@ -58,6 +59,7 @@ impl<'a> Journal<'a> {
     pub fn new(environment: &'a mut Environment, core: Core<'a>, log: Log) -> Self {
         let tasks = tasks(&environment.model, core.plan, Timestamp::now());
         let changed_tasks = (0..tasks.len()).collect();
+
         Self {
             environment,
             core,
@@ -70,11 +72,13 @@ impl<'a> Journal<'a> {
     }
 
     pub fn label(&self, id: StepId) -> StepLabel {
-        StepLabel {
-            id,
-            kind: self.tasks[id].kind.clone(),
-            subject: self.tasks[id].subject().into(),
-        }
+        let task = &self.tasks[id];
+        StepLabel { id, kind: task.kind.clone(), subject: task.subject().into() }
+    }
+
+    pub fn span(&self, id: StepId) -> Span {
+        let task = &self.tasks[id];
+        info_span!("step", id, kind = task.kind, subject = task.subject())
     }
 
     pub fn begin(&mut self, id: StepId) -> Result<()> {

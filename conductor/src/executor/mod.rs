@@ -3,6 +3,7 @@
 mod controller;
 mod core;
 mod effect;
+mod error;
 mod gate;
 mod interruption;
 mod journal;
@@ -25,14 +26,18 @@ use futures_util::TryFutureExt;
 use tokio::sync::watch;
 use tokio::task::{self, AbortHandle, JoinSet};
 use tokio::time::Instant;
+use tracing::{Instrument, debug};
 
 use crate::event::{Event, Observer, StepFailure};
+use crate::runtime::configurer::hook_output;
 use crate::state::environment::Environment;
 use crate::state::trace::{self, Label, Log};
 use crate::{Error, Result};
 pub use controller::{Move, Position, StepController};
 pub(crate) use core::{Core, Found};
 pub(crate) use effect::Effects;
+pub(crate) use error::INJECTED;
+use error::StepError;
 use gate::{CheckResults, Decision, GateChecker};
 pub(crate) use interruption::MAX_WITHDRAWAL_DELAY;
 use journal::Journal;
@@ -41,9 +46,6 @@ pub(crate) use outcome::Outcome;
 pub use schedule::{OutOfTurn, Schedule, Status};
 pub(crate) use verified::VerifiedPlan;
 pub(crate) use withdrawal::{Withdrawal, confirm_failures, looking_during};
-
-/// The message of a step that a pilot has failed.
-pub(crate) const INJECTED: &str = "the debugger made it fail";
 
 /// How often a run looks for the supervisor's requests, and for a halt that it must give way to.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -145,6 +147,7 @@ impl<'a> Executor<'a> {
         let log = Log::new(environment, plan, effects.images.clone());
         let usual = || effects.providers.values().map(|it| it.parallelism()).min();
         let parallelism = controls.parallelism.or_else(usual).unwrap_or(USUAL_PARALLELISM);
+        let gate_checker = GateChecker::new(effects, &plan.observed().unhealthy);
         Self {
             store,
             lease,
@@ -152,11 +155,7 @@ impl<'a> Executor<'a> {
             effects,
             controls,
             journal: Journal::new(environment, Core::new(plan, parallelism), log),
-            gate_checker: GateChecker::new(
-                &effects.checker,
-                &plan.observed().unhealthy,
-                effects.force,
-            ),
+            gate_checker,
             running: JoinSet::new(),
             tasks: HashMap::new(),
             starting: Vec::new(),
@@ -190,12 +189,10 @@ impl<'a> Executor<'a> {
                 }
                 Move::Wait(time_limit) => self.wait(time_limit).await?,
                 Move::Leave => self.journal.core.schedule.halt(),
-                Move::Start(steps) => {
-                    steps.iter().try_for_each(|&id| self.admit(id, Duration::ZERO))?
-                }
+                Move::Start(steps) => steps.into_iter().try_for_each(|id| self.admit(id, None))?,
                 Move::Fail(id) => {
                     self.begin(id)?;
-                    self.end(id, Err(Error::Refused(INJECTED.into())), Duration::ZERO)?;
+                    self.end(id, Err(StepError::Injected.into()), Duration::ZERO)?;
                 }
                 Move::Kill(id) => self.kill(&id).await?,
                 Move::Crash { steps, take_effect } => {
@@ -215,12 +212,12 @@ impl<'a> Executor<'a> {
         }
         self.skip_obsolete_steps();
         while let Some(id) = self.journal.core.schedule.next() {
-            if !self.journal.core.plan.steps[id].action.has_effect() {
+            if !self.plan.steps[id].action.has_effect() {
                 self.journal.begin(id)?;
                 self.journal.end(id, Ok(Found::Nothing))?;
                 self.skip_obsolete_steps();
             } else if self.controls.controller.is_none() {
-                self.admit(id, Duration::ZERO)?;
+                self.admit(id, None)?;
             } else {
                 break;
             }
@@ -236,7 +233,7 @@ impl<'a> Executor<'a> {
     }
 
     /// Begins a step, or the checks that it must wait for. Those take its place among the running steps.
-    fn admit(&mut self, id: StepId, pause: Duration) -> Result<()> {
+    fn admit(&mut self, id: StepId, pause: Option<Duration>) -> Result<()> {
         let (gates, model) = (self.plan.gates().of(id), &self.journal.environment.model);
         let Some(checks) = self.gate_checker.check(gates, model, &self.outcome.unhealthy) else {
             self.starting.push(id);
@@ -244,7 +241,7 @@ impl<'a> Executor<'a> {
         };
         self.journal.core.schedule.start(id)?;
         self.spawn(id, false, async move {
-            if !pause.is_zero() {
+            if let Some(pause) = pause {
                 tokio::time::sleep(pause).await;
             }
             Ok(TaskOutput::Checks(checks.await))
@@ -255,14 +252,14 @@ impl<'a> Executor<'a> {
     fn pass_or_block(&mut self, id: StepId, results: &CheckResults) -> Result<()> {
         self.journal.core.schedule.undo_start(id);
         let (gates, model) = (self.plan.gates().of(id), &self.journal.environment.model);
-        let action = &self.plan.steps[id].action;
-        let decision =
-            self.gate_checker
-                .decide(gates, model, results, &self.outcome.unhealthy, |it| self.is_busy(it));
-        let failed = match decision {
+        let (unhealthy, is_busy) = (&self.outcome.unhealthy, |it: &InstanceId| self.is_busy(it));
+        let failed = match self.gate_checker.decide(gates, model, results, unhealthy, is_busy) {
             Decision::Block(failed) => failed,
             _ if self.is_halted() || self.is_given_up(id) => return Ok(()),
-            Decision::CheckAgain => return self.admit(id, RECHECK_DELAY),
+            Decision::CheckAgain => {
+                debug!(parent: &self.journal.span(id), "a gate delays the step to check again");
+                return self.admit(id, Some(RECHECK_DELAY));
+            }
             Decision::Pass => {
                 self.starting.push(id);
                 return self.begin(id);
@@ -271,15 +268,17 @@ impl<'a> Executor<'a> {
         let label = self.journal.label(id);
         let when = format!("so the {} step of {} has not begun", label.kind, label.subject);
         for (failed, check) in failed {
+            let instance = &model.instances[&failed];
+            let member = instance.placement.name.as_str();
+            debug!(parent: &self.journal.span(id), member, "a gate blocks the step");
             if self.outcome.has_no_failure() || !self.outcome.unhealthy.contains_key(&failed) {
-                let failure =
-                    self.outcome.add_unhealthy(&model.instances[&failed], &check, id, &when);
+                let failure = self.outcome.add_unhealthy(instance, &check, id, &when);
                 (self.controls.observer)(Event::Failed(failure));
             }
         }
         self.journal.core.schedule.skip(id);
         self.lists_may_be_stale = true;
-        if let Action::Instance { id, operation: Operation::Stop } = action {
+        if let Action::Instance { id, operation: Operation::Stop } = &self.plan.steps[id].action {
             self.journal.amend(|model| Vec::from_iter(model.undo_drain(id)));
         }
         Ok(())
@@ -287,9 +286,12 @@ impl<'a> Executor<'a> {
 
     /// Whether one of an instance's steps is having its effect.
     fn is_busy(&self, instance: &InstanceId) -> bool {
-        let running = self.tasks.values().filter(|it| it.is_effect).map(|it| it.step);
-        let mut steps = running.chain(self.starting.iter().copied());
-        steps.any(|id| self.plan.steps[id].action.instance() == Some(instance))
+        let mut steps = self.running_effects().chain(self.starting.iter().copied());
+        steps.any(|id| self.plan.instance_of(id) == Some(instance))
+    }
+
+    fn running_effects(&self) -> impl Iterator<Item = StepId> {
+        self.tasks.values().filter(|it| it.is_effect).map(|it| it.step)
     }
 
     fn begin(&mut self, id: StepId) -> Result<()> {
@@ -306,11 +308,15 @@ impl<'a> Executor<'a> {
         }
         for id in steps {
             (self.controls.observer)(Event::Started(&self.journal.label(id)));
-            let effect =
-                self.effects.of(&self.journal.core.plan.steps[id], self.journal.environment);
-            self.spawn(id, true, async { effect.await.map(TaskOutput::Effect) });
+            self.spawn_effect(id);
         }
         Ok(())
+    }
+
+    fn spawn_effect(&mut self, id: StepId) {
+        debug!(parent: &self.journal.span(id), "step started");
+        let effect = self.effects.of(&self.plan.steps[id], self.journal.environment);
+        self.spawn(id, true, async { effect.await.map(TaskOutput::Effect) });
     }
 
     fn spawn(
@@ -319,7 +325,8 @@ impl<'a> Executor<'a> {
         is_effect: bool,
         work: impl Future<Output = Result<TaskOutput>> + Send + 'static,
     ) {
-        let handle = self.running.spawn(self.lease.deadline.clone().during(work));
+        let work = self.lease.deadline.clone().during(work).instrument(self.journal.span(step));
+        let handle = self.running.spawn(work);
         self.tasks.insert(handle.id(), Task { step, is_effect, began: Instant::now(), handle });
     }
 
@@ -348,20 +355,15 @@ impl<'a> Executor<'a> {
         self.lease.deadline.check()?;
         let mut next = first.or_else(|| self.running.try_join_next_with_id());
         while let Some(joined) = next {
-            let (task, done) =
-                joined.unwrap_or_else(|it| (it.id(), Err(Error::Site(it.to_string().into()))));
-            match (self.tasks.remove(&task), done) {
-                (None, _) => {}
-                (Some(task), Ok(TaskOutput::Checks(results))) => {
-                    self.pass_or_block(task.step, &results)?
+            let (id, output) = joined.unwrap_or_else(|it| (it.id(), Err(Error::Site(it.into()))));
+            // An aborted task has been removed already, and its output is ignored.
+            if let Some(Task { step, is_effect, began, .. }) = self.tasks.remove(&id) {
+                match output {
+                    Ok(TaskOutput::Checks(results)) => self.pass_or_block(step, &results)?,
+                    Ok(TaskOutput::Effect(found)) => self.end(step, Ok(found), began.elapsed())?,
+                    Err(error) if is_effect => self.end(step, Err(error), began.elapsed())?,
+                    Err(error) => return Err(error),
                 }
-                (Some(task), Ok(TaskOutput::Effect(found))) => {
-                    self.end(task.step, Ok(found), task.began.elapsed())?
-                }
-                (Some(task), Err(error)) if task.is_effect => {
-                    self.end(task.step, Err(error), task.began.elapsed())?
-                }
-                (Some(_), Err(error)) => return Err(error),
             }
             next = self.running.try_join_next_with_id();
         }
@@ -373,22 +375,18 @@ impl<'a> Executor<'a> {
         self.give_up_if_slow_to_withdraw();
         // A ready check changes nothing, so it can end at any time. The instance stays as its start left it.
         if self.effects.gives_way && self.controls.is_halted() {
-            let steps = &self.plan.steps;
-            let is_wait = |it: &Task| {
-                matches!(
-                    steps[it.step].action,
-                    Action::Instance { operation: Operation::Ready { .. }, .. }
-                )
-            };
-            self.tasks.extract_if(|_, it| is_wait(it)).for_each(|it| it.1.handle.abort());
+            let checks = self.tasks.extract_if(|_, it| self.plan.is_ready_check(it.step));
+            checks.for_each(|(_, task)| task.handle.abort());
         }
         self.next_poll = Instant::now() + POLL_INTERVAL;
     }
 
     fn end(&mut self, id: StepId, outcome: Result<Found>, took: Duration) -> Result<()> {
         let (step, observer) = (self.journal.label(id), self.controls.observer);
+        let _span = self.journal.span(id).entered();
         let error = match outcome {
             Ok(found) => {
+                debug!(seconds = took.as_secs_f64(), "step succeeded");
                 self.journal.log.ended(id, trace::Outcome::Done, None);
                 observer(Event::Succeeded(&step, took));
                 return self.journal.end(id, Ok(found));
@@ -396,39 +394,35 @@ impl<'a> Executor<'a> {
             Err(error) => self.effects.redactor.error(error),
         };
         let message = error.to_string();
-        let outcome =
-            if message == INJECTED { trace::Outcome::Injected } else { trace::Outcome::Failed };
+        let is_injected = matches!(&error, Error::Refused(cause)
+            if matches!(cause.downcast_ref(), Some(StepError::Injected)));
+        let outcome = if is_injected { trace::Outcome::Injected } else { trace::Outcome::Failed };
         self.journal.log.ended(id, outcome, Some(&message));
         self.journal.end(id, Err(&message))?;
         if self.journal.core.may_fail(id) {
+            // The message is not logged, because it may quote the output of the `ready` hook.
+            debug!("step failed, and the plan continues");
             observer(Event::Succeeded(&step, took));
             observer(Event::Preparing(&format!(
-                "warning: {} was not told of this change, and the next will try again: {message}",
+                "warning: {} was not notified of this change; the next change will retry: {message}",
                 step.subject
             )));
             return Ok(());
         }
-        let output = if let Error::Hook { output, .. } = error { output } else { String::new() };
-        let failure = StepFailure { step, message, output };
+        debug!(error = self.effects.redactor.text(&message), "step failed");
+        let failure = StepFailure { step, message, output: hook_output(&error) };
         observer(Event::Failed(&failure));
         self.outcome.failures.push(failure);
         Ok(())
     }
 
     async fn kill(&mut self, id: &InstanceId) -> Result<()> {
-        let Some(instance) = self.journal.environment.model.instances.get(id) else {
-            return Ok(());
-        };
+        let model = &self.journal.environment.model;
+        let Some(instance) = model.instances.get(id) else { return Ok(()) };
         let provider = self.effects.provider(&instance.placement.site)?;
         let destroy = provider.destroy_instance(&instance.placement).err_into::<Error>();
         self.lease.deadline.clone().during(destroy).await?;
         self.journal.log.killed(Label::of_kill(instance));
         Ok(())
-    }
-}
-
-impl From<OutOfTurn> for Error {
-    fn from(error: OutOfTurn) -> Self {
-        Error::Refused(error.to_string().into())
     }
 }

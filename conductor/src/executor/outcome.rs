@@ -29,15 +29,10 @@ impl Outcome {
         when: &str,
     ) -> &StepFailure {
         self.unhealthy.insert(instance.placement.id.clone(), check.clone());
-        self.failed_checks.push(StepFailure {
-            step: StepLabel {
-                id: step,
-                kind: "check".into(),
-                subject: instance.placement.name.clone(),
-            },
-            message: format!("{}, {when}", check.detail),
-            output: String::new(),
-        });
+        let subject = instance.placement.name.clone();
+        let step = StepLabel { id: step, kind: "check".into(), subject };
+        let message = format!("{}, {when}", check.detail);
+        self.failed_checks.push(StepFailure { step, message, output: String::new() });
         &self.failed_checks[self.failed_checks.len() - 1]
     }
 

@@ -9,9 +9,10 @@ use ancor_compiler::secret;
 use ancor_compiler::system::{Output, Outputs};
 use serde_json::Value;
 
+use super::StepError;
+use crate::Result;
 use crate::state::redactor::Redactor;
 use crate::state::vault::Vault;
-use crate::{Error, Result};
 
 /// `role` and `wiring` are those of the instance that wrote them.
 pub(super) fn seal(
@@ -42,12 +43,7 @@ pub(super) fn seal(
 }
 
 fn check_key(key: &str, redactor: &Redactor) -> Result<()> {
-    match redactor.finds(key) {
-        true => {
-            Err(Error::Site("a key in $ANCOR_OUTPUTS has a secret in it. Make that a value".into()))
-        }
-        false => Ok(()),
-    }
+    if redactor.finds(key) { Err(StepError::SecretInOutputKey.into()) } else { Ok(()) }
 }
 
 fn seal_within(value: &mut Value, vault: &Vault, redactor: &Redactor) -> Result<()> {

@@ -36,6 +36,12 @@ pub enum Status {
 #[error("step {0} is out of turn")]
 pub struct OutOfTurn(pub StepId);
 
+impl From<OutOfTurn> for crate::Error {
+    fn from(error: OutOfTurn) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
 impl Schedule {
     pub fn new(plan: &Plan, parallelism: usize) -> Self {
         let mut successors = vec![Vec::new(); plan.steps.len()];
@@ -144,10 +150,8 @@ mod tests {
             reason: Reason::Join,
             after: after.to_vec(),
         };
-        Schedule::new(
-            &Plan { steps: edges.iter().map(step).collect(), ..Plan::default() },
-            parallelism,
-        )
+        let plan = Plan { steps: edges.iter().map(step).collect(), ..Plan::default() };
+        Schedule::new(&plan, parallelism)
     }
 
     fn started(schedule: &mut Schedule) -> Vec<StepId> {

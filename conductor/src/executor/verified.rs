@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Deref;
 
 use ancor_compiler::name::InstanceId;
-use ancor_compiler::plan::Plan;
+use ancor_compiler::plan::{Action, Operation, Plan, StepId};
 use ancor_compiler::planner::{self, Scope};
 use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::target::Target;
@@ -48,6 +48,15 @@ impl VerifiedPlan {
     /// What was known of the instances' health when it was planned.
     pub fn observed(&self) -> &Observed {
         &self.observed
+    }
+
+    pub(super) fn instance_of(&self, step: StepId) -> Option<&InstanceId> {
+        self.steps[step].action.instance()
+    }
+
+    pub(super) fn is_ready_check(&self, step: StepId) -> bool {
+        let action = &self.steps[step].action;
+        matches!(action, Action::Instance { operation: Operation::Ready { .. }, .. })
     }
 
     pub fn add_notes(&mut self, notes: impl IntoIterator<Item = String>) {

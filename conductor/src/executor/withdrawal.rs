@@ -43,7 +43,7 @@ impl<'a> Withdrawal<'a> {
         can_withdraw(model, target, &faults(model, found, &Scope::unrestricted()))
     }
 
-    /// For an environment in which no step is running. It adds to `found` what fails meanwhile.
+    /// No step may be running in the environment. Members that fail meanwhile are added to `found`.
     pub async fn run(&mut self, environment: &mut Environment, found: &mut Checks) -> Result<()> {
         self.run_within(environment, found, &Scope::unrestricted()).await
     }
@@ -101,7 +101,7 @@ impl<'a> Withdrawal<'a> {
         Box::pin(executor.run()).await?;
 
         let Outcome { is_done, failures, unhealthy, .. } = executor.outcome;
-        let failed = failures.iter().filter_map(|it| plan.steps[it.step.id].action.instance());
+        let failed = failures.iter().filter_map(|it| plan.instance_of(it.step.id));
         let known = self.given_up.len();
         self.given_up.extend(failed.chain(unhealthy.keys()).cloned());
         if !is_done && self.given_up.len() == known {
@@ -126,16 +126,16 @@ pub(super) fn restarted(plan: &VerifiedPlan) -> impl Iterator<Item = &InstanceId
 fn announcement(plan: &VerifiedPlan, model: &SystemModel) -> String {
     let names = restarted(plan).map(|id| model.instances[id].placement.name.as_str());
     match Vec::from_iter(BTreeSet::from_iter(names)).join(", ") {
-        none if none.is_empty() => "Correcting the importers' lists after a failure.".into(),
-        names => format!("Restarting {names}, to correct the lists after a failure."),
+        none if none.is_empty() => "Updating member lists after a failure.".into(),
+        names => format!("Restarting {names} to update member lists after a failure."),
     }
 }
 
 /// One that may still be serving is left in service while no other member of its role is.
 fn faults(model: &SystemModel, found: &Checks, scope: &Scope) -> Faults {
-    let serving =
-        model.instances.iter().filter(|(id, it)| it.is_in_service() && !found.contains_key(*id));
-    let serving: BTreeSet<_> = serving.map(|it| &it.1.placement.role).collect();
+    let serving = model.instances.values().filter(|it| it.is_in_service());
+    let serving = serving.map(|it| &it.placement).filter(|it| !found.contains_key(&it.id));
+    let serving: BTreeSet<_> = serving.map(|it| &it.role).collect();
     let failed = found.iter().filter(|(id, check)| {
         let instance = model.instances.get(*id).filter(|_| !scope.excluded.contains(*id));
         instance.filter(|it| it.is_in_service()).is_some_and(|it| {

@@ -8,15 +8,16 @@ use ancor_compiler::bundle::Bundle;
 use ancor_compiler::emit;
 use ancor_compiler::plan::Operation;
 use ancor_compiler::requirement::Method;
-use ancor_compiler::system::Outputs;
+
 use ancor_sites::layout::{Machine, SiteFirewall};
 use ancor_sites::provider::Provider;
 use serde_json::Value;
 
 use super::core::Found;
-use super::outputs;
+use super::{StepError, outputs};
+use crate::error::Cause;
 use crate::runtime::configurer::{Failover, Lifecycle};
-use crate::runtime::master::Master;
+use crate::runtime::master::MasterConnection;
 use crate::state::health::{Check, Verdict};
 use crate::state::redactor::Redactor;
 use crate::state::vault::Vault;
@@ -29,7 +30,7 @@ const OBSERVER_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Work {
     pub provider: Arc<dyn Provider>,
-    pub master: Option<Result<Arc<Master>, String>>,
+    pub master: Option<MasterConnection>,
     pub lifecycle: Lifecycle,
     pub files: Arc<Bundle>,
     /// What its machine is to be behind after this step, for the steps of a promotion.
@@ -54,62 +55,53 @@ impl Work {
             return self.perform_immutable(&operation, template).await.map(|()| Found::Nothing);
         }
         self.perform(&operation).await?;
+        let host_key = || self.provider.host_key(&instance.placement);
         match operation {
-            Operation::Create => Ok(self
-                .provider
-                .host_key(&instance.placement)
-                .map_or(Found::Nothing, Found::HostKey)),
+            Operation::Create => Ok(host_key().map_or(Found::Nothing, Found::HostKey)),
             Operation::Ready { .. } if !instance.leaving => {
-                self.outputs().await.map(Found::Outputs)
+                let written = self.lifecycle.outputs().await?;
+                let (role, config) = (&instance.placement.role, self.role_config.as_deref());
+                let sealed = outputs::seal(written, role, config, &self.vault, &self.redactor)?;
+                Ok(Found::Outputs(sealed))
             }
             _ => Ok(Found::Nothing),
         }
     }
 
-    async fn outputs(&self) -> Result<Outputs> {
-        let outputs = self.lifecycle.outputs().await?;
-        let role = &self.lifecycle.instance.placement.role;
-        outputs::seal(outputs, role, self.role_config.as_deref(), &self.vault, &self.redactor)
-    }
-
     async fn set_firewall(&self) -> Result<()> {
-        if self.firewalls.is_empty() {
-            return Ok(());
+        if !self.firewalls.is_empty() {
+            let members = std::slice::from_ref(&self.lifecycle.instance.placement);
+            self.provider.set_firewall(members, &self.firewalls).await?;
         }
-        Ok(self
-            .provider
-            .set_firewall(std::slice::from_ref(&self.lifecycle.instance.placement), &self.firewalls)
-            .await?)
+        Ok(())
     }
 
     fn machine(&self) -> Result<&Machine> {
-        self.machine.as_ref().ok_or_else(|| Error::Gone("this step makes no machine".into()))
+        Ok(self.machine.as_ref().ok_or(StepError::NoMachine)?)
     }
 
     /// Nothing logs in. It boots once its data is known, and deleting it is the only way to stop it.
     async fn perform_immutable(&self, operation: &Operation, template: &str) -> Result<()> {
         match operation {
-            Operation::Create => Ok(self.provider.create_instance(self.machine()?).await?),
+            Operation::Create => self.provider.create_instance(self.machine()?).await?,
             Operation::Configure { .. } => {
-                let user_data =
-                    emit::render_user_data(template, &self.vault.reveal(self.data.clone())?)?;
-                Ok(self.provider.boot(self.machine()?, &user_data).await?)
+                let data = self.vault.reveal(self.data.clone())?;
+                let user_data = emit::render_user_data(template, &data)?;
+                self.provider.boot(self.machine()?, &user_data).await?;
             }
-            Operation::Ready { watch } => {
-                tokio::time::sleep(*watch).await;
-                Ok(())
-            }
-            Operation::Start | Operation::Drain => Ok(()),
+            Operation::Ready { watch } => tokio::time::sleep(*watch).await,
+            Operation::Start | Operation::Drain => {}
             Operation::Stop => {
                 self.stop_writing_to_volumes().await?;
-                Ok(self.provider.destroy_instance(&self.lifecycle.instance.placement).await?)
+                self.provider.destroy_instance(&self.lifecycle.instance.placement).await?;
             }
-            _ => self.perform(operation).await,
+            _ => self.perform(operation).await?,
         }
+        Ok(())
     }
 
     fn failover(&self) -> Result<&Failover> {
-        self.failover.as_ref().ok_or_else(|| Error::Gone("its replica is not in the model".into()))
+        Ok(self.failover.as_ref().ok_or(StepError::NoReplica)?)
     }
 
     async fn perform(&self, operation: &Operation) -> Result<()> {
@@ -153,30 +145,23 @@ impl Work {
             }
             Operation::Detach if !placement.is_stable => {
                 self.stop_writing_to_volumes().await?;
-                return self.tolerate_host_error(
-                    provider.detach_volumes(placement).await.map_err(Error::from),
-                );
+                return self.tolerate_host_error(provider.detach_volumes(placement).await);
             }
             Operation::Detach | Operation::Destroy => {
                 self.stop_writing_to_volumes().await?;
                 self.revoke_certificate().await?;
-                return self.tolerate_host_error(
-                    provider.destroy_instance(placement).await.map_err(Error::from),
-                );
+                return self.tolerate_host_error(provider.destroy_instance(placement).await);
             }
         };
-        if lifecycle.instance.leaving && !self.is_temporary_replica {
-            self.tolerate_shutdown_error(outcome)
-        } else {
-            outcome
-        }
+        let is_leaving = lifecycle.instance.leaving && !self.is_temporary_replica;
+        if is_leaving { self.tolerate_shutdown_error(outcome) } else { outcome }
     }
 
     /// It is checked first, so that one that is dead costs no hook's timeout.
     async fn observe(&self) -> Result<()> {
-        match self.lifecycle.check(OBSERVER_CHECK_TIMEOUT, &self.redactor).await {
+        match self.lifecycle.check(OBSERVER_CHECK_TIMEOUT, true, &self.redactor).await {
             Check { verdict: Verdict::Healthy, .. } => self.configure().await,
-            Check { detail, .. } => Err(Error::Site(detail.into())),
+            Check { detail, .. } => Err(StepError::ObserverUnhealthy { detail }.into()),
         }
     }
 
@@ -195,16 +180,8 @@ impl Work {
         };
         let _ = tokio::time::timeout(HANDOVER_TIMEOUT, handing_over).await;
         let placement = &lifecycle.instance.placement;
-        let in_doubt = |error| {
-            match self.force {
-            true => Ok(()),
-            false => Err(Error::Site(format!(
-                "it may still take writes: {error}. Once you are sure that it does not, add --force"
-            ).into())),
-        }
-        };
-        provider.power_off(placement).await.or_else(in_doubt)?;
-        provider.detach_volumes(placement).await.or_else(in_doubt)
+        self.unless_forced(provider.power_off(placement).await, StepError::MayTakeWrites)?;
+        self.unless_forced(provider.detach_volumes(placement).await, StepError::MayTakeWrites)
     }
 
     /// A cloud whose hypervisor does not answer can delete a server and free its volumes while the server
@@ -214,12 +191,7 @@ impl Work {
         if placement.volumes.is_empty() {
             return Ok(());
         }
-        match self.provider.power_off(placement).await {
-            Err(error) if !self.force => Err(Error::Site(format!(
-                "it may still write to its volumes: {error}. Once you are sure that it does not, add --force"
-            ).into())),
-            _ => Ok(()),
-        }
+        self.unless_forced(self.provider.power_off(placement).await, StepError::MayWriteToVolumes)
     }
 
     /// An instance gets its certificate only now, when there is data for its agent to look up.
@@ -230,10 +202,8 @@ impl Work {
             self.lifecycle.install(&self.files).await?;
         }
         if let Some(master) = self.master.clone() {
-            master
-                .map_err(|why| Error::Site(why.into()))?
-                .set_up_agent(&**transport, &instance.placement.name)
-                .await?;
+            let master = master.map_err(|cause| Error::Site(cause.into()))?;
+            master.set_up_agent(&**transport, &instance.placement.name).await?;
         }
         self.lifecycle.configure(&self.files, &self.vault.reveal(self.data.clone())?).await
     }
@@ -243,29 +213,26 @@ impl Work {
         let Some(master) = self.master.clone().filter(|_| instance.published.is_some()) else {
             return Ok(());
         };
-        match async {
-            master
-                .map_err(|why| Error::Site(why.into()))?
-                .revoke_certificate(&instance.placement.name)
-                .await
-        }
-        .await
-        {
-            Err(error) if !self.force => Err(Error::Site(
-                format!("{error}. To go on and leave the certificate valid, add --force").into(),
-            )),
-            _ => Ok(()),
-        }
+        let master = master.map_err(|cause| Error::Site(cause.into()));
+        let revoked = async { master?.revoke_certificate(&instance.placement.name).await };
+        self.unless_forced(revoked.await, StepError::NotRevoked)
+    }
+
+    /// Ignores the error with `--force`, and otherwise wraps it in advice on that option.
+    fn unless_forced(
+        &self,
+        outcome: Result<(), impl Into<Cause>>,
+        advise: fn(Cause) -> StepError,
+    ) -> Result<()> {
+        outcome.or_else(|cause| if self.force { Ok(()) } else { Err(advise(cause.into()).into()) })
     }
 
     /// Only a pool's host has to answer for its instance to be removed.
-    fn tolerate_host_error(&self, outcome: Result<()>) -> Result<()> {
-        match outcome {
+    fn tolerate_host_error(&self, outcome: ancor_sites::Result<()>) -> Result<()> {
+        match outcome.map_err(Error::from) {
             outcome if !self.lifecycle.instance.placement.is_pooled => outcome,
             Err(_) if self.force || self.has_failed() => Ok(()),
-            Err(Error::Site(what)) => Err(Error::Site(
-                format!("{what}. To go on and leave the host as it is, add --force").into(),
-            )),
+            Err(Error::Site(cause)) => Err(StepError::HostNotReleased(cause).into()),
             outcome => outcome,
         }
     }
@@ -273,15 +240,14 @@ impl Work {
     /// Nothing is in flight on an instance that is gone, has failed or has never served, so it cannot
     /// hold up its own removal.
     fn tolerate_shutdown_error(&self, outcome: Result<()>) -> Result<()> {
-        let advised = |what| format!("{what}. To go on regardless, add --force");
         match outcome {
             Err(Error::Gone(_)) => Ok(()),
             Err(_) if self.force || !self.lifecycle.instance.has_served => Ok(()),
             Err(_) if self.has_failed() && self.lifecycle.instance.leaving => Ok(()),
             Err(Error::Hook { what, output }) => {
-                Err(Error::Hook { what: advised(what).into(), output })
+                Err(Error::Hook { what: StepError::NotShutDown(what).into(), output })
             }
-            Err(Error::Site(what)) => Err(Error::Site(advised(what).into())),
+            Err(Error::Site(cause)) => Err(StepError::NotShutDown(cause).into()),
             outcome => outcome,
         }
     }

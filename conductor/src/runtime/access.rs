@@ -2,19 +2,43 @@
 
 use std::sync::Arc;
 
-use ancor_compiler::plan::Reason;
 use ancor_compiler::system::Phase;
 use async_trait::async_trait;
 use tokio::sync::Mutex;
 
 use super::configurer::Lifecycle;
-use super::sites::{self, check_presence};
+use super::error::ConnectError;
+use super::sites;
 use crate::state::Context;
 use crate::state::environment::find_instance;
 use crate::state::redactor::{KnownSecrets, Redactor};
 use crate::state::secrets;
 use crate::state::snapshot::{self, Snapshot};
 use crate::{Error, Result};
+
+pub async fn connect(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
+    let snapshot = snapshot::load(context, environment).await?;
+    let environment = &snapshot.environment;
+    let instance = find_instance(&environment.model, name)?;
+    if instance.phase < Phase::Created {
+        return Err(ConnectError::NotCreated { instance: name.into() }.into());
+    }
+    if instance.placement.site.is_external() {
+        return Err(ConnectError::External { instance: name.into() }.into());
+    }
+    if environment.model.build_of(instance).method.is_immutable() {
+        return Err(ConnectError::Immutable { instance: name.into() }.into());
+    }
+    let provider =
+        sites::connect_if_present(context, environment, &instance.placement.site).await?;
+    Ok(Lifecycle::new(&*provider, &environment.model, instance))
+}
+
+/// Like [`connect`], but fails if the secrets in the instance's log could not be redacted.
+pub async fn reach_log(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
+    let lifecycle = connect(context, environment, name).await?;
+    secrets_of(context, environment).redactor().await.map(|_| lifecycle)
+}
 
 /// The secrets of an environment, which may change while one of its logs is followed.
 pub struct EnvironmentSecrets<'a> {
@@ -45,41 +69,5 @@ impl KnownSecrets for EnvironmentSecrets<'_> {
 
 /// What takes an environment's secrets out of its instances' logs.
 pub fn secrets_of<'c>(context: &'c Context, environment: &str) -> EnvironmentSecrets<'c> {
-    EnvironmentSecrets { context: context, name: environment.into(), known: Mutex::default() }
-}
-
-/// The way to read an instance's log. It fails if the secrets in that could not be hidden.
-pub async fn reach_log(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
-    let lifecycle = connect(context, environment, name).await?;
-    secrets_of(context, environment).redactor().await.map(|_| lifecycle)
-}
-
-/// The way to run a command on an instance.
-pub async fn connect(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
-    let snapshot = snapshot::load(context, environment).await?;
-    let environment = &snapshot.environment;
-    let instance = find_instance(&environment.model, name)?;
-    if instance.phase < Phase::Created {
-        return Err(Error::Refused(format!("{name} has not been created yet").into()));
-    }
-    let site = &instance.placement.site;
-    if site.is_external() {
-        return Err(Error::Refused(
-            format!("{name} is external, so ancor has no way into it").into(),
-        ));
-    }
-    if environment.model.build_of(instance).method.is_immutable() {
-        return Err(Error::Refused(
-            format!("{name} has `user_data`, so ancor has no way into it. See its cloud's console")
-                .into(),
-        ));
-    }
-    let provider = sites::connect_provider(context, environment, site).await?;
-    check_presence(environment, site, &*provider).await?;
-    Ok(Lifecycle {
-        transport: provider.transport(&instance.placement),
-        build: environment.model.build_of(instance).clone(),
-        instance: instance.clone(),
-        reason: Reason::Change,
-    })
+    EnvironmentSecrets { context, name: environment.into(), known: Mutex::default() }
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_compiler::plan::Reason;
 use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_sites::provider::Providers;
 use futures_util::FutureExt;
@@ -37,8 +36,8 @@ struct Shared {
 
 impl Checker {
     pub fn new(providers: Providers, redactor: Redactor, timeout: Duration) -> Self {
-        let [first_tries, later_tries] =
-            [MAX_CONCURRENT, MAX_CONCURRENT_RETRIES].map(Semaphore::new);
+        let first_tries = Semaphore::new(MAX_CONCURRENT);
+        let later_tries = Semaphore::new(MAX_CONCURRENT_RETRIES);
         Self(Arc::new(Shared { providers, redactor, timeout, first_tries, later_tries }))
     }
 
@@ -64,18 +63,17 @@ impl Checker {
         instance: &Instance,
         tries: u32,
     ) -> BoxFuture<'static, Check> {
-        let (placement, build) = (&instance.placement, model.build_of(instance).clone());
+        let placement = &instance.placement;
         let Some(provider) = self.0.providers.get(&placement.site) else {
             let why = format!("its site `{}` does not answer", placement.site);
             return std::future::ready(Check::new(Verdict::Unreachable, why)).boxed();
         };
         // Nothing can log in to it, so only its cloud can tell.
-        if build.method.is_immutable() {
+        if model.build_of(instance).method.is_immutable() {
             return std::future::ready(Check::new(Verdict::Healthy, "")).boxed();
         }
         let tries = if instance.phase == Phase::Ready { tries } else { 1 };
-        let (transport, instance) = (provider.transport(placement), instance.clone());
-        let lifecycle = Lifecycle { transport, instance, build, reason: Reason::Change };
+        let lifecycle = Lifecycle::new(&**provider, model, instance);
         let shared = self.0.clone();
         async move {
             let (mut tried, mut unanswered) = (0, 0);
@@ -86,7 +84,7 @@ impl Checker {
                 let timeout =
                     if is_last { shared.timeout.max(LAST_TRY_TIMEOUT) } else { shared.timeout };
                 let slot = slots.acquire().await;
-                let check = lifecycle.check_health(timeout, &shared.redactor).await;
+                let check = lifecycle.check(timeout, false, &shared.redactor).await;
                 drop(slot);
                 // Silence takes a whole timeout to hear, so it gets only one more try.
                 unanswered += u32::from(check.verdict == Verdict::Unreachable);

@@ -1,20 +1,19 @@
 //! Looking at an environment's instances, and at its sites where they have more to say.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use ancor_compiler::blueprint::Build;
-use ancor_compiler::name::SiteName;
-use ancor_compiler::plan::Reason;
+
 use ancor_compiler::system::{Instance, Phase};
 use ancor_sites::layout::{Drift, DriftKind};
-use ancor_sites::provider::{Provider, Providers};
+use ancor_sites::provider::Providers;
 use futures_util::{StreamExt, stream};
 
 use super::checker::Checker;
 use super::configurer::Lifecycle;
-use super::sites::{self, check_presence, drift_at};
+use super::sites::{connect_if_present, drift_at};
 use crate::Result;
 use crate::state::Context;
 use crate::state::environment::Environment;
@@ -31,7 +30,7 @@ pub(crate) struct Inspector {
     /// The environment's id, revision and number of host keys, which the rest depends on.
     basis: (String, u64, usize),
     redactor: Option<Redactor>,
-    providers: BTreeMap<SiteName, Arc<dyn Provider>>,
+    providers: Providers,
     /// Whether a site has said something of an instance that only it can take back.
     has_drift_verdicts: bool,
 }
@@ -80,8 +79,15 @@ impl Inspector {
         }
         let instances: Vec<_> =
             model.instances.values().filter(|it| can_be_judged(it, is_busy)).collect();
-        let sites: BTreeSet<_> = instances.iter().map(|it| &it.placement.site).collect();
-        let mut site_errors = self.connect(context, environment, &sites).await;
+        let sites = instances.iter().map(|it| &it.placement.site);
+        let sites: BTreeSet<_> = sites.filter(|it| !self.providers.contains_key(*it)).collect();
+        let mut site_errors = BTreeMap::new();
+        for site in sites {
+            match in_time(connect_if_present(context, environment, site)).await {
+                Ok(provider) => drop(self.providers.insert(site.clone(), provider)),
+                Err(why) => drop(site_errors.insert(site.clone(), why)),
+            }
+        }
 
         let (providers, timeout) = (&self.providers, context.config.supervisor.timeout);
         let redactor = self.redactor.as_ref().unwrap_or(&Redactor::Everything);
@@ -92,11 +98,7 @@ impl Inspector {
                 // Nothing can log in to it, so only its cloud can tell.
                 Some(_) if build.method.is_immutable() => Check::new(Verdict::Healthy, ""),
                 Some(provider) => {
-                    let (transport, instance) =
-                        (provider.transport(placement), Instance::clone(it));
-                    Lifecycle { transport, build: build.clone(), instance, reason: Reason::Change }
-                        .check(timeout, redactor)
-                        .await
+                    Lifecycle::new(&**provider, model, it).check(timeout, true, redactor).await
                 }
             };
             (placement.id.clone(), check)
@@ -115,58 +117,29 @@ impl Inspector {
                 }
             }
             self.has_drift_verdicts = false;
+            let can_wake = |site| self.providers[site].can_wake();
             for it in &instances {
-                let (Some(check), site) = (checks.get_mut(&it.placement.id), &it.placement.site)
-                else {
-                    continue;
-                };
-                let is_immutable = model.build_of(it).method.is_immutable();
-                let check_from_drift = match site_errors.get(site) {
-                    Some(why) => (is_immutable || check.verdict == Verdict::Gone)
+                let Some(check) = checks.get_mut(&it.placement.id) else { continue };
+                let (site, build) = (&it.placement.site, model.build_of(it));
+                let from_site = match site_errors.get(site) {
+                    Some(why) => (build.method.is_immutable() || check.verdict == Verdict::Gone)
                         .then(|| Check::new(Verdict::Unreachable, why)),
-                    None => check_from_drift(
-                        (it, model.build_of(it)),
-                        check,
-                        &found,
-                        self.providers[site].can_wake(),
-                    ),
+                    None => check_from_drift((it, build), check, &found, can_wake(site)),
                 };
-                self.has_drift_verdicts |= check_from_drift.is_some();
-                check_from_drift.into_iter().for_each(|it| *check = it);
+                if let Some(from_site) = from_site {
+                    *check = from_site;
+                    self.has_drift_verdicts = true;
+                }
             }
             drift = Some(found).filter(|_| site_errors.is_empty());
         }
         // A connection that has broken is made anew.
-        for it in
-            instances.iter().filter(|it| checks[&it.placement.id].verdict == Verdict::Unreachable)
-        {
-            self.providers.remove(&it.placement.site);
+        for placement in instances.iter().map(|it| &it.placement) {
+            if checks[&placement.id].verdict == Verdict::Unreachable {
+                self.providers.remove(&placement.site);
+            }
         }
         Inspection { checks, drift }
-    }
-
-    /// Returns why each site that has no provider has none.
-    async fn connect(
-        &mut self,
-        context: &Context,
-        environment: &Environment,
-        sites: &BTreeSet<&SiteName>,
-    ) -> BTreeMap<SiteName, String> {
-        let mut site_errors = BTreeMap::new();
-        for &site in sites {
-            if self.providers.contains_key(site) {
-                continue;
-            }
-            let connecting = async {
-                let provider = sites::connect_provider(context, environment, site).await?;
-                check_presence(environment, site, &*provider).await.map(|()| provider)
-            };
-            match in_time(connecting).await {
-                Ok(provider) => drop(self.providers.insert(site.clone(), provider)),
-                Err(why) => drop(site_errors.insert(site.clone(), why)),
-            }
-        }
-        site_errors
     }
 }
 
@@ -183,7 +156,7 @@ pub(crate) fn check_from_drift(
         !is_immutable && matches!(check.verdict, Verdict::Healthy | Verdict::Failing);
     drift.iter().find_map(|Drift { kind, subject, detail, .. }| match kind {
         DriftKind::Detached if placement.volumes.values().any(|it| it.id.as_str() == subject) => {
-            Some(Check::new(Verdict::Gone, format!("its volume {subject} has come loose")))
+            Some(Check::new(Verdict::Gone, format!("its volume {subject} is no longer attached")))
         }
         _ if has_answered || *subject != placement.name => None,
         DriftKind::Stopped if can_wake && !is_immutable => {

@@ -5,7 +5,8 @@
 
 use std::error::Error as _;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ancor_compiler::bundle::{Bundle, File};
@@ -15,7 +16,7 @@ use reqwest::header::{ACCEPT, CONTENT_TYPE};
 use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode};
 use serde_json::{Value, json};
 
-use crate::{Error, Result};
+use crate::error::{Cause, Error, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -25,19 +26,17 @@ pub struct Master {
     authority: Vec<u8>,
 }
 
+/// A master, or the error that every step which needs that master fails with.
+pub type MasterConnection = Result<Arc<Master>, Arc<Error>>;
+
 impl Master {
     pub fn new(settings: &PuppetMaster) -> Result<Self> {
         let read = |path: &Path| std::fs::read(path).map_err(Error::io("read", path));
-        let unusable = |path: &Path, what: &str| {
-            Error::Site(
-                format!("{} is not {what} in PEM; see the site's `puppet`", path.display()).into(),
-            )
-        };
         let authority = read(&settings.ca_file)?;
         let roots = Certificate::from_pem_bundle(&authority).ok().filter(|it| !it.is_empty());
-        let roots = roots.ok_or_else(|| unusable(&settings.ca_file, "a certificate"))?;
+        let roots = roots.ok_or_else(|| MasterError::BadCaFile(settings.ca_file.clone()))?;
         let own = [read(&settings.key_file)?, read(&settings.cert_file)?].join(&b'\n');
-        let not_a_pair = |_| unusable(&settings.key_file, "the key of `cert_file`");
+        let not_a_pair = |_| MasterError::BadKeyFile(settings.key_file.clone());
         let mut client = Client::builder()
             .tls_certs_only(roots)
             .identity(Identity::from_pem(&own).map_err(not_a_pair)?)
@@ -47,11 +46,8 @@ impl Master {
         if let Some(address) = settings.address {
             client = client.resolve(&settings.server, SocketAddr::new(address, settings.port));
         }
-        Ok(Self {
-            client: client.build().map_err(not_a_pair)?,
-            settings: settings.clone(),
-            authority,
-        })
+        let client = client.build().map_err(not_a_pair)?;
+        Ok(Self { client, settings: settings.clone(), authority })
     }
 
     /// Fails unless the CA answers, and lets ancor manage certificates.
@@ -62,41 +58,30 @@ impl Master {
     /// Points an instance's agent at the master, and gives it a certificate if it has none.
     pub async fn set_up_agent(&self, transport: &dyn Transport, certname: &str) -> Result<()> {
         let PuppetMaster { server, port, address, environment, .. } = &self.settings;
-        let (port, address) =
-            (port.to_string(), address.map(|it| it.to_string()).unwrap_or_default());
+        let address = address.map(|it| it.to_string()).unwrap_or_default();
         let script = &[ancor_sites::EDIT_SCRIPT, include_str!("enrol.sh")].concat();
-        let words = [
-            "sh",
-            "-c",
-            script,
-            "enrol",
-            transport.root(),
-            certname,
-            server,
-            &port,
-            environment,
-            &address,
-        ];
-        let printed =
-            tokio::time::timeout(TIMEOUT, capture(transport, &Command::new(&words), &[])).await;
-        let request =
-            match printed.map_err(|_| Error::Site("no answer from the instance".into()))?? {
-                (0, printed) if printed.is_empty() => return Ok(()),
-                (0, request) => request,
-                (_, printed) => {
-                    let what = "could not set up the Puppet agent".into();
-                    return Err(Error::Hook { what, output: last_lines(&printed) });
-                }
-            };
+        let shell = ["sh", "-c", script, "enrol"];
+        let arguments =
+            [transport.root(), certname, server, &port.to_string(), environment, &address];
+        let command = Command::new(&[&shell[..], &arguments].concat());
+        let answer = tokio::time::timeout(TIMEOUT, capture(transport, &command, &[])).await;
+        let request = match answer.map_err(|_| MasterError::NoAnswer)?? {
+            (0, printed) if printed.is_empty() => return Ok(()),
+            (0, request) => request,
+            (_, printed) => {
+                let what = MasterError::AgentNotSetUp.into();
+                return Err(Error::Hook { what, output: last_lines(&printed) });
+            }
+        };
 
         // A request of this name is from an earlier try, or from someone else.
         self.revoke_certificate(certname).await?;
         let submit = self.request(Method::PUT, "certificate_request", certname);
-        self.send(submit.header(CONTENT_TYPE, "text/plain").body(request), "take a request")
-            .await?;
-        self.set_state(certname, "signed", "sign a request").await?;
+        let submit = submit.header(CONTENT_TYPE, "text/plain").body(request);
+        self.send(submit, "accept a certificate request").await?;
+        self.set_state(certname, "signed", "sign a certificate request").await?;
         let fetch = self.request(Method::GET, "certificate", certname);
-        let certificate = self.send(fetch, "give a certificate").await?.unwrap_or_default();
+        let certificate = self.send(fetch, "return a certificate").await?.unwrap_or_default();
         let files = [("ca", File::new(&self.authority)), (certname, File::new(certificate))];
         let files = files.into_iter().map(|(name, file)| (format!("ssl/certs/{name}.pem"), file));
         Ok(transport.upload(&files.collect::<Bundle>()).await?)
@@ -115,20 +100,17 @@ impl Master {
 
     async fn state(&self, certname: &str) -> Result<Option<String>> {
         let ask = self.request(Method::GET, "certificate_status", certname);
-        let Some(answer) = self.send(ask, "look a certificate up").await? else { return Ok(None) };
+        let Some(answer) = self.send(ask, "look up a certificate").await? else { return Ok(None) };
         let answer: Value = serde_json::from_str(&answer).unwrap_or_default();
-        let state = answer["state"].as_str().map(String::from);
-        state
-            .map(Some)
-            .ok_or_else(|| Error::Site(format!("{} is not a Puppet CA", self.name()).into()))
+        let state = answer["state"].as_str().ok_or_else(|| MasterError::NotACa(self.name()))?;
+        Ok(Some(state.into()))
     }
 
-    async fn set_state(&self, certname: &str, state: &str, action: &str) -> Result<()> {
+    async fn set_state(&self, certname: &str, state: &str, action: &'static str) -> Result<()> {
         let put = self.request(Method::PUT, "certificate_status", certname);
         let answer = self.send(put.json(&json!({ "desired_state": state })), action).await?;
-        answer
-            .map(drop)
-            .ok_or_else(|| Error::Site(format!("{} has lost {certname}", self.name()).into()))
+        let lost = || MasterError::Lost { master: self.name(), certname: certname.into() }.into();
+        answer.map(drop).ok_or_else(lost)
     }
 
     fn name(&self) -> String {
@@ -144,24 +126,49 @@ impl Master {
     }
 
     /// `None` for "not found". `action` completes "the master could not ...".
-    async fn send(&self, request: RequestBuilder, action: &str) -> Result<Option<String>> {
-        let failed = |cause: String| {
-            Error::Site(format!("{} could not {action}: {cause}", self.name()).into())
-        };
-        let unanswered = |error: reqwest::Error| {
+    async fn send(&self, request: RequestBuilder, action: &'static str) -> Result<Option<String>> {
+        let failed = |cause| MasterError::Request { master: self.name(), action, cause }.into();
+        let unanswered = |error: reqwest::Error| -> Error {
             let cause = std::iter::successors(error.source(), |&it| it.source()).last();
-            failed(cause.map_or(error.to_string(), ToString::to_string))
+            failed(cause.map_or(error.to_string(), ToString::to_string).into())
         };
         let response = request.send().await.map_err(unanswered)?;
         let (status, body) = (response.status(), response.text().await.map_err(unanswered)?);
         match status {
             StatusCode::NOT_FOUND => Ok(None),
-            StatusCode::FORBIDDEN => Err(failed(format!(
-                "it refuses {}. Make one with `puppetserver ca generate --ca-client`",
-                self.settings.cert_file.display()
-            ))),
+            StatusCode::FORBIDDEN => {
+                Err(failed(MasterError::Forbidden(self.settings.cert_file.clone()).into()))
+            }
             _ if status.is_success() => Ok(Some(body)),
-            _ => Err(failed(format!("{status}: {body:.300}"))),
+            _ => Err(failed(MasterError::Status { status, body }.into())),
         }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum MasterError {
+    #[error("{0} is not a certificate in PEM; see the site's `puppet`")]
+    BadCaFile(PathBuf),
+    #[error("{0} is not the key of `cert_file` in PEM; see the site's `puppet`")]
+    BadKeyFile(PathBuf),
+    #[error("no answer from the instance")]
+    NoAnswer,
+    #[error("could not set up the Puppet agent")]
+    AgentNotSetUp,
+    #[error("{0} is not a Puppet CA")]
+    NotACa(String),
+    #[error("{master} no longer has the certificate or request of {certname}")]
+    Lost { master: String, certname: String },
+    #[error("{master} could not {action}: {cause}")]
+    Request { master: String, action: &'static str, cause: Cause },
+    #[error("it refuses {0}. Create a certificate with `puppetserver ca generate --ca-client`")]
+    Forbidden(PathBuf),
+    #[error("{status}: {body:.300}")]
+    Status { status: StatusCode, body: String },
+}
+
+impl From<MasterError> for Error {
+    fn from(error: MasterError) -> Self {
+        Error::Site(error.into())
     }
 }

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod checker;
 pub mod configurer;
+mod error;
 pub mod inspector;
 pub mod master;
 pub mod sites;

@@ -10,7 +10,8 @@ use ancor_compiler::target::Target;
 use ancor_sites::layout::{Drift, Layout};
 use ancor_sites::provider::{Owner, Provider, Providers};
 
-use super::master::Master;
+use super::error::ConnectError;
+use super::master::{Master, MasterConnection};
 use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::secrets;
@@ -37,24 +38,15 @@ pub(crate) async fn connect_provider(
     let declared = context.config.site(site.as_str());
     let is_in_use = environment.model.networks.contains_key(site);
     let known = environment.latest().filter(|_| is_in_use).and_then(|it| it.providers.get(site));
-    if let Some(known) =
-        known.filter(|it| !declared.as_ref().is_ok_and(|site| site.provider() == *it))
-    {
-        return Err(Error::Refused(
-            format!(
-                "the environment `{}` is on the site `{site}`. Declare that in ancor.yaml again, \
-             with `provider: {known}`",
-                environment.name
-            )
-            .into(),
-        ));
+    let is_declared = |known: &String| declared.as_ref().is_ok_and(|it| it.provider() == known);
+    if let Some(provider) = known.filter(|it| !is_declared(it)).cloned() {
+        let (environment, site) = (environment.name.clone(), site.clone());
+        return Err(ConnectError::SiteNotDeclared { environment, site, provider }.into());
     }
     let secret = secrets::ssh_secret(context, environment).map_err(|error| error.to_string());
-    let (host_keys, ssh_secret) =
-        (&environment.model.host_keys, secret.as_deref().map_err(String::as_str));
     let owner = Owner {
-        host_keys,
-        ssh_secret,
+        host_keys: &environment.model.host_keys,
+        ssh_secret: secret.as_deref().map_err(String::as_str),
         first_home: environment.header.home.as_deref(),
         ..Owner::new(&environment.header.id, &environment.name, &context.home)
     };
@@ -65,37 +57,29 @@ pub(crate) async fn connect_provider(
 pub(crate) fn connect_masters(
     context: &Context,
     model: &SystemModel,
-) -> BTreeMap<SiteName, Result<Arc<Master>, String>> {
-    let agents = model
-        .instances
-        .values()
-        .filter(|it| matches!(model.build_of(it).method, Method::Agent { .. }));
+) -> BTreeMap<SiteName, MasterConnection> {
+    let instances = model.instances.values();
+    let agents = instances.filter(|it| matches!(model.build_of(it).method, Method::Agent { .. }));
     let sites: BTreeSet<_> = agents.map(|it| &it.placement.site).collect();
-    let connect = |site: &SiteName| {
-        connect_master(context, site).map(Arc::new).map_err(|error| error.to_string())
-    };
+    let connect = |site| connect_master(context, site).map(Arc::new).map_err(Arc::new);
     sites.into_iter().map(|site| (site.clone(), connect(site))).collect()
 }
 
 pub(crate) fn connect_master(context: &Context, site: &SiteName) -> Result<Master> {
-    Master::new(context.config.site(site.as_str())?.puppet.as_ref().ok_or_else(|| {
-        Error::Site(format!(
-            "a Puppet master configures instances at `{site}`. Declare its `puppet` in ancor.yaml again"
-        ).into())
-    })?)
+    let settings = context.config.site(site.as_str())?.puppet.as_ref();
+    Master::new(settings.ok_or_else(|| ConnectError::MasterNotDeclared { site: site.clone() })?)
 }
 
 /// Refuses a site of the same name on another machine, where a change would leave the real
 /// instances running and make others.
-pub(super) async fn check_presence(
+pub(super) async fn connect_if_present(
+    context: &Context,
     environment: &Environment,
     site: &SiteName,
-    provider: &dyn Provider,
-) -> Result<()> {
-    match is_present(environment, site, provider).await? {
-        true => Ok(()),
-        false => Err(not_present(environment, site)),
-    }
+) -> Result<Arc<dyn Provider>> {
+    let provider = connect_provider(context, environment, site).await?;
+    let is_here = is_present(environment, site, &*provider).await?;
+    if is_here { Ok(provider) } else { Err(not_present(environment, site)) }
 }
 
 pub(crate) async fn is_present(
@@ -110,11 +94,8 @@ pub(crate) async fn is_present(
 }
 
 pub(crate) fn not_present(environment: &Environment, site: &SiteName) -> Error {
-    Error::Site(format!(
-        "the instances of `{}` at the site `{site}` are not on this machine. Run this where they \
-         are. If they are gone for good, remove the environment with --force",
-        environment.name
-    ).into())
+    ConnectError::OnAnotherMachine { environment: environment.name.clone(), site: site.clone() }
+        .into()
 }
 
 pub(crate) fn with_used_sites<'a>(

@@ -6,8 +6,8 @@ use std::time::Duration;
 use ancor_compiler::bundle::File;
 use ancor_sites::transport::{Command, Transport, capture, last_lines};
 
-use super::seconds;
-use crate::{Error, Result};
+use super::error::{HookError, InstanceError};
+use crate::Result;
 
 pub(super) const PATH: &str = "agent";
 
@@ -29,7 +29,7 @@ pub(super) struct Reply {
     timeout: Duration,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Status {
     Done,
     Failed,
@@ -55,28 +55,26 @@ impl Agent<'_> {
         let command = Command { hook: Some(verb), ..self.command(verb, timeout, &[line]) };
         let outcome =
             tokio::time::timeout(time_limit, capture(self.transport, &command, &[])).await;
-        let no_answer = |_| Error::Site(format!("no answer within {}", seconds(time_limit)).into());
-        let (code, output) = outcome.map_err(no_answer)??;
+        let (code, output) = outcome.map_err(|_| InstanceError::NoAnswer(time_limit))??;
         let status = match code {
             0 => Status::Done,
             12 => Status::TimedOut,
             13 => Status::NotRunning,
             _ => Status::Failed,
         };
+        tracing::debug!(hook = verb, exit_status = code, ?status, "hook ended");
         Ok(Reply { status, output: last_lines(&output), verb, timeout })
     }
 }
 
 impl Reply {
     pub fn into_result(self) -> Result<()> {
-        let what = match self.status {
+        let error = match self.status {
             Status::Done => return Ok(()),
-            Status::Failed => format!("`{}` failed", self.verb),
-            Status::TimedOut => {
-                format!("`{}` took over {}; see `timeouts`", self.verb, seconds(self.timeout))
-            }
-            Status::NotRunning => "the `run` command has exited".into(),
+            Status::Failed => HookError::Failed { hook: self.verb },
+            Status::TimedOut => HookError::TimedOut { hook: self.verb, timeout: self.timeout },
+            Status::NotRunning => HookError::NotRunning,
         };
-        Err(Error::Hook { what: what.into(), output: self.output })
+        Err(error.with_output(self.output))
     }
 }

@@ -6,9 +6,8 @@ use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::emit::json_file;
 use ancor_compiler::requirement::Method;
 use serde_json::Value;
-use tokio::sync::Semaphore;
 
-use super::{Configurer, PREAMBLE, SLOTS};
+use super::{Configurer, PREAMBLE, shell_quote};
 use crate::Result;
 
 pub(super) struct Ansible;
@@ -41,11 +40,7 @@ impl Configurer for Ansible {
 
     fn command(&self, build: &Build) -> Option<String> {
         let Method::Ansible { playbook } = &build.method else { return None };
-        let quoted = ansible::split(playbook).1.replace('\'', r"'\''");
-        Some(format!("{PREAMBLE}playbook='{quoted}'{PLAY}"))
-    }
-
-    fn slots(&self) -> Option<&'static Semaphore> {
-        Some(&SLOTS)
+        let quoted = shell_quote(ansible::split(playbook).1);
+        Some(format!("{PREAMBLE}playbook={quoted}{PLAY}"))
     }
 }

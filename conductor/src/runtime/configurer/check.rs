@@ -7,7 +7,8 @@ use ancor_compiler::requirement::{Hook, Needs};
 use ancor_sites::transport::capture;
 use serde_json::Value;
 
-use super::{Lifecycle, seconds, sockets};
+use super::error::{HookError, InstanceError};
+use super::{Lifecycle, sockets};
 use crate::state::health::{Check, Verdict};
 use crate::state::redactor::Redactor;
 
@@ -16,14 +17,12 @@ const MAX_METRICS: usize = 32;
 const MAX_DETAIL_CHARS: usize = 200;
 
 impl Lifecycle {
-    /// Runs the ready check once, and takes the instance's metrics if it passes.
-    pub async fn check(&self, timeout: Duration, redactor: &Redactor) -> Check {
-        self.run_check(timeout, true, redactor).await
-    }
-
-    /// Runs the ready check once.
-    pub async fn check_health(&self, timeout: Duration, redactor: &Redactor) -> Check {
-        self.run_check(timeout, false, redactor).await
+    /// Runs the ready check once. With `with_metrics`, a check that passes also collects metrics.
+    pub async fn check(&self, timeout: Duration, with_metrics: bool, redactor: &Redactor) -> Check {
+        let check = self.run_check(timeout, with_metrics, redactor).await;
+        let instance = self.instance.placement.name.as_str();
+        tracing::trace!(instance, verdict = ?check.verdict, "health check ended");
+        check
     }
 
     async fn run_check(&self, timeout: Duration, with_metrics: bool, redactor: &Redactor) -> Check {
@@ -33,49 +32,35 @@ impl Lifecycle {
         let timeouts = [Hook::Ready, Hook::Metrics].map(|it| self.build.timeout(it).min(timeout));
         let [first, second] = timeouts.map(|it| it.as_secs_f32().to_string());
         let script = include_str!("check.sh");
-        let arguments =
-            ["sh", "-c", script, "check", &first, ready, &second, metrics.unwrap_or_default()];
-        let arguments = &arguments[..arguments.len() - if with_metrics { 0 } else { 2 }];
-        let mut command = self.agent().command("exec", Duration::ZERO, arguments);
+        let mut arguments = vec!["sh", "-c", script, "check", &first, ready];
+        if with_metrics {
+            arguments.extend([&second, metrics.unwrap_or_default()]);
+        }
+        let mut command = self.agent().command("exec", Duration::ZERO, &arguments);
         command.hook = Some(Hook::Ready.key());
 
         let time_limit =
             timeouts[0] + metrics.map_or(Duration::ZERO, |_| timeouts[1]) + Duration::from_secs(5);
-        let (status, output) = match tokio::time::timeout(
-            time_limit,
-            capture(&*self.transport, &command, &[]),
-        )
-        .await
-        {
+        let answer = tokio::time::timeout(time_limit, capture(&*self.transport, &command, &[]));
+        let (status, output) = match answer.await {
             Ok(Ok(answer)) => answer,
             Ok(Err(ancor_sites::Error::Gone(why))) => return Check::new(Verdict::Gone, why),
             Ok(Err(error)) => return Check::new(Verdict::Unreachable, error),
-            Err(_) => {
-                return Check::new(
-                    Verdict::Unreachable,
-                    format!("no answer within {}", seconds(time_limit)),
-                );
-            }
+            Err(_) => return Check::new(Verdict::Unreachable, InstanceError::NoAnswer(time_limit)),
         };
         let output = String::from_utf8_lossy(&output);
-        let quoting =
-            |what: &str| match output.trim_end().lines().last().map(|it| redactor.text(it)) {
-                Some(line) => {
-                    let shown =
-                        line.trim().chars().map(|it| if it.is_control() { ' ' } else { it });
-                    format!("{what}: {}", shown.take(MAX_DETAIL_CHARS).collect::<String>())
-                }
-                None => what.into(),
-            };
+        let with_last_line = |what: &str| {
+            let Some(line) = output.trim_end().lines().last() else { return what.to_string() };
+            let line = redactor.text(line).trim().replace(char::is_control, " ");
+            format!("{what}: {line:.MAX_DETAIL_CHARS$}")
+        };
         match status {
             0 if with_metrics => self.passed(&output, redactor),
             0 => Check::new(Verdict::Healthy, ""),
-            11 => Check::new(Verdict::Failing, quoting("`ready` failed")),
-            12 => {
-                Check::new(Verdict::Failing, format!("`ready` took over {}", seconds(timeouts[0])))
-            }
-            13 => Check::new(Verdict::Exited, "the `run` command has exited"),
-            _ => Check::new(Verdict::Unreachable, quoting("the check could not run")),
+            11 => Check::new(Verdict::Failing, with_last_line("`ready` failed")),
+            12 => Check::new(Verdict::Failing, format!("`ready` took over {first}s")),
+            13 => Check::new(Verdict::Exited, HookError::NotRunning),
+            _ => Check::new(Verdict::Unreachable, with_last_line("the check could not run")),
         }
     }
 
@@ -84,18 +69,15 @@ impl Lifecycle {
         let mut check = Check::new(Verdict::Healthy, "");
         check.metrics = percentages(usage, &self.build.needs);
         // What the transport has to say comes after it.
-        let object = serde_json::Deserializer::from_str(printed)
-            .into_iter::<BTreeMap<String, Value>>()
-            .next();
-        match object {
+        let values = serde_json::Deserializer::from_str(printed);
+        match values.into_iter::<BTreeMap<String, Value>>().next() {
             Some(Ok(object)) => {
                 let numbers = object.into_iter().filter_map(|(key, it)| Some((key, it.as_f64()?)));
                 let is_plain = |key: &str| {
                     key.len() <= 64 && !key.contains(char::is_control) && !redactor.finds(key)
                 };
-                check.metrics.extend(
-                    numbers.filter(|it| is_plain(&it.0) && it.1.abs() < 1e100).take(MAX_METRICS),
-                );
+                let numbers = numbers.filter(|(key, value)| is_plain(key) && value.abs() < 1e100);
+                check.metrics.extend(numbers.take(MAX_METRICS));
             }
             _ if self.build.options.metrics.is_some() => {
                 check.detail = "`metrics` failed, or printed no JSON object".into()

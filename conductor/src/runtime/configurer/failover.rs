@@ -6,8 +6,9 @@ use ancor_compiler::blueprint::Build;
 use ancor_compiler::requirement::Hook;
 use tokio::time::Instant;
 
-use super::{Lifecycle, seconds};
-use crate::{Error, Result};
+use super::error::{HookError, InstanceError, hook_output};
+use super::{Lifecycle, shell_quote};
+use crate::Result;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// For a replica to apply what it has received already.
@@ -35,32 +36,30 @@ impl Failover {
             match master.position().await {
                 Ok(position) => goal = goal.max(Some(position)),
                 Err(_) if self.force => {}
-                Err(error) => return Err(unanswered(&master.instance.placement.name, error)),
+                Err(error) => {
+                    let (master, output) =
+                        (master.instance.placement.name.clone(), hook_output(&error));
+                    let error = HookError::NoMasterPosition { master, cause: error.into() };
+                    return Err(error.with_output(output));
+                }
             }
         }
         let Some(goal) = goal else { return Ok(()) };
-        let time_limit = self.replica.build.timeout(Hook::Promote);
-        match self.await_position(goal, time_limit).await? {
+        let waited = self.replica.build.timeout(Hook::Promote);
+        match self.await_position(goal, waited).await? {
             position if position >= goal => Ok(()),
-            position => Err(Error::Site(format!(
-                "after {} it is at {position}, and its master at {goal}. Mend its replication, or \
-                 raise the timeout of `promote`",
-                seconds(time_limit)
-            ).into())),
+            position => Err(InstanceError::BehindMaster { waited, position, goal }.into()),
         }
     }
 
     /// Fails if a master that has failed can still tell that it has more than the replica.
     pub async fn check_failed_masters(&self) -> Result<()> {
         for master in self.failed.iter().filter(|it| !it.instance.is_demoted && !self.force) {
-            let Ok(Ok(goal)) = tokio::time::timeout(REPLAY_TIMEOUT, master.position()).await else {
-                continue;
-            };
+            let answer = tokio::time::timeout(REPLAY_TIMEOUT, master.position()).await;
+            let Ok(Ok(goal)) = answer else { continue };
             let position = self.await_position(goal, REPLAY_TIMEOUT).await?;
             if position < goal {
-                return Err(Error::Site(format!(
-                    "it is at {position}, and its failed master at {goal}. To promote it and lose the rest, add --force"
-                ).into()));
+                return Err(InstanceError::BehindFailedMaster { position, goal }.into());
             }
         }
         Ok(())
@@ -80,10 +79,8 @@ impl Failover {
             if let Ok(goal) = other.position().await
                 && self.await_position(goal, REPLAY_TIMEOUT).await? < goal
             {
-                let name = &other.instance.placement.name;
-                return Err(Error::Site(
-                    format!("{name} has got further since this one was chosen").into(),
-                ));
+                let other = other.instance.placement.name.clone();
+                return Err(InstanceError::BehindReplica { other }.into());
             }
         }
         Ok(())
@@ -120,7 +117,7 @@ pub(crate) fn failover_build<const N: usize>(have: [&Build; N], wanted: Vec<&Bui
         let brings = |it: &&&Build| it.hooks.contains_key(&hook);
         let (old, new) = (have.iter().find(brings), wanted.iter().find(brings));
         let Some(latest) = new.or(old) else { continue };
-        let quoted = |it: &Build| format!("sh -c '{}'", it.hooks[&hook].replace('\'', r"'\''"));
+        let quoted = |it: &Build| format!("sh -c {}", shell_quote(&it.hooks[&hook]));
         let line = match old.filter(|old| old.hooks[&hook] != latest.hooks[&hook]) {
             Some(old) => format!("{} || {}", quoted(old), quoted(latest)),
             None => latest.hooks[&hook].clone(),
@@ -131,16 +128,6 @@ pub(crate) fn failover_build<const N: usize>(have: [&Build; N], wanted: Vec<&Bui
     build
 }
 
-fn unanswered(master: &str, error: Error) -> Error {
-    let what = format!(
-        "the master {master} does not tell its position: {error}. To go on, and lose what no replica has, add --force"
-    );
-    Error::Hook {
-        what: what.into(),
-        output: if let Error::Hook { output, .. } = error { output } else { String::new() },
-    }
-}
-
 impl Lifecycle {
     pub async fn demote(&self) -> Result<()> {
         self.run_hook(Hook::Demote).await.map(drop)
@@ -149,9 +136,6 @@ impl Lifecycle {
     pub(crate) async fn position(&self) -> Result<i128> {
         let output = self.run_hook(Hook::Position).await?;
         let position = output.lines().last().and_then(|line| line.trim().parse().ok());
-        position.ok_or_else(|| Error::Hook {
-            what: "`position` did not end with a whole number".into(),
-            output,
-        })
+        position.ok_or_else(|| HookError::BadPosition.with_output(output))
     }
 }

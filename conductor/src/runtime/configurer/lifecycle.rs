@@ -8,17 +8,19 @@ use ancor_compiler::blueprint::Build;
 use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::emit::json_file;
 use ancor_compiler::plan::Reason;
-use ancor_compiler::requirement::{Data, Hook};
+use ancor_compiler::requirement::{Data, Hook, Method};
 use ancor_compiler::secret;
-use ancor_compiler::system::{Instance, Phase};
+use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_compiler::yaml::number;
+use ancor_sites::provider::Provider;
 use ancor_sites::transport::{Command, Streams, Transport, capture, last_lines};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use super::agent::{self, Agent, Status};
-use super::{for_build, seconds, sockets};
+use super::error::{HookError, InstanceError};
+use super::{SLOTS, for_build, shell_quote, sockets};
 use crate::state::redactor::{self, KnownSecrets};
 use crate::{Error, Result};
 
@@ -37,6 +39,12 @@ pub struct Lifecycle {
 }
 
 impl Lifecycle {
+    pub fn new(provider: &dyn Provider, model: &SystemModel, instance: &Instance) -> Self {
+        let transport = provider.transport(&instance.placement);
+        let build = model.build_of(instance).clone();
+        Self { transport, instance: instance.clone(), build, reason: Reason::Change }
+    }
+
     /// Copies the agent and the implementation's files to a new instance.
     pub async fn install(&self, files: &Bundle) -> Result<()> {
         let mut installed = for_build(&self.build).installed_files(&self.build, files);
@@ -53,10 +61,12 @@ impl Lifecycle {
         incoming.insert("data.json", File { private, ..json_file(data) });
         self.transport.upload(&incoming.inside(&format!("incoming/{}", agent.generation))).await?;
 
-        let slot = match configurer.slots().filter(|_| self.transport.shares_cores()) {
-            Some(slots) => slots.acquire().await.ok(),
-            None => None,
-        };
+        let is_costly = matches!(
+            self.build.method,
+            Method::Puppet { .. } | Method::Agent { .. } | Method::Ansible { .. }
+        );
+        let needs_slot = is_costly && self.transport.shares_cores();
+        let slot = if needs_slot { SLOTS.acquire().await.ok() } else { None };
         let line = configurer.command(&self.build).unwrap_or_default();
         agent.call("configure", self.build.timeout(Hook::Configure), &line).await?.into_result()?;
         drop(slot);
@@ -66,22 +76,20 @@ impl Lifecycle {
             || self.instance.placement.promoted_from.is_some()
             || (self.instance.failure.is_some() && self.instance.applied.is_some())
             || (self.hook(Hook::Run).is_none() && agent.generation > 1);
-        match self.hook(Hook::Reload).filter(|_| is_up) {
-            Some(line) => match self.call(Hook::Reload, line).await? {
-                // A service that has died reads the new data when it starts.
-                reply if reply.status == Status::NotRunning => self.start().await,
-                reply => reply.into_result(),
-            },
-            None => Ok(()),
+        let Some(line) = self.hook(Hook::Reload).filter(|_| is_up) else { return Ok(()) };
+        match self.call(Hook::Reload, line).await? {
+            // A service that has died reads the new data when it starts.
+            reply if reply.status == Status::NotRunning => self.start().await,
+            reply => reply.into_result(),
         }
     }
 
     /// The instance remembers a success too, since the conductor may die before it hears of that.
     pub async fn migrate(&self) -> Result<()> {
         let Some(line) = self.hook(Hook::BeforeRollout) else { return Ok(()) };
-        let quoted = line.replace('\'', r"'\''");
+        let quoted = shell_quote(line);
         let once = format!(
-            r#"mark=${{ANCOR_DATA%/*}}/migrated; [ -e "$mark" ] || {{ sh -c '{quoted}' && : >"$mark"; }}"#
+            r#"mark=${{ANCOR_DATA%/*}}/migrated; [ -e "$mark" ] || {{ sh -c {quoted} && : >"$mark"; }}"#
         );
         self.call(Hook::BeforeRollout, &once).await?.into_result()
     }
@@ -128,10 +136,7 @@ impl Lifecycle {
                 let tail = Command::new(&["tail", "-n", "10", &self.log_path()]);
                 let (_, log) = capture(&*self.transport, &tail, &[]).await?;
                 let output = last_lines(&[log, printed.into()].concat());
-                return Err(Error::Hook {
-                    what: format!("not ready after {}", seconds(timeout)).into(),
-                    output,
-                });
+                return Err(HookError::NotReady(timeout).with_output(output));
             }
             let pause =
                 (began.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_secs(1));
@@ -143,11 +148,10 @@ impl Lifecycle {
         let began = Instant::now();
         while began.elapsed() < watch {
             tokio::time::sleep((watch / 10).min(Duration::from_secs(1))).await;
-            if let Err(Error::Hook { what, output }) =
-                self.call_and_retry_timeout(Hook::Ready, line).await?.into_result()
-            {
-                let what = format!("{what}, {:.1}s into its watch", began.elapsed().as_secs_f32());
-                return Err(Error::Hook { what: what.into(), output });
+            let reply = self.call_and_retry_timeout(Hook::Ready, line).await?;
+            if let Err(Error::Hook { what: cause, output }) = reply.into_result() {
+                let after = began.elapsed();
+                return Err(HookError::DuringWatch { cause, after }.with_output(output));
             }
         }
         Ok(())
@@ -158,30 +162,26 @@ impl Lifecycle {
         if self.instance.placement.ports.is_empty() {
             return Ok(Data::new());
         }
-        let (path, most) = (
-            format!("{}/outputs.json", self.transport.root()),
-            (MAX_OUTPUTS_BYTES + 1).to_string(),
-        );
+        let path = format!("{}/outputs.json", self.transport.root());
+        let most = (MAX_OUTPUTS_BYTES + 1).to_string();
         let read =
             Command::new(&["sh", "-c", r#"[ ! -e "$0" ] || head -c "$1" "$0""#, &path, &most]);
         let (_, text) = capture(&*self.transport, &read, &[]).await?;
-        let why = match serde_json::from_slice::<Data>(&text) {
-            _ if text.trim_ascii().is_empty() => return Ok(Data::new()),
-            _ if text.len() > MAX_OUTPUTS_BYTES => "it is over 64 KiB".into(),
-            Ok(_) if serde_json::from_slice(&text).is_ok_and(loses_digits) => {
-                "a number in it has more digits than can be kept. Put that in quotes".into()
-            }
-            Ok(outputs)
-                if outputs.values().all(|it| secret::references(it).is_empty())
-                    && !outputs.contains_key(secret::KEY) =>
-            {
-                return Ok(outputs);
-            }
-            Ok(_) => format!("the key `{}` is taken", secret::KEY),
-            // Its message may quote a secret.
-            Err(error) => format!("see line {}, column {}", error.line(), error.column()),
+        let has_reserved_key = |outputs: &Data| {
+            outputs.contains_key(secret::KEY)
+                || outputs.values().any(|it| !secret::references(it).is_empty())
         };
-        Err(Error::Site(format!("$ANCOR_OUTPUTS must hold a JSON object: {why}").into()))
+        let error = match serde_json::from_slice::<Data>(&text) {
+            _ if text.trim_ascii().is_empty() => return Ok(Data::new()),
+            _ if text.len() > MAX_OUTPUTS_BYTES => InstanceError::OutputsTooLarge,
+            Ok(_) if serde_json::from_slice(&text).is_ok_and(loses_digits) => {
+                InstanceError::OutputLosesDigits
+            }
+            Ok(outputs) if has_reserved_key(&outputs) => InstanceError::OutputKeyReserved,
+            Ok(outputs) => return Ok(outputs),
+            Err(it) => InstanceError::OutputsNotJson { line: it.line(), column: it.column() },
+        };
+        Err(error.into())
     }
 
     pub async fn drain(&self) -> Result<()> {
@@ -203,9 +203,7 @@ impl Lifecycle {
 
     /// Ends what `run` started: SIGTERM, then SIGKILL.
     pub async fn stop(&self) -> Result<()> {
-        if self.hook(Hook::Run).is_none() {
-            return Ok(());
-        }
+        let Some(_) = self.hook(Hook::Run) else { return Ok(()) };
         self.call(Hook::Stop, "").await?.into_result()
     }
 
@@ -240,15 +238,15 @@ impl Lifecycle {
         let read = async move {
             let streams =
                 Streams { input: &mut input, output: &mut output, errors: streams.errors };
-            self.transport.run(&command, streams).await
+            Ok(self.transport.run(&command, streams).await?)
         };
-        let show = async { redactor::copy(secrets, printed, streams.output).await };
-        Ok(tokio::try_join!(show, async { Ok(read.await?) })?.1)
+        let show = redactor::copy(secrets, printed, streams.output);
+        Ok(tokio::try_join!(show, read)?.1)
     }
 
     /// Returns the end of what it prints.
     pub(super) async fn run_hook(&self, hook: Hook) -> Result<String> {
-        let lacking = || Error::Refused(format!("it has no `{}` hook", hook.key()).into());
+        let lacking = || Error::Refused(HookError::Missing { hook: hook.key() }.into());
         let line = self.hook(hook).ok_or_else(lacking)?;
         let reply = match hook {
             Hook::Position => self.call_and_retry_timeout(hook, line).await?,
@@ -291,23 +289,16 @@ impl Lifecycle {
             ("ANCOR_OUTPUTS", format!("{root}/outputs.json")),
             ("ANCOR_HAS_RUN", self.hook(Hook::Run).map_or("", |_| "1").into()),
         ];
-        let ports = placement
-            .ports
-            .iter()
-            .map(|(it, ports)| (it.port_variable(), ports.first().to_string()));
-        Agent {
-            transport: &*self.transport,
-            passed_variables: &self.build.options.pass_env,
-            generation: self.instance.published.as_ref().map_or(0, |config| config.generation),
-            variables: fixed
-                .map(|(name, value)| (name.into(), value))
-                .into_iter()
-                .chain(ports)
-                .chain(placement.volumes.iter().map(|(key, it)| {
-                    (format!("ANCOR_VOLUME_{}", key.to_ascii_uppercase()), it.path.clone())
-                }))
-                .collect(),
+        let mut variables = Vec::from(fixed.map(|(name, value)| (name.into(), value)));
+        for (channel, ports) in &placement.ports {
+            variables.push((channel.port_variable(), ports.first().to_string()));
         }
+        for (key, it) in &placement.volumes {
+            variables.push((format!("ANCOR_VOLUME_{}", key.to_ascii_uppercase()), it.path.clone()));
+        }
+        let generation = self.instance.published.as_ref().map_or(0, |it| it.generation);
+        let passed_variables = &self.build.options.pass_env;
+        Agent { transport: &*self.transport, passed_variables, generation, variables }
     }
 }
 

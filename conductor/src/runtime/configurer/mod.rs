@@ -6,6 +6,7 @@
 mod agent;
 mod ansible;
 mod check;
+mod error;
 mod failover;
 mod lifecycle;
 mod puppet;
@@ -13,7 +14,6 @@ mod script;
 mod sockets;
 
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::bundle::Bundle;
@@ -22,6 +22,7 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use crate::Result;
+pub(crate) use error::hook_output;
 pub use failover::Failover;
 pub(crate) use failover::failover_build;
 pub use lifecycle::Lifecycle;
@@ -61,11 +62,6 @@ pub trait Configurer: Send + Sync {
 
     /// The `sh -c` line that applies the data, if there is anything to run.
     fn command(&self, build: &Build) -> Option<String>;
-
-    /// Limits how many commands run at once on this machine, where they are costly.
-    fn slots(&self) -> Option<&'static Semaphore> {
-        None
-    }
 }
 
 pub fn for_build(build: &Build) -> &'static dyn Configurer {
@@ -79,7 +75,7 @@ pub fn for_build(build: &Build) -> &'static dyn Configurer {
     }
 }
 
-/// A length of time for a message.
-fn seconds(duration: Duration) -> String {
-    format!("{}s", duration.as_secs_f32())
+/// Quotes text as one word for `sh`.
+fn shell_quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }

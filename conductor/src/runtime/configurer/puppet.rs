@@ -4,9 +4,8 @@
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::bundle::{Bundle, File};
 use serde_json::Value;
-use tokio::sync::Semaphore;
 
-use super::{Configurer, PREAMBLE, SLOTS};
+use super::{Configurer, PREAMBLE};
 use crate::Result;
 
 pub(super) struct Puppet;
@@ -67,10 +66,6 @@ impl Configurer for Puppet {
     fn command(&self, _: &Build) -> Option<String> {
         Some([PREAMBLE, APPLY].concat())
     }
-
-    fn slots(&self) -> Option<&'static Semaphore> {
-        Some(&SLOTS)
-    }
 }
 
 impl Configurer for PuppetAgent {
@@ -85,9 +80,5 @@ impl Configurer for PuppetAgent {
 
     fn command(&self, _: &Build) -> Option<String> {
         Some([PREAMBLE, AGENT].concat())
-    }
-
-    fn slots(&self) -> Option<&'static Semaphore> {
-        Some(&SLOTS)
     }
 }
