@@ -1,4 +1,4 @@
-//! How a debugger takes over the choice of what happens next.
+//! The interface through which a debugger chooses what the executor does next.
 
 use std::time::Duration;
 
@@ -19,43 +19,43 @@ use crate::state::trace::Label;
 
 /// # Guarantees
 ///
-/// - It is asked again after each move, once the journal has all that has happened.
-/// - Steps with no effect run by themselves.
-/// - It cannot start a step that the plan has waiting.
+/// - The executor calls `choose` again after each move, once the journal is up to date.
+/// - Steps without an effect run automatically.
+/// - A controller cannot start a step that still waits for a predecessor.
 #[async_trait]
 pub trait StepController: Sync {
     async fn choose(&self, position: &Position<'_>) -> Move;
 
-    /// Whether the change is to stay as it is, and not be planned again.
+    /// Whether the controller has ended the run, so that the change must not be planned again.
     fn has_left(&self) -> bool;
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Move {
     Start(Vec<StepId>),
-    /// The step begins, and fails with no effect.
+    /// Begins the step and fails it, without running its effect.
     Fail(StepId),
-    /// The instance's machine is destroyed, and the model is not told.
+    /// Destroys the instance's machine without updating the model.
     Kill(InstanceId),
-    /// These steps begin, and the conductor is gone before it hears how they end.
+    /// Begins the steps, and ends the run without recording their outcomes, as a crash would.
     Crash {
         steps: Vec<StepId>,
         take_effect: bool,
     },
-    /// Until a step ends, or at most so long. With none running, the plan is over.
+    /// Waits until a step ends or the time is up. If no step is running, the run ends.
     Wait(Option<Duration>),
-    /// The running steps end, and no other starts.
+    /// Lets the running steps finish, and starts no more.
     Leave,
 }
 
-/// A plan in the middle of its run.
+/// The state of a running plan, as a controller sees it.
 pub struct Position<'a> {
     pub environment: &'a Environment,
     pub plan: &'a Plan,
     pub labels: &'a [Label],
     pub schedule: &'a Schedule,
     pub failures: &'a [StepFailure],
-    /// Whether nothing has been chosen in this plan yet.
+    /// Whether this is the controller's first choice in this plan.
     pub is_first: bool,
     pub(super) effects: &'a Effects,
 }
@@ -69,7 +69,7 @@ impl Position<'_> {
         (0..self.labels.len()).filter(|&id| self.status(id) == Status::Running)
     }
 
-    /// The steps with an effect that one is directly waiting for.
+    /// Returns the nearest unfinished predecessors of the step that have an effect.
     pub fn awaited_by(&self, id: StepId) -> Vec<StepId> {
         let (mut awaited, mut next) = (std::collections::BTreeSet::new(), vec![id]);
         while let Some(id) = next.pop() {
@@ -85,21 +85,21 @@ impl Position<'_> {
         self.plan.steps[id].action.has_effect()
     }
 
-    /// By name, or as a trace has it.
+    /// Finds an instance by its name, or by the slot that identifies it in a trace.
     pub fn instance(&self, name: &str) -> Result<&Instance> {
         let model = &self.environment.model;
         let in_slot = model.instances.values().find(|it| Label::slot(it) == name);
         in_slot.map_or_else(|| find_instance(model, name), Ok)
     }
 
-    /// What it has been given, with no secrets.
+    /// Returns the data last given to the instance, with the secrets hidden.
     pub fn data(&self, instance: &Instance) -> Result<Value> {
         let Environment { model, name, .. } = self.environment;
         let data = emit::instance_data(model, name, instance).map(secret::concealed);
         Ok(data.ok_or_else(|| StepError::NoData { instance: instance.placement.name.clone() })?)
     }
 
-    /// The way into it, and what takes the secrets out of its log.
+    /// Returns a connection to the instance, and the redactor for its log.
     pub fn connect(&self, instance: &Instance) -> Result<(Lifecycle, &Redactor)> {
         let provider = self.effects.provider(&instance.placement.site)?;
         Ok((Lifecycle::new(&*provider, &self.environment.model, instance), &self.effects.redactor))

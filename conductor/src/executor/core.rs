@@ -1,19 +1,19 @@
-//! The executor's core: what each start and each outcome does to the schedule and the model. It has
-//! no effects, so a simulation drives the same code as a commit.
+//! Applies the start and the outcome of each step to the schedule and the model. This code has no
+//! side effects, so a simulation can drive the same code as a commit.
 
 use ancor_compiler::plan::{Action, Operation, Plan, StepId};
 use ancor_compiler::system::{Key, Outputs, SystemModel};
 
 use super::schedule::{OutOfTurn, Schedule};
 
-/// Each method returns the records of the model that it has changed.
+/// `begin` and `end` return the keys of the model's records that they changed.
 #[derive(Clone)]
 pub(crate) struct Core<'a> {
     pub plan: &'a Plan,
     pub schedule: Schedule,
 }
 
-/// What a step has learnt.
+/// What a successful step learned about its instance.
 pub(crate) enum Found {
     Nothing,
     HostKey(String),
@@ -52,7 +52,7 @@ impl<'a> Core<'a> {
         Ok(changed)
     }
 
-    /// Whether its failure is not its instance's, and holds nothing up.
+    /// Whether the step can fail without failing its instance or blocking later steps.
     pub fn may_fail(&self, id: StepId) -> bool {
         matches!(self.plan.steps[id].action, Action::Instance { operation: Operation::Observe, .. })
     }

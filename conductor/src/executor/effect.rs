@@ -1,4 +1,4 @@
-//! What each kind of step does to the world.
+//! Turns each kind of step into a future that performs it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -30,24 +30,23 @@ use crate::state::vault::Vault;
 
 pub(crate) struct Effects {
     pub providers: Providers,
-    /// The one that the plan leads to.
     pub target: Target,
     /// The instances of each role when the plan begins. No step adds one or changes its role.
     pub members: HashMap<RoleName, Vec<InstanceId>>,
-    /// For each site with instances that a master configures: that master, or why there is none.
+    /// The Puppet master of each site that has instances which run a Puppet agent.
     pub masters: BTreeMap<SiteName, MasterConnection>,
     /// The files of every build that the plan creates or configures.
     pub files: HashMap<Digest, Arc<Bundle>>,
-    /// What the sites create instances from, for the trace.
+    /// The images that the sites create instances from. Only the trace uses them.
     pub images: BTreeMap<String, String>,
     pub vault: Vault,
     pub redactor: Redactor,
-    /// Go on when a leaving instance cannot be reached, or its hooks fail.
+    /// Continue even if a leaving instance cannot be reached, or its hooks fail.
     pub force: bool,
     pub checker: Checker,
     /// The replicas that could be promoted in place of a failed master.
     pub promotion_candidates: BTreeSet<InstanceId>,
-    /// Whether a halt ends the waits for ready checks too, so that a user's change can take over.
+    /// Whether a halt also aborts running ready checks, so that a user's change can take over.
     pub gives_way: bool,
     /// Whether the plan was stored, and must do no more than it showed.
     pub is_reviewed: bool,
@@ -56,7 +55,7 @@ pub(crate) struct Effects {
 type Effect<T = Found> = BoxFuture<'static, Result<T>>;
 
 impl Effects {
-    /// A step's work, with its own copy of what it needs from a model in which it has begun.
+    /// Returns the effect of a step that has begun in the model. The future owns all that it needs.
     pub(super) fn of(&self, step: &Step, environment: &Environment) -> Effect {
         let model = &environment.model;
         let effect = match step.action.clone() {
@@ -108,8 +107,8 @@ impl Effects {
         let members = members.filter(|it| !is_withdrawn(it) && !it.is_superseded());
         let members = members.filter(|it| it.phase >= Phase::Created);
         for it in members.filter(|it| !it.placement.site.is_external()) {
-            // One that may fail goes alone, so that it cannot keep the rules from another. So does one
-            // that is being promoted, which has those of two roles.
+            // An instance whose failure is tolerated gets its own call, so that it cannot block the
+            // others. So does an instance being promoted, which has two roles' firewalls.
             let may_fail = (self.force || it.failure.is_some()) && it.leaving;
             let (peer, site) = (model.promotion_peer(it), &it.placement.site);
             let alone = (may_fail || peer.is_some()).then_some(&it.placement.id);
@@ -134,7 +133,7 @@ impl Effects {
         effect.boxed()
     }
 
-    /// That of an instance's role at its site, as the model has it.
+    /// Returns the firewall that the model has for the instance's role, at the instance's site.
     fn current_firewall(&self, model: &SystemModel, instance: &Instance) -> SiteFirewall {
         let known = model.firewalls.get(&instance.placement.role);
         self.site_firewall(model, instance, known.map(|it| it.value.clone()).unwrap_or_default())
@@ -152,7 +151,7 @@ impl Effects {
         SiteFirewall::new(model, &self.target, (&own.role, &own.site), firewall, members)
     }
 
-    /// `None` for an external member, and for one whose name another has taken.
+    /// Returns `None` for an external member, and for an instance whose name another has taken.
     fn work(
         &self,
         environment: &Environment,
@@ -233,7 +232,7 @@ impl Effects {
         Ok(Lifecycle { transport, instance: instance.clone(), build, reason })
     }
 
-    /// The one that an instance is part of: as the replica, the old master or the new.
+    /// Returns the failover in which `part` is the replica, the old master or the new master.
     fn failover(
         &self,
         environment: &Environment,
@@ -269,7 +268,7 @@ impl Effects {
         });
         let other_replicas = candidates.map(with_hooks).collect::<Result<_>>()?;
         let abandoned = leaving.filter(|it| it.is_being_promoted());
-        // A machine refuses the hooks of one that has had no data yet.
+        // A machine refuses the hooks of an instance without data, so use its replica's hooks.
         let abandoned = abandoned.filter_map(|it| {
             if it.published.is_some() { Some(it) } else { model.promotion_peer(it) }
         });

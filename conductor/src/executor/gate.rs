@@ -1,4 +1,5 @@
-//! Guarantee 7 at run time: checking the members that a step counts on, just before it begins.
+//! Enforces the guarantee "no harm done" at run time. Just before a step begins, its gates check
+//! the health of the members that the step relies on.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -12,29 +13,29 @@ use super::Effects;
 use crate::runtime::checker::TRIES;
 use crate::state::health::{Check, Checks, Health, Verdict};
 
-/// The most members of a role that one step checks, unless the role has a quorum. In a larger role it
-/// checks the replacement and a sample of the others, and each step takes another sample.
+/// The most members of a role that one step checks, unless the role has a quorum. In a larger role,
+/// a step checks the replacement and a sample of the others. The sample differs in each round.
 const MAX_CHECKED: usize = 8;
 /// A prime above any role's size, so that stepping by it visits every member once.
 const STRIDE: usize = 1_000_003;
 
-/// What the checks for one step found, each with the generation of data that its instance had then.
+/// The checks for one step, each with the generation of data that its instance had at the time.
 pub(super) type CheckResults = BTreeMap<InstanceId, (Check, u64)>;
 
 pub(super) enum Decision {
     Pass,
-    /// The members have changed under the checks.
+    /// The members changed while they were being checked.
     CheckAgain,
-    /// With the members that have failed.
+    /// These members have failed, so the step must not run.
     Block(Checks),
 }
 
 pub(super) struct GateChecker<'a> {
     effects: &'a Effects,
-    /// The plan has not counted on these.
+    /// The members that were unhealthy at planning time. The plan does not rely on them.
     known_unhealthy: &'a BTreeSet<InstanceId>,
 
-    /// Steps that are due at the same moment share their checks.
+    /// The checks of the current round. Steps that are due at the same time share them.
     begun: HashMap<InstanceId, Shared<BoxFuture<'static, Check>>>,
     round: usize,
 }
@@ -44,13 +45,13 @@ impl<'a> GateChecker<'a> {
         Self { effects, known_unhealthy, begun: HashMap::new(), round: 0 }
     }
 
-    /// No later step may use the checks that have begun so far.
+    /// Prevents later steps from reusing the checks that have begun so far.
     pub fn end_round(&mut self) {
         self.round += usize::from(!self.begun.is_empty());
         self.begun.clear();
     }
 
-    /// The checks that a step must wait for. `None` if it counts on nothing.
+    /// Returns the checks that a step must wait for, or `None` if it relies on no member.
     pub fn check(
         &mut self,
         gates: &[Gate],
@@ -78,7 +79,7 @@ impl<'a> GateChecker<'a> {
         });
         let checks = async move {
             let mut results = CheckResults::from_iter(join_all(counted).await);
-            // Taking out a member that is not healthy does no harm, and may be what mends the role.
+            // Taking an unhealthy member out of service does no harm, and may repair the role.
             if has_known_failure || results.values().any(|it| it.0.verdict != Verdict::Healthy) {
                 results.extend(join_all(affected).await);
             }
@@ -87,8 +88,8 @@ impl<'a> GateChecker<'a> {
         Some(checks.boxed())
     }
 
-    /// `found` has the members that the run has already seen fail. `is_busy` says whether one has a
-    /// step running, which may be why it fails its check for now.
+    /// `found` holds the members that have already failed in this run. `is_busy` says whether a
+    /// step is running on a member, in which case a failed check may be temporary.
     pub fn decide<'m>(
         &self,
         gates: &[Gate],
@@ -152,14 +153,14 @@ impl<'a> GateChecker<'a> {
                 || gate.replacement.as_ref() == Some(id)
                 || !self.known_unhealthy.contains(id)
         };
-        // If only those are left that were failing, the step must not take the last that is not.
+        // If all the others were failing, check them, so that the last healthy member stays.
         let counted = Vec::from_iter(members.clone().filter(is_counted).take(most));
         let needs_any = counted.is_empty() && gate.effect == Effect::TakesOut;
         if needs_any { members.take(most).collect() } else { counted }
     }
 }
 
-/// The affected members that have anything left to lose.
+/// Returns the affected members that the step could still harm.
 fn at_risk<'m>(gate: &Gate, model: &'m SystemModel) -> impl Iterator<Item = &'m Instance> {
     let affected = gate.affects.iter().filter_map(|id| model.instances.get(id));
     affected.filter(|it| {

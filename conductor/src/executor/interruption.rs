@@ -1,8 +1,9 @@
-//! How a running plan makes way for a withdrawal.
+//! Interrupts a running plan for a withdrawal.
 //!
-//! The plan is void from then on, since its lists are out of date. So it starts only the steps that bring
-//! back a member which is down, and its owner plans again. A failover first gives the importers their new
-//! master, since writes wait for that. Until then, a withdrawal keeps away from all that the plan has yet to change.
+//! A withdrawal makes the plan obsolete, because the plan's member lists are then out of date. The
+//! executor starts only the steps that bring a member back into service, and its caller plans
+//! again. A failover is the exception: it first gives the importers their new master, because
+//! writes wait for that. Until then, the withdrawal avoids everything that the plan will change.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -18,11 +19,10 @@ use crate::Result;
 use crate::state::health::Checks;
 use crate::state::notes;
 
-/// How long a step or an image may keep importers waiting for a list without a failed member.
+/// How long a slow step or image build may keep a failed member in its importers' lists.
 pub(crate) const MAX_WITHDRAWAL_DELAY: Duration = Duration::from_secs(5);
 
 impl Executor<'_> {
-    /// Checks the instances that the supervisor has asked this change to withdraw.
     pub(super) async fn check_withdrawal_requests(&mut self) {
         let found = self.confirm_requests(&self.journal.environment.model).await;
         self.outcome.unhealthy.extend(found);
@@ -33,9 +33,9 @@ impl Executor<'_> {
         self.outcome.is_void || !self.outcome.unhealthy.is_empty()
     }
 
-    /// A plan that knew of a failed member gives the importers one new list, once that member is repaired
-    /// or others have joined. If that is slow, the failed member is withdrawn first after all. A plan that a
-    /// person has reviewed, or is stepping through, runs as it was shown.
+    /// A plan that repairs a failed member updates the importers' lists only once, after the repair
+    /// or after other members have joined. If that takes too long, the plan is abandoned so that
+    /// the member is withdrawn first. A plan that a user reviewed or is debugging runs as shown.
     pub(super) fn give_up_if_slow_to_withdraw(&mut self) {
         let model = &self.journal.environment.model;
         let instance = |task: &Task| self.plan.instance_of(task.step);
@@ -61,9 +61,9 @@ impl Executor<'_> {
         confirm_failures(&self.effects.checker, model, idle).await
     }
 
-    /// Gives up the steps that can no longer run.
     pub(super) fn skip_obsolete_steps(&mut self) {
-        // A halt lets a withdrawal end the restarts that it has begun, and give lists to those that reload.
+        // After a halt, a withdrawal still finishes the restarts that it has begun, and still
+        // updates the importers that only need a reload.
         let is_halted = self.withdrawal_scope.is_some()
             && self.controls.is_halted()
             && restarted(self.plan).next().is_some();
@@ -78,8 +78,8 @@ impl Executor<'_> {
         }
     }
 
-    /// Whether a step would act on a withdrawn member. In a void plan, also whether it would publish a
-    /// list, or act on a member that is in service or that a withdrawal is restarting.
+    /// Whether a step would act on a withdrawn member. In an obsolete plan, also whether it would
+    /// publish a list, or act on a member that is in service or that a withdrawal is restarting.
     pub(super) fn is_given_up(&self, step: StepId) -> bool {
         let is_void = self.outcome.is_void;
         let action = &self.plan.steps[step].action;
@@ -110,8 +110,8 @@ impl Executor<'_> {
         })
     }
 
-    /// What a withdrawal may touch beside this plan's steps. With `interrupts_checks`, that includes an
-    /// importer in service whose running step is only a ready check.
+    /// Returns what a withdrawal may change while this plan runs. With `interrupts_checks`, that
+    /// includes an importer in service whose running step is only a ready check.
     fn scope(&self, interrupts_checks: bool) -> Scope {
         let (model, schedule) = (&self.journal.environment.model, &self.journal.core.schedule);
         let serves = |id: &InstanceId| model.instances.get(id).is_some_and(|it| it.is_in_service());
@@ -152,8 +152,8 @@ impl Executor<'_> {
         scope
     }
 
-    /// Runs the withdrawal's next plan, if it has one, and says whether it had. This plan's running steps go
-    /// on meanwhile. A ready check on an importer that is to get a list begins anew afterwards, with its whole watch.
+    /// Runs the withdrawal's next plan, and returns whether there was one. Running steps continue,
+    /// but a ready check on an importer that gets a new list starts over afterwards.
     pub(super) async fn update_lists(&mut self) -> Result<bool> {
         let is_due = self.lists_may_be_stale || self.running.is_empty();
         if !is_due || !self.is_withdrawing() {
@@ -176,7 +176,7 @@ impl Executor<'_> {
         let (scope, found) = (self.scope(false), &mut self.outcome.unhealthy);
         self.withdrawal.run_plan(self.journal.environment, found, &scope, &plan).await?;
         for task in interrupted {
-            // Passing the check would confirm data that the importer may not have taken.
+            // Passing the check would confirm data that the importer may not have applied.
             let instance = self.plan.instance_of(task.step);
             if instance.is_some_and(|id| self.withdrawal.given_up.contains(id)) {
                 self.end(task.step, Err(StepError::ListNotApplied.into()), task.began.elapsed())?;
@@ -187,7 +187,8 @@ impl Executor<'_> {
         Ok(true)
     }
 
-    /// A person may take any time to choose. So withdrawals go on meanwhile, in a copy of the environment.
+    /// Asks the controller for its next move. A user may take a long time to choose, so withdrawals
+    /// continue meanwhile, on a copy of the environment.
     pub(super) async fn ask(
         &mut self,
         controller: &dyn StepController,
@@ -223,7 +224,7 @@ impl Executor<'_> {
         (self.journal.environment.model, self.outcome.unhealthy) = (copy.model, found);
         self.withdrawal.given_up.extend(given_up);
         self.skip_obsolete_steps();
-        // The pilot has chosen from steps that may now be void.
+        // The withdrawal may have made the chosen steps obsolete.
         let is_enabled =
             |id: &StepId| self.journal.core.schedule.status()[*id] == Status::Waiting(0);
         match &mut chosen {

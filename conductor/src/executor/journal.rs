@@ -1,4 +1,4 @@
-//! The model, the tasks and the trace of a running plan, and the writes that they are waiting for.
+//! Tracks the model, tasks and trace of a running plan, and collects their changes for the store.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,11 +22,11 @@ pub(super) struct Journal<'a> {
     tasks: Vec<Task>,
     changed_tasks: BTreeSet<StepId>,
     changed_records: BTreeSet<Key>,
-    /// Whether it stores only the model, and leaves the tasks and the trace to another plan.
+    /// True for a withdrawal's plan, which must not overwrite the tasks and trace of the change.
     pub stores_only_model: bool,
 }
 
-/// A task for each step, none begun. `model` must have adopted the plan's target.
+/// Returns a pending task for each step. `model` must have adopted the plan's target.
 pub fn tasks(model: &SystemModel, plan: &Plan, now: Timestamp) -> Vec<Task> {
     let task = |(id, step): (StepId, &Step)| {
         let mut arguments = BTreeMap::from([("reason".into(), step.reason.word().into())]);
@@ -102,12 +102,11 @@ impl<'a> Journal<'a> {
         self.changed_records.extend(changed);
     }
 
-    /// Changes the model in a way that no step does.
     pub fn amend(&mut self, amend: impl FnOnce(&mut SystemModel) -> Vec<Key>) {
         self.changed_records.extend(amend(&mut self.environment.model));
     }
 
-    /// Everything that has changed since the last batch.
+    /// Returns the writes for everything that has changed since the last call.
     pub fn take_batch(&mut self) -> Result<Vec<Write>> {
         let records = std::mem::take(&mut self.changed_records);
         let tasks = std::mem::take(&mut self.changed_tasks);

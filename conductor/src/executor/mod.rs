@@ -1,4 +1,5 @@
-//! Runs a plan: the thin shell around [`Core`] that journals and performs its steps.
+//! Runs a verified plan. [`Core`] is the pure part, which schedules the steps and applies them to
+//! the model. The `Executor` around it checks the steps' gates, journals them and performs them.
 
 mod controller;
 mod core;
@@ -47,29 +48,27 @@ pub use schedule::{OutOfTurn, Schedule, Status};
 pub(crate) use verified::VerifiedPlan;
 pub(crate) use withdrawal::{Withdrawal, confirm_failures, looking_during};
 
-/// How often a run looks for the supervisor's requests, and for a halt that it must give way to.
+/// How often a run checks for withdrawal requests from the supervisor, and for a halt.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// Before a step's checks are repeated.
 const RECHECK_DELAY: Duration = Duration::from_millis(200);
 
-/// How a front end watches and steers a run.
+/// The means by which a front end observes and controls a run.
 #[derive(Clone)]
 pub struct Controls<'a> {
-    /// The most steps to run at once. Default: the least that a site takes.
+    /// The most steps to run at once. The default is the lowest limit of any site.
     pub parallelism: Option<usize>,
     /// How many times to plan again when instances fail to come up.
     pub retries: usize,
     pub observer: Observer<'a>,
-    /// Once true, no more steps start.
+    /// No more steps start once this is true.
     pub halt: watch::Receiver<bool>,
-    /// Without one, each step starts as soon as it can.
+    /// Chooses the order of steps. Without a controller, each step starts as soon as it can.
     pub controller: Option<&'a dyn StepController>,
 }
 
 impl Controls<'_> {
     pub const USUAL_RETRIES: usize = 2;
 
-    /// For work that nobody watches or halts.
     pub fn quiet() -> Self {
         let halt = watch::channel(false).1;
         Self { parallelism: None, retries: 0, observer: &|_| {}, halt, controller: None }
@@ -80,10 +79,10 @@ impl Controls<'_> {
     }
 }
 
-/// Runs the steps in an order that the plan allows. The environment's model has adopted the plan's target.
+/// Runs the steps in an order that the plan allows. The model must have adopted the plan's target.
 ///
-/// A step's intent is durable before its effect begins, and its outcome before anything that
-/// depends on it begins. Steps that end together share one write.
+/// A step's intent is stored before its effect begins, and its outcome is stored before any step
+/// that depends on it begins. Steps that end together share one write.
 pub(crate) async fn execute(
     store: &dyn Store,
     lease: &Lease,
@@ -109,18 +108,18 @@ struct Executor<'a> {
     gate_checker: GateChecker<'a>,
     running: JoinSet<Result<TaskOutput>>,
     tasks: HashMap<task::Id, Task>,
-    /// Steps that have begun in the journal, and whose effects wait for it to be written.
+    /// Steps whose effects wait until the journal has stored that they began.
     starting: Vec<StepId>,
     outcome: Outcome,
-    /// For the instances that the outcome has as unhealthy.
+    /// Withdraws the instances in `outcome.unhealthy`.
     withdrawal: Withdrawal<'a>,
     lists_may_be_stale: bool,
-    /// If the plan is itself one of a withdrawal's: what that must keep to.
+    /// The limits of the withdrawal that this plan belongs to. `None` for the plan of a change.
     withdrawal_scope: Option<Scope>,
     next_poll: Instant,
 }
 
-/// A step's effect, or the checks that come before it.
+/// A running effect of a step, or the running checks of its gates.
 struct Task {
     step: StepId,
     is_effect: bool,
@@ -178,7 +177,7 @@ impl<'a> Executor<'a> {
             let schedule = &self.journal.core.schedule;
             let chosen = match self.controls.controller.filter(|_| !schedule.is_halted()) {
                 None => Move::Wait(None),
-                // A pilot sees a step either before its checks or after them.
+                // A controller sees a step before or after its checks, never during them.
                 Some(_) if self.tasks.values().any(|it| !it.is_effect) => Move::Wait(None),
                 Some(controller) => self.ask(controller, std::mem::take(&mut is_first)).await?,
             };
@@ -232,7 +231,7 @@ impl<'a> Executor<'a> {
         self.withdrawal_scope.is_none() && self.controls.is_halted()
     }
 
-    /// Begins a step, or the checks that it must wait for. Those take its place among the running steps.
+    /// Begins a step, or first the checks of its gates. The checks use the step's parallelism slot.
     fn admit(&mut self, id: StepId, pause: Option<Duration>) -> Result<()> {
         let (gates, model) = (self.plan.gates().of(id), &self.journal.environment.model);
         let Some(checks) = self.gate_checker.check(gates, model, &self.outcome.unhealthy) else {
@@ -284,7 +283,6 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    /// Whether one of an instance's steps is having its effect.
     fn is_busy(&self, instance: &InstanceId) -> bool {
         let mut steps = self.running_effects().chain(self.starting.iter().copied());
         steps.any(|id| self.plan.instance_of(id) == Some(instance))
@@ -300,7 +298,7 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    /// Writes the journal, and only then lets the effects of steps that have begun happen.
+    /// Writes the journal, and only then starts the effects of the steps.
     async fn launch(&mut self, steps: Vec<StepId>) -> Result<()> {
         let batch = self.journal.take_batch()?;
         if !batch.is_empty() {
@@ -330,7 +328,7 @@ impl<'a> Executor<'a> {
         self.tasks.insert(handle.id(), Task { step, is_effect, began: Instant::now(), handle });
     }
 
-    /// Waits until a task ends, `patience` is over, or the supervisor has asked for a withdrawal.
+    /// Waits until a task ends, the time limit passes, or the supervisor asks for a withdrawal.
     async fn wait(&mut self, time_limit: Option<Duration>) -> Result<()> {
         let until = time_limit.map(|it| Instant::now() + it);
         let first = loop {
@@ -350,7 +348,6 @@ impl<'a> Executor<'a> {
         self.take_finished(first)
     }
 
-    /// Takes in the outcome of every task that has ended.
     fn take_finished(&mut self, first: Option<Joined>) -> Result<()> {
         self.lease.deadline.check()?;
         let mut next = first.or_else(|| self.running.try_join_next_with_id());
@@ -373,7 +370,7 @@ impl<'a> Executor<'a> {
     async fn poll(&mut self) {
         self.check_withdrawal_requests().await;
         self.give_up_if_slow_to_withdraw();
-        // A ready check changes nothing, so it can end at any time. The instance stays as its start left it.
+        // A ready check changes nothing, so it is safe to abort. The instance stays started.
         if self.effects.gives_way && self.controls.is_halted() {
             let checks = self.tasks.extract_if(|_, it| self.plan.is_ready_check(it.step));
             checks.for_each(|(_, task)| task.handle.abort());

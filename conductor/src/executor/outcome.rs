@@ -1,4 +1,4 @@
-//! How far a plan has got, and what stopped it.
+//! How far a plan got, and what stopped it.
 
 use ancor_compiler::plan::StepId;
 use ancor_compiler::system::Instance;
@@ -8,19 +8,19 @@ use crate::state::health::{Check, Checks};
 
 #[derive(Clone, Default)]
 pub(crate) struct Outcome {
-    /// Whether every step has succeeded.
+    /// Whether every step succeeded.
     pub is_done: bool,
-    /// Whether the plan has been given up for a withdrawal, which has put its lists out of date.
+    /// Whether the plan was abandoned because a withdrawal made its member lists out of date.
     pub is_void: bool,
     pub failures: Vec<StepFailure>,
-    /// The instances that were in service, and that have been found not to be healthy.
+    /// The instances that were in service and then failed a check.
     pub unhealthy: Checks,
-    /// A report for each of those that has held the change up.
+    /// A report for each unhealthy instance that has held up the change.
     failed_checks: Vec<StepFailure>,
 }
 
 impl Outcome {
-    /// `step` is the one that the check came before or after, and `when` says so in words.
+    /// Records a failed check made before or after `step`. `when` ends the failure's message.
     pub fn add_unhealthy(
         &mut self,
         instance: &Instance,
@@ -36,7 +36,7 @@ impl Outcome {
         &self.failed_checks[self.failed_checks.len() - 1]
     }
 
-    /// Whether nothing of the change's own has failed. It may have been halted, or have made way for a withdrawal.
+    /// Whether no step or check of the change failed. The plan may still be halted or obsolete.
     pub fn has_no_failure(&self) -> bool {
         self.failures.is_empty() && self.failed_checks.is_empty()
     }

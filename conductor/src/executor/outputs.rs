@@ -1,4 +1,4 @@
-//! An output such as a URL may have a secret in it, and is then one itself.
+//! Seals the outputs that contain a secret, such as a URL with a password in it.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::Result;
 use crate::state::redactor::Redactor;
 use crate::state::vault::Vault;
 
-/// `role` and `wiring` are those of the instance that wrote them.
+/// `role` and `role_config` belong to the instance that wrote the outputs.
 pub(super) fn seal(
     written: Data,
     role: &RoleName,

@@ -1,4 +1,4 @@
-//! Which steps may run, as a pure function of the outcomes so far.
+//! Decides which steps may run, as a pure function of the outcomes so far.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,16 +7,15 @@ use ancor_compiler::plan::{Plan, StepId};
 
 /// # Guarantees
 ///
-/// - A step starts only after all that it comes after have succeeded, so a failure stops exactly
-///   what depends on it.
-/// - `next` lets at most `parallelism` steps with an effect run at once. Of those that may, the
-///   earliest in the plan goes first.
+/// - A step starts only after all its predecessors have succeeded, so a failure stops exactly the
+///   steps that depend on the failed step.
+/// - `next` lets at most `parallelism` steps with an effect run at once, in the plan's order.
 #[derive(Clone, Debug)]
 pub struct Schedule {
     status: Vec<Status>,
     successors: Arc<[Vec<StepId>]>,
     has_effect: Arc<[bool]>,
-    /// Steps that may start: first those without an effect, which take no slot.
+    /// The steps that may start. Steps without an effect sort first, since they need no slot.
     enabled: BTreeSet<(bool, StepId)>,
     parallelism: usize,
     running: usize,
@@ -25,7 +24,7 @@ pub struct Schedule {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Status {
-    /// For this many steps. With none left it is enabled.
+    /// The step waits for this many predecessors. At zero it is enabled.
     Waiting(usize),
     Running,
     Succeeded,
@@ -63,14 +62,12 @@ impl Schedule {
         }
     }
 
-    /// The step to start now, if any may.
     pub fn next(&self) -> Option<StepId> {
         let &(has_effect, id) = self.enabled.first()?;
         let is_full = has_effect && self.running >= self.parallelism;
         (!self.halted && !is_full).then_some(id)
     }
 
-    /// The steps that wait for nothing.
     pub fn enabled(&self) -> impl Iterator<Item = StepId> {
         self.enabled.iter().map(|it| it.1)
     }
@@ -85,14 +82,14 @@ impl Schedule {
         Ok(())
     }
 
-    /// Takes back the start of a step that has had no effect.
+    /// Makes a running step enabled again. Its effect must not have begun.
     pub fn undo_start(&mut self, id: StepId) {
         self.running -= usize::from(self.has_effect[id]);
         self.status[id] = Status::Waiting(0);
         self.enabled.insert((self.has_effect[id], id));
     }
 
-    /// Keeps a step that may start from ever starting, and so all that come after it.
+    /// Prevents an enabled step from ever starting, and with it every step that depends on it.
     pub fn skip(&mut self, id: StepId) {
         self.enabled.remove(&(self.has_effect[id], id));
         self.status[id] = Status::Waiting(1);
@@ -115,7 +112,7 @@ impl Schedule {
         Ok(())
     }
 
-    /// Lets the running steps finish, and starts no more.
+    /// Prevents any further step from starting.
     pub fn halt(&mut self) {
         self.halted = true;
     }

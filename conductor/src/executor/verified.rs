@@ -1,4 +1,4 @@
-//! The only kind of plan that the executor runs.
+//! A plan that the verifier has proved. The executor runs no other kind.
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
@@ -10,7 +10,7 @@ use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::target::Target;
 use ancor_compiler::verify::{self, Gates, Violation};
 
-/// A plan that the verifier has proved. Each constructor runs the verifier.
+/// Each constructor runs the verifier, except `default`, whose plan is empty.
 #[derive(Default)]
 pub(crate) struct VerifiedPlan {
     plan: Plan,
@@ -28,8 +28,8 @@ impl VerifiedPlan {
         Ok(Self { gates: verify::prove(model, target, &plan)?, plan, observed })
     }
 
-    /// The next plan that takes the model's failed instances out of their importers' lists. Its gates do
-    /// not count on the `doubted` instances.
+    /// Plans the next update that withdraws the model's failed instances from their importers'
+    /// lists. The gates of that plan do not rely on the `suspects`.
     pub fn list_update(
         model: &SystemModel,
         target: &Target,
@@ -45,7 +45,7 @@ impl VerifiedPlan {
         &self.gates
     }
 
-    /// What was known of the instances' health when it was planned.
+    /// What was known about the instances' health at planning time.
     pub fn observed(&self) -> &Observed {
         &self.observed
     }
@@ -63,7 +63,7 @@ impl VerifiedPlan {
         self.plan.notes.extend(notes);
     }
 
-    /// What is edited here is not verified again.
+    /// Edits through this reference are not verified again.
     pub fn unverified_mut(&mut self) -> &mut Plan {
         &mut self.plan
     }

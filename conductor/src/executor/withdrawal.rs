@@ -1,4 +1,4 @@
-//! Taking failed members out of their importers' lists, apart from the plan of any change.
+//! Withdraws failed members from their importers' lists, separately from the plan of any change.
 
 use std::collections::BTreeSet;
 use std::pin::pin;
@@ -18,13 +18,13 @@ use crate::runtime::checker::{Checker, TRIES};
 use crate::state::environment::Environment;
 use crate::state::health::{Checks, Health, Verdict};
 
-/// Runs the small plans that correct the lists, one after another.
+/// Runs a series of small plans that update the member lists.
 pub(crate) struct Withdrawal<'a> {
     store: &'a dyn Store,
     lease: &'a Lease,
     effects: &'a Effects,
     controls: &'a Controls<'a>,
-    /// The instances on which a plan has not got through. No later plan tries them again.
+    /// The instances on which a plan has failed. Later plans do not try them again.
     pub(super) given_up: BTreeSet<InstanceId>,
     pub failures: Vec<StepFailure>,
 }
@@ -60,7 +60,7 @@ impl<'a> Withdrawal<'a> {
         Ok(())
     }
 
-    /// Records the failures, and plans the next correction. After a halt, no further restart begins.
+    /// Stores the failures, and plans the next update. After a halt, it plans no more restarts.
     pub(super) async fn next_plan(
         &self,
         environment: &mut Environment,
@@ -90,7 +90,7 @@ impl<'a> Withdrawal<'a> {
         plan: &VerifiedPlan,
     ) -> Result<()> {
         (self.controls.observer)(Event::Preparing(&announcement(plan, &environment.model)));
-        // Its steps have no place among those of the change.
+        // These steps are not part of the change, so they are neither reported nor controlled.
         let quiet = Controls { observer: &|_| {}, controller: None, ..self.controls.clone() };
         let mut executor =
             Executor::new(self.store, self.lease, environment, plan, self.effects, &quiet);
@@ -131,7 +131,8 @@ fn announcement(plan: &VerifiedPlan, model: &SystemModel) -> String {
     }
 }
 
-/// One that may still be serving is left in service while no other member of its role is.
+/// Chooses the members to withdraw. A member that fails its check may still be serving, so it is
+/// withdrawn only if another member of its role is in service.
 fn faults(model: &SystemModel, found: &Checks, scope: &Scope) -> Faults {
     let serving = model.instances.values().filter(|it| it.is_in_service());
     let serving = serving.map(|it| &it.placement).filter(|it| !found.contains_key(&it.id));
@@ -148,7 +149,7 @@ fn faults(model: &SystemModel, found: &Checks, scope: &Scope) -> Faults {
     Faults { failed: failed.collect(), ..Faults::default() }
 }
 
-/// Checks the instances that the supervisor has asked to have withdrawn, and returns those that still fail.
+/// Checks the instances that the supervisor wants withdrawn, and returns those that still fail.
 pub(crate) async fn confirm_failures(
     checker: &Checker,
     model: &SystemModel,
@@ -158,14 +159,14 @@ pub(crate) async fn confirm_failures(
     let asked: Vec<_> = asked.filter(|it| it.is_in_service()).collect();
     let mut checks = checker.check_all(model, asked, TRIES).await;
     checks.retain(|_, it| it.verdict != Verdict::Healthy);
-    // The supervisor has waited long enough to take silence for failure.
+    // The supervisor has already waited long enough to treat no answer as a failure.
     for check in checks.values_mut().filter(|it| it.verdict.health() == Health::Unknown) {
         check.verdict = Verdict::Failing;
     }
     checks
 }
 
-/// Runs `work` to its end, and meanwhile calls `look` at intervals. A look that has begun ends too.
+/// Runs `work` and meanwhile calls `poll` at intervals. A call of `poll` is never cancelled.
 pub(crate) async fn looking_during<T>(
     work: impl Future<Output = T>,
     mut poll: impl AsyncFnMut() -> Result<()>,

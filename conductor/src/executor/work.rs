@@ -1,4 +1,4 @@
-//! One step of one instance, with its own copy of all that it needs.
+//! Performs one operation on one instance. A `Work` owns all that it needs, so it can be spawned.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +23,7 @@ use crate::state::redactor::Redactor;
 use crate::state::vault::Vault;
 use crate::{Error, Result};
 
-/// How long a failed master holds up its failover.
+/// How long a failover waits for a failed master to hand over its last writes.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(15);
 
 const OBSERVER_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,18 +33,18 @@ pub(super) struct Work {
     pub master: Option<MasterConnection>,
     pub lifecycle: Lifecycle,
     pub files: Arc<Bundle>,
-    /// What its machine is to be behind after this step, for the steps of a promotion.
+    /// The firewalls that the machine must have after this step. Only a promotion sets them.
     pub firewalls: Vec<SiteFirewall>,
-    /// For the step that makes it.
+    /// Set only for a step that creates or boots the machine.
     pub machine: Option<Machine>,
     pub data: Value,
-    /// That of its published data.
+    /// The role configuration of the instance's published data.
     pub role_config: Option<Arc<RoleConfig>>,
     pub failover: Option<Failover>,
     pub vault: Vault,
     pub redactor: Redactor,
     pub force: bool,
-    /// It is not in the target, but must come up as if it were.
+    /// A temporary replica is marked as leaving, but it must come up like a lasting instance.
     pub is_temporary_replica: bool,
 }
 
@@ -80,7 +80,8 @@ impl Work {
         Ok(self.machine.as_ref().ok_or(StepError::NoMachine)?)
     }
 
-    /// Nothing logs in. It boots once its data is known, and deleting it is the only way to stop it.
+    /// ancor never logs in to an immutable instance. The instance boots once its data is known, and
+    /// deleting it is the only way to stop it.
     async fn perform_immutable(&self, operation: &Operation, template: &str) -> Result<()> {
         match operation {
             Operation::Create => self.provider.create_instance(self.machine()?).await?,
@@ -157,7 +158,7 @@ impl Work {
         if is_leaving { self.tolerate_shutdown_error(outcome) } else { outcome }
     }
 
-    /// It is checked first, so that one that is dead costs no hook's timeout.
+    /// Configures an observer. The check comes first, so that a dead one costs no hook timeout.
     async fn observe(&self) -> Result<()> {
         match self.lifecycle.check(OBSERVER_CHECK_TIMEOUT, true, &self.redactor).await {
             Check { verdict: Verdict::Healthy, .. } => self.configure().await,
@@ -169,7 +170,8 @@ impl Work {
         self.lifecycle.instance.failure.is_some()
     }
 
-    /// A master that still answers hands over its last writes. Only its site can say that it takes no more.
+    /// Stops a failed master from taking writes. If it still answers, it first hands over its last
+    /// writes. Only the site can confirm that it has stopped.
     async fn fence(&self) -> Result<()> {
         let Work { provider, lifecycle, failover, .. } = self;
         let handing_over = async {
@@ -184,8 +186,8 @@ impl Work {
         self.unless_forced(provider.detach_volumes(placement).await, StepError::MayTakeWrites)
     }
 
-    /// A cloud whose hypervisor does not answer can delete a server and free its volumes while the server
-    /// runs on. Two machines would then write to one file system.
+    /// If a hypervisor does not answer, its cloud can delete a server and free the volumes while
+    /// the server still runs. Two machines would then write to one file system.
     async fn stop_writing_to_volumes(&self) -> Result<()> {
         let placement = &self.lifecycle.instance.placement;
         if placement.volumes.is_empty() {
@@ -194,10 +196,10 @@ impl Work {
         self.unless_forced(self.provider.power_off(placement).await, StepError::MayWriteToVolumes)
     }
 
-    /// An instance gets its certificate only now, when there is data for its agent to look up.
+    /// A Puppet agent gets its certificate only now, when there is data for it to look up.
     async fn configure(&self) -> Result<()> {
         let Lifecycle { transport, instance, .. } = &self.lifecycle;
-        // It has its old role's files, or those of a build that has been given up.
+        // A promoted instance has the files of its old role, or of an abandoned build.
         if instance.placement.promoted_from.is_some() && !instance.has_served {
             self.lifecycle.install(&self.files).await?;
         }
@@ -227,7 +229,7 @@ impl Work {
         outcome.or_else(|cause| if self.force { Ok(()) } else { Err(advise(cause.into()).into()) })
     }
 
-    /// Only a pool's host has to answer for its instance to be removed.
+    /// Removing an instance from a `static` site needs its host to answer, which may be impossible.
     fn tolerate_host_error(&self, outcome: ancor_sites::Result<()>) -> Result<()> {
         match outcome.map_err(Error::from) {
             outcome if !self.lifecycle.instance.placement.is_pooled => outcome,
@@ -237,8 +239,8 @@ impl Work {
         }
     }
 
-    /// Nothing is in flight on an instance that is gone, has failed or has never served, so it cannot
-    /// hold up its own removal.
+    /// An instance that is gone, has failed or has never served has no requests in flight. An error
+    /// on such an instance must not block its removal.
     fn tolerate_shutdown_error(&self, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(Error::Gone(_)) => Ok(()),

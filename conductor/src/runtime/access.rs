@@ -1,4 +1,4 @@
-//! Looking inside one instance.
+//! Connects to one instance, so that a user can run a command on it or read its log.
 
 use std::sync::Arc;
 
@@ -44,7 +44,7 @@ pub async fn reach_log(context: &Context, environment: &str, name: &str) -> Resu
 pub struct EnvironmentSecrets<'a> {
     context: &'a Context,
     name: String,
-    /// The last redactor, with the state of the environment that it was made for.
+    /// The last redactor, with the snapshot that it was built from.
     known: Mutex<Option<(Arc<Snapshot>, Redactor)>>,
 }
 
@@ -53,7 +53,7 @@ impl KnownSecrets for EnvironmentSecrets<'_> {
     async fn redactor(&self) -> Result<Redactor> {
         let mut known = self.known.lock().await;
         let snapshot = match (snapshot::load(self.context, &self.name).await, &*known) {
-            // It has been removed, and these are its instance's last lines.
+            // The environment was removed, and these are the last lines of its instance's log.
             (Err(Error::NotFound { .. }), Some((_, redactor))) => return Ok(redactor.clone()),
             (snapshot, _) => snapshot?,
         };
@@ -67,7 +67,6 @@ impl KnownSecrets for EnvironmentSecrets<'_> {
     }
 }
 
-/// What takes an environment's secrets out of its instances' logs.
 pub fn secrets_of<'c>(context: &'c Context, environment: &str) -> EnvironmentSecrets<'c> {
     EnvironmentSecrets { context, name: environment.into(), known: Mutex::default() }
 }

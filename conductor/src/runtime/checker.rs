@@ -1,4 +1,4 @@
-//! The checks that a change makes of its instances: when it is planned, before a step, and at its end.
+//! Runs the health checks of a change: at planning time, before a step, and at the end.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,14 +13,14 @@ use super::configurer::Lifecycle;
 use crate::state::health::{Check, Checks, Verdict};
 use crate::state::redactor::Redactor;
 
-/// How many checks in a row an instance that runs must fail.
+/// How many checks in a row a running instance must fail to count as failed.
 pub(crate) const TRIES: u32 = 3;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
-/// The last try allows a slow `ready` hook this long, if its own timeout does.
+/// The last try gives a slow `ready` hook this long, unless the hook's own timeout is shorter.
 const LAST_TRY_TIMEOUT: Duration = Duration::from_secs(30);
 
 const MAX_CONCURRENT: usize = 128;
-/// Fewer are repeated at once, so that the load of checking is not what fails them.
+/// Retries are less concurrent, so that the load of checking does not make them fail.
 const MAX_CONCURRENT_RETRIES: usize = 16;
 
 #[derive(Clone)]
@@ -41,7 +41,6 @@ impl Checker {
         Self(Arc::new(Shared { providers, redactor, timeout, first_tries, later_tries }))
     }
 
-    /// Checks instances side by side.
     pub async fn check_all<'a>(
         &self,
         model: &SystemModel,
@@ -55,8 +54,8 @@ impl Checker {
         join_all(checks.collect::<Vec<_>>()).await.into_iter().collect()
     }
 
-    /// One pass makes an instance healthy, and one sign of death makes it dead. Anything else is tried
-    /// again, unless the instance is already out of service.
+    /// Tries until the instance passes or is known to be dead, at most `tries` times. An instance
+    /// that is already out of service gets one try.
     pub fn check(
         &self,
         model: &SystemModel,
@@ -68,7 +67,7 @@ impl Checker {
             let why = format!("its site `{}` does not answer", placement.site);
             return std::future::ready(Check::new(Verdict::Unreachable, why)).boxed();
         };
-        // Nothing can log in to it, so only its cloud can tell.
+        // ancor cannot log in to an immutable instance, so only its cloud can report a failure.
         if model.build_of(instance).method.is_immutable() {
             return std::future::ready(Check::new(Verdict::Healthy, "")).boxed();
         }
@@ -86,7 +85,7 @@ impl Checker {
                 let slot = slots.acquire().await;
                 let check = lifecycle.check(timeout, false, &shared.redactor).await;
                 drop(slot);
-                // Silence takes a whole timeout to hear, so it gets only one more try.
+                // An unanswered check takes the whole timeout, so it is retried only once.
                 unanswered += u32::from(check.verdict == Verdict::Unreachable);
                 let is_certain = check.verdict == Verdict::Healthy || check.verdict.is_dead();
                 if is_certain || tried >= tries || unanswered > 1 {

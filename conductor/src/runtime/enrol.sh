@@ -17,13 +17,14 @@ lines() {
     [ ! -e "$1" ] || LC_ALL=C sed -E "$2" "$1"
 }
 
-# A pool's host outlasts the instance, and an image may have an agent for another master.
+# The system's puppet.conf must be left alone on a `static` host, which outlasts the instance, and
+# on an image whose agent is set up for another master.
 may_use_usual_file() {
     grep -qsxF "ssldir = $ssl" $usual && return
     [ ! -L "${root%/*}/claim" ] && ! grep -qsE '^[[:space:]]*(certname|server|server_list|srv_domain)[[:space:]]*=' $usual
 }
 
-# On its cached catalog, an agent would apply old data.
+# An agent that used its cached catalog would apply old data.
 settings="certname = $certname
 server = $server
 serverport = $port
@@ -32,7 +33,7 @@ ssldir = $ssl
 usecacheonfailure = false"
 
 if may_use_usual_file; then
-    # There the settings hold for runs on the agent's own timer too.
+    # In the system's file, the settings also apply to the agent's own scheduled runs.
     keys='certname|server|server_list|serverport|masterport|environment|ssldir|usecacheonfailure'
     kept=$(lines $usual "/^[[:space:]]*($keys)[[:space:]]*=|^\$/d")
     [ "$(printf '%s\n' "$kept" | grep -a '^\[' | tail -n 1)" = '[main]' ] || kept="$kept

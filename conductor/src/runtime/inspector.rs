@@ -1,4 +1,4 @@
-//! Looking at an environment's instances, and at its sites where they have more to say.
+//! Checks all of an environment's instances for the supervisor, and asks their sites about drift.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,20 +24,20 @@ use crate::state::secrets;
 const MAX_CONCURRENT: usize = 64;
 const SITE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Keeps its connections from one round to the next.
+/// Keeps its connections to the sites from one round of checks to the next.
 #[derive(Default)]
 pub(crate) struct Inspector {
-    /// The environment's id, revision and number of host keys, which the rest depends on.
+    /// The environment's id, revision and number of host keys. If any changes, the rest is reset.
     basis: (String, u64, usize),
     redactor: Option<Redactor>,
     providers: Providers,
-    /// Whether a site has said something of an instance that only it can take back.
+    /// Whether drift decided a verdict in the last round. Only the site can revoke that verdict.
     has_drift_verdicts: bool,
 }
 
 pub(crate) struct Inspection {
     pub checks: Checks,
-    /// If every site has been asked, and has answered.
+    /// `None` unless every site was asked and answered.
     pub drift: Option<Vec<Drift>>,
 }
 
@@ -51,7 +51,8 @@ pub(crate) async fn build_checker(
     Checker::new(providers.clone(), redactor, context.config.supervisor.timeout)
 }
 
-/// While a change runs, only an instance that serves with confirmed data can be judged.
+/// Whether a health check of the instance is meaningful. While a change runs (`is_busy`), that is
+/// true only of an instance that serves with confirmed data.
 pub(crate) fn can_be_judged(instance: &Instance, is_busy: bool) -> bool {
     match is_busy {
         _ if instance.placement.site.is_external() || instance.promoted_to.is_some() => false,
@@ -95,7 +96,7 @@ impl Inspector {
             let (placement, build) = (&it.placement, model.build_of(it));
             let check = match providers.get(&placement.site) {
                 None => Check::new(Verdict::Unreachable, &site_errors[&placement.site]),
-                // Nothing can log in to it, so only its cloud can tell.
+                // ancor cannot log in to an immutable instance, so only its cloud can judge it.
                 Some(_) if build.method.is_immutable() => Check::new(Verdict::Healthy, ""),
                 Some(provider) => {
                     Lifecycle::new(&**provider, model, it).check(timeout, true, redactor).await
@@ -133,7 +134,7 @@ impl Inspector {
             }
             drift = Some(found).filter(|_| site_errors.is_empty());
         }
-        // A connection that has broken is made anew.
+        // The connection may be broken, so reconnect in the next round.
         for placement in instances.iter().map(|it| &it.placement) {
             if checks[&placement.id].verdict == Verdict::Unreachable {
                 self.providers.remove(&placement.site);
@@ -143,8 +144,9 @@ impl Inspector {
     }
 }
 
-/// What its site says of an instance, if that outweighs its check. A machine that answers a check is there,
-/// whatever the site says. An instance with `user_data` has no check, and is made again and not started.
+/// Returns the verdict that the site's drift implies, if that overrides the instance's own check. A
+/// machine that answered a check exists, whatever the site says. An immutable instance has no check
+/// of its own. If it has stopped, it counts as gone, because it is recreated and not restarted.
 pub(crate) fn check_from_drift(
     (instance, build): (&Instance, &Build),
     check: &Check,

@@ -1,7 +1,7 @@
-//! A site's Puppet master: giving an instance a certificate from its CA, and taking it away.
+//! Issues and revokes instances' certificates through the CA of a site's Puppet master.
 //!
-//! The key is made on the instance and stays there. Its request comes to the CA through the transport
-//! and through ancor's own certificate, so nothing is autosigned and no other request is signed.
+//! The private key is generated on the instance and stays there. ancor submits the request with its
+//! own client certificate, so nothing is autosigned and no other request is signed.
 
 use std::error::Error as _;
 use std::net::SocketAddr;
@@ -50,7 +50,7 @@ impl Master {
         Ok(Self { client, settings: settings.clone(), authority })
     }
 
-    /// Fails unless the CA answers, and lets ancor manage certificates.
+    /// Returns the master's name if its CA answers and lets ancor manage certificates.
     pub async fn check(&self) -> Result<String> {
         self.state("ancor-check").await.map(|_| self.name())
     }
@@ -74,7 +74,7 @@ impl Master {
             }
         };
 
-        // A request of this name is from an earlier try, or from someone else.
+        // An existing request with this name is from an earlier try, or from someone else.
         self.revoke_certificate(certname).await?;
         let submit = self.request(Method::PUT, "certificate_request", certname);
         let submit = submit.header(CONTENT_TYPE, "text/plain").body(request);
@@ -87,7 +87,7 @@ impl Master {
         Ok(transport.upload(&files.collect::<Bundle>()).await?)
     }
 
-    /// Revokes a certificate and forgets its name.
+    /// Revokes a certificate and deletes it from the CA.
     pub async fn revoke_certificate(&self, certname: &str) -> Result<()> {
         match self.state(certname).await?.as_deref() {
             None => return Ok(()),
@@ -125,7 +125,7 @@ impl Master {
         self.client.request(method, url).header(ACCEPT, accepted)
     }
 
-    /// `None` for "not found". `action` completes "the master could not ...".
+    /// Returns `None` for "not found". `action` completes "the master could not ...".
     async fn send(&self, request: RequestBuilder, action: &'static str) -> Result<Option<String>> {
         let failed = |cause| MasterError::Request { master: self.name(), action, cause }.into();
         let unanswered = |error: reqwest::Error| -> Error {

@@ -1,4 +1,4 @@
-//! Reaching running instances: connecting to their sites, configuring them and checking their health.
+//! Connects to sites and running instances, configures the instances and checks their health.
 
 pub mod access;
 pub mod checker;

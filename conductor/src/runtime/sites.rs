@@ -1,4 +1,4 @@
-//! The sites of an environment: connecting to them, and what lowering must know of them.
+//! Connects to the providers and Puppet masters of an environment's sites.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -53,7 +53,7 @@ pub(crate) async fn connect_provider(
     Ok(context.connector.connect(declared?, owner).await?)
 }
 
-/// The masters of the sites where a model has instances that one configures.
+/// Returns the Puppet master of each site where an instance runs a Puppet agent.
 pub(crate) fn connect_masters(
     context: &Context,
     model: &SystemModel,
@@ -70,8 +70,8 @@ pub(crate) fn connect_master(context: &Context, site: &SiteName) -> Result<Maste
     Master::new(settings.ok_or_else(|| ConnectError::MasterNotDeclared { site: site.clone() })?)
 }
 
-/// Refuses a site of the same name on another machine, where a change would leave the real
-/// instances running and make others.
+/// Connects to a site, unless its instances are on another machine that has a site of the same
+/// name. A change from here would leave the real instances running and create duplicates.
 pub(super) async fn connect_if_present(
     context: &Context,
     environment: &Environment,

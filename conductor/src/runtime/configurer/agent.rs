@@ -1,4 +1,4 @@
-//! The conductor's side of `agent.sh`.
+//! Calls `agent.sh`, the script that runs hooks on an instance, and interprets its exit status.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -49,8 +49,8 @@ impl Agent<'_> {
     }
 
     pub async fn call(&self, verb: &'static str, timeout: Duration, line: &str) -> Result<Reply> {
-        // The agent keeps to the timeout once for the lock and once for the hook. This is for a
-        // transport that hangs.
+        // The agent applies the timeout twice: to the lock, and then to the hook. This outer limit
+        // is for a transport that hangs.
         let time_limit = 2 * timeout + Duration::from_secs(30);
         let command = Command { hook: Some(verb), ..self.command(verb, timeout, &[line]) };
         let outcome =

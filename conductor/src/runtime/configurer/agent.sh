@@ -16,7 +16,7 @@ log() {
     printf '%s [ancor] %s\n' "$(date -u +%Y-%m-%dT%H:%M:%SZ)" "$*" >>"$root/log"
 }
 
-# Starting processes is most of what an operation costs, so it starts none that would do nothing.
+# Starting a process is most of an operation's cost, so `rm` runs only if the file exists.
 discard() {
     [ ! -e "$1" ] || rm -f "$1"
 }
@@ -26,8 +26,8 @@ create_private() {
     (umask 077 && rm -f "$@" && for file; do : >"$file"; done)
 }
 
-# A proxy cannot reach the environment's instances, so requests to them must go around it. A variable
-# holds 128 KiB at most, and not every program understands a range.
+# A proxy cannot reach the environment's instances, so requests to them must bypass it. They are
+# listed singly because not every program understands a range. A variable holds at most 128 KiB.
 bypass_proxy() {
     [ -n "${http_proxy-}${HTTP_PROXY-}${https_proxy-}${HTTPS_PROXY-}${all_proxy-}${ALL_PROXY-}" ] || return 0
     [ "$exempt" != '*' ] || return 0
@@ -37,12 +37,12 @@ bypass_proxy() {
     export no_proxy NO_PROXY="$no_proxy"
 }
 
-# These are repeated until they pass, and would fill the log.
+# These hooks are repeated until they pass, so logging them would fill the log.
 is_polled() {
     [ "$verb" = ready ] || [ "$verb" = position ]
 }
 
-# Sets ANCOR_PID if `run` is alive. The start time tells it from a later process with its number.
+# Sets ANCOR_PID if `run` is alive. The start time rules out a later process with the same pid.
 is_running() {
     ANCOR_PID=
     { read -r pid started <"$root/pid" && read -r stat <"/proc/$pid/stat"; } 2>/dev/null || return 1
@@ -51,8 +51,8 @@ is_running() {
     [ "$1" != Z ] && [ "${20}" = "$started" ] && ANCOR_PID=$pid
 }
 
-# last_lines BYTES FILE: the end of a file, less a first line that is cut. Part of a secret would not be
-# recognized there, and so would be shown.
+# last_lines BYTES FILE prints the end of a file. It drops a first line that was cut, because the
+# redactor would not recognize part of a secret.
 last_lines() {
     if [ "$(wc -c <"$2")" -le "$1" ]; then
         cat "$2"
@@ -126,13 +126,13 @@ take_files() {
 
 start_service() {
     discard "$root/pid"
-    # A scope is a unit that inherits all that a hook has, and it outlasts the login session.
+    # A systemd scope inherits a hook's environment, and outlasts the login session.
     set --
     if [ -n "${ANCOR_MACHINE-}" ] && [ -d /run/systemd/system ]; then
         systemctl stop "ancor-$ANCOR_INSTANCE.scope" 2>/dev/null
         set -- systemd-run --quiet --scope --collect --unit "ancor-$ANCOR_INSTANCE"
     fi
-    # Through files, since a newer systemd-run would expand the variables in its arguments.
+    # The command goes in a file, because a newer systemd-run expands variables in its arguments.
     printf '%s' "$command" >"$root/run"
     cat >"$root/launch" <<'END'
 root=${0%/*}
@@ -146,8 +146,8 @@ END
     timeout "$seconds" sh -c 'until [ -e "$0" ]; do sleep 0.01; done' "$root/pid" || exit $TIMED_OUT
 }
 
-# Whether any process of the group that `run` led is alive. Zombies do not count. Nor does a later
-# group with its number: on a shared machine, each instance has its own limit on file locks.
+# Succeeds if any process in the group of `run` is alive. Zombies do not count, nor does a later
+# group with the same id. On a shared machine, the limit on file locks identifies the instance.
 group_lives() {
     mark=$(grep 'file locks' /proc/self/limits)
     # shellcheck disable=SC2013 # one number to a line
@@ -207,7 +207,7 @@ configure)
     bypass_proxy
     create_private "$ANCOR_OUTPUTS"
     [ -z "$command" ] || run_hook
-    # The hook may have put a file of its own in that place.
+    # The hook may have replaced the private file with its own.
     [ ! -s "$ANCOR_OUTPUTS" ] || chmod 600 "$ANCOR_OUTPUTS"
     ;;
 start)

@@ -1,4 +1,4 @@
-//! Implementations that are a playbook: run on the instance itself, with its data as variables.
+//! Configures an instance by running an Ansible playbook on it, with its data as variables.
 
 use ancor_compiler::ansible;
 use ancor_compiler::blueprint::Build;
@@ -12,7 +12,7 @@ use crate::Result;
 
 pub(super) struct Ansible;
 
-/// A playbook whose `hosts` match nothing succeeds, with no line for the instance in its recap.
+/// A playbook succeeds even if its `hosts` match nothing, so the recap must name the instance.
 const PLAY: &str = r#"
 export ANSIBLE_NOCOLOR=1 ANSIBLE_PYTHON_INTERPRETER=auto_silent
 (umask 077 && rm -f "$root/recap" && : >"$root/recap")

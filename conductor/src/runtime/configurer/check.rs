@@ -1,4 +1,4 @@
-//! The conductor's side of `check.sh`.
+//! Runs `check.sh` on an instance, and turns its result into a verdict and metrics.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use super::{Lifecycle, sockets};
 use crate::state::health::{Check, Verdict};
 use crate::state::redactor::Redactor;
 
-/// Every sample is stored.
+/// The number of metrics is limited because every sample is stored.
 const MAX_METRICS: usize = 32;
 const MAX_DETAIL_CHARS: usize = 200;
 
@@ -68,7 +68,7 @@ impl Lifecycle {
         let (usage, printed) = output.split_once('\n').unwrap_or_default();
         let mut check = Check::new(Verdict::Healthy, "");
         check.metrics = percentages(usage, &self.build.needs);
-        // What the transport has to say comes after it.
+        // Only the first JSON value is read, because the transport's own messages may follow it.
         let values = serde_json::Deserializer::from_str(printed);
         match values.into_iter::<BTreeMap<String, Value>>().next() {
             Some(Ok(object)) => {
@@ -88,7 +88,7 @@ impl Lifecycle {
     }
 }
 
-/// Of its machine, or where it shares one, of what it `needs`.
+/// Returns CPU and memory use in percent of the machine or, on a shared machine, of `needs`.
 fn percentages(usage: &str, needs: &Needs) -> BTreeMap<String, f64> {
     let numbers: Vec<_> = usage.split(' ').map(|it| it.parse::<f64>().ok()).collect();
     let [load, Some(mut cores), used, Some(mut memory), Some(is_shared)] = numbers[..] else {

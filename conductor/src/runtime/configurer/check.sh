@@ -15,8 +15,9 @@ if [ -n "$has_run" ] && [ -z "$ANCOR_PID" ]; then
     exit 13
 fi
 
-# Its writers append, so they go on at the start of the emptied file. A line that one prints between
-# the copy and that is lost. The copy's first line is only a part, in which a secret would go unseen.
+# The log's writers append, so they continue at the start of the truncated file. A line printed
+# between the copy and the truncation is lost. The copy's partial first line is dropped, because the
+# redactor would not recognize part of a secret.
 is_log_full() {
     [ -n "$(find "$root/log" -size +32768k 2>/dev/null)" ]
 }
@@ -29,7 +30,7 @@ if is_log_full; then
     ) 9>"$root/log.lock"
 fi 2>/dev/null
 
-# Through a file, so that no child of a hook holds the conductor's pipe.
+# Output goes to a file, so that no child of a hook holds ancor's pipe open.
 output=$(mktemp "$root/check.XXXXXX" 2>/dev/null) && trap 'rm -f "$output"' EXIT || output=/dev/null
 
 timeout -k 1 "$1" sh -c "$2" </dev/null >"$output" 2>&1
@@ -37,7 +38,7 @@ case $? in
 0) ;;
 124 | 137) exit 12 ;;
 *)
-    # A longer line is left out whole, since part of a secret would not be recognized in its end.
+    # A longer line is dropped, not cut, because the redactor would not recognize part of a secret.
     tail -n 20 "$output" | awk 'length <= 4096'
     exit 11
     ;;
@@ -48,8 +49,8 @@ esac
 processes=
 [ -n "${ANCOR_MACHINE-}" ] || processes=$(grep -lsF "$(grep 'file locks' /proc/self/limits)" /proc/[0-9]*/limits)
 
-# Prints the cores used since the last check, the machine's cores, and the KiB used and in all, and
-# whether the machine is shared.
+# Prints five numbers: the cores used since the last check, the machine's cores, the KiB of memory
+# used, the machine's KiB of memory, and 1 if the machine is shared.
 echo "$processes" | awk -v last="$root/usage" -v hertz="$(getconf CLK_TCK)" -v page="$(getconf PAGESIZE)" '
     sub(/limits$/, "stat") && (getline line <$0) > 0 {
         close($0); sub(/.*\) /, "", line); split(line, it, " "); is_shared = 1

@@ -1,4 +1,4 @@
-//! The hooks that make a replica the master. Every method can be repeated.
+//! Runs the hooks that promote a replica to master. Every method is safe to repeat.
 
 use std::time::Duration;
 
@@ -11,25 +11,25 @@ use super::{Lifecycle, shell_quote};
 use crate::Result;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// For a replica to apply what it has received already.
+/// How long a replica gets to apply the writes that it has already received.
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Failover {
     pub replica: Lifecycle,
-    /// Every instance that may have writes for it.
+    /// The instances that may have writes which the replica lacks.
     pub masters: Vec<Lifecycle>,
-    /// Masters that have failed, and so are not waited for.
+    /// The masters that have failed. The failover does not wait for them.
     pub failed: Vec<Lifecycle>,
-    /// If there are any, the other replicas.
+    /// The other candidates for promotion. Empty unless a master has failed.
     pub other_replicas: Vec<Lifecycle>,
-    /// Replicas whose promotion began, and has been given up.
+    /// The replicas whose promotion began and was then abandoned.
     pub abandoned: Vec<Lifecycle>,
-    /// Go on without the writes of a master that does not answer.
+    /// Continue without the writes of a master that does not answer.
     pub force: bool,
 }
 
 impl Failover {
-    /// Waits until the replica has all that its masters have now.
+    /// Waits until the replica has all the writes that its masters have now.
     pub async fn catch_up(&self) -> Result<()> {
         let mut goal = None;
         for master in &self.masters {
@@ -52,7 +52,7 @@ impl Failover {
         }
     }
 
-    /// Fails if a master that has failed can still tell that it has more than the replica.
+    /// Fails if a failed master still answers, and reports more writes than the replica has.
     pub async fn check_failed_masters(&self) -> Result<()> {
         for master in self.failed.iter().filter(|it| !it.instance.is_demoted && !self.force) {
             let answer = tokio::time::timeout(REPLAY_TIMEOUT, master.position()).await;
@@ -65,7 +65,7 @@ impl Failover {
         Ok(())
     }
 
-    /// Does what it can with a master that has failed.
+    /// Tries to demote a failed master and to let the replica catch up with it. Errors are ignored.
     pub async fn collect_last_writes(&self, master: &Lifecycle) {
         let _ = master.demote().await;
         if let Ok(goal) = master.position().await {
@@ -73,7 +73,8 @@ impl Failover {
         }
     }
 
-    /// The replica was chosen while its failed master could still write, so another may be further now.
+    /// Fails if another replica is ahead. That can happen because the replica was chosen while its
+    /// failed master could still write.
     pub async fn check_other_replicas(&self) -> Result<()> {
         for other in &self.other_replicas {
             if let Ok(goal) = other.position().await
@@ -86,7 +87,7 @@ impl Failover {
         Ok(())
     }
 
-    /// The replica's position, once it is at the goal or the time is up.
+    /// Returns the replica's position once it has reached the goal or the time is up.
     async fn await_position(&self, goal: i128, time_limit: Duration) -> Result<i128> {
         let began = Instant::now();
         loop {
@@ -101,7 +102,7 @@ impl Failover {
 
     pub async fn promote(&self) -> Result<()> {
         for abandoned in &self.abandoned {
-            // Giving it up took --force, and it is as a rule broken.
+            // Abandoning the promotion needed --force, so this instance is probably broken.
             let _ = abandoned.demote().await;
         }
         self.catch_up().await?;
@@ -109,8 +110,9 @@ impl Failover {
     }
 }
 
-/// The first of the builds that a failover's instances `have`, with its hooks from the first that brings
-/// each. Where that fails, the one that is `wanted` now is tried, so that an edit can mend a hook.
+/// Returns the first build in `have`, with each failover hook taken from the first build that
+/// defines it. If such a hook fails, the `wanted` builds' version of it runs next, so that an edit
+/// of the spec can fix a broken hook.
 pub(crate) fn failover_build<const N: usize>(have: [&Build; N], wanted: Vec<&Build>) -> Build {
     let mut build = have[0].clone();
     for hook in [Hook::Demote, Hook::Position, Hook::Promote] {

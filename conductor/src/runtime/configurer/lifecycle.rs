@@ -1,4 +1,4 @@
-//! An instance's hooks, with their defaults. Every method can be repeated.
+//! Runs an instance's hooks, or their defaults. Every method is safe to repeat.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,11 +24,11 @@ use super::{SLOTS, for_build, shell_quote, sockets};
 use crate::state::redactor::{self, KnownSecrets};
 use crate::{Error, Result};
 
-/// They go to every importer, and are stored with the instance.
+/// Outputs are limited because they are sent to every importer and stored with the instance.
 const MAX_OUTPUTS_BYTES: usize = 64 << 10;
 
-/// How long the first try of a check may take. A request to a service that is starting can hang for good,
-/// while the next one would be answered. Later tries get longer, for a check that is only slow.
+/// A request to a starting service can hang forever although the next request would be answered, so
+/// the first try of a check is cut short. Later tries get longer, in case the check is just slow.
 const FIRST_TRY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Lifecycle {
@@ -84,7 +84,7 @@ impl Lifecycle {
         }
     }
 
-    /// The instance remembers a success too, since the conductor may die before it hears of that.
+    /// Runs `before_rollout`. The instance records a success too, in case ancor dies first.
     pub async fn migrate(&self) -> Result<()> {
         let Some(line) = self.hook(Hook::BeforeRollout) else { return Ok(()) };
         let quoted = shell_quote(line);
@@ -108,14 +108,14 @@ impl Lifecycle {
             (None, None) if watch.is_zero() => return Ok(()),
             (None, None) => "true",
             (None, Some(_)) => {
-                // Being alive is all there is to see, so give a broken command time to exit.
+                // The only test is whether `run` is alive, so give a broken command time to exit.
                 tokio::time::sleep(Duration::from_millis(500)).await;
                 "true"
             }
         };
         let (agent, timeout, mut began) =
             (self.agent(), self.build.timeout(Hook::Ready), Instant::now());
-        // The first try that hangs is cut short, and costs none of the time. The hook may only be slow.
+        // The first try that hangs is not counted in the timeout, as the hook may only be slow.
         let (mut printed, mut short_try) = (String::new(), Some(FIRST_TRY_TIMEOUT));
         loop {
             let left = timeout.saturating_sub(began.elapsed()).max(timeout / 10);
@@ -157,7 +157,7 @@ impl Lifecycle {
         Ok(())
     }
 
-    /// What `configure` has written for importers.
+    /// Returns the outputs that `configure` wrote for importers.
     pub async fn outputs(&self) -> Result<Data> {
         if self.instance.placement.ports.is_empty() {
             return Ok(Data::new());
@@ -201,7 +201,7 @@ impl Lifecycle {
         self.call(Hook::Terminate, line).await?.into_result()
     }
 
-    /// Ends what `run` started: SIGTERM, then SIGKILL.
+    /// Stops the processes that `run` started, with SIGTERM and then SIGKILL.
     pub async fn stop(&self) -> Result<()> {
         let Some(_) = self.hook(Hook::Run) else { return Ok(()) };
         self.call(Hook::Stop, "").await?.into_result()
@@ -214,7 +214,7 @@ impl Lifecycle {
         Ok(self.transport.run(&command, streams).await?)
     }
 
-    /// Writes out what the hooks and `run` have printed: all of it, or the last `lines`.
+    /// Streams what the hooks and `run` have printed: all of it, or the last `lines`.
     pub async fn log(
         &self,
         lines: Option<usize>,
@@ -222,12 +222,12 @@ impl Lifecycle {
         secrets: &dyn KnownSecrets,
         streams: Streams<'_>,
     ) -> Result<i32> {
-        // Following ends when its input does, since no transport promises to end a command whose
-        // caller has gone.
+        // `tail -f` is killed when its input closes, because no transport promises to end a command
+        // whose caller has gone.
         let (_held_open, mut input) = tokio::io::duplex(1);
         let line = match follow {
             true => r#"umask 077; : >>"$0"; tail -f -n "$1" "$0" & cat >/dev/null; kill $!"#,
-            // A check moves the end of a full log aside.
+            // When the log is full, a health check moves its end to `log.old`.
             false => {
                 r#"umask 077; : >>"$0"; { tail -n "$1" "$0.old" 2>/dev/null; tail -n "$1" "$0"; } | tail -n "$1""#
             }
@@ -244,7 +244,7 @@ impl Lifecycle {
         Ok(tokio::try_join!(show, read)?.1)
     }
 
-    /// Returns the end of what it prints.
+    /// Runs a hook that must exist, and returns the end of its output.
     pub(super) async fn run_hook(&self, hook: Hook) -> Result<String> {
         let lacking = || Error::Refused(HookError::Missing { hook: hook.key() }.into());
         let line = self.hook(hook).ok_or_else(lacking)?;
@@ -268,7 +268,7 @@ impl Lifecycle {
         self.agent().call(hook.key(), self.build.timeout(hook), line).await
     }
 
-    /// For a hook that only looks. A try that hangs is cut short, and the second has the hook's whole timeout.
+    /// For a hook that changes nothing. If a short first try hangs, a second gets the full timeout.
     async fn call_and_retry_timeout(&self, hook: Hook, line: &str) -> Result<agent::Reply> {
         let limit = FIRST_TRY_TIMEOUT.min(self.build.timeout(hook));
         match self.agent().call(hook.key(), limit, line).await? {

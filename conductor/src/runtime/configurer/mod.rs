@@ -1,7 +1,7 @@
-//! Bringing an instance to its data, through any transport.
+//! Applies an instance's data and runs its hooks, through any transport.
 //!
-//! A [`Configurer`] is what differs between kinds of implementation. The hooks around it are the
-//! same for all, and [`Lifecycle`] runs them.
+//! Each kind of implementation has its own [`Configurer`]. The hooks around it are the same for all
+//! kinds, and [`Lifecycle`] runs them.
 
 mod agent;
 mod ansible;
@@ -27,8 +27,8 @@ pub use failover::Failover;
 pub(crate) use failover::failover_build;
 pub use lifecycle::Lifecycle;
 
-/// Facter asks cloud metadata addresses for these facts, unless it has a configuration that blocks
-/// them. Ansible runs it too.
+/// Stops Facter from querying cloud metadata addresses, unless Facter is already configured.
+/// Ansible runs Facter too.
 const PREAMBLE: &str = r#"
 root=${ANCOR_DATA%/*}
 if [ ! -e /etc/facter/facter.conf ] && [ ! -e /etc/puppetlabs/facter/facter.conf ]; then
@@ -40,27 +40,27 @@ fi
 export LC_ALL=C.UTF-8 PATH=$PATH:/opt/puppetlabs/bin
 "#;
 
-/// A Puppet process costs about 4 CPU seconds. Many more than there are cores only make each slower,
-/// until they time out.
+/// Limits how many Puppet and Ansible runs share this machine. A Puppet run costs about 4 CPU
+/// seconds, so many more runs than cores only slow each other down until they time out.
 static SLOTS: LazyLock<Semaphore> = LazyLock::new(|| {
     Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from))
 });
 
-/// Paths are relative to the instance's root, in which `work` is the working folder.
+/// Paths are relative to the instance's root folder. Commands run in its subfolder `work`.
 ///
 /// # Guarantees
 ///
-/// - The command may run twice, and exits 0 only if the instance has reached its data.
+/// - The command may run twice, and exits 0 only if the data has been applied.
 /// - Text in the data reaches the implementation unchanged.
 pub trait Configurer: Send + Sync {
-    /// What a new instance gets once, given the implementation's files.
+    /// Returns the files that a new instance gets once. `files` are the implementation's files.
     fn installed_files(&self, build: &Build, files: &Bundle) -> Bundle;
 
-    /// What it gets with every generation of its data.
+    /// Returns the files that the instance gets with every generation of its data.
     fn data_files(&self, build: &Build, files: &Bundle, name: &str, data: &Value)
     -> Result<Bundle>;
 
-    /// The `sh -c` line that applies the data, if there is anything to run.
+    /// Returns the `sh -c` line that applies the data, if there is anything to run.
     fn command(&self, build: &Build) -> Option<String>;
 }
 
@@ -75,7 +75,6 @@ pub fn for_build(build: &Build) -> &'static dyn Configurer {
     }
 }
 
-/// Quotes text as one word for `sh`.
 fn shell_quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }

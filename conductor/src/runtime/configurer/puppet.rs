@@ -1,5 +1,5 @@
-//! Implementations that are a Puppet class: applied with `puppet apply` and the instance's Hiera data,
-//! or by an agent from its site's master.
+//! Configures an instance from a Puppet class: either with `puppet apply` and the instance's Hiera
+//! data, or with an agent of the site's Puppet master.
 
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::bundle::{Bundle, File};
@@ -15,8 +15,8 @@ pub(super) struct PuppetAgent;
 const HIERARCHY: &str =
     "version: 5\nhierarchy: [{ name: ancor, lookup_key: 'ancor_instance::data' }]\n";
 
-/// Without `--detailed-exitcodes`, Puppet exits 0 even when a resource fails; with it, 2 means that
-/// changes succeeded. It also exits 0 if the host's own puppet.conf has `noop`.
+/// Without `--detailed-exitcodes`, Puppet exits 0 even when a resource fails. With it, 2 means that
+/// changes succeeded. Without `--no-noop`, it exits 0 if the host's own puppet.conf has `noop`.
 const APPLY: &str = r#"
 set -- puppet
 program=$(command -v puppet) && [ "$(head -n1 "$program")" = '#!/usr/bin/ruby' ] &&
@@ -28,9 +28,9 @@ status=$?
 [ $status = 2 ] || exit $status
 "#;
 
-/// An agent also succeeds on a cached catalog, in no-op mode, and with a master that never asks ancor.
-/// So the class `ancor` writes a receipt for the data that the catalog was compiled from. `--test`
-/// would print files' contents. Enrolling has written `puppet.conf`.
+/// An agent also succeeds on a cached catalog, in no-op mode, and with a master that never asks
+/// ancor. So the class `ancor` writes a receipt for the data that the catalog was compiled from.
+/// `--test` is avoided because it prints file contents. enrol.sh has written `puppet.conf`.
 const AGENT: &str = r#"
 rm -f "$root/receipt"
 FACTER_ancor_receipt=$root/receipt puppet agent --onetime --no-daemonize --verbose --color=false \

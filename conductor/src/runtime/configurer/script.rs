@@ -1,4 +1,4 @@
-//! Implementations made of a folder and shell commands.
+//! Configures an instance from a folder of files and templates, and a `configure` hook.
 
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::bundle::Bundle;

@@ -1,14 +1,14 @@
 //! The default `ready` and `drain` hooks. They read the kernel's socket tables, so they need no
-//! tool on the instance, and make no connection that its service would see.
+//! tool on the instance and open no connection that its service would see.
 
 use ancor_compiler::requirement::Protocol;
 use ancor_compiler::target::{Placement, Ports};
 
 const TABLES: &str = "/proc/net/tcp /proc/net/tcp6";
 
-/// A socket on every address counts only if it is the instance's own. Where instances share a
-/// machine, a replacement would otherwise pass on its predecessor's. There, an instance's processes
-/// are those that have its limit on file locks.
+/// A socket bound to all addresses counts only if the instance owns it. On a shared machine, a
+/// replacement would otherwise pass because of its predecessor's socket. There, each instance's
+/// processes are marked by a distinct limit on file locks.
 const LISTENS: &str = r#"
 listens() {
     grep -qsE ": $own:$2 [0-9A-F:]+ 0A " $tables && return
@@ -24,7 +24,7 @@ listens() {
     exit 1
 }"#;
 
-/// Exits 0 if the instance listens on every exported single TCP port.
+/// Returns a script that exits 0 if the instance listens on every exported single TCP port.
 pub(super) fn all_listening(placement: &Placement) -> Option<String> {
     let check = |ports: &Ports| match *ports {
         Ports::Single { port, protocol: Protocol::Tcp } => {
@@ -37,7 +37,7 @@ pub(super) fn all_listening(placement: &Placement) -> Option<String> {
     (!checks.is_empty()).then(|| format!("own='{own}' tables='{TABLES}'{LISTENS}\n{checks}"))
 }
 
-/// Returns once no connection to an exported TCP port is open.
+/// Returns a script that waits until no connection to an exported TCP port is open.
 pub(super) fn await_closed(placement: &Placement) -> Option<String> {
     let tcp = placement.ports.values().filter(|ports| ports.protocol() == Protocol::Tcp);
     let within = |ports: &Ports| {
@@ -45,8 +45,8 @@ pub(super) fn await_closed(placement: &Placement) -> Option<String> {
     };
     let exported = tcp.map(within).collect::<Vec<_>>().join(" || ");
     let address = address_pattern(placement);
-    // The states are established, being accepted, and closed by the client only. The tables are not
-    // read atomically, so one look can miss a socket.
+    // States 1, 3 and 8 are ESTABLISHED, SYN_RECV and CLOSE_WAIT. The script reads the tables
+    // twice, because reading is not atomic and can miss a socket.
     (!exported.is_empty()).then(|| {
         format!(
             "idle() {{ cat {TABLES} 2>/dev/null | awk '
