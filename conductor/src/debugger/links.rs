@@ -11,8 +11,9 @@ use ancor_compiler::plan::{Action, Operation, Plan, StepId};
 use ancor_compiler::system::{Phase, SystemModel};
 use ancor_compiler::target::{Placement, Target};
 
+use super::error::DebuggerError;
+use crate::Result;
 use crate::executor::Status;
-use crate::{Error, Result};
 
 /// Every pair of steps is looked at.
 const MOST_STEPS: usize = 5_000;
@@ -65,10 +66,7 @@ impl Links {
     pub fn new(model: &SystemModel, target: &Target, plan: &Plan, hooks: Hooks) -> Result<Self> {
         let count = plan.steps.len();
         if count > MOST_STEPS {
-            return Err(Error::Refused(format!(
-                "this change has {count} steps, and at most {MOST_STEPS} can be explored. Give its roles \
-                 fewer instances: their races are the same"
-            ).into()));
+            return Err(DebuggerError::TooManySteps { count, most: MOST_STEPS }.into());
         }
         let mut links = Self {
             rivals: vec![Vec::new(); count],
@@ -124,9 +122,7 @@ impl Links {
                 let share_a_count = (own.role == other.role && a.counts[0] * b.counts[0] < 0)
                     || !a.constraints.is_disjoint(&b.constraints);
                 own.machine() == other.machine()
-                    || own
-                        .exclusive_resources()
-                        .any(|it| other.exclusive_resources().any(|held| held == it))
+                    || super::share_a_resource(own, other)
                     || (own.public_address.is_some() && own.public_address == other.public_address)
                     || (is_judged && share_a_count)
                     || (self.notices(a, b) && self.looks_at(&own.role, &other.role))

@@ -9,6 +9,7 @@ use ancor_compiler::system::Instance;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
+use super::error::DebuggerError;
 use super::links::{Hooks, Links};
 use super::scratch::{Lab, NAME, Scratch, Trouble};
 use super::script::{Cue, Script};
@@ -65,12 +66,8 @@ impl Live<'_> {
     /// The observer gets only `Preparing`, with a line for each run. A halt ends it with what it has.
     pub async fn explore(&self, lab: &Lab, controls: &Controls<'_>) -> Result<Exploration> {
         let began = Instant::now();
-        let [first, second] = Stateless::pair(
-            self.spec,
-            self.to.unwrap_or(self.spec),
-            self.values.clone(),
-            &lab.library,
-        )?;
+        let to = self.to.unwrap_or(self.spec);
+        let [first, second] = Stateless::pair(self.spec, to, self.values.clone(), &lab.library)?;
         let mut rehearsal = first.rehearsal(self.to.map(|_| &second))?;
         rehearsal.environment.model.adopt(&rehearsal.revision.target);
         let Rehearsal { environment, revision, plan, .. } = &rehearsal;
@@ -107,7 +104,7 @@ impl Live<'_> {
         };
         match search.explore(&rehearsal, &links, &mut found, began, &say).await {
             Err(Error::Refused(_)) if *controls.halt.borrow() => {
-                found.notes.push("it was interrupted".into())
+                found.notes.push("the exploration was interrupted".into())
             }
             outcome => outcome?,
         }
@@ -229,11 +226,8 @@ impl Search<'_> {
             let alone = |&id: &StepId| Cue { plan: 1, ..cues[id].clone() };
             let again =
                 self.run(Some(Script::new(rest.iter().map(alone).collect(), false))).await?;
-            let fails = again
-                .trace
-                .steps
-                .iter()
-                .any(|it| it.outcome == Outcome::Failed && it.step.matches(&labels[failed]));
+            let mut failures = again.trace.steps.iter().filter(|it| it.outcome == Outcome::Failed);
+            let fails = failures.any(|it| it.step.matches(&labels[failed]));
             say(format!("with {} of those steps: {}", rest.len(), verdict(&again)));
             if fails {
                 (order, shortest) = (rest, Some(again));
@@ -258,22 +252,17 @@ impl Search<'_> {
                 scratch.run(Trigger::Asked(request), &self.waivers, &controls).await?;
             // After a crash, the faults that are left come in the commit that goes on.
             for _ in 1..live.faults {
-                if !is_done
-                    && script.as_ref().is_some_and(|it| it.has_struck() && it.upcoming().is_some())
-                {
-                    is_done = scratch
-                        .run(Trigger::Asked(Request::Commit), &self.waivers, &controls)
-                        .await
-                        .unwrap_or(false);
+                let continues = |it: &Script| it.has_struck() && it.upcoming().is_some();
+                if !is_done && script.as_ref().is_some_and(continues) {
+                    let commit = Trigger::Asked(Request::Commit);
+                    is_done = scratch.run(commit, &self.waivers, &controls).await.unwrap_or(false);
                 }
             }
             let trace = query::show_trace(&scratch.context, NAME, Some(revision)).await?;
             if let Some(entry) = trace.steps.iter().find(|it| {
                 it.outcome == Outcome::Failed && it.step.kind == "create_network" && !is_done
             }) {
-                return Err(Error::Site(
-                    format!("a scratch environment could not be made: {entry}").into(),
-                ));
+                return Err(DebuggerError::ScratchNotCreated(entry.clone().into()).into());
             }
             Ok(Run { trouble: scratch.trouble(&trace, is_done).await?, trace })
         };
@@ -327,9 +316,8 @@ fn with_faults(order: &[StepId], cues: &[Cue], faults: Vec<&Fault>) -> Vec<Cue> 
     let mut script = Vec::new();
     for &id in order {
         script.extend(at(Some(id)).filter(|it| it.outcome == Outcome::Killed));
-        script.push(
-            at(Some(id)).find(|it| it.outcome != Outcome::Killed).unwrap_or(cues[id].clone()),
-        );
+        let fault = at(Some(id)).find(|it| it.outcome != Outcome::Killed);
+        script.push(fault.unwrap_or(cues[id].clone()));
     }
     script.into_iter().chain(at(None)).collect()
 }

@@ -3,6 +3,7 @@
 //! A simulation drives the executor's core, and a live run the whole executor, as its
 //! [`StepController`](crate::executor::Pilot). Neither opens the user's store.
 
+mod error;
 mod links;
 mod live;
 mod orders;
@@ -16,6 +17,7 @@ use std::collections::BTreeSet;
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::Instance;
+use ancor_compiler::target::Placement;
 use serde::Serialize;
 
 use crate::state::trace::Trace;
@@ -92,6 +94,11 @@ fn is_replaceable(blueprint: &Blueprint, instance: &Instance) -> bool {
             && !blueprint.is_replica(&own.role);
         !has_only_copy && role.policy.repair.actions.contains(&Remedy::Replace)
     })
+}
+
+/// Whether two instances need the same volume or address, and so cannot exist at the same time.
+fn share_a_resource(a: &Placement, b: &Placement) -> bool {
+    a.exclusive_resources().any(|it| b.exclusive_resources().any(|held| held == it))
 }
 
 /// Every choice of `size` among `count` things, each in rising order.

@@ -97,13 +97,8 @@ impl Sorter<'_> {
 
     /// Of the steps that can run, the one of the lowest rank always goes next.
     fn by_rank<R: Ord>(&self, rank: impl Fn(StepId) -> R) -> Vec<StepId> {
-        let ranks: Vec<_> = self
-            .plan
-            .steps
-            .iter()
-            .zip(0..)
-            .map(|(it, id)| (it.action.has_effect(), rank(id)))
-            .collect();
+        let steps = self.plan.steps.iter().enumerate();
+        let ranks: Vec<_> = steps.map(|(id, it)| (it.action.has_effect(), rank(id))).collect();
         let (mut schedule, mut order) = (Schedule::new(self.plan, usize::MAX), Vec::new());
         while let Some(id) = schedule.enabled().min_by_key(|&id| &ranks[id]) {
             take(&mut schedule, id);

@@ -7,14 +7,15 @@ use ancor_compiler::secret::PLACEHOLDER;
 use serde::Serialize;
 
 use super::Script;
-use super::scratch::{Lab, NAME, Scratch};
+use super::error::DebuggerError;
+use super::scratch::{Lab, NAME, Scratch, before_faults};
 use crate::change::pipeline::{Proposal, scalable};
 use crate::change::{Edit, Request, Trigger};
 use crate::event::{Event, StepFailure};
 use crate::executor::{Controls, StepController};
 use crate::source::{Assignments, SpecFile};
 use crate::state::environment::Environment;
-use crate::state::trace::{Inputs, Outcome, Trace};
+use crate::state::trace::{Entry, Inputs, Outcome, Trace};
 use crate::stateless::Stateless;
 use crate::{Error, Result, query};
 
@@ -61,11 +62,8 @@ impl Replay<'_> {
         let specs = specs.collect::<Result<Vec<_>>>()?;
         // What a cloud or a pool ran may need a whole machine.
         let recorded = head.provider.as_deref().map(|it| if it == "local" { it } else { "docker" });
-        let recorded = recorded.filter(|&it| {
-            let default =
-                lab.config.default_site.as_ref().and_then(|site| lab.config.sites.get(site));
-            default.is_none_or(|site| site.provider() != it)
-        });
+        let default = lab.config.default_site.as_ref().and_then(|it| lab.config.sites.get(it));
+        let recorded = recorded.filter(|&it| default.is_none_or(|site| site.provider() != it));
         let config =
             lab.setting(&Vec::from_iter(&specs), self.site.or(recorded), self.allows_external)?;
 
@@ -104,13 +102,12 @@ impl Replay<'_> {
             // A removal takes its trace with it, and a change with no steps has none.
             let own = query::show_trace(&scratch.context, NAME, Some(revision)).await.ok();
             let Some(own) = own.filter(|it| it.head.revision == revision) else { return Ok(()) };
-            for name in own
-                .images
-                .keys()
-                .filter(|it| trace.images.get(*it).is_some_and(|id| *id != own.images[*it]))
-            {
-                replayed.differences.push(format!("the image of `{name}` is not the trace's"));
-                replayed.differences.last().into_iter().for_each(|it| say(it));
+            for (name, id) in &own.images {
+                if trace.images.get(name).is_some_and(|it| it != id) {
+                    let difference = format!("the image of `{name}` is not the trace's");
+                    say(&difference);
+                    replayed.differences.push(difference);
+                }
             }
             let was_left =
                 controls.controller.is_some_and(StepController::has_left) && !script.has_left();
@@ -135,22 +132,15 @@ impl Replay<'_> {
                 let kept = environment.latest().and_then(|it| it.spec_source.as_ref());
                 let mut values = self.values_for(inputs, file);
                 let declared = file.parameters();
-                for name in kept
-                    .into_iter()
-                    .flat_map(|it| it.values.keys())
-                    .filter(|it| declared.contains(*it))
-                {
+                let kept = kept.into_iter().flat_map(|it| it.values.keys());
+                for name in kept.filter(|it| declared.contains(*it)) {
                     values.entry(name.clone()).or_default();
                 }
                 Trigger::Asked(Request::Spec(Edit { values, replace_spec: true, ..Edit::of(file) }))
             }
-            (None, None) => {
-                return Err(Error::Malformed("the trace has no spec. Write it again".into()));
-            }
+            (None, None) => return Err(DebuggerError::TraceWithoutSpec.into()),
             (Some(_), _) if self.spec.is_some() => {
-                return Err(Error::Refused(
-                    "this trace is not of a change of spec, so --spec has no place".into(),
-                ));
+                return Err(DebuggerError::SpecNotApplicable.into());
             }
             (Some(intent), to) => {
                 let revision = to.map(|_| scalable(environment)).transpose()?;
@@ -164,43 +154,37 @@ impl Replay<'_> {
         let (mut values, declared) = (inputs.values.clone(), file.parameters());
         values.retain(|name, _| declared.contains(name));
         let is_last = Some(inputs) == self.trace.head.to.as_ref();
-        values.extend(
-            self.values.clone().into_iter().filter(|it| is_last || declared.contains(&it.0)),
-        );
+        let overrides = self.values.clone().into_iter();
+        values.extend(overrides.filter(|it| is_last || declared.contains(&it.0)));
         values
     }
 
     fn differences(&self, lab: &Lab) -> Result<Vec<String>> {
         let (head, mut found) = (&self.trace.head, Vec::new());
         if head.starts_unfinished {
-            found.push(
-                "the trace began in the middle of another change, and this begins before that one"
-                    .into(),
-            );
+            let note = "the trace began in the middle of another change, and this replay begins \
+                        before that change";
+            found.push(note.into());
         }
         let Some(recorded) = &head.to else { return Ok(found) };
-        let secrets = recorded
-            .values
-            .iter()
-            .filter(|it| *it.1 == PLACEHOLDER && !self.values.contains_key(it.0));
-        found.extend(secrets.map(|it| {
-            format!("a trace has no secrets, so `{}` is `{PLACEHOLDER}`. Give it with --set", it.0)
-        }));
+        for (name, value) in &recorded.values {
+            if value == PLACEHOLDER && !self.values.contains_key(name) {
+                found.push(format!(
+                    "a trace has no secrets, so `{name}` is `{PLACEHOLDER}`. Give it with --set"
+                ));
+            }
+        }
         let compare = |file: &SpecFile| {
             let given = self.values_for(recorded, file);
             let spec = Stateless::new(file, &Values { given, ..Values::default() }, &lab.library)?;
-            Ok::<_, Error>(
-                recorded
-                    .differences(&Inputs::new(&spec.spec_source(), &spec.resolved.blueprint).0)
-                    .join(", "),
-            )
+            let (inputs, _) = Inputs::new(&spec.spec_source(), &spec.resolved.blueprint);
+            Ok::<_, Error>(recorded.differences(&inputs).join(", "))
         };
         let own = self.trace.spec_file(recorded, &lab.library)?;
         let changed = compare(self.spec.unwrap_or(&own))?;
-        found.extend(
-            (!changed.is_empty())
-                .then(|| format!("these inputs differ from the trace's: {changed}")),
-        );
+        if !changed.is_empty() {
+            found.push(format!("these inputs differ from the trace's: {changed}"));
+        }
         let name = &recorded.name;
         if self.spec.is_none()
             && Path::new(name).is_file()
@@ -208,22 +192,19 @@ impl Replay<'_> {
             && edited != changed
         {
             found.push(format!(
-                "{name} now differs from the trace's copy ({edited}). This runs the copy; to run the file, add --spec {name}"
+                "{name} now differs from the trace's copy ({edited}). This runs the copy; \
+                 to run the file, add --spec {name}"
             ));
         }
         Ok(found)
     }
 
     fn is_reproduced(&self, own: &Trace, has_finding: bool) -> Option<bool> {
-        let failed = |trace: &'_ Trace| {
-            let before_faults = trace.steps.iter().take_while(|it| !it.outcome.is_fault());
-            before_faults
-                .filter(|it| it.outcome == Outcome::Failed)
-                .map(|it| it.step.clone())
-                .collect::<Vec<_>>()
-        };
-        match failed(self.trace).first() {
-            Some(step) => Some(failed(own).iter().any(|it| it.matches(step))),
+        let is_failure = |it: &&Entry| it.outcome == Outcome::Failed;
+        match before_faults(self.trace).find(is_failure) {
+            Some(first) => {
+                Some(before_faults(own).filter(is_failure).any(|it| it.step.matches(&first.step)))
+            }
             None => self.trace.finding.as_ref().map(|_| has_finding),
         }
     }

@@ -17,14 +17,16 @@ use ancor_sites::files;
 use ancor_sites::settings::{Site, SiteKind};
 use ancor_store::LockFile;
 
+use super::error::DebuggerError;
 use crate::change::{self, Edit, Request, Staging, Trigger};
 use crate::config::Config;
+use crate::error::HALTED;
 use crate::event::{Event, StepFailure};
 use crate::executor::{Controls, INJECTED};
 use crate::source::{Assignments, Library, SpecFile};
 use crate::state::Context;
 use crate::state::health::Health;
-use crate::state::trace::Trace;
+use crate::state::trace::{Entry, Trace};
 use crate::{Error, Result, query, random};
 
 pub(super) const NAME: &str = "scratch";
@@ -66,11 +68,7 @@ impl Lab {
         let is_external = |method: &Method| matches!(method, Method::External { .. });
         let external = roles.find(|it| it.implementations.iter().any(|it| is_external(&it.method)));
         if let Some(role) = external.filter(|_| !allows_external) {
-            return Err(Error::Refused(format!(
-                "`{}` is external, so scratch instances would connect to its real hosts. List stand-ins \
-                 as its `members`, or add --allow-external",
-                role.slug
-            ).into()));
+            return Err(DebuggerError::ExternalRole(role.slug.clone()).into());
         }
         let named = specs.iter().flat_map(|it| it.sites().keys()).filter(|it| !it.is_external());
         let mut names: BTreeSet<_> = named.cloned().collect();
@@ -91,10 +89,7 @@ impl Lab {
             (None, None) => self.config.site(if fits_local() { "local" } else { "docker" })?,
         };
         if !is_here(&model) {
-            return Err(Error::Refused(format!(
-                "`{}` is not on this machine, and a scratch environment is. Name a `local` or `docker` site with --site",
-                model.name
-            ).into()));
+            return Err(DebuggerError::RemoteSite(model.name.clone()).into());
         }
         names.insert(model.name.clone());
         let mut config = copies(model, &names);
@@ -122,18 +117,12 @@ impl Lab {
             (Scratch { context, controls, failures: Mutex::default() }, controls.halt.clone());
         let outcome = tokio::select! {
             biased;
-            Ok(_) = halt.wait_for(|halt| *halt) => Err(Error::Refused("interrupted".into())),
+            Ok(_) = halt.wait_for(|halt| *halt) => Err(DebuggerError::Interrupted.into()),
             outcome = work(&scratch) => outcome,
         };
         drop(scratch);
-        self.remove(&home).await.map_err(|error| {
-            Error::Site(format!(
-                "the scratch environment in {} could not be removed, and the next `ancor debug explore --live` \
-                 or `replay` tries again: {}",
-                home.display(),
-                error.in_one_line()
-            ).into())
-        })?;
+        let removed = self.remove(&home).await;
+        removed.map_err(|cause| DebuggerError::ScratchNotRemoved { home, cause })?;
         outcome
     }
 
@@ -145,7 +134,7 @@ impl Lab {
             let text = match self.remove(&home).await {
                 Ok(()) => "Removed a scratch environment that an earlier run left.".into(),
                 Err(error) => {
-                    format!("warning: {} is left: {}", home.display(), error.in_one_line())
+                    format!("warning: cannot remove {}: {}", home.display(), error.in_one_line())
                 }
             };
             (controls.observer)(Event::Preparing(&text));
@@ -157,8 +146,8 @@ impl Lab {
     }
 
     async fn open(&self, home: &Path, config: Config) -> Result<Context> {
-        Context::open(home, config, self.library.clone(), Declared { relay: self.relay.clone() })
-            .await
+        let connector = Declared { relay: self.relay.clone() };
+        Context::open(home, config, self.library.clone(), connector).await
     }
 
     /// It needs nothing but the home, whose name says which provider it has.
@@ -182,6 +171,10 @@ impl Lab {
     }
 }
 
+pub(super) fn before_faults(trace: &Trace) -> impl Iterator<Item = &Entry> {
+    trace.steps.iter().take_while(|it| !it.outcome.is_fault())
+}
+
 fn claim(home: &Path) -> Result<Option<LockFile>> {
     let path = home.with_extension("lock");
     LockFile::try_take(&path).map_err(Error::io("lock", &path))
@@ -191,10 +184,8 @@ fn claim(home: &Path) -> Result<Option<LockFile>> {
 fn copies(model: &Site, names: &BTreeSet<SiteName>) -> Config {
     let copy = |name: &SiteName| {
         let cidr = model.cidr.filter(|_| model.existing.is_none());
-        (
-            name.clone(),
-            Site { name: name.clone(), cidr, kind: model.kind.clone(), ..Site::local("") },
-        )
+        let kind = model.kind.clone();
+        (name.clone(), Site { name: name.clone(), cidr, kind, ..Site::local("") })
     };
     Config {
         default_site: Some(model.name.clone()),
@@ -216,25 +207,13 @@ impl Scratch<'_> {
                 (self.controls.observer)(event);
             }
         };
-        let controls = Controls {
-            observer,
-            controller: None,
-            retries: Controls::USUAL_RETRIES,
-            ..self.controls.clone()
-        };
+        let retries = Controls::USUAL_RETRIES;
+        let controls = Controls { observer, controller: None, retries, ..self.controls.clone() };
         let waivers = Waivers { any_downtime: true, ..Waivers::default() };
-        let change = change::stage_trigger(
-            &self.context,
-            NAME,
-            trigger,
-            &Staging { waivers, ..Staging::default() },
-        )
-        .await?;
+        let staging = Staging { waivers, ..Staging::default() };
+        let change = change::stage_trigger(&self.context, NAME, trigger, &staging).await?;
         change.run(&controls).await.map_err(|error| match error {
-            Error::Unfinished { .. } => Error::Refused(format!(
-                "what the change starts from could not be deployed: {}. Explore that deployment first",
-                error.in_one_line()
-            ).into()),
+            Error::Unfinished { .. } => DebuggerError::BaselineFailed(error).into(),
             error => error,
         })
     }
@@ -250,10 +229,8 @@ impl Scratch<'_> {
             if let Event::Failed(failure) = &event
                 && failure.message != INJECTED
             {
-                self.failures
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .push((*failure).clone());
+                let mut failures = self.failures.lock().unwrap_or_else(PoisonError::into_inner);
+                failures.push((*failure).clone());
             }
             (controls.observer)(event);
         };
@@ -278,12 +255,11 @@ impl Scratch<'_> {
 
     /// With no fault, any failure is trouble. After one, only what commit and repair cannot mend.
     pub async fn trouble(&self, trace: &Trace, is_done: bool) -> Result<Option<Trouble>> {
-        let before_faults = trace.steps.iter().take_while(|it| !it.outcome.is_fault());
-        if let Some(entry) = before_faults.clone().find(|it| it.error.is_some()) {
+        if let Some(entry) = before_faults(trace).find(|it| it.error.is_some()) {
             let output = self.failures().into_iter().next().map(|it| it.output).unwrap_or_default();
             return Ok(Some(Trouble { summary: entry.to_string(), output }));
         }
-        let why = match before_faults.count() == trace.steps.len() {
+        let why = match before_faults(trace).count() == trace.steps.len() {
             true if is_done || !self.failures().is_empty() => {
                 self.ailment().await?.map(|it| format!("the change has ended, but {it}"))
             }
@@ -306,15 +282,15 @@ impl Scratch<'_> {
             };
             for request in [Request::Commit, Request::Repair] {
                 let is_repair = matches!(request, Request::Repair);
-                let failure = match self.run(Trigger::Asked(request), &waivers, &controls).await {
+                why = match self.run(Trigger::Asked(request), &waivers, &controls).await {
                     Ok(true) => self.ailment().await?,
-                    Ok(false) => Some(
-                        self.failures().last().map_or("it was halted".into(), ToString::to_string),
-                    ),
+                    Ok(false) => {
+                        Some(self.failures().last().map_or(HALTED.into(), ToString::to_string))
+                    }
                     Err(Error::NotFound { .. }) => None,
-                    Err(error) => why.clone().filter(|_| is_repair).or(Some(error.in_one_line())),
+                    Err(error) => why.filter(|_| is_repair).or(Some(error.in_one_line())),
                 };
-                why = failure;
+
                 if why.is_none() {
                     return Ok(None);
                 }

@@ -14,6 +14,7 @@ use crate::state::trace::{Entry, Label, Outcome, Trace};
 /// one, as a ready check can. It is then left running, and the next begins.
 pub struct Script(Mutex<Progress>);
 
+#[derive(Default)]
 struct Progress {
     cues: VecDeque<Cue>,
     /// Whether the change goes on by itself after the last cue, and ends at a failure before any fault.
@@ -40,15 +41,9 @@ pub(super) struct Cue {
 impl Cue {
     /// `seconds` is how long the step has taken, if it has ever run.
     pub fn new(step: Label, outcome: Outcome, seconds: Option<f64>) -> Self {
-        let patience =
-            seconds.and_then(|it| Duration::try_from_secs_f64((3.0 * it + 3.0).min(86_400.0)).ok());
-        Self {
-            step,
-            outcome,
-            plan: 0,
-            macrostep: 0,
-            patience: patience.unwrap_or(Duration::from_secs(60)),
-        }
+        let limit = seconds.map(|it| Duration::try_from_secs_f64((3.0 * it + 3.0).min(86_400.0)));
+        let patience = limit.and_then(Result::ok).unwrap_or(Duration::from_secs(60));
+        Self { step, outcome, plan: 0, macrostep: 0, patience }
     }
 }
 
@@ -57,29 +52,14 @@ impl Script {
     pub fn of(trace: &Trace) -> Self {
         let cue = |it: &Entry| {
             let seconds = trace.head.provider.as_ref().map(|_| it.ended - it.began);
-            Cue {
-                plan: it.plan,
-                macrostep: it.macrostep,
-                ..Cue::new(it.step.clone(), it.outcome, seconds)
-            }
+            let cue = Cue::new(it.step.clone(), it.outcome, seconds);
+            Cue { plan: it.plan, macrostep: it.macrostep, ..cue }
         };
         Self::new(trace.steps.iter().map(cue).collect(), false)
     }
 
     pub(super) fn new(cues: Vec<Cue>, explores: bool) -> Self {
-        let (plan, alone_until, has_struck, has_left, departures) = Default::default();
-        Self(
-            Progress {
-                cues: cues.into(),
-                explores,
-                plan,
-                alone_until,
-                has_struck,
-                has_left,
-                departures,
-            }
-            .into(),
-        )
+        Self(Progress { cues: cues.into(), explores, ..Progress::default() }.into())
     }
 
     fn progress(&self) -> MutexGuard<'_, Progress> {
@@ -110,10 +90,7 @@ impl Script {
 
     /// Takes a step as made by someone else.
     pub fn strike_out(&self, step: &Label) {
-        let cues = &mut self.progress().cues;
-        if let Some(at) = cues.iter().position(|it| it.step.matches(step)) {
-            cues.remove(at);
-        }
+        self.progress().remove_first(|it| it.step.matches(step));
     }
 
     pub fn next(&self, position: &Position) -> Move {
@@ -137,10 +114,8 @@ impl StepController for Script {
 
 impl Progress {
     fn next(&mut self, position: &Position) -> Move {
-        if self.explores
-            && !self.has_struck
-            && position.failures.iter().any(|it| it.message != INJECTED)
-        {
+        let has_real_failure = position.failures.iter().any(|it| it.message != INJECTED);
+        if self.explores && !self.has_struck && has_real_failure {
             self.has_left = true;
             return Move::Leave;
         }
@@ -151,31 +126,21 @@ impl Progress {
         }
         let is_idle = position.running().next().is_none();
         loop {
-            let due = self.cues.iter().take_while(|it| it.plan <= self.plan).take(if is_idle {
-                1
-            } else {
-                usize::MAX
-            });
+            // While a step runs, a later directive may overtake one that has to wait.
+            let lookahead = if is_idle { 1 } else { usize::MAX };
+            let due = self.cues.iter().take_while(|it| it.plan <= self.plan).take(lookahead);
             if let Some((at, chosen)) =
                 due.enumerate().find_map(|(at, it)| Some((at, forcing(it, position, at == 0)?)))
             {
                 return self.take(at, chosen, position);
             }
-            let Some(cue) = self.cues.front().filter(|it| it.plan <= self.plan && is_idle).cloned()
-            else {
-                return self.run_out(position, is_idle);
-            };
+            let due = self.cues.front().filter(|it| it.plan <= self.plan && is_idle);
+            let Some(cue) = due.cloned() else { return self.run_out(position, is_idle) };
             let awaited = waiting(&cue, position).and_then(|id| first_awaited(position, id));
             if let Some(id) = awaited {
-                self.departures
-                    .push(format!("{} has to come before {}", position.labels[id], cue.step));
-                if let Some(at) = self
-                    .cues
-                    .iter()
-                    .position(|it| it.step.matches(&position.labels[id]) && it.plan == cue.plan)
-                {
-                    self.cues.remove(at);
-                }
+                let label = &position.labels[id];
+                self.departures.push(format!("{label} has to come before {}", cue.step));
+                self.remove_first(|it| it.step.matches(label) && it.plan == cue.plan);
                 self.alone_until = Some((id, Instant::now() + cue.patience));
                 return Move::Start(vec![id]);
             }
@@ -188,6 +153,12 @@ impl Progress {
         }
     }
 
+    fn remove_first(&mut self, matches: impl Fn(&Cue) -> bool) {
+        if let Some(at) = self.cues.iter().position(matches) {
+            self.cues.remove(at);
+        }
+    }
+
     fn take(&mut self, at: usize, mut chosen: Move, position: &Position) -> Move {
         let Some(cue) = self.cues.remove(at) else { return chosen };
         self.has_struck |= cue.outcome.is_fault();
@@ -195,12 +166,10 @@ impl Progress {
             Move::Start(steps) => {
                 self.alone_until = Some((steps[0], Instant::now() + cue.patience))
             }
-            Move::Crash { steps, .. } => {
-                while let Some(also) = self
-                    .cues
-                    .front()
-                    .filter(|it| it.plan == cue.plan && it.outcome == cue.outcome && !self.explores)
-                {
+            Move::Crash { steps, .. } if !self.explores => {
+                // The trace of a crash lists every step that the crash interrupted.
+                let is_same = |it: &&Cue| it.plan == cue.plan && it.outcome == cue.outcome;
+                while let Some(also) = self.cues.front().filter(is_same) {
                     steps.extend(waiting(also, position).filter(|id| {
                         position.status(*id) == Status::Waiting(0) && !steps.contains(id)
                     }));

@@ -4,22 +4,24 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use ancor_compiler::name::SiteName;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bollard::auth::DockerCredentials;
-use bollard::errors::Error as EngineError;
 use bollard::{API_DEFAULT_VERSION, Docker};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 
+use super::error::DockerError;
 use crate::error::{Error, Result};
 
 const USUAL_HOST: &str = "unix:///var/run/docker.sock";
 /// What the client calls Docker Hub among its logins.
 const HUB: &str = "https://index.docker.io/v1/";
-const TIMEOUT_SECONDS: u64 = 120;
+/// The time limit for a request to the engine, in seconds.
+const TIMEOUT: u64 = 120;
 
 /// The parts of the client's `config.json` that matter here.
 #[derive(Default, Deserialize)]
@@ -41,7 +43,7 @@ struct StoredLogin {
 
 /// The engine that the `docker` command would talk to.
 pub(super) struct Endpoint {
-    pub host: String,
+    host: String,
     /// The folder with `ca.pem`, `cert.pem` and `key.pem`, if the engine is reached over TLS.
     certificates: Option<PathBuf>,
 }
@@ -58,7 +60,7 @@ impl Endpoint {
         }
         let is_verified = variable("DOCKER_TLS_VERIFY").is_some();
         if variable("DOCKER_TLS").is_some() && !is_verified {
-            return Err(unverified("DOCKER_TLS is set without DOCKER_TLS_VERIFY"));
+            return Err(DockerError::UnverifiedHost.into());
         }
         let certificates = variable("DOCKER_CERT_PATH").map_or_else(folder, PathBuf::from);
         let host = variable("DOCKER_HOST").unwrap_or(USUAL_HOST.into());
@@ -66,29 +68,21 @@ impl Endpoint {
     }
 
     fn of_context(name: &str) -> Result<Self> {
-        let id: String = digest(&SHA256, name.as_bytes())
-            .as_ref()
-            .iter()
-            .map(|it| format!("{it:02x}"))
-            .collect();
+        let hash = digest(&SHA256, name.as_bytes());
+        let id: String = hash.as_ref().iter().map(|it| format!("{it:02x}")).collect();
         let contexts = folder().join("contexts");
         let meta: Value = read_json(&contexts.join("meta").join(&id).join("meta.json"))?;
         let endpoint = &meta["Endpoints"]["docker"];
-        let host = endpoint["Host"].as_str().ok_or_else(|| {
-            Error::Site(format!(
-                "Docker has no context `{name}`. Choose another with `docker context use`, or set DOCKER_HOST"
-            ).into())
-        })?;
+        let host = endpoint["Host"].as_str().ok_or(DockerError::UnknownContext(name.into()))?;
         if endpoint["SkipTLSVerify"] == true {
-            return Err(unverified(&format!("the Docker context `{name}` has `skip-tls-verify`")));
+            return Err(DockerError::UnverifiedContext(name.into()).into());
         }
         let certificates =
             Some(contexts.join("tls").join(id).join("docker")).filter(|it| it.is_dir());
         Ok(Self { host: host.into(), certificates })
     }
 
-    /// Refuses an endpoint that cannot be used. The inner error is from trying to reach the engine.
-    pub async fn connect(&self) -> Result<Result<Docker, EngineError>> {
+    pub async fn connect(&self, site: &SiteName) -> Result<Docker> {
         let host = &self.host;
         let engine = match (host.split_once("://").map(|it| it.0), &self.certificates) {
             (Some("tcp" | "https"), Some(folder)) => {
@@ -96,36 +90,18 @@ impl Endpoint {
                 for path in [&key, &cert, &ca] {
                     std::fs::File::open(path).map_err(Error::io("read Docker's TLS file", path))?;
                 }
-                Docker::connect_with_ssl(
-                    host,
-                    &key,
-                    &cert,
-                    &ca,
-                    TIMEOUT_SECONDS,
-                    API_DEFAULT_VERSION,
-                )
+                Docker::connect_with_ssl(host, &key, &cert, &ca, TIMEOUT, API_DEFAULT_VERSION)
             }
             (Some("tcp" | "http"), None) => {
-                Docker::connect_with_http(host, TIMEOUT_SECONDS, API_DEFAULT_VERSION)
+                Docker::connect_with_http(host, TIMEOUT, API_DEFAULT_VERSION)
             }
-            (Some("unix"), _) => {
-                Docker::connect_with_unix(host, TIMEOUT_SECONDS, API_DEFAULT_VERSION)
-            }
-            _ => {
-                return Err(Error::Site(format!(
-                    "ancor cannot reach a Docker engine at {host}. Use a `unix://` socket, which `ssh -L` can \
-                     forward, or `tcp://` with DOCKER_TLS_VERIFY"
-                ).into()));
-            }
+            (Some("unix"), _) => Docker::connect_with_unix(host, TIMEOUT, API_DEFAULT_VERSION),
+            _ => return Err(DockerError::UnsupportedHost(host.clone()).into()),
         };
-        Ok(async { engine?.negotiate_version().await }.await)
+        async { engine?.negotiate_version().await }.await.map_err(|cause| {
+            DockerError::NoEngine { site: site.clone(), host: host.clone(), cause }.into()
+        })
     }
-}
-
-fn unverified(cause: &str) -> Error {
-    Error::Site(format!(
-        "{cause}, and ancor sends secrets only to an engine whose certificate it has checked. Turn that check on"
-    ).into())
 }
 
 /// What `docker login` has stored for the registry of an image.
@@ -137,12 +113,9 @@ pub(super) async fn credentials_for(image: &str) -> Result<Option<DockerCredenti
     };
     let config = config()?;
     let helper = config.cred_helpers.get(registry).unwrap_or(&config.creds_store);
+    let stored = config.auths.iter().find(|it| host_of(it.0) == host_of(registry));
     let found = match helper.as_str() {
-        "" => config
-            .auths
-            .iter()
-            .find(|it| host_of(it.0) == host_of(registry))
-            .and_then(|it| decode(it.1)),
+        "" => stored.and_then(|it| decode(it.1)),
         helper => ask_helper(helper, registry).await,
     };
     Ok(found.map(|it| DockerCredentials { serveraddress: Some(registry.into()), ..it }))
@@ -156,12 +129,8 @@ fn host_of(registry: &str) -> &str {
 fn decode(login: &StoredLogin) -> Option<DockerCredentials> {
     let pair = String::from_utf8(BASE64_STANDARD.decode(&login.auth).ok()?).ok()?;
     let (username, password) = pair.split_once(':').map(|(a, b)| (a.into(), b.into())).unzip();
-    Some(DockerCredentials {
-        username,
-        password,
-        identitytoken: login.identitytoken.clone(),
-        ..Default::default()
-    })
+    let identitytoken = login.identitytoken.clone();
+    Some(DockerCredentials { username, password, identitytoken, ..Default::default() })
 }
 
 /// A helper fails if it has no login for the registry. The pull is then tried without one.
@@ -175,11 +144,10 @@ async fn ask_helper(helper: &str, registry: &str) -> Option<DockerCredentials> {
     let secret = Some(answer["Secret"].as_str()?.into());
     Some(match answer["Username"].as_str()? {
         "<token>" => DockerCredentials { identitytoken: secret, ..Default::default() },
-        name => DockerCredentials {
-            username: Some(name.into()),
-            password: secret,
-            ..Default::default()
-        },
+        name => {
+            let username = Some(name.into());
+            DockerCredentials { username, password: secret, ..Default::default() }
+        }
     })
 }
 
@@ -202,15 +170,6 @@ fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
     if bytes.trim_ascii().is_empty() {
         return Ok(T::default());
     }
-    // The parser's own message may quote a password.
-    serde_json::from_slice(&bytes).map_err(|error| {
-        Error::Site(
-            format!(
-                "{} is not Docker's JSON, at line {}. Correct it",
-                path.display(),
-                error.line()
-            )
-            .into(),
-        )
-    })
+    serde_json::from_slice(&bytes)
+        .map_err(|error| DockerError::InvalidJson { path: path.into(), line: error.line() }.into())
 }

@@ -6,7 +6,8 @@ use bollard::models::ContainerSummaryStateEnum as State;
 use bollard::query_parameters::ListVolumesOptions;
 use futures_util::future::join_all;
 
-use super::{Docker, ENVIRONMENT_LABEL, SITE_LABEL, failed};
+use super::error::failed;
+use super::{Docker, ENVIRONMENT_LABEL, SITE_LABEL};
 use crate::error::{Error, Result};
 use crate::layout::{Drift, DriftKind, Layout, Standing};
 
@@ -37,7 +38,8 @@ impl Docker {
             let (kind, detail) = match states.get(name) {
                 None => (DriftKind::Missing, "its container is gone".into()),
                 Some(Some(State::RUNNING)) => {
-                    match self.exec(&it.placement).administer("compare", COMPARE, "").await.err()? {
+                    let exec = self.exec(&it.placement);
+                    match exec.administer("check the firewall", COMPARE, "").await.err()? {
                         Error::Hook { output, .. } if output.ends_with("differs") => {
                             (DriftKind::Rules, "its nftables table has changed".into())
                         }
@@ -49,30 +51,23 @@ impl Docker {
             Some(layout.drift(kind, name, detail))
         };
         let mut found = Vec::new();
-        for some in layout.running().collect::<Vec<_>>().chunks(8) {
-            found.extend(
-                join_all(some.iter().copied().map(of_instance).collect::<Vec<_>>())
-                    .await
-                    .into_iter()
-                    .flatten(),
-            );
+        for batch in layout.running().collect::<Vec<_>>().chunks(8) {
+            let checks: Vec<_> = batch.iter().copied().map(of_instance).collect();
+            found.extend(join_all(checks).await.into_iter().flatten());
         }
-        let stray = states.keys().filter(|name| !layout.has_instance(name));
-        found.extend(
-            stray.map(|name| {
-                layout.drift(DriftKind::Stray, name, "a container that is no instance")
-            }),
-        );
+        for name in states.keys().filter(|name| !layout.has_instance(name)) {
+            found.push(layout.drift(
+                DriftKind::Stray,
+                name,
+                "the container belongs to no instance",
+            ));
+        }
 
         let options = ListVolumesOptions { filters: Some([("label".into(), vec![label])].into()) };
-        let volumes =
-            self.engine.list_volumes(Some(options)).await.map_err(failed("list volumes"))?.volumes;
-        let volumes: Vec<_> = volumes
-            .iter()
-            .flatten()
-            .filter(|it| is_here(&it.labels))
-            .map(|it| short(&it.name))
-            .collect();
+        let listed =
+            self.engine.list_volumes(Some(options)).await.map_err(failed("list volumes"))?;
+        let volumes = listed.volumes.iter().flatten().filter(|it| is_here(&it.labels));
+        let volumes: Vec<_> = volumes.map(|it| short(&it.name)).collect();
         found.extend(layout.compare_volumes(&volumes.iter().map(String::as_str).collect()));
         Ok(found)
     }

@@ -12,10 +12,10 @@ use bollard::query_parameters::UploadToContainerOptions;
 use futures_util::StreamExt;
 use tokio::io::AsyncWriteExt;
 
-use super::{failed, status};
+use super::error::{DockerError, failed, http_status};
 use crate::error::{Error, Result};
 use crate::files::to_tar;
-use crate::transport::{Command, Streams, Transport, feeding, last_lines};
+use crate::transport::{Command, Streams, Transport, feeding};
 
 const ROOT: &str = "/var/lib/ancor";
 
@@ -26,37 +26,29 @@ pub(super) struct Exec {
 
 impl Exec {
     /// Runs a line of our own with all of the container's capabilities.
-    pub async fn administer(&self, action: &str, line: &str, input: &str) -> Result<()> {
+    pub async fn administer(&self, action: &'static str, line: &str, input: &str) -> Result<()> {
         let (mut output, mut errors) = (tokio::io::sink(), Vec::new());
         let streams =
             Streams { input: &mut input.as_bytes(), output: &mut output, errors: &mut errors };
         match self.exec(Command::new(&["timeout", "60", "sh", "-c", line]), streams).await? {
             0 => Ok(()),
-            _ => Err(Error::Hook {
-                what: format!("could not {action}").into(),
-                output: last_lines(&errors),
-            }),
+            _ => Err(DockerError::Script { action }.with_output(&errors)),
         }
     }
 
     async fn exec(&self, command: Command, streams: Streams<'_>) -> Result<i32> {
+        let variables = command.variables.iter().map(|(name, value)| format!("{name}={value}"));
         let config = ExecConfig {
             cmd: Some(command.arguments),
-            env: Some(
-                command.variables.iter().map(|(name, value)| format!("{name}={value}")).collect(),
-            ),
+            env: Some(variables.collect()),
             attach_stdin: Some(true),
             attach_stdout: Some(true),
             attach_stderr: Some(true),
             ..Default::default()
         };
-        let id = self
-            .engine
-            .create_exec(&self.container, config)
-            .await
-            .map_err(|it| self.refused(it))?
-            .id;
-        let started = self.engine.start_exec(&id, None).await.map_err(|it| self.refused(it))?;
+        let classify = |error| self.classify(error);
+        let id = self.engine.create_exec(&self.container, config).await.map_err(classify)?.id;
+        let started = self.engine.start_exec(&id, None).await.map_err(classify)?;
         if let StartExecResults::Attached { mut output, input } = started {
             let finished = async {
                 while let Some(chunk) = output.next().await {
@@ -75,7 +67,7 @@ impl Exec {
         }
         // The status can lag behind the end of the output.
         loop {
-            let state = self.engine.inspect_exec(&id).await.map_err(|it| self.refused(it))?;
+            let state = self.engine.inspect_exec(&id).await.map_err(classify)?;
             if state.running != Some(true) {
                 return Ok(state.exit_code.unwrap_or(1) as i32);
             }
@@ -83,12 +75,12 @@ impl Exec {
         }
     }
 
-    fn refused(&self, error: EngineError) -> Error {
-        match status(&error) {
-            Some(404) => Error::Gone(format!("there is no container {}", self.container).into()),
+    fn classify(&self, error: EngineError) -> Error {
+        match http_status(&error) {
+            Some(404) => DockerError::NoContainer(self.container.clone()).into(),
             // A paused container also gives 409, but its service is still there.
             Some(409) if !error.to_string().contains("paused") => {
-                Error::Gone(format!("the container {} has stopped", self.container).into())
+                DockerError::ContainerStopped(self.container.clone()).into()
             }
             _ => failed("reach the container")(error),
         }
@@ -111,7 +103,7 @@ impl Transport for Exec {
         let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
         let body = bollard::body_full(archive.into());
         let upload = self.engine.upload_to_container(&self.container, Some(options), body);
-        upload.await.map_err(|error| self.refused(error))
+        upload.await.map_err(|error| self.classify(error))
     }
 }
 

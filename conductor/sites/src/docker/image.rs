@@ -10,14 +10,14 @@ use bollard::models as api;
 use bollard::query_parameters::{CommitContainerOptions, CreateImageOptions, LogsOptions};
 use futures_util::{StreamExt, TryStreamExt};
 
-use super::{Docker, ENVIRONMENT_LABEL, SOURCE_LABEL, client, failed, found, rootfs};
-use crate::error::{Error, Result};
+use super::error::{DockerError, failed, found};
+use super::{Docker, ENVIRONMENT_LABEL, SOURCE_LABEL, client, rootfs};
+use crate::error::Result;
 use crate::host::find_program;
 use crate::layout::{Drift, DriftKind, Layout};
 use crate::provider::Progress;
-use crate::transport::last_lines;
 
-const REPOSITORY: &str = "ancor-instance";
+pub(super) const REPOSITORY: &str = "ancor-instance";
 
 /// What the provider and the agent run in every instance.
 const BASE_PACKAGES: [&str; 4] = ["nftables", "iproute2", "iputils-arping", "procps"];
@@ -67,17 +67,18 @@ impl Docker {
         let recipe = Digest::of_parts([base.unwrap_or(rootfs::SUITE), &packages.join(" ")]);
         let tag = &recipe.as_str()[..12];
         let image = format!("{REPOSITORY}:{tag}");
-        if self.has_image(&image).await? {
+        if self.inspect_image(&image).await?.is_some() {
             return Ok(image);
         }
 
         let announce = |from: &str| {
             let packages = packages.join(", ");
-            let text =
-                format!("building the image {image} {from}, which takes minutes: {packages}");
-            progress(&text);
+            tracing::debug!(image, from, "building an image");
+            progress(&format!(
+                "building the image {image} {from}, which takes minutes: {packages}"
+            ));
         };
-        let mut no_registry = String::new();
+        let mut pull_error = None;
         if let Some(base) = base {
             match self.fetch(base, progress).await {
                 Ok(()) => {
@@ -85,18 +86,15 @@ impl Docker {
                     return self.build_on(base, &packages, tag).await.map(|()| image);
                 }
                 // mmdebstrap can stand in for Debian's own image, but for no other.
-                Err(error) if base.starts_with("debian:12") => no_registry = format!("{error}. "),
+                Err(error) if base.starts_with("debian:12") => pull_error = Some(error),
                 Err(error) => return Err(error),
             }
         }
         if find_program("mmdebstrap").is_none() {
-            return Err(Error::Site(format!(
-                "{no_registry}Without a registry the instance image is built with mmdebstrap, which \
-                 is not installed. Install it, or name an `image` for the site in ancor.yaml"
-            ).into()));
+            return Err(DockerError::NoMmdebstrap { pull_error }.into());
         }
         announce("with mmdebstrap");
-        rootfs::build(&self.engine, &self.home, &packages, REPOSITORY, tag).await.map(|()| image)
+        rootfs::build(&self.engine, &self.home, &packages, tag).await.map(|()| image)
     }
 
     pub(super) async fn describe_image(&self) -> String {
@@ -105,7 +103,7 @@ impl Docker {
             None => "mmdebstrap, which is not installed",
         };
         match (&self.options.image, &self.options.base_image) {
-            (Some(image), _) if self.has_image(image).await.unwrap_or(false) => {
+            (Some(image), _) if matches!(self.inspect_image(image).await, Ok(Some(_))) => {
                 format!("image {image}")
             }
             (Some(image), _) => format!("image {image}, which is yet to be pulled"),
@@ -124,12 +122,10 @@ impl Docker {
     pub(super) async fn find_outdated(&self, layout: &Layout) -> Result<Vec<Drift>> {
         let (source, mut id) = (self.image_source(), None);
         if let Some(image) = &self.options.image {
-            id = found(self.engine.inspect_image(image).await, "look for an image")?
-                .and_then(|it| it.id);
+            id = self.inspect_image(image).await?.and_then(|it| it.id);
         }
-        let containers = self
-            .containers("label", &format!("{ENVIRONMENT_LABEL}={}", self.environment_id))
-            .await?;
+        let label = format!("{ENVIRONMENT_LABEL}={}", self.environment_id);
+        let containers = self.containers("label", &label).await?;
         let by_name: BTreeMap<_, _> = containers
             .iter()
             .filter_map(|it| Some((it.names.as_ref()?.first()?.trim_start_matches('/'), it)))
@@ -139,25 +135,26 @@ impl Docker {
             it.labels.as_ref().and_then(|it| it.get(SOURCE_LABEL)),
         ) {
             (Some(id), _) => it.image_id.as_ref() != Some(id),
-            (None, Some(was)) => *was != source,
+            (None, Some(recorded)) => *recorded != source,
             (None, None) => self.options.image.is_some() && it.image != self.options.image,
         };
         let outdated = layout.running().map(|it| &it.placement).filter(|it| {
-            by_name.get(self.exec(it).container.as_str()).is_some_and(|it| is_outdated(it))
+            by_name.get(self.container_name(it).as_str()).is_some_and(|it| is_outdated(it))
         });
         let detail = format!("it was not made from {source}, which is the site's image now");
         Ok(outdated.map(|it| layout.drift(DriftKind::Outdated, &it.name, &detail)).collect())
     }
 
-    async fn has_image(&self, image: &str) -> Result<bool> {
-        Ok(found(self.engine.inspect_image(image).await, "look for an image")?.is_some())
+    async fn inspect_image(&self, image: &str) -> Result<Option<api::ImageInspect>> {
+        found(self.engine.inspect_image(image).await, "look for an image")
     }
 
     /// Pulls an image that the engine lacks.
     async fn fetch(&self, image: &str, progress: Progress<'_>) -> Result<()> {
-        if self.has_image(image).await? {
+        if self.inspect_image(image).await?.is_some() {
             return Ok(());
         }
+        tracing::debug!(image, "pulling an image");
         progress(&format!("pulling {image}"));
         // Without a tag the engine would pull every one.
         let has_tag = image.rsplit('/').next().is_some_and(|name| name.contains(':'));
@@ -168,9 +165,8 @@ impl Docker {
         let pull =
             self.engine.create_image(Some(options), None, login).try_for_each(async |_| Ok(()));
         let pulled = tokio::time::timeout(BUILD_TIME, pull).await;
-        let pulled =
-            pulled.map_err(|_| Error::Site(format!("pulling {image} did not finish").into()))?;
-        pulled.map_err(failed(&format!("pull {image}")))
+        let pulled = pulled.map_err(|_| DockerError::PullTimedOut(image.into()))?;
+        pulled.map_err(|cause| DockerError::Pull { image: image.into(), cause }.into())
     }
 
     async fn check_programs(&self, image: &str, tools: Vec<&str>) -> Result<()> {
@@ -178,8 +174,8 @@ impl Docker {
         let line = r#"PATH=$PATH:/opt/puppetlabs/bin
             for it; do command -v "$it" >/dev/null || { echo "it has no $it"; lacks=1; }; done
             exit ${lacks:-0}"#;
-        let what = format!("the site's image {image} cannot run instances");
-        self.run_once(image, "none", line, &programs, &what, None).await
+        let failure = || DockerError::UnfitImage(image.into());
+        self.run_once(image, "none", line, &programs, failure, None).await
     }
 
     async fn build_on(&self, base: &str, packages: &[&str], tag: &str) -> Result<()> {
@@ -193,8 +189,8 @@ impl Docker {
             apt-get clean
             {TIDY}"#
         );
-        let what = format!("could not install the roles' packages on {base}");
-        self.run_once(base, "bridge", &line, packages, &what, Some(tag)).await
+        let failure = || DockerError::Install { base: base.into() };
+        self.run_once(base, "bridge", &line, packages, failure, Some(tag)).await
     }
 
     /// Runs a line in a container that is then removed, after being kept as an image if `tag` says so.
@@ -204,7 +200,7 @@ impl Docker {
         network: &str,
         line: &str,
         arguments: &[&str],
-        failure: &str,
+        failure: impl Fn() -> DockerError,
         tag: Option<&str>,
     ) -> Result<()> {
         let engine = self.engine.clone().with_timeout(BUILD_TIME);
@@ -225,16 +221,12 @@ impl Docker {
             engine.start_container(&id, None).await.map_err(failed("start a container"))?;
             // A status other than 0 arrives as an error.
             if !matches!(engine.wait_container(&id, None).next().await, Some(Ok(_))) {
-                let options = LogsOptions {
-                    stdout: true,
-                    stderr: true,
-                    tail: "50".into(),
-                    ..Default::default()
-                };
+                let tail = "50".into();
+                let options =
+                    LogsOptions { stdout: true, stderr: true, tail, ..Default::default() };
                 let chunks =
                     engine.logs(&id, Some(options)).map_ok(|chunk| chunk.as_ref().to_vec());
-                let output = last_lines(&chunks.try_concat().await.unwrap_or_default());
-                return Err(Error::Hook { what: failure.into(), output });
+                return Err(failure().with_output(&chunks.try_concat().await.unwrap_or_default()));
             }
             let Some(tag) = tag else { return Ok(()) };
             let options = CommitContainerOptions {
@@ -245,11 +237,11 @@ impl Docker {
                 ..Default::default()
             };
             let commit = engine.commit_container(options, api::ContainerConfig::default());
-            commit.await.map(drop).map_err(failed("keep the image"))
+            commit.await.map(drop).map_err(failed("save the image"))
         };
         let outcome = tokio::time::timeout(BUILD_TIME, work).await;
-        let outcome = outcome
-            .unwrap_or_else(|_| Err(Error::Site(format!("{failure}: it took too long").into())));
+        let outcome =
+            outcome.unwrap_or_else(|_| Err(DockerError::TimedOut(failure().into()).into()));
         outcome.and(self.remove_container(&id).await)
     }
 }

@@ -7,6 +7,7 @@
 
 mod client;
 mod drift;
+mod error;
 mod exec;
 mod firewall;
 mod image;
@@ -39,6 +40,7 @@ use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::provider::{Owner, Progress, Provider, volume_is_gone};
 use crate::settings::{DockerSite, Site};
 use crate::transport::{Command, Transport};
+use error::{DockerError, failed, found, http_status};
 use exec::Exec;
 
 const ENVIRONMENT_LABEL: &str = "ancor.environment";
@@ -69,15 +71,7 @@ pub(super) struct Docker {
 
 impl Docker {
     pub async fn connect(site: &Site, options: &DockerSite, owner: Owner<'_>) -> Result<Self> {
-        let endpoint = client::Endpoint::find()?;
-        let engine =
-            endpoint.connect().await?.map_err(|error| {
-                Error::Site(format!(
-                "the site `{}` needs a Docker engine, and none answers at {} ({error}). Start \
-                 it, check that this user may use it, or set DOCKER_HOST",
-                site.name, endpoint.host
-            ).into())
-            })?;
+        let engine = client::Endpoint::find()?.connect(&site.name).await?;
         let existing = match &site.existing {
             Some(name) => {
                 Some((name.clone(), network::existing(&engine, site, name).await?.subnet))
@@ -96,11 +90,16 @@ impl Docker {
         })
     }
 
+    fn container_name(&self, placement: &Placement) -> String {
+        format!("{}-{}", self.prefix, placement.name)
+    }
+
     fn exec(&self, placement: &Placement) -> Exec {
-        Exec {
-            engine: self.engine.clone(),
-            container: format!("{}-{}", self.prefix, placement.name),
-        }
+        Exec { engine: self.engine.clone(), container: self.container_name(placement) }
+    }
+
+    fn address_range(&self) -> Ipv4Net {
+        self.existing.as_ref().map_or(self.site.pool(), |it| it.1)
     }
 
     fn labels(&self) -> HashMap<String, String> {
@@ -113,17 +112,14 @@ impl Docker {
 
     /// The engine makes a volume that is missing, and fills it from the image.
     fn mounts(&self, placement: &Placement) -> Vec<api::Mount> {
+        let mut labels = self.labels();
+        labels.insert(SITE_LABEL.into(), self.site.name.to_string());
         let mounts = placement.volumes.values().map(|it| api::Mount {
             typ: Some(api::MountType::VOLUME),
             source: Some(self.volume_name(&it.id)),
             target: Some(it.path.clone()),
             volume_options: Some(api::MountVolumeOptions {
-                labels: Some(
-                    self.labels()
-                        .into_iter()
-                        .chain([(SITE_LABEL.into(), self.site.name.to_string())])
-                        .collect(),
-                ),
+                labels: Some(labels.clone()),
                 ..Default::default()
             }),
             ..Default::default()
@@ -175,8 +171,7 @@ impl Docker {
     }
 
     async fn load_firewall(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
-        let confined_to = (!self.options.internet)
-            .then(|| self.existing.as_ref().map_or(self.site.pool(), |it| it.1));
+        let confined_to = (!self.options.internet).then(|| self.address_range());
         let rules = firewall::ruleset(placement, firewall, confined_to);
         self.exec(placement).administer("load the firewall", drift::LOAD, &rules).await
     }
@@ -191,13 +186,10 @@ impl Docker {
 #[async_trait]
 impl Provider for Docker {
     async fn describe(&self) -> Result<String> {
-        let version = self.engine.version().await.map_err(failed("tell its version"))?;
+        let version = self.engine.version().await.map_err(failed("report its version"))?;
         let version = version.version.unwrap_or_default();
-        Ok(format!(
-            "Docker {version}, at addresses in {}; {}",
-            self.existing.as_ref().map_or(self.site.pool(), |it| it.1),
-            self.describe_image().await
-        ))
+        let image = self.describe_image().await;
+        Ok(format!("Docker {version}, at addresses in {}; {image}", self.address_range()))
     }
 
     async fn facts(&self) -> Result<SiteFacts> {
@@ -207,10 +199,8 @@ impl Provider for Docker {
         let [own, others] = self.networks().await?;
         let routes = host::routes().into_iter().filter(|route| own.iter().all(|it| it.1 != *route));
         let taken = others.iter().map(|it| it.1).chain(routes).collect();
-        let (pool, internet_access) = (
-            self.site.pool(),
-            self.site.nat.map_or(InternetAccess::Closed, InternetAccess::Machine),
-        );
+        let pool = self.site.pool();
+        let internet_access = self.site.nat.map_or(InternetAccess::Closed, InternetAccess::Machine);
         let facts = SiteFacts::new(pool, 10, format!("docker {pool} {}", self.options.internet));
         Ok(SiteFacts { taken, shares_network: true, internet_access, ..facts })
     }
@@ -245,7 +235,7 @@ impl Provider for Docker {
     }
 
     async fn wake(&self, placement: &Placement) -> Result<()> {
-        let name = self.exec(placement).container;
+        let name = self.container_name(placement);
         let container =
             found(self.engine.inspect_container(&name, None).await, "find a container")?;
         if container.and_then(|it| it.state?.running) != Some(false) {
@@ -264,34 +254,30 @@ impl Provider for Docker {
     }
 
     async fn remove_network(&self, cidr: Ipv4Net) -> Result<()> {
-        found(self.engine.remove_network(&self.network_name(cidr)).await, "remove the network")
-            .map(drop)
+        let removed = self.engine.remove_network(&self.network_name(cidr)).await;
+        found(removed, "remove the network").map(drop)
     }
 
     async fn create_instance(&self, machine: &Machine) -> Result<()> {
         let (placement, firewall) = (&machine.placement, &machine.wall.firewall);
-        let image = self.image.get().ok_or(Error::Site("no image has been prepared".into()))?;
+        let image = self.image.get().ok_or(DockerError::NoImage)?;
         let [own, _] = self.networks().await?;
         let network =
             self.existing.iter().chain(&own).find(|(_, cidr)| cidr.contains(&placement.address));
-        let (network, _) =
-            network.ok_or(Error::Site("the environment's network is gone".into()))?;
+        let (network, _) = network.ok_or(DockerError::NetworkGone)?;
         for id in &machine.used_volumes {
             let volume = self.engine.inspect_volume(&self.volume_name(id)).await;
             found(volume, "find a volume")?
                 .ok_or_else(|| Error::Site(volume_is_gone(id).into()))?;
         }
-        let name = self.exec(placement).container;
+        let name = self.container_name(placement);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        match self
-            .engine
-            .create_container(Some(options), self.container(machine, image, network))
-            .await
+        let body = self.container(machine, image, network);
+        // Status 409 means that an earlier attempt has already created the container.
+        if let Err(error) = self.engine.create_container(Some(options), body).await
+            && http_status(&error) != Some(409)
         {
-            Err(error) if status(&error) != Some(409) => {
-                return Err(failed("create the container")(error));
-            }
-            _ => {}
+            return Err(failed("create the container")(error));
         }
         outwaiting(404, || self.engine.start_container(&name, None))
             .await
@@ -300,7 +286,7 @@ impl Provider for Docker {
     }
 
     async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
-        self.remove_container(&self.exec(placement).container).await
+        self.remove_container(&self.container_name(placement)).await
     }
 
     async fn remove_volume(&self, id: &VolumeId, _: Option<Ipv4Addr>) -> Result<()> {
@@ -337,7 +323,7 @@ impl Provider for Docker {
     ) -> Result<Vec<(&'static str, String)>> {
         Ok(vec![
             ("ansible_connection", "community.docker.docker".into()),
-            ("ansible_host", self.exec(placement).container),
+            ("ansible_host", self.container_name(placement)),
         ])
     }
 
@@ -355,7 +341,7 @@ where
     let began = Instant::now();
     loop {
         match call().await {
-            Err(error) if status(&error) == Some(busy) && began.elapsed() < BUSY_FOR => {
+            Err(error) if http_status(&error) == Some(busy) && began.elapsed() < BUSY_FOR => {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             outcome => return outcome,
@@ -365,30 +351,4 @@ where
 
 fn unless_gone(outcome: Result<()>) -> Result<()> {
     if matches!(outcome, Err(Error::Gone(_))) { Ok(()) } else { outcome }
-}
-
-fn status(error: &EngineError) -> Option<u16> {
-    match error {
-        EngineError::DockerResponseServerError { status_code, .. } => Some(*status_code),
-        _ => None,
-    }
-}
-
-/// For `map_err`. `action` completes "Docker could not ...".
-fn failed(action: &str) -> impl FnOnce(EngineError) -> Error {
-    move |error| {
-        let cause = match error {
-            EngineError::DockerResponseServerError { message, .. } => message,
-            error => error.to_string(),
-        };
-        Error::Site(format!("Docker could not {action}: {cause}").into())
-    }
-}
-
-/// `None` for "not found".
-fn found<T>(outcome: Result<T, EngineError>, action: &str) -> Result<Option<T>> {
-    match outcome {
-        Err(error) if status(&error) == Some(404) => Ok(None),
-        outcome => outcome.map(Some).map_err(failed(action)),
-    }
 }

@@ -7,8 +7,9 @@ use ancor_compiler::lower::{InternetAccess, SiteFacts};
 use bollard::models as api;
 use ipnet::Ipv4Net;
 
-use super::{Docker, ENVIRONMENT_LABEL, PUBLIC_LABEL, failed, found};
-use crate::error::{Error, Result};
+use super::error::{DockerError, failed, found};
+use super::{Docker, ENVIRONMENT_LABEL, PUBLIC_LABEL};
+use crate::error::Result;
 use crate::provider::within;
 use crate::settings::Site;
 
@@ -40,15 +41,8 @@ pub(super) async fn existing(
             reserved: it.gateway.into_iter().chain(auxiliary).collect(),
         })
     };
-    network.and_then(|it| it.ipam?.config?.into_iter().find_map(read)).ok_or_else(|| {
-        Error::Site(
-            format!(
-                "the site `{}` needs the Docker network `{name}`. Create it with a `--subnet`",
-                site.name
-            )
-            .into(),
-        )
-    })
+    let missing = DockerError::MissingNetwork { site: site.name.clone(), name: name.into() };
+    Ok(network.and_then(|it| it.ipam?.config?.into_iter().find_map(read)).ok_or(missing)?)
 }
 
 impl Docker {
@@ -82,15 +76,12 @@ impl Docker {
                 reserved.extend(endpoint.ipam_config.and_then(|it| it.ipv4_address));
             }
         }
-        let pool = range
-            .filter(|_| self.site.cidr.is_none())
-            .map_or_else(|| within(&self.site, subnet), Ok)?;
+        let range = range.filter(|_| self.site.cidr.is_none());
+        let pool = range.map_or_else(|| within(&self.site, subnet), Ok)?;
+        let taken = reserved.iter().filter_map(|it| it.parse::<Ipv4Addr>().ok());
         Ok(SiteFacts {
             is_existing: true,
-            taken: reserved
-                .iter()
-                .filter_map(|it| Some(it.parse::<Ipv4Addr>().ok()?.into()))
-                .collect(),
+            taken: taken.map(Ipv4Net::from).collect(),
             internet_access: self.site.nat.map_or(InternetAccess::Closed, InternetAccess::Nat),
             ..SiteFacts::new(pool, 0, format!("docker {network}"))
         })

@@ -9,10 +9,9 @@ use bollard::query_parameters::CreateImageOptions;
 use futures_util::{TryStreamExt, stream};
 use tokio::process::Command;
 
-use super::failed;
-use super::image::{BUILD_TIME, TIDY};
+use super::error::{DockerError, failed};
+use super::image::{BUILD_TIME, REPOSITORY, TIDY};
 use crate::error::{Error, Result};
-use crate::transport::last_lines;
 
 /// Debian 12.
 pub(super) const SUITE: &str = "bookworm";
@@ -21,7 +20,7 @@ pub(super) async fn build(
     engine: &bollard::Docker,
     scratch: &Path,
     packages: &[&str],
-    repository: &str,
+
     tag: &str,
 ) -> Result<()> {
     let mut archive = tempfile::tempfile_in(scratch).map_err(Error::io("write in", scratch))?;
@@ -38,12 +37,10 @@ pub(super) async fn build(
         .stderr(Stdio::piped());
     let child = command.spawn().map_err(Error::io("run", "mmdebstrap"))?;
     let ended = tokio::time::timeout(BUILD_TIME, child.wait_with_output()).await;
-    let ended = ended.map_err(|_| Error::Site("mmdebstrap did not finish".into()))?;
+    let ended = ended.map_err(|_| DockerError::MmdebstrapTimedOut)?;
     let ended = ended.map_err(Error::io("run", "mmdebstrap"))?;
     if !ended.status.success() {
-        let what =
-            "mmdebstrap could not build the instance image; check the roles' `packages`".into();
-        return Err(Error::Hook { what, output: last_lines(&ended.stderr) });
+        return Err(DockerError::Mmdebstrap.with_output(&ended.stderr));
     }
 
     archive.rewind().map_err(Error::io("read in", scratch))?;
@@ -56,16 +53,13 @@ pub(super) async fn build(
     });
     let options = CreateImageOptions {
         from_src: Some("-".into()),
-        repo: Some(repository.into()),
+        repo: Some(REPOSITORY.into()),
         tag: Some(tag.into()),
         ..Default::default()
     };
     let engine = engine.clone().with_timeout(BUILD_TIME);
-    let import = engine.create_image(
-        Some(options),
-        Some(bollard::body_try_stream(stream::iter(chunks))),
-        None,
-    );
+    let body = bollard::body_try_stream(stream::iter(chunks));
+    let import = engine.create_image(Some(options), Some(body), None);
     import.try_for_each(async |_| Ok(())).await.map_err(failed("import the image"))
 }
 
@@ -91,11 +85,8 @@ async fn apt_options() -> Vec<String> {
     let is_wanted =
         |line: &&str| keys.iter().any(|key| line.starts_with(&format!("Acquire::{key} ")));
     let settings = output_of("apt-config", &["dump"]).await;
-    settings
-        .lines()
-        .filter(is_wanted)
-        .map(|line| format!("--aptopt={}", line.trim_end_matches(';')))
-        .collect()
+    let wanted = settings.lines().filter(is_wanted);
+    wanted.map(|line| format!("--aptopt={}", line.trim_end_matches(';'))).collect()
 }
 
 /// Empty where there is no apt.

@@ -8,6 +8,7 @@ use ancor_compiler::target::{Placement, Ports};
 use super::{Pool, SCRIPT};
 use crate::error::Result;
 use crate::nftables::{admissions, replacing};
+use crate::ssh::Door;
 
 #[derive(Clone, Copy)]
 pub(super) enum Occasion {
@@ -29,11 +30,9 @@ impl Pool {
             Occasion::Change => "",
         };
         let arguments = ["firewall", &self.owner, &placement.name, occasion];
-        let (rules, connection) = (ruleset(placement, firewall), self.connect_to(placement).await?);
-        connection
-            .administer("load the firewall", SCRIPT, &arguments, rules.as_bytes())
-            .await
-            .map(drop)
+        let (rules, connection) = (ruleset(placement, firewall), self.open(placement).await?);
+        connection.administer("load the firewall", SCRIPT, &arguments, rules.as_bytes()).await?;
+        Ok(())
     }
 }
 

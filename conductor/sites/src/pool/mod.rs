@@ -11,7 +11,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ancor_compiler::lower::SiteFacts;
-use ancor_compiler::name::{InstanceId, VolumeId};
+use ancor_compiler::name::{InstanceId, RoleName, VolumeId};
 use ancor_compiler::requirement::Protocol;
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
@@ -61,16 +61,12 @@ pub(super) struct Pool {
 impl Pool {
     pub async fn new(site: &Site, options: &PoolSite, owner: Owner<'_>) -> Self {
         let resolve = |host: Host| async {
-            let found = tokio::net::lookup_host((host.endpoint.host.clone(), 0))
-                .await
-                .into_iter()
-                .flatten();
-            let address = found
-                .filter_map(
-                    |it| if let IpAddr::V4(address) = it.ip() { Some(address) } else { None },
-                )
-                .min();
-            (host, address)
+            let found = tokio::net::lookup_host((host.endpoint.host.clone(), 0)).await;
+            let addresses = found.into_iter().flatten().filter_map(|it| match it.ip() {
+                IpAddr::V4(address) => Some(address),
+                IpAddr::V6(_) => None,
+            });
+            (host, addresses.min())
         };
         Self {
             site: site.clone(),
@@ -100,12 +96,8 @@ impl Pool {
         let Endpoint { user, port, host_key, .. } =
             self.listed(address).cloned().unwrap_or_default();
         let ssh = &self.options.ssh;
-        Endpoint {
-            user: user.or(ssh.user.clone()),
-            host: address.to_string(),
-            port: port.or(ssh.port),
-            host_key,
-        }
+        let (user, port) = (user.or(ssh.user.clone()), port.or(ssh.port));
+        Endpoint { user, host: address.to_string(), port, host_key }
     }
 
     /// A key that the operator declares wins over one that is pinned, and that over `known_hosts`.
@@ -116,19 +108,13 @@ impl Pool {
         let known =
             KnownHost::new(&self.listed(address).unwrap_or(&endpoint).host, endpoint.port, ssh);
         let via = self.connections.jump(ssh).await?;
-        self.connections
-            .open_known(&Login { endpoint, identity: Identity::of(ssh), via }, &known)
-            .await
-    }
-
-    async fn connect_to(&self, placement: &Placement) -> Result<Arc<Connection>> {
-        let pinned = self.host_keys().get(placement.machine()).cloned();
-        self.connect(placement.address, pinned).await
+        let login = Login { endpoint, identity: Identity::of(ssh), via };
+        self.connections.open_known(&login, Some(&known)).await
     }
 
     async fn update(&self, placement: &Placement, wall: &SiteFirewall) -> Result<()> {
         if !placement.volumes.is_empty() {
-            let connection = self.connect_to(placement).await?;
+            let connection = self.open(placement).await?;
             connection.administer("guard the volumes", &ssh::guard_script(), &[], &[]).await?;
         }
         self.load_firewall(placement, &wall.firewall, Occasion::Change).await
@@ -138,7 +124,8 @@ impl Pool {
 #[async_trait]
 impl Door for Pool {
     async fn open(&self, placement: &Placement) -> Result<Arc<Connection>> {
-        self.connect_to(placement).await
+        let pinned = self.host_keys().get(placement.machine()).cloned();
+        self.connect(placement.address, pinned).await
     }
 
     /// The hooks that are polled change no unit.
@@ -176,10 +163,9 @@ impl Provider for Arc<Pool> {
             if let Some((channel, _)) =
                 tcp.find(|(_, ports)| (ports.first()..=ports.last()).contains(&port))
             {
-                return Err(Error::Refused(format!(
-                    "`{channel}` of `{}` has port {port}, where sshd listens on {}. Its firewall would lock you out; change its `number`",
-                    it.role, it.address
-                ).into()));
+                let (channel, role) = (channel.to_string(), it.role.clone());
+                let error = PoolError::SshPort { channel, role, port, address: it.address };
+                return Err(Error::Refused(error.into()));
             }
         }
         Ok(())
@@ -219,7 +205,7 @@ impl Provider for Arc<Pool> {
 
     async fn create_instance(&self, machine: &Machine) -> Result<()> {
         let placement = &machine.placement;
-        let connection = self.connect_to(placement).await?;
+        let connection = self.open(placement).await?;
         self.host_keys()
             .extend(connection.host_key.clone().map(|key| (placement.machine().clone(), key)));
         let ports: Vec<_> =
@@ -229,7 +215,7 @@ impl Provider for Arc<Pool> {
             .into_iter()
             .chain(ports.iter().map(String::as_str))
             .collect();
-        connection.administer("take the host", SCRIPT, &claim, &[]).await?;
+        connection.administer("claim the host", SCRIPT, &claim, &[]).await?;
         let equipped = connection.equip(&machine.build, &["nft=nftables"]).await;
         equipped
             .and(connection.administer("list the new units", SCRIPT, &["equipped"], &[]).await)?;
@@ -249,45 +235,29 @@ impl Provider for Arc<Pool> {
 
     async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
         let release = ["release", &self.owner, &placement.name];
-        self.connect_to(placement)
-            .await?
-            .administer("end the instance", SCRIPT, &release, &[])
-            .await
-            .map(drop)
+        let connection = self.open(placement).await?;
+        connection.administer("remove the instance", SCRIPT, &release, &[]).await.map(drop)
     }
 
     async fn remove_volume(&self, id: &VolumeId, host: Option<Ipv4Addr>) -> Result<()> {
         if let Some((unknown, _)) = self.hosts.iter().find(|it| it.1.is_none()) {
-            return Err(Error::Site(
-                format!(
-                    "{} has no IPv4 address, and the volume may be on it",
-                    unknown.endpoint.host
-                )
-                .into(),
-            ));
+            let host = unknown.endpoint.host.clone();
+            return Err(Error::Site(PoolError::VolumeHostUnresolved { host }.into()));
         }
         // Taking a host that is lost out of the pool is the way to forget its volumes.
-        let Some(host) = host.filter(|&host| self.hosts.iter().any(|it| it.1 == Some(host))) else {
+        let Some(host) = host.filter(|&host| self.listed(host).is_some()) else {
             return Ok(());
         };
         let purge = ["purge", &self.owner, id.as_str()];
-        self.connect(host, None)
-            .await?
-            .administer("remove the volume", SCRIPT, &purge, &[])
-            .await
-            .map(drop)
+        let connection = self.connect(host, None).await?;
+        connection.administer("remove the volume", SCRIPT, &purge, &[]).await.map(drop)
     }
 
     async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
         let firewall = SiteFirewall::union(walls);
-        for members in members.chunks(16) {
-            try_join_all(
-                members
-                    .iter()
-                    .map(|it| self.load_firewall(it, &firewall, Occasion::Change))
-                    .collect::<Vec<_>>(),
-            )
-            .await?;
+        for batch in members.chunks(16) {
+            let loads = batch.iter().map(|it| self.load_firewall(it, &firewall, Occasion::Change));
+            try_join_all(loads.collect::<Vec<_>>()).await?;
         }
         Ok(())
     }
@@ -312,11 +282,21 @@ impl Provider for Arc<Pool> {
         let ssh = &self.options.ssh;
         let mut variables =
             ssh::ansible_variables(&self.endpoint(placement.address), ssh.jump.as_ref());
-        variables.extend(
-            ssh.key_file
-                .iter()
-                .map(|it| ("ansible_ssh_private_key_file", it.display().to_string())),
-        );
+        let key_file = ssh.key_file.as_ref().map(|it| it.display().to_string());
+        variables.extend(key_file.map(|it| ("ansible_ssh_private_key_file", it)));
         Ok(variables)
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum PoolError {
+    #[error(
+        "`{channel}` of `{role}` has port {port}, where sshd listens on {address}. Its firewall \
+         would lock you out; change its `number`"
+    )]
+    SshPort { channel: String, role: RoleName, port: u16, address: Ipv4Addr },
+    #[error("{host} has no IPv4 address. Check its name in the site's `hosts`")]
+    Unresolved { host: String },
+    #[error("{host} has no IPv4 address, and the volume may be on it")]
+    VolumeHostUnresolved { host: String },
 }

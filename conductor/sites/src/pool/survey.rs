@@ -6,20 +6,21 @@ use std::sync::Arc;
 
 use ancor_compiler::lower::{InternetAccess, MachineSource, PoolHost, SiteFacts};
 use ancor_compiler::requirement::{Needs, Size};
+use ancor_compiler::target::Placement;
 use futures_util::future::join_all;
 
-use super::{Pool, SCRIPT};
+use super::{Pool, PoolError, SCRIPT};
 use crate::error::{Error, Result};
 use crate::layout::{Drift, DriftKind, Layout};
 use crate::settings::Host;
-use crate::ssh::Connection;
+use crate::ssh::{Connection, Door};
 
 /// Lines of a key and a value.
 pub(super) struct Survey(String);
 
 impl Survey {
     async fn take(connection: Result<Arc<Connection>>) -> Result<Self> {
-        connection?.administer("look around", SCRIPT, &["survey"], &[]).await.map(Self)
+        connection?.administer("inspect the host", SCRIPT, &["survey"], &[]).await.map(Self)
     }
 
     fn all(&self, key: &'static str) -> impl Iterator<Item = &str> {
@@ -38,11 +39,30 @@ impl Survey {
     fn has(&self) -> Needs {
         // The kernel and the file system keep up to a tenth of what a machine is sold with.
         let size = |key| Some(Size(self.all(key).next()?.parse::<u64>().ok()? * 1024 / 9 * 10));
-        Needs {
-            cpu: self.all("cpu").next().and_then(|it| it.parse().ok()),
-            memory: size("memory"),
-            disk: size("disk"),
+        let cpu = self.all("cpu").next().and_then(|it| it.parse().ok());
+        Needs { cpu, memory: size("memory"), disk: size("disk") }
+    }
+
+    /// Compares the host with the instance that should be running on it.
+    fn drift(&self, layout: &Layout, placement: &Placement, owner: &str) -> Vec<Drift> {
+        let (name, mut found) = (&placement.name, Vec::new());
+        if self.own("claim", owner) != [name] {
+            let detail = format!("{} no longer has it", placement.address);
+            return vec![layout.drift(DriftKind::Missing, name, detail)];
         }
+        if self.all("firewall").next().is_none() {
+            found.push(layout.drift(DriftKind::Rules, name, "its nftables table has changed"));
+        }
+        for firewall in self.all("closed") {
+            let detail = format!("{firewall} has been turned on, and does not admit its ports");
+            found.push(layout.drift(DriftKind::Rules, name, detail));
+        }
+        let volumes = placement.volumes.values().map(|it| &it.id);
+        for id in volumes.filter(|id| self.all("mounted").all(|it| it != id.as_str())) {
+            let detail = format!("it is not mounted on {name}");
+            found.push(layout.drift(DriftKind::Detached, id, detail));
+        }
+        found
     }
 }
 
@@ -54,17 +74,11 @@ impl Pool {
         for hosts in self.hosts.chunks(32) {
             let asked = hosts.iter().map(|(host, address)| async move {
                 let Some(address) = *address else {
-                    return (
-                        host,
-                        Err(Error::Site(
-                            format!("{} has no IPv4 address", host.endpoint.host).into(),
-                        )),
-                    );
+                    let error = PoolError::Unresolved { host: host.endpoint.host.clone() };
+                    return (host, Err(Error::Site(error.into())));
                 };
-                (
-                    host,
-                    Survey::take(self.connect(address, None).await).await.map(|it| (address, it)),
-                )
+                let survey = Survey::take(self.connect(address, None).await).await;
+                (host, survey.map(|it| (address, it)))
             });
             surveys.extend(join_all(asked.collect::<Vec<_>>()).await);
         }
@@ -84,12 +98,8 @@ impl Pool {
                             .extend(survey.all("port").filter_map(|it| it.parse::<u16>().ok()));
                     }
                     let public_address = host.public_address.unwrap_or(address);
-                    hosts.push(PoolHost {
-                        address,
-                        public_address,
-                        zone: host.zone.clone(),
-                        has: survey.has(),
-                    });
+                    let zone = host.zone.clone();
+                    hosts.push(PoolHost { address, public_address, zone, has: survey.has() });
                 }
                 Ok(_) => {}
                 Err(error) => failures.push(error),
@@ -122,68 +132,26 @@ impl Pool {
         for (address, survey) in self.survey().await.into_iter().filter_map(|it| it.1.ok()) {
             answered.insert(address);
             volumes.extend(survey.own("volume", &self.owner).into_iter().map(String::from));
-            let stray = survey
-                .own("claim", &self.owner)
-                .into_iter()
-                .filter(|name| !layout.has_instance(name));
-            found.extend(stray.map(|name| {
-                layout.drift(
-                    DriftKind::Stray,
-                    name,
-                    format!("it has {address}, and is no instance"),
-                )
-            }));
+            let claims = survey.own("claim", &self.owner).into_iter();
+            for name in claims.filter(|name| !layout.has_instance(name)) {
+                let detail = format!("it still claims {address}, but is not a known instance");
+                found.push(layout.drift(DriftKind::Stray, name, detail));
+            }
         }
         let running: Vec<_> = layout.running().map(|it| &it.placement).collect();
         for placements in running.chunks(32) {
-            let asked: Vec<_> = placements
-                .iter()
-                .map(|it| async { Survey::take(self.connect_to(it).await).await })
-                .collect();
-            for (it, survey) in placements.iter().zip(join_all(asked).await) {
+            let asked =
+                placements.iter().map(|it| async { Survey::take(self.open(it).await).await });
+            for (it, survey) in placements.iter().zip(join_all(asked.collect::<Vec<_>>()).await) {
                 match survey {
+                    Ok(survey) => found.extend(survey.drift(layout, it, &self.owner)),
                     Err(error) => found.push(layout.drift(DriftKind::Unreachable, &it.name, error)),
-                    Ok(survey) if survey.own("claim", &self.owner) != [&it.name] => {
-                        found.push(layout.drift(
-                            DriftKind::Missing,
-                            &it.name,
-                            format!("{} no longer has it", it.address),
-                        ));
-                    }
-                    Ok(survey) => {
-                        let is_open = survey.all("firewall").next().is_none();
-                        found.extend(is_open.then(|| {
-                            layout.drift(
-                                DriftKind::Rules,
-                                &it.name,
-                                "its nftables table has changed",
-                            )
-                        }));
-                        found.extend(survey.all("closed").map(|firewall| {
-                            let detail = format!(
-                                "{firewall} has been turned on, and does not admit its ports"
-                            );
-                            layout.drift(DriftKind::Rules, &it.name, detail)
-                        }));
-                        let loose = it.volumes.values().filter(|mount| {
-                            survey.all("mounted").all(|id| id != mount.id.as_str())
-                        });
-                        found.extend(loose.map(|mount| {
-                            layout.drift(
-                                DriftKind::Detached,
-                                &mount.id,
-                                format!("it is not mounted on {}", it.name),
-                            )
-                        }));
-                    }
                 }
             }
         }
         // A host that does not answer may well have its volumes.
-        let unseen = layout
-            .volumes
-            .iter()
-            .filter(|it| it.1.host.is_some_and(|host| !answered.contains(&host)));
+        let is_silent = |host| !answered.contains(&host);
+        let unseen = layout.volumes.iter().filter(|it| it.1.host.is_some_and(is_silent));
         let volumes = volumes.iter().map(String::as_str).chain(unseen.map(|it| it.0.as_str()));
         found.extend(layout.compare_volumes(&volumes.collect()));
         found

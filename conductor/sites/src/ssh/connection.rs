@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 use tokio::process::{Child, ChildStdin, Command};
 
-use super::KnownHost;
+use super::error::SshError;
+use super::known_hosts::{KnownHost, read_lossy};
 use crate::error::{Error, Result};
 use crate::host::find_program;
 use crate::settings::{Endpoint, Ssh};
@@ -90,15 +91,15 @@ impl Connections {
 
     /// To a machine that ancor has made.
     pub async fn open(&self, login: &Login) -> Result<Arc<Connection>> {
-        self.share(login, None).await
+        self.open_known(login, None).await
     }
 
-    /// To a host of the operator's.
-    pub async fn open_known(&self, login: &Login, known: &KnownHost) -> Result<Arc<Connection>> {
-        self.share(login, Some(known)).await
-    }
-
-    async fn share(&self, login: &Login, known: Option<&KnownHost>) -> Result<Arc<Connection>> {
+    /// Like `open`, but if `login` has no host key then the host is verified as `known`.
+    pub async fn open_known(
+        &self,
+        login: &Login,
+        known: Option<&KnownHost>,
+    ) -> Result<Arc<Connection>> {
         let slot = self.slot(&login.endpoint);
         let mut slot = slot.lock().await;
         match slot.clone().filter(|it| it.serves(&login.endpoint)) {
@@ -116,20 +117,17 @@ impl Connections {
         let Some(endpoint) = ssh.jump.clone() else { return Ok(None) };
         let known = KnownHost::new(&endpoint.host, endpoint.port, ssh);
         let login = Login { endpoint, identity: Identity::of(ssh), via: None };
-        let opened = self.open_known(&login, &known).await;
-        opened
-            .map(Some)
-            .map_err(|error| Error::Site(format!("the jump host failed: {error}").into()))
+        let opened = self.open_known(&login, Some(&known)).await;
+        Ok(Some(opened.map_err(SshError::JumpHost)?))
     }
 }
 
 impl Connection {
     async fn open(login: &Login, known: Option<&KnownHost>) -> Result<Self> {
-        if find_program("ssh").is_none() {
-            return Err(Error::Site(
-                "this site needs `ssh` in PATH. Install OpenSSH's client".into(),
-            ));
-        }
+        find_program("ssh").ok_or(SshError::NoClient)?;
+        let Endpoint { host, port, user, .. } = &login.endpoint;
+        let via = login.via.as_ref().map(|it| &it.host);
+        tracing::debug!(host, port, user, via, "opening an SSH connection");
         // A socket's path must be short, and this one goes into ssh's options unquoted.
         let folder =
             TempDir::with_prefix_in("ancor-ssh-", "/tmp").map_err(Error::io("write in", "/tmp"))?;
@@ -138,20 +136,14 @@ impl Connection {
             .map_err(Error::io("write in", folder.path()))?;
         let mut master = command.spawn().map_err(Error::io("run", "ssh"))?;
         let (tether, began) = (master.stdin.take(), Instant::now());
-        let read = |name| {
-            String::from_utf8_lossy(&fs::read(folder.path().join(name)).unwrap_or_default())
-                .into_owned()
-        };
+        let read = |name| read_lossy(&folder.path().join(name));
         // The socket appears once it has logged in.
         while !folder.path().join("socket").exists() {
             if !matches!(master.try_wait(), Ok(None)) || began.elapsed() > LOGIN_TIME {
                 let said = read("errors");
-                return Err(match looked_up {
-                    Some(known) if said.contains(KEY_REFUSED) => {
-                        known.refusal(folder.path(), &said)
-                    }
-                    _ => refusal(login, &said),
-                });
+                let refused = looked_up.filter(|_| said.contains(KEY_REFUSED));
+                let error = refused.map(|known| known.refusal(folder.path(), &said));
+                return Err(error.unwrap_or_else(|| refusal(login, &said)).into());
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -163,9 +155,8 @@ impl Connection {
         if let Some((known, key)) = known.zip(host_key.as_ref()) {
             known.remember(key);
         }
-        let host = login.endpoint.host.clone();
         Ok(Self {
-            host,
+            host: host.clone(),
             host_key,
             is_looked_up: looked_up.is_some(),
             master: master.into(),
@@ -209,20 +200,14 @@ fn master_command(
     let path = folder.path().display();
     let write = |name: &str, text: &str| {
         let mut options = fs::OpenOptions::new();
-        options
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(folder.path().join(name))?
-            .write_all(text.as_bytes())
+        options.write(true).create_new(true).mode(0o600);
+        options.open(folder.path().join(name))?.write_all(text.as_bytes())
     };
     let mut command = Command::new("sh");
     command.args(["-c", TETHERED]).arg(folder.path());
     command.args(["-F", "/dev/null", "-M", "-N", "-S", &format!("{path}/socket")]);
-    write(
-        "known_hosts",
-        &endpoint.host_key.as_ref().map_or(String::new(), |key| format!("instance {key}\n")),
-    )?;
+    let pinned = endpoint.host_key.as_ref().map(|key| format!("instance {key}\n"));
+    write("known_hosts", &pinned.unwrap_or_default())?;
     // Of two values for an option, ssh takes the first.
     let mut options = match looked_up {
         Some(known) => known.options(endpoint, folder.path())?,
@@ -235,10 +220,8 @@ fn master_command(
     options.extend(OPTIONS.map(String::from));
     options.extend(endpoint.user.iter().map(|user| format!("User={user}")));
     options.extend(endpoint.port.map(|port| format!("Port={port}")));
-    options.extend(
-        via.iter()
-            .map(|jump| format!("ProxyCommand=ssh {} -W %h:%p jump", jump.shared().join(" "))),
-    );
+    let proxy = via.as_ref().map(|jump| jump.shared().join(" "));
+    options.extend(proxy.map(|it| format!("ProxyCommand=ssh {it} -W %h:%p jump")));
     let key = match identity {
         Identity::Usual => None,
         Identity::File(file) => Some(file.clone()),
@@ -253,30 +236,20 @@ fn master_command(
     Ok(command)
 }
 
-fn refusal(login: &Login, said: &str) -> Error {
-    let host = &login.endpoint.host;
-    // The picture of a known host's key says nothing of the cause.
-    let is_noise = |line: &str| {
-        line.is_empty()
-            || ["|", "+-", "Host key fingerprint", "Warning: Permanently"]
-                .iter()
-                .any(|it| line.starts_with(it))
-    };
+fn refusal(login: &Login, said: &str) -> SshError {
+    let host = login.endpoint.host.clone();
+    // ssh's drawing of a known host's key says nothing about the cause.
+    let noise = ["|", "+-", "Host key fingerprint", "Warning: Permanently"];
+    let is_noise = |line: &str| line.is_empty() || noise.iter().any(|it| line.starts_with(it));
     let lines: Vec<_> = said.lines().map(str::trim).filter(|it| !is_noise(it)).collect();
-    Error::Site(match lines[lines.len().saturating_sub(2)..].join("; ") {
-        _ if said.contains(KEY_REFUSED) => format!(
-            "the host key of {host} is not the one that is pinned, so this may be another machine. If it has \
-             been reinstalled, replace its instance with --force"
-        ).into(),
-        cause
-            if cause.contains("Permission denied")
-                && !matches!(login.identity, Identity::Text(_)) =>
-        {
-            format!(
-                "cannot log in to {host}: {cause} Check the site's `ssh`: its `user`, and its `key_file` or the agent"
-            ).into()
-        }
-        cause if cause.is_empty() => format!("cannot log in to {host}: it does not answer").into(),
-        cause => format!("cannot log in to {host}: {cause}").into(),
-    })
+    let stderr = lines[lines.len().saturating_sub(2)..].join("; ");
+    if said.contains(KEY_REFUSED) {
+        SshError::PinnedKeyChanged { host }
+    } else if stderr.contains("Permission denied") && !matches!(login.identity, Identity::Text(_)) {
+        SshError::LoginDenied { host, stderr }
+    } else if stderr.is_empty() {
+        SshError::NoAnswer { host }
+    } else {
+        SshError::Login { host, stderr }
+    }
 }

@@ -4,7 +4,8 @@ use aws_lc_rs::hmac;
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair as _};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::error::{Error, Result};
+use super::error::SshError;
+use crate::error::Result;
 
 const KIND: &str = "ssh-ed25519";
 
@@ -19,9 +20,8 @@ impl KeyPair {
     pub fn derive(secret: &str, purpose: &str) -> Result<Self> {
         let seed =
             hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), purpose.as_bytes());
-        let pair = Ed25519KeyPair::from_seed_unchecked(seed.as_ref());
         let pair =
-            pair.map_err(|error| Error::Site(format!("cannot make a key: {error}").into()))?;
+            Ed25519KeyPair::from_seed_unchecked(seed.as_ref()).map_err(SshError::KeyDerivation)?;
         let point = pair.public_key().as_ref();
         let public = strings(&[KIND.as_bytes(), point]);
 
@@ -29,14 +29,9 @@ impl KeyPair {
         let mut secret =
             [&[0; 8], &public[..], &strings(&[&[seed.as_ref(), point].concat(), b""])].concat();
         secret.extend(1..=(secret.len().next_multiple_of(8) - secret.len()) as u8);
-        let unencrypted = strings(&[b"none", b"none", b""]);
-        let file = [
-            b"openssh-key-v1\0",
-            &unencrypted[..],
-            &1_u32.to_be_bytes(),
-            &strings(&[&public, &secret]),
-        ]
-        .concat();
+        let header = [&b"openssh-key-v1\0"[..], &strings(&[b"none", b"none", b""])].concat();
+        let key_count = 1_u32.to_be_bytes().to_vec();
+        let file = [header, key_count, strings(&[&public, &secret])].concat();
         let lines: String = file.chunks(48).map(|it| BASE64_STANDARD.encode(it) + "\n").collect();
         let label = "OPENSSH PRIVATE KEY";
         Ok(Self {
@@ -46,6 +41,7 @@ impl KeyPair {
     }
 }
 
+/// Encodes each part as an SSH string: its length, and then its bytes.
 fn strings(parts: &[&[u8]]) -> Vec<u8> {
     parts.iter().flat_map(|it| [&(it.len() as u32).to_be_bytes(), *it].concat()).collect()
 }

@@ -13,8 +13,8 @@ use std::sync::LazyLock;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 
-use super::quoted;
-use crate::error::{Error, Result};
+use super::error::SshError;
+use crate::error::Result;
 use crate::settings::{Endpoint, Ssh};
 
 /// ssh takes the home from the account, and most other programs take it from `HOME`.
@@ -70,7 +70,7 @@ impl KnownHost {
             return Ok(known_key(said));
         };
         match self.last_seen() {
-            Some(seen) if seen != key => Err(self.changed(&self.seen)),
+            Some(seen) if seen != key => Err(self.changed(&self.seen).into()),
             _ => Ok(Some(key)),
         }
     }
@@ -88,30 +88,21 @@ impl KnownHost {
     }
 
     /// Why ssh has refused the host's key.
-    pub(super) fn refusal(&self, folder: &Path, said: &str) -> Error {
+    pub(super) fn refusal(&self, folder: &Path, said: &str) -> SshError {
         let is_blamed = |nth: &usize| said.contains(&format!("{}:", link(folder, *nth)));
         match (0..FILES.len()).find(is_blamed) {
             Some(nth) => self.changed(&FILES[nth]),
-            None => Error::Site(format!(
-                "ssh refuses the host key of {}, as it does one that is revoked. Log in with ssh to see why",
-                self.host
-            ).into()),
+            None => SshError::KeyRefused { host: self.host.clone() },
         }
     }
 
-    fn changed(&self, file: &Path) -> Error {
+    fn changed(&self, file: &Path) -> SshError {
         let file = file.display().to_string();
-        Error::Site(format!(
-            "the host key of {} is not the one in {file}, so this may be another machine. If it has been \
-             reinstalled, run `ssh-keygen -R {} -f {}`",
-            self.host,
-            quoted(&self.entry),
-            quoted(&file)
-        ).into())
+        SshError::KnownKeyChanged { host: self.host.clone(), entry: self.entry.clone(), file }
     }
 
     fn last_seen(&self) -> Option<String> {
-        let text = read(&self.seen);
+        let text = read_lossy(&self.seen);
         let line = text.lines().rfind(|it| it.split_whitespace().next() == Some(&self.entry))?;
         key_of(line)
     }
@@ -121,7 +112,7 @@ fn link(folder: &Path, nth: usize) -> String {
     format!("{}/known-{nth}", folder.display())
 }
 
-fn read(file: &Path) -> String {
+pub(super) fn read_lossy(file: &Path) -> String {
     String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into()
 }
 
@@ -132,7 +123,7 @@ fn known_key(said: &str) -> Option<String> {
         let blob = key.rsplit(' ').next().and_then(|it| BASE64_STANDARD.decode(it).ok());
         blob.is_some_and(|it| BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, &it)) == shown)
     };
-    FILES.iter().find_map(|file| read(file).lines().filter_map(key_of).find(is_shown))
+    FILES.iter().find_map(|file| read_lossy(file).lines().filter_map(key_of).find(is_shown))
 }
 
 /// The key on a line of a `known_hosts` file, as its type and its base64.

@@ -1,6 +1,7 @@
 //! The transport to a host that has only sshd, through this machine's OpenSSH client.
 
 mod connection;
+mod error;
 mod keys;
 mod known_hosts;
 mod session;
@@ -16,8 +17,9 @@ use crate::error::{Error, Result};
 use crate::files::to_tar;
 use crate::processes::Mark;
 use crate::settings::Endpoint;
-use crate::transport::{Command, Streams, Transport, capture, last_lines};
+use crate::transport::{Command, Streams, Transport, capture};
 pub(crate) use connection::{Connection, Connections, Identity, Login};
+use error::SshError;
 pub(crate) use keys::KeyPair;
 pub(crate) use known_hosts::KnownHost;
 pub(crate) use setup::{Backing, MOUNTING, grow_script, guard_script, mount_script};
@@ -80,25 +82,24 @@ impl Transport for Ssh {
         marked.variables.push(("ANCOR_MACHINE".into(), "1".into()));
         let connection = self.door.open(&self.placement).await?;
         match connection.run(&self.root, &mounts, &marked, &mut streams).await {
-            // It was lost while idle, so the command has not begun.
-            Err(session::Failure::NotBegun(_)) if !connection.is_alive().await => {
+            // The connection was lost while idle. The command never started, so a retry is safe.
+            Err(Error::Site(cause))
+                if matches!(cause.downcast_ref(), Some(SshError::NotStarted { .. }))
+                    && !connection.is_alive().await =>
+            {
                 let again = self.door.open(&self.placement).await?;
-                again.run(&self.root, &mounts, &marked, &mut streams).await.map_err(Error::from)
+                again.run(&self.root, &mounts, &marked, &mut streams).await
             }
-            outcome => outcome.map_err(Error::from),
+            outcome => outcome,
         }
     }
 
     async fn upload(&self, files: &Bundle) -> Result<()> {
         let archive = to_tar(files).map_err(Error::io("pack files for", &self.root))?;
         let unpack = Command::new(&["sh", "-c", "umask 022 && exec tar -xmf -"]);
-        match capture(self, &unpack, &archive).await? {
-            (0, _) => Ok(()),
-            (_, output) => Err(Error::Hook {
-                what: "could not copy files".into(),
-                output: last_lines(&output),
-            }),
-        }
+        let (status, output) = capture(self, &unpack, &archive).await?;
+        let failure = SshError::Upload { instance: self.placement.name.clone() };
+        if status == 0 { Ok(()) } else { Err(failure.with_output(&output)) }
     }
 }
 

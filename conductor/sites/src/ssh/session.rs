@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
 
+use super::error::SshError;
 use super::{Connection, quoted};
 use crate::error::{Error, Result};
-use crate::transport::{Command, Streams, feeding, last_lines};
+use crate::transport::{Command, Streams, feeding};
 
 /// Printed on both outputs just before the command. What comes earlier is from the login shell or from
 /// sudo, and without it the status is not the command's.
@@ -18,25 +19,11 @@ const NO_MOUNT: &str = "ancor: no mount at ";
 /// For scripts of our own, the longest of which installs packages.
 const SCRIPT_TIME: Duration = Duration::from_secs(1800);
 
-pub(super) enum Failure {
-    NotBegun(String),
-    Other(Error),
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::NotBegun(why) => Error::Site(why.into()),
-            Failure::Other(error) => error,
-        }
-    }
-}
-
 impl Connection {
     /// Runs a script of our own, and returns its output. `action` completes "could not ...".
     pub(crate) async fn administer(
         &self,
-        action: &str,
+        action: &'static str,
         script: &str,
         arguments: &[&str],
         input: &[u8],
@@ -54,13 +41,10 @@ impl Connection {
         let mut streams = Streams { input: &mut input, output: &mut output, errors: &mut errors };
         let status =
             tokio::time::timeout(SCRIPT_TIME, self.run("/", &[], &command, &mut streams)).await;
-        let what = format!("could not {action} on {}", self.host);
-        match status.map_err(|_| Error::Site(format!("{what}: it took too long").into()))?? {
+        let host = self.host.clone();
+        match status.map_err(|_| SshError::ScriptTimedOut { action, host: host.clone() })?? {
             0 => Ok(String::from_utf8_lossy(&output).into()),
-            _ => Err(Error::Hook {
-                what: what.into(),
-                output: last_lines(&[output, errors].concat()),
-            }),
+            _ => Err(SshError::Script { action, host }.with_output(&[output, errors].concat())),
         }
     }
 
@@ -71,49 +55,33 @@ impl Connection {
         mounts: &[&str],
         command: &Command,
         streams: &mut Streams<'_>,
-    ) -> Result<i32, Failure> {
-        let broken = |cause| Failure::Other(Error::io("run a command on", &self.host)(cause));
+    ) -> Result<i32> {
+        let host = self.host.clone();
+        let broken = |cause| Error::io("run a command on", &self.host)(cause);
         let mut client = tokio::process::Command::new("ssh");
         client.args(self.shared()).args(["instance", &remote_line(folder, mounts, command)]);
         client.process_group(0).kill_on_drop(true);
-        let mut child = client
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .map_err(broken)?;
+        client.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = client.spawn().map_err(broken)?;
         let (Some(input), Some(output), Some(errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
-            return Err(Failure::NotBegun("a command has no pipes".into()));
+            unreachable!("all three streams are piped");
         };
         let (mut output, mut errors) = (BufReader::new(output), BufReader::new(errors));
-        match tokio::try_join!(skip_to_begin(&mut output), skip_to_begin(&mut errors))
-            .map_err(broken)?
-        {
+        let preambles = tokio::try_join!(skip_to_begin(&mut output), skip_to_begin(&mut errors));
+        match preambles.map_err(broken)? {
             (None, None) => {}
-            (Some(said), _) if said.contains(NO_FOLDER) => {
-                return Err(Failure::Other(Error::Gone(
-                    format!("{} has no {folder}", self.host).into(),
-                )));
+            (Some(stdout), _) if stdout.contains(NO_FOLDER) => {
+                return Err(SshError::NoFolder { host, folder: folder.into() }.into());
             }
-            (Some(said), _) if said.contains(NO_MOUNT) => {
-                let path = said.rsplit(NO_MOUNT).next().unwrap_or_default().trim_end();
-                let why = format!("the volume at {path} is not mounted on {}", self.host);
-                return Err(Failure::Other(Error::Gone(why.into())));
+            (Some(stdout), _) if stdout.contains(NO_MOUNT) => {
+                let path = stdout.rsplit(NO_MOUNT).next().unwrap_or_default().trim_end().into();
+                return Err(SshError::NotMounted { host, path }.into());
             }
-            (_, said) => {
-                let said = said.unwrap_or_default();
-                let fix = if said.contains("sudo") {
-                    ". Log in as root, or as a user whose sudo needs no password"
-                } else {
-                    ""
-                };
-                return Err(Failure::NotBegun(format!(
-                    "cannot run a command on {}: {}{fix}",
-                    self.host,
-                    said.trim()
-                )));
+            (_, stderr) => {
+                let stderr = stderr.unwrap_or_default().trim().into();
+                return Err(SshError::NotStarted { host, stderr }.into());
             }
         }
         let finished = async {
@@ -123,9 +91,7 @@ impl Connection {
         let (status, ..) = feeding(streams.input, input, finished).await.map_err(broken)?;
         match status.code() {
             Some(code) if code != 255 || self.is_alive().await => Ok(code),
-            _ => Err(Failure::Other(Error::Site(
-                format!("the connection to {} was lost", self.host).into(),
-            ))),
+            _ => Err(SshError::ConnectionLost { host }.into()),
         }
     }
 }
@@ -144,11 +110,8 @@ async fn skip_to_begin(from: &mut (impl AsyncBufRead + Unpin)) -> std::io::Resul
 /// The command is not the shell's last, so that a signal gives a status, and the shell's own word on
 /// that signal is dropped.
 fn remote_line(folder: &str, mounts: &[&str], command: &Command) -> String {
-    let exports: String = command
-        .variables
-        .iter()
-        .map(|(name, value)| format!("export {name}={}\n", quoted(value)))
-        .collect();
+    let export = |(name, value): &(String, String)| format!("export {name}={}\n", quoted(value));
+    let exports: String = command.variables.iter().map(export).collect();
     // `cover.sh` gives that name to what it mounts in place of a volume.
     let test = |path: String| {
         format!(
@@ -166,9 +129,8 @@ fn remote_line(folder: &str, mounts: &[&str], command: &Command) -> String {
          (exec \"$@\" 2>&3 3>&-)
          exit $?"
     );
-    let words = ["sh", "-c", &script, folder]
-        .into_iter()
-        .chain(command.arguments.iter().map(String::as_str));
+    let arguments = command.arguments.iter().map(String::as_str);
+    let words = ["sh", "-c", &script, folder].into_iter().chain(arguments);
     let as_root = r#"[ "$(id -u)" = 0 ] && exec "$@"; exec sudo -n -H "$@""#;
     format!("exec sh -c {} sh {}", quoted(as_root), words.map(quoted).collect::<Vec<_>>().join(" "))
 }

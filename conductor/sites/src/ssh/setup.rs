@@ -35,9 +35,8 @@ impl Connection {
         let mut wanted = [&PROGRAMS, more, tool.as_slice()].concat();
         wanted.extend((!build.volumes.is_empty()).then_some("mount=mount"));
         wanted.extend(build.packages.iter().map(String::as_str));
-        self.administer("install what the role needs", include_str!("equip.sh"), &wanted, &[])
-            .await
-            .map(drop)
+        let script = include_str!("equip.sh");
+        self.administer("install what the role needs", script, &wanted, &[]).await.map(drop)
     }
 }
 

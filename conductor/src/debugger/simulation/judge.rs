@@ -11,6 +11,7 @@ use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
 
 use super::super::links::Links;
+use super::super::share_a_resource;
 use crate::state::trace::Label;
 
 pub(super) struct Judge<'a> {
@@ -114,10 +115,8 @@ impl<'a> Judge<'a> {
                 }
                 for id in members.iter().filter(|it| **it != own.id) {
                     if let Some(state) = self.unusable(model, importer, link, id) {
-                        say(format!(
-                            "names {}, which {state}",
-                            Label::slot(&self.start.instances[id])
-                        ));
+                        let member = Label::slot(&self.start.instances[id]);
+                        say(format!("names {member}, which {state}"));
                     }
                 }
             }
@@ -173,11 +172,8 @@ impl<'a> Judge<'a> {
 }
 
 fn ready(model: &SystemModel, role: &RoleName) -> usize {
-    model
-        .instances
-        .values()
-        .filter(|it| it.phase == Phase::Ready && it.placement.role == *role)
-        .count()
+    let of_role = model.instances.values().filter(|it| it.placement.role == *role);
+    of_role.filter(|it| it.phase == Phase::Ready).count()
 }
 
 fn floor(start: &SystemModel, target: &Target, plan: &Plan, name: &RoleName) -> usize {
@@ -191,11 +187,8 @@ fn floor(start: &SystemModel, target: &Target, plan: &Plan, name: &RoleName) -> 
     let stops_first = plan.steps.iter().any(|step| match &step.action {
         Action::Instance { id, operation: Operation::Stop } => {
             let it = &start.instances[id];
-            let is_wanted = |held| {
-                target.instances.iter().any(|it| it.exclusive_resources().any(|it| it == held))
-            };
-            it.placement.role == *name
-                && (!it.leaving || it.placement.exclusive_resources().any(is_wanted))
+            let hands_over = |next| share_a_resource(&it.placement, next);
+            it.placement.role == *name && (!it.leaving || target.instances.iter().any(hands_over))
         }
         _ => false,
     });

@@ -98,17 +98,17 @@ impl Search<'_> {
         self.found.is_exhaustive = is_clean && !self.is_over();
         if is_clean && self.is_over() {
             self.found.notes.push(match self.found.faults.checked_sub(1) {
-                Some(fewer) => format!("the time ran out, after every run with up to {fewer} of the faults. Raise --time"),
+                Some(fewer) => format!(
+                    "the time ran out, after every run with up to {fewer} of the faults. Raise \
+                     --time"
+                ),
                 None => "the time ran out. Raise --time".into(),
             });
         }
-        let forcing = self.forcing.iter().map(|(flag, causes)| {
-            format!(
-                "going on may need {flag} if {}",
-                Vec::from_iter(causes.iter().cloned()).join(", or ")
-            )
-        });
-        self.found.notes.extend(forcing);
+        for (flag, causes) in self.forcing {
+            let causes = Vec::from_iter(causes).join(", or ");
+            self.found.notes.push(format!("recovery may need {flag} if {causes}"));
+        }
         let outages = self.found.outages.clone();
         self.found.outages.retain(|it| {
             it.is_lasting || !outages.contains(&Outage { is_lasting: true, ..it.clone() })

@@ -15,9 +15,10 @@ use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver, role
 use crate::change::{MOST_ROUNDS, Retries};
 use crate::config::Settings;
 use crate::executor::Controls;
-use crate::reconcile::{self as supervisor, ChangeStatus, Mode, RoundInput, SupervisorState};
+use crate::reconcile::{self, ChangeStatus, Mode, RoundInput, SupervisorState};
 use crate::state::environment::{Environment, Revision};
 use crate::state::health::{Checks, Verdict};
+use crate::state::trace::Label;
 use crate::{Error, Result};
 
 /// Since the last fault. After so many the operator adds `--force`, and after twice as many gives up.
@@ -106,11 +107,9 @@ impl Operator {
             Ending::Crashed => self.memory = SupervisorState::default(),
         }
         self.retries = Retries::default();
-        let forces = [false, true].into_iter().filter(|&force| match force {
-            false => self.plans < PATIENT_PLANS,
-            true => has_deaths && self.plans < 2 * PATIENT_PLANS,
-        });
-        for force in forces.collect::<Vec<_>>() {
+        let unforced = (self.plans < PATIENT_PLANS).then_some(false);
+        let forced = (has_deaths && self.plans < 2 * PATIENT_PLANS).then_some(true);
+        for force in unforced.into_iter().chain(forced) {
             if force && self.flags.insert("--force") {
                 self.memory = SupervisorState::default();
             }
@@ -144,15 +143,12 @@ impl Operator {
         Ok(None)
     }
 
-    fn order(&mut self, checks: &Checks, force: bool) -> Option<supervisor::SupervisorIntent> {
+    fn order(&mut self, checks: &Checks, force: bool) -> Option<reconcile::SupervisorIntent> {
         let (environment, now) = (&self.environment, Timestamp::UNIX_EPOCH);
+        let is_active = environment.active.is_some();
         let input = RoundInput {
             environment,
-            status: if environment.active.is_some() {
-                ChangeStatus::Unfinished
-            } else {
-                ChangeStatus::Idle
-            },
+            status: if is_active { ChangeStatus::Unfinished } else { ChangeStatus::Idle },
             checks,
             drift: None,
             mode: Mode::Demanded { force },
@@ -161,7 +157,7 @@ impl Operator {
             began: now,
             now,
         };
-        (0..MOST_ROUNDS).find_map(|_| supervisor::decide(&mut self.memory, &input).intent)
+        (0..MOST_ROUNDS).find_map(|_| reconcile::decide(&mut self.memory, &input).intent)
     }
 
     /// `None` if it is refused.
@@ -174,10 +170,8 @@ impl Operator {
         proposal.waivers.force |= force;
         let (environment, model) = (&self.environment, &self.environment.model);
         // Every replica that answers is as far as the others.
-        let answering = model
-            .instances
-            .iter()
-            .filter(|(id, it)| it.phase == Phase::Ready && self.world.has(id));
+        let ready = model.instances.iter().filter(|it| it.1.phase == Phase::Ready);
+        let answering = ready.filter(|it| self.world.has(it.0));
         let live = LiveState {
             checks: self.world.checks(model),
             positions: answering.map(|it| (it.0.clone(), 0)).collect(),
@@ -203,23 +197,13 @@ impl Operator {
             return Ok(None);
         }
         let begun = roles_down(model, &target.blueprint, &target.faults);
-        if plan
-            .waivers
-            .downtime
-            .iter()
-            .any(|it| !proposal.waivers.allow_downtime(it) && !begun.contains(it))
-        {
+        let mut downtime = plan.waivers.downtime.iter();
+        if downtime.any(|it| !proposal.waivers.allow_downtime(it) && !begun.contains(it)) {
             self.flags.insert("--allow-downtime");
         }
         let (Proposal { spec_source, cause, .. }, waivers) = (proposal, plan.waivers.clone());
-        self.begin(Revision {
-            target,
-            spec_source,
-            site: None,
-            providers: Default::default(),
-            waivers,
-            cause,
-        });
+        let providers = Default::default();
+        self.begin(Revision { target, spec_source, site: None, providers, waivers, cause });
         Ok(Some(Next::Plan(plan.into_plan())))
     }
 
@@ -242,7 +226,7 @@ impl Operator {
         model.by_role().into_values().flatten().find_map(|it| {
             let failing = checks.get(&it.placement.id).filter(|it| it.verdict != Verdict::Healthy);
             let why = failing.map(|it| &it.detail).or(it.failure.as_ref())?;
-            Some(format!("{} has failed ({why})", crate::state::trace::Label::slot(it)))
+            Some(format!("{} has failed ({why})", Label::slot(it)))
         })
     }
 }

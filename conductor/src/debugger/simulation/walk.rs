@@ -10,9 +10,9 @@ use ancor_compiler::target::Target;
 use super::super::links::{self, Hooks, Links, Turn};
 use super::judge::Judge;
 use super::operator::Ending;
-use super::world::World;
+use super::world::{StepError, World};
 use crate::Result;
-use crate::executor::{Core, Found, INJECTED, Status};
+use crate::executor::{Core, Found, Status};
 use crate::state::trace::{Entry, Label, Outcome};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -46,7 +46,7 @@ struct Happening {
     /// A step, or past the last of those a position among the faults.
     event: usize,
     outcome: Outcome,
-    error: Option<&'static str>,
+    error: Option<StepError>,
 }
 
 pub(super) struct Walk<'a, 'c> {
@@ -226,13 +226,15 @@ impl<'a> Walk<'a, '_> {
         let performed =
             takes_effect.then(|| world.perform(model, target, action, plan.waivers.force));
         let error = match outcome {
-            Outcome::Injected => Some(INJECTED),
+            Outcome::Injected => Some(StepError::Injected),
             Outcome::Done => performed.and_then(Result::err).inspect(|_| outcome = Outcome::Failed),
             _ => None,
         };
         path.push(Happening { event, outcome, error });
+        let error = error.map(|it| it.to_string());
         if !matches!(outcome, Outcome::Lost | Outcome::Unsent)
-            && let Err(error) = core.end(model, event, error.map_or(Ok(Found::Nothing), Err))
+            && let Err(error) =
+                core.end(model, event, error.as_deref().map_or(Ok(Found::Nothing), Err))
         {
             return Some(error.to_string());
         }
@@ -271,7 +273,7 @@ impl<'a> Walk<'a, '_> {
                 None if start.core.plan.steps[event].action.has_effect() => labels[event].clone(),
                 _ => continue,
             };
-            let (macrostep, error) = (entries.len() + 1, error.map(Into::into));
+            let (macrostep, error) = (entries.len() + 1, error.map(|it| it.to_string()));
             let (began, ended) = (macrostep as f64 - 1.0, macrostep as f64);
             entries.push(Entry { plan, macrostep, step, outcome, error, began, ended });
         }
@@ -295,12 +297,11 @@ impl State<'_> {
 
     pub fn ending(&self) -> Ending {
         let status = self.core.schedule.status();
+        let failed = (0..status.len()).filter(|&it| status[it] == Status::Failed);
         match self.core.schedule.is_done() {
             _ if self.has_crashed() => Ending::Crashed,
             true => Ending::Done,
-            false => Ending::Failed(
-                (0..status.len()).filter(|&it| status[it] == Status::Failed).collect(),
-            ),
+            false => Ending::Failed(failed.collect()),
         }
     }
 }

@@ -9,11 +9,11 @@ use ancor_compiler::plan::{Action, Operation};
 use ancor_compiler::system::{Firewall, Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
 
+use super::super::share_a_resource;
+use crate::executor::INJECTED;
 use crate::runtime::inspector::can_be_judged;
 use crate::state::health::{Check, Checks, Verdict};
 use crate::state::trace::Label;
-
-const GONE: &str = "its machine is gone";
 
 #[derive(Clone, Default)]
 pub(super) struct World {
@@ -42,6 +42,26 @@ struct List {
     members: BTreeSet<InstanceId>,
     is_weak: bool,
     is_cyclic: bool,
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(super) enum StepError {
+    #[error("{INJECTED}")]
+    Injected,
+    #[error("its machine is gone")]
+    Gone,
+    #[error("its network is missing")]
+    NoNetwork,
+    #[error("another instance has its volume or its address")]
+    ResourceTaken,
+    #[error("its master does not report its position")]
+    MasterSilent,
+    #[error("its master still takes writes")]
+    MasterWritable,
+    #[error("its service is not running")]
+    NotRunning,
+    #[error("a role that it needs has no member running")]
+    ImportDown,
 }
 
 impl World {
@@ -82,7 +102,7 @@ impl World {
         target: &Target,
         action: &Action,
         force: bool,
-    ) -> Result<(), &'static str> {
+    ) -> Result<(), StepError> {
         match action {
             Action::CreateNetwork { site, .. } => drop(self.networks.insert(site.clone())),
             Action::RemoveNetwork { site, .. } => drop(self.networks.remove(site)),
@@ -93,9 +113,10 @@ impl World {
                 let instance = &model.instances[id];
                 let is_parting =
                     instance.leaving && target.temporary_replicas.iter().all(|it| it.id != *id);
+                let may_be_gone = matches!(operation, Operation::Drain | Operation::Stop)
+                    || (is_parting && *operation != Operation::CatchUp);
                 return match self.operate(model, instance, operation, force) {
-                    Err(GONE) if is_parting && *operation != Operation::CatchUp => Ok(()),
-                    Err(GONE) if matches!(operation, Operation::Drain | Operation::Stop) => Ok(()),
+                    Err(StepError::Gone) if may_be_gone => Ok(()),
                     outcome => outcome,
                 };
             }
@@ -110,22 +131,17 @@ impl World {
         instance: &Instance,
         operation: &Operation,
         force: bool,
-    ) -> Result<(), &'static str> {
+    ) -> Result<(), StepError> {
         let (own, id) = (&instance.placement, &instance.placement.id);
         match operation {
             Operation::Create => {
                 if !own.site.is_external() && !self.networks.contains(&own.site) {
-                    return Err("its network is missing");
+                    return Err(StepError::NoNetwork);
                 }
-                let mut others = self.services.keys().filter_map(|it| model.instances.get(it));
-                if others.any(|it| {
-                    it.placement.id != *id
-                        && it
-                            .placement
-                            .exclusive_resources()
-                            .any(|held| own.exclusive_resources().any(|it| it == held))
-                }) {
-                    return Err("another instance has its volume or its address");
+                let others = self.services.keys().filter(|it| *it != id);
+                let mut others = others.filter_map(|it| model.instances.get(it));
+                if others.any(|it| share_a_resource(&it.placement, own)) {
+                    return Err(StepError::ResourceTaken);
                 }
                 self.services.entry(id.clone()).or_insert_with(|| Service::of(instance));
             }
@@ -133,7 +149,7 @@ impl World {
                 let replica =
                     own.promoted_from.as_ref().filter(|_| *operation == Operation::Promote);
                 let replica = replica.unwrap_or(id);
-                self.services.get(replica).ok_or(GONE)?;
+                self.service(replica)?;
                 self.follow_masters(model, replica, operation, force)?;
                 let promoted = Service { runs: true, ..Service::of(instance) };
                 self.services.entry(id.clone()).or_insert(promoted);
@@ -141,7 +157,7 @@ impl World {
             Operation::Configure { .. } => self.service(id)?.lists = lists(model, instance),
             Operation::Start => self.service(id)?.runs = true,
             Operation::Ready { .. } => {
-                self.check(self.services.get(id).ok_or(GONE)?).map_err(|it| it.1)?;
+                self.check(id)?;
                 self.service(id)?.serves = true;
             }
             Operation::Expose { address } => {
@@ -167,8 +183,8 @@ impl World {
         Ok(())
     }
 
-    fn service(&mut self, id: &InstanceId) -> Result<&mut Service, &'static str> {
-        self.services.get_mut(id).ok_or(GONE)
+    fn service(&mut self, id: &InstanceId) -> Result<&mut Service, StepError> {
+        self.services.get_mut(id).ok_or(StepError::Gone)
     }
 
     /// A replica needs an answer from each master that it is to take the place of, and no second writer.
@@ -178,23 +194,19 @@ impl World {
         replica: &InstanceId,
         operation: &Operation,
         force: bool,
-    ) -> Result<(), &'static str> {
-        let promoted_to = model
-            .instances
-            .values()
-            .find(|it| it.placement.promoted_from.as_ref() == Some(replica));
+    ) -> Result<(), StepError> {
+        let mut placements = model.instances.values().map(|it| &it.placement);
+        let promoted = placements.find(|it| it.promoted_from.as_ref() == Some(replica));
         let masters = model.instances.values().filter(|it| {
-            promoted_to.is_some_and(|promoted_to| promoted_to.placement.role == it.placement.role)
+            promoted.is_some_and(|new| new.role == it.placement.role)
                 && it.leaving
                 && it.may_take_writes()
         });
         for master in masters.filter(|_| !force) {
             match self.services.get(&master.placement.id) {
-                None if master.failure.is_none() => {
-                    return Err("its master does not tell its position");
-                }
+                None if master.failure.is_none() => return Err(StepError::MasterSilent),
                 Some(it) if *operation == Operation::Promote && it.runs && !it.is_demoted => {
-                    return Err("its master still takes writes");
+                    return Err(StepError::MasterWritable);
                 }
                 _ => {}
             }
@@ -203,13 +215,14 @@ impl World {
     }
 
     /// A ready check passes while it runs, and a member runs of each role that it cannot start without.
-    fn check(&self, service: &Service) -> Result<(), (Verdict, &'static str)> {
+    fn check(&self, id: &InstanceId) -> Result<(), StepError> {
+        let service = self.services.get(id).ok_or(StepError::Gone)?;
         let runs = |id| self.services.get(id).is_some_and(|it| it.runs);
         let mut needed = service.lists.iter().filter(|it| !it.is_weak && !it.is_cyclic);
         if !service.runs {
-            Err((Verdict::Exited, "its service is not running"))
+            Err(StepError::NotRunning)
         } else if needed.any(|it| !it.members.iter().any(runs)) {
-            Err((Verdict::Failing, "a role that it needs has no member running"))
+            Err(StepError::ImportDown)
         } else {
             Ok(())
         }
@@ -217,13 +230,13 @@ impl World {
 
     pub fn checks(&self, model: &SystemModel) -> Checks {
         let judged = model.instances.iter().filter(|it| can_be_judged(it.1, false));
-        let checks = judged.map(|(id, _)| {
-            let service = self.services.get(id).ok_or((Verdict::Gone, GONE));
-            let (verdict, why) =
-                service.and_then(|it| self.check(it)).err().unwrap_or((Verdict::Healthy, ""));
-            (id.clone(), Check::new(verdict, why))
-        });
-        checks.collect()
+        let check = |id| match self.check(id) {
+            Ok(()) => Check::new(Verdict::Healthy, ""),
+            Err(error @ StepError::Gone) => Check::new(Verdict::Gone, error.to_string()),
+            Err(error @ StepError::NotRunning) => Check::new(Verdict::Exited, error.to_string()),
+            Err(error) => Check::new(Verdict::Failing, error.to_string()),
+        };
+        judged.map(|(id, _)| (id.clone(), check(id))).collect()
     }
 
     /// Those with a member that serves, and that can use each role which it imports strongly.
@@ -255,10 +268,8 @@ impl World {
             if let Some(role) = imports.keys().find(|it| !is_exact(it)) {
                 return Some(format!("{slot} has a wrong list of `{role}`"));
             }
-            if placement
-                .public_address
-                .is_some_and(|it| self.public.get(&it) != Some(&placement.id))
-            {
+            let is_misrouted = |address| self.public.get(&address) != Some(&placement.id);
+            if placement.public_address.is_some_and(is_misrouted) {
                 return Some(format!("{slot} lacks its public address"));
             }
             if model.instances[&placement.id].phase != Phase::Ready {
@@ -291,12 +302,8 @@ fn lists(model: &SystemModel, instance: &Instance) -> Arc<Vec<List>> {
         let view = model.views.get(role).map(|it| it.members_at(config.views[role]));
         let mut members = view.unwrap_or_default();
         members.extend((*role == own.role).then(|| own.id.clone()));
-        List {
-            role: role.clone(),
-            members,
-            is_weak: link.weak,
-            is_cyclic: config.cyclic.contains(role),
-        }
+        let is_cyclic = config.cyclic.contains(role);
+        List { role: role.clone(), members, is_weak: link.weak, is_cyclic }
     });
     Arc::new(lists.collect())
 }
