@@ -1,7 +1,7 @@
-//! Which steps it matters to take in one order or the other.
+//! Finds the pairs of steps that conflict, which means that their relative order can matter.
 //!
-//! Two orders that differ only in steps which nothing links end in the same state and meet the same
-//! trouble, so a search takes one of them. It does so with stubborn sets (Antti Valmari, 1989).
+//! Two orders that differ only in steps without a conflict reach the same state and the same
+//! problems, so a search tries only one. It does so with stubborn sets (Antti Valmari, 1989).
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -15,54 +15,53 @@ use super::error::DebuggerError;
 use crate::Result;
 use crate::executor::Status;
 
-/// Every pair of steps is looked at.
+/// There is a limit because every pair of steps is compared.
 const MOST_STEPS: usize = 5_000;
 
 pub(super) struct Links {
-    /// For each step, those that are linked to it and that the plan puts neither before nor after it.
+    /// For each step, the conflicting steps that the plan orders neither before nor after it.
     pub rivals: Vec<Vec<StepId>>,
-    /// For each step, a bit for each that must have ended before it.
+    /// For each step, a bit set of all the steps that must end before it starts.
     earlier: Vec<Vec<u64>>,
-    /// Importer and exporter.
+    /// Pairs of an importer and its exporter.
     imports: HashSet<(RoleName, RoleName)>,
-    /// The same for an observer, and for a master and its replicas.
+    /// Pairs of an observer and an observed role, and of a master and its replicas.
     ties: HashSet<(RoleName, RoleName)>,
     hooks: Hooks,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Hooks {
-    /// An importer's may notice anything: even a machine that runs nothing, as a refusal in place of a timeout.
+    /// A real hook can notice anything. Even an idle machine turns a timeout into a refusal.
     Real,
-    /// They notice only whether a member exists, runs and is ready, and nothing of what they observe.
+    /// A simulated hook notices only whether an imported member exists, runs and is ready.
     Simulated,
-    /// The same, in a plan whose guarantees the verifier has proved: an order matters only if it can
-    /// decide whether a step fails.
+    /// Like `Simulated`, for a verified plan. Order matters only if it can make a step fail.
     Proved,
 }
 
-/// Where a step, or anything else that can happen once, stands in a search.
+/// Whether a step or a fault can happen next.
 pub(super) enum Turn {
     Enabled,
-    /// It cannot happen until this has.
+    /// The event cannot happen until this other event has.
     After(usize),
     Never,
 }
 
-/// What a step touches.
+/// What a step affects.
 struct Footprint<'a> {
     action: &'a Action,
     placement: Option<&'a Placement>,
-    /// By how much it changes the counts of ready instances, and of instances.
+    /// The step's change to the number of ready instances, and to the number of all instances.
     counts: [i8; 2],
-    /// Whether it starts or ends a service, or its writes.
+    /// Whether the step starts or stops a service, or changes whether the service accepts writes.
     is_switch: bool,
-    /// The constraints that count it.
+    /// The indices of the constraints whose counts the step changes.
     constraints: BTreeSet<usize>,
 }
 
 impl Links {
-    /// `model` has adopted `target`.
+    /// `model` must already have adopted `target`.
     pub fn new(model: &SystemModel, target: &Target, plan: &Plan, hooks: Hooks) -> Result<Self> {
         let count = plan.steps.len();
         if count > MOST_STEPS {
@@ -150,7 +149,7 @@ impl Links {
     }
 }
 
-/// Whether a simulated step fails if another instance is not running.
+/// Whether a simulated step can fail because another instance is not running.
 pub(super) fn looks_out(action: &Action) -> bool {
     use Operation::{CatchUp, Promote, Ready};
     matches!(action, Action::Instance { operation: Ready { .. } | CatchUp | Promote, .. })
@@ -168,8 +167,8 @@ impl Turn {
     }
 }
 
-/// The fewest of `enabled` that a search must try next. Nothing else can come to matter to one of
-/// them before one of them has happened.
+/// Returns the smallest stubborn set: the events of `enabled` that a search must try next. No other
+/// event can conflict with these before one of them has happened.
 pub(super) fn to_try(
     enabled: &[usize],
     rivals: &[Vec<usize>],
@@ -198,7 +197,7 @@ pub(super) fn to_try(
     fewest
 }
 
-/// Of any kind, before the change or after it.
+/// Returns the imports of every kind, both before and after the change.
 fn imports(model: &SystemModel, target: &Target) -> HashSet<(RoleName, RoleName)> {
     let mut pairs = HashSet::new();
     for (name, role) in &target.blueprint.roles {
@@ -220,7 +219,7 @@ fn ties(target: &Target, hooks: Hooks) -> HashSet<(RoleName, RoleName)> {
 }
 
 impl<'a> Footprint<'a> {
-    /// `ready` has those that the steps so far leave ready.
+    /// `ready` holds the instances that are ready after the preceding steps, and is updated.
     fn of(
         model: &'a SystemModel,
         target: &Target,

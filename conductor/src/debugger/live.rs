@@ -1,4 +1,4 @@
-//! Exploring a change with its real hooks, each run in a scratch environment.
+//! Explores a change with its real hooks. Each run gets a new scratch environment.
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,9 +23,8 @@ use crate::state::trace::{Label, Outcome, Trace};
 use crate::stateless::{Rehearsal, Stateless};
 use crate::{Error, Result, query};
 
-/// Runs that try to make a failing one shorter.
+/// The most runs that are spent on shortening a failing run.
 const MOST_CUTS: usize = 8;
-/// Sets of faults that are listed to choose among.
 const MOST_FAULT_SETS: usize = 100_000;
 
 pub struct Live<'a> {
@@ -35,12 +34,12 @@ pub struct Live<'a> {
     pub values: Assignments,
     pub site: Option<&'a str>,
     pub allows_external: bool,
-    /// The most in one run.
+    /// The most faults in one run.
     pub faults: usize,
-    /// The most, besides the first at its own pace.
+    /// The most runs, not counting the first, which forces no order.
     pub runs: usize,
     pub jobs: NonZeroUsize,
-    /// After which no more runs begin.
+    /// No run starts after this time.
     pub time: Duration,
 }
 
@@ -50,7 +49,7 @@ struct Search<'a> {
     config: Config,
     controls: &'a Controls<'a>,
     waivers: Waivers,
-    /// Those of the first spec.
+    /// The parameter values that apply to the first spec.
     values: Assignments,
 }
 
@@ -59,11 +58,11 @@ struct Run {
     trouble: Option<Trouble>,
 }
 
-/// A fault, and the step that it takes the place of or comes before. With none, it comes last.
+/// A fault, and the step that it replaces or precedes. A fault without a step comes last.
 type Fault = (Option<StepId>, Cue);
 
 impl Live<'_> {
-    /// The observer gets only `Preparing`, with a line for each run. A halt ends it with what it has.
+    /// The observer receives one `Preparing` event for each run. A halt returns the results so far.
     pub async fn explore(&self, lab: &Lab, controls: &Controls<'_>) -> Result<Exploration> {
         let began = Instant::now();
         let to = self.to.unwrap_or(self.spec);
@@ -123,7 +122,7 @@ impl Search<'_> {
     ) -> Result<()> {
         let (plan, live) = (&rehearsal.plan, self.live);
         let labels = Label::all(&rehearsal.environment.model, plan);
-        // It builds the image for all the others, and shows how long each step takes.
+        // The first run builds the image for the others, and measures how long each step takes.
         let mut last = self.run(None).await?;
         say(format!("at its own pace: {}", verdict(&last)));
         let usual = steps_of(&last.trace, &labels);
@@ -155,7 +154,7 @@ impl Search<'_> {
                 {
                     running.push(self.run(Some(Script::new(cues, true))));
                 }
-                // Each has a scratch environment to remove, so none is dropped.
+                // Await every run, even after an error, because each must remove its environment.
                 match running.next().await {
                     None => break,
                     Some(Err(failed)) => error = error.or(Some(failed)),
@@ -187,8 +186,8 @@ impl Search<'_> {
         Ok(())
     }
 
-    /// A run in which the same step fails, with fewer before it. First it tries only those that the
-    /// plan needs, and then leaves out one instance after another.
+    /// Looks for a shorter run in which the same step fails. The first attempt keeps only the steps
+    /// that the plan requires before that step. Later attempts omit one instance at a time.
     async fn shorten(
         &self,
         run: &Run,
@@ -250,7 +249,7 @@ impl Search<'_> {
             let controls = Controls { controller, retries, ..self.controls.clone() };
             let mut is_done =
                 scratch.run(Trigger::Asked(request), &self.waivers, &controls).await?;
-            // After a crash, the faults that are left come in the commit that goes on.
+            // After a crash, the remaining faults are injected into the commit that resumes.
             for _ in 1..live.faults {
                 let continues = |it: &Script| it.has_struck() && it.upcoming().is_some();
                 if !is_done && script.as_ref().is_some_and(continues) {
@@ -276,7 +275,7 @@ fn verdict(run: &Run) -> String {
     faults.collect::<String>() + run.trouble.as_ref().map_or("ok", |it| &it.summary)
 }
 
-/// The step of each of a trace's first entries, for as long as they have one.
+/// Maps a trace's entries to steps of the first plan, until an entry matches no step.
 fn steps_of(trace: &Trace, labels: &[Label]) -> Vec<StepId> {
     let mut steps = Vec::new();
     for entry in trace.steps.iter().take_while(|it| it.plan == 1) {
@@ -288,7 +287,7 @@ fn steps_of(trace: &Trace, labels: &[Label]) -> Vec<StepId> {
     steps
 }
 
-/// No instance is killed that repair is right to leave dead.
+/// Lists every fault that can be injected. Instances that repair may not replace are never killed.
 fn faults(rehearsal: &Rehearsal, cues: &[Cue]) -> Vec<Fault> {
     let (model, target) = (&rehearsal.environment.model, &rehearsal.revision.target);
     let is_ours = |it: &Instance| !it.placement.site.is_external();
@@ -322,7 +321,8 @@ fn with_faults(order: &[StepId], cues: &[Cue], faults: Vec<&Fault>) -> Vec<Cue> 
     script.into_iter().chain(at(None)).collect()
 }
 
-/// Each order with no fault and with each set of faults, in turn. Sets that follow each other are far apart.
+/// Pairs each order with no faults and with each set of faults, alternating between the two kinds.
+/// Consecutive pairs use distant sets, so that a few runs already cover varied faults.
 fn pairings(orders: usize, sets: usize) -> impl Iterator<Item = (usize, Option<usize>)> {
     let shares_a_factor =
         |stride: usize| (2..=stride).any(|it| stride.is_multiple_of(it) && sets.is_multiple_of(it));

@@ -1,7 +1,8 @@
-//! Running a change in orders that its timing would seldom give, and with faults.
+//! Runs a change in unusual orders and with faults, to find races and failures of recovery.
 //!
-//! A simulation drives the executor's core, and a live run the whole executor, as its
-//! [`StepController`](crate::executor::Pilot). Neither opens the user's store.
+//! A [`Simulation`] drives the executor's core without any instances. [`Live`] and [`Replay`] run
+//! real hooks in a scratch environment, in an order that a [`Script`] forces. None of them opens
+//! the user's store.
 
 mod error;
 mod links;
@@ -30,19 +31,19 @@ pub use simulation::{Planted, Simulation};
 #[derive(Debug, Default, Serialize)]
 pub struct Exploration {
     pub is_live: bool,
-    /// Those of the first plan that have an effect.
+    /// How many steps of the first plan have an effect.
     pub steps: usize,
-    /// The most in one run.
+    /// The most faults in one run.
     pub faults: usize,
-    /// Each goes from the first step to a finding, or to where commit and repair leave the system.
+    /// A run lasts from the first step until a finding, or until commit and repair have finished.
     pub runs: u64,
-    /// For a simulation, how many it has judged.
+    /// How many states a simulation has checked.
     pub states: Option<u64>,
-    /// For live runs, how many would cover everything, if that is known.
+    /// How many live runs would cover every case, if that is known.
     pub possible_runs: Option<u64>,
     pub is_exhaustive: bool,
     pub seconds: f64,
-    /// The shortest first.
+    /// Sorted with the shortest first.
     pub findings: Vec<Finding>,
     pub outages: BTreeSet<Outage>,
     pub notes: Vec<String>,
@@ -53,7 +54,7 @@ pub struct Finding {
     pub summary: String,
     /// The last lines that a failed step printed.
     pub output: String,
-    /// The shortest way to it that was found.
+    /// The shortest known sequence of steps that leads to the finding.
     pub steps: Vec<String>,
     #[serde(skip)]
     pub trace: Trace,
@@ -64,7 +65,7 @@ pub struct Finding {
 pub struct Outage {
     pub goal: String,
     pub cause: String,
-    /// Whether neither commit nor repair brings it back.
+    /// Whether the goal stays down after commit and repair.
     pub is_lasting: bool,
 }
 
@@ -76,7 +77,7 @@ impl Finding {
 }
 
 impl Exploration {
-    /// Keeps the shorter of two findings that say the same.
+    /// If two findings have the same summary, only the shorter is kept.
     fn add(&mut self, finding: Finding) {
         self.findings.push(finding);
         self.findings.sort_by_key(|it| it.steps.len());
@@ -85,7 +86,7 @@ impl Exploration {
     }
 }
 
-/// If not, repair is right to leave it dead.
+/// Whether repair may replace the instance. If it may not, leaving the instance dead is correct.
 fn is_replaceable(blueprint: &Blueprint, instance: &Instance) -> bool {
     let own = &instance.placement;
     blueprint.roles.get(&own.role).is_none_or(|role| {
@@ -101,7 +102,7 @@ fn share_a_resource(a: &Placement, b: &Placement) -> bool {
     a.exclusive_resources().any(|it| b.exclusive_resources().any(|held| held == it))
 }
 
-/// Every choice of `size` among `count` things, each in rising order.
+/// Returns every choice of `size` indices below `count`, each in ascending order.
 fn combinations(count: usize, size: usize) -> impl Iterator<Item = Vec<usize>> {
     std::iter::successors((size <= count).then(|| Vec::from_iter(0..size)), move |last| {
         let at = (0..size).rev().find(|&at| last[at] < count - size + at)?;

@@ -1,4 +1,5 @@
-//! Which orders of a plan to run for real: no two equivalent, and the most different first.
+//! Chooses the orders of a plan for live runs: no two are equivalent, and the most different come
+//! first.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -8,19 +9,20 @@ use ancor_compiler::plan::{Plan, StepId};
 use super::links::{self, Links, Turn};
 use crate::executor::Schedule;
 
-/// Where counting the orders gives up, in states.
+/// Counting the orders stops after this many states.
 const MOST_STATES: usize = 20_000;
-/// How many are then drawn, to choose among.
+/// How many pseudo-random orders are sampled if there are too many to count.
 const DRAWN: usize = 200;
 
 pub(super) struct Orders {
-    /// Of the steps that have an effect.
+    /// Each order lists only the steps that have an effect.
     pub chosen: Vec<Vec<StepId>>,
-    /// How many there are in all, unless they are too many to count.
+    /// The total number of inequivalent orders, unless there are too many to count.
     pub count: Option<usize>,
 }
 
-/// A bit for each pair of rivals, set where the later in the plan goes first. Equivalent orders share it.
+/// Has one bit for each pair of racing steps, set if the step with the higher id runs first.
+/// Equivalent orders have the same signature.
 type Signature = Vec<u64>;
 
 struct Sorter<'a> {
@@ -29,7 +31,7 @@ struct Sorter<'a> {
     pairs: HashMap<(StepId, StepId), usize>,
 }
 
-/// `usual` is the order that the steps take by themselves, as far as that is known.
+/// `usual` is the order, possibly incomplete, in which the steps ran when none was forced.
 pub(super) fn choose(plan: &Plan, links: &Links, usual: &[StepId], most: usize) -> Orders {
     let pairs = links.rivals.iter().enumerate();
     let pairs =
@@ -37,7 +39,7 @@ pub(super) fn choose(plan: &Plan, links: &Links, usual: &[StepId], most: usize) 
     let sorter = Sorter { plan, links, pairs: pairs.zip(0..).collect() };
     let (mut pool, is_whole) = sorter.enumerate();
     let count = is_whole.then_some(pool.len());
-    // Each instance as early as it can be and as late, which is where races are won.
+    // Races show at the extremes, so run each instance as early and as late as possible.
     let instances: BTreeSet<_> = plan.steps.iter().filter_map(|it| it.action.instance()).collect();
     for instance in instances.into_iter().take(DRAWN) {
         let own = |id: StepId| plan.steps[id].action.instance() == Some(instance);
@@ -71,11 +73,11 @@ pub(super) fn choose(plan: &Plan, links: &Links, usual: &[StepId], most: usize) 
 }
 
 impl Sorter<'_> {
-    /// One order of each kind, and whether those are all.
+    /// Returns one order for each signature, and whether the enumeration is complete.
     fn enumerate(&self) -> (BTreeMap<Signature, Vec<StepId>>, bool) {
         let (mut found, mut seen) = (BTreeMap::new(), HashSet::new());
         let mut open = vec![(Schedule::new(self.plan, usize::MAX), Vec::new())];
-        // A state of a large plan costs more.
+        // Allow a large plan fewer states, because each costs more.
         let most = MOST_STATES * 100 / self.plan.steps.len().max(100);
         while let Some((schedule, order)) = open.pop() {
             let (enabled, signature) = (Vec::from_iter(schedule.enabled()), self.signature(&order));
@@ -95,7 +97,7 @@ impl Sorter<'_> {
         (found, true)
     }
 
-    /// Of the steps that can run, the one of the lowest rank always goes next.
+    /// Returns the order in which the enabled step with the lowest rank always runs next.
     fn by_rank<R: Ord>(&self, rank: impl Fn(StepId) -> R) -> Vec<StepId> {
         let steps = self.plan.steps.iter().enumerate();
         let ranks: Vec<_> = steps.map(|(id, it)| (it.action.has_effect(), rank(id))).collect();

@@ -1,4 +1,4 @@
-//! Running a trace again, in its order, in a scratch environment.
+//! Replays a trace in a scratch environment, with the steps in their recorded order.
 
 use std::path::Path;
 
@@ -21,9 +21,9 @@ use crate::{Error, Result, query};
 
 pub struct Replay<'a> {
     pub trace: &'a Trace,
-    /// In place of the spec that the trace changes to.
+    /// Replaces the spec that the trace changes to.
     pub spec: Option<&'a SpecFile>,
-    /// Over those of the trace.
+    /// These override the trace's parameter values.
     pub values: Assignments,
     pub site: Option<&'a str>,
     pub allows_external: bool,
@@ -31,21 +31,21 @@ pub struct Replay<'a> {
 
 #[derive(Debug, Default, Serialize)]
 pub struct Replayed {
-    /// The inputs that are not the trace's.
+    /// How the inputs differed from the trace's.
     pub differences: Vec<String>,
-    /// Where the order was not the trace's.
+    /// How the order differed from the trace's.
     pub departures: Vec<String>,
-    /// The steps that failed by themselves.
+    /// The failures that were not injected.
     pub failures: Vec<StepFailure>,
-    /// What is wrong at its end.
+    /// The problem at the end of the replay.
     pub finding: Option<String>,
-    /// Whether what went wrong in the trace has again. Null if nothing did.
+    /// Whether the trace's problem occurred again, or `None` if the trace had no problem.
     pub is_reproduced: Option<bool>,
 }
 
 impl Replay<'_> {
-    /// The pilot of `controls` is `script`, or one that follows it. Each difference is also told to the
-    /// observer as soon as it is known.
+    /// The controller in `controls` must be `script`, or must follow it. Each difference from the
+    /// trace is also sent to the observer as soon as it is known.
     pub async fn run(
         &self,
         lab: &Lab,
@@ -60,7 +60,7 @@ impl Replay<'_> {
         let optional = Values { allow_missing: true, ..Values::default() };
         let specs = from.iter().chain(to).map(|it| Ok(it.check(&optional)?.spec));
         let specs = specs.collect::<Result<Vec<_>>>()?;
-        // What a cloud or a pool ran may need a whole machine.
+        // A trace from a cloud or a pool is replayed on Docker, since its roles may need a machine.
         let recorded = head.provider.as_deref().map(|it| if it == "local" { it } else { "docker" });
         let default = lab.config.default_site.as_ref().and_then(|it| lab.config.sites.get(it));
         let recorded = recorded.filter(|&it| default.is_none_or(|site| site.provider() != it));
@@ -99,7 +99,7 @@ impl Replay<'_> {
                 plans -= 1;
             }
             (replayed.departures, replayed.failures) = (script.departures(), scratch.failures());
-            // A removal takes its trace with it, and a change with no steps has none.
+            // There is no trace if the change removed the environment, or had no steps.
             let own = query::show_trace(&scratch.context, NAME, Some(revision)).await.ok();
             let Some(own) = own.filter(|it| it.head.revision == revision) else { return Ok(()) };
             for (name, id) in &own.images {
@@ -149,7 +149,7 @@ impl Replay<'_> {
         })
     }
 
-    /// A parameter need be in only one of the specs.
+    /// Returns the values for one of the two specs, which may declare different parameters.
     fn values_for(&self, inputs: &Inputs, file: &SpecFile) -> Assignments {
         let (mut values, declared) = (inputs.values.clone(), file.parameters());
         values.retain(|name, _| declared.contains(name));

@@ -1,5 +1,5 @@
-//! Environments that exist for one run. Each has its own home, store, key, seed and network, so that
-//! nothing in it can name anything of a real one.
+//! Scratch environments, which exist for one run. Each has its own home, store, key, seed and
+//! network, so it cannot refer to any resource of a real environment.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -30,14 +30,14 @@ use crate::state::trace::{Entry, Trace};
 use crate::{Error, Result, query, random};
 
 pub(super) const NAME: &str = "scratch";
-/// Of commit and repair, after a fault.
+/// How many rounds of commit and repair may follow a fault.
 const MOST_ROUNDS: usize = 4;
 
-/// Where scratch environments are made.
+/// Creates and removes scratch environments.
 pub struct Lab {
-    /// They are in its folder `scratch`.
+    /// Scratch environments are in this home's `scratch` folder.
     pub home: PathBuf,
-    /// Only its sites are read.
+    /// Only the sites are used.
     pub config: Config,
     pub library: Library,
     pub relay: Vec<OsString>,
@@ -46,18 +46,17 @@ pub struct Lab {
 pub(super) struct Scratch<'a> {
     pub context: Context,
     controls: &'a Controls<'a>,
-    /// Every step that has failed by itself, though a retry may have made up for it.
+    /// Every failure that was not injected, even if a retry later succeeded.
     failures: Mutex<Vec<StepFailure>>,
 }
 
-/// What is wrong at the end of a run.
 pub(super) struct Trouble {
     pub summary: String,
     pub output: String,
 }
 
 impl Lab {
-    /// The settings in which every site that the specs name is a copy of one `local` or `docker` site.
+    /// Returns settings in which each site of the specs is a copy of one `local` or `docker` site.
     pub(super) fn setting(
         &self,
         specs: &[&Spec],
@@ -93,15 +92,14 @@ impl Lab {
         }
         names.insert(model.name.clone());
         let mut config = copies(model, &names);
-        // Classes come from where they would at the real sites.
+        // Puppet classes come from the module paths of the real sites.
         let real = names.iter().filter_map(|it| self.config.sites.get(it)).chain(default);
         let module_path: Vec<_> = real.flat_map(|it| it.module_path.clone()).collect();
         config.sites.values_mut().for_each(|it| it.module_path = module_path.clone());
         Ok(config)
     }
 
-    /// Does some work in a new scratch environment, and removes that whatever happens. A halt ends the
-    /// work at once.
+    /// Runs `work` in a new scratch environment, which is always removed. A halt cancels `work`.
     pub(super) async fn within<T>(
         &self,
         config: &Config,
@@ -126,7 +124,7 @@ impl Lab {
         outcome
     }
 
-    /// Removes those whose process has died.
+    /// Removes the scratch environments of processes that have died.
     pub(super) async fn sweep(&self, controls: &Controls<'_>) {
         let homes = fs::read_dir(self.folder()).into_iter().flatten().flatten().map(|it| it.path());
         for home in homes.filter(|it| it.is_dir()) {
@@ -150,7 +148,7 @@ impl Lab {
         Context::open(home, config, self.library.clone(), connector).await
     }
 
-    /// It needs nothing but the home, whose name says which provider it has.
+    /// Needs only the home, because the home's name starts with the name of the provider.
     async fn remove(&self, home: &Path) -> Result<()> {
         let is_docker =
             home.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"docker"));
@@ -163,7 +161,7 @@ impl Lab {
                 let named = environment.latest().into_iter().flat_map(|it| it.providers.keys());
                 let sites = environment.model.networks.keys().chain(with_volumes).chain(named);
                 let context = self.open(home, copies(&model, &sites.cloned().collect())).await?;
-                // Hooks that drain and wait would only keep it longer.
+                // Skip the hooks, since draining would only delay the removal.
                 change::raze(&context, NAME).await?;
             }
         }
@@ -180,7 +178,7 @@ fn claim(home: &Path) -> Result<Option<LockFile>> {
     LockFile::try_take(&path).map_err(Error::io("lock", &path))
 }
 
-/// Without all that a site shares with real environments: an existing network, a master, and a capacity.
+/// The copies omit what real environments share: an existing network, a Puppet master and capacity.
 fn copies(model: &Site, names: &BTreeSet<SiteName>) -> Config {
     let copy = |name: &SiteName| {
         let cidr = model.cidr.filter(|_| model.existing.is_none());
@@ -195,7 +193,7 @@ fn copies(model: &Site, names: &BTreeSet<SiteName>) -> Config {
 }
 
 impl Scratch<'_> {
-    /// Deploys what a change starts from, at its own pace.
+    /// Deploys the system that a change starts from, without forcing an order.
     pub async fn deploy(&self, file: &SpecFile, values: &Assignments) -> Result<()> {
         let request = Request::Spec(Edit { values: values.clone(), ..Edit::of(file) });
         self.prepare(Trigger::Asked(request)).await
@@ -218,7 +216,7 @@ impl Scratch<'_> {
         })
     }
 
-    /// Says whether it has run to its end.
+    /// Returns whether the change finished.
     pub async fn run(
         &self,
         trigger: Trigger<'_>,
@@ -248,12 +246,12 @@ impl Scratch<'_> {
         self.failures.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// The number of the change that is to begin next.
     pub async fn next_revision(&self) -> u64 {
         self.context.environment(NAME).await.map_or(0, |it| it.header.revision) + 1
     }
 
-    /// With no fault, any failure is trouble. After one, only what commit and repair cannot mend.
+    /// Before the first fault, any failed step is a problem. After a fault, there is a problem only
+    /// if commit and repair cannot recover.
     pub async fn trouble(&self, trace: &Trace, is_done: bool) -> Result<Option<Trouble>> {
         if let Some(entry) = before_faults(trace).find(|it| it.error.is_some()) {
             let output = self.failures().into_iter().next().map(|it| it.output).unwrap_or_default();
@@ -271,7 +269,7 @@ impl Scratch<'_> {
         Ok(why.map(|summary| Trouble { summary, output: String::new() }))
     }
 
-    /// Returns why they have not made it whole.
+    /// Runs commit and repair, with more waivers in later rounds. Returns why they did not recover.
     async fn mend(&self) -> Result<Option<String>> {
         let (controls, mut why) = (Controls { controller: None, ..self.controls.clone() }, None);
         for round in 0..MOST_ROUNDS {
@@ -299,7 +297,7 @@ impl Scratch<'_> {
         Ok(why)
     }
 
-    /// What fails two checks in a row.
+    /// Describes an unhealthy instance, if two rounds of checks in a row find one.
     async fn ailment(&self) -> Result<Option<String>> {
         let mut ailment = None;
         for pause in [0, 1].map(Duration::from_secs) {

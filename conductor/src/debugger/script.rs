@@ -1,4 +1,4 @@
-//! A pilot that forces an order.
+//! A step controller that forces a given order of steps and faults.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -10,17 +10,18 @@ use async_trait::async_trait;
 use crate::executor::{INJECTED, Move, Position, Status, StepController};
 use crate::state::trace::{Entry, Label, Outcome, Trace};
 
-/// Steps run one at a time. One that takes much longer than it is known to may be waiting for a later
-/// one, as a ready check can. It is then left running, and the next begins.
+/// Runs steps one at a time. A step that takes much longer than usual may be waiting for a later
+/// step, as a ready check can. That step is then left running while the next one starts.
 pub struct Script(Mutex<Progress>);
 
 #[derive(Default)]
 struct Progress {
     cues: VecDeque<Cue>,
-    /// Whether the change goes on by itself after the last cue, and ends at a failure before any fault.
+    /// If set, the change continues after the last directive, and stops at a failure before a
+    /// fault.
     explores: bool,
     plan: usize,
-    /// Until when the last step that has begun has the plan to itself.
+    /// The step that started last, and the time until which no other step may start.
     alone_until: Option<(StepId, Instant)>,
     has_struck: bool,
     has_left: bool,
@@ -30,16 +31,16 @@ struct Progress {
 #[derive(Clone)]
 pub(super) struct Cue {
     pub step: Label,
-    /// Only a fault is forced.
+    /// The outcome is forced only if it is a fault.
     pub outcome: Outcome,
-    /// 0 for whichever is running.
+    /// The number of the plan that has the step, or 0 for any plan.
     pub plan: usize,
     pub macrostep: usize,
     pub patience: Duration,
 }
 
 impl Cue {
-    /// `seconds` is how long the step has taken, if it has ever run.
+    /// `seconds` is how long the step took in an earlier run.
     pub fn new(step: Label, outcome: Outcome, seconds: Option<f64>) -> Self {
         let limit = seconds.map(|it| Duration::try_from_secs_f64((3.0 * it + 3.0).min(86_400.0)));
         let patience = limit.and_then(Result::ok).unwrap_or(Duration::from_secs(60));
@@ -48,7 +49,7 @@ impl Cue {
 }
 
 impl Script {
-    /// It leaves the change where the trace ends.
+    /// Follows a trace, and leaves the change unfinished if the trace ends early.
     pub fn of(trace: &Trace) -> Self {
         let cue = |it: &Entry| {
             let seconds = trace.head.provider.as_ref().map(|_| it.ended - it.began);
@@ -66,29 +67,28 @@ impl Script {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The macrostep of its next move, and what that is about.
+    /// Returns the macrostep and the step of the next directive.
     pub fn upcoming(&self) -> Option<(usize, Label)> {
         self.progress().cues.front().map(|it| (it.macrostep, it.step.clone()))
     }
 
-    /// Where it could not keep to its order.
+    /// Describes each place where the script could not keep to its order.
     pub fn departures(&self) -> Vec<String> {
         self.progress().departures.clone()
     }
 
-    /// Whether it has injected a fault.
     pub(super) fn has_struck(&self) -> bool {
         self.progress().has_struck
     }
 
-    /// Comes before the first move of each plan.
+    /// Must be called before the first move of each plan.
     pub fn turn_page(&self) {
         let mut progress = self.progress();
         progress.alone_until = None;
         progress.plan += 1;
     }
 
-    /// Takes a step as made by someone else.
+    /// Drops the directive for a step that the user has started manually.
     pub fn strike_out(&self, step: &Label) {
         self.progress().remove_first(|it| it.step.matches(step));
     }
@@ -144,7 +144,7 @@ impl Progress {
                 self.alone_until = Some((id, Instant::now() + cue.patience));
                 return Move::Start(vec![id]);
             }
-            // What a failure holds up comes again in the next plan.
+            // A step that a failure blocks will appear again in the next plan.
             if self.explores && waiting(&cue, position).is_some() {
                 return self.run_out(position, is_idle);
             }
@@ -181,7 +181,7 @@ impl Progress {
         chosen
     }
 
-    /// When no cue can be followed in this plan, or not yet.
+    /// Chooses a move when no directive can be followed now.
     fn run_out(&mut self, position: &Position, is_idle: bool) -> Move {
         let enabled: Vec<_> = position.schedule.enabled().collect();
         if self.explores && !enabled.is_empty() && (is_idle || self.cues.is_empty()) {
@@ -195,7 +195,7 @@ impl Progress {
     }
 }
 
-/// The first step that a cue can mean.
+/// Returns the first waiting step that matches a directive.
 fn waiting(cue: &Cue, position: &Position) -> Option<StepId> {
     let mut steps = 0..position.labels.len();
     steps.find(|&id| {
@@ -203,7 +203,7 @@ fn waiting(cue: &Cue, position: &Position) -> Option<StepId> {
     })
 }
 
-/// The move for a cue, if that can be made now. A fault is never brought forward.
+/// Returns the move for a directive, if it is possible now. A fault is never injected early.
 fn forcing(cue: &Cue, position: &Position, is_next: bool) -> Option<Move> {
     let step = || waiting(cue, position).filter(|&id| position.status(id) == Status::Waiting(0));
     Some(match cue.outcome {
@@ -217,7 +217,7 @@ fn forcing(cue: &Cue, position: &Position, is_next: bool) -> Option<Move> {
     })
 }
 
-/// A step that can run now, and that another needs. `None` if a failure holds that one up.
+/// Returns a prerequisite of `id` that can run now, or `None` if a failure blocks `id`.
 fn first_awaited(position: &Position, mut id: StepId) -> Option<StepId> {
     while position.status(id) != Status::Waiting(0) {
         let awaited = position.awaited_by(id);

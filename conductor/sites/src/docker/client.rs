@@ -1,4 +1,4 @@
-//! The Docker client's own settings: which engine it talks to and how, and its logins to registries.
+//! Reads the settings of the `docker` command: which engine it uses, and its registry logins.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,12 +18,12 @@ use super::error::DockerError;
 use crate::error::{Error, Result};
 
 const USUAL_HOST: &str = "unix:///var/run/docker.sock";
-/// What the client calls Docker Hub among its logins.
+/// The name under which `docker login` stores the login for Docker Hub.
 const HUB: &str = "https://index.docker.io/v1/";
 /// The time limit for a request to the engine, in seconds.
 const TIMEOUT: u64 = 120;
 
-/// The parts of the client's `config.json` that matter here.
+/// The parts of Docker's `config.json` that ancor uses.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Config {
@@ -104,7 +104,7 @@ impl Endpoint {
     }
 }
 
-/// What `docker login` has stored for the registry of an image.
+/// Returns the login that `docker login` has stored for an image's registry.
 pub(super) async fn credentials_for(image: &str) -> Result<Option<DockerCredentials>> {
     let is_host = |it: &&str| it.contains(['.', ':']) || *it == "localhost";
     let registry = match image.split_once('/').map(|it| it.0).filter(is_host) {
@@ -164,7 +164,8 @@ fn config() -> Result<Config> {
     read_json(&folder().join("config.json"))
 }
 
-/// As for the client, a file that is missing, empty or another user's has no settings.
+/// Like the `docker` command, this treats a missing, empty or unreadable file as having no
+/// settings.
 fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
     let bytes = std::fs::read(path).unwrap_or_default();
     if bytes.trim_ascii().is_empty() {

@@ -1,4 +1,4 @@
-//! How the engine's containers and volumes differ from a layout.
+//! Finds drift: how Docker's containers and volumes differ from what the model expects.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,9 +11,9 @@ use super::{Docker, ENVIRONMENT_LABEL, SITE_LABEL};
 use crate::error::{Error, Result};
 use crate::layout::{Drift, DriftKind, Layout, Standing};
 
-/// Keeps the table as nft lists it, to compare with later.
+/// Loads the rules, and saves nft's listing of them for `COMPARE`.
 pub(super) const LOAD: &str = "nft -f - && nft list table inet ancor >/etc/ancor-firewall";
-/// It says so, because a command also fails when its container dies under it.
+/// Prints `differs`, because the status alone could also mean that the container has just died.
 const COMPARE: &str = r#"[ "$(nft list table inet ancor)" = "$(cat /etc/ancor-firewall)" ] ||
     { echo differs >&2; exit 1; }"#;
 

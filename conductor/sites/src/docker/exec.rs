@@ -1,4 +1,4 @@
-//! The transport to a container: the engine's exec and archive calls.
+//! Runs commands in a container and copies files to it, through Docker's exec and archive calls.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub(super) struct Exec {
 }
 
 impl Exec {
-    /// Runs a line of our own with all of the container's capabilities.
+    /// Runs one of ancor's own scripts, with all of the container's capabilities.
     pub async fn administer(&self, action: &'static str, line: &str, input: &str) -> Result<()> {
         let (mut output, mut errors) = (tokio::io::sink(), Vec::new());
         let streams =
@@ -78,7 +78,7 @@ impl Exec {
     fn classify(&self, error: EngineError) -> Error {
         match http_status(&error) {
             Some(404) => DockerError::NoContainer(self.container.clone()).into(),
-            // A paused container also gives 409, but its service is still there.
+            // A paused container also returns 409, but its service still exists.
             Some(409) if !error.to_string().contains("paused") => {
                 DockerError::ContainerStopped(self.container.clone()).into()
             }
@@ -107,7 +107,7 @@ impl Transport for Exec {
     }
 }
 
-/// A command without the capabilities to change the firewall or to forge an address.
+/// Wraps a command so that it can neither change the firewall nor forge an address.
 pub(super) fn confined(command: &Command) -> Command {
     let dropped = "-net_admin,-net_raw";
     let mut confined = command.clone();

@@ -1,5 +1,5 @@
-//! A container's nftables rules. Each ruleset replaces one table of ours, atomically, and leaves
-//! alone the table through which the engine serves DNS.
+//! A container's nftables rules. Each ruleset atomically replaces one of ancor's tables. It never
+//! flushes the others, because Docker serves DNS through a table of its own.
 
 use std::net::Ipv4Addr;
 
@@ -9,11 +9,11 @@ use ipnet::Ipv4Net;
 
 use crate::nftables::{admissions, replacing};
 
-/// The engine's resolver, inside every container.
+/// The address of Docker's DNS resolver inside every container.
 const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
 
-/// `confined_to` also refuses what leaves that range. An internal network already drops it, but
-/// silently, so that every lookup and update check would hang until its timeout.
+/// With `confined_to`, the rules also reject traffic that leaves that range. An internal network
+/// drops such traffic silently, so every DNS lookup and update check would hang until its timeout.
 pub(super) fn ruleset(
     placement: &Placement,
     firewall: &Firewall,

@@ -1,4 +1,4 @@
-//! The image that instances are created from: the site's own, or Debian with the roles' packages.
+//! Provides the image for instances: the site's `image`, or Debian with the roles' packages.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -19,17 +19,17 @@ use crate::provider::Progress;
 
 pub(super) const REPOSITORY: &str = "ancor-instance";
 
-/// What the provider and the agent run in every instance.
+/// The provider and the agent need these packages and programs in every instance.
 const BASE_PACKAGES: [&str; 4] = ["nftables", "iproute2", "iputils-arping", "procps"];
 const PROGRAMS: [&str; 7] = ["nft", "ip", "setpriv", "flock", "setsid", "timeout", "awk"];
 
-/// Host keys that are baked into an image would be shared by every instance.
+/// Runs last in a build. SSH host keys in an image would be shared by every instance.
 pub(super) const TIDY: &str = "rm -f /etc/ssh/ssh_host_* /usr/sbin/policy-rc.d";
 
-/// For building, importing and committing an image.
+/// The time limit for pulling, building, importing or committing an image.
 pub(super) const BUILD_TIME: Duration = Duration::from_secs(3600);
 
-/// The program that configures an instance, and its package.
+/// Returns the program that configures an instance, and its package.
 fn tool(method: &Method) -> Option<(&'static str, &'static str)> {
     match method {
         Method::Ansible { .. } => Some(("ansible-playbook", "ansible-core")),
@@ -43,7 +43,8 @@ impl Docker {
         target: &Target,
         progress: Progress<'_>,
     ) -> Result<String> {
-        // A master's replica is made at the master's site, if none there can be promoted.
+        // Include failover roles: ancor creates a replica at its master's site if none there can be
+        // promoted.
         let roles = &target.blueprint.roles;
         let here = roles.values().filter(|it| it.sites.contains(&self.site.name));
         let here: Vec<_> = here
@@ -59,7 +60,7 @@ impl Docker {
 
         let mut packages = BTreeSet::from(BASE_PACKAGES);
         packages.extend(tools.iter().map(|it| it.1));
-        // Without it, Facter loads every lens to learn their version: a fifth of a Puppet run.
+        // Without augeas-tools, Facter loads every Augeas lens, which takes a fifth of a run.
         packages.extend(builds().any(|it| it.method.runs_puppet()).then_some("augeas-tools"));
         packages.extend(builds().flat_map(|build| &build.packages).map(String::as_str));
         let packages: Vec<_> = packages.into_iter().collect();
@@ -85,7 +86,7 @@ impl Docker {
                     announce(&format!("on {base}"));
                     return self.build_on(base, &packages, tag).await.map(|()| image);
                 }
-                // mmdebstrap can stand in for Debian's own image, but for no other.
+                // mmdebstrap can replace Debian's own image, but no other base.
                 Err(error) if base.starts_with("debian:12") => pull_error = Some(error),
                 Err(error) => return Err(error),
             }
@@ -117,8 +118,8 @@ impl Docker {
         self.options.image.clone().unwrap_or(format!("the base {base}"))
     }
 
-    /// An image that ancor builds gets another name with each package that a role adds. That outdates nobody,
-    /// so such containers are compared only by their base.
+    /// Finds containers that were not created from the site's current image. A built image is
+    /// compared only by its base, so that adding a package to one role outdates no other role.
     pub(super) async fn find_outdated(&self, layout: &Layout) -> Result<Vec<Drift>> {
         let (source, mut id) = (self.image_source(), None);
         if let Some(image) = &self.options.image {
@@ -149,14 +150,13 @@ impl Docker {
         found(self.engine.inspect_image(image).await, "look for an image")
     }
 
-    /// Pulls an image that the engine lacks.
     async fn fetch(&self, image: &str, progress: Progress<'_>) -> Result<()> {
         if self.inspect_image(image).await?.is_some() {
             return Ok(());
         }
         tracing::debug!(image, "pulling an image");
         progress(&format!("pulling {image}"));
-        // Without a tag the engine would pull every one.
+        // Without a tag, Docker would pull every tag of the image.
         let has_tag = image.rsplit('/').next().is_some_and(|name| name.contains(':'));
         let tag = (!has_tag).then(|| "latest".into());
         let options =
@@ -179,7 +179,7 @@ impl Docker {
     }
 
     async fn build_on(&self, base: &str, packages: &[&str], tag: &str) -> Result<()> {
-        // policy-rc.d keeps packages from starting their services. Java's needs the man1 folder.
+        // policy-rc.d stops packages from starting services. Java's package needs the man1 folder.
         let line = format!(
             r#"set -e
             printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/policy-rc.d
@@ -193,7 +193,7 @@ impl Docker {
         self.run_once(base, "bridge", &line, packages, failure, Some(tag)).await
     }
 
-    /// Runs a line in a container that is then removed, after being kept as an image if `tag` says so.
+    /// Runs a script in a temporary container. With a `tag`, the result is saved as an image.
     async fn run_once(
         &self,
         image: &str,

@@ -1,9 +1,9 @@
-//! The `docker` site: a container per instance, on a bridge network per environment.
-//! The engine keeps bridges apart, so sites that are to reach each other share one.
+//! The `docker` site: one container for each instance, on one bridge network for each environment.
+//! Docker passes no traffic between bridges, so sites that must reach each other share a bridge.
 //!
-//! A public address is a second address on that bridge, which the host reaches directly. Published
-//! ports would not do: the engine ignores them on an internal network, and they are fixed when a
-//! container is created, so they could not pass to a replacement.
+//! A public address is a second address on the bridge, which the host reaches directly. Published
+//! ports would not work: Docker ignores them on an internal network, and they are fixed when a
+//! container is created, so they could not move to a replacement.
 
 mod client;
 mod drift;
@@ -45,15 +45,15 @@ use exec::Exec;
 
 const ENVIRONMENT_LABEL: &str = "ancor.environment";
 const SITE_LABEL: &str = "ancor.site";
-/// The engine does not know of a public address, which others on an existing network must avoid.
+/// Records a public address, which Docker does not know of, so that other environments avoid it.
 const PUBLIC_LABEL: &str = "ancor.public-address";
-/// The `image` or `base_image` that the site named when a container was made.
+/// Records the `image` or `base_image` that the site had when the container was created.
 const SOURCE_LABEL: &str = "ancor.image-source";
 
 const BUSY_FOR: Duration = Duration::from_secs(30);
 
-/// Process 1, which reaps the daemons that hooks leave behind. The engine's own init would do, but
-/// it would keep every capability of the container.
+/// Process 1, which reaps the daemons that hooks start. Docker's own init is not used because it
+/// would keep all of the container's capabilities.
 const INIT: &str = "trap exit TERM; while :; do sleep 86400 & wait; done";
 
 pub(super) struct Docker {
@@ -61,10 +61,10 @@ pub(super) struct Docker {
     site: Site,
     options: DockerSite,
     environment_id: String,
-    /// The start of the name of each network and container.
+    /// The prefix of the name of each network, container and volume.
     prefix: String,
     home: PathBuf,
-    /// The site's `existing` network, and its range.
+    /// The name and subnet of the site's `existing` network.
     existing: Option<(String, Ipv4Net)>,
     image: OnceLock<String>,
 }
@@ -110,7 +110,7 @@ impl Docker {
         format!("{}-{id}", self.prefix)
     }
 
-    /// The engine makes a volume that is missing, and fills it from the image.
+    /// Docker creates a missing volume, and fills it with the image's files at that path.
     fn mounts(&self, placement: &Placement) -> Vec<api::Mount> {
         let mut labels = self.labels();
         labels.insert(SITE_LABEL.into(), self.site.name.to_string());
@@ -148,12 +148,12 @@ impl Docker {
             entrypoint: Some(exec::confined(&Command::new(&["sh", "-c", INIT])).arguments),
             labels: Some(labels),
             host_config: Some(api::HostConfig {
-                // The first is for the firewall, and hooks run without it. Without the second,
+                // NET_ADMIN is for the firewall, and hooks run without it. Without SYS_PTRACE,
                 // Debian's init scripts cannot see a daemon that runs as another user.
                 cap_add: Some(vec!["NET_ADMIN".into(), "SYS_PTRACE".into()]),
                 network_mode: Some(network.into()),
                 mounts: Some(self.mounts(placement)),
-                // The engine's 64 MB are too little for PostgreSQL. Only what is used takes memory.
+                // Docker's 64 MB are too few for PostgreSQL. Unused shared memory costs nothing.
                 shm_size: build.needs.or(Needs::FALLBACK).memory.map(|it| it.0 as i64),
                 ..Default::default()
             }),
@@ -246,7 +246,7 @@ impl Provider for Docker {
     }
 
     async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
-        // An older engine allows two networks of one name, so look first.
+        // Older engines allow two networks with the same name, so check first.
         if self.has_network(cidr).await? {
             return Ok(());
         }
@@ -303,7 +303,7 @@ impl Provider for Docker {
     }
 
     async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
-        // The host may still have the address's last holder in its ARP cache.
+        // `arping` updates the host's ARP cache, which may still have the address's last holder.
         let line = format!(
             "nft -f - && ip address replace {address}/32 dev eth0 &&
              {{ arping -q -U -c 1 -I eth0 {address} </dev/null >/dev/null 2>&1 & }}"
@@ -332,8 +332,8 @@ impl Provider for Docker {
     }
 }
 
-/// Repeats a call for as long as it gets a status which means that the engine is still busy with the
-/// same request from a conductor that has died.
+/// Retries a call while it returns the status `busy`. Docker continues a request whose client has
+/// died, and refuses the same request from the next conductor until it has finished.
 async fn outwaiting<T, F>(busy: u16, call: impl Fn() -> F) -> Result<T, EngineError>
 where
     F: Future<Output = Result<T, EngineError>>,

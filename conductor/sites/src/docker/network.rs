@@ -1,4 +1,4 @@
-//! The environment's bridge, and what is free in a network that exists already.
+//! Creates the environment's bridge network, or finds the free addresses of an existing network.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -15,10 +15,10 @@ use crate::settings::Site;
 
 const MTU_OPTION: &str = "com.docker.network.driver.mtu";
 const GATEWAY_OPTION: &str = "com.docker.network.bridge.gateway_mode_ipv4";
-/// The API of Docker 28, which drops what is routed to a port that is not published.
+/// The API version of Docker 28, the first to drop routed traffic to an unpublished port.
 const FIRST_TO_DROP_ROUTED: (usize, usize) = (1, 48);
 
-/// What `docker network create` was given.
+/// The options that an existing network was created with.
 pub(super) struct Existing {
     pub subnet: Ipv4Net,
     /// Its `--ip-range`. On a macvlan, the rest of the subnet belongs to other machines.
@@ -46,7 +46,7 @@ pub(super) async fn existing(
 }
 
 impl Docker {
-    /// The names and ranges of the engine's networks: the environment's own, and the others.
+    /// Returns the name and subnet of each network, as `[the environment's own, all others]`.
     pub(super) async fn networks(&self) -> Result<[Vec<(String, Ipv4Net)>; 2]> {
         let mut found = [Vec::new(), Vec::new()];
         for network in self.engine.list_networks(None).await.map_err(failed("list networks"))? {
@@ -88,7 +88,7 @@ impl Docker {
     }
 
     pub(super) async fn make_network(&self, cidr: Ipv4Net) -> Result<()> {
-        // The engine's own MTU setting reaches only its default bridge.
+        // Docker applies its MTU setting only to the default bridge, so copy it from there.
         let bridge = self.engine.inspect_network("bridge", None).await.ok();
         let mut options = bridge.and_then(|bridge| bridge.options).unwrap_or_default();
         options.retain(|option, _| option == MTU_OPTION);

@@ -1,4 +1,4 @@
-//! An image built from Debian's packages alone, for a machine that reaches no registry.
+//! Builds an image from Debian's packages with mmdebstrap, for a machine that reaches no registry.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Seek};
@@ -63,7 +63,7 @@ pub(super) async fn build(
     import.try_for_each(async |_| Ok(())).await.map_err(failed("import the image"))
 }
 
-/// This machine's own mirrors of the suite. With none, mmdebstrap uses its default.
+/// Returns this machine's mirrors of the suite. If there are none, mmdebstrap uses its default.
 async fn apt_sources() -> BTreeSet<String> {
     let format = "$(ORIGIN) $(REPO_URI) $(CODENAME)";
     let listed =
@@ -79,7 +79,7 @@ async fn apt_sources() -> BTreeSet<String> {
     listed.lines().filter_map(source).collect()
 }
 
-/// This machine's settings for reaching them.
+/// Returns this machine's apt settings for reaching its mirrors, as options of mmdebstrap.
 async fn apt_options() -> Vec<String> {
     let keys = ["http::Proxy", "https::Proxy", "Check-Valid-Until", "Check-Date"];
     let is_wanted =
@@ -89,7 +89,7 @@ async fn apt_options() -> Vec<String> {
     wanted.map(|line| format!("--aptopt={}", line.trim_end_matches(';'))).collect()
 }
 
-/// Empty where there is no apt.
+/// Returns an empty string if the program is missing, as on a machine without apt.
 async fn output_of(program: &str, arguments: &[&str]) -> String {
     let output = Command::new(program).args(arguments).output().await;
     output.map(|output| String::from_utf8_lossy(&output.stdout).into()).unwrap_or_default()

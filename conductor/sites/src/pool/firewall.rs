@@ -1,5 +1,5 @@
-//! A host's nftables rules. They guard the instance's ports and no other, so the host's own services and
-//! sshd are as they were.
+//! A host's nftables rules. They filter only the instance's ports, so they do not affect sshd or
+//! the host's other services.
 
 use ancor_compiler::requirement::Protocol;
 use ancor_compiler::system::Firewall;
@@ -12,9 +12,9 @@ use crate::ssh::Door;
 
 #[derive(Clone, Copy)]
 pub(super) enum Occasion {
-    /// The host is refused if a firewall of its own would keep the importers out.
+    /// Loading fails if the host's own firewall would block the importers.
     Creation,
-    /// Nothing is refused, since the change may be a repair.
+    /// The host's own firewall is not checked, because the change may be a repair.
     Change,
 }
 
@@ -36,8 +36,9 @@ impl Pool {
     }
 }
 
-/// A port that Docker publishes is translated at priority -100 and then forwarded, so it never comes to
-/// `input`. That hook still sees broadcasts, and what the host translates to one of the instance's ports.
+/// The rules are in two chains. Docker translates a published port at priority -100 and forwards
+/// it, so only `prerouting` sees that traffic. `input` catches broadcasts, and traffic that the
+/// host translates to one of the instance's ports.
 fn ruleset(placement: &Placement, firewall: &Firewall) -> String {
     let refusal = |ports: &Ports| match ports.protocol() {
         Protocol::Tcp => format!("tcp dport {ports} reject with tcp reset\n"),

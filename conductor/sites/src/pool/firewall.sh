@@ -4,7 +4,7 @@
 FIREWALL_UNIT=/etc/systemd/system/ancor-firewall.service
 FIREWALL_DROP_IN=/etc/systemd/system/nftables.service.d/ancor.conf
 
-# ports_with VERDICT: prints each port that has such a rule, like 80/tcp or 5000-5009/udp.
+# ports_with VERDICT: prints each port that has a rule with that verdict, like 80/tcp or 5000-5009/udp.
 ports_with() {
     [ -e "$BASE/firewall" ] || return 0
     sed -nE "s/.*(tcp|udp) dport ([0-9-]+) $1.*/\2\/\1/p" "$BASE/firewall" | sort -u
@@ -14,8 +14,8 @@ guarded_ports() {
     ports_with reject
 }
 
-# No service that starts at boot may find its ports open. And nftables.service flushes every table when it
-# starts, reloads or stops, so each of those ends by loading ours again.
+# The first unit loads the rules at boot, before any service starts. nftables.service flushes every table when it
+# starts, reloads or stops, so the drop-in loads ancor's table again after each of those.
 install_firewall_units() {
     has_systemd || return 0
     load="$(command -v nft) -f $BASE/firewall"
@@ -45,7 +45,7 @@ load_firewall() {
     cat >"$BASE/firewall.new"
     install_firewall_units
     if ! nft -f "$BASE/firewall.new" 2>/dev/null; then
-        # An older kernel can reject a packet only after routing it.
+        # Older kernels cannot reject a packet before routing it, so drop it instead.
         sed -i '/hook prerouting/,/^ *}$/s/ reject.*/ drop/' "$BASE/firewall.new"
         nft -f "$BASE/firewall.new"
     fi

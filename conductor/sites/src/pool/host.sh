@@ -1,19 +1,19 @@
 #!/bin/sh
-# What the `static` provider does on a host, with the functions of the scripts beside this one. OWNER is an
-# environment's id and name, and PORTS are like 80/tcp or 5000-5009/udp.
+# The commands that the `static` provider runs on a host. The other scripts in this folder define their functions.
+# OWNER is an environment's id and name, and PORTS are like 80/tcp or 5000-5009/udp.
 #
-#   survey                                  prints what it has, and who has it
-#   claim OWNER INSTANCE MARK PORTS...      takes it for an instance, unless it or a port is taken
-#   equipped                                notes the units of the packages that have been installed since
-#   firewall OWNER INSTANCE [new]           loads the instance's rules from the input. A new one may be refused
-#   release OWNER INSTANCE                  ends the instance, and leaves only its volumes
-#   purge OWNER VOLUME
+#   survey                                  prints the host's capacity, ports, volumes and claim
+#   claim OWNER INSTANCE MARK PORTS...      claims the host for an instance, unless the host or a port is in use
+#   equipped                                records the units of the packages that were installed since the claim
+#   firewall OWNER INSTANCE [new]           loads rules from stdin. With `new`, fails if another firewall blocks a port
+#   release OWNER INSTANCE                  removes the instance, and leaves only its volumes
+#   purge OWNER VOLUME                      deletes a volume
 set -eu
 
 BASE=/var/lib/ancor
 verb=$1 owner=${2-} name=${3-}
 
-# A link, since making one fails if it exists.
+# The claim is a symlink, because creating a symlink fails atomically if one exists.
 claimed() {
     readlink $BASE/claim || true
 }
@@ -46,7 +46,7 @@ survey)
 claim)
     mark=$4
     if [ "$(claimed)" != "$owner/$name" ]; then
-        # The environment has removed that one by force, or it would not have put this one here.
+        # If the same environment holds the claim, it removed the old instance by force. Clean up after that one.
         case $(claimed) in "$owner"/?*) release ;; esac
         [ -z "$(claimed)" ] || { echo "it has another instance: $(claimed)" && exit 1; }
         shift 4
@@ -55,12 +55,12 @@ claim)
             exit 1
         done
         mkdir -p $BASE
-        # Version 0.1.0 kept no track of what it changed, and made no such file.
+        # This file marks a host whose changes are recorded. Version 0.1.0 recorded none.
         : >$BASE/tracked
         ln -sT "$owner/$name" $BASE/claim
     fi
     echo "$mark" >$BASE/mark
-    # Its data may have secrets, and the host other users.
+    # The instance's data may contain secrets, and the host may have other users.
     [ -d "$BASE/$name" ] || mkdir -m 700 "$BASE/$name"
     begin_watch
     ;;

@@ -1,7 +1,7 @@
-//! The `static` site: a pool of hosts that exist already, each of which runs one instance at a time.
+//! The `static` site: a pool of existing hosts, each of which runs one instance at a time.
 //!
-//! A host itself records which environment has it, so homes that know nothing of each other can share
-//! a pool.
+//! Each host records which environment has claimed it, so separate installations of ancor can share
+//! a pool. The work on a host is done by `host.sh` and the other scripts in this folder.
 
 mod firewall;
 mod survey;
@@ -38,7 +38,7 @@ const SCRIPT: &str = concat!(
     include_str!("host.sh"),
 );
 
-/// Runs a hook, and notes the units that it changes.
+/// Runs a hook, and records the systemd units that it changes.
 const WATCH: &str = concat!(
     include_str!("../ssh/edit.sh"),
     include_str!("units.sh"),
@@ -48,12 +48,12 @@ const WATCH: &str = concat!(
 pub(super) struct Pool {
     site: Site,
     options: PoolSite,
-    /// Each with its address, if its name has one.
+    /// Each host with its address, or `None` if its name does not resolve.
     hosts: Vec<(Host, Option<Ipv4Addr>)>,
-    /// The environment's id and name, as a host records them.
+    /// The environment as hosts record it: `ID.NAME`.
     owner: String,
     host_keys: Mutex<BTreeMap<InstanceId, String>>,
-    /// The hosts that a survey has found as an earlier version set them up.
+    /// The hosts that still have an older version's firewall or boot order.
     with_old_firewall: Mutex<BTreeSet<Ipv4Addr>>,
     connections: Connections,
 }
@@ -91,7 +91,7 @@ impl Pool {
         self.hosts.iter().find(|it| it.1 == Some(address)).map(|it| &it.0.endpoint)
     }
 
-    /// A host that is no longer listed gets the site's settings, so that its instance can be removed.
+    /// A host that is no longer listed gets the site's settings, so its instance can be removed.
     fn endpoint(&self, address: Ipv4Addr) -> Endpoint {
         let Endpoint { user, port, host_key, .. } =
             self.listed(address).cloned().unwrap_or_default();
@@ -100,7 +100,7 @@ impl Pool {
         Endpoint { user, host: address.to_string(), port, host_key }
     }
 
-    /// A key that the operator declares wins over one that is pinned, and that over `known_hosts`.
+    /// Verifies the host by its declared key, or else by `pinned`, or else by `known_hosts`.
     async fn connect(&self, address: Ipv4Addr, pinned: Option<String>) -> Result<Arc<Connection>> {
         let mut endpoint = self.endpoint(address);
         endpoint.host_key = endpoint.host_key.or(pinned);
@@ -128,7 +128,7 @@ impl Door for Pool {
         self.connect(placement.address, pinned).await
     }
 
-    /// The hooks that are polled change no unit.
+    /// Hooks that ancor polls change no systemd unit, so they are not watched.
     fn around(&self, hook: &str) -> Vec<String> {
         match hook {
             "ready" | "position" => Vec::new(),
@@ -178,8 +178,8 @@ impl Provider for Arc<Pool> {
         Ok(self.survey().await.iter().flat_map(|it| &it.1).any(|it| it.1.owners().any(is_namesake)))
     }
 
-    /// Brings the hosts that an earlier version has set up to today's firewall and boot order. One that
-    /// does not answer holds up no change, and the next commit tries again.
+    /// Updates the firewall and boot order of hosts that an older ancor set up. Failures are
+    /// ignored so that they block no change, and the next commit tries again.
     async fn tidy(&self, layout: &Layout) -> Result<()> {
         let outdated = self.with_old_firewall().clone();
         let due = layout.running().filter(|it| it.is_settled).map(|it| &it.placement);
@@ -244,7 +244,7 @@ impl Provider for Arc<Pool> {
             let host = unknown.endpoint.host.clone();
             return Err(Error::Site(PoolError::VolumeHostUnresolved { host }.into()));
         }
-        // Taking a host that is lost out of the pool is the way to forget its volumes.
+        // An operator abandons the volumes of a lost host by removing that host from the pool.
         let Some(host) = host.filter(|&host| self.listed(host).is_some()) else {
             return Ok(());
         };
@@ -262,7 +262,7 @@ impl Provider for Arc<Pool> {
         Ok(())
     }
 
-    /// A host's public address is its own.
+    /// There is nothing to do, because a host's public address is fixed.
     async fn expose(&self, _: &Placement, _: Ipv4Addr) -> Result<()> {
         Ok(())
     }

@@ -1,12 +1,12 @@
 # shellcheck shell=sh
-# A packet must pass every table, so the host's own firewall has to admit the instance's ports too. Ours
-# then narrows that to the importers. $BASE/opened has a line for each change, written before it is made.
+# Opens the instance's ports in ufw and firewalld, because a packet must pass every table. ancor's own table then limits
+# those ports to the importers. Each change is recorded in $BASE/opened before it is made.
 
 UFW_PROFILE=/etc/ufw/applications.d/ancor
 
-# Prints each of the two that is in force, and has not been told of these ports.
+# Prints "ufw" or "firewalld" for each that is active and has not yet been opened for the instance's ports.
 closed_firewalls() {
-    # An instance of version 0.1.0 runs behind whatever its operator has opened, which may be less.
+    # Skip instances of version 0.1.0, whose operator opened the ports and may have chosen to open fewer.
     [ -e "$BASE/tracked" ] && [ -n "$(guarded_ports)" ] || return 0
     {
         ! { command -v ufw >/dev/null && grep -qs '^ENABLED=yes' /etc/ufw/ufw.conf; } || echo ufw
@@ -16,7 +16,7 @@ closed_firewalls() {
     done
 }
 
-# A rule that names a profile neither replaces one of the operator's for the same port, nor is removed with it.
+# Uses a profile, so that adding or deleting the rule does not affect an operator's rule for the same port.
 open_ufw() {
     echo ufw >>"$BASE/opened"
     replace_file $UFW_PROFILE "[ancor]
@@ -27,7 +27,7 @@ ports=$(guarded_ports | tr - : | paste -sd '|')"
     ufw allow ancor
 }
 
-# A new service would need a reload, which drops the operator's rules that are not permanent.
+# Adds single ports. A new service would need a reload, which drops the operator's non-permanent rules.
 open_firewalld() {
     zones=$(firewall-cmd --get-default-zone)
     zones="$zones $(firewall-cmd --get-active-zones | awk '/^[^ ]/ && $1 != "block" && $1 != "drop" { print $1 }')"
@@ -64,8 +64,8 @@ close_other_firewalls() {
     rm "$BASE/opened"
 }
 
-# blocking_tables PORT: prints each table that drops by default, and has no rule that could admit the port.
-# It gives the benefit of the doubt to any rule that it does not understand.
+# blocking_tables PORT: prints each table that drops by default and has no rule that could admit the port. A rule that
+# this function does not understand is assumed to admit the port.
 blocking_tables() {
     nft --stateless list ruleset 2>/dev/null | awk -v port="${1%%[-/]*}" -v protocol="${1#*/}" '
         function could_admit(rule,    count, items, ends) {
@@ -88,7 +88,7 @@ blocking_tables() {
         /^}/ && drops && !admits { print table }'
 }
 
-# Rules that the operator has written by hand are not ours to change.
+# ancor does not change nftables rules that the operator wrote, so it can only report them.
 refuse_if_blocked() {
     for port in $(ports_with accept); do
         table=$(blocking_tables "$port" | head -n 1)

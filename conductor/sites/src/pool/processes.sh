@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # Finds a host's processes and their sockets.
 
-# Prints "PROTOCOL PORT INODE ADDRESS" for every socket that takes connections. The address is in the kernel's hex.
+# Prints "PROTOCOL PORT INODE ADDRESS" for every listening socket. The address is in the kernel's hex format.
 listening() {
     for table in tcp tcp6 udp udp6; do
         [ -e /proc/net/$table ] || continue
@@ -11,7 +11,7 @@ listening() {
     done
 }
 
-# listening_on PORTS...: the same for these ports, each of which is like 80/tcp or 5000-5009/udp.
+# listening_on PORTS...: like `listening`, but only for these ports, each like 80/tcp or 5000-5009/udp.
 listening_on() {
     listening | while read -r protocol port rest; do
         for range; do
@@ -28,7 +28,7 @@ holders() {
     find /proc/[0-9]*/fd -lname "socket:\[$1\]" 2>/dev/null | cut -d/ -f1-3
 }
 
-# The processes that have inherited the instance's limit on file locks. Never sshd, whoever restarted it.
+# marked MARK: prints the instance's processes, which inherit MARK as their limit on file locks. Skips sshd and zombies.
 marked() {
     grep -lsE "^Max file locks +$1 " /proc/[0-9]*/limits | while IFS=/ read -r _ _ pid _; do
         grep -qsE '^[0-9]+ \((sshd.*\) |.*\) Z )' "/proc/$pid/stat" || echo "$pid"

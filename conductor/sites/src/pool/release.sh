@@ -1,7 +1,8 @@
 # shellcheck shell=sh
-# Gives a host back. Every step can be repeated, and the firewall goes only once there is nothing behind it.
+# Returns a host to the pool. Every step can be repeated, and the firewall is removed only once nothing listens behind
+# it.
 
-# What is left is not the instance's for certain, as when it is a container of the host's own Docker engine.
+# Fails if a process still listens. It is not killed, since it may not be the instance's, as with a Docker container.
 refuse_if_served() {
     # shellcheck disable=SC2046 # one word for each
     listening_on $(guarded_ports) | while read -r protocol port inode address; do
@@ -40,7 +41,7 @@ remove_volumes() {
     fi
 }
 
-# remove_settings INSTANCE: what ancor has written to files that the host's own programs read.
+# remove_settings INSTANCE: removes ancor's settings from files that the host's own programs read.
 remove_settings() {
     remove_lines /etc/hosts '/ # ancor$/d'
     # Version 0.1.0 pointed the host's own agent at the master.

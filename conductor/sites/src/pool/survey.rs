@@ -1,4 +1,4 @@
-//! What a pool's hosts say of themselves, and what follows from that.
+//! Asks each host for a report of its state, and derives the site's facts and drift from those.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -15,7 +15,7 @@ use crate::layout::{Drift, DriftKind, Layout};
 use crate::settings::Host;
 use crate::ssh::{Connection, Door};
 
-/// Lines of a key and a value.
+/// The output of `host.sh survey`. Each line is a key, a space and a value.
 pub(super) struct Survey(String);
 
 impl Survey {
@@ -27,7 +27,7 @@ impl Survey {
         self.0.lines().filter_map(move |line| line.strip_prefix(key)?.strip_prefix(' '))
     }
 
-    /// The environments that have its instance or a volume on it, each as `ID.NAME`.
+    /// Returns the environments that have an instance or a volume on the host, each as `ID.NAME`.
     pub fn owners(&self) -> impl Iterator<Item = &str> {
         self.all("claim").chain(self.all("volume")).filter_map(|it| Some(it.split_once('/')?.0))
     }
@@ -37,7 +37,7 @@ impl Survey {
     }
 
     fn has(&self) -> Needs {
-        // The kernel and the file system keep up to a tenth of what a machine is sold with.
+        // The kernel and the file system use up to a tenth of a machine's nominal size.
         let size = |key| Some(Size(self.all(key).next()?.parse::<u64>().ok()? * 1024 / 9 * 10));
         let cpu = self.all("cpu").next().and_then(|it| it.parse().ok());
         Needs { cpu, memory: size("memory"), disk: size("disk") }
@@ -67,10 +67,11 @@ impl Survey {
 }
 
 impl Pool {
-    /// It goes by no pinned key, so a host that answers here is one that a new instance can have.
+    /// Ignores pinned host keys, as the login for a new instance does. A host that answers here can
+    /// therefore take a new instance.
     pub(super) async fn survey(&self) -> Vec<(&Host, Result<(Ipv4Addr, Survey)>)> {
         let mut surveys = Vec::new();
-        // Few enough for a jump host, and for this machine's limit on open files.
+        // The batches are small enough for a jump host, and for this machine's limit on open files.
         for hosts in self.hosts.chunks(32) {
             let asked = hosts.iter().map(|(host, address)| async move {
                 let Some(address) = *address else {
@@ -149,7 +150,7 @@ impl Pool {
                 }
             }
         }
-        // A host that does not answer may well have its volumes.
+        // Assume that a host which does not answer still has its volumes.
         let is_silent = |host| !answered.contains(&host);
         let unseen = layout.volumes.iter().filter(|it| it.1.host.is_some_and(is_silent));
         let volumes = volumes.iter().map(String::as_str).chain(unseen.map(|it| it.0.as_str()));

@@ -1,10 +1,10 @@
 # shellcheck shell=sh
-# Finds the systemd units that are the instance's, so that they end with it and no other does. They are
-# told from the host's own by what changes while ancor installs packages or runs a hook.
+# Tracks which systemd units belong to the instance, so that only those are stopped when it is removed. A unit belongs
+# to the instance if its state changes while ancor installs packages or runs a hook.
 #
-#   $BASE/units            "own UNIT" for one that was enabled or started then, and "stopped UNIT" for one that a hook stopped
-#   $BASE/units.before     those that were enabled when that work began. It outlasts a reboot in the middle
-#   $BASE/disabled-units   those that a release has disabled. It outlasts the instance
+#   $BASE/units            "own UNIT" for a unit that was enabled or started, and "stopped UNIT" if a hook stopped it
+#   $BASE/units.before     the units that were enabled when the work began. It is a file so that it survives a reboot
+#   $BASE/disabled-units   the units that a release has disabled. This file outlives the instance
 
 has_systemd() {
     [ -d /run/systemd/system ]
@@ -23,7 +23,7 @@ active_units() {
     systemctl list-units --plain --no-legend --full --state=active --type=service,socket,timer,path | cut -d' ' -f1
 }
 
-# without LINES: copies the other lines of its input. An empty list is one that could not be made, and gives nothing.
+# without LINES: prints the input lines that are not in LINES. If LINES is empty, listing failed, so it prints nothing.
 without() {
     [ -z "$1" ] || grep -vxF -e "$1" -e '' || true
 }
@@ -39,7 +39,7 @@ end_watch() {
     rm -f "$BASE/units.before"
 }
 
-# A package enables its unit only when it is first installed. So a later instance gets that back by starting it.
+# A package enables its unit only when first installed, so re-enable a disabled unit when a later instance starts it.
 note_started() {
     active_units | without "$1" | while read -r unit; do
         [ "$(systemctl is-enabled -- "$unit")" = disabled ] || continue
@@ -66,8 +66,8 @@ watch_hook() {
     exit $status
 }
 
-# Version 0.1.0 noted no units. It installed packages after it made the claim and before it enabled the
-# firewall's unit. Of those that were enabled later, the instance's are the ones that have its ports.
+# Version 0.1.0 recorded no units. It installed packages after claiming the host and before enabling the firewall's
+# unit. A unit that was enabled later belongs to the instance only if it listens on the instance's ports.
 infer_units() {
     links() { find /etc/systemd/system -path '*.wants/*' -type l -newer "$BASE/claim" "$@" -printf '%f\n'; }
     firewall=/etc/systemd/system/multi-user.target.wants/ancor-firewall.service
@@ -78,7 +78,7 @@ infer_units() {
     done | grep -xF -e "$(links)" || true
 }
 
-# The host needs these to be reached and to be safe, whoever has enabled them.
+# These units keep the host reachable and safe, so they are never stopped, whoever enabled them.
 is_vital() {
     case $1 in
     ssh* | systemd-* | dbus* | [Nn]etwork* | nftables.* | ufw.* | firewalld.* | ancor-*) ;;
@@ -86,7 +86,7 @@ is_vital() {
     esac
 }
 
-# retire_unit KIND UNIT: one that a hook stopped, and that runs again, is the host's.
+# retire_unit KIND UNIT: stops and disables a unit. If a hook stopped the unit and it runs again, it is the host's.
 retire_unit() {
     case $1:$(systemctl is-active -- "$2" 2>/dev/null) in
     *:inactive | *:failed | *:unknown | *:) ;;
@@ -105,7 +105,7 @@ retire_units() {
     end_watch
     [ -e "$BASE/tracked" ] || infer_units | sed 's/^/own /' >>"$BASE/units"
     [ -e "$BASE/units" ] || return 0
-    # A socket or a timer would start its service again, so those come first.
+    # Stop sockets and timers first, because they would start their services again.
     { grep -v '\.service$' "$BASE/units" || true; grep '\.service$' "$BASE/units"; } | awk '!seen[$0]++' |
         while read -r kind unit; do
             is_vital "$unit" || retire_unit "$kind" "$unit" </dev/null

@@ -1,12 +1,12 @@
 # shellcheck shell=sh
-# Makes a machine's services wait for its volumes at boot. Their lines in /etc/fstab have `nofail`, since
-# a missing disk would otherwise keep sshd from starting too.
+# Makes a machine's services wait for its volumes at boot. The volumes' lines in /etc/fstab have `nofail`, because a
+# missing disk would otherwise also prevent sshd from starting.
 
 list_mount() {
     printf ' %s' "$(mount_unit "$2")"
 }
 
-# systemd would make a folder that is missing, and the volume would seem to be there, empty.
+# Without this condition, systemd would create a missing source folder, and the volume would appear to be empty.
 require_folder() {
     [ -d "$1" ] && unit=$(mount_unit "$2") || return 0
     mkdir -p "/etc/systemd/system/$unit.d" && replace_file "/etc/systemd/system/$unit.d/ancor.conf" "[Unit]
@@ -20,12 +20,12 @@ file_systems() {
     done
 }
 
-# guard_volumes SCRIPT: has each boot run that script before any service.
+# guard_volumes SCRIPT: installs a unit that runs SCRIPT at each boot, before any service.
 guard_volumes() {
     table=$(whole_fstab)
     replace_file /etc/fstab "$table"
     [ -d /run/systemd/system ] || return 0
-    # What is mounted from the network comes after sysinit.target, and systemd breaks a cycle by dropping any unit.
+    # Network file systems are mounted after sysinit.target, and systemd breaks a cycle by dropping an arbitrary unit.
     order='Before=sysinit.target'
     if each_volume file_systems | grep -qE '^(nfs|cifs|smb|ceph|gluster|fuse\.)|_netdev'; then
         order='After=remote-fs.target'

@@ -1,4 +1,4 @@
-//! One connection for each host, which all its commands share.
+//! Keeps one SSH master connection open to each host. All commands on that host share it.
 
 use std::collections::HashMap;
 use std::fs;
@@ -21,7 +21,8 @@ use crate::settings::{Endpoint, Ssh};
 const LOGIN_TIME: Duration = Duration::from_secs(60);
 const KEY_REFUSED: &str = "Host key verification failed";
 
-/// Ends the connection, and removes its folder, when its input closes: so also when ancor is killed.
+/// Runs ssh until its input closes, and then ends it and removes its folder. The input also closes
+/// when ancor is killed, so no connection or key file outlives ancor.
 const TETHERED: &str = r#"exec 3<&0
 { cat <&3; rm -rf "$0"; kill 0; } >/dev/null 2>&1 &
 exec ssh "$@" </dev/null >/dev/null 2>"$0/errors" 3<&-"#;
@@ -40,7 +41,7 @@ const OPTIONS: [&str; 9] = [
 
 #[derive(Clone)]
 pub(crate) struct Login {
-    /// With no `host_key`, only a [`KnownHost`] can be logged in to.
+    /// If this has no `host_key`, the login needs a [`KnownHost`] to verify the host.
     pub endpoint: Endpoint,
     pub identity: Identity,
     pub via: Option<Arc<Connection>>,
@@ -55,11 +56,10 @@ pub(crate) enum Identity {
 }
 
 pub(crate) struct Connection {
-    /// For messages.
     pub host: String,
-    /// `None` if a certificate has vouched for the host.
+    /// This is `None` if the host was verified by a certificate.
     pub host_key: Option<String>,
-    /// Whether the `known_hosts` files have admitted it, and not a key that was given.
+    /// Whether the host was verified by the `known_hosts` files instead of by a given key.
     is_looked_up: bool,
     master: Mutex<Child>,
     folder: TempDir,
@@ -84,12 +84,12 @@ impl Connections {
         slots.entry((endpoint.host.clone(), endpoint.port)).or_default().clone()
     }
 
-    /// The connection that is open to a host with that key, if there is one.
+    /// Returns the open connection to the endpoint, if it was verified with the same host key.
     pub async fn existing(&self, endpoint: &Endpoint) -> Option<Arc<Connection>> {
         self.slot(endpoint).lock().await.clone().filter(|it| it.serves(endpoint))
     }
 
-    /// To a machine that ancor has made.
+    /// Opens or reuses a connection to a machine that ancor created, whose host key is known.
     pub async fn open(&self, login: &Login) -> Result<Arc<Connection>> {
         self.open_known(login, None).await
     }
@@ -112,7 +112,7 @@ impl Connections {
         self.slot(endpoint).lock().await.take();
     }
 
-    /// To the jump host that the operator names, if there is one.
+    /// Connects to the site's jump host, if it has one.
     pub async fn jump(&self, ssh: &Ssh) -> Result<Option<Arc<Connection>>> {
         let Some(endpoint) = ssh.jump.clone() else { return Ok(None) };
         let known = KnownHost::new(&endpoint.host, endpoint.port, ssh);
@@ -128,7 +128,7 @@ impl Connection {
         let Endpoint { host, port, user, .. } = &login.endpoint;
         let via = login.via.as_ref().map(|it| &it.host);
         tracing::debug!(host, port, user, via, "opening an SSH connection");
-        // A socket's path must be short, and this one goes into ssh's options unquoted.
+        // Use /tmp because a socket's path must be short, and goes into ssh's options unquoted.
         let folder =
             TempDir::with_prefix_in("ancor-ssh-", "/tmp").map_err(Error::io("write in", "/tmp"))?;
         let looked_up = known.filter(|_| login.endpoint.host_key.is_none());
@@ -137,7 +137,7 @@ impl Connection {
         let mut master = command.spawn().map_err(Error::io("run", "ssh"))?;
         let (tether, began) = (master.stdin.take(), Instant::now());
         let read = |name| read_lossy(&folder.path().join(name));
-        // The socket appears once it has logged in.
+        // ssh creates the socket once it has logged in.
         while !folder.path().join("socket").exists() {
             if !matches!(master.try_wait(), Ok(None)) || began.elapsed() > LOGIN_TIME {
                 let said = read("errors");
@@ -178,13 +178,13 @@ impl Connection {
         matches!(self.master.lock().unwrap_or_else(PoisonError::into_inner).try_wait(), Ok(None))
     }
 
-    /// For after a command that may have ended with the connection, whose process takes a moment to exit.
+    /// Waits briefly first, because ssh takes a moment to exit after its connection is lost.
     pub(super) async fn is_alive(&self) -> bool {
         tokio::time::sleep(Duration::from_millis(100)).await;
         self.has_master()
     }
 
-    /// The options of a client that uses this connection, and that never makes one of its own.
+    /// Returns the options that make `ssh` use this connection and never open one of its own.
     pub(super) fn shared(&self) -> [String; 7] {
         let socket = format!("{}/socket", self.folder.path().display());
         ["-F", "/dev/null", "-S", &socket, "-o", "ProxyCommand=false", "-T"].map(String::from)
@@ -208,7 +208,7 @@ fn master_command(
     command.args(["-F", "/dev/null", "-M", "-N", "-S", &format!("{path}/socket")]);
     let pinned = endpoint.host_key.as_ref().map(|key| format!("instance {key}\n"));
     write("known_hosts", &pinned.unwrap_or_default())?;
-    // Of two values for an option, ssh takes the first.
+    // If an option is given twice, ssh uses the first value.
     let mut options = match looked_up {
         Some(known) => known.options(endpoint, folder.path())?,
         None => vec![
@@ -231,7 +231,7 @@ fn master_command(
         command.arg("-i").arg(key).args(["-o", "IdentitiesOnly=yes"]);
     }
     command.args(options.iter().flat_map(|option| ["-o", option])).args(["--", &endpoint.host]);
-    // In a group of its own, it outlasts the Ctrl-C after which the running steps still finish.
+    // In its own process group, the connection survives Ctrl-C, so running steps can finish.
     command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
     Ok(command)
 }

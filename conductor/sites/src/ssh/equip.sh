@@ -8,7 +8,7 @@ for wanted; do
     case $wanted in
     *=*) command -v "${wanted%=*}" >/dev/null && continue ;;
     *)
-        # Packages are named as Debian has them, so on another system they are the role's to install.
+        # Package names are Debian's, so on another system the role must install its own packages.
         command -v dpkg-query >/dev/null || continue
         # shellcheck disable=SC2016 # dpkg's own variable
         [ "$(dpkg-query -W -f '${db:Status-Status}' "$wanted" 2>/dev/null)" != installed ] || continue
@@ -17,18 +17,18 @@ for wanted; do
     missing="$missing ${wanted#*=}"
 done
 policy=/usr/sbin/policy-rc.d
-# A run that was killed has left its policy behind, under which no package would ever start a service.
+# Continue if a killed run left its policy file behind, since no package would ever start a service again.
 [ -n "$missing" ] || grep -qs 'while ancor installs' $policy || exit 0
 if ! command -v apt-get >/dev/null; then
     echo "it lacks$missing, and has no apt. Install that on the host or in its image"
     exit 1
 fi
 
-# A run can outlive the conductor that started it.
+# Take a lock, because an earlier run can outlive the conductor that started it.
 exec 9>/run/ancor-equip.lock
 ! command -v flock >/dev/null || flock 9
 
-# No package is to start its service before the role has configured that.
+# Prevent packages from starting their services before the role has configured them.
 if [ ! -e $policy ] || grep -q 'while ancor installs' $policy; then
     trap 'rm -f $policy' EXIT
     printf '#!/bin/sh\n# Only while ancor installs packages.\nexit 101\n' >$policy
@@ -36,16 +36,16 @@ if [ ! -e $policy ] || grep -q 'while ancor installs' $policy; then
 fi
 [ -n "$missing" ] || exit 0
 
-# On a machine that has just booted, a timer may have apt's locks, or the network may not be up. Without the
-# option, apt exits 0 when a mirror does not answer. A version that would refuse `--error-on` ignores this form.
+# Retry, because just after boot a timer may hold apt's locks, or the network may be down. Without Error-Mode, apt exits
+# 0 when a mirror does not answer. Old versions of apt ignore this option, but would refuse `--error-on`.
 for pause in 0 1 2 4 6 8; do
     sleep $pause
     failure=$(apt-get -qq -o APT::Update::Error-Mode=any update 2>&1) && failure= && break
 done 9>&-
-# Its name up to Debian 11 and Ubuntu 22.04.
+# The package is named `puppet` up to Debian 11 and Ubuntu 22.04.
 apt-cache policy puppet-agent | grep -q 'Candidate: [0-9]' || missing=$(echo "$missing" | sed 's/ puppet-agent/ puppet/')
-# The source that fails may not be one that these packages come from. dpkg would stop to ask about a
-# configuration file that the host has already.
+# Install even if the update failed, since these packages may come from another source. Without --force-confold, dpkg
+# would stop to ask about a configuration file that the host already has.
 # shellcheck disable=SC2086 # one word for each package
 apt-get -qy -o DPkg::Lock::Timeout=600 -o DPkg::Options::=--force-confold install --no-install-recommends --no-upgrade \
     $missing </dev/null 9>&- && exit

@@ -1,4 +1,4 @@
-//! Ed25519 keys that follow from an environment's secret, so that none has to be stored or fetched.
+//! Derives Ed25519 keys from an environment's secret, so that no key has to be stored or fetched.
 
 use aws_lc_rs::hmac;
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair as _};
@@ -10,9 +10,9 @@ use crate::error::Result;
 const KIND: &str = "ssh-ed25519";
 
 pub(crate) struct KeyPair {
-    /// As in `authorized_keys`.
+    /// In the format of `authorized_keys`.
     pub public: String,
-    /// As `ssh-keygen` writes it.
+    /// In the format that `ssh-keygen` writes.
     pub private: String,
 }
 
@@ -25,7 +25,7 @@ impl KeyPair {
         let point = pair.public_key().as_ref();
         let public = strings(&[KIND.as_bytes(), point]);
 
-        // OpenSSH's PROTOCOL.key: two equal check numbers, the key, a comment, and padding of 1, 2, 3...
+        // See OpenSSH's PROTOCOL.key: two equal check numbers, the key, a comment, and padding.
         let mut secret =
             [&[0; 8], &public[..], &strings(&[&[seed.as_ref(), point].concat(), b""])].concat();
         secret.extend(1..=(secret.len().next_multiple_of(8) - secret.len()) as u8);

@@ -1,8 +1,8 @@
-//! Who a host of the operator's is, when no key is declared or pinned for it.
+//! Verifies an operator's host when no key is declared or pinned for it.
 //!
-//! ssh checks it against the user's and the system's files, which ancor only reads. A host that is in
-//! none of those must show the key that ancor saw last. A machine that ancor makes on a cloud is not
-//! looked up at all: its key is known before it boots, and its address may have been another's.
+//! ssh checks the host against the user's and the system's `known_hosts` files, which ancor only
+//! reads. A host that is in none of them must present the key that ancor saw last. Cloud servers
+//! are not verified this way: their keys are known before they boot, and addresses get reused.
 
 use std::fs;
 use std::io::Write;
@@ -17,7 +17,7 @@ use super::error::SshError;
 use crate::error::Result;
 use crate::settings::{Endpoint, Ssh};
 
-/// ssh takes the home from the account, and most other programs take it from `HOME`.
+/// The `known_hosts` files. ssh finds the home folder in passwd, and most other programs in `HOME`.
 static FILES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     let account = Command::new("sh").args(["-c", r#"getent passwd "$(id -u)""#]).output().ok();
     let account = account
@@ -32,11 +32,11 @@ static FILES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
 
 #[derive(Clone)]
 pub(crate) struct KnownHost {
-    /// As the operator has written it, which need not be the address that is connected to.
+    /// The name that the operator wrote, which may differ from the address that ssh connects to.
     host: String,
-    /// As a `known_hosts` file has it.
+    /// The host's name in the format of a `known_hosts` file.
     entry: String,
-    /// The keys that ancor has seen, in that format. A host's last line counts.
+    /// ancor's own `known_hosts` file. If a host has several lines, the last one applies.
     seen: PathBuf,
 }
 
@@ -49,22 +49,22 @@ impl KnownHost {
         Self { host: host.into(), entry, seen: ssh.known_hosts.clone() }
     }
 
-    /// ssh writes a key that it does not know to `known_hosts` in `folder`. It gets the other files as links
-    /// there, since its versions differ on what a path in an option means.
+    /// Returns options with which ssh writes an unknown key to `known_hosts` in `folder`. The other
+    /// files are passed as symlinks, because versions of ssh parse a path in an option differently.
     pub(super) fn options(&self, to: &Endpoint, folder: &Path) -> std::io::Result<Vec<String>> {
         let mut files = format!("UserKnownHostsFile={}/known_hosts", folder.display());
         for (nth, file) in FILES.iter().enumerate() {
             std::os::unix::fs::symlink(file, link(folder, nth))?;
             files += &format!(" {}", link(folder, nth));
         }
-        // With these, it prints the fingerprint of a key that it knows.
+        // These options make ssh print the fingerprint of a key that it already knows.
         let fixed = ["StrictHostKeyChecking=accept-new", "VisualHostKey=yes", "LogLevel=INFO"];
         let alias = (self.host != to.host).then(|| format!("HostKeyAlias={}", self.entry));
         Ok(fixed.map(String::from).into_iter().chain([files]).chain(alias).collect())
     }
 
-    /// The key of a host that ssh has logged in to, unless a certificate has vouched for it. `learned` is
-    /// what ssh has written, and `said` what it has printed.
+    /// Checks and returns the host's key after a login, or `None` if a certificate verified the
+    /// host. `learned` is the `known_hosts` file that ssh wrote.
     pub(super) fn accept(&self, learned: &str, said: &str) -> Result<Option<String>> {
         let Some(key) = learned.lines().find_map(key_of) else {
             return Ok(known_key(said));
@@ -75,7 +75,8 @@ impl KnownHost {
         }
     }
 
-    /// A home that cannot be written to does not stop a login. An instance's key is pinned in the store.
+    /// Records the key. A failure is ignored, because an instance's key is also pinned in the
+    /// store.
     pub(super) fn remember(&self, key: &str) {
         if self.last_seen().is_some_and(|it| it == key) {
             return;
@@ -87,7 +88,7 @@ impl KnownHost {
         let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
     }
 
-    /// Why ssh has refused the host's key.
+    /// Explains why ssh refused the host's key.
     pub(super) fn refusal(&self, folder: &Path, said: &str) -> SshError {
         let is_blamed = |nth: &usize| said.contains(&format!("{}:", link(folder, *nth)));
         match (0..FILES.len()).find(is_blamed) {
@@ -116,7 +117,8 @@ pub(super) fn read_lossy(file: &Path) -> String {
     String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into()
 }
 
-/// The key that has the fingerprint which ssh has printed. A server's banner can only come after that.
+/// Finds the key whose fingerprint ssh printed first. A server's banner can only come later, so it
+/// cannot forge the fingerprint.
 fn known_key(said: &str) -> Option<String> {
     let shown = said.split_once("Host key fingerprint is SHA256:")?.1.split_whitespace().next()?;
     let is_shown = |key: &String| {
@@ -126,7 +128,7 @@ fn known_key(said: &str) -> Option<String> {
     FILES.iter().find_map(|file| read_lossy(file).lines().filter_map(key_of).find(is_shown))
 }
 
-/// The key on a line of a `known_hosts` file, as its type and its base64.
+/// Returns the key on a line of a `known_hosts` file, as `TYPE BASE64`.
 fn key_of(line: &str) -> Option<String> {
     let words: Vec<_> = line.split_whitespace().take(3).collect();
     match words[..] {

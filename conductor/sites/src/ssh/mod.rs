@@ -1,4 +1,5 @@
-//! The transport to a host that has only sshd, through this machine's OpenSSH client.
+//! The SSH transport, which the `static` and cloud providers share. It runs this machine's OpenSSH
+//! client, and needs only sshd on the host.
 
 mod connection;
 mod error;
@@ -27,16 +28,16 @@ pub(crate) use setup::{Backing, MOUNTING, grow_script, guard_script, mount_scrip
 /// Shell functions for editing the configuration files of a host.
 pub const EDIT_SCRIPT: &str = include_str!("edit.sh");
 
-/// Has a folder for each instance that the machine runs.
+/// The folder on a host that has a subfolder for each instance.
 pub(crate) const BASE: &str = "/var/lib/ancor";
 
-/// What knows how to log in to a site's instances.
+/// How a provider logs in to its instances.
 #[async_trait]
 pub(crate) trait Door: Send + Sync {
     /// The error is [`Error::Gone`] if the site knows that the instance is not running.
     async fn open(&self, placement: &Placement) -> Result<Arc<Connection>>;
 
-    /// What to put before the command line of a hook.
+    /// Returns a command to put in front of a hook's command line.
     fn around(&self, _hook: &str) -> Vec<String> {
         Vec::new()
     }
@@ -73,12 +74,13 @@ impl Transport for Ssh {
         let mark = Mark::of(self.placement.machine().as_str()).option();
         marked.arguments.splice(0..0, ["prlimit".into(), mark, "--".into()]);
         marked.arguments.splice(0..0, command.hook.iter().flat_map(|it| self.door.around(it)));
-        // Without its volume a service would start afresh on the system's own disk. It can still be ended.
+        // A hook must not run while a volume is unmounted, or the service would start empty on the
+        // system disk. Hooks that only stop the service are exempt.
         let uses_volumes =
             command.hook.is_some_and(|it| !["drain", "demote", "terminate", "stop"].contains(&it));
         let volumes = self.placement.volumes.values().filter(|_| uses_volumes);
         let mounts: Vec<_> = volumes.map(|it| it.path.as_str()).collect();
-        // It tells the agent and the default hooks that the machine is the instance's own.
+        // This tells the agent and the default hooks that the instance has the machine to itself.
         marked.variables.push(("ANCOR_MACHINE".into(), "1".into()));
         let connection = self.door.open(&self.placement).await?;
         match connection.run(&self.root, &mounts, &marked, &mut streams).await {
@@ -103,7 +105,7 @@ impl Transport for Ssh {
     }
 }
 
-/// What leads an operator's own Ansible to a host.
+/// Returns the inventory variables with which an operator's own Ansible reaches a host.
 pub(crate) fn ansible_variables(
     host: &Endpoint,
     jump: Option<&Endpoint>,
@@ -120,7 +122,7 @@ pub(crate) fn ansible_variables(
     variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
-/// One word for a POSIX shell.
+/// Quotes text as one word for a POSIX shell.
 pub(crate) fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }

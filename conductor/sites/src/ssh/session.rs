@@ -1,4 +1,4 @@
-//! One command on a connection, as root.
+//! Runs one command as root over an open connection.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -10,17 +10,17 @@ use super::{Connection, quoted};
 use crate::error::{Error, Result};
 use crate::transport::{Command, Streams, feeding};
 
-/// Printed on both outputs just before the command. What comes earlier is from the login shell or from
-/// sudo, and without it the status is not the command's.
+/// This marker is printed on stdout and stderr just before the command starts. Earlier output is
+/// from the login shell or sudo. If the marker never arrives, the exit status is not the command's.
 const BEGIN: &str = "ancor: the command begins";
 const NO_FOLDER: &str = "ancor: no folder";
 const NO_MOUNT: &str = "ancor: no mount at ";
 
-/// For scripts of our own, the longest of which installs packages.
+/// The time limit for ancor's own scripts, the slowest of which installs packages.
 const SCRIPT_TIME: Duration = Duration::from_secs(1800);
 
 impl Connection {
-    /// Runs a script of our own, and returns its output. `action` completes "could not ...".
+    /// Runs one of ancor's own scripts and returns its output. `action` completes "could not ...".
     pub(crate) async fn administer(
         &self,
         action: &'static str,
@@ -28,8 +28,8 @@ impl Connection {
         arguments: &[&str],
         input: &[u8],
     ) -> Result<String> {
-        // sudo logs a command's arguments, so the script comes before the input instead. The braces keep
-        // one that is cut short from running.
+        // sudo logs a command's arguments, so the script is sent on stdin, ahead of the input. The
+        // braces prevent a truncated script from running.
         let script = format!("{{\n{script}\n}}");
         let reader = format!(
             r#"eval "$(dd bs={} count=1 iflag=fullblock 2>/dev/null || echo exit 1)""#,
@@ -48,7 +48,7 @@ impl Connection {
         }
     }
 
-    /// The error is `Gone` if the folder is missing, or no volume is mounted at one of `mounts`.
+    /// The error is `Gone` if `folder` is missing, or if no volume is mounted at one of `mounts`.
     pub(super) async fn run(
         &self,
         folder: &str,
@@ -96,7 +96,7 @@ impl Connection {
     }
 }
 
-/// What came instead, if the command never begins.
+/// Reads past the `BEGIN` marker. If the stream ends first, returns all that was read.
 async fn skip_to_begin(from: &mut (impl AsyncBufRead + Unpin)) -> std::io::Result<Option<String>> {
     let mut said = Vec::new();
     while from.read_until(b'\n', &mut said).await? > 0 {
@@ -107,12 +107,12 @@ async fn skip_to_begin(from: &mut (impl AsyncBufRead + Unpin)) -> std::io::Resul
     Ok(Some(String::from_utf8_lossy(&said).into()))
 }
 
-/// The command is not the shell's last, so that a signal gives a status, and the shell's own word on
-/// that signal is dropped.
+/// Builds the line for the remote shell. The command runs in a subshell so that a signal becomes an
+/// exit status, and the shell's own message about the signal is discarded.
 fn remote_line(folder: &str, mounts: &[&str], command: &Command) -> String {
     let export = |(name, value): &(String, String)| format!("export {name}={}\n", quoted(value));
     let exports: String = command.variables.iter().map(export).collect();
-    // `cover.sh` gives that name to what it mounts in place of a volume.
+    // `cover.sh` mounts a placeholder named `ancor-no-volume` at the path of a missing volume.
     let test = |path: String| {
         format!(
             "case $({{ findmnt -no SOURCE {path} || [ $? != 1 ] || echo ancor-no-volume; }} | tail -n 1) in

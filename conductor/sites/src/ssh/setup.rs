@@ -1,4 +1,7 @@
-//! Making a bare host fit for an instance: its programs, its packages and its volumes.
+//! Prepares a host for an instance: installs programs and packages, and mounts volumes.
+//!
+//! `mount.sh` and `edit.sh` go into cloud user data, and `fstab.sh` and `cover.sh` are written to
+//! hosts. Any edit to those four, even of a comment, changes what machines receive.
 
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::requirement::Method;
@@ -8,7 +11,7 @@ use super::{Connection, quoted};
 use crate::error::Result;
 use crate::layout::Machine;
 
-/// What the agent and the transport run, each with its package.
+/// The programs that the agent and the transport need, each as `PROGRAM=PACKAGE`.
 const PROGRAMS: [&str; 6] = [
     "tar=tar",
     "awk=mawk",
@@ -18,7 +21,6 @@ const PROGRAMS: [&str; 6] = [
     "timeout=coreutils",
 ];
 
-/// Where a volume's data is.
 pub(crate) enum Backing {
     Folder(String),
     /// The first block device that matches one of these shell patterns.
@@ -26,7 +28,7 @@ pub(crate) enum Backing {
 }
 
 impl Connection {
-    /// `more` are further programs, each as `PROGRAM=PACKAGE`.
+    /// Installs whatever the role needs and the host lacks. `more` adds to `PROGRAMS`.
     pub(crate) async fn equip(&self, build: &Build, more: &[&str]) -> Result<()> {
         let tool = match build.method {
             Method::Ansible { .. } => Some("ansible-playbook=ansible-core"),
@@ -40,20 +42,21 @@ impl Connection {
     }
 }
 
-/// Defines the functions that mount volumes. It counts towards a cloud's limit on a role's user data.
+/// The shell functions that mount volumes. They count towards a cloud's limit on user data.
 pub(crate) const MOUNTING: &str = concat!(include_str!("mount.sh"), include_str!("edit.sh"));
 
-/// Has each boot wait for the volumes in `/etc/fstab`, and cover the path of one that does not come.
+/// Returns a script that makes each boot wait for the volumes in `/etc/fstab`, and mount a
+/// read-only placeholder at the path of a volume that is missing.
 pub(crate) fn guard_script() -> String {
     let at_boot = quoted(concat!(include_str!("fstab.sh"), include_str!("cover.sh")).trim_end());
     let functions = concat!(include_str!("fstab.sh"), include_str!("boot.sh"));
     format!("{MOUNTING}{functions}guard_volumes {at_boot}\n")
 }
 
-/// Mounts each of a machine's volumes at its path, unless it is there. `backings` are in their order.
+/// Returns a script that mounts a machine's volumes. `sources` has one entry for each, in order.
 pub(crate) fn mount_script(machine: &Machine, backings: impl Iterator<Item = Backing>) -> String {
     let mut volumes: Vec<_> = machine.placement.volumes.values().zip(backings).collect();
-    // One may be within another.
+    // Mount outer paths first, because one volume may be inside another.
     volumes.sort_by_key(|it| &it.0.path);
     let line = |(Mount { id, path }, backing): (&Mount, Backing)| {
         let (function, source) = match backing {
@@ -65,14 +68,14 @@ pub(crate) fn mount_script(machine: &Machine, backings: impl Iterator<Item = Bac
     };
     let lines: String = volumes.into_iter().map(line).collect();
     match machine.build.method.is_immutable() {
-        // cloud-init runs this at every boot, and waits for it.
+        // No guard is needed, because cloud-init runs this script at every boot and waits for it.
         true => format!("{MOUNTING}{lines}"),
         false => format!("{MOUNTING}{lines}{}", guard_script()),
     }
 }
 
-/// Lets the file system on each device that is there fill it, once that has so many GiB. Every
-/// commit runs this, so it also guards the volumes of a machine that an earlier version has set up.
+/// Returns a script that waits for each device to reach its size in GiB, and grows its file system.
+/// Every commit runs it, so it also adds `guard_script` to machines that an older ancor set up.
 pub(crate) fn grow_script(devices: impl Iterator<Item = (Vec<String>, u64)>) -> String {
     let line = |(patterns, size): (Vec<String>, u64)| {
         format!("grow_device {} {size}\n", quoted(&patterns.join(" ")))

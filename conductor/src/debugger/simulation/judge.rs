@@ -1,5 +1,5 @@
-//! The guarantees, as facts about one state. It shares nothing with the verifier, which proves them
-//! for all orders at once and so has no order to show.
+//! Checks the guarantees in one state. This is independent of the verifier, which proves them for
+//! all orders at once and therefore cannot show an order that breaks them.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -18,16 +18,16 @@ pub(super) struct Judge<'a> {
     start: &'a SystemModel,
     target: &'a Target,
     plan: &'a Plan,
-    /// Pairs of roles that imports lead from and to, directly or not.
+    /// The transitive closure of the imports, as pairs of an importer and an exporter.
     leads: HashSet<(&'a RoleName, &'a RoleName)>,
-    /// The fewest of each role that may be ready.
+    /// The minimum number of ready instances of each role.
     floors: BTreeMap<&'a RoleName, usize>,
-    /// What was wrong before the first step, and so is not the plan's doing.
+    /// The violations that existed before the first step, which the plan did not cause.
     excused: BTreeSet<String>,
 }
 
 impl<'a> Judge<'a> {
-    /// `start` has adopted `target`.
+    /// `start` must already have adopted `target`.
     pub fn new(start: &'a SystemModel, target: &'a Target, plan: &'a Plan, links: &Links) -> Self {
         let roles: Vec<_> = start.by_role().into_keys().collect();
         let mut leads = HashSet::new();
@@ -45,12 +45,12 @@ impl<'a> Judge<'a> {
         judge
     }
 
-    /// Of each constraint's clauses, how far it is from being false.
+    /// Returns how far each clause of each constraint is from being false.
     pub fn margins(&self, model: &SystemModel) -> Vec<i64> {
         self.clauses().map(|it| self.margin(it.1, model)).collect()
     }
 
-    /// What a step has broken, given the margins before it.
+    /// Returns the guarantee that a step has broken. `margins` are from before the step.
     pub fn violation(
         &self,
         model: &SystemModel,
@@ -86,7 +86,8 @@ impl<'a> Judge<'a> {
         broken.map(|((text, _), _)| format!("the constraint `{text}` is broken"))
     }
 
-    /// Of an importer's data, for one imported role or for all.
+    /// Describes each unusable member or role in an importer's data, optionally for `only` one
+    /// role.
     fn misuses(
         &self,
         model: &SystemModel,
@@ -183,7 +184,7 @@ fn floor(start: &SystemModel, target: &Target, plan: &Plan, name: &RoleName) -> 
     let usual = wanted.min(target.limits.committed.get(name).map_or(0, |&it| it as usize));
     let spared = usual.saturating_sub(role.rollout.max_unavailable.of(wanted)).max(usual.min(1));
     let floor = spared.min(ready(start, name));
-    // A member that restarts, or that hands something over, stops before its place is filled.
+    // A member that restarts, or passes on a volume or address, stops before its successor starts.
     let stops_first = plan.steps.iter().any(|step| match &step.action {
         Action::Instance { id, operation: Operation::Stop } => {
             let it = &start.instances[id];

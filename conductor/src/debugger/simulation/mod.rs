@@ -1,4 +1,7 @@
-//! Exploring a change with no instances: every order, every fault, and the commits and repairs that follow.
+//! Explores a change without instances: every order, every fault, and the recovery that follows.
+//!
+//! `interleavings` runs one plan on the simulated `sites`, and `invariants` checks each state.
+//! `operator` then decides what a user would run next, which may give another plan.
 
 mod judge;
 mod operator;
@@ -22,11 +25,11 @@ use crate::stateless::{Rehearsal, Stateless};
 use operator::{Ending, Next, Operator};
 use walk::Course;
 
-/// More would say the same in other words.
+/// Further findings would mostly repeat the same problems.
 const MOST_FINDINGS: usize = 20;
 
 pub struct Simulation<'a> {
-    /// The most in one run.
+    /// The most faults in one run.
     pub faults: usize,
     pub time: Duration,
     /// Whether to skip equivalent orders.
@@ -34,10 +37,10 @@ pub struct Simulation<'a> {
     pub planted: Planted<'a>,
 }
 
-/// Defects for a simulation to find, which shows that it can.
+/// Deliberate defects, with which tests show that a simulation can find them.
 #[derive(Default)]
 pub struct Planted<'a> {
-    /// Edits the first plan, after that has been verified.
+    /// Edits the first plan after it has been verified.
     pub plan: Option<&'a dyn Fn(&mut Plan)>,
     /// Edits the model that a conductor finds after a crash.
     pub recovery: Option<&'a dyn Fn(&mut SystemModel)>,
@@ -49,11 +52,11 @@ struct Search<'a> {
     head: Head,
     bundles: BTreeMap<Digest, Bundle>,
     found: Exploration,
-    /// The single faults after which going on takes a flag, by that flag.
+    /// For each command-line flag, the single faults after which recovery needs that flag.
     forcing: BTreeMap<&'static str, BTreeSet<String>>,
 }
 
-/// What the runs from some state on have come to.
+/// The combined result of all runs that continue from one state.
 #[derive(Default)]
 struct Fate {
     is_lost: bool,
@@ -61,7 +64,7 @@ struct Fate {
 }
 
 impl Simulation<'_> {
-    /// Of a spec's first deployment, or of the change from it to another.
+    /// Explores the first deployment of `spec`, or the change from `spec` to `to`.
     pub fn explore(&self, spec: &Stateless, to: Option<&Stateless>) -> Result<Exploration> {
         let Rehearsal { environment, revision, mut plan, mut bundles } = spec.rehearsal(to)?;
         self.planted.plan.iter().for_each(|edit| edit(&mut plan));
@@ -72,7 +75,7 @@ impl Simulation<'_> {
             Search { simulation: self, began: Instant::now(), head, bundles, found, forcing };
         let mut operator = Operator::new(environment);
         operator.begin(revision);
-        // A finding with fewer faults is easier to read, and would be found again with each further one.
+        // Try fewer faults first: such a finding is easier to read, and would recur with more.
         for faults in 0..=self.faults {
             let states = search.found.states.take().unwrap_or(0);
             let runs = std::mem::take(&mut search.found.runs);
@@ -116,7 +119,7 @@ impl Search<'_> {
         Exploration { seconds: self.began.elapsed().as_secs_f64(), ..self.found }
     }
 
-    /// Runs a plan that has begun in every way, with up to so many faults in it and after it.
+    /// Runs a plan in every order, with at most `budget` faults during the plan and its recovery.
     fn plan(
         &mut self,
         operator: &Operator,
@@ -128,7 +131,7 @@ impl Search<'_> {
         let Some(target) = environment.active.as_ref().map(|it| &it.target) else {
             return Ok(fate);
         };
-        // The first plan is judged in every order, as a check on the verifier.
+        // Only the first plan's guarantees are checked in every order, as a test of the verifier.
         let hooks = if story.is_empty() { Hooks::Simulated } else { Hooks::Proved };
         let course = Course::new(&environment.model, &operator.world, target, plan, hooks)?;
         let (possible, mut ends) =
@@ -161,7 +164,8 @@ impl Search<'_> {
                 let down = cause.as_ref().map(|_| goals_down(operator, &next, target, &ending));
                 let own = self.go_on(next, plan, ending, &story_now, budget - struck)?;
                 if let Some((cause, down)) = cause.zip(down) {
-                    // With a further fault, that may be what is beyond repair.
+                    // If more faults are allowed, a later fault may be the one that is beyond
+                    // repair.
                     let is_lasting = own.is_lost && budget == 1;
                     let outage = |goal| Outage { goal, cause: cause.clone(), is_lasting };
                     self.found.outages.extend(down.into_iter().map(outage));
@@ -212,7 +216,8 @@ impl Search<'_> {
     }
 }
 
-/// Those with a role that has been up, or is meant to be by now, and is not. With no goals, each role is one.
+/// Returns the goals with a role that is down, but was up before or should be up by now. If the
+/// spec has no goals, each role counts as a goal.
 fn goals_down(
     before: &Operator,
     after: &Operator,

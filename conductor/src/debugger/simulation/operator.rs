@@ -1,5 +1,5 @@
-//! What follows a plan that has gone as far as it can: the commit's own retries, and then what the
-//! error messages tell an operator to run. Each is the code that those commands use.
+//! Simulates what follows the end of a plan: first the commit's own retries, and then the commands
+//! that error messages tell an operator to run. It calls the same code as those commands.
 
 use std::collections::BTreeSet;
 
@@ -21,16 +21,16 @@ use crate::state::health::{Checks, Verdict};
 use crate::state::trace::Label;
 use crate::{Error, Result};
 
-/// Since the last fault. After so many the operator adds `--force`, and after twice as many gives up.
+/// After this many plans the operator adds `--force`, and after twice as many gives up.
 const PATIENT_PLANS: usize = 8;
 
 #[derive(Clone)]
 pub(super) struct Operator {
     pub environment: Environment,
     pub world: World,
-    /// Since the last fault.
+    /// The number of plans since the last fault.
     pub plans: usize,
-    /// The flags that refusals have asked for.
+    /// The command-line flags that refusals have asked for.
     pub flags: BTreeSet<&'static str>,
     retries: Retries,
     memory: SupervisorState,
@@ -45,7 +45,7 @@ pub(super) enum Ending {
 pub(super) enum Next {
     Plan(Plan),
     Whole,
-    /// An instance has died that the spec gives no way to bring back.
+    /// An instance has died, and the spec does not allow repair to replace it.
     Lost,
     Wrong(String),
 }
@@ -160,7 +160,7 @@ impl Operator {
         (0..MOST_ROUNDS).find_map(|_| reconcile::decide(&mut self.memory, &input).intent)
     }
 
-    /// `None` if it is refused.
+    /// Plans a proposal. If it is refused, this returns `None` and puts the reason in `refusal`.
     fn stage(
         &mut self,
         mut proposal: Proposal,
@@ -169,7 +169,7 @@ impl Operator {
     ) -> Result<Option<Next>> {
         proposal.waivers.force |= force;
         let (environment, model) = (&self.environment, &self.environment.model);
-        // Every replica that answers is as far as the others.
+        // Every replica that answers has the same position.
         let ready = model.instances.iter().filter(|it| it.1.phase == Phase::Ready);
         let answering = ready.filter(|it| self.world.has(it.0));
         let live = LiveState {

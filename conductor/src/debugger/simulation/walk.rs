@@ -1,4 +1,4 @@
-//! Every order of one plan that is not equivalent to another, with a given set of faults.
+//! Searches all inequivalent orders of one plan, with a given set of faults.
 
 use std::collections::HashSet;
 
@@ -17,12 +17,12 @@ use crate::state::trace::{Entry, Label, Outcome};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Fault {
-    /// With the outcome that the step is to have.
+    /// A step, and the outcome that is forced on it.
     Step(StepId, Outcome),
     Kill(InstanceId),
 }
 
-/// One plan, and all that is known of it before it runs.
+/// A plan, and everything that can be computed before it runs.
 pub(super) struct Course<'a> {
     start: State<'a>,
     target: &'a Target,
@@ -37,13 +37,13 @@ pub(super) struct State<'a> {
     pub model: SystemModel,
     pub world: World,
     path: Vec<Happening>,
-    /// The faults that have happened.
+    /// The faults that have happened so far.
     pub struck: Vec<Fault>,
 }
 
 #[derive(Clone, Copy)]
 struct Happening {
-    /// A step, or past the last of those a position among the faults.
+    /// A step's id, or the number of steps plus the index of a fault.
     event: usize,
     outcome: Outcome,
     error: Option<StepError>,
@@ -52,7 +52,7 @@ struct Happening {
 pub(super) struct Walk<'a, 'c> {
     course: &'c Course<'a>,
     faults: &'c [Fault],
-    /// By event.
+    /// For each event, the events that race with it.
     rivals: Vec<Vec<usize>>,
     reduces: bool,
     seen: HashSet<Identity>,
@@ -60,11 +60,11 @@ pub(super) struct Walk<'a, 'c> {
     pub states: u64,
 }
 
-/// Two states of one plan that have the same are the same.
+/// Two states of one plan are equal if they have the same identity.
 pub(super) type Identity = (Vec<Status>, Vec<Fault>);
 
 impl<'a> Course<'a> {
-    /// `model` has adopted `target`.
+    /// `model` must already have adopted `target`.
     pub fn new(
         model: &'a SystemModel,
         world: &World,
@@ -79,7 +79,7 @@ impl<'a> Course<'a> {
         Ok(Self { start, target, links, judge, labels })
     }
 
-    /// All that can go wrong. Nothing is done to an external member.
+    /// Lists every possible fault. External members get none.
     pub fn faults(&self) -> Vec<Fault> {
         let (model, plan) = (&self.start.model, self.start.core.plan);
         let is_ours = |id: &InstanceId| !model.instances[id].placement.site.is_external();
@@ -93,7 +93,7 @@ impl<'a> Course<'a> {
         instances.filter(|id| is_ours(id)).cloned().map(Fault::Kill).chain(of_steps).collect()
     }
 
-    /// What a fault is, by role and not by instance.
+    /// Describes a fault by its role, so that the same fault on different instances reads the same.
     pub fn cause(&self, fault: &Fault) -> String {
         let role = |id| &self.start.model.instances[id].placement.role;
         match fault {
@@ -134,7 +134,7 @@ impl<'a> Course<'a> {
 }
 
 impl<'a> Walk<'a, '_> {
-    /// The next state from which nothing more happens, or in which something is wrong.
+    /// Returns the next state that is final, or that has a violation.
     pub fn next(&mut self, is_late: &impl Fn() -> bool) -> Option<(State<'a>, Option<String>)> {
         while let Some(mut state) = self.open.pop().filter(|_| !is_late()) {
             let events = self.events(&state);
@@ -163,7 +163,7 @@ impl<'a> Walk<'a, '_> {
 
     fn events(&self, state: &State) -> Vec<usize> {
         let (plan, mut enabled) = (state.core.plan, Vec::from_iter(state.core.schedule.enabled()));
-        // The executor takes these by itself, before all else.
+        // The executor runs steps without an effect first, so there is no choice to explore.
         if let Some(&id) = enabled.first().filter(|&&id| !plan.steps[id].action.has_effect())
             && self.rivals[id].is_empty()
             && !state.has_crashed()
@@ -197,7 +197,7 @@ impl<'a> Walk<'a, '_> {
         }
     }
 
-    /// Returns what is wrong after it.
+    /// Applies an event, and returns the violation that it causes.
     fn advance(&self, state: &mut State<'a>, event: usize) -> Option<String> {
         let (Course { judge, labels, target, .. }, plan) = (self.course, state.core.plan);
         let State { core, model, world, path, struck } = state;
@@ -244,7 +244,7 @@ impl<'a> Walk<'a, '_> {
         }
     }
 
-    /// The same trouble, without the steps that it does not need.
+    /// Drops the steps that are not needed to reproduce a violation.
     pub fn shorten(&self, mut state: State<'a>, wrong: &str) -> State<'a> {
         let steps = self.course.labels.len();
         for at in (0..state.path.len().saturating_sub(1)).rev() {
@@ -263,7 +263,7 @@ impl<'a> Walk<'a, '_> {
         state
     }
 
-    /// Adds the way to a state to that which led to its plan.
+    /// Returns the entries of the `earlier` plans, followed by those that lead to `state`.
     pub fn tell(&self, state: &State, earlier: &[Entry]) -> Vec<Entry> {
         let (Course { start, labels, .. }, mut entries) = (self.course, earlier.to_vec());
         let plan = earlier.last().map_or(1, |it| it.plan + 1);

@@ -1,4 +1,5 @@
-//! What a simulation's steps do. It is kept apart from the model, so that the two can disagree.
+//! The simulated machines, networks and firewalls on which steps act. They are separate from the
+//! system model, so that a simulation can detect when the model is wrong.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -20,7 +21,7 @@ pub(super) struct World {
     networks: BTreeSet<SiteName>,
     firewalls: BTreeMap<RoleName, Arc<Firewall>>,
     public: BTreeMap<Ipv4Addr, InstanceId>,
-    /// Each instance that has a machine, which during a promotion two share.
+    /// The instances that have a machine. During a promotion, two instances share one machine.
     services: BTreeMap<InstanceId, Service>,
     /// The instances that have been killed.
     pub deaths: Vec<Arc<Instance>>,
@@ -31,12 +32,12 @@ struct Service {
     machine: InstanceId,
     lists: Arc<Vec<List>>,
     runs: bool,
-    /// From its ready check to its drain.
+    /// This is true from the instance's ready check until its drain.
     serves: bool,
     is_demoted: bool,
 }
 
-/// One import, as an instance was last told of it.
+/// The member list of one import, as it was last sent to an instance.
 struct List {
     role: RoleName,
     members: BTreeSet<InstanceId>,
@@ -65,7 +66,7 @@ pub(super) enum StepError {
 }
 
 impl World {
-    /// In which all is as a deployed model has it.
+    /// Creates sites that match a fully deployed model.
     pub fn of(model: &SystemModel) -> Self {
         let mut world =
             Self { networks: model.networks.keys().cloned().collect(), ..Self::default() };
@@ -95,7 +96,7 @@ impl World {
         self.public.retain(|_, id| self.services.contains_key(id));
     }
 
-    /// `model` is one in which the step has begun. As with real steps, one that is leaving need not be there.
+    /// The step must have begun in `model`. As with real steps, a leaving instance may be gone.
     pub fn perform(
         &mut self,
         model: &SystemModel,
@@ -187,7 +188,7 @@ impl World {
         self.services.get_mut(id).ok_or(StepError::Gone)
     }
 
-    /// A replica needs an answer from each master that it is to take the place of, and no second writer.
+    /// A replica needs an answer from each master that it replaces, and must be the only writer.
     fn follow_masters(
         &self,
         model: &SystemModel,
@@ -214,7 +215,7 @@ impl World {
         Ok(())
     }
 
-    /// A ready check passes while it runs, and a member runs of each role that it cannot start without.
+    /// The check passes if the service runs, and each import needed to start has a running member.
     fn check(&self, id: &InstanceId) -> Result<(), StepError> {
         let service = self.services.get(id).ok_or(StepError::Gone)?;
         let runs = |id| self.services.get(id).is_some_and(|it| it.runs);
@@ -239,7 +240,7 @@ impl World {
         judged.map(|(id, _)| (id.clone(), check(id))).collect()
     }
 
-    /// Those with a member that serves, and that can use each role which it imports strongly.
+    /// Returns the roles with a member that serves and can use every role that it imports strongly.
     pub fn roles_up<'a>(&self, model: &'a SystemModel) -> BTreeSet<&'a RoleName> {
         let serving = self.services.iter().filter(|it| it.1.serves && !it.1.is_demoted);
         let mut up: BTreeMap<_, _> = serving.collect();
@@ -252,7 +253,7 @@ impl World {
         up.keys().filter_map(|id| Some(&model.instances.get(*id)?.placement.role)).collect()
     }
 
-    /// The first way in which it is not what a committed change has aimed for.
+    /// Describes the first difference from the target of a finished change.
     pub fn differs_from(&self, model: &SystemModel, target: &Target) -> Option<String> {
         for placement in &target.instances {
             let slot = Label::slot(&model.instances[&placement.id]);
