@@ -1,5 +1,6 @@
 //! Explores a change with its real hooks. Each run gets a new scratch environment.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -9,10 +10,10 @@ use ancor_compiler::system::Instance;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
+use super::conflicts::{Conflicts, Hooks};
 use super::error::DebuggerError;
-use super::links::{Hooks, Links};
-use super::scratch::{Lab, NAME, Scratch, Trouble};
-use super::script::{Cue, Script};
+use super::scratch::{Lab, NAME, Problem, Scratch};
+use super::script::{Directive, Script};
 use super::{Exploration, Finding, combinations, orders};
 use crate::change::{Edit, Request, Trigger};
 use crate::config::Config;
@@ -24,7 +25,7 @@ use crate::stateless::{Rehearsal, Stateless};
 use crate::{Error, Result, query};
 
 /// The most runs that are spent on shortening a failing run.
-const MOST_CUTS: usize = 8;
+const MOST_SHORTENINGS: usize = 8;
 const MOST_FAULT_SETS: usize = 100_000;
 
 pub struct Live<'a> {
@@ -55,11 +56,11 @@ struct Search<'a> {
 
 struct Run {
     trace: Trace,
-    trouble: Option<Trouble>,
+    problem: Option<Problem>,
 }
 
 /// A fault, and the step that it replaces or precedes. A fault without a step comes last.
-type Fault = (Option<StepId>, Cue);
+type Fault = (Option<StepId>, Directive);
 
 impl Live<'_> {
     /// The observer receives one `Preparing` event for each run. A halt returns the results so far.
@@ -70,7 +71,7 @@ impl Live<'_> {
         let mut rehearsal = first.rehearsal(self.to.map(|_| &second))?;
         rehearsal.environment.model.adopt(&rehearsal.revision.target);
         let Rehearsal { environment, revision, plan, .. } = &rehearsal;
-        let links = Links::new(&environment.model, &revision.target, plan, Hooks::Real)?;
+        let conflicts = Conflicts::new(&environment.model, &revision.target, plan, Hooks::Real)?;
         let steps = plan.steps.iter().filter(|it| it.action.has_effect()).count();
         let mut found =
             Exploration { is_live: true, steps, faults: self.faults, ..Exploration::default() };
@@ -88,20 +89,21 @@ impl Live<'_> {
                 (controls.observer)(event);
             }
         };
+        let specs = [first.spec(), second.spec()];
         let search = Search {
             live: self,
             lab,
-            config: lab.setting(&[first.spec(), second.spec()], self.site, self.allows_external)?,
+            config: lab.scratch_config(&specs, self.site, self.allows_external)?,
             controls: &Controls { observer: quiet, controller: None, ..controls.clone() },
             waivers: revision.waivers.clone(),
             values,
         };
-        lab.sweep(controls).await;
+        lab.remove_abandoned(controls).await;
         let say = |text: String| {
             is_first.store(false, Ordering::Relaxed);
             (controls.observer)(Event::Preparing(&text));
         };
-        match search.explore(&rehearsal, &links, &mut found, began, &say).await {
+        match search.explore(&rehearsal, &conflicts, &mut found, began, &say).await {
             Err(Error::Refused(_)) if *controls.halt.borrow() => {
                 found.notes.push("the exploration was interrupted".into())
             }
@@ -115,7 +117,7 @@ impl Search<'_> {
     async fn explore(
         &self,
         rehearsal: &Rehearsal,
-        links: &Links,
+        conflicts: &Conflicts,
         found: &mut Exploration,
         began: Instant,
         say: &dyn Fn(String),
@@ -126,15 +128,15 @@ impl Search<'_> {
         let mut last = self.run(None).await?;
         say(format!("at its own pace: {}", verdict(&last)));
         let usual = steps_of(&last.trace, &labels);
-        let cues = labels.iter().zip(0..).map(|(label, id)| {
+        let directives = labels.iter().zip(0..).map(|(label, id)| {
             let entry = usual.iter().position(|&it| it == id).map(|at| &last.trace.steps[at]);
-            Cue::new(label.clone(), Outcome::Done, entry.map(|it| it.ended - it.began))
+            Directive::new(label.clone(), Outcome::Done, entry.map(|it| it.ended - it.began))
         });
-        let cues: Vec<_> = cues.collect();
+        let directives: Vec<_> = directives.collect();
 
-        if last.trouble.is_none() {
-            let orders = orders::choose(plan, links, &usual, live.runs);
-            let faults = faults(rehearsal, &cues);
+        if last.problem.is_none() {
+            let orders = orders::choose(plan, conflicts, &usual, live.runs);
+            let faults = faults(rehearsal, &directives);
             let sets = (1..=live.faults.min(faults.len()))
                 .flat_map(|size| combinations(faults.len(), size));
             let sets: Vec<_> = sets.take(MOST_FAULT_SETS).collect();
@@ -142,17 +144,17 @@ impl Search<'_> {
             found.possible_runs = counted.map(|it| it as u64 * (1 + sets.len() as u64));
             let mut scripts =
                 pairings(orders.chosen.len(), sets.len()).take(live.runs).map(|(order, set)| {
-                    let struck = set.into_iter().flat_map(|it| &sets[it]).map(|&it| &faults[it]);
-                    with_faults(&orders.chosen[order], &cues, struck.collect())
+                    let injected = set.into_iter().flat_map(|it| &sets[it]).map(|&it| &faults[it]);
+                    with_faults(&orders.chosen[order], &directives, injected.collect())
                 });
             let (mut running, mut error) = (FuturesUnordered::new(), None);
             loop {
-                let goes_on =
-                    last.trouble.is_none() && error.is_none() && began.elapsed() < live.time;
-                while let Some(cues) =
-                    (goes_on && running.len() < live.jobs.get()).then(|| scripts.next()).flatten()
+                let continues =
+                    last.problem.is_none() && error.is_none() && began.elapsed() < live.time;
+                while let Some(directives) =
+                    (continues && running.len() < live.jobs.get()).then(|| scripts.next()).flatten()
                 {
-                    running.push(self.run(Some(Script::new(cues, true))));
+                    running.push(self.run(Some(Script::new(directives, true))));
                 }
                 // Await every run, even after an error, because each must remove its environment.
                 match running.next().await {
@@ -162,24 +164,24 @@ impl Search<'_> {
                         found.runs += 1;
                         say(format!("run {}: {}", found.runs, verdict(&run)));
                         let length = |it: &Run| {
-                            it.trouble.as_ref().map_or(usize::MAX, |_| it.trace.steps.len())
+                            it.problem.as_ref().map_or(usize::MAX, |_| it.trace.steps.len())
                         };
                         last = std::cmp::min_by_key(last, run, length);
                     }
                 }
             }
-            if let Some(error) = error.filter(|_| last.trouble.is_none()) {
+            if let Some(error) = error.filter(|_| last.problem.is_none()) {
                 return Err(error);
             }
-            found.is_exhaustive = last.trouble.is_none() && found.possible_runs == Some(found.runs);
+            found.is_exhaustive = last.problem.is_none() && found.possible_runs == Some(found.runs);
         }
         let report = |found: &mut Exploration, run: &Run| {
-            if let Some(Trouble { summary, output }) = &run.trouble {
+            if let Some(Problem { summary, output }) = &run.problem {
                 found.add(Finding::new(summary.clone(), output.clone(), run.trace.clone()));
             }
         };
         report(found, &last);
-        if let Some(shorter) = self.shorten(&last, links, &cues, say).await? {
+        if let Some(shorter) = self.shorten(&last, conflicts, &directives, say).await? {
             found.findings.clear();
             report(found, &shorter);
         }
@@ -191,8 +193,8 @@ impl Search<'_> {
     async fn shorten(
         &self,
         run: &Run,
-        links: &Links,
-        cues: &[Cue],
+        conflicts: &Conflicts,
+        directives: &[Directive],
         say: &dyn Fn(String),
     ) -> Result<Option<Run>> {
         let entries = &run.trace.steps;
@@ -202,27 +204,25 @@ impl Search<'_> {
         else {
             return Ok(None);
         };
-        let labels: Vec<_> = cues.iter().map(|it| it.step.clone()).collect();
+        let labels: Vec<_> = directives.iter().map(|it| it.step.clone()).collect();
         let Some(mut order) = steps_of(&run.trace, &labels).get(..=at).map(<[_]>::to_vec) else {
             return Ok(None);
         };
         let failed = order[at];
-        let is_spare = |id: StepId| id != failed && !links.precedes(id, failed);
-        let mut subjects: Vec<_> =
-            order.iter().filter(|&&id| is_spare(id)).map(|&id| Some(&labels[id].subject)).collect();
-        subjects.sort();
-        subjects.dedup();
+        let is_optional = |id: StepId| id != failed && !conflicts.precedes(id, failed);
+        let optional = order.iter().filter(|&&id| is_optional(id));
+        let subjects: BTreeSet<_> = optional.map(|&id| Some(&labels[id].subject)).collect();
         let mut shortest = None;
-        for subject in [None].into_iter().chain(subjects).take(MOST_CUTS) {
+        for subject in [None].into_iter().chain(subjects).take(MOST_SHORTENINGS) {
             let is_cut =
-                |id: StepId| is_spare(id) && subject.is_none_or(|it| *it == labels[id].subject);
+                |id: StepId| is_optional(id) && subject.is_none_or(|it| *it == labels[id].subject);
             let cut: Vec<_> = order.iter().copied().filter(|&id| is_cut(id)).collect();
             let mut rest = order.clone();
-            rest.retain(|&id| cut.iter().all(|&it| it != id && !links.precedes(it, id)));
+            rest.retain(|&id| cut.iter().all(|&it| it != id && !conflicts.precedes(it, id)));
             if cut.is_empty() && (subject.is_some() || entries.len() == order.len()) {
                 continue;
             }
-            let alone = |&id: &StepId| Cue { plan: 1, ..cues[id].clone() };
+            let alone = |&id: &StepId| Directive { plan: 1, ..directives[id].clone() };
             let again =
                 self.run(Some(Script::new(rest.iter().map(alone).collect(), false))).await?;
             let mut failures = again.trace.steps.iter().filter(|it| it.outcome == Outcome::Failed);
@@ -251,7 +251,7 @@ impl Search<'_> {
                 scratch.run(Trigger::Asked(request), &self.waivers, &controls).await?;
             // After a crash, the remaining faults are injected into the commit that resumes.
             for _ in 1..live.faults {
-                let continues = |it: &Script| it.has_struck() && it.upcoming().is_some();
+                let continues = |it: &Script| it.has_injected() && it.upcoming().is_some();
                 if !is_done && script.as_ref().is_some_and(continues) {
                     let commit = Trigger::Asked(Request::Commit);
                     is_done = scratch.run(commit, &self.waivers, &controls).await.unwrap_or(false);
@@ -263,16 +263,16 @@ impl Search<'_> {
             }) {
                 return Err(DebuggerError::ScratchNotCreated(entry.clone().into()).into());
             }
-            Ok(Run { trouble: scratch.trouble(&trace, is_done).await?, trace })
+            Ok(Run { problem: scratch.find_problem(&trace, is_done).await?, trace })
         };
-        lab.within(&self.config, self.controls, work).await
+        lab.with_scratch(&self.config, self.controls, work).await
     }
 }
 
 fn verdict(run: &Run) -> String {
     let faults =
         run.trace.steps.iter().filter(|it| it.outcome.is_fault()).map(|it| format!("{it}; "));
-    faults.collect::<String>() + run.trouble.as_ref().map_or("ok", |it| &it.summary)
+    faults.collect::<String>() + run.problem.as_ref().map_or("ok", |it| &it.summary)
 }
 
 /// Maps a trace's entries to steps of the first plan, until an entry matches no step.
@@ -288,19 +288,19 @@ fn steps_of(trace: &Trace, labels: &[Label]) -> Vec<StepId> {
 }
 
 /// Lists every fault that can be injected. Instances that repair may not replace are never killed.
-fn faults(rehearsal: &Rehearsal, cues: &[Cue]) -> Vec<Fault> {
+fn faults(rehearsal: &Rehearsal, directives: &[Directive]) -> Vec<Fault> {
     let (model, target) = (&rehearsal.environment.model, &rehearsal.revision.target);
     let is_ours = |it: &Instance| !it.placement.site.is_external();
     let kill = |it: &Instance| {
         (is_ours(it) && super::is_replaceable(&target.blueprint, it))
-            .then(|| Cue::new(Label::of_kill(it), Outcome::Killed, None))
+            .then(|| Directive::new(Label::of_kill(it), Outcome::Killed, None))
     };
     let mut faults = Vec::new();
     for (id, step) in rehearsal.plan.steps.iter().enumerate() {
         let instance = step.action.instance().map(|it| &model.instances[it]);
         if step.action.has_effect() && instance.is_none_or(is_ours) {
-            let outcomes = [Outcome::Injected, Outcome::Lost];
-            faults.extend(outcomes.map(|outcome| (Some(id), Cue { outcome, ..cues[id].clone() })));
+            let fault = |outcome| (Some(id), Directive { outcome, ..directives[id].clone() });
+            faults.extend([Outcome::Injected, Outcome::Lost].map(fault));
             let is_there = !["create", "promote", "destroy"].contains(&step.action.kind());
             faults.extend(instance.filter(|_| is_there).and_then(kill).map(|it| (Some(id), it)));
         }
@@ -310,13 +310,13 @@ fn faults(rehearsal: &Rehearsal, cues: &[Cue]) -> Vec<Fault> {
     faults
 }
 
-fn with_faults(order: &[StepId], cues: &[Cue], faults: Vec<&Fault>) -> Vec<Cue> {
+fn with_faults(order: &[StepId], directives: &[Directive], faults: Vec<&Fault>) -> Vec<Directive> {
     let at = |step| faults.iter().filter(move |it| it.0 == step).map(|it| it.1.clone());
     let mut script = Vec::new();
     for &id in order {
         script.extend(at(Some(id)).filter(|it| it.outcome == Outcome::Killed));
         let fault = at(Some(id)).find(|it| it.outcome != Outcome::Killed);
-        script.push(fault.unwrap_or(cues[id].clone()));
+        script.push(fault.unwrap_or(directives[id].clone()));
     }
     script.into_iter().chain(at(None)).collect()
 }

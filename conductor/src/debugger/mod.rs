@@ -4,8 +4,8 @@
 //! real hooks in a scratch environment, in an order that a [`Script`] forces. None of them opens
 //! the user's store.
 
+mod conflicts;
 mod error;
-mod links;
 mod live;
 mod orders;
 mod replay;

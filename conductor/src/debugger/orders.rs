@@ -1,18 +1,17 @@
-//! Chooses the orders of a plan for live runs: no two are equivalent, and the most different come
-//! first.
+//! Chooses inequivalent orders of a plan for live runs, with the most different first.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use ancor_compiler::name::Digest;
 use ancor_compiler::plan::{Plan, StepId};
 
-use super::links::{self, Links, Turn};
+use super::conflicts::{self, Conflicts, EventState};
 use crate::executor::Schedule;
 
 /// Counting the orders stops after this many states.
 const MOST_STATES: usize = 20_000;
 /// How many pseudo-random orders are sampled if there are too many to count.
-const DRAWN: usize = 200;
+const SAMPLES: usize = 200;
 
 pub(super) struct Orders {
     /// Each order lists only the steps that have an effect.
@@ -25,37 +24,37 @@ pub(super) struct Orders {
 /// Equivalent orders have the same signature.
 type Signature = Vec<u64>;
 
-struct Sorter<'a> {
+struct OrderBuilder<'a> {
     plan: &'a Plan,
-    links: &'a Links,
+    conflicts: &'a Conflicts,
     pairs: HashMap<(StepId, StepId), usize>,
 }
 
 /// `usual` is the order, possibly incomplete, in which the steps ran when none was forced.
-pub(super) fn choose(plan: &Plan, links: &Links, usual: &[StepId], most: usize) -> Orders {
-    let pairs = links.rivals.iter().enumerate();
+pub(super) fn choose(plan: &Plan, conflicts: &Conflicts, usual: &[StepId], most: usize) -> Orders {
+    let pairs = conflicts.races.iter().enumerate();
     let pairs =
-        pairs.flat_map(|(a, rivals)| rivals.iter().filter(move |&&b| a < b).map(move |&b| (a, b)));
-    let sorter = Sorter { plan, links, pairs: pairs.zip(0..).collect() };
-    let (mut pool, is_whole) = sorter.enumerate();
-    let count = is_whole.then_some(pool.len());
+        pairs.flat_map(|(a, races)| races.iter().filter(move |&&b| a < b).map(move |&b| (a, b)));
+    let builder = OrderBuilder { plan, conflicts, pairs: pairs.zip(0..).collect() };
+    let (mut pool, is_complete) = builder.enumerate();
+    let count = is_complete.then_some(pool.len());
     // Races show at the extremes, so run each instance as early and as late as possible.
     let instances: BTreeSet<_> = plan.steps.iter().filter_map(|it| it.action.instance()).collect();
-    for instance in instances.into_iter().take(DRAWN) {
+    for instance in instances.into_iter().take(SAMPLES) {
         let own = |id: StepId| plan.steps[id].action.instance() == Some(instance);
         let last = (0..plan.steps.len()).rfind(|&id| own(id)).unwrap_or(0);
-        let early = sorter.by_rank(|id| id != last && !links.precedes(id, last));
-        for order in [early, sorter.by_rank(own)] {
-            pool.insert(sorter.signature(&order), order);
+        let early = builder.by_rank(|id| id != last && !conflicts.precedes(id, last));
+        for order in [early, builder.by_rank(own)] {
+            pool.insert(builder.signature(&order), order);
         }
     }
-    for draw in (0..DRAWN).filter(|_| !is_whole) {
-        let order = sorter.by_rank(|id| Digest::of_parts([draw.to_le_bytes(), id.to_le_bytes()]));
-        pool.entry(sorter.signature(&order)).or_insert(order);
+    for draw in (0..SAMPLES).filter(|_| !is_complete) {
+        let order = builder.by_rank(|id| Digest::of_parts([draw.to_le_bytes(), id.to_le_bytes()]));
+        pool.entry(builder.signature(&order)).or_insert(order);
     }
 
-    let usual = sorter.by_rank(|id| usual.iter().position(|&it| it == id).unwrap_or(usize::MAX));
-    let mut last = sorter.signature(&usual);
+    let usual = builder.by_rank(|id| usual.iter().position(|&it| it == id).unwrap_or(usize::MAX));
+    let mut last = builder.signature(&usual);
     let (mut pool, mut chosen) =
         (Vec::from_iter(pool.into_iter().map(|it| (u32::MAX, it))), Vec::new());
     while chosen.len() < most {
@@ -72,7 +71,7 @@ pub(super) fn choose(plan: &Plan, links: &Links, usual: &[StepId], most: usize) 
     Orders { chosen, count }
 }
 
-impl Sorter<'_> {
+impl OrderBuilder<'_> {
     /// Returns one order for each signature, and whether the enumeration is complete.
     fn enumerate(&self) -> (BTreeMap<Signature, Vec<StepId>>, bool) {
         let (mut found, mut seen) = (BTreeMap::new(), HashSet::new());
@@ -86,8 +85,8 @@ impl Sorter<'_> {
             } else if seen.len() > most {
                 return (found, false);
             } else if seen.insert((schedule.status().to_vec(), signature)) {
-                let turn = |id| Turn::of_step(self.plan, schedule.status(), id);
-                for id in links::to_try(&enabled, &self.links.rivals, turn) {
+                let event_state = |id| EventState::of_step(self.plan, schedule.status(), id);
+                for id in conflicts::stubborn_set(&enabled, &self.conflicts.races, event_state) {
                     let mut next = schedule.clone();
                     take(&mut next, id);
                     open.push((next, [&order[..], &[id]].concat()));
@@ -113,7 +112,7 @@ impl Sorter<'_> {
         let mut bits = vec![0; self.pairs.len().div_ceil(64)];
         let mut is_done = vec![false; self.plan.steps.len()];
         for &id in order {
-            for &passed in self.links.rivals[id].iter().filter(|&&it| it < id && !is_done[it]) {
+            for &passed in self.conflicts.races[id].iter().filter(|&&it| it < id && !is_done[it]) {
                 let bit = self.pairs[&(passed, id)];
                 bits[bit / 64] |= 1 << (bit % 64);
             }

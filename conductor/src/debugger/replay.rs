@@ -64,8 +64,11 @@ impl Replay<'_> {
         let recorded = head.provider.as_deref().map(|it| if it == "local" { it } else { "docker" });
         let default = lab.config.default_site.as_ref().and_then(|it| lab.config.sites.get(it));
         let recorded = recorded.filter(|&it| default.is_none_or(|site| site.provider() != it));
-        let config =
-            lab.setting(&Vec::from_iter(&specs), self.site.or(recorded), self.allows_external)?;
+        let config = lab.scratch_config(
+            &Vec::from_iter(&specs),
+            self.site.or(recorded),
+            self.allows_external,
+        )?;
 
         let mut replayed = Replayed::default();
         let say = |text: &str| (controls.observer)(Event::Preparing(&format!("note: {text}")));
@@ -76,7 +79,7 @@ impl Replay<'_> {
         );
         replayed.differences.extend(self.differences(lab)?);
         replayed.differences.iter().for_each(|it| say(it));
-        lab.sweep(controls).await;
+        lab.remove_abandoned(controls).await;
 
         let work = async |scratch: &Scratch| {
             if let Some((inputs, file)) = head.from.as_ref().zip(from.as_ref()) {
@@ -112,12 +115,12 @@ impl Replay<'_> {
             let was_left =
                 controls.controller.is_some_and(StepController::has_left) && !script.has_left();
             if !was_left {
-                replayed.finding = scratch.trouble(&own, is_done).await?.map(|it| it.summary);
+                replayed.finding = scratch.find_problem(&own, is_done).await?.map(|it| it.summary);
                 replayed.is_reproduced = self.is_reproduced(&own, replayed.finding.is_some());
             }
             Ok(())
         };
-        lab.within(&config, controls, work).await?;
+        lab.with_scratch(&config, controls, work).await?;
         Ok(replayed)
     }
 

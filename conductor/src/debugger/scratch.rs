@@ -50,14 +50,14 @@ pub(super) struct Scratch<'a> {
     failures: Mutex<Vec<StepFailure>>,
 }
 
-pub(super) struct Trouble {
+pub(super) struct Problem {
     pub summary: String,
     pub output: String,
 }
 
 impl Lab {
     /// Returns settings in which each site of the specs is a copy of one `local` or `docker` site.
-    pub(super) fn setting(
+    pub(super) fn scratch_config(
         &self,
         specs: &[&Spec],
         asked: Option<&str>,
@@ -100,7 +100,7 @@ impl Lab {
     }
 
     /// Runs `work` in a new scratch environment, which is always removed. A halt cancels `work`.
-    pub(super) async fn within<T>(
+    pub(super) async fn with_scratch<T>(
         &self,
         config: &Config,
         controls: &Controls<'_>,
@@ -125,7 +125,7 @@ impl Lab {
     }
 
     /// Removes the scratch environments of processes that have died.
-    pub(super) async fn sweep(&self, controls: &Controls<'_>) {
+    pub(super) async fn remove_abandoned(&self, controls: &Controls<'_>) {
         let homes = fs::read_dir(self.folder()).into_iter().flatten().flatten().map(|it| it.path());
         for home in homes.filter(|it| it.is_dir()) {
             let Ok(Some(_owner)) = claim(&home) else { continue };
@@ -252,25 +252,25 @@ impl Scratch<'_> {
 
     /// Before the first fault, any failed step is a problem. After a fault, there is a problem only
     /// if commit and repair cannot recover.
-    pub async fn trouble(&self, trace: &Trace, is_done: bool) -> Result<Option<Trouble>> {
+    pub async fn find_problem(&self, trace: &Trace, is_done: bool) -> Result<Option<Problem>> {
         if let Some(entry) = before_faults(trace).find(|it| it.error.is_some()) {
             let output = self.failures().into_iter().next().map(|it| it.output).unwrap_or_default();
-            return Ok(Some(Trouble { summary: entry.to_string(), output }));
+            return Ok(Some(Problem { summary: entry.to_string(), output }));
         }
         let why = match before_faults(trace).count() == trace.steps.len() {
             true if is_done || !self.failures().is_empty() => {
-                self.ailment().await?.map(|it| format!("the change has ended, but {it}"))
+                self.unhealthy().await?.map(|it| format!("the change has ended, but {it}"))
             }
             true => None,
             false => {
-                self.mend().await?.map(|it| format!("commit and repair do not converge: {it}"))
+                self.recover().await?.map(|it| format!("commit and repair do not converge: {it}"))
             }
         };
-        Ok(why.map(|summary| Trouble { summary, output: String::new() }))
+        Ok(why.map(|summary| Problem { summary, output: String::new() }))
     }
 
     /// Runs commit and repair, with more waivers in later rounds. Returns why they did not recover.
-    async fn mend(&self) -> Result<Option<String>> {
+    async fn recover(&self) -> Result<Option<String>> {
         let (controls, mut why) = (Controls { controller: None, ..self.controls.clone() }, None);
         for round in 0..MOST_ROUNDS {
             let waivers = Waivers {
@@ -281,7 +281,7 @@ impl Scratch<'_> {
             for request in [Request::Commit, Request::Repair] {
                 let is_repair = matches!(request, Request::Repair);
                 why = match self.run(Trigger::Asked(request), &waivers, &controls).await {
-                    Ok(true) => self.ailment().await?,
+                    Ok(true) => self.unhealthy().await?,
                     Ok(false) => {
                         Some(self.failures().last().map_or(HALTED.into(), ToString::to_string))
                     }
@@ -298,8 +298,8 @@ impl Scratch<'_> {
     }
 
     /// Describes an unhealthy instance, if two rounds of checks in a row find one.
-    async fn ailment(&self) -> Result<Option<String>> {
-        let mut ailment = None;
+    async fn unhealthy(&self) -> Result<Option<String>> {
+        let mut unhealthy = None;
         for pause in [0, 1].map(Duration::from_secs) {
             tokio::time::sleep(pause).await;
             let rows = match query::status(&self.context, NAME).await {
@@ -309,9 +309,9 @@ impl Scratch<'_> {
             let Some(row) = rows.into_iter().find(|it| it.health != Health::Healthy) else {
                 return Ok(None);
             };
-            ailment =
+            unhealthy =
                 Some(format!("an instance of `{}` fails its check: {}", row.role, row.detail));
         }
-        Ok(ailment)
+        Ok(unhealthy)
     }
 }

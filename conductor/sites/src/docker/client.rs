@@ -17,7 +17,7 @@ use tokio::io::AsyncWriteExt;
 use super::error::DockerError;
 use crate::error::{Error, Result};
 
-const USUAL_HOST: &str = "unix:///var/run/docker.sock";
+const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 /// The name under which `docker login` stores the login for Docker Hub.
 const HUB: &str = "https://index.docker.io/v1/";
 /// The time limit for a request to the engine, in seconds.
@@ -62,15 +62,15 @@ impl Endpoint {
         if variable("DOCKER_TLS").is_some() && !is_verified {
             return Err(DockerError::UnverifiedHost.into());
         }
-        let certificates = variable("DOCKER_CERT_PATH").map_or_else(folder, PathBuf::from);
-        let host = variable("DOCKER_HOST").unwrap_or(USUAL_HOST.into());
+        let certificates = variable("DOCKER_CERT_PATH").map_or_else(config_folder, PathBuf::from);
+        let host = variable("DOCKER_HOST").unwrap_or(DEFAULT_HOST.into());
         Ok(Self { host, certificates: is_verified.then_some(certificates) })
     }
 
     fn of_context(name: &str) -> Result<Self> {
         let hash = digest(&SHA256, name.as_bytes());
         let id: String = hash.as_ref().iter().map(|it| format!("{it:02x}")).collect();
-        let contexts = folder().join("contexts");
+        let contexts = config_folder().join("contexts");
         let meta: Value = read_json(&contexts.join("meta").join(&id).join("meta.json"))?;
         let endpoint = &meta["Endpoints"]["docker"];
         let host = endpoint["Host"].as_str().ok_or(DockerError::UnknownContext(name.into()))?;
@@ -155,17 +155,16 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|it| !it.is_empty())
 }
 
-fn folder() -> PathBuf {
+fn config_folder() -> PathBuf {
     let usual = || std::env::home_dir().unwrap_or_default().join(".docker");
     variable("DOCKER_CONFIG").map_or_else(usual, PathBuf::from)
 }
 
 fn config() -> Result<Config> {
-    read_json(&folder().join("config.json"))
+    read_json(&config_folder().join("config.json"))
 }
 
-/// Like the `docker` command, this treats a missing, empty or unreadable file as having no
-/// settings.
+/// Like the `docker` command, this treats a missing, empty or unreadable file as no settings.
 fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
     let bytes = std::fs::read(path).unwrap_or_default();
     if bytes.trim_ascii().is_empty() {

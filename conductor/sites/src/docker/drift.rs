@@ -18,7 +18,7 @@ const COMPARE: &str = r#"[ "$(nft list table inet ancor)" = "$(cat /etc/ancor-fi
     { echo differs >&2; exit 1; }"#;
 
 impl Docker {
-    pub(super) async fn compare(&self, layout: &Layout) -> Result<Vec<Drift>> {
+    pub(super) async fn find_drift(&self, layout: &Layout) -> Result<Vec<Drift>> {
         let label = format!("{ENVIRONMENT_LABEL}={}", self.environment_id);
         let is_here = |labels: &HashMap<String, String>| {
             labels.get(SITE_LABEL).is_none_or(|it| it == self.site.name.as_str())

@@ -26,11 +26,11 @@ pub(super) struct Exec {
 
 impl Exec {
     /// Runs one of ancor's own scripts, with all of the container's capabilities.
-    pub async fn administer(&self, action: &'static str, line: &str, input: &str) -> Result<()> {
+    pub async fn administer(&self, action: &'static str, script: &str, input: &str) -> Result<()> {
         let (mut output, mut errors) = (tokio::io::sink(), Vec::new());
         let streams =
             Streams { input: &mut input.as_bytes(), output: &mut output, errors: &mut errors };
-        match self.exec(Command::new(&["timeout", "60", "sh", "-c", line]), streams).await? {
+        match self.exec(Command::new(&["timeout", "60", "sh", "-c", script]), streams).await? {
             0 => Ok(()),
             _ => Err(DockerError::Script { action }.with_output(&errors)),
         }
@@ -94,7 +94,7 @@ impl Transport for Exec {
     }
 
     async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32> {
-        self.exec(confined(command), streams).await
+        self.exec(unprivileged(command), streams).await
     }
 
     async fn upload(&self, files: &Bundle) -> Result<()> {
@@ -108,10 +108,10 @@ impl Transport for Exec {
 }
 
 /// Wraps a command so that it can neither change the firewall nor forge an address.
-pub(super) fn confined(command: &Command) -> Command {
+pub(super) fn unprivileged(command: &Command) -> Command {
     let dropped = "-net_admin,-net_raw";
-    let mut confined = command.clone();
+    let mut unprivileged = command.clone();
     let prefix = ["setpriv", "--bounding-set", dropped, "--inh-caps", dropped];
-    confined.arguments.splice(0..0, prefix.map(String::from));
-    confined
+    unprivileged.arguments.splice(0..0, prefix.map(String::from));
+    unprivileged
 }

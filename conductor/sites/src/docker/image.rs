@@ -24,7 +24,7 @@ const BASE_PACKAGES: [&str; 4] = ["nftables", "iproute2", "iputils-arping", "pro
 const PROGRAMS: [&str; 7] = ["nft", "ip", "setpriv", "flock", "setsid", "timeout", "awk"];
 
 /// Runs last in a build. SSH host keys in an image would be shared by every instance.
-pub(super) const TIDY: &str = "rm -f /etc/ssh/ssh_host_* /usr/sbin/policy-rc.d";
+pub(super) const CLEAN_UP: &str = "rm -f /etc/ssh/ssh_host_* /usr/sbin/policy-rc.d";
 
 /// The time limit for pulling, building, importing or committing an image.
 pub(super) const BUILD_TIME: Duration = Duration::from_secs(3600);
@@ -43,8 +43,7 @@ impl Docker {
         target: &Target,
         progress: Progress<'_>,
     ) -> Result<String> {
-        // Include failover roles: ancor creates a replica at its master's site if none there can be
-        // promoted.
+        // Include failover roles, because a failover may create a replica at the master's site.
         let roles = &target.blueprint.roles;
         let here = roles.values().filter(|it| it.sites.contains(&self.site.name));
         let here: Vec<_> = here
@@ -53,7 +52,7 @@ impl Docker {
         let builds = || here.iter().map(|role| &role.build);
         let tools: BTreeSet<_> = builds().filter_map(|build| tool(&build.method)).collect();
         if let Some(image) = &self.options.image {
-            self.fetch(image, progress).await?;
+            self.pull_if_missing(image, progress).await?;
             self.check_programs(image, tools.iter().map(|it| it.0).collect()).await?;
             return Ok(image.clone());
         }
@@ -65,8 +64,8 @@ impl Docker {
         packages.extend(builds().flat_map(|build| &build.packages).map(String::as_str));
         let packages: Vec<_> = packages.into_iter().collect();
         let base = self.options.base_image.as_deref();
-        let recipe = Digest::of_parts([base.unwrap_or(rootfs::SUITE), &packages.join(" ")]);
-        let tag = &recipe.as_str()[..12];
+        let digest = Digest::of_parts([base.unwrap_or(rootfs::SUITE), &packages.join(" ")]);
+        let tag = &digest.as_str()[..12];
         let image = format!("{REPOSITORY}:{tag}");
         if self.inspect_image(&image).await?.is_some() {
             return Ok(image);
@@ -81,7 +80,7 @@ impl Docker {
         };
         let mut pull_error = None;
         if let Some(base) = base {
-            match self.fetch(base, progress).await {
+            match self.pull_if_missing(base, progress).await {
                 Ok(()) => {
                     announce(&format!("on {base}"));
                     return self.build_on(base, &packages, tag).await.map(|()| image);
@@ -150,7 +149,7 @@ impl Docker {
         found(self.engine.inspect_image(image).await, "look for an image")
     }
 
-    async fn fetch(&self, image: &str, progress: Progress<'_>) -> Result<()> {
+    async fn pull_if_missing(&self, image: &str, progress: Progress<'_>) -> Result<()> {
         if self.inspect_image(image).await?.is_some() {
             return Ok(());
         }
@@ -171,26 +170,26 @@ impl Docker {
 
     async fn check_programs(&self, image: &str, tools: Vec<&str>) -> Result<()> {
         let programs = [&PROGRAMS[..], &tools].concat();
-        let line = r#"PATH=$PATH:/opt/puppetlabs/bin
+        let script = r#"PATH=$PATH:/opt/puppetlabs/bin
             for it; do command -v "$it" >/dev/null || { echo "it has no $it"; lacks=1; }; done
             exit ${lacks:-0}"#;
         let failure = || DockerError::UnfitImage(image.into());
-        self.run_once(image, "none", line, &programs, failure, None).await
+        self.run_once(image, "none", script, &programs, failure, None).await
     }
 
     async fn build_on(&self, base: &str, packages: &[&str], tag: &str) -> Result<()> {
         // policy-rc.d stops packages from starting services. Java's package needs the man1 folder.
-        let line = format!(
+        let script = format!(
             r#"set -e
             printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/policy-rc.d
             mkdir -p /usr/share/man/man1
             apt-get -q -o APT::Update::Error-Mode=any -o Acquire::Retries=3 update
             DEBIAN_FRONTEND=noninteractive apt-get -qy install --no-install-recommends "$@"
             apt-get clean
-            {TIDY}"#
+            {CLEAN_UP}"#
         );
         let failure = || DockerError::Install { base: base.into() };
-        self.run_once(base, "bridge", &line, packages, failure, Some(tag)).await
+        self.run_once(base, "bridge", &script, packages, failure, Some(tag)).await
     }
 
     /// Runs a script in a temporary container. With a `tag`, the result is saved as an image.
@@ -198,13 +197,13 @@ impl Docker {
         &self,
         image: &str,
         network: &str,
-        line: &str,
+        script: &str,
         arguments: &[&str],
         failure: impl Fn() -> DockerError,
         tag: Option<&str>,
     ) -> Result<()> {
         let engine = self.engine.clone().with_timeout(BUILD_TIME);
-        let command = [&["sh", "-c", line, "sh"], arguments].concat();
+        let command = [&["sh", "-c", script, "sh"], arguments].concat();
         let body = api::ContainerCreateBody {
             image: Some(image.into()),
             user: Some("root".into()),

@@ -50,7 +50,7 @@ const PUBLIC_LABEL: &str = "ancor.public-address";
 /// Records the `image` or `base_image` that the site had when the container was created.
 const SOURCE_LABEL: &str = "ancor.image-source";
 
-const BUSY_FOR: Duration = Duration::from_secs(30);
+const BUSY_LIMIT: Duration = Duration::from_secs(30);
 
 /// Process 1, which reaps the daemons that hooks start. Docker's own init is not used because it
 /// would keep all of the container's capabilities.
@@ -145,7 +145,7 @@ impl Docker {
             image: Some(image.into()),
             hostname: Some(placement.name.clone()),
             user: Some("root".into()),
-            entrypoint: Some(exec::confined(&Command::new(&["sh", "-c", INIT])).arguments),
+            entrypoint: Some(exec::unprivileged(&Command::new(&["sh", "-c", INIT])).arguments),
             labels: Some(labels),
             host_config: Some(api::HostConfig {
                 // NET_ADMIN is for the firewall, and hooks run without it. Without SYS_PTRACE,
@@ -167,7 +167,7 @@ impl Docker {
     async fn remove_container(&self, name: &str) -> Result<()> {
         let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
         let remove = || self.engine.remove_container(name, Some(options.clone()));
-        found(outwaiting(409, remove).await, "remove a container").map(drop)
+        found(retry_while(409, remove).await, "remove a container").map(drop)
     }
 
     async fn load_firewall(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
@@ -211,7 +211,7 @@ impl Provider for Docker {
     }
 
     async fn drift(&self, layout: &Layout) -> Result<Vec<Drift>> {
-        self.compare(layout).await
+        self.find_drift(layout).await
     }
 
     async fn outdated(&self, layout: &Layout) -> Result<Vec<Drift>> {
@@ -250,7 +250,7 @@ impl Provider for Docker {
         if self.has_network(cidr).await? {
             return Ok(());
         }
-        self.make_network(cidr).await
+        self.create_bridge(cidr).await
     }
 
     async fn remove_network(&self, cidr: Ipv4Net) -> Result<()> {
@@ -279,7 +279,7 @@ impl Provider for Docker {
         {
             return Err(failed("create the container")(error));
         }
-        outwaiting(404, || self.engine.start_container(&name, None))
+        retry_while(404, || self.engine.start_container(&name, None))
             .await
             .map_err(failed("start the container"))?;
         self.load_firewall(placement, firewall).await
@@ -304,17 +304,17 @@ impl Provider for Docker {
 
     async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
         // `arping` updates the host's ARP cache, which may still have the address's last holder.
-        let line = format!(
+        let script = format!(
             "nft -f - && ip address replace {address}/32 dev eth0 &&
              {{ arping -q -U -c 1 -I eth0 {address} </dev/null >/dev/null 2>&1 & }}"
         );
         let rules = firewall::forwarding(address, placement.address);
-        self.exec(placement).administer("add the public address", &line, &rules).await
+        self.exec(placement).administer("add the public address", &script, &rules).await
     }
 
     async fn unexpose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
-        let line = format!("ip address flush dev eth0 to {address}/32");
-        unless_gone(self.exec(placement).administer("remove the public address", &line, "").await)
+        let script = format!("ip address flush dev eth0 to {address}/32");
+        unless_gone(self.exec(placement).administer("remove the public address", &script, "").await)
     }
 
     async fn ansible_variables(
@@ -334,14 +334,14 @@ impl Provider for Docker {
 
 /// Retries a call while it returns the status `busy`. Docker continues a request whose client has
 /// died, and refuses the same request from the next conductor until it has finished.
-async fn outwaiting<T, F>(busy: u16, call: impl Fn() -> F) -> Result<T, EngineError>
+async fn retry_while<T, F>(busy: u16, call: impl Fn() -> F) -> Result<T, EngineError>
 where
     F: Future<Output = Result<T, EngineError>>,
 {
     let began = Instant::now();
     loop {
         match call().await {
-            Err(error) if http_status(&error) == Some(busy) && began.elapsed() < BUSY_FOR => {
+            Err(error) if http_status(&error) == Some(busy) && began.elapsed() < BUSY_LIMIT => {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             outcome => return outcome,

@@ -19,7 +19,7 @@ const GATEWAY_OPTION: &str = "com.docker.network.bridge.gateway_mode_ipv4";
 const FIRST_TO_DROP_ROUTED: (usize, usize) = (1, 48);
 
 /// The options that an existing network was created with.
-pub(super) struct Existing {
+pub(super) struct ExistingNetwork {
     pub subnet: Ipv4Net,
     /// Its `--ip-range`. On a macvlan, the rest of the subnet belongs to other machines.
     range: Option<Ipv4Net>,
@@ -31,11 +31,11 @@ pub(super) async fn existing(
     engine: &bollard::Docker,
     site: &Site,
     name: &str,
-) -> Result<Existing> {
+) -> Result<ExistingNetwork> {
     let network = found(engine.inspect_network(name, None).await, "find a network")?;
     let read = |it: api::IpamConfig| {
         let auxiliary = it.auxiliary_addresses.into_iter().flat_map(HashMap::into_values);
-        Some(Existing {
+        Some(ExistingNetwork {
             subnet: it.subnet?.parse().ok()?,
             range: it.ip_range.and_then(|it| it.parse().ok()).as_ref().map(Ipv4Net::trunc),
             reserved: it.gateway.into_iter().chain(auxiliary).collect(),
@@ -65,7 +65,7 @@ impl Docker {
     }
 
     pub(super) async fn facts_of_existing(&self, network: &str) -> Result<SiteFacts> {
-        let Existing { subnet, range, mut reserved } =
+        let ExistingNetwork { subnet, range, mut reserved } =
             existing(&self.engine, &self.site, network).await?;
         for container in self.containers("network", network).await? {
             reserved.extend(container.labels.and_then(|mut it| it.remove(PUBLIC_LABEL)));
@@ -87,7 +87,7 @@ impl Docker {
         })
     }
 
-    pub(super) async fn make_network(&self, cidr: Ipv4Net) -> Result<()> {
+    pub(super) async fn create_bridge(&self, cidr: Ipv4Net) -> Result<()> {
         // Docker applies its MTU setting only to the default bridge, so copy it from there.
         let bridge = self.engine.inspect_network("bridge", None).await.ok();
         let mut options = bridge.and_then(|bridge| bridge.options).unwrap_or_default();

@@ -10,7 +10,7 @@ use futures_util::{TryStreamExt, stream};
 use tokio::process::Command;
 
 use super::error::{DockerError, failed};
-use super::image::{BUILD_TIME, REPOSITORY, TIDY};
+use super::image::{BUILD_TIME, CLEAN_UP, REPOSITORY};
 use crate::error::{Error, Result};
 
 /// Debian 12.
@@ -18,22 +18,22 @@ pub(super) const SUITE: &str = "bookworm";
 
 pub(super) async fn build(
     engine: &bollard::Docker,
-    scratch: &Path,
+    folder: &Path,
     packages: &[&str],
 
     tag: &str,
 ) -> Result<()> {
-    let mut archive = tempfile::tempfile_in(scratch).map_err(Error::io("write in", scratch))?;
+    let mut archive = tempfile::tempfile_in(folder).map_err(Error::io("write in", folder))?;
     let mut command = Command::new("mmdebstrap");
     command
         .args(["--variant=apt", "--format=tar", "--dpkgopt=force-unsafe-io"])
         .arg(format!("--include={}", packages.join(",")))
-        .arg(format!("--customize-hook=chroot \"$1\" sh -c '{TIDY}'"))
+        .arg(format!("--customize-hook=chroot \"$1\" sh -c '{CLEAN_UP}'"))
         .args(apt_options().await)
         .args([SUITE, "-"])
         .args(apt_sources().await)
         .stdin(Stdio::null())
-        .stdout(archive.try_clone().map_err(Error::io("write in", scratch))?)
+        .stdout(archive.try_clone().map_err(Error::io("write in", folder))?)
         .stderr(Stdio::piped());
     let child = command.spawn().map_err(Error::io("run", "mmdebstrap"))?;
     let ended = tokio::time::timeout(BUILD_TIME, child.wait_with_output()).await;
@@ -43,7 +43,7 @@ pub(super) async fn build(
         return Err(DockerError::Mmdebstrap.with_output(&ended.stderr));
     }
 
-    archive.rewind().map_err(Error::io("read in", scratch))?;
+    archive.rewind().map_err(Error::io("read in", folder))?;
     let chunks = std::iter::from_fn(move || {
         let mut chunk = Vec::new();
         match (&mut archive).take(1 << 20).read_to_end(&mut chunk) {

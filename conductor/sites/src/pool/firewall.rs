@@ -11,7 +11,7 @@ use crate::nftables::{admissions, replacing};
 use crate::ssh::Door;
 
 #[derive(Clone, Copy)]
-pub(super) enum Occasion {
+pub(super) enum Phase {
     /// Loading fails if the host's own firewall would block the importers.
     Creation,
     /// The host's own firewall is not checked, because the change may be a repair.
@@ -23,13 +23,13 @@ impl Pool {
         &self,
         placement: &Placement,
         firewall: &Firewall,
-        occasion: Occasion,
+        phase: Phase,
     ) -> Result<()> {
-        let occasion = match occasion {
-            Occasion::Creation => "new",
-            Occasion::Change => "",
+        let option = match phase {
+            Phase::Creation => "new",
+            Phase::Change => "",
         };
-        let arguments = ["firewall", &self.owner, &placement.name, occasion];
+        let arguments = ["firewall", &self.owner, &placement.name, option];
         let (rules, connection) = (ruleset(placement, firewall), self.open(placement).await?);
         connection.administer("load the firewall", SCRIPT, &arguments, rules.as_bytes()).await?;
         Ok(())

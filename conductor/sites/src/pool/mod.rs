@@ -4,7 +4,7 @@
 //! a pool. The work on a host is done by `host.sh` and the other scripts in this folder.
 
 mod firewall;
-mod survey;
+mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
@@ -25,7 +25,7 @@ use crate::provider::{Owner, Provider};
 use crate::settings::{Endpoint, Host, PoolSite, Site};
 use crate::ssh::{self, BASE, Backing, Connection, Connections, Door, Identity, KnownHost, Login};
 use crate::transport::Transport;
-use firewall::Occasion;
+use firewall::Phase;
 
 const SCRIPT: &str = concat!(
     include_str!("../ssh/edit.sh"),
@@ -54,7 +54,7 @@ pub(super) struct Pool {
     owner: String,
     host_keys: Mutex<BTreeMap<InstanceId, String>>,
     /// The hosts that still have an older version's firewall or boot order.
-    with_old_firewall: Mutex<BTreeSet<Ipv4Addr>>,
+    outdated_hosts: Mutex<BTreeSet<Ipv4Addr>>,
     connections: Connections,
 }
 
@@ -74,7 +74,7 @@ impl Pool {
             hosts: join_all(options.hosts.iter().cloned().map(resolve).collect::<Vec<_>>()).await,
             owner: format!("{}.{}", owner.id, owner.name),
             host_keys: owner.host_keys.clone().into(),
-            with_old_firewall: Mutex::default(),
+            outdated_hosts: Mutex::default(),
             connections: Connections::default(),
         }
     }
@@ -83,8 +83,8 @@ impl Pool {
         self.host_keys.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn with_old_firewall(&self) -> MutexGuard<'_, BTreeSet<Ipv4Addr>> {
-        self.with_old_firewall.lock().unwrap_or_else(PoisonError::into_inner)
+    fn outdated_hosts(&self) -> MutexGuard<'_, BTreeSet<Ipv4Addr>> {
+        self.outdated_hosts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn listed(&self, address: Ipv4Addr) -> Option<&Endpoint> {
@@ -112,12 +112,12 @@ impl Pool {
         self.connections.open_known(&login, Some(&known)).await
     }
 
-    async fn update(&self, placement: &Placement, wall: &SiteFirewall) -> Result<()> {
+    async fn upgrade_host(&self, placement: &Placement, wall: &SiteFirewall) -> Result<()> {
         if !placement.volumes.is_empty() {
             let connection = self.open(placement).await?;
             connection.administer("guard the volumes", &ssh::guard_script(), &[], &[]).await?;
         }
-        self.load_firewall(placement, &wall.firewall, Occasion::Change).await
+        self.load_firewall(placement, &wall.firewall, Phase::Change).await
     }
 }
 
@@ -129,7 +129,7 @@ impl Door for Pool {
     }
 
     /// Hooks that ancor polls change no systemd unit, so they are not watched.
-    fn around(&self, hook: &str) -> Vec<String> {
+    fn hook_wrapper(&self, hook: &str) -> Vec<String> {
         match hook {
             "ready" | "position" => Vec::new(),
             _ => ["sh", "-c", WATCH, BASE, hook].map(String::from).into(),
@@ -140,20 +140,22 @@ impl Door for Pool {
 #[async_trait]
 impl Provider for Arc<Pool> {
     async fn describe(&self) -> Result<String> {
-        let surveys = self.survey().await.into_iter().map(|it| it.1).collect::<Result<Vec<_>>>()?;
-        let free = surveys.iter().filter(|it| it.1.owners().next().is_none()).count();
-        Ok(format!("{} hosts, of which {free} are free", surveys.len()))
+        let reports = self.reports().await.into_iter();
+        let reports = reports.map(|it| it.1).collect::<Result<Vec<_>>>()?;
+        let free = reports.iter().filter(|it| it.1.owners().next().is_none()).count();
+        Ok(format!("{} hosts, of which {free} are free", reports.len()))
     }
 
     fn caveats(&self) -> Vec<String> {
         vec![format!(
-            "the site `{}` runs the spec's commands as root on its hosts, and what they install stays after an instance",
+            "the site `{}` runs the spec's commands as root on its hosts, and what they install \
+             stays after an instance",
             self.site.name
         )]
     }
 
     async fn facts(&self) -> Result<SiteFacts> {
-        Ok(self.gather().await)
+        Ok(self.site_facts().await)
     }
 
     async fn check(&self, target: &Target) -> Result<()> {
@@ -175,24 +177,25 @@ impl Provider for Arc<Pool> {
         let name = self.owner.rsplit('.').next();
         let is_namesake =
             |owner: &str| owner.rsplit('.').next() == name && (or_own || owner != self.owner);
-        Ok(self.survey().await.iter().flat_map(|it| &it.1).any(|it| it.1.owners().any(is_namesake)))
+        let reports = self.reports().await;
+        Ok(reports.iter().flat_map(|it| &it.1).any(|it| it.1.owners().any(is_namesake)))
     }
 
     /// Updates the firewall and boot order of hosts that an older ancor set up. Failures are
     /// ignored so that they block no change, and the next commit tries again.
     async fn tidy(&self, layout: &Layout) -> Result<()> {
-        let outdated = self.with_old_firewall().clone();
+        let outdated = self.outdated_hosts().clone();
         let due = layout.running().filter(|it| it.is_settled).map(|it| &it.placement);
         let due: Vec<_> = due.filter(|it| outdated.contains(&it.address)).collect();
-        for placements in due.chunks(16) {
-            let updates = placements.iter().map(|it| self.update(it, &layout.walls[&it.role]));
+        for batch in due.chunks(16) {
+            let updates = batch.iter().map(|it| self.upgrade_host(it, &layout.walls[&it.role]));
             join_all(updates.collect::<Vec<_>>()).await;
         }
         Ok(())
     }
 
     async fn drift(&self, layout: &Layout) -> Result<Vec<Drift>> {
-        Ok(self.compare(layout).await)
+        Ok(self.find_drift(layout).await)
     }
 
     async fn create_network(&self, _: Ipv4Net) -> Result<()> {
@@ -219,7 +222,7 @@ impl Provider for Arc<Pool> {
         let equipped = connection.equip(&machine.build, &["nft=nftables"]).await;
         equipped
             .and(connection.administer("list the new units", SCRIPT, &["equipped"], &[]).await)?;
-        self.load_firewall(placement, &machine.wall.firewall, Occasion::Creation).await?;
+        self.load_firewall(placement, &machine.wall.firewall, Phase::Creation).await?;
         if placement.volumes.is_empty() {
             return Ok(());
         }
@@ -256,7 +259,7 @@ impl Provider for Arc<Pool> {
     async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
         let firewall = SiteFirewall::union(walls);
         for batch in members.chunks(16) {
-            let loads = batch.iter().map(|it| self.load_firewall(it, &firewall, Occasion::Change));
+            let loads = batch.iter().map(|it| self.load_firewall(it, &firewall, Phase::Change));
             try_join_all(loads.collect::<Vec<_>>()).await?;
         }
         Ok(())

@@ -23,7 +23,7 @@ const KEY_REFUSED: &str = "Host key verification failed";
 
 /// Runs ssh until its input closes, and then ends it and removes its folder. The input also closes
 /// when ancor is killed, so no connection or key file outlives ancor.
-const TETHERED: &str = r#"exec 3<&0
+const MASTER_SCRIPT: &str = r#"exec 3<&0
 { cat <&3; rm -rf "$0"; kill 0; } >/dev/null 2>&1 &
 exec ssh "$@" </dev/null >/dev/null 2>"$0/errors" 3<&-"#;
 
@@ -50,7 +50,7 @@ pub(crate) struct Login {
 #[derive(Clone)]
 pub(crate) enum Identity {
     /// The agent's keys, and those in `~/.ssh`.
-    Usual,
+    Default,
     File(PathBuf),
     Text(String),
 }
@@ -63,7 +63,7 @@ pub(crate) struct Connection {
     is_looked_up: bool,
     master: Mutex<Child>,
     folder: TempDir,
-    _tether: Option<ChildStdin>,
+    _stdin: Option<ChildStdin>,
     _via: Option<Arc<Connection>>,
 }
 
@@ -74,7 +74,7 @@ pub(crate) struct Connections(Mutex<HashMap<(String, Option<u16>), Slot>>);
 
 impl Identity {
     pub fn of(ssh: &Ssh) -> Self {
-        ssh.key_file.clone().map_or(Self::Usual, Self::File)
+        ssh.key_file.clone().map_or(Self::Default, Self::File)
     }
 }
 
@@ -86,7 +86,7 @@ impl Connections {
 
     /// Returns the open connection to the endpoint, if it was verified with the same host key.
     pub async fn existing(&self, endpoint: &Endpoint) -> Option<Arc<Connection>> {
-        self.slot(endpoint).lock().await.clone().filter(|it| it.serves(endpoint))
+        self.slot(endpoint).lock().await.clone().filter(|it| it.is_usable_for(endpoint))
     }
 
     /// Opens or reuses a connection to a machine that ancor created, whose host key is known.
@@ -102,7 +102,7 @@ impl Connections {
     ) -> Result<Arc<Connection>> {
         let slot = self.slot(&login.endpoint);
         let mut slot = slot.lock().await;
-        match slot.clone().filter(|it| it.serves(&login.endpoint)) {
+        match slot.clone().filter(|it| it.is_usable_for(&login.endpoint)) {
             Some(open) => Ok(open),
             None => Ok(slot.insert(Connection::open(login, known).await?.into()).clone()),
         }
@@ -135,15 +135,15 @@ impl Connection {
         let mut command = master_command(login, looked_up, &folder)
             .map_err(Error::io("write in", folder.path()))?;
         let mut master = command.spawn().map_err(Error::io("run", "ssh"))?;
-        let (tether, began) = (master.stdin.take(), Instant::now());
+        let (stdin, began) = (master.stdin.take(), Instant::now());
         let read = |name| read_lossy(&folder.path().join(name));
         // ssh creates the socket once it has logged in.
         while !folder.path().join("socket").exists() {
             if !matches!(master.try_wait(), Ok(None)) || began.elapsed() > LOGIN_TIME {
-                let said = read("errors");
-                let refused = looked_up.filter(|_| said.contains(KEY_REFUSED));
-                let error = refused.map(|known| known.refusal(folder.path(), &said));
-                return Err(error.unwrap_or_else(|| refusal(login, &said)).into());
+                let stderr = read("errors");
+                let refused = looked_up.filter(|_| stderr.contains(KEY_REFUSED));
+                let error = refused.map(|known| known.refusal(folder.path(), &stderr));
+                return Err(error.unwrap_or_else(|| refusal(login, &stderr)).into());
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -161,12 +161,12 @@ impl Connection {
             is_looked_up: looked_up.is_some(),
             master: master.into(),
             folder,
-            _tether: tether,
+            _stdin: stdin,
             _via: login.via.clone(),
         })
     }
 
-    fn serves(&self, endpoint: &Endpoint) -> bool {
+    fn is_usable_for(&self, endpoint: &Endpoint) -> bool {
         let is_trusted = match endpoint.host_key {
             Some(_) => endpoint.host_key == self.host_key,
             None => self.is_looked_up,
@@ -185,7 +185,7 @@ impl Connection {
     }
 
     /// Returns the options that make `ssh` use this connection and never open one of its own.
-    pub(super) fn shared(&self) -> [String; 7] {
+    pub(super) fn client_options(&self) -> [String; 7] {
         let socket = format!("{}/socket", self.folder.path().display());
         ["-F", "/dev/null", "-S", &socket, "-o", "ProxyCommand=false", "-T"].map(String::from)
     }
@@ -204,7 +204,7 @@ fn master_command(
         options.open(folder.path().join(name))?.write_all(text.as_bytes())
     };
     let mut command = Command::new("sh");
-    command.args(["-c", TETHERED]).arg(folder.path());
+    command.args(["-c", MASTER_SCRIPT]).arg(folder.path());
     command.args(["-F", "/dev/null", "-M", "-N", "-S", &format!("{path}/socket")]);
     let pinned = endpoint.host_key.as_ref().map(|key| format!("instance {key}\n"));
     write("known_hosts", &pinned.unwrap_or_default())?;
@@ -220,10 +220,10 @@ fn master_command(
     options.extend(OPTIONS.map(String::from));
     options.extend(endpoint.user.iter().map(|user| format!("User={user}")));
     options.extend(endpoint.port.map(|port| format!("Port={port}")));
-    let proxy = via.as_ref().map(|jump| jump.shared().join(" "));
+    let proxy = via.as_ref().map(|jump| jump.client_options().join(" "));
     options.extend(proxy.map(|it| format!("ProxyCommand=ssh {it} -W %h:%p jump")));
     let key = match identity {
-        Identity::Usual => None,
+        Identity::Default => None,
         Identity::File(file) => Some(file.clone()),
         Identity::Text(key) => write("key", key).map(|()| Some(folder.path().join("key")))?,
     };
@@ -236,14 +236,14 @@ fn master_command(
     Ok(command)
 }
 
-fn refusal(login: &Login, said: &str) -> SshError {
+fn refusal(login: &Login, output: &str) -> SshError {
     let host = login.endpoint.host.clone();
     // ssh's drawing of a known host's key says nothing about the cause.
     let noise = ["|", "+-", "Host key fingerprint", "Warning: Permanently"];
     let is_noise = |line: &str| line.is_empty() || noise.iter().any(|it| line.starts_with(it));
-    let lines: Vec<_> = said.lines().map(str::trim).filter(|it| !is_noise(it)).collect();
+    let lines: Vec<_> = output.lines().map(str::trim).filter(|it| !is_noise(it)).collect();
     let stderr = lines[lines.len().saturating_sub(2)..].join("; ");
-    if said.contains(KEY_REFUSED) {
+    if output.contains(KEY_REFUSED) {
         SshError::PinnedKeyChanged { host }
     } else if stderr.contains("Permission denied") && !matches!(login.identity, Identity::Text(_)) {
         SshError::LoginDenied { host, stderr }

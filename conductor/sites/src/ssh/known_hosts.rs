@@ -65,18 +65,15 @@ impl KnownHost {
 
     /// Checks and returns the host's key after a login, or `None` if a certificate verified the
     /// host. `learned` is the `known_hosts` file that ssh wrote.
-    pub(super) fn accept(&self, learned: &str, said: &str) -> Result<Option<String>> {
-        let Some(key) = learned.lines().find_map(key_of) else {
-            return Ok(known_key(said));
-        };
+    pub(super) fn accept(&self, learned: &str, stderr: &str) -> Result<Option<String>> {
+        let Some(key) = learned.lines().find_map(key_of) else { return Ok(known_key(stderr)) };
         match self.last_seen() {
             Some(seen) if seen != key => Err(self.changed(&self.seen).into()),
             _ => Ok(Some(key)),
         }
     }
 
-    /// Records the key. A failure is ignored, because an instance's key is also pinned in the
-    /// store.
+    /// Ignores a failure to write, because an instance's key is also pinned in the store.
     pub(super) fn remember(&self, key: &str) {
         if self.last_seen().is_some_and(|it| it == key) {
             return;
@@ -89,8 +86,8 @@ impl KnownHost {
     }
 
     /// Explains why ssh refused the host's key.
-    pub(super) fn refusal(&self, folder: &Path, said: &str) -> SshError {
-        let is_blamed = |nth: &usize| said.contains(&format!("{}:", link(folder, *nth)));
+    pub(super) fn refusal(&self, folder: &Path, stderr: &str) -> SshError {
+        let is_blamed = |nth: &usize| stderr.contains(&format!("{}:", link(folder, *nth)));
         match (0..FILES.len()).find(is_blamed) {
             Some(nth) => self.changed(&FILES[nth]),
             None => SshError::KeyRefused { host: self.host.clone() },
@@ -119,8 +116,9 @@ pub(super) fn read_lossy(file: &Path) -> String {
 
 /// Finds the key whose fingerprint ssh printed first. A server's banner can only come later, so it
 /// cannot forge the fingerprint.
-fn known_key(said: &str) -> Option<String> {
-    let shown = said.split_once("Host key fingerprint is SHA256:")?.1.split_whitespace().next()?;
+fn known_key(stderr: &str) -> Option<String> {
+    let shown =
+        stderr.split_once("Host key fingerprint is SHA256:")?.1.split_whitespace().next()?;
     let is_shown = |key: &String| {
         let blob = key.rsplit(' ').next().and_then(|it| BASE64_STANDARD.decode(it).ok());
         blob.is_some_and(|it| BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, &it)) == shown)

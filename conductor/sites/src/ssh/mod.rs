@@ -38,20 +38,20 @@ pub(crate) trait Door: Send + Sync {
     async fn open(&self, placement: &Placement) -> Result<Arc<Connection>>;
 
     /// Returns a command to put in front of a hook's command line.
-    fn around(&self, _hook: &str) -> Vec<String> {
+    fn hook_wrapper(&self, _hook: &str) -> Vec<String> {
         Vec::new()
     }
 }
 
 pub(crate) struct Ssh {
-    door: Arc<dyn Door>,
+    access: Arc<dyn Door>,
     placement: Placement,
     root: String,
 }
 
 impl Ssh {
-    pub fn new(door: Arc<dyn Door>, placement: &Placement) -> Self {
-        Self { door, placement: placement.clone(), root: root_of(placement) }
+    pub fn new(access: Arc<dyn Door>, placement: &Placement) -> Self {
+        Self { access, placement: placement.clone(), root: root_of(placement) }
     }
 }
 
@@ -73,7 +73,8 @@ impl Transport for Ssh {
         let mut marked = command.clone();
         let mark = Mark::of(self.placement.machine().as_str()).option();
         marked.arguments.splice(0..0, ["prlimit".into(), mark, "--".into()]);
-        marked.arguments.splice(0..0, command.hook.iter().flat_map(|it| self.door.around(it)));
+        let wrapper = command.hook.iter().flat_map(|it| self.access.hook_wrapper(it));
+        marked.arguments.splice(0..0, wrapper);
         // A hook must not run while a volume is unmounted, or the service would start empty on the
         // system disk. Hooks that only stop the service are exempt.
         let uses_volumes =
@@ -82,14 +83,14 @@ impl Transport for Ssh {
         let mounts: Vec<_> = volumes.map(|it| it.path.as_str()).collect();
         // This tells the agent and the default hooks that the instance has the machine to itself.
         marked.variables.push(("ANCOR_MACHINE".into(), "1".into()));
-        let connection = self.door.open(&self.placement).await?;
+        let connection = self.access.open(&self.placement).await?;
         match connection.run(&self.root, &mounts, &marked, &mut streams).await {
             // The connection was lost while idle. The command never started, so a retry is safe.
             Err(Error::Site(cause))
                 if matches!(cause.downcast_ref(), Some(SshError::NotStarted { .. }))
                     && !connection.is_alive().await =>
             {
-                let again = self.door.open(&self.placement).await?;
+                let again = self.access.open(&self.placement).await?;
                 again.run(&self.root, &mounts, &marked, &mut streams).await
             }
             outcome => outcome,

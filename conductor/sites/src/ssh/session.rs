@@ -59,8 +59,12 @@ impl Connection {
         let host = self.host.clone();
         let broken = |cause| Error::io("run a command on", &self.host)(cause);
         let mut client = tokio::process::Command::new("ssh");
-        client.args(self.shared()).args(["instance", &remote_line(folder, mounts, command)]);
-        client.process_group(0).kill_on_drop(true);
+        let line = remote_line(folder, mounts, command);
+        client
+            .args(self.client_options())
+            .args(["instance", &line])
+            .process_group(0)
+            .kill_on_drop(true);
         client.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = client.spawn().map_err(broken)?;
         let (Some(input), Some(output), Some(errors)) =
@@ -98,13 +102,13 @@ impl Connection {
 
 /// Reads past the `BEGIN` marker. If the stream ends first, returns all that was read.
 async fn skip_to_begin(from: &mut (impl AsyncBufRead + Unpin)) -> std::io::Result<Option<String>> {
-    let mut said = Vec::new();
-    while from.read_until(b'\n', &mut said).await? > 0 {
-        if said.trim_ascii_end().ends_with(BEGIN.as_bytes()) {
+    let mut text = Vec::new();
+    while from.read_until(b'\n', &mut text).await? > 0 {
+        if text.trim_ascii_end().ends_with(BEGIN.as_bytes()) {
             return Ok(None);
         }
     }
-    Ok(Some(String::from_utf8_lossy(&said).into()))
+    Ok(Some(String::from_utf8_lossy(&text).into()))
 }
 
 /// Builds the line for the remote shell. The command runs in a subshell so that a signal becomes an

@@ -37,7 +37,7 @@ impl Connection {
         let mut wanted = [&PROGRAMS, more, tool.as_slice()].concat();
         wanted.extend((!build.volumes.is_empty()).then_some("mount=mount"));
         wanted.extend(build.packages.iter().map(String::as_str));
-        let script = include_str!("equip.sh");
+        let script = include_str!("install.sh");
         self.administer("install what the role needs", script, &wanted, &[]).await.map(drop)
     }
 }
@@ -54,12 +54,12 @@ pub(crate) fn guard_script() -> String {
 }
 
 /// Returns a script that mounts a machine's volumes. `sources` has one entry for each, in order.
-pub(crate) fn mount_script(machine: &Machine, backings: impl Iterator<Item = Backing>) -> String {
-    let mut volumes: Vec<_> = machine.placement.volumes.values().zip(backings).collect();
+pub(crate) fn mount_script(machine: &Machine, sources: impl Iterator<Item = Backing>) -> String {
+    let mut volumes: Vec<_> = machine.placement.volumes.values().zip(sources).collect();
     // Mount outer paths first, because one volume may be inside another.
     volumes.sort_by_key(|it| &it.0.path);
-    let line = |(Mount { id, path }, backing): (&Mount, Backing)| {
-        let (function, source) = match backing {
+    let line = |(Mount { id, path }, source): (&Mount, Backing)| {
+        let (function, source) = match source {
             Backing::Folder(folder) => ("mount_folder", folder),
             Backing::Device(patterns) => ("mount_device", patterns.join(" ")),
         };

@@ -3,10 +3,10 @@
 //! `interleavings` runs one plan on the simulated `sites`, and `invariants` checks each state.
 //! `operator` then decides what a user would run next, which may give another plan.
 
-mod judge;
+mod interleavings;
+mod invariants;
 mod operator;
-mod walk;
-mod world;
+mod sites;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::{Duration, Instant};
@@ -17,13 +17,13 @@ use ancor_compiler::plan::Plan;
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::Target;
 
-use super::links::Hooks;
+use super::conflicts::Hooks;
 use super::{Exploration, Finding, Outage, combinations};
 use crate::Result;
 use crate::state::trace::{Entry, Head, Trace, TracedIntent};
 use crate::stateless::{Rehearsal, Stateless};
+use interleavings::SearchSpace;
 use operator::{Ending, Next, Operator};
-use walk::Course;
 
 /// Further findings would mostly repeat the same problems.
 const MOST_FINDINGS: usize = 20;
@@ -53,12 +53,12 @@ struct Search<'a> {
     bundles: BTreeMap<Digest, Bundle>,
     found: Exploration,
     /// For each command-line flag, the single faults after which recovery needs that flag.
-    forcing: BTreeMap<&'static str, BTreeSet<String>>,
+    needed_flags: BTreeMap<&'static str, BTreeSet<String>>,
 }
 
 /// The combined result of all runs that continue from one state.
 #[derive(Default)]
-struct Fate {
+struct Recovery {
     is_lost: bool,
     flags: BTreeSet<&'static str>,
 }
@@ -70,9 +70,10 @@ impl Simulation<'_> {
         self.planted.plan.iter().for_each(|edit| edit(&mut plan));
         let head = Head::new(&environment, &revision, TracedIntent::Spec, &mut bundles);
         let steps = plan.steps.iter().filter(|it| it.action.has_effect()).count();
-        let (found, forcing) = (Exploration { steps, ..Exploration::default() }, BTreeMap::new());
+        let (found, needed_flags) =
+            (Exploration { steps, ..Exploration::default() }, BTreeMap::new());
         let mut search =
-            Search { simulation: self, began: Instant::now(), head, bundles, found, forcing };
+            Search { simulation: self, began: Instant::now(), head, bundles, found, needed_flags };
         let mut operator = Operator::new(environment);
         operator.begin(revision);
         // Try fewer faults first: such a finding is easier to read, and would recur with more.
@@ -108,7 +109,7 @@ impl Search<'_> {
                 None => "the time ran out. Raise --time".into(),
             });
         }
-        for (flag, causes) in self.forcing {
+        for (flag, causes) in self.needed_flags {
             let causes = Vec::from_iter(causes).join(", or ");
             self.found.notes.push(format!("recovery may need {flag} if {causes}"));
         }
@@ -124,18 +125,18 @@ impl Search<'_> {
         &mut self,
         operator: &Operator,
         plan: &Plan,
-        story: &[Entry],
+        history: &[Entry],
         budget: usize,
-    ) -> Result<Fate> {
-        let (environment, mut fate) = (&operator.environment, Fate::default());
+    ) -> Result<Recovery> {
+        let (environment, mut recovery) = (&operator.environment, Recovery::default());
         let Some(target) = environment.active.as_ref().map(|it| &it.target) else {
-            return Ok(fate);
+            return Ok(recovery);
         };
         // Only the first plan's guarantees are checked in every order, as a test of the verifier.
-        let hooks = if story.is_empty() { Hooks::Simulated } else { Hooks::Proved };
-        let course = Course::new(&environment.model, &operator.world, target, plan, hooks)?;
+        let hooks = if history.is_empty() { Hooks::Simulated } else { Hooks::Proved };
+        let space = SearchSpace::new(&environment.model, &operator.sites, target, plan, hooks)?;
         let (possible, mut ends) =
-            (if budget > 0 { course.faults() } else { Vec::new() }, HashSet::new());
+            (if budget > 0 { space.faults() } else { Vec::new() }, HashSet::new());
         let (began, time) = (self.began, self.simulation.time);
         for chosen in
             (0..=budget.min(possible.len())).flat_map(|size| combinations(possible.len(), size))
@@ -144,73 +145,72 @@ impl Search<'_> {
                 break;
             }
             let faults: Vec<_> = chosen.iter().map(|&it| possible[it].clone()).collect();
-            let mut walk = course.walk(&faults, self.simulation.reduces);
-            while let Some((state, wrong)) = walk.next(&|| began.elapsed() > time) {
-                if let Some(wrong) = wrong {
-                    let state = walk.shorten(state, &wrong);
-                    self.report(wrong, walk.tell(&state, story))?;
+            let mut orders = space.orders(&faults, self.simulation.reduces);
+            while let Some((state, violation)) = orders.next(&|| began.elapsed() > time) {
+                if let Some(violation) = violation {
+                    let state = orders.shorten(state, &violation);
+                    self.report(violation, orders.entries(&state, history))?;
                     break;
                 }
                 if !ends.insert(state.identity()) {
                     continue;
                 }
-                let (ending, struck, story_now) =
-                    (state.ending(), state.struck.len(), walk.tell(&state, story));
-                let is_single = story.iter().all(|it| !it.outcome.is_fault()) && struck == 1;
-                let cause = is_single.then(|| course.cause(&state.struck[0]));
+                let (ending, injected, history_now) =
+                    (state.ending(), state.injected.len(), orders.entries(&state, history));
+                let is_single = history.iter().all(|it| !it.outcome.is_fault()) && injected == 1;
+                let cause = is_single.then(|| space.cause(&state.injected[0]));
                 let mut next = operator.clone();
-                (next.environment.model, next.world) = (state.model, state.world);
-                next.plans *= usize::from(struck == 0);
+                (next.environment.model, next.sites) = (state.model, state.sites);
+                next.plans *= usize::from(injected == 0);
                 let down = cause.as_ref().map(|_| goals_down(operator, &next, target, &ending));
-                let own = self.go_on(next, plan, ending, &story_now, budget - struck)?;
+                let own = self.resume(next, plan, ending, &history_now, budget - injected)?;
                 if let Some((cause, down)) = cause.zip(down) {
-                    // If more faults are allowed, a later fault may be the one that is beyond
-                    // repair.
+                    // With a larger budget, a later fault may be what is beyond repair.
                     let is_lasting = own.is_lost && budget == 1;
                     let outage = |goal| Outage { goal, cause: cause.clone(), is_lasting };
                     self.found.outages.extend(down.into_iter().map(outage));
                     for flag in own.flags.iter().filter(|_| budget == 1) {
-                        self.forcing.entry(flag).or_default().insert(cause.clone());
+                        self.needed_flags.entry(flag).or_default().insert(cause.clone());
                     }
                 }
-                fate.is_lost |= own.is_lost;
-                fate.flags.extend(own.flags);
+                recovery.is_lost |= own.is_lost;
+                recovery.flags.extend(own.flags);
             }
-            *self.found.states.get_or_insert(0) += walk.states;
+            *self.found.states.get_or_insert(0) += orders.states;
         }
-        Ok(fate)
+        Ok(recovery)
     }
 
-    fn go_on(
+    fn resume(
         &mut self,
         mut operator: Operator,
         plan: &Plan,
         ending: Ending,
-        story: &[Entry],
+        history: &[Entry],
         budget: usize,
-    ) -> Result<Fate> {
+    ) -> Result<Recovery> {
         if let (Ending::Crashed, Some(edit)) = (&ending, self.simulation.planted.recovery) {
             edit(&mut operator.environment.model);
         }
-        let is_lost = match operator.go_on(plan, ending) {
-            Next::Plan(plan) => return self.plan(&operator, &plan, story, budget),
-            Next::Wrong(wrong) => {
-                return self.report(wrong, story.into()).map(|()| Fate::default());
+        let is_lost = match operator.resume(plan, ending) {
+            Next::Plan(plan) => return self.plan(&operator, &plan, history, budget),
+            Next::Violation(violation) => {
+                return self.report(violation, history.into()).map(|()| Recovery::default());
             }
-            Next::Whole => false,
+            Next::Converged => false,
             Next::Lost => true,
         };
         self.found.runs += 1;
-        Ok(Fate { is_lost, flags: if is_lost { BTreeSet::new() } else { operator.flags } })
+        Ok(Recovery { is_lost, flags: if is_lost { BTreeSet::new() } else { operator.flags } })
     }
 
-    fn report(&mut self, wrong: String, steps: Vec<Entry>) -> Result<()> {
+    fn report(&mut self, violation: String, steps: Vec<Entry>) -> Result<()> {
         self.found.runs += 1;
-        let known = self.found.findings.iter().find(|it| it.summary == wrong);
+        let known = self.found.findings.iter().find(|it| it.summary == violation);
         if known.is_none_or(|it| it.steps.len() > steps.len()) {
             let trace =
                 Trace::new(self.head.clone(), BTreeMap::new(), steps, |it| self.bundles.get(it))?;
-            self.found.add(Finding::new(wrong, String::new(), trace));
+            self.found.add(Finding::new(violation, String::new(), trace));
         }
         Ok(())
     }
@@ -224,7 +224,7 @@ fn goals_down(
     target: &Target,
     ending: &Ending,
 ) -> Vec<String> {
-    let [was_up, is_up] = [before, after].map(|it| it.world.roles_up(&it.environment.model));
+    let [was_up, is_up] = [before, after].map(|it| it.sites.roles_up(&it.environment.model));
     let is_down = |role: &RoleName| {
         (was_up.contains(role) || matches!(ending, Ending::Done))
             && target.count_of(role) > 0

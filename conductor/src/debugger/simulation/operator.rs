@@ -10,7 +10,7 @@ use ancor_compiler::system::Phase;
 use jiff::Timestamp;
 
 use super::super::is_replaceable;
-use super::world::World;
+use super::sites::SimulatedSites;
 use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver, roles_down, scalable};
 use crate::change::{MOST_ROUNDS, Retries};
 use crate::config::Settings;
@@ -22,18 +22,18 @@ use crate::state::trace::Label;
 use crate::{Error, Result};
 
 /// After this many plans the operator adds `--force`, and after twice as many gives up.
-const PATIENT_PLANS: usize = 8;
+const UNFORCED_PLANS: usize = 8;
 
 #[derive(Clone)]
 pub(super) struct Operator {
     pub environment: Environment,
-    pub world: World,
+    pub sites: SimulatedSites,
     /// The number of plans since the last fault.
     pub plans: usize,
     /// The command-line flags that refusals have asked for.
     pub flags: BTreeSet<&'static str>,
     retries: Retries,
-    memory: SupervisorState,
+    supervisor: SupervisorState,
 }
 
 pub(super) enum Ending {
@@ -44,17 +44,17 @@ pub(super) enum Ending {
 
 pub(super) enum Next {
     Plan(Plan),
-    Whole,
+    Converged,
     /// An instance has died, and the spec does not allow repair to replace it.
     Lost,
-    Wrong(String),
+    Violation(String),
 }
 
 impl Operator {
     pub fn new(environment: Environment) -> Self {
-        let (world, retries, memory) =
-            (World::of(&environment.model), Retries::default(), SupervisorState::default());
-        Self { environment, world, plans: 0, flags: BTreeSet::new(), retries, memory }
+        let sites = SimulatedSites::of(&environment.model);
+        let (plans, flags, retries, supervisor) = Default::default();
+        Self { environment, sites, plans, flags, retries, supervisor }
     }
 
     pub fn begin(&mut self, revision: Revision) {
@@ -64,32 +64,32 @@ impl Operator {
         self.plans += 1;
     }
 
-    pub fn go_on(&mut self, plan: &Plan, ending: Ending) -> Next {
+    pub fn resume(&mut self, plan: &Plan, ending: Ending) -> Next {
         let mut refusal = None;
-        match self.try_to_go_on(plan, ending, &mut refusal) {
+        match self.try_to_resume(plan, ending, &mut refusal) {
             Ok(Some(next)) => next,
-            Err(error) => Next::Wrong(error.in_one_line()),
+            Err(error) => Next::Violation(error.in_one_line()),
             Ok(None) if self.has_lost_for_good() => Next::Lost,
             Ok(None) => {
-                let why =
-                    refusal.or_else(|| self.ailment()).unwrap_or("the change is unfinished".into());
-                Next::Wrong(format!("commit and repair do not converge: {why}"))
+                let why = refusal.or_else(|| self.unhealthy());
+                let why = why.unwrap_or("the change is unfinished".into());
+                Next::Violation(format!("commit and repair do not converge: {why}"))
             }
         }
     }
 
-    fn try_to_go_on(
+    fn try_to_resume(
         &mut self,
         plan: &Plan,
         ending: Ending,
         refusal: &mut Option<String>,
     ) -> Result<Option<Next>> {
-        let has_deaths = !self.world.deaths.is_empty();
+        let has_deaths = !self.sites.deaths.is_empty();
         match &ending {
             Ending::Done => {
                 self.environment.committed = self.environment.active.take();
                 self.environment.model.prune();
-                if !has_deaths || self.ailment().is_none() {
+                if !has_deaths || self.unhealthy().is_none() {
                     return Ok(Some(self.compare()));
                 }
             }
@@ -104,14 +104,14 @@ impl Operator {
                     }
                 }
             }
-            Ending::Crashed => self.memory = SupervisorState::default(),
+            Ending::Crashed => self.supervisor = SupervisorState::default(),
         }
         self.retries = Retries::default();
-        let unforced = (self.plans < PATIENT_PLANS).then_some(false);
-        let forced = (has_deaths && self.plans < 2 * PATIENT_PLANS).then_some(true);
+        let unforced = (self.plans < UNFORCED_PLANS).then_some(false);
+        let forced = (has_deaths && self.plans < 2 * UNFORCED_PLANS).then_some(true);
         for force in unforced.into_iter().chain(forced) {
             if force && self.flags.insert("--force") {
-                self.memory = SupervisorState::default();
+                self.supervisor = SupervisorState::default();
             }
             let commits_first = !has_deaths || matches!(ending, Ending::Crashed);
             for commits in [commits_first, !commits_first] {
@@ -129,13 +129,13 @@ impl Operator {
     }
 
     fn repair(&mut self, force: bool, refusal: &mut Option<String>) -> Result<Option<Next>> {
-        let checks = self.world.checks(&self.environment.model);
+        let checks = self.sites.checks(&self.environment.model);
         if scalable(&self.environment).is_err() {
             return self.stage(Proposal::interrupting(&self.environment)?, force, refusal);
         }
         while let Some(order) = self.order(&checks, force) {
             let proposal = Proposal::ordered(&self.environment, &order)?;
-            self.memory.give(order, None, Timestamp::UNIX_EPOCH);
+            self.supervisor.give(order, None, Timestamp::UNIX_EPOCH);
             if let Some(next) = self.stage(proposal, force, refusal)? {
                 return Ok(Some(next));
             }
@@ -157,7 +157,7 @@ impl Operator {
             began: now,
             now,
         };
-        (0..MOST_ROUNDS).find_map(|_| reconcile::decide(&mut self.memory, &input).intent)
+        (0..MOST_ROUNDS).find_map(|_| reconcile::decide(&mut self.supervisor, &input).intent)
     }
 
     /// Plans a proposal. If it is refused, this returns `None` and puts the reason in `refusal`.
@@ -171,9 +171,9 @@ impl Operator {
         let (environment, model) = (&self.environment, &self.environment.model);
         // Every replica that answers has the same position.
         let ready = model.instances.iter().filter(|it| it.1.phase == Phase::Ready);
-        let answering = ready.filter(|it| self.world.has(it.0));
+        let answering = ready.filter(|it| self.sites.has(it.0));
         let live = LiveState {
-            checks: self.world.checks(model),
+            checks: self.sites.checks(model),
             positions: answering.map(|it| (it.0.clone(), 0)).collect(),
             ..LiveState::imaginary(environment, &proposal)
         };
@@ -209,20 +209,20 @@ impl Operator {
 
     fn has_lost_for_good(&self) -> bool {
         let blueprint = self.environment.latest().map(|it| &it.target.blueprint);
-        blueprint.is_some_and(|all| !self.world.deaths.iter().all(|it| is_replaceable(all, it)))
+        blueprint.is_some_and(|all| !self.sites.deaths.iter().all(|it| is_replaceable(all, it)))
     }
 
     fn compare(&self) -> Next {
         let Environment { model, committed, .. } = &self.environment;
-        match committed.as_ref().and_then(|it| self.world.differs_from(model, &it.target)) {
-            Some(difference) => Next::Wrong(format!("the change has ended, but {difference}")),
-            None => Next::Whole,
+        match committed.as_ref().and_then(|it| self.sites.differs_from(model, &it.target)) {
+            Some(difference) => Next::Violation(format!("the change has ended, but {difference}")),
+            None => Next::Converged,
         }
     }
 
-    fn ailment(&self) -> Option<String> {
+    fn unhealthy(&self) -> Option<String> {
         let model = &self.environment.model;
-        let checks = self.world.checks(model);
+        let checks = self.sites.checks(model);
         model.by_role().into_values().flatten().find_map(|it| {
             let failing = checks.get(&it.placement.id).filter(|it| it.verdict != Verdict::Healthy);
             let why = failing.map(|it| &it.detail).or(it.failure.as_ref())?;

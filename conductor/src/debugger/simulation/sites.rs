@@ -17,7 +17,7 @@ use crate::state::health::{Check, Checks, Verdict};
 use crate::state::trace::Label;
 
 #[derive(Clone, Default)]
-pub(super) struct World {
+pub(super) struct SimulatedSites {
     networks: BTreeSet<SiteName>,
     firewalls: BTreeMap<RoleName, Arc<Firewall>>,
     public: BTreeMap<Ipv4Addr, InstanceId>,
@@ -30,7 +30,7 @@ pub(super) struct World {
 #[derive(Clone)]
 struct Service {
     machine: InstanceId,
-    lists: Arc<Vec<List>>,
+    lists: Arc<Vec<MemberList>>,
     runs: bool,
     /// This is true from the instance's ready check until its drain.
     serves: bool,
@@ -38,7 +38,7 @@ struct Service {
 }
 
 /// The member list of one import, as it was last sent to an instance.
-struct List {
+struct MemberList {
     role: RoleName,
     members: BTreeSet<InstanceId>,
     is_weak: bool,
@@ -65,21 +65,21 @@ pub(super) enum StepError {
     ImportDown,
 }
 
-impl World {
+impl SimulatedSites {
     /// Creates sites that match a fully deployed model.
     pub fn of(model: &SystemModel) -> Self {
-        let mut world =
+        let mut sites =
             Self { networks: model.networks.keys().cloned().collect(), ..Self::default() };
         for (role, it) in &model.firewalls {
-            world.firewalls.insert(role.clone(), it.value.clone().into());
+            sites.firewalls.insert(role.clone(), it.value.clone().into());
         }
         for (id, it) in &model.instances {
             let service =
                 Service { lists: lists(model, it), runs: true, serves: true, ..Service::of(it) };
-            world.services.insert(id.clone(), service);
-            world.public.extend(it.exposure.as_ref().map(|it| (it.value, id.clone())));
+            sites.services.insert(id.clone(), service);
+            sites.public.extend(it.exposure.as_ref().map(|it| (it.value, id.clone())));
         }
-        world
+        sites
     }
 
     pub fn has(&self, id: &InstanceId) -> bool {
@@ -112,10 +112,10 @@ impl World {
             }
             Action::Instance { id, operation } => {
                 let instance = &model.instances[id];
-                let is_parting =
+                let is_leaving =
                     instance.leaving && target.temporary_replicas.iter().all(|it| it.id != *id);
                 let may_be_gone = matches!(operation, Operation::Drain | Operation::Stop)
-                    || (is_parting && *operation != Operation::CatchUp);
+                    || (is_leaving && *operation != Operation::CatchUp);
                 return match self.operate(model, instance, operation, force) {
                     Err(StepError::Gone) if may_be_gone => Ok(()),
                     outcome => outcome,
@@ -295,7 +295,7 @@ impl Service {
     }
 }
 
-fn lists(model: &SystemModel, instance: &Instance) -> Arc<Vec<List>> {
+fn lists(model: &SystemModel, instance: &Instance) -> Arc<Vec<MemberList>> {
     let (Some(config), own) = (&instance.published, &instance.placement) else {
         return Arc::default();
     };
@@ -304,7 +304,7 @@ fn lists(model: &SystemModel, instance: &Instance) -> Arc<Vec<List>> {
         let mut members = view.unwrap_or_default();
         members.extend((*role == own.role).then(|| own.id.clone()));
         let is_cyclic = config.cyclic.contains(role);
-        List { role: role.clone(), members, is_weak: link.weak, is_cyclic }
+        MemberList { role: role.clone(), members, is_weak: link.weak, is_cyclic }
     });
     Arc::new(lists.collect())
 }

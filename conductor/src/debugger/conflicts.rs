@@ -18,18 +18,19 @@ use crate::executor::Status;
 /// There is a limit because every pair of steps is compared.
 const MOST_STEPS: usize = 5_000;
 
-pub(super) struct Links {
+pub(super) struct Conflicts {
     /// For each step, the conflicting steps that the plan orders neither before nor after it.
-    pub rivals: Vec<Vec<StepId>>,
+    pub races: Vec<Vec<StepId>>,
     /// For each step, a bit set of all the steps that must end before it starts.
     earlier: Vec<Vec<u64>>,
     /// Pairs of an importer and its exporter.
     imports: HashSet<(RoleName, RoleName)>,
     /// Pairs of an observer and an observed role, and of a master and its replicas.
-    ties: HashSet<(RoleName, RoleName)>,
+    watches: HashSet<(RoleName, RoleName)>,
     hooks: Hooks,
 }
 
+/// What the hooks of a step are assumed to notice about other instances.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Hooks {
     /// A real hook can notice anything. Even an idle machine turns a timeout into a refusal.
@@ -41,7 +42,7 @@ pub(super) enum Hooks {
 }
 
 /// Whether a step or a fault can happen next.
-pub(super) enum Turn {
+pub(super) enum EventState {
     Enabled,
     /// The event cannot happen until this other event has.
     After(usize),
@@ -60,41 +61,42 @@ struct Footprint<'a> {
     constraints: BTreeSet<usize>,
 }
 
-impl Links {
+impl Conflicts {
     /// `model` must already have adopted `target`.
     pub fn new(model: &SystemModel, target: &Target, plan: &Plan, hooks: Hooks) -> Result<Self> {
         let count = plan.steps.len();
         if count > MOST_STEPS {
             return Err(DebuggerError::TooManySteps { count, most: MOST_STEPS }.into());
         }
-        let mut links = Self {
-            rivals: vec![Vec::new(); count],
+        let mut conflicts = Self {
+            races: vec![Vec::new(); count],
             earlier: Vec::with_capacity(count),
             imports: imports(model, target),
-            ties: ties(target, hooks),
+            watches: watches(target, hooks),
             hooks,
         };
         let ready = model.instances.iter().filter(|it| it.1.phase == Phase::Ready);
         let mut ready = ready.map(|it| it.0).collect();
-        let prints =
+        let footprints =
             plan.steps.iter().map(|it| Footprint::of(model, target, &it.action, &mut ready));
-        let prints: Vec<_> = prints.collect();
+        let footprints: Vec<_> = footprints.collect();
         for (id, step) in plan.steps.iter().enumerate() {
             let mut bits = vec![0; count.div_ceil(64)];
             for &before in &step.after {
-                bits.iter_mut().zip(&links.earlier[before]).for_each(|(own, more)| *own |= more);
+                let inherited = &conflicts.earlier[before];
+                bits.iter_mut().zip(inherited).for_each(|(own, more)| *own |= more);
                 bits[before / 64] |= 1 << (before % 64);
             }
-            links.earlier.push(bits);
+            conflicts.earlier.push(bits);
             for other in 0..id {
-                let (a, b) = (&prints[other], &prints[id]);
-                if !links.precedes(other, id) && (links.link(a, b) || links.link(b, a)) {
-                    links.rivals[id].push(other);
-                    links.rivals[other].push(id);
+                let (a, b) = (&footprints[other], &footprints[id]);
+                if !conflicts.precedes(other, id) && conflicts.between(a, b) {
+                    conflicts.races[id].push(other);
+                    conflicts.races[other].push(id);
                 }
             }
         }
-        Ok(links)
+        Ok(conflicts)
     }
 
     pub fn precedes(&self, a: StepId, b: StepId) -> bool {
@@ -105,12 +107,16 @@ impl Links {
         self.imports.contains(&(importer.clone(), exporter.clone()))
     }
 
-    pub fn looks_at(&self, role: &RoleName, other: &RoleName) -> bool {
-        self.imports(role, other) || self.ties.contains(&(role.clone(), other.clone()))
+    pub fn depends_on(&self, role: &RoleName, other: &RoleName) -> bool {
+        self.imports(role, other) || self.watches.contains(&(role.clone(), other.clone()))
     }
 
-    fn link(&self, a: &Footprint, b: &Footprint) -> bool {
-        let is_judged = self.hooks != Hooks::Proved;
+    fn between(&self, a: &Footprint, b: &Footprint) -> bool {
+        self.is_affected(a, b) || self.is_affected(b, a)
+    }
+
+    fn is_affected(&self, a: &Footprint, b: &Footprint) -> bool {
+        let checks_guarantees = self.hooks != Hooks::Proved;
         let Some(other) = b.placement else {
             return a.action.has_effect()
                 && b.action.has_effect()
@@ -123,12 +129,12 @@ impl Links {
                 own.machine() == other.machine()
                     || super::share_a_resource(own, other)
                     || (own.public_address.is_some() && own.public_address == other.public_address)
-                    || (is_judged && share_a_count)
-                    || (self.notices(a, b) && self.looks_at(&own.role, &other.role))
+                    || (checks_guarantees && share_a_count)
+                    || (self.notices(a, b) && self.depends_on(&own.role, &other.role))
             }
-            (Action::Firewall { role, .. }, _) if is_judged => {
+            (Action::Firewall { role, .. }, _) if checks_guarantees => {
                 (*role == other.role && b.counts[1] != 0)
-                    || (b.counts[1] == 0 && self.looks_at(&other.role, role))
+                    || (b.counts[1] == 0 && self.depends_on(&other.role, role))
             }
             (Action::CreateNetwork { site, .. } | Action::RemoveNetwork { site, .. }, _) => {
                 *site == other.site
@@ -144,18 +150,18 @@ impl Links {
             Hooks::Simulated => {
                 importer.counts[1] <= 0 && (exporter.is_switch || exporter.counts[0] != 0)
             }
-            Hooks::Proved => looks_out(importer.action) && exporter.is_switch,
+            Hooks::Proved => needs_others(importer.action) && exporter.is_switch,
         }
     }
 }
 
 /// Whether a simulated step can fail because another instance is not running.
-pub(super) fn looks_out(action: &Action) -> bool {
+pub(super) fn needs_others(action: &Action) -> bool {
     use Operation::{CatchUp, Promote, Ready};
     matches!(action, Action::Instance { operation: Ready { .. } | CatchUp | Promote, .. })
 }
 
-impl Turn {
+impl EventState {
     pub fn of_step(plan: &Plan, status: &[Status], id: StepId) -> Self {
         let mut awaited =
             plan.steps[id].after.iter().filter(|&&it| status[it] != Status::Succeeded);
@@ -169,21 +175,21 @@ impl Turn {
 
 /// Returns the smallest stubborn set: the events of `enabled` that a search must try next. No other
 /// event can conflict with these before one of them has happened.
-pub(super) fn to_try(
+pub(super) fn stubborn_set(
     enabled: &[usize],
-    rivals: &[Vec<usize>],
-    turn: impl Fn(usize) -> Turn,
+    races: &[Vec<usize>],
+    event_state: impl Fn(usize) -> EventState,
 ) -> Vec<usize> {
     let mut fewest = enabled.to_vec();
     for &first in enabled {
-        let (mut seen, mut next, mut found) = (vec![false; rivals.len()], vec![first], Vec::new());
+        let (mut seen, mut next, mut found) = (vec![false; races.len()], vec![first], Vec::new());
         while let Some(id) = next.pop().filter(|_| found.len() < fewest.len()) {
-            match (std::mem::replace(&mut seen[id], true), turn(id)) {
-                (true, _) | (_, Turn::Never) => {}
-                (_, Turn::After(earlier)) => next.push(earlier),
-                (_, Turn::Enabled) => {
+            match (std::mem::replace(&mut seen[id], true), event_state(id)) {
+                (true, _) | (_, EventState::Never) => {}
+                (_, EventState::After(earlier)) => next.push(earlier),
+                (_, EventState::Enabled) => {
                     found.push(id);
-                    next.extend(&rivals[id]);
+                    next.extend(&races[id]);
                 }
             }
         }
@@ -210,7 +216,7 @@ fn imports(model: &SystemModel, target: &Target) -> HashSet<(RoleName, RoleName)
     pairs
 }
 
-fn ties(target: &Target, hooks: Hooks) -> HashSet<(RoleName, RoleName)> {
+fn watches(target: &Target, hooks: Hooks) -> HashSet<(RoleName, RoleName)> {
     let pairs = target.blueprint.roles.iter().flat_map(|(name, role)| {
         let observed = role.observes.keys().filter(move |_| hooks == Hooks::Real);
         observed.chain(&role.failover).map(|it| (name.clone(), it.clone()))

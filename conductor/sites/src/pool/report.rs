@@ -16,10 +16,10 @@ use crate::settings::Host;
 use crate::ssh::{Connection, Door};
 
 /// The output of `host.sh survey`. Each line is a key, a space and a value.
-pub(super) struct Survey(String);
+pub(super) struct HostReport(String);
 
-impl Survey {
-    async fn take(connection: Result<Arc<Connection>>) -> Result<Self> {
+impl HostReport {
+    async fn fetch(connection: Result<Arc<Connection>>) -> Result<Self> {
         connection?.administer("inspect the host", SCRIPT, &["survey"], &[]).await.map(Self)
     }
 
@@ -32,11 +32,11 @@ impl Survey {
         self.all("claim").chain(self.all("volume")).filter_map(|it| Some(it.split_once('/')?.0))
     }
 
-    fn own(&self, key: &'static str, owner: &str) -> Vec<&str> {
+    fn owned_by(&self, key: &'static str, owner: &str) -> Vec<&str> {
         self.all(key).filter_map(|it| it.strip_prefix(owner)?.strip_prefix('/')).collect()
     }
 
-    fn has(&self) -> Needs {
+    fn capacity(&self) -> Needs {
         // The kernel and the file system use up to a tenth of a machine's nominal size.
         let size = |key| Some(Size(self.all(key).next()?.parse::<u64>().ok()? * 1024 / 9 * 10));
         let cpu = self.all("cpu").next().and_then(|it| it.parse().ok());
@@ -46,7 +46,7 @@ impl Survey {
     /// Compares the host with the instance that should be running on it.
     fn drift(&self, layout: &Layout, placement: &Placement, owner: &str) -> Vec<Drift> {
         let (name, mut found) = (&placement.name, Vec::new());
-        if self.own("claim", owner) != [name] {
+        if self.owned_by("claim", owner) != [name] {
             let detail = format!("{} no longer has it", placement.address);
             return vec![layout.drift(DriftKind::Missing, name, detail)];
         }
@@ -69,38 +69,38 @@ impl Survey {
 impl Pool {
     /// Ignores pinned host keys, as the login for a new instance does. A host that answers here can
     /// therefore take a new instance.
-    pub(super) async fn survey(&self) -> Vec<(&Host, Result<(Ipv4Addr, Survey)>)> {
-        let mut surveys = Vec::new();
+    pub(super) async fn reports(&self) -> Vec<(&Host, Result<(Ipv4Addr, HostReport)>)> {
+        let mut reports = Vec::new();
         // The batches are small enough for a jump host, and for this machine's limit on open files.
         for hosts in self.hosts.chunks(32) {
-            let asked = hosts.iter().map(|(host, address)| async move {
+            let requests = hosts.iter().map(|(host, address)| async move {
                 let Some(address) = *address else {
                     let error = PoolError::Unresolved { host: host.endpoint.host.clone() };
                     return (host, Err(Error::Site(error.into())));
                 };
-                let survey = Survey::take(self.connect(address, None).await).await;
-                (host, survey.map(|it| (address, it)))
+                let report = HostReport::fetch(self.connect(address, None).await).await;
+                (host, report.map(|it| (address, it)))
             });
-            surveys.extend(join_all(asked.collect::<Vec<_>>()).await);
+            reports.extend(join_all(requests.collect::<Vec<_>>()).await);
         }
-        let answers = surveys.iter().flat_map(|it| &it.1);
-        *self.with_old_firewall() =
+        let answers = reports.iter().flat_map(|it| &it.1);
+        *self.outdated_hosts() =
             answers.filter(|it| it.1.all("outdated").next().is_some()).map(|it| it.0).collect();
-        surveys
+        reports
     }
 
-    pub(super) async fn gather(&self) -> SiteFacts {
+    pub(super) async fn site_facts(&self) -> SiteFacts {
         let (mut hosts, mut busy_ports, mut failures) = (Vec::new(), BTreeSet::new(), Vec::new());
-        for (host, survey) in self.survey().await {
-            match survey {
-                Ok((address, survey)) if survey.owners().all(|it| it == self.owner) => {
-                    if survey.all("claim").next().is_none() {
+        for (host, report) in self.reports().await {
+            match report {
+                Ok((address, report)) if report.owners().all(|it| it == self.owner) => {
+                    if report.all("claim").next().is_none() {
                         busy_ports
-                            .extend(survey.all("port").filter_map(|it| it.parse::<u16>().ok()));
+                            .extend(report.all("port").filter_map(|it| it.parse::<u16>().ok()));
                     }
                     let public_address = host.public_address.unwrap_or(address);
                     let zone = host.zone.clone();
-                    hosts.push(PoolHost { address, public_address, zone, has: survey.has() });
+                    hosts.push(PoolHost { address, public_address, zone, has: report.capacity() });
                 }
                 Ok(_) => {}
                 Err(error) => failures.push(error),
@@ -128,12 +128,12 @@ impl Pool {
         }
     }
 
-    pub(super) async fn compare(&self, layout: &Layout) -> Vec<Drift> {
+    pub(super) async fn find_drift(&self, layout: &Layout) -> Vec<Drift> {
         let (mut found, mut volumes, mut answered) = (Vec::new(), Vec::new(), BTreeSet::new());
-        for (address, survey) in self.survey().await.into_iter().filter_map(|it| it.1.ok()) {
+        for (address, report) in self.reports().await.into_iter().filter_map(|it| it.1.ok()) {
             answered.insert(address);
-            volumes.extend(survey.own("volume", &self.owner).into_iter().map(String::from));
-            let claims = survey.own("claim", &self.owner).into_iter();
+            volumes.extend(report.owned_by("volume", &self.owner).into_iter().map(String::from));
+            let claims = report.owned_by("claim", &self.owner).into_iter();
             for name in claims.filter(|name| !layout.has_instance(name)) {
                 let detail = format!("it still claims {address}, but is not a known instance");
                 found.push(layout.drift(DriftKind::Stray, name, detail));
@@ -141,11 +141,11 @@ impl Pool {
         }
         let running: Vec<_> = layout.running().map(|it| &it.placement).collect();
         for placements in running.chunks(32) {
-            let asked =
-                placements.iter().map(|it| async { Survey::take(self.open(it).await).await });
-            for (it, survey) in placements.iter().zip(join_all(asked.collect::<Vec<_>>()).await) {
-                match survey {
-                    Ok(survey) => found.extend(survey.drift(layout, it, &self.owner)),
+            let fetch = |it| async move { HostReport::fetch(self.open(it).await).await };
+            let requests: Vec<_> = placements.iter().copied().map(fetch).collect();
+            for (it, report) in placements.iter().zip(join_all(requests).await) {
+                match report {
+                    Ok(report) => found.extend(report.drift(layout, it, &self.owner)),
                     Err(error) => found.push(layout.drift(DriftKind::Unreachable, &it.name, error)),
                 }
             }

@@ -7,10 +7,10 @@ use ancor_compiler::plan::{Plan, StepId};
 use ancor_compiler::system::{Phase, SystemModel};
 use ancor_compiler::target::Target;
 
-use super::super::links::{self, Hooks, Links, Turn};
-use super::judge::Judge;
+use super::super::conflicts::{self, Conflicts, EventState, Hooks};
+use super::invariants::Invariants;
 use super::operator::Ending;
-use super::world::{StepError, World};
+use super::sites::{SimulatedSites, StepError};
 use crate::Result;
 use crate::executor::{Core, Found, Status};
 use crate::state::trace::{Entry, Label, Outcome};
@@ -23,11 +23,11 @@ pub(super) enum Fault {
 }
 
 /// A plan, and everything that can be computed before it runs.
-pub(super) struct Course<'a> {
+pub(super) struct SearchSpace<'a> {
     start: State<'a>,
     target: &'a Target,
-    links: Links,
-    judge: Judge<'a>,
+    conflicts: Conflicts,
+    invariants: Invariants<'a>,
     labels: Vec<Label>,
 }
 
@@ -35,25 +35,25 @@ pub(super) struct Course<'a> {
 pub(super) struct State<'a> {
     core: Core<'a>,
     pub model: SystemModel,
-    pub world: World,
-    path: Vec<Happening>,
+    pub sites: SimulatedSites,
+    path: Vec<PathEntry>,
     /// The faults that have happened so far.
-    pub struck: Vec<Fault>,
+    pub injected: Vec<Fault>,
 }
 
 #[derive(Clone, Copy)]
-struct Happening {
+struct PathEntry {
     /// A step's id, or the number of steps plus the index of a fault.
     event: usize,
     outcome: Outcome,
     error: Option<StepError>,
 }
 
-pub(super) struct Walk<'a, 'c> {
-    course: &'c Course<'a>,
+pub(super) struct Interleavings<'a, 'c> {
+    space: &'c SearchSpace<'a>,
     faults: &'c [Fault],
     /// For each event, the events that race with it.
-    rivals: Vec<Vec<usize>>,
+    races: Vec<Vec<usize>>,
     reduces: bool,
     seen: HashSet<Identity>,
     open: Vec<State<'a>>,
@@ -63,20 +63,21 @@ pub(super) struct Walk<'a, 'c> {
 /// Two states of one plan are equal if they have the same identity.
 pub(super) type Identity = (Vec<Status>, Vec<Fault>);
 
-impl<'a> Course<'a> {
+impl<'a> SearchSpace<'a> {
     /// `model` must already have adopted `target`.
     pub fn new(
         model: &'a SystemModel,
-        world: &World,
+        sites: &SimulatedSites,
         target: &'a Target,
         plan: &'a Plan,
         hooks: Hooks,
     ) -> Result<Self> {
-        let links = Links::new(model, target, plan, hooks)?;
-        let (core, path, struck) = (Core::new(plan, usize::MAX), Vec::new(), Vec::new());
-        let start = State { core, model: model.clone(), world: world.clone(), path, struck };
-        let (judge, labels) = (Judge::new(model, target, plan, &links), Label::all(model, plan));
-        Ok(Self { start, target, links, judge, labels })
+        let conflicts = Conflicts::new(model, target, plan, hooks)?;
+        let (core, path, injected) = (Core::new(plan, usize::MAX), Vec::new(), Vec::new());
+        let start = State { core, model: model.clone(), sites: sites.clone(), path, injected };
+        let (invariants, labels) =
+            (Invariants::new(model, target, plan, &conflicts), Label::all(model, plan));
+        Ok(Self { start, target, conflicts, invariants, labels })
     }
 
     /// Lists every possible fault. External members get none.
@@ -108,32 +109,32 @@ impl<'a> Course<'a> {
         }
     }
 
-    pub fn walk<'c>(&'c self, faults: &'c [Fault], reduces: bool) -> Walk<'a, 'c> {
+    pub fn orders<'c>(&'c self, faults: &'c [Fault], reduces: bool) -> Interleavings<'a, 'c> {
         let (model, plan) = (&self.start.model, self.start.core.plan);
-        let mut rivals = self.links.rivals.clone();
+        let mut races = self.conflicts.races.clone();
         for fault in faults {
-            let (event, mut own) = (rivals.len(), Vec::new());
+            let (event, mut own) = (races.len(), Vec::new());
             let victim = if let Fault::Kill(id) = fault { model.instances.get(id) } else { None };
             for (id, step) in plan.steps.iter().enumerate() {
                 let Some((subject, victim)) = step.action.instance().zip(victim) else { continue };
                 let (subject, victim) = (&model.instances[subject].placement, &victim.placement);
-                let is_near = self.links.looks_at(&subject.role, &victim.role)
+                let is_near = self.conflicts.depends_on(&subject.role, &victim.role)
                     || (subject.role == victim.role && subject.promoted_from.is_some());
                 if subject.machine() == victim.machine()
-                    || (links::looks_out(&step.action) && is_near)
+                    || (conflicts::needs_others(&step.action) && is_near)
                 {
                     own.push(id);
-                    rivals[id].push(event);
+                    races[id].push(event);
                 }
             }
-            rivals.push(own);
+            races.push(own);
         }
         let (seen, open) = (HashSet::new(), vec![self.start.clone()]);
-        Walk { course: self, faults, rivals, reduces, seen, open, states: 0 }
+        Interleavings { space: self, faults, races, reduces, seen, open, states: 0 }
     }
 }
 
-impl<'a> Walk<'a, '_> {
+impl<'a> Interleavings<'a, '_> {
     /// Returns the next state that is final, or that has a violation.
     pub fn next(&mut self, is_late: &impl Fn() -> bool) -> Option<(State<'a>, Option<String>)> {
         while let Some(mut state) = self.open.pop().filter(|_| !is_late()) {
@@ -142,12 +143,12 @@ impl<'a> Walk<'a, '_> {
             for &event in others {
                 let mut other = state.clone();
                 match self.advance(&mut other, event) {
-                    Some(wrong) => return Some((other, Some(wrong))),
+                    Some(violation) => return Some((other, Some(violation))),
                     None => self.keep(other),
                 }
             }
             match self.advance(&mut state, last) {
-                Some(wrong) => return Some((state, Some(wrong))),
+                Some(violation) => return Some((state, Some(violation))),
                 None => self.keep(state),
             }
         }
@@ -165,56 +166,57 @@ impl<'a> Walk<'a, '_> {
         let (plan, mut enabled) = (state.core.plan, Vec::from_iter(state.core.schedule.enabled()));
         // The executor runs steps without an effect first, so there is no choice to explore.
         if let Some(&id) = enabled.first().filter(|&&id| !plan.steps[id].action.has_effect())
-            && self.rivals[id].is_empty()
+            && self.races[id].is_empty()
             && !state.has_crashed()
         {
             return vec![id];
         }
-        let kills = plan.steps.len()..self.rivals.len();
-        enabled.extend(kills.filter(|&it| matches!(self.turn(state, it), Turn::Enabled)));
+        let kills = plan.steps.len()..self.races.len();
+        let event_state = |event| self.event_state(state, event);
+        enabled.extend(kills.filter(|&it| matches!(event_state(it), EventState::Enabled)));
         match self.reduces {
             _ if state.has_crashed() => Vec::new(),
-            true => links::to_try(&enabled, &self.rivals, |it| self.turn(state, it)),
+            true => conflicts::stubborn_set(&enabled, &self.races, event_state),
             false => enabled,
         }
     }
 
-    fn turn(&self, state: &State, event: usize) -> Turn {
+    fn event_state(&self, state: &State, event: usize) -> EventState {
         let (plan, status) = (state.core.plan, state.core.schedule.status());
         let Some(nth) = event.checked_sub(plan.steps.len()) else {
-            return Turn::of_step(plan, status, event);
+            return EventState::of_step(plan, status, event);
         };
         match &self.faults[nth] {
-            fault if state.struck.contains(fault) => Turn::Never,
-            Fault::Step(..) => Turn::Never,
-            Fault::Kill(id) if state.world.has(id) => Turn::Enabled,
+            fault if state.injected.contains(fault) => EventState::Never,
+            Fault::Step(..) => EventState::Never,
+            Fault::Kill(id) if state.sites.has(id) => EventState::Enabled,
             Fault::Kill(id) => {
-                let is_unborn =
+                let is_planned =
                     state.model.instances.get(id).is_some_and(|it| it.phase < Phase::Created);
                 let first = plan.steps.iter().position(|it| it.action.instance() == Some(id));
-                first.filter(|_| is_unborn).map_or(Turn::Never, Turn::After)
+                first.filter(|_| is_planned).map_or(EventState::Never, EventState::After)
             }
         }
     }
 
     /// Applies an event, and returns the violation that it causes.
     fn advance(&self, state: &mut State<'a>, event: usize) -> Option<String> {
-        let (Course { judge, labels, target, .. }, plan) = (self.course, state.core.plan);
-        let State { core, model, world, path, struck } = state;
+        let (SearchSpace { invariants, labels, target, .. }, plan) = (self.space, state.core.plan);
+        let State { core, model, sites, path, injected } = state;
         let Some(action) = plan.steps.get(event).map(|it| &it.action) else {
             let fault = &self.faults[event - plan.steps.len()];
             if let Fault::Kill(id) = fault {
-                world.kill(&self.course.start.model.instances[id]);
+                sites.kill(&self.space.start.model.instances[id]);
             }
-            path.push(Happening { event, outcome: Outcome::Killed, error: None });
-            struck.push(fault.clone());
+            path.push(PathEntry { event, outcome: Outcome::Killed, error: None });
+            injected.push(fault.clone());
             return None;
         };
         let fault = self.faults.iter().find(|it| matches!(it, Fault::Step(id, _) if *id == event));
         let mut outcome = if let Some(&Fault::Step(_, it)) = fault { it } else { Outcome::Done };
-        struck.extend(fault.cloned());
+        injected.extend(fault.cloned());
 
-        let margins = judge.margins(model);
+        let margins = invariants.margins(model);
         if let Err(error) = core.begin(model, event) {
             return Some(error.to_string());
         }
@@ -224,13 +226,13 @@ impl<'a> Walk<'a, '_> {
             other => other != Outcome::Unsent,
         };
         let performed =
-            takes_effect.then(|| world.perform(model, target, action, plan.waivers.force));
+            takes_effect.then(|| sites.perform(model, target, action, plan.waivers.force));
         let error = match outcome {
             Outcome::Injected => Some(StepError::Injected),
             Outcome::Done => performed.and_then(Result::err).inspect(|_| outcome = Outcome::Failed),
             _ => None,
         };
-        path.push(Happening { event, outcome, error });
+        path.push(PathEntry { event, outcome, error });
         let error = error.map(|it| it.to_string());
         if !matches!(outcome, Outcome::Lost | Outcome::Unsent)
             && let Err(error) =
@@ -238,25 +240,25 @@ impl<'a> Walk<'a, '_> {
         {
             return Some(error.to_string());
         }
-        match error.filter(|_| outcome == Outcome::Failed && world.deaths.is_empty()) {
+        match error.filter(|_| outcome == Outcome::Failed && sites.deaths.is_empty()) {
             Some(error) => Some(format!("{} fails with no fault: {error}", labels[event])),
-            None => judge.violation(model, action, &margins),
+            None => invariants.violation(model, action, &margins),
         }
     }
 
     /// Drops the steps that are not needed to reproduce a violation.
-    pub fn shorten(&self, mut state: State<'a>, wrong: &str) -> State<'a> {
-        let steps = self.course.labels.len();
+    pub fn shorten(&self, mut state: State<'a>, violation: &str) -> State<'a> {
+        let steps = self.space.labels.len();
         for at in (0..state.path.len().saturating_sub(1)).rev() {
             let mut events: Vec<_> = state.path.iter().map(|it| it.event).collect();
             let dropped = events.remove(at);
-            let is_needed = |&it: &usize| it < steps && self.course.links.precedes(dropped, it);
+            let is_needed = |&it: &usize| it < steps && self.space.conflicts.precedes(dropped, it);
             if dropped >= steps || events[at..].iter().any(is_needed) {
                 continue;
             }
-            let mut shorter = self.course.start.clone();
+            let mut shorter = self.space.start.clone();
             let found = events.iter().find_map(|&it| self.advance(&mut shorter, it));
-            if found.as_deref() == Some(wrong) && shorter.path.len() == events.len() {
+            if found.as_deref() == Some(violation) && shorter.path.len() == events.len() {
                 state = shorter;
             }
         }
@@ -264,10 +266,10 @@ impl<'a> Walk<'a, '_> {
     }
 
     /// Returns the entries of the `earlier` plans, followed by those that lead to `state`.
-    pub fn tell(&self, state: &State, earlier: &[Entry]) -> Vec<Entry> {
-        let (Course { start, labels, .. }, mut entries) = (self.course, earlier.to_vec());
+    pub fn entries(&self, state: &State, earlier: &[Entry]) -> Vec<Entry> {
+        let (SearchSpace { start, labels, .. }, mut entries) = (self.space, earlier.to_vec());
         let plan = earlier.last().map_or(1, |it| it.plan + 1);
-        for &Happening { event, outcome, error } in &state.path {
+        for &PathEntry { event, outcome, error } in &state.path {
             let step = match event.checked_sub(labels.len()).map(|nth| &self.faults[nth]) {
                 Some(Fault::Kill(id)) => Label::of_kill(&start.model.instances[id]),
                 None if start.core.plan.steps[event].action.has_effect() => labels[event].clone(),
@@ -283,12 +285,12 @@ impl<'a> Walk<'a, '_> {
 
 impl State<'_> {
     pub fn identity(&self) -> Identity {
-        let mut struck = self.struck.clone();
-        struck.sort_by_key(|it| match it {
+        let mut injected = self.injected.clone();
+        injected.sort_by_key(|it| match it {
             Fault::Step(id, _) => (*id, None),
             Fault::Kill(id) => (0, Some(id.clone())),
         });
-        (self.core.schedule.status().into(), struck)
+        (self.core.schedule.status().into(), injected)
     }
 
     fn has_crashed(&self) -> bool {

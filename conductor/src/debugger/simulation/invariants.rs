@@ -10,39 +10,45 @@ use ancor_compiler::plan::{Action, Operation, Plan};
 use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
 
-use super::super::links::Links;
+use super::super::conflicts::Conflicts;
 use super::super::share_a_resource;
 use crate::state::trace::Label;
 
-pub(super) struct Judge<'a> {
+pub(super) struct Invariants<'a> {
     start: &'a SystemModel,
     target: &'a Target,
     plan: &'a Plan,
     /// The transitive closure of the imports, as pairs of an importer and an exporter.
-    leads: HashSet<(&'a RoleName, &'a RoleName)>,
+    reaches: HashSet<(&'a RoleName, &'a RoleName)>,
     /// The minimum number of ready instances of each role.
     floors: BTreeMap<&'a RoleName, usize>,
     /// The violations that existed before the first step, which the plan did not cause.
     excused: BTreeSet<String>,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> Invariants<'a> {
     /// `start` must already have adopted `target`.
-    pub fn new(start: &'a SystemModel, target: &'a Target, plan: &'a Plan, links: &Links) -> Self {
+    pub fn new(
+        start: &'a SystemModel,
+        target: &'a Target,
+        plan: &'a Plan,
+        conflicts: &Conflicts,
+    ) -> Self {
         let roles: Vec<_> = start.by_role().into_keys().collect();
-        let mut leads = HashSet::new();
+        let mut reaches = HashSet::new();
         for &from in &roles {
             let mut next = vec![from];
             while let Some(role) = next.pop() {
-                let imported = roles.iter().copied().filter(|it| links.imports(role, it));
-                next.extend(imported.filter(|&it| leads.insert((from, it))));
+                let imported = roles.iter().copied().filter(|it| conflicts.imports(role, it));
+                next.extend(imported.filter(|&it| reaches.insert((from, it))));
             }
         }
         let floors = roles.iter().map(|&role| (role, floor(start, target, plan, role))).collect();
-        let mut judge = Self { start, target, plan, leads, floors, excused: BTreeSet::new() };
-        let broken = start.instances.values().flat_map(|it| judge.misuses(start, it, None));
-        judge.excused = broken.collect();
-        judge
+        let mut invariants =
+            Self { start, target, plan, reaches, floors, excused: BTreeSet::new() };
+        let broken = start.instances.values().flat_map(|it| invariants.misuses(start, it, None));
+        invariants.excused = broken.collect();
+        invariants
     }
 
     /// Returns how far each clause of each constraint is from being false.
@@ -86,8 +92,7 @@ impl<'a> Judge<'a> {
         broken.map(|((text, _), _)| format!("the constraint `{text}` is broken"))
     }
 
-    /// Describes each unusable member or role in an importer's data, optionally for `only` one
-    /// role.
+    /// Describes each unusable member or role in an importer's data. `only` selects one role.
     fn misuses(
         &self,
         model: &SystemModel,
@@ -136,7 +141,7 @@ impl<'a> Judge<'a> {
         let Some(member) = model.instances.get(id) else { return Some("is destroyed") };
         let role = &member.placement.role;
         let has_no_uptime = self.floors[role] == 0 && self.target.count_of(role) <= 1;
-        let may_be_down = self.leads.contains(&(role, &importer.placement.role))
+        let may_be_down = self.reaches.contains(&(role, &importer.placement.role))
             || self.plan.waivers.allow_downtime(role)
             || (has_no_uptime && member.has_served);
         match member.phase {
