@@ -9,8 +9,8 @@ use futures_util::future::try_join_all;
 use super::ChangeError;
 use crate::query::{VolumeRow, rows};
 use crate::runtime::sites;
-use crate::state::{Context, ProtectedAction, kinds};
 use crate::state::environment::check_name;
+use crate::state::{Context, ProtectedAction, kinds};
 use crate::{Error, Result};
 
 pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result<VolumeRow> {

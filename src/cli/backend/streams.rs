@@ -59,7 +59,10 @@ impl Backend {
                     output: streams.output,
                     errors: streams.errors,
                 };
-                access::connect(&caller.context, name, instance).await?.exec(&command, streams).await
+                access::connect(&caller.context, name, instance)
+                    .await?
+                    .exec(&command, streams)
+                    .await
             }
             Self::Remote(client) => {
                 let head = serde_json::json!(Exec { command: command.into() }).to_string();

@@ -11,9 +11,9 @@ use ancor_compiler::system::{Instance, SystemModel};
 use ancor_compiler::target::{Placement, Purpose, Target};
 
 use super::LiveState;
-use crate::state::ProtectedAction;
 use crate::Result;
 use crate::change::error::ChangeError;
+use crate::state::ProtectedAction;
 use crate::state::environment::Environment;
 use crate::state::health::Verdict;
 

@@ -143,7 +143,9 @@ impl Refresh<'_> {
             let provider = self.connections.providers.get(site).filter(|_| needs_site);
             let Some(provider) = provider else { continue };
             let from_site = match self.ask(site).await {
-                Ok(drift) => check_from_drift((it, model.build_of(it)), check, drift, provider.can_wake()),
+                Ok(drift) => {
+                    check_from_drift((it, model.build_of(it)), check, drift, provider.can_wake())
+                }
                 Err(why) => (is_immutable || check.verdict == Verdict::Gone)
                     .then(|| Check::new(Verdict::Unreachable, why)),
             };
