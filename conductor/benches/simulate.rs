@@ -14,13 +14,13 @@ use ancor_compiler::bundle::Bundle;
 use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::target::Placement;
-use ancor_conductor::change::{self, Edit, Request, Staging};
+use ancor_conductor::change::{self, Edit, Request, StageOptions};
 use ancor_conductor::config::Config;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::source::{Library, SpecFile};
 use ancor_conductor::state::Context;
 use ancor_sites::Result;
-use ancor_sites::connector::{Connector, Declared};
+use ancor_sites::connector::{ConfiguredProviders, Connector};
 use ancor_sites::layout::{Drift, Layout, Machine, SiteFirewall};
 use ancor_sites::provider::{Owner, Provider};
 use ancor_sites::settings::Site;
@@ -37,7 +37,7 @@ static CHECKS: AtomicUsize = AtomicUsize::new(0);
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ancor_conductor::Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let mut staging = Staging::default();
+    let mut staging = StageOptions::default();
     let spec;
     let (home, request) = match &arguments[..] {
         [home, verb] if verb == "commit" => (PathBuf::from(home), Request::Commit),
@@ -74,7 +74,7 @@ struct Simulation {
 #[async_trait]
 impl Connector for Simulation {
     async fn connect(&self, site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>> {
-        Ok(Arc::new(OnlyNetwork(Declared::default().connect(site, owner).await?, *self)))
+        Ok(Arc::new(OnlyNetwork(ConfiguredProviders::default().connect(site, owner).await?, *self)))
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use ancor_conductor::query::{self, Asker, EnvironmentRow, Node, ReadModel};
+use ancor_conductor::query::{self, EnvironmentRow, LookupClient, Node, ReadModel};
 use ancor_conductor::state::catalogue::Actor;
 use ancor_conductor::state::token::{Grant, Scope, Token};
 use ancor_conductor::state::{Context, snapshot};
 use ancor_conductor::{Error, Result};
-use ancor_store::Stamps;
+use ancor_store::VersionStamps;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 
@@ -44,7 +44,7 @@ pub struct Caller {
     /// A session has none.
     pub token: Option<String>,
     /// For a lookup, the stamps that its token was checked at. They serve for its data too.
-    pub arrival: Option<Stamps>,
+    pub arrival: Option<VersionStamps>,
 }
 
 impl<S: Sync> FromRequestParts<S> for Caller {
@@ -148,7 +148,7 @@ impl Caller {
     }
 
     /// An instance in the environment that is asked for, or else in any that the caller may see.
-    pub async fn node(&self, asked: Option<&str>, name: &str, asker: Asker) -> Result<Node> {
+    pub async fn node(&self, asked: Option<&str>, name: &str, asker: LookupClient) -> Result<Node> {
         let within = match asked {
             Some(asked) => Some(self.name(asked).await?),
             None => self.grant.environment.clone(),
@@ -172,7 +172,7 @@ impl Caller {
 
     /// The same, by exactly its name or its id, for a request that acts on it.
     pub async fn instance(&self, asked: Option<&str>, name: &str) -> Result<Node> {
-        let node = self.node(asked, name, Asker::Person).await?;
+        let node = self.node(asked, name, LookupClient::Person).await?;
         if node.name() != name && node.id().as_str() != name {
             let help = format!("did you mean `{}`?", node.name());
             return Err(Error::NotFound { kind: "instance", name: name.into(), help });

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::Result;
-use ancor_conductor::change::{self, Change, Edit, Request, Staging};
+use ancor_conductor::change::{self, Change, Edit, Request, StageOptions};
 use ancor_conductor::event::{Event, StepFailure, StepLabel};
 use ancor_conductor::executor::Controls;
 use ancor_conductor::plan_report::PlanReport;
@@ -170,7 +170,7 @@ pub enum Update {
 }
 
 impl ChangeRequest {
-    pub const RETRIES: usize = Controls::USUAL_RETRIES;
+    pub const RETRIES: usize = Controls::DEFAULT_RETRIES;
 
     pub fn of(action: Action) -> Self {
         let (waivers, dry_run, with_file, no_refresh, fingerprint, parallelism, retries) =
@@ -215,7 +215,7 @@ impl Action {
         self,
         context: &'a Context,
         environment: &str,
-        staging: &Staging,
+        staging: &StageOptions,
     ) -> Result<Change<'a>> {
         let stage = async |request: Request<'_>| {
             change::stage(context, environment, request, staging).await
@@ -262,7 +262,7 @@ impl Planned {
     }
 
     /// Makes a change the pending plan, unless it is a dry run.
-    pub async fn saving(self, change: Change<'_>, staging: &Staging) -> Result<Self> {
+    pub async fn saving(self, change: Change<'_>, staging: &StageOptions) -> Result<Self> {
         if !staging.dry_run {
             change.save().await?;
         }

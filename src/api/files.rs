@@ -100,7 +100,7 @@ impl From<Files> for Bundle {
 impl Files {
     /// For files from a server, which must not be able to write outside the folder that they go in.
     pub fn into_checked_bundle(self) -> Result<Bundle> {
-        match self.0.keys().find(|path| !files::is_inner(path)) {
+        match self.0.keys().find(|path| !files::is_contained_path(path)) {
             Some(path) => Err(Error::Refused(
                 format!("the server sent a file outside the folder: {path}").into(),
             )),

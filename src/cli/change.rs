@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::path::Path;
 
-use ancor_conductor::change::{Edit, Request, Staging};
+use ancor_conductor::change::{Edit, Request, StageOptions};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::source::SpecFile;
@@ -28,7 +28,7 @@ impl Cli {
         let out = out.as_deref();
         let file = SpecFile::read(&spec.spec)?;
         let mut staging = options.staging();
-        let plan = async |staging: &Staging| {
+        let plan = async |staging: &StageOptions| {
             self.backend.plan(&self.environment, edit(&file, spec)?, staging, out.is_some()).await
         };
         let planned = match plan(&staging).await {
@@ -134,7 +134,7 @@ impl Cli {
             std::thread::spawn(move || answer.send(ask(question)));
             tokio::select! {
                 Ok(answer) = answered => answer?,
-                error = change.until_in_the_way() => {
+                error = change.wait_for_withdrawal_request() => {
                     output::tell("");
                     return Err(error);
                 }

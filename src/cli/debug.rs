@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use ancor_compiler::arml::Values;
 use ancor_conductor::change::Request;
-use ancor_conductor::debugger::{Exploration, Lab, Live, Planted, Replay, Script, Simulation};
+use ancor_conductor::debugger::{
+    Exploration, Lab, Live, PlantedDefects, Replay, Script, Simulation,
+};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::{Controls, StepController};
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::trace::{Trace, TracedIntent};
-use ancor_conductor::stateless::Stateless;
+use ancor_conductor::stateless::StatelessSpec;
 use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use clap::{Args, Subcommand};
@@ -339,16 +341,24 @@ async fn explore(options: &ExploreOptions, global: &Global) -> Result<Status> {
             "a simulation runs at no site. Add --live, or leave --site out".into(),
         ));
     } else {
-        let simulation =
-            Simulation { faults, time, reduces: !options.unreduced, planted: Planted::default() };
+        let simulation = Simulation {
+            faults,
+            time,
+            reduces: !options.unreduced,
+            planted: PlantedDefects::default(),
+        };
         let library = bundled::library();
         match &to {
             None => simulation.explore(
-                &Stateless::new(&spec, &Values { given: values, ..Values::default() }, &library)?,
+                &StatelessSpec::new(
+                    &spec,
+                    &Values { given: values, ..Values::default() },
+                    &library,
+                )?,
                 None,
             )?,
             Some(to) => {
-                let [old, new] = Stateless::pair(&spec, to, values, &library)?;
+                let [old, new] = StatelessSpec::pair(&spec, to, values, &library)?;
                 simulation.explore(&old, Some(&new))?
             }
         }

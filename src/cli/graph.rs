@@ -5,7 +5,7 @@ use std::path::Path;
 use ancor_conductor::Result;
 use ancor_conductor::query::Subject;
 use ancor_conductor::source::SpecFile;
-use ancor_conductor::stateless::Stateless;
+use ancor_conductor::stateless::StatelessSpec;
 use clap::ValueEnum;
 use serde_json::json;
 
@@ -32,7 +32,7 @@ pub async fn draw(
             let (file, library) = (SpecFile::read(spec)?, bundled::library());
             let values = ancor_compiler::arml::Values { allow_missing: true, ..values.alone()? };
             format.render(
-                &Stateless::new(&file, &values, &library)?
+                &StatelessSpec::new(&file, &values, &library)?
                     .picture(subject.unwrap_or(Subject::Roles))?,
             )?
         }

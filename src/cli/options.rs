@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use ancor_compiler::plan::Waivers;
-use ancor_conductor::change::Staging;
+use ancor_conductor::change::StageOptions;
 use clap::{ArgAction, Args};
 
 use crate::api::{ChangeRequest, DEFAULT_ENVIRONMENT};
@@ -127,13 +127,13 @@ pub struct Hierarchy {
 }
 
 impl PlanOptions {
-    pub fn staging(&self) -> Staging {
-        Staging {
+    pub fn staging(&self) -> StageOptions {
+        StageOptions {
             may_not_read_secrets: false,
             waivers: self.waivers(),
             dry_run: self.dry_run,
             no_refresh: self.no_refresh,
-            only_plans: false,
+            plan_only: false,
         }
     }
 

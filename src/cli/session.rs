@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use ancor_conductor::config::{Config, Key, KeySource, StoreKind};
 use ancor_conductor::state::Context;
 use ancor_conductor::{Error, Result};
-use ancor_sites::connector::Declared;
+use ancor_sites::connector::ConfiguredProviders;
 use ancor_store::SqliteStore;
 
 use super::backend::{Backend, Client};
@@ -109,7 +109,7 @@ pub(super) fn settings(global: &Global) -> Result<(PathBuf, Config)> {
 
 pub(super) async fn context(global: &Global) -> Result<Context> {
     let (home, config) = settings(global)?;
-    let providers = Declared { relay: relay_command() };
+    let providers = ConfiguredProviders { relay: relay_command() };
     Ok(Context::open(&home, config, bundled::library(), providers)
         .await?
         .with_examples(bundled::examples()))

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
 use ancor_conductor::source::SpecFile;
-use ancor_conductor::stateless::{self, Stateless};
+use ancor_conductor::stateless::{self, StatelessSpec};
 use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use clap::ValueEnum;
@@ -29,7 +29,7 @@ pub fn init(example: &str, folder: &Path, as_json: bool) -> Result<Status> {
 }
 
 /// Only `check` gives advice.
-fn warn(spec: &Stateless) {
+fn warn(spec: &StatelessSpec) {
     output::diagnostics(spec.diagnostics().iter().filter(|it| it.severity == Severity::Warning));
 }
 
@@ -40,7 +40,7 @@ pub fn compile(
     global: &Global,
 ) -> Result<Status> {
     let (file, library) = (SpecFile::read(spec)?, bundled::library());
-    let spec = Stateless::new(&file, &values.alone()?, &library)?;
+    let spec = StatelessSpec::new(&file, &values.alone()?, &library)?;
     warn(&spec);
     write_hierarchy(&out.out, &spec.compile(global.environment(), &out.prefix)?, global.json)
 }
@@ -55,7 +55,7 @@ pub fn write_hierarchy(out: &Path, files: &Bundle, as_json: bool) -> Result<Stat
 
 pub fn diff(old: &Path, new: &Path, values: &ValueOptions, global: &Global) -> Result<Status> {
     let (old, new, library) = (SpecFile::read(old)?, SpecFile::read(new)?, bundled::library());
-    let [old, new] = Stateless::pair(&old, &new, values.assignments()?, &library)?;
+    let [old, new] = StatelessSpec::pair(&old, &new, values.assignments()?, &library)?;
     warn(&new);
     let report = new.diff_from(&old, global.environment())?;
     done(global.json, &report, plan_text::render(&report))
@@ -68,7 +68,7 @@ pub fn check(
     as_json: bool,
 ) -> Result<Status> {
     let (library, given) = (bundled::library(), values.assignments()?);
-    let check = |path| Stateless::diagnose(&SpecFile::read(path)?, given.clone(), &library);
+    let check = |path| StatelessSpec::diagnose(&SpecFile::read(path)?, given.clone(), &library);
     let unreadable = |path: &Path, error: Error| match error {
         Error::Invalid(diagnostics) => diagnostics,
         _ => {

@@ -7,7 +7,7 @@ use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::catalogue::{
-    NewRequest, RequestAction, RequestRow, RequestState, Template, Terms,
+    NewRequest, RequestAction, RequestRow, RequestState, Template, TemplateOptions,
 };
 use ancor_conductor::{Error, Result};
 use clap::{Args, Subcommand};
@@ -253,7 +253,8 @@ impl Cli {
             allow_downtime,
             values,
         } = options;
-        let terms = Terms { description, approval, lifetime, limit, site, allow_downtime };
+        let terms =
+            TemplateOptions { description, approval, lifetime, limit, site, allow_downtime };
         let spec = PostedSpec::of(&SpecFile::read(&spec)?)?;
         let publication = Json(Publication { spec, values: values.assignments()?, terms });
         let published =

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use ancor_compiler::arml::Values;
-use ancor_conductor::source::Assignments;
-use ancor_conductor::source::confidential::{read_assignments, read_text};
+use ancor_conductor::source::ParameterValues;
+use ancor_conductor::source::confidential::{read_parameter_values, read_text};
 use ancor_conductor::{Error, Result};
 use serde_json::Value;
 
@@ -12,8 +12,8 @@ use super::options::ValueOptions;
 
 impl ValueOptions {
     /// Single values win over files of values, and a later file over an earlier one.
-    pub fn assignments(&self) -> Result<Assignments> {
-        let mut single = Assignments::new();
+    pub fn assignments(&self) -> Result<ParameterValues> {
+        let mut single = ParameterValues::new();
         let mut give =
             |name: &String, value: Value| match single.insert(name.clone(), value.clone()) {
                 Some(other) if other != value => Err(Error::Refused(
@@ -45,9 +45,9 @@ impl ValueOptions {
         }
         self.unset.iter().try_for_each(|name| give(name, Value::Null))?;
 
-        let mut all = Assignments::new();
+        let mut all = ParameterValues::new();
         for path in &self.values {
-            all.extend(read_assignments(path)?);
+            all.extend(read_parameter_values(path)?);
         }
         all.extend(single);
         Ok(all)

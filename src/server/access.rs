@@ -7,7 +7,7 @@ use std::time::Duration;
 use ancor_conductor::Error;
 use ancor_conductor::state::Context;
 use ancor_conductor::state::token::{self, Scope, Token};
-use ancor_store::Stamps;
+use ancor_store::VersionStamps;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
@@ -81,7 +81,7 @@ pub(super) async fn revoked(caller: &Caller) -> Problem {
     }
 }
 
-async fn authenticate(context: &Context, token: Option<&str>) -> Answer<(Token, Stamps)> {
+async fn authenticate(context: &Context, token: Option<&str>) -> Answer<(Token, VersionStamps)> {
     let refusal = |why| Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", why);
     let token = token.ok_or_else(|| {
         refusal("this needs a token. Set ANCOR_TOKEN, or send `Authorization: Bearer TOKEN`")

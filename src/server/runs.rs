@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ancor_conductor::change::{self, Change, Orphans, StagedWithdrawal, Staging};
+use ancor_conductor::change::{self, Change, Orphans, StageOptions, StagedWithdrawal};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::{Error, Result};
@@ -89,7 +89,7 @@ pub(super) async fn start(
                 .stage(
                     &server.context,
                     &environment,
-                    &Staging { waivers, dry_run, no_refresh, ..Staging::default() },
+                    &StageOptions { waivers, dry_run, no_refresh, ..StageOptions::default() },
                 )
                 .await?;
             let planned = Planned::of(&change, with_file)?;

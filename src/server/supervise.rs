@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ancor_conductor::state::kinds::LEADERSHIP;
-use ancor_conductor::supervisor::{Watch, Work};
+use ancor_conductor::supervisor::{StagedWork, Supervisor};
 use ancor_conductor::{Error, Result, notify};
 use ancor_store::Lease;
 use jiff::Timestamp;
@@ -76,7 +76,7 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
     let (orders, mut ordered) = mpsc::unbounded_channel();
     let rounds = async move {
         let (mut watch, mut complaint) =
-            (Watch::new(&server.context, name, &Timestamp::now), Complaint::default());
+            (Supervisor::new(&server.context, name, &Timestamp::now), Complaint::default());
         let mut ticks = tokio::time::interval(server.context.config.supervisor.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -105,7 +105,7 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
         while let Some(work) = ordered.recv().await {
             match work {
                 // The supervisor has retries of its own, which back off.
-                Work::Change(mut change) => match change.accept(None, 0).await {
+                StagedWork::Change(mut change) => match change.accept(None, 0).await {
                     Ok(()) => runs::run(server, name, *change, &drop).await,
                     Err(error) => {
                         error!(
@@ -116,7 +116,9 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
                         )
                     }
                 },
-                Work::Withdrawal(withdrawal) => runs::withdraw(server, name, *withdrawal).await,
+                StagedWork::Withdrawal(withdrawal) => {
+                    runs::withdraw(server, name, *withdrawal).await
+                }
             }
         }
     };

@@ -18,13 +18,13 @@ pub trait Connector: Send + Sync {
 
 /// Creates the real providers that `ancor.yaml` names.
 #[derive(Default)]
-pub struct Declared {
+pub struct ConfiguredProviders {
     /// The command that runs [`crate::relay::serve`] for `local` sites, without its last argument.
     pub relay: Vec<std::ffi::OsString>,
 }
 
 #[async_trait]
-impl Connector for Declared {
+impl Connector for ConfiguredProviders {
     async fn connect(&self, site: &Site, owner: Owner<'_>) -> Result<Arc<dyn Provider>> {
         Ok(match &site.kind {
             SiteKind::Local => Arc::new(local::Local::new(site, owner, &self.relay)?),
@@ -43,7 +43,7 @@ impl Connector for Declared {
                     }
                     CloudKind::Ec2(own) => Box::new(ec2::Ec2::new(site, options, own, tags)?),
                 };
-                Arc::new(Arc::new(cloud::Fleet::new(cloud, site, options, owner)))
+                Arc::new(Arc::new(cloud::CloudProvider::new(cloud, site, options, owner)))
             }
         })
     }

@@ -79,7 +79,7 @@ pub fn create_once(path: &Path, text: &str) -> Result<()> {
 }
 
 /// Whether a path stays inside whatever folder it is joined to.
-pub fn is_inner(path: &str) -> bool {
+pub fn is_contained_path(path: &str) -> bool {
     !path.contains('\0') && path.split('/').all(|part| !matches!(part, "" | "." | ".."))
 }
 
@@ -124,7 +124,7 @@ pub fn from_tar(bytes: &[u8]) -> io::Result<Bundle> {
         let mut bytes = Vec::new();
         entry.read_to_end(&mut bytes)?;
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        if !is_inner(&path) {
+        if !is_contained_path(&path) {
             return Err(io::Error::other(SharedError::EntryOutsideFolder(path)));
         }
         let file = match entry.link_name_bytes() {

@@ -20,8 +20,8 @@ pub struct Layout {
     pub has_network: bool,
     pub network: Option<Ipv4Net>,
     /// One entry for each machine, even while a promotion puts two instances on it.
-    pub instances: Vec<Standing>,
-    pub walls: BTreeMap<RoleName, SiteFirewall>,
+    pub instances: Vec<SiteInstance>,
+    pub site_firewalls: BTreeMap<RoleName, SiteFirewall>,
     pub volumes: BTreeMap<VolumeId, Volume>,
     /// The planned addresses that need a floating IP.
     pub floating_ips: BTreeSet<Ipv4Addr>,
@@ -31,7 +31,7 @@ pub struct Layout {
 }
 
 #[derive(Clone)]
-pub struct Standing {
+pub struct SiteInstance {
     pub placement: Placement,
     pub build: Arc<Build>,
     pub phase: Phase,
@@ -46,11 +46,11 @@ pub struct Standing {
 pub struct Machine {
     pub placement: Placement,
     pub build: Arc<Build>,
-    pub wall: SiteFirewall,
+    pub site_firewall: SiteFirewall,
     /// The instance's role, or for a replica its master's role. Anti-affinity keeps the instances
     /// of one family apart.
     pub family: RoleName,
-    pub is_floating_ip: bool,
+    pub has_floating_ip: bool,
     /// The volumes that may hold data, because an instance has become ready with them.
     pub used_volumes: BTreeSet<VolumeId>,
 }
@@ -123,22 +123,22 @@ impl SiteFirewall {
     }
 
     /// Returns the combined rules for a machine that has several roles.
-    pub fn union(walls: &[SiteFirewall]) -> Firewall {
-        walls.iter().fold(Firewall::default(), |all, it| all.union(&it.firewall))
+    pub fn union(site_firewalls: &[SiteFirewall]) -> Firewall {
+        site_firewalls.iter().fold(Firewall::default(), |all, it| all.union(&it.firewall))
     }
 }
 
 impl Layout {
     /// `model` must already have adopted `target`.
     pub fn of(model: &SystemModel, target: &Target, site: &SiteName) -> Self {
-        let (mut instances, mut walls) = (Vec::new(), BTreeMap::new());
+        let (mut instances, mut site_firewalls) = (Vec::new(), BTreeMap::new());
         for (role, mut members) in model.by_role() {
             members.retain(|it| it.placement.site == *site && !it.is_superseded());
             let known = model.firewalls.get(role);
             for &it in &members {
                 let peer = model.promotion_peer(it);
                 if peer.is_none_or(|peer| peer.precedence() < it.precedence()) {
-                    instances.push(Standing {
+                    instances.push(SiteInstance {
                         placement: it.placement.clone(),
                         build: model.build_of(it).clone(),
                         phase: it.phase,
@@ -153,7 +153,7 @@ impl Layout {
                 let firewall = known.map(|it| it.value.clone()).unwrap_or_default();
                 let members = members.into_iter();
                 let firewall = SiteFirewall::new(model, target, (role, site), firewall, members);
-                walls.insert(role.clone(), firewall);
+                site_firewalls.insert(role.clone(), firewall);
             }
         }
         let created = model.networks.get(site);
@@ -166,14 +166,14 @@ impl Layout {
             has_network: created.is_some(),
             network: created.map(|it| it.value).or(target.networks.get(site).copied()),
             instances,
-            walls,
+            site_firewalls,
             volumes: volumes.map(|(id, it)| (id.clone(), it.clone())).collect(),
             floating_ips: floating_ips.filter(|it| it.1.site == *site).map(|it| it.0).collect(),
         }
     }
 
     /// The instances that must be running.
-    pub fn running(&self) -> impl Iterator<Item = &Standing> {
+    pub fn running(&self) -> impl Iterator<Item = &SiteInstance> {
         self.instances.iter().filter(|it| match it.build.method.is_immutable() {
             true => (Phase::Started..Phase::Stopping).contains(&it.phase),
             false => (Phase::Created..Phase::Destroying).contains(&it.phase),
@@ -187,7 +187,7 @@ impl Layout {
     /// Whether an instance that uses the volume is still to be created, so the volume may not
     /// exist.
     pub fn is_volume_pending(&self, id: &VolumeId) -> bool {
-        let holds = |it: &Standing| it.placement.volumes.values().any(|it| it.id == *id);
+        let holds = |it: &SiteInstance| it.placement.volumes.values().any(|it| it.id == *id);
         self.instances.iter().any(|it| it.phase < Phase::Created && holds(it))
     }
 

@@ -4,7 +4,7 @@ use ancor_compiler::system::Firewall;
 use ancor_compiler::target::Placement;
 
 /// Returns the rules that accept traffic to an instance's channels.
-pub(super) fn admissions(placement: &Placement, firewall: &Firewall) -> String {
+pub(super) fn accept_rules(placement: &Placement, firewall: &Firewall) -> String {
     let mut admitted = String::new();
     for (channel, ports) in &placement.ports {
         let to = format!("{} dport {ports} accept", ports.protocol());
@@ -23,6 +23,6 @@ pub(super) fn admissions(placement: &Placement, firewall: &Firewall) -> String {
 
 /// Returns a script that replaces a table. It declares the table first, so that the deletion
 /// succeeds even if the table does not exist yet.
-pub(super) fn replacing(table: &str, chains: &str) -> String {
+pub(super) fn replace_table(table: &str, chains: &str) -> String {
     format!("table {table}\ndelete table {table}\ntable {table} {{\n{chains}\n}}\n")
 }

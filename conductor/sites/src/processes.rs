@@ -18,9 +18,9 @@ const GRACE_PERIOD: Duration = Duration::from_secs(2);
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Mark(pub u64);
+pub(crate) struct ProcessMark(pub u64);
 
-impl Mark {
+impl ProcessMark {
     /// Derives a mark from a name that is unique on the machine, such as an instance's id.
     pub fn of(name: &str) -> Self {
         let digest = Digest::of_parts([name]);

@@ -18,7 +18,7 @@ use crate::settings::Site;
 use crate::transport::Transport;
 
 /// A cloud's API or sshd would throttle more concurrent steps than this.
-pub const USUAL_PARALLELISM: usize = 16;
+pub const DEFAULT_PARALLELISM: usize = 16;
 
 /// Manages one environment's resources at one site.
 ///
@@ -43,7 +43,7 @@ pub trait Provider: Send + Sync {
 
     /// The number of concurrent steps, unless the user chooses another.
     fn parallelism(&self) -> usize {
-        USUAL_PARALLELISM
+        DEFAULT_PARALLELISM
     }
 
     /// Returns what lowering needs to know about the site. The ranges in `taken` exclude the
@@ -75,7 +75,7 @@ pub trait Provider: Send + Sync {
     /// Whether another environment with the same name has resources at the site. With
     /// `include_own`, this environment's resources count too. Sites on this machine return `false`,
     /// since each `ANCOR_HOME` may reuse a name.
-    async fn has_namesake(&self, _include_own: bool) -> Result<bool> {
+    async fn is_name_in_use(&self, _include_own: bool) -> Result<bool> {
         Ok(false)
     }
 
@@ -87,7 +87,7 @@ pub trait Provider: Send + Sync {
 
     /// After the last step, removes the addresses and rules that the layout no longer has, and
     /// grows its volumes.
-    async fn tidy(&self, _layout: &Layout) -> Result<()> {
+    async fn clean_up(&self, _layout: &Layout) -> Result<()> {
         Ok(())
     }
 
@@ -110,15 +110,15 @@ pub trait Provider: Send + Sync {
     }
 
     /// Restarts any helper process of the provider that has died. Runs before every commit.
-    async fn revive(&self) {}
+    async fn respawn(&self) {}
 
     /// Whether `power_on` can start an instance whose drift is `Stopped`.
-    fn can_wake(&self) -> bool {
+    fn can_power_on(&self) -> bool {
         false
     }
 
     /// Starts an instance's machine if it has stopped, with its firewall in effect.
-    async fn wake(&self, _placement: &Placement) -> Result<()> {
+    async fn power_on(&self, _placement: &Placement) -> Result<()> {
         Ok(())
     }
 
@@ -164,7 +164,11 @@ pub trait Provider: Send + Sync {
     /// Sets the firewall of one role's instances, without closing open connections. During a
     /// promotion, a second entry is the firewall of the machine's other role, which must not
     /// change.
-    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()>;
+    async fn set_firewall(
+        &self,
+        members: &[Placement],
+        site_firewalls: &[SiteFirewall],
+    ) -> Result<()>;
 
     /// Routes a public address to the instance.
     async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()>;
@@ -209,7 +213,7 @@ pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 pub type Providers = BTreeMap<SiteName, Arc<dyn Provider>>;
 
 /// Returns the part of an existing network that a site's instances may use.
-pub(crate) fn within(site: &Site, network: Ipv4Net) -> Result<Ipv4Net> {
+pub(crate) fn usable_range(site: &Site, network: Ipv4Net) -> Result<Ipv4Net> {
     match site.cidr {
         Some(cidr) if !network.contains(&cidr) => {
             Err(SharedError::CidrOutsideNetwork { site: site.name.clone(), network }.into())

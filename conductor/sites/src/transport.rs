@@ -71,7 +71,7 @@ pub async fn capture(
 }
 
 /// Copies `input` to a command until `finished` completes. The command need not read all of it.
-pub(crate) async fn feeding<T>(
+pub(crate) async fn with_input<T>(
     input: &mut (dyn AsyncRead + Send + Unpin),
     mut sink: impl AsyncWrite + Unpin,
     finished: impl Future<Output = T>,

@@ -12,12 +12,12 @@ use jiff::Timestamp;
 use super::error::RequestError;
 use super::requests::{self, error_messages};
 use super::templates;
-use crate::change::{self, Change, Edit, Request, Staging, Trigger};
+use crate::change::{self, Change, Edit, Request, StageOptions, Trigger};
 use crate::executor::Controls;
-use crate::source::Assignments;
+use crate::source::ParameterValues;
 use crate::state::Context;
 use crate::state::catalogue::{
-    Action, Actor, REQUEST, RequestRecord, RequestState, TemplateRecord, check_lifetime,
+    Actor, EnvironmentAction, REQUEST, RequestRecord, RequestState, TemplateRecord, check_lifetime,
 };
 use crate::state::record::put;
 use crate::state::secrets;
@@ -31,9 +31,10 @@ pub async fn due_requests(context: &Context) -> Result<Vec<String>> {
     requests.sort_by_key(|it| it.created_at);
     let mut due: Vec<_> =
         requests.iter().filter(|it| it.granted().is_some()).map(|it| it.id.clone()).collect();
-    for edition in catalogue.offered() {
-        let own = requests.iter().copied().filter(|it| it.template == edition.template.name);
-        due.extend(next_follower(context, edition, own.collect()).await?);
+    for template_record in catalogue.offered() {
+        let own =
+            requests.iter().copied().filter(|it| it.template == template_record.template.name);
+        due.extend(next_follower(context, template_record, own.collect()).await?);
     }
     Ok(due)
 }
@@ -42,12 +43,12 @@ pub async fn due_requests(context: &Context) -> Result<Vec<String>> {
 /// once the new version has failed or been rolled back on one of them.
 async fn next_follower(
     context: &Context,
-    edition: &TemplateRecord,
+    template_record: &TemplateRecord,
     requests: Vec<&RequestRecord>,
 ) -> Result<Option<String>> {
     use RequestState::{Deploying, Failed, Ready};
-    let latest = Some(edition.template.version);
-    for next in requests.iter().filter(|it| it.lags(edition)) {
+    let latest = Some(template_record.template.version);
+    for next in requests.iter().filter(|it| it.is_upgrade_due(template_record)) {
         match requests::request_state(context, next).await?.0 {
             // This may already be the new version, which the record shows only a moment later.
             Deploying => return Ok(None),
@@ -57,7 +58,7 @@ async fn next_follower(
         for earlier in requests.iter().filter(|it| it.followed == latest && it.version == latest) {
             let (state, read_model) = requests::request_state(context, earlier).await?;
             if matches!(state, Deploying | Failed)
-                || read_model.is_some_and(|it| earlier.is_overruled(it.environment()))
+                || read_model.is_some_and(|it| earlier.is_changed_by_operator(it.environment()))
             {
                 return Ok(None);
             }
@@ -77,25 +78,26 @@ pub async fn fulfil<'c>(
     let lease = context.store.lease(id).await?;
     let catalogue = context.catalogue().await?;
     let record = catalogue.request(id, &Actor::operator(""))?;
-    let edition = catalogue.edition(&record.template);
-    let latest = edition.as_ref().ok().map(|it| it.template.version);
-    let is_following = edition.as_ref().is_ok_and(|it| record.lags(it));
-    let following = is_following.then(|| Action::Deploy(record.values.clone()));
+    let template_record = catalogue.template_record(&record.template);
+    let latest = template_record.as_ref().ok().map(|it| it.template.version);
+    let is_following = template_record.as_ref().is_ok_and(|it| record.is_upgrade_due(it));
+    let following = is_following.then(|| EnvironmentAction::Deploy(record.values.clone()));
     let Some(action) = record.granted().cloned().or(following) else { return Ok(None) };
 
     // The template's maximum lifetime may have been shortened since the request.
-    let longest = edition.as_ref().map_or(&record.lifetime, |it| &it.template.lifetime);
+    let longest = template_record.as_ref().map_or(&record.lifetime, |it| &it.template.lifetime);
     let lifetime = check_lifetime(&record.lifetime, longest).unwrap_or(longest.clone());
     let has_environment = requests::request_state(context, record).await?.1.is_some();
     let begin = async {
         let mut change = match &action {
-            Action::Deploy(values) if has_environment || record.version.is_none() => {
-                stage_deployment(context, record, edition?, values, &lease).await?
+            EnvironmentAction::Deploy(values) if has_environment || record.version.is_none() => {
+                stage_deployment(context, record, template_record?, values, &lease).await?
             }
             _ if !has_environment => return Ok(None),
-            Action::Remove => {
-                let trigger = Trigger::Asked(Request::RemoveEnvironment);
-                change::stage_under(context, id, trigger, &Staging::default(), Some(&lease)).await?
+            EnvironmentAction::Remove => {
+                let trigger = Trigger::Requested(Request::RemoveEnvironment);
+                change::stage_leased(context, id, trigger, &StageOptions::default(), Some(&lease))
+                    .await?
             }
             _ => return renew_lifetime(context, id, &lifetime, false).await.map(|()| None),
         };
@@ -105,8 +107,8 @@ pub async fn fulfil<'c>(
             return Ok(None);
         }
         change.lease = Some(lease);
-        change.accept(parallelism, Controls::USUAL_RETRIES).await?;
-        if record.version.is_none() && action != Action::Remove {
+        change.accept(parallelism, Controls::DEFAULT_RETRIES).await?;
+        if record.version.is_none() && action != EnvironmentAction::Remove {
             renew_lifetime(context, id, &lifetime, true).await?;
         }
         Ok(Some(change))
@@ -122,11 +124,11 @@ pub async fn fulfil<'c>(
         it.pending_action.take_if(|it| Some(&*it) == record.pending_action.as_ref());
         it.followed = latest.filter(|_| is_following).or(it.followed);
         match action {
-            Action::Deploy(values) if change.is_some() => {
+            EnvironmentAction::Deploy(values) if change.is_some() => {
                 let blueprint = change.as_ref().map(|it| it.revision.target.blueprint.id());
                 (it.values, it.version, it.blueprint) = (values, latest, blueprint);
             }
-            Action::Remove if error.is_none() && it.version.is_none() => {
+            EnvironmentAction::Remove if error.is_none() && it.version.is_none() => {
                 it.ending = Some(RequestState::Removed)
             }
             _ => {}
@@ -140,27 +142,29 @@ pub async fn fulfil<'c>(
 async fn stage_deployment<'c>(
     context: &'c Context,
     record: &RequestRecord,
-    edition: &TemplateRecord,
+    template_record: &TemplateRecord,
     values: &Data,
     lease: &Lease,
 ) -> Result<Change<'c>> {
-    let file = templates::spec_of(context, edition, None).await?;
-    let mut given = Assignments::new();
+    let file = templates::spec_of(context, template_record, None).await?;
+    let mut given = ParameterValues::new();
     // A null value unsets whatever an earlier version left in the environment.
     for name in file.parameters() {
-        let value = edition.fixed.get(&name).or(values.get(&name)).cloned().unwrap_or_default();
+        let value =
+            template_record.fixed.get(&name).or(values.get(&name)).cloned().unwrap_or_default();
         let value = match secret::reference(&value) {
             Some(sealed) => secrets::catalogue_vault(context).await?.open(sealed)?.into(),
             None => value,
         };
         given.insert(name, value);
     }
-    let site = edition.template.site.as_deref().filter(|_| record.version.is_none());
+    let site = template_record.template.site.as_deref().filter(|_| record.version.is_none());
     let edit = Edit { values: given, site, update_library: true, ..Edit::of(&file) };
-    let waivers = Waivers { any_downtime: edition.template.allow_downtime, ..Waivers::default() };
-    let staging = Staging { waivers, ..Staging::default() };
-    let trigger = Trigger::Asked(Request::Spec(edit));
-    let change = change::stage_under(context, &record.id, trigger, &staging, Some(lease)).await?;
+    let waivers =
+        Waivers { any_downtime: template_record.template.allow_downtime, ..Waivers::default() };
+    let staging = StageOptions { waivers, ..StageOptions::default() };
+    let trigger = Trigger::Requested(Request::Spec(edit));
+    let change = change::stage_leased(context, &record.id, trigger, &staging, Some(lease)).await?;
     let header = &change.environment.header;
     if header.revision > 0 && Some(&header.id) != record.environment.as_ref() {
         return Err(RequestError::NameTaken(record.id.clone()).into());

@@ -10,12 +10,12 @@ use super::error::RequestError;
 use super::templates;
 use crate::query::{self, ReadModel};
 use crate::reconcile::{self, Decision, DecisionKind};
-use crate::source::Assignments;
+use crate::source::ParameterValues;
 use crate::state::Context;
 use crate::state::ProtectedAction;
 use crate::state::catalogue::{
-    Action, Actor, Catalogue, NewRequest, PendingAction, REQUEST, RequestAction, RequestRecord,
-    RequestRow, RequestState, TemplateRecord, check_lifetime, check_text,
+    Actor, Catalogue, EnvironmentAction, NewRequest, PendingAction, REQUEST, RequestAction,
+    RequestRecord, RequestRow, RequestState, TemplateRecord, check_lifetime, check_text,
 };
 use crate::state::record::put;
 use crate::{Error, Result, notify, random};
@@ -45,9 +45,9 @@ pub async fn create_request(
     new: NewRequest,
 ) -> Result<RequestRow> {
     let (lease, catalogue) = templates::lock_catalogue(context).await?;
-    let edition = catalogue.edition(&new.template)?;
-    let (template, mut over, mut open) = (&edition.template, Vec::new(), 0);
-    let values = requested_values(context, edition, &Data::new(), new.values).await?;
+    let template_record = catalogue.template_record(&new.template)?;
+    let (template, mut over, mut open) = (&template_record.template, Vec::new(), 0);
+    let values = requested_values(context, template_record, &Data::new(), new.values).await?;
     let lifetime =
         check_lifetime(new.lifetime.as_ref().unwrap_or(&template.lifetime), &template.lifetime)?;
     for it in catalogue.requests.values() {
@@ -76,7 +76,10 @@ pub async fn create_request(
         blueprint: None,
         followed: None,
         action_count: 1,
-        pending_action: Some(PendingAction { action: Action::Deploy(values), is_granted }),
+        pending_action: Some(PendingAction {
+            action: EnvironmentAction::Deploy(values),
+            is_granted,
+        }),
         error: None,
         ending: None,
     };
@@ -98,9 +101,10 @@ pub async fn act_on_request(
     let (lease, catalogue) = templates::lock_catalogue(context).await?;
     let mut record = catalogue.request(id, actor)?.clone();
     let (state, read_model) = request_state(context, &record).await?;
-    let edition = catalogue.edition(&record.template);
+    let template_record = catalogue.template_record(&record.template);
     let refuse = |error: fn(String) -> RequestError| Err(error(id.into()).into());
-    let is_trusted = actor.is_operator || edition.as_ref().is_ok_and(|it| !it.template.approval);
+    let is_trusted =
+        actor.is_operator || template_record.as_ref().is_ok_and(|it| !it.template.approval);
     let was_waiting = record.pending_action.as_ref().is_some_and(|it| !it.is_granted);
     let mut denial = None;
     match action {
@@ -114,7 +118,7 @@ pub async fn act_on_request(
         RequestAction::Approve { asked: Some(asked) } if asked != record.action_count => {
             return refuse(RequestError::ChangedSinceRead);
         }
-        RequestAction::Approve { .. } if record.version.is_none() && edition.is_err() => {
+        RequestAction::Approve { .. } if record.version.is_none() && template_record.is_err() => {
             return refuse(RequestError::TemplateWithdrawn);
         }
         RequestAction::Approve { .. } => {
@@ -135,19 +139,20 @@ pub async fn act_on_request(
             read_model
                 .iter()
                 .try_for_each(|it| it.environment().refuse_if_protected(ProtectedAction::Remove))?;
-            record.pending_action(Action::Remove, true);
+            record.set_pending_action(EnvironmentAction::Remove, true);
         }
         // A pending action is never replaced, so an approval applies to what the operator read.
         _ if record.pending_action.is_some() => return refuse(RequestError::ActionPending),
         RequestAction::Renew {} if record.version.is_none() => {
             return refuse(RequestError::NoEnvironment);
         }
-        RequestAction::Renew {} => record.pending_action(Action::Renew, is_trusted),
+        RequestAction::Renew {} => record.set_pending_action(EnvironmentAction::Renew, is_trusted),
         RequestAction::Upgrade { values } => {
-            let edition = edition?;
-            let values = requested_values(context, edition, &record.values, values).await?;
-            let is_as_granted = edition.equates(&values, &record.values);
-            record.pending_action(Action::Deploy(values), is_trusted || is_as_granted);
+            let template_record = template_record?;
+            let values = requested_values(context, template_record, &record.values, values).await?;
+            let is_as_granted = template_record.same_values(&values, &record.values);
+            record
+                .set_pending_action(EnvironmentAction::Deploy(values), is_trusted || is_as_granted);
         }
     }
     context.store.write(&lease, vec![put(REQUEST, record.id.clone(), Some(&record))?]).await?;
@@ -180,14 +185,14 @@ async fn request_row(
     record: &RequestRecord,
 ) -> Result<RequestRow> {
     let (state, read_model) = request_state(context, record).await?;
-    let edition = catalogue.edition(&record.template).ok();
-    let mut row = record.row(state, edition);
+    let template_record = catalogue.template_record(&record.template).ok();
+    let mut row = record.row(state, template_record);
     if let Some(read_model) = read_model {
         let environment = read_model.environment();
         let unfinished = environment.run.as_ref().and_then(|it| it.error.clone());
         row.error = row.error.or(unfinished.filter(|_| state == RequestState::Failed));
-        if record.is_overruled(environment) {
-            (row.version, row.offered) = (None, edition.map(|it| it.template.version));
+        if record.is_changed_by_operator(environment) {
+            (row.version, row.offered) = (None, template_record.map(|it| it.template.version));
         }
         row.expires_at =
             reconcile::load_settings(context, environment).await?.lifetime.map(|it| it.expires_at);
@@ -199,18 +204,19 @@ async fn request_row(
 /// Checks a requester's values. An error describes the value, and reveals nothing of the spec.
 async fn requested_values(
     context: &Context,
-    edition: &TemplateRecord,
+    template_record: &TemplateRecord,
     kept: &Data,
-    given: Assignments,
+    given: ParameterValues,
 ) -> Result<Data> {
-    let values = edition.values(kept, given)?;
-    match templates::accept_values(context, &edition.source(), &values).await {
+    let values = template_record.values(kept, given)?;
+    match templates::accept_values(context, &template_record.source(), &values).await {
         Err(Error::Invalid(found)) => {
             Err(RequestError::InvalidValues(error_messages(&found)).into())
         }
-        accepted => {
-            Ok(accepted?.into_iter().filter(|it| !edition.fixed.contains_key(&it.0)).collect())
-        }
+        accepted => Ok(accepted?
+            .into_iter()
+            .filter(|it| !template_record.fixed.contains_key(&it.0))
+            .collect()),
     }
 }
 

@@ -13,14 +13,14 @@ use ancor_store::{Lease, Write};
 use jiff::Timestamp;
 
 use super::requests;
-use crate::source::{Assignments, SpecFile};
+use crate::source::{ParameterValues, SpecFile};
 use crate::state::Context;
 use crate::state::catalogue::{
-    self, Catalogue, Published, SPACE, TEMPLATE, Template, TemplateRecord, Terms,
+    self, Catalogue, Published, SPACE, TEMPLATE, Template, TemplateOptions, TemplateRecord,
 };
 use crate::state::record::{FILES, load_files, put, put_files};
 use crate::state::{kinds, secrets};
-use crate::stateless::Stateless;
+use crate::stateless::StatelessSpec;
 use crate::{Error, Result, change};
 
 pub async fn list_templates(context: &Context) -> Result<Vec<Template>> {
@@ -28,12 +28,12 @@ pub async fn list_templates(context: &Context) -> Result<Vec<Template>> {
 }
 
 pub async fn show_template(context: &Context, name: &str) -> Result<Template> {
-    Ok(context.catalogue().await?.edition(name)?.template.clone())
+    Ok(context.catalogue().await?.template_record(name)?.template.clone())
 }
 
 /// Returns a template's spec and files. If `text` is given, it replaces the spec's text.
 pub async fn template_spec(context: &Context, name: &str, text: Option<&str>) -> Result<SpecFile> {
-    spec_of(context, context.catalogue().await?.edition(name)?, text).await
+    spec_of(context, context.catalogue().await?.template_record(name)?, text).await
 }
 
 /// `values` fixes parameters, in addition to those that the previous version fixed.
@@ -41,18 +41,18 @@ pub async fn publish(
     context: &Context,
     name: &str,
     file: &SpecFile,
-    values: Assignments,
-    terms: Terms,
+    values: ParameterValues,
+    terms: TemplateOptions,
 ) -> Result<Published> {
     catalogue::check_name(name)?;
     let (lease, catalogue) = lock_catalogue(context).await?;
-    let known = catalogue.editions.get(name);
+    let known = catalogue.templates.get(name);
     // A template that replaces a built-in example inherits only its version number.
     let own = known.filter(|it| it.template.published_at.is_some());
     let mut last = own.cloned().unwrap_or(TemplateRecord::blank(name));
     last.template.version = known.map_or(0, |it| it.template.version);
     let values = Values { kept: last.fixed.clone(), given: values, allow_missing: true };
-    change::check_sites(context, Stateless::new(file, &values, &context.library)?.spec())?;
+    change::check_sites(context, StatelessSpec::new(file, &values, &context.library)?.spec())?;
     let (source, folders) = (file.source(), file.folders()?);
     let fixed = accept_values(context, source, &values).await?;
 
@@ -64,14 +64,14 @@ pub async fn publish(
         (fixed.keys().cloned().collect(), Some(Timestamp::now()));
     let digests = folders.iter().map(|(name, it)| (name.clone(), it.digest())).collect();
     let text = source.text().into();
-    let mut edition =
+    let mut template_record =
         TemplateRecord { template, text, folders: digests, fixed, is_withdrawn: false };
-    let is_new = (&edition.text, &edition.folders, &edition.fixed)
+    let is_new = (&template_record.text, &template_record.folders, &template_record.fixed)
         != (&last.text, &last.folders, &last.fixed);
-    edition.template.version += u64::from(is_new);
-    put_template(context, &lease, &catalogue, &edition, folders).await?;
+    template_record.template.version += u64::from(is_new);
+    put_template(context, &lease, &catalogue, &template_record, folders).await?;
 
-    let unbounded = edition.template.parameters.iter();
+    let unbounded = template_record.template.parameters.iter();
     let unbounded = unbounded.filter(|it| {
         it.kind == ParameterKind::Integer && it.max.is_none() && it.choices.is_empty()
     });
@@ -86,15 +86,19 @@ pub async fn publish(
         let ids: Vec<_> = requests.iter().map(|it| it.id.as_str()).collect();
         notes.extend((!ids.is_empty()).then(|| format!("{what} {}", ids.join(", "))));
     }
-    Ok(Published { template: edition.template, notes })
+    Ok(Published { template: template_record.template, notes })
 }
 
 /// Environments that were created from the template keep running.
 pub async fn withdraw_template(context: &Context, name: &str) -> Result<Template> {
     let (lease, catalogue) = lock_catalogue(context).await?;
     let (text, folders) = Default::default();
-    let record =
-        TemplateRecord { text, folders, is_withdrawn: true, ..catalogue.edition(name)?.clone() };
+    let record = TemplateRecord {
+        text,
+        folders,
+        is_withdrawn: true,
+        ..catalogue.template_record(name)?.clone()
+    };
     put_template(context, &lease, &catalogue, &record, BTreeMap::new()).await?;
     Ok(record.template)
 }
@@ -104,29 +108,30 @@ async fn put_template(
     context: &Context,
     lease: &Lease,
     catalogue: &Catalogue,
-    edition: &TemplateRecord,
+    template_record: &TemplateRecord,
     folders: BTreeMap<String, Bundle>,
 ) -> Result<()> {
-    let name = &edition.template.name;
-    let others = catalogue.editions.values().filter(|it| it.template.name != *name);
-    let needed: BTreeSet<_> = others.chain([edition]).flat_map(|it| it.folders.values()).collect();
+    let name = &template_record.template.name;
+    let others = catalogue.templates.values().filter(|it| it.template.name != *name);
+    let needed: BTreeSet<_> =
+        others.chain([template_record]).flat_map(|it| it.folders.values()).collect();
     let unused = context.store.keys(SPACE, FILES).await?.into_iter();
     let unused = unused.filter(|it| !needed.contains(&Digest::from(it.as_str())));
     let mut batch: Vec<_> = unused.map(|key| Write::Delete { kind: FILES, key }).collect();
     for bundle in folders.values() {
         batch.push(put_files(&bundle.digest(), bundle)?);
     }
-    batch.push(put(TEMPLATE, name.clone(), Some(edition))?);
+    batch.push(put(TEMPLATE, name.clone(), Some(template_record))?);
     Ok(context.store.write(lease, batch).await?)
 }
 
 pub(super) async fn spec_of(
     context: &Context,
-    edition: &TemplateRecord,
+    template_record: &TemplateRecord,
     text: Option<&str>,
 ) -> Result<SpecFile> {
-    let (source, mut folders) = (edition.source(), BTreeMap::new());
-    for (name, digest) in &edition.folders {
+    let (source, mut folders) = (template_record.source(), BTreeMap::new());
+    for (name, digest) in &template_record.folders {
         folders.insert(name.clone(), load_files(context.store(), SPACE, digest).await?);
     }
     SpecFile::posted(text.map(|it| Source::new(source.name(), it)).unwrap_or(source), folders)
@@ -150,7 +155,7 @@ pub(super) async fn accept_values(
 }
 
 pub(super) async fn lock_catalogue(context: &Context) -> Result<(Lease, Arc<Catalogue>)> {
-    let lease = context.lease_briefly(SPACE).await?;
+    let lease = context.wait_for_lease(SPACE).await?;
     kinds::refuse_unknown_catalogue_kinds(context).await?;
     Ok((lease, context.catalogue().await?))
 }

@@ -9,8 +9,8 @@ use ancor_store::Lease;
 use super::pipeline::Proposal;
 use super::request::replaced_secret;
 use super::run::progress;
-use super::stage::{stage_past_withdrawals, stage_under};
-use super::{Change, ChangeError, Staging, Trigger};
+use super::stage::{stage_leased, stage_past_withdrawals};
+use super::{Change, ChangeError, StageOptions, Trigger};
 use crate::event::StepFailure;
 use crate::executor::Controls;
 use crate::state::environment::Run;
@@ -41,11 +41,11 @@ impl Change<'_> {
         }
         // The rollback may cause the downtime that the change was allowed, but must lose no data.
         let waivers = Waivers { data_loss: false, ..revision.waivers.clone() };
-        let (name, options) = (&environment.name, Staging::default());
+        let (name, options) = (&environment.name, StageOptions::default());
         let stage = || {
             let back = Proposal::from_revision(environment, Some(committed), Intent::Rollback);
             let back = Proposal { waivers: waivers.clone(), ..back };
-            stage_under(context, name, Trigger::Proposed(back.into()), &options, Some(lease))
+            stage_leased(context, name, Trigger::Proposed(back.into()), &options, Some(lease))
         };
         let mut back = match stage_past_withdrawals(context, name, lease, controls, stage).await {
             Ok(back) => back,

@@ -16,7 +16,7 @@ use ancor_store::Write;
 use super::ChangeError;
 use crate::state::environment::{Environment, SECRET};
 use crate::state::record::put;
-use crate::state::secrets::keep_as_former;
+use crate::state::secrets::keep_for_redaction;
 use crate::state::vault::Vault;
 use crate::{Result, random};
 
@@ -200,7 +200,7 @@ pub(super) fn provide(
             batch.push(put(SECRET, reference.clone(), Some(&sealed))?);
             if let Some(former) = Arc::make_mut(&mut environment.secrets).insert(reference, sealed)
             {
-                batch.push(keep_as_former(environment, former)?);
+                batch.push(keep_for_redaction(environment, former)?);
             }
         }
     }

@@ -12,9 +12,9 @@ use super::{Change, ChangeError};
 use crate::Result;
 use crate::event::Event;
 use crate::executor::{Controls, Effects, Outcome};
-use crate::reconcile::slot_of;
+use crate::reconcile::role_index_key;
 use crate::runtime::checker::TRIES;
-use crate::runtime::inspector::can_be_judged;
+use crate::runtime::inspector::is_checkable;
 use crate::state::health::{Check, Checks, Verdict};
 
 /// An importer may need some seconds to reconnect to an exporter that has just restarted.
@@ -83,7 +83,7 @@ impl Change<'_> {
         let failed: BTreeSet<_> = failed.collect();
         let repairs_all = repairs_everything(self.revision.target.purpose);
         let is_due = |it: &&Instance| match outcome.is_done {
-            _ if !it.is_in_service() || !can_be_judged(it, false) => false,
+            _ if !it.is_in_service() || !is_checkable(it, false) => false,
             true => footprint.covers(it) || repairs_all && known.contains(&it.placement.id),
             false => failed.contains(&it.placement.id),
         };
@@ -119,7 +119,7 @@ impl Change<'_> {
         let instances = &self.environment.model.instances;
         let failed = outcome.unhealthy.keys().filter_map(|id| instances.get(id));
         if let Some(repairs) = &mut self.repairs {
-            repairs.required.extend(failed.filter(|it| footprint.covers(it)).map(slot_of));
+            repairs.required.extend(failed.filter(|it| footprint.covers(it)).map(role_index_key));
         }
     }
 

@@ -8,10 +8,10 @@ use ancor_compiler::system::{Faults, Instance};
 use ancor_store::Lease;
 use jiff::Timestamp;
 
-use super::pipeline::{Proposal, scalable};
+use super::pipeline::{Proposal, base_revision};
 use super::run::progress;
-use super::stage::stage_under;
-use super::{Change, ChangeError, Staging, Trigger};
+use super::stage::stage_leased;
+use super::{Change, ChangeError, StageOptions, Trigger};
 use crate::executor::Controls;
 use crate::reconcile::{
     self, ChangeStatus, DecisionKind, Mode, RoundInput, SupervisorIntent, SupervisorState,
@@ -24,12 +24,12 @@ use crate::{Error, Result};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Enough rounds of checks to confirm any failure.
-pub(crate) const MOST_ROUNDS: usize = 3;
+pub(crate) const MAX_ROUNDS: usize = 3;
 
 #[derive(Default)]
 pub(super) struct ManualRepair {
     name: String,
-    options: Staging,
+    options: StageOptions,
     memory: SupervisorState,
     inspector: Inspector,
     /// Describes each instance that was not healthy in the last round of checks.
@@ -41,15 +41,15 @@ pub(super) struct ManualRepair {
 pub(super) async fn stage_repair<'c>(
     context: &'c Context,
     name: &str,
-    options: &Staging,
+    options: &StageOptions,
     lease: Option<&Lease>,
 ) -> Result<Change<'c>> {
-    let options = &Staging { no_refresh: false, ..options.clone() };
+    let options = &StageOptions { no_refresh: false, ..options.clone() };
     let environment = &snapshot::load(context, name).await?.environment;
     let stage = |proposal: Proposal| {
-        stage_under(context, name, Trigger::Proposed(proposal.into()), options, lease)
+        stage_leased(context, name, Trigger::Proposed(proposal.into()), options, lease)
     };
-    let revision = match scalable(environment) {
+    let revision = match base_revision(environment) {
         Ok(revision) => revision,
         Err(refusal) if environment.active.is_none() => return Err(refusal),
         Err(refusal) => {
@@ -115,9 +115,9 @@ impl ManualRepair {
         while let Some(order) = self.decide(context).await? {
             let withdraws = matches!(&order.intent,
                 Intent::Repair(faults) if faults.failed.values().any(|it| it.remedy.is_none()));
-            let trigger = Trigger::Ordered(&order);
-            let staged = stage_under(context, &self.name, trigger, &self.options, lease).await;
-            let decisions = self.memory.give(order, None, Timestamp::now());
+            let trigger = Trigger::FromSupervisor(&order);
+            let staged = stage_leased(context, &self.name, trigger, &self.options, lease).await;
+            let decisions = self.memory.record_intent(order, None, Timestamp::now());
             match staged {
                 Ok(mut change) => {
                     change.plan.add_notes(decisions.iter().map(ToString::to_string));
@@ -141,8 +141,8 @@ impl ManualRepair {
             None => ChangeStatus::Idle,
         };
         let (mode, settings) =
-            (Mode::Demanded { force: self.options.waivers.force }, &context.config.supervisor);
-        for round in 0..MOST_ROUNDS {
+            (Mode::Manual { force: self.options.waivers.force }, &context.config.supervisor);
+        for round in 0..MAX_ROUNDS {
             tokio::time::sleep(if round == 0 { Duration::ZERO } else { CHECK_INTERVAL }).await;
             let Inspection { checks, drift } =
                 self.inspector.inspect(context, environment, false, true).await;

@@ -40,7 +40,7 @@ impl Change<'_> {
         if planned.is_empty() || !creates {
             return Ok(None);
         }
-        let lease = context.lease_briefly(SITES).await?;
+        let lease = context.wait_for_lease(SITES).await?;
         for site in planned.keys() {
             let capacity =
                 pipeline::remaining_capacity(context, &self.environment.name, site).await?;
@@ -74,14 +74,16 @@ impl Change<'_> {
                 Some(self.context.home.clone()).filter(|it| it.to_str().is_some());
         }
         let channels = channel_secrets::provide(environment, &self.vault, &self.revision.target)?;
-        let before = secrets::remember(environment)?;
+        let before = secrets::keep_all_for_redaction(environment)?;
         environment.active = Some(self.revision.clone());
         let mut batch = vec![
             environment.write_header()?,
             put(ACTIVE, String::new(), Some(&self.revision))?,
             put(RUN, String::new(), environment.run.as_ref())?,
         ];
-        batch.extend(channels.into_iter().chain(before).chain(secrets::remember(environment)?));
+        batch.extend(
+            channels.into_iter().chain(before).chain(secrets::keep_all_for_redaction(environment)?),
+        );
         batch.extend(secrets::write_ssh_secret(environment)?);
         self.vault.channels = environment.secrets.clone();
         if self.supersedes_pending {

@@ -50,7 +50,7 @@ impl Change<'_> {
 
     pub(super) async fn release_unused(&self) -> Result<()> {
         for layout in self.layouts() {
-            self.connections.providers[&layout.site].tidy(&layout).await?;
+            self.connections.providers[&layout.site].clean_up(&layout).await?;
         }
         Ok(())
     }

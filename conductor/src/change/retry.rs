@@ -16,7 +16,7 @@ use super::{Change, ChangeError};
 use crate::Result;
 use crate::event::Event;
 use crate::executor::{Controls, Outcome};
-use crate::reconcile::slot_of;
+use crate::reconcile::role_index_key;
 use crate::state::health::Checks;
 
 /// How often a change repairs the instance at one role and index: once for each remedy.
@@ -55,7 +55,7 @@ impl Retries {
     fn record_remedies(&mut self, change: &Change) {
         let failed = change.revision.target.faults.failed.iter();
         self.remedies.extend(failed.filter_map(|(id, failure)| {
-            Some((slot_of(change.environment.model.instances.get(id)?), failure.remedy?))
+            Some((role_index_key(change.environment.model.instances.get(id)?), failure.remedy?))
         }));
     }
 
@@ -182,7 +182,7 @@ impl Change<'_> {
             true => BTreeSet::new(),
             false => retries.next(model, failed_steps.into_iter(), controls.retries)?,
         };
-        for slot in to_repair.iter().filter_map(|id| model.instances.get(id)).map(slot_of) {
+        for slot in to_repair.iter().filter_map(|id| model.instances.get(id)).map(role_index_key) {
             let count = retries.recoveries.entry(slot.clone()).or_default();
             *count = Some(*count + 1).filter(|it| *it <= MAX_RECOVERIES)?;
             if let Some((repairs, &remedy)) = self.repairs.as_mut().zip(retries.remedies.get(&slot))

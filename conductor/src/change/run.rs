@@ -63,7 +63,7 @@ impl Change<'_> {
             self.context.check_store(&self.environment.name).await?;
         }
         for provider in self.connections.providers.values() {
-            provider.revive().await;
+            provider.respawn().await;
         }
         if self.is_accepted {
             self.run_accepted(lease, controls).await
@@ -96,19 +96,19 @@ impl Change<'_> {
             let withdrawn =
                 self.set_up(lease, std::mem::take(&mut has_begun), overdue, controls).await?;
             let mut outcome = Outcome::default();
-            outcome.is_void = !withdrawn.is_empty() || !retries.withdrawn.is_empty();
+            outcome.is_obsolete = !withdrawn.is_empty() || !retries.withdrawn.is_empty();
             let is_new_failure = |id: &InstanceId| {
                 !known.contains(id) && !self.plan.observed().unhealthy.contains(id)
             };
             outcome.unhealthy.extend(withdrawn.into_iter().filter(|it| is_new_failure(&it.0)));
             outcome.unhealthy.extend(std::mem::take(&mut retries.withdrawn));
             let effects = self.effects_for_plan().await?;
-            if !outcome.is_void {
+            if !outcome.is_obsolete {
                 let (environment, plan) = (&mut self.environment, &self.plan);
                 outcome =
                     executor::execute(store, lease, environment, plan, &effects, controls).await?;
             }
-            if outcome.is_void && outcome.unhealthy.is_empty() && outcome.has_no_failure() {
+            if outcome.is_obsolete && outcome.unhealthy.is_empty() && outcome.has_no_failure() {
                 if controls.is_halted() {
                     return Err(Error::Unfinished { failures: Vec::new() });
                 }
@@ -216,7 +216,7 @@ impl Change<'_> {
             images,
             force: plan.waivers.force,
             promotion_candidates: plan.observed().positions.keys().cloned().collect(),
-            gives_way: revision.cause.is_some(),
+            aborts_ready_checks: revision.cause.is_some(),
             is_reviewed: self.is_reviewed,
             ..effects.await?
         })
@@ -250,7 +250,7 @@ impl Change<'_> {
         for it in &self.revision.target.instances {
             let has_failed = instances.get(&it.id).is_some_and(|it| it.failure.is_some());
             let provider = self.connections.providers.get(&it.site).filter(|_| has_failed);
-            waking.extend(provider.map(|provider| provider.wake(it)));
+            waking.extend(provider.map(|provider| provider.power_on(it)));
         }
         futures_util::future::join_all(waking).await;
     }
@@ -289,7 +289,7 @@ pub(super) async fn build_effects(
         checker: inspector::build_checker(context, environment, providers).await,
         promotion_candidates: BTreeSet::new(),
         force: false,
-        gives_way: false,
+        aborts_ready_checks: false,
         is_reviewed: false,
     })
 }

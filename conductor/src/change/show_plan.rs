@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{ChangeError, Request, Staging, StaleReason, stage};
+use super::{ChangeError, Request, StageOptions, StaleReason, stage};
 use crate::plan_report::PlanReport;
 use crate::state::Context;
 use crate::state::environment::{Environment, Pending};
@@ -50,7 +50,7 @@ pub async fn show_plan(
             return Ok(StoredPlan { report, planned_at, stale });
         }
     };
-    let options = Staging { dry_run: true, ..Staging::default() };
+    let options = StageOptions { dry_run: true, ..StageOptions::default() };
     let stale = match stage(context, name, request, &options).await {
         Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
         staged => staged.err().map(|it| it.in_one_line()),

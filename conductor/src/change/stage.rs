@@ -8,7 +8,7 @@ use ancor_compiler::target::Purpose;
 use ancor_store::Lease;
 
 use super::pipeline::{self, Planned, Proposal};
-use super::request::{self, Request, Staging, Trigger};
+use super::request::{self, Request, StageOptions, Trigger};
 use super::{Change, channel_secrets, manual_repair, withdrawal};
 use crate::executor::Controls;
 use crate::state::environment::{Environment, Revision, check_name};
@@ -26,32 +26,32 @@ pub async fn stage<'c>(
     context: &'c Context,
     name: &str,
     request: Request<'_>,
-    options: &Staging,
+    options: &StageOptions,
 ) -> Result<Change<'c>> {
-    stage_trigger(context, name, Trigger::Asked(request), options).await
+    stage_trigger(context, name, Trigger::Requested(request), options).await
 }
 
 pub(crate) async fn stage_trigger<'c>(
     context: &'c Context,
     name: &str,
     trigger: Trigger<'_>,
-    options: &Staging,
+    options: &StageOptions,
 ) -> Result<Change<'c>> {
     check_name(name)?;
     let lease = match options {
-        Staging { dry_run: true, .. } => None,
-        Staging { only_plans: true, .. } => Some(context.store.lease(name).await?),
+        StageOptions { dry_run: true, .. } => None,
+        StageOptions { plan_only: true, .. } => Some(context.store.lease(name).await?),
         _ => Some(lease_for_user(context, name).await?),
     };
     let change = match (trigger, lease.as_ref()) {
-        (Trigger::Asked(request), Some(lease)) => {
+        (Trigger::Requested(request), Some(lease)) => {
             let stage = || stage_request(context, name, request.clone(), options, Some(lease));
             stage_past_withdrawals(context, name, lease, &Controls::quiet(), stage).await
         }
-        (Trigger::Asked(request), None) => {
+        (Trigger::Requested(request), None) => {
             stage_request(context, name, request, options, None).await
         }
-        (trigger, lease) => stage_under(context, name, trigger, options, lease).await,
+        (trigger, lease) => stage_leased(context, name, trigger, options, lease).await,
     }?;
     Ok(Change { lease, ..change })
 }
@@ -79,12 +79,12 @@ async fn stage_request<'c>(
     context: &'c Context,
     name: &str,
     request: Request<'_>,
-    options: &Staging,
+    options: &StageOptions,
     lease: Option<&Lease>,
 ) -> Result<Change<'c>> {
     match request {
         Request::Repair => manual_repair::stage_repair(context, name, options, lease).await,
-        request => stage_under(context, name, Trigger::Asked(request), options, lease).await,
+        request => stage_leased(context, name, Trigger::Requested(request), options, lease).await,
     }
 }
 
@@ -113,8 +113,8 @@ async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
         let withdrawal = withdrawal::running_withdrawal(context, &snapshot.environment).await?;
         match interruptible.map(|it| it.id.clone()).or(withdrawal) {
             Some(run) => {
-                if !notes::is_to_halt(context.store(), name, &run).await? {
-                    notes::ask_to_halt(context.store(), name, &run).await?;
+                if !notes::is_halt_requested(context.store(), name, &run).await? {
+                    notes::request_halt(context.store(), name, &run).await?;
                 }
                 has_asked = true;
             }
@@ -128,23 +128,25 @@ async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
 }
 
 /// Plans a trigger under a lease that the caller keeps. A dry run has no lease.
-pub(crate) async fn stage_under<'c>(
+pub(crate) async fn stage_leased<'c>(
     context: &'c Context,
     name: &str,
     trigger: Trigger<'_>,
-    options: &Staging,
+    options: &StageOptions,
     lease: Option<&Lease>,
 ) -> Result<Change<'c>> {
     kinds::refuse_unknown_kinds(context, name).await?;
     let mut environment = match (context.environment(name).await, &trigger) {
-        (Err(Error::NotFound { .. }), Trigger::Asked(Request::Spec(_))) => Environment::new(name)?,
-        (Err(Error::NotFound { .. }), Trigger::Asked(Request::Planned(file)))
+        (Err(Error::NotFound { .. }), Trigger::Requested(Request::Spec(_))) => {
+            Environment::new(name)?
+        }
+        (Err(Error::NotFound { .. }), Trigger::Requested(Request::Planned(file)))
             if file.header.revision == 0 =>
         {
             Environment::empty(name, file.header.clone())
         }
         // An environment that has never been changed can take the plan file's identity.
-        (Ok(mut unused), Trigger::Asked(Request::Planned(file)))
+        (Ok(mut unused), Trigger::Requested(Request::Planned(file)))
             if (unused.header.revision, file.header.revision) == (0, 0) =>
         {
             unused.header.id = file.header.id.clone();
@@ -155,10 +157,10 @@ pub(crate) async fn stage_under<'c>(
     };
 
     let mut proposal = match trigger {
-        Trigger::Asked(request) => {
+        Trigger::Requested(request) => {
             request::propose(context, &environment, request, options, lease).await?
         }
-        Trigger::Ordered(order) => Proposal::ordered(&environment, order)?,
+        Trigger::FromSupervisor(order) => Proposal::ordered(&environment, order)?,
         Trigger::Proposed(proposal) => *proposal,
     };
     proposal.waivers = std::mem::take(&mut proposal.waivers).union(&options.waivers);
@@ -167,7 +169,7 @@ pub(crate) async fn stage_under<'c>(
     }
     let (blueprint, force) = (&proposal.blueprint, proposal.waivers.force);
     if !options.dry_run {
-        secrets::provide_for_ssh(context, &mut environment, blueprint).await?;
+        secrets::ensure_ssh_secret(context, &mut environment, blueprint).await?;
     }
     let mut connections =
         pipeline::connect(context, &environment, blueprint.sites(), force).await?;
@@ -192,7 +194,7 @@ pub(crate) async fn stage_under<'c>(
         it.revision.target.instances == revision.target.instances && it.plan.steps == plan.steps
     });
     let supersedes_pending = (is_reviewed && is_stored)
-        || (intent == Intent::Apply && !environment.is_left_as_it_is(&revision, &plan));
+        || (intent == Intent::Apply && !environment.is_unchanged_by(&revision, &plan));
     let outdates_pending = !supersedes_pending && revision.target.purpose != Purpose::Teardown;
     if environment.pending.is_some() && outdates_pending && !plan.steps.is_empty() {
         let note = "this is not the stored plan, which it leaves stale; plan that spec again";

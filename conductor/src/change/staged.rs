@@ -124,7 +124,7 @@ impl Change<'_> {
     }
 
     pub(super) fn changes_nothing(&self) -> bool {
-        self.environment.is_left_as_it_is(&self.revision, &self.plan)
+        self.environment.is_unchanged_by(&self.revision, &self.plan)
     }
 
     pub(super) fn take_lease(&mut self) -> Result<Lease> {

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tracing::Instrument;
 
 use super::run::progress;
-use super::{Change, ChangeError, Request, Staging, stage};
+use super::{Change, ChangeError, Request, StageOptions, stage};
 use crate::executor::Controls;
 use crate::state::environment::{self, RUN, Run};
 use crate::state::record::{self, put};
@@ -62,7 +62,7 @@ impl Change<'_> {
         let outcome = with_stored_halt(store, &name, &run.id, &stored_controls, run_plans).await;
 
         let is_handed_over = *controls.halt.borrow()
-            && !notes::is_to_halt(store, &name, &run.id).await.unwrap_or(false);
+            && !notes::is_halt_requested(store, &name, &run.id).await.unwrap_or(false);
         let has_failed_step =
             matches!(&outcome, Err(Error::Unfinished { failures }) if !failures.is_empty());
         match &outcome {
@@ -85,7 +85,7 @@ pub(super) async fn with_stored_halt<T>(
 ) -> T {
     let (halt, halted) = watch::channel(*controls.halt.borrow());
     let asked_in_store = async {
-        while !notes::is_to_halt(store, name, run).await.unwrap_or(false) {
+        while !notes::is_halt_requested(store, name, run).await.unwrap_or(false) {
             tokio::time::sleep(HALT_POLL_INTERVAL).await;
         }
     };
@@ -110,7 +110,7 @@ pub(super) async fn with_stored_halt<T>(
 pub async fn find_orphans(context: &Context, known: &mut Orphans) -> Result<Vec<String>> {
     let (stamps, mut found) = (context.store.stamps().await?, Vec::new());
     known.0.retain(|name, _| stamps.contains_key(name));
-    for (name, stamp) in environment::among(&stamps) {
+    for (name, stamp) in environment::names_and_stamps(&stamps) {
         if known.0.get(name).is_none_or(|seen| seen.0 != stamp) {
             let has_run = match live_run(context, name).await {
                 Err(Error::Unreadable(_)) => false,
@@ -128,7 +128,7 @@ pub async fn find_orphans(context: &Context, known: &mut Orphans) -> Result<Vec<
 /// Plans and accepts the rest of an orphaned change. Returns `None` if it is no longer orphaned.
 pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Change<'c>>> {
     let Some(run) = live_run(context, name).await? else { return Ok(None) };
-    let error = match stage::stage(context, name, Request::Resume, &Staging::default()).await {
+    let error = match stage::stage(context, name, Request::Resume, &StageOptions::default()).await {
         Ok(mut change) => match change.environment.run.clone().filter(|it| it.error.is_none()) {
             None => return Ok(None),
             Some(run) if run.takeovers < MAX_TAKEOVERS => {
@@ -163,7 +163,7 @@ pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Ch
 pub async fn halt(context: &Context, name: &str) -> Result<()> {
     let snapshot = snapshot::load(context, name).await?;
     match snapshot.environment.run.as_ref().filter(|run| run.error.is_none()) {
-        Some(run) => notes::ask_to_halt(context.store(), name, &run.id).await,
+        Some(run) => notes::request_halt(context.store(), name, &run.id).await,
         None => Err(ChangeError::NothingToHalt { environment: name.into() }.into()),
     }
 }

@@ -45,7 +45,7 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
 }
 
 /// Destroys the instances, volumes and networks of a scratch environment, without running hooks.
-pub(crate) async fn raze(context: &Context, name: &str) -> Result<()> {
+pub(crate) async fn destroy_scratch_environment(context: &Context, name: &str) -> Result<()> {
     let environment = context.environment(name).await?;
     let (model, sites) = (&environment.model, context.config.sites.keys().collect());
     let providers = sites::connect_providers(context, &environment, sites).await?;

@@ -75,7 +75,7 @@ impl Change<'_> {
 
     /// Waits until the supervisor needs the environment for a withdrawal. Call this while a change
     /// holds the lease but has not begun, and drop the change when this returns.
-    pub async fn until_in_the_way(&self) -> Error {
+    pub async fn wait_for_withdrawal_request(&self) -> Error {
         let requests = async || {
             let taken = notes::take_withdrawals(self.context.store(), &self.environment.name);
             taken.await.unwrap_or_default()
@@ -111,7 +111,7 @@ pub(crate) async fn stage_withdrawal<'c>(
     order: &SupervisorIntent,
 ) -> Result<StagedWithdrawal<'c>> {
     let note = put(notes::WITHDRAWING, String::new(), Some(&(order.revision + 1)))?;
-    context.store.note(&notes::space(name), vec![note]).await?;
+    context.store.write_unleased(&notes::space(name), vec![note]).await?;
     let staged = take_for_withdrawal(context, name, order).await;
     if staged.is_err() {
         end_withdrawal(context, name, order.revision + 1).await?;
@@ -123,7 +123,10 @@ async fn end_withdrawal(context: &Context, name: &str, revision: u64) -> Result<
     if notes::get(context.store(), name, notes::WITHDRAWING).await? != Some(revision) {
         return Ok(());
     }
-    Ok(context.store.note(&notes::space(name), vec![Write::DeleteKind(notes::WITHDRAWING)]).await?)
+    Ok(context
+        .store
+        .write_unleased(&notes::space(name), vec![Write::DeleteKind(notes::WITHDRAWING)])
+        .await?)
 }
 
 async fn take_for_withdrawal<'c>(
@@ -138,7 +141,8 @@ async fn take_for_withdrawal<'c>(
     if environment.active.is_none() || environment.header.revision != order.revision {
         return Err(Error::Locked { environment: name.into(), holder: "someone else".into() });
     }
-    let effects = Effects { gives_way: true, ..withdrawal_effects(context, &environment).await? };
+    let effects =
+        Effects { aborts_ready_checks: true, ..withdrawal_effects(context, &environment).await? };
     outdate_plans(context, &mut environment, &lease).await?;
     Ok(StagedWithdrawal { context, lease, environment, effects, found: failed(order) })
 }
@@ -174,7 +178,7 @@ pub(super) async fn withdrawing_during<T>(
         }
         Ok(())
     };
-    let done = executor::looking_during(work, look).await?;
+    let done = executor::poll_during(work, look).await?;
     Ok((done, withdrawn))
 }
 
@@ -195,7 +199,7 @@ async fn withdraw(
         let why = model.instances.get(id)?.failure.as_ref()?;
         Some((id.clone(), Check::new(Verdict::Failing, why)))
     }));
-    if found.is_empty() || !Withdrawal::would_correct_a_list(model, &effects.target, &found) {
+    if found.is_empty() || !Withdrawal::would_update_a_list(model, &effects.target, &found) {
         return Ok(());
     }
     context.check_store(name).await?;

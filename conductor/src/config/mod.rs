@@ -19,7 +19,7 @@ pub use key::Key;
 pub(crate) use key::SEALED;
 pub(crate) use notify::Topic;
 pub use notify::{Mail, Recipient, Route, Tls};
-pub use supervisor::Settings;
+pub use supervisor::SupervisorConfig;
 
 const KEYS: &[&str] =
     &["default_site", "sites", "store", "lease", "secrets", "supervisor", "notify", "domains"];
@@ -33,7 +33,7 @@ pub struct Config {
     pub default_site: Option<SiteName>,
     /// Always includes `local` and `docker`.
     pub sites: BTreeMap<SiteName, Site>,
-    pub supervisor: Settings,
+    pub supervisor: SupervisorConfig,
     pub notify: Vec<Recipient>,
     /// The certname `NAME.DOMAIN` also identifies the instance `NAME`, for each of these domains.
     pub domains: Vec<String>,
@@ -62,7 +62,7 @@ impl Default for Config {
             key: KeySource::Home,
             default_site: None,
             sites: sites.map(|site| (site.name.clone(), site)).into(),
-            supervisor: Settings::default(),
+            supervisor: SupervisorConfig::default(),
             notify: Vec::new(),
             domains: Vec::new(),
         }

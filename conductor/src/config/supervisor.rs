@@ -5,7 +5,7 @@ use std::time::Duration;
 use ancor_compiler::yaml::{Entry, Reader};
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct SupervisorConfig {
     /// The time between rounds of checks.
     pub interval: Duration,
     /// The time limit for one `ready` or `metrics` hook.
@@ -19,24 +19,24 @@ pub struct Settings {
     pub warn_before: Duration,
 }
 
-impl Default for Settings {
+impl Default for SupervisorConfig {
     fn default() -> Self {
         let [interval, timeout, drift, warn_before] = [10, 10, 60, 3600].map(Duration::from_secs);
         Self { interval, timeout, drift, brake_count: 5, brake_percent: 20, warn_before }
     }
 }
 
-impl Settings {
+impl SupervisorConfig {
     /// The age at which the last round of checks is too old to trust.
-    pub fn absence(&self) -> Duration {
+    pub fn stale_after(&self) -> Duration {
         (6 * self.interval).max(Duration::from_secs(30))
     }
 }
 
-pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Settings {
+pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> SupervisorConfig {
     let keys = ["interval", "timeout", "drift", "brake", "warn_before"];
     let fields = reader.fields(entry, "`supervisor`", &keys);
-    let mut config = Settings::default();
+    let mut config = SupervisorConfig::default();
     let durations = [
         ("interval", &mut config.interval),
         ("timeout", &mut config.timeout),

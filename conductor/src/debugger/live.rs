@@ -19,9 +19,9 @@ use crate::change::{Edit, Request, Trigger};
 use crate::config::Config;
 use crate::event::Event;
 use crate::executor::{Controls, StepController};
-use crate::source::{Assignments, SpecFile};
+use crate::source::{ParameterValues, SpecFile};
 use crate::state::trace::{Label, Outcome, Trace};
-use crate::stateless::{Rehearsal, Stateless};
+use crate::stateless::{StatelessChange, StatelessSpec};
 use crate::{Error, Result, query};
 
 /// The most runs that are spent on shortening a failing run.
@@ -32,7 +32,7 @@ pub struct Live<'a> {
     pub spec: &'a SpecFile,
     /// The spec to change to, once the first is deployed.
     pub to: Option<&'a SpecFile>,
-    pub values: Assignments,
+    pub values: ParameterValues,
     pub site: Option<&'a str>,
     pub allows_external: bool,
     /// The most faults in one run.
@@ -51,7 +51,7 @@ struct Search<'a> {
     controls: &'a Controls<'a>,
     waivers: Waivers,
     /// The parameter values that apply to the first spec.
-    values: Assignments,
+    values: ParameterValues,
 }
 
 struct Run {
@@ -67,10 +67,11 @@ impl Live<'_> {
     pub async fn explore(&self, lab: &Lab, controls: &Controls<'_>) -> Result<Exploration> {
         let began = Instant::now();
         let to = self.to.unwrap_or(self.spec);
-        let [first, second] = Stateless::pair(self.spec, to, self.values.clone(), &lab.library)?;
-        let mut rehearsal = first.rehearsal(self.to.map(|_| &second))?;
-        rehearsal.environment.model.adopt(&rehearsal.revision.target);
-        let Rehearsal { environment, revision, plan, .. } = &rehearsal;
+        let [first, second] =
+            StatelessSpec::pair(self.spec, to, self.values.clone(), &lab.library)?;
+        let mut stateless_change = first.stateless_change(self.to.map(|_| &second))?;
+        stateless_change.environment.model.adopt(&stateless_change.revision.target);
+        let StatelessChange { environment, revision, plan, .. } = &stateless_change;
         let conflicts = Conflicts::new(&environment.model, &revision.target, plan, Hooks::Real)?;
         let steps = plan.steps.iter().filter(|it| it.action.has_effect()).count();
         let mut found =
@@ -103,7 +104,7 @@ impl Live<'_> {
             is_first.store(false, Ordering::Relaxed);
             (controls.observer)(Event::Preparing(&text));
         };
-        match search.explore(&rehearsal, &conflicts, &mut found, began, &say).await {
+        match search.explore(&stateless_change, &conflicts, &mut found, began, &say).await {
             Err(Error::Refused(_)) if *controls.halt.borrow() => {
                 found.notes.push("the exploration was interrupted".into())
             }
@@ -116,14 +117,14 @@ impl Live<'_> {
 impl Search<'_> {
     async fn explore(
         &self,
-        rehearsal: &Rehearsal,
+        stateless_change: &StatelessChange,
         conflicts: &Conflicts,
         found: &mut Exploration,
         began: Instant,
         say: &dyn Fn(String),
     ) -> Result<()> {
-        let (plan, live) = (&rehearsal.plan, self.live);
-        let labels = Label::all(&rehearsal.environment.model, plan);
+        let (plan, live) = (&stateless_change.plan, self.live);
+        let labels = Label::all(&stateless_change.environment.model, plan);
         // The first run builds the image for the others, and measures how long each step takes.
         let mut last = self.run(None).await?;
         say(format!("at its own pace: {}", verdict(&last)));
@@ -136,7 +137,7 @@ impl Search<'_> {
 
         if last.problem.is_none() {
             let orders = orders::choose(plan, conflicts, &usual, live.runs);
-            let faults = faults(rehearsal, &directives);
+            let faults = faults(stateless_change, &directives);
             let sets = (1..=live.faults.min(faults.len()))
                 .flat_map(|size| combinations(faults.len(), size));
             let sets: Vec<_> = sets.take(MOST_FAULT_SETS).collect();
@@ -245,15 +246,15 @@ impl Search<'_> {
             let revision = scratch.next_revision().await;
             let request = Request::Spec(Edit { values, replace_spec: true, ..Edit::of(file) });
             let controller = script.as_ref().map(|it| it as &dyn StepController);
-            let retries = if controller.is_some() { Controls::USUAL_RETRIES } else { 0 };
+            let retries = if controller.is_some() { Controls::DEFAULT_RETRIES } else { 0 };
             let controls = Controls { controller, retries, ..self.controls.clone() };
             let mut is_done =
-                scratch.run(Trigger::Asked(request), &self.waivers, &controls).await?;
+                scratch.run(Trigger::Requested(request), &self.waivers, &controls).await?;
             // After a crash, the remaining faults are injected into the commit that resumes.
             for _ in 1..live.faults {
                 let continues = |it: &Script| it.has_injected() && it.upcoming().is_some();
                 if !is_done && script.as_ref().is_some_and(continues) {
-                    let commit = Trigger::Asked(Request::Commit);
+                    let commit = Trigger::Requested(Request::Commit);
                     is_done = scratch.run(commit, &self.waivers, &controls).await.unwrap_or(false);
                 }
             }
@@ -288,15 +289,15 @@ fn steps_of(trace: &Trace, labels: &[Label]) -> Vec<StepId> {
 }
 
 /// Lists every fault that can be injected. Instances that repair may not replace are never killed.
-fn faults(rehearsal: &Rehearsal, directives: &[Directive]) -> Vec<Fault> {
-    let (model, target) = (&rehearsal.environment.model, &rehearsal.revision.target);
+fn faults(stateless_change: &StatelessChange, directives: &[Directive]) -> Vec<Fault> {
+    let (model, target) = (&stateless_change.environment.model, &stateless_change.revision.target);
     let is_ours = |it: &Instance| !it.placement.site.is_external();
     let kill = |it: &Instance| {
         (is_ours(it) && super::is_replaceable(&target.blueprint, it))
             .then(|| Directive::new(Label::of_kill(it), Outcome::Killed, None))
     };
     let mut faults = Vec::new();
-    for (id, step) in rehearsal.plan.steps.iter().enumerate() {
+    for (id, step) in stateless_change.plan.steps.iter().enumerate() {
         let instance = step.action.instance().map(|it| &model.instances[it]);
         if step.action.has_effect() && instance.is_none_or(is_ours) {
             let fault = |outcome| (Some(id), Directive { outcome, ..directives[id].clone() });

@@ -26,7 +26,7 @@ pub use live::Live;
 pub use replay::{Replay, Replayed};
 pub use scratch::Lab;
 pub use script::Script;
-pub use simulation::{Planted, Simulation};
+pub use simulation::{PlantedDefects, Simulation};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Exploration {

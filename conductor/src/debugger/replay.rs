@@ -9,14 +9,14 @@ use serde::Serialize;
 use super::Script;
 use super::error::DebuggerError;
 use super::scratch::{Lab, NAME, Scratch, before_faults};
-use crate::change::pipeline::{Proposal, scalable};
+use crate::change::pipeline::{Proposal, base_revision};
 use crate::change::{Edit, Request, Trigger};
 use crate::event::{Event, StepFailure};
 use crate::executor::{Controls, StepController};
-use crate::source::{Assignments, SpecFile};
+use crate::source::{ParameterValues, SpecFile};
 use crate::state::environment::Environment;
 use crate::state::trace::{Entry, Inputs, Outcome, Trace};
-use crate::stateless::Stateless;
+use crate::stateless::StatelessSpec;
 use crate::{Error, Result, query};
 
 pub struct Replay<'a> {
@@ -24,7 +24,7 @@ pub struct Replay<'a> {
     /// Replaces the spec that the trace changes to.
     pub spec: Option<&'a SpecFile>,
     /// These override the trace's parameter values.
-    pub values: Assignments,
+    pub values: ParameterValues,
     pub site: Option<&'a str>,
     pub allows_external: bool,
 }
@@ -87,7 +87,7 @@ impl Replay<'_> {
                 scratch.deploy(file, &self.values_for(inputs, file)).await?;
                 for (role, &count) in &inputs.scaled {
                     let (role, count) = (role.as_str(), Some(count));
-                    scratch.prepare(Trigger::Asked(Request::Scale { role, count })).await?;
+                    scratch.prepare(Trigger::Requested(Request::Scale { role, count })).await?;
                 }
             }
             let revision = scratch.next_revision().await;
@@ -97,8 +97,9 @@ impl Replay<'_> {
                 scratch.run(self.trigger(&environment, to)?, &head.waivers, controls).await?;
             let mut plans = trace.steps.last().map_or(0, |it| it.plan).min(trace.steps.len());
             while !is_done && plans > 1 && script.upcoming().is_some() && !controls.is_halted() {
-                is_done =
-                    scratch.run(Trigger::Asked(Request::Commit), &head.waivers, controls).await?;
+                is_done = scratch
+                    .run(Trigger::Requested(Request::Commit), &head.waivers, controls)
+                    .await?;
                 plans -= 1;
             }
             (replayed.departures, replayed.failures) = (script.departures(), scratch.failures());
@@ -139,21 +140,25 @@ impl Replay<'_> {
                 for name in kept.filter(|it| declared.contains(*it)) {
                     values.entry(name.clone()).or_default();
                 }
-                Trigger::Asked(Request::Spec(Edit { values, replace_spec: true, ..Edit::of(file) }))
+                Trigger::Requested(Request::Spec(Edit {
+                    values,
+                    replace_spec: true,
+                    ..Edit::of(file)
+                }))
             }
             (None, None) => return Err(DebuggerError::TraceWithoutSpec.into()),
             (Some(_), _) if self.spec.is_some() => {
                 return Err(DebuggerError::SpecNotApplicable.into());
             }
             (Some(intent), to) => {
-                let revision = to.map(|_| scalable(environment)).transpose()?;
+                let revision = to.map(|_| base_revision(environment)).transpose()?;
                 Trigger::Proposed(Proposal::from_revision(environment, revision, intent).into())
             }
         })
     }
 
     /// Returns the values for one of the two specs, which may declare different parameters.
-    fn values_for(&self, inputs: &Inputs, file: &SpecFile) -> Assignments {
+    fn values_for(&self, inputs: &Inputs, file: &SpecFile) -> ParameterValues {
         let (mut values, declared) = (inputs.values.clone(), file.parameters());
         values.retain(|name, _| declared.contains(name));
         let is_last = Some(inputs) == self.trace.head.to.as_ref();
@@ -179,7 +184,8 @@ impl Replay<'_> {
         }
         let compare = |file: &SpecFile| {
             let given = self.values_for(recorded, file);
-            let spec = Stateless::new(file, &Values { given, ..Values::default() }, &lab.library)?;
+            let spec =
+                StatelessSpec::new(file, &Values { given, ..Values::default() }, &lab.library)?;
             let (inputs, _) = Inputs::new(&spec.spec_source(), &spec.resolved.blueprint);
             Ok::<_, Error>(recorded.differences(&inputs).join(", "))
         };

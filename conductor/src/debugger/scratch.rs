@@ -12,18 +12,18 @@ use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::requirement::{Method, Spec};
 use ancor_compiler::resolve::ResolveContext;
-use ancor_sites::connector::Declared;
+use ancor_sites::connector::ConfiguredProviders;
 use ancor_sites::files;
 use ancor_sites::settings::{Site, SiteKind};
 use ancor_store::LockFile;
 
 use super::error::DebuggerError;
-use crate::change::{self, Edit, Request, Staging, Trigger};
+use crate::change::{self, Edit, Request, StageOptions, Trigger};
 use crate::config::Config;
 use crate::error::HALTED;
 use crate::event::{Event, StepFailure};
 use crate::executor::{Controls, INJECTED};
-use crate::source::{Assignments, Library, SpecFile};
+use crate::source::{Library, ParameterValues, SpecFile};
 use crate::state::Context;
 use crate::state::health::Health;
 use crate::state::trace::{Entry, Trace};
@@ -31,7 +31,7 @@ use crate::{Error, Result, query, random};
 
 pub(super) const NAME: &str = "scratch";
 /// How many rounds of commit and repair may follow a fault.
-const MOST_ROUNDS: usize = 4;
+const MAX_ROUNDS: usize = 4;
 
 /// Creates and removes scratch environments.
 pub struct Lab {
@@ -144,7 +144,7 @@ impl Lab {
     }
 
     async fn open(&self, home: &Path, config: Config) -> Result<Context> {
-        let connector = Declared { relay: self.relay.clone() };
+        let connector = ConfiguredProviders { relay: self.relay.clone() };
         Context::open(home, config, self.library.clone(), connector).await
     }
 
@@ -162,7 +162,7 @@ impl Lab {
                 let sites = environment.model.networks.keys().chain(with_volumes).chain(named);
                 let context = self.open(home, copies(&model, &sites.cloned().collect())).await?;
                 // Skip the hooks, since draining would only delay the removal.
-                change::raze(&context, NAME).await?;
+                change::destroy_scratch_environment(&context, NAME).await?;
             }
         }
         fs::remove_dir_all(home).map_err(Error::io("remove", home))
@@ -194,9 +194,9 @@ fn copies(model: &Site, names: &BTreeSet<SiteName>) -> Config {
 
 impl Scratch<'_> {
     /// Deploys the system that a change starts from, without forcing an order.
-    pub async fn deploy(&self, file: &SpecFile, values: &Assignments) -> Result<()> {
+    pub async fn deploy(&self, file: &SpecFile, values: &ParameterValues) -> Result<()> {
         let request = Request::Spec(Edit { values: values.clone(), ..Edit::of(file) });
-        self.prepare(Trigger::Asked(request)).await
+        self.prepare(Trigger::Requested(request)).await
     }
 
     pub async fn prepare(&self, trigger: Trigger<'_>) -> Result<()> {
@@ -205,10 +205,10 @@ impl Scratch<'_> {
                 (self.controls.observer)(event);
             }
         };
-        let retries = Controls::USUAL_RETRIES;
+        let retries = Controls::DEFAULT_RETRIES;
         let controls = Controls { observer, controller: None, retries, ..self.controls.clone() };
         let waivers = Waivers { any_downtime: true, ..Waivers::default() };
-        let staging = Staging { waivers, ..Staging::default() };
+        let staging = StageOptions { waivers, ..StageOptions::default() };
         let change = change::stage_trigger(&self.context, NAME, trigger, &staging).await?;
         change.run(&controls).await.map_err(|error| match error {
             Error::Unfinished { .. } => DebuggerError::BaselineFailed(error).into(),
@@ -232,7 +232,7 @@ impl Scratch<'_> {
             }
             (controls.observer)(event);
         };
-        let staging = Staging { waivers: waivers.clone(), ..Staging::default() };
+        let staging = StageOptions { waivers: waivers.clone(), ..StageOptions::default() };
         let change = change::stage_trigger(&self.context, NAME, trigger, &staging).await?;
         match change.run(&Controls { observer, ..controls.clone() }).await {
             Err(Error::Unfinished { .. }) => Ok(false),
@@ -272,15 +272,15 @@ impl Scratch<'_> {
     /// Runs commit and repair, with more waivers in later rounds. Returns why they did not recover.
     async fn recover(&self) -> Result<Option<String>> {
         let (controls, mut why) = (Controls { controller: None, ..self.controls.clone() }, None);
-        for round in 0..MOST_ROUNDS {
+        for round in 0..MAX_ROUNDS {
             let waivers = Waivers {
                 any_downtime: round > 0,
-                force: round + 1 == MOST_ROUNDS,
+                force: round + 1 == MAX_ROUNDS,
                 ..Waivers::default()
             };
             for request in [Request::Commit, Request::Repair] {
                 let is_repair = matches!(request, Request::Repair);
-                why = match self.run(Trigger::Asked(request), &waivers, &controls).await {
+                why = match self.run(Trigger::Requested(request), &waivers, &controls).await {
                     Ok(true) => self.unhealthy().await?,
                     Ok(false) => {
                         Some(self.failures().last().map_or(HALTED.into(), ToString::to_string))

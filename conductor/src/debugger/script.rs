@@ -81,14 +81,14 @@ impl Script {
     }
 
     /// Must be called before the first move of each plan.
-    pub fn turn_page(&self) {
+    pub fn begin_plan(&self) {
         let mut progress = self.progress();
         progress.alone_until = None;
         progress.plan += 1;
     }
 
     /// Drops the directive for a step that the user has started manually.
-    pub fn strike_out(&self, step: &Label) {
+    pub fn skip_step(&self, step: &Label) {
         self.progress().remove_first(|it| it.step.matches(step));
     }
 
@@ -101,7 +101,7 @@ impl Script {
 impl StepController for Script {
     async fn choose(&self, position: &Position<'_>) -> Move {
         if position.is_first {
-            self.turn_page();
+            self.begin_plan();
         }
         self.next(position)
     }

@@ -47,7 +47,7 @@ pub(crate) struct Effects {
     /// The replicas that could be promoted in place of a failed master.
     pub promotion_candidates: BTreeSet<InstanceId>,
     /// Whether a halt also aborts running ready checks, so that a user's change can take over.
-    pub gives_way: bool,
+    pub aborts_ready_checks: bool,
     /// Whether the plan was stored, and must do no more than it showed.
     pub is_reviewed: bool,
 }
@@ -194,9 +194,9 @@ impl Effects {
             Machine {
                 placement: instance.placement.clone(),
                 build: build.clone(),
-                wall: own(),
+                site_firewall: own(),
                 family: self.target.blueprint.master_of(role).unwrap_or(role).clone(),
-                is_floating_ip: model.floating_ips.contains_key(&instance.placement.address),
+                has_floating_ip: model.floating_ips.contains_key(&instance.placement.address),
                 used_volumes: volumes.filter(has_data).collect(),
             }
         };

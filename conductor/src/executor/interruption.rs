@@ -13,7 +13,7 @@ use ancor_compiler::plan::{Action, Operation, StepId};
 use ancor_compiler::planner::{Scope, plan_list_update};
 use ancor_compiler::system::{Phase, SystemModel};
 
-use super::withdrawal::{Withdrawal, confirm_failures, looking_during, restarted};
+use super::withdrawal::{Withdrawal, confirm_failures, poll_during, restarted};
 use super::{Executor, Move, Position, Status, StepController, StepError, Task};
 use crate::Result;
 use crate::state::health::Checks;
@@ -30,7 +30,7 @@ impl Executor<'_> {
     }
 
     fn is_withdrawing(&self) -> bool {
-        self.outcome.is_void || !self.outcome.unhealthy.is_empty()
+        self.outcome.is_obsolete || !self.outcome.unhealthy.is_empty()
     }
 
     /// A plan that repairs a failed member updates the importers' lists only once, after the repair
@@ -47,9 +47,9 @@ impl Executor<'_> {
         if is_slow && may_deviate && !self.is_withdrawing() && !self.is_failing_over() {
             let excluded = self.tasks.values().filter_map(instance).cloned().collect();
             let scope = Scope { excluded, ..Scope::unrestricted() };
-            self.outcome.is_void =
+            self.outcome.is_obsolete =
                 !plan_list_update(model, &self.effects.target, &scope).steps.is_empty();
-            self.lists_may_be_stale = self.outcome.is_void;
+            self.lists_may_be_stale = self.outcome.is_obsolete;
         }
     }
 
@@ -70,7 +70,7 @@ impl Executor<'_> {
         if !self.is_withdrawing() && !is_halted {
             return;
         }
-        self.outcome.is_void |= self.withdrawal_scope.is_some() || !self.is_failing_over();
+        self.outcome.is_obsolete |= self.withdrawal_scope.is_some() || !self.is_failing_over();
         for id in self.journal.core.schedule.enabled().collect::<Vec<_>>() {
             if self.is_given_up(id) {
                 self.journal.core.schedule.skip(id);
@@ -81,19 +81,19 @@ impl Executor<'_> {
     /// Whether a step would act on a withdrawn member. In an obsolete plan, also whether it would
     /// publish a list, or act on a member that is in service or that a withdrawal is restarting.
     pub(super) fn is_given_up(&self, step: StepId) -> bool {
-        let is_void = self.outcome.is_void;
+        let is_obsolete = self.outcome.is_obsolete;
         let action = &self.plan.steps[step].action;
         let Action::Instance { id, operation } = action else {
-            return is_void && matches!(action, Action::Publish { .. });
+            return is_obsolete && matches!(action, Action::Publish { .. });
         };
         let Some(it) = self.journal.environment.model.instances.get(id) else { return false };
         let confirms = matches!(operation, Operation::Ready { .. } | Operation::Expose { .. })
             && !self.withdrawal.given_up.contains(id);
         let is_withdrawn = it.failure.is_some()
             && it.phase == Phase::Stopping
-            && (is_void || self.outcome.unhealthy.contains_key(id));
+            && (is_obsolete || self.outcome.unhealthy.contains_key(id));
         let is_restarting = it.is_left_down_by_withdrawal() && self.withdrawal_scope.is_none();
-        is_withdrawn || is_void && (it.is_in_service() && !confirms || is_restarting)
+        is_withdrawn || is_obsolete && (it.is_in_service() && !confirms || is_restarting)
     }
 
     /// Whether an importer may still use a master that has been demoted.
@@ -118,7 +118,7 @@ impl Executor<'_> {
         let mut scope = self.withdrawal_scope.clone().unwrap_or_default();
         let is_idle = self.tasks.is_empty() && schedule.enabled().next().is_none();
         let continues_failover = self.withdrawal_scope.is_none()
-            && !self.outcome.is_void
+            && !self.outcome.is_obsolete
             && !is_idle
             && self.is_failing_over();
         scope.allows_restarts = self.withdrawal_scope.is_none() && !continues_failover;
@@ -219,7 +219,7 @@ impl Executor<'_> {
             given_up.append(&mut withdrawal.given_up);
             Ok(())
         };
-        let mut chosen = looking_during(controller.choose(&position), poll).await?;
+        let mut chosen = poll_during(controller.choose(&position), poll).await?;
         let Some(copy) = copy else { return Ok(chosen) };
         (self.journal.environment.model, self.outcome.unhealthy) = (copy.model, found);
         self.withdrawal.given_up.extend(given_up);

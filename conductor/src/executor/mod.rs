@@ -21,7 +21,7 @@ use std::time::Duration;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation, StepId};
 use ancor_compiler::planner::Scope;
-use ancor_sites::provider::USUAL_PARALLELISM;
+use ancor_sites::provider::DEFAULT_PARALLELISM;
 use ancor_store::{Lease, Store};
 use futures_util::TryFutureExt;
 use tokio::sync::watch;
@@ -46,7 +46,7 @@ pub(crate) use journal::tasks;
 pub(crate) use outcome::Outcome;
 pub use schedule::{OutOfTurn, Schedule, Status};
 pub(crate) use verified::VerifiedPlan;
-pub(crate) use withdrawal::{Withdrawal, confirm_failures, looking_during};
+pub(crate) use withdrawal::{Withdrawal, confirm_failures, poll_during};
 
 /// How often a run checks for withdrawal requests from the supervisor, and for a halt.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -67,7 +67,7 @@ pub struct Controls<'a> {
 }
 
 impl Controls<'_> {
-    pub const USUAL_RETRIES: usize = 2;
+    pub const DEFAULT_RETRIES: usize = 2;
 
     pub fn quiet() -> Self {
         let halt = watch::channel(false).1;
@@ -145,7 +145,7 @@ impl<'a> Executor<'a> {
     ) -> Self {
         let log = Log::new(environment, plan, effects.images.clone());
         let usual = || effects.providers.values().map(|it| it.parallelism()).min();
-        let parallelism = controls.parallelism.or_else(usual).unwrap_or(USUAL_PARALLELISM);
+        let parallelism = controls.parallelism.or_else(usual).unwrap_or(DEFAULT_PARALLELISM);
         let gate_checker = GateChecker::new(effects, &plan.observed().unhealthy);
         Self {
             store,
@@ -371,7 +371,7 @@ impl<'a> Executor<'a> {
         self.check_withdrawal_requests().await;
         self.give_up_if_slow_to_withdraw();
         // A ready check changes nothing, so it is safe to abort. The instance stays started.
-        if self.effects.gives_way && self.controls.is_halted() {
+        if self.effects.aborts_ready_checks && self.controls.is_halted() {
             let checks = self.tasks.extract_if(|_, it| self.plan.is_ready_check(it.step));
             checks.for_each(|(_, task)| task.handle.abort());
         }

@@ -11,7 +11,7 @@ pub(crate) struct Outcome {
     /// Whether every step succeeded.
     pub is_done: bool,
     /// Whether the plan was abandoned because a withdrawal made its member lists out of date.
-    pub is_void: bool,
+    pub is_obsolete: bool,
     pub failures: Vec<StepFailure>,
     /// The instances that were in service and then failed a check.
     pub unhealthy: Checks,

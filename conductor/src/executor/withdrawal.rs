@@ -39,7 +39,7 @@ impl<'a> Withdrawal<'a> {
         Self { store, lease, effects, controls, given_up: BTreeSet::new(), failures: Vec::new() }
     }
 
-    pub fn would_correct_a_list(model: &SystemModel, target: &Target, found: &Checks) -> bool {
+    pub fn would_update_a_list(model: &SystemModel, target: &Target, found: &Checks) -> bool {
         can_withdraw(model, target, &faults(model, found, &Scope::unrestricted()))
     }
 
@@ -167,7 +167,7 @@ pub(crate) async fn confirm_failures(
 }
 
 /// Runs `work` and meanwhile calls `poll` at intervals. A call of `poll` is never cancelled.
-pub(crate) async fn looking_during<T>(
+pub(crate) async fn poll_during<T>(
     work: impl Future<Output = T>,
     mut poll: impl AsyncFnMut() -> Result<()>,
 ) -> Result<T> {

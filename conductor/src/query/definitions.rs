@@ -70,7 +70,7 @@ pub async fn edited_spec(
         None => Library::default(),
     };
     let mut folders =
-        context.library.temporary_replicas(&Source::new("", spec_source.text.as_str()));
+        context.library.placeholder_folders(&Source::new("", spec_source.text.as_str()));
     folders.retain(|name, _| !inputs.files.contains_key(name));
     for (name, digest) in inputs.files {
         let modules = (name == MODULES).then(|| library.modules());

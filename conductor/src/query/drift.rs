@@ -7,7 +7,7 @@ use ancor_sites::provider::Providers;
 use super::error::QueryError;
 use crate::Result;
 use crate::runtime::checker::TRIES;
-use crate::runtime::inspector::{self, can_be_judged};
+use crate::runtime::inspector::{self, is_checkable};
 use crate::runtime::sites::{self, layout_at};
 use crate::state::Context;
 use crate::state::environment::Environment;
@@ -44,7 +44,7 @@ async fn failed_services(
             [DriftKind::Missing, DriftKind::Stopped, DriftKind::Unreachable, DriftKind::Transient];
         known.iter().any(|drift| drift.subject == it.placement.name && kinds.contains(&drift.kind))
     };
-    let serving = model.instances.values().filter(|it| can_be_judged(it, false) && !is_known(it));
+    let serving = model.instances.values().filter(|it| is_checkable(it, false) && !is_known(it));
     let serving: Vec<_> = serving.filter(|it| it.is_in_service() || it.failure.is_some()).collect();
     let checker = inspector::build_checker(context, environment, providers).await;
     let checks = checker.check_all(model, serving.iter().copied(), TRIES).await;

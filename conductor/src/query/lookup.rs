@@ -10,7 +10,7 @@ use ancor_compiler::requirement::Method;
 use ancor_compiler::system::{Instance, SystemModel};
 use ancor_compiler::target::Target;
 use ancor_compiler::{emit, secret};
-use ancor_store::Stamps;
+use ancor_store::VersionStamps;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -32,7 +32,7 @@ pub struct Node {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Asker {
+pub enum LookupClient {
     /// A person also sees planned external members, and gets suggestions for a mistyped name.
     Person,
     /// A Puppet master acts on the answer, so it sees an external member only after a commit.
@@ -52,7 +52,7 @@ pub async fn find_node(
     context: &Context,
     within: Option<&str>,
     certname: &str,
-    client: Asker,
+    client: LookupClient,
 ) -> Result<Node> {
     find_node_at(context, &context.store.stamps().await?, within, certname, client).await
 }
@@ -60,10 +60,10 @@ pub async fn find_node(
 /// Like [`find_node`], for a caller that has read the store's stamps since its request arrived.
 pub async fn find_node_at(
     context: &Context,
-    stamps: &Stamps,
+    stamps: &VersionStamps,
     within: Option<&str>,
     certname: &str,
-    client: Asker,
+    client: LookupClient,
 ) -> Result<Node> {
     let all = snapshot::load_at(context, stamps, within).await?;
     let snapshots = &all.readable;
@@ -72,7 +72,7 @@ pub async fn find_node_at(
         return Err(no_environment(name, stamps));
     }
     let is_known = |it: &&Instance| {
-        client == Asker::Person || it.published.is_some() || !it.placement.site.is_external()
+        client == LookupClient::Person || it.published.is_some() || !it.placement.site.is_external()
     };
     let (host, domain) = certname.split_once('.').unwrap_or((certname, ""));
     let is_in_domain = context.config.domains.iter().any(|it| it == domain);
@@ -98,8 +98,8 @@ pub async fn find_node_at(
         _ if snapshots.iter().any(|it| it.instance(host).filter(is_known).is_some()) => {
             format!("if that node is `{host}`, add its domain to `domains` in ancor.yaml")
         }
-        Asker::Person => suggest(certname, instances.map(|it| it.placement.name.as_str())),
-        Asker::Master => "no instance or external member has that certname".into(),
+        LookupClient::Person => suggest(certname, instances.map(|it| it.placement.name.as_str())),
+        LookupClient::Master => "no instance or external member has that certname".into(),
     };
     Err(Error::NotFound { kind: "instance", name: certname.into(), help })
 }
@@ -161,7 +161,7 @@ pub(crate) fn check_prefix(prefix: &str) -> Result<&str> {
 
 impl Node {
     /// Turns "no such instance" into `None`, and keeps every other error.
-    pub fn if_ours(found: Result<Node>) -> Result<Option<Node>> {
+    pub fn if_found(found: Result<Node>) -> Result<Option<Node>> {
         match found {
             Err(Error::NotFound { kind: "instance", .. }) => Ok(None),
             found => found.map(Some),

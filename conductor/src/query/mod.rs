@@ -19,8 +19,8 @@ pub use drift::find_drift;
 pub use history::{list_history, list_traces, show_trace};
 pub use inventory::inventory;
 pub use lookup::{
-    Asker, Classification, Node, cached_data, export, find_node, find_node_at, record_report,
-    reveal, value_at,
+    Classification, LookupClient, Node, cached_data, export, find_node, find_node_at,
+    record_report, reveal, value_at,
 };
 pub(crate) use lookup::{check_prefix, reveal_or_mask};
 pub use read_model::{

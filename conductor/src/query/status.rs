@@ -71,5 +71,5 @@ pub(super) async fn recent_health(
 
 pub(super) fn is_recent(context: &Context, round: Option<Timestamp>) -> bool {
     let age = round.map(|it| Timestamp::now().duration_since(it).unsigned_abs());
-    age.is_some_and(|it| it <= context.config.supervisor.absence())
+    age.is_some_and(|it| it <= context.config.supervisor.stale_after())
 }

@@ -7,7 +7,7 @@ use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::name::RoleName;
 
 /// For a failing ready check, returns an unhealthy role that `role` depends on in any way.
-pub(crate) fn of_failing<'a>(
+pub(crate) fn of_failed_check<'a>(
     blueprint: &Blueprint,
     unhealthy: &BTreeSet<&'a RoleName>,
     role: &RoleName,

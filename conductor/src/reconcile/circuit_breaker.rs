@@ -37,8 +37,11 @@ impl RoundContext<'_> {
         let are_many = |count: usize| {
             count >= settings.brake_count && count * 100 > all * settings.brake_percent
         };
-        let away =
-            self.state.at.map(|it| since(it, input.began)).filter(|it| *it > settings.absence());
+        let away = self
+            .state
+            .at
+            .map(|it| since(it, input.began))
+            .filter(|it| *it > settings.stale_after());
         if away.is_some() {
             self.state.forget_checks();
         }

@@ -23,14 +23,14 @@ use ancor_compiler::target::{Purpose, Target};
 use ancor_sites::layout::Drift;
 use jiff::Timestamp;
 
-use crate::config::Settings;
+use crate::config::SupervisorConfig;
 use crate::state::endpoint::endpoints;
 use crate::state::environment::Environment;
 use crate::state::health::{Checks, Verdict};
 use crate::state::lifetime::Lifetime;
 pub use decision::{Decision, DecisionKind};
 pub(crate) use records::{SupervisorRecord, load_settings};
-pub(crate) use remedy::slot_of;
+pub(crate) use remedy::role_index_key;
 use state::Backoff;
 pub use state::SupervisorState;
 
@@ -45,7 +45,7 @@ pub struct RoundInput<'a> {
     pub drift: Option<&'a [Drift]>,
     pub mode: Mode,
     pub lifetime: Option<Lifetime>,
-    pub settings: &'a Settings,
+    pub settings: &'a SupervisorConfig,
     /// When the round's checks began.
     pub began: Timestamp,
     pub now: Timestamp,
@@ -64,10 +64,10 @@ pub enum ChangeStatus {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mode {
-    Unattended,
+    Automatic,
     Paused,
     /// A user is waiting for a repair. With `force`, an unreachable instance counts as failed.
-    Demanded {
+    Manual {
         force: bool,
     },
 }
@@ -143,7 +143,7 @@ impl RoundContext<'_> {
             self.state.forget_checks();
             return None;
         }
-        if mode == Mode::Unattended {
+        if mode == Mode::Automatic {
             self.update_circuit_breaker();
             self.warn_of_expiry();
         }
@@ -161,7 +161,7 @@ impl RoundContext<'_> {
         }
         let repair = self.repair();
         match status {
-            _ if mode != Mode::Unattended => repair.or(drift_repair),
+            _ if mode != Mode::Automatic => repair.or(drift_repair),
             ChangeStatus::Idle => {
                 let scale = self.scale();
                 self.expire().or(repair).or(drift_repair).or(scale).or_else(|| self.rotate())
@@ -199,7 +199,7 @@ impl RoundContext<'_> {
         let is_all_up = self.input.checks.values().all(|it| it.verdict == Verdict::Healthy)
             && self.target.withdrawn.is_empty();
         if is_all_up
-            && self.input.mode == Mode::Unattended
+            && self.input.mode == Mode::Automatic
             && !std::mem::replace(&mut self.state.is_announced, true)
         {
             let urls = endpoints(self.model).into_iter().map(|it| format!(", {}", it.url));
@@ -253,7 +253,7 @@ impl RoundContext<'_> {
         decisions: Vec<Decision>,
     ) -> Option<SupervisorIntent> {
         let is_due =
-            |it: &Backoff| self.input.mode == Mode::Unattended && it.has_elapsed(self.input);
+            |it: &Backoff| self.input.mode == Mode::Automatic && it.has_elapsed(self.input);
         self.state.backoffs.get(key).is_none_or(is_due).then(|| SupervisorIntent {
             backoff_key: Some(key.into()),
             ..self.new_intent(intent, decisions)

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::lifetime::Lifetime;
-use crate::state::notes::{self, DECISION, SUPERVISOR_RECORD, TERMS};
+use crate::state::notes::{self, DECISION, SUPERVISION_SETTINGS, SUPERVISOR_RECORD};
 use crate::state::record::put;
 
 const KEPT_DECISIONS: u64 = 500;
@@ -33,7 +33,7 @@ pub(crate) async fn load_settings(
     context: &Context,
     environment: &Environment,
 ) -> Result<SupervisionSettings> {
-    let stored = notes::get(context.store(), &environment.name, TERMS).await?;
+    let stored = notes::get(context.store(), &environment.name, SUPERVISION_SETTINGS).await?;
     let id = environment.header.id.clone();
     let own = stored.filter(|it: &SupervisionSettings| it.environment == id);
     Ok(own.unwrap_or(SupervisionSettings { environment: id, ..Default::default() }))

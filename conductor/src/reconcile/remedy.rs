@@ -52,7 +52,7 @@ impl Incident {
 }
 
 /// Returns the key of an instance's incident.
-pub(crate) fn slot_of(instance: &Instance) -> String {
+pub(crate) fn role_index_key(instance: &Instance) -> String {
     format!("{} {}", instance.placement.role, instance.placement.index)
 }
 
@@ -68,7 +68,7 @@ impl RoundContext<'_> {
         incident: &Incident,
     ) -> Next {
         let policy = &role.policy.repair;
-        if self.input.mode == Mode::Unattended && self.may_come_back(instance) {
+        if self.input.mode == Mode::Automatic && self.may_come_back(instance) {
             return Next::BackOff(Remedy::Replace);
         }
         // A user halted the last attempt, so the remedy itself has not been shown to fail.
@@ -96,7 +96,7 @@ impl RoundContext<'_> {
         };
         let (mildest, harshest) = (remedies[0], remedies[remedies.len() - 1]);
         let Some((last, backoff)) = incident.last else { return Next::Try(mildest) };
-        let retries = if self.input.mode == Mode::Unattended { policy.retries } else { 0 };
+        let retries = if self.input.mode == Mode::Automatic { policy.retries } else { 0 };
         match remedies.into_iter().find(|it| *it > last) {
             _ if mildest < Remedy::Replace && incident.passes >= Some(policy.after) => {
                 Next::Rejoin(mildest)
@@ -193,7 +193,7 @@ impl RoundContext<'_> {
     }
 
     pub(super) fn is_given_up(&self, instance: &Instance) -> bool {
-        self.state.incidents.get(&slot_of(instance)).is_some_and(|it| it.is_given_up)
+        self.state.incidents.get(&role_index_key(instance)).is_some_and(|it| it.is_given_up)
     }
 
     /// A replica with a failing check qualifies, because the lost master may be the only cause.

@@ -45,7 +45,9 @@ impl RoundContext<'_> {
             let only_fails_check = is_ready(current) && verdict == Some(Verdict::Failing);
             let has_peer = health.serving.contains(role);
             let cause = match only_fails_check {
-                true => cause::of_failing(blueprint, &health.unhealthy, role).filter(|_| !has_peer),
+                true => {
+                    cause::of_failed_check(blueprint, &health.unhealthy, role).filter(|_| !has_peer)
+                }
                 false => cause::of_failed_start(blueprint, &health.down, role),
             };
             if let Some(cause) = cause.filter(|_| verdict != Some(Verdict::Unreachable)) {
@@ -63,7 +65,7 @@ impl RoundContext<'_> {
                 && !(index.role.build.method.is_immutable() && self.may_come_back(current))
                 && (has_peer || self.can_fail_over(index.role));
             let is_confirmed =
-                if let Mode::Demanded { force } = self.input.mode { force } else { is_isolated };
+                if let Mode::Manual { force } = self.input.mode { force } else { is_isolated };
             if is_ready(current) && verdict == Some(Verdict::Unreachable) && !is_confirmed {
                 let reason = format!("{why}. It may still be serving, so it is not repaired");
                 waiting.push(self.decision(DecisionKind::Failed, name, reason));
@@ -113,7 +115,7 @@ impl RoundContext<'_> {
             _ => (streak.failed, after),
         };
         let needed = match self.input.mode {
-            Mode::Unattended => needed,
+            Mode::Automatic => needed,
             _ => needed.min(after).min(MAX_MANUAL_CHECKS),
         };
         (count >= needed).then(|| check.detail.clone())

@@ -7,7 +7,7 @@ use ancor_compiler::name::{RoleName, SiteName};
 use ancor_compiler::system::{Instance, Phase};
 
 use super::remedy::is_ready;
-use super::{RoundContext, slot_of};
+use super::{RoundContext, role_index_key};
 use crate::state::health::{Health, Verdict};
 
 /// The instances that share a role and an index. There are several during a replacement.
@@ -47,7 +47,7 @@ impl<'a> RoundContext<'a> {
                 if members.iter().any(|it| !it.leaving)
                     && let Some(&current) = members.iter().min_by_key(rank)
                 {
-                    let key = slot_of(current);
+                    let key = role_index_key(current);
                     indexes.push(RoleIndex { key, role, current, members: members.into() });
                 }
             }

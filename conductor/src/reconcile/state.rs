@@ -69,7 +69,7 @@ impl SupervisorState {
     }
 
     /// Counts an intent as attempted, even if it was refused, and returns the decisions to log.
-    pub fn give(
+    pub fn record_intent(
         &mut self,
         intent: SupervisorIntent,
         refusal: Option<String>,

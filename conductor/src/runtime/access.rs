@@ -35,7 +35,11 @@ pub async fn connect(context: &Context, environment: &str, name: &str) -> Result
 }
 
 /// Like [`connect`], but fails if the secrets in the instance's log could not be redacted.
-pub async fn reach_log(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {
+pub async fn connect_for_log(
+    context: &Context,
+    environment: &str,
+    name: &str,
+) -> Result<Lifecycle> {
     let lifecycle = connect(context, environment, name).await?;
     secrets_of(context, environment).redactor().await.map(|_| lifecycle)
 }

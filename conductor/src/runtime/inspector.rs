@@ -53,7 +53,7 @@ pub(crate) async fn build_checker(
 
 /// Whether a health check of the instance is meaningful. While a change runs (`is_busy`), that is
 /// true only of an instance that serves with confirmed data.
-pub(crate) fn can_be_judged(instance: &Instance, is_busy: bool) -> bool {
+pub(crate) fn is_checkable(instance: &Instance, is_busy: bool) -> bool {
     match is_busy {
         _ if instance.placement.site.is_external() || instance.promoted_to.is_some() => false,
         true => instance.is_in_service() && instance.unconfirmed.is_empty(),
@@ -79,12 +79,12 @@ impl Inspector {
             self.redactor = secrets::build_redactor(context, environment).await.ok();
         }
         let instances: Vec<_> =
-            model.instances.values().filter(|it| can_be_judged(it, is_busy)).collect();
+            model.instances.values().filter(|it| is_checkable(it, is_busy)).collect();
         let sites = instances.iter().map(|it| &it.placement.site);
         let sites: BTreeSet<_> = sites.filter(|it| !self.providers.contains_key(*it)).collect();
         let mut site_errors = BTreeMap::new();
         for site in sites {
-            match in_time(connect_if_present(context, environment, site)).await {
+            match with_site_timeout(connect_if_present(context, environment, site)).await {
                 Ok(provider) => drop(self.providers.insert(site.clone(), provider)),
                 Err(why) => drop(site_errors.insert(site.clone(), why)),
             }
@@ -112,20 +112,20 @@ impl Inspector {
         if !is_busy && (with_drift || self.has_drift_verdicts || checks.values().any(is_unclear)) {
             let mut found = Vec::new();
             for (site, provider) in &self.providers {
-                match in_time(drift_at(environment, site, &**provider)).await {
+                match with_site_timeout(drift_at(environment, site, &**provider)).await {
                     Ok(more) => found.extend(more),
                     Err(why) => drop(site_errors.insert(site.clone(), why)),
                 }
             }
             self.has_drift_verdicts = false;
-            let can_wake = |site| self.providers[site].can_wake();
+            let can_power_on = |site| self.providers[site].can_power_on();
             for it in &instances {
                 let Some(check) = checks.get_mut(&it.placement.id) else { continue };
                 let (site, build) = (&it.placement.site, model.build_of(it));
                 let from_site = match site_errors.get(site) {
                     Some(why) => (build.method.is_immutable() || check.verdict == Verdict::Gone)
                         .then(|| Check::new(Verdict::Unreachable, why)),
-                    None => check_from_drift((it, build), check, &found, can_wake(site)),
+                    None => check_from_drift((it, build), check, &found, can_power_on(site)),
                 };
                 if let Some(from_site) = from_site {
                     *check = from_site;
@@ -151,7 +151,7 @@ pub(crate) fn check_from_drift(
     (instance, build): (&Instance, &Build),
     check: &Check,
     drift: &[Drift],
-    can_wake: bool,
+    can_power_on: bool,
 ) -> Option<Check> {
     let (placement, is_immutable) = (&instance.placement, build.method.is_immutable());
     let has_answered =
@@ -161,7 +161,7 @@ pub(crate) fn check_from_drift(
             Some(Check::new(Verdict::Gone, format!("its volume {subject} is no longer attached")))
         }
         _ if has_answered || *subject != placement.name => None,
-        DriftKind::Stopped if can_wake && !is_immutable => {
+        DriftKind::Stopped if can_power_on && !is_immutable => {
             Some(Check::new(Verdict::Stopped, detail))
         }
         DriftKind::Stopped | DriftKind::Missing => Some(Check::new(Verdict::Gone, detail)),
@@ -170,7 +170,9 @@ pub(crate) fn check_from_drift(
     })
 }
 
-pub(crate) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T, String> {
+pub(crate) async fn with_site_timeout<T>(
+    work: impl Future<Output = Result<T>>,
+) -> Result<T, String> {
     match tokio::time::timeout(SITE_TIMEOUT, work).await {
         Ok(outcome) => outcome.map_err(|error| error.in_one_line()),
         Err(_) => Err("its site does not answer".into()),

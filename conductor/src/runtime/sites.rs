@@ -79,7 +79,7 @@ pub(super) async fn connect_if_present(
 ) -> Result<Arc<dyn Provider>> {
     let provider = connect_provider(context, environment, site).await?;
     let is_here = is_present(environment, site, &*provider).await?;
-    if is_here { Ok(provider) } else { Err(not_present(environment, site)) }
+    if is_here { Ok(provider) } else { Err(not_present_error(environment, site)) }
 }
 
 pub(crate) async fn is_present(
@@ -93,7 +93,7 @@ pub(crate) async fn is_present(
     }
 }
 
-pub(crate) fn not_present(environment: &Environment, site: &SiteName) -> Error {
+pub(crate) fn not_present_error(environment: &Environment, site: &SiteName) -> Error {
     ConnectError::OnAnotherMachine { environment: environment.name.clone(), site: site.clone() }
         .into()
 }

@@ -7,12 +7,12 @@ use ancor_compiler::diagnostic::{Diagnostic, Source};
 use ancor_compiler::yaml::{self, Reader};
 use serde_json::Value;
 
-use super::{Assignments, read_source};
+use super::{ParameterValues, read_source};
 use crate::{Error, Result};
 
 /// Reads a YAML or JSON mapping of parameters to values. A key with no value unsets.
-pub fn read_assignments(path: &Path) -> Result<Assignments> {
-    read_source(path).and_then(|it| assignments_in(&it)).map_err(without_values)
+pub fn read_parameter_values(path: &Path) -> Result<ParameterValues> {
+    read_source(path).and_then(|it| parameter_values_in(&it)).map_err(without_values)
 }
 
 /// Reads a text file. The error omits the path, because users sometimes pass the secret itself.
@@ -25,9 +25,9 @@ pub fn read_text(path: &Path) -> Result<String, String> {
     }
 }
 
-fn assignments_in(source: &Source) -> Result<Assignments> {
+fn parameter_values_in(source: &Source) -> Result<ParameterValues> {
     let document = yaml::parse(source)?;
-    let (mut reader, mut assignments) = (Reader::new(source), Assignments::new());
+    let (mut reader, mut assignments) = (Reader::new(source), ParameterValues::new());
     let root = Reader::root("the file of values", &document);
     for entry in reader.entries(&root).unwrap_or_default() {
         // Inside braces, a comma in an unquoted value turns the rest of the value into a key.

@@ -27,7 +27,7 @@ pub enum Links {
 
 /// Whether an editor, version control or a file manager creates files of this name. Including such
 /// files would replace instances although the user has changed nothing.
-pub(crate) fn is_left_by_a_tool(name: &str) -> bool {
+pub(crate) fn is_ignored_name(name: &str) -> bool {
     const VCS_AND_EDITORS: &[&str] = &[".git", ".hg", ".svn", ".idea", ".vscode", ".netrwhist"];
     const FILE_MANAGERS: &[&str] = &[".directory", ".DS_Store", "Thumbs.db", "desktop.ini"];
     const PYTHON: &[&str] = &["__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"];
@@ -59,7 +59,7 @@ pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<
                 return refuse(SourceError::NameNotUtf8);
             };
             let relative = format!("{prefix}{name}");
-            if is_left_by_a_tool(&name) || !wanted(&relative) {
+            if is_ignored_name(&name) || !wanted(&relative) {
                 continue;
             }
             let is_link = entry.file_type().is_ok_and(|it| it.is_symlink());
@@ -106,17 +106,17 @@ pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<
 /// The relative target for a link, if it leads to a part of the folder that is shipped too.
 fn inner_target(root: &Path, link: &str) -> Option<String> {
     let real = |path: PathBuf| path.canonicalize().ok();
-    let is_shipped = |path: &str| !path.split('/').any(is_left_by_a_tool);
+    let is_shipped = |path: &str| !path.split('/').any(is_ignored_name);
     let written = fs::read_link(root.join(link)).ok()?;
     // Drop `.` and empty parts, which a tar archive does not keep.
     let parts = written.to_str()?.split('/').filter(|it| !matches!(*it, "" | "."));
-    let tidy = Some(Vec::from_iter(parts).join("/")).filter(|it| !it.is_empty());
-    let tidy = tidy.unwrap_or(".".into());
+    let clean_up = Some(Vec::from_iter(parts).join("/")).filter(|it| !it.is_empty());
+    let clean_up = clean_up.unwrap_or(".".into());
     // Neither path needs to exist, because a hook or a template may create the target later.
-    if let Some(inside) = link_destination(link, &tidy).filter(|_| written.is_relative())
+    if let Some(inside) = link_destination(link, &clean_up).filter(|_| written.is_relative())
         && real(root.join(&inside)) == real(root.join(link))
     {
-        return is_shipped(&inside).then_some(tidy);
+        return is_shipped(&inside).then_some(clean_up);
     }
     // The link is absolute, or reaches its target indirectly.
     let (destination, root) = (real(root.join(link))?, real(root.into())?);

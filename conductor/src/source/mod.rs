@@ -15,7 +15,7 @@ use ancor_compiler::diagnostic::{Diagnostic, Source};
 use ancor_compiler::requirement::{Method, Spec};
 use ancor_compiler::resolve::{self, ResolveContext, Resolved, Sources};
 use ancor_compiler::{ansible, puppet, yaml};
-use ancor_sites::files::is_inner;
+use ancor_sites::files::is_contained_path;
 use serde_json::Value;
 
 use crate::{Error, Result};
@@ -28,7 +28,7 @@ use folder::Links;
 pub struct Library(pub Bundle);
 
 /// Values for parameters, by name. Text is read as the declared type, and null unsets.
-pub type Assignments = BTreeMap<String, Value>;
+pub type ParameterValues = BTreeMap<String, Value>;
 
 /// The folder beside a spec that holds Puppet modules.
 pub(crate) const MODULES: &str = "modules";
@@ -60,7 +60,7 @@ impl Library {
 
     /// Returns an empty folder for each `files` of a spec that the library lacks. An environment
     /// stores only the folders of the chosen implementations, but resolving needs all to exist.
-    pub(crate) fn temporary_replicas(&self, source: &Source) -> BTreeMap<String, Bundle> {
+    pub(crate) fn placeholder_folders(&self, source: &Source) -> BTreeMap<String, Bundle> {
         let names = arml::paths_under(source, "files").into_iter();
         names.filter(|it| self.scripts(it).is_empty()).map(|it| (it, Bundle::default())).collect()
     }
@@ -86,7 +86,9 @@ impl SpecFile {
     pub fn posted(source: Source, folders: BTreeMap<String, Bundle>) -> Result<Self> {
         for (name, files) in &folders {
             let (folder, mut paths) = (name.clone(), files.iter().map(|(path, _)| path));
-            if let Some(path) = paths.find(|it| !is_inner(it) || files.below(it).next().is_some()) {
+            if let Some(path) =
+                paths.find(|it| !is_contained_path(it) || files.below(it).next().is_some())
+            {
                 return Err(SourceError::InvalidPath { folder, path: path.into() }.into());
             }
             let mut links = files.iter().filter(|(_, file)| file.is_link);
@@ -216,7 +218,7 @@ impl CheckedFile<'_> {
     }
 
     /// Whether the resolved blueprint may contain files from the library.
-    pub fn draws_on_library(&self, resolved: &Resolved) -> bool {
+    pub fn uses_library(&self, resolved: &Resolved) -> bool {
         resolved.blueprint.roles.values().any(|role| match &role.build.method {
             Method::Script { files, .. } => files.as_ref().is_some_and(|it| !self.origin.has(it)),
             Method::Ansible { playbook } => self.origin.playbook(playbook).is_none(),

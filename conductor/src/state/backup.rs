@@ -54,11 +54,11 @@ pub async fn import(
     for lease in leases {
         let notes = notes::space(&lease.space);
         context.store.write(&lease, replace_with(spaces.remove(&lease.space))).await?;
-        context.store.note(&notes, replace_with(spaces.remove(&notes))).await?;
+        context.store.write_unleased(&notes, replace_with(spaces.remove(&notes))).await?;
     }
 
     if let Some(mut records) = spaces.remove(catalogue::SPACE) {
-        let lease = context.lease_briefly(catalogue::SPACE).await?;
+        let lease = context.wait_for_lease(catalogue::SPACE).await?;
         let present = context.store.read(catalogue::SPACE, &[]).await?;
         records.retain(|it| {
             replace || !present.iter().any(|own| (&own.kind, &own.key) == (&it.kind, &it.key))
@@ -67,7 +67,7 @@ pub async fn import(
     }
 
     let Some(tokens) = tokens else { return Ok(()) };
-    let lease = context.lease_briefly(token::SPACE).await?;
+    let lease = context.wait_for_lease(token::SPACE).await?;
     let (known, mut batch) = (context.store.keys(token::SPACE, token::KIND).await?, Vec::new());
     for record in tokens {
         // A token stays revoked if the file or the store has revoked it.

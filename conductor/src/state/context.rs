@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ancor_compiler::diagnostic::Source;
-use ancor_sites::connector::{Connector, Declared};
+use ancor_sites::connector::{ConfiguredProviders, Connector};
 use ancor_sites::files;
 use ancor_store::{Lease, MongoStore, SqliteStore, Store};
 
@@ -42,7 +42,7 @@ impl Context {
         home: &Path,
         config: Config,
         library: Library,
-        providers: Declared,
+        providers: ConfiguredProviders,
     ) -> Result<Self> {
         let home = std::path::absolute(home).map_err(Error::io("find", home))?;
         // The folder holds instances' data, which often includes passwords.
@@ -77,7 +77,9 @@ impl Context {
     }
 
     pub async fn environment_names(&self) -> Result<Vec<String>> {
-        Ok(environment::among(&self.store.stamps().await?).map(|(name, _)| name.into()).collect())
+        Ok(environment::names_and_stamps(&self.store.stamps().await?)
+            .map(|(name, _)| name.into())
+            .collect())
     }
 
     /// Checks the store before a change. With records missing, a plan could create duplicate
@@ -88,7 +90,7 @@ impl Context {
     }
 
     /// Waits for a lease that is only held briefly, unless its holder has died and it must expire.
-    pub(crate) async fn lease_briefly(&self, space: &str) -> Result<Lease> {
+    pub(crate) async fn wait_for_lease(&self, space: &str) -> Result<Lease> {
         let deadline = tokio::time::Instant::now() + self.config.lease + Duration::from_secs(5);
         loop {
             match self.store.lease(space).await.map_err(Error::from) {
@@ -112,8 +114,11 @@ impl Context {
             let mut catalogue =
                 Catalogue::from_records(&self.store.read(SPACE, &[TEMPLATE, REQUEST]).await?)?;
             for example in &self.examples {
-                let edition = TemplateRecord::of_example(example)?;
-                catalogue.editions.entry(edition.template.name.clone()).or_insert(edition);
+                let template_record = TemplateRecord::of_example(example)?;
+                catalogue
+                    .templates
+                    .entry(template_record.template.name.clone())
+                    .or_insert(template_record);
             }
             Ok(catalogue)
         };

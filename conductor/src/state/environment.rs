@@ -13,7 +13,7 @@ use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::system::{Instance, Key, Observed, SystemModel};
 use ancor_compiler::target::Target;
-use ancor_store::{Record, Stamps, Store, Write};
+use ancor_store::{Record, Store, VersionStamps, Write};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -302,7 +302,7 @@ impl Environment {
     }
 
     /// Whether a change alters neither the system nor the blueprint, so other plans stay valid.
-    pub(crate) fn is_left_as_it_is(&self, revision: &Revision, plan: &Plan) -> bool {
+    pub(crate) fn is_unchanged_by(&self, revision: &Revision, plan: &Plan) -> bool {
         let is_same = |it: &Revision| it.target.blueprint == revision.target.blueprint;
         plan.steps.is_empty()
             && revision.target.faults.is_empty()
@@ -370,7 +370,7 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 }
 
 /// The name and stamp of each environment. Spaces that start with `@` are not environments.
-pub(crate) fn among(stamps: &Stamps) -> impl Iterator<Item = (&str, i64)> {
+pub(crate) fn names_and_stamps(stamps: &VersionStamps) -> impl Iterator<Item = (&str, i64)> {
     let environments = stamps.iter().filter(|(space, _)| !space.starts_with('@'));
     environments.map(|(name, stamp)| (name.as_str(), *stamp))
 }

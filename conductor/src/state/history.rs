@@ -140,7 +140,7 @@ pub(crate) async fn check_overwritten_spec(
     get::<Spec>(store, environment, SPEC, spec_digest(revision).as_str()).await.map(drop)
 }
 
-pub(crate) async fn to_restore(
+pub(crate) async fn spec_to_restore(
     store: &dyn Store,
     environment: &Environment,
     revision: Option<u64>,

@@ -3,7 +3,7 @@
 use super::context::Context;
 use super::environment::{self, TASK};
 use super::error::StateError;
-use super::notes::{self, DECISION, SUPERVISOR_RECORD, TERMS};
+use super::notes::{self, DECISION, SUPERVISION_SETTINGS, SUPERVISOR_RECORD};
 use super::record::FILES;
 use super::{catalogue, health, history, trace};
 use crate::Result;
@@ -24,7 +24,7 @@ const NOTE_KINDS: &[&str] = &[
     health::SPANS,
     health::CHECKED,
     health::SAMPLES,
-    TERMS,
+    SUPERVISION_SETTINGS,
     SUPERVISOR_RECORD,
     DECISION,
 ];

@@ -22,7 +22,7 @@ pub(crate) const HALT: &str = "halt";
 pub(crate) const WITHDRAW: &str = "withdraw";
 /// Holds the revision that a withdrawal will create, while the supervisor runs the withdrawal.
 pub(crate) const WITHDRAWING: &str = "withdrawing";
-pub(crate) const TERMS: &str = "terms";
+pub(crate) const SUPERVISION_SETTINGS: &str = "terms";
 pub(crate) const SUPERVISOR_RECORD: &str = "diary";
 pub(crate) const DECISION: &str = "decision";
 
@@ -94,15 +94,23 @@ pub(crate) async fn add_report(
     id: &InstanceId,
     report: &Report,
 ) -> Result<()> {
-    Ok(store.note(&space(environment), vec![put(REPORT, id.to_string(), Some(report))?]).await?)
+    Ok(store
+        .write_unleased(&space(environment), vec![put(REPORT, id.to_string(), Some(report))?])
+        .await?)
 }
 
 /// `run` is the id of a change that a server runs, or of a withdrawal.
-pub(crate) async fn ask_to_halt(store: &dyn Store, environment: &str, run: &str) -> Result<()> {
-    Ok(store.note(&space(environment), vec![put(HALT, String::new(), Some(&run))?]).await?)
+pub(crate) async fn request_halt(store: &dyn Store, environment: &str, run: &str) -> Result<()> {
+    Ok(store
+        .write_unleased(&space(environment), vec![put(HALT, String::new(), Some(&run))?])
+        .await?)
 }
 
-pub(crate) async fn is_to_halt(store: &dyn Store, environment: &str, run: &str) -> Result<bool> {
+pub(crate) async fn is_halt_requested(
+    store: &dyn Store,
+    environment: &str,
+    run: &str,
+) -> Result<bool> {
     Ok(get::<String>(store, environment, HALT).await?.is_some_and(|id| id == run))
 }
 
@@ -112,7 +120,9 @@ pub(crate) async fn ask_to_withdraw(
     environment: &str,
     ids: &BTreeSet<InstanceId>,
 ) -> Result<()> {
-    Ok(store.note(&space(environment), vec![put(WITHDRAW, String::new(), Some(ids))?]).await?)
+    Ok(store
+        .write_unleased(&space(environment), vec![put(WITHDRAW, String::new(), Some(ids))?])
+        .await?)
 }
 
 pub(crate) async fn take_withdrawals(
@@ -120,7 +130,7 @@ pub(crate) async fn take_withdrawals(
     environment: &str,
 ) -> Result<BTreeSet<InstanceId>> {
     let Some(ids) = get(store, environment, WITHDRAW).await? else { return Ok(BTreeSet::new()) };
-    store.note(&space(environment), vec![Write::DeleteKind(WITHDRAW)]).await?;
+    store.write_unleased(&space(environment), vec![Write::DeleteKind(WITHDRAW)]).await?;
     Ok(ids)
 }
 
@@ -144,12 +154,14 @@ pub(crate) async fn prune(
     if !store.stamps().await?.contains_key(&space) {
         return Ok(());
     }
-    let Some(model) = model else { return Ok(store.note(&space, vec![Write::DeleteAll]).await?) };
+    let Some(model) = model else {
+        return Ok(store.write_unleased(&space, vec![Write::DeleteAll]).await?);
+    };
     let mut batch = Vec::from([HALT, WITHDRAW, WITHDRAWING].map(Write::DeleteKind));
     for kind in [REPORT, health::SPANS] {
         let keys = store.keys(&space, kind).await?.into_iter();
         let gone = keys.filter(|id| !model.instances.contains_key(id.as_str()));
         batch.extend(gone.map(|key| Write::Delete { kind, key }));
     }
-    Ok(store.note(&space, batch).await?)
+    Ok(store.write_unleased(&space, batch).await?)
 }

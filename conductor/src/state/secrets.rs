@@ -107,7 +107,7 @@ pub(crate) fn ssh_secret(context: &Context, environment: &Environment) -> Result
 }
 
 /// Generates the SSH secret if the blueprint needs one. It is stored when the change begins.
-pub(crate) async fn provide_for_ssh(
+pub(crate) async fn ensure_ssh_secret(
     context: &Context,
     environment: &mut Environment,
     blueprint: &Blueprint,
@@ -140,14 +140,14 @@ fn without_key(environment: &Environment) -> Vault {
 }
 
 /// Stores every secret that an instance may receive, so that it stays hidden in logs after its use.
-pub(crate) fn remember(environment: &mut Environment) -> Result<Vec<Write>> {
+pub(crate) fn keep_all_for_redaction(environment: &mut Environment) -> Result<Vec<Write>> {
     let kept: BTreeSet<_> = environment.secrets.values().map(String::as_str).collect();
     let new: BTreeSet<_> =
         environment.sealed_texts().filter(|it| !kept.contains(it)).map(String::from).collect();
-    new.into_iter().map(|sealed| keep_as_former(environment, sealed)).collect()
+    new.into_iter().map(|sealed| keep_for_redaction(environment, sealed)).collect()
 }
 
-pub(crate) fn keep_as_former(environment: &mut Environment, sealed: String) -> Result<Write> {
+pub(crate) fn keep_for_redaction(environment: &mut Environment, sealed: String) -> Result<Write> {
     let key = format!("{GIVEN}{}", Digest::of_parts([&sealed]));
     let write = put(SECRET, key.clone(), Some(&sealed));
     Arc::make_mut(&mut environment.secrets).insert(key, sealed);

@@ -37,7 +37,7 @@ pub async fn sign_in(context: &Context, token: &Token, now: Timestamp) -> Result
     let text = random::hex(4);
     let session = Session { token: token.id.clone(), ends_at: now + LIFETIME };
     batch.push(put(KIND, token::hash(&text).to_string(), Some(&session))?);
-    context.store.note(SPACE, batch).await?;
+    context.store.write_unleased(SPACE, batch).await?;
     Ok(text)
 }
 
@@ -53,5 +53,5 @@ pub async fn signed_in(context: &Context, text: &str, now: Timestamp) -> Result<
 
 pub async fn sign_out(context: &Context, text: &str) -> Result<()> {
     let delete = Write::Delete { kind: KIND, key: token::hash(text).to_string() };
-    Ok(context.store.note(SPACE, vec![delete]).await?)
+    Ok(context.store.write_unleased(SPACE, vec![delete]).await?)
 }

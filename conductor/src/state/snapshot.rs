@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::{Instance, SystemModel};
-use ancor_store::Stamps;
+use ancor_store::VersionStamps;
 
 use super::context::Context;
 use super::environment::{self, Environment};
@@ -127,13 +127,13 @@ pub(crate) async fn load(context: &Context, name: &str) -> Result<Arc<Snapshot>>
 /// Loads all environments, or just the one that `only` names.
 pub(crate) async fn load_at(
     context: &Context,
-    stamps: &Stamps,
+    stamps: &VersionStamps,
     only: Option<&str>,
 ) -> Result<LoadedEnvironments> {
     let wanted: Vec<_> = {
         let mut cached = context.cache.snapshots.lock().unwrap_or_else(PoisonError::into_inner);
         cached.retain(|name, _| stamps.contains_key(name));
-        environment::among(stamps)
+        environment::names_and_stamps(stamps)
             .filter(|(name, _)| only.is_none_or(|it| it == *name))
             .map(|(name, stamp)| (name, stamp, cached.entry(name.into()).or_default().clone()))
             .collect()
@@ -160,7 +160,7 @@ pub(crate) async fn load_at(
 
 pub async fn resolve_name(context: &Context, name_or_id: &str) -> Result<Option<String>> {
     let stamps = context.store.stamps().await?;
-    if environment::among(&stamps).any(|(name, _)| name == name_or_id) {
+    if environment::names_and_stamps(&stamps).any(|(name, _)| name == name_or_id) {
         return Ok(Some(name_or_id.into()));
     }
     let all = load_at(context, &stamps, None).await?;
@@ -168,8 +168,8 @@ pub async fn resolve_name(context: &Context, name_or_id: &str) -> Result<Option<
     Ok(found.map(|it| it.environment.name.clone()))
 }
 
-pub(crate) fn no_environment(name: &str, stamps: &Stamps) -> Error {
-    let known: Vec<_> = environment::among(stamps).map(|(name, _)| name).collect();
+pub(crate) fn no_environment(name: &str, stamps: &VersionStamps) -> Error {
+    let known: Vec<_> = environment::names_and_stamps(stamps).map(|(name, _)| name).collect();
     let create = "`ancor up SPEC` or `ancor environment plan SPEC` makes one";
     let help = if known.is_empty() { create.into() } else { suggest(name, known) };
     Error::NotFound { kind: "environment", name: name.into(), help }

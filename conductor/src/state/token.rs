@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::Digest;
-use ancor_store::{Lease, Stamps};
+use ancor_store::{Lease, VersionStamps};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -109,7 +109,11 @@ pub async fn find(context: &Context, text: &str) -> Result<Option<Token>> {
 }
 
 /// Like [`find`], with stamps that the caller has read since the HTTP request arrived.
-pub async fn find_at(context: &Context, stamps: &Stamps, text: &str) -> Result<Option<Token>> {
+pub async fn find_at(
+    context: &Context,
+    stamps: &VersionStamps,
+    text: &str,
+) -> Result<Option<Token>> {
     let tokens = tokens_at(context, stamps).await?;
     let valid = tokens.get(&hash(text)).filter(|it| it.token.revoked_at.is_none());
     Ok(valid.map(|it| it.token.clone()))
@@ -126,7 +130,7 @@ pub async fn list(context: &Context) -> Result<Vec<Token>> {
 
 pub async fn create(context: &Context, grant: Grant) -> Result<NewToken> {
     let (new, stored) = grant.issue()?;
-    put_token(context, &context.lease_briefly(SPACE).await?, &stored).await.map(|()| new)
+    put_token(context, &context.wait_for_lease(SPACE).await?, &stored).await.map(|()| new)
 }
 
 /// Creates a token with every scope, unless the store has ever had a token. The token is stored
@@ -138,7 +142,7 @@ pub async fn create_first(
     if !stored_tokens(context).await?.is_empty() {
         return Ok(false);
     }
-    let lease = context.lease_briefly(SPACE).await?;
+    let lease = context.wait_for_lease(SPACE).await?;
     if !stored_tokens(context).await?.is_empty() {
         return Ok(false);
     }
@@ -148,7 +152,7 @@ pub async fn create_first(
 }
 
 pub async fn revoke(context: &Context, id_or_name: &str) -> Result<Token> {
-    let (lease, tokens) = (context.lease_briefly(SPACE).await?, stored_tokens(context).await?);
+    let (lease, tokens) = (context.wait_for_lease(SPACE).await?, stored_tokens(context).await?);
     let valid = || tokens.values().filter(|it| it.token.revoked_at.is_none());
     let named = valid().filter(|it| it.token.id == id_or_name || it.token.grant.name == id_or_name);
     let mut stored = match named.collect::<Vec<_>>()[..] {
@@ -171,7 +175,7 @@ async fn stored_tokens(context: &Context) -> Result<Arc<Tokens>> {
     tokens_at(context, &context.store.stamps().await?).await
 }
 
-async fn tokens_at(context: &Context, stamps: &Stamps) -> Result<Arc<Tokens>> {
+async fn tokens_at(context: &Context, stamps: &VersionStamps) -> Result<Arc<Tokens>> {
     let Some(&stamp) = stamps.get(SPACE) else { return Ok(Arc::default()) };
     let read = async {
         let records = context.store.read(SPACE, &[KIND]).await?;

@@ -20,27 +20,27 @@ use ancor_compiler::target::Target;
 use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver};
 use crate::plan_report::PlanReport;
 use crate::query::{Subject, check_prefix, reveal_or_mask};
-use crate::source::{Assignments, CheckedFile, Library, SpecFile};
+use crate::source::{CheckedFile, Library, ParameterValues, SpecFile};
 use crate::state::environment::{Environment, Header, Revision, SpecSource};
 use crate::{Error, Result};
 pub use output::write_compiled;
 
 /// A spec that has been checked, and resolved as if every site could run anything.
-pub struct Stateless<'a> {
+pub struct StatelessSpec<'a> {
     file: CheckedFile<'a>,
     library: &'a Library,
     pub resolved: Resolved,
 }
 
 /// A planned change to an environment that exists only in memory.
-pub(crate) struct Rehearsal {
+pub(crate) struct StatelessChange {
     pub environment: Environment,
     pub revision: Revision,
     pub plan: Plan,
     pub bundles: BTreeMap<Digest, Bundle>,
 }
 
-impl<'a> Stateless<'a> {
+impl<'a> StatelessSpec<'a> {
     pub fn new(file: &'a SpecFile, values: &Values, library: &'a Library) -> Result<Self> {
         let mut file = file.check(values)?;
         let mut resolved = resolve(&file, None, library)?;
@@ -52,11 +52,11 @@ impl<'a> Stateless<'a> {
     /// Returns every diagnostic of a spec, even an invalid one. Parameters need no values.
     pub fn diagnose(
         file: &SpecFile,
-        given: Assignments,
+        given: ParameterValues,
         library: &Library,
     ) -> Result<Vec<Diagnostic>> {
         let values = Values { given, allow_missing: true, ..Values::default() };
-        match Stateless::new(file, &values, library) {
+        match StatelessSpec::new(file, &values, library) {
             Ok(spec) => Ok(spec.file.diagnostics),
             Err(Error::Invalid(found)) => Ok(found),
             Err(error) => Err(error),
@@ -67,7 +67,7 @@ impl<'a> Stateless<'a> {
     pub fn pair(
         old: &'a SpecFile,
         new: &'a SpecFile,
-        mut given: Assignments,
+        mut given: ParameterValues,
         library: &'a Library,
     ) -> Result<[Self; 2]> {
         let kept = given.clone().into_iter().filter(|(_, value)| !value.is_null()).collect();
@@ -92,7 +92,7 @@ impl<'a> Stateless<'a> {
     }
 
     /// Plans the change from `old` to this spec. Downtime and data loss are reported, not refused.
-    pub fn diff_from(mut self, old: &Stateless, environment: &str) -> Result<PlanReport> {
+    pub fn diff_from(mut self, old: &StatelessSpec, environment: &str) -> Result<PlanReport> {
         let (deployed, previous) = old.deployed()?;
         self.resolved = resolve(&self.file, Some(&previous.blueprint), self.library)?;
         let (target, plan) = self.change(&deployed, &self.resolved.blueprint)?;
@@ -122,7 +122,7 @@ impl<'a> Stateless<'a> {
     }
 
     /// Plans the first deployment of this spec, or else the change from this spec to `to`.
-    pub(crate) fn rehearsal(&self, to: Option<&Stateless>) -> Result<Rehearsal> {
+    pub(crate) fn stateless_change(&self, to: Option<&StatelessSpec>) -> Result<StatelessChange> {
         let mut environment = empty_environment();
         let mut bundles = self.resolved.bundles.clone();
         let edited = match to {
@@ -139,7 +139,7 @@ impl<'a> Stateless<'a> {
             (to.unwrap_or(self), edited.as_ref().unwrap_or(&self.resolved.blueprint));
         let (target, plan) = spec.change(&environment, blueprint)?;
         let revision = spec.revision(target, plan.waivers.clone());
-        Ok(Rehearsal { environment, revision, plan, bundles })
+        Ok(StatelessChange { environment, revision, plan, bundles })
     }
 
     pub(crate) fn spec_source(&self) -> SpecSource {

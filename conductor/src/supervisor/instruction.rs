@@ -8,7 +8,7 @@ use crate::query::{self, Supervision};
 use crate::state::Context;
 use crate::state::ProtectedAction;
 use crate::state::lifetime::Lifetime;
-use crate::state::notes::{self, TERMS};
+use crate::state::notes::{self, SUPERVISION_SETTINGS};
 use crate::state::record::put;
 use crate::state::snapshot;
 use crate::{Error, Result, reconcile};
@@ -55,8 +55,8 @@ pub async fn instruct(
             settings.lifetime = until(lifetime.expires_at.max(now), by)?
         }
     }
-    let record = put(TERMS, String::new(), Some(&settings))?;
-    context.store.note(&notes::space(name), vec![record]).await?;
+    let record = put(SUPERVISION_SETTINGS, String::new(), Some(&settings))?;
+    context.store.write_unleased(&notes::space(name), vec![record]).await?;
     query::show_supervision(context, name).await
 }
 

@@ -5,4 +5,4 @@ mod instruction;
 mod watch;
 
 pub use instruction::{Instruction, instruct};
-pub use watch::{Watch, Work};
+pub use watch::{StagedWork, Supervisor};

@@ -7,11 +7,11 @@ use ancor_compiler::lower::Intent;
 use ancor_store::Write;
 use jiff::Timestamp;
 
-use crate::change::{self, Change, StagedWithdrawal, Staging, Trigger};
+use crate::change::{self, Change, StageOptions, StagedWithdrawal, Trigger};
 use crate::reconcile::{
     self, ChangeStatus, Decision, Mode, Outcome, RoundInput, SupervisorIntent, SupervisorRecord,
 };
-use crate::runtime::inspector::{Inspection, Inspector, can_be_judged};
+use crate::runtime::inspector::{Inspection, Inspector, is_checkable};
 use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::health::{self, Checks, Sample};
@@ -21,7 +21,7 @@ use crate::{Error, Result, notify, query};
 /// Limits the size of the single record that holds a round's samples.
 const MAX_SAMPLED_ROLES: usize = 200;
 
-pub struct Watch<'a> {
+pub struct Supervisor<'a> {
     context: &'a Context,
     name: String,
     clock: &'a dyn Fn() -> Timestamp,
@@ -33,15 +33,15 @@ pub struct Watch<'a> {
 pub struct Round<'a> {
     pub decisions: Vec<Decision>,
     /// The caller must run this. It holds the environment's lease, and rounds may continue.
-    pub work: Option<Work<'a>>,
+    pub work: Option<StagedWork<'a>>,
 }
 
-pub enum Work<'a> {
+pub enum StagedWork<'a> {
     Change(Box<Change<'a>>),
     Withdrawal(Box<StagedWithdrawal<'a>>),
 }
 
-impl<'a> Watch<'a> {
+impl<'a> Supervisor<'a> {
     /// The caller must ensure that an environment has only one supervisor at a time.
     pub fn new(context: &'a Context, name: &str, clock: &'a dyn Fn() -> Timestamp) -> Self {
         let inspector = Inspector::default();
@@ -96,7 +96,7 @@ impl<'a> Watch<'a> {
         let is_removed = |role| roles.is_none_or(|it| !it.contains_key(role));
         checks.retain(|id, _| {
             environment.model.instances.get(id).is_some_and(|it| {
-                can_be_judged(it, status == ChangeStatus::Busy)
+                is_checkable(it, status == ChangeStatus::Busy)
                     && !(status == ChangeStatus::Busy && is_removed(&it.placement.role))
                     && it.published == before.model.instances[id].published
             })
@@ -104,7 +104,7 @@ impl<'a> Watch<'a> {
 
         let supervision = reconcile::load_settings(context, environment).await?;
         let mut record = SupervisorRecord::load(context, environment).await?;
-        let mode = if supervision.is_paused { Mode::Paused } else { Mode::Unattended };
+        let mode = if supervision.is_paused { Mode::Paused } else { Mode::Automatic };
         let (lifetime, now) = (supervision.lifetime, (self.clock)());
         let input = RoundInput {
             environment,
@@ -126,9 +126,9 @@ impl<'a> Watch<'a> {
                 }
                 (ChangeStatus::AwaitingUser, Intent::Repair(_)) => {
                     let staged = change::stage_withdrawal(context, &self.name, &intent).await;
-                    staged.map(|it| Some(Work::Withdrawal(it.into())))
+                    staged.map(|it| Some(StagedWork::Withdrawal(it.into())))
                 }
-                _ => self.stage(&intent).await.map(|it| Some(Work::Change(it.into()))),
+                _ => self.stage(&intent).await.map(|it| Some(StagedWork::Change(it.into()))),
             };
             match staged {
                 // Another change took the lease first, so the intent does not count as an attempt.
@@ -136,7 +136,7 @@ impl<'a> Watch<'a> {
                 Err(error @ (Error::Store(_) | Error::Unreadable(_))) => return Err(error),
                 staged => {
                     let refusal = staged.as_ref().err().map(Error::in_one_line);
-                    decisions.extend(record.state.give(intent, refusal, (self.clock)()));
+                    decisions.extend(record.state.record_intent(intent, refusal, (self.clock)()));
                     work = staged.unwrap_or_default();
                     self.drift_checked_at = None;
                 }
@@ -153,15 +153,15 @@ impl<'a> Watch<'a> {
         let mut batch = health::record(context.store(), &self.name, &checks, now).await?;
         batch.push(samples(environment, &checks, record.state.rounds, now)?);
         batch.extend(record.write(&decisions)?);
-        context.store.note(&notes::space(&self.name), batch).await?;
+        context.store.write_unleased(&notes::space(&self.name), batch).await?;
         Ok(Round { decisions, work })
     }
 
     async fn stage(&self, intent: &SupervisorIntent) -> Result<Change<'a>> {
         let lease = self.context.store.lease(&self.name).await?;
-        let (trigger, staging) = (Trigger::Ordered(intent), Staging::default());
+        let (trigger, staging) = (Trigger::FromSupervisor(intent), StageOptions::default());
         let mut change =
-            change::stage_under(self.context, &self.name, trigger, &staging, Some(&lease)).await?;
+            change::stage_leased(self.context, &self.name, trigger, &staging, Some(&lease)).await?;
         change.lease = Some(lease);
         Ok(change)
     }

@@ -30,7 +30,7 @@ pub trait Store: Send + Sync {
     fn describe(&self) -> String;
 
     /// Returns the stamp of each space that has been written to since its last `DeleteAll`.
-    async fn stamps(&self) -> Result<Stamps>;
+    async fn stamps(&self) -> Result<VersionStamps>;
 
     /// Looks for damage that reading would not notice, such as records that an index has lost.
     async fn check(&self) -> Result<()> {
@@ -60,12 +60,12 @@ pub trait Store: Send + Sync {
     async fn write(&self, lease: &Lease, batch: Vec<Write>) -> Result<()>;
 
     /// Writes to a space that is never leased. If batches conflict, the last one wins.
-    async fn note(&self, space: &str, batch: Vec<Write>) -> Result<()>;
+    async fn write_unleased(&self, space: &str, batch: Vec<Write>) -> Result<()>;
 }
 
 /// Maps each space to its version stamp, a random number that every batch replaces. Data that was
 /// read after a stamp is current for as long as that stamp is unchanged.
-pub type Stamps = Arc<BTreeMap<String, i64>>;
+pub type VersionStamps = Arc<BTreeMap<String, i64>>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {

@@ -11,7 +11,7 @@ mod packing;
 pub mod permissions;
 mod sqlite;
 
-pub use contract::{FORMAT, Lease, Record, Stamps, Store, Write, check_format};
+pub use contract::{FORMAT, Lease, Record, Store, VersionStamps, Write, check_format};
 pub use error::{Error, RESTORE, Result, UPGRADE};
 pub use lock::LockFile;
 pub use mongo::MongoStore;

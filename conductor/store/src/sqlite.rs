@@ -12,7 +12,7 @@ use rusqlite::TransactionBehavior::{Deferred, Immediate};
 use rusqlite::types::Type;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, TransactionBehavior, params};
 
-use crate::contract::{FORMAT, Lease, LeaseDeadline, Record, Stamps, Store, Write};
+use crate::contract::{FORMAT, Lease, LeaseDeadline, Record, Store, VersionStamps, Write};
 use crate::contract::{check_format, empties_space};
 use crate::error::{Error, Result};
 use crate::lock::LockFile;
@@ -74,11 +74,11 @@ impl LazyConnection {
 struct StampCache {
     connection: LazyConnection,
     /// The stamps with SQLite's `data_version`, which changes when another connection commits.
-    cached: Option<(i64, Stamps)>,
+    cached: Option<(i64, VersionStamps)>,
 }
 
 impl StampCache {
-    fn stamps(&mut self, home: &Path) -> Result<Stamps> {
+    fn stamps(&mut self, home: &Path) -> Result<VersionStamps> {
         let failed = |error| failure(home, &error);
         // A `data_version` is only valid on the connection that returned it.
         let cached = self.cached.take().filter(|_| self.connection.0.is_some());
@@ -259,7 +259,7 @@ impl Store for SqliteStore {
         format!("SQLite, in {}", self.home.join(FILE).display())
     }
 
-    async fn stamps(&self) -> Result<Stamps> {
+    async fn stamps(&self) -> Result<VersionStamps> {
         self.stamp_cache.lock().unwrap_or_else(PoisonError::into_inner).stamps(&self.home)
     }
 
@@ -360,7 +360,7 @@ impl Store for SqliteStore {
         self.commit(&lease.space, Some(lease.token), batch).await
     }
 
-    async fn note(&self, space: &str, batch: Vec<Write>) -> Result<()> {
+    async fn write_unleased(&self, space: &str, batch: Vec<Write>) -> Result<()> {
         self.commit(space, None, batch).await
     }
 }

@@ -16,7 +16,7 @@ use ancor_sites::provider::{Owner, Progress, Provider};
 use ancor_sites::settings::Site;
 use ancor_sites::transport::{Command, Streams, Transport};
 use ancor_sites::{Error, Result};
-use ancor_store::{Lease, Record, Stamps, Store, Write};
+use ancor_store::{Lease, Record, Store, VersionStamps, Write};
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
 use serde_json::Value;
@@ -296,7 +296,7 @@ impl Provider for Cloud {
 
     /// A failure leaves the machine behind, as a real one can.
     async fn create_instance(&self, machine: &layout::Machine) -> Result<()> {
-        let (placement, firewall) = (&machine.placement, &machine.wall.firewall);
+        let (placement, firewall) = (&machine.placement, &machine.site_firewall.firewall);
         let name = placement.name.clone();
         self.effect(|state| {
             assert!(state.networks.iter().any(|it| it.contains(&placement.address)));
@@ -317,8 +317,12 @@ impl Provider for Cloud {
         Ok(())
     }
 
-    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
-        let firewall = SiteFirewall::union(walls);
+    async fn set_firewall(
+        &self,
+        members: &[Placement],
+        site_firewalls: &[SiteFirewall],
+    ) -> Result<()> {
+        let firewall = SiteFirewall::union(site_firewalls);
         for member in members {
             match self
                 .on("firewall", &member.name, |machine| machine.firewall = firewall.clone())
@@ -425,9 +429,11 @@ impl Store for Cloud {
         "memory".into()
     }
 
-    async fn stamps(&self) -> ancor_store::Result<Stamps> {
+    async fn stamps(&self) -> ancor_store::Result<VersionStamps> {
         let state = self.state();
-        Ok(Stamps::new(state.records.keys().map(|key| (key.0.clone(), state.stamp)).collect()))
+        Ok(VersionStamps::new(
+            state.records.keys().map(|key| (key.0.clone(), state.stamp)).collect(),
+        ))
     }
 
     async fn read(&self, environment: &str, kinds: &[&str]) -> ancor_store::Result<Vec<Record>> {
@@ -482,10 +488,10 @@ impl Store for Cloud {
     }
 
     async fn write(&self, lease: &Lease, batch: Vec<Write>) -> ancor_store::Result<()> {
-        self.note(&lease.space, batch).await
+        self.write_unleased(&lease.space, batch).await
     }
 
-    async fn note(&self, space: &str, batch: Vec<Write>) -> ancor_store::Result<()> {
+    async fn write_unleased(&self, space: &str, batch: Vec<Write>) -> ancor_store::Result<()> {
         let name = &space.to_owned();
         self.effect(|State { records, stamp, .. }| {
             *stamp += 1;

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use ancor_compiler::plan::Plan;
 use ancor_compiler::system::{Phase, SystemModel};
-use ancor_conductor::debugger::{Exploration, Planted, Simulation};
+use ancor_conductor::debugger::{Exploration, PlantedDefects, Simulation};
 use ancor_conductor::source::Library;
-use ancor_conductor::stateless::Stateless;
+use ancor_conductor::stateless::StatelessSpec;
 
 use crate::{SPEC, spec};
 
@@ -18,13 +18,14 @@ roles:
   back: { min: 1, version: 1, exports: *http, implementations: { it: { run: back } } }
 ";
 
-fn simulation<'a>(faults: usize, planted: Planted<'a>) -> Simulation<'a> {
+fn simulation<'a>(faults: usize, planted: PlantedDefects<'a>) -> Simulation<'a> {
     Simulation { faults, time: Duration::MAX, reduces: true, planted }
 }
 
 fn explore(simulation: &Simulation, from: &str, to: Option<&str>) -> Exploration {
     let (files, library) = ([from, to.unwrap_or(from)].map(spec), Library::default());
-    let [old, new] = Stateless::pair(&files[0], &files[1], Default::default(), &library).unwrap();
+    let [old, new] =
+        StatelessSpec::pair(&files[0], &files[1], Default::default(), &library).unwrap();
     simulation.explore(&old, to.map(|_| &new)).unwrap()
 }
 
@@ -59,8 +60,11 @@ fn small_changes() -> Vec<(String, Option<String>)> {
 fn it_names_the_single_failures_that_take_a_goal_down() {
     let spec = format!("goals: {{ shop: {{ roles: [lb, app, db] }} }}{SPEC}")
         .replace("run: app", "run: app, reload: hup");
-    let found =
-        explore(&simulation(1, Planted::default()), &spec, Some(&spec.replace("min: 2", "min: 3")));
+    let found = explore(
+        &simulation(1, PlantedDefects::default()),
+        &spec,
+        Some(&spec.replace("min: 2", "min: 3")),
+    );
     assert_clean(&found);
     let outages = found.outages.iter().map(|it| (&*it.goal, &*it.cause, it.is_lasting));
     assert_eq!(
@@ -75,14 +79,14 @@ fn no_ready_check_races_with_the_stop_of_the_only_member_that_it_needs() {
         .replace("min: 1", "volumes: { data: { path: /data, size: 1GiB } }")
         .replace("front: { imports", "front: { min: 2, version: 1, imports");
     let upgraded = spec.replace("version: 1", "version: 2");
-    assert_clean(&explore(&simulation(0, Planted::default()), &spec, Some(&upgraded)));
+    assert_clean(&explore(&simulation(0, PlantedDefects::default()), &spec, Some(&upgraded)));
 }
 
 #[test]
 fn commit_and_repair_converge_after_any_two_faults() {
     let grown = PAIR.replace("min: 1", "min: 2");
     let [one, two] =
-        [1, 2].map(|it| explore(&simulation(it, Planted::default()), PAIR, Some(&grown)));
+        [1, 2].map(|it| explore(&simulation(it, PlantedDefects::default()), PAIR, Some(&grown)));
     assert_clean(&two);
     assert!(two.runs > 5 * one.runs);
 }
@@ -93,7 +97,7 @@ fn the_reduced_search_reaches_the_verdicts_of_the_unreduced_one() {
     for (from, to) in small_changes() {
         let both = |faults, edit: &dyn Fn(&mut Plan)| {
             [true, false].map(|reduces| {
-                let planted = Planted { plan: Some(edit), recovery: None };
+                let planted = PlantedDefects { plan: Some(edit), recovery: None };
                 explore(
                     &Simulation { reduces, ..simulation(faults, planted) },
                     &from,
@@ -145,7 +149,7 @@ fn a_fault_planted_in_a_plan_is_found_with_the_shortest_way_to_it() {
             .filter(|it| it.action.kind() == "drain")
             .for_each(|it| it.after.clear());
     };
-    let planted = Planted { plan: Some(&hasty), recovery: None };
+    let planted = PlantedDefects { plan: Some(&hasty), recovery: None };
     let found = explore(&simulation(1, planted), &PAIR.replace("min: 1", "min: 2"), Some(PAIR));
     assert_eq!(summaries(&found), ["front/1 names back/2-old, which has been taken down"]);
     assert_eq!(found.findings[0].steps, ["drain back/2-old"]);
@@ -155,7 +159,7 @@ fn a_fault_planted_in_a_plan_is_found_with_the_shortest_way_to_it() {
 #[test]
 fn faults_planted_in_the_recovery_are_found() {
     let finds = |recovery: &dyn Fn(&mut SystemModel), part: &str| {
-        let planted = Planted { plan: None, recovery: Some(recovery) };
+        let planted = PlantedDefects { plan: None, recovery: Some(recovery) };
         let found = explore(&simulation(1, planted), PAIR, None);
         assert!(summaries(&found).iter().any(|it| it.contains(part)), "{:?}", summaries(&found));
         assert!(found.findings[0].steps.iter().any(|it| it.starts_with("the conductor crashes")));

@@ -17,7 +17,7 @@ use std::collections::BTreeSet;
 
 use ancor_compiler::emit;
 use ancor_compiler::plan::Waivers;
-use ancor_conductor::change::{self, Edit, Request, Staging};
+use ancor_conductor::change::{self, Edit, Request, StageOptions};
 use ancor_conductor::config::Config;
 use ancor_conductor::event::Observer;
 use ancor_conductor::executor::Controls;
@@ -158,7 +158,7 @@ impl Operator {
         observer: Observer<'_>,
     ) -> Result<PlanReport> {
         let (context, halt) = (self.context(), tokio::sync::watch::channel(false).1);
-        let staging = Staging { waivers: self.waivers.clone(), ..Staging::default() };
+        let staging = StageOptions { waivers: self.waivers.clone(), ..StageOptions::default() };
         let change = change::stage(&context, NAME, request, &staging).await?;
         let report = change.report();
         change

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use ancor_compiler::name::RoleName;
 use ancor_conductor::Error;
-use ancor_conductor::change::{self, Edit, Request, Staging};
+use ancor_conductor::change::{self, Edit, Request, StageOptions};
 use ancor_conductor::config::Config;
 use ancor_conductor::event::Event;
 use ancor_conductor::state::Context;
@@ -23,7 +23,7 @@ impl Operator {
 
     async fn store_plan(&self, text: &str, no_refresh: bool) {
         let (context, file) = (self.context(), spec(text));
-        let staging = Staging { no_refresh, ..Staging::default() };
+        let staging = StageOptions { no_refresh, ..StageOptions::default() };
         let change = change::stage(&context, NAME, Request::Spec(Edit::of(&file)), &staging).await;
         change.unwrap().save().await.unwrap();
     }
@@ -301,7 +301,7 @@ async fn of_two_environments_that_have_both_planned_on_a_sites_last_room_only_on
     let (store, connector) = (Box::new(cloud.clone()), Box::new(cloud));
     let context = Context::new("/".into(), config, Default::default(), store, connector);
     let (file, staging) =
-        (spec("roles: { a: { implementations: { it: { run: a } } } }"), Staging::default());
+        (spec("roles: { a: { implementations: { it: { run: a } } } }"), StageOptions::default());
     let stage = |name| change::stage(&context, name, Request::Spec(Edit::of(&file)), &staging);
     let (mut first, mut second) = (stage("one").await.unwrap(), stage("two").await.unwrap());
     first.accept(None, 0).await.unwrap();

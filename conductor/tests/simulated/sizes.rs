@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
 use ancor_conductor::change::Request;
-use ancor_conductor::config::Settings;
+use ancor_conductor::config::SupervisorConfig;
 use ancor_conductor::reconcile::{ChangeStatus, Mode, RoundInput, SupervisorState, decide};
 use ancor_conductor::state::environment::Environment;
 use ancor_conductor::state::health::{Check, Checks, Verdict};
@@ -55,7 +55,8 @@ impl Bench {
 
     /// `load` is the whole role's.
     async fn run(&mut self, minutes: usize, mut load: impl FnMut() -> f64) {
-        let settings = &Settings { interval: Duration::from_secs(60), ..Settings::default() };
+        let settings =
+            &SupervisorConfig { interval: Duration::from_secs(60), ..SupervisorConfig::default() };
         for _ in 0..minutes {
             let (environment, now) = (&self.environment, self.now);
             let mut checks: Checks = environment
@@ -69,7 +70,7 @@ impl Bench {
             for it in members.iter().skip(self.silent) {
                 checks.get_mut(&it.id).unwrap().metrics.insert("busy".into(), share);
             }
-            let (status, mode) = (self.status, Mode::Unattended);
+            let (status, mode) = (self.status, Mode::Automatic);
             let input = RoundInput {
                 environment,
                 status,
@@ -83,7 +84,7 @@ impl Bench {
             };
             if let Some(order) = decide(&mut self.memory, &input).intent {
                 let Intent::Scale(_, count) = order.intent else { panic!("{order:?}") };
-                self.memory.give(order, None, now);
+                self.memory.record_intent(order, None, now);
                 self.scale(count).await;
                 self.changes.push((now, self.operator.machines("app").len()));
             }

@@ -6,7 +6,7 @@ use ancor_conductor::Result;
 use ancor_conductor::change::Change;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::reconcile::DecisionKind;
-use ancor_conductor::supervisor::{self, Instruction, Watch, Work};
+use ancor_conductor::supervisor::{self, Instruction, StagedWork, Supervisor};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::cloud::{Cloud, Death};
@@ -47,17 +47,17 @@ impl Supervised {
         for _ in 0..count {
             self.pass(INTERVAL);
             let (context, clock) = (self.operator.context(), || self.now.get());
-            let Ok(round) = Watch::new(&context, NAME, &clock).round().await else { break };
+            let Ok(round) = Supervisor::new(&context, NAME, &clock).round().await else { break };
             round.decisions.iter().for_each(|it| println!("{it}"));
             kinds.extend(round.decisions.iter().map(|it| it.kind));
             let controls = Controls { parallelism: Some(4), ..Controls::quiet() };
             match round.work {
-                Some(Work::Change(mut change)) => {
+                Some(StagedWork::Change(mut change)) => {
                     edit(&mut change);
                     change.accept(Some(4), 0).await.unwrap();
                     let _ = change.run(&controls).await;
                 }
-                Some(Work::Withdrawal(withdrawal)) => drop(withdrawal.run(&controls).await),
+                Some(StagedWork::Withdrawal(withdrawal)) => drop(withdrawal.run(&controls).await),
                 None => {}
             }
         }

@@ -5,12 +5,12 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use ancor_conductor::change::{self, Edit, Request, StagedWithdrawal, Staging};
+use ancor_conductor::change::{self, Edit, Request, StageOptions, StagedWithdrawal};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::{Controls, Move, Position, StepController};
 use ancor_conductor::reconcile::DecisionKind::{Failed, Withdraw};
 use ancor_conductor::state::Context;
-use ancor_conductor::supervisor::{Watch, Work};
+use ancor_conductor::supervisor::{StagedWork, Supervisor};
 use ancor_conductor::{Error, Result};
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -122,8 +122,8 @@ impl Supervised {
     }
 
     async fn stage_withdrawal<'a>(&self, context: &'a Context) -> Box<StagedWithdrawal<'a>> {
-        match Watch::new(context, NAME, &Timestamp::now).round().await.unwrap().work {
-            Some(Work::Withdrawal(withdrawal)) => withdrawal,
+        match Supervisor::new(context, NAME, &Timestamp::now).round().await.unwrap().work {
+            Some(StagedWork::Withdrawal(withdrawal)) => withdrawal,
             _ => panic!("nothing is withdrawn"),
         }
     }
@@ -336,7 +336,7 @@ async fn it_does_not_wait_for_a_debugger_that_is_paused() {
     for text in both() {
         let (it, (is_back, back)) = (Supervised::of(&text).await, watch::channel(false));
         let (context, controller) = (it.operator.context(), Absent(back));
-        let (file, staging) = (spec(&text.replace("one", "two")), Staging::default());
+        let (file, staging) = (spec(&text.replace("one", "two")), StageOptions::default());
         let change =
             change::stage(&context, NAME, Request::Spec(Edit::of(&file)), &staging).await.unwrap();
         let controls = Controls { controller: Some(&controller), ..Controls::quiet() };
@@ -381,7 +381,7 @@ async fn a_second_death_does_not_wait_for_the_restarts_that_the_first_has_caused
 #[tokio::test(start_paused = true)]
 async fn a_users_command_takes_the_place_of_those_restarts() {
     let (it, outcome) = in_an_endless_restart(async |it| -> Result<()> {
-        let (context, staging) = (it.operator.context(), Staging::default());
+        let (context, staging) = (it.operator.context(), StageOptions::default());
         let change = change::stage(&context, NAME, Request::Commit, &staging).await?;
         it.state().delays.clear();
         change.run(&Controls::quiet()).await

@@ -1,7 +1,7 @@
 //! The instances' data, for Puppet masters and for Ansible.
 
 use ancor_conductor::Result;
-use ancor_conductor::query::{self, Asker, Classification, Node};
+use ancor_conductor::query::{self, Classification, LookupClient, Node};
 use axum::body::Bytes;
 use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};
@@ -55,7 +55,8 @@ pub struct Reveal {
 
 impl Lookup {
     async fn find(&self, caller: &Caller, certname: &str) -> Result<Node> {
-        let asker = if self.planned == Some(true) { Asker::Person } else { Asker::Master };
+        let asker =
+            if self.planned == Some(true) { LookupClient::Person } else { LookupClient::Master };
         caller.node(self.environment.as_deref(), certname, asker).await
     }
 
@@ -133,8 +134,9 @@ impl Operation for Classify {
         caller: &Caller,
         (Path(at), Query(within)): Self::Input,
     ) -> Result<Classification> {
-        let found = caller.node(within.environment.as_deref(), &at.certname, Asker::Master).await;
-        Node::if_ours(found)?.map_or(Ok(Classification::default()), |node| node.classification())
+        let found =
+            caller.node(within.environment.as_deref(), &at.certname, LookupClient::Master).await;
+        Node::if_found(found)?.map_or(Ok(Classification::default()), |node| node.classification())
     }
 }
 

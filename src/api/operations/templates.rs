@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ancor_conductor::state::catalogue::{Published, Template, Terms};
+use ancor_conductor::state::catalogue::{Published, Template, TemplateOptions};
 use ancor_conductor::{Result, catalogue};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -50,7 +50,7 @@ pub struct Publication {
     #[serde(default)]
     pub values: BTreeMap<String, serde_json::Value>,
     #[serde(default)]
-    pub terms: Terms,
+    pub terms: TemplateOptions,
 }
 
 pub struct Publish;

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use ancor_conductor::change::{self, Change, Edit, Request, Staging};
+use ancor_conductor::change::{self, Change, Edit, Request, StageOptions};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::query::EnvironmentRow;
@@ -29,7 +29,7 @@ const HANDOVER: Duration = Duration::from_secs(60);
 #[async_trait(?Send)]
 pub trait Staged {
     /// Returns only if the change has to be dropped while it waits for an answer.
-    async fn until_in_the_way(&self) -> Error {
+    async fn wait_for_withdrawal_request(&self) -> Error {
         std::future::pending().await
     }
 
@@ -42,12 +42,12 @@ impl Backend {
         &self,
         name: &str,
         edit: Edit<'_>,
-        staging: &Staging,
+        staging: &StageOptions,
         with_file: bool,
     ) -> Result<Planned> {
         match self {
             Self::Local(caller) => {
-                let staging = &Staging { only_plans: true, ..staging.clone() };
+                let staging = &StageOptions { plan_only: true, ..staging.clone() };
                 let change =
                     change::stage(&caller.context, name, Request::Spec(edit), staging).await?;
                 Planned::for_terminal(&change, with_file)?.saving(change, staging).await
@@ -87,7 +87,7 @@ impl Backend {
                 Ok((Planned::for_terminal(&change, false)?, Box::new(change)))
             }
             Self::Remote(client) => {
-                let Staging { waivers, dry_run, no_refresh, .. } = options.plan.staging();
+                let StageOptions { waivers, dry_run, no_refresh, .. } = options.plan.staging();
                 let mut request = ChangeRequest {
                     action: Action::of(request)?,
                     waivers,
@@ -159,8 +159,8 @@ impl Backend {
 
 #[async_trait(?Send)]
 impl Staged for Change<'_> {
-    async fn until_in_the_way(&self) -> Error {
-        Change::until_in_the_way(self).await
+    async fn wait_for_withdrawal_request(&self) -> Error {
+        Change::wait_for_withdrawal_request(self).await
     }
 
     async fn run(self: Box<Self>, controls: &Controls<'_>) -> Result<()> {

@@ -22,7 +22,7 @@ impl Backend {
     ) -> Result<i32> {
         match self {
             Self::Local(caller) => {
-                let lifecycle = access::reach_log(&caller.context, name, instance).await?;
+                let lifecycle = access::connect_for_log(&caller.context, name, instance).await?;
                 lifecycle
                     .log(lines, follow, &access::secrets_of(&caller.context, name), streams)
                     .await

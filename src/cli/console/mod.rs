@@ -90,7 +90,7 @@ impl StepController for Console<'_> {
     async fn choose(&self, position: &Position<'_>) -> Move {
         let mut session = self.session.lock().await;
         if position.is_first {
-            session.guide.iter().for_each(|it| it.turn_page());
+            session.guide.iter().for_each(|it| it.begin_plan());
             (session.current.0, session.passed, session.failures_shown) = Default::default();
         }
         loop {
@@ -266,7 +266,7 @@ impl Session<'_> {
 
     fn take_over(&mut self, steps: &[StepId], position: &Position) {
         for (guide, &id) in self.guide.into_iter().cycle().zip(steps) {
-            guide.strike_out(&position.labels[id]);
+            guide.skip_step(&position.labels[id]);
         }
     }
 

@@ -3,7 +3,7 @@
 use ancor_compiler::diagnostic::Source;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::Context;
-use ancor_conductor::state::catalogue::{Template, Terms};
+use ancor_conductor::state::catalogue::{Template, TemplateOptions};
 use ancor_conductor::{Error, catalogue};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
@@ -102,7 +102,7 @@ async fn send(
     file: &SpecFile,
     form: &Form,
 ) -> ancor_conductor::Result<()> {
-    let terms = Terms {
+    let terms = TemplateOptions {
         description: Some(form.text("description").into()),
         approval: Some(form.has("approval")),
         lifetime: form.filled("lifetime"),

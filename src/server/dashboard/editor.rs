@@ -2,9 +2,9 @@
 
 use ancor_compiler::diagnostic::Diagnostic;
 use ancor_conductor::query::{self, ReadModel};
-use ancor_conductor::source::{Assignments, SpecFile};
+use ancor_conductor::source::{ParameterValues, SpecFile};
 use ancor_conductor::state::Context;
-use ancor_conductor::stateless::Stateless;
+use ancor_conductor::stateless::StatelessSpec;
 use serde_json::{Value, json};
 
 use super::environments::heading;
@@ -49,10 +49,10 @@ pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> Show
 pub fn diagnose(
     context: &Context,
     file: &SpecFile,
-    mut given: Assignments,
+    mut given: ParameterValues,
 ) -> ancor_conductor::Result<Vec<Diagnostic>> {
     given.retain(|_, it| !it.is_null());
-    Stateless::diagnose(file, given, &context.library)
+    StatelessSpec::diagnose(file, given, &context.library)
 }
 
 pub async fn page(

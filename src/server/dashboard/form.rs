@@ -1,6 +1,6 @@
 //! The fields of a form, from its body or from the query.
 
-use ancor_conductor::source::Assignments;
+use ancor_conductor::source::ParameterValues;
 use ancor_conductor::{Error, Result};
 use axum::extract::{FromRequest, Request};
 use serde_json::Value;
@@ -55,7 +55,7 @@ impl Form {
     }
 
     /// Lines of `NAME=VALUE`. A name alone unsets.
-    pub fn assignments(&self, name: &str) -> Assignments {
+    pub fn assignments(&self, name: &str) -> ParameterValues {
         let lines = self.text(name).lines().map(str::trim).filter(|it| !it.is_empty());
         let pairs = lines.map(|line| {
             line.split_once('=').map_or((line, Value::Null), |it| (it.0, it.1.trim().into()))

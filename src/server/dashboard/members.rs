@@ -98,7 +98,7 @@ fn text_or_why(outcome: Result<String>) -> Value {
 async fn log(context: &Context, InstanceRow { facts, .. }: &InstanceRow) -> Result<String> {
     let (mut printed, mut errors) = (Vec::new(), Vec::new());
     let reading = async {
-        let lifecycle = access::reach_log(context, &facts.environment, &facts.name).await?;
+        let lifecycle = access::connect_for_log(context, &facts.environment, &facts.name).await?;
         let streams =
             Streams { input: &mut tokio::io::empty(), output: &mut printed, errors: &mut errors };
         lifecycle

@@ -1,7 +1,7 @@
 //! The form that a template's parameters make, and what becomes of a request.
 
 use ancor_compiler::arml::{Parameter, ParameterKind};
-use ancor_conductor::source::Assignments;
+use ancor_conductor::source::ParameterValues;
 use ancor_conductor::state::catalogue::{NewRequest, RequestAction, Template};
 use ancor_conductor::{Error, catalogue, notify};
 use axum::response::Response;
@@ -90,7 +90,12 @@ pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Re
     }
 }
 
-async fn page(caller: &Caller, id: &str, typed: Option<Assignments>, error: Option<&str>) -> Shown {
+async fn page(
+    caller: &Caller,
+    id: &str,
+    typed: Option<ParameterValues>,
+    error: Option<&str>,
+) -> Shown {
     let context = &caller.context;
     let row = catalogue::show_request(context, &caller.actor(), id).await?;
     let template = catalogue::show_template(context, &row.template).await.ok();
@@ -109,7 +114,7 @@ fn field_of(parameter: &Parameter) -> String {
 }
 
 /// A field that is empty is left out, and so keeps its value or its default.
-fn values(template: &Template, form: &Form) -> Assignments {
+fn values(template: &Template, form: &Form) -> ParameterValues {
     let value = |it: &Parameter| {
         let field = field_of(it);
         let items = || form.all(&field).filter(|it| !it.is_empty());
@@ -127,7 +132,7 @@ fn values(template: &Template, form: &Form) -> Assignments {
 /// For the partial `fields`. A secret is never sent back.
 fn fields(
     template: &Template,
-    values: &Assignments,
+    values: &ParameterValues,
     keeps_secrets: bool,
     error: Option<&str>,
 ) -> Vec<Value> {

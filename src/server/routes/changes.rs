@@ -2,7 +2,7 @@
 
 use ancor_compiler::yaml;
 use ancor_conductor::Error;
-use ancor_conductor::change::Staging;
+use ancor_conductor::change::StageOptions;
 use ancor_conductor::state::token::Scope;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -35,11 +35,11 @@ pub async fn plan(
     }
     let may_not_read_secrets = caller.require(Scope::Hiera).is_err();
     let planned = apart(&caller.context, async move |context| {
-        let staging = Staging {
+        let staging = StageOptions {
             waivers,
             dry_run: !store,
             no_refresh,
-            only_plans: true,
+            plan_only: true,
             may_not_read_secrets,
         };
         let change = Action::Apply(apply).stage(context, &name, &staging).await?;

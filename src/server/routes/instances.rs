@@ -143,7 +143,7 @@ pub async fn logs(
     Query(tail): Query<Tail>,
 ) -> Answer<Response> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
-    let lifecycle = access::reach_log(&caller.context, node.environment(), &id).await?;
+    let lifecycle = access::connect_for_log(&caller.context, node.environment(), &id).await?;
     let (sender, receiver) = mpsc::channel(16);
     tokio::spawn(async move {
         let (lines, follow) = (tail.lines.map(|it| it as usize), tail.follow.unwrap_or(false));

@@ -1,6 +1,6 @@
 //! Receiving a Puppet master's reports.
 
-use ancor_conductor::query::{self, Asker, Node};
+use ancor_conductor::query::{self, LookupClient, Node};
 use ancor_conductor::state::notes::Report;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -24,8 +24,9 @@ pub async fn report(
     Body(body): Body,
 ) -> Answer<Json<Receipt>> {
     let (certname, report) = Report::parse(&body)?;
-    let node =
-        Node::if_ours(caller.node(within.environment.as_deref(), &certname, Asker::Master).await)?;
+    let node = Node::if_found(
+        caller.node(within.environment.as_deref(), &certname, LookupClient::Master).await,
+    )?;
     if let Some(node) = &node {
         query::record_report(&caller.context, node, &report).await?;
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ancor_compiler::arml::Values;
 use ancor_conductor::plan_report::PlanReport;
-use ancor_conductor::stateless::Stateless;
+use ancor_conductor::stateless::StatelessSpec;
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -51,7 +51,7 @@ pub async fn check(
     Json(CheckRequest { spec, values }): Json<CheckRequest>,
 ) -> Answer<Json<Findings>> {
     apart(&server, async move |server| {
-        let found = Stateless::diagnose(&spec.into_file()?, values, &server.context.library)?;
+        let found = StatelessSpec::diagnose(&spec.into_file()?, values, &server.context.library)?;
         Ok(Json(Findings::of(&found)))
     })
     .await
@@ -63,7 +63,7 @@ pub async fn compile(server: State, Json(request): Json<CompileRequest>) -> Answ
     let CompileRequest { spec, values, environment, prefix } = request;
     apart(&server, async move |server| {
         let (file, values) = (spec.into_file()?, Values { given: values, ..Values::default() });
-        let spec = Stateless::new(&file, &values, &server.context.library)?;
+        let spec = StatelessSpec::new(&file, &values, &server.context.library)?;
         Ok(Json(
             (&spec.compile(environment.as_deref().unwrap_or(DEFAULT_ENVIRONMENT), &prefix)?).into(),
         ))
@@ -79,7 +79,7 @@ pub async fn diff(
 ) -> Answer<Json<PlanReport>> {
     apart(&server, async move |server| {
         let (old, new) = (old.into_file()?, new.into_file()?);
-        let [old, new] = Stateless::pair(&old, &new, values, &server.context.library)?;
+        let [old, new] = StatelessSpec::pair(&old, &new, values, &server.context.library)?;
         Ok(Json(new.diff_from(&old, DEFAULT_ENVIRONMENT)?))
     })
     .await

@@ -143,7 +143,7 @@ impl Team {
         self.set.signal(primary, "KILL");
         rig::release(&self.home);
         succeeded(client.wait_with_output().unwrap());
-        self.set.revive(primary);
+        self.set.respawn(primary);
     }
 
     fn pause_a_server_past_its_lease(&mut self) {

@@ -108,7 +108,7 @@ impl ReplicaSet {
     }
 
     /// Starts a member again that has been killed.
-    pub fn revive(&mut self, member: usize) {
+    pub fn respawn(&mut self, member: usize) {
         let (port, process) = &mut self.members[member];
         process.wait().unwrap();
         *process = mongod(&self.folder, *port, &["--replSet", "rs"]);

@@ -24,7 +24,7 @@ pub async fn store(open: impl AsyncFn() -> Box<dyn Store>) {
 pub async fn refuses_a_raised_format(store: &dyn Store, lease: &Lease) {
     let errors = [
         store.write(lease, vec![put("late", "", b"")]).await.unwrap_err(),
-        store.note("@notes", vec![put("late", "", b"")]).await.unwrap_err(),
+        store.write_unleased("@notes", vec![put("late", "", b"")]).await.unwrap_err(),
         store.read(&lease.space, &[]).await.unwrap_err(),
         store.get(&lease.space, "header", "").await.unwrap_err(),
         store.stamps().await.unwrap_err(),
@@ -42,7 +42,7 @@ async fn keeps_any_key_and_value(store: &dyn Store, other: &dyn Store) {
     let mut batch = Vec::from_iter(keys.iter().rev().map(|key| put("k", key, key.as_bytes())));
     batch.extend([put("j", "large", &large), put("j", "small", b"\0\xff")]);
     store.write(&lease, batch).await.unwrap();
-    other.note("b", vec![put("k", "a", b"another space's")]).await.unwrap();
+    other.write_unleased("b", vec![put("k", "a", b"another space's")]).await.unwrap();
 
     assert_eq!(other.kinds("a").await.unwrap(), ["j", "k"]);
     assert_eq!(other.kinds("none").await.unwrap(), [""; 0]);
@@ -60,7 +60,7 @@ async fn keeps_any_key_and_value(store: &dyn Store, other: &dyn Store) {
     assert_eq!(other.get("a", "j", "large").await.unwrap().unwrap(), b"no longer");
     store.write(&lease, vec![Write::DeleteAll]).await.unwrap();
     assert_eq!(store.read("b", &[]).await.unwrap().len(), 1);
-    store.note("b", vec![Write::DeleteAll]).await.unwrap();
+    store.write_unleased("b", vec![Write::DeleteAll]).await.unwrap();
 }
 
 async fn applies_a_batch_in_order_and_whole(store: &dyn Store, other: &dyn Store) {
@@ -116,7 +116,7 @@ async fn stamps_every_batch(store: &dyn Store, other: &dyn Store) {
         seen.push(stamp().await);
     }
     store.write(&lease, Vec::new()).await.unwrap();
-    store.note("b", vec![put("k", "", b""), Write::DeleteAll]).await.unwrap();
+    store.write_unleased("b", vec![put("k", "", b""), Write::DeleteAll]).await.unwrap();
     assert_eq!(stamp().await, seen[3]);
     store.write(&lease, vec![Write::DeleteAll]).await.unwrap();
 }

@@ -19,7 +19,8 @@ fn open(home: &Home) -> SqliteStore {
 }
 
 fn put(home: &Home, space: &str, records: &[Record]) {
-    block_on(open(home).note(space, records.iter().cloned().map(Write::Put).collect())).unwrap();
+    block_on(open(home).write_unleased(space, records.iter().cloned().map(Write::Put).collect()))
+        .unwrap();
 }
 
 /// Edits every record of a kind, expects each command to refuse and to change nothing, and undoes the edit.
@@ -161,7 +162,7 @@ fn an_unknown_kind_of_record_stops_every_change_and_is_kept_by_a_backup() {
         restored.ok("state import backup");
         assert_eq!(restored.ok("state export"), before);
 
-        block_on(open(&home).note(space, vec![Write::DeleteKind("backup")])).unwrap();
+        block_on(open(&home).write_unleased(space, vec![Write::DeleteKind("backup")])).unwrap();
         home.ok("down --yes");
     }
 }

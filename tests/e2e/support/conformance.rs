@@ -10,7 +10,7 @@ use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::target::{Mount, Placement};
 use ancor_conductor::source::{Library, SpecFile};
 use ancor_sites::Error;
-use ancor_sites::connector::{Connector, Declared};
+use ancor_sites::connector::{ConfiguredProviders, Connector};
 use ancor_sites::layout::{DriftKind, Layout, Machine};
 use ancor_sites::provider::{Owner, Provider};
 use ancor_sites::settings::Site;
@@ -37,7 +37,7 @@ pub async fn provider(site: &Site) {
         ssh_secret: Ok("secret"),
         ..Owner::new(id, "conformance", Path::new(&folder))
     };
-    let sites = Declared { relay: vec![ANCOR.into(), "relay".into()] };
+    let sites = ConfiguredProviders { relay: vec![ANCOR.into(), "relay".into()] };
     let (provider, other) = (
         sites.connect(site, owner(id)).await.unwrap(),
         sites.connect(site, owner("other")).await.unwrap(),
@@ -58,13 +58,13 @@ pub async fn provider(site: &Site) {
     model = model.after(&target, &plan);
     let (cidr, layout) = (target.networks[&site.name], Layout::of(&model, &target, &site.name));
     let [first, second] = &target.instances[..] else { panic!() };
-    let walls = Vec::from_iter(layout.walls.values().cloned());
+    let site_firewalls = Vec::from_iter(layout.site_firewalls.values().cloned());
     let machine = |placement: &Placement| Machine {
         family: placement.role.clone(),
         placement: placement.clone(),
         build: layout.instances[0].build.clone(),
-        wall: walls[0].clone(),
-        is_floating_ip: false,
+        site_firewall: site_firewalls[0].clone(),
+        has_floating_ip: false,
         used_volumes: [].into(),
     };
     provider.prepare(&target, &|_| {}).await.unwrap();
@@ -75,20 +75,20 @@ pub async fn provider(site: &Site) {
             provider.create_instance(&machine(placement)).await.unwrap();
             provider.expose(placement, placement.public_address.unwrap()).await.unwrap();
         }
-        provider.set_firewall(&target.instances, &walls).await.unwrap();
+        provider.set_firewall(&target.instances, &site_firewalls).await.unwrap();
         // The second round must adopt the instance, with what the first one put there.
         transport(&*provider.transport(first), round == 0).await;
     }
-    provider.tidy(&layout).await.unwrap();
+    provider.clean_up(&layout).await.unwrap();
     assert_eq!(provider.drift(&layout).await.unwrap(), []);
     // A site on this machine keeps environments apart by their ranges, and any other by their names.
     let is_seen = async || {
         other.facts().await.unwrap().taken.contains(&cidr)
-            || other.has_namesake(false).await.unwrap()
+            || other.is_name_in_use(false).await.unwrap()
     };
     assert!(
         !provider.facts().await.unwrap().taken.contains(&cidr)
-            && !provider.has_namesake(false).await.unwrap()
+            && !provider.is_name_in_use(false).await.unwrap()
     );
     assert!(is_seen().await);
 
@@ -96,7 +96,7 @@ pub async fn provider(site: &Site) {
     for _ in 0..2 {
         provider.unexpose(first, first.public_address.unwrap()).await.unwrap();
         provider.destroy_instance(first).await.unwrap();
-        provider.set_firewall(&target.instances, &walls).await.unwrap();
+        provider.set_firewall(&target.instances, &site_firewalls).await.unwrap();
     }
     let nothing = Command::new(&["true"]);
     assert!(matches!(

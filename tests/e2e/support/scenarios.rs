@@ -1,7 +1,7 @@
 //! What must hold on every site, for a system of a balancer over app instances.
 
 use ancor_compiler::plan::Action;
-use ancor_conductor::change::{self, Request, Staging};
+use ancor_conductor::change::{self, Request, StageOptions};
 use ancor_conductor::config::Config;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::source::Library;
@@ -51,7 +51,7 @@ impl Tiers<'_> {
                 Context::open(&home, config, Library::default(), Default::default()).await?;
             let request = Request::RemoveInstance { name: leaver.name() };
             let mut change =
-                change::stage(&context, "production", request, &Staging::default()).await?;
+                change::stage(&context, "production", request, &StageOptions::default()).await?;
             let steps = &mut change.unverified_plan().steps;
             let [configure, drain, destroy] = ["configure", "drain", "destroy"]
                 .map(|kind| steps.iter().position(|step| step.action.kind() == kind).unwrap());

@@ -2,9 +2,9 @@
 
 use std::net::Ipv4Addr;
 
-use super::{Address, Fleet, Outcome, Server, ensure};
+use super::{Address, CloudProvider, Outcome, Server, ensure};
 
-impl Fleet {
+impl CloudProvider {
     /// Lists the floating IPs. If two have the same planned address, the one in use comes first.
     pub(super) async fn addresses(&self) -> Outcome<Vec<Address>> {
         let (mut all, reserved) = (self.cloud.addresses().await?, self.reserved.lock().await);

@@ -2,13 +2,15 @@
 
 use ancor_compiler::requirement::Size;
 
-use super::{Backoff, CloudError, Disk, DiskState, Fault, Fleet, Outcome, Pending, Server, ensure};
+use super::{
+    Backoff, CloudError, CloudProvider, Disk, DiskState, Fault, Outcome, Pending, Server, ensure,
+};
 use crate::error::Result;
-use crate::layout::{Layout, Machine, Standing};
+use crate::layout::{Layout, Machine, SiteInstance};
 use crate::provider::volume_is_gone;
-use crate::ssh::{self, Backing, Door, mount_script};
+use crate::ssh::{self, SshAccess, VolumeSource, mount_script};
 
-impl Fleet {
+impl CloudProvider {
     /// Lists disks, with attached ones first and otherwise the oldest first.
     pub(super) async fn disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
         let mut disks = self.cloud.disks(name).await?;
@@ -96,7 +98,7 @@ impl Fleet {
     }
 
     pub(super) fn mount_script(&self, machine: &Machine, disks: &[Disk]) -> String {
-        let device = |(nth, disk)| Backing::Device(self.cloud.device_paths(disk, nth));
+        let device = |(nth, disk)| VolumeSource::Device(self.cloud.device_paths(disk, nth));
         mount_script(machine, disks.iter().enumerate().map(device))
     }
 
@@ -119,7 +121,7 @@ impl Fleet {
                 self.cloud.delete_disk(disk).await?;
             }
         }
-        for Standing { placement, build, .. } in layout.running() {
+        for SiteInstance { placement, build, .. } in layout.running() {
             let (mut devices, mut has_grown) = (Vec::new(), false);
             for (nth, (key, mount)) in placement.volumes.iter().enumerate() {
                 let found = disks.iter().find(|it| it.name == mount.id.as_str());
@@ -136,7 +138,7 @@ impl Fleet {
                 let script = ssh::grow_script(devices.into_iter());
                 let grow = async {
                     let connection = self.open(placement).await?;
-                    connection.administer("grow the file system", &script, &[], &[]).await
+                    connection.run_script("grow the file system", &script, &[], &[]).await
                 };
                 if let Err(error) = grow.await
                     && has_grown

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ancor_compiler::system::Phase;
 
-use super::{Disk, DiskState, Fleet, Outcome, Server, State, jump, security_groups};
+use super::{CloudProvider, Disk, DiskState, Outcome, Server, State, jump, security_groups};
 use crate::layout::{Drift, DriftKind, Layout};
 
-impl Fleet {
+impl CloudProvider {
     pub(super) async fn find_drift(&self, layout: &Layout) -> Outcome<Vec<Drift>> {
         let cloud = &self.cloud;
         let (servers, groups, addresses, disks) = tokio::try_join!(
@@ -80,7 +80,7 @@ impl Fleet {
         }
 
         for group in &groups {
-            let rules = match layout.walls.get(group.name.as_str()) {
+            let rules = match layout.site_firewalls.get(group.name.as_str()) {
                 _ if unsettled.contains(group.name.as_str()) => continue,
                 Some(firewall) => self.rules_of(firewall).await?,
                 None if group.name == jump::NAME && self.needs_jump(layout) => self.rules_of_jump(),

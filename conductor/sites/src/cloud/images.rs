@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use ancor_compiler::lower::{Flavor, ImageNeeds};
 
-use super::{CloudError, Fault, Fleet, Image, Outcome};
+use super::{CloudError, CloudProvider, Fault, Image, Outcome};
 use crate::layout::{Drift, DriftKind, Layout};
 
 /// The values of `os` that need no entry under a site's `images`, newest first.
 pub(crate) const DEBIAN_RELEASES: [&str; 2] = ["debian-13", "debian-12"];
 
-impl Fleet {
+impl CloudProvider {
     /// Returns the images for an `os`, newest first.
     pub(super) async fn images_of(&self, os: &str) -> Outcome<Arc<[Image]>> {
         let mut known = self.images.lock().await;

@@ -11,7 +11,7 @@ use ancor_compiler::requirement::Needs;
 use ipnet::Ipv4Net;
 
 use super::servers::ServerSpec;
-use super::{Backoff, CloudError, Fleet, Outcome, Server, State};
+use super::{Backoff, CloudError, CloudProvider, Outcome, Server, State};
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::ssh::Connection;
@@ -30,13 +30,13 @@ pub(super) fn address(network: Ipv4Net) -> Ipv4Addr {
     (u32::from(network.network()) + 10).into()
 }
 
-impl Fleet {
+impl CloudProvider {
     pub(super) fn has_own_jump(&self) -> bool {
         self.site.existing.is_none()
     }
 
     pub(super) fn needs_jump(&self, layout: &Layout) -> bool {
-        self.has_own_jump() && layout.walls.values().any(|it| it.logs_in)
+        self.has_own_jump() && layout.site_firewalls.values().any(|it| it.logs_in)
     }
 
     pub(super) async fn jump_flavor(&self) -> Outcome<&Flavor> {

@@ -6,11 +6,11 @@ use std::sync::{Arc, PoisonError};
 use ancor_compiler::target::Placement;
 use async_trait::async_trait;
 
-use super::{Backoff, CloudError, Fleet, Pending, State, cloud_init};
+use super::{Backoff, CloudError, CloudProvider, Pending, State, cloud_init};
 use crate::error::{Error, Result};
 use crate::host::find_program;
 use crate::settings::Endpoint;
-use crate::ssh::{self, Connection, Door, Identity, KeyPair, Login};
+use crate::ssh::{self, Connection, Identity, KeyPair, Login, SshAccess};
 
 /// Installing packages and resolving names can fail while cloud-init is still running.
 const AWAIT_CLOUD_INIT: &str = r#"! command -v cloud-init >/dev/null || timeout 600 cloud-init status --wait >/dev/null 2>&1 || true
@@ -25,7 +25,7 @@ mv "$key.new" "$key"
 sync "$key" "$key.pub"
 systemctl reload ssh 2>/dev/null || systemctl reload sshd 2>/dev/null || true"#;
 
-impl Fleet {
+impl CloudProvider {
     fn key(&self, purpose: &str) -> Result<KeyPair> {
         let secret =
             self.ssh_secret.clone().map_err(|reason| CloudError::NoSshSecret { reason })?;
@@ -58,7 +58,7 @@ impl Fleet {
     ) -> Result<()> {
         let KeyPair { public, private } = self.own_host_key(placement)?;
         connection
-            .administer("replace the host key", REPLACE_HOST_KEY, &[&public], private.as_bytes())
+            .run_script("replace the host key", REPLACE_HOST_KEY, &[&public], private.as_bytes())
             .await?;
         let mut rekeyed = self.rekeyed.lock().unwrap_or_else(PoisonError::into_inner);
         rekeyed.insert(placement.machine().clone());
@@ -100,7 +100,7 @@ impl Fleet {
             backoff.poll(Pending::Login(error)).await?;
         };
         let root = ssh::root_of(placement);
-        connection.administer("wait for cloud-init", AWAIT_CLOUD_INIT, &[&root], &[]).await?;
+        connection.run_script("wait for cloud-init", AWAIT_CLOUD_INIT, &[&root], &[]).await?;
         Ok(connection)
     }
 
@@ -127,7 +127,7 @@ fn endpoint(address: Ipv4Addr, host_key: &KeyPair) -> Endpoint {
 }
 
 #[async_trait]
-impl Door for Fleet {
+impl SshAccess for CloudProvider {
     async fn open(&self, placement: &Placement) -> Result<Arc<Connection>> {
         let (Placement { name, address, .. }, key) = (placement, self.current_host_key(placement)?);
         if let Some(open) = self.connections.existing(&endpoint(*address, &key)).await {

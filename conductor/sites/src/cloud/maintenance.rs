@@ -4,11 +4,11 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::Ipv4Addr;
 
-use super::{Fleet, Outcome, Server, State, jump, security_groups};
+use super::{CloudProvider, Outcome, Server, State, jump, security_groups};
 use crate::error::Result;
-use crate::layout::{Layout, Standing};
+use crate::layout::{Layout, SiteInstance};
 
-impl Fleet {
+impl CloudProvider {
     /// Returns the planned addresses that need a floating IP, including the jump host's.
     pub(super) fn wanted_floating_ips(&self, layout: &Layout) -> BTreeSet<Ipv4Addr> {
         let jump = layout.network.filter(|_| self.needs_jump(layout)).map(jump::address);
@@ -32,7 +32,7 @@ impl Fleet {
         }
         self.reserved.lock().await.extend(reserved.values());
         // A new import can give a floating IP to a server that is already running.
-        for Standing { placement, exposure, .. } in layout.running() {
+        for SiteInstance { placement, exposure, .. } in layout.running() {
             if exposure.is_none()
                 && reserved.contains_key(&placement.address)
                 && let Some(server) = self.server_of(placement).await?
@@ -91,7 +91,7 @@ impl Fleet {
 
         self.groups.lock().await.clear();
         let mut ids = BTreeMap::new();
-        for firewall in layout.walls.values() {
+        for firewall in layout.site_firewalls.values() {
             let (name, rules) = (firewall.role.as_str(), self.rules_of(firewall).await?);
             let up_to_date = groups.iter().find(|it| it.name == name).filter(|group| {
                 let (missing, extra) = security_groups::differences(group, &rules);

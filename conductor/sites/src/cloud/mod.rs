@@ -34,7 +34,7 @@ use tokio::sync::{Mutex, OnceCell};
 
 use crate::error::Result;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
-use crate::provider::{Owner, Provider, within};
+use crate::provider::{Owner, Provider, usable_range};
 use crate::settings::{CloudSite, Endpoint, Site};
 use crate::ssh::{self, Connections};
 use crate::transport::Transport;
@@ -51,7 +51,7 @@ pub(super) use retry::{Backoff, Response, check_max_backoff, ensure, remove, sen
 /// A security group's id, and its rules if this process has set them.
 type KnownGroup = (String, Option<BTreeSet<Rule>>);
 
-pub(super) struct Fleet {
+pub(super) struct CloudProvider {
     cloud: Box<dyn Cloud>,
     site: Site,
     options: CloudSite,
@@ -72,7 +72,7 @@ pub(super) struct Fleet {
     jump_ready: OnceCell<()>,
 }
 
-impl Fleet {
+impl CloudProvider {
     pub fn new(cloud: Box<dyn Cloud>, site: &Site, options: &CloudSite, owner: Owner) -> Self {
         Self {
             cloud,
@@ -99,7 +99,7 @@ impl Fleet {
 }
 
 #[async_trait]
-impl Provider for Arc<Fleet> {
+impl Provider for Arc<CloudProvider> {
     async fn describe(&self) -> Result<String> {
         let cloud = self.cloud.describe().await?;
         let flavors = self.capabilities().await?.flavors.len();
@@ -131,7 +131,7 @@ impl Provider for Arc<Fleet> {
         }
         let mut facts = SiteFacts::new(self.site.pool(), network_bits, format!("site {site}"));
         if let Some((range, taken)) = existing {
-            (facts.pool, facts.is_existing) = (within(&self.site, range)?, true);
+            (facts.pool, facts.is_existing) = (usable_range(&self.site, range)?, true);
             facts.taken = taken.into_iter().map(Ipv4Net::from).collect();
             let had_zones = !zones.is_empty();
             zones.retain_mut(|zone| zone.range.narrow_to(facts.pool));
@@ -166,7 +166,7 @@ impl Provider for Arc<Fleet> {
         newest.map(|(os, id)| (format!("{os} at {}", self.site.name), id)).collect()
     }
 
-    async fn has_namesake(&self, or_own: bool) -> Result<bool> {
+    async fn is_name_in_use(&self, or_own: bool) -> Result<bool> {
         Ok(self
             .cloud
             .ids_with_same_name()
@@ -179,7 +179,7 @@ impl Provider for Arc<Fleet> {
         self.before_change(layout).await
     }
 
-    async fn tidy(&self, layout: &Layout) -> Result<()> {
+    async fn clean_up(&self, layout: &Layout) -> Result<()> {
         self.after_change(layout).await
     }
 
@@ -191,11 +191,11 @@ impl Provider for Arc<Fleet> {
         Ok(self.find_outdated(layout).await?)
     }
 
-    fn can_wake(&self) -> bool {
+    fn can_power_on(&self) -> bool {
         true
     }
 
-    async fn wake(&self, placement: &Placement) -> Result<()> {
+    async fn power_on(&self, placement: &Placement) -> Result<()> {
         if self.start(&placement.name).await? {
             self.await_boot(placement).await?;
         }
@@ -211,24 +211,24 @@ impl Provider for Arc<Fleet> {
     }
 
     async fn create_instance(&self, machine: &Machine) -> Result<()> {
-        let Machine { placement, build, wall, .. } = machine;
-        self.group(wall.role.as_str(), Some(self.rules_of(wall).await?)).await?;
+        let Machine { placement, build, site_firewall, .. } = machine;
+        self.group(site_firewall.role.as_str(), Some(self.rules_of(site_firewall).await?)).await?;
         let disks = self.ensure_disks(machine).await?;
         if build.method.is_immutable() {
             return Ok(());
         }
         let user_data = self.user_data_for_login(&placement.name)?;
         let jump = async {
-            if self.has_own_jump() { self.ensure_jump(wall.network).await } else { Ok(()) }
+            if self.has_own_jump() { self.ensure_jump(site_firewall.network).await } else { Ok(()) }
         };
         let (launched, jump) = tokio::join!(self.launch(machine, &disks, &user_data), jump);
         launched.and(jump)?;
         let connection = self.await_boot(placement).await?;
         self.replace_host_key(placement, &connection).await?;
-        connection.equip(build, &[]).await?;
+        connection.install_packages(build, &[]).await?;
         if !disks.is_empty() {
             let script = self.mount_script(machine, &disks);
-            connection.administer("mount the volumes", &script, &[], &[]).await?;
+            connection.run_script("mount the volumes", &script, &[], &[]).await?;
         }
         Ok(())
     }
@@ -246,7 +246,9 @@ impl Provider for Arc<Fleet> {
         let limit = self.cloud.max_user_data();
         let size = match placement.volumes.len() {
             0 => user_data.len(),
-            volumes => cloud_init::prepend_script(ssh::MOUNTING, user_data).len() + 256 * volumes,
+            volumes => {
+                cloud_init::prepend_script(ssh::MOUNT_FUNCTIONS, user_data).len() + 256 * volumes
+            }
         };
         if size > limit {
             let site = self.site.name.clone();
@@ -273,11 +275,17 @@ impl Provider for Arc<Fleet> {
         Ok(self.delete_disks(id.as_str()).await?)
     }
 
-    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
+    async fn set_firewall(
+        &self,
+        members: &[Placement],
+        site_firewalls: &[SiteFirewall],
+    ) -> Result<()> {
         let mut groups = BTreeSet::new();
-        for (nth, wall) in walls.iter().enumerate() {
-            let rules = self.rules_of(wall).await?;
-            groups.insert(self.group(wall.role.as_str(), (nth == 0).then_some(rules)).await?);
+        for (nth, site_firewall) in site_firewalls.iter().enumerate() {
+            let rules = self.rules_of(site_firewall).await?;
+            groups.insert(
+                self.group(site_firewall.role.as_str(), (nth == 0).then_some(rules)).await?,
+            );
         }
         Ok(self.assign_groups(members, &groups).await?)
     }

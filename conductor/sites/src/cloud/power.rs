@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Backoff, CloudError, Fleet, Outcome, State};
+use super::{Backoff, CloudError, CloudProvider, Outcome, State};
 
 const SHUTDOWN_TIME: Duration = Duration::from_secs(180);
 /// Short, because Nova accepts a start on a dead hypervisor and a failover may be waiting.
 const START_TIME: Duration = Duration::from_secs(180);
 
-impl Fleet {
+impl CloudProvider {
     /// Shuts a server down cleanly, and fails unless the cloud confirms that it is off.
     pub(super) async fn shut_down(&self, name: &str) -> Outcome<()> {
         let (mut backoff, began) = (Backoff::new(), Instant::now());

@@ -9,11 +9,11 @@ use ancor_compiler::system::Phase;
 use ancor_compiler::verify::peak;
 
 use super::error::Shortfall;
-use super::{CloudError, DEBIAN_RELEASES, Fleet, Resource, State, jump, security_groups};
+use super::{CloudError, CloudProvider, DEBIAN_RELEASES, Resource, State, jump, security_groups};
 use crate::error::Result;
-use crate::layout::{Layout, Standing};
+use crate::layout::{Layout, SiteInstance};
 
-impl Fleet {
+impl CloudProvider {
     pub(super) async fn check_plan(&self, layout: &Layout, plan: &Plan) -> Result<()> {
         let site = self.site.name.clone();
         let new_instances = || layout.instances.iter().filter(|it| it.phase < Phase::Created);
@@ -48,10 +48,10 @@ impl Fleet {
     /// exempt, because it may contain the packages or use a mirror.
     async fn check_internet_routes(
         &self,
-        new_instances: impl Iterator<Item = &Standing>,
+        new_instances: impl Iterator<Item = &SiteInstance>,
     ) -> Result<()> {
         let isolated = &self.capabilities().await?.isolated_zones;
-        for Standing { placement, build, .. } in new_instances {
+        for SiteInstance { placement, build, .. } in new_instances {
             let os = build.os();
             let is_stock = DEBIAN_RELEASES.contains(&os) && !self.options.images.contains_key(os);
             let installs = build.method.manages_machine() || !build.packages.is_empty();
@@ -68,7 +68,7 @@ impl Fleet {
     async fn check_private_subnets(&self, layout: &Layout) -> Result<()> {
         let (zones, network) =
             (&self.capabilities().await?.zones, layout.network.unwrap_or_default());
-        for Standing { placement, .. } in &layout.instances {
+        for SiteInstance { placement, .. } in &layout.instances {
             if layout.floating_ips.contains(&placement.address)
                 && SiteFacts::is_private(zones, network, placement.address)
             {
@@ -82,7 +82,7 @@ impl Fleet {
     /// A replacement finds its volume by name, and would get the older of two with the same name.
     async fn check_volume_names(
         &self,
-        new_instances: impl Iterator<Item = &Standing>,
+        new_instances: impl Iterator<Item = &SiteInstance>,
     ) -> Result<()> {
         let names: BTreeSet<_> = new_instances
             .flat_map(|it| it.placement.volumes.values())
@@ -112,7 +112,7 @@ impl Fleet {
         let jump = if makes_jump { Some(self.jump_flavor().await?.has) } else { None };
 
         let flavors = &self.capabilities().await?.flavors;
-        let size = |instance: &Standing| {
+        let size = |instance: &SiteInstance| {
             let name = instance.placement.flavor.as_ref()?;
             flavors.iter().find(|it| it.name == *name).map(|it| it.has)
         };
@@ -150,7 +150,7 @@ impl Fleet {
             |resource, amount: usize| *demand.entry(resource).or_default() += amount as i64;
         let mut wanted =
             Vec::from_iter(self.needs_jump(layout).then(|| (jump::NAME, self.rules_of_jump())));
-        for firewall in layout.walls.values() {
+        for firewall in layout.site_firewalls.values() {
             wanted.push((firewall.role.as_str(), self.rules_of(firewall).await?));
         }
         add(Resource::RulesOfOneGroup, wanted.iter().map(|it| it.1.len()).max().unwrap_or(0));
@@ -167,7 +167,7 @@ impl Fleet {
         let lacks_network = layout.network.is_some() && cloud.has_network().await? == Some(false);
         add(Resource::Networks, lacks_network.into());
         let mut sizes = BTreeMap::new();
-        for instance @ Standing { placement, build, phase, .. } in &layout.instances {
+        for instance @ SiteInstance { placement, build, phase, .. } in &layout.instances {
             sizes.extend(placement.volumes.iter().filter_map(|(key, mount)| {
                 Some((mount.id.as_str(), build.options.sizes.get(key)?.gibibytes()))
             }));

@@ -7,12 +7,12 @@ use std::ops::RangeInclusive;
 use ancor_compiler::target::Placement;
 use ipnet::Ipv4Net;
 
-use super::{Fleet, Group, Outcome, Rule, ensure};
+use super::{CloudProvider, Group, Outcome, Rule, ensure};
 use crate::layout::SiteFirewall;
 
 const ANYONE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0);
 
-impl Fleet {
+impl CloudProvider {
     pub(super) async fn rules_of(&self, role: &SiteFirewall) -> Outcome<BTreeSet<Rule>> {
         let SiteFirewall { network, firewall, .. } = role;
         let mut rules = BTreeSet::new();

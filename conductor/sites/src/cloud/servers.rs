@@ -9,7 +9,7 @@ use ancor_compiler::target::Placement;
 use ipnet::Ipv4Net;
 
 use super::{
-    Backoff, BootRequest, CloudError, Disk, Fleet, Outcome, Pending, Server, State, ensure,
+    Backoff, BootRequest, CloudError, CloudProvider, Disk, Outcome, Pending, Server, State, ensure,
 };
 use crate::error::Result;
 use crate::layout::Machine;
@@ -32,7 +32,7 @@ pub(super) struct ServerSpec<'a> {
     pub anti_affinity: Option<(&'a str, Strictness)>,
 }
 
-impl Fleet {
+impl CloudProvider {
     /// Returns once the server runs and has its disks and its floating IP.
     pub(super) async fn launch(
         &self,
@@ -40,11 +40,11 @@ impl Fleet {
         disks: &[Disk],
         user_data: &str,
     ) -> Result<()> {
-        let Machine { placement, build, wall, family, .. } = machine;
+        let Machine { placement, build, site_firewall, family, .. } = machine;
         let (role, family) = (placement.role.as_str(), family.as_str());
         let spec = ServerSpec {
             name: &placement.name,
-            network: wall.network,
+            network: site_firewall.network,
             address: placement.address,
             zone: placement.zone.as_deref(),
             flavor: placement.flavor.as_deref().unwrap_or_default(),
@@ -59,7 +59,7 @@ impl Fleet {
         for (nth, disk) in disks.iter().enumerate() {
             self.ensure_attached(&server, &disk.name, nth).await?;
         }
-        if machine.is_floating_ip {
+        if machine.has_floating_ip {
             self.assign_floating_ip(placement.address, &server).await?;
         }
         Ok(())

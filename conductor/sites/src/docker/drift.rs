@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use super::error::failed;
 use super::{Docker, ENVIRONMENT_LABEL, SITE_LABEL};
 use crate::error::{Error, Result};
-use crate::layout::{Drift, DriftKind, Layout, Standing};
+use crate::layout::{Drift, DriftKind, Layout, SiteInstance};
 
 /// Loads the rules, and saves nft's listing of them for `COMPARE`.
 pub(super) const LOAD: &str = "nft -f - && nft list table inet ancor >/etc/ancor-firewall";
@@ -33,13 +33,13 @@ impl Docker {
             .filter_map(|it| Some((short(it.names.as_ref()?.first()?), it.state)))
             .collect();
 
-        let of_instance = async |it: &Standing| {
+        let of_instance = async |it: &SiteInstance| {
             let name = &it.placement.name;
             let (kind, detail) = match states.get(name) {
                 None => (DriftKind::Missing, "its container is gone".into()),
                 Some(Some(State::RUNNING)) => {
                     let exec = self.exec(&it.placement);
-                    match exec.administer("check the firewall", COMPARE, "").await.err()? {
+                    match exec.run_script("check the firewall", COMPARE, "").await.err()? {
                         Error::Hook { output, .. } if output.ends_with("differs") => {
                             (DriftKind::Rules, "its nftables table has changed".into())
                         }

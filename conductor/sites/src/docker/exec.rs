@@ -15,7 +15,7 @@ use tokio::io::AsyncWriteExt;
 use super::error::{DockerError, failed, http_status};
 use crate::error::{Error, Result};
 use crate::files::to_tar;
-use crate::transport::{Command, Streams, Transport, feeding};
+use crate::transport::{Command, Streams, Transport, with_input};
 
 const ROOT: &str = "/var/lib/ancor";
 
@@ -26,7 +26,7 @@ pub(super) struct Exec {
 
 impl Exec {
     /// Runs one of ancor's own scripts, with all of the container's capabilities.
-    pub async fn administer(&self, action: &'static str, script: &str, input: &str) -> Result<()> {
+    pub async fn run_script(&self, action: &'static str, script: &str, input: &str) -> Result<()> {
         let (mut output, mut errors) = (tokio::io::sink(), Vec::new());
         let streams =
             Streams { input: &mut input.as_bytes(), output: &mut output, errors: &mut errors };
@@ -63,7 +63,7 @@ impl Exec {
                 }
                 Ok::<_, Error>(())
             };
-            feeding(streams.input, input, finished).await?;
+            with_input(streams.input, input, finished).await?;
         }
         // The status can lag behind the end of the output.
         loop {

@@ -7,7 +7,7 @@ use ancor_compiler::system::Firewall;
 use ancor_compiler::target::Placement;
 use ipnet::Ipv4Net;
 
-use crate::nftables::{admissions, replacing};
+use crate::nftables::{accept_rules, replace_table};
 
 /// The address of Docker's DNS resolver inside every container.
 const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
@@ -19,11 +19,11 @@ pub(super) fn ruleset(
     firewall: &Firewall,
     confined_to: Option<Ipv4Net>,
 ) -> String {
-    let admitted = admissions(placement, firewall);
+    let admitted = accept_rules(placement, firewall);
     let confinement = confined_to.map_or(String::new(), |range| {
         format!("ip daddr {RESOLVER} reject\n oif lo accept\n ip daddr {range} accept\n reject")
     });
-    replacing(
+    replace_table(
         "inet ancor",
         &format!(
             "chain input {{
@@ -52,5 +52,5 @@ pub(super) fn forwarding(public: Ipv4Addr, private: Ipv4Addr) -> String {
              ip daddr {public} dnat to {private}
          }}"
     );
-    replacing("ip ancor_public", &chain)
+    replace_table("ip ancor_public", &chain)
 }

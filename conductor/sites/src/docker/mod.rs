@@ -173,7 +173,7 @@ impl Docker {
     async fn load_firewall(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
         let confined_to = (!self.options.internet).then(|| self.address_range());
         let rules = firewall::ruleset(placement, firewall, confined_to);
-        self.exec(placement).administer("load the firewall", drift::LOAD, &rules).await
+        self.exec(placement).run_script("load the firewall", drift::LOAD, &rules).await
     }
 
     async fn containers(&self, filter: &str, value: &str) -> Result<Vec<api::ContainerSummary>> {
@@ -230,11 +230,11 @@ impl Provider for Docker {
         [("docker".into(), id.unwrap_or(name.clone()))].into()
     }
 
-    fn can_wake(&self) -> bool {
+    fn can_power_on(&self) -> bool {
         true
     }
 
-    async fn wake(&self, placement: &Placement) -> Result<()> {
+    async fn power_on(&self, placement: &Placement) -> Result<()> {
         let name = self.container_name(placement);
         let container =
             found(self.engine.inspect_container(&name, None).await, "find a container")?;
@@ -259,7 +259,7 @@ impl Provider for Docker {
     }
 
     async fn create_instance(&self, machine: &Machine) -> Result<()> {
-        let (placement, firewall) = (&machine.placement, &machine.wall.firewall);
+        let (placement, firewall) = (&machine.placement, &machine.site_firewall.firewall);
         let image = self.image.get().ok_or(DockerError::NoImage)?;
         let [own, _] = self.networks().await?;
         let network =
@@ -295,8 +295,12 @@ impl Provider for Docker {
         found(removed, "remove the volume").map(drop)
     }
 
-    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
-        let firewall = &SiteFirewall::union(walls);
+    async fn set_firewall(
+        &self,
+        members: &[Placement],
+        site_firewalls: &[SiteFirewall],
+    ) -> Result<()> {
+        let firewall = &SiteFirewall::union(site_firewalls);
         let load =
             async |member: Placement| unless_gone(self.load_firewall(&member, firewall).await);
         stream::iter(members.to_vec()).map(load).buffer_unordered(8).try_collect().await
@@ -309,12 +313,12 @@ impl Provider for Docker {
              {{ arping -q -U -c 1 -I eth0 {address} </dev/null >/dev/null 2>&1 & }}"
         );
         let rules = firewall::forwarding(address, placement.address);
-        self.exec(placement).administer("add the public address", &script, &rules).await
+        self.exec(placement).run_script("add the public address", &script, &rules).await
     }
 
     async fn unexpose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
         let script = format!("ip address flush dev eth0 to {address}/32");
-        unless_gone(self.exec(placement).administer("remove the public address", &script, "").await)
+        unless_gone(self.exec(placement).run_script("remove the public address", &script, "").await)
     }
 
     async fn ansible_variables(

@@ -10,7 +10,7 @@ use ipnet::Ipv4Net;
 use super::error::{DockerError, failed, found};
 use super::{Docker, ENVIRONMENT_LABEL, PUBLIC_LABEL};
 use crate::error::Result;
-use crate::provider::within;
+use crate::provider::usable_range;
 use crate::settings::Site;
 
 const MTU_OPTION: &str = "com.docker.network.driver.mtu";
@@ -77,7 +77,7 @@ impl Docker {
             }
         }
         let range = range.filter(|_| self.site.cidr.is_none());
-        let pool = range.map_or_else(|| within(&self.site, subnet), Ok)?;
+        let pool = range.map_or_else(|| usable_range(&self.site, subnet), Ok)?;
         let taken = reserved.iter().filter_map(|it| it.parse::<Ipv4Addr>().ok());
         Ok(SiteFacts {
             is_existing: true,

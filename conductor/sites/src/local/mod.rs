@@ -23,7 +23,7 @@ use ipnet::Ipv4Net;
 use crate::error::{Error, Result, SharedError};
 use crate::host::{self, find_program};
 use crate::layout::{Drift, DriftKind, Layout, Machine, SiteFirewall};
-use crate::processes::Mark;
+use crate::processes::ProcessMark;
 use crate::provider::{Owner, Provider};
 use crate::settings::Site;
 use crate::transport::Transport;
@@ -170,11 +170,11 @@ impl Provider for Local {
         Ok(())
     }
 
-    async fn revive(&self) {
+    async fn respawn(&self) {
         claim::update_after_move(&self.first_folder, &self.folder);
         for public in self.public_addresses() {
             // A relay that cannot start must not block changing or removing the environment.
-            let _ = public.revive().await;
+            let _ = public.respawn().await;
         }
     }
 
@@ -201,7 +201,7 @@ impl Provider for Local {
     }
 
     async fn create_instance(&self, machine: &Machine) -> Result<()> {
-        let Machine { placement, wall, used_volumes, .. } = machine;
+        let Machine { placement, site_firewall, used_volumes, .. } = machine;
         if let Some(id) = used_volumes.iter().find(|id| !self.volumes.join(id.as_str()).is_dir()) {
             return Err(SharedError::VolumeGone(id.clone()).into());
         }
@@ -210,7 +210,8 @@ impl Provider for Local {
             fs::create_dir_all(&folder).map_err(Error::io("create", &folder))?;
         }
         [&self.folder, &self.volumes].into_iter().for_each(|it| make_private(it));
-        self.set_firewall(std::slice::from_ref(placement), std::slice::from_ref(wall)).await
+        self.set_firewall(std::slice::from_ref(placement), std::slice::from_ref(site_firewall))
+            .await
     }
 
     async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
@@ -220,7 +221,7 @@ impl Provider for Local {
         for address in held.filter(|it| folder.is_dir() && it.forwards_to(placement)) {
             address.remove().await?;
         }
-        Mark::of(placement.machine().as_str()).kill_all().await?;
+        ProcessMark::of(placement.machine().as_str()).kill_all().await?;
         remove_folder(&folder)
     }
 
@@ -232,8 +233,12 @@ impl Provider for Local {
     }
 
     /// No firewall is enforced. This only stops public addresses from forwarding closed channels.
-    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
-        let firewall = SiteFirewall::union(walls);
+    async fn set_firewall(
+        &self,
+        members: &[Placement],
+        site_firewalls: &[SiteFirewall],
+    ) -> Result<()> {
+        let firewall = SiteFirewall::union(site_firewalls);
         for it in members.iter().filter(|it| self.folder_of(it).is_dir()) {
             let closed = it.ports.keys().filter(|channel| !firewall.is_open(channel));
             let closed: String = closed.map(|channel| format!("{channel}\n")).collect();
@@ -267,7 +272,7 @@ impl Provider for Local {
 
     fn transport(&self, placement: &Placement) -> Box<dyn Transport> {
         let root = self.folder_of(placement).to_string_lossy().into();
-        Box::new(shell::Shell { root, mark: Mark::of(placement.machine().as_str()) })
+        Box::new(shell::Shell { root, mark: ProcessMark::of(placement.machine().as_str()) })
     }
 }
 

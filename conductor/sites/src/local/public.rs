@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::error::LocalError;
 use super::{Local, shell};
 use crate::error::{Error, Result};
-use crate::processes::Mark;
+use crate::processes::ProcessMark;
 
 const RELAY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -31,7 +31,7 @@ pub(super) struct RelayConfig {
 pub(super) struct PublicAddress<'a> {
     pub address: Ipv4Addr,
     path: PathBuf,
-    mark: Mark,
+    mark: ProcessMark,
     /// The command that runs a relay, without the path of its configuration.
     relay: &'a [OsString],
 }
@@ -40,7 +40,7 @@ impl Local {
     pub(super) fn public(&self, address: Ipv4Addr) -> PublicAddress<'_> {
         let name = format!(".public-{}", address.to_string().replace('.', "-"));
         // With the folder's original path, the relay is still found after `ANCOR_HOME` has moved.
-        let mark = Mark::of(&self.first_folder.join(&name).to_string_lossy());
+        let mark = ProcessMark::of(&self.first_folder.join(&name).to_string_lossy());
         PublicAddress { address, mark, path: self.folder.join(name), relay: &self.relay }
     }
 
@@ -73,7 +73,7 @@ impl PublicAddress<'_> {
         self.apply(RelayConfig { serial: config.serial + 1, holder: None, ..config }).await
     }
 
-    pub async fn revive(&self) -> Result<()> {
+    pub async fn respawn(&self) -> Result<()> {
         match self.config().filter(|_| !self.relay.is_empty() && !self.mark.send_sighup()) {
             Some(config) => self.apply(RelayConfig { serial: config.serial + 1, ..config }).await,
             None => Ok(()),

@@ -11,8 +11,8 @@ use async_trait::async_trait;
 use super::error::LocalError;
 use crate::error::{Error, Result};
 use crate::files::write_folder;
-use crate::processes::Mark;
-use crate::transport::{Command, Streams, Transport, feeding};
+use crate::processes::ProcessMark;
+use crate::transport::{Command, Streams, Transport, with_input};
 
 /// Whether every command inherits this environment variable. Any other variable may hold a secret,
 /// such as a cloud's key.
@@ -32,7 +32,7 @@ pub(super) fn operator_variables(
 
 pub(super) struct Shell {
     pub root: String,
-    pub mark: Mark,
+    pub mark: ProcessMark,
 }
 
 impl Shell {
@@ -75,7 +75,7 @@ impl Transport for Shell {
             let output = tokio::io::copy(&mut output, streams.output);
             tokio::try_join!(child.wait(), output, tokio::io::copy(&mut errors, streams.errors))
         };
-        let (status, ..) = feeding(streams.input, input, finished)
+        let (status, ..) = with_input(streams.input, input, finished)
             .await
             .map_err(Error::io("run a command in", &self.root))?;
         Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1))

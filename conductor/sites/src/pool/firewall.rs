@@ -7,8 +7,8 @@ use ancor_compiler::target::{Placement, Ports};
 
 use super::{Pool, SCRIPT};
 use crate::error::Result;
-use crate::nftables::{admissions, replacing};
-use crate::ssh::Door;
+use crate::nftables::{accept_rules, replace_table};
+use crate::ssh::SshAccess;
 
 #[derive(Clone, Copy)]
 pub(super) enum Phase {
@@ -31,7 +31,7 @@ impl Pool {
         };
         let arguments = ["firewall", &self.owner, &placement.name, option];
         let (rules, connection) = (ruleset(placement, firewall), self.open(placement).await?);
-        connection.administer("load the firewall", SCRIPT, &arguments, rules.as_bytes()).await?;
+        connection.run_script("load the firewall", SCRIPT, &arguments, rules.as_bytes()).await?;
         Ok(())
     }
 }
@@ -45,7 +45,7 @@ fn ruleset(placement: &Placement, firewall: &Firewall) -> String {
         Protocol::Udp => format!("udp dport {ports} reject\n"),
     };
     let refusals: String = placement.ports.values().map(refusal).collect();
-    let admitted = admissions(placement, firewall);
+    let admitted = accept_rules(placement, firewall);
     let rules = format!("ct state established,related accept\niif lo accept\n{admitted}{refusals}");
     let chains = format!(
         "chain prerouting {{
@@ -58,5 +58,5 @@ fn ruleset(placement: &Placement, firewall: &Firewall) -> String {
              {rules}
          }}"
     );
-    replacing("inet ancor", &chains)
+    replace_table("inet ancor", &chains)
 }

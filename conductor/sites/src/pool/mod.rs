@@ -20,10 +20,12 @@ use ipnet::Ipv4Net;
 
 use crate::error::{Error, Result};
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
-use crate::processes::Mark;
+use crate::processes::ProcessMark;
 use crate::provider::{Owner, Provider};
 use crate::settings::{Endpoint, Host, PoolSite, Site};
-use crate::ssh::{self, BASE, Backing, Connection, Connections, Door, Identity, KnownHost, Login};
+use crate::ssh::{
+    self, BASE, Connection, Connections, Identity, KnownHost, Login, SshAccess, VolumeSource,
+};
 use crate::transport::Transport;
 use firewall::Phase;
 
@@ -112,17 +114,21 @@ impl Pool {
         self.connections.open_known(&login, Some(&known)).await
     }
 
-    async fn upgrade_host(&self, placement: &Placement, wall: &SiteFirewall) -> Result<()> {
+    async fn upgrade_host(
+        &self,
+        placement: &Placement,
+        site_firewall: &SiteFirewall,
+    ) -> Result<()> {
         if !placement.volumes.is_empty() {
             let connection = self.open(placement).await?;
-            connection.administer("guard the volumes", &ssh::guard_script(), &[], &[]).await?;
+            connection.run_script("guard the volumes", &ssh::guard_script(), &[], &[]).await?;
         }
-        self.load_firewall(placement, &wall.firewall, Phase::Change).await
+        self.load_firewall(placement, &site_firewall.firewall, Phase::Change).await
     }
 }
 
 #[async_trait]
-impl Door for Pool {
+impl SshAccess for Pool {
     async fn open(&self, placement: &Placement) -> Result<Arc<Connection>> {
         let pinned = self.host_keys().get(placement.machine()).cloned();
         self.connect(placement.address, pinned).await
@@ -173,7 +179,7 @@ impl Provider for Arc<Pool> {
         Ok(())
     }
 
-    async fn has_namesake(&self, or_own: bool) -> Result<bool> {
+    async fn is_name_in_use(&self, or_own: bool) -> Result<bool> {
         let name = self.owner.rsplit('.').next();
         let is_namesake =
             |owner: &str| owner.rsplit('.').next() == name && (or_own || owner != self.owner);
@@ -183,12 +189,13 @@ impl Provider for Arc<Pool> {
 
     /// Updates the firewall and boot order of hosts that an older ancor set up. Failures are
     /// ignored so that they block no change, and the next commit tries again.
-    async fn tidy(&self, layout: &Layout) -> Result<()> {
+    async fn clean_up(&self, layout: &Layout) -> Result<()> {
         let outdated = self.outdated_hosts().clone();
         let due = layout.running().filter(|it| it.is_settled).map(|it| &it.placement);
         let due: Vec<_> = due.filter(|it| outdated.contains(&it.address)).collect();
         for batch in due.chunks(16) {
-            let updates = batch.iter().map(|it| self.upgrade_host(it, &layout.walls[&it.role]));
+            let updates =
+                batch.iter().map(|it| self.upgrade_host(it, &layout.site_firewalls[&it.role]));
             join_all(updates.collect::<Vec<_>>()).await;
         }
         Ok(())
@@ -213,23 +220,23 @@ impl Provider for Arc<Pool> {
             .extend(connection.host_key.clone().map(|key| (placement.machine().clone(), key)));
         let ports: Vec<_> =
             placement.ports.values().map(|it| format!("{it}/{}", it.protocol())).collect();
-        let mark = Mark::of(placement.machine().as_str()).0.to_string();
+        let mark = ProcessMark::of(placement.machine().as_str()).0.to_string();
         let claim: Vec<_> = ["claim", &self.owner, &placement.name, &mark]
             .into_iter()
             .chain(ports.iter().map(String::as_str))
             .collect();
-        connection.administer("claim the host", SCRIPT, &claim, &[]).await?;
-        let equipped = connection.equip(&machine.build, &["nft=nftables"]).await;
+        connection.run_script("claim the host", SCRIPT, &claim, &[]).await?;
+        let equipped = connection.install_packages(&machine.build, &["nft=nftables"]).await;
         equipped
-            .and(connection.administer("list the new units", SCRIPT, &["equipped"], &[]).await)?;
-        self.load_firewall(placement, &machine.wall.firewall, Phase::Creation).await?;
+            .and(connection.run_script("list the new units", SCRIPT, &["equipped"], &[]).await)?;
+        self.load_firewall(placement, &machine.site_firewall.firewall, Phase::Creation).await?;
         if placement.volumes.is_empty() {
             return Ok(());
         }
-        let folder = |id| Backing::Folder(format!("{BASE}/volumes/{}/{id}", self.owner));
+        let folder = |id| VolumeSource::Folder(format!("{BASE}/volumes/{}/{id}", self.owner));
         let script =
             ssh::mount_script(machine, placement.volumes.values().map(|it| folder(&it.id)));
-        connection.administer("mount the volumes", &script, &[], &[]).await.map(drop)
+        connection.run_script("mount the volumes", &script, &[], &[]).await.map(drop)
     }
 
     fn host_key(&self, placement: &Placement) -> Option<String> {
@@ -239,7 +246,7 @@ impl Provider for Arc<Pool> {
     async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
         let release = ["release", &self.owner, &placement.name];
         let connection = self.open(placement).await?;
-        connection.administer("remove the instance", SCRIPT, &release, &[]).await.map(drop)
+        connection.run_script("remove the instance", SCRIPT, &release, &[]).await.map(drop)
     }
 
     async fn remove_volume(&self, id: &VolumeId, host: Option<Ipv4Addr>) -> Result<()> {
@@ -253,11 +260,15 @@ impl Provider for Arc<Pool> {
         };
         let purge = ["purge", &self.owner, id.as_str()];
         let connection = self.connect(host, None).await?;
-        connection.administer("remove the volume", SCRIPT, &purge, &[]).await.map(drop)
+        connection.run_script("remove the volume", SCRIPT, &purge, &[]).await.map(drop)
     }
 
-    async fn set_firewall(&self, members: &[Placement], walls: &[SiteFirewall]) -> Result<()> {
-        let firewall = SiteFirewall::union(walls);
+    async fn set_firewall(
+        &self,
+        members: &[Placement],
+        site_firewalls: &[SiteFirewall],
+    ) -> Result<()> {
+        let firewall = SiteFirewall::union(site_firewalls);
         for batch in members.chunks(16) {
             let loads = batch.iter().map(|it| self.load_firewall(it, &firewall, Phase::Change));
             try_join_all(loads.collect::<Vec<_>>()).await?;

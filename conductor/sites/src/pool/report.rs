@@ -13,14 +13,14 @@ use super::{Pool, PoolError, SCRIPT};
 use crate::error::{Error, Result};
 use crate::layout::{Drift, DriftKind, Layout};
 use crate::settings::Host;
-use crate::ssh::{Connection, Door};
+use crate::ssh::{Connection, SshAccess};
 
 /// The output of `host.sh survey`. Each line is a key, a space and a value.
 pub(super) struct HostReport(String);
 
 impl HostReport {
     async fn fetch(connection: Result<Arc<Connection>>) -> Result<Self> {
-        connection?.administer("inspect the host", SCRIPT, &["survey"], &[]).await.map(Self)
+        connection?.run_script("inspect the host", SCRIPT, &["survey"], &[]).await.map(Self)
     }
 
     fn all(&self, key: &'static str) -> impl Iterator<Item = &str> {

@@ -16,14 +16,14 @@ use async_trait::async_trait;
 
 use crate::error::{Error, Result};
 use crate::files::to_tar;
-use crate::processes::Mark;
+use crate::processes::ProcessMark;
 use crate::settings::Endpoint;
 use crate::transport::{Command, Streams, Transport, capture};
 pub(crate) use connection::{Connection, Connections, Identity, Login};
 use error::SshError;
 pub(crate) use keys::KeyPair;
 pub(crate) use known_hosts::KnownHost;
-pub(crate) use setup::{Backing, MOUNTING, grow_script, guard_script, mount_script};
+pub(crate) use setup::{MOUNT_FUNCTIONS, VolumeSource, grow_script, guard_script, mount_script};
 
 /// Shell functions for editing the configuration files of a host.
 pub const EDIT_SCRIPT: &str = include_str!("edit.sh");
@@ -33,7 +33,7 @@ pub(crate) const BASE: &str = "/var/lib/ancor";
 
 /// How a provider logs in to its instances.
 #[async_trait]
-pub(crate) trait Door: Send + Sync {
+pub(crate) trait SshAccess: Send + Sync {
     /// The error is [`Error::Gone`] if the site knows that the instance is not running.
     async fn open(&self, placement: &Placement) -> Result<Arc<Connection>>;
 
@@ -44,13 +44,13 @@ pub(crate) trait Door: Send + Sync {
 }
 
 pub(crate) struct Ssh {
-    access: Arc<dyn Door>,
+    access: Arc<dyn SshAccess>,
     placement: Placement,
     root: String,
 }
 
 impl Ssh {
-    pub fn new(access: Arc<dyn Door>, placement: &Placement) -> Self {
+    pub fn new(access: Arc<dyn SshAccess>, placement: &Placement) -> Self {
         Self { access, placement: placement.clone(), root: root_of(placement) }
     }
 }
@@ -71,7 +71,7 @@ impl Transport for Ssh {
 
     async fn run(&self, command: &Command, mut streams: Streams<'_>) -> Result<i32> {
         let mut marked = command.clone();
-        let mark = Mark::of(self.placement.machine().as_str()).option();
+        let mark = ProcessMark::of(self.placement.machine().as_str()).option();
         marked.arguments.splice(0..0, ["prlimit".into(), mark, "--".into()]);
         let wrapper = command.hook.iter().flat_map(|it| self.access.hook_wrapper(it));
         marked.arguments.splice(0..0, wrapper);

@@ -8,7 +8,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
 use super::error::SshError;
 use super::{Connection, quoted};
 use crate::error::{Error, Result};
-use crate::transport::{Command, Streams, feeding};
+use crate::transport::{Command, Streams, with_input};
 
 /// This marker is printed on stdout and stderr just before the command starts. Earlier output is
 /// from the login shell or sudo. If the marker never arrives, the exit status is not the command's.
@@ -21,7 +21,7 @@ const SCRIPT_TIME: Duration = Duration::from_secs(1800);
 
 impl Connection {
     /// Runs one of ancor's own scripts and returns its output. `action` completes "could not ...".
-    pub(crate) async fn administer(
+    pub(crate) async fn run_script(
         &self,
         action: &'static str,
         script: &str,
@@ -92,7 +92,7 @@ impl Connection {
             let output = tokio::io::copy(&mut output, streams.output);
             tokio::try_join!(child.wait(), output, tokio::io::copy(&mut errors, streams.errors))
         };
-        let (status, ..) = feeding(streams.input, input, finished).await.map_err(broken)?;
+        let (status, ..) = with_input(streams.input, input, finished).await.map_err(broken)?;
         match status.code() {
             Some(code) if code != 255 || self.is_alive().await => Ok(code),
             _ => Err(SshError::ConnectionLost { host }.into()),

@@ -21,7 +21,7 @@ const PROGRAMS: [&str; 6] = [
     "timeout=coreutils",
 ];
 
-pub(crate) enum Backing {
+pub(crate) enum VolumeSource {
     Folder(String),
     /// The first block device that matches one of these shell patterns.
     Device(Vec<String>),
@@ -29,7 +29,7 @@ pub(crate) enum Backing {
 
 impl Connection {
     /// Installs whatever the role needs and the host lacks. `more` adds to `PROGRAMS`.
-    pub(crate) async fn equip(&self, build: &Build, more: &[&str]) -> Result<()> {
+    pub(crate) async fn install_packages(&self, build: &Build, more: &[&str]) -> Result<()> {
         let tool = match build.method {
             Method::Ansible { .. } => Some("ansible-playbook=ansible-core"),
             _ => build.method.runs_puppet().then_some("puppet=puppet-agent"),
@@ -38,30 +38,33 @@ impl Connection {
         wanted.extend((!build.volumes.is_empty()).then_some("mount=mount"));
         wanted.extend(build.packages.iter().map(String::as_str));
         let script = include_str!("install.sh");
-        self.administer("install what the role needs", script, &wanted, &[]).await.map(drop)
+        self.run_script("install what the role needs", script, &wanted, &[]).await.map(drop)
     }
 }
 
 /// The shell functions that mount volumes. They count towards a cloud's limit on user data.
-pub(crate) const MOUNTING: &str = concat!(include_str!("mount.sh"), include_str!("edit.sh"));
+pub(crate) const MOUNT_FUNCTIONS: &str = concat!(include_str!("mount.sh"), include_str!("edit.sh"));
 
 /// Returns a script that makes each boot wait for the volumes in `/etc/fstab`, and mount a
 /// read-only placeholder at the path of a volume that is missing.
 pub(crate) fn guard_script() -> String {
     let at_boot = quoted(concat!(include_str!("fstab.sh"), include_str!("cover.sh")).trim_end());
     let functions = concat!(include_str!("fstab.sh"), include_str!("boot.sh"));
-    format!("{MOUNTING}{functions}guard_volumes {at_boot}\n")
+    format!("{MOUNT_FUNCTIONS}{functions}guard_volumes {at_boot}\n")
 }
 
 /// Returns a script that mounts a machine's volumes. `sources` has one entry for each, in order.
-pub(crate) fn mount_script(machine: &Machine, sources: impl Iterator<Item = Backing>) -> String {
+pub(crate) fn mount_script(
+    machine: &Machine,
+    sources: impl Iterator<Item = VolumeSource>,
+) -> String {
     let mut volumes: Vec<_> = machine.placement.volumes.values().zip(sources).collect();
     // Mount outer paths first, because one volume may be inside another.
     volumes.sort_by_key(|it| &it.0.path);
-    let line = |(Mount { id, path }, source): (&Mount, Backing)| {
+    let line = |(Mount { id, path }, source): (&Mount, VolumeSource)| {
         let (function, source) = match source {
-            Backing::Folder(folder) => ("mount_folder", folder),
-            Backing::Device(patterns) => ("mount_device", patterns.join(" ")),
+            VolumeSource::Folder(folder) => ("mount_folder", folder),
+            VolumeSource::Device(patterns) => ("mount_device", patterns.join(" ")),
         };
         let used = if machine.used_volumes.contains(id) { id.as_str() } else { "" };
         format!("{function} {} {} {}\n", quoted(path), quoted(&source), quoted(used))
@@ -69,8 +72,8 @@ pub(crate) fn mount_script(machine: &Machine, sources: impl Iterator<Item = Back
     let lines: String = volumes.into_iter().map(line).collect();
     match machine.build.method.is_immutable() {
         // No guard is needed, because cloud-init runs this script at every boot and waits for it.
-        true => format!("{MOUNTING}{lines}"),
-        false => format!("{MOUNTING}{lines}{}", guard_script()),
+        true => format!("{MOUNT_FUNCTIONS}{lines}"),
+        false => format!("{MOUNT_FUNCTIONS}{lines}{}", guard_script()),
     }
 }
 

@@ -10,7 +10,7 @@ use ancor_sites::provider::{Provider, Providers};
 use super::{Footprint, Proposal};
 use crate::change::error::ChangeError;
 use crate::config::Config;
-use crate::runtime::sites::{self, is_present, not_present, with_used_sites};
+use crate::runtime::sites::{self, is_present, not_present_error, with_used_sites};
 use crate::state::environment::{Environment, INSTANCE};
 use crate::state::{Context, snapshot};
 use crate::{Error, Result};
@@ -90,7 +90,7 @@ pub(crate) async fn connect(
             Ok((provider, is_present, is_elsewhere))
         };
         match connecting.await {
-            Ok((_, false, _)) => return Err(not_present(environment, site)),
+            Ok((_, false, _)) => return Err(not_present_error(environment, site)),
             Ok((_, _, true)) => {
                 let (environment, site) = (environment.name.clone(), site.clone());
                 return Err(ChangeError::NotAtSite { environment, site }.into());
@@ -167,7 +167,7 @@ pub(crate) async fn check_name_is_free(
     for (site, provider) in providers {
         let is_new_site = !environment.model.networks.contains_key(site);
         // Before the first change, the id may come from a plan file that another store has run.
-        if is_new_site && provider.has_namesake(environment.header.revision == 0).await? {
+        if is_new_site && provider.is_name_in_use(environment.header.revision == 0).await? {
             let (environment, site) = (environment.name.clone(), site.clone());
             return Err(ChangeError::NameTakenAtSite { environment, site }.into());
         }
@@ -188,5 +188,5 @@ async fn is_elsewhere(
     let mut instances = environment.model.instances.values();
     Ok(is_shared
         && instances.any(|it| it.placement.site == *site && it.has_served)
-        && !provider.has_namesake(true).await?)
+        && !provider.is_name_in_use(true).await?)
 }

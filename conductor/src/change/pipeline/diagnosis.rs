@@ -13,14 +13,14 @@ use ancor_compiler::system::{Failure, Faults, Instance, Observed, Phase, SystemM
 use ancor_compiler::target::{Purpose, Target};
 
 use super::LiveState;
-use crate::reconcile::{cause, slot_of};
+use crate::reconcile::{cause, role_index_key};
 use crate::state::health::{Health, Verdict};
 
 /// How a change may repair what it finds.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Repairs {
     /// True if the user has asked for a repair, whatever the purpose of the change.
-    pub are_demanded: bool,
+    pub are_requested: bool,
     /// For each role and index, the most drastic remedy that this change has tried without success.
     pub tried: BTreeMap<String, Remedy>,
     /// The role and index of each instance that failed while in this change's footprint.
@@ -32,8 +32,8 @@ pub(crate) struct Repairs {
 impl Repairs {
     /// Returns true if the change fails when it leaves this failed instance down.
     pub fn is_responsible_for(&self, instance: &Instance, purpose: Purpose) -> bool {
-        let repairs_all = self.are_demanded || repairs_everything(purpose);
-        repairs_all && !self.only_withdraw || self.required.contains(&slot_of(instance))
+        let repairs_all = self.are_requested || repairs_everything(purpose);
+        repairs_all && !self.only_withdraw || self.required.contains(&role_index_key(instance))
     }
 }
 
@@ -106,7 +106,7 @@ impl Diagnosis<'_> {
         let has_healthy = members.iter().any(|it| self.is_healthy(it));
         // If every member fails its check, the cause is probably a role that they import.
         let blames_import =
-            !has_healthy && cause::of_failing(blueprint, failing_roles, name).is_some();
+            !has_healthy && cause::of_failed_check(blueprint, failing_roles, name).is_some();
         let mut found = Vec::new();
         let mut wave =
             blueprint.roles.get(name).map_or(0, |it| it.rollout.max_in_flight.of(members.len()));
@@ -247,7 +247,7 @@ impl Diagnosis<'_> {
     }
 
     fn tried(&self, it: &Instance) -> Option<Remedy> {
-        self.repairs.tried.get(&slot_of(it)).copied()
+        self.repairs.tried.get(&role_index_key(it)).copied()
     }
 
     fn is_healthy(&self, it: &Instance) -> bool {

@@ -34,7 +34,7 @@ pub(crate) use diagnosis::{Repairs, roles_down};
 pub(super) use diagnosis::{has_new_config, repairs_everything};
 pub(super) use footprint::Footprint;
 pub(super) use guards::{is_same_system, started_volumes};
-pub(crate) use proposal::{Proposal, scalable};
+pub(crate) use proposal::{Proposal, base_revision};
 pub(super) use refresh::{Planned, plan_change};
 pub(super) use review::{Reviewed, shows};
 

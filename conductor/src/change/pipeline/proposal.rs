@@ -52,7 +52,7 @@ impl Proposal {
     pub fn interrupting(environment: &Environment) -> Result<Self> {
         Ok(Self {
             notes: vec!["this also resumes the unfinished change".into()],
-            repairs: Some(Repairs { are_demanded: true, ..Repairs::default() }),
+            repairs: Some(Repairs { are_requested: true, ..Repairs::default() }),
             ..Self::resuming(environment)?
         })
     }
@@ -63,7 +63,8 @@ impl Proposal {
             return Err(Error::Locked { environment, holder });
         }
         let (intent, mut waivers) = (order.intent.clone(), Waivers::default());
-        let revision = (intent != Intent::Teardown).then(|| scalable(environment)).transpose()?;
+        let revision =
+            (intent != Intent::Teardown).then(|| base_revision(environment)).transpose()?;
         if let (Intent::Repair(faults), Some(revision)) = (&intent, revision) {
             waivers.downtime = roles_down(&environment.model, &revision.target.blueprint, faults);
             // After an interrupted failover, the importers do not know the new master yet, so the
@@ -113,7 +114,7 @@ impl Proposal {
 
 /// Returns the committed revision, on which scaling, replacing and repairing are based. Fails if
 /// using it would undo an unfinished change of the spec.
-pub(crate) fn scalable(environment: &Environment) -> Result<&Revision> {
+pub(crate) fn base_revision(environment: &Environment) -> Result<&Revision> {
     let Environment { name, committed, active, .. } = environment;
     match (committed, active) {
         (Some(committed), None) => Ok(committed),

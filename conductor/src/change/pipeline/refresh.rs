@@ -23,7 +23,7 @@ use crate::executor::VerifiedPlan;
 use crate::plan_report::PlanReport;
 use crate::runtime::checker::{Checker, TRIES};
 use crate::runtime::configurer::{Lifecycle, failover_build};
-use crate::runtime::inspector::{self, can_be_judged, check_from_drift, in_time};
+use crate::runtime::inspector::{self, check_from_drift, is_checkable, with_site_timeout};
 use crate::runtime::sites::drift_at;
 use crate::state::Context;
 use crate::state::environment::Environment;
@@ -92,7 +92,7 @@ impl Refresh<'_> {
         let Proposal { intent, reviewed, repairs, blueprint, .. } = self.proposal;
         let model = &self.environment.model;
         let latest = self.environment.latest();
-        let resumes_full_repair = repairs.as_ref().is_some_and(|it| it.are_demanded)
+        let resumes_full_repair = repairs.as_ref().is_some_and(|it| it.are_requested)
             || latest.is_some_and(|it| repairs_everything(it.target.purpose));
         let named: Vec<&InstanceId> = match (intent, reviewed) {
             (_, Some(it)) => it.pending.revision.target.faults.failed.keys().collect(),
@@ -124,7 +124,7 @@ impl Refresh<'_> {
         }
         let model = &self.environment.model;
         let is_due = |it: &&Instance| {
-            can_be_judged(it, false)
+            is_checkable(it, false)
                 && is_chosen(it)
                 && !self.live.checks.contains_key(&it.placement.id)
         };
@@ -143,9 +143,12 @@ impl Refresh<'_> {
             let provider = self.connections.providers.get(site).filter(|_| needs_site);
             let Some(provider) = provider else { continue };
             let from_site = match self.ask(site).await {
-                Ok(drift) => {
-                    check_from_drift((it, model.build_of(it)), check, drift, provider.can_wake())
-                }
+                Ok(drift) => check_from_drift(
+                    (it, model.build_of(it)),
+                    check,
+                    drift,
+                    provider.can_power_on(),
+                ),
                 Err(why) => (is_immutable || check.verdict == Verdict::Gone)
                     .then(|| Check::new(Verdict::Unreachable, why)),
             };
@@ -169,7 +172,9 @@ impl Refresh<'_> {
     async fn ask(&mut self, site: &SiteName) -> &Result<Vec<Drift>, String> {
         if !self.drift.contains_key(site) {
             let answer = match self.connections.providers.get(site) {
-                Some(provider) => in_time(drift_at(self.environment, site, &**provider)).await,
+                Some(provider) => {
+                    with_site_timeout(drift_at(self.environment, site, &**provider)).await
+                }
                 None => Ok(Vec::new()),
             };
             let missing = answer.iter().flatten().filter(|it| it.kind == DriftKind::Missing);

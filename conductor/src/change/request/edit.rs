@@ -9,10 +9,10 @@ use ancor_compiler::resolve::{ResolveContext, Resolved};
 use ancor_sites::settings::Site;
 
 use super::values::{deployed_source, hidden_defaults, kept_values, seal_values};
-use super::{Staging, unchanged_files};
+use super::{StageOptions, unchanged_files};
 use crate::change::error::ChangeError;
 use crate::change::pipeline::{Proposal, is_same_system};
-use crate::source::{Assignments, CheckedFile, Library, SpecFile};
+use crate::source::{CheckedFile, Library, ParameterValues, SpecFile};
 use crate::state::Context;
 use crate::state::environment::{Environment, SpecSource};
 use crate::{Error, Result};
@@ -21,7 +21,7 @@ use crate::{Error, Result};
 pub struct Edit<'a> {
     pub file: &'a SpecFile,
     /// Parameter values, which are added to the values that the environment keeps.
-    pub values: Assignments,
+    pub values: ParameterValues,
     /// The site for a new environment.
     pub site: Option<&'a str>,
     /// Accept a spec of another system.
@@ -32,7 +32,7 @@ pub struct Edit<'a> {
 
 impl<'a> Edit<'a> {
     pub fn of(file: &'a SpecFile) -> Self {
-        let values = Assignments::new();
+        let values = ParameterValues::new();
         Self { file, values, site: None, replace_spec: false, update_library: false }
     }
 }
@@ -41,7 +41,7 @@ pub(super) async fn propose_edit(
     context: &Context,
     environment: &Environment,
     edit: Edit<'_>,
-    options: &Staging,
+    options: &StageOptions,
 ) -> Result<Proposal> {
     let (spec_source, kept) = (deployed_source(environment), kept_values(environment));
     let mut values = Values { kept, given: edit.values, allow_missing: false };
@@ -82,7 +82,7 @@ pub(super) async fn propose_edit(
     }
 
     let library = kept.as_ref().unwrap_or(&context.library);
-    let digest = file.draws_on_library(&resolved).then(|| library.0.digest());
+    let digest = file.uses_library(&resolved).then(|| library.0.digest());
     resolved.bundles.extend(digest.clone().map(|digest| (digest, library.0.clone())));
     let (source, values) = (file.spec.source(), file.spec.values().clone());
     let (name, text) = (source.name().into(), source.text().into());

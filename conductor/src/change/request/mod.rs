@@ -13,7 +13,7 @@ use ancor_compiler::system::{Faults, Instance};
 use ancor_store::{Lease, Write};
 
 use super::error::{ChangeError, StaleReason};
-use super::pipeline::{Proposal, Reviewed, scalable};
+use super::pipeline::{Proposal, Reviewed, base_revision};
 use crate::reconcile::SupervisorIntent;
 use crate::state::Context;
 use crate::state::environment::{Environment, PENDING, find_instance};
@@ -63,8 +63,8 @@ pub enum Request<'a> {
 
 /// What starts a change. Every trigger becomes a `Proposal`, and is then planned in the same way.
 pub(crate) enum Trigger<'a> {
-    Asked(Request<'a>),
-    Ordered(&'a SupervisorIntent),
+    Requested(Request<'a>),
+    FromSupervisor(&'a SupervisorIntent),
     Proposed(Box<Proposal>),
 }
 
@@ -72,11 +72,12 @@ pub(super) async fn propose(
     context: &Context,
     environment: &Environment,
     request: Request<'_>,
-    options: &Staging,
+    options: &StageOptions,
     lease: Option<&Lease>,
 ) -> Result<Proposal> {
-    let modify =
-        |intent| Ok(Proposal::from_revision(environment, Some(scalable(environment)?), intent));
+    let modify = |intent| {
+        Ok(Proposal::from_revision(environment, Some(base_revision(environment)?), intent))
+    };
     match request {
         Request::Spec(edit) => edit::propose_edit(context, environment, edit, options).await,
         Request::Planned(file) => {
@@ -104,15 +105,15 @@ pub(super) async fn propose(
             modify(Intent::Scale(role, Some(count as u32 + 1)))
         }
         Request::RemoveInstance { name } => {
-            scalable(environment)?;
+            base_revision(environment)?;
             modify(Intent::Remove(find_instance(&environment.model, name)?.placement.id.clone()))
         }
         Request::ReplaceInstance { name } => {
-            if let (Err(refusal), None) = (scalable(environment), &environment.active) {
+            if let (Err(refusal), None) = (base_revision(environment), &environment.active) {
                 return Err(refusal);
             }
             let named = find_instance(&environment.model, name)?;
-            if scalable(environment).is_err() {
+            if base_revision(environment).is_err() {
                 let intent = Intent::Retry([named.placement.id.clone()].into());
                 return Ok(Proposal { intent, ..Proposal::interrupting(environment)? });
             }
@@ -124,7 +125,7 @@ pub(super) async fn propose(
             modify(replacing(environment, |it| shares_index(it) && (it.leaving || !named.leaving)))
         }
         Request::ReplaceAll { role } => {
-            let roles = &scalable(environment)?.target.blueprint.roles;
+            let roles = &base_revision(environment)?.target.blueprint.roles;
             if !roles.contains_key(role) {
                 let help = suggest(role, roles.keys().map(RoleName::as_str));
                 return Err(Error::NotFound { kind: "role", name: role.into(), help });
@@ -170,14 +171,14 @@ fn replacing(environment: &Environment, chosen: impl Fn(&Instance) -> bool) -> I
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Staging {
+pub struct StageOptions {
     pub waivers: Waivers,
     /// Plan without taking the lease. The change can be shown, but not saved or run.
     pub dry_run: bool,
     /// Plan from the stored model, without checking the instances first.
     pub no_refresh: bool,
     /// The plan will only be stored, so do not halt a repair that the supervisor is running.
-    pub only_plans: bool,
+    pub plan_only: bool,
     /// The caller may not read secrets, so the plan must not reveal whether a guess is right.
     pub may_not_read_secrets: bool,
 }

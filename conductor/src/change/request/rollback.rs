@@ -24,7 +24,7 @@ pub(super) async fn propose_rollback(
     restore_secrets: bool,
 ) -> Result<Proposal> {
     let history::Spec { mut blueprint, mut spec_source } =
-        history::to_restore(context.store(), environment, revision).await?;
+        history::spec_to_restore(context.store(), environment, revision).await?;
     let mut notes = Vec::new();
     if let Some(spec_source) = spec_source.as_mut().filter(|_| !restore_secrets) {
         let mut newest = history::newest_secrets(context.store(), &environment.name).await?;

@@ -14,7 +14,7 @@ use ancor_compiler::puppet;
 use ancor_compiler::resolve::Resolved;
 
 use crate::Result;
-use crate::source::folder::is_left_by_a_tool;
+use crate::source::folder::is_ignored_name;
 use crate::state::Context;
 use crate::state::environment::Environment;
 
@@ -60,7 +60,7 @@ pub(super) async fn keep_unchanged_content(
 }
 
 fn without_tool_files(files: &Bundle) -> Bundle {
-    let kept = files.iter().filter(|(path, _)| !path.split('/').any(is_left_by_a_tool));
+    let kept = files.iter().filter(|(path, _)| !path.split('/').any(is_ignored_name));
     kept.map(|(path, file)| (path, file.clone())).collect()
 }
 

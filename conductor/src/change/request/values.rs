@@ -5,7 +5,7 @@ use ancor_compiler::diagnostic::Source;
 use ancor_compiler::requirement::{Data, Spec};
 use ancor_compiler::secret;
 
-use super::Staging;
+use super::StageOptions;
 use crate::change::error::ChangeError;
 use crate::state::environment::{Environment, SpecSource};
 use crate::state::{Context, secrets};
@@ -27,7 +27,7 @@ pub(super) async fn seal_values(
     environment: &Environment,
     unsealed: &Data,
     values: &mut Values,
-    options: &Staging,
+    options: &StageOptions,
 ) -> Result<()> {
     let vault = secrets::vault_to_seal(context, environment).await?;
     let salt = if options.may_not_read_secrets { random::hex(1) } else { String::new() };

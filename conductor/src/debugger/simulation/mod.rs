@@ -21,7 +21,7 @@ use super::conflicts::Hooks;
 use super::{Exploration, Finding, Outage, combinations};
 use crate::Result;
 use crate::state::trace::{Entry, Head, Trace, TracedIntent};
-use crate::stateless::{Rehearsal, Stateless};
+use crate::stateless::{StatelessChange, StatelessSpec};
 use interleavings::SearchSpace;
 use operator::{Ending, Next, Operator};
 
@@ -34,12 +34,12 @@ pub struct Simulation<'a> {
     pub time: Duration,
     /// Whether to skip equivalent orders.
     pub reduces: bool,
-    pub planted: Planted<'a>,
+    pub planted: PlantedDefects<'a>,
 }
 
 /// Deliberate defects, with which tests show that a simulation can find them.
 #[derive(Default)]
-pub struct Planted<'a> {
+pub struct PlantedDefects<'a> {
     /// Edits the first plan after it has been verified.
     pub plan: Option<&'a dyn Fn(&mut Plan)>,
     /// Edits the model that a conductor finds after a crash.
@@ -65,8 +65,9 @@ struct Recovery {
 
 impl Simulation<'_> {
     /// Explores the first deployment of `spec`, or the change from `spec` to `to`.
-    pub fn explore(&self, spec: &Stateless, to: Option<&Stateless>) -> Result<Exploration> {
-        let Rehearsal { environment, revision, mut plan, mut bundles } = spec.rehearsal(to)?;
+    pub fn explore(&self, spec: &StatelessSpec, to: Option<&StatelessSpec>) -> Result<Exploration> {
+        let StatelessChange { environment, revision, mut plan, mut bundles } =
+            spec.stateless_change(to)?;
         self.planted.plan.iter().for_each(|edit| edit(&mut plan));
         let head = Head::new(&environment, &revision, TracedIntent::Spec, &mut bundles);
         let steps = plan.steps.iter().filter(|it| it.action.has_effect()).count();

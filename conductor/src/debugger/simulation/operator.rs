@@ -11,9 +11,11 @@ use jiff::Timestamp;
 
 use super::super::is_replaceable;
 use super::sites::SimulatedSites;
-use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver, roles_down, scalable};
-use crate::change::{MOST_ROUNDS, Retries};
-use crate::config::Settings;
+use crate::change::pipeline::{
+    LiveState, Proposal, base_revision, prepare_with_any_waiver, roles_down,
+};
+use crate::change::{MAX_ROUNDS, Retries};
+use crate::config::SupervisorConfig;
 use crate::executor::Controls;
 use crate::reconcile::{self, ChangeStatus, Mode, RoundInput, SupervisorState};
 use crate::state::environment::{Environment, Revision};
@@ -95,7 +97,7 @@ impl Operator {
             }
             Ending::Failed(steps) => {
                 let failed = steps.iter().map(|&id| &plan.steps[id]);
-                let most = Controls::USUAL_RETRIES;
+                let most = Controls::DEFAULT_RETRIES;
                 if let Some(discarded) = self.retries.next(&self.environment.model, failed, most) {
                     let mut again = Proposal::resuming(&self.environment)?;
                     again.intent = Intent::Retry(discarded);
@@ -130,12 +132,12 @@ impl Operator {
 
     fn repair(&mut self, force: bool, refusal: &mut Option<String>) -> Result<Option<Next>> {
         let checks = self.sites.checks(&self.environment.model);
-        if scalable(&self.environment).is_err() {
+        if base_revision(&self.environment).is_err() {
             return self.stage(Proposal::interrupting(&self.environment)?, force, refusal);
         }
         while let Some(order) = self.order(&checks, force) {
             let proposal = Proposal::ordered(&self.environment, &order)?;
-            self.supervisor.give(order, None, Timestamp::UNIX_EPOCH);
+            self.supervisor.record_intent(order, None, Timestamp::UNIX_EPOCH);
             if let Some(next) = self.stage(proposal, force, refusal)? {
                 return Ok(Some(next));
             }
@@ -151,13 +153,13 @@ impl Operator {
             status: if is_active { ChangeStatus::Unfinished } else { ChangeStatus::Idle },
             checks,
             drift: None,
-            mode: Mode::Demanded { force },
+            mode: Mode::Manual { force },
             lifetime: None,
-            settings: &Settings::default(),
+            settings: &SupervisorConfig::default(),
             began: now,
             now,
         };
-        (0..MOST_ROUNDS).find_map(|_| reconcile::decide(&mut self.supervisor, &input).intent)
+        (0..MAX_ROUNDS).find_map(|_| reconcile::decide(&mut self.supervisor, &input).intent)
     }
 
     /// Plans a proposal. If it is refused, this returns `None` and puts the reason in `refusal`.
@@ -191,7 +193,7 @@ impl Operator {
                 return Ok(None);
             }
         };
-        let is_idle_repair = proposal.repairs.as_ref().is_some_and(|it| it.are_demanded)
+        let is_idle_repair = proposal.repairs.as_ref().is_some_and(|it| it.are_requested)
             && target.faults.failed.is_empty();
         if is_idle_repair {
             return Ok(None);

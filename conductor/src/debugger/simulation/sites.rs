@@ -12,7 +12,7 @@ use ancor_compiler::target::Target;
 
 use super::super::share_a_resource;
 use crate::executor::INJECTED;
-use crate::runtime::inspector::can_be_judged;
+use crate::runtime::inspector::is_checkable;
 use crate::state::health::{Check, Checks, Verdict};
 use crate::state::trace::Label;
 
@@ -230,7 +230,7 @@ impl SimulatedSites {
     }
 
     pub fn checks(&self, model: &SystemModel) -> Checks {
-        let judged = model.instances.iter().filter(|it| can_be_judged(it.1, false));
+        let judged = model.instances.iter().filter(|it| is_checkable(it.1, false));
         let check = |id| match self.check(id) {
             Ok(()) => Check::new(Verdict::Healthy, ""),
             Err(error @ StepError::Gone) => Check::new(Verdict::Gone, error.to_string()),

@@ -13,9 +13,9 @@ use ancor_store::Record;
 use super::record::decode;
 use crate::{Error, Result};
 use error::InputError;
-pub(crate) use request::{Action, PendingAction, RequestRecord};
 pub use request::{Actor, NewRequest, RequestAction, RequestRow, RequestState};
-pub use template::{Published, Template, Terms};
+pub(crate) use request::{EnvironmentAction, PendingAction, RequestRecord};
+pub use template::{Published, Template, TemplateOptions};
 pub(crate) use template::{TemplateRecord, check_lifetime, check_name, open_parameters};
 
 pub(crate) const SPACE: &str = "@templates";
@@ -25,7 +25,7 @@ pub(crate) const REQUEST: &str = "request";
 #[derive(Default)]
 pub(crate) struct Catalogue {
     /// Withdrawn templates stay, to keep their version and options and to hide an example.
-    pub editions: BTreeMap<String, TemplateRecord>,
+    pub templates: BTreeMap<String, TemplateRecord>,
     pub requests: BTreeMap<String, RequestRecord>,
 }
 
@@ -34,7 +34,7 @@ impl Catalogue {
         let mut this = Self::default();
         for record in records {
             match record.kind.as_str() {
-                TEMPLATE => _ = this.editions.insert(record.key.clone(), decode(record)?),
+                TEMPLATE => _ = this.templates.insert(record.key.clone(), decode(record)?),
                 REQUEST => _ = this.requests.insert(record.key.clone(), decode(record)?),
                 _ => {}
             }
@@ -43,11 +43,11 @@ impl Catalogue {
     }
 
     pub fn offered(&self) -> impl Iterator<Item = &TemplateRecord> {
-        self.editions.values().filter(|it| !it.is_withdrawn)
+        self.templates.values().filter(|it| !it.is_withdrawn)
     }
 
-    pub fn edition(&self, name: &str) -> Result<&TemplateRecord> {
-        self.editions.get(name).filter(|it| !it.is_withdrawn).ok_or_else(|| Error::NotFound {
+    pub fn template_record(&self, name: &str) -> Result<&TemplateRecord> {
+        self.templates.get(name).filter(|it| !it.is_withdrawn).ok_or_else(|| Error::NotFound {
             kind: "template",
             name: name.into(),
             help: suggest(name, self.offered().map(|it| it.template.name.as_str())),
@@ -65,7 +65,7 @@ impl Catalogue {
 
     pub fn sealed_texts(&self) -> impl Iterator<Item = &str> {
         let asked = self.requests.values().flat_map(RequestRecord::all_values);
-        let values = self.editions.values().map(|it| &it.fixed).chain(asked);
+        let values = self.templates.values().map(|it| &it.fixed).chain(asked);
         values.flat_map(|it| it.values()).flat_map(secret::references)
     }
 }

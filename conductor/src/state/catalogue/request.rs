@@ -151,13 +151,13 @@ pub(crate) struct RequestRecord {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PendingAction {
     #[serde(rename = "errand")]
-    pub action: Action,
+    pub action: EnvironmentAction,
     pub is_granted: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Action {
+pub(crate) enum EnvironmentAction {
     Deploy(Data),
     Renew,
     Remove,
@@ -181,34 +181,34 @@ impl RequestState {
 }
 
 impl RequestRecord {
-    pub fn granted(&self) -> Option<&Action> {
+    pub fn granted(&self) -> Option<&EnvironmentAction> {
         self.pending_action.as_ref().filter(|it| it.is_granted).map(|it| &it.action)
     }
 
     /// The approved values, followed by the values of a pending deployment.
     pub fn all_values(&self) -> impl Iterator<Item = &Data> {
         let asked = self.pending_action.iter().filter_map(|it| match &it.action {
-            Action::Deploy(values) => Some(values),
+            EnvironmentAction::Deploy(values) => Some(values),
             _ => None,
         });
         [&self.values].into_iter().chain(asked)
     }
 
-    pub fn pending_action(&mut self, action: Action, is_granted: bool) {
+    pub fn set_pending_action(&mut self, action: EnvironmentAction, is_granted: bool) {
         (self.pending_action, self.error) = (Some(PendingAction { action, is_granted }), None);
         self.action_count += 1;
     }
 
     /// Whether an operator has rolled the environment back, or has given it another spec.
-    pub fn is_overruled(&self, environment: &Environment) -> bool {
+    pub fn is_changed_by_operator(&self, environment: &Environment) -> bool {
         let is_idle = environment.active.is_none() && self.granted().is_none();
         let blueprints = environment.committed.as_ref().zip(self.blueprint.as_ref());
         is_idle && blueprints.is_some_and(|(it, own)| it.target.blueprint.id() != *own)
     }
 
     /// Whether an automatic upgrade to the template's latest version is still due.
-    pub fn lags(&self, edition: &TemplateRecord) -> bool {
-        let latest = edition.template.version;
+    pub fn is_upgrade_due(&self, template_record: &TemplateRecord) -> bool {
+        let latest = template_record.template.version;
         self.follows
             && self.pending_action.is_none()
             && self.version.is_some_and(|it| it < latest)
@@ -223,15 +223,15 @@ impl RequestRecord {
                 (Some(ending), _) => ending,
                 _ if self.version.is_some() => Removed,
                 (_, Some(PendingAction { is_granted: false, .. })) => Waiting,
-                (_, Some(PendingAction { action: Action::Remove, .. })) => Removing,
+                (_, Some(PendingAction { action: EnvironmentAction::Remove, .. })) => Removing,
                 (_, Some(_)) => Deploying,
                 (_, None) => Failed,
             };
         };
         let is_running = is_locked || environment.run.as_ref().is_some_and(|it| it.error.is_none());
         match (self.granted(), &environment.active) {
-            (Some(Action::Remove), _) => Removing,
-            (Some(Action::Deploy(_)), _) => Deploying,
+            (Some(EnvironmentAction::Remove), _) => Removing,
+            (Some(EnvironmentAction::Deploy(_)), _) => Deploying,
             (_, Some(_)) if !is_running => Failed,
             (_, Some(change)) if change.target.purpose == Purpose::Teardown => Removing,
             (_, Some(change)) if change.cause.is_none() => Deploying,
@@ -240,14 +240,14 @@ impl RequestRecord {
     }
 
     /// The caller fills in the fields that come from the environment.
-    pub fn row(&self, state: RequestState, edition: Option<&TemplateRecord>) -> RequestRow {
+    pub fn row(&self, state: RequestState, template_record: Option<&TemplateRecord>) -> RequestRow {
         let pending_action = self.pending_action.as_ref().filter(|_| !state.is_over());
         let awaits = pending_action.filter(|it| !it.is_granted).map(|it| match it.action {
-            Action::Renew => "renewal",
+            EnvironmentAction::Renew => "renewal",
             _ if self.version.is_some() => "upgrade",
             _ => "deployment",
         });
-        let latest = edition.map(|it| it.template.version).filter(|_| !state.is_over());
+        let latest = template_record.map(|it| it.template.version).filter(|_| !state.is_over());
         let values = self.all_values().last().cloned().unwrap_or_default().into_iter();
         RequestRow {
             id: self.id.clone(),
@@ -259,7 +259,7 @@ impl RequestRecord {
             awaits: awaits.map(Into::into),
             is_deployed: false,
             asked: self.action_count,
-            is_coming: latest.and(edition).is_some_and(|it| self.lags(it)),
+            is_coming: latest.and(template_record).is_some_and(|it| self.is_upgrade_due(it)),
             is_queued: pending_action.is_some_and(|it| it.is_granted),
             error: self.error.clone(),
             version: self.version,

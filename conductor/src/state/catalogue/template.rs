@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use super::check_text;
 use super::error::InputError;
-use crate::source::Assignments;
+use crate::source::ParameterValues;
 use crate::state::environment;
 use crate::state::lifetime::Lifetime;
 use crate::{Error, Result};
@@ -48,8 +48,9 @@ pub struct Template {
 
 /// The options of a template. An omitted option keeps its value from the last version.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[schema(as = Terms)]
 #[serde(deny_unknown_fields)]
-pub struct Terms {
+pub struct TemplateOptions {
     pub description: Option<String>,
     /// Default: false.
     pub approval: Option<bool>,
@@ -104,7 +105,7 @@ impl TemplateRecord {
     }
 
     /// Whether `a` and `b` give the same value to each parameter that a requester may set.
-    pub fn equates(&self, a: &Data, b: &Data) -> bool {
+    pub fn same_values(&self, a: &Data, b: &Data) -> bool {
         self.template.parameters.iter().all(|it| {
             let [a, b] = [a, b].map(|values| values.get(&it.name).or(it.default.as_ref()));
             a == b
@@ -112,7 +113,7 @@ impl TemplateRecord {
     }
 
     /// Merges a requester's `given` values over the `kept` values. A fixed parameter is refused.
-    pub fn values(&self, kept: &Data, given: Assignments) -> Result<Values> {
+    pub fn values(&self, kept: &Data, given: ParameterValues) -> Result<Values> {
         let open = || self.template.parameters.iter().map(|it| it.name.as_str());
         if let Some(name) = given.keys().find(|name| !open().any(|it| it == *name)) {
             let suggestion = suggest(name, open());
@@ -133,7 +134,7 @@ impl TemplateRecord {
     }
 }
 
-impl Terms {
+impl TemplateOptions {
     pub(crate) fn apply(self, template: &mut Template) -> Result<()> {
         if let Some(description) = self.description {
             template.description = check_text("the description", &description, 2_000)?;

@@ -17,7 +17,7 @@ use utoipa::ToSchema;
 
 use super::{Label, Trace};
 use crate::Result;
-use crate::source::{Assignments, Library, MODULES, SpecFile};
+use crate::source::{Library, MODULES, ParameterValues, SpecFile};
 use crate::state::environment::{Environment, Revision, SpecSource};
 
 /// The name of the file in the bundle that holds a spec's text.
@@ -32,7 +32,7 @@ pub struct Inputs {
     pub spec: Digest,
     /// The parameter values. A secret value is replaced with a placeholder.
     #[schema(value_type = Object)]
-    pub values: Assignments,
+    pub values: ParameterValues,
     /// The instance counts that had been set manually.
     #[schema(value_type = BTreeMap<String, u32>)]
     pub scaled: BTreeMap<RoleName, u32>,
@@ -97,7 +97,7 @@ impl Trace {
     pub(crate) fn spec_file(&self, inputs: &Inputs, library: &Library) -> Result<SpecFile> {
         let text = self.content(&inputs.spec)?.get(SPEC).map(|it| it.bytes.clone());
         let source = Source::new(&inputs.name, String::from_utf8_lossy(&text.unwrap_or_default()));
-        let mut folders = library.temporary_replicas(&source);
+        let mut folders = library.placeholder_folders(&source);
         for (name, digest) in &inputs.files {
             folders.insert(name.clone(), self.content(digest)?);
         }

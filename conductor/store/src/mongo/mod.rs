@@ -23,7 +23,7 @@ use mongodb::options::{ClientOptions, IndexOptions, ReadConcern, ReadPreference,
 use mongodb::{Client, ClientSession, Collection, Database, IndexModel};
 use tokio::runtime::{self, Runtime};
 
-use crate::contract::{FORMAT, Lease, Record, Stamps, Store, Write, check_format};
+use crate::contract::{FORMAT, Lease, Record, Store, VersionStamps, Write, check_format};
 use crate::error::{Error, Result};
 use records::Edits;
 
@@ -161,7 +161,7 @@ impl Store for MongoStore {
 
     /// This needs no transaction, because the primary has every acknowledged write. If a write is
     /// rolled back later, the stamp changes again and readers reload.
-    async fn stamps(&self) -> Result<Stamps> {
+    async fn stamps(&self) -> Result<VersionStamps> {
         self.run(|cluster| async move {
             let (spaces, stamped) =
                 (cluster.collection("spaces"), doc! { "stamp": { "$ne": null } });
@@ -171,7 +171,7 @@ impl Store for MongoStore {
             cluster.ensure_supported(&meta.unwrap_or_default())?;
             let stamp =
                 |it: &Document| Some((it.get_str("_id").ok()?.into(), it.get_i64("stamp").ok()?));
-            Ok(Stamps::new(spaces.iter().filter_map(stamp).collect()))
+            Ok(VersionStamps::new(spaces.iter().filter_map(stamp).collect()))
         })
         .await
     }
@@ -224,7 +224,7 @@ impl Store for MongoStore {
         self.run(|it| async move { it.edit(&mut *session.lock().await, &edits, fence).await }).await
     }
 
-    async fn note(&self, space: &str, batch: Vec<Write>) -> Result<()> {
+    async fn write_unleased(&self, space: &str, batch: Vec<Write>) -> Result<()> {
         let edits = Edits::of(space, batch)?;
         self.run(|it| async move { it.edit(&mut it.session().await?, &edits, None).await }).await
     }
