@@ -54,7 +54,7 @@ fn stable_members_take_turns_with_or_without_a_reload_and_whatever_their_rollout
     let creates: Vec<_> =
         (0..plan.steps.len()).filter(|&it| plan.steps[it].action.kind() == "create").collect();
     plan.steps[creates[1]].after = plan.steps[creates[0]].after.clone();
-    assert!(verify(&world.model, &target, &plan).unwrap_err().to_string().contains("away at once"));
+    assert!(verify(&world.model, &target, &plan).unwrap_err().to_string().contains("down at once"));
 }
 
 #[test]
