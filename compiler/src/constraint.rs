@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use crate::name::{RoleName, SiteName};
-use crate::target::Placement;
 
 /// A constraint holds when all of its clauses hold.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,14 +42,6 @@ pub enum Measure {
     Instances,
     /// Counts an instance from the end of its ready check to the start of its `drain`.
     Ready,
-}
-
-impl Term {
-    /// Whether an instance matches this term's role and site.
-    pub fn counts(&self, placement: &Placement) -> bool {
-        self.role.as_ref().is_none_or(|role| *role == placement.role)
-            && self.site.as_ref().is_none_or(|site| *site == placement.site)
-    }
 }
 
 impl Constraint {

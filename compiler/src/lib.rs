@@ -16,6 +16,8 @@ mod conflict;
 pub mod constraint;
 pub mod diagnostic;
 pub mod emit;
+mod fault;
+mod firewall;
 pub mod lower;
 pub mod name;
 pub mod plan;

@@ -1,6 +1,6 @@
 //! The plan as data: a partial order of small steps, and a summary of them for the user.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -8,8 +8,8 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::name::{ChannelName, InstanceId, RoleName, SiteName};
-use crate::system::{Config, Delta, Firewall};
+use crate::firewall::Firewall;
+use crate::name::{ChannelName, Digest, InstanceId, RoleName, SiteName};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -118,6 +118,27 @@ pub enum Operation {
     Resign,
     /// Replaces `Destroy` for a promoted replica. Only the firewall of its old role is removed.
     Release,
+}
+
+/// Identifies one version of an instance's data, without copying any member list.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Config {
+    /// Counts this instance's configure steps, from 1.
+    pub generation: u64,
+    #[serde(rename = "wiring")]
+    pub role_config: Digest,
+    /// For each import, a generation of the imported role's view.
+    pub views: BTreeMap<RoleName, u64>,
+    /// The imports that are part of a cycle of strong imports.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub cyclic: BTreeSet<RoleName>,
+}
+
+/// The difference between one generation of a member list and the next.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Delta {
+    pub add: Vec<InstanceId>,
+    pub remove: Vec<InstanceId>,
 }
 
 /// Why a step runs. Hooks get it as `ANCOR_REASON`.

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::blueprint::Blueprint;
-use crate::constraint::Constraint;
+use crate::constraint::{Constraint, Term};
+use crate::fault::Faults;
+use crate::firewall::Firewall;
 use crate::name::{ChannelName, Digest, InstanceId, RoleName, SiteName, VolumeId};
 use crate::requirement::Protocol;
-use crate::system::{Faults, Firewall, Instance, Phase};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
@@ -182,13 +183,6 @@ impl Target {
         self.instances_of(role).len() + self.withdrawn.iter().filter(|it| it.role == *role).count()
     }
 
-    /// Whether constraints count this instance. Withdrawn instances are skipped, because lowering
-    /// has already added them to each constraint as a constant.
-    pub fn counts_as_instance(&self, instance: &Instance) -> bool {
-        instance.phase > Phase::Planned
-            && self.withdrawn.iter().all(|it| it.id != instance.placement.id)
-    }
-
     /// Sets a site's capacity, less what the withdrawn instances occupy.
     pub fn set_capacity(&mut self, site: &SiteName, capacity: u32) {
         let withdrawn = self.withdrawn.iter().filter(|it| it.site == *site).count() as u32;
@@ -225,6 +219,14 @@ impl Placement {
     /// The id under which the provider created this instance's machine.
     pub fn machine(&self) -> &InstanceId {
         self.promoted_from.as_ref().unwrap_or(&self.id)
+    }
+}
+
+impl Term {
+    /// Whether an instance matches this term's role and site.
+    pub fn counts(&self, placement: &Placement) -> bool {
+        self.role.as_ref().is_none_or(|role| *role == placement.role)
+            && self.site.as_ref().is_none_or(|site| *site == placement.site)
     }
 }
 

@@ -1,41 +1,13 @@
-//! Faults that were found between changes, and how they are applied to the model.
+//! Applies faults to the model, and tracks the restarts that withdraw failed instances.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Instance, Key, Phase, SystemModel};
+use super::{Faults, Instance, Key, Phase, SystemModel};
 use crate::name::{InstanceId, RoleName};
 use crate::policy::Remedy;
 use crate::requirement::Hook;
 use crate::target::Target;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Faults {
-    pub failed: BTreeMap<InstanceId, Failure>,
-    /// The roles whose firewall rules have drifted.
-    pub firewalls: BTreeSet<RoleName>,
-    /// The instances whose public address no longer leads to them.
-    pub addresses: BTreeSet<InstanceId>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Failure {
-    pub why: String,
-    /// Without a remedy, the instance is only withdrawn.
-    pub remedy: Option<Remedy>,
-}
-
-impl Faults {
-    pub fn is_empty(&self) -> bool {
-        *self == Self::default()
-    }
-
-    pub fn remedy(&self, id: &InstanceId) -> Option<Remedy> {
-        self.failed.get(id)?.remedy
-    }
-}
 
 impl SystemModel {
     /// The model as the planner and the verifier see it: with the target's renames and faults

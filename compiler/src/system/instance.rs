@@ -1,14 +1,13 @@
 //! An instance: its phase, and the data that it may be using.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{MonitoredMembers, Outputs};
-use crate::name::{Digest, InstanceId, RoleName};
-use crate::target::Placement;
+use super::{Config, MonitoredMembers, Outputs};
+use crate::name::{Digest, InstanceId};
+use crate::target::{Placement, Target};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Instance {
@@ -85,20 +84,6 @@ pub enum Stage {
     Error,
 }
 
-/// Identifies one version of an instance's data, without copying any member list.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Config {
-    /// Counts this instance's configure steps, from 1.
-    pub generation: u64,
-    #[serde(rename = "wiring")]
-    pub role_config: Digest,
-    /// For each import, a generation of the imported role's view.
-    pub views: BTreeMap<RoleName, u64>,
-    /// The imports that are part of a cycle of strong imports.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub cyclic: BTreeSet<RoleName>,
-}
-
 /// A public address that is assigned to an instance.
 pub type Exposure = super::InFlight<Ipv4Addr>;
 
@@ -148,6 +133,12 @@ impl Instance {
     /// Whether a withdrawal began to restart this instance and did not finish.
     pub fn is_left_down_by_withdrawal(&self) -> bool {
         self.restarts_for_withdrawal && self.phase != Phase::Ready && self.failure.is_none()
+    }
+
+    /// Whether `instances(...)` in a constraint counts this instance. A withdrawn instance is
+    /// skipped, because lowering has already added it to each constraint as a constant.
+    pub(crate) fn is_counted_in(&self, target: &Target) -> bool {
+        self.phase > Phase::Planned && target.withdrawn.iter().all(|it| it.id != self.placement.id)
     }
 
     pub fn is_being_promoted(&self) -> bool {

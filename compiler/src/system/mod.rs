@@ -1,7 +1,6 @@
 //! The system model: what exists now, according to the steps that have run.
 
 mod fault;
-mod firewall;
 mod floating_ip;
 mod instance;
 mod migration;
@@ -21,19 +20,20 @@ use std::sync::Arc;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-pub use fault::{Failure, Faults};
-pub use firewall::Firewall;
 pub use floating_ip::FloatingIp;
-pub use instance::{Config, Exposure, Instance, Phase, Stage};
+pub use instance::{Exposure, Instance, Phase, Stage};
 pub use monitored::MonitoredMembers;
 pub use observed::Observed;
 pub use outputs::{Output, Outputs};
 pub use transition::Key;
-pub use view::{Delta, View};
+pub use view::View;
 pub use volume::Volume;
 
 use crate::blueprint::{Build, RoleConfig};
+pub use crate::fault::{Failure, Faults};
+pub use crate::firewall::Firewall;
 use crate::name::{Digest, InstanceId, RoleName, SiteName, VolumeId};
+pub use crate::plan::{Config, Delta};
 
 /// Each method that changes the model returns the keys of the records that it changed, so that the
 /// caller can store them. Every digest that an instance holds is a key of one of the last two maps.

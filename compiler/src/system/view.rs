@@ -2,19 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
+use super::Delta;
 use crate::name::InstanceId;
 
 /// The delta that produced each generation. Generation 0 is the empty list.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct View(pub BTreeMap<u64, Delta>);
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Delta {
-    pub add: Vec<InstanceId>,
-    pub remove: Vec<InstanceId>,
-}
 
 impl View {
     pub fn generation(&self) -> u64 {

@@ -242,7 +242,7 @@ impl<'a> Proof<'a> {
         let value = |sum: &Sum| {
             let weights = self.model.instances.values().flat_map(|it| {
                 let terms = sum.terms.iter().filter(move |term| match term.measure {
-                    Measure::Instances => self.target.counts_as_instance(it),
+                    Measure::Instances => it.is_counted_in(self.target),
                     Measure::Ready => it.is_in_service(),
                 });
                 terms.filter(|term| term.counts(&it.placement)).map(|term| term.weight)

@@ -183,7 +183,7 @@ impl Draft<'_> {
         let value = |sum: &Sum, is_down: bool| {
             let terms = sum.terms.iter().map(|term| {
                 let is_counted = |it: &&Instance| match term.measure {
-                    Measure::Instances => self.target.counts_as_instance(it),
+                    Measure::Instances => it.is_counted_in(self.target),
                     Measure::Ready => {
                         it.is_in_service() && !(is_down && it.placement.id == member.placement.id)
                     }
