@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use handlebars::template::{HelperTemplate, Parameter, TemplateElement};
-use handlebars::{Handlebars, Path, Template, handlebars_helper};
+use handlebars::{Handlebars, Path, RenderErrorReason, Template, handlebars_helper};
 use serde_json::Value;
 
 use crate::bundle::{Bundle, File};
@@ -171,7 +171,15 @@ fn compile(path: &str, text: &str) -> Result<Template, TemplateError> {
 fn render(engine: &Handlebars, path: &str, data: &Value) -> Result<String, TemplateError> {
     engine.render(path, data).map_err(|error| {
         let line = error.line_no.map(|line| format!("line {line}: ")).unwrap_or_default();
-        TemplateError { path: path.into(), cause: format!("{line}{}", error.reason()) }
+        let reason = match error.reason() {
+            RenderErrorReason::MissingVariable(Some(key)) => format!("the data has no key `{key}`"),
+            RenderErrorReason::MissingVariable(None) => "the data has no such key".into(),
+            RenderErrorReason::ParamNotFoundForName(helper, _) => {
+                format!("an argument of `{helper}` is missing, or the data has no such key")
+            }
+            other => other.to_string(),
+        };
+        TemplateError { path: path.into(), cause: line + &reason }
     })
 }
 

@@ -72,8 +72,13 @@ fn templates_are_strict_unescaped_and_can_quote() {
     };
     let quoted = render("{{text}} {{sh text}} {{json text}}").unwrap();
     assert_eq!(quoted, r#"<it's "$x"> '<it'\''s "$x">' "<it's \"$x\">""#);
-    for missing in ["{{txet}}", "{{sh txet}}", "{{json txet}}"] {
-        assert!(render(missing).unwrap_err().to_string().contains("out.hbs"));
+    for (typo, reason) in [
+        ("{{txet}}", "the data has no key `txet`"),
+        ("{{sh txet}}", "an argument of `sh` is missing, or the data has no such key"),
+        ("{{json txet}}", "an argument of `json` is missing, or the data has no such key"),
+    ] {
+        let error = render(typo).unwrap_err().to_string();
+        assert_eq!(error, format!("the template out.hbs is wrong: line 1: {reason}"));
     }
 }
 
