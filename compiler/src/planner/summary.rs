@@ -319,11 +319,19 @@ impl<'a> Summary<'a> {
             return;
         }
         let is_teardown = self.input.target.purpose == Purpose::Teardown;
-        let replacement = member.partner.map(|it| self.input.members[it].placement);
+        let partner = member.partner.map(|it| &self.input.members[it]);
+        let replacement = partner.map(|it| it.placement);
         let reason = match replacement {
             _ if is_teardown => "the environment is removed".into(),
             Some(new) if member.placement.is_stable && new.name == member.placement.name => {
                 "replaced in place".into()
+            }
+            // A rollback or a reverted spec removes a replacement, and keeps the older instance.
+            Some(kept) if partner.is_some_and(Member::has_served) && !member.has_served() => {
+                format!("it never became ready, and {} stays", kept.name)
+            }
+            Some(kept) if partner.and_then(|it| it.before).is_some_and(|it| it.leaving) => {
+                format!("its rollout is undone, and {} stays", kept.name)
             }
             Some(new) => format!("replaced by {}", new.name),
             None if role.wanted.is_none() => format!("{name} is no longer in the spec"),

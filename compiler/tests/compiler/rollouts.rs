@@ -56,6 +56,22 @@ fn a_failed_canary_leaves_every_old_instance_and_starts_no_other() {
 }
 
 #[test]
+fn undoing_a_rollout_says_that_the_old_instance_stays() {
+    let failures = [("app", "it never became ready"), ("lb", "its rollout is undone")];
+    for (role, why) in failures {
+        for undo in [Intent::Rollback, Intent::Apply] {
+            let mut world = World::deployed(&tiers("min: 1", 1));
+            let old = world.instances("app").remove(0);
+            world.blueprint = blueprint(&tiers("min: 1", 2));
+            crate::planning::fail_at(&mut world, Intent::Apply, "ready", role);
+            world.blueprint = blueprint(&tiers("min: 1", 1));
+            let removal = world.apply(undo).changes.pop().unwrap();
+            assert_eq!(removal.reason, format!("{why}, and {} stays", old.name));
+        }
+    }
+}
+
+#[test]
 fn a_failure_in_one_wave_starts_no_later_one_even_with_no_importer() {
     let spec = "roles: { a: { version: 1, min: 9, rollout: { max_in_flight: 2 } } }";
     let plan = World::deployed(spec).edit(&spec.replace("version: 1", "version: 2"));
