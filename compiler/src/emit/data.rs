@@ -76,14 +76,17 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
             "ip_address": placement.address,
         },
     });
-    for (role, seen) in instance.monitored.0.iter().filter(|it| !config.views.contains_key(it.0)) {
-        let is_seen =
+    for (role, monitored) in
+        instance.monitored.0.iter().filter(|it| !config.views.contains_key(it.0))
+    {
+        let is_monitored =
             |it: &&Instance| it.placement.role == *role && instance.monitored.has(&it.placement);
         let member = |it: &Instance| {
             let address = model.address_from(&placement.site, &it.placement);
-            add_secrets(member(it, address, &|_| false), Some(&seen.secrets))
+            add_secrets(member(it, address, &|_| false), Some(&monitored.secrets))
         };
-        data["imports"][role.as_str()] = by_name(model.instances.values().filter(is_seen), member);
+        data["imports"][role.as_str()] =
+            by_name(model.instances.values().filter(is_monitored), member);
     }
     for (key, mount) in &placement.volumes {
         data["ancor"]["volumes"][key] = json!({ "path": mount.path });

@@ -100,7 +100,7 @@ impl Picture {
                 instance.published.as_ref().map(|config| &model.role_configs[&config.role_config]);
             let role_config =
                 has.or(target.blueprint.roles.get(&it.role).map(|role| &role.role_config));
-            for (role, link) in role_config.iter().flat_map(|role_config| &role_config.imports) {
+            for (role, link) in role_config.iter().flat_map(|it| &it.imports) {
                 let hub = hubs
                     .entry(role)
                     .or_insert_with(|| picture.node(vec![role.to_string()], Tone::Muted));

@@ -56,7 +56,7 @@ impl Placer<'_> {
 
         let here = Some(&old.placement.site).filter(|site| role.sites.contains(*site));
         let chosen = planned.and_then(|it| it.placement.promoted_from.as_ref());
-        let origin =
+        let replica =
             match (self.best_replica(role, replicas, old, chosen), here.or(role.sites.first())) {
                 (Some(replica), _) => replica,
                 (None, Some(site)) if old.phase == Phase::Ready => {
@@ -64,25 +64,25 @@ impl Placer<'_> {
                 }
                 _ => return Ok(None),
             };
-        let volumes = old.placement.volumes.values().chain(origin.volumes.values());
+        let volumes = old.placement.volumes.values().chain(replica.volumes.values());
         self.reusable.reserved.extend(volumes.map(|it| it.id.clone()));
         let slot = Slot {
             name,
             role,
             index: old.placement.index,
-            site: &origin.site,
+            site: &replica.site,
             zone: None,
             before: Some(&old.placement),
         };
-        let public_address = self.public_address(slot, origin.address)?;
+        let public_address = self.public_address(slot, replica.address)?;
         Ok(Some(Placement {
-            id: self.baseline.seed.derive(&format!("{} promoted", origin.id)).0.as_str().into(),
+            id: self.baseline.seed.derive(&format!("{} promoted", replica.id)).0.as_str().into(),
             role: name.clone(),
             index: old.placement.index,
             build: role.build.id(),
             public_address,
-            promoted_from: Some(origin.id.clone()),
-            ..origin
+            promoted_from: Some(replica.id.clone()),
+            ..replica
         }))
     }
 

@@ -40,7 +40,7 @@ pub(super) fn outdated<'a>(
     if !role.build.method.is_immutable() {
         return HashSet::default();
     }
-    let (role_config, mut known) = (role.role_config.id(), HashMap::default());
+    let (wanted_config, mut known) = (role.role_config.id(), HashMap::default());
     let mut is_current = |config: &'a Config| {
         let is_final = |(role, &generation): (&RoleName, &u64)| {
             let listed =
@@ -48,7 +48,7 @@ pub(super) fn outdated<'a>(
             let wanted = placed.get(role).map_or(&[][..], Vec::as_slice);
             listed.len() == wanted.len() && wanted.iter().all(|it| listed.contains(&it.id))
         };
-        config.role_config == role_config
+        config.role_config == wanted_config
             && *known.entry(&config.views).or_insert_with(|| config.views.iter().all(is_final))
     };
     let outdated = instances

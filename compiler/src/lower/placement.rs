@@ -53,14 +53,15 @@ pub(super) fn place(
         let successor = placer.successor(name, role, existing.entry(name).or_default())?;
         successors.extend(successor.map(|it| (name, it)));
     }
-    let promoted: HashSet<_> =
+    let promoted_replicas: HashSet<_> =
         successors.values().filter_map(|it| it.promoted_from.clone()).collect();
     let mut placements = BTreeMap::new();
     for (name, role) in immutable::dependency_order(blueprint) {
         let mut candidates = existing.remove(name).unwrap_or_default();
         placer.outdated = immutable::outdated(baseline.model, role, &candidates, &placements);
         candidates.retain(|it| {
-            let is_promoted = promoted.contains(&it.placement.id) || it.promoted_to.is_some();
+            let is_promoted =
+                promoted_replicas.contains(&it.placement.id) || it.promoted_to.is_some();
             let is_temporary = it.leaving && it.phase == Phase::Planned;
             !is_promoted && !is_temporary && *intent != Intent::Remove(it.placement.id.clone())
         });
@@ -215,12 +216,12 @@ impl Placer<'_> {
 
     pub fn can_stay(&self, role: &RoleBlueprint, instance: &Instance) -> bool {
         let Placement { id, site, address, public_address, .. } = &instance.placement;
+        let has_floating_ip = || self.baseline.model.floating_ips.contains_key(address);
         !self.is_replaced(id)
             && !self.outdated.contains(id)
             && !instance.is_demoted
             // Changing `is_public` changes the source address, which other sites' rules contain.
-            && (role.is_public == public_address.is_some()
- || !self.baseline.model.floating_ips.contains_key(address))
+            && (role.is_public == public_address.is_some() || !has_floating_ip())
             && instance.phase < Phase::Destroying
             && role.sites.contains(site)
             && self.networks[site].contains(address)
@@ -289,8 +290,8 @@ impl Placer<'_> {
 
         let kept = ranked.into_values().take(count);
         let mut holders: BTreeMap<_, _> = kept.map(|it| (it.placement.index, Some(it))).collect();
-        let last_used_indexes = holders.is_empty().then(|| self.reusable.last_used_indexes(name));
-        for index in last_used_indexes.into_iter().flatten().chain(1..) {
+        let last_used = holders.is_empty().then(|| self.reusable.last_used_indexes(name));
+        for index in last_used.into_iter().flatten().chain(1..) {
             if holders.len() == count {
                 break;
             }

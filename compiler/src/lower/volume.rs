@@ -14,7 +14,6 @@ use crate::target::{Mount, Placement};
 /// The volumes that new instances can reuse, by role, index and key.
 pub(super) struct ReusableVolumes<'a> {
     volumes: HashMap<(&'a RoleName, u32, &'a str), (&'a VolumeId, &'a Volume)>,
-
     /// The volumes of both instances in a failover, which no new instance may take.
     pub reserved: HashSet<VolumeId>,
 }
@@ -23,9 +22,9 @@ impl<'a> ReusableVolumes<'a> {
     pub fn new(model: &'a SystemModel) -> Self {
         let in_use = model.volumes.iter().filter(|(_, it)| !it.is_retained);
         let volumes = in_use.map(|(id, it)| ((&it.role, it.index, it.key.as_str()), (id, it)));
-        let promoted =
+        let replicas =
             model.instances.values().filter(|it| it.promoted_to.is_some()).map(|it| &it.placement);
-        let reserved = promoted.flat_map(|replica| {
+        let reserved = replicas.flat_map(|replica| {
             let is_replicas =
                 |id: &VolumeId| model.volumes.get(id).is_some_and(|it| it.role == replica.role);
             replica.volumes.values().map(|it| it.id.clone()).filter(is_replicas)

@@ -16,13 +16,13 @@ impl PlannerInput<'_> {
         for role in 0..self.roles.len() {
             let mut holders: HashMap<_, Vec<_>> = HashMap::default();
             for old in self.roles[role].leaving.clone() {
-                for holding in self.members[old].placement.exclusive_resources() {
-                    holders.entry(holding).or_default().push(old);
+                for resource in self.members[old].placement.exclusive_resources() {
+                    holders.entry(resource).or_default().push(old);
                 }
             }
             for member in self.roles[role].staying.clone() {
-                let exclusive_resources = self.members[member].placement.exclusive_resources();
-                let held = exclusive_resources.filter_map(|it| holders.get(&it)).flatten();
+                let resources = self.members[member].placement.exclusive_resources();
+                let held = resources.filter_map(|it| holders.get(&it)).flatten();
                 let mut held: Vec<_> = held.copied().collect();
                 held.sort_unstable();
                 held.dedup();

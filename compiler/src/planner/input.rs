@@ -322,7 +322,7 @@ impl<'a> PlannerInput<'a> {
     /// Looks up a current or target configuration of a role by its digest.
     pub fn role_config(&self, role: usize, id: &Digest) -> &'a RoleConfig {
         match &self.roles[role].wanted {
-            Some((wanted, role_config)) if role_config == id => &wanted.role_config,
+            Some((wanted, digest)) if digest == id => &wanted.role_config,
             _ => &self.model.role_configs[id],
         }
     }

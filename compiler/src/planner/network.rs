@@ -88,8 +88,8 @@ impl<'a> Draft<'a> {
                 matches!(kind, "create" | "destroy" | "promote" | "release" | "detach")
             };
             let steps = |member| self.steps_of(member);
-            let origins = it.members().filter_map(|member| input.members[member].promoted_from);
-            after.extend(it.members().chain(origins).flat_map(steps).filter(comes_or_goes));
+            let replicas = it.members().filter_map(|member| input.members[member].promoted_from);
+            after.extend(it.members().chain(replicas).flat_map(steps).filter(comes_or_goes));
             let (role, firewall) = (it.name.clone(), firewall.clone());
             self.step(Action::Firewall { role, firewall }, after);
         }

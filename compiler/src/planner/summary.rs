@@ -64,8 +64,8 @@ impl<'a> Summary<'a> {
         let mut configs = input.members[role.members()]
             .iter()
             .filter_map(|it| it.before?.configs_in_use().last());
-        if let Some((wanted, role_config)) = &role.wanted
-            && let Some(config) = configs.find(|config| config.role_config != *role_config)
+        if let Some((wanted, digest)) = &role.wanted
+            && let Some(config) = configs.find(|config| config.role_config != *digest)
         {
             let (old, new) =
                 (&input.model.role_configs[&config.role_config].data, &wanted.role_config.data);
@@ -150,8 +150,8 @@ impl<'a> Summary<'a> {
         }
         let (target, role_name, mut unreachable) = (self.input.target, role.name, BTreeSet::new());
         for observer in &self.input.members[role.staying.clone()] {
-            for (name, seen) in MonitoredMembers::of(target, observer.placement).0 {
-                for site in target.blueprint.roles[&name].sites.difference(&seen.sites) {
+            for (name, monitored) in MonitoredMembers::of(target, observer.placement).0 {
+                for site in target.blueprint.roles[&name].sites.difference(&monitored.sites) {
                     unreachable.insert(format!(
                         "{role_name} cannot reach {name} at {site}, so it does not observe it there"
                     ));

@@ -35,20 +35,20 @@ enum Kind {
 /// then importers win over exporters.
 pub(super) fn choose<'s>(
     spec: &'s Spec,
-    setting: &ResolveContext,
+    context: &ResolveContext,
     settings: &dyn Fn(&Implementation) -> Settings,
 ) -> Result<Vec<&'s Implementation>, Vec<Diagnostic>> {
     let roles = spec.roles();
     let live: Vec<_> = (roles.iter())
         .map(|role| {
-            let live = &setting.live?.roles;
+            let live = &context.live?.roles;
             let live = live.get(&role.slug).or_else(|| live.get(role.renamed_from.as_ref()?))?;
             role.implementations.iter().position(|it| it.slug == live.implementation)
         })
         .collect();
     let mut chosen: Vec<_> = live.iter().map(|live| live.unwrap_or(0)).collect();
     let mut errors = Vec::new();
-    for restrictions in independent_groups(roles.len(), restrictions(spec, setting, settings)) {
+    for restrictions in independent_groups(roles.len(), restrictions(spec, context, settings)) {
         let solve = |restrictions: &[Restriction]| solve(spec, &live, restrictions);
         match solve(&restrictions) {
             Some(solution) => solution.into_iter().for_each(|(role, nth)| chosen[role] = nth),
@@ -66,7 +66,7 @@ pub(super) fn choose<'s>(
 
 fn restrictions(
     spec: &Spec,
-    setting: &ResolveContext,
+    context: &ResolveContext,
     settings: &dyn Fn(&Implementation) -> Settings,
 ) -> Vec<Restriction> {
     let mut restrictions = Vec::new();
@@ -75,7 +75,7 @@ fn restrictions(
             let mut add = |span, kind| {
                 restrictions.push(Restriction { role: at, implementation: nth, span, kind })
             };
-            if let Some((site, why)) = setting.unsupported_site(role, implementation) {
+            if let Some((site, why)) = context.unsupported_site(role, implementation) {
                 add(implementation.span, Kind::Site(site, why));
             }
             for (name, (words, span)) in settings(implementation).requires {

@@ -21,7 +21,7 @@ impl<'a> Resolver<'a> {
         &mut self,
         role: &Role,
         implementation: &'a Implementation,
-        setting: &ResolveContext,
+        context: &ResolveContext,
     ) -> Option<(Method, LoadedFiles)> {
         let mut method = implementation.method.clone();
         let loaded = match &implementation.method {
@@ -29,7 +29,7 @@ impl<'a> Resolver<'a> {
             | Method::External { .. }
             | Method::UserData { .. } => LoadedFiles::default(),
             // The master's copy of the class runs, so a local copy supplies only defaults.
-            Method::Puppet { class } if setting.has_master(role) => {
+            Method::Puppet { class } if context.has_master(role) => {
                 method = Method::Agent { class: class.clone() };
                 LoadedFiles {
                     defaults: self.defaults(&implementation.method)?,

@@ -71,12 +71,12 @@ pub fn folders(spec: &Spec) -> BTreeMap<&str, Span> {
 pub fn resolve(
     spec: &Spec,
     sources: &Sources,
-    setting: &ResolveContext,
+    context: &ResolveContext,
 ) -> Result<Resolved, Vec<Diagnostic>> {
     let all = spec.roles().iter().flat_map(|role| &role.implementations);
     let required = all.flat_map(|it| it.settings.requires.values()).flat_map(|(words, _)| words);
     let required: BTreeSet<_> = required.cloned().collect();
-    let on_master = spec.roles().iter().filter(|role| setting.has_master(role));
+    let on_master = spec.roles().iter().filter(|role| context.has_master(role));
     let on_master: BTreeSet<_> = on_master
         .flat_map(|role| &role.implementations)
         .filter_map(|it| it.method.class())
@@ -100,7 +100,7 @@ pub fn resolve(
         }
         it.settings.clone().over(defaults)
     };
-    let chosen = choice::choose(spec, setting, &settings)?;
+    let chosen = choice::choose(spec, context, &settings)?;
     let chosen_settings: Vec<_> = chosen.iter().map(|it| settings(it)).collect();
     let mut resolver = Resolver {
         spec,
@@ -135,7 +135,7 @@ pub fn resolve(
     for ((role, implementation), settings) in spec.roles().iter().zip(chosen).zip(chosen_settings) {
         resolver.errors.extend(secrets::check_public_channels(spec, role, &settings));
         if let Some(resolved) =
-            resolver.role_blueprint(role, implementation, settings.provides, setting)
+            resolver.role_blueprint(role, implementation, settings.provides, context)
         {
             blueprint.roles.insert(role.slug.clone(), resolved);
         }

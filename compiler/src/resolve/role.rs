@@ -14,9 +14,9 @@ impl<'a> Resolver<'a> {
         role: &Role,
         implementation: &'a Implementation,
         provides: BTreeSet<String>,
-        setting: &ResolveContext,
+        context: &ResolveContext,
     ) -> Option<RoleBlueprint> {
-        let (mut method, loaded) = self.load_files(role, implementation, setting)?;
+        let (mut method, loaded) = self.load_files(role, implementation, context)?;
 
         // The implementation's data overrides the role's, which overrides the class's defaults.
         let mut defaults = loaded.defaults;
@@ -105,7 +105,7 @@ impl<'a> Resolver<'a> {
             guarded: guarded.collect(),
             is_stable: role.is_stable,
             observes,
-            sites: setting.sites_of(role),
+            sites: context.sites_of(role),
             spreads: role.spreads,
             renamed_from: role.renamed_from.clone(),
             rollout: role.rollout,

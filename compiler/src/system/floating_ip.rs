@@ -35,9 +35,9 @@ impl SystemModel {
             let own = cross_site.get(&(&it.role, &it.site)).map(|sites| (it.address, Some(sites)));
             for (planned, sites) in public.chain(own) {
                 let address = self.floating_ips.get(&planned).and_then(|it| it.address);
-                let floating_ips =
+                let floating_ip =
                     FloatingIp { site: it.site.clone(), address, given_to: BTreeSet::new() };
-                let entry = needed.entry(planned).or_insert(floating_ips);
+                let entry = needed.entry(planned).or_insert(floating_ip);
                 entry.given_to.extend(sites.into_iter().flatten().cloned());
             }
         }
@@ -81,7 +81,7 @@ impl SystemModel {
 
     pub(super) fn reserve_floating_ips(&mut self, target: &Target) -> Vec<Key> {
         let mut needed = self.needed_floating_ips(target);
-        needed.retain(|planned, floating_ips| self.floating_ips.get(planned) != Some(floating_ips));
+        needed.retain(|planned, it| self.floating_ips.get(planned) != Some(it));
         let touched = needed.keys().copied().map(Key::FloatingIp).collect();
         self.floating_ips.extend(needed);
         touched
@@ -105,9 +105,8 @@ impl SystemModel {
 
     /// The address at which importers at `site` reach a member.
     pub fn address_from(&self, site: &SiteName, member: &Placement) -> Ipv4Addr {
-        let floating_ips =
-            self.floating_ips.get(&member.address).filter(|it| it.given_to.contains(site));
-        floating_ips.and_then(|it| it.address).unwrap_or(member.address)
+        let given = self.floating_ips.get(&member.address).filter(|it| it.given_to.contains(site));
+        given.and_then(|it| it.address).unwrap_or(member.address)
     }
 
     /// Translates the importers' addresses in a firewall to the source addresses that `site` sees.

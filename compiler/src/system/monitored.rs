@@ -10,10 +10,10 @@ use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::target::{Placement, Target};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct MonitoredMembers(pub BTreeMap<RoleName, MonitoredMember>);
+pub struct MonitoredMembers(pub BTreeMap<RoleName, MonitoredRole>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct MonitoredMember {
+pub struct MonitoredRole {
     pub channels: BTreeSet<ChannelName>,
     /// The observed role's sites that the observer can reach.
     pub sites: BTreeSet<SiteName>,
@@ -35,7 +35,7 @@ impl MonitoredMembers {
             let mut secrets =
                 roles[name].role_config.secrets.get(name).cloned().unwrap_or_default();
             secrets.retain(|channel, _| channels.contains(channel));
-            (name.clone(), MonitoredMember { channels: channels.clone(), sites, secrets })
+            (name.clone(), MonitoredRole { channels: channels.clone(), sites, secrets })
         });
         Self(monitored.collect())
     }
@@ -45,7 +45,7 @@ impl MonitoredMembers {
     }
 
     pub fn has(&self, member: &Placement) -> bool {
-        self.0.get(&member.role).is_some_and(|MonitoredMember { channels, sites, .. }| {
+        self.0.get(&member.role).is_some_and(|MonitoredRole { channels, sites, .. }| {
             sites.contains(&member.site) && channels.iter().any(|it| member.ports.contains_key(it))
         })
     }
@@ -53,8 +53,8 @@ impl MonitoredMembers {
     /// A digest of which of `members` are monitored, or `None` if no role is observed.
     pub fn digest<'a>(&self, members: impl Iterator<Item = &'a Placement>) -> Option<Digest> {
         (!self.is_empty()).then(|| {
-            let seen: BTreeSet<_> = members.filter(|it| self.has(it)).map(|it| &it.id).collect();
-            Digest::of(&(self, seen))
+            let ids: BTreeSet<_> = members.filter(|it| self.has(it)).map(|it| &it.id).collect();
+            Digest::of(&(self, ids))
         })
     }
 }

@@ -16,8 +16,8 @@ impl SystemModel {
         let mut in_use: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         if self.role_configs.values().any(|it| it.has_secrets()) {
             for it in self.instances.values().filter(|it| it.phase == Phase::Ready) {
-                let role_configs = it.configs_in_use().map(|config| &config.role_config);
-                in_use.entry(&it.placement.role).or_default().extend(role_configs);
+                let digests = it.configs_in_use().map(|config| &config.role_config);
+                in_use.entry(&it.placement.role).or_default().extend(digests);
             }
         }
         let old = |role| in_use.get(role).into_iter().flatten().map(|id| &*self.role_configs[*id]);

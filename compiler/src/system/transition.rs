@@ -32,12 +32,12 @@ impl SystemModel {
         let mut touched = self.rename(&target.renames);
         touched.extend(self.apply_faults(&target.faults));
         for role in target.blueprint.roles.values() {
-            let (build, role_config) = (role.build.id(), role.role_config.id());
-            if self.builds.insert(build.clone(), role.build.clone()).is_none() {
-                touched.push(Key::Build(build));
+            let (build_id, config_id) = (role.build.id(), role.role_config.id());
+            if self.builds.insert(build_id.clone(), role.build.clone()).is_none() {
+                touched.push(Key::Build(build_id));
             }
-            if self.role_configs.insert(role_config.clone(), role.role_config.clone()).is_none() {
-                touched.push(Key::RoleConfig(role_config));
+            if self.role_configs.insert(config_id.clone(), role.role_config.clone()).is_none() {
+                touched.push(Key::RoleConfig(config_id));
             }
         }
 
@@ -104,14 +104,13 @@ impl SystemModel {
                     Operation::Create => touched.extend(self.record_volumes([id])),
                     Operation::Configure { .. } | Operation::Observe => {
                         let all = self.instances.values().map(|it| &it.placement);
-                        let seen = self.instances.get(id).and_then(|it| it.monitored.digest(all));
+                        let digest = self.instances.get(id).and_then(|it| it.monitored.digest(all));
                         self.edit(id, |it| {
-                            it.last_sent = seen.map(|value| InFlight { value, settled: false })
+                            it.last_sent = digest.map(|value| InFlight { value, settled: false })
                         });
                     }
-                    Operation::Promote => {
-                        touched.extend(self.edit_origin(id, |it| it.promoted_to = Some(id.clone())))
-                    }
+                    Operation::Promote => touched
+                        .extend(self.edit_replica(id, |it| it.promoted_to = Some(id.clone()))),
                     _ => {}
                 }
                 touched
@@ -161,7 +160,7 @@ impl SystemModel {
                     touched.extend(self.record_migration(&role, &build));
                 }
                 if *operation == Operation::Promote {
-                    touched.extend(self.edit_origin(id, forget_data));
+                    touched.extend(self.edit_replica(id, forget_data));
                     touched.extend(self.record_volumes([id]));
                 }
                 touched
@@ -174,7 +173,7 @@ impl SystemModel {
         Some(Key::Instance(id.clone()))
     }
 
-    fn edit_origin(&mut self, id: &InstanceId, edit: impl FnOnce(&mut Instance)) -> Option<Key> {
+    fn edit_replica(&mut self, id: &InstanceId, edit: impl FnOnce(&mut Instance)) -> Option<Key> {
         self.edit(&self.instances.get(id)?.placement.promoted_from.clone()?, edit)
     }
 
@@ -209,9 +208,8 @@ impl SystemModel {
         touched.extend(unused_keys.map(|(id, _)| Key::HostKey(id)));
         let unused_builds = self.builds.extract_if(.., |id, _| !builds.contains(id));
         touched.extend(unused_builds.map(|(id, _)| Key::Build(id)));
-        let unused_role_configs =
-            self.role_configs.extract_if(.., |id, _| !role_configs.contains(id));
-        touched.extend(unused_role_configs.map(|(id, _)| Key::RoleConfig(id)));
+        let unused_configs = self.role_configs.extract_if(.., |id, _| !role_configs.contains(id));
+        touched.extend(unused_configs.map(|(id, _)| Key::RoleConfig(id)));
         self.views.retain(|role, view| {
             let generations = match oldest.get(role) {
                 Some(&oldest) => view.merge_up_to(oldest.min(view.generation())),

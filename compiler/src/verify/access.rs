@@ -55,8 +55,8 @@ pub(super) fn check<'a>(
 
         // The step updates only existing instances, so none may be created or destroyed meanwhile.
         let lives = role.lives.iter().map(|&life| &timeline.lives[life]);
-        let origins = lives.clone().filter_map(|life| life.placement.promoted_from.as_ref());
-        let releases = origins
+        let replicas = lives.clone().filter_map(|life| life.placement.promoted_from.as_ref());
+        let releases = replicas
             .filter_map(|id| timeline.lives.iter().find(|it| it.placement.id == *id)?.destroy);
         let mut others = lives
             .flat_map(|life| [life.create, life.promotion, life.destroy])

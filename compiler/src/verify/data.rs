@@ -16,11 +16,11 @@ pub(super) fn check(timeline: &Timeline, order: &Order) -> Result<(), Violation>
     check_shared_machines(timeline, order)?;
     for role in timeline.roles.values() {
         let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
-        let promoted = lives().find(|it| it.stays && it.placement.promoted_from.is_some());
+        let new_master = lives().find(|it| it.stays && it.placement.promoted_from.is_some());
         for life in lives().filter(|life| life.destroy.is_some() && !life.is_promoted) {
             let Some(before) = timeline.model.instances.get(&life.placement.id) else { continue };
-            let is_replicated = match promoted {
-                Some(promoted) => check_failover(timeline, order, life, before, promoted)?,
+            let is_replicated = match new_master {
+                Some(new) => check_failover(timeline, order, life, before, new)?,
                 None => false,
             };
             Data.require(is_replicated || may_destroy(timeline, life, before), || {
@@ -77,11 +77,11 @@ fn check_failover(
 /// Importers use a promoted replica's machine until the replica is released, so it must stay up.
 fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
     for replica in timeline.lives.iter().filter(|life| life.is_promoted) {
-        let promoted = timeline
+        let masters = timeline
             .lives
             .iter()
             .filter(|it| it.placement.promoted_from.as_ref() == Some(&replica.placement.id));
-        let mut ends = promoted.flat_map(|it| {
+        let mut ends = masters.flat_map(|it| {
             it.outages.iter().filter_map(|it| it.from).chain(it.detach).chain(it.destroy)
         });
         let is_later = |end| replica.destroy.is_some_and(|release| order.before(release, end));
@@ -95,8 +95,8 @@ fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Viola
 fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
     let mut holders: HashMap<_, Vec<&Lifecycle>> = HashMap::default();
     for life in timeline.lives.iter().filter(|life| !life.is_promoted) {
-        for holding in life.placement.exclusive_resources() {
-            let others = holders.entry(holding).or_default();
+        for resource in life.placement.exclusive_resources() {
+            let others = holders.entry(resource).or_default();
             let is_sole = others.iter().all(|other| {
                 // `b` already exists, so it was created after `a` had released the resource.
                 let has_released = |a: &Lifecycle, b: &Lifecycle| {
@@ -107,7 +107,7 @@ fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
                     || has_released(other, life)
                     || order.disjoint(held(life), held(other))
             });
-            Data.require(is_sole, || match holding {
+            Data.require(is_sole, || match resource {
                 ExclusiveResource::Volume(id) => format!("the volume {id} can be attached twice"),
                 ExclusiveResource::Host(address) => {
                     format!("the host {address} can have two instances")

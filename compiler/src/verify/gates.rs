@@ -163,9 +163,9 @@ fn gate_outages(timeline: &Timeline, roles: &HashMap<&RoleName, Members>, gates:
             }
             // The promotion cannot be undone after this, so also gate the replica's leaving here.
             Operation::Demote => {
-                let promoted = members.staying.iter().map(|id| lives[id]);
+                let masters = members.staying.iter().map(|id| lives[id]);
                 for replica in
-                    promoted.filter_map(|it| lives.get(it.placement.promoted_from.as_ref()?))
+                    masters.filter_map(|it| lives.get(it.placement.promoted_from.as_ref()?))
                 {
                     let counts_on = [replica.placement.id.clone()].into();
                     let gate = members.gate(Effect::TakesOut, &[life]);

@@ -24,8 +24,8 @@ pub(super) fn check_one_at_a_time(
     }
     let mut holders = HashMap::default();
     for leaving in lives().filter(|it| !it.stays) {
-        for holding in leaving.placement.exclusive_resources() {
-            let known = holders.entry(holding).or_insert(leaving);
+        for resource in leaving.placement.exclusive_resources() {
+            let known = holders.entry(resource).or_insert(leaving);
             *known = if known.ready_at_start { known } else { leaving };
         }
     }

@@ -161,11 +161,11 @@ impl<'a> Timeline<'a> {
                     WellFormed.require(known && config.views.iter().all(published), detail)?;
                 }
                 if *operation == Operation::Promote {
-                    let origin =
+                    let replica =
                         self.lives[life].placement.promoted_from.as_ref().and_then(|id| at.get(id));
-                    let origin = origin.map(|&it| &mut self.lives[it]);
+                    let replica = replica.map(|&it| &mut self.lives[it]);
                     WellFormed.require(
-                        origin.is_some_and(|it| follows(it.last) && it.promote(id)),
+                        replica.is_some_and(|it| follows(it.last) && it.promote(id)),
                         detail,
                     )?;
                 }

@@ -202,7 +202,7 @@ roles:
 
 #[test]
 fn an_import_across_sites_has_the_addresses_of_its_route() {
-    let (nat, floating_ips) = (Ipv4Addr::new(198, 51, 100, 1), |planned: Ipv4Addr| {
+    let (nat, floating_ip) = (Ipv4Addr::new(198, 51, 100, 1), |planned: Ipv4Addr| {
         Ipv4Addr::new(203, 0, planned.octets()[2], planned.octets()[3])
     });
     let seen = |edit: &dyn Fn(&mut SiteFacts)| {
@@ -215,7 +215,7 @@ fn an_import_across_sites_has_the_addresses_of_its_route() {
             .model
             .floating_ips
             .iter_mut()
-            .for_each(|(planned, it)| it.address = Some(floating_ips(*planned)));
+            .for_each(|(planned, it)| it.address = Some(floating_ip(*planned)));
         let [app, db] = ["app", "db"].map(|role| world.instances(role).remove(0));
         let given: Ipv4Addr = serde_json::from_value(
             data(&world, "app")["imports"]["db"][&db.name]["ip_address"].clone(),
@@ -225,7 +225,7 @@ fn an_import_across_sites_has_the_addresses_of_its_route() {
         let firewall =
             world.model.as_seen_at(&db.site, &world.previous.as_ref().unwrap().limits, firewall);
         let name = |it, own| {
-            [(own, "own"), (floating_ips(own), "outer"), (nat, "nat")]
+            [(own, "own"), (floating_ip(own), "floating"), (nat, "nat")]
                 .iter()
                 .find(|pair| pair.0 == it)
                 .unwrap()
@@ -238,11 +238,11 @@ fn an_import_across_sites_has_the_addresses_of_its_route() {
         ))
     };
     let names = |edit: &dyn Fn(&mut SiteFacts)| seen(edit).map(|it| (it.0, it.1));
-    assert_eq!(names(&|_| {}), Ok(("outer", vec!["outer"])));
+    assert_eq!(names(&|_| {}), Ok(("floating", vec!["floating"])));
     assert_eq!(names(&|it| it.reaches = ["b".into()].into()), Ok(("own", vec!["own"])));
     assert_eq!(
         names(&|it| it.internet_access = InternetAccess::Nat(nat)),
-        Ok(("outer", vec!["nat"]))
+        Ok(("floating", vec!["nat"]))
     );
     assert!(matches!(
         names(&|it| it.internet_access = InternetAccess::Closed),

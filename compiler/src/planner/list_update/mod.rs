@@ -198,7 +198,7 @@ impl<'a> Draft<'a> {
     fn publish_for(&mut self, id: &InstanceId, lists: Lists) -> (Config, Vec<StepId>) {
         let published = self.model.instances[id].published.clone();
         let (mut config, mut after) =
-            (published.expect("only one with data has lists"), Vec::new());
+            (published.expect("an importer with lists has data"), Vec::new());
         config.generation += 1;
         for (role, list) in lists {
             let (generation, step) = self.publish(&role, list);
