@@ -10,8 +10,8 @@ use ipnet::Ipv4Net;
 use super::Guarantee::{self, LeastAccess};
 use super::Violation;
 use super::imports::{Imports, List};
-use super::order::{Interval, Order};
-use super::timeline::{Lifecycle, RoleTimeline, Timeline};
+use super::order::Interval;
+use super::timeline::{Lifecycle, Timeline};
 use crate::name::{ChannelName, RoleName};
 use crate::plan::Action;
 use crate::system::Firewall;
@@ -26,12 +26,10 @@ enum Source {
 
 pub(super) fn check<'a>(
     timeline: &Timeline<'a>,
-    order: &Order,
     imports: &Imports<'a>,
     name: &RoleName,
-    role: &RoleTimeline,
 ) -> Result<(), Violation> {
-    let importers = imports.importers_of(name);
+    let (order, importers) = (timeline.order, imports.importers_of(name));
     let at_start = timeline.model.firewalls.get(name);
     let old = at_start.map(|it| rules(&it.value)).unwrap_or_default();
     let new = required_rules(timeline, imports, name, |life| life.stays);
@@ -41,7 +39,7 @@ pub(super) fn check<'a>(
     // left by a half-finished step are allowed, but cannot be relied on.
     let is_certain = at_start.is_none_or(|it| it.settled);
     let mut states = vec![(is_certain.then(|| old.clone()), Interval { from: None, until: None })];
-    for &(step, firewall) in &role.firewalls {
+    for &(step, firewall) in &timeline.roles[name].firewalls {
         let rules = rules(firewall);
         let is_required =
             rules.iter().all(|rule| [&old, &new, &temporary].iter().any(|it| it.contains(rule)));
@@ -54,14 +52,11 @@ pub(super) fn check<'a>(
         states.push((Some(rules), Interval { from: Some(step), until: None }));
 
         // The step updates only existing instances, so none may be created or destroyed meanwhile.
-        let lives = role.lives.iter().map(|&life| &timeline.lives[life]);
-        let replicas = lives.clone().filter_map(|life| life.placement.promoted_from.as_ref());
+        let replicas = timeline.lives_of(name).filter_map(|it| it.placement.promoted_from.as_ref());
         let releases = replicas
             .filter_map(|id| timeline.lives.iter().find(|it| it.placement.id == *id)?.destroy);
-        let mut others = lives
-            .flat_map(|life| [life.create, life.promotion, life.destroy])
-            .flatten()
-            .chain(releases);
+        let own = timeline.lives_of(name).flat_map(|it| [it.create, it.promotion, it.destroy]);
+        let mut others = own.flatten().chain(releases);
         let is_alone = others.all(|it| order.before(it, step) || order.before(step, it));
         LeastAccess
             .require(is_alone, || format!("step {step} can miss an instance of `{name}`"))?;
@@ -127,7 +122,7 @@ fn required_rules<'a>(
     rules
 }
 
-pub(super) fn check_addresses(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
+pub(super) fn check_addresses(timeline: &Timeline) -> Result<(), Violation> {
     let mut private = HashMap::default();
     let mut public: HashMap<Ipv4Addr, Vec<_>> = HashMap::default();
     // An external member and its replacement are often one host.
@@ -147,8 +142,9 @@ pub(super) fn check_addresses(timeline: &Timeline, order: &Order) -> Result<(), 
         LeastAccess.require(may_share, || format!("{name} shares the address {address}"))?;
         for &(address, interval) in &life.exposures {
             let holders = public.entry(address).or_default();
-            let is_sole =
-                holders.iter().all(|&(it, held)| it == name || order.disjoint(held, interval));
+            let is_sole = holders
+                .iter()
+                .all(|&(it, held)| it == name || timeline.order.disjoint(held, interval));
             LeastAccess.require(is_sole, || format!("{address} can lead to two instances"))?;
             holders.push((name, interval));
         }
@@ -157,8 +153,8 @@ pub(super) fn check_addresses(timeline: &Timeline, order: &Order) -> Result<(), 
 }
 
 /// Checks that an instance exists only while its network does, and that network steps are ordered.
-pub(super) fn check_networks(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
-    let mut last = HashMap::default();
+pub(super) fn check_networks(timeline: &Timeline) -> Result<(), Violation> {
+    let (order, mut last) = (timeline.order, HashMap::default());
     for (id, step) in timeline.plan.steps.iter().enumerate() {
         let (Action::CreateNetwork { site, cidr } | Action::RemoveNetwork { site, cidr }) =
             &step.action

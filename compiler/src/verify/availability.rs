@@ -5,7 +5,7 @@ use foldhash::HashSet;
 
 use super::closure::States;
 use super::imports::{Imports, ReadyAtStart};
-use super::timeline::{RoleTimeline, Timeline};
+use super::timeline::Timeline;
 use super::{Guarantee::Availability, Violation, bounds};
 use crate::constraint::{Measure, Sum, Term};
 use crate::name::RoleName;
@@ -15,18 +15,16 @@ pub(super) fn check<'a>(
     states: &mut States,
     imports: &'a Imports<'a>,
     name: &RoleName,
-    role: &RoleTimeline,
 ) -> Result<(), Violation> {
     if timeline.plan.waivers.allow_downtime(name) {
         return Ok(());
     }
-    let mut outages = role.lives.iter().flat_map(|&life| &timeline.lives[life].outages);
+    let mut outages = timeline.lives_of(name).flat_map(|life| &life.outages);
     let restarts = outages.any(|outage| outage.from.is_some() && outage.until.is_some());
-    let lives = role.lives.iter().map(|&life| &timeline.lives[life]);
+    let mut resources = timeline.lives_of(name).flat_map(|it| it.placement.exclusive_resources());
     let mut held = HashSet::default();
-    let hands_over =
-        lives.flat_map(|it| it.placement.exclusive_resources()).any(|it| !held.insert(it));
-    let (restarts, floor) = (restarts || hands_over, floor(timeline, name, role));
+    let hands_over = resources.any(|it| !held.insert(it));
+    let (restarts, floor) = (restarts || hands_over, floor(timeline, name));
     let least = floor.saturating_sub(restarts.into()).max(floor.min(1));
 
     let term = Term { weight: 1, measure: Measure::Ready, role: Some(name.clone()), site: None };
@@ -35,12 +33,12 @@ pub(super) fn check<'a>(
     let detail = || format!("`{name}` can fall below {least} ready");
     Availability.require(states.never_negative(&margin), detail)?;
 
-    let mut ready = ReadyAtStart::new(timeline, role);
+    let mut ready = ReadyAtStart::new(timeline, name);
     for user in imports.importers_of(name) {
         for list in user.lists.iter().filter(|list| list.interval.from.is_some()) {
             let unlisted_self =
                 user.life.placement.role == *name && !user.life.is_listed(list.generation);
-            let size = role.generations.get(&list.generation).map_or(0, |it| it.0);
+            let size = timeline.roles[name].generations.get(&list.generation).map_or(0, |it| it.0);
             let size = size + usize::from(unlisted_self);
             // A weak or cyclic import does not delay start-up, so it may start with fewer members.
             let does_not_wait =
@@ -48,12 +46,10 @@ pub(super) fn check<'a>(
             let least =
                 if does_not_wait { least.min(ready.count_for(user, list.link)) } else { least };
             let least = least.max((!list.link.weak).into());
-            Availability.require(size >= least, || {
-                format!(
-                    "{} gets {size} members of `{name}`, fewer than {least}",
-                    user.life.placement.name
-                )
-            })?;
+            let importer = &user.life.placement.name;
+            let detail =
+                || format!("{importer} gets {size} members of `{name}`, fewer than {least}");
+            Availability.require(size >= least, detail)?;
         }
     }
     Ok(())
@@ -69,9 +65,9 @@ pub(super) fn check_secret_swaps(timeline: &Timeline) -> Result<(), Violation> {
 
 /// The floor is min(ready at the start, min(last committed count, target count) -
 /// `max_unavailable`), except that `max_unavailable` never takes the last instance.
-pub(super) fn floor(timeline: &Timeline, name: &RoleName, role: &RoleTimeline) -> usize {
+pub(super) fn floor(timeline: &Timeline, name: &RoleName) -> usize {
     let target = timeline.target;
-    let ready = role.lives.iter().filter(|&&life| timeline.lives[life].ready_at_start).count();
+    let ready = timeline.lives_of(name).filter(|life| life.ready_at_start).count();
     let wanted = target.instances_of(name).len();
     let count = wanted.min(target.limits.committed.get(name).copied().unwrap_or(0) as usize);
     let rollout = target.blueprint.roles.get(name).map(|role| role.rollout).unwrap_or_default();

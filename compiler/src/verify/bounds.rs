@@ -119,7 +119,7 @@ fn split(
 pub(super) fn count(timeline: &Timeline, sum: &Sum) -> Count {
     let mut count = Count { start: sum.constant, ..Count::default() };
     for term in &sum.terms {
-        let mut add = |life: &Lifecycle| {
+        let add = |life: &Lifecycle| {
             if term.site.as_ref().is_some_and(|site| *site != life.placement.site) {
                 return;
             }
@@ -145,10 +145,7 @@ pub(super) fn count(timeline: &Timeline, sum: &Sum) -> Count {
         };
         match &term.role {
             None => timeline.lives.iter().for_each(add),
-            Some(name) => {
-                let lives = timeline.roles.get(name).into_iter().flat_map(|role| &role.lives);
-                lives.for_each(|&life| add(&timeline.lives[life]));
-            }
+            Some(name) => timeline.lives_of(name).for_each(add),
         }
     }
     count.changes.retain(|_, change| *change != 0);

@@ -11,8 +11,8 @@ use std::ops::Range;
 use foldhash::HashSet;
 
 use super::imports::{Importer, Imports, List, Needs, ReadyAtStart};
-use super::order::{Interval, Order};
-use super::timeline::{Lifecycle, RoleTimeline, Timeline};
+use super::order::Interval;
+use super::timeline::{Lifecycle, Timeline};
 use super::{Guarantee, Violation, availability};
 use crate::name::RoleName;
 use crate::plan::StepId;
@@ -37,26 +37,24 @@ struct OutageGroup {
 
 pub(super) fn check<'a>(
     timeline: &'a Timeline<'a>,
-    order: &Order,
     imports: &'a Imports<'a>,
     name: &RoleName,
-    role: &RoleTimeline,
 ) -> Result<(), Violation> {
     let importers = imports.importers_of(name);
-    let members: Vec<_> = role.lives.iter().map(|&life| &timeline.lives[life]).collect();
+    let members: Vec<_> = timeline.lives_of(name).collect();
     if importers.is_empty() {
         return Ok(());
     }
     check_needs(timeline, importers, &members)?;
 
     let is_alone = members.iter().filter(|it| it.stays).count() == 1;
-    let ready_at_start = ReadyAtStart::new(timeline, role);
+    let ready_at_start = ReadyAtStart::new(timeline, name);
     // Importers may keep listing a role's only member while it restarts, if that costs no uptime.
     let restart_waived = timeline.plan.waivers.allow_downtime(name)
-        || (is_alone && availability::floor(timeline, name, role) == 0);
+        || (is_alone && availability::floor(timeline, name) == 0);
     let mut check = OutageCheck { imports, role: name, ready_at_start, restart_waived };
-    for (group, outages) in group_outages(timeline, order, &members) {
-        let reaches = |a: StepId, b: StepId| a == b || order.before(a, b);
+    for (group, outages) in group_outages(timeline, &members) {
+        let reaches = |a: StepId, b: StepId| a == b || timeline.order.before(a, b);
         let ends_first = |end| group.after.iter().any(|&step| reaches(end, step));
         let starts_later = |start| group.before.iter().any(|&step| reaches(step, start));
         for user in importers {
@@ -65,8 +63,10 @@ pub(super) fn check<'a>(
             }
             // The group omits each member's own edges, which may still prove the order.
             for &(member, outage) in outages.iter().filter(|it| !std::ptr::eq(it.0, user.life)) {
-                let ends_first = |end| outage.from.is_some_and(|from| order.before(end, from));
-                let starts_later = |start| outage.until.is_some_and(|it| order.before(it, start));
+                let ends_first =
+                    |end| outage.from.is_some_and(|from| timeline.order.before(end, from));
+                let starts_later =
+                    |start| outage.until.is_some_and(|it| timeline.order.before(it, start));
                 let guarantee = match group.kind {
                     OutageKind::Destroyed => Guarantee::LeastAccess,
                     _ => Guarantee::NoDanglingUse,
@@ -84,7 +84,6 @@ pub(super) fn check<'a>(
 
 fn group_outages<'a>(
     timeline: &Timeline,
-    order: &Order,
     members: &[&'a Lifecycle<'a>],
 ) -> BTreeMap<OutageGroup, Vec<(&'a Lifecycle<'a>, Interval)>> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -111,14 +110,17 @@ fn group_outages<'a>(
         let drain = member.outages.last().and_then(|outage| outage.from);
         let after = |kind, from: Option<StepId>| {
             let steps = from.into_iter().chain(drain.filter(|_| kind == OutageKind::Destroyed));
-            steps.flat_map(|step| shared(order.predecessors(step))).collect()
+            steps.flat_map(|step| shared(timeline.order.predecessors(step))).collect()
         };
         for (kind, outage) in outages.chain(gone) {
             let group = OutageGroup {
                 kind,
                 listed: member.listed.iter().map(|it| (it.start, it.end)).collect(),
                 after: after(kind, outage.from),
-                before: outage.until.map(|it| shared(order.successors(it))).unwrap_or_default(),
+                before: outage
+                    .until
+                    .map(|it| shared(timeline.order.successors(it)))
+                    .unwrap_or_default(),
             };
             groups.entry(group).or_default().push((member, outage));
         }

@@ -6,21 +6,23 @@ use foldhash::HashMap;
 
 use super::Guarantee::{Availability, Data, NoDanglingUse};
 use super::Violation;
-use super::order::{Interval, Order};
+use super::order::Interval;
 use super::timeline::{Lifecycle, Timeline};
 use crate::system::{Instance, Phase};
 use crate::target::{ExclusiveResource, Purpose};
 
-pub(super) fn check(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
-    check_volumes(timeline, order)?;
-    check_shared_machines(timeline, order)?;
-    for role in timeline.roles.values() {
-        let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
-        let new_master = lives().find(|it| it.stays && it.placement.promoted_from.is_some());
-        for life in lives().filter(|life| life.destroy.is_some() && !life.is_promoted) {
+pub(super) fn check(timeline: &Timeline) -> Result<(), Violation> {
+    check_volumes(timeline)?;
+    check_shared_machines(timeline)?;
+    for name in timeline.roles.keys() {
+        let new_master =
+            timeline.lives_of(name).find(|it| it.stays && it.placement.promoted_from.is_some());
+        for life in
+            timeline.lives_of(name).filter(|life| life.destroy.is_some() && !life.is_promoted)
+        {
             let Some(before) = timeline.model.instances.get(&life.placement.id) else { continue };
             let is_replicated = match new_master {
-                Some(new) => check_failover(timeline, order, life, before, new)?,
+                Some(new) => check_failover(timeline, life, before, new)?,
                 None => false,
             };
             Data.require(is_replicated || may_destroy(timeline, life, before), || {
@@ -48,7 +50,6 @@ fn may_destroy(timeline: &Timeline, life: &Lifecycle, before: &Instance) -> bool
 /// Checks a failover's order, and returns whether `new` has every write that `old` accepted.
 fn check_failover(
     timeline: &Timeline,
-    order: &Order,
     old: &Lifecycle,
     before: &Instance,
     new: &Lifecycle,
@@ -58,13 +59,13 @@ fn check_failover(
     };
     let (name, role) = (&old.placement.name, &old.placement.role);
     // A promotion begins only after a demotion has succeeded.
-    let is_demoted = old
-        .demote
-        .map_or(new.exists_at_start && before.is_demoted, |it| order.before(it, promotion));
+    let is_demoted = old.demote.map_or(new.exists_at_start && before.is_demoted, |it| {
+        timeline.order.before(it, promotion)
+    });
     Data.require(is_demoted, || format!("{name} can take writes after its replica's promotion"))?;
     let mut ends =
         old.outages.iter().filter(|it| it.until.is_none()).filter_map(|it| it.from).chain(old.stop);
-    Data.require(ends.all(|it| order.before(promotion, it)), || {
+    Data.require(ends.all(|it| timeline.order.before(promotion, it)), || {
         format!("{name} can stop before its replica has caught up")
     })?;
     let pauses = old.ready_at_start && !before.is_demoted;
@@ -75,7 +76,7 @@ fn check_failover(
 }
 
 /// Importers use a promoted replica's machine until the replica is released, so it must stay up.
-fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
+fn check_shared_machines(timeline: &Timeline) -> Result<(), Violation> {
     for replica in timeline.lives.iter().filter(|life| life.is_promoted) {
         let masters = timeline
             .lives
@@ -84,7 +85,8 @@ fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Viola
         let mut ends = masters.flat_map(|it| {
             it.outages.iter().filter_map(|it| it.from).chain(it.detach).chain(it.destroy)
         });
-        let is_later = |end| replica.destroy.is_some_and(|release| order.before(release, end));
+        let is_later =
+            |end| replica.destroy.is_some_and(|release| timeline.order.before(release, end));
         NoDanglingUse.require(ends.all(is_later), || {
             format!("{} can go down while it is named as a replica", replica.placement.name)
         })?;
@@ -92,7 +94,7 @@ fn check_shared_machines(timeline: &Timeline, order: &Order) -> Result<(), Viola
     Ok(())
 }
 
-fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
+fn check_volumes(timeline: &Timeline) -> Result<(), Violation> {
     let mut holders: HashMap<_, Vec<&Lifecycle>> = HashMap::default();
     for life in timeline.lives.iter().filter(|life| !life.is_promoted) {
         for resource in life.placement.exclusive_resources() {
@@ -105,7 +107,7 @@ fn check_volumes(timeline: &Timeline, order: &Order) -> Result<(), Violation> {
                 };
                 has_released(life, other)
                     || has_released(other, life)
-                    || order.disjoint(held(life), held(other))
+                    || timeline.order.disjoint(held(life), held(other))
             });
             Data.require(is_sole, || match resource {
                 ExclusiveResource::Volume(id) => format!("the volume {id} can be attached twice"),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::timeline::{Lifecycle, RoleTimeline, Timeline};
+use super::timeline::{Lifecycle, Timeline};
 use crate::name::{InstanceId, RoleName};
 use crate::plan::{Action, Operation, StepId};
 
@@ -64,12 +64,10 @@ pub(super) fn of(timeline: &Timeline) -> Gates {
     if timeline.model.instances.is_empty() {
         return gates;
     }
-    let roles = timeline.roles.iter();
-    let roles: HashMap<_, _> = roles
-        .filter_map(|(name, role)| Some((*name, Members::of(timeline, name, role)?)))
-        .collect();
+    let with_members = |&name| Some((name, Members::of(timeline, name)?));
+    let roles: HashMap<_, _> = timeline.roles.keys().filter_map(with_members).collect();
     for (name, members) in &roles {
-        gate_reloads(timeline, &timeline.roles[name], members, &mut gates);
+        gate_reloads(timeline, name, members, &mut gates);
     }
     gate_outages(timeline, &roles, &mut gates);
     gate_lists(timeline, &roles, &mut gates);
@@ -77,9 +75,9 @@ pub(super) fn of(timeline: &Timeline) -> Gates {
 }
 
 impl<'a> Members<'a> {
-    fn of(timeline: &'a Timeline, name: &RoleName, role: &RoleTimeline) -> Option<Self> {
+    fn of(timeline: &'a Timeline, name: &'a RoleName) -> Option<Self> {
         let wanted = timeline.target.blueprint.roles.get(name).filter(|it| !it.is_external())?;
-        let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
+        let lives = || timeline.lives_of(name);
         let staying = || lives().filter(|it| it.stays);
         let by_index: HashMap<_, _> =
             staying().map(|it| (it.placement.index, &it.placement.id)).collect();
@@ -110,8 +108,8 @@ impl<'a> Members<'a> {
 }
 
 /// The first member to reload (the canary) relies on the others, and the others rely on the canary.
-fn gate_reloads(timeline: &Timeline, role: &RoleTimeline, members: &Members, gates: &mut Gates) {
-    let reloads = role.lives.iter().map(|&life| &timeline.lives[life]).flat_map(|life| {
+fn gate_reloads(timeline: &Timeline, name: &RoleName, members: &Members, gates: &mut Gates) {
+    let reloads = timeline.lives_of(name).flat_map(|life| {
         let reconfigured =
             life.uses.windows(2).filter(|it| it[0].config.role_config != it[1].config.role_config);
         reconfigured

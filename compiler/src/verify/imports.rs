@@ -7,7 +7,7 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 
 use super::order::Interval;
-use super::timeline::{Lifecycle, RoleTimeline, Timeline, Use};
+use super::timeline::{Lifecycle, Timeline, Use};
 use crate::blueprint::Link;
 use crate::name::{ChannelName, RoleName, SiteName};
 use crate::plan::StepId;
@@ -119,9 +119,8 @@ pub(super) struct ReadyAtStart<'a> {
 }
 
 impl<'a> ReadyAtStart<'a> {
-    pub fn new(timeline: &'a Timeline<'a>, role: &RoleTimeline) -> Self {
-        let members = role.lives.iter().map(|&life| &timeline.lives[life]);
-        let members = members.filter(|it| it.ready_at_start).collect();
+    pub fn new(timeline: &'a Timeline<'a>, name: &RoleName) -> Self {
+        let members = timeline.lives_of(name).filter(|it| it.ready_at_start).collect();
         Self { timeline, members, counts: BTreeMap::new() }
     }
 

@@ -108,9 +108,11 @@ impl<'a> Proof<'a> {
         stage_end: StepId,
     ) -> Result<Vec<(StepId, Gate)>, Violation> {
         use Operation::{Configure, Drain, Expose, Ready, Start, Stop, Unexpose};
-        let too_much = || format!("step {} does more than update a member list", steps[0].0);
-        WellFormed.require(self.model.instances.contains_key(id), too_much)?;
-        let it = &self.model.instances[id];
+        let too_much = || Violation {
+            guarantee: WellFormed,
+            detail: format!("step {} does more than update a member list", steps[0].0),
+        };
+        let it = self.model.instances.get(id).ok_or_else(too_much)?;
         let (build, serves) = (self.model.build_of(it), it.is_in_service());
         let is_address = |step: &&(StepId, &Operation)| match step.1 {
             Unexpose { .. } => wave.is_empty() && it.failure.is_some(),
@@ -120,32 +122,26 @@ impl<'a> Proof<'a> {
         let (ids, operations): (Vec<_>, Vec<_>) =
             steps.iter().filter(|it| !is_address(it)).copied().unzip();
         let is_down = it.is_left_down_by_withdrawal();
-        let (config, is_allowed) = match &operations[..] {
+        let (new, is_allowed) = match &operations[..] {
             [] => return Ok(Vec::new()),
             [Configure { config }, Ready { .. }] => {
-                (Some(config), serves && wave.is_empty() && !build.restarts_on_change())
+                (config, serves && wave.is_empty() && !build.restarts_on_change())
             }
             [Drain, Stop, Configure { config }, Start, Ready { .. }] => {
-                (Some(config), serves || is_down && it.phase == Phase::Draining)
+                (config, serves || is_down && it.phase == Phase::Draining)
             }
             [Stop, Configure { config }, Start, Ready { .. }] => {
-                (Some(config), is_down && it.phase != Phase::Draining)
+                (config, is_down && it.phase != Phase::Draining)
             }
             [Configure { config }, Start, Ready { .. }] => {
-                (Some(config), is_down && it.phase == Phase::Stopped)
+                (config, is_down && it.phase == Phase::Stopped)
             }
-            _ => (None, false),
+            _ => return Err(too_much()),
         };
         let is_chain = ids.windows(2).all(|pair| self.order.before(pair[0], pair[1]));
-        let configs = it.published.as_ref().zip(config).filter(|(old, new)| {
-            is_allowed
-                && is_chain
-                && !build.method.is_immutable()
-                && old.role_config == new.role_config
-        });
-        let Some((old, new)) = configs else {
-            return Err(Violation { guarantee: WellFormed, detail: too_much() });
-        };
+        let old = it.published.as_ref().filter(|old| old.role_config == new.role_config);
+        let is_valid = is_allowed && is_chain && !build.method.is_immutable();
+        let old = old.filter(|_| is_valid).ok_or_else(too_much)?;
         // An importer that restarts for a list is gated before it goes down, never after.
         let dropped = self.check_lists(it, old, new, wave.contains(id), stage_end)?;
         let dropped = dropped.iter().filter(|_| serves);

@@ -70,20 +70,20 @@ pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates,
     let timeline = timeline::Timeline::read(&model, target, plan, &order)?;
     let imports = imports::Imports::new(&timeline);
     let mut states = closure::States::new(&order);
-    for (name, role) in &timeline.roles {
-        dangling::check(&timeline, &order, &imports, name, role)?;
-        availability::check(&timeline, &mut states, &imports, name, role)?;
-        access::check(&timeline, &order, &imports, name, role)?;
-        sequence::check_one_at_a_time(&timeline, &order, name, role)?;
-        sequence::check_migration(&timeline, &order, name, role)?;
+    for name in timeline.roles.keys() {
+        dangling::check(&timeline, &imports, name)?;
+        availability::check(&timeline, &mut states, &imports, name)?;
+        access::check(&timeline, &imports, name)?;
+        sequence::check_one_at_a_time(&timeline, name)?;
+        sequence::check_migration(&timeline, name)?;
     }
     availability::check_secret_swaps(&timeline)?;
-    sequence::check_awaited_migrations(&timeline, &order)?;
+    sequence::check_awaited_migrations(&timeline)?;
     sequence::check_observers(plan)?;
-    access::check_addresses(&timeline, &order)?;
-    access::check_networks(&timeline, &order)?;
+    access::check_addresses(&timeline)?;
+    access::check_networks(&timeline)?;
     bounds::check_capacity(&timeline, &mut states)?;
-    data::check(&timeline, &order)?;
+    data::check(&timeline)?;
     bounds::check_constraints(&timeline, &mut states)?;
     Ok(gates::of(&timeline))
 }

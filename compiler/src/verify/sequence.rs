@@ -4,20 +4,15 @@ use foldhash::HashMap;
 
 use super::Guarantee::{Availability, Data, WellFormed};
 use super::Violation;
-use super::order::{Interval, Order};
-use super::timeline::{RoleTimeline, Timeline};
+use super::order::Interval;
+use super::timeline::{Lifecycle, Timeline};
 use crate::name::RoleName;
 use crate::plan::{Plan, StepId};
 
 /// In a running stable role, a member may join or go down only after every other member has come
 /// back or stopped permanently.
-pub(super) fn check_one_at_a_time(
-    timeline: &Timeline,
-    order: &Order,
-    name: &RoleName,
-    role: &RoleTimeline,
-) -> Result<(), Violation> {
-    let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
+pub(super) fn check_one_at_a_time(timeline: &Timeline, name: &RoleName) -> Result<(), Violation> {
+    let lives = || timeline.lives_of(name);
     let is_stable = timeline.target.blueprint.roles.get(name).is_some_and(|it| it.is_stable);
     if !is_stable || !lives().any(|it| it.ready_at_start) || !lives().any(|it| it.stays) {
         return Ok(());
@@ -50,7 +45,8 @@ pub(super) fn check_one_at_a_time(
     let mut open: Vec<Option<StepId>> = Vec::new();
     for Interval { from, until } in absences {
         if let Some(from) = from {
-            let waits = open.drain(..).all(|end| end.is_some_and(|end| order.before(end, from)));
+            let waits =
+                open.drain(..).all(|end| end.is_some_and(|end| timeline.order.before(end, from)));
             Availability
                 .require(waits, || format!("two members of `{name}` can be down at once"))?;
         }
@@ -60,24 +56,13 @@ pub(super) fn check_one_at_a_time(
 }
 
 /// A migration runs exactly once if it is due, and before any other new instance is configured.
-pub(super) fn check_migration(
-    timeline: &Timeline,
-    order: &Order,
-    name: &RoleName,
-    role: &RoleTimeline,
-) -> Result<(), Violation> {
-    let lives = || role.lives.iter().map(|&life| &timeline.lives[life]);
-
-    let mut new =
-        lives().filter(|it| it.stays && !timeline.model.has_served(&it.placement.id)).peekable();
-    let is_owed = new.peek().is_some() && timeline.model.needs_migration(timeline.target, name);
-    let steps: Vec<_> = lives().filter_map(|it| it.migration).collect();
+pub(super) fn check_migration(timeline: &Timeline, name: &RoleName) -> Result<(), Violation> {
+    let new = || new_members(timeline, name);
+    let is_owed = new().next().is_some() && timeline.model.needs_migration(timeline.target, name);
+    let steps: Vec<_> = timeline.lives_of(name).filter_map(|it| it.migration).collect();
     let is_first = steps.iter().all(|&step| {
-        let others = new.clone().filter(|it| it.migration.is_none());
-        others
-            .flat_map(|it| &it.uses)
-            .filter_map(|it| it.interval.from)
-            .all(|it| order.before(step, it))
+        let uses = new().filter(|it| it.migration.is_none()).flat_map(|it| &it.uses);
+        uses.filter_map(|it| it.interval.from).all(|it| timeline.order.before(step, it))
     });
     Data.require(steps.len() == usize::from(is_owed) && is_first, || {
         format!("the `before_rollout` of `{name}` does not run exactly once and first")
@@ -86,22 +71,17 @@ pub(super) fn check_migration(
 
 /// No new instance starts before the other roles' migrations that it waits for. It may be
 /// configured before them only if it runs a migration of its own.
-pub(super) fn check_awaited_migrations(
-    timeline: &Timeline,
-    order: &Order,
-) -> Result<(), Violation> {
-    let lives = |role| timeline.roles[role].lives.iter().map(|&life| &timeline.lives[life]);
-
+pub(super) fn check_awaited_migrations(timeline: &Timeline) -> Result<(), Violation> {
     for (name, others) in timeline.model.awaited_migrations(timeline.target) {
-        let new = lives(name).filter(|it| it.stays && !timeline.model.has_served(&it.placement.id));
-        let firsts = new.filter_map(|life| match life.migration {
+        let firsts = new_members(timeline, name).filter_map(|life| match life.migration {
             Some(_) => life.start,
             None => life.uses.iter().find_map(|it| it.interval.from),
         });
         let firsts: Vec<_> = firsts.collect();
         for other in others {
-            let mut migrations = lives(other).filter_map(|it| it.migration);
-            let is_first = migrations.all(|step| firsts.iter().all(|&it| order.before(step, it)));
+            let mut migrations = timeline.lives_of(other).filter_map(|it| it.migration);
+            let is_first =
+                migrations.all(|step| firsts.iter().all(|&it| timeline.order.before(step, it)));
             Data.require(is_first, || {
                 format!("`{name}` can start before the `before_rollout` of `{other}` has run")
             })?;
@@ -110,11 +90,14 @@ pub(super) fn check_awaited_migrations(
     Ok(())
 }
 
+fn new_members<'a>(of: &'a Timeline, role: &RoleName) -> impl Iterator<Item = &'a Lifecycle<'a>> {
+    of.lives_of(role).filter(|it| it.stays && !of.model.has_served(&it.placement.id))
+}
+
 pub(super) fn check_observers(plan: &Plan) -> Result<(), Violation> {
     let observes = |step: StepId| plan.steps[step].action.kind() == "observe";
-    let waiting = (0..plan.steps.len())
-        .find(|&step| !observes(step) && plan.steps[step].after.iter().any(|&it| observes(it)));
-    WellFormed.require(waiting.is_none(), || {
-        format!("step {} waits for an observer", waiting.unwrap_or_default())
+    plan.steps.iter().enumerate().filter(|it| !observes(it.0)).try_for_each(|(id, step)| {
+        let waits = step.after.iter().any(|&it| observes(it));
+        WellFormed.require(!waits, || format!("step {id} waits for an observer"))
     })
 }

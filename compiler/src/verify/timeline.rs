@@ -19,6 +19,7 @@ pub(super) struct Timeline<'a> {
     pub model: &'a SystemModel,
     pub target: &'a Target,
     pub plan: &'a Plan,
+    pub order: &'a Order<'a>,
     pub lives: Vec<Lifecycle<'a>>,
     pub roles: BTreeMap<&'a RoleName, RoleTimeline<'a>>,
     pub role_configs: HashMap<Digest, &'a RoleConfig>,
@@ -69,7 +70,7 @@ pub(super) struct Use<'a> {
 #[derive(Default)]
 pub(super) struct RoleTimeline<'a> {
     /// Indexes into `Timeline::lives`.
-    pub lives: Vec<usize>,
+    lives: Vec<usize>,
     /// Each generation's number of members, and the step that publishes it.
     pub generations: BTreeMap<u64, (usize, Option<StepId>)>,
     pub firewalls: Vec<(StepId, &'a Firewall)>,
@@ -80,7 +81,7 @@ impl<'a> Timeline<'a> {
         model: &'a SystemModel,
         target: &'a Target,
         plan: &'a Plan,
-        order: &Order,
+        order: &'a Order<'a>,
     ) -> Result<Self, Violation> {
         let mut lives = Vec::with_capacity(target.instances.len());
         let placements = || target.instances.iter().chain(&target.temporary_replicas);
@@ -107,7 +108,8 @@ impl<'a> Timeline<'a> {
             target.blueprint.roles.values().map(|it| (it.role_config.id(), &*it.role_config));
         let role_configs = known.chain(wanted).collect();
 
-        let mut this = Self { model, target, plan, lives, roles: BTreeMap::new(), role_configs };
+        let roles = BTreeMap::new();
+        let mut this = Self { model, target, plan, order, lives, roles, role_configs };
         for name in target.blueprint.roles.keys().chain(model.firewalls.keys()) {
             this.roles.entry(name).or_default();
         }
@@ -120,20 +122,24 @@ impl<'a> Timeline<'a> {
             }
         }
         for (id, step) in plan.steps.iter().enumerate() {
-            this.read_step(&at, order, id, &step.action)?;
+            this.read_step(&at, id, &step.action)?;
         }
         this.check_end()?;
         Ok(this)
     }
 
+    pub fn lives_of(&self, role: &RoleName) -> impl Iterator<Item = &Lifecycle<'a>> + Clone {
+        let lives = self.roles.get(role).into_iter().flat_map(|it| &it.lives);
+        lives.map(|&life| &self.lives[life])
+    }
+
     fn read_step(
         &mut self,
         at: &HashMap<&InstanceId, usize>,
-        order: &Order,
         id: StepId,
         action: &'a Action,
     ) -> Result<(), Violation> {
-        let follows = |earlier: Option<StepId>| earlier.is_none_or(|it| order.before(it, id));
+        let follows = |earlier: Option<StepId>| earlier.is_none_or(|it| self.order.before(it, id));
         let detail = || format!("step {id} ({}) can run too early", action.kind());
         match action {
             Action::Publish { role, generation, delta } => {
