@@ -14,7 +14,7 @@ use crate::firewall::Firewall;
 use crate::name::{ChannelName, Digest, InstanceId, RoleName, SiteName, VolumeId};
 use crate::requirement::Protocol;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Target {
     pub purpose: Purpose,
     pub blueprint: Blueprint,
@@ -97,9 +97,10 @@ pub fn public_name(address: Ipv4Addr) -> String {
 }
 
 /// The kind of request that led to a change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
+    #[default]
     Spec,
     Scale,
     Replace,
@@ -158,20 +159,7 @@ pub enum Ports {
 
 impl Target {
     pub fn teardown() -> Self {
-        Self {
-            purpose: Purpose::Teardown,
-            blueprint: Blueprint::default(),
-            scaled: BTreeMap::new(),
-            networks: BTreeMap::new(),
-            instances: Vec::new(),
-            temporary_replicas: Vec::new(),
-            withdrawn: Vec::new(),
-            faults: Faults::default(),
-            firewalls: BTreeMap::new(),
-            renames: BTreeMap::new(),
-            former_names: BTreeMap::new(),
-            limits: Limits::default(),
-        }
+        Self { purpose: Purpose::Teardown, ..Self::default() }
     }
 
     /// The target's instances, including the withdrawn ones.

@@ -129,8 +129,7 @@ fn members<'a>(
     config: &Config,
     role: &RoleName,
 ) -> impl Iterator<Item = &'a Instance> + use<'a> {
-    let view = model.views.get(role);
-    let mut ids = view.map(|view| view.members_at(config.views[role])).unwrap_or_default();
+    let mut ids = model.members_at(role, config.views[role]);
     if *role == importer.placement.role {
         ids.insert(importer.placement.id.clone());
     }

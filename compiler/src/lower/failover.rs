@@ -66,19 +66,13 @@ impl Placer<'_> {
             };
         let volumes = old.placement.volumes.values().chain(replica.volumes.values());
         self.reusable.reserved.extend(volumes.map(|it| it.id.clone()));
-        let slot = Slot {
-            name,
-            role,
-            index: old.placement.index,
-            site: &replica.site,
-            zone: None,
-            before: Some(&old.placement),
-        };
+        let (index, before) = (old.placement.index, Some(&old.placement));
+        let slot = Slot { name, role, index, site: &replica.site, zone: None, before };
         let public_address = self.public_address(slot, replica.address)?;
         Ok(Some(Placement {
             id: self.baseline.seed.derive(&format!("{} promoted", replica.id)).0.as_str().into(),
             role: name.clone(),
-            index: old.placement.index,
+            index,
             build: role.build.id(),
             public_address,
             promoted_from: Some(replica.id.clone()),

@@ -43,8 +43,7 @@ pub(super) fn outdated<'a>(
     let (wanted_config, mut known) = (role.role_config.id(), HashMap::default());
     let mut is_current = |config: &'a Config| {
         let is_final = |(role, &generation): (&RoleName, &u64)| {
-            let listed =
-                model.views.get(role).map(|it| it.members_at(generation)).unwrap_or_default();
+            let listed = model.members_at(role, generation);
             let wanted = placed.get(role).map_or(&[][..], Vec::as_slice);
             listed.len() == wanted.len() && wanted.iter().all(|it| listed.contains(&it.id))
         };

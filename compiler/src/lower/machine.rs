@@ -49,11 +49,13 @@ impl Placer<'_> {
                 instance: kept.name.clone(),
             });
         }
-        let kept = |flavor| {
-            slot.kept().map(|it| Machine { address: it.address, zone: it.zone.clone(), flavor })
-        };
-        let (flavors, zones) = match (&self.sites[slot.site].machine_source, kept(None)) {
-            (MachineSource::Cloud { flavors, zones }, _) => (flavors, zones),
+        let kept = slot.kept().map(|it| Machine {
+            address: it.address,
+            zone: it.zone.clone(),
+            flavor: None,
+        });
+        let (flavors, zones, kept) = match (&self.sites[slot.site].machine_source, kept) {
+            (MachineSource::Cloud { flavors, zones }, kept) => (flavors, zones, kept),
             (MachineSource::Pool { hosts, .. }, Some(machine))
                 if !hosts.iter().any(|it| {
                     it.address == machine.address && slot.role.build.needs.are_met_by(it.has)
@@ -76,31 +78,13 @@ impl Placer<'_> {
                 return Ok(Machine { address, zone: None, flavor: None });
             }
             (MachineSource::Pool { hosts, left_out }, None) => {
-                let host = self.host(slot, hosts, left_out)?;
-                return Ok(Machine {
-                    address: host.address,
-                    zone: host.zone.clone(),
-                    flavor: None,
-                });
+                let PoolHost { address, zone, .. } = self.host(slot, hosts, left_out)?.clone();
+                return Ok(Machine { address, zone, flavor: None });
             }
         };
-        let needs = slot.role.build.needs.or(Needs::FALLBACK);
-        let (os, anything) = (slot.role.build.os(), ImageNeeds::default());
-        let image = self.sites[slot.site].images.get(os).unwrap_or(&anything);
-        let flavor = Flavor::smallest(flavors, needs, image).ok_or_else(|| {
-            let (site, role) = (site.clone(), slot.name.clone());
-            match Flavor::smallest(flavors, needs, &anything) {
-                None => LowerError::NoFlavor { site, role, needs },
-                Some(_) => LowerError::NoFlavorForImage {
-                    site,
-                    role,
-                    os: os.into(),
-                    image: image.to_string(),
-                },
-            }
-        })?;
-        if let Some(machine) = kept(Some(flavor.name.clone())) {
-            return Ok(machine);
+        let flavor = Some(self.flavor(slot, flavors)?.name.clone());
+        if let Some(machine) = kept {
+            return Ok(Machine { flavor, ..machine });
         }
         let data =
             self.reusable.of_index(slot.name, slot.role, slot.index).filter(|it| it.1.site == site);
@@ -119,10 +103,19 @@ impl Placer<'_> {
         let range = private.or(zone.map(|it| it.range));
         let range = range.unwrap_or(ZoneRange::Whole).within(network);
         let address = self.addresses.in_cloud(range, seed)?;
-        Ok(Machine {
-            address,
-            zone: zone.map(|it| it.name.clone()),
-            flavor: Some(flavor.name.clone()),
+        Ok(Machine { address, zone: zone.map(|it| it.name.clone()), flavor })
+    }
+
+    fn flavor<'f>(&self, slot: Slot, flavors: &'f [Flavor]) -> Result<&'f Flavor, LowerError> {
+        let needs = slot.role.build.needs.or(Needs::FALLBACK);
+        let (os, anything) = (slot.role.build.os(), ImageNeeds::default());
+        let image = self.sites[slot.site].images.get(os).unwrap_or(&anything);
+        Flavor::smallest(flavors, needs, image).ok_or_else(|| {
+            let (site, role) = (slot.site.clone(), slot.name.clone());
+            if Flavor::smallest(flavors, needs, &anything).is_none() {
+                return LowerError::NoFlavor { site, role, needs };
+            }
+            LowerError::NoFlavorForImage { site, role, os: os.into(), image: image.to_string() }
         })
     }
 
@@ -145,23 +138,12 @@ impl Placer<'_> {
         let free = free.min_by_key(|it| {
             (slot.zone.is_some() && it.zone.as_ref() != slot.zone, it.has.cpu, it.has.memory)
         });
-        let own = || {
-            fitting().find(|it| {
-                slot.before
-                    .is_some_and(|before| before.site == site && before.address == it.address)
-            })
-        };
+        let held = slot.before.filter(|it| it.site == site).map(|it| it.address);
+        let own = || fitting().find(|it| Some(it.address) == held);
         let host = free.or_else(own).ok_or_else(|| {
-            let needs = if needs.is_empty() {
-                String::new()
-            } else {
-                format!(" with its `needs` of {needs}")
-            };
-            LowerError::NoHost {
-                site: site.clone(),
-                role: slot.name.clone(),
-                why: needs + left_out,
-            }
+            let needs = (!needs.is_empty()).then(|| format!(" with its `needs` of {needs}"));
+            let why = needs.unwrap_or_default() + left_out;
+            LowerError::NoHost { site, role: slot.name.clone(), why }
         })?;
         self.addresses.hold(host.address);
         Ok(host)
@@ -176,25 +158,21 @@ impl Placer<'_> {
         if !slot.role.is_public {
             return Ok(None);
         }
-        let inherited = slot.before.and_then(|it| it.public_address);
-        let (range, inherited) = match &self.sites[slot.site].machine_source {
-            MachineSource::OnDemand => (
-                self.networks[slot.site],
-                inherited.filter(|_| slot.before.is_some_and(|it| !it.is_pooled)),
-            ),
-            MachineSource::Cloud { .. } => (
-                PLACEHOLDER_RANGE,
-                inherited.filter(|_| slot.before.is_some_and(|it| it.site == *slot.site)),
-            ),
+        let (range, before) = match &self.sites[slot.site].machine_source {
+            MachineSource::OnDemand => {
+                (self.networks[slot.site], slot.before.filter(|it| !it.is_pooled))
+            }
+            MachineSource::Cloud { .. } => {
+                (PLACEHOLDER_RANGE, slot.before.filter(|it| it.site == *slot.site))
+            }
             MachineSource::Pool { hosts, .. } => {
                 let declared =
                     hosts.iter().find(|it| it.address == address).map(|it| it.public_address);
-                let held =
-                    inherited.filter(|_| slot.before.is_some_and(|it| it.address == address));
-                return Ok(declared.or(held).or(Some(address)));
+                let held = || slot.before.filter(|it| it.address == address)?.public_address;
+                return Ok(declared.or_else(held).or(Some(address)));
             }
         };
-        match inherited.filter(|it| range.contains(it)) {
+        match before.and_then(|it| it.public_address).filter(|it| range.contains(it)) {
             None => {
                 let seed = self.baseline.seed.derive(&format!("{} {}", slot.name, slot.index));
                 self.addresses.public(self.sites[slot.site].range_within(range), &seed).map(Some)

@@ -119,24 +119,19 @@ pub fn lower(
         let network = networks.get(site).or(model.networks.get(site).map(|it| &it.value));
         reach.extend(network.map(|cidr| format!(" {cidr}")));
     }
-    let request = placement::Request { intent, faults: &faults };
-    let (instances, temporary_replicas) =
-        placement::place(blueprint, &counts, baseline, &renames, sites, &networks, request)?;
-    let (blueprint, firewalls) = (blueprint.clone(), BTreeMap::new());
     let mut target = Target {
         purpose,
-        blueprint,
+        blueprint: blueprint.clone(),
         scaled,
         renames,
         former_names,
         networks,
-        instances,
-        temporary_replicas,
-        withdrawn: Vec::new(),
         faults,
-        firewalls,
         limits,
+        ..Target::default()
     };
+    (target.instances, target.temporary_replicas) =
+        placement::place(&target, &counts, baseline, sites, intent)?;
     route::check(baseline, &target)?;
     withdrawal::withdraw(&model, &mut target);
     withdrawal::reapply_firewalls(&model, &mut target);

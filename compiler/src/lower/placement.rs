@@ -15,23 +15,17 @@ use crate::name::{Digest, InstanceId, RoleName, SiteName};
 use crate::policy::Remedy;
 use crate::requirement::Host;
 use crate::system::{Faults, Instance, Phase};
-use crate::target::Placement;
+use crate::target::{Placement, Target};
 
-pub(super) struct Request<'a> {
-    pub intent: &'a Intent,
-    pub faults: &'a Faults,
-}
-
-/// Returns the target's instances and its temporary replicas.
+/// Returns the instances and the temporary replicas for a target that has none yet.
 pub(super) fn place(
-    blueprint: &Blueprint,
+    target: &Target,
     counts: &HashMap<&RoleName, u32>,
     baseline: Baseline,
-    renames: &BTreeMap<RoleName, RoleName>,
     sites: &Sites,
-    networks: &Networks,
-    Request { intent, faults }: Request,
+    intent: &Intent,
 ) -> Result<(Vec<Placement>, Vec<Placement>), LowerError> {
+    let Target { blueprint, renames, networks, faults, .. } = target;
     let mut placer = Placer {
         blueprint,
         counts,
@@ -110,14 +104,8 @@ impl Placer<'_> {
         let build = known.or_insert_with(|| role.build.id()).clone();
         let mut placements = Vec::with_capacity(count);
         for (((index, holder), site), zone) in holders.into_iter().zip(sites).zip(&zones) {
-            let slot = Slot {
-                name,
-                role,
-                index,
-                site,
-                zone: zone.as_ref(),
-                before: holder.map(|it| &it.placement),
-            };
+            let before = holder.map(|it| &it.placement);
+            let slot = Slot { name, role, index, site, zone: zone.as_ref(), before };
             let mut placement = match holder {
                 Some(it)
                     if (&it.placement.site, &it.placement.zone) == (site, zone)

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use super::LowerError;
 use super::placement::Placer;
 use crate::blueprint::RoleBlueprint;
-use crate::name::{RoleName, SiteName, VolumeId};
+use crate::name::{RoleName, VolumeId};
 use crate::system::{SystemModel, Volume};
 use crate::target::{Mount, Placement};
 
@@ -32,9 +32,8 @@ impl<'a> ReusableVolumes<'a> {
         Self { volumes: volumes.collect(), reserved: reserved.collect() }
     }
 
-    fn get(&self, role: &RoleName, index: u32, key: &str) -> Option<(VolumeId, SiteName)> {
-        let &(id, volume) = self.volumes.get(&(role, index, key))?;
-        (!self.reserved.contains(id)).then(|| (id.clone(), volume.site.clone()))
+    fn get(&self, role: &RoleName, index: u32, key: &str) -> Option<(&'a VolumeId, &'a Volume)> {
+        self.volumes.get(&(role, index, key)).copied().filter(|it| !self.reserved.contains(it.0))
     }
 
     /// The indexes that a role had when it last ran.
@@ -50,9 +49,7 @@ impl<'a> ReusableVolumes<'a> {
         role: &RoleBlueprint,
         index: u32,
     ) -> Option<(&'a VolumeId, &'a Volume)> {
-        let mut own =
-            role.build.volumes.keys().filter_map(|key| self.volumes.get(&(name, index, key)));
-        own.find(|it| !self.reserved.contains(it.0)).copied()
+        role.build.volumes.keys().find_map(|key| self.get(name, index, key))
     }
 }
 
@@ -65,15 +62,11 @@ impl Placer<'_> {
         let mount = |(key, path): (&String, &String)| {
             let usual_id = format!("{}-{key}", at.name);
             let id = match self.reusable.get(&at.role, at.index, key) {
-                Some((id, site)) if site == at.site => id,
+                Some((id, volume)) if volume.site == at.site => id.clone(),
                 // A replica's data is only a copy, so a replica may move and start empty.
-                Some((id, from)) if !self.blueprint.is_replica(&at.role) => {
-                    return Err(LowerError::DataMoves {
-                        role: at.role.clone(),
-                        id,
-                        from,
-                        to: at.site.clone(),
-                    });
+                Some((id, volume)) if !self.blueprint.is_replica(&at.role) => {
+                    let (role, from, to) = (at.role.clone(), volume.site.clone(), at.site.clone());
+                    return Err(LowerError::DataMoves { role, id: id.clone(), from, to });
                 }
                 // A stable instance reuses its name, so the usual volume id may be taken.
                 _ if self.baseline.model.volumes.contains_key(usual_id.as_str()) => {
@@ -100,15 +93,10 @@ impl Placer<'_> {
             let has = self.baseline.model.volumes.get(id).map(|it| it.size);
             let is_new =
                 before.and_then(|it| it.build.options.sizes.get(key)).is_none_or(|&it| asked < it);
-            if let Some(has) =
-                has.filter(|&has| asked < has && is_new && *self.intent == super::Intent::Apply)
-            {
-                return Err(LowerError::Shrinks {
-                    role: at.role.clone(),
-                    id: id.clone(),
-                    has,
-                    asked,
-                });
+            let is_edit = is_new && *self.intent == super::Intent::Apply;
+            if let Some(has) = has.filter(|&has| asked < has && is_edit) {
+                let (role, id) = (at.role.clone(), id.clone());
+                return Err(LowerError::Shrinks { role, id, has, asked });
             }
         }
         Ok(())

@@ -13,6 +13,7 @@ use super::lists::{EarlyLists, LatestList};
 use super::member_state::{MemberState, Task};
 use super::solve::SearchState;
 use crate::constraint::Measure;
+use crate::name::SiteName;
 use crate::plan::{Action, Operation, Reason, Step, StepId};
 use crate::system::Phase;
 use crate::target::Purpose;
@@ -42,8 +43,8 @@ pub(super) struct Draft<'a> {
     pub early: EarlyLists,
     /// For each role, the step after which its firewall admits both the old and the new importers.
     pub widened: Vec<Option<StepId>>,
-    /// The steps that create networks.
-    pub networks: Vec<StepId>,
+    /// For each site whose network the plan creates, the step that creates it.
+    pub networks: HashMap<&'a SiteName, StepId>,
     pub search: SearchState,
 }
 
@@ -109,7 +110,7 @@ impl<'a> Draft<'a> {
             final_data: super::data::final_data(input),
             early: EarlyLists::default(),
             widened: vec![None; roles],
-            networks: Vec::new(),
+            networks: HashMap::default(),
             search: SearchState::default(),
         };
         for member in 0..input.members.len() {

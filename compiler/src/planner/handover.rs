@@ -1,6 +1,8 @@
 //! Plans for members that take over another member's data. Either the old member first gives up its
 //! volumes or its host, or a replica is promoted to master on the machine where it runs.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 
 use super::draft::{Attempt, Blocked, Draft};
@@ -20,14 +22,11 @@ impl PlannerInput<'_> {
                     holders.entry(resource).or_default().push(old);
                 }
             }
-            for member in self.roles[role].staying.clone() {
-                let resources = self.members[member].placement.exclusive_resources();
-                let held = resources.filter_map(|it| holders.get(&it)).flatten();
-                let mut held: Vec<_> = held.copied().collect();
-                held.sort_unstable();
-                held.dedup();
-                held.retain(|_| self.members[member].before.is_none());
-                self.members[member].holders = held;
+            let staying = self.members[self.roles[role].staying.clone()].iter_mut();
+            for member in staying.filter(|it| it.before.is_none()) {
+                let resources = member.placement.exclusive_resources();
+                let held = resources.filter_map(|it| holders.get(&it)).flatten().copied();
+                member.holders = Vec::from_iter(BTreeSet::from_iter(held));
             }
             for member in self.roles[role].members() {
                 let replica = self.members[member].placement.promoted_from.as_ref();
@@ -133,7 +132,9 @@ impl Draft<'_> {
         let it = &self.input.members[member];
         let mut after = self.new_data(member, role_config)?.after;
         after.extend(self.firewall_steps(member, role_config));
-        after.extend(self.network_of(&it.placement.site).into_iter().chain(self.widened[it.role]));
+        after.extend(
+            self.networks.get(&it.placement.site).into_iter().chain(&self.widened[it.role]),
+        );
         Ok(after)
     }
 

@@ -127,15 +127,13 @@ impl Member<'_> {
 
 impl<'a> PlannerInput<'a> {
     pub fn new(model: &'a SystemModel, target: &'a Target) -> Self {
-        let role_configs_in_use: BTreeSet<(&RoleName, &Digest)> = model
-            .instances
-            .values()
-            .flat_map(|it| {
-                it.configs_in_use().map(|config| (&it.placement.role, &config.role_config))
-            })
-            .collect();
-        let in_use =
-            || role_configs_in_use.iter().map(|&(role, id)| (role, &*model.role_configs[id]));
+        let mut used = BTreeSet::new();
+        for it in model.instances.values() {
+            used.extend(
+                it.configs_in_use().map(|config| (&it.placement.role, &config.role_config)),
+            );
+        }
+        let in_use = || used.iter().map(|&(role, id)| (role, &*model.role_configs[id]));
         let wanted = target.blueprint.roles.iter().map(|(name, role)| (name, &*role.role_config));
         let has_members = |name| {
             !target.instances_of(name).is_empty()

@@ -95,7 +95,7 @@ impl Draft<'_> {
 
     pub fn create(&mut self, member: usize, gate: Option<StepId>) -> Attempt {
         let it = &self.input.members[member];
-        let mut after = self.network_of(&it.placement.site);
+        let mut after = Vec::from_iter(self.networks.get(&it.placement.site).copied());
         after.extend(self.widened[it.role].into_iter().chain(gate));
         if self.takes_slot(member) {
             let free_slots = self.progress(it.role).rollout.free_slots - 1;

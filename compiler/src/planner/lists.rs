@@ -12,7 +12,7 @@ use super::member_state::{MemberState, Task};
 use crate::blueprint::Link;
 use crate::name::{InstanceId, hash};
 use crate::plan::{Action, StepId};
-use crate::system::{Delta, Phase};
+use crate::system::{Config, Delta, Phase};
 
 /// One generation of a role's member list.
 #[derive(Clone, Copy, Default)]
@@ -90,15 +90,11 @@ pub(super) fn read_views(input: &PlannerInput, states: &mut [MemberState]) -> Ve
         let Some(config) = member.before.and_then(|it| it.configs_in_use().last()) else {
             continue;
         };
-        let data = known.entry((&config.role_config, &config.views)).or_insert_with(|| {
-            let lists = config.views.iter().filter_map(|(role, &it)| keys.get(&(role, it)));
-            let key =
-                lists.fold(hash([config.role_config.as_str()]), |sum, it| sum.wrapping_add(*it));
-            Data {
-                role_config: config.role_config.clone(),
-                views: Rc::new(config.views.clone()),
-                key,
-            }
+        let Config { role_config, views, .. } = config;
+        let data = known.entry((role_config, views)).or_insert_with(|| {
+            let lists = views.iter().filter_map(|(role, &it)| keys.get(&(role, it)));
+            let key = lists.fold(hash([role_config.as_str()]), |sum, it| sum.wrapping_add(*it));
+            Data { role_config: role_config.clone(), views: Rc::new(views.clone()), key }
         });
         let data = data.of(member, state);
         let is_outdated = member.before.is_some_and(|it| it.is_outdated && member.stays);

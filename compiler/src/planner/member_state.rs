@@ -7,7 +7,7 @@ use super::input::{Key, Member};
 use crate::plan::{Operation, StepId};
 use crate::system::{Exposure, Phase};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct MemberState {
     /// A destroyed member goes back to `Planned`.
     pub phase: Phase,
@@ -61,26 +61,14 @@ impl Task {
 
 impl MemberState {
     pub fn at_start(member: &Member) -> Self {
-        let published = member.before.and_then(|it| it.published.as_ref());
+        let Some(before) = member.before else { return Self::default() };
         Self {
-            phase: member.phase_at_start(),
-            last: None,
-            started: None,
-            is_late: false,
-            drained: None,
-            awaited: None,
-            listed: Vec::new(),
-            is_withdrawn: false,
-            is_changing: false,
-            has_changed: false,
-            data: None,
-            is_unconfirmed: member.before.is_some_and(|it| !it.unconfirmed.is_empty()),
-            generation: published.map_or(0, |config| config.generation),
-            exposure: member.before.and_then(|it| it.exposure.clone()),
-            in_handover: false,
-            volumes_freed: None,
-            is_promoted: member.before.is_some_and(|it| it.promoted_to.is_some()),
-            promotion: None,
+            phase: before.phase,
+            is_unconfirmed: !before.unconfirmed.is_empty(),
+            generation: before.published.as_ref().map_or(0, |config| config.generation),
+            exposure: before.exposure.clone(),
+            is_promoted: before.promoted_to.is_some(),
+            ..Self::default()
         }
     }
 

@@ -64,18 +64,14 @@ use crate::target::{Purpose, Target};
 pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<Plan, PlanError> {
     let model = model.for_planning(target);
     let input = PlannerInput::new(&model, target);
-    let paused = (0..input.roles.len())
-        .filter(|&role| input.pauses_writes(role))
-        .map(|role| input.roles[role].name);
-    let unwaived: Vec<_> = paused.filter(|role| !waivers.allow_downtime(role)).cloned().collect();
-    if !unwaived.is_empty() {
-        return Err(PlanError::Failover(unwaived));
-    }
-    let swapped = input.secret_swaps.iter().copied().filter(|role| !waivers.allow_downtime(role));
-    let unwaived: Vec<_> = swapped.cloned().collect();
-    if !unwaived.is_empty() {
-        return Err(PlanError::SecretSwap(unwaived));
-    }
+    let require_waivers = |has_downtime: &dyn Fn(usize) -> bool, error: fn(_) -> PlanError| {
+        let roles = (0..input.roles.len()).filter(|&it| has_downtime(it));
+        let names = roles.map(|it| input.roles[it].name.clone());
+        let unwaived: Vec<_> = names.filter(|it| !waivers.allow_downtime(it)).collect();
+        if unwaived.is_empty() { Ok(()) } else { Err(error(unwaived)) }
+    };
+    require_waivers(&|role| input.pauses_writes(role), PlanError::Failover)?;
+    require_waivers(&|role| input.swaps_secret(role), PlanError::SecretSwap)?;
     let plan = match plan_under(&input, &target.limits.constraints, waivers) {
         // A constraint must never make an environment impossible to remove.
         Err(_) if target.purpose == Purpose::Teardown => {

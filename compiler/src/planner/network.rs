@@ -9,7 +9,7 @@ use super::input::Member;
 use super::leave::Use;
 use super::member_state::Task;
 use crate::blueprint::Link;
-use crate::name::{Digest, SiteName};
+use crate::name::Digest;
 use crate::plan::{Action, Operation, StepId};
 use crate::system::{Config, Firewall, InFlight, Phase};
 
@@ -24,7 +24,7 @@ impl<'a> Draft<'a> {
                 let action = Action::CreateNetwork { site: site.clone(), cidr };
                 let step = self.step(action, last.get(&cidr).copied());
                 last.insert(cidr, step);
-                self.networks.push(step);
+                self.networks.insert(site, step);
             }
         }
         for (role, it) in input.roles.iter().enumerate() {
@@ -37,15 +37,6 @@ impl<'a> Draft<'a> {
                 self.widened[role] = Some(self.step(action, []));
             }
         }
-    }
-
-    /// The step that creates a site's network, if there is one.
-    pub fn network_of(&self, site: &SiteName) -> Vec<StepId> {
-        let makes = |&step: &StepId| match &self.steps[step].action {
-            Action::CreateNetwork { site: it, .. } => it == site,
-            _ => false,
-        };
-        self.networks.iter().copied().filter(makes).collect()
     }
 
     /// Returns the firewall steps that a member needs before it can reach a configuration's
@@ -105,7 +96,7 @@ impl<'a> Draft<'a> {
             let mut after: Vec<_> = there.filter_map(|member| self.state(member).last).collect();
             // The last site to give up a shared network removes it.
             let sharers = input.target.networks.iter().filter(|it| *it.1 == cidr);
-            after.extend(sharers.flat_map(|(site, _)| self.network_of(site)));
+            after.extend(sharers.filter_map(|(site, _)| self.networks.get(site)));
             after.extend(last.get(&cidr).copied());
             last.insert(cidr, self.step(Action::RemoveNetwork { site: site.clone(), cidr }, after));
         }

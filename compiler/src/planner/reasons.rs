@@ -87,8 +87,7 @@ pub(super) fn for_reconfigure(
         if had != link {
             parts.push(format!("its import of {name} changes"));
         }
-        let had =
-            input.model.views.get(name).map(|it| it.members_at(generation)).unwrap_or_default();
+        let had = input.model.members_at(name, generation);
         let gets: BTreeSet<_> =
             input.target.instances_of(name).iter().map(|it| it.id.clone()).collect();
         let [gained, lost] =

@@ -205,21 +205,19 @@ impl<'a> Summary<'a> {
                     old.placement.name == member.placement.name && old.placement.is_stable;
                 let old_name =
                     if in_place { "the instance of the same name" } else { &old.placement.name };
-                format!(
-                    "replaces {old_name}: {}",
-                    reasons::for_replacement(self.input, old, member)
-                )
+                let why = reasons::for_replacement(self.input, old, member);
+                format!("replaces {old_name}: {why}")
             }
             _ if member.before.is_some() => "an earlier commit left it unfinished".into(),
             _ if had == 0 => format!("{name} is new"),
             _ => format!("{name} grows from {had} to {gets}"),
         };
-        let (action, reason) = match member.promoted_from.map(|it| self.input.members[it].placement)
-        {
-            Some(replica) => (ChangeAction::Promote, format!("from {}, {reason}", replica.role)),
-            None => (ChangeAction::Add, reason),
-        };
-        self.push(action, member, reason);
+        match member.promoted_from.map(|it| &self.input.members[it].placement.role) {
+            Some(from) => {
+                self.push(ChangeAction::Promote, member, format!("from {from}, {reason}"))
+            }
+            None => self.push(ChangeAction::Add, member, reason),
+        }
         let name = &member.placement.name;
         let is_created = member.before.is_none() && member.promoted_from.is_none();
         for id in member.placement.volumes.values().map(|mount| &mount.id) {

@@ -57,9 +57,10 @@ pub struct Instance {
 }
 
 /// The phases in lifecycle order. A restart goes from `Stopped` back to `Configuring`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
+    #[default]
     Planned,
     Creating,
     Created,

@@ -13,7 +13,7 @@ mod transition;
 mod view;
 mod volume;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
@@ -65,6 +65,11 @@ pub struct InFlight<T> {
 impl SystemModel {
     pub fn build_of(&self, instance: &Instance) -> &Arc<Build> {
         &self.builds[&instance.placement.build]
+    }
+
+    /// The members in one generation of a role's list.
+    pub fn members_at(&self, role: &RoleName, generation: u64) -> BTreeSet<InstanceId> {
+        self.views.get(role).map(|it| it.members_at(generation)).unwrap_or_default()
     }
 
     pub(crate) fn has_failed(&self, id: &InstanceId) -> bool {

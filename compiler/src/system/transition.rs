@@ -53,20 +53,14 @@ impl SystemModel {
             !forgotten
         });
         for placement in target.all() {
-            match self.instances.get_mut(&placement.id) {
-                Some(known) if known.placement == *placement => continue,
-                Some(known) => known.placement = placement.clone(),
-                None => {
-                    let planned = Instance::planned(placement.clone());
-                    self.instances.insert(placement.id.clone(), planned);
-                }
-            }
-            touched.push(Key::Instance(placement.id.clone()));
-        }
-        for placement in target.all() {
-            let monitored = MonitoredMembers::of(target, placement);
-            if self.instances[&placement.id].monitored != monitored {
-                touched.extend(self.edit(&placement.id, |it| it.monitored = monitored));
+            let (id, monitored) = (&placement.id, MonitoredMembers::of(target, placement));
+            let is_current =
+                |it: &Instance| it.placement == *placement && it.monitored == monitored;
+            if !self.instances.get(id).is_some_and(is_current) {
+                let planned = || Instance::planned(placement.clone());
+                let instance = self.instances.entry(id.clone()).or_insert_with(planned);
+                (instance.placement, instance.monitored) = (placement.clone(), monitored);
+                touched.push(Key::Instance(id.clone()));
             }
         }
         touched.extend(self.adopt_migrations(target));

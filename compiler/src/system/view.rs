@@ -15,20 +15,15 @@ impl View {
     }
 
     pub fn members_at(&self, generation: u64) -> BTreeSet<InstanceId> {
-        self.changed_between(0, generation)
-    }
-
-    /// The members that are in exactly one of the two generations.
-    pub fn changed_between(&self, a: u64, b: u64) -> BTreeSet<InstanceId> {
-        let mut changed = BTreeSet::new();
-        for (_, delta) in self.0.range(a.min(b) + 1..a.max(b) + 1) {
+        let mut members = BTreeSet::new();
+        for (_, delta) in self.0.range(..=generation) {
             for id in delta.add.iter().chain(&delta.remove) {
-                if !changed.remove(id) {
-                    changed.insert(id.clone());
+                if !members.remove(id) {
+                    members.insert(id.clone());
                 }
             }
         }
-        changed
+        members
     }
 
     /// Merges the generations up to `oldest` into one, and returns the generations that changed.

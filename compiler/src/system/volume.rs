@@ -62,21 +62,19 @@ impl SystemModel {
             let it = &instance.placement;
             for (key, mount) in &it.volumes {
                 let asked = self.builds[&it.build].options.sizes.get(key).copied();
-                let size =
-                    asked.max(self.volumes.get(&mount.id).map(|it| it.size)).unwrap_or(Size(0));
-                let (role, site) = (it.role.clone(), it.site.clone());
+                let known = self.volumes.get(&mount.id);
+                let size = asked.max(known.map(|it| it.size)).unwrap_or(Size(0));
                 let volume = Volume {
-                    role,
+                    role: it.role.clone(),
                     index: it.index,
                     key: key.clone(),
-                    site,
+                    site: it.site.clone(),
                     zone: it.zone.clone(),
                     host: it.is_pooled.then_some(it.address),
                     size,
                     is_retained: false,
                     is_outlived: false,
-                    has_data: instance.has_served
-                        || self.volumes.get(&mount.id).is_some_and(|it| it.has_data),
+                    has_data: instance.has_served || known.is_some_and(|it| it.has_data),
                 };
                 if self.volumes.insert(mount.id.clone(), volume.clone()) != Some(volume) {
                     touched.push(Key::Volume(mount.id.clone()));

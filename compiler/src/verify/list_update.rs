@@ -176,7 +176,8 @@ impl<'a> Proof<'a> {
             if !is_new && !is_needed {
                 continue;
             }
-            let (before, after) = (self.list(role, old.views[role]), self.list(role, generation));
+            let before = self.model.members_at(role, old.views[role]);
+            let after = self.model.members_at(role, generation);
             let mut others = after.iter().filter(|id| **id != importer.placement.id);
             NoDanglingUse.require(others.all(|id| self.serves(id)), || {
                 format!("{name} is given a member of `{role}` that is not ready")
@@ -207,7 +208,7 @@ impl<'a> Proof<'a> {
         for user in instances.clone().filter(|it| it.is_in_service()) {
             let mut generations = user.configs_in_use().filter_map(|it| it.views.get(role));
             let names_one = generations.any(|&at| {
-                let list = self.list(role, at);
+                let list = self.model.members_at(role, at);
                 down.iter().any(|it| list.contains(&it.placement.id))
             });
             NoDanglingUse.require(!names_one || self.model.keeps_listing(user, role), || {
@@ -275,10 +276,6 @@ impl<'a> Proof<'a> {
             replacement: None,
             needs_all: first.is_some_and(|it| it.is_stable),
         }
-    }
-
-    fn list(&self, role: &RoleName, generation: u64) -> List {
-        self.model.views.get(role).map(|it| it.members_at(generation)).unwrap_or_default()
     }
 
     fn serves(&self, id: &InstanceId) -> bool {

@@ -178,8 +178,8 @@ impl<'a> Draft<'a> {
     }
 
     fn list_at<'k>(&self, role: &RoleName, generation: u64, cache: &'k mut ListCache) -> &'k List {
-        let read = || self.model.views.get(role).map(|it| it.members_at(generation));
-        cache.entry((role.clone(), generation)).or_insert_with(|| read().unwrap_or_default())
+        let read = || self.model.members_at(role, generation);
+        cache.entry((role.clone(), generation)).or_insert_with(read)
     }
 
     fn can_use(&self, importer: &Instance, member: &Instance) -> bool {
