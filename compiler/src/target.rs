@@ -179,11 +179,7 @@ impl Target {
 
     pub fn instances_of(&self, role: &RoleName) -> &[Placement] {
         let rest = &self.instances[self.instances.partition_point(|it| it.role < *role)..];
-        let mut beyond = 1;
-        while rest.get(beyond).is_some_and(|it| it.role == *role) {
-            beyond *= 2;
-        }
-        &rest[..rest[..beyond.min(rest.len())].partition_point(|it| it.role == *role)]
+        &rest[..rest.partition_point(|it| it.role == *role)]
     }
 }
 

@@ -42,9 +42,6 @@ impl<'a> Folder<'a> {
     /// secret is marked private.
     pub fn render(self, data: &Value) -> Result<Bundle, TemplateError> {
         let mut rendered = Bundle::default();
-        if !self.has_templates() {
-            return Ok(rendered);
-        }
         let with_other_secrets = secret::altered(data);
         for (path, output, file) in self.template_files() {
             let engine = engine_for(path, compile(path, text_of(path, file)?)?);
@@ -75,10 +72,6 @@ impl<'a> Folder<'a> {
     pub(crate) fn paths_without_template(self) -> impl Iterator<Item = &'a String> {
         let has_none = move |it: &&String| !self.template_files().any(|file| is_within(file.0, it));
         self.templates.into_iter().flatten().filter(has_none)
-    }
-
-    pub fn has_templates(self) -> bool {
-        self.template_files().next().is_some()
     }
 
     /// Yields each template's path, its output path and its file.

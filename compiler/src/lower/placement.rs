@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
@@ -10,7 +9,7 @@ use super::address::{Allocator, Networks};
 use super::machine::{Machine, Slot};
 use super::volume::ReusableVolumes;
 use super::{Baseline, Intent, LowerError, MachineSource, SiteFacts, Sites, immutable, ports};
-use crate::blueprint::{Blueprint, Build, RoleBlueprint};
+use crate::blueprint::{Blueprint, RoleBlueprint};
 use crate::name::{Digest, InstanceId, RoleName, SiteName};
 use crate::policy::Remedy;
 use crate::requirement::Host;
@@ -37,7 +36,7 @@ pub(super) fn place(
         faults,
         addresses: Allocator::new(baseline.model, blueprint, sites),
         names: baseline.model.instances.values().map(|it| it.placement.name.clone()).collect(),
-        build_ids: HashMap::default(),
+
         reusable: ReusableVolumes::new(baseline.model),
         temporary_replicas: Vec::new(),
         outdated: HashSet::default(),
@@ -81,8 +80,7 @@ pub(super) struct Placer<'a> {
     pub faults: &'a Faults,
     pub addresses: Allocator,
     names: HashSet<String>,
-    /// Caches digests, since many roles may share one build.
-    build_ids: HashMap<*const Build, Digest>,
+
     pub reusable: ReusableVolumes<'a>,
     pub temporary_replicas: Vec<Placement>,
     /// The immutable instances of the current role whose data is out of date.
@@ -100,8 +98,7 @@ impl Placer<'_> {
         let holders = self.holders(name, role, count, existing);
         let sites = self.choose_sites(name, role, &holders);
         let zones = self.choose_zones(name, role, &holders, &sites);
-        let known = self.build_ids.entry(Arc::as_ptr(&role.build));
-        let build = known.or_insert_with(|| role.build.id()).clone();
+        let build = role.build.id();
         let mut placements = Vec::with_capacity(count);
         for (((index, holder), site), zone) in holders.into_iter().zip(sites).zip(&zones) {
             let before = holder.map(|it| &it.placement);

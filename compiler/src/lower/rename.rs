@@ -23,10 +23,6 @@ pub(super) fn renames(blueprint: &Blueprint, baseline: Baseline) -> Result<Renam
         blueprint.roles.iter().filter_map(|(new, role)| Some((role.renamed_from.as_ref()?, new)));
     let declared: Vec<_> = declared.collect();
     let mut now = BTreeMap::new();
-    if declared.is_empty() && former_names.is_empty() {
-        return Ok(Renames { now, former_names });
-    }
-
     let model = baseline.model;
     let roles = model.instances.values().map(|it| &it.placement.role);
     let deployed: HashSet<_> =

@@ -1,7 +1,5 @@
 //! Plans the steps for networks, firewalls and public addresses.
 
-use std::borrow::Cow;
-
 use foldhash::HashMap;
 
 use super::draft::{Attempt, Draft};
@@ -31,9 +29,8 @@ impl<'a> Draft<'a> {
             let (current, wanted) = self.firewalls(role);
             let widest = self.widest(role);
             let is_used = !wanted.is_empty() || !input.graph.imports_of(role).is_empty();
-            if is_used && (!current.settled || *widest != *current.value) {
-                let action =
-                    Action::Firewall { role: it.name.clone(), firewall: widest.into_owned() };
+            if is_used && (!current.settled || widest != *current.value) {
+                let action = Action::Firewall { role: it.name.clone(), firewall: widest };
                 self.widened[role] = Some(self.step(action, []));
             }
         }
@@ -57,7 +54,7 @@ impl<'a> Draft<'a> {
         for (role, it) in input.roles.iter().enumerate() {
             let (current, firewall) = self.firewalls(role);
             let widened = self.widened[role];
-            if *self.widest(role) == *firewall && (current.settled || widened.is_some()) {
+            if self.widest(role) == *firewall && (current.settled || widened.is_some()) {
                 continue;
             }
             let mut after: Vec<_> = widened.into_iter().collect();
@@ -128,15 +125,9 @@ impl<'a> Draft<'a> {
     }
 
     /// Returns a firewall that admits everything that the role must admit at any point in the plan.
-    fn widest(&self, role: usize) -> Cow<'a, Firewall> {
+    fn widest(&self, role: usize) -> Firewall {
         let (current, wanted) = self.firewalls(role);
-        let mut widest = Cow::Borrowed(wanted);
-        for other in [current.value, &self.temporary_rules(role)] {
-            if !other.is_empty() && other != wanted {
-                widest = Cow::Owned(widest.union(other));
-            }
-        }
-        widest
+        self.temporary_rules(role).union(current.value).union(wanted)
     }
 
     /// Gives the members that are ready at the start the public addresses that the target assigns.

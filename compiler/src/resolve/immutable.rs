@@ -12,9 +12,6 @@ pub(super) fn check_cycles(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic
     let is_immutable = |role: &Role| {
         blueprint.roles.get(&role.slug).is_some_and(|it| it.build.method.is_immutable())
     };
-    if !spec.roles().iter().any(is_immutable) {
-        return Vec::new();
-    }
     let mut graph = DiGraph::<(), ()>::new();
     spec.roles().iter().for_each(|_| _ = graph.add_node(()));
     for (at, role) in spec.roles().iter().enumerate() {
