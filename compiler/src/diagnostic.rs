@@ -113,6 +113,11 @@ impl Diagnostic {
         }
     }
 
+    /// Like `with_help`, for a diagnostic that is not yet in a list.
+    pub(crate) fn and_help(self, help: impl Into<String>) -> Self {
+        Self { help: Some(help.into()), ..self }
+    }
+
     pub fn with_severity(&mut self, severity: Severity) -> &mut Self {
         self.severity = severity;
         self

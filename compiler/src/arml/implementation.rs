@@ -9,27 +9,10 @@ use crate::puppet::is_class_name;
 use crate::requirement::{Data, Hook, Implementation, Method, Needs, Settings};
 use crate::yaml::{self, Entry, Fields, Reader};
 
+/// The settings that are not hooks.
 const SETTING_KEYS: &[&str] = &[
-    "reload",
-    "ready",
-    "drain",
-    "terminate",
-    "demote",
-    "position",
-    "promote",
-    "metrics",
-    "before_rollout",
-    "timeouts",
-    "packages",
-    "stateful",
-    "data",
-    "provides",
-    "requires",
-    "os",
-    "needs",
-    "secrets",
-    "no_login",
-    "pass_env",
+    "timeouts", "packages", "stateful", "data", "provides", "requires", "os", "needs", "secrets",
+    "no_login", "pass_env",
 ];
 const SCRIPT_KEYS: &[&str] = &["files", "configure", "run", "templates"];
 const OTHER_KEYS: &[&str] = &["profile", "playbook", "user_data", "name", "description"];
@@ -47,6 +30,11 @@ const HOOKS: [Hook; 10] = [
     Hook::Metrics,
     Hook::BeforeRollout,
 ];
+
+fn setting_keys() -> Vec<&'static str> {
+    let hooks = HOOKS.into_iter().filter(|it| *it != Hook::Configure).map(Hook::key);
+    hooks.chain(SETTING_KEYS.iter().copied()).collect()
+}
 
 pub(super) fn read_all<'a>(
     reader: &mut Reader<'a>,
@@ -79,7 +67,7 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
         read_profile(reader, entry, &mut implementation);
         return implementation;
     }
-    let keys = [OTHER_KEYS, SCRIPT_KEYS, SETTING_KEYS].concat();
+    let keys = [OTHER_KEYS, SCRIPT_KEYS, &setting_keys()].concat();
     let fields = reader.fields(entry, "an implementation", &keys);
     label(reader, &fields);
     implementation.settings = settings(reader, &fields);
@@ -90,8 +78,11 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
     }
     let script = SCRIPT_KEYS.iter().find_map(|key| fields.get(key));
     if let Some(playbook) = fields.get("playbook") {
-        read_playbook(reader, playbook, fields.get("profile").or(script), &mut implementation);
-        return implementation;
+        if let Some(forbidden) = fields.get("profile").or(script) {
+            forbid(reader, forbidden, playbook, "the playbook");
+        }
+        let method = Method::Ansible { playbook: reader.code(playbook).unwrap_or_default().into() };
+        return Implementation { span: playbook.span(), method, ..implementation };
     }
     match (fields.get("profile"), script) {
         (Some(profile), Some(script)) => {
@@ -120,11 +111,7 @@ fn read_templates<'a>(
     fields: &Fields<'a>,
 ) -> BTreeSet<String> {
     reader.required(entry, fields, "files", "app");
-    if entry.node.parameter().is_some() {
-        reader.code(entry);
-        return BTreeSet::new();
-    }
-    let items = reader.items(entry);
+    let items = code_items(reader, entry);
     let paths = items.iter().filter_map(|item| reader.code(item));
     paths.map(|it| it.trim_start_matches("./").trim_end_matches('/').into()).collect()
 }
@@ -137,14 +124,9 @@ fn read_user_data<'a>(
 ) {
     let needing_login =
         ["profile", "playbook", "files", "templates", "run", "timeouts", "packages", "pass_env"];
-    for forbidden in
-        needing_login.into_iter().chain(HOOKS.map(Hook::key)).filter_map(|key| fields.get(key))
-    {
-        let message = format!("an implementation with `user_data` cannot have `{}`", forbidden.key);
-        reader
-            .error("mixed-implementation", forbidden.key_span, message)
-            .with_related(entry.key_span, "the cloud applies this at boot, and ancor never logs in")
-            .with_help("remove one of the two keys");
+    let keys = needing_login.into_iter().chain(HOOKS.map(Hook::key));
+    for forbidden in keys.filter_map(|key| fields.get(key)) {
+        forbid(reader, forbidden, entry, "the cloud applies this at boot, and ancor never logs in");
     }
     let template = reader.code(entry).unwrap_or_default();
     if let Err(error) = emit::check_template("user_data", template) {
@@ -167,22 +149,14 @@ fn read_needs<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Needs {
     }
 }
 
-fn read_playbook<'a>(
-    reader: &mut Reader<'a>,
-    entry: &Entry<'a>,
-    conflicting: Option<&Entry>,
-    into: &mut Implementation,
-) {
-    if let Some(conflicting) = conflicting {
-        let message =
-            format!("an implementation with `playbook` cannot have `{}`", conflicting.key);
-        reader
-            .error("mixed-implementation", conflicting.key_span, message)
-            .with_related(entry.key_span, "the playbook")
-            .with_help("remove one of the two keys");
-    }
-    into.span = entry.span();
-    into.method = Method::Ansible { playbook: reader.code(entry).unwrap_or_default().into() };
+/// Reports a key that cannot be used together with `method`, the key that sets the method.
+fn forbid(reader: &mut Reader, forbidden: &Entry, method: &Entry, label: &str) {
+    let message =
+        format!("an implementation with `{}` cannot have `{}`", method.key, forbidden.key);
+    reader
+        .error("mixed-implementation", forbidden.key_span, message)
+        .with_related(method.key_span, label)
+        .with_help("remove one of the two keys");
 }
 
 fn read_profile<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, into: &mut Implementation) {
@@ -243,12 +217,8 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
 /// Reads the variable names in `pass_env`. A name must not come from a parameter, because whoever
 /// sets the parameter could then read any of the operator's environment variables.
 fn variables<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSet<String> {
-    let items = match entry.node.parameter() {
-        Some(_) => vec![entry.clone()],
-        None => reader.items(entry),
-    };
     let mut names = BTreeSet::new();
-    for item in &items {
+    for item in &code_items(reader, entry) {
         let Some(name) = reader.code(item) else { continue };
         let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
@@ -264,6 +234,11 @@ fn variables<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSet<String>
         names.insert(name.into());
     }
     names
+}
+
+/// Like `Reader::items`, but does not expand a list parameter, so that `Reader::code` rejects it.
+fn code_items<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Vec<Entry<'a>> {
+    if entry.node.parameter().is_some() { vec![entry.clone()] } else { reader.items(entry) }
 }
 
 fn words<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSet<String> {
@@ -300,7 +275,7 @@ pub(crate) fn defaults(
     let mut reader = Reader::new(&source);
     let root = Reader::root("defaults", &document);
     let fields =
-        reader.fields(&root, "a file of defaults", &[SETTING_KEYS, &["like", "run"]].concat());
+        reader.fields(&root, "a file of defaults", &[setting_keys(), vec!["like", "run"]].concat());
     let settings = (settings(&mut reader, &fields), reader.string(&fields, "like"));
     if reader.has_errors() { Err(reader.finish()) } else { Ok(settings) }
 }

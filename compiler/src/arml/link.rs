@@ -69,17 +69,11 @@ fn link_wildcard(reader: &mut Reader, drafts: &[Draft], import: &DraftImport) ->
             .with_help(suggest(name, exports().collect::<BTreeSet<_>>()));
     }
     let link = |(id, draft): (usize, &Draft)| {
-        let is_named = |it: &usize| {
-            import.channels.iter().any(|named| draft.role.exports[*it].name.as_str() == named.0)
-        };
-        let channels: BTreeSet<_> =
-            (0..draft.role.exports.len()).filter(is_named).map(ChannelId).collect();
-        (!channels.is_empty()).then_some(Import {
-            role: RoleId(id),
-            span: import.span,
-            channels,
-            weak: true,
-        })
+        let is_named = |name: &str| import.channels.iter().any(|it| it.0 == name);
+        let named = draft.role.exports.iter().zip(0..).filter(|it| is_named(it.0.name.as_str()));
+        let channels: BTreeSet<_> = named.map(|it| ChannelId(it.1)).collect();
+        let import = Import { role: RoleId(id), span: import.span, channels, weak: true };
+        (!import.channels.is_empty()).then_some(import)
     };
     drafts.iter().enumerate().filter_map(link).collect()
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::rollout::percentage;
 use crate::diagnostic::Severity;
 use crate::policy::{self, Policy, Remedy, Repair, Rotation, Tracking, Window};
 use crate::requirement::{MAX_INSTANCES, Role};
@@ -80,29 +81,17 @@ fn tracking<'a>(
     let metric = reader.required(entry, fields, "metric", "cpu").and_then(|it| reader.text(it));
     let is_usage = matches!(metric, Some("cpu" | "memory"));
     let target = reader.required(entry, fields, "target", "60").and_then(|entry| {
-        let text = reader.text(entry)?.trim();
-        let digits = text.strip_suffix('%').filter(|_| is_usage).unwrap_or(text).trim_end();
-        let target = digits.parse::<f64>().ok().filter(|it| it.is_normal() && *it > 0.0);
-        if target.is_none() {
-            reader
-                .error("bad-target", entry.span(), format!("`target` cannot be {text}"))
-                .with_help(
-                    "use a number above zero, with a point for decimals. \
-                     `cpu` and `memory` are in percent",
-                );
-        }
-        target
+        let help = "use a number above zero, with a point for decimals. \
+                    `cpu` and `memory` are in percent";
+        reader.parsed(entry, "bad-target", help, |text| {
+            let digits = text.strip_suffix('%').filter(|_| is_usage).unwrap_or(text).trim_end();
+            digits.parse::<f64>().ok().filter(|it| it.is_normal() && *it > 0.0)
+        })
     });
     let tolerance = fields.get("tolerance").and_then(|entry| {
-        let text = reader.text(entry)?;
-        let digits = text.trim().strip_suffix('%').map(str::trim_end);
-        let percent = digits.and_then(|it| it.parse().ok()).filter(|it| (1..=50).contains(it));
-        if percent.is_none() {
-            reader
-                .error("bad-target", entry.span(), format!("`tolerance` cannot be {text}"))
-                .with_help("use a whole percentage from 1% to 50%");
-        }
-        percent
+        reader.parsed(entry, "bad-target", "use a whole percentage from 1% to 50%", |text| {
+            percentage(text, 1..=50)
+        })
     });
     let mut duration = |key| reader.long_duration(fields.get(key)?, true);
     let cooldown = duration("cooldown").unwrap_or(Duration::from_secs(300));

@@ -96,6 +96,12 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> 
             .error("reserved-name", span, "`external` is not a site".into())
             .with_help("list hosts that exist already under the role's `external: { members: }`");
     }
+    let volumes = fields.get("volumes").map(|it| volume::read_all(reader, it));
+    let mut has_word = |key, code, word| {
+        fields.get(key).and_then(|it| reader.word(it, code, &[(word, ())])).is_some()
+    };
+    let is_stable = has_word("identity", "bad-identity", "stable");
+    let spreads = has_word("spread", "unknown-spread", "zone");
     let (renamed, rollout) = (fields.get("renamed_from"), fields.get("rollout"));
     let mut draft = Draft {
         certnames: Vec::new(),
@@ -116,24 +122,15 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> 
             exports: exports.unwrap_or_default(),
             imports: Vec::new(),
             observes: Vec::new(),
-            is_stable: fields
-                .get("identity")
-                .and_then(|it| reader.word(it, "bad-identity", &[("stable", ())]))
-                .is_some(),
+            is_stable,
             implementations: implementation::read_all(reader, entry, &fields),
             sites: sites.iter().map(|&(site, _)| site.into()).collect(),
-            spreads: fields
-                .get("spread")
-                .and_then(|it| reader.word(it, "unknown-spread", &[("zone", true)]))
-                .is_some(),
+            spreads,
             renamed_from: renamed.and_then(|it| reader.text(it)).map(Into::into),
             rollout: rollout.map(|it| rollout::read(reader, it)).unwrap_or_default(),
             rollout_span: rollout.unwrap_or(entry).key_span,
             hosts: Vec::new(),
-            volumes: fields
-                .get("volumes")
-                .map(|it| volume::read_all(reader, it))
-                .unwrap_or_default(),
+            volumes: volumes.unwrap_or_default(),
             failover: None,
             policy: Default::default(),
         },

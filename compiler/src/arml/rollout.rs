@@ -22,15 +22,13 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Rollout {
 }
 
 fn share<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, min: u32) -> Option<Share> {
-    let text = reader.text(entry)?;
-    let Some(digits) = text.trim().strip_suffix('%') else {
+    if !reader.text(entry)?.trim().ends_with('%') {
         return reader.integer(entry, "bad-count", min..=MAX_INSTANCES).map(Share::Count);
-    };
-    let percent = digits.trim_end().parse().ok().filter(|it| (min..=100).contains(it));
-    if percent.is_none() {
-        reader
-            .error("bad-count", entry.span(), format!("`{}` cannot be {text}", entry.key))
-            .with_help(format!("use a whole percentage from {min}% to 100%, or a count"));
     }
-    percent.map(Share::Percent)
+    let help = format!("use a whole percentage from {min}% to 100%, or a count");
+    reader.parsed(entry, "bad-count", &help, |text| percentage(text, min..=100)).map(Share::Percent)
+}
+
+pub(super) fn percentage(text: &str, range: std::ops::RangeInclusive<u32>) -> Option<u32> {
+    text.strip_suffix('%')?.trim_end().parse().ok().filter(|it| range.contains(it))
 }

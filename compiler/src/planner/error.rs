@@ -126,7 +126,7 @@ impl PlanError {
                 Some((*spec.sites.get(site)?, format!("has room for {capacity}")))
             }
         };
-        let mut error = Diagnostic::error(spec.source(), code, Span::default(), self.to_string());
+        let mut error = spec.error(code, Span::default(), self.to_string());
         error.labels = rules.iter().filter_map(label).collect();
         let remedies: BTreeSet<_> = rules.iter().map(Rule::remedy).collect();
         let remedies = remedies.into_iter().collect::<Vec<_>>().join("; or ");

@@ -18,7 +18,7 @@ pub use resources::{Needs, Size};
 pub use rollout::{OnFailure, Rollout, Share};
 
 use crate::constraint::{Constraint, Term};
-use crate::diagnostic::{Source, Span};
+use crate::diagnostic::{Diagnostic, Source, Span};
 use crate::name::{ChannelName, RoleName, SiteName};
 use crate::policy::Policy;
 
@@ -150,10 +150,8 @@ pub struct Import {
 impl Role {
     /// The address ranges that may connect to `export` from outside the environment.
     pub fn public_ranges(&self, export: &Export) -> BTreeSet<Ipv4Net> {
-        export
-            .public
-            .clone()
-            .unwrap_or_else(|| self.is_public.then(Ipv4Net::default).into_iter().collect())
+        let of_role = || self.is_public.then(Ipv4Net::default).into_iter().collect();
+        export.public.clone().unwrap_or_else(of_role)
     }
 
     pub fn is_external(&self) -> bool {
@@ -176,6 +174,14 @@ impl Spec {
 
     pub fn role(&self, name: &RoleName) -> Option<RoleId> {
         self.roles.binary_search_by(|role| role.slug.cmp(name)).ok().map(RoleId)
+    }
+
+    pub(crate) fn implementations(&self) -> impl Iterator<Item = &Implementation> {
+        self.roles.iter().flat_map(|role| &role.implementations)
+    }
+
+    pub(crate) fn error(&self, code: &'static str, span: Span, message: String) -> Diagnostic {
+        Diagnostic::error(&self.source, code, span, message)
     }
 
     pub(crate) fn counted_by(&self, term: &Term) -> &[Role] {

@@ -8,7 +8,7 @@ use super::ResolveContext;
 use crate::conflict;
 use crate::diagnostic::{Diagnostic, Span};
 use crate::name::SiteName;
-use crate::requirement::{Implementation, Settings, Spec};
+use crate::requirement::{Implementation, Role, Settings, Spec};
 
 /// Limits each search, which is exponential in the worst case. Real specs need only a few.
 const MAX_BACKTRACKS: usize = 10_000;
@@ -187,35 +187,25 @@ fn explain(spec: &Spec, conflict: &[Restriction]) -> Diagnostic {
         let (name, slug) =
             (&roles[*role].slug, &roles[*role].implementations[*implementation].slug);
         names.insert(format!("`{name}`"));
-        labels.push((
-            *span,
-            match kind {
-                Kind::Site(site, why) => {
-                    notes.insert(format!("`{site}` {why}."));
-                    format!("the site `{site}` cannot run `{slug}` of `{name}`")
-                }
-                Kind::Requires { exporter, words, providers } => {
-                    let exporter = &roles[*exporter];
-                    let words = words.iter().cloned().collect::<Vec<_>>().join(" and ");
-                    let providers: Vec<_> = providers
-                        .iter()
-                        .map(|&nth| exporter.implementations[nth].slug.as_str())
-                        .collect();
-                    notes.insert(match providers.as_slice() {
-                        [] => format!(
-                            "No implementation of `{}` has {words} in its `provides`.",
-                            exporter.slug
-                        ),
-                        _ => format!(
-                            "`{}` provides {words} only as `{}`.",
-                            exporter.slug,
-                            providers.join("` or `")
-                        ),
-                    });
-                    format!("`{slug}` of `{name}` requires {words} from `{}`", exporter.slug)
-                }
-            },
-        ));
+        let label = match kind {
+            Kind::Site(site, why) => {
+                notes.insert(format!("`{site}` {why}."));
+                format!("the site `{site}` cannot run `{slug}` of `{name}`")
+            }
+            Kind::Requires { exporter, words, providers } => {
+                let Role { slug: exporter, implementations, .. } = &roles[*exporter];
+                let words = words.iter().cloned().collect::<Vec<_>>().join(" and ");
+                let slugs = providers.iter().map(|&nth| implementations[nth].slug.as_str());
+                let slugs = slugs.collect::<Vec<_>>().join("` or `");
+                notes.insert(if providers.is_empty() {
+                    format!("No implementation of `{exporter}` has {words} in its `provides`.")
+                } else {
+                    format!("`{exporter}` provides {words} only as `{slugs}`.")
+                });
+                format!("`{slug}` of `{name}` requires {words} from `{exporter}`")
+            }
+        };
+        labels.push((*span, label));
     }
     let names = names.into_iter().collect::<Vec<_>>().join(" and ");
     let message = match conflict.first().map(|it| &it.kind) {
@@ -226,8 +216,9 @@ fn explain(spec: &Spec, conflict: &[Restriction]) -> Diagnostic {
         }
         _ => format!("no choice of implementations fits {names}"),
     };
-    let mut error = Diagnostic::error(spec.source(), "no-implementation", Span::default(), message);
-    error.labels = labels;
-    error.with_help(notes.into_iter().collect::<Vec<_>>().join("\n"));
-    error
+    let help = notes.into_iter().collect::<Vec<_>>().join("\n");
+    Diagnostic {
+        labels,
+        ..spec.error("no-implementation", Span::default(), message).and_help(help)
+    }
 }

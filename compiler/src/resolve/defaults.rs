@@ -1,6 +1,6 @@
 //! Reads the default settings of a class or a playbook from the `.ancor.yaml` file beside it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Sources;
 use crate::bundle::Bundle;
@@ -11,38 +11,18 @@ use crate::{arml, puppet};
 type Loaded = Result<Settings, Vec<Diagnostic>>;
 
 /// The defaults of each class and playbook in a spec, read once however many roles use them.
-#[derive(Default)]
-pub(super) struct Defaults<'a> {
-    classes: BTreeMap<&'a str, Loaded>,
-    playbooks: BTreeMap<&'a str, Loaded>,
-}
+pub(super) type Defaults<'a> = BTreeMap<&'a Method, Loaded>;
 
-impl<'a> Defaults<'a> {
-    pub fn of(spec: &'a Spec, sources: &Sources) -> Self {
-        let mut this = Self::default();
-        for it in spec.roles().iter().flat_map(|role| &role.implementations) {
-            if let Method::Puppet { class } = &it.method {
-                this.classes.entry(class).or_insert_with(|| of_class(&sources.modules, class));
-            } else if let Method::Ansible { playbook } = &it.method
-                && let Some(Ok(files)) = sources.playbooks.get(playbook)
-            {
-                this.playbooks.entry(playbook).or_insert_with(|| of_playbook(files, playbook));
-            }
+pub(super) fn read_all<'a>(spec: &'a Spec, sources: &Sources) -> Defaults<'a> {
+    let methods: BTreeSet<_> = spec.implementations().map(|it| &it.method).collect();
+    let load = |method: &Method| match method {
+        Method::Puppet { class } => Some(of_class(&sources.modules, class)),
+        Method::Ansible { playbook } => {
+            Some(of_playbook(sources.playbooks.get(playbook)?.as_ref().ok()?, playbook))
         }
-        this
-    }
-
-    pub fn get(&self, method: &Method) -> Option<&Loaded> {
-        match method {
-            Method::Puppet { class } => self.classes.get(class.as_str()),
-            Method::Ansible { playbook } => self.playbooks.get(playbook.as_str()),
-            _ => None,
-        }
-    }
-
-    pub fn classes(&self) -> impl Iterator<Item = &'a str> {
-        self.classes.keys().copied()
-    }
+        _ => None,
+    };
+    methods.into_iter().filter_map(|it| Some((it, load(it)?))).collect()
 }
 
 /// If the class's defaults name another class under `like`, they are merged over that class's.

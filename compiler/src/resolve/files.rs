@@ -23,36 +23,23 @@ impl<'a> Resolver<'a> {
         implementation: &'a Implementation,
         context: &ResolveContext,
     ) -> Option<(Method, LoadedFiles)> {
-        let mut method = implementation.method.clone();
-        let loaded = match &implementation.method {
+        let Implementation { method, span, .. } = implementation;
+        let loaded = match method {
             Method::Script { files: None, .. }
             | Method::External { .. }
-            | Method::UserData { .. } => LoadedFiles::default(),
+            | Method::UserData { .. } => Some(LoadedFiles::default()),
             // The master's copy of the class runs, so a local copy supplies only defaults.
             Method::Puppet { class } if context.has_master(role) => {
-                method = Method::Agent { class: class.clone() };
-                LoadedFiles {
-                    defaults: self.defaults(&implementation.method)?,
-                    ..LoadedFiles::default()
-                }
+                let loaded = LoadedFiles { defaults: self.defaults(method)?, ..Default::default() };
+                return Some((Method::Agent { class: class.clone() }, loaded));
             }
-            Method::Script { files: Some(name), .. } => self.folders.get(name.as_str())?.clone(),
-            Method::Ansible { playbook } => {
-                if !self.playbooks.contains_key(playbook.as_str()) {
-                    let loaded = self.load_playbook(playbook, implementation.span);
-                    self.playbooks.insert(playbook, loaded);
-                }
-                self.playbooks.get(playbook.as_str())?.clone()?
-            }
-            Method::Puppet { class } | Method::Agent { class } => {
-                if !self.classes.contains_key(class.as_str()) {
-                    let loaded = self.load_class(class, implementation.span);
-                    self.classes.insert(class, loaded);
-                }
-                self.classes.get(class.as_str())?.clone()?
-            }
+            Method::Script { files: Some(name), .. } => self.folders.get(name.as_str()).cloned(),
+            _ if self.loaded.contains_key(method) => self.loaded[method].clone(),
+            Method::Ansible { playbook } => self.load_playbook(playbook, *span),
+            Method::Puppet { class } | Method::Agent { class } => self.load_class(class, *span),
         };
-        Some((method, loaded))
+        self.loaded.entry(method).or_insert_with(|| loaded.clone());
+        Some((method.clone(), loaded?))
     }
 
     fn add_bundle(&mut self, bundle: &Bundle) -> Digest {
@@ -69,7 +56,7 @@ impl<'a> Resolver<'a> {
                 let cause = cause.map_or("it was not read", String::as_str);
                 let message = format!("cannot use the folder `{name}`: {cause}");
                 let help = "`files` names a folder beside the spec, or in the role library";
-                return self.error("missing-files", span, message, help.into());
+                return self.error("missing-files", span, message, help);
             }
         };
         let (files, content) = (Some(self.add_bundle(bundle)), Some(bundle.content()));
@@ -83,11 +70,11 @@ impl<'a> Resolver<'a> {
             let message =
                 format!("`templates` has `{path}`, but `{name}` has no `.hbs` file there");
             let help = "list files like `app.conf.hbs`, or folders, by their paths within `files`";
-            self.error("bad-template", it.span, message, help.into());
+            self.error("bad-template", it.span, message, help);
         }
         if let Err(error) = folder.check_syntax() {
             let help = format!("write `\\{{{{` for a literal `{{{{`. {}", emit::NOT_A_TEMPLATE);
-            self.error("bad-template", it.span, format!("in `{name}`, {error}"), help);
+            self.error("bad-template", it.span, format!("in `{name}`, {error}"), &help);
         }
     }
 
@@ -100,19 +87,15 @@ impl<'a> Resolver<'a> {
         let cause = match self.sources.playbooks.get(playbook) {
             Some(Ok(files)) if files.get(ansible::split(playbook).1).is_some() => {
                 let defaults = self.defaults(&Method::Ansible { playbook: playbook.into() })?;
-                let content = Some(files.content());
-                return Some(LoadedFiles {
-                    files: Some(self.add_bundle(files)),
-                    content,
-                    defaults,
-                });
+                let (files, content) = (Some(self.add_bundle(files)), Some(files.content()));
+                return Some(LoadedFiles { files, content, defaults });
             }
             Some(Err(cause)) => cause.as_str(),
             _ => "there is no such file",
         };
         let help = "`playbook` names a file beside the spec, or in the role library";
         let message = format!("cannot use the playbook `{playbook}`: {cause}");
-        self.error("missing-files", span, message, help.into());
+        self.error("missing-files", span, message, help);
         None
     }
 
@@ -146,6 +129,6 @@ impl<'a> Resolver<'a> {
              role library.",
             suggest(&class, others)
         );
-        self.error("missing-class", span, format!("there is no Puppet class `{class}`{by}"), help);
+        self.error("missing-class", span, format!("there is no Puppet class `{class}`{by}"), &help);
     }
 }

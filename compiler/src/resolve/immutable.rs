@@ -6,7 +6,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 
 use crate::blueprint::Blueprint;
 use crate::diagnostic::Diagnostic;
-use crate::requirement::{Role, Spec};
+use crate::requirement::{Import, Role, Spec};
 
 pub(super) fn check_cycles(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
     let is_immutable = |role: &Role| {
@@ -20,19 +20,13 @@ pub(super) fn check_cycles(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic
     let mut errors = Vec::new();
     for cycle in kosaraju_scc(&graph) {
         for role in cycle.iter().map(|it| &spec.roles()[it.index()]).filter(|it| is_immutable(it)) {
-            let Some(import) =
-                role.imports.iter().find(|it| cycle.contains(&NodeIndex::new(it.role.0)))
-            else {
-                continue;
-            };
+            let is_cyclic = |it: &&Import| cycle.contains(&NodeIndex::new(it.role.0));
+            let Some(import) = role.imports.iter().find(is_cyclic) else { continue };
             let message =
                 format!("`{}` has `user_data`, so it cannot be in a cycle of imports", role.slug);
-            let mut error =
-                Diagnostic::error(spec.source(), "user-data-cycle", import.span, message);
-            error.with_help(
-                "each replacement would force another, forever; use scripts, Puppet or Ansible",
-            );
-            errors.push(error);
+            let help =
+                "each replacement would force another, forever; use scripts, Puppet or Ansible";
+            errors.push(spec.error("user-data-cycle", import.span, message).and_help(help));
         }
     }
     errors

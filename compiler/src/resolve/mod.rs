@@ -50,8 +50,7 @@ pub struct Resolved {
 
 /// Lists the `playbook` of every implementation.
 pub fn playbooks(spec: &Spec) -> BTreeSet<&str> {
-    let implementations = spec.roles().iter().flat_map(|role| &role.implementations);
-    let named = implementations.filter_map(|it| match &it.method {
+    let named = spec.implementations().filter_map(|it| match &it.method {
         Method::Ansible { playbook } => Some(playbook.as_str()),
         _ => None,
     });
@@ -60,8 +59,7 @@ pub fn playbooks(spec: &Spec) -> BTreeSet<&str> {
 
 /// Lists the `files` folder of every implementation, each with a span that names it.
 pub fn folders(spec: &Spec) -> BTreeMap<&str, Span> {
-    let implementations = spec.roles().iter().flat_map(|role| &role.implementations);
-    let named = implementations.filter_map(|implementation| match &implementation.method {
+    let named = spec.implementations().filter_map(|implementation| match &implementation.method {
         Method::Script { files, .. } => Some((files.as_deref()?, implementation.span)),
         _ => None,
     });
@@ -73,16 +71,13 @@ pub fn resolve(
     sources: &Sources,
     context: &ResolveContext,
 ) -> Result<Resolved, Vec<Diagnostic>> {
-    let all = spec.roles().iter().flat_map(|role| &role.implementations);
-    let required = all.flat_map(|it| it.settings.requires.values()).flat_map(|(words, _)| words);
-    let required: BTreeSet<_> = required.cloned().collect();
+    let requires = spec.implementations().flat_map(|it| it.settings.requires.values());
+    let required: BTreeSet<_> = requires.flat_map(|(words, _)| words).cloned().collect();
     let on_master = spec.roles().iter().filter(|role| context.has_master(role));
-    let on_master: BTreeSet<_> = on_master
-        .flat_map(|role| &role.implementations)
-        .filter_map(|it| it.method.class())
-        .collect();
-    let shipped_defaults = Defaults::of(spec, sources);
-    let trusted_classes: BTreeSet<_> = (shipped_defaults.classes())
+    let on_master = on_master.flat_map(|role| &role.implementations);
+    let on_master: BTreeSet<_> = on_master.filter_map(|it| it.method.class()).collect();
+    let shipped_defaults = defaults::read_all(spec, sources);
+    let trusted_classes: BTreeSet<_> = (shipped_defaults.keys().filter_map(|it| it.class()))
         .filter(|class| sources.trusts_classes || on_master.contains(class))
         .filter(|class| puppet::manifest_of(&sources.modules, class).is_none())
         .collect();
@@ -110,8 +105,7 @@ pub fn resolve(
         errors: Vec::new(),
         bundles: BTreeMap::new(),
         folders: HashMap::default(),
-        classes: HashMap::default(),
-        playbooks: HashMap::default(),
+        loaded: BTreeMap::new(),
         builds: HashMap::default(),
         modules: None,
         trusted: BTreeSet::new(),
@@ -166,8 +160,8 @@ struct Resolver<'a> {
     errors: Vec<Diagnostic>,
     bundles: BTreeMap<Digest, Bundle>,
     folders: HashMap<&'a str, LoadedFiles>,
-    classes: HashMap<&'a str, Option<LoadedFiles>>,
-    playbooks: HashMap<&'a str, Option<LoadedFiles>>,
+    /// The files of each method that has been loaded, or `None` if loading failed.
+    loaded: BTreeMap<&'a Method, Option<LoadedFiles>>,
     /// The most recent build for each content digest, so that roles with equal builds share one.
     builds: HashMap<Option<Digest>, Arc<Build>>,
     modules: Option<Digest>,
@@ -175,9 +169,7 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn error(&mut self, code: &'static str, span: Span, message: String, help: String) {
-        let mut error = Diagnostic::error(self.spec.source(), code, span, message);
-        error.with_help(help);
-        self.errors.push(error);
+    fn error(&mut self, code: &'static str, span: Span, message: String, help: &str) {
+        self.errors.push(self.spec.error(code, span, message).and_help(help));
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{ResolveContext, Resolver};
+use super::{ResolveContext, Resolver, stateful};
 use crate::blueprint::{Build, Link, RoleBlueprint, RoleConfig, RoleOptions};
 use crate::policy::Tracking;
-use crate::requirement::{Hook, Implementation, Method, Role, Settings};
+use crate::requirement::{Hook, Implementation, Method, Role};
 
 impl<'a> Resolver<'a> {
     pub(super) fn role_blueprint(
@@ -21,37 +21,27 @@ impl<'a> Resolver<'a> {
         // The implementation's data overrides the role's, which overrides the class's defaults.
         let mut defaults = loaded.defaults;
         defaults.data.extend(role.data.clone());
-        let Settings {
-            mut hooks,
-            timeouts,
-            packages,
-            stateful,
-            mut data,
-            requires,
-            os,
-            needs,
-            pass_env,
-            ..
-        } = implementation.settings.clone().over(defaults);
+        let mut settings = implementation.settings.clone().over(defaults);
         // An external host's class goes in its data, so that changing it does not replace the
         // member.
         if let Method::External { class } = &mut method {
-            data.extend(class.take().map(|class| ("classes".into(), vec![class].into())));
+            settings.data.extend(class.take().map(|class| ("classes".into(), vec![class].into())));
         }
         let imports = role.imports.iter().map(|import| {
             let exporter = &self.spec[import.role];
             let channels = import.channels.iter().map(|&id| exporter[id].name.clone()).collect();
             (exporter.slug.clone(), Link { channels, weak: import.weak })
         });
+        let requires = settings.requires.into_iter().map(|(role, (words, _))| (role, words));
         let options = RoleOptions {
             files: loaded.files,
-            timeouts,
-            stateful: stateful.unwrap_or(false),
+            timeouts: settings.timeouts,
+            stateful: settings.stateful.unwrap_or(false),
             provides,
-            requires: requires.into_iter().map(|(role, (words, _))| (role, words)).collect(),
+            requires: requires.collect(),
             sizes: role.volumes.iter().map(|(key, it)| (key.clone(), it.size)).collect(),
-            metrics: hooks.remove(&Hook::Metrics),
-            pass_env,
+            metrics: settings.hooks.remove(&Hook::Metrics),
+            pass_env: settings.pass_env,
         };
         if let Some(Tracking { metric, .. }) = &role.policy.tracking {
             let problem = match metric.as_str() {
@@ -67,35 +57,25 @@ impl<'a> Resolver<'a> {
                 let message = format!("`{}` scales by `{metric}`, but {problem}", role.slug);
                 let help = "a metric is `cpu`, `memory`, or a key of the JSON object \
                             that `metrics` prints";
-                self.error("unknown-metric", implementation.span, message, help.into());
+                self.error("unknown-metric", implementation.span, message, help);
             }
         }
-        let guarded = role
-            .exports
-            .iter()
-            .filter(|_| role.is_public)
-            .map(|it| (it.name.clone(), role.public_ranges(it)));
+        let public = role.exports.iter().filter(|_| role.is_public);
+        let guarded = public.map(|it| (it.name.clone(), role.public_ranges(it)));
         let guarded = guarded.filter(|it| !it.1.contains(&Default::default()));
         let mut observes: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-        for import in &role.observes {
-            let exporter = &self.spec[import.role];
-            observes
-                .entry(exporter.slug.clone())
-                .or_default()
-                .extend(import.channels.iter().map(|&id| exporter[id].name.clone()));
+        for (exporter, export) in stateful::channels(self.spec, &role.observes) {
+            observes.entry(exporter.slug.clone()).or_default().insert(export.name.clone());
         }
         if let Some(import) = role.observes.first().filter(|_| method.is_immutable()) {
             let message = format!(
                 "`{}` has `user_data`, so it cannot be reconfigured for an `observe` import",
                 role.slug
             );
-            self.error(
-                "mixed-implementation",
-                import.span,
-                message,
-                "use scripts, Puppet or Ansible".into(),
-            );
+            let help = "use scripts, Puppet or Ansible";
+            self.error("mixed-implementation", import.span, message, help);
         }
+        let paths = role.volumes.iter().map(|(key, it)| (key.clone(), it.path.clone()));
         let secrets = self.secrets.given_to(self.spec, role);
         Some(RoleBlueprint {
             label: role.label.clone(),
@@ -115,23 +95,19 @@ impl<'a> Resolver<'a> {
             policy: role.policy.clone(),
             role_config: Arc::new(RoleConfig {
                 imports: imports.collect(),
-                data,
+                data: settings.data,
                 secrets,
                 ..RoleConfig::default()
             }),
             build: self.share_build(Build {
                 version: role.version.clone(),
                 method,
-                hooks,
-                packages,
+                hooks: settings.hooks,
+                packages: settings.packages,
                 exports: role.exports.iter().map(|it| (it.name.clone(), it.channel)).collect(),
-                volumes: role
-                    .volumes
-                    .iter()
-                    .map(|(key, it)| (key.clone(), it.path.clone()))
-                    .collect(),
-                os,
-                needs,
+                volumes: paths.collect(),
+                os: settings.os,
+                needs: settings.needs,
                 content: loaded.content,
                 options,
             }),

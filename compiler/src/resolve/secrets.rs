@@ -58,9 +58,7 @@ pub(super) fn check_channels(spec: &Spec, role: &Role, it: &Implementation) -> V
     let unknown = with_secrets.chain(with_no_login).filter(|it| !exports().any(|own| own == it.1));
     let report = |(key, name): (&str, &str)| {
         let message = format!("`{key}` names `{name}`, which `{}` does not export", role.slug);
-        let mut error = Diagnostic::error(spec.source(), "unknown-channel", it.span, message);
-        error.with_help(suggest(name, exports()));
-        error
+        spec.error("unknown-channel", it.span, message).and_help(suggest(name, exports()))
     };
     unknown.map(report).collect()
 }
@@ -75,14 +73,12 @@ pub(super) fn check_public_channels(
         settings.no_login.contains(it.name.as_str())
             && role.public_ranges(it).iter().any(|range| range.prefix_len() == 0)
     };
-    let report = |it: &Export| {
-        let message = format!(
-            "`{}` of `{}` asks for no password, and would be open to anyone",
-            it.name, role.slug
-        );
-        let mut error = Diagnostic::error(spec.source(), "open-channel", it.span, message);
-        error.with_help("give this export `public: false`, or a list of ranges that you trust");
-        error
+    let report = |Export { name, span, .. }: &Export| {
+        let slug = &role.slug;
+        let message =
+            format!("`{name}` of `{slug}` asks for no password, and would be open to anyone");
+        let help = "give this export `public: false`, or a list of ranges that you trust";
+        spec.error("open-channel", *span, message).and_help(help)
     };
     role.exports.iter().filter(is_open).map(report).collect()
 }

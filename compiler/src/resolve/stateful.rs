@@ -41,11 +41,8 @@ pub(super) fn check_failovers(
             [Hook::Demote, Hook::Position, Hook::Promote].into_iter().find(|it| !has(it))?;
         let message =
             format!("neither `{}` nor `{}` has a `{}` hook", both[0], both[1], missing.key());
-        let mut error = Diagnostic::error(spec.source(), "bad-failover", span, message);
-        error.with_help(
-            "add it: a failover needs `demote`, `position` and `promote` to lose no writes",
-        );
-        Some(error)
+        let help = "add it: a failover needs `demote`, `position` and `promote` to lose no writes";
+        Some(spec.error("bad-failover", span, message).and_help(help))
     };
     spec.roles().iter().filter_map(check).collect()
 }
@@ -62,10 +59,8 @@ pub(super) fn advise(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
     };
     let (mut advice, mut seen) = (Vec::new(), BTreeSet::new());
     let public = spec.roles().iter().flat_map(|role| {
-        role.exports
-            .iter()
-            .filter(|it| !role.public_ranges(it).is_empty())
-            .map(move |it| (role, it))
+        let public = role.exports.iter().filter(|it| !role.public_ranges(it).is_empty());
+        public.map(move |it| (role, it))
     });
     for (role, export) in public.chain(spec.roles().iter().flat_map(|role| imported(spec, role))) {
         let own = blueprint.roles[&role.slug].role_config.secrets.get(&role.slug);
@@ -78,11 +73,9 @@ pub(super) fn advise(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
                 true => format!("only the firewall guards {channel}"),
                 false => format!("{channel} is public, and has no secret"),
             };
-            let mut found = Diagnostic::error(spec.source(), "no-secret", export.span, message);
-            found
-                .with_severity(Severity::Advice)
-                .with_help("if the service takes a password, add `secrets: [password]`");
-            advice.push(found);
+            let help = "if the service takes a password, add `secrets: [password]`";
+            let found = spec.error("no-secret", export.span, message).and_help(help);
+            advice.push(Diagnostic { severity: Severity::Advice, ..found });
         }
     }
     advice.sort_by_key(Diagnostic::span);

@@ -19,9 +19,8 @@ pub fn decode(name: &str, bytes: &[u8]) -> Result<Source, Box<Diagnostic>> {
         let start = lossy.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
         let source = Source::new(name, lossy);
         let message = "this is neither UTF-8 nor UTF-16".into();
-        let mut error = Diagnostic::error(&source, "encoding", Span { start, end: start }, message);
-        error.with_help("save the file as UTF-8");
-        Box::new(error)
+        let error = Diagnostic::error(&source, "encoding", Span { start, end: start }, message);
+        Box::new(error.and_help("save the file as UTF-8"))
     })
 }
 

@@ -53,10 +53,9 @@ pub(super) fn check_size(name: &str, bytes: usize) -> Result<(), Box<Diagnostic>
         return Ok(());
     }
     let message = format!("this file is over {} MiB", MAX_BYTES >> 20);
-    let mut error =
-        Diagnostic::error(&Source::new(name, ""), "too-large", Span::default(), message);
-    error.with_help("check that it is the right file, and put large content in a `files` folder");
-    Err(Box::new(error))
+    let help = "check that it is the right file, and put large content in a `files` folder";
+    let error = Diagnostic::error(&Source::new(name, ""), "too-large", Span::default(), message);
+    Err(Box::new(error.and_help(help)))
 }
 
 /// Without aliases, a file has fewer values than bytes. This limit leaves a margin for aliases, but
@@ -99,27 +98,23 @@ fn syntax_error(source: &Source, error: &serde_saphyr::Error) -> Diagnostic {
     let cause = cause.rsplit_once(" at line ").map_or(cause, |(cause, _)| cause);
     let span = Span { start, end: start };
     if let Some((message, help)) = exceeded_limit(error, cause, text.len()) {
-        let mut diagnostic = Diagnostic::error(source, "too-large", span, message);
-        diagnostic.with_help(help);
-        return diagnostic;
+        return Diagnostic::error(source, "too-large", span, message).and_help(help);
     }
-    let message = format!("this is not valid YAML: {cause}");
-    let mut diagnostic = Diagnostic::error(source, "syntax", span, message);
-
     let line = text.lines().nth(source.position(start).0 - 1).unwrap_or_default();
     let mut indent = line.chars().take_while(|c| c.is_whitespace());
-    if indent.any(|c| c == '\t') {
-        diagnostic.with_help("this line is indented with a tab; YAML needs spaces");
+    let help = if indent.any(|c| c == '\t') {
+        "this line is indented with a tab; YAML needs spaces"
     } else if text[..start].lines().rev().take(2).chain([line]).any(|it| it.contains('\u{a0}')) {
-        diagnostic.with_help("there is a no-break space here or just above; use a plain one");
+        "there is a no-break space here or just above; use a plain one"
     } else if cause.contains("multiple") {
-        diagnostic.with_help("a file holds one document; remove the `---` between them");
+        "a file holds one document; remove the `---` between them"
     } else if text[start..].starts_with('*') {
-        diagnostic.with_help("`*name` needs an earlier `&name`; if this is text, put it in quotes");
+        "`*name` needs an earlier `&name`; if this is text, put it in quotes"
     } else {
-        diagnostic.with_help("check the indentation and brackets, and quote text that holds `: `");
-    }
-    diagnostic
+        "check the indentation and brackets, and quote text that holds `: `"
+    };
+    let message = format!("this is not valid YAML: {cause}");
+    Diagnostic::error(source, "syntax", span, message).and_help(help)
 }
 
 /// If the error means that the file exceeds a limit, returns the message and the help to show.

@@ -283,6 +283,23 @@ impl<'a> Reader<'a> {
         self.text(fields.get(key)?).map(String::from)
     }
 
+    /// Reads text and converts it with `parse`, which returns `None` if the text is not valid.
+    pub(crate) fn parsed<T>(
+        &mut self,
+        entry: &Entry<'a>,
+        code: &'static str,
+        help: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Option<T> {
+        let text = self.text(entry)?;
+        let value = parse(text.trim());
+        if value.is_none() {
+            let message = format!("`{}` cannot be {text}", entry.key);
+            self.error(code, entry.span(), message).with_help(help);
+        }
+        value
+    }
+
     /// Reads one of a fixed set of words, ignoring case.
     pub fn word<T: Copy>(
         &mut self,
