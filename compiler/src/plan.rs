@@ -67,8 +67,7 @@ pub enum Action {
     Await {
         role: Option<RoleName>,
     },
-    /// A barrier with no effect, which waits until every importer has confirmed its data or
-    /// stopped.
+    /// A barrier with no effect, which waits for every importer to confirm its data or stop.
     Confirm {
         role: RoleName,
     },

@@ -30,8 +30,7 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option
             read(reader, &entry, &fields).unwrap_or((PLACEHOLDER, entry.key_span));
         let secrets = fields.get("secrets").map(|it| secrets(reader, it)).unwrap_or_default();
         let public = fields.get("public").and_then(|it| read_public(reader, it));
-        // If the last range is deleted from `public`, the channel must not fall back to
-        // `is_public`.
+        // Deleting the last range from `public` must not make the channel follow `is_public`.
         if let Some(blank) = fields.blank("public") {
             reader
                 .error("bad-address", blank.key_span, "`public` has no value".into())

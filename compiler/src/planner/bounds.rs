@@ -1,5 +1,4 @@
-//! Checks the bounds on instance counts (constraints, capacity and availability) as steps are
-//! added.
+//! Checks each new step against the bounds on counts: constraints, capacity and availability.
 
 use std::collections::BTreeMap;
 

@@ -39,8 +39,7 @@ pub(super) fn final_data(input: &PlannerInput) -> Vec<Key> {
 }
 
 impl Data {
-    /// If a role imports itself, a member's data always lists that member, even if the view does
-    /// not.
+    /// If a role imports itself, a member's data lists that member even if the view does not.
     pub fn of(&self, member: &Member, state: &MemberState) -> Data {
         let own = self.views.get(&member.placement.role).filter(|&&it| !state.is_listed(it));
         Data { key: self.key.wrapping_add(own.map_or(0, |_| member.key)), ..self.clone() }

@@ -153,8 +153,7 @@ impl Draft<'_> {
             // The most advanced replica is known for certain only once a failed master is fenced.
             let (failed, healthy): (Vec<_>, Vec<_>) =
                 old.into_iter().partition(|&it| input.members[it].has_failed());
-            // Check before fencing: if the failed master is ahead, restarting it is the better
-            // repair.
+            // Check before fencing: if the failed master is ahead, it is better to restart it.
             if failed.iter().any(|&it| input.members[it].before.is_some_and(|it| !it.is_demoted)) {
                 after.push(self.add_operation(replica, Operation::CatchUp, &after)?);
             }
@@ -182,8 +181,7 @@ impl Draft<'_> {
         self.remove_from_importers(role, &old, Cause::Failover).map(drop)
     }
 
-    /// Translates an operation on a member involved in a promotion, and returns the steps it waits
-    /// for.
+    /// Adapts an operation to a member's part in a promotion. Also returns the steps to wait for.
     pub fn adapt_to_promotion(
         &self,
         member: usize,

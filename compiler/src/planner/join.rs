@@ -177,8 +177,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Returns other roles' migrations that new members wait for, or `None` if one is not planned
-    /// yet.
+    /// Returns other roles' migrations that new members wait for, or `None` until all are planned.
     fn awaited_migrations(&self, role: usize) -> Option<Vec<StepId>> {
         let others = self.input.awaited_migrations.get(self.input.roles[role].name);
         let migration = |role| self.progress(self.input.role_at[role]).migration;

@@ -10,8 +10,7 @@ use crate::constraint::Measure;
 use crate::plan::{Action, Operation, StepId};
 use crate::system::{Config, Phase};
 
-/// Why members are removed from importers' lists. This decides which importers in a cycle are
-/// exempt.
+/// Why members leave importers' lists. This decides which importers in a cycle are exempt.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Cause {
     Restart,

@@ -28,8 +28,7 @@ pub(super) struct List {
 #[derive(Clone, Default)]
 pub(super) struct LatestList {
     pub list: List,
-    /// The filter that produced the list. `seen` counts the entries of `Draft::changed` it
-    /// reflects.
+    /// The filter that produced the list, which reflects `seen` entries of `Draft::changed`.
     filter: Option<Filter>,
     seen: usize,
     /// Members that are listed at the start, but neither exist nor are planned.
@@ -49,8 +48,7 @@ struct Filter {
 
 /// The lists that joining members get for weak and cyclic imports, so that they need not wait for
 /// each other. An early list has the members that are ready at the start. If there are none, the
-/// list is *cold* and has the final members instead, which is how a cycle starts for the first
-/// time.
+/// list is *cold* and has the final members instead, which is how a new cycle starts.
 #[derive(Default)]
 pub(super) struct EarlyLists {
     lists: HashMap<(usize, Kinds), (List, bool)>,

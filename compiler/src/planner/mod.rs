@@ -1,8 +1,7 @@
 //! The planner computes the steps that take the current system to a target.
 //!
 //! It first searches for one safe sequence of steps, and then keeps only as much of that order as
-//! safety needs, so that the other steps can run in parallel. `verify` proves the result
-//! separately.
+//! safety needs, so that other steps can run in parallel. `verify` proves the result separately.
 //!
 //! 1. `input` matches existing instances with the target's. Each is a *member* of its role, and
 //!    either stays or leaves. `graph` finds the import cycles among roles.

@@ -36,8 +36,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Returns the firewall steps that a member needs before it can reach a configuration's
-    /// imports.
+    /// Returns the firewall steps that a member needs in order to reach a configuration's imports.
     pub fn firewall_steps(&self, member: usize, role_config: &Digest) -> Vec<StepId> {
         let (input, it) = (self.input, &self.input.members[member]);
         let imports = input.role_config(it.role, role_config).imports.iter();

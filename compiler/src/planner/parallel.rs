@@ -14,8 +14,7 @@ use super::bounds::{Counter, NEVER, Sums, add, margin};
 use super::error::Rule;
 use crate::plan::{Step, StepId};
 
-/// Edges are pruned only up to this many counted steps, because each step takes one bit of a
-/// `u128`.
+/// Edges are pruned only up to this many counted steps, because each takes one bit of a `u128`.
 const MAX_PRUNED_STEPS: usize = 128;
 /// The same limit for a clause that is not a plain inequality, whose states must be enumerated.
 const MAX_ENUMERATED_STEPS: usize = 12;
@@ -90,8 +89,7 @@ fn is_at_risk(counter: &Counter) -> bool {
 }
 
 /// Returns how far the sum of a plain inequality may fall, if it holds at the start. Availability
-/// may fall only as far as in the sequence, so `max_unavailable` and waivers are used only if
-/// needed.
+/// may fall only as far as in the sequence, so no more downtime is used than is needed.
 fn slack(counter: &Counter) -> Option<i64> {
     if matches!(counter.rule, Rule::Availability(_)) {
         let sums = counter.history.iter().scan(0, |sum, (_, change)| {
@@ -183,8 +181,7 @@ fn holds(counter: &Counter, before: &BTreeMap<StepId, u128>, bits: &BTreeMap<Ste
     let precedes = |a: usize, b: usize| before[&history[b].0] >> bits[&history[a].0] & 1 == 1;
     let Some(slack) = slack(counter) else { return holds_in_every_state(counter, &precedes) };
 
-    // The bound holds if all consumed margin, less the slack, can be matched to margin produced
-    // earlier.
+    // The bound holds if the slack and the margin produced earlier cover all consumed margin.
     let mut network = DiGraph::<(), u64>::new();
     let nodes: Vec<_> = (0..history.len() + 2).map(|_| network.add_node(())).collect();
     let (source, sink, mut used) = (nodes[history.len()], nodes[history.len() + 1], 0);

@@ -39,8 +39,7 @@ impl Draft<'_> {
 
     /// Returns the step by which the exporters have the secrets that `role` gains. For an exporter
     /// that restarts, this is its `ready` step. For one that reloads it is its `configure` step,
-    /// because requests may fail until the importer has the secret too, and a watch would prolong
-    /// that.
+    /// because a watch would prolong the time in which only one side has the secret.
     pub fn secrets_accepted(&mut self, role: usize, old: &Digest, new: &Digest) -> Option<StepId> {
         let (input, exporters) = (self.input, self.exporters_of_new_secrets(role, old, new));
         let members = exporters.into_iter().flat_map(|it| input.roles[it].staying.clone());

@@ -1,6 +1,5 @@
 //! Members of a stable role join, leave and restart one at a time, and only while no other member
-//! is down. Members that are already down return together, since each may need the others to be
-//! ready.
+//! is down. Members that are already down return together, since each may need the others.
 
 use super::draft::{Attempt, Blocked, Draft};
 use super::member_state::{MemberState, Task};

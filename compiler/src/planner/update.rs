@@ -164,8 +164,7 @@ impl Draft<'_> {
         Ok(checks)
     }
 
-    /// Withdraws `wave`, and returns the step by which the importers have confirmed their new
-    /// lists.
+    /// Withdraws `wave`, and returns the step by which the importers have confirmed their lists.
     pub fn withdraw_for_restart(
         &mut self,
         role: usize,
@@ -198,8 +197,7 @@ impl Draft<'_> {
         confirmed
     }
 
-    /// Returns a barrier after the importers' checks so far, which would fail once the role is
-    /// down.
+    /// Returns a barrier after the importers' checks so far, which fail once the role is down.
     fn importers_checked(&mut self, role: usize) -> Option<StepId> {
         let (input, mut checks) = (self.input, Vec::new());
         for edge in input.graph.imports_of(role).iter().filter(|it| it.importer != role) {

@@ -191,8 +191,7 @@ impl Spec {
         }
     }
 
-    /// Whether a constraint's counts depend on the environment's site, which the spec does not
-    /// name.
+    /// Whether a constraint's counts depend on the environment's site, which no spec names.
     pub fn depends_on_own_site(&self, constraint: &Constraint) -> bool {
         let terms = constraint.clauses.iter().flatten().flat_map(|sum| &sum.terms);
         terms

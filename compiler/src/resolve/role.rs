@@ -22,8 +22,7 @@ impl<'a> Resolver<'a> {
         let mut defaults = loaded.defaults;
         defaults.data.extend(role.data.clone());
         let mut settings = implementation.settings.clone().over(defaults);
-        // An external host's class goes in its data, so that changing it does not replace the
-        // member.
+        // An external host's class goes in its data, so that a new class replaces no member.
         if let Method::External { class } = &mut method {
             settings.data.extend(class.take().map(|class| ("classes".into(), vec![class].into())));
         }

@@ -1,6 +1,5 @@
-//! Guarantee 5. No step deletes a volume, so it remains to prove that no volume has two holders,
-//! that no failover leaves two masters or loses a write, and that other data is lost only on
-//! request.
+//! Guarantee 5. No step deletes a volume, so it remains to prove that no volume has two holders, no
+//! failover leaves two masters or loses a write, and other data is lost only on request.
 
 use foldhash::HashMap;
 

@@ -10,8 +10,7 @@ use crate::name::{InstanceId, RoleName};
 use crate::plan::{Operation, Plan};
 use crate::system::{Instance, Phase};
 
-/// A chain of restarting roles multiplies the steps. Beyond this limit, the importer keeps its
-/// list.
+/// A chain of restarting roles multiplies the steps. Past this limit, the importer keeps its list.
 const MAX_STEPS: usize = 20_000;
 
 impl Draft<'_> {
