@@ -48,11 +48,8 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option
 
     exports.sort_by(|a, b| a.name.cmp(&b.name));
     if !ports::fit(exports.iter().map(|export| (&export.name, &export.channel))) {
-        let message = format!(
-            "these channels do not fit in {}-{}",
-            AUTOMATIC_PORTS.start,
-            AUTOMATIC_PORTS.end - 1
-        );
+        let (first, last) = (AUTOMATIC_PORTS.start, AUTOMATIC_PORTS.end - 1);
+        let message = format!("these channels do not fit in {first}-{last}");
         reader
             .error("bad-port", owner.key_span, message)
             .with_help("ancor picks ports from that range; lower a `size`, or set a `number`");

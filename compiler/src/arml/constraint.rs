@@ -257,11 +257,8 @@ fn clauses(difference: Sum, relation: Relation) -> Vec<Clause> {
     let sum = |sign: i64, margin: i64| {
         let signed = |term: &Term| Term { weight: sign * term.weight, ..term.clone() };
         let terms = difference.terms.iter().map(signed).collect();
-        let majorities = difference
-            .majorities
-            .iter()
-            .map(|(weight, role)| (sign * weight, role.clone()))
-            .collect();
+        let majorities = difference.majorities.iter().cloned();
+        let majorities = majorities.map(|(weight, role)| (sign * weight, role)).collect();
         Sum { constant: sign * difference.constant - margin, terms, majorities }
     };
     match relation {

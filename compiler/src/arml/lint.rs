@@ -61,14 +61,10 @@ pub(super) fn advise(reader: &mut Reader, spec: &Spec) {
 
 /// An unmet constraint is only a warning, because an environment's roles may have been scaled.
 fn check_constraints(reader: &mut Reader, spec: &Spec) {
-    let count = |term: &Term, role: &Role| match &term.site {
-        None => role.min,
-        Some(site) => {
-            let nth = role.sites.iter().position(|it| it == site);
-            nth.map_or(0, |nth| {
-                role.min.saturating_sub(nth as u32).div_ceil(role.sites.len() as u32)
-            })
-        }
+    let count = |term: &Term, role: &Role| {
+        let Some(site) = &term.site else { return role.min };
+        let Some(nth) = role.sites.iter().position(|it| it == site) else { return 0 };
+        role.min.saturating_sub(nth as u32).div_ceil(role.sites.len() as u32)
     };
     let value = |term: &Term| -> i64 {
         spec.counted_by(term).iter().map(|role| term.weight * i64::from(count(term, role))).sum()

@@ -210,13 +210,10 @@ fn read<'a>(
         }
         _ => {
             if default.is_none() && !values.allow_missing {
+                let or_default = if is_secret { "" } else { ", or add a `default`" };
                 reader
                     .error("missing-parameter", span, format!("`{name}` has no value"))
-                    .with_help(if is_secret {
-                        how_to_set
-                    } else {
-                        format!("{how_to_set}, or add a `default`")
-                    });
+                    .with_help(how_to_set + or_default);
             }
             return if is_secret { Some(secret::marker("")) } else { default.flatten() };
         }

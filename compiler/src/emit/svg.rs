@@ -28,11 +28,8 @@ impl Picture {
             return Err(TooLarge(parts));
         }
         let arrow = |it: &Edge| {
-            (
-                it.from,
-                it.to,
-                (width(&it.label), if it.label.is_empty() { 0.0 } else { LINE_HEIGHT }),
-            )
+            let height = if it.label.is_empty() { 0.0 } else { LINE_HEIGHT };
+            (it.from, it.to, (width(&it.label), height))
         };
         let layout = Layout::new(self.nodes.iter().map(size), self.edges.iter().map(arrow));
         let mut body = String::new();
@@ -43,11 +40,10 @@ impl Picture {
                 r##"<path d="{path}" fill="none" stroke="#6b7280" marker-end="url(#arrow)"{dash}/>"##
             );
             if !edge.label.is_empty() {
-                let label = html_escape(&edge.label);
+                let (label, y) = (html_escape(&edge.label), y + 4.0);
                 let _ = writeln!(
                     body,
-                    r##"<text x="{x:.1}" y="{:.1}" fill="#4b5563">{label}</text>"##,
-                    y + 4.0
+                    r##"<text x="{x:.1}" y="{y:.1}" fill="#4b5563">{label}</text>"##
                 );
             }
         }
@@ -59,10 +55,8 @@ impl Picture {
                 r##"<rect x="{left:.1}" y="{top:.1}" width="{width:.1}" height="{height:.1}" rx="6" fill="{fill}" stroke="#374151"/>"##
             );
             for (nth, line) in node.lines.iter().enumerate() {
-                let (y, weight) = (
-                    top + 18.0 + LINE_HEIGHT * nth as f64,
-                    if nth == 0 { "bold" } else { "normal" },
-                );
+                let y = top + 18.0 + LINE_HEIGHT * nth as f64;
+                let weight = if nth == 0 { "bold" } else { "normal" };
                 let line = html_escape(line);
                 let _ = writeln!(
                     body,

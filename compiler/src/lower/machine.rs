@@ -44,10 +44,8 @@ impl Placer<'_> {
                 || self.needs_public_subnet(it)
         };
         if let Some(kept) = slot.kept().filter(moves) {
-            return Err(LowerError::StableMoves {
-                role: slot.name.clone(),
-                instance: kept.name.clone(),
-            });
+            let (role, instance) = (slot.name.clone(), kept.name.clone());
+            return Err(LowerError::StableMoves { role, instance });
         }
         let kept = slot.kept().map(|it| Machine {
             address: it.address,

@@ -55,11 +55,8 @@ pub(super) fn renames(blueprint: &Blueprint, baseline: Baseline) -> Result<Renam
 
     for (old, new) in &now {
         if let Some((id, _)) = model.volumes.iter().find(|(_, it)| it.role == *new) {
-            return Err(LowerError::NameHasData {
-                old: old.clone(),
-                new: new.clone(),
-                id: id.clone(),
-            });
+            let (old, new, id) = (old.clone(), new.clone(), id.clone());
+            return Err(LowerError::NameHasData { old, new, id });
         }
         let mut names = former_names.remove(old).unwrap_or_default();
         names.remove(new);

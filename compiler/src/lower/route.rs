@@ -49,13 +49,10 @@ pub(super) fn route(from: &SiteFacts, name: &SiteName, to: &SiteFacts) -> Option
 pub(super) fn check(baseline: Baseline, target: &Target) -> Result<(), LowerError> {
     let (roles, limits) = (&target.blueprint.roles, &target.limits);
     for Placement { role: importer, site: from, id, .. } in &target.temporary_replicas {
-        let master = target
-            .instances
-            .iter()
-            .find(|it| it.promoted_from.as_ref() == Some(id))
-            .map(|it| &it.role);
-        let is_old = |it: &&Instance| Some(&it.placement.role) == master && it.may_take_writes();
-        let mut old = baseline.model.instances.values().filter(is_old);
+        let master = target.instances.iter().find(|it| it.promoted_from.as_ref() == Some(id));
+        let is_old = |it: &&Instance| master.is_some_and(|new| new.role == it.placement.role);
+        let mut old =
+            baseline.model.instances.values().filter(is_old).filter(|it| it.may_take_writes());
         if let Some(old) = old.find(|it| !limits.connects(from, &it.placement.site)) {
             let Placement { role, site: to, .. } = old.placement.clone();
             let (importer, from) = (importer.clone(), from.clone());

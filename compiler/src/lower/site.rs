@@ -223,11 +223,10 @@ impl ZoneRange {
         match self {
             Self::Whole => network,
             Self::Fixed(range) => range,
-            Self::Eighth(nth) => network
-                .subnets(network.prefix_len() + 3)
-                .ok()
-                .and_then(|mut it| it.nth(nth))
-                .unwrap_or(network),
+            Self::Eighth(nth) => {
+                let eighths = network.subnets(network.prefix_len() + 3).ok();
+                eighths.and_then(|mut it| it.nth(nth)).unwrap_or(network)
+            }
         }
     }
 }

@@ -44,10 +44,8 @@ impl Placer<'_> {
                     }
                     _ => (!rebalances || names.is_empty()) && self.can_stay(role, it),
                 };
-                match data
-                    .map(|it| &it.1.zone)
-                    .or(holder.filter(keeps).map(|it| &it.placement.zone))
-                {
+                let kept = holder.filter(keeps).map(|it| &it.placement.zone);
+                match data.map(|it| &it.1.zone).or(kept) {
                     Some(zone) => zones[at] = zone.clone(),
                     None => open.push((at, holder.filter(|it| self.failed_to_create(it)))),
                 }

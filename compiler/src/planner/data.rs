@@ -71,10 +71,8 @@ impl Draft<'_> {
     }
 
     pub fn config_changes(&self, member: usize, new_data: &NewData) -> bool {
-        self.state(member)
-            .data
-            .as_ref()
-            .is_none_or(|data| data.role_config != new_data.data.role_config)
+        let current = self.state(member).data.as_ref();
+        current.is_none_or(|it| it.role_config != new_data.data.role_config)
     }
 
     pub fn configure(

@@ -31,13 +31,9 @@ pub(super) struct Cycles {
 
 impl Cycles {
     fn new<'a>(roles: usize, edges: impl Iterator<Item = &'a Edge>) -> Self {
-        let mut graph = DiGraph::<(), ()>::with_capacity(roles, 0);
-        for _ in 0..roles {
-            graph.add_node(());
-        }
-        for edge in edges {
-            graph.add_edge(NodeIndex::new(edge.importer), NodeIndex::new(edge.exporter), ());
-        }
+        let mut graph = DiGraph::<(), ()>::new();
+        let nodes: Vec<_> = (0..roles).map(|_| graph.add_node(())).collect();
+        graph.extend_with_edges(edges.map(|it| (nodes[it.importer], nodes[it.exporter])));
         // Kosaraju's rather than Tarjan's, because petgraph's Tarjan recurses once per role.
         let exporters_first: Vec<Vec<usize>> = kosaraju_scc(&graph)
             .into_iter()

@@ -102,10 +102,8 @@ impl<'a> Draft<'a> {
     fn temporary_rules(&self, role: usize) -> Firewall {
         let (target, mut firewall) = (self.input.target, Firewall::default());
         for it in &target.temporary_replicas {
-            let link = target.blueprint.roles[&it.role]
-                .role_config
-                .imports
-                .get(self.input.roles[role].name);
+            let imports = &target.blueprint.roles[&it.role].role_config.imports;
+            let link = imports.get(self.input.roles[role].name);
             for channel in link.into_iter().flat_map(|link| &link.channels) {
                 let importers = firewall.importers.entry(channel.clone()).or_default();
                 importers.entry(it.role.clone()).or_default().insert(it.address);

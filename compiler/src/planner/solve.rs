@@ -37,7 +37,6 @@ pub(super) struct SearchState {
     pub effort: usize,
 }
 
-#[derive(Clone)]
 enum Enforced {
     AllBut(Waivers),
     Only(Vec<Rule>),

@@ -26,14 +26,12 @@ pub struct ResolveContext<'a> {
 impl ResolveContext<'_> {
     /// The context for commands that run without an environment, and so have no site.
     pub fn stateless() -> Self {
-        let [script_only_sites, non_cloud_sites, debian_only_sites, puppet_master_sites] =
-            Default::default();
         Self {
             default_site: "default".into(),
-            script_only_sites,
-            non_cloud_sites,
-            debian_only_sites,
-            puppet_master_sites,
+            script_only_sites: BTreeSet::new(),
+            non_cloud_sites: BTreeSet::new(),
+            debian_only_sites: BTreeSet::new(),
+            puppet_master_sites: BTreeSet::new(),
             live: None,
         }
     }

@@ -11,9 +11,8 @@ const KEPT_RELEASES: usize = 100;
 
 impl SystemModel {
     pub fn has_migrated(&self, role: &RoleName, build: &Build) -> bool {
-        build
-            .release()
-            .is_none_or(|it| self.migrated.get(role).is_some_and(|done| done.contains(&it)))
+        let done = self.migrated.get(role);
+        build.release().is_none_or(|it| done.is_some_and(|done| done.contains(&it)))
     }
 
     /// Whether the role's next new instance must run the migration. A rollback never runs one.
