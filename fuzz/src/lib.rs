@@ -1,5 +1,6 @@
-//! What must hold for any input: no panic, diagnostics that can be shown, and no plan that the
-//! verifier refuses. `fuzz/run` searches for a breach, and the tests repeat any that it finds.
+//! Checks what must hold for any input: nothing panics, every diagnostic can be rendered, and the
+//! verifier accepts every plan. `fuzz/run` searches for a failing input, and the tests replay each
+//! input that it has found.
 
 use ancor_compiler::arml::{self, Values};
 use ancor_compiler::diagnostic::Diagnostic;
@@ -12,15 +13,15 @@ use ancor_compiler::verify::verify;
 use ancor_compiler::{planner, yaml};
 use miette::{GraphicalReportHandler, GraphicalTheme};
 
-/// More would only make each try slower.
-const MOST_INSTANCES: u32 = 12;
+/// More instances would only make each input slower to check.
+const MAX_INSTANCES: u32 = 12;
 
 const ROLES: &str = "roles:
   a: { min: 2, sites: [x, y], imports: { b: it } }
   b: { min: 3, sites: [x], exports: { it: { type: single_port, protocol: tcp } } }
 ";
 
-/// Takes the bytes as a spec's file. Says whether it has come as far as a verified plan.
+/// Checks the bytes as a spec file. Returns whether they led to a verified plan.
 pub fn spec(bytes: &[u8]) -> bool {
     let Ok(source) = yaml::decode("spec.yaml", bytes).map_err(|error| show(&error)) else {
         return false;
@@ -28,11 +29,11 @@ pub fn spec(bytes: &[u8]) -> bool {
     let checked = arml::check(&source, &Values { allow_missing: true, ..Values::default() });
     checked.diagnostics.iter().for_each(show);
     assert_eq!(checked.spec.is_none(), checked.diagnostics.iter().any(Diagnostic::is_error));
-    let is_small = |it: &Spec| it.roles().iter().map(|it| it.min).sum::<u32>() <= MOST_INSTANCES;
+    let is_small = |it: &Spec| it.roles().iter().map(|it| it.min).sum::<u32>() <= MAX_INSTANCES;
     checked.spec.filter(is_small).and_then(|spec| deploy(&spec)).is_some()
 }
 
-/// Takes them as the text of a constraint, in a spec that is otherwise valid.
+/// Checks the bytes as the text of a constraint, in a spec that is otherwise valid.
 pub fn constraint(bytes: &[u8]) -> bool {
     let quoted = serde_json::json!(String::from_utf8_lossy(bytes));
     spec(format!("{ROLES}constraints: [{quoted}]").as_bytes())
@@ -79,13 +80,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn valid_input_is_followed_to_a_verified_plan() {
+    fn valid_input_leads_to_a_verified_plan() {
         assert!(constraint(b"if ready(a@x) > 0 then ready(b) >= majority(b)"));
         assert!(!constraint(b"ready(c) > 0"));
     }
 
     #[test]
-    fn neither_a_spec_that_is_cut_short_nor_any_finding_breaks_it() {
+    fn truncated_specs_and_past_findings_pass_the_checks() {
         let whole = format!("{ROLES}constraints: ['if ready(a@x) > 0 then ready(b) >= 2'] # é");
         let planned = (0..=whole.len()).filter(|&end| spec(&whole.as_bytes()[..end])).count();
         assert!((2..whole.len()).contains(&planned));

@@ -1,4 +1,4 @@
-//! Constraints and capacity: the orders that keep them, and the refusals that name them.
+//! Constraints and capacity: plans that stay within them, and errors that name them.
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::planner::{PlanError, Rule};
@@ -26,7 +26,7 @@ fn constraint(text: &str) -> Rule {
 }
 
 #[test]
-fn with_room_for_one_more_an_upgrade_rolls_one_at_a_time() {
+fn with_capacity_for_one_more_an_upgrade_replaces_one_at_a_time() {
     for count in [1, 4, 150] {
         let bounds = [format!("instances(app) <= {count} + 1"), format!("ready(app) >= {count}")];
         let plan = upgrading(count, 1, &[&bounds[0], &bounds[1]]).apply(Intent::Apply);
@@ -38,7 +38,7 @@ fn with_room_for_one_more_an_upgrade_rolls_one_at_a_time() {
 }
 
 #[test]
-fn with_no_room_it_is_refused_and_both_constraints_are_named_at_their_spans() {
+fn an_upgrade_that_two_constraints_forbid_is_refused_and_names_both() {
     let bounds = ["instances(app) <= 4", "ready(db) >= 1", "ready(app) >= 4", "instances(*) <= 20"];
     let refusal = upgrading(4, 1, &bounds).plan(Intent::Apply).unwrap_err();
     assert_eq!(refusal, PlanError::Conflict(vec![constraint(bounds[0]), constraint(bounds[2])]));
@@ -47,7 +47,7 @@ fn with_no_room_it_is_refused_and_both_constraints_are_named_at_their_spans() {
 }
 
 #[test]
-fn with_no_room_old_instances_go_first_as_far_as_max_unavailable_or_a_waiver_allows() {
+fn without_capacity_old_instances_stop_first_if_max_unavailable_or_a_waiver_allows() {
     let bound = "instances(app) <= 4";
     let mut world = upgrading(4, 0, &[bound]);
     let availability = Rule::Availability("app".into());
@@ -64,14 +64,14 @@ fn with_no_room_old_instances_go_first_as_far_as_max_unavailable_or_a_waiver_all
 }
 
 #[test]
-fn at_most_two_more_is_two_at_a_time_and_not_one() {
+fn a_limit_of_two_extra_instances_replaces_two_at_a_time() {
     let world = upgrading(9, 0, &["instances(app) <= 11"]);
     let (target, plan) = world.plan(Intent::Apply).unwrap();
     assert!(!keeps(&world, &target, &plan, "instances(app) <= 10"));
 }
 
 #[test]
-fn a_condition_orders_roles_that_import_nothing_both_up_and_down() {
+fn a_conditional_constraint_orders_the_start_and_removal_of_unrelated_roles() {
     for count in [2, 200] {
         let spec = format!(
             "roles: {{ app: {{ min: {count} }}, db: {{ min: 2 }} }}\nconstraints: [if ready(app) > 0 then ready(db) >= 2]"
@@ -87,7 +87,7 @@ fn a_condition_orders_roles_that_import_nothing_both_up_and_down() {
 }
 
 #[test]
-fn removing_everything_sets_lower_bounds_aside_and_cannot_be_refused() {
+fn a_teardown_ignores_lower_bounds_and_is_never_refused() {
     assert!(
         !World::deployed(&spec(2, 1, 0, &["ready(app) >= 2"]))
             .apply(Intent::Teardown)
@@ -133,7 +133,7 @@ fn a_full_site_is_named_and_one_that_is_over_full_can_still_shrink() {
 }
 
 #[test]
-fn among_many_changes_an_impasse_is_a_conflict_but_running_out_of_effort_is_not() {
+fn in_a_large_change_a_dead_end_is_a_conflict_but_the_effort_limit_is_not() {
     let refusal = |constraints: &str| {
         let spec = |version| {
             let roles = (0..14).map(|role| format!("r{role}: {{ min: 3, version: {version} }}, "));

@@ -1,5 +1,5 @@
-//! Whether a change of a settled system can be made at all, by trying every step of every instance
-//! with every member list. It knows nothing of how the planner works.
+//! Decides by brute force whether a change has any safe order, by trying every step of every
+//! instance with every member list. It shares no code with the planner.
 
 use std::collections::HashSet;
 
@@ -13,20 +13,20 @@ use crate::oracle::{floor, margin_among};
 struct Actor<'a> {
     placement: &'a Placement,
     build: &'a Build,
-    /// What it has at the start, and what the target gives it.
+    /// The instance's configuration at the start and in the target.
     role_configs: [Option<&'a RoleConfig>; 2],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Stand {
+struct ActorState {
     phase: u8,
-    /// A position in `wirings`.
+    /// An index into `Actor::role_configs`.
     role_config: usize,
-    /// One bit for each actor that its data names.
+    /// One bit for each instance that this instance's data lists.
     names: u32,
 }
 
-/// An instance's life. `GONE` counts as `ABSENT` does.
+/// The phase for each of the constants below. Constraints count `GONE` like `ABSENT`.
 const PHASES: [Phase; 7] = [
     Phase::Planned,
     Phase::Created,
@@ -47,8 +47,9 @@ const GONE: u8 = 6;
 struct Problem<'a> {
     target: &'a Target,
     actors: Vec<Actor<'a>>,
-    start: Vec<Stand>,
-    /// The pairs of roles that imports lead from and to: any, strong ones, and the target's strong ones.
+    start: Vec<ActorState>,
+    /// The (importer, exporter) pairs that a chain of imports links. `ANY` follows all imports,
+    /// `STRONG` only strong imports, and `WANTED` only the target's strong imports.
     leads: [HashSet<(&'a RoleName, &'a RoleName)>; 3],
 }
 
@@ -56,10 +57,10 @@ const ANY: usize = 0;
 const STRONG: usize = 1;
 const WANTED: usize = 2;
 
-/// Six instances that all import each other can have a billion.
-const MOST_STATES: usize = 100_000;
+/// Six instances that all import each other can have a billion states.
+const MAX_STATES: usize = 100_000;
 
-/// `None` if there are too many states to tell.
+/// Returns `None` if there are too many states to decide.
 pub fn has_an_order(model: &SystemModel, target: &Target) -> Option<bool> {
     let mut model = model.clone();
     model.adopt(target);
@@ -76,7 +77,7 @@ pub fn has_an_order(model: &SystemModel, target: &Target) -> Option<bool> {
             .filter_map(|(role, &it)| Some(model.views.get(role)?.members_at(it)));
         let names: u32 = lists.flatten().map(|id| 1 << ids.binary_search(&&id).unwrap()).sum();
         let phase = if old.is_some() { READY } else { ABSENT };
-        start.push(Stand {
+        start.push(ActorState {
             phase,
             role_config: usize::from(old == new),
             names: names & !(1 << at),
@@ -100,7 +101,7 @@ pub fn has_an_order(model: &SystemModel, target: &Target) -> Option<bool> {
     });
     let problem = Problem { target, actors, start, leads };
 
-    let at_end = |at| Stand {
+    let at_end = |at| ActorState {
         phase: if problem.stays(at) { READY } else { GONE },
         role_config: 1,
         names: 0,
@@ -112,7 +113,7 @@ pub fn has_an_order(model: &SystemModel, target: &Target) -> Option<bool> {
     }
     let (mut seen, mut states) = (HashSet::new(), vec![problem.start.clone()]);
     while let Some(state) = states.pop() {
-        if problem.is_goal(&state) || seen.len() > MOST_STATES {
+        if problem.is_goal(&state) || seen.len() > MAX_STATES {
             return problem.is_goal(&state).then_some(true);
         }
         for at in 0..state.len() {
@@ -159,20 +160,20 @@ impl Problem<'_> {
         self.leads[which].contains(&(from, to))
     }
 
-    fn is_goal(&self, state: &[Stand]) -> bool {
+    fn is_goal(&self, state: &[ActorState]) -> bool {
         let is_done = |at: usize| match self.actors[at].role_configs[1] {
             None => state[at].phase == GONE,
             Some(role_config) => {
                 let names = self.bits(|it| {
                     it != at && self.stays(it) && role_config.imports.contains_key(self.role(it))
                 });
-                state[at] == Stand { phase: READY, role_config: 1, names }
+                state[at] == ActorState { phase: READY, role_config: 1, names }
             }
         };
         self.all().all(is_done)
     }
 
-    fn moves(&self, state: &[Stand], at: usize) -> Vec<Stand> {
+    fn moves(&self, state: &[ActorState], at: usize) -> Vec<ActorState> {
         let (stand, role) = (state[at], self.role(at));
         let namers = || self.all().filter(move |&it| state[it].names >> at & 1 == 1);
         let is_cyclic = |user: usize| self.leads(role, self.role(user), ANY);
@@ -180,14 +181,14 @@ impl Problem<'_> {
             &self.actors[user].role_configs[state[user].role_config].unwrap().imports[role]
         };
         let to = |phase, is_allowed: bool| {
-            Vec::from_iter(is_allowed.then_some(Stand { phase, ..stand }))
+            Vec::from_iter(is_allowed.then_some(ActorState { phase, ..stand }))
         };
         match stand.phase {
             ABSENT => to(CREATED, true),
             CREATED => self
                 .data(state, at, 1)
                 .into_iter()
-                .map(|names| Stand { phase: STARTED, role_config: 1, names })
+                .map(|names| ActorState { phase: STARTED, role_config: 1, names })
                 .collect(),
             STARTED => {
                 let is_missing = |it: usize| {
@@ -213,7 +214,8 @@ impl Problem<'_> {
                 let mut moves = to(DRAINED, !self.stays(at) && namers().all(leaves_too));
                 let mut down = state.to_vec();
                 down[at].phase = STOPPED;
-                // An importer in its cycle that would have to restart too keeps naming it.
+                // An importer in the same cycle keeps listing the member, if dropping it would need
+                // a restart.
                 let is_excused = |user| {
                     is_cyclic(user)
                         && (self.actors[user].build.restarts_on_change()
@@ -223,7 +225,7 @@ impl Problem<'_> {
                 if !self.actors[at].build.restarts_on_change() || can_restart {
                     for role_config in stand.role_config..=usize::from(self.stays(at)) {
                         moves.extend(
-                            self.data(state, at, role_config).into_iter().map(|names| Stand {
+                            self.data(state, at, role_config).into_iter().map(|names| ActorState {
                                 role_config,
                                 names,
                                 ..stand
@@ -235,7 +237,7 @@ impl Problem<'_> {
             }
             DRAINED => {
                 let can_stop = namers().all(|it| link(it).weak || state[it].phase != READY);
-                Vec::from_iter(can_stop.then_some(Stand {
+                Vec::from_iter(can_stop.then_some(ActorState {
                     phase: STOPPED,
                     role_config: 0,
                     names: 0,
@@ -246,8 +248,8 @@ impl Problem<'_> {
         }
     }
 
-    /// Every set of members that an actor could be given now.
-    fn data(&self, state: &[Stand], at: usize, role_config: usize) -> Vec<u32> {
+    /// Returns every set of members that an instance could be given now.
+    fn data(&self, state: &[ActorState], at: usize, role_config: usize) -> Vec<u32> {
         let mut sets = vec![0];
         for (role, link) in &self.actors[at].role_configs[role_config].unwrap().imports {
             let lists = self.lists(state, at, role, link);
@@ -256,7 +258,7 @@ impl Problem<'_> {
         sets
     }
 
-    fn lists(&self, state: &[Stand], at: usize, role: &RoleName, link: &Link) -> Vec<u32> {
+    fn lists(&self, state: &[ActorState], at: usize, role: &RoleName, link: &Link) -> Vec<u32> {
         let required = self.actors[at].build.options.requires.get(role);
         let suiting = self.bits(|it| {
             let Actor { placement, build, .. } = &self.actors[it];
@@ -268,7 +270,7 @@ impl Problem<'_> {
         let restarts = ready & self.bits(|it| self.actors[it].build.restarts_on_change());
         let (own, floor) = (1 << at, self.floor(role));
         let least = floor.max((!link.weak && role != self.role(at)).into());
-        // One member short is enough if that one is about to restart.
+        // A list may lack one member if that member is about to restart.
         let is_enough = |list: &u32| {
             list.count_ones() + u32::from(*list != 0 && restarts & !list != 0) >= least
         };
@@ -285,7 +287,7 @@ impl Problem<'_> {
         lists.into_iter().map(|list| list & !own).collect()
     }
 
-    fn margin(&self, clause: &ancor_compiler::constraint::Clause, state: &[Stand]) -> i64 {
+    fn margin(&self, clause: &ancor_compiler::constraint::Clause, state: &[ActorState]) -> i64 {
         margin_among(
             clause,
             self.actors
@@ -295,7 +297,7 @@ impl Problem<'_> {
         )
     }
 
-    fn keeps_counts(&self, before: &[Stand], after: &[Stand], is_restart: bool) -> bool {
+    fn keeps_counts(&self, before: &[ActorState], after: &[ActorState], is_restart: bool) -> bool {
         let limits = &self.target.limits;
         let is_available = |role: &RoleName| {
             let floor = self.floor(role);
@@ -303,7 +305,7 @@ impl Problem<'_> {
             ready.count_ones() >= floor - u32::from(is_restart && floor > 1)
         };
         let fits = |(site, &capacity): (&SiteName, &u32)| {
-            let exist = |state: &[Stand]| {
+            let exist = |state: &[ActorState]| {
                 self.bits(|it| {
                     self.actors[it].placement.site == *site
                         && (CREATED..GONE).contains(&state[it].phase)

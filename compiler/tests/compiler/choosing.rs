@@ -43,13 +43,13 @@ fn chosen(blueprint: Result<Blueprint, String>) -> Vec<String> {
 }
 
 #[test]
-fn each_role_gets_the_first_that_its_site_can_run_and_that_fits() {
+fn each_role_gets_the_first_implementation_that_fits_its_site_and_imports() {
     assert_eq!(chosen(choose(SPEC, true, None)), ["php", "maria", "any"]);
     assert_eq!(chosen(choose(SPEC, false, None)), ["rails", "pg", "any"]);
 }
 
 #[test]
-fn a_live_role_keeps_its_choice_while_that_fits() {
+fn a_deployed_role_keeps_its_implementation_while_that_fits() {
     let live = choose(SPEC, false, None).unwrap();
     assert_eq!(chosen(choose(SPEC, true, Some(&live))), ["rails", "pg", "any"]);
     let strict = SPEC.replace("requires: { db: sql }", "requires: { db: mysql }");
@@ -57,7 +57,7 @@ fn a_live_role_keeps_its_choice_while_that_fits() {
 }
 
 #[test]
-fn a_conflict_names_only_what_is_to_blame() {
+fn a_conflict_names_only_the_restrictions_that_cause_it() {
     let strict = SPEC.replace("requires: { db: sql }", "requires: { db: mysql }");
     let at_odds = strict.replace("      php: { run: x, requires: { db: mysql } }\n", "");
     let misspelt = SPEC.replace("requires: { db: sql }", "requires: { db: sequel }");

@@ -29,7 +29,7 @@ fn kinds(plan: &Plan, kind: &str) -> usize {
 }
 
 #[test]
-fn stable_members_take_turns_with_or_without_a_reload_and_whatever_their_rollout_allows() {
+fn stable_members_change_one_at_a_time_regardless_of_reload_and_rollout() {
     for spec in [
         QUORUM.to_owned(),
         QUORUM.replace(", reload: it", ""),
@@ -58,7 +58,7 @@ fn stable_members_take_turns_with_or_without_a_reload_and_whatever_their_rollout
 }
 
 #[test]
-fn a_replacement_that_is_cut_short_anywhere_goes_on_as_one_even_if_the_identity_is_dropped() {
+fn an_interrupted_stable_replacement_resumes_even_if_the_identity_is_dropped() {
     let (free, mut cuts) = (QUORUM.replace("constraints", "x-none"), 0..);
     for cut in cuts.by_ref() {
         let mut world = World::deployed(&free);
@@ -81,7 +81,7 @@ fn a_replacement_that_is_cut_short_anywhere_goes_on_as_one_even_if_the_identity_
 }
 
 #[test]
-fn a_majority_is_of_the_count_that_is_asked_for() {
+fn a_majority_is_computed_from_the_target_count() {
     let mut world = World::deployed(&QUORUM.replace("min: 3", "min: 2"));
     world.blueprint =
         blueprint(&QUORUM.replace("min: 3", "min: 2").replace("version: 1", "version: 2"));
@@ -153,7 +153,7 @@ fn a_migration_comes_before_the_new_instances_of_roles_that_share_its_imports() 
         }
         assert_eq!(starts.map(|it| later.contains(&it)), [true, false]);
 
-        // The twin: the verifier refuses a worker that does not wait.
+        // The verifier must refuse the same plan if a worker does not wait.
         let workers = &target.instances_of(&"worker".into())[0].id;
         let earlier = plan.steps[migration].after.clone();
         for step in plan.steps.iter_mut().filter(|it| it.action.instance() == Some(workers)) {
@@ -194,7 +194,7 @@ fn an_observer_has_every_member_that_exports_its_channels_and_nothing_waits_for_
 }
 
 #[test]
-fn mistakes_in_identities_openings_observers_and_policies_are_named() {
+fn mistakes_in_identity_public_observe_and_policies_are_reported() {
     assert_snapshot!(check(
         r#"
 constraints: [ready(a) >= majority(*), ready(a) >= majority(z), ready(a) >= majorty(a)]

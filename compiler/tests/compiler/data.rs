@@ -83,7 +83,7 @@ fn templates_are_strict_unescaped_and_can_quote() {
 }
 
 #[test]
-fn another_yaml_reader_understands_the_hierarchy() {
+fn an_independent_yaml_parser_reads_the_hiera_hierarchy() {
     let files = emit::hiera_for_environment(
         &World::deployed(TIERS).model,
         "production",

@@ -54,7 +54,7 @@ fn a_scaled_count_and_its_instances_survive_an_unrelated_edit() {
 }
 
 #[test]
-fn roles_with_the_same_hooks_do_not_share_what_guards_their_data() {
+fn roles_with_the_same_hooks_keep_their_own_stateful_setting() {
     let spec = "roles: { a: { version: 1, implementations: { it: { run: x, stateful: true } } },
                          b: { version: 1, implementations: { it: { run: x } } } }";
     let mut world = World::deployed(spec);
@@ -64,7 +64,7 @@ fn roles_with_the_same_hooks_do_not_share_what_guards_their_data() {
 }
 
 #[test]
-fn a_renamed_role_keeps_its_instances_and_count_and_a_rollback_names_it_back() {
+fn a_renamed_role_keeps_its_instances_and_count_and_a_rollback_restores_its_name() {
     let old = TIERS.replace("run: app", "run: app, reload: hup");
     let new = old
         .replace("{ app: http }", "{ shop: http }")
@@ -119,7 +119,7 @@ fn instances_spread_evenly_and_move_only_when_the_sites_change() {
 }
 
 #[test]
-fn a_system_moves_whole_to_a_site_that_it_cannot_reach_but_not_in_part() {
+fn a_system_can_move_to_an_unconnected_site_only_with_all_its_roles() {
     let at = |site: &str| TIERS.replace("    exports", &format!("    sites: {site}\n    exports"));
     let mut world = World::new(&at("a"));
     for site in ["a", "b"] {
@@ -156,7 +156,7 @@ fn an_old_importer_is_never_given_a_member_that_lacks_what_it_requires() {
 }
 
 #[test]
-fn an_earlier_name_takes_a_role_back_however_it_was_renamed_since() {
+fn returning_to_any_earlier_name_keeps_a_roles_instances() {
     let spec = |name: &str, more: &str| {
         format!(
             "roles: {{ {name}: {{ {more} implementations: {{ it: {{ configure: x, stateful: true }} }} }} }}"
@@ -177,7 +177,7 @@ fn an_earlier_name_takes_a_role_back_however_it_was_renamed_since() {
     }
     assert_eq!(world.instances("a"), before);
 
-    // Once it is done, a rename does not reach for a new role with the old name.
+    // After a rename has finished, it does not affect a new role that has the old name.
     world.edit(&spec("b", "renamed_from: a,"));
     world.edit(&spec("b", "").replace("roles: {", "roles: { a: ,"));
     assert_eq!(
@@ -187,7 +187,7 @@ fn an_earlier_name_takes_a_role_back_however_it_was_renamed_since() {
 }
 
 #[test]
-fn the_edit_that_calls_a_role_stateful_cannot_also_replace_it() {
+fn an_edit_that_makes_a_role_stateful_cannot_also_replace_it() {
     let mut world = World::deployed(&TIERS.replace(", stateful: true", ""));
     world.blueprint = blueprint(&TIERS.replace("run: db", "run: db2"));
     assert!(matches!(world.plan(Intent::Apply), Err(PlanError::DataLoss(_))));

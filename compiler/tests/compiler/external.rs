@@ -31,7 +31,7 @@ fn admitted(world: &World) -> Vec<String> {
 }
 
 #[test]
-fn what_would_manage_an_external_role_is_an_error() {
+fn keys_for_managed_instances_are_errors_in_an_external_role() {
     assert_snapshot!(check(
         "
 goals: { all: { roles: [a, b, c] } }
@@ -94,7 +94,7 @@ fn an_external_role_is_neither_scaled_nor_replaced() {
 }
 
 #[test]
-fn a_class_need_not_be_here_if_all_its_roles_sites_have_a_master() {
+fn a_class_needs_no_local_copy_if_every_site_of_its_role_has_a_puppet_master() {
     let setting =
         ResolveContext { puppet_master_sites: ["a".into()].into(), ..ResolveContext::stateless() };
     let method = |sites: &str| {

@@ -56,7 +56,7 @@ roles:
 }
 
 #[test]
-fn the_old_master_stops_writing_first_and_its_volume_is_set_aside() {
+fn the_old_master_stops_writing_first_and_its_volume_is_retained() {
     let mut world = world();
     let (old, replicas) = (world.instances("master").remove(0), world.instances("replica"));
     let (target, plan) = world.plan(replace(&world, "master")).unwrap();
@@ -81,7 +81,7 @@ fn the_old_master_stops_writing_first_and_its_volume_is_set_aside() {
 }
 
 #[test]
-fn it_needs_a_waiver_for_the_pause() {
+fn a_failover_needs_a_downtime_waiver_for_its_pause_in_writes() {
     let unwaived = World::deployed(SPEC);
     assert_eq!(
         unwaived.plan(replace(&unwaived, "master")).unwrap_err(),
@@ -93,7 +93,7 @@ fn it_needs_a_waiver_for_the_pause() {
 }
 
 #[test]
-fn a_new_version_or_site_gets_a_replica_that_is_made_for_it() {
+fn a_new_version_or_site_promotes_a_temporary_replica() {
     let is_fresh = |plan: &Plan| {
         let promoted = plan.changes.iter().find(|it| it.action == ChangeAction::Promote).unwrap();
         plan.changes

@@ -5,7 +5,7 @@ use insta::assert_snapshot;
 
 use crate::world::{TIERS, blueprint};
 
-/// Each diagnostic with the text at its spans.
+/// Formats each diagnostic with the source text at its spans.
 pub fn check(spec: &str) -> String {
     check_with(spec, &Values::default())
 }
@@ -83,7 +83,7 @@ roles:
 }
 
 #[test]
-fn what_is_not_a_spec_gets_one_clear_error() {
+fn a_file_that_is_not_a_spec_gets_one_clear_error() {
     let texts = [
         "",
         "[a]",
@@ -123,7 +123,7 @@ fn anchors_merges_json_and_loose_spellings_mean_the_same() {
 }
 
 #[test]
-fn files_are_read_as_editors_save_them() {
+fn files_are_decoded_from_the_encodings_that_editors_use() {
     let windows = TIERS.replace('\n', "\r\n");
     let utf16 = format!("\u{feff}{windows}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [format!("\u{feff}{windows}").into_bytes(), utf16] {

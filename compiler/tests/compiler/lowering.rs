@@ -17,7 +17,7 @@ fn removing_one_instance_changes_no_other_and_frees_its_index() {
 }
 
 #[test]
-fn another_role_shifts_no_name_address_or_port_even_without_state() {
+fn adding_a_role_changes_no_other_name_address_or_port_even_without_state() {
     let alone = World::deployed(TIERS);
     let with_more = World::deployed(&format!("{TIERS}  aaa: {{ min: 20 }}\n"));
     assert_eq!(alone.instances("app"), with_more.instances("app"));
@@ -64,7 +64,7 @@ fn a_public_endpoint_passes_to_the_replacement() {
 }
 
 #[test]
-fn picked_ports_avoid_pinned_busy_and_each_other() {
+fn picked_ports_avoid_pinned_ports_busy_ports_and_each_other() {
     let mut world = World::new(
         "roles:
            a:

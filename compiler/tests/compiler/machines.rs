@@ -1,5 +1,5 @@
-//! Random changes to a database, cut short at random, on machines that keep their own count of writes.
-//! They know nothing of the planner or the verifier.
+//! Applies random changes to a database, and interrupts them at random. Simulated machines count
+//! the writes that they hold, independently of the planner and the verifier.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ use crate::world::{World, blueprint, replace};
 #[derive(Clone, Default)]
 struct Machines {
     by_name: BTreeMap<String, Machine>,
-    /// How many writes each holds.
+    /// The number of writes that each volume holds.
     volumes: BTreeMap<VolumeId, u32>,
     acknowledged: u32,
 }
@@ -92,7 +92,8 @@ impl Machines {
         Ok(())
     }
 
-    /// Begins, performs and finishes steps as the choices say, until those run out.
+    /// Begins, performs and finishes steps in the order that the random choices select, and stops
+    /// when the choices run out.
     fn run(
         &mut self,
         world: &mut World,
@@ -125,7 +126,7 @@ impl Machines {
     }
 }
 
-/// Whether there are volumes stays the same throughout a history.
+/// The specs of one test case either all have volumes or all have none.
 fn spec(has_volumes: bool) -> impl Strategy<Value = String> {
     let sites = || select(vec![&["a"][..], &["a"], &["a"], &["b"]]);
     let often = || prop::bool::weighted(0.8);
@@ -219,7 +220,7 @@ fn no_change_and_no_crash_loses_a_write_or_attaches_a_volume_twice() {
 }
 
 #[test]
-fn the_machines_see_a_master_that_is_not_demoted() {
+fn the_simulation_detects_a_master_that_is_not_demoted() {
     let mut world = World::new(crate::failover::SPEC);
     let mut machines = Machines::default();
     world.waivers.any_downtime = true;

@@ -1,5 +1,5 @@
-//! Runs a plan in one order or in all of them, and judges each state by looking at the model. It is
-//! slow and simple, and knows nothing of how the verifier works.
+//! A slow and simple reference for the verifier, with which it shares no code. It runs a plan in
+//! one order or in every order, and checks the guarantees in each state of the model.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -12,11 +12,11 @@ use ancor_compiler::target::Target;
 
 pub struct Oracle<'a> {
     start: SystemModel,
-    /// They are no part of any state.
+    /// The withdrawn instances, which are left out of every state.
     withdrawn: Vec<(InstanceId, Instance)>,
     target: &'a Target,
     plan: &'a Plan,
-    /// Pairs of roles that imports lead from and to, directly or not.
+    /// The (importer, exporter) pairs that a chain of imports links.
     leads: BTreeSet<(RoleName, RoleName)>,
 }
 
@@ -77,8 +77,8 @@ impl<'a> Oracle<'a> {
         Self { start, withdrawn, target, plan, leads }
     }
 
-    /// Starts or ends one step per call of `choose`, which picks among as many moves as it is given,
-    /// or returns `None` to crash. Returns the model at the end.
+    /// Runs the plan, and returns the final model. Each call of `choose` gets the number of
+    /// possible moves, and picks a step to start or end, or returns `None` to simulate a crash.
     pub fn run(
         &self,
         mut choose: impl FnMut(usize) -> Option<usize>,
@@ -97,7 +97,8 @@ impl<'a> Oracle<'a> {
         }
     }
 
-    /// Visits every state. Given an edge that a safe plan has lost, it visits those that are new.
+    /// Checks every state of the plan. If `lost` is an edge that was removed from a safe plan, only
+    /// the states that its removal makes possible are checked.
     pub fn enumerate(&self, lost: Option<(StepId, StepId)>, most: usize) -> Verdict {
         let mut first = self.first();
         if let Some((earlier, later)) = lost {
@@ -124,7 +125,8 @@ impl<'a> Oracle<'a> {
                 let mut steps = state.steps.clone();
                 steps[id] = if steps[id] == Stand::Waiting { Stand::Running } else { Stand::Done };
                 let is_new = seen.insert(steps);
-                // Only a constraint cares how a state was reached.
+                // Only constraints depend on the path to a state, so without any, one visit is
+                // enough.
                 if !is_new && self.target.limits.constraints.is_empty() {
                     continue;
                 }
@@ -169,7 +171,7 @@ impl<'a> Oracle<'a> {
         Ok(next)
     }
 
-    /// Whether a step is possible at all, given those that have not ended.
+    /// Checks that a step can begin while the running steps have not ended.
     fn judge_beginning(&self, state: &State, id: StepId) -> Judged {
         use Action::*;
         let placement = |id| &self.start.instances[id].placement;
@@ -265,7 +267,8 @@ impl<'a> Oracle<'a> {
         (0..self.plan.steps.len()).filter(move |&step| is_it(&self.plan.steps[step].action))
     }
 
-    /// Whether an instance that was ready is ready again after a drain, or has another take its host.
+    /// Whether a ready instance becomes ready again after a drain, or hands its host to a
+    /// replacement.
     fn comes_back(&self, id: &InstanceId, drain: StepId) -> bool {
         let was_ready = self.start.instances[id].phase == Phase::Ready
             || self.steps_of(id, "ready").any(|it| it < drain);
@@ -330,7 +333,8 @@ impl<'a> Oracle<'a> {
         Ok(())
     }
 
-    /// What a role's firewall may be. Data that was in use at the start need not be admitted yet.
+    /// Returns the firewalls that a role may have in this state. Data that was already in use at
+    /// the start need not be admitted yet.
     fn firewalls(&self, state: &State, role: &RoleName, is_old: bool) -> Vec<Firewall> {
         let at_start =
             self.start.firewalls.get(role).filter(|it| it.settled).map(|it| it.value.clone());

@@ -58,7 +58,7 @@ fn a_spec_can_be_checked_without_its_values() {
 }
 
 #[test]
-fn a_bad_value_is_refused_with_what_would_do() {
+fn a_bad_value_is_refused_with_the_rule_that_it_breaks() {
     let given =
         json!({ "size": "1,5", "tag": "latest!", "open": "maybe", "where": "[a, c]", "sise": "1" });
     assert_snapshot!(
@@ -68,7 +68,7 @@ fn a_bad_value_is_refused_with_what_would_do() {
 }
 
 #[test]
-fn a_parameter_cannot_decide_what_runs_or_pass_for_another_type() {
+fn a_parameter_cannot_decide_what_runs_or_be_used_as_another_type() {
     assert_snapshot!(check(
         "
 parameters:

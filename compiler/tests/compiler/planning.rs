@@ -73,7 +73,7 @@ roles:
 ";
 
 #[test]
-fn in_a_cycle_all_start_before_any_is_awaited_and_all_drain_before_any_stops() {
+fn in_a_cycle_all_start_before_any_ready_check_and_all_drain_before_any_stops() {
     let mut world = World::new(CYCLE);
     let (up, down) = (steps(&mut world, Intent::Apply), steps(&mut world, Intent::Teardown));
     assert_snapshot!(format!("{up}\n{down}"));
@@ -107,7 +107,7 @@ fn edges_grow_with_instances_and_not_with_their_pairs() {
     assert!(edges(world.edit(&spec.replace("run: app", "run: app2"))) < 20 * 400);
 }
 
-/// Begins a change, runs the steps before the first of some kind, and fails that one.
+/// Begins a change, and runs it up to the role's first step of this kind, which then fails.
 pub fn fail_at(world: &mut World, intent: Intent, kind: &str, role: &str) {
     let (target, plan) = world.plan(intent).unwrap();
     world.model.adopt(&target);
@@ -139,7 +139,7 @@ fn shrinking_drops_an_instance_that_failed_its_check_or_else_waits_for_it() {
 }
 
 #[test]
-fn a_failed_removal_loses_neither_scaled_counts_nor_the_guard_on_data() {
+fn a_failed_removal_keeps_scaled_counts_and_the_protection_against_data_loss() {
     let mut world = World::deployed(TIERS);
     world.apply(scale("db", 3));
     let before = world.instances("db");

@@ -1,4 +1,4 @@
-//! Random specs, edits and crashes.
+//! Property tests over random specs, edits and crashes.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -20,7 +20,8 @@ use crate::oracle::{Oracle, Verdict};
 use crate::specs::{Spec, history, plain_history};
 use crate::world::{World, blueprint};
 
-/// Runs a property, which says what it has met so that a pass cannot be vacuous.
+/// Runs a property test. The property reports each situation that it meets, and the test fails
+/// unless each of `must_meet` occurs, so that it cannot pass without checking anything.
 pub fn check<S: Strategy>(
     cases: u32,
     strategy: S,
@@ -47,21 +48,21 @@ pub fn check<S: Strategy>(
 }
 
 impl World {
-    fn aim_at(&mut self, spec: &Spec) {
+    fn use_spec(&mut self, spec: &Spec) {
         self.blueprint = blueprint(&spec.text);
         self.capacity = spec.capacity.map(|it| ("a".into(), it)).into_iter().collect();
     }
 
-    /// The first spec deployed, and about to become the second.
+    /// Deploys the first spec, and makes the second spec the next to be applied.
     fn between(specs: &[Spec]) -> Self {
         let mut world = World::deployed(&specs[0].text);
-        world.aim_at(&specs[1]);
+        world.use_spec(&specs[1]);
         world
     }
 }
 
 #[test]
-fn any_edit_after_any_crash_is_verified_safe_and_reaches_its_target() {
+fn any_edit_after_any_crash_gets_a_safe_plan_that_reaches_its_target() {
     let round = (prop::collection::vec(0..1000usize, 0..250), any::<bool>(), any::<bool>());
     let strategy = (history(4, 3, 3), prop::collection::vec(round, 4));
     check(
@@ -72,7 +73,7 @@ fn any_edit_after_any_crash_is_verified_safe_and_reaches_its_target() {
             let mut world = World::new(&specs[0].text);
             for (spec, (choices, resumes, waives)) in specs.iter().zip(rounds) {
                 let was_settled = world.previous == world.committed;
-                world.aim_at(spec);
+                world.use_spec(spec);
                 world.waivers.any_downtime = waives;
                 let is_bound = spec.capacity.is_some() || !world.blueprint.constraints.is_empty();
                 let (target, plan) = match world.plan(Intent::Apply) {
@@ -98,11 +99,12 @@ fn any_edit_after_any_crash_is_verified_safe_and_reaches_its_target() {
                 world.began(target);
                 meet(if resumes { "resumed" } else { "abandoned" });
                 if resumes {
-                    // A crash can use up the only order that the bounds left.
+                    // A crash can leave a state from which no order stays within the bounds.
                     match world.plan(Intent::Resume) {
                         Ok(_) => drop(world.apply(Intent::Resume)),
                         Err(_) if is_bound => meet("stranded"),
-                        // What an earlier change had taken down has uptime to lose again once it is up.
+                        // An instance that an earlier change left down is now up again, so stopping
+                        // it is downtime.
                         Err(PlanError::Downtime(_)) if !was_settled => meet("needs a waiver"),
                         Err(refusal) => prop_assert!(false, "cannot resume: {refusal}"),
                     }
@@ -154,7 +156,7 @@ fn any_failures_amid_any_crashes_and_edits_are_repaired_by_safe_plans() {
             }
             let intent = if faults.is_empty() {
                 meet("edited");
-                world.aim_at(&specs[1]);
+                world.use_spec(&specs[1]);
                 Intent::Apply
             } else {
                 Intent::Repair(faults)
@@ -184,7 +186,7 @@ fn any_failures_amid_any_crashes_and_edits_are_repaired_by_safe_plans() {
 }
 
 #[test]
-fn stable_roles_that_migrate_and_are_observed_get_through_any_edit_and_crash() {
+fn stable_roles_with_migrations_and_observers_survive_any_edit_and_crash() {
     let strategy = (history(3, 3, 2), prop::collection::vec(0..1000usize, 0..120));
     check(100, strategy, &["detach", "before_rollout", "observe"], |(specs, choices), meet| {
         let mut world = World::new(&specs[0].text);
@@ -241,7 +243,7 @@ fn small_plan(world: &World) -> Option<(Target, Plan)> {
 }
 
 #[test]
-fn the_verifier_agrees_with_enumeration_on_small_plans_less_any_one_edge() {
+fn the_verifier_agrees_with_enumeration_on_small_plans_with_one_edge_removed() {
     let must_meet = [
         "whole",
         "safe",
@@ -290,7 +292,8 @@ fn where_the_planner_finds_no_order_for_six_instances_neither_does_brute_force()
             return Ok(());
         }
         let Err(refusal) = world.plan(Intent::Apply) else {
-            // Brute force must be able to say yes. It takes longest where that is the answer.
+            // Check that brute force can also find an order. That is slow, so only small cases are
+            // tried.
             if model.instances.len() <= 4 {
                 meet(match has_an_order(&world.model, &target) {
                     Some(false) => "only the planner",
@@ -315,7 +318,7 @@ fn where_the_planner_finds_no_order_for_six_instances_neither_does_brute_force()
 }
 
 #[test]
-fn no_edge_of_a_plan_could_be_dropped() {
+fn every_edge_of_a_plan_is_needed() {
     check(300, plain_history(2, 3), &["constraint", "capacity", "too few"], |specs, meet| {
         let world = World::between(&specs);
         let Some((target, plan)) = small_plan(&world) else { return Ok(()) };

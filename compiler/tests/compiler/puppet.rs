@@ -33,14 +33,14 @@ fn a_class_depends_on_what_it_names_and_not_on_its_neighbours() {
 }
 
 #[test]
-fn a_missing_class_is_found_where_it_is_always_declared() {
+fn a_missing_class_is_reported_if_it_is_declared_unconditionally() {
     let missing = dependencies(&modules("class role::web { contain ::profile::wb }"), "role::web");
     let declared_in = Some("role/manifests/web.pp".into());
     assert_eq!(missing, Err(Missing { class: "profile::wb".into(), declared_in }));
 }
 
 #[test]
-fn conditionals_comments_strings_and_heredocs_declare_nothing_for_certain() {
+fn classes_in_conditionals_comments_strings_and_heredocs_may_be_missing() {
     let role = "class role::web (Hash $h = {}) {
         if $x { include epel }
         # include a

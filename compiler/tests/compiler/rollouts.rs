@@ -1,4 +1,4 @@
-//! The pace of a replacement.
+//! Rollouts: canaries, waves, and how many instances are replaced at a time.
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::{Action, ChangeAction, Operation, Plan};
@@ -22,7 +22,7 @@ pub fn upgrade(app: &str) -> (World, Target, Plan) {
     (world, target, plan)
 }
 
-/// Whether every order of a plan keeps a constraint that it was not made for.
+/// Whether every order of a plan keeps a constraint that the planner was not given.
 pub fn keeps(world: &World, target: &Target, plan: &Plan, constraint: &str) -> bool {
     let mut target = target.clone();
     let roles = "roles: { app: , lb: , db: }";
@@ -33,7 +33,7 @@ pub fn keeps(world: &World, target: &Target, plan: &Plan, constraint: &str) -> b
     verdict.is_ok()
 }
 
-/// The kinds of the steps that still run when one fails.
+/// Returns the kinds of the steps that still run if the step `failed` fails.
 fn despite(plan: &Plan, failed: usize) -> Vec<&'static str> {
     let mut stopped = vec![false; plan.steps.len()];
     for (id, step) in plan.steps.iter().enumerate() {
@@ -49,7 +49,7 @@ fn a_canary_goes_first_and_each_old_instance_leaves_once_its_replacement_serves(
 }
 
 #[test]
-fn a_failed_canary_leaves_every_old_instance_and_starts_no_other() {
+fn a_failed_canary_keeps_every_old_instance_and_stops_the_rollout() {
     let (_, _, plan) = upgrade("min: 8; rollout: { max_in_flight: 100%, max_unavailable: 4 }");
     let check = plan.steps.iter().position(|step| step.action.kind() == "ready").unwrap();
     assert_eq!(despite(&plan, check), ["firewall", "create", "configure", "start"]);
@@ -147,7 +147,7 @@ fn replacing_a_lone_importer_that_cannot_reload_with_its_exporters_costs_no_down
 }
 
 #[test]
-fn once_new_data_has_failed_its_canary_no_other_gets_any_until_that_one_passes() {
+fn after_new_data_fails_on_a_canary_no_other_instance_gets_data_until_the_canary_passes() {
     let spec = |value| {
         tiers("min: 3", 1)
             .replace("run: app", &format!("run: app, reload: hup, data: {{ k: {value} }}"))

@@ -1,4 +1,5 @@
-//! The JSON Schema has the keys that the checker has. The `schema` suite runs it in a validator.
+//! Checks that the JSON Schema and the checker accept the same keys. The `schema` suite also tests
+//! the schema in a validator.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,7 +8,7 @@ use ancor_compiler::arml::{self, Values};
 use ancor_compiler::diagnostic::Source;
 use serde_json::Value;
 
-/// Where each mapping is in the schema, and a spec with `KEYS` in its place.
+/// Each mapping's path in the schema, and a spec that has `KEYS` in place of that mapping.
 const MAPPINGS: [(&str, &str); 17] = [
     ("", "KEYS"),
     ("/definitions/goal", "{ roles: { a: }, goals: { a: KEYS } }"),
@@ -28,7 +29,7 @@ const MAPPINGS: [(&str, &str); 17] = [
     ("/definitions/member", "roles: { a: { external: { members: [KEYS] } } }"),
 ];
 
-/// Every word that the schema or the front end quotes, and so every key that either could know.
+/// Returns every quoted word in the schema and in the front end's source, which includes all keys.
 fn words() -> BTreeSet<String> {
     let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/src");
     let paths = fs::read_dir(format!("{sources}/arml")).unwrap().map(|it| it.unwrap().path());

@@ -1,4 +1,4 @@
-//! Where secrets and outputs go.
+//! Which instances receive secrets and outputs, and when.
 
 use std::collections::BTreeSet;
 
@@ -32,7 +32,7 @@ fn given(name: &str, text: &str) -> Values {
 }
 
 #[test]
-fn a_channels_secret_goes_to_its_exporter_and_to_who_imports_that_channel() {
+fn a_channels_secret_goes_to_its_exporter_and_to_the_importers_of_that_channel() {
     let mut world = World::deployed(SPEC);
     let held =
         ["db", "app", "watcher"].map(|role| secret::references(&data(&world, role)).join(" "));
@@ -42,7 +42,7 @@ fn a_channels_secret_goes_to_its_exporter_and_to_who_imports_that_channel() {
 }
 
 #[test]
-fn a_secret_parameter_stands_only_in_data_and_no_message_has_its_value() {
+fn a_secret_parameter_is_allowed_only_in_data_and_no_message_shows_its_value() {
     let spec = "
 parameters:
   token: { type: string, secret: true, pattern: '[0-9]+' }

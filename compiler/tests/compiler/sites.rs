@@ -74,7 +74,7 @@ fn an_instance_gets_the_smallest_flavor_that_fits() {
 }
 
 #[test]
-fn a_flavor_has_what_the_image_needs_and_a_processor_that_it_is_built_for() {
+fn a_flavor_must_meet_the_images_needs_and_architecture() {
     let mut facts = cloud("one");
     let MachineSource::Cloud { flavors, .. } = &mut facts.machine_source else { unreachable!() };
     for (flavor, architecture) in flavors.iter_mut().zip(["arm64", "x86_64", "x86_64"]) {
@@ -107,7 +107,7 @@ fn in_a_full_network_a_replacement_takes_over_the_address() {
         assert!(old.address == new.address && old.name != new.name);
     }
 
-    // The twin: the verifier refuses the plan if the new one need not wait.
+    // The verifier must refuse the same plan if the new instance does not wait for the address.
     let (target, mut plan) = world.plan(replace(&world, "app")).unwrap();
     let creates =
         |it: &&mut Step| matches!(it.action, Action::Instance { operation: Operation::Create, .. });
@@ -173,7 +173,7 @@ fn a_replacement_takes_a_free_host_or_else_its_predecessors() {
     );
     assert!(matches!(world.lower(&scale("app", 6)), Err(LowerError::NoHost { .. })));
 
-    // The twin: the verifier sees a host that has both at once.
+    // The verifier must refuse a plan in which one host has both instances at once.
     world.apply(scale("app", 5));
     let (target, mut plan) = world.plan(replace(&world, "app")).unwrap();
     crate::verifying::last(&mut plan, "create").after.clear();
@@ -184,7 +184,7 @@ fn a_replacement_takes_a_free_host_or_else_its_predecessors() {
 }
 
 #[test]
-fn the_peak_of_a_rollout_is_what_it_has_in_flight() {
+fn the_peak_instance_count_of_a_rollout_follows_max_in_flight() {
     let mut world = World::deployed(&APP.replace("min: 4", "min: 8"));
     world.blueprint = blueprint(&APP.replace("min: 4, version: 1", "min: 8, version: 2"));
     let cores = |step: &Step| match step.action.kind() {
@@ -260,7 +260,7 @@ fn an_import_across_sites_has_the_addresses_of_its_route() {
 }
 
 #[test]
-fn user_data_takes_no_hook_no_cycle_and_no_site_but_a_cloud() {
+fn user_data_is_refused_with_hooks_in_a_cycle_and_outside_a_cloud() {
     let spec = PAIR.replace("run: x, reload: x", "user_data: '{{imports}}'");
     let codes = |spec: &str, setting: &ResolveContext| {
         let errors =
@@ -294,7 +294,8 @@ fn scaling_one_role_needs_the_waiver_to_replace_a_stateful_importer() {
     assert_eq!(refusal, Some(PlanError::DataLoss(vec![world.instances("app")[0].name.clone()])));
 }
 
-/// The roles in `which` become baked if that makes no cycle. Those at `a` are on a pool.
+/// Makes the roles in the bit set `which` immutable, unless that puts one in an import cycle. The
+/// site `a` is a pool of hosts.
 fn immutable(text: &str, which: u8) -> String {
     let mut spec: Value = serde_json::from_str(text).unwrap();
     spec["constraints"] = json!([]);
@@ -314,7 +315,7 @@ fn immutable(text: &str, which: u8) -> String {
 }
 
 #[test]
-fn no_edit_and_no_crash_gives_a_baked_instance_other_data_or_a_host_two_instances() {
+fn no_edit_or_crash_reconfigures_an_immutable_instance_or_gives_a_host_two_instances() {
     let round = prop::collection::vec(0..1000usize, 0..250);
     let strategy =
         (history(4, 3, 3), 0..16u8, 5..12u8, prop::collection::vec((round, any::<bool>()), 4));
@@ -404,7 +405,7 @@ fn no_edit_and_no_crash_gives_a_baked_instance_other_data_or_a_host_two_instance
 }
 
 #[test]
-fn whatever_may_get_a_public_address_stays_out_of_a_private_subnet() {
+fn an_instance_that_may_get_a_public_address_avoids_private_subnets() {
     let spec = "
 x-db: &db
   exports: { sql: { type: single_port, protocol: tcp } }

@@ -1,4 +1,4 @@
-//! Random specs: imports that may be weak or cyclic, two sites, rollouts, and constraints.
+//! Generates random specs, with weak and cyclic imports, two sites, rollouts and constraints.
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 pub struct Role {
     exists: bool,
     min: u32,
-    /// For each role, whether it is imported, and then whether weakly.
+    /// For each role, `Some(is_weak)` if this role imports it.
     imports: Vec<Option<bool>>,
     version: bool,
-    /// With it, the role has other data, and its channel has a secret.
+    /// If true, the role has different data, and its channel has a secret.
     data: bool,
     is_public: bool,
-    /// `old` or `new` is the channel that it exports. `strict` is `old`, but provides something else.
+    /// The exported channel, `old` or `new`. `strict` exports `old` with a different `provides`.
     channel: &'static str,
     reloads: bool,
     sites: &'static [&'static str],
@@ -24,7 +24,7 @@ pub struct Role {
 #[derive(Clone, Debug)]
 pub struct Spec {
     pub text: String,
-    /// Of the site `a`.
+    /// The capacity of the site `a`.
     pub capacity: Option<u32>,
 }
 
@@ -55,7 +55,7 @@ fn role(roles: usize, most: u32) -> impl Strategy<Value = Role> {
     )
 }
 
-/// `A` and `B` stand for roles, and `N` and `M` for their counts, each with a little added.
+/// `A` and `B` stand for roles, and `N` and `M` for their counts plus a small offset.
 const CONSTRAINTS: &[&str] = &[
     "ready(A) >= N",
     "ready(A) >= N - 1",
@@ -117,12 +117,12 @@ fn render(roles: &[Role], constraints: &[(&str, usize, usize)], spare: Option<u3
     Spec { text: spec.to_string(), capacity: spare.map(|spare| at_a.sum::<u32>() + spare) }
 }
 
-/// A spec with no bounds, and `edits` more, each of which changes some roles of the one before.
+/// Generates a spec with no bounds, followed by `edits` specs that each change some roles.
 pub fn history(roles: usize, most: u32, edits: usize) -> impl Strategy<Value = Vec<Spec>> {
     history_of(roles, edits, move || role(roles, most))
 }
 
-/// One edit of roles whose order only the bounds decide.
+/// Generates one edit of simple roles, so that only the bounds decide the order of the steps.
 pub fn plain_history(roles: usize, most: u32) -> impl Strategy<Value = Vec<Spec>> {
     let plain = |role: Role| Role {
         imports: vec![None; role.imports.len()],
@@ -149,7 +149,7 @@ fn history_of<S: Strategy<Value = Role>>(
                     roles.iter_mut().zip(changed).filter_map(|(role, it)| Some((role, it?)))
                 {
                     let old = std::mem::replace(role, new);
-                    // Half the edits leave the imports alone, and half the implementation.
+                    // Half of the edits keep the imports, and half keep the implementation.
                     if which & 1 == 0 {
                         role.imports = old.imports;
                     }

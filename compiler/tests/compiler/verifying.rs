@@ -1,4 +1,4 @@
-//! Each guarantee, with a fault planted in a sound plan.
+//! Tests each guarantee, by breaking a correct plan and checking that the verifier refuses it.
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::{Action, Plan, Step};
@@ -100,7 +100,7 @@ fn a_plan_that_stops_short_of_its_target_is_malformed() {
     });
 }
 
-/// A plan that was made without a bound, held to a target that has it.
+/// Plans without a bound, and verifies that plan against a target that has the bound.
 fn check_against(old: &str, new: &str, bound: impl FnOnce(&mut World), broken: Guarantee) {
     let mut world = World::deployed(old);
     world.blueprint = blueprint(new);
@@ -142,7 +142,8 @@ fn a_constraint_that_becomes_true_and_can_then_be_false_again_is_broken() {
     let mut world = World::deployed(old);
     world.blueprint = blueprint(&format!("{new}\nconstraints: [ready(a) + ready(b) >= 3]"));
     check(&world, Intent::Apply, Guarantee::Constraints, |plan| {
-        // After only one of the two, it never falls below where it began.
+        // The drain waits for only one of the two new instances. The count never falls below its
+        // start, but the constraint can hold and then fail again.
         last(plan, "drain").after.truncate(1);
     });
 }

@@ -40,7 +40,7 @@ roles:
 }
 
 #[test]
-fn a_lone_holder_stops_first_which_is_downtime_and_stays_named_until_its_replacement_is_ready() {
+fn a_single_instance_stops_to_hand_over_its_volume_and_stays_listed_until_replaced() {
     let mut world = World::deployed(SPEC);
     let before = volumes(&world, "db");
     assert_eq!(data(&world, "db")["ancor"]["volumes"]["data"]["path"], "/data");
@@ -57,7 +57,7 @@ fn a_lone_holder_stops_first_which_is_downtime_and_stays_named_until_its_replace
 }
 
 #[test]
-fn several_holders_go_one_at_a_time_with_no_downtime_even_at_a_full_site() {
+fn several_instances_hand_over_volumes_in_turn_without_downtime_even_at_a_full_site() {
     let spec = SPEC.replace("sites: [a]", "sites: [a]\n    min: 3\n    version: 1");
     let mut world = World::deployed(&spec);
     let before = volumes(&world, "db");
@@ -67,7 +67,7 @@ fn several_holders_go_one_at_a_time_with_no_downtime_even_at_a_full_site() {
 }
 
 #[test]
-fn creating_before_the_holder_has_let_go_is_caught() {
+fn creating_a_replacement_before_its_volume_is_freed_is_caught() {
     let mut world = World::deployed(SPEC);
     world.waivers.any_downtime = true;
     check(&world, replace(&world, "db"), Guarantee::Data, |plan| {
@@ -77,7 +77,7 @@ fn creating_before_the_holder_has_let_go_is_caught() {
 }
 
 #[test]
-fn they_outlive_scaling_in_a_rename_the_role_and_the_environment() {
+fn volumes_survive_scaling_in_renames_and_removal_of_the_role_or_environment() {
     let mut world = World::deployed(SPEC);
     world.apply(scale("db", 2));
     let before = volumes(&world, "db");
@@ -101,7 +101,7 @@ fn they_outlive_scaling_in_a_rename_the_role_and_the_environment() {
 }
 
 #[test]
-fn one_grows_in_place_but_neither_shrinks_nor_moves() {
+fn a_volume_grows_in_place_but_neither_shrinks_nor_moves() {
     let mut world = World::deployed(SPEC);
     assert_eq!(world.edit(&SPEC.replace("10GiB", "20GiB")).steps, []);
     assert_eq!(world.model.volumes.values().next().unwrap().size.to_string(), "20GiB");

@@ -26,7 +26,7 @@ roles:
 ";
 
 impl World {
-    /// With the first `db` failed.
+    /// Deploys a spec, and marks the first `db` as failed.
     fn broken(spec: &str) -> Self {
         let mut world = World::deployed(spec);
         world.fail([world.instances("db")[0].id.clone()]);
@@ -63,7 +63,8 @@ impl World {
         }
     }
 
-    /// Returns the instances that each plan has restarted, as role and index.
+    /// Runs list updates until none is left. Returns the instances that each plan restarts, as role
+    /// and index.
     fn correct_all(&mut self) -> Vec<String> {
         let mut waves = Vec::new();
         for _ in 0..200 {
@@ -189,7 +190,7 @@ fn the_verifier_finds_each_fault_that_is_planted_in_a_restart() {
 }
 
 #[test]
-fn the_verifier_refuses_a_restart_that_the_role_cannot_spare() {
+fn the_verifier_refuses_a_restart_that_leaves_too_few_instances() {
     let spec = CHAIN.replace("imports: { app: http }, ", "");
     let plan = World::broken(&spec).next_correction();
     let mut lonely = World::broken(&spec);
@@ -200,7 +201,7 @@ fn the_verifier_refuses_a_restart_that_the_role_cannot_spare() {
 }
 
 #[test]
-fn any_withdrawal_amid_any_change_is_proved_ends_and_lets_the_change_go_on() {
+fn any_withdrawal_during_any_change_is_verified_ends_and_lets_the_change_resume() {
     let numbers = |most| prop::collection::vec(0..1000usize, 0..most);
     let strategy = (history(4, 3, 1), numbers(120), numbers(3), prop::option::of(0..40usize));
     let must_meet = ["reloaded", "restarted", "interrupted", "resumed"];
@@ -247,7 +248,7 @@ fn any_withdrawal_amid_any_change_is_proved_ends_and_lets_the_change_go_on() {
 }
 
 #[test]
-fn a_drain_that_was_interrupted_is_repeated_behind_its_gates() {
+fn an_interrupted_drain_is_repeated_with_its_gates() {
     let mut world = World::broken(&CHAIN.replace("min: 3", "min: 3, identity: stable"));
     let first = world.next_correction();
     world.run_steps(&first, first.steps.iter().position(|it| it.action.kind() == "stop").unwrap());

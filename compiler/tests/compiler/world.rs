@@ -1,4 +1,5 @@
-//! An environment with no effects. Every plan that a test makes goes through here, and is verified.
+//! A simulated environment, whose steps change only the model. Tests make their plans through it,
+//! and it verifies each plan.
 
 use std::collections::BTreeMap;
 
@@ -48,7 +49,7 @@ pub struct World {
     pub previous: Option<Target>,
     pub committed: Option<Target>,
     pub blueprint: Blueprint,
-    /// `default`, `a` and `b`.
+    /// The sites `default`, `a` and `b`.
     pub sites: Sites,
     pub capacity: BTreeMap<SiteName, u32>,
     pub waivers: Waivers,
@@ -132,7 +133,8 @@ impl World {
         self.previous.as_ref().unwrap().instances_of(&role.into()).to_vec()
     }
 
-    /// One line per step, with instances as role and index, and a prime on those that a change adds.
+    /// Formats one line per step. An instance is shown as `role/index`, with `'` if the change adds
+    /// it.
     pub fn render(&self, target: &Target, plan: &Plan) -> String {
         let line = |(id, step): (usize, &ancor_compiler::plan::Step)| {
             let is_new =
@@ -163,7 +165,7 @@ pub fn scale(role: &str, count: u32) -> Intent {
     Intent::Scale(role.into(), Some(count))
 }
 
-/// Of a role's first instance.
+/// The intent to replace a role's first instance.
 pub fn replace(world: &World, role: &str) -> Intent {
     Intent::Replace([world.instances(role)[0].id.clone()].into())
 }
