@@ -1,5 +1,7 @@
 //! Reads a role's `rollout`.
 
+use std::ops::RangeInclusive;
+
 use crate::requirement::{MAX_INSTANCES, OnFailure, Rollout, Share};
 use crate::yaml::{Entry, Reader};
 
@@ -29,6 +31,6 @@ fn share<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, min: u32) -> Option<Sha
     reader.parsed(entry, "bad-count", &help, |text| percentage(text, min..=100)).map(Share::Percent)
 }
 
-pub(super) fn percentage(text: &str, range: std::ops::RangeInclusive<u32>) -> Option<u32> {
+pub(super) fn percentage(text: &str, range: RangeInclusive<u32>) -> Option<u32> {
     text.strip_suffix('%')?.trim_end().parse().ok().filter(|it| range.contains(it))
 }

@@ -36,7 +36,6 @@ pub(super) fn place(
         faults,
         addresses: Allocator::new(baseline.model, blueprint, sites),
         names: baseline.model.instances.values().map(|it| it.placement.name.clone()).collect(),
-
         reusable: ReusableVolumes::new(baseline.model),
         temporary_replicas: Vec::new(),
         outdated: HashSet::default(),
@@ -80,7 +79,6 @@ pub(super) struct Placer<'a> {
     pub faults: &'a Faults,
     pub addresses: Allocator,
     names: HashSet<String>,
-
     pub reusable: ReusableVolumes<'a>,
     pub temporary_replicas: Vec<Placement>,
     /// The immutable instances of the current role whose data is out of date.

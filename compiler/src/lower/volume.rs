@@ -93,8 +93,8 @@ impl Placer<'_> {
             let has = self.baseline.model.volumes.get(id).map(|it| it.size);
             let is_new =
                 before.and_then(|it| it.build.options.sizes.get(key)).is_none_or(|&it| asked < it);
-            let is_edit = is_new && *self.intent == super::Intent::Apply;
-            if let Some(has) = has.filter(|&has| asked < has && is_edit) {
+            let was_lowered = is_new && *self.intent == super::Intent::Apply;
+            if let Some(has) = has.filter(|&has| asked < has && was_lowered) {
                 let (role, id) = (at.role.clone(), id.clone());
                 return Err(LowerError::Shrinks { role, id, has, asked });
             }

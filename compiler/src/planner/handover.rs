@@ -132,9 +132,8 @@ impl Draft<'_> {
         let it = &self.input.members[member];
         let mut after = self.new_data(member, role_config)?.after;
         after.extend(self.firewall_steps(member, role_config));
-        after.extend(
-            self.networks.get(&it.placement.site).into_iter().chain(&self.widened[it.role]),
-        );
+        after.extend(self.networks.get(&it.placement.site));
+        after.extend(self.widened[it.role]);
         Ok(after)
     }
 

@@ -217,8 +217,6 @@ fn explain(spec: &Spec, conflict: &[Restriction]) -> Diagnostic {
         _ => format!("no choice of implementations fits {names}"),
     };
     let help = notes.into_iter().collect::<Vec<_>>().join("\n");
-    Diagnostic {
-        labels,
-        ..spec.error("no-implementation", Span::default(), message).and_help(help)
-    }
+    let error = spec.error("no-implementation", Span::default(), message).and_help(help);
+    Diagnostic { labels, ..error }
 }

@@ -40,7 +40,7 @@ pub(super) fn check<'a>(
     imports: &'a Imports<'a>,
     name: &RoleName,
 ) -> Result<(), Violation> {
-    let importers = imports.importers_of(name);
+    let (order, importers) = (timeline.order, imports.importers_of(name));
     let members: Vec<_> = timeline.lives_of(name).collect();
     if importers.is_empty() {
         return Ok(());
@@ -54,7 +54,7 @@ pub(super) fn check<'a>(
         || (is_alone && availability::floor(timeline, name) == 0);
     let mut check = OutageCheck { imports, role: name, ready_at_start, restart_waived };
     for (group, outages) in group_outages(timeline, &members) {
-        let reaches = |a: StepId, b: StepId| a == b || timeline.order.before(a, b);
+        let reaches = |a: StepId, b: StepId| a == b || order.before(a, b);
         let ends_first = |end| group.after.iter().any(|&step| reaches(end, step));
         let starts_later = |start| group.before.iter().any(|&step| reaches(step, start));
         for user in importers {
@@ -63,10 +63,8 @@ pub(super) fn check<'a>(
             }
             // The group omits each member's own edges, which may still prove the order.
             for &(member, outage) in outages.iter().filter(|it| !std::ptr::eq(it.0, user.life)) {
-                let ends_first =
-                    |end| outage.from.is_some_and(|from| timeline.order.before(end, from));
-                let starts_later =
-                    |start| outage.until.is_some_and(|it| timeline.order.before(it, start));
+                let ends_first = |end| outage.from.is_some_and(|from| order.before(end, from));
+                let starts_later = |start| outage.until.is_some_and(|it| order.before(it, start));
                 let guarantee = match group.kind {
                     OutageKind::Destroyed => Guarantee::LeastAccess,
                     _ => Guarantee::NoDanglingUse,
@@ -86,6 +84,7 @@ fn group_outages<'a>(
     timeline: &Timeline,
     members: &[&'a Lifecycle<'a>],
 ) -> BTreeMap<OutageGroup, Vec<(&'a Lifecycle<'a>, Interval)>> {
+    let order = timeline.order;
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     let ids: HashSet<_> = members.iter().map(|member| &member.placement.id).collect();
     for &member in members {
@@ -110,17 +109,14 @@ fn group_outages<'a>(
         let drain = member.outages.last().and_then(|outage| outage.from);
         let after = |kind, from: Option<StepId>| {
             let steps = from.into_iter().chain(drain.filter(|_| kind == OutageKind::Destroyed));
-            steps.flat_map(|step| shared(timeline.order.predecessors(step))).collect()
+            steps.flat_map(|step| shared(order.predecessors(step))).collect()
         };
         for (kind, outage) in outages.chain(gone) {
             let group = OutageGroup {
                 kind,
                 listed: member.listed.iter().map(|it| (it.start, it.end)).collect(),
                 after: after(kind, outage.from),
-                before: outage
-                    .until
-                    .map(|it| shared(timeline.order.successors(it)))
-                    .unwrap_or_default(),
+                before: outage.until.map(|it| shared(order.successors(it))).unwrap_or_default(),
             };
             groups.entry(group).or_default().push((member, outage));
         }

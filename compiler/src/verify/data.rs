@@ -14,11 +14,9 @@ pub(super) fn check(timeline: &Timeline) -> Result<(), Violation> {
     check_volumes(timeline)?;
     check_shared_machines(timeline)?;
     for name in timeline.roles.keys() {
-        let new_master =
-            timeline.lives_of(name).find(|it| it.stays && it.placement.promoted_from.is_some());
-        for life in
-            timeline.lives_of(name).filter(|life| life.destroy.is_some() && !life.is_promoted)
-        {
+        let lives = || timeline.lives_of(name);
+        let new_master = lives().find(|it| it.stays && it.placement.promoted_from.is_some());
+        for life in lives().filter(|life| life.destroy.is_some() && !life.is_promoted) {
             let Some(before) = timeline.model.instances.get(&life.placement.id) else { continue };
             let is_replicated = match new_master {
                 Some(new) => check_failover(timeline, life, before, new)?,
