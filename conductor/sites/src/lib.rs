@@ -23,7 +23,7 @@ pub mod settings;
 mod ssh;
 pub mod transport;
 
-pub use cloud::{NAME, NAME as JUMP_HOST};
+pub use cloud::JUMP_HOST;
 pub use error::{Error, Result};
 pub use local::relay;
 pub use ssh::EDIT_SCRIPT;

@@ -221,8 +221,3 @@ pub(crate) fn usable_range(site: &Site, network: Ipv4Net) -> Result<Ipv4Net> {
         cidr => Ok(cidr.unwrap_or(network)),
     }
 }
-
-/// Returns the error for a volume that has held data, but that its site no longer has.
-pub(crate) fn volume_is_gone(id: &VolumeId) -> String {
-    SharedError::VolumeGone(id.clone()).to_string()
-}

@@ -3,7 +3,7 @@
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::RoleName;
 use ancor_compiler::system::Faults;
-use ancor_sites::NAME as JUMP_HOST;
+use ancor_sites::JUMP_HOST;
 use ancor_sites::layout::DriftKind::{
     Detached, Missing, Rules, Stopped, Stray, Transient, Unreachable,
 };

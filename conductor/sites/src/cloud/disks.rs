@@ -5,9 +5,8 @@ use ancor_compiler::requirement::Size;
 use super::{
     Backoff, CloudError, CloudProvider, Disk, DiskState, Fault, Outcome, Pending, Server, ensure,
 };
-use crate::error::Result;
+use crate::error::{Result, SharedError};
 use crate::layout::{Layout, Machine, SiteInstance};
-use crate::provider::volume_is_gone;
 use crate::ssh::{self, SshAccess, VolumeSource, mount_script};
 
 impl CloudProvider {
@@ -32,7 +31,7 @@ impl CloudProvider {
             }
             let create = || async {
                 if machine.used_volumes.contains(&mount.id) {
-                    return Err(Fault::Fatal(volume_is_gone(&mount.id).into()));
+                    return Err(Fault::Fatal(SharedError::VolumeGone(mount.id.clone()).into()));
                 }
                 self.cloud.create_disk(name, size, machine.placement.zone.as_deref()).await
             };

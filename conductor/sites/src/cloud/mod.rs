@@ -45,7 +45,7 @@ pub(super) use api::{
 use error::{CloudError, Pending};
 pub(super) use error::{Fault, Outcome};
 pub(super) use images::DEBIAN_RELEASES;
-pub use jump::NAME;
+pub use jump::NAME as JUMP_HOST;
 pub(super) use retry::{Backoff, Response, check_max_backoff, ensure, remove, send};
 
 /// A security group's id, and its rules if this process has set them.

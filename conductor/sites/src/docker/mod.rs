@@ -34,10 +34,10 @@ use bollard::query_parameters::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ipnet::Ipv4Net;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, SharedError};
 use crate::host;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
-use crate::provider::{Owner, Progress, Provider, volume_is_gone};
+use crate::provider::{Owner, Progress, Provider};
 use crate::settings::{DockerSite, Site};
 use crate::transport::{Command, Transport};
 use error::{DockerError, failed, found, http_status};
@@ -267,8 +267,7 @@ impl Provider for Docker {
         let (network, _) = network.ok_or(DockerError::NetworkGone)?;
         for id in &machine.used_volumes {
             let volume = self.engine.inspect_volume(&self.volume_name(id)).await;
-            found(volume, "find a volume")?
-                .ok_or_else(|| Error::Site(volume_is_gone(id).into()))?;
+            found(volume, "find a volume")?.ok_or_else(|| SharedError::VolumeGone(id.clone()))?;
         }
         let name = self.container_name(placement);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
