@@ -85,8 +85,7 @@ impl Docker {
                     announce(&format!("on {base}"));
                     return self.build_on(base, &packages, tag).await.map(|()| image);
                 }
-                // mmdebstrap can replace Debian's own image, but no other base.
-                Err(error) if base.starts_with("debian:12") => pull_error = Some(error),
+                Err(error) if self.falls_back_from(base) => pull_error = Some(error),
                 Err(error) => return Err(error),
             }
         }
@@ -95,6 +94,11 @@ impl Docker {
         }
         announce("with mmdebstrap");
         rootfs::build(&self.engine, &self.home, &packages, tag).await.map(|()| image)
+    }
+
+    /// mmdebstrap can replace Debian's own image, but no other base.
+    fn falls_back_from(&self, base: &str) -> bool {
+        self.options.mmdebstrap_fallback && base.starts_with("debian:12")
     }
 
     pub(super) async fn describe_image(&self) -> String {
@@ -107,6 +111,9 @@ impl Docker {
                 format!("image {image}")
             }
             (Some(image), _) => format!("image {image}, which is yet to be pulled"),
+            (None, Some(base)) if !self.falls_back_from(base) => {
+                format!("images are built on {base}")
+            }
             (None, Some(base)) => format!("images are built on {base}, or else with {fallback}"),
             (None, None) => format!("images are built with {fallback}"),
         }

@@ -46,6 +46,8 @@ pub struct DockerSite {
     pub image: Option<String>,
     /// The image to build on. With `None`, ancor builds with mmdebstrap and contacts no registry.
     pub base_image: Option<String>,
+    /// Whether to build with mmdebstrap if `base_image` is Debian 12 and cannot be pulled.
+    pub mmdebstrap_fallback: bool,
 }
 
 const LOOPBACK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8);
@@ -72,7 +74,13 @@ const EC2_KEYS: &[&str] =
 /// The keys that each provider accepts in addition to `COMMON_KEYS`.
 const PROVIDERS: [(&str, &[&[&str]]); 5] = [
     ("local", &[&["cidr", "nat"]]),
-    ("docker", &[PUPPET_KEYS, &["cidr", "nat", "network", "internet", "image", "base_image"]]),
+    (
+        "docker",
+        &[
+            PUPPET_KEYS,
+            &["cidr", "nat", "network", "internet", "image", "base_image", "mmdebstrap_fallback"],
+        ],
+    ),
     ("static", &[PUPPET_KEYS, &["nat", "ssh", "hosts"]]),
     ("openstack", &[PUPPET_KEYS, CLOUD_KEYS, OPENSTACK_KEYS]),
     ("ec2", &[PUPPET_KEYS, CLOUD_KEYS, EC2_KEYS]),
@@ -95,7 +103,12 @@ impl Site {
 
     pub fn docker(name: &str) -> Self {
         let base_image = Some("debian:12-slim".into());
-        let kind = SiteKind::Docker(DockerSite { internet: true, image: None, base_image });
+        let kind = SiteKind::Docker(DockerSite {
+            internet: true,
+            image: None,
+            base_image,
+            mmdebstrap_fallback: true,
+        });
         Self { kind, ..Self::local(name) }
     }
 
@@ -230,8 +243,10 @@ fn read_routes<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, names: &[&str],
 
 fn read_docker<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> DockerSite {
     let base = reader.string(fields, "base_image").unwrap_or("debian:12-slim".into());
+    let mut is_on = |key| fields.get(key).and_then(|it| reader.boolean(it)).unwrap_or(true);
     DockerSite {
-        internet: fields.get("internet").and_then(|it| reader.boolean(it)).unwrap_or(true),
+        internet: is_on("internet"),
+        mmdebstrap_fallback: is_on("mmdebstrap_fallback"),
         image: reader.string(fields, "image"),
         base_image: (base != "mmdebstrap").then_some(base),
     }
