@@ -4,6 +4,7 @@
 use std::fs;
 use std::process::Command;
 
+use ancor_compiler::name::Digest;
 use serde_json::{Value, json};
 
 use super::{docker, home_with, own};
@@ -20,7 +21,7 @@ pub fn image() -> String {
 #[test]
 #[ignore = "needs Docker"]
 fn it_is_built_with_no_host_key_and_lets_services_start() {
-    let image = build();
+    let image = with_quicker_puppet(&build());
     // The test runs once more with its suite, while other tests read the file.
     if !provided::path(NAME).exists() {
         fs::write(provided::path(NAME), &image).unwrap();
@@ -53,4 +54,21 @@ fn build() -> String {
     roles["probe"] = json!({ "implementations": { "it": { "configure": "true", "packages": ["puppetserver", "python3-psycopg2"] } } });
     home.up(&json!({ "roles": roles }).to_string());
     docker(&format!("ps {} --format {{{{.Image}}}}", own(&home))).trim().into()
+}
+
+/// Returns an image like `base` whose Puppet starts sooner, for the reason that the loader gives.
+fn with_quicker_puppet(base: &str) -> String {
+    let loader = include_str!("../../labs/puppet-loader.rb");
+    let image = format!("ancor-test-instance:{:.12}", Digest::of_parts([base, loader]).as_str());
+    if docker(&format!("images --quiet {image}")).is_empty() {
+        let install = r#"printf %s "$0" >/usr/local/lib/puppet-loader.rb
+            sed -i '1a require "/usr/local/lib/puppet-loader.rb" if ARGV[0] == "apply"' /usr/bin/puppet"#;
+        let mut create = Command::new("docker");
+        create.args(["create", "--network=none", base, "sh", "-ec", install, loader]);
+        let container = succeeded(create.output().unwrap());
+        docker(&format!("start --attach {}", container.trim()));
+        docker(&format!("commit {} {image}", container.trim()));
+        docker(&format!("rm {}", container.trim()));
+    }
+    image
 }

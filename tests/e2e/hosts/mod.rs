@@ -260,11 +260,11 @@ fn a_class_runs_under_systemd_on_a_host_that_had_no_puppet() {
     assert_eq!(rack.on(host, "systemctl is-active redis-server"), "active\n");
 
     // Enrolling needs no master until its request is to be signed. `docker::master` runs an agent.
-    let read = |file| std::fs::read_to_string(format!("{CHECKOUT}/conductor/src/{file}")).unwrap();
+    let read = |file| std::fs::read_to_string(format!("{CHECKOUT}/conductor/{file}")).unwrap();
     let enrol = format!(
         "set -- ${{ANCOR_DATA%/*}} node ours.test 8140 production 192.0.2.1\n{}{}\ncat $1/puppet.conf",
-        read("ssh/edit.sh"),
-        read("enrol.sh")
+        read("sites/src/ssh/edit.sh"),
+        read("src/runtime/enrol.sh")
     );
     let own = succeeded(home.exec(&home.instances("work_queue")[0], &enrol));
     assert_has(&own, &["server = ours.test", "http_proxy_port = 8"]);

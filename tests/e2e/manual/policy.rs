@@ -19,7 +19,7 @@ fn it_has_every_action_and_no_other() {
     let action = Regex::new(&format!(r#""((?:{verbs})[A-Z]\w+)"(?:[^:]|$)"#)).unwrap();
     // EC2 asks for this one when a call has tags.
     let mut called = BTreeSet::from(["ec2:CreateTags".to_owned()]);
-    for file in fs::read_dir(format!("{CHECKOUT}/conductor/src/provider/ec2")).unwrap() {
+    for file in fs::read_dir(format!("{CHECKOUT}/conductor/sites/src/ec2")).unwrap() {
         let source = fs::read_to_string(file.unwrap().path()).unwrap();
         called.extend(action.captures_iter(&source).map(|it| format!("ec2:{}", &it[1])));
     }

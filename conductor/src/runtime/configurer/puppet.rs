@@ -18,10 +18,7 @@ const HIERARCHY: &str =
 /// Without `--detailed-exitcodes`, Puppet exits 0 even when a resource fails. With it, 2 means that
 /// changes succeeded. Without `--no-noop`, it exits 0 if the host's own puppet.conf has `noop`.
 const APPLY: &str = r#"
-set -- puppet
-program=$(command -v puppet) && [ "$(head -n1 "$program")" = '#!/usr/bin/ruby' ] &&
-    set -- /usr/bin/ruby -r "$root/loader.rb" "$program"
-"$@" apply --detailed-exitcodes --color=false --no-noop \
+puppet apply --detailed-exitcodes --color=false --no-noop \
     --no-report --certname "$ANCOR_INSTANCE" --hiera_config "$root/hiera/hiera.yaml" \
     --modulepath "$root/modules:\$basemodulepath" --execute "include(lookup('classes'))"
 status=$?
@@ -59,7 +56,6 @@ impl Configurer for Puppet {
         Ok(Bundle::from_iter([
             ("hiera/hiera.yaml", File::new(HIERARCHY)),
             (backend, File::new(include_str!("data.rb"))),
-            ("loader.rb", File::new(include_str!("loader.rb"))),
         ]))
     }
 
