@@ -28,10 +28,10 @@ fn tls_contexts_and_registry_logins_are_followed_and_routed_traffic_is_allowed()
         requests.find(|it| it["path"].as_str().unwrap().ends_with(path)).unwrap()
     };
     home.write("spec.yaml", "roles: { a: { implementations: { it: { configure: 'true' } } } }");
-    let up = |image: &str, variables: &[(&str, &str)]| {
+    let up = |settings: &str, variables: &[(&str, &str)]| {
         home.write(
             "home/ancor.yaml",
-            &format!("sites: {{ docker: {{ provider: docker, image: {image} }} }}"),
+            &format!("sites: {{ docker: {{ provider: docker, {settings} }} }}"),
         );
         let mut command = home.command("up spec.yaml --yes --site docker --retries 0");
         for name in ["HOST", "CONTEXT", "CONFIG", "TLS", "TLS_VERIFY", "CERT_PATH"] {
@@ -41,11 +41,11 @@ fn tls_contexts_and_registry_logins_are_followed_and_routed_traffic_is_allowed()
     };
 
     assert_has(
-        &up("present", &[("DOCKER_HOST", &host), ("DOCKER_TLS", "1")]),
+        &up("image: present", &[("DOCKER_HOST", &host), ("DOCKER_TLS", "1")]),
         &["without DOCKER_TLS_VERIFY"],
     );
-    assert_has(&up("present", &[("DOCKER_HOST", "ssh://127.0.0.1")]), &["`ssh -L`"]);
-    assert_has(&up("present", &[("DOCKER_CONTEXT", "remote")]), &["no context `remote`"]);
+    assert_has(&up("image: present", &[("DOCKER_HOST", "ssh://127.0.0.1")]), &["`ssh -L`"]);
+    assert_has(&up("image: present", &[("DOCKER_CONTEXT", "remote")]), &["no context `remote`"]);
 
     let meta = json!({ "Name": "remote", "Endpoints": { "docker": { "Host": host, "SkipTLSVerify": false } } });
     home.write(&format!(".docker/contexts/meta/{REMOTE}/meta.json"), &meta.to_string());
@@ -72,7 +72,7 @@ fn tls_contexts_and_registry_logins_are_followed_and_routed_traffic_is_allowed()
     ];
     for (registry, login) in logins {
         assert_has(
-            &up(&format!("{registry}.example.org/app"), &[("PATH", &path)]),
+            &up(&format!("image: {registry}.example.org/app"), &[("PATH", &path)]),
             &["could not pull"],
         );
         let header = next_to("/images/create")["login"]
@@ -85,10 +85,15 @@ fn tls_contexts_and_registry_logins_are_followed_and_routed_traffic_is_allowed()
         assert_eq!(json!([sent["username"], sent["password"]]), login);
     }
 
+    let without_mmdebstrap = [("PATH", "bin")];
+    assert_has(&up("", &without_mmdebstrap), &["could not pull", "mmdebstrap"]);
+    let error = up("mmdebstrap_fallback: false", &without_mmdebstrap);
+    assert!(error.contains("could not pull") && !error.contains("mmdebstrap"), "{error}");
+
     fs::remove_dir_all(home.path(".docker")).unwrap();
     let variables =
         [("DOCKER_HOST", &host[..]), ("DOCKER_TLS_VERIFY", "1"), ("DOCKER_CERT_PATH", ".")];
-    assert_has(&up("present", &variables), &["could not create the network"]);
+    assert_has(&up("image: present", &variables), &["could not create the network"]);
     assert_has(
         next_to("/networks/create")["body"].as_str().unwrap(),
         &[r#"gateway_mode_ipv4":"nat-unprotected""#],
