@@ -187,7 +187,7 @@ fn a_mistake_in_a_site_is_named_before_anything_is_asked_of_it() {
             "not a host's public key",
         ),
         ("provider: openstack, tags: { path: a/b }", "cannot be used as a tag"),
-        ("provider: openstack, ssh: { jump: a }", "yet to be made"),
+        ("provider: openstack, ssh: { jump: a }", "has yet to create"),
         ("provider: docker, reaches: [local]", "add `nat:`"),
         ("provider: ec2, reaches: [locl]", "there is no site `locl`"),
     ] {

@@ -84,7 +84,7 @@ class Crate:
 
 
 def cycles(imports: list[tuple[Path, Path]]) -> Iterator[str]:
-    """Describes each import between two entries of a folder that is on a cycle through a subfolder."""
+    """Describes each import that enters or leaves a subfolder and is on a cycle."""
     edges: dict[Path, dict[Path, str]] = defaultdict(dict)
     for importer, imported in imports:
         shared = next(it for it in importer.parents if it in imported.parents)
@@ -118,7 +118,8 @@ def upward_imports(source: Path, imports: list[tuple[Path, Path]]) -> Iterator[s
 
 def main(checkout: Path) -> int:
     faults: list[str] = []
-    for source in sorted(it for pattern in ("src", "*/src", "conductor/*/src") for it in checkout.glob(pattern)):
+    patterns = ("src", "*/src", "conductor/*/src")
+    for source in sorted(it for pattern in patterns for it in checkout.glob(pattern)):
         imports = list(Crate(source).imports())
         faults += cycles(imports)
         if source == checkout / "conductor/src":

@@ -306,7 +306,7 @@ async fn of_two_environments_that_have_both_planned_on_a_sites_last_room_only_on
     let (mut first, mut second) = (stage("one").await.unwrap(), stage("two").await.unwrap());
     first.accept(None, 0).await.unwrap();
     let error = second.accept(None, 0).await.unwrap_err().to_string();
-    assert!(error.contains("another environment has taken room"), "{error}");
+    assert!(error.contains("another environment has taken capacity"), "{error}");
 }
 
 /// The names of the master and of its one replica.

@@ -271,7 +271,7 @@ fn prometheus_follows_scaling_gets_what_outsiders_cannot_and_holds_up_nothing() 
     docker(&format!("kill {}", container(&home, &prometheus)));
     for line in ["role scale webapp 3", "instance replace_all webapp"] {
         let output = home.command(line).output().unwrap();
-        assert_has(&String::from_utf8_lossy(&output.stderr), &["was not told of this change"]);
+        assert_has(&String::from_utf8_lossy(&output.stderr), &["was not notified of this change"]);
         succeeded(output);
     }
     home.ok("environment repair");
