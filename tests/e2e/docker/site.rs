@@ -118,7 +118,7 @@ fn an_existing_networks_range_is_kept_to_and_a_lost_volume_or_another_image_is_n
 roles:
   app: { min: 2, implementations: { it: { configure: 'true', needs: { memory: 3GiB } } } }
   db: { volumes: { data: { path: /data, size: 1MiB } }, implementations: { it: { configure: 'true' } } }");
-    assert_has(&plan["notes"].to_string(), &["no address is spare in 10.78.0.8/29"]);
+    assert_has(&plan["notes"].to_string(), &["no address is free in 10.78.0.8/29"]);
     let addresses =
         || BTreeSet::from_iter(home.list("instance").iter().map(|it| it["ip_address"].to_string()));
     let (before, app) = (addresses(), home.instances("app").remove(0));
