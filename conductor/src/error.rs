@@ -43,9 +43,10 @@ pub enum Error {
     Lower(#[from] LowerError),
     #[error(transparent)]
     Plan(#[from] PlanError),
-    /// The change needs a waiver. `plan` is the plan that would run with the waiver.
+    /// The change needs a waiver, and `plan` would run with it. `why` is a [`PlanError`], or only
+    /// that error's text if it came from a server.
     #[error("{why}")]
-    NeedsWaiver { why: String, plan: Box<PlanReport> },
+    NeedsWaiver { why: Cause, plan: Box<PlanReport> },
     #[error(transparent)]
     Template(#[from] TemplateError),
     #[error(transparent)]

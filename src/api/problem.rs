@@ -165,7 +165,9 @@ impl From<Problem> for Error {
             (_, Particulars { missing: Some(Missing { kind, name, help }), .. }) => {
                 Error::NotFound { kind: kind.leak(), name, help }
             }
-            (_, Particulars { plan: Some(plan), .. }) => Error::NeedsWaiver { why: detail, plan },
+            (_, Particulars { plan: Some(plan), .. }) => {
+                Error::NeedsWaiver { why: detail.into(), plan }
+            }
             ("unfinished", more) => Error::Unfinished { failures: more.failures },
             ("forbidden", _) => Error::Forbidden(detail.into()),
             (_, more) if !more.findings.diagnostics.is_empty() => {

@@ -3,6 +3,7 @@
 //! A pending action is cleared only once its change is durable, so it must be safe to repeat.
 
 use ancor_compiler::plan::Waivers;
+use ancor_compiler::planner::PlanError;
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::yaml::duration;
@@ -199,18 +200,16 @@ async fn update_request(
 
 /// Adds advice that suits a requester, who can neither edit the spec nor pass a waiver.
 fn explain_to_requester(error: Error) -> String {
-    let needs_downtime = match &error {
-        Error::NeedsWaiver { plan, .. } => {
-            plan.downtime.iter().any(|role| !plan.waivers.allow_downtime(role))
-        }
-        Error::Plan(error) => !error.downtime().is_empty(),
-        _ => false,
+    let refusal = match &error {
+        Error::NeedsWaiver { why, .. } => why.downcast_ref::<PlanError>(),
+        Error::Plan(error) => Some(error),
+        _ => None,
     };
     match &error {
         Error::Invalid(found) => {
             error_messages(found) + ". Upgrade it with other values, or tell an operator"
         }
-        _ if needs_downtime => {
+        _ if refusal.is_some_and(|it| !it.downtime().is_empty()) => {
             format!("{error}. An operator can publish the template with that flag")
         }
         _ => error.in_one_line(),

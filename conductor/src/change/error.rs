@@ -188,7 +188,6 @@ impl From<ChangeError> for Error {
     fn from(error: ChangeError) -> Self {
         let kind = match error {
             ChangeError::SecretNeedsScope { .. } => Error::Forbidden,
-            ChangeError::NothingToWithdraw { .. } => Error::Gone,
             ChangeError::RolledBack(_) | ChangeError::EndedUnhealthy { .. } => Error::Unhealthy,
             ChangeError::SiteUnreachable { .. }
             | ChangeError::NotAtSite { .. }

@@ -271,6 +271,7 @@ async fn no_command_destroys_data_without_the_waiver_and_each_shows_its_plan() {
     ] {
         match operator.ask(request).await {
             Err(Error::NeedsWaiver { why, plan }) => {
+                let why = why.to_string();
                 assert!(why.contains("--allow-data-loss") && !plan.data_loss.is_empty(), "{why}")
             }
             other => panic!("{:?}", other.map(|it| it.changes.len())),

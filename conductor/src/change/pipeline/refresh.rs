@@ -233,7 +233,7 @@ impl Refresh<'_> {
         {
             let mut plan = PlanReport::new(&environment.name, &environment.model, &target, &plan);
             (plan.site, plan.waivers) = (proposal.site.clone(), proposal.waivers.clone());
-            return Error::NeedsWaiver { why: error.to_string(), plan: plan.into() };
+            return Error::NeedsWaiver { why: error.into(), plan: plan.into() };
         }
         let spec = proposal.spec_source.as_ref().and_then(|it| {
             let values = Values { kept: it.values.clone(), ..Values::default() };
