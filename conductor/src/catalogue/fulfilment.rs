@@ -32,10 +32,9 @@ pub async fn due_requests(context: &Context) -> Result<Vec<String>> {
     requests.sort_by_key(|it| it.created_at);
     let mut due: Vec<_> =
         requests.iter().filter(|it| it.granted().is_some()).map(|it| it.id.clone()).collect();
-    for template_record in catalogue.offered() {
-        let own =
-            requests.iter().copied().filter(|it| it.template == template_record.template.name);
-        due.extend(next_follower(context, template_record, own.collect()).await?);
+    for stored in catalogue.offered() {
+        let own = requests.iter().copied().filter(|it| it.template == stored.template.name);
+        due.extend(next_follower(context, stored, own.collect()).await?);
     }
     Ok(due)
 }
@@ -44,12 +43,12 @@ pub async fn due_requests(context: &Context) -> Result<Vec<String>> {
 /// once the new version has failed or been rolled back on one of them.
 async fn next_follower(
     context: &Context,
-    template_record: &TemplateRecord,
+    stored: &TemplateRecord,
     requests: Vec<&RequestRecord>,
 ) -> Result<Option<String>> {
     use RequestState::{Deploying, Failed, Ready};
-    let latest = Some(template_record.template.version);
-    for next in requests.iter().filter(|it| it.is_upgrade_due(template_record)) {
+    let latest = Some(stored.template.version);
+    for next in requests.iter().filter(|it| it.is_upgrade_due(stored)) {
         match requests::request_state(context, next).await?.0 {
             // This may already be the new version, which the record shows only a moment later.
             Deploying => return Ok(None),
@@ -57,9 +56,9 @@ async fn next_follower(
             _ => continue,
         }
         for earlier in requests.iter().filter(|it| it.followed == latest && it.version == latest) {
-            let (state, read_model) = requests::request_state(context, earlier).await?;
+            let (state, view) = requests::request_state(context, earlier).await?;
             if matches!(state, Deploying | Failed)
-                || read_model.is_some_and(|it| earlier.is_changed_by_operator(it.environment()))
+                || view.is_some_and(|it| earlier.is_changed_by_operator(it.environment()))
             {
                 return Ok(None);
             }
@@ -79,20 +78,20 @@ pub async fn fulfil<'c>(
     let lease = context.store.lease(id).await?;
     let catalogue = context.catalogue().await?;
     let record = catalogue.request(id, &Actor::operator(""))?;
-    let template_record = catalogue.template_record(&record.template);
-    let latest = template_record.as_ref().ok().map(|it| it.template.version);
-    let is_following = template_record.as_ref().is_ok_and(|it| record.is_upgrade_due(it));
+    let stored = catalogue.template(&record.template);
+    let latest = stored.as_ref().ok().map(|it| it.template.version);
+    let is_following = stored.as_ref().is_ok_and(|it| record.is_upgrade_due(it));
     let following = is_following.then(|| EnvironmentAction::Deploy(record.values.clone()));
     let Some(action) = record.granted().cloned().or(following) else { return Ok(None) };
 
     // The template's maximum lifetime may have been shortened since the request.
-    let longest = template_record.as_ref().map_or(&record.lifetime, |it| &it.template.lifetime);
+    let longest = stored.as_ref().map_or(&record.lifetime, |it| &it.template.lifetime);
     let lifetime = check_lifetime(&record.lifetime, longest).unwrap_or(longest.clone());
     let has_environment = requests::request_state(context, record).await?.1.is_some();
     let begin = async {
         let mut change = match &action {
             EnvironmentAction::Deploy(values) if has_environment || record.version.is_none() => {
-                stage_deployment(context, record, template_record?, values, &lease).await?
+                stage_deployment(context, record, stored?, values, &lease).await?
             }
             _ if !has_environment => return Ok(None),
             EnvironmentAction::Remove => {
@@ -143,29 +142,27 @@ pub async fn fulfil<'c>(
 async fn stage_deployment<'c>(
     context: &'c Context,
     record: &RequestRecord,
-    template_record: &TemplateRecord,
+    stored: &TemplateRecord,
     values: &Data,
     lease: &Lease,
 ) -> Result<Change<'c>> {
-    let file = templates::spec_of(context, template_record, None).await?;
+    let file = templates::spec_of(context, stored, None).await?;
     let mut given = ParameterValues::new();
     // A null value unsets whatever an earlier version left in the environment.
     for name in file.parameters() {
-        let value =
-            template_record.fixed.get(&name).or(values.get(&name)).cloned().unwrap_or_default();
+        let value = stored.fixed.get(&name).or(values.get(&name)).cloned().unwrap_or_default();
         let value = match secret::reference(&value) {
             Some(sealed) => secrets::catalogue_vault(context).await?.open(sealed)?.into(),
             None => value,
         };
         given.insert(name, value);
     }
-    let site = template_record.template.site.as_deref().filter(|_| record.version.is_none());
+    let site = stored.template.site.as_deref().filter(|_| record.version.is_none());
     let edit = Edit { values: given, site, update_library: true, ..Edit::of(&file) };
-    let waivers =
-        Waivers { any_downtime: template_record.template.allow_downtime, ..Waivers::default() };
-    let staging = StageOptions { waivers, ..StageOptions::default() };
+    let waivers = Waivers { any_downtime: stored.template.allow_downtime, ..Waivers::default() };
+    let options = StageOptions { waivers, ..StageOptions::default() };
     let trigger = Trigger::Requested(Request::Spec(edit));
-    let change = change::stage_leased(context, &record.id, trigger, &staging, Some(lease)).await?;
+    let change = change::stage_leased(context, &record.id, trigger, &options, Some(lease)).await?;
     let header = &change.environment.header;
     if header.revision > 0 && Some(&header.id) != record.environment.as_ref() {
         return Err(RequestError::NameTaken(record.id.clone()).into());

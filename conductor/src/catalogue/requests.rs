@@ -45,9 +45,9 @@ pub async fn create_request(
     new: NewRequest,
 ) -> Result<RequestRow> {
     let (lease, catalogue) = templates::lock_catalogue(context).await?;
-    let template_record = catalogue.template_record(&new.template)?;
-    let (template, mut over, mut open) = (&template_record.template, Vec::new(), 0);
-    let values = requested_values(context, template_record, &Data::new(), new.values).await?;
+    let stored = catalogue.template(&new.template)?;
+    let (template, mut over, mut open) = (&stored.template, Vec::new(), 0);
+    let values = requested_values(context, stored, &Data::new(), new.values).await?;
     let lifetime =
         check_lifetime(new.lifetime.as_ref().unwrap_or(&template.lifetime), &template.lifetime)?;
     for it in catalogue.requests.values() {
@@ -100,11 +100,10 @@ pub async fn act_on_request(
 ) -> Result<RequestRow> {
     let (lease, catalogue) = templates::lock_catalogue(context).await?;
     let mut record = catalogue.request(id, actor)?.clone();
-    let (state, read_model) = request_state(context, &record).await?;
-    let template_record = catalogue.template_record(&record.template);
+    let (state, view) = request_state(context, &record).await?;
+    let stored = catalogue.template(&record.template);
     let refuse = |error: fn(String) -> RequestError| Err(error(id.into()).into());
-    let is_trusted =
-        actor.is_operator || template_record.as_ref().is_ok_and(|it| !it.template.approval);
+    let is_trusted = actor.is_operator || stored.as_ref().is_ok_and(|it| !it.template.approval);
     let was_waiting = record.pending_action.as_ref().is_some_and(|it| !it.is_granted);
     let mut denial = None;
     match action {
@@ -118,7 +117,7 @@ pub async fn act_on_request(
         RequestAction::Approve { asked: Some(asked) } if asked != record.action_count => {
             return refuse(RequestError::ChangedSinceRead);
         }
-        RequestAction::Approve { .. } if record.version.is_none() && template_record.is_err() => {
+        RequestAction::Approve { .. } if record.version.is_none() && stored.is_err() => {
             return refuse(RequestError::TemplateWithdrawn);
         }
         RequestAction::Approve { .. } => {
@@ -136,8 +135,7 @@ pub async fn act_on_request(
             (record.pending_action, record.ending) = (None, Some(RequestState::Removed));
         }
         RequestAction::Remove {} => {
-            read_model
-                .iter()
+            view.iter()
                 .try_for_each(|it| it.environment().refuse_if_protected(ProtectedAction::Remove))?;
             record.set_pending_action(EnvironmentAction::Remove, true);
         }
@@ -148,9 +146,9 @@ pub async fn act_on_request(
         }
         RequestAction::Renew {} => record.set_pending_action(EnvironmentAction::Renew, is_trusted),
         RequestAction::Upgrade { values } => {
-            let template_record = template_record?;
-            let values = requested_values(context, template_record, &record.values, values).await?;
-            let is_as_granted = template_record.same_values(&values, &record.values);
+            let stored = stored?;
+            let values = requested_values(context, stored, &record.values, values).await?;
+            let is_as_granted = stored.same_values(&values, &record.values);
             record
                 .set_pending_action(EnvironmentAction::Deploy(values), is_trusted || is_as_granted);
         }
@@ -172,11 +170,11 @@ pub(super) async fn request_state(
         Some(&it.environment().header.id) == record.environment.as_ref()
             && it.environment().latest().is_some()
     };
-    let read_model = match record.environment {
+    let view = match record.environment {
         Some(_) => query::load_read_models(context, Some(&record.id)).await?.pop().filter(is_own),
         None => None,
     };
-    Ok((record.state(read_model.as_ref().map(|it| (it.environment(), it.is_locked()))), read_model))
+    Ok((record.state(view.as_ref().map(|it| (it.environment(), it.is_locked()))), view))
 }
 
 async fn request_row(
@@ -184,19 +182,19 @@ async fn request_row(
     catalogue: &Catalogue,
     record: &RequestRecord,
 ) -> Result<RequestRow> {
-    let (state, read_model) = request_state(context, record).await?;
-    let template_record = catalogue.template_record(&record.template).ok();
-    let mut row = record.row(state, template_record);
-    if let Some(read_model) = read_model {
-        let environment = read_model.environment();
+    let (state, view) = request_state(context, record).await?;
+    let stored = catalogue.template(&record.template).ok();
+    let mut row = record.row(state, stored);
+    if let Some(view) = view {
+        let environment = view.environment();
         let unfinished = environment.run.as_ref().and_then(|it| it.error.clone());
         row.error = row.error.or(unfinished.filter(|_| state == RequestState::Failed));
         if record.is_changed_by_operator(environment) {
-            (row.version, row.offered) = (None, template_record.map(|it| it.template.version));
+            (row.version, row.offered) = (None, stored.map(|it| it.template.version));
         }
         row.expires_at =
             reconcile::load_settings(context, environment).await?.lifetime.map(|it| it.expires_at);
-        (row.is_deployed, row.endpoints) = (true, read_model.endpoints());
+        (row.is_deployed, row.endpoints) = (true, view.endpoints());
     }
     Ok(row)
 }
@@ -204,19 +202,18 @@ async fn request_row(
 /// Checks a requester's values. An error describes the value, and reveals nothing of the spec.
 async fn requested_values(
     context: &Context,
-    template_record: &TemplateRecord,
+    stored: &TemplateRecord,
     kept: &Data,
     given: ParameterValues,
 ) -> Result<Data> {
-    let values = template_record.values(kept, given)?;
-    match templates::accept_values(context, &template_record.source(), &values).await {
+    let values = stored.values(kept, given)?;
+    match templates::accept_values(context, &stored.source(), &values).await {
         Err(Error::Invalid(found)) => {
             Err(RequestError::InvalidValues(error_messages(&found)).into())
         }
-        accepted => Ok(accepted?
-            .into_iter()
-            .filter(|it| !template_record.fixed.contains_key(&it.0))
-            .collect()),
+        accepted => {
+            Ok(accepted?.into_iter().filter(|it| !stored.fixed.contains_key(&it.0)).collect())
+        }
     }
 }
 

@@ -28,12 +28,12 @@ pub async fn list_templates(context: &Context) -> Result<Vec<Template>> {
 }
 
 pub async fn show_template(context: &Context, name: &str) -> Result<Template> {
-    Ok(context.catalogue().await?.template_record(name)?.template.clone())
+    Ok(context.catalogue().await?.template(name)?.template.clone())
 }
 
 /// Returns a template's spec and files. If `text` is given, it replaces the spec's text.
 pub async fn template_spec(context: &Context, name: &str, text: Option<&str>) -> Result<SpecFile> {
-    spec_of(context, context.catalogue().await?.template_record(name)?, text).await
+    spec_of(context, context.catalogue().await?.template(name)?, text).await
 }
 
 /// `values` fixes parameters, in addition to those that the previous version fixed.
@@ -42,7 +42,7 @@ pub async fn publish(
     name: &str,
     file: &SpecFile,
     values: ParameterValues,
-    terms: TemplateOptions,
+    options: TemplateOptions,
 ) -> Result<Published> {
     catalogue::check_name(name)?;
     let (lease, catalogue) = lock_catalogue(context).await?;
@@ -58,20 +58,20 @@ pub async fn publish(
 
     let mut template = last.template.clone();
     template.parameters = catalogue::open_parameters(source, &fixed)?;
-    terms.apply(&mut template)?;
+    options.apply(&mut template)?;
     template.site.iter().try_for_each(|it| context.config.site(it).map(drop))?;
     (template.fixed, template.published_at) =
         (fixed.keys().cloned().collect(), Some(Timestamp::now()));
     let digests = folders.iter().map(|(name, it)| (name.clone(), it.digest())).collect();
     let text = source.text().into();
-    let mut template_record =
+    let mut stored =
         TemplateRecord { template, text, folders: digests, fixed, is_withdrawn: false };
-    let is_new = (&template_record.text, &template_record.folders, &template_record.fixed)
-        != (&last.text, &last.folders, &last.fixed);
-    template_record.template.version += u64::from(is_new);
-    put_template(context, &lease, &catalogue, &template_record, folders).await?;
+    let is_new =
+        (&stored.text, &stored.folders, &stored.fixed) != (&last.text, &last.folders, &last.fixed);
+    stored.template.version += u64::from(is_new);
+    put_template(context, &lease, &catalogue, &stored, folders).await?;
 
-    let unbounded = template_record.template.parameters.iter();
+    let unbounded = stored.template.parameters.iter();
     let unbounded = unbounded.filter(|it| {
         it.kind == ParameterKind::Integer && it.max.is_none() && it.choices.is_empty()
     });
@@ -86,19 +86,15 @@ pub async fn publish(
         let ids: Vec<_> = requests.iter().map(|it| it.id.as_str()).collect();
         notes.extend((!ids.is_empty()).then(|| format!("{what} {}", ids.join(", "))));
     }
-    Ok(Published { template: template_record.template, notes })
+    Ok(Published { template: stored.template, notes })
 }
 
 /// Environments that were created from the template keep running.
 pub async fn withdraw_template(context: &Context, name: &str) -> Result<Template> {
     let (lease, catalogue) = lock_catalogue(context).await?;
     let (text, folders) = Default::default();
-    let record = TemplateRecord {
-        text,
-        folders,
-        is_withdrawn: true,
-        ..catalogue.template_record(name)?.clone()
-    };
+    let record =
+        TemplateRecord { text, folders, is_withdrawn: true, ..catalogue.template(name)?.clone() };
     put_template(context, &lease, &catalogue, &record, BTreeMap::new()).await?;
     Ok(record.template)
 }
@@ -108,30 +104,29 @@ async fn put_template(
     context: &Context,
     lease: &Lease,
     catalogue: &Catalogue,
-    template_record: &TemplateRecord,
+    stored: &TemplateRecord,
     folders: BTreeMap<String, Bundle>,
 ) -> Result<()> {
-    let name = &template_record.template.name;
+    let name = &stored.template.name;
     let others = catalogue.templates.values().filter(|it| it.template.name != *name);
-    let needed: BTreeSet<_> =
-        others.chain([template_record]).flat_map(|it| it.folders.values()).collect();
+    let needed: BTreeSet<_> = others.chain([stored]).flat_map(|it| it.folders.values()).collect();
     let unused = context.store.keys(SPACE, FILES).await?.into_iter();
     let unused = unused.filter(|it| !needed.contains(&Digest::from(it.as_str())));
     let mut batch: Vec<_> = unused.map(|key| Write::Delete { kind: FILES, key }).collect();
     for bundle in folders.values() {
         batch.push(put_files(&bundle.digest(), bundle)?);
     }
-    batch.push(put(TEMPLATE, name.clone(), Some(template_record))?);
+    batch.push(put(TEMPLATE, name.clone(), Some(stored))?);
     Ok(context.store.write(lease, batch).await?)
 }
 
 pub(super) async fn spec_of(
     context: &Context,
-    template_record: &TemplateRecord,
+    stored: &TemplateRecord,
     text: Option<&str>,
 ) -> Result<SpecFile> {
-    let (source, mut folders) = (template_record.source(), BTreeMap::new());
-    for (name, digest) in &template_record.folders {
+    let (source, mut folders) = (stored.source(), BTreeMap::new());
+    for (name, digest) in &stored.folders {
         folders.insert(name.clone(), load_files(context.store(), SPACE, digest).await?);
     }
     SpecFile::posted(text.map(|it| Source::new(source.name(), it)).unwrap_or(source), folders)

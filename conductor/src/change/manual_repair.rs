@@ -30,7 +30,7 @@ pub(crate) const MAX_ROUNDS: usize = 3;
 pub(super) struct ManualRepair {
     name: String,
     options: StageOptions,
-    memory: SupervisorState,
+    state: SupervisorState,
     inspector: Inspector,
     /// Describes each instance that was not healthy in the last round of checks.
     unhealthy: Vec<String>,
@@ -112,12 +112,12 @@ impl ManualRepair {
         context: &'a Context,
         lease: Option<&Lease>,
     ) -> Result<Option<Change<'a>>> {
-        while let Some(order) = self.decide(context).await? {
-            let withdraws = matches!(&order.intent,
+        while let Some(decided) = self.decide(context).await? {
+            let withdraws = matches!(&decided.intent,
                 Intent::Repair(faults) if faults.failed.values().any(|it| it.remedy.is_none()));
-            let trigger = Trigger::FromSupervisor(&order);
+            let trigger = Trigger::FromSupervisor(&decided);
             let staged = stage_leased(context, &self.name, trigger, &self.options, lease).await;
-            let decisions = self.memory.record_intent(order, None, Timestamp::now());
+            let decisions = self.state.record_intent(decided, None, Timestamp::now());
             match staged {
                 Ok(mut change) => {
                     change.plan.add_notes(decisions.iter().map(ToString::to_string));
@@ -158,7 +158,7 @@ impl ManualRepair {
                 began: now,
                 now,
             };
-            let outcome = reconcile::decide(&mut self.memory, &input);
+            let outcome = reconcile::decide(&mut self.state, &input);
             let given_up = outcome.decisions.iter().filter(|it| it.kind == DecisionKind::GiveUp);
             self.errors.extend(given_up.map(|it| format!("for {}, {}", it.subject, it.reason)));
 

@@ -38,10 +38,10 @@ impl Change<'_> {
     ) -> Result<Vec<Write>> {
         let mut batch = Vec::new();
         for (planned, address) in addresses {
-            let Some(floating_ips) = self.environment.model.floating_ips.get_mut(&planned) else {
+            let Some(floating_ip) = self.environment.model.floating_ips.get_mut(&planned) else {
                 continue;
             };
-            if floating_ips.address.replace(address) != Some(address) {
+            if floating_ip.address.replace(address) != Some(address) {
                 batch.push(self.environment.write_record(&Key::FloatingIp(planned))?);
             }
         }

@@ -160,7 +160,7 @@ pub(crate) async fn stage_leased<'c>(
         Trigger::Requested(request) => {
             request::propose(context, &environment, request, options, lease).await?
         }
-        Trigger::FromSupervisor(order) => Proposal::ordered(&environment, order)?,
+        Trigger::FromSupervisor(decided) => Proposal::ordered(&environment, decided)?,
         Trigger::Proposed(proposal) => *proposal,
     };
     proposal.waivers = std::mem::take(&mut proposal.waivers).union(&options.waivers);

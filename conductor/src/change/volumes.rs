@@ -7,7 +7,7 @@ use ancor_store::Write;
 use futures_util::future::try_join_all;
 
 use super::ChangeError;
-use crate::query::{VolumeRow, rows};
+use crate::query::{VolumeRow, volume_rows};
 use crate::runtime::sites;
 use crate::state::environment::check_name;
 use crate::state::{Context, ProtectedAction, kinds};
@@ -18,7 +18,7 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
     let lease = context.store.lease(name).await?;
     kinds::refuse_unknown_kinds(context, name).await?;
     let mut environment = context.environment(name).await?;
-    let row = rows(&environment).into_iter().find(|it| it.name.as_str() == volume);
+    let row = volume_rows(&environment).into_iter().find(|it| it.name.as_str() == volume);
     let row = row.ok_or_else(|| {
         let help = suggest(volume, environment.model.volumes.keys().map(VolumeId::as_str));
         Error::NotFound { kind: "volume", name: volume.into(), help }

@@ -94,13 +94,13 @@ impl Change<'_> {
     }
 }
 
-/// Asks the process that runs the change to withdraw the failed instances of `order`.
+/// Asks the process that runs the change to withdraw the failed instances of `decided`.
 pub(crate) async fn ask_to_withdraw(
     context: &Context,
     name: &str,
-    order: &SupervisorIntent,
+    decided: &SupervisorIntent,
 ) -> Result<()> {
-    notes::ask_to_withdraw(context.store(), name, &failed(order).into_keys().collect()).await
+    notes::ask_to_withdraw(context.store(), name, &failed(decided).into_keys().collect()).await
 }
 
 /// Takes the lease for a withdrawal. A note in the store exists from before the lease until after
@@ -108,13 +108,13 @@ pub(crate) async fn ask_to_withdraw(
 pub(crate) async fn stage_withdrawal<'c>(
     context: &'c Context,
     name: &str,
-    order: &SupervisorIntent,
+    decided: &SupervisorIntent,
 ) -> Result<StagedWithdrawal<'c>> {
-    let note = put(notes::WITHDRAWING, String::new(), Some(&(order.revision + 1)))?;
+    let note = put(notes::WITHDRAWING, String::new(), Some(&(decided.revision + 1)))?;
     context.store.write_unleased(&notes::space(name), vec![note]).await?;
-    let staged = take_for_withdrawal(context, name, order).await;
+    let staged = take_for_withdrawal(context, name, decided).await;
     if staged.is_err() {
-        end_withdrawal(context, name, order.revision + 1).await?;
+        end_withdrawal(context, name, decided.revision + 1).await?;
     }
     staged
 }
@@ -132,19 +132,19 @@ async fn end_withdrawal(context: &Context, name: &str, revision: u64) -> Result<
 async fn take_for_withdrawal<'c>(
     context: &'c Context,
     name: &str,
-    order: &SupervisorIntent,
+    decided: &SupervisorIntent,
 ) -> Result<StagedWithdrawal<'c>> {
     let lease = context.store.lease(name).await?;
     kinds::refuse_unknown_kinds(context, name).await?;
     context.check_store(name).await?;
     let mut environment = context.environment(name).await?;
-    if environment.active.is_none() || environment.header.revision != order.revision {
+    if environment.active.is_none() || environment.header.revision != decided.revision {
         return Err(Error::Locked { environment: name.into(), holder: "someone else".into() });
     }
     let effects =
         Effects { aborts_ready_checks: true, ..withdrawal_effects(context, &environment).await? };
     outdate_plans(context, &mut environment, &lease).await?;
-    Ok(StagedWithdrawal { context, lease, environment, effects, found: failed(order) })
+    Ok(StagedWithdrawal { context, lease, environment, effects, found: failed(decided) })
 }
 
 /// Returns the id by which a running withdrawal can be asked to halt.
@@ -235,8 +235,8 @@ fn run_id(revision: u64) -> String {
 }
 
 /// Returns a failing check for each instance whose failure the supervisor has confirmed.
-fn failed(order: &SupervisorIntent) -> Checks {
-    let Intent::Repair(faults) = &order.intent else { return Checks::new() };
+fn failed(decided: &SupervisorIntent) -> Checks {
+    let Intent::Repair(faults) = &decided.intent else { return Checks::new() };
     let check = |why| Check::new(Verdict::Failing, why);
     faults.failed.iter().map(|(id, it)| (id.clone(), check(&it.why))).collect()
 }

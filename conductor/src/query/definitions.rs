@@ -54,12 +54,8 @@ impl ReadModel {
 }
 
 /// Combines a new text for an environment's spec with the files of its current spec.
-pub async fn edited_spec(
-    context: &Context,
-    read_model: &ReadModel,
-    text: &str,
-) -> Result<SpecFile> {
-    let (environment, revision) = (read_model.environment(), read_model.revision_with_spec());
+pub async fn edited_spec(context: &Context, view: &ReadModel, text: &str) -> Result<SpecFile> {
+    let (environment, revision) = (view.environment(), view.revision_with_spec());
     let Some((spec_source, (inputs, _))) =
         revision.and_then(|it| it.spec_source.as_ref().zip(Inputs::of(it)))
     else {

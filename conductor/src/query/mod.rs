@@ -8,7 +8,7 @@ mod history;
 mod inventory;
 mod lookup;
 mod read_model;
-pub(crate) mod rows;
+mod rows;
 mod status;
 mod supervision;
 mod volumes;
@@ -32,4 +32,4 @@ pub use rows::{
 };
 pub use status::{StatusRow, status};
 pub use supervision::{Supervision, list_checks, list_decisions, list_samples, show_supervision};
-pub(crate) use volumes::rows;
+pub(crate) use volumes::volume_rows;

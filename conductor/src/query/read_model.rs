@@ -55,16 +55,16 @@ pub async fn load_read_model(context: &Context, name: &str) -> Result<ReadModel>
 
 /// Loads the named environment if it exists, or else every readable environment.
 pub async fn load_read_models(context: &Context, only: Option<&str>) -> Result<Vec<ReadModel>> {
-    let mut read_models = Vec::new();
+    let mut views = Vec::new();
     let names = context.environment_names().await?;
     for name in names.iter().filter(|name| only.is_none_or(|it| it == *name)) {
         match load_read_model(context, name).await {
             Err(Error::NotFound { .. }) => {}
             Err(Error::Unreadable(_)) if only.is_none() => {}
-            read_model => read_models.push(read_model?),
+            view => views.push(view?),
         }
     }
-    Ok(read_models)
+    Ok(views)
 }
 
 pub async fn list_environments(context: &Context) -> Result<Vec<EnvironmentRow>> {
@@ -86,18 +86,15 @@ pub async fn unreadable_environments(context: &Context) -> Result<Vec<Environmen
     Ok(found.unreadable.into_iter().map(row).collect())
 }
 
-pub async fn show_environment(
-    context: &Context,
-    read_model: &ReadModel,
-) -> Result<EnvironmentDetail> {
-    let spec_source = read_model.revision().and_then(|it| it.spec_source.as_ref());
+pub async fn show_environment(context: &Context, view: &ReadModel) -> Result<EnvironmentDetail> {
+    let spec_source = view.revision().and_then(|it| it.spec_source.as_ref());
     let values = spec_source.into_iter().flat_map(|it| it.values.clone());
     Ok(EnvironmentDetail {
-        summary: read_model.summary(),
-        supervision: supervision::show_supervision(context, read_model.name()).await?,
-        goals: read_model.goals(),
-        roles: read_model.roles(),
-        endpoints: read_model.endpoints(),
+        summary: view.summary(),
+        supervision: supervision::show_supervision(context, view.name()).await?,
+        goals: view.goals(),
+        roles: view.roles(),
+        endpoints: view.endpoints(),
         parameters: values.map(|(name, it)| (name, secret::concealed(it))).collect(),
     })
 }
@@ -105,48 +102,48 @@ pub async fn show_environment(
 /// Returns the instances, sorted by role and index.
 pub async fn list_instances(
     context: &Context,
-    read_model: &ReadModel,
+    view: &ReadModel,
     role: Option<&str>,
 ) -> Result<Vec<InstanceRow>> {
-    let mut by_role = read_model.model().by_role();
+    let mut by_role = view.model().by_role();
     if let Some(role) = role {
-        let roles = read_model.roles();
+        let roles = view.roles();
         by_role.retain(|name, _| name.as_str() == role);
         if by_role.is_empty() && !roles.iter().any(|it| it.slug.as_str() == role) {
             let help = suggest(role, roles.iter().map(|it| it.slug.as_str()));
             return Err(Error::NotFound { kind: "role", name: role.into(), help });
         }
     }
-    let reports = notes::reports(context.store(), read_model.name()).await?;
-    let health = status::recent_health(context, read_model.name()).await?;
-    Ok(by_role.into_values().flatten().map(|it| read_model.row(it, &reports, &health)).collect())
+    let reports = notes::reports(context.store(), view.name()).await?;
+    let health = status::recent_health(context, view.name()).await?;
+    Ok(by_role.into_values().flatten().map(|it| view.row(it, &reports, &health)).collect())
 }
 
 /// `name` is the name that the caller used for the instance, and appears only in the error.
 pub async fn instance_row(
     context: &Context,
-    read_model: &ReadModel,
+    view: &ReadModel,
     id: &InstanceId,
     name: &str,
 ) -> Result<InstanceRow> {
-    let instance = read_model.model().instances.get(id).ok_or_else(|| Error::NotFound {
+    let instance = view.model().instances.get(id).ok_or_else(|| Error::NotFound {
         kind: "instance",
         name: name.into(),
         help: "it has just been removed".into(),
     })?;
-    let reports = notes::reports(context.store(), read_model.name()).await?;
-    let health = status::recent_health(context, read_model.name()).await?;
-    Ok(read_model.row(instance, &reports, &health))
+    let reports = notes::reports(context.store(), view.name()).await?;
+    let health = status::recent_health(context, view.name()).await?;
+    Ok(view.row(instance, &reports, &health))
 }
 
 /// Returns the steps of the pending plan, or else of the latest change.
-pub async fn list_tasks(context: &Context, read_model: &ReadModel) -> Result<Vec<Task>> {
-    if let Some(pending) = read_model.pending_plan() {
-        return Ok(executor::tasks(read_model.model(), &pending.plan, pending.planned_at));
+pub async fn list_tasks(context: &Context, view: &ReadModel) -> Result<Vec<Task>> {
+    if let Some(pending) = view.pending_plan() {
+        return Ok(executor::tasks(view.model(), &pending.plan, pending.planned_at));
     }
-    let records = context.store.read(read_model.name(), &[TASK]).await?;
+    let records = context.store.read(view.name(), &[TASK]).await?;
     let mut tasks = records.iter().map(decode).collect::<Result<Vec<Task>>>()?;
-    for task in tasks.iter_mut().filter(|_| !read_model.locked) {
+    for task in tasks.iter_mut().filter(|_| !view.locked) {
         if matches!(task.state, TaskState::Pending | TaskState::InProgress) {
             task.state = TaskState::Suspended;
         }
@@ -239,7 +236,7 @@ impl ReadModel {
 
     /// Lists only the volumes that exist, and none that are merely planned.
     pub fn volumes(&self) -> Vec<VolumeRow> {
-        volumes::rows(self.environment())
+        volumes::volume_rows(self.environment())
     }
 
     pub fn goals(&self) -> Vec<GoalRow> {

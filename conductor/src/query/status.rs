@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::read_model;
+use super::load_read_model;
 use crate::Result;
 use crate::reconcile::ChangeStatus;
 use crate::runtime::inspector::Inspector;
@@ -28,9 +28,9 @@ pub struct StatusRow {
 
 /// Runs the ready checks now.
 pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
-    let read_model = read_model::load_read_model(context, name).await?;
-    let environment = read_model.environment();
-    let is_busy = ChangeStatus::of(environment, read_model.is_locked()) == ChangeStatus::Busy;
+    let view = load_read_model(context, name).await?;
+    let environment = view.environment();
+    let is_busy = ChangeStatus::of(environment, view.is_locked()) == ChangeStatus::Busy;
     let is_immutable = |it| environment.model.build_of(it).method.is_immutable();
     let with_drift = environment.model.instances.values().any(is_immutable);
     let mut checks =

@@ -8,7 +8,7 @@ use ancor_compiler::system::{Phase, SystemModel};
 use super::VolumeRow;
 use crate::state::environment::Environment;
 
-pub(crate) fn rows(environment: &Environment) -> Vec<VolumeRow> {
+pub(crate) fn volume_rows(environment: &Environment) -> Vec<VolumeRow> {
     let holders = holders(&environment.model);
     let rows = environment.model.volumes.iter().map(|(id, it)| {
         let instance = holders.get(id).map(|it| it.to_string());

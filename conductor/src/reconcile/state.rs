@@ -108,9 +108,9 @@ impl SupervisorState {
             let key = format!("{:?} {}", it.kind, it.subject);
             now.insert(key.clone()) && !before.contains(&key)
         };
-        let keep_new = decisions.into_iter().filter(is_new).collect();
+        let new = decisions.into_iter().filter(is_new).collect();
         self.reported.extend((!now.is_empty()).then(|| (topic.into(), now)));
-        keep_new
+        new
     }
 
     /// Moves every future time back to `now`. Such a time comes from a clock that was fast, here or

@@ -110,13 +110,13 @@ fn inner_target(root: &Path, link: &str) -> Option<String> {
     let written = fs::read_link(root.join(link)).ok()?;
     // Drop `.` and empty parts, which a tar archive does not keep.
     let parts = written.to_str()?.split('/').filter(|it| !matches!(*it, "" | "."));
-    let clean_up = Some(Vec::from_iter(parts).join("/")).filter(|it| !it.is_empty());
-    let clean_up = clean_up.unwrap_or(".".into());
+    let cleaned = Some(Vec::from_iter(parts).join("/")).filter(|it| !it.is_empty());
+    let cleaned = cleaned.unwrap_or(".".into());
     // Neither path needs to exist, because a hook or a template may create the target later.
-    if let Some(inside) = link_destination(link, &clean_up).filter(|_| written.is_relative())
+    if let Some(inside) = link_destination(link, &cleaned).filter(|_| written.is_relative())
         && real(root.join(&inside)) == real(root.join(link))
     {
-        return is_shipped(&inside).then_some(clean_up);
+        return is_shipped(&inside).then_some(cleaned);
     }
     // The link is absolute, or reaches its target indirectly.
     let (destination, root) = (real(root.join(link))?, real(root.into())?);

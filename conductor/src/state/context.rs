@@ -114,11 +114,8 @@ impl Context {
             let mut catalogue =
                 Catalogue::from_records(&self.store.read(SPACE, &[TEMPLATE, REQUEST]).await?)?;
             for example in &self.examples {
-                let template_record = TemplateRecord::of_example(example)?;
-                catalogue
-                    .templates
-                    .entry(template_record.template.name.clone())
-                    .or_insert(template_record);
+                let stored = TemplateRecord::of_example(example)?;
+                catalogue.templates.entry(stored.template.name.clone()).or_insert(stored);
             }
             Ok(catalogue)
         };

@@ -159,9 +159,9 @@ impl<'a> Supervisor<'a> {
 
     async fn stage(&self, intent: &SupervisorIntent) -> Result<Change<'a>> {
         let lease = self.context.store.lease(&self.name).await?;
-        let (trigger, staging) = (Trigger::FromSupervisor(intent), StageOptions::default());
+        let (trigger, options) = (Trigger::FromSupervisor(intent), StageOptions::default());
         let mut change =
-            change::stage_leased(self.context, &self.name, trigger, &staging, Some(&lease)).await?;
+            change::stage_leased(self.context, &self.name, trigger, &options, Some(&lease)).await?;
         change.lease = Some(lease);
         Ok(change)
     }

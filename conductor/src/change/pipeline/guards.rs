@@ -178,7 +178,7 @@ pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<
     let begun = model.instances.values().filter(|it| it.is_being_promoted() && !it.leaving);
     let mut dropped = begun.map(|it| &it.placement).filter(|it| {
         let promoted = target.instances_of(&it.role);
-        !promoted.is_empty() && promoted.iter().all(|promoted_to| promoted_to.id != it.id)
+        !promoted.is_empty() && promoted.iter().all(|other| other.id != it.id)
     });
     let Some(it) = dropped.next().filter(|_| target.purpose != Purpose::Teardown) else {
         return Ok(());

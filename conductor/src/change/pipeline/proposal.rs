@@ -57,12 +57,12 @@ impl Proposal {
         })
     }
 
-    pub fn ordered(environment: &Environment, order: &SupervisorIntent) -> Result<Self> {
-        if order.revision != environment.header.revision {
+    pub fn ordered(environment: &Environment, decided: &SupervisorIntent) -> Result<Self> {
+        if decided.revision != environment.header.revision {
             let (environment, holder) = (environment.name.clone(), "someone else".into());
             return Err(Error::Locked { environment, holder });
         }
-        let (intent, mut waivers) = (order.intent.clone(), Waivers::default());
+        let (intent, mut waivers) = (decided.intent.clone(), Waivers::default());
         let revision =
             (intent != Intent::Teardown).then(|| base_revision(environment)).transpose()?;
         if let (Intent::Repair(faults), Some(revision)) = (&intent, revision) {
@@ -72,7 +72,7 @@ impl Proposal {
             let unfinished = environment.active.iter().filter(|it| it.cause.is_some());
             waivers.downtime.extend(unfinished.flat_map(|it| it.waivers.downtime.clone()));
         }
-        let (cause, checks) = (Some(order.cause()), Some(order.checks.clone()));
+        let (cause, checks) = (Some(decided.cause()), Some(decided.checks.clone()));
         let proposal = Self::from_revision(environment, revision, intent);
         Ok(Self { waivers, cause, checks, repairs: None, ..proposal })
     }

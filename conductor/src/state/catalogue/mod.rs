@@ -46,7 +46,7 @@ impl Catalogue {
         self.templates.values().filter(|it| !it.is_withdrawn)
     }
 
-    pub fn template_record(&self, name: &str) -> Result<&TemplateRecord> {
+    pub fn template(&self, name: &str) -> Result<&TemplateRecord> {
         self.templates.get(name).filter(|it| !it.is_withdrawn).ok_or_else(|| Error::NotFound {
             kind: "template",
             name: name.into(),

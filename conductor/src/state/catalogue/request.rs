@@ -207,8 +207,8 @@ impl RequestRecord {
     }
 
     /// Whether an automatic upgrade to the template's latest version is still due.
-    pub fn is_upgrade_due(&self, template_record: &TemplateRecord) -> bool {
-        let latest = template_record.template.version;
+    pub fn is_upgrade_due(&self, stored: &TemplateRecord) -> bool {
+        let latest = stored.template.version;
         self.follows
             && self.pending_action.is_none()
             && self.version.is_some_and(|it| it < latest)
@@ -240,14 +240,14 @@ impl RequestRecord {
     }
 
     /// The caller fills in the fields that come from the environment.
-    pub fn row(&self, state: RequestState, template_record: Option<&TemplateRecord>) -> RequestRow {
+    pub fn row(&self, state: RequestState, stored: Option<&TemplateRecord>) -> RequestRow {
         let pending_action = self.pending_action.as_ref().filter(|_| !state.is_over());
         let awaits = pending_action.filter(|it| !it.is_granted).map(|it| match it.action {
             EnvironmentAction::Renew => "renewal",
             _ if self.version.is_some() => "upgrade",
             _ => "deployment",
         });
-        let latest = template_record.map(|it| it.template.version).filter(|_| !state.is_over());
+        let latest = stored.map(|it| it.template.version).filter(|_| !state.is_over());
         let values = self.all_values().last().cloned().unwrap_or_default().into_iter();
         RequestRow {
             id: self.id.clone(),
@@ -259,7 +259,7 @@ impl RequestRecord {
             awaits: awaits.map(Into::into),
             is_deployed: false,
             asked: self.action_count,
-            is_coming: latest.and(template_record).is_some_and(|it| self.is_upgrade_due(it)),
+            is_coming: latest.and(stored).is_some_and(|it| self.is_upgrade_due(it)),
             is_queued: pending_action.is_some_and(|it| it.is_granted),
             error: self.error.clone(),
             version: self.version,

@@ -158,7 +158,7 @@ impl Head {
     pub(crate) fn new(
         environment: &Environment,
         revision: &Revision,
-        aim: TracedIntent,
+        intent: TracedIntent,
         bundles: &mut BTreeMap<Digest, Bundle>,
     ) -> Self {
         let mut keep = |revision: &Revision| {
@@ -171,7 +171,7 @@ impl Head {
             revision: environment.header.revision + 1,
             began_at: Timestamp::now(),
             provider: None,
-            aim,
+            aim: intent,
             waivers: revision.waivers.clone(),
             starts_unfinished: environment.active.is_some(),
             from: environment.committed.as_ref().and_then(&mut keep),
