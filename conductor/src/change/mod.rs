@@ -46,4 +46,4 @@ pub use takeover::{Orphans, find_orphans, halt, take_over};
 pub(crate) use volumes::destroy_scratch_environment;
 pub use volumes::purge_volume;
 pub use withdrawal::StagedWithdrawal;
-pub(crate) use withdrawal::{ask_to_withdraw, stage_withdrawal};
+pub(crate) use withdrawal::stage_withdrawal;

@@ -1,5 +1,6 @@
 //! Writes the records that mark the beginning and the end of a change.
 
+use crate::state::record::put_only;
 use std::collections::HashSet;
 
 use ancor_compiler::name::Digest;
@@ -78,7 +79,7 @@ impl Change<'_> {
         environment.active = Some(self.revision.clone());
         let mut batch = vec![
             environment.write_header()?,
-            put(ACTIVE, String::new(), Some(&self.revision))?,
+            put_only(ACTIVE, &self.revision)?,
             put(RUN, String::new(), environment.run.as_ref())?,
         ];
         batch.extend(
@@ -121,7 +122,7 @@ impl Change<'_> {
         environment.header.tombstone = None;
         let mut batch = vec![
             environment.write_header()?,
-            put(COMMITTED, String::new(), Some(&self.revision))?,
+            put_only(COMMITTED, &self.revision)?,
             Write::DeleteKind(ACTIVE),
             Write::DeleteKind(RUN),
         ];

@@ -144,7 +144,7 @@ impl Change<'_> {
         };
         let is_removal = self.revision.target.purpose == Purpose::Teardown;
         let left = Some(&self.environment.model).filter(|_| !is_removal);
-        notes::prune(store, &self.environment.name, left).await?;
+        self.context.notes(&self.environment.name).prune(left).await?;
         let ((), withdrawn) =
             self.withdrawing_during(lease, controls, self.release_unused()).await?;
         self.reload_after(&withdrawn).await?;
@@ -179,8 +179,7 @@ impl Change<'_> {
                 {
                     return prepared;
                 }
-                notes::ask_to_withdraw(self.context.store(), &self.environment.name, overdue)
-                    .await?;
+                self.context.notes(&self.environment.name).set(notes::WITHDRAW, overdue).await?;
             }
             preparing.await
         };

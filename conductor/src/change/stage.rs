@@ -113,8 +113,8 @@ async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
         let withdrawal = withdrawal::running_withdrawal(context, &snapshot.environment).await?;
         match interruptible.map(|it| it.id.clone()).or(withdrawal) {
             Some(run) => {
-                if !notes::is_halt_requested(context.store(), name, &run).await? {
-                    notes::request_halt(context.store(), name, &run).await?;
+                if !context.notes(name).is_halt_requested(&run).await? {
+                    context.notes(name).set(notes::HALT, &run).await?;
                 }
                 has_asked = true;
             }

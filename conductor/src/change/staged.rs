@@ -1,5 +1,6 @@
 //! `Change`, a verified plan that can be shown, stored as the pending plan, or run.
 
+use crate::state::record::put_only;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
@@ -100,8 +101,7 @@ impl Change<'_> {
         let target = std::mem::replace(&mut self.revision.target, Target::teardown());
         let mut pending = self.pending(plan);
         pending.revision.target = target;
-        let mut batch =
-            vec![self.environment.write_header()?, put(PENDING, String::new(), Some(&pending))?];
+        let mut batch = vec![self.environment.write_header()?, put_only(PENDING, &pending)?];
         self.environment.pending = Some(pending);
         let (store, name) = (self.context.store(), &self.environment.name);
         let history = history::entries(store, name).await?;

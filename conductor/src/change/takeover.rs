@@ -1,5 +1,7 @@
 //! Lets another server resume a change that a server has accepted, and lets any server halt it.
 
+use crate::state::notes::Notes;
+use crate::state::record::put_only;
 use std::collections::HashMap;
 use std::time::Duration;
 
@@ -52,17 +54,17 @@ impl Change<'_> {
         lease: &Lease,
         controls: &Controls<'_>,
     ) -> Result<()> {
-        let (store, name) = (self.context.store(), self.environment.name.clone());
+        let notes = self.context.notes(&self.environment.name);
         let Some(run) = self.environment.run.clone() else {
             return Box::pin(self.run_plans(lease, controls)).await;
         };
         let stored_controls =
             Controls { parallelism: run.parallelism, retries: run.retries, ..controls.clone() };
         let run_plans = async |own: &Controls| Box::pin(self.run_plans(lease, own)).await;
-        let outcome = with_stored_halt(store, &name, &run.id, &stored_controls, run_plans).await;
+        let outcome = with_stored_halt(&notes, &run.id, &stored_controls, run_plans).await;
 
-        let is_handed_over = *controls.halt.borrow()
-            && !notes::is_halt_requested(store, &name, &run.id).await.unwrap_or(false);
+        let is_handed_over =
+            *controls.halt.borrow() && !notes.is_halt_requested(&run.id).await.unwrap_or(false);
         let has_failed_step =
             matches!(&outcome, Err(Error::Unfinished { failures }) if !failures.is_empty());
         match &outcome {
@@ -77,15 +79,14 @@ impl Change<'_> {
 
 /// Runs `work` with controls that also halt when the store has a request to halt `run`.
 pub(super) async fn with_stored_halt<T>(
-    store: &dyn Store,
-    name: &str,
+    notes: &Notes<'_>,
     run: &str,
     controls: &Controls<'_>,
     work: impl AsyncFnOnce(&Controls<'_>) -> T,
 ) -> T {
     let (halt, halted) = watch::channel(*controls.halt.borrow());
     let asked_in_store = async {
-        while !notes::is_halt_requested(store, name, run).await.unwrap_or(false) {
+        while !notes.is_halt_requested(run).await.unwrap_or(false) {
             tokio::time::sleep(HALT_POLL_INTERVAL).await;
         }
     };
@@ -163,7 +164,7 @@ pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Ch
 pub async fn halt(context: &Context, name: &str) -> Result<()> {
     let snapshot = snapshot::load(context, name).await?;
     match snapshot.environment.run.as_ref().filter(|run| run.error.is_none()) {
-        Some(run) => notes::request_halt(context.store(), name, &run.id).await,
+        Some(run) => context.notes(name).set(notes::HALT, &run.id).await,
         None => Err(ChangeError::NothingToHalt { environment: name.into() }.into()),
     }
 }
@@ -174,6 +175,6 @@ async fn live_run(context: &Context, name: &str) -> Result<Option<Run>> {
 }
 
 async fn record_failure(context: &Context, lease: &Lease, run: Run, why: String) -> Result<()> {
-    let ended = put(RUN, String::new(), Some(&Run { error: Some(why), ..run }))?;
+    let ended = put_only(RUN, &Run { error: Some(why), ..run })?;
     Ok(context.store.write(lease, vec![ended]).await?)
 }

@@ -34,15 +34,15 @@ impl StagedWithdrawal<'_> {
     /// Updates the member lists without resuming the change. A user's command can halt this.
     pub async fn run(self, controls: &Controls<'_>) -> Result<()> {
         let Self { context, lease, mut environment, effects, mut found } = self;
-        let (store, name) = (context.store(), environment.name.clone());
+        let (store, notes) = (context.store(), context.notes(&environment.name));
         let run = run_id(environment.header.revision);
         let withdraw = async |controls: &Controls| {
             let mut withdrawal = Withdrawal::new(store, &lease, &effects, controls);
             withdrawal.run(&mut environment, &mut found).await.map(|()| withdrawal.failures)
         };
-        let failures = with_stored_halt(store, &name, &run, controls, withdraw).await;
+        let failures = with_stored_halt(&notes, &run, controls, withdraw).await;
         drop(lease);
-        end_withdrawal(context, &name, environment.header.revision).await?;
+        end_withdrawal(context, &environment.name, environment.header.revision).await?;
         let failures = failures?;
         if failures.is_empty() { Ok(()) } else { Err(Error::Unfinished { failures }) }
     }
@@ -94,15 +94,6 @@ impl Change<'_> {
     }
 }
 
-/// Asks the process that runs the change to withdraw the failed instances of `decided`.
-pub(crate) async fn ask_to_withdraw(
-    context: &Context,
-    name: &str,
-    decided: &SupervisorIntent,
-) -> Result<()> {
-    notes::ask_to_withdraw(context.store(), name, &failed(decided).into_keys().collect()).await
-}
-
 /// Takes the lease for a withdrawal. A note in the store exists from before the lease until after
 /// it, so that a user's command that finds the environment locked can ask the holder to halt.
 pub(crate) async fn stage_withdrawal<'c>(
@@ -110,8 +101,7 @@ pub(crate) async fn stage_withdrawal<'c>(
     name: &str,
     decided: &SupervisorIntent,
 ) -> Result<StagedWithdrawal<'c>> {
-    let note = put(notes::WITHDRAWING, String::new(), Some(&(decided.revision + 1)))?;
-    context.store.write_unleased(&notes::space(name), vec![note]).await?;
+    context.notes(name).set(notes::WITHDRAWING, &(decided.revision + 1)).await?;
     let staged = take_for_withdrawal(context, name, decided).await;
     if staged.is_err() {
         end_withdrawal(context, name, decided.revision + 1).await?;
@@ -120,13 +110,11 @@ pub(crate) async fn stage_withdrawal<'c>(
 }
 
 async fn end_withdrawal(context: &Context, name: &str, revision: u64) -> Result<()> {
-    if notes::get(context.store(), name, notes::WITHDRAWING).await? != Some(revision) {
-        return Ok(());
+    let notes = context.notes(name);
+    if notes.get(notes::WITHDRAWING).await? == Some(revision) {
+        notes.write(vec![Write::DeleteKind(notes::WITHDRAWING)]).await?;
     }
-    Ok(context
-        .store
-        .write_unleased(&notes::space(name), vec![Write::DeleteKind(notes::WITHDRAWING)])
-        .await?)
+    Ok(())
 }
 
 async fn take_for_withdrawal<'c>(
@@ -144,7 +132,7 @@ async fn take_for_withdrawal<'c>(
     let effects =
         Effects { aborts_ready_checks: true, ..withdrawal_effects(context, &environment).await? };
     outdate_plans(context, &mut environment, &lease).await?;
-    Ok(StagedWithdrawal { context, lease, environment, effects, found: failed(decided) })
+    Ok(StagedWithdrawal { context, lease, environment, effects, found: decided.failures() })
 }
 
 /// Returns the id by which a running withdrawal can be asked to halt.
@@ -152,7 +140,7 @@ pub(super) async fn running_withdrawal(
     context: &Context,
     environment: &Environment,
 ) -> Result<Option<String>> {
-    let revision = notes::get(context.store(), &environment.name, notes::WITHDRAWING).await?;
+    let revision = context.notes(&environment.name).get(notes::WITHDRAWING).await?;
     // A server that has died leaves its note behind.
     Ok(revision.filter(|it| *it >= environment.header.revision).map(run_id))
 }
@@ -232,11 +220,4 @@ async fn outdate_plans(
 
 fn run_id(revision: u64) -> String {
     format!("withdrawal {revision}")
-}
-
-/// Returns a failing check for each instance whose failure the supervisor has confirmed.
-fn failed(decided: &SupervisorIntent) -> Checks {
-    let Intent::Repair(faults) = &decided.intent else { return Checks::new() };
-    let check = |why| Check::new(Verdict::Failing, why);
-    faults.failed.iter().map(|(id, it)| (id.clone(), check(&it.why))).collect()
 }

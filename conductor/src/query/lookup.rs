@@ -1,5 +1,6 @@
 //! Serves a node's data and classes to a Puppet master, and stores the node's reports.
 
+use crate::state::record::put;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -121,7 +122,8 @@ pub fn cached_data(context: &Context, node: Node, reveal_secrets: bool) -> Resul
 }
 
 pub async fn record_report(context: &Context, node: &Node, report: &Report) -> Result<()> {
-    notes::add_report(context.store(), node.environment(), node.id(), report).await
+    let record = put(notes::REPORT, node.id.to_string(), Some(report))?;
+    context.notes(node.environment()).write(vec![record]).await
 }
 
 /// Returns the published data of every instance as a Hiera hierarchy, with `model.json`.

@@ -114,7 +114,7 @@ pub async fn list_instances(
             return Err(Error::NotFound { kind: "role", name: role.into(), help });
         }
     }
-    let reports = notes::reports(context.store(), view.name()).await?;
+    let reports = context.notes(view.name()).by_instance(notes::REPORT).await?;
     let health = status::recent_health(context, view.name()).await?;
     Ok(by_role.into_values().flatten().map(|it| view.row(it, &reports, &health)).collect())
 }
@@ -131,7 +131,7 @@ pub async fn instance_row(
         name: name.into(),
         help: "it has just been removed".into(),
     })?;
-    let reports = notes::reports(context.store(), view.name()).await?;
+    let reports = context.notes(view.name()).by_instance(notes::REPORT).await?;
     let health = status::recent_health(context, view.name()).await?;
     Ok(view.row(instance, &reports, &health))
 }

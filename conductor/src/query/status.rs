@@ -61,11 +61,11 @@ pub(super) async fn recent_health(
     context: &Context,
     name: &str,
 ) -> Result<HashMap<InstanceId, Health>> {
-    let checked: Option<Timestamp> = notes::get(context.store(), name, health::CHECKED).await?;
+    let checked: Option<Timestamp> = context.notes(name).get(health::CHECKED).await?;
     if !is_recent(context, checked) {
         return Ok(HashMap::new());
     }
-    let spans = health::spans(context.store(), name).await?;
+    let spans = health::spans(&context.notes(name)).await?;
     Ok(spans.into_iter().filter_map(|(id, spans)| Some((id, spans.last()?.health))).collect())
 }
 

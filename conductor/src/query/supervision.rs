@@ -41,7 +41,7 @@ pub async fn show_supervision(context: &Context, name: &str) -> Result<Supervisi
 
 pub async fn list_decisions(context: &Context, name: &str) -> Result<Vec<Decision>> {
     snapshot::load(context, name).await?;
-    let records = context.store.read(&notes::space(name), &[DECISION]).await?;
+    let records = context.notes(name).read(DECISION).await?;
     let mut numbered = records.iter().map(decode).collect::<Result<Vec<(u64, Decision)>>>()?;
     numbered.sort_by_key(|it| it.0);
     Ok(numbered.into_iter().map(|it| it.1).collect())
@@ -50,7 +50,7 @@ pub async fn list_decisions(context: &Context, name: &str) -> Result<Vec<Decisio
 pub async fn list_checks(context: &Context, name: &str, instance: &str) -> Result<Vec<Span>> {
     let snapshot = snapshot::load(context, name).await?;
     let id = &find_instance(&snapshot.environment.model, instance)?.placement.id;
-    Ok(health::spans(context.store(), name).await?.remove(id).unwrap_or_default())
+    Ok(health::spans(&context.notes(name)).await?.remove(id).unwrap_or_default())
 }
 
 pub async fn list_samples(context: &Context, name: &str, role: &str) -> Result<Vec<Sample>> {
@@ -62,5 +62,5 @@ pub async fn list_samples(context: &Context, name: &str, role: &str) -> Result<V
         let help = suggest(role, roles);
         return Err(Error::NotFound { kind: "role", name: role.into(), help });
     }
-    health::samples(context.store(), name, role).await
+    health::samples(&context.notes(name), role).await
 }

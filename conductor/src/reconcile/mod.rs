@@ -17,6 +17,7 @@ mod scale;
 mod state;
 mod withdrawal;
 
+use crate::state::health::Check;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::system::{Faults, Instance, SystemModel};
 use ancor_compiler::target::{Purpose, Target};
@@ -133,6 +134,13 @@ impl SupervisorIntent {
         let omitted = self.decisions.len() - lines.len();
         lines.extend((omitted > 0).then(|| format!("and {omitted} more")));
         lines.join("; ")
+    }
+
+    /// Returns a failing check for each instance whose failure the supervisor has confirmed.
+    pub(crate) fn failures(&self) -> Checks {
+        let Intent::Repair(faults) = &self.intent else { return Checks::new() };
+        let check = |why| Check::new(Verdict::Failing, why);
+        faults.failed.iter().map(|(id, it)| (id.clone(), check(&it.why))).collect()
     }
 }
 

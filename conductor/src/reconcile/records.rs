@@ -1,6 +1,7 @@
 //! The supervisor's stored records. Each holds the id of its environment, so that a later
 //! environment with the same name does not inherit it.
 
+use crate::state::record::put_only;
 use ancor_store::Write;
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +34,7 @@ pub(crate) async fn load_settings(
     context: &Context,
     environment: &Environment,
 ) -> Result<SupervisionSettings> {
-    let stored = notes::get(context.store(), &environment.name, SUPERVISION_SETTINGS).await?;
+    let stored = context.notes(&environment.name).get(SUPERVISION_SETTINGS).await?;
     let id = environment.header.id.clone();
     let own = stored.filter(|it: &SupervisionSettings| it.environment == id);
     Ok(own.unwrap_or(SupervisionSettings { environment: id, ..Default::default() }))
@@ -41,7 +42,7 @@ pub(crate) async fn load_settings(
 
 impl SupervisorRecord {
     pub async fn load(context: &Context, environment: &Environment) -> Result<Self> {
-        let stored = notes::get(context.store(), &environment.name, SUPERVISOR_RECORD).await?;
+        let stored = context.notes(&environment.name).get(SUPERVISOR_RECORD).await?;
         let id = environment.header.id.clone();
         let own = stored.filter(|it: &Self| it.environment == id);
         Ok(own.unwrap_or(Self { environment: id, ..Self::default() }))
@@ -55,7 +56,7 @@ impl SupervisorRecord {
             let key = (self.decisions % KEPT_DECISIONS).to_string();
             batch.push(put(DECISION, key, Some(&(self.decisions, decision)))?);
         }
-        batch.push(put(SUPERVISOR_RECORD, String::new(), Some(&self))?);
+        batch.push(put_only(SUPERVISOR_RECORD, &self)?);
         Ok(batch)
     }
 }

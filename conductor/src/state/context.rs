@@ -1,5 +1,6 @@
 //! The [`Context`] that every operation takes: the configuration, the open store and the caches.
 
+use super::notes::{self, Notes};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -67,6 +68,10 @@ impl Context {
 
     pub fn store(&self) -> &dyn Store {
         &*self.store
+    }
+
+    pub(crate) fn notes(&self, environment: &str) -> Notes<'_> {
+        Notes { store: self.store(), space: notes::space(environment) }
     }
 
     pub async fn environment(&self, name: &str) -> Result<Environment> {

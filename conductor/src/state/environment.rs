@@ -1,5 +1,6 @@
 //! The state of an environment, and how it is loaded from and written to the store's records.
 
+use super::record::put_only;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -329,7 +330,7 @@ impl Environment {
     }
 
     pub(crate) fn write_header(&self) -> Result<Write> {
-        put(HEADER, String::new(), Some(&self.header))
+        put_only(HEADER, &self.header)
     }
 
     pub(crate) fn write_record(&self, key: &Key) -> Result<Write> {

@@ -1,5 +1,7 @@
 //! The results of health checks, and a bounded history of those results.
 
+use super::notes::Notes;
+use super::record::put_only;
 use std::collections::{BTreeMap, HashMap};
 
 use ancor_compiler::name::{InstanceId, RoleName};
@@ -100,28 +102,23 @@ impl Health {
 }
 
 /// Returns the spans of each instance, oldest first.
-pub(crate) async fn spans(
-    store: &dyn Store,
-    environment: &str,
-) -> Result<HashMap<InstanceId, Vec<Span>>> {
-    let records = store.read(&notes::space(environment), &[SPANS]).await?;
-    records.iter().map(|record| Ok((record.key.as_str().into(), decode(record)?))).collect()
+pub(crate) async fn spans(notes: &Notes<'_>) -> Result<HashMap<InstanceId, Vec<Span>>> {
+    notes.by_instance(SPANS).await
 }
 
 /// An instance's record is written only when its verdict changes.
 pub(crate) async fn record(
-    store: &dyn Store,
-    environment: &str,
+    notes: &Notes<'_>,
     checks: &Checks,
-    now: Timestamp,
+    at: Timestamp,
 ) -> Result<Vec<Write>> {
-    let mut known = spans(store, environment).await?;
-    let mut batch = vec![put(CHECKED, String::new(), Some(&now))?];
+    let mut known = spans(notes).await?;
+    let mut batch = vec![put_only(CHECKED, &at)?];
     for (id, &Check { verdict, ref detail, .. }) in checks {
         let spans = known.entry(id.clone()).or_default();
         if spans.last().is_none_or(|last| last.verdict != verdict) {
             let (health, detail) = (verdict.health(), detail.clone());
-            spans.push(Span { from: now, health, verdict, detail });
+            spans.push(Span { from: at, health, verdict, detail });
             let newest = &spans[spans.len().saturating_sub(KEPT_SPANS)..];
             batch.push(put(SPANS, id.to_string(), Some(&newest))?);
         }
@@ -149,13 +146,9 @@ pub(crate) fn write_samples(round: u64, samples: &BTreeMap<&RoleName, Sample>) -
 }
 
 /// Returns a role's samples, oldest first.
-pub(crate) async fn samples(
-    store: &dyn Store,
-    environment: &str,
-    role: &str,
-) -> Result<Vec<Sample>> {
+pub(crate) async fn samples(notes: &Notes<'_>, role: &str) -> Result<Vec<Sample>> {
     let mut found = Vec::new();
-    for record in store.read(&notes::space(environment), &[SAMPLES]).await? {
+    for record in notes.read(SAMPLES).await? {
         found.extend(decode::<BTreeMap<String, Sample>>(&record)?.remove(role));
     }
     found.sort_by_key(|it| it.at);

@@ -1,6 +1,8 @@
 //! Notes are records about an environment that are written without its lease, such as Puppet
 //! reports and requests to halt. They have a space of their own, so they make no plan stale.
 
+use super::record::put_only;
+use ancor_store::Record;
 use std::collections::{BTreeSet, HashMap};
 
 use ancor_compiler::name::InstanceId;
@@ -18,7 +20,9 @@ use crate::Result;
 
 pub(crate) const PREFIX: &str = "@notes/";
 pub(crate) const REPORT: &str = "report";
+/// Holds the id of the change or the withdrawal that must halt.
 pub(crate) const HALT: &str = "halt";
+/// Holds instances to withdraw. The change checks them again, so an outdated request is harmless.
 pub(crate) const WITHDRAW: &str = "withdraw";
 /// Holds the revision that a withdrawal will create, while the supervisor runs the withdrawal.
 pub(crate) const WITHDRAWING: &str = "withdrawing";
@@ -80,88 +84,62 @@ pub(crate) fn space(environment: &str) -> String {
     format!("{PREFIX}{environment}")
 }
 
-pub(crate) async fn reports(
-    store: &dyn Store,
-    environment: &str,
-) -> Result<HashMap<InstanceId, Report>> {
-    let records = store.read(&space(environment), &[REPORT]).await?;
-    records.iter().map(|record| Ok((record.key.as_str().into(), decode(record)?))).collect()
+pub(crate) struct Notes<'a> {
+    pub(super) store: &'a dyn Store,
+    pub(super) space: String,
 }
 
-pub(crate) async fn add_report(
-    store: &dyn Store,
-    environment: &str,
-    id: &InstanceId,
-    report: &Report,
-) -> Result<()> {
-    Ok(store
-        .write_unleased(&space(environment), vec![put(REPORT, id.to_string(), Some(report))?])
-        .await?)
-}
+impl Notes<'_> {
+    /// Reads a kind of note that has only one record.
+    pub async fn get<T: Serialize + DeserializeOwned>(&self, kind: &str) -> Result<Option<T>> {
+        record::get(self.store, &self.space, kind, "").await
+    }
 
-/// `run` is the id of a change that a server runs, or of a withdrawal.
-pub(crate) async fn request_halt(store: &dyn Store, environment: &str, run: &str) -> Result<()> {
-    Ok(store
-        .write_unleased(&space(environment), vec![put(HALT, String::new(), Some(&run))?])
-        .await?)
-}
+    pub async fn set(&self, kind: &'static str, value: &impl Serialize) -> Result<()> {
+        self.write(vec![put_only(kind, value)?]).await
+    }
 
-pub(crate) async fn is_halt_requested(
-    store: &dyn Store,
-    environment: &str,
-    run: &str,
-) -> Result<bool> {
-    Ok(get::<String>(store, environment, HALT).await?.is_some_and(|id| id == run))
-}
+    pub async fn read(&self, kind: &str) -> Result<Vec<Record>> {
+        Ok(self.store.read(&self.space, &[kind]).await?)
+    }
 
-/// The running change checks the instances again, so an outdated request is harmless.
-pub(crate) async fn ask_to_withdraw(
-    store: &dyn Store,
-    environment: &str,
-    ids: &BTreeSet<InstanceId>,
-) -> Result<()> {
-    Ok(store
-        .write_unleased(&space(environment), vec![put(WITHDRAW, String::new(), Some(ids))?])
-        .await?)
+    pub async fn by_instance<T: Serialize + DeserializeOwned>(
+        &self,
+        kind: &str,
+    ) -> Result<HashMap<InstanceId, T>> {
+        let records = self.read(kind).await?;
+        records.iter().map(|record| Ok((record.key.as_str().into(), decode(record)?))).collect()
+    }
+
+    pub async fn write(&self, batch: Vec<Write>) -> Result<()> {
+        Ok(self.store.write_unleased(&self.space, batch).await?)
+    }
+
+    pub async fn is_halt_requested(&self, run: &str) -> Result<bool> {
+        Ok(self.get::<String>(HALT).await?.is_some_and(|id| id == run))
+    }
+
+    /// Deletes the notes on destroyed instances and finished changes. Without a model, deletes all.
+    pub async fn prune(&self, model: Option<&SystemModel>) -> Result<()> {
+        if !self.store.stamps().await?.contains_key(&self.space) {
+            return Ok(());
+        }
+        let Some(model) = model else { return self.write(vec![Write::DeleteAll]).await };
+        let mut batch = Vec::from([HALT, WITHDRAW, WITHDRAWING].map(Write::DeleteKind));
+        for kind in [REPORT, health::SPANS] {
+            let keys = self.store.keys(&self.space, kind).await?.into_iter();
+            let gone = keys.filter(|id| !model.instances.contains_key(id.as_str()));
+            batch.extend(gone.map(|key| Write::Delete { kind, key }));
+        }
+        self.write(batch).await
+    }
 }
 
 pub(crate) async fn take_withdrawals(
     store: &dyn Store,
     environment: &str,
 ) -> Result<BTreeSet<InstanceId>> {
-    let Some(ids) = get(store, environment, WITHDRAW).await? else { return Ok(BTreeSet::new()) };
-    store.write_unleased(&space(environment), vec![Write::DeleteKind(WITHDRAW)]).await?;
-    Ok(ids)
-}
-
-/// Reads a kind of note that has only one record.
-pub(crate) async fn get<T: Serialize + DeserializeOwned>(
-    store: &dyn Store,
-    environment: &str,
-    kind: &str,
-) -> Result<Option<T>> {
-    record::get(store, &space(environment), kind, "").await
-}
-
-/// Deletes the notes on destroyed instances and finished changes, or all notes if `model` is
-/// `None`.
-pub(crate) async fn prune(
-    store: &dyn Store,
-    environment: &str,
-    model: Option<&SystemModel>,
-) -> Result<()> {
-    let space = space(environment);
-    if !store.stamps().await?.contains_key(&space) {
-        return Ok(());
-    }
-    let Some(model) = model else {
-        return Ok(store.write_unleased(&space, vec![Write::DeleteAll]).await?);
-    };
-    let mut batch = Vec::from([HALT, WITHDRAW, WITHDRAWING].map(Write::DeleteKind));
-    for kind in [REPORT, health::SPANS] {
-        let keys = store.keys(&space, kind).await?.into_iter();
-        let gone = keys.filter(|id| !model.instances.contains_key(id.as_str()));
-        batch.extend(gone.map(|key| Write::Delete { kind, key }));
-    }
-    Ok(store.write_unleased(&space, batch).await?)
+    let notes = Notes { store, space: space(environment) };
+    let Some(ids) = notes.get(WITHDRAW).await? else { return Ok(BTreeSet::new()) };
+    notes.write(vec![Write::DeleteKind(WITHDRAW)]).await.map(|()| ids)
 }

@@ -11,32 +11,33 @@ use super::error::StateError;
 use super::lossless::{self, ReadError};
 use crate::{Error, Result};
 
-pub(crate) const FILES: &str = "files";
+pub const FILES: &str = "files";
 
-pub(crate) async fn load_files(store: &dyn Store, space: &str, digest: &Digest) -> Result<Bundle> {
+pub async fn load_files(store: &dyn Store, space: &str, digest: &Digest) -> Result<Bundle> {
     let bytes = store.get(space, FILES, digest.as_str()).await?;
     let bundle = bytes.and_then(|bytes| files::from_tar(&bytes).ok());
     let intact = bundle.filter(|bundle| bundle.digest() == *digest);
     Ok(intact.ok_or_else(|| StateError::MissingFiles { digest: digest.clone() })?)
 }
 
-pub(crate) fn put_files(digest: &Digest, bundle: &Bundle) -> Result<Write> {
+pub fn put_files(digest: &Digest, bundle: &Bundle) -> Result<Write> {
     let value = files::to_tar(bundle).map_err(|error| Error::Store(error.into()))?;
     Ok(Write::Put(Record { kind: FILES.into(), key: digest.to_string(), value }))
 }
 
 /// Writes a value as JSON, or deletes the record if there is none.
-pub(crate) fn put(
-    kind: &'static str,
-    key: String,
-    value: Option<&impl Serialize>,
-) -> Result<Write> {
+pub fn put(kind: &'static str, key: String, value: Option<&impl Serialize>) -> Result<Write> {
     let Some(value) = value else { return Ok(Write::Delete { kind, key }) };
     let value = serde_json::to_vec(value).map_err(|error| Error::Store(error.into()))?;
     Ok(Write::Put(Record { kind: kind.into(), key, value }))
 }
 
-pub(crate) async fn get<T: Serialize + DeserializeOwned>(
+/// Writes the record of a kind that has only one.
+pub fn put_only(kind: &'static str, value: &impl Serialize) -> Result<Write> {
+    put(kind, String::new(), Some(value))
+}
+
+pub async fn get<T: Serialize + DeserializeOwned>(
     store: &dyn Store,
     space: &str,
     kind: &str,
@@ -47,7 +48,7 @@ pub(crate) async fn get<T: Serialize + DeserializeOwned>(
 }
 
 /// Refuses a record that has a field which `T` lacks, since writing it back would erase that field.
-pub(crate) fn decode<T: Serialize + DeserializeOwned>(record: &Record) -> Result<T> {
+pub fn decode<T: Serialize + DeserializeOwned>(record: &Record) -> Result<T> {
     lossless::from_slice(&record.value).map_err(|cause| {
         let name = format!("{} {}", record.kind, record.key).trim_end().into();
         Error::from(match cause {

@@ -25,21 +25,21 @@ const SSH: &str = "@ssh";
 const GIVEN: &str = "@given:";
 
 /// If the environment has secrets, the vault has the key, which is verified against one of them.
-pub(crate) fn open_vault(context: &Context, environment: &Environment) -> Result<Vault> {
+pub fn open_vault(context: &Context, environment: &Environment) -> Result<Vault> {
     let sample = environment.sealed_texts().next();
     let key = sample.map(|sealed| verified_key(context, &environment.name, sealed));
     Ok(Vault { key: key.transpose()?, ..without_key(environment) })
 }
 
 /// Returns a vault that has the key even if the environment has no secrets yet.
-pub(crate) async fn vault_to_seal(context: &Context, environment: &Environment) -> Result<Vault> {
+pub async fn vault_to_seal(context: &Context, environment: &Environment) -> Result<Vault> {
     match open_vault(context, environment)? {
         vault if vault.key.is_some() => Ok(vault),
         vault => Ok(Vault { key: Some(key_to_seal(context, &environment.name).await?), ..vault }),
     }
 }
 
-pub(crate) async fn catalogue_vault(context: &Context) -> Result<Vault> {
+pub async fn catalogue_vault(context: &Context) -> Result<Vault> {
     let key = Some(key_to_seal(context, catalogue::SPACE).await?);
     Ok(Vault { key, environment: catalogue::SPACE.into(), ..Vault::default() })
 }
@@ -79,7 +79,7 @@ fn read_key(context: &Context, owner: &str) -> Result<Key> {
 }
 
 /// Returns the vault for a change to `blueprint`. With `force`, a teardown does not need the key.
-pub(crate) async fn vault_for(
+pub async fn vault_for(
     context: &Context,
     environment: &Environment,
     blueprint: &Blueprint,
@@ -100,14 +100,14 @@ pub(crate) async fn vault_for(
     Ok(vault)
 }
 
-pub(crate) fn ssh_secret(context: &Context, environment: &Environment) -> Result<String> {
+pub fn ssh_secret(context: &Context, environment: &Environment) -> Result<String> {
     let missing = || StateError::NoSshKeys { environment: environment.name.clone() };
     let sealed = environment.secrets.get(SSH).ok_or_else(missing)?;
     read_key(context, &environment.name)?.open(&environment.name, sealed)
 }
 
 /// Generates the SSH secret if the blueprint needs one. It is stored when the change begins.
-pub(crate) async fn ensure_ssh_secret(
+pub async fn ensure_ssh_secret(
     context: &Context,
     environment: &mut Environment,
     blueprint: &Blueprint,
@@ -122,10 +122,7 @@ pub(crate) async fn ensure_ssh_secret(
 }
 
 /// Includes the secrets of earlier specs, because logs may still contain them.
-pub(crate) async fn build_redactor(
-    context: &Context,
-    environment: &Environment,
-) -> Result<Redactor> {
+pub async fn build_redactor(context: &Context, environment: &Environment) -> Result<Redactor> {
     let past = history::values(context.store(), &environment.name).await?;
     let sealed: BTreeSet<_> =
         past.iter().flat_map(secret::references).chain(environment.sealed_texts()).collect();
@@ -140,20 +137,20 @@ fn without_key(environment: &Environment) -> Vault {
 }
 
 /// Stores every secret that an instance may receive, so that it stays hidden in logs after its use.
-pub(crate) fn keep_all_for_redaction(environment: &mut Environment) -> Result<Vec<Write>> {
+pub fn keep_all_for_redaction(environment: &mut Environment) -> Result<Vec<Write>> {
     let kept: BTreeSet<_> = environment.secrets.values().map(String::as_str).collect();
     let new: BTreeSet<_> =
         environment.sealed_texts().filter(|it| !kept.contains(it)).map(String::from).collect();
     new.into_iter().map(|sealed| keep_for_redaction(environment, sealed)).collect()
 }
 
-pub(crate) fn keep_for_redaction(environment: &mut Environment, sealed: String) -> Result<Write> {
+pub fn keep_for_redaction(environment: &mut Environment, sealed: String) -> Result<Write> {
     let key = format!("{GIVEN}{}", Digest::of_parts([&sealed]));
     let write = put(SECRET, key.clone(), Some(&sealed));
     Arc::make_mut(&mut environment.secrets).insert(key, sealed);
     write
 }
 
-pub(crate) fn write_ssh_secret(environment: &Environment) -> Result<Option<Write>> {
+pub fn write_ssh_secret(environment: &Environment) -> Result<Option<Write>> {
     environment.secrets.get(SSH).map(|it| put(SECRET, SSH.into(), Some(it))).transpose()
 }

@@ -55,8 +55,7 @@ pub async fn instruct(
             settings.lifetime = until(lifetime.expires_at.max(now), by)?
         }
     }
-    let record = put(SUPERVISION_SETTINGS, String::new(), Some(&settings))?;
-    context.store.write_unleased(&notes::space(name), vec![record]).await?;
+    context.notes(name).set(SUPERVISION_SETTINGS, &settings).await?;
     query::show_supervision(context, name).await
 }
 

@@ -59,14 +59,14 @@ impl<'a> Supervisor<'a> {
             // A removal that ended during the round did not delete the records that the round
             // wrote.
             kinds::refuse_unknown_kinds(self.context, &self.name).await?;
-            notes::prune(self.context.store(), &self.name, None).await?;
+            self.context.notes(&self.name).prune(None).await?;
         }
         round
     }
 
     async fn run_round(&mut self) -> Result<Round<'a>> {
         let (context, began) = (self.context, (self.clock)());
-        let settings = &context.config.supervisor;
+        let (settings, notes) = (&context.config.supervisor, context.notes(&self.name));
         let first = query::load_read_model(context, &self.name).await?;
         let before = first.environment();
         if before.latest().is_none() {
@@ -122,7 +122,9 @@ impl<'a> Supervisor<'a> {
         if let Some(intent) = intent {
             let staged = match (status, &intent.intent) {
                 (ChangeStatus::Busy, _) => {
-                    change::ask_to_withdraw(context, &self.name, &intent).await.map(|()| None)
+                    // The process that runs the change makes the withdrawal.
+                    let failed = Vec::from_iter(intent.failures().into_keys());
+                    notes.set(notes::WITHDRAW, &failed).await.map(|()| None)
                 }
                 (ChangeStatus::AwaitingUser, Intent::Repair(_)) => {
                     let staged = change::stage_withdrawal(context, &self.name, &intent).await;
@@ -150,10 +152,10 @@ impl<'a> Supervisor<'a> {
         "supervisor round"
         );
         notify::enqueue(context, &self.name, &decisions, now).await?;
-        let mut batch = health::record(context.store(), &self.name, &checks, now).await?;
+        let mut batch = health::record(&notes, &checks, now).await?;
         batch.push(samples(environment, &checks, record.state.rounds, now)?);
         batch.extend(record.write(&decisions)?);
-        context.store.write_unleased(&notes::space(&self.name), batch).await?;
+        notes.write(batch).await?;
         Ok(Round { decisions, work })
     }
 
