@@ -1,5 +1,6 @@
 //! The kinds of error that the conductor returns. Callers and HTTP statuses depend on the kind.
 
+use ancor_compiler::diagnostic::suggest;
 use std::path::{Path, PathBuf};
 
 use ancor_compiler::diagnostic::Diagnostic;
@@ -99,6 +100,19 @@ impl Error {
         }
     }
 
+    pub(crate) fn not_found(kind: &'static str, name: &str, help: impl Into<String>) -> Self {
+        Error::NotFound { kind, name: name.into(), help: help.into() }
+    }
+
+    /// Like [`Error::not_found`], with help that suggests one of the `known` names.
+    pub(crate) fn unknown<'a>(
+        kind: &'static str,
+        name: &str,
+        known: impl Iterator<Item = &'a str>,
+    ) -> Self {
+        Self::not_found(kind, name, suggest(name, known))
+    }
+
     /// Converts a planner's error, into a diagnostic if the error refers to places in the spec.
     pub(crate) fn at_spec(error: PlanError, spec: Option<&Spec>) -> Self {
         spec.and_then(|spec| error.diagnostic(spec))
@@ -126,6 +140,12 @@ impl Error {
     pub fn io(action: &'static str, path: impl AsRef<Path>) -> impl FnOnce(std::io::Error) -> Self {
         move |cause| Error::Io { action, path: path.as_ref().into(), cause }
     }
+}
+
+/// Returns the first `max` items as text, followed by a count of the rest.
+pub(crate) fn first_few(items: &[impl ToString], max: usize) -> Vec<String> {
+    let more = (items.len() > max).then(|| format!("and {} more", items.len() - max));
+    items.iter().take(max).map(ToString::to_string).chain(more).collect()
 }
 
 impl From<Box<Diagnostic>> for Error {

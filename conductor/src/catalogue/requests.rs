@@ -135,8 +135,9 @@ pub async fn act_on_request(
             (record.pending_action, record.ending) = (None, Some(RequestState::Removed));
         }
         RequestAction::Remove {} => {
-            view.iter()
-                .try_for_each(|it| it.environment().refuse_if_protected(ProtectedAction::Remove))?;
+            if let Some(view) = view {
+                view.environment().refuse_if_protected(ProtectedAction::Remove)?;
+            }
             record.set_pending_action(EnvironmentAction::Remove, true);
         }
         // A pending action is never replaced, so an approval applies to what the operator read.
@@ -155,7 +156,7 @@ pub async fn act_on_request(
     }
     context.store.write(&lease, vec![put(REQUEST, record.id.clone(), Some(&record))?]).await?;
     if let Some(reason) = denial {
-        notify_about(context, id, DecisionKind::Denied, reason).await?;
+        announce(context, id, DecisionKind::Denied, reason).await?;
     }
     let row = request_row(context, &catalogue, &record).await?;
     if was_waiting { Ok(row) } else { ask_for_approval(context, row).await }
@@ -207,14 +208,12 @@ async fn requested_values(
     given: ParameterValues,
 ) -> Result<Data> {
     let values = stored.values(kept, given)?;
-    match templates::accept_values(context, &stored.source(), &values).await {
-        Err(Error::Invalid(found)) => {
-            Err(RequestError::InvalidValues(error_messages(&found)).into())
-        }
-        accepted => {
-            Ok(accepted?.into_iter().filter(|it| !stored.fixed.contains_key(&it.0)).collect())
-        }
-    }
+    let mut accepted = match templates::accept_values(context, &stored.source(), &values).await {
+        Err(Error::Invalid(found)) => Err(RequestError::InvalidValues(error_messages(&found)))?,
+        accepted => accepted?,
+    };
+    accepted.retain(|name, _| !stored.fixed.contains_key(name));
+    Ok(accepted)
 }
 
 fn check_email(context: &Context, text: &str) -> Result<String> {
@@ -231,17 +230,12 @@ async fn ask_for_approval(context: &Context, row: RequestRow) -> Result<RequestR
         let reason = format!(
             "{requester} asks for its {what}. To allow that, run `ancor template approve {id}`"
         );
-        notify_about(context, id, DecisionKind::Requested, reason).await?;
+        announce(context, id, DecisionKind::Requested, reason).await?;
     }
     Ok(row)
 }
 
-async fn notify_about(
-    context: &Context,
-    id: &str,
-    kind: DecisionKind,
-    reason: String,
-) -> Result<()> {
+async fn announce(context: &Context, id: &str, kind: DecisionKind, reason: String) -> Result<()> {
     let at = Timestamp::now();
     notify::enqueue(context, id, &[Decision { at, kind, subject: id.into(), reason }], at).await
 }

@@ -71,10 +71,7 @@ pub async fn publish(
     stored.template.version += u64::from(is_new);
     put_template(context, &lease, &catalogue, &stored, folders).await?;
 
-    let unbounded = stored.template.parameters.iter();
-    let unbounded = unbounded.filter(|it| {
-        it.kind == ParameterKind::Integer && it.max.is_none() && it.choices.is_empty()
-    });
+    let unbounded = stored.template.parameters.iter().filter(|it| catalogue::is_unbounded(it));
     let mut notes: Vec<_> = unbounded
         .map(|it| format!("`{}` has no `max`, so a requester can ask for any number", it.name))
         .collect();
@@ -92,9 +89,8 @@ pub async fn publish(
 /// Environments that were created from the template keep running.
 pub async fn withdraw_template(context: &Context, name: &str) -> Result<Template> {
     let (lease, catalogue) = lock_catalogue(context).await?;
-    let (text, folders) = Default::default();
-    let record =
-        TemplateRecord { text, folders, is_withdrawn: true, ..catalogue.template(name)?.clone() };
+    let mut record = catalogue.template(name)?.clone();
+    (record.text, record.folders, record.is_withdrawn) = (String::new(), BTreeMap::new(), true);
     put_template(context, &lease, &catalogue, &record, BTreeMap::new()).await?;
     Ok(record.template)
 }

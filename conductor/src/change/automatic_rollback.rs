@@ -47,7 +47,7 @@ impl Change<'_> {
             let back = Proposal { waivers: waivers.clone(), ..back };
             stage_leased(context, name, Trigger::Proposed(back.into()), &options, Some(lease))
         };
-        let mut back = match stage_past_withdrawals(context, name, lease, controls, stage).await {
+        let mut back = match stage_past_withdrawals(context, lease, controls, stage).await {
             Ok(back) => back,
             Err(error) => {
                 let (why, help) = (error.in_one_line(), "Run `ancor environment rollback`");

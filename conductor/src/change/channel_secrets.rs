@@ -86,8 +86,7 @@ impl<'a> Comparison<'a> {
         let all = environment.secrets.iter().filter_map(|(key, it)| Some((Name::parse(key)?, it)));
         let mut stored: BTreeMap<_, _> = all.clone().collect();
         stored.extend(all.filter_map(|(name, sealed)| Some((renamed(name)?, sealed))));
-        let revisions = environment.committed.iter().chain(&environment.active);
-        let deployed: Vec<_> = revisions.map(|it| &it.target.blueprint).collect();
+        let deployed: Vec<_> = environment.revisions().map(|it| &it.target.blueprint).collect();
         let in_use = deployed.iter().flat_map(|it| names(it)).map(|it| renamed(it).unwrap_or(it));
         let (in_use, wanted) = (in_use.collect(), names(&target.blueprint).collect());
         let replaced = stored.iter().filter(|it| environment.secrets.contains_key(&mark_of(it.1)));

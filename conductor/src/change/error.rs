@@ -1,5 +1,6 @@
 //! Why a change was refused or has failed.
 
+use crate::error::first_few;
 use ancor_compiler::emit::{NOT_A_TEMPLATE, TemplateError};
 use ancor_compiler::name::{RoleName, SiteName};
 use ancor_compiler::verify::Violation;
@@ -206,7 +207,5 @@ impl From<StaleReason> for Error {
 
 /// Formats the first few items as indented lines, and counts the rest.
 fn list(items: &[String]) -> String {
-    const MAX_LISTED: usize = 5;
-    let more = (items.len() > MAX_LISTED).then(|| format!("and {} more", items.len() - MAX_LISTED));
-    items.iter().take(MAX_LISTED).chain(&more).map(|it| format!("\n  {it}")).collect()
+    first_few(items, 5).iter().map(|it| format!("\n  {it}")).collect()
 }

@@ -155,9 +155,9 @@ impl Change<'_> {
             Some(format!("{} is not healthy: {why}", it.placement.name))
         });
         let (environment, unhealthy) = (self.environment.name.clone(), Vec::from_iter(down));
-        match unhealthy.is_empty() {
-            true => Ok(()),
-            false => Err(ChangeError::EndedUnhealthy { environment, unhealthy }.into()),
+        if unhealthy.is_empty() {
+            return Ok(());
         }
+        Err(ChangeError::EndedUnhealthy { environment, unhealthy }.into())
     }
 }

@@ -82,9 +82,8 @@ impl Change<'_> {
             put_only(ACTIVE, &self.revision)?,
             put(RUN, String::new(), environment.run.as_ref())?,
         ];
-        batch.extend(
-            channels.into_iter().chain(before).chain(secrets::keep_all_for_redaction(environment)?),
-        );
+        batch.extend(channels.into_iter().chain(before));
+        batch.extend(secrets::keep_all_for_redaction(environment)?);
         batch.extend(secrets::write_ssh_secret(environment)?);
         self.vault.channels = environment.secrets.clone();
         if self.supersedes_pending {
@@ -144,8 +143,8 @@ impl Change<'_> {
         history: &[history::Entry],
         traces: &[Head],
     ) -> Result<Vec<Write>> {
-        let Environment { name, model, committed, active, pending, .. } = &self.environment;
-        let revisions = committed.iter().chain(active).chain(pending.iter().map(|it| &it.revision));
+        let Environment { name, model, pending, .. } = &self.environment;
+        let revisions = self.environment.revisions().chain(pending.iter().map(|it| &it.revision));
         let mut needed: HashSet<_> = revisions.flat_map(Revision::files).collect();
         needed.extend(model.builds.values().filter_map(|build| build.options.files.as_ref()));
         needed.extend(history.iter().flat_map(|entry| &entry.files));
@@ -165,17 +164,14 @@ impl Change<'_> {
 
     /// Must be called before this change becomes the active change.
     async fn open_trace(&mut self, heads: &mut Vec<Head>) -> Result<Vec<Write>> {
-        let Some(traced_intent) = self.traced_intent.take_if(|_| !self.plan.steps.is_empty())
-        else {
+        let Some(intent) = self.traced_intent.take_if(|_| !self.plan.steps.is_empty()) else {
             return Ok(Vec::new());
         };
         let Self { environment, revision, bundles, .. } = self;
         let own = revision.site.as_ref().and_then(|site| revision.providers.get(site));
         let provider = own.or(revision.providers.values().next()).cloned().unwrap_or_default();
-        let head = Head {
-            provider: Some(provider),
-            ..Head::new(environment, revision, traced_intent, bundles)
-        };
+        let mut head = Head::new(environment, revision, intent, bundles);
+        head.provider = Some(provider);
         trace::append(self.context.store(), heads, head).await
     }
 }

@@ -1,6 +1,7 @@
 //! Reserves resources such as floating IPs before a plan's first step, and releases unused
 //! resources after its last step. Only clouds and `static` sites have such resources.
 
+use ancor_compiler::name::SiteName;
 use std::net::Ipv4Addr;
 
 use ancor_compiler::system::Key;
@@ -13,14 +14,13 @@ use crate::Result;
 impl Change<'_> {
     fn layouts(&self) -> Vec<Layout> {
         let sites = &self.context.config.sites;
-        let is_pool = |site| sites.get(site).is_some_and(|it| it.provider() == "static");
-        let with_reservations = self.connections.providers.keys();
-        let with_reservations = with_reservations
-            .filter(|&site| pipeline::is_cloud(self.context, site) || is_pool(site));
-        let layout = |site| Layout::of(&self.environment.model, &self.revision.target, site);
-        with_reservations
-            .map(|site| Layout { is_forced: self.plan.waivers.force, ..layout(site) })
-            .collect()
+        let is_pool = |site: &SiteName| sites.get(site).is_some_and(|it| it.provider() == "static");
+        let reserves = |site: &&SiteName| self.context.config.is_cloud(site) || is_pool(site);
+        let layout = |site| Layout {
+            is_forced: self.plan.waivers.force,
+            ..Layout::of(&self.environment.model, &self.revision.target, site)
+        };
+        self.connections.providers.keys().filter(reserves).map(layout).collect()
     }
 
     /// Returns pairs of a planned address and the floating IP that was allocated for it.

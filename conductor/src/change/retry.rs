@@ -115,10 +115,8 @@ impl Change<'_> {
         if let Err(error) = self.plan_again("failures", proposal, retries, lease, controls).await {
             if outcome.has_no_failure() {
                 let why = error.in_one_line();
-                progress(
-                    controls,
-                    &format!("warning: cannot continue after the withdrawal: {why}"),
-                );
+                let warning = format!("warning: cannot continue after the withdrawal: {why}");
+                progress(controls, &warning);
             }
             return false;
         }
@@ -132,17 +130,6 @@ impl Change<'_> {
             (controls.observer)(Event::Replanning { failures, retry, retries });
         }
         true
-    }
-
-    /// Plans the rest of the change, without counting a retry or discarding an instance.
-    pub(super) async fn plan_rest(
-        &mut self,
-        why: &str,
-        retries: &mut Retries,
-        lease: &Lease,
-        controls: &Controls<'_>,
-    ) -> Result<()> {
-        self.plan_again(why, self.again(BTreeSet::new()), retries, lease, controls).await
     }
 
     /// Returns `None` if a failure shows that the new version is bad, or if no retry is left.
@@ -193,7 +180,7 @@ impl Change<'_> {
         Some(Proposal { suspects: to_repair, ..self.again(discarded) })
     }
 
-    fn again(&self, discarded: BTreeSet<InstanceId>) -> Proposal {
+    pub(super) fn again(&self, discarded: BTreeSet<InstanceId>) -> Proposal {
         let Self { environment, revision, repairs, .. } = self;
         let proposal =
             Proposal::from_revision(environment, Some(revision), Intent::Retry(discarded));
@@ -202,7 +189,7 @@ impl Change<'_> {
 
     /// Replaces the plan. The new plan may lose only data that the first plan showed. If the first
     /// plan was a stored plan, the new plan may also make only the repairs that were shown.
-    async fn plan_again(
+    pub(super) async fn plan_again(
         &mut self,
         why: &str,
         proposal: Proposal,
@@ -216,7 +203,7 @@ impl Change<'_> {
             let planning =
                 Box::pin(pipeline::plan_change(context, environment, connections, &proposal));
             let (planned, withdrawn) =
-                withdrawing_during(context, &environment.name, lease, controls, planning).await?;
+                withdrawing_during(context, lease, controls, planning).await?;
             if withdrawn.is_empty() {
                 break planned?;
             }

@@ -113,14 +113,16 @@ impl Change<'_> {
                     return Err(Error::Unfinished { failures: Vec::new() });
                 }
                 progress(controls, CONTINUES);
-                self.plan_rest("withdrawal", &mut retries, lease, controls).await?;
+                let rest = self.again(BTreeSet::new());
+                self.plan_again("withdrawal", rest, &mut retries, lease, controls).await?;
                 continue;
             }
             if outcome.is_done && self.environment.model.instances.values().any(|it| it.is_outdated)
             {
                 // This cannot repeat for ever, because outputs cross no cycle of imports.
                 progress(controls, "Outputs have changed. Reconfiguring their importers.");
-                self.plan_rest("new outputs", &mut retries, lease, controls).await?;
+                let rest = self.again(BTreeSet::new());
+                self.plan_again("new outputs", rest, &mut retries, lease, controls).await?;
                 continue;
             }
             self.check_afterwards(&mut outcome, &footprint, &effects, lease, controls).await?;

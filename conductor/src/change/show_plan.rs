@@ -31,11 +31,8 @@ pub async fn show_plan(
         (loaded, _) => loaded?,
     };
     let pending = file.as_ref().map(|it| &it.pending).or(environment.pending.as_ref());
-    let Pending { revision, plan, planned_at, .. } = pending.ok_or_else(|| Error::NotFound {
-        kind: "stored plan in",
-        name: name.into(),
-        help: "`ancor plan SPEC` stores one".into(),
-    })?;
+    let missing = || Error::not_found("stored plan in", name, "`ancor plan SPEC` stores one");
+    let Pending { revision, plan, planned_at, .. } = pending.ok_or_else(missing)?;
     let planned_for = file.as_ref().map_or(name, |it| &it.environment);
     let mut report = PlanReport::new(planned_for, &environment.model, &revision.target, plan);
     report.site = revision.site.clone();

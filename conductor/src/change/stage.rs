@@ -38,21 +38,28 @@ pub(crate) async fn stage_trigger<'c>(
     options: &StageOptions,
 ) -> Result<Change<'c>> {
     check_name(name)?;
-    let lease = match options {
-        StageOptions { dry_run: true, .. } => None,
-        StageOptions { plan_only: true, .. } => Some(context.store.lease(name).await?),
+    let lease = match trigger {
+        _ if options.dry_run => None,
+        // The supervisor never halts other work to get the lease.
+        Trigger::FromSupervisor(_) => Some(context.store.lease(name).await?),
+        _ if options.plan_only => Some(context.store.lease(name).await?),
         _ => Some(lease_for_user(context, name).await?),
     };
-    let change = match (trigger, lease.as_ref()) {
-        (Trigger::Requested(request), Some(lease)) => {
-            let stage = || stage_request(context, name, request.clone(), options, Some(lease));
-            stage_past_withdrawals(context, name, lease, &Controls::quiet(), stage).await
+    let held = lease.as_ref();
+    let Trigger::Requested(request) = trigger else {
+        let change = stage_leased(context, name, trigger, options, held).await?;
+        return Ok(Change { lease, ..change });
+    };
+    let stage = || async {
+        match request.clone() {
+            Request::Repair => manual_repair::stage_repair(context, name, options, held).await,
+            other => stage_leased(context, name, Trigger::Requested(other), options, held).await,
         }
-        (Trigger::Requested(request), None) => {
-            stage_request(context, name, request, options, None).await
-        }
-        (trigger, lease) => stage_leased(context, name, trigger, options, lease).await,
-    }?;
+    };
+    let change = match held {
+        Some(lease) => stage_past_withdrawals(context, lease, &Controls::quiet(), stage).await?,
+        None => stage().await?,
+    };
     Ok(Change { lease, ..change })
 }
 
@@ -60,31 +67,16 @@ pub(crate) async fn stage_trigger<'c>(
 /// withdrawal invalidates the plan, so `stage` is then called again.
 pub(super) async fn stage_past_withdrawals<'a, F: Future<Output = Result<Change<'a>>>>(
     context: &Context,
-    name: &str,
     lease: &Lease,
     controls: &Controls<'_>,
     stage: impl Fn() -> F,
 ) -> Result<Change<'a>> {
     loop {
         let (change, withdrawn) =
-            withdrawal::withdrawing_during(context, name, lease, controls, Box::pin(stage()))
-                .await?;
+            withdrawal::withdrawing_during(context, lease, controls, Box::pin(stage())).await?;
         if withdrawn.is_empty() {
             return change;
         }
-    }
-}
-
-async fn stage_request<'c>(
-    context: &'c Context,
-    name: &str,
-    request: Request<'_>,
-    options: &StageOptions,
-    lease: Option<&Lease>,
-) -> Result<Change<'c>> {
-    match request {
-        Request::Repair => manual_repair::stage_repair(context, name, options, lease).await,
-        request => stage_leased(context, name, Trigger::Requested(request), options, lease).await,
     }
 }
 
@@ -98,20 +90,16 @@ async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
             lease => return lease,
         };
         let Ok(snapshot) = snapshot::load(context, name).await else { return Err(locked) };
-        let Environment { active, run, model, .. } = &snapshot.environment;
-        let is_supervisors = active
-            .as_ref()
-            .is_some_and(|it| it.cause.is_some() && it.target.purpose != Purpose::Teardown);
+        let environment = &snapshot.environment;
+        let is_supervisors = environment.active.as_ref().is_some_and(Revision::is_supervisors);
         let is_being_promoted =
             |it: &Instance| it.placement.promoted_from.is_some() && !it.has_served;
         let is_replaced = |it: &Instance| it.is_demoted && it.leaving;
-        let fails_over =
-            model.instances.values().any(|it| is_being_promoted(it) || is_replaced(it));
-        let interruptible = run
-            .as_ref()
-            .filter(|it| it.error.is_none() && is_supervisors && (has_asked || !fails_over));
-        let withdrawal = withdrawal::running_withdrawal(context, &snapshot.environment).await?;
-        match interruptible.map(|it| it.id.clone()).or(withdrawal) {
+        let mut instances = environment.model.instances.values();
+        let fails_over = instances.any(|it| is_being_promoted(it) || is_replaced(it));
+        let run = environment.live_run().filter(|_| is_supervisors && (has_asked || !fails_over));
+        let withdrawal = withdrawal::running_withdrawal(context, environment).await?;
+        match run.map(|it| it.id.clone()).or(withdrawal) {
             Some(run) => {
                 if !context.notes(name).is_halt_requested(&run).await? {
                     context.notes(name).set(notes::HALT, &run).await?;

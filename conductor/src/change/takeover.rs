@@ -130,7 +130,7 @@ pub async fn find_orphans(context: &Context, known: &mut Orphans) -> Result<Vec<
 pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Change<'c>>> {
     let Some(run) = live_run(context, name).await? else { return Ok(None) };
     let error = match stage::stage(context, name, Request::Resume, &StageOptions::default()).await {
-        Ok(mut change) => match change.environment.run.clone().filter(|it| it.error.is_none()) {
+        Ok(mut change) => match change.environment.live_run().cloned() {
             None => return Ok(None),
             Some(run) if run.takeovers < MAX_TAKEOVERS => {
                 change.accept_as(Run { takeovers: run.takeovers + 1, ..run }).await?;
@@ -163,7 +163,7 @@ pub async fn take_over<'c>(context: &'c Context, name: &str) -> Result<Option<Ch
 /// Asks whichever server runs an environment's change to start no more steps.
 pub async fn halt(context: &Context, name: &str) -> Result<()> {
     let snapshot = snapshot::load(context, name).await?;
-    match snapshot.environment.run.as_ref().filter(|run| run.error.is_none()) {
+    match snapshot.environment.live_run() {
         Some(run) => context.notes(name).set(notes::HALT, &run.id).await,
         None => Err(ChangeError::NothingToHalt { environment: name.into() }.into()),
     }

@@ -19,10 +19,8 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
     kinds::refuse_unknown_kinds(context, name).await?;
     let mut environment = context.environment(name).await?;
     let row = volume_rows(&environment).into_iter().find(|it| it.name.as_str() == volume);
-    let row = row.ok_or_else(|| {
-        let help = suggest(volume, environment.model.volumes.keys().map(VolumeId::as_str));
-        Error::NotFound { kind: "volume", name: volume.into(), help }
-    })?;
+    let known = environment.model.volumes.keys().map(VolumeId::as_str);
+    let row = row.ok_or_else(|| Error::unknown("volume", volume, known))?;
     environment.refuse_if_protected(ProtectedAction::DeleteVolume)?;
     if let Some(instance) = &row.instance {
         let (volume, instance) = (volume.into(), instance.clone());
@@ -34,12 +32,11 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
 
     environment.model.volumes.remove(volume);
     // Make stored plans stale, since they may use the volume.
-    environment.header.revision += 1;
-    environment.header.changed_at = environment.header.revision;
+    let header = environment.outdate_plans()?;
     let key = Key::Volume(row.name.clone());
     let batch = match environment.is_removed() && environment.model.volumes.is_empty() {
         true => vec![Write::DeleteAll],
-        false => vec![environment.write_header()?, environment.write_record(&key)?],
+        false => vec![header, environment.write_record(&key)?],
     };
     Ok(context.store.write(&lease, batch).await.map(|()| row)?)
 }

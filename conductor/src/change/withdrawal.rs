@@ -56,9 +56,8 @@ impl Change<'_> {
         controls: &Controls<'_>,
         work: impl Future<Output = Result<T>>,
     ) -> Result<(T, Checks)> {
-        let (name, work) = (&self.environment.name, Box::pin(lease.deadline.clone().during(work)));
-        let (done, withdrawn) =
-            withdrawing_during(self.context, name, lease, controls, work).await?;
+        let work = Box::pin(lease.deadline.clone().during(work));
+        let (done, withdrawn) = withdrawing_during(self.context, lease, controls, work).await?;
         Ok((done?, withdrawn))
     }
 
@@ -131,7 +130,8 @@ async fn take_for_withdrawal<'c>(
     }
     let effects =
         Effects { aborts_ready_checks: true, ..withdrawal_effects(context, &environment).await? };
-    outdate_plans(context, &mut environment, &lease).await?;
+    // The member lists in stored plans predate the withdrawal.
+    context.store.write(&lease, vec![environment.outdate_plans()?]).await?;
     Ok(StagedWithdrawal { context, lease, environment, effects, found: decided.failures() })
 }
 
@@ -149,15 +149,14 @@ pub(super) async fn running_withdrawal(
 /// Also returns the withdrawn instances. If there are any, the stored model has changed.
 pub(super) async fn withdrawing_during<T>(
     context: &Context,
-    name: &str,
     lease: &Lease,
     controls: &Controls<'_>,
     work: impl Future<Output = T>,
 ) -> Result<(T, Checks)> {
-    let mut withdrawn = Checks::new();
+    let (name, mut withdrawn) = (&lease.space, Checks::new());
     let look = async || {
         let asked = notes::take_withdrawals(context.store(), name).await.unwrap_or_default();
-        let withdrawing = withdraw(context, name, lease, controls, &asked, &mut withdrawn);
+        let withdrawing = withdraw(context, lease, controls, &asked, &mut withdrawn);
         if !asked.is_empty()
             && let Err(error) = Box::pin(withdrawing).await
         {
@@ -172,14 +171,13 @@ pub(super) async fn withdrawing_during<T>(
 
 async fn withdraw(
     context: &Context,
-    name: &str,
     lease: &Lease,
     controls: &Controls<'_>,
     asked: &BTreeSet<InstanceId>,
     withdrawn: &mut Checks,
 ) -> Result<()> {
-    kinds::refuse_unknown_kinds(context, name).await?;
-    let mut environment = context.environment(name).await?;
+    kinds::refuse_unknown_kinds(context, &lease.space).await?;
+    let mut environment = context.environment(&lease.space).await?;
     let effects = withdrawal_effects(context, &environment).await?;
     let model = &environment.model;
     let mut found = executor::confirm_failures(&effects.checker, model, asked).await;
@@ -190,9 +188,9 @@ async fn withdraw(
     if found.is_empty() || !Withdrawal::would_update_a_list(model, &effects.target, &found) {
         return Ok(());
     }
-    context.check_store(name).await?;
+    context.check_store(&environment.name).await?;
     withdrawn.extend(found);
-    outdate_plans(context, &mut environment, lease).await?;
+    context.store.write(lease, vec![environment.outdate_plans()?]).await?;
     let mut withdrawal = Withdrawal::new(context.store(), lease, &effects, controls);
     withdrawal.run(&mut environment, withdrawn).await
 }
@@ -205,17 +203,6 @@ async fn withdrawal_effects(context: &Context, environment: &Environment) -> Res
     let vault =
         secrets::vault_for(context, environment, &latest.target.blueprint, false, false).await?;
     run::build_effects(context, environment, &latest.target, &connections.providers, &vault).await
-}
-
-/// Makes stored plans stale, because their member lists predate the withdrawal.
-async fn outdate_plans(
-    context: &Context,
-    environment: &mut Environment,
-    lease: &Lease,
-) -> Result<()> {
-    environment.header.revision += 1;
-    environment.header.changed_at = environment.header.revision;
-    Ok(context.store.write(lease, vec![environment.write_header()?]).await?)
 }
 
 fn run_id(revision: u64) -> String {

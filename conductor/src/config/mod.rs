@@ -17,8 +17,8 @@ use crate::source::confidential;
 use crate::{Error, Result};
 pub use key::Key;
 pub(crate) use key::SEALED;
-pub(crate) use notify::Topic;
 pub use notify::{Mail, Recipient, Route, Tls};
+pub(crate) use notify::{Topic, is_loopback};
 pub use supervisor::SupervisorConfig;
 
 const KEYS: &[&str] =
@@ -136,9 +136,9 @@ impl Config {
         if let Some(entry) = fields.get("lease") {
             config.lease = reader.duration(entry, false).unwrap_or(config.lease);
             if !(2..=3600).contains(&config.lease.as_secs()) {
-                reader
-                    .error("bad-duration", entry.span(), "a `lease` lasts from 2s to 1h".into())
-                    .with_help("it should outlast an election in MongoDB; the default is 30s");
+                let message = "a `lease` lasts from 2s to 1h".into();
+                let help = "it should outlast an election in MongoDB; the default is 30s";
+                reader.error("bad-duration", entry.span(), message).with_help(help);
             }
         }
         if let Some(entry) = fields.get("secrets") {
@@ -160,11 +160,12 @@ impl Config {
     }
 
     pub fn site(&self, name: &str) -> Result<&Site> {
-        self.sites.get(name).ok_or_else(|| Error::NotFound {
-            kind: "site",
-            name: name.into(),
-            help: suggest(name, self.sites.keys().map(SiteName::as_str)),
-        })
+        let known = self.sites.keys().map(SiteName::as_str);
+        self.sites.get(name).ok_or_else(|| Error::unknown("site", name, known))
+    }
+
+    pub(crate) fn is_cloud(&self, site: &SiteName) -> bool {
+        self.sites.get(site).is_some_and(Site::is_cloud)
     }
 }
 

@@ -129,7 +129,7 @@ fn mails<'a>(
         return None;
     };
     let host = host.trim_matches(['[', ']']);
-    let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+    let is_local = is_loopback(host);
     let tls = tls.unwrap_or(match port {
         465 => Tls::Implicit,
         _ if is_local => Tls::None,
@@ -150,6 +150,11 @@ fn mails<'a>(
     let mail =
         |to| Mail { to, from: from.clone(), host: host.into(), port, tls, login: login.clone() };
     Some(to.into_iter().map(mail).map(Route::Mail).collect())
+}
+
+pub(crate) fn is_loopback(host: &str) -> bool {
+    let host = host.trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback())
 }
 
 fn mailbox<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Mailbox> {

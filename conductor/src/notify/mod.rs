@@ -99,11 +99,10 @@ pub(crate) async fn enqueue(
             batch.push(put(MESSAGE, message.id.clone(), Some(&message))?);
         }
     }
-    if batch.is_empty() {
-        Ok(())
-    } else {
-        Ok(context.store().write_unleased(OUTBOX, batch).await?)
+    if !batch.is_empty() {
+        context.store.write_unleased(OUTBOX, batch).await?;
     }
+    Ok(())
 }
 
 /// Whether a mail server is configured, so that requesters can be notified.
@@ -116,13 +115,13 @@ fn mail_route(context: &Context) -> Option<&Route> {
 }
 
 pub async fn notifications_waiting(context: &Context) -> Result<usize> {
-    Ok(context.store().keys(OUTBOX, MESSAGE).await?.len())
+    Ok(context.store.keys(OUTBOX, MESSAGE).await?.len())
 }
 
 /// Sends the messages that are due, and returns a line for each failure.
 pub async fn deliver(context: &Context, now: Timestamp) -> Result<Vec<String>> {
     let (mut due, mut failures) = (BTreeMap::<_, Vec<OutboxMessage>>::new(), Vec::new());
-    for record in context.store().read(OUTBOX, &[MESSAGE]).await? {
+    for record in context.store.read(OUTBOX, &[MESSAGE]).await? {
         let message: OutboxMessage = decode(&record)?;
         // A wait beyond the longest retry delay means that the clock has been set back.
         let wait = message.due.duration_since(now).as_millis() as i64;
@@ -130,7 +129,7 @@ pub async fn deliver(context: &Context, now: Timestamp) -> Result<Vec<String>> {
             let heading = message.heading();
             failures.push(format!("gave up after three days on the notification \"{heading}\""));
             let delete = Write::Delete { kind: MESSAGE, key: record.key };
-            context.store().write_unleased(OUTBOX, vec![delete]).await?;
+            context.store.write_unleased(OUTBOX, vec![delete]).await?;
         } else if !(1..=MAX_RETRY_SECONDS * 1000).contains(&wait) {
             due.entry(message.to.clone()).or_default().push(message);
         }
@@ -167,10 +166,7 @@ async fn deliver_to(
         let pause = 2i64.pow(message.tries.min(16)).min(MAX_RETRY_SECONDS);
         (message.tries, message.due) = (message.tries + 1, now + SignedDuration::from_secs(pause));
         let kept = outcome.is_err().then_some(&message);
-        context
-            .store()
-            .write_unleased(OUTBOX, vec![put(MESSAGE, message.id.clone(), kept)?])
-            .await?;
+        context.store.write_unleased(OUTBOX, vec![put(MESSAGE, message.id.clone(), kept)?]).await?;
         // Only a webhook's origin is shown, because the rest of its URL may be a secret.
         let (channel, to) = match route {
             Route::Webhook { url, .. } => ("webhook", url.origin().ascii_serialization()),

@@ -1,5 +1,6 @@
 //! Sends a notification as a POST request, signed according to the Standard Webhooks specification.
 
+use crate::config::is_loopback;
 use std::path::Path;
 
 use ancor_sites::files;
@@ -23,8 +24,7 @@ pub(super) async fn send(
     message: &OutboxMessage,
 ) -> Result<(), Cause> {
     let key = key(home, secret_file)?;
-    // Chat services display `text` and treat `&`, `<` and `>` as markup, which can alert a whole
-    // channel.
+    // Chat services treat `&`, `<` and `>` in `text` as markup, which can alert a whole channel.
     let text = format!("{}\n{}", message.heading(), message.text());
     let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     let OutboxMessage { id, environment, topic, at, decisions, omitted, .. } = message;
@@ -34,7 +34,8 @@ pub(super) async fn send(
     });
     let (body, now) = (body.to_string(), Timestamp::now().as_second());
     let client = ancor_sites::http::client();
-    let client = if is_loopback(url) { client.no_proxy() } else { client };
+    // A loopback URL must bypass the proxy, which would otherwise connect to itself.
+    let client = if url.host_str().is_some_and(is_loopback) { client.no_proxy() } else { client };
     let request = client
         .build()?
         .post(url.clone())
@@ -74,10 +75,4 @@ pub(super) fn key(home: &Path, named: Option<&Path>) -> Result<Vec<u8>> {
     };
     let key = key.filter(|it| !it.is_empty());
     key.ok_or_else(|| Error::Malformed(NotifyError::NoSecret(path.into()).into()))
-}
-
-/// A loopback URL must bypass the proxy, which would otherwise connect to itself.
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|it| it.is_loopback())
 }

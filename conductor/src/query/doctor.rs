@@ -1,5 +1,6 @@
 //! The checks behind `ancor doctor`: the store, the sites and each environment.
 
+use super::{ReadModel, load_read_models, unreadable_environments};
 use ancor_sites::host::find_program;
 use ancor_sites::provider::Owner;
 use ancor_sites::transport::{Command, capture};
@@ -35,7 +36,9 @@ impl Finding {
 
 pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
     context.store.check().await?;
-    let environments = read_model::list_environments(context).await?;
+    let mut environments = unreadable_environments(context).await?;
+    environments.extend(load_read_models(context, None).await?.iter().map(ReadModel::summary));
+    environments.sort_by(|a, b| a.slug.cmp(&b.slug));
     let python = find_program("python3").map(|path| path.display().to_string());
     let python = python.ok_or("not in PATH; the quick start needs it".into());
     let mut findings = vec![

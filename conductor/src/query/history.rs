@@ -25,11 +25,9 @@ pub async fn show_trace(context: &Context, name: &str, revision: Option<u64>) ->
     let latest = snapshot.environment.header.revision;
     let wanted = revision.unwrap_or(latest);
     let later = heads.split_off(heads.partition_point(|it| it.revision <= wanted));
-    let head = heads.pop().filter(|_| wanted <= latest).ok_or_else(|| Error::NotFound {
-        kind: "trace of revision",
-        name: wanted.to_string(),
-        help: "`ancor debug traces` lists the stored traces".into(),
-    })?;
+    let help = "`ancor debug traces` lists the stored traces";
+    let missing = || Error::not_found("trace of revision", &wanted.to_string(), help);
+    let head = heads.pop().filter(|_| wanted <= latest).ok_or_else(missing)?;
     let revisions = head.revision..later.first().map_or(u64::MAX, |it| it.revision);
     let (images, steps) = trace::steps(context.store(), name, revisions).await?;
     let mut bundles = BTreeMap::new();

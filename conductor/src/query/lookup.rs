@@ -49,16 +49,7 @@ pub struct Classification {
 
 /// Finds an instance in one environment or in all. The instance's name must be the whole certname,
 /// or its first label if the rest is one of the `domains` in ancor.yaml.
-pub async fn find_node(
-    context: &Context,
-    within: Option<&str>,
-    certname: &str,
-    client: LookupClient,
-) -> Result<Node> {
-    find_node_at(context, &context.store.stamps().await?, within, certname, client).await
-}
-
-/// Like [`find_node`], for a caller that has read the store's stamps since its request arrived.
+/// The caller must have read `stamps` since its request arrived.
 pub async fn find_node_at(
     context: &Context,
     stamps: &VersionStamps,
@@ -102,7 +93,7 @@ pub async fn find_node_at(
         LookupClient::Person => suggest(certname, instances.map(|it| it.placement.name.as_str())),
         LookupClient::Master => "no instance or external member has that certname".into(),
     };
-    Err(Error::NotFound { kind: "instance", name: certname.into(), help })
+    Err(Error::not_found("instance", certname, help))
 }
 
 /// Returns the node with its secrets revealed in its data.
@@ -240,8 +231,7 @@ pub fn value_at<'a>(data: &'a Value, key: &str) -> Result<&'a Value> {
         let next = found.get(&name).or_else(|| found.get(part.parse::<usize>().ok()?));
         found = next.ok_or_else(|| {
             let keys = found.as_object().into_iter().flat_map(|it| it.keys());
-            let help = suggest(part, keys.map(String::as_str));
-            Error::NotFound { kind: "key", name: key.into(), help }
+            Error::not_found("key", key, suggest(part, keys.map(String::as_str)))
         })?;
     }
     Ok(found)

@@ -19,13 +19,13 @@ pub use drift::find_drift;
 pub use history::{list_history, list_traces, show_trace};
 pub use inventory::inventory;
 pub use lookup::{
-    Classification, LookupClient, Node, cached_data, export, find_node, find_node_at,
-    record_report, reveal, value_at,
+    Classification, LookupClient, Node, cached_data, export, find_node_at, record_report, reveal,
+    value_at,
 };
 pub(crate) use lookup::{check_prefix, reveal_or_mask};
 pub use read_model::{
-    ReadModel, Subject, instance_row, list_environments, list_instances, list_tasks,
-    load_read_model, load_read_models, show_environment, unreadable_environments,
+    ReadModel, Subject, instance_row, list_instances, list_tasks, load_read_model,
+    load_read_models, show_environment, unreadable_environments,
 };
 pub use rows::{
     EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, VolumeRow,

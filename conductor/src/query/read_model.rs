@@ -67,15 +67,8 @@ pub async fn load_read_models(context: &Context, only: Option<&str>) -> Result<V
     Ok(views)
 }
 
-pub async fn list_environments(context: &Context) -> Result<Vec<EnvironmentRow>> {
-    let mut rows = unreadable_environments(context).await?;
-    rows.extend(load_read_models(context, None).await?.iter().map(ReadModel::summary));
-    rows.sort_by(|a, b| a.slug.cmp(&b.slug));
-    Ok(rows)
-}
-
 pub async fn unreadable_environments(context: &Context) -> Result<Vec<EnvironmentRow>> {
-    let found = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
+    let found = snapshot::load_all(context).await?;
     let row = |(name, why): (String, String)| EnvironmentRow {
         slug: name.clone(),
         name,
@@ -110,8 +103,7 @@ pub async fn list_instances(
         let roles = view.roles();
         by_role.retain(|name, _| name.as_str() == role);
         if by_role.is_empty() && !roles.iter().any(|it| it.slug.as_str() == role) {
-            let help = suggest(role, roles.iter().map(|it| it.slug.as_str()));
-            return Err(Error::NotFound { kind: "role", name: role.into(), help });
+            return Err(Error::unknown("role", role, roles.iter().map(|it| it.slug.as_str())));
         }
     }
     let reports = context.notes(view.name()).by_instance(notes::REPORT).await?;
@@ -126,11 +118,8 @@ pub async fn instance_row(
     id: &InstanceId,
     name: &str,
 ) -> Result<InstanceRow> {
-    let instance = view.model().instances.get(id).ok_or_else(|| Error::NotFound {
-        kind: "instance",
-        name: name.into(),
-        help: "it has just been removed".into(),
-    })?;
+    let missing = || Error::not_found("instance", name, "it has just been removed");
+    let instance = view.model().instances.get(id).ok_or_else(missing)?;
     let reports = context.notes(view.name()).by_instance(notes::REPORT).await?;
     let health = status::recent_health(context, view.name()).await?;
     Ok(view.row(instance, &reports, &health))
@@ -283,9 +272,8 @@ impl ReadModel {
             let imports = role.into_iter().flat_map(|role| role.role_config.imports.keys());
             return imports.flat_map(|role| target.instances_of(role)).collect();
         };
-        let views = config.views.iter();
-        let lists = views.filter_map(|(role, &at)| Some(model.views.get(role)?.members_at(at)));
-        lists.flatten().filter_map(|id| Some(&model.instances.get(&id)?.placement)).collect()
+        let members = config.views.iter().flat_map(|(role, &at)| model.members_at(role, at));
+        members.filter_map(|id| Some(&model.instances.get(&id)?.placement)).collect()
     }
 
     fn row(

@@ -55,12 +55,10 @@ pub async fn list_checks(context: &Context, name: &str, instance: &str) -> Resul
 
 pub async fn list_samples(context: &Context, name: &str, role: &str) -> Result<Vec<Sample>> {
     let snapshot = snapshot::load(context, name).await?;
-    let roles =
-        snapshot.environment.latest().into_iter().flat_map(|it| it.target.blueprint.roles.keys());
-    let roles: Vec<_> = roles.map(|it| it.as_str()).collect();
-    if !roles.contains(&role) {
-        let help = suggest(role, roles);
-        return Err(Error::NotFound { kind: "role", name: role.into(), help });
+    let latest = snapshot.environment.latest();
+    let roles = latest.iter().flat_map(|it| it.target.blueprint.roles.keys()).map(|it| it.as_str());
+    if !roles.clone().any(|it| it == role) {
+        return Err(Error::unknown("role", role, roles));
     }
     health::samples(&context.notes(name), role).await
 }

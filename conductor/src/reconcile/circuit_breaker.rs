@@ -37,11 +37,8 @@ impl RoundContext<'_> {
         let are_many = |count: usize| {
             count >= settings.brake_count && count * 100 > all * settings.brake_percent
         };
-        let away = self
-            .state
-            .at
-            .map(|it| since(it, input.began))
-            .filter(|it| *it > settings.stale_after());
+        let elapsed = self.state.at.map(|it| since(it, input.began));
+        let away = elapsed.filter(|it| *it > settings.stale_after());
         if away.is_some() {
             self.state.forget_checks();
         }

@@ -28,8 +28,7 @@ impl RoundContext<'_> {
             let is_restored = match (drift.kind, instance) {
                 (Stray, _) => false,
                 _ if drift.subject == JUMP_HOST => true,
-                // Checks already cover these kinds, and a failed instance is set up again when it
-                // rejoins.
+                // Checks cover these kinds, and a failed instance is set up again when it rejoins.
                 (Missing | Stopped | Unreachable | Transient, Some(_)) => continue,
                 (_, Some(it)) if it.failure.is_some() => continue,
                 (Rules, _) if is_repaired(&role) => {

@@ -17,6 +17,7 @@ mod scale;
 mod state;
 mod withdrawal;
 
+use crate::error::first_few;
 use crate::state::health::Check;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::system::{Faults, Instance, SystemModel};
@@ -118,10 +119,8 @@ impl ChangeStatus {
         match &environment.active {
             _ if is_leased => Self::Busy,
             None => Self::Idle,
-            Some(_) if environment.run.as_ref().is_some_and(|it| it.error.is_none()) => Self::Busy,
-            Some(it) if it.cause.is_some() && it.target.purpose != Purpose::Teardown => {
-                Self::Unfinished
-            }
+            Some(_) if environment.live_run().is_some() => Self::Busy,
+            Some(it) if it.is_supervisors() => Self::Unfinished,
             Some(_) => Self::AwaitingUser,
         }
     }
@@ -130,10 +129,7 @@ impl ChangeStatus {
 impl SupervisorIntent {
     /// Summarizes the decisions for the environment's history.
     pub fn cause(&self) -> String {
-        let mut lines: Vec<_> = self.decisions.iter().take(3).map(ToString::to_string).collect();
-        let omitted = self.decisions.len() - lines.len();
-        lines.extend((omitted > 0).then(|| format!("and {omitted} more")));
-        lines.join("; ")
+        first_few(&self.decisions, 3).join("; ")
     }
 
     /// Returns a failing check for each instance whose failure the supervisor has confirmed.
@@ -269,14 +265,8 @@ impl RoundContext<'_> {
     }
 
     fn new_intent(&self, intent: Intent, decisions: Vec<Decision>) -> SupervisorIntent {
-        let (revision, checks) = (self.input.environment.header.revision, Checks::new());
-        SupervisorIntent {
-            revision,
-            intent,
-            decisions,
-            checks,
-            attempts: Vec::new(),
-            backoff_key: None,
-        }
+        let revision = self.input.environment.header.revision;
+        let (checks, attempts, backoff_key) = Default::default();
+        SupervisorIntent { revision, intent, decisions, checks, attempts, backoff_key }
     }
 }

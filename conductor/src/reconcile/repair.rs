@@ -81,8 +81,7 @@ impl RoundContext<'_> {
             let can_be_withdrawn = has_peer
                 && !importers.is_empty()
                 && importers.iter().all(|it| !it.build.method.is_immutable());
-            // A skipped instance loses its access, and this one may be the last that serves public
-            // traffic.
+            // A skipped instance loses its access, and may be the last to serve public traffic.
             let is_last_resort =
                 index.role.is_public && !has_peer && !verdict.is_some_and(Verdict::is_dead);
             let can_be_skipped = can_be_withdrawn || (importers.is_empty() && !is_last_resort);
@@ -269,9 +268,8 @@ impl RoundContext<'_> {
             // Withdrawn instances serve nobody, but repairing many at once would overload the roles
             // that they import.
             let waiting = withdrawn.into_iter().filter(|it| it.has_remedy() && it.can_be_withdrawn);
-            postponed.extend(
-                waiting.skip(wave.max(self.input.settings.brake_count)).map(|it| &it.index.key),
-            );
+            let at_once = wave.max(self.input.settings.brake_count);
+            postponed.extend(waiting.skip(at_once).map(|it| &it.index.key));
         }
         postponed
     }

@@ -163,10 +163,8 @@ impl RoundContext<'_> {
         if average > target + band {
             (scaling.low, scaling.peak) = Default::default();
             scaling.record_sample(needed);
-            return scaling
-                .agreed()
-                .filter(|_| has_cooled_down)
-                .map(|it| (it.min(2 * count), why()));
+            let agreed = scaling.agreed().filter(|_| has_cooled_down);
+            return agreed.map(|it| (it.min(2 * count), why()));
         }
         scaling.record_sample(0);
         if samples.len() < count.max(1) as usize {

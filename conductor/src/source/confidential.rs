@@ -86,7 +86,8 @@ pub(crate) fn without_credentials(error: Error) -> Error {
     let hide = |text: &str| {
         values.iter().fold(text.to_owned(), |text, it| text.replace(it, &"*".repeat(it.len())))
     };
-    without_urls(edit_errors(error, hide, |found| found.message = hide(&found.message)))
+    let hide = |text: &str| without_urls(&hide(text));
+    edit_errors(error, hide, |found| found.message = hide(&found.message))
 }
 
 /// The values on a line whose keys suggest a credential, whether or not ancor.yaml has such a key.
@@ -108,17 +109,14 @@ fn credentials_in(line: &str) -> impl Iterator<Item = &str> {
 }
 
 /// Hides each URL after its scheme. A store's URL may hold a password, and a webhook's is a secret.
-fn without_urls(error: Error) -> Error {
-    fn hide(text: &str) -> String {
-        let mut parts = text.split("://");
-        let mut hidden = String::from(parts.next().unwrap_or_default());
-        for part in parts {
-            let end = part.find(char::is_whitespace).unwrap_or(part.len());
-            hidden.extend(["://", &"*".repeat(end), &part[end..]]);
-        }
-        hidden
+fn without_urls(text: &str) -> String {
+    let mut parts = text.split("://");
+    let mut hidden = String::from(parts.next().unwrap_or_default());
+    for part in parts {
+        let end = part.find(char::is_whitespace).unwrap_or(part.len());
+        hidden.extend(["://", &"*".repeat(end), &part[end..]]);
     }
-    edit_errors(error, hide, |found| found.message = hide(&found.message))
+    hidden
 }
 
 /// `hide_line` must keep the length of a line, so that every span keeps its place.

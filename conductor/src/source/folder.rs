@@ -25,9 +25,13 @@ pub enum Links {
     Followed,
 }
 
+pub(crate) fn is_shipped(path: &str) -> bool {
+    !path.split('/').any(is_ignored_name)
+}
+
 /// Whether an editor, version control or a file manager creates files of this name. Including such
 /// files would replace instances although the user has changed nothing.
-pub(crate) fn is_ignored_name(name: &str) -> bool {
+fn is_ignored_name(name: &str) -> bool {
     const VCS_AND_EDITORS: &[&str] = &[".git", ".hg", ".svn", ".idea", ".vscode", ".netrwhist"];
     const FILE_MANAGERS: &[&str] = &[".directory", ".DS_Store", "Thumbs.db", "desktop.ini"];
     const PYTHON: &[&str] = &["__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"];
@@ -106,7 +110,6 @@ pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<
 /// The relative target for a link, if it leads to a part of the folder that is shipped too.
 fn inner_target(root: &Path, link: &str) -> Option<String> {
     let real = |path: PathBuf| path.canonicalize().ok();
-    let is_shipped = |path: &str| !path.split('/').any(is_ignored_name);
     let written = fs::read_link(root.join(link)).ok()?;
     // Drop `.` and empty parts, which a tar archive does not keep.
     let parts = written.to_str()?.split('/').filter(|it| !matches!(*it, "" | "."));

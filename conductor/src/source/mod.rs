@@ -134,8 +134,7 @@ impl SpecFile {
 }
 
 impl Origin {
-    /// Reads a playbook and the files that belong to it. Returns `None` if there is no such
-    /// playbook.
+    /// Reads a playbook and the files that belong to it, or returns `None` if it does not exist.
     fn playbook(&self, name: &str) -> Option<Result<Bundle>> {
         match self {
             Origin::Disk(folder) => {

@@ -34,8 +34,7 @@ pub async fn import(
 ) -> Result<()> {
     spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(mark_run_ended)?;
     if spaces.contains_key(token::SPACE) {
-        // A revoked token overwrites the stored one, so this ancor must be able to read that
-        // record.
+        // A revoked token overwrites the stored record, so this ancor must be able to read it.
         token::list(context).await?;
     }
     let (tokens, mut leases) = (spaces.remove(token::SPACE), Vec::new());

@@ -82,13 +82,11 @@ impl Context {
     }
 
     pub async fn environment_names(&self) -> Result<Vec<String>> {
-        Ok(environment::names_and_stamps(&self.store.stamps().await?)
-            .map(|(name, _)| name.into())
-            .collect())
+        let stamps = self.store.stamps().await?;
+        Ok(environment::names_and_stamps(&stamps).map(|(name, _)| name.into()).collect())
     }
 
-    /// Checks the store before a change. With records missing, a plan could create duplicate
-    /// resources.
+    /// Checks the store before a change, because missing records could cause duplicate resources.
     pub(crate) async fn check_store(&self, environment: &str) -> Result<()> {
         self.cache.store_checked.get_or_try_init(|| self.store.check()).await?;
         Ok(self.store.check_values(environment).await?)

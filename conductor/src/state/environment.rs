@@ -1,6 +1,10 @@
 //! The state of an environment, and how it is loaded from and written to the store's records.
 
 use super::record::put_only;
+use crate::config::SEALED;
+use ancor_compiler::arml::{self, Values};
+use ancor_compiler::diagnostic::Source;
+use ancor_compiler::target::Purpose;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -139,8 +143,7 @@ pub struct SpecSource {
     pub name: String,
     pub text: String,
     pub values: Data,
-    /// The role library, if the spec uses it. Later specs keep this version until a user upgrades
-    /// it.
+    /// The role library, if the spec uses it. Later specs keep it until a user upgrades it.
     pub library: Option<Digest>,
 }
 
@@ -190,6 +193,18 @@ impl Revision {
     pub fn files(&self) -> impl Iterator<Item = &Digest> {
         let library = self.spec_source.iter().flat_map(|source| &source.library);
         self.target.blueprint.files().chain(library)
+    }
+
+    /// Whether the supervisor started the change and may finish it. A removal is left to a user.
+    pub(crate) fn is_supervisors(&self) -> bool {
+        self.cause.is_some() && self.target.purpose != Purpose::Teardown
+    }
+}
+
+impl SpecSource {
+    pub(crate) fn check(&self) -> arml::Checked {
+        let values = Values { kept: self.values.clone(), ..Values::default() };
+        arml::check(&Source::new(&self.name, self.text.as_str()), &values)
     }
 }
 
@@ -264,6 +279,16 @@ impl Environment {
         self.active.as_ref().or(self.committed.as_ref())
     }
 
+    /// The committed revision, followed by the unfinished one.
+    pub(crate) fn revisions(&self) -> impl Iterator<Item = &Revision> {
+        self.committed.iter().chain(&self.active)
+    }
+
+    /// The run of a change that a server is running, or is due to take over.
+    pub(crate) fn live_run(&self) -> Option<&Run> {
+        self.run.as_ref().filter(|it| it.error.is_none())
+    }
+
     /// Whether only the environment's volumes and their secrets are left.
     pub fn is_removed(&self) -> bool {
         self.header.tombstone.is_some() && self.latest().is_none()
@@ -271,13 +296,12 @@ impl Environment {
 
     /// Every encrypted text in the environment, except for those in its history.
     pub(crate) fn sealed_texts(&self) -> impl Iterator<Item = &str> {
-        let pending = self.pending.iter().map(|it| &it.revision);
-        let revisions = self.committed.iter().chain(&self.active).chain(pending);
+        let revisions = self.revisions().chain(self.pending.iter().map(|it| &it.revision));
         let values = revisions.filter_map(|it| Some(&it.spec_source.as_ref()?.values));
         let data = values.chain(self.header.tombstone.iter().map(|it| &it.values));
         let data = data.chain(self.model.role_configs.values().map(|it| &it.data));
         let references = data.flat_map(Data::values).flat_map(secret::references);
-        let inline = references.filter(|it| vault::is_sealed(it));
+        let inline = references.filter(|it| it.starts_with(SEALED));
         self.secrets.values().map(String::as_str).chain(inline)
     }
 
@@ -329,6 +353,13 @@ impl Environment {
         }
     }
 
+    /// Begins a new revision, which makes stored plans stale, and returns the header's write.
+    pub(crate) fn outdate_plans(&mut self) -> Result<Write> {
+        self.header.revision += 1;
+        self.header.changed_at = self.header.revision;
+        self.write_header()
+    }
+
     pub(crate) fn write_header(&self) -> Result<Write> {
         put_only(HEADER, &self.header)
     }
@@ -377,9 +408,6 @@ pub(crate) fn names_and_stamps(stamps: &VersionStamps) -> impl Iterator<Item = (
 }
 
 pub(crate) fn find_instance<'a>(model: &'a SystemModel, name: &str) -> Result<&'a Instance> {
-    model.instance_named(name).ok_or_else(|| Error::NotFound {
-        kind: "instance",
-        name: name.into(),
-        help: suggest(name, model.instances.values().map(|it| it.placement.name.as_str())),
-    })
+    let known = model.instances.values().map(|it| it.placement.name.as_str());
+    model.instance_named(name).ok_or_else(|| Error::unknown("instance", name, known))
 }

@@ -46,7 +46,7 @@ pub async fn catalogue_vault(context: &Context) -> Result<Vault> {
 
 /// Creates a key only if the store has no secrets, because a new key could not open them.
 async fn key_to_seal(context: &Context, owner: &str) -> Result<Key> {
-    let loaded = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
+    let loaded = snapshot::load_all(context).await?;
     let catalogue = context.catalogue().await?;
     let environments = loaded.readable.iter().map(|it| &it.environment);
     let samples = environments.map(|it| (it.name.as_str(), it.sealed_texts().next()));
@@ -113,7 +113,7 @@ pub async fn ensure_ssh_secret(
     blueprint: &Blueprint,
 ) -> Result<()> {
     let over_ssh = blueprint.roles.values().filter(|it| !it.build.method.is_immutable());
-    let is_cloud = |site| context.config.sites.get(site).is_some_and(|it| it.is_cloud());
+    let is_cloud = |site| context.config.is_cloud(site);
     if !environment.secrets.contains_key(SSH) && over_ssh.flat_map(|it| &it.sites).any(is_cloud) {
         let sealed = vault_to_seal(context, environment).await?.seal(&random::hex(4))?;
         Arc::make_mut(&mut environment.secrets).insert(SSH.into(), sealed);

@@ -124,6 +124,10 @@ pub(crate) async fn load(context: &Context, name: &str) -> Result<Arc<Snapshot>>
     loaded.readable.pop().ok_or_else(|| no_environment(name, &stamps))
 }
 
+pub(crate) async fn load_all(context: &Context) -> Result<LoadedEnvironments> {
+    load_at(context, &context.store.stamps().await?, None).await
+}
+
 /// Loads all environments, or just the one that `only` names.
 pub(crate) async fn load_at(
     context: &Context,
@@ -172,5 +176,5 @@ pub(crate) fn no_environment(name: &str, stamps: &VersionStamps) -> Error {
     let known: Vec<_> = environment::names_and_stamps(stamps).map(|(name, _)| name).collect();
     let create = "`ancor up SPEC` or `ancor environment plan SPEC` makes one";
     let help = if known.is_empty() { create.into() } else { suggest(name, known) };
-    Error::NotFound { kind: "environment", name: name.into(), help }
+    Error::not_found("environment", name, help)
 }

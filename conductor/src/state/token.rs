@@ -158,8 +158,8 @@ pub async fn revoke(context: &Context, id_or_name: &str) -> Result<Token> {
     let mut stored = match named.collect::<Vec<_>>()[..] {
         [stored] => stored.clone(),
         [] => {
-            let help = suggest(id_or_name, valid().map(|it| it.token.grant.name.as_str()));
-            return Err(Error::NotFound { kind: "token", name: id_or_name.into(), help });
+            let known = valid().map(|it| it.token.grant.name.as_str());
+            return Err(Error::unknown("token", id_or_name, known));
         }
         _ => return Err(StateError::AmbiguousToken { name: id_or_name.into() }.into()),
     };

@@ -23,10 +23,6 @@ pub struct Vault {
     pub(crate) channels: Arc<BTreeMap<String, String>>,
 }
 
-pub(crate) fn is_sealed(reference: &str) -> bool {
-    reference.starts_with(SEALED)
-}
-
 impl Vault {
     fn key(&self) -> Result<&Key> {
         let locked = || StateError::VaultLocked { environment: self.environment.clone() };
@@ -46,7 +42,7 @@ impl Vault {
     pub(crate) fn open(&self, reference: &str) -> Result<String> {
         let sealed = match self.channels.get(reference) {
             Some(sealed) => sealed,
-            None if is_sealed(reference) => reference,
+            None if reference.starts_with(SEALED) => reference,
             None => Err(StateError::SecretNotGenerated { reference: reference.into() })?,
         };
         self.key()?.open(&self.environment, sealed)

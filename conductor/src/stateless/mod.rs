@@ -123,21 +123,17 @@ impl<'a> StatelessSpec<'a> {
 
     /// Plans the first deployment of this spec, or else the change from this spec to `to`.
     pub(crate) fn stateless_change(&self, to: Option<&StatelessSpec>) -> Result<StatelessChange> {
-        let mut environment = empty_environment();
         let mut bundles = self.resolved.bundles.clone();
-        let edited = match to {
-            None => None,
+        let (spec, environment, blueprint) = match to {
+            None => (self, empty_environment(), self.resolved.blueprint.clone()),
             Some(to) => {
-                let target;
-                (environment, target) = self.deployed()?;
+                let (environment, target) = self.deployed()?;
                 let resolved = resolve(&to.file, Some(&target.blueprint), to.library)?;
                 bundles.extend(resolved.bundles);
-                Some(resolved.blueprint)
+                (to, environment, resolved.blueprint)
             }
         };
-        let (spec, blueprint) =
-            (to.unwrap_or(self), edited.as_ref().unwrap_or(&self.resolved.blueprint));
-        let (target, plan) = spec.change(&environment, blueprint)?;
+        let (target, plan) = spec.change(&environment, &blueprint)?;
         let revision = spec.revision(target, plan.waivers.clone());
         Ok(StatelessChange { environment, revision, plan, bundles })
     }
@@ -167,10 +163,8 @@ impl<'a> StatelessSpec<'a> {
     }
 
     fn change(&self, environment: &Environment, blueprint: &Blueprint) -> Result<(Target, Plan)> {
-        let proposal = Proposal {
-            blueprint: blueprint.clone(),
-            ..Proposal::from_revision(environment, None, Intent::Apply)
-        };
+        let mut proposal = Proposal::from_revision(environment, None, Intent::Apply);
+        proposal.blueprint = blueprint.clone();
         let live = LiveState::imaginary(environment, &proposal);
         match prepare_with_any_waiver(environment, &live, &proposal) {
             Ok((target, plan)) => Ok((target, plan.into_plan())),

@@ -41,11 +41,8 @@ fn remove_stale_nodes(folder: &Path, names: &HashSet<&str>, files: &Bundle) -> R
             && (names.contains(certname) || certname.split('.').next().is_some_and(is_copy_of))
     };
     let found = fs::read_dir(&nodes).into_iter().flatten().flatten();
-    let stale: Vec<_> = found
-        .filter(|it| {
-            it.file_name().to_str().and_then(|it| it.strip_suffix(".json")).is_some_and(is_stale)
-        })
-        .map(|it| it.path())
-        .collect();
+    let is_stale_file = |name: &str| name.strip_suffix(".json").is_some_and(is_stale);
+    let stale = found.filter(|it| it.file_name().to_str().is_some_and(is_stale_file));
+    let stale: Vec<_> = stale.map(|it| it.path()).collect();
     stale.iter().try_for_each(|path| fs::remove_file(path).map_err(Error::io("remove", path)))
 }

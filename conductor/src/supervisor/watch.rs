@@ -56,8 +56,7 @@ impl<'a> Supervisor<'a> {
             Err(error) => matches!(error, Error::NotFound { .. }),
         };
         if is_gone {
-            // A removal that ended during the round did not delete the records that the round
-            // wrote.
+            // A removal that ended during the round has not deleted the round's records.
             kinds::refuse_unknown_kinds(self.context, &self.name).await?;
             self.context.notes(&self.name).prune(None).await?;
         }
@@ -130,7 +129,11 @@ impl<'a> Supervisor<'a> {
                     let staged = change::stage_withdrawal(context, &self.name, &intent).await;
                     staged.map(|it| Some(StagedWork::Withdrawal(it.into())))
                 }
-                _ => self.stage(&intent).await.map(|it| Some(StagedWork::Change(it.into()))),
+                _ => {
+                    let (trigger, options) = (Trigger::FromSupervisor(&intent), Default::default());
+                    let staged = change::stage_trigger(context, &self.name, trigger, &options);
+                    Box::pin(staged).await.map(|it| Some(StagedWork::Change(it.into())))
+                }
             };
             match staged {
                 // Another change took the lease first, so the intent does not count as an attempt.
@@ -146,10 +149,10 @@ impl<'a> Supervisor<'a> {
         }
 
         tracing::debug!(
-        environment = self.name,
-        instances_checked = checks.len(),
-        decisions = ?Vec::from_iter(decisions.iter().map(Decision::to_string)),
-        "supervisor round"
+            environment = self.name,
+            instances_checked = checks.len(),
+            decisions = ?Vec::from_iter(decisions.iter().map(Decision::to_string)),
+            "supervisor round"
         );
         notify::enqueue(context, &self.name, &decisions, now).await?;
         let mut batch = health::record(&notes, &checks, now).await?;
@@ -157,15 +160,6 @@ impl<'a> Supervisor<'a> {
         batch.extend(record.write(&decisions)?);
         notes.write(batch).await?;
         Ok(Round { decisions, work })
-    }
-
-    async fn stage(&self, intent: &SupervisorIntent) -> Result<Change<'a>> {
-        let lease = self.context.store.lease(&self.name).await?;
-        let (trigger, options) = (Trigger::FromSupervisor(intent), StageOptions::default());
-        let mut change =
-            change::stage_leased(self.context, &self.name, trigger, &options, Some(&lease)).await?;
-        change.lease = Some(lease);
-        Ok(change)
     }
 }
 

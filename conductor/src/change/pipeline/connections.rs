@@ -38,8 +38,7 @@ impl Connections {
         needed.map_or(Ok(()), |it| Err(unreachable_error(it.1)))
     }
 
-    /// Lowering cannot place an instance at an unreachable site, so report the site's error
-    /// instead.
+    /// Lowering cannot place an instance at an unreachable site, so this reports the site's error.
     pub fn explain(&self, error: Error) -> Error {
         use LowerError::{AboveMax, BelowMin, UnknownRole};
         match (&error, self.unreachable.values().next()) {
@@ -141,7 +140,7 @@ pub(crate) async fn remaining_capacity(
     site: &SiteName,
 ) -> Result<Option<u32>> {
     let Some(mut capacity) = context.config.site(site.as_str())?.capacity else { return Ok(None) };
-    let others = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
+    let others = snapshot::load_all(context).await?;
     // Assume that all instances of an unreadable environment are at this site.
     for (other, _) in others.unreadable.iter().filter(|it| it.0 != environment) {
         capacity = capacity.saturating_sub(context.store.keys(other, INSTANCE).await?.len() as u32);
@@ -152,10 +151,6 @@ pub(crate) async fn remaining_capacity(
         capacity = capacity.saturating_sub(at_site.count() as u32);
     }
     Ok(Some(capacity))
-}
-
-pub(crate) fn is_cloud(context: &Context, site: &SiteName) -> bool {
-    context.config.sites.get(site).is_some_and(|it| it.is_cloud())
 }
 
 /// Fails if a new site already has another environment of this name. Call this before planning,

@@ -48,8 +48,7 @@ pub(crate) fn has_new_config(model: &SystemModel, it: &Instance, role: &RoleBlue
 }
 
 pub(super) fn observe(model: &SystemModel, live: &LiveState) -> Observed {
-    let unhealthy = live.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
-    let unhealthy: BTreeSet<_> = unhealthy.map(|it| it.0.clone()).collect();
+    let unhealthy: BTreeSet<_> = live.unhealthy().map(|it| it.0.clone()).collect();
     // Without a master, all replicas may fail their checks. Only a replica that fails while another
     // passes is broken, and must not be promoted.
     let role_of = |id: &InstanceId| model.instances.get(id).map(|it| &it.placement.role);
@@ -69,7 +68,7 @@ pub(super) fn diagnose(
     target: &Target,
     repairs: &Repairs,
 ) -> BTreeMap<InstanceId, Failure> {
-    let is_all_healthy = live.checks.values().all(|it| it.verdict == Verdict::Healthy)
+    let is_all_healthy = live.unhealthy().next().is_none()
         && model.instances.values().all(|it| it.failure.is_none());
     if is_all_healthy || target.purpose == Purpose::Teardown {
         return BTreeMap::new();
@@ -79,7 +78,7 @@ pub(super) fn diagnose(
     let diagnosis = Diagnosis { model, live, target, repairs, staying };
     let roles = model.by_role();
     let is_failing = |it: &&Instance| {
-        it.is_in_service() && diagnosis.verdict(it).is_some_and(|it| it.health() == Health::Failed)
+        it.is_in_service() && live.verdict(it).is_some_and(|it| it.health() == Health::Failed)
     };
     let is_down = |members: &[&Instance]| members.iter().all(|it| !it.is_in_service());
     let failing_roles = roles.iter().filter(|(_, it)| it.iter().any(is_failing) || is_down(it));
@@ -112,7 +111,7 @@ impl Diagnosis<'_> {
             blueprint.roles.get(name).map_or(0, |it| it.rollout.max_in_flight.of(members.len()));
         for &it in members {
             let Some(why) = self.failure_of(it) else { continue };
-            let may_serve = it.is_in_service() && self.verdict(it) == Some(Verdict::Failing);
+            let may_serve = it.is_in_service() && self.live.verdict(it) == Some(Verdict::Failing);
             let role = blueprint.roles.get(name);
             let remedy = match role.filter(|_| self.staying.contains(&it.placement.id)) {
                 // Only --force abandons a master, because its last writes are lost with it.
@@ -152,14 +151,14 @@ impl Diagnosis<'_> {
         has_healthy: bool,
     ) -> Option<Option<Remedy>> {
         let (planned, tried) = (self.target.faults.remedy(&it.placement.id), self.tried(it));
-        let is_gone = self.verdict(it) == Some(Verdict::Gone);
+        let is_gone = self.live.verdict(it) == Some(Verdict::Gone);
         if planned > tried && (!is_gone || planned == Some(Remedy::Replace)) {
             return None;
         }
         let is_never_repaired = role.policy.repair.actions.is_empty();
         let is_needed = self.must_repair(it)
             || !it.has_served
-            || !has_healthy && self.verdict(it).is_some()
+            || !has_healthy && self.live.verdict(it).is_some()
             || self.is_awaited(it, members)
             || (it.failure.is_none() || self.is_listed(it))
                 && self.withdrawal_restarts(&it.placement.role);
@@ -180,10 +179,9 @@ impl Diagnosis<'_> {
         it.failure.clone().or(check.map(|it| it.detail.clone()))
     }
 
-    /// Returns the mildest untried remedy that can help, that the role allows and that loses no
-    /// data.
+    /// Returns the mildest untried remedy that can help, is allowed and loses no data.
     fn remedy(&self, it: &Instance, role: &RoleBlueprint) -> Option<Remedy> {
-        let (verdict, placement) = (self.verdict(it), &it.placement);
+        let (verdict, placement) = (self.live.verdict(it), &it.placement);
         let is_gone = verdict == Some(Verdict::Gone) || role.build.method.is_immutable();
         let holds_data = it.has_served && !self.target.blueprint.is_replica(&placement.role);
         let has_lost_volume =
@@ -211,7 +209,7 @@ impl Diagnosis<'_> {
     fn can_fail_over(&self, role: &RoleBlueprint) -> bool {
         let instances = self.model.instances.values();
         let replicas = instances.filter(|it| Some(&it.placement.role) == role.failover.as_ref());
-        let mut verdicts = replicas.filter(|it| it.is_in_service()).map(|it| self.verdict(it));
+        let mut verdicts = replicas.filter(|it| it.is_in_service()).map(|it| self.live.verdict(it));
         verdicts.clone().any(|it| matches!(it, Some(Verdict::Healthy | Verdict::Failing)))
             && !verdicts.any(|it| matches!(it, Some(Verdict::Exited | Verdict::Stopped)))
     }
@@ -231,8 +229,7 @@ impl Diagnosis<'_> {
         let importers = self.model.instances.values().filter(|it| it.is_in_service());
         let generations: BTreeSet<_> =
             importers.filter_map(|it| it.applied.as_ref()?.views.get(role)).collect();
-        let view = self.model.views.get(role);
-        generations.into_iter().any(|&at| view.is_some_and(|it| it.members_at(at).contains(id)))
+        generations.into_iter().any(|&at| self.model.members_at(role, at).contains(id))
     }
 
     /// Returns true if withdrawing a member of `role` would restart or replace an importer.
@@ -251,27 +248,21 @@ impl Diagnosis<'_> {
     }
 
     fn is_healthy(&self, it: &Instance) -> bool {
-        it.is_in_service() && self.verdict(it).is_none_or(|it| it == Verdict::Healthy)
-    }
-
-    fn verdict(&self, it: &Instance) -> Option<Verdict> {
-        self.live.checks.get(&it.placement.id).map(|it| it.verdict)
+        it.is_in_service() && self.live.verdict(it).is_none_or(|it| it == Verdict::Healthy)
     }
 }
 
 /// Returns notes about the unhealthy instances that the plan's list of changes does not show.
 pub(super) fn notes(model: &SystemModel, live: &LiveState, target: &Target) -> Vec<String> {
     const MAX_NOTES: usize = 10;
-    let unhealthy = live.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
-    let mut unhealthy = unhealthy.peekable();
-    if unhealthy.peek().is_none() || target.purpose == Purpose::Repair {
+    if live.unhealthy().next().is_none() || target.purpose == Purpose::Repair {
         return Vec::new();
     }
-    let staying: HashMap<_, _> = target.all().map(|it| (&it.id, it)).collect();
-    let notes = unhealthy.filter_map(|(id, check)| {
+    let staying: BTreeSet<_> = target.all().map(|it| &it.id).collect();
+    let notes = live.unhealthy().filter_map(|(id, check)| {
         let it = model.instances.get(id).filter(|it| it.is_in_service())?;
         let (name, why) = (&it.placement.name, &check.detail);
-        Some(match (staying.contains_key(id), target.faults.failed.contains_key(id)) {
+        Some(match (staying.contains(id), target.faults.failed.contains_key(id)) {
             (true, true) => return None,
             _ if check.verdict == Verdict::Unreachable => format!("{name} does not answer ({why})"),
             _ => format!("{name} fails its check ({why})"),

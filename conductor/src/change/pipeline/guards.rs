@@ -46,8 +46,7 @@ fn check_replicas(
         return Ok(());
     }
     let roles = model.by_role();
-    let verdict = |it: &Instance| live.checks.get(&it.placement.id).map(|it| it.verdict);
-    let is_dead = |it: &Instance| verdict(it).is_some_and(Verdict::is_dead);
+    let is_dead = |it: &Instance| live.verdict(it).is_some_and(Verdict::is_dead);
     let (mut last_copies, mut dead_masters) = (Vec::new(), Vec::new());
     for (name, role) in &target.blueprint.roles {
         let Some(replica_role) = &role.failover else { continue };
@@ -56,15 +55,14 @@ fn check_replicas(
         };
         let masters: Vec<_> = with_data(name).filter(|it| !it.is_demoted).collect();
         let is_healthy = |it: &&Instance| {
-            it.failure.is_none() && verdict(it).is_none_or(|it| it == Verdict::Healthy)
+            it.failure.is_none() && live.verdict(it).is_none_or(|it| it == Verdict::Healthy)
         };
         if masters.iter().any(is_healthy) {
             continue;
         }
         if target.temporary_replicas.iter().any(|it| it.role == *replica_role) {
-            dead_masters.extend(
-                masters.iter().filter(|it| is_dead(it)).map(|it| it.placement.name.clone()),
-            );
+            let dead = masters.iter().filter(|it| is_dead(it));
+            dead_masters.extend(dead.map(|it| it.placement.name.clone()));
         }
         let is_kept = |it: &Instance| {
             let id = &it.placement.id;
@@ -78,7 +76,7 @@ fn check_replicas(
                 && it.promoted_to.is_none()
                 && it.placement.volumes.is_empty()
                 && model.build_of(it).options.stateful
-                && verdict(it) != Some(Verdict::Gone)
+                && live.verdict(it) != Some(Verdict::Gone)
         });
         last_copies
             .extend(destroyed.filter(|_| !masters.is_empty()).map(|it| it.placement.name.clone()));
@@ -103,9 +101,7 @@ fn check_quorums(
     plan: &mut Plan,
 ) -> Result<()> {
     // The verifier proves that a repaired member is back before another member goes down.
-    let unhealthy = live.checks.iter().filter(|(id, check)| {
-        check.verdict != Verdict::Healthy && !target.faults.failed.contains_key(*id)
-    });
+    let unhealthy = live.unhealthy().filter(|it| !target.faults.failed.contains_key(it.0));
     let unhealthy =
         unhealthy.filter_map(|it| model.instances.get(it.0)).filter(|it| it.is_in_service());
     let down = unhealthy.map(|it| &it.placement).chain(&target.withdrawn).filter(|it| it.is_stable);
@@ -189,8 +185,7 @@ pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<
 
 /// Returns false if `new` seems to describe another system than the one in the environment.
 pub(crate) fn is_same_system(environment: &Environment, new: &Blueprint) -> bool {
-    let revisions = environment.committed.iter().chain(&environment.active);
-    let known = revisions.map(|it| &it.target.blueprint).filter(|old| !old.roles.is_empty());
+    let known = environment.revisions().map(|it| &it.target.blueprint);
     let shares_a_role = |a: &Blueprint, b: &Blueprint| {
         let mut names = a.roles.iter().flat_map(|(name, it)| it.renamed_from.iter().chain([name]));
         names.any(|name| b.roles.contains_key(name))
@@ -200,5 +195,5 @@ pub(crate) fn is_same_system(environment: &Environment, new: &Blueprint) -> bool
         true => shares_a_role(old, new) || shares_a_role(new, old),
         false => old.goals.keys().any(|goal| new.goals.contains_key(goal)),
     };
-    known.map(is_same).max().unwrap_or(true)
+    known.filter(|old| !old.roles.is_empty()).map(is_same).max().unwrap_or(true)
 }

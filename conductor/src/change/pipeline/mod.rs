@@ -14,6 +14,10 @@ mod proposal;
 mod refresh;
 mod review;
 
+use super::error::StaleReason;
+use crate::state::health::{Check, Verdict};
+use ancor_compiler::system::Instance;
+use ancor_compiler::verify::Guarantee;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ancor_compiler::lower::{Baseline, SiteFacts, Sites, full_ranges, lower};
@@ -27,9 +31,7 @@ use crate::executor::VerifiedPlan;
 use crate::state::environment::Environment;
 use crate::state::health::Checks;
 use crate::{Error, Result};
-pub(super) use connections::{
-    Connections, check_name_is_free, connect, is_cloud, remaining_capacity,
-};
+pub(super) use connections::{Connections, check_name_is_free, connect, remaining_capacity};
 pub(crate) use diagnosis::{Repairs, roles_down};
 pub(super) use diagnosis::{has_new_config, repairs_everything};
 pub(super) use footprint::Footprint;
@@ -57,6 +59,14 @@ impl LiveState {
     pub fn imaginary(environment: &Environment, proposal: &Proposal) -> Self {
         let sites = proposal.blueprint.sites().into_iter().chain(environment.model.networks.keys());
         Self { sites: SiteFacts::stateless(sites), ..Self::default() }
+    }
+
+    fn verdict(&self, instance: &Instance) -> Option<Verdict> {
+        self.checks.get(&instance.placement.id).map(|it| it.verdict)
+    }
+
+    fn unhealthy(&self) -> impl Iterator<Item = (&InstanceId, &Check)> {
+        self.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy)
     }
 }
 
@@ -108,8 +118,14 @@ fn prepare_with(
             ));
         }
     }
-    let plan = VerifiedPlan::new(&environment.model, &target, plan, observed);
-    Ok((target, plan.map_err(|violation| review::explain(violation, proposal))?))
+    match VerifiedPlan::new(&environment.model, &target, plan, observed) {
+        Ok(plan) => Ok((target, plan)),
+        // Another environment may have taken the capacity that a stored plan needs.
+        Err(it) if it.guarantee == Guarantee::Capacity && proposal.reviewed.is_some() => {
+            Err(StaleReason::CapacityTaken(it).into())
+        }
+        Err(violation) => Err(violation.into()),
+    }
 }
 
 /// A plan that has not been verified yet.

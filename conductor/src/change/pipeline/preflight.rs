@@ -12,7 +12,7 @@ use ancor_compiler::target::{Placement, Target};
 use ancor_compiler::{emit, secret};
 use ancor_sites::layout::Layout;
 
-use super::{Connections, Proposal, is_cloud};
+use super::{Connections, Proposal};
 use crate::change::error::ChangeError;
 use crate::runtime::sites::layout_at;
 use crate::state::environment::Environment;
@@ -101,7 +101,7 @@ impl Preflight<'_> {
 
     async fn check_quota(&self) -> Result<()> {
         let Self { context, environment, connections, target, plan } = *self;
-        let has_quota = |site| is_cloud(context, site) && target.networks.contains_key(site);
+        let has_quota = |site| context.config.is_cloud(site) && target.networks.contains_key(site);
         let clouds: Vec<_> = connections.providers.iter().filter(|it| has_quota(it.0)).collect();
         if clouds.is_empty() {
             return Ok(());
@@ -156,7 +156,7 @@ impl Preflight<'_> {
         if added.is_empty() {
             return Ok(notes);
         }
-        let others = snapshot::load_at(context, &context.store.stamps().await?, None).await?;
+        let others = snapshot::load_all(context).await?;
         for other in others.readable.iter().filter(|it| it.environment.name != environment.name) {
             for name in added.iter().filter(|name| other.instance(name).is_some()) {
                 notes.push(format!(

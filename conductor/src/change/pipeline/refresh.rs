@@ -134,7 +134,8 @@ impl Refresh<'_> {
             let (Some(check), site) = (checks.get_mut(&it.placement.id), &it.placement.site) else {
                 continue;
             };
-            let is_immutable = model.build_of(it).method.is_immutable();
+            let build = model.build_of(it);
+            let is_immutable = build.method.is_immutable();
             let needs_site = match check.verdict {
                 Verdict::Healthy => is_immutable,
                 Verdict::Gone | Verdict::Unreachable => true,
@@ -143,12 +144,7 @@ impl Refresh<'_> {
             let provider = self.connections.providers.get(site).filter(|_| needs_site);
             let Some(provider) = provider else { continue };
             let from_site = match self.ask(site).await {
-                Ok(drift) => check_from_drift(
-                    (it, model.build_of(it)),
-                    check,
-                    drift,
-                    provider.can_power_on(),
-                ),
+                Ok(drift) => check_from_drift((it, build), check, drift, provider.can_power_on()),
                 Err(why) => (is_immutable || check.verdict == Verdict::Gone)
                     .then(|| Check::new(Verdict::Unreachable, why)),
             };
@@ -235,10 +231,7 @@ impl Refresh<'_> {
             (plan.site, plan.waivers) = (proposal.site.clone(), proposal.waivers.clone());
             return Error::NeedsWaiver { why: error.into(), plan: plan.into() };
         }
-        let spec = proposal.spec_source.as_ref().and_then(|it| {
-            let values = Values { kept: it.values.clone(), ..Values::default() };
-            arml::check(&Source::new(&it.name, it.text.as_str()), &values).spec
-        });
+        let spec = proposal.spec_source.as_ref().and_then(|it| it.check().spec);
         Error::at_spec(error, spec.as_ref())
     }
 }

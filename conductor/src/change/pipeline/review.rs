@@ -22,16 +22,6 @@ pub(crate) struct Reviewed {
     pub is_superseded: bool,
 }
 
-/// A stored plan fails verification if another environment has taken the capacity that it needs.
-pub(super) fn explain(violation: Violation, proposal: &Proposal) -> Error {
-    match violation.guarantee {
-        Guarantee::Capacity if proposal.reviewed.is_some() => {
-            StaleReason::CapacityTaken(violation).into()
-        }
-        _ => violation.into(),
-    }
-}
-
 /// Returns the stored plan if nothing has changed since it was made. Otherwise plans again, and
 /// accepts the new plan only if it does no more than the stored plan showed.
 pub(super) fn revalidate(

@@ -53,7 +53,6 @@ pub enum Request<'a> {
     /// also restore that revision's secrets.
     Rollback {
         revision: Option<u64>,
-
         restore_secrets: bool,
     },
     RemoveEnvironment,
@@ -100,8 +99,8 @@ pub(super) async fn propose(
         Request::AddInstance { role } => {
             let role = RoleName::from(role);
             // Repeating a failed `add` finishes it, and does not add a second instance.
-            let revisions = environment.committed.iter().chain(&environment.active);
-            let count = revisions.map(|it| it.target.count_of(&role)).min().unwrap_or(0);
+            let count =
+                environment.revisions().map(|it| it.target.count_of(&role)).min().unwrap_or(0);
             modify(Intent::Scale(role, Some(count as u32 + 1)))
         }
         Request::RemoveInstance { name } => {
@@ -127,8 +126,7 @@ pub(super) async fn propose(
         Request::ReplaceAll { role } => {
             let roles = &base_revision(environment)?.target.blueprint.roles;
             if !roles.contains_key(role) {
-                let help = suggest(role, roles.keys().map(RoleName::as_str));
-                return Err(Error::NotFound { kind: "role", name: role.into(), help });
+                return Err(Error::unknown("role", role, roles.keys().map(RoleName::as_str)));
             }
             modify(replacing(environment, |it| it.placement.role.as_str() == role))
         }
@@ -152,8 +150,7 @@ async fn propose_commit(
         let reviewed = Reviewed { pending, revision, is_superseded: false };
         return Ok(Proposal::from_plan(environment, reviewed));
     }
-    // If a user's change is unfinished, ancor has advised `commit` to resume it, so do that
-    // instead.
+    // If a user's change is unfinished, resume it instead, as ancor has told the user to expect.
     if environment.pending.is_some()
         && environment.active.as_ref().is_none_or(|it| it.cause.is_some())
     {

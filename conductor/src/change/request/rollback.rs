@@ -86,8 +86,7 @@ pub(crate) fn replaced_secret(latest: &Blueprint, earlier: &Blueprint) -> Option
 /// Copies the secrets of `spec_source` into its blueprint. The spec must be checked again, because
 /// the blueprint cannot distinguish two parameters that had the same value.
 fn copy_secrets(blueprint: &mut Blueprint, spec_source: &SpecSource) -> Result<()> {
-    let values = Values { kept: spec_source.values.clone(), ..Values::default() };
-    let checked = arml::check(&Source::new(&spec_source.name, spec_source.text.as_str()), &values);
+    let checked = spec_source.check();
     let spec = checked.spec.ok_or(Error::Invalid(checked.diagnostics))?;
     for role in spec.roles() {
         let Some(resolved) = blueprint.roles.get_mut(&role.slug) else { continue };

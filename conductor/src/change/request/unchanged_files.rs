@@ -1,9 +1,9 @@
-//! Avoids replacing instances whose files differ from the deployed files only in how they were
-//! read.
+//! Avoids replacing instances whose files are unchanged but were read differently.
 //!
 //! Deployed files can include an editor's temporary files, or a copy in place of a link. Reading
 //! the same folder now gives another digest, though the user has changed nothing.
 
+use crate::source::filtered;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use ancor_compiler::puppet;
 use ancor_compiler::resolve::Resolved;
 
 use crate::Result;
-use crate::source::folder::is_ignored_name;
+use crate::source::folder::is_shipped;
 use crate::state::Context;
 use crate::state::environment::Environment;
 
@@ -43,7 +43,7 @@ pub(super) async fn keep_unchanged_content(
             // Damaged files are no reason to refuse the change that replaces them.
             Entry::Vacant(it) => {
                 let files = environment.load_files(context.store(), old_files).await;
-                it.insert(files.ok().as_ref().map(without_tool_files))
+                it.insert(files.ok().map(|it| filtered(&it, is_shipped)))
             }
         };
         let Some(old_files) = old_files else { continue };
@@ -57,11 +57,6 @@ pub(super) async fn keep_unchanged_content(
         }
     }
     Ok(())
-}
-
-fn without_tool_files(files: &Bundle) -> Bundle {
-    let kept = files.iter().filter(|(path, _)| !path.split('/').any(is_ignored_name));
-    kept.map(|(path, file)| (path, file.clone())).collect()
 }
 
 /// Returns true if the bundles are equal, except that `new` may have links where `old` has copies.

@@ -16,7 +16,9 @@ use error::InputError;
 pub use request::{Actor, NewRequest, RequestAction, RequestRow, RequestState};
 pub(crate) use request::{EnvironmentAction, PendingAction, RequestRecord};
 pub use template::{Published, Template, TemplateOptions};
-pub(crate) use template::{TemplateRecord, check_lifetime, check_name, open_parameters};
+pub(crate) use template::{
+    TemplateRecord, check_lifetime, check_name, is_unbounded, open_parameters,
+};
 
 pub(crate) const SPACE: &str = "@templates";
 pub(crate) const TEMPLATE: &str = "template";
@@ -47,20 +49,15 @@ impl Catalogue {
     }
 
     pub fn template(&self, name: &str) -> Result<&TemplateRecord> {
-        self.templates.get(name).filter(|it| !it.is_withdrawn).ok_or_else(|| Error::NotFound {
-            kind: "template",
-            name: name.into(),
-            help: suggest(name, self.offered().map(|it| it.template.name.as_str())),
-        })
+        let known = self.offered().map(|it| it.template.name.as_str());
+        let found = self.templates.get(name).filter(|it| !it.is_withdrawn);
+        found.ok_or_else(|| Error::unknown("template", name, known))
     }
 
     /// Another user's request gives the same error as a request that does not exist.
     pub fn request(&self, id: &str, actor: &Actor) -> Result<&RequestRecord> {
-        self.requests.get(id).filter(|it| actor.may_see(it)).ok_or_else(|| Error::NotFound {
-            kind: "request",
-            name: id.into(),
-            help: "`ancor template requests` lists them".into(),
-        })
+        let found = self.requests.get(id).filter(|it| actor.may_see(it));
+        found.ok_or_else(|| Error::not_found("request", id, "`ancor template requests` lists them"))
     }
 
     pub fn sealed_texts(&self) -> impl Iterator<Item = &str> {

@@ -228,7 +228,7 @@ impl RequestRecord {
                 (_, None) => Failed,
             };
         };
-        let is_running = is_locked || environment.run.as_ref().is_some_and(|it| it.error.is_none());
+        let is_running = is_locked || environment.live_run().is_some();
         match (self.granted(), &environment.active) {
             (Some(EnvironmentAction::Remove), _) => Removing,
             (Some(EnvironmentAction::Deploy(_)), _) => Deploying,

@@ -121,8 +121,8 @@ impl TemplateRecord {
         }
         // Publishing refuses an unbounded parameter, but an older ancor may have stored one.
         let structural = arml::structural_parameters(&self.source());
-        let is_unbounded = |it: &&Parameter| lacks_bound(it, &structural);
-        let mut unbounded = self.template.parameters.iter().filter(is_unbounded);
+        let lacks_bound = |it: &&Parameter| is_unbounded(it) && structural.contains(&it.name);
+        let mut unbounded = self.template.parameters.iter().filter(lacks_bound);
         if let Some(Parameter { name, default, .. }) =
             unbounded.find(|it| given.get(&it.name).is_some_and(|value| !value.is_null()))
         {
@@ -193,7 +193,7 @@ pub(crate) fn open_parameters(source: &Source, fixed: &Data) -> Result<Vec<Param
         let is_text = matches!(it.kind, ParameterKind::String | ParameterKind::List);
         if is_text && it.choices.is_empty() && it.pattern.is_none() {
             reject(format!("a requester could give `{name}` any text"), "`choices` or a `pattern`");
-        } else if lacks_bound(&it, &structural) {
+        } else if is_unbounded(&it) && structural.contains(name) {
             let message = format!("a requester could make `{name}` as large as they like");
             reject(message, "a `max` or `choices`");
         }
@@ -202,7 +202,6 @@ pub(crate) fn open_parameters(source: &Source, fixed: &Data) -> Result<Vec<Param
     if errors.is_empty() { Ok(open) } else { Err(Error::Invalid(errors)) }
 }
 
-fn lacks_bound(it: &Parameter, structural: &BTreeSet<String>) -> bool {
-    let is_open = it.kind == ParameterKind::Integer && it.max.is_none() && it.choices.is_empty();
-    is_open && structural.contains(&it.name)
+pub(crate) fn is_unbounded(it: &Parameter) -> bool {
+    it.kind == ParameterKind::Integer && it.max.is_none() && it.choices.is_empty()
 }
