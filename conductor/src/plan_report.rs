@@ -39,12 +39,7 @@ pub struct StepReport {
 }
 
 impl PlanReport {
-    pub(super) fn new(
-        environment: &str,
-        model: &SystemModel,
-        target: &Target,
-        plan: &Plan,
-    ) -> Self {
+    pub(super) fn new(name: &str, model: &SystemModel, target: &Target, plan: &Plan) -> Self {
         let model = model.renamed(&target.renames);
         let existing = model.instances.values().map(|it| &it.placement);
         let placements = existing.chain(&target.instances).chain(&target.temporary_replicas);
@@ -61,7 +56,7 @@ impl PlanReport {
             }
         };
         Self {
-            environment: environment.into(),
+            environment: name.into(),
             site: None,
             changes: plan.changes.clone(),
             data: plan.data.clone(),

@@ -129,11 +129,7 @@ pub(super) async fn spec_of(
 }
 
 /// Checks values against a spec, converts them to their types, and seals the secret ones.
-pub(super) async fn accept_values(
-    context: &Context,
-    source: &Source,
-    values: &Values,
-) -> Result<Data> {
+pub async fn accept_values(context: &Context, source: &Source, values: &Values) -> Result<Data> {
     let arml::Checked { spec, diagnostics } = arml::check(source, values);
     let spec = spec.ok_or(Error::Invalid(diagnostics))?;
     let mut accepted = spec.values().clone();

@@ -58,7 +58,7 @@ impl Change<'_> {
         if let Some(run) = self.environment.run.clone().filter(|_| self.is_accepted) {
             back.accept_leased(lease, Run { error: None, ..run }).await?;
         }
-        back.run_leased(lease, controls).await?;
+        back.run_under(lease, controls).await?;
         Err(ChangeError::RolledBack(failure.clone()).into())
     }
 

@@ -84,7 +84,7 @@ impl ManualRepair {
         let context = change.context;
         let run = change.environment.run.clone().filter(|_| change.is_accepted);
         loop {
-            let outcome = change.run_leased(lease, controls).await;
+            let outcome = change.run_under(lease, controls).await;
             let is_halted = *controls.halt.borrow();
             match &outcome {
                 Ok(()) if is_halted => return Err(self.into_error()),

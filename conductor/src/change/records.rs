@@ -55,13 +55,13 @@ impl Change<'_> {
     }
 
     async fn begin_writes(&mut self) -> Result<Vec<Write>> {
-        let (store, changes_nothing) = (self.context.store(), self.changes_nothing());
+        let store = self.context.store();
         history::check_overwritten_spec(store, &self.environment.name, &self.revision).await?;
         let mut traces = trace::heads(store, &self.environment.name).await?;
         let opening = self.open_trace(&mut traces).await?;
         let environment = &mut self.environment;
         environment.header.revision += 1;
-        if !changes_nothing {
+        if !environment.is_unchanged_by(&self.revision, &self.plan) {
             environment.header.changed_at = environment.header.revision;
         }
         if self.revision.target.purpose == Purpose::Teardown && environment.latest().is_some() {

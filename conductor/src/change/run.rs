@@ -1,8 +1,10 @@
 //! Runs a change: prepares the sites, executes the plan, and plans again when that is needed.
 
+use crate::executor::MAX_WITHDRAWAL_DELAY;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::pin::pin;
 use std::sync::Arc;
+use tokio::time::timeout;
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::requirement::Method;
@@ -31,15 +33,11 @@ impl Change<'_> {
         if let Some(manual_repair) = self.manual_repair.take() {
             return manual_repair.run(self, &lease, controls).await;
         }
-        let outcome = self.run_leased(&lease, controls).await;
+        let outcome = self.run_under(&lease, controls).await;
         self.roll_back_if_asked(outcome, &lease, controls).await
     }
 
-    pub(super) async fn run_leased(
-        &mut self,
-        lease: &Lease,
-        controls: &Controls<'_>,
-    ) -> Result<()> {
+    pub(super) async fn run_under(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
         let span = self.span();
         let result = Box::pin(self.run_in_span(lease, controls)).instrument(span.clone()).await;
         // The error's text is not logged, because it can quote a hook's output.
@@ -176,9 +174,7 @@ impl Change<'_> {
         let preparing = async {
             let mut preparing = pin!(self.prepare(controls));
             if let Some(overdue) = overdue.filter(|it| !it.is_empty()) {
-                if let Ok(prepared) =
-                    tokio::time::timeout(executor::MAX_WITHDRAWAL_DELAY, &mut preparing).await
-                {
+                if let Ok(prepared) = timeout(MAX_WITHDRAWAL_DELAY, &mut preparing).await {
                     return prepared;
                 }
                 self.context.notes(&self.environment.name).set(notes::WITHDRAW, overdue).await?;
@@ -247,13 +243,11 @@ impl Change<'_> {
     /// because a machine that does not start fails its first step.
     async fn wake(&self) {
         let instances = &self.environment.model.instances;
-        let mut waking = Vec::new();
-        for it in &self.revision.target.instances {
-            let has_failed = instances.get(&it.id).is_some_and(|it| it.failure.is_some());
-            let provider = self.connections.providers.get(&it.site).filter(|_| has_failed);
-            waking.extend(provider.map(|provider| provider.power_on(it)));
-        }
-        futures_util::future::join_all(waking).await;
+        let has_failed = |id| instances.get(id).is_some_and(|it| it.failure.is_some());
+        let failed = self.revision.target.instances.iter().filter(|it| has_failed(&it.id));
+        let waking =
+            failed.filter_map(|it| Some(self.connections.providers.get(&it.site)?.power_on(it)));
+        futures_util::future::join_all(Vec::from_iter(waking)).await;
     }
 }
 

@@ -1,5 +1,6 @@
 //! `Change`, a verified plan that can be shown, stored as the pending plan, or run.
 
+use crate::state::plan_file::FORMAT;
 use crate::state::record::put_only;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -92,7 +93,14 @@ impl Change<'_> {
         if self.lease.is_none() && self.environment.active.is_some() {
             pending.base = u64::MAX;
         }
-        PlanFile::new(&self.environment, pending, self.bundles.clone())
+        PlanFile {
+            format: FORMAT,
+            environment: self.environment.name.clone(),
+            header: self.environment.header.clone(),
+            basis: self.environment.latest().map(|it| it.target.blueprint.id()),
+            pending,
+            bundles: self.bundles.clone(),
+        }
     }
 
     /// Stores the plan as the pending plan, replacing any earlier one.
@@ -119,12 +127,8 @@ impl Change<'_> {
         let parameters = |it: &SpecSource| (it.values.clone(), it.library.clone());
         let stored =
             |it: &Revision| (it.target.scaled.clone(), it.spec_source.as_ref().map(parameters));
-        self.changes_nothing()
-            && self.environment.committed.as_ref().map(stored) == Some(stored(&self.revision))
-    }
-
-    pub(super) fn changes_nothing(&self) -> bool {
         self.environment.is_unchanged_by(&self.revision, &self.plan)
+            && self.environment.committed.as_ref().map(stored) == Some(stored(&self.revision))
     }
 
     pub(super) fn take_lease(&mut self) -> Result<Lease> {

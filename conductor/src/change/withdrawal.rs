@@ -101,7 +101,21 @@ pub(crate) async fn stage_withdrawal<'c>(
     decided: &SupervisorIntent,
 ) -> Result<StagedWithdrawal<'c>> {
     context.notes(name).set(notes::WITHDRAWING, &(decided.revision + 1)).await?;
-    let staged = take_for_withdrawal(context, name, decided).await;
+    let taking = async {
+        let lease = context.store.lease(name).await?;
+        kinds::refuse_unknown_kinds(context, name).await?;
+        context.check_store(name).await?;
+        let mut environment = context.environment(name).await?;
+        if environment.active.is_none() || environment.header.revision != decided.revision {
+            return Err(Error::Locked { environment: name.into(), holder: "someone else".into() });
+        }
+        let mut effects = withdrawal_effects(context, &environment).await?;
+        effects.aborts_ready_checks = true;
+        // The member lists in stored plans predate the withdrawal.
+        context.store.write(&lease, vec![environment.outdate_plans()?]).await?;
+        Ok(StagedWithdrawal { context, lease, environment, effects, found: decided.failures() })
+    };
+    let staged = taking.await;
     if staged.is_err() {
         end_withdrawal(context, name, decided.revision + 1).await?;
     }
@@ -114,25 +128,6 @@ async fn end_withdrawal(context: &Context, name: &str, revision: u64) -> Result<
         notes.write(vec![Write::DeleteKind(notes::WITHDRAWING)]).await?;
     }
     Ok(())
-}
-
-async fn take_for_withdrawal<'c>(
-    context: &'c Context,
-    name: &str,
-    decided: &SupervisorIntent,
-) -> Result<StagedWithdrawal<'c>> {
-    let lease = context.store.lease(name).await?;
-    kinds::refuse_unknown_kinds(context, name).await?;
-    context.check_store(name).await?;
-    let mut environment = context.environment(name).await?;
-    if environment.active.is_none() || environment.header.revision != decided.revision {
-        return Err(Error::Locked { environment: name.into(), holder: "someone else".into() });
-    }
-    let effects =
-        Effects { aborts_ready_checks: true, ..withdrawal_effects(context, &environment).await? };
-    // The member lists in stored plans predate the withdrawal.
-    context.store.write(&lease, vec![environment.outdate_plans()?]).await?;
-    Ok(StagedWithdrawal { context, lease, environment, effects, found: decided.failures() })
 }
 
 /// Returns the id by which a running withdrawal can be asked to halt.

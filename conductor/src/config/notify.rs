@@ -63,7 +63,9 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, folder: &Path)
 
     let (misplaced, routes) = match (fields.get("webhook"), fields.get("email")) {
         (Some(entry), _) => {
-            (&keys[2..], webhook(reader, entry, &fields, folder).into_iter().collect())
+            let secret_file = reader.string(&fields, "secret_file").map(|it| folder.join(it));
+            let route = webhook_url(reader, entry).map(|url| Route::Webhook { url, secret_file });
+            (&keys[2..], Vec::from_iter(route))
         }
         (None, Some(_)) => {
             (&keys[..2], mails(reader, item, &fields, &addresses, folder).unwrap_or_default())
@@ -90,20 +92,14 @@ fn reject(reader: &mut Reader, span: Span, message: &str, help: &str) {
     reader.error("bad-notify", span, message.into()).with_help(help);
 }
 
-fn webhook<'a>(
-    reader: &mut Reader<'a>,
-    entry: &Entry<'a>,
-    fields: &Fields<'a>,
-    folder: &Path,
-) -> Option<Route> {
-    let secret_file = reader.string(fields, "secret_file").map(|it| folder.join(it));
+fn webhook_url<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Url> {
     let url =
         Url::parse(reader.text(entry)?).ok().filter(|it| matches!(it.scheme(), "http" | "https"));
     if url.is_none() {
         let help = "write it like `https://chat.example.org/hook`";
         reject(reader, entry.span(), "this is not a webhook's URL", help);
     }
-    Some(Route::Webhook { url: url?, secret_file })
+    url
 }
 
 fn mails<'a>(

@@ -156,7 +156,8 @@ async fn deliver_to(
         let sending = async {
             match route {
                 Route::Webhook { url, secret_file } => {
-                    webhook::send(url, &context.home, secret_file.as_deref(), &message).await
+                    let key = webhook::key(&context.home, secret_file.as_deref())?;
+                    webhook::send(url, &key, &message).await
                 }
                 Route::Mail(mail) => mail::send(mail, &message).await,
             }

@@ -17,13 +17,7 @@ use crate::{Error, Result, random};
 
 const PREFIX: &str = "whsec_";
 
-pub(super) async fn send(
-    url: &Url,
-    home: &Path,
-    secret_file: Option<&Path>,
-    message: &OutboxMessage,
-) -> Result<(), Cause> {
-    let key = key(home, secret_file)?;
+pub(super) async fn send(url: &Url, key: &[u8], message: &OutboxMessage) -> Result<(), Cause> {
     // Chat services treat `&`, `<` and `>` in `text` as markup, which can alert a whole channel.
     let text = format!("{}\n{}", message.heading(), message.text());
     let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
@@ -42,7 +36,7 @@ pub(super) async fn send(
         .header(CONTENT_TYPE, "application/json")
         .header("webhook-id", id)
         .header("webhook-timestamp", now)
-        .header("webhook-signature", signature(&key, &format!("{id}.{now}.{body}")));
+        .header("webhook-signature", signature(key, &format!("{id}.{now}.{body}")));
     match request.body(body).send().await {
         Ok(answer) if answer.status().is_success() => Ok(()),
         Ok(answer) => Err(NotifyError::Status(answer.status()).into()),

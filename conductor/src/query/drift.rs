@@ -26,29 +26,19 @@ pub async fn find_drift(context: &Context, name: &str) -> Result<Vec<Drift>> {
         found.extend(provider.drift(&layout).await?);
         found.extend(provider.outdated(&layout).await?);
     }
-    found.extend(failed_services(context, &environment, &providers, &found).await);
-    found.sort();
-    Ok(found)
-}
 
-/// Finds the instances whose machine has no drift but whose service has failed.
-async fn failed_services(
-    context: &Context,
-    environment: &Environment,
-    providers: &Providers,
-    known: &[Drift],
-) -> Vec<Drift> {
+    // Add the instances whose machine has no drift but whose service has failed.
     let model = &environment.model;
     let is_known = |it: &Instance| {
         let kinds =
             [DriftKind::Missing, DriftKind::Stopped, DriftKind::Unreachable, DriftKind::Transient];
-        known.iter().any(|drift| drift.subject == it.placement.name && kinds.contains(&drift.kind))
+        found.iter().any(|drift| drift.subject == it.placement.name && kinds.contains(&drift.kind))
     };
     let serving = model.instances.values().filter(|it| is_checkable(it, false) && !is_known(it));
     let serving: Vec<_> = serving.filter(|it| it.is_in_service() || it.failure.is_some()).collect();
-    let checker = inspector::build_checker(context, environment, providers).await;
+    let checker = inspector::build_checker(context, &environment, &providers).await;
     let checks = checker.check_all(model, serving.iter().copied(), TRIES).await;
-    let failed = serving.into_iter().filter_map(|it| {
+    found.extend(serving.into_iter().filter_map(|it| {
         let check = &checks[&it.placement.id];
         let (kind, detail) = match check.verdict {
             Verdict::Healthy => (DriftKind::Failed, it.failure.clone()?),
@@ -57,6 +47,7 @@ async fn failed_services(
         };
         let (site, subject) = (it.placement.site.clone(), it.placement.name.clone());
         Some(Drift { site, kind, subject, detail })
-    });
-    failed.collect()
+    }));
+    found.sort();
+    Ok(found)
 }

@@ -1,5 +1,6 @@
 //! The read model of an environment, and the lists that are built from it.
 
+use super::status::LastKnown;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -106,9 +107,8 @@ pub async fn list_instances(
             return Err(Error::unknown("role", role, roles.iter().map(|it| it.slug.as_str())));
         }
     }
-    let reports = context.notes(view.name()).by_instance(notes::REPORT).await?;
-    let health = status::recent_health(context, view.name()).await?;
-    Ok(by_role.into_values().flatten().map(|it| view.row(it, &reports, &health)).collect())
+    let known = LastKnown::load(context, view.name()).await?;
+    Ok(by_role.into_values().flatten().map(|it| view.row(it, &known)).collect())
 }
 
 /// `name` is the name that the caller used for the instance, and appears only in the error.
@@ -120,9 +120,8 @@ pub async fn instance_row(
 ) -> Result<InstanceRow> {
     let missing = || Error::not_found("instance", name, "it has just been removed");
     let instance = view.model().instances.get(id).ok_or_else(missing)?;
-    let reports = context.notes(view.name()).by_instance(notes::REPORT).await?;
-    let health = status::recent_health(context, view.name()).await?;
-    Ok(view.row(instance, &reports, &health))
+    let known = LastKnown::load(context, view.name()).await?;
+    Ok(view.row(instance, &known))
 }
 
 /// Returns the steps of the pending plan, or else of the latest change.
@@ -276,16 +275,11 @@ impl ReadModel {
         members.filter_map(|id| Some(&model.instances.get(&id)?.placement)).collect()
     }
 
-    fn row(
-        &self,
-        instance: &Instance,
-        reports: &HashMap<InstanceId, Report>,
-        health: &HashMap<InstanceId, Health>,
-    ) -> InstanceRow {
+    fn row(&self, instance: &Instance, known: &LastKnown) -> InstanceRow {
         let placement = instance.placement.clone();
         let facts = InstanceFacts {
-            health: Health::of(instance, health.get(&placement.id).copied()),
-            report: reports.get(&placement.id).cloned(),
+            health: Health::of(instance, known.health.get(&placement.id).copied()),
+            report: known.reports.get(&placement.id).cloned(),
             id: placement.id,
             name: placement.name,
             role: placement.role,

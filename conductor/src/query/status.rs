@@ -1,5 +1,6 @@
 //! Reports the health of each instance, either now or at the supervisor's last check.
 
+use crate::state::notes::Report;
 use std::collections::{BTreeMap, HashMap};
 
 use ancor_compiler::name::{InstanceId, RoleName};
@@ -56,17 +57,23 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
     Ok(rows.collect())
 }
 
-/// Returns the health at the supervisor's last round, or nothing if that round is too old.
-pub(super) async fn recent_health(
-    context: &Context,
-    name: &str,
-) -> Result<HashMap<InstanceId, Health>> {
-    let checked: Option<Timestamp> = context.notes(name).get(health::CHECKED).await?;
-    if !is_recent(context, checked) {
-        return Ok(HashMap::new());
+/// What the Puppet masters and the supervisor have last recorded about each instance.
+pub(super) struct LastKnown {
+    pub reports: HashMap<InstanceId, Report>,
+    /// Empty if the supervisor's last round is too old.
+    pub health: HashMap<InstanceId, Health>,
+}
+
+impl LastKnown {
+    pub async fn load(context: &Context, name: &str) -> Result<Self> {
+        let notes = context.notes(name);
+        let (reports, mut health) = (notes.by_instance(notes::REPORT).await?, HashMap::new());
+        if is_recent(context, notes.get(health::CHECKED).await?) {
+            let spans = notes.spans().await?.into_iter();
+            health.extend(spans.filter_map(|(id, spans)| Some((id, spans.last()?.health))));
+        }
+        Ok(Self { reports, health })
     }
-    let spans = health::spans(&context.notes(name)).await?;
-    Ok(spans.into_iter().filter_map(|(id, spans)| Some((id, spans.last()?.health))).collect())
 }
 
 pub(super) fn is_recent(context: &Context, round: Option<Timestamp>) -> bool {

@@ -50,7 +50,7 @@ pub async fn list_decisions(context: &Context, name: &str) -> Result<Vec<Decisio
 pub async fn list_checks(context: &Context, name: &str, instance: &str) -> Result<Vec<Span>> {
     let snapshot = snapshot::load(context, name).await?;
     let id = &find_instance(&snapshot.environment.model, instance)?.placement.id;
-    Ok(health::spans(&context.notes(name)).await?.remove(id).unwrap_or_default())
+    Ok(context.notes(name).spans().await?.remove(id).unwrap_or_default())
 }
 
 pub async fn list_samples(context: &Context, name: &str, role: &str) -> Result<Vec<Sample>> {
@@ -60,5 +60,5 @@ pub async fn list_samples(context: &Context, name: &str, role: &str) -> Result<V
     if !roles.clone().any(|it| it == role) {
         return Err(Error::unknown("role", role, roles));
     }
-    health::samples(&context.notes(name), role).await
+    context.notes(name).role_samples(role).await
 }

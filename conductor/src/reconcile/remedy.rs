@@ -1,5 +1,6 @@
 //! Chooses the next remedy for a failed instance, from the mildest to the harshest.
 
+use super::role_index::RoleIndex;
 use ancor_compiler::blueprint::RoleBlueprint;
 use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::{Instance, Phase};
@@ -61,12 +62,8 @@ pub(super) fn is_ready(instance: &Instance) -> bool {
 }
 
 impl RoundContext<'_> {
-    pub(super) fn next_remedy(
-        &self,
-        role: &RoleBlueprint,
-        instance: &Instance,
-        incident: &Incident,
-    ) -> Next {
+    pub(super) fn next_remedy(&self, index: &RoleIndex, incident: &Incident) -> Next {
+        let RoleIndex { role, current: instance, .. } = *index;
         let policy = &role.policy.repair;
         if self.input.mode == Mode::Automatic && self.may_come_back(instance) {
             return Next::BackOff(Remedy::Replace);
@@ -80,7 +77,7 @@ impl RoundContext<'_> {
         {
             return Next::Rejoin(last);
         }
-        if self.restarts_first(role, instance, incident) {
+        if self.restarts_first(index, incident) {
             return Next::Try(Remedy::Restart);
         }
         if policy.actions.contains(&Remedy::Replace)
@@ -90,7 +87,7 @@ impl RoundContext<'_> {
         {
             return Next::FailOver;
         }
-        let remedies = match self.remedies(role, instance) {
+        let remedies = match self.remedies(index) {
             Ok(remedies) => remedies,
             Err(why) => return Next::GiveUp(why),
         };
@@ -120,17 +117,11 @@ impl RoundContext<'_> {
 
     /// A crashed master may have writes that its replicas lack, and a restart keeps them. So the
     /// master is failed over only if it does not come back, or keeps crashing.
-    fn restarts_first(
-        &self,
-        role: &RoleBlueprint,
-        instance: &Instance,
-        incident: &Incident,
-    ) -> bool {
+    fn restarts_first(&self, index: &RoleIndex, incident: &Incident) -> bool {
+        let RoleIndex { role, current: instance, .. } = *index;
         // If Puppet or Ansible started the service, a failing check is the only sign of a crash.
-        let has_crashed = matches!(
-            self.verdict(instance),
-            Some(Verdict::Exited | Verdict::Stopped | Verdict::Failing)
-        );
+        use Verdict::{Exited, Failing, Stopped};
+        let has_crashed = matches!(self.verdict(instance), Some(Exited | Stopped | Failing));
         let has_tries_left = incident.last.is_none_or(|(remedy, backoff)| {
             let has_come_back = is_ready(instance) && backoff.repeats < role.policy.repair.retries;
             remedy < Remedy::Restart || remedy == Remedy::Restart && has_come_back
@@ -138,15 +129,12 @@ impl RoundContext<'_> {
         role.failover.is_some()
             && has_crashed
             && has_tries_left
-            && self.remedies(role, instance).is_ok_and(|it| it.contains(&Remedy::Restart))
+            && self.remedies(index).is_ok_and(|it| it.contains(&Remedy::Restart))
     }
 
     /// Returns the role's repair actions that can help and lose no data, or else why there is none.
-    fn remedies(
-        &self,
-        role: &RoleBlueprint,
-        instance: &Instance,
-    ) -> Result<Vec<Remedy>, &'static str> {
+    fn remedies(&self, index: &RoleIndex) -> Result<Vec<Remedy>, &'static str> {
+        let RoleIndex { role, current: instance, .. } = *index;
         let (actions, placement) = (&role.policy.repair.actions, &instance.placement);
         if actions.is_empty() {
             return Err("its role has `repair: never`");
@@ -157,11 +145,8 @@ impl RoundContext<'_> {
                 Some("its role's `actions` do not include `replace`")
             }
             _ if self.can_fail_over(role) => None,
-            _ if self.target.blueprint.is_replica(&placement.role)
-                || !instance.has_served && placement.promoted_from.is_none() =>
-            {
-                None
-            }
+            _ if self.target.blueprint.is_replica(&placement.role) => None,
+            _ if !instance.has_served && placement.promoted_from.is_none() => None,
             true if role.build.options.stateful => Some("a replacement would lose its data"),
             _ if placement.volumes.values().any(|it| is_lost(it.id.as_str())) => {
                 Some("its volume is gone, and a replacement would start empty")

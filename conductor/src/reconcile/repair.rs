@@ -132,7 +132,7 @@ impl RoundContext<'_> {
             Some(Verdict::Healthy) => incident.passes.map(|it| it.saturating_add(1)),
             _ => Some(0),
         };
-        let next = self.next_remedy(index.role, index.current, &incident);
+        let next = self.next_remedy(index, &incident);
         if let Next::GiveUp(why) = next
             && !std::mem::replace(&mut incident.is_given_up, true)
         {
@@ -215,11 +215,8 @@ impl RoundContext<'_> {
                     let remedy = if is_gone { remedy } else { remedy.min(Remedy::Restart) };
                     (remedy, Next::Rejoin(remedy))
                 }
-                _ if postponed.contains(&it.index.key)
-                    || was_refused && is_ready(it.index.current) =>
-                {
-                    continue;
-                }
+                _ if postponed.contains(&it.index.key) => continue,
+                _ if was_refused && is_ready(it.index.current) => continue,
                 _ => {
                     faults.failed.extend(it.failure_to_record());
                     continue;

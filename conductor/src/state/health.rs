@@ -20,7 +20,6 @@ pub(crate) const CHECKED: &str = "checked";
 pub(crate) const SAMPLES: &str = "samples";
 
 const KEPT_SPANS: usize = 20;
-const KEPT_SAMPLES: u64 = 720;
 
 pub type Checks = BTreeMap<InstanceId, Check>;
 
@@ -101,29 +100,37 @@ impl Health {
     }
 }
 
-/// Returns the spans of each instance, oldest first.
-pub(crate) async fn spans(notes: &Notes<'_>) -> Result<HashMap<InstanceId, Vec<Span>>> {
-    notes.by_instance(SPANS).await
-}
-
-/// An instance's record is written only when its verdict changes.
-pub(crate) async fn record(
-    notes: &Notes<'_>,
-    checks: &Checks,
-    at: Timestamp,
-) -> Result<Vec<Write>> {
-    let mut known = spans(notes).await?;
-    let mut batch = vec![put_only(CHECKED, &at)?];
-    for (id, &Check { verdict, ref detail, .. }) in checks {
-        let spans = known.entry(id.clone()).or_default();
-        if spans.last().is_none_or(|last| last.verdict != verdict) {
-            let (health, detail) = (verdict.health(), detail.clone());
-            spans.push(Span { from: at, health, verdict, detail });
-            let newest = &spans[spans.len().saturating_sub(KEPT_SPANS)..];
-            batch.push(put(SPANS, id.to_string(), Some(&newest))?);
-        }
+impl Notes<'_> {
+    /// Returns the spans of each instance, oldest first.
+    pub async fn spans(&self) -> Result<HashMap<InstanceId, Vec<Span>>> {
+        self.by_instance(SPANS).await
     }
-    Ok(batch)
+
+    /// An instance's record is written only when its verdict changes.
+    pub async fn write_checks(&self, checks: &Checks, now: Timestamp) -> Result<Vec<Write>> {
+        let mut known = self.spans().await?;
+        let mut batch = vec![put_only(CHECKED, &now)?];
+        for (id, &Check { verdict, ref detail, .. }) in checks {
+            let spans = known.entry(id.clone()).or_default();
+            if spans.last().is_none_or(|last| last.verdict != verdict) {
+                let (health, detail) = (verdict.health(), detail.clone());
+                spans.push(Span { from: now, health, verdict, detail });
+                let newest = &spans[spans.len().saturating_sub(KEPT_SPANS)..];
+                batch.push(put(SPANS, id.to_string(), Some(&newest))?);
+            }
+        }
+        Ok(batch)
+    }
+
+    /// Returns a role's samples, oldest first.
+    pub async fn role_samples(&self, role: &str) -> Result<Vec<Sample>> {
+        let mut found = Vec::new();
+        for record in self.read(SAMPLES).await? {
+            found.extend(decode::<BTreeMap<String, Sample>>(&record)?.remove(role));
+        }
+        found.sort_by_key(|it| it.at);
+        Ok(found)
+    }
 }
 
 impl Sample {
@@ -138,19 +145,4 @@ impl Sample {
         let healthy = checks.iter().filter(|it| it.verdict == Verdict::Healthy).count();
         Self { at, count, healthy, metrics }
     }
-}
-
-/// The samples form a ring buffer, so this write overwrites the oldest round.
-pub(crate) fn write_samples(round: u64, samples: &BTreeMap<&RoleName, Sample>) -> Result<Write> {
-    put(SAMPLES, (round % KEPT_SAMPLES).to_string(), Some(samples))
-}
-
-/// Returns a role's samples, oldest first.
-pub(crate) async fn samples(notes: &Notes<'_>, role: &str) -> Result<Vec<Sample>> {
-    let mut found = Vec::new();
-    for record in notes.read(SAMPLES).await? {
-        found.extend(decode::<BTreeMap<String, Sample>>(&record)?.remove(role));
-    }
-    found.sort_by_key(|it| it.at);
-    Ok(found)
 }

@@ -14,11 +14,11 @@ use super::lossless::{self, ReadError};
 use crate::source::filtered;
 use crate::{Error, Result};
 
-const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize, Clone)]
 pub struct PlanFile {
-    format: u32,
+    pub(crate) format: u32,
     pub(crate) environment: String,
     /// Lets a first plan create the environment that it was planned for.
     pub(crate) header: Header,
@@ -30,21 +30,6 @@ pub struct PlanFile {
 }
 
 impl PlanFile {
-    pub(crate) fn new(
-        environment: &Environment,
-        pending: Pending,
-        bundles: BTreeMap<Digest, Bundle>,
-    ) -> Self {
-        Self {
-            format: FORMAT,
-            environment: environment.name.clone(),
-            header: environment.header.clone(),
-            basis: environment.latest().map(|it| it.target.blueprint.id()),
-            pending,
-            bundles,
-        }
-    }
-
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let write = || {
             let mut archive = Bundle::default();

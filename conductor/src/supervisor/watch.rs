@@ -1,6 +1,8 @@
 //! Runs the supervisor's rounds for one environment. A round checks the instances, decides what to
 //! do, stages the resulting change and stores the results.
 
+use crate::state::record::put;
+use ancor_compiler::system::SystemModel;
 use std::collections::BTreeMap;
 
 use ancor_compiler::lower::Intent;
@@ -20,6 +22,7 @@ use crate::{Error, Result, notify, query};
 
 /// Limits the size of the single record that holds a round's samples.
 const MAX_SAMPLED_ROLES: usize = 200;
+const KEPT_SAMPLES: u64 = 720;
 
 pub struct Supervisor<'a> {
     context: &'a Context,
@@ -84,10 +87,8 @@ impl<'a> Supervisor<'a> {
         let second = query::load_read_model(context, &self.name).await?;
         let environment = second.environment();
         let mut status = ChangeStatus::of(environment, second.is_locked());
-        if was_busy
-            || (&before.header.id, before.header.revision)
-                != (&environment.header.id, environment.header.revision)
-        {
+        let (old, new) = (&before.header, &environment.header);
+        if was_busy || (&old.id, old.revision) != (&new.id, new.revision) {
             status = ChangeStatus::Busy;
         }
         // Ignore a role that is being removed, whose members may fail for lack of each other.
@@ -155,26 +156,22 @@ impl<'a> Supervisor<'a> {
             "supervisor round"
         );
         notify::enqueue(context, &self.name, &decisions, now).await?;
-        let mut batch = health::record(&notes, &checks, now).await?;
-        batch.push(samples(environment, &checks, record.state.rounds, now)?);
+        let mut batch = notes.write_checks(&checks, now).await?;
+        batch.push(write_samples(&environment.model, &checks, record.state.rounds, now)?);
         batch.extend(record.write(&decisions)?);
         notes.write(batch).await?;
         Ok(Round { decisions, work })
     }
 }
 
-fn samples(
-    environment: &Environment,
-    checks: &Checks,
-    round: u64,
-    now: Timestamp,
-) -> Result<Write> {
+/// The samples form a ring buffer, so this write overwrites the oldest round.
+fn write_samples(model: &SystemModel, checks: &Checks, round: u64, at: Timestamp) -> Result<Write> {
     let mut samples = BTreeMap::new();
-    for (role, members) in environment.model.by_role().into_iter().take(MAX_SAMPLED_ROLES) {
+    for (role, members) in model.by_role().into_iter().take(MAX_SAMPLED_ROLES) {
         let in_service = members.iter().filter(|it| it.failure.is_none());
         let checked: Vec<_> = in_service.filter_map(|it| checks.get(&it.placement.id)).collect();
         let count = members.iter().filter(|it| !it.leaving).count();
-        samples.insert(role, Sample::of(&checked, count, now));
+        samples.insert(role, Sample::of(&checked, count, at));
     }
-    health::write_samples(round, &samples)
+    put(health::SAMPLES, (round % KEPT_SAMPLES).to_string(), Some(&samples))
 }

@@ -81,11 +81,17 @@ pub(crate) async fn connect(
 ) -> Result<Connections> {
     let mut connections = Connections::default();
     for site in with_used_sites(environment, wanted) {
+        // The credentials may lead to another project. With an `existing` network, the network is
+        // still found, but every instance would seem to be gone.
+        let declared = context.config.sites.get(site);
+        let is_shared = declared.is_some_and(|it| it.is_cloud() && it.existing.is_some());
+        let mut instances = environment.model.instances.values();
+        let uses_shared =
+            is_shared && instances.any(|it| it.placement.site == *site && it.has_served);
         let connecting = async {
             let provider = sites::connect_provider(context, environment, site).await?;
             let is_present = force || is_present(environment, site, &*provider).await?;
-            let is_elsewhere =
-                !force && is_elsewhere(context, environment, site, &*provider).await?;
+            let is_elsewhere = !force && uses_shared && !provider.is_name_in_use(true).await?;
             Ok((provider, is_present, is_elsewhere))
         };
         match connecting.await {
@@ -155,10 +161,7 @@ pub(crate) async fn remaining_capacity(
 
 /// Fails if a new site already has another environment of this name. Call this before planning,
 /// which would fail for lack of hosts or addresses and so hide the cause.
-pub(crate) async fn check_name_is_free(
-    environment: &Environment,
-    providers: &Providers,
-) -> Result<()> {
+pub async fn check_name_is_free(environment: &Environment, providers: &Providers) -> Result<()> {
     for (site, provider) in providers {
         let is_new_site = !environment.model.networks.contains_key(site);
         // Before the first change, the id may come from a plan file that another store has run.
@@ -168,20 +171,4 @@ pub(crate) async fn check_name_is_free(
         }
     }
     Ok(())
-}
-
-/// Returns true if the credentials seem to lead to another project. With an `existing` network, the
-/// network is still found, but every instance would seem to be gone.
-async fn is_elsewhere(
-    context: &Context,
-    environment: &Environment,
-    site: &SiteName,
-    provider: &dyn Provider,
-) -> Result<bool> {
-    let is_shared =
-        context.config.sites.get(site).is_some_and(|it| it.is_cloud() && it.existing.is_some());
-    let mut instances = environment.model.instances.values();
-    Ok(is_shared
-        && instances.any(|it| it.placement.site == *site && it.has_served)
-        && !provider.is_name_in_use(true).await?)
 }

@@ -75,7 +75,6 @@ pub(super) fn diagnose(
     }
     let model = &*model.renamed(&target.renames);
     let staying = target.all().map(|it| &it.id).collect();
-    let diagnosis = Diagnosis { model, live, target, repairs, staying };
     let roles = model.by_role();
     let is_failing = |it: &&Instance| {
         it.is_in_service() && live.verdict(it).is_some_and(|it| it.health() == Health::Failed)
@@ -83,7 +82,8 @@ pub(super) fn diagnose(
     let is_down = |members: &[&Instance]| members.iter().all(|it| !it.is_in_service());
     let failing_roles = roles.iter().filter(|(_, it)| it.iter().any(is_failing) || is_down(it));
     let failing_roles = failing_roles.map(|it| *it.0).collect();
-    roles.iter().flat_map(|(name, members)| diagnosis.role(name, members, &failing_roles)).collect()
+    let diagnosis = Diagnosis { model, live, target, repairs, staying, failing_roles };
+    roles.iter().flat_map(|(name, members)| diagnosis.role(name, members)).collect()
 }
 
 struct Diagnosis<'a> {
@@ -92,20 +92,16 @@ struct Diagnosis<'a> {
     target: &'a Target,
     repairs: &'a Repairs,
     staying: BTreeSet<&'a InstanceId>,
+    failing_roles: BTreeSet<&'a RoleName>,
 }
 
 impl Diagnosis<'_> {
-    fn role(
-        &self,
-        name: &RoleName,
-        members: &[&Instance],
-        failing_roles: &BTreeSet<&RoleName>,
-    ) -> Vec<(InstanceId, Failure)> {
+    fn role(&self, name: &RoleName, members: &[&Instance]) -> Vec<(InstanceId, Failure)> {
         let blueprint = &self.target.blueprint;
         let has_healthy = members.iter().any(|it| self.is_healthy(it));
         // If every member fails its check, the cause is probably a role that they import.
         let blames_import =
-            !has_healthy && cause::of_failed_check(blueprint, failing_roles, name).is_some();
+            !has_healthy && cause::of_failed_check(blueprint, &self.failing_roles, name).is_some();
         let mut found = Vec::new();
         let mut wave =
             blueprint.roles.get(name).map_or(0, |it| it.rollout.max_in_flight.of(members.len()));

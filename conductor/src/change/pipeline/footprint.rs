@@ -19,12 +19,6 @@ pub(crate) struct Footprint {
 }
 
 impl Footprint {
-    pub fn of(model: &SystemModel, target: &Target, plan: &Plan) -> Self {
-        let mut footprint = Self::default();
-        footprint.add(model, target, plan);
-        footprint
-    }
-
     pub fn add(&mut self, model: &SystemModel, target: &Target, plan: &Plan) {
         let model = model.renamed(&target.renames);
         let existing = model.instances.values().map(|it| &it.placement);

@@ -1,5 +1,6 @@
 //! Refuses plans that the verifier would accept, for reasons that the model alone does not show.
 
+use super::Draft;
 use std::collections::{BTreeMap, HashMap};
 
 use ancor_compiler::blueprint::Blueprint;
@@ -18,30 +19,23 @@ use crate::state::environment::Environment;
 use crate::state::health::Verdict;
 
 /// Runs the guards. If a waiver lets the plan pass a guard, adds a warning to the plan.
-pub(super) fn check(
-    environment: &Environment,
-    live: &LiveState,
-    target: &Target,
-    plan: &mut Plan,
-) -> Result<()> {
+pub(super) fn check(environment: &Environment, live: &LiveState, draft: &mut Draft) -> Result<()> {
+    let target = &draft.target;
     if target.purpose == Purpose::Teardown {
         environment.refuse_if_protected(ProtectedAction::Remove)?;
     } else if !is_same_system(environment, &target.blueprint) {
         environment.refuse_if_protected(ProtectedAction::ReplaceSystem)?;
     }
-    check_quorums(&environment.model, live, target, plan)?;
-    check_volumes(live, target, plan)?;
-    check_replicas(&environment.model.renamed(&target.renames), live, target, plan)
+    let renamed = environment.model.renamed(&target.renames);
+    check_quorums(&environment.model, live, draft)?;
+    check_volumes(live, draft)?;
+    check_replicas(&renamed, live, draft)
 }
 
 /// Refuses to destroy the last copy of a master's data, or to promote an empty replica. The planner
 /// assumes that a replica is a copy of its master, which needs a healthy master.
-fn check_replicas(
-    model: &SystemModel,
-    live: &LiveState,
-    target: &Target,
-    plan: &mut Plan,
-) -> Result<()> {
+fn check_replicas(model: &SystemModel, live: &LiveState, draft: &mut Draft) -> Result<()> {
+    let Draft { target, plan, .. } = draft;
     if target.blueprint.roles.values().all(|it| it.failover.is_none()) {
         return Ok(());
     }
@@ -94,12 +88,8 @@ fn check_replicas(
 }
 
 /// Refuses to stop a healthy member of a stable role while another member is down.
-fn check_quorums(
-    model: &SystemModel,
-    live: &LiveState,
-    target: &Target,
-    plan: &mut Plan,
-) -> Result<()> {
+fn check_quorums(model: &SystemModel, live: &LiveState, draft: &mut Draft) -> Result<()> {
+    let Draft { target, plan, .. } = draft;
     // The verifier proves that a repaired member is back before another member goes down.
     let unhealthy = live.unhealthy().filter(|it| !target.faults.failed.contains_key(it.0));
     let unhealthy =
@@ -136,7 +126,7 @@ fn check_quorums(
 }
 
 /// Refuses to start an instance on an empty volume in place of a lost one, except for a replica.
-fn check_volumes(live: &LiveState, target: &Target, plan: &mut Plan) -> Result<()> {
+fn check_volumes(live: &LiveState, Draft { target, plan, .. }: &mut Draft) -> Result<()> {
     let mut lost = started_volumes(target, plan);
     lost.retain(|id, _| live.lost_volumes.contains(*id));
     let is_only_copy = |it: &Placement| !target.blueprint.is_replica(&it.role);
@@ -179,8 +169,8 @@ pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<
     let Some(it) = dropped.next().filter(|_| target.purpose != Purpose::Teardown) else {
         return Ok(());
     };
-    Err(ChangeError::PromotionUnfinished { instance: it.name.clone(), role: it.role.clone() }
-        .into())
+    let (instance, role) = (it.name.clone(), it.role.clone());
+    Err(ChangeError::PromotionUnfinished { instance, role }.into())
 }
 
 /// Returns false if `new` seems to describe another system than the one in the environment.

@@ -1,7 +1,7 @@
 //! Turns a `Proposal` into a verified plan. Every command, retry and repair is planned here.
 //!
-//! [`plan_change`] in `refresh` asks the sites (`connections`) for the [`LiveState`] and calls
-//! [`prepare`], which is pure so that simulations can use it too. `prepare` decides what to do
+//! `plan_change` in `refresh` asks the sites (`connections`) for the `LiveState` and calls
+//! `prepare`, which is pure so that simulations can use it too. `prepare` decides what to do
 //! about failed instances (`diagnosis`), makes a plan or revalidates a stored one (`review`),
 //! applies the `guards`, and runs the verifier. `preflight` then makes the checks that need a site.
 
@@ -70,14 +70,6 @@ impl LiveState {
     }
 }
 
-pub(crate) fn prepare(
-    environment: &Environment,
-    live: &LiveState,
-    proposal: &Proposal,
-) -> Result<(Target, VerifiedPlan)> {
-    prepare_with(environment, live, proposal, &proposal.waivers)
-}
-
 /// Like [`prepare`], but it grants each waiver that the change needs. The plan lists them.
 pub(crate) fn prepare_with_any_waiver(
     environment: &Environment,
@@ -88,7 +80,7 @@ pub(crate) fn prepare_with_any_waiver(
     // as a conflict.
     let mut waivers = proposal.waivers.clone();
     loop {
-        match prepare_with(environment, live, proposal, &waivers) {
+        match prepare(environment, live, proposal, &waivers) {
             Err(Error::Plan(error)) if error.is_data_loss() => waivers.data_loss = true,
             Err(Error::Plan(error)) if !error.downtime().is_empty() => {
                 waivers.downtime.extend(error.downtime().to_vec())
@@ -98,17 +90,18 @@ pub(crate) fn prepare_with_any_waiver(
     }
 }
 
-fn prepare_with(
+fn prepare(
     environment: &Environment,
     live: &LiveState,
     proposal: &Proposal,
     waivers: &Waivers,
 ) -> Result<(Target, VerifiedPlan)> {
-    let Draft { target, mut plan, observed } = match &proposal.reviewed {
+    let mut draft = match &proposal.reviewed {
         Some(reviewed) => review::revalidate(environment, live, proposal, reviewed, waivers)?,
         None => Draft::new(environment.baseline(), live, proposal, waivers)?,
     };
-    guards::check(environment, live, &target, &mut plan)?;
+    guards::check(environment, live, &mut draft)?;
+    let Draft { target, mut plan, observed } = draft;
     plan.notes.extend(diagnosis::notes(&environment.model, live, &target));
     if proposal.reviewed.is_none() && !plan.steps.is_empty() {
         for (site, range) in full_ranges(&target, &live.sites) {

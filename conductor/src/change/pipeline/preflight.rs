@@ -90,8 +90,8 @@ impl Preflight<'_> {
                     role: placement.role.clone(),
                     cause: cause.into(),
                 };
-                let text =
-                    emit::render_without_outputs("user_data", template, &secret::concealed(data));
+                let data = secret::concealed(data);
+                let text = emit::render_without_outputs("user_data", template, &data);
                 let text = text.map_err(|it| invalid(it.into()))?;
                 provider.check_user_data(placement, &text).map_err(|it| invalid(it.into()))?;
             }

@@ -57,9 +57,10 @@ pub(crate) async fn plan_change(
     refresh.check_requested_roles().await;
     let (target, mut plan) = loop {
         refresh.ask_positions().await;
-        let prepared = prepare(environment, &refresh.live, proposal);
+        let prepared = prepare(environment, &refresh.live, proposal, &proposal.waivers);
         let (target, plan) = prepared.map_err(|error| refresh.explain(error))?;
-        let footprint = Footprint::of(&environment.model, &target, &plan);
+        let mut footprint = Footprint::default();
+        footprint.add(&environment.model, &target, &plan);
         connections.refuse_if_needed(&footprint, &plan)?;
         let found_unhealthy = refresh.check(|it| footprint.covers(it)).await;
         if !(refresh.look_for_volumes(&target, &plan).await | found_unhealthy) {

@@ -39,7 +39,7 @@ pub(super) fn revalidate(
         }
     }
     let is_current = *base == environment.header.changed_at;
-    let difference = health_difference(model, live, target);
+    let difference = health_change(model, live, target);
     if is_current && difference.is_none() {
         return Ok(Draft {
             target: bring_up_to_date(environment, live, target.clone()),
@@ -72,11 +72,7 @@ pub(super) fn revalidate(
 }
 
 /// Returns the first instance whose health differs from what the target assumed.
-fn health_difference(
-    model: &SystemModel,
-    live: &LiveState,
-    target: &Target,
-) -> Option<StaleReason> {
+fn health_change(model: &SystemModel, live: &LiveState, target: &Target) -> Option<StaleReason> {
     live.checks.iter().find_map(|(id, check)| {
         let instance = model.instances.get(id).filter(|it| it.is_in_service())?;
         let (instance, detail) = (instance.placement.name.clone(), check.detail.clone());

@@ -79,11 +79,7 @@ pub(crate) async fn heads(store: &dyn Store, environment: &str) -> Result<Vec<He
 }
 
 /// Adds `head` to `heads`, drops the oldest traces, and returns the matching writes.
-pub(crate) async fn append(
-    store: &dyn Store,
-    heads: &mut Vec<Head>,
-    head: Head,
-) -> Result<Vec<Write>> {
+pub async fn append(store: &dyn Store, heads: &mut Vec<Head>, head: Head) -> Result<Vec<Write>> {
     let mut batch = vec![put(HEAD, key(head.revision), Some(&head))?];
     heads.push(head);
     let dropped = heads.drain(..heads.len().saturating_sub(KEPT));
