@@ -15,18 +15,16 @@ pub type Observer<'a> = &'a (dyn Fn(Event) + Sync);
 pub enum Event<'a> {
     /// Slow work before the first step, such as building an image.
     Preparing(&'a str),
-    Began {
-        steps: usize,
-    },
+    /// A plan begins. A change may run several plans.
+    Began { steps: usize },
+    /// A step has started.
     Started(&'a StepLabel),
+    /// A step has succeeded, and took this long.
     Succeeded(&'a StepLabel, Duration),
+    /// A step has failed, or an instance has failed its check.
     Failed(&'a StepFailure),
     /// ancor is planning again to recover from these failures. Another `Began` follows.
-    Replanning {
-        failures: &'a [StepFailure],
-        retry: usize,
-        retries: usize,
-    },
+    Replanning { failures: &'a [StepFailure], retry: usize, retries: usize },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

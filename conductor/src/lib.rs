@@ -22,4 +22,4 @@ pub mod state;
 pub mod stateless;
 pub mod supervisor;
 
-pub use error::{Error, Result};
+pub use error::{Cause, Error, Result};

@@ -60,6 +60,7 @@ pub async fn create_request(
         return Err(RequestError::LimitReached { open, template: new.template }.into());
     }
     let is_granted = actor.is_operator || !template.approval;
+    let action = EnvironmentAction::Deploy(values.clone());
     let record = RequestRecord {
         id: format!("{}-{}", template.name, &random::hex(1)[..8]),
         template: new.template,
@@ -70,18 +71,10 @@ pub async fn create_request(
         created_at: Timestamp::now(),
         lifetime,
         follows: new.follow,
-        values: values.clone(),
-        environment: None,
-        version: None,
-        blueprint: None,
-        followed: None,
+        values,
         action_count: 1,
-        pending_action: Some(PendingAction {
-            action: EnvironmentAction::Deploy(values),
-            is_granted,
-        }),
-        error: None,
-        ending: None,
+        pending_action: Some(PendingAction { action, is_granted }),
+        ..RequestRecord::default()
     };
     over.sort_by_key(|it| it.created_at);
     let forgotten = over.iter().rev().skip(KEPT_REQUESTS);
@@ -149,9 +142,8 @@ pub async fn act_on_request(
         RequestAction::Upgrade { values } => {
             let stored = stored?;
             let values = requested_values(context, stored, &record.values, values).await?;
-            let is_as_granted = stored.same_values(&values, &record.values);
-            record
-                .set_pending_action(EnvironmentAction::Deploy(values), is_trusted || is_as_granted);
+            let is_granted = is_trusted || stored.same_values(&values, &record.values);
+            record.set_pending_action(EnvironmentAction::Deploy(values), is_granted);
         }
     }
     context.store.write(&lease, vec![put(REQUEST, record.id.clone(), Some(&record))?]).await?;

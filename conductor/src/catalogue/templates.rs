@@ -72,9 +72,8 @@ pub async fn publish(
     put_template(context, &lease, &catalogue, &stored, folders).await?;
 
     let unbounded = stored.template.parameters.iter().filter(|it| catalogue::is_unbounded(it));
-    let mut notes: Vec<_> = unbounded
-        .map(|it| format!("`{}` has no `max`, so a requester can ask for any number", it.name))
-        .collect();
+    let note = |name| format!("`{name}` has no `max`, so a requester can ask for any number");
+    let mut notes: Vec<_> = unbounded.map(|it| note(&it.name)).collect();
     let behind = requests::list_requests(context, &catalogue::Actor::operator("")).await?;
     let behind = behind.iter().filter(|it| it.template == name && it.offered.is_some());
     let (following, others): (Vec<_>, Vec<_>) = behind.partition(|it| it.is_coming);

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::pipeline::{Proposal, base_revision};
 use super::run::progress;
-use super::stage::stage_leased;
+use super::stage_leased;
 use super::{Change, ChangeError, StageOptions, Trigger};
 use crate::executor::Controls;
 use crate::reconcile::{

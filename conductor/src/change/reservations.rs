@@ -11,6 +11,9 @@ use ancor_store::Write;
 use super::{Change, pipeline};
 use crate::Result;
 
+/// Pairs of a planned address and the floating IP that was allocated for it.
+type Reserved = Vec<(Ipv4Addr, Ipv4Addr)>;
+
 impl Change<'_> {
     fn layouts(&self) -> Vec<Layout> {
         let sites = &self.context.config.sites;
@@ -23,8 +26,7 @@ impl Change<'_> {
         self.connections.providers.keys().filter(reserves).map(layout).collect()
     }
 
-    /// Returns pairs of a planned address and the floating IP that was allocated for it.
-    pub(super) async fn reserve(&self) -> Result<Vec<(Ipv4Addr, Ipv4Addr)>> {
+    pub(super) async fn reserve(&self) -> Result<Reserved> {
         let mut addresses = Vec::new();
         for layout in self.layouts() {
             addresses.extend(self.connections.providers[&layout.site].reserve(&layout).await?);
@@ -32,16 +34,12 @@ impl Change<'_> {
         Ok(addresses)
     }
 
-    pub(super) fn record_reserved(
-        &mut self,
-        addresses: Vec<(Ipv4Addr, Ipv4Addr)>,
-    ) -> Result<Vec<Write>> {
+    pub(super) fn record_reserved(&mut self, addresses: Reserved) -> Result<Vec<Write>> {
         let mut batch = Vec::new();
         for (planned, address) in addresses {
-            let Some(floating_ip) = self.environment.model.floating_ips.get_mut(&planned) else {
-                continue;
-            };
-            if floating_ip.address.replace(address) != Some(address) {
+            if let Some(floating_ip) = self.environment.model.floating_ips.get_mut(&planned)
+                && floating_ip.address.replace(address) != Some(address)
+            {
                 batch.push(self.environment.write_record(&Key::FloatingIp(planned))?);
             }
         }

@@ -8,8 +8,8 @@ use ancor_compiler::target::Purpose;
 use ancor_store::Lease;
 
 use super::pipeline::{self, Planned, Proposal};
-use super::request::{self, Request, StageOptions, Trigger};
 use super::{Change, channel_secrets, manual_repair, withdrawal};
+use super::{Request, StageOptions, Trigger, request};
 use crate::executor::Controls;
 use crate::state::environment::{Environment, Revision, check_name};
 use crate::state::health::Checks;

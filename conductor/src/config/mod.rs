@@ -173,9 +173,10 @@ fn read_domain<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<String>
     // Puppet's certnames are in lower case.
     let domain = reader.text(entry)?.trim().trim_matches('.').to_ascii_lowercase();
     if !domain.split('.').all(confidential::is_name) {
+        let help = "write each one out, like `[example.org, dc1.example.org]`";
         reader
             .error("bad-name", entry.span(), format!("`{domain}` cannot be a domain"))
-            .with_help("write each one out, like `[example.org, dc1.example.org]`");
+            .with_help(help);
     }
     Some(domain)
 }

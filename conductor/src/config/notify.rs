@@ -54,10 +54,9 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, folder: &Path)
         items
     };
     let (events, environments, addresses) = (list("events"), list("environments"), list("email"));
-    let topics = events
-        .iter()
-        .filter_map(|it| reader.word(&Entry { key: "event", ..*it }, "bad-notify", &Topic::WORDS));
-    let topics: Vec<_> = topics.collect();
+    let topic =
+        |it: &Entry<'a>| reader.word(&Entry { key: "event", ..*it }, "bad-notify", &Topic::WORDS);
+    let topics: Vec<_> = events.iter().filter_map(topic).collect();
     let environments: Vec<String> =
         environments.iter().filter_map(|it| Some(reader.text(it)?.into())).collect();
 

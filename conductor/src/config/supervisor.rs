@@ -46,9 +46,8 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Supervisor
         let Some(entry) = fields.get(key) else { continue };
         *value = reader.duration(entry, false).unwrap_or(*value);
         if *value < Duration::from_millis(100) {
-            reader
-                .error("bad-duration", entry.span(), format!("`{key}` is under 100ms"))
-                .with_help("write it like `10s`");
+            let message = format!("`{key}` is under 100ms");
+            reader.error("bad-duration", entry.span(), message).with_help("write it like `10s`");
         }
     }
     let warn_before = fields.get("warn_before").and_then(|it| reader.long_duration(it, false));

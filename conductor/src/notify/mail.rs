@@ -8,8 +8,8 @@ use lettre::transport::smtp::client::{self, TlsParameters};
 use lettre::{AsyncSmtpTransport, AsyncTransport, Message, Tokio1Executor};
 
 use super::OutboxMessage;
+use crate::Cause;
 use crate::config::{Mail, Tls};
-use crate::error::Cause;
 use crate::{Error, Result};
 
 pub(super) async fn send(mail: &Mail, message: &OutboxMessage) -> Result<(), Cause> {
@@ -26,9 +26,8 @@ pub(super) async fn send(mail: &Mail, message: &OutboxMessage) -> Result<(), Cau
         Tls::Implicit => client::Tls::Wrapper(TlsParameters::new(mail.host.clone())?),
         Tls::None => client::Tls::None,
     };
-    let mut transport = AsyncSmtpTransport::<Tokio1Executor>::builder_dangerous(&mail.host)
-        .port(mail.port)
-        .tls(tls);
+    let builder = AsyncSmtpTransport::<Tokio1Executor>::builder_dangerous(&mail.host);
+    let mut transport = builder.port(mail.port).tls(tls);
     if let Some(credentials) = credentials(mail)? {
         transport = transport.credentials(credentials);
     }

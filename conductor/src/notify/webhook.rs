@@ -12,7 +12,7 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
 
 use super::{NotifyError, OutboxMessage};
-use crate::error::Cause;
+use crate::Cause;
 use crate::{Error, Result, random};
 
 const PREFIX: &str = "whsec_";

@@ -24,9 +24,8 @@ pub async fn inventory(context: &Context, name: &str, reveal_secrets: bool) -> R
     }
     for instance in model.by_role().into_values().flatten() {
         let it = &instance.placement;
-        let is_current = model
-            .promotion_peer(instance)
-            .is_none_or(|peer| peer.precedence() < instance.precedence());
+        let peer = model.promotion_peer(instance);
+        let is_current = peer.is_none_or(|peer| peer.precedence() < instance.precedence());
         let Some(data) = emit::instance_data(model, name, instance).filter(|_| is_current) else {
             continue;
         };

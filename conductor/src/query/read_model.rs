@@ -70,14 +70,14 @@ pub async fn load_read_models(context: &Context, only: Option<&str>) -> Result<V
 
 pub async fn unreadable_environments(context: &Context) -> Result<Vec<EnvironmentRow>> {
     let found = snapshot::load_all(context).await?;
-    let row = |(name, why): (String, String)| EnvironmentRow {
+    let rows = found.unreadable.into_iter().map(|(name, why)| EnvironmentRow {
         slug: name.clone(),
         name,
         state: "unreadable".into(),
-        error: Some(why),
+        error: Some(why.to_string()),
         ..EnvironmentRow::default()
-    };
-    Ok(found.unreadable.into_iter().map(row).collect())
+    });
+    Ok(rows.collect())
 }
 
 pub async fn show_environment(context: &Context, view: &ReadModel) -> Result<EnvironmentDetail> {

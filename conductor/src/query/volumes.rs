@@ -36,12 +36,10 @@ pub(crate) fn volume_rows(environment: &Environment) -> Vec<VolumeRow> {
 }
 
 /// Maps each volume to the instance that has it attached, or else to the one that is about to.
-fn holders(model: &SystemModel) -> HashMap<&VolumeId, &str> {
+fn holders(model: &SystemModel) -> HashMap<&VolumeId, &String> {
     let mut instances: Vec<_> =
         model.instances.values().filter(|it| !it.placement.volumes.is_empty()).collect();
     instances.sort_by_key(|it| (it.phase > Phase::Planned, !it.leaving));
     let placements = instances.into_iter().map(|it| &it.placement);
-    placements
-        .flat_map(|it| it.volumes.values().map(|mount| (&mount.id, it.name.as_str())))
-        .collect()
+    placements.flat_map(|it| it.volumes.values().map(|mount| (&mount.id, &it.name))).collect()
 }

@@ -7,7 +7,7 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::yaml::duration;
 use serde::{Deserialize, Serialize};
 
-use super::state::since;
+use super::since;
 use super::{DecisionKind, RoundContext};
 use crate::state::health::Health;
 

@@ -4,7 +4,7 @@ use ancor_compiler::lower::Intent;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::state::since;
+use super::since;
 use super::{DecisionKind, RoundContext, SupervisorIntent};
 use crate::state::lifetime::Lifetime;
 

@@ -33,8 +33,8 @@ use crate::state::lifetime::Lifetime;
 pub use decision::{Decision, DecisionKind};
 pub(crate) use records::{SupervisorRecord, load_settings};
 pub(crate) use remedy::role_index_key;
-use state::Backoff;
 pub use state::SupervisorState;
+use state::{Backoff, since};
 
 const AWAITING_USER: &str = ". Until you finish or undo the change, the supervisor withdraws \
                              failed instances but does not repair them";

@@ -8,7 +8,7 @@ use ancor_sites::layout::DriftKind;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::state::Backoff;
+use super::Backoff;
 use super::{Mode, RoundContext};
 use crate::error::HALTED;
 use crate::state::health::Verdict;

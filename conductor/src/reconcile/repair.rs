@@ -10,7 +10,7 @@ use ancor_compiler::system::{Failure, Faults, Instance};
 
 use super::remedy::{Next, is_ready};
 use super::role_index::RoleIndex;
-use super::state::since;
+use super::since;
 use super::{ChangeStatus, DecisionKind, Mode, RoundContext, SupervisorIntent, cause};
 use crate::state::environment::Environment;
 use crate::state::health::Verdict;
@@ -223,9 +223,8 @@ impl RoundContext<'_> {
                 }
             };
             let RoleIndex { key, role, current, members } = it.index;
-            let named = members
-                .iter()
-                .filter(|it| remedy == Remedy::Replace || it.placement.id == current.placement.id);
+            let is_current = |it: &Instance| it.placement.id == current.placement.id;
+            let named = members.iter().filter(|it| remedy == Remedy::Replace || is_current(it));
             for member in named.filter(|it| !it.is_being_promoted()) {
                 faults.failed.insert(member.placement.id.clone(), it.failure(Some(remedy)));
             }

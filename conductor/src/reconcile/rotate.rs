@@ -4,7 +4,7 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::yaml::duration;
 
 use super::scale::ScalingState;
-use super::state::since;
+use super::since;
 use super::{DecisionKind, RoundContext, SupervisorIntent};
 
 impl RoundContext<'_> {
@@ -18,9 +18,8 @@ impl RoundContext<'_> {
             let first_seen =
                 members.iter().map(|it| (before.get(&it.id).copied().unwrap_or(now), it));
             self.state.first_seen.extend(first_seen.clone().map(|(at, it)| (it.id.clone(), at)));
-            let due: Vec<_> = first_seen
-                .filter(|(at, it)| since(*at, now) >= rotation.lifetime_of(&it.id))
-                .collect();
+            let due = first_seen.filter(|(at, it)| since(*at, now) >= rotation.lifetime_of(&it.id));
+            let due: Vec<_> = due.collect();
             if let Some(oldest) = due.iter().map(|(at, it)| (*at, &it.id)).min()
                 && members.len() == self.target.count_of(name)
             {

@@ -10,13 +10,12 @@ use ancor_compiler::requirement::MAX_INSTANCES;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::state::since;
+use super::since;
 use super::{DecisionKind, RoundContext, SupervisorIntent};
 
 /// Scaling up needs this many high samples, because one may come from a service that is starting.
 const HIGH_ROUNDS: usize = 3;
-/// The high samples need not be consecutive, or load that dips in step with the checks would never
-/// count.
+/// High samples need not be consecutive, or load that dips along with the checks would never count.
 const RECENT_ROUNDS: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

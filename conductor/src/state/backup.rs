@@ -27,11 +27,8 @@ pub async fn export(context: &Context) -> Result<StateFile> {
 
 /// Adds the file's environments, templates, requests and tokens to the store. Each environment is
 /// imported atomically, and an interrupted import can be repeated.
-pub async fn import(
-    context: &Context,
-    StateFile(mut spaces): StateFile,
-    replace: bool,
-) -> Result<()> {
+pub async fn import(context: &Context, file: StateFile, replace: bool) -> Result<()> {
+    let mut spaces = file.0;
     spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(mark_run_ended)?;
     if spaces.contains_key(token::SPACE) {
         // A revoked token overwrites the stored record, so this ancor must be able to read it.

@@ -6,7 +6,7 @@ use ancor_compiler::name::Digest;
 use ancor_store::{FORMAT, RESTORE, UPGRADE};
 
 use super::lossless::ReadError;
-use crate::error::{Cause, Error};
+use crate::{Cause, Error};
 
 const EXPORT: &str = "Create one with `ancor state export FILE`";
 const WRITE_TRACE: &str = "Create one with `ancor debug trace --out FILE`";

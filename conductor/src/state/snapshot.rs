@@ -1,5 +1,6 @@
 //! A cache of environments. Every use checks the store's stamp, so a snapshot is never stale.
 
+use ancor_compiler::target::Placement;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -34,15 +35,14 @@ pub(crate) struct Snapshot {
 #[derive(Default)]
 pub(crate) struct LoadedEnvironments {
     pub readable: Vec<Arc<Snapshot>>,
-    /// The name and the error message of each unreadable environment.
-    pub unreadable: Vec<(String, String)>,
-    first_error: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    /// The name and the error of each unreadable environment.
+    pub unreadable: Vec<(String, Arc<dyn std::error::Error + Send + Sync>)>,
 }
 
 impl LoadedEnvironments {
     /// Fails if any environment is unreadable. Call this if omitting one could give a wrong answer.
     pub fn refuse_unreadable(&self) -> Result<()> {
-        self.first_error.clone().map_or(Ok(()), |cause| Err(Error::Unreadable(cause.into())))
+        self.unreadable.first().map_or(Ok(()), |it| Err(Error::Unreadable(it.1.clone().into())))
     }
 }
 
@@ -108,10 +108,9 @@ impl Snapshot {
             let ids = actual.keys().chain(self.planned().instances.keys());
             let mut all: Vec<_> = ids.filter_map(with_id).collect();
             all.sort_by_key(|it| it.precedence());
+            let keys = |it: &Placement| [it.name.clone(), it.id.to_string()];
             let placements = all.into_iter().map(|it| &it.placement);
-            placements
-                .flat_map(|it| [it.name.clone(), it.id.to_string()].map(|key| (key, it.id.clone())))
-                .collect()
+            placements.flat_map(|it| keys(it).map(|key| (key, it.id.clone()))).collect()
         };
         with_id(self.instances.get_or_init(index).get(name_or_id)?)
     }
@@ -152,10 +151,7 @@ pub(crate) async fn load_at(
             }))
         };
         match slot.at(stamp, read).await {
-            Err(Error::Unreadable(cause)) => {
-                loaded.unreadable.push((name.into(), cause.to_string()));
-                loaded.first_error.get_or_insert(cause.into());
-            }
+            Err(Error::Unreadable(cause)) => loaded.unreadable.push((name.into(), cause.into())),
             snapshot => loaded.readable.extend(snapshot?.as_ref().clone()),
         }
     }

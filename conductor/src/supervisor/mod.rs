@@ -1,5 +1,4 @@
-//! The supervisor, which checks an environment in rounds and stages the changes that `reconcile`
-//! chooses.
+//! The supervisor checks an environment in rounds, and stages the changes that `reconcile` chooses.
 
 mod instruction;
 mod watch;

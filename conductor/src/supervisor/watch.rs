@@ -75,9 +75,8 @@ impl<'a> Supervisor<'a> {
             return Ok(Round::default());
         }
         let was_busy = ChangeStatus::of(before, first.is_locked()) == ChangeStatus::Busy;
-        let is_drift_check_due = self
-            .drift_checked_at
-            .is_none_or(|it| began.duration_since(it).unsigned_abs() >= settings.drift);
+        let drift_age = self.drift_checked_at.map(|it| began.duration_since(it).unsigned_abs());
+        let is_drift_check_due = drift_age.is_none_or(|it| it >= settings.drift);
         let Inspection { mut checks, drift } =
             self.inspector.inspect(context, before, was_busy, is_drift_check_due).await;
         if is_drift_check_due && !was_busy {

@@ -166,11 +166,9 @@ pub(super) fn refuse_to_abandon(model: &SystemModel, target: &Target) -> Result<
         let promoted = target.instances_of(&it.role);
         !promoted.is_empty() && promoted.iter().all(|other| other.id != it.id)
     });
-    let Some(it) = dropped.next().filter(|_| target.purpose != Purpose::Teardown) else {
-        return Ok(());
-    };
-    let (instance, role) = (it.name.clone(), it.role.clone());
-    Err(ChangeError::PromotionUnfinished { instance, role }.into())
+    let dropped = dropped.next().filter(|_| target.purpose != Purpose::Teardown);
+    let Some(Placement { name, role, .. }) = dropped else { return Ok(()) };
+    Err(ChangeError::PromotionUnfinished { instance: name.clone(), role: role.clone() }.into())
 }
 
 /// Returns false if `new` seems to describe another system than the one in the environment.

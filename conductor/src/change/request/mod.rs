@@ -33,28 +33,19 @@ pub enum Request<'a> {
     /// Resume an unfinished change, even if a plan is pending.
     Resume,
     /// Set a role's count. `None` lets the count follow `min` again.
-    Scale {
-        role: &'a str,
-        count: Option<u32>,
-    },
-    AddInstance {
-        role: &'a str,
-    },
-    RemoveInstance {
-        name: &'a str,
-    },
-    ReplaceInstance {
-        name: &'a str,
-    },
-    ReplaceAll {
-        role: &'a str,
-    },
+    Scale { role: &'a str, count: Option<u32> },
+    /// Raise a role's count by one.
+    AddInstance { role: &'a str },
+    /// Scale a role down by this instance.
+    RemoveInstance { name: &'a str },
+    /// Replace an instance, even during an unfinished change.
+    ReplaceInstance { name: &'a str },
+    /// Replace every instance of a role.
+    ReplaceAll { role: &'a str },
     /// Run the spec of an earlier revision, by default the previous spec. With `restore_secrets`,
     /// also restore that revision's secrets.
-    Rollback {
-        revision: Option<u64>,
-        restore_secrets: bool,
-    },
+    Rollback { revision: Option<u64>, restore_secrets: bool },
+    /// Remove everything except the volumes.
     RemoveEnvironment,
     /// Check every instance, and repair those that fail.
     Repair,

@@ -119,7 +119,7 @@ pub struct RequestRow {
     pub endpoints: Vec<Endpoint>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct RequestRecord {
     pub id: String,
     pub template: String,
