@@ -1,9 +1,8 @@
 //! The kinds of error that the conductor returns. Callers and HTTP statuses depend on the kind.
 
-use ancor_compiler::diagnostic::suggest;
 use std::path::{Path, PathBuf};
 
-use ancor_compiler::diagnostic::Diagnostic;
+use ancor_compiler::diagnostic::{Diagnostic, suggest};
 use ancor_compiler::emit::{TemplateError, TooLarge};
 use ancor_compiler::lower::LowerError;
 use ancor_compiler::planner::PlanError;

@@ -1,7 +1,5 @@
 //! The form in which a plan is shown to users and scripts.
 
-use ancor_compiler::name::InstanceId;
-use ancor_compiler::target::Placement;
 use std::collections::HashMap;
 
 use ancor_compiler::name::{RoleName, SiteName};

@@ -16,12 +16,10 @@ use super::templates;
 use crate::change::{self, Change, Edit, Request, StageOptions, Trigger};
 use crate::executor::Controls;
 use crate::source::ParameterValues;
-use crate::state::Context;
 use crate::state::catalogue::{
     Actor, EnvironmentAction, REQUEST, RequestRecord, RequestState, TemplateRecord, check_lifetime,
 };
-use crate::state::record::put;
-use crate::state::secrets;
+use crate::state::{Context, put, secrets};
 use crate::supervisor::{self, Instruction};
 use crate::{Error, Result, query};
 

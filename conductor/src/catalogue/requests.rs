@@ -11,13 +11,11 @@ use super::templates;
 use crate::query::{self, ReadModel};
 use crate::reconcile::{self, Decision, DecisionKind};
 use crate::source::ParameterValues;
-use crate::state::Context;
-use crate::state::ProtectedAction;
 use crate::state::catalogue::{
     Actor, Catalogue, EnvironmentAction, NewRequest, PendingAction, REQUEST, RequestAction,
     RequestRecord, RequestRow, RequestState, TemplateRecord, check_lifetime, check_text,
 };
-use crate::state::record::put;
+use crate::state::{Context, ProtectedAction, put};
 use crate::{Error, Result, notify, random};
 
 /// How many closed requests are kept.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ancor_compiler::arml::{self, ParameterKind, Values};
+use ancor_compiler::arml::{self, Values};
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::Source;
 use ancor_compiler::name::Digest;
@@ -14,12 +14,11 @@ use jiff::Timestamp;
 
 use super::requests;
 use crate::source::{ParameterValues, SpecFile};
-use crate::state::Context;
 use crate::state::catalogue::{
     self, Catalogue, Published, SPACE, TEMPLATE, Template, TemplateOptions, TemplateRecord,
 };
-use crate::state::record::{FILES, load_files, put, put_files};
-use crate::state::{kinds, secrets};
+use crate::state::record::{FILES, load_files, put_files};
+use crate::state::{Context, kinds, put, secrets};
 use crate::stateless::StatelessSpec;
 use crate::{Error, Result, change};
 

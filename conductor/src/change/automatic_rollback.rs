@@ -13,7 +13,7 @@ use super::stage::{stage_leased, stage_past_withdrawals};
 use super::{Change, ChangeError, StageOptions, Trigger};
 use crate::event::StepFailure;
 use crate::executor::Controls;
-use crate::state::environment::Run;
+use crate::state::Run;
 use crate::{Error, Result};
 
 impl Change<'_> {

@@ -14,10 +14,9 @@ use ancor_compiler::target::{Purpose, Target};
 use ancor_store::Write;
 
 use super::ChangeError;
-use crate::state::environment::{Environment, SECRET};
-use crate::state::record::put;
+use crate::state::environment::SECRET;
 use crate::state::secrets::keep_for_redaction;
-use crate::state::vault::Vault;
+use crate::state::{Environment, Vault, put};
 use crate::{Result, random};
 
 /// The prefix of the keys, among an environment's secrets, that mark a value as replaced.

@@ -2,8 +2,8 @@
 
 use super::ChangeError;
 use crate::Result;
-use crate::state::Context;
-use crate::state::environment::{Environment, check_name};
+use crate::state::environment::check_name;
+use crate::state::{Context, Environment};
 
 pub async fn add_environment(context: &Context, name: &str) -> Result<()> {
     check_name(name)?;

@@ -1,11 +1,11 @@
 //! Why a change was refused or has failed.
 
-use crate::error::first_few;
 use ancor_compiler::emit::{NOT_A_TEMPLATE, TemplateError};
 use ancor_compiler::name::{RoleName, SiteName};
 use ancor_compiler::verify::Violation;
 
 use crate::Error;
+use crate::error::first_few;
 use crate::event::StepFailure;
 
 #[derive(Debug, thiserror::Error)]

@@ -15,7 +15,7 @@ use crate::executor::{Controls, Effects, Outcome};
 use crate::reconcile::role_index_key;
 use crate::runtime::checker::TRIES;
 use crate::runtime::inspector::is_checkable;
-use crate::state::health::{Check, Checks, Verdict};
+use crate::state::{Check, Checks, Verdict};
 
 /// An importer may need some seconds to reconnect to an exporter that has just restarted.
 const FINAL_TRIES: u32 = 10;

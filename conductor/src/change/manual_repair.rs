@@ -10,16 +10,13 @@ use jiff::Timestamp;
 
 use super::pipeline::{Proposal, base_revision};
 use super::run::progress;
-use super::stage_leased;
-use super::{Change, ChangeError, StageOptions, Trigger};
+use super::{Change, ChangeError, StageOptions, Trigger, stage_leased};
 use crate::executor::Controls;
 use crate::reconcile::{
     self, ChangeStatus, DecisionKind, Mode, RoundInput, SupervisorIntent, SupervisorState,
 };
 use crate::runtime::inspector::{Inspection, Inspector};
-use crate::state::environment::Run;
-use crate::state::health::{Checks, Verdict};
-use crate::state::{Context, snapshot};
+use crate::state::{Checks, Context, Run, Verdict, snapshot};
 use crate::{Error, Result};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

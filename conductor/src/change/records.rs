@@ -1,6 +1,5 @@
 //! Writes the records that mark the beginning and the end of a change.
 
-use crate::state::record::put_only;
 use std::collections::HashSet;
 
 use ancor_compiler::name::Digest;
@@ -12,12 +11,10 @@ use ancor_store::{Lease, Write};
 
 use super::{Change, ChangeError, channel_secrets, pipeline, request};
 use crate::Result;
-use crate::state::environment::{
-    ACTIVE, COMMITTED, Environment, PENDING, RUN, Revision, TASK, Tombstone,
-};
-use crate::state::record::{FILES, put, put_files};
+use crate::state::environment::{ACTIVE, COMMITTED, PENDING, RUN, TASK, Tombstone};
+use crate::state::record::{FILES, put_files};
 use crate::state::trace::{self, Head};
-use crate::state::{history, secrets};
+use crate::state::{Environment, Revision, history, put, put_only, secrets};
 
 /// The store space that a change leases while it claims a part of a site's `capacity`.
 const SITES: &str = "@sites";

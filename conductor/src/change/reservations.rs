@@ -1,14 +1,14 @@
 //! Reserves resources such as floating IPs before a plan's first step, and releases unused
 //! resources after its last step. Only clouds and `static` sites have such resources.
 
-use ancor_compiler::name::SiteName;
 use std::net::Ipv4Addr;
 
+use ancor_compiler::name::SiteName;
 use ancor_compiler::system::Key;
 use ancor_sites::layout::Layout;
 use ancor_store::Write;
 
-use super::{Change, pipeline};
+use super::Change;
 use crate::Result;
 
 /// Pairs of a planned address and the floating IP that was allocated for it.

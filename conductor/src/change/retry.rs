@@ -17,7 +17,7 @@ use crate::Result;
 use crate::event::Event;
 use crate::executor::{Controls, Outcome};
 use crate::reconcile::role_index_key;
-use crate::state::health::Checks;
+use crate::state::Checks;
 
 /// How often a change repairs the instance at one role and index: once for each remedy.
 const MAX_RECOVERIES: usize = 3;

@@ -1,29 +1,25 @@
 //! Runs a change: prepares the sites, executes the plan, and plans again when that is needed.
 
-use crate::executor::MAX_WITHDRAWAL_DELAY;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::pin::pin;
 use std::sync::Arc;
-use tokio::time::timeout;
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::requirement::Method;
 use ancor_compiler::target::{Placement, Purpose, Target};
 use ancor_sites::provider::Providers;
 use ancor_store::{Lease, Write};
+use tokio::time::timeout;
 use tracing::{Instrument, Span, debug, info_span};
 
 use super::pipeline::Footprint;
 use super::retry::CONTINUES;
 use super::{Change, ChangeError, Retries};
 use crate::event::Event;
-use crate::executor::{self, Controls, Effects, Outcome, Withdrawal};
+use crate::executor::{self, Controls, Effects, MAX_WITHDRAWAL_DELAY, Outcome, Withdrawal};
 use crate::runtime::{inspector, sites};
-use crate::state::environment::{Environment, PENDING};
-use crate::state::health::Checks;
-use crate::state::redactor::Redactor;
-use crate::state::vault::Vault;
-use crate::state::{Context, history, notes, secrets};
+use crate::state::environment::PENDING;
+use crate::state::{Checks, Context, Environment, Redactor, Vault, history, notes, secrets};
 use crate::{Error, Result};
 
 impl Change<'_> {

@@ -6,9 +6,7 @@ use utoipa::ToSchema;
 
 use super::{ChangeError, Request, StageOptions, StaleReason, stage};
 use crate::plan_report::PlanReport;
-use crate::state::Context;
-use crate::state::environment::{Environment, Pending};
-use crate::state::plan_file::PlanFile;
+use crate::state::{Context, Environment, Pending, PlanFile};
 use crate::{Error, Result};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

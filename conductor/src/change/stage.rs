@@ -8,13 +8,13 @@ use ancor_compiler::target::Purpose;
 use ancor_store::Lease;
 
 use super::pipeline::{self, Planned, Proposal};
-use super::{Change, channel_secrets, manual_repair, withdrawal};
-use super::{Request, StageOptions, Trigger, request};
+use super::{
+    Change, Request, StageOptions, Trigger, channel_secrets, manual_repair, request, withdrawal,
+};
 use crate::executor::Controls;
-use crate::state::environment::{Environment, Revision, check_name};
-use crate::state::health::Checks;
+use crate::state::environment::check_name;
 use crate::state::trace::TracedIntent;
-use crate::state::{Context, kinds, notes, secrets, snapshot};
+use crate::state::{Checks, Context, Environment, Revision, kinds, notes, secrets, snapshot};
 use crate::{Error, Result};
 
 /// How often a user's change retries the lease while the supervisor's change halts.

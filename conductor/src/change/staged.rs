@@ -1,7 +1,5 @@
 //! `Change`, a verified plan that can be shown, stored as the pending plan, or run.
 
-use crate::state::plan_file::FORMAT;
-use crate::state::record::put_only;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
@@ -20,12 +18,12 @@ use super::pipeline::{Connections, Repairs};
 use crate::Result;
 use crate::executor::VerifiedPlan;
 use crate::plan_report::PlanReport;
-use crate::state::environment::{Environment, PENDING, Pending, Revision, SpecSource};
-use crate::state::plan_file::PlanFile;
-use crate::state::record::put;
+use crate::state::environment::PENDING;
+use crate::state::plan_file::FORMAT;
 use crate::state::trace::{self, TracedIntent};
-use crate::state::vault::Vault;
-use crate::state::{Context, history};
+use crate::state::{
+    Context, Environment, Pending, PlanFile, Revision, SpecSource, Vault, history, put_only,
+};
 
 pub struct Change<'a> {
     pub(super) context: &'a Context,

@@ -1,20 +1,17 @@
 //! Lets another server resume a change that a server has accepted, and lets any server halt it.
 
-use crate::state::notes::Notes;
-use crate::state::record::put_only;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use ancor_store::{Lease, Store};
+use ancor_store::Lease;
 use tokio::sync::watch;
 use tracing::Instrument;
 
 use super::run::progress;
 use super::{Change, ChangeError, Request, StageOptions, stage};
 use crate::executor::Controls;
-use crate::state::environment::{self, RUN, Run};
-use crate::state::record::{self, put};
-use crate::state::{Context, notes, snapshot};
+use crate::state::environment::{self, RUN};
+use crate::state::{Context, Notes, Run, notes, put_only, record, snapshot};
 use crate::{Error, Result, random};
 
 /// Stops a change that crashes every server that runs it from being taken over for ever.

@@ -1,6 +1,5 @@
 //! Deletes volumes. Only the functions here do so, and a plan never does.
 
-use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::system::{Key, Phase};
 use ancor_store::Write;

@@ -5,7 +5,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ancor_compiler::lower::Intent;
 use ancor_compiler::name::InstanceId;
 use ancor_store::{Lease, Write};
 
@@ -13,10 +12,7 @@ use super::takeover::with_stored_halt;
 use super::{Change, ChangeError, pipeline, run};
 use crate::executor::{self, Controls, Effects, Withdrawal};
 use crate::reconcile::SupervisorIntent;
-use crate::state::environment::Environment;
-use crate::state::health::{Check, Checks, Verdict};
-use crate::state::record::put;
-use crate::state::{Context, kinds, notes, secrets};
+use crate::state::{Check, Checks, Context, Environment, Verdict, kinds, notes, secrets};
 use crate::{Error, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);

@@ -8,7 +8,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::SiteName;
 use ancor_compiler::yaml::{self, Entry, Reader};
 use ancor_sites::settings::Site;

@@ -8,9 +8,8 @@ use lettre::transport::smtp::client::{self, TlsParameters};
 use lettre::{AsyncSmtpTransport, AsyncTransport, Message, Tokio1Executor};
 
 use super::OutboxMessage;
-use crate::Cause;
 use crate::config::{Mail, Tls};
-use crate::{Error, Result};
+use crate::{Cause, Error, Result};
 
 pub(super) async fn send(mail: &Mail, message: &OutboxMessage) -> Result<(), Cause> {
     let email = Message::builder()

@@ -16,9 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Recipient, Route, Topic};
 use crate::reconcile::Decision;
-use crate::state::Context;
 use crate::state::kinds::OUTBOX;
-use crate::state::record::{decode, put};
+use crate::state::{Context, decode, put};
 use crate::{Result, random};
 
 const MESSAGE: &str = "letter";

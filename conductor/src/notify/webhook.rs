@@ -1,6 +1,5 @@
 //! Sends a notification as a POST request, signed according to the Standard Webhooks specification.
 
-use crate::config::is_loopback;
 use std::path::Path;
 
 use ancor_sites::files;
@@ -12,8 +11,8 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
 
 use super::{NotifyError, OutboxMessage};
-use crate::Cause;
-use crate::{Error, Result, random};
+use crate::config::is_loopback;
+use crate::{Cause, Error, Result, random};
 
 const PREFIX: &str = "whsec_";
 

@@ -1,18 +1,16 @@
 //! The checks behind `ancor doctor`: the store, the sites and each environment.
 
-use super::{ReadModel, load_read_models, unreadable_environments};
 use ancor_sites::host::find_program;
 use ancor_sites::provider::Owner;
 use ancor_sites::transport::{Command, capture};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{read_model, supervision};
+use super::{ReadModel, load_read_models, supervision, unreadable_environments};
 use crate::runtime::master::Master;
 use crate::runtime::sites;
-use crate::state::Context;
 use crate::state::kinds::LEADERSHIP;
-use crate::state::{secrets, snapshot};
+use crate::state::{Context, secrets, snapshot};
 use crate::{Error, Result};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

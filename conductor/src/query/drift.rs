@@ -2,16 +2,13 @@
 
 use ancor_compiler::system::Instance;
 use ancor_sites::layout::{Drift, DriftKind};
-use ancor_sites::provider::Providers;
 
 use super::error::QueryError;
 use crate::Result;
 use crate::runtime::checker::TRIES;
 use crate::runtime::inspector::{self, is_checkable};
 use crate::runtime::sites::{self, layout_at};
-use crate::state::Context;
-use crate::state::environment::Environment;
-use crate::state::health::Verdict;
+use crate::state::{Context, Verdict};
 
 pub async fn find_drift(context: &Context, name: &str) -> Result<Vec<Drift>> {
     let environment = context.environment(name).await?;

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::state::Context;
 use crate::state::trace::{self, Head, Trace};
-use crate::state::{history, snapshot};
+use crate::state::{Context, history, snapshot};
 use crate::{Error, Result};
 
 /// Lists the changes that have finished.

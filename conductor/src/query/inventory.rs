@@ -6,8 +6,7 @@ use serde_json::{Map, Value, json};
 use super::lookup::reveal_or_mask;
 use crate::Result;
 use crate::runtime::sites;
-use crate::state::Context;
-use crate::state::{secrets, snapshot};
+use crate::state::{Context, secrets, snapshot};
 
 /// Each role becomes a group, and each instance's published data becomes its host variables.
 pub async fn inventory(context: &Context, name: &str, reveal_secrets: bool) -> Result<Value> {

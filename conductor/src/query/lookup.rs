@@ -1,6 +1,5 @@
 //! Serves a node's data and classes to a Puppet master, and stores the node's reports.
 
-use crate::state::record::put;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -17,11 +16,9 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::error::QueryError;
-use crate::state::Context;
 use crate::state::notes::{self, Report};
-use crate::state::secrets;
 use crate::state::snapshot::{self, Snapshot, no_environment};
-use crate::state::vault::Vault;
+use crate::state::{Context, Vault, put, secrets};
 use crate::{Error, Result};
 
 /// An instance that was found by its name or certname.

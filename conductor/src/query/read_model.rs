@@ -1,10 +1,7 @@
 //! The read model of an environment, and the lists that are built from it.
 
-use super::status::LastKnown;
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::emit::Picture;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::secret;
@@ -14,19 +11,15 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::error::QueryError;
+use super::status::LastKnown;
 use super::{
     EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, VolumeRow,
-    status, supervision, volumes,
+    supervision, volumes,
 };
-use crate::state::Context;
-use crate::state::endpoint::{Endpoint, endpoints};
-use crate::state::environment::{
-    Environment, Pending, Revision, TASK, Task, TaskState, check_name,
-};
-use crate::state::health::Health;
-use crate::state::notes::{self, Report};
-use crate::state::record::decode;
+use crate::state::endpoint::endpoints;
+use crate::state::environment::{TASK, Task, TaskState, check_name};
 use crate::state::snapshot::{self, Snapshot};
+use crate::state::{Context, Endpoint, Environment, Health, Pending, Revision, decode};
 use crate::{Error, Result, executor};
 
 /// A snapshot of an environment, with its pending plan taken into account.

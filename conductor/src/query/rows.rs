@@ -12,9 +12,8 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::Supervision;
-use crate::state::endpoint::Endpoint;
-use crate::state::health::Health;
 use crate::state::notes::Report;
+use crate::state::{Endpoint, Health};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct EnvironmentRow {

@@ -1,6 +1,5 @@
 //! Reports the health of each instance, either now or at the supervisor's last check.
 
-use crate::state::notes::Report;
 use std::collections::{BTreeMap, HashMap};
 
 use ancor_compiler::name::{InstanceId, RoleName};
@@ -12,9 +11,8 @@ use super::load_read_model;
 use crate::Result;
 use crate::reconcile::ChangeStatus;
 use crate::runtime::inspector::Inspector;
-use crate::state::Context;
-use crate::state::health::{self, Health, Verdict};
-use crate::state::notes;
+use crate::state::notes::{self, Report};
+use crate::state::{Context, Health, Verdict, health};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct StatusRow {

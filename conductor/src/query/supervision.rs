@@ -1,18 +1,15 @@
 //! Reads the supervisor's status and its history. Every list is sorted oldest first.
 
-use ancor_compiler::diagnostic::suggest;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::status::is_recent;
 use crate::reconcile::{self, Decision, SupervisorRecord};
-use crate::state::Context;
 use crate::state::environment::find_instance;
-use crate::state::health::{self, Sample, Span};
-use crate::state::notes::{self, DECISION};
-use crate::state::record::decode;
-use crate::state::snapshot;
+use crate::state::health::{Sample, Span};
+use crate::state::notes::DECISION;
+use crate::state::{Context, decode, snapshot};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -6,7 +6,7 @@ use ancor_compiler::name::VolumeId;
 use ancor_compiler::system::{Phase, SystemModel};
 
 use super::VolumeRow;
-use crate::state::environment::Environment;
+use crate::state::Environment;
 
 pub(crate) fn volume_rows(environment: &Environment) -> Vec<VolumeRow> {
     let holders = holders(&environment.model);

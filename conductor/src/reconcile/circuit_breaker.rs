@@ -7,9 +7,8 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::yaml::duration;
 use serde::{Deserialize, Serialize};
 
-use super::since;
-use super::{DecisionKind, RoundContext};
-use crate::state::health::Health;
+use super::{DecisionKind, RoundContext, since};
+use crate::state::Health;
 
 const AGREEING_ROUNDS: u32 = 3;
 

@@ -4,9 +4,8 @@ use ancor_compiler::lower::Intent;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::since;
-use super::{DecisionKind, RoundContext, SupervisorIntent};
-use crate::state::lifetime::Lifetime;
+use super::{DecisionKind, RoundContext, SupervisorIntent, since};
+use crate::state::Lifetime;
 
 const BACKOFF_KEY: &str = "expire";
 

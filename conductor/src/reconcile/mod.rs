@@ -17,8 +17,6 @@ mod scale;
 mod state;
 mod withdrawal;
 
-use crate::error::first_few;
-use crate::state::health::Check;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::system::{Faults, Instance, SystemModel};
 use ancor_compiler::target::{Purpose, Target};
@@ -26,10 +24,9 @@ use ancor_sites::layout::Drift;
 use jiff::Timestamp;
 
 use crate::config::SupervisorConfig;
+use crate::error::first_few;
 use crate::state::endpoint::endpoints;
-use crate::state::environment::Environment;
-use crate::state::health::{Checks, Verdict};
-use crate::state::lifetime::Lifetime;
+use crate::state::{Check, Checks, Environment, Lifetime, Verdict};
 pub use decision::{Decision, DecisionKind};
 pub(crate) use records::{SupervisorRecord, load_settings};
 pub(crate) use remedy::role_index_key;

@@ -1,17 +1,13 @@
 //! The supervisor's stored records. Each holds the id of its environment, so that a later
 //! environment with the same name does not inherit it.
 
-use crate::state::record::put_only;
 use ancor_store::Write;
 use serde::{Deserialize, Serialize};
 
 use super::{Decision, SupervisorState};
 use crate::Result;
-use crate::state::Context;
-use crate::state::environment::Environment;
-use crate::state::lifetime::Lifetime;
-use crate::state::notes::{self, DECISION, SUPERVISION_SETTINGS, SUPERVISOR_RECORD};
-use crate::state::record::put;
+use crate::state::notes::{DECISION, SUPERVISION_SETTINGS, SUPERVISOR_RECORD};
+use crate::state::{Context, Environment, Lifetime, put, put_only};
 
 const KEPT_DECISIONS: u64 = 500;
 

@@ -1,6 +1,5 @@
 //! Chooses the next remedy for a failed instance, from the mildest to the harshest.
 
-use super::role_index::RoleIndex;
 use ancor_compiler::blueprint::RoleBlueprint;
 use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::{Instance, Phase};
@@ -8,10 +7,10 @@ use ancor_sites::layout::DriftKind;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Backoff;
-use super::{Mode, RoundContext};
+use super::role_index::RoleIndex;
+use super::{Backoff, Mode, RoundContext};
 use crate::error::HALTED;
-use crate::state::health::Verdict;
+use crate::state::Verdict;
 
 /// The failures of one role and index. An incident outlasts its repair, so that a harsher remedy
 /// follows if the instance soon fails again.

@@ -10,10 +10,8 @@ use ancor_compiler::system::{Failure, Faults, Instance};
 
 use super::remedy::{Next, is_ready};
 use super::role_index::RoleIndex;
-use super::since;
-use super::{ChangeStatus, DecisionKind, Mode, RoundContext, SupervisorIntent, cause};
-use crate::state::environment::Environment;
-use crate::state::health::Verdict;
+use super::{ChangeStatus, DecisionKind, Mode, RoundContext, SupervisorIntent, cause, since};
+use crate::state::{Environment, Verdict};
 
 pub(super) const SETTLE_KEY: &str = "settle";
 

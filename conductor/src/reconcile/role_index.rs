@@ -8,7 +8,7 @@ use ancor_compiler::system::{Instance, Phase};
 
 use super::remedy::is_ready;
 use super::{RoundContext, role_index_key};
-use crate::state::health::{Health, Verdict};
+use crate::state::{Health, Verdict};
 
 /// The instances that share a role and an index. There are several during a replacement.
 pub(super) struct RoleIndex<'a> {

@@ -4,8 +4,7 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::yaml::duration;
 
 use super::scale::ScalingState;
-use super::since;
-use super::{DecisionKind, RoundContext, SupervisorIntent};
+use super::{DecisionKind, RoundContext, SupervisorIntent, since};
 
 impl RoundContext<'_> {
     /// Rotates one role at a time, starting with the role that has the oldest overdue instance.

@@ -10,8 +10,7 @@ use ancor_compiler::requirement::MAX_INSTANCES;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::since;
-use super::{DecisionKind, RoundContext, SupervisorIntent};
+use super::{DecisionKind, RoundContext, SupervisorIntent, since};
 
 /// Scaling up needs this many high samples, because one may come from a service that is starting.
 const HIGH_ROUNDS: usize = 3;

@@ -13,7 +13,7 @@ use super::lifetime::ExpiryWarning;
 use super::remedy::Incident;
 use super::scale::ScalingState;
 use super::{Decision, DecisionKind, RoundInput, SupervisorIntent};
-use crate::state::health::Health;
+use crate::state::Health;
 
 const MAX_BACKOFF: Duration = Duration::from_secs(3600);
 

@@ -8,7 +8,7 @@ use ancor_compiler::planner::{self, Scope};
 use ancor_compiler::system::{Failure, Faults};
 
 use super::{ChangeStatus, DecisionKind, RoundContext, SupervisorIntent};
-use crate::state::health::Verdict;
+use crate::state::Verdict;
 
 const BACKOFF_KEY: &str = "relist";
 

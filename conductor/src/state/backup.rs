@@ -2,14 +2,11 @@
 
 use ancor_store::{Record, Write};
 
-use super::context::Context;
-use super::environment::{RUN, Run};
-use super::error::StateError;
+use super::environment::RUN;
 use super::kinds::OUTBOX;
-use super::record::decode;
 use super::state_file::StateFile;
 use super::token::{self, Stored};
-use super::{catalogue, notes, sessions};
+use super::{Context, Run, StateError, catalogue, decode, notes, sessions};
 use crate::Result;
 
 /// Reads each environment as one consistent snapshot, even while a change is running.

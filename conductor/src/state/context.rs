@@ -1,6 +1,5 @@
 //! The [`Context`] that every operation takes: the configuration, the open store and the caches.
 
-use super::notes::{self, Notes};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,10 +10,9 @@ use ancor_sites::files;
 use ancor_store::{Lease, MongoStore, SqliteStore, Store};
 
 use super::catalogue::{Catalogue, REQUEST, SPACE, TEMPLATE, TemplateRecord};
-use super::environment::{self, Environment};
-use super::error::StateError;
 use super::snapshot::{Cached, Snapshots, no_environment};
 use super::token::Tokens;
+use super::{Environment, Notes, StateError, environment, notes};
 use crate::config::{Config, StoreKind};
 use crate::source::Library;
 use crate::{Error, Result};

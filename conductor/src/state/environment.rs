@@ -1,31 +1,27 @@
 //! The state of an environment, and how it is loaded from and written to the store's records.
 
-use super::record::put_only;
-use crate::config::SEALED;
-use ancor_compiler::arml::{self, Values};
-use ancor_compiler::diagnostic::Source;
-use ancor_compiler::target::Purpose;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use ancor_compiler::arml::{self, Values};
 use ancor_compiler::bundle::Bundle;
-use ancor_compiler::diagnostic::suggest;
+use ancor_compiler::diagnostic::Source;
 use ancor_compiler::lower::{Baseline, Seed};
 use ancor_compiler::name::{Digest, SiteName};
 use ancor_compiler::plan::{Plan, StepId, Waivers};
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::system::{Instance, Key, Observed, SystemModel};
-use ancor_compiler::target::Target;
+use ancor_compiler::target::{Purpose, Target};
 use ancor_store::{Record, Store, VersionStamps, Write};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::error::{ProtectedAction, StateError};
-use super::record::{decode, load_files, put};
-use super::vault;
+use super::record::load_files;
+use super::{ProtectedAction, StateError, decode, put, put_only};
+use crate::config::SEALED;
 use crate::source::confidential::is_name;
 use crate::{Error, Result, random};
 

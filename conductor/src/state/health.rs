@@ -1,18 +1,15 @@
 //! The results of health checks, and a bounded history of those results.
 
-use super::notes::Notes;
-use super::record::put_only;
 use std::collections::{BTreeMap, HashMap};
 
-use ancor_compiler::name::{InstanceId, RoleName};
+use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::Instance;
-use ancor_store::{Store, Write};
+use ancor_store::Write;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::notes;
-use super::record::{decode, put};
+use super::{Notes, decode, put, put_only};
 use crate::Result;
 
 pub(crate) const SPANS: &str = "checks";

@@ -14,9 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::environment::{Environment, Revision, SpecSource};
-use super::error::StateError;
-use super::record::{decode, get, put};
+use super::record::get;
+use super::{Environment, Revision, SpecSource, StateError, decode, put};
 use crate::Result;
 
 pub(crate) const ENTRY: &str = "history";

@@ -1,11 +1,9 @@
 //! Refuses to change state that contains a kind of record which this ancor does not know.
 
-use super::context::Context;
 use super::environment::{self, TASK};
-use super::error::StateError;
 use super::notes::{self, DECISION, SUPERVISION_SETTINGS, SUPERVISOR_RECORD};
 use super::record::FILES;
-use super::{catalogue, health, history, trace};
+use super::{Context, StateError, catalogue, health, history, trace};
 use crate::Result;
 
 pub(crate) const OUTBOX: &str = "@outbox";

@@ -24,4 +24,13 @@ pub mod trace;
 pub mod vault;
 
 pub use context::Context;
+pub use endpoint::Endpoint;
+pub use environment::{Environment, Header, Pending, Revision, Run, SpecSource};
 pub use error::{ProtectedAction, StateError};
+pub use health::{Check, Checks, Health, Verdict};
+pub use lifetime::Lifetime;
+pub(crate) use notes::Notes;
+pub use plan_file::PlanFile;
+pub(crate) use record::{decode, put, put_only};
+pub use redactor::Redactor;
+pub use vault::Vault;

@@ -1,21 +1,17 @@
 //! Notes are records about an environment that are written without its lease, such as Puppet
 //! reports and requests to halt. They have a space of their own, so they make no plan stale.
 
-use super::record::put_only;
-use ancor_store::Record;
 use std::collections::{BTreeSet, HashMap};
 
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::SystemModel;
-use ancor_store::{Store, Write};
+use ancor_store::{Record, Store, Write};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::error::StateError;
-use super::health;
-use super::record::{self, decode, put};
+use super::{StateError, decode, health, put_only, record};
 use crate::Result;
 
 pub(crate) const PREFIX: &str = "@notes/";

@@ -8,9 +8,8 @@ use ancor_compiler::name::Digest;
 use ancor_sites::files;
 use serde::{Deserialize, Serialize};
 
-use super::environment::{Environment, Header, Pending};
-use super::error::StateError;
 use super::lossless::{self, ReadError};
+use super::{Header, Pending, StateError};
 use crate::source::filtered;
 use crate::{Error, Result};
 

@@ -7,7 +7,7 @@ use ancor_store::{Record, Store, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::error::StateError;
+use super::StateError;
 use super::lossless::{self, ReadError};
 use crate::{Error, Result};
 

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
-use super::error::StateError;
+use super::StateError;
 use crate::{Error, Result};
 
 /// A shorter line of a secret, such as a brace, reveals nothing and would match unrelated text.

@@ -8,13 +8,8 @@ use ancor_compiler::name::Digest;
 use ancor_compiler::secret;
 use ancor_store::Write;
 
-use super::context::Context;
-use super::environment::{Environment, SECRET};
-use super::error::StateError;
-use super::record::put;
-use super::redactor::Redactor;
-use super::vault::Vault;
-use super::{catalogue, history, snapshot};
+use super::environment::SECRET;
+use super::{Context, Environment, Redactor, StateError, Vault, catalogue, history, put, snapshot};
 use crate::config::{Key, KeySource};
 use crate::{Result, random};
 

@@ -4,9 +4,9 @@ use ancor_store::Write;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::context::Context;
-use super::record::{decode, get, put};
+use super::record::get;
 use super::token::{self, Token};
+use super::{Context, decode, put};
 use crate::{Result, random};
 
 pub(super) const SPACE: &str = "@sessions";

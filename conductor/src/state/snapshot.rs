@@ -1,16 +1,15 @@
 //! A cache of environments. Every use checks the store's stamp, so a snapshot is never stale.
 
-use ancor_compiler::target::Placement;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::{Instance, SystemModel};
+use ancor_compiler::target::Placement;
 use ancor_store::VersionStamps;
 
-use super::context::Context;
-use super::environment::{self, Environment};
+use super::{Context, Environment, environment};
 use crate::{Error, Result};
 
 /// A value that was computed from one space of the store, with that space's stamp.

@@ -10,11 +10,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::catalogue::{self, Catalogue};
-use super::environment::{Environment, check_name};
-use super::error::StateError;
+use super::environment::check_name;
 use super::lossless::{self, ReadError};
-use super::record::decode;
-use super::{notes, token};
+use super::{Environment, StateError, decode, notes, token};
 use crate::{Error, Result};
 
 /// Records by space.

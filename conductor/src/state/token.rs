@@ -3,17 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::name::Digest;
 use ancor_store::{Lease, VersionStamps};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::context::Context;
 use super::environment::check_name;
-use super::error::StateError;
-use super::record::{decode, put};
+use super::{Context, StateError, decode, put};
 use crate::{Error, Result, random};
 
 pub(crate) const SPACE: &str = "@tokens";

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use ancor_compiler::secret;
 use serde_json::Value;
 
-use super::error::StateError;
+use super::StateError;
 use crate::Result;
 use crate::config::{Key, SEALED};
 

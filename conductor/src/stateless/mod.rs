@@ -21,7 +21,7 @@ use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver};
 use crate::plan_report::PlanReport;
 use crate::query::{Subject, check_prefix, reveal_or_mask};
 use crate::source::{CheckedFile, Library, ParameterValues, SpecFile};
-use crate::state::environment::{Environment, Header, Revision, SpecSource};
+use crate::state::{Environment, Header, Revision, SpecSource};
 use crate::{Error, Result};
 pub use output::write_compiled;
 

@@ -5,12 +5,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::query::{self, Supervision};
-use crate::state::Context;
-use crate::state::ProtectedAction;
-use crate::state::lifetime::Lifetime;
-use crate::state::notes::{self, SUPERVISION_SETTINGS};
-use crate::state::record::put;
-use crate::state::snapshot;
+use crate::state::notes::SUPERVISION_SETTINGS;
+use crate::state::{Context, Lifetime, ProtectedAction, snapshot};
 use crate::{Error, Result, reconcile};
 
 /// A command for an environment's supervisor. Write a duration like `90m` or `1d12h`.

@@ -1,23 +1,18 @@
 //! Runs the supervisor's rounds for one environment. A round checks the instances, decides what to
 //! do, stages the resulting change and stores the results.
 
-use crate::state::record::put;
-use ancor_compiler::system::SystemModel;
 use std::collections::BTreeMap;
 
 use ancor_compiler::lower::Intent;
+use ancor_compiler::system::SystemModel;
 use ancor_store::Write;
 use jiff::Timestamp;
 
-use crate::change::{self, Change, StageOptions, StagedWithdrawal, Trigger};
-use crate::reconcile::{
-    self, ChangeStatus, Decision, Mode, Outcome, RoundInput, SupervisorIntent, SupervisorRecord,
-};
+use crate::change::{self, Change, StagedWithdrawal, Trigger};
+use crate::reconcile::{self, ChangeStatus, Decision, Mode, Outcome, RoundInput, SupervisorRecord};
 use crate::runtime::inspector::{Inspection, Inspector, is_checkable};
-use crate::state::Context;
-use crate::state::environment::Environment;
-use crate::state::health::{self, Checks, Sample};
-use crate::state::{kinds, notes, snapshot};
+use crate::state::health::{self, Sample};
+use crate::state::{Checks, Context, kinds, notes, put, snapshot};
 use crate::{Error, Result, notify, query};
 
 /// Limits the size of the single record that holds a round's samples.

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use ancor_compiler::lower::{LowerError, SiteFacts, Sites};
 use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Plan;
-use ancor_sites::provider::{Provider, Providers};
+use ancor_sites::provider::Providers;
 
 use super::{Footprint, Proposal};
-use crate::change::error::ChangeError;
+use crate::change::ChangeError;
 use crate::config::Config;
 use crate::runtime::sites::{self, is_present, not_present_error, with_used_sites};
-use crate::state::environment::{Environment, INSTANCE};
-use crate::state::{Context, snapshot};
+use crate::state::environment::INSTANCE;
+use crate::state::{Context, Environment, snapshot};
 use crate::{Error, Result};
 
 #[derive(Clone, Default)]

@@ -4,7 +4,7 @@
 //! failed repair cannot block the change. Every change repairs an instance that fails while the
 //! change relies on it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use ancor_compiler::blueprint::{Blueprint, RoleBlueprint};
 use ancor_compiler::name::{InstanceId, RoleName};
@@ -14,7 +14,7 @@ use ancor_compiler::target::{Purpose, Target};
 
 use super::LiveState;
 use crate::reconcile::{cause, role_index_key};
-use crate::state::health::{Health, Verdict};
+use crate::state::{Health, Verdict};
 
 /// How a change may repair what it finds.
 #[derive(Clone, Debug, Default)]

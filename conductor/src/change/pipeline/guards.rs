@@ -1,6 +1,5 @@
 //! Refuses plans that the verifier would accept, for reasons that the model alone does not show.
 
-use super::Draft;
 use std::collections::{BTreeMap, HashMap};
 
 use ancor_compiler::blueprint::Blueprint;
@@ -11,12 +10,10 @@ use ancor_compiler::requirement::Hook;
 use ancor_compiler::system::{Instance, SystemModel};
 use ancor_compiler::target::{Placement, Purpose, Target};
 
-use super::LiveState;
+use super::{Draft, LiveState};
 use crate::Result;
-use crate::change::error::ChangeError;
-use crate::state::ProtectedAction;
-use crate::state::environment::Environment;
-use crate::state::health::Verdict;
+use crate::change::ChangeError;
+use crate::state::{Environment, ProtectedAction, Verdict};
 
 /// Runs the guards. If a waiver lets the plan pass a guard, adds a warning to the plan.
 pub(super) fn check(environment: &Environment, live: &LiveState, draft: &mut Draft) -> Result<()> {

@@ -14,22 +14,19 @@ mod proposal;
 mod refresh;
 mod review;
 
-use super::error::StaleReason;
-use crate::state::health::{Check, Verdict};
-use ancor_compiler::system::Instance;
-use ancor_compiler::verify::Guarantee;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ancor_compiler::lower::{Baseline, SiteFacts, Sites, full_ranges, lower};
 use ancor_compiler::name::{InstanceId, SiteName, VolumeId};
 use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::planner;
-use ancor_compiler::system::Observed;
+use ancor_compiler::system::{Instance, Observed};
 use ancor_compiler::target::Target;
+use ancor_compiler::verify::Guarantee;
 
+use super::StaleReason;
 use crate::executor::VerifiedPlan;
-use crate::state::environment::Environment;
-use crate::state::health::Checks;
+use crate::state::{Check, Checks, Environment, Verdict};
 use crate::{Error, Result};
 pub(super) use connections::{Connections, check_name_is_free, connect, remaining_capacity};
 pub(crate) use diagnosis::{Repairs, roles_down};

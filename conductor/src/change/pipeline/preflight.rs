@@ -13,10 +13,9 @@ use ancor_compiler::{emit, secret};
 use ancor_sites::layout::Layout;
 
 use super::{Connections, Proposal};
-use crate::change::error::ChangeError;
+use crate::change::ChangeError;
 use crate::runtime::sites::layout_at;
-use crate::state::environment::Environment;
-use crate::state::{Context, snapshot};
+use crate::state::{Context, Environment, snapshot};
 use crate::{Error, Result};
 
 pub(super) struct Preflight<'a> {

@@ -10,10 +10,9 @@ use ancor_compiler::name::{Digest, InstanceId, SiteName};
 use ancor_compiler::plan::Waivers;
 
 use super::{Repairs, Reviewed, roles_down};
-use crate::change::error::ChangeError;
+use crate::change::ChangeError;
 use crate::reconcile::SupervisorIntent;
-use crate::state::environment::{Environment, Revision, SpecSource};
-use crate::state::health::Checks;
+use crate::state::{Checks, Environment, Revision, SpecSource};
 use crate::{Error, Result};
 
 pub(crate) struct Proposal {

@@ -3,8 +3,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ancor_compiler::arml::{self, Values};
-use ancor_compiler::diagnostic::Source;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::{InstanceId, SiteName};
 use ancor_compiler::plan::Reason;
@@ -25,9 +23,7 @@ use crate::runtime::checker::{Checker, TRIES};
 use crate::runtime::configurer::{Lifecycle, failover_build};
 use crate::runtime::inspector::{self, check_from_drift, is_checkable, with_site_timeout};
 use crate::runtime::sites::drift_at;
-use crate::state::Context;
-use crate::state::environment::Environment;
-use crate::state::health::{Check, Verdict};
+use crate::state::{Check, Context, Environment, Verdict};
 use crate::{Error, Result};
 
 pub(crate) struct Planned {

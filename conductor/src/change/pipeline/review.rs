@@ -6,13 +6,11 @@ use ancor_compiler::lower::{Baseline, Intent};
 use ancor_compiler::plan::{Action, Change, Operation, Plan, Step, Waivers};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::{Purpose, Target};
-use ancor_compiler::verify::{Guarantee, Violation};
 
 use super::{Draft, LiveState, Proposal, diagnosis};
-use crate::change::error::{ChangeError, StaleReason};
-use crate::state::environment::{Environment, Pending};
-use crate::state::health::Verdict;
-use crate::{Error, Result};
+use crate::Result;
+use crate::change::{ChangeError, StaleReason};
+use crate::state::{Environment, Pending, Verdict};
 
 pub(crate) struct Reviewed {
     pub pending: Pending,

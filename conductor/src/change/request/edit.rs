@@ -10,11 +10,10 @@ use ancor_sites::settings::Site;
 
 use super::values::{deployed_source, hidden_defaults, kept_values, seal_values};
 use super::{StageOptions, unchanged_files};
-use crate::change::error::ChangeError;
+use crate::change::ChangeError;
 use crate::change::pipeline::{Proposal, is_same_system};
 use crate::source::{CheckedFile, Library, ParameterValues, SpecFile};
-use crate::state::Context;
-use crate::state::environment::{Environment, SpecSource};
+use crate::state::{Context, Environment, SpecSource};
 use crate::{Error, Result};
 
 #[derive(Clone)]

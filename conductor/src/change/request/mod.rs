@@ -5,19 +5,17 @@ mod rollback;
 mod unchanged_files;
 mod values;
 
-use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::RoleName;
 use ancor_compiler::plan::Waivers;
 use ancor_compiler::system::{Faults, Instance};
 use ancor_store::{Lease, Write};
 
-use super::error::{ChangeError, StaleReason};
 use super::pipeline::{Proposal, Reviewed, base_revision};
+use super::{ChangeError, StaleReason};
 use crate::reconcile::SupervisorIntent;
-use crate::state::Context;
-use crate::state::environment::{Environment, PENDING, find_instance};
-use crate::state::plan_file::PlanFile;
+use crate::state::environment::{PENDING, find_instance};
+use crate::state::{Context, Environment, PlanFile};
 use crate::{Error, Result};
 pub use edit::Edit;
 pub(super) use {rollback::replaced_secret, values::kept_values};

@@ -3,17 +3,14 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use ancor_compiler::arml::{self, Values};
 use ancor_compiler::blueprint::Blueprint;
-use ancor_compiler::diagnostic::Source;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::secret;
 use serde_json::Value;
 
-use crate::change::error::ChangeError;
+use crate::change::ChangeError;
 use crate::change::pipeline::Proposal;
-use crate::state::environment::{Environment, SpecSource};
-use crate::state::{Context, history};
+use crate::state::{Context, Environment, SpecSource, history};
 use crate::{Error, Result};
 
 /// Restores an earlier secret only with `restore_secrets`, because that secret may have leaked.

@@ -3,7 +3,6 @@
 //! Deployed files can include an editor's temporary files, or a copy in place of a link. Reading
 //! the same folder now gives another digest, though the user has changed nothing.
 
-use crate::source::filtered;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -14,9 +13,9 @@ use ancor_compiler::puppet;
 use ancor_compiler::resolve::Resolved;
 
 use crate::Result;
+use crate::source::filtered;
 use crate::source::folder::is_shipped;
-use crate::state::Context;
-use crate::state::environment::Environment;
+use crate::state::{Context, Environment};
 
 /// Gives each role with unchanged files the `content` digest that it has in `deployed`.
 pub(super) async fn keep_unchanged_content(

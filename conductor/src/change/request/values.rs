@@ -6,9 +6,8 @@ use ancor_compiler::requirement::{Data, Spec};
 use ancor_compiler::secret;
 
 use super::StageOptions;
-use crate::change::error::ChangeError;
-use crate::state::environment::{Environment, SpecSource};
-use crate::state::{Context, secrets};
+use crate::change::ChangeError;
+use crate::state::{Context, Environment, SpecSource, secrets};
 use crate::{Result, random};
 
 /// Returns the source of the latest spec. An unfinished removal has none, so it is skipped.

@@ -6,7 +6,6 @@ mod template;
 
 use std::collections::BTreeMap;
 
-use ancor_compiler::diagnostic::suggest;
 use ancor_compiler::secret;
 use ancor_store::Record;
 

@@ -12,8 +12,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::TemplateRecord;
-use crate::state::endpoint::Endpoint;
-use crate::state::environment::Environment;
+use crate::state::{Endpoint, Environment};
 
 #[derive(Clone, Debug)]
 pub struct Actor {

@@ -1,6 +1,6 @@
 //! A template is a spec that an operator publishes, so that others can request environments.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ancor_compiler::arml::{self, Parameter, ParameterKind, Values};
@@ -14,8 +14,7 @@ use utoipa::ToSchema;
 use super::check_text;
 use super::error::InputError;
 use crate::source::ParameterValues;
-use crate::state::environment;
-use crate::state::lifetime::Lifetime;
+use crate::state::{Lifetime, environment};
 use crate::{Error, Result};
 
 /// An environment's name contains its template's name, and must still fit in 63 characters.

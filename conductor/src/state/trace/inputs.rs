@@ -18,7 +18,7 @@ use utoipa::ToSchema;
 use super::{Label, Trace};
 use crate::Result;
 use crate::source::{Library, MODULES, ParameterValues, SpecFile};
-use crate::state::environment::{Environment, Revision, SpecSource};
+use crate::state::{Environment, Revision, SpecSource};
 
 /// The name of the file in the bundle that holds a spec's text.
 const SPEC: &str = "spec";

@@ -12,8 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Entry, Head, Label, Outcome};
 use crate::Result;
-use crate::state::environment::Environment;
-use crate::state::record::{decode, put};
+use crate::state::{Environment, decode, put};
 
 pub(crate) const HEAD: &str = "trace";
 pub(crate) const MARKS: &str = "trace_marks";
