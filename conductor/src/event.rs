@@ -42,6 +42,9 @@ pub struct StepFailure {
     pub message: String,
     /// The last lines that the step printed.
     pub output: String,
+    /// Whether a debugger made the step fail. Only the process that ran the step knows this.
+    #[serde(skip)]
+    pub is_injected: bool,
 }
 
 impl fmt::Display for StepLabel {

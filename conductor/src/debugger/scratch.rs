@@ -22,7 +22,7 @@ use crate::change::{self, Edit, Request, StageOptions, Trigger};
 use crate::config::Config;
 use crate::error::HALTED;
 use crate::event::{Event, StepFailure};
-use crate::executor::{Controls, INJECTED};
+use crate::executor::Controls;
 use crate::source::{Library, ParameterValues, SpecFile};
 use crate::state::Context;
 use crate::state::health::Health;
@@ -225,7 +225,7 @@ impl Scratch<'_> {
     ) -> Result<bool> {
         let observer = &|event: Event| {
             if let Event::Failed(failure) = &event
-                && failure.message != INJECTED
+                && !failure.is_injected
             {
                 let mut failures = self.failures.lock().unwrap_or_else(PoisonError::into_inner);
                 failures.push((*failure).clone());

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ancor_compiler::plan::StepId;
 use async_trait::async_trait;
 
-use crate::executor::{INJECTED, Move, Position, Status, StepController};
+use crate::executor::{Move, Position, Status, StepController};
 use crate::state::trace::{Entry, Label, Outcome, Trace};
 
 /// Runs steps one at a time. A step that takes much longer than usual may be waiting for a later
@@ -113,7 +113,7 @@ impl StepController for Script {
 
 impl Progress {
     fn next(&mut self, position: &Position) -> Move {
-        let has_real_failure = position.failures.iter().any(|it| it.message != INJECTED);
+        let has_real_failure = position.failures.iter().any(|it| !it.is_injected);
         if self.explores && !self.has_injected && has_real_failure {
             self.has_left = true;
             return Move::Leave;

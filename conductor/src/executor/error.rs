@@ -4,7 +4,7 @@ use ancor_compiler::name::{InstanceId, SiteName};
 
 use crate::error::{Cause, Error};
 
-/// The message of [`StepError::Injected`], which is all that a trace keeps of the error.
+/// Simulations share this message, so that their traces read like those of real runs.
 pub(crate) const INJECTED: &str = "the debugger made it fail";
 
 #[derive(Debug, thiserror::Error)]

@@ -407,7 +407,7 @@ impl<'a> Executor<'a> {
             return Ok(());
         }
         debug!(error = self.effects.redactor.text(&message), "step failed");
-        let failure = StepFailure { step, message, output: hook_output(&error) };
+        let failure = StepFailure { step, message, output: hook_output(&error), is_injected };
         observer(Event::Failed(&failure));
         self.outcome.failures.push(failure);
         Ok(())

@@ -32,7 +32,8 @@ impl Outcome {
         let subject = instance.placement.name.clone();
         let step = StepLabel { id: step, kind: "check".into(), subject };
         let message = format!("{}, {when}", check.detail);
-        self.failed_checks.push(StepFailure { step, message, output: String::new() });
+        let failure = StepFailure { step, message, output: String::new(), is_injected: false };
+        self.failed_checks.push(failure);
         &self.failed_checks[self.failed_checks.len() - 1]
     }
 

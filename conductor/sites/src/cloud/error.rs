@@ -22,7 +22,7 @@ pub(crate) enum Fault {
     Throttled(String, Option<Duration>),
     /// The cloud may or may not have carried out the request.
     #[error("{0}")]
-    Unsure(String),
+    Unsure(Cause),
     #[error("{0}")]
     Missing(Cause),
     /// The resource is in use, exists already, or is in the wrong state.

@@ -158,7 +158,7 @@ pub(crate) async fn send(request: RequestBuilder, what: &str) -> Outcome<Respons
         match error {
             _ if error.is_builder() => Fault::Refused(message),
             _ if error.is_connect() => Fault::Unreached(message),
-            _ => Fault::Unsure(message),
+            _ => Fault::Unsure(message.into()),
         }
     };
     let response = request.send().await.map_err(failed)?;
@@ -175,7 +175,7 @@ impl Response {
                 let seconds = header.and_then(|it| it.to_str().ok()?.parse().ok());
                 Fault::Throttled(message, seconds.map(Duration::from_secs))
             }
-            408 | 500 | 502.. => Fault::Unsure(message),
+            408 | 500 | 502.. => Fault::Unsure(message.into()),
             404 => Fault::Missing(message.into()),
             409 => Fault::Conflict(message),
             _ => Fault::Refused(message),

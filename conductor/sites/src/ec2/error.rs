@@ -46,6 +46,10 @@ pub(super) enum Ec2Error {
     UnknownSubnet { vpc: String, id: String },
     #[error("no subnet of the VPC {vpc} contains the address {address}")]
     NoSubnetForAddress { vpc: String, address: Ipv4Addr },
+    #[error("the VPC {vpc} has no route table")]
+    NoRouteTable { vpc: String },
+    #[error("EC2 gave no address")]
+    NoAddress,
     #[error("the NAT gateway {id} did not start: {reason}")]
     NatGatewayFailed { id: String, reason: String },
     #[error("the NAT gateway {id} is not available yet")]
@@ -71,6 +75,7 @@ impl From<Ec2Error> for Fault {
     fn from(error: Ec2Error) -> Self {
         match error {
             Ec2Error::NoImage { .. } => Fault::Missing(error.into()),
+            Ec2Error::NoRouteTable { .. } | Ec2Error::NoAddress => Fault::Unsure(error.into()),
             _ => Fault::Fatal(error.into()),
         }
     }

@@ -348,8 +348,7 @@ impl Cloud for Ec2 {
     async fn allocate(&self, planned: Ipv4Addr) -> Outcome<Address> {
         let (name, domain) = (planned.to_string(), json!({ "Domain": "vpc" }));
         let created = self.create("AllocateAddress", "elastic-ip", &name, domain).await?;
-        address_of(&created, Some(planned))
-            .ok_or_else(|| Fault::Unsure("EC2 gave no address".into()))
+        Ok(address_of(&created, Some(planned)).ok_or(Ec2Error::NoAddress)?)
     }
 
     async fn associate(&self, address: &Address, port: Option<&str>) -> Outcome<()> {

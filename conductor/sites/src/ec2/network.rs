@@ -126,7 +126,7 @@ impl Ec2 {
             let tables = self.api.list("DescribeRouteTables", "routeTableSet", &main).await?;
             Ok(tables.into_iter().next())
         };
-        let retry = || async { Err(Fault::Unsure(format!("the VPC {vpc} has no route table"))) };
+        let retry = || async { Err(Ec2Error::NoRouteTable { vpc: vpc.clone() }.into()) };
         let table = ensure(find, retry).await?["routeTableId"].take();
         let route = json!({
             "RouteTableId": table, "DestinationCidrBlock": "0.0.0.0/0", "GatewayId": gateway,

@@ -53,6 +53,8 @@ pub(super) enum OpenStackError {
     NoSubnet,
     #[error("the site has no `external_network` to allocate a floating IP from")]
     NoExternalNetwork,
+    #[error("Neutron gave no IPv4 address")]
+    NoAddress,
     #[error(
         "the port {port} is attached to the server {server}, which is not ancor's. Detach it first"
     )]
@@ -61,9 +63,10 @@ pub(super) enum OpenStackError {
 
 impl From<OpenStackError> for Fault {
     fn from(error: OpenStackError) -> Self {
-        use OpenStackError::{AmbiguousImage, NoImage};
+        use OpenStackError::{AmbiguousImage, NoAddress, NoImage};
         match error {
             NoImage { .. } | AmbiguousImage { .. } => Fault::Missing(error.into()),
+            NoAddress => Fault::Unsure(error.into()),
             _ => Fault::Fatal(error.into()),
         }
     }

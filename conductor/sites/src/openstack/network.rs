@@ -238,8 +238,8 @@ impl OpenStack {
         let external = self.external().await?.ok_or(OpenStackError::NoExternalNetwork)?;
         let description = format!("{} for {planned}", self.owner_marker());
         let fields = json!({ "floating_network_id": external, "description": description });
-        address_of(&self.create("floatingips", fields).await?)
-            .ok_or_else(|| Fault::Unsure("Neutron gave no IPv4 address".into()))
+        let created = self.create("floatingips", fields).await?;
+        Ok(address_of(&created).ok_or(OpenStackError::NoAddress)?)
     }
 }
 
