@@ -18,10 +18,7 @@ pub fn client() -> ClientBuilder {
 }
 
 /// Builds the client. If a PEM file is given, its certificate authorities replace the system's.
-pub(crate) fn build_with_ca_file(
-    mut client: ClientBuilder,
-    ca_file: Option<&str>,
-) -> Result<Client> {
+pub(crate) fn build_with_ca(mut client: ClientBuilder, ca_file: Option<&str>) -> Result<Client> {
     if let Some(file) = ca_file {
         let pem = std::fs::read(file).map_err(Error::io("read the cloud's CA file", file))?;
         let roots = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|it| !it.is_empty());

@@ -164,11 +164,7 @@ pub trait Provider: Send + Sync {
     /// Sets the firewall of one role's instances, without closing open connections. During a
     /// promotion, a second entry is the firewall of the machine's other role, which must not
     /// change.
-    async fn set_firewall(
-        &self,
-        members: &[Placement],
-        site_firewalls: &[SiteFirewall],
-    ) -> Result<()>;
+    async fn set_firewall(&self, members: &[Placement], firewalls: &[SiteFirewall]) -> Result<()>;
 
     /// Routes a public address to the instance.
     async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()>;

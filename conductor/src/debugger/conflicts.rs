@@ -16,7 +16,7 @@ use crate::Result;
 use crate::executor::Status;
 
 /// There is a limit because every pair of steps is compared.
-const MOST_STEPS: usize = 5_000;
+const MAX_STEPS: usize = 5_000;
 
 pub(super) struct Conflicts {
     /// For each step, the conflicting steps that the plan orders neither before nor after it.
@@ -65,8 +65,8 @@ impl Conflicts {
     /// `model` must already have adopted `target`.
     pub fn new(model: &SystemModel, target: &Target, plan: &Plan, hooks: Hooks) -> Result<Self> {
         let count = plan.steps.len();
-        if count > MOST_STEPS {
-            return Err(DebuggerError::TooManySteps { count, most: MOST_STEPS }.into());
+        if count > MAX_STEPS {
+            return Err(DebuggerError::TooManySteps { count, limit: MAX_STEPS }.into());
         }
         let mut conflicts = Self {
             races: vec![Vec::new(); count],

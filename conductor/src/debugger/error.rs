@@ -10,10 +10,10 @@ use crate::state::trace::Entry;
 #[derive(Debug, thiserror::Error)]
 pub(super) enum DebuggerError {
     #[error(
-        "this change has {count} steps, and at most {most} can be explored. Give its roles fewer \
+        "this change has {count} steps, and at most {limit} can be explored. Give its roles fewer \
          instances: their races are the same"
     )]
-    TooManySteps { count: usize, most: usize },
+    TooManySteps { count: usize, limit: usize },
     #[error(
         "`{0}` is external, so scratch instances would connect to its real hosts. List test hosts \
          as its `members`, or add --allow-external"

@@ -25,8 +25,8 @@ use crate::stateless::{StatelessChange, StatelessSpec};
 use crate::{Error, Result, query};
 
 /// The most runs that are spent on shortening a failing run.
-const MOST_SHORTENINGS: usize = 8;
-const MOST_FAULT_SETS: usize = 100_000;
+const MAX_SHORTENINGS: usize = 8;
+const MAX_FAULT_SETS: usize = 100_000;
 
 pub struct Live<'a> {
     pub spec: &'a SpecFile,
@@ -69,9 +69,9 @@ impl Live<'_> {
         let to = self.to.unwrap_or(self.spec);
         let [first, second] =
             StatelessSpec::pair(self.spec, to, self.values.clone(), &lab.library)?;
-        let mut stateless_change = first.stateless_change(self.to.map(|_| &second))?;
-        stateless_change.environment.model.adopt(&stateless_change.revision.target);
-        let StatelessChange { environment, revision, plan, .. } = &stateless_change;
+        let mut change = first.stateless_change(self.to.map(|_| &second))?;
+        change.environment.model.adopt(&change.revision.target);
+        let StatelessChange { environment, revision, plan, .. } = &change;
         let conflicts = Conflicts::new(&environment.model, &revision.target, plan, Hooks::Real)?;
         let steps = plan.steps.iter().filter(|it| it.action.has_effect()).count();
         let mut found =
@@ -104,7 +104,7 @@ impl Live<'_> {
             is_first.store(false, Ordering::Relaxed);
             (controls.observer)(Event::Preparing(&text));
         };
-        match search.explore(&stateless_change, &conflicts, &mut found, began, &say).await {
+        match search.explore(&change, &conflicts, &mut found, began, &say).await {
             Err(Error::Refused(_)) if *controls.halt.borrow() => {
                 found.notes.push("the exploration was interrupted".into())
             }
@@ -117,14 +117,14 @@ impl Live<'_> {
 impl Search<'_> {
     async fn explore(
         &self,
-        stateless_change: &StatelessChange,
+        change: &StatelessChange,
         conflicts: &Conflicts,
         found: &mut Exploration,
         began: Instant,
         say: &dyn Fn(String),
     ) -> Result<()> {
-        let (plan, live) = (&stateless_change.plan, self.live);
-        let labels = Label::all(&stateless_change.environment.model, plan);
+        let (plan, live) = (&change.plan, self.live);
+        let labels = Label::all(&change.environment.model, plan);
         // The first run builds the image for the others, and measures how long each step takes.
         let mut last = self.run(None).await?;
         say(format!("at its own pace: {}", verdict(&last)));
@@ -137,11 +137,11 @@ impl Search<'_> {
 
         if last.problem.is_none() {
             let orders = orders::choose(plan, conflicts, &usual, live.runs);
-            let faults = faults(stateless_change, &directives);
+            let faults = faults(change, &directives);
             let sets = (1..=live.faults.min(faults.len()))
                 .flat_map(|size| combinations(faults.len(), size));
-            let sets: Vec<_> = sets.take(MOST_FAULT_SETS).collect();
-            let counted = orders.count.filter(|_| sets.len() < MOST_FAULT_SETS);
+            let sets: Vec<_> = sets.take(MAX_FAULT_SETS).collect();
+            let counted = orders.count.filter(|_| sets.len() < MAX_FAULT_SETS);
             found.possible_runs = counted.map(|it| it as u64 * (1 + sets.len() as u64));
             let mut scripts =
                 pairings(orders.chosen.len(), sets.len()).take(live.runs).map(|(order, set)| {
@@ -214,7 +214,7 @@ impl Search<'_> {
         let optional = order.iter().filter(|&&id| is_optional(id));
         let subjects: BTreeSet<_> = optional.map(|&id| Some(&labels[id].subject)).collect();
         let mut shortest = None;
-        for subject in [None].into_iter().chain(subjects).take(MOST_SHORTENINGS) {
+        for subject in [None].into_iter().chain(subjects).take(MAX_SHORTENINGS) {
             let is_cut =
                 |id: StepId| is_optional(id) && subject.is_none_or(|it| *it == labels[id].subject);
             let cut: Vec<_> = order.iter().copied().filter(|&id| is_cut(id)).collect();
@@ -289,15 +289,15 @@ fn steps_of(trace: &Trace, labels: &[Label]) -> Vec<StepId> {
 }
 
 /// Lists every fault that can be injected. Instances that repair may not replace are never killed.
-fn faults(stateless_change: &StatelessChange, directives: &[Directive]) -> Vec<Fault> {
-    let (model, target) = (&stateless_change.environment.model, &stateless_change.revision.target);
+fn faults(change: &StatelessChange, directives: &[Directive]) -> Vec<Fault> {
+    let (model, target) = (&change.environment.model, &change.revision.target);
     let is_ours = |it: &Instance| !it.placement.site.is_external();
     let kill = |it: &Instance| {
         (is_ours(it) && super::is_replaceable(&target.blueprint, it))
             .then(|| Directive::new(Label::of_kill(it), Outcome::Killed, None))
     };
     let mut faults = Vec::new();
-    for (id, step) in stateless_change.plan.steps.iter().enumerate() {
+    for (id, step) in change.plan.steps.iter().enumerate() {
         let instance = step.action.instance().map(|it| &model.instances[it]);
         if step.action.has_effect() && instance.is_none_or(is_ours) {
             let fault = |outcome| (Some(id), Directive { outcome, ..directives[id].clone() });

@@ -9,7 +9,7 @@ use super::conflicts::{self, Conflicts, EventState};
 use crate::executor::Schedule;
 
 /// Counting the orders stops after this many states.
-const MOST_STATES: usize = 20_000;
+const MAX_STATES: usize = 20_000;
 /// How many pseudo-random orders are sampled if there are too many to count.
 const SAMPLES: usize = 200;
 
@@ -31,7 +31,7 @@ struct OrderBuilder<'a> {
 }
 
 /// `usual` is the order, possibly incomplete, in which the steps ran when none was forced.
-pub(super) fn choose(plan: &Plan, conflicts: &Conflicts, usual: &[StepId], most: usize) -> Orders {
+pub(super) fn choose(plan: &Plan, conflicts: &Conflicts, usual: &[StepId], limit: usize) -> Orders {
     let pairs = conflicts.races.iter().enumerate();
     let pairs =
         pairs.flat_map(|(a, races)| races.iter().filter(move |&&b| a < b).map(move |&b| (a, b)));
@@ -57,7 +57,7 @@ pub(super) fn choose(plan: &Plan, conflicts: &Conflicts, usual: &[StepId], most:
     let mut last = builder.signature(&usual);
     let (mut pool, mut chosen) =
         (Vec::from_iter(pool.into_iter().map(|it| (u32::MAX, it))), Vec::new());
-    while chosen.len() < most {
+    while chosen.len() < limit {
         for (nearest, (signature, _)) in &mut pool {
             let distance = signature.iter().zip(&last).map(|(a, b)| (a ^ b).count_ones()).sum();
             *nearest = (*nearest).min(distance);
@@ -77,12 +77,12 @@ impl OrderBuilder<'_> {
         let (mut found, mut seen) = (BTreeMap::new(), HashSet::new());
         let mut open = vec![(Schedule::new(self.plan, usize::MAX), Vec::new())];
         // Allow a large plan fewer states, because each costs more.
-        let most = MOST_STATES * 100 / self.plan.steps.len().max(100);
+        let limit = MAX_STATES * 100 / self.plan.steps.len().max(100);
         while let Some((schedule, order)) = open.pop() {
             let (enabled, signature) = (Vec::from_iter(schedule.enabled()), self.signature(&order));
             if enabled.is_empty() {
                 found.entry(signature).or_insert(order);
-            } else if seen.len() > most {
+            } else if seen.len() > limit {
                 return (found, false);
             } else if seen.insert((schedule.status().to_vec(), signature)) {
                 let event_state = |id| EventState::of_step(self.plan, schedule.status(), id);

@@ -73,25 +73,25 @@ impl Lab {
         let mut names: BTreeSet<_> = named.cloned().collect();
         let fits_local = || {
             let all: BTreeSet<_> = names.iter().cloned().chain(["default".into()]).collect();
-            let setting = ResolveContext {
+            let context = ResolveContext {
                 script_only_sites: all.clone(),
                 non_cloud_sites: all,
                 ..ResolveContext::stateless()
             };
-            specs.iter().all(|it| setting.can_run(it))
+            specs.iter().all(|it| context.can_run(it))
         };
         let is_here = |it: &&Site| matches!(it.kind, SiteKind::Local | SiteKind::Docker(_));
         let default = self.config.default_site.as_ref().and_then(|it| self.config.sites.get(it));
-        let model = match (asked, default.filter(is_here)) {
+        let template = match (asked, default.filter(is_here)) {
             (Some(name), _) => self.config.site(name)?,
             (None, Some(site)) => site,
             (None, None) => self.config.site(if fits_local() { "local" } else { "docker" })?,
         };
-        if !is_here(&model) {
-            return Err(DebuggerError::RemoteSite(model.name.clone()).into());
+        if !is_here(&template) {
+            return Err(DebuggerError::RemoteSite(template.name.clone()).into());
         }
-        names.insert(model.name.clone());
-        let mut config = copies(model, &names);
+        names.insert(template.name.clone());
+        let mut config = copies(template, &names);
         // Puppet classes come from the module paths of the real sites.
         let real = names.iter().filter_map(|it| self.config.sites.get(it)).chain(default);
         let module_path: Vec<_> = real.flat_map(|it| it.module_path.clone()).collect();
@@ -152,7 +152,7 @@ impl Lab {
     async fn remove(&self, home: &Path) -> Result<()> {
         let is_docker =
             home.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"docker"));
-        let model = if is_docker { Site::docker("docker") } else { Site::local("local") };
+        let template = if is_docker { Site::docker("docker") } else { Site::local("local") };
         match self.open(home, Config::default()).await?.environment(NAME).await {
             Err(Error::NotFound { .. }) => {}
             Err(error) => return Err(error),
@@ -160,7 +160,7 @@ impl Lab {
                 let with_volumes = environment.model.volumes.values().map(|it| &it.site);
                 let named = environment.latest().into_iter().flat_map(|it| it.providers.keys());
                 let sites = environment.model.networks.keys().chain(with_volumes).chain(named);
-                let context = self.open(home, copies(&model, &sites.cloned().collect())).await?;
+                let context = self.open(home, copies(&template, &sites.cloned().collect())).await?;
                 // Skip the hooks, since draining would only delay the removal.
                 change::destroy_scratch_environment(&context, NAME).await?;
             }
@@ -179,14 +179,14 @@ fn claim(home: &Path) -> Result<Option<LockFile>> {
 }
 
 /// The copies omit what real environments share: an existing network, a Puppet master and capacity.
-fn copies(model: &Site, names: &BTreeSet<SiteName>) -> Config {
+fn copies(template: &Site, names: &BTreeSet<SiteName>) -> Config {
     let copy = |name: &SiteName| {
-        let cidr = model.cidr.filter(|_| model.existing.is_none());
-        let kind = model.kind.clone();
+        let cidr = template.cidr.filter(|_| template.existing.is_none());
+        let kind = template.kind.clone();
         (name.clone(), Site { name: name.clone(), cidr, kind, ..Site::local("") })
     };
     Config {
-        default_site: Some(model.name.clone()),
+        default_site: Some(template.name.clone()),
         sites: names.iter().map(copy).collect(),
         ..Config::default()
     }
@@ -208,8 +208,8 @@ impl Scratch<'_> {
         let retries = Controls::DEFAULT_RETRIES;
         let controls = Controls { observer, controller: None, retries, ..self.controls.clone() };
         let waivers = Waivers { any_downtime: true, ..Waivers::default() };
-        let staging = StageOptions { waivers, ..StageOptions::default() };
-        let change = change::stage_trigger(&self.context, NAME, trigger, &staging).await?;
+        let options = StageOptions { waivers, ..StageOptions::default() };
+        let change = change::stage_trigger(&self.context, NAME, trigger, &options).await?;
         change.run(&controls).await.map_err(|error| match error {
             Error::Unfinished { .. } => DebuggerError::BaselineFailed(error).into(),
             error => error,
@@ -232,8 +232,8 @@ impl Scratch<'_> {
             }
             (controls.observer)(event);
         };
-        let staging = StageOptions { waivers: waivers.clone(), ..StageOptions::default() };
-        let change = change::stage_trigger(&self.context, NAME, trigger, &staging).await?;
+        let options = StageOptions { waivers: waivers.clone(), ..StageOptions::default() };
+        let change = change::stage_trigger(&self.context, NAME, trigger, &options).await?;
         match change.run(&Controls { observer, ..controls.clone() }).await {
             Err(Error::Unfinished { .. }) => Ok(false),
             // The caller checks the instances itself.

@@ -44,7 +44,7 @@ pub(super) struct Work {
     pub vault: Vault,
     pub redactor: Redactor,
     pub force: bool,
-    /// A temporary replica is marked as leaving, but it must come up like a lasting instance.
+    /// A temporary replica is marked as leaving, but it must come up like a permanent instance.
     pub is_temporary_replica: bool,
 }
 

@@ -53,12 +53,7 @@ impl CloudProvider {
         }
     }
 
-    pub(super) async fn ensure_attached(
-        &self,
-        server: &Server,
-        name: &str,
-        nth: usize,
-    ) -> Outcome<()> {
+    pub(super) async fn attach_disk(&self, server: &Server, name: &str, nth: usize) -> Outcome<()> {
         let (mut waiting, mut trying) = (Backoff::new(), Backoff::new());
         loop {
             match self.settled_disk(name).await? {

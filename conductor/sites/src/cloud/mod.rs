@@ -166,13 +166,13 @@ impl Provider for Arc<CloudProvider> {
         newest.map(|(os, id)| (format!("{os} at {}", self.site.name), id)).collect()
     }
 
-    async fn is_name_in_use(&self, or_own: bool) -> Result<bool> {
+    async fn is_name_in_use(&self, include_own: bool) -> Result<bool> {
         Ok(self
             .cloud
             .ids_with_same_name()
             .await?
             .iter()
-            .any(|id| or_own || *id != self.environment_id))
+            .any(|id| include_own || *id != self.environment_id))
     }
 
     async fn reserve(&self, layout: &Layout) -> Result<BTreeMap<Ipv4Addr, Ipv4Addr>> {
@@ -275,17 +275,11 @@ impl Provider for Arc<CloudProvider> {
         Ok(self.delete_disks(id.as_str()).await?)
     }
 
-    async fn set_firewall(
-        &self,
-        members: &[Placement],
-        site_firewalls: &[SiteFirewall],
-    ) -> Result<()> {
+    async fn set_firewall(&self, members: &[Placement], firewalls: &[SiteFirewall]) -> Result<()> {
         let mut groups = BTreeSet::new();
-        for (nth, site_firewall) in site_firewalls.iter().enumerate() {
-            let rules = self.rules_of(site_firewall).await?;
-            groups.insert(
-                self.group(site_firewall.role.as_str(), (nth == 0).then_some(rules)).await?,
-            );
+        for (nth, firewall) in firewalls.iter().enumerate() {
+            let rules = self.rules_of(firewall).await?;
+            groups.insert(self.group(firewall.role.as_str(), (nth == 0).then_some(rules)).await?);
         }
         Ok(self.assign_groups(members, &groups).await?)
     }

@@ -57,7 +57,7 @@ impl CloudProvider {
         };
         let server = self.ensure_server(&spec).await?;
         for (nth, disk) in disks.iter().enumerate() {
-            self.ensure_attached(&server, &disk.name, nth).await?;
+            self.attach_disk(&server, &disk.name, nth).await?;
         }
         if machine.has_floating_ip {
             self.assign_floating_ip(placement.address, &server).await?;

@@ -294,12 +294,8 @@ impl Provider for Docker {
         found(removed, "remove the volume").map(drop)
     }
 
-    async fn set_firewall(
-        &self,
-        members: &[Placement],
-        site_firewalls: &[SiteFirewall],
-    ) -> Result<()> {
-        let firewall = &SiteFirewall::union(site_firewalls);
+    async fn set_firewall(&self, members: &[Placement], firewalls: &[SiteFirewall]) -> Result<()> {
+        let firewall = &SiteFirewall::union(firewalls);
         let load =
             async |member: Placement| unless_gone(self.load_firewall(&member, firewall).await);
         stream::iter(members.to_vec()).map(load).buffer_unordered(8).try_collect().await

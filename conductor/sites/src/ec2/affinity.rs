@@ -21,8 +21,8 @@ impl Ec2 {
             Strictness::Hard => ("spread", None),
             Strictness::Soft => ("partition", Some(7)),
         };
-        let own = Digest::of_parts([&self.tags.id, role, strategy]);
-        let name = format!("{}-{:.8}", self.tags.name(role), own.as_str());
+        let own = Digest::of_parts([&self.owner.id, role, strategy]);
+        let name = format!("{}-{:.8}", self.owner.name(role), own.as_str());
         let (mut known, mut backoff) = (self.placement_groups.lock().await, Backoff::new());
         while !known.contains(&name) {
             let group =

@@ -43,7 +43,7 @@ pub(super) struct Ec2 {
     site: Site,
     options: CloudSite,
     own_options: Ec2Site,
-    tags: OwnerTags,
+    owner: OwnerTags,
     vpc: OnceCell<String>,
     /// The subnets in which servers have been booted. A listing may lack a newly created subnet.
     subnets_in_use: Mutex<Vec<Subnet>>,
@@ -54,13 +54,13 @@ pub(super) struct Ec2 {
 }
 
 impl Ec2 {
-    pub fn new(site: &Site, options: &CloudSite, own: &Ec2Site, tags: OwnerTags) -> Result<Self> {
+    pub fn new(site: &Site, options: &CloudSite, own: &Ec2Site, owner: OwnerTags) -> Result<Self> {
         Ok(Self {
             api: Api::new(options, own)?,
             site: site.clone(),
             options: options.clone(),
             own_options: own.clone(),
-            tags,
+            owner,
             vpc: OnceCell::new(),
             subnets_in_use: Mutex::default(),
             placement_groups: Mutex::default(),
@@ -71,15 +71,15 @@ impl Ec2 {
     /// Lists the environment's resources of one kind, in a stable order.
     async fn owned(&self, action: Action, key: &str, name: Option<&str>) -> Outcome<Vec<Value>> {
         let [by_id, by_name] = [ID, NAME].map(|it| format!("tag:{it}"));
-        let filters = [(&*by_id, &[&*self.tags.id][..]), (&*by_name, name.as_slice())];
+        let filters = [(&*by_id, &[&*self.owner.id][..]), (&*by_name, name.as_slice())];
         let count = if name.is_some() { 2 } else { 1 };
         let mut found = self.api.list(action, key, &filters[..count]).await?;
         if key == "reservationSet" {
             found = found.iter().flat_map(|it| items(&it["instancesSet"])).cloned().collect();
         }
         found.retain(|it| {
-            tag(it, ID) == self.tags.id
-                && tag(it, SITE) == self.tags.site.as_str()
+            tag(it, ID) == self.owner.id
+                && tag(it, SITE) == self.owner.site.as_str()
                 && name.is_none_or(|name| tag(it, NAME) == name)
         });
         found.sort_by_key(|it| {
@@ -90,7 +90,7 @@ impl Ec2 {
     }
 
     fn tag_specification(&self, kind: &str, extra: &[(&str, &str)]) -> Value {
-        let configured = self.tags.tags.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        let configured = self.owner.tags.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         let all = configured.chain(extra.iter().copied());
         let tags: Value = all.map(|(key, value)| json!({ "Key": key, "Value": value })).collect();
         json!({ "ResourceType": kind, "Tag": tags })
@@ -104,14 +104,17 @@ impl Ec2 {
         name: &str,
         mut parameters: Value,
     ) -> Outcome<Value> {
-        let OwnerTags { id, environment, site, .. } = &self.tags;
-        let shown =
-            if ["instance", "volume"].contains(&kind) { name.into() } else { self.tags.name(name) };
-        let owner = [(ID, id.as_str()), (ENVIRONMENT, environment), (SITE, site.as_str())];
+        let OwnerTags { id, environment, site, .. } = &self.owner;
+        let shown = if ["instance", "volume"].contains(&kind) {
+            name.into()
+        } else {
+            self.owner.name(name)
+        };
+        let ownership = [(ID, id.as_str()), (ENVIRONMENT, environment), (SITE, site.as_str())];
         let names = [(NAME, name), ("Name", &shown)];
-        let own = self.tag_specification(kind, &[&owner[..], &names].concat());
+        let own = self.tag_specification(kind, &[&ownership[..], &names].concat());
         // The root volume is deleted with its instance, so it gets only the operator's tags.
-        let tags_root = kind == "instance" && !self.tags.tags.is_empty();
+        let tags_root = kind == "instance" && !self.owner.tags.is_empty();
         let root = tags_root.then(|| self.tag_specification("volume", &[]));
         parameters["TagSpecification"] = [own].into_iter().chain(root).collect();
         self.api.call(action, &parameters).await
@@ -164,7 +167,7 @@ impl Cloud for Ec2 {
 
     /// Every instance has a group, so instances need not be listed.
     async fn ids_with_same_name(&self) -> Outcome<BTreeSet<String>> {
-        let (filter, environment) = (format!("tag:{ENVIRONMENT}"), self.tags.environment.as_str());
+        let (filter, environment) = (format!("tag:{ENVIRONMENT}"), self.owner.environment.as_str());
         let mut ids = BTreeSet::new();
         for (action, key) in [
             ("DescribeVpcs", "vpcSet"),
@@ -209,12 +212,12 @@ impl Cloud for Ec2 {
     }
 
     async fn create_group(&self, name: &str) -> Outcome<Group> {
-        let OwnerTags { id, environment, .. } = &self.tags;
+        let OwnerTags { id, environment, .. } = &self.owner;
         // The digest makes the name unique. EC2 ignores case in group names, and other environments
         // may share an existing VPC.
         let digest = Digest::of_parts([id, name]);
         let group = json!({
-            "GroupName": format!("{}-{:.8}", self.tags.name(name), digest.as_str()),
+            "GroupName": format!("{}-{:.8}", self.owner.name(name), digest.as_str()),
             "GroupDescription": format!("{name} of the ancor environment {environment}"),
             "VpcId": self.vpc().await?,
         });

@@ -13,7 +13,7 @@ use super::Ec2Error;
 use super::credentials::{Profile, variable};
 use crate::cloud::{Backoff, Fault, Outcome, Response, send};
 use crate::error::{Cause, Result};
-use crate::http::{build_with_ca_file, client};
+use crate::http::{build_with_ca, client};
 use crate::settings::{CloudSite, Ec2Site};
 
 /// The actions that create another resource each time that they are sent.
@@ -66,7 +66,7 @@ impl Api {
         let for_ec2 = own.endpoint.clone().or(variable("AWS_ENDPOINT_URL_EC2"));
         let for_quotas = variable("AWS_ENDPOINT_URL_SERVICE_QUOTAS").or(for_all.clone());
         Ok(Self {
-            client: build_with_ca_file(client(), authorities.as_deref())?,
+            client: build_with_ca(client(), authorities.as_deref())?,
             quota_endpoint: for_quotas
                 .or_else(|| for_ec2.is_none().then(|| usual("servicequotas"))),
             endpoint: for_ec2.or(for_all).unwrap_or_else(|| usual("ec2")),

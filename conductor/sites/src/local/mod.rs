@@ -233,12 +233,8 @@ impl Provider for Local {
     }
 
     /// No firewall is enforced. This only stops public addresses from forwarding closed channels.
-    async fn set_firewall(
-        &self,
-        members: &[Placement],
-        site_firewalls: &[SiteFirewall],
-    ) -> Result<()> {
-        let firewall = SiteFirewall::union(site_firewalls);
+    async fn set_firewall(&self, members: &[Placement], firewalls: &[SiteFirewall]) -> Result<()> {
+        let firewall = SiteFirewall::union(firewalls);
         for it in members.iter().filter(|it| self.folder_of(it).is_dir()) {
             let closed = it.ports.keys().filter(|channel| !firewall.is_open(channel));
             let closed: String = closed.map(|channel| format!("{channel}\n")).collect();

@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
+use super::network::ServerNetwork;
 use super::session::Service::{Cinder, Nova};
 use super::session::{items, text};
 use super::{OpenStack, OpenStackError};
@@ -119,11 +120,10 @@ impl OpenStack {
     }
 
     pub(super) async fn boot_server(&self, boot: &BootRequest<'_>) -> Outcome<()> {
-        let server_network = self.server_network().await?;
-        let fixed =
-            json!([{ "subnet_id": server_network.subnet["id"], "ip_address": boot.address }]);
+        let ServerNetwork { network, subnet } = self.server_network().await?;
+        let fixed = json!([{ "subnet_id": subnet["id"], "ip_address": boot.address }]);
         let port = json!({
-            "name": boot.name, "network_id": server_network.network, "fixed_ips": fixed,
+            "name": boot.name, "network_id": network, "fixed_ips": fixed,
             "security_groups": boot.groups,
         });
         let port = self.ensure("ports", port).await?;
@@ -171,8 +171,8 @@ impl OpenStack {
 
     pub(super) async fn list_disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
         let mut found = self.marked_volumes(name).await?;
-        found.retain(|(owner_marker, it)| {
-            *owner_marker == self.owner_marker() && name.is_none_or(|name| it["name"] == name)
+        found.retain(|(marker, it)| {
+            *marker == self.owner_marker() && name.is_none_or(|name| it["name"] == name)
         });
         found.sort_by_key(|(_, it)| (text(&it["created_at"]), text(&it["id"])));
         Ok(found.iter().map(|it| disk_of(&it.1)).collect())
@@ -184,7 +184,7 @@ impl OpenStack {
         size: Size,
         zone: Option<&str>,
     ) -> Outcome<Disk> {
-        let mut metadata = self.tags.tags.clone();
+        let mut metadata = self.owner.tags.clone();
         metadata.insert(OWNER.into(), self.owner_marker());
         let mut volume = json!({ "name": name, "size": size.gibibytes(), "metadata": metadata });
         if let Some(kind) = &self.own_options.volume_type {

@@ -33,7 +33,7 @@ pub(super) struct OpenStack {
     site: Site,
     options: CloudSite,
     own_options: OpenStackSite,
-    tags: OwnerTags,
+    owner: OwnerTags,
     flavors: OnceCell<Vec<Value>>,
     external: OnceCell<Option<String>>,
     server_network: OnceCell<network::ServerNetwork>,
@@ -45,14 +45,14 @@ impl OpenStack {
         site: &Site,
         options: &CloudSite,
         own: &OpenStackSite,
-        tags: OwnerTags,
+        owner: OwnerTags,
     ) -> Result<Self> {
         Ok(Self {
             session: Session::new(own.cloud.as_deref(), options.region.as_deref())?,
             site: site.clone(),
             options: options.clone(),
             own_options: own.clone(),
-            tags,
+            owner,
             flavors: OnceCell::new(),
             external: OnceCell::new(),
             server_network: OnceCell::new(),
@@ -63,16 +63,16 @@ impl OpenStack {
     /// Returns the text in a description or in metadata that marks a resource as this
     /// environment's.
     fn owner_marker(&self) -> String {
-        let OwnerTags { id, environment, site, .. } = &self.tags;
+        let OwnerTags { id, environment, site, .. } = &self.owner;
         format!("ancor environment {environment} ({id}) at {}", site.as_str().replace(' ', "_"))
     }
 
     fn own_tag(&self) -> String {
-        format!("ancor-{}", self.tags.id)
+        format!("ancor-{}", self.owner.id)
     }
 
     fn tags(&self) -> Vec<String> {
-        let configured = self.tags.tags.iter().map(|(key, value)| format!("{key}={value}"));
+        let configured = self.owner.tags.iter().map(|(key, value)| format!("{key}={value}"));
         configured.chain([self.own_tag()]).collect()
     }
 }
@@ -105,10 +105,8 @@ impl Cloud for OpenStack {
             let found = self.session.list(Neutron, kind, &[("project_id", &project)]).await?;
             markers.extend(found.iter().map(|it| text(&it["description"])));
         }
-        let start = format!("ancor environment {} (", self.tags.environment);
-        let id_of = |owner_marker: &String| {
-            Some(owner_marker.strip_prefix(&start)?.split_once(')')?.0.into())
-        };
+        let start = format!("ancor environment {} (", self.owner.environment);
+        let id_of = |marker: &String| Some(marker.strip_prefix(&start)?.split_once(')')?.0.into());
         Ok(markers.iter().filter_map(id_of).collect())
     }
 
@@ -139,13 +137,13 @@ impl Cloud for OpenStack {
     }
 
     async fn groups(&self, name: Option<&str>) -> Outcome<Vec<Group>> {
-        let name = name.map(|name| self.tags.name(name));
+        let name = name.map(|name| self.owner.name(name));
         let groups = self.owned("security-groups", name.as_deref()).await?;
         Ok(groups.iter().map(|it| self.group_of(it)).collect())
     }
 
     async fn create_group(&self, name: &str) -> Outcome<Group> {
-        let group = json!({ "name": self.tags.name(name) });
+        let group = json!({ "name": self.owner.name(name) });
         Ok(self.group_of(&self.create("security-groups", group).await?))
     }
 

@@ -24,14 +24,14 @@ pub(super) const KINDS: [&str; 6] =
 impl OpenStack {
     /// Lists the environment's resources of one kind, oldest first.
     pub(super) async fn owned(&self, kind: &str, name: Option<&str>) -> Outcome<Vec<Value>> {
-        let (owner_marker, project) = (self.owner_marker(), self.session.project().await?);
+        let (marker, project) = (self.owner_marker(), self.session.project().await?);
         let mut filters = vec![("project_id", project.as_str())];
         // A floating IP has no name, so its description also contains its planned address.
-        filters.extend((kind != "floatingips").then_some(("description", owner_marker.as_str())));
+        filters.extend((kind != "floatingips").then_some(("description", marker.as_str())));
         filters.extend(name.map(|name| ("name", name)));
         let mut found = self.session.list(Neutron, &format!("/{kind}"), &filters).await?;
         found.retain(|it| {
-            text(&it["description"]).split(" for ").next() == Some(&owner_marker)
+            text(&it["description"]).split(" for ").next() == Some(&marker)
                 && name.is_none_or(|name| it["name"] == name)
         });
         found.sort_by_key(|it| (text(&it["created_at"]), text(&it["id"])));
@@ -130,7 +130,7 @@ impl OpenStack {
     }
 
     pub(super) async fn create_network(&self, cidr: Ipv4Net) -> Outcome<()> {
-        let name = self.tags.name("network");
+        let name = self.owner.name("network");
         let network = self.ensure("networks", json!({ "name": name })).await?;
         // Neutron takes its DHCP ports from this pool. ancor's addresses all come after it.
         let [start, end] = [2, 9].map(|nth| Ipv4Addr::from(u32::from(cidr.network()) + nth));
@@ -201,7 +201,7 @@ impl OpenStack {
         let (name, rules) = (text(&group["name"]), items(&group["security_group_rules"]));
         Group {
             id: text(&group["id"]),
-            name: name.strip_prefix(&self.tags.name("")).unwrap_or(&name).into(),
+            name: name.strip_prefix(&self.owner.name("")).unwrap_or(&name).into(),
             rules: rules.iter().filter(|it| it["direction"] == "ingress").map(rule).collect(),
         }
     }

@@ -14,7 +14,7 @@ use super::OpenStackError;
 use super::settings::Settings;
 use crate::cloud::{Backoff, Fault, Outcome, Response, remove, send};
 use crate::error::Result;
-use crate::http::{build_with_ca_file, client};
+use crate::http::{build_with_ca, client};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Service {
@@ -72,7 +72,7 @@ impl Session {
         let builder = client()
             .tls_danger_accept_invalid_certs(is("verify", "false") || is("insecure", "true"));
         Ok(Self {
-            client: build_with_ca_file(builder, settings.get("cacert"))?,
+            client: build_with_ca(builder, settings.get("cacert"))?,
             auth_url: with_suffix(settings.require("auth_url")?, "/v3"),
             region: region.or(settings.get("region_name")).map(String::from),
             token_request: settings.token_request()?,

@@ -114,16 +114,12 @@ impl Pool {
         self.connections.open_known(&login, Some(&known)).await
     }
 
-    async fn upgrade_host(
-        &self,
-        placement: &Placement,
-        site_firewall: &SiteFirewall,
-    ) -> Result<()> {
+    async fn upgrade_host(&self, placement: &Placement, role: &SiteFirewall) -> Result<()> {
         if !placement.volumes.is_empty() {
             let connection = self.open(placement).await?;
             connection.run_script("guard the volumes", &ssh::guard_script(), &[], &[]).await?;
         }
-        self.load_firewall(placement, &site_firewall.firewall, Phase::Change).await
+        self.load_firewall(placement, &role.firewall, Phase::Change).await
     }
 }
 
@@ -179,12 +175,12 @@ impl Provider for Arc<Pool> {
         Ok(())
     }
 
-    async fn is_name_in_use(&self, or_own: bool) -> Result<bool> {
+    async fn is_name_in_use(&self, include_own: bool) -> Result<bool> {
         let name = self.owner.rsplit('.').next();
-        let is_namesake =
-            |owner: &str| owner.rsplit('.').next() == name && (or_own || owner != self.owner);
+        let has_name =
+            |it: &str| it.rsplit('.').next() == name && (include_own || it != self.owner);
         let reports = self.reports().await;
-        Ok(reports.iter().flat_map(|it| &it.1).any(|it| it.1.owners().any(is_namesake)))
+        Ok(reports.iter().flat_map(|it| &it.1).any(|it| it.1.owners().any(has_name)))
     }
 
     /// Updates the firewall and boot order of hosts that an older ancor set up. Failures are
@@ -226,8 +222,8 @@ impl Provider for Arc<Pool> {
             .chain(ports.iter().map(String::as_str))
             .collect();
         connection.run_script("claim the host", SCRIPT, &claim, &[]).await?;
-        let equipped = connection.install_packages(&machine.build, &["nft=nftables"]).await;
-        equipped
+        let installed = connection.install_packages(&machine.build, &["nft=nftables"]).await;
+        installed
             .and(connection.run_script("list the new units", SCRIPT, &["equipped"], &[]).await)?;
         self.load_firewall(placement, &machine.site_firewall.firewall, Phase::Creation).await?;
         if placement.volumes.is_empty() {
@@ -263,12 +259,8 @@ impl Provider for Arc<Pool> {
         connection.run_script("remove the volume", SCRIPT, &purge, &[]).await.map(drop)
     }
 
-    async fn set_firewall(
-        &self,
-        members: &[Placement],
-        site_firewalls: &[SiteFirewall],
-    ) -> Result<()> {
-        let firewall = SiteFirewall::union(site_firewalls);
+    async fn set_firewall(&self, members: &[Placement], firewalls: &[SiteFirewall]) -> Result<()> {
+        let firewall = SiteFirewall::union(firewalls);
         for batch in members.chunks(16) {
             let loads = batch.iter().map(|it| self.load_firewall(it, &firewall, Phase::Change));
             try_join_all(loads.collect::<Vec<_>>()).await?;

@@ -26,7 +26,7 @@ use interleavings::SearchSpace;
 use operator::{Ending, Next, Operator};
 
 /// Further findings would mostly repeat the same problems.
-const MOST_FINDINGS: usize = 20;
+const MAX_FINDINGS: usize = 20;
 
 pub struct Simulation<'a> {
     /// The most faults in one run.
@@ -95,7 +95,7 @@ impl Simulation<'_> {
 
 impl Search<'_> {
     fn is_over(&self) -> bool {
-        self.began.elapsed() > self.simulation.time || self.found.findings.len() >= MOST_FINDINGS
+        self.began.elapsed() > self.simulation.time || self.found.findings.len() >= MAX_FINDINGS
     }
 
     fn conclude(mut self) -> Exploration {

@@ -97,8 +97,8 @@ impl Operator {
             }
             Ending::Failed(steps) => {
                 let failed = steps.iter().map(|&id| &plan.steps[id]);
-                let most = Controls::DEFAULT_RETRIES;
-                if let Some(discarded) = self.retries.next(&self.environment.model, failed, most) {
+                let limit = Controls::DEFAULT_RETRIES;
+                if let Some(discarded) = self.retries.next(&self.environment.model, failed, limit) {
                     let mut again = Proposal::resuming(&self.environment)?;
                     again.intent = Intent::Retry(discarded);
                     if let Some(next) = self.stage(again, false, &mut None)? {
