@@ -1,4 +1,4 @@
-//! Looks up the sockets, routes and programs of the machine that ancor runs on.
+//! Looks up the sockets, routes, programs and variables of the machine that ancor runs on.
 //!
 //! A table in `/proc` that cannot be read, as when IPv6 is disabled, is treated as empty.
 
@@ -41,4 +41,9 @@ pub(super) fn lowest_port() -> u16 {
 
 pub fn find_program(name: &str) -> Option<PathBuf> {
     which::which(name).ok()
+}
+
+/// Returns an environment variable, unless it is empty.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|it| !it.is_empty())
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ancor_compiler::lower::{ImageNeeds, SiteFacts};
 use ancor_compiler::name::{InstanceId, SiteName, VolumeId};
 use ancor_compiler::plan::Plan;
+use ancor_compiler::requirement::Method;
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
@@ -174,7 +175,7 @@ pub trait Provider: Send + Sync {
     fn transport(&self, placement: &Placement) -> Box<dyn Transport>;
 
     /// Returns Ansible's connection variables, if SSH to the instance's address would not work.
-    async fn ansible_variables(&self, _: &Placement) -> Result<Vec<(&'static str, String)>> {
+    async fn ansible_variables(&self, _: &Placement) -> Result<Variables> {
         Ok(Vec::new())
     }
 }
@@ -206,6 +207,8 @@ impl<'a> Owner<'a> {
 /// Receives a line about slow work, such as building an image.
 pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 
+pub type Variables = Vec<(&'static str, String)>;
+
 pub type Providers = BTreeMap<SiteName, Arc<dyn Provider>>;
 
 /// Returns the part of an existing network that a site's instances may use.
@@ -215,5 +218,13 @@ pub(crate) fn usable_range(site: &Site, network: Ipv4Net) -> Result<Ipv4Net> {
             Err(SharedError::CidrOutsideNetwork { site: site.name.clone(), network }.into())
         }
         cidr => Ok(cidr.unwrap_or(network)),
+    }
+}
+
+/// Returns the program that configures an instance, and its Debian package.
+pub(crate) fn tool(method: &Method) -> Option<(&'static str, &'static str)> {
+    match method {
+        Method::Ansible { .. } => Some(("ansible-playbook", "ansible-core")),
+        method => method.runs_puppet().then_some(("puppet", "puppet-agent")),
     }
 }

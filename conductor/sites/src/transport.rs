@@ -4,7 +4,7 @@ use ancor_compiler::bundle::Bundle;
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::error::Result;
+use crate::error::{Cause, Error, Result};
 
 /// Access to one instance.
 ///
@@ -88,10 +88,20 @@ pub(crate) async fn with_input<T>(
     }
 }
 
+/// Reports the failure of a command as [`Error::Hook`], with the end of its output.
+pub fn command_failed(what: impl Into<Cause>, output: &[u8]) -> Error {
+    Error::Hook { what: what.into(), output: last_lines(output) }
+}
+
 /// Returns the end of a command's output: enough for a stack trace, but at most one screen.
 pub fn last_lines(output: &[u8]) -> String {
     const LINES: usize = 20;
     let text = String::from_utf8_lossy(output);
     let lines: Vec<_> = text.trim_end().lines().collect();
     lines[lines.len().saturating_sub(LINES)..].join("\n")
+}
+
+/// Quotes text as one word for a POSIX shell.
+pub fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }

@@ -105,8 +105,7 @@ impl Executor<'_> {
             let importers = model.instances.values().filter(|it| it.failure.is_none());
             let configs = importers.flat_map(|it| it.configs_in_use());
             let generations: BTreeSet<_> = configs.filter_map(|it| it.views.get(role)).collect();
-            let lists = model.views.get(role);
-            generations.iter().any(|&&at| lists.is_some_and(|it| it.members_at(at).contains(id)))
+            generations.iter().any(|&&at| model.members_at(role, at).contains(id))
         })
     }
 

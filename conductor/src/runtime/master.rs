@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use ancor_compiler::bundle::{Bundle, File};
 use ancor_sites::settings::PuppetMaster;
-use ancor_sites::transport::{Command, Transport, capture, last_lines};
+use ancor_sites::transport::{Command, Transport, capture, command_failed};
 use reqwest::header::{ACCEPT, CONTENT_TYPE};
 use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode};
 use serde_json::{Value, json};
@@ -69,8 +69,7 @@ impl Master {
             (0, printed) if printed.is_empty() => return Ok(()),
             (0, request) => request,
             (_, printed) => {
-                let what = MasterError::AgentNotSetUp.into();
-                return Err(Error::Hook { what, output: last_lines(&printed) });
+                return Err(command_failed(MasterError::AgentNotSetUp, &printed).into());
             }
         };
 

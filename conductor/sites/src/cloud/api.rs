@@ -227,22 +227,30 @@ pub(crate) enum State {
     Deleting,
 }
 
-pub(crate) struct BootRequest<'a> {
+pub(crate) struct ServerSpec<'a> {
     pub name: &'a str,
-    /// The idempotency token, which is the same for every retry of one boot.
-    pub token: &'a str,
     pub network: Ipv4Net,
     pub address: Ipv4Addr,
     pub zone: Option<&'a str>,
-    pub flavor: &'a Flavor,
-    pub image: &'a str,
-    /// The size of the root volume, for a flavor that has no disk.
-    pub disk: Size,
-    pub groups: &'a BTreeSet<String>,
+    pub flavor: &'a str,
+    pub os: &'a str,
+    pub needs: Needs,
+    pub groups: BTreeSet<String>,
     pub user_data: &'a str,
     pub profile: Option<&'a str>,
     /// The name of the group of servers with which this server should not share a hypervisor.
     pub anti_affinity: Option<(&'a str, Strictness)>,
+}
+
+/// One try at booting a server, with the flavor and the image resolved.
+pub(crate) struct BootRequest<'a> {
+    pub spec: &'a ServerSpec<'a>,
+    /// The idempotency token, which is the same for every retry of one boot.
+    pub token: &'a str,
+    pub flavor: &'a Flavor,
+    pub image: &'a str,
+    /// The size of the root volume, for a flavor that has no disk.
+    pub disk: Size,
 }
 
 #[derive(Clone)]

@@ -10,8 +10,7 @@ use ancor_compiler::lower::{Flavor, ZoneRange};
 use ancor_compiler::requirement::Needs;
 use ipnet::Ipv4Net;
 
-use super::servers::ServerSpec;
-use super::{Backoff, CloudError, CloudProvider, Outcome, Server, State};
+use super::{Backoff, CloudError, CloudProvider, Outcome, Server, ServerSpec, State};
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::ssh::Connection;

@@ -11,6 +11,7 @@ mod disks;
 mod drift;
 mod error;
 mod images;
+pub(super) mod json;
 mod jump;
 mod login;
 mod maintenance;
@@ -34,13 +35,14 @@ use tokio::sync::{Mutex, OnceCell};
 
 use crate::error::Result;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
+use crate::provider::Variables;
 use crate::provider::{Owner, Provider, usable_range};
 use crate::settings::{CloudSite, Endpoint, Site};
 use crate::ssh::{self, Connections};
 use crate::transport::Transport;
 pub(super) use api::{
     Address, BootRequest, Capabilities, Cloud, Disk, DiskState, Group, Image, OwnerTags, Quota,
-    Resource, Rule, Server, State,
+    Resource, Rule, Server, ServerSpec, State,
 };
 use error::{CloudError, Pending};
 pub(super) use error::{Fault, Outcome};
@@ -309,7 +311,7 @@ impl Provider for Arc<CloudProvider> {
         Box::new(ssh::Ssh::new(self.clone(), placement))
     }
 
-    async fn ansible_variables(&self, _: &Placement) -> Result<Vec<(&'static str, String)>> {
+    async fn ansible_variables(&self, _: &Placement) -> Result<Variables> {
         let endpoint =
             |host| Endpoint { user: Some(cloud_init::USER.into()), host, ..Endpoint::default() };
         let own_jump = self.jump_address().await?.map(|it| endpoint(it.to_string()));

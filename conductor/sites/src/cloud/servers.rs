@@ -1,36 +1,20 @@
 //! Creates and deletes servers.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
 use std::time::Instant;
 
 use ancor_compiler::requirement::{Needs, Size};
 use ancor_compiler::target::Placement;
-use ipnet::Ipv4Net;
 
 use super::{
-    Backoff, BootRequest, CloudError, CloudProvider, Disk, Outcome, Pending, Server, State, ensure,
+    Backoff, BootRequest, CloudError, CloudProvider, Disk, Outcome, Pending, Server, ServerSpec,
+    State, ensure,
 };
 use crate::error::Result;
 use crate::layout::Machine;
-use crate::settings::Strictness;
 
 /// How many listings may lack a new server before it counts as gone, if listings do not lag.
 const MAX_UNSEEN: u32 = 12;
-
-pub(super) struct ServerSpec<'a> {
-    pub name: &'a str,
-    pub network: Ipv4Net,
-    pub address: Ipv4Addr,
-    pub zone: Option<&'a str>,
-    pub flavor: &'a str,
-    pub os: &'a str,
-    pub needs: Needs,
-    pub groups: BTreeSet<String>,
-    pub user_data: &'a str,
-    pub profile: Option<&'a str>,
-    pub anti_affinity: Option<(&'a str, Strictness)>,
-}
 
 impl CloudProvider {
     /// Returns once the server runs and has its disks and its floating IP.
@@ -66,8 +50,7 @@ impl CloudProvider {
     }
 
     pub(super) async fn ensure_server(&self, spec: &ServerSpec<'_>) -> Result<Server> {
-        let ServerSpec { name, network, address, zone, user_data, profile, anti_affinity, .. } =
-            *spec;
+        let name = spec.name;
         // Adopt the result of an earlier try only if it is a single healthy server.
         let mut found = self.cloud.servers(Some(name)).await?;
         if found.iter().any(|it| matches!(it.state, State::Unknown(_))) {
@@ -90,20 +73,7 @@ impl CloudProvider {
                 self.delete_servers(name).await?;
             }
             let token = format!("{:032x}", rand::random::<u128>());
-            let boot = BootRequest {
-                name,
-                token: &token,
-                network,
-                address,
-                zone,
-                flavor,
-                image: &image.id,
-                disk,
-                groups: &spec.groups,
-                user_data,
-                profile,
-                anti_affinity,
-            };
+            let boot = BootRequest { spec, token: &token, flavor, image: &image.id, disk };
             let is_booted = || async {
                 let servers = self.cloud.servers(Some(name)).await?;
                 Ok(servers.iter().any(|it| it.state != State::Unbooted).then_some(()))

@@ -16,6 +16,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::error::DockerError;
 use crate::error::{Error, Result};
+use crate::host::variable;
 
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 /// The name under which `docker login` stores the login for Docker Hub.
@@ -149,10 +150,6 @@ async fn ask_helper(helper: &str, registry: &str) -> Option<DockerCredentials> {
             DockerCredentials { username, password: secret, ..Default::default() }
         }
     })
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|it| !it.is_empty())
 }
 
 fn config_folder() -> PathBuf {

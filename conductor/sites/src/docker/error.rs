@@ -6,7 +6,6 @@ use ancor_compiler::name::SiteName;
 use bollard::errors::Error as EngineError;
 
 use crate::error::{Error, Result};
-use crate::transport::last_lines;
 
 const MUST_VERIFY: &str =
     "ancor sends secrets only to an engine whose certificate it has checked. Turn that check on";
@@ -68,13 +67,6 @@ pub(super) enum DockerError {
     Mmdebstrap,
     #[error("mmdebstrap did not finish within an hour. Check this machine's apt mirrors")]
     MmdebstrapTimedOut,
-}
-
-impl DockerError {
-    /// Converts the failure of a command to [`Error::Hook`], with the end of its output.
-    pub fn with_output(self, output: &[u8]) -> Error {
-        Error::Hook { what: self.into(), output: last_lines(output) }
-    }
 }
 
 impl From<DockerError> for Error {

@@ -15,6 +15,7 @@ use tokio::io::AsyncWriteExt;
 use super::error::{DockerError, failed, http_status};
 use crate::error::{Error, Result};
 use crate::files::to_tar;
+use crate::transport::command_failed;
 use crate::transport::{Command, Streams, Transport, with_input};
 
 const ROOT: &str = "/var/lib/ancor";
@@ -32,7 +33,7 @@ impl Exec {
             Streams { input: &mut input.as_bytes(), output: &mut output, errors: &mut errors };
         match self.exec(Command::new(&["timeout", "60", "sh", "-c", script]), streams).await? {
             0 => Ok(()),
-            _ => Err(DockerError::Script { action }.with_output(&errors)),
+            _ => Err(command_failed(DockerError::Script { action }, &errors)),
         }
     }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ancor_compiler::name::Digest;
-use ancor_compiler::requirement::Method;
 use ancor_compiler::target::Target;
 use bollard::models as api;
 use bollard::query_parameters::{CommitContainerOptions, CreateImageOptions, LogsOptions};
@@ -15,7 +14,8 @@ use super::{Docker, ENVIRONMENT_LABEL, SOURCE_LABEL, client, rootfs};
 use crate::error::Result;
 use crate::host::find_program;
 use crate::layout::{Drift, DriftKind, Layout};
-use crate::provider::Progress;
+use crate::provider::{Progress, tool};
+use crate::transport::command_failed;
 
 pub(super) const REPOSITORY: &str = "ancor-instance";
 
@@ -28,14 +28,6 @@ pub(super) const CLEAN_UP: &str = "rm -f /etc/ssh/ssh_host_* /usr/sbin/policy-rc
 
 /// The time limit for pulling, building, importing or committing an image.
 pub(super) const BUILD_TIME: Duration = Duration::from_secs(3600);
-
-/// Returns the program that configures an instance, and its package.
-fn tool(method: &Method) -> Option<(&'static str, &'static str)> {
-    match method {
-        Method::Ansible { .. } => Some(("ansible-playbook", "ansible-core")),
-        method => method.runs_puppet().then_some(("puppet", "puppet-agent")),
-    }
-}
 
 impl Docker {
     pub(super) async fn ensure_image(
@@ -232,7 +224,10 @@ impl Docker {
                     LogsOptions { stdout: true, stderr: true, tail, ..Default::default() };
                 let chunks =
                     engine.logs(&id, Some(options)).map_ok(|chunk| chunk.as_ref().to_vec());
-                return Err(failure().with_output(&chunks.try_concat().await.unwrap_or_default()));
+                return Err(command_failed(
+                    failure(),
+                    &chunks.try_concat().await.unwrap_or_default(),
+                ));
             }
             let Some(tag) = tag else { return Ok(()) };
             let options = CommitContainerOptions {

@@ -37,6 +37,7 @@ use ipnet::Ipv4Net;
 use crate::error::{Error, Result, SharedError};
 use crate::host;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
+use crate::provider::Variables;
 use crate::provider::{Owner, Progress, Provider};
 use crate::settings::{DockerSite, Site};
 use crate::transport::{Command, Transport};
@@ -316,10 +317,7 @@ impl Provider for Docker {
         unless_gone(self.exec(placement).run_script("remove the public address", &script, "").await)
     }
 
-    async fn ansible_variables(
-        &self,
-        placement: &Placement,
-    ) -> Result<Vec<(&'static str, String)>> {
+    async fn ansible_variables(&self, placement: &Placement) -> Result<Variables> {
         Ok(vec![
             ("ansible_connection", "community.docker.docker".into()),
             ("ansible_host", self.container_name(placement)),

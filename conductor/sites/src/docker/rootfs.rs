@@ -12,6 +12,7 @@ use tokio::process::Command;
 use super::error::{DockerError, failed};
 use super::image::{BUILD_TIME, CLEAN_UP, REPOSITORY};
 use crate::error::{Error, Result};
+use crate::transport::command_failed;
 
 /// Debian 12.
 pub(super) const SUITE: &str = "bookworm";
@@ -40,7 +41,7 @@ pub(super) async fn build(
     let ended = ended.map_err(|_| DockerError::MmdebstrapTimedOut)?;
     let ended = ended.map_err(Error::io("run", "mmdebstrap"))?;
     if !ended.status.success() {
-        return Err(DockerError::Mmdebstrap.with_output(&ended.stderr));
+        return Err(command_failed(DockerError::Mmdebstrap, &ended.stderr));
     }
 
     archive.rewind().map_err(Error::io("read in", folder))?;

@@ -11,8 +11,9 @@ use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
 use super::network::{InternetRoute, PRIVATE_OFFSET, is_private};
-use super::query::{filtered, items, parsed, text};
+use super::query::filtered;
 use super::{Ec2, Ec2Error};
+use crate::cloud::json::{items, parsed, text};
 use crate::cloud::{Capabilities, DEBIAN_RELEASES, Outcome, Quota, Resource};
 
 /// The default flavors. All are x86-64, and count against the quota for standard instances.

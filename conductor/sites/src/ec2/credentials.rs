@@ -14,6 +14,7 @@ use tokio::sync::Mutex;
 use super::error::{Ec2Error, ProcessError};
 use crate::cloud::Outcome;
 use crate::error::{Error, Result};
+use crate::host::variable;
 
 /// Credentials are renewed this long before they expire. `credential_process` may take as long.
 const MARGIN: Duration = Duration::from_secs(300);
@@ -24,10 +25,6 @@ pub(super) struct Profile {
     /// True if the site names no profile. Keys in the environment then take precedence.
     is_implied: bool,
     known: Mutex<Option<Credentials>>,
-}
-
-pub(super) fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|it| !it.is_empty())
 }
 
 impl Profile {

@@ -21,6 +21,7 @@ use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell};
 
+use crate::cloud::json::{items, parsed, text};
 use crate::cloud::{
     Address, BootRequest, Capabilities, Cloud, Disk, Fault, Group, Image, Outcome, OwnerTags,
     Quota, Rule, Server, remove,
@@ -29,7 +30,7 @@ use crate::error::Result;
 use crate::settings::{CloudSite, Ec2Site, Site};
 use error::Ec2Error;
 use network::Subnet;
-use query::{Action, Api, items, parsed, text};
+use query::{Action, Api};
 use read::{address_of, disk_of, server_of, tag};
 
 /// The keys of the owner tags, and of the tag that holds a resource's name.
@@ -244,22 +245,22 @@ impl Cloud for Ec2 {
     }
 
     async fn boot(&self, boot: &BootRequest<'_>) -> Outcome<()> {
-        let image = self.find_images(boot.image).await?.swap_remove(0);
+        let (spec, image) = (boot.spec, self.find_images(boot.image).await?.swap_remove(0));
         let devices = items(&image["blockDeviceMapping"]);
         let root = devices.iter().find(|it| it["deviceName"] == image["rootDeviceName"]);
         let image_size = root.and_then(|it| parsed(&it["ebs"]["volumeSize"]));
         let size = boot.disk.gibibytes().max(image_size.unwrap_or(0));
-        let subnet = self.subnet_for(boot).await?;
-        let placement = match boot.anti_affinity {
+        let subnet = self.subnet_for(spec).await?;
+        let placement = match spec.anti_affinity {
             Some((role, strictness)) => Some(self.placement_group(role, strictness).await?),
             None => None,
         };
         let key = |profile: &str| if profile.starts_with("arn:") { "Arn" } else { "Name" };
-        let profile = boot.profile.map(|it| json!({ key(it): it }));
+        let profile = spec.profile.map(|it| json!({ key(it): it }));
         let instance = json!({
             "ClientToken": boot.token, "ImageId": boot.image, "InstanceType": boot.flavor.name,
             "MinCount": 1, "MaxCount": 1,
-            "UserData": BASE64_STANDARD.encode(boot.user_data),
+            "UserData": BASE64_STANDARD.encode(spec.user_data),
             "IamInstanceProfile": profile, "Placement": { "GroupName": placement },
             // The metadata holds the user data and credentials, so guard it from forged requests.
             "MetadataOptions": { "HttpTokens": "required", "HttpPutResponseHopLimit": 1 },
@@ -271,14 +272,14 @@ impl Cloud for Ec2 {
                 },
             }],
             "NetworkInterface": [{
-                "DeviceIndex": 0, "SubnetId": subnet.id, "PrivateIpAddress": boot.address,
-                "SecurityGroupId": boot.groups, "DeleteOnTermination": true,
+                "DeviceIndex": 0, "SubnetId": subnet.id, "PrivateIpAddress": spec.address,
+                "SecurityGroupId": spec.groups, "DeleteOnTermination": true,
                 // An internet gateway forwards only traffic from a public address. The security
                 // group still blocks inbound connections.
                 "AssociatePublicIpAddress": subnet.is_public.then_some(true),
             }],
         });
-        self.create("RunInstances", "instance", boot.name, instance).await.map(drop)
+        self.create("RunInstances", "instance", spec.name, instance).await.map(drop)
     }
 
     async fn termination_reason(&self, name: &str, token: &str) -> Outcome<Option<String>> {

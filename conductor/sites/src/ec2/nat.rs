@@ -6,8 +6,8 @@ use std::net::Ipv4Addr;
 use serde_json::{Value, json};
 
 use super::network::{Subnet, ignore_conflict};
-use super::query::{items, text};
 use super::{Ec2, Ec2Error};
+use crate::cloud::json::{items, text};
 use crate::cloud::{Backoff, Fault, Outcome, ensure};
 
 /// The prefix of the names of a private subnet and of its NAT resources.

@@ -8,10 +8,10 @@ use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
 use super::nat::PRIVATE;
-use super::query::{items, parsed, text};
 use super::read::tag;
 use super::{Ec2, Ec2Error, NAME};
-use crate::cloud::{BootRequest, Fault, Group, Outcome, Rule, ensure};
+use crate::cloud::json::{items, parsed, text};
+use crate::cloud::{Fault, Group, Outcome, Rule, ServerSpec, ensure};
 
 /// A zone's private subnet is this many eighths of the network after its public subnet.
 pub(super) const PRIVATE_OFFSET: usize = 4;
@@ -137,14 +137,14 @@ impl Ec2 {
     }
 
     /// Returns the subnet for a server's address. In ancor's own VPC, creates the subnet if needed.
-    pub(super) async fn subnet_for(&self, boot: &BootRequest<'_>) -> Outcome<Subnet> {
+    pub(super) async fn subnet_for(&self, spec: &ServerSpec<'_>) -> Outcome<Subnet> {
         let mut known = self.subnets_in_use.lock().await;
-        if let Some(subnet) = known.iter().find(|it| it.cidr.contains(&boot.address)) {
+        if let Some(subnet) = known.iter().find(|it| it.cidr.contains(&spec.address)) {
             return Ok(subnet.clone());
         }
         let subnet = match &self.site.existing {
-            Some(vpc) => self.existing_subnet(vpc, boot.address).await?,
-            None => self.own_subnet(boot, &mut known).await?,
+            Some(vpc) => self.existing_subnet(vpc, spec.address).await?,
+            None => self.own_subnet(spec, &mut known).await?,
         };
         known.push(subnet.clone());
         Ok(subnet)
@@ -158,21 +158,21 @@ impl Ec2 {
         Ok(Subnet { is_public: internet_route == [InternetRoute::InternetGateway], ..subnet })
     }
 
-    async fn own_subnet(&self, boot: &BootRequest<'_>, known: &mut Vec<Subnet>) -> Outcome<Subnet> {
-        let eighth = |nth| ZoneRange::Eighth(nth).within(boot.network);
-        let nth = (0..8).find(|&nth| eighth(nth).contains(&boot.address)).unwrap_or_default();
-        let zone = boot.zone.unwrap_or("subnet");
+    async fn own_subnet(&self, spec: &ServerSpec<'_>, known: &mut Vec<Subnet>) -> Outcome<Subnet> {
+        let eighth = |nth| ZoneRange::Eighth(nth).within(spec.network);
+        let nth = (0..8).find(|&nth| eighth(nth).contains(&spec.address)).unwrap_or_default();
+        let zone = spec.zone.unwrap_or("subnet");
         let Some(public) =
             nth.checked_sub(PRIVATE_OFFSET).filter(|_| self.own_options.private_subnets)
         else {
-            return self.ensure_subnet(zone, eighth(nth), boot.zone).await;
+            return self.ensure_subnet(zone, eighth(nth), spec.zone).await;
         };
         // Create the private subnet first, because removal looks for NAT resources only if it
         // exists.
         let name = format!("{PRIVATE}{zone}");
-        let private = self.ensure_subnet(&name, eighth(nth), boot.zone).await?;
+        let private = self.ensure_subnet(&name, eighth(nth), spec.zone).await?;
         if known.iter().all(|it| it.cidr != eighth(public)) {
-            known.push(self.ensure_subnet(zone, eighth(public), boot.zone).await?);
+            known.push(self.ensure_subnet(zone, eighth(public), spec.zone).await?);
         }
         for public in known.iter().filter(|it| it.cidr == eighth(public)) {
             self.ensure_nat(&name, &private, public).await?;

@@ -10,9 +10,11 @@ use roxmltree::{Document, Node};
 use serde_json::{Value, json};
 
 use super::Ec2Error;
-use super::credentials::{Profile, variable};
+use super::credentials::Profile;
+use crate::cloud::json::{items, text};
 use crate::cloud::{Backoff, Fault, Outcome, Response, send};
 use crate::error::{Cause, Result};
+use crate::host::variable;
 use crate::http::{build_with_ca, client};
 use crate::settings::{CloudSite, Ec2Site};
 
@@ -261,18 +263,6 @@ fn to_json(node: Node) -> Value {
         Some("item") => children().map(to_json).collect(),
         Some(_) => children().map(|it| (it.tag_name().name(), to_json(it))).collect(),
     }
-}
-
-pub(super) fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub(super) fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().into()
-}
-
-pub(super) fn parsed<T: std::str::FromStr>(value: &Value) -> Option<T> {
-    value.as_str()?.parse().ok()
 }
 
 /// Returns parameters that consist of the given filters.

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use serde_json::Value;
 
 use super::NAME;
-use super::query::{items, parsed, text};
+use crate::cloud::json::{items, parsed, text};
 use crate::cloud::{Address, Disk, DiskState, Server, State};
 
 pub(super) fn tag(resource: &Value, key: &str) -> String {

@@ -24,6 +24,7 @@ use crate::error::{Error, Result, SharedError};
 use crate::host::{self, find_program};
 use crate::layout::{Drift, DriftKind, Layout, Machine, SiteFirewall};
 use crate::processes::ProcessMark;
+use crate::provider::Variables;
 use crate::provider::{Owner, Provider};
 use crate::settings::Site;
 use crate::transport::Transport;
@@ -262,7 +263,7 @@ impl Provider for Local {
         self.public(address).detach_from(placement).await
     }
 
-    async fn ansible_variables(&self, _: &Placement) -> Result<Vec<(&'static str, String)>> {
+    async fn ansible_variables(&self, _: &Placement) -> Result<Variables> {
         Ok(vec![("ansible_connection", "local".into())])
     }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::OpenStack;
 use super::session::Service::Nova;
-use super::session::{items, text};
+use crate::cloud::json::{items, text};
 use crate::cloud::{Outcome, ensure};
 use crate::settings::Strictness;
 

@@ -6,8 +6,8 @@ use ancor_compiler::requirement::{Needs, Size};
 use serde_json::Value;
 
 use super::session::Service::{Cinder, Glance, Neutron, Nova};
-use super::session::{items, text};
 use super::{OpenStack, OpenStackError};
+use crate::cloud::json::{items, text};
 use crate::cloud::{Capabilities, Fault, Image, Outcome, Quota, Resource};
 
 impl OpenStack {

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::network::ServerNetwork;
 use super::session::Service::{Cinder, Nova};
-use super::session::{items, text};
 use super::{OpenStack, OpenStackError};
+use crate::cloud::json::{items, text};
 use crate::cloud::{Backoff, BootRequest, Disk, DiskState, Fault, Outcome, Server, State};
 
 /// The metadata key that holds the owner marker.
@@ -120,26 +120,27 @@ impl OpenStack {
     }
 
     pub(super) async fn boot_server(&self, boot: &BootRequest<'_>) -> Outcome<()> {
+        let spec = boot.spec;
         let ServerNetwork { network, subnet } = self.server_network().await?;
-        let fixed = json!([{ "subnet_id": subnet["id"], "ip_address": boot.address }]);
+        let fixed = json!([{ "subnet_id": subnet["id"], "ip_address": spec.address }]);
         let port = json!({
-            "name": boot.name, "network_id": network, "fixed_ips": fixed,
-            "security_groups": boot.groups,
+            "name": spec.name, "network_id": network, "fixed_ips": fixed,
+            "security_groups": spec.groups,
         });
         let port = self.ensure("ports", port).await?;
         let flavor = self.flavors().await?.iter().find(|it| it["name"] == boot.flavor.name);
         let mut server = json!({
-            "name": boot.name,
+            "name": spec.name,
             "flavorRef": flavor.map(|it| &it["id"]),
             "imageRef": boot.image,
             "networks": [{ "port": port["id"] }],
-            "user_data": BASE64_STANDARD.encode(boot.user_data),
+            "user_data": BASE64_STANDARD.encode(spec.user_data),
             "tags": self.tags(),
             "metadata": { OWNER: self.owner_marker() },
             // A network without a router cannot reach the metadata service.
             "config_drive": true,
         });
-        if let Some(zone) = boot.zone {
+        if let Some(zone) = spec.zone {
             server["availability_zone"] = zone.into();
         }
         if boot.flavor.has.disk.is_none() {
@@ -151,11 +152,11 @@ impl OpenStack {
             }]);
         }
         let mut body = json!({ "server": server });
-        if let Some((role, strictness)) = boot.anti_affinity {
+        if let Some((role, strictness)) = spec.anti_affinity {
             body["os:scheduler_hints"] =
                 json!({ "group": self.server_group(role, strictness).await? });
         }
-        self.session.post(Nova, "/servers", body, &format!("create {}", boot.name)).await.map(drop)
+        self.session.post(Nova, "/servers", body, &format!("create {}", spec.name)).await.map(drop)
     }
 
     /// Returns the project's volumes that have any owner marker, each with its marker.

@@ -18,6 +18,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell};
 
+use crate::cloud::json::text;
 use crate::cloud::{
     Address, BootRequest, Capabilities, Cloud, Disk, Fault, Group, Image, Outcome, OwnerTags,
     Quota, Rule, Server, State,
@@ -26,7 +27,7 @@ use crate::error::Result;
 use crate::settings::{CloudSite, OpenStackSite, Site};
 use error::OpenStackError;
 use session::Service::{Cinder, Neutron, Nova};
-use session::{Session, text};
+use session::Session;
 
 pub(super) struct OpenStack {
     session: Session,

@@ -8,8 +8,8 @@ use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
 use super::session::Service::Neutron;
-use super::session::{items, text};
 use super::{OpenStack, OpenStackError};
+use crate::cloud::json::{items, parsed, text};
 use crate::cloud::{Address, Backoff, Fault, Group, Outcome, Rule, ensure, remove};
 
 /// The network that servers are on.
@@ -102,7 +102,10 @@ impl OpenStack {
                 }
             };
             let has_cidr = |it: &&Value| {
-                self.site.cidr.zip(cidr_of(it)).is_some_and(|(wanted, has)| has.contains(&wanted))
+                self.site
+                    .cidr
+                    .zip(parsed::<Ipv4Net>(&it["cidr"]))
+                    .is_some_and(|(wanted, has)| has.contains(&wanted))
             };
             let subnet = subnets.iter().find(has_cidr).or(subnets.first());
             let subnet = subnet.ok_or(OpenStackError::NoSubnet)?;
@@ -116,12 +119,12 @@ impl OpenStack {
         let ServerNetwork { network, subnet } = self.server_network().await?;
         let ports = self.session.list(Neutron, "/ports", &[("network_id", network)]).await?;
         let held = ports.iter().flat_map(|it| items(&it["fixed_ips"])).map(|it| &it["ip_address"]);
-        let taken = held.chain([&subnet["gateway_ip"]]).filter_map(|it| it.as_str()?.parse().ok());
+        let taken = held.chain([&subnet["gateway_ip"]]).filter_map(parsed);
         // Addresses outside the allocation pools may belong to machines that Neutron does not know.
         // They count as taken, unless the site chooses its own `cidr`.
-        let range = cidr_of(subnet).unwrap_or_default();
-        let bound = |value: &Value| value.as_str()?.parse::<Ipv4Addr>().ok();
-        let bounds = |pool: &Value| Some(bound(&pool["start"])?..=bound(&pool["end"])?);
+        let range = parsed::<Ipv4Net>(&subnet["cidr"]).unwrap_or_default();
+        let bounds =
+            |pool: &Value| Some(parsed::<Ipv4Addr>(&pool["start"])?..=parsed(&pool["end"])?);
         let pools: Vec<_> = items(&subnet["allocation_pools"]).iter().filter_map(bounds).collect();
         let all =
             range.hosts().take_while(|_| self.site.cidr.is_none() && range.prefix_len() >= 12);
@@ -247,12 +250,8 @@ pub(super) fn address_of(address: &Value) -> Option<Address> {
     Some(Address {
         id: text(&address["id"]),
         planned: address["description"].as_str()?.rsplit(' ').next()?.parse().ok()?,
-        address: address["floating_ip_address"].as_str()?.parse().ok()?,
+        address: parsed(&address["floating_ip_address"])?,
         port: address["port_id"].as_str().map(String::from),
         association: None,
     })
-}
-
-fn cidr_of(subnet: &Value) -> Option<Ipv4Net> {
-    subnet["cidr"].as_str()?.parse().ok()
 }

@@ -12,6 +12,7 @@ use tokio::sync::Mutex;
 
 use super::OpenStackError;
 use super::settings::Settings;
+use crate::cloud::json::{items, parsed, text};
 use crate::cloud::{Backoff, Fault, Outcome, Response, remove, send};
 use crate::error::Result;
 use crate::http::{build_with_ca, client};
@@ -43,7 +44,7 @@ pub(super) struct Token {
 impl Token {
     fn read(body: Value, headers: &HeaderMap, requested_at: Instant) -> Option<Self> {
         // Take both times from Keystone, because this machine's clock may differ.
-        let time = |key: &str| body[key].as_str()?.parse::<Timestamp>().ok();
+        let time = |key: &str| parsed::<Timestamp>(&body[key]);
         let lifetime = time("expires_at")?.duration_since(time("issued_at")?).unsigned_abs();
         let text = headers.get("x-subject-token")?.to_str().ok()?.into();
         Some(Self { text, requested_at, lifetime, body })
@@ -249,14 +250,6 @@ impl Session {
             }
         }
     }
-}
-
-pub(super) fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub(super) fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().into()
 }
 
 fn with_suffix(url: &str, end: &str) -> String {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::OpenStackError;
 use crate::error::{Error, Result};
+use crate::host::variable;
 
 /// The settings of one cloud. The keys under `auth` are merged with the entry's other keys.
 pub(super) struct Settings {
@@ -20,7 +21,6 @@ pub(super) struct Settings {
 
 impl Settings {
     pub fn find(cloud: Option<&str>) -> Result<Self> {
-        let variable = |name: &str| std::env::var(name).ok().filter(|it| !it.is_empty());
         let Some(cloud) = cloud.map(String::from).or_else(|| variable("OS_CLOUD")) else {
             let setting = |(name, value): (OsString, OsString)| {
                 let key = name.to_str()?.strip_prefix("OS_")?.to_lowercase();

@@ -21,6 +21,7 @@ use ipnet::Ipv4Net;
 use crate::error::{Error, Result};
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::processes::ProcessMark;
+use crate::provider::Variables;
 use crate::provider::{Owner, Provider};
 use crate::settings::{Endpoint, Host, PoolSite, Site};
 use crate::ssh::{
@@ -281,10 +282,7 @@ impl Provider for Arc<Pool> {
         Box::new(ssh::Ssh::new(self.clone(), placement))
     }
 
-    async fn ansible_variables(
-        &self,
-        placement: &Placement,
-    ) -> Result<Vec<(&'static str, String)>> {
+    async fn ansible_variables(&self, placement: &Placement) -> Result<Variables> {
         let ssh = &self.options.ssh;
         let mut variables =
             ssh::ansible_variables(&self.endpoint(placement.address), ssh.jump.as_ref());

@@ -1,8 +1,7 @@
 //! The errors of logging in to a host over SSH, and of running commands there.
 
-use super::quoted;
 use crate::error::Error;
-use crate::transport::last_lines;
+use crate::transport::quoted;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum SshError {
@@ -47,13 +46,6 @@ pub(super) enum SshError {
     ScriptTimedOut { action: &'static str, host: String },
     #[error("could not copy files to {instance}")]
     Upload { instance: String },
-}
-
-impl SshError {
-    /// Converts the failure of a command to [`Error::Hook`], with the end of its output.
-    pub fn with_output(self, output: &[u8]) -> Error {
-        Error::Hook { what: self.into(), output: last_lines(output) }
-    }
 }
 
 impl From<SshError> for Error {

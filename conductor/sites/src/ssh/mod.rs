@@ -17,7 +17,9 @@ use async_trait::async_trait;
 use crate::error::{Error, Result};
 use crate::files::to_tar;
 use crate::processes::ProcessMark;
+use crate::provider::Variables;
 use crate::settings::Endpoint;
+use crate::transport::command_failed;
 use crate::transport::{Command, Streams, Transport, capture};
 pub(crate) use connection::{Connection, Connections, Identity, Login};
 use error::SshError;
@@ -102,15 +104,12 @@ impl Transport for Ssh {
         let unpack = Command::new(&["sh", "-c", "umask 022 && exec tar -xmf -"]);
         let (status, output) = capture(self, &unpack, &archive).await?;
         let failure = SshError::Upload { instance: self.placement.name.clone() };
-        if status == 0 { Ok(()) } else { Err(failure.with_output(&output)) }
+        if status == 0 { Ok(()) } else { Err(command_failed(failure, &output)) }
     }
 }
 
 /// Returns the inventory variables with which an operator's own Ansible reaches a host.
-pub(crate) fn ansible_variables(
-    host: &Endpoint,
-    jump: Option<&Endpoint>,
-) -> Vec<(&'static str, String)> {
+pub(crate) fn ansible_variables(host: &Endpoint, jump: Option<&Endpoint>) -> Variables {
     let via = |it: &Endpoint| {
         let user = it.user.as_ref().map_or(String::new(), |user| format!("{user}@"));
         format!("-J {user}{}:{}", it.host, it.port.unwrap_or(22))
@@ -121,9 +120,4 @@ pub(crate) fn ansible_variables(
         ("ansible_ssh_common_args", jump.map(via)),
     ];
     variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
-}
-
-/// Quotes text as one word for a POSIX shell.
-pub(crate) fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }

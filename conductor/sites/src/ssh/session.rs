@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
 
+use super::Connection;
 use super::error::SshError;
-use super::{Connection, quoted};
 use crate::error::{Error, Result};
+use crate::transport::command_failed;
+use crate::transport::quoted;
 use crate::transport::{Command, Streams, with_input};
 
 /// This marker is printed on stdout and stderr just before the command starts. Earlier output is
@@ -44,7 +46,7 @@ impl Connection {
         let host = self.host.clone();
         match status.map_err(|_| SshError::ScriptTimedOut { action, host: host.clone() })?? {
             0 => Ok(String::from_utf8_lossy(&output).into()),
-            _ => Err(SshError::Script { action, host }.with_output(&[output, errors].concat())),
+            _ => Err(command_failed(SshError::Script { action, host }, &[output, errors].concat())),
         }
     }
 

@@ -4,12 +4,13 @@
 //! hosts. Any edit to those four, even of a comment, changes what machines receive.
 
 use ancor_compiler::blueprint::Build;
-use ancor_compiler::requirement::Method;
 use ancor_compiler::target::Mount;
 
-use super::{Connection, quoted};
+use super::Connection;
 use crate::error::Result;
 use crate::layout::Machine;
+use crate::provider::tool;
+use crate::transport::quoted;
 
 /// The programs that the agent and the transport need, each as `PROGRAM=PACKAGE`.
 const PROGRAMS: [&str; 6] = [
@@ -30,11 +31,8 @@ pub(crate) enum VolumeSource {
 impl Connection {
     /// Installs whatever the role needs and the host lacks. `more` adds to `PROGRAMS`.
     pub(crate) async fn install_packages(&self, build: &Build, more: &[&str]) -> Result<()> {
-        let tool = match build.method {
-            Method::Ansible { .. } => Some("ansible-playbook=ansible-core"),
-            _ => build.method.runs_puppet().then_some("puppet=puppet-agent"),
-        };
-        let mut wanted = [&PROGRAMS, more, tool.as_slice()].concat();
+        let tool = tool(&build.method).map(|(program, package)| format!("{program}={package}"));
+        let mut wanted = [&PROGRAMS, more, tool.as_deref().as_slice()].concat();
         wanted.extend((!build.volumes.is_empty()).then_some("mount=mount"));
         wanted.extend(build.packages.iter().map(String::as_str));
         let script = include_str!("install.sh");

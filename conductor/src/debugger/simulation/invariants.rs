@@ -105,8 +105,7 @@ impl<'a> Invariants<'a> {
                 config.views.iter().filter(|it| only.is_none_or(|role| role == it.0))
             {
                 let link = &model.role_configs[&config.role_config].imports[role];
-                let members = model.views.get(role).map(|it| it.members_at(generation));
-                let members = members.unwrap_or_default();
+                let members = model.members_at(role, generation);
                 let mut say =
                     |what: String| found.push(format!("{} {what}", Label::slot(importer)));
                 if members.is_empty() && !link.weak && *role != own.role {

@@ -300,8 +300,7 @@ fn lists(model: &SystemModel, instance: &Instance) -> Arc<Vec<MemberList>> {
         return Arc::default();
     };
     let lists = model.role_configs[&config.role_config].imports.iter().map(|(role, link)| {
-        let view = model.views.get(role).map(|it| it.members_at(config.views[role]));
-        let mut members = view.unwrap_or_default();
+        let mut members = model.members_at(role, config.views[role]);
         members.extend((*role == own.role).then(|| own.id.clone()));
         let is_cyclic = config.cyclic.contains(role);
         MemberList { role: role.clone(), members, is_weak: link.weak, is_cyclic }

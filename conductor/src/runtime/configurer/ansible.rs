@@ -5,9 +5,10 @@ use ancor_compiler::blueprint::Build;
 use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::emit::json_file;
 use ancor_compiler::requirement::Method;
+use ancor_sites::transport::quoted;
 use serde_json::Value;
 
-use super::{Configurer, PREAMBLE, shell_quote};
+use super::{Configurer, PREAMBLE};
 use crate::Result;
 
 pub(super) struct Ansible;
@@ -40,7 +41,7 @@ impl Configurer for Ansible {
 
     fn command(&self, build: &Build) -> Option<String> {
         let Method::Ansible { playbook } = &build.method else { return None };
-        let quoted = shell_quote(ansible::split(playbook).1);
-        Some(format!("{PREAMBLE}playbook={quoted}{PLAY}"))
+        let word = quoted(ansible::split(playbook).1);
+        Some(format!("{PREAMBLE}playbook={word}{PLAY}"))
     }
 }

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::requirement::Hook;
+use ancor_sites::transport::quoted;
 use tokio::time::Instant;
 
+use super::Lifecycle;
 use super::error::{HookError, InstanceError, hook_output};
-use super::{Lifecycle, shell_quote};
 use crate::Result;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -119,9 +120,9 @@ pub(crate) fn failover_build<const N: usize>(have: [&Build; N], wanted: Vec<&Bui
         let brings = |it: &&&Build| it.hooks.contains_key(&hook);
         let (old, new) = (have.iter().find(brings), wanted.iter().find(brings));
         let Some(latest) = new.or(old) else { continue };
-        let quoted = |it: &Build| format!("sh -c {}", shell_quote(&it.hooks[&hook]));
+        let in_shell = |it: &Build| format!("sh -c {}", quoted(&it.hooks[&hook]));
         let line = match old.filter(|old| old.hooks[&hook] != latest.hooks[&hook]) {
-            Some(old) => format!("{} || {}", quoted(old), quoted(latest)),
+            Some(old) => format!("{} || {}", in_shell(old), in_shell(latest)),
             None => latest.hooks[&hook].clone(),
         };
         build.hooks.insert(hook, line);

@@ -13,6 +13,7 @@ use ancor_compiler::secret;
 use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_compiler::yaml::number;
 use ancor_sites::provider::Provider;
+use ancor_sites::transport::quoted;
 use ancor_sites::transport::{Command, Streams, Transport, capture, last_lines};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -20,7 +21,7 @@ use tokio::time::Instant;
 
 use super::agent::{self, Agent, Status};
 use super::error::{HookError, InstanceError};
-use super::{SLOTS, for_build, shell_quote, sockets};
+use super::{SLOTS, for_build, sockets};
 use crate::state::redactor::{self, KnownSecrets};
 use crate::{Error, Result};
 
@@ -87,9 +88,9 @@ impl Lifecycle {
     /// Runs `before_rollout`. The instance records a success too, in case ancor dies first.
     pub async fn migrate(&self) -> Result<()> {
         let Some(line) = self.hook(Hook::BeforeRollout) else { return Ok(()) };
-        let quoted = shell_quote(line);
+        let word = quoted(line);
         let once = format!(
-            r#"mark=${{ANCOR_DATA%/*}}/migrated; [ -e "$mark" ] || {{ sh -c {quoted} && : >"$mark"; }}"#
+            r#"mark=${{ANCOR_DATA%/*}}/migrated; [ -e "$mark" ] || {{ sh -c {word} && : >"$mark"; }}"#
         );
         self.call(Hook::BeforeRollout, &once).await?.into_result()
     }

@@ -74,7 +74,3 @@ pub fn for_build(build: &Build) -> &'static dyn Configurer {
         }
     }
 }
-
-fn shell_quote(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
