@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::name::{ChannelName, RoleName, SiteName, VolumeId};
-use ancor_compiler::requirement::Size;
 use ancor_compiler::system::{Firewall, Instance, Phase, SystemModel, Volume};
 use ancor_compiler::target::{Placement, Ports, Purpose, Target};
 use ipnet::Ipv4Net;
@@ -184,13 +183,6 @@ impl Layout {
         self.instances.iter().any(|it| it.placement.name == name)
     }
 
-    /// Whether an instance that uses the volume is still to be created, so the volume may not
-    /// exist.
-    pub fn is_volume_pending(&self, id: &VolumeId) -> bool {
-        let holds = |it: &SiteInstance| it.placement.volumes.values().any(|it| it.id == *id);
-        self.instances.iter().any(|it| it.phase < Phase::Created && holds(it))
-    }
-
     pub fn drift(&self, kind: DriftKind, subject: impl ToString, detail: impl ToString) -> Drift {
         let (subject, detail) = (subject.to_string(), detail.to_string());
         Drift { site: self.site.clone(), kind, subject, detail }
@@ -199,16 +191,13 @@ impl Layout {
     /// Compares the volumes found at a site with the layout's, and reports missing and stray ones.
     pub fn compare_volumes(&self, found: &BTreeSet<&str>) -> Vec<Drift> {
         let missing = self.volumes.keys().filter(|id| !found.contains(id.as_str()));
-        let missing = missing.filter(|id| !self.is_volume_pending(id));
+        // A volume may not exist yet if an instance that uses it is still to be created.
+        let planned = self.instances.iter().filter(|it| it.phase < Phase::Created);
+        let pending: Vec<_> = planned.flat_map(|it| it.placement.volumes.values()).collect();
+        let missing = missing.filter(|id| pending.iter().all(|it| it.id != **id));
         let missing = missing.map(|id| self.drift(DriftKind::Missing, id, "the volume is gone"));
         let stray = found.iter().filter(|id| !self.volumes.contains_key(**id));
         let detail = "a volume that the environment does not have";
         missing.chain(stray.map(|id| self.drift(DriftKind::Stray, id, detail))).collect()
-    }
-}
-
-impl Machine {
-    pub fn size_of(&self, key: &str) -> Size {
-        self.build.options.sizes.get(key).copied().unwrap_or(Size(1))
     }
 }

@@ -1,8 +1,11 @@
 //! The [`Transport`] trait, which runs commands on an instance and copies files to it.
 
+use std::process::Stdio;
+
 use ancor_compiler::bundle::Bundle;
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 
 use crate::error::{Cause, Error, Result};
 
@@ -68,6 +71,18 @@ pub async fn capture(
     let status = transport.run(command, streams).await?;
     output.append(&mut errors);
     Ok((status, output))
+}
+
+/// The child gets its own process group, so it does not receive the Ctrl-C meant for `ancor`.
+pub(crate) fn spawn_piped(
+    command: &mut tokio::process::Command,
+) -> std::io::Result<(Child, ChildStdin, ChildStdout, ChildStderr)> {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
+    match (child.stdin.take(), child.stdout.take(), child.stderr.take()) {
+        (Some(input), Some(output), Some(errors)) => Ok((child, input, output, errors)),
+        _ => unreachable!("all three streams are piped"),
+    }
 }
 
 /// Copies `input` to a command until `finished` completes. The command need not read all of it.

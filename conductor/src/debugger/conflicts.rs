@@ -90,7 +90,8 @@ impl Conflicts {
             conflicts.earlier.push(bits);
             for other in 0..id {
                 let (a, b) = (&footprints[other], &footprints[id]);
-                if !conflicts.precedes(other, id) && conflicts.between(a, b) {
+                let conflict = || conflicts.is_affected(a, b) || conflicts.is_affected(b, a);
+                if !conflicts.precedes(other, id) && conflict() {
                     conflicts.races[id].push(other);
                     conflicts.races[other].push(id);
                 }
@@ -109,10 +110,6 @@ impl Conflicts {
 
     pub fn depends_on(&self, role: &RoleName, other: &RoleName) -> bool {
         self.imports(role, other) || self.watches.contains(&(role.clone(), other.clone()))
-    }
-
-    fn between(&self, a: &Footprint, b: &Footprint) -> bool {
-        self.is_affected(a, b) || self.is_affected(b, a)
     }
 
     fn is_affected(&self, a: &Footprint, b: &Footprint) -> bool {

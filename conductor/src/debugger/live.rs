@@ -48,6 +48,8 @@ struct Search<'a> {
     live: &'a Live<'a>,
     lab: &'a Lab,
     config: Config,
+    conflicts: Conflicts,
+    progress: &'a dyn Fn(String),
     controls: &'a Controls<'a>,
     waivers: Waivers,
     /// The parameter values that apply to the first spec.
@@ -90,21 +92,23 @@ impl Live<'_> {
                 (controls.observer)(event);
             }
         };
+        let progress = |text: String| {
+            is_first.store(false, Ordering::Relaxed);
+            (controls.observer)(Event::Preparing(&text));
+        };
         let specs = [first.spec(), second.spec()];
         let search = Search {
             live: self,
             lab,
+            conflicts,
+            progress: &progress,
             config: lab.scratch_config(&specs, self.site, self.allows_external)?,
             controls: &Controls { observer: quiet, controller: None, ..controls.clone() },
             waivers: revision.waivers.clone(),
             values,
         };
         lab.remove_abandoned(controls).await;
-        let say = |text: String| {
-            is_first.store(false, Ordering::Relaxed);
-            (controls.observer)(Event::Preparing(&text));
-        };
-        match search.explore(&change, &conflicts, &mut found, began, &say).await {
+        match search.explore(&change, &mut found, began).await {
             Err(Error::Refused(_)) if *controls.halt.borrow() => {
                 found.notes.push("the exploration was interrupted".into())
             }
@@ -118,16 +122,14 @@ impl Search<'_> {
     async fn explore(
         &self,
         change: &StatelessChange,
-        conflicts: &Conflicts,
         found: &mut Exploration,
         began: Instant,
-        say: &dyn Fn(String),
     ) -> Result<()> {
-        let (plan, live) = (&change.plan, self.live);
+        let (Self { live, conflicts, progress, .. }, plan) = (self, &change.plan);
         let labels = Label::all(&change.environment.model, plan);
         // The first run builds the image for the others, and measures how long each step takes.
         let mut last = self.run(None).await?;
-        say(format!("at its own pace: {}", verdict(&last)));
+        progress(format!("at its own pace: {}", verdict(&last)));
         let usual = steps_of(&last.trace, &labels);
         let directives = labels.iter().zip(0..).map(|(label, id)| {
             let entry = usual.iter().position(|&it| it == id).map(|at| &last.trace.steps[at]);
@@ -163,7 +165,7 @@ impl Search<'_> {
                     Some(Err(failed)) => error = error.or(Some(failed)),
                     Some(Ok(run)) => {
                         found.runs += 1;
-                        say(format!("run {}: {}", found.runs, verdict(&run)));
+                        progress(format!("run {}: {}", found.runs, verdict(&run)));
                         let length = |it: &Run| {
                             it.problem.as_ref().map_or(usize::MAX, |_| it.trace.steps.len())
                         };
@@ -182,7 +184,7 @@ impl Search<'_> {
             }
         };
         report(found, &last);
-        if let Some(shorter) = self.shorten(&last, conflicts, &directives, say).await? {
+        if let Some(shorter) = self.shorten(&last, &directives).await? {
             found.findings.clear();
             report(found, &shorter);
         }
@@ -191,14 +193,8 @@ impl Search<'_> {
 
     /// Looks for a shorter run in which the same step fails. The first attempt keeps only the steps
     /// that the plan requires before that step. Later attempts omit one instance at a time.
-    async fn shorten(
-        &self,
-        run: &Run,
-        conflicts: &Conflicts,
-        directives: &[Directive],
-        say: &dyn Fn(String),
-    ) -> Result<Option<Run>> {
-        let entries = &run.trace.steps;
+    async fn shorten(&self, run: &Run, directives: &[Directive]) -> Result<Option<Run>> {
+        let (Self { conflicts, progress, .. }, entries) = (self, &run.trace.steps);
         let at = entries.iter().position(|it| it.outcome != Outcome::Done);
         let Some(at) =
             at.filter(|&at| entries[at].outcome == Outcome::Failed && entries[at].plan == 1)
@@ -228,7 +224,7 @@ impl Search<'_> {
                 self.run(Some(Script::new(rest.iter().map(alone).collect(), false))).await?;
             let mut failures = again.trace.steps.iter().filter(|it| it.outcome == Outcome::Failed);
             let fails = failures.any(|it| it.step.matches(&labels[failed]));
-            say(format!("with {} of those steps: {}", rest.len(), verdict(&again)));
+            progress(format!("with {} of those steps: {}", rest.len(), verdict(&again)));
             if fails {
                 (order, shortest) = (rest, Some(again));
             }

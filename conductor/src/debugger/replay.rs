@@ -64,11 +64,8 @@ impl Replay<'_> {
         let recorded = head.provider.as_deref().map(|it| if it == "local" { it } else { "docker" });
         let default = lab.config.default_site.as_ref().and_then(|it| lab.config.sites.get(it));
         let recorded = recorded.filter(|&it| default.is_none_or(|site| site.provider() != it));
-        let config = lab.scratch_config(
-            &Vec::from_iter(&specs),
-            self.site.or(recorded),
-            self.allows_external,
-        )?;
+        let site = self.site.or(recorded);
+        let config = lab.scratch_config(&Vec::from_iter(&specs), site, self.allows_external)?;
 
         let mut replayed = Replayed::default();
         let say = |text: &str| (controls.observer)(Event::Preparing(&format!("note: {text}")));
@@ -97,9 +94,8 @@ impl Replay<'_> {
                 scratch.run(self.trigger(&environment, to)?, &head.waivers, controls).await?;
             let mut plans = trace.steps.last().map_or(0, |it| it.plan).min(trace.steps.len());
             while !is_done && plans > 1 && script.upcoming().is_some() && !controls.is_halted() {
-                is_done = scratch
-                    .run(Trigger::Requested(Request::Commit), &head.waivers, controls)
-                    .await?;
+                let commit = Trigger::Requested(Request::Commit);
+                is_done = scratch.run(commit, &head.waivers, controls).await?;
                 plans -= 1;
             }
             (replayed.departures, replayed.failures) = (script.departures(), scratch.failures());
@@ -140,11 +136,8 @@ impl Replay<'_> {
                 for name in kept.filter(|it| declared.contains(*it)) {
                     values.entry(name.clone()).or_default();
                 }
-                Trigger::Requested(Request::Spec(Edit {
-                    values,
-                    replace_spec: true,
-                    ..Edit::of(file)
-                }))
+                let edit = Edit { values, replace_spec: true, ..Edit::of(file) };
+                Trigger::Requested(Request::Spec(edit))
             }
             (None, None) => return Err(DebuggerError::TraceWithoutSpec.into()),
             (Some(_), _) if self.spec.is_some() => {

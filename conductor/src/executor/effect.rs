@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use ancor_compiler::blueprint::Build;
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::emit;
 use ancor_compiler::name::{Digest, InstanceId, RoleName, SiteName};
@@ -173,7 +172,7 @@ impl Effects {
         let mut work = Work {
             provider: self.provider(&instance.placement.site)?,
             master: master.filter(|_| matches!(build.method, Method::Agent { .. })),
-            lifecycle: self.lifecycle(instance, build.clone(), reason)?,
+            lifecycle: self.lifecycle(model, instance, reason)?,
             files: files.cloned().unwrap_or_default(),
             firewalls: Vec::new(),
             machine: None,
@@ -222,14 +221,8 @@ impl Effects {
         Ok(Some(work))
     }
 
-    fn lifecycle(
-        &self,
-        instance: &Instance,
-        build: Arc<Build>,
-        reason: Reason,
-    ) -> Result<Lifecycle> {
-        let transport = self.provider(&instance.placement.site)?.transport(&instance.placement);
-        Ok(Lifecycle { transport, instance: instance.clone(), build, reason })
+    fn lifecycle(&self, model: &SystemModel, of: &Instance, reason: Reason) -> Result<Lifecycle> {
+        Ok(Lifecycle { reason, ..Lifecycle::new(&*self.provider(&of.placement.site)?, model, of) })
     }
 
     /// Returns the failover in which `part` is the replica, the old master or the new master.
@@ -253,7 +246,8 @@ impl Effects {
             let wanted =
                 parts.iter().filter_map(|it| Some(&*wanted?.get(&it.placement.role)?.build));
             let build = failover_build(parts.map(|it| &**model.build_of(it)), wanted.collect());
-            self.lifecycle(instance, build.into(), reason)
+            self.lifecycle(model, instance, reason)
+                .map(|it| Lifecycle { build: build.into(), ..it })
         };
         let leaving = model.instances.values().filter(|it| it.leaving);
         let leaving = leaving.filter(|it| it.placement.role == new.placement.role);

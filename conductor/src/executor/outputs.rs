@@ -2,26 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use ancor_compiler::blueprint::{RoleConfig, Secrets};
-use ancor_compiler::name::RoleName;
+use ancor_compiler::blueprint::Secrets;
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::system::{Output, Outputs};
 use serde_json::Value;
 
 use super::StepError;
+use super::work::Work;
 use crate::Result;
 use crate::state::redactor::Redactor;
 use crate::state::vault::Vault;
 
-/// `role` and `role_config` belong to the instance that wrote the outputs.
-pub(super) fn seal(
-    written: Data,
-    role: &RoleName,
-    role_config: Option<&RoleConfig>,
-    vault: &Vault,
-    redactor: &Redactor,
-) -> Result<Outputs> {
+/// `work` belongs to the instance that wrote the outputs.
+pub(super) fn seal(written: Data, work: &Work) -> Result<Outputs> {
+    let Work { vault, redactor, lifecycle, .. } = work;
+    let (role, role_config) = (&lifecycle.instance.placement.role, work.role_config.as_deref());
     let own = role_config.map_or(role, |it| it.name_for(role));
     let mut outputs = Outputs::new();
     for (key, mut value) in written {

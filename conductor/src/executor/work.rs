@@ -59,10 +59,7 @@ impl Work {
         match operation {
             Operation::Create => Ok(host_key().map_or(Found::Nothing, Found::HostKey)),
             Operation::Ready { .. } if !instance.leaving => {
-                let written = self.lifecycle.outputs().await?;
-                let (role, config) = (&instance.placement.role, self.role_config.as_deref());
-                let sealed = outputs::seal(written, role, config, &self.vault, &self.redactor)?;
-                Ok(Found::Outputs(sealed))
+                outputs::seal(self.lifecycle.outputs().await?, &self).map(Found::Outputs)
             }
             _ => Ok(Found::Nothing),
         }

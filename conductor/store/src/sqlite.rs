@@ -116,11 +116,10 @@ impl SqliteStore {
         for suffix in ["", "-wal", "-shm"] {
             make_private(&home.join(format!("{FILE}{suffix}")));
         }
-        let open = || {
+        let open = || -> Result<_> {
             let mut connection = LazyConnection::default();
-            connection
-                .with(home, |connection| ensure_supported(home, connection))
-                .map(|()| connection)
+            connection.with(home, |it| ensure_supported(home, it))?;
+            Ok(connection)
         };
         let shared = || open().map(|it| Arc::new(Mutex::new(it)));
         let stamp_cache = Mutex::new(StampCache { connection: open()?, cached: None });
@@ -137,14 +136,6 @@ impl SqliteStore {
         work: impl FnOnce(&Connection, &str) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
         self.transact(&self.reader, Deferred, space, work).await
-    }
-
-    async fn writing<T: Send + 'static>(
-        &self,
-        space: &str,
-        work: impl FnOnce(&Connection, &str) -> rusqlite::Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.transact(&self.writer, Immediate, space, work).await
     }
 
     /// Runs `work` in a transaction. It uses a blocking thread, since a commit waits for the disk.
@@ -169,7 +160,7 @@ impl SqliteStore {
     }
 
     async fn commit(&self, space: &str, token: Option<i64>, batch: Vec<Write>) -> Result<()> {
-        let written = self.writing(space, move |transaction, space| {
+        let written = self.transact(&self.writer, Immediate, space, move |transaction, space| {
             let held = "SELECT 1 FROM leases WHERE token = ?1 AND space = ?2";
             if token.is_some()
                 && !transaction.prepare_cached(held)?.exists(params![token, space])?
@@ -240,10 +231,8 @@ fn ensure_supported(home: &Path, connection: &Connection) -> Result<()> {
 fn failure(home: &Path, error: &rusqlite::Error) -> Error {
     let (path, cause) = (home.join(FILE), error.to_string());
     if let FromSqlConversionFailure(.., cause) = error {
-        return Error::DamagedRecord {
-            store: path.display().to_string(),
-            cause: cause.to_string(),
-        };
+        let (store, cause) = (path.display().to_string(), cause.to_string());
+        return Error::DamagedRecord { store, cause };
     }
     match error.sqlite_error_code() {
         Some(DatabaseCorrupt | NotADatabase) | None => Error::DamagedFile { path, cause },
@@ -339,7 +328,7 @@ impl Store for SqliteStore {
         // writer.
         for _ in 0..10 {
             if let Some(lock) = LockFile::try_take(&path).map_err(Error::io("lock", &path))? {
-                let token = self.writing(space, |connection, space| {
+                let token = self.transact(&self.writer, Immediate, space, |connection, space| {
                     connection
                         .execute("INSERT OR REPLACE INTO leases (space) VALUES (?1)", [space])?;
                     Ok(connection.last_insert_rowid())

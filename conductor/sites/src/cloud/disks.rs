@@ -22,7 +22,8 @@ impl CloudProvider {
     pub(super) async fn ensure_disks(&self, machine: &Machine) -> Outcome<Vec<Disk>> {
         let mut disks = Vec::new();
         for (key, mount) in &machine.placement.volumes {
-            let (name, size) = (mount.id.as_str(), machine.size_of(key));
+            let name = mount.id.as_str();
+            let size = machine.build.options.sizes.get(key).copied().unwrap_or(Size(1));
             let find = || async { Ok(self.disks(Some(name)).await?.into_iter().next()) };
             if !machine.used_volumes.contains(&mount.id)
                 && let Some(Disk { state: DiskState::Failed(_), .. }) = find().await?

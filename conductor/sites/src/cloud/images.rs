@@ -51,9 +51,8 @@ impl CloudProvider {
     /// Returns a Debian release for which the site names an image, or else the cloud's newest.
     pub(super) async fn os_of_jump(&self) -> Outcome<&'static str> {
         let [newest, older] = DEBIAN_RELEASES;
-        if let Some(named) =
-            DEBIAN_RELEASES.into_iter().find(|it| self.options.images.contains_key(*it))
-        {
+        let is_named = |os: &&str| self.options.images.contains_key(*os);
+        if let Some(named) = DEBIAN_RELEASES.into_iter().find(is_named) {
             return Ok(named);
         }
         match self.images_of(newest).await {
@@ -82,9 +81,8 @@ impl CloudProvider {
             let profiles =
                 [server.profile.as_deref(), self.cloud.profile_of(placement.role.as_str())];
             let [has, wanted] = profiles.map(|it| it.and_then(|it| it.rsplit('/').next()));
-            if let Some(id) =
-                server.image.as_ref().filter(|id| images.iter().all(|it| it.id != **id))
-            {
+            let is_outdated = |id: &&String| images.iter().all(|it| it.id != **id);
+            if let Some(id) = server.image.as_ref().filter(is_outdated) {
                 report(format!("it runs the image {id}, which is no longer the one for `{os}`"));
             } else if let Some(wanted) = wanted.filter(|it| has != Some(it)) {
                 report(format!("it lacks the instance profile {wanted}"));

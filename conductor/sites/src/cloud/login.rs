@@ -79,7 +79,8 @@ impl CloudProvider {
         via: Option<Arc<Connection>>,
     ) -> Result<Arc<Connection>> {
         let identity = Identity::Text(self.key("login")?.private);
-        self.connections.open(&Login { endpoint: endpoint(address, host_key), identity, via }).await
+        let login = Login { endpoint: pinned(address, host_key), identity, via };
+        self.connections.open(&login, None).await
     }
 
     /// Returns once cloud-init has finished. Every failed login is retried, because sshd may answer
@@ -117,20 +118,19 @@ impl CloudProvider {
     }
 }
 
-fn endpoint(address: Ipv4Addr, host_key: &KeyPair) -> Endpoint {
-    Endpoint {
-        user: Some(cloud_init::USER.into()),
-        host: address.to_string(),
-        port: None,
-        host_key: Some(host_key.public.clone()),
-    }
+pub(super) fn endpoint(host: impl ToString) -> Endpoint {
+    Endpoint { user: Some(cloud_init::USER.into()), host: host.to_string(), ..Endpoint::default() }
+}
+
+fn pinned(address: Ipv4Addr, host_key: &KeyPair) -> Endpoint {
+    Endpoint { host_key: Some(host_key.public.clone()), ..endpoint(address) }
 }
 
 #[async_trait]
 impl SshAccess for CloudProvider {
     async fn open(&self, placement: &Placement) -> Result<Arc<Connection>> {
         let (Placement { name, address, .. }, key) = (placement, self.current_host_key(placement)?);
-        if let Some(open) = self.connections.existing(&endpoint(*address, &key)).await {
+        if let Some(open) = self.connections.existing(&pinned(*address, &key)).await {
             return Ok(open);
         }
         let servers = self.cloud.servers(Some(name)).await?;

@@ -37,13 +37,14 @@ use crate::error::Result;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::provider::Variables;
 use crate::provider::{Owner, Provider, usable_range};
-use crate::settings::{CloudSite, Endpoint, Site};
+use crate::settings::{CloudSite, Site};
 use crate::ssh::{self, Connections};
 use crate::transport::Transport;
 pub(super) use api::{
     Address, BootRequest, Capabilities, Cloud, Disk, DiskState, Group, Image, OwnerTags, Quota,
     Resource, Rule, Server, ServerSpec, State,
 };
+use cloud_init::prepend_script;
 use error::{CloudError, Pending};
 pub(super) use error::{Fault, Outcome};
 pub(super) use images::DEBIAN_RELEASES;
@@ -94,7 +95,6 @@ impl CloudProvider {
         }
     }
 
-    /// Returns the cloud's capabilities, which are read once and then cached.
     async fn capabilities(&self) -> Outcome<&Capabilities> {
         self.capabilities.get_or_try_init(|| self.cloud.capabilities()).await
     }
@@ -169,12 +169,8 @@ impl Provider for Arc<CloudProvider> {
     }
 
     async fn is_name_in_use(&self, include_own: bool) -> Result<bool> {
-        Ok(self
-            .cloud
-            .ids_with_same_name()
-            .await?
-            .iter()
-            .any(|id| include_own || *id != self.environment_id))
+        let ids = self.cloud.ids_with_same_name().await?;
+        Ok(ids.iter().any(|id| include_own || *id != self.environment_id))
     }
 
     async fn reserve(&self, layout: &Layout) -> Result<BTreeMap<Ipv4Addr, Ipv4Addr>> {
@@ -239,7 +235,7 @@ impl Provider for Arc<CloudProvider> {
         let disks = self.ensure_disks(machine).await?;
         let user_data = match disks.is_empty() {
             true => user_data.into(),
-            false => cloud_init::prepend_script(&self.mount_script(machine, &disks), user_data),
+            false => prepend_script(&self.mount_script(machine, &disks), user_data),
         };
         self.launch(machine, &disks, &user_data).await
     }
@@ -248,9 +244,7 @@ impl Provider for Arc<CloudProvider> {
         let limit = self.cloud.max_user_data();
         let size = match placement.volumes.len() {
             0 => user_data.len(),
-            volumes => {
-                cloud_init::prepend_script(ssh::MOUNT_FUNCTIONS, user_data).len() + 256 * volumes
-            }
+            count => prepend_script(ssh::MOUNT_FUNCTIONS, user_data).len() + 256 * count,
         };
         if size > limit {
             let site = self.site.name.clone();
@@ -268,8 +262,7 @@ impl Provider for Arc<CloudProvider> {
     }
 
     async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
-        let endpoint = Endpoint { host: placement.address.to_string(), ..Endpoint::default() };
-        self.connections.close(&endpoint).await;
+        self.connections.close(&login::endpoint(placement.address)).await;
         Ok(self.delete_servers(&placement.name).await?)
     }
 
@@ -312,10 +305,8 @@ impl Provider for Arc<CloudProvider> {
     }
 
     async fn ansible_variables(&self, _: &Placement) -> Result<Variables> {
-        let endpoint =
-            |host| Endpoint { user: Some(cloud_init::USER.into()), host, ..Endpoint::default() };
-        let own_jump = self.jump_address().await?.map(|it| endpoint(it.to_string()));
+        let own_jump = self.jump_address().await?.map(login::endpoint);
         let jump = own_jump.as_ref().or(self.options.ssh.jump.as_ref());
-        Ok(ssh::ansible_variables(&endpoint(String::new()), jump))
+        Ok(ssh::ansible_variables(&login::endpoint(""), jump))
     }
 }

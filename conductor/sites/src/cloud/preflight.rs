@@ -16,12 +16,13 @@ use crate::layout::{Layout, SiteInstance};
 impl CloudProvider {
     pub(super) async fn check_plan(&self, layout: &Layout, plan: &Plan) -> Result<()> {
         let site = self.site.name.clone();
-        let new_instances = || layout.instances.iter().filter(|it| it.phase < Phase::Created);
-        self.check_internet_routes(new_instances()).await?;
+        let planned: Vec<_> =
+            layout.instances.iter().filter(|it| it.phase < Phase::Created).collect();
+        self.check_internet_routes(&planned).await?;
         self.check_private_subnets(layout).await?;
-        self.check_volume_names(new_instances()).await?;
+        self.check_volume_names(&planned).await?;
         let jump_os = if self.needs_jump(layout) { Some(self.os_of_jump().await?) } else { None };
-        for os in new_instances().map(|it| it.build.os()).chain(jump_os).collect::<BTreeSet<_>>() {
+        for os in planned.iter().map(|it| it.build.os()).chain(jump_os).collect::<BTreeSet<_>>() {
             self.images_of(os).await?;
         }
         let only_for_jump = layout.floating_ips.is_empty();
@@ -46,12 +47,9 @@ impl CloudProvider {
 
     /// Debian's stock image installs packages from the internet. An image that the site names is
     /// exempt, because it may contain the packages or use a mirror.
-    async fn check_internet_routes(
-        &self,
-        new_instances: impl Iterator<Item = &SiteInstance>,
-    ) -> Result<()> {
+    async fn check_internet_routes(&self, planned: &[&SiteInstance]) -> Result<()> {
         let isolated = &self.capabilities().await?.isolated_zones;
-        for SiteInstance { placement, build, .. } in new_instances {
+        for SiteInstance { placement, build, .. } in planned {
             let os = build.os();
             let is_stock = DEBIAN_RELEASES.contains(&os) && !self.options.images.contains_key(os);
             let installs = build.method.manages_machine() || !build.packages.is_empty();
@@ -66,8 +64,8 @@ impl CloudProvider {
 
     /// An instance that talks to another site over the internet needs a public address of its own.
     async fn check_private_subnets(&self, layout: &Layout) -> Result<()> {
-        let (zones, network) =
-            (&self.capabilities().await?.zones, layout.network.unwrap_or_default());
+        let zones = &self.capabilities().await?.zones;
+        let network = layout.network.unwrap_or_default();
         for SiteInstance { placement, .. } in &layout.instances {
             if layout.floating_ips.contains(&placement.address)
                 && SiteFacts::is_private(zones, network, placement.address)
@@ -80,14 +78,9 @@ impl CloudProvider {
     }
 
     /// A replacement finds its volume by name, and would get the older of two with the same name.
-    async fn check_volume_names(
-        &self,
-        new_instances: impl Iterator<Item = &SiteInstance>,
-    ) -> Result<()> {
-        let names: BTreeSet<_> = new_instances
-            .flat_map(|it| it.placement.volumes.values())
-            .map(|it| it.id.as_str())
-            .collect();
+    async fn check_volume_names(&self, planned: &[&SiteInstance]) -> Result<()> {
+        let mounts = planned.iter().flat_map(|it| it.placement.volumes.values());
+        let names: BTreeSet<_> = mounts.map(|it| it.id.as_str()).collect();
         let mut disks = if names.is_empty() { Vec::new() } else { self.cloud.disks(None).await? };
         disks.retain(|it| names.contains(it.name.as_str()));
         for (nth, used) in disks.iter().enumerate().filter(|it| it.1.holder.is_some()) {

@@ -56,11 +56,8 @@ impl Docker {
             found.extend(join_all(checks).await.into_iter().flatten());
         }
         for name in states.keys().filter(|name| !layout.has_instance(name)) {
-            found.push(layout.drift(
-                DriftKind::Stray,
-                name,
-                "the container belongs to no instance",
-            ));
+            let detail = "the container belongs to no instance";
+            found.push(layout.drift(DriftKind::Stray, name, detail));
         }
 
         let options = ListVolumesOptions { filters: Some([("label".into(), vec![label])].into()) };

@@ -203,14 +203,12 @@ impl Docker {
     ) -> Result<()> {
         let engine = self.engine.clone().with_timeout(BUILD_TIME);
         let command = [&["sh", "-c", script, "sh"], arguments].concat();
+        let network_mode = Some(network.into());
         let body = api::ContainerCreateBody {
             image: Some(image.into()),
             user: Some("root".into()),
             entrypoint: Some(command.into_iter().map(String::from).collect()),
-            host_config: Some(api::HostConfig {
-                network_mode: Some(network.into()),
-                ..Default::default()
-            }),
+            host_config: Some(api::HostConfig { network_mode, ..Default::default() }),
             ..Default::default()
         };
         let id =

@@ -103,8 +103,11 @@ impl Docker {
         self.existing.as_ref().map_or(self.site.pool(), |it| it.1)
     }
 
+    /// The labels of a container or a volume.
     fn labels(&self) -> HashMap<String, String> {
-        [(ENVIRONMENT_LABEL.into(), self.environment_id.clone())].into()
+        let labels =
+            [(ENVIRONMENT_LABEL, &*self.environment_id), (SITE_LABEL, self.site.name.as_str())];
+        labels.map(|(key, value)| (key.into(), value.into())).into()
     }
 
     fn volume_name(&self, id: &VolumeId) -> String {
@@ -113,31 +116,22 @@ impl Docker {
 
     /// Docker creates a missing volume, and fills it with the image's files at that path.
     fn mounts(&self, placement: &Placement) -> Vec<api::Mount> {
-        let mut labels = self.labels();
-        labels.insert(SITE_LABEL.into(), self.site.name.to_string());
+        let options = api::MountVolumeOptions { labels: Some(self.labels()), ..Default::default() };
         let mounts = placement.volumes.values().map(|it| api::Mount {
             typ: Some(api::MountType::VOLUME),
             source: Some(self.volume_name(&it.id)),
             target: Some(it.path.clone()),
-            volume_options: Some(api::MountVolumeOptions {
-                labels: Some(labels.clone()),
-                ..Default::default()
-            }),
+            volume_options: Some(options.clone()),
             ..Default::default()
         });
         mounts.collect()
     }
 
-    fn container(
-        &self,
-        Machine { placement, build, .. }: &Machine,
-        image: &str,
-        network: &str,
-    ) -> api::ContainerCreateBody {
+    fn container(&self, machine: &Machine, image: &str, network: &str) -> api::ContainerCreateBody {
+        let Machine { placement, build, .. } = machine;
         let mut labels = self.labels();
         labels.insert(SOURCE_LABEL.into(), self.image_source());
         labels.insert("ancor.instance".into(), placement.id.to_string());
-        labels.insert(SITE_LABEL.into(), self.site.name.to_string());
         labels.extend(placement.public_address.map(|it| (PUBLIC_LABEL.into(), it.to_string())));
         let ipv4_address = Some(placement.address.to_string());
         let ipam_config = Some(api::EndpointIpamConfig { ipv4_address, ..Default::default() });

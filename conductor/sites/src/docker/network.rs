@@ -106,7 +106,7 @@ impl Docker {
             internal: Some(!self.options.internet),
             ipam: Some(api::Ipam { config: Some(vec![range]), ..Default::default() }),
             options: Some(options),
-            labels: Some(self.labels()),
+            labels: Some([(ENVIRONMENT_LABEL.into(), self.environment_id.clone())].into()),
             ..Default::default()
         };
         self.engine.create_network(request).await.map(drop).map_err(failed("create the network"))

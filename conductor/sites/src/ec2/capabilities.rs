@@ -55,10 +55,8 @@ impl Ec2 {
         let flavors: Vec<_> = names.iter().filter_map(flavor).collect();
         let mut query = filtered(&by_type);
         query["LocationType"] = "availability-zone".into();
-        let offerings = self
-            .api
-            .list_with("DescribeInstanceTypeOfferings", "instanceTypeOfferingSet", query)
-            .await?;
+        let (action, key) = ("DescribeInstanceTypeOfferings", "instanceTypeOfferingSet");
+        let offerings = self.api.list_with(action, key, query).await?;
         // Skip old zones that have few of the instance types, unless the site lists them.
         let offered = |zone: &str| offerings.iter().filter(|it| it["location"] == zone).count();
         let most = offerings.iter().map(|it| offered(&text(&it["location"]))).max().unwrap_or(0);
@@ -78,14 +76,8 @@ impl Ec2 {
         let has_addresses = internet_routes.iter().all(|it| *it == InternetRoute::InternetGateway);
         let isolated = zones.iter().zip(internet_routes).filter(|it| it.1 == InternetRoute::None);
         let isolated_zones = isolated.map(|it| it.0.name.clone()).collect();
-        Ok(Capabilities {
-            flavors,
-            zones,
-            existing,
-            network_bits: 16,
-            has_addresses,
-            isolated_zones,
-        })
+        let network_bits = 16;
+        Ok(Capabilities { flavors, zones, existing, network_bits, has_addresses, isolated_zones })
     }
 
     /// Each zone gets an eighth of the VPC: the one that its subnet has, or else the first free
@@ -205,16 +197,12 @@ impl Ec2 {
     }
 
     pub(super) async fn read_quotas(&self) -> Outcome<Vec<Quota>> {
+        let rules = "Inbound or outbound rules per security group";
         let known = [
             (Resource::Cores, "Running On-Demand Standard instances (vCPUs)", "ec2", "L-1216C47A"),
             (Resource::Addresses, "EC2-VPC Elastic IPs", "ec2", "L-0263D0A3"),
             (Resource::Networks, "VPCs per Region", "vpc", "L-F678F1CE"),
-            (
-                Resource::RulesOfOneGroup,
-                "Inbound or outbound rules per security group",
-                "vpc",
-                "L-0EA8095F",
-            ),
+            (Resource::RulesOfOneGroup, rules, "vpc", "L-0EA8095F"),
         ];
         let mut quotas = Vec::new();
         for (resource, name, service, code) in known {

@@ -90,6 +90,10 @@ impl Ec2 {
         Ok(found)
     }
 
+    async fn find(&self, action: Action, key: &str, name: &str) -> Outcome<Option<Value>> {
+        Ok(self.owned(action, key, Some(name)).await?.into_iter().next())
+    }
+
     fn tag_specification(&self, kind: &str, extra: &[(&str, &str)]) -> Value {
         let configured = self.owner.tags.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         let all = configured.chain(extra.iter().copied());

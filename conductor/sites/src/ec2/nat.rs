@@ -22,10 +22,7 @@ impl Ec2 {
         public: &Subnet,
     ) -> Outcome<()> {
         let gateway = self.ensure_gateway(name, public).await?;
-        let find = || async {
-            let tables = self.owned("DescribeRouteTables", "routeTableSet", Some(name)).await?;
-            Ok(tables.into_iter().next())
-        };
+        let find = || self.find("DescribeRouteTables", "routeTableSet", name);
         let create = || async {
             let table = json!({ "VpcId": self.vpc().await? });
             let mut created = self.create("CreateRouteTable", "route-table", name, table).await?;
@@ -52,13 +49,7 @@ impl Ec2 {
 
     /// Returns the NAT gateway's id once the gateway is available.
     async fn ensure_gateway(&self, name: &str, public: &Subnet) -> Outcome<String> {
-        let find = || async {
-            Ok(self
-                .owned("DescribeAddresses", "addressesSet", Some(name))
-                .await?
-                .into_iter()
-                .next())
-        };
+        let find = || self.find("DescribeAddresses", "addressesSet", name);
         let allocate =
             || self.create("AllocateAddress", "elastic-ip", name, json!({ "Domain": "vpc" }));
         let elastic_ip = ensure(find, allocate).await?;

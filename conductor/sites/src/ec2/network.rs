@@ -78,13 +78,11 @@ impl Ec2 {
     }
 
     pub(super) async fn vpc(&self) -> Outcome<&String> {
+        if let Some(id) = &self.site.existing {
+            return Ok(id);
+        }
         let find = || async {
-            match &self.site.existing {
-                Some(id) => Ok(id.clone()),
-                None => {
-                    Ok(text(&self.own_vpcs().await?.first().ok_or(Ec2Error::VpcGone)?["vpcId"]))
-                }
-            }
+            Ok(text(&self.own_vpcs().await?.first().ok_or(Ec2Error::VpcGone)?["vpcId"]))
         };
         self.vpc.get_or_try_init(find).await
     }

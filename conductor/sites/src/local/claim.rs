@@ -62,10 +62,9 @@ pub(super) fn update_after_move(old: &Path, new: &Path) {
 pub(super) fn release(cidr: Ipv4Net, own: &Path) -> Result<()> {
     let path = path(cidr);
     if is_own(&path, own) {
-        fs::remove_file(&path).map_err(Error::io("remove", &path))
-    } else {
-        Ok(())
+        fs::remove_file(&path).map_err(Error::io("remove", &path))?;
     }
+    Ok(())
 }
 
 fn path(cidr: Ipv4Net) -> PathBuf {

@@ -36,8 +36,6 @@ pub(super) enum LocalError {
     RelayTimeout(Ipv4Addr),
     #[error("this program has no relay for public addresses")]
     NoRelay,
-    #[error("cannot connect to the input and output of a command")]
-    NoPipes,
     #[error("its folder {0} is missing")]
     FolderMissing(String),
 }

@@ -193,12 +193,9 @@ impl Provider for Local {
         claim::release(cidr, &self.folder)?;
         remove_folder(&self.marker(cidr))?;
         let mut entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        if entries
-            .any(|it| it.file_name().as_encoded_bytes().starts_with(NETWORK_MARKER.as_bytes()))
-        {
-            return Ok(());
-        }
-        remove_folder(&self.folder)
+        let is_used =
+            entries.any(|it| it.file_name().to_string_lossy().starts_with(NETWORK_MARKER));
+        if is_used { Ok(()) } else { remove_folder(&self.folder) }
     }
 
     async fn create_instance(&self, machine: &Machine) -> Result<()> {

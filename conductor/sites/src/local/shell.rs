@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::Stdio;
 
 use ancor_compiler::bundle::Bundle;
 use async_trait::async_trait;
@@ -12,6 +11,7 @@ use super::error::LocalError;
 use crate::error::{Error, Result};
 use crate::files::write_folder;
 use crate::processes::ProcessMark;
+use crate::transport::spawn_piped;
 use crate::transport::{Command, Streams, Transport, with_input};
 
 /// Whether every command inherits this environment variable. Any other variable may hold a secret,
@@ -55,29 +55,15 @@ impl Transport for Shell {
             is_always_passed(name) || command.passed_variables.iter().any(|it| it == name)
         };
         process.env_clear().envs(operator_variables(is_passed));
-        // In its own process group, a hook does not receive the Ctrl-C that is meant for `ancor`.
-        let mut child = process
-            .envs(command.variables.iter().map(|(name, value)| (name, value)))
-            .current_dir(self.existing_root()?)
-            .process_group(0)
-            .kill_on_drop(true)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .map_err(Error::io("run a command in", &self.root))?;
-        let (Some(input), Some(mut output), Some(mut errors)) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            return Err(LocalError::NoPipes.into());
-        };
+        process.envs(command.variables.iter().cloned()).current_dir(self.existing_root()?);
+        let failed = |cause| Error::io("run a command in", &self.root)(cause);
+        let (mut child, input, mut output, mut errors) =
+            spawn_piped(&mut process).map_err(failed)?;
         let finished = async {
             let output = tokio::io::copy(&mut output, streams.output);
             tokio::try_join!(child.wait(), output, tokio::io::copy(&mut errors, streams.errors))
         };
-        let (status, ..) = with_input(streams.input, input, finished)
-            .await
-            .map_err(Error::io("run a command in", &self.root))?;
+        let (status, ..) = with_input(streams.input, input, finished).await.map_err(failed)?;
         Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1))
     }
 

@@ -95,18 +95,13 @@ impl OpenStack {
         };
         let of_neutron =
             |resource, name: &str| quota(resource, name, &neutron[name], "limit", "used");
+        let (gib_limit, gib_used) = ("maxTotalVolumeGigabytes", "totalGigabytesUsed");
         let quotas = [
             quota(Resource::Servers, "instances", &nova, "maxTotalInstances", "totalInstancesUsed"),
             quota(Resource::Cores, "cores", &nova, "maxTotalCores", "totalCoresUsed"),
             quota(Resource::MemoryMib, "ram", &nova, "maxTotalRAMSize", "totalRAMUsed"),
             quota(Resource::Disks, "volumes", &cinder, "maxTotalVolumes", "totalVolumesUsed"),
-            quota(
-                Resource::DiskGib,
-                "gigabytes",
-                &cinder,
-                "maxTotalVolumeGigabytes",
-                "totalGigabytesUsed",
-            ),
+            quota(Resource::DiskGib, "gigabytes", &cinder, gib_limit, gib_used),
             of_neutron(Resource::Servers, "port"),
             of_neutron(Resource::Networks, "network"),
             of_neutron(Resource::Networks, "subnet"),

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ancor_compiler::requirement::Size;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -15,7 +14,7 @@ use crate::cloud::json::{items, text};
 use crate::cloud::{Backoff, BootRequest, Disk, DiskState, Fault, Outcome, Server, State};
 
 /// The metadata key that holds the owner marker.
-const OWNER: &str = "ancor";
+pub(super) const OWNER: &str = "ancor";
 /// Nova returns status 500 for a server in a cell that is down, so do not retry for minutes.
 const SHOW_TIME: Duration = Duration::from_secs(10);
 /// The status that ancor gives a server whose port someone has attached to another server.
@@ -169,40 +168,6 @@ impl OpenStack {
         let with_marker = |it: Value| Some((it["metadata"][OWNER].as_str()?.into(), it));
         Ok(listed.into_iter().filter_map(with_marker).collect())
     }
-
-    pub(super) async fn list_disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
-        let mut found = self.marked_volumes(name).await?;
-        found.retain(|(marker, it)| {
-            *marker == self.owner_marker() && name.is_none_or(|name| it["name"] == name)
-        });
-        found.sort_by_key(|(_, it)| (text(&it["created_at"]), text(&it["id"])));
-        Ok(found.iter().map(|it| disk_of(&it.1)).collect())
-    }
-
-    pub(super) async fn create_volume(
-        &self,
-        name: &str,
-        size: Size,
-        zone: Option<&str>,
-    ) -> Outcome<Disk> {
-        let mut metadata = self.owner.tags.clone();
-        metadata.insert(OWNER.into(), self.owner_marker());
-        let mut volume = json!({ "name": name, "size": size.gibibytes(), "metadata": metadata });
-        if let Some(kind) = &self.own_options.volume_type {
-            volume["volume_type"] = kind.as_str().into();
-        }
-        if let Some(zone) = zone {
-            // Many clouds have a single storage zone for all their compute zones.
-            let zones = self.session.get(Cinder, "/os-availability-zone", "list zones").await?;
-            if items(&zones["availabilityZoneInfo"]).iter().any(|it| it["zoneName"] == zone) {
-                volume["availability_zone"] = zone.into();
-            }
-        }
-        let body = json!({ "volume": volume });
-        let created =
-            self.session.post(Cinder, "/volumes", body, &format!("create {name}")).await?;
-        Ok(disk_of(&created["volume"]))
-    }
 }
 
 /// A cloud can keep a deleted server for a while, so that it can be restored.
@@ -236,7 +201,7 @@ fn state_of(server: &Value) -> State {
     }
 }
 
-fn disk_of(volume: &Value) -> Disk {
+pub(super) fn disk_of(volume: &Value) -> Disk {
     let holder = volume["attachments"][0]["server_id"].as_str().map(String::from);
     let state = match text(&volume["status"]) {
         status if status == "available" => DiskState::Free,

@@ -18,14 +18,16 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell};
 
-use crate::cloud::json::text;
+use crate::cloud::json::{items, text};
 use crate::cloud::{
     Address, BootRequest, Capabilities, Cloud, Disk, Fault, Group, Image, Outcome, OwnerTags,
     Quota, Rule, Server, State,
 };
 use crate::error::Result;
 use crate::settings::{CloudSite, OpenStackSite, Site};
+use compute::{OWNER, disk_of};
 use error::OpenStackError;
+use network::address_of;
 use session::Service::{Cinder, Neutron, Nova};
 use session::Session;
 
@@ -205,11 +207,32 @@ impl Cloud for OpenStack {
     }
 
     async fn disks(&self, name: Option<&str>) -> Outcome<Vec<Disk>> {
-        self.list_disks(name).await
+        let mut found = self.marked_volumes(name).await?;
+        found.retain(|(marker, it)| {
+            *marker == self.owner_marker() && name.is_none_or(|name| it["name"] == name)
+        });
+        found.sort_by_key(|(_, it)| (text(&it["created_at"]), text(&it["id"])));
+        Ok(found.iter().map(|it| disk_of(&it.1)).collect())
     }
 
     async fn create_disk(&self, name: &str, size: Size, zone: Option<&str>) -> Outcome<Disk> {
-        self.create_volume(name, size, zone).await
+        let mut metadata = self.owner.tags.clone();
+        metadata.insert(OWNER.into(), self.owner_marker());
+        let mut volume = json!({ "name": name, "size": size.gibibytes(), "metadata": metadata });
+        if let Some(kind) = &self.own_options.volume_type {
+            volume["volume_type"] = kind.as_str().into();
+        }
+        if let Some(zone) = zone {
+            // Many clouds have a single storage zone for all their compute zones.
+            let zones = self.session.get(Cinder, "/os-availability-zone", "list zones").await?;
+            if items(&zones["availabilityZoneInfo"]).iter().any(|it| it["zoneName"] == zone) {
+                volume["availability_zone"] = zone.into();
+            }
+        }
+        let body = json!({ "volume": volume });
+        let created =
+            self.session.post(Cinder, "/volumes", body, &format!("create {name}")).await?;
+        Ok(disk_of(&created["volume"]))
     }
 
     async fn grow_disk(&self, disk: &Disk, size: Size) -> Outcome<()> {
@@ -250,11 +273,15 @@ impl Cloud for OpenStack {
     }
 
     async fn addresses(&self) -> Outcome<Vec<Address>> {
-        Ok(self.owned("floatingips", None).await?.iter().filter_map(network::address_of).collect())
+        Ok(self.owned("floatingips", None).await?.iter().filter_map(address_of).collect())
     }
 
     async fn allocate(&self, planned: Ipv4Addr) -> Outcome<Address> {
-        self.create_floating_ip(planned).await
+        let external = self.external().await?.ok_or(OpenStackError::NoExternalNetwork)?;
+        let description = format!("{} for {planned}", self.owner_marker());
+        let fields = json!({ "floating_network_id": external, "description": description });
+        let created = self.create("floatingips", fields).await?;
+        Ok(address_of(&created).ok_or(OpenStackError::NoAddress)?)
     }
 
     async fn associate(&self, address: &Address, port: Option<&str>) -> Outcome<()> {

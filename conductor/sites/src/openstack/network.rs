@@ -168,8 +168,8 @@ impl OpenStack {
     /// Removes the routers and networks beyond the first `kept` of each.
     pub(super) async fn delete_networks(&self, kept: usize) -> Outcome<()> {
         let networks = self.owned("networks", None).await?;
-        for router in self.owned("routers", None).await?.iter().skip(kept).map(|it| text(&it["id"]))
-        {
+        for router in self.owned("routers", None).await?.iter().skip(kept) {
+            let router = text(&router["id"]);
             let path = format!("/routers/{router}");
             let detach = format!("{path}/remove_router_interface");
             for network in &networks {
@@ -235,14 +235,6 @@ impl OpenStack {
             missing.retain(|rule| now.rules.iter().all(|it| it.0 != **rule));
         }
         Ok(())
-    }
-
-    pub(super) async fn create_floating_ip(&self, planned: Ipv4Addr) -> Outcome<Address> {
-        let external = self.external().await?.ok_or(OpenStackError::NoExternalNetwork)?;
-        let description = format!("{} for {planned}", self.owner_marker());
-        let fields = json!({ "floating_network_id": external, "description": description });
-        let created = self.create("floatingips", fields).await?;
-        Ok(address_of(&created).ok_or(OpenStackError::NoAddress)?)
     }
 }
 

@@ -218,18 +218,13 @@ impl Session {
 
     /// Returns the items on every page of `/KIND` or `/KIND/detail`. Only the query of a link to
     /// the next page is used, because behind a proxy the link's host may be wrong.
-    pub async fn list(
-        &self,
-        service: Service,
-        path: &str,
-        filters: &[(&str, &str)],
-    ) -> Outcome<Vec<Value>> {
+    pub async fn list(&self, of: Service, path: &str, by: &[(&str, &str)]) -> Outcome<Vec<Value>> {
         let key = path.trim_start_matches('/').trim_end_matches("/detail").replace('-', "_");
         let action = format!("list {}", key.replace('_', " "));
-        let first = form_urlencoded::Serializer::new(String::new()).extend_pairs(filters).finish();
+        let first = form_urlencoded::Serializer::new(String::new()).extend_pairs(by).finish();
         let (mut found, mut query, mut restarts) = (Vec::new(), first.clone(), 0);
         loop {
-            let page = match self.get(service, &format!("{path}?{query}"), &action).await {
+            let page = match self.get(of, &format!("{path}?{query}"), &action).await {
                 // The item that ended the last page has been deleted since.
                 Err(fault) if fault.is_final() && query != first && restarts < 10 => {
                     (found, query, restarts) = (Vec::new(), first.clone(), restarts + 1);
@@ -238,7 +233,7 @@ impl Session {
                 page => page?,
             };
             let Some(listed) = page[&key].as_array() else {
-                return Err(OpenStackError::NoList { service, action }.into());
+                return Err(OpenStackError::NoList { service: of, action }.into());
             };
             found.extend(listed.iter().cloned());
             let links = items(&page[format!("{key}_links")]);

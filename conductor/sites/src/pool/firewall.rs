@@ -10,26 +10,16 @@ use crate::error::Result;
 use crate::nftables::{accept_rules, replace_table};
 use crate::ssh::SshAccess;
 
-#[derive(Clone, Copy)]
-pub(super) enum Phase {
-    /// Loading fails if the host's own firewall would block the importers.
-    Creation,
-    /// The host's own firewall is not checked, because the change may be a repair.
-    Change,
-}
-
 impl Pool {
+    /// With `is_new`, loading fails if the host's own firewall would block the importers. A later
+    /// change is not checked, because it may be a repair.
     pub(super) async fn load_firewall(
         &self,
         placement: &Placement,
         firewall: &Firewall,
-        phase: Phase,
+        is_new: bool,
     ) -> Result<()> {
-        let option = match phase {
-            Phase::Creation => "new",
-            Phase::Change => "",
-        };
-        let arguments = ["firewall", &self.owner, &placement.name, option];
+        let arguments = ["firewall", &self.owner, &placement.name, if is_new { "new" } else { "" }];
         let (rules, connection) = (ruleset(placement, firewall), self.open(placement).await?);
         connection.run_script("load the firewall", SCRIPT, &arguments, rules.as_bytes()).await?;
         Ok(())

@@ -28,7 +28,6 @@ use crate::ssh::{
     self, BASE, Connection, Connections, Identity, KnownHost, Login, SshAccess, VolumeSource,
 };
 use crate::transport::Transport;
-use firewall::Phase;
 
 const SCRIPT: &str = concat!(
     include_str!("../ssh/edit.sh"),
@@ -112,7 +111,7 @@ impl Pool {
             KnownHost::new(&self.listed(address).unwrap_or(&endpoint).host, endpoint.port, ssh);
         let via = self.connections.jump(ssh).await?;
         let login = Login { endpoint, identity: Identity::of(ssh), via };
-        self.connections.open_known(&login, Some(&known)).await
+        self.connections.open(&login, Some(&known)).await
     }
 
     async fn upgrade_host(&self, placement: &Placement, role: &SiteFirewall) -> Result<()> {
@@ -120,7 +119,7 @@ impl Pool {
             let connection = self.open(placement).await?;
             connection.run_script("guard the volumes", &ssh::guard_script(), &[], &[]).await?;
         }
-        self.load_firewall(placement, &role.firewall, Phase::Change).await
+        self.load_firewall(placement, &role.firewall, false).await
     }
 }
 
@@ -218,15 +217,13 @@ impl Provider for Arc<Pool> {
         let ports: Vec<_> =
             placement.ports.values().map(|it| format!("{it}/{}", it.protocol())).collect();
         let mark = ProcessMark::of(placement.machine().as_str()).0.to_string();
-        let claim: Vec<_> = ["claim", &self.owner, &placement.name, &mark]
-            .into_iter()
-            .chain(ports.iter().map(String::as_str))
-            .collect();
+        let mut claim = vec!["claim", &self.owner, &placement.name, &mark];
+        claim.extend(ports.iter().map(String::as_str));
         connection.run_script("claim the host", SCRIPT, &claim, &[]).await?;
         let installed = connection.install_packages(&machine.build, &["nft=nftables"]).await;
         installed
             .and(connection.run_script("list the new units", SCRIPT, &["equipped"], &[]).await)?;
-        self.load_firewall(placement, &machine.site_firewall.firewall, Phase::Creation).await?;
+        self.load_firewall(placement, &machine.site_firewall.firewall, true).await?;
         if placement.volumes.is_empty() {
             return Ok(());
         }
@@ -252,7 +249,7 @@ impl Provider for Arc<Pool> {
             return Err(Error::Site(PoolError::VolumeHostUnresolved { host }.into()));
         }
         // An operator abandons the volumes of a lost host by removing that host from the pool.
-        let Some(host) = host.filter(|&host| self.listed(host).is_some()) else {
+        let Some(host) = host.filter(|&it| self.listed(it).is_some()) else {
             return Ok(());
         };
         let purge = ["purge", &self.owner, id.as_str()];
@@ -263,7 +260,7 @@ impl Provider for Arc<Pool> {
     async fn set_firewall(&self, members: &[Placement], firewalls: &[SiteFirewall]) -> Result<()> {
         let firewall = SiteFirewall::union(firewalls);
         for batch in members.chunks(16) {
-            let loads = batch.iter().map(|it| self.load_firewall(it, &firewall, Phase::Change));
+            let loads = batch.iter().map(|it| self.load_firewall(it, &firewall, false));
             try_join_all(loads.collect::<Vec<_>>()).await?;
         }
         Ok(())

@@ -109,23 +109,15 @@ impl Pool {
         let others = self.hosts.len() - hosts.len() - failures.len();
         let mut left_out = String::new();
         left_out.extend((others > 0).then(|| format!("; other environments have {others}")));
-        left_out
-            .extend(failures.first().map(|first| format!("; {} failed ({first})", failures.len())));
+        left_out.extend(failures.first().map(|it| format!("; {} failed ({it})", failures.len())));
         let internet_access = match self.site.nat {
             Some(address) => InternetAccess::Nat(address),
-            None if self.hosts.iter().filter_map(|it| it.1).all(is_global) => {
-                InternetAccess::Global
-            }
+            None if self.hosts.iter().flat_map(|it| it.1).all(is_global) => InternetAccess::Global,
             None => InternetAccess::Closed,
         };
         let facts = SiteFacts::new(self.site.pool(), 0, format!("site {}", self.site.name));
-        SiteFacts {
-            is_existing: true,
-            busy_ports,
-            internet_access,
-            machine_source: MachineSource::Pool { hosts, left_out },
-            ..facts
-        }
+        let machine_source = MachineSource::Pool { hosts, left_out };
+        SiteFacts { is_existing: true, busy_ports, internet_access, machine_source, ..facts }
     }
 
     pub(super) async fn find_drift(&self, layout: &Layout) -> Vec<Drift> {

@@ -68,19 +68,15 @@ const CLOUD_KEYS: &[&str] = &[
     "extra_rules",
     "anti_affinity",
 ];
+const DOCKER_KEYS: &[&str] =
+    &["cidr", "nat", "network", "internet", "image", "base_image", "mmdebstrap_fallback"];
 const OPENSTACK_KEYS: &[&str] = &["cloud", "region", "external_network", "dns", "volume_type"];
 const EC2_KEYS: &[&str] =
     &["region", "profile", "endpoint", "instance_profile", "private_subnets", "kms_key"];
 /// The keys that each provider accepts in addition to `COMMON_KEYS`.
 const PROVIDERS: [(&str, &[&[&str]]); 5] = [
     ("local", &[&["cidr", "nat"]]),
-    (
-        "docker",
-        &[
-            PUPPET_KEYS,
-            &["cidr", "nat", "network", "internet", "image", "base_image", "mmdebstrap_fallback"],
-        ],
-    ),
+    ("docker", &[PUPPET_KEYS, DOCKER_KEYS]),
     ("static", &[PUPPET_KEYS, &["nat", "ssh", "hosts"]]),
     ("openstack", &[PUPPET_KEYS, CLOUD_KEYS, OPENSTACK_KEYS]),
     ("ec2", &[PUPPET_KEYS, CLOUD_KEYS, EC2_KEYS]),
@@ -103,13 +99,9 @@ impl Site {
 
     pub fn docker(name: &str) -> Self {
         let base_image = Some("debian:12-slim".into());
-        let kind = SiteKind::Docker(DockerSite {
-            internet: true,
-            image: None,
-            base_image,
-            mmdebstrap_fallback: true,
-        });
-        Self { kind, ..Self::local(name) }
+        let docker =
+            DockerSite { internet: true, image: None, base_image, mmdebstrap_fallback: true };
+        Self { kind: SiteKind::Docker(docker), ..Self::local(name) }
     }
 
     pub fn provider(&self) -> &'static str {

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -89,17 +89,8 @@ impl Connections {
         self.slot(endpoint).lock().await.clone().filter(|it| it.is_usable_for(endpoint))
     }
 
-    /// Opens or reuses a connection to a machine that ancor created, whose host key is known.
-    pub async fn open(&self, login: &Login) -> Result<Arc<Connection>> {
-        self.open_known(login, None).await
-    }
-
-    /// Like `open`, but if `login` has no host key then the host is verified as `known`.
-    pub async fn open_known(
-        &self,
-        login: &Login,
-        known: Option<&KnownHost>,
-    ) -> Result<Arc<Connection>> {
+    /// Opens or reuses a connection. If `login` has no host key, the host is verified as `known`.
+    pub async fn open(&self, login: &Login, known: Option<&KnownHost>) -> Result<Arc<Connection>> {
         let slot = self.slot(&login.endpoint);
         let mut slot = slot.lock().await;
         match slot.clone().filter(|it| it.is_usable_for(&login.endpoint)) {
@@ -117,8 +108,7 @@ impl Connections {
         let Some(endpoint) = ssh.jump.clone() else { return Ok(None) };
         let known = KnownHost::new(&endpoint.host, endpoint.port, ssh);
         let login = Login { endpoint, identity: Identity::of(ssh), via: None };
-        let opened = self.open_known(&login, Some(&known)).await;
-        Ok(Some(opened.map_err(SshError::JumpHost)?))
+        Ok(Some(self.open(&login, Some(&known)).await.map_err(SshError::JumpHost)?))
     }
 }
 
@@ -132,7 +122,7 @@ impl Connection {
         let folder =
             TempDir::with_prefix_in("ancor-ssh-", "/tmp").map_err(Error::io("write in", "/tmp"))?;
         let looked_up = known.filter(|_| login.endpoint.host_key.is_none());
-        let mut command = master_command(login, looked_up, &folder)
+        let mut command = master_command(login, looked_up, folder.path())
             .map_err(Error::io("write in", folder.path()))?;
         let mut master = command.spawn().map_err(Error::io("run", "ssh"))?;
         let (stdin, began) = (master.stdin.take(), Instant::now());
@@ -191,26 +181,22 @@ impl Connection {
     }
 }
 
-fn master_command(
-    login: &Login,
-    looked_up: Option<&KnownHost>,
-    folder: &TempDir,
-) -> std::io::Result<Command> {
+fn master_command(login: &Login, known: Option<&KnownHost>, folder: &Path) -> io::Result<Command> {
     let Login { endpoint, identity, via } = login;
-    let path = folder.path().display();
+    let path = folder.display();
     let write = |name: &str, text: &str| {
         let mut options = fs::OpenOptions::new();
         options.write(true).create_new(true).mode(0o600);
-        options.open(folder.path().join(name))?.write_all(text.as_bytes())
+        options.open(folder.join(name))?.write_all(text.as_bytes())
     };
     let mut command = Command::new("sh");
-    command.args(["-c", MASTER_SCRIPT]).arg(folder.path());
+    command.args(["-c", MASTER_SCRIPT]).arg(folder);
     command.args(["-F", "/dev/null", "-M", "-N", "-S", &format!("{path}/socket")]);
     let pinned = endpoint.host_key.as_ref().map(|key| format!("instance {key}\n"));
     write("known_hosts", &pinned.unwrap_or_default())?;
     // If an option is given twice, ssh uses the first value.
-    let mut options = match looked_up {
-        Some(known) => known.options(endpoint, folder.path())?,
+    let mut options = match known {
+        Some(known) => known.options(endpoint, folder)?,
         None => vec![
             format!("UserKnownHostsFile={path}/known_hosts"),
             "HostKeyAlias=instance".into(),
@@ -225,7 +211,7 @@ fn master_command(
     let key = match identity {
         Identity::Default => None,
         Identity::File(file) => Some(file.clone()),
-        Identity::Text(key) => write("key", key).map(|()| Some(folder.path().join("key")))?,
+        Identity::Text(key) => write("key", key).map(|()| Some(folder.join("key")))?,
     };
     if let Some(key) = key {
         command.arg("-i").arg(key).args(["-o", "IdentitiesOnly=yes"]);

@@ -1,6 +1,5 @@
 //! Runs one command as root over an open connection.
 
-use std::process::Stdio;
 use std::time::Duration;
 
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -10,6 +9,7 @@ use super::error::SshError;
 use crate::error::{Error, Result};
 use crate::transport::command_failed;
 use crate::transport::quoted;
+use crate::transport::spawn_piped;
 use crate::transport::{Command, Streams, with_input};
 
 /// This marker is printed on stdout and stderr just before the command starts. Earlier output is
@@ -61,19 +61,11 @@ impl Connection {
         let host = self.host.clone();
         let broken = |cause| Error::io("run a command on", &self.host)(cause);
         let mut client = tokio::process::Command::new("ssh");
-        let line = remote_line(folder, mounts, command);
         client
             .args(self.client_options())
-            .args(["instance", &line])
-            .process_group(0)
-            .kill_on_drop(true);
-        client.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = client.spawn().map_err(broken)?;
-        let (Some(input), Some(output), Some(errors)) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            unreachable!("all three streams are piped");
-        };
+            .arg("instance")
+            .arg(remote_line(folder, mounts, command));
+        let (mut child, input, output, errors) = spawn_piped(&mut client).map_err(broken)?;
         let (mut output, mut errors) = (BufReader::new(output), BufReader::new(errors));
         let preambles = tokio::try_join!(skip_to_begin(&mut output), skip_to_begin(&mut errors));
         match preambles.map_err(broken)? {

@@ -163,7 +163,8 @@ impl Search<'_> {
                 let mut next = operator.clone();
                 (next.environment.model, next.sites) = (state.model, state.sites);
                 next.plans *= usize::from(injected == 0);
-                let down = cause.as_ref().map(|_| goals_down(operator, &next, target, &ending));
+                let is_done = matches!(ending, Ending::Done);
+                let down = cause.as_ref().map(|_| goals_down(operator, &next, target, is_done));
                 let own = self.resume(next, plan, ending, &history_now, budget - injected)?;
                 if let Some((cause, down)) = cause.zip(down) {
                     // With a larger budget, a later fault may be what is beyond repair.
@@ -219,17 +220,10 @@ impl Search<'_> {
 
 /// Returns the goals with a role that is down, but was up before or should be up by now. If the
 /// spec has no goals, each role counts as a goal.
-fn goals_down(
-    before: &Operator,
-    after: &Operator,
-    target: &Target,
-    ending: &Ending,
-) -> Vec<String> {
+fn goals_down(before: &Operator, after: &Operator, target: &Target, is_done: bool) -> Vec<String> {
     let [was_up, is_up] = [before, after].map(|it| it.sites.roles_up(&it.environment.model));
     let is_down = |role: &RoleName| {
-        (was_up.contains(role) || matches!(ending, Ending::Done))
-            && target.count_of(role) > 0
-            && !is_up.contains(role)
+        (was_up.contains(role) || is_done) && target.count_of(role) > 0 && !is_up.contains(role)
     };
     let blueprint = &target.blueprint;
     let roles = blueprint.roles.keys().filter(|it| blueprint.goals.is_empty() && is_down(it));

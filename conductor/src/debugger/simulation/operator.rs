@@ -36,6 +36,8 @@ pub(super) struct Operator {
     pub flags: BTreeSet<&'static str>,
     retries: Retries,
     supervisor: SupervisorState,
+    /// Why the last command since the end of a plan was refused.
+    refusal: Option<String>,
 }
 
 pub(super) enum Ending {
@@ -56,7 +58,7 @@ impl Operator {
     pub fn new(environment: Environment) -> Self {
         let sites = SimulatedSites::of(&environment.model);
         let (plans, flags, retries, supervisor) = Default::default();
-        Self { environment, sites, plans, flags, retries, supervisor }
+        Self { environment, sites, plans, flags, retries, supervisor, refusal: None }
     }
 
     pub fn begin(&mut self, revision: Revision) {
@@ -67,25 +69,20 @@ impl Operator {
     }
 
     pub fn resume(&mut self, plan: &Plan, ending: Ending) -> Next {
-        let mut refusal = None;
-        match self.try_to_resume(plan, ending, &mut refusal) {
+        self.refusal = None;
+        match self.try_to_resume(plan, ending) {
             Ok(Some(next)) => next,
             Err(error) => Next::Violation(error.in_one_line()),
             Ok(None) if self.has_lost_for_good() => Next::Lost,
             Ok(None) => {
-                let why = refusal.or_else(|| self.unhealthy());
+                let why = self.refusal.take().or_else(|| self.unhealthy());
                 let why = why.unwrap_or("the change is unfinished".into());
                 Next::Violation(format!("commit and repair do not converge: {why}"))
             }
         }
     }
 
-    fn try_to_resume(
-        &mut self,
-        plan: &Plan,
-        ending: Ending,
-        refusal: &mut Option<String>,
-    ) -> Result<Option<Next>> {
+    fn try_to_resume(&mut self, plan: &Plan, ending: Ending) -> Result<Option<Next>> {
         let has_deaths = !self.sites.deaths.is_empty();
         match &ending {
             Ending::Done => {
@@ -101,9 +98,10 @@ impl Operator {
                 if let Some(discarded) = self.retries.next(&self.environment.model, failed, limit) {
                     let mut again = Proposal::resuming(&self.environment)?;
                     again.intent = Intent::Retry(discarded);
-                    if let Some(next) = self.stage(again, false, &mut None)? {
+                    if let Some(next) = self.stage(again, false)? {
                         return Ok(Some(next));
                     }
+                    self.refusal = None;
                 }
             }
             Ending::Crashed => self.supervisor = SupervisorState::default(),
@@ -119,8 +117,8 @@ impl Operator {
             for commits in [commits_first, !commits_first] {
                 let next = match commits {
                     true if self.environment.active.is_none() => None,
-                    true => self.stage(Proposal::resuming(&self.environment)?, force, refusal)?,
-                    false => self.repair(force, refusal)?,
+                    true => self.stage(Proposal::resuming(&self.environment)?, force)?,
+                    false => self.repair(force)?,
                 };
                 if next.is_some() {
                     return Ok(next);
@@ -130,15 +128,15 @@ impl Operator {
         Ok(None)
     }
 
-    fn repair(&mut self, force: bool, refusal: &mut Option<String>) -> Result<Option<Next>> {
+    fn repair(&mut self, force: bool) -> Result<Option<Next>> {
         let checks = self.sites.checks(&self.environment.model);
         if base_revision(&self.environment).is_err() {
-            return self.stage(Proposal::interrupting(&self.environment)?, force, refusal);
+            return self.stage(Proposal::interrupting(&self.environment)?, force);
         }
         while let Some(order) = self.order(&checks, force) {
             let proposal = Proposal::ordered(&self.environment, &order)?;
             self.supervisor.record_intent(order, None, Timestamp::UNIX_EPOCH);
-            if let Some(next) = self.stage(proposal, force, refusal)? {
+            if let Some(next) = self.stage(proposal, force)? {
                 return Ok(Some(next));
             }
         }
@@ -162,13 +160,8 @@ impl Operator {
         (0..MAX_ROUNDS).find_map(|_| reconcile::decide(&mut self.supervisor, &input).intent)
     }
 
-    /// Plans a proposal. If it is refused, this returns `None` and puts the reason in `refusal`.
-    fn stage(
-        &mut self,
-        mut proposal: Proposal,
-        force: bool,
-        refusal: &mut Option<String>,
-    ) -> Result<Option<Next>> {
+    /// Plans a proposal. If it is refused, this returns `None` and records the reason.
+    fn stage(&mut self, mut proposal: Proposal, force: bool) -> Result<Option<Next>> {
         proposal.waivers.force |= force;
         let (environment, model) = (&self.environment, &self.environment.model);
         // Every replica that answers has the same position.
@@ -184,12 +177,12 @@ impl Operator {
                 prepared
             }
             Ok((_, plan)) => {
-                *refusal = Some(PlanError::DataLoss(plan.data_loss.clone()).to_string());
+                self.refusal = Some(PlanError::DataLoss(plan.data_loss.clone()).to_string());
                 return Ok(None);
             }
             Err(error @ Error::Unproved(_)) => return Err(error),
             Err(error) => {
-                *refusal = Some(error.in_one_line());
+                self.refusal = Some(error.in_one_line());
                 return Ok(None);
             }
         };

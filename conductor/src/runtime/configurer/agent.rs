@@ -3,17 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ancor_compiler::bundle::File;
 use ancor_sites::transport::{Command, Transport, capture, last_lines};
 
 use super::error::{HookError, InstanceError};
 use crate::Result;
 
 pub(super) const PATH: &str = "agent";
-
-pub(super) fn script() -> File {
-    File::new(include_str!("agent.sh"))
-}
+pub(super) const SCRIPT: &str = include_str!("agent.sh");
 
 pub(super) struct Agent<'a> {
     pub transport: &'a dyn Transport,

@@ -49,7 +49,7 @@ impl Lifecycle {
     /// Copies the agent and the implementation's files to a new instance.
     pub async fn install(&self, files: &Bundle) -> Result<()> {
         let mut installed = for_build(&self.build).installed_files(&self.build, files);
-        installed.insert(agent::PATH, agent::script());
+        installed.insert(agent::PATH, File::new(agent::SCRIPT));
         Ok(self.transport.upload(&installed).await?)
     }
 
@@ -62,10 +62,8 @@ impl Lifecycle {
         incoming.insert("data.json", File { private, ..json_file(data) });
         self.transport.upload(&incoming.inside(&format!("incoming/{}", agent.generation))).await?;
 
-        let is_costly = matches!(
-            self.build.method,
-            Method::Puppet { .. } | Method::Agent { .. } | Method::Ansible { .. }
-        );
+        let method = &self.build.method;
+        let is_costly = method.runs_puppet() || matches!(method, Method::Ansible { .. });
         let needs_slot = is_costly && self.transport.shares_cores();
         let slot = if needs_slot { SLOTS.acquire().await.ok() } else { None };
         let line = configurer.command(&self.build).unwrap_or_default();
