@@ -61,8 +61,7 @@ pub struct SiteFirewall {
     pub network: Ipv4Net,
     /// The rules, with source addresses as they appear at this site.
     pub firewall: Firewall,
-    /// Every port of the role's instances. Only clouds need this, since a role shares its rules
-    /// there.
+    /// Every port of the role's instances. Only clouds need this, as their rules are per role.
     pub ports: Vec<(ChannelName, Ports)>,
     /// Whether ancor logs in to any of the role's cloud instances.
     pub logs_in: bool,

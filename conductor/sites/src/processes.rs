@@ -2,8 +2,7 @@
 //!
 //! A daemon can change its session, parent, working directory and environment, but it keeps its
 //! resource limits. Linux no longer enforces the limit on file locks. So each instance's commands
-//! start with a unique number, the mark, as that limit, and `/proc` shows which processes inherited
-//! it.
+//! start with a unique number, the mark, as that limit. `/proc` shows which processes inherited it.
 
 use std::fs;
 use std::time::{Duration, Instant};

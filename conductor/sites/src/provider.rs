@@ -163,8 +163,7 @@ pub trait Provider: Send + Sync {
     async fn remove_volume(&self, id: &VolumeId, host: Option<Ipv4Addr>) -> Result<()>;
 
     /// Sets the firewall of one role's instances, without closing open connections. During a
-    /// promotion, a second entry is the firewall of the machine's other role, which must not
-    /// change.
+    /// promotion, a second entry is the unchanged firewall of the machine's other role.
     async fn set_firewall(&self, members: &[Placement], firewalls: &[SiteFirewall]) -> Result<()>;
 
     /// Routes a public address to the instance.

@@ -9,11 +9,10 @@ use tokio::sync::Mutex;
 use super::configurer::Lifecycle;
 use super::error::ConnectError;
 use super::sites;
-use crate::state::Context;
 use crate::state::environment::find_instance;
 use crate::state::redactor::{KnownSecrets, Redactor};
-use crate::state::secrets;
 use crate::state::snapshot::{self, Snapshot};
+use crate::state::{Context, secrets};
 use crate::{Error, Result};
 
 pub async fn connect(context: &Context, environment: &str, name: &str) -> Result<Lifecycle> {

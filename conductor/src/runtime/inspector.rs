@@ -15,11 +15,10 @@ use super::checker::Checker;
 use super::configurer::Lifecycle;
 use super::sites::{connect_if_present, drift_at};
 use crate::Result;
-use crate::state::Context;
 use crate::state::environment::Environment;
 use crate::state::health::{Check, Checks, Verdict};
 use crate::state::redactor::Redactor;
-use crate::state::secrets;
+use crate::state::{Context, secrets};
 
 const MAX_CONCURRENT: usize = 64;
 const SITE_TIMEOUT: Duration = Duration::from_secs(60);

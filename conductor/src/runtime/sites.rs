@@ -12,9 +12,8 @@ use ancor_sites::provider::{Owner, Provider, Providers};
 
 use super::error::ConnectError;
 use super::master::{Master, MasterConnection};
-use crate::state::Context;
 use crate::state::environment::Environment;
-use crate::state::secrets;
+use crate::state::{Context, secrets};
 use crate::{Error, Result};
 
 /// Connects to `wanted`, and to every site where the environment has anything.

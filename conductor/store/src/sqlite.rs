@@ -167,8 +167,7 @@ impl SqliteStore {
             {
                 return Ok(false);
             }
-            // Raising the format locks out older versions, which would erase fields unknown to
-            // them.
+            // A higher format locks out older versions, which would erase unknown fields.
             if !batch.is_empty() && stored_format(transaction)? < FORMAT {
                 transaction.pragma_update(None, "user_version", FORMAT)?;
             }
@@ -308,8 +307,7 @@ impl Store for SqliteStore {
     }
 
     async fn kinds(&self, space: &str) -> Result<Vec<String>> {
-        // This query seeks from one kind to the next in the index. DISTINCT would visit every
-        // record.
+        // This seeks from one kind to the next in the index. DISTINCT would visit every record.
         let sql = "WITH RECURSIVE kinds (kind) AS (
                 SELECT min(kind) FROM records WHERE space = ?1
                 UNION ALL
@@ -324,8 +322,7 @@ impl Store for SqliteStore {
 
     async fn lease(&self, space: &str) -> Result<Lease> {
         let path = self.lock_path(space);
-        // `is_leased` takes the lock briefly, so one failed attempt does not prove there is a
-        // writer.
+        // `is_leased` takes the lock briefly, so one failed attempt does not imply a writer.
         for _ in 0..10 {
             if let Some(lock) = LockFile::try_take(&path).map_err(Error::io("lock", &path))? {
                 let token = self.transact(&self.writer, Immediate, space, |connection, space| {

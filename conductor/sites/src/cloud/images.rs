@@ -61,8 +61,7 @@ impl CloudProvider {
         }
     }
 
-    /// An image name with `*` matches several images, and a server that runs any of them is
-    /// current.
+    /// An image name with `*` matches several images, and none of them is outdated.
     pub(super) async fn find_outdated(&self, layout: &Layout) -> Outcome<Vec<Drift>> {
         let servers = self.cloud.servers(None).await?;
         let by_name: BTreeMap<_, _> =

@@ -35,8 +35,7 @@ use tokio::sync::{Mutex, OnceCell};
 
 use crate::error::Result;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
-use crate::provider::Variables;
-use crate::provider::{Owner, Provider, usable_range};
+use crate::provider::{Owner, Provider, Variables, usable_range};
 use crate::settings::{CloudSite, Site};
 use crate::ssh::{self, Connections};
 use crate::transport::Transport;

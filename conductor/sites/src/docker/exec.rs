@@ -15,8 +15,7 @@ use tokio::io::AsyncWriteExt;
 use super::error::{DockerError, failed, http_status};
 use crate::error::{Error, Result};
 use crate::files::to_tar;
-use crate::transport::command_failed;
-use crate::transport::{Command, Streams, Transport, with_input};
+use crate::transport::{Command, Streams, Transport, command_failed, with_input};
 
 const ROOT: &str = "/var/lib/ancor";
 

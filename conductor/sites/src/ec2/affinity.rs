@@ -4,7 +4,6 @@ use ancor_compiler::name::Digest;
 use serde_json::json;
 
 use super::Ec2;
-
 use crate::cloud::{Backoff, Fault, Outcome};
 use crate::settings::Strictness;
 
@@ -35,8 +34,7 @@ impl Ec2 {
         Ok(name)
     }
 
-    /// Does nothing without `anti_affinity`, so that such a site needs no permission to list
-    /// groups.
+    /// A site without `anti_affinity` is skipped, so it needs no permission to list groups.
     pub(super) async fn remove_placement_groups(&self) -> Outcome<()> {
         if self.options.anti_affinity.is_empty() {
             return Ok(());

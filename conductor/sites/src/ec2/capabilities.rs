@@ -80,8 +80,7 @@ impl Ec2 {
         Ok(Capabilities { flavors, zones, existing, network_bits, has_addresses, isolated_zones })
     }
 
-    /// Each zone gets an eighth of the VPC: the one that its subnet has, or else the first free
-    /// one.
+    /// Each zone gets an eighth of the VPC: its subnet's eighth, or else the first that is free.
     async fn own_zones(&self, fit: &BTreeSet<String>) -> Outcome<Vec<Zone>> {
         let all = self.api.list("DescribeAvailabilityZones", "availabilityZoneInfo", &[]).await?;
         let is_regular =

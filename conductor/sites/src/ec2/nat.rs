@@ -1,5 +1,4 @@
-//! Gives a private subnet a route to the internet, through a NAT gateway in its zone's public
-//! subnet.
+//! Routes a private subnet to the internet, through a NAT gateway in its zone's public subnet.
 
 use std::net::Ipv4Addr;
 

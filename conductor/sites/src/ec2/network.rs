@@ -165,8 +165,7 @@ impl Ec2 {
         else {
             return self.ensure_subnet(zone, eighth(nth), spec.zone).await;
         };
-        // Create the private subnet first, because removal looks for NAT resources only if it
-        // exists.
+        // The private subnet comes first, because removal skips NAT resources if there is none.
         let name = format!("{PRIVATE}{zone}");
         let private = self.ensure_subnet(&name, eighth(nth), spec.zone).await?;
         if known.iter().all(|it| it.cidr != eighth(public)) {

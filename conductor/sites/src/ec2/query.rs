@@ -35,8 +35,7 @@ const CREATING_ACTIONS: [&str; 10] = [
 /// How long AWS advises to allow for a new resource to become visible. If this process created the
 /// resource, a "not found" error is retried for this long.
 pub(super) const LAG: Duration = Duration::from_secs(300);
-/// How often any other "not found" is retried. A crashed process may just have created the
-/// resource.
+/// Retries of any other "not found", since a crashed process may just have created the resource.
 const MAX_LAG_RETRIES: u32 = 6;
 
 pub(super) struct Api {
@@ -182,8 +181,7 @@ impl Api {
         }
     }
 
-    /// Returns a quota's limit, or `None` if AWS does not reveal it, for example without
-    /// permission.
+    /// Returns a quota's limit, or `None` if AWS withholds it, as it does without permission.
     pub async fn quota(&self, service: &str, code: &str) -> Option<i64> {
         let endpoint = self.quota_endpoint.as_ref()?;
         let body = json!({ "ServiceCode": service, "QuotaCode": code }).to_string();

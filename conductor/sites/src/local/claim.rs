@@ -52,8 +52,7 @@ pub(super) fn take(cidr: Ipv4Net, own: &Path) -> Result<()> {
 pub(super) fn update_after_move(old: &Path, new: &Path) {
     for (claim, _) in claims().take_while(|_| old != new) {
         if is_own(&claim, old) && is_stale(&claim) {
-            // If this fails, other environments still avoid the range while sockets are bound in
-            // it.
+            // If this fails, others still avoid the range while it has bound sockets.
             let _ = fs::remove_file(&claim).and_then(|()| symlink(new, &claim));
         }
     }

@@ -24,8 +24,7 @@ use crate::error::{Error, Result, SharedError};
 use crate::host::{self, find_program};
 use crate::layout::{Drift, DriftKind, Layout, Machine, SiteFirewall};
 use crate::processes::ProcessMark;
-use crate::provider::Variables;
-use crate::provider::{Owner, Provider};
+use crate::provider::{Owner, Provider, Variables};
 use crate::settings::Site;
 use crate::transport::Transport;
 use error::LocalError;
@@ -137,8 +136,7 @@ impl Provider for Local {
         })
     }
 
-    /// No folder is reported as stray, since it may belong to another `local` site of the
-    /// environment.
+    /// No folder counts as stray, since the environment's other `local` sites may own it.
     async fn drift(&self, layout: &Layout) -> Result<Vec<Drift>> {
         let gone =
             layout.running().map(|it| &it.placement).filter(|it| !self.folder_of(it).is_dir());

@@ -11,8 +11,7 @@ use super::error::LocalError;
 use crate::error::{Error, Result};
 use crate::files::write_folder;
 use crate::processes::ProcessMark;
-use crate::transport::spawn_piped;
-use crate::transport::{Command, Streams, Transport, with_input};
+use crate::transport::{Command, Streams, Transport, spawn_piped, with_input};
 
 /// Whether every command inherits this environment variable. Any other variable may hold a secret,
 /// such as a cloud's key.

@@ -63,8 +63,7 @@ impl OpenStack {
         })
     }
 
-    /// Returns the text in a description or in metadata that marks a resource as this
-    /// environment's.
+    /// The text in a description or in metadata that marks a resource as this environment's.
     fn owner_marker(&self) -> String {
         let OwnerTags { id, environment, site, .. } = &self.owner;
         format!("ancor environment {environment} ({id}) at {}", site.as_str().replace(' ', "_"))

@@ -52,9 +52,8 @@ impl Token {
 }
 
 impl Service {
-    /// Returns the service's types in a catalog, the suffix of its base URL, and the microversion
-    /// to request. Nova accepts tags at boot from 2.52, and Cinder grows attached volumes from
-    /// 3.42.
+    /// Returns the service's catalog types, the suffix of its base URL, and its microversion. Nova
+    /// accepts tags at boot from 2.52, and Cinder grows attached volumes from 3.42.
     fn facts(self) -> (&'static [&'static str], &'static str, Option<&'static str>) {
         match self {
             Self::Nova => (&["compute"], "", Some("compute 2.52")),

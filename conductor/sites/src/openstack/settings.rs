@@ -133,8 +133,7 @@ fn values<'a>(reader: &mut Reader<'a>, cloud: &Entry<'a>) -> BTreeMap<String, St
     entries.extend(auth.unwrap_or_default());
     let setting = |it: &Entry<'a>| Some((it.key.replace('-', "_"), reader.text(it)?.into()));
     let mut values: BTreeMap<String, String> = entries.iter().filter_map(setting).collect();
-    // Without `region_name`, use the first of `regions`, which is a name or a mapping with a
-    // `name`.
+    // The default region is the first of `regions`, which is a name or a mapping with a `name`.
     let regions = entries.iter().find(|it| it.key == "regions").map(|it| reader.items(it));
     if let Some(first) = regions.into_iter().flatten().next()
         && !values.contains_key("region_name")

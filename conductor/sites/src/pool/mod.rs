@@ -21,8 +21,7 @@ use ipnet::Ipv4Net;
 use crate::error::{Error, Result};
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::processes::ProcessMark;
-use crate::provider::Variables;
-use crate::provider::{Owner, Provider};
+use crate::provider::{Owner, Provider, Variables};
 use crate::settings::{Endpoint, Host, PoolSite, Site};
 use crate::ssh::{
     self, BASE, Connection, Connections, Identity, KnownHost, Login, SshAccess, VolumeSource,

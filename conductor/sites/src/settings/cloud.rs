@@ -100,8 +100,7 @@ pub struct Ec2Site {
     pub subnets: Vec<String>,
     /// The name or ARN of the IAM instance profile that a role's instances get.
     pub instance_profile: ByRole<String>,
-    /// Whether roles that are not public reach the internet through a NAT gateway, in ancor's own
-    /// VPC.
+    /// Whether, in ancor's own VPC, roles that are not public use a NAT gateway.
     pub private_subnets: bool,
     /// The key that encrypts disks, in place of the account's default key.
     pub kms_key: Option<String>,

@@ -13,8 +13,7 @@ pub struct Ssh {
     /// The user on `static` hosts. Cloud instances have a user and a key that ancor creates.
     pub user: Option<String>,
     pub port: Option<u16>,
-    /// The key for `static` hosts and the jump host. By default, ssh uses its agent and usual
-    /// files.
+    /// The key for `static` hosts and the jump host. Without one, ssh uses its agent and `~/.ssh`.
     pub key_file: Option<PathBuf>,
     pub jump: Option<Endpoint>,
     /// The file in which ancor stores the keys of `static` hosts and of the jump host.

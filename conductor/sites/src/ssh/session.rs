@@ -7,10 +7,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
 use super::Connection;
 use super::error::SshError;
 use crate::error::{Error, Result};
-use crate::transport::command_failed;
-use crate::transport::quoted;
-use crate::transport::spawn_piped;
-use crate::transport::{Command, Streams, with_input};
+use crate::transport::{Command, Streams, command_failed, quoted, spawn_piped, with_input};
 
 /// This marker is printed on stdout and stderr just before the command starts. Earlier output is
 /// from the login shell or sudo. If the marker never arrives, the exit status is not the command's.

@@ -4,8 +4,7 @@
 //! A large batch is first copied to the `staged` collection as small steps. One small transaction
 //! then records the batch in its space's document, which commits it. The steps are applied in
 //! order, each in its own transaction. Any process that finds a batch recorded there applies the
-//! remaining steps before it reads or writes. So no reader sees a partial batch, even if the writer
-//! has died.
+//! remaining steps before it reads or writes. So even if the writer dies, no batch is read in part.
 
 use std::time::{Duration, SystemTime};
 
@@ -101,8 +100,7 @@ impl Cluster {
     }
 
     /// Applies the remaining steps of a space's large batch, if there is one. Several processes may
-    /// do this at once. Each step also updates the space's document, so only one of them commits
-    /// it.
+    /// do this at once. Each step also updates the space's document, so it commits only once.
     pub async fn finish_staged(&self, space: &str, session: &mut ClientSession) -> Result<()> {
         let mut attempts = self.attempts();
         let mut last_step = None;
