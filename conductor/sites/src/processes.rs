@@ -62,11 +62,7 @@ impl ProcessMark {
         !marked.is_empty()
     }
 
-    pub fn is_in_use(self) -> bool {
-        !self.processes().is_empty()
-    }
-
-    fn processes(self) -> Vec<Pid> {
+    pub fn processes(self) -> Vec<Pid> {
         let pid = |entry: fs::DirEntry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
         let all = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(pid);
         all.filter(|&pid| pid != getpid() && self.is_marked(pid)).collect()

@@ -92,7 +92,6 @@ pub trait Provider: Send + Sync {
         Ok(())
     }
 
-    /// Lists the differences between the site and the layout.
     async fn drift(&self, layout: &Layout) -> Result<Vec<Drift>>;
 
     /// Lists the instances that no longer match `ancor.yaml`, for example in their image.

@@ -49,6 +49,7 @@ struct Search<'a> {
     lab: &'a Lab,
     config: Config,
     conflicts: Conflicts,
+    began: Instant,
     progress: &'a dyn Fn(String),
     controls: &'a Controls<'a>,
     waivers: Waivers,
@@ -101,6 +102,7 @@ impl Live<'_> {
             live: self,
             lab,
             conflicts,
+            began,
             progress: &progress,
             config: lab.scratch_config(&specs, self.site, self.allows_external)?,
             controls: &Controls { observer: quiet, controller: None, ..controls.clone() },
@@ -108,7 +110,7 @@ impl Live<'_> {
             values,
         };
         lab.remove_abandoned(controls).await;
-        match search.explore(&change, &mut found, began).await {
+        match search.explore(&change, &mut found).await {
             Err(Error::Refused(_)) if *controls.halt.borrow() => {
                 found.notes.push("the exploration was interrupted".into())
             }
@@ -119,13 +121,8 @@ impl Live<'_> {
 }
 
 impl Search<'_> {
-    async fn explore(
-        &self,
-        change: &StatelessChange,
-        found: &mut Exploration,
-        began: Instant,
-    ) -> Result<()> {
-        let (Self { live, conflicts, progress, .. }, plan) = (self, &change.plan);
+    async fn explore(&self, change: &StatelessChange, found: &mut Exploration) -> Result<()> {
+        let (Self { live, conflicts, began, progress, .. }, plan) = (self, &change.plan);
         let labels = Label::all(&change.environment.model, plan);
         // The first run builds the image for the others, and measures how long each step takes.
         let mut last = self.run(None).await?;
@@ -195,12 +192,9 @@ impl Search<'_> {
     /// that the plan requires before that step. Later attempts omit one instance at a time.
     async fn shorten(&self, run: &Run, directives: &[Directive]) -> Result<Option<Run>> {
         let (Self { conflicts, progress, .. }, entries) = (self, &run.trace.steps);
-        let at = entries.iter().position(|it| it.outcome != Outcome::Done);
-        let Some(at) =
-            at.filter(|&at| entries[at].outcome == Outcome::Failed && entries[at].plan == 1)
-        else {
-            return Ok(None);
-        };
+        let is_real = |&at: &usize| entries[at].outcome == Outcome::Failed && entries[at].plan == 1;
+        let first = entries.iter().position(|it| it.outcome != Outcome::Done);
+        let Some(at) = first.filter(is_real) else { return Ok(None) };
         let labels: Vec<_> = directives.iter().map(|it| it.step.clone()).collect();
         let Some(mut order) = steps_of(&run.trace, &labels).get(..=at).map(<[_]>::to_vec) else {
             return Ok(None);

@@ -54,8 +54,8 @@ impl Replay<'_> {
     ) -> Result<Replayed> {
         let (trace, head) = (self.trace, &self.trace.head);
         let copy = |inputs: &Inputs| trace.spec_file(inputs, &lab.library);
-        let (from, to) =
-            (head.from.as_ref().map(copy).transpose()?, head.to.as_ref().map(copy).transpose()?);
+        let from = head.from.as_ref().map(copy).transpose()?;
+        let to = head.to.as_ref().map(copy).transpose()?;
         let to = self.spec.or(to.as_ref());
         let optional = Values { allow_missing: true, ..Values::default() };
         let specs = from.iter().chain(to).map(|it| Ok(it.check(&optional)?.spec));
@@ -121,15 +121,11 @@ impl Replay<'_> {
         Ok(replayed)
     }
 
-    fn trigger<'a>(
-        &self,
-        environment: &Environment,
-        to: Option<&'a SpecFile>,
-    ) -> Result<Trigger<'a>> {
+    fn trigger<'a>(&self, scratch: &Environment, to: Option<&'a SpecFile>) -> Result<Trigger<'a>> {
         let head = &self.trace.head;
-        Ok(match (head.aim.intent(&environment.model), head.to.as_ref().zip(to)) {
+        Ok(match (head.aim.intent(&scratch.model), head.to.as_ref().zip(to)) {
             (None, Some((inputs, file))) => {
-                let kept = environment.latest().and_then(|it| it.spec_source.as_ref());
+                let kept = scratch.latest().and_then(|it| it.spec_source.as_ref());
                 let mut values = self.values_for(inputs, file);
                 let declared = file.parameters();
                 let kept = kept.into_iter().flat_map(|it| it.values.keys());
@@ -144,8 +140,8 @@ impl Replay<'_> {
                 return Err(DebuggerError::SpecNotApplicable.into());
             }
             (Some(intent), to) => {
-                let revision = to.map(|_| base_revision(environment)).transpose()?;
-                Trigger::Proposed(Proposal::from_revision(environment, revision, intent).into())
+                let revision = to.map(|_| base_revision(scratch)).transpose()?;
+                Trigger::Proposed(Proposal::from_revision(scratch, revision, intent).into())
             }
         })
     }

@@ -8,7 +8,6 @@ use ancor_compiler::bundle::Bundle;
 use ancor_compiler::emit;
 use ancor_compiler::plan::Operation;
 use ancor_compiler::requirement::Method;
-
 use ancor_sites::layout::{Machine, SiteFirewall};
 use ancor_sites::provider::Provider;
 use serde_json::Value;

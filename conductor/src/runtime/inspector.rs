@@ -1,11 +1,9 @@
 //! Checks all of an environment's instances for the supervisor, and asks their sites about drift.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::time::Duration;
 
 use ancor_compiler::blueprint::Build;
-
 use ancor_compiler::system::{Instance, Phase};
 use ancor_sites::layout::{Drift, DriftKind};
 use ancor_sites::provider::Providers;

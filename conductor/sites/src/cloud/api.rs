@@ -57,9 +57,7 @@ pub(crate) trait Cloud: Send + Sync {
     async fn remove_network(&self) -> Outcome<()>;
 
     /// Completes operations of several calls that a lost answer or a crash has interrupted.
-    async fn finish(&self) -> Outcome<()> {
-        Ok(())
-    }
+    async fn finish(&self) -> Outcome<()>;
 
     async fn groups(&self, name: Option<&str>) -> Outcome<Vec<Group>>;
 

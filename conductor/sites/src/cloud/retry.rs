@@ -167,7 +167,6 @@ pub(crate) async fn send(request: RequestBuilder, what: &str) -> Outcome<Respons
 }
 
 impl Response {
-    /// Classifies a failure by its HTTP status.
     pub fn fault(&self, message: String) -> Fault {
         match self.status.as_u16() {
             429 => {

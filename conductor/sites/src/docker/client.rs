@@ -51,10 +51,10 @@ pub(super) struct Endpoint {
 
 impl Endpoint {
     pub fn find() -> Result<Self> {
-        let context = match variable("DOCKER_HOST") {
-            Some(_) => String::new(),
-            None => variable("DOCKER_CONTEXT")
-                .map_or_else(|| config().map(|it| it.current_context), Ok)?,
+        let context = match (variable("DOCKER_HOST"), variable("DOCKER_CONTEXT")) {
+            (Some(_), _) => String::new(),
+            (None, Some(context)) => context,
+            (None, None) => config()?.current_context,
         };
         if !matches!(context.as_str(), "" | "default") {
             return Self::of_context(&context);

@@ -71,10 +71,9 @@ pub(super) enum DockerError {
 
 impl From<DockerError> for Error {
     fn from(error: DockerError) -> Self {
+        use DockerError::{ContainerStopped, NoContainer};
         match error {
-            DockerError::NoContainer(_) | DockerError::ContainerStopped(_) => {
-                Error::Gone(error.into())
-            }
+            NoContainer(_) | ContainerStopped(_) => Error::Gone(error.into()),
             _ => Error::Site(error.into()),
         }
     }

@@ -85,7 +85,7 @@ impl Docker {
             return Err(DockerError::NoMmdebstrap { pull_error }.into());
         }
         announce("with mmdebstrap");
-        rootfs::build(&self.engine, &self.home, &packages, tag).await.map(|()| image)
+        rootfs::build(self, &packages, tag).await.map(|()| image)
     }
 
     /// mmdebstrap can replace Debian's own image, but no other base.

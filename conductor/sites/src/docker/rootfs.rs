@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::io::{Read, Seek};
-use std::path::Path;
 use std::process::Stdio;
 
 use bollard::query_parameters::CreateImageOptions;
 use futures_util::{TryStreamExt, stream};
 use tokio::process::Command;
 
+use super::Docker;
 use super::error::{DockerError, failed};
 use super::image::{BUILD_TIME, CLEAN_UP, REPOSITORY};
 use crate::error::{Error, Result};
@@ -17,13 +17,8 @@ use crate::transport::command_failed;
 /// Debian 12.
 pub(super) const SUITE: &str = "bookworm";
 
-pub(super) async fn build(
-    engine: &bollard::Docker,
-    folder: &Path,
-    packages: &[&str],
-
-    tag: &str,
-) -> Result<()> {
+pub(super) async fn build(site: &Docker, packages: &[&str], tag: &str) -> Result<()> {
+    let Docker { engine, home: folder, .. } = site;
     let mut archive = tempfile::tempfile_in(folder).map_err(Error::io("write in", folder))?;
     let mut command = Command::new("mmdebstrap");
     command

@@ -9,14 +9,10 @@ use crate::settings::Strictness;
 
 impl Ec2 {
     /// Returns the name of a role's placement group, and creates the group if needed.
-    pub(super) async fn placement_group(
-        &self,
-        role: &str,
-        strictness: Strictness,
-    ) -> Outcome<String> {
+    pub(super) async fn placement_group(&self, role: &str, level: Strictness) -> Outcome<String> {
         // A spread group holds seven instances per zone. A partition group holds any number, and
         // divides them among seven sets of racks.
-        let (strategy, partitions) = match strictness {
+        let (strategy, partitions) = match level {
             Strictness::Hard => ("spread", None),
             Strictness::Soft => ("partition", Some(7)),
         };

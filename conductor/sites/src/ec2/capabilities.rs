@@ -56,7 +56,7 @@ impl Ec2 {
         let mut query = filtered(&by_type);
         query["LocationType"] = "availability-zone".into();
         let (action, key) = ("DescribeInstanceTypeOfferings", "instanceTypeOfferingSet");
-        let offerings = self.api.list_with(action, key, query).await?;
+        let offerings = self.api.search(action, key, query).await?;
         // Skip old zones that have few of the instance types, unless the site lists them.
         let offered = |zone: &str| offerings.iter().filter(|it| it["location"] == zone).count();
         let most = offerings.iter().map(|it| offered(&text(&it["location"]))).max().unwrap_or(0);
@@ -67,7 +67,7 @@ impl Ec2 {
             None => (self.own_zones(&fit).await?, None, Vec::new()),
             Some(vpc) => {
                 let (zones, subnets): (Vec<_>, Vec<_>) =
-                    self.existing_zones(vpc, &fit).await?.into_iter().unzip();
+                    self.vpc_zones(vpc, &fit).await?.into_iter().unzip();
                 let existing = self.existing(vpc, &zones).await?;
                 (zones, Some(existing), self.internet_routes(vpc, &subnets).await?)
             }
@@ -121,11 +121,7 @@ impl Ec2 {
     }
 
     /// Returns the usable zones of an existing VPC, each with the id of its subnet.
-    async fn existing_zones(
-        &self,
-        vpc: &str,
-        fit: &BTreeSet<String>,
-    ) -> Outcome<Vec<(Zone, String)>> {
+    async fn vpc_zones(&self, vpc: &str, fit: &BTreeSet<String>) -> Outcome<Vec<(Zone, String)>> {
         let (listed, mut zones) = (&self.options.zones, Vec::<(Zone, String)>::new());
         for subnet in self.subnets().await? {
             let name = text(&subnet["availabilityZone"]);
@@ -186,7 +182,7 @@ impl Ec2 {
         let mut parameters = filtered(&[(key, &patterns), ("state", &["available"])]);
         parameters["Owner"] = json!((!is_id).then_some([owner]));
         parameters["IncludeDeprecated"] = is_id.into();
-        let mut found = self.api.list_with("DescribeImages", "imagesSet", parameters).await?;
+        let mut found = self.api.search("DescribeImages", "imagesSet", parameters).await?;
         found.sort_by_key(|it| Reverse(text(&it["creationDate"])));
         if found.is_empty() {
             let region = self.api.region.clone();

@@ -9,7 +9,7 @@ mod network;
 mod query;
 mod read;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -29,9 +29,9 @@ use crate::cloud::{
 use crate::error::Result;
 use crate::settings::{CloudSite, Ec2Site, Site};
 use error::Ec2Error;
-use network::Subnet;
+use network::{Subnet, ignore_conflict};
 use query::{Action, Api};
-use read::{address_of, disk_of, server_of, tag};
+use read::{address_of, disk_of, rule_of, server_of, tag};
 
 /// The keys of the owner tags, and of the tag that holds a resource's name.
 const ID: &str = "ancor:environment-id";
@@ -213,7 +213,24 @@ impl Cloud for Ec2 {
     }
 
     async fn groups(&self, name: Option<&str>) -> Outcome<Vec<Group>> {
-        self.list_groups(name).await
+        let listed = self.owned("DescribeSecurityGroups", "securityGroupInfo", name).await?;
+        let group = |it: &Value| {
+            let id = text(&it["groupId"]);
+            (id.clone(), Group { id, name: tag(it, NAME), rules: Vec::new() })
+        };
+        let mut groups: BTreeMap<_, _> = listed.iter().map(group).collect();
+        // A filter accepts at most 200 values.
+        for ids in groups.keys().cloned().collect::<Vec<_>>().chunks(200) {
+            let ids: Vec<_> = ids.iter().map(String::as_str).collect();
+            let (action, key) = ("DescribeSecurityGroupRules", "securityGroupRuleSet");
+            let rules = self.api.list(action, key, &[("group-id", &ids)]).await?;
+            for rule in rules.iter().filter(|it| it["isEgress"] != "true") {
+                if let Some(group) = groups.get_mut(&text(&rule["groupId"])) {
+                    group.rules.push((rule_of(rule), text(&rule["securityGroupRuleId"])));
+                }
+            }
+        }
+        Ok(groups.into_values().collect())
     }
 
     async fn create_group(&self, name: &str) -> Outcome<Group> {
@@ -230,8 +247,25 @@ impl Cloud for Ec2 {
         Ok(Group { id: text(&created["groupId"]), name: name.into(), rules: Vec::new() })
     }
 
+    /// EC2 rejects the whole request if one rule exists already. Each rule is then sent separately.
     async fn add_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
-        self.create_rules(group, rules).await
+        let permission_of = |Rule { protocol, from, to, source }: &Rule| {
+            let ranges = json!([{ "CidrIp": source }]);
+            json!({ "IpProtocol": protocol, "FromPort": from, "ToPort": to, "IpRanges": ranges })
+        };
+        let authorize = async |rules: &[Rule]| {
+            let permissions: Value = rules.iter().map(permission_of).collect();
+            let parameters = json!({ "GroupId": group.id, "IpPermissions": permissions });
+            self.api.call("AuthorizeSecurityGroupIngress", &parameters).await
+        };
+        match authorize(rules).await {
+            Err(Fault::Conflict(_)) => {}
+            outcome => return outcome.map(drop),
+        }
+        for rule in rules.chunks(1) {
+            ignore_conflict(authorize(rule).await)?;
+        }
+        Ok(())
     }
 
     async fn remove_rules(&self, group: &Group, ids: &[&str]) -> Outcome<()> {

@@ -1,6 +1,5 @@
-//! Manages the VPC, its security groups, and a subnet for each zone that is in use.
+//! Manages the VPC, and a subnet for each zone that is in use.
 
-use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use ancor_compiler::lower::ZoneRange;
@@ -11,7 +10,7 @@ use super::nat::PRIVATE;
 use super::read::tag;
 use super::{Ec2, Ec2Error, NAME};
 use crate::cloud::json::{items, parsed, text};
-use crate::cloud::{Fault, Group, Outcome, Rule, ServerSpec, ensure};
+use crate::cloud::{Fault, Outcome, ServerSpec, ensure};
 
 /// A zone's private subnet is this many eighths of the network after its public subnet.
 pub(super) const PRIVATE_OFFSET: usize = 4;
@@ -34,7 +33,6 @@ pub(super) enum InternetRoute {
 }
 
 impl Ec2 {
-    /// Returns the internet route of each of the given subnets.
     pub(super) async fn internet_routes(
         &self,
         vpc: &str,
@@ -163,13 +161,13 @@ impl Ec2 {
         let Some(public) =
             nth.checked_sub(PRIVATE_OFFSET).filter(|_| self.own_options.private_subnets)
         else {
-            return self.ensure_subnet(zone, eighth(nth), spec.zone).await;
+            return self.subnet_at(zone, eighth(nth), spec.zone).await;
         };
         // The private subnet comes first, because removal skips NAT resources if there is none.
         let name = format!("{PRIVATE}{zone}");
-        let private = self.ensure_subnet(&name, eighth(nth), spec.zone).await?;
+        let private = self.subnet_at(&name, eighth(nth), spec.zone).await?;
         if known.iter().all(|it| it.cidr != eighth(public)) {
-            known.push(self.ensure_subnet(zone, eighth(public), spec.zone).await?);
+            known.push(self.subnet_at(zone, eighth(public), spec.zone).await?);
         }
         for public in known.iter().filter(|it| it.cidr == eighth(public)) {
             self.ensure_nat(&name, &private, public).await?;
@@ -177,12 +175,8 @@ impl Ec2 {
         Ok(private)
     }
 
-    async fn ensure_subnet(
-        &self,
-        name: &str,
-        cidr: Ipv4Net,
-        zone: Option<&str>,
-    ) -> Outcome<Subnet> {
+    /// Finds or creates the subnet with this range.
+    async fn subnet_at(&self, name: &str, cidr: Ipv4Net, zone: Option<&str>) -> Outcome<Subnet> {
         let find = || async {
             Ok(self.subnets().await?.iter().filter_map(subnet_of).find(|it| it.cidr == cidr))
         };
@@ -221,65 +215,11 @@ impl Ec2 {
         }
         Ok(())
     }
-
-    pub(super) async fn list_groups(&self, name: Option<&str>) -> Outcome<Vec<Group>> {
-        let listed = self.owned("DescribeSecurityGroups", "securityGroupInfo", name).await?;
-        let group = |it: &Value| {
-            let id = text(&it["groupId"]);
-            (id.clone(), Group { id, name: tag(it, NAME), rules: Vec::new() })
-        };
-        let mut groups: BTreeMap<_, _> = listed.iter().map(group).collect();
-        // A filter accepts at most 200 values.
-        for ids in groups.keys().cloned().collect::<Vec<_>>().chunks(200) {
-            let ids: Vec<_> = ids.iter().map(String::as_str).collect();
-            let (action, key) = ("DescribeSecurityGroupRules", "securityGroupRuleSet");
-            let rules = self.api.list(action, key, &[("group-id", &ids)]).await?;
-            for rule in rules.iter().filter(|it| it["isEgress"] != "true") {
-                if let Some(group) = groups.get_mut(&text(&rule["groupId"])) {
-                    group.rules.push((rule_of(rule), text(&rule["securityGroupRuleId"])));
-                }
-            }
-        }
-        Ok(groups.into_values().collect())
-    }
-
-    /// EC2 rejects the whole request if one rule exists already. Each rule is then sent separately.
-    pub(super) async fn create_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
-        let authorize = async |rules: &[Rule]| {
-            let permissions: Value = rules.iter().map(permission_of).collect();
-            let parameters = json!({ "GroupId": group.id, "IpPermissions": permissions });
-            self.api.call("AuthorizeSecurityGroupIngress", &parameters).await
-        };
-        match authorize(rules).await {
-            Err(Fault::Conflict(_)) => {}
-            outcome => return outcome.map(drop),
-        }
-        for rule in rules.chunks(1) {
-            ignore_conflict(authorize(rule).await)?;
-        }
-        Ok(())
-    }
 }
 
 /// Whether this is a private subnet that ancor created.
 pub(super) fn is_private(subnet: &Value) -> bool {
     tag(subnet, NAME).starts_with(PRIVATE)
-}
-
-fn rule_of(rule: &Value) -> Rule {
-    let group = &rule["referencedGroupInfo"]["groupId"];
-    let sources = [&rule["cidrIpv4"], &rule["cidrIpv6"], &rule["prefixListId"], group];
-    Rule {
-        protocol: text(&rule["ipProtocol"]).replace("-1", "any"),
-        from: parsed(&rule["fromPort"]).unwrap_or(-1),
-        to: parsed(&rule["toPort"]).unwrap_or(-1),
-        source: sources.into_iter().map(text).find(|it| !it.is_empty()).unwrap_or_default(),
-    }
-}
-
-fn permission_of(Rule { protocol, from, to, source }: &Rule) -> Value {
-    let ranges = json!([{ "CidrIp": source }]);
-    json!({ "IpProtocol": protocol, "FromPort": from, "ToPort": to, "IpRanges": ranges })
 }
 
 fn subnet_of(subnet: &Value) -> Option<Subnet> {

@@ -161,15 +161,10 @@ impl Api {
 
     /// Returns the items under `key` that match the filters, from every page.
     pub async fn list(&self, action: Action, key: &str, by: &[Filter<'_>]) -> Outcome<Vec<Value>> {
-        self.list_with(action, key, filtered(by)).await
+        self.search(action, key, filtered(by)).await
     }
 
-    pub async fn list_with(
-        &self,
-        action: Action,
-        key: &str,
-        mut query: Value,
-    ) -> Outcome<Vec<Value>> {
+    pub async fn search(&self, action: Action, key: &str, mut query: Value) -> Outcome<Vec<Value>> {
         let mut found = Vec::new();
         loop {
             let page = self.call(action, &query).await?;
@@ -263,7 +258,6 @@ fn to_json(node: Node) -> Value {
     }
 }
 
-/// Returns parameters that consist of the given filters.
 pub(super) fn filtered(filters: &[Filter]) -> Value {
     let filters = filters.iter().map(|(name, values)| json!({ "Name": name, "Value": values }));
     json!({ "Filter": filters.collect::<Value>() })

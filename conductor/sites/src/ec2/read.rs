@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::NAME;
 use crate::cloud::json::{items, parsed, text};
-use crate::cloud::{Address, Disk, DiskState, Server, State};
+use crate::cloud::{Address, Disk, DiskState, Rule, Server, State};
 
 pub(super) fn tag(resource: &Value, key: &str) -> String {
     let tag = items(&resource["tagSet"]).iter().find(|it| it["key"] == key);
@@ -70,4 +70,15 @@ pub(super) fn address_of(address: &Value, planned: Option<Ipv4Addr>) -> Option<A
         port: some("instanceId"),
         association: some("associationId"),
     })
+}
+
+pub(super) fn rule_of(rule: &Value) -> Rule {
+    let group = &rule["referencedGroupInfo"]["groupId"];
+    let sources = [&rule["cidrIpv4"], &rule["cidrIpv6"], &rule["prefixListId"], group];
+    Rule {
+        protocol: text(&rule["ipProtocol"]).replace("-1", "any"),
+        from: parsed(&rule["fromPort"]).unwrap_or(-1),
+        to: parsed(&rule["toPort"]).unwrap_or(-1),
+        source: sources.into_iter().map(text).find(|it| !it.is_empty()).unwrap_or_default(),
+    }
 }

@@ -85,7 +85,7 @@ impl PublicAddress<'_> {
     }
 
     pub fn is_relay_alive(&self) -> bool {
-        self.config().is_none() || self.mark.is_in_use()
+        self.config().is_none() || !self.mark.processes().is_empty()
     }
 
     pub async fn remove(&self) -> Result<()> {

@@ -20,8 +20,8 @@ use tokio::sync::{Mutex, OnceCell};
 
 use crate::cloud::json::{items, text};
 use crate::cloud::{
-    Address, BootRequest, Capabilities, Cloud, Disk, Fault, Group, Image, Outcome, OwnerTags,
-    Quota, Rule, Server, State,
+    Address, Backoff, BootRequest, Capabilities, Cloud, Disk, Fault, Group, Image, Outcome,
+    OwnerTags, Quota, Rule, Server, State,
 };
 use crate::error::Result;
 use crate::settings::{CloudSite, OpenStackSite, Site};
@@ -149,8 +149,32 @@ impl Cloud for OpenStack {
         Ok(self.group_of(&self.create("security-groups", group).await?))
     }
 
+    /// Neutron creates all of a request's rules or none. After a lost answer or a duplicate, this
+    /// reads the group again and sends only the missing rules.
     async fn add_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
-        self.create_rules(group, rules).await
+        let (mut missing, mut backoff) = (BTreeSet::from_iter(rules), Backoff::new());
+        while !missing.is_empty() {
+            let rule = |it: &&Rule| {
+                json!({
+                    "security_group_id": group.id, "direction": "ingress", "ethertype": "IPv4",
+                    "protocol": it.protocol, "port_range_min": it.from, "port_range_max": it.to,
+                    "remote_ip_prefix": it.source,
+                })
+            };
+            let body =
+                json!({ "security_group_rules": missing.iter().map(rule).collect::<Value>() });
+            match self.session.post(Neutron, "/security-group-rules", body, "add rules").await {
+                Err(fault @ (Fault::Unsure(_) | Fault::Conflict(_))) => {
+                    backoff.after(fault).await?
+                }
+                outcome => return outcome.map(drop),
+            }
+            let path = format!("/security-groups/{}", group.id);
+            let now = self.session.get(Neutron, &path, "show a security group").await?;
+            let now = self.group_of(&now["security_group"]);
+            missing.retain(|rule| now.rules.iter().all(|it| it.0 != **rule));
+        }
+        Ok(())
     }
 
     async fn remove_rules(&self, _: &Group, ids: &[&str]) -> Outcome<()> {

@@ -1,7 +1,6 @@
 //! Manages Neutron's networks, security groups and floating IPs. Setting tags takes a second call,
 //! so the owner marker is in each resource's description.
 
-use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
@@ -207,34 +206,6 @@ impl OpenStack {
             name: name.strip_prefix(&self.owner.name("")).unwrap_or(&name).into(),
             rules: rules.iter().filter(|it| it["direction"] == "ingress").map(rule).collect(),
         }
-    }
-
-    /// Neutron creates all of a request's rules or none. After a lost answer or a duplicate, this
-    /// reads the group again and sends only the missing rules.
-    pub(super) async fn create_rules(&self, group: &Group, rules: &[Rule]) -> Outcome<()> {
-        let (mut missing, mut backoff) = (BTreeSet::from_iter(rules), Backoff::new());
-        while !missing.is_empty() {
-            let rule = |it: &&Rule| {
-                json!({
-                    "security_group_id": group.id, "direction": "ingress", "ethertype": "IPv4",
-                    "protocol": it.protocol, "port_range_min": it.from, "port_range_max": it.to,
-                    "remote_ip_prefix": it.source,
-                })
-            };
-            let body =
-                json!({ "security_group_rules": missing.iter().map(rule).collect::<Value>() });
-            match self.session.post(Neutron, "/security-group-rules", body, "add rules").await {
-                Err(fault @ (Fault::Unsure(_) | Fault::Conflict(_))) => {
-                    backoff.after(fault).await?
-                }
-                outcome => return outcome.map(drop),
-            }
-            let path = format!("/security-groups/{}", group.id);
-            let now = self.session.get(Neutron, &path, "show a security group").await?;
-            let now = self.group_of(&now["security_group"]);
-            missing.retain(|rule| now.rules.iter().all(|it| it.0 != **rule));
-        }
-        Ok(())
     }
 }
 

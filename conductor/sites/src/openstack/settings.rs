@@ -65,7 +65,6 @@ impl Settings {
         Ok(self.get(key).ok_or_else(missing)?)
     }
 
-    /// Returns the body of a request to Keystone for a token.
     pub fn token_request(&self) -> Result<Value> {
         let domain = |of: &str| {
             let keys = [(format!("{of}_domain_id"), "id"), (format!("{of}_domain_name"), "name")];

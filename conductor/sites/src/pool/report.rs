@@ -43,7 +43,6 @@ impl HostReport {
         Needs { cpu, memory: size("memory"), disk: size("disk") }
     }
 
-    /// Compares the host with the instance that should be running on it.
     fn drift(&self, layout: &Layout, placement: &Placement, owner: &str) -> Vec<Drift> {
         let (name, mut found) = (&placement.name, Vec::new());
         if self.owned_by("claim", owner) != [name] {

@@ -202,9 +202,10 @@ pub fn read<'a>(
         });
         if cidr.is_none() {
             let example = if is_local { "within 127.0.0.0/8" } else { "such as 10.77.0.0/16" };
+            let help = format!("give an IPv4 range from /8 to /{longest}, {example}");
             reader
                 .error("bad-cidr", entry.span(), "this `cidr` cannot be used".into())
-                .with_help(format!("give an IPv4 range from /8 to /{longest}, {example}"));
+                .with_help(help);
         }
         site.cidr = Some(cidr?.trunc());
     }
@@ -217,9 +218,10 @@ fn read_routes<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, names: &[&str],
     for item in reader.items(reaches) {
         let Some(name) = reader.text(&item) else { continue };
         if !names.contains(&name) {
+            let help = suggest(name, names.iter().copied());
             reader
                 .error("unknown-site", item.span(), format!("there is no site `{name}`"))
-                .with_help(suggest(name, names.iter().copied()));
+                .with_help(help);
         }
         site.reaches.insert(name.into());
     }
@@ -227,9 +229,8 @@ fn read_routes<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, names: &[&str],
         matches!(site.kind, SiteKind::Local | SiteKind::Docker(_)) && site.existing.is_none();
     if is_behind_nat && fields.get("nat").is_none() && !site.reaches.is_empty() {
         let message = "other sites see this machine's address, and not its instances' addresses";
-        reader
-            .error("missing-key", reaches.key_span, message.into())
-            .with_help("add `nat:` with that address, so that their firewalls can admit it");
+        let help = "add `nat:` with that address, so that their firewalls can admit it";
+        reader.error("missing-key", reaches.key_span, message.into()).with_help(help);
     }
 }
 

@@ -103,7 +103,6 @@ impl Connections {
         self.slot(endpoint).lock().await.take();
     }
 
-    /// Connects to the site's jump host, if it has one.
     pub async fn jump(&self, ssh: &Ssh) -> Result<Option<Arc<Connection>>> {
         let Some(endpoint) = ssh.jump.clone() else { return Ok(None) };
         let known = KnownHost::new(&endpoint.host, endpoint.port, ssh);

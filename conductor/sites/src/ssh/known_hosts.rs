@@ -85,7 +85,6 @@ impl KnownHost {
         let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
     }
 
-    /// Explains why ssh refused the host's key.
     pub(super) fn refusal(&self, folder: &Path, stderr: &str) -> SshError {
         let is_blamed = |nth: &usize| stderr.contains(&format!("{}:", link(folder, *nth)));
         match (0..FILES.len()).find(is_blamed) {

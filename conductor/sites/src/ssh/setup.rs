@@ -51,12 +51,9 @@ pub(crate) fn guard_script() -> String {
     format!("{MOUNT_FUNCTIONS}{functions}guard_volumes {at_boot}\n")
 }
 
-/// Returns a script that mounts a machine's volumes. `sources` has one entry for each, in order.
-pub(crate) fn mount_script(
-    machine: &Machine,
-    sources: impl Iterator<Item = VolumeSource>,
-) -> String {
-    let mut volumes: Vec<_> = machine.placement.volumes.values().zip(sources).collect();
+/// Returns a script that mounts a machine's volumes. `from` has one entry for each, in order.
+pub(crate) fn mount_script(machine: &Machine, from: impl Iterator<Item = VolumeSource>) -> String {
+    let mut volumes: Vec<_> = machine.placement.volumes.values().zip(from).collect();
     // Mount outer paths first, because one volume may be inside another.
     volumes.sort_by_key(|it| &it.0.path);
     let line = |(Mount { id, path }, source): (&Mount, VolumeSource)| {

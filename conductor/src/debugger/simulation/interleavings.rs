@@ -242,7 +242,7 @@ impl<'a> Interleavings<'a, '_> {
         }
         match error.filter(|_| outcome == Outcome::Failed && sites.deaths.is_empty()) {
             Some(error) => Some(format!("{} fails with no fault: {error}", labels[event])),
-            None => invariants.violation(model, action, &margins),
+            None => invariants.check(model, action, &margins),
         }
     }
 

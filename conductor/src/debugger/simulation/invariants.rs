@@ -57,12 +57,7 @@ impl<'a> Invariants<'a> {
     }
 
     /// Returns the guarantee that a step has broken. `margins` are from before the step.
-    pub fn violation(
-        &self,
-        model: &SystemModel,
-        action: &Action,
-        margins: &[i64],
-    ) -> Option<String> {
+    pub fn check(&self, model: &SystemModel, action: &Action, margins: &[i64]) -> Option<String> {
         let subject = action.instance().map(|id| &self.start.instances[id].placement);
         let role = subject.map(|it| &it.role).or(action.role()).filter(|_| !action.is_barrier())?;
         for importer in model.instances.values() {

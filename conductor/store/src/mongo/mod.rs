@@ -125,7 +125,6 @@ impl Cluster {
         Ok(())
     }
 
-    /// Reads the `meta` document within the session's transaction.
     async fn meta_in(&self, session: &mut ClientSession) -> DriverResult<Document> {
         let meta = self.collection("meta");
         Ok(meta.find_one(format_id()).session(session).await?.unwrap_or_default())
