@@ -36,7 +36,12 @@ impl Connector for ConfiguredProviders {
             }
             SiteKind::Cloud(options) => {
                 cloud::check_max_backoff()?;
-                let tags = cloud::OwnerTags::new(site, options, owner);
+                let tags = cloud::OwnerTags {
+                    id: owner.id.into(),
+                    environment: owner.name.into(),
+                    site: site.name.clone(),
+                    tags: options.tags.clone(),
+                };
                 let cloud: Box<dyn cloud::Cloud> = match &options.kind {
                     CloudKind::OpenStack(own) => {
                         Box::new(openstack::OpenStack::new(site, options, own, tags)?)

@@ -6,14 +6,12 @@ use reqwest::{Client, ClientBuilder};
 
 use crate::error::{Error, Result, SharedError};
 
-const RESPONSE_TIMEOUT: Duration = Duration::from_secs(90);
-
 /// The client follows no redirects, because a redirect could send credentials to another host.
 pub fn client() -> ClientBuilder {
     Client::builder()
         .user_agent(concat!("ancor/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(Duration::from_secs(15))
-        .timeout(RESPONSE_TIMEOUT)
+        .timeout(Duration::from_secs(90))
         .redirect(reqwest::redirect::Policy::none())
 }
 

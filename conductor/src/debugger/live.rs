@@ -249,9 +249,8 @@ impl Search<'_> {
                 }
             }
             let trace = query::show_trace(&scratch.context, NAME, Some(revision)).await?;
-            if let Some(entry) = trace.steps.iter().find(|it| {
-                it.outcome == Outcome::Failed && it.step.kind == "create_network" && !is_done
-            }) {
+            let mut failed = trace.steps.iter().filter(|it| it.outcome == Outcome::Failed);
+            if let Some(entry) = failed.find(|it| it.step.kind == "create_network" && !is_done) {
                 return Err(DebuggerError::ScratchNotCreated(entry.clone().into()).into());
             }
             Ok(Run { problem: scratch.find_problem(&trace, is_done).await?, trace })

@@ -68,14 +68,14 @@ impl Replay<'_> {
         let config = lab.scratch_config(&Vec::from_iter(&specs), site, self.allows_external)?;
 
         let mut replayed = Replayed::default();
-        let say = |text: &str| (controls.observer)(Event::Preparing(&format!("note: {text}")));
+        let report = |text: &str| (controls.observer)(Event::Preparing(&format!("note: {text}")));
         let provider = config.sites.values().next().map(|it| it.provider());
         let moved = head.provider.as_deref().zip(provider).filter(|(was, is)| was != is);
         replayed.differences.extend(
             moved.map(|(was, is)| format!("the trace ran on `{was}`, and this runs on `{is}`")),
         );
         replayed.differences.extend(self.differences(lab)?);
-        replayed.differences.iter().for_each(|it| say(it));
+        replayed.differences.iter().for_each(|it| report(it));
         lab.remove_abandoned(controls).await;
 
         let work = async |scratch: &Scratch| {
@@ -105,7 +105,7 @@ impl Replay<'_> {
             for (name, id) in &own.images {
                 if trace.images.get(name).is_some_and(|it| it != id) {
                     let difference = format!("the image of `{name}` is not the trace's");
-                    say(&difference);
+                    report(&difference);
                     replayed.differences.push(difference);
                 }
             }

@@ -273,11 +273,8 @@ impl Scratch<'_> {
     async fn recover(&self) -> Result<Option<String>> {
         let (controls, mut why) = (Controls { controller: None, ..self.controls.clone() }, None);
         for round in 0..MAX_ROUNDS {
-            let waivers = Waivers {
-                any_downtime: round > 0,
-                force: round + 1 == MAX_ROUNDS,
-                ..Waivers::default()
-            };
+            let (any_downtime, force) = (round > 0, round + 1 == MAX_ROUNDS);
+            let waivers = Waivers { any_downtime, force, ..Waivers::default() };
             for request in [Request::Commit, Request::Repair] {
                 let is_repair = matches!(request, Request::Repair);
                 why = match self.run(Trigger::Requested(request), &waivers, &controls).await {

@@ -120,11 +120,8 @@ impl<'a> GateChecker<'a> {
                     || gate.needs_all && !self.effects.force
                     || gate.replacement.as_ref() == Some(id)
             };
-            let (busy, idle): (Vec<_>, Vec<_>) = unhealthy
-                .iter()
-                .copied()
-                .filter(|it| is_needed(it.0))
-                .partition(|it| is_busy(it.0));
+            let needed = unhealthy.iter().copied().filter(|it| is_needed(it.0));
+            let (busy, idle): (Vec<_>, Vec<_>) = needed.partition(|it| is_busy(it.0));
             let failed = known_failures(gate, found).chain(idle);
             let failed: Checks = failed.map(|(id, check)| (id.clone(), check.clone())).collect();
             if !failed.is_empty() {

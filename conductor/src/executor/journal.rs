@@ -41,16 +41,8 @@ pub fn tasks(model: &SystemModel, plan: &Plan, now: Timestamp) -> Vec<Task> {
             arguments.insert("site".into(), site.to_string());
         }
         let (kind, state) = (step.action.kind().into(), TaskState::Pending);
-        Task {
-            id,
-            kind,
-            arguments,
-            state,
-            error: None,
-            created_at: now,
-            started_at: None,
-            updated_at: now,
-        }
+        let (error, started_at) = (None, None);
+        Task { id, kind, arguments, state, error, created_at: now, started_at, updated_at: now }
     };
     plan.steps.iter().enumerate().map(task).collect()
 }
@@ -60,15 +52,8 @@ impl<'a> Journal<'a> {
         let tasks = tasks(&environment.model, core.plan, Timestamp::now());
         let changed_tasks = (0..tasks.len()).collect();
 
-        Self {
-            environment,
-            core,
-            log,
-            tasks,
-            changed_tasks,
-            changed_records: BTreeSet::new(),
-            stores_only_model: false,
-        }
+        let (changed_records, stores_only_model) = (BTreeSet::new(), false);
+        Self { environment, core, log, tasks, changed_tasks, changed_records, stores_only_model }
     }
 
     pub fn label(&self, id: StepId) -> StepLabel {

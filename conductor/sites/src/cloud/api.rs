@@ -12,8 +12,7 @@ use async_trait::async_trait;
 use ipnet::Ipv4Net;
 
 use super::Outcome;
-use crate::provider::Owner;
-use crate::settings::{CloudSite, Site, Strictness};
+use crate::settings::Strictness;
 
 /// One cloud's calls, for one environment at one site.
 ///
@@ -124,7 +123,6 @@ pub(crate) trait Cloud: Send + Sync {
 }
 
 /// Identifies the environment and the site that own a resource.
-#[derive(Clone)]
 pub(crate) struct OwnerTags {
     pub id: String,
     pub environment: String,
@@ -177,7 +175,6 @@ pub(crate) enum Resource {
     DiskGib,
 }
 
-#[derive(Clone)]
 pub(crate) struct Group {
     pub id: String,
     pub name: String,
@@ -251,7 +248,6 @@ pub(crate) struct BootRequest<'a> {
     pub disk: Size,
 }
 
-#[derive(Clone)]
 pub(crate) struct Disk {
     pub id: String,
     pub name: String,
@@ -263,7 +259,7 @@ pub(crate) struct Disk {
     pub holder: Option<String>,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(PartialEq)]
 pub(crate) enum DiskState {
     Free,
     /// Holds the server's id.
@@ -285,15 +281,6 @@ pub(crate) struct Address {
 }
 
 impl OwnerTags {
-    pub fn new(site: &Site, options: &CloudSite, owner: Owner) -> Self {
-        Self {
-            id: owner.id.into(),
-            environment: owner.name.into(),
-            site: site.name.clone(),
-            tags: options.tags.clone(),
-        }
-    }
-
     /// Prefixes a resource's name, so that people can tell it from those of other environments.
     pub fn name(&self, own: &str) -> String {
         format!("ancor-{}-{}-{own}", self.environment, self.site)

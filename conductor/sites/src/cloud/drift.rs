@@ -10,12 +10,9 @@ use crate::layout::{Drift, DriftKind, Layout};
 impl CloudProvider {
     pub(super) async fn find_drift(&self, layout: &Layout) -> Outcome<Vec<Drift>> {
         let cloud = &self.cloud;
-        let (servers, groups, addresses, disks) = tokio::try_join!(
-            cloud.servers(None),
-            cloud.groups(None),
-            self.addresses(),
-            self.disks(None)
-        )?;
+        let (addresses, disks) = (self.addresses(), self.disks(None));
+        let (servers, groups, addresses, disks) =
+            tokio::try_join!(cloud.servers(None), cloud.groups(None), addresses, disks)?;
         let mut found = layout.compare_volumes(&disks.iter().map(|it| it.name.as_str()).collect());
         let mut report =
             |kind, subject: &str, detail: String| found.push(layout.drift(kind, subject, detail));

@@ -57,9 +57,8 @@ impl CloudProvider {
         connection: &Connection,
     ) -> Result<()> {
         let KeyPair { public, private } = self.own_host_key(placement)?;
-        connection
-            .run_script("replace the host key", REPLACE_HOST_KEY, &[&public], private.as_bytes())
-            .await?;
+        let key = private.as_bytes();
+        connection.run_script("replace the host key", REPLACE_HOST_KEY, &[&public], key).await?;
         let mut rekeyed = self.rekeyed.lock().unwrap_or_else(PoisonError::into_inner);
         rekeyed.insert(placement.machine().clone());
         Ok(())

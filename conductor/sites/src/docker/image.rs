@@ -222,10 +222,8 @@ impl Docker {
                     LogsOptions { stdout: true, stderr: true, tail, ..Default::default() };
                 let chunks =
                     engine.logs(&id, Some(options)).map_ok(|chunk| chunk.as_ref().to_vec());
-                return Err(command_failed(
-                    failure(),
-                    &chunks.try_concat().await.unwrap_or_default(),
-                ));
+                let output = chunks.try_concat().await.unwrap_or_default();
+                return Err(command_failed(failure(), &output));
             }
             let Some(tag) = tag else { return Ok(()) };
             let options = CommitContainerOptions {

@@ -272,9 +272,8 @@ impl Provider for Docker {
         {
             return Err(failed("create the container")(error));
         }
-        retry_while(404, || self.engine.start_container(&name, None))
-            .await
-            .map_err(failed("start the container"))?;
+        let started = retry_while(404, || self.engine.start_container(&name, None)).await;
+        started.map_err(failed("start the container"))?;
         self.load_firewall(placement, firewall).await
     }
 

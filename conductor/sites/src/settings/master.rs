@@ -37,10 +37,9 @@ pub(super) fn read<'a>(
     let address = fields.get("address").and_then(|entry| {
         let address = reader.text(entry)?.parse().ok();
         if address.is_none() {
-            let help = "put a host name under `server`";
             reader
                 .error("bad-address", entry.span(), "this is not an IP address".into())
-                .with_help(help);
+                .with_help("put a host name under `server`");
         }
         address
     });

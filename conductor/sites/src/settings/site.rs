@@ -202,10 +202,9 @@ pub fn read<'a>(
         });
         if cidr.is_none() {
             let example = if is_local { "within 127.0.0.0/8" } else { "such as 10.77.0.0/16" };
-            let help = format!("give an IPv4 range from /8 to /{longest}, {example}");
             reader
                 .error("bad-cidr", entry.span(), "this `cidr` cannot be used".into())
-                .with_help(help);
+                .with_help(format!("give an IPv4 range from /8 to /{longest}, {example}"));
         }
         site.cidr = Some(cidr?.trunc());
     }
@@ -218,10 +217,9 @@ fn read_routes<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, names: &[&str],
     for item in reader.items(reaches) {
         let Some(name) = reader.text(&item) else { continue };
         if !names.contains(&name) {
-            let help = suggest(name, names.iter().copied());
             reader
                 .error("unknown-site", item.span(), format!("there is no site `{name}`"))
-                .with_help(help);
+                .with_help(suggest(name, names.iter().copied()));
         }
         site.reaches.insert(name.into());
     }

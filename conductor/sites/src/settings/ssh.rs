@@ -90,10 +90,9 @@ pub(super) fn read_pool<'a>(
             continue;
         };
         if hosts.iter().any(|it| it.endpoint.host == endpoint.host) {
-            let help = "a host runs one instance; remove the duplicate";
             reader
                 .error("name-clash", item.span(), format!("`{}` is listed twice", endpoint.host))
-                .with_help(help);
+                .with_help("a host runs one instance; remove the duplicate");
         }
         let zone = fields.as_ref().and_then(|it| reader.string(it, "zone"));
         let public_address =
@@ -120,10 +119,9 @@ fn endpoint<'a>(
     if let Some(entry) = fields.get("host_key") {
         let words: Vec<_> = reader.text(entry)?.split_whitespace().take(2).collect();
         if !matches!(words[..], [kind, key] if kind.contains('-') && key.starts_with("AAAA")) {
-            let help = "give the text of its /etc/ssh/ssh_host_ed25519_key.pub";
             reader
                 .error("bad-key", entry.span(), "this is not a host's public key".into())
-                .with_help(help);
+                .with_help("give the text of its /etc/ssh/ssh_host_ed25519_key.pub");
         }
         endpoint.host_key = Some(words.join(" "));
     }

@@ -39,7 +39,6 @@ const OPTIONS: [&str; 9] = [
     "LogLevel=ERROR",
 ];
 
-#[derive(Clone)]
 pub(crate) struct Login {
     /// If this has no `host_key`, the login needs a [`KnownHost`] to verify the host.
     pub endpoint: Endpoint,
@@ -47,7 +46,6 @@ pub(crate) struct Login {
     pub via: Option<Arc<Connection>>,
 }
 
-#[derive(Clone)]
 pub(crate) enum Identity {
     /// The agent's keys, and those in `~/.ssh`.
     Default,

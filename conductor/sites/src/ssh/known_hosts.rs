@@ -30,7 +30,6 @@ static FILES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     own.chain(["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"].map(Into::into)).collect()
 });
 
-#[derive(Clone)]
 pub(crate) struct KnownHost {
     /// The name that the operator wrote, which may differ from the address that ssh connects to.
     host: String,

@@ -58,10 +58,8 @@ impl Connection {
         let host = self.host.clone();
         let broken = |cause| Error::io("run a command on", &self.host)(cause);
         let mut client = tokio::process::Command::new("ssh");
-        client
-            .args(self.client_options())
-            .arg("instance")
-            .arg(remote_line(folder, mounts, command));
+        let line = remote_line(folder, mounts, command);
+        client.args(self.client_options()).args(["instance", &line]);
         let (mut child, input, output, errors) = spawn_piped(&mut client).map_err(broken)?;
         let (mut output, mut errors) = (BufReader::new(output), BufReader::new(errors));
         let preambles = tokio::try_join!(skip_to_begin(&mut output), skip_to_begin(&mut errors));

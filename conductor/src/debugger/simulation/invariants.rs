@@ -101,22 +101,22 @@ impl<'a> Invariants<'a> {
             {
                 let link = &model.role_configs[&config.role_config].imports[role];
                 let members = model.members_at(role, generation);
-                let mut say =
+                let mut report =
                     |what: String| found.push(format!("{} {what}", Label::slot(importer)));
                 if members.is_empty() && !link.weak && *role != own.role {
-                    say(format!("has no member of `{role}`"));
+                    report(format!("has no member of `{role}`"));
                 }
                 let firewall = model.firewalls.get(role).map(|it| &it.value);
                 let admits = |channel| {
                     firewall.is_some_and(|it| it.sources(channel).any(|it| it == own.address))
                 };
                 if !members.is_empty() && !link.channels.iter().all(admits) {
-                    say(format!("uses `{role}`, whose firewall refuses it"));
+                    report(format!("uses `{role}`, whose firewall refuses it"));
                 }
                 for id in members.iter().filter(|it| **it != own.id) {
                     if let Some(state) = self.unusable(model, importer, link, id) {
                         let member = Label::slot(&self.start.instances[id]);
-                        say(format!("names {member}, which {state}"));
+                        report(format!("names {member}, which {state}"));
                     }
                 }
             }

@@ -15,7 +15,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a replica gets to apply the writes that it has already received.
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Failover {
+pub(crate) struct Failover {
     pub replica: Lifecycle,
     /// The instances that may have writes which the replica lacks.
     pub masters: Vec<Lifecycle>,

@@ -23,8 +23,7 @@ use tokio::sync::Semaphore;
 
 use crate::Result;
 pub(crate) use error::hook_output;
-pub use failover::Failover;
-pub(crate) use failover::failover_build;
+pub(crate) use failover::{Failover, failover_build};
 pub use lifecycle::Lifecycle;
 
 /// Stops Facter from querying cloud metadata addresses, unless Facter is already configured.
@@ -64,7 +63,7 @@ pub trait Configurer: Send + Sync {
     fn command(&self, build: &Build) -> Option<String>;
 }
 
-pub fn for_build(build: &Build) -> &'static dyn Configurer {
+fn for_build(build: &Build) -> &'static dyn Configurer {
     match build.method {
         Method::Puppet { .. } => &puppet::Puppet,
         Method::Ansible { .. } => &ansible::Ansible,
