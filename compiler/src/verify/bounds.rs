@@ -23,7 +23,7 @@ pub(super) fn check_capacity(timeline: &Timeline, states: &mut States) -> Result
         let sum = Sum { constant: capacity.into(), terms: vec![term], ..Sum::default() };
         let mut remaining = count(timeline, &sum);
         remaining.start = remaining.start.max(0);
-        let detail = || format!("the capacity of `{site}` is {capacity}");
+        let detail = || format!("`{site}` has room for {capacity}");
         Guarantee::Capacity.require(states.never_negative(&remaining), detail)?;
     }
     Ok(())

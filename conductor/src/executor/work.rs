@@ -114,8 +114,12 @@ impl Work {
             Operation::Observe => return self.observe().await,
             Operation::Start => lifecycle.start().await,
             Operation::Ready { watch } => lifecycle.await_ready(*watch).await,
-            Operation::Expose { address } => Ok(provider.expose(placement, *address).await?),
-            Operation::Unexpose { address } => Ok(provider.unexpose(placement, *address).await?),
+            Operation::Expose { address } => {
+                provider.expose(placement, *address).await.map_err(Error::from)
+            }
+            Operation::Unexpose { address } => {
+                provider.unexpose(placement, *address).await.map_err(Error::from)
+            }
             Operation::Drain => return self.tolerate_shutdown_error(lifecycle.drain().await),
             Operation::Stop => {
                 let ended = lifecycle.terminate().await;
