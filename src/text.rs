@@ -20,6 +20,11 @@ pub fn word(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().into()
 }
 
+/// Formats a time to the second.
+pub fn time(at: jiff::Timestamp) -> String {
+    format!("{at:.0}")
+}
+
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

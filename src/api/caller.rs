@@ -11,6 +11,7 @@ use ancor_store::VersionStamps;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 
+use super::error::ApiError;
 use super::{Answer, DEFAULT_ENVIRONMENT, Problem};
 use crate::text::word;
 
@@ -71,32 +72,28 @@ impl Caller {
             self.require(scope)?;
         }
         match (need, &self.grant.environment) {
-            (Need::Everywhere(_), Some(only)) => Err(Error::Forbidden(
-                format!("this token is only for `{only}`. Use one for all environments").into(),
-            )),
+            (Need::Everywhere(_), Some(only)) => {
+                Err(ApiError::NeedsAllEnvironments { only: only.clone() }.into())
+            }
             _ => Ok(()),
         }
     }
 
     pub fn actor(&self) -> Actor {
-        let is_operator = self.meet(Need::Everywhere(Scope::Operate)).is_ok();
+        let is_operator = self.meet(Need::OPERATE_ALL).is_ok();
         Actor { id: self.id.clone(), name: self.grant.name.clone(), is_operator }
     }
 
     pub fn require(&self, scope: Scope) -> Result<()> {
-        let lacks = || {
-            Error::Forbidden(format!("this needs a token with the `{}` scope", word(scope)).into())
-        };
-        self.grant.has(scope).then_some(()).ok_or_else(lacks)
+        let missing = || ApiError::MissingScope { scope: word(scope) }.into();
+        self.grant.has(scope).then_some(()).ok_or_else(missing)
     }
 
     /// The environment with this name or id, which need not exist.
     pub async fn name(&self, asked: &str) -> Result<String> {
         let name = snapshot::resolve_name(&self.context, asked).await?.unwrap_or(asked.into());
-        match &self.grant.environment {
-            Some(only) if *only != name => {
-                Err(Error::Forbidden(format!("this token is only for `{only}`").into()))
-            }
+        match self.grant.environment.clone() {
+            Some(only) if only != name => Err(ApiError::OtherEnvironment { only }.into()),
             _ => Ok(name),
         }
     }
@@ -107,18 +104,16 @@ impl Caller {
     }
 
     pub async fn read_model(&self, asked: &str) -> Result<ReadModel> {
-        query::load_read_model(&self.context, &self.name(asked).await?)
-            .await
-            .map_err(|it| self.discreet(it))
+        let loaded = query::load_read_model(&self.context, &self.name(asked).await?).await;
+        loaded.map_err(|it| self.discreet(it))
     }
 
     /// Only who may see the other environments is told of them.
     fn discreet(&self, error: Error) -> Error {
+        let is_restricted = self.grant.environment.is_some();
         match error {
-            Error::NotFound { kind: kind @ "environment", name, .. }
-                if self.grant.environment.is_some() =>
-            {
-                Error::NotFound { kind, name, help: "a first plan makes it".into() }
+            Error::NotFound { kind: kind @ "environment", name, .. } if is_restricted => {
+                Error::NotFound { kind, name, help: "plan a spec to create it".into() }
             }
             error => error,
         }
@@ -160,11 +155,8 @@ impl Caller {
         match query::find_node_at(&self.context, &stamps, within.as_deref(), name, asker).await {
             // A master may be set up before the first plan of its token's environment.
             Err(Error::NotFound { kind: "environment", .. }) if asked.is_none() => {
-                Err(Error::NotFound {
-                    kind: "instance",
-                    name: name.into(),
-                    help: "nothing is deployed".into(),
-                })
+                let help = "nothing is deployed".into();
+                Err(Error::NotFound { kind: "instance", name: name.into(), help })
             }
             node => node.map_err(|it| self.discreet(it)),
         }

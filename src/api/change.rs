@@ -8,7 +8,6 @@ use ancor_compiler::plan::Waivers;
 use ancor_conductor::Result;
 use ancor_conductor::change::{self, Change, Edit, Request, StageOptions};
 use ancor_conductor::event::{Event, StepFailure, StepLabel};
-use ancor_conductor::executor::Controls;
 use ancor_conductor::plan_report::PlanReport;
 use ancor_conductor::state::Context;
 use ancor_conductor::state::plan_file::PlanFile;
@@ -170,8 +169,6 @@ pub enum Update {
 }
 
 impl ChangeRequest {
-    pub const RETRIES: usize = Controls::DEFAULT_RETRIES;
-
     pub fn of(action: Action) -> Self {
         let (waivers, dry_run, with_file, no_refresh, fingerprint, parallelism, retries) =
             Default::default();
@@ -182,13 +179,8 @@ impl ChangeRequest {
 impl Apply {
     pub fn of(edit: Edit) -> Result<Self> {
         let Edit { file, values, site, replace_spec, update_library } = edit;
-        Ok(Self {
-            spec: PostedSpec::of(file)?,
-            values,
-            site: site.map(Into::into),
-            replace_spec,
-            update_library,
-        })
+        let (spec, site) = (PostedSpec::of(file)?, site.map(Into::into));
+        Ok(Self { spec, values, site, replace_spec, update_library })
     }
 }
 
@@ -217,30 +209,29 @@ impl Action {
         environment: &str,
         staging: &StageOptions,
     ) -> Result<Change<'a>> {
-        let stage = async |request: Request<'_>| {
-            change::stage(context, environment, request, staging).await
-        };
-        match self {
-            Self::Apply(Apply { spec, values, site, replace_spec, update_library }) => {
-                let (file, site) = (&spec.into_file()?, site.as_deref());
-                stage(Request::Spec(Edit { file, values, site, replace_spec, update_library }))
-                    .await
+        let spec_file;
+        let request = match self {
+            Self::Apply(Apply { spec, values, ref site, replace_spec, update_library }) => {
+                spec_file = spec.into_file()?;
+                let (file, site) = (&spec_file, site.as_deref());
+                Request::Spec(Edit { file, values, site, replace_spec, update_library })
             }
             Self::CommitFile { file } => {
-                stage(Request::Planned(PlanFile::from_bytes("this", &file.0)?.into())).await
+                Request::Planned(PlanFile::from_bytes("this", &file.0)?.into())
             }
-            Self::Commit {} => stage(Request::Commit).await,
-            Self::Scale { role, count } => stage(Request::Scale { role: &role, count }).await,
-            Self::AddInstance { role } => stage(Request::AddInstance { role: &role }).await,
-            Self::RemoveInstance { name } => stage(Request::RemoveInstance { name: &name }).await,
-            Self::ReplaceInstance { name } => stage(Request::ReplaceInstance { name: &name }).await,
-            Self::ReplaceAll { role } => stage(Request::ReplaceAll { role: &role }).await,
+            Self::Commit {} => Request::Commit,
+            Self::Scale { ref role, count } => Request::Scale { role, count },
+            Self::AddInstance { ref role } => Request::AddInstance { role },
+            Self::RemoveInstance { ref name } => Request::RemoveInstance { name },
+            Self::ReplaceInstance { ref name } => Request::ReplaceInstance { name },
+            Self::ReplaceAll { ref role } => Request::ReplaceAll { role },
             Self::Rollback { revision, restore_secrets } => {
-                stage(Request::Rollback { revision, restore_secrets }).await
+                Request::Rollback { revision, restore_secrets }
             }
-            Self::Repair {} => stage(Request::Repair).await,
-            Self::RemoveEnvironment {} => stage(Request::RemoveEnvironment).await,
-        }
+            Self::Repair {} => Request::Repair,
+            Self::RemoveEnvironment {} => Request::RemoveEnvironment,
+        };
+        change::stage(context, environment, request, staging).await
     }
 }
 
@@ -253,20 +244,8 @@ impl Planned {
     /// Without the fingerprint, which only a server's clients use.
     pub fn for_terminal(change: &Change, with_file: bool) -> Result<Self> {
         let file = with_file.then(|| change.to_file().to_bytes().map(Bytes)).transpose()?;
-        Ok(Self {
-            report: change.report(),
-            findings: Findings::of(change.warnings()),
-            fingerprint: None,
-            file,
-        })
-    }
-
-    /// Makes a change the pending plan, unless it is a dry run.
-    pub async fn saving(self, change: Change<'_>, staging: &StageOptions) -> Result<Self> {
-        if !staging.dry_run {
-            change.save().await?;
-        }
-        Ok(self)
+        let findings = Findings::of(change.warnings());
+        Ok(Self { report: change.report(), findings, fingerprint: None, file })
     }
 }
 

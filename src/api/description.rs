@@ -20,10 +20,8 @@ impl Description {
     }
 
     pub fn add_parameters<T: IntoParams>(&mut self) {
-        self.operation
-            .parameters
-            .get_or_insert_default()
-            .extend(T::into_params(|| None).into_iter().map(Into::into));
+        let parameters = T::into_params(|| None).into_iter().map(Into::into);
+        self.operation.parameters.get_or_insert_default().extend(parameters);
     }
 
     pub fn set_body(&mut self, media_type: &str, schema: RefOr<Schema>) {

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::diagnostic::Source;
+use ancor_conductor::Result;
 use ancor_conductor::source::SpecFile;
-use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use utoipa::ToSchema;
+
+use super::error::ApiError;
 
 /// In base64.
 #[derive(ToSchema)]
@@ -101,9 +103,7 @@ impl Files {
     /// For files from a server, which must not be able to write outside the folder that they go in.
     pub fn into_checked_bundle(self) -> Result<Bundle> {
         match self.0.keys().find(|path| !files::is_contained_path(path)) {
-            Some(path) => Err(Error::Refused(
-                format!("the server sent a file outside the folder: {path}").into(),
-            )),
+            Some(path) => Err(ApiError::FileOutsideFolder { path: path.clone() }.into()),
             None => Ok(self.into()),
         }
     }
@@ -111,21 +111,16 @@ impl Files {
 
 impl PostedSpec {
     pub fn of(file: &SpecFile) -> Result<Self> {
-        let folders =
-            file.folders()?.iter().map(|(name, files)| (name.clone(), files.into())).collect();
-        Ok(Self {
-            text: file.source().text().into(),
-            name: Some(file.source().name().into()),
-            folders,
-        })
+        let folders = file.folders()?;
+        let folders = folders.iter().map(|(name, files)| (name.clone(), files.into())).collect();
+        let source = file.source();
+        Ok(Self { text: source.text().into(), name: Some(source.name().into()), folders })
     }
 
     pub fn into_file(self) -> Result<SpecFile> {
         let name = self.name.as_deref().unwrap_or("spec.yaml");
         let source = Source::new(name, self.text.trim_start_matches('\u{feff}'));
-        SpecFile::posted(
-            source,
-            self.folders.into_iter().map(|(name, files)| (name, files.into())).collect(),
-        )
+        let folders = self.folders.into_iter().map(|(name, files)| (name, files.into()));
+        SpecFile::posted(source, folders.collect())
     }
 }

@@ -106,14 +106,12 @@ impl<S: Send + Sync> FromRequest<S> for Body {
 
 /// Refuses a body of any other type. The first is the one to suggest.
 pub fn require_type(headers: &HeaderMap, known: &[&str]) -> Answer<()> {
-    let given =
-        headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok()?.split(';').next());
-    match known.iter().any(|known| given.is_some_and(|it| it.trim().eq_ignore_ascii_case(known))) {
-        true => Ok(()),
-        false => {
-            Err(rejected(StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("send this as {}", known[0])))
-        }
+    let value = headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok());
+    let given = value.and_then(|it| it.split(';').next()).unwrap_or_default().trim();
+    if known.iter().any(|it| given.eq_ignore_ascii_case(it)) {
+        return Ok(());
     }
+    Err(rejected(StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("send this as {}", known[0])))
 }
 
 /// For requests that change something, where an ignored `?dry_run=true` would do harm.

@@ -4,6 +4,7 @@
 mod caller;
 mod change;
 mod description;
+mod error;
 mod exec;
 mod files;
 mod input;

@@ -61,6 +61,7 @@ pub fn route_with<O: Operation, S: Clone + Send + Sync + 'static, T: 'static>(
 async fn handle<O: Operation>(caller: Caller, mut request: Request) -> Answer<Response> {
     let uri = request.uri().clone();
     let input = O::Input::read(&mut request).await?;
-    apart(&caller, async move |caller| Ok(O::Reply::respond(O::run(caller, input).await?, &uri)))
-        .await?
+    let work =
+        async move |caller: &Caller| Ok(O::Reply::respond(O::run(caller, input).await?, &uri));
+    apart(&caller, work).await?
 }

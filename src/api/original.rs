@@ -54,10 +54,7 @@ pub struct Task {
 
 impl Instance {
     /// `depends_on` comes from the outlook, if there is one.
-    pub fn of(
-        InstanceRow { facts, public_ip }: InstanceRow,
-        read_model: Option<&ReadModel>,
-    ) -> Self {
+    pub fn of(InstanceRow { facts, public_ip }: InstanceRow, model: Option<&ReadModel>) -> Self {
         let address = |ip_address: Ipv4Addr| Address { id: ip_address.to_string(), ip_address };
         let members = |read_model: &ReadModel| {
             let members = read_model.dependencies(&facts.id).into_iter();
@@ -66,7 +63,7 @@ impl Instance {
         Self {
             public_ip: public_ip.map(address),
             interfaces: vec![address(facts.ip_address)],
-            depends_on: read_model.map(members),
+            depends_on: model.map(members),
             facts,
         }
     }
@@ -78,43 +75,23 @@ impl Instance {
 
 impl Task {
     pub fn of(environment: &str, task: environment::Task) -> Self {
-        let environment::Task {
-            id: step,
-            kind,
-            arguments,
-            state,
-            error,
-            created_at,
-            started_at,
-            updated_at,
-        } = task;
-        let (id, environment) = (format!("{environment}:{step}"), environment.into());
         Self {
-            id,
-            step,
-            environment,
-            kind,
-            arguments,
-            state,
-            error,
-            created_at,
-            started_at,
-            updated_at,
+            id: format!("{environment}:{}", task.id),
+            step: task.id,
+            environment: environment.into(),
+            kind: task.kind,
+            arguments: task.arguments,
+            state: task.state,
+            error: task.error,
+            created_at: task.created_at,
+            started_at: task.started_at,
+            updated_at: task.updated_at,
         }
     }
 
     pub fn into_task(self) -> environment::Task {
-        let Self {
-            step: id,
-            kind,
-            arguments,
-            state,
-            error,
-            created_at,
-            started_at,
-            updated_at,
-            ..
-        } = self;
+        let Self { kind, arguments, state, error, created_at, started_at, updated_at, .. } = self;
+        let id = self.step;
         environment::Task { id, kind, arguments, state, error, created_at, started_at, updated_at }
     }
 }

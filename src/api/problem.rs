@@ -91,13 +91,8 @@ struct Place {
 impl Problem {
     pub fn new(status: StatusCode, code: &str, detail: impl ToString) -> Self {
         let title = status.canonical_reason().unwrap_or_default().into();
-        Self {
-            title,
-            status: status.as_u16(),
-            detail: detail.to_string(),
-            code: code.into(),
-            more: Box::default(),
-        }
+        let (code, detail) = (code.into(), detail.to_string());
+        Self { title, status: status.as_u16(), detail, code, more: Box::default() }
     }
 
     pub fn malformed(detail: impl ToString) -> Self {
@@ -113,37 +108,24 @@ impl Problem {
     }
 
     pub fn internal(cause: impl std::fmt::Display) -> Self {
-        Self::new(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            "internal",
-            format!("this is a bug in ancor: {cause}"),
-        )
+        let detail = format!("this is a bug in ancor: {cause}");
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", detail)
     }
 }
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
-        let (status, code) = match error {
-            Error::Malformed(_) => (StatusCode::BAD_REQUEST, "malformed"),
-            Error::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
-            Error::NotFound { .. } => (StatusCode::NOT_FOUND, "not-found"),
-            Error::Invalid(_) | Error::Template(_) => (StatusCode::UNPROCESSABLE_ENTITY, "invalid"),
-            Error::Locked { .. } => (StatusCode::CONFLICT, "locked"),
-            Error::Refused(_)
-            | Error::Lower(_)
-            | Error::Plan(_)
-            | Error::NeedsWaiver { .. }
-            | Error::Picture(_)
-            | Error::Gone(_) => (StatusCode::CONFLICT, "refused"),
-            Error::Unfinished { .. } => (StatusCode::CONFLICT, "unfinished"),
-            Error::Unhealthy(_) => (StatusCode::CONFLICT, "unhealthy"),
-            Error::Hook { .. } | Error::Site(_) => (StatusCode::BAD_GATEWAY, "site"),
-            Error::Store(_) | Error::Unreadable(_) => (StatusCode::SERVICE_UNAVAILABLE, "store"),
-            Error::Unproved(_) | Error::Io { .. } => {
-                (StatusCode::INTERNAL_SERVER_ERROR, "internal")
-            }
+        let status = match error.code() {
+            "malformed" => StatusCode::BAD_REQUEST,
+            "forbidden" => StatusCode::FORBIDDEN,
+            "not-found" => StatusCode::NOT_FOUND,
+            "invalid" => StatusCode::UNPROCESSABLE_ENTITY,
+            "locked" | "refused" | "unfinished" | "unhealthy" => StatusCode::CONFLICT,
+            "site" => StatusCode::BAD_GATEWAY,
+            "store" => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        let mut problem = Self::new(status, code, error.in_one_line());
+        let mut problem = Self::new(status, error.code(), error.in_one_line());
         match error {
             Error::Invalid(found) => problem.more.findings = Findings::of(&found),
             Error::NotFound { kind, name, help } => {
@@ -201,22 +183,15 @@ impl Findings {
     }
 
     pub fn into_diagnostics(self) -> Vec<Diagnostic> {
-        let source =
-            |(name, text): (&String, &String)| (name.clone(), Source::new(name, text.as_str()));
-        let sources: BTreeMap<_, _> = self.sources.iter().map(source).collect();
+        let sources = self.sources.iter().map(|(name, text)| (name, Source::new(name, &**text)));
+        let sources: BTreeMap<_, _> = sources.collect();
+        let to_label =
+            |it: Related| (Span { start: it.place.start, end: it.place.end }, it.message);
         let restore = |Remark { severity, code, message, help, file, place, label, related }| {
             let source = sources.get(&file).cloned().unwrap_or_else(|| Source::new(&file, ""));
             let labels = [Related { message: label, place }].into_iter().chain(related);
-            let labels =
-                labels.map(|it| (Span { start: it.place.start, end: it.place.end }, it.message));
-            Diagnostic {
-                severity,
-                code: code.leak(),
-                message,
-                help,
-                source,
-                labels: labels.collect(),
-            }
+            let labels = labels.map(to_label).collect();
+            Diagnostic { severity, code: code.leak(), message, help, source, labels }
         };
         self.diagnostics.into_iter().map(restore).collect()
     }
@@ -228,7 +203,8 @@ impl Remark {
             let (line, column) = found.source.position(start);
             Place { line, column, start, end }
         };
-        let related = found.labels.iter().skip(1);
+        let related = found.labels.iter().skip(1).cloned();
+        let related = related.map(|(span, message)| Related { message, place: place(span) });
         Self {
             severity: found.severity,
             code: found.code.into(),
@@ -237,9 +213,7 @@ impl Remark {
             file: found.source.name().into(),
             place: place(found.span()),
             label: found.labels.first().map(|label| label.1.clone()).unwrap_or_default(),
-            related: related
-                .map(|(span, message)| Related { message: message.clone(), place: place(*span) })
-                .collect(),
+            related: related.collect(),
         }
     }
 }

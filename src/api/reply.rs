@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
 
-use ancor_conductor::{Error, Result};
+use ancor_conductor::Result;
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::openapi::Array;
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
+use super::error::ApiError;
 use super::{Answer, Description, Json, Query};
 
 const JSON: &[&str] = &["application/json"];
@@ -147,9 +148,5 @@ impl Page {
 }
 
 pub fn parse_json<T: DeserializeOwned>(answer: &[u8]) -> Result<T> {
-    serde_json::from_slice(answer).map_err(|error| {
-        Error::Refused(format!(
-            "cannot read the server's answer ({error}). Check that it is an ancor of this version"
-        ).into())
-    })
+    serde_json::from_slice(answer).map_err(|error| ApiError::UnreadableResponse(error).into())
 }

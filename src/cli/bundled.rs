@@ -19,11 +19,9 @@ pub fn library() -> Library {
 }
 
 pub fn examples() -> Vec<Source> {
-    let examples = bundle(&EXAMPLES);
-    examples
-        .iter()
-        .map(|(path, it)| Source::new(path, String::from_utf8_lossy(&it.bytes)))
-        .collect()
+    let source =
+        |(path, file): (&str, &File)| Source::new(path, String::from_utf8_lossy(&file.bytes));
+    bundle(&EXAMPLES).iter().map(source).collect()
 }
 
 /// An example's spec, and copies of the implementations that it uses. Beside the spec, they are used
@@ -36,11 +34,8 @@ pub fn example(name: &str) -> Result<Bundle> {
     let path = format!("{name}.yaml");
     let Some(spec) = examples.get(&path) else {
         let known = examples.iter().filter_map(|(path, _)| path.strip_suffix(".yaml"));
-        return Err(Error::NotFound {
-            kind: "example",
-            name: name.into(),
-            help: suggest(name, known.chain([PUPPET_MODULE])),
-        });
+        let help = suggest(name, known.chain([PUPPET_MODULE]));
+        return Err(Error::NotFound { kind: "example", name: name.into(), help });
     };
     let mut files = library.scripts(name).inside(name);
     let source = Source::new(&path, String::from_utf8_lossy(&spec.bytes));
@@ -62,10 +57,8 @@ fn bundle(root: &Dir) -> Bundle {
         for file in folder.files() {
             // Modes are not embedded.
             let executable = file.contents().starts_with(b"#!");
-            bundle.insert(
-                file.path().to_string_lossy(),
-                File { executable, ..File::new(file.contents()) },
-            );
+            let embedded = File { executable, ..File::new(file.contents()) };
+            bundle.insert(file.path().to_string_lossy(), embedded);
         }
     }
     bundle

@@ -4,7 +4,6 @@ use std::io::{IsTerminal, Write};
 use std::path::Path;
 
 use ancor_conductor::change::{Edit, Request, StageOptions};
-use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::plan_file::PlanFile;
@@ -12,7 +11,7 @@ use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use serde_json::json;
 
-use super::backend::Staged;
+use super::error::CliError;
 use super::interrupt::{self, Work};
 use super::options::{CommitArguments, Confirm, PlanArguments, RunOptions, SpecOptions};
 use super::progress::Progress;
@@ -27,15 +26,16 @@ impl Cli {
         let PlanArguments { spec, plan: options, out, detailed_exitcode } = arguments;
         let out = out.as_deref();
         let file = SpecFile::read(&spec.spec)?;
-        let mut staging = options.staging();
-        let plan = async |staging: &StageOptions| {
-            self.backend.plan(&self.environment, edit(&file, spec)?, staging, out.is_some()).await
+        let mut dry_run = options.dry_run;
+        let plan = async |dry_run| {
+            let options = StageOptions { dry_run, ..options.stage_options() };
+            self.backend.plan(&self.environment, edit(&file, spec)?, options, out.is_some()).await
         };
-        let planned = match plan(&staging).await {
+        let planned = match plan(dry_run).await {
             // A pipeline's token makes the file, and leaves alone what is pending.
-            Err(Error::Forbidden(_)) if out.is_some() && !staging.dry_run => {
-                staging.dry_run = true;
-                plan(&staging).await?
+            Err(Error::Forbidden(_)) if out.is_some() && !dry_run => {
+                dry_run = true;
+                plan(dry_run).await?
             }
             planned => planned.inspect_err(|error| self.show_refused_plan(error))?,
         };
@@ -46,14 +46,12 @@ impl Cli {
             files::replace(path, &file.0, 0o600)?;
         }
         done(self.json, &report, plan_text::render(&report))?;
+        let hint = "Run it with: ancor environment commit";
         match out {
             _ if report.steps.is_empty() || self.json => {}
-            Some(path) => output::tell(format_args!(
-                "Run it with: ancor environment commit --plan {}",
-                path.display()
-            )),
-            None if staging.dry_run => {}
-            None => output::tell("Run it with: ancor environment commit"),
+            Some(path) => output::tell(format_args!("{hint} --plan {}", path.display())),
+            None if dry_run => {}
+            None => output::tell(hint),
         }
         Ok(if *detailed_exitcode && !report.steps.is_empty() { 3 } else { 0 })
     }
@@ -82,20 +80,15 @@ impl Cli {
     /// Prints the plan that a waiver would allow, so that the user can judge it before giving one.
     fn show_refused_plan(&self, error: &Error) {
         match error {
-            Error::NeedsWaiver { plan, .. } if self.json => output::json(&json!(plan)),
+            Error::NeedsWaiver { plan, .. } if self.json => output::json(plan),
             Error::NeedsWaiver { plan, .. } => output::say(plan_text::render(plan)),
             _ => {}
         }
     }
 
-    pub async fn up(
-        &self,
-        spec: &SpecOptions,
-        confirm: &Confirm,
-        options: &RunOptions,
-    ) -> Result<Status> {
+    pub async fn up(&self, spec: &SpecOptions, ask: &Confirm, run: &RunOptions) -> Result<Status> {
         let file = SpecFile::read(&spec.spec)?;
-        self.change(Request::Spec(edit(&file, spec)?), Some(confirm), options).await
+        self.change(Request::Spec(edit(&file, spec)?), Some(ask), run).await
     }
 
     pub async fn down(&self, confirm: &Confirm, options: &RunOptions) -> Result<Status> {
@@ -119,10 +112,9 @@ impl Cli {
         if options.plan.dry_run {
             return done(self.json, report, text);
         }
-        if self.json {
-            output::tell(text)
-        } else {
-            output::say(text)
+        match self.json {
+            true => output::tell(text),
+            false => output::say(text),
         }
         if asks && !report.steps.is_empty() {
             let question = match is_removal {
@@ -140,15 +132,15 @@ impl Cli {
                 }
             }
         }
-        run(change, options).await?;
+        let work = async |controls: Controls<'_>| change.run(&options.apply_to(controls)).await;
+        interrupt::guard(Work::Change, Progress::new(), work).await?;
 
         let endpoints = match is_removal {
             true => None,
             false => match self.call::<ShowEnvironment>(self.slug()).await {
                 Err(Error::NotFound { .. }) => None,
-                shown => {
-                    Some(shown?).filter(|it| it.summary.state != "removed").map(|it| it.endpoints)
-                }
+                Ok(detail) if detail.summary.state == "removed" => None,
+                detail => Some(detail?.endpoints),
             },
         };
         if self.json {
@@ -176,25 +168,14 @@ fn edit<'a>(file: &'a SpecFile, options: &'a SpecOptions) -> Result<Edit<'a>> {
 }
 
 pub fn ask(question: &str) -> Result<()> {
-    let refused = |why: &str| Err(Error::Refused(format!("nothing was changed: {why}").into()));
     if !std::io::stdin().is_terminal() {
-        return refused("there is no terminal to confirm on. Add --yes");
+        return Err(CliError::NoTerminal.into());
     }
     let _ = write!(std::io::stderr(), "\n{question} [y/N] ");
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer).map_err(Error::io("read", "the terminal"))?;
     match answer.trim().to_lowercase().as_str() {
         "y" | "yes" => Ok(()),
-        _ => refused("the answer was not yes"),
+        _ => Err(CliError::Declined.into()),
     }
-}
-
-async fn run(change: Box<dyn Staged + '_>, options: &RunOptions) -> Result<()> {
-    let progress = Progress::new();
-    let observer = &|event: Event| progress.show(event);
-    let (parallelism, retries) = (options.parallelism.map(usize::from), options.retries);
-    let work = async |halt| {
-        change.run(&Controls { parallelism, retries, observer, halt, controller: None }).await
-    };
-    interrupt::guard(Work::Change, &progress, work).await
 }

@@ -9,7 +9,6 @@ use ancor_conductor::change::Request;
 use ancor_conductor::debugger::{
     Exploration, Lab, Live, PlantedDefects, Replay, Script, Simulation,
 };
-use ancor_conductor::event::Event;
 use ancor_conductor::executor::{Controls, StepController};
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::trace::{Trace, TracedIntent};
@@ -18,19 +17,19 @@ use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use clap::{Args, Subcommand};
 use serde_json::json;
-use tokio::sync::watch;
 
 use super::console::Console;
+use super::error::CliError;
 use super::interrupt::{self, Work};
 use super::options::{Global, RunOptions, ValueOptions};
-use super::output::{self, rows};
+use super::output::{self, cells, rows};
 use super::progress::Progress;
 use super::session::{Cli, Status, done, relay_command, settings};
 use super::{bundled, inspect, plan_text};
+use crate::api::Query;
 use crate::api::operations::environments::ShowEnvironment;
 use crate::api::operations::traces::{ListTraces, ShowTrace, Which};
-use crate::api::{ChangeRequest, Query};
-use crate::text::{counted, joined, or_dash};
+use crate::text::{counted, joined, or_dash, time};
 
 #[derive(Subcommand)]
 pub enum DebugCommand {
@@ -142,16 +141,10 @@ pub async fn run(command: DebugCommand, global: &Global) -> Result<Status> {
             };
             write(&path, &trace)?;
             let (revision, macrosteps) = (trace.head.revision, trace.macrosteps());
-            let text = format!(
-                "Wrote the trace of revision {revision}, with {}, to {}",
-                counted(macrosteps, "macrostep"),
-                path.display()
-            );
-            done(
-                global.json,
-                json!({ "trace": path, "revision": revision, "macrosteps": macrosteps }),
-                text,
-            )
+            let (length, file) = (counted(macrosteps, "macrostep"), path.display());
+            let text = format!("Wrote the trace of revision {revision}, with {length}, to {file}");
+            let result = json!({ "trace": path, "revision": revision, "macrosteps": macrosteps });
+            done(global.json, result, text)
         }
         DebugCommand::Timeline { trace } => {
             let svg = read(trace.as_deref(), global).await?.timeline();
@@ -165,7 +158,7 @@ pub async fn run(command: DebugCommand, global: &Global) -> Result<Status> {
 async fn list(cli: Cli) -> Result<Status> {
     let heads = cli.call::<ListTraces>(cli.slug()).await?;
     rows(cli.json, &heads, ["REVISION", "BEGAN", "CHANGE", "SPEC"], |it| {
-        let aim = match &it.aim {
+        let intent = match &it.aim {
             TracedIntent::Spec => "spec".into(),
             TracedIntent::Scale { role, .. } => format!("scale {role}"),
             TracedIntent::Remove { instance } => format!("remove {instance}"),
@@ -174,12 +167,7 @@ async fn list(cli: Cli) -> Result<Status> {
             TracedIntent::Repair { instances } => format!("repair {}", joined(instances.keys())),
             TracedIntent::Teardown => "teardown".into(),
         };
-        [
-            it.revision.to_string(),
-            format!("{:.0}", it.began_at),
-            aim,
-            or_dash(it.to.as_ref().map(|it| &it.name)),
-        ]
+        cells![it.revision, time(it.began_at), intent, or_dash(it.to.as_ref().map(|it| &it.name))]
     });
     Ok(0)
 }
@@ -202,37 +190,31 @@ fn write(path: &Path, trace: &Trace) -> Result<()> {
 
 async fn step(script: Option<&Path>, options: &RunOptions, global: &Global) -> Result<Status> {
     if global.server().is_some() {
-        return Err(Error::Refused(
-            "`debug step` runs the change itself, so it needs the store. Run it where that is, without --server".into(),
-        ));
+        return Err(CliError::StepThroughServer.into());
     }
-    let (cli, progress) = (Cli::open(global).await?, Progress::plain());
+    let cli = Cli::open(global).await?;
     if options.plan.dry_run {
         return cli.change(Request::Commit, None, options).await;
     }
-    let (parallelism, retries) = (options.parallelism.map(usize::from), options.retries);
-    let work = async |halt: watch::Receiver<bool>| {
-        let console = Console::new(script, global.json, halt.clone())?;
+    let work = async |controls: Controls<'_>| {
+        let console = Console::new(script, global.json, controls.halt.clone())?;
         let (planned, change) =
             cli.backend.stage(&cli.environment, Request::Commit, options, true).await?;
         output::tell(plan_text::render(&planned.report));
-        let observer = &|event: Event| progress.show(event);
-        let outcome = change
-            .run(&Controls { parallelism, retries, observer, halt, controller: Some(&console) })
-            .await;
-        console.mistake()?;
+        let controls = Controls { controller: Some(&console), ..options.apply_to(controls) };
+        let outcome = change.run(&controls).await;
+        console.finish().await?;
         match outcome {
             Err(Error::Unfinished { .. }) if console.has_left() => Ok(false),
             outcome => outcome.map(|()| true),
         }
     };
-    let is_done = interrupt::guard(Work::Change, &progress, work).await?;
+    let is_done = interrupt::guard(Work::Change, Progress::plain(), work).await?;
     if global.json {
         output::say(json!({ "done": is_done }));
     } else if !is_done {
-        output::say(
-            "The change is unfinished. `ancor environment commit` or `ancor debug step` goes on from here.",
-        );
+        let commands = "`ancor environment commit` or `ancor debug step`";
+        output::say(format_args!("The change is unfinished. Resume it with {commands}."));
     } else {
         output::say("The change is done.");
         if let Ok(shown) = cli.call::<ShowEnvironment>(cli.slug()).await {
@@ -248,23 +230,10 @@ fn lab(global: &Global) -> Result<Lab> {
     Ok(Lab { home, config, library: bundled::library(), relay: relay_command() })
 }
 
-fn controls<'a>(observer: &'a (dyn Fn(Event) + Sync), halt: watch::Receiver<bool>) -> Controls<'a> {
-    Controls {
-        parallelism: None,
-        retries: ChangeRequest::RETRIES,
-        observer,
-        halt,
-        controller: None,
-    }
-}
-
 async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
     let (trace, lab) = (read(Some(&options.trace), global).await?, lab(global)?);
     if let Some(until) = options.until.filter(|&it| it > trace.macrosteps()) {
-        let has = counted(trace.macrosteps(), "macrostep");
-        return Err(Error::Refused(
-            format!("the trace has {has}, so --until cannot be {until}").into(),
-        ));
+        return Err(CliError::BeyondTrace { macrosteps: trace.macrosteps(), until }.into());
     }
     let spec = options.spec.as_deref().map(SpecFile::read).transpose()?;
     let replay = Replay {
@@ -274,22 +243,19 @@ async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
         site: options.scratch.site.as_deref(),
         allows_external: options.scratch.allow_external,
     };
-    let (script, progress) = (Script::of(&trace), Progress::plain());
-    let work = async |halt: watch::Receiver<bool>| {
-        let observer = |event: Event| progress.show(event);
-        let controls = controls(&observer, halt.clone());
+    let script = Script::of(&trace);
+    let work = async |controls: Controls<'_>| {
         let Some(until) = options.until.or(options.script.as_ref().map(|_| 0)) else {
-            return replay
-                .run(&lab, &script, &Controls { controller: Some(&script), ..controls })
-                .await;
+            let controls = Controls { controller: Some(&script), ..controls };
+            return replay.run(&lab, &script, &controls).await;
         };
-        let console = Console::new(options.script.as_deref(), global.json, halt)?;
+        let console = Console::new(options.script.as_deref(), global.json, controls.halt.clone())?;
         let console = console.following(&script, until);
-        let replayed =
-            replay.run(&lab, &script, &Controls { controller: Some(&console), ..controls }).await?;
-        console.mistake().map(|()| replayed)
+        let controls = Controls { controller: Some(&console), ..controls };
+        let replayed = replay.run(&lab, &script, &controls).await?;
+        console.finish().await.map(|()| replayed)
     };
-    let replayed = interrupt::guard(Work::Scratch, &progress, work).await?;
+    let replayed = interrupt::guard(Work::Scratch, Progress::plain(), work).await?;
 
     for departure in &replayed.departures {
         output::tell(format_args!("note: the order differs from the trace's: {departure}"));
@@ -310,8 +276,8 @@ async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
 }
 
 async fn explore(options: &ExploreOptions, global: &Global) -> Result<Status> {
-    let (spec, to) =
-        (SpecFile::read(&options.spec)?, options.to.as_deref().map(SpecFile::read).transpose()?);
+    let spec = SpecFile::read(&options.spec)?;
+    let to = options.to.as_deref().map(SpecFile::read).transpose()?;
     let (values, time) = (options.values.assignments()?, options.time);
     let faults = options.faults.unwrap_or((!options.live).into());
     let mut was_halted = false;
@@ -328,35 +294,24 @@ async fn explore(options: &ExploreOptions, global: &Global) -> Result<Status> {
             jobs: options.jobs.or(NonZeroUsize::new(cores)).unwrap_or(NonZeroUsize::MIN),
             time,
         };
-        let (lab, progress) = (lab(global)?, Progress::plain());
-        let work = async |halt: watch::Receiver<bool>| {
-            let found =
-                live.explore(&lab, &controls(&|event| progress.show(event), halt.clone())).await;
-            was_halted = *halt.borrow();
+        let lab = lab(global)?;
+        let work = async |controls: Controls<'_>| {
+            let found = live.explore(&lab, &controls).await;
+            was_halted = controls.is_halted();
             found
         };
-        interrupt::guard(Work::Scratch, &progress, work).await?
+        interrupt::guard(Work::Scratch, Progress::plain(), work).await?
     } else if options.scratch.site.is_some() {
-        return Err(Error::Refused(
-            "a simulation runs at no site. Add --live, or leave --site out".into(),
-        ));
+        return Err(CliError::SimulationAtSite.into());
     } else {
-        let simulation = Simulation {
-            faults,
-            time,
-            reduces: !options.unreduced,
-            planted: PlantedDefects::default(),
-        };
+        let planted = PlantedDefects::default();
+        let simulation = Simulation { faults, time, reduces: !options.unreduced, planted };
         let library = bundled::library();
         match &to {
-            None => simulation.explore(
-                &StatelessSpec::new(
-                    &spec,
-                    &Values { given: values, ..Values::default() },
-                    &library,
-                )?,
-                None,
-            )?,
+            None => {
+                let values = Values { given: values, ..Values::default() };
+                simulation.explore(&StatelessSpec::new(&spec, &values, &library)?, None)?
+            }
             Some(to) => {
                 let [old, new] = StatelessSpec::pair(&spec, to, values, &library)?;
                 simulation.explore(&old, Some(&new))?
@@ -365,10 +320,7 @@ async fn explore(options: &ExploreOptions, global: &Global) -> Result<Status> {
     };
 
     let name = options.to.as_ref().unwrap_or(&options.spec).with_extension("trace.json");
-    let path = options
-        .trace
-        .clone()
-        .unwrap_or_else(|| PathBuf::from(name.file_name().unwrap_or_default()));
+    let path = options.trace.clone().unwrap_or(name.file_name().unwrap_or_default().into());
     let (mut result, written) = (json!(found), found.findings.first().map(|_| path.as_path()));
     result["trace"] = json!(written.map(Path::to_string_lossy));
     done(global.json, result, describe(&found, written))?;
@@ -404,17 +356,18 @@ fn describe(found: &Exploration, trace: Option<&Path>) -> String {
         }
         (None, None) => format!("Made {runs}, and one at its own pace"),
     };
-    lines.push(format!(
-        "{covered}, in {:.1}s. The change has {}, and each run had up to {}.",
-        found.seconds,
-        counted(found.steps, "step"),
-        counted(found.faults, "fault"),
-    ));
-    lines.push(match (trace.map(Path::display), found.is_exhaustive) {
-        (Some(path), _) => format!("It stopped at that, and so has not covered everything. See it again with: ancor debug replay {path}"),
-        (None, true) => "That is everything, and nothing went wrong.".into(),
-        (None, false) if found.is_live => "Nothing went wrong, but that is NOT everything. --runs and --time allow more.".into(),
-        (None, false) => "Nothing went wrong, but that is NOT everything.".into(),
+    let (steps, faults) = (counted(found.steps, "step"), counted(found.faults, "fault"));
+    let limits = format!("The change has {steps}, and each run had up to {faults}.");
+    lines.push(format!("{covered}, in {:.1}s. {limits}", found.seconds));
+    let incomplete = "Nothing went wrong, but that is NOT everything.";
+    lines.push(match trace.map(Path::display) {
+        Some(path) => format!(
+            "The search stopped at that failure, and so has not covered everything. See it again \
+             with: ancor debug replay {path}"
+        ),
+        None if found.is_exhaustive => "That is everything, and nothing went wrong.".into(),
+        None if found.is_live => format!("{incomplete} --runs and --time allow more."),
+        None => incomplete.into(),
     });
     lines.extend(found.notes.iter().map(|it| format!("Note: {it}.")));
     lines.join("\n")

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::inspect::{print_endpoints, print_roles, yes_no};
 use super::options::{CommitArguments, Confirm, Hierarchy, PlanArguments, Reveal, RunOptions};
-use super::output::{self, rows, say};
+use super::output::{self, cells, rows, say};
 use super::session::{Cli, Status, done};
 use super::spec;
 use crate::api::operations::environments::{
@@ -22,7 +22,7 @@ use crate::api::operations::environments::{
 use crate::api::operations::hiera::{self, ExportHierarchy, Prefix};
 use crate::api::operations::plans::Halt;
 use crate::api::{Json, Query, Slug, Within};
-use crate::text::{joined, or_dash, word};
+use crate::text::{joined, or_dash, time, word};
 
 #[derive(Subcommand)]
 pub enum EnvironmentCommand {
@@ -123,13 +123,10 @@ pub async fn run(mut cli: Cli, command: EnvironmentCommand) -> Result<Status> {
             if secrets.reveal {
                 files::create_private(&out.out)?;
             }
-            let query = (
-                Query(Prefix { prefix: Some(out.prefix) }),
-                Query(hiera::Reveal { reveal: secrets.reveal }),
-            );
-            let files =
-                cli.call::<ExportHierarchy>((cli.slug(), query)).await?.into_checked_bundle()?;
-            spec::write_hierarchy(&out.out, &files, cli.json)
+            let prefix = Query(Prefix { prefix: Some(out.prefix) });
+            let reveal = Query(hiera::Reveal { reveal: secrets.reveal });
+            let files = cli.call::<ExportHierarchy>((cli.slug(), (prefix, reveal))).await?;
+            spec::write_hierarchy(&out.out, &files.into_checked_bundle()?, cli.json)
         }
         EnvironmentCommand::List => cli.list_environments().await,
         EnvironmentCommand::Show { name } => {
@@ -141,24 +138,18 @@ pub async fn run(mut cli: Cli, command: EnvironmentCommand) -> Result<Status> {
         EnvironmentCommand::Decisions => cli.decisions().await,
         EnvironmentCommand::Pause => cli.instruct(Instruction::Pause).await,
         EnvironmentCommand::Resume => cli.instruct(Instruction::Resume).await,
-        EnvironmentCommand::Expire { after, .. } => {
-            cli.instruct(
-                after.map_or(Instruction::NeverExpire, |after| Instruction::Expire { after }),
-            )
-            .await
-        }
+        EnvironmentCommand::Expire { after, .. } => match after {
+            Some(after) => cli.instruct(Instruction::Expire { after }).await,
+            None => cli.instruct(Instruction::NeverExpire).await,
+        },
         EnvironmentCommand::Extend { by } => cli.instruct(Instruction::Extend { by }).await,
         EnvironmentCommand::History => cli.history().await,
         EnvironmentCommand::Rollback { revision, restore_secrets, run } => {
             cli.change(Request::Rollback { revision, restore_secrets }, None, &run).await
         }
         EnvironmentCommand::Protect { name, off } => {
-            let summary = cli
-                .call::<Protect>((
-                    Slug::path(&name),
-                    Json(EnvironmentEdit { commit: None, protected: Some(!off) }),
-                ))
-                .await?;
+            let edit = EnvironmentEdit { commit: None, protected: Some(!off) };
+            let summary = cli.call::<Protect>((Slug::path(&name), Json(edit))).await?;
             let state = if off { "not protected" } else { "protected" };
             done(cli.json, &summary, format!("The environment {name} is {state}."))
         }
@@ -176,22 +167,11 @@ pub async fn run(mut cli: Cli, command: EnvironmentCommand) -> Result<Status> {
 impl Cli {
     pub async fn list_environments(&self) -> Result<Status> {
         let header = ["NAME", "SITES", "STATE", "INSTANCES", "LOCKED", "PROTECTED"];
-        rows(
-            self.json,
-            &self.call::<ListEnvironments>(Query(Within { environment: None })).await?,
-            header,
-            |it| {
-                let site = joined(&it.sites);
-                [
-                    it.slug.clone(),
-                    site,
-                    it.state.clone(),
-                    it.instances.to_string(),
-                    yes_no(it.locked),
-                    yes_no(it.protected),
-                ]
-            },
-        );
+        let all = self.call::<ListEnvironments>(Query(Within { environment: None })).await?;
+        rows(self.json, &all, header, |it| {
+            let (locked, protected) = (yes_no(it.locked), yes_no(it.protected));
+            cells![it.slug, joined(&it.sites), it.state, it.instances, locked, protected]
+        });
         Ok(0)
     }
 
@@ -234,15 +214,17 @@ impl Cli {
             "CAUSE",
         ];
         rows(self.json, &entries, header, |it| {
-            [
-                it.revision.to_string(),
-                format!("{:.0}", it.finished_at),
-                word(it.purpose),
-                format!("{:.8}", it.spec),
-                it.added.to_string(),
-                it.reconfigured.to_string(),
-                it.removed.to_string(),
-                or_dash(it.cause.as_ref()),
+            let (finished, purpose) = (time(it.finished_at), word(it.purpose));
+            let (spec, cause) = (format!("{:.8}", it.spec), or_dash(it.cause.as_ref()));
+            cells![
+                it.revision,
+                finished,
+                purpose,
+                spec,
+                it.added,
+                it.reconfigured,
+                it.removed,
+                cause
             ]
         });
         Ok(0)
@@ -255,7 +237,7 @@ impl Cli {
             return Ok(0);
         }
         rows(self.json, &found, ["SITE", "KIND", "SUBJECT", "DETAIL"], |it| {
-            [it.site.to_string(), word(it.kind), it.subject.clone(), it.detail.clone()]
+            cells![it.site, word(it.kind), it.subject, it.detail]
         });
         Ok(if found.is_empty() { 0 } else { 3 })
     }

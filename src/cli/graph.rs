@@ -31,10 +31,8 @@ pub async fn draw(
         Some(spec) => {
             let (file, library) = (SpecFile::read(spec)?, bundled::library());
             let values = ancor_compiler::arml::Values { allow_missing: true, ..values.alone()? };
-            format.render(
-                &StatelessSpec::new(&file, &values, &library)?
-                    .picture(subject.unwrap_or(Subject::Roles))?,
-            )?
+            let spec = StatelessSpec::new(&file, &values, &library)?;
+            format.render(&spec.picture(subject.unwrap_or(Subject::Roles))?)?
         }
         None => {
             let cli = Cli::open(global).await?;

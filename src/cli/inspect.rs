@@ -4,7 +4,7 @@ use ancor_conductor::query::RoleRow;
 use ancor_conductor::state::endpoint::Endpoint;
 use ancor_conductor::{Error, Result};
 
-use super::output::{self, rows, say};
+use super::output::{self, cells, rows, say};
 use super::session::{Cli, Status};
 use crate::api::operations::hiera::{
     self, Certname, Classify, KeyPath, LookUpData, LookUpKey, Lookup, ShowInventory,
@@ -12,13 +12,13 @@ use crate::api::operations::hiera::{
 use crate::api::operations::lists::{ListGoals, ListRoles, ListTasks};
 use crate::api::operations::supervision::Doctor;
 use crate::api::{Path, Query, Task, Within};
-use crate::text::{joined, or_dash, word};
+use crate::text::{joined, or_dash, time, word};
 
 impl Cli {
     pub async fn list_goals(&self) -> Result<Status> {
         let goals = self.list::<ListGoals>(self.within()).await?;
         rows(self.json, &goals, ["GOAL", "NAME", "ROLES"], |it| {
-            [it.slug.clone(), it.name.clone(), joined(&it.roles)]
+            cells![it.slug, it.name, joined(&it.roles)]
         });
         Ok(0)
     }
@@ -32,43 +32,27 @@ impl Cli {
         let tasks = self.list::<ListTasks>(self.within()).await?;
         let tasks: Vec<_> = tasks.into_iter().map(Task::into_task).collect();
         rows(self.json, &tasks, ["ID", "TYPE", "SUBJECT", "STATE", "UPDATED", "ERROR"], |it| {
-            let (updated, error) = (format!("{:.0}", it.updated_at), or_dash(it.error.as_ref()));
-            [
-                it.id.to_string(),
-                it.kind.clone(),
-                it.subject().into(),
-                word(it.state),
-                updated,
-                error,
-            ]
+            let (updated, error) = (time(it.updated_at), or_dash(it.error.as_ref()));
+            cells![it.id, it.kind, it.subject(), word(it.state), updated, error]
         });
         Ok(0)
     }
 
     pub async fn hiera(&self, name: &str, key: Option<&str>, reveals: bool) -> Result<Status> {
         let (certname, environment) = (name.into(), Some(self.environment.clone()));
-        let lookup = Query(Lookup {
-            environment,
-            without: None,
-            planned: Some(true),
-            reveal: Some(reveals),
-        });
-        output::json(&match key {
-            Some(key) => {
-                self.call::<LookUpKey>((Path(KeyPath { certname, key: key.into() }), lookup))
-                    .await?
-            }
+        let (planned, reveal) = (Some(true), Some(reveals));
+        let lookup = Query(Lookup { environment, without: None, planned, reveal });
+        output::json(&match key.map(Into::into) {
+            Some(key) => self.call::<LookUpKey>((Path(KeyPath { certname, key }), lookup)).await?,
             None => self.call::<LookUpData>((Path(Certname { certname }), lookup)).await?.0,
         });
         Ok(0)
     }
 
     /// With a `host`, only its variables.
-    pub async fn inventory(&self, host: Option<&str>, reveals: bool) -> Result<Status> {
-        let all = self
-            .call::<ShowInventory>((self.slug(), Query(hiera::Reveal { reveal: reveals })))
-            .await?
-            .0;
+    pub async fn inventory(&self, host: Option<&str>, reveal: bool) -> Result<Status> {
+        let input = (self.slug(), Query(hiera::Reveal { reveal }));
+        let all = self.call::<ShowInventory>(input).await?.0;
         let unknown = |name: &str| Error::NotFound {
             kind: "instance",
             name: name.into(),
@@ -90,7 +74,7 @@ impl Cli {
     pub async fn doctor(&self) -> Result<Status> {
         let findings = self.call::<Doctor>(()).await?;
         rows(self.json, &findings, ["CHECK", "STATUS", "DETAIL"], |it| {
-            [it.subject.clone(), it.status.clone(), it.detail.clone()]
+            cells![it.subject, it.status, it.detail]
         });
         Ok(findings.iter().any(|finding| finding.status == "error").into())
     }
@@ -98,15 +82,8 @@ impl Cli {
 
 pub fn print_roles(as_json: bool, roles: &[RoleRow]) {
     rows(as_json, roles, ["ROLE", "NAME", "COUNT", "MIN", "MAX", "PUBLIC", "IMPORTS"], |it| {
-        [
-            it.slug.to_string(),
-            it.name.clone(),
-            it.count.to_string(),
-            it.min.to_string(),
-            or_dash(it.max),
-            yes_no(it.is_public),
-            joined(&it.imports),
-        ]
+        let (max, public) = (or_dash(it.max), yes_no(it.is_public));
+        cells![it.slug, it.name, it.count, it.min, max, public, joined(&it.imports)]
     });
 }
 

@@ -10,7 +10,7 @@ use clap::Subcommand;
 use tokio::io::{self, AsyncWriteExt};
 
 use super::options::RunOptions;
-use super::output::rows;
+use super::output::{cells, rows};
 use super::session::{Cli, Status};
 use crate::api::operations::lists::{Filter, ListInstances};
 use crate::api::{Instance, Query};
@@ -85,36 +85,36 @@ pub async fn run(cli: Cli, command: InstanceCommand) -> Result<Status> {
             cli.change(Request::ReplaceAll { role: &role }, None, &run).await
         }
         InstanceCommand::Checks { name } => cli.checks(&name).await,
-        InstanceCommand::Logs { name, lines, follow } => cli.logs(&name, lines, follow).await,
-        InstanceCommand::Exec { name, command } => cli.exec(&name, &command).await,
+        InstanceCommand::Logs { name, lines, follow } => {
+            attached(async |io| cli.backend.logs(&cli.environment, &name, lines, follow, io).await)
+                .await
+        }
+        InstanceCommand::Exec { name, command } => {
+            attached(async |io| cli.backend.exec(&cli.environment, &name, &command, io).await).await
+        }
     }
 }
 
 impl Cli {
     pub async fn list_instances(&self, role: Option<&str>) -> Result<Status> {
-        let instances = self
-            .list::<ListInstances>((
-                self.within(),
-                Query(Filter { role: role.map(Into::into), without: Some("depends_on".into()) }),
-            ))
-            .await?;
+        let filter = Filter { role: role.map(Into::into), without: Some("depends_on".into()) };
+        let instances = self.list::<ListInstances>((self.within(), Query(filter))).await?;
         let instances: Vec<_> = instances.into_iter().map(Instance::into_row).collect();
         let header = [
             "NAME", "ROLE", "INDEX", "VERSION", "SITE", "ADDRESS", "PUBLIC", "STAGE", "PLANNED",
             "HEALTH", "EXPORTS",
         ];
         rows(self.json, &instances, header, |InstanceRow { facts: it, public_ip }| {
-            let exports = it
-                .exports
-                .iter()
-                .map(|(name, ports)| format!("{name}={ports}/{}", ports.protocol()));
-            [
-                it.name.clone(),
-                it.role.to_string(),
-                it.index.to_string(),
+            let exports = it.exports.iter();
+            let exports =
+                exports.map(|(name, ports)| format!("{name}={ports}/{}", ports.protocol()));
+            cells![
+                it.name,
+                it.role,
+                it.index,
                 or_dash(it.version.as_ref()),
-                it.site.to_string(),
-                it.ip_address.to_string(),
+                it.site,
+                it.ip_address,
                 or_dash(*public_ip),
                 word(it.stage),
                 word(it.planned_stage),
@@ -123,18 +123,6 @@ impl Cli {
             ]
         });
         Ok(0)
-    }
-
-    pub async fn logs(&self, name: &str, lines: Option<usize>, follow: bool) -> Result<Status> {
-        attached(async |streams| {
-            self.backend.logs(&self.environment, name, lines, follow, streams).await
-        })
-        .await
-    }
-
-    pub async fn exec(&self, name: &str, command: &[String]) -> Result<Status> {
-        attached(async |streams| self.backend.exec(&self.environment, name, command, streams).await)
-            .await
     }
 }
 

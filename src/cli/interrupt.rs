@@ -1,9 +1,12 @@
 //! Ctrl-C. The first asks for a halt, and the second leaves at once.
 
+use ancor_conductor::event::Event;
+use ancor_conductor::executor::Controls;
 use ancor_conductor::{Error, Result};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+use super::error::CliError;
 use super::progress::Progress;
 
 /// What is at stake.
@@ -15,20 +18,15 @@ pub enum Work {
     Scratch,
 }
 
+/// Runs `work` with controls that report to `progress` and that halt on Ctrl-C.
 pub async fn guard<T>(
     kind: Work,
-    progress: &Progress,
-    work: impl AsyncFnOnce(watch::Receiver<bool>) -> Result<T>,
+    progress: Progress,
+    work: impl AsyncFnOnce(Controls<'_>) -> Result<T>,
 ) -> Result<T> {
-    let (first, second) = match kind {
-        Work::Change => (
-            "Stopping after the steps that are running",
-            "`ancor environment commit` goes on from here",
-        ),
-        Work::Scratch => (
-            "Removing the scratch environments",
-            "The next `ancor debug replay` or `explore --live` removes what is left",
-        ),
+    let (notice, error) = match kind {
+        Work::Change => ("Stopping after the steps that are running", CliError::ChangeInterrupted),
+        Work::Scratch => ("Removing the scratch environments", CliError::ScratchInterrupted),
     };
     let more = [SignalKind::terminate(), SignalKind::hangup()].into_iter();
     let kinds = more.filter(|_| kind == Work::Scratch).chain([SignalKind::interrupt()]);
@@ -37,18 +35,20 @@ pub async fn guard<T>(
     let mut next = async || {
         futures_util::future::select_all(signals.iter_mut().map(|it| Box::pin(it.recv()))).await;
     };
-    let (halt, halted) = watch::channel(false);
+    let (request_halt, halt) = watch::channel(false);
+    let (observer, retries) = (&|event: Event| progress.show(event), Controls::DEFAULT_RETRIES);
+    let controls = Controls { observer, halt, retries, ..Controls::quiet() };
     let interrupted = async {
         next().await;
-        progress.line(&format!("{first}. Press Ctrl-C again to leave now."));
-        halt.send_replace(true);
+        progress.line(&format!("{notice}. Press Ctrl-C again to leave now."));
+        request_halt.send_replace(true);
         next().await;
-        Err(Error::Refused(format!("interrupted. {second}").into()))
+        Err(error.into())
     };
     tokio::select! {
         // A terminal's Ctrl-C also reaches the hooks, whose failure must not be taken for a finding.
         biased;
         outcome = interrupted => outcome,
-        outcome = work(halted) => outcome,
+        outcome = work(controls) => outcome,
     }
 }

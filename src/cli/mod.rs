@@ -7,6 +7,7 @@ mod change;
 mod console;
 mod debug;
 mod environment;
+mod error;
 mod graph;
 mod inspect;
 mod instance;

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::change::StageOptions;
+use ancor_conductor::executor::Controls;
 use clap::{ArgAction, Args};
 
-use crate::api::{ChangeRequest, DEFAULT_ENVIRONMENT};
+use crate::api::DEFAULT_ENVIRONMENT;
 
 #[derive(Args)]
 pub struct SpecOptions {
@@ -106,7 +107,7 @@ pub struct RunOptions {
     #[arg(long, value_name = "N")]
     pub parallelism: Option<NonZeroUsize>,
     /// How many times to plan again when instances fail to come up
-    #[arg(long, value_name = "N", default_value_t = ChangeRequest::RETRIES)]
+    #[arg(long, value_name = "N", default_value_t = Controls::DEFAULT_RETRIES)]
     pub retries: usize,
 }
 
@@ -126,26 +127,25 @@ pub struct Hierarchy {
     pub prefix: String,
 }
 
-impl PlanOptions {
-    pub fn staging(&self) -> StageOptions {
-        StageOptions {
-            may_not_read_secrets: false,
-            waivers: self.waivers(),
-            dry_run: self.dry_run,
-            no_refresh: self.no_refresh,
-            plan_only: false,
-        }
+impl RunOptions {
+    pub fn apply_to<'a>(&self, controls: Controls<'a>) -> Controls<'a> {
+        let parallelism = self.parallelism.map(usize::from);
+        Controls { parallelism, retries: self.retries, ..controls }
     }
+}
 
-    fn waivers(&self) -> Waivers {
+impl PlanOptions {
+    pub fn stage_options(&self) -> StageOptions {
         let roles = self.allow_downtime.iter().flat_map(|roles| roles.split(','));
         let (any, named): (Vec<_>, Vec<_>) = roles.partition(|role| *role == "*");
-        Waivers {
+        let waivers = Waivers {
             any_downtime: !any.is_empty(),
             downtime: named.into_iter().map(Into::into).collect(),
             data_loss: self.allow_data_loss,
             force: self.force,
-        }
+        };
+        let Self { dry_run, no_refresh, .. } = *self;
+        StageOptions { waivers, dry_run, no_refresh, ..StageOptions::default() }
     }
 }
 
@@ -191,10 +191,7 @@ impl Global {
         if self.host.is_none() && self.port.is_none() {
             return self.server.clone().filter(|url| !url.is_empty());
         }
-        Some(format!(
-            "http://{}:{}",
-            self.host.as_deref().unwrap_or("localhost"),
-            self.port.unwrap_or(3000)
-        ))
+        let host = self.host.as_deref().unwrap_or("localhost");
+        Some(format!("http://{host}:{}", self.port.unwrap_or(3000)))
     }
 }

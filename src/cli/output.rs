@@ -34,6 +34,12 @@ pub fn json(value: &impl Serialize) {
     say(format_args!("{:#}", serde_json::json!(value)));
 }
 
+/// Converts values of any types to the cells of a table's row.
+macro_rules! cells {
+    ($($value:expr),* $(,)?) => { [$($value.to_string()),*] };
+}
+pub(super) use cells;
+
 /// Prints rows as JSON, or as a table.
 pub fn rows<T: Serialize, const N: usize>(
     as_json: bool,

@@ -31,22 +31,15 @@ pub fn render(plan: &PlanReport) -> String {
     let names = width(&|it| it.instance.clone());
     let addresses = width(&address);
     for change in &plan.changes {
-        let (Change { instance, reason, .. }, address) = (change, address(change));
-        lines.push(format!(
-            "  {:verbs$}  {instance:names$}  {address:addresses$}  {reason}",
-            verb(change)
-        ));
+        let Change { instance, reason, .. } = change;
+        let (verb, address) = (verb(change), address(change));
+        lines.push(format!("  {verb:verbs$}  {instance:names$}  {address:addresses$}  {reason}"));
     }
     if plan.changes.is_empty() {
-        let is_news = plan.steps.iter().all(|it| it.kind == "observe");
-        lines.push(
-            if is_news {
-                "  Only observers are told."
-            } else {
-                "  Only networks and firewalls change."
-            }
-            .into(),
-        );
+        lines.push(match plan.steps.iter().all(|it| it.kind == "observe") {
+            true => "  Only observers are updated.".into(),
+            false => "  Only networks and firewalls change.".into(),
+        });
     }
     if !plan.openings.is_empty() {
         lines.push("\nOpen to the outside:".into());
@@ -62,7 +55,8 @@ pub fn render(plan: &PlanReport) -> String {
     let promoted = Some(count(ChangeAction::Promote)).filter(|&it| it > 0);
     let promoted = promoted.map(|it| format!("{it} to promote, ")).unwrap_or_default();
     lines.push(format!(
-        "\n{} to add, {promoted}{} to reconfigure, {} to remove, in {} proved safe in any order they can run.",
+        "\n{} to add, {promoted}{} to reconfigure, {} to remove, in {} proved safe in any \
+         order they can run.",
         count(ChangeAction::Add),
         count(ChangeAction::Reconfigure),
         count(ChangeAction::Remove),

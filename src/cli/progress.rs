@@ -28,8 +28,8 @@ impl Progress {
     }
 
     fn on(display: MultiProgress) -> Self {
-        let total = display
-            .add(ProgressBar::new(0).with_style(style("{bar:30} {pos}/{len} steps, {elapsed}")));
+        let style = style("{bar:30} {pos}/{len} steps, {elapsed}");
+        let total = display.add(ProgressBar::new(0).with_style(style));
         Self { display, total, running: Mutex::default() }
     }
 
@@ -51,8 +51,8 @@ impl Progress {
                 return tell(format_args!("started  {step}"));
             }
             Event::Started(step) => {
-                let bar =
-                    ProgressBar::new_spinner().with_style(style("{spinner:8} {msg}  {elapsed}"));
+                let style = style("{spinner:8} {msg}  {elapsed}");
+                let bar = ProgressBar::new_spinner().with_style(style);
                 let bar =
                     self.display.insert_before(&self.total, bar.with_message(step.to_string()));
                 bar.enable_steady_tick(Duration::from_millis(120));

@@ -9,6 +9,7 @@ use ancor_sites::connector::ConfiguredProviders;
 use ancor_store::SqliteStore;
 
 use super::backend::{Backend, Client};
+use super::error::CliError;
 use super::options::Global;
 use super::{bundled, output};
 use crate::api::{
@@ -57,10 +58,9 @@ impl Cli {
         &self,
         input: O::Input,
     ) -> Result<ValueOf<O>> {
+        let is_default = self.environment == DEFAULT_ENVIRONMENT;
         match self.call::<O>(input).await {
-            Err(Error::NotFound { kind: "environment", .. })
-                if self.environment == DEFAULT_ENVIRONMENT =>
-            {
+            Err(Error::NotFound { kind: "environment", .. }) if is_default => {
                 Ok(Default::default())
             }
             listed => listed,
@@ -75,13 +75,7 @@ pub(super) fn require_state(global: &Global) -> Result<()> {
     }
     match settings(global)? {
         (home, Config { store: StoreKind::Sqlite, .. }) if !SqliteStore::exists(&home) => {
-            let home = home.display();
-            Err(Error::Refused(
-                format!(
-                    "there is no state in {home}. Name a server with --server, or set ANCOR_HOME"
-                )
-                .into(),
-            ))
+            Err(CliError::NoState(home).into())
         }
         _ => Ok(()),
     }
@@ -90,16 +84,13 @@ pub(super) fn require_state(global: &Global) -> Result<()> {
 /// The home, and its configuration.
 pub(super) fn settings(global: &Global) -> Result<(PathBuf, Config)> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-    let home = variable("ANCOR_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".ancor")));
-    let home = home.ok_or(Error::Refused("there is no home folder; set ANCOR_HOME".into()))?;
+    let default_home = || Some(std::env::home_dir()?.join(".ancor"));
+    let home = variable("ANCOR_HOME").map(PathBuf::from).or_else(default_home);
+    let home = home.ok_or(CliError::NoHome)?;
     let mut config = Config::find(&home, global.config.as_deref())?;
     if let Some(store) = variable("ANCOR_STORE") {
         let parsed = store.to_string_lossy().parse();
-        config.store = parsed.map_err(|help| {
-            Error::Malformed(format!("ANCOR_STORE is not a store; {help}").into())
-        })?;
+        config.store = parsed.map_err(|help| CliError::InvalidStore { help })?;
     }
     if let Some(key) = variable("ANCOR_SECRET_KEY") {
         config.key = KeySource::Given(Key::new(key.as_encoded_bytes(), "ANCOR_SECRET_KEY")?);
@@ -110,9 +101,8 @@ pub(super) fn settings(global: &Global) -> Result<(PathBuf, Config)> {
 pub(super) async fn context(global: &Global) -> Result<Context> {
     let (home, config) = settings(global)?;
     let providers = ConfiguredProviders { relay: relay_command() };
-    Ok(Context::open(&home, config, bundled::library(), providers)
-        .await?
-        .with_examples(bundled::examples()))
+    let context = Context::open(&home, config, bundled::library(), providers).await?;
+    Ok(context.with_examples(bundled::examples()))
 }
 
 pub(super) fn relay_command() -> Vec<std::ffi::OsString> {
@@ -121,10 +111,9 @@ pub(super) fn relay_command() -> Vec<std::ffi::OsString> {
 
 /// Prints a short result in the form that was asked for.
 pub(super) fn done(as_json: bool, json: impl serde::Serialize, text: String) -> Result<Status> {
-    if as_json {
-        output::json(&serde_json::json!(json))
-    } else {
-        output::say(text)
+    match as_json {
+        true => output::json(&json),
+        false => output::say(text),
     }
     Ok(0)
 }

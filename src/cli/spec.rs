@@ -36,11 +36,11 @@ fn warn(spec: &StatelessSpec) {
 pub fn compile(
     spec: &Path,
     out: &Hierarchy,
-    values: &ValueOptions,
+    set: &ValueOptions,
     global: &Global,
 ) -> Result<Status> {
     let (file, library) = (SpecFile::read(spec)?, bundled::library());
-    let spec = StatelessSpec::new(&file, &values.alone()?, &library)?;
+    let spec = StatelessSpec::new(&file, &set.alone()?, &library)?;
     warn(&spec);
     write_hierarchy(&out.out, &spec.compile(global.environment(), &out.prefix)?, global.json)
 }
@@ -61,13 +61,8 @@ pub fn diff(old: &Path, new: &Path, values: &ValueOptions, global: &Global) -> R
     done(global.json, &report, plan_text::render(&report))
 }
 
-pub fn check(
-    specs: &[PathBuf],
-    format: Format,
-    values: &ValueOptions,
-    as_json: bool,
-) -> Result<Status> {
-    let (library, given) = (bundled::library(), values.assignments()?);
+pub fn check(specs: &[PathBuf], format: Format, set: &ValueOptions, json: bool) -> Result<Status> {
+    let (library, given) = (bundled::library(), set.assignments()?);
     let check = |path| StatelessSpec::diagnose(&SpecFile::read(path)?, given.clone(), &library);
     let unreadable = |path: &Path, error: Error| match error {
         Error::Invalid(diagnostics) => diagnostics,
@@ -76,12 +71,10 @@ pub fn check(
             vec![Diagnostic::error(&source, "unreadable", Span::default(), error.to_string())]
         }
     };
-    let found: Vec<_> = specs
-        .iter()
-        .flat_map(|it| check(it).unwrap_or_else(|error| unreadable(it, error)))
-        .collect();
+    let found = specs.iter().flat_map(|it| check(it).unwrap_or_else(|error| unreadable(it, error)));
+    let found: Vec<_> = found.collect();
     let count = |severity| found.iter().filter(|it| it.severity == severity).count();
-    if as_json {
+    if json {
         output::json(&json!({ "diagnostics": Findings::of(&found).diagnostics }));
     } else if format == Format::Github {
         found.iter().map(as_annotation).for_each(output::say);

@@ -1,5 +1,6 @@
 //! `ancor state`.
 
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -7,7 +8,6 @@ use ancor_conductor::state::state_file::StateSummary;
 use ancor_conductor::{Error, Result};
 use ancor_sites::files;
 use clap::Subcommand;
-use serde_json::json;
 
 use super::output;
 use super::session::{Cli, Status, done};
@@ -43,24 +43,19 @@ impl Cli {
                 };
                 files::replace(&path, state.to_text().as_bytes(), 0o600)?;
                 let summary = state.summary();
-                done(
-                    self.json,
-                    &summary,
-                    format!("Wrote {} to {}.", describe(&summary), path.display()),
-                )
+                let text = format!("Wrote {} to {}.", describe(&summary), path.display());
+                done(self.json, &summary, text)
             }
             StateCommand::Import { file, replace } => {
                 let mut bytes = Vec::new();
                 let read = match file == Path::new("-") {
                     true => std::io::stdin().read_to_end(&mut bytes),
-                    false => {
-                        std::fs::File::open(&file).and_then(|mut it| it.read_to_end(&mut bytes))
-                    }
+                    false => File::open(&file).and_then(|mut it| it.read_to_end(&mut bytes)),
                 };
                 read.map_err(Error::io("read", &file))?;
                 let input = (Query(Import { replace: Some(replace) }), Body(bytes.into()));
                 let summary = self.call::<ImportState>(input).await?;
-                done(self.json, json!(summary), format!("Imported {}.", describe(&summary)))
+                done(self.json, &summary, format!("Imported {}.", describe(&summary)))
             }
         }
     }

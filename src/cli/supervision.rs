@@ -7,34 +7,26 @@ use ancor_conductor::query::Supervision;
 use ancor_conductor::state::health::Health;
 use ancor_conductor::supervisor::Instruction;
 
-use super::output::{self, rows};
+use super::output::{self, cells, rows};
 use super::session::{Cli, Status, done};
 use crate::api::operations::supervision::{
     CheckStatus, Instruct, ListChecks, ListDecisions, ListSamples, RolePath,
 };
 use crate::api::{Id, Json, Path};
-use crate::text::{joined, or_dash, word};
+use crate::text::{joined, or_dash, time, word};
 
 impl Cli {
     pub async fn status(&self) -> Result<Status> {
         let found = self.call::<CheckStatus>(self.slug()).await?;
         rows(self.json, &found, ["NAME", "ROLE", "HEALTH", "METRICS", "DETAIL"], |it| {
-            [
-                it.name.clone(),
-                it.role.to_string(),
-                word(it.health),
-                metrics(&it.metrics),
-                detail(&it.detail),
-            ]
+            cells![it.name, it.role, word(it.health), metrics(&it.metrics), detail(&it.detail)]
         });
         Ok(if found.iter().all(|it| it.health == Health::Healthy) { 0 } else { 3 })
     }
 
     pub async fn instruct(&self, instruction: Instruction) -> Result<Status> {
-        let (name, now) = (
-            &self.environment,
-            self.call::<Instruct>((self.slug(), Json(instruction.clone()))).await?,
-        );
+        let name = &self.environment;
+        let now = self.call::<Instruct>((self.slug(), Json(instruction.clone()))).await?;
         let text = match (instruction, now.expires_at) {
             (Instruction::Pause, _) => format!(
                 "The supervisor only checks {name} now. A change that it has begun runs on."
@@ -56,7 +48,7 @@ impl Cli {
     pub async fn decisions(&self) -> Result<Status> {
         let decisions = self.call::<ListDecisions>(self.slug()).await?;
         rows(self.json, &decisions, ["TIME", "DECISION", "SUBJECT", "REASON"], |it| {
-            [format!("{:.0}", it.at), word(it.kind), it.subject.clone(), it.reason.clone()]
+            cells![time(it.at), word(it.kind), it.subject, it.reason]
         });
         Ok(0)
     }
@@ -65,7 +57,7 @@ impl Cli {
         let spans =
             self.call::<ListChecks>((Path(Id { id: instance.into() }), self.within())).await?;
         rows(self.json, &spans, ["FROM", "HEALTH", "VERDICT", "DETAIL"], |it| {
-            [format!("{:.0}", it.from), word(it.health), word(it.verdict), detail(&it.detail)]
+            [time(it.from), word(it.health), word(it.verdict), detail(&it.detail)]
         });
         Ok(0)
     }
@@ -74,12 +66,7 @@ impl Cli {
         let samples =
             self.call::<ListSamples>((Path(RolePath { role: role.into() }), self.within())).await?;
         rows(self.json, &samples, ["TIME", "COUNT", "HEALTHY", "METRICS"], |it| {
-            [
-                format!("{:.0}", it.at),
-                it.count.to_string(),
-                it.healthy.to_string(),
-                metrics(&it.metrics),
-            ]
+            cells![time(it.at), it.count, it.healthy, metrics(&it.metrics)]
         });
         Ok(0)
     }

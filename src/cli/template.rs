@@ -3,20 +3,20 @@
 use std::path::PathBuf;
 
 use ancor_compiler::arml::Parameter;
-use ancor_conductor::event::Event;
+use ancor_conductor::Result;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::catalogue::{
     NewRequest, RequestAction, RequestRow, RequestState, Template, TemplateOptions,
 };
-use ancor_conductor::{Error, Result};
 use clap::{Args, Subcommand};
-use serde_json::json;
 
 use super::change;
+use super::error::CliError;
+use super::inspect::yes_no;
 use super::interrupt::{self, Work};
 use super::options::{Confirm, ValueOptions};
-use super::output::{rows, say};
+use super::output::{cells, rows, say};
 use super::progress::Progress;
 use super::session::{Cli, Status, done};
 use crate::api::operations::requests::{
@@ -25,8 +25,8 @@ use crate::api::operations::requests::{
 use crate::api::operations::templates::{
     ListTemplates, Name, Publication, Publish, ShowTemplate, WithdrawTemplate,
 };
-use crate::api::{ChangeRequest, Json, Path, PostedSpec};
-use crate::text::{joined, or_dash, word};
+use crate::api::{Json, Path, PostedSpec};
+use crate::text::{joined, or_dash, time, word};
 
 #[derive(Subcommand)]
 pub enum TemplateCommand {
@@ -145,30 +145,19 @@ impl Cli {
             TemplateCommand::Show { name } => return self.show_template(&name).await,
             TemplateCommand::Publish(options) => return self.publish(options).await,
             TemplateCommand::Withdraw { name } => {
-                let template =
-                    self.call::<WithdrawTemplate>(Path(Name { name: name.clone() })).await?;
-                return done(
-                    self.json,
-                    json!(template),
-                    format!("Withdrew {name}. Its environments go on."),
-                );
+                let text = format!("Withdrew {name}. Its environments keep running.");
+                let template = self.call::<WithdrawTemplate>(Path(Name { name })).await?;
+                return done(self.json, template, text);
             }
             TemplateCommand::Request { template, label, lifetime, follow, email, wait, values } => {
-                let new = NewRequest {
-                    template,
-                    label,
-                    values: values.assignments()?,
-                    lifetime,
-                    follow,
-                    email,
-                };
-                return self.see_through(self.call::<CreateRequest>(Json(new)).await?, wait).await;
+                let values = values.assignments()?;
+                let new = NewRequest { template, label, values, lifetime, follow, email };
+                let created = self.call::<CreateRequest>(Json(new)).await?;
+                return self.see_through(created, wait).await;
             }
             TemplateCommand::Requests { id: None } => return self.list_requests().await,
             TemplateCommand::Requests { id: Some(id) } => {
-                return self.show_request(
-                    &self.call::<ShowRequest>(Path(RequestId { id: id.clone() })).await?,
-                );
+                return self.show_request(&self.fetch_request(&id).await?);
             }
             TemplateCommand::Approve { id, wait } => {
                 (id, RequestAction::Approve { asked: None }, wait)
@@ -184,36 +173,25 @@ impl Cli {
             }
             TemplateCommand::Renew { id, wait } => (id, RequestAction::Renew {}, wait),
             TemplateCommand::Remove { id, confirm, wait } => {
-                if !confirm.yes
-                    && self
-                        .call::<ShowRequest>(Path(RequestId { id: id.clone() }))
-                        .await?
-                        .is_deployed
-                {
+                if !confirm.yes && self.fetch_request(&id).await?.is_deployed {
                     change::ask(&format!("Remove {id}, with all data that is not in a volume?"))?;
                 }
                 (id, RequestAction::Remove {}, wait)
             }
         };
-        self.see_through(
-            self.call::<ActOnRequest>((Path(RequestId { id }), Json(action))).await?,
-            wait,
-        )
-        .await
+        let row = self.call::<ActOnRequest>((Path(RequestId { id }), Json(action))).await?;
+        self.see_through(row, wait).await
+    }
+
+    async fn fetch_request(&self, id: &str) -> Result<RequestRow> {
+        self.call::<ShowRequest>(Path(RequestId { id: id.into() })).await
     }
 
     async fn list_templates(&self) -> Result<Status> {
         let header = ["NAME", "VERSION", "APPROVAL", "LIFETIME", "DESCRIPTION"];
         rows(self.json, &self.call::<ListTemplates>(()).await?, header, |it| {
-            let (approval, opening) =
-                (if it.approval { "yes" } else { "no" }, it.description.split(['\n', '.']).next());
-            [
-                it.name.clone(),
-                it.version.to_string(),
-                approval.into(),
-                it.lifetime.clone(),
-                or_dash(opening),
-            ]
+            let first_sentence = or_dash(it.description.split(['\n', '.']).next());
+            cells![it.name, it.version, yes_no(it.approval), it.lifetime, first_sentence]
         });
         Ok(0)
     }
@@ -223,62 +201,40 @@ impl Cli {
         done(self.json, &it, describe(&it))?;
         if !self.json && !it.parameters.is_empty() {
             say("");
-            rows(
-                false,
-                &it.parameters,
-                ["PARAMETER", "TYPE", "DEFAULT", "ALLOWED", "DESCRIPTION"],
-                |it| {
-                    [
-                        it.name.clone(),
-                        word(it.kind),
-                        or_dash(it.default.as_ref()),
-                        allowed(it),
-                        or_dash(it.description.as_ref()),
-                    ]
-                },
-            );
+            let header = ["PARAMETER", "TYPE", "DEFAULT", "ALLOWED", "DESCRIPTION"];
+            rows(false, &it.parameters, header, |it| {
+                let default = or_dash(it.default.as_ref());
+                cells![
+                    it.name,
+                    word(it.kind),
+                    default,
+                    allowed(it),
+                    or_dash(it.description.as_ref())
+                ]
+            });
         }
         Ok(0)
     }
 
     async fn publish(&self, options: PublishOptions) -> Result<Status> {
-        let PublishOptions {
-            name,
-            spec,
-            description,
-            approval,
-            lifetime,
-            limit,
-            site,
-            allow_downtime,
-            values,
-        } = options;
+        let PublishOptions { name, spec, values, .. } = options;
+        let PublishOptions { description, approval, lifetime, limit, site, allow_downtime, .. } =
+            options;
         let terms =
             TemplateOptions { description, approval, lifetime, limit, site, allow_downtime };
         let spec = PostedSpec::of(&SpecFile::read(&spec)?)?;
-        let publication = Json(Publication { spec, values: values.assignments()?, terms });
-        let published =
-            self.call::<Publish>((Path(Name { name: name.clone() }), publication)).await?;
+        let body = Json(Publication { spec, values: values.assignments()?, terms });
+        let published = self.call::<Publish>((Path(Name { name: name.clone() }), body)).await?;
         let notes: String = published.notes.iter().map(|it| format!("\nNote: {it}.")).collect();
-        done(
-            self.json,
-            json!(published),
-            format!("Published version {} of {name}.{notes}", published.template.version),
-        )
+        let text = format!("Published version {} of {name}.{notes}", published.template.version);
+        done(self.json, published, text)
     }
 
     async fn list_requests(&self) -> Result<Status> {
         let header = ["ID", "REQUESTER", "STATE", "VERSION", "EXPIRES", "LABEL"];
         rows(self.json, &self.call::<ListRequests>(()).await?, header, |it| {
-            let expiry = or_dash(it.expires_at.map(|at| format!("{at:.0}")));
-            [
-                it.id.clone(),
-                it.requester.clone(),
-                standing(it),
-                version(it),
-                expiry,
-                it.label.clone(),
-            ]
+            let expiry = or_dash(it.expires_at.map(time));
+            cells![it.id, it.requester, standing(it), version(it), expiry, it.label]
         });
         Ok(0)
     }
@@ -299,21 +255,11 @@ impl Cli {
         if wait.no_wait || !row.is_queued {
             return self.show_request(&row);
         }
-        let progress = Progress::new();
-        let observer = &|event: Event| progress.show(event);
-        let (parallelism, retries) = (None, ChangeRequest::RETRIES);
-        let work = async |halt| {
-            self.backend
-                .attend(
-                    &row.id,
-                    &Controls { parallelism, retries, observer, halt, controller: None },
-                )
-                .await
-        };
-        interrupt::guard(Work::Change, &progress, work).await?;
-        match self.call::<ShowRequest>(Path(RequestId { id: row.id.clone() })).await? {
-            RequestRow { id, error: Some(why), .. } => {
-                Err(Error::Refused(format!("{id}: {why}").into()))
+        let work = async |controls: Controls<'_>| self.backend.attend(&row.id, &controls).await;
+        interrupt::guard(Work::Change, Progress::new(), work).await?;
+        match self.fetch_request(&row.id).await? {
+            RequestRow { id, error: Some(reason), .. } => {
+                Err(CliError::RequestFailed { id, reason }.into())
             }
             row => self.show_request(&row),
         }
@@ -324,18 +270,14 @@ fn describe(it: &Template) -> String {
     let approval =
         if it.approval { "An operator approves each request" } else { "It needs no approval" };
     let Template { name, version, description, lifetime, limit, .. } = it;
-    format!(
-        "{name}, version {version}\n\n{description}\n\n{approval}. Lifetime: {lifetime}. At most {limit} for each requester."
-    )
+    let terms = format!("{approval}. Lifetime: {lifetime}. At most {limit} for each requester.");
+    format!("{name}, version {version}\n\n{description}\n\n{terms}")
 }
 
 fn allowed(it: &Parameter) -> String {
-    let bounds = [
-        it.min.map(|it| format!("from {it}")),
-        it.max.map(|it| format!("to {it}")),
-        it.pattern.clone(),
-    ];
-    joined(it.choices.iter().map(ToString::to_string).chain(bounds.into_iter().flatten()))
+    let (min, max) = (it.min.map(|it| format!("from {it}")), it.max.map(|it| format!("to {it}")));
+    let bounds = [min, max, it.pattern.clone()].into_iter().flatten();
+    joined(it.choices.iter().map(ToString::to_string).chain(bounds))
 }
 
 fn standing(it: &RequestRow) -> String {

@@ -4,13 +4,12 @@ use ancor_conductor::Result;
 use ancor_conductor::state::token::{Grant, Scope};
 use clap::Subcommand;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use serde_json::json;
 
 use super::output;
 use super::session::{Cli, Status, done};
 use crate::api::operations::tokens::{CreateToken, ListTokens, RevokeToken, TokenId, TokenRequest};
 use crate::api::{Json, Path};
-use crate::text::{joined, word};
+use crate::text::{joined, time, word};
 
 #[derive(Subcommand)]
 pub enum TokenCommand {
@@ -52,29 +51,24 @@ impl Cli {
                 let request =
                     TokenRequest { name, scopes: scopes.into_iter().collect(), environment: only };
                 let new = self.call::<CreateToken>(Json(request)).await?;
-                output::tell(format_args!(
-                    "Made the token {}, for {reach}. It is not shown again.",
-                    new.facts.id
-                ));
-                done(self.json, json!(new), new.token)
+                let notice = format!("Created the token {}, for {reach}.", new.facts.id);
+                output::tell(format_args!("{notice} It is not shown again."));
+                done(self.json, &new, new.token.clone())
             }
             TokenCommand::List => {
                 let header = ["ID", "NAME", "SCOPES", "ENVIRONMENT", "CREATED"];
                 output::rows(self.json, &self.call::<ListTokens>(()).await?, header, |it| {
                     let Grant { name, scopes, environment } = it.grant.clone();
-                    let (scopes, created) =
-                        (joined(scopes.iter().map(word)), format!("{:.0}", it.created_at));
-                    [it.id.clone(), name, scopes, environment.unwrap_or("all".into()), created]
+                    let environment = environment.unwrap_or("all".into());
+                    let scopes = joined(scopes.iter().map(word));
+                    [it.id.clone(), name, scopes, environment, time(it.created_at)]
                 });
                 Ok(0)
             }
             TokenCommand::Revoke { token } => {
                 let revoked = self.call::<RevokeToken>(Path(TokenId { id: token })).await?;
-                done(
-                    self.json,
-                    json!(revoked),
-                    format!("Revoked {} ({}).", revoked.grant.name, revoked.id),
-                )
+                let text = format!("Revoked {} ({}).", revoked.grant.name, revoked.id);
+                done(self.json, revoked, text)
             }
         }
     }

@@ -3,44 +3,33 @@
 use std::path::Path;
 
 use ancor_compiler::arml::Values;
+use ancor_conductor::Result;
 use ancor_conductor::source::ParameterValues;
 use ancor_conductor::source::confidential::{read_parameter_values, read_text};
-use ancor_conductor::{Error, Result};
 use serde_json::Value;
 
+use super::error::CliError;
 use super::options::ValueOptions;
 
 impl ValueOptions {
     /// Single values win over files of values, and a later file over an earlier one.
     pub fn assignments(&self) -> Result<ParameterValues> {
         let mut single = ParameterValues::new();
-        let mut give =
-            |name: &String, value: Value| match single.insert(name.clone(), value.clone()) {
-                Some(other) if other != value => Err(Error::Refused(
-                    format!("the parameter `{name}` is given two values; keep one").into(),
-                )),
-                _ => Ok(()),
-            };
+        let mut give = |name: &String, value: Value| {
+            let conflicts =
+                single.insert(name.clone(), value.clone()).is_some_and(|it| it != value);
+            if conflicts { Err(CliError::TwoValues { name: name.clone() }) } else { Ok(()) }
+        };
         for (name, text) in &self.set {
             give(name, text.as_str().into())?;
         }
         // Neither error repeats the argument, which is the secret itself if a `$` has slipped in.
         for (name, path) in &self.set_file {
-            let unread = |cause| {
-                Error::Refused(
-                    format!("cannot read the file that --set-file names for `{name}`: {cause}")
-                        .into(),
-                )
-            };
+            let unread = |cause| CliError::UnreadableValue { name: name.clone(), cause };
             give(name, read_text(Path::new(path)).map_err(unread)?.into())?;
         }
         for (name, variable) in &self.set_env {
-            let unset = |_| {
-                Error::Refused(format!(
-                    "the variable that --set-env names for `{name}` is not set, or is not UTF-8. \
-                     Export it, and give its name with no `$`"
-                ).into())
-            };
+            let unset = |_| CliError::UnsetVariable { name: name.clone() };
             give(name, std::env::var(variable).map_err(unset)?.into())?;
         }
         self.unset.iter().try_for_each(|name| give(name, Value::Null))?;

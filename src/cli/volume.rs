@@ -1,11 +1,12 @@
 //! `volume`.
 
 use ancor_conductor::Result;
+use ancor_conductor::query::VolumeRow;
 use clap::Subcommand;
 
 use super::change::ask;
 use super::options::Confirm;
-use super::output::rows;
+use super::output::{cells, rows};
 use super::session::{Cli, Status, done};
 use crate::api::Path;
 use crate::api::operations::volumes::{ListVolumes, PurgeVolume, VolumePath};
@@ -31,16 +32,9 @@ impl Cli {
                 let header =
                     ["NAME", "ROLE", "INDEX", "VOLUME", "SITE", "SIZE", "STATE", "INSTANCE"];
                 rows(self.json, &volumes, header, |it| {
-                    [
-                        it.name.to_string(),
-                        it.role.to_string(),
-                        it.index.to_string(),
-                        it.volume.clone(),
-                        it.site.to_string(),
-                        it.size.to_string(),
-                        it.state.clone(),
-                        or_dash(it.instance.as_ref()),
-                    ]
+                    let VolumeRow { name, role, index, volume, site, size, state, .. } = it;
+                    let instance = or_dash(it.instance.as_ref());
+                    cells![name, role, index, volume, site, size, state, instance]
                 });
                 Ok(0)
             }

@@ -16,6 +16,7 @@ use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use tracing::info;
 
+use super::error::ServerError;
 use super::state::Server;
 use crate::api::{Answer, Caller, Need, Problem, refuse_large, refuse_unknown_parameters};
 
@@ -28,20 +29,13 @@ pub(super) async fn admit(
     next: Next,
 ) -> Answer<Response> {
     let token = token_in(request.headers(), need);
-    let authenticated = match server.has_tokens {
-        true => Some(authenticate(&server.context, token.as_deref()).await?),
-        false => None,
-    };
-    let caller = match authenticated {
-        Some((found, stamps)) => {
-            let is_lookup = matches!(need, Need::Scope(Scope::Hiera)) && request.method().is_safe();
-            Caller {
-                token,
-                arrival: is_lookup.then_some(stamps),
-                ..Caller::holding(server.context.clone(), found)
-            }
-        }
-        None => server.anyone(),
+    let caller = if server.has_tokens {
+        let (found, stamps) = authenticate(&server.context, token.as_deref()).await?;
+        let is_lookup = matches!(need, Need::Scope(Scope::Hiera)) && request.method().is_safe();
+        let arrival = is_lookup.then_some(stamps);
+        Caller { token, arrival, ..Caller::holding(server.context.clone(), found) }
+    } else {
+        server.anyone()
     };
     caller.meet(need)?;
     if !request.method().is_safe() {
@@ -111,9 +105,7 @@ fn token_in(headers: &HeaderMap, need: Need) -> Option<String> {
 /// under a name of its own that it has pointed there.
 pub(super) async fn refuse_foreign(request: Request, next: Next) -> Answer<Response> {
     if is_foreign(&request) {
-        let why = "with --no-auth, this server answers only to localhost and loopback addresses, \
-                   and to no other site's pages";
-        return Err(Error::Forbidden(why.into()).into());
+        return Err(Error::from(ServerError::ForeignRequest).into());
     }
     Ok(next.run(request).await)
 }

@@ -4,48 +4,42 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_conductor::{Error, Result, catalogue};
+use ancor_conductor::{Error, catalogue};
 use tokio::task::JoinHandle;
 use tracing::error;
 
 use super::runs;
 use super::state::Server;
-use super::supervise::Complaint;
+use super::troubles::Complaint;
 use crate::api::spawn_apart;
 
 const LOOKS: Duration = Duration::from_millis(300);
 const MOST_AT_ONCE: usize = 8;
 
 pub(super) async fn requests(server: Arc<Server>) {
-    let (mut running, mut complaint) =
-        (HashMap::<String, JoinHandle<()>>::new(), Complaint::default());
+    let mut running = HashMap::<String, JoinHandle<()>>::new();
+    let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
         running.retain(|_, it| !it.is_finished());
-        let due = complaint
-            .about("cannot look for requests", catalogue::due_requests(&server.context).await);
-        for id in due.unwrap_or_default() {
+        let due = catalogue::due_requests(&server.context).await;
+        for id in complaint.about("cannot look for requests", due).unwrap_or_default() {
             if running.len() < MOST_AT_ONCE && !running.contains_key(&id) {
-                let own = id.clone();
-                let work = async move |server: &Arc<Server>| match fulfil(server, &own).await {
-                    Ok(()) | Err(Error::Locked { .. }) => {}
-                    Err(error) => error!(
-                        request = own,
-                        code = error.code(),
-                        "cannot carry out the request: {}",
-                        error.in_one_line()
-                    ),
-                };
-                running.insert(id, spawn_apart(&server, work));
+                let task = running.entry(id.clone());
+                task.or_insert(spawn_apart(&server, async move |server| fulfil(server, &id).await));
             }
         }
         tokio::time::sleep(LOOKS).await;
     }
 }
 
-async fn fulfil(server: &Server, id: &str) -> Result<()> {
-    let Some(_running) = server.runs.enter() else { return Ok(()) };
-    if let Some(change) = catalogue::fulfil(&server.context, id, None).await? {
-        runs::run(server, id, change, &drop).await;
+async fn fulfil(server: &Server, id: &str) {
+    let Some(_running) = server.runs.enter() else { return };
+    match catalogue::fulfil(&server.context, id, None).await {
+        Ok(Some(change)) => runs::run(server, id, change, &drop).await,
+        Ok(None) | Err(Error::Locked { .. }) => {}
+        Err(error) => {
+            let (code, message) = (error.code(), error.in_one_line());
+            error!(request = id, code, "cannot carry out the request: {message}");
+        }
     }
-    Ok(())
 }

@@ -13,6 +13,7 @@ use hyper_util::rt::TokioTimer;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{info, warn};
 
+use super::error::ServerError;
 use super::options::ServeOptions;
 
 /// For a request's head to arrive, and so also for a connection to be idle.
@@ -33,32 +34,20 @@ impl Listener {
     pub async fn bind(options: &ServeOptions) -> Result<Self> {
         let named = &options.listen;
         let addresses = named.to_socket_addrs().into_iter().flatten();
-        let address =
-            addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| {
-                Error::Malformed(format!(
-                "cannot listen on `{named}`. Give an address and a port, like 127.0.0.1:3000"
-            ).into())
-            })?;
+        let address = addresses.min_by_key(SocketAddr::is_ipv6);
+        let address = address.ok_or_else(|| ServerError::InvalidAddress(named.clone()))?;
         if !address.ip().is_loopback() && options.no_auth {
-            return Err(Error::Refused(format!(
-                "--no-auth would let anyone who reaches {address} run code. Listen on 127.0.0.1, or use tokens"
-            ).into()));
+            return Err(ServerError::NoAuthBeyondLoopback(address).into());
         }
         if !address.ip().is_loopback() && options.tls_cert.is_none() && !options.allow_plain_http {
-            return Err(Error::Refused(format!(
-                "tokens and instances' data would reach {address} in the clear. Add --tls-cert and \
-                 --tls-key, or --allow-plain-http if a proxy or the network protects them"
-            ).into()));
+            return Err(ServerError::PlainHttpBeyondLoopback(address).into());
         }
 
         let mut tls = None;
         if let Some((cert, key)) = options.tls_cert.clone().zip(options.tls_key.clone()) {
             let config = RustlsConfig::from_pem_file(&cert, &key).await;
             let files = [cert, key];
-            tls = Some((
-                config.map_err(|cause| Error::Refused(unusable(&files, cause).into()))?,
-                files,
-            ));
+            tls = Some((config.map_err(|cause| unusable(&files, cause))?, files));
         }
         let bind = || {
             let socket = TcpListener::bind(address)?;
@@ -88,10 +77,8 @@ impl Listener {
                     }
                 }
             });
-            server
-                .acceptor(RustlsAcceptor::new(config).acceptor(NoDelayAcceptor::new()))
-                .serve(service)
-                .await
+            let acceptor = RustlsAcceptor::new(config).acceptor(NoDelayAcceptor::new());
+            server.acceptor(acceptor).serve(service).await
         };
         let stopping = async {
             stopping.await;
@@ -105,10 +92,6 @@ impl Listener {
     }
 }
 
-fn unusable([cert, key]: &[PathBuf; 2], cause: std::io::Error) -> String {
-    format!(
-        "cannot use {} and {} as a certificate and its key in PEM: {cause}",
-        cert.display(),
-        key.display()
-    )
+fn unusable([cert, key]: &[PathBuf; 2], cause: std::io::Error) -> ServerError {
+    ServerError::UnusableCertificate { cert: cert.clone(), key: key.clone(), cause }
 }

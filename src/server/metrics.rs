@@ -32,13 +32,8 @@ impl Default for Metrics {
     fn default() -> Self {
         let (requests, changes, takeovers, decisions) = Default::default();
         let buckets: fn() -> _ = || Histogram::new(exponential_buckets(0.001, 4.0, 8));
-        Self {
-            requests,
-            seconds: Family::new_with_constructor(buckets),
-            changes,
-            takeovers,
-            decisions,
-        }
+        let seconds = Family::new_with_constructor(buckets);
+        Self { requests, seconds, changes, takeovers, decisions }
     }
 }
 
@@ -73,65 +68,36 @@ impl Metrics {
     pub async fn render(&self, context: &Context) -> Result<String> {
         let [states, instances, health, supervision] = <[Family<Labels, Gauge>; 4]>::default();
         for read_model in query::load_read_models(context, None).await? {
-            let (environment, state) =
-                (("environment", read_model.name().to_owned()), read_model.summary().state);
+            let environment = ("environment", read_model.name().to_owned());
+            let labels = |state: &str| vec![environment.clone(), ("state", state.to_owned())];
+            let state = read_model.summary().state;
             for it in ["empty", "planned", "changing", "unfinished", "deployed", "removed"] {
-                states
-                    .get_or_create(&vec![environment.clone(), ("state", it.into())])
-                    .set((it == state).into());
+                states.get_or_create(&labels(it)).set((it == state).into());
             }
             let now = query::show_supervision(context, read_model.name()).await?;
-            for (it, holds) in
-                [("watched", now.watched), ("paused", now.paused), ("braked", now.brake.is_some())]
-            {
-                supervision
-                    .get_or_create(&vec![environment.clone(), ("state", it.into())])
-                    .set(holds.into());
-            }
-            for it in query::list_instances(context, &read_model, None)
-                .await?
-                .into_iter()
-                .map(|row| row.facts)
-            {
-                let labels = vec![
-                    environment.clone(),
-                    ("role", it.role.to_string()),
-                    ("stage", word(it.stage)),
-                ];
-                instances.get_or_create(&labels).inc();
-                health
-                    .get_or_create(&[&labels[..2], &[("health", word(it.health))]].concat())
-                    .inc();
+            supervision.get_or_create(&labels("watched")).set(now.watched.into());
+            supervision.get_or_create(&labels("paused")).set(now.paused.into());
+            supervision.get_or_create(&labels("braked")).set(now.brake.is_some().into());
+            for row in query::list_instances(context, &read_model, None).await? {
+                let labels =
+                    |last| vec![environment.clone(), ("role", row.facts.role.to_string()), last];
+                instances.get_or_create(&labels(("stage", word(row.facts.stage)))).inc();
+                health.get_or_create(&labels(("health", word(row.facts.health)))).inc();
             }
         }
+        let waiting = ConstGauge::new(notify::notifications_waiting(context).await? as i64);
+        let (decisions, seconds) = (self.decisions.clone(), self.seconds.clone());
         let mut registry = Registry::with_prefix("ancor");
         registry.register("environment_state", "1 for the state that an environment is in", states);
         registry.register("instances", "Instances, the planned ones too", instances);
         registry.register("instance_health", "Instances, by their last check", health);
-        registry.register(
-            "supervision",
-            "1 for what holds of an environment's supervision",
-            supervision,
-        );
-        let waiting = ConstGauge::new(notify::notifications_waiting(context).await? as i64);
-        registry.register(
-            "notifications_waiting",
-            "Notifications that have yet to arrive",
-            waiting,
-        );
-        registry.register(
-            "decisions",
-            "Decisions of this server's supervisor",
-            self.decisions.clone(),
-        );
+        registry.register("supervision", "1 for each state of supervision that holds", supervision);
+        registry.register("notifications_waiting", "Notifications not yet delivered", waiting);
+        registry.register("decisions", "Decisions of this server's supervisor", decisions);
         registry.register("changes", "Changes that this server has run", self.changes.clone());
-        registry.register("takeovers", "Changes that it has taken over", self.takeovers.clone());
-        registry.register("http_requests", "Requests that it has answered", self.requests.clone());
-        registry.register(
-            "http_request_duration_seconds",
-            "Time to the head of an answer",
-            self.seconds.clone(),
-        );
+        registry.register("takeovers", "Changes taken over from others", self.takeovers.clone());
+        registry.register("http_requests", "Requests answered", self.requests.clone());
+        registry.register("http_request_duration_seconds", "Time to a response's headers", seconds);
         let mut text = String::new();
         // Writing to a string cannot fail.
         let _ = prometheus_client::encoding::text::encode(&mut text, &registry);

@@ -2,6 +2,7 @@
 
 mod access;
 mod dashboard;
+mod error;
 mod fulfil;
 mod listen;
 mod metrics;
@@ -40,8 +41,8 @@ pub async fn serve(
         first_token(&context).await?;
     }
     let listen = |kind| signal(kind).map_err(Error::io("listen for", "signals"));
-    let (mut interrupts, mut terminations) =
-        (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let mut interrupts = listen(SignalKind::interrupt())?;
+    let mut terminations = listen(SignalKind::terminate())?;
     let mut stop = async || {
         tokio::select! { _ = interrupts.recv() => {}, _ = terminations.recv() => {} }
     };
@@ -57,22 +58,11 @@ pub async fn serve(
         document,
     });
     announce(&listener.url);
-    troubles::watch_over(
-        &server,
-        "taking over changes",
-        tokio::spawn(runs::adopt_orphans(server.clone())),
-    );
-    troubles::watch_over(
-        &server,
-        "fulfilling requests",
-        tokio::spawn(fulfil::requests(server.clone())),
-    );
+    let monitor = |work, task| troubles::monitor(&server, work, task);
+    monitor("taking over changes", tokio::spawn(runs::adopt_orphans(server.clone())));
+    monitor("fulfilling requests", tokio::spawn(fulfil::requests(server.clone())));
     if !options.no_supervisor {
-        let leading = spawn_apart(&server, {
-            let server = server.clone();
-            async move |_| supervise::lead(server).await
-        });
-        troubles::watch_over(&server, "the supervisor", leading);
+        monitor("the supervisor", spawn_apart(&server, async |it| supervise::lead(it).await));
     }
     // Lookups are answered to the end, since a step that is running may be a Puppet run.
     let stopping = async {

@@ -2,19 +2,21 @@
 //! dead server has left.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ancor_conductor::Error;
 use ancor_conductor::change::{self, Change, Orphans, StageOptions, StagedWithdrawal};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
-use ancor_conductor::{Error, Result};
 use axum::http::StatusCode;
 use tokio::sync::{RwLock, RwLockReadGuard, mpsc, oneshot, watch};
 use tracing::{error, info, warn};
 
+use super::error::ServerError;
 use super::state::Server;
-use super::supervise::Complaint;
+use super::troubles::Complaint;
 use crate::api::{Answer, ChangeRequest, Planned, Problem, Update, spawn_apart};
 
 const ORPHAN_CHECKS: Duration = Duration::from_millis(500);
@@ -56,11 +58,8 @@ impl Runs {
 }
 
 pub(super) fn stopping() -> Problem {
-    Problem::new(
-        StatusCode::SERVICE_UNAVAILABLE,
-        "stopping",
-        "this server is stopping. Ask another, or try again",
-    )
+    let detail = "this server is stopping. Ask another, or try again";
+    Problem::new(StatusCode::SERVICE_UNAVAILABLE, "stopping", detail)
 }
 
 /// Returns once the change is durable, and lets it run on.
@@ -71,36 +70,20 @@ pub(super) async fn start(
 ) -> Answer<Accepted> {
     let ((answer, answered), (sender, updates)) = (oneshot::channel(), mpsc::unbounded_channel());
     spawn_apart(server, async move |server| {
-        let ChangeRequest {
-            action,
-            waivers,
-            dry_run,
-            with_file,
-            no_refresh,
-            fingerprint,
-            parallelism,
-            retries,
-        } = request;
+        let ChangeRequest { waivers, dry_run, no_refresh, fingerprint, .. } = request;
         let Some(_running) = server.runs.enter() else {
             return drop(answer.send(Err(stopping())));
         };
         let accept = async {
-            let mut change = action
-                .stage(
-                    &server.context,
-                    &environment,
-                    &StageOptions { waivers, dry_run, no_refresh, ..StageOptions::default() },
-                )
-                .await?;
-            let planned = Planned::of(&change, with_file)?;
+            let options = StageOptions { waivers, dry_run, no_refresh, ..StageOptions::default() };
+            let mut change = request.action.stage(&server.context, &environment, &options).await?;
+            let planned = Planned::of(&change, request.with_file)?;
             if fingerprint.is_some() && fingerprint != planned.fingerprint {
-                return Err(Error::Refused(
-                    "the plan is no longer the one that was reviewed. Review it again".into(),
-                ));
+                return Err(ServerError::PlanChanged.into());
             }
             if !dry_run {
-                let retries = retries.unwrap_or(ChangeRequest::RETRIES);
-                change.accept(parallelism.map(usize::from), retries).await?;
+                let retries = request.retries.unwrap_or(Controls::DEFAULT_RETRIES);
+                change.accept(request.parallelism.map(usize::from), retries).await?;
             }
             Ok::<_, Error>((change, planned))
         };
@@ -114,10 +97,8 @@ pub(super) async fn start(
             }
         }
     });
-    Ok(Accepted {
-        planned: answered.await.map_err(|_| Problem::internal("planning panicked"))??,
-        updates,
-    })
+    let planned = answered.await.map_err(|_| Problem::internal("planning panicked"))??;
+    Ok(Accepted { planned, updates })
 }
 
 pub(super) async fn run(
@@ -132,33 +113,24 @@ pub(super) async fn run(
         }
         tell(Update::of(event));
     };
-    // An accepted change has its own pace.
-    let controls = Controls {
-        parallelism: None,
-        retries: 0,
-        observer,
-        halt: server.runs.is_stopping.subscribe(),
-        controller: None,
-    };
-    let (outcome, said, last) = match change.run(&controls).await {
-        Ok(()) => ("done", "is done".into(), Some(Update::Done)),
+    // The parallelism and retries were stored when the change was accepted.
+    let halt = server.runs.is_stopping.subscribe();
+    let result = change.run(&Controls { observer, halt, ..Controls::quiet() }).await;
+    let (outcome, summary) = match &result {
+        Ok(()) => ("done", "is done".into()),
         Err(error) if matches!(error, Error::Store(_)) || server.runs.is_stopping() => {
-            ("left", format!("is left to the next server: {}", error.in_one_line()), None)
+            ("left", format!("is left to the next server: {}", error.in_one_line()))
         }
-        Err(error @ Error::Unhealthy(_)) => (
-            "failed",
-            format!("has failed: {error}"),
-            Some(Update::Error { problem: error.into() }),
-        ),
-        Err(error) => (
-            "failed",
-            format!("is unfinished: {}", error.in_one_line()),
-            Some(Update::Error { problem: error.into() }),
-        ),
+        Err(error @ Error::Unhealthy(_)) => ("failed", format!("has failed: {error}")),
+        Err(error) => ("failed", format!("is unfinished: {}", error.in_one_line())),
     };
-    info!(environment, outcome, "the change {said}");
+    info!(environment, outcome, "the change {summary}");
     server.metrics.count_change(outcome);
-    last.map(tell);
+    if outcome != "left" {
+        tell(
+            result.map_or_else(|error| Update::Error { problem: error.into() }, |()| Update::Done),
+        );
+    }
 }
 
 pub(super) async fn withdraw(server: &Server, environment: &str, withdrawal: StagedWithdrawal<'_>) {
@@ -184,30 +156,27 @@ pub(super) async fn adopt_orphans(server: Arc<Server>) {
             complaint.about("cannot look for changes to take over", found).unwrap_or_default();
         tried.retain(|name, at: &mut Instant| found.contains(name) && at.elapsed() < SECOND_TRY);
         for name in found {
-            if let std::collections::hash_map::Entry::Vacant(entry) = tried.entry(name.clone()) {
+            if let Entry::Vacant(entry) = tried.entry(name.clone()) {
                 entry.insert(Instant::now());
-                spawn_apart(&server, async move |server| {
-                    if let Err(error) = adopt(server, &name).await {
-                        error!(
-                            environment = name,
-                            code = error.code(),
-                            "cannot take over the change: {}",
-                            error.in_one_line()
-                        );
-                    }
-                });
+                spawn_apart(&server, async move |server| adopt(server, &name).await);
             }
         }
         tokio::time::sleep(ORPHAN_CHECKS).await;
     }
 }
 
-async fn adopt(server: &Server, environment: &str) -> Result<()> {
-    let Some(_running) = server.runs.enter() else { return Ok(()) };
-    if let Some(change) = change::take_over(&server.context, environment).await? {
-        info!(environment, "taking over the change");
-        server.metrics.count_takeover();
-        run(server, environment, change, &drop).await;
+async fn adopt(server: &Server, environment: &str) {
+    let Some(_running) = server.runs.enter() else { return };
+    match change::take_over(&server.context, environment).await {
+        Ok(Some(change)) => {
+            info!(environment, "taking over the change");
+            server.metrics.count_takeover();
+            run(server, environment, change, &drop).await;
+        }
+        Ok(None) => {}
+        Err(error) => {
+            let (code, message) = (error.code(), error.in_one_line());
+            error!(environment, code, "cannot take over the change: {message}");
+        }
     }
-    Ok(())
 }

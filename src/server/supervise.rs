@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ancor_conductor::state::kinds::LEADERSHIP;
 use ancor_conductor::supervisor::{StagedWork, Supervisor};
-use ancor_conductor::{Error, Result, notify};
+use ancor_conductor::{Error, notify};
 use ancor_store::Lease;
 use jiff::Timestamp;
 use tokio::sync::mpsc;
@@ -16,10 +16,11 @@ use tracing::{error, info, warn};
 
 use super::runs;
 use super::state::Server;
+use super::troubles::Complaint;
 
 const LOOKS: Duration = Duration::from_secs(1);
 
-pub(super) async fn lead(server: Arc<Server>) {
+pub(super) async fn lead(server: &Arc<Server>) {
     let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
         let lease = server.context.store().lease(LEADERSHIP).await.map_err(Error::from);
@@ -29,7 +30,7 @@ pub(super) async fn lead(server: Arc<Server>) {
                 info!("this server is the supervisor");
                 let lease = Arc::new(lease);
                 let work = async {
-                    tokio::join!(assign(&server, &lease), deliver(&server));
+                    tokio::join!(assign(server, &lease), deliver(server));
                     Ok::<_, Error>(())
                 };
                 if lease.deadline.clone().during(work).await.is_err() {
@@ -45,19 +46,20 @@ pub(super) async fn lead(server: Arc<Server>) {
 
 /// Gives each environment a thread, so that none waits for another's checks or plans.
 async fn assign(server: &Arc<Server>, lease: &Arc<Lease>) {
-    let (mut threads, mut complaint) =
-        (HashMap::<String, JoinHandle<()>>::new(), Complaint::default());
+    let mut threads = HashMap::<String, JoinHandle<()>>::new();
+    let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
         for (name, thread) in threads.extract_if(|_, thread| thread.is_finished()) {
             // The next thread clears this with its first whole round.
-            let why =
-                thread.join().err().map(|_| "it has panicked, which is a bug in ancor".into());
-            why.into_iter().for_each(|why| server.troubles.set(&supervising(&name), Some(why)));
+            if thread.join().is_err() {
+                let why = "it has panicked, which is a bug in ancor";
+                server.troubles.set(&supervising(&name), Some(why.into()));
+            }
         }
         let names = complaint.about("cannot supervise", server.context.environment_names().await);
-        for name in
-            names.into_iter().flatten().filter(|it| !threads.contains_key(it)).collect::<Vec<_>>()
-        {
+        let mut names = names.unwrap_or_default();
+        names.retain(|it| !threads.contains_key(it));
+        for name in names {
             let (server, lease, environment) = (server.clone(), lease.clone(), name.clone());
             let runtime = tokio::runtime::Handle::current();
             let work = move || runtime.block_on(watch(&server, &lease, &environment));
@@ -75,19 +77,19 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
     let Some(_running) = server.runs.enter() else { return };
     let (orders, mut ordered) = mpsc::unbounded_channel();
     let rounds = async move {
-        let (mut watch, mut complaint) =
-            (Supervisor::new(&server.context, name, &Timestamp::now), Complaint::default());
+        let mut supervisor = Supervisor::new(&server.context, name, &Timestamp::now);
+        let mut complaint = Complaint::default();
         let mut ticks = tokio::time::interval(server.context.config.supervisor.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            let round = watch.round().await;
+            let round = supervisor.round().await;
             server.troubles.note(&supervising(name), &round);
-            let round = match round {
-                Err(Error::NotFound { kind: "environment", .. }) => return Ok::<_, Error>(()),
-                round => {
-                    complaint.about(&format!("cannot supervise {name}"), round).unwrap_or_default()
-                }
+            if let Err(Error::NotFound { kind: "environment", .. }) = round {
+                return Ok::<_, Error>(());
+            }
+            let Some(round) = complaint.about(&format!("cannot supervise {name}"), round) else {
+                continue;
             };
             for decision in &round.decisions {
                 info!(environment = name, "{decision}");
@@ -108,17 +110,11 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
                 StagedWork::Change(mut change) => match change.accept(None, 0).await {
                     Ok(()) => runs::run(server, name, *change, &drop).await,
                     Err(error) => {
-                        error!(
-                            environment = name,
-                            code = error.code(),
-                            "cannot start the change: {}",
-                            error.in_one_line()
-                        )
+                        let (code, message) = (error.code(), error.in_one_line());
+                        error!(environment = name, code, "cannot start the change: {message}");
                     }
                 },
-                StagedWork::Withdrawal(withdrawal) => {
-                    runs::withdraw(server, name, *withdrawal).await
-                }
+                StagedWork::Withdrawal(staged) => runs::withdraw(server, name, *staged).await,
             }
         }
     };
@@ -133,24 +129,9 @@ fn supervising(environment: &str) -> String {
 async fn deliver(server: &Server) {
     let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
-        let failures = complaint
-            .about("cannot notify", notify::deliver(&server.context, Timestamp::now()).await);
+        let outcome = notify::deliver(&server.context, Timestamp::now()).await;
+        let failures = complaint.about("cannot notify", outcome);
         failures.into_iter().flatten().for_each(|failure| warn!("{failure}"));
         sleep(LOOKS).await;
-    }
-}
-
-/// Logs an error once for as long as it lasts.
-#[derive(Default)]
-pub(super) struct Complaint(Option<String>);
-
-impl Complaint {
-    pub fn about<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
-        let now = outcome.as_ref().err().map(Error::in_one_line);
-        if let Some(error) = now.as_ref().filter(|_| now != self.0) {
-            error!("{what}: {error}");
-        }
-        self.0 = now;
-        outcome.ok()
     }
 }

@@ -38,8 +38,23 @@ impl Troubles {
     }
 }
 
+/// Logs a repeating error only once, until the error changes or the work succeeds.
+#[derive(Default)]
+pub(super) struct Complaint(Option<String>);
+
+impl Complaint {
+    pub fn about<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
+        let now = outcome.as_ref().err().map(Error::in_one_line);
+        if let Some(error) = now.as_ref().filter(|_| now != self.0) {
+            error!("{what}: {error}");
+        }
+        self.0 = now;
+        outcome.ok()
+    }
+}
+
 /// Reports a task that is meant to run for as long as the server does, if it ends sooner.
-pub(super) fn watch_over(server: &Arc<Server>, work: &'static str, task: JoinHandle<()>) {
+pub(super) fn monitor(server: &Arc<Server>, work: &'static str, task: JoinHandle<()>) {
     let server = server.clone();
     tokio::spawn(async move {
         let _ = task.await;

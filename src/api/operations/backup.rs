@@ -56,13 +56,10 @@ impl Operation for ImportState {
     type Input = (Query<Import>, Body);
     type Reply = Json<StateSummary>;
 
-    async fn run(
-        caller: &Caller,
-        (Query(import), Body(body)): Self::Input,
-    ) -> Result<StateSummary> {
+    async fn run(caller: &Caller, (Query(query), Body(body)): Self::Input) -> Result<StateSummary> {
         let file = StateFile::from_bytes(&body)?;
         let summary = file.summary();
-        backup::import(&caller.context, file, import.replace == Some(true)).await?;
+        backup::import(&caller.context, file, query.replace == Some(true)).await?;
         Ok(summary)
     }
 }

@@ -55,8 +55,8 @@ pub struct Reveal {
 
 impl Lookup {
     async fn find(&self, caller: &Caller, certname: &str) -> Result<Node> {
-        let asker =
-            if self.planned == Some(true) { LookupClient::Person } else { LookupClient::Master };
+        let is_person = self.planned == Some(true);
+        let asker = if is_person { LookupClient::Person } else { LookupClient::Master };
         caller.node(self.environment.as_deref(), certname, asker).await
     }
 
@@ -130,12 +130,9 @@ impl Operation for Classify {
     type Input = (Path<Certname>, Query<Within>);
     type Reply = Json<Classification>;
 
-    async fn run(
-        caller: &Caller,
-        (Path(at), Query(within)): Self::Input,
-    ) -> Result<Classification> {
-        let found =
-            caller.node(within.environment.as_deref(), &at.certname, LookupClient::Master).await;
+    async fn run(caller: &Caller, (Path(at), Query(query)): Self::Input) -> Result<Classification> {
+        let environment = query.environment.as_deref();
+        let found = caller.node(environment, &at.certname, LookupClient::Master).await;
         Node::if_found(found)?.map_or(Ok(Classification::default()), |node| node.classification())
     }
 }

@@ -75,11 +75,8 @@ impl Operation for ListInstances {
     type Input = (Query<Within>, Query<Filter>);
     type Reply = List<Instance>;
 
-    async fn run(
-        caller: &Caller,
-        (Query(within), Query(filter)): Self::Input,
-    ) -> Result<Vec<Instance>> {
-        let rows = filter.rows(caller, within).await?;
+    async fn run(caller: &Caller, (within, Query(filter)): Self::Input) -> Result<Vec<Instance>> {
+        let rows = filter.rows(caller, within.0).await?;
         Ok(rows.into_iter().map(|row| filter.show(row)).collect())
     }
 }
@@ -97,26 +94,24 @@ pub async fn serve_instances(
     .await?
 }
 
+type Row = (InstanceRow, Rc<ReadModel>);
+
 impl Filter {
-    async fn rows(
-        &self,
-        caller: &Caller,
-        within: Within,
-    ) -> Result<Vec<(InstanceRow, Rc<ReadModel>)>> {
+    async fn rows(&self, caller: &Caller, within: Within) -> Result<Vec<Row>> {
         let (environment, role) = match &self.role {
             Some(role) => Some(caller.role(within.environment.as_deref(), role).await?).unzip(),
             None => (within.environment, None),
         };
         let mut all = Vec::new();
-        for read_model in caller.read_models(environment.as_deref()).await?.into_iter().map(Rc::new)
-        {
+        for read_model in caller.read_models(environment.as_deref()).await? {
+            let read_model = Rc::new(read_model);
             let rows = query::list_instances(&caller.context, &read_model, role.as_deref()).await?;
             all.extend(rows.into_iter().map(|row| (row, read_model.clone())));
         }
         Ok(all)
     }
 
-    fn show(&self, (row, read_model): (InstanceRow, Rc<ReadModel>)) -> Instance {
+    fn show(&self, (row, read_model): Row) -> Instance {
         let with_dependencies = self.without.as_deref() != Some("depends_on");
         Instance::of(row, with_dependencies.then_some(&read_model))
     }

@@ -45,12 +45,9 @@ impl Operation for Instruct {
     type Input = (Path<Slug>, Json<Instruction>);
     type Reply = Json<Supervision>;
 
-    async fn run(
-        caller: &Caller,
-        (Path(at), Json(instruction)): Self::Input,
-    ) -> Result<Supervision> {
+    async fn run(caller: &Caller, (Path(at), Json(body)): Self::Input) -> Result<Supervision> {
         let name = caller.existing(&at.slug).await?;
-        supervisor::instruct(&caller.context, &name, &instruction, Timestamp::now()).await
+        supervisor::instruct(&caller.context, &name, &body, Timestamp::now()).await
     }
 }
 

@@ -10,7 +10,6 @@ use ancor_conductor::query::EnvironmentRow;
 use ancor_conductor::state::catalogue::RequestState;
 use ancor_conductor::{Error, Result, catalogue};
 use async_trait::async_trait;
-use reqwest::Method;
 
 use super::Backend;
 use super::client::{Client, Events};
@@ -18,6 +17,7 @@ use crate::api::operations::environments::ShowEnvironment;
 use crate::api::operations::plans::Halt;
 use crate::api::operations::requests::{RequestId, ShowRequest};
 use crate::api::{Action, Apply, ChangeRequest, Path, PlanRequest, Planned, Slug, Update};
+use crate::cli::error::CliError;
 use crate::cli::options::RunOptions;
 
 const REQUEST_LOOKS: Duration = Duration::from_millis(250);
@@ -42,32 +42,25 @@ impl Backend {
         &self,
         name: &str,
         edit: Edit<'_>,
-        staging: &StageOptions,
+        options: StageOptions,
         with_file: bool,
     ) -> Result<Planned> {
+        let store = !options.dry_run;
         match self {
             Self::Local(caller) => {
-                let staging = &StageOptions { plan_only: true, ..staging.clone() };
-                let change =
-                    change::stage(&caller.context, name, Request::Spec(edit), staging).await?;
-                Planned::for_terminal(&change, with_file)?.saving(change, staging).await
+                let (request, options) =
+                    (Request::Spec(edit), StageOptions { plan_only: true, ..options });
+                let change = change::stage(&caller.context, name, request, &options).await?;
+                let planned = Planned::for_terminal(&change, with_file)?;
+                if store {
+                    change.save().await?;
+                }
+                Ok(planned)
             }
             Self::Remote(client) => {
-                let (waivers, store) = (staging.waivers.clone(), !staging.dry_run);
-                let request = PlanRequest {
-                    apply: Apply::of(edit)?,
-                    waivers,
-                    store,
-                    with_file,
-                    no_refresh: staging.no_refresh,
-                };
-                client
-                    .json(
-                        client
-                            .request(Method::POST, &["environments", name, "plans"])?
-                            .json(&request),
-                    )
-                    .await
+                let (apply, StageOptions { waivers, no_refresh, .. }) = (Apply::of(edit)?, options);
+                let request = PlanRequest { apply, waivers, store, with_file, no_refresh };
+                client.json(client.post(&["environments", name, "plans"])?.json(&request)).await
             }
         }
     }
@@ -77,17 +70,17 @@ impl Backend {
         &'a self,
         name: &str,
         request: Request<'_>,
-        options: &RunOptions,
+        run: &RunOptions,
         asks: bool,
     ) -> Result<(Planned, Box<dyn Staged + 'a>)> {
+        let options = run.plan.stage_options();
         match self {
             Self::Local(caller) => {
-                let change =
-                    change::stage(&caller.context, name, request, &options.plan.staging()).await?;
+                let change = change::stage(&caller.context, name, request, &options).await?;
                 Ok((Planned::for_terminal(&change, false)?, Box::new(change)))
             }
             Self::Remote(client) => {
-                let StageOptions { waivers, dry_run, no_refresh, .. } = options.plan.staging();
+                let StageOptions { waivers, dry_run, no_refresh, .. } = options;
                 let mut request = ChangeRequest {
                     action: Action::of(request)?,
                     waivers,
@@ -95,31 +88,24 @@ impl Backend {
                     with_file: asks && !dry_run,
                     no_refresh,
                     fingerprint: None,
-                    parallelism: options.parallelism,
-                    retries: Some(options.retries),
+                    parallelism: run.parallelism,
+                    retries: Some(run.retries),
                 };
-                let run = |progress| Box::new(Run { client, environment: name.into(), progress });
+                let staged =
+                    |state| Box::new(RemoteChange { client, environment: name.into(), state });
                 if !request.dry_run {
                     let (planned, events) = client.begin(name, &request).await?;
-                    return Ok((planned, run(Progress::Running(events))));
+                    return Ok((planned, staged(State::Running(events))));
                 }
-                // No server holds an environment while a user thinks. The file makes sure of the plan instead.
-                let mut planned: Planned = client
-                    .json(
-                        client
-                            .request(Method::POST, &["environments", name, "changes"])?
-                            .json(&request),
-                    )
-                    .await?;
+                // A server must not hold the lease while the user decides. Committing the plan's
+                // file guarantees instead that the reviewed plan is the one that runs.
+                let post = client.post(&["environments", name, "changes"])?.json(&request);
+                let mut planned: Planned = client.json(post).await?;
                 if let Some(file) = planned.file.take() {
-                    request = ChangeRequest {
-                        action: Action::CommitFile { file },
-                        dry_run: false,
-                        with_file: false,
-                        ..request
-                    };
+                    let action = Action::CommitFile { file };
+                    request = ChangeRequest { action, dry_run: false, with_file: false, ..request };
                 }
-                Ok((planned, run(Progress::Waiting(request))))
+                Ok((planned, staged(State::Waiting(request))))
             }
         }
     }
@@ -139,14 +125,12 @@ impl Backend {
                 Ok(())
             }
             Self::Remote(client) => {
-                (controls.observer)(Event::Preparing(&format!(
-                    "Waiting for {id}. It goes on if you leave."
-                )));
+                notify(controls, &format!("Waiting for {id}. The server continues if you leave."));
                 while !controls.is_halted() {
-                    let it = client.call::<ShowRequest>(Path(RequestId { id: id.into() })).await?;
-                    if !it.is_queued
-                        && !matches!(it.state, RequestState::Deploying | RequestState::Removing)
-                    {
+                    let row = client.call::<ShowRequest>(Path(RequestId { id: id.into() })).await?;
+                    let is_busy =
+                        matches!(row.state, RequestState::Deploying | RequestState::Removing);
+                    if !row.is_queued && !is_busy {
                         break;
                     }
                     tokio::time::sleep(REQUEST_LOOKS).await;
@@ -168,24 +152,24 @@ impl Staged for Change<'_> {
     }
 }
 
-struct Run<'a> {
+struct RemoteChange<'a> {
     client: &'a Client,
     environment: String,
-    progress: Progress,
+    state: State,
 }
 
-enum Progress {
+enum State {
     Waiting(ChangeRequest),
     Running(Events),
 }
 
 #[async_trait(?Send)]
-impl Staged for Run<'_> {
+impl Staged for RemoteChange<'_> {
     async fn run(self: Box<Self>, controls: &Controls<'_>) -> Result<()> {
-        let Self { client, environment, progress } = *self;
-        let mut events = match progress {
-            Progress::Waiting(request) => client.begin(&environment, &request).await?.1,
-            Progress::Running(events) => events,
+        let Self { client, environment, state } = *self;
+        let mut events = match state {
+            State::Waiting(request) => client.begin(&environment, &request).await?.1,
+            State::Running(events) => events,
         };
         let following = async {
             loop {
@@ -202,7 +186,7 @@ impl Staged for Run<'_> {
             if halt.wait_for(|halt| *halt).await.is_ok()
                 && let Err(error) = client.call::<Halt>(Slug::path(&environment)).await
             {
-                (controls.observer)(Event::Preparing(&format!("It could not be stopped: {error}")));
+                notify(controls, &format!("Cannot halt the change: {error}"));
             }
             std::future::pending().await
         };
@@ -210,48 +194,38 @@ impl Staged for Run<'_> {
     }
 }
 
+fn notify(controls: &Controls, text: &str) {
+    (controls.observer)(Event::Preparing(text));
+}
+
 impl Client {
     async fn begin(&self, environment: &str, request: &ChangeRequest) -> Result<(Planned, Events)> {
-        let post = self.request(Method::POST, &["environments", environment, "changes"])?;
+        let post = self.post(&["environments", environment, "changes"])?;
         let mut events = self.events(post.json(request)).await?;
         match events.next().await? {
             Update::Plan { plan } => Ok((*plan, events)),
-            _ => Err(Error::Refused("the server began a change without its plan".into())),
+            _ => Err(CliError::NoPlanEvent.into()),
         }
     }
 
     /// Waits for a change whose server has gone, which another finishes.
     async fn outwait(&self, environment: &str, controls: &Controls<'_>) -> Result<()> {
-        (controls.observer)(Event::Preparing(
-            "Lost the server. Waiting for one to go on with the change.",
-        ));
-        let (mut last_seen, mut silence) = (Instant::now(), None);
+        notify(controls, "Lost the server. Waiting for a server to resume the change.");
+        let (mut last_seen, mut last_error) = (Instant::now(), None);
         while last_seen.elapsed() < HANDOVER {
-            silence = match self
-                .call::<ShowEnvironment>(Slug::path(environment))
-                .await
-                .map(|it| it.summary)
-            {
-                Ok(EnvironmentRow { error: Some(why), .. }) => {
-                    return Err(Error::Refused(format!("the change is unfinished: {why}").into()));
+            last_error = None;
+            let detail = self.call::<ShowEnvironment>(Slug::path(environment)).await;
+            match detail.map(|it| it.summary) {
+                Ok(EnvironmentRow { error: Some(reason), .. }) => {
+                    return Err(CliError::Unfinished { reason }.into());
                 }
-                Ok(it) if it.state == "changing" => {
-                    last_seen = Instant::now();
-                    None
-                }
-                Ok(it) if it.state == "unfinished" => None,
+                Ok(it) if it.state == "changing" => last_seen = Instant::now(),
+                Ok(it) if it.state == "unfinished" => {}
                 Ok(_) | Err(Error::NotFound { kind: "environment", .. }) => return Ok(()),
-                Err(error) => Some(error),
-            };
-            tokio::time::sleep(Duration::from_millis(250)).await;
+                Err(error) => last_error = Some(Box::new(error)),
+            }
+            tokio::time::sleep(REQUEST_LOOKS).await;
         }
-        Err(Error::Refused(match silence {
-            None => "no server has gone on with the change. Its log says why".into(),
-            Some(error) => format!(
-                "the outcome is unknown, since any server of the store goes on with the change. \
-                 `ancor environment show` tells it. Asking for that failed: {error}"
-            )
-            .into(),
-        }))
+        Err(last_error.map_or(CliError::NotResumed, CliError::OutcomeUnknown).into())
     }
 }

@@ -15,6 +15,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, Lines};
 use tokio_util::io::StreamReader;
 
 use crate::api::{Input, Operation, Outgoing, Problem, Reply, ValueOf, parse_json};
+use crate::cli::error::CliError;
 use crate::cli::options::Global;
 
 const CONNECTING: Duration = Duration::from_secs(10);
@@ -32,9 +33,8 @@ pub(super) struct Events(Lines<Pin<Box<dyn AsyncBufRead>>>);
 impl Client {
     pub fn new(server: &str, global: &Global) -> Result<Self> {
         let base = Url::parse(server).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let base = base.filter(|url| url.password().is_none() && url.username().is_empty()).ok_or_else(|| {
-            Error::Malformed("write the server like https://ancor.example.org:3000, and put the token in ANCOR_TOKEN".into())
-        })?;
+        let base = base.filter(|url| url.password().is_none() && url.username().is_empty());
+        let base = base.ok_or(CliError::InvalidServerUrl)?;
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("ancor/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECTING)
@@ -46,21 +46,15 @@ impl Client {
         };
         if !token.trim().is_empty() {
             let value = HeaderValue::from_str(&format!("Bearer {}", token.trim()));
-            let mut value =
-                value.map_err(|_| Error::Malformed("the token must be one line of text".into()))?;
+            let mut value = value.map_err(|_| CliError::InvalidToken)?;
             value.set_sensitive(true);
-            builder =
-                builder.default_headers(HeaderMap::from_iter([(header::AUTHORIZATION, value)]));
+            let headers = HeaderMap::from_iter([(header::AUTHORIZATION, value)]);
+            builder = builder.default_headers(headers);
         }
         if let Some(path) = &global.ca_file {
-            let roots = Certificate::from_pem_bundle(
-                &std::fs::read(path).map_err(Error::io("read", path))?,
-            );
-            let roots = roots.ok().filter(|roots| !roots.is_empty());
-            let roots = roots.ok_or_else(|| {
-                Error::Malformed(format!("{} holds no certificate in PEM", path.display()).into())
-            })?;
-            builder = builder.tls_certs_only(roots);
+            let pem = std::fs::read(path).map_err(Error::io("read", path))?;
+            let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
+            builder = builder.tls_certs_only(roots.ok_or(CliError::NoCertificate(path.clone()))?);
         } else if base.scheme() == "http" {
             // The system's own need not exist, and take time to read.
             builder = builder.tls_certs_only([]);
@@ -69,9 +63,7 @@ impl Client {
         if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|it| it.is_loopback()) {
             builder = builder.no_proxy();
         }
-        let http = builder.build().map_err(|error| {
-            Error::Refused(format!("cannot set up TLS: {}", cause(&error)).into())
-        })?;
+        let http = builder.build().map_err(|error| CliError::Tls { cause: cause(&error) })?;
         Ok(Self { http, base })
     }
 
@@ -94,19 +86,15 @@ impl Client {
         O::Reply::parse(&self.bytes(request).await?)
     }
 
-    pub(super) fn get(&self, path: &[&str]) -> Result<RequestBuilder> {
-        self.request(Method::GET, path)
+    pub(super) fn post(&self, path: &[&str]) -> Result<RequestBuilder> {
+        self.request(Method::POST, path)
     }
 
     /// `path` follows `/v1`. Each part of it stays one part, whatever it holds.
-    pub(super) fn request(
-        &self,
-        method: Method,
-        path: &[impl AsRef<str>],
-    ) -> Result<RequestBuilder> {
+    pub fn request(&self, method: Method, path: &[impl AsRef<str>]) -> Result<RequestBuilder> {
         let path = path.iter().map(AsRef::as_ref);
         if let Some(part) = path.clone().find(|part| matches!(*part, "" | "." | "..")) {
-            return Err(Error::Malformed(format!("`{part}` cannot be a name").into()));
+            return Err(CliError::InvalidName(part.into()).into());
         }
         let mut url = self.base.clone();
         let has_version = url.path().trim_end_matches('/').ends_with("/v1");
@@ -124,10 +112,7 @@ impl Client {
         }
         Err(match response.json::<Problem>().await {
             Ok(problem) => problem.into(),
-            Err(_) => Error::Refused(
-                format!("{} answered {status}, and not as ancor would. Check the URL", self.base)
-                    .into(),
-            ),
+            Err(_) => CliError::NotAncor { url: self.base.clone(), status }.into(),
         })
     }
 
@@ -147,12 +132,11 @@ impl Client {
     }
 
     pub(super) fn lost(&self, error: &reqwest::Error) -> Error {
-        let cause = cause(error);
-        let fix = match cause.contains("certificate") {
-            true => "If its CA is your own, name that with --ca-file",
-            false => "Check the URL and its scheme, and that `ancor serve` runs there",
-        };
-        Error::Refused(format!("no answer from {}: {cause}. {fix}", self.base).into())
+        let (url, cause) = (self.base.clone(), cause(error));
+        match cause.contains("certificate") {
+            true => CliError::UntrustedServer { url, cause }.into(),
+            false => CliError::Unreachable { url, cause }.into(),
+        }
     }
 }
 
@@ -164,12 +148,11 @@ impl Events {
                 return parse_json(data.as_bytes());
             }
         }
-        Err(Error::Refused("the connection to the server was lost".into()))
+        Err(CliError::ConnectionLost.into())
     }
 }
 
 fn cause(error: &reqwest::Error) -> String {
-    std::iter::successors(error.source(), |&it| it.source())
-        .last()
-        .map_or(error.to_string(), ToString::to_string)
+    let innermost = std::iter::successors(error.source(), |&it| it.source()).last();
+    innermost.map_or(error.to_string(), ToString::to_string)
 }

@@ -5,7 +5,7 @@ use ancor_conductor::{Error, Result};
 use ancor_sites::transport::Streams;
 use futures_util::{StreamExt, stream};
 use reqwest::{Method, header};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWrite, AsyncWriteExt, stdin};
 use tokio_util::io::ReaderStream;
 
 use super::Backend;
@@ -23,19 +23,17 @@ impl Backend {
         match self {
             Self::Local(caller) => {
                 let lifecycle = access::connect_for_log(&caller.context, name, instance).await?;
-                lifecycle
-                    .log(lines, follow, &access::secrets_of(&caller.context, name), streams)
-                    .await
+                let secrets = access::secrets_of(&caller.context, name);
+                lifecycle.log(lines, follow, &secrets, streams).await
             }
             Self::Remote(client) => {
-                let request =
-                    client.get(&["instances", instance, "logs"])?.query(&[("environment", name)]);
-                let mut response = client
-                    .send(request.query(&[("lines", lines)]).query(&[("follow", follow)]))
-                    .await?;
-                while let Some(chunk) =
-                    response.chunk().await.map_err(|error| client.lost(&error))?
-                {
+                let request = client
+                    .request(Method::GET, &["instances", instance, "logs"])?
+                    .query(&[("environment", name)])
+                    .query(&[("lines", lines)])
+                    .query(&[("follow", follow)]);
+                let mut response = client.send(request).await?;
+                while let Some(chunk) = response.chunk().await.map_err(|it| client.lost(&it))? {
                     show(streams.output, &chunk).await?;
                 }
                 Ok(0)
@@ -54,22 +52,15 @@ impl Backend {
         match self {
             Self::Local(caller) => {
                 let command: Vec<_> = command.iter().map(String::as_str).collect();
-                let streams = Streams {
-                    input: &mut tokio::io::stdin(),
-                    output: streams.output,
-                    errors: streams.errors,
-                };
-                access::connect(&caller.context, name, instance)
-                    .await?
-                    .exec(&command, streams)
-                    .await
+                let lifecycle = access::connect(&caller.context, name, instance).await?;
+                let Streams { output, errors, .. } = streams;
+                lifecycle.exec(&command, Streams { input: &mut stdin(), output, errors }).await
             }
             Self::Remote(client) => {
                 let head = serde_json::json!(Exec { command: command.into() }).to_string();
-                let body =
-                    stream::iter([Ok(head.into())]).chain(ReaderStream::new(tokio::io::stdin()));
+                let body = stream::iter([Ok(head.into())]).chain(ReaderStream::new(stdin()));
                 let request = client
-                    .request(Method::POST, &["instances", instance, "exec"])?
+                    .post(&["instances", instance, "exec"])?
                     .query(&[("environment", name)])
                     .header(header::CONTENT_TYPE, "application/octet-stream")
                     .body(reqwest::Body::wrap_stream(body));
@@ -87,10 +78,7 @@ impl Backend {
     }
 }
 
-async fn show(output: &mut (dyn tokio::io::AsyncWrite + Send + Unpin), bytes: &[u8]) -> Result<()> {
-    output
-        .write_all(bytes)
-        .await
-        .and(output.flush().await)
-        .map_err(Error::io("write to", "the output"))
+async fn show(output: &mut (dyn AsyncWrite + Send + Unpin), bytes: &[u8]) -> Result<()> {
+    let written = output.write_all(bytes).await;
+    written.and(output.flush().await).map_err(Error::io("write to", "the output"))
 }

@@ -2,7 +2,6 @@
 
 use ancor_compiler::plan::StepId;
 use ancor_conductor::Result;
-use ancor_conductor::event::StepFailure;
 use ancor_conductor::executor::{Position, Status};
 use ancor_conductor::query::value_at;
 use ancor_conductor::state::trace::Label;
@@ -23,44 +22,34 @@ pub struct Answers {
 }
 
 impl Answers {
-    pub fn stopped(
-        self,
-        position: &Position,
-        macrostep: usize,
-        why: &str,
-        failures: &[StepFailure],
-    ) {
-        let (enabled, running): (Vec<_>, Vec<_>) =
-            (position.schedule.enabled().collect(), position.running().collect());
+    pub fn stopped(self, position: &Position, macrostep: usize, why: &str, first_failure: usize) {
+        let failures = &position.failures[first_failure..];
+        let enabled: Vec<_> = position.schedule.enabled().collect();
+        let running: Vec<_> = position.running().collect();
         if self.json {
             let steps = |ids: &[StepId]| Value::from_iter(ids.iter().map(|&id| step(position, id)));
             let why = Some(why).filter(|it| !it.is_empty());
             return say(json!({
-                "macrostep": macrostep, "why": why, "enabled": steps(&enabled), "sleeping": steps(&running), "failures": failures,
+                "macrostep": macrostep, "why": why, "enabled": steps(&enabled),
+                "sleeping": steps(&running), "failures": failures,
             }));
         }
         for failure in failures {
             output::tell(failure);
             output::quote(&failure.output);
         }
-        let place = if macrostep == 0 {
-            "At the start".into()
-        } else {
-            format!("After macrostep {macrostep}")
+        let place = match macrostep {
+            0 => "At the start".into(),
+            _ => format!("After macrostep {macrostep}"),
         };
         say(format_args!("{place}{}{why}.", if why.is_empty() { "" } else { ": " }));
-        for (state, id) in running
-            .iter()
-            .map(|it| ("sleeping", it))
-            .chain(enabled.iter().take(SHOWN_STEPS).map(|it| ("enabled", it)))
-        {
+        let listed = enabled.iter().take(SHOWN_STEPS).map(|it| ("enabled", it));
+        for (state, id) in running.iter().map(|it| ("sleeping", it)).chain(listed) {
             say(format_args!("  {state:8} {id:>3}  {}", position.labels[*id]));
         }
         if enabled.len() > SHOWN_STEPS {
-            say(format_args!(
-                "  and {} that `steps` lists",
-                counted(enabled.len() - SHOWN_STEPS, "other")
-            ));
+            let others = counted(enabled.len() - SHOWN_STEPS, "other");
+            say(format_args!("  and {others} that `steps` lists"));
         } else if enabled.is_empty() && running.is_empty() {
             say("  No step can run. `continue` plans again where a commit would, or else ends.");
         } else if macrostep == 0 {
@@ -85,19 +74,18 @@ impl Answers {
                 let left = (0..position.labels.len()).filter(|&id| {
                     position.has_effect(id) && position.status(id) != Status::Succeeded
                 });
-                let steps = left.map(|id| step(position, id)).collect();
-                self.table(
-                    "steps",
-                    steps,
-                    ["id", "state", "kind", "subject", "instance", "waits_for"],
-                );
+                let columns = ["id", "state", "kind", "subject", "instance", "waits_for"];
+                self.table("steps", left.map(|id| step(position, id)).collect(), columns);
             }
             Question::Instances => {
-                let instances = position.environment.model.by_role().into_values().flatten().map(|it| {
-                    let (own, generation) = (&it.placement, it.published.as_ref().map(|it| it.generation));
+                let instances = position.environment.model.by_role().into_values().flatten();
+                let instances = instances.map(|it| {
+                    let generation = it.published.as_ref().map(|it| it.generation);
                     json!({
-                        "subject": Label::slot(it), "name": own.name, "role": own.role, "ip_address": own.address,
-                        "stage": it.stage(), "phase": it.phase, "generation": generation, "error": it.error,
+                        "subject": Label::slot(it), "name": it.placement.name,
+                        "role": it.placement.role, "ip_address": it.placement.address,
+                        "stage": it.stage(), "phase": it.phase, "generation": generation,
+                        "error": it.error,
                     })
                 });
                 let columns =
@@ -109,18 +97,14 @@ impl Answers {
                 let value = key.map_or(Ok(&data), |key| value_at(&data, &key))?;
                 if self.json { say(json!({ "data": value })) } else { output::json(value) }
             }
-            Question::Logs(name) => self.look_inside(position, &name, None).await?,
-            Question::Exec(name, line) => self.look_inside(position, &name, Some(&line)).await?,
+            Question::Logs(name) => self.exec(position, &name, None).await?,
+            Question::Exec(name, line) => self.exec(position, &name, Some(&line)).await?,
         }
         Ok(())
     }
 
-    async fn look_inside(
-        self,
-        position: &Position<'_>,
-        name: &str,
-        line: Option<&str>,
-    ) -> Result<()> {
+    /// Runs a shell line on an instance, or without a `line` prints the end of the instance's log.
+    async fn exec(self, position: &Position<'_>, name: &str, line: Option<&str>) -> Result<()> {
         let (lifecycle, redactor) = position.connect(position.instance(name)?)?;
         let (mut printed, mut errors) = (Vec::new(), Vec::new());
         let streams =
@@ -148,9 +132,8 @@ impl Answers {
             other => or_dash(Some(other).filter(|it| !it.is_null())),
         };
         let header = columns.map(|it| it.replace('_', " ").to_uppercase());
-        rows(false, &items, header.each_ref().map(String::as_str), |it| {
-            columns.map(|key| cell(&it[key]))
-        });
+        let header = header.each_ref().map(String::as_str);
+        rows(false, &items, header, |it| columns.map(|key| cell(&it[key])));
     }
 }
 
@@ -163,5 +146,8 @@ fn step(position: &Position, id: StepId) -> Value {
         Status::Failed => "failed",
     };
     let Label { kind, subject, instance } = &position.labels[id];
-    json!({ "id": id, "state": state, "kind": kind, "subject": subject, "instance": instance, "waits_for": position.awaited_by(id) })
+    json!({
+        "id": id, "state": state, "kind": kind, "subject": subject, "instance": instance,
+        "waits_for": position.awaited_by(id),
+    })
 }

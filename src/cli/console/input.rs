@@ -30,8 +30,8 @@ impl Input {
         let lines = || BufReader::new(tokio::io::stdin()).lines();
         let source = match script.filter(|it| *it != Path::new("-")) {
             Some(path) => {
-                let (name, bytes) =
-                    (path.to_string_lossy(), std::fs::read(path).map_err(Error::io("read", path))?);
+                let name = path.to_string_lossy();
+                let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
                 let lines = yaml::decode(&name, &bytes)?.text().lines().map(Into::into).collect();
                 Source::File(name.into(), lines)
             }

@@ -1,24 +1,25 @@
 //! The pilot of `debug step`: a person, or a script of what one would type.
 
 mod answers;
+mod error;
 mod input;
 mod order;
 
 use std::collections::HashSet;
 use std::path::Path;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use ancor_compiler::plan::StepId;
+use ancor_conductor::Result;
 use ancor_conductor::debugger::Script;
 use ancor_conductor::executor::{Move, Position, Status, StepController};
-use ancor_conductor::{Error, Result};
 use async_trait::async_trait;
 use tokio::sync::{Mutex, watch};
 
 use super::output;
 use answers::Answers;
+use error::ConsoleError;
 use input::Input;
 use order::{Breakpoint, Order};
 
@@ -29,8 +30,6 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub struct Console<'a> {
     session: Mutex<Session<'a>>,
     has_left: AtomicBool,
-    /// What has ended a script early.
-    mistake: OnceLock<String>,
 }
 
 struct Session<'a> {
@@ -47,6 +46,8 @@ struct Session<'a> {
     /// The steps of this plan that it has stopped for already.
     passed: HashSet<StepId>,
     failures_shown: usize,
+    /// The error that ended a script early.
+    error: Option<ConsoleError>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,8 +71,9 @@ impl<'a> Console<'a> {
             breakpoints: Vec::new(),
             passed: HashSet::new(),
             failures_shown: 0,
+            error: None,
         };
-        Ok(Self { session: session.into(), has_left: false.into(), mistake: OnceLock::new() })
+        Ok(Self { session: session.into(), has_left: false.into() })
     }
 
     pub fn following(mut self, guide: &'a Script, until: usize) -> Self {
@@ -80,8 +82,9 @@ impl<'a> Console<'a> {
         self
     }
 
-    pub fn mistake(&self) -> Result<()> {
-        self.mistake.get().map_or(Ok(()), |it| Err(Error::Refused(it.clone().into())))
+    /// Returns the error that ended a script early, if there was one.
+    pub async fn finish(&self) -> Result<()> {
+        self.session.lock().await.error.take().map_or(Ok(()), |it| Err(it.into()))
     }
 }
 
@@ -93,39 +96,34 @@ impl StepController for Console<'_> {
             session.guide.iter().for_each(|it| it.begin_plan());
             (session.current.0, session.passed, session.failures_shown) = Default::default();
         }
-        loop {
+        let error = loop {
             if let Some(chosen) = session.go_on(position) {
                 return chosen;
             }
             let order = match session.input.next().await {
                 Ok(Some(line)) => Order::parse(&line, position),
-                Ok(None) => Ok(Order::Quit),
-                Err(error) => return self.leave(Some(error.to_string())),
+                Ok(None) => break None,
+                Err(error) => break Some(ConsoleError::UnreadableInput(error.into())),
             };
             let outcome = match order {
-                Ok(Order::Quit) => return self.leave(None),
+                Ok(Order::Quit) => break None,
                 Ok(order) => session.obey(order, position).await,
                 Err(error) => Err(error),
             };
-            match (outcome, session.input.place()) {
+            match (outcome.map_err(Box::new), session.input.place()) {
                 (Ok(Some(chosen)), _) => return chosen,
                 (Ok(None), _) => {}
                 (Err(error), None) => output::error(&error),
-                (Err(error), Some(place)) => return self.leave(Some(format!("{place}: {error}"))),
+                (Err(cause), Some(place)) => break Some(ConsoleError::InScript { place, cause }),
             }
-        }
+        };
+        session.error = session.error.take().or(error);
+        self.has_left.store(true, Ordering::Relaxed);
+        Move::Leave
     }
 
     fn has_left(&self) -> bool {
         self.has_left.load(Ordering::Relaxed)
-    }
-}
-
-impl Console<'_> {
-    fn leave(&self, mistake: Option<String>) -> Move {
-        mistake.into_iter().for_each(|it| _ = self.mistake.set(it));
-        self.has_left.store(true, Ordering::Relaxed);
-        Move::Leave
     }
 }
 
@@ -135,31 +133,23 @@ impl Session<'_> {
         if self.pace == Pace::Asking {
             return None;
         }
-        let (upcoming, is_idle) =
-            (self.guide.and_then(Script::upcoming), position.running().next().is_none());
+        let upcoming = self.guide.and_then(Script::upcoming);
+        let is_idle = position.running().next().is_none();
         match (self.awaiting(position), self.guide) {
             (Some(wait), _) => return Some(wait),
             (None, Some(guide)) if !is_idle => return Some(guide.next(position)),
             (None, None) if position.schedule.is_done() => return Some(Move::Wait(None)),
             _ => {}
         }
+        let enabled = position.schedule.enabled();
         let next: Vec<_> = match &upcoming {
-            Some((_, step)) => position
-                .schedule
-                .enabled()
-                .filter(|&id| position.labels[id].matches(step))
-                .collect(),
-            None => position.schedule.enabled().take(position.schedule.parallelism()).collect(),
+            Some((_, step)) => enabled.filter(|&id| position.labels[id].matches(step)).collect(),
+            None => enabled.take(position.schedule.parallelism()).collect(),
         };
         let number = upcoming.as_ref().map_or(self.macrostep + 1, |it| it.0);
         if let Some(why) = self.reason_to_stop(position, &next, number, upcoming.is_none()) {
             self.passed.extend(next);
-            self.answers.stopped(
-                position,
-                self.macrostep,
-                &why,
-                &position.failures[self.failures_shown..],
-            );
+            self.answers.stopped(position, self.macrostep, &why, self.failures_shown);
             (self.pace, self.failures_shown) = (Pace::Asking, position.failures.len());
             return None;
         }
@@ -183,10 +173,8 @@ impl Session<'_> {
         let unpassed =
             || next.iter().filter(|id| !self.passed.contains(id)).map(|&id| &position.labels[id]);
         let hit = self.breakpoints.iter().zip(1..).find_map(|(it, number)| {
-            Some(format!(
-                "breakpoint {number} at {}",
-                unpassed().find(|step| it.as_ref().is_some_and(|it| it.matches(step)))?
-            ))
+            let step = unpassed().find(|step| it.as_ref().is_some_and(|it| it.matches(step)))?;
+            Some(format!("breakpoint {number} at {step}"))
         });
         if is_unguided && self.guide.take().is_some() {
             Some("the trace ends here".into())
@@ -251,11 +239,7 @@ impl Session<'_> {
             Order::Delete(number) => {
                 let deleted =
                     number.checked_sub(1).and_then(|at| self.breakpoints.get_mut(at)?.take());
-                deleted.ok_or_else(|| {
-                    Error::Refused(
-                        format!("there is no breakpoint {number}; `break` lists them").into(),
-                    )
-                })?;
+                deleted.ok_or(ConsoleError::NoBreakpoint(number))?;
                 answers.breakpoints(&self.breakpoints);
             }
             Order::Breakpoints => answers.breakpoints(&self.breakpoints),

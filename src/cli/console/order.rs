@@ -11,7 +11,7 @@ use ancor_conductor::executor::{Position, Status};
 use ancor_conductor::state::trace::Label;
 use ancor_conductor::{Error, Result};
 
-use crate::text::joined;
+use super::error::ConsoleError;
 
 /// Each command, its arguments, and what it does.
 pub const HELP: [(&str, &str, &str); 14] = [
@@ -61,10 +61,7 @@ pub struct Breakpoint(Vec<String>);
 impl Order {
     pub fn parse(line: &str, position: &Position) -> Result<Self> {
         let words: Vec<_> = line.split_whitespace().collect();
-        let number = |word: &str| {
-            word.parse()
-                .map_err(|_| Error::Malformed(format!("`{word}` is not a whole number").into()))
-        };
+        let number = |word: &str| word.parse().map_err(|_| ConsoleError::NotANumber(word.into()));
         Ok(match words[..] {
             [] => Self::Nothing,
             [first, ..] if first.starts_with('#') => Self::Nothing,
@@ -74,11 +71,7 @@ impl Order {
             ["run", _, ..] => Self::Run(enabled(&words[1..], position)?),
             ["fail", _, ..] => match enabled(&words[1..], position)?[..] {
                 [id] => Self::Fail(id),
-                ref ids => {
-                    return Err(Error::Refused(
-                        format!("that means the steps {}; name one", joined(ids)).into(),
-                    ));
-                }
+                ref ids => return Err(ConsoleError::AmbiguousStep(ids.into()).into()),
             },
             ["kill", name] => Self::Kill(victim(name, position)?),
             ["break" | "b"] => Self::Breakpoints,
@@ -97,16 +90,11 @@ impl Order {
             ["help" | "?"] => Self::Ask(Question::Help),
             ["quit" | "q" | "exit"] => Self::Quit,
             [first, ..] => {
-                return Err(match HELP.iter().find(|it| it.0 == first) {
-                    Some((name, usage, _)) => Error::Malformed(
-                        format!("write `{}`", format!("{name} {usage}").trim_end()).into(),
-                    ),
-                    None => Error::NotFound {
-                        kind: "command",
-                        name: first.into(),
-                        help: suggest(first, HELP.map(|it| it.0)),
-                    },
-                });
+                if let Some(&(name, arguments, _)) = HELP.iter().find(|it| it.0 == first) {
+                    return Err(ConsoleError::Usage { name, arguments }.into());
+                }
+                let help = suggest(first, HELP.map(|it| it.0));
+                return Err(Error::NotFound { kind: "command", name: first.into(), help });
             }
         })
     }
@@ -128,31 +116,25 @@ fn enabled(words: &[&str], position: &Position) -> Result<Vec<StepId>> {
         return Ok(chosen);
     }
     let is_waiting = |id: StepId| id < count && matches!(position.status(id), Status::Waiting(1..));
-    Err(Error::Refused(match meant.into_iter().find(|&id| is_waiting(id)) {
-        Some(id) => {
-            let awaited = position
-                .awaited_by(id)
-                .into_iter()
-                .map(|it| format!("{it} ({})", position.labels[it]));
-            format!("step {id} ({}) is waiting for {}", position.labels[id], joined(awaited)).into()
-        }
-        None => format!("no enabled step is `{}`; `steps` lists them", words.join(" ")).into(),
-    }))
+    let Some(id) = meant.into_iter().find(|&id| is_waiting(id)) else {
+        return Err(ConsoleError::NoEnabledStep(words.join(" ")).into());
+    };
+    let describe = |id: StepId| format!("{id} ({})", position.labels[id]);
+    let awaited = position.awaited_by(id).into_iter().map(describe).collect();
+    Err(ConsoleError::StepIsWaiting { step: describe(id), awaited }.into())
 }
 
 fn victim(name: &str, position: &Position) -> Result<InstanceId> {
     let (instance, model) = (position.instance(name)?, &position.environment.model);
     let has_only_copy =
         model.build_of(instance).options.stateful && instance.placement.volumes.is_empty();
-    let why = match instance.phase {
-        _ if instance.placement.site.is_external() => "is external, so ancor does not touch it",
-        Phase::Planned => "has no machine yet",
-        _ if has_only_copy && instance.has_served => {
-            "is stateful and has no volume, so its data would be lost. To end only its service, use `exec`"
-        }
+    let error = match instance.phase {
+        _ if instance.placement.site.is_external() => ConsoleError::External(name.into()),
+        Phase::Planned => ConsoleError::NoMachine(name.into()),
+        _ if has_only_copy && instance.has_served => ConsoleError::WouldLoseData(name.into()),
         _ => return Ok(instance.placement.id.clone()),
     };
-    Err(Error::Refused(format!("{name} {why}").into()))
+    Err(error.into())
 }
 
 impl Breakpoint {
@@ -165,16 +147,11 @@ impl Breakpoint {
             Some(word) => {
                 let known: BTreeSet<_> = steps().flat_map(names).map(|it| it.1).collect();
                 let help = suggest(word.rsplit('=').next().unwrap_or(word), known);
-                Err(Error::NotFound {
-                    kind: "step in this plan with",
-                    name: word.to_string(),
-                    help,
-                })
+                let name = word.to_string();
+                Err(Error::NotFound { kind: "step in this plan with", name, help })
             }
             None if steps().any(|it| breakpoint.matches(it)) => Ok(breakpoint),
-            None => Err(Error::Refused(
-                format!("no one step has all of `{breakpoint}`. Give each its own command").into(),
-            )),
+            None => Err(ConsoleError::NoMatchingStep(breakpoint.to_string()).into()),
         }
     }
 
@@ -190,10 +167,8 @@ fn has(step: &Label, word: &str) -> bool {
 
 fn names(step: &Label) -> impl Iterator<Item = (&'static str, &str)> {
     let role = step.subject.split('/').next().unwrap_or_default();
-    let instance = step
-        .instance
-        .iter()
-        .flat_map(|name| [("instance", name.as_str()), ("instance", &step.subject)]);
+    let instance = step.instance.iter().flat_map(|name| [name.as_str(), &step.subject]);
+    let instance = instance.map(|name| ("instance", name));
     [("kind", step.kind.as_str()), ("role", role)].into_iter().chain(instance)
 }
 

@@ -4,7 +4,7 @@ use ancor_compiler::diagnostic::Source;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::Context;
 use ancor_conductor::state::catalogue::{Template, TemplateOptions};
-use ancor_conductor::{Error, catalogue};
+use ancor_conductor::{Error, Result, catalogue};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
@@ -12,6 +12,8 @@ use super::editor::{self, STARTER};
 use super::form::Form;
 use super::page::{Page, Shown, go_to};
 use crate::api::{Caller, Path, apart};
+
+const OPTION_FIELDS: [&str; 5] = ["approval", "lifetime", "limit", "site", "downtime"];
 
 pub async fn list(caller: Caller) -> Shown {
     let mut templates = catalogue::list_templates(&caller.context).await?;
@@ -45,63 +47,48 @@ pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
             ("downtime", checked(allow_downtime)),
         ];
     }
-    publish(caller, Form(fields.into_iter().map(|(name, value)| (name.into(), value)).collect()))
-        .await
+    let fields = fields.into_iter().map(|(name, value)| (name.into(), value));
+    publish(caller, Form(fields.collect())).await
 }
 
 /// Without the field `publish`, it only checks.
 pub async fn publish(caller: Caller, form: Form) -> Shown<Response> {
-    let answer = apart(&caller.context, async move |context| {
-        let (context, name, text) = (context, form.text("name").trim(), form.text("text"));
-        let last = catalogue::show_template(context, name).await.ok();
-        let file = match last.as_ref().filter(|_| form.has("is_edit")) {
+    let response = apart(&caller.context, async move |context| {
+        let (name, text) = (form.text("name").trim(), form.text("text"));
+        let existing = catalogue::show_template(context, name).await.ok();
+        let edited = existing.as_ref().filter(|_| form.has("is_edit"));
+        let file = match edited {
             Some(_) => catalogue::template_spec(context, name, Some(text)).await?,
             None => SpecFile::posted(Source::new("spec.yaml", text), Default::default())?,
         };
-        let (found, error) = match form.has("publish") {
-            false => (editor::diagnose(context, &file, form.assignments("values"))?, None),
-            true if last.is_some() && !form.has("is_edit") => (
-                Vec::new(),
-                Some(format!(
-                    "`{name}` exists already. Choose another name, or edit that template"
-                )),
-            ),
-            true => match send(context, name, &file, &form).await {
+        let (found, error) = if !form.has("publish") {
+            (editor::diagnose(context, &file, &form)?, None)
+        } else if existing.is_some() && edited.is_none() {
+            let help = "Choose another name, or edit that template";
+            (Vec::new(), Some(format!("`{name}` exists already. {help}")))
+        } else {
+            match send(context, name, &file, &form).await {
                 Ok(()) => return Ok(go_to(&format!("/templates/{name}"))),
                 Err(Error::Invalid(found)) => {
                     (found, Some("nothing was published, because of the errors below".into()))
                 }
                 Err(error) => (Vec::new(), Some(error.in_one_line())),
-            },
+            }
         };
         let mut data = json!({
-            "editor": editor::shown(text, &found), "error": error, "fixed": last.filter(|_| form.has("is_edit")).map(|it| it.fixed),
+            "editor": editor::shown(text, &found), "error": error,
+            "fixed": edited.map(|it| &it.fixed),
             "sites": Vec::from_iter(context.config.sites.keys().filter(|it| !it.is_external())),
         });
-        for field in [
-            "name",
-            "is_edit",
-            "description",
-            "approval",
-            "lifetime",
-            "limit",
-            "site",
-            "downtime",
-            "values",
-        ] {
+        for field in ["name", "is_edit", "description", "values"].into_iter().chain(OPTION_FIELDS) {
             data[field] = form.text(field).into();
         }
         Ok(Page::new("publish", "Publish a template", data).into_response())
     });
-    Ok(answer.await?)
+    Ok(response.await?)
 }
 
-async fn send(
-    context: &Context,
-    name: &str,
-    file: &SpecFile,
-    form: &Form,
-) -> ancor_conductor::Result<()> {
+async fn send(context: &Context, name: &str, file: &SpecFile, form: &Form) -> Result<()> {
     let terms = TemplateOptions {
         description: Some(form.text("description").into()),
         approval: Some(form.has("approval")),

@@ -26,9 +26,8 @@ pub fn all(samples: &[Sample], tracking: Option<&Tracking>) -> Vec<Value> {
         Vec::from_iter(BTreeSet::from_iter(samples.iter().flat_map(|it| it.metrics.keys())));
     names.sort_by_key(|name| tracking.is_none_or(|it| it.metric != **name));
     for name in names.into_iter().take(MOST_METRICS) {
-        let target = tracking
-            .filter(|it| it.metric == *name)
-            .map(|it| ("target", series(&|_| Some(it.target))));
+        let tracked = tracking.filter(|it| it.metric == *name);
+        let target = tracked.map(|it| ("target", series(&|_| Some(it.target))));
         let lines =
             [("average", series(&|it| it.metrics.get(name).copied()))].into_iter().chain(target);
         charts.push(chart(name, lines.collect(), false));
@@ -42,9 +41,9 @@ pub fn all(samples: &[Sample], tracking: Option<&Tracking>) -> Vec<Value> {
 /// A count keeps its value until the next sample, so it `steps`.
 fn chart(title: &str, lines: Vec<(&str, Vec<(f64, f64)>)>, steps: bool) -> Value {
     let values = || lines.iter().flat_map(|it| &it.1).map(|it| it.1);
-    let (low, high) =
-        (-round_up(-values().fold(0.0, f64::min)), round_up(values().fold(0.0, f64::max)));
-    let (low, high) = (low + 0.0, if high > low { high } else { 1.0 });
+    // Adding 0 turns -0 into 0, which prints without a sign.
+    let low = -round_up(-values().fold(0.0, f64::min)) + 0.0;
+    let high = Some(round_up(values().fold(0.0, f64::max))).filter(|&it| it > low).unwrap_or(1.0);
     let lines = lines.iter().map(|(name, points)| {
         let path = points.iter().enumerate().map(|(nth, (x, value))| {
             let y = 100.0 * (high - value) / (high - low);
@@ -54,9 +53,11 @@ fn chart(title: &str, lines: Vec<(&str, Vec<(f64, f64)>)>, steps: bool) -> Value
                 _ => format!("L{x:.2} {y:.1}"),
             }
         });
-        json!({ "name": name, "path": String::from_iter(path), "now": points.last().map(|it| short(it.1)) })
+        let now = points.last().map(|it| short(it.1));
+        json!({ "name": name, "path": String::from_iter(path), "now": now })
     });
-    json!({ "title": title, "low": short(low), "high": short(high), "lines": Vec::from_iter(lines) })
+    let lines: Vec<_> = lines.collect();
+    json!({ "title": title, "low": short(low), "high": short(high), "lines": lines })
 }
 
 /// To a round number that leaves room above it.

@@ -1,8 +1,9 @@
 //! Editing a spec, with each diagnostic at its line.
 
 use ancor_compiler::diagnostic::Diagnostic;
+use ancor_conductor::Result;
 use ancor_conductor::query::{self, ReadModel};
-use ancor_conductor::source::{ParameterValues, SpecFile};
+use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::Context;
 use ancor_conductor::stateless::StatelessSpec;
 use serde_json::{Value, json};
@@ -39,18 +40,15 @@ pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> Show
     let read_model = caller.read_model(&slug).await?;
     let page = apart(&caller.context, async move |context| {
         let file = query::edited_spec(context, &read_model, form.text("text")).await?;
-        let found = diagnose(context, &file, form.assignments("values"))?;
+        let found = diagnose(context, &file, &form)?;
         page(context, &read_model, &form, &found, None).await
     });
     Ok(page.await?)
 }
 
 /// It knows nothing of the values that are kept, so a plan can find more.
-pub fn diagnose(
-    context: &Context,
-    file: &SpecFile,
-    mut given: ParameterValues,
-) -> ancor_conductor::Result<Vec<Diagnostic>> {
+pub fn diagnose(context: &Context, file: &SpecFile, form: &Form) -> Result<Vec<Diagnostic>> {
+    let mut given = form.assignments("values");
     given.retain(|_, it| !it.is_null());
     StatelessSpec::diagnose(file, given, &context.library)
 }
@@ -61,7 +59,7 @@ pub async fn page(
     form: &Form,
     found: &[Diagnostic],
     error: Option<&str>,
-) -> ancor_conductor::Result<Page> {
+) -> Result<Page> {
     let detail = query::show_environment(context, read_model).await?;
     let sites =
         context.config.sites.keys().filter(|it| !it.is_external() && detail.summary.site.is_none());

@@ -14,6 +14,7 @@ use super::page::{Page, Shown, go_to};
 use super::tally::{self, Tally, Tone, paged};
 use super::topology::{self, MOST_ROLES};
 use crate::api::{Caller, Need, Path, apart};
+use crate::server::error::ServerError;
 
 const ROLES_ON_A_PAGE: usize = 50;
 /// Of a role's instances, on its environment's page.
@@ -21,36 +22,31 @@ const MOST_CHIPS: usize = 36;
 const MOST_ENDPOINTS: usize = 6;
 
 pub async fn overview(caller: Caller) -> Shown<Response> {
-    if caller.require(Scope::Read).is_err() && caller.meet(Need::Everywhere(Scope::Request)).is_ok()
-    {
+    if caller.require(Scope::Read).is_err() && caller.meet(Need::REQUEST).is_ok() {
         return Ok(go_to("/templates"));
     }
     caller.require(Scope::Read)?;
     let (read_models, actor) = (caller.read_models(None).await?, caller.actor());
     let unreadable = caller.unreadable_environments().await?;
     let page = apart(&caller.context, async move |context| {
-        let (context, mut environments) = (context, Vec::new());
-        let requests = if actor.is_operator {
-            catalogue::list_requests(context, &actor).await?
-        } else {
-            Vec::new()
-        };
+        let (mut environments, mut requests) = (Vec::new(), Vec::new());
+        if actor.is_operator {
+            requests = catalogue::list_requests(context, &actor).await?;
+        }
         for read_model in &read_models {
             let mut shown = match heading(context, read_model).await {
                 Err(Error::NotFound { .. }) => continue,
                 shown => shown?,
             };
-            shown["tally"] =
-                Tally::of(&query::list_instances(context, read_model, None).await?).shown();
+            let instances = query::list_instances(context, read_model, None).await?;
+            shown["tally"] = Tally::of(&instances).shown();
             shown["request"] = json!(requests.iter().find(|it| it.id == read_model.name()));
             environments.push(shown);
         }
-        let waiting = requests.iter().filter(|it| it.awaits.is_some());
-        Ok(Page::new(
-            "overview",
-            "Environments",
-            json!({ "environments": environments, "waiting": Vec::from_iter(waiting), "unreadable": unreadable }),
-        ))
+        let waiting: Vec<_> = requests.iter().filter(|it| it.awaits.is_some()).collect();
+        let data =
+            json!({ "environments": environments, "waiting": waiting, "unreadable": unreadable });
+        Ok(Page::new("overview", "Environments", data))
     });
     Ok(page.await?.live(2).into_response())
 }
@@ -68,11 +64,8 @@ pub async fn heading(context: &Context, read_model: &ReadModel) -> ancor_conduct
 pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
     let read_model = caller.read_model(&slug).await?;
     let page = apart(&caller.context, async move |context| {
-        let (instances, all, goals) = (
-            query::list_instances(context, &read_model, None).await?,
-            read_model.roles(),
-            read_model.goals(),
-        );
+        let instances = query::list_instances(context, &read_model, None).await?;
+        let (all, goals) = (read_model.roles(), read_model.goals());
         let members = topology::by_role(&instances);
         let of_goal = |goal: &GoalRow| {
             Tally::of(goal.roles.iter().filter_map(|it| members.get(it)).flatten().copied())
@@ -80,10 +73,8 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
         // Too many roles for one picture are drawn a goal at a time, and at first the one that is worst off.
         let worst =
             || goals.iter().filter(|_| all.len() > MOST_ROLES).min_by_key(|it| of_goal(it).worst());
-        let goal = goals
-            .iter()
-            .find(|it| it.slug == query.text("goal"))
-            .or_else(|| worst().filter(|_| !query.has("all")));
+        let chosen = goals.iter().find(|it| it.slug == query.text("goal"));
+        let goal = chosen.or_else(|| worst().filter(|_| !query.has("all")));
         let mut roles: Vec<&RoleRow> =
             all.iter().filter(|it| goal.is_none_or(|goal| goal.roles.contains(&it.slug))).collect();
         let picture = topology::draw(&roles, &read_model.imports(), &members);
@@ -118,10 +109,8 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
 
 pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
     let (read_model, context) = (caller.read_model(&slug).await?, &caller.context);
-    let (entries, mut events) = (
-        query::list_history(context, read_model.name()).await?,
-        query::list_decisions(context, read_model.name()).await?,
-    );
+    let entries = query::list_history(context, read_model.name()).await?;
+    let mut events = query::list_decisions(context, read_model.name()).await?;
     let changes = entries.iter().rev().map(|it| {
         let is_current = entries.last().is_some_and(|last| last.spec == it.spec);
         json!({ "entry": it, "spec": it.spec.as_str().get(..8), "is_current": is_current })
@@ -148,16 +137,13 @@ pub async fn control(caller: Caller, Path(slug): Path<String>, form: Form) -> Sh
     let (name, context) = (caller.existing(&slug).await?, &caller.context);
     let instruction = match form.text("action") {
         "halt" => {
-            return Ok(change::halt(context, &name)
-                .await
-                .map(|()| go_to(&format!("/environments/{name}/steps")))?);
+            change::halt(context, &name).await?;
+            return Ok(go_to(&format!("/environments/{name}/steps")));
         }
         "pause" => Instruction::Pause,
         "resume" => Instruction::Resume,
         "extend" => Instruction::Extend { by: "1d".into() },
-        other => {
-            return Err(Error::Malformed(format!("there is no action `{other}`").into()).into());
-        }
+        other => return Err(ServerError::UnknownAction(other.into()).into()),
     };
     supervisor::instruct(context, &name, &instruction, Timestamp::now()).await?;
     Ok(go_to(&format!("/environments/{name}")))

@@ -1,12 +1,13 @@
 //! The fields of a form, from its body or from the query.
 
+use ancor_conductor::Result;
 use ancor_conductor::source::ParameterValues;
-use ancor_conductor::{Error, Result};
 use axum::extract::{FromRequest, Request};
 use serde_json::Value;
 
 use super::page::{Page, Shown};
 use crate::api::Body;
+use crate::server::error::ServerError;
 
 #[derive(Clone, Default)]
 pub struct Form(pub Vec<(String, String)>);
@@ -46,12 +47,8 @@ impl Form {
     }
 
     pub fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>> {
-        let parse = |text: String| {
-            text.parse().map_err(|_| {
-                Error::Malformed(format!("give the {name} as a whole number, not `{text}`").into())
-            })
-        };
-        self.filled(name).map(parse).transpose()
+        let Some(text) = self.filled(name) else { return Ok(None) };
+        Ok(Some(text.parse().map_err(|_| ServerError::NotANumber { field: name.into(), text })?))
     }
 
     /// Lines of `NAME=VALUE`. A name alone unsets.

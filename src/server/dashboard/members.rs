@@ -18,6 +18,7 @@ use super::page::{Page, Shown};
 use super::tally::{self, Tally, Tone, paged};
 use super::{chart, topology};
 use crate::api::{Caller, Path, apart};
+use crate::server::error::ServerError;
 use crate::text::{counted, joined};
 
 const INSTANCES_ON_A_PAGE: usize = 50;
@@ -27,18 +28,12 @@ const LOG_LINES: usize = 200;
 /// An instance that does not answer is one whose page is most needed.
 const LOG_TIME: Duration = Duration::from_secs(4);
 
-pub async fn role(
-    caller: Caller,
-    Path((slug, role)): Path<(String, String)>,
-    query: Form,
-) -> Shown {
+pub async fn role(caller: Caller, Path(path): Path<(String, String)>, query: Form) -> Shown {
+    let (slug, role) = path;
     let read_model = caller.read_model(&slug).await?;
     let page = apart(&caller.context, async move |context| {
-        let context = context;
-        let (own, all) = (
-            query::list_instances(context, &read_model, Some(&role)).await?,
-            query::list_instances(context, &read_model, None).await?,
-        );
+        let own = query::list_instances(context, &read_model, Some(&role)).await?;
+        let all = query::list_instances(context, &read_model, None).await?;
         let (roles, mut imports) = (read_model.roles(), read_model.imports());
         imports.retain(|it| it.importer.as_str() == role || it.exporter.as_str() == role);
         let near: BTreeSet<_> = imports.iter().flat_map(|it| [it.importer, it.exporter]).collect();
@@ -69,12 +64,12 @@ pub async fn role(
 }
 
 pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>) -> Shown {
-    let (read_model, node) =
-        (caller.read_model(&slug).await?, caller.instance(Some(&slug), &name).await?);
+    let read_model = caller.read_model(&slug).await?;
+    let node = caller.instance(Some(&slug), &name).await?;
     let data =
         caller.require(Scope::Hiera).and_then(|()| node.data(false)).map(|it| format!("{it:#}"));
     let page = apart(&caller.context, async move |context| {
-        let (context, name) = (context, node.name());
+        let name = node.name();
         let row = query::instance_row(context, &read_model, node.id(), name).await?;
         let mut checks = match query::list_checks(context, read_model.name(), name).await {
             Err(Error::NotFound { kind: "instance", .. }) => Vec::new(),
@@ -101,13 +96,10 @@ async fn log(context: &Context, InstanceRow { facts, .. }: &InstanceRow) -> Resu
         let lifecycle = access::connect_for_log(context, &facts.environment, &facts.name).await?;
         let streams =
             Streams { input: &mut tokio::io::empty(), output: &mut printed, errors: &mut errors };
-        lifecycle
-            .log(Some(LOG_LINES), false, &access::secrets_of(context, &facts.environment), streams)
-            .await
+        let secrets = access::secrets_of(context, &facts.environment);
+        lifecycle.log(Some(LOG_LINES), false, &secrets, streams).await
     };
-    tokio::time::timeout(LOG_TIME, reading)
-        .await
-        .map_err(|_| Error::Site("it does not answer".into()))??;
+    tokio::time::timeout(LOG_TIME, reading).await.map_err(|_| ServerError::LogTimeout)??;
     Ok(String::from_utf8_lossy(&[printed, errors].concat()).trim_end().into())
 }
 
@@ -115,21 +107,20 @@ async fn log(context: &Context, InstanceRow { facts, .. }: &InstanceRow) -> Resu
 fn channels(row: &InstanceRow, firewall: Option<&Firewall>) -> Vec<Value> {
     let mut channels = Vec::new();
     for (channel, ports) in &row.facts.exports {
+        let openings = firewall.into_iter().flat_map(Firewall::openings);
         let outside =
-            firewall.into_iter().flat_map(Firewall::openings).filter(|it| it.0 == channel);
-        let outside =
-            outside.map(
-                |(_, from)| {
-                    if from.prefix_len() == 0 { "anywhere".into() } else { from.to_string() }
-                },
-            );
+            openings.filter(|it| it.0 == channel).map(|(_, from)| match from.prefix_len() {
+                0 => "anywhere".into(),
+                _ => from.to_string(),
+            });
         let importers = firewall.and_then(|it| it.importers.get(channel)).into_iter().flatten();
         let importers = importers.map(|(role, addresses)| match addresses.len() {
             ..=MOST_ADDRESSES => format!("{role}: {}", joined(addresses)),
             count => format!("{role}: {}", counted(count, "instance")),
         });
         let ports = format!("{ports}/{}", ports.protocol());
-        channels.push(json!({ "name": channel, "ports": ports, "admits": Vec::from_iter(outside.chain(importers)) }));
+        let admits: Vec<_> = outside.chain(importers).collect();
+        channels.push(json!({ "name": channel, "ports": ports, "admits": admits }));
     }
     channels
 }

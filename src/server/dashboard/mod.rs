@@ -19,7 +19,6 @@ mod topology;
 use std::sync::Arc;
 
 use ancor_conductor::Result;
-use ancor_conductor::state::token::Scope;
 use axum::extract::DefaultBodyLimit;
 use axum::http::header;
 use axum::middleware::{from_fn, from_fn_with_state};
@@ -66,10 +65,10 @@ pub(super) fn routes(server: &Arc<Server>) -> Result<Router<Arc<Server>>> {
         .route("/templates/{name}/withdraw", post(catalogue::withdraw));
     let groups = [
         (Need::Valid, SMALL, valid),
-        (Need::Scope(Scope::Read), SMALL, read),
-        (Need::Scope(Scope::Operate), LARGE, operate),
-        (Need::Everywhere(Scope::Request), SMALL, request),
-        (Need::Everywhere(Scope::Operate), LARGE, publish),
+        (Need::READ, SMALL, read),
+        (Need::OPERATE, LARGE, operate),
+        (Need::REQUEST, SMALL, request),
+        (Need::OPERATE_ALL, LARGE, publish),
     ];
 
     let mut all = Router::new().route("/sign-in", get(session::form).post(session::sign_in));

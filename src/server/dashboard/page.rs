@@ -13,11 +13,13 @@ use include_dir::{Dir, include_dir};
 use serde_json::{Value, json};
 
 use crate::api::Problem;
+use crate::server::error::ServerError;
 
 static PAGES: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/server/dashboard/pages");
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    form-action 'self'; base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; trusted-types 'none'";
 
 /// The header of the script's requests for the page that is being shown.
 const LIVE: &str = "x-live";
@@ -48,17 +50,15 @@ impl Page {
         Self { refresh, ..self }
     }
 
-    fn html(
-        mut self,
-        pages: &Handlebars,
-        viewer: Value,
-        path: &str,
-    ) -> Result<String, RenderError> {
-        self.data["viewer"] = viewer.clone();
-        let section = path.split('/').nth(1).unwrap_or_default();
-        let Self { name, title, refresh, data, .. } = self;
-        let body = pages.render(name, &data)?;
-        pages.render("frame", &json!({ "title": title, "refresh": refresh, "viewer": viewer, "section": section, "body": body }))
+    fn html(self, pages: &Handlebars, viewer: Value, path: &str) -> Result<String, RenderError> {
+        let Self { name, title, refresh, mut data, .. } = self;
+        data["viewer"] = viewer.clone();
+        let frame = json!({
+            "title": title, "refresh": refresh, "viewer": viewer,
+            "section": path.split('/').nth(1).unwrap_or_default(),
+            "body": pages.render(name, &data)?,
+        });
+        pages.render("frame", &frame)
     }
 }
 
@@ -75,11 +75,8 @@ impl IntoResponse for Page {
 
 impl From<Problem> for Page {
     fn from(Problem { title, status, detail, .. }: Problem) -> Self {
-        let page = Self::new("problem", &title, json!({ "title": title, "detail": detail }));
-        Self {
-            status: StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
-            ..page
-        }
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        Self { status, ..Self::new("problem", &title, json!({ "title": title, "detail": detail })) }
     }
 }
 
@@ -89,11 +86,15 @@ impl From<Error> for Page {
     }
 }
 
-pub async fn render(
-    Extension(pages): Extension<Arc<Handlebars<'static>>>,
-    request: Request,
-    next: Next,
-) -> Response {
+impl From<ServerError> for Page {
+    fn from(error: ServerError) -> Self {
+        Error::from(error).into()
+    }
+}
+
+type Pages = Extension<Arc<Handlebars<'static>>>;
+
+pub async fn render(Extension(pages): Pages, request: Request, next: Next) -> Response {
     let (is_live, path) = (request.headers().contains_key(LIVE), request.uri().path().to_owned());
     let mut response = next.run(request).await;
     let Some(page) = response.extensions_mut().remove::<Page>() else { return response };
@@ -111,15 +112,11 @@ pub async fn render(
 
 /// HTML in which what the text has between backticks is code.
 fn marked(text: &str) -> String {
-    let parts: Vec<_> = text.split('`').map(html_escape).collect();
-    let part = |(nth, it): (usize, &String)| {
-        if nth % 2 == 1 { format!("<code>{it}</code>") } else { it.clone() }
-    };
-    if parts.len() % 2 == 1 {
-        parts.iter().enumerate().map(part).collect()
-    } else {
-        html_escape(text)
+    if text.matches('`').count() % 2 == 1 {
+        return html_escape(text);
     }
+    let parts = text.split('`').map(html_escape).enumerate();
+    parts.map(|(nth, it)| if nth % 2 == 1 { format!("<code>{it}</code>") } else { it }).collect()
 }
 
 // These three return markup, so they are used in triple braces, and escape their own input.
@@ -131,8 +128,10 @@ handlebars_helper!(sentence: |text: str| {
     first.to_uppercase() + &marked(&text[first.len()..])
 });
 handlebars_helper!(time: |text: str| {
-    let at = text.parse::<jiff::Timestamp>();
-    at.map(|it| format!("<time datetime=\"{it:.0}\">{}</time>", it.strftime("%F %T UTC"))).unwrap_or_default()
+    let element = |at: jiff::Timestamp| {
+        format!("<time datetime=\"{at:.0}\">{}</time>", at.strftime("%F %T UTC"))
+    };
+    text.parse().map(element).unwrap_or_default()
 });
 handlebars_helper!(words: |text: str| text.replace('_', " "));
 handlebars_helper!(quoted: |value: Json| value.to_string());
@@ -151,10 +150,8 @@ pub fn templates() -> ancor_conductor::Result<Handlebars<'static>> {
     pages.register_helper("is_web", Box::new(is_web));
     for file in PAGES.files() {
         let name = file.path().file_stem().unwrap_or_default().to_string_lossy();
-        let registered =
-            pages.register_template_string(&name, String::from_utf8_lossy(file.contents()));
-        registered
-            .map_err(|error| Error::Refused(format!("this is a bug in ancor: {error}").into()))?;
+        let added = pages.register_template_string(&name, String::from_utf8_lossy(file.contents()));
+        added.map_err(|error| ServerError::InvalidPage(error.into()))?;
     }
     Ok(pages)
 }

@@ -3,13 +3,15 @@
 use ancor_compiler::arml::{Parameter, ParameterKind};
 use ancor_conductor::source::ParameterValues;
 use ancor_conductor::state::catalogue::{NewRequest, RequestAction, Template};
-use ancor_conductor::{Error, catalogue, notify};
+use ancor_conductor::{catalogue, notify};
 use axum::response::Response;
 use serde_json::{Value, json};
 
 use super::form::Form;
 use super::page::{Page, Shown, go_to};
-use crate::api::{Caller, Path, apart};
+use crate::api::operations::requests::{ActOnRequest, CreateRequest, RequestId};
+use crate::api::{Caller, Json, Operation, Path, apart};
+use crate::server::error::ServerError;
 
 pub async fn list(caller: Caller) -> Shown {
     let mut requests = catalogue::list_requests(&caller.context, &caller.actor()).await?;
@@ -19,17 +21,12 @@ pub async fn list(caller: Caller) -> Shown {
 }
 
 pub async fn form(caller: Caller, Path(name): Path<String>) -> Shown {
-    asking(
-        &caller,
-        &catalogue::show_template(&caller.context, &name).await?,
-        &Form::default(),
-        None,
-    )
+    let template = catalogue::show_template(&caller.context, &name).await?;
+    asking(&caller, &template, &Form::default(), None)
 }
 
 pub async fn ask(caller: Caller, Path(name): Path<String>, form: Form) -> Shown<Response> {
-    let (template, actor) =
-        (catalogue::show_template(&caller.context, &name).await?, caller.actor());
+    let template = catalogue::show_template(&caller.context, &name).await?;
     let new = NewRequest {
         template: name,
         label: form.text("label").into(),
@@ -38,11 +35,8 @@ pub async fn ask(caller: Caller, Path(name): Path<String>, form: Form) -> Shown<
         follow: form.has("follow"),
         email: form.filled("email"),
     };
-    match apart(&caller.context, async move |context| {
-        catalogue::create_request(context, &actor, new).await
-    })
-    .await
-    {
+    let input = Json(new);
+    match apart(&caller, async |caller| CreateRequest::run(caller, input).await).await {
         Ok(row) => Ok(go_to(&format!("/requests/{}", row.id))),
         Err(problem) => Err(asking(&caller, &template, &form, Some(&problem.detail))?),
     }
@@ -67,23 +61,18 @@ pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Re
     let action = match form.text("action") {
         "approve" => RequestAction::Approve { asked: form.number("asked")? },
         "deny" => RequestAction::Deny { reason: form.text("reason").into() },
-        "upgrade" => RequestAction::Upgrade {
-            values: typed
-                .insert(values(&catalogue::show_template(context, &row.template).await?, &form))
-                .clone(),
-        },
+        "upgrade" => {
+            let values = values(&catalogue::show_template(context, &row.template).await?, &form);
+            typed = Some(values.clone());
+            RequestAction::Upgrade { values }
+        }
         "renew" => RequestAction::Renew {},
         "follow" | "unfollow" => RequestAction::Follow { on: form.text("action") == "follow" },
         "remove" => RequestAction::Remove {},
-        other => {
-            return Err(Error::Malformed(format!("there is no action `{other}`").into()).into());
-        }
+        other => return Err(ServerError::UnknownAction(other.into()).into()),
     };
-    match apart(&caller.context, async move |context| {
-        catalogue::act_on_request(context, &actor, &row.id, action).await
-    })
-    .await
-    {
+    let input = (Path(RequestId { id: row.id }), Json(action));
+    match apart(&caller, async |caller| ActOnRequest::run(caller, input).await).await {
         Ok(row) => Ok(go_to(&format!("/requests/{}", row.id))),
         Err(problem) if problem.status == 403 => Err(problem.into()),
         Err(problem) => Err(page(&caller, &id, typed, Some(&problem.detail)).await?),
@@ -151,10 +140,8 @@ fn fields(
             _ if it.secret => "password",
             _ => "text",
         };
-        let choices = it
-            .choices
-            .iter()
-            .map(|it| json!({ "text": text(it), "is_chosen": chosen.contains(&text(it)) }));
+        let choices = it.choices.iter().map(text);
+        let choices = choices.map(|it| json!({ "is_chosen": chosen.contains(&it), "text": it }));
         let is_kept = it.secret && keeps_secrets && values.contains_key(&it.name);
         json!({
             "parameter": it, "name": field_of(it), "control": control, "value": chosen.join(", "), "choices": Vec::from_iter(choices),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ancor_compiler::plan::{ChangeAction, Waivers};
 use ancor_conductor::plan_report::PlanReport;
 use ancor_conductor::query::{self, ReadModel};
-use ancor_conductor::{Error, Result, change};
+use ancor_conductor::{Result, change};
 use axum::response::Response;
 use serde_json::{Value, json};
 
@@ -14,6 +14,7 @@ use super::environments::heading;
 use super::form::Form;
 use super::page::{Page, Shown, go_to};
 use crate::api::{Action, Apply, Caller, ChangeRequest, Path, Planned, PostedSpec, Problem, apart};
+use crate::server::error::ServerError;
 use crate::server::runs;
 use crate::server::state::{Server, State};
 
@@ -38,10 +39,8 @@ pub async fn commit(
     form: Form,
 ) -> Shown<Response> {
     let read_model = caller.read_model(&slug).await?;
-    let request = ChangeRequest {
-        fingerprint: Some(form.text("fingerprint").into()),
-        ..request(&server, &read_model, &form).await?
-    };
+    let mut request = request(&server, &read_model, &form).await?;
+    request.fingerprint = Some(form.text("fingerprint").into());
     let is_removal = matches!(request.action, Action::RemoveEnvironment {});
     let name = read_model.name();
     match runs::start(&server, name.into(), request).await {
@@ -69,15 +68,14 @@ async fn review(
         Ok(it) => (Some(planned(it.planned)), refusal),
         Err(problem @ Problem { status: 422, .. }) if is_spec => {
             let (detail, found) = (problem.detail.clone(), problem.into_diagnostics());
-            let error = if found.is_empty() {
-                detail
-            } else {
-                "there is no plan until the errors below are mended".into()
+            let error = match found.is_empty() {
+                true => detail,
+                false => "there is no plan until you fix the errors below".into(),
             };
-            return Ok(apart(server, async move |server| {
+            let page = apart(server, async move |server| {
                 editor::page(&server.context, &read_model, &form, &found, Some(&error)).await
-            })
-            .await?);
+            });
+            return Ok(page.await?);
         }
         // The plan is shown all the same, with no button that commits it.
         Err(problem) => {
@@ -95,11 +93,11 @@ async fn review(
     let is_offered = |it: &&(&str, &str, &str)| {
         form.has(it.0) || error.as_ref().is_some_and(|why| why.contains(it.1))
     };
-    let waivers = WAIVERS.iter().filter(is_offered).map(|(name, flag, text)| json!({ "name": name, "flag": flag, "text": text, "is_on": form.has(name) }));
-    let fields = form
-        .0
-        .iter()
-        .filter(|it| it.0 != "fingerprint" && WAIVERS.iter().all(|waiver| waiver.0 != it.0));
+    let waivers = WAIVERS.iter().filter(is_offered).map(|(name, flag, text)| {
+json!({ "name": name, "flag": flag, "text": text, "is_on": form.has(name) })
+});
+    let is_waiver = |name: &str| WAIVERS.iter().any(|it| it.0 == name);
+    let fields = form.0.iter().filter(|(name, _)| name != "fingerprint" && !is_waiver(name));
     let fields = fields.map(|(name, value)| json!({ "name": name, "value": value }));
     let data = json!({
         "environment": heading(&server.context, &read_model).await?, "tab": "", "title": title, "plan": plan, "error": error, "is_spec": is_spec,
@@ -130,14 +128,12 @@ async fn request(server: &Server, read_model: &ReadModel, form: &Form) -> Result
         }
         "repair" => Action::Repair {},
         "remove" => Action::RemoveEnvironment {},
-        other => return Err(Error::Malformed(format!("there is no action `{other}`").into())),
+        other => return Err(ServerError::UnknownAction(other.into()).into()),
     };
-    let (any_downtime, data_loss, force) =
-        (form.has("downtime"), form.has("data_loss"), form.has("force"));
-    Ok(ChangeRequest {
-        waivers: Waivers { any_downtime, data_loss, force, ..Waivers::default() },
-        ..ChangeRequest::of(action)
-    })
+    let [any_downtime, data_loss, force] =
+        ["downtime", "data_loss", "force"].map(|it| form.has(it));
+    let waivers = Waivers { any_downtime, data_loss, force, ..Waivers::default() };
+    Ok(ChangeRequest { waivers, ..ChangeRequest::of(action) })
 }
 
 fn title(action: &Action) -> String {
@@ -150,9 +146,7 @@ fn title(action: &Action) -> String {
         Action::ReplaceAll { role } => format!("Replace all of {role}"),
         Action::ReplaceInstance { name } => format!("Replace {name}"),
         Action::RemoveInstance { name } => format!("Remove {name}"),
-        Action::Rollback { revision: Some(number), .. } => {
-            format!("Roll back to revision {number}")
-        }
+        Action::Rollback { revision: Some(id), .. } => format!("Roll back to revision {id}"),
         Action::Rollback { revision: None, .. } => "Roll back".into(),
         Action::Repair {} => "Repair".into(),
         Action::RemoveEnvironment {} => "Remove the environment".into(),
@@ -160,10 +154,8 @@ fn title(action: &Action) -> String {
 }
 
 fn planned(Planned { report, findings, fingerprint, .. }: Planned) -> Value {
-    let warnings = findings
-        .into_diagnostics()
-        .into_iter()
-        .map(|it| format!("line {}: {}", it.position().0, it.message));
+    let warnings = findings.into_diagnostics().into_iter();
+    let warnings = warnings.map(|it| format!("line {}: {}", it.position().0, it.message));
     let mut shown = shown(&report, warnings.collect());
     shown["fingerprint"] = fingerprint.into();
     shown

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use ancor_conductor::Error;
 use ancor_conductor::state::sessions;
-use ancor_conductor::state::token::{self, Scope};
+use ancor_conductor::state::token::{self};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, header};
 use axum::middleware::Next;
@@ -17,6 +16,7 @@ use super::form::Form;
 use super::page::{Page, Shown, Viewer, go_to};
 use crate::api::{Caller, Need};
 use crate::server::access;
+use crate::server::error::ServerError;
 use crate::server::state::Server;
 
 const COOKIE: &str = "ancor_session";
@@ -27,26 +27,21 @@ pub async fn admit(
     next: Next,
 ) -> Shown<Response> {
     let Some(caller) = identify(&server, request.headers()).await? else {
-        let here = request
-            .uri()
-            .path_and_query()
-            .filter(|it| request.method().is_safe() && it.as_str() != "/");
-        let here = here.map(|it| {
-            format!(
-                "?next={}",
-                String::from_iter(form_urlencoded::byte_serialize(it.as_str().as_bytes()))
-            )
-        });
-        return Ok(go_to(&format!("/sign-in{}", here.unwrap_or_default())));
+        let here = request.uri().path_and_query().map_or("/", |it| it.as_str());
+        if here == "/" || !request.method().is_safe() {
+            return Ok(go_to("/sign-in"));
+        }
+        let here: String = form_urlencoded::byte_serialize(here.as_bytes()).collect();
+        return Ok(go_to(&format!("/sign-in?next={here}")));
     };
     let may = |need| caller.meet(need).is_ok();
     let actor = caller.actor();
     let viewer = json!({
         "name": actor.name,
         "has_session": server.has_tokens,
-        "reads": may(Need::Scope(Scope::Read)),
-        "operates": may(Need::Scope(Scope::Operate)),
-        "requests": may(Need::Everywhere(Scope::Request)),
+        "reads": may(Need::READ),
+        "operates": may(Need::OPERATE),
+        "requests": may(Need::REQUEST),
         "approves": actor.is_operator,
     });
     let mut response = match caller.meet(need) {
@@ -80,8 +75,7 @@ fn sessions(headers: &HeaderMap) -> Vec<&str> {
 /// requester's own.
 pub async fn refuse_cross_site(request: Request, next: Next) -> Shown<Response> {
     if !request.method().is_safe() && !is_own(request.headers()) {
-        let why = "this form did not come from the dashboard's own pages, so nothing was changed";
-        return Err(Error::Forbidden(why.into()).into());
+        return Err(ServerError::CrossSiteForm.into());
     }
     Ok(next.run(request).await)
 }
@@ -122,17 +116,14 @@ pub async fn sign_in(
             && !it.contains("//")
             && it.chars().all(|it| it.is_ascii_graphic() && it != '\\')
     };
-    Ok((
-        [(header::SET_COOKIE, cookie)],
-        go_to(Some(form.text("next")).filter(is_here).unwrap_or("/")),
-    )
-        .into_response())
+    let next = Some(form.text("next")).filter(is_here).unwrap_or("/");
+    Ok(([(header::SET_COOKIE, cookie)], go_to(next)).into_response())
 }
 
 pub async fn sign_out(caller: Caller, headers: HeaderMap) -> Shown<Response> {
     for session in sessions(&headers) {
         sessions::sign_out(&caller.context, session).await?;
     }
-    Ok(([(header::SET_COOKIE, format!("{COOKIE}=; Path=/; Max-Age=0"))], go_to("/sign-in"))
-        .into_response())
+    let cookie = format!("{COOKIE}=; Path=/; Max-Age=0");
+    Ok(([(header::SET_COOKIE, cookie)], go_to("/sign-in")).into_response())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use ancor_compiler::emit::{Layout, Route};
+use ancor_compiler::emit::Layout;
 use ancor_compiler::name::RoleName;
 use ancor_conductor::query::{Import, InstanceRow, RoleRow};
 use serde_json::{Value, json};
@@ -31,12 +31,8 @@ pub fn by_role(instances: &[InstanceRow]) -> Members<'_> {
 pub fn draw(roles: &[&RoleRow], imports: &[Import], members: &Members) -> Option<Value> {
     let at: HashMap<_, _> = roles.iter().map(|it| &it.slug).zip(0..).collect();
     let arrow = |it: &Import| {
-        Some((
-            *at.get(it.importer)?,
-            *at.get(it.exporter)?,
-            cut(&joined(&it.channels), 24),
-            it.is_weak,
-        ))
+        let label = cut(&joined(&it.channels), 24);
+        Some((*at.get(it.importer)?, *at.get(it.exporter)?, label, it.is_weak))
     };
     let arrows: Vec<(usize, usize, _, _)> = imports.iter().filter_map(arrow).collect();
     if !(1..=MOST_ROLES).contains(&roles.len()) || arrows.len() > MOST_ARROWS {
@@ -58,13 +54,13 @@ pub fn draw(roles: &[&RoleRow], imports: &[Import], members: &Members) -> Option
             "tally": tally, "squares": Vec::from_iter(squares),
         })
     });
-    let arrows = arrows.iter().zip(&layout.routes).map(|((_, _, label, is_weak), Route { path, label: (x, y) })| {
-        json!({ "path": path, "label": label, "is_weak": is_weak, "x": x.round(), "y": y.round() + 4.0 })
+    let arrows = arrows.iter().zip(&layout.routes).map(|((_, _, label, is_weak), route)| {
+        let (x, y) = (route.label.0.round(), route.label.1.round() + 4.0);
+        json!({ "path": route.path, "label": label, "is_weak": is_weak, "x": x, "y": y })
     });
-    let (width, height) = layout.size;
-    Some(
-        json!({ "width": width as u32, "height": height as u32, "boxes": Vec::from_iter(boxes), "arrows": Vec::from_iter(arrows) }),
-    )
+    let (boxes, arrows) = (Vec::from_iter(boxes), Vec::from_iter(arrows));
+    let (width, height) = (layout.size.0 as u32, layout.size.1 as u32);
+    Some(json!({ "width": width, "height": height, "boxes": boxes, "arrows": arrows }))
 }
 
 fn cut(text: &str, longest: usize) -> String {

@@ -12,6 +12,7 @@ use crate::api::{
     Action, Answer, Apply, Body, Caller, ChangeRequest, Json, Path, PlanRequest, Planned,
     PostedSpec, Slug, Update, apart, require_type,
 };
+use crate::server::error::ServerError;
 use crate::server::runs;
 use crate::server::state::State;
 use crate::server::stream::events;
@@ -26,24 +27,21 @@ pub async fn plan(
     Path(Slug { slug }): Path<Slug>,
     Json(request): Json<PlanRequest>,
 ) -> Answer<Json<Planned>> {
-    let (name, PlanRequest { apply, waivers, store, with_file, no_refresh }) =
-        (caller.name(&slug).await?, request);
-    if store {
-        caller.require(Scope::Operate).map_err(|_| {
-            Error::Forbidden("storing a plan needs a token with the `operate` scope. Add --out FILE or --dry-run".into())
-        })?;
+    let PlanRequest { apply, waivers, store, with_file, no_refresh } = request;
+    let name = caller.name(&slug).await?;
+    if store && caller.require(Scope::Operate).is_err() {
+        return Err(Error::from(ServerError::MayNotStorePlan).into());
     }
-    let may_not_read_secrets = caller.require(Scope::Hiera).is_err();
+    let (dry_run, may_not_read_secrets) = (!store, caller.require(Scope::Hiera).is_err());
+    let options =
+        StageOptions { waivers, dry_run, no_refresh, plan_only: true, may_not_read_secrets };
     let planned = apart(&caller.context, async move |context| {
-        let staging = StageOptions {
-            waivers,
-            dry_run: !store,
-            no_refresh,
-            plan_only: true,
-            may_not_read_secrets,
-        };
-        let change = Action::Apply(apply).stage(context, &name, &staging).await?;
-        Planned::of(&change, with_file)?.saving(change, &staging).await
+        let change = Action::Apply(apply).stage(context, &name, &options).await?;
+        let planned = Planned::of(&change, with_file)?;
+        if store {
+            change.save().await?;
+        }
+        Ok(planned)
     });
     planned.await.map(Json)
 }
@@ -62,20 +60,9 @@ pub async fn plan_arml(
     require_type(&headers, &["application/yaml", "application/x-yaml", "text/yaml"])?;
     let text = yaml::decode("spec.yaml", &arml).map_err(Error::from)?.text().into();
     let spec = PostedSpec { text, name: None, folders: Default::default() };
-    let apply = Apply {
-        spec,
-        values: Default::default(),
-        site: None,
-        replace_spec: false,
-        update_library: false,
-    };
-    let request = PlanRequest {
-        apply,
-        waivers: Default::default(),
-        store: true,
-        with_file: false,
-        no_refresh: false,
-    };
+    let (values, waivers) = Default::default();
+    let apply = Apply { spec, values, site: None, replace_spec: false, update_library: false };
+    let request = PlanRequest { apply, waivers, store: true, with_file: false, no_refresh: false };
     Ok((StatusCode::ACCEPTED, plan(caller, slug, Json(request)).await?).into_response())
 }
 

@@ -19,6 +19,7 @@ use crate::api::{
     Action, Answer, Body, Caller, ChangeRequest, Exec, Id, Instance, Json, Output, Path, Planned,
     Problem, Query, Within, require_type,
 };
+use crate::server::error::ServerError;
 use crate::server::runs;
 use crate::server::state::{Server, State};
 use crate::server::stream::{events, received, relay};
@@ -79,8 +80,7 @@ pub async fn add(
     let read_model = caller.read_model(&environment).await?;
     let rows = query::list_instances(&caller.context, &read_model, Some(&role)).await?;
     let row = rows.into_iter().max_by_key(|it| Some(&it.facts.name) == added);
-    let row =
-        row.ok_or_else(|| Error::Refused(format!("`{role}` has been emptied meanwhile").into()))?;
+    let row = row.ok_or_else(|| Error::from(ServerError::RoleEmptied { role }))?;
     Ok(Json(Instance::of(row, Some(&read_model))))
 }
 
@@ -160,8 +160,8 @@ pub async fn logs(
         Output::Exit { .. } => Ok(Vec::new()),
         Output::Error { problem } => Err(io::Error::other(problem.detail)),
     });
-    Ok(([("content-type", "text/plain; charset=utf-8")], axum::body::Body::from_stream(chunks))
-        .into_response())
+    let body = axum::body::Body::from_stream(chunks);
+    Ok(([("content-type", "text/plain; charset=utf-8")], body).into_response())
 }
 
 /// Run a command in an instance's working folder
@@ -181,7 +181,7 @@ pub async fn exec(
     let lifecycle = access::connect(&caller.context, node.environment(), &id).await?;
     let mut body =
         StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
-    let (Exec { command }, rest) = read_command(&mut body).await?;
+    let (Exec { command }, rest) = read_command(&mut body).await.map_err(Error::from)?;
 
     let (sender, receiver) = mpsc::channel(16);
     tokio::spawn(async move {
@@ -194,28 +194,20 @@ pub async fn exec(
 }
 
 /// The command, and the input that was read along with it.
-async fn read_command(body: &mut (impl AsyncRead + Unpin)) -> Result<(Exec, Vec<u8>)> {
-    let malformed = |why: String| {
-        Error::Malformed(
-            format!(r#"start the body like {{"command": ["ls", "-l"]}}: {why}"#).into(),
-        )
-    };
+async fn read_command(body: &mut (impl AsyncRead + Unpin)) -> Result<(Exec, Vec<u8>), ServerError> {
+    let is_valid =
+        |words: &[String]| !words.is_empty() && !words.iter().any(|it| it.contains('\0'));
     let mut head = Vec::new();
     loop {
         head.reserve(head.len().max(4096));
-        let has_ended =
-            body.read_buf(&mut head).await.map_err(|it| malformed(it.to_string()))? == 0;
+        let has_ended = body.read_buf(&mut head).await? == 0;
         let mut values = serde_json::Deserializer::from_slice(&head).into_iter::<Exec>();
         match values.next() {
-            Some(Ok(exec))
-                if exec.command.is_empty() || exec.command.iter().any(|it| it.contains('\0')) =>
-            {
-                return Err(malformed("it needs a program, and no NUL".into()));
-            }
+            Some(Ok(exec)) if !is_valid(&exec.command) => return Err(ServerError::InvalidCommand),
             Some(Ok(exec)) => return Ok((exec, head[values.byte_offset()..].into())),
-            Some(Err(error)) if !error.is_eof() => return Err(malformed(error.to_string())),
+            Some(Err(error)) if !error.is_eof() => return Err(io::Error::from(error).into()),
             _ if has_ended || head.len() > LONGEST_COMMAND => {
-                return Err(malformed("it is cut short, or too long".into()));
+                return Err(ServerError::IncompleteCommand);
             }
             _ => {}
         }

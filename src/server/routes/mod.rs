@@ -11,6 +11,7 @@ mod upkeep;
 
 use std::sync::Arc;
 
+use ancor_conductor::query::Subject;
 use ancor_conductor::state::token::Scope;
 use axum::Router;
 use axum::extract::Request;
@@ -25,6 +26,7 @@ use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 use utoipa_axum::routes;
 
 use super::access;
+use crate::api::operations::graph::PictureFormat;
 use crate::api::operations::supervision::Doctor;
 use crate::api::{Need, Problem, operations, route_with};
 use crate::server::state::{Server, State};
@@ -43,11 +45,7 @@ const FILES: usize = 512 << 20;
         title = "ancor",
         description = "Plans and changes systems, and gives Puppet masters their data."
     ),
-    components(schemas(
-        Problem,
-        operations::graph::PictureFormat,
-        ancor_conductor::query::Subject
-    ))
+    components(schemas(Problem, PictureFormat, Subject))
 )]
 struct Document;
 
@@ -127,9 +125,8 @@ fn described(route: UtoipaMethodRouter<Arc<Server>>, need: Option<Need>) -> Rout
         Need::Everywhere(scope) => vec![word(scope), "all-environments".into()],
     });
     for path in routes.get_openapi_mut().paths.paths.values_mut() {
-        for operation in
-            [&mut path.get, &mut path.post, &mut path.put, &mut path.delete].into_iter().flatten()
-        {
+        let operations = [&mut path.get, &mut path.post, &mut path.put, &mut path.delete];
+        for operation in operations.into_iter().flatten() {
             operation.security =
                 scopes.clone().map(|scopes| vec![SecurityRequirement::new("token", scopes)]);
             operation.responses.responses.insert("default".into(), problem.clone().into());
@@ -143,13 +140,11 @@ fn described(route: UtoipaMethodRouter<Arc<Server>>, need: Option<Need>) -> Rout
 
 /// No cache may keep an instance's data, and no browser may run a user's text in a log or a picture.
 fn harden(mut response: Response) -> Response {
+    let policy = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
     let fixed = [
         (header::CACHE_CONTROL, "no-store"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (
-            header::CONTENT_SECURITY_POLICY,
-            "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'",
-        ),
+        (header::CONTENT_SECURITY_POLICY, policy),
     ];
     for (name, value) in fixed {
         response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));

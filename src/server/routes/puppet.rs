@@ -24,9 +24,8 @@ pub async fn report(
     Body(body): Body,
 ) -> Answer<Json<Receipt>> {
     let (certname, report) = Report::parse(&body)?;
-    let node = Node::if_found(
-        caller.node(within.environment.as_deref(), &certname, LookupClient::Master).await,
-    )?;
+    let found = caller.node(within.environment.as_deref(), &certname, LookupClient::Master).await;
+    let node = Node::if_found(found)?;
     if let Some(node) = &node {
         query::record_report(&caller.context, node, &report).await?;
     }

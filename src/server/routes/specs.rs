@@ -46,10 +46,8 @@ pub struct DiffRequest {
 ///
 /// A spec with errors is answered with 200 too.
 #[utoipa::path(post, path = "/v1/check", request_body = CheckRequest, responses((status = 200, body = Findings)))]
-pub async fn check(
-    server: State,
-    Json(CheckRequest { spec, values }): Json<CheckRequest>,
-) -> Answer<Json<Findings>> {
+pub async fn check(server: State, Json(request): Json<CheckRequest>) -> Answer<Json<Findings>> {
+    let CheckRequest { spec, values } = request;
     apart(&server, async move |server| {
         let found = StatelessSpec::diagnose(&spec.into_file()?, values, &server.context.library)?;
         Ok(Json(Findings::of(&found)))
@@ -64,19 +62,16 @@ pub async fn compile(server: State, Json(request): Json<CompileRequest>) -> Answ
     apart(&server, async move |server| {
         let (file, values) = (spec.into_file()?, Values { given: values, ..Values::default() });
         let spec = StatelessSpec::new(&file, &values, &server.context.library)?;
-        Ok(Json(
-            (&spec.compile(environment.as_deref().unwrap_or(DEFAULT_ENVIRONMENT), &prefix)?).into(),
-        ))
+        let environment = environment.as_deref().unwrap_or(DEFAULT_ENVIRONMENT);
+        Ok(Json(Files::from(&spec.compile(environment, &prefix)?)))
     })
     .await
 }
 
 /// Plan the change from one spec, as if deployed, to another
 #[utoipa::path(post, path = "/v1/diff", request_body = DiffRequest, responses((status = 200, body = PlanReport)))]
-pub async fn diff(
-    server: State,
-    Json(DiffRequest { old, new, values }): Json<DiffRequest>,
-) -> Answer<Json<PlanReport>> {
+pub async fn diff(server: State, Json(request): Json<DiffRequest>) -> Answer<Json<PlanReport>> {
+    let DiffRequest { old, new, values } = request;
     apart(&server, async move |server| {
         let (old, new) = (old.into_file()?, new.into_file()?);
         let [old, new] = StatelessSpec::pair(&old, &new, values, &server.context.library)?;

@@ -32,18 +32,17 @@ pub async fn version() -> Json<Version> {
 /// Tell whether the server reaches its store, can do its background work, and is not stopping
 #[utoipa::path(get, path = "/v1/health", responses((status = 200, body = Health)))]
 pub async fn health(server: State) -> Answer<Json<Health>> {
+    let unavailable = |code, why| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, code, why));
     match tokio::time::timeout(HEALTH_TIME, server.context.store().stamps()).await {
         _ if server.runs.is_stopping() => Err(runs::stopping()),
-        Ok(Ok(_)) if !server.troubles.all().is_empty() => Err(Problem::new(
-            StatusCode::SERVICE_UNAVAILABLE,
+        Ok(Ok(_)) if server.troubles.all().is_empty() => Ok(Json(Health { status: "ok" })),
+        Ok(Ok(_)) => unavailable(
             "supervisor",
-            "the supervisor or other background work is failing. `ancor doctor` and the server's log say why",
-        )),
-        Ok(Ok(_)) => Ok(Json(Health { status: "ok" })),
-        // Anyone may ask, so the cause goes only to the log.
-        _ => {
-            Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "store", "the store does not answer"))
-        }
+            "the supervisor or other background work is failing. `ancor doctor` and the server's \
+             log say why",
+        ),
+        // This route needs no token, so the response does not give the cause.
+        _ => unavailable("store", "the store does not answer"),
     }
 }
 
@@ -57,18 +56,14 @@ pub async fn openapi(server: State) -> Response {
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
 pub async fn metrics(server: State) -> Answer<Response> {
     let text = apart(&server, async |server| server.metrics.render(&server.context).await).await?;
-    Ok((
-        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        text,
-    )
-        .into_response())
+    let media_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    Ok(([(header::CONTENT_TYPE, media_type)], text).into_response())
 }
 
 /// Serves [`Doctor`], and adds the failures of this server's background work.
 pub async fn doctor(server: State, caller: Caller) -> Answer<Json<Vec<Finding>>> {
     let mut findings = apart(&caller, async |caller| Doctor::run(caller, ()).await).await?;
-    findings.extend(
-        server.troubles.all().into_iter().map(|(work, why)| Finding::new(work, Err(why), true)),
-    );
+    let failures = server.troubles.all().into_iter();
+    findings.extend(failures.map(|(work, why)| Finding::new(work, Err(why), true)));
     Ok(Json(findings))
 }
