@@ -13,7 +13,7 @@ use api::STACK;
 use cli::arguments::{Arguments, Command};
 use cli::output;
 
-/// Planning makes millions of small values, which this allocates faster and on larger pages.
+/// Planning allocates millions of small values, for which mimalloc is faster than the default.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

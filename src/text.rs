@@ -4,18 +4,17 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
-/// A cell for a value that may be absent.
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-/// A cell for a list.
+/// Joins items with commas. An empty list becomes a dash.
 pub fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     or_dash(Some(items.join(", ")).filter(|text| !text.is_empty()))
 }
 
-/// The word for a value, as its JSON has it.
+/// Returns the string that an enum's variant has in JSON.
 pub fn word(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().into()
 }

@@ -15,12 +15,12 @@ use super::error::ApiError;
 use super::{Answer, DEFAULT_ENVIRONMENT, Problem};
 use crate::text::word;
 
-/// What a route asks of a token.
+/// The permission that a route requires of a token.
 #[derive(Clone, Copy)]
 pub enum Need {
     Valid,
     Scope(Scope),
-    /// The scope, for all environments.
+    /// The token must have the scope, and must not be restricted to one environment.
     Everywhere(Scope),
 }
 
@@ -39,12 +39,12 @@ impl Need {
 #[derive(Clone)]
 pub struct Caller {
     pub context: Arc<Context>,
-    /// That of its token.
+    /// The id of the caller's token.
     pub id: String,
     pub grant: Grant,
-    /// A session has none.
+    /// The token's text. A dashboard session does not have it.
     pub token: Option<String>,
-    /// For a lookup, the stamps that its token was checked at. They serve for its data too.
+    /// For a lookup, the store's version when the token was checked. Reusing it saves a read.
     pub arrival: Option<VersionStamps>,
 }
 
@@ -61,7 +61,7 @@ impl Caller {
         Self { context, id, grant, token: None, arrival: None }
     }
 
-    /// A caller who may do everything: the user of the command line, or anyone on a server without tokens.
+    /// The user of the command line, or any client of a server without tokens, may do everything.
     pub fn unrestricted(context: Arc<Context>, name: &str) -> Self {
         let grant = Grant::everything(name);
         Self { context, id: String::new(), grant, token: None, arrival: None }
@@ -89,7 +89,7 @@ impl Caller {
         self.grant.has(scope).then_some(()).ok_or_else(missing)
     }
 
-    /// The environment with this name or id, which need not exist.
+    /// Resolves the name or id of an environment, which need not exist.
     pub async fn name(&self, asked: &str) -> Result<String> {
         let name = snapshot::resolve_name(&self.context, asked).await?.unwrap_or(asked.into());
         match self.grant.environment.clone() {
@@ -98,7 +98,7 @@ impl Caller {
         }
     }
 
-    /// The same, for one that must.
+    /// Resolves the name or id of an environment that must exist.
     pub async fn existing(&self, asked: &str) -> Result<String> {
         Ok(self.read_model(asked).await?.name().into())
     }
@@ -108,7 +108,7 @@ impl Caller {
         loaded.map_err(|it| self.discreet(it))
     }
 
-    /// Only who may see the other environments is told of them.
+    /// The usual help names other environments, which a restricted token must not learn of.
     fn discreet(&self, error: Error) -> Error {
         let is_restricted = self.grant.environment.is_some();
         match error {
@@ -119,7 +119,7 @@ impl Caller {
         }
     }
 
-    /// The one that is asked for, or else all that the caller may see.
+    /// Loads the requested environment, or else every environment that the caller may see.
     pub async fn read_models(&self, asked: Option<&str>) -> Result<Vec<ReadModel>> {
         match asked {
             Some(asked) => Ok(vec![self.read_model(asked).await?]),
@@ -127,7 +127,7 @@ impl Caller {
         }
     }
 
-    /// Those that [`Self::outlooks`] leaves out of all.
+    /// Lists the environments that [`Self::read_models`] skips because they cannot be read.
     pub async fn unreadable_environments(&self) -> Result<Vec<EnvironmentRow>> {
         match self.grant.environment {
             Some(_) => Ok(Vec::new()),
@@ -135,14 +135,14 @@ impl Caller {
         }
     }
 
-    /// A role's environment and slug, from its slug or its id.
+    /// Resolves a role's slug or id to its environment and its slug.
     pub async fn role(&self, asked: Option<&str>, role: &str) -> Result<(String, String)> {
         let usual = self.grant.environment.as_deref().unwrap_or(DEFAULT_ENVIRONMENT);
         let (environment, slug) = role.split_once(':').unwrap_or((asked.unwrap_or(usual), role));
         Ok((self.existing(environment).await?, slug.into()))
     }
 
-    /// An instance in the environment that is asked for, or else in any that the caller may see.
+    /// Finds an instance in the requested environment, or else in any that the caller may see.
     pub async fn node(&self, asked: Option<&str>, name: &str, asker: LookupClient) -> Result<Node> {
         let within = match asked {
             Some(asked) => Some(self.name(asked).await?),
@@ -153,7 +153,7 @@ impl Caller {
             None => self.context.store().stamps().await?,
         };
         match query::find_node_at(&self.context, &stamps, within.as_deref(), name, asker).await {
-            // A master may be set up before the first plan of its token's environment.
+            // A Puppet master may be set up before the first plan of its token's environment.
             Err(Error::NotFound { kind: "environment", .. }) if asked.is_none() => {
                 let help = "nothing is deployed".into();
                 Err(Error::NotFound { kind: "instance", name: name.into(), help })
@@ -162,7 +162,7 @@ impl Caller {
         }
     }
 
-    /// The same, by exactly its name or its id, for a request that acts on it.
+    /// Finds an instance only by its exact name or id, as a request that acts on it must.
     pub async fn instance(&self, asked: Option<&str>, name: &str) -> Result<Node> {
         let node = self.node(asked, name, LookupClient::Person).await?;
         if node.name() != name && node.id().as_str() != name {

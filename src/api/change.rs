@@ -1,4 +1,4 @@
-//! Asking for a plan or a change, and hearing how it goes.
+//! The bodies of requests for plans and changes, and the events that report a change's progress.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -241,7 +241,7 @@ impl Planned {
         Ok(Self { fingerprint, ..Self::for_terminal(change, with_file)? })
     }
 
-    /// Without the fingerprint, which only a server's clients use.
+    /// Skips computing the fingerprint, which only the clients of a server use.
     pub fn for_terminal(change: &Change, with_file: bool) -> Result<Self> {
         let file = with_file.then(|| change.to_file().to_bytes().map(Bytes)).transpose()?;
         let findings = Findings::of(change.warnings());

@@ -37,8 +37,8 @@ impl Description {
         self.operation.responses.responses.insert(status.to_string(), response.build().into());
     }
 
-    /// Adds the schema of a type to the document, and returns a reference to it. The schemas of
-    /// plain JSON have no name, so they are returned whole.
+    /// Adds a type's schema to the document and returns a reference to it. The schemas of untyped
+    /// JSON have no name, so they are returned inline.
     pub fn schema_of<T: ToSchema>(&mut self) -> RefOr<Schema> {
         if matches!(&*T::name(), "Value" | "Object") {
             return T::schema();

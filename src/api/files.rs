@@ -1,4 +1,4 @@
-//! Files in JSON.
+//! How specs and their files are sent as JSON.
 
 use std::collections::BTreeMap;
 
@@ -100,7 +100,7 @@ impl From<Files> for Bundle {
 }
 
 impl Files {
-    /// For files from a server, which must not be able to write outside the folder that they go in.
+    /// Rejects paths that would let a server write outside the destination folder.
     pub fn into_checked_bundle(self) -> Result<Bundle> {
         match self.0.keys().find(|path| !files::is_contained_path(path)) {
             Some(path) => Err(ApiError::FileOutsideFolder { path: path.clone() }.into()),

@@ -1,5 +1,5 @@
-//! The parts of an HTTP request. The server reads them, and refuses a wrong one with a [`Problem`].
-//! The client writes them.
+//! The parts of an HTTP request. The client writes them, and the server reads them. They wrap
+//! axum's extractors so that an invalid request is rejected with a [`Problem`].
 
 use axum::RequestExt;
 use axum::extract::{self, FromRequest, FromRequestParts, Request};
@@ -13,7 +13,6 @@ use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use super::{Answer, Description, Problem};
 
-/// The input of an operation.
 pub trait Input: Sized + Send + 'static {
     fn read(request: &mut Request) -> impl Future<Output = Answer<Self>> + Send;
     fn write(self, request: &mut Outgoing);
@@ -23,7 +22,7 @@ pub trait Input: Sized + Send + 'static {
 /// A request that the client is about to send.
 #[derive(Default)]
 pub struct Outgoing {
-    /// The values of the parameters, by name. Those that the route's path names go into the path.
+    /// The parameters by name. Any that the route's path does not name go into the query.
     pub parameters: Map<String, Value>,
     /// The media type and the content.
     pub body: Option<(&'static str, axum::body::Bytes)>,
@@ -39,7 +38,7 @@ fn too_large(limit: &str) -> Problem {
     Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too-large", why)
 }
 
-/// Spares reading up to the limit, where a client has said that it will send more.
+/// Rejects a request by its `Content-Length`, before any of its body is read.
 pub fn refuse_large(headers: &HeaderMap, limit: usize) -> Answer<()> {
     let length = headers.get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
     match length.is_some_and(|it: usize| it > limit) {
@@ -104,7 +103,7 @@ impl<S: Send + Sync> FromRequest<S> for Body {
     }
 }
 
-/// Refuses a body of any other type. The first is the one to suggest.
+/// Rejects a body of an unknown media type. The error suggests the first of `known`.
 pub fn require_type(headers: &HeaderMap, known: &[&str]) -> Answer<()> {
     let value = headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok());
     let given = value.and_then(|it| it.split(';').next()).unwrap_or_default().trim();
@@ -114,7 +113,7 @@ pub fn require_type(headers: &HeaderMap, known: &[&str]) -> Answer<()> {
     Err(rejected(StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("send this as {}", known[0])))
 }
 
-/// For requests that change something, where an ignored `?dry_run=true` would do harm.
+/// Guards requests that change something, where ignoring `?dry_run=true` would do harm.
 pub fn refuse_unknown_parameters(uri: &Uri) -> Answer<()> {
     let mut names =
         uri.query().unwrap_or_default().split('&').filter_map(|it| it.split('=').next());
@@ -187,7 +186,7 @@ impl Input for () {
     fn describe(_: &mut Description) {}
 }
 
-/// Reading a body uses the request up, so a body must come second.
+/// Reading a body consumes the request, so the body must be the second of a pair.
 impl<A: Input, B: Input> Input for (A, B) {
     async fn read(request: &mut Request) -> Answer<Self> {
         Ok((A::read(request).await?, B::read(request).await?))

@@ -1,5 +1,5 @@
-//! The operations that the command line and the server share, and the bodies of their requests and
-//! answers. The doc comments on those bodies are the text of the OpenAPI document.
+//! The operations that the command line and the server share, with their requests and responses.
+//! Doc comments on types that derive `ToSchema` or `IntoParams` appear in the OpenAPI document.
 
 mod caller;
 mod change;

@@ -10,8 +10,8 @@ use utoipa_axum::router::UtoipaMethodRouter;
 
 use super::{Answer, Caller, Description, Input, Reply, apart};
 
-/// Something that a user can ask for, which has one answer. The command line runs an operation in
-/// its own process or sends it to a server, and the server runs the same `run`.
+/// A request that has a single response. The command line runs an operation in its own process or
+/// sends it to a server, and the server calls the same `run`.
 pub trait Operation: 'static {
     /// The method and the path, such as `GET /v1/environments/{slug}`.
     const ROUTE: &str;
@@ -19,7 +19,7 @@ pub trait Operation: 'static {
     const ABOUT: &str;
     /// One of `Path`, `Query`, `Json` and `Body`, or a pair of them.
     type Input: Input;
-    /// The form of the answer over HTTP, such as `Json<T>` or `List<T>`.
+    /// The form of the HTTP response, such as `Json<T>` or `List<T>`.
     type Reply: Reply;
 
     async fn run(caller: &Caller, input: Self::Input) -> ancor_conductor::Result<ValueOf<Self>>;

@@ -53,7 +53,7 @@ pub struct Task {
 }
 
 impl Instance {
-    /// `depends_on` comes from the outlook, if there is one.
+    /// `depends_on` is filled in only if a read model is given.
     pub fn of(InstanceRow { facts, public_ip }: InstanceRow, model: Option<&ReadModel>) -> Self {
         let address = |ip_address: Ipv4Addr| Address { id: ip_address.to_string(), ip_address };
         let members = |read_model: &ReadModel| {

@@ -1,4 +1,4 @@
-//! Errors as RFC 9457 problems, with enough in them for a client to print what the server would.
+//! Errors as RFC 9457 problems. A client can rebuild the error, and print it as a local run would.
 
 use std::collections::BTreeMap;
 
@@ -140,7 +140,7 @@ impl From<Error> for Problem {
     }
 }
 
-/// The words that it leaks are few, since a client is a command that ends.
+/// Leaking a few short strings is harmless, because only a command that is about to exit does this.
 impl From<Problem> for Error {
     fn from(Problem { code, detail, more, .. }: Problem) -> Self {
         match (code.as_str(), *more) {

@@ -1,5 +1,4 @@
-//! The forms that the answer of an operation takes over HTTP. The server writes them, and the client
-//! reads them.
+//! The forms of an operation's HTTP response. The server writes them, and the client reads them.
 
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
@@ -126,7 +125,7 @@ impl Reply for Accepted {
 }
 
 impl Page {
-    /// Answers with the page that a request asks for, and calls `show` only on the items in it. The
+    /// Responds with the requested page, and calls `show` only on the items in that page. The
     /// original ANCOR's client expects a plain array, so the paging goes in headers.
     pub fn respond<T, U: Serialize>(
         all: Vec<T>,

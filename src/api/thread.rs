@@ -6,10 +6,10 @@ use tokio::task::JoinHandle;
 
 use super::{Answer, Problem};
 
-/// The stack size of a main thread, so that a server can plan whatever a terminal can.
+/// The stack size of a main thread, so that a server can plan anything that the command line can.
 pub const STACK: usize = 8 << 20;
 
-/// Runs `work` on a clone of `shared`, and waits for the result.
+/// Runs `work` on its own thread with a clone of `shared`, and waits for the result.
 pub async fn apart<S: Clone + Send + 'static, T: Send + 'static>(
     shared: &S,
     work: impl AsyncFnOnce(&S) -> Result<T> + Send + 'static,

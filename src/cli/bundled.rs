@@ -11,7 +11,7 @@ static EXAMPLES: Dir = include_dir!("$CARGO_MANIFEST_DIR/arml-examples");
 static LIBRARY: Dir = include_dir!("$CARGO_MANIFEST_DIR/role-implementations");
 static MODULE: Dir = include_dir!("$CARGO_MANIFEST_DIR/puppet-module");
 
-/// What `init` calls the module for a master.
+/// The name under which `init` offers the module for a Puppet master.
 pub const PUPPET_MODULE: &str = "puppet-module";
 
 pub fn library() -> Library {
@@ -24,8 +24,7 @@ pub fn examples() -> Vec<Source> {
     bundle(&EXAMPLES).iter().map(source).collect()
 }
 
-/// An example's spec, and copies of the implementations that it uses. Beside the spec, they are used
-/// in place of the library's.
+/// Returns an example's spec with copies of its implementations, which override the library's.
 pub fn example(name: &str) -> Result<Bundle> {
     if name == PUPPET_MODULE {
         return Ok(bundle(&MODULE));
@@ -55,7 +54,7 @@ fn bundle(root: &Dir) -> Bundle {
     while let Some(folder) = folders.pop() {
         folders.extend(folder.dirs().filter(|it| !it.path().ends_with("__pycache__")));
         for file in folder.files() {
-            // Modes are not embedded.
+            // File modes are not embedded, so a script is recognised by its first line.
             let executable = file.contents().starts_with(b"#!");
             let embedded = File { executable, ..File::new(file.contents()) };
             bundle.insert(file.path().to_string_lossy(), embedded);

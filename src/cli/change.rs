@@ -32,7 +32,7 @@ impl Cli {
             self.backend.plan(&self.environment, edit(&file, spec)?, options, out.is_some()).await
         };
         let planned = match plan(dry_run).await {
-            // A pipeline's token makes the file, and leaves alone what is pending.
+            // A token with only the `plan` scope may write a plan file, but not store the plan.
             Err(Error::Forbidden(_)) if out.is_some() && !dry_run => {
                 dry_run = true;
                 plan(dry_run).await?
@@ -42,7 +42,7 @@ impl Cli {
         let Planned { report, findings, file, .. } = planned;
         output::diagnostics(&findings.into_diagnostics());
         if let Some((path, file)) = out.zip(file) {
-            // It holds the spec's data and its parameters.
+            // The file is private because it holds the spec's data and parameters.
             files::replace(path, &file.0, 0o600)?;
         }
         done(self.json, &report, plan_text::render(&report))?;
@@ -95,7 +95,7 @@ impl Cli {
         self.change(Request::RemoveEnvironment, Some(confirm), options).await
     }
 
-    /// Shows the plan, asks if `confirm` says so, runs it, and prints where the system answers.
+    /// Shows the plan, asks for confirmation if needed, runs the plan, and prints the endpoints.
     pub async fn change(
         &self,
         request: Request<'_>,
@@ -121,7 +121,7 @@ impl Cli {
                 true => "Remove it, with all data that is not in a volume?",
                 false => "Go ahead?",
             };
-            // The runtime would wait for a blocking task of its own at its end, and so for the answer.
+            // Use a plain thread, because a runtime waits for its blocking tasks when it ends.
             let (answer, answered) = tokio::sync::oneshot::channel();
             std::thread::spawn(move || answer.send(ask(question)));
             tokio::select! {

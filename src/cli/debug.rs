@@ -1,4 +1,4 @@
-//! `ancor debug`.
+//! `ancor debug`: stepping through a change, reading and replaying traces, and exploring orders.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -172,7 +172,7 @@ async fn list(cli: Cli) -> Result<Status> {
     Ok(0)
 }
 
-/// From a file, or else from the environment.
+/// Reads a trace from a file, or from the environment if `name` is absent or is a revision.
 async fn read(name: Option<&Path>, global: &Global) -> Result<Trace> {
     let revision = name.filter(|it| !it.exists()).and_then(|it| it.to_str()?.parse().ok());
     if let Some(path) = name.filter(|_| revision.is_none()) {
@@ -183,7 +183,7 @@ async fn read(name: Option<&Path>, global: &Global) -> Result<Trace> {
     cli.call::<ShowTrace>((cli.slug(), Query(Which { revision }))).await
 }
 
-/// It holds the spec's files and its parameters.
+/// The file is private because a trace holds the spec's files and parameters.
 fn write(path: &Path, trace: &Trace) -> Result<()> {
     Ok(files::replace(path, trace.to_text().as_bytes(), 0o600)?)
 }
@@ -270,7 +270,7 @@ async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
         (None, Some(false)) => "Not reproduced: nothing went wrong.".into(),
         (None, _) => "Replayed, and the scratch environment is removed.".into(),
     };
-    // With commands, each answer is a line of its own.
+    // The JSON is on one line, like the console's output that may come before it.
     output::say(if global.json { json!(replayed).to_string() } else { text });
     Ok(if replayed.finding.is_some() { 3 } else { 0 })
 }

@@ -1,4 +1,4 @@
-//! `ancor environment`.
+//! `ancor environment`: planning, committing, inspecting and managing an environment.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! `graph`, of a spec or of an environment.
+//! `ancor graph`: drawing a spec or an environment.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! The commands that only look.
+//! Read-only commands: listing goals, roles and tasks, looking up data, and `doctor`.
 
 use ancor_conductor::query::RoleRow;
 use ancor_conductor::state::endpoint::Endpoint;
@@ -49,7 +49,7 @@ impl Cli {
         Ok(0)
     }
 
-    /// With a `host`, only its variables.
+    /// Prints the whole inventory, or only the variables of `host`.
     pub async fn inventory(&self, host: Option<&str>, reveal: bool) -> Result<Status> {
         let input = (self.slug(), Query(hiera::Reveal { reveal }));
         let all = self.call::<ShowInventory>(input).await?.0;
@@ -63,7 +63,7 @@ impl Cli {
         Ok(0)
     }
 
-    /// JSON is YAML too, and the only kind in which Ruby takes all text for text.
+    /// Puppet expects YAML. JSON is valid YAML, in which Ruby never reads a string as another type.
     pub async fn classify(&self, within: Option<&str>, certname: &str) -> Result<Status> {
         let (certname, environment) = (certname.into(), within.map(Into::into));
         let input = (Path(Certname { certname }), Query(Within { environment }));

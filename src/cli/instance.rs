@@ -1,4 +1,4 @@
-//! `ancor instance`.
+//! `ancor instance`: listing and changing instances, reading their logs and running commands.
 
 use std::io::ErrorKind;
 
@@ -126,7 +126,7 @@ impl Cli {
     }
 }
 
-/// Runs a command on an instance with this process's output, until it ends or Ctrl-C.
+/// Runs a command with this process's standard output and error, until it ends or Ctrl-C.
 async fn attached(command: impl AsyncFnOnce(Streams) -> Result<Status>) -> Result<Status> {
     let (input, mut output, mut errors) = (&mut io::empty(), io::stdout(), io::stderr());
     let outcome = tokio::select! {

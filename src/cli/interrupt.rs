@@ -1,4 +1,4 @@
-//! Ctrl-C. The first asks for a halt, and the second leaves at once.
+//! Handles Ctrl-C during a run. The first press requests a halt, and the second exits at once.
 
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
@@ -9,12 +9,11 @@ use tokio::sync::watch;
 use super::error::CliError;
 use super::progress::Progress;
 
-/// What is at stake.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Work {
-    /// The journal lets it end at any moment.
+    /// A change is journalled, so the process can safely end at any moment.
     Change,
-    /// It has to be removed, so being told to end, or losing the terminal, also asks for a halt.
+    /// Scratch environments must be removed, so SIGTERM and SIGHUP also request a halt.
     Scratch,
 }
 
@@ -46,7 +45,7 @@ pub async fn guard<T>(
         Err(error.into())
     };
     tokio::select! {
-        // A terminal's Ctrl-C also reaches the hooks, whose failure must not be taken for a finding.
+        // Ctrl-C also kills the hooks. Check for it first, so that their failure is not a finding.
         biased;
         outcome = interrupted => outcome,
         outcome = work(controls) => outcome,

@@ -1,4 +1,4 @@
-//! From a parsed command to the conductor's operation, and from its result to output.
+//! The command line. [`run`] passes each parsed command to the module that implements it.
 
 pub mod arguments;
 mod backend;

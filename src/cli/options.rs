@@ -186,7 +186,7 @@ impl Global {
         self.environment.as_deref().unwrap_or(DEFAULT_ENVIRONMENT)
     }
 
-    /// The original ANCOR's two options win, since they can only have been typed.
+    /// `--host` and `--port` override `--server`, whose value may come from `ANCOR_SERVER`.
     pub fn server(&self) -> Option<String> {
         if self.host.is_none() && self.port.is_none() {
             return self.server.clone().filter(|url| !url.is_empty());

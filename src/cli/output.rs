@@ -1,4 +1,4 @@
-//! Results to standard output, and everything else to standard error.
+//! Printing. Results go to standard output, and everything else goes to standard error.
 
 use std::fmt::Display;
 use std::io::{BufWriter, ErrorKind, IsTerminal, Write};
@@ -12,9 +12,9 @@ use crate::text::word;
 
 const MOST_DIAGNOSTICS: usize = 100;
 
-/// Prints a line of the result. A reader that has gone away must not stop a change half way.
+/// Prints a line of the result. A closed pipe is ignored, so that it cannot abort a change.
 pub fn say(line: impl Display) {
-    // Standard output alone would write each line of a long result on its own.
+    // Without a buffer, each line of a long result would be a separate write.
     let mut output = BufWriter::new(std::io::stdout().lock());
     match writeln!(output, "{line}").and_then(|()| output.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
@@ -82,7 +82,6 @@ pub fn diagnostics<'a>(diagnostics: impl IntoIterator<Item = &'a Diagnostic>) {
     }
 }
 
-/// Shows what a step has printed.
 pub fn quote(output: &str) {
     output.lines().for_each(|line| tell(format_args!("  | {line}")));
 }

@@ -1,4 +1,4 @@
-//! A plan as text.
+//! Formats a plan for the terminal.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! A running change: live on a terminal, and one plain line per event elsewhere.
+//! Shows a change's progress, with bars on a terminal and one line per event elsewhere.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -18,11 +18,11 @@ pub struct Progress {
 
 impl Progress {
     pub fn new() -> Self {
-        // Log lines would tear the progress bars.
+        // Log lines would garble the progress bars.
         if tracing::enabled!(Level::DEBUG) { Self::plain() } else { Self::on(MultiProgress::new()) }
     }
 
-    /// Lines also on a terminal, which a prompt can then share.
+    /// Prints lines even on a terminal, so that a prompt can share the terminal.
     pub fn plain() -> Self {
         Self::on(MultiProgress::with_draw_target(ProgressDrawTarget::hidden()))
     }

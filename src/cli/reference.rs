@@ -1,4 +1,4 @@
-//! What other programs read to help a user: ARML's schema, completions and man pages.
+//! The commands that print ARML's schema, shell completions and man pages.
 
 use std::path::Path;
 
@@ -17,7 +17,7 @@ pub fn schema() -> Result<Status> {
 }
 
 pub fn completions(shell: Shell) -> Result<Status> {
-    // Through a buffer, since the generator panics when a write fails.
+    // Write to a buffer, because the generator panics when a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "ancor", &mut script);
     print(&script)

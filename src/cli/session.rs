@@ -16,10 +16,10 @@ use crate::api::{
     Caller, DEFAULT_ENVIRONMENT, Operation, Path, Query, Reply, Slug, ValueOf, Within,
 };
 
-/// A process's exit status.
+/// The exit status of the process.
 pub(super) type Status = i32;
 
-/// What the commands that have state share.
+/// The context of a command that acts on a store or a server.
 pub(super) struct Cli {
     pub backend: Backend,
     pub environment: String,
@@ -42,12 +42,12 @@ impl Cli {
         self.backend.call::<O>(input).await
     }
 
-    /// The environment, for an operation that takes it in its path.
+    /// Returns the environment as a path parameter.
     pub fn slug(&self) -> Path<Slug> {
         Slug::path(&self.environment)
     }
 
-    /// The environment, for an operation that takes it in its query.
+    /// Returns the environment as a query parameter.
     pub fn within(&self) -> Query<Within> {
         Query(Within { environment: Some(self.environment.clone()) })
     }
@@ -68,7 +68,8 @@ impl Cli {
     }
 }
 
-/// A master runs `enc` as its own user, whose empty home would take every node's classes away.
+/// Fails if there is no store. A Puppet master runs `enc` as its own user, and an empty store in
+/// that user's home would remove the classes of every node.
 pub(super) fn require_state(global: &Global) -> Result<()> {
     if global.server().is_some() {
         return Ok(());
@@ -81,7 +82,7 @@ pub(super) fn require_state(global: &Global) -> Result<()> {
     }
 }
 
-/// The home, and its configuration.
+/// Returns ancor's home folder and the configuration, with environment variables applied.
 pub(super) fn settings(global: &Global) -> Result<(PathBuf, Config)> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let default_home = || Some(std::env::home_dir()?.join(".ancor"));
@@ -109,7 +110,7 @@ pub(super) fn relay_command() -> Vec<std::ffi::OsString> {
     std::env::current_exe().map(|it| vec![it.into(), "relay".into()]).unwrap_or_default()
 }
 
-/// Prints a short result in the form that was asked for.
+/// Prints a result as JSON or as text, and returns the exit status for success.
 pub(super) fn done(as_json: bool, json: impl serde::Serialize, text: String) -> Result<Status> {
     match as_json {
         true => output::json(&json),

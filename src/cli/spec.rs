@@ -28,7 +28,7 @@ pub fn init(example: &str, folder: &Path, as_json: bool) -> Result<Status> {
     done(as_json, json!({ "spec": spec }), format!("Wrote {spec}. Run it with: ancor up {spec}"))
 }
 
-/// Only `check` gives advice.
+/// Prints a spec's warnings. Advice is printed only by `check`.
 fn warn(spec: &StatelessSpec) {
     output::diagnostics(spec.diagnostics().iter().filter(|it| it.severity == Severity::Warning));
 }
@@ -91,7 +91,7 @@ pub fn check(specs: &[PathBuf], format: Format, set: &ValueOptions, json: bool) 
     Ok((count(Severity::Error) > 0).into())
 }
 
-/// A workflow command. Escaping keeps a spec's text from starting another.
+/// Formats a GitHub workflow command. Escaping stops a spec's text from injecting another command.
 fn as_annotation(found: &Diagnostic) -> String {
     let escape = |text: &str| text.replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A");
     let level = match found.severity {

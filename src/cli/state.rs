@@ -1,4 +1,4 @@
-//! `ancor state`.
+//! `ancor state`: exporting and importing all the state of a store.
 
 use std::fs::File;
 use std::io::Read;

@@ -1,4 +1,4 @@
-//! Health, and the supervisor.
+//! The commands that check health, and that read and control the supervisor.
 
 use std::collections::BTreeMap;
 
@@ -72,7 +72,6 @@ impl Cli {
     }
 }
 
-/// What the supervisor is doing for an environment.
 pub fn describe(supervision: &Supervision) -> String {
     match supervision {
         Supervision { paused: true, .. } => "paused".into(),

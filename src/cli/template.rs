@@ -1,4 +1,4 @@
-//! `ancor template`.
+//! `ancor template`: publishing templates, and requesting environments from them.
 
 use std::path::PathBuf;
 
@@ -250,7 +250,7 @@ impl Cli {
         done(self.json, it, lines.join("\n"))
     }
 
-    /// Waits for what has been granted, but not for an approval.
+    /// Waits for a queued action, but not for an approval, and then prints the request.
     async fn see_through(&self, row: RequestRow, wait: Wait) -> Result<Status> {
         if wait.no_wait || !row.is_queued {
             return self.show_request(&row);

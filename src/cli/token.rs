@@ -1,4 +1,4 @@
-//! `ancor token`.
+//! `ancor token`: creating, listing and revoking API tokens.
 
 use ancor_conductor::Result;
 use ancor_conductor::state::token::{Grant, Scope};
@@ -43,7 +43,7 @@ fn scope() -> impl TypedValueParser<Value = Scope> {
 }
 
 impl Cli {
-    /// `only` is the environment that was named, if one was.
+    /// `only` is the environment given with `-e`, to which a new token is restricted.
     pub async fn token(&self, command: TokenCommand, only: Option<String>) -> Result<Status> {
         match command {
             TokenCommand::Create { name, scopes } => {

@@ -12,7 +12,7 @@ use super::error::CliError;
 use super::options::ValueOptions;
 
 impl ValueOptions {
-    /// Single values win over files of values, and a later file over an earlier one.
+    /// Single values override `--values` files, and a later file overrides an earlier one.
     pub fn assignments(&self) -> Result<ParameterValues> {
         let mut single = ParameterValues::new();
         let mut give = |name: &String, value: Value| {
@@ -23,7 +23,7 @@ impl ValueOptions {
         for (name, text) in &self.set {
             give(name, text.as_str().into())?;
         }
-        // Neither error repeats the argument, which is the secret itself if a `$` has slipped in.
+        // Neither error repeats the argument, because a stray `$` would make it the secret itself.
         for (name, path) in &self.set_file {
             let unread = |cause| CliError::UnreadableValue { name: name.clone(), cause };
             give(name, read_text(Path::new(path)).map_err(unread)?.into())?;
@@ -42,7 +42,7 @@ impl ValueOptions {
         Ok(all)
     }
 
-    /// For a command that has no environment to keep values.
+    /// Returns the values for a stateless command, which has no stored values to add.
     pub fn alone(&self) -> Result<Values> {
         Ok(Values { given: self.assignments()?, ..Values::default() })
     }

@@ -1,4 +1,4 @@
-//! `volume`.
+//! `ancor volume`: listing and deleting volumes.
 
 use ancor_conductor::Result;
 use ancor_conductor::query::VolumeRow;

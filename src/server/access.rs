@@ -1,4 +1,4 @@
-//! Who is asking, and what they may see and do.
+//! Middleware that authenticates API requests and checks their permissions.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::api::{Answer, Caller, Need, Problem, refuse_large, refuse_unknown_par
 
 const TOKEN_CHECKS: Duration = Duration::from_millis(200);
 
-/// Comes before a request's body is read.
+/// Checks a request's token, parameters and size before its body is read.
 pub(super) async fn admit(
     State((server, need, limit)): State<(Arc<Server>, Need, usize)>,
     mut request: Request,
@@ -64,7 +64,7 @@ pub(super) async fn pass(caller: Caller, mut request: Request, next: Next) -> Re
     response
 }
 
-/// Returns once the caller's token has been revoked, which must end a stream.
+/// Returns once the caller's token is revoked. A stream must end at that point.
 pub(super) async fn revoked(caller: &Caller) -> Problem {
     let Some(token) = &caller.token else { return std::future::pending().await };
     loop {
@@ -101,8 +101,8 @@ fn token_in(headers: &HeaderMap, need: Need) -> Option<String> {
     }
 }
 
-/// Without tokens, any page in the user's browser could reach a server on loopback: directly, or
-/// under a name of its own that it has pointed there.
+/// Protects a server without tokens from web pages in the user's browser, which could otherwise
+/// reach loopback directly or by DNS rebinding.
 pub(super) async fn refuse_foreign(request: Request, next: Next) -> Answer<Response> {
     if is_foreign(&request) {
         return Err(Error::from(ServerError::ForeignRequest).into());

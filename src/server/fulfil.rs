@@ -1,4 +1,4 @@
-//! Carries out the requests for environments. Every server does, and an environment's lease picks one.
+//! Carries out approved requests. Every server tries, and the environment's lease chooses one.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The socket, and TLS on it.
+//! Opens the server's socket and serves on it, with TLS if that is configured.
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::PathBuf;
@@ -16,16 +16,16 @@ use tracing::{info, warn};
 use super::error::ServerError;
 use super::options::ServeOptions;
 
-/// For a request's head to arrive, and so also for a connection to be idle.
+/// The time limit for a request's headers to arrive, which also limits idle connections.
 const HEAD_TIME: Duration = Duration::from_secs(120);
-/// For answers that are under way at the end. Streams are then cut.
+/// How long responses may continue at shutdown. Streams are cut off after that.
 const GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Listener {
     pub url: String,
     socket: TcpListener,
     tls: Option<(RustlsConfig, [PathBuf; 2])>,
-    /// Caught from before the address is announced, also without TLS, so that a service
+    /// SIGHUP is caught before the address is announced, even without TLS, so that a service
     /// manager's reload never ends the server.
     hangups: Signal,
 }

@@ -1,4 +1,4 @@
-//! What Prometheus scrapes.
+//! The metrics that Prometheus scrapes.
 
 use std::time::Instant;
 
@@ -19,7 +19,8 @@ use crate::text::word;
 
 type Labels = Vec<(&'static str, String)>;
 
-/// What this server has done. What the store holds is read at each scrape.
+/// Counts this server's activity. Metrics about environments are read from the store at each
+/// scrape.
 pub(super) struct Metrics {
     requests: Family<Labels, Counter>,
     seconds: Family<Labels, Histogram, fn() -> Histogram>,
@@ -38,7 +39,7 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    /// Labels are a route's pattern and a known method, so that no client can add series.
+    /// Labels hold only route patterns and known methods, so that a client cannot add series.
     pub async fn measure(&self, request: Request, next: Next) -> Response {
         let route = request.extensions().get::<MatchedPath>().map_or("none", MatchedPath::as_str);
         let is_known =

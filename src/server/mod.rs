@@ -1,4 +1,4 @@
-//! `ancor serve`: the conductor's operations over HTTP.
+//! `ancor serve`: the API, the dashboard, and the background work of a server.
 
 mod access;
 mod dashboard;
@@ -27,7 +27,7 @@ use crate::api::spawn_apart;
 pub(crate) use options::ServeOptions;
 use state::Server;
 
-/// Serves until it is told to stop. `announce` gets its URL.
+/// Serves until SIGINT or SIGTERM. `announce` is called with the URL once the socket is open.
 pub async fn serve(
     context: Context,
     options: &ServeOptions,
@@ -64,7 +64,7 @@ pub async fn serve(
     if !options.no_supervisor {
         monitor("the supervisor", spawn_apart(&server, async |it| supervise::lead(it).await));
     }
-    // Lookups are answered to the end, since a step that is running may be a Puppet run.
+    // Keep serving lookups during shutdown, because a running step may be a Puppet run.
     let stopping = async {
         stop().await;
         info!("stopping after the steps that are running; the next server goes on from there");
@@ -73,7 +73,7 @@ pub async fn serve(
     listener.serve(routes::all(&server, dashboard::routes(&server)?), stopping).await
 }
 
-/// It goes to a file, because a service's output is usually kept where others can read it.
+/// Writes the first token to a file, because other users can often read a service's output.
 async fn first_token(context: &Context) -> Result<()> {
     let (path, mut shown) = (context.home.join("first-token"), String::new());
     let hand_over = |token: &str| {

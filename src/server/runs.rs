@@ -1,5 +1,4 @@
-//! The changes that this server runs in the background: those that it accepts, and those that a
-//! dead server has left.
+//! Runs changes in the background: those that this server accepts, and those of dead servers.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -20,19 +19,19 @@ use super::troubles::Complaint;
 use crate::api::{Answer, ChangeRequest, Planned, Problem, Update, spawn_apart};
 
 const ORPHAN_CHECKS: Duration = Duration::from_millis(500);
-/// Before this server tries an orphan again that it could not take.
+/// How long to wait before trying again to take over the same change.
 const SECOND_TRY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Runs {
     is_stopping: watch::Sender<bool>,
-    /// Each run holds it for reading.
+    /// Each running change holds a read lock, so that shutdown can wait with the write lock.
     running: RwLock<()>,
 }
 
 pub(super) struct Accepted {
     pub planned: Planned,
-    /// Empty for a dry run.
+    /// A dry run sends no updates.
     pub updates: mpsc::UnboundedReceiver<Update>,
 }
 
@@ -45,12 +44,12 @@ impl Runs {
         let _ = self.is_stopping.subscribe().wait_for(|it| *it).await;
     }
 
-    /// Keeps the server from ending, unless it has begun to.
+    /// Returns a guard that delays shutdown, or `None` if shutdown has already begun.
     pub fn enter(&self) -> Option<RwLockReadGuard<'_, ()>> {
         self.running.try_read().ok().filter(|_| !self.is_stopping())
     }
 
-    /// Returns once the steps that are running have ended.
+    /// Halts every change, and waits for the steps that are running.
     pub async fn wind_down(&self) {
         self.is_stopping.send_replace(true);
         drop(self.running.write().await);
@@ -62,7 +61,7 @@ pub(super) fn stopping() -> Problem {
     Problem::new(StatusCode::SERVICE_UNAVAILABLE, "stopping", detail)
 }
 
-/// Returns once the change is durable, and lets it run on.
+/// Plans a change and returns once it is stored. The change then runs in the background.
 pub(super) async fn start(
     server: &Arc<Server>,
     environment: String,
@@ -146,7 +145,7 @@ pub(super) async fn withdraw(server: &Server, environment: &str, withdrawal: Sta
     }
 }
 
-/// Finishes every change whose server has died, for as long as this one lives.
+/// Takes over every change whose server has died, until this server stops.
 pub(super) async fn adopt_orphans(server: Arc<Server>) {
     let (mut orphans, mut tried) = (Orphans::default(), HashMap::new());
     let mut complaint = Complaint::default();

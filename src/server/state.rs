@@ -10,7 +10,6 @@ use super::runs::Runs;
 use super::troubles::Troubles;
 use crate::api::Caller;
 
-/// What every request shares.
 pub(super) struct Server {
     pub context: Arc<Context>,
     pub has_tokens: bool,
@@ -18,14 +17,14 @@ pub(super) struct Server {
     pub metrics: Metrics,
     pub runs: Runs,
     pub troubles: Troubles,
-    /// Made with the routes, before the first request.
+    /// The OpenAPI document is built with the routes, before the first request.
     pub document: OnceLock<OpenApi>,
 }
 
 pub(super) type State = axum::extract::State<Arc<Server>>;
 
 impl Server {
-    /// The caller of every request on a server without tokens.
+    /// Returns the caller of every request on a server without tokens.
     pub fn anyone(&self) -> Caller {
         Caller::unrestricted(self.context.clone(), "anyone")
     }

@@ -1,4 +1,4 @@
-//! Answers that go on: server-sent events, and a command's output as such events.
+//! Streaming responses: server-sent events, and a command's output as such events.
 
 use std::convert::Infallible;
 use std::io;
@@ -22,7 +22,7 @@ use crate::api::{Bytes, Caller, Output};
 
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Each item is an object whose `event` names it.
+/// Each item must serialize to an object, whose `event` field becomes the event's name.
 pub(super) fn events(items: impl Stream<Item = impl Serialize> + Send + 'static) -> Response {
     let events = items.map(|item| {
         let item = json!(item);
@@ -38,7 +38,7 @@ pub(super) fn received<T: Send>(mut receiver: mpsc::Receiver<T>) -> impl Stream<
     stream::poll_fn(move |context| receiver.poll_recv(context))
 }
 
-/// Runs a command on an instance for as long as the caller listens, and may.
+/// Streams a command's output until it ends, the client disconnects, or the token is revoked.
 pub(super) async fn relay(
     caller: Caller,
     sender: mpsc::Sender<Output>,

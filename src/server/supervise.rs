@@ -1,4 +1,4 @@
-//! Runs the supervisor. Of the servers that share a store, one at a time does.
+//! Runs the supervisor. Of the servers that share a store, only the holder of a lease does so.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -44,13 +44,13 @@ pub(super) async fn lead(server: &Arc<Server>) {
     }
 }
 
-/// Gives each environment a thread, so that none waits for another's checks or plans.
+/// Gives each environment a thread, so that one environment's checks or plans delay no other.
 async fn assign(server: &Arc<Server>, lease: &Arc<Lease>) {
     let mut threads = HashMap::<String, JoinHandle<()>>::new();
     let mut complaint = Complaint::default();
     while !server.runs.is_stopping() {
         for (name, thread) in threads.extract_if(|_, thread| thread.is_finished()) {
-            // The next thread clears this with its first whole round.
+            // The environment's next thread clears this failure after its first round.
             if thread.join().is_err() {
                 let why = "it has panicked, which is a bug in ancor";
                 server.troubles.set(&supervising(&name), Some(why.into()));
@@ -72,7 +72,8 @@ async fn assign(server: &Arc<Server>, lease: &Arc<Lease>) {
     }
 }
 
-/// Rounds go on while a change that one has ordered runs, and that change outlives them.
+/// Runs the supervisor's rounds and the changes that they start. Rounds continue during a change,
+/// and a change continues after the rounds stop.
 async fn watch(server: &Server, lease: &Lease, name: &str) {
     let Some(_running) = server.runs.enter() else { return };
     let (orders, mut ordered) = mpsc::unbounded_channel();
@@ -106,7 +107,7 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
     let running = async {
         while let Some(work) = ordered.recv().await {
             match work {
-                // The supervisor has retries of its own, which back off.
+                // Do not retry here, because the supervisor retries with a backoff.
                 StagedWork::Change(mut change) => match change.accept(None, 0).await {
                     Ok(()) => runs::run(server, name, *change, &drop).await,
                     Err(error) => {

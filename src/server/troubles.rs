@@ -1,4 +1,4 @@
-//! What keeps this server from doing its background work, for `/v1/health` and `doctor`.
+//! Records and logs the failures of background work, which `/v1/health` and `doctor` report.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,7 +9,7 @@ use tracing::error;
 
 use super::state::Server;
 
-/// By the work that has failed, why it has.
+/// Maps the name of each failing task to the reason for its failure.
 #[derive(Default)]
 pub(super) struct Troubles(Mutex<BTreeMap<String, String>>);
 
@@ -25,8 +25,8 @@ impl Troubles {
         };
     }
 
-    /// A failure of the store is the server's trouble, until the same work succeeds. A damaged record is
-    /// only its environment's.
+    /// Records a store or I/O failure until the same work succeeds. Other errors, such as a damaged
+    /// record, concern one environment and do not make the server unhealthy.
     pub fn note<T>(&self, work: &str, outcome: &Result<T>) {
         let error =
             outcome.as_ref().err().filter(|it| matches!(it, Error::Store(_) | Error::Io { .. }));
@@ -53,7 +53,7 @@ impl Complaint {
     }
 }
 
-/// Reports a task that is meant to run for as long as the server does, if it ends sooner.
+/// Reports a failure if a task that should run until shutdown ends early.
 pub(super) fn monitor(server: &Arc<Server>, work: &'static str, task: JoinHandle<()>) {
     let server = server.clone();
     tokio::spawn(async move {

@@ -104,7 +104,7 @@ pub struct EnvironmentEdit {
     pub protected: Option<bool>,
 }
 
-/// This route also commits, so the server describes it and chooses between the two.
+/// The same route also commits, so `server::routes::environments::edit` describes and serves it.
 pub struct Protect;
 
 impl Operation for Protect {

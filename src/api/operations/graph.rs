@@ -50,7 +50,7 @@ impl Operation for Draw {
     }
 }
 
-/// SVG, or the text of another format.
+/// A response that is SVG, or the plain text of another format.
 pub struct Picture;
 
 impl Reply for Picture {

@@ -88,8 +88,8 @@ impl Operation for LookUpData {
     }
 }
 
-/// Serves [`LookUpData`]. A master calls this for every catalog, so it starts no thread, and answers
-/// from a cache if the master does not ask for `instances`.
+/// Serves [`LookUpData`]. A Puppet master calls this route for every catalog, so it starts no
+/// thread, and it uses a cache unless the master asks for `instances`.
 pub async fn serve_data(
     caller: Caller,
     Path(at): Path<Certname>,

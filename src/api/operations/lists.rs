@@ -81,7 +81,7 @@ impl Operation for ListInstances {
     }
 }
 
-/// Serves [`ListInstances`]. `depends_on` is costly, so this works it out only for the requested page.
+/// Serves [`ListInstances`], computing the costly `depends_on` only for the requested page.
 pub async fn serve_instances(
     caller: Caller,
     Query(within): Query<Within>,

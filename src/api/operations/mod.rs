@@ -1,4 +1,4 @@
-//! Every [`Operation`](super::Operation), with what it needs of a token. CONTRIBUTING.md shows how to add one.
+//! Every [`Operation`](super::Operation) and its permission. CONTRIBUTING.md shows how to add one.
 
 pub mod backup;
 pub mod environments;
@@ -17,7 +17,7 @@ use utoipa_axum::router::UtoipaMethodRouter;
 
 use super::{Need, route, route_with};
 
-/// The text in each row is the released `operationId`, from which generated clients take their names.
+/// The string in each row is the released `operationId`, which generated clients use as a name.
 pub fn table<S: Clone + Send + Sync + 'static>() -> Vec<(Need, UtoipaMethodRouter<S>)> {
     vec![
         (Need::HIERA, route_with::<hiera::LookUpData, _, _>("_data", hiera::serve_data)),

@@ -1,4 +1,4 @@
-//! Health, and the supervisor.
+//! Checking health, and reading and controlling the supervisor.
 
 use ancor_conductor::Result;
 use ancor_conductor::query::{self, Finding, StatusRow, Supervision};

@@ -22,7 +22,7 @@ impl Operation for ListTokens {
     }
 }
 
-// A mistyped `environment` must not make a token for all.
+// Unknown fields are denied so that a mistyped `environment` cannot create an unrestricted token.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TokenRequest {

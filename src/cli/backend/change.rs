@@ -22,13 +22,13 @@ use crate::cli::options::RunOptions;
 
 const REQUEST_LOOKS: Duration = Duration::from_millis(250);
 
-/// How long a change may be with no server before waiting for it ends: two default leases.
+/// How long to wait for another server to take a change over. This is two default leases.
 const HANDOVER: Duration = Duration::from_secs(60);
 
-/// A change whose plan has been shown. Exactly that plan runs, or none.
+/// A planned change. Running it runs exactly that plan, or fails.
 #[async_trait(?Send)]
 pub trait Staged {
-    /// Returns only if the change has to be dropped while it waits for an answer.
+    /// Returns only if the change must give up its lease while it waits for the user to confirm.
     async fn wait_for_withdrawal_request(&self) -> Error {
         std::future::pending().await
     }
@@ -65,7 +65,7 @@ impl Backend {
         }
     }
 
-    /// Plans a change. Unless the user is to be asked first, a server may have begun it on return.
+    /// Plans a change. Unless `asks` is set, a server may already be running it when this returns.
     pub async fn stage<'a>(
         &'a self,
         name: &str,
@@ -110,11 +110,11 @@ impl Backend {
         }
     }
 
-    /// Returns once a request's approved action is done, has failed, or is left to a server.
+    /// Waits until a request's approved action has finished or failed, or until the user halts.
     pub async fn attend(&self, id: &str, controls: &Controls<'_>) -> Result<()> {
         match self {
             Self::Local(caller) => {
-                // A server may have been quicker.
+                // A server may hold the lease because it has picked the request up first.
                 while !controls.is_halted() {
                     match catalogue::fulfil(&caller.context, id, controls.parallelism).await {
                         Err(Error::Locked { .. }) => tokio::time::sleep(REQUEST_LOOKS).await,
@@ -208,7 +208,7 @@ impl Client {
         }
     }
 
-    /// Waits for a change whose server has gone, which another finishes.
+    /// Waits for another server to finish a change, after the connection to its server was lost.
     async fn outwait(&self, environment: &str, controls: &Controls<'_>) -> Result<()> {
         notify(controls, "Lost the server. Waiting for a server to resume the change.");
         let (mut last_seen, mut last_error) = (Instant::now(), None);

@@ -1,4 +1,4 @@
-//! HTTP to a server.
+//! The HTTP client with which the command line calls a server.
 
 use std::error::Error as _;
 use std::net::IpAddr;
@@ -19,7 +19,7 @@ use crate::cli::error::CliError;
 use crate::cli::options::Global;
 
 const CONNECTING: Duration = Duration::from_secs(10);
-/// A stream says something every 15 s.
+/// A server sends a keep-alive every 15 seconds, so a longer silence means a lost connection.
 const SILENCE: Duration = Duration::from_secs(45);
 
 pub struct Client {
@@ -27,7 +27,7 @@ pub struct Client {
     base: Url,
 }
 
-/// The data of server-sent events.
+/// A stream of server-sent events.
 pub(super) struct Events(Lines<Pin<Box<dyn AsyncBufRead>>>);
 
 impl Client {
@@ -56,7 +56,7 @@ impl Client {
             let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
             builder = builder.tls_certs_only(roots.ok_or(CliError::NoCertificate(path.clone()))?);
         } else if base.scheme() == "http" {
-            // The system's own need not exist, and take time to read.
+            // Skip the system's root certificates, which may be missing and are slow to load.
             builder = builder.tls_certs_only([]);
         }
         let host = base.host_str().unwrap_or_default().trim_matches(['[', ']']);
@@ -90,7 +90,7 @@ impl Client {
         self.request(Method::POST, path)
     }
 
-    /// `path` follows `/v1`. Each part of it stays one part, whatever it holds.
+    /// `path` follows `/v1`. Its segments are escaped, so that a name cannot change the route.
     pub fn request(&self, method: Method, path: &[impl AsRef<str>]) -> Result<RequestBuilder> {
         let path = path.iter().map(AsRef::as_ref);
         if let Some(part) = path.clone().find(|part| matches!(*part, "" | "." | "..")) {
@@ -141,7 +141,7 @@ impl Client {
 }
 
 impl Events {
-    /// Every stream has a last event, so its end is an error.
+    /// Every stream ends with a final event, so reaching the end here is an error.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
         while let Ok(Ok(Some(line))) = tokio::time::timeout(SILENCE, self.0.next_line()).await {
             if let Some(data) = line.strip_prefix("data:") {

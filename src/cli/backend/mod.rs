@@ -1,5 +1,4 @@
-//! Where the operations of a command run: in this process, or on a server. Commands cannot tell
-//! which, so they print the same for both.
+//! Runs a command's operations in this process or on a server. The output is the same for both.
 
 mod change;
 mod client;

@@ -1,4 +1,4 @@
-//! What the console prints: text, or a line of JSON for each answer.
+//! Prints the console's output, as text or as one line of JSON for each command.
 
 use ancor_compiler::plan::StepId;
 use ancor_conductor::Result;
@@ -12,7 +12,7 @@ use super::order::{Breakpoint, HELP, Question};
 use crate::cli::output::{self, rows, say};
 use crate::text::{counted, joined, or_dash, word};
 
-/// At a stop. `steps` lists them all.
+/// The most enabled steps to list when the console stops. The `steps` command lists them all.
 const SHOWN_STEPS: usize = 12;
 const LOG_LINES: usize = 40;
 

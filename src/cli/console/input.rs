@@ -1,4 +1,4 @@
-//! Where commands come from.
+//! Reads the console's commands from a terminal, a pipe or a script file.
 
 use std::collections::VecDeque;
 use std::io::{IsTerminal, Write};
@@ -41,7 +41,7 @@ impl Input {
         Ok(Self { source, line: 0, halt })
     }
 
-    /// `None` at the end, and after Ctrl-C.
+    /// Returns `None` at the end of the input, and after Ctrl-C.
     pub async fn next(&mut self) -> Result<Option<String>> {
         self.line += 1;
         let is_typed = matches!(self.source, Source::Terminal(_));
@@ -66,7 +66,7 @@ impl Input {
         Ok(line)
     }
 
-    /// Of the last command, unless a person has typed that and can try again.
+    /// Returns the last command's place in a script, or `None` if the user typed it and can retry.
     pub fn place(&self) -> Option<String> {
         match &self.source {
             Source::Terminal(_) => None,

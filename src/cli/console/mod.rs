@@ -1,4 +1,4 @@
-//! The pilot of `debug step`: a person, or a script of what one would type.
+//! The debugger's console, in which a user or a script chooses the steps of a change to run.
 
 mod answers;
 mod error;
@@ -23,8 +23,8 @@ use error::ConsoleError;
 use input::Input;
 use order::{Breakpoint, Order};
 
-/// For a ready check that may be waiting for a weak import. After that it sleeps: it runs on, and the
-/// macrostep ends without it.
+/// How long to wait for a ready check that may depend on a weak import. The check then "sleeps": it
+/// keeps running, but the macrostep ends without it.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Console<'a> {
@@ -35,15 +35,15 @@ pub struct Console<'a> {
 struct Session<'a> {
     input: Input,
     answers: Answers,
-    /// The trace that `step` and `continue` keep to, for as long as it lasts.
+    /// The trace that `step` and `continue` follow, until it ends.
     guide: Option<&'a Script>,
     pace: Pace,
     macrostep: usize,
-    /// The steps of the macrostep that is running, and when that began.
+    /// The steps of the current macrostep, and the time at which it began.
     current: (Vec<StepId>, Instant),
-    /// A deleted one leaves a gap, so that the others keep their numbers.
+    /// A deleted breakpoint leaves a gap, so that the others keep their numbers.
     breakpoints: Vec<Option<Breakpoint>>,
-    /// The steps of this plan that it has stopped for already.
+    /// The steps of this plan at which the console has already stopped.
     passed: HashSet<StepId>,
     failures_shown: usize,
     /// The error that ended a script early.
@@ -52,9 +52,9 @@ struct Session<'a> {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Pace {
-    /// It has stopped, and has said where.
+    /// The console has stopped, and is waiting for a command.
     Asking,
-    /// To the end of this macrostep.
+    /// The console runs to the end of the macrostep with this number.
     Until(usize),
     Continuing,
 }
@@ -128,7 +128,7 @@ impl StepController for Console<'_> {
 }
 
 impl Session<'_> {
-    /// The next move, unless that is for the user to choose.
+    /// Returns the next move, or `None` if the user must choose it.
     fn go_on(&mut self, position: &Position) -> Option<Move> {
         if self.pace == Pace::Asking {
             return None;
@@ -185,7 +185,7 @@ impl Session<'_> {
         }
     }
 
-    /// While the macrostep is not over.
+    /// Returns how to wait for the current macrostep, or `None` if it is over.
     fn awaiting(&self, position: &Position) -> Option<Move> {
         let (steps, began) = &self.current;
         let running: Vec<_> =
@@ -208,7 +208,7 @@ impl Session<'_> {
         }
     }
 
-    /// With none to start, the macrostep is that of the steps that sleep.
+    /// Begins a macrostep. If `steps` is empty, the macrostep consists of the sleeping steps.
     fn start(&mut self, steps: Vec<StepId>, position: &Position) -> Move {
         let awaited = if steps.is_empty() { position.running().collect() } else { steps.clone() };
         (self.macrostep, self.current) = (self.macrostep + 1, (awaited, Instant::now()));

@@ -1,4 +1,4 @@
-//! What can be typed.
+//! The console's commands, and how they are parsed.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -54,8 +54,8 @@ pub enum Question {
     Help,
 }
 
-/// Words, each of which a step must have as its role, its instance or its kind. `role=`, `instance=`
-/// or `kind=` before one says which.
+/// A step matches if each word is its role, its instance or its kind. The prefix `role=`,
+/// `instance=` or `kind=` restricts a word to one of these.
 pub struct Breakpoint(Vec<String>);
 
 impl Order {

@@ -1,4 +1,4 @@
-//! The list of templates, and publishing one.
+//! The pages that list, publish and withdraw templates.
 
 use ancor_compiler::diagnostic::Source;
 use ancor_conductor::source::SpecFile;
@@ -21,7 +21,7 @@ pub async fn list(caller: Caller) -> Shown {
     Ok(Page::new("templates", "Templates", json!({ "templates": templates })))
 }
 
-/// For a new template, or with `?name=` for its next version.
+/// Shows the form for a new template, or with `?name=` for a template's next version.
 pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
     let context = &caller.context;
     let mut fields = vec![
@@ -51,7 +51,7 @@ pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
     publish(caller, Form(fields.collect())).await
 }
 
-/// Without the field `publish`, it only checks.
+/// Publishes a template. If the form lacks the field `publish`, this only checks the spec.
 pub async fn publish(caller: Caller, form: Form) -> Shown<Response> {
     let response = apart(&caller.context, async move |context| {
         let (name, text) = (form.text("name").trim(), form.text("text"));

@@ -1,4 +1,4 @@
-//! A role's samples as lines, in a square of 100 by 100 that the page stretches.
+//! Draws a role's samples as line charts, in a square of 100 by 100 that the page stretches.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 const MOST_METRICS: usize = 12;
 
-/// Its count first, and then each metric.
+/// Returns a chart of the role's instance count, followed by a chart for each metric.
 pub fn all(samples: &[Sample], tracking: Option<&Tracking>) -> Vec<Value> {
     let [first, .., last] = samples else { return Vec::new() };
     let length = last.at.duration_since(first.at).as_secs_f64().max(0.001);
@@ -38,7 +38,7 @@ pub fn all(samples: &[Sample], tracking: Option<&Tracking>) -> Vec<Value> {
     charts
 }
 
-/// A count keeps its value until the next sample, so it `steps`.
+/// With `steps`, a line keeps each value until the next sample, as a count does.
 fn chart(title: &str, lines: Vec<(&str, Vec<(f64, f64)>)>, steps: bool) -> Value {
     let values = || lines.iter().flat_map(|it| &it.1).map(|it| it.1);
     // Adding 0 turns -0 into 0, which prints without a sign.
@@ -60,7 +60,7 @@ fn chart(title: &str, lines: Vec<(&str, Vec<(f64, f64)>)>, steps: bool) -> Value
     json!({ "title": title, "low": short(low), "high": short(high), "lines": lines })
 }
 
-/// To a round number that leaves room above it.
+/// Returns the next round number above `value`, so that a line never touches the top.
 fn round_up(value: f64) -> f64 {
     let unit = 10_f64.powf(value.log10().floor());
     if value > 0.0 { ((value / unit).floor() + 1.0) * unit } else { 0.0 }

@@ -1,4 +1,4 @@
-//! Editing a spec, with each diagnostic at its line.
+//! The spec editor, which shows each diagnostic at its line.
 
 use ancor_compiler::diagnostic::Diagnostic;
 use ancor_conductor::Result;
@@ -35,7 +35,7 @@ pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
     check(caller, Path(slug), Form(vec![("text".into(), text)])).await
 }
 
-/// The script calls it as the text changes.
+/// editor.js calls this as the user types.
 pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown {
     let read_model = caller.read_model(&slug).await?;
     let page = apart(&caller.context, async move |context| {
@@ -46,7 +46,7 @@ pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> Show
     Ok(page.await?)
 }
 
-/// It knows nothing of the values that are kept, so a plan can find more.
+/// Checks a spec without the environment's stored values, so a plan may find more errors.
 pub fn diagnose(context: &Context, file: &SpecFile, form: &Form) -> Result<Vec<Diagnostic>> {
     let mut given = form.assignments("values");
     given.retain(|_, it| !it.is_null());
@@ -71,9 +71,9 @@ pub async fn page(
     Ok(Page::new("spec", format!("Spec of {}", read_model.name()), data))
 }
 
-/// For the partial `editor`.
+/// Returns the data for editor.hbs.
 pub fn shown(text: &str, found: &[Diagnostic]) -> Value {
-    // One may be in a file beside the spec.
+    // A diagnostic in another file has no line in this text.
     let line = |it: &Diagnostic| (it.source.text() == text).then(|| it.position().0);
     let found = &found[..found.len().min(MOST_DIAGNOSTICS)];
     let marks: Vec<_> = found.iter().filter_map(|it| Some((line(it)?, it.severity))).collect();

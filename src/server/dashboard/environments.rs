@@ -17,7 +17,7 @@ use crate::api::{Caller, Need, Path, apart};
 use crate::server::error::ServerError;
 
 const ROLES_ON_A_PAGE: usize = 50;
-/// Of a role's instances, on its environment's page.
+/// The most instances of one role to show on the environment's page.
 const MOST_CHIPS: usize = 36;
 const MOST_ENDPOINTS: usize = 6;
 
@@ -51,7 +51,7 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
     Ok(page.await?.live(2).into_response())
 }
 
-/// What every page of an environment starts with.
+/// Returns the data for environment-head.hbs, with which every page of an environment starts.
 pub async fn heading(context: &Context, read_model: &ReadModel) -> ancor_conductor::Result<Value> {
     let (mut shown, mut endpoints) = (json!(read_model.summary()), read_model.endpoints());
     shown["supervision"] = json!(query::show_supervision(context, read_model.name()).await?);
@@ -70,7 +70,7 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
         let of_goal = |goal: &GoalRow| {
             Tally::of(goal.roles.iter().filter_map(|it| members.get(it)).flatten().copied())
         };
-        // Too many roles for one picture are drawn a goal at a time, and at first the one that is worst off.
+        // If the roles do not fit in one picture, show one goal, by default the least healthy.
         let worst =
             || goals.iter().filter(|_| all.len() > MOST_ROLES).min_by_key(|it| of_goal(it).worst());
         let chosen = goals.iter().find(|it| it.slug == query.text("goal"));
@@ -132,7 +132,7 @@ pub async fn add(caller: Caller, form: Form) -> Shown<Response> {
     Ok(go_to(&next))
 }
 
-/// What changes no instance, and so has no plan.
+/// Handles the buttons that change no instance, and so have no plan to review.
 pub async fn control(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown<Response> {
     let (name, context) = (caller.existing(&slug).await?, &caller.context);
     let instruction = match form.text("action") {

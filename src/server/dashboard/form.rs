@@ -32,7 +32,7 @@ impl Form {
         self.0.iter().filter(move |it| it.0 == name).map(|it| it.1.as_str())
     }
 
-    /// Empty if it is absent.
+    /// Returns a field's last value, or an empty string if the field is absent.
     pub fn text(&self, name: &str) -> &str {
         self.all(name).last().unwrap_or_default()
     }
@@ -41,7 +41,6 @@ impl Form {
         Some(self.text(name).trim()).filter(|it| !it.is_empty()).map(Into::into)
     }
 
-    /// For a checkbox.
     pub fn has(&self, name: &str) -> bool {
         self.filled(name).is_some()
     }
@@ -51,7 +50,7 @@ impl Form {
         Ok(Some(text.parse().map_err(|_| ServerError::NotANumber { field: name.into(), text })?))
     }
 
-    /// Lines of `NAME=VALUE`. A name alone unsets.
+    /// Parses lines of `NAME=VALUE`. A line with only a name unsets that parameter.
     pub fn assignments(&self, name: &str) -> ParameterValues {
         let lines = self.text(name).lines().map(str::trim).filter(|it| !it.is_empty());
         let pairs = lines.map(|line| {

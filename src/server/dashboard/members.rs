@@ -25,7 +25,7 @@ const INSTANCES_ON_A_PAGE: usize = 50;
 const MOST_SQUARES: usize = 2_000;
 const MOST_ADDRESSES: usize = 8;
 const LOG_LINES: usize = 200;
-/// An instance that does not answer is one whose page is most needed.
+/// The page must load even if the instance does not answer, since it is then needed most.
 const LOG_TIME: Duration = Duration::from_secs(4);
 
 pub async fn role(caller: Caller, Path(path): Path<(String, String)>, query: Form) -> Shown {
@@ -39,7 +39,7 @@ pub async fn role(caller: Caller, Path(path): Path<(String, String)>, query: For
         let near: BTreeSet<_> = imports.iter().flat_map(|it| [it.importer, it.exporter]).collect();
         let near: Vec<_> = roles.iter().filter(|it| near.contains(&it.slug)).collect();
         let samples = match query::list_samples(context, read_model.name(), &role).await {
-            // It is only planned, or is leaving.
+            // The role is only planned, or is being removed.
             Err(Error::NotFound { kind: "role", .. }) => Vec::new(),
             samples => samples?,
         };
@@ -103,7 +103,7 @@ async fn log(context: &Context, InstanceRow { facts, .. }: &InstanceRow) -> Resu
     Ok(String::from_utf8_lossy(&[printed, errors].concat()).trim_end().into())
 }
 
-/// Each with its ports, and whom the firewall admits to them.
+/// Lists an instance's channels, with their ports and the sources that the firewall admits.
 fn channels(row: &InstanceRow, firewall: Option<&Firewall>) -> Vec<Value> {
     let mut channels = Vec::new();
     for (channel, ports) in &row.facts.exports {

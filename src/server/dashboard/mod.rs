@@ -1,6 +1,5 @@
-//! The dashboard: pages made on the server, and forms that call the same operations as the API.
-//!
-//! A handler returns a [`Page`](page::Page), which is data. Only `page` turns that into HTML, and so all of it is escaped.
+//! The dashboard: pages rendered on the server, with forms that do what the API does. A handler
+//! returns data in a [`Page`](page::Page). Only `page` produces HTML, so all data is escaped.
 
 mod catalogue;
 mod chart;
@@ -29,7 +28,7 @@ use super::routes::SMALL;
 use crate::api::Need;
 use crate::server::state::Server;
 
-/// A form with a spec in it.
+/// The size limit of a form that contains a spec.
 const LARGE: usize = 32 << 20;
 
 const ASSETS: [(&str, &str, &str); 4] = [

@@ -1,4 +1,4 @@
-//! From a handler's data to HTML.
+//! Renders a handler's data to HTML with the templates in `pages/`.
 
 use std::sync::Arc;
 
@@ -21,10 +21,10 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
-/// The header of the script's requests for the page that is being shown.
+/// live.js sends this header when it reloads the current page.
 const LIVE: &str = "x-live";
 
-/// A page, or the one that says why there is none.
+/// The error is also a page, which explains the failure.
 pub type Shown<T = Page> = Result<T, Page>;
 
 #[derive(Clone)]
@@ -32,12 +32,12 @@ pub struct Page {
     name: &'static str,
     title: String,
     status: StatusCode,
-    /// Seconds between the script's looks, or 0 for none.
+    /// The seconds between reloads by live.js, or 0 for none.
     refresh: u8,
     data: Value,
 }
 
-/// What the frame around a page knows of whoever is signed in.
+/// The name and permissions of the signed-in user, for the templates.
 #[derive(Clone)]
 pub struct Viewer(pub Value);
 
@@ -62,7 +62,7 @@ impl Page {
     }
 }
 
-/// After a form, so that reloading sends nothing again.
+/// Redirects after a form is posted, so that reloading the page does not post it again.
 pub fn go_to(path: &str) -> Response {
     Redirect::to(path).into_response()
 }
@@ -99,7 +99,7 @@ pub async fn render(Extension(pages): Pages, request: Request, next: Next) -> Re
     let mut response = next.run(request).await;
     let Some(page) = response.extensions_mut().remove::<Page>() else { return response };
     let viewer = response.extensions_mut().remove().map_or(Value::Null, |Viewer(it)| it);
-    // What a page shows may come to an end while it is watched, and that is no failure to load it.
+    // An object may be removed while its page is open. live.js must still show the new page.
     let status =
         if is_live && page.status.is_client_error() { StatusCode::OK } else { page.status };
     let headers =
@@ -110,7 +110,7 @@ pub async fn render(Extension(pages): Pages, request: Request, next: Next) -> Re
     }
 }
 
-/// HTML in which what the text has between backticks is code.
+/// Escapes text as HTML, and marks the parts between backticks as code.
 fn marked(text: &str) -> String {
     if text.matches('`').count() % 2 == 1 {
         return html_escape(text);
@@ -122,7 +122,7 @@ fn marked(text: &str) -> String {
 // These three return markup, so they are used in triple braces, and escape their own input.
 handlebars_helper!(prose: |text: str| marked(text));
 handlebars_helper!(sentence: |text: str| {
-    // A name keeps its case.
+    // Capitalise only a plain word, so that a name keeps its case.
     let word = text.split(' ').next().filter(|it| it.chars().all(|it| it.is_ascii_lowercase()));
     let first = word.and_then(|it| it.get(..1)).unwrap_or_default();
     first.to_uppercase() + &marked(&text[first.len()..])
@@ -140,7 +140,7 @@ handlebars_helper!(is_web: |url: str| url.starts_with("http://") || url.starts_w
 pub fn templates() -> ancor_conductor::Result<Handlebars<'static>> {
     let mut pages = Handlebars::new();
     pages.set_strict_mode(true);
-    // It would indent the lines of a spec in a text area.
+    // Indenting partials would also indent the lines of a spec in a text area.
     pages.set_prevent_indent(true);
     pages.register_helper("prose", Box::new(prose));
     pages.register_helper("sentence", Box::new(sentence));

@@ -1,4 +1,4 @@
-//! The form that a template's parameters make, and what becomes of a request.
+//! The pages for requesting an environment from a template, and for managing requests.
 
 use ancor_compiler::arml::{Parameter, ParameterKind};
 use ancor_conductor::source::ParameterValues;
@@ -97,18 +97,19 @@ async fn page(
     Ok(Page::new("request", format!("{}: {id}", crate::text::word(row.state)), data))
 }
 
-/// No parameter's name has a dot, so none of these is one of the form's own fields.
+/// The prefix keeps a parameter's field from clashing with the form's own fields.
 fn field_of(parameter: &Parameter) -> String {
     format!("value.{}", parameter.name)
 }
 
-/// A field that is empty is left out, and so keeps its value or its default.
+/// Reads the parameters from a form. An empty field keeps its stored value or its default.
 fn values(template: &Template, form: &Form) -> ParameterValues {
     let value = |it: &Parameter| {
         let field = field_of(it);
         let items = || form.all(&field).filter(|it| !it.is_empty());
         match it.kind {
-            // An empty hidden field comes before the boxes, so that ticking none is an answer too.
+            // A hidden empty field precedes the checkboxes, so that ticking none gives an empty
+            // list.
             ParameterKind::List if !it.choices.is_empty() => {
                 form.all(&field).next().map(|_| items().collect())
             }
@@ -118,7 +119,7 @@ fn values(template: &Template, form: &Form) -> ParameterValues {
     template.parameters.iter().filter_map(|it| Some((it.name.clone(), value(it)?))).collect()
 }
 
-/// For the partial `fields`. A secret is never sent back.
+/// Returns the data for fields.hbs. A secret's value is never sent back to the browser.
 fn fields(
     template: &Template,
     values: &ParameterValues,

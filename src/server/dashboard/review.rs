@@ -1,4 +1,4 @@
-//! Every change is asked for twice with the same fields: for its plan, and then to run that plan.
+//! Reviewing a change. The same form is posted twice: to show the plan, and then to commit it.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ use crate::server::state::{Server, State};
 
 const MOST_ROWS: usize = 300;
 
-/// Each field, the flag that refusals name for it, and what it accepts.
+/// For each waiver: its form field, the option that errors name for it, and its label.
 const WAIVERS: [(&str, &str, &str); 4] = [
     ("downtime", "--allow-downtime", "A role may have nothing ready for a while"),
     ("data_loss", "--allow-data-loss", "A stateful instance may lose its data"),
@@ -44,7 +44,7 @@ pub async fn commit(
     let is_removal = matches!(request.action, Action::RemoveEnvironment {});
     let name = read_model.name();
     match runs::start(&server, name.into(), request).await {
-        // The page of its steps would soon be gone.
+        // A removed environment's page of steps would soon disappear.
         Ok(_) if is_removal => Ok(go_to("/")),
         Ok(it) if it.planned.report.steps.is_empty() => Ok(go_to(&format!("/environments/{name}"))),
         Ok(_) => Ok(go_to(&format!("/environments/{name}/steps"))),
@@ -52,7 +52,7 @@ pub async fn commit(
     }
 }
 
-/// `refusal` is why a commit has not begun.
+/// Shows the plan. `refusal` is the reason why an attempt to commit it was refused.
 async fn review(
     server: &Arc<Server>,
     caller: &Caller,
@@ -77,7 +77,7 @@ async fn review(
             });
             return Ok(page.await?);
         }
-        // The plan is shown all the same, with no button that commits it.
+        // Show the refused plan anyway, without the button that commits it.
         Err(problem) => {
             let mut report = problem.refused_plan().cloned();
             if report.is_none() && is_commit {

@@ -1,4 +1,4 @@
-//! Who is signed in, and that a form comes from our own pages.
+//! Signing in and out, and the middleware that checks sessions and rejects cross-site forms.
 
 use std::sync::Arc;
 
@@ -71,8 +71,8 @@ fn sessions(headers: &HeaderMap) -> Vec<&str> {
     pairs.filter(|it| it.0 == COOKIE).map(|it| it.1).collect()
 }
 
-/// `SameSite` is not enough: a page on another port of this host is of the same site, and may be a
-/// requester's own.
+/// A `SameSite` cookie is not enough. A page on another port of this host counts as the same site,
+/// and a requester's own environment may serve such a page.
 pub async fn refuse_cross_site(request: Request, next: Next) -> Shown<Response> {
     if !request.method().is_safe() && !is_own(request.headers()) {
         return Err(ServerError::CrossSiteForm.into());
@@ -82,7 +82,7 @@ pub async fn refuse_cross_site(request: Request, next: Next) -> Shown<Response> 
 
 fn is_own(headers: &HeaderMap) -> bool {
     let text = |name: &str| headers.get(name).map(|it| it.to_str().unwrap_or_default());
-    // Browsers send that header only over HTTPS and to loopback.
+    // Browsers send `Sec-Fetch-Site` only over HTTPS and to loopback.
     match (text("sec-fetch-site"), text("origin").and_then(|it| it.split_once("://"))) {
         (Some(site), _) => site == "same-origin",
         (None, origin) => origin.is_some_and(|it| Some(it.1) == text("host")),

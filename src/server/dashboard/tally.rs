@@ -1,4 +1,4 @@
-//! One word and colour for how an instance is, and how many of a group have each.
+//! Summarises each instance's condition as a word and colour, and counts and pages instances.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::text::word;
 
-/// What most needs looking at comes first.
+/// An instance's condition, which sets its colour. The most urgent variant comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Tone {
@@ -18,7 +18,7 @@ pub enum Tone {
     Starting,
     Leaving,
     Planned,
-    /// It has become ready, and no supervisor has checked it lately.
+    /// The instance became ready, but no supervisor has checked it recently.
     Unchecked,
     Healthy,
 }
@@ -50,7 +50,7 @@ impl Tally {
         self.0.keys().next().copied().unwrap_or(Tone::Unchecked)
     }
 
-    /// With the parts of a bar, in percent. One failure in a thousand is still wide enough to see.
+    /// Returns the data for bar.hbs. Each part has a minimum width, so one failure stays visible.
     pub fn shown(&self) -> Value {
         let total: usize = self.0.values().sum();
         let share = |count: usize| (count as f64 / total as f64).max(0.04);
@@ -67,14 +67,13 @@ impl Tally {
     }
 }
 
-/// An instance with its tone.
 pub fn shown(instance: &InstanceRow) -> Value {
     let mut value = json!(instance);
     value["tone"] = json!(Tone::of(instance));
     value
 }
 
-/// One page of a long list, and the numbers of those before and after it.
+/// Returns one page of a list, and the data for pager.hbs.
 pub fn paged<T>(all: Vec<T>, asked: &str, size: usize) -> (Vec<T>, Value) {
     let pages = all.len().div_ceil(size).max(1);
     let page = asked.parse().unwrap_or(1).clamp(1, pages);

@@ -13,7 +13,7 @@ use crate::api::{Caller, Path, apart};
 use crate::text::word;
 
 const MOST_ROWS: usize = 100;
-/// These only order others, and take no time.
+/// Steps of these kinds only order other steps and take no time, so they are not drawn.
 const BARRIERS: [&str; 4] = ["await", "confirm", "publish", "withdraw"];
 
 pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
@@ -77,7 +77,7 @@ fn draw(tasks: &[Task], now: Option<Timestamp>) -> Value {
     })
 }
 
-/// The step that says how a row is: the first that is not done, or else the last.
+/// Returns the step that gives a row its state: the most urgent unfinished step, or else the last.
 fn deciding<'a>(row: &[&'a Task]) -> &'a Task {
     let open =
         row.iter().filter(|it| it.state != TaskState::Completed).min_by_key(|it| urgency(it.state));

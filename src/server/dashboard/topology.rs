@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 use super::tally::{Tally, Tone};
 use crate::text::joined;
 
-/// Nobody could read more.
+/// A picture with more roles or arrows would be unreadable.
 pub const MOST_ROLES: usize = 30;
 const MOST_ARROWS: usize = 120;
 
 const BOX: (f64, f64) = (196.0, 76.0);
-/// That many instances each get a square, and more share a bar.
+/// A role with up to this many instances shows a square for each. A larger role shows a bar.
 const MOST_SQUARES: usize = 12;
 const CHARACTER: f64 = 6.7;
 
@@ -27,7 +27,7 @@ pub fn by_role(instances: &[InstanceRow]) -> Members<'_> {
     members
 }
 
-/// `None` if they are too many, or none.
+/// Returns the data for picture.hbs, or `None` if there are no roles or too many to draw.
 pub fn draw(roles: &[&RoleRow], imports: &[Import], members: &Members) -> Option<Value> {
     let at: HashMap<_, _> = roles.iter().map(|it| &it.slug).zip(0..).collect();
     let arrow = |it: &Import| {

@@ -1,4 +1,4 @@
-//! Planning, and every kind of change.
+//! The routes that plan a spec and start a change.
 
 use ancor_compiler::yaml;
 use ancor_conductor::Error;

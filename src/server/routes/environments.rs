@@ -49,7 +49,7 @@ pub async fn remove(
     let request = ChangeRequest::of(Action::RemoveEnvironment {});
     let runs::Accepted { planned, mut updates } =
         runs::start(&server, caller.existing(&slug).await?, request).await?;
-    // One that holds nothing is gone by the time of the answer.
+    // An empty environment is removed before the response is sent.
     while planned.report.steps.is_empty() && updates.recv().await.is_some() {}
     Ok(Json(planned))
 }

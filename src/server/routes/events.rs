@@ -1,4 +1,4 @@
-//! The event stream. It is read from the store, so it has what every server and terminal does.
+//! The event stream. It polls the store, so it reports the work of every server and terminal.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;

@@ -1,4 +1,4 @@
-//! Instances: listing them, the original ANCOR's ways to change them, and looking inside one.
+//! The routes that show and change one instance or role, read logs, and run commands.
 
 use std::io::{self, Cursor};
 use std::sync::Arc;
@@ -24,7 +24,7 @@ use crate::server::runs;
 use crate::server::state::{Server, State};
 use crate::server::stream::{events, received, relay};
 
-/// Of the JSON before a command's input. Linux takes no longer a command line.
+/// The size limit of the JSON before a command's input. Linux accepts no longer command line.
 const LONGEST_COMMAND: usize = 2 << 20;
 
 #[derive(Deserialize, ToSchema)]
@@ -76,7 +76,8 @@ pub async fn add(
     let added =
         changes.filter(|it| it.action == ChangeAction::Add).map(|it| &it.instance).next_back();
 
-    // Where it finishes an earlier add, or the instance has been replaced already, the last stands for it.
+    // If the added instance is not found, because this change finishes an earlier one or the
+    // instance has already been replaced, return the role's last instance.
     let read_model = caller.read_model(&environment).await?;
     let rows = query::list_instances(&caller.context, &read_model, Some(&role)).await?;
     let row = rows.into_iter().max_by_key(|it| Some(&it.facts.name) == added);
@@ -154,7 +155,7 @@ pub async fn logs(
         })
         .await;
     });
-    // A failure cuts the answer short, which the client sees.
+    // A failure aborts the response, which is how the client learns of it.
     let chunks = received(receiver).map(|item| match item {
         Output::Stdout { bytes } | Output::Stderr { bytes } => Ok(bytes.0),
         Output::Exit { .. } => Ok(Vec::new()),
@@ -193,7 +194,7 @@ pub async fn exec(
     Ok(events(received(receiver)))
 }
 
-/// The command, and the input that was read along with it.
+/// Returns the command, and any of its input that was read along with it.
 async fn read_command(body: &mut (impl AsyncRead + Unpin)) -> Result<(Exec, Vec<u8>), ServerError> {
     let is_valid =
         |words: &[String]| !words.is_empty() && !words.iter().any(|it| it.contains('\0'));

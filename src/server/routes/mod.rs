@@ -34,7 +34,7 @@ use crate::text::word;
 
 type Routes = OpenApiRouter<Arc<Server>>;
 
-/// Bodies are held in memory. The largest has room for a folder of 256 MiB in base64.
+/// The size limits of bodies, which are held in memory. `FILES` fits a folder of 256 MiB in base64.
 pub(super) const SMALL: usize = 1 << 20;
 const REPORT: usize = 64 << 20;
 const FILES: usize = 512 << 20;
@@ -99,7 +99,7 @@ pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Route
     router.layer(from_fn_with_state(server.clone(), surround)).with_state(server.clone())
 }
 
-/// What every request gets. It is one layer, because each copies all those inside it per request.
+/// Measures and hardens each response. This is one layer, since axum clones each layer per request.
 async fn surround(server: State, request: Request, next: Next) -> Response {
     harden(server.metrics.measure(request, next).await)
 }
@@ -138,7 +138,8 @@ fn described(route: UtoipaMethodRouter<Arc<Server>>, need: Option<Need>) -> Rout
     routes
 }
 
-/// No cache may keep an instance's data, and no browser may run a user's text in a log or a picture.
+/// Stops caches from keeping an instance's data, and browsers from running text in a log or
+/// picture.
 fn harden(mut response: Response) -> Response {
     let policy = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
     let fixed = [

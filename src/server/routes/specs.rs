@@ -1,4 +1,4 @@
-//! The operations that need no environment, for callers that have no `ancor` of their own.
+//! The stateless routes `check`, `compile` and `diff`, for clients without an `ancor` binary.
 
 use std::collections::BTreeMap;
 

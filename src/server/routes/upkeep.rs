@@ -1,4 +1,4 @@
-//! The server itself: its version, health, metrics and OpenAPI document.
+//! The routes about the server itself: its version, health, metrics and OpenAPI document.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::api::{Answer, Caller, Json, Operation, Problem, Version, apart};
 use crate::server::runs;
 use crate::server::state::State;
 
-/// Shorter than a load balancer's usual patience.
+/// This is shorter than the usual timeout of a load balancer's health check.
 const HEALTH_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, ToSchema)]

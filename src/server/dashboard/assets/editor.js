@@ -1,4 +1,4 @@
-// Checks a spec as it is typed, and goes to a diagnostic's line. The form works without this too.
+// Checks a spec as it is typed, and jumps to a diagnostic's line. The form also works without this.
 
 import { load, patch } from "./live.js";
 

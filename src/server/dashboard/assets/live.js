@@ -1,7 +1,7 @@
-// Keeps a page current: it asks for the same page again, and changes only what differs, so that focus,
-// scrolling, open sections and half-typed fields stay as they are.
+// Keeps a page current by fetching it again and changing only the nodes that differ. This preserves
+// focus, scroll position, open sections and half-typed fields.
 
-// The browser parses the answer, so no text is ever turned into markup here. Null if there is none.
+// Resolves to the page, or to null. The browser parses it, so no string becomes markup here.
 export function load(url, fields) {
   return new Promise((resolve) => {
     const request = new XMLHttpRequest();
@@ -14,7 +14,7 @@ export function load(url, fields) {
   });
 }
 
-// An element with an id is only ever patched from its namesake, so a button never turns into another's.
+// Elements with an id are matched only by that id, so that one button never turns into another.
 export function patch(old, next) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.nodeValue !== next.nodeValue) old.nodeValue = next.nodeValue;
@@ -62,7 +62,7 @@ async function follow(main) {
     const next = page?.querySelector("main");
     document.getElementById("offline").hidden = Boolean(next);
     if (!next) continue;
-    // The session has ended.
+    // A redirect means that the session has ended.
     if (new URL(page.URL).pathname !== location.pathname) return location.reload();
     showLocalTimes(page);
     document.title = page.title;
