@@ -17,12 +17,12 @@ use utoipa::ToSchema;
 
 use super::{Bytes, Findings, PostedSpec, Problem};
 
-/// A spec to run, and how.
+/// A spec to deploy, with its options.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Apply {
     pub spec: PostedSpec,
-    /// For its parameters. They add to those that the environment keeps, and null unsets.
+    /// Values for the spec's parameters. They add to the stored values, and null unsets a value.
     #[serde(default)]
     pub values: BTreeMap<String, Value>,
     /// The site for a new environment.
@@ -30,7 +30,7 @@ pub struct Apply {
     /// Accept a spec that shares no goal with the deployed one.
     #[serde(default)]
     pub replace_spec: bool,
-    /// Adopt the server's role library, in place of the one that the environment has kept.
+    /// Use the server's role library instead of the environment's stored copy.
     #[serde(default)]
     pub update_library: bool,
 }
@@ -38,15 +38,15 @@ pub struct Apply {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Action {
-    /// Run a spec. Makes the environment if need be.
+    /// Deploy a spec. Creates the environment if needed.
     Apply(Apply),
-    /// Run the pending plan, or go on with an unfinished change.
+    /// Run the pending plan, or resume an unfinished change.
     Commit {},
     /// Run exactly the plan in a file, or refuse.
     CommitFile {
         file: Bytes,
     },
-    /// Without a count, it follows `min` again.
+    /// Set a role's count. Without `count`, the count follows `min` again.
     Scale {
         role: String,
         count: Option<u32>,
@@ -63,10 +63,10 @@ pub enum Action {
     ReplaceAll {
         role: String,
     },
-    /// Without a revision, undo the last change of spec.
+    /// Deploy the spec of an earlier revision. Without `revision`, undo the last change of spec.
     Rollback {
         revision: Option<u64>,
-        /// Also go back to the secrets of that time. They otherwise keep their latest values.
+        /// Also restore that revision's secrets. By default, secrets keep their latest values.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         restore_secrets: bool,
     },
@@ -81,16 +81,16 @@ pub struct ChangeRequest {
     pub action: Action,
     #[serde(default)]
     pub waivers: Waivers,
-    /// Answer with the plan, and change nothing.
+    /// Return the plan, and change nothing.
     #[serde(default)]
     pub dry_run: bool,
-    /// Answer with the plan's file too.
+    /// Also return the plan file.
     #[serde(default)]
     pub with_file: bool,
-    /// Plan from the stored state, without checking the instances first. The change still checks as it runs.
+    /// Plan from the stored state, without checking the instances first. Gates still run.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub no_refresh: bool,
-    /// That of a dry run. The change is refused unless its plan is the same.
+    /// The fingerprint from a dry run. The change is refused unless its plan is the same.
     pub fingerprint: Option<String>,
     /// The most steps to run at once. Default: 16, or 64 if every site is `local`.
     #[schema(value_type = Option<usize>, minimum = 1)]
@@ -105,13 +105,13 @@ pub struct PlanRequest {
     pub apply: Apply,
     #[serde(default)]
     pub waivers: Waivers,
-    /// Make it the pending plan. That needs the `operate` scope.
+    /// Store the plan as the pending plan. This needs the `operate` scope.
     #[serde(default)]
     pub store: bool,
-    /// Answer with the plan's file too.
+    /// Also return the plan file.
     #[serde(default)]
     pub with_file: bool,
-    /// Plan from the stored state, without checking the instances first. The change still checks as it runs.
+    /// Plan from the stored state, without checking the instances first. Gates still run.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub no_refresh: bool,
 }
@@ -123,16 +123,16 @@ pub struct Planned {
     /// The checker's warnings.
     #[serde(flatten)]
     pub findings: Findings,
-    /// Has a change run only this plan.
+    /// Send this with a change request to ensure that only this plan runs.
     #[schema(value_type = String)]
     pub fingerprint: Option<String>,
-    /// For `commit_file` and `ancor environment commit --plan`.
+    /// The plan file, for `commit_file` and `ancor environment commit --plan`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<Bytes>,
 }
 
-/// One event of a change. The first is `plan`, and the last `done` or `error`. A stream that ends
-/// otherwise has lost its server, and another goes on with the change.
+/// One event of a change. The first is `plan`, and the last is `done` or `error`. If the stream
+/// ends without either, the server was lost, and another server resumes the change.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Update {
@@ -156,7 +156,7 @@ pub enum Update {
     Failed {
         failure: StepFailure,
     },
-    /// These failures are being planned around. Another `began` follows.
+    /// ancor is planning again after these failures. Another `began` follows.
     Replanning {
         failures: Vec<StepFailure>,
         retry: usize,

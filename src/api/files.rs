@@ -13,12 +13,12 @@ use utoipa::ToSchema;
 
 use super::error::ApiError;
 
-/// In base64.
+/// Bytes, encoded in base64.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Byte)]
 pub struct Bytes(pub Vec<u8>);
 
-/// By relative path.
+/// Files, keyed by relative path.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Files(BTreeMap<String, PostedFile>);
 
@@ -38,22 +38,22 @@ struct PostedFile {
 enum Content {
     Text(String),
     Base64(Bytes),
-    /// A symbolic link, by the relative path that it leads to within the folder.
+    /// A symbolic link. The value is its target, a relative path within the folder.
     Link(String),
 }
 
-/// A spec with the folders that would be beside it.
+/// A spec, with the folders that it refers to.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PostedSpec {
-    /// Its ARML.
+    /// The text of the spec, in ARML.
     #[schema(
         example = "roles: { mail: { external: { members: [{ certname: mx1, address: 192.0.2.25 }] } } }"
     )]
     pub text: String,
-    /// What diagnostics call it. Default: `spec.yaml`.
+    /// The file name to use in diagnostics. Default: `spec.yaml`.
     pub name: Option<String>,
-    /// Each `files` as the spec writes it, and `modules` for Puppet.
+    /// The folders, keyed by each `files` path in the spec, and by `modules` for Puppet's modules.
     #[serde(default)]
     pub folders: BTreeMap<String, Files>,
 }

@@ -15,7 +15,7 @@ pub struct Instance {
     facts: InstanceFacts,
     public_ip: Option<Address>,
     interfaces: Vec<Address>,
-    /// The members that its data names.
+    /// The members that are listed in the instance's data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     depends_on: Option<Vec<Member>>,
 }
@@ -36,14 +36,14 @@ struct Member {
 /// A step of the pending plan, or else of the latest change.
 #[derive(Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Task {
-    /// Its environment, a colon and its step.
+    /// The environment's name, a colon, and the step's id.
     id: String,
-    /// Its id in the plan.
+    /// The step's id in the plan.
     step: usize,
     environment: String,
     #[serde(rename = "type")]
     kind: String,
-    /// Its `instance`, `role` or `site`, and its `reason`.
+    /// The step's `instance`, `role` or `site`, and its `reason`.
     arguments: BTreeMap<String, String>,
     state: TaskState,
     error: Option<String>,

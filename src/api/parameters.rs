@@ -23,7 +23,7 @@ pub struct Id {
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Within {
-    /// An environment's name or id. Default: all that the token covers, and `production` for a role.
+    /// An environment's name or id. Default: all that the token covers, or `production` for a role.
     pub environment: Option<String>,
 }
 

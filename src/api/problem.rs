@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 pub struct Problem {
     pub title: String,
     pub status: u16,
-    /// The cause, and the fix.
+    /// What went wrong, and how to fix it.
     pub detail: String,
     /// A constant name for the kind of problem, such as `locked`.
     pub code: String,
@@ -67,7 +67,7 @@ pub struct Remark {
     file: String,
     #[serde(flatten)]
     place: Place,
-    /// What to say at its own place.
+    /// The label for the diagnostic's main position.
     label: String,
     related: Vec<Related>,
 }
@@ -83,7 +83,7 @@ struct Related {
 struct Place {
     line: usize,
     column: usize,
-    /// A range of bytes.
+    /// The byte offset at which the range starts.
     start: usize,
     end: usize,
 }

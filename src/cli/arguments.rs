@@ -22,7 +22,8 @@ use crate::server::ServeOptions;
 
 /// Compiles a requirement model into a running system, and changes it without dropping a request.
 ///
-/// State lives in ANCOR_HOME (default ~/.ancor), or in the MongoDB that ANCOR_STORE or ancor.yaml names.
+/// State is stored in ANCOR_HOME (default ~/.ancor), or in the MongoDB database that is named by
+/// ANCOR_STORE or ancor.yaml.
 #[derive(Parser)]
 #[command(version)]
 pub struct Arguments {
@@ -51,7 +52,7 @@ pub enum Command {
         #[command(flatten)]
         values: ValueOptions,
     },
-    /// Write a spec's Hiera data and model, with no state
+    /// Write a spec's Hiera data and model, without using any stored state
     Compile {
         spec: PathBuf,
         #[command(flatten)]
@@ -59,27 +60,28 @@ pub enum Command {
         #[command(flatten)]
         values: ValueOptions,
     },
-    /// Print the plan from a deployed OLD to NEW, with no state
+    /// Print the plan that changes a deployed OLD to NEW, without using any stored state
     Diff {
         old: PathBuf,
         new: PathBuf,
         #[command(flatten)]
         values: ValueOptions,
     },
-    /// Draw the roles, the instances or the plan, of a spec or else of the environment
+    /// Draw the roles, instances or plan of a spec, or of the environment if no spec is given
     Graph {
         spec: Option<PathBuf>,
         #[arg(long, value_enum, default_value_t = PictureFormat::Svg)]
         format: PictureFormat,
-        /// Default: a spec's roles; an environment's pending plan, or else its instances
+        /// What to draw [default: a spec's roles; an environment's pending plan, or else its
+        /// instances]
         #[arg(long, value_enum)]
         show: Option<Shown>,
         #[command(flatten)]
         values: ValueOptions,
     },
-    /// Show and store the change that a spec calls for. Short for `environment plan`
+    /// Plan a spec, and show and store the plan. Short for `environment plan`
     Plan(PlanArguments),
-    /// Run the pending plan, or go on with an unfinished change. Short for `environment commit`
+    /// Run the pending plan, or resume an unfinished change. Short for `environment commit`
     Commit(CommitArguments),
     /// Plan a spec, confirm, commit, and print the public endpoints
     Up {
@@ -108,7 +110,7 @@ pub enum Command {
     /// List and scale roles
     #[command(subcommand)]
     Role(RoleCommand),
-    /// List, add, remove, replace and look inside instances
+    /// List, add, remove, replace and inspect instances
     #[command(subcommand)]
     Instance(InstanceCommand),
     /// List the steps of the pending plan, or of the latest change
@@ -117,20 +119,20 @@ pub enum Command {
     /// Print an instance's data, or one key of it, as JSON
     Hiera {
         name: String,
-        /// Dots lead into mappings, as in exports.http.port
+        /// The key to print. Dots select nested keys, as in exports.http.port
         key: Option<String>,
         #[command(flatten)]
         secrets: Reveal,
     },
     /// Print the environment as an inventory for Ansible. Here --host names an instance
     Inventory {
-        /// Every group and host. This is the default
+        /// Print every group and host. This is the default
         #[arg(long, conflicts_with = "host")]
         list: bool,
         #[command(flatten)]
         secrets: Reveal,
     },
-    /// List volumes, and delete those that no instance has
+    /// List volumes, and delete unattached volumes
     #[command(subcommand)]
     Volume(VolumeCommand),
     /// Classify a node for a Puppet master. Without -e, it looks in every environment
@@ -138,15 +140,15 @@ pub enum Command {
     /// Step through a change, replay one, or search for the orders in which it fails
     #[command(subcommand)]
     Debug(DebugCommand),
-    /// Offer specs as templates, and ask for environments from them
+    /// Publish specs as templates, and request environments from them
     #[command(subcommand)]
     Template(TemplateCommand),
     /// Serve the dashboard, the API and Hiera data, and supervise every environment
     Serve(ServeOptions),
-    /// Make, list and revoke the API's tokens
+    /// Create, list and revoke API tokens
     #[command(subcommand)]
     Token(TokenCommand),
-    /// Back all the state up, or move it between stores
+    /// Back up all the state, or move it between stores
     #[command(subcommand)]
     State(StateCommand),
     /// Check this machine, the sites and the environments
@@ -157,7 +159,7 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the man page
     Man {
-        /// Write it into this folder, with a page for each command
+        /// Write a page for each command into this folder
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
     },
@@ -170,7 +172,7 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum ListCommand {
-    /// List them, with the pending plan taken into account
+    /// List all of them, with the pending plan taken into account
     List,
 }
 
@@ -180,7 +182,7 @@ pub enum RoleCommand {
     List,
     /// List the supervisor's last samples of a role, averaged over its instances
     Metrics { role: String },
-    /// Set a role's count, which then survives new plans
+    /// Set a role's number of instances. Later plans keep this count
     Scale {
         role: String,
         #[arg(required_unless_present = "reset", value_name = "N")]

@@ -41,12 +41,12 @@ pub enum DebugCommand {
         #[command(flatten)]
         run: RunOptions,
     },
-    /// List the changes whose traces are kept
+    /// List the changes that have a stored trace
     Traces,
     /// Print the trace of the last change, or of a revision
     Trace {
         revision: Option<u64>,
-        /// Write it to this file
+        /// Write the trace to this file
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
     },
@@ -55,9 +55,9 @@ pub enum DebugCommand {
         /// A file, or a revision of the environment. Default: its last change
         trace: Option<PathBuf>,
     },
-    /// Force a trace's order on a scratch environment. Exits with 3 if something goes wrong
+    /// Replay a trace's order in a scratch environment. Exits with 3 if something goes wrong
     Replay(ReplayOptions),
-    /// Try the orders of a deployment or a change, with faults. Exits with 3 if one goes wrong
+    /// Try the possible orders of a change's steps, with faults. Exits with 3 if a run goes wrong
     Explore(ExploreOptions),
 }
 
@@ -68,10 +68,10 @@ pub struct ReplayOptions {
     /// Stop after this macrostep, and take commands as `debug step` does
     #[arg(long, value_name = "MACROSTEP")]
     pub until: Option<usize>,
-    /// Read those commands from this file
+    /// Read the debugger's commands from this file
     #[arg(long, value_name = "FILE")]
     pub script: Option<PathBuf>,
-    /// Run this in place of the trace's own spec
+    /// Use this spec instead of the spec in the trace
     #[arg(long)]
     pub spec: Option<PathBuf>,
     #[command(flatten)]
@@ -95,16 +95,16 @@ pub struct ExploreOptions {
     /// Where to write the shortest failing trace [default: the spec's name with .trace.json, here]
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
-    /// Begin no run after this long
+    /// Start no new run after this much time
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration)]
     pub time: Duration,
     /// The most live runs [default: 32]
     #[arg(long, value_name = "N", requires = "live")]
     pub runs: Option<usize>,
-    /// How many live runs to have at once [default: the number of cores, from 2 to 8]
+    /// How many live runs to do at once [default: the number of cores, from 2 to 8]
     #[arg(long, value_name = "N", requires = "live")]
     pub jobs: Option<NonZeroUsize>,
-    /// Simulate equivalent orders too, which only a small plan allows
+    /// Also simulate equivalent orders. This is practical only for a small plan
     #[arg(long, conflicts_with_all = ["live", "site"])]
     pub unreduced: bool,
     #[command(flatten)]

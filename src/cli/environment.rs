@@ -26,14 +26,14 @@ use crate::text::{joined, or_dash, time, word};
 
 #[derive(Subcommand)]
 pub enum EnvironmentCommand {
-    /// Show and store the change that a spec calls for
+    /// Plan a spec, and show and store the plan
     Plan(PlanArguments),
     /// Print the stored plan or a plan file, and say whether it is stale
     ShowPlan {
         /// A file from `plan --out`
         file: Option<PathBuf>,
     },
-    /// Run the pending plan, or go on with an unfinished change
+    /// Run the pending plan, or resume an unfinished change
     Commit(CommitArguments),
     /// Stop a change that a server runs, after the steps that are running
     Halt,
@@ -48,9 +48,9 @@ pub enum EnvironmentCommand {
     List,
     /// Show an environment's state, roles and public endpoints
     Show { name: Option<String> },
-    /// List the changes that have run to their end
+    /// List the finished changes
     History,
-    /// List how the sites and services differ from the environment. It changes nothing, and exits with 3 if they do
+    /// List how the sites and services differ from the stored state. Exits with 3 if they differ
     Drift,
     /// Check every instance, and repair what has failed or drifted
     Repair {
@@ -59,43 +59,43 @@ pub enum EnvironmentCommand {
     },
     /// List what the supervisor has decided, and why
     Decisions,
-    /// Let the supervisor only check the environment
+    /// Pause the supervisor's actions. It still checks the environment
     Pause,
     /// Let the supervisor repair, scale, rotate and notify again
     Resume,
     /// Let the supervisor remove the environment after a time, with a warning first
     Expire {
-        /// From now, like 90m, 8h or 1d12h
+        /// The time from now, like 90m, 8h or 1d12h
         #[arg(required_unless_present = "never", value_name = "DURATION")]
         after: Option<String>,
-        /// Keep it for good
+        /// Cancel the expiry
         #[arg(long, conflicts_with = "after")]
         never: bool,
     },
-    /// Put the environment's expiry off
+    /// Postpone the environment's expiry
     Extend {
         /// Like 90m, 8h or 1d12h
         #[arg(value_name = "DURATION")]
         by: String,
     },
-    /// Run the spec of an earlier revision, by default undoing the last change of spec
+    /// Deploy the spec of an earlier revision. By default, undo the last change of spec
     Rollback {
         /// A number from `environment history`
         revision: Option<u64>,
-        /// Also go back to the secrets of that time, which otherwise keep their latest values
+        /// Also restore that revision's secrets. By default, secrets keep their latest values
         #[arg(long)]
         restore_secrets: bool,
         #[command(flatten)]
         run: RunOptions,
     },
-    /// Refuse to remove an environment, or to give it another system
+    /// Protect an environment from being removed, or from getting an unrelated spec
     Protect {
         name: String,
-        /// Lift the protection
+        /// Remove the protection
         #[arg(long)]
         off: bool,
     },
-    /// Make an empty environment
+    /// Create an empty environment
     Add { name: String },
     /// Remove an environment and all that runs in it. Its volumes are kept
     Remove {

@@ -20,7 +20,7 @@ use crate::text::{joined, or_dash, word};
 pub enum InstanceCommand {
     /// List instances, with the pending plan taken into account
     List {
-        /// Only this role's
+        /// List only the instances of this role
         #[arg(long)]
         role: Option<String>,
     },

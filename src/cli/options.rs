@@ -19,7 +19,7 @@ pub struct SpecOptions {
     /// Accept a spec that shares no goal with the deployed one
     #[arg(long)]
     pub replace_spec: bool,
-    /// Adopt this binary's role library, in place of the one that the environment has kept
+    /// Use this binary's role library instead of the environment's stored copy
     #[arg(long)]
     pub update_library: bool,
     #[command(flatten)]
@@ -40,7 +40,7 @@ pub struct ValueOptions {
     /// Give parameters the values in a YAML or JSON mapping
     #[arg(long, value_name = "FILE")]
     pub values: Vec<PathBuf>,
-    /// Let a parameter follow its default again
+    /// Reset a parameter to its default
     #[arg(long, value_name = "NAME")]
     pub unset: Vec<String>,
 }
@@ -52,7 +52,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 
 #[derive(Args)]
 pub struct Confirm {
-    /// Do not ask. Needed where there is no terminal
+    /// Do not ask for confirmation. Required if there is no terminal
     #[arg(short, long)]
     pub yes: bool,
 }
@@ -62,13 +62,13 @@ pub struct PlanOptions {
     /// Print the plan, and change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Accept that a role, or any role, has too little ready for a while
+    /// Accept that ROLE, or by default any role, has too few ready instances for a while
     #[arg(long, value_name = "ROLE", num_args = 0..=1, require_equals = true, default_missing_value = "*")]
     allow_downtime: Vec<String>,
-    /// Accept that a stateful instance is destroyed with its data, or starts without a volume that is gone
+    /// Accept that a stateful instance is destroyed with its data, or starts without a lost volume
     #[arg(long)]
     allow_data_loss: bool,
-    /// Go on when a leaving instance cannot be reached, or its hooks fail
+    /// Continue if a leaving instance cannot be reached, or if its hooks fail
     #[arg(long)]
     force: bool,
     /// Plan from the stored state, without checking the instances first. The commit still checks
@@ -122,7 +122,7 @@ pub struct Reveal {
 pub struct Hierarchy {
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
-    /// Start every top-level key with this, such as `ancor::`, so that none shadows one of yours
+    /// A prefix for every top-level key, such as `ancor::`, to avoid clashes with your own keys
     #[arg(long, default_value = "", hide_default_value = true)]
     pub prefix: String,
 }
@@ -161,10 +161,10 @@ pub struct Global {
     /// Log what ancor does to standard error. Twice logs more. ANCOR_LOG sets levels for modules
     #[arg(short, long, global = true, action = ArgAction::Count)]
     pub verbose: u8,
-    /// Read this in place of ancor.yaml in ANCOR_HOME
+    /// Read this configuration file instead of ancor.yaml in ANCOR_HOME
     #[arg(long, global = true, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Act through this `ancor serve`, with the token in ANCOR_TOKEN
+    /// Send the command to this `ancor serve`, with the token in ANCOR_TOKEN
     #[arg(long, global = true, env = "ANCOR_SERVER", value_name = "URL")]
     server: Option<String>,
     /// The same as --server http://HOST:3000

@@ -19,14 +19,14 @@ use crate::text::counted;
 pub enum StateCommand {
     /// Write every environment and token to a file
     Export {
-        /// Default: standard output
+        /// The file to write [default: standard output]
         file: Option<PathBuf>,
     },
     /// Add a file's environments and tokens to the store
     Import {
-        /// `-` for standard input
+        /// The file to read, or `-` for standard input
         file: PathBuf,
-        /// Forget an environment that differs from the file's one of that name
+        /// Overwrite a stored environment if the file has a different one of the same name
         #[arg(long)]
         replace: bool,
     },

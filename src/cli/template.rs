@@ -32,25 +32,25 @@ use crate::text::{joined, or_dash, time, word};
 pub enum TemplateCommand {
     /// List the templates
     List,
-    /// Show a template's terms and parameters
+    /// Show a template's options and parameters
     Show { name: String },
-    /// Offer a spec, or a new version of it. Parameters that are given here are fixed
+    /// Publish a spec as a template, or as a new version. Requesters cannot change values set here
     Publish(PublishOptions),
-    /// Stop offering a template. Its environments go on
+    /// Stop offering a template. Its environments keep running
     Withdraw { name: String },
-    /// Ask for an environment
+    /// Request an environment from a template
     Request {
         template: String,
-        /// What it is for, in a few words
+        /// What the environment is for, in a few words
         #[arg(long, default_value = "", hide_default_value = true)]
         label: String,
-        /// At most the template's, which is the default
+        /// How long to keep the environment. The default and maximum is the template's lifetime
         #[arg(long, value_name = "DURATION")]
         lifetime: Option<String>,
-        /// Take each new version of the template unasked
+        /// Upgrade automatically to each new version of the template
         #[arg(long)]
         follow: bool,
-        /// Tell this address when it is ready, is denied, or is to expire
+        /// Notify this address when the request is ready or denied, and before it expires
         #[arg(long, value_name = "ADDRESS")]
         email: Option<String>,
         #[command(flatten)]
@@ -58,18 +58,18 @@ pub enum TemplateCommand {
         #[command(flatten)]
         values: ValueOptions,
     },
-    /// List your requests, or as an operator everyone's. With an id, show that one
+    /// List your requests, or all requests if you are an operator. With an id, show that request
     Requests { id: Option<String> },
-    /// Allow what a request is waiting for
+    /// Approve a request's pending action
     Approve {
         id: String,
         #[command(flatten)]
         wait: Wait,
     },
-    /// Refuse what a request is waiting for
+    /// Deny a request's pending action
     Deny {
         id: String,
-        /// For the requester to read
+        /// The reason, which is shown to the requester
         #[arg(long, default_value = "", hide_default_value = true)]
         reason: String,
     },
@@ -81,20 +81,20 @@ pub enum TemplateCommand {
         #[command(flatten)]
         values: ValueOptions,
     },
-    /// Have a request's environment take each new version unasked
+    /// Upgrade a request's environment automatically to each new version
     Follow {
         id: String,
-        /// Only be offered them
+        /// Stop upgrading automatically. New versions are only offered
         #[arg(long)]
         off: bool,
     },
-    /// Begin the lifetime of a request's environment again
+    /// Restart the lifetime of a request's environment
     Renew {
         id: String,
         #[command(flatten)]
         wait: Wait,
     },
-    /// Remove a request's environment, or give up waiting for one
+    /// Remove a request's environment, or cancel a request that is waiting
     Remove {
         id: String,
         #[command(flatten)]
@@ -104,27 +104,27 @@ pub enum TemplateCommand {
     },
 }
 
-/// What is left out stays as the last version had it.
+/// Options that are omitted keep their values from the last version.
 #[derive(Args)]
 pub struct PublishOptions {
     pub name: String,
     pub spec: PathBuf,
-    /// For requesters to choose by. A new template needs one
+    /// The description that requesters see. Required for a new template
     #[arg(long, value_name = "TEXT")]
     pub description: Option<String>,
-    /// Have an operator approve each request
+    /// Require an operator's approval for each request
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub approval: Option<bool>,
-    /// The usual and the longest, or `never` [default: 1d]
+    /// The default and maximum lifetime of an environment, or `never` [default: 1d]
     #[arg(long, value_name = "DURATION")]
     pub lifetime: Option<String>,
     /// How many requests one token may have open [default: 3]
     #[arg(long, value_name = "N")]
     pub limit: Option<u32>,
-    /// Where its environments run
+    /// The site at which the template's environments run
     #[arg(long)]
     pub site: Option<String>,
-    /// Let a change to a new version have downtime
+    /// Allow downtime during an upgrade to a new version
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub allow_downtime: Option<bool>,
     #[command(flatten)]

@@ -13,11 +13,11 @@ use crate::text::{joined, time, word};
 
 #[derive(Subcommand)]
 pub enum TokenCommand {
-    /// Make a token, and print its only copy
+    /// Create a token and print it. It cannot be shown again
     Create {
-        /// For people, and for the server's log
+        /// A name that identifies the token in lists and in the server's log
         name: String,
-        /// What it allows. With -e, it is for that environment only
+        /// What the token allows. With -e, the token is restricted to that environment
         #[arg(long = "scope", required = true, value_name = "SCOPE", value_delimiter = ',', value_parser = scope())]
         scopes: Vec<Scope>,
     },
@@ -25,7 +25,7 @@ pub enum TokenCommand {
     List,
     /// Revoke a token, at once and on every server
     Revoke {
-        /// Its name or id
+        /// The token's name or id
         token: String,
     },
 }
@@ -34,8 +34,8 @@ fn scope() -> impl TypedValueParser<Value = Scope> {
     let scopes = [
         ("hiera", "Look up instances' data, and post Puppet's reports"),
         ("read", "List and watch"),
-        ("plan", "Check specs and make plan files"),
-        ("request", "Ask for environments from templates, and see those"),
+        ("plan", "Check specs and write plan files"),
+        ("request", "Request environments from templates, and see those requests"),
         ("operate", "Everything, which includes running code"),
     ];
     PossibleValuesParser::new(scopes.map(|(name, help)| PossibleValue::new(name).help(help)))

@@ -14,9 +14,9 @@ use crate::text::or_dash;
 
 #[derive(Subcommand)]
 pub enum VolumeCommand {
-    /// List volumes, also those that a role or the environment has left
+    /// List volumes, including those of removed roles or of a removed environment
     List,
-    /// Delete a volume and its data for good. It asks first
+    /// Permanently delete a volume and its data, after asking for confirmation
     Purge {
         name: String,
         #[command(flatten)]

@@ -8,7 +8,7 @@ use clap::Args;
 pub struct ServeOptions {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
     pub listen: String,
-    /// Ask for no token. Only on loopback, where every user of this machine can then run code as you
+    /// Require no token. Allowed only on loopback, where any local user can then run code as you
     #[arg(long)]
     pub no_auth: bool,
     /// Serve HTTPS with this certificate and its chain, in PEM. SIGHUP reads it again
@@ -17,10 +17,10 @@ pub struct ServeOptions {
     /// The certificate's key
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
-    /// Serve beyond loopback without TLS
+    /// Allow listening on an address other than loopback without TLS
     #[arg(long, conflicts_with = "tls_cert")]
     pub allow_plain_http: bool,
-    /// Leave checking, repairing, scaling and notifying to another server, or to nobody
+    /// Do not run the supervisor, which checks, repairs, scales and notifies
     #[arg(long)]
     pub no_supervisor: bool,
 }

@@ -44,7 +44,7 @@ impl Reply for StateFile {
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Import {
-    /// Forget an environment that differs from the file's one of that name.
+    /// Overwrite a stored environment if the file has a different one of the same name.
     pub replace: Option<bool>,
 }
 

@@ -45,7 +45,7 @@ pub struct ListHistory;
 
 impl Operation for ListHistory {
     const ROUTE: &str = "GET /v1/environments/{slug}/history";
-    const ABOUT: &str = "List the changes that have run to their end, oldest first";
+    const ABOUT: &str = "List the finished changes, oldest first";
     type Input = Path<Slug>;
     type Reply = List<Entry>;
 
@@ -58,7 +58,7 @@ pub struct FindDrift;
 
 impl Operation for FindDrift {
     const ROUTE: &str = "GET /v1/environments/{slug}/drift";
-    const ABOUT: &str = "List how an environment's sites differ from it";
+    const ABOUT: &str = "List how an environment's sites differ from its stored state";
     type Input = Path<Slug>;
     type Reply = List<Drift>;
 
@@ -77,7 +77,7 @@ pub struct AddEnvironment;
 
 impl Operation for AddEnvironment {
     const ROUTE: &str = "POST /v1/environments";
-    const ABOUT: &str = "Make an empty environment";
+    const ABOUT: &str = "Create an empty environment";
     type Input = Json<NewEnvironment>;
     type Reply = Created<EnvironmentRow>;
 
@@ -94,13 +94,13 @@ impl Resource for EnvironmentRow {
     }
 }
 
-/// Give one of the two.
+/// Set either `commit` or `protected`.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EnvironmentEdit {
-    /// Run the pending plan, or go on with an unfinished change.
+    /// Run the pending plan, or resume an unfinished change.
     pub commit: Option<bool>,
-    /// Whether to refuse removing the environment, or giving it another system.
+    /// Whether to refuse to remove the environment or to replace its spec with an unrelated one.
     pub protected: Option<bool>,
 }
 

@@ -13,7 +13,7 @@ use crate::api::{Answer, Caller, Description, Operation, Path, Query, Reply, Slu
 #[into_params(parameter_in = Query)]
 pub struct Drawing {
     pub format: Option<PictureFormat>,
-    /// Default: the pending plan, or else the instances.
+    /// What to draw. Default: the pending plan if there is one, or else the instances.
     pub show: Option<Subject>,
 }
 

@@ -21,7 +21,7 @@ pub struct Certname {
 #[into_params(parameter_in = Path)]
 pub struct KeyPath {
     pub certname: String,
-    /// Dots lead into mappings and lists
+    /// The key. Dots select nested keys and list items.
     pub key: String,
 }
 
@@ -30,9 +30,9 @@ pub struct KeyPath {
 pub struct Lookup {
     /// An environment's name or id. Default: all that the token covers.
     pub environment: Option<String>,
-    /// `instances` leaves out that key, which grows with the environment.
+    /// Set this to `instances` to omit that key, whose size grows with the environment.
     pub without: Option<String>,
-    /// Also answer for an external member that is only planned.
+    /// Also find an external member that is only planned.
     pub planned: Option<bool>,
     /// With `false`, secrets are placeholders. Default: `true`, since a master needs them.
     pub reveal: Option<bool>,
@@ -41,14 +41,14 @@ pub struct Lookup {
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Prefix {
-    /// What to start every top-level key with, such as `ancor::`.
+    /// A prefix for every top-level key, such as `ancor::`.
     pub prefix: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Reveal {
-    /// Give secrets, and not placeholders.
+    /// Return the values of secrets instead of placeholders.
     #[serde(default)]
     pub reveal: bool,
 }
@@ -79,7 +79,9 @@ pub struct LookUpData;
 impl Operation for LookUpData {
     const ROUTE: &str = "GET /v1/hiera/{certname}";
     const ABOUT: &str = "Look up an instance's data\n\n\
-        It is matched on the whole certname, or else on its first part if the rest is one of the `domains` of\nancor.yaml. Only a 404 whose\n`missing.kind` is `instance` means that the node is not ancor's.";
+        The instance is found by the whole certname, or by its first part if the rest is one of \
+        the `domains` in ancor.yaml. Only a 404 whose `missing.kind` is `instance` means that \
+        ancor does not manage the node.";
     type Input = (Path<Certname>, Query<Lookup>);
     type Reply = Json<Object>;
 
@@ -156,7 +158,7 @@ pub struct ShowInventory;
 
 impl Operation for ShowInventory {
     const ROUTE: &str = "GET /v1/environments/{slug}/inventory";
-    const ABOUT: &str = "Give every instance's published data as an inventory for Ansible";
+    const ABOUT: &str = "Get every instance's published data as an inventory for Ansible";
     type Input = (Path<Slug>, Query<Reveal>);
     type Reply = Json<Object>;
 

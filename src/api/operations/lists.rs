@@ -61,9 +61,9 @@ impl Operation for ListTasks {
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Filter {
-    /// Only this role's.
+    /// List only the instances of this role.
     pub role: Option<String>,
-    /// `depends_on` leaves that out. With it, the answer grows with importers times members.
+    /// Set this to `depends_on` to omit that field, whose size is importers times members.
     pub without: Option<String>,
 }
 

@@ -47,7 +47,7 @@ pub struct Halt;
 impl Operation for Halt {
     const ROUTE: &str = "POST /v1/environments/{slug}/halt";
     const ABOUT: &str = "Stop a change after the steps that are running\n\n\
-        Any server takes this, whichever runs the change. A commit goes on from there.";
+        Any server of the store accepts this request. A later commit resumes the change.";
     type Input = Path<Slug>;
     type Reply = Accepted;
 

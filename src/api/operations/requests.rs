@@ -18,7 +18,7 @@ pub struct ListRequests;
 
 impl Operation for ListRequests {
     const ROUTE: &str = "GET /v1/requests";
-    const ABOUT: &str = "List the token's requests, or for an operator everyone's, oldest first";
+    const ABOUT: &str = "List the token's requests, or all for an operator, oldest first";
     type Input = ();
     type Reply = List<RequestRow>;
 
@@ -44,8 +44,8 @@ pub struct CreateRequest;
 
 impl Operation for CreateRequest {
     const ROUTE: &str = "POST /v1/requests";
-    const ABOUT: &str = "Ask for an environment\n\n\
-        It is deployed in the background, after any approval that the template asks for.";
+    const ABOUT: &str = "Request an environment from a template\n\n\
+        The environment is deployed in the background, after approval if the template needs it.";
     type Input = Json<NewRequest>;
     type Reply = Created<RequestRow>;
 

@@ -46,7 +46,7 @@ impl Operation for ShowTemplate {
 #[serde(deny_unknown_fields)]
 pub struct Publication {
     pub spec: PostedSpec,
-    /// Fixes parameters, which requesters then cannot set. They add to those of the last version, and null unsets.
+    /// Fixed values that requesters cannot set. They add to the last version's, and null unsets.
     #[serde(default)]
     pub values: BTreeMap<String, serde_json::Value>,
     #[serde(default)]

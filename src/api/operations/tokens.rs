@@ -26,10 +26,10 @@ impl Operation for ListTokens {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TokenRequest {
-    /// For people, and for the server's log.
+    /// A name that identifies the token in lists and in the server's log.
     pub name: String,
     pub scopes: BTreeSet<Scope>,
-    /// The only environment that it may see or change.
+    /// Restricts the token to this environment.
     pub environment: Option<String>,
 }
 
@@ -37,8 +37,8 @@ pub struct CreateToken;
 
 impl Operation for CreateToken {
     const ROUTE: &str = "POST /v1/tokens";
-    const ABOUT: &str = "Make a token\n\n\
-        Its text is in this answer and nowhere else.";
+    const ABOUT: &str = "Create a token\n\n\
+        Only this response contains the token's text.";
     type Input = Json<TokenRequest>;
     type Reply = Created<NewToken>;
 
@@ -57,7 +57,7 @@ impl Resource for NewToken {
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 pub struct TokenId {
-    /// Its id or name
+    /// The token's id or name.
     pub id: String,
 }
 

@@ -23,7 +23,7 @@ impl Operation for ListTraces {
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Which {
-    /// Any that the change has had. Default: the last.
+    /// Any revision of the change. Default: the last change.
     pub revision: Option<u64>,
 }
 

@@ -33,7 +33,7 @@ pub struct PurgeVolume;
 
 impl Operation for PurgeVolume {
     const ROUTE: &str = "DELETE /v1/environments/{slug}/volumes/{name}";
-    const ABOUT: &str = "Delete a volume that no instance has, and its data";
+    const ABOUT: &str = "Delete an unattached volume and its data";
     type Input = Path<VolumePath>;
     type Reply = Json<VolumeRow>;
 

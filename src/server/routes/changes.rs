@@ -46,9 +46,9 @@ pub async fn plan(
     planned.await.map(Json)
 }
 
-/// Plan bare ARML, and make that the pending plan
+/// Plan a spec that is sent as plain ARML, and store the pending plan
 ///
-/// Makes the environment if need be. The spec's files must be in the role library.
+/// Creates the environment if needed. The spec's files must be in the role library.
 #[utoipa::path(post, path = "/v1/environments/{slug}/plan", params(Slug),
     request_body(content = String, content_type = "application/yaml"), responses((status = 202, body = Planned)))]
 pub async fn plan_arml(
@@ -68,8 +68,8 @@ pub async fn plan_arml(
 
 /// Make any change, or show its plan
 ///
-/// The change runs in the background, whether or not the caller stays. With
-/// `Accept: text/event-stream` the answer follows it to its end.
+/// The change runs in the background, even if the client disconnects. With `Accept:
+/// text/event-stream`, the response streams the change's events until it ends.
 #[utoipa::path(post, path = "/v1/environments/{slug}/changes", params(Slug), request_body = ChangeRequest,
     responses(
         (status = 202, body = Planned),

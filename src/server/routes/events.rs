@@ -22,14 +22,14 @@ pub enum News {
     Task {
         task: Task,
     },
-    /// It follows the tasks that led to it.
+    /// An environment has changed. This event follows the task events that led to it.
     Environment {
         environment: EnvironmentRow,
     },
     Removed {
         slug: String,
     },
-    /// The stream ends with it.
+    /// The stream ends after this event.
     Error {
         problem: Problem,
     },
@@ -42,8 +42,8 @@ struct Seen {
 
 /// Watch environments and their tasks
 ///
-/// It begins with each environment and task as it is, so a client that connects again has missed no state.
-/// A task that passes through several states between two looks is sent in the last.
+/// The stream begins with the current state of each environment and task, so a client can reconnect
+/// safely. If a task changes state several times between polls, only the last is sent.
 #[utoipa::path(get, path = "/v1/events", params(Within), responses((status = 200, body = News, content_type = "text/event-stream")))]
 pub async fn watch(caller: Caller, Query(within): Query<Within>) -> Answer<Response> {
     let only = match &within.environment {

@@ -43,7 +43,7 @@ pub struct Replace {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Tail {
-    /// Only the last of them.
+    /// Return only this many lines from the end of the log.
     lines: Option<u32>,
     /// Keep sending as the log grows.
     follow: Option<bool>,

@@ -9,11 +9,11 @@ use crate::api::{Answer, Body, Caller, Json, Query, Within};
 
 #[derive(Serialize, ToSchema)]
 pub struct Receipt {
-    /// False for a node that is not ancor's.
+    /// False if ancor does not manage the node.
     kept: bool,
 }
 
-/// Take a report from Puppet's `http` processor
+/// Receive a report from Puppet's `http` processor
 ///
 /// The token may come as the password of Basic authentication.
 #[utoipa::path(post, path = "/v1/webhook/puppet", params(Within),

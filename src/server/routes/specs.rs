@@ -26,9 +26,9 @@ pub struct CompileRequest {
     spec: PostedSpec,
     #[serde(default)]
     values: BTreeMap<String, Value>,
-    /// The name that the data has for it. Default: `production`.
+    /// The environment's name in the compiled data. Default: `production`.
     environment: Option<String>,
-    /// What to start every top-level key with.
+    /// A prefix for every top-level key.
     #[serde(default)]
     prefix: String,
 }
@@ -44,7 +44,7 @@ pub struct DiffRequest {
 
 /// Type-check and lint a spec
 ///
-/// A spec with errors is answered with 200 too.
+/// The status is 200 even if the spec has errors.
 #[utoipa::path(post, path = "/v1/check", request_body = CheckRequest, responses((status = 200, body = Findings)))]
 pub async fn check(server: State, Json(request): Json<CheckRequest>) -> Answer<Json<Findings>> {
     let CheckRequest { spec, values } = request;

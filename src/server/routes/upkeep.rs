@@ -23,13 +23,13 @@ pub struct Health {
     status: &'static str,
 }
 
-/// Tell the server's version
+/// Show the server's version
 #[utoipa::path(get, path = "/v1", responses((status = 200, body = Version)))]
 pub async fn version() -> Json<Version> {
     Json(Version::own())
 }
 
-/// Tell whether the server reaches its store, can do its background work, and is not stopping
+/// Check that the server reaches its store, can do its background work, and is not stopping
 #[utoipa::path(get, path = "/v1/health", responses((status = 200, body = Health)))]
 pub async fn health(server: State) -> Answer<Json<Health>> {
     let unavailable = |code, why| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, code, why));
@@ -52,7 +52,7 @@ pub async fn openapi(server: State) -> Response {
     Json(server.document.get()).into_response()
 }
 
-/// Give metrics to Prometheus
+/// Get metrics for Prometheus
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
 pub async fn metrics(server: State) -> Answer<Response> {
     let text = apart(&server, async |server| server.metrics.render(&server.context).await).await?;
