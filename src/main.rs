@@ -9,7 +9,7 @@ mod text;
 use clap::Parser;
 use tokio::runtime::Builder;
 
-use api::STACK;
+use api::STACK_SIZE;
 use cli::arguments::{Arguments, Command};
 use cli::output;
 
@@ -22,10 +22,10 @@ fn main() {
     let is_server = matches!(arguments.command, Command::Serve(_));
     let mut builder =
         if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() };
-    let runtime = match builder.thread_stack_size(STACK).enable_all().build() {
+    let runtime = match builder.thread_stack_size(STACK_SIZE).enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => {
-            output::tell(format_args!("error: cannot start: {error}"));
+            output::eprint(format_args!("error: cannot start: {error}"));
             std::process::exit(1);
         }
     };

@@ -12,7 +12,7 @@ use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 
 use super::error::ApiError;
-use super::{Answer, DEFAULT_ENVIRONMENT, Problem};
+use super::{ApiResult, DEFAULT_ENVIRONMENT, Problem};
 use crate::text::word;
 
 /// The permission that a route requires of a token.
@@ -45,29 +45,29 @@ pub struct Caller {
     /// The token's text. A dashboard session does not have it.
     pub token: Option<String>,
     /// For a lookup, the store's version when the token was checked. Reusing it saves a read.
-    pub arrival: Option<VersionStamps>,
+    pub token_stamps: Option<VersionStamps>,
 }
 
 impl<S: Sync> FromRequestParts<S> for Caller {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         parts.extensions.remove().ok_or_else(|| Problem::internal("a route has no scope"))
     }
 }
 
 impl Caller {
-    pub fn holding(context: Arc<Context>, Token { id, grant, .. }: Token) -> Self {
-        Self { context, id, grant, token: None, arrival: None }
+    pub fn with_token(context: Arc<Context>, Token { id, grant, .. }: Token) -> Self {
+        Self { context, id, grant, token: None, token_stamps: None }
     }
 
     /// The user of the command line, or any client of a server without tokens, may do everything.
     pub fn unrestricted(context: Arc<Context>, name: &str) -> Self {
         let grant = Grant::everything(name);
-        Self { context, id: String::new(), grant, token: None, arrival: None }
+        Self { context, id: String::new(), grant, token: None, token_stamps: None }
     }
 
-    pub fn meet(&self, need: Need) -> Result<()> {
+    pub fn check(&self, need: Need) -> Result<()> {
         if let Need::Scope(scope) | Need::Everywhere(scope) = need {
             self.require(scope)?;
         }
@@ -80,7 +80,7 @@ impl Caller {
     }
 
     pub fn actor(&self) -> Actor {
-        let is_operator = self.meet(Need::OPERATE_ALL).is_ok();
+        let is_operator = self.check(Need::OPERATE_ALL).is_ok();
         Actor { id: self.id.clone(), name: self.grant.name.clone(), is_operator }
     }
 
@@ -90,8 +90,9 @@ impl Caller {
     }
 
     /// Resolves the name or id of an environment, which need not exist.
-    pub async fn name(&self, asked: &str) -> Result<String> {
-        let name = snapshot::resolve_name(&self.context, asked).await?.unwrap_or(asked.into());
+    pub async fn name(&self, requested: &str) -> Result<String> {
+        let name =
+            snapshot::resolve_name(&self.context, requested).await?.unwrap_or(requested.into());
         match self.grant.environment.clone() {
             Some(only) if only != name => Err(ApiError::OtherEnvironment { only }.into()),
             _ => Ok(name),
@@ -99,17 +100,17 @@ impl Caller {
     }
 
     /// Resolves the name or id of an environment that must exist.
-    pub async fn existing(&self, asked: &str) -> Result<String> {
-        Ok(self.read_model(asked).await?.name().into())
+    pub async fn existing(&self, requested: &str) -> Result<String> {
+        Ok(self.read_model(requested).await?.name().into())
     }
 
-    pub async fn read_model(&self, asked: &str) -> Result<ReadModel> {
-        let loaded = query::load_read_model(&self.context, &self.name(asked).await?).await;
-        loaded.map_err(|it| self.discreet(it))
+    pub async fn read_model(&self, requested: &str) -> Result<ReadModel> {
+        let loaded = query::load_read_model(&self.context, &self.name(requested).await?).await;
+        loaded.map_err(|it| self.hide_other_names(it))
     }
 
     /// The usual help names other environments, which a restricted token must not learn of.
-    fn discreet(&self, error: Error) -> Error {
+    fn hide_other_names(&self, error: Error) -> Error {
         let is_restricted = self.grant.environment.is_some();
         match error {
             Error::NotFound { kind: kind @ "environment", name, .. } if is_restricted => {
@@ -120,9 +121,9 @@ impl Caller {
     }
 
     /// Loads the requested environment, or else every environment that the caller may see.
-    pub async fn read_models(&self, asked: Option<&str>) -> Result<Vec<ReadModel>> {
-        match asked {
-            Some(asked) => Ok(vec![self.read_model(asked).await?]),
+    pub async fn read_models(&self, requested: Option<&str>) -> Result<Vec<ReadModel>> {
+        match requested {
+            Some(requested) => Ok(vec![self.read_model(requested).await?]),
             None => query::load_read_models(&self.context, self.grant.environment.as_deref()).await,
         }
     }
@@ -136,35 +137,41 @@ impl Caller {
     }
 
     /// Resolves a role's slug or id to its environment and its slug.
-    pub async fn role(&self, asked: Option<&str>, role: &str) -> Result<(String, String)> {
-        let usual = self.grant.environment.as_deref().unwrap_or(DEFAULT_ENVIRONMENT);
-        let (environment, slug) = role.split_once(':').unwrap_or((asked.unwrap_or(usual), role));
+    pub async fn role(&self, requested: Option<&str>, role: &str) -> Result<(String, String)> {
+        let default = self.grant.environment.as_deref().unwrap_or(DEFAULT_ENVIRONMENT);
+        let (environment, slug) =
+            role.split_once(':').unwrap_or((requested.unwrap_or(default), role));
         Ok((self.existing(environment).await?, slug.into()))
     }
 
     /// Finds an instance in the requested environment, or else in any that the caller may see.
-    pub async fn node(&self, asked: Option<&str>, name: &str, asker: LookupClient) -> Result<Node> {
-        let within = match asked {
-            Some(asked) => Some(self.name(asked).await?),
+    pub async fn node(
+        &self,
+        requested: Option<&str>,
+        name: &str,
+        client: LookupClient,
+    ) -> Result<Node> {
+        let within = match requested {
+            Some(requested) => Some(self.name(requested).await?),
             None => self.grant.environment.clone(),
         };
-        let stamps = match &self.arrival {
+        let stamps = match &self.token_stamps {
             Some(stamps) => stamps.clone(),
             None => self.context.store().stamps().await?,
         };
-        match query::find_node_at(&self.context, &stamps, within.as_deref(), name, asker).await {
+        match query::find_node_at(&self.context, &stamps, within.as_deref(), name, client).await {
             // A Puppet master may be set up before the first plan of its token's environment.
-            Err(Error::NotFound { kind: "environment", .. }) if asked.is_none() => {
+            Err(Error::NotFound { kind: "environment", .. }) if requested.is_none() => {
                 let help = "nothing is deployed".into();
                 Err(Error::NotFound { kind: "instance", name: name.into(), help })
             }
-            node => node.map_err(|it| self.discreet(it)),
+            node => node.map_err(|it| self.hide_other_names(it)),
         }
     }
 
     /// Finds an instance only by its exact name or id, as a request that acts on it must.
-    pub async fn instance(&self, asked: Option<&str>, name: &str) -> Result<Node> {
-        let node = self.node(asked, name, LookupClient::Person).await?;
+    pub async fn instance(&self, requested: Option<&str>, name: &str) -> Result<Node> {
+        let node = self.node(requested, name, LookupClient::Person).await?;
         if node.name() != name && node.id().as_str() != name {
             let help = format!("did you mean `{}`?", node.name());
             return Err(Error::NotFound { kind: "instance", name: name.into(), help });

@@ -207,7 +207,7 @@ impl Action {
         self,
         context: &'a Context,
         environment: &str,
-        staging: &StageOptions,
+        options: &StageOptions,
     ) -> Result<Change<'a>> {
         let spec_file;
         let request = match self {
@@ -231,7 +231,7 @@ impl Action {
             Self::Repair {} => Request::Repair,
             Self::RemoveEnvironment {} => Request::RemoveEnvironment,
         };
-        change::stage(context, environment, request, staging).await
+        change::stage(context, environment, request, options).await
     }
 }
 

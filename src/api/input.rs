@@ -11,10 +11,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
-use super::{Answer, Description, Problem};
+use super::{ApiResult, Description, Problem};
 
 pub trait Input: Sized + Send + 'static {
-    fn read(request: &mut Request) -> impl Future<Output = Answer<Self>> + Send;
+    fn read(request: &mut Request) -> impl Future<Output = ApiResult<Self>> + Send;
     fn write(self, request: &mut Outgoing);
     fn describe(description: &mut Description);
 }
@@ -39,7 +39,7 @@ fn too_large(limit: &str) -> Problem {
 }
 
 /// Rejects a request by its `Content-Length`, before any of its body is read.
-pub fn refuse_large(headers: &HeaderMap, limit: usize) -> Answer<()> {
+pub fn refuse_large(headers: &HeaderMap, limit: usize) -> ApiResult<()> {
     let length = headers.get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
     match length.is_some_and(|it: usize| it > limit) {
         true => Err(too_large(&format!("this route's limit of {} MiB", limit >> 20))),
@@ -58,7 +58,7 @@ fn rejected(status: StatusCode, why: String) -> Problem {
 impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         let found = extract::Path::from_request_parts(parts, state).await;
         found.map(|it| Self(it.0)).map_err(|it| rejected(it.status(), it.body_text()))
     }
@@ -67,13 +67,13 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         Self::from_uri(&parts.uri)
     }
 }
 
 impl<T: DeserializeOwned> Query<T> {
-    pub fn from_uri(uri: &Uri) -> Answer<Self> {
+    pub fn from_uri(uri: &Uri) -> ApiResult<Self> {
         let found = extract::Query::try_from_uri(uri);
         found.map(|it| Self(it.0)).map_err(|it| rejected(it.status(), it.body_text()))
     }
@@ -82,7 +82,7 @@ impl<T: DeserializeOwned> Query<T> {
 impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Json<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, state: &S) -> Answer<Self> {
+    async fn from_request(request: Request, state: &S) -> ApiResult<Self> {
         let found = axum::Json::from_request(request, state).await;
         found.map(|it| Self(it.0)).map_err(|it| rejected(it.status(), it.body_text()))
     }
@@ -97,14 +97,14 @@ impl<T: Serialize> IntoResponse for Json<T> {
 impl<S: Send + Sync> FromRequest<S> for Body {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, state: &S) -> Answer<Self> {
+    async fn from_request(request: Request, state: &S) -> ApiResult<Self> {
         let found = axum::body::Bytes::from_request(request, state).await;
         found.map(Self).map_err(|it| rejected(it.status(), it.body_text()))
     }
 }
 
 /// Rejects a body of an unknown media type. The error suggests the first of `known`.
-pub fn require_type(headers: &HeaderMap, known: &[&str]) -> Answer<()> {
+pub fn require_type(headers: &HeaderMap, known: &[&str]) -> ApiResult<()> {
     let value = headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok());
     let given = value.and_then(|it| it.split(';').next()).unwrap_or_default().trim();
     if known.iter().any(|it| given.eq_ignore_ascii_case(it)) {
@@ -114,7 +114,7 @@ pub fn require_type(headers: &HeaderMap, known: &[&str]) -> Answer<()> {
 }
 
 /// Guards requests that change something, where ignoring `?dry_run=true` would do harm.
-pub fn refuse_unknown_parameters(uri: &Uri) -> Answer<()> {
+pub fn refuse_unknown_parameters(uri: &Uri) -> ApiResult<()> {
     let mut names =
         uri.query().unwrap_or_default().split('&').filter_map(|it| it.split('=').next());
     match names.find(|name| !["", "environment", "replace"].contains(name)) {
@@ -129,7 +129,7 @@ pub fn refuse_unknown_parameters(uri: &Uri) -> Answer<()> {
 macro_rules! parameters_are_input {
     ($part:ident) => {
         impl<T: IntoParams + Serialize + DeserializeOwned + Send + 'static> Input for $part<T> {
-            async fn read(request: &mut Request) -> Answer<Self> {
+            async fn read(request: &mut Request) -> ApiResult<Self> {
                 request.extract_parts().await
             }
 
@@ -148,7 +148,7 @@ parameters_are_input!(Path);
 parameters_are_input!(Query);
 
 impl<T: ToSchema + Serialize + DeserializeOwned + Send + 'static> Input for Json<T> {
-    async fn read(request: &mut Request) -> Answer<Self> {
+    async fn read(request: &mut Request) -> ApiResult<Self> {
         std::mem::take(request).extract().await
     }
 
@@ -163,7 +163,7 @@ impl<T: ToSchema + Serialize + DeserializeOwned + Send + 'static> Input for Json
 }
 
 impl Input for Body {
-    async fn read(request: &mut Request) -> Answer<Self> {
+    async fn read(request: &mut Request) -> ApiResult<Self> {
         std::mem::take(request).extract().await
     }
 
@@ -177,7 +177,7 @@ impl Input for Body {
 }
 
 impl Input for () {
-    async fn read(_: &mut Request) -> Answer<Self> {
+    async fn read(_: &mut Request) -> ApiResult<Self> {
         Ok(())
     }
 
@@ -188,7 +188,7 @@ impl Input for () {
 
 /// Reading a body consumes the request, so the body must be the second of a pair.
 impl<A: Input, B: Input> Input for (A, B) {
-    async fn read(request: &mut Request) -> Answer<Self> {
+    async fn read(request: &mut Request) -> ApiResult<Self> {
         Ok((A::read(request).await?, B::read(request).await?))
     }
 

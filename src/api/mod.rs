@@ -27,6 +27,6 @@ pub use input::{
 pub use operation::{Operation, ValueOf, route, route_with};
 pub use original::{Instance, Task};
 pub use parameters::{DEFAULT_ENVIRONMENT, Id, Slug, Version, Within};
-pub use problem::{Answer, Findings, Problem};
+pub use problem::{ApiResult, Findings, Problem};
 pub use reply::{Accepted, Created, List, Page, Reply, Resource, parse_json};
-pub use thread::{STACK, apart, spawn_apart};
+pub use thread::{STACK_SIZE, offload, spawn_offloaded};

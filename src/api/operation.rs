@@ -8,7 +8,7 @@ use axum::routing::{MethodFilter, on};
 use utoipa::openapi::{HttpMethod, Paths};
 use utoipa_axum::router::UtoipaMethodRouter;
 
-use super::{Answer, Caller, Description, Input, Reply, apart};
+use super::{ApiResult, Caller, Description, Input, Reply, offload};
 
 /// A request that has a single response. The command line runs an operation in its own process or
 /// sends it to a server, and the server calls the same `run`.
@@ -58,10 +58,10 @@ pub fn route_with<O: Operation, S: Clone + Send + Sync + 'static, T: 'static>(
     (description.schemas, paths, on(filter, handler))
 }
 
-async fn handle<O: Operation>(caller: Caller, mut request: Request) -> Answer<Response> {
+async fn handle<O: Operation>(caller: Caller, mut request: Request) -> ApiResult {
     let uri = request.uri().clone();
     let input = O::Input::read(&mut request).await?;
     let work =
         async move |caller: &Caller| Ok(O::Reply::respond(O::run(caller, input).await?, &uri));
-    apart(&caller, work).await?
+    offload(&caller, work).await?
 }

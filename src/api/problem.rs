@@ -20,11 +20,12 @@ pub struct Problem {
     /// A constant name for the kind of problem, such as `locked`.
     pub code: String,
     #[serde(flatten)]
-    more: Box<Particulars>,
+    more: Box<ProblemDetails>,
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
-struct Particulars {
+#[schema(as = ProblemDetails)]
+struct ProblemDetails {
     #[serde(flatten)]
     findings: Findings,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -51,7 +52,7 @@ struct Missing {
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 pub struct Findings {
     #[serde(default)]
-    pub diagnostics: Vec<Remark>,
+    pub diagnostics: Vec<ApiDiagnostic>,
     /// The text of each `file` that a diagnostic is in.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     sources: BTreeMap<String, String>,
@@ -59,7 +60,7 @@ pub struct Findings {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Diagnostic)]
-pub struct Remark {
+pub struct ApiDiagnostic {
     severity: Severity,
     code: String,
     message: String,
@@ -144,10 +145,10 @@ impl From<Error> for Problem {
 impl From<Problem> for Error {
     fn from(Problem { code, detail, more, .. }: Problem) -> Self {
         match (code.as_str(), *more) {
-            (_, Particulars { missing: Some(Missing { kind, name, help }), .. }) => {
+            (_, ProblemDetails { missing: Some(Missing { kind, name, help }), .. }) => {
                 Error::NotFound { kind: kind.leak(), name, help }
             }
-            (_, Particulars { plan: Some(plan), .. }) => {
+            (_, ProblemDetails { plan: Some(plan), .. }) => {
                 Error::NeedsWaiver { why: detail.into(), plan }
             }
             ("unfinished", more) => Error::Unfinished { failures: more.failures },
@@ -179,7 +180,7 @@ impl Findings {
         for Diagnostic { source, .. } in found {
             sources.entry(source.name().into()).or_insert_with(|| source.text().into());
         }
-        Self { diagnostics: found.iter().map(Remark::of).collect(), sources }
+        Self { diagnostics: found.iter().map(ApiDiagnostic::of).collect(), sources }
     }
 
     pub fn into_diagnostics(self) -> Vec<Diagnostic> {
@@ -187,17 +188,18 @@ impl Findings {
         let sources: BTreeMap<_, _> = sources.collect();
         let to_label =
             |it: Related| (Span { start: it.place.start, end: it.place.end }, it.message);
-        let restore = |Remark { severity, code, message, help, file, place, label, related }| {
-            let source = sources.get(&file).cloned().unwrap_or_else(|| Source::new(&file, ""));
-            let labels = [Related { message: label, place }].into_iter().chain(related);
-            let labels = labels.map(to_label).collect();
-            Diagnostic { severity, code: code.leak(), message, help, source, labels }
-        };
+        let restore =
+            |ApiDiagnostic { severity, code, message, help, file, place, label, related }| {
+                let source = sources.get(&file).cloned().unwrap_or_else(|| Source::new(&file, ""));
+                let labels = [Related { message: label, place }].into_iter().chain(related);
+                let labels = labels.map(to_label).collect();
+                Diagnostic { severity, code: code.leak(), message, help, source, labels }
+            };
         self.diagnostics.into_iter().map(restore).collect()
     }
 }
 
-impl Remark {
+impl ApiDiagnostic {
     fn of(found: &Diagnostic) -> Self {
         let place = |Span { start, end }| {
             let (line, column) = found.source.position(start);
@@ -218,4 +220,4 @@ impl Remark {
     }
 }
 
-pub type Answer<T> = Result<T, Problem>;
+pub type ApiResult<T = Response> = Result<T, Problem>;

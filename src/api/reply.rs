@@ -12,14 +12,14 @@ use utoipa::openapi::Array;
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use super::error::ApiError;
-use super::{Answer, Description, Json, Query};
+use super::{ApiResult, Description, Json, Query};
 
 const JSON: &[&str] = &["application/json"];
 
 pub trait Reply {
     type Value: Send + 'static;
 
-    fn respond(value: Self::Value, uri: &Uri) -> Answer<Response>;
+    fn respond(value: Self::Value, uri: &Uri) -> ApiResult;
     fn parse(body: &[u8]) -> Result<Self::Value>;
     fn describe(description: &mut Description);
 }
@@ -56,7 +56,7 @@ pub struct Page {
 impl<T: Data> Reply for Json<T> {
     type Value = T;
 
-    fn respond(value: T, _: &Uri) -> Answer<Response> {
+    fn respond(value: T, _: &Uri) -> ApiResult {
         Ok(Json(value).into_response())
     }
 
@@ -73,7 +73,7 @@ impl<T: Data> Reply for Json<T> {
 impl<T: Data, const PAGED: bool> Reply for List<T, PAGED> {
     type Value = Vec<T>;
 
-    fn respond(all: Vec<T>, uri: &Uri) -> Answer<Response> {
+    fn respond(all: Vec<T>, uri: &Uri) -> ApiResult {
         if PAGED { Page::respond(all, uri, |it| it) } else { Ok(Json(all).into_response()) }
     }
 
@@ -93,7 +93,7 @@ impl<T: Data, const PAGED: bool> Reply for List<T, PAGED> {
 impl<T: Resource> Reply for Created<T> {
     type Value = T;
 
-    fn respond(value: T, _: &Uri) -> Answer<Response> {
+    fn respond(value: T, _: &Uri) -> ApiResult {
         let location = value.location().map(|path| [(header::LOCATION, path)]);
         Ok((StatusCode::CREATED, location, Json(value)).into_response())
     }
@@ -111,7 +111,7 @@ impl<T: Resource> Reply for Created<T> {
 impl Reply for Accepted {
     type Value = ();
 
-    fn respond((): (), _: &Uri) -> Answer<Response> {
+    fn respond((): (), _: &Uri) -> ApiResult {
         Ok(StatusCode::ACCEPTED.into_response())
     }
 
@@ -127,11 +127,7 @@ impl Reply for Accepted {
 impl Page {
     /// Responds with the requested page, and calls `show` only on the items in that page. The
     /// original ANCOR's client expects a plain array, so the paging goes in headers.
-    pub fn respond<T, U: Serialize>(
-        all: Vec<T>,
-        uri: &Uri,
-        show: impl FnMut(T) -> U,
-    ) -> Answer<Response> {
+    pub fn respond<T, U: Serialize>(all: Vec<T>, uri: &Uri, show: impl FnMut(T) -> U) -> ApiResult {
         let Query(Page { limit, offset }) = Query::from_uri(uri)?;
         let (total, start) = (all.len(), offset.unwrap_or(0));
         let limit = limit.map_or(usize::MAX, usize::from);

@@ -4,20 +4,20 @@
 use ancor_conductor::Result;
 use tokio::task::JoinHandle;
 
-use super::{Answer, Problem};
+use super::{ApiResult, Problem};
 
 /// The stack size of a main thread, so that a server can plan anything that the command line can.
-pub const STACK: usize = 8 << 20;
+pub const STACK_SIZE: usize = 8 << 20;
 
 /// Runs `work` on its own thread with a clone of `shared`, and waits for the result.
-pub async fn apart<S: Clone + Send + 'static, T: Send + 'static>(
+pub async fn offload<S: Clone + Send + 'static, T: Send + 'static>(
     shared: &S,
     work: impl AsyncFnOnce(&S) -> Result<T> + Send + 'static,
-) -> Answer<T> {
-    Ok(spawn_apart(shared, work).await.map_err(Problem::internal)??)
+) -> ApiResult<T> {
+    Ok(spawn_offloaded(shared, work).await.map_err(Problem::internal)??)
 }
 
-pub fn spawn_apart<S: Clone + Send + 'static, T: Send + 'static>(
+pub fn spawn_offloaded<S: Clone + Send + 'static, T: Send + 'static>(
     shared: &S,
     work: impl AsyncFnOnce(&S) -> T + Send + 'static,
 ) -> JoinHandle<T> {

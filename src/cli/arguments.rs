@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 
 use super::debug::DebugCommand;
 use super::environment::EnvironmentCommand;
-use super::graph::Shown;
+use super::graph::GraphSubject;
 use super::instance::InstanceCommand;
 use super::options::{
     CommitArguments, Confirm, Global, Hierarchy, PlanArguments, Reveal, RunOptions, SpecOptions,
@@ -75,7 +75,7 @@ pub enum Command {
         /// What to draw [default: a spec's roles; an environment's pending plan, or else its
         /// instances]
         #[arg(long, value_enum)]
-        show: Option<Shown>,
+        show: Option<GraphSubject>,
         #[command(flatten)]
         values: ValueOptions,
     },

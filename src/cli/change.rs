@@ -49,9 +49,9 @@ impl Cli {
         let hint = "Run it with: ancor environment commit";
         match out {
             _ if report.steps.is_empty() || self.json => {}
-            Some(path) => output::tell(format_args!("{hint} --plan {}", path.display())),
+            Some(path) => output::eprint(format_args!("{hint} --plan {}", path.display())),
             None if dry_run => {}
-            None => output::tell(hint),
+            None => output::eprint(hint),
         }
         Ok(if *detailed_exitcode && !report.steps.is_empty() { 3 } else { 0 })
     }
@@ -69,19 +69,23 @@ impl Cli {
                 self.call::<ShowPlanFile>((self.slug(), Json(PostedPlan { file }))).await?
             }
         };
-        let standing = match &shown.stale {
+        let staleness = match &shown.stale {
             Some(why) => format!("A commit would be refused: {why}."),
             None => "It is not stale.".into(),
         };
         let text = plan_text::render(&shown.report);
-        done(self.json, &shown, format!("{text}\n\nPlanned at {:.0}. {standing}", shown.planned_at))
+        done(
+            self.json,
+            &shown,
+            format!("{text}\n\nPlanned at {:.0}. {staleness}", shown.planned_at),
+        )
     }
 
     /// Prints the plan that a waiver would allow, so that the user can judge it before giving one.
     fn show_refused_plan(&self, error: &Error) {
         match error {
             Error::NeedsWaiver { plan, .. } if self.json => output::json(plan),
-            Error::NeedsWaiver { plan, .. } => output::say(plan_text::render(plan)),
+            Error::NeedsWaiver { plan, .. } => output::print(plan_text::render(plan)),
             _ => {}
         }
     }
@@ -113,8 +117,8 @@ impl Cli {
             return done(self.json, report, text);
         }
         match self.json {
-            true => output::tell(text),
-            false => output::say(text),
+            true => output::eprint(text),
+            false => output::print(text),
         }
         if asks && !report.steps.is_empty() {
             let question = match is_removal {
@@ -127,7 +131,7 @@ impl Cli {
             tokio::select! {
                 Ok(answer) = answered => answer?,
                 error = change.wait_for_withdrawal_request() => {
-                    output::tell("");
+                    output::eprint("");
                     return Err(error);
                 }
             }
@@ -150,7 +154,7 @@ impl Cli {
         } else if let Some(endpoints) = endpoints {
             inspect::print_endpoints(&endpoints);
         } else {
-            output::say(format_args!("Removed the environment {}.", self.environment));
+            output::print(format_args!("Removed the environment {}.", self.environment));
         }
         Ok(0)
     }

@@ -28,7 +28,7 @@ use super::session::{Cli, Status, done, relay_command, settings};
 use super::{bundled, inspect, plan_text};
 use crate::api::Query;
 use crate::api::operations::environments::ShowEnvironment;
-use crate::api::operations::traces::{ListTraces, ShowTrace, Which};
+use crate::api::operations::traces::{ListTraces, ShowTrace, TraceQuery};
 use crate::text::{counted, joined, or_dash, time};
 
 #[derive(Subcommand)]
@@ -135,7 +135,7 @@ pub async fn run(command: DebugCommand, global: &Global) -> Result<Status> {
         DebugCommand::Traces => list(Cli::open(global).await?).await,
         DebugCommand::Trace { revision, out } => {
             let cli = Cli::open(global).await?;
-            let trace = cli.call::<ShowTrace>((cli.slug(), Query(Which { revision }))).await?;
+            let trace = cli.call::<ShowTrace>((cli.slug(), Query(TraceQuery { revision }))).await?;
             let Some(path) = out else {
                 return done(false, json!(null), trace.to_text().trim_end().into());
             };
@@ -180,7 +180,7 @@ async fn read(name: Option<&Path>, global: &Global) -> Result<Trace> {
         return Trace::from_bytes(&path.to_string_lossy(), &bytes);
     }
     let cli = Cli::open(global).await?;
-    cli.call::<ShowTrace>((cli.slug(), Query(Which { revision }))).await
+    cli.call::<ShowTrace>((cli.slug(), Query(TraceQuery { revision }))).await
 }
 
 /// The file is private because a trace holds the spec's files and parameters.
@@ -200,7 +200,7 @@ async fn step(script: Option<&Path>, options: &RunOptions, global: &Global) -> R
         let console = Console::new(script, global.json, controls.halt.clone())?;
         let (planned, change) =
             cli.backend.stage(&cli.environment, Request::Commit, options, true).await?;
-        output::tell(plan_text::render(&planned.report));
+        output::eprint(plan_text::render(&planned.report));
         let controls = Controls { controller: Some(&console), ..options.apply_to(controls) };
         let outcome = change.run(&controls).await;
         console.finish().await?;
@@ -211,12 +211,12 @@ async fn step(script: Option<&Path>, options: &RunOptions, global: &Global) -> R
     };
     let is_done = interrupt::guard(Work::Change, Progress::plain(), work).await?;
     if global.json {
-        output::say(json!({ "done": is_done }));
+        output::print(json!({ "done": is_done }));
     } else if !is_done {
         let commands = "`ancor environment commit` or `ancor debug step`";
-        output::say(format_args!("The change is unfinished. Resume it with {commands}."));
+        output::print(format_args!("The change is unfinished. Resume it with {commands}."));
     } else {
-        output::say("The change is done.");
+        output::print("The change is done.");
         if let Ok(shown) = cli.call::<ShowEnvironment>(cli.slug()).await {
             inspect::print_endpoints(&shown.endpoints);
         }
@@ -258,10 +258,10 @@ async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
     let replayed = interrupt::guard(Work::Scratch, Progress::plain(), work).await?;
 
     for departure in &replayed.departures {
-        output::tell(format_args!("note: the order differs from the trace's: {departure}"));
+        output::eprint(format_args!("note: the order differs from the trace's: {departure}"));
     }
     for failure in &replayed.failures {
-        output::tell(format_args!("\n{failure}"));
+        output::eprint(format_args!("\n{failure}"));
         output::quote(&failure.output);
     }
     let text = match (&replayed.finding, replayed.is_reproduced) {
@@ -271,7 +271,7 @@ async fn replay(options: &ReplayOptions, global: &Global) -> Result<Status> {
         (None, _) => "Replayed, and the scratch environment is removed.".into(),
     };
     // The JSON is on one line, like the console's output that may come before it.
-    output::say(if global.json { json!(replayed).to_string() } else { text });
+    output::print(if global.json { json!(replayed).to_string() } else { text });
     Ok(if replayed.finding.is_some() { 3 } else { 0 })
 }
 
@@ -352,9 +352,9 @@ fn describe(found: &Exploration, trace: Option<&Path>) -> String {
     let covered = match (found.states, found.possible_runs) {
         (Some(states), _) => format!("Simulated {runs} through {states} states"),
         (None, Some(possible)) => {
-            format!("Made {runs} of {possible} that differ, and one at its own pace")
+            format!("Made {runs} of {possible} that differ, and one in no forced order")
         }
-        (None, None) => format!("Made {runs}, and one at its own pace"),
+        (None, None) => format!("Made {runs}, and one in no forced order"),
     };
     let (steps, faults) = (counted(found.steps, "step"), counted(found.faults, "fault"));
     let limits = format!("The change has {steps}, and each run had up to {faults}.");

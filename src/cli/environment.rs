@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::inspect::{print_endpoints, print_roles, yes_no};
 use super::options::{CommitArguments, Confirm, Hierarchy, PlanArguments, Reveal, RunOptions};
-use super::output::{self, cells, rows, say};
+use super::output::{self, cells, print, rows};
 use super::session::{Cli, Status, done};
 use super::spec;
 use crate::api::operations::environments::{
@@ -183,19 +183,19 @@ impl Cli {
         }
         let EnvironmentDetail { summary, supervision, roles, endpoints, parameters, .. } = shown;
         let (site, revision) = (joined(&summary.sites), summary.revision);
-        say(format_args!("Environment  {}\nSites        {site}", summary.slug));
-        say(format_args!("State        {}\nRevision     {revision}", summary.state));
-        say(format_args!("Supervisor   {}", super::supervision::describe(&supervision)));
+        print(format_args!("Environment  {}\nSites        {site}", summary.slug));
+        print(format_args!("State        {}\nRevision     {revision}", summary.state));
+        print(format_args!("Supervisor   {}", super::supervision::describe(&supervision)));
         if let Some(at) = supervision.expires_at {
-            say(format_args!("Expires      {at:.0}"));
+            print(format_args!("Expires      {at:.0}"));
         }
         if let Some(error) = summary.error {
-            say(format_args!("Error        {error}"));
+            print(format_args!("Error        {error}"));
         }
         for (name, value) in parameters {
-            say(format_args!("Parameter    {name} = {value}"));
+            print(format_args!("Parameter    {name} = {value}"));
         }
-        say("");
+        print("");
         print_roles(false, &roles);
         print_endpoints(&endpoints);
         Ok(0)
@@ -233,7 +233,7 @@ impl Cli {
     pub async fn drift(&self) -> Result<Status> {
         let found = self.call::<FindDrift>(self.slug()).await?;
         if found.is_empty() && !self.json {
-            output::say("No drift.");
+            output::print("No drift.");
             return Ok(0);
         }
         rows(self.json, &found, ["SITE", "KIND", "SUBJECT", "DETAIL"], |it| {

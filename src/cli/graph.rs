@@ -13,38 +13,42 @@ use super::bundled;
 use super::options::{Global, ValueOptions};
 use super::session::{Cli, Status, done};
 use crate::api::Query;
-use crate::api::operations::graph::{Draw, Drawing, PictureFormat};
+use crate::api::operations::graph::{Draw, GraphQuery, PictureFormat};
 
 pub async fn draw(
     spec: Option<&Path>,
     format: PictureFormat,
-    show: Option<Shown>,
+    show: Option<GraphSubject>,
     values: &ValueOptions,
     global: &Global,
 ) -> Result<Status> {
     let subject = show.map(|show| match show {
-        Shown::Roles => Subject::Roles,
-        Shown::Instances => Subject::Instances,
-        Shown::Plan => Subject::Plan,
+        GraphSubject::Roles => Subject::Roles,
+        GraphSubject::Instances => Subject::Instances,
+        GraphSubject::Plan => Subject::Plan,
     });
     let text = match spec {
         Some(spec) => {
             let (file, library) = (SpecFile::read(spec)?, bundled::library());
-            let values = ancor_compiler::arml::Values { allow_missing: true, ..values.alone()? };
+            let values =
+                ancor_compiler::arml::Values { allow_missing: true, ..values.stateless()? };
             let spec = StatelessSpec::new(&file, &values, &library)?;
             format.render(&spec.picture(subject.unwrap_or(Subject::Roles))?)?
         }
         None => {
             let cli = Cli::open(global).await?;
-            cli.call::<Draw>((cli.slug(), Query(Drawing { format: Some(format), show: subject })))
-                .await?
+            cli.call::<Draw>((
+                cli.slug(),
+                Query(GraphQuery { format: Some(format), show: subject }),
+            ))
+            .await?
         }
     };
     done(global.json, json!({ "format": format, "graph": text }), text.clone())
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Shown {
+pub enum GraphSubject {
     Roles,
     Instances,
     Plan,

@@ -4,7 +4,7 @@ use ancor_conductor::query::RoleRow;
 use ancor_conductor::state::endpoint::Endpoint;
 use ancor_conductor::{Error, Result};
 
-use super::output::{self, cells, rows, say};
+use super::output::{self, cells, print, rows};
 use super::session::{Cli, Status};
 use crate::api::operations::hiera::{
     self, Certname, Classify, KeyPath, LookUpData, LookUpKey, Lookup, ShowInventory,
@@ -89,10 +89,10 @@ pub fn print_roles(as_json: bool, roles: &[RoleRow]) {
 
 pub fn print_endpoints(endpoints: &[Endpoint]) {
     if !endpoints.is_empty() {
-        say("\nPublic endpoints:");
+        print("\nPublic endpoints:");
     }
     for Endpoint { instance, channel, url, .. } in endpoints {
-        say(format_args!("  {instance}  {channel}  {url}"));
+        print(format_args!("  {instance}  {channel}  {url}"));
     }
 }
 

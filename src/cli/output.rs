@@ -10,15 +10,15 @@ use serde::Serialize;
 
 use crate::text::word;
 
-const MOST_DIAGNOSTICS: usize = 100;
+const MAX_DIAGNOSTICS: usize = 100;
 
 /// Prints a line of the result. A closed pipe is ignored, so that it cannot abort a change.
-pub fn say(line: impl Display) {
+pub fn print(line: impl Display) {
     // Without a buffer, each line of a long result would be a separate write.
     let mut output = BufWriter::new(std::io::stdout().lock());
     match writeln!(output, "{line}").and_then(|()| output.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            tell(format_args!("error: cannot write the result: {error}"));
+            eprint(format_args!("error: cannot write the result: {error}"));
             std::process::exit(1);
         }
         _ => {}
@@ -26,12 +26,12 @@ pub fn say(line: impl Display) {
 }
 
 /// Prints a line of progress or explanation.
-pub fn tell(line: impl Display) {
+pub fn eprint(line: impl Display) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }
 
 pub fn json(value: &impl Serialize) {
-    say(format_args!("{:#}", serde_json::json!(value)));
+    print(format_args!("{:#}", serde_json::json!(value)));
 }
 
 /// Converts values of any types to the cells of a table's row.
@@ -56,7 +56,7 @@ pub fn rows<T: Serialize, const N: usize>(
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
-    say(table.trim_fmt());
+    print(table.trim_fmt());
 }
 
 pub fn diagnostics<'a>(diagnostics: impl IntoIterator<Item = &'a Diagnostic>) {
@@ -65,7 +65,7 @@ pub fn diagnostics<'a>(diagnostics: impl IntoIterator<Item = &'a Diagnostic>) {
         if is_coloured { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
     let handler = GraphicalReportHandler::new_themed(theme).with_links(false).with_width(100);
     let mut diagnostics = diagnostics.into_iter();
-    for diagnostic in diagnostics.by_ref().take(MOST_DIAGNOSTICS) {
+    for diagnostic in diagnostics.by_ref().take(MAX_DIAGNOSTICS) {
         let mut text = String::new();
         match handler.render_report(&mut text, diagnostic) {
             Ok(()) if diagnostic.is_quotable() => {}
@@ -75,15 +75,15 @@ pub fn diagnostics<'a>(diagnostics: impl IntoIterator<Item = &'a Diagnostic>) {
                 text += &format!("  at {}:{line}:{column}\n", diagnostic.source.name());
             }
         }
-        tell(format_args!("{}: {}", word(diagnostic.severity), text.trim_start()));
+        eprint(format_args!("{}: {}", word(diagnostic.severity), text.trim_start()));
     }
     if let more @ 1.. = diagnostics.count() {
-        tell(format_args!("... and {more} more, which `ancor check --json` lists\n"));
+        eprint(format_args!("... and {more} more, which `ancor check --json` lists\n"));
     }
 }
 
 pub fn quote(output: &str) {
-    output.lines().for_each(|line| tell(format_args!("  | {line}")));
+    output.lines().for_each(|line| eprint(format_args!("  | {line}")));
 }
 
 pub fn error(error: &Error) {
@@ -91,14 +91,14 @@ pub fn error(error: &Error) {
         Error::Invalid(found) => diagnostics(found),
         Error::Unfinished { failures, .. } => {
             for failure in failures {
-                tell(format_args!("\nerror: {failure}"));
+                eprint(format_args!("\nerror: {failure}"));
                 quote(&failure.output);
             }
-            tell("");
+            eprint("");
         }
         _ => {}
     }
-    tell(format_args!("error: {error}"));
+    eprint(format_args!("error: {error}"));
     if let Error::Hook { output, .. } = error {
         quote(output);
     }

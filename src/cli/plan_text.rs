@@ -62,14 +62,14 @@ pub fn render(plan: &PlanReport) -> String {
         count(ChangeAction::Remove),
         counted(plan.steps.len(), "step"),
     ));
-    let standing = |is_waived| if is_waived { "waived by" } else { "which needs" };
+    let waiver = |is_waived| if is_waived { "waived by" } else { "which needs" };
     if !plan.downtime.is_empty() {
-        let standing = standing(plan.downtime.iter().all(|role| plan.waivers.allow_downtime(role)));
-        lines.push(format!("Downtime, {standing} --allow-downtime: {}", joined(&plan.downtime)));
+        let waiver = waiver(plan.downtime.iter().all(|role| plan.waivers.allow_downtime(role)));
+        lines.push(format!("Downtime, {waiver} --allow-downtime: {}", joined(&plan.downtime)));
     }
     if !plan.data_loss.is_empty() {
-        let standing = standing(plan.waivers.data_loss);
-        lines.push(format!("Data loss, {standing} --allow-data-loss: {}", joined(&plan.data_loss)));
+        let waiver = waiver(plan.waivers.data_loss);
+        lines.push(format!("Data loss, {waiver} --allow-data-loss: {}", joined(&plan.data_loss)));
     }
     if plan.waivers.force {
         lines.push("Failures of leaving instances are waived by --force.".into());

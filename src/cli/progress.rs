@@ -8,7 +8,7 @@ use ancor_conductor::event::Event;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracing::Level;
 
-use super::output::tell;
+use super::output::eprint;
 
 pub struct Progress {
     display: MultiProgress,
@@ -48,7 +48,7 @@ impl Progress {
                     .line(&format!("Planning again from what is there ({retry} of {retries})."));
             }
             Event::Started(step) if self.display.is_hidden() => {
-                return tell(format_args!("started  {step}"));
+                return eprint(format_args!("started  {step}"));
             }
             Event::Started(step) => {
                 let style = style("{spinner:8} {msg}  {elapsed}");
@@ -73,7 +73,7 @@ impl Progress {
     }
 
     pub fn line(&self, text: &str) {
-        self.display.suspend(|| tell(text));
+        self.display.suspend(|| eprint(text));
     }
 }
 

@@ -13,14 +13,14 @@ use super::output;
 use super::session::{Status, done};
 
 pub fn schema() -> Result<Status> {
-    print(arml::SCHEMA.as_bytes())
+    print_bytes(arml::SCHEMA.as_bytes())
 }
 
 pub fn completions(shell: Shell) -> Result<Status> {
     // Write to a buffer, because the generator panics when a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "ancor", &mut script);
-    print(&script)
+    print_bytes(&script)
 }
 
 pub fn man(out: Option<&Path>, as_json: bool) -> Result<Status> {
@@ -28,7 +28,7 @@ pub fn man(out: Option<&Path>, as_json: bool) -> Result<Status> {
     let Some(out) = out else {
         let mut page = Vec::new();
         clap_mangen::Man::new(command).render(&mut page).map_err(Error::io("make", "ancor.1"))?;
-        return print(&page);
+        return print_bytes(&page);
     };
     std::fs::create_dir_all(out)
         .and_then(|()| clap_mangen::generate_to(command, out))
@@ -37,7 +37,7 @@ pub fn man(out: Option<&Path>, as_json: bool) -> Result<Status> {
     done(as_json, json!({ "out": out }), format!("Wrote the man pages to {out}."))
 }
 
-fn print(text: &[u8]) -> Result<Status> {
-    output::say(String::from_utf8_lossy(text).trim_end());
+fn print_bytes(text: &[u8]) -> Result<Status> {
+    output::print(String::from_utf8_lossy(text).trim_end());
     Ok(0)
 }

@@ -114,7 +114,7 @@ pub(super) fn relay_command() -> Vec<std::ffi::OsString> {
 pub(super) fn done(as_json: bool, json: impl serde::Serialize, text: String) -> Result<Status> {
     match as_json {
         true => output::json(&json),
-        false => output::say(text),
+        false => output::print(text),
     }
     Ok(0)
 }

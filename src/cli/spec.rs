@@ -40,7 +40,7 @@ pub fn compile(
     global: &Global,
 ) -> Result<Status> {
     let (file, library) = (SpecFile::read(spec)?, bundled::library());
-    let spec = StatelessSpec::new(&file, &set.alone()?, &library)?;
+    let spec = StatelessSpec::new(&file, &set.stateless()?, &library)?;
     warn(&spec);
     write_hierarchy(&out.out, &spec.compile(global.environment(), &out.prefix)?, global.json)
 }
@@ -77,10 +77,10 @@ pub fn check(specs: &[PathBuf], format: Format, set: &ValueOptions, json: bool) 
     if json {
         output::json(&json!({ "diagnostics": Findings::of(&found).diagnostics }));
     } else if format == Format::Github {
-        found.iter().map(as_annotation).for_each(output::say);
+        found.iter().map(as_annotation).for_each(output::print);
     } else {
         output::diagnostics(&found);
-        output::say(format_args!(
+        output::print(format_args!(
             "Checked {}: {}, {}, {} of advice.",
             counted(specs.len(), "spec"),
             counted(count(Severity::Error), "error"),

@@ -38,7 +38,7 @@ impl Cli {
             StateCommand::Export { file } => {
                 let state = self.call::<ExportState>(()).await?;
                 let Some(path) = file.filter(|it| it != Path::new("-")) else {
-                    output::say(state.to_text().trim_end());
+                    output::print(state.to_text().trim_end());
                     return Ok(0);
                 };
                 files::replace(&path, state.to_text().as_bytes(), 0o600)?;

@@ -29,9 +29,9 @@ impl Cli {
         let now = self.call::<Instruct>((self.slug(), Json(instruction.clone()))).await?;
         let text = match (instruction, now.expires_at) {
             (Instruction::Pause, _) => format!(
-                "The supervisor only checks {name} now. A change that it has begun runs on."
+                "The supervisor only checks {name} now. A change that it has begun continues."
             ),
-            (Instruction::Resume, _) => format!("The supervisor looks after {name} again."),
+            (Instruction::Resume, _) => format!("The supervisor manages {name} again."),
             (_, Some(at)) => {
                 format!("The environment {name} expires at {at:.0}. Its volumes will be kept.")
             }
@@ -40,7 +40,7 @@ impl Cli {
         if now.expires_at.is_some() && (now.paused || !now.watched) {
             let lack =
                 if now.paused { "`ancor environment resume`" } else { "a running `ancor serve`" };
-            output::tell(format_args!("note: nothing removes it without {lack}"));
+            output::eprint(format_args!("note: nothing removes it without {lack}"));
         }
         done(self.json, &now, text)
     }

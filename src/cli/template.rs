@@ -16,7 +16,7 @@ use super::error::CliError;
 use super::inspect::yes_no;
 use super::interrupt::{self, Work};
 use super::options::{Confirm, ValueOptions};
-use super::output::{cells, rows, say};
+use super::output::{cells, print, rows};
 use super::progress::Progress;
 use super::session::{Cli, Status, done};
 use crate::api::operations::requests::{
@@ -153,7 +153,7 @@ impl Cli {
                 let values = values.assignments()?;
                 let new = NewRequest { template, label, values, lifetime, follow, email };
                 let created = self.call::<CreateRequest>(Json(new)).await?;
-                return self.see_through(created, wait).await;
+                return self.wait_and_show(created, wait).await;
             }
             TemplateCommand::Requests { id: None } => return self.list_requests().await,
             TemplateCommand::Requests { id: Some(id) } => {
@@ -180,7 +180,7 @@ impl Cli {
             }
         };
         let row = self.call::<ActOnRequest>((Path(RequestId { id }), Json(action))).await?;
-        self.see_through(row, wait).await
+        self.wait_and_show(row, wait).await
     }
 
     async fn fetch_request(&self, id: &str) -> Result<RequestRow> {
@@ -200,7 +200,7 @@ impl Cli {
         let it = self.call::<ShowTemplate>(Path(Name { name: name.into() })).await?;
         done(self.json, &it, describe(&it))?;
         if !self.json && !it.parameters.is_empty() {
-            say("");
+            print("");
             let header = ["PARAMETER", "TYPE", "DEFAULT", "ALLOWED", "DESCRIPTION"];
             rows(false, &it.parameters, header, |it| {
                 let default = or_dash(it.default.as_ref());
@@ -234,13 +234,13 @@ impl Cli {
         let header = ["ID", "REQUESTER", "STATE", "VERSION", "EXPIRES", "LABEL"];
         rows(self.json, &self.call::<ListRequests>(()).await?, header, |it| {
             let expiry = or_dash(it.expires_at.map(time));
-            cells![it.id, it.requester, standing(it), version(it), expiry, it.label]
+            cells![it.id, it.requester, state_text(it), version(it), expiry, it.label]
         });
         Ok(0)
     }
 
     fn show_request(&self, it: &RequestRow) -> Result<Status> {
-        let mut lines = vec![("Request", it.id.clone()), ("State", standing(it))];
+        let mut lines = vec![("Request", it.id.clone()), ("State", state_text(it))];
         lines.extend(it.error.clone().map(|why| ("Why", why)));
         lines.extend(it.version.map(|_| ("Version", version(it))));
         lines.extend(it.values.iter().map(|(name, value)| ("Value", format!("{name} = {value}"))));
@@ -251,11 +251,12 @@ impl Cli {
     }
 
     /// Waits for a queued action, but not for an approval, and then prints the request.
-    async fn see_through(&self, row: RequestRow, wait: Wait) -> Result<Status> {
+    async fn wait_and_show(&self, row: RequestRow, wait: Wait) -> Result<Status> {
         if wait.no_wait || !row.is_queued {
             return self.show_request(&row);
         }
-        let work = async |controls: Controls<'_>| self.backend.attend(&row.id, &controls).await;
+        let work =
+            async |controls: Controls<'_>| self.backend.wait_for_request(&row.id, &controls).await;
         interrupt::guard(Work::Change, Progress::new(), work).await?;
         match self.fetch_request(&row.id).await? {
             RequestRow { id, error: Some(reason), .. } => {
@@ -280,7 +281,7 @@ fn allowed(it: &Parameter) -> String {
     joined(it.choices.iter().map(ToString::to_string).chain(bounds))
 }
 
-fn standing(it: &RequestRow) -> String {
+fn state_text(it: &RequestRow) -> String {
     match (&it.awaits, it.state) {
         (Some(_), RequestState::Waiting) => "waiting for approval".into(),
         (Some(what), state) => format!("{}; its {what} awaits approval", word(state)),

@@ -52,7 +52,7 @@ impl Cli {
                     TokenRequest { name, scopes: scopes.into_iter().collect(), environment: only };
                 let new = self.call::<CreateToken>(Json(request)).await?;
                 let notice = format!("Created the token {}, for {reach}.", new.facts.id);
-                output::tell(format_args!("{notice} It is not shown again."));
+                output::eprint(format_args!("{notice} It is not shown again."));
                 done(self.json, &new, new.token.clone())
             }
             TokenCommand::List => {

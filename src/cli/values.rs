@@ -43,7 +43,7 @@ impl ValueOptions {
     }
 
     /// Returns the values for a stateless command, which has no stored values to add.
-    pub fn alone(&self) -> Result<Values> {
+    pub fn stateless(&self) -> Result<Values> {
         Ok(Values { given: self.assignments()?, ..Values::default() })
     }
 }

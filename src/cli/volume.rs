@@ -40,7 +40,7 @@ impl Cli {
             }
             VolumeCommand::Purge { name, confirm } => {
                 if !confirm.yes {
-                    ask(&format!("Delete {name} and its data for good?"))?;
+                    ask(&format!("Permanently delete {name} and its data?"))?;
                 }
                 let volume = VolumePath { slug: self.environment.clone(), name: name.clone() };
                 let purged = self.call::<PurgeVolume>(Path(volume)).await?;

@@ -18,26 +18,26 @@ use tracing::info;
 
 use super::error::ServerError;
 use super::state::Server;
-use crate::api::{Answer, Caller, Need, Problem, refuse_large, refuse_unknown_parameters};
+use crate::api::{ApiResult, Caller, Need, Problem, refuse_large, refuse_unknown_parameters};
 
-const TOKEN_CHECKS: Duration = Duration::from_millis(200);
+const REVOCATION_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Checks a request's token, parameters and size before its body is read.
-pub(super) async fn admit(
+pub(super) async fn authorize(
     State((server, need, limit)): State<(Arc<Server>, Need, usize)>,
     mut request: Request,
     next: Next,
-) -> Answer<Response> {
+) -> ApiResult {
     let token = token_in(request.headers(), need);
     let caller = if server.has_tokens {
         let (found, stamps) = authenticate(&server.context, token.as_deref()).await?;
         let is_lookup = matches!(need, Need::Scope(Scope::Hiera)) && request.method().is_safe();
-        let arrival = is_lookup.then_some(stamps);
-        Caller { token, arrival, ..Caller::holding(server.context.clone(), found) }
+        let token_stamps = is_lookup.then_some(stamps);
+        Caller { token, token_stamps, ..Caller::with_token(server.context.clone(), found) }
     } else {
         server.anyone()
     };
-    caller.meet(need)?;
+    caller.check(need)?;
     if !request.method().is_safe() {
         refuse_unknown_parameters(request.uri())?;
         refuse_large(request.headers(), limit)?;
@@ -70,12 +70,12 @@ pub(super) async fn revoked(caller: &Caller) -> Problem {
     loop {
         match authenticate(&caller.context, Some(token)).await {
             Err(problem) if problem.status == StatusCode::UNAUTHORIZED => return problem,
-            _ => tokio::time::sleep(TOKEN_CHECKS).await,
+            _ => tokio::time::sleep(REVOCATION_INTERVAL).await,
         }
     }
 }
 
-async fn authenticate(context: &Context, token: Option<&str>) -> Answer<(Token, VersionStamps)> {
+async fn authenticate(context: &Context, token: Option<&str>) -> ApiResult<(Token, VersionStamps)> {
     let refusal = |why| Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", why);
     let token = token.ok_or_else(|| {
         refusal("this needs a token. Set ANCOR_TOKEN, or send `Authorization: Bearer TOKEN`")
@@ -103,7 +103,7 @@ fn token_in(headers: &HeaderMap, need: Need) -> Option<String> {
 
 /// Protects a server without tokens from web pages in the user's browser, which could otherwise
 /// reach loopback directly or by DNS rebinding.
-pub(super) async fn refuse_foreign(request: Request, next: Next) -> Answer<Response> {
+pub(super) async fn refuse_foreign(request: Request, next: Next) -> ApiResult {
     if is_foreign(&request) {
         return Err(Error::from(ServerError::ForeignRequest).into());
     }

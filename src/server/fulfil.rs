@@ -8,27 +8,29 @@ use ancor_conductor::{Error, catalogue};
 use tokio::task::JoinHandle;
 use tracing::error;
 
+use super::failures::ErrorLog;
 use super::runs;
 use super::state::Server;
-use super::troubles::Complaint;
-use crate::api::spawn_apart;
+use crate::api::spawn_offloaded;
 
-const LOOKS: Duration = Duration::from_millis(300);
-const MOST_AT_ONCE: usize = 8;
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
+const MAX_CONCURRENT: usize = 8;
 
 pub(super) async fn requests(server: Arc<Server>) {
     let mut running = HashMap::<String, JoinHandle<()>>::new();
-    let mut complaint = Complaint::default();
+    let mut log = ErrorLog::default();
     while !server.runs.is_stopping() {
         running.retain(|_, it| !it.is_finished());
         let due = catalogue::due_requests(&server.context).await;
-        for id in complaint.about("cannot look for requests", due).unwrap_or_default() {
-            if running.len() < MOST_AT_ONCE && !running.contains_key(&id) {
+        for id in log.check("cannot look for requests", due).unwrap_or_default() {
+            if running.len() < MAX_CONCURRENT && !running.contains_key(&id) {
                 let task = running.entry(id.clone());
-                task.or_insert(spawn_apart(&server, async move |server| fulfil(server, &id).await));
+                task.or_insert(spawn_offloaded(&server, async move |server| {
+                    fulfil(server, &id).await
+                }));
             }
         }
-        tokio::time::sleep(LOOKS).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 

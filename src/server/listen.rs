@@ -17,7 +17,7 @@ use super::error::ServerError;
 use super::options::ServeOptions;
 
 /// The time limit for a request's headers to arrive, which also limits idle connections.
-const HEAD_TIME: Duration = Duration::from_secs(120);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long responses may continue at shutdown. Streams are cut off after that.
 const GRACE: Duration = Duration::from_secs(1);
 
@@ -63,7 +63,11 @@ impl Listener {
         let (handle, service) = (Handle::new(), routes.into_make_service());
         let serving = async {
             let mut server = axum_server::from_tcp(self.socket)?.handle(handle.clone());
-            server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIME);
+            server
+                .http_builder()
+                .http1()
+                .timer(TokioTimer::new())
+                .header_read_timeout(HEADER_TIMEOUT);
             let mut hangups = self.hangups;
             let Some((config, files)) = self.tls else {
                 return server.acceptor(NoDelayAcceptor::new()).serve(service).await;

@@ -3,6 +3,7 @@
 mod access;
 mod dashboard;
 mod error;
+mod failures;
 mod fulfil;
 mod listen;
 mod metrics;
@@ -12,7 +13,6 @@ mod runs;
 mod state;
 mod stream;
 mod supervise;
-mod troubles;
 
 use std::io::{IsTerminal, Write};
 use std::sync::Arc;
@@ -23,7 +23,7 @@ use ancor_sites::files;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-use crate::api::spawn_apart;
+use crate::api::spawn_offloaded;
 pub(crate) use options::ServeOptions;
 use state::Server;
 
@@ -47,28 +47,28 @@ pub async fn serve(
         tokio::select! { _ = interrupts.recv() => {}, _ = terminations.recv() => {} }
     };
 
-    let (metrics, runs, troubles, document) = Default::default();
+    let (metrics, runs, failures, document) = Default::default();
     let server = Arc::new(Server {
         context: context.into(),
         has_tokens: !options.no_auth,
         has_tls: options.tls_cert.is_some(),
         metrics,
         runs,
-        troubles,
+        failures,
         document,
     });
     announce(&listener.url);
-    let monitor = |work, task| troubles::monitor(&server, work, task);
+    let monitor = |work, task| failures::monitor(&server, work, task);
     monitor("taking over changes", tokio::spawn(runs::adopt_orphans(server.clone())));
     monitor("fulfilling requests", tokio::spawn(fulfil::requests(server.clone())));
     if !options.no_supervisor {
-        monitor("the supervisor", spawn_apart(&server, async |it| supervise::lead(it).await));
+        monitor("the supervisor", spawn_offloaded(&server, async |it| supervise::lead(it).await));
     }
     // Keep serving lookups during shutdown, because a running step may be a Puppet run.
     let stopping = async {
         stop().await;
-        info!("stopping after the steps that are running; the next server goes on from there");
-        tokio::select! { () = server.runs.wind_down() => {}, () = stop() => {} }
+        info!("stopping after the steps that are running; the next server resumes from there");
+        tokio::select! { () = server.runs.shut_down() => {}, () = stop() => {} }
     };
     listener.serve(routes::all(&server, dashboard::routes(&server)?), stopping).await
 }

@@ -14,13 +14,13 @@ use tokio::sync::{RwLock, RwLockReadGuard, mpsc, oneshot, watch};
 use tracing::{error, info, warn};
 
 use super::error::ServerError;
+use super::failures::ErrorLog;
 use super::state::Server;
-use super::troubles::Complaint;
-use crate::api::{Answer, ChangeRequest, Planned, Problem, Update, spawn_apart};
+use crate::api::{ApiResult, ChangeRequest, Planned, Problem, Update, spawn_offloaded};
 
-const ORPHAN_CHECKS: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long to wait before trying again to take over the same change.
-const SECOND_TRY: Duration = Duration::from_secs(10);
+const RETRY_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Runs {
@@ -50,7 +50,7 @@ impl Runs {
     }
 
     /// Halts every change, and waits for the steps that are running.
-    pub async fn wind_down(&self) {
+    pub async fn shut_down(&self) {
         self.is_stopping.send_replace(true);
         drop(self.running.write().await);
     }
@@ -66,12 +66,12 @@ pub(super) async fn start(
     server: &Arc<Server>,
     environment: String,
     request: ChangeRequest,
-) -> Answer<Accepted> {
-    let ((answer, answered), (sender, updates)) = (oneshot::channel(), mpsc::unbounded_channel());
-    spawn_apart(server, async move |server| {
+) -> ApiResult<Accepted> {
+    let ((reply, replied), (sender, updates)) = (oneshot::channel(), mpsc::unbounded_channel());
+    spawn_offloaded(server, async move |server| {
         let ChangeRequest { waivers, dry_run, no_refresh, fingerprint, .. } = request;
         let Some(_running) = server.runs.enter() else {
-            return drop(answer.send(Err(stopping())));
+            return drop(reply.send(Err(stopping())));
         };
         let accept = async {
             let options = StageOptions { waivers, dry_run, no_refresh, ..StageOptions::default() };
@@ -87,16 +87,16 @@ pub(super) async fn start(
             Ok::<_, Error>((change, planned))
         };
         match accept.await {
-            Err(error) => drop(answer.send(Err(error.into()))),
+            Err(error) => drop(reply.send(Err(error.into()))),
             Ok((change, planned)) => {
-                let _ = answer.send(Ok(planned));
+                let _ = reply.send(Ok(planned));
                 if !dry_run {
                     run(server, &environment, change, &|update| drop(sender.send(update))).await;
                 }
             }
         }
     });
-    let planned = answered.await.map_err(|_| Problem::internal("planning panicked"))??;
+    let planned = replied.await.map_err(|_| Problem::internal("planning panicked"))??;
     Ok(Accepted { planned, updates })
 }
 
@@ -104,13 +104,13 @@ pub(super) async fn run(
     server: &Server,
     environment: &str,
     change: Change<'_>,
-    tell: &(dyn Fn(Update) + Sync),
+    send: &(dyn Fn(Update) + Sync),
 ) {
     let observer = &|event: Event| {
         if let Event::Preparing(text) = event {
             info!(environment, "{text}");
         }
-        tell(Update::of(event));
+        send(Update::of(event));
     };
     // The parallelism and retries were stored when the change was accepted.
     let halt = server.runs.is_stopping.subscribe();
@@ -126,7 +126,7 @@ pub(super) async fn run(
     info!(environment, outcome, "the change {summary}");
     server.metrics.count_change(outcome);
     if outcome != "left" {
-        tell(
+        send(
             result.map_or_else(|error| Update::Error { problem: error.into() }, |()| Update::Done),
         );
     }
@@ -148,19 +148,18 @@ pub(super) async fn withdraw(server: &Server, environment: &str, withdrawal: Sta
 /// Takes over every change whose server has died, until this server stops.
 pub(super) async fn adopt_orphans(server: Arc<Server>) {
     let (mut orphans, mut tried) = (Orphans::default(), HashMap::new());
-    let mut complaint = Complaint::default();
+    let mut log = ErrorLog::default();
     while !server.runs.is_stopping() {
         let found = change::find_orphans(&server.context, &mut orphans).await;
-        let found =
-            complaint.about("cannot look for changes to take over", found).unwrap_or_default();
-        tried.retain(|name, at: &mut Instant| found.contains(name) && at.elapsed() < SECOND_TRY);
+        let found = log.check("cannot look for changes to take over", found).unwrap_or_default();
+        tried.retain(|name, at: &mut Instant| found.contains(name) && at.elapsed() < RETRY_DELAY);
         for name in found {
             if let Entry::Vacant(entry) = tried.entry(name.clone()) {
                 entry.insert(Instant::now());
-                spawn_apart(&server, async move |server| adopt(server, &name).await);
+                spawn_offloaded(&server, async move |server| adopt(server, &name).await);
             }
         }
-        tokio::time::sleep(ORPHAN_CHECKS).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 

@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock};
 use ancor_conductor::state::Context;
 use utoipa::openapi::OpenApi;
 
+use super::failures::Failures;
 use super::metrics::Metrics;
 use super::runs::Runs;
-use super::troubles::Troubles;
 use crate::api::Caller;
 
 pub(super) struct Server {
@@ -16,7 +16,7 @@ pub(super) struct Server {
     pub has_tls: bool,
     pub metrics: Metrics,
     pub runs: Runs,
-    pub troubles: Troubles,
+    pub failures: Failures,
     /// The OpenAPI document is built with the routes, before the first request.
     pub document: OnceLock<OpenApi>,
 }

@@ -14,23 +14,23 @@ use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, sleep};
 use tracing::{error, info, warn};
 
+use super::failures::ErrorLog;
 use super::runs;
 use super::state::Server;
-use super::troubles::Complaint;
 
-const LOOKS: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) async fn lead(server: &Arc<Server>) {
-    let mut complaint = Complaint::default();
+    let mut log = ErrorLog::default();
     while !server.runs.is_stopping() {
         let lease = server.context.store().lease(LEADERSHIP).await.map_err(Error::from);
-        server.troubles.note("becoming the supervisor", &lease);
+        server.failures.record("becoming the supervisor", &lease);
         match lease {
             Ok(lease) => {
                 info!("this server is the supervisor");
                 let lease = Arc::new(lease);
                 let work = async {
-                    tokio::join!(assign(server, &lease), deliver(server));
+                    tokio::join!(spawn_supervisors(server, &lease), deliver(server));
                     Ok::<_, Error>(())
                 };
                 if lease.deadline.clone().during(work).await.is_err() {
@@ -38,58 +38,58 @@ pub(super) async fn lead(server: &Arc<Server>) {
                 }
             }
             Err(Error::Locked { .. }) => {}
-            Err(error) => complaint.about("cannot supervise", Err::<(), _>(error)).unwrap_or(()),
+            Err(error) => log.check("cannot supervise", Err::<(), _>(error)).unwrap_or(()),
         }
-        sleep(LOOKS).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
 /// Gives each environment a thread, so that one environment's checks or plans delay no other.
-async fn assign(server: &Arc<Server>, lease: &Arc<Lease>) {
+async fn spawn_supervisors(server: &Arc<Server>, lease: &Arc<Lease>) {
     let mut threads = HashMap::<String, JoinHandle<()>>::new();
-    let mut complaint = Complaint::default();
+    let mut log = ErrorLog::default();
     while !server.runs.is_stopping() {
         for (name, thread) in threads.extract_if(|_, thread| thread.is_finished()) {
             // The environment's next thread clears this failure after its first round.
             if thread.join().is_err() {
                 let why = "it has panicked, which is a bug in ancor";
-                server.troubles.set(&supervising(&name), Some(why.into()));
+                server.failures.set(&supervising(&name), Some(why.into()));
             }
         }
-        let names = complaint.about("cannot supervise", server.context.environment_names().await);
+        let names = log.check("cannot supervise", server.context.environment_names().await);
         let mut names = names.unwrap_or_default();
         names.retain(|it| !threads.contains_key(it));
         for name in names {
             let (server, lease, environment) = (server.clone(), lease.clone(), name.clone());
             let runtime = tokio::runtime::Handle::current();
-            let work = move || runtime.block_on(watch(&server, &lease, &environment));
-            match std::thread::Builder::new().stack_size(crate::STACK).spawn(work) {
+            let work = move || runtime.block_on(supervise(&server, &lease, &environment));
+            match std::thread::Builder::new().stack_size(crate::STACK_SIZE).spawn(work) {
                 Ok(thread) => drop(threads.insert(name, thread)),
                 Err(error) => error!(environment = name, "cannot start supervising: {error}"),
             }
         }
-        sleep(LOOKS).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
 /// Runs the supervisor's rounds and the changes that they start. Rounds continue during a change,
 /// and a change continues after the rounds stop.
-async fn watch(server: &Server, lease: &Lease, name: &str) {
+async fn supervise(server: &Server, lease: &Lease, name: &str) {
     let Some(_running) = server.runs.enter() else { return };
-    let (orders, mut ordered) = mpsc::unbounded_channel();
+    let (sender, mut receiver) = mpsc::unbounded_channel();
     let rounds = async move {
         let mut supervisor = Supervisor::new(&server.context, name, &Timestamp::now);
-        let mut complaint = Complaint::default();
+        let mut log = ErrorLog::default();
         let mut ticks = tokio::time::interval(server.context.config.supervisor.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
             let round = supervisor.round().await;
-            server.troubles.note(&supervising(name), &round);
+            server.failures.record(&supervising(name), &round);
             if let Err(Error::NotFound { kind: "environment", .. }) = round {
                 return Ok::<_, Error>(());
             }
-            let Some(round) = complaint.about(&format!("cannot supervise {name}"), round) else {
+            let Some(round) = log.check(&format!("cannot supervise {name}"), round) else {
                 continue;
             };
             for decision in &round.decisions {
@@ -97,7 +97,7 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
                 server.metrics.count_decision(decision.kind);
             }
             if let Some(work) = round.work {
-                let _ = orders.send(work);
+                let _ = sender.send(work);
             }
         }
     };
@@ -105,7 +105,7 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
         tokio::select! { _ = lease.deadline.clone().during(rounds) => {}, () = server.runs.stopping() => {} }
     };
     let running = async {
-        while let Some(work) = ordered.recv().await {
+        while let Some(work) = receiver.recv().await {
             match work {
                 // Do not retry here, because the supervisor retries with a backoff.
                 StagedWork::Change(mut change) => match change.accept(None, 0).await {
@@ -120,7 +120,7 @@ async fn watch(server: &Server, lease: &Lease, name: &str) {
         }
     };
     tokio::join!(watching, running);
-    server.troubles.set(&supervising(name), None);
+    server.failures.set(&supervising(name), None);
 }
 
 fn supervising(environment: &str) -> String {
@@ -128,11 +128,11 @@ fn supervising(environment: &str) -> String {
 }
 
 async fn deliver(server: &Server) {
-    let mut complaint = Complaint::default();
+    let mut log = ErrorLog::default();
     while !server.runs.is_stopping() {
         let outcome = notify::deliver(&server.context, Timestamp::now()).await;
-        let failures = complaint.about("cannot notify", outcome);
+        let failures = log.check("cannot notify", outcome);
         failures.into_iter().flatten().for_each(|failure| warn!("{failure}"));
-        sleep(LOOKS).await;
+        sleep(POLL_INTERVAL).await;
     }
 }

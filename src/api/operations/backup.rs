@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, PartialSchema};
 
-use crate::api::{Answer, Body, Caller, Description, Json, Operation, Query, Reply};
+use crate::api::{ApiResult, Body, Caller, Description, Json, Operation, Query, Reply};
 
 const NDJSON: &str = "application/x-ndjson";
 
@@ -28,7 +28,7 @@ impl Operation for ExportState {
 impl Reply for StateFile {
     type Value = Self;
 
-    fn respond(file: Self, _: &Uri) -> Answer<Response> {
+    fn respond(file: Self, _: &Uri) -> ApiResult {
         Ok(([(header::CONTENT_TYPE, NDJSON)], file.to_text()).into_response())
     }
 

@@ -7,11 +7,11 @@ use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
-use crate::api::{Answer, Caller, Description, Operation, Path, Query, Reply, Slug};
+use crate::api::{ApiResult, Caller, Description, Operation, Path, Query, Reply, Slug};
 
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Drawing {
+pub struct GraphQuery {
     pub format: Option<PictureFormat>,
     /// What to draw. Default: the pending plan if there is one, or else the instances.
     pub show: Option<Subject>,
@@ -41,7 +41,7 @@ pub struct Draw;
 impl Operation for Draw {
     const ROUTE: &str = "GET /v1/environments/{slug}/graph";
     const ABOUT: &str = "Draw the roles, the instances or the pending plan";
-    type Input = (Path<Slug>, Query<Drawing>);
+    type Input = (Path<Slug>, Query<GraphQuery>);
     type Reply = Picture;
 
     async fn run(caller: &Caller, (Path(at), Query(drawing)): Self::Input) -> Result<String> {
@@ -56,8 +56,8 @@ pub struct Picture;
 impl Reply for Picture {
     type Value = String;
 
-    fn respond(text: String, uri: &Uri) -> Answer<Response> {
-        let Query(Drawing { format, .. }) = Query::from_uri(uri)?;
+    fn respond(text: String, uri: &Uri) -> ApiResult {
+        let Query(GraphQuery { format, .. }) = Query::from_uri(uri)?;
         let is_svg = matches!(format.unwrap_or_default(), PictureFormat::Svg);
         Ok((is_svg.then_some([(header::CONTENT_TYPE, "image/svg+xml")]), text).into_response())
     }

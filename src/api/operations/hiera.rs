@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
-use crate::api::{Answer, Caller, Files, Json, Operation, Path, Problem, Query, Slug, Within};
+use crate::api::{ApiResult, Caller, Files, Json, Operation, Path, Problem, Query, Slug, Within};
 
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -56,8 +56,8 @@ pub struct Reveal {
 impl Lookup {
     async fn find(&self, caller: &Caller, certname: &str) -> Result<Node> {
         let is_person = self.planned == Some(true);
-        let asker = if is_person { LookupClient::Person } else { LookupClient::Master };
-        caller.node(self.environment.as_deref(), certname, asker).await
+        let client = if is_person { LookupClient::Person } else { LookupClient::Master };
+        caller.node(self.environment.as_deref(), certname, client).await
     }
 
     fn reveals(&self) -> bool {
@@ -96,7 +96,7 @@ pub async fn serve_data(
     caller: Caller,
     Path(at): Path<Certname>,
     Query(lookup): Query<Lookup>,
-) -> Answer<Response> {
+) -> ApiResult {
     match lookup.without.as_deref() {
         None => {
             Ok(Json(LookUpData::run(&caller, (Path(at), Query(lookup))).await?).into_response())

@@ -9,7 +9,9 @@ use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
-use crate::api::{Answer, Caller, Instance, List, Operation, Page, Query, Task, Within, apart};
+use crate::api::{
+    ApiResult, Caller, Instance, List, Operation, Page, Query, Task, Within, offload,
+};
 
 pub struct ListGoals;
 
@@ -87,8 +89,8 @@ pub async fn serve_instances(
     Query(within): Query<Within>,
     Query(filter): Query<Filter>,
     uri: Uri,
-) -> Answer<Response> {
-    apart(&caller, async move |caller| {
+) -> ApiResult {
+    offload(&caller, async move |caller| {
         Ok(Page::respond(filter.rows(caller, within).await?, &uri, |row| filter.show(row)))
     })
     .await?

@@ -22,7 +22,7 @@ impl Operation for ListTraces {
 
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Which {
+pub struct TraceQuery {
     /// Any revision of the change. Default: the last change.
     pub revision: Option<u64>,
 }
@@ -32,7 +32,7 @@ pub struct ShowTrace;
 impl Operation for ShowTrace {
     const ROUTE: &str = "GET /v1/environments/{slug}/trace";
     const ABOUT: &str = "Get a change's trace, for `ancor debug replay`";
-    type Input = (Path<Slug>, Query<Which>);
+    type Input = (Path<Slug>, Query<TraceQuery>);
     type Reply = Json<Trace>;
 
     async fn run(caller: &Caller, (Path(at), Query(which)): Self::Input) -> Result<Trace> {

@@ -20,10 +20,10 @@ use crate::api::{Action, Apply, ChangeRequest, Path, PlanRequest, Planned, Slug,
 use crate::cli::error::CliError;
 use crate::cli::options::RunOptions;
 
-const REQUEST_LOOKS: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// How long to wait for another server to take a change over. This is two default leases.
-const HANDOVER: Duration = Duration::from_secs(60);
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A planned change. Running it runs exactly that plan, or fails.
 #[async_trait(?Send)]
@@ -111,13 +111,13 @@ impl Backend {
     }
 
     /// Waits until a request's approved action has finished or failed, or until the user halts.
-    pub async fn attend(&self, id: &str, controls: &Controls<'_>) -> Result<()> {
+    pub async fn wait_for_request(&self, id: &str, controls: &Controls<'_>) -> Result<()> {
         match self {
             Self::Local(caller) => {
                 // A server may hold the lease because it has picked the request up first.
                 while !controls.is_halted() {
                     match catalogue::fulfil(&caller.context, id, controls.parallelism).await {
-                        Err(Error::Locked { .. }) => tokio::time::sleep(REQUEST_LOOKS).await,
+                        Err(Error::Locked { .. }) => tokio::time::sleep(POLL_INTERVAL).await,
                         Ok(Some(change)) => return change.run(controls).await,
                         outcome => return outcome.map(drop),
                     }
@@ -133,7 +133,7 @@ impl Backend {
                     if !row.is_queued && !is_busy {
                         break;
                     }
-                    tokio::time::sleep(REQUEST_LOOKS).await;
+                    tokio::time::sleep(POLL_INTERVAL).await;
                 }
                 Ok(())
             }
@@ -177,7 +177,7 @@ impl Staged for RemoteChange<'_> {
                     Ok(Update::Done) => return Ok(()),
                     Ok(Update::Error { problem }) => return Err(problem.into()),
                     Ok(update) => update.as_event().into_iter().for_each(controls.observer),
-                    Err(_) => return client.outwait(&environment, controls).await,
+                    Err(_) => return client.wait_for_takeover(&environment, controls).await,
                 }
             }
         };
@@ -209,10 +209,10 @@ impl Client {
     }
 
     /// Waits for another server to finish a change, after the connection to its server was lost.
-    async fn outwait(&self, environment: &str, controls: &Controls<'_>) -> Result<()> {
+    async fn wait_for_takeover(&self, environment: &str, controls: &Controls<'_>) -> Result<()> {
         notify(controls, "Lost the server. Waiting for a server to resume the change.");
         let (mut last_seen, mut last_error) = (Instant::now(), None);
-        while last_seen.elapsed() < HANDOVER {
+        while last_seen.elapsed() < TAKEOVER_TIMEOUT {
             last_error = None;
             let detail = self.call::<ShowEnvironment>(Slug::path(environment)).await;
             match detail.map(|it| it.summary) {
@@ -224,7 +224,7 @@ impl Client {
                 Ok(_) | Err(Error::NotFound { kind: "environment", .. }) => return Ok(()),
                 Err(error) => last_error = Some(Box::new(error)),
             }
-            tokio::time::sleep(REQUEST_LOOKS).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Err(last_error.map_or(CliError::NotResumed, CliError::OutcomeUnknown).into())
     }

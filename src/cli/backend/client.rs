@@ -18,9 +18,9 @@ use crate::api::{Input, Operation, Outgoing, Problem, Reply, ValueOf, parse_json
 use crate::cli::error::CliError;
 use crate::cli::options::Global;
 
-const CONNECTING: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A server sends a keep-alive every 15 seconds, so a longer silence means a lost connection.
-const SILENCE: Duration = Duration::from_secs(45);
+const READ_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub struct Client {
     http: reqwest::Client,
@@ -37,7 +37,7 @@ impl Client {
         let base = base.ok_or(CliError::InvalidServerUrl)?;
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("ancor/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(CONNECTING)
+            .connect_timeout(CONNECT_TIMEOUT)
             .redirect(reqwest::redirect::Policy::none());
 
         let token = match &global.token_file {
@@ -143,7 +143,8 @@ impl Client {
 impl Events {
     /// Every stream ends with a final event, so reaching the end here is an error.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
-        while let Ok(Ok(Some(line))) = tokio::time::timeout(SILENCE, self.0.next_line()).await {
+        while let Ok(Ok(Some(line))) = tokio::time::timeout(READ_TIMEOUT, self.0.next_line()).await
+        {
             if let Some(data) = line.strip_prefix("data:") {
                 return parse_json(data.as_bytes());
             }

@@ -61,7 +61,7 @@ impl Input {
         };
         let line = line.map(|it| it.trim_start_matches('\u{feff}').trim().to_owned());
         if let Some(line) = line.as_ref().filter(|it| !is_typed && !it.is_empty()) {
-            output::tell(format_args!("{PROMPT}{line}"));
+            output::eprint(format_args!("{PROMPT}{line}"));
         }
         Ok(line)
     }

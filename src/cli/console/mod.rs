@@ -1,9 +1,9 @@
 //! The debugger's console, in which a user or a script chooses the steps of a change to run.
 
-mod answers;
+mod command;
 mod error;
 mod input;
-mod order;
+mod printer;
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -18,14 +18,14 @@ use async_trait::async_trait;
 use tokio::sync::{Mutex, watch};
 
 use super::output;
-use answers::Answers;
+use command::{Breakpoint, Command};
 use error::ConsoleError;
 use input::Input;
-use order::{Breakpoint, Order};
+use printer::Printer;
 
 /// How long to wait for a ready check that may depend on a weak import. The check then "sleeps": it
 /// keeps running, but the macrostep ends without it.
-const PATIENCE: Duration = Duration::from_secs(3);
+const SLEEP_AFTER: Duration = Duration::from_secs(3);
 
 pub struct Console<'a> {
     session: Mutex<Session<'a>>,
@@ -34,10 +34,10 @@ pub struct Console<'a> {
 
 struct Session<'a> {
     input: Input,
-    answers: Answers,
+    printer: Printer,
     /// The trace that `step` and `continue` follow, until it ends.
-    guide: Option<&'a Script>,
-    pace: Pace,
+    trace: Option<&'a Script>,
+    mode: Mode,
     macrostep: usize,
     /// The steps of the current macrostep, and the time at which it began.
     current: (Vec<StepId>, Instant),
@@ -51,9 +51,9 @@ struct Session<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Pace {
+enum Mode {
     /// The console has stopped, and is waiting for a command.
-    Asking,
+    Prompting,
     /// The console runs to the end of the macrostep with this number.
     Until(usize),
     Continuing,
@@ -63,9 +63,9 @@ impl<'a> Console<'a> {
     pub fn new(script: Option<&Path>, json: bool, halt: watch::Receiver<bool>) -> Result<Self> {
         let session = Session {
             input: Input::new(script, halt)?,
-            answers: Answers { json },
-            guide: None,
-            pace: Pace::Until(0),
+            printer: Printer { json },
+            trace: None,
+            mode: Mode::Until(0),
             macrostep: 0,
             current: (Vec::new(), Instant::now()),
             breakpoints: Vec::new(),
@@ -76,9 +76,9 @@ impl<'a> Console<'a> {
         Ok(Self { session: session.into(), has_left: false.into() })
     }
 
-    pub fn following(mut self, guide: &'a Script, until: usize) -> Self {
+    pub fn following(mut self, trace: &'a Script, until: usize) -> Self {
         let session = self.session.get_mut();
-        (session.guide, session.pace) = (Some(guide), Pace::Until(until));
+        (session.trace, session.mode) = (Some(trace), Mode::Until(until));
         self
     }
 
@@ -93,21 +93,21 @@ impl StepController for Console<'_> {
     async fn choose(&self, position: &Position<'_>) -> Move {
         let mut session = self.session.lock().await;
         if position.is_first {
-            session.guide.iter().for_each(|it| it.begin_plan());
+            session.trace.iter().for_each(|it| it.begin_plan());
             (session.current.0, session.passed, session.failures_shown) = Default::default();
         }
         let error = loop {
-            if let Some(chosen) = session.go_on(position) {
+            if let Some(chosen) = session.next_move(position) {
                 return chosen;
             }
-            let order = match session.input.next().await {
-                Ok(Some(line)) => Order::parse(&line, position),
+            let command = match session.input.next().await {
+                Ok(Some(line)) => Command::parse(&line, position),
                 Ok(None) => break None,
                 Err(error) => break Some(ConsoleError::UnreadableInput(error.into())),
             };
-            let outcome = match order {
-                Ok(Order::Quit) => break None,
-                Ok(order) => session.obey(order, position).await,
+            let outcome = match command {
+                Ok(Command::Quit) => break None,
+                Ok(command) => session.execute(command, position).await,
                 Err(error) => Err(error),
             };
             match (outcome.map_err(Box::new), session.input.place()) {
@@ -129,15 +129,15 @@ impl StepController for Console<'_> {
 
 impl Session<'_> {
     /// Returns the next move, or `None` if the user must choose it.
-    fn go_on(&mut self, position: &Position) -> Option<Move> {
-        if self.pace == Pace::Asking {
+    fn next_move(&mut self, position: &Position) -> Option<Move> {
+        if self.mode == Mode::Prompting {
             return None;
         }
-        let upcoming = self.guide.and_then(Script::upcoming);
+        let upcoming = self.trace.and_then(Script::upcoming);
         let is_idle = position.running().next().is_none();
-        match (self.awaiting(position), self.guide) {
+        match (self.wait_for_macrostep(position), self.trace) {
             (Some(wait), _) => return Some(wait),
-            (None, Some(guide)) if !is_idle => return Some(guide.next(position)),
+            (None, Some(trace)) if !is_idle => return Some(trace.next(position)),
             (None, None) if position.schedule.is_done() => return Some(Move::Wait(None)),
             _ => {}
         }
@@ -149,14 +149,14 @@ impl Session<'_> {
         let number = upcoming.as_ref().map_or(self.macrostep + 1, |it| it.0);
         if let Some(why) = self.reason_to_stop(position, &next, number, upcoming.is_none()) {
             self.passed.extend(next);
-            self.answers.stopped(position, self.macrostep, &why, self.failures_shown);
-            (self.pace, self.failures_shown) = (Pace::Asking, position.failures.len());
+            self.printer.stopped(position, self.macrostep, &why, self.failures_shown);
+            (self.mode, self.failures_shown) = (Mode::Prompting, position.failures.len());
             return None;
         }
-        Some(match self.guide {
-            Some(guide) => {
+        Some(match self.trace {
+            Some(trace) => {
                 self.macrostep = number;
-                guide.next(position)
+                trace.next(position)
             }
             None if next.is_empty() && is_idle => Move::Wait(None),
             None => self.start(next, position),
@@ -168,7 +168,7 @@ impl Session<'_> {
         position: &Position,
         next: &[StepId],
         number: usize,
-        is_unguided: bool,
+        is_past_trace: bool,
     ) -> Option<String> {
         let unpassed =
             || next.iter().filter(|id| !self.passed.contains(id)).map(|&id| &position.labels[id]);
@@ -176,17 +176,17 @@ impl Session<'_> {
             let step = unpassed().find(|step| it.as_ref().is_some_and(|it| it.matches(step)))?;
             Some(format!("breakpoint {number} at {step}"))
         });
-        if is_unguided && self.guide.take().is_some() {
+        if is_past_trace && self.trace.take().is_some() {
             Some("the trace ends here".into())
-        } else if self.guide.is_none() && position.failures.len() > self.failures_shown {
+        } else if self.trace.is_none() && position.failures.len() > self.failures_shown {
             Some("a step has failed".into())
         } else {
-            hit.or(matches!(self.pace, Pace::Until(last) if number > last).then(String::new))
+            hit.or(matches!(self.mode, Mode::Until(last) if number > last).then(String::new))
         }
     }
 
     /// Returns how to wait for the current macrostep, or `None` if it is over.
-    fn awaiting(&self, position: &Position) -> Option<Move> {
+    fn wait_for_macrostep(&self, position: &Position) -> Option<Move> {
         let (steps, began) = &self.current;
         let running: Vec<_> =
             steps.iter().filter(|&&id| position.status(id) == Status::Running).collect();
@@ -199,7 +199,7 @@ impl Session<'_> {
             position.labels[id].kind == "ready"
                 && role_config.is_some_and(|it| it.imports.values().any(|it| it.weak))
         };
-        match PATIENCE.checked_sub(began.elapsed()) {
+        match SLEEP_AFTER.checked_sub(began.elapsed()) {
             _ if running.is_empty() => None,
             _ if !running.iter().all(may_sleep) || position.schedule.enabled().next().is_none() => {
                 Some(Move::Wait(None))
@@ -215,48 +215,48 @@ impl Session<'_> {
         Move::Start(steps)
     }
 
-    async fn obey(&mut self, order: Order, position: &Position<'_>) -> Result<Option<Move>> {
-        let answers = self.answers;
-        match order {
-            Order::Nothing | Order::Quit => {}
-            Order::Step(count) => self.pace = Pace::Until(self.macrostep.saturating_add(count)),
-            Order::Continue => self.pace = Pace::Continuing,
-            Order::Run(steps) => {
-                self.take_over(&steps, position);
+    async fn execute(&mut self, command: Command, position: &Position<'_>) -> Result<Option<Move>> {
+        let printer = self.printer;
+        match command {
+            Command::Nothing | Command::Quit => {}
+            Command::Step(count) => self.mode = Mode::Until(self.macrostep.saturating_add(count)),
+            Command::Continue => self.mode = Mode::Continuing,
+            Command::Run(steps) => {
+                self.skip_in_trace(&steps, position);
                 let chosen = self.start(steps, position);
-                self.pace = Pace::Until(self.macrostep);
+                self.mode = Mode::Until(self.macrostep);
                 return Ok(Some(chosen));
             }
-            Order::Fail(id) => {
-                self.take_over(&[id], position);
-                return Ok(Some(self.strike(Move::Fail(id))));
+            Command::Fail(id) => {
+                self.skip_in_trace(&[id], position);
+                return Ok(Some(self.inject_fault(Move::Fail(id))));
             }
-            Order::Kill(id) => return Ok(Some(self.strike(Move::Kill(id)))),
-            Order::Break(breakpoint) => {
+            Command::Kill(id) => return Ok(Some(self.inject_fault(Move::Kill(id)))),
+            Command::Break(breakpoint) => {
                 self.breakpoints.push(Some(breakpoint));
-                answers.breakpoints(&self.breakpoints);
+                printer.breakpoints(&self.breakpoints);
             }
-            Order::Delete(number) => {
+            Command::Delete(number) => {
                 let deleted =
                     number.checked_sub(1).and_then(|at| self.breakpoints.get_mut(at)?.take());
                 deleted.ok_or(ConsoleError::NoBreakpoint(number))?;
-                answers.breakpoints(&self.breakpoints);
+                printer.breakpoints(&self.breakpoints);
             }
-            Order::Breakpoints => answers.breakpoints(&self.breakpoints),
-            Order::Ask(question) => answers.answer(question, position).await?,
+            Command::Breakpoints => printer.breakpoints(&self.breakpoints),
+            Command::Inspect(query) => printer.inspect(query, position).await?,
         }
         Ok(None)
     }
 
-    fn take_over(&mut self, steps: &[StepId], position: &Position) {
-        for (guide, &id) in self.guide.into_iter().cycle().zip(steps) {
-            guide.skip_step(&position.labels[id]);
+    fn skip_in_trace(&mut self, steps: &[StepId], position: &Position) {
+        for (trace, &id) in self.trace.into_iter().cycle().zip(steps) {
+            trace.skip_step(&position.labels[id]);
         }
     }
 
-    fn strike(&mut self, fault: Move) -> Move {
-        self.macrostep += usize::from(self.guide.is_none());
-        self.pace = Pace::Until(0);
+    fn inject_fault(&mut self, fault: Move) -> Move {
+        self.macrostep += usize::from(self.trace.is_none());
+        self.mode = Mode::Until(0);
         fault
     }
 }

@@ -10,19 +10,19 @@ use serde_json::json;
 
 use super::editor::{self, STARTER};
 use super::form::Form;
-use super::page::{Page, Shown, go_to};
-use crate::api::{Caller, Path, apart};
+use super::page::{Page, PageResult, redirect};
+use crate::api::{Caller, Path, offload};
 
 const OPTION_FIELDS: [&str; 5] = ["approval", "lifetime", "limit", "site", "downtime"];
 
-pub async fn list(caller: Caller) -> Shown {
+pub async fn list(caller: Caller) -> PageResult {
     let mut templates = catalogue::list_templates(&caller.context).await?;
     templates.sort_by_key(|it| it.published_at.is_none());
     Ok(Page::new("templates", "Templates", json!({ "templates": templates })))
 }
 
 /// Shows the form for a new template, or with `?name=` for a template's next version.
-pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
+pub async fn form(caller: Caller, query: Form) -> PageResult<Response> {
     let context = &caller.context;
     let mut fields = vec![
         ("text", STARTER.into()),
@@ -52,8 +52,8 @@ pub async fn form(caller: Caller, query: Form) -> Shown<Response> {
 }
 
 /// Publishes a template. If the form lacks the field `publish`, this only checks the spec.
-pub async fn publish(caller: Caller, form: Form) -> Shown<Response> {
-    let response = apart(&caller.context, async move |context| {
+pub async fn publish(caller: Caller, form: Form) -> PageResult<Response> {
+    let response = offload(&caller.context, async move |context| {
         let (name, text) = (form.text("name").trim(), form.text("text"));
         let existing = catalogue::show_template(context, name).await.ok();
         let edited = existing.as_ref().filter(|_| form.has("is_edit"));
@@ -68,7 +68,7 @@ pub async fn publish(caller: Caller, form: Form) -> Shown<Response> {
             (Vec::new(), Some(format!("`{name}` exists already. {help}")))
         } else {
             match send(context, name, &file, &form).await {
-                Ok(()) => return Ok(go_to(&format!("/templates/{name}"))),
+                Ok(()) => return Ok(redirect(&format!("/templates/{name}"))),
                 Err(Error::Invalid(found)) => {
                     (found, Some("nothing was published, because of the errors below".into()))
                 }
@@ -76,7 +76,7 @@ pub async fn publish(caller: Caller, form: Form) -> Shown<Response> {
             }
         };
         let mut data = json!({
-            "editor": editor::shown(text, &found), "error": error,
+            "editor": editor::view(text, &found), "error": error,
             "fixed": edited.map(|it| &it.fixed),
             "sites": Vec::from_iter(context.config.sites.keys().filter(|it| !it.is_external())),
         });
@@ -100,8 +100,10 @@ async fn send(context: &Context, name: &str, file: &SpecFile, form: &Form) -> Re
     catalogue::publish(context, name, file, form.assignments("values"), terms).await.map(drop)
 }
 
-pub async fn withdraw(caller: Caller, Path(name): Path<String>) -> Shown<Response> {
-    apart(&caller.context, async move |context| catalogue::withdraw_template(context, &name).await)
-        .await?;
-    Ok(go_to("/templates"))
+pub async fn withdraw(caller: Caller, Path(name): Path<String>) -> PageResult<Response> {
+    offload(&caller.context, async move |context| {
+        catalogue::withdraw_template(context, &name).await
+    })
+    .await?;
+    Ok(redirect("/templates"))
 }

@@ -6,7 +6,7 @@ use ancor_compiler::policy::Tracking;
 use ancor_conductor::state::health::Sample;
 use serde_json::{Value, json};
 
-const MOST_METRICS: usize = 12;
+const MAX_METRICS: usize = 12;
 
 /// Returns a chart of the role's instance count, followed by a chart for each metric.
 pub fn all(samples: &[Sample], tracking: Option<&Tracking>) -> Vec<Value> {
@@ -25,7 +25,7 @@ pub fn all(samples: &[Sample], tracking: Option<&Tracking>) -> Vec<Value> {
     let mut names =
         Vec::from_iter(BTreeSet::from_iter(samples.iter().flat_map(|it| it.metrics.keys())));
     names.sort_by_key(|name| tracking.is_none_or(|it| it.metric != **name));
-    for name in names.into_iter().take(MOST_METRICS) {
+    for name in names.into_iter().take(MAX_METRICS) {
         let tracked = tracking.filter(|it| it.metric == *name);
         let target = tracked.map(|it| ("target", series(&|_| Some(it.target))));
         let lines =
@@ -86,9 +86,9 @@ mod tests {
             ([-2.5, 0.04], ["-3", "0.05"]),
             ([1.0, 2.5e6], ["0", "3M"]),
         ] {
-            let shown =
+            let view =
                 chart("it", vec![("average", vec![(0.0, values[0]), (100.0, values[1])])], false);
-            assert_eq!([&shown["low"], &shown["high"]], ends);
+            assert_eq!([&view["low"], &view["high"]], ends);
         }
     }
 }

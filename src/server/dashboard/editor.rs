@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::environments::heading;
 use super::form::Form;
-use super::page::{Page, Shown};
-use crate::api::{Caller, Path, apart};
+use super::page::{Page, PageResult};
+use crate::api::{Caller, Path, offload};
 
 pub const STARTER: &str = "goals:
   site: { roles: [web] }
@@ -28,17 +28,17 @@ roles:
         run: exec python3 -m http.server --bind $ANCOR_IP $ANCOR_PORT_HTTP
 ";
 
-const MOST_DIAGNOSTICS: usize = 50;
+const MAX_DIAGNOSTICS: usize = 50;
 
-pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
+pub async fn show(caller: Caller, Path(slug): Path<String>) -> PageResult {
     let text = caller.read_model(&slug).await?.spec_text().unwrap_or(STARTER).into();
     check(caller, Path(slug), Form(vec![("text".into(), text)])).await
 }
 
 /// editor.js calls this as the user types.
-pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown {
+pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> PageResult {
     let read_model = caller.read_model(&slug).await?;
-    let page = apart(&caller.context, async move |context| {
+    let page = offload(&caller.context, async move |context| {
         let file = query::edited_spec(context, &read_model, form.text("text")).await?;
         let found = diagnose(context, &file, &form)?;
         page(context, &read_model, &form, &found, None).await
@@ -64,7 +64,7 @@ pub async fn page(
     let sites =
         context.config.sites.keys().filter(|it| !it.is_external() && detail.summary.site.is_none());
     let data = json!({
-        "environment": heading(context, read_model).await?, "tab": "spec", "editor": shown(form.text("text"), found),
+        "environment": heading(context, read_model).await?, "tab": "spec", "editor": view(form.text("text"), found),
         "values": form.text("values"), "kept": detail.parameters, "error": error,
         "sites": Vec::from_iter(sites), "site": form.text("site"),
     });
@@ -72,10 +72,10 @@ pub async fn page(
 }
 
 /// Returns the data for editor.hbs.
-pub fn shown(text: &str, found: &[Diagnostic]) -> Value {
+pub fn view(text: &str, found: &[Diagnostic]) -> Value {
     // A diagnostic in another file has no line in this text.
     let line = |it: &Diagnostic| (it.source.text() == text).then(|| it.position().0);
-    let found = &found[..found.len().min(MOST_DIAGNOSTICS)];
+    let found = &found[..found.len().min(MAX_DIAGNOSTICS)];
     let marks: Vec<_> = found.iter().filter_map(|it| Some((line(it)?, it.severity))).collect();
     let worst = |number| marks.iter().filter(|it| it.0 == number).map(|it| it.1).min();
     let lines: Vec<_> =

@@ -10,38 +10,38 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::form::Form;
-use super::page::{Page, Shown, go_to};
+use super::page::{Page, PageResult, redirect};
 use super::tally::{self, Tally, Tone, paged};
-use super::topology::{self, MOST_ROLES};
-use crate::api::{Caller, Need, Path, apart};
+use super::topology::{self, MAX_ROLES};
+use crate::api::{Caller, Need, Path, offload};
 use crate::server::error::ServerError;
 
 const ROLES_ON_A_PAGE: usize = 50;
 /// The most instances of one role to show on the environment's page.
-const MOST_CHIPS: usize = 36;
-const MOST_ENDPOINTS: usize = 6;
+const MAX_CHIPS: usize = 36;
+const MAX_ENDPOINTS: usize = 6;
 
-pub async fn overview(caller: Caller) -> Shown<Response> {
-    if caller.require(Scope::Read).is_err() && caller.meet(Need::REQUEST).is_ok() {
-        return Ok(go_to("/templates"));
+pub async fn overview(caller: Caller) -> PageResult<Response> {
+    if caller.require(Scope::Read).is_err() && caller.check(Need::REQUEST).is_ok() {
+        return Ok(redirect("/templates"));
     }
     caller.require(Scope::Read)?;
     let (read_models, actor) = (caller.read_models(None).await?, caller.actor());
     let unreadable = caller.unreadable_environments().await?;
-    let page = apart(&caller.context, async move |context| {
+    let page = offload(&caller.context, async move |context| {
         let (mut environments, mut requests) = (Vec::new(), Vec::new());
         if actor.is_operator {
             requests = catalogue::list_requests(context, &actor).await?;
         }
         for read_model in &read_models {
-            let mut shown = match heading(context, read_model).await {
+            let mut view = match heading(context, read_model).await {
                 Err(Error::NotFound { .. }) => continue,
-                shown => shown?,
+                view => view?,
             };
             let instances = query::list_instances(context, read_model, None).await?;
-            shown["tally"] = Tally::of(&instances).shown();
-            shown["request"] = json!(requests.iter().find(|it| it.id == read_model.name()));
-            environments.push(shown);
+            view["tally"] = Tally::of(&instances).view();
+            view["request"] = json!(requests.iter().find(|it| it.id == read_model.name()));
+            environments.push(view);
         }
         let waiting: Vec<_> = requests.iter().filter(|it| it.awaits.is_some()).collect();
         let data =
@@ -53,17 +53,17 @@ pub async fn overview(caller: Caller) -> Shown<Response> {
 
 /// Returns the data for environment-head.hbs, with which every page of an environment starts.
 pub async fn heading(context: &Context, read_model: &ReadModel) -> ancor_conductor::Result<Value> {
-    let (mut shown, mut endpoints) = (json!(read_model.summary()), read_model.endpoints());
-    shown["supervision"] = json!(query::show_supervision(context, read_model.name()).await?);
-    shown["more_endpoints"] = endpoints.len().saturating_sub(MOST_ENDPOINTS).into();
-    endpoints.truncate(MOST_ENDPOINTS);
-    shown["endpoints"] = json!(endpoints);
-    Ok(shown)
+    let (mut view, mut endpoints) = (json!(read_model.summary()), read_model.endpoints());
+    view["supervision"] = json!(query::show_supervision(context, read_model.name()).await?);
+    view["more_endpoints"] = endpoints.len().saturating_sub(MAX_ENDPOINTS).into();
+    endpoints.truncate(MAX_ENDPOINTS);
+    view["endpoints"] = json!(endpoints);
+    Ok(view)
 }
 
-pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
+pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> PageResult {
     let read_model = caller.read_model(&slug).await?;
-    let page = apart(&caller.context, async move |context| {
+    let page = offload(&caller.context, async move |context| {
         let instances = query::list_instances(context, &read_model, None).await?;
         let (all, goals) = (read_model.roles(), read_model.goals());
         let members = topology::by_role(&instances);
@@ -72,7 +72,7 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
         };
         // If the roles do not fit in one picture, show one goal, by default the least healthy.
         let worst =
-            || goals.iter().filter(|_| all.len() > MOST_ROLES).min_by_key(|it| of_goal(it).worst());
+            || goals.iter().filter(|_| all.len() > MAX_ROLES).min_by_key(|it| of_goal(it).worst());
         let chosen = goals.iter().find(|it| it.slug == query.text("goal"));
         let goal = chosen.or_else(|| worst().filter(|_| !query.has("all")));
         let mut roles: Vec<&RoleRow> =
@@ -83,22 +83,22 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
         if roles.len() > ROLES_ON_A_PAGE {
             roles.sort_by_cached_key(|it| Tally::of(own(it)).worst());
         }
-        let is_small = roles.iter().map(|it| it.count).sum::<usize>() <= MOST_CHIPS;
+        let is_small = roles.iter().map(|it| it.count).sum::<usize>() <= MAX_CHIPS;
         let (roles, pager) = paged(roles, query.text("page"), ROLES_ON_A_PAGE);
         let roles = roles.into_iter().map(|role| {
             let (mut own, tally) = (own(role), Tally::of(own(role)));
-            if own.len() > MOST_CHIPS {
+            if own.len() > MAX_CHIPS {
                 own.sort_by_key(|it| Tone::of(it));
             }
-            let chips: Vec<_> = own.iter().copied().take(MOST_CHIPS).map(tally::shown).collect();
+            let chips: Vec<_> = own.iter().copied().take(MAX_CHIPS).map(tally::view).collect();
             let is_open = is_small || tally.worst() == Tone::Failed;
-            json!({ "role": role, "tally": tally.shown(), "more": own.len() - chips.len(), "instances": chips, "is_open": is_open })
+            json!({ "role": role, "tally": tally.view(), "more": own.len() - chips.len(), "instances": chips, "is_open": is_open })
         });
         let listed = goals.iter().filter(|_| goals.len() > 1).map(|it| {
             json!({ "slug": it.slug, "name": it.name, "tone": of_goal(it).worst(), "is_shown": goal == Some(it) })
         });
         let data = json!({
-            "environment": heading(context, &read_model).await?, "tab": "topology", "tally": Tally::of(&instances).shown(),
+            "environment": heading(context, &read_model).await?, "tab": "topology", "tally": Tally::of(&instances).view(),
             "goals": Vec::from_iter(listed), "goal": goal.or(goals.first().filter(|_| goals.len() == 1)), "picture": picture,
             "roles": Vec::from_iter(roles), "pager": pager, "volumes": read_model.volumes().len(),
         });
@@ -107,7 +107,7 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Show
     Ok(page.await?.live(1))
 }
 
-pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> Shown {
+pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> PageResult {
     let (read_model, context) = (caller.read_model(&slug).await?, &caller.context);
     let entries = query::list_history(context, read_model.name()).await?;
     let mut events = query::list_decisions(context, read_model.name()).await?;
@@ -124,21 +124,21 @@ pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> S
     Ok(Page::new("history", format!("History of {}", read_model.name()), data).live(3))
 }
 
-pub async fn add(caller: Caller, form: Form) -> Shown<Response> {
+pub async fn add(caller: Caller, form: Form) -> PageResult<Response> {
     let name = caller.name(form.text("name").trim()).await?;
     let next = format!("/environments/{name}/spec");
-    apart(&caller.context, async move |context| change::add_environment(context, &name).await)
+    offload(&caller.context, async move |context| change::add_environment(context, &name).await)
         .await?;
-    Ok(go_to(&next))
+    Ok(redirect(&next))
 }
 
 /// Handles the buttons that change no instance, and so have no plan to review.
-pub async fn control(caller: Caller, Path(slug): Path<String>, form: Form) -> Shown<Response> {
+pub async fn control(caller: Caller, Path(slug): Path<String>, form: Form) -> PageResult<Response> {
     let (name, context) = (caller.existing(&slug).await?, &caller.context);
     let instruction = match form.text("action") {
         "halt" => {
             change::halt(context, &name).await?;
-            return Ok(go_to(&format!("/environments/{name}/steps")));
+            return Ok(redirect(&format!("/environments/{name}/steps")));
         }
         "pause" => Instruction::Pause,
         "resume" => Instruction::Resume,
@@ -146,5 +146,5 @@ pub async fn control(caller: Caller, Path(slug): Path<String>, form: Form) -> Sh
         other => return Err(ServerError::UnknownAction(other.into()).into()),
     };
     supervisor::instruct(context, &name, &instruction, Timestamp::now()).await?;
-    Ok(go_to(&format!("/environments/{name}")))
+    Ok(redirect(&format!("/environments/{name}")))
 }

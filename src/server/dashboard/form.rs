@@ -5,7 +5,7 @@ use ancor_conductor::source::ParameterValues;
 use axum::extract::{FromRequest, Request};
 use serde_json::Value;
 
-use super::page::{Page, Shown};
+use super::page::{Page, PageResult};
 use crate::api::Body;
 use crate::server::error::ServerError;
 
@@ -15,7 +15,7 @@ pub struct Form(pub Vec<(String, String)>);
 impl<S: Send + Sync> FromRequest<S> for Form {
     type Rejection = Page;
 
-    async fn from_request(request: Request, state: &S) -> Shown<Self> {
+    async fn from_request(request: Request, state: &S) -> PageResult<Self> {
         let bytes = match request.method().is_safe() {
             true => request.uri().query().unwrap_or_default().to_owned().into(),
             false => Body::from_request(request, state).await?.0,

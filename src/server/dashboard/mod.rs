@@ -3,10 +3,10 @@
 
 mod catalogue;
 mod chart;
+mod details;
 mod editor;
 mod environments;
 mod form;
-mod members;
 mod page;
 mod requests;
 mod review;
@@ -46,8 +46,8 @@ pub(super) fn routes(server: &Arc<Server>) -> Result<Router<Arc<Server>>> {
         .route("/environments/{slug}", get(environments::show))
         .route("/environments/{slug}/steps", get(timeline::show))
         .route("/environments/{slug}/history", get(environments::history))
-        .route("/environments/{slug}/roles/{role}", get(members::role))
-        .route("/environments/{slug}/instances/{name}", get(members::instance));
+        .route("/environments/{slug}/roles/{role}", get(details::role))
+        .route("/environments/{slug}/instances/{name}", get(details::instance));
     let operate = Router::new()
         .route("/environments", post(environments::add))
         .route("/environments/{slug}/spec", get(editor::show).post(editor::check))
@@ -56,7 +56,7 @@ pub(super) fn routes(server: &Arc<Server>) -> Result<Router<Arc<Server>>> {
         .route("/environments/{slug}/control", post(environments::control));
     let request = Router::new()
         .route("/templates", get(catalogue::list))
-        .route("/templates/{name}", get(requests::form).post(requests::ask))
+        .route("/templates/{name}", get(requests::form).post(requests::create))
         .route("/requests", get(requests::list))
         .route("/requests/{id}", get(requests::show).post(requests::act));
     let publish = Router::new()
@@ -72,8 +72,8 @@ pub(super) fn routes(server: &Arc<Server>) -> Result<Router<Arc<Server>>> {
 
     let mut all = Router::new().route("/sign-in", get(session::form).post(session::sign_in));
     for (need, limit, routes) in groups {
-        let admit = from_fn_with_state((server.clone(), need), session::admit);
-        all = all.merge(routes.route_layer(admit).layer(DefaultBodyLimit::max(limit)));
+        let authorize = from_fn_with_state((server.clone(), need), session::authorize);
+        all = all.merge(routes.route_layer(authorize).layer(DefaultBodyLimit::max(limit)));
     }
     all = all
         .route_layer(from_fn(session::refuse_cross_site))

@@ -25,7 +25,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 const LIVE: &str = "x-live";
 
 /// The error is also a page, which explains the failure.
-pub type Shown<T = Page> = Result<T, Page>;
+pub type PageResult<T = Page> = Result<T, Page>;
 
 #[derive(Clone)]
 pub struct Page {
@@ -63,7 +63,7 @@ impl Page {
 }
 
 /// Redirects after a form is posted, so that reloading the page does not post it again.
-pub fn go_to(path: &str) -> Response {
+pub fn redirect(path: &str) -> Response {
     Redirect::to(path).into_response()
 }
 
@@ -111,7 +111,7 @@ pub async fn render(Extension(pages): Pages, request: Request, next: Next) -> Re
 }
 
 /// Escapes text as HTML, and marks the parts between backticks as code.
-fn marked(text: &str) -> String {
+fn mark_code(text: &str) -> String {
     if text.matches('`').count() % 2 == 1 {
         return html_escape(text);
     }
@@ -120,12 +120,12 @@ fn marked(text: &str) -> String {
 }
 
 // These three return markup, so they are used in triple braces, and escape their own input.
-handlebars_helper!(prose: |text: str| marked(text));
+handlebars_helper!(prose: |text: str| mark_code(text));
 handlebars_helper!(sentence: |text: str| {
     // Capitalise only a plain word, so that a name keeps its case.
     let word = text.split(' ').next().filter(|it| it.chars().all(|it| it.is_ascii_lowercase()));
     let first = word.and_then(|it| it.get(..1)).unwrap_or_default();
-    first.to_uppercase() + &marked(&text[first.len()..])
+    first.to_uppercase() + &mark_code(&text[first.len()..])
 });
 handlebars_helper!(time: |text: str| {
     let element = |at: jiff::Timestamp| {

@@ -8,24 +8,24 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use super::form::Form;
-use super::page::{Page, Shown, go_to};
+use super::page::{Page, PageResult, redirect};
 use crate::api::operations::requests::{ActOnRequest, CreateRequest, RequestId};
-use crate::api::{Caller, Json, Operation, Path, apart};
+use crate::api::{Caller, Json, Operation, Path, offload};
 use crate::server::error::ServerError;
 
-pub async fn list(caller: Caller) -> Shown {
+pub async fn list(caller: Caller) -> PageResult {
     let mut requests = catalogue::list_requests(&caller.context, &caller.actor()).await?;
     requests.reverse();
     requests.sort_by_key(|it| (it.awaits.is_none(), it.state.is_over()));
     Ok(Page::new("requests", "Requests", json!({ "requests": requests })).live(2))
 }
 
-pub async fn form(caller: Caller, Path(name): Path<String>) -> Shown {
+pub async fn form(caller: Caller, Path(name): Path<String>) -> PageResult {
     let template = catalogue::show_template(&caller.context, &name).await?;
-    asking(&caller, &template, &Form::default(), None)
+    form_page(&caller, &template, &Form::default(), None)
 }
 
-pub async fn ask(caller: Caller, Path(name): Path<String>, form: Form) -> Shown<Response> {
+pub async fn create(caller: Caller, Path(name): Path<String>, form: Form) -> PageResult<Response> {
     let template = catalogue::show_template(&caller.context, &name).await?;
     let new = NewRequest {
         template: name,
@@ -36,13 +36,13 @@ pub async fn ask(caller: Caller, Path(name): Path<String>, form: Form) -> Shown<
         email: form.filled("email"),
     };
     let input = Json(new);
-    match apart(&caller, async |caller| CreateRequest::run(caller, input).await).await {
-        Ok(row) => Ok(go_to(&format!("/requests/{}", row.id))),
-        Err(problem) => Err(asking(&caller, &template, &form, Some(&problem.detail))?),
+    match offload(&caller, async |caller| CreateRequest::run(caller, input).await).await {
+        Ok(row) => Ok(redirect(&format!("/requests/{}", row.id))),
+        Err(problem) => Err(form_page(&caller, &template, &form, Some(&problem.detail))?),
     }
 }
 
-fn asking(caller: &Caller, template: &Template, form: &Form, error: Option<&str>) -> Shown {
+fn form_page(caller: &Caller, template: &Template, form: &Form, error: Option<&str>) -> PageResult {
     let data = json!({
         "template": template, "error": error, "fields": fields(template, &values(template, form), false, error),
         "label": form.text("label"), "email": form.text("email"), "follow": form.has("follow"),
@@ -51,11 +51,11 @@ fn asking(caller: &Caller, template: &Template, form: &Form, error: Option<&str>
     Ok(Page::new("template", &template.name, data))
 }
 
-pub async fn show(caller: Caller, Path(id): Path<String>) -> Shown {
+pub async fn show(caller: Caller, Path(id): Path<String>) -> PageResult {
     Ok(page(&caller, &id, None, None).await?.live(1))
 }
 
-pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Response> {
+pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> PageResult<Response> {
     let (context, actor) = (&caller.context, caller.actor());
     let (row, mut typed) = (catalogue::show_request(context, &actor, &id).await?, None);
     let action = match form.text("action") {
@@ -72,8 +72,8 @@ pub async fn act(caller: Caller, Path(id): Path<String>, form: Form) -> Shown<Re
         other => return Err(ServerError::UnknownAction(other.into()).into()),
     };
     let input = (Path(RequestId { id: row.id }), Json(action));
-    match apart(&caller, async |caller| ActOnRequest::run(caller, input).await).await {
-        Ok(row) => Ok(go_to(&format!("/requests/{}", row.id))),
+    match offload(&caller, async |caller| ActOnRequest::run(caller, input).await).await {
+        Ok(row) => Ok(redirect(&format!("/requests/{}", row.id))),
         Err(problem) if problem.status == 403 => Err(problem.into()),
         Err(problem) => Err(page(&caller, &id, typed, Some(&problem.detail)).await?),
     }
@@ -84,7 +84,7 @@ async fn page(
     id: &str,
     typed: Option<ParameterValues>,
     error: Option<&str>,
-) -> Shown {
+) -> PageResult {
     let context = &caller.context;
     let row = catalogue::show_request(context, &caller.actor(), id).await?;
     let template = catalogue::show_template(context, &row.template).await.ok();

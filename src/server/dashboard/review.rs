@@ -12,23 +12,30 @@ use serde_json::{Value, json};
 use super::editor;
 use super::environments::heading;
 use super::form::Form;
-use super::page::{Page, Shown, go_to};
-use crate::api::{Action, Apply, Caller, ChangeRequest, Path, Planned, PostedSpec, Problem, apart};
+use super::page::{Page, PageResult, redirect};
+use crate::api::{
+    Action, Apply, Caller, ChangeRequest, Path, Planned, PostedSpec, Problem, offload,
+};
 use crate::server::error::ServerError;
 use crate::server::runs;
 use crate::server::state::{Server, State};
 
-const MOST_ROWS: usize = 300;
+const MAX_ROWS: usize = 300;
 
 /// For each waiver: its form field, the option that errors name for it, and its label.
 const WAIVERS: [(&str, &str, &str); 4] = [
     ("downtime", "--allow-downtime", "A role may have nothing ready for a while"),
     ("data_loss", "--allow-data-loss", "A stateful instance may lose its data"),
-    ("force", "--force", "Go on when a leaving instance does not answer"),
-    ("replace_spec", "--replace-spec", "The spec is of another system"),
+    ("force", "--force", "Continue if a leaving instance does not answer"),
+    ("replace_spec", "--replace-spec", "The spec describes a different system"),
 ];
 
-pub async fn plan(server: State, caller: Caller, Path(slug): Path<String>, form: Form) -> Shown {
+pub async fn plan(
+    server: State,
+    caller: Caller,
+    Path(slug): Path<String>,
+    form: Form,
+) -> PageResult {
     review(&server, &caller, &slug, form, None).await
 }
 
@@ -37,7 +44,7 @@ pub async fn commit(
     caller: Caller,
     Path(slug): Path<String>,
     form: Form,
-) -> Shown<Response> {
+) -> PageResult<Response> {
     let read_model = caller.read_model(&slug).await?;
     let mut request = request(&server, &read_model, &form).await?;
     request.fingerprint = Some(form.text("fingerprint").into());
@@ -45,9 +52,11 @@ pub async fn commit(
     let name = read_model.name();
     match runs::start(&server, name.into(), request).await {
         // A removed environment's page of steps would soon disappear.
-        Ok(_) if is_removal => Ok(go_to("/")),
-        Ok(it) if it.planned.report.steps.is_empty() => Ok(go_to(&format!("/environments/{name}"))),
-        Ok(_) => Ok(go_to(&format!("/environments/{name}/steps"))),
+        Ok(_) if is_removal => Ok(redirect("/")),
+        Ok(it) if it.planned.report.steps.is_empty() => {
+            Ok(redirect(&format!("/environments/{name}")))
+        }
+        Ok(_) => Ok(redirect(&format!("/environments/{name}/steps"))),
         Err(problem) => Err(review(&server, &caller, &slug, form, Some(problem.detail)).await?),
     }
 }
@@ -59,7 +68,7 @@ async fn review(
     slug: &str,
     form: Form,
     refusal: Option<String>,
-) -> Shown {
+) -> PageResult {
     let read_model = caller.read_model(slug).await?;
     let request = ChangeRequest { dry_run: true, ..request(server, &read_model, &form).await? };
     let (title, is_spec) = (title(&request.action), matches!(request.action, Action::Apply(_)));
@@ -72,7 +81,7 @@ async fn review(
                 true => detail,
                 false => "there is no plan until you fix the errors below".into(),
             };
-            let page = apart(server, async move |server| {
+            let page = offload(server, async move |server| {
                 editor::page(&server.context, &read_model, &form, &found, Some(&error)).await
             });
             return Ok(page.await?);
@@ -82,12 +91,12 @@ async fn review(
             let mut report = problem.refused_plan().cloned();
             if report.is_none() && is_commit {
                 let name = read_model.name().to_owned();
-                let stored = apart(server, async move |server| {
+                let stored = offload(server, async move |server| {
                     change::show_plan(&server.context, &name, None).await
                 });
                 report = stored.await.ok().map(|it| it.report);
             }
-            (report.map(|it| shown(&it, Vec::new())), Some(problem.detail))
+            (report.map(|it| view(&it, Vec::new())), Some(problem.detail))
         }
     };
     let is_offered = |it: &&(&str, &str, &str)| {
@@ -156,17 +165,17 @@ fn title(action: &Action) -> String {
 fn planned(Planned { report, findings, fingerprint, .. }: Planned) -> Value {
     let warnings = findings.into_diagnostics().into_iter();
     let warnings = warnings.map(|it| format!("line {}: {}", it.position().0, it.message));
-    let mut shown = shown(&report, warnings.collect());
-    shown["fingerprint"] = fingerprint.into();
-    shown
+    let mut view = view(&report, warnings.collect());
+    view["fingerprint"] = fingerprint.into();
+    view
 }
 
-fn shown(report: &PlanReport, warnings: Vec<String>) -> Value {
+fn view(report: &PlanReport, warnings: Vec<String>) -> Value {
     let PlanReport { changes, data, openings, steps, downtime, data_loss, notes, .. } = report;
     let count = |action| changes.iter().filter(|it| it.action == action).count();
     json!({
-        "steps": steps.len(), "first_steps": Vec::from_iter(steps.iter().take(MOST_ROWS)),
-        "changes": Vec::from_iter(changes.iter().take(MOST_ROWS)), "more": changes.len().saturating_sub(MOST_ROWS),
+        "steps": steps.len(), "first_steps": Vec::from_iter(steps.iter().take(MAX_ROWS)),
+        "changes": Vec::from_iter(changes.iter().take(MAX_ROWS)), "more": changes.len().saturating_sub(MAX_ROWS),
         "added": count(ChangeAction::Add), "reconfigured": count(ChangeAction::Reconfigure), "removed": count(ChangeAction::Remove),
         "data": data, "openings": openings, "downtime": downtime, "data_loss": data_loss,
         "notes": Vec::from_iter(warnings.iter().chain(notes)),

@@ -13,7 +13,7 @@ use serde_json::json;
 use tracing::info;
 
 use super::form::Form;
-use super::page::{Page, Shown, Viewer, go_to};
+use super::page::{Page, PageResult, Viewer, redirect};
 use crate::api::{Caller, Need};
 use crate::server::access;
 use crate::server::error::ServerError;
@@ -21,20 +21,20 @@ use crate::server::state::Server;
 
 const COOKIE: &str = "ancor_session";
 
-pub async fn admit(
+pub async fn authorize(
     State((server, need)): State<(Arc<Server>, Need)>,
     request: Request,
     next: Next,
-) -> Shown<Response> {
+) -> PageResult<Response> {
     let Some(caller) = identify(&server, request.headers()).await? else {
         let here = request.uri().path_and_query().map_or("/", |it| it.as_str());
         if here == "/" || !request.method().is_safe() {
-            return Ok(go_to("/sign-in"));
+            return Ok(redirect("/sign-in"));
         }
         let here: String = form_urlencoded::byte_serialize(here.as_bytes()).collect();
-        return Ok(go_to(&format!("/sign-in?next={here}")));
+        return Ok(redirect(&format!("/sign-in?next={here}")));
     };
-    let may = |need| caller.meet(need).is_ok();
+    let may = |need| caller.check(need).is_ok();
     let actor = caller.actor();
     let viewer = json!({
         "name": actor.name,
@@ -44,7 +44,7 @@ pub async fn admit(
         "requests": may(Need::REQUEST),
         "approves": actor.is_operator,
     });
-    let mut response = match caller.meet(need) {
+    let mut response = match caller.check(need) {
         Ok(()) => access::pass(caller, request, next).await,
         Err(error) => Page::from(error).into_response(),
     };
@@ -52,14 +52,14 @@ pub async fn admit(
     Ok(response)
 }
 
-async fn identify(server: &Server, headers: &HeaderMap) -> Shown<Option<Caller>> {
+async fn identify(server: &Server, headers: &HeaderMap) -> PageResult<Option<Caller>> {
     if !server.has_tokens {
         return Ok(Some(server.anyone()));
     }
     for session in sessions(headers) {
         if let Some(token) = sessions::signed_in(&server.context, session, Timestamp::now()).await?
         {
-            return Ok(Some(Caller::holding(server.context.clone(), token)));
+            return Ok(Some(Caller::with_token(server.context.clone(), token)));
         }
     }
     Ok(None)
@@ -73,7 +73,7 @@ fn sessions(headers: &HeaderMap) -> Vec<&str> {
 
 /// A `SameSite` cookie is not enough. A page on another port of this host counts as the same site,
 /// and a requester's own environment may serve such a page.
-pub async fn refuse_cross_site(request: Request, next: Next) -> Shown<Response> {
+pub async fn refuse_cross_site(request: Request, next: Next) -> PageResult<Response> {
     if !request.method().is_safe() && !is_own(request.headers()) {
         return Err(ServerError::CrossSiteForm.into());
     }
@@ -90,7 +90,7 @@ fn is_own(headers: &HeaderMap) -> bool {
 }
 
 pub async fn form(State(server): State<Arc<Server>>, query: Form) -> Response {
-    if server.has_tokens { page(&query, None).into_response() } else { go_to("/") }
+    if server.has_tokens { page(&query, None).into_response() } else { redirect("/") }
 }
 
 fn page(form: &Form, error: Option<&str>) -> Page {
@@ -101,7 +101,7 @@ pub async fn sign_in(
     State(server): State<Arc<Server>>,
     headers: HeaderMap,
     form: Form,
-) -> Shown<Response> {
+) -> PageResult<Response> {
     let Some(token) = token::find(&server.context, form.text("token").trim()).await? else {
         return Err(page(&form, Some("That token is wrong, or has been revoked.")));
     };
@@ -117,13 +117,13 @@ pub async fn sign_in(
             && it.chars().all(|it| it.is_ascii_graphic() && it != '\\')
     };
     let next = Some(form.text("next")).filter(is_here).unwrap_or("/");
-    Ok(([(header::SET_COOKIE, cookie)], go_to(next)).into_response())
+    Ok(([(header::SET_COOKIE, cookie)], redirect(next)).into_response())
 }
 
-pub async fn sign_out(caller: Caller, headers: HeaderMap) -> Shown<Response> {
+pub async fn sign_out(caller: Caller, headers: HeaderMap) -> PageResult<Response> {
     for session in sessions(&headers) {
         sessions::sign_out(&caller.context, session).await?;
     }
     let cookie = format!("{COOKIE}=; Path=/; Max-Age=0");
-    Ok(([(header::SET_COOKIE, cookie)], go_to("/sign-in")).into_response())
+    Ok(([(header::SET_COOKIE, cookie)], redirect("/sign-in")).into_response())
 }

@@ -51,7 +51,7 @@ impl Tally {
     }
 
     /// Returns the data for bar.hbs. Each part has a minimum width, so one failure stays visible.
-    pub fn shown(&self) -> Value {
+    pub fn view(&self) -> Value {
         let total: usize = self.0.values().sum();
         let share = |count: usize| (count as f64 / total as f64).max(0.04);
         let (whole, mut x) = (self.0.values().map(|&it| share(it)).sum::<f64>(), 0.0);
@@ -67,7 +67,7 @@ impl Tally {
     }
 }
 
-pub fn shown(instance: &InstanceRow) -> Value {
+pub fn view(instance: &InstanceRow) -> Value {
     let mut value = json!(instance);
     value["tone"] = json!(Tone::of(instance));
     value

@@ -8,17 +8,17 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::environments::heading;
-use super::page::{Page, Shown};
-use crate::api::{Caller, Path, apart};
+use super::page::{Page, PageResult};
+use crate::api::{Caller, Path, offload};
 use crate::text::word;
 
-const MOST_ROWS: usize = 100;
+const MAX_ROWS: usize = 100;
 /// Steps of these kinds only order other steps and take no time, so they are not drawn.
 const BARRIERS: [&str; 4] = ["await", "confirm", "publish", "withdraw"];
 
-pub async fn show(caller: Caller, Path(slug): Path<String>) -> Shown {
+pub async fn show(caller: Caller, Path(slug): Path<String>) -> PageResult {
     let read_model = caller.read_model(&slug).await?;
-    let page = apart(&caller.context, async move |context| {
+    let page = offload(&caller.context, async move |context| {
         let mut tasks = query::list_tasks(context, &read_model).await?;
         tasks.retain(|it| !BARRIERS.contains(&it.kind.as_str()));
         let mut data = draw(&tasks, read_model.summary().locked.then(Timestamp::now));
@@ -43,9 +43,9 @@ fn draw(tasks: &[Task], now: Option<Timestamp>) -> Value {
         rows.resize_with(rows.len().max(row + 1), Vec::new);
         rows[row].push(task);
     }
-    let hidden = rows.len().saturating_sub(MOST_ROWS);
+    let hidden = rows.len().saturating_sub(MAX_ROWS);
     if hidden > 0 {
-        rows.sort_by_key(|row| urgency(deciding(row).state));
+        rows.sort_by_key(|row| urgency(current_step(row).state));
     }
     let bar = |it: &&Task| {
         let (from, to) =
@@ -55,8 +55,8 @@ fn draw(tasks: &[Task], now: Option<Timestamp>) -> Value {
         let title = format!("{} {}: {:.1}s", it.kind, it.subject(), seconds(from, to));
         Some(json!({ "x": x, "width": width, "kind": it.kind, "state": it.state, "title": title }))
     };
-    let rows = rows.iter().take(MOST_ROWS).map(|row| {
-        let task = deciding(row);
+    let rows = rows.iter().take(MAX_ROWS).map(|row| {
+        let task = current_step(row);
         let text = match task.state {
             TaskState::Completed => "done".into(),
             TaskState::Error => format!("{} failed", task.kind),
@@ -68,7 +68,7 @@ fn draw(tasks: &[Task], now: Option<Timestamp>) -> Value {
         let bars = Vec::from_iter(row.iter().filter_map(bar));
         json!({ "instance": task.arguments.get("instance"), "is_gone": is_gone, "state": task.state, "text": text, "bars": bars })
     });
-    let failures = tasks.iter().filter(|it| it.state == TaskState::Error).take(MOST_ROWS);
+    let failures = tasks.iter().filter(|it| it.state == TaskState::Error).take(MAX_ROWS);
     let failures = failures.map(|it| json!({ "kind": it.kind, "subject": it.subject(), "instance": it.arguments.get("instance"), "error": it.error }));
     json!({
         "rows": Vec::from_iter(rows), "hidden": hidden, "failures": Vec::from_iter(failures), "total": tasks.len(),
@@ -78,7 +78,7 @@ fn draw(tasks: &[Task], now: Option<Timestamp>) -> Value {
 }
 
 /// Returns the step that gives a row its state: the most urgent unfinished step, or else the last.
-fn deciding<'a>(row: &[&'a Task]) -> &'a Task {
+fn current_step<'a>(row: &[&'a Task]) -> &'a Task {
     let open =
         row.iter().filter(|it| it.state != TaskState::Completed).min_by_key(|it| urgency(it.state));
     open.unwrap_or(&row[row.len() - 1])

@@ -11,13 +11,13 @@ use super::tally::{Tally, Tone};
 use crate::text::joined;
 
 /// A picture with more roles or arrows would be unreadable.
-pub const MOST_ROLES: usize = 30;
-const MOST_ARROWS: usize = 120;
+pub const MAX_ROLES: usize = 30;
+const MAX_ARROWS: usize = 120;
 
 const BOX: (f64, f64) = (196.0, 76.0);
 /// A role with up to this many instances shows a square for each. A larger role shows a bar.
-const MOST_SQUARES: usize = 12;
-const CHARACTER: f64 = 6.7;
+const MAX_SQUARES: usize = 12;
+const CHARACTER_WIDTH: f64 = 6.7;
 
 pub type Members<'a> = BTreeMap<&'a RoleName, Vec<&'a InstanceRow>>;
 
@@ -31,26 +31,26 @@ pub fn by_role(instances: &[InstanceRow]) -> Members<'_> {
 pub fn draw(roles: &[&RoleRow], imports: &[Import], members: &Members) -> Option<Value> {
     let at: HashMap<_, _> = roles.iter().map(|it| &it.slug).zip(0..).collect();
     let arrow = |it: &Import| {
-        let label = cut(&joined(&it.channels), 24);
+        let label = truncate(&joined(&it.channels), 24);
         Some((*at.get(it.importer)?, *at.get(it.exporter)?, label, it.is_weak))
     };
     let arrows: Vec<(usize, usize, _, _)> = imports.iter().filter_map(arrow).collect();
-    if !(1..=MOST_ROLES).contains(&roles.len()) || arrows.len() > MOST_ARROWS {
+    if !(1..=MAX_ROLES).contains(&roles.len()) || arrows.len() > MAX_ARROWS {
         return None;
     }
     let sized =
-        arrows.iter().map(|it| (it.0, it.1, (CHARACTER * it.2.chars().count() as f64, 14.0)));
+        arrows.iter().map(|it| (it.0, it.1, (CHARACTER_WIDTH * it.2.chars().count() as f64, 14.0)));
     let layout = Layout::new(roles.iter().map(|_| BOX), sized);
 
     let boxes = roles.iter().zip(&layout.centres).map(|(role, (x, y))| {
         let own = members.get(&role.slug).map_or(&[][..], Vec::as_slice);
-        let tally = Tally::of(own.iter().copied()).shown();
-        let squares = own.iter().zip(0..).filter(|_| own.len() <= MOST_SQUARES);
+        let tally = Tally::of(own.iter().copied()).view();
+        let squares = own.iter().zip(0..).filter(|_| own.len() <= MAX_SQUARES);
         let squares = squares.map(|(it, nth)| json!({ "x": 12 + 14 * nth, "tone": Tone::of(it), "name": it.facts.name }));
         json!({
             "x": (x - BOX.0 / 2.0).round(), "y": (y - BOX.1 / 2.0).round(), "slug": role.slug, "is_public": role.is_public,
-            "name": cut(role.slug.as_str(), if role.is_public { 15 } else { 20 }),
-            "summary": cut(tally["text"].as_str().unwrap_or_default(), 27),
+            "name": truncate(role.slug.as_str(), if role.is_public { 15 } else { 20 }),
+            "summary": truncate(tally["text"].as_str().unwrap_or_default(), 27),
             "tally": tally, "squares": Vec::from_iter(squares),
         })
     });
@@ -63,7 +63,7 @@ pub fn draw(roles: &[&RoleRow], imports: &[Import], members: &Members) -> Option
     Some(json!({ "width": width, "height": height, "boxes": boxes, "arrows": arrows }))
 }
 
-fn cut(text: &str, longest: usize) -> String {
+fn truncate(text: &str, longest: usize) -> String {
     if text.chars().count() <= longest {
         text.into()
     } else {

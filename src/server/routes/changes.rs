@@ -9,8 +9,8 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 
 use crate::api::{
-    Action, Answer, Apply, Body, Caller, ChangeRequest, Json, Path, PlanRequest, Planned,
-    PostedSpec, Slug, Update, apart, require_type,
+    Action, ApiResult, Apply, Body, Caller, ChangeRequest, Json, Path, PlanRequest, Planned,
+    PostedSpec, Slug, Update, offload, require_type,
 };
 use crate::server::error::ServerError;
 use crate::server::runs;
@@ -26,7 +26,7 @@ pub async fn plan(
     caller: Caller,
     Path(Slug { slug }): Path<Slug>,
     Json(request): Json<PlanRequest>,
-) -> Answer<Json<Planned>> {
+) -> ApiResult<Json<Planned>> {
     let PlanRequest { apply, waivers, store, with_file, no_refresh } = request;
     let name = caller.name(&slug).await?;
     if store && caller.require(Scope::Operate).is_err() {
@@ -35,7 +35,7 @@ pub async fn plan(
     let (dry_run, may_not_read_secrets) = (!store, caller.require(Scope::Hiera).is_err());
     let options =
         StageOptions { waivers, dry_run, no_refresh, plan_only: true, may_not_read_secrets };
-    let planned = apart(&caller.context, async move |context| {
+    let planned = offload(&caller.context, async move |context| {
         let change = Action::Apply(apply).stage(context, &name, &options).await?;
         let planned = Planned::of(&change, with_file)?;
         if store {
@@ -56,7 +56,7 @@ pub async fn plan_arml(
     slug: Path<Slug>,
     headers: HeaderMap,
     Body(arml): Body,
-) -> Answer<Response> {
+) -> ApiResult {
     require_type(&headers, &["application/yaml", "application/x-yaml", "text/yaml"])?;
     let text = yaml::decode("spec.yaml", &arml).map_err(Error::from)?.text().into();
     let spec = PostedSpec { text, name: None, folders: Default::default() };
@@ -81,7 +81,7 @@ pub async fn change(
     Path(Slug { slug }): Path<Slug>,
     headers: HeaderMap,
     Json(request): Json<ChangeRequest>,
-) -> Answer<Response> {
+) -> ApiResult {
     let name = match request.action {
         Action::Apply(_) | Action::CommitFile { .. } => caller.name(&slug).await?,
         _ => caller.existing(&slug).await?,

@@ -6,7 +6,8 @@ use axum::response::{IntoResponse, Response};
 
 use crate::api::operations::environments::{EnvironmentEdit, Protect};
 use crate::api::{
-    Action, Answer, Caller, ChangeRequest, Json, Operation, Path, Planned, Problem, Slug, apart,
+    Action, ApiResult, Caller, ChangeRequest, Json, Operation, Path, Planned, Problem, Slug,
+    offload,
 };
 use crate::server::runs;
 use crate::server::state::State;
@@ -21,7 +22,7 @@ pub async fn edit(
     caller: Caller,
     Path(Slug { slug }): Path<Slug>,
     Json(edit): Json<EnvironmentEdit>,
-) -> Answer<Response> {
+) -> ApiResult {
     let name = caller.existing(&slug).await?;
     match (edit.commit, edit.protected) {
         (Some(true), None) => {
@@ -30,7 +31,7 @@ pub async fn edit(
         }
         (None | Some(false), Some(_)) => {
             let input = (Path(Slug { slug }), Json(edit));
-            let edited = apart(&caller, async |caller| Protect::run(caller, input).await);
+            let edited = offload(&caller, async |caller| Protect::run(caller, input).await);
             Ok(Json(edited.await?).into_response())
         }
         _ => Err(Problem::malformed(
@@ -45,7 +46,7 @@ pub async fn remove(
     server: State,
     caller: Caller,
     Path(Slug { slug }): Path<Slug>,
-) -> Answer<Json<Planned>> {
+) -> ApiResult<Json<Planned>> {
     let request = ChangeRequest::of(Action::RemoveEnvironment {});
     let runs::Accepted { planned, mut updates } =
         runs::start(&server, caller.existing(&slug).await?, request).await?;

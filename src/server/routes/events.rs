@@ -10,15 +10,16 @@ use serde::Serialize;
 use tokio::sync::mpsc;
 use utoipa::ToSchema;
 
-use crate::api::{Answer, Caller, Problem, Query, Task, Within};
+use crate::api::{ApiResult, Caller, Problem, Query, Task, Within};
 use crate::server::access::revoked;
 use crate::server::stream::{events, received};
 
-const LOOKS: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Serialize, ToSchema)]
+#[schema(as = News)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub enum News {
+pub enum WatchEvent {
     Task {
         task: Task,
     },
@@ -44,8 +45,8 @@ struct Seen {
 ///
 /// The stream begins with the current state of each environment and task, so a client can reconnect
 /// safely. If a task changes state several times between polls, only the last is sent.
-#[utoipa::path(get, path = "/v1/events", params(Within), responses((status = 200, body = News, content_type = "text/event-stream")))]
-pub async fn watch(caller: Caller, Query(within): Query<Within>) -> Answer<Response> {
+#[utoipa::path(get, path = "/v1/events", params(Within), responses((status = 200, body = WatchEvent, content_type = "text/event-stream")))]
+pub async fn watch(caller: Caller, Query(within): Query<Within>) -> ApiResult {
     let only = match &within.environment {
         Some(asked) => Some(caller.name(asked).await?),
         None => None,
@@ -57,7 +58,7 @@ pub async fn watch(caller: Caller, Query(within): Query<Within>) -> Answer<Respo
             problem = revoked(&caller) => problem,
             () = sender.closed() => return,
         };
-        let _ = sender.send(News::Error { problem }).await;
+        let _ = sender.send(WatchEvent::Error { problem }).await;
     });
     Ok(events(received(receiver)))
 }
@@ -65,29 +66,29 @@ pub async fn watch(caller: Caller, Query(within): Query<Within>) -> Answer<Respo
 async fn follow(
     caller: &Caller,
     only: Option<&str>,
-    sender: &mpsc::Sender<News>,
-) -> Answer<Infallible> {
+    sender: &mpsc::Sender<WatchEvent>,
+) -> ApiResult<Infallible> {
     let mut seen = BTreeMap::new();
     loop {
-        for news in look(caller, only, &mut seen).await? {
-            let _ = sender.send(news).await;
+        for updates in poll(caller, only, &mut seen).await? {
+            let _ = sender.send(updates).await;
         }
-        tokio::time::sleep(LOOKS).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-async fn look(
+async fn poll(
     caller: &Caller,
     only: Option<&str>,
     seen: &mut BTreeMap<String, Seen>,
-) -> Answer<Vec<News>> {
+) -> ApiResult<Vec<WatchEvent>> {
     let context = &caller.context;
     let read_models = match only {
         Some(_) => query::load_read_models(context, only).await?,
         None => caller.read_models(None).await?,
     };
     let gone = seen.extract_if(.., |name, _| read_models.iter().all(|it| it.name() != name));
-    let mut news: Vec<_> = gone.map(|(slug, _)| News::Removed { slug }).collect();
+    let mut updates: Vec<_> = gone.map(|(slug, _)| WatchEvent::Removed { slug }).collect();
     for read_model in read_models {
         let before = seen.get(read_model.name());
         if before.is_some_and(|before| before.read_model.is_same(&read_model)) {
@@ -97,12 +98,12 @@ async fn look(
         let tasks: Vec<_> = tasks.map(|task| Task::of(read_model.name(), task)).collect();
         let known = |at: usize| before.and_then(|before| before.tasks.get(at));
         let changed = tasks.iter().enumerate().filter(|&(at, task)| known(at) != Some(task));
-        news.extend(changed.map(|(_, task)| News::Task { task: task.clone() }));
+        updates.extend(changed.map(|(_, task)| WatchEvent::Task { task: task.clone() }));
         let environment = read_model.summary();
         if before.is_none_or(|before| before.read_model.summary() != environment) {
-            news.push(News::Environment { environment });
+            updates.push(WatchEvent::Environment { environment });
         }
         seen.insert(read_model.name().into(), Seen { read_model, tasks });
     }
-    Ok(news)
+    Ok(updates)
 }

@@ -16,8 +16,8 @@ use tokio_util::io::StreamReader;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::api::{
-    Action, Answer, Body, Caller, ChangeRequest, Exec, Id, Instance, Json, Output, Path, Planned,
-    Problem, Query, Within, require_type,
+    Action, ApiResult, Body, Caller, ChangeRequest, Exec, Id, Instance, Json, Output, Path,
+    Planned, Problem, Query, Within, require_type,
 };
 use crate::server::error::ServerError;
 use crate::server::runs;
@@ -25,7 +25,7 @@ use crate::server::state::{Server, State};
 use crate::server::stream::{events, received, relay};
 
 /// The size limit of the JSON before a command's input. Linux accepts no longer command line.
-const LONGEST_COMMAND: usize = 2 << 20;
+const MAX_COMMAND_BYTES: usize = 2 << 20;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -55,7 +55,7 @@ pub async fn show(
     caller: Caller,
     Path(Id { id }): Path<Id>,
     Query(within): Query<Within>,
-) -> Answer<Json<Instance>> {
+) -> ApiResult<Json<Instance>> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
     let read_model = caller.read_model(node.environment()).await?;
     let row = query::instance_row(&caller.context, &read_model, node.id(), &id).await?;
@@ -69,7 +69,7 @@ pub async fn add(
     caller: Caller,
     Query(within): Query<Within>,
     Json(OfRole { role }): Json<OfRole>,
-) -> Answer<Json<Instance>> {
+) -> ApiResult<Json<Instance>> {
     let (environment, role) = caller.role(within.environment.as_deref(), &role).await?;
     let planned = start(&server, &environment, Action::AddInstance { role: role.clone() }).await?;
     let changes = planned.report.changes.iter().filter(|it| it.role.as_str() == role);
@@ -93,7 +93,7 @@ pub async fn replace(
     Path(Id { id }): Path<Id>,
     Query(within): Query<Within>,
     Json(body): Json<Replace>,
-) -> Answer<Json<Planned>> {
+) -> ApiResult<Json<Planned>> {
     if !body.replace {
         return Err(Problem::malformed(r#"send {"replace": true}"#));
     }
@@ -108,7 +108,7 @@ pub async fn remove(
     caller: Caller,
     Path(Id { id }): Path<Id>,
     Query(within): Query<Within>,
-) -> Answer<Json<Planned>> {
+) -> ApiResult<Json<Planned>> {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
     start(&server, node.environment(), Action::RemoveInstance { name: id }).await.map(Json)
 }
@@ -122,7 +122,7 @@ pub async fn replace_all(
     Path(role): Path<String>,
     Query(within): Query<Within>,
     Body(body): Body,
-) -> Answer<Json<Planned>> {
+) -> ApiResult<Json<Planned>> {
     if !body.is_empty() && serde_json::from_slice::<OfRole>(&body).is_err() {
         return Err(Problem::malformed(r#"send no body, or only {"role": ...}"#));
     }
@@ -130,7 +130,7 @@ pub async fn replace_all(
     start(&server, &environment, Action::ReplaceAll { role }).await.map(Json)
 }
 
-async fn start(server: &Arc<Server>, environment: &str, action: Action) -> Answer<Planned> {
+async fn start(server: &Arc<Server>, environment: &str, action: Action) -> ApiResult<Planned> {
     Ok(runs::start(server, environment.into(), ChangeRequest::of(action)).await?.planned)
 }
 
@@ -142,7 +142,7 @@ pub async fn logs(
     Path(Id { id }): Path<Id>,
     Query(within): Query<Within>,
     Query(tail): Query<Tail>,
-) -> Answer<Response> {
+) -> ApiResult {
     let node = caller.instance(within.environment.as_deref(), &id).await?;
     let lifecycle = access::connect_for_log(&caller.context, node.environment(), &id).await?;
     let (sender, receiver) = mpsc::channel(16);
@@ -176,7 +176,7 @@ pub async fn exec(
     Path(Id { id }): Path<Id>,
     Query(within): Query<Within>,
     request: Request,
-) -> Answer<Response> {
+) -> ApiResult {
     require_type(request.headers(), &["application/json", "application/octet-stream"])?;
     let node = caller.instance(within.environment.as_deref(), &id).await?;
     let lifecycle = access::connect(&caller.context, node.environment(), &id).await?;
@@ -207,7 +207,7 @@ async fn read_command(body: &mut (impl AsyncRead + Unpin)) -> Result<(Exec, Vec<
             Some(Ok(exec)) if !is_valid(&exec.command) => return Err(ServerError::InvalidCommand),
             Some(Ok(exec)) => return Ok((exec, head[values.byte_offset()..].into())),
             Some(Err(error)) if !error.is_eof() => return Err(io::Error::from(error).into()),
-            _ if has_ended || head.len() > LONGEST_COMMAND => {
+            _ if has_ended || head.len() > MAX_COMMAND_BYTES => {
                 return Err(ServerError::IncompleteCommand);
             }
             _ => {}

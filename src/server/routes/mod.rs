@@ -7,7 +7,7 @@ mod events;
 mod instances;
 mod puppet;
 mod specs;
-mod upkeep;
+mod status;
 
 use std::sync::Arc;
 
@@ -52,14 +52,14 @@ struct Document;
 pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Router {
     // These routes stream, start a change in the background, or have no command of their own.
     let own = [
-        (Need::Valid, routes!(upkeep::version)),
-        (Need::READ_ALL, route_with::<Doctor, _, _>("_doctor", upkeep::doctor)),
-        (Need::Valid, routes!(upkeep::openapi)),
+        (Need::Valid, routes!(status::version)),
+        (Need::READ_ALL, route_with::<Doctor, _, _>("_doctor", status::doctor)),
+        (Need::Valid, routes!(status::openapi)),
         (Need::HIERA, routes!(puppet::report)),
         (Need::READ, routes!(instances::show)),
         (Need::READ, routes!(instances::logs)),
         (Need::READ, routes!(events::watch)),
-        (Need::READ_ALL, routes!(upkeep::metrics)),
+        (Need::READ_ALL, routes!(status::metrics)),
         (Need::PLAN, routes!(changes::plan)),
         (Need::PLAN, routes!(specs::check)),
         (Need::PLAN, routes!(specs::compile)),
@@ -72,12 +72,13 @@ pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Route
         (Need::OPERATE, routes!(instances::replace_all)),
         (Need::OPERATE, routes!(instances::exec)),
     ];
-    let admit = |need| from_fn_with_state((server.clone(), need, body_limit(need)), access::admit);
+    let authorize =
+        |need| from_fn_with_state((server.clone(), need, body_limit(need)), access::authorize);
     let mut all = Routes::with_openapi(Document::openapi())
-        .merge(described(routes!(upkeep::health), None))
-        .route("/v1/", get(upkeep::version).route_layer(admit(Need::Valid)));
+        .merge(described(routes!(status::health), None))
+        .route("/v1/", get(status::version).route_layer(authorize(Need::Valid)));
     for (need, route) in operations::table().into_iter().chain(own) {
-        all = all.merge(described(route, Some(need)).route_layer(admit(need)));
+        all = all.merge(described(route, Some(need)).route_layer(authorize(need)));
     }
     let (router, mut document) = all.split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
@@ -96,11 +97,11 @@ pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Route
     if !server.has_tokens {
         router = router.layer(from_fn(access::refuse_foreign));
     }
-    router.layer(from_fn_with_state(server.clone(), surround)).with_state(server.clone())
+    router.layer(from_fn_with_state(server.clone(), measure_and_harden)).with_state(server.clone())
 }
 
 /// Measures and hardens each response. This is one layer, since axum clones each layer per request.
-async fn surround(server: State, request: Request, next: Next) -> Response {
+async fn measure_and_harden(server: State, request: Request, next: Next) -> Response {
     harden(server.metrics.measure(request, next).await)
 }
 

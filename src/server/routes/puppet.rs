@@ -5,7 +5,7 @@ use ancor_conductor::state::notes::Report;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::{Answer, Body, Caller, Json, Query, Within};
+use crate::api::{ApiResult, Body, Caller, Json, Query, Within};
 
 #[derive(Serialize, ToSchema)]
 pub struct Receipt {
@@ -22,7 +22,7 @@ pub async fn report(
     caller: Caller,
     Query(within): Query<Within>,
     Body(body): Body,
-) -> Answer<Json<Receipt>> {
+) -> ApiResult<Json<Receipt>> {
     let (certname, report) = Report::parse(&body)?;
     let found = caller.node(within.environment.as_deref(), &certname, LookupClient::Master).await;
     let node = Node::if_found(found)?;

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::api::{Answer, DEFAULT_ENVIRONMENT, Files, Findings, Json, PostedSpec, apart};
+use crate::api::{ApiResult, DEFAULT_ENVIRONMENT, Files, Findings, Json, PostedSpec, offload};
 use crate::server::state::State;
 
 #[derive(Deserialize, ToSchema)]
@@ -46,9 +46,9 @@ pub struct DiffRequest {
 ///
 /// The status is 200 even if the spec has errors.
 #[utoipa::path(post, path = "/v1/check", request_body = CheckRequest, responses((status = 200, body = Findings)))]
-pub async fn check(server: State, Json(request): Json<CheckRequest>) -> Answer<Json<Findings>> {
+pub async fn check(server: State, Json(request): Json<CheckRequest>) -> ApiResult<Json<Findings>> {
     let CheckRequest { spec, values } = request;
-    apart(&server, async move |server| {
+    offload(&server, async move |server| {
         let found = StatelessSpec::diagnose(&spec.into_file()?, values, &server.context.library)?;
         Ok(Json(Findings::of(&found)))
     })
@@ -57,9 +57,9 @@ pub async fn check(server: State, Json(request): Json<CheckRequest>) -> Answer<J
 
 /// Compile a spec to its Hiera data and model
 #[utoipa::path(post, path = "/v1/compile", request_body = CompileRequest, responses((status = 200, body = Files)))]
-pub async fn compile(server: State, Json(request): Json<CompileRequest>) -> Answer<Json<Files>> {
+pub async fn compile(server: State, Json(request): Json<CompileRequest>) -> ApiResult<Json<Files>> {
     let CompileRequest { spec, values, environment, prefix } = request;
-    apart(&server, async move |server| {
+    offload(&server, async move |server| {
         let (file, values) = (spec.into_file()?, Values { given: values, ..Values::default() });
         let spec = StatelessSpec::new(&file, &values, &server.context.library)?;
         let environment = environment.as_deref().unwrap_or(DEFAULT_ENVIRONMENT);
@@ -70,9 +70,9 @@ pub async fn compile(server: State, Json(request): Json<CompileRequest>) -> Answ
 
 /// Plan the change from one spec, as if deployed, to another
 #[utoipa::path(post, path = "/v1/diff", request_body = DiffRequest, responses((status = 200, body = PlanReport)))]
-pub async fn diff(server: State, Json(request): Json<DiffRequest>) -> Answer<Json<PlanReport>> {
+pub async fn diff(server: State, Json(request): Json<DiffRequest>) -> ApiResult<Json<PlanReport>> {
     let DiffRequest { old, new, values } = request;
-    apart(&server, async move |server| {
+    offload(&server, async move |server| {
         let (old, new) = (old.into_file()?, new.into_file()?);
         let [old, new] = StatelessSpec::pair(&old, &new, values, &server.context.library)?;
         Ok(Json(new.diff_from(&old, DEFAULT_ENVIRONMENT)?))

@@ -16,22 +16,22 @@ use super::error::ConsoleError;
 /// Each command, its arguments, and what it does.
 pub const HELP: [(&str, &str, &str); 14] = [
     ("step", "[N]", "Run every enabled step to its end, N times. Also `s`"),
-    ("continue", "", "Go on until a breakpoint, a failure or the end. Also `c`"),
+    ("continue", "", "Continue until a breakpoint, a failure or the end. Also `c`"),
     ("run", "STEP...", "Run only these: numbers from `steps`, or words as for `break`"),
     ("fail", "STEP", "Fail an enabled step, without running it"),
-    ("kill", "INSTANCE", "Destroy its machine, and tell the model nothing"),
+    ("kill", "INSTANCE", "Destroy an instance's machine without updating the model"),
     ("break", "[WORD...]", "Stop before steps with this role, instance and kind. Alone, list them"),
     ("delete", "N", "Drop a breakpoint"),
     ("steps", "", "List the steps that are enabled, running, failed or waiting, and on what"),
     ("instances", "", "List every instance's stage"),
-    ("data", "INSTANCE [KEY]", "Print what it has been given. Dots lead into mappings"),
-    ("logs", "INSTANCE", "Print the end of its log"),
-    ("exec", "INSTANCE LINE", "Run a shell line on it"),
+    ("data", "INSTANCE [KEY]", "Print an instance's data. Dots select nested keys"),
+    ("logs", "INSTANCE", "Print the end of an instance's log"),
+    ("exec", "INSTANCE LINE", "Run a shell command on an instance"),
     ("help", "", "Print this"),
     ("quit", "", "Leave. So does the end of the input"),
 ];
 
-pub enum Order {
+pub enum Command {
     Nothing,
     Step(usize),
     Continue,
@@ -41,11 +41,11 @@ pub enum Order {
     Break(Breakpoint),
     Breakpoints,
     Delete(usize),
-    Ask(Question),
+    Inspect(Query),
     Quit,
 }
 
-pub enum Question {
+pub enum Query {
     Steps,
     Instances,
     Data(String, Option<String>),
@@ -58,7 +58,7 @@ pub enum Question {
 /// `instance=` or `kind=` restricts a word to one of these.
 pub struct Breakpoint(Vec<String>);
 
-impl Order {
+impl Command {
     pub fn parse(line: &str, position: &Position) -> Result<Self> {
         let words: Vec<_> = line.split_whitespace().collect();
         let number = |word: &str| word.parse().map_err(|_| ConsoleError::NotANumber(word.into()));
@@ -73,21 +73,21 @@ impl Order {
                 [id] => Self::Fail(id),
                 ref ids => return Err(ConsoleError::AmbiguousStep(ids.into()).into()),
             },
-            ["kill", name] => Self::Kill(victim(name, position)?),
+            ["kill", name] => Self::Kill(killable_instance(name, position)?),
             ["break" | "b"] => Self::Breakpoints,
             ["break" | "b", ..] => Self::Break(Breakpoint::parse(&words[1..], position)?),
             ["delete", which] => Self::Delete(number(which)?),
-            ["steps"] => Self::Ask(Question::Steps),
-            ["instances"] => Self::Ask(Question::Instances),
-            ["data", name] => Self::Ask(Question::Data(name.into(), None)),
-            ["data", name, key] => Self::Ask(Question::Data(name.into(), Some(key.into()))),
-            ["logs", name] => Self::Ask(Question::Logs(name.into())),
+            ["steps"] => Self::Inspect(Query::Steps),
+            ["instances"] => Self::Inspect(Query::Instances),
+            ["data", name] => Self::Inspect(Query::Data(name.into(), None)),
+            ["data", name, key] => Self::Inspect(Query::Data(name.into(), Some(key.into()))),
+            ["logs", name] => Self::Inspect(Query::Logs(name.into())),
             ["exec", name, _, ..] => {
                 let rest =
                     line.trim_start()["exec".len()..].trim_start()[name.len()..].trim_start();
-                Self::Ask(Question::Exec(name.into(), rest.into()))
+                Self::Inspect(Query::Exec(name.into(), rest.into()))
             }
-            ["help" | "?"] => Self::Ask(Question::Help),
+            ["help" | "?"] => Self::Inspect(Query::Help),
             ["quit" | "q" | "exit"] => Self::Quit,
             [first, ..] => {
                 if let Some(&(name, arguments, _)) = HELP.iter().find(|it| it.0 == first) {
@@ -102,7 +102,7 @@ impl Order {
 
 fn enabled(words: &[&str], position: &Position) -> Result<Vec<StepId>> {
     let count = position.labels.len();
-    let (is_numbered, meant): (_, BTreeSet<StepId>) =
+    let (is_numbered, matching): (_, BTreeSet<StepId>) =
         match words.iter().map(|it| it.parse()).collect() {
             Ok(numbers) => (true, numbers),
             Err(_) => {
@@ -111,12 +111,12 @@ fn enabled(words: &[&str], position: &Position) -> Result<Vec<StepId>> {
             }
         };
     let is_enabled = |&id: &StepId| id < count && position.status(id) == Status::Waiting(0);
-    let chosen: Vec<_> = meant.iter().copied().filter(is_enabled).collect();
-    if !chosen.is_empty() && (!is_numbered || chosen.len() == meant.len()) {
+    let chosen: Vec<_> = matching.iter().copied().filter(is_enabled).collect();
+    if !chosen.is_empty() && (!is_numbered || chosen.len() == matching.len()) {
         return Ok(chosen);
     }
     let is_waiting = |id: StepId| id < count && matches!(position.status(id), Status::Waiting(1..));
-    let Some(id) = meant.into_iter().find(|&id| is_waiting(id)) else {
+    let Some(id) = matching.into_iter().find(|&id| is_waiting(id)) else {
         return Err(ConsoleError::NoEnabledStep(words.join(" ")).into());
     };
     let describe = |id: StepId| format!("{id} ({})", position.labels[id]);
@@ -124,7 +124,7 @@ fn enabled(words: &[&str], position: &Position) -> Result<Vec<StepId>> {
     Err(ConsoleError::StepIsWaiting { step: describe(id), awaited }.into())
 }
 
-fn victim(name: &str, position: &Position) -> Result<InstanceId> {
+fn killable_instance(name: &str, position: &Position) -> Result<InstanceId> {
     let (instance, model) = (position.instance(name)?, &position.environment.model);
     let has_only_copy =
         model.build_of(instance).options.stateful && instance.placement.volumes.is_empty();

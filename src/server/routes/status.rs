@@ -9,12 +9,12 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::api::operations::supervision::Doctor;
-use crate::api::{Answer, Caller, Json, Operation, Problem, Version, apart};
+use crate::api::{ApiResult, Caller, Json, Operation, Problem, Version, offload};
 use crate::server::runs;
 use crate::server::state::State;
 
 /// This is shorter than the usual timeout of a load balancer's health check.
-const HEALTH_TIME: Duration = Duration::from_secs(2);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = ServerHealth)]
@@ -31,11 +31,11 @@ pub async fn version() -> Json<Version> {
 
 /// Check that the server reaches its store, can do its background work, and is not stopping
 #[utoipa::path(get, path = "/v1/health", responses((status = 200, body = Health)))]
-pub async fn health(server: State) -> Answer<Json<Health>> {
+pub async fn health(server: State) -> ApiResult<Json<Health>> {
     let unavailable = |code, why| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, code, why));
-    match tokio::time::timeout(HEALTH_TIME, server.context.store().stamps()).await {
+    match tokio::time::timeout(HEALTH_TIMEOUT, server.context.store().stamps()).await {
         _ if server.runs.is_stopping() => Err(runs::stopping()),
-        Ok(Ok(_)) if server.troubles.all().is_empty() => Ok(Json(Health { status: "ok" })),
+        Ok(Ok(_)) if server.failures.all().is_empty() => Ok(Json(Health { status: "ok" })),
         Ok(Ok(_)) => unavailable(
             "supervisor",
             "the supervisor or other background work is failing. `ancor doctor` and the server's \
@@ -54,16 +54,17 @@ pub async fn openapi(server: State) -> Response {
 
 /// Get metrics for Prometheus
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
-pub async fn metrics(server: State) -> Answer<Response> {
-    let text = apart(&server, async |server| server.metrics.render(&server.context).await).await?;
+pub async fn metrics(server: State) -> ApiResult {
+    let text =
+        offload(&server, async |server| server.metrics.render(&server.context).await).await?;
     let media_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     Ok(([(header::CONTENT_TYPE, media_type)], text).into_response())
 }
 
 /// Serves [`Doctor`], and adds the failures of this server's background work.
-pub async fn doctor(server: State, caller: Caller) -> Answer<Json<Vec<Finding>>> {
-    let mut findings = apart(&caller, async |caller| Doctor::run(caller, ()).await).await?;
-    let failures = server.troubles.all().into_iter();
+pub async fn doctor(server: State, caller: Caller) -> ApiResult<Json<Vec<Finding>>> {
+    let mut findings = offload(&caller, async |caller| Doctor::run(caller, ()).await).await?;
+    let failures = server.failures.all().into_iter();
     findings.extend(failures.map(|(work, why)| Finding::new(work, Err(why), true)));
     Ok(Json(findings))
 }

@@ -14,24 +14,24 @@ use serde_json::{Value, json};
 
 use super::environments::heading;
 use super::form::Form;
-use super::page::{Page, Shown};
+use super::page::{Page, PageResult};
 use super::tally::{self, Tally, Tone, paged};
 use super::{chart, topology};
-use crate::api::{Caller, Path, apart};
+use crate::api::{Caller, Path, offload};
 use crate::server::error::ServerError;
 use crate::text::{counted, joined};
 
 const INSTANCES_ON_A_PAGE: usize = 50;
-const MOST_SQUARES: usize = 2_000;
-const MOST_ADDRESSES: usize = 8;
+const MAX_SQUARES: usize = 2_000;
+const MAX_ADDRESSES: usize = 8;
 const LOG_LINES: usize = 200;
 /// The page must load even if the instance does not answer, since it is then needed most.
-const LOG_TIME: Duration = Duration::from_secs(4);
+const LOG_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub async fn role(caller: Caller, Path(path): Path<(String, String)>, query: Form) -> Shown {
+pub async fn role(caller: Caller, Path(path): Path<(String, String)>, query: Form) -> PageResult {
     let (slug, role) = path;
     let read_model = caller.read_model(&slug).await?;
-    let page = apart(&caller.context, async move |context| {
+    let page = offload(&caller.context, async move |context| {
         let own = query::list_instances(context, &read_model, Some(&role)).await?;
         let all = query::list_instances(context, &read_model, None).await?;
         let (roles, mut imports) = (read_model.roles(), read_model.imports());
@@ -48,27 +48,27 @@ pub async fn role(caller: Caller, Path(path): Path<(String, String)>, query: For
         if is_long {
             listed.sort_by_key(|it| Tone::of(it));
         }
-        let squares = own.iter().filter(|_| is_long && own.len() <= MOST_SQUARES);
+        let squares = own.iter().filter(|_| is_long && own.len() <= MAX_SQUARES);
         let squares = squares.map(|it| json!({ "name": it.facts.name, "tone": Tone::of(it) }));
         let (listed, pager) = paged(listed, query.text("page"), INSTANCES_ON_A_PAGE);
         let data = json!({
             "environment": heading(context, &read_model).await?, "tab": "", "slug": role,
-            "role": roles.iter().find(|it| it.slug.as_str() == role), "tally": Tally::of(&own).shown(),
+            "role": roles.iter().find(|it| it.slug.as_str() == role), "tally": Tally::of(&own).view(),
             "picture": topology::draw(&near, &imports, &topology::by_role(&all)),
             "charts": chart::all(&samples, read_model.tracking(&role)), "squares": Vec::from_iter(squares),
-            "instances": Vec::from_iter(listed.into_iter().map(tally::shown)), "pager": pager, "goal": null,
+            "instances": Vec::from_iter(listed.into_iter().map(tally::view)), "pager": pager, "goal": null,
         });
         Ok(Page::new("role", format!("{role} in {}", read_model.name()), data))
     });
     Ok(page.await?.live(2))
 }
 
-pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>) -> Shown {
+pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>) -> PageResult {
     let read_model = caller.read_model(&slug).await?;
     let node = caller.instance(Some(&slug), &name).await?;
     let data =
         caller.require(Scope::Hiera).and_then(|()| node.data(false)).map(|it| format!("{it:#}"));
-    let page = apart(&caller.context, async move |context| {
+    let page = offload(&caller.context, async move |context| {
         let name = node.name();
         let row = query::instance_row(context, &read_model, node.id(), name).await?;
         let mut checks = match query::list_checks(context, read_model.name(), name).await {
@@ -77,8 +77,8 @@ pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>
         };
         checks.reverse();
         let data = json!({
-            "environment": heading(context, &read_model).await?, "tab": "", "instance": tally::shown(&row),
-            "data": text_or_why(data), "log": text_or_why(log(context, &row).await), "checks": checks,
+            "environment": heading(context, &read_model).await?, "tab": "", "instance": tally::view(&row),
+            "data": text_or_error(data), "log": text_or_error(log(context, &row).await), "checks": checks,
             "channels": channels(&row, read_model.firewall(&row.facts.role)),
         });
         Ok(Page::new("instance", name, data))
@@ -86,7 +86,7 @@ pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>
     Ok(page.await?.live(3))
 }
 
-fn text_or_why(outcome: Result<String>) -> Value {
+fn text_or_error(outcome: Result<String>) -> Value {
     json!({ "why": outcome.as_ref().err().map(Error::in_one_line), "text": outcome.ok() })
 }
 
@@ -99,7 +99,7 @@ async fn log(context: &Context, InstanceRow { facts, .. }: &InstanceRow) -> Resu
         let secrets = access::secrets_of(context, &facts.environment);
         lifecycle.log(Some(LOG_LINES), false, &secrets, streams).await
     };
-    tokio::time::timeout(LOG_TIME, reading).await.map_err(|_| ServerError::LogTimeout)??;
+    tokio::time::timeout(LOG_TIMEOUT, reading).await.map_err(|_| ServerError::LogTimeout)??;
     Ok(String::from_utf8_lossy(&[printed, errors].concat()).trim_end().into())
 }
 
@@ -115,7 +115,7 @@ fn channels(row: &InstanceRow, firewall: Option<&Firewall>) -> Vec<Value> {
             });
         let importers = firewall.and_then(|it| it.importers.get(channel)).into_iter().flatten();
         let importers = importers.map(|(role, addresses)| match addresses.len() {
-            ..=MOST_ADDRESSES => format!("{role}: {}", joined(addresses)),
+            ..=MAX_ADDRESSES => format!("{role}: {}", joined(addresses)),
             count => format!("{role}: {}", counted(count, "instance")),
         });
         let ports = format!("{ports}/{}", ports.protocol());

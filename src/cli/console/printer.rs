@@ -8,8 +8,8 @@ use ancor_conductor::state::trace::Label;
 use ancor_sites::transport::Streams;
 use serde_json::{Value, json};
 
-use super::order::{Breakpoint, HELP, Question};
-use crate::cli::output::{self, rows, say};
+use super::command::{Breakpoint, HELP, Query};
+use crate::cli::output::{self, print, rows};
 use crate::text::{counted, joined, or_dash, word};
 
 /// The most enabled steps to list when the console stops. The `steps` command lists them all.
@@ -17,11 +17,11 @@ const SHOWN_STEPS: usize = 12;
 const LOG_LINES: usize = 40;
 
 #[derive(Clone, Copy)]
-pub struct Answers {
+pub struct Printer {
     pub json: bool,
 }
 
-impl Answers {
+impl Printer {
     pub fn stopped(self, position: &Position, macrostep: usize, why: &str, first_failure: usize) {
         let failures = &position.failures[first_failure..];
         let enabled: Vec<_> = position.schedule.enabled().collect();
@@ -29,31 +29,31 @@ impl Answers {
         if self.json {
             let steps = |ids: &[StepId]| Value::from_iter(ids.iter().map(|&id| step(position, id)));
             let why = Some(why).filter(|it| !it.is_empty());
-            return say(json!({
+            return print(json!({
                 "macrostep": macrostep, "why": why, "enabled": steps(&enabled),
                 "sleeping": steps(&running), "failures": failures,
             }));
         }
         for failure in failures {
-            output::tell(failure);
+            output::eprint(failure);
             output::quote(&failure.output);
         }
         let place = match macrostep {
             0 => "At the start".into(),
             _ => format!("After macrostep {macrostep}"),
         };
-        say(format_args!("{place}{}{why}.", if why.is_empty() { "" } else { ": " }));
+        print(format_args!("{place}{}{why}.", if why.is_empty() { "" } else { ": " }));
         let listed = enabled.iter().take(SHOWN_STEPS).map(|it| ("enabled", it));
         for (state, id) in running.iter().map(|it| ("sleeping", it)).chain(listed) {
-            say(format_args!("  {state:8} {id:>3}  {}", position.labels[*id]));
+            print(format_args!("  {state:8} {id:>3}  {}", position.labels[*id]));
         }
         if enabled.len() > SHOWN_STEPS {
             let others = counted(enabled.len() - SHOWN_STEPS, "other");
-            say(format_args!("  and {others} that `steps` lists"));
+            print(format_args!("  and {others} that `steps` lists"));
         } else if enabled.is_empty() && running.is_empty() {
-            say("  No step can run. `continue` plans again where a commit would, or else ends.");
+            print("  No step can run. `continue` plans again where a commit would, or else ends.");
         } else if macrostep == 0 {
-            say("`help` lists the commands.");
+            print("`help` lists the commands.");
         }
     }
 
@@ -64,20 +64,20 @@ impl Answers {
         self.table("breakpoints", set.collect(), ["number", "at"]);
     }
 
-    pub async fn answer(self, question: Question, position: &Position<'_>) -> Result<()> {
-        match question {
-            Question::Help => {
+    pub async fn inspect(self, query: Query, position: &Position<'_>) -> Result<()> {
+        match query {
+            Query::Help => {
                 let lines = HELP.map(|(name, usage, does)| json!({ "command": format!("{name} {usage}"), "does": does }));
                 self.table("help", lines.into(), ["command", "does"]);
             }
-            Question::Steps => {
+            Query::Steps => {
                 let left = (0..position.labels.len()).filter(|&id| {
                     position.has_effect(id) && position.status(id) != Status::Succeeded
                 });
                 let columns = ["id", "state", "kind", "subject", "instance", "waits_for"];
                 self.table("steps", left.map(|id| step(position, id)).collect(), columns);
             }
-            Question::Instances => {
+            Query::Instances => {
                 let instances = position.environment.model.by_role().into_values().flatten();
                 let instances = instances.map(|it| {
                     let generation = it.published.as_ref().map(|it| it.generation);
@@ -92,13 +92,13 @@ impl Answers {
                     ["subject", "name", "ip_address", "stage", "phase", "generation", "error"];
                 self.table("instances", instances.collect(), columns);
             }
-            Question::Data(name, key) => {
+            Query::Data(name, key) => {
                 let data = position.data(position.instance(&name)?)?;
                 let value = key.map_or(Ok(&data), |key| value_at(&data, &key))?;
-                if self.json { say(json!({ "data": value })) } else { output::json(value) }
+                if self.json { print(json!({ "data": value })) } else { output::json(value) }
             }
-            Question::Logs(name) => self.exec(position, &name, None).await?,
-            Question::Exec(name, line) => self.exec(position, &name, Some(&line)).await?,
+            Query::Logs(name) => self.exec(position, &name, None).await?,
+            Query::Exec(name, line) => self.exec(position, &name, Some(&line)).await?,
         }
         Ok(())
     }
@@ -115,16 +115,16 @@ impl Answers {
         };
         let text = String::from_utf8_lossy(&[printed, errors].concat()).into_owned();
         match status {
-            _ if self.json => say(json!({ "output": text, "status": status })),
-            0 => say(text.trim_end()),
-            _ => say(format_args!("{text}(exit status {status})")),
+            _ if self.json => print(json!({ "output": text, "status": status })),
+            0 => print(text.trim_end()),
+            _ => print(format_args!("{text}(exit status {status})")),
         }
         Ok(())
     }
 
     fn table<const N: usize>(self, name: &str, items: Vec<Value>, columns: [&str; N]) {
         if self.json {
-            return say(json!({ name: items }));
+            return print(json!({ name: items }));
         }
         let cell = |value: &Value| match value {
             Value::String(_) => word(value),

@@ -11,9 +11,9 @@ use super::state::Server;
 
 /// Maps the name of each failing task to the reason for its failure.
 #[derive(Default)]
-pub(super) struct Troubles(Mutex<BTreeMap<String, String>>);
+pub(super) struct Failures(Mutex<BTreeMap<String, String>>);
 
-impl Troubles {
+impl Failures {
     pub fn all(&self) -> BTreeMap<String, String> {
         self.lock().clone()
     }
@@ -27,7 +27,7 @@ impl Troubles {
 
     /// Records a store or I/O failure until the same work succeeds. Other errors, such as a damaged
     /// record, concern one environment and do not make the server unhealthy.
-    pub fn note<T>(&self, work: &str, outcome: &Result<T>) {
+    pub fn record<T>(&self, work: &str, outcome: &Result<T>) {
         let error =
             outcome.as_ref().err().filter(|it| matches!(it, Error::Store(_) | Error::Io { .. }));
         self.set(work, error.map(Error::in_one_line));
@@ -40,10 +40,10 @@ impl Troubles {
 
 /// Logs a repeating error only once, until the error changes or the work succeeds.
 #[derive(Default)]
-pub(super) struct Complaint(Option<String>);
+pub(super) struct ErrorLog(Option<String>);
 
-impl Complaint {
-    pub fn about<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
+impl ErrorLog {
+    pub fn check<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
         let now = outcome.as_ref().err().map(Error::in_one_line);
         if let Some(error) = now.as_ref().filter(|_| now != self.0) {
             error!("{what}: {error}");
@@ -61,7 +61,7 @@ pub(super) fn monitor(server: &Arc<Server>, work: &'static str, task: JoinHandle
         if !server.runs.is_stopping() {
             let why = "it has stopped, which is a bug in ancor. Restart this server";
             error!("{work}: {why}");
-            server.troubles.set(work, Some(why.into()));
+            server.failures.set(work, Some(why.into()));
         }
     });
 }
