@@ -145,13 +145,8 @@ impl Caller {
     }
 
     /// Finds an instance in the requested environment, or else in any that the caller may see.
-    pub async fn node(
-        &self,
-        requested: Option<&str>,
-        name: &str,
-        client: LookupClient,
-    ) -> Result<Node> {
-        let within = match requested {
+    pub async fn node(&self, within: Option<&str>, name: &str, by: LookupClient) -> Result<Node> {
+        let only = match within {
             Some(requested) => Some(self.name(requested).await?),
             None => self.grant.environment.clone(),
         };
@@ -159,9 +154,9 @@ impl Caller {
             Some(stamps) => stamps.clone(),
             None => self.context.store().stamps().await?,
         };
-        match query::find_node_at(&self.context, &stamps, within.as_deref(), name, client).await {
+        match query::find_node_at(&self.context, &stamps, only.as_deref(), name, by).await {
             // A Puppet master may be set up before the first plan of its token's environment.
-            Err(Error::NotFound { kind: "environment", .. }) if requested.is_none() => {
+            Err(Error::NotFound { kind: "environment", .. }) if within.is_none() => {
                 let help = "nothing is deployed".into();
                 Err(Error::NotFound { kind: "instance", name: name.into(), help })
             }

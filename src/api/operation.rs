@@ -3,7 +3,6 @@
 use axum::extract::Request;
 use axum::handler::Handler;
 use axum::http::Method;
-use axum::response::Response;
 use axum::routing::{MethodFilter, on};
 use utoipa::openapi::{HttpMethod, Paths};
 use utoipa_axum::router::UtoipaMethodRouter;

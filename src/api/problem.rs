@@ -220,4 +220,5 @@ impl ApiDiagnostic {
     }
 }
 
+/// The result of an HTTP handler.
 pub type ApiResult<T = Response> = Result<T, Problem>;

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use ancor_conductor::Result;
 use axum::http::{StatusCode, Uri, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::openapi::Array;
@@ -40,7 +40,9 @@ pub struct Accepted;
 
 pub trait Resource: Data {
     /// The path at which the new resource can be read, for the `Location` header.
-    fn location(&self) -> Option<String>;
+    fn location(&self) -> Option<String> {
+        None
+    }
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 
 use super::debug::DebugCommand;
 use super::environment::EnvironmentCommand;
-use super::graph::GraphSubject;
+use super::graph::GraphArguments;
 use super::instance::InstanceCommand;
 use super::options::{
     CommitArguments, Confirm, Global, Hierarchy, PlanArguments, Reveal, RunOptions, SpecOptions,
@@ -17,7 +17,6 @@ use super::state::StateCommand;
 use super::template::TemplateCommand;
 use super::token::TokenCommand;
 use super::volume::VolumeCommand;
-use crate::api::operations::graph::PictureFormat;
 use crate::server::ServeOptions;
 
 /// Compiles a requirement model into a running system, and changes it without dropping a request.
@@ -68,17 +67,7 @@ pub enum Command {
         values: ValueOptions,
     },
     /// Draw the roles, instances or plan of a spec, or of the environment if no spec is given
-    Graph {
-        spec: Option<PathBuf>,
-        #[arg(long, value_enum, default_value_t = PictureFormat::Svg)]
-        format: PictureFormat,
-        /// What to draw [default: a spec's roles; an environment's pending plan, or else its
-        /// instances]
-        #[arg(long, value_enum)]
-        show: Option<GraphSubject>,
-        #[command(flatten)]
-        values: ValueOptions,
-    },
+    Graph(GraphArguments),
     /// Plan a spec, and show and store the plan. Short for `environment plan`
     Plan(PlanArguments),
     /// Run the pending plan, or resume an unfinished change. Short for `environment commit`

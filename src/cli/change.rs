@@ -73,12 +73,8 @@ impl Cli {
             Some(why) => format!("A commit would be refused: {why}."),
             None => "It is not stale.".into(),
         };
-        let text = plan_text::render(&shown.report);
-        done(
-            self.json,
-            &shown,
-            format!("{text}\n\nPlanned at {:.0}. {staleness}", shown.planned_at),
-        )
+        let (plan, at) = (plan_text::render(&shown.report), shown.planned_at);
+        done(self.json, &shown, format!("{plan}\n\nPlanned at {at:.0}. {staleness}"))
     }
 
     /// Prints the plan that a waiver would allow, so that the user can judge it before giving one.

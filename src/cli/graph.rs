@@ -1,12 +1,13 @@
 //! `ancor graph`: drawing a spec or an environment.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use ancor_conductor::Result;
 use ancor_conductor::query::Subject;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::stateless::StatelessSpec;
-use clap::ValueEnum;
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
 use super::bundled;
@@ -15,41 +16,38 @@ use super::session::{Cli, Status, done};
 use crate::api::Query;
 use crate::api::operations::graph::{Draw, GraphQuery, PictureFormat};
 
-pub async fn draw(
-    spec: Option<&Path>,
+#[derive(Args)]
+pub struct GraphArguments {
+    spec: Option<PathBuf>,
+    #[arg(long, value_enum, default_value_t = PictureFormat::Svg)]
     format: PictureFormat,
-    show: Option<GraphSubject>,
-    values: &ValueOptions,
-    global: &Global,
-) -> Result<Status> {
-    let subject = show.map(|show| match show {
-        GraphSubject::Roles => Subject::Roles,
-        GraphSubject::Instances => Subject::Instances,
-        GraphSubject::Plan => Subject::Plan,
-    });
+    /// What to draw [default: a spec's roles; an environment's pending plan, or else its instances]
+    #[arg(long, value_parser = subject())]
+    show: Option<Subject>,
+    #[command(flatten)]
+    values: ValueOptions,
+}
+
+fn subject() -> impl TypedValueParser<Value = Subject> {
+    PossibleValuesParser::new(["roles", "instances", "plan"])
+        .try_map(|name| serde_json::from_value(name.into()))
+}
+
+pub async fn draw(arguments: GraphArguments, global: &Global) -> Result<Status> {
+    let GraphArguments { spec, format, show, values } = arguments;
     let text = match spec {
         Some(spec) => {
-            let (file, library) = (SpecFile::read(spec)?, bundled::library());
+            let (file, library) = (SpecFile::read(&spec)?, bundled::library());
             let values =
                 ancor_compiler::arml::Values { allow_missing: true, ..values.stateless()? };
             let spec = StatelessSpec::new(&file, &values, &library)?;
-            format.render(&spec.picture(subject.unwrap_or(Subject::Roles))?)?
+            format.render(&spec.picture(show.unwrap_or(Subject::Roles))?)?
         }
         None => {
             let cli = Cli::open(global).await?;
-            cli.call::<Draw>((
-                cli.slug(),
-                Query(GraphQuery { format: Some(format), show: subject }),
-            ))
-            .await?
+            let query = Query(GraphQuery { format: Some(format), show });
+            cli.call::<Draw>((cli.slug(), query)).await?
         }
     };
     done(global.json, json!({ "format": format, "graph": text }), text.clone())
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum GraphSubject {
-    Roles,
-    Instances,
-    Plan,
 }

@@ -53,11 +53,8 @@ impl Cli {
     pub async fn inventory(&self, host: Option<&str>, reveal: bool) -> Result<Status> {
         let input = (self.slug(), Query(hiera::Reveal { reveal }));
         let all = self.call::<ShowInventory>(input).await?.0;
-        let unknown = |name: &str| Error::NotFound {
-            kind: "instance",
-            name: name.into(),
-            help: "`ancor inventory` lists them".into(),
-        };
+        let help = "`ancor inventory` lists them".into();
+        let unknown = |name: &str| Error::NotFound { kind: "instance", name: name.into(), help };
         let one = host.map(|name| all["_meta"]["hostvars"].get(name).ok_or_else(|| unknown(name)));
         output::json(one.transpose()?.unwrap_or(&all));
         Ok(0)

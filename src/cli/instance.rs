@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use ancor_conductor::change::Request;
-use ancor_conductor::query::InstanceRow;
+use ancor_conductor::query::{InstanceFacts, InstanceRow};
 use ancor_conductor::{Error, Result};
 use ancor_sites::transport::Streams;
 use clap::Subcommand;
@@ -70,27 +70,21 @@ pub enum InstanceCommand {
 }
 
 pub async fn run(cli: Cli, command: InstanceCommand) -> Result<Status> {
-    match command {
-        InstanceCommand::List { role } => cli.list_instances(role.as_deref()).await,
-        InstanceCommand::Add { role, run } => {
-            cli.change(Request::AddInstance { role: &role }, None, &run).await
+    use InstanceCommand::*;
+    let change = async |request, run| cli.change(request, None, run).await;
+    let Cli { backend, environment, .. } = &cli;
+    match &command {
+        List { role } => cli.list_instances(role.as_deref()).await,
+        Add { role, run } => change(Request::AddInstance { role }, run).await,
+        Remove { name, run } => change(Request::RemoveInstance { name }, run).await,
+        Replace { name, run } => change(Request::ReplaceInstance { name }, run).await,
+        ReplaceAll { role, run } => change(Request::ReplaceAll { role }, run).await,
+        Checks { name } => cli.checks(name).await,
+        Logs { name, lines, follow } => {
+            attached(async |io| backend.logs(environment, name, *lines, *follow, io).await).await
         }
-        InstanceCommand::Remove { name, run } => {
-            cli.change(Request::RemoveInstance { name: &name }, None, &run).await
-        }
-        InstanceCommand::Replace { name, run } => {
-            cli.change(Request::ReplaceInstance { name: &name }, None, &run).await
-        }
-        InstanceCommand::ReplaceAll { role, run } => {
-            cli.change(Request::ReplaceAll { role: &role }, None, &run).await
-        }
-        InstanceCommand::Checks { name } => cli.checks(&name).await,
-        InstanceCommand::Logs { name, lines, follow } => {
-            attached(async |io| cli.backend.logs(&cli.environment, &name, lines, follow, io).await)
-                .await
-        }
-        InstanceCommand::Exec { name, command } => {
-            attached(async |io| cli.backend.exec(&cli.environment, &name, &command, io).await).await
+        Exec { name, command } => {
+            attached(async |io| backend.exec(environment, name, command, io).await).await
         }
     }
 }
@@ -105,22 +99,14 @@ impl Cli {
             "HEALTH", "EXPORTS",
         ];
         rows(self.json, &instances, header, |InstanceRow { facts: it, public_ip }| {
+            let InstanceFacts { name, role, index, site, ip_address: ip, .. } = it;
+            let (version, public) = (or_dash(it.version.as_ref()), or_dash(*public_ip));
+            let (stage, planned, health) =
+                (word(it.stage), word(it.planned_stage), word(it.health));
             let exports = it.exports.iter();
             let exports =
-                exports.map(|(name, ports)| format!("{name}={ports}/{}", ports.protocol()));
-            cells![
-                it.name,
-                it.role,
-                it.index,
-                or_dash(it.version.as_ref()),
-                it.site,
-                it.ip_address,
-                or_dash(*public_ip),
-                word(it.stage),
-                word(it.planned_stage),
-                word(it.health),
-                joined(exports),
-            ]
+                joined(exports.map(|(name, it)| format!("{name}={it}/{}", it.protocol())));
+            cells![name, role, index, version, site, ip, public, stage, planned, health, exports]
         });
         Ok(0)
     }

@@ -47,9 +47,7 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
         }
         Command::Compile { spec, out, values } => spec::compile(&spec, &out, &values, &global),
         Command::Diff { old, new, values } => spec::diff(&old, &new, &values, &global),
-        Command::Graph { spec, format, show, values } => {
-            graph::draw(spec.as_deref(), format, show, &values, &global).await
-        }
+        Command::Graph(arguments) => graph::draw(arguments, &global).await,
         Command::Plan(arguments) => open().await?.plan(&arguments).await,
         Command::Commit(arguments) => open().await?.commit(&arguments).await,
         Command::Up { spec, confirm, run } => open().await?.up(&spec, &confirm, &run).await,

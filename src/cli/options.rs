@@ -63,7 +63,8 @@ pub struct PlanOptions {
     #[arg(long)]
     pub dry_run: bool,
     /// Accept that ROLE, or by default any role, has too few ready instances for a while
-    #[arg(long, value_name = "ROLE", num_args = 0..=1, require_equals = true, default_missing_value = "*")]
+    #[arg(long, value_name = "ROLE", num_args = 0..=1)]
+    #[arg(require_equals = true, default_missing_value = "*")]
     allow_downtime: Vec<String>,
     /// Accept that a stateful instance is destroyed with its data, or starts without a lost volume
     #[arg(long)]

@@ -33,16 +33,11 @@ fn warn(spec: &StatelessSpec) {
     output::diagnostics(spec.diagnostics().iter().filter(|it| it.severity == Severity::Warning));
 }
 
-pub fn compile(
-    spec: &Path,
-    out: &Hierarchy,
-    set: &ValueOptions,
-    global: &Global,
-) -> Result<Status> {
+pub fn compile(spec: &Path, to: &Hierarchy, set: &ValueOptions, global: &Global) -> Result<Status> {
     let (file, library) = (SpecFile::read(spec)?, bundled::library());
     let spec = StatelessSpec::new(&file, &set.stateless()?, &library)?;
     warn(&spec);
-    write_hierarchy(&out.out, &spec.compile(global.environment(), &out.prefix)?, global.json)
+    write_hierarchy(&to.out, &spec.compile(global.environment(), &to.prefix)?, global.json)
 }
 
 pub fn write_hierarchy(out: &Path, files: &Bundle, as_json: bool) -> Result<Status> {
@@ -80,13 +75,11 @@ pub fn check(specs: &[PathBuf], format: Format, set: &ValueOptions, json: bool) 
         found.iter().map(as_annotation).for_each(output::print);
     } else {
         output::diagnostics(&found);
-        output::print(format_args!(
-            "Checked {}: {}, {}, {} of advice.",
-            counted(specs.len(), "spec"),
-            counted(count(Severity::Error), "error"),
-            counted(count(Severity::Warning), "warning"),
-            counted(count(Severity::Advice), "piece"),
-        ));
+        let specs = counted(specs.len(), "spec");
+        let errors = counted(count(Severity::Error), "error");
+        let warnings = counted(count(Severity::Warning), "warning");
+        let advice = counted(count(Severity::Advice), "piece");
+        output::print(format_args!("Checked {specs}: {errors}, {warnings}, {advice} of advice."));
     }
     Ok((count(Severity::Error) > 0).into())
 }

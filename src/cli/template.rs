@@ -113,7 +113,8 @@ pub struct PublishOptions {
     #[arg(long, value_name = "TEXT")]
     pub description: Option<String>,
     /// Require an operator's approval for each request
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1)]
+    #[arg(require_equals = true, default_missing_value = "true")]
     pub approval: Option<bool>,
     /// The default and maximum lifetime of an environment, or `never` [default: 1d]
     #[arg(long, value_name = "DURATION")]
@@ -125,7 +126,8 @@ pub struct PublishOptions {
     #[arg(long)]
     pub site: Option<String>,
     /// Allow downtime during an upgrade to a new version
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1)]
+    #[arg(require_equals = true, default_missing_value = "true")]
     pub allow_downtime: Option<bool>,
     #[command(flatten)]
     pub values: ValueOptions,
@@ -140,39 +142,36 @@ pub struct Wait {
 
 impl Cli {
     pub async fn template(&self, command: TemplateCommand) -> Result<Status> {
+        use TemplateCommand as Command;
         let (id, action, wait) = match command {
-            TemplateCommand::List => return self.list_templates().await,
-            TemplateCommand::Show { name } => return self.show_template(&name).await,
-            TemplateCommand::Publish(options) => return self.publish(options).await,
-            TemplateCommand::Withdraw { name } => {
+            Command::List => return self.list_templates().await,
+            Command::Show { name } => return self.show_template(&name).await,
+            Command::Publish(options) => return self.publish(options).await,
+            Command::Withdraw { name } => {
                 let text = format!("Withdrew {name}. Its environments keep running.");
                 let template = self.call::<WithdrawTemplate>(Path(Name { name })).await?;
                 return done(self.json, template, text);
             }
-            TemplateCommand::Request { template, label, lifetime, follow, email, wait, values } => {
+            Command::Request { template, label, lifetime, follow, email, wait, values } => {
                 let values = values.assignments()?;
                 let new = NewRequest { template, label, values, lifetime, follow, email };
                 let created = self.call::<CreateRequest>(Json(new)).await?;
                 return self.wait_and_show(created, wait).await;
             }
-            TemplateCommand::Requests { id: None } => return self.list_requests().await,
-            TemplateCommand::Requests { id: Some(id) } => {
+            Command::Requests { id: None } => return self.list_requests().await,
+            Command::Requests { id: Some(id) } => {
                 return self.show_request(&self.fetch_request(&id).await?);
             }
-            TemplateCommand::Approve { id, wait } => {
-                (id, RequestAction::Approve { asked: None }, wait)
-            }
-            TemplateCommand::Deny { id, reason } => {
-                (id, RequestAction::Deny { reason }, Wait::default())
-            }
-            TemplateCommand::Upgrade { id, wait, values } => {
+            Command::Approve { id, wait } => (id, RequestAction::Approve { asked: None }, wait),
+            Command::Deny { id, reason } => (id, RequestAction::Deny { reason }, Wait::default()),
+            Command::Upgrade { id, wait, values } => {
                 (id, RequestAction::Upgrade { values: values.assignments()? }, wait)
             }
-            TemplateCommand::Follow { id, off } => {
+            Command::Follow { id, off } => {
                 (id, RequestAction::Follow { on: !off }, Wait { no_wait: true })
             }
-            TemplateCommand::Renew { id, wait } => (id, RequestAction::Renew {}, wait),
-            TemplateCommand::Remove { id, confirm, wait } => {
+            Command::Renew { id, wait } => (id, RequestAction::Renew {}, wait),
+            Command::Remove { id, confirm, wait } => {
                 if !confirm.yes && self.fetch_request(&id).await?.is_deployed {
                     change::ask(&format!("Remove {id}, with all data that is not in a volume?"))?;
                 }

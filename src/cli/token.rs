@@ -18,7 +18,8 @@ pub enum TokenCommand {
         /// A name that identifies the token in lists and in the server's log
         name: String,
         /// What the token allows. With -e, the token is restricted to that environment
-        #[arg(long = "scope", required = true, value_name = "SCOPE", value_delimiter = ',', value_parser = scope())]
+        #[arg(long = "scope", required = true, value_name = "SCOPE")]
+        #[arg(value_delimiter = ',', value_parser = scope())]
         scopes: Vec<Scope>,
     },
     /// List the tokens that are not revoked

@@ -63,11 +63,8 @@ impl Listener {
         let (handle, service) = (Handle::new(), routes.into_make_service());
         let serving = async {
             let mut server = axum_server::from_tcp(self.socket)?.handle(handle.clone());
-            server
-                .http_builder()
-                .http1()
-                .timer(TokioTimer::new())
-                .header_read_timeout(HEADER_TIMEOUT);
+            let builder = server.http_builder();
+            builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
             let mut hangups = self.hangups;
             let Some((config, files)) = self.tls else {
                 return server.acceptor(NoDelayAcceptor::new()).serve(service).await;

@@ -48,15 +48,10 @@ pub async fn serve(
     };
 
     let (metrics, runs, failures, document) = Default::default();
-    let server = Arc::new(Server {
-        context: context.into(),
-        has_tokens: !options.no_auth,
-        has_tls: options.tls_cert.is_some(),
-        metrics,
-        runs,
-        failures,
-        document,
-    });
+    let context = Arc::new(context);
+    let (has_tokens, has_tls) = (!options.no_auth, options.tls_cert.is_some());
+    let server = Server { context, has_tokens, has_tls, metrics, runs, failures, document };
+    let server = Arc::new(server);
     announce(&listener.url);
     let monitor = |work, task| failures::monitor(&server, work, task);
     monitor("taking over changes", tokio::spawn(runs::adopt_orphans(server.clone())));

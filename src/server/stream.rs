@@ -48,8 +48,9 @@ pub(super) async fn relay(
     let pipe = |wrap| Pipe { sender: PollSender::new(sender.clone()), wrap };
     let (mut output, mut errors) =
         (pipe(|bytes| Output::Stdout { bytes }), pipe(|bytes| Output::Stderr { bytes }));
+    let streams = Streams { input, output: &mut output, errors: &mut errors };
     let last = tokio::select! {
-        outcome = command(Streams { input, output: &mut output, errors: &mut errors }) => match outcome {
+        outcome = command(streams) => match outcome {
             Ok(status) => Output::Exit { status },
             Err(error) => Output::Error { problem: error.into() },
         },

@@ -56,14 +56,14 @@ async fn spawn_supervisors(server: &Arc<Server>, lease: &Arc<Lease>) {
                 server.failures.set(&supervising(&name), Some(why.into()));
             }
         }
-        let names = log.check("cannot supervise", server.context.environment_names().await);
-        let mut names = names.unwrap_or_default();
+        let names = server.context.environment_names().await;
+        let mut names = log.check("cannot supervise", names).unwrap_or_default();
         names.retain(|it| !threads.contains_key(it));
         for name in names {
             let (server, lease, environment) = (server.clone(), lease.clone(), name.clone());
             let runtime = tokio::runtime::Handle::current();
             let work = move || runtime.block_on(supervise(&server, &lease, &environment));
-            match std::thread::Builder::new().stack_size(crate::STACK_SIZE).spawn(work) {
+            match std::thread::Builder::new().stack_size(crate::api::STACK_SIZE).spawn(work) {
                 Ok(thread) => drop(threads.insert(name, thread)),
                 Err(error) => error!(environment = name, "cannot start supervising: {error}"),
             }
@@ -102,7 +102,8 @@ async fn supervise(server: &Server, lease: &Lease, name: &str) {
         }
     };
     let watching = async {
-        tokio::select! { _ = lease.deadline.clone().during(rounds) => {}, () = server.runs.stopping() => {} }
+        let rounds = lease.deadline.clone().during(rounds);
+        tokio::select! { _ = rounds => {}, () = server.runs.stopping() => {} }
     };
     let running = async {
         while let Some(work) = receiver.recv().await {

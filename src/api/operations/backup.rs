@@ -4,7 +4,7 @@ use ancor_conductor::Result;
 use ancor_conductor::state::backup;
 use ancor_conductor::state::state_file::{StateFile, StateSummary};
 use axum::http::{Uri, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, PartialSchema};
 

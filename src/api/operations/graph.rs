@@ -3,7 +3,7 @@
 use ancor_conductor::Result;
 use ancor_conductor::query::Subject;
 use axum::http::{Uri, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 

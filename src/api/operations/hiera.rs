@@ -4,7 +4,7 @@ use ancor_conductor::Result;
 use ancor_conductor::query::{self, Classification, LookupClient, Node};
 use axum::body::Bytes;
 use axum::http::{HeaderValue, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -74,6 +74,8 @@ impl Lookup {
 #[schema(value_type = Object)]
 pub struct Object(pub Value);
 
+type DataInput = (Path<Certname>, Query<Lookup>);
+
 pub struct LookUpData;
 
 impl Operation for LookUpData {
@@ -82,7 +84,7 @@ impl Operation for LookUpData {
         The instance is found by the whole certname, or by its first part if the rest is one of \
         the `domains` in ancor.yaml. Only a 404 whose `missing.kind` is `instance` means that \
         ancor does not manage the node.";
-    type Input = (Path<Certname>, Query<Lookup>);
+    type Input = DataInput;
     type Reply = Json<Object>;
 
     async fn run(caller: &Caller, (Path(at), Query(lookup)): Self::Input) -> Result<Object> {
@@ -92,15 +94,9 @@ impl Operation for LookUpData {
 
 /// Serves [`LookUpData`]. A Puppet master calls this route for every catalog, so it starts no
 /// thread, and it uses a cache unless the master asks for `instances`.
-pub async fn serve_data(
-    caller: Caller,
-    Path(at): Path<Certname>,
-    Query(lookup): Query<Lookup>,
-) -> ApiResult {
+pub async fn serve_data(caller: Caller, (Path(at), Query(lookup)): DataInput) -> ApiResult {
     match lookup.without.as_deref() {
-        None => {
-            Ok(Json(LookUpData::run(&caller, (Path(at), Query(lookup))).await?).into_response())
-        }
+        None => Ok(Json(lookup.node(&caller, &at.certname).await?.data(true)?).into_response()),
         Some("instances") => {
             let node = lookup.find(&caller, &at.certname).await?;
             let data = query::cached_data(&caller.context, node, lookup.reveals())?;

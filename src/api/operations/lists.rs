@@ -5,7 +5,6 @@ use std::rc::Rc;
 use ancor_conductor::Result;
 use ancor_conductor::query::{self, GoalRow, InstanceRow, ReadModel, RoleRow};
 use axum::http::Uri;
-use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 

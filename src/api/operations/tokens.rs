@@ -48,11 +48,7 @@ impl Operation for CreateToken {
     }
 }
 
-impl Resource for NewToken {
-    fn location(&self) -> Option<String> {
-        None
-    }
-}
+impl Resource for NewToken {}
 
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]

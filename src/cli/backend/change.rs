@@ -9,7 +9,6 @@ use ancor_conductor::executor::Controls;
 use ancor_conductor::query::EnvironmentRow;
 use ancor_conductor::state::catalogue::RequestState;
 use ancor_conductor::{Error, Result, catalogue};
-use async_trait::async_trait;
 
 use super::Backend;
 use super::client::{Client, Events};
@@ -26,14 +25,14 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A planned change. Running it runs exactly that plan, or fails.
-#[async_trait(?Send)]
-pub trait Staged {
-    /// Returns only if the change must give up its lease while it waits for the user to confirm.
-    async fn wait_for_withdrawal_request(&self) -> Error {
-        std::future::pending().await
-    }
+pub enum Staged<'a> {
+    Local(Box<Change<'a>>),
+    Remote { client: &'a Client, environment: String, state: RemoteState },
+}
 
-    async fn run(self: Box<Self>, controls: &Controls<'_>) -> Result<()>;
+pub enum RemoteState {
+    Waiting(Box<ChangeRequest>),
+    Running(Events),
 }
 
 impl Backend {
@@ -72,12 +71,12 @@ impl Backend {
         request: Request<'_>,
         run: &RunOptions,
         asks: bool,
-    ) -> Result<(Planned, Box<dyn Staged + 'a>)> {
+    ) -> Result<(Planned, Staged<'a>)> {
         let options = run.plan.stage_options();
         match self {
             Self::Local(caller) => {
                 let change = change::stage(&caller.context, name, request, &options).await?;
-                Ok((Planned::for_terminal(&change, false)?, Box::new(change)))
+                Ok((Planned::for_terminal(&change, false)?, Staged::Local(change.into())))
             }
             Self::Remote(client) => {
                 let StageOptions { waivers, dry_run, no_refresh, .. } = options;
@@ -91,11 +90,10 @@ impl Backend {
                     parallelism: run.parallelism,
                     retries: Some(run.retries),
                 };
-                let staged =
-                    |state| Box::new(RemoteChange { client, environment: name.into(), state });
+                let staged = |state| Staged::Remote { client, environment: name.into(), state };
                 if !request.dry_run {
                     let (planned, events) = client.begin(name, &request).await?;
-                    return Ok((planned, staged(State::Running(events))));
+                    return Ok((planned, staged(RemoteState::Running(events))));
                 }
                 // A server must not hold the lease while the user decides. Committing the plan's
                 // file guarantees instead that the reviewed plan is the one that runs.
@@ -105,7 +103,7 @@ impl Backend {
                     let action = Action::CommitFile { file };
                     request = ChangeRequest { action, dry_run: false, with_file: false, ..request };
                 }
-                Ok((planned, staged(State::Waiting(request))))
+                Ok((planned, staged(RemoteState::Waiting(request.into()))))
             }
         }
     }
@@ -141,35 +139,23 @@ impl Backend {
     }
 }
 
-#[async_trait(?Send)]
-impl Staged for Change<'_> {
-    async fn wait_for_withdrawal_request(&self) -> Error {
-        Change::wait_for_withdrawal_request(self).await
+impl Staged<'_> {
+    /// Returns only if the change must give up its lease while it waits for the user to confirm.
+    pub async fn wait_for_withdrawal_request(&self) -> Error {
+        match self {
+            Self::Local(change) => change.wait_for_withdrawal_request().await,
+            Self::Remote { .. } => std::future::pending().await,
+        }
     }
 
-    async fn run(self: Box<Self>, controls: &Controls<'_>) -> Result<()> {
-        Change::run(*self, controls).await
-    }
-}
-
-struct RemoteChange<'a> {
-    client: &'a Client,
-    environment: String,
-    state: State,
-}
-
-enum State {
-    Waiting(ChangeRequest),
-    Running(Events),
-}
-
-#[async_trait(?Send)]
-impl Staged for RemoteChange<'_> {
-    async fn run(self: Box<Self>, controls: &Controls<'_>) -> Result<()> {
-        let Self { client, environment, state } = *self;
+    pub async fn run(self, controls: &Controls<'_>) -> Result<()> {
+        let (client, environment, state) = match self {
+            Self::Local(change) => return change.run(controls).await,
+            Self::Remote { client, environment, state } => (client, environment, state),
+        };
         let mut events = match state {
-            State::Waiting(request) => client.begin(&environment, &request).await?.1,
-            State::Running(events) => events,
+            RemoteState::Waiting(request) => client.begin(&environment, &request).await?.1,
+            RemoteState::Running(events) => events,
         };
         let following = async {
             loop {

@@ -28,7 +28,7 @@ pub struct Client {
 }
 
 /// A stream of server-sent events.
-pub(super) struct Events(Lines<Pin<Box<dyn AsyncBufRead>>>);
+pub struct Events(Lines<Pin<Box<dyn AsyncBufRead>>>);
 
 impl Client {
     pub fn new(server: &str, global: &Global) -> Result<Self> {

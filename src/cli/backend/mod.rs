@@ -7,7 +7,6 @@ mod streams;
 use ancor_conductor::Result;
 
 use crate::api::{Caller, Operation, ValueOf};
-pub use change::Staged;
 pub use client::Client;
 
 pub enum Backend {

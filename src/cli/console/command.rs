@@ -45,6 +45,7 @@ pub enum Command {
     Quit,
 }
 
+/// A command that only prints something.
 pub enum Query {
     Steps,
     Instances,

@@ -38,10 +38,9 @@ pub enum ConsoleError {
 
 impl From<ConsoleError> for Error {
     fn from(error: ConsoleError) -> Self {
+        use ConsoleError::*;
         match error {
-            ConsoleError::NotANumber(_) | ConsoleError::Usage { .. } => {
-                Self::Malformed(error.into())
-            }
+            NotANumber(_) | Usage { .. } => Self::Malformed(error.into()),
             _ => Self::Refused(error.into()),
         }
     }

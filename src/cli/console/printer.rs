@@ -67,7 +67,9 @@ impl Printer {
     pub async fn inspect(self, query: Query, position: &Position<'_>) -> Result<()> {
         match query {
             Query::Help => {
-                let lines = HELP.map(|(name, usage, does)| json!({ "command": format!("{name} {usage}"), "does": does }));
+                let lines = HELP.map(|(name, arguments, does)| {
+json!({ "command": format!("{name} {arguments}"), "does": does })
+});
                 self.table("help", lines.into(), ["command", "does"]);
             }
             Query::Steps => {

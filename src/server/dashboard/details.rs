@@ -53,10 +53,13 @@ pub async fn role(caller: Caller, Path(path): Path<(String, String)>, query: For
         let (listed, pager) = paged(listed, query.text("page"), INSTANCES_ON_A_PAGE);
         let data = json!({
             "environment": heading(context, &read_model).await?, "tab": "", "slug": role,
-            "role": roles.iter().find(|it| it.slug.as_str() == role), "tally": Tally::of(&own).view(),
+            "role": roles.iter().find(|it| it.slug.as_str() == role),
+            "tally": Tally::of(&own).view(),
             "picture": topology::draw(&near, &imports, &topology::by_role(&all)),
-            "charts": chart::all(&samples, read_model.tracking(&role)), "squares": Vec::from_iter(squares),
-            "instances": Vec::from_iter(listed.into_iter().map(tally::view)), "pager": pager, "goal": null,
+            "charts": chart::all(&samples, read_model.tracking(&role)),
+            "squares": Vec::from_iter(squares),
+            "instances": Vec::from_iter(listed.into_iter().map(tally::view)), "pager": pager,
+            "goal": null,
         });
         Ok(Page::new("role", format!("{role} in {}", read_model.name()), data))
     });
@@ -77,8 +80,9 @@ pub async fn instance(caller: Caller, Path((slug, name)): Path<(String, String)>
         };
         checks.reverse();
         let data = json!({
-            "environment": heading(context, &read_model).await?, "tab": "", "instance": tally::view(&row),
-            "data": text_or_error(data), "log": text_or_error(log(context, &row).await), "checks": checks,
+            "environment": heading(context, &read_model).await?, "tab": "",
+            "instance": tally::view(&row), "data": text_or_error(data),
+            "log": text_or_error(log(context, &row).await), "checks": checks,
             "channels": channels(&row, read_model.firewall(&row.facts.role)),
         });
         Ok(Page::new("instance", name, data))

@@ -64,9 +64,10 @@ pub async fn page(
     let sites =
         context.config.sites.keys().filter(|it| !it.is_external() && detail.summary.site.is_none());
     let data = json!({
-        "environment": heading(context, read_model).await?, "tab": "spec", "editor": view(form.text("text"), found),
-        "values": form.text("values"), "kept": detail.parameters, "error": error,
-        "sites": Vec::from_iter(sites), "site": form.text("site"),
+        "environment": heading(context, read_model).await?, "tab": "spec",
+        "editor": view(form.text("text"), found), "values": form.text("values"),
+        "kept": detail.parameters, "error": error, "sites": Vec::from_iter(sites),
+        "site": form.text("site"),
     });
     Ok(Page::new("spec", format!("Spec of {}", read_model.name()), data))
 }
@@ -83,9 +84,10 @@ pub fn view(text: &str, found: &[Diagnostic]) -> Value {
     let diagnostics = found.iter().map(|it| {
         let (at, column) = it.position();
         json!({
-            "severity": it.severity, "message": it.message, "help": it.help, "line": at, "column": column,
-            "file": line(it).is_none().then(|| it.source.name()),
+            "severity": it.severity, "message": it.message, "help": it.help, "line": at,
+            "column": column, "file": line(it).is_none().then(|| it.source.name()),
         })
     });
-    json!({ "text": text, "rows": lines.len(), "lines": lines, "diagnostics": Vec::from_iter(diagnostics) })
+    let diagnostics: Vec<_> = diagnostics.collect();
+    json!({ "text": text, "rows": lines.len(), "lines": lines, "diagnostics": diagnostics })
 }

@@ -92,14 +92,19 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Page
             }
             let chips: Vec<_> = own.iter().copied().take(MAX_CHIPS).map(tally::view).collect();
             let is_open = is_small || tally.worst() == Tone::Failed;
-            json!({ "role": role, "tally": tally.view(), "more": own.len() - chips.len(), "instances": chips, "is_open": is_open })
+            json!({
+                "role": role, "tally": tally.view(), "more": own.len() - chips.len(),
+                "instances": chips, "is_open": is_open,
+            })
         });
         let listed = goals.iter().filter(|_| goals.len() > 1).map(|it| {
-            json!({ "slug": it.slug, "name": it.name, "tone": of_goal(it).worst(), "is_shown": goal == Some(it) })
+            let tone = of_goal(it).worst();
+            json!({ "slug": it.slug, "name": it.name, "tone": tone, "is_shown": goal == Some(it) })
         });
         let data = json!({
-            "environment": heading(context, &read_model).await?, "tab": "topology", "tally": Tally::of(&instances).view(),
-            "goals": Vec::from_iter(listed), "goal": goal.or(goals.first().filter(|_| goals.len() == 1)), "picture": picture,
+            "environment": heading(context, &read_model).await?, "tab": "topology",
+            "tally": Tally::of(&instances).view(), "goals": Vec::from_iter(listed),
+            "goal": goal.or(goals.first().filter(|_| goals.len() == 1)), "picture": picture,
             "roles": Vec::from_iter(roles), "pager": pager, "volumes": read_model.volumes().len(),
         });
         Ok(Page::new("environment", read_model.name(), data))

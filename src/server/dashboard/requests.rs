@@ -44,9 +44,11 @@ pub async fn create(caller: Caller, Path(name): Path<String>, form: Form) -> Pag
 
 fn form_page(caller: &Caller, template: &Template, form: &Form, error: Option<&str>) -> PageResult {
     let data = json!({
-        "template": template, "error": error, "fields": fields(template, &values(template, form), false, error),
+        "template": template, "error": error,
+        "fields": fields(template, &values(template, form), false, error),
         "label": form.text("label"), "email": form.text("email"), "follow": form.has("follow"),
-        "lifetime": form.filled("lifetime").unwrap_or(template.lifetime.clone()), "can_mail": notify::can_mail(&caller.context),
+        "lifetime": form.filled("lifetime").unwrap_or(template.lifetime.clone()),
+        "can_mail": notify::can_mail(&caller.context),
     });
     Ok(Page::new("template", &template.name, data))
 }
@@ -91,8 +93,9 @@ async fn page(
     let fields =
         template.as_ref().map(|it| fields(it, typed.as_ref().unwrap_or(&row.values), true, error));
     let data = json!({
-        "request": row, "template": template, "fields": fields, "error": error, "is_over": row.state.is_over(),
-        "is_idle": row.awaits.is_none() && !row.is_queued, "is_editing": typed.is_some(),
+        "request": row, "template": template, "fields": fields, "error": error,
+        "is_over": row.state.is_over(), "is_idle": row.awaits.is_none() && !row.is_queued,
+        "is_editing": typed.is_some(),
     });
     Ok(Page::new("request", format!("{}: {id}", crate::text::word(row.state)), data))
 }
@@ -145,9 +148,11 @@ fn fields(
         let choices = choices.map(|it| json!({ "is_chosen": chosen.contains(&it), "text": it }));
         let is_kept = it.secret && keeps_secrets && values.contains_key(&it.name);
         json!({
-            "parameter": it, "name": field_of(it), "control": control, "value": chosen.join(", "), "choices": Vec::from_iter(choices),
-            "min": it.min.map(|it| it.to_string()), "max": it.max.map(|it| it.to_string()), "is_kept": is_kept,
-            "is_required": it.default.is_none() && !is_kept, "is_wrong": error.is_some_and(|why| why.contains(&format!("`{}`", it.name))),
+            "parameter": it, "name": field_of(it), "control": control, "value": chosen.join(", "),
+            "choices": Vec::from_iter(choices), "min": it.min.map(|it| it.to_string()),
+            "max": it.max.map(|it| it.to_string()), "is_kept": is_kept,
+            "is_required": it.default.is_none() && !is_kept,
+            "is_wrong": error.is_some_and(|why| why.contains(&format!("`{}`", it.name))),
         })
     };
     template.parameters.iter().map(field).collect()

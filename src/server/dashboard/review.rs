@@ -30,13 +30,8 @@ const WAIVERS: [(&str, &str, &str); 4] = [
     ("replace_spec", "--replace-spec", "The spec describes a different system"),
 ];
 
-pub async fn plan(
-    server: State,
-    caller: Caller,
-    Path(slug): Path<String>,
-    form: Form,
-) -> PageResult {
-    review(&server, &caller, &slug, form, None).await
+pub async fn plan(server: State, caller: Caller, slug: Path<String>, form: Form) -> PageResult {
+    review(&server, &caller, &slug.0, form, None).await
 }
 
 pub async fn commit(
@@ -109,8 +104,9 @@ json!({ "name": name, "flag": flag, "text": text, "is_on": form.has(name) })
     let fields = form.0.iter().filter(|(name, _)| name != "fingerprint" && !is_waiver(name));
     let fields = fields.map(|(name, value)| json!({ "name": name, "value": value }));
     let data = json!({
-        "environment": heading(&server.context, &read_model).await?, "tab": "", "title": title, "plan": plan, "error": error, "is_spec": is_spec,
-        "fields": Vec::from_iter(fields), "waivers": Vec::from_iter(waivers), "is_removal": form.text("action") == "remove",
+        "environment": heading(&server.context, &read_model).await?, "tab": "", "title": title,
+        "plan": plan, "error": error, "is_spec": is_spec, "fields": Vec::from_iter(fields),
+        "waivers": Vec::from_iter(waivers), "is_removal": form.text("action") == "remove",
     });
     Ok(Page::new("plan", title, data))
 }
@@ -175,8 +171,9 @@ fn view(report: &PlanReport, warnings: Vec<String>) -> Value {
     let count = |action| changes.iter().filter(|it| it.action == action).count();
     json!({
         "steps": steps.len(), "first_steps": Vec::from_iter(steps.iter().take(MAX_ROWS)),
-        "changes": Vec::from_iter(changes.iter().take(MAX_ROWS)), "more": changes.len().saturating_sub(MAX_ROWS),
-        "added": count(ChangeAction::Add), "reconfigured": count(ChangeAction::Reconfigure), "removed": count(ChangeAction::Remove),
+        "changes": Vec::from_iter(changes.iter().take(MAX_ROWS)),
+        "more": changes.len().saturating_sub(MAX_ROWS), "added": count(ChangeAction::Add),
+        "reconfigured": count(ChangeAction::Reconfigure), "removed": count(ChangeAction::Remove),
         "data": data, "openings": openings, "downtime": downtime, "data_loss": data_loss,
         "notes": Vec::from_iter(warnings.iter().chain(notes)),
     })

@@ -17,7 +17,7 @@ use super::page::{Page, PageResult, Viewer, redirect};
 use crate::api::{Caller, Need};
 use crate::server::access;
 use crate::server::error::ServerError;
-use crate::server::state::Server;
+use crate::server::state::{self, Server};
 
 const COOKIE: &str = "ancor_session";
 
@@ -89,7 +89,7 @@ fn is_own(headers: &HeaderMap) -> bool {
     }
 }
 
-pub async fn form(State(server): State<Arc<Server>>, query: Form) -> Response {
+pub async fn form(server: state::State, query: Form) -> Response {
     if server.has_tokens { page(&query, None).into_response() } else { redirect("/") }
 }
 
@@ -97,11 +97,7 @@ fn page(form: &Form, error: Option<&str>) -> Page {
     Page::new("sign-in", "Sign in", json!({ "next": form.text("next"), "error": error }))
 }
 
-pub async fn sign_in(
-    State(server): State<Arc<Server>>,
-    headers: HeaderMap,
-    form: Form,
-) -> PageResult<Response> {
+pub async fn sign_in(server: state::State, headers: HeaderMap, form: Form) -> PageResult<Response> {
     let Some(token) = token::find(&server.context, form.text("token").trim()).await? else {
         return Err(page(&form, Some("That token is wrong, or has been revoked.")));
     };

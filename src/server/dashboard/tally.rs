@@ -57,13 +57,15 @@ impl Tally {
         let (whole, mut x) = (self.0.values().map(|&it| share(it)).sum::<f64>(), 0.0);
         let parts = self.0.iter().map(|(tone, &count)| {
             let width = 100.0 * share(count) / whole;
+            let start = format!("{x:.1}");
             x += width;
-            json!({ "tone": tone, "x": format!("{:.1}", x - width), "width": format!("{width:.1}") })
+            json!({ "tone": tone, "x": start, "width": format!("{width:.1}") })
         });
+        let parts: Vec<_> = parts.collect();
         let counts: Vec<_> =
             self.0.iter().map(|(tone, count)| format!("{count} {}", word(tone))).collect();
         let text = if total == 0 { "no instances".into() } else { counts.join(", ") };
-        json!({ "parts": Vec::from_iter(parts), "text": text, "worst": self.worst(), "total": total })
+        json!({ "parts": parts, "text": text, "worst": self.worst(), "total": total })
     }
 }
 

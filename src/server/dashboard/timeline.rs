@@ -64,14 +64,21 @@ fn draw(tasks: &[Task], now: Option<Timestamp>) -> Value {
             TaskState::Pending => format!("next: {}", task.kind),
             state => word(state),
         };
-        let is_gone = task.state == TaskState::Completed && ["destroy", "release"].contains(&task.kind.as_str());
-        let bars = Vec::from_iter(row.iter().filter_map(bar));
-        json!({ "instance": task.arguments.get("instance"), "is_gone": is_gone, "state": task.state, "text": text, "bars": bars })
+        let is_last_step = ["destroy", "release"].contains(&task.kind.as_str());
+        json!({
+            "instance": task.arguments.get("instance"), "state": task.state, "text": text,
+            "is_gone": is_last_step && task.state == TaskState::Completed,
+            "bars": Vec::from_iter(row.iter().filter_map(bar)),
+        })
     });
     let failures = tasks.iter().filter(|it| it.state == TaskState::Error).take(MAX_ROWS);
-    let failures = failures.map(|it| json!({ "kind": it.kind, "subject": it.subject(), "instance": it.arguments.get("instance"), "error": it.error }));
+    let failures = failures.map(|it| {
+        let instance = it.arguments.get("instance");
+        json!({ "kind": it.kind, "subject": it.subject(), "instance": instance, "error": it.error })
+    });
     json!({
-        "rows": Vec::from_iter(rows), "hidden": hidden, "failures": Vec::from_iter(failures), "total": tasks.len(),
+        "rows": Vec::from_iter(rows), "hidden": hidden, "failures": Vec::from_iter(failures),
+        "total": tasks.len(),
         "done": tasks.iter().filter(|it| it.state == TaskState::Completed).count(),
         "seconds": format!("{:.1}", seconds(start, end)), "began": begun().next().map(|_| start),
     })

@@ -46,12 +46,15 @@ pub fn draw(roles: &[&RoleRow], imports: &[Import], members: &Members) -> Option
         let own = members.get(&role.slug).map_or(&[][..], Vec::as_slice);
         let tally = Tally::of(own.iter().copied()).view();
         let squares = own.iter().zip(0..).filter(|_| own.len() <= MAX_SQUARES);
-        let squares = squares.map(|(it, nth)| json!({ "x": 12 + 14 * nth, "tone": Tone::of(it), "name": it.facts.name }));
+        let squares = squares.map(
+            |(it, nth)| json!({ "x": 12 + 14 * nth, "tone": Tone::of(it), "name": it.facts.name }),
+        );
         json!({
-            "x": (x - BOX.0 / 2.0).round(), "y": (y - BOX.1 / 2.0).round(), "slug": role.slug, "is_public": role.is_public,
+            "x": (x - BOX.0 / 2.0).round(), "y": (y - BOX.1 / 2.0).round(), "slug": role.slug,
+            "is_public": role.is_public,
             "name": truncate(role.slug.as_str(), if role.is_public { 15 } else { 20 }),
-            "summary": truncate(tally["text"].as_str().unwrap_or_default(), 27),
-            "tally": tally, "squares": Vec::from_iter(squares),
+            "summary": truncate(tally["text"].as_str().unwrap_or_default(), 27), "tally": tally,
+            "squares": Vec::from_iter(squares),
         })
     });
     let arrows = arrows.iter().zip(&layout.routes).map(|((_, _, label, is_weak), route)| {

@@ -5,7 +5,7 @@ use ancor_conductor::Error;
 use ancor_conductor::change::StageOptions;
 use ancor_conductor::state::token::Scope;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
 
 use crate::api::{
@@ -20,8 +20,8 @@ use crate::server::stream::events;
 /// Plan a spec with its files
 ///
 /// Unless asked to `store` the plan, this changes nothing and does not wait for a running change.
-#[utoipa::path(post, path = "/v1/environments/{slug}/plans", params(Slug), request_body = PlanRequest,
-    responses((status = 200, body = Planned)))]
+#[utoipa::path(post, path = "/v1/environments/{slug}/plans", params(Slug),
+    request_body = PlanRequest, responses((status = 200, body = Planned)))]
 pub async fn plan(
     caller: Caller,
     Path(Slug { slug }): Path<Slug>,
@@ -50,7 +50,8 @@ pub async fn plan(
 ///
 /// Creates the environment if needed. The spec's files must be in the role library.
 #[utoipa::path(post, path = "/v1/environments/{slug}/plan", params(Slug),
-    request_body(content = String, content_type = "application/yaml"), responses((status = 202, body = Planned)))]
+    request_body(content = String, content_type = "application/yaml"),
+    responses((status = 202, body = Planned)))]
 pub async fn plan_arml(
     caller: Caller,
     slug: Path<Slug>,
@@ -70,7 +71,8 @@ pub async fn plan_arml(
 ///
 /// The change runs in the background, even if the client disconnects. With `Accept:
 /// text/event-stream`, the response streams the change's events until it ends.
-#[utoipa::path(post, path = "/v1/environments/{slug}/changes", params(Slug), request_body = ChangeRequest,
+#[utoipa::path(post, path = "/v1/environments/{slug}/changes", params(Slug),
+    request_body = ChangeRequest,
     responses(
         (status = 202, body = Planned),
         (status = 200, description = "A dry run, or the events",

@@ -2,7 +2,7 @@
 
 use ancor_conductor::query::EnvironmentRow;
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 
 use crate::api::operations::environments::{EnvironmentEdit, Protect};
 use crate::api::{
@@ -41,15 +41,12 @@ pub async fn edit(
 }
 
 /// Remove an environment and all that runs in it, in the background
-#[utoipa::path(delete, path = "/v1/environments/{slug}", params(Slug), responses((status = 200, body = Planned)))]
-pub async fn remove(
-    server: State,
-    caller: Caller,
-    Path(Slug { slug }): Path<Slug>,
-) -> ApiResult<Json<Planned>> {
+#[utoipa::path(delete, path = "/v1/environments/{slug}", params(Slug),
+    responses((status = 200, body = Planned)))]
+pub async fn remove(server: State, caller: Caller, path: Path<Slug>) -> ApiResult<Json<Planned>> {
     let request = ChangeRequest::of(Action::RemoveEnvironment {});
     let runs::Accepted { planned, mut updates } =
-        runs::start(&server, caller.existing(&slug).await?, request).await?;
+        runs::start(&server, caller.existing(&path.0.slug).await?, request).await?;
     // An empty environment is removed before the response is sent.
     while planned.report.steps.is_empty() && updates.recv().await.is_some() {}
     Ok(Json(planned))

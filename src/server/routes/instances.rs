@@ -4,10 +4,11 @@ use std::io::{self, Cursor};
 use std::sync::Arc;
 
 use ancor_compiler::plan::ChangeAction;
+use ancor_conductor::query::Node;
 use ancor_conductor::runtime::access;
 use ancor_conductor::{Error, Result, query};
 use axum::extract::Request;
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use futures_util::{StreamExt, TryStreamExt};
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -49,21 +50,27 @@ pub struct Tail {
     follow: Option<bool>,
 }
 
+/// The parameters that select one instance.
+type Target = (Path<Id>, Query<Within>);
+
+/// Returns the instance, and the name or id under which the client asked for it.
+async fn find(caller: &Caller, (Path(Id { id }), Query(within)): Target) -> Result<(Node, String)> {
+    Ok((caller.instance(within.environment.as_deref(), &id).await?, id))
+}
+
 /// Show an instance
-#[utoipa::path(get, path = "/v1/instances/{id}", params(Id, Within), responses((status = 200, body = Instance)))]
-pub async fn show(
-    caller: Caller,
-    Path(Id { id }): Path<Id>,
-    Query(within): Query<Within>,
-) -> ApiResult<Json<Instance>> {
-    let node = caller.instance(within.environment.as_deref(), &id).await?;
+#[utoipa::path(get, path = "/v1/instances/{id}", params(Id, Within),
+    responses((status = 200, body = Instance)))]
+pub async fn show(caller: Caller, target: Target) -> ApiResult<Json<Instance>> {
+    let (node, id) = find(&caller, target).await?;
     let read_model = caller.read_model(node.environment()).await?;
     let row = query::instance_row(&caller.context, &read_model, node.id(), &id).await?;
     Ok(Json(Instance::of(row, Some(&read_model))))
 }
 
 /// Add an instance to a role, in the background
-#[utoipa::path(post, path = "/v1/instances", params(Within), request_body = OfRole, responses((status = 200, body = Instance)))]
+#[utoipa::path(post, path = "/v1/instances", params(Within),
+    request_body = OfRole, responses((status = 200, body = Instance)))]
 pub async fn add(
     server: State,
     caller: Caller,
@@ -86,36 +93,33 @@ pub async fn add(
 }
 
 /// Replace an instance, in the background
-#[utoipa::path(put, path = "/v1/instances/{id}", params(Id, Within), request_body = Replace, responses((status = 200, body = Planned)))]
+#[utoipa::path(put, path = "/v1/instances/{id}", params(Id, Within),
+    request_body = Replace, responses((status = 200, body = Planned)))]
 pub async fn replace(
     server: State,
     caller: Caller,
-    Path(Id { id }): Path<Id>,
-    Query(within): Query<Within>,
+    target: Target,
     Json(body): Json<Replace>,
 ) -> ApiResult<Json<Planned>> {
     if !body.replace {
         return Err(Problem::malformed(r#"send {"replace": true}"#));
     }
-    let node = caller.instance(within.environment.as_deref(), &id).await?;
+    let (node, id) = find(&caller, target).await?;
     start(&server, node.environment(), Action::ReplaceInstance { name: id }).await.map(Json)
 }
 
 /// Remove an instance, in the background
-#[utoipa::path(delete, path = "/v1/instances/{id}", params(Id, Within), responses((status = 200, body = Planned)))]
-pub async fn remove(
-    server: State,
-    caller: Caller,
-    Path(Id { id }): Path<Id>,
-    Query(within): Query<Within>,
-) -> ApiResult<Json<Planned>> {
-    let node = caller.instance(within.environment.as_deref(), &id).await?;
+#[utoipa::path(delete, path = "/v1/instances/{id}", params(Id, Within),
+    responses((status = 200, body = Planned)))]
+pub async fn remove(server: State, caller: Caller, target: Target) -> ApiResult<Json<Planned>> {
+    let (node, id) = find(&caller, target).await?;
     start(&server, node.environment(), Action::RemoveInstance { name: id }).await.map(Json)
 }
 
 /// Replace every instance of a role, in the background
 #[utoipa::path(post, path = "/v1/instances/{role}/replace_all",
-    params(("role" = String, Path, description = "A role's slug or id"), Within), responses((status = 200, body = Planned)))]
+    params(("role" = String, Path, description = "A role's slug or id"), Within),
+    responses((status = 200, body = Planned)))]
 pub async fn replace_all(
     server: State,
     caller: Caller,
@@ -137,13 +141,8 @@ async fn start(server: &Arc<Server>, environment: &str, action: Action) -> ApiRe
 /// Read what an instance's hooks and service have printed
 #[utoipa::path(get, path = "/v1/instances/{id}/logs", params(Id, Within, Tail),
     responses((status = 200, body = String, content_type = "text/plain")))]
-pub async fn logs(
-    caller: Caller,
-    Path(Id { id }): Path<Id>,
-    Query(within): Query<Within>,
-    Query(tail): Query<Tail>,
-) -> ApiResult {
-    let node = caller.instance(within.environment.as_deref(), &id).await?;
+pub async fn logs(caller: Caller, target: Target, Query(tail): Query<Tail>) -> ApiResult {
+    let (node, id) = find(&caller, target).await?;
     let lifecycle = access::connect_for_log(&caller.context, node.environment(), &id).await?;
     let (sender, receiver) = mpsc::channel(16);
     tokio::spawn(async move {
@@ -171,14 +170,9 @@ pub async fn logs(
 /// output is read.
 #[utoipa::path(post, path = "/v1/instances/{id}/exec", params(Id, Within), request_body = Exec,
     responses((status = 200, body = Output, content_type = "text/event-stream")))]
-pub async fn exec(
-    caller: Caller,
-    Path(Id { id }): Path<Id>,
-    Query(within): Query<Within>,
-    request: Request,
-) -> ApiResult {
+pub async fn exec(caller: Caller, target: Target, request: Request) -> ApiResult {
     require_type(request.headers(), &["application/json", "application/octet-stream"])?;
-    let node = caller.instance(within.environment.as_deref(), &id).await?;
+    let (node, id) = find(&caller, target).await?;
     let lifecycle = access::connect(&caller.context, node.environment(), &id).await?;
     let mut body =
         StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));

@@ -17,14 +17,11 @@ pub struct Receipt {
 ///
 /// The token may come as the password of Basic authentication.
 #[utoipa::path(post, path = "/v1/webhook/puppet", params(Within),
-    request_body(content((String = "application/x-yaml"), (Object = "application/json"))), responses((status = 200, body = Receipt)))]
-pub async fn report(
-    caller: Caller,
-    Query(within): Query<Within>,
-    Body(body): Body,
-) -> ApiResult<Json<Receipt>> {
-    let (certname, report) = Report::parse(&body)?;
-    let found = caller.node(within.environment.as_deref(), &certname, LookupClient::Master).await;
+    request_body(content((String = "application/x-yaml"), (Object = "application/json"))),
+    responses((status = 200, body = Receipt)))]
+pub async fn report(caller: Caller, query: Query<Within>, body: Body) -> ApiResult<Json<Receipt>> {
+    let (certname, report) = Report::parse(&body.0)?;
+    let found = caller.node(query.0.environment.as_deref(), &certname, LookupClient::Master).await;
     let node = Node::if_found(found)?;
     if let Some(node) = &node {
         query::record_report(&caller.context, node, &report).await?;

@@ -45,7 +45,8 @@ pub struct DiffRequest {
 /// Type-check and lint a spec
 ///
 /// The status is 200 even if the spec has errors.
-#[utoipa::path(post, path = "/v1/check", request_body = CheckRequest, responses((status = 200, body = Findings)))]
+#[utoipa::path(post, path = "/v1/check", request_body = CheckRequest,
+    responses((status = 200, body = Findings)))]
 pub async fn check(server: State, Json(request): Json<CheckRequest>) -> ApiResult<Json<Findings>> {
     let CheckRequest { spec, values } = request;
     offload(&server, async move |server| {
@@ -56,7 +57,8 @@ pub async fn check(server: State, Json(request): Json<CheckRequest>) -> ApiResul
 }
 
 /// Compile a spec to its Hiera data and model
-#[utoipa::path(post, path = "/v1/compile", request_body = CompileRequest, responses((status = 200, body = Files)))]
+#[utoipa::path(post, path = "/v1/compile", request_body = CompileRequest,
+    responses((status = 200, body = Files)))]
 pub async fn compile(server: State, Json(request): Json<CompileRequest>) -> ApiResult<Json<Files>> {
     let CompileRequest { spec, values, environment, prefix } = request;
     offload(&server, async move |server| {
@@ -69,7 +71,8 @@ pub async fn compile(server: State, Json(request): Json<CompileRequest>) -> ApiR
 }
 
 /// Plan the change from one spec, as if deployed, to another
-#[utoipa::path(post, path = "/v1/diff", request_body = DiffRequest, responses((status = 200, body = PlanReport)))]
+#[utoipa::path(post, path = "/v1/diff", request_body = DiffRequest,
+    responses((status = 200, body = PlanReport)))]
 pub async fn diff(server: State, Json(request): Json<DiffRequest>) -> ApiResult<Json<PlanReport>> {
     let DiffRequest { old, new, values } = request;
     offload(&server, async move |server| {

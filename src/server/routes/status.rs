@@ -53,7 +53,8 @@ pub async fn openapi(server: State) -> Response {
 }
 
 /// Get metrics for Prometheus
-#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
+#[utoipa::path(get, path = "/metrics",
+    responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
 pub async fn metrics(server: State) -> ApiResult {
     let text =
         offload(&server, async |server| server.metrics.render(&server.context).await).await?;
