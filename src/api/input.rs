@@ -134,7 +134,12 @@ macro_rules! parameters_are_input {
             }
 
             fn write(self, request: &mut Outgoing) {
-                request.parameters.extend(json!(self.0).as_object().cloned().unwrap_or_default());
+                let names = T::into_params(|| None).into_iter().map(|parameter| parameter.name);
+                match json!(self.0) {
+                    Value::Object(fields) => request.parameters.extend(fields),
+                    Value::Array(tuple) => request.parameters.extend(names.zip(tuple)),
+                    only => request.parameters.extend(names.zip([only])),
+                }
             }
 
             fn describe(description: &mut Description) {

@@ -43,8 +43,8 @@ impl Cli {
         let (planned, reveal) = (Some(true), Some(reveals));
         let lookup = Query(Lookup { environment, without: None, planned, reveal });
         output::json(&match key.map(Into::into) {
-            Some(key) => self.call::<LookUpKey>((Path(KeyPath { certname, key }), lookup)).await?,
-            None => self.call::<LookUpData>((Path(Certname { certname }), lookup)).await?.0,
+            Some(key) => self.call::<LookUpKey>((Path(KeyPath(certname, key)), lookup)).await?,
+            None => self.call::<LookUpData>((Path(Certname(certname)), lookup)).await?.0,
         });
         Ok(0)
     }
@@ -63,7 +63,7 @@ impl Cli {
     /// Puppet expects YAML. JSON is valid YAML, in which Ruby never reads a string as another type.
     pub async fn classify(&self, within: Option<&str>, certname: &str) -> Result<Status> {
         let (certname, environment) = (certname.into(), within.map(Into::into));
-        let input = (Path(Certname { certname }), Query(Within { environment }));
+        let input = (Path(Certname(certname)), Query(Within { environment }));
         output::json(&self.call::<Classify>(input).await?);
         Ok(0)
     }

@@ -73,14 +73,14 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
             require_state(&global)?;
             open().await?.classify(global.environment.as_deref(), &certname).await
         }
-        Command::Debug(command) => debug::run(command, &global).await,
+        Command::Debug(command) => Box::pin(debug::run(command, &global)).await,
         Command::Serve(options) => {
             let announce = |url: &str| {
                 _ = done(global.json, json!({ "url": url }), format!("Listening on {url}"))
             };
             server::serve(context(&global).await?, &options, announce).await.map(|()| 0)
         }
-        Command::Template(command) => open().await?.template(command).await,
+        Command::Template(command) => Box::pin(open().await?.template(command)).await,
         Command::Token(command) => open().await?.token(command, global.environment.clone()).await,
         Command::State(command) => open().await?.state(command).await,
         Command::Doctor => open().await?.doctor().await,

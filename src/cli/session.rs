@@ -32,7 +32,7 @@ impl Cli {
             Some(url) => Backend::Remote(Client::new(&url, global)?),
             None => {
                 let user = std::env::var("USER").unwrap_or("an operator".into());
-                Backend::Local(Caller::unrestricted(context(global).await?.into(), &user))
+                Backend::Local(Caller::unrestricted(Box::pin(context(global)).await?.into(), &user))
             }
         };
         Ok(Self { backend, environment: global.environment().into(), json: global.json })

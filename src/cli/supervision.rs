@@ -64,7 +64,7 @@ impl Cli {
 
     pub async fn samples(&self, role: &str) -> Result<Status> {
         let samples =
-            self.call::<ListSamples>((Path(RolePath { role: role.into() }), self.within())).await?;
+            self.call::<ListSamples>((Path(RolePath(role.into())), self.within())).await?;
         rows(self.json, &samples, ["TIME", "COUNT", "HEALTHY", "METRICS"], |it| {
             cells![time(it.at), it.count, it.healthy, metrics(&it.metrics)]
         });

@@ -67,7 +67,7 @@ impl Cli {
                 Ok(0)
             }
             TokenCommand::Revoke { token } => {
-                let revoked = self.call::<RevokeToken>(Path(TokenId { id: token })).await?;
+                let revoked = self.call::<RevokeToken>(Path(TokenId(token))).await?;
                 let text = format!("Revoked {} ({}).", revoked.grant.name, revoked.id);
                 done(self.json, revoked, text)
             }

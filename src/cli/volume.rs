@@ -42,7 +42,7 @@ impl Cli {
                 if !confirm.yes {
                     ask(&format!("Permanently delete {name} and its data?"))?;
                 }
-                let volume = VolumePath { slug: self.environment.clone(), name: name.clone() };
+                let volume = VolumePath(self.environment.clone(), name.clone());
                 let purged = self.call::<PurgeVolume>(Path(volume)).await?;
                 done(self.json, &purged, format!("Deleted the volume {name}."))
             }

@@ -1,8 +1,8 @@
 //! The verifier proves that a plan keeps the guarantees in every order that the plan allows.
 //!
-//! It shares no logic with the planner, and reads only the steps and their edges. It never
+//! It uses none of the planner's code, and reads only the steps and their edges. It never
 //! enumerates orders: A always ends before B starts if B is reachable from A, and a maximum flow
-//! gives the lowest value of a count. `docs/changes.md` lists the guarantees by number.
+//! gives the lowest value of a count. `docs/reference/changes.md` numbers the guarantees.
 
 mod access;
 mod availability;

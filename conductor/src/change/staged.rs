@@ -80,7 +80,7 @@ impl Change<'_> {
         &self.warnings
     }
 
-    /// Lets the debugger try other orders of steps. Edits are not verified again.
+    /// Lets a test try other orders of steps. Edits are not verified again.
     pub fn unverified_plan(&mut self) -> &mut Plan {
         self.plan.unverified_mut()
     }

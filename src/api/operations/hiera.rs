@@ -12,18 +12,16 @@ use utoipa::{IntoParams, ToSchema};
 use crate::api::{ApiResult, Caller, Files, Json, Operation, Path, Problem, Query, Slug, Within};
 
 #[derive(Serialize, Deserialize, IntoParams)]
-#[into_params(parameter_in = Path)]
-pub struct Certname {
-    pub certname: String,
-}
+#[into_params(names("certname"), parameter_in = Path)]
+pub struct Certname(pub String);
 
 #[derive(Serialize, Deserialize, IntoParams)]
-#[into_params(parameter_in = Path)]
-pub struct KeyPath {
-    pub certname: String,
+#[into_params(names("certname", "key"), parameter_in = Path)]
+pub struct KeyPath(
+    pub String,
     /// The key. Dots select nested keys and list items.
-    pub key: String,
-}
+    pub String,
+);
 
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -87,18 +85,20 @@ impl Operation for LookUpData {
     type Input = DataInput;
     type Reply = Json<Object>;
 
-    async fn run(caller: &Caller, (Path(at), Query(lookup)): Self::Input) -> Result<Object> {
-        lookup.node(caller, &at.certname).await?.data(true).map(Object)
+    async fn run(caller: &Caller, input: Self::Input) -> Result<Object> {
+        let (Path(Certname(certname)), Query(lookup)) = input;
+        lookup.node(caller, &certname).await?.data(true).map(Object)
     }
 }
 
 /// Serves [`LookUpData`]. A Puppet master calls this route for every catalog, so it starts no
 /// thread, and it uses a cache unless the master asks for `instances`.
-pub async fn serve_data(caller: Caller, (Path(at), Query(lookup)): DataInput) -> ApiResult {
+pub async fn serve_data(caller: Caller, input: DataInput) -> ApiResult {
+    let (Path(Certname(certname)), Query(lookup)) = input;
     match lookup.without.as_deref() {
-        None => Ok(Json(lookup.node(&caller, &at.certname).await?.data(true)?).into_response()),
+        None => Ok(Json(lookup.node(&caller, &certname).await?.data(true)?).into_response()),
         Some("instances") => {
-            let node = lookup.find(&caller, &at.certname).await?;
+            let node = lookup.find(&caller, &certname).await?;
             let data = query::cached_data(&caller.context, node, lookup.reveals())?;
             let json = HeaderValue::from_static("application/json");
             Ok(([(header::CONTENT_TYPE, json)], Bytes::from_owner(data)).into_response())
@@ -115,8 +115,9 @@ impl Operation for LookUpKey {
     type Input = (Path<KeyPath>, Query<Lookup>);
     type Reply = Json<Value>;
 
-    async fn run(caller: &Caller, (Path(at), Query(lookup)): Self::Input) -> Result<Value> {
-        lookup.node(caller, &at.certname).await?.value(&at.key)
+    async fn run(caller: &Caller, input: Self::Input) -> Result<Value> {
+        let (Path(KeyPath(certname, key)), Query(lookup)) = input;
+        lookup.node(caller, &certname).await?.value(&key)
     }
 }
 
@@ -128,9 +129,9 @@ impl Operation for Classify {
     type Input = (Path<Certname>, Query<Within>);
     type Reply = Json<Classification>;
 
-    async fn run(caller: &Caller, (Path(at), Query(query)): Self::Input) -> Result<Classification> {
-        let environment = query.environment.as_deref();
-        let found = caller.node(environment, &at.certname, LookupClient::Master).await;
+    async fn run(caller: &Caller, input: Self::Input) -> Result<Classification> {
+        let (Path(Certname(certname)), Query(Within { environment })) = input;
+        let found = caller.node(environment.as_deref(), &certname, LookupClient::Master).await;
         Node::if_found(found)?.map_or(Ok(Classification::default()), |node| node.classification())
     }
 }

@@ -66,10 +66,8 @@ impl Operation for ListChecks {
 }
 
 #[derive(Serialize, Deserialize, IntoParams)]
-#[into_params(parameter_in = Path)]
-pub struct RolePath {
-    pub role: String,
-}
+#[into_params(names("role"), parameter_in = Path)]
+pub struct RolePath(pub String);
 
 pub struct ListSamples;
 
@@ -79,8 +77,9 @@ impl Operation for ListSamples {
     type Input = (Path<RolePath>, Query<Within>);
     type Reply = List<Sample>;
 
-    async fn run(caller: &Caller, (Path(at), Query(within)): Self::Input) -> Result<Vec<Sample>> {
-        let (environment, role) = caller.role(within.environment.as_deref(), &at.role).await?;
+    async fn run(caller: &Caller, input: Self::Input) -> Result<Vec<Sample>> {
+        let (Path(RolePath(role)), Query(within)) = input;
+        let (environment, role) = caller.role(within.environment.as_deref(), &role).await?;
         query::list_samples(&caller.context, &environment, &role).await
     }
 }

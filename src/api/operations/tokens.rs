@@ -51,11 +51,11 @@ impl Operation for CreateToken {
 impl Resource for NewToken {}
 
 #[derive(Serialize, Deserialize, IntoParams)]
-#[into_params(parameter_in = Path)]
-pub struct TokenId {
+#[into_params(names("id"), parameter_in = Path)]
+pub struct TokenId(
     /// The token's id or name.
-    pub id: String,
-}
+    pub String,
+);
 
 pub struct RevokeToken;
 
@@ -65,7 +65,7 @@ impl Operation for RevokeToken {
     type Input = Path<TokenId>;
     type Reply = Json<Token>;
 
-    async fn run(caller: &Caller, Path(TokenId { id }): Self::Input) -> Result<Token> {
+    async fn run(caller: &Caller, Path(TokenId(id)): Self::Input) -> Result<Token> {
         token::revoke(&caller.context, &id).await
     }
 }

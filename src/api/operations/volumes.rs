@@ -22,12 +22,12 @@ impl Operation for ListVolumes {
 }
 
 #[derive(Serialize, Deserialize, IntoParams)]
-#[into_params(parameter_in = Path)]
-pub struct VolumePath {
+#[into_params(names("slug", "name"), parameter_in = Path)]
+pub struct VolumePath(
     /// An environment's name or id
-    pub slug: String,
-    pub name: String,
-}
+    pub String,
+    pub String,
+);
 
 pub struct PurgeVolume;
 
@@ -37,7 +37,7 @@ impl Operation for PurgeVolume {
     type Input = Path<VolumePath>;
     type Reply = Json<VolumeRow>;
 
-    async fn run(caller: &Caller, Path(at): Self::Input) -> Result<VolumeRow> {
-        change::purge_volume(&caller.context, &caller.existing(&at.slug).await?, &at.name).await
+    async fn run(caller: &Caller, Path(VolumePath(slug, name)): Self::Input) -> Result<VolumeRow> {
+        change::purge_volume(&caller.context, &caller.existing(&slug).await?, &name).await
     }
 }

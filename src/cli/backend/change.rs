@@ -49,10 +49,11 @@ impl Backend {
             Self::Local(caller) => {
                 let (request, options) =
                     (Request::Spec(edit), StageOptions { plan_only: true, ..options });
-                let change = change::stage(&caller.context, name, request, &options).await?;
+                let change =
+                    Box::pin(change::stage(&caller.context, name, request, &options)).await?;
                 let planned = Planned::for_terminal(&change, with_file)?;
                 if store {
-                    change.save().await?;
+                    Box::pin(change.save()).await?;
                 }
                 Ok(planned)
             }
@@ -75,7 +76,8 @@ impl Backend {
         let options = run.plan.stage_options();
         match self {
             Self::Local(caller) => {
-                let change = change::stage(&caller.context, name, request, &options).await?;
+                let change =
+                    Box::pin(change::stage(&caller.context, name, request, &options)).await?;
                 Ok((Planned::for_terminal(&change, false)?, Staged::Local(change.into())))
             }
             Self::Remote(client) => {

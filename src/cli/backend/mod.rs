@@ -17,8 +17,9 @@ pub enum Backend {
 impl Backend {
     pub async fn call<O: Operation>(&self, input: O::Input) -> Result<ValueOf<O>> {
         match self {
-            Self::Local(caller) => O::run(caller, input).await,
-            Self::Remote(client) => client.call::<O>(input).await,
+            // Without the boxes, the stack frame of a command would hold every operation that it may call.
+            Self::Local(caller) => Box::pin(O::run(caller, input)).await,
+            Self::Remote(client) => Box::pin(client.call::<O>(input)).await,
         }
     }
 }

@@ -145,7 +145,7 @@ impl TracedIntent {
             Self::Rotate { instances } => Intent::Rotate(ids(instances)),
             Self::Repair { instances } => {
                 let failed = instances.iter().filter_map(|(slot, &remedy)| {
-                    Some((id(slot)?, Failure { why: "it had in the trace".into(), remedy }))
+                    Some((id(slot)?, Failure { why: "the trace records a failure".into(), remedy }))
                 });
                 Intent::Repair(Faults { failed: failed.collect(), ..Faults::default() })
             }
