@@ -1,4 +1,5 @@
-//! The Docker client's settings, against a stand-in for an engine that is newer than the tests' and speaks TLS.
+//! Tests the Docker client's settings against a fake engine that speaks TLS and is newer than the
+//! tests' real engine.
 
 use std::fs;
 use std::io::{BufRead, BufReader};

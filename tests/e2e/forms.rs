@@ -23,7 +23,7 @@ supervisor:
   brake: { at_least: 3 }
 ";
 
-/// Each means what `text` means.
+/// Returns other ways to save `text` that all have the same meaning.
 fn forms(text: &str) -> Vec<(&'static str, Vec<u8>)> {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();

@@ -1,4 +1,4 @@
-//! Input past each limit, and output that nobody reads.
+//! Tests input that exceeds each limit, and output that nobody reads.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -15,7 +15,7 @@ fn limited(home: &Home, limits: &str, line: &str) -> Output {
     home.program("sh").args(["-c", &script, ANCOR]).output().unwrap()
 }
 
-/// With 1 GiB of address space.
+/// Runs `ancor` with 1 GiB of address space.
 #[track_caller]
 fn refusal(home: &Home, line: &str) -> String {
     let said = failed(limited(home, "-v 1048576", line));
@@ -79,8 +79,8 @@ fn a_flood_of_mistakes_or_one_endless_line_is_shown_in_short() {
     assert_has(&refusal(&home, "check spec.yaml"), &["did you mean `min`?", "spec.yaml:1:100029"]);
 }
 
-/// A frame for each role would overflow this stack, as it would a whole one with ten times as many.
-/// `benches/run scale` plans 50,000.
+/// One stack frame per role would overflow this reduced stack, just as ten times as many roles
+/// would overflow a normal stack. `benches/run scale` plans 50,000 roles.
 #[test]
 fn a_long_chain_or_ring_of_roles_needs_no_deep_stack() {
     const ROLES: usize = 10_000;

@@ -1,8 +1,9 @@
-//! The `ancor` binary, used as its users use it. One test binary, so that it links once.
+//! End-to-end tests that run the `ancor` binary as users do. They form one test binary, so that
+//! linking happens once.
 //!
-//! A test that needs more than Rust and python3 is ignored, and `tests/run` provides for it. A test in a
-//! module named `extended` is a soak, a fleet or a repeat, which `tests/run` runs only with `--all`.
-//! So is a part of a test that asks `provided::is_extended`.
+//! A test that needs more than Rust and python3 is marked as ignored, and `tests/run` sets up what
+//! it needs. Modules named `extended` hold soak tests, large deployments and repeated scenarios,
+//! which run only with `tests/run --all`. The same applies to code behind `provided::is_extended`.
 
 mod browser;
 mod cli;

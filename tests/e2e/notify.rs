@@ -1,4 +1,5 @@
-//! Notifications, to aiosmtpd and to a webhook that the Standard Webhooks library guards.
+//! Tests notifications sent to aiosmtpd and to a webhook that verifies them with the Standard
+//! Webhooks library.
 
 use std::fs::File;
 use std::process::Child;

@@ -15,7 +15,7 @@ fn validate(home: &Home, arguments: &[&str]) -> Output {
 
 #[test]
 #[ignore = "needs check-jsonschema"]
-fn it_is_a_valid_schema_that_every_example_fits() {
+fn the_schema_is_valid_and_every_example_fits() {
     let home = Home::new();
     succeeded(validate(&home, &["--check-metaschema", "schema.json"]));
     let examples = fs::read_dir(format!("{CHECKOUT}/arml-examples")).unwrap();
@@ -30,7 +30,7 @@ fn it_is_a_valid_schema_that_every_example_fits() {
 
 #[test]
 #[ignore = "needs check-jsonschema"]
-fn it_agrees_with_the_checker_on_loose_spellings_and_on_mistakes() {
+fn the_schema_agrees_with_the_checker_on_loose_spellings_and_on_mistakes() {
     let home = Home::new();
     let channel = "exports: { it: { type: single_port, protocol: tcp } }";
     let loose = [

@@ -1,4 +1,4 @@
-//! Generated requests, held against the OpenAPI document.
+//! Checks the responses to generated requests against the OpenAPI document.
 
 use crate::server::hiera::EXTERNAL;
 use crate::support::server::Server;
@@ -18,7 +18,8 @@ const KNOWN: &str = r#"
 "query.environment" = "production"
 "#;
 
-/// The stream has no end, and the routes for a token would take away the one that it uses.
+/// These routes are excluded: the event stream never ends, and the token routes would revoke the
+/// token in use.
 const APART: &str = "^/v1/(events|tokens/)";
 
 #[test]

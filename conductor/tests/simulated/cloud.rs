@@ -1,4 +1,5 @@
-//! A provider and a store that live in memory, count their effects, and can stop at any of them.
+//! An in-memory provider and store that count their side effects and can simulate a crash at any
+//! effect.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -36,25 +37,27 @@ pub struct State {
     pub machines: Vec<Machine>,
     records: BTreeMap<(String, String, String), Vec<u8>>,
     stamp: i64,
-    /// Each effect has two moments: just before it, and just after.
+    /// Counts the possible crash points. Each effect has two: just before the effect and just
+    /// after.
     pub moments: usize,
     pub crash_at: Option<usize>,
-    /// Each of these makes one call fail: a verb, and the start of an instance's name.
+    /// Each entry makes one call fail. An entry is a verb and a prefix of an instance's name.
     pub faults: Vec<(&'static str, &'static str)>,
-    /// A planted defect: creating what exists makes another.
+    /// Plants a defect: creating a resource that already exists creates a duplicate.
     pub forgets_to_adopt: bool,
-    /// Each time that a running service has named one that was not running.
+    /// Records each time that a running service listed a member that was not running.
     pub dangling: Vec<String>,
     /// Each time that an importer has been given a new member that had not passed a ready check.
     pub premature: Vec<String>,
     /// Counts the calls that change or await a machine. The one with the number in `fail_at` fails.
     pub calls: usize,
     pub fail_at: Option<usize>,
-    /// As `faults`, but for as long as they are here.
+    /// Like `faults`, but matching calls keep failing until the entry is removed.
     pub lasting_faults: Vec<(&'static str, &'static str)>,
-    /// Such calls do not end for as long as they are here. `prepare` stands for building an image.
+    /// Matching calls block until the entry is removed. The verb `prepare` stands for building an
+    /// image.
     pub delays: Vec<(&'static str, &'static str)>,
-    /// How many calls have had to wait for that.
+    /// How many calls `delays` has blocked.
     pub delayed: usize,
     /// How long each call takes that changes or awaits a machine.
     pub latency: Duration,
@@ -66,18 +69,16 @@ pub struct State {
     pub calls_made: Vec<(String, String)>,
     /// A service whose `motto` has this text passes its ready check, and exits at the next.
     pub poison: Option<&'static str>,
-    /// What the site reports as drift.
     pub drift: Vec<Drift>,
     /// Sites of these names do not answer.
     pub unreachable: Vec<&'static str>,
 }
 
-/// How an instance can die.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Death {
     /// Its process exits, and can be started again.
     Exits,
-    /// Its process exits, and so does each one after it.
+    /// The process exits, and exits again after every restart.
     ExitsForGood,
     /// Its process runs on, and never passes a check again.
     Hangs,
@@ -90,13 +91,13 @@ pub struct Machine {
     pub name: String,
     uploaded: Value,
     configured: Value,
-    /// What its service is using, while that runs.
+    /// The data that the machine's service is using while it runs.
     pub using: Option<Value>,
     pub firewall: Firewall,
     pub public: Option<Ipv4Addr>,
-    /// Whether it has passed a ready check since it last started or fell ill.
+    /// Whether the machine has passed a ready check since it last started or became unhealthy.
     is_proved: bool,
-    /// While it is ill, the verb that cures it.
+    /// While the machine is unhealthy, the agent verb that makes it healthy again.
     cure: Option<&'static str>,
     cannot_start: bool,
     is_demoted: bool,
@@ -121,7 +122,7 @@ impl Cloud {
         outcome
     }
 
-    /// From the crash on, nothing returns.
+    /// Passes one crash point. Once the simulated crash has happened, no call returns.
     async fn moment(&self) {
         tokio::task::yield_now().await;
         self.state().moments += 1;
@@ -207,8 +208,8 @@ impl State {
         machine.using.iter().flat_map(members).collect()
     }
 
-    /// Whether it runs and is well, and so does a member of each of its imports but `cache` and itself.
-    /// Only a replica can work with a master that has been demoted.
+    /// Whether the machine is running and healthy, and has such a member in each import other than
+    /// `cache` and its own role. Only a replica can work with a demoted master.
     pub fn works(&self, name: &str) -> bool {
         let find = |name: &str| self.machines.iter().find(|it| it.name == name);
         let machine = find(name).filter(|it| it.cure.is_none());

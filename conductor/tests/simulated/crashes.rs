@@ -32,7 +32,7 @@ async fn crash_everywhere<'a>(
         }
         operator.cloud.state().crash_at = None;
 
-        // A command that died before it recorded anything is given again.
+        // If the command crashed before it recorded anything, the test runs it again.
         let (before, after) = (revision(start).await, revision(&operator).await);
         if after == before {
             operator.ask(request()).await.unwrap();

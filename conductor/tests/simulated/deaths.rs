@@ -20,7 +20,7 @@ struct Run<'a> {
     victim: usize,
     death: Death,
     events: usize,
-    /// How many machines there were at the moment, once it has come.
+    /// How many machines existed at the chosen event. `None` until that event happens.
     candidates: Option<usize>,
     /// What was serving when the running step began, if that was after the death.
     serving: Option<BTreeSet<String>>,
@@ -141,7 +141,8 @@ fn assert_none(wrong: Vec<String>) {
     assert!(wrong.is_empty(), "{} faults, such as {:#?}", wrong.len(), Vec::from_iter(some));
 }
 
-/// Without the database, which adds many runs and no new case to a change of the app servers.
+/// Leaves out the database, which would add many runs but no new case to a change of the app
+/// servers.
 fn two_tiers() -> String {
     PAIRS.split("  db:\n").next().unwrap().replace("    imports: { db: http }\n", "")
 }

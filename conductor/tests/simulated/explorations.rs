@@ -38,7 +38,7 @@ fn assert_clean(found: &Exploration) {
     assert!(found.is_exhaustive && found.runs > 0, "{:#?}", found.findings.first());
 }
 
-/// Each as the spec that it starts from, and any that it changes to.
+/// Each change is a starting spec and, optionally, the spec to change to.
 fn small_changes() -> Vec<(String, Option<String>)> {
     let two = PAIR.replace("min: 1", "min: 2");
     let restarting = PAIR.replace(", reload: hup", "");
@@ -57,7 +57,7 @@ fn small_changes() -> Vec<(String, Option<String>)> {
 }
 
 #[test]
-fn it_names_the_single_failures_that_take_a_goal_down() {
+fn exploration_names_the_single_failures_that_take_a_goal_down() {
     let spec = format!("goals: {{ shop: {{ roles: [lb, app, db] }} }}{SPEC}")
         .replace("run: app", "run: app, reload: hup");
     let found = explore(
@@ -117,7 +117,8 @@ fn the_reduced_search_reaches_the_verdicts_of_the_unreduced_one() {
         assert_eq!((&reduced.outages, &reduced.notes), (&whole.outages, &whole.notes), "{from}");
         states = [states[0] + reduced.states.unwrap(), states[1] + whole.states.unwrap()];
 
-        // The same plan less any one edge between two instances, which may or may not be safe.
+        // Remove each edge between two instances in turn. The resulting plan may or may not be
+        // safe.
         for (earlier, later) in edges.take() {
             let [reduced, whole] = both(0, &|plan| {
                 let [a, b] = [earlier, later].map(|it| &plan.steps[it].action);
@@ -164,7 +165,7 @@ fn faults_planted_in_the_recovery_are_found() {
         assert!(summaries(&found).iter().any(|it| it.contains(part)), "{:?}", summaries(&found));
         assert!(found.findings[0].steps.iter().any(|it| it.starts_with("the conductor crashes")));
     };
-    // It takes a create that it has not heard the end of for done.
+    // The planted defect treats a create call with an unknown outcome as finished.
     finds(
         &|model| {
             let creating = model.instances.values_mut().filter(|it| it.phase == Phase::Creating);

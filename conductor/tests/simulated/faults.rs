@@ -1,4 +1,4 @@
-//! Calls that fail.
+//! Changes during which calls fail.
 
 use ancor_conductor::change::Request;
 use ancor_conductor::{Error, query};
@@ -25,7 +25,7 @@ async fn a_create_that_fails_once_is_planned_around_and_leaves_no_orphan() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_instance_gets_a_second_try_then_another_takes_its_place_and_then_the_commit_gives_up() {
+async fn an_instance_gets_a_second_try_then_another_takes_its_place_and_then_the_commit_fails() {
     for (failures, is_same, succeeds) in [(1, true, true), (2, false, true), (9, false, false)] {
         let operator = Operator::on(Cloud::default());
         operator.cloud.state().faults = vec![("start", "db"); failures];

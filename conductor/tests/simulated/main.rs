@@ -50,7 +50,7 @@ roles:
     implementations: { it: { run: db } }
 ";
 
-/// Every role can reload, and each that is imported has two members.
+/// A spec in which every role can reload and every imported role has two members.
 const PAIRS: &str = "
 x-http: &http { http: { type: single_port, protocol: tcp } }
 roles:
@@ -126,7 +126,7 @@ impl Operator {
         operator
     }
 
-    /// With its roles of two members scaled to that from a `min` of one, so that they can shrink.
+    /// Deploys with the two-member roles scaled up from a `min` of one, so that they can shrink.
     async fn shrinkable(text: &str) -> Self {
         let operator = Self::with(&text.replace("min: 2", "min: 1")).await;
         for role in ["app", "db"].into_iter().filter(|it| !operator.machines(it).is_empty()) {

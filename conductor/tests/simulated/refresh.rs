@@ -1,4 +1,4 @@
-//! What a change does about instances, volumes and sites that are not as the model has them.
+//! How a change handles instances, volumes and sites that differ from the stored state.
 
 use std::sync::OnceLock;
 
@@ -69,7 +69,7 @@ async fn the_last_healthy_member_is_removed_only_once_another_serves() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn up_restarts_what_has_exited_and_replaces_only_what_a_restart_does_not_mend() {
+async fn up_restarts_what_has_exited_and_replaces_only_what_a_restart_does_not_fix() {
     let whole = Operator::with(PAIRS).await;
     for death in [Death::Exits, Death::ExitsForGood, Death::Hangs, Death::Vanishes] {
         for role in ["lb", "app", "db"] {
@@ -100,7 +100,7 @@ async fn up_fails_if_an_instance_stays_down_and_never_replaces_its_data() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_release_that_mends_a_role_is_not_blocked_by_that_roles_checks() {
+async fn a_release_that_repairs_a_role_is_not_blocked_by_that_roles_checks() {
     for death in [Death::ExitsForGood, Death::Hangs] {
         let operator = Operator::with(PAIRS).await;
         (0..2).for_each(|nth| drop(operator.lose("app", nth, death)));
@@ -187,7 +187,7 @@ async fn a_failed_replica_is_never_promoted() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cluster_with_a_member_down_mends_that_one_before_it_stops_another() {
+async fn a_cluster_with_a_member_down_repairs_that_one_before_it_stops_another() {
     let operator = Operator::with(CLUSTER).await;
     let dead = operator.lose("node", 2, Death::ExitsForGood);
     operator.cloud.state().calls_made.clear();
@@ -202,7 +202,7 @@ async fn a_cluster_with_a_member_down_mends_that_one_before_it_stops_another() {
 async fn a_drained_member_of_a_cluster_is_not_stopped_until_one_that_has_died_is_back() {
     let text = CLUSTER.replace("run: node", "run: node, drain: it");
     let whole = Operator::with(&text).await;
-    // The change plans again by itself, or is halted by the drain's failure and goes on later.
+    // The change either replans automatically, or halts when the drain fails and is resumed later.
     for is_halted in [false, true] {
         let (operator, pair) = (whole.copy(), OnceLock::new());
         operator.cloud.state().faults.extend(is_halted.then_some(("drain", "node")));
@@ -294,7 +294,7 @@ async fn a_site_that_does_not_answer_blocks_only_the_changes_that_need_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn of_two_environments_that_have_both_planned_on_a_sites_last_room_only_one_gets_it() {
+async fn of_two_environments_that_have_both_planned_on_a_sites_last_capacity_only_one_gets_it() {
     let (cloud, home) = (Cloud::default(), tempfile::tempdir().unwrap());
     let settings = "sites: { local: { provider: local, capacity: 1 } }";
     std::fs::write(home.path().join("ancor.yaml"), settings).unwrap();

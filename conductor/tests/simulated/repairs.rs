@@ -1,4 +1,4 @@
-//! The supervisor's rounds on a clock that the tests move: repair, the brake and lifetimes.
+//! Tests the supervisor's repairs, circuit breaker and lifetimes on a simulated clock.
 
 use ancor_compiler::name::RoleName;
 use ancor_compiler::plan::Waivers;
@@ -29,7 +29,7 @@ async fn a_member_that_has_exited_is_withdrawn_at_its_first_check_and_then_broug
     assert!(!it.state().members_of("lb").contains(&victim));
     assert_eq!(it.rounds(5).await, [Reconfigure, Repaired]);
     assert_eq!(it.operator.machines(""), machines);
-    it.assert_whole().await;
+    it.assert_converged().await;
     let history = query::list_history(&it.operator.context(), NAME).await.unwrap();
     assert!(
         history[1]
@@ -41,23 +41,23 @@ async fn a_member_that_has_exited_is_withdrawn_at_its_first_check_and_then_broug
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_goes_no_further_up_the_ladder_than_it_must() {
+async fn a_repair_escalates_no_further_than_needed() {
     let ladder = [Reconfigure, Restart, Replace];
     for (cure, rungs) in [("configure", 1), ("stop", 2), ("nothing", 3)] {
         let it = Supervised::with("min: 2").await;
         let victim = it.first("app");
         it.state().sicken(&victim, Some(cure));
         assert_eq!(
-            it.deeds(10).await,
+            it.instance_actions(10).await,
             [&[Failed, Withdraw], &ladder[..rungs], &[Repaired]].concat()
         );
         assert_eq!(it.operator.machines("app").contains(&victim), rungs < 3);
-        it.assert_whole().await;
+        it.assert_converged().await;
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_repair_that_fails_at_any_one_call_publishes_nothing_half_repaired_and_ends_whole() {
+async fn a_repair_that_fails_at_any_one_call_publishes_nothing_half_repaired_and_ends_healthy() {
     for keys in ["min: 2", "min: 1"].iter().flat_map(|min| {
         ["reconfigure", "restart", "replace"]
             .map(|it| format!("{min}; repair: {{ after: 1, actions: [{it}] }}"))
@@ -75,13 +75,13 @@ async fn a_repair_that_fails_at_any_one_call_publishes_nothing_half_repaired_and
             it.state().fail_at = Some(call);
             let kinds = it.rounds(12).await;
             assert!(it.state().fail_at.is_none() && kinds.contains(&Repaired));
-            it.assert_whole().await;
+            it.assert_converged().await;
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_plan_that_tells_the_importer_too_early_is_caught() {
+async fn a_plan_that_reconfigures_the_importer_too_early_is_caught() {
     let it = Supervised::with("min: 2; repair: { after: 1, actions: [replace] }").await;
     it.kill("app");
     it.rounds(1).await;
@@ -96,7 +96,7 @@ async fn a_plan_that_tells_the_importer_too_early_is_caught() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_step_that_keeps_failing_is_retried_ever_later_and_then_given_up() {
+async fn a_step_that_keeps_failing_is_retried_ever_later_and_then_abandoned() {
     for verb in ["create", "upload", "configure", "start", "ready"] {
         let it =
             Supervised::with("min: 2; repair: { after: 1, actions: [replace], retries: 2 }").await;
@@ -105,7 +105,7 @@ async fn a_step_that_keeps_failing_is_retried_ever_later_and_then_given_up() {
         it.state().lasting_faults.push((verb, "app"));
         let (mut tries, mut rest) = (Vec::new(), Vec::new());
         for round in 0..40 {
-            for kind in it.deeds(1).await {
+            for kind in it.instance_actions(1).await {
                 if kind == Replace { tries.push(round) } else { rest.push(kind) }
             }
             assert_eq!(it.state().members_of("lb"), [survivor.as_str()], "{verb}");
@@ -113,12 +113,12 @@ async fn a_step_that_keeps_failing_is_retried_ever_later_and_then_given_up() {
         assert_eq!((tries, rest), (vec![1, 4, 10], vec![Failed, Withdraw, GiveUp]), "{verb}");
         assert!(it.operator.machines("app").len() <= 2, "{verb} leaks");
 
-        // What is given up holds up no other change, and a user can try again.
+        // An abandoned repair blocks no other change, and a user can retry it.
         it.state().lasting_faults.clear();
         it.operator.ask(Request::AddInstance { role: "app" }).await.unwrap();
         it.operator.ask(Request::Repair).await.unwrap();
         assert_eq!(it.rounds(1).await, [Repaired]);
-        it.assert_whole().await;
+        it.assert_converged().await;
     }
 }
 
@@ -127,9 +127,9 @@ async fn a_dead_database_gets_no_app_server_repaired() {
     let it = Supervised::with("min: 2").await;
     let (apps, db) = (it.operator.machines("app"), it.first("db"));
     it.state().sicken(&db, Some("nothing"));
-    assert_eq!(it.deeds(12).await, [Failed, Reconfigure, Restart, Replace, Repaired]);
+    assert_eq!(it.instance_actions(12).await, [Failed, Reconfigure, Restart, Replace, Repaired]);
     assert_eq!(it.operator.machines("app"), apps);
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -143,7 +143,7 @@ async fn of_its_dependents_only_one_that_still_fails_is_repaired_after_it() {
     let failed: Vec<_> =
         decisions.iter().filter(|it| it.kind == Failed).map(|it| it.subject.clone()).collect();
     assert_eq!(failed, [it.first("db"), app]);
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -156,7 +156,7 @@ async fn replacements_that_fail_do_not_pile_up() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_is_given_up_or_never_repaired_holds_up_nothing_else() {
+async fn an_abandoned_or_skipped_repair_blocks_nothing_else() {
     for policy in ["never", "{ retries: 0 }"] {
         let operator = Operator::on(Cloud::default());
         operator
@@ -174,17 +174,17 @@ async fn what_is_given_up_or_never_repaired_holds_up_nothing_else() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_healthy_importer_that_cannot_be_told_is_reported_once() {
+async fn a_healthy_importer_that_cannot_be_reconfigured_is_reported_once() {
     let it = Supervised::with("min: 2").await;
     it.state().lasting_faults.push(("reload", "lb"));
     it.kill("app");
-    assert_eq!(it.deeds(60).await, [Failed, Withdraw, Reconfigure, Failed]);
+    assert_eq!(it.instance_actions(60).await, [Failed, Withdraw, Reconfigure, Failed]);
     it.state().lasting_faults.clear();
-    assert_eq!(it.deeds(100).await, [Repaired]);
+    assert_eq!(it.instance_actions(100).await, [Repaired]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dependency_that_is_given_up_excuses_no_member_whose_peer_is_healthy() {
+async fn an_abandoned_dependency_excuses_no_member_whose_peer_is_healthy() {
     let operator = Operator::on(Cloud::default());
     let spec =
         SPEC.replace("{ db: http }", "{ db: http, cache: { channels: [http], weak: true } }");
@@ -203,7 +203,7 @@ async fn a_dependency_that_is_given_up_excuses_no_member_whose_peer_is_healthy()
 }
 
 #[tokio::test(start_paused = true)]
-async fn everything_dying_at_once_is_braked_and_then_brought_back_in_place() {
+async fn everything_dying_at_once_trips_the_circuit_breaker_and_is_then_repaired_in_place() {
     let it = Supervised::with("min: 5").await;
     let machines = it.operator.machines("");
     machines.iter().for_each(|name| it.state().kill(name));
@@ -211,7 +211,7 @@ async fn everything_dying_at_once_is_braked_and_then_brought_back_in_place() {
     let kinds = it.rounds(12).await;
     assert!(kinds[0] == Release && !kinds.contains(&CircuitBreaker), "{kinds:?}");
     assert_eq!(it.operator.machines(""), machines);
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -224,16 +224,17 @@ async fn cut_off_from_most_it_touches_nothing_and_afterwards_repairs_a_true_fail
     assert_eq!((it.rounds(10).await, it.state().calls), (vec![], calls));
     it.state().lasting_faults.clear();
     assert_eq!(it.rounds(8).await, [Release, Failed, Withdraw, Reconfigure, Repaired]);
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
-/// The twin of the last: with too few for the brake, silence does get an instance replaced.
+/// The control for the previous test: when too few members are silent to trip the circuit breaker,
+/// a silent instance is replaced.
 #[tokio::test(start_paused = true)]
 async fn one_silent_member_is_replaced_but_a_list_is_never_emptied_for_silence() {
     let it = Supervised::with("min: 2").await;
     let (all, machines) = (it.copy(), it.operator.machines(""));
     all.state().lasting_faults.push(("exec", "app"));
-    assert_eq!(all.deeds(30).await, [Failed, Failed]);
+    assert_eq!(all.instance_actions(30).await, [Failed, Failed]);
     assert_eq!((all.operator.machines(""), all.state().members_of("lb").len()), (machines, 2));
 
     let silent = it.first("app");
@@ -256,10 +257,10 @@ async fn after_an_absence_old_checks_count_for_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_pause_and_a_policy_of_never_each_hold_it_back() {
     let paused = Supervised::with("min: 2").await;
-    paused.tell(Instruction::Pause).await.unwrap();
+    paused.instruct(Instruction::Pause).await.unwrap();
     paused.kill("app");
     assert_eq!(paused.rounds(10).await, []);
-    paused.tell(Instruction::Resume).await.unwrap();
+    paused.instruct(Instruction::Resume).await.unwrap();
     assert_eq!(paused.rounds(5).await, [Failed, Withdraw, Reconfigure, Repaired]);
 
     let never = Supervised::with("min: 2; repair: never").await;
@@ -285,7 +286,7 @@ async fn during_a_users_unfinished_change_it_withdraws_a_dead_member_and_repairs
     it.operator.ask(Request::Commit).await.unwrap();
     it.rounds(10).await;
     assert_eq!(it.operator.machines("db").len(), 2);
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -315,7 +316,7 @@ async fn a_master_is_restarted_first_and_failed_over_only_if_that_cannot_help() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn once_the_brake_is_released_members_that_still_run_are_repaired_in_waves() {
+async fn once_the_circuit_breaker_resets_members_that_still_run_are_repaired_in_waves() {
     let it = Supervised::with("min: 8; repair: { actions: [restart] }").await;
     let apps = it.operator.machines("app");
     apps.iter().for_each(|name| it.state().sicken(name, Some("stop")));
@@ -328,11 +329,11 @@ async fn once_the_brake_is_released_members_that_still_run_are_repaired_in_waves
     waves.retain(|it| *it > 0);
     assert!(waves[0] == 2 && waves.iter().all(|it| *it <= 5), "{waves:?}");
     assert_eq!(it.operator.machines("app"), apps);
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_flapping_check_does_not_keep_the_brake_on() {
+async fn one_flapping_check_does_not_keep_the_circuit_breaker_tripped() {
     let it = Supervised::with("min: 8").await;
     let apps = it.operator.machines("app");
     apps[..6].iter().for_each(|name| it.state().kill(name));
@@ -352,12 +353,12 @@ async fn data_without_a_volume_is_never_replaced_and_one_that_recovers_joins_aga
     let it = Supervised { operator, now: Timestamp::now().into() };
     let db = it.first("db");
     it.state().sicken(&db, Some("nothing"));
-    let kinds = it.deeds(40).await;
+    let kinds = it.instance_actions(40).await;
     assert!(kinds.ends_with(&[Restart, GiveUp]) && !kinds.contains(&Replace), "{kinds:?}");
     it.state().sicken(&db, None);
     assert!(it.rounds(10).await.contains(&Repaired));
     assert_eq!(it.first("db"), db);
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -367,7 +368,7 @@ async fn on_demand_it_climbs_the_ladder_in_one_go_and_says_what_is_left() {
     let victim = it.first("app");
     it.state().sicken(&victim, Some("nothing"));
     it.operator.ask(Request::Repair).await.unwrap();
-    it.assert_whole().await;
+    it.assert_converged().await;
 
     let silent = it.first("app");
     it.state().lasting_faults.push(("exec", silent.clone().leak()));
@@ -375,7 +376,7 @@ async fn on_demand_it_climbs_the_ladder_in_one_go_and_says_what_is_left() {
     assert!(error.contains(&silent) && error.contains("--force"), "{error}");
     it.operator.waivers = Waivers { force: true, ..Waivers::default() };
     it.operator.ask(Request::Repair).await.unwrap();
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -401,17 +402,17 @@ async fn a_rotation_whose_replacement_fails_leaves_the_old_instances_serving() {
     it.state().lasting_faults.clear();
     it.rounds(3).await;
     assert!(it.operator.machines("app").iter().all(|it| !old.contains(it)));
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_environment_is_removed_only_after_a_warning_that_leaves_time_to_extend_it() {
     let it = Supervised::with("min: 2").await;
     let expire = |after: &str| Instruction::Expire { after: after.into() };
-    assert!(matches!(it.tell(expire("soon")).await, Err(Error::Malformed(_))));
-    it.tell(expire("2m")).await.unwrap();
+    assert!(matches!(it.instruct(expire("soon")).await, Err(Error::Malformed(_))));
+    it.instruct(expire("2m")).await.unwrap();
     assert_eq!(it.rounds(11).await, [Expiring]);
-    it.tell(Instruction::Extend { by: "3h".into() }).await.unwrap();
+    it.instruct(Instruction::Extend { by: "3h".into() }).await.unwrap();
     assert_eq!(it.rounds(10).await, []);
 
     // The warning is late, so the removal is too.
@@ -443,11 +444,11 @@ async fn the_history_of_checks_is_bounded() {
 async fn a_clock_that_is_set_back_delays_no_repair() {
     let it = Supervised::with("min: 2; repair: { actions: [restart] }").await;
     it.kill("app");
-    assert_eq!(it.deeds(3).await, [Failed, Withdraw, Restart, Repaired]);
+    assert_eq!(it.instance_actions(3).await, [Failed, Withdraw, Restart, Repaired]);
     it.pass(SignedDuration::from_hours(-1));
     it.kill("app");
-    assert_eq!(it.deeds(8).await, [Failed, Withdraw, Restart, Repaired]);
-    it.assert_whole().await;
+    assert_eq!(it.instance_actions(8).await, [Failed, Withdraw, Restart, Repaired]);
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -457,7 +458,7 @@ async fn a_silent_member_is_not_replaced_while_its_cloud_reports_a_passing_state
     it.state().lasting_faults.push(("exec", name));
     let (site, subject, detail) = ("local".into(), name.into(), "its server is REBOOT".into());
     it.state().drift.push(Drift { site, kind: DriftKind::Transient, subject, detail });
-    assert_eq!(it.deeds(40).await, [Failed, Withdraw]);
+    assert_eq!(it.instance_actions(40).await, [Failed, Withdraw]);
     it.state().drift.clear();
-    assert!(it.deeds(10).await.contains(&Replace));
+    assert!(it.instance_actions(10).await.contains(&Replace));
 }

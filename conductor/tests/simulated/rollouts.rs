@@ -50,7 +50,7 @@ async fn on_failure_rollback_undoes_the_rollout_and_still_fails() {
     }
 }
 
-/// The clock is the test's own, and moves only while everything waits.
+/// The clock is simulated, and advances only while all tasks are waiting.
 #[tokio::test(start_paused = true)]
 async fn by_default_only_a_canary_is_watched_and_a_first_deployment_does_not_wait() {
     let with_ready = |text: &str| text.replace("run: ", "ready: x, run: ");

@@ -53,7 +53,7 @@ impl Bench {
         Self::new(TRACKING, "2027-01-04T00:00Z").await
     }
 
-    /// `load` is the whole role's.
+    /// `load` is the total load on the role, not the load per instance.
     async fn run(&mut self, minutes: usize, mut load: impl FnMut() -> f64) {
         let settings =
             &SupervisorConfig { interval: Duration::from_secs(60), ..SupervisorConfig::default() };
@@ -109,7 +109,7 @@ impl Bench {
     }
 }
 
-/// Seeded, and spread evenly to either side.
+/// Seeded noise, distributed evenly around zero.
 fn noise(around: f64, spread: f64) -> impl FnMut() -> f64 {
     let mut state = 7u64;
     move || {
@@ -119,7 +119,7 @@ fn noise(around: f64, spread: f64) -> impl FnMut() -> f64 {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_grows_quickly_up_to_its_max_and_shrinks_slowly_to_its_min() {
+async fn a_role_grows_quickly_up_to_its_max_and_shrinks_slowly_to_its_min() {
     let mut it = Bench::tracking().await;
     it.run(30, || 500.0).await;
     it.run(200, || 0.0).await;
@@ -202,7 +202,7 @@ async fn schedules_follow_the_wall_clock_across_both_changes_of_daylight_saving(
     let cases: [(_, _, &[&str]); 4] = [
         ("0 8", "2027-03-27T00:00Z", &["27T07:00 5", "27T09:00 2", "28T06:00 5", "28T08:00 2"]),
         ("0 8", "2027-10-30T00:00Z", &["30T06:00 5", "30T08:00 2", "31T07:00 5", "31T09:00 2"]),
-        // 02:30 does not come on the one day, and comes twice on the other.
+        // Daylight saving skips 02:30 on one day and repeats it on the other.
         ("30 2", "2027-03-27T00:00Z", &["27T01:30 5", "27T03:30 2", "28T01:00 5", "28T03:00 2"]),
         ("30 2", "2027-10-30T00:00Z", &["30T00:30 5", "30T02:30 2", "31T00:30 5", "31T02:30 2"]),
     ];

@@ -1,4 +1,4 @@
-//! An environment whose supervisor holds its rounds when a test says so.
+//! An environment in which the test decides when each supervisor round runs.
 
 use std::cell::Cell;
 
@@ -12,7 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::cloud::{Cloud, Death};
 use crate::{NAME, Operator, SPEC};
 
-/// The default.
+/// The supervisor's default interval.
 pub const INTERVAL: SignedDuration = SignedDuration::from_secs(10);
 
 pub struct Supervised {
@@ -21,7 +21,7 @@ pub struct Supervised {
 }
 
 impl Supervised {
-    /// With these keys in place of the `min` of `app`.
+    /// Replaces the `min` of `app` with the given keys.
     pub async fn with(keys: &str) -> Self {
         let operator = Operator::on(Cloud::default());
         let spec = SPEC
@@ -41,7 +41,7 @@ impl Supervised {
         self.rounds_with(count, |_| {}).await
     }
 
-    /// Each round is a new server's, so all that counts is in the store.
+    /// Each round runs as if in a new server, so only state in the store carries over.
     pub async fn rounds_with(&self, count: usize, edit: impl Fn(&mut Change)) -> Vec<DecisionKind> {
         let mut kinds = Vec::new();
         for _ in 0..count {
@@ -64,8 +64,8 @@ impl Supervised {
         kinds
     }
 
-    /// Only what it has done to instances.
-    pub async fn deeds(&self, count: usize) -> Vec<DecisionKind> {
+    /// Returns only the supervisor's actions on instances.
+    pub async fn instance_actions(&self, count: usize) -> Vec<DecisionKind> {
         let mut kinds = self.rounds(count).await;
         kinds.retain(|it| !matches!(it, DecisionKind::Wait | DecisionKind::Settle));
         kinds
@@ -95,13 +95,13 @@ impl Supervised {
         name
     }
 
-    pub async fn tell(&self, instruction: Instruction) -> Result<()> {
+    pub async fn instruct(&self, instruction: Instruction) -> Result<()> {
         supervisor::instruct(&self.operator.context(), NAME, &instruction, self.now.get())
             .await
             .map(drop)
     }
 
-    pub async fn assert_whole(&self) {
+    pub async fn assert_converged(&self) {
         self.state().dangling.clear();
         assert_eq!(self.operator.discrepancies().await, [""; 0]);
         assert_eq!(self.state().premature, [""; 0]);

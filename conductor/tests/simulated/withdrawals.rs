@@ -1,6 +1,7 @@
-//! A dead member leaves its importers' lists whatever else is going on, also where they must restart for that.
+//! A dead member is withdrawn from its importers' lists whatever else is running, even if the
+//! importers must restart.
 //!
-//! Each test keeps some other work from ending until the lists are correct.
+//! Each test blocks some other work until the lists are correct.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -49,7 +50,7 @@ fn both() -> [String; 2] {
     [RELOADING.into(), restarting()]
 }
 
-/// The clock is the test's own, so this is no limit on the machine's speed.
+/// The clock is simulated, so the deadline does not depend on the machine's speed.
 async fn until(what: &str, holds: impl Fn() -> bool) {
     for _ in 0..200 {
         if holds() {
@@ -67,7 +68,7 @@ impl Supervised {
         it
     }
 
-    /// With a change of the user's that has failed.
+    /// Sets up an environment in which a user's change has failed.
     async fn unfinished(text: &str) -> Self {
         let it = Self::of(text).await;
         it.state().lasting_faults.push(("create", "job"));
@@ -113,7 +114,7 @@ impl Supervised {
         outcome
     }
 
-    /// No importer has ever named a member that was down, other than these.
+    /// Asserts that no importer ever listed a member that was down, except for the given members.
     #[track_caller]
     fn assert_only_named(&self, victims: &[&str]) {
         let mut dangling = self.state().dangling.clone();
@@ -130,12 +131,12 @@ impl Supervised {
 
     async fn assert_recovers(&self) {
         self.rounds(8).await;
-        self.assert_whole().await;
+        self.assert_converged().await;
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_does_not_wait_for_an_unfinished_change() {
+async fn a_withdrawal_does_not_wait_for_an_unfinished_change() {
     for text in both() {
         let it = Supervised::unfinished(&text).await;
         let victim = it.first("db");
@@ -163,7 +164,7 @@ async fn the_old_members_of_a_failed_rollout_restart_with_the_code_that_they_hav
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_does_not_wait_for_a_slow_step_or_for_an_image() {
+async fn a_withdrawal_does_not_wait_for_a_slow_step_or_for_an_image() {
     for text in both() {
         for (verb, name) in [("start", "job"), ("prepare", "")] {
             let it = Supervised::of(&text).await;
@@ -177,7 +178,7 @@ async fn it_does_not_wait_for_a_slow_step_or_for_an_image() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_does_not_wait_for_the_checks_before_a_change() {
+async fn a_withdrawal_does_not_wait_for_the_checks_before_a_change() {
     let it = Supervised::of(RELOADING).await;
     let (job, victim) = (it.first("job"), it.first("db"));
     // Planning checks it three times.
@@ -191,11 +192,11 @@ async fn it_does_not_wait_for_the_checks_before_a_change() {
     };
     let (outcome, ()) = tokio::join!(it.operator.up(RELOADING), meanwhile);
     outcome.unwrap();
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_does_not_wait_for_the_checks_after_a_change() {
+async fn a_withdrawal_does_not_wait_for_the_checks_after_a_change() {
     for text in both() {
         let it = Supervised::of(&text).await;
         let (cloud, victim) = (&it.operator.cloud, it.first("db"));
@@ -229,7 +230,7 @@ async fn an_old_member_that_dies_during_a_rollout_is_withdrawn_before_its_turn()
     it.delay("start", "app");
     let text = RELOADING.replace("run: app", "run: app2");
     it.lose_during("app", it.operator.up(&text)).await.unwrap();
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -269,7 +270,7 @@ async fn an_importer_that_is_being_watched_gets_its_list_and_then_its_whole_watc
     let text = text.replace("one", "two");
     tokio::join!(it.operator.up(&text), meanwhile).0.unwrap();
     assert!(began.elapsed() > Duration::from_mins(15), "{:?}", began.elapsed());
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -290,7 +291,7 @@ async fn a_slow_step_on_one_importer_holds_up_only_that_importer() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_does_not_wait_for_a_failover_where_that_has_no_step_for_the_importer() {
+async fn a_withdrawal_does_not_wait_for_a_failover_where_that_has_no_step_for_the_importer() {
     let text = REPLICATED.replace(
         "  app:\n",
         "  lb: { imports: { app: http }, implementations: { it: { run: lb, reload: hup } } }
@@ -298,7 +299,7 @@ async fn it_does_not_wait_for_a_failover_where_that_has_no_step_for_the_importer
     min: 2
     exports: { http: { type: single_port, protocol: tcp } }\n",
     );
-    // These serve something with no master too.
+    // In this spec, the instances keep serving even without a master.
     let text =
         text.replace("    imports: { db: sql }\n    impl", "    imports: { cache: sql }\n    impl");
     let text = text.replace("  db: {", "  cache: {").replace("{ db: sql }", "{ cache: sql }");
@@ -315,7 +316,7 @@ async fn it_does_not_wait_for_a_failover_where_that_has_no_step_for_the_importer
     assert_eq!(it.state().serving().len(), 5);
 }
 
-/// A person who says `continue` only once this is true.
+/// A debugger user who answers `continue` only once the condition is true.
 struct Absent(watch::Receiver<bool>);
 
 #[async_trait]
@@ -332,7 +333,7 @@ impl StepController for Absent {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_does_not_wait_for_a_debugger_that_is_paused() {
+async fn a_withdrawal_does_not_wait_for_a_debugger_that_is_paused() {
     for text in both() {
         let (it, (is_back, back)) = (Supervised::of(&text).await, watch::channel(false));
         let (context, controller) = (it.operator.context(), Absent(back));
@@ -348,7 +349,7 @@ async fn it_does_not_wait_for_a_debugger_that_is_paused() {
         };
         tokio::join!(change.run(&controls), meanwhile).0.unwrap();
         it.assert_only_named(&[&victim]);
-        it.assert_whole().await;
+        it.assert_converged().await;
     }
 }
 
@@ -471,7 +472,7 @@ async fn lose_at_any_time(role: &str, text: &str, edited: &str) {
             break;
         }
         println!("{victim} has died after {second} s: {:?}", outcome.as_ref().err());
-        // A member that has the new data is the change's own failure.
+        // If the dead member already had the new data, its death counts as a failure of the change.
         if outcome.is_err() {
             it.operator.ask(Request::Commit).await.unwrap();
         }
@@ -501,7 +502,7 @@ async fn a_death_at_any_time_in_a_change_that_restarts_the_importers_itself_harm
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_death_that_not_every_importer_can_be_told_of_does_not_fail_the_change() {
+async fn a_death_that_cannot_reach_every_importer_does_not_fail_the_change() {
     // The only `lb` cannot restart, so no `app` can.
     let stuck = restarting().replace("lb, reload: hup", "lb");
     let with_reader = format!(
@@ -536,7 +537,7 @@ async fn the_death_of_a_member_that_a_rollback_removes_does_not_stop_the_rollbac
         it.state().delays.clear();
     };
     tokio::join!(it.operator.ask(crate::ROLLBACK), meanwhile).0.unwrap();
-    it.assert_whole().await;
+    it.assert_converged().await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -14,7 +14,7 @@ use crate::support::server::Api;
 pub const TAB: &str = "\u{e004}";
 pub const ENTER: &str = "\u{e007}";
 
-/// What makes a page hard to use, whatever it shows.
+/// A script that finds usability problems on any page.
 const AUDIT: &str = include_str!("audit.js");
 
 pub struct Browser {
@@ -58,7 +58,7 @@ impl Browser {
         this
     }
 
-    /// It uses only the keyboard.
+    /// Signs in using only the keyboard.
     pub fn signed_in(api: &Api) -> Self {
         let this = Self::new(&api.url);
         this.open("/");
@@ -90,7 +90,7 @@ impl Browser {
         self.call("/goog/cdp/execute", json!({ "cmd": command, "params": params }))
     }
 
-    /// A path of the server, or a whole URL.
+    /// Opens a path on the server or a full URL.
     pub fn open(&self, path: &str) {
         let base = if path.starts_with('/') { self.base.as_str() } else { "" };
         self.call("/url", json!({ "url": format!("{base}{path}") }));
@@ -186,7 +186,7 @@ impl Browser {
         self.keys(ENTER);
     }
 
-    /// Since it was last asked for.
+    /// Returns the console messages since the previous call.
     pub fn console(&self) -> Vec<String> {
         let entries = self.call("/se/log", json!({ "type": "browser" }));
         entries

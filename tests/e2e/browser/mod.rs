@@ -8,7 +8,8 @@ mod safety;
 use crate::support::server::Server;
 use crate::support::{Home, supervised};
 
-/// With a supervisor that checks often. Bound in this order, the server is dropped before its home.
+/// Starts a server whose supervisor checks often. Bind the results in this order, so that the
+/// server is dropped before its home.
 fn served() -> (Home, Server) {
     let home = Home::new();
     supervised::configure(&home, "interval: 1s");

@@ -69,7 +69,7 @@ fn an_operator_fixes_a_spec_reviews_commits_and_sees_the_new_instance_turn_healt
     browser.audit("environment-changing");
     browser.eval(&format!("document.querySelector('{chip}').focus()"));
     std::fs::remove_file(home.path("hold")).unwrap();
-    // The focus would not outlive a reload.
+    // A page reload would lose the focus.
     browser.has(&format!("{chip}.healthy:focus"));
     browser.sees("6 healthy");
     browser.audit("environment");

@@ -87,7 +87,7 @@ fn a_requester_gets_a_url_that_answers_through_an_approval_and_reaches_nothing_e
     assert!(browser.text().contains(&id) && !browser.text().contains(&theirs));
     browser.audit("requests");
 
-    // From its own pages, so that only the token is in the way.
+    // The requests come from the dashboard's own pages, so only the token can cause a refusal.
     let before = (home.json("template requests"), home.list("template"), home.list("environment"));
     let status = |method: &str, path: &str, body: &str| {
         let body = if method == "GET" {

@@ -7,7 +7,8 @@ use super::served;
 use crate::server::templates::{SPEC, publish};
 use crate::support::assert_has;
 
-/// It would leave any attribute, text area or title. The audit looks for its element.
+/// If unescaped, this markup would break out of any attribute, text area or title. The audit looks
+/// for its element.
 const MARKUP: &str = "\"'></textarea></title><planted>`<planted>`{{x}}";
 
 #[test]
@@ -82,7 +83,7 @@ fn markup_shows_as_text_everywhere() {
         &["<planted>", "[secret]"],
     );
 
-    // The audit can fail.
+    // Show that the audit is able to fail.
     browser.eval(
         "document.body.append(document.createElement('planted'), document.createElement('input'))",
     );
@@ -104,7 +105,8 @@ fn another_site_changes_nothing_and_the_policy_lets_no_other_code_run() {
         let exports = json!({ "http": { "type": "single_port", "protocol": "tcp" } });
         json!({ "exports": exports, "implementations": { "it": { "files": "site", "run": site(address), "ready": format!("python3 -c \"import socket; socket.create_connection(('{address}', $ANCOR_PORT_HTTP))\"") } } })
     };
-    // The cookie goes along with a form from the second, which differs only in its port.
+    // The browser sends the cookie with a form from the second site, which differs only in its
+    // port.
     home.up(
         &json!({ "roles": { "far": role("$ANCOR_IP"), "near": role("127.0.0.1") } }).to_string()
     );

@@ -52,7 +52,7 @@ impl Region {
         home
     }
 
-    /// What the code puts in `printed`, or else a census.
+    /// Runs boto3 code and returns the value that it assigns to `printed`, or else a census.
     pub fn boto(&self, code: &str) -> Value {
         let mut scratch = Home::new();
         self.admit(&mut scratch);

@@ -1,5 +1,5 @@
-//! EC2's options, its networks, and its ways of being late. Where moto lacks a call or a behaviour, the proxy
-//! gives the answer that AWS documents.
+//! Tests EC2's options, networks and delayed answers. Where moto lacks a call or a behaviour, the
+//! proxy gives the answer that AWS documents.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -116,7 +116,7 @@ printed = {{'in': ec2.describe_nat_gateways(NatGatewayIds=gateways)['NatGateways
 
 #[test]
 #[ignore = "needs moto"]
-fn it_outwaits_what_is_not_known_yet_and_tries_another_zone() {
+fn the_provider_waits_for_new_resources_to_appear_and_tries_another_zone() {
     let region = Region::new("ap-southeast-2");
     let (mut home, before) = (region.home(&region.site()), region.census());
     let proxy = Proxy::start(&mut home, "127.0.0.1");

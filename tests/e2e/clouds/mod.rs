@@ -18,7 +18,8 @@ use crate::support::kills::is_killed;
 use crate::support::{Home, Instance, assert_has, block_on, conformance, provided, succeeded};
 use proxy::Proxy;
 
-/// The names, or other marks, of all that a tenant has, by kind, as the cloud's own client lists them.
+/// The names or other identifiers of all of a tenant's resources, by kind, as the cloud's own
+/// client lists them.
 type Census = BTreeMap<String, Vec<String>>;
 
 /// The paper's eCommerce topology, on images that need no login.
@@ -70,7 +71,8 @@ fn field(rows: &[Value], key: &str) -> Vec<String> {
     sorted(rows.iter().filter_map(|it| it[key].as_str()))
 }
 
-/// Exactly what the environment calls for, over what the tenant had `before`. A rule is `ROLE PORT SOURCE`.
+/// Asserts that the tenant has exactly the environment's resources in addition to those it had
+/// `before`. A rule is written `ROLE PORT SOURCE`.
 #[track_caller]
 fn assert_exact(home: &Home, before: &Census, now: Census) {
     let (instances, volumes) = (home.list("instance"), home.list("volume"));
@@ -185,7 +187,8 @@ fn faults_and_kills_leave_no_duplicate_and_no_orphan(
     proxy.assert_every_fault_was_met();
 }
 
-/// Credentials come from the process's variables, so the test runs again in one that has the home's.
+/// Credentials come from environment variables, so the test reruns itself in a process that has the
+/// home's variables.
 fn conforms(test: &str, home: impl FnOnce() -> Home) {
     match std::env::var_os("CONFORMING_SITE") {
         Some(path) => block_on(conformance::provider(

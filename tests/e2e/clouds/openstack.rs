@@ -10,7 +10,7 @@ use crate::support::lab::{self, inside};
 use crate::support::load::get;
 use crate::support::{Home, assert_has, eventually, failed, succeeded};
 
-/// One of the lab's facts.
+/// Returns a value that the lab reports about itself.
 pub fn lab(fact: &str) -> String {
     lab::shared("openstack")[fact].as_str().unwrap().into()
 }
@@ -54,7 +54,8 @@ impl Project {
              OS_USER_DOMAIN_NAME=Default OS_PROJECT_DOMAIN_NAME=Default",
             self.0
         );
-        // Its own list of rules stops at a page that Neutron has left short, so those come with their groups.
+        // The client's rule listing stops early when Neutron returns a short page, so the rules are
+        // read from their groups.
         let script = r#"
 import json, shlex, sys, openstack
 from openstackclient.shell import main
@@ -278,7 +279,7 @@ roles:
     assert_eq!(home.drift(), [format!("failed {}", new.name())]);
     inside(&guest, "mount -t tmpfs stand-in /srv/data");
     home.up(&spec.replace("1GiB", "2GiB"));
-    // What a boot runs mounts the disk again.
+    // The commands that run at boot mount the disk again.
     inside(&guest, "umount /srv/data && systemctl start ancor-volumes");
     assert_eq!(
         succeeded(home.exec(&new, "df -h --output=size /srv/data | tail -n 1")).trim(),
@@ -305,7 +306,7 @@ mod extended {
         site["tags"] = json!({ "team": "web" });
         let mut home = project.home(&site);
         let proxy = Proxy::start(&mut home, &lab("address"));
-        // Somebody else's, with a name of ours.
+        // Create a resource that is not ancor's but has a name that ancor uses.
         project.client(&[
             "network create ancor-production-cloud-network -f json",
             "volume create --size 1 theirs -f json",

@@ -1,4 +1,4 @@
-//! Nothing is deleted because of an answer of OpenStack's that is empty, passing, late or unknown.
+//! ancor deletes nothing because of an empty, transient, late or unknown answer from OpenStack.
 
 use serde_json::{Value, json};
 
@@ -61,7 +61,8 @@ fn no_server_is_deleted_for_a_backup_a_reboot_a_short_listing_or_an_unconfirmed_
     assert_kept(&home, &proxy, &unknown);
     set_server("task_state = null");
 
-    // A cell that is down is left out of a listing. Nova may or may not tell of one of its servers.
+    // Nova omits an unavailable cell from listings, and may or may not report a server in that
+    // cell.
     for (tells, drift) in [(true, &[][..]), (false, &unknown)] {
         proxy.rewrite(move |request, send| match request.strip_prefix("GET /v2.1/servers/") {
             Some(rest) if rest.starts_with("detail") => answer("200 OK", r#"{"servers": []}"#),
@@ -71,7 +72,8 @@ fn no_server_is_deleted_for_a_backup_a_reboot_a_short_listing_or_an_unconfirmed_
         assert_kept(&home, &proxy, drift);
     }
 
-    // Its port now belongs to a stranger's server, and then to one that has been deleted and can be restored.
+    // The port now belongs to an unrelated server, and then to a deleted server that can still be
+    // restored.
     for (server, kind) in [
         (json!({ "status": "ACTIVE", "metadata": {} }), "transient"),
         (json!({ "status": "SOFT_DELETED", "metadata": { "ancor": mark } }), "missing"),
@@ -155,7 +157,7 @@ fn the_region_a_hidden_image_and_anti_affinity_are_honoured() {
     assert_eq!(groups(), 0);
 }
 
-/// These wait out the provider's whole patience.
+/// These tests wait for the provider's full timeout.
 mod extended {
     use super::*;
 

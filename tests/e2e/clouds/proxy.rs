@@ -8,12 +8,12 @@ use std::thread;
 
 use crate::support::Home;
 
-/// Given a request and a way to send it on, the answer.
+/// Produces the response, given a request and a function that forwards it.
 type Rewrite = Arc<dyn Fn(&str, &dyn Fn() -> String) -> String + Send + Sync>;
 
 #[derive(Default)]
 struct State {
-    /// Of a generator with a fixed seed, while faults are on.
+    /// The state of a seeded random generator, while faults are enabled.
     dice: Option<u64>,
     rewrite: Option<Rewrite>,
     page: Option<usize>,
@@ -54,7 +54,7 @@ impl Proxy {
         self.0.lock().unwrap().page = Some(size);
     }
 
-    /// Those since the last call.
+    /// Returns the requests received since the previous call.
     pub fn requests(&self) -> Vec<String> {
         std::mem::take(&mut self.0.lock().unwrap().requests)
     }
@@ -126,7 +126,8 @@ fn serve(mut client: TcpStream, host: &str, state: &Mutex<State>) -> Option<()> 
             request.starts_with("POST /v2.1/servers ") || request.contains("Action=RunInstances");
         let makes = (method == "POST" && !request.contains("Action=Describe"))
             && !request.contains("/auth/tokens");
-        // Half of what makes something is carried out with its answer lost.
+        // For half of the failing create requests, the request is carried out and only the response
+        // is lost.
         let fault = state.dice.and_then(|it| match (it >> 33) % 32 {
             0 => Some("429"),
             1 => Some("500"),

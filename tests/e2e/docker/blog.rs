@@ -1,4 +1,5 @@
-//! The blog, through its whole life. It takes a minute to deploy, so the parts share one.
+//! Tests the blog example from deployment to removal. Deploying takes a minute, so all parts share
+//! one deployment.
 
 use std::process::Output;
 use std::time::Duration;
@@ -18,7 +19,7 @@ const SLOW: Post = Post { pause: Duration::from_millis(1500), ..FAST };
 
 #[test]
 #[ignore = "needs Docker"]
-fn it_serves_is_firewalled_changes_under_load_and_is_removed() {
+fn a_deployment_serves_is_firewalled_changes_under_load_and_is_removed() {
     let home = home_on_shared_image("");
     home.ok("init blog .");
     let awkward = "it's \"a\" \\\\ $x %{y}";

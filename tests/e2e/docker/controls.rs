@@ -1,5 +1,6 @@
-//! The library's classes and control scripts against the real services, in states that a deployment reaches
-//! only by accident. The servers are bare containers that share one loopback, so nothing is deployed.
+//! Tests the library's classes and control scripts against the real services, in states that a
+//! deployment reaches only by accident. The servers are plain containers that share one loopback
+//! interface, so nothing is deployed.
 
 use std::process::{Command, Output};
 
@@ -16,7 +17,7 @@ const OWN_PASSWORD: &str = r#"it's "a" \ $x"#;
 
 struct Server {
     container: String,
-    /// From 1. It gives the server its address and its port.
+    /// The server's number, starting at 1, which determines its address and port.
     number: u16,
 }
 
@@ -138,7 +139,7 @@ fn a_mariadb_replica_loses_nothing_when_it_is_seeded_or_promoted() {
     let open = json!({ "exports": { "querying": { "port": 5001 } } });
     let refusal = failed(master.apply("role::ecommerce::db_master::default", open));
     assert_has(&refusal, &["this role has no password", "profile::mariadb::password"]);
-    // Its own password wins over its channel's, which its replica is given too.
+    // The server's own password overrides the channel's password, which its replica also receives.
     let data = json!({ "exports": { "querying": master.channel() }, "profile::mariadb::password": OWN_PASSWORD });
     succeeded(master.apply("role::ecommerce::db_master::default", data));
     master.mariadb("CREATE TABLE t (n INT PRIMARY KEY); CREATE PROCEDURE answer() SELECT 42");
@@ -202,7 +203,7 @@ fn a_seed_has_the_routines_and_keeps_each_copy_of_what_it_replaces(
 
 #[test]
 #[ignore = "needs Docker"]
-fn a_postgresql_replica_goes_on_from_its_disk_or_else_keeps_each_copy() {
+fn a_postgresql_replica_resumes_from_its_disk_or_else_keeps_each_copy() {
     let master = Server::first();
     succeeded(
         master.apply("role::postgresql::master", json!({ "exports": { "sql": master.channel() } })),

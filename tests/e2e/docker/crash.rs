@@ -10,9 +10,9 @@ use std::time::Duration;
 use crate::support::supervised::{self, await_decision, decisions};
 use crate::support::{Home, eventually, succeeded};
 
-/// `processes` is a pattern for the names of those to kill.
-/// `write` returns the id of a row that the application has acknowledged. The supervisor must restart the
-/// master, and not fail it over. Returns the ids from before, during and after that.
+/// Kills the master's processes whose names match `processes`. The supervisor must restart the
+/// master and must not fail over. `write` returns the id of a row that the application has
+/// acknowledged. Returns the ids written before, during and after the crash.
 pub fn writes_across_a_crash(
     home: &Home,
     (role, processes): (&str, &str),

@@ -1,4 +1,4 @@
-//! The paper's eCommerce system, through its whole life. The parts share one deployment.
+//! Tests the paper's eCommerce system from deployment to removal. All parts share one deployment.
 
 use std::collections::BTreeSet;
 use std::io::Read;
@@ -35,8 +35,8 @@ local log = io.open("statuses", "a")
 log:setvbuf("line")
 response = function(status) log:write(status .. "\n") end"#;
 
-/// Flat out, wrk takes most of a small machine, and a change lasts several times as long. So its
-/// connections rest between requests, unless `ANCOR_FULL_LOAD` is set.
+/// At full speed, wrk uses most of a small machine and a change takes several times as long. So its
+/// connections pause between requests, unless `ANCOR_FULL_LOAD` is set.
 const REST: &str = "\ndelay = function() return math.random(2000) end";
 
 fn is_full_load() -> bool {
@@ -45,7 +45,7 @@ fn is_full_load() -> bool {
 
 #[test]
 #[ignore = "needs Docker and wrk"]
-fn it_takes_orders_through_scaling_a_failover_and_another_balancer() {
+fn the_shop_takes_orders_through_scaling_a_failover_and_another_balancer() {
     let (home, began) = (home_on_shared_image(""), Instant::now());
     home.ok("init ecommerce .");
     home.ok("up ecommerce.yaml --yes --retries 0");
@@ -58,12 +58,12 @@ fn it_takes_orders_through_scaling_a_failover_and_another_balancer() {
     replacing_the_master_loses_no_order(&home);
     killing_the_masters_process_loses_no_order(&home);
     if is_extended() {
-        the_supervisor_mends_an_app_and_fails_a_lost_master_over(&home);
+        the_supervisor_repairs_an_app_and_fails_a_lost_master_over(&home);
         one_edit_each_brings_haproxy_and_ansible(&home);
     }
     no_password_is_shown_or_given_to_a_balancer(&home);
     if is_extended() {
-        its_orders_outlive_the_environment(&home);
+        the_shops_orders_outlive_the_environment(&home);
     }
     a_demotion_holds_only_for_its_own_instance(&home);
 }
@@ -115,9 +115,10 @@ fn await_answers(home: &Home, count: usize) {
     eventually(|| answers() >= before + count);
 }
 
-/// With the paper's 4 threads and 40 connections, which are under way before the change begins. The
-/// timeout is longer than the balancers' own, so a request that hangs is reported as their error, and one
-/// that a busy machine holds up is not reported. Returns wrk's report.
+/// Runs a change under wrk, with the paper's 4 threads and 40 connections, and returns wrk's
+/// report. The load starts before the change. wrk's timeout is longer than the balancers', so a
+/// hung request shows as a balancer error, while a request that a busy machine delays is not
+/// reported.
 fn under_wrk(home: &Home, name: &str, change: impl FnOnce()) -> String {
     let rest = if is_full_load() { "" } else { REST };
     home.write("mix.lua", &[MIX, rest].concat());
@@ -155,7 +156,7 @@ fn the_papers_experiments_fail_no_request(home: &Home) {
     }
     let answers = if is_full_load() { 4000 } else { 200 };
     let mut reports = vec![under_wrk(home, "baseline", || await_answers(home, answers))];
-    // wrk's requests are over in an instant. These are under way at every step.
+    // wrk's requests finish instantly, so add slow requests that are in flight during every step.
     let failures = during(&home.endpoint(), &[SLOW_ORDER; 2], || {
         reports.extend(lines.iter().map(|line| under_wrk(home, line, || drop(home.ok(line)))));
     });
@@ -169,7 +170,7 @@ fn the_papers_experiments_fail_no_request(home: &Home) {
         );
     }
 
-    // The twin: wrk does see a member that goes without its balancer's knowing.
+    // Control: wrk does report errors when a member disappears without being withdrawn.
     let victim = home.instances("webapp").remove(0);
     let report =
         under_wrk(home, "a web server that is killed", || {
@@ -251,7 +252,7 @@ fn replacing_the_master_loses_no_order(home: &Home) {
 fn killing_the_masters_process_loses_no_order(home: &Home) {
     let address = home.endpoint();
     let place = || Ok(place_order(&address)?["id"].to_string());
-    // Its wrapper script would start it again before the supervisor has noticed.
+    // MariaDB's wrapper script would restart the server before the supervisor noticed the crash.
     let master = ("db_master", "mariadbd|mariadbd-safe|mysqld_safe");
     let acknowledged = writes_across_a_crash(home, master, place);
     for server in [home.instances("db_master"), home.instances("db_slave")].concat() {
@@ -262,7 +263,7 @@ fn killing_the_masters_process_loses_no_order(home: &Home) {
     }
 }
 
-fn the_supervisor_mends_an_app_and_fails_a_lost_master_over(home: &Home) {
+fn the_supervisor_repairs_an_app_and_fails_a_lost_master_over(home: &Home) {
     let server = supervised::start(home, "interval: 5s, drift: 30s");
     let kill = |it: &Instance| docker(&format!("kill {}", container(home, it)));
     let app = home.instances("webapp").remove(0);
@@ -355,7 +356,7 @@ fn no_password_is_shown_or_given_to_a_balancer(home: &Home) {
     }
 }
 
-fn its_orders_outlive_the_environment(home: &Home) {
+fn the_shops_orders_outlive_the_environment(home: &Home) {
     let count = || sql(home, &home.instances("db_master")[0], "SELECT COUNT(*) FROM orders");
     let before = count();
     home.ok("down --yes");

@@ -20,7 +20,7 @@ pub fn image() -> String {
 
 #[test]
 #[ignore = "needs Docker"]
-fn it_is_built_with_no_host_key_and_lets_services_start() {
+fn the_image_is_built_with_no_host_key_and_lets_services_start() {
     let image = with_quicker_puppet(&build());
     // The test runs once more with its suite, while other tests read the file.
     if !provided::path(NAME).exists() {
@@ -56,7 +56,7 @@ fn build() -> String {
     docker(&format!("ps {} --format {{{{.Image}}}}", own(&home))).trim().into()
 }
 
-/// Returns an image like `base` whose Puppet starts sooner, for the reason that the loader gives.
+/// Returns an image like `base` in which Puppet starts faster. The loader script explains why.
 fn with_quicker_puppet(base: &str) -> String {
     let loader = include_str!("../../labs/puppet-loader.rb");
     let image = format!("ancor-test-instance:{:.12}", Digest::of_parts([base, loader]).as_str());

@@ -40,7 +40,7 @@ roles:
     home.up(spec);
     assert_eq!(rows_with_one_more(), "3\n");
 
-    // The twin: without the volume they are gone.
+    // Control: without the volume, the data is lost.
     home.ok("down --yes");
     let volumes = format!("volume ls -q {}", own(&home));
     assert_eq!(docker(&volumes).lines().count(), 1);

@@ -60,7 +60,7 @@ pub fn connects(home: &Home, from: &Instance, to: &str) -> bool {
         .success()
 }
 
-/// Puppet warns of what its next version refuses.
+/// Puppet warns about anything that its next version will reject.
 fn assert_no_complaint(home: &Home) {
     for name in home.configures().keys() {
         let log = home.ok(&format!("instance logs {name}"));

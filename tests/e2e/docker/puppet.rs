@@ -27,7 +27,7 @@ class role::weblb::default {
 
 #[test]
 #[ignore = "needs Docker"]
-fn it_reads_compiled_data_and_an_instances_data_intact() {
+fn puppet_reads_compiled_data_and_an_instances_data_intact() {
     let home = home_on_shared_image("module_path: [../shelf]");
     home.write("shelf/role/manifests/weblb/default.pp", READER);
     home.up(&format!("roles: {{ weblb: {{ data: {{ awkward: {AWKWARD} }} }} }}"));

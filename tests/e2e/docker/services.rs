@@ -104,7 +104,7 @@ fn etcd_grows_shrinks_and_is_upgraded_with_a_majority_ready_and_no_write_lost() 
     assert_nothing_lost();
     assert_strict(&home);
 
-    // The twin: the probe does see a lost majority. Its members come back only together.
+    // Control: the probe does detect a lost majority. The members can only recover together.
     home.ok("role scale etcd 3");
     first[..2].iter().for_each(|it| drop(docker(&format!("rm -f {}", container(&home, it)))));
     assert_eq!(on_writer(&probe), "0\n");
@@ -164,7 +164,8 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
         eventually(|| replicas.iter().chain([&master()]).all(|it| sql(it, &query) == "1\n"));
     };
     let (last, replicas) = (note().unwrap(), names(&home, "db_replica"));
-    // What the old master logs after the promotion must reach no replica. Checkpoints hurry that up.
+    // Nothing that the old master logs after the promotion may reach a replica. Checkpoints make it
+    // log sooner.
     let hurry = "while :; do /usr/lib/postgresql/*/bin/psql -c CHECKPOINT; sleep 1; done";
     let mut exec = home.program("docker");
     exec.args(["exec", "-d", "-u", "postgres", &container(&home, &master()), "sh", "-c", hurry]);
@@ -250,7 +251,7 @@ fn prometheus_follows_scaling_gets_what_outsiders_cannot_and_holds_up_nothing() 
     let scrape = format!("curl -fsS --noproxy '*' http://{}/metrics", balancer.address("metrics"));
     assert_has(&succeeded(home.exec(&prometheus, &scrape)), &["haproxy_backend_active_servers"]);
 
-    // The twin: outsiders get in exactly where a range has them.
+    // Control: outside clients can connect only if an allowed range includes them.
     let spec = home.read("prometheus.yaml");
     for (range, is_admitted) in [("203.0.113.0/24", false), ("10.0.0.0/8", true)] {
         let plan = home.up(&spec.replace("public: false", &format!("public: [{range}]")));

@@ -59,7 +59,8 @@ fn a_public_address_passes_to_a_replacement_and_a_lost_container_can_be_removed(
     assert!(get(&home.instances("web")[0].address("http"), "/").is_err());
     let containers = docker(&format!("ps -q {}", own(&home)));
     assert_eq!(home.drift(), [""; 0]);
-    // A comparison that dies, as it does with its container, says nothing about the rules.
+    // If the firewall comparison dies, as it does when its container stops, that says nothing about
+    // the rules.
     let (first, nft) = (home.instances("web").remove(0), "/usr/local/sbin/nft");
     succeeded(
         home.exec(&first, &format!(r"printf '#!/bin/sh\nkill -9 $PPID' >{nft}; chmod +x {nft}")),

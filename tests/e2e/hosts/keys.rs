@@ -1,4 +1,4 @@
-//! Who a host is taken to be before any key is pinned for it.
+//! How ancor verifies a host's identity before it has pinned a key for the host.
 
 use super::Rack;
 use crate::support::{Home, assert_has, succeeded};
@@ -14,7 +14,7 @@ pub fn forget(home: &Home, refusal: &str) {
     succeeded(home.program("sh").args(["-c", advice]).output().unwrap());
 }
 
-/// It leaves `host` in the user's file, with its true key.
+/// Leaves `host` in the user's known_hosts file, with its real key.
 pub fn known_hosts_decide_who_a_host_is(rack: &Rack, jump: &str, host: &str) {
     let home = &rack.home;
     let key_of = |address| rack.on(address, "cut -d' ' -f1,2 /etc/ssh/ssh_host_ed25519_key.pub");
@@ -38,7 +38,7 @@ pub fn known_hosts_decide_who_a_host_is(rack: &Rack, jump: &str, host: &str) {
     assert_has(&remembered, &[&format!("{jump} {}", key_of(jump))]);
     home.write(REMEMBERED, &format!("{remembered}{jump} {}", another.trim()));
     assert_has(&refusal(), &["the jump host failed", REMEMBERED]);
-    // The user's word counts for more than ancor's memory.
+    // The user's known_hosts file overrides the key that ancor has recorded.
     home.write(USERS, &format!("{jump} {}{host} {}", key_of(jump), key_of(host)));
     home.ok("doctor");
     assert!(home.read(REMEMBERED).ends_with(&format!("\n{jump} {}", key_of(jump))));

@@ -34,7 +34,7 @@ roles:
 impl Rack {
     fn new(hosts: usize) -> Self {
         let mut home = Home::new();
-        // Its `.ssh` is the user's.
+        // The `.ssh` folder in this directory acts as the user's.
         home.set("HOME", home.path("the user").to_str().unwrap());
         succeeded(
             home.program("ssh-keygen")
@@ -71,7 +71,7 @@ impl Rack {
         inside(self.lab.facts["containers"][address].as_str().unwrap(), line)
     }
 
-    /// As after a loss of power.
+    /// Reboots the host as if it had lost power.
     fn reboot(&self, address: &str) {
         docker(&format!(
             "restart -t 0 {}",
@@ -84,7 +84,7 @@ impl Rack {
     #[track_caller]
     fn assert_only_sshd_listens(&self) {
         for address in self.addresses() {
-            // The other is the engine's resolver.
+            // The only other listener is the Docker engine's resolver.
             let others = "ss -Hltn | grep -v -e ':22 ' -e 127.0.0.11: || true";
             assert_eq!(self.on(&address, others), "");
         }
@@ -97,7 +97,7 @@ fn address(instance: &Instance) -> &str {
 
 #[test]
 #[ignore = "needs Docker"]
-fn it_conforms_and_every_change_survives_kill_9_at_sampled_points() {
+fn the_provider_conforms_and_every_change_survives_kill_9_at_sampled_points() {
     let rack = Rack::new(5);
     let config = Config::load(&rack.home.path("home/ancor.yaml")).unwrap();
     block_on(conformance::provider(config.site("rack").unwrap()));
@@ -178,7 +178,7 @@ fn a_key_is_pinned_for_an_instance_and_a_host_keeps_all_else() {
         &["is not the one that is pinned"],
     );
     assert_eq!(home.drift(), [format!("unreachable {}", web.name())]);
-    // With no host to spare, the replacement takes this one, once its old key is forgotten.
+    // No other host is free, so the replacement reuses this host once its old key is forgotten.
     let replace = format!("instance replace {} --allow-downtime", web.name());
     keys::forget(home, &home.fails(&replace));
     assert_has(&home.fails(&replace), &["pinned"]);

@@ -1,4 +1,4 @@
-//! Today's binary takes over a host that the released binary has set up.
+//! The current binary takes over a host that the released binary has set up.
 
 use serde_json::json;
 
@@ -7,7 +7,7 @@ use crate::support::{ANCOR, provided};
 
 #[test]
 #[ignore = "needs the released binary, and Docker"]
-fn its_instance_stays_and_gets_todays_guards_and_the_host_is_given_back() {
+fn an_old_instance_stays_and_gets_the_current_guards_and_its_host_is_freed() {
     let mut it = Tenancy::new();
     it.rack.home.use_binary(provided::path("released-ancor").to_str().unwrap());
     it.rack.home.ok("up spec.yaml --yes");

@@ -1,4 +1,4 @@
-//! An instance on a host that has a life of its own: a firewall, services, an fstab, and reboots.
+//! Tests an instance on a host that has its own firewall, services and fstab, and that reboots.
 
 use std::net::TcpStream;
 

@@ -15,7 +15,7 @@ fn drift_reports_a_dead_service_and_up_restarts_it() {
     assert_eq!(home.drift(), [format!("failed {}", dead.name())]);
     assert_eq!(home.json("plan spec.yaml --dry-run --no-refresh")["steps"], json!([]));
     assert_has(&home.ok("up spec.yaml --yes"), &[dead.name(), "the `run` command has exited"]);
-    assert!(rig::assert_whole(&home).contains(dead.name()) && home.drift().is_empty());
+    assert!(rig::assert_converged(&home).contains(dead.name()) && home.drift().is_empty());
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn show_plan_prints_a_stored_plan_or_a_file_and_says_why_it_is_stale() {
 
     home.ok("plan spec.yaml");
     home.ok("commit");
-    assert!(!rig::assert_whole(&home).contains(kept.name()));
+    assert!(!rig::assert_converged(&home).contains(kept.name()));
     assert_has(&home.ok("environment show-plan small.plan"), &["1 to remove", "stale"]);
 }
 
@@ -68,7 +68,7 @@ fn a_refusal_comes_with_the_plan_that_its_waiver_would_allow() {
     }
     assert_eq!(home.instances("back"), backs);
     home.ok(&format!("{line} --allow-data-loss"));
-    assert!(!rig::assert_whole(&home).contains(backs[0].name()));
+    assert!(!rig::assert_converged(&home).contains(backs[0].name()));
 }
 
 #[test]

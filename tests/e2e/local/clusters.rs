@@ -1,4 +1,5 @@
-//! Stable identities, migrations, observers and closed channels, by their hooks' own account.
+//! Tests stable identities, migrations, observers and closed channels, using the logs that the
+//! hooks write.
 
 use std::fs;
 
@@ -47,7 +48,7 @@ fn hooks(home: &Home) -> String {
 }
 
 #[test]
-fn stable_members_keep_their_identity_and_take_turns_for_the_reasons_that_they_are_told() {
+fn stable_members_keep_their_identity_and_take_turns_for_the_reasons_passed_to_their_hooks() {
     let home = Home::new();
     home.up(CLUSTER);
     assert_eq!(hooks(&home).matches("bootstrap").count(), 3);
@@ -120,7 +121,7 @@ fn a_migration_runs_once_for_each_version_whatever_becomes_of_its_conductor() {
             && old.iter().all(|it| home.exec(it, "kill -0 $ANCOR_PID").status.success())
     );
 
-    // It ends while no conductor is there to hear of that.
+    // The hook finishes while no conductor is running to see the result.
     ["fail", "began"].iter().for_each(|it| fs::remove_file(home.path(it)).unwrap());
     home.write("hold", "");
     let mut context = home.spawn("environment commit");

@@ -21,7 +21,7 @@ fn planned(spec: &str) -> Home {
     home
 }
 
-/// The answers to commands, with `;` between those.
+/// Runs debugger commands, separated by `;`, and returns the answers.
 #[track_caller]
 fn answers(home: &Home, line: &str, commands: &str) -> Vec<Value> {
     home.write("commands", &commands.replace(';', "\n"));

@@ -57,7 +57,8 @@ fn a_live_fault_finds_a_hook_that_cannot_run_twice() {
     let clean = home.json("debug explore spec.yaml --live --faults 1");
     assert_eq!(clean["is_exhaustive"], true, "{clean}");
 
-    // What it makes outlives the instance, so no replacement helps.
+    // The hook creates something that outlives the instance, so replacing the instance does not
+    // help.
     home.write("spec.yaml", &spec.replace("'true'", "'mkdir ../../../made'"));
     let found = finding(&home, "debug explore spec.yaml --live --faults 1");
     assert_has(&found["findings"].to_string(), &["do not converge", "the conductor crashes"]);

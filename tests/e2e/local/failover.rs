@@ -4,8 +4,8 @@ use std::fs;
 
 use crate::support::{Home, Instance, assert_has, succeeded};
 
-/// A position is the number in a file, and a hook fails while there is a file of its name. A service does
-/// not start beside the file `doomed`.
+/// In this spec, a position is a number in a file. A hook fails while a file with the hook's name
+/// exists, and a service does not start while the file `doomed` exists.
 const SPEC: &str = r#"
 x-db: &db
   exports: { x: { type: single_port, protocol: udp } }
@@ -95,7 +95,7 @@ fn without_its_master_the_replica_that_is_furthest_ahead_is_promoted() {
 }
 
 #[test]
-fn a_broken_promote_hook_is_mended_by_an_edit() {
+fn a_broken_promote_hook_is_fixed_by_an_edit() {
     let home = Home::new();
     home.up(&SPEC.replace("promote: echo", "promote: ehco"));
     assert_has(&home.fails(FAIL_OVER), &["ehco"]);
@@ -105,7 +105,7 @@ fn a_broken_promote_hook_is_mended_by_an_edit() {
 }
 
 #[test]
-fn a_promotion_that_cannot_finish_is_given_up_only_by_force() {
+fn a_promotion_that_cannot_finish_is_abandoned_only_by_force() {
     let home = Home::new();
     home.up(&SPEC.replace("promote: echo", "promote: test ! -e broken && echo"));
     let replicas = home.instances("replica");

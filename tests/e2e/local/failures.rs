@@ -1,4 +1,4 @@
-//! Changes that fail, are interrupted or are refused, and going on from there.
+//! Tests changes that fail, are interrupted or are refused, and how to continue afterwards.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -49,8 +49,9 @@ fn a_service_that_exits_is_shown_at_once_and_a_corrected_spec_replaces_it() {
     let home = Home::new();
     let exits = "run: echo Traceback; exit 3, terminate: 'false', stateful: true";
     home.write("spec.yaml", &one_role(exits));
-    // With no port and no `ready`, a service counts as ready if it is alive half a second after its start.
-    // One that has had to wait longer than that for a core passes, and the test then starts again.
+    // With no port and no `ready` hook, a service counts as ready if it is alive half a second
+    // after it starts. On a busy machine a failing service can last that long, and the test then
+    // starts again.
     let mut said = String::new();
     eventually(|| {
         let output = home.command("up spec.yaml --yes").output().unwrap();
@@ -120,12 +121,13 @@ fn an_instance_whose_service_or_folder_is_gone_can_be_removed() {
     assert!(!is_alive(&pids[1]));
 }
 
-/// Its `configure` says that it has begun, and waits to be let go.
+/// A spec whose `configure` hook signals that it has begun and then waits until the test releases
+/// it.
 const HELD: &str = "run: exec sleep 600, ready: 'true',
     configure: 'echo + >>$HOME/begun; until [ -e $HOME/go ]; do sleep 0.02; done; echo - >>$HOME/begun'";
 
 #[test]
-fn a_second_writer_is_told_who_holds_the_environment_while_readers_go_on() {
+fn a_second_writer_learns_who_holds_the_environment_while_readers_continue() {
     let home = Home::new();
     home.write("spec.yaml", &one_role(HELD));
     let first = home.spawn("up spec.yaml --yes");
@@ -138,7 +140,7 @@ fn a_second_writer_is_told_who_holds_the_environment_while_readers_go_on() {
 }
 
 #[test]
-fn a_commit_goes_on_after_ctrl_c_and_after_kill_9() {
+fn a_commit_resumes_after_ctrl_c_and_after_kill_9() {
     for signal in ["-INT", "-KILL"] {
         let home = Home::new();
         home.write("spec.yaml", &one_role(HELD));

@@ -50,7 +50,7 @@ fn links_within_it_stay_links_and_private_files_stay_private() {
     links.iter().for_each(|it| symlink(it.1, home.path(&format!("app/{}", it.0))).unwrap());
     symlink("../outside", home.path("app/copied")).unwrap();
 
-    // Through a server and a plan file, each of which has a form of its own for a folder.
+    // Deploy through a server and a plan file, because each encodes a folder in its own way.
     let server = Server::start(&home, "--no-supervisor");
     succeeded(
         server
@@ -66,7 +66,8 @@ fn links_within_it_stay_links_and_private_files_stay_private() {
     assert_eq!(on_app(&home, "test ! -L copied && cat copied bin/rendered"), "outside\nShop");
     assert_eq!(on_app(&home, "find . -type f ! -perm /077 | sort"), "./bin/key\n./secret.conf\n");
 
-    // Git does not keep who may read a file, so that is no edit. Another target is one.
+    // Git does not track read permissions, so changing them is not an edit. Changing a link's
+    // target is.
     chmod(0o644);
     assert_eq!(home.json("plan spec.yaml")["changes"], json!([]));
     fs::remove_file(home.path("app/bin/relative")).unwrap();

@@ -149,7 +149,7 @@ roles:
 #[test]
 fn steps_run_together_up_to_the_parallelism() {
     let home = Home::new();
-    // Each waits until three have begun, so a limit below three would never get past them.
+    // Each hook waits until three hooks have begun, so a limit below three would block forever.
     home.write(
         "spec.yaml",
         "roles:
@@ -192,7 +192,8 @@ while True:
     let instance = home.instances("a").remove(0);
     let down = home.spawn("down --yes");
     eventually(|| home.ok(&format!("instance logs {}", instance.name())).contains("] drain"));
-    // The pause gives a drain that does not wait the time to stop the service. A right one passes without it.
+    // The pause gives a faulty drain, which does not wait, time to stop the service. A correct
+    // drain passes without the pause.
     std::thread::sleep(Duration::from_millis(500));
     client.write_all(b"late").unwrap();
     let mut answer = String::new();
@@ -209,7 +210,7 @@ fn the_script_configurer_conforms() {
 }
 
 #[test]
-fn a_check_cuts_a_full_log_to_its_last_whole_lines_and_the_service_goes_on_writing() {
+fn a_check_cuts_a_full_log_to_its_last_complete_lines_and_the_service_keeps_writing() {
     let home = Home::new();
     home.write(
         "files/run",

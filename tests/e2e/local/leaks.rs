@@ -1,4 +1,4 @@
-//! Planted secrets, which no command, route or file may give away.
+//! Plants secrets, and checks that no command, route or file reveals them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::support::server::{Api, Server};
 use crate::support::{Home, assert_has, help, succeeded};
 
-/// The first is replaced by the second, and so ends as a former secret.
+/// The second value replaces the first, so the first becomes a former secret.
 const PLANTED: [&str; 2] = ["pl4nted'\"\\first", "pl4nted-second\nline-of-pl4nted\n"];
 
 /// Its hooks print all that they know, and put it in their outputs.
@@ -94,7 +94,7 @@ fn no_command_route_or_readable_file_has_one() {
         ],
     );
 
-    // The twins: these do show a secret, and the search does find one in a file.
+    // Controls: these calls do show a secret, and the search does find a secret in a file.
     let (home, api) = (&it.home, &it.server.api);
     for line in [format!("hiera {app} token --reveal"), "inventory --reveal".into()] {
         assert!(leaks(&home.ok(&line)) && leaks(&output_of(api.command(home, &line))));
@@ -139,7 +139,7 @@ impl Session {
         home.write("spec.yaml", SPEC);
         home.write("loud/said.hbs", "{{token}} {{sh token}}\n");
         home.write("loud/outputs.hbs", r#"{"copy": [{{json token}}]}"#);
-        // The user has made the home, for all to read.
+        // The user has created the home directory as world-readable.
         fs::create_dir(home.path("home")).unwrap();
         for folder in ["", "home"] {
             fs::set_permissions(home.path(folder), fs::Permissions::from_mode(0o755)).unwrap();
@@ -157,7 +157,7 @@ impl Session {
         }
     }
 
-    /// As JSON, and through the server.
+    /// Runs a command with JSON output, and also through the server.
     fn run_both(&mut self, lines: &str) {
         for line in lines.split([';', '\n']).map(str::trim) {
             self.printed += &output_of(self.home.command(&format!("--json {line}")));
@@ -166,7 +166,7 @@ impl Session {
         }
     }
 
-    /// Each of these has a secret where a mistake of the user's could get it quoted.
+    /// Makes user mistakes in which an error message might quote a secret.
     fn make_mistakes(&mut self) {
         let values = [
             "token: @pl4nted",
@@ -232,8 +232,8 @@ impl Session {
         ));
     }
 
-    /// Calls the routes that only read, or else the others. It leaves out those that are meant to give a
-    /// token like this one the secrets.
+    /// Calls either the read-only routes or the other routes. Skips the routes that are meant to
+    /// return secrets to this kind of token.
     fn call_every_route(&mut self, instance: &str, api: &Api, changes: bool) {
         let (document, may_reveal) =
             (api.get("/v1/openapi.json"), api.token == self.server.api.token);
@@ -267,8 +267,9 @@ fn output_of(mut command: Command) -> String {
     String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into()
 }
 
-/// Finds the files with a secret whose own mode is one to search. The folders above a file do not count, since
-/// they stay behind when a hook copies it, and an instance's folder on `docker` is open.
+/// Finds the files that contain a secret and have a mode that is being searched for. The modes of
+/// parent folders are ignored, because a hook can copy the file elsewhere and an instance's folder
+/// on `docker` is open to all.
 fn search(
     path: &Path,
     is_searched: &dyn Fn(u32) -> bool,

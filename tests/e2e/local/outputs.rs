@@ -1,10 +1,10 @@
-//! What `configure` writes for importers.
+//! Tests the outputs that `configure` writes for importers.
 
 use serde_json::json;
 
 use crate::support::{Home, assert_has, succeeded};
 
-/// Each passes on what it is given, so a change must go through two importers.
+/// Each role passes on the value that it receives, so a change must travel through two importers.
 const SPEC: &str = r#"
 x-it: &it
   exports: { x: { type: single_port, protocol: udp } }
@@ -53,7 +53,7 @@ fn passing_them_on_waits_for_a_waiver_that_it_needs() {
 }
 
 #[test]
-fn what_is_not_a_json_object_fails_the_instance() {
+fn output_that_is_not_a_json_object_fails_the_instance() {
     let home = Home::new();
     home.write("spec.yaml", SPEC);
     for (text, cause) in [
@@ -70,7 +70,7 @@ fn what_is_not_a_json_object_fails_the_instance() {
 }
 
 #[test]
-fn one_with_a_channels_secret_goes_only_to_that_channels_importers() {
+fn an_output_with_a_channels_secret_goes_only_to_that_channels_importers() {
     let home = Home::new();
     let password = "{{exports.sql.secrets.password}}";
     home.write(

@@ -104,7 +104,7 @@ fn a_commit_that_changes_nothing_leaves_a_plan_valid() {
 }
 
 #[test]
-fn a_plan_is_stale_once_another_environment_has_taken_its_room() {
+fn a_plan_is_stale_once_another_environment_has_taken_its_capacity() {
     let home = home();
     home.write("home/ancor.yaml", "sites: { local: { provider: local, capacity: 2 } }");
     home.ok("environment plan spec.yaml --set motto=x --set size=2");

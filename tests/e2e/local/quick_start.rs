@@ -34,7 +34,7 @@ fn the_readmes_command_prints_a_url_that_answers() {
 }
 
 #[test]
-fn it_grows_and_shrinks_under_load_and_is_removed_without_a_trace() {
+fn the_system_grows_and_shrinks_under_load_and_is_removed_without_a_trace() {
     let home = deployed();
     tiers(&home).growing_and_shrinking_under_load_fails_no_request();
     tiers(&home).a_second_commit_does_nothing("quickstart.yaml");

@@ -1,4 +1,4 @@
-//! Who gets a secret, what keeps its value, and the key.
+//! Tests who receives a secret, when its value is preserved, and the encryption key.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -94,7 +94,7 @@ fn a_blank_one_is_refused_and_so_is_one_that_has_been_in_the_clear() {
 }
 
 #[test]
-fn a_rollback_keeps_the_latest_value_unless_it_is_told_to_restore() {
+fn a_rollback_keeps_the_latest_value_unless_asked_to_restore() {
     let home = home();
     let shown = || ["token", "title"].map(|key| revealed(&home, "app")[key].clone());
     home.ok("up spec.yaml --yes --set token=leaked");

@@ -47,7 +47,7 @@ fn destroying_an_instance_ends_every_process_that_it_started_and_no_other() {
 #[test]
 fn two_homes_never_share_a_range() {
     let homes = [Home::new(), Home::new()];
-    // Room for one network, in a part of the range that is picked only when asked for.
+    // The range fits one network, and lies in addresses that ancor uses only when configured to.
     let config = format!(
         "sites: {{ local: {{ provider: local, cidr: 127.0.{}.0/24 }} }}",
         2 + std::process::id() % 14
@@ -65,7 +65,7 @@ fn two_homes_never_share_a_range() {
 }
 
 #[test]
-fn it_needs_no_root() {
+fn the_local_site_needs_no_root() {
     const NOBODY: u32 = 65534;
     let home = Home::new();
     let is_root = fs::metadata(home.path("")).unwrap().uid() == 0;

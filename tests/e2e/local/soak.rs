@@ -1,5 +1,5 @@
-//! Random operations under load, with instances dying before them and in their middle. No supervisor
-//! runs, so each death lasts until a command mends it.
+//! Runs random operations under load, and kills instances before and during them. No supervisor
+//! runs, so an instance stays dead until a command repairs it.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -34,7 +34,7 @@ impl Soak {
         self.home.list("instance").into_iter().map(|it| Instance(it).name().into()).collect()
     }
 
-    /// By the hooks' own account.
+    /// Returns the instances that are unhealthy according to their own hooks.
     fn unhealthy(&self) -> BTreeSet<String> {
         let healthy = self.script("healthy");
         self.names().into_iter().filter(|name| !healthy.lines().any(|it| it == name)).collect()
@@ -106,7 +106,7 @@ impl Soak {
         output.status.success()
     }
 
-    /// With the commands that the errors and the manual give, and with no waiver.
+    /// Recovers using only the commands that the errors and the manual suggest, and no waiver.
     fn recover(&self) {
         self.home.write("countdown", "");
         for _ in 0..3 {
@@ -142,7 +142,7 @@ impl Soak {
 fn ten_random_operations_among_deaths_do_no_harm() {
     let home = Soak::new(1).go_through(10).home;
 
-    // The twin: the hooks do see a step that breaks a quorum.
+    // Control: the hooks do detect a step that breaks a quorum.
     let nodes = home.instances("node");
     succeeded(home.exec(&nodes[0], "touch hung"));
     succeeded(home.exec(&nodes[1], "sh $HOME/soak.sh drain"));

@@ -77,7 +77,8 @@ fn a_killed_app_is_withdrawn_at_its_first_check_and_a_lost_one_is_replaced() {
 fn a_master_that_does_not_restart_is_fenced_and_the_replica_that_is_furthest_ahead_takes_over() {
     let (home, master, replicas) = failover::deployed();
     succeeded(home.exec(&replicas[1], "echo 7 >position"));
-    // A part of it lives on, and has to be ended before another may take writes.
+    // One of the master's processes survives, and must be stopped before another instance may
+    // accept writes.
     let straggler = succeeded(home.exec(&master, "setsid sleep 600 >/dev/null 2>&1 & echo $!"));
     succeeded(home.exec(&master, "touch doomed"));
     let _server = supervised::start(&home, QUICKLY);
@@ -106,13 +107,13 @@ fn a_killed_master_is_restarted_and_no_failover_loses_its_writes() {
     eventually(|| repairs() == 1);
     assert!(decisions(&home).contains(&format!("restart {}", master.name())));
 
-    // The replica that is furthest ahead dies with it.
+    // The most up-to-date replica dies together with the master.
     home.ok("environment pause");
     succeeded(home.exec(&master, "echo broken >position"));
     [&master, &replicas[0]].into_iter().for_each(|it| kill(&home, it));
     home.ok("environment repair");
 
-    // It does not restart, but still tells that it has more than any replica.
+    // The master does not restart, but still reports a position ahead of every replica.
     succeeded(home.exec(&master, "echo 100 >position; touch doomed"));
     kill(&home, &master);
     assert_has(&home.fails("environment repair"), &["it is at 0, and its failed master at 100"]);
@@ -164,7 +165,7 @@ fn cut_off_from_its_instances_it_destroys_nothing_and_then_repairs_one_true_fail
 #[test]
 fn load_grows_a_role_and_its_end_shrinks_it_with_no_failed_request() {
     let home = Home::new();
-    // It has one thread, and one more for each request in flight.
+    // The service has one thread, plus one for each request in flight.
     let hook = r#"metrics: 'echo "{\"threads\": $(($(ls /proc/$ANCOR_PID/task | wc -l) - 1))}"'"#;
     let scale = "scale: { metric: threads, target: 4, cooldown: 1s, down_after: 2s }";
     guestbook(&home, &["min: 1", "max: 4", scale], hook);
@@ -177,7 +178,7 @@ fn load_grows_a_role_and_its_end_shrinks_it_with_no_failed_request() {
     };
     let (address, first) = (home.endpoint(), home.instances("app")[0].address("http"));
     let light = during(&address, &CLIENTS[..1], || {
-        // Twice what four instances are meant for stays in flight until this test ends the requests.
+        // Keep twice the target load of four instances in flight until the test ends the requests.
         let held = [(); 32].map(|()| {
             let mut connection = Connection::open(&first).unwrap();
             (connection.begin("POST", "/", "note=held").unwrap(), connection)
@@ -229,13 +230,13 @@ fn on_demand_it_repairs_with_no_server_and_through_one() {
     );
     assert_eq!(home.json("environment show")["revision"], 1);
     home.ok("environment repair");
-    rig::assert_whole(&home);
+    rig::assert_converged(&home);
 
     let server = Server::start(&home, "--no-supervisor");
     kill(&home, &backs[1]);
     kill(&home, &home.instances("front")[0]);
     succeeded(server.api.command(&home, "environment repair").output().unwrap());
-    assert_eq!(rig::assert_whole(&home), backs.iter().map(|it| it.name().into()).collect());
+    assert_eq!(rig::assert_converged(&home), backs.iter().map(|it| it.name().into()).collect());
     assert_has(&home.ok("environment show"), &["Supervisor   none"]);
     assert_has(&home.fails("environment extend 1h"), &["does not expire"]);
 }
@@ -261,8 +262,8 @@ fn listed(home: &Home, front: &Instance) -> BTreeSet<String> {
     rig::members(&serde_json::from_str(&data).unwrap())
 }
 
-/// Three `back`s, of which each fails its check while there is a file of its name. The first does, so the
-/// server is in a repair that waits for it. Returns the others too.
+/// Deploys three `back` instances, each of which fails its check while a file with its name exists.
+/// The first instance fails, so the server is stuck repairing it. Also returns the other two.
 fn in_an_endless_repair() -> (Home, Server, Vec<Instance>) {
     let home = Home::new();
     let ready = "  ready: test ! -e $HOME/$ANCOR_INSTANCE || exit; ";
@@ -276,7 +277,7 @@ fn in_an_endless_repair() -> (Home, Server, Vec<Instance>) {
 }
 
 #[test]
-fn a_dead_member_is_withdrawn_while_a_slow_repair_goes_on() {
+fn a_dead_member_is_withdrawn_while_a_slow_repair_runs() {
     let (home, _server, backs) = in_an_endless_repair();
     let front = home.instances("front").remove(0);
     kill(&home, &backs[1]);
@@ -289,7 +290,7 @@ fn a_users_change_takes_the_place_of_a_repair_that_is_under_way() {
     let (home, _server, backs) = in_an_endless_repair();
     assert_has(&home.fails("plan spec.yaml"), &["is being changed by"]);
     home.ok(&format!("instance replace {}", backs[0].name()));
-    let now = rig::assert_whole(&home);
+    let now = rig::assert_converged(&home);
     assert!(now.len() == 3 && !now.contains(backs[0].name()));
 }
 

@@ -1,4 +1,5 @@
-//! What is around the operator: a proxy, a home that is moved, and a check that hangs.
+//! Tests conditions on the operator's machine: a proxy, a moved home directory, and a check that
+//! hangs.
 
 use std::fs;
 use std::net::TcpListener;
@@ -22,7 +23,7 @@ roles:
 #[test]
 fn a_proxy_gets_no_request_for_an_instance_even_where_it_is_passed() {
     let mut home = Home::new();
-    // Nothing answers there.
+    // This proxy never answers.
     let proxy = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     home.set("http_proxy", &format!("http://{proxy}"));
     home.set("no_proxy", "intranet");
@@ -34,7 +35,7 @@ fn a_proxy_gets_no_request_for_an_instance_even_where_it_is_passed() {
         &seen,
         &[&proxy.to_string(), "no_proxy=intranet,", web.0["ip_address"].as_str().unwrap()],
     );
-    // The twin: the same request fails if it goes to the proxy.
+    // Control: the same request fails if it goes to the proxy.
     let request = format!(
         "python3 -c 'import urllib.request as it; it.urlopen(\"http://{}\")'",
         web.address("http")
@@ -68,7 +69,8 @@ fn the_public_address_follows_a_home_that_is_moved_and_a_volume_is_not_left_behi
 #[test]
 fn a_ready_check_that_hangs_once_is_tried_again_at_the_start_and_in_the_watch() {
     let home = Home::new();
-    // The first and the third try of the new version never end. Neither may have the whole hour.
+    // The first and third ready checks of the new version hang. Neither may use up the full
+    // one-hour timeout.
     let spec = "
 roles:
   app:

@@ -10,7 +10,7 @@ use crate::support::{Home, assert_has, succeeded};
 const SEED: u64 = 2014;
 const CASES: usize = 400;
 
-/// What scalars without quotes are made of, so that many look like numbers, dates or booleans.
+/// Fragments for building unquoted scalars, many of which look like numbers, dates or booleans.
 const PLAIN: &[&str] = &[
     "0",
     "1",
@@ -90,7 +90,7 @@ fn deployed(home: &Home, options: &[String]) -> Value {
     succeeded(home.command("plan spec.yaml").args(options).output().unwrap());
     home.ok("commit");
     assert_eq!(home.json("plan spec.yaml")["steps"], json!([]));
-    // Another reader than ours says what each number is.
+    // An independent parser determines the value of each number.
     let reprint = "python3 -c 'import json, os; print(json.dumps(json.load(open(os.environ[\"ANCOR_DATA\"], encoding=\"utf-8\"))))'";
     serde_json::from_str(&succeeded(home.exec(&home.instances("app")[0], reprint))).unwrap()
 }
@@ -146,7 +146,7 @@ fn any_scalar_in_data_arrives_as_its_text_or_as_its_number_or_is_refused() {
         "1e6",
     ];
     let random = (0..4 * CASES).map(|_| text(dice, PLAIN)).filter(|it| it != "-");
-    // By the line that each is on.
+    // The scalars, keyed by line number.
     let mut scalars: BTreeMap<u64, String> =
         (5..).zip(known.map(String::from).into_iter().chain(random)).collect();
     let write_spec = |scalars: &BTreeMap<u64, String>| {

@@ -22,7 +22,7 @@ fn home() -> Home {
     home
 }
 
-/// How many instances have had the volume, and the secrets that the present one has.
+/// Returns how many instances have used the volume, and the current instance's secrets.
 fn seen(home: &Home, role: &str) -> (usize, serde_json::Value) {
     let it = &home.instances(role)[0];
     let data = home.json(&format!("hiera {} --reveal", it.name()));

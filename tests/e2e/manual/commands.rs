@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use super::{Page, assert_each, assert_none};
 use crate::support::{ANCOR, Home, help};
 
-/// The long options of each command, by its words. The global ones are under no word.
+/// The long options of each command, keyed by the command's words. Global options have the empty
+/// key.
 static COMMANDS: LazyLock<BTreeMap<Vec<String>, BTreeSet<String>>> = LazyLock::new(|| {
     let options_of = |help: &str| {
         let lines = help.lines().filter(|it| it.trim_start().starts_with('-'));
@@ -71,8 +72,8 @@ fn refused_commands(page: &Page) -> Vec<String> {
     let mut complaints = Vec::new();
     for block in page.blocks.iter().filter(|it| ["sh", "ini"].contains(&it.language.as_str())) {
         for arguments in invocations(&block.text) {
-            // It is parsed and then stopped, before it can reach a store, a site or a server. What
-            // needs none of those runs, and may write only to the scratch folder.
+            // The command is parsed, and stops before it can reach a store, a site or a server. A
+            // command that needs none of them does run, and may write only to the scratch folder.
             let home = Home::new();
             home.write("home/ancor.yaml", "not: configuration");
             let confined = arguments.iter().map(|it| format!("={it}").replace("=/", "=./"));
@@ -139,7 +140,8 @@ fn simple_commands(script: &str) -> Vec<Vec<String>> {
     commands
 }
 
-/// In spans that begin with a command, such as the rows of the reference.
+/// Finds unknown options in code spans that begin with a command, such as the rows of the
+/// reference.
 fn unknown_options(page: &Page) -> Vec<String> {
     let mut complaints = Vec::new();
     for span in page.spans() {

@@ -14,7 +14,7 @@ pub fn iam_policy() -> BTreeSet<String> {
 }
 
 #[test]
-fn it_has_every_action_and_no_other() {
+fn the_policy_has_every_action_and_no_other() {
     let verbs = "Describe|Create|Delete|Run|Start|Terminate|Modify|Attach|Detach|Allocate|Release|Associate|Disassociate|Authorize|Revoke|Replace";
     let action = Regex::new(&format!(r#""((?:{verbs})[A-Z]\w+)"(?:[^:]|$)"#)).unwrap();
     // EC2 asks for this one when a call has tags.

@@ -33,7 +33,7 @@ fn invalid_yaml(page: &Page) -> Vec<String> {
         let home = Home::new();
         if keys.keys().all(|key| CONFIGURATION.iter().any(|it| key == it)) {
             home.write("it.yaml", &block.text.replace("AAAA...", "AAAAC3NzaC1lZDI1NTE5"));
-            // These win over the file, whose database and key are not here.
+            // These settings override the file, whose database and key do not exist here.
             let mut list = home.command("--config it.yaml environment list");
             list.env("ANCOR_STORE", "sqlite").env("ANCOR_SECRET_KEY", "k".repeat(32));
             let output = list.output().unwrap();
@@ -54,7 +54,7 @@ fn invalid_yaml(page: &Page) -> Vec<String> {
         let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
         let mut found = report["diagnostics"].as_array().unwrap().iter();
         let counts = |it: &&serde_json::Value| match it["severity"].as_str().unwrap() {
-            // A part of a spec may name what the rest would have.
+            // A partial spec may refer to names that the rest of the spec would define.
             "error" => is_whole || (it["code"] != "unknown-role" && it["code"] != "missing-files"),
             "warning" => keys.contains_key("goals"),
             _ => false,

@@ -1,4 +1,4 @@
-//! Two servers on three members, while one thing after another dies.
+//! Tests two servers on a three-member replica set while processes are killed in turn.
 
 use std::collections::BTreeSet;
 use std::process::Stdio;
@@ -16,10 +16,11 @@ use crate::support::{Home, assert_has, eventually, rig, succeeded};
 
 /// The ancor.yaml of a process that must keep its leases, however long it or the database stalls.
 const LONG_LEASE: &str = "home/ancor.yaml";
-/// That of a process whose leases are to run out. The test passes also if one does so early.
+/// The ancor.yaml of a process whose leases should expire. The test also passes if a lease expires
+/// early.
 const SHORT_LEASE: &str = "short-lease.yaml";
 
-/// Dropped in this order.
+/// The fields are dropped in this order.
 struct Team {
     servers: [Server; 2],
     home: Home,
@@ -73,10 +74,10 @@ fn one_server_at_a_time_supervises(home: &Home) {
         (start(home, 4, LONG_LEASE, ""), terms(), rounds());
     eventually(|| rounds() > earlier_rounds + 4);
     assert!(terms() == earlier_terms && !third.log().contains("is the supervisor"));
-    rig::assert_whole(home);
+    rig::assert_converged(home);
 }
 
-/// Each has a home of its own.
+/// Starts the servers, each with its own home.
 fn start(home: &Home, number: usize, config: &str, options: &str) -> Server {
     let mut command =
         home.command(&format!("--config {config} serve --listen 127.0.0.1:0 {options}"));
@@ -89,7 +90,7 @@ fn start(home: &Home, number: usize, config: &str, options: &str) -> Server {
 impl Team {
     /// `scenario` replaces every `back` through the first server, while the second is asked for data.
     fn replacing(&mut self, name: &str, scenario: fn(&mut Self)) {
-        let (old, started) = (rig::assert_whole(&self.home), rig::ever_started(&self.home));
+        let (old, started) = (rig::assert_converged(&self.home), rig::ever_started(&self.home));
         let (api, front) = (self.servers[1].api.clone(), self.home.instances("front").remove(0));
         let ((going_on, is_over), began) = (mpsc::channel::<()>(), Instant::now());
         let lookups = thread::spawn(move || look_up(&api, front.name(), &is_over));
@@ -102,7 +103,7 @@ impl Team {
             began.elapsed()
         );
 
-        let new = rig::assert_whole(&self.home);
+        let new = rig::assert_converged(&self.home);
         assert!(new.len() == old.len() && new.is_disjoint(&old));
         assert_eq!(rig::ever_started(&self.home), started + new.len(), "a duplicate");
         assert_eq!(seen, &old | &new);
@@ -163,7 +164,7 @@ impl Team {
         assert_eq!(paused.api.get("/v1/instances"), other.api.get("/v1/instances"));
     }
 
-    /// The twin of the last: a pause alone does not keep a server from writing.
+    /// The control for the previous scenario: a pause alone does not stop a server from writing.
     fn pause_a_server_within_its_lease(&mut self) {
         self.restart_the_first_server(LONG_LEASE);
         let paused = &self.servers[0];
@@ -177,8 +178,8 @@ impl Team {
     }
 }
 
-/// Until the channel closes, and once more. Returns how many there were, the longest wait, and every
-/// member that was named.
+/// Repeats lookups until the channel closes, and then once more. Returns the number of lookups, the
+/// longest wait, and every member that was listed.
 fn look_up(
     api: &Api,
     name: &str,

@@ -28,7 +28,7 @@ impl ReplicaSet {
         let initiate =
             doc! { "replSetInitiate": { "_id": "rs", "members": members, "settings": settings } };
         eventually(|| this.ask(0, initiate.clone()).is_some());
-        this.await_whole();
+        this.await_all_members();
         this
     }
 
@@ -54,7 +54,7 @@ impl ReplicaSet {
         format!("mongodb://{}/{database}", hosts.join(","))
     }
 
-    /// Works on a database behind ancor's back.
+    /// Accesses a database directly, bypassing ancor.
     pub fn with<T>(
         &self,
         database: &str,
@@ -97,7 +97,7 @@ impl ReplicaSet {
         found.unwrap()
     }
 
-    fn await_whole(&self) {
+    fn await_all_members(&self) {
         let serves = |member| self.is(member, "secondary") || self.is(member, "isWritablePrimary");
         eventually(|| (0..self.members.len()).all(serves));
         self.primary();
@@ -112,7 +112,7 @@ impl ReplicaSet {
         let (port, process) = &mut self.members[member];
         process.wait().unwrap();
         *process = mongod(&self.folder, *port, &["--replSet", "rs"]);
-        self.await_whole();
+        self.await_all_members();
     }
 }
 

@@ -12,18 +12,18 @@ use crate::store::conformance::{self, put};
 use crate::store::{fixtures, state};
 use crate::support::{Home, assert_has, block_on, failed, succeeded};
 
-/// Its leases outlast any test.
+/// Opens a store whose leases outlast any test.
 async fn open(url: &str) -> Box<dyn Store> {
     Box::new(MongoStore::open(url, Duration::from_secs(3600)).await.unwrap())
 }
 
 #[test]
 #[ignore = "needs mongod"]
-fn it_conforms_and_a_write_waits_for_a_majority() {
+fn the_store_conforms_and_a_write_waits_for_a_majority() {
     let set = ReplicaSet::of(3);
     block_on(conformance::store(async || open(&set.url("conforms")).await));
 
-    // The URL asks for less, and must not get it.
+    // The URL asks for weaker guarantees, which the store must ignore.
     let store = block_on(open(&format!("{}?w=1", set.url("majority"))));
     let (lease, primary) = (block_on(store.lease("a")).unwrap(), set.primary());
     let signal_others =
@@ -47,7 +47,7 @@ fn the_database_fences_a_writer_that_believes_in_its_lease() {
     let [store, other] = [(); 2].map(|()| block_on(open(&set.url("fence"))));
     let stale = block_on(store.lease("a")).unwrap();
     block_on(store.write(&stale, vec![put("k", "", b"in time")])).unwrap();
-    // As when a machine sleeps, and its clock with it.
+    // This simulates a machine that sleeps while its clock stands still.
     set.expire_leases("fence");
     let _newer = block_on(other.lease("a")).unwrap();
     stale.deadline.check().unwrap();
@@ -59,7 +59,7 @@ fn the_database_fences_a_writer_that_believes_in_its_lease() {
 
 #[test]
 #[ignore = "needs mongod"]
-fn a_batch_that_outgrows_a_transaction_is_written_whole_or_not_at_all() {
+fn a_batch_that_outgrows_a_transaction_is_written_completely_or_not_at_all() {
     let set = ReplicaSet::of(1);
     let [store, other] = [(); 2].map(|()| block_on(open(&set.url("large"))));
     let lease = block_on(store.lease("a")).unwrap();
@@ -132,7 +132,7 @@ fn in_store(home: &Home, store: &str, folder: &str, line: &str) -> String {
 
 #[test]
 #[ignore = "needs mongod"]
-fn format_1_opens_whole_and_a_newer_one_is_refused() {
+fn format_1_opens_intact_and_a_newer_one_is_refused() {
     let (set, home) = (ReplicaSet::of(1), fixtures::home_for_format_1());
     home.write("home/ancor.yaml", &format!("store: {}", set.url("old")));
     set.with("old", async |it| {

@@ -1,4 +1,4 @@
-//! Tokens.
+//! Tests API tokens and their scopes.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -13,7 +13,8 @@ use crate::support::{Home, assert_has, failed, rig, succeeded};
 
 const SCOPES: [&str; 5] = ["hiera", "read", "plan", "request", "operate"];
 
-/// Every route but health, under the scope that it needs. With `*`, a token for all environments.
+/// Every route except health, grouped by the scope that it needs. `*` means that the token must
+/// cover all environments.
 const ROUTES: [(&str, &[&str]); 8] = [
     ("any", &["GET /v1", "GET /v1/", "GET /v1/openapi.json"]),
     (
@@ -110,7 +111,8 @@ fn routes() -> impl Iterator<Item = (&'static str, &'static str)> {
     ROUTES.into_iter().flat_map(|(need, routes)| routes.iter().map(move |route| (need, *route)))
 }
 
-/// A request that would succeed, and where it can, change `production` or show something of it.
+/// Sends a valid request that, where possible, would change `production` or reveal something about
+/// it.
 fn attempt(api: &Api, route: &str, instance: &str) -> Answer {
     let filled = [("slug", "production"), ("id", instance), ("certname", instance)]
         .into_iter()
@@ -183,7 +185,7 @@ fn every_route_refuses_a_missing_wrong_or_under_scoped_token() {
         if need.ends_with('*') {
             attempt(&own, route, instance.name()).expect(403);
         }
-        // It may be told that there is nothing, but nothing of what there is.
+        // The token may get an empty answer, but must learn nothing about what exists.
         let answer = attempt(&other, route, instance.name());
         let shown = answer.text.replace(instance.name(), "");
         assert!(answer.status < 500, "{route}: {}", answer.text);
@@ -192,7 +194,8 @@ fn every_route_refuses_a_missing_wrong_or_under_scoped_token() {
     }
     assert_eq!((home.ok("state export"), home.read("effects")), before);
 
-    // The same requests pass with the least that they need, so it was the tokens that were refused.
+    // The same requests succeed with the minimum scopes, which shows that the tokens caused the
+    // refusals.
     for (need, route) in routes() {
         let least = if need == "any" { "request" } else { need.trim_end_matches('*') };
         let api = &scoped.iter().find(|it| it.0 == least).unwrap().1;

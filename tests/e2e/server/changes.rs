@@ -1,4 +1,5 @@
-//! Changes that a server runs: at the same time, beside a terminal, and across its own end.
+//! Tests changes that a server runs: concurrently, alongside the command line, and when the server
+//! stops.
 
 use std::sync::Barrier;
 use std::thread;
@@ -9,12 +10,13 @@ use super::deployed;
 use crate::support::server::{Api, Server};
 use crate::support::{Home, assert_has, eventually, failed, rig};
 
-/// Makes twenty changes at once, spread over some servers, three times over. Each that succeeds, and no
-/// other, must leave its mark.
+/// Starts twenty changes at once, spread over the servers, and does so three times. Exactly the
+/// changes that succeed must take effect.
 pub fn twenty_at_once(home: &Home, servers: &[&Api]) {
-    let (mut count, mut accepted) = (rig::assert_whole(home).len(), 0);
+    let (mut count, mut accepted) = (rig::assert_converged(home).len(), 0);
     let revisions = home.json("environment history").as_array().unwrap().len();
-    // A change that is held cannot end before the others have been asked for. One that is not held can.
+    // A held change cannot finish before the others have been requested, whereas an unheld change
+    // can.
     for is_held in [true, false, false] {
         if is_held {
             home.write("hold", "");
@@ -45,7 +47,7 @@ pub fn twenty_at_once(home: &Home, servers: &[&Api]) {
         }
         (count, accepted) = (count + made.iter().sum::<usize>(), accepted + made.len());
         servers[0].await_state("deployed");
-        assert_eq!(rig::assert_whole(home).len(), count);
+        assert_eq!(rig::assert_converged(home).len(), count);
     }
     assert_eq!(home.json("environment history").as_array().unwrap().len(), revisions + accepted);
 }
@@ -63,7 +65,7 @@ fn the_rig_sees_a_duplicate() {
     home.up(rig::SPEC);
     let twin = format!("{} {}\n", home.instances("back")[0].name(), std::process::id());
     home.write("services", &(home.read("services") + &twin));
-    rig::assert_whole(&home);
+    rig::assert_converged(&home);
 }
 
 #[test]
@@ -83,13 +85,13 @@ fn a_terminal_and_a_server_share_one_store_and_exclude_each_other() {
     home.fails("instance add back");
     rig::release(&home);
     api.await_state("deployed");
-    assert_eq!(rig::assert_whole(&home).len(), 4);
+    assert_eq!(rig::assert_converged(&home).len(), 4);
 }
 
 #[test]
 fn the_next_server_finishes_the_change_of_one_that_was_stopped_or_killed() {
     let (home, mut server) = deployed("");
-    let old = rig::assert_whole(&home);
+    let old = rig::assert_converged(&home);
     rig::hold(&home, || server.api.begin(json!({ "replace_all": { "role": "back" } })));
     server.signal("TERM");
     eventually(|| server.log().contains("halting the change"));
@@ -103,7 +105,7 @@ fn the_next_server_finishes_the_change_of_one_that_was_stopped_or_killed() {
     rig::release(&home);
     let server = Server::start(&home, "--no-supervisor");
     server.api.await_state("deployed");
-    let new = rig::assert_whole(&home);
+    let new = rig::assert_converged(&home);
     assert!(new.len() == 2 && new.is_disjoint(&old));
     assert_eq!(rig::ever_started(&home), 5);
 }
@@ -121,7 +123,7 @@ fn a_change_that_is_halted_or_has_failed_waits_for_a_commit() {
     assert_eq!(rig::members(&api.get(&front)).len(), 2);
     api.begin(json!({ "commit": {} }));
     assert_eq!(api.await_state("deployed")["error"], json!(null));
-    assert_eq!(rig::assert_whole(&home).len(), 3);
+    assert_eq!(rig::assert_converged(&home).len(), 3);
 
     home.write(
         "bad.yaml",

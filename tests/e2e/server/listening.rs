@@ -50,7 +50,7 @@ fn beyond_loopback_it_needs_tokens_and_tls_or_the_flag() {
 }
 
 #[test]
-fn it_serves_tls_from_files_and_reads_them_again_on_sighup() {
+fn the_server_serves_tls_from_files_and_reads_them_again_on_sighup() {
     let home = Home::new();
     write_certificates(&home, "127.0.0.1");
     let server = Server::start(&home, "--tls-cert cert.pem --tls-key key.pem");

@@ -14,7 +14,8 @@ mod watching;
 use crate::support::server::Server;
 use crate::support::{Home, rig};
 
-/// The rig, deployed, with no supervisor, whose checks `rig::hold` would take for a change. Bound in this order, the server is dropped before its home.
+/// Deploys the rig without a supervisor, because `rig::hold` would mistake the supervisor's checks
+/// for a change. Bind the results in this order, so that the server is dropped before its home.
 fn deployed(options: &str) -> (Home, Server) {
     let home = Home::new();
     home.up(rig::SPEC);

@@ -18,7 +18,7 @@ fn assert_fields(list: &Value, fields: &str) {
 }
 
 #[test]
-fn its_client_deploys_changes_and_removes_a_system() {
+fn the_original_client_deploys_changes_and_removes_a_system() {
     let home = Home::new();
     let server = Server::start(&home, "--no-auth");
     let api = &server.api;
@@ -59,7 +59,7 @@ fn its_client_deploys_changes_and_removes_a_system() {
 
     let settled = || {
         api.await_state("deployed");
-        rig::assert_whole(&home)
+        rig::assert_converged(&home)
     };
     let text = |it: &Value, key| it[key].as_str().unwrap().to_owned();
     let added = api.send("POST /v1/instances", json!({ "role": "back" })).expect(200);

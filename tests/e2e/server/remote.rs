@@ -96,7 +96,7 @@ fn ctrl_c_halts_the_servers_change_and_a_client_that_dies_does_not() {
     client.wait().unwrap();
     rig::release(&home);
     server.api.await_state("deployed");
-    assert_eq!(rig::assert_whole(&home).len(), 3);
+    assert_eq!(rig::assert_converged(&home).len(), 3);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use super::deployed;
 use crate::support::server::{Answer, Api, Server};
 use crate::support::{Home, assert_has, rig};
 
-/// Each under the scope that it needs. A form has its fields after a `?`.
+/// The routes, grouped by the scope that they need. A form's fields follow a `?`.
 const ROUTES: [(&str, &str); 19] = [
     ("read", "GET /environments/production"),
     ("read", "GET /environments/production/steps"),
@@ -56,7 +56,7 @@ impl Visitor {
         Answer::to(headers.iter().fold(request, |request, it| request.header(it.0, it.1)))
     }
 
-    /// The form that commits what another plans.
+    /// Returns the form that commits the plan produced by another form.
     fn reviewed(&self, fields: &str) -> String {
         let page = self.visit(&format!("POST /environments/production/plan?{fields}")).text;
         let (_, rest) =

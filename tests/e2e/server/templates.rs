@@ -171,14 +171,14 @@ fn an_approval_covers_what_was_asked_and_a_request_is_seen_only_by_its_own_token
     server.api.send(&format!("POST {path}"), approval).expect(409);
     assert_eq!(home.json(&format!("template approve {id}"))["expires_at"], extended);
 
-    // A form sends the defaults too. Withdrawing keeps the terms.
+    // A form also sends the default values. Withdrawing a template keeps its settings.
     home.ok("template withdraw hello");
     assert_eq!(publish(&home, SPEC, "")["approval"], true);
     own.send(&format!("POST {path}"), json!({ "action": "upgrade", "values": { "size": "1" } }))
         .expect(200);
     settled(&own, &id, "ready", 2);
 
-    // A later environment of its name is not its own.
+    // A later environment with the same name does not belong to the request.
     home.ok(&format!("environment remove {id} --yes"));
     home.ok(&format!("-e {id} up hello.yaml --yes"));
     assert_eq!(settled(&own, &id, "removed", 2)["endpoints"], json!([]));
@@ -202,7 +202,7 @@ fn a_new_version_is_offered_or_rolled_out_and_a_bad_one_reaches_only_one_followe
         &[&first, &offered],
     );
     assert_has(settled(&api, &first, "failed", 2)["error"].as_str().unwrap(), &["configure"]);
-    // The server has looked for work again by the time that it has done this.
+    // By the time that this action finishes, the server has looked for pending work again.
     act(&api, &offered, "renew").expect(200);
     settled(&api, &offered, "ready", 1);
     assert_eq!(settled(&api, &second, "ready", 1)["offered"], 2);

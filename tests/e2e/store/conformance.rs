@@ -14,7 +14,7 @@ pub async fn store(open: impl AsyncFn() -> Box<dyn Store>) {
     let (store, other) = (open().await, open().await);
     let (store, other) = (&*store, &*other);
     keeps_any_key_and_value(store, &*open().await).await;
-    applies_a_batch_in_order_and_whole(store, other).await;
+    applies_a_batch_in_order_and_atomically(store, other).await;
     stamps_every_batch(store, other).await;
     has_one_writer(store, other).await;
     assert_eq!(store.stamps().await.unwrap().len(), 0);
@@ -63,7 +63,7 @@ async fn keeps_any_key_and_value(store: &dyn Store, other: &dyn Store) {
     store.write_unleased("b", vec![Write::DeleteAll]).await.unwrap();
 }
 
-async fn applies_a_batch_in_order_and_whole(store: &dyn Store, other: &dyn Store) {
+async fn applies_a_batch_in_order_and_atomically(store: &dyn Store, other: &dyn Store) {
     let lease = store.lease("a").await.unwrap();
     let delete = |key: &str| Write::Delete { kind: "k", key: key.into() };
     let batch = vec![

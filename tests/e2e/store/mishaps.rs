@@ -10,10 +10,10 @@ pub fn spec(count: usize) -> String {
     )
 }
 
-/// A limit on the size of files needs no root. It is raised until the change gets through, so that a
-/// write fails at many points of it.
+/// A file size limit needs no root. The test raises the limit until the change succeeds, so that
+/// writes fail at many points of the change.
 #[test]
-fn a_write_that_fails_loses_nothing_and_the_change_goes_on_later() {
+fn a_write_that_fails_loses_nothing_and_the_change_resumes_later() {
     let home = Home::new();
     home.up(&spec(1));
     let first = home.instances("a").remove(0);
@@ -45,7 +45,7 @@ fn damage_to_any_page_or_one_letter_stops_every_change_and_a_backup_brings_all_b
     let (path, instances) = (home.path("home/state.db"), home.instances("a"));
     home.ok("state export backup");
     let (backup, store) = (home.read("backup"), rusqlite::Connection::open(&path).unwrap());
-    // Every page is then in use, and in the one file.
+    // After this, every page is in use and is in the main database file.
     store.execute_batch("VACUUM").unwrap();
     store.close().unwrap();
     let whole = fs::read(&path).unwrap();

@@ -89,7 +89,7 @@ fn an_unknown_field_or_variant_stops_a_change_before_it_begins() {
         &["`hibernating`", "upgrade ancor"],
     );
 
-    // The twin: with the edits undone, the same commands work.
+    // Control: with the edits undone, the same commands work.
     assert_eq!(home.configures().into_values().collect::<Vec<_>>(), [2]);
     changes.iter().for_each(|line| drop(home.ok(line)));
 }
@@ -203,7 +203,7 @@ fn an_unknown_field_in_a_backup_or_a_plan_file_is_refused() {
         &crate::support::failed(commit_with(json!(1))),
         &["from a newer ancor", "`pending.plan.future`"],
     );
-    // The twin: the file is well made, since with a null in that place it is accepted.
+    // Control: the file is otherwise valid, because it is accepted with a null in that place.
     crate::support::succeeded(commit_with(Value::Null));
 }
 

@@ -12,7 +12,7 @@ use crate::server::hiera::EXTERNAL;
 use crate::support::server::Server;
 use crate::support::{Home, assert_has, eventually, rig};
 
-/// Of the records in the fixture, and of those that a store can also hold.
+/// The kinds of record in the fixture, and the other kinds that a store can hold.
 const KINDS: &str = "active build committed delta files firewall halt header history instance network \
                      pending report run spec task token wiring";
 const MORE_KINDS: [&str; 4] = ["secret", "trace", "trace_marks", "volume"];
@@ -53,7 +53,7 @@ pub fn with_every_kind_of_record(home: &Home) -> String {
 }
 
 #[test]
-fn a_backup_restores_a_lost_store_and_its_change_goes_on() {
+fn a_backup_restores_a_lost_store_and_its_change_resumes() {
     let home = Home::new();
     let export = with_every_kind_of_record(&home);
     home.ok("state export backup");

@@ -18,7 +18,7 @@ use ancor_sites::transport::{Command, Transport, capture};
 
 use super::{ANCOR, Home, assert_has, succeeded};
 
-/// The site must have room for three instances.
+/// The site must have capacity for three instances.
 pub async fn provider(site: &Site) {
     let home = Home::new();
     home.write(
@@ -118,7 +118,7 @@ pub async fn provider(site: &Site) {
     assert!(!is_seen().await);
 }
 
-/// It destroys the instance, and leaves no volume.
+/// Destroys the instance, and leaves no volume behind.
 async fn volume(provider: &dyn Provider, other: &dyn Provider, holder: Machine) {
     let (Mount { id, path }, host) =
         (&holder.placement.volumes["v"], Some(holder.placement.address));
@@ -168,7 +168,7 @@ async fn transport(transport: &dyn Transport, uploads: bool) {
 
     let killed = Command::new(&["sh", "-c", "kill -9 $$"]);
     assert_eq!(capture(transport, &killed, b"unread").await.unwrap(), (137, Vec::new()));
-    // It is also what ssh exits with when it fails.
+    // ssh also exits with this status when ssh itself fails.
     assert_eq!(
         capture(transport, &Command::new(&["sh", "-c", "exit 255"]), &[]).await.unwrap().0,
         255

@@ -24,8 +24,8 @@ roles:
     exports: { x: { type: single_port, protocol: udp } }
     implementations: { it: *it }";
 
-/// Kills each command once it has printed `stride` lines of progress, and then each commit that goes
-/// on from there. `census` gives the names of the instances that exist at the site.
+/// Kills each command once it has printed `stride` lines of progress, and likewise each commit that
+/// resumes the change. `census` returns the names of the instances that exist at the site.
 pub fn every_change_ends_in_its_target(
     home: &Home,
     stride: usize,

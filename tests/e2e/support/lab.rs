@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use super::{CHECKOUT, eventually, provided, succeeded};
 
-/// The facts of a lab that `tests/run` has started for all the tests, once that lab is ready.
+/// Waits until the lab that `tests/run` started for all tests is ready, and returns its
+/// description.
 pub fn shared(name: &str) -> Value {
     let (path, mut printed) = (provided::path(&format!("{name}.json")), String::new());
     eventually(|| {
@@ -18,7 +19,8 @@ pub fn shared(name: &str) -> Value {
     serde_json::from_str(&printed).unwrap_or_else(|_| panic!("the lab `{name}` has ended"))
 }
 
-/// A lab of one test's own. It is removed when this is dropped, or when the test's process ends.
+/// A lab for a single test. The lab is removed when this value is dropped or the test's process
+/// ends.
 pub struct Lab {
     child: Child,
     answers: BufReader<ChildStdout>,
@@ -62,7 +64,7 @@ impl Drop for Lab {
     }
 }
 
-/// Runs a shell line in a container, behind ancor's back.
+/// Runs a shell line directly in a container, bypassing ancor.
 #[track_caller]
 pub fn inside(container: &str, line: &str) -> String {
     succeeded(Command::new("docker").args(["exec", container, "sh", "-ec", line]).output().unwrap())

@@ -14,12 +14,12 @@ use super::{DEADLINE, eventually};
 #[derive(Clone, Copy)]
 pub struct Post {
     pub path: &'static str,
-    /// Between the two halves of the body.
+    /// The pause between the two halves of the body.
     pub pause: Duration,
     pub expected: &'static str,
 }
 
-/// With whether the server has said that it closes it.
+/// A connection, and whether the server has announced that it will close it.
 pub struct Connection(BufReader<TcpStream>, bool);
 
 impl Connection {
@@ -31,7 +31,7 @@ impl Connection {
         Ok(Self(BufReader::new(stream), false))
     }
 
-    /// The body of a 200 answer.
+    /// Sends a request, and returns the body if the status is 200.
     pub fn request(
         &mut self,
         method: &str,
@@ -111,8 +111,9 @@ pub fn get(address: &str, path: &str) -> io::Result<String> {
     Connection::open(address)?.request("GET", path, "", Duration::ZERO)
 }
 
-/// Clients that never rest would leave a small machine no time to make the change. So a fast one keeps
-/// a server busy for a tenth of the time. A slow one costs little, and has a request in flight throughout.
+/// Clients that never pause would leave a small machine no time to make the change. So a fast
+/// client keeps a server busy for a tenth of the time. A slow client costs little, and always has a
+/// request in flight.
 fn rest(post: &Post, took: Duration) -> Duration {
     let least = Duration::from_millis(10);
     if post.pause.is_zero() { (9 * took).clamp(least, Duration::from_millis(500)) } else { least }

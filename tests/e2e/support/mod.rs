@@ -35,19 +35,20 @@ impl Home {
         Self { folder, variables: Vec::new(), binary: ANCOR.into(), owns_its_instances: true }
     }
 
-    /// For state whose instances ran somewhere else. Dropping it does not try to remove them.
+    /// Creates a home for state whose instances ran elsewhere. Dropping the home does not try to
+    /// remove them.
     pub fn for_foreign_state() -> Self {
         let mut home = Self::new();
         home.owns_its_instances = false;
         home
     }
 
-    /// Sets a variable for its programs.
+    /// Sets an environment variable for the programs that this home runs.
     pub fn set(&mut self, name: &str, value: &str) {
         self.variables.push((name.into(), value.into()));
     }
 
-    /// Runs its commands with another `ancor` from now on.
+    /// Makes this home run a different `ancor` binary from now on.
     pub fn use_binary(&mut self, path: &str) {
         self.binary = path.into();
     }
@@ -70,7 +71,8 @@ impl Home {
     pub fn program(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.folder.path()).stdin(Stdio::null());
-        // They may name the store, the server, the clouds or the proxy of whoever runs the tests.
+        // Inherited variables might name the store, server, clouds or proxy of whoever runs the
+        // tests.
         for (name, _) in std::env::vars_os() {
             let upper = name.to_string_lossy().to_uppercase();
             if ["ANCOR_", "OS_", "AWS_", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY"]
@@ -100,7 +102,7 @@ impl Home {
         command
     }
 
-    /// `ancor` with the words of `line`.
+    /// Builds an `ancor` command whose arguments are the words of `line`.
     pub fn command(&self, line: &str) -> Command {
         let mut command = self.program(&self.binary);
         command.args(line.split_whitespace());
@@ -151,7 +153,7 @@ impl Home {
             .unwrap()
     }
 
-    /// How many times each instance has been configured, by its own account.
+    /// How many times each instance has been configured, according to the instance's own record.
     pub fn configures(&self) -> BTreeMap<String, usize> {
         let count =
             |name: &str| self.ok(&format!("instance logs {name}")).matches("] configure (").count();
@@ -164,7 +166,7 @@ impl Home {
         names.all(|name| name.to_str().unwrap().starts_with("state.db"))
     }
 
-    /// Each finding as its kind and its subject.
+    /// Returns the kind and subject of each drift finding.
     #[track_caller]
     pub fn drift(&self) -> Vec<String> {
         let output = self.command("--json environment drift").output().unwrap();
@@ -179,7 +181,7 @@ impl Home {
             .collect()
     }
 
-    /// The process of a relay for one of its public addresses.
+    /// The relay process that serves one of the environment's public addresses.
     pub fn relay(&self) -> String {
         let is_its_relay = |it: &fs::DirEntry| {
             fs::read_to_string(it.path().join("cmdline")).is_ok_and(|it| it.contains("\0relay\0"))
@@ -221,7 +223,7 @@ impl Drop for Home {
     }
 }
 
-/// A row of `instance list`.
+/// A row of the output of `instance list`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Instance(pub Value);
 
@@ -258,14 +260,14 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
         assert!(began.elapsed() < DEADLINE, "it never held");
-        // Most looks start a process, which takes time from what is awaited.
+        // Most polls start a process, which takes CPU time from the work being awaited.
         let pause = began.elapsed() / 20;
         std::thread::sleep(pause.clamp(Duration::from_millis(20), Duration::from_secs(1)));
     }
 }
 
-/// For a test of a timeout, in which a hook must get some way before the timeout ends it. `attempt` is
-/// given 1s, 2s, 4s and so on, until it returns that the hook got that far.
+/// Helps to test a timeout when a hook must make some progress before it is killed. Calls `attempt`
+/// with 1s, 2s, 4s and so on, until `attempt` reports that the hook got far enough.
 #[track_caller]
 pub fn with_doubling_timeout(mut attempt: impl FnMut(&str) -> bool) {
     let mut timeouts = (0..8).map(|doublings| format!("{}s", 1 << doublings));

@@ -9,13 +9,14 @@ pub fn path(name: &str) -> PathBuf {
     PathBuf::from(folder).join(name)
 }
 
-/// A program of a Python virtual environment, by the name that `tests/harness/suites.sh` has for that.
+/// The path of a program in a Python virtual environment, which is named as in
+/// `tests/harness/suites.sh`.
 pub fn python_tool(environment: &str, program: &str) -> String {
     path(&format!("{environment}/bin/{program}")).to_str().unwrap().into()
 }
 
-/// Whether this run includes soaks, fleets and repeats. A test that has them goes on with the deployment
-/// that its core has made, so that `tests/run --all` need not make a second one.
+/// Whether this run includes the extended tests. A test's extended part reuses the deployment of
+/// its main part, so that `tests/run --all` need not deploy twice.
 pub fn is_extended() -> bool {
     path("extended").exists()
 }

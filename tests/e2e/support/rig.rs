@@ -1,5 +1,5 @@
-//! A small system on `local` whose changes can be held in the middle, and whose instances keep their
-//! own account of what was done to them.
+//! A small system on `local` whose changes a test can pause midway, and whose instances record what
+//! was done to them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -43,10 +43,10 @@ pub fn release(home: &Home) {
     fs::remove_file(home.path("hold")).unwrap();
 }
 
-/// Asserts that nothing is left to do, that exactly one service runs for each instance of the model,
-/// and that `front` has been told of exactly the members of `back`. Returns their names.
+/// Asserts that nothing is left to do, that exactly one service runs for each stored instance, and
+/// that `front` lists exactly the members of `back`. Returns their names.
 #[track_caller]
-pub fn assert_whole(home: &Home) -> BTreeSet<String> {
+pub fn assert_converged(home: &Home) -> BTreeSet<String> {
     assert_eq!(home.json("environment commit --dry-run")["steps"], json!([]));
     let instances: Vec<_> = home.list("instance").into_iter().map(Instance).collect();
     assert!(instances.iter().all(|it| it.0["stage"] == "deploy"), "{instances:#?}");
@@ -69,7 +69,7 @@ pub fn assert_whole(home: &Home) -> BTreeSet<String> {
     backs
 }
 
-/// Of `back`, in the data of a `front`.
+/// The members of `back` that are listed in the data of a `front` instance.
 pub fn members(data: &Value) -> BTreeSet<String> {
     data["imports"]["back"].as_object().unwrap().keys().cloned().collect()
 }

@@ -14,13 +14,13 @@ use tempfile::NamedTempFile;
 
 use super::{DEADLINE, Home, eventually, succeeded};
 
-/// Dropping it is `kill -9`.
+/// A running server. Dropping this value kills the server with SIGKILL.
 pub struct Server {
     process: Child,
     log: NamedTempFile,
-    /// What it has printed once it listens.
+    /// The announcement that the server prints once it is listening.
     pub announcement: Value,
-    /// With the first token, if this server's home has that.
+    /// A client that uses the first token, if this server's home has it.
     pub api: Api,
 }
 
@@ -36,12 +36,12 @@ pub struct Answer {
     pub status: u16,
     pub headers: HeaderMap,
     pub text: String,
-    /// Null if it is not JSON.
+    /// The parsed body, or null if the body is not JSON.
     pub json: Value,
 }
 
 impl Server {
-    /// On a free port of loopback.
+    /// Starts a server on a free loopback port.
     pub fn start(home: &Home, options: &str) -> Self {
         Self::run(home.command(&format!("serve --listen 127.0.0.1:0 {options}")))
     }
@@ -126,7 +126,8 @@ impl Api {
         self.with(self.send("POST /v1/tokens", grant).expect(201)["token"].as_str())
     }
 
-    /// `ancor` with the words of `line`, through this server and with no state of its own.
+    /// Builds an `ancor` command from the words of `line` that uses this server and has no local
+    /// state.
     pub fn command(&self, home: &Home, line: &str) -> Command {
         let mut command = home.command(line);
         command.env("ANCOR_SERVER", &self.url).env("ANCOR_HOME", home.path("unused"));

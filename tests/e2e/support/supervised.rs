@@ -8,7 +8,8 @@ use super::load::{Post, during};
 use super::server::Server;
 use super::{Home, Instance, eventually, is_alive, succeeded};
 
-/// Adds `supervisor` to the home's ancor.yaml. No check then fails for being slow.
+/// Adds `supervisor` to the home's ancor.yaml, with settings under which no check fails for being
+/// slow.
 pub fn configure(home: &Home, settings: &str) {
     let before = home.read("home/ancor.yaml");
     // An earlier server of the same test has left its settings on the last line.
@@ -16,7 +17,8 @@ pub fn configure(home: &Home, settings: &str) {
     home.write("home/ancor.yaml", &format!("{before}\nsupervisor: {{ timeout: 5m, {settings} }}"));
 }
 
-/// Starts a server with these settings for its supervisor, and returns once that has found all healthy.
+/// Starts a server with these supervisor settings, and returns once the supervisor has found every
+/// instance healthy.
 pub fn start(home: &Home, settings: &str) -> Server {
     configure(home, settings);
     let server = Server::start(home, "");
@@ -24,8 +26,8 @@ pub fn start(home: &Home, settings: &str) -> Server {
     server
 }
 
-/// Stops the supervisor's server for as long as `fault` takes, and returns the next one. So every check
-/// runs wholly before the fault or wholly after it, and a test can count them.
+/// Stops the server, runs `fault`, and returns a new server. Every check therefore runs entirely
+/// before or entirely after the fault, so a test can count the checks.
 pub fn between_rounds(home: &Home, mut server: Server, fault: impl FnOnce()) -> Server {
     server.signal("TERM");
     assert!(server.has_ended_well());
@@ -33,7 +35,7 @@ pub fn between_rounds(home: &Home, mut server: Server, fault: impl FnOnce()) -> 
     Server::start(home, "")
 }
 
-/// Each as its kind and its subject.
+/// Returns the kind and subject of each of the supervisor's decisions.
 pub fn decisions(home: &Home) -> Vec<String> {
     let text = |it: &Value| {
         format!("{} {}", it["kind"].as_str().unwrap(), it["subject"].as_str().unwrap())
@@ -103,7 +105,8 @@ fn apps_ever_published(home: &Home) -> BTreeMap<String, Instance> {
     apps
 }
 
-/// Has the quick start's three app servers rotated some times under load. Returns those that are gone.
+/// Lets the supervisor rotate the quick start's three app servers several times under load. Returns
+/// the servers that were replaced.
 pub fn rotate(home: &Home, times: usize, clients: &[Post]) -> Vec<Instance> {
     guestbook(home, &["min: 3", "rotate: { every: 1s }"], "");
     let mut server = start(home, "interval: 2s");

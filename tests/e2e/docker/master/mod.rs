@@ -105,7 +105,7 @@ impl Site {
         self.home.instances("front").remove(0)
     }
 
-    /// As on the agent's own timer: with nothing but its puppet.conf.
+    /// Runs the agent as its own timer would, with no settings other than its puppet.conf.
     fn run_agent(&self, instance: &Instance, options: &str) -> Output {
         let line =
             "LC_ALL=C.UTF-8 puppet agent --onetime --no-daemonize --verbose --detailed-exitcodes";
@@ -129,7 +129,7 @@ impl Site {
         self.home.instances("back").iter().map(|it| it.name().into()).collect()
     }
 
-    /// Those that the CA has signed for our roles.
+    /// The certificates that the CA has signed for this environment's roles.
     fn certificates(&self) -> BTreeSet<String> {
         let signed = self.on_master("ls /etc/puppet/puppetserver/ca/signed");
         let names = signed.lines().filter_map(|it| it.strip_suffix(".pem"));
@@ -266,7 +266,7 @@ impl Site {
         self.server = None;
         assert_fails(self, "refused");
 
-        // The twin: with Puppet's own default, the same run applies an old catalog and succeeds.
+        // Control: with Puppet's default setting, the same run applies an old catalog and succeeds.
         assert_eq!(self.next_catalog(&front, "--usecacheonfailure")["motto"], motto);
     }
 }
