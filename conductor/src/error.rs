@@ -55,8 +55,9 @@ pub enum Error {
     Unproved(#[from] Violation),
     /// An empty `failures` means that the change was halted.
     #[error(
-        "the change is unfinished. Resume it with `ancor environment commit`. If the spec is at \
-         fault, deploy a corrected spec, or undo the change with `ancor environment rollback`"
+        "the change is unfinished. If the spec or its files are at fault, correct them and run \
+         `ancor up SPEC`, or undo the change with `ancor environment rollback`. Otherwise resume \
+         it with `ancor environment commit`. `ancor instance logs NAME` shows an instance's output"
     )]
     Unfinished { failures: Vec<StepFailure> },
     /// The change has ended or was rolled back, and the system is not in the requested state.

@@ -24,7 +24,7 @@ pub struct Problem {
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
-#[schema(as = ProblemDetails)]
+#[schema(as = Particulars)]
 struct ProblemDetails {
     #[serde(flatten)]
     findings: Findings,

@@ -72,9 +72,10 @@ pub enum LowerError {
     )]
     Shrinks { role: RoleName, id: VolumeId, has: Size, asked: Size },
     #[error(
-        "`{role}` has data in the volume {id} at `{from}`, which cannot move to `{to}`. Keep the \
-         role at `{from}`, or give it a `failover` and move it while its master is running. To \
-         start empty, remove the role and run `ancor volume purge {id}`"
+        "`{role}` has data in the volume {id} at the site `{from}`, and a volume cannot move to \
+         `{to}`. Keep the role at `{from}`, or give it a `failover` and move it while its master \
+         is running. To delete the data and start empty, remove the role and run \
+         `ancor volume purge {id}`"
     )]
     DataMoves { role: RoleName, id: VolumeId, from: SiteName, to: SiteName },
     #[error(

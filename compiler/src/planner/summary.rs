@@ -208,7 +208,7 @@ impl<'a> Summary<'a> {
                 let why = reasons::for_replacement(self.input, old, member);
                 format!("replaces {old_name}: {why}")
             }
-            _ if member.before.is_some() => "an earlier commit left it unfinished".into(),
+            _ if member.before.is_some() => "an earlier change did not finish setting it up".into(),
             _ if had == 0 => format!("{name} is new"),
             _ => format!("{name} grows from {had} to {gets}"),
         };
@@ -257,7 +257,7 @@ impl<'a> Summary<'a> {
             [from.value, to].map(|it| public_name(self.input.model.real_address(it).unwrap_or(it)));
         self.note(match moves {
             true => {
-                format!("{to} moves to {name}, and the connections that are open to it are cut")
+                format!("{to} moves to {name}, and open connections to that address are cut")
             }
             false => {
                 format!("the public address changes from {from} to {to}, which belongs to {name}")
@@ -284,7 +284,7 @@ impl<'a> Summary<'a> {
         } else if before.phase != Phase::Ready
             || (!before.unconfirmed.is_empty() && !config_changes)
         {
-            self.push(Reconfigure, member, "an earlier commit left it unfinished".into());
+            self.push(Reconfigure, member, "an earlier change did not finish setting it up".into());
         } else if before.is_outdated && !config_changes {
             self.push(Reconfigure, member, "outputs that it imports have changed".into());
         } else if let Some(config) = config.filter(|_| self.draft.state(at).has_changed) {
@@ -334,7 +334,7 @@ impl<'a> Summary<'a> {
             Some(new) => format!("replaced by {}", new.name),
             None if role.wanted.is_none() => format!("{name} is no longer in the spec"),
             None if member.reason == Reason::Replace || had <= role.staying.len() => {
-                "an earlier commit left it behind".into()
+                "it is left over from a change that did not finish".into()
             }
             None => format!("{name} shrinks from {had} to {}", role.staying.len()),
         };

@@ -44,7 +44,7 @@ pub(super) fn check<'a>(
         let is_required =
             rules.iter().all(|rule| [&old, &new, &temporary].iter().any(|it| it.contains(rule)));
         LeastAccess.require(is_required, || {
-            format!("step {step} opens the firewall of `{name}` too far")
+            format!("step {step} opens the firewall of `{name}` to more than its imports require")
         })?;
         if let Some(previous) = states.last_mut() {
             previous.1.until = Some(step);
@@ -58,12 +58,13 @@ pub(super) fn check<'a>(
         let own = timeline.lives_of(name).flat_map(|it| [it.create, it.promotion, it.destroy]);
         let mut others = own.flatten().chain(releases);
         let is_alone = others.all(|it| order.before(it, step) || order.before(step, it));
-        LeastAccess
-            .require(is_alone, || format!("step {step} can miss an instance of `{name}`"))?;
+        LeastAccess.require(is_alone, || {
+            format!("step {step} can set the firewall of `{name}` while an instance comes or goes")
+        })?;
     }
     let ends_exact = states.last().is_some_and(|last| last.0.as_ref() == Some(&new));
     LeastAccess.require(ends_exact, || {
-        format!("the final firewall of `{name}` is not what its imports require")
+        format!("after the last step, the firewall of `{name}` does not match its imports")
     })?;
 
     let has_failed = |life: &Lifecycle| timeline.model.has_failed(&life.placement.id);

@@ -6,7 +6,7 @@ use crate::Error;
 pub(super) enum RequestError {
     #[error("you have {open} of `{template}` already, which is its limit. Remove one first")]
     LimitReached { open: u32, template: String },
-    #[error("this needs a token with the `operate` scope")]
+    #[error("this needs a token with the `operate` scope. Ask an operator to do it")]
     NotOperator,
     #[error("{0} is over. Make another request")]
     Over(String),

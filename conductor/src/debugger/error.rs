@@ -29,8 +29,8 @@ pub(super) enum DebuggerError {
     #[error("a scratch environment could not be created: {0}")]
     ScratchNotCreated(Box<Entry>),
     #[error(
-        "the scratch environment in {} could not be removed, and the next `ancor debug explore \
-         --live` or `replay` tries again: {}", .home.display(), .cause.in_one_line()
+        "the scratch environment in {} could not be removed: {}. The next `ancor debug explore \
+         --live` or `ancor debug replay` tries again", .home.display(), .cause.in_one_line()
     )]
     ScratchNotRemoved { home: PathBuf, cause: Error },
     #[error(

@@ -76,7 +76,7 @@ pub enum StateError {
 
     #[error("give the token a name of 1 to 100 printable characters")]
     InvalidTokenName,
-    #[error("give the token at least one scope")]
+    #[error("give the token at least one scope: hiera, read, plan, request or operate")]
     NoScope,
     #[error("several tokens are called `{name}`. Give an id from `ancor token list`")]
     AmbiguousToken { name: String },
@@ -99,7 +99,10 @@ pub enum StateError {
     InvalidTrace { file: String, cause: Cause },
     #[error("{file} is not a trace of this ancor: it has format {format}. {WRITE_TRACE}")]
     TraceFormat { file: String, format: u32 },
-    #[error("the trace's copy of {digest} is missing or damaged. Write the trace again")]
+    #[error(
+        "the trace's copy of the file {digest} is missing or damaged. Write the trace again with \
+         `ancor debug trace REVISION --out FILE`"
+    )]
     DamagedTrace { digest: Digest },
 
     #[error("the file is not a state of ancor. {EXPORT}")]

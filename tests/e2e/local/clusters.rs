@@ -172,7 +172,7 @@ roles:
         (2, 0, &json!("deployed"))
     );
     fs::remove_file(home.path("deaf")).unwrap();
-    assert_has(&home.ok("environment commit"), &["Only observers are told"]);
+    assert_has(&home.ok("environment commit"), &["Only observers are updated"]);
     assert_eq!((seen("app"), seen("worker")), (1, 1));
     assert_eq!(home.json("environment commit")["steps"], json!([]));
 }

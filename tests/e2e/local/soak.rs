@@ -99,7 +99,7 @@ impl Soak {
             println!("  {}", said.lines().rfind(|it| it.starts_with("error")).unwrap_or(&said));
         }
         // The plan says so when the only balancer's public address moves.
-        let cuts = said.contains("the connections that are open to it are cut");
+        let cuts = said.contains("open connections to that address are cut");
         if was_whole && !cuts && deaths == self.home.read("deaths") {
             assert_eq!(failures, [""; 0], "{said}");
         }

@@ -230,7 +230,10 @@ fn a_token_for_one_environment_works_there_and_hears_of_no_other() {
     let id = home.json("environment show staging")["id"].as_str().unwrap().to_owned();
     for asked in ["staging", &id, "none"] {
         let problem = api.call(&format!("GET /v1/roles?environment={asked}")).expect(403);
-        assert_eq!(problem["detail"], "this token is only for `production`");
+        assert_eq!(
+            problem["detail"],
+            "this token is only for `production`. Use a token for the environment that you named"
+        );
     }
 
     let api = server.api.granted(&["read"], Some("staging"));

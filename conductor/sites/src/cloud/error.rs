@@ -121,7 +121,10 @@ pub(super) enum CloudError {
     ServerVanished { name: String },
     #[error("the cloud keeps creating two servers named {name}, or one with no address")]
     DuplicateServers { name: String },
-    #[error("after {minutes} minutes, the cloud has not confirmed that the server {name} is off")]
+    #[error(
+        "after {minutes} minutes, the cloud has not confirmed that the server {name} is off. Check \
+         the server in the cloud's console"
+    )]
     ShutdownUnconfirmed { name: String, minutes: u64 },
     #[error("the volume {name} is in the state {state}. Ask the cloud's operator why")]
     VolumeFailed { name: String, state: String },
@@ -147,7 +150,7 @@ pub(super) enum CloudError {
     #[error(
         "{cause}. Check that the site's `ssh.from` includes this machine's address, and that the \
          jump host's image has cloud-init. If the server {name} is broken or its zone is lost, \
-         delete it, and the next commit creates another"
+         delete it in the cloud's console, and the next commit creates another"
     )]
     JumpUnreachable { cause: Cause, name: &'static str },
 }

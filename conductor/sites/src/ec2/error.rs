@@ -25,7 +25,10 @@ pub(super) enum Ec2Error {
     UnsupportedProfile { profile: String },
     #[error("the `credential_process` of the AWS profile `{profile}` {cause}")]
     CredentialProcess { profile: String, cause: ProcessError },
-    #[error("EC2 could not do {action}: cannot sign a request to {url}: {cause}")]
+    #[error(
+        "EC2 could not do {action}: cannot sign a request to {url}: {cause}. Check the site's \
+         endpoint, region and credentials"
+    )]
     Signing { action: &'static str, url: String, cause: Cause },
     #[error("{region} has no zone `{zone}`; {suggestion}")]
     UnknownZone { region: String, zone: String, suggestion: String },

@@ -21,7 +21,10 @@ pub(super) enum OpenStackError {
     NotYaml { path: PathBuf, line: usize },
     #[error("OpenStack needs `{key}`, which is not in {origin}")]
     MissingSetting { key: &'static str, origin: String },
-    #[error("ancor cannot use the `auth_type` {kind}. Use an application credential instead")]
+    #[error(
+        "ancor cannot log in to OpenStack with the `auth_type` {kind}. Put a password or an \
+         application credential in clouds.yaml or in the OS_ variables"
+    )]
     UnsupportedAuthType { kind: String },
     #[error("Keystone gave no token for {origin}: check its `auth_url`")]
     NoToken { origin: String },

@@ -58,7 +58,7 @@ impl Agent<'_> {
             13 => Status::NotRunning,
             _ => Status::Failed,
         };
-        tracing::debug!(hook = verb, exit_status = code, ?status, "hook ended");
+        tracing::debug!(hook = verb, ?status, "hook ended");
         Ok(Reply { status, output: last_lines(&output), verb, timeout })
     }
 }
