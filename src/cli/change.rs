@@ -126,7 +126,7 @@ impl Cli {
             std::thread::spawn(move || answer.send(ask(question)));
             tokio::select! {
                 Ok(answer) = answered => answer?,
-                error = change.wait_for_withdrawal_request() => {
+                error = Box::pin(change.wait_for_withdrawal_request()) => {
                     output::eprint("");
                     return Err(error);
                 }

@@ -48,6 +48,6 @@ pub async fn guard<T>(
         // Ctrl-C also kills the hooks. Check for it first, so that their failure is not a finding.
         biased;
         outcome = interrupted => outcome,
-        outcome = work(controls) => outcome,
+        outcome = Box::pin(work(controls)) => outcome,
     }
 }

@@ -40,6 +40,7 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
     // Ansible calls an inventory with `--host NAME`.
     let host = global.host.take_if(|_| matches!(command, Command::Inventory { .. }));
     let open = || Cli::open(&global);
+    // A debug build reserves stack for the future of every arm, so the largest ones are boxed.
     match command {
         Command::Init { example, dir } => spec::init(&example, &dir, global.json),
         Command::Check { specs, format, values } => {
