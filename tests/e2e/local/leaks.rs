@@ -1,4 +1,4 @@
-//! Plants secrets, and checks that no command, route or file reveals them.
+//! Plants secrets, and checks that no command, route, log or file reveals them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -89,6 +89,7 @@ fn no_command_route_or_readable_file_has_one() {
         &it.printed,
         &[
             "failed at its configure step",
+            "hook ended",
             r#""token": "[secret]""#,
             r#"~ token: "[secret]" -> "[secret]""#,
         ],
@@ -135,7 +136,8 @@ fn no_command_route_or_readable_file_has_one() {
 
 impl Session {
     fn start() -> Self {
-        let home = Home::new();
+        let mut home = Home::new();
+        home.set("ANCOR_LOG", "trace");
         home.write("spec.yaml", SPEC);
         home.write("loud/said.hbs", "{{token}} {{sh token}}\n");
         home.write("loud/outputs.hbs", r#"{"copy": [{{json token}}]}"#);
