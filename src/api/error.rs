@@ -13,7 +13,10 @@ pub enum ApiError {
     NeedsAllEnvironments { only: String },
     #[error("this token is only for `{only}`. Use a token for the environment that you named")]
     OtherEnvironment { only: String },
-    #[error("the server sent a file outside the folder: {path}")]
+    #[error(
+        "the server sent the file {path}, which would land outside the folder. Check that the URL \
+         names the right server"
+    )]
     FileOutsideFolder { path: String },
     #[error("cannot read the server's answer ({0}). Check that it is an ancor of this version")]
     UnreadableResponse(serde_json::Error),

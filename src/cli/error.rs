@@ -45,11 +45,11 @@ pub enum CliError {
         "write the server like https://ancor.example.org:3000, and put the token in ANCOR_TOKEN"
     )]
     InvalidServerUrl,
-    #[error("the token must be one line of text")]
+    #[error("the token must be one line of text. Check ANCOR_TOKEN, or --token-file")]
     InvalidToken,
     #[error("{0} holds no certificate in PEM")]
     NoCertificate(PathBuf),
-    #[error("`{0}` cannot be a name")]
+    #[error("`{0}` cannot be a name. Check the command for an empty variable or a path")]
     InvalidName(String),
     #[error("cannot set up TLS: {cause}")]
     Tls { cause: String },

@@ -28,13 +28,19 @@ pub enum ServerError {
          other site's pages"
     )]
     ForeignRequest,
-    #[error("this form did not come from the dashboard's own pages, so nothing was changed")]
+    #[error(
+        "this form did not come from the dashboard's own pages, so nothing was changed. Open the \
+         dashboard, and submit the form there"
+    )]
     CrossSiteForm,
     #[error("storing a plan needs a token with the `operate` scope. Add --out FILE or --dry-run")]
     MayNotStorePlan,
     #[error("the plan is no longer the one that was reviewed. Review it again")]
     PlanChanged,
-    #[error("another change has removed every instance of `{role}` in the meantime")]
+    #[error(
+        "another change has removed every instance of `{role}` in the meantime. Add the instance \
+         again"
+    )]
     RoleEmptied { role: String },
     #[error("there is no action `{0}`")]
     UnknownAction(String),
@@ -46,7 +52,9 @@ pub enum ServerError {
     InvalidCommand,
     #[error(r#"start the body like {{"command": ["ls", "-l"]}}: it is cut short, or too long"#)]
     IncompleteCommand,
-    #[error("cannot read the log, because the instance does not answer")]
+    #[error(
+        "cannot read the log, because the instance does not answer. `ancor status` shows its health"
+    )]
     LogTimeout,
 }
 

@@ -54,7 +54,9 @@ pub(crate) enum SharedError {
     Https(reqwest::Error),
     #[error("process {0} will not end, even after SIGKILL. End it, and then try again")]
     ProcessSurvives(i32),
-    #[error("this site is not a cloud, so it cannot apply `user_data`")]
+    #[error(
+        "this site is not a cloud, so it cannot apply `user_data`. Place the role on a cloud site"
+    )]
     UserDataUnsupported,
     #[error(
         "the `cidr` of `{site}` is not within its existing network, {network}. Change it, or \

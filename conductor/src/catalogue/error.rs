@@ -10,7 +10,7 @@ pub(super) enum RequestError {
     NotOperator,
     #[error("{0} is over. Make another request")]
     Over(String),
-    #[error("{0} is not waiting for an approval")]
+    #[error("{0} is not waiting for an approval. `ancor template requests` shows its state")]
     NotAwaitingApproval(String),
     #[error("{0} now asks for something else. Read it again")]
     ChangedSinceRead(String),
@@ -20,7 +20,7 @@ pub(super) enum RequestError {
     TemplateWithdrawn(String),
     #[error("{0} is still waiting for its previous action. Try again after that")]
     ActionPending(String),
-    #[error("{0} has no environment yet")]
+    #[error("{0} has no environment yet, so there is nothing to renew")]
     NoEnvironment(String),
     #[error("another environment is already named `{0}`. Make a new request")]
     NameTaken(String),

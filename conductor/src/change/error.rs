@@ -11,7 +11,7 @@ use crate::event::StepFailure;
 #[derive(Debug, thiserror::Error)]
 pub enum ChangeError {
     // The request does not fit the environment.
-    #[error("the environment `{environment}` exists already")]
+    #[error("the environment `{environment}` exists already. Choose another name")]
     EnvironmentExists { environment: String },
     #[error("nothing is planned. Run `ancor environment plan SPEC`")]
     NothingPlanned,
@@ -167,19 +167,21 @@ pub enum ChangeError {
 
 #[derive(Debug, thiserror::Error)]
 pub enum StaleReason {
-    #[error("it was made for another environment of this name")]
+    #[error("the plan was made for another environment of this name")]
     EnvironmentRecreated,
-    #[error("revision {0} has changed the environment since it was made")]
+    #[error("revision {0} has changed the environment since the plan was made")]
     NewRevision(u64),
-    #[error("the environment has changed since it was made, and its steps would differ now")]
+    #[error("the environment has changed since the plan was made, and the steps would differ now")]
     StepsDiffer,
-    #[error("another spec has been committed since it was made, and it would undo that spec")]
+    #[error(
+        "another spec has been committed since the plan was made, and the plan would undo that spec"
+    )]
     OtherSpecCommitted,
     #[error("the site `{0}` has another provider now")]
     ProviderChanged(SiteName),
     #[error("{} now", .0.detail)]
     CapacityTaken(Violation),
-    #[error("{instance} had failed when it was made, and is healthy now")]
+    #[error("{instance} had failed when the plan was made, and is healthy now")]
     InstanceRecovered { instance: String },
     #[error("{instance} fails its check now ({detail})")]
     InstanceFailed { instance: String, detail: String },

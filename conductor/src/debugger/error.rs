@@ -40,7 +40,9 @@ pub(super) enum DebuggerError {
     BaselineFailed(Error),
     #[error("the trace has no spec. Write it again with `ancor debug trace`")]
     TraceWithoutSpec,
-    #[error("--spec cannot be used, because this trace is not of a change of spec")]
+    #[error(
+        "this trace is not of a change of spec, so it has no spec to replace. Leave out --spec"
+    )]
     SpecNotApplicable,
 }
 

@@ -6,7 +6,7 @@ use crate::Error;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ConnectError {
-    #[error("{instance} has not been created yet")]
+    #[error("{instance} has not been created yet. `ancor environment commit` creates it")]
     NotCreated { instance: String },
     #[error("{instance} is external, so ancor cannot log in to it")]
     External { instance: String },

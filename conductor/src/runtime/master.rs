@@ -154,7 +154,7 @@ enum MasterError {
     NoAnswer,
     #[error("could not set up the Puppet agent")]
     AgentNotSetUp,
-    #[error("{0} is not a Puppet CA")]
+    #[error("{0} does not answer like a Puppet CA. Check the site's `puppet`")]
     NotACa(String),
     #[error("{master} no longer has the certificate or request of {certname}")]
     Lost { master: String, certname: String },

@@ -11,13 +11,16 @@ pub(super) enum SourceError {
     )]
     LinkLeavesFolder { folder: String, path: String },
     // The rest are causes of an `Error::Io`, which names the file.
-    #[error("its name is not UTF-8")]
+    #[error("the file's name is not UTF-8. Rename the file")]
     NameNotUtf8,
     #[error("it is a link to something that does not exist. Correct or remove it")]
     BrokenLink,
     #[error("the folder is over 256 MiB; have `configure` fetch large files")]
     TooLarge,
-    #[error("folders nest too deeply, or symbolic links form a loop")]
+    #[error(
+        "folders nest too deeply, or symbolic links form a loop. Remove the loop, or move the \
+         files up"
+    )]
     TooDeep,
 }
 

@@ -37,7 +37,7 @@ pub fn known_hosts_decide_who_a_host_is(rack: &Rack, jump: &str, host: &str) {
     let remembered = home.read(REMEMBERED);
     assert_has(&remembered, &[&format!("{jump} {}", key_of(jump))]);
     home.write(REMEMBERED, &format!("{remembered}{jump} {}", another.trim()));
-    assert_has(&refusal(), &["the jump host failed", REMEMBERED]);
+    assert_has(&refusal(), &["through the jump host", REMEMBERED]);
     // The user's known_hosts file overrides the key that ancor has recorded.
     home.write(USERS, &format!("{jump} {}{host} {}", key_of(jump), key_of(host)));
     home.ok("doctor");

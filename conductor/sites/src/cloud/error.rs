@@ -51,10 +51,13 @@ pub(super) enum CloudError {
     InvalidMaxBackoff { text: String },
     #[error("{fault} (tried {tries} times)")]
     RetriesExhausted { fault: Fault, tries: u32 },
-    #[error("after {minutes} minutes, {pending}")]
+    #[error("after {minutes} minutes, {pending}. Check its state in the cloud's console")]
     TimedOut { minutes: u64, pending: Cause },
 
-    #[error("the site `{site}` lists the flavor `{flavor}`, which its cloud does not offer")]
+    #[error(
+        "the site `{site}` lists the flavor `{flavor}`, which its cloud does not offer. Correct \
+         the site's `flavors`"
+    )]
     UnknownFlavor { site: SiteName, flavor: String },
     #[error("the cloud no longer offers the flavor `{flavor}`. Plan again")]
     FlavorWithdrawn { flavor: String },
@@ -117,9 +120,15 @@ pub(super) enum CloudError {
     ServerFailed { name: String, reason: String },
     #[error("the server {name} did not start: {reason}")]
     BootFailed { name: String, reason: String },
-    #[error("the server {name} did not start: it disappeared as soon as it was created")]
+    #[error(
+        "the server {name} did not start: it disappeared as soon as it was created. Ask the \
+         cloud's operator why"
+    )]
     ServerVanished { name: String },
-    #[error("the cloud keeps creating two servers named {name}, or one with no address")]
+    #[error(
+        "the cloud keeps creating two servers named {name}, or one with no address. Check the \
+         servers of that name in the cloud's console"
+    )]
     DuplicateServers { name: String },
     #[error(
         "after {minutes} minutes, the cloud has not confirmed that the server {name} is off. Check \
@@ -128,7 +137,9 @@ pub(super) enum CloudError {
     ShutdownUnconfirmed { name: String, minutes: u64 },
     #[error("the volume {name} is in the state {state}. Ask the cloud's operator why")]
     VolumeFailed { name: String, state: String },
-    #[error("the volume {name} could not grow: it is {state}")]
+    #[error(
+        "the volume {name} could not grow: it is {state}. Check the volume in the cloud's console"
+    )]
     GrowthFailed { name: String, state: String },
     #[error("{0}. To keep the volume's current size, run `ancor environment rollback`")]
     VolumeNotGrown(Fault),
@@ -145,7 +156,7 @@ pub(super) enum CloudError {
     NoJumpFlavor,
     #[error("the jump host at `{site}` is not running. `ancor environment commit` creates another")]
     JumpNotRunning { site: SiteName },
-    #[error("the jump host failed: {0}")]
+    #[error("cannot connect through the jump host: {0}")]
     JumpLoginFailed(Cause),
     #[error(
         "{cause}. Check that the site's `ssh.from` includes this machine's address, and that the \

@@ -37,7 +37,10 @@ pub(super) enum DockerError {
     Request { action: &'static str, cause: EngineError },
     #[error("the site `{site}` needs the Docker network `{name}`. Create it with a `--subnet`")]
     MissingNetwork { site: SiteName, name: String },
-    #[error("the environment's network is gone from Docker, so the container cannot be created")]
+    #[error(
+        "the environment's network is gone from Docker, so the container cannot be created. `ancor \
+         environment drift` shows what is missing"
+    )]
     NetworkGone,
     #[error("there is no container {0}")]
     NoContainer(String),

@@ -10,7 +10,10 @@ use crate::error::{Cause, Error};
 pub(super) enum Ec2Error {
     #[error("an `ec2` site needs a `region`, such as eu-west-1")]
     NoRegion,
-    #[error("there is no AWS profile `{profile}` in ~/.aws/config or ~/.aws/credentials")]
+    #[error(
+        "there is no AWS profile `{profile}` in ~/.aws/config or ~/.aws/credentials. Correct the \
+         site's `profile`, or AWS_PROFILE"
+    )]
     NoProfile { profile: String },
     #[error(
         "there are no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give \
@@ -37,9 +40,9 @@ pub(super) enum Ec2Error {
         if *.private_subnets { " with `private_subnets`" } else { "" }
     )]
     TooManyZones { limit: usize, private_subnets: bool },
-    #[error("{region} has no image `{name}`")]
+    #[error("{region} has no image `{name}`. Check the role's `os`, and the site's `images`")]
     NoImage { region: String, name: String },
-    #[error("the environment's VPC is gone")]
+    #[error("the environment's VPC is gone. Check the site's credentials and `region`")]
     VpcGone,
     #[error("there is no VPC {vpc} with a subnet to use. Correct the site's `network`")]
     NoUsableSubnet { vpc: String },
@@ -47,11 +50,14 @@ pub(super) enum Ec2Error {
     NoSubnetInZone { vpc: String, zone: String },
     #[error("the VPC {vpc} has no subnet {id}. Correct the site's `network`")]
     UnknownSubnet { vpc: String, id: String },
-    #[error("no subnet of the VPC {vpc} contains the address {address}")]
+    #[error(
+        "no subnet of the VPC {vpc} contains the address {address}. Check the subnets in the \
+         cloud's console"
+    )]
     NoSubnetForAddress { vpc: String, address: Ipv4Addr },
     #[error("the VPC {vpc} has no route table")]
     NoRouteTable { vpc: String },
-    #[error("EC2 gave no address")]
+    #[error("EC2's answer to the request for an Elastic IP has no address. Try again")]
     NoAddress,
     #[error("the NAT gateway {id} did not start: {reason}")]
     NatGatewayFailed { id: String, reason: String },

@@ -10,7 +10,7 @@ use crate::error::Error;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum LocalError {
-    #[error("a `local` site needs Linux, with /proc mounted")]
+    #[error("a `local` site needs Linux, with /proc mounted. Use another site")]
     NoProc,
     #[error("a `local` site needs `{0}` in PATH; install util-linux and coreutils")]
     MissingProgram(&'static str),
@@ -28,7 +28,7 @@ pub(super) enum LocalError {
          Change or remove its `number`, or use `--site docker`"
     )]
     PrivilegedPort { role: RoleName, port: u16, lowest: u16 },
-    #[error("another environment has just taken the address range {0}")]
+    #[error("another environment has just taken the address range {0}. Plan the change again")]
     RangeTaken(Ipv4Net),
     #[error("cannot listen at the public address {0}: {1}")]
     RelayFailed(Ipv4Addr, String),

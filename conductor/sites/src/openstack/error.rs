@@ -19,7 +19,7 @@ pub(super) enum OpenStackError {
     Undecodable { path: PathBuf, cause: Cause },
     #[error("{path} is not YAML, at line {line}")]
     NotYaml { path: PathBuf, line: usize },
-    #[error("OpenStack needs `{key}`, which is not in {origin}")]
+    #[error("OpenStack needs `{key}`, which is not in {origin}. Add it there")]
     MissingSetting { key: &'static str, origin: String },
     #[error(
         "ancor cannot log in to OpenStack with the `auth_type` {kind}. Put a password or an \
@@ -44,7 +44,7 @@ pub(super) enum OpenStackError {
     NoList { service: Service, action: String },
     #[error("Nova has no zone `{zone}`; {suggestion}")]
     UnknownZone { zone: String, suggestion: String },
-    #[error("Glance has no active image `{name}`")]
+    #[error("Glance has no active image `{name}`. Check the role's `os`, and the site's `images`")]
     NoImage { name: String },
     #[error("Glance has {count} images named `{name}`, so give an id")]
     AmbiguousImage { name: String, count: usize },
@@ -52,11 +52,16 @@ pub(super) enum OpenStackError {
     UnknownNetwork { name: String, key: &'static str },
     #[error("{count} networks are named `{name}`. Give an id as the site's `{key}`")]
     AmbiguousNetwork { name: String, count: usize, key: &'static str },
-    #[error("the environment's network has no IPv4 subnet")]
+    #[error("the environment's network has no IPv4 subnet. Check the site's `network`")]
     NoSubnet,
-    #[error("the site has no `external_network` to allocate a floating IP from")]
+    #[error(
+        "the site has no `external_network` to allocate a floating IP from. Set it in ancor.yaml"
+    )]
     NoExternalNetwork,
-    #[error("Neutron gave no IPv4 address")]
+    #[error(
+        "Neutron's answer to the request for a floating IP has no IPv4 address. Check that the \
+         site's `external_network` has an IPv4 subnet"
+    )]
     NoAddress,
     #[error(
         "the port {port} is attached to the server {server}, which is not ancor's. Detach it first"

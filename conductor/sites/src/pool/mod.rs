@@ -297,6 +297,9 @@ enum PoolError {
     SshPort { channel: String, role: RoleName, port: u16, address: Ipv4Addr },
     #[error("{host} has no IPv4 address. Check its name in the site's `hosts`")]
     Unresolved { host: String },
-    #[error("{host} has no IPv4 address, and the volume may be on it")]
+    #[error(
+        "the name {host} has no IPv4 address, and the volume may be on that host. Correct the \
+         site's `hosts`"
+    )]
     VolumeHostUnresolved { host: String },
 }

@@ -9,7 +9,7 @@ pub(super) enum SshError {
     NoClient,
     #[error("cannot derive an SSH key from the environment's secret: {0}")]
     KeyDerivation(aws_lc_rs::error::KeyRejected),
-    #[error("the jump host failed: {0}")]
+    #[error("cannot connect through the jump host: {0}")]
     JumpHost(Error),
     #[error("cannot log in to {host}: it does not answer")]
     NoAnswer { host: String },
@@ -42,7 +42,10 @@ pub(super) enum SshError {
     ConnectionLost { host: String },
     #[error("could not {action} on {host}")]
     Script { action: &'static str, host: String },
-    #[error("could not {action} on {host}: it took too long")]
+    #[error(
+        "could not {action} on {host}: it took too long. Check the host's load and its network, \
+         and try again"
+    )]
     ScriptTimedOut { action: &'static str, host: String },
     #[error("could not copy files to {instance}")]
     Upload { instance: String },
