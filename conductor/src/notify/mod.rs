@@ -211,7 +211,7 @@ impl OutboxMessage {
 #[derive(Debug, thiserror::Error)]
 enum NotifyError {
     #[error(
-        "{} holds no secret. Write a long random text there, or `whsec_` and base64", .0.display()
+        "{} holds no secret for signing webhooks. Write a long random text there", .0.display()
     )]
     NoSecret(std::path::PathBuf),
     #[error("it did not answer")]

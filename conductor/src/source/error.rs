@@ -7,7 +7,8 @@ pub(super) enum SourceError {
     #[error("`{path}` cannot be a file of the folder `{folder}`. Write a path like `bin/run`")]
     InvalidPath { folder: String, path: String },
     #[error(
-        "the link `{path}` leads out of the folder `{folder}`. Send a copy of what it leads to"
+        "in the uploaded files, the link `{path}` leads out of the folder `{folder}`. Upload a \
+         copy of its target instead, as the `ancor` command does"
     )]
     LinkLeavesFolder { folder: String, path: String },
     // The rest are causes of an `Error::Io`, which names the file.

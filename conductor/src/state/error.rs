@@ -105,7 +105,7 @@ pub enum StateError {
     )]
     DamagedTrace { digest: Digest },
 
-    #[error("the file is not a state of ancor. {EXPORT}")]
+    #[error("the file is not a backup of ancor's state. {EXPORT}")]
     NotABackup,
     #[error("the file is cut short. {EXPORT}")]
     TruncatedBackup,

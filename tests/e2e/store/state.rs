@@ -76,7 +76,7 @@ fn an_import_that_is_damaged_newer_or_in_the_way_changes_nothing() {
     home.ok("environment add production");
     let before = home.ok("state export");
     let files = [
-        ("", "is not a state"),
+        ("", "is not a backup"),
         (&whole[..whole.len() / 2], "cut short"),
         (&whole.replacen("web01", "web02", 1), "does not match its digest"),
         (&whole.replacen(r#""ancor_state":1"#, r#""ancor_state":99"#, 1), "Upgrade ancor"),

@@ -72,8 +72,9 @@ pub(super) enum CloudError {
     #[error("{cause}. Name the image for `{os}` under the `images` of `{site}`")]
     NoImage { cause: Cause, os: String, site: SiteName },
     #[error(
-        "`{os}` has no image for the processor of `{flavor}`. Plan again, or name one under the \
-         `images` of `{site}`"
+        "the cloud has no image of `{os}` for the CPU architecture of the flavor `{flavor}`. Name \
+         such an image under the `images` of `{site}`, or plan again so that ancor chooses another \
+         flavor"
     )]
     NoImageForProcessor { os: String, flavor: String, site: SiteName },
 
@@ -107,8 +108,9 @@ pub(super) enum CloudError {
     )]
     FloatingIpInPrivateSubnet { role: RoleName, site: SiteName },
     #[error(
-        "the volume {name} is {attached}, but the older {older} has the same name and would take \
-         its place. Delete {older}, or remove ancor's tags or metadata from it"
+        "two volumes are named {name}. {attached} is in use, but a replacement instance would get \
+         the older {older}. If {attached} has your data, remove ancor's tags or metadata from \
+         {older}, or delete {older}"
     )]
     AmbiguousVolume { name: String, attached: String, older: String },
 
@@ -156,7 +158,7 @@ pub(super) enum CloudError {
     NoJumpFlavor,
     #[error("the jump host at `{site}` is not running. `ancor environment commit` creates another")]
     JumpNotRunning { site: SiteName },
-    #[error("cannot connect through the jump host: {0}")]
+    #[error("cannot connect through the jump host that ancor created: {0}")]
     JumpLoginFailed(Cause),
     #[error(
         "{cause}. Check that the site's `ssh.from` includes this machine's address, and that the \

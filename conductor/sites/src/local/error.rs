@@ -21,7 +21,10 @@ pub(super) enum LocalError {
          {old}. Move it back, or make {old} a symbolic link to it"
     )]
     HomeMoved { old: PathBuf, new: PathBuf },
-    #[error("this plan has the paths of another ANCOR_HOME for its volumes. Plan it again here")]
+    #[error(
+        "this plan was made with another ANCOR_HOME, and a `local` site keeps its volumes in that \
+         folder. Plan the change again here"
+    )]
     PlanFromOtherHome,
     #[error(
         "`{role}` exports port {port}, but this user may listen only on {lowest} and above. \

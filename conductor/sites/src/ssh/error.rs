@@ -7,9 +7,9 @@ use crate::transport::quoted;
 pub(super) enum SshError {
     #[error("this site needs `ssh` in PATH. Install OpenSSH's client")]
     NoClient,
-    #[error("cannot derive an SSH key from the environment's secret: {0}")]
+    #[error("cannot derive an SSH key from the environment's secret ({0}). This is a bug in ancor")]
     KeyDerivation(aws_lc_rs::error::KeyRejected),
-    #[error("cannot connect through the jump host: {0}")]
+    #[error("cannot connect through the jump host in the site's `ssh.jump`: {0}")]
     JumpHost(Error),
     #[error("cannot log in to {host}: it does not answer")]
     NoAnswer { host: String },
@@ -38,7 +38,7 @@ pub(super) enum SshError {
     NoFolder { host: String, folder: String },
     #[error("the volume at {path} is not mounted on {host}")]
     NotMounted { host: String, path: String },
-    #[error("the connection to {host} was lost")]
+    #[error("the SSH connection to {host} was lost during a command")]
     ConnectionLost { host: String },
     #[error("could not {action} on {host}")]
     Script { action: &'static str, host: String },
