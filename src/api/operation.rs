@@ -60,6 +60,7 @@ pub fn route_with<O: Operation, S: Clone + Send + Sync + 'static, T: 'static>(
 async fn handle<O: Operation>(caller: Caller, mut request: Request) -> ApiResult {
     let uri = request.uri().clone();
     let input = O::Input::read(&mut request).await?;
+    O::Reply::check(&uri)?;
     let work =
         async move |caller: &Caller| Ok(O::Reply::respond(O::run(caller, input).await?, &uri));
     offload(&caller, work).await?

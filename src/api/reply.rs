@@ -19,6 +19,11 @@ const JSON: &[&str] = &["application/json"];
 pub trait Reply {
     type Value: Send + 'static;
 
+    /// Refuses a request that [`Self::respond`] would refuse, before the operation does any work.
+    fn check(_: &Uri) -> ApiResult<()> {
+        Ok(())
+    }
+
     fn respond(value: Self::Value, uri: &Uri) -> ApiResult;
     fn parse(body: &[u8]) -> Result<Self::Value>;
     fn describe(description: &mut Description);
@@ -74,6 +79,10 @@ impl<T: Data> Reply for Json<T> {
 
 impl<T: Data, const PAGED: bool> Reply for List<T, PAGED> {
     type Value = Vec<T>;
+
+    fn check(uri: &Uri) -> ApiResult<()> {
+        if PAGED { Query::<Page>::from_uri(uri).map(drop) } else { Ok(()) }
+    }
 
     fn respond(all: Vec<T>, uri: &Uri) -> ApiResult {
         if PAGED { Page::respond(all, uri, |it| it) } else { Ok(Json(all).into_response()) }

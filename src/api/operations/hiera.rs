@@ -121,6 +121,11 @@ impl Operation for LookUpKey {
     }
 }
 
+/// Serves [`LookUpKey`] without a thread, so that a lookup never waits behind slow requests.
+pub async fn serve_key(caller: Caller, at: Path<KeyPath>, lookup: Query<Lookup>) -> ApiResult {
+    Ok(Json(LookUpKey::run(&caller, (at, lookup)).await?).into_response())
+}
+
 pub struct Classify;
 
 impl Operation for Classify {
@@ -134,6 +139,11 @@ impl Operation for Classify {
         let found = caller.node(environment.as_deref(), &certname, LookupClient::Master).await;
         Node::if_found(found)?.map_or(Ok(Classification::default()), |node| node.classification())
     }
+}
+
+/// Serves [`Classify`] without a thread, like [`serve_key`].
+pub async fn serve_enc(caller: Caller, at: Path<Certname>, within: Query<Within>) -> ApiResult {
+    Ok(Json(Classify::run(&caller, (at, within)).await?).into_response())
 }
 
 pub struct ExportHierarchy;

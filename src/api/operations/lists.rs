@@ -87,6 +87,7 @@ pub async fn serve_instances(
     caller: Caller,
     Query(within): Query<Within>,
     Query(filter): Query<Filter>,
+    _: Query<Page>,
     uri: Uri,
 ) -> ApiResult {
     offload(&caller, async move |caller| {

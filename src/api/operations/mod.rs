@@ -21,8 +21,8 @@ use super::{Need, route, route_with};
 pub fn table<S: Clone + Send + Sync + 'static>() -> Vec<(Need, UtoipaMethodRouter<S>)> {
     vec![
         (Need::HIERA, route_with::<hiera::LookUpData, _, _>("_data", hiera::serve_data)),
-        (Need::HIERA, route::<hiera::LookUpKey, _>("_value")),
-        (Need::HIERA, route::<hiera::Classify, _>("_classify")),
+        (Need::HIERA, route_with::<hiera::LookUpKey, _, _>("_value", hiera::serve_key)),
+        (Need::HIERA, route_with::<hiera::Classify, _, _>("_classify", hiera::serve_enc)),
         (Need::HIERA, route::<hiera::ExportHierarchy, _>("_export")),
         (Need::HIERA, route::<hiera::ShowInventory, _>("_inventory")),
         (Need::READ, route::<environments::ListEnvironments, _>("_list")),

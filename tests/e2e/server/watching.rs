@@ -22,6 +22,9 @@ fn pages_lead_through_a_whole_list() {
     assert!(all.len() > 8 && items == all);
     assert_eq!(api.get("/v1/roles?offset=9"), json!([]));
     api.call("GET /v1/roles?limit=0").expect(400);
+    // The page is checked before the work, so the missing environment is never looked up.
+    api.call("GET /v1/environments/none/drift?limit=0").expect(400);
+    api.call("GET /v1/instances?environment=none&limit=0").expect(400);
 }
 
 #[test]
