@@ -17,7 +17,7 @@ from measure import Cost, inherited, measure
 from tools import Tools
 
 CONFIG = "sites: { fleet: { provider: docker, cidr: 100.64.0.0/10, internet: false } }\n"
-# No check for updates.
+# This variable turns off the check for updates.
 QUIET = {"CHECKPOINT_DISABLE": "1"}
 
 

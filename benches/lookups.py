@@ -18,7 +18,7 @@ from systems import CELL_SIZE, cells_arml
 from tools import Tools, from_debian
 
 SECONDS = 5
-# One process, with Debian's settings for a static file and, like ancor, no access log.
+# nginx runs as one process with Debian's static file settings and, like ancor, no access log.
 NGINX = """daemon off; master_process off; pid pid; events {{}}
 http {{
   access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000000;

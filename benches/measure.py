@@ -29,7 +29,7 @@ def inherited() -> dict[str, str]:
 
 def measure(command: Sequence[Word], folder: Path, variables: Mapping[str, str] = {}) -> Cost:
     """Runs a command that must succeed. What it prints is left in `output` and `errors`."""
-    # A child's peak starts from its parent's size, so the small GNU time is the parent.
+    # A child's peak memory starts at its parent's size, so GNU time, which is small, is the parent.
     timed: list[Word] = ["time", "--format=%M", "--output=peak", *command]
     with open(folder / "output", "w") as output, open(folder / "errors", "w") as errors:
         began = time.monotonic()

@@ -101,7 +101,7 @@ def chain(roles: int) -> str:
     return "\n".join(lines) + "\n"
 
 
-# Seconds, by the kind of step whose hook sleeps.
+# How many seconds the hook of each kind of step sleeps.
 SLEEPS = {"configure": 2.0, "ready": 1.0}
 
 

@@ -1,4 +1,4 @@
-//! The commands that start nothing, and what is refused before anything starts.
+//! Tests the commands that start no instance, and the mistakes that are refused before any starts.
 
 use std::collections::BTreeMap;
 use std::fs;

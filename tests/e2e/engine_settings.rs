@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::support::server::write_certificates;
 use crate::support::{CHECKOUT, Home, assert_has, failed};
 
-/// The SHA-256 of `remote`, under which the client keeps that context.
+/// The SHA-256 of `remote`. The Docker client stores the context `remote` under this name.
 const REMOTE: &str = "b71199ebd070b36beab7317920c2c2f1d777df8d05e5527d8458fda57cb17a7a";
 
 #[test]

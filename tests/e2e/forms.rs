@@ -1,4 +1,4 @@
-//! The examples and `ancor.yaml`, as people and editors save them.
+//! Tests the examples and `ancor.yaml` in the encodings and styles that people and editors use.
 
 use std::fs;
 

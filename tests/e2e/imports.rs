@@ -1,4 +1,5 @@
-//! The source has no cycle of imports that crosses a folder, and the conductor keeps to its layers.
+//! Checks that no import cycle in the source crosses a folder, and that the conductor's modules
+//! respect their layers.
 
 use crate::support::{CHECKOUT, Home, assert_has, failed, succeeded};
 

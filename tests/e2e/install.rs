@@ -1,4 +1,4 @@
-//! `cargo install` as users run it, and what the binary brings for their shells.
+//! Tests `cargo install` as users run it, and the shell completions and man pages of the binary.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
@@ -36,11 +36,12 @@ mod extended {
     }
 }
 
-/// Runs `script` in a repository of the working tree, and tries the binary that it installs once the
-/// sources are gone.
+/// Runs `script` in a Git repository made from the working tree, deletes the sources, and tests the
+/// binary that the script installed.
 ///
-/// The install is unoptimized and builds in the checkout's `target`, so that it compiles only the project's
-/// own crates. Its binary goes elsewhere, since other tests are running the one that is there.
+/// The install is unoptimized and builds in the checkout's `target`, so that it compiles only the
+/// project's own crates. The new binary goes elsewhere, because other tests are running the binary
+/// in `target`.
 fn install(script: &str) {
     const BEFORE: &str = r#"
         install() { cargo install -q --debug --locked --root "$SCRATCH/installed" "$@"; }

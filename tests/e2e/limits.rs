@@ -9,13 +9,13 @@ use serde_json::Value;
 use crate::support::server::Server;
 use crate::support::{ANCOR, Home, assert_has, failed, succeeded};
 
-/// Runs `ancor` under the limits that `ulimit` takes.
+/// Runs `ancor` under resource limits, which are given as options of `ulimit`.
 fn limited(home: &Home, limits: &str, line: &str) -> Output {
     let script = format!(r#"ulimit {limits} && exec "$0" {line}"#);
     home.program("sh").args(["-c", &script, ANCOR]).output().unwrap()
 }
 
-/// Runs `ancor` with 1 GiB of address space.
+/// Runs a command that must fail, with 1 GiB of address space, and returns its error message.
 #[track_caller]
 fn refusal(home: &Home, line: &str) -> String {
     let said = failed(limited(home, "-v 1048576", line));

@@ -1,4 +1,4 @@
-//! `-v`, `ANCOR_LOG`, and the log of a server.
+//! Tests `-v`, `ANCOR_LOG` and the server's log.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! What `ancor schema` prints, in an independent validator.
+//! Tests the output of `ancor schema` with an independent JSON Schema validator.
 
 use std::fs;
 use std::process::Output;

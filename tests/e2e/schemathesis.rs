@@ -7,7 +7,7 @@ use crate::support::{Home, assert_has, provided, succeeded};
 const CHECKS: &str = "not_a_server_error,status_code_conformance,content_type_conformance,\
                       response_schema_conformance,ignored_auth";
 
-/// Names that exist, so that requests get past the 404.
+/// Parameter values that name existing objects, so that requests do not all end in a 404.
 const KNOWN: &str = r#"
 [parameters]
 "path.slug" = "production"
@@ -26,7 +26,7 @@ const APART: &str = "^/v1/(events|tokens/)";
 #[ignore = "needs Schemathesis"]
 fn with_names_that_exist_it_finds_no_server_error_and_no_answer_that_is_not_described() {
     let subject = Subject::new();
-    // These take away the environment that the others need.
+    // These routes can remove the environment that the other routes need, so they run last.
     let removers = r"^/v1/environments/\{slug\}(/changes)?$";
     subject.run(KNOWN, ["--exclude-path-regex", &format!("{APART}|{removers}")]);
     assert_eq!(subject.server.api.get("/v1/hiera/web01.dc2/motto?environment=production"), "west");
@@ -54,7 +54,7 @@ struct Subject {
 impl Subject {
     fn new() -> Self {
         let home = Home::new();
-        // Its members are external, so no generated command has anywhere to run.
+        // The spec has only external roles, so a generated request cannot run a command anywhere.
         home.up(EXTERNAL);
         home.ok("template publish quickstart spec.yaml --description External");
         for template in home.list("template").iter().filter(|it| it["published_at"].is_null()) {
@@ -69,7 +69,7 @@ impl Subject {
         let api = &self.server.api;
         let header = format!("Authorization: Bearer {}", api.token.as_ref().unwrap());
         self.home.write("schemathesis.toml", config);
-        // This limits only the random requests to each route, and not the phase `coverage`.
+        // This limits only the random requests to each route. The `coverage` phase is not affected.
         let rounds = if provided::is_extended() { "50" } else { "10" };
         let mut run = self.home.program(&provided::python_tool("schemathesis", "schemathesis"));
         run.args(["run", &format!("{}/v1/openapi.json", api.url), "--header", &header])

@@ -1,9 +1,9 @@
 # shellcheck shell=bash
-# Work that goes on beside the tests: builds, the linters and the shared labs. tests/run sources this file.
+# Background jobs for the tests: builds, linters and shared labs. tests/run sources this file.
 
-# By name, the jobs that have not been waited for. Each leads a process group of its own.
+# The process id of each job that has not been awaited, by name. Each job has its own process group.
 declare -A JOBS=()
-# The labs' processes, and those that hold their inputs open.
+# The process ids of the labs, and of the processes that keep the labs' standard input open.
 LABS=()
 LAB_INPUTS=()
 
@@ -21,7 +21,8 @@ start_job() {
     set +m
 }
 
-# await_job NAME: succeeds if the job has, or was never started. Otherwise it shows the end of its output.
+# await_job NAME: waits for a job, and prints the end of its log if it failed. A job that was never
+# started counts as successful.
 await_job() {
     local process=${JOBS[$1]-} code=0
     [[ -z $process ]] || wait "$process" || code=$?
@@ -30,8 +31,8 @@ await_job() {
     return "$code"
 }
 
-# start_lab NAME [LAUNCHER...]: one of tests/labs/lab.py, for all the tests that need it. They wait for the
-# line that it prints, or for the one that says that it has ended. It ends with its input.
+# start_lab NAME [LAUNCHER...]: starts a shared lab with tests/labs/lab.py. Tests wait for a line in
+# NAME.json, which is the lab's description or "ended". The lab stops when its input is closed.
 start_lab() {
     local input facts=$ANCOR_TEST_RUN/$1.json
     exec {input}< <(exec tail --pid=$$ -f /dev/null)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from itertools import permutations
 from pathlib import Path
 
-# A module of the conductor may import only from its own layer and from those before it.
+# A module of the conductor may import only from its own layer and from earlier layers.
 LAYERS = [
     ["error", "event", "plan_report", "random"],
     ["source", "config"],

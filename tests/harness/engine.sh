@@ -1,10 +1,10 @@
 # shellcheck shell=bash disable=SC2034 # tests/run prints $obstacle
-# Choosing the Docker engine for the tests. tests/run sources this file.
+# Chooses the Docker engine for the tests. tests/run sources this file.
 
-# The process of the tests' own engine, if they have one.
+# The process id of the tests' own Docker engine, if one was started.
 engine=
 
-# Whether an engine answers, once that has been found out.
+# Whether a Docker engine is reachable: "yes", "no", or empty before the first check.
 has_engine=
 
 need_engine() {
@@ -28,7 +28,8 @@ await_engine() {
     return 1
 }
 
-# An engine that keeps files behind FUSE, or copies them, makes the suites much slower. Root gets its own.
+# The fuse-overlayfs and vfs storage drivers make the suites much slower. If the machine's engine
+# uses one and the tests run as root, start a separate engine.
 choose_engine() {
     [[ $EUID == 0 && -z ${DOCKER_HOST-} && $(docker info --format '{{.Driver}}') =~ ^(fuse-overlayfs|vfs)$ ]] || return 0
     need ip iproute2 || return 0
@@ -36,7 +37,7 @@ choose_engine() {
     engine=$!
     export DOCKER_HOST=unix://$CACHE/engine/socket
     if await_engine && kill -0 "$engine"; then
-        # A run that was cut short leaves networks, whose ranges this one may want.
+        # An interrupted run leaves containers and networks behind, whose ranges this run may need.
         docker ps -aq | xargs -r docker rm --force --volumes >/dev/null
         docker network prune --force >/dev/null
         return 0

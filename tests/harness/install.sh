@@ -1,12 +1,12 @@
 # shellcheck shell=bash disable=SC2034 # tests/run prints $obstacle
-# Installing what is missing. tests/run sources this file.
+# Installs the tools that the tests need, if they are missing. tests/run sources this file.
 #
 # Each `need` function either succeeds, or fails with the reason in $obstacle.
 
-# What does not come from apt lives here, outside the checkout, and so serves every clone.
+# Tools that do not come from apt are cached here, outside the checkout, so all clones share them.
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/ancor-tests
 obstacle=
-# The python3 that outlives this run, and so can be the base of a cached virtual environment.
+# Cached virtual environments are built on this python3, because it outlives the test run.
 base_python=python3
 
 has() { command -v "$1" >/dev/null; }
@@ -24,7 +24,7 @@ as_root() {
 apt_install() {
     has apt-get || return 1
     if [[ -z ${apt_updated-} ]]; then
-        # One unreachable source need not matter.
+        # Ignore a failed update, because the unreachable source may not be needed.
         as_root apt-get -qq update >&2 || true
         apt_updated=1
     fi
@@ -37,7 +37,7 @@ need() {
     has "$1" || apt_install "${2-$1}"
 }
 
-# need_from_pypi NAME PACKAGE...: in a virtual environment, which the tests find under that name.
+# need_from_pypi NAME PACKAGE...: installs the packages in a virtual environment named NAME.
 need_from_pypi() {
     local folder=$CACHE/$1 name=$1
     shift

@@ -7,8 +7,8 @@ SERVICES=(notify install browser mongodb schemathesis upgrade docker hosts cloud
 # The suites whose tests must be able to reach containers.
 ON_THE_ENGINE=(upgrade docker hosts clouds)
 
-# The other suites whose services use the processor for as long as a test lasts. In a crowded pool, such a
-# test costs up to three times as much, so these suites have a smaller pool of their own.
+# The other suites whose services use the CPU throughout a test. Such a test takes up to three times
+# as long when many tests run at once, so these suites run with less parallelism.
 WITH_A_BUSY_SERVICE=(browser mongodb)
 
 # The module of tests/e2e that holds each suite. `rust` has every other test of the workspace.
@@ -43,8 +43,8 @@ filter_of() {
 
 set_up_basics() {
     need cc build-essential && need python3 || return
-    # The tests start python3 hundreds of times. An empty virtual environment starts sooner than a version
-    # manager's script or a crowded site-packages, and sooner still if it may keep bytecode.
+    # The tests start python3 hundreds of times. An empty virtual environment starts faster than a
+    # version manager's shim or a large site-packages, especially if it may cache bytecode.
     obstacle="python3 cannot make a virtual environment"
     base_python=$(python3 -c 'import sys; print(sys.executable)')
     "$base_python" -m venv --without-pip "$ANCOR_TEST_RUN/python" || return
@@ -62,7 +62,7 @@ set_up_lint() {
     need_from_pypi linters ruff==0.14.0 mypy==1.18.2
 }
 
-# With `ip`, root can confine the tests to loopback. They run without it too.
+# With `ip`, root can confine the tests to loopback. The tests also run if `ip` is missing.
 set_up_rust() { ((EUID != 0)) || need ip iproute2 || true; }
 
 set_up_notify() { need_from_pypi notify aiosmtpd==1.4.6 standardwebhooks==1.0.0; }
@@ -74,7 +74,7 @@ set_up_disk() {
     unshare --map-root-user --mount true 2>/dev/null
 }
 
-# The quick start runs as nobody, who has only the system's python3.
+# The quick start runs as the user `nobody`, who can use only the system's python3.
 set_up_install() { need git && need man man-db && need zsh && need /usr/bin/python3 python3; }
 
 set_up_browser() { need chromium && need chromedriver chromium-driver; }
@@ -88,7 +88,7 @@ set_up_upgrade() { need git && set_up_docker; }
 
 set_up_docker() {
     need docker docker.io && need mmdebstrap && need wrk || return
-    # mmdebstrap needs it to work without root.
+    # mmdebstrap needs newuidmap to work without root.
     ((EUID == 0)) || need newuidmap uidmap || return
     # Other distributions do not have the keys of Debian's archive.
     [[ -e /usr/share/keyrings/debian-archive-keyring.gpg ]] || apt_install debian-archive-keyring || true
@@ -97,5 +97,5 @@ set_up_docker() {
 
 set_up_hosts() { set_up_upgrade && need ssh openssh-client; }
 
-# moto's extra `server` would add what its other services need.
+# moto's `server` extra would install the dependencies of all its services, so Flask is named here.
 set_up_clouds() { set_up_docker && need ssh openssh-client && need_from_pypi moto 'moto[ec2,iam]==5.2.7' flask flask-cors; }

@@ -251,7 +251,7 @@ def moto():
     def snapshots():
         while True:
             time.sleep(0.3)
-            # One that is being made has no tags yet.
+            # An instance that is still being created has no tags yet, so skip this snapshot.
             with contextlib.suppress(StopIteration, RuntimeError):
                 servers = [
                     described(it) for it in list(region.all_instances()) if it.state == "running"

@@ -1,4 +1,4 @@
-//! Constraints and capacity: plans that stay within them, and errors that name them.
+//! Tests that plans stay within constraints and capacity, and that errors name the limit at fault.
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::planner::{PlanError, Rule};

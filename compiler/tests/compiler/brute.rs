@@ -199,7 +199,7 @@ impl Problem<'_> {
                 to(READY, !self.all().any(is_missing))
             }
             READY => {
-                // Members of a cycle may leave together, once their replacements are there.
+                // Members of an import cycle may leave together, once their replacements are ready.
                 let has_joined = |role| {
                     self.all().all(|it| {
                         self.role(it) != role || !self.stays(it) || state[it].phase == READY

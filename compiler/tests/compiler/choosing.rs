@@ -1,4 +1,4 @@
-//! Choosing implementations.
+//! Tests how the compiler chooses among a role's implementations.
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::File;

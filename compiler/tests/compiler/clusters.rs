@@ -1,4 +1,4 @@
-//! Stable identities, majorities, migrations and observers.
+//! Tests plans for stable identities, quorums, migrations and observers.
 
 use std::collections::BTreeSet;
 
@@ -153,7 +153,7 @@ fn a_migration_comes_before_the_new_instances_of_roles_that_share_its_imports() 
         }
         assert_eq!(starts.map(|it| later.contains(&it)), [true, false]);
 
-        // The verifier must refuse the same plan if a worker does not wait.
+        // The verifier must refuse the same plan if a worker does not wait for the migration.
         let workers = &target.instances_of(&"worker".into())[0].id;
         let earlier = plan.steps[migration].after.clone();
         for step in plan.steps.iter_mut().filter(|it| it.action.instance() == Some(workers)) {

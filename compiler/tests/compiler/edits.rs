@@ -1,4 +1,4 @@
-//! What an edit changes, and what it leaves alone.
+//! Tests which instances an edit of the spec changes, and which it leaves alone.
 
 use ancor_compiler::emit;
 use ancor_compiler::lower::{Intent, LowerError};

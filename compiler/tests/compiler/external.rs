@@ -1,4 +1,4 @@
-//! Roles whose members exist already, and roles that a Puppet master configures.
+//! Tests external roles, whose members exist already, and roles that a Puppet master configures.
 
 use ancor_compiler::lower::{Intent, LowerError};
 use ancor_compiler::requirement::Method;

@@ -1,4 +1,4 @@
-//! Promoting a replica.
+//! Tests plans that promote a replica to master.
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::{ChangeAction, Plan};

@@ -267,8 +267,8 @@ impl<'a> Oracle<'a> {
         (0..self.plan.steps.len()).filter(move |&step| is_it(&self.plan.steps[step].action))
     }
 
-    /// Whether a ready instance becomes ready again after a drain, or hands its host to a
-    /// replacement.
+    /// Whether an instance that was ready becomes ready again after the step `drain`, or passes its
+    /// address to a replacement that does.
     fn comes_back(&self, id: &InstanceId, drain: StepId) -> bool {
         let was_ready = self.start.instances[id].phase == Phase::Ready
             || self.steps_of(id, "ready").any(|it| it < drain);
@@ -333,8 +333,8 @@ impl<'a> Oracle<'a> {
         Ok(())
     }
 
-    /// Returns the firewalls that a role may have in this state. Data that was already in use at
-    /// the start need not be admitted yet.
+    /// Returns the firewalls that a role may have in this state. `is_old` means that the importer
+    /// was already using its data at the start, so the initial firewall need not admit it.
     fn firewalls(&self, state: &State, role: &RoleName, is_old: bool) -> Vec<Firewall> {
         let at_start =
             self.start.firewalls.get(role).filter(|it| it.settled).map(|it| it.value.clone());

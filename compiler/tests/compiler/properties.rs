@@ -99,7 +99,8 @@ fn any_edit_after_any_crash_gets_a_safe_plan_that_reaches_its_target() {
                 world.began(target);
                 meet(if resumes { "resumed" } else { "abandoned" });
                 if resumes {
-                    // A crash can leave a state from which no order stays within the bounds.
+                    // A crash can leave a state from which no order satisfies the constraints and
+                    // capacity.
                     match world.plan(Intent::Resume) {
                         Ok(_) => drop(world.apply(Intent::Resume)),
                         Err(_) if is_bound => meet("stranded"),
@@ -324,7 +325,8 @@ fn every_edge_of_a_plan_is_needed() {
         let Some((target, plan)) = small_plan(&world) else { return Ok(()) };
         let shown = world.render(&target, &plan);
         for ((earlier, later), plan) in without_each_edge(&plan) {
-            // A wave waits for the one before so that a rollout stops at its first failure.
+            // Each wave waits for the previous wave so that a rollout stops at its first failure.
+            // Safety does not need those edges, so skip them.
             let [from, to] = [earlier, later].map(|it| plan.steps[it].action.kind());
             if matches!((from, to), ("ready" | "await", "create" | "configure" | "await")) {
                 continue;

@@ -1,4 +1,4 @@
-//! Rollouts: canaries, waves, and how many instances are replaced at a time.
+//! Tests rollouts: canaries, waves, and how many instances are replaced at a time.
 
 use ancor_compiler::lower::Intent;
 use ancor_compiler::plan::{Action, ChangeAction, Operation, Plan};

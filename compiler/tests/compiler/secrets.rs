@@ -1,4 +1,4 @@
-//! Which instances receive secrets and outputs, and when.
+//! Tests which instances receive secrets and outputs, and when.
 
 use std::collections::BTreeSet;
 
@@ -135,7 +135,7 @@ fn swapping_a_channels_secret_is_downtime_but_renaming_its_role_is_not() {
 
 #[test]
 fn an_importer_gets_a_new_secret_only_once_its_exporter_has_it() {
-    // The kinds of the steps of `db` that the first `configure` of `app` waits for.
+    // Returns the kinds of the `db` steps that the first `configure` of `app` waits for.
     let awaited = |spec: &str, edited: &str| {
         let mut world = World::deployed(spec);
         world.blueprint = crate::world::blueprint(edited);

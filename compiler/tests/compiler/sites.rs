@@ -1,4 +1,4 @@
-//! Clouds and pools of hosts: flavors, zones, routes, and instances that get their data only once.
+//! Tests plans for clouds and pools of hosts: flavors, zones, routes and immutable instances.
 
 use std::collections::{BTreeSet, HashSet};
 use std::net::Ipv4Addr;

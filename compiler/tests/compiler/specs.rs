@@ -117,12 +117,14 @@ fn render(roles: &[Role], constraints: &[(&str, usize, usize)], spare: Option<u3
     Spec { text: spec.to_string(), capacity: spare.map(|spare| at_a.sum::<u32>() + spare) }
 }
 
-/// Generates a spec with no bounds, followed by `edits` specs that each change some roles.
+/// Generates a spec with no constraints or capacity, followed by `edits` specs that each change
+/// some roles.
 pub fn history(roles: usize, most: u32, edits: usize) -> impl Strategy<Value = Vec<Spec>> {
     history_of(roles, edits, move || role(roles, most))
 }
 
-/// Generates one edit of simple roles, so that only the bounds decide the order of the steps.
+/// Generates one edit of simple roles, so that only constraints and capacity decide the order of
+/// the steps.
 pub fn plain_history(roles: usize, most: u32) -> impl Strategy<Value = Vec<Spec>> {
     let plain = |role: Role| Role {
         imports: vec![None; role.imports.len()],

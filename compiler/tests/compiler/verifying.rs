@@ -100,7 +100,8 @@ fn a_plan_that_stops_short_of_its_target_is_malformed() {
     });
 }
 
-/// Plans without a bound, and verifies that plan against a target that has the bound.
+/// Plans a change, lets `bound` add a restriction, and asserts that the verifier then refuses the
+/// plan for breaking the guarantee `broken`.
 fn check_against(old: &str, new: &str, bound: impl FnOnce(&mut World), broken: Guarantee) {
     let mut world = World::deployed(old);
     world.blueprint = blueprint(new);

@@ -1,4 +1,4 @@
-//! Volumes, and the order in which they pass to a replacement.
+//! Tests volumes, and the order of the steps that pass a volume to a replacement.
 
 use ancor_compiler::lower::{Intent, LowerError};
 use ancor_compiler::planner::PlanError;

@@ -1,4 +1,4 @@
-//! The plans that take failed members out of their importers' lists in the middle of a change.
+//! Tests the plans that withdraw failed members from their importers in the middle of a change.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::specs::history;
 use crate::verifying::last;
 use crate::world::{World, blueprint};
 
-/// Only `lb` can reload.
+/// A chain of three roles, in which only `lb` can reload.
 const CHAIN: &str = "
 x-http: &http { http: { type: single_port, protocol: tcp } }
 roles:
@@ -81,7 +81,7 @@ impl World {
         panic!("the corrections do not end: {waves:?}");
     }
 
-    /// The lengths of the lists of a role that its importers in service use.
+    /// Returns how many members of `role` each importer that is in service lists.
     fn lists_of(&self, role: &str) -> Vec<usize> {
         let importers = self.model.instances.values().filter(|it| it.is_in_service());
         let generations = importers.filter_map(|it| it.applied.as_ref()?.views.get(role));

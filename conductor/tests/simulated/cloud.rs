@@ -47,9 +47,9 @@ pub struct State {
     pub forgets_to_adopt: bool,
     /// Records each time that a running service listed a member that was not running.
     pub dangling: Vec<String>,
-    /// Each time that an importer has been given a new member that had not passed a ready check.
+    /// Records each time that an importer was given a new member that had not passed a ready check.
     pub premature: Vec<String>,
-    /// Counts the calls that change or await a machine. The one with the number in `fail_at` fails.
+    /// Counts the calls that change or await a machine. The call whose number is `fail_at` fails.
     pub calls: usize,
     pub fail_at: Option<usize>,
     /// Like `faults`, but matching calls keep failing until the entry is removed.
@@ -59,30 +59,30 @@ pub struct State {
     pub delays: Vec<(&'static str, &'static str)>,
     /// How many calls `delays` has blocked.
     pub delayed: usize,
-    /// How long each call takes that changes or awaits a machine.
+    /// The duration of each call that changes or awaits a machine.
     pub latency: Duration,
-    /// Every check passes, whatever the instance does. That turns refresh and the gates off.
+    /// Makes every health check pass, which in effect turns off the refresh and the gates.
     pub checks_always_pass: bool,
-    /// The machine of each check so far.
+    /// The name of the checked machine, for each health check so far.
     pub checked: Vec<String>,
-    /// Each agent verb that has changed a machine so far, with the machine.
+    /// The verb and the machine's name, for each agent call so far other than a health check.
     pub calls_made: Vec<(String, String)>,
-    /// A service whose `motto` has this text passes its ready check, and exits at the next.
+    /// A service whose `motto` contains this text passes one ready check, and exits at the next.
     pub poison: Option<&'static str>,
     pub drift: Vec<Drift>,
-    /// Sites of these names do not answer.
+    /// The names of the sites that do not answer.
     pub unreachable: Vec<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Death {
-    /// Its process exits, and can be started again.
+    /// The service's process exits, but a restart brings it back.
     Exits,
     /// The process exits, and exits again after every restart.
     ExitsForGood,
-    /// Its process runs on, and never passes a check again.
+    /// The process keeps running, but never passes a health check again.
     Hangs,
-    /// Its machine is gone.
+    /// The whole machine disappears.
     Vanishes,
 }
 
@@ -101,7 +101,7 @@ pub struct Machine {
     cure: Option<&'static str>,
     cannot_start: bool,
     is_demoted: bool,
-    /// What its `position` hook prints.
+    /// The replication position that the machine's `position` hook prints.
     pub position: u64,
 }
 
@@ -191,7 +191,7 @@ impl State {
         self.machines.iter_mut().find(|it| it.name == name).unwrap()
     }
 
-    /// The machines that can take requests now.
+    /// Returns the names of the machines that can serve requests now.
     pub fn serving(&self) -> BTreeSet<String> {
         let ready = self.machines.iter().filter(|it| it.is_proved && !it.is_demoted);
         ready.map(|it| it.name.clone()).filter(|it| self.works(it)).collect()
@@ -208,8 +208,9 @@ impl State {
         machine.using.iter().flat_map(members).collect()
     }
 
-    /// Whether the machine is running and healthy, and has such a member in each import other than
-    /// `cache` and its own role. Only a replica can work with a demoted master.
+    /// Whether the machine is running and healthy, and each of its imports lists a member that
+    /// works too. Imports of `cache` and of the machine's own role are ignored. A demoted master
+    /// counts as working only for a replica.
     pub fn works(&self, name: &str) -> bool {
         let find = |name: &str| self.machines.iter().find(|it| it.name == name);
         let machine = find(name).filter(|it| it.cure.is_none());
@@ -295,7 +296,7 @@ impl Provider for Cloud {
         Ok(())
     }
 
-    /// A failure leaves the machine behind, as a real one can.
+    /// A failed call still leaves the machine behind, as can happen on a real cloud.
     async fn create_instance(&self, machine: &layout::Machine) -> Result<()> {
         let (placement, firewall) = (&machine.placement, &machine.site_firewall.firewall);
         let name = placement.name.clone();
@@ -357,7 +358,7 @@ impl Transport for Console {
         "/ancor"
     }
 
-    /// Stands in for the agent, whose third argument is the verb.
+    /// Simulates the agent script. The command's third argument is the agent's verb.
     async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32> {
         const FAILED: i32 = 11;
         const NOT_RUNNING: i32 = 13;

@@ -1,12 +1,12 @@
-//! The conductor dies just before, and just after, every effect: each call to a provider or an
-//! instance, and each write to the store.
+//! Crashes the conductor just before and just after every side effect: each call to a provider or
+//! an instance, and each write to the store.
 
 use ancor_conductor::change::{Edit, Request};
 
 use crate::cloud::Cloud;
 use crate::{NAME, Operator, SPEC, spec};
 
-/// Returns what was wrong after each crash and the commit that followed it.
+/// Crashes the request at each crash point in turn, resumes it, and returns the problems found.
 async fn crash_everywhere<'a>(
     start: &Operator,
     request: impl Fn() -> Request<'a>,
@@ -67,7 +67,7 @@ async fn a_deploy_survives_a_crash_at_any_moment() {
 #[tokio::test(start_paused = true)]
 async fn scaling_out_and_in_survives_a_crash_at_any_moment() {
     let operator = Operator::deployed().await;
-    // The apps cannot reload, so this restarts them.
+    // The `app` instances cannot reload, so scaling `db` restarts them.
     let scale = |count| move || Request::Scale { role: "db", count: Some(count) };
     assert_eq!(crash_everywhere(&operator, scale(2), [1, 2, 2]).await, [""; 0]);
     operator.ask(scale(2)()).await.unwrap();

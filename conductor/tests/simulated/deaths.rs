@@ -1,4 +1,5 @@
-//! Guarantee 7: any one instance dies, in any way, before a change or as any of its steps begins or ends.
+//! Tests guarantee 7 by killing each instance in each possible way, before a change and as each of
+//! its steps begins or ends.
 //!
 //! The steps run one at a time, so that each of them begins clearly before or after the death.
 
@@ -22,7 +23,7 @@ struct Run<'a> {
     events: usize,
     /// How many machines existed at the chosen event. `None` until that event happens.
     candidates: Option<usize>,
-    /// What was serving when the running step began, if that was after the death.
+    /// The machines that were serving when the running step began, if it began after the death.
     serving: Option<BTreeSet<String>>,
     touched: BTreeSet<String>,
     wrong: Vec<String>,
@@ -70,11 +71,12 @@ impl Run<'_> {
         if step.kind == "drain" {
             after.remove(&step.subject);
         }
-        // A master counts together with its replicas, and a `node` is one of a cluster of three.
+        // The prefix `db` matches both the master and its replicas. `node` is a cluster of three,
+        // so its quorum is two.
         for (role, least) in [("lb", 1), ("app", 1), ("db", 1), ("node", 2)] {
             let count =
                 |all: &BTreeSet<String>| all.iter().filter(|it| it.starts_with(role)).count();
-            // The failover's waiver accepts that its importers pause.
+            // A failover runs with a downtime waiver, which allows the master's importers to pause.
             let is_waived = step.kind == "demote" && role == "app";
             if !is_waived && count(&before) >= least && count(&after) < least {
                 self.wrong
@@ -84,7 +86,8 @@ impl Run<'_> {
     }
 }
 
-/// Returns what has gone wrong in each run, with the run's steps.
+/// Runs the request once for each event, victim and kind of death. Returns the problems found, each
+/// with the steps of its run.
 async fn die_everywhere<'a>(start: &Operator, request: impl Fn() -> Request<'a>) -> Vec<String> {
     let (mut wrong, mut runs, mut successes) = (Vec::new(), 0, 0);
     'moments: for moment in 0.. {

@@ -1,4 +1,4 @@
-//! The simulated exploration: what it finds, and that skipping equivalent orders hides nothing.
+//! Tests what the simulated exploration finds, and that skipping equivalent orders hides nothing.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -173,7 +173,7 @@ fn faults_planted_in_the_recovery_are_found() {
         },
         "its machine is gone",
     );
-    // The same for a firewall.
+    // This planted defect treats a firewall update with an unknown outcome as finished.
     finds(
         &|model| model.firewalls.values_mut().for_each(|it| it.settled = true),
         "a firewall is not as the spec calls for",

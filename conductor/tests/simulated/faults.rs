@@ -1,4 +1,4 @@
-//! Changes during which calls fail.
+//! Tests changes during which calls to the provider or to an instance fail.
 
 use ancor_conductor::change::Request;
 use ancor_conductor::{Error, query};

@@ -1,4 +1,4 @@
-//! A newer binary, with a newer role library.
+//! Tests what happens to an environment when a newer binary brings a newer role library.
 
 use ancor_compiler::bundle::File;
 use ancor_conductor::Error;

@@ -1,4 +1,4 @@
-//! The whole conductor, on a simulated provider.
+//! Tests the whole conductor against a simulated provider.
 
 mod cloud;
 mod crashes;
@@ -179,7 +179,8 @@ impl Operator {
         names.into_iter().filter(|name| name.starts_with(role)).collect()
     }
 
-    /// How the cloud differs from the committed target: by a duplicate, an orphan, or anything else.
+    /// Returns the differences between the cloud and the committed target, such as duplicate or
+    /// orphaned resources.
     async fn discrepancies(&self) -> Vec<String> {
         let environment = match self.context().environment(NAME).await {
             Err(Error::NotFound { .. }) => None,

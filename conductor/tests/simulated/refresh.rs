@@ -1,4 +1,4 @@
-//! How a change handles instances, volumes and sites that differ from the stored state.
+//! Tests how a change handles instances, volumes and sites that differ from the stored state.
 
 use std::sync::OnceLock;
 
@@ -14,7 +14,7 @@ use crate::cloud::{Cloud, Death};
 use crate::{CLUSTER, NAME, Operator, PAIRS, REPLICATED, spec};
 
 impl Operator {
-    /// Lets a role's `nth` machine die, and returns its name.
+    /// Kills a role's `nth` machine in the given way, and returns the machine's name.
     fn lose(&self, role: &str, nth: usize, death: Death) -> String {
         let name = self.machines(role).remove(nth);
         self.cloud.state().die(&name, death);
@@ -134,7 +134,7 @@ async fn a_stored_plan_that_a_death_has_outdated_is_refused_and_takes_no_step() 
         let operator = Operator::with(PAIRS).await;
         let model = operator.context().environment(NAME).await.unwrap().model;
         let kept = &model.by_role()[&RoleName::from("app")][0].placement.name;
-        // Without a refresh, the plan does not see a death that comes before it either.
+        // Without a refresh, planning also misses an instance that died before the plan was made.
         if no_refresh {
             operator.cloud.state().kill(kept);
             operator.cloud.state().checked.clear();

@@ -298,7 +298,7 @@ async fn a_master_is_restarted_first_and_failed_over_only_if_that_cannot_help() 
     let master = &model.by_role()[&RoleName::from("db")][0].placement.name;
     for (death, expected) in [
         (Some(Death::Exits), &[Restart][..]),
-        // A service without `run` shows its crash in this way.
+        // A crashed service that has no `run` command shows up only as a failing health check.
         (None, &[Restart]),
         (Some(Death::ExitsForGood), &[Restart, FailOver]),
         (Some(Death::Hangs), &[Restart, FailOver]),
@@ -415,7 +415,7 @@ async fn an_environment_is_removed_only_after_a_warning_that_leaves_time_to_exte
     it.instruct(Instruction::Extend { by: "3h".into() }).await.unwrap();
     assert_eq!(it.rounds(10).await, []);
 
-    // The warning is late, so the removal is too.
+    // The clock jumps past the expiry time. The warning comes late, so the removal is postponed.
     it.pass(SignedDuration::from_hours(24));
     assert_eq!(it.rounds(360).await, [CircuitBreaker, Expiring, Release]);
     let protected = it.copy();

@@ -1,10 +1,11 @@
-//! Watching canaries, and what follows when one fails.
+//! Tests how a rollout watches its canaries, and what happens when a canary fails.
 
 use tokio::time::{Duration, Instant};
 
 use crate::{NAME, Operator, PAIRS};
 
-/// Four app servers, in each of the three ways that a bad `motto` can reach them.
+/// Returns pairs of a good and a bad spec with four app servers. The bad `motto` reaches the
+/// servers by replacement, by reload and by restart, in that order.
 fn releases(rollout: &str) -> [(String, String); 3] {
     let four = PAIRS.replacen("min: 2", &format!("min: 4\n    rollout: {{ {rollout} }}"), 1);
     let restarting = four.replace("run: app, reload: hup", "run: app");

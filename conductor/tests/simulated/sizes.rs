@@ -1,4 +1,4 @@
-//! Scaling, with samples and times that the tests make up.
+//! Tests automatic scaling with synthetic metrics and a simulated clock.
 
 use std::time::Duration;
 
@@ -15,16 +15,16 @@ use crate::{NAME, Operator, SPEC};
 
 const TRACKING: &str = "{ metric: busy, target: 10 }";
 
-/// One round is a minute.
+/// Drives the supervisor's scaling decisions, with one round for each simulated minute.
 struct Bench {
     operator: Operator,
     environment: Environment,
     memory: SupervisorState,
     now: Timestamp,
     status: ChangeStatus,
-    /// How many members give no sample.
+    /// The number of members that report no metrics.
     silent: usize,
-    /// Each new count, and when it was ordered.
+    /// The time of each scaling decision, and the number of instances that resulted.
     changes: Vec<(Timestamp, usize)>,
 }
 
@@ -154,7 +154,7 @@ async fn a_stateful_role_with_no_volume_never_shrinks() {
 
 #[tokio::test(start_paused = true)]
 async fn a_week_of_noise_at_a_threshold_does_not_flap() {
-    // Four instances grow above 44, and five shrink at 40.
+    // Four instances scale out above a total load of 44, and five scale in at a load of 40.
     for around in [40.0, 44.0] {
         let mut it = Bench::tracking().await;
         it.scale(Some(4)).await;

@@ -21,7 +21,7 @@ pub struct Supervised {
 }
 
 impl Supervised {
-    /// Replaces the `min` of `app` with the given keys.
+    /// Deploys the test spec with `keys` in place of the `min` of `app`. `; ` separates the keys.
     pub async fn with(keys: &str) -> Self {
         let operator = Operator::on(Cloud::default());
         let spec = SPEC
@@ -64,7 +64,7 @@ impl Supervised {
         kinds
     }
 
-    /// Returns only the supervisor's actions on instances.
+    /// Runs `count` rounds, and returns the supervisor's decisions other than `Wait` and `Settle`.
     pub async fn instance_actions(&self, count: usize) -> Vec<DecisionKind> {
         let mut kinds = self.rounds(count).await;
         kinds.retain(|it| !matches!(it, DecisionKind::Wait | DecisionKind::Settle));

@@ -21,7 +21,7 @@ use crate::cloud::Death;
 use crate::supervised::Supervised;
 use crate::{NAME, Operator, REPLICATED, spec};
 
-/// `job` has nothing to do with the other roles.
+/// A chain of three roles whose importers can reload, and an unrelated role, `job`.
 const RELOADING: &str = "
 x-http: &http { http: { type: single_port, protocol: tcp } }
 roles:
@@ -50,7 +50,8 @@ fn both() -> [String; 2] {
     [RELOADING.into(), restarting()]
 }
 
-/// The clock is simulated, so the deadline does not depend on the machine's speed.
+/// Waits until `holds` is true. The clock is simulated, so the deadline does not depend on the
+/// machine's speed.
 async fn until(what: &str, holds: impl Fn() -> bool) {
     for _ in 0..200 {
         if holds() {
@@ -87,21 +88,22 @@ impl Supervised {
         until("a call is delayed", || self.state().delayed > 0).await;
     }
 
-    /// Whether a machine that serves names a member.
+    /// Whether any serving machine has `member` in one of its member lists.
     fn is_listed(&self, member: &str) -> bool {
         let state = self.state();
         let serving = state.serving();
         serving.iter().any(|it| state.members_of(it).iter().any(|it| it == member))
     }
 
-    /// Kills a member, and returns once the supervisor has had it taken out of every list.
+    /// Kills a member, and returns once the supervisor has withdrawn it from every member list.
     async fn lose(&self, victim: &str) {
         self.state().kill(victim);
         assert!(self.rounds(1).await.contains(&Withdraw));
         until("the dead member is withdrawn", || !self.is_listed(victim)).await;
     }
 
-    /// Runs a change in which one kind of call lasts until a member of `role` has died and been withdrawn.
+    /// Runs `change` until it blocks on a delayed call, and then kills a member of `role`. The call
+    /// is released once that member has been withdrawn.
     async fn lose_during<T>(&self, role: &str, change: impl Future<Output = T>) -> T {
         let victim = self.operator.machines(role).remove(1);
         let meanwhile = async {
@@ -181,7 +183,7 @@ async fn a_withdrawal_does_not_wait_for_a_slow_step_or_for_an_image() {
 async fn a_withdrawal_does_not_wait_for_the_checks_before_a_change() {
     let it = Supervised::of(RELOADING).await;
     let (job, victim) = (it.first("job"), it.first("db"));
-    // Planning checks it three times.
+    // Planning checks the unhealthy `job` three times, which leaves time for the withdrawal.
     it.state().sicken(&job, Some("stop"));
     it.state().checked.clear();
     let meanwhile = async {
@@ -353,7 +355,8 @@ async fn a_withdrawal_does_not_wait_for_a_debugger_that_is_paused() {
     }
 }
 
-/// The supervisor's restart of the first `app` does not end.
+/// Blocks the supervisor's restart of the first `app` instance, and runs `meanwhile` while the
+/// restart is blocked.
 async fn in_an_endless_restart<T>(
     meanwhile: impl AsyncFnOnce(&Supervised) -> T,
 ) -> (Supervised, T) {
@@ -443,7 +446,8 @@ async fn no_importer_restarts_in_the_place_of_peers_that_have_died_unseen() {
     }
 }
 
-/// Kills the first member of `role` at each second of an edit, with a supervisor beside it.
+/// Applies an edit repeatedly while the supervisor runs, and kills the first member of `role` one
+/// second later each time.
 async fn lose_at_any_time(role: &str, text: &str, edited: &str) {
     let start = Supervised::of(text).await;
     start.state().latency = Duration::from_millis(150);
@@ -477,7 +481,7 @@ async fn lose_at_any_time(role: &str, text: &str, edited: &str) {
             it.operator.ask(Request::Commit).await.unwrap();
         }
         it.assert_only_named(&[&victim]);
-        // A new instance may have been given the list that was planned for it.
+        // A new instance may have received a member list that was planned before the victim died.
         it.state().premature.retain(|it| *it != victim);
         it.assert_recovers().await;
     }
@@ -503,7 +507,7 @@ async fn a_death_at_any_time_in_a_change_that_restarts_the_importers_itself_harm
 
 #[tokio::test(start_paused = true)]
 async fn a_death_that_cannot_reach_every_importer_does_not_fail_the_change() {
-    // The only `lb` cannot restart, so no `app` can.
+    // The only `lb` can neither reload nor restart, so no `app` can be withdrawn for a restart.
     let stuck = restarting().replace("lb, reload: hup", "lb");
     let with_reader = format!(
         "{stuck}  reader: {{ imports: {{ db: http }}, implementations: {{ it: {{ run: a, reload: b }} }} }}"

@@ -16,7 +16,7 @@ for (const { name } of performance.getEntriesByType("resource")) {
   if (!name.startsWith(location.origin)) flaws.push(`it has asked for ${name}`);
 }
 
-// Contrast, as level AA of WCAG 2 has it.
+// Check text contrast against level AA of WCAG 2.
 const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
 const known = new Map();
 function luminance(colour) {

@@ -1,4 +1,5 @@
-//! Headless Chromium, through chromedriver. It can resolve no name, and reaches only loopback.
+//! Drives headless Chromium through chromedriver. The browser cannot resolve host names, and
+//! reaches only loopback addresses.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
@@ -148,7 +149,7 @@ impl Browser {
         )
     }
 
-    /// The first link, button, label or summary with this text.
+    /// Clicks the first link, button, label or summary that has this text.
     #[track_caller]
     pub fn click(&self, text: &str) {
         self.sees(text);
@@ -166,7 +167,7 @@ impl Browser {
         self.call(&format!("{element}/value"), json!({ "text": text }));
     }
 
-    /// Types wherever the focus is.
+    /// Types text into the element that has the focus.
     pub fn keys(&self, text: &str) {
         let strokes = text
             .chars()
@@ -174,7 +175,7 @@ impl Browser {
         self.call("/actions", json!({ "actions": [{ "type": "key", "id": "keyboard", "actions": Vec::from_iter(strokes) }] }));
     }
 
-    /// Tabs to what has this text, and presses Enter.
+    /// Presses Tab until the element with this text has the focus, and then presses Enter.
     #[track_caller]
     pub fn press(&self, text: &str) {
         self.sees(text);
@@ -197,8 +198,9 @@ impl Browser {
             .collect()
     }
 
-    /// Checks the console, and the page when it is wide and narrow, and light and dark. If `ANCOR_SCREENSHOTS`
-    /// names a folder, it keeps a picture of each there.
+    /// Asserts that the console is empty and that the page has no flaws, both in a narrow, dark
+    /// window and in a wide, light one. If `ANCOR_SCREENSHOTS` names a folder, a screenshot of each
+    /// is saved there.
     #[track_caller]
     pub fn audit(&self, name: &str) {
         self.waits("document.readyState == 'complete'");

@@ -1,4 +1,4 @@
-//! Seeing and changing an environment.
+//! Tests the dashboard pages on which an operator views and changes an environment.
 
 use serde_json::json;
 
@@ -8,7 +8,7 @@ use crate::support::{assert_has, supervised};
 
 const IS_SOUND: &str = "document.querySelector('#lines') && !document.querySelector('.error')";
 
-/// Commits the plan that is shown, and waits for its end.
+/// Commits the plan that the page shows, and waits until the environment is deployed.
 fn commit(browser: &Browser, plan: &str) {
     browser.sees(plan);
     browser.press("Commit");
@@ -69,7 +69,7 @@ fn an_operator_fixes_a_spec_reviews_commits_and_sees_the_new_instance_turn_healt
     browser.audit("environment-changing");
     browser.eval(&format!("document.querySelector('{chip}').focus()"));
     std::fs::remove_file(home.path("hold")).unwrap();
-    // A page reload would lose the focus.
+    // The chip must update in place. A page reload would make it lose the focus.
     browser.has(&format!("{chip}.healthy:focus"));
     browser.sees("6 healthy");
     browser.audit("environment");

@@ -1,4 +1,4 @@
-//! Templates, from publishing to removal.
+//! Tests templates in the dashboard, from publishing one to removing a requested environment.
 
 use serde_json::json;
 

@@ -1,4 +1,5 @@
-//! Users' text, other sites, and the content security policy.
+//! Tests that the dashboard escapes users' text, refuses forms from other web sites, and enforces
+//! its content security policy.
 
 use serde_json::json;
 
@@ -7,8 +8,8 @@ use super::served;
 use crate::server::templates::{SPEC, publish};
 use crate::support::assert_has;
 
-/// If unescaped, this markup would break out of any attribute, text area or title. The audit looks
-/// for its element.
+/// If unescaped, this markup would break out of any attribute, text area or title. The audit
+/// reports any `<planted>` element that it finds.
 const MARKUP: &str = "\"'></textarea></title><planted>`<planted>`{{x}}";
 
 #[test]
@@ -105,8 +106,8 @@ fn another_site_changes_nothing_and_the_policy_lets_no_other_code_run() {
         let exports = json!({ "http": { "type": "single_port", "protocol": "tcp" } });
         json!({ "exports": exports, "implementations": { "it": { "files": "site", "run": site(address), "ready": format!("python3 -c \"import socket; socket.create_connection(('{address}', $ANCOR_PORT_HTTP))\"") } } })
     };
-    // The browser sends the cookie with a form from the second site, which differs only in its
-    // port.
+    // The `near` site differs from the dashboard only in its port, so the browser sends the session
+    // cookie with that site's form.
     home.up(
         &json!({ "roles": { "far": role("$ANCOR_IP"), "near": role("127.0.0.1") } }).to_string()
     );
@@ -142,7 +143,7 @@ fn another_site_changes_nothing_and_the_policy_lets_no_other_code_run() {
     assert_has(&browser.console().concat(), &["connect-src", "style-src"]);
     assert_eq!(browser.eval("document.cookie"), "");
 
-    // The same form passes from the dashboard's own page.
+    // Control: the same form is accepted from the dashboard's own page.
     browser.fill("#name", "forged");
     browser.click("New environment");
     browser.sees("Review the plan");

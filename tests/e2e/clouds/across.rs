@@ -1,4 +1,4 @@
-//! One environment on both clouds.
+//! Tests one environment that spans OpenStack and EC2.
 
 use serde_json::json;
 
@@ -51,7 +51,8 @@ mod extended {
                 assert!(here["addresses"].len() == 1 && there == before.1);
             } else {
                 assert_eq!(here["addresses"], [format!("{given} {own}")]);
-                // Its public address, and the one that it has until then.
+                // The firewall admits two addresses of the importer: its floating IP, and the
+                // public address that it uses until the floating IP is attached.
                 assert_eq!(
                     admitted,
                     sorted(there["addresses"].iter().filter_map(|it| it.split(' ').next()))

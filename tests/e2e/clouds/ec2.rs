@@ -1,4 +1,5 @@
-//! Every test has a region of its own in one moto.
+//! Tests the EC2 provider against moto. The tests share one moto server, and each has its own
+//! region.
 
 use std::io::Write;
 use std::process::Stdio;
@@ -52,7 +53,8 @@ impl Region {
         home
     }
 
-    /// Runs boto3 code and returns the value that it assigns to `printed`, or else a census.
+    /// Runs boto3 code and returns the value that the code assigns to `printed`. By default, that
+    /// is a census of the region's resources.
     pub fn boto(&self, code: &str) -> Value {
         let mut scratch = Home::new();
         self.admit(&mut scratch);
@@ -96,7 +98,7 @@ fn the_shop_has_exactly_its_resources_and_leaves_none() {
     (site["tags"], site["zones"]) =
         (json!({ "team": "web & <more>" }), json!(["eu-west-2b", "eu-west-2c"]));
     let mut home = region.home(&site);
-    // moto pages only when it is asked to.
+    // moto paginates only if a request has a page size, so the proxy adds one.
     let proxy = Proxy::start(&mut home, "127.0.0.1");
     proxy.page_by(5);
     let before = super::the_shop_is_scaled_and_replaced(&home, &|| region.census());
@@ -199,7 +201,8 @@ fn refusals_name_their_cause() {
     assert_exact(&home, &before, region.census());
 }
 
-/// With its checks on, moto signs each request again with botocore, and so needs a lab of its own.
+/// With authentication enabled, moto verifies each signature with botocore. That setting affects
+/// the whole server, so this test starts its own.
 #[test]
 #[ignore = "needs moto"]
 fn requests_are_signed_with_the_keys_of_a_profile_or_a_process() {

@@ -120,7 +120,8 @@ fn the_provider_waits_for_new_resources_to_appear_and_tries_another_zone() {
     let region = Region::new("ap-southeast-2");
     let (mut home, before) = (region.home(&region.site()), region.census());
     let proxy = Proxy::start(&mut home, "127.0.0.1");
-    // How many more times a new group is unknown, an instance is unlisted, and the answer for a volume is lost.
+    // The remaining number of each fault: EC2 does not know a new security group yet, a listing
+    // omits an instance, and the response to `CreateVolume` is lost.
     let left = Mutex::new([10, 0, 1]);
     proxy.rewrite(move |request, send| {
         let takes = |nth: usize| {
@@ -150,7 +151,7 @@ fn the_provider_waits_for_new_resources_to_appear_and_tries_another_zone() {
                 answer("200 OK", "<R><reservationSet/></R>")
             }
             "CreateVolume" if takes(2) => String::new(),
-            // Of these three, only the last counts against a quota of two.
+            // Of these three addresses, only the last counts against the quota of two.
             "DescribeAddresses" if !request.contains("Filter") => {
                 let kinds = [
                     "<publicIpv4Pool>ipv4pool-ec2-1</publicIpv4Pool>",
@@ -192,7 +193,8 @@ fn the_provider_waits_for_new_resources_to_appear_and_tries_another_zone() {
         1
     );
 
-    // The jump host moves on too. This region has no real guests, so the change is ended before it logs in.
+    // The jump host also falls back to the second zone. This region has no real guests, so the test
+    // kills the change before ancor logs in.
     home.write(
         "spec.yaml",
         &format!("{PAIR}\n  shell: {{ implementations: {{ it: {{ configure: 'true' }} }} }}"),

@@ -1,5 +1,6 @@
-//! OpenStack's real control plane, and EC2 as moto has it. Their servers are real containers only where
-//! a test needs to log in: see `tests/labs/lab.py`.
+//! Tests the cloud providers against a real OpenStack control plane and against moto, which
+//! simulates EC2. A server is backed by a container only if a test needs to log in to it. See
+//! `tests/labs/lab.py`.
 
 mod across;
 mod ec2;
@@ -53,7 +54,8 @@ fn declare(home: &Home, site: &Value) {
     );
 }
 
-/// A /24 that is reserved for tests, for guests' containers. No other test of this run gets it.
+/// Claims a /24 for guest containers, from a range that is reserved for testing. No other test of
+/// this run gets the same /24.
 fn free_range() -> String {
     let first = std::process::id();
     let is_claimed =
@@ -140,7 +142,8 @@ fn the_shop_is_scaled_and_replaced(home: &Home, census: &dyn Fn() -> Census) -> 
     assert_exact(home, &before, census());
     let addresses = field(&home.list("instance"), "public_ip");
 
-    // The balancers have their members in their user data, so they are replaced too, at the same addresses.
+    // The balancers' user data lists their members, so adding a member replaces the balancers. The
+    // replacements keep the public addresses.
     let plan = home.json("instance add webapp");
     assert_eq!(
         field(plan["changes"].as_array().unwrap(), "role"),
@@ -155,7 +158,7 @@ fn the_shop_is_scaled_and_replaced(home: &Home, census: &dyn Fn() -> Census) -> 
     before
 }
 
-/// `lost` is another home with the same site.
+/// `lost` is a second home that has the same site but none of the environment's state.
 fn a_runner_that_has_lost_its_state_is_refused(lost: &Home) {
     lost.write("spec.yaml", SHOP);
     assert_has(
@@ -205,7 +208,7 @@ fn conforms(test: &str, home: impl FnOnce() -> Home) {
     }
 }
 
-/// The container that stands for a server.
+/// Returns the id of the container that backs an instance's server, or an empty string.
 fn guest_of(lab: &str, instance: &Instance) -> String {
     let docker = |words: &[&str]| {
         succeeded(std::process::Command::new("docker").args(words).output().unwrap())

@@ -1,4 +1,4 @@
-//! Every test has a project of its own in one control plane.
+//! Tests the OpenStack provider. The tests share one control plane, and each has its own project.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -46,8 +46,8 @@ impl Project {
         home
     }
 
-    /// Runs lines with the real client, in one process, since it takes seconds to start. Returns the JSON
-    /// that they print.
+    /// Runs commands with the real OpenStack client, and returns the JSON that they print. The
+    /// commands share one process, because the client takes seconds to start.
     pub fn client(&self, lines: &[&str]) -> Vec<Value> {
         let variables = format!(
             "OS_AUTH_URL=http://127.0.0.1:5000/v3 OS_USERNAME={0} OS_PROJECT_NAME={0} OS_PASSWORD=lab \
@@ -226,13 +226,14 @@ roles:
     assert_eq!(inside(&guest_of(&lab("guests"), &immutable), written), "ext4\nit's: é");
     assert_has(&failed(home.exec(&immutable, "true")), &["has `user_data`"]);
 
-    // The key that any process can read in the user data is no longer the host's.
+    // Any process can read the host key in the user data, so the host must have replaced that key.
     let in_user_data = "grep -cF \"$(cut -d' ' -f2 /etc/ssh/ssh_host_ed25519_key.pub)\" /var/lib/cloud/instance/user-data.txt";
     assert_eq!(inside(&guest, &format!("{in_user_data} || true")), "0\n");
     let doctor = || String::from_utf8(home.command("doctor").output().unwrap().stdout).unwrap();
     assert_has(&doctor(), &[&format!("logged in to {}", old.name())]);
 
-    // The lab keeps no system disk across a stop, so only Nova's answers say that the server is off.
+    // The lab loses a server's system disk when the server stops. So the server keeps running, and
+    // the proxy edits Nova's responses to say that it is off.
     let (is_started, name) = (AtomicBool::new(false), old.name().to_owned());
     proxy.rewrite(move |request, send| {
         let is_started = is_started.fetch_or(request.contains("os-start"), Ordering::SeqCst);
@@ -271,7 +272,8 @@ roles:
         (endpoint.clone(), format!("{}\n{}\n", old.name(), new.name()))
     );
 
-    // Growing a file system that is mounted takes SYS_RESOURCE, which not every engine can give.
+    // Growing a mounted file system needs SYS_RESOURCE, which not every Docker engine can grant, so
+    // the test unmounts the volume first.
     let guest = guest_of(&lab("guests"), &new);
     let device = inside(&guest, "findmnt -no SOURCE /srv/data");
     let device = device.trim();
@@ -293,7 +295,7 @@ roles:
     );
 }
 
-/// The tests of EC2 run these scenarios too, on the logic that both providers share.
+/// The EC2 tests also run these scenarios, which cover logic that both providers share.
 mod extended {
     use super::*;
     use crate::clouds;

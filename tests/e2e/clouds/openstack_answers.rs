@@ -1,4 +1,5 @@
-//! ancor deletes nothing because of an empty, transient, late or unknown answer from OpenStack.
+//! Tests that ancor deletes nothing because of an empty, transient, late or unknown response from
+//! OpenStack.
 
 use serde_json::{Value, json};
 
@@ -8,7 +9,7 @@ use super::{PAIR, declare, remove_all};
 use crate::support::lab::inside;
 use crate::support::{Home, assert_has, eventually};
 
-/// Puts the cloud into a state that its fake drivers pass through too quickly.
+/// Edits OpenStack's database, to hold a state that the fake drivers pass through too quickly.
 fn sql(statement: &str) {
     inside(&lab("container"), &format!("mariadb --no-defaults -h 127.0.0.1 -e \"{statement}\""));
 }
@@ -34,7 +35,7 @@ fn no_server_is_deleted_for_a_backup_a_reboot_a_short_listing_or_an_unconfirmed_
     let back = home.instances("back").remove(0);
     let (name, volume) = (back.name(), back.0["volumes"]["data"].as_str().unwrap());
 
-    // A backup is being taken, and an earlier one has been restored beside the volume.
+    // Simulate a volume that is being backed up, next to a copy restored from an earlier backup.
     let mark = format!(
         "ancor environment production ({}) at cloud",
         home.list("environment")[0]["id"].as_str().unwrap()
@@ -112,7 +113,7 @@ fn the_region_a_hidden_image_and_anti_affinity_are_honoured() {
     site["anti_affinity"] = "hard".into();
     let mut home = project.home(&site);
     let proxy = Proxy::start(&mut home, &lab("address"));
-    // The catalog gains a first region, in which nothing answers.
+    // The proxy puts an unreachable region first in the service catalog.
     proxy.rewrite(|request, send| match request.contains("/auth/tokens") {
         true => edited(send, |body| {
             let mut body: Value = serde_json::from_str(body).unwrap();
@@ -145,7 +146,7 @@ fn the_region_a_hidden_image_and_anti_affinity_are_honoured() {
             .replace(r#""region_name":"RegionOne""#, r#""regions":[{"name":"RegionOne"},"Dead"]"#),
     );
 
-    // The lab has one hypervisor.
+    // The lab has only one hypervisor, so hard anti-affinity cannot be satisfied.
     assert_has(&home.fails("up spec.yaml --yes --retries 0 --parallelism 1"), &["did not start"]);
     site["anti_affinity"] = "soft".into();
     declare(&home, &site);
@@ -180,7 +181,7 @@ mod extended {
         proxy.rewrite(|_, send| send());
     }
 
-    /// This project has no real guests, so its servers run and never answer.
+    /// This project has no real guests, so its servers count as running but never answer SSH.
     #[test]
     #[ignore = "needs Docker"]
     fn a_jump_host_that_runs_and_does_not_answer_is_kept() {

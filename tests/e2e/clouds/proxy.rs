@@ -1,4 +1,4 @@
-//! An HTTP proxy to one host, which throttles, fails, and loses answers.
+//! An HTTP proxy for one host. It can throttle requests, fail them, and drop their responses.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -49,7 +49,7 @@ impl Proxy {
         self.0.lock().unwrap().rewrite = Some(Arc::new(rewrite));
     }
 
-    /// Adds a page size to each listing of EC2's instances.
+    /// Adds a page size to each request that lists EC2 instances.
     pub fn page_by(&self, size: usize) {
         self.0.lock().unwrap().page = Some(size);
     }
@@ -77,7 +77,7 @@ pub fn answer(status: &str, body: &str) -> String {
     )
 }
 
-/// Passes a request on, and edits the body of its answer.
+/// Forwards a request, and edits the body of the response.
 pub fn edited(send: &dyn Fn() -> String, edit: impl FnOnce(&str) -> String) -> String {
     let reply = send();
     let (head, body) = reply.split_once("\r\n\r\n").unwrap();

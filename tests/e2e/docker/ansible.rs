@@ -1,4 +1,4 @@
-//! Real Ansible, on instances and reading the inventory.
+//! Tests that real Ansible configures instances and can read ancor's inventory.
 
 use serde_json::{Value, json};
 

@@ -45,7 +45,7 @@ fn a_deployment_serves_is_firewalled_changes_under_load_and_is_removed() {
         app: "webapp",
         clients: &[FAST, FAST, SLOW, SLOW, SLOW, SLOW],
     };
-    // The quick start goes through these same changes on `local`.
+    // These scenarios are extended tests, because the quick start's tests also run them on `local`.
     if is_extended() {
         tiers.growing_and_shrinking_under_load_fails_no_request();
         tiers.a_removal_whose_importer_fails_leaves_the_member_running(
@@ -73,7 +73,7 @@ fn serves_a_post_from_its_database(home: &Home) {
     assert_has(&get(&home.endpoint(), "/?p=1").unwrap(), &[TEXT]);
 }
 
-/// An administrator logs in, and twice uploads a picture of over a megabyte.
+/// A script that logs in as the administrator, and uploads a picture of over a megabyte twice.
 const UPLOAD: &str = r#"set -e; cd /tmp
 php -r '$it = imagecreatetruecolor(700, 700);
     for ($n = 0; $n < 700 * 700; $n++) imagesetpixel($it, $n % 700, intdiv($n, 700), mt_rand(0, 0xffffff));
@@ -87,7 +87,7 @@ done
 sha256sum <'a picture.png'
 tail -c +1048571 'a picture.png' | head -c 10 | sha256sum"#;
 
-/// Runs a line on a web server, with its own address in `$blog`.
+/// Runs a shell line on a web server, with that server's URL in `$blog`.
 fn on_app(home: &Home, app: &Instance, line: &str) -> Output {
     home.exec(app, &format!("blog=http://127.0.0.1:$ANCOR_PORT_HTTP; {line}"))
 }
@@ -123,7 +123,8 @@ fn every_instance_serves_an_upload_and_knows_the_admins_password(home: &Home) {
     assert_eq!(passwords[0], passwords[1]);
 }
 
-/// An update from the library of version 0.1.0 replaces the web servers before their database.
+/// An upgrade from the role library of version 0.1.0 replaces the web servers before the database,
+/// so a new web server must also work with the old password.
 fn a_web_server_works_with_the_old_password_until_the_database_has_the_new_one(home: &Home) {
     let (db, app) = (&home.instances("db")[0], &home.instances("webapp")[0]);
     let old = r#"mariadb -e "ALTER USER wordpress IDENTIFIED BY 'wordpress'""#;
@@ -134,7 +135,7 @@ fn a_web_server_works_with_the_old_password_until_the_database_has_the_new_one(h
     }
 }
 
-/// The library of version 0.1.0 keeps each upload on the instance that has received it.
+/// The role library of version 0.1.0 stored each upload only on the instance that received it.
 fn uploads_on_an_instance_hold_up_its_successor_until_they_are_copied(home: &Home) {
     let forget = "DELETE FROM wp_options WHERE option_name = 'uploads_are_in_database';
         INSERT INTO wp_postmeta (post_id, meta_key, meta_value) VALUES (1, '_wp_attached_file', '2020/old.txt')";

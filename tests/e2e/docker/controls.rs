@@ -41,7 +41,8 @@ impl Server {
             "--network",
             network,
         ]);
-        // The shell reaps the daemons, and ends a container that a killed test has left.
+        // The shell reaps exited daemons. Its `sleep` ends the container if a killed test leaves it
+        // behind.
         run.args([&image(), "-c", "sleep 3600 & wait"]);
         let server = Self { container: succeeded(run.output().unwrap()).trim().into(), number };
         let mut copy = Command::new("docker");
@@ -62,7 +63,7 @@ impl Server {
         json!({ format!("server-{}", self.number): { "ip_address": self.address(), channel: self.channel() } })
     }
 
-    /// Runs a line with a hook's variables, and with `input` as `$0`.
+    /// Runs a shell line with the environment variables of a hook, and with `input` as `$0`.
     fn run_with(&self, line: &str, input: &str) -> Output {
         let (number, address) = (self.number, self.address());
         let variables = format!(
@@ -150,7 +151,8 @@ fn a_mariadb_replica_loses_nothing_when_it_is_seeded_or_promoted() {
 }
 
 fn a_promotion_needs_all_that_was_received(master: &Server, replica: &Server) {
-    // The second write cannot be applied while this row is in its way.
+    // This row has the same key as the master's second write, so the replica cannot apply that
+    // write.
     replica.mariadb("STOP SLAVE SQL_THREAD; SET sql_log_bin = 0; INSERT INTO t VALUES (2)");
     master.mariadb("INSERT INTO t VALUES (1); INSERT INTO t VALUES (2); INSERT INTO t VALUES (3)");
     let received = format!("Gtid_IO_Pos: {}", master.mariadb("SELECT @@gtid_binlog_pos"));
@@ -181,7 +183,7 @@ fn a_seed_has_the_routines_and_keeps_each_copy_of_what_it_replaces(
     let copies = "cat /var/lib/mysql/before-seed-*";
     assert!(!replica.run(copies).status.success(), "an empty database needs no copy");
 
-    // Both seeds begin at one position.
+    // Seed the replica twice from the same position of the master. Both backups must be kept.
     for name in ["earlier", "later"] {
         replica.mariadb(&format!(
             "SET sql_log_bin = 0; CREATE PROCEDURE {name}_routine() DO 0;
@@ -191,7 +193,7 @@ fn a_seed_has_the_routines_and_keeps_each_copy_of_what_it_replaces(
     }
     assert_has(&replica.ok(copies), &["earlier_routine", "earlier_event", "later_routine"]);
 
-    // A replica and a master as the library of version 0.1.0 has left them.
+    // Recreate the state in which the role library of version 0.1.0 left a replica and a master.
     replica.mariadb("SET sql_log_bin = 0; DROP PROCEDURE answer");
     replica.ok("rm /var/lib/mysql/has-routines");
     master.mariadb("SET sql_log_bin = 0; REVOKE SELECT ON mysql.proc FROM replica");
@@ -239,14 +241,15 @@ fn a_postgresql_replica_resumes_from_its_disk_or_else_keeps_each_copy() {
     }
     assert!(is_kept("only-in-the-first") && is_kept("only-in-the-second"));
 
-    // Otherwise each replacement would leave a copy, and the copies would fill the volume.
+    // This replacement must make no new copy, or repeated replacements would fill the volume.
     replace();
     assert_eq!(replica.ok("ls -d /var/lib/postgresql/before-seed* | wc -l"), "2\n");
     if !is_extended() {
         return;
     }
 
-    // A master that is restored from a backup writes other records at the same places of the same timeline.
+    // A master that is restored from a backup writes different WAL records at the same positions of
+    // the same timeline.
     stop(&master);
     master.ok("cp -a /var/lib/postgresql/data /backup");
     master.serve("postgresql-control");
@@ -296,7 +299,8 @@ fn etcd_has_a_login_compacts_its_history_and_keeps_each_retired_copy() {
     });
     assert_eq!(succeeded(etcdctl("get key")), "key\nnew\n");
 
-    // A cluster that had no login keeps its clients until the operator asks for one.
+    // A cluster that was set up without authentication keeps accepting anonymous clients until the
+    // operator runs `require-login`.
     assert_has(&failed(ask("", "get key")), &["user name is empty"]);
     succeeded(etcdctl("auth disable"));
     succeeded(etcdctl("user delete root"));

@@ -1,4 +1,4 @@
-//! Killing the process of a database's master while clients write.
+//! A shared scenario that kills a database master's process while clients are writing.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -29,7 +29,8 @@ pub fn writes_across_a_crash(
     thread::scope(|scope| {
         let crashing = scope.spawn(|| {
             await_more();
-            // `kill` would fail for a client's process that ends just before it is signalled.
+            // Use `pkill`, because `kill` would fail if a client's process ended just before the
+            // signal.
             succeeded(home.exec(&master, &format!("pkill -9 -x '{processes}'")));
             await_decision(home, "repaired", master.name());
             await_more();

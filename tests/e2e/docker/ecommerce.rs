@@ -22,8 +22,8 @@ use crate::support::server::signal;
 use crate::support::supervised::{self, await_decision, between_rounds, checks_until_withdrawn};
 use crate::support::{Home, Instance, assert_has, eventually, succeeded};
 
-/// One request in ten places an order, and the others read from a replica. The script logs the status of
-/// every answer, so that a test can wait for answers and not for a time.
+/// A wrk script in which one request in ten places an order, and the others read from a replica. It
+/// logs the status of every response, so that a test can wait for responses instead of sleeping.
 const MIX: &str = r#"
 local sent = 0
 request = function()
@@ -108,7 +108,7 @@ fn an_order_goes_through_every_role(home: &Home) {
     }
 }
 
-/// Waits until wrk has had some more answers.
+/// Waits until wrk has received `count` more responses.
 fn await_answers(home: &Home, count: usize) {
     let answers = || home.read("statuses").lines().count();
     let before = answers();
@@ -182,7 +182,8 @@ fn the_papers_experiments_fail_no_request(home: &Home) {
         });
     assert_has(&report, &["Non-2xx"]);
     succeeded(home.exec(&victim, "shop-control web start"));
-    // After a refused connection, Varnish fails requests for a moment without trying the server again.
+    // After a refused connection, Varnish fails requests for a moment without trying the server
+    // again.
     let address = home.endpoint();
     eventually(|| place_order(&address).is_ok_and(|it| it["taken_by"] == victim.name()));
 }
@@ -365,7 +366,7 @@ fn the_shops_orders_outlive_the_environment(home: &Home) {
     an_order_goes_through_every_role(home);
 }
 
-/// A host of a pool keeps the files of its former instance.
+/// A pooled host keeps the files of its previous instance, including the record of a demotion.
 fn a_demotion_holds_only_for_its_own_instance(home: &Home) {
     let master = home.instances("db_master").remove(0);
     for (demoted, read_only) in [(master.name(), "1\n"), ("a-former-master", "0\n")] {

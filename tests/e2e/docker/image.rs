@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 use super::{docker, home_with, own};
 use crate::support::{provided, succeeded};
 
-/// The file that has the image's name.
+/// The file in which the image's name is stored for the other tests.
 const NAME: &str = "instance-image";
 
-/// An image for all of the role library.
+/// Returns the name of the shared image, which has the packages for the whole role library.
 pub fn image() -> String {
     fs::read_to_string(provided::path(NAME)).expect("the instances' image was not built")
 }
@@ -22,7 +22,8 @@ pub fn image() -> String {
 #[ignore = "needs Docker"]
 fn the_image_is_built_with_no_host_key_and_lets_services_start() {
     let image = with_quicker_puppet(&build());
-    // The test runs once more with its suite, while other tests read the file.
+    // This test runs a second time with its suite, and must not rewrite the file while others read
+    // it.
     if !provided::path(NAME).exists() {
         fs::write(provided::path(NAME), &image).unwrap();
     }
@@ -32,7 +33,7 @@ fn the_image_is_built_with_no_host_key_and_lets_services_start() {
     assert_eq!(succeeded(run.output().unwrap()), "/usr/bin/puppet\n");
 }
 
-/// Has `ancor` build the image, if the engine lacks it.
+/// Makes `ancor` build the image if the Docker engine lacks it, and returns the image's name.
 fn build() -> String {
     let home = home_with("");
     let shop = "weblb::default weblb::haproxy weblb::nginx webapp::default db_master::default work_queue::default";

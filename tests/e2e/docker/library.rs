@@ -1,4 +1,4 @@
-//! The role library in smaller systems than the examples.
+//! Tests the role library in systems that are smaller than the examples.
 
 use std::time::Duration;
 

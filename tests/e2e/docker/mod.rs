@@ -1,4 +1,4 @@
-//! The `docker` site with real Puppet, on networks that have no route out.
+//! Tests the `docker` site with real Puppet, on networks that have no route to the internet.
 
 mod ansible;
 mod blog;
@@ -23,7 +23,8 @@ pub fn docker(line: &str) -> String {
     succeeded(Command::new("docker").args(line.split(' ')).output().unwrap())
 }
 
-/// A home whose `docker` site has no internet, asks no registry, and has these further keys.
+/// Creates a home whose `docker` site uses neither the internet nor a registry. `keys` holds
+/// further settings for the site.
 pub fn home_with(keys: &str) -> Home {
     let home = Home::new();
     declare(&home, keys);
@@ -38,7 +39,7 @@ fn declare(home: &Home, keys: &str) {
     );
 }
 
-/// The filter for the containers and networks of a home's environment.
+/// Returns the `docker` option that selects the containers and networks of a home's environment.
 pub fn own(home: &Home) -> String {
     format!(
         "--filter label=ancor.environment={}",
@@ -60,7 +61,8 @@ pub fn connects(home: &Home, from: &Instance, to: &str) -> bool {
         .success()
 }
 
-/// Puppet warns about anything that its next version will reject.
+/// Asserts that no instance's log has an error or a warning. Puppet warns about anything that its
+/// next version will reject.
 fn assert_no_complaint(home: &Home) {
     for name in home.configures().keys() {
         let log = home.ok(&format!("instance logs {name}"));
@@ -68,7 +70,7 @@ fn assert_no_complaint(home: &Home) {
     }
 }
 
-/// Applies an instance's class with Puppet 8's defaults. Returns what Puppet says.
+/// Applies an instance's class with Puppet 8's strict defaults, and returns Puppet's output.
 fn apply_strictly(home: &Home, instance: &Instance, options: &str) -> String {
     let line = r#"root=${ANCOR_DATA%/*}; LC_ALL=C.UTF-8 puppet apply --strict=error --strict_variables \
         --no-include_legacy_facts --hiera_config $root/hiera/hiera.yaml --modulepath $root/modules \
@@ -76,7 +78,7 @@ fn apply_strictly(home: &Home, instance: &Instance, options: &str) -> String {
     succeeded(home.exec(instance, &format!("{line} {options} 2>&1")))
 }
 
-/// Applies each role's class again, where it must find nothing to change.
+/// Applies each role's class again, and asserts that Puppet finds nothing to change.
 fn assert_strict(home: &Home) {
     for role in home.list("role") {
         let first = home.instances(role["slug"].as_str().unwrap()).remove(0);

@@ -1,4 +1,4 @@
-//! Real Puppet, reading what `ancor` gives it.
+//! Tests that real Puppet correctly reads the data that `ancor` gives it.
 
 use std::fs::File;
 

@@ -1,4 +1,4 @@
-//! The examples with etcd, PostgreSQL and Prometheus.
+//! Tests the etcd, PostgreSQL and Prometheus examples.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -60,7 +60,7 @@ fn etcd_grows_shrinks_and_is_upgraded_with_a_majority_ready_and_no_write_lost() 
         return;
     }
 
-    // A member is healthy only if it can commit, and so only within a majority.
+    // etcd reports a member as healthy only if the member can commit, which needs a quorum.
     let (is_over, all) =
         (AtomicBool::new(false), first.iter().map(|it| it.address("client")).collect::<Vec<_>>());
     let probe = format!(
@@ -137,7 +137,7 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
     let migrations = || sql(&master(), "SELECT version FROM migrations ORDER BY at");
     assert_eq!(migrations(), "1\n");
 
-    // Version 2 fails every POST until its column is there.
+    // Version 2 of the app fails every POST until the migration has added its column.
     let post = Post { path: "/", pause: Duration::ZERO, expected: "id" };
     let failures = during(&home.endpoint(), &[post, post], || {
         let has_migrated = |progress: &[String]| {
@@ -164,8 +164,8 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
         eventually(|| replicas.iter().chain([&master()]).all(|it| sql(it, &query) == "1\n"));
     };
     let (last, replicas) = (note().unwrap(), names(&home, "db_replica"));
-    // Nothing that the old master logs after the promotion may reach a replica. Checkpoints make it
-    // log sooner.
+    // No WAL record that the old master writes after the promotion may reach a replica. Frequent
+    // checkpoints make the old master write such records sooner.
     let hurry = "while :; do /usr/lib/postgresql/*/bin/psql -c CHECKPOINT; sleep 1; done";
     let mut exec = home.program("docker");
     exec.args(["exec", "-d", "-u", "postgres", &container(&home, &master()), "sh", "-c", hurry]);

@@ -1,4 +1,4 @@
-//! What the `docker` provider promises about addresses, images and containers that have gone.
+//! Tests how the `docker` provider handles addresses, images and missing containers.
 
 use std::collections::BTreeSet;
 
@@ -59,8 +59,8 @@ fn a_public_address_passes_to_a_replacement_and_a_lost_container_can_be_removed(
     assert!(get(&home.instances("web")[0].address("http"), "/").is_err());
     let containers = docker(&format!("ps -q {}", own(&home)));
     assert_eq!(home.drift(), [""; 0]);
-    // If the firewall comparison dies, as it does when its container stops, that says nothing about
-    // the rules.
+    // The firewall check can be killed, for example when its container stops. The instance must
+    // then count as unreachable, and its rules must not count as changed.
     let (first, nft) = (home.instances("web").remove(0), "/usr/local/sbin/nft");
     succeeded(
         home.exec(&first, &format!(r"printf '#!/bin/sh\nkill -9 $PPID' >{nft}; chmod +x {nft}")),

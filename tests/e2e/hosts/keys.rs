@@ -1,4 +1,4 @@
-//! How ancor verifies a host's identity before it has pinned a key for the host.
+//! Tests how ancor verifies a host's identity before it has pinned a key for the host.
 
 use super::Rack;
 use crate::support::{Home, assert_has, succeeded};
@@ -6,7 +6,7 @@ use crate::support::{Home, assert_has, succeeded};
 const USERS: &str = "the user/.ssh/known_hosts";
 const REMEMBERED: &str = "home/known_hosts";
 
-/// Runs the command that a refusal advises.
+/// Runs the `ssh-keygen -R` command that an error message suggests, to forget a host's key.
 #[track_caller]
 pub fn forget(home: &Home, refusal: &str) {
     assert_has(refusal, &["`ssh-keygen -R "]);

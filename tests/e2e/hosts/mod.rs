@@ -1,4 +1,5 @@
-//! The `static` site and the SSH transport, on containers that boot systemd and have little but sshd.
+//! Tests the `static` site and the SSH transport. The hosts are containers that boot systemd and
+//! run little more than sshd.
 
 mod keys;
 mod released;
@@ -17,7 +18,8 @@ use crate::support::{
     CHECKOUT, Home, Instance, assert_has, block_on, conformance, eventually, kills, succeeded,
 };
 
-/// The home is dropped first, and so removes its instances while there are hosts.
+/// The home is dropped before the lab, so that it removes its instances while the hosts still
+/// exist.
 struct Rack {
     home: Home,
     lab: Lab,
@@ -34,7 +36,7 @@ roles:
 impl Rack {
     fn new(hosts: usize) -> Self {
         let mut home = Home::new();
-        // The `.ssh` folder in this directory acts as the user's.
+        // ancor will look for the user's `.ssh` folder in this directory.
         home.set("HOME", home.path("the user").to_str().unwrap());
         succeeded(
             home.program("ssh-keygen")
@@ -54,7 +56,7 @@ impl Rack {
         self.lab.facts["containers"].as_object().unwrap().keys().cloned().collect()
     }
 
-    /// `edit` is given the sites.
+    /// Writes the home's ancor.yaml, after letting `edit` change its `sites`.
     fn declare(&self, home: &Home, edit: impl FnOnce(&mut Value)) {
         let ssh = json!({ "user": "deploy", "key_file": self.home.path("key") });
         let mut sites =
@@ -259,7 +261,8 @@ fn a_class_runs_under_systemd_on_a_host_that_had_no_puppet() {
     home.up("roles: { work_queue: { exports: { redis: { type: single_port, protocol: tcp } } } }");
     assert_eq!(rack.on(host, "systemctl is-active redis-server"), "active\n");
 
-    // Enrolling needs no master until its request is to be signed. `docker::master` runs an agent.
+    // The enrolment script needs no Puppet master, which only signs the certificate request later.
+    // The tests in `docker::master` cover a real agent.
     let read = |file| std::fs::read_to_string(format!("{CHECKOUT}/conductor/{file}")).unwrap();
     let enrol = format!(
         "set -- ${{ANCOR_DATA%/*}} node ours.test 8140 production 192.0.2.1\n{}{}\ncat $1/puppet.conf",
@@ -292,7 +295,7 @@ mod extended {
         let failures =
             during(&home.endpoint(), ORDERS, || drop(home.ok("instance replace_all webapp")));
         assert_eq!(failures, [""; 0]);
-        // A volume is on its host, so the replacement is too.
+        // A volume stays on its host, so the replacement must be placed on the same host.
         let replica = home.instances("db_slave").remove(0);
         home.ok("instance replace_all db_slave --allow-downtime");
         assert_eq!(address(&home.instances("db_slave")[0]), address(&replica));

@@ -17,7 +17,7 @@ fn an_old_instance_stays_and_gets_the_current_guards_and_its_host_is_freed() {
     let web = home.instances("web").remove(0);
     assert!(it.on("cat /etc/fstab").starts_with(&format!("{FSTAB}/var/lib/ancor")));
 
-    // What enrolling wrote, and what the operator has added since.
+    // Recreate a puppet.conf with the released binary's settings and an operator's later additions.
     let (name, theirs) = (web.name(), "[agent]\nserver = theirs.test\n");
     let enrolled = format!(
         "certname = {name}\nserver = puppet\nserverport = 8140\nenvironment = production\n\
@@ -27,7 +27,7 @@ fn an_old_instance_stays_and_gets_the_current_guards_and_its_host_is_freed() {
         "mkdir /etc/puppet; printf '[main]\n{enrolled}{theirs}' >/etc/puppet/puppet.conf"
     ));
 
-    // The key that is pinned still counts for the instance.
+    // The instance's pinned host key takes precedence over a different key in known_hosts.
     let known_hosts = "the user/.ssh/known_hosts";
     home.write(known_hosts, &format!("{} {}", it.host, home.read("key.pub")));
     assert_eq!(home.drift(), [""; 0]);

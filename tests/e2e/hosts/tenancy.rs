@@ -9,8 +9,8 @@ use crate::support::{assert_has, eventually};
 pub const OPEN: u16 = 8001;
 pub const SHUT: u16 = 8002;
 
-/// The test's own machine imports one of the two channels. The role starts the unit of one package, and
-/// two of its own that write to its volume. It has no `terminate`.
+/// The machine that runs the test imports one of the two channels. The role starts one systemd unit
+/// from a package, and two units of its own that write to its volume. It has no `terminate` hook.
 const SPEC: &str = r#"
 roles:
   web:
@@ -36,10 +36,10 @@ roles:
     external: { members: [{ certname: tester, address: TESTER }] }
     imports: { web: open }"#;
 
-/// Its last line has no newline.
+/// The host's own fstab. Its last line deliberately has no newline.
 pub const FSTAB: &str = "# Ours.\ntmpfs /mnt tmpfs size=1m 0 0";
 
-/// A mirror that answers only from the second `apt-get update` on.
+/// A script that sets up an apt mirror which is unreachable until the second `apt-get update`.
 const LATE_MIRROR: &str = r#"
 echo 'deb [trusted=yes] http://127.0.0.1:8000 ./' >/etc/apt/sources.list
 cat >/mirror <<END
@@ -96,7 +96,8 @@ impl Tenancy {
         self.rack.on(&self.host, line)
     }
 
-    /// The host's own firewalls reject in these tests, so no attempt has to time out.
+    /// Whether a connection to the port succeeds. The host's own firewalls reject packets instead
+    /// of dropping them, so no attempt has to time out.
     pub fn admits(&self, port: u16) -> bool {
         TcpStream::connect((self.host.as_str(), port)).is_ok()
     }
@@ -135,7 +136,8 @@ impl Tenancy {
         eventually(|| self.admits(9000));
     }
 
-    /// Docker publishes a port in this way, so that it never comes to `input` under its own number.
+    /// Docker publishes ports through NAT like this, so a packet reaches the `input` chain with a
+    /// different port number.
     pub fn a_port_that_is_translated_is_guarded(&self) {
         let chain = "type nat hook prerouting priority dstnat; tcp dport { 8001, 8002, 8003 } redirect to :9000";
         self.on(&format!("nft 'table ip engine {{ chain published {{ {chain}; }}; }}'"));
@@ -184,7 +186,7 @@ impl Tenancy {
         assert_eq!(written, "");
     }
 
-    /// The package is installed already, so nothing of Debian's enables its unit again.
+    /// The package is already installed, so Debian's install scripts do not enable its unit again.
     fn the_next_instance_comes_back_after_a_reboot(&self) {
         self.rack.home.ok("instance replace_all web --allow-downtime");
         self.rack.reboot(&self.host);

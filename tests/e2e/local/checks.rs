@@ -1,4 +1,4 @@
-//! What the command line shows of the checks that a change makes, and of the plans that it refuses.
+//! Tests how the command line reports failed health checks, stale plans and refused plans.
 
 use serde_json::{Value, json};
 

@@ -40,7 +40,7 @@ roles:
         run: echo start >>$HOME/hooks; touch up-$$; exec sleep 600
         ready: test -e up-$ANCOR_PID"#;
 
-/// What hooks have written since the last call.
+/// Returns the lines that hooks have logged since the previous call.
 fn hooks(home: &Home) -> String {
     let text = home.read("hooks");
     home.write("hooks", "");

@@ -1,4 +1,4 @@
-//! `debug step`, and the traces that commits leave.
+//! Tests `debug step`, and the traces that commits record.
 
 use serde_json::{Value, json};
 

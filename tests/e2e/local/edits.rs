@@ -1,4 +1,4 @@
-//! Edits of a system that is under load.
+//! Tests edits to the spec of a system that is under load.
 
 use serde_json::{Value, json};
 

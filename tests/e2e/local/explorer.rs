@@ -1,4 +1,4 @@
-//! `debug explore`, simulated and live.
+//! Tests `debug explore`, both simulated and live.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::server::signal;
 use crate::support::{CHECKOUT, Home, assert_has, eventually, is_alive};
 
-/// The result of a command that has found something.
+/// Runs a command that must exit with 3, which means that it found a problem. Returns its JSON.
 #[track_caller]
 fn finding(home: &Home, line: &str) -> Value {
     let output = home.command(&format!("--json {line}")).output().unwrap();

@@ -1,4 +1,4 @@
-//! Failing over with scripts, and what happens when a hook of it fails.
+//! Tests failover with shell hooks, including what happens when one of the hooks fails.
 
 use std::fs;
 
@@ -39,7 +39,7 @@ fn hooks(old: &Instance, new: &Instance) -> String {
 #[test]
 fn a_replica_that_lags_is_passed_over_before_the_master_is_touched() {
     let (home, master, replicas) = deployed();
-    // A replica that lags is given as long to catch up as `promote` has to run.
+    // A lagging replica must catch up within the `promote` timeout, so shorten that timeout.
     home.up(&SPEC.replace("stateful: true", "stateful: true\n      timeouts: { promote: 100ms }"));
     for it in [&master, &replicas[1]] {
         succeeded(home.exec(it, "echo 7 >position"));
@@ -54,7 +54,7 @@ fn a_replica_that_lags_is_passed_over_before_the_master_is_touched() {
     assert_eq!(succeeded(home.exec(&new, "echo $ANCOR_PID")), service, "it has not been restarted");
     assert_eq!(home.list("instance").len(), 3);
 
-    // Its processes were started under another id.
+    // Removal must stop the promoted replica's processes, although they started under its old id.
     home.ok("down --yes");
     assert!(!crate::support::is_alive(&service));
 }

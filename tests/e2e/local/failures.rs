@@ -204,7 +204,8 @@ fn scaling_uses_the_committed_files_and_not_those_on_disk() {
 #[test]
 fn a_replacement_does_not_pass_for_ready_on_its_predecessors_socket() {
     let home = Home::new();
-    // A listener on every address, but for loopback only, so that nothing outside can reach it.
+    // The service listens on 0.0.0.0 but binds to the loopback device, so other machines cannot
+    // reach it.
     home.write(
         "files/listen.py",
         "import os, socket, time
@@ -260,7 +261,7 @@ fn every_change_survives_kill_9_at_sampled_points() {
     kill_at_every(5);
 }
 
-/// `stride` counts lines of progress.
+/// Kills each change after every `stride` lines of progress, and checks that it still completes.
 fn kill_at_every(stride: usize) {
     let home = Home::new();
     kills::every_change_ends_in_its_target(&home, stride, || {

@@ -1,4 +1,5 @@
-//! What becomes of a shipped folder: its links, its modes, its `.hbs` files, and what editors leave in it.
+//! Tests how a folder is shipped to an instance: its symbolic links, file modes, `.hbs` templates
+//! and editor backup files.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -86,7 +87,8 @@ fn links_within_it_stay_links_and_private_files_stay_private() {
 fn what_an_editor_leaves_replaces_nobody_even_if_it_was_deployed() {
     let home = home();
     let server = Server::start(&home, "--no-supervisor");
-    // Earlier versions shipped an editor's files, and a copy for each link.
+    // Deploy as earlier versions did: they shipped editor backup files, and copied each link's
+    // target.
     let files = json!({ "lib/main": { "text": "main\n" }, "lib/main~": { "text": "old" }, "alias/main": { "text": "main\n" } });
     let apply = json!({ "spec": { "text": SPEC, "folders": { "app": files } }, "values": { "token": "one" } });
     server.api.begin(json!({ "apply": apply }));
@@ -123,7 +125,7 @@ fn an_applications_own_hbs_files_arrive_as_they_are() {
     home.ok("up spec.yaml --yes --set token=one");
     assert_eq!(on_app(&home, "cat app.conf views/layout.hbs"), "Shop<title>{{title}}</title>");
 
-    // One does not render, and the other does not even parse.
+    // The first template fails to render, and the second fails to parse.
     for view in ["{{money total}}", "{{#each orders}}"] {
         home.write("app/views/orders.hbs", view);
         assert_has(&home.fails("plan spec.yaml"), &["views/orders.hbs", "templates: []"]);

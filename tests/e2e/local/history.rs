@@ -1,4 +1,4 @@
-//! Replacing, rolling back and protecting.
+//! Tests replacing instances, rolling back changes and protecting an environment.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! What hooks are given, and the order in which they run.
+//! Tests the variables and data that hooks receive, and the order in which hooks run.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -55,7 +55,7 @@ fn an_importer_without_reload_restarts_one_instance_at_a_time() {
     assert_has(&home.ok("role scale db 1 --allow-downtime=app"), &["Downtime, waived"]);
 }
 
-/// Listens, and is ready once it can connect to every member that it imports.
+/// A service that listens on its port, and is ready once it can connect to every imported member.
 const PEER: &str = "
 import json, os, socket, sys, time
 if sys.argv[1] == 'run':

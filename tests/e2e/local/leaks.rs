@@ -14,7 +14,7 @@ use crate::support::{Home, assert_has, help, succeeded};
 /// The second value replaces the first, so the first becomes a former secret.
 const PLANTED: [&str; 2] = ["pl4nted'\"\\first", "pl4nted-second\nline-of-pl4nted\n"];
 
-/// Its hooks print all that they know, and put it in their outputs.
+/// A spec whose hooks print all their data and variables, and copy a secret into their outputs.
 const SPEC: &str = r#"
 parameters: { token: { type: string, secret: true, pattern: "(?s)pl.*" } }
 x-loud: &loud
@@ -40,7 +40,8 @@ roles:
     implementations: *loud
   watcher: { imports: { db: stats }, data: { token: none }, implementations: *loud }"#;
 
-/// `instance exec` prints what the user's own command does, and `serve` is the server under test.
+/// The commands that this test skips. `instance exec` only prints the output of the user's own
+/// command, and `serve` is already running as the server under test.
 const NOT_RUN: [&str; 2] = ["instance exec", "serve"];
 
 struct Session {
@@ -159,7 +160,7 @@ impl Session {
         }
     }
 
-    /// Runs a command with JSON output, and also through the server.
+    /// Runs each command twice: locally with JSON output, and through the server.
     fn run_both(&mut self, lines: &str) {
         for line in lines.split([';', '\n']).map(str::trim) {
             self.printed += &output_of(self.home.command(&format!("--json {line}")));
@@ -269,9 +270,9 @@ fn output_of(mut command: Command) -> String {
     String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into()
 }
 
-/// Finds the files that contain a secret and have a mode that is being searched for. The modes of
+/// Finds the files that contain a secret and whose mode satisfies `is_searched`. The modes of
 /// parent folders are ignored, because a hook can copy the file elsewhere and an instance's folder
-/// on `docker` is open to all.
+/// on `docker` is world-readable.
 fn search(
     path: &Path,
     is_searched: &dyn Fn(u32) -> bool,

@@ -1,4 +1,4 @@
-//! The `local` site, with real processes.
+//! Tests on the `local` site, where instances are real processes.
 
 mod checks;
 mod clusters;

@@ -1,4 +1,4 @@
-//! Plans that are kept for later, and the values of parameters.
+//! Tests stored plans, plan files and the values of parameters.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Public addresses.
+//! Tests public addresses on the `local` site.
 
 use std::net::{TcpStream, UdpSocket};
 use std::time::Duration;

@@ -88,7 +88,7 @@ fn new_data_restarts_the_apps_and_new_files_replace_them_under_load() {
     assert_has(&home.fails("up quickstart.yaml --yes"), &["`stateful`", "--allow-data-loss"]);
 }
 
-/// Runs a command on a pseudo-terminal, answers its question, and prints what the screen got.
+/// A script that runs a command on a pseudo-terminal, answers its prompt, and prints its output.
 const ON_A_TERMINAL: &str = "
 import os, pty, sys
 pid, terminal = pty.fork()

@@ -64,7 +64,7 @@ roles:
         "TZ"
     );
 
-    // Passing another variable replaces nobody.
+    // Editing `pass_env` to pass another variable replaces no instance.
     assert_eq!(home.up(&spec.replace("UNSET", "CLOUD_KEY"))["changes"], serde_json::json!([]));
     assert_eq!(seen("passed"), "CLOUD_KEY TZ WANTED");
     for (name, cause) in [("ANCOR_TOKEN", "can hold its token"), ("$WANTED", "no `$`")] {
@@ -103,7 +103,7 @@ fn a_rollback_keeps_the_latest_value_unless_asked_to_restore() {
     assert_has(&home.ok("environment rollback 1"), &["`token` keeps its latest value"]);
     assert_eq!(shown(), ["fresh", "first"]);
 
-    // So does one that the spec has dropped since.
+    // A secret parameter also keeps its latest value if the current spec no longer declares it.
     home.up(&SPEC
         .replace("token: { param: token }", "token: none")
         .replace("parameters:", "x-old:"));
@@ -185,7 +185,8 @@ fn a_replaced_secret_of_a_channel_stays_so_through_a_rename_and_a_removal() {
     let third = password(&home);
     assert_ne!(third, first);
 
-    // The volume keeps its password, though its role and its channel are renamed while nothing runs.
+    // The volume keeps its password, though its role and its channel are renamed while nothing
+    // runs.
     home.ok("down --yes");
     up(&SPEC
         .replace("sql", "q")
@@ -230,7 +231,8 @@ fn a_token_that_may_only_plan_cannot_test_a_guess() {
         ["right", "wrong"].map(|it| plan(&["plan"], &format!("spec.yaml --set token={it}")));
     assert!(right == wrong && !right.status.success());
 
-    // It may give a new parameter. That then differs from the kept one, whatever it is.
+    // A token with only the `plan` scope may set a new secret parameter. The plan then always shows
+    // a change, so it does not reveal whether the value equals the stored secret.
     home.write(
         "guess.yaml",
         &SPEC

@@ -1,4 +1,4 @@
-//! What the `local` provider promises about processes, addresses and privileges.
+//! Tests how the `local` provider handles processes, addresses and privileges.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
@@ -18,7 +18,8 @@ fn it_conforms() {
 #[test]
 fn destroying_an_instance_ends_every_process_that_it_started_and_no_other() {
     let home = Home::new();
-    // Each daemon leaves its session, its parent, its folder and its environment, and ignores SIGTERM.
+    // Each daemon detaches from its session and parent, changes its directory, clears its
+    // environment and ignores SIGTERM.
     home.write(
         "files/daemon",
         r#"file=$HOME/$1-$ANCOR_INDEX; cd /
@@ -30,7 +31,8 @@ fn destroying_an_instance_ends_every_process_that_it_started_and_no_other() {
     let pids = |index| ["hook", "service"].map(|from| home.read(&format!("{from}-{index}")));
     eventually(|| [pids(1), pids(2)].concat().iter().all(|pid| pid.ends_with('\n')));
 
-    // A bystander in the instance's folder, with its variables.
+    // Start an unrelated process that has the instance's working directory and variable. It must
+    // survive.
     let leaver = home.instances("a").remove(0);
     let mut bystander = home.program("sleep");
     bystander.arg("600").current_dir(succeeded(home.exec(&leaver, "pwd")).trim());
@@ -70,7 +72,8 @@ fn the_local_site_needs_no_root() {
     let home = Home::new();
     let is_root = fs::metadata(home.path("")).unwrap().uid() == 0;
     let ancor = home.path("ancor");
-    // A child makes the copy, so that no other test's fork holds it open for writing.
+    // Copy the binary with `cp`. If this process wrote the copy, another test's fork could hold it
+    // open for writing, and it could not be executed.
     succeeded(home.program("cp").arg(ANCOR).arg(&ancor).output().unwrap());
     let run = |line: &str| {
         let mut command = home.program(ancor.to_str().unwrap());

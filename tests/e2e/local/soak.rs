@@ -56,7 +56,8 @@ impl Soak {
         }
     }
 
-    /// Arranges for a death in two operations of three, and returns the options that the command needs.
+    /// Kills an instance now, schedules a kill during the next command, or does neither, with equal
+    /// probability. Returns the extra options that the command needs.
     fn arrange_death(&mut self) -> &'static str {
         let how = ["exits", "exits_for_good", "hangs"][self.random.usize(..3)];
         let death = format!("{} {how}", self.random.u16(..));
@@ -75,7 +76,7 @@ impl Soak {
         }
     }
 
-    /// Returns whether the command has succeeded.
+    /// Runs a command under load, checks that it did no harm, and returns whether it succeeded.
     fn run(&self, line: &str) -> bool {
         let (was_whole, deaths) = (self.unhealthy().is_empty(), self.home.read("deaths"));
         self.home.write("touched", "");
@@ -98,7 +99,7 @@ impl Soak {
         } else {
             println!("  {}", said.lines().rfind(|it| it.starts_with("error")).unwrap_or(&said));
         }
-        // The plan says so when the only balancer's public address moves.
+        // The plan warns of cut connections when the only balancer's public address moves.
         let cuts = said.contains("open connections to that address are cut");
         if was_whole && !cuts && deaths == self.home.read("deaths") {
             assert_eq!(failures, [""; 0], "{said}");

@@ -1,29 +1,30 @@
 #!/bin/sh
-# The hooks of the soak in soak.rs. They keep their own account of which instances are healthy, note each
-# step that does harm, and kill an instance when the test's countdown ends.
+# The hooks for soak.rs. They track instance health independently of ancor, record each harmful
+# step, and kill an instance when the test's countdown ends.
 set -u
 members=$HOME/members
 
-# Sets `pid` and `folder`. A process that has ended has no working folder.
+# Succeeds if the named instance is healthy, and sets `pid` and `folder`. A process that has exited
+# has no working directory.
 is_healthy() {
     read -r pid folder <"$members/$1" || return
     [ "$(readlink "/proc/$pid/cwd")" = "$folder" ] && [ ! -e "$folder/hung" ]
 } 2>/dev/null
 
-# healthy PREFIX: the healthy instances whose names begin with that.
+# healthy PREFIX: prints the healthy instances whose names begin with PREFIX.
 healthy() {
     for file in "$members/$1"*; do
         ! is_healthy "${file##*/}" || echo "${file##*/}"
     done
 }
 
-# die NUMBER HOW: the number chooses among the healthy instances.
+# die NUMBER HOW: kills or hangs one healthy instance, which NUMBER selects.
 die() {
     count=$(healthy "" | wc -l)
     [ "$count" -gt 0 ] || return 0
     victim=$(healthy "" | sed -n "$(($1 % count + 1))p")
     is_healthy "$victim"
-    # The store has no volume, so only a restart can mend it without a waiver.
+    # The `store` role has no volume, so only a restart can repair it without a waiver.
     case $victim in store-*) how=exits ;; *) how=$2 ;; esac
     echo "$victim $how" >>"$HOME/deaths"
     case $how in
@@ -52,11 +53,12 @@ ready)
     ;;
 configure)
     echo "$ANCOR_INSTANCE" >>"$HOME/touched"
-    # A service that runs has its `reload` in the same step.
+    # For a running service, `reload` follows in the same step and does the countdown.
     [ -n "$ANCOR_PID" ] || count_down
     ;;
 reload)
-    # The balancer must not take a list with no healthy member in place of one that has one.
+    # It is harmful to replace a balancer's list that has a healthy member with a list that has
+    # none.
     if [ "$ANCOR_ROLE" = balancer ] && is_healthy "$ANCOR_INSTANCE"; then
         healthy app- >apps
         ! grep -qsFf apps listed || grep -qFf apps "$ANCOR_DATA" || harm "a list with no healthy app"
@@ -65,7 +67,8 @@ reload)
     count_down
     ;;
 drain | terminate)
-    # A member that an earlier plan has drained serves no more, though a cluster's still counts for the quorum.
+    # A member that an earlier plan drained no longer serves, so stopping it is harmless. A drained
+    # cluster member still counts for the quorum.
     [ "$1" != drain ] || echo >>"drains-$ANCOR_PID"
     if [ "$ANCOR_ROLE" = node ]; then
         least=2

@@ -1,4 +1,4 @@
-//! The supervisor in `ancor serve`, on real processes and under real load.
+//! Tests the supervisor in `ancor serve`, with real processes and under real load.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -130,7 +130,8 @@ fn cut_off_from_its_instances_it_destroys_nothing_and_then_repairs_one_true_fail
     let mut home = Home::new();
     guestbook(&home, &["min: 4"], "");
     let (apps, path) = (home.instances("app"), std::env::var("PATH").unwrap());
-    // Every command reaches an instance through this program.
+    // ancor runs every command on an instance through `prlimit`. This wrapper makes the instances
+    // unreachable while the file `cut` exists.
     home.write(
         "bin/prlimit",
         &format!(
@@ -256,14 +257,15 @@ fn a_second_server_supervises_once_the_first_has_died_and_restores_a_public_addr
     assert_has(&second.log(), &["is the supervisor", "restore balancer-"]);
 }
 
-/// The `back`s in the data of a `front` of the rig.
+/// Returns the members of `back` that a `front` instance of the rig lists in its data.
 fn listed(home: &Home, front: &Instance) -> BTreeSet<String> {
     let data = succeeded(home.exec(front, "cat $ANCOR_DATA"));
     rig::members(&serde_json::from_str(&data).unwrap())
 }
 
 /// Deploys three `back` instances, each of which fails its check while a file with its name exists.
-/// The first instance fails, so the server is stuck repairing it. Also returns the other two.
+/// The first is made to fail, so that the server is stuck repairing it. Returns the home, the
+/// server and the `back` instances.
 fn in_an_endless_repair() -> (Home, Server, Vec<Instance>) {
     let home = Home::new();
     let ready = "  ready: test ! -e $HOME/$ANCOR_INSTANCE || exit; ";

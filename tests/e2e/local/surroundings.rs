@@ -23,7 +23,7 @@ roles:
 #[test]
 fn a_proxy_gets_no_request_for_an_instance_even_where_it_is_passed() {
     let mut home = Home::new();
-    // This proxy never answers.
+    // The listener is dropped at once, so nothing answers at the proxy's address.
     let proxy = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     home.set("http_proxy", &format!("http://{proxy}"));
     home.set("no_proxy", "intranet");
@@ -52,7 +52,7 @@ fn the_public_address_follows_a_home_that_is_moved_and_a_volume_is_not_left_behi
     home.ok("-e db up db.yaml --yes");
     let (endpoint, relay) = (home.endpoint(), home.relay());
     fs::rename(home.path("home"), home.path("moved")).unwrap();
-    // Any command that is run without the new ANCOR_HOME makes the old one again.
+    // A command that is run without the new ANCOR_HOME recreates the old home directory.
     home.ok("environment list");
     home.set("ANCOR_HOME", home.path("moved").to_str().unwrap());
     assert_eq!(home.drift(), [""; 0]);

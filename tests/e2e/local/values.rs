@@ -1,4 +1,4 @@
-//! Every number and text arrives at an instance as it was given, or is refused with the cause.
+//! Tests that every number and string reaches an instance unchanged, or is refused with a reason.
 
 use std::collections::BTreeMap;
 
@@ -85,7 +85,8 @@ fn any_json(dice: &mut fastrand::Rng, depth: usize) -> Value {
     }
 }
 
-/// Plans and commits in two processes, so that the values pass through the store. Returns the instance's data.
+/// Plans and commits in two processes, so that the values pass through the store. Returns the
+/// instance's data.
 fn deployed(home: &Home, options: &[String]) -> Value {
     succeeded(home.command("plan spec.yaml").args(options).output().unwrap());
     home.ok("commit");

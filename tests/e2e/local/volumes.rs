@@ -1,4 +1,4 @@
-//! Volumes, and what is left of an environment that had them.
+//! Tests volumes, and what remains after an environment with volumes is removed.
 
 use serde_json::json;
 

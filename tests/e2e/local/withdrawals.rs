@@ -1,4 +1,5 @@
-//! Withdrawing a dead member from importers that have no `reload`, during other changes and under real load.
+//! Tests withdrawing a dead member from importers that have no `reload` hook, during other changes
+//! and under real load.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,7 +13,8 @@ use crate::support::load::during;
 use crate::support::supervised::{self, decisions, kill};
 use crate::support::{Home, Instance, eventually, succeeded};
 
-/// The app servers of the quick start import `cache`, and send it nothing. `job` is apart from all.
+/// Extra roles for the quick start. Its app servers import `cache` but never send requests to it.
+/// `job` is unrelated to the other roles.
 const MORE_ROLES: &str = r#"
   cache:
     min: 2
@@ -31,7 +33,8 @@ fn list(home: &Home, importer: &Instance, role: &str) -> BTreeSet<String> {
     data["imports"][role].as_object().unwrap().keys().cloned().collect()
 }
 
-/// Returns once every app server lists exactly these caches, and the balancer lists every app server.
+/// Returns once every app server lists exactly these caches, and the balancer lists every app
+/// server.
 fn await_caches(home: &Home, caches: &[Instance]) {
     let (apps, balancer) = (home.instances("app"), home.instances("balancer").remove(0));
     let caches: BTreeSet<_> = caches.iter().map(|it| it.name().to_owned()).collect();

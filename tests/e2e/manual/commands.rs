@@ -1,4 +1,4 @@
-//! The manual names every command and option, and none that does not exist.
+//! Checks that the manual mentions every command and option, and only those that exist.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -89,7 +89,8 @@ fn refused_commands(page: &Page) -> Vec<String> {
     complaints
 }
 
-/// The arguments of each run of `ancor` in a script, also of one that is quoted for another program.
+/// Returns the arguments of each `ancor` command in a script, including commands that are quoted as
+/// an argument of another program.
 fn invocations(script: &str) -> Vec<Vec<String>> {
     let mut found = Vec::new();
     for command in simple_commands(script) {
@@ -113,8 +114,8 @@ fn invocations(script: &str) -> Vec<Vec<String>> {
     found
 }
 
-/// Splits as a shell would, as far as the manual needs. It expands only `"$@"`, to nothing, and
-/// drops redirections.
+/// Splits a script into commands and words, with as much shell syntax as the manual needs.
+/// Redirections and `"$@"` are dropped, and nothing is expanded.
 fn simple_commands(script: &str) -> Vec<Vec<String>> {
     let script = script.replace("\\\n", " ").replace("\"$@\"", "") + "\n";
     let (mut commands, mut command, mut word) = (Vec::new(), Vec::new(), String::new());

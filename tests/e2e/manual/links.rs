@@ -1,4 +1,4 @@
-//! Every link in the manual resolves, and the index links to every page.
+//! Checks that every link in the manual resolves, and that the index links to every page.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};

@@ -1,4 +1,4 @@
-//! The `sh` blocks of every guide run, and print the output that the guide shows.
+//! Checks that the `sh` blocks of every guide run, and print the output that the guide shows.
 
 use std::fs::File;
 use std::net::Ipv4Addr;
@@ -118,11 +118,11 @@ fn run(page: &Page, home: &Home, server: Option<&Server>) -> Vec<String> {
         Path::new(ANCOR).parent().unwrap().display(),
         std::env::var("PATH").unwrap()
     );
-    // A file and not a pipe, which an instance might inherit and keep open.
+    // The output goes to a file, because an instance might inherit a pipe and keep it open.
     let log = File::create(home.path("page.log")).unwrap();
     let mut shell = home.program("sh");
     shell.args(["-ec", &script]).env("PATH", path).stdout(log.try_clone().unwrap()).stderr(log);
-    // The pages must run where there is no engine, and `doctor` would ask one.
+    // The guides must work without Docker, so keep `doctor` from finding this machine's engine.
     shell.env("DOCKER_HOST", format!("unix://{}", home.path("no-docker").display()));
     if let Some(Server { api, .. }) = server {
         shell.env("ANCOR_SERVER", &api.url).env("ANCOR_TOKEN", api.token.as_ref().unwrap());
@@ -147,7 +147,8 @@ fn run(page: &Page, home: &Home, server: Option<&Server>) -> Vec<String> {
     blocks.iter().zip(outputs).filter_map(compare).collect()
 }
 
-/// A line without what differs between runs: padding, names' suffixes, digests, addresses and ports.
+/// Masks the parts of a line that vary between runs: padding, name suffixes, digests, addresses and
+/// ports.
 fn steady(line: &str) -> String {
     let line = line.split_whitespace().collect::<Vec<_>>().join(" ");
     let is_inside = |it: char| it.is_ascii_alphanumeric() || it == '.';
@@ -163,7 +164,7 @@ fn steady(line: &str) -> String {
     result
 }
 
-/// `...` in the pattern stands for any text.
+/// Whether a line matches a pattern, in which `...` stands for any text.
 fn fits(pattern: &str, line: &str) -> bool {
     let Some((head, tail)) = pattern.split_once("...") else { return pattern == line };
     let Some(rest) = line.strip_prefix(head) else { return false };

@@ -1,4 +1,4 @@
-//! The specs and configurations in the manual are valid.
+//! Checks that the specs and configuration files in the manual are valid.
 
 use super::{Block, Page, assert_each, assert_none};
 use crate::support::Home;

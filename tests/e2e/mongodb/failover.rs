@@ -77,7 +77,7 @@ fn one_server_at_a_time_supervises(home: &Home) {
     rig::assert_converged(home);
 }
 
-/// Starts the servers, each with its own home.
+/// Starts one of the servers, with its own `ANCOR_HOME`.
 fn start(home: &Home, number: usize, config: &str, options: &str) -> Server {
     let mut command =
         home.command(&format!("--config {config} serve --listen 127.0.0.1:0 {options}"));
@@ -88,7 +88,8 @@ fn start(home: &Home, number: usize, config: &str, options: &str) -> Server {
 }
 
 impl Team {
-    /// `scenario` replaces every `back` through the first server, while the second is asked for data.
+    /// Runs `scenario`, which replaces every `back` through the first server, while a thread makes
+    /// Hiera lookups on the second server.
     fn replacing(&mut self, name: &str, scenario: fn(&mut Self)) {
         let (old, started) = (rig::assert_converged(&self.home), rig::ever_started(&self.home));
         let (api, front) = (self.servers[1].api.clone(), self.home.instances("front").remove(0));

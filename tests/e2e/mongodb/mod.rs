@@ -1,4 +1,4 @@
-//! The MongoDB store, on real replica sets.
+//! Tests the MongoDB store on real replica sets.
 
 mod failover;
 mod replica_set;

@@ -1,4 +1,4 @@
-//! Real `mongod` processes on loopback.
+//! Runs replica sets of real `mongod` processes on loopback.
 
 use std::fs;
 use std::net::TcpListener;
@@ -23,7 +23,7 @@ impl ReplicaSet {
         let this = Self::launch(size, &["--replSet", "rs"]);
         let member = |(id, (port, _)): (i32, &(u16, Child))| doc! { "_id": id, "host": format!("127.0.0.1:{port}") };
         let members: Vec<_> = (0..).zip(&this.members).map(member).collect();
-        // An election then takes about 3 s, and not 12.
+        // These settings shorten an election from about 12 s to about 3 s.
         let settings = doc! { "electionTimeoutMillis": 2500, "heartbeatIntervalMillis": 500 };
         let initiate =
             doc! { "replSetInitiate": { "_id": "rs", "members": members, "settings": settings } };
@@ -32,7 +32,7 @@ impl ReplicaSet {
         this
     }
 
-    /// One process that is no replica set.
+    /// Starts a single `mongod` that is not part of a replica set.
     pub fn standalone() -> Self {
         let this = Self::launch(1, &[]);
         eventually(|| this.ask(0, doc! { "hello": 1 }).is_some());
@@ -66,7 +66,7 @@ impl ReplicaSet {
         self.runtime.block_on(open).unwrap()
     }
 
-    /// Ends every lease, as the primary's clock would by moving past them.
+    /// Expires every lease, as if the primary's clock had moved past their deadlines.
     pub fn expire_leases(&self, database: &str) {
         self.with(database, async |it| {
             let expire = doc! { "$set": { "expires": DateTime::from_millis(0) } };
@@ -107,7 +107,7 @@ impl ReplicaSet {
         signal(&self.members[member].1, name);
     }
 
-    /// Starts a member again that has been killed.
+    /// Restarts a member that was killed.
     pub fn respawn(&mut self, member: usize) {
         let (port, process) = &mut self.members[member];
         process.wait().unwrap();

@@ -1,4 +1,4 @@
-//! One process at a time on MongoDB.
+//! Tests the MongoDB store with one ancor process at a time.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -63,7 +63,7 @@ fn a_batch_that_outgrows_a_transaction_is_written_completely_or_not_at_all() {
     let set = ReplicaSet::of(1);
     let [store, other] = [(); 2].map(|()| block_on(open(&set.url("large"))));
     let lease = block_on(store.lease("a")).unwrap();
-    // It cannot be compressed, and is about as large as the server's cache.
+    // The value is incompressible, and about as large as the server's cache.
     let mut large = vec![0; 200 << 20];
     fastrand::Rng::with_seed(1).fill(&mut large);
     block_on(store.write(&lease, vec![put("files", "", &large)])).unwrap();
@@ -79,7 +79,8 @@ fn a_batch_that_outgrows_a_transaction_is_written_completely_or_not_at_all() {
         BTreeSet::from_iter(block_on(other.read("a", &[])).unwrap().into_iter().map(|it| it.value))
     };
     block_on(store.write(&lease, batch(b"first"))).unwrap();
-    // A writer fails while it stages the batch, and another when it has applied a part of it.
+    // The first write fails while its batch is being staged, and the second when its batch is
+    // partly applied.
     for (namespace, seen) in [("large.staged", &b"first"[..]), ("large.records", b"second")] {
         let data = doc! { "failCommands": ["insert"], "namespace": namespace, "errorCode": 8 };
         let fail = |mode: Bson| {

@@ -1,4 +1,4 @@
-//! What a Puppet master asks for.
+//! Tests the routes that a Puppet master calls.
 
 use serde_json::{Value, json};
 

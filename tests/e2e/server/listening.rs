@@ -1,4 +1,4 @@
-//! Where a server listens, and whom it answers.
+//! Tests which addresses a server may listen on, and which requests it accepts.
 
 use std::net::TcpListener;
 
@@ -34,7 +34,7 @@ fn without_tokens_it_answers_no_foreign_host_or_origin() {
 #[test]
 fn beyond_loopback_it_needs_tokens_and_tls_or_the_flag() {
     let home = Home::new();
-    // No machine has this address, so nothing can come to listen.
+    // 192.0.2.1 is reserved for documentation, so the server can never actually bind to it.
     let serve = |options| home.fails(&format!("serve --listen 192.0.2.1:3000 {options}"));
     assert_has(&serve("--no-auth --allow-plain-http"), &["--no-auth would let anyone"]);
     assert_has(&serve(""), &["in the clear", "--tls-cert", "--allow-plain-http"]);

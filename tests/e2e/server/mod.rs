@@ -1,4 +1,4 @@
-//! `ancor serve` on SQLite.
+//! Tests `ancor serve` with the SQLite store.
 
 mod access;
 pub mod changes;

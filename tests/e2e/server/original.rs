@@ -1,4 +1,5 @@
-//! The requests that the original ANCOR's client makes, and the fields that it reads.
+//! Tests the requests that the original ANCOR's client makes, and the response fields that it
+//! reads.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,5 @@
-//! Pull requests that plan with one token, and merges that commit with another.
+//! Tests a CI pipeline in which a pull request plans with one token, and its merge commits the plan
+//! with another.
 
 use std::process::Output;
 
@@ -32,7 +33,8 @@ impl Pipeline {
         this
     }
 
-    /// Plans a branch in a checkout that is gone by the time of the merge.
+    /// Simulates opening a pull request: writes a plan file for the branch, and deletes the
+    /// checkout.
     fn open(&self, branch: &str, spec: &str, file: &str, options: &str) -> Value {
         let before = self.home.ok("state export");
         self.home.write("checkout/spec.yaml", spec);
@@ -50,7 +52,7 @@ impl Pipeline {
         self.merger.command(&self.home, &line).output().unwrap()
     }
 
-    /// The file and the parameter of `a`, and the count of `b`.
+    /// Returns the deployed file and `motto` of role `a`, and the number of instances of role `b`.
     fn running(&self) -> (String, Value, usize) {
         let (home, a) = (&self.home, &self.home.instances("a")[0]);
         let motto = home.json(&format!("hiera {} motto", a.name()));

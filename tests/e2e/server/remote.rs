@@ -1,4 +1,4 @@
-//! The command line through `--server`.
+//! Tests the command line as a client of a server, through `--server`.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;

@@ -1,4 +1,4 @@
-//! Who reaches the dashboard's pages and forms, seen without a browser.
+//! Tests access to the dashboard's pages and forms, with plain HTTP requests instead of a browser.
 
 use super::deployed;
 use crate::support::server::{Answer, Api, Server};
@@ -56,7 +56,8 @@ impl Visitor {
         Answer::to(headers.iter().fold(request, |request, it| request.header(it.0, it.1)))
     }
 
-    /// Returns the form that commits the plan produced by another form.
+    /// Submits the plan form with `fields`, and returns the request that commits the resulting
+    /// plan.
     fn reviewed(&self, fields: &str) -> String {
         let page = self.visit(&format!("POST /environments/production/plan?{fields}")).text;
         let (_, rest) =
@@ -159,7 +160,8 @@ fn only_the_plan_that_was_reviewed_is_committed() {
     server.api.await_state("deployed");
     assert_eq!(home.instances("back").len(), 3);
 
-    // The editor has the files that came with the spec, and those of the library.
+    // A spec in the dashboard's editor can use the deployed spec's files and the role library's
+    // files.
     home.write("mine/file", "");
     let with = |files: &str| {
         format!(

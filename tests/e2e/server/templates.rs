@@ -1,4 +1,4 @@
-//! Templates and requests, through the command line and the API.
+//! Tests templates and requests, through the command line and the API.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use crate::support::load::get;
 use crate::support::server::{Api, Server};
 use crate::support::{Home, assert_has, eventually, failed, succeeded, supervised};
 
-/// It serves its own data, and never becomes ready as the version `broken`.
+/// A web server that serves its own data as JSON. It never becomes ready if `release` is `broken`.
 pub const SPEC: &str = r#"
 parameters:
   greeting: { type: string, default: hello, pattern: "[^\\n]{1,80}", description: What it answers }
@@ -32,7 +32,7 @@ pub fn publish(home: &Home, spec: &str, options: &str) -> Value {
     home.json(&format!("template publish hello hello.yaml --description Greets {fixed} {options}"))
 }
 
-/// What the first address of a request answers.
+/// Fetches the instance data that the web server of `SPEC` serves at an endpoint's URL.
 pub fn served(url: &Value) -> Value {
     let address = url.as_str().unwrap().split('/').nth(2).unwrap();
     let answer = get(address, "/data.json").unwrap();
@@ -134,7 +134,7 @@ fn an_approval_covers_what_was_asked_and_a_request_is_seen_only_by_its_own_token
     let home = Home::new();
     publish(&home, SPEC, "--approval");
     let server = Server::start(&home, "--no-supervisor");
-    // The two have the same name.
+    // Both tokens have the same name, so the server must not identify a request's owner by name.
     let [own, other] = [(); 2].map(|()| server.api.granted(&["request"], None));
     let id = ask(&own, json!({ "values": { "greeting": "$(id) %{x}" } }));
     let path = format!("/v1/requests/{id}");

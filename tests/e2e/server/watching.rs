@@ -1,4 +1,4 @@
-//! Paging, events and metrics.
+//! Tests the API's pagination, event stream and metrics.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! The guarantees of `Store`, which every implementation must pass.
+//! Conformance tests for `Store`, which every implementation must pass.
 
 use ancor_store::Error;
 use ancor_store::{Lease, Record, Store, Write};
@@ -9,7 +9,8 @@ pub fn put(kind: &str, key: &str, value: &[u8]) -> Write {
     Write::Put(Record { kind: kind.into(), key: key.into(), value: value.into() })
 }
 
-/// `open` gives another handle on the same store, as a second process would have.
+/// Runs the conformance tests. Each call of `open` must return a new handle on the same store, as a
+/// second process would have.
 pub async fn store(open: impl AsyncFn() -> Box<dyn Store>) {
     let (store, other) = (open().await, open().await);
     let (store, other) = (&*store, &*other);
@@ -20,7 +21,8 @@ pub async fn store(open: impl AsyncFn() -> Box<dyn Store>) {
     assert_eq!(store.stamps().await.unwrap().len(), 0);
 }
 
-/// Another process must have raised the format to 2 since the store was opened and the lease was taken.
+/// Asserts that reads and writes fail on a newer store format. Before the call, another process
+/// must have raised the format of the open store to 99.
 pub async fn refuses_a_raised_format(store: &dyn Store, lease: &Lease) {
     let errors = [
         store.write(lease, vec![put("late", "", b"")]).await.unwrap_err(),
@@ -37,7 +39,7 @@ pub async fn refuses_a_raised_format(store: &dyn Store, lease: &Lease) {
 async fn keeps_any_key_and_value(store: &dyn Store, other: &dyn Store) {
     let lease = store.lease("a").await.unwrap();
     let keys = ["", "$gt", "1'", "A", "a", "a.b", "é"];
-    // Larger than a document of MongoDB.
+    // This value is larger than MongoDB's 16 MiB limit for a document.
     let large: Vec<_> = (0..17_000_000_u32).map(|at| (at % 251) as u8).collect();
     let mut batch = Vec::from_iter(keys.iter().rev().map(|key| put("k", key, key.as_bytes())));
     batch.extend([put("j", "large", &large), put("j", "small", b"\0\xff")]);
@@ -82,7 +84,7 @@ async fn applies_a_batch_in_order_and_atomically(store: &dyn Store, other: &dyn 
     let values = other.read("a", &[]).await.unwrap().into_iter().map(|it| it.value);
     assert_eq!(Vec::from_iter(values), [b"new".to_vec(), b"back".to_vec()]);
 
-    // More than MongoDB sends in one reply.
+    // Each batch has more records than MongoDB returns in one reply.
     let writing = async {
         for round in 1..=20 {
             let batch = (0..150).map(|key| put("many", &key.to_string(), &[round]));
@@ -130,7 +132,7 @@ async fn has_one_writer(store: &dyn Store, other: &dyn Store) {
     drop(outcomes);
     assert!(!other.is_leased("new").await.unwrap());
 
-    // A writer that has lost its lease without knowing it.
+    // Simulate a writer that has lost its lease without knowing it.
     let Lease { space, token, guard, .. } = store.lease("a").await.unwrap();
     drop(guard);
     let stale = Lease { space, token, deadline: Default::default(), guard: Box::new(()) };

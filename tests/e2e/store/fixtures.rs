@@ -1,4 +1,4 @@
-//! The state that released versions have written, in `tests/fixtures`.
+//! Tests that ancor can use the state that released versions wrote, which is in `tests/fixtures`.
 
 use std::fs;
 
@@ -27,7 +27,7 @@ pub fn fixture_of(folder: &str, name: &str) -> String {
     fs::read_to_string(format!("{CHECKOUT}/tests/fixtures/{folder}/{name}")).unwrap()
 }
 
-/// Makes a home's store without the code under test.
+/// Creates a home's SQLite store directly from SQL, without using the code under test.
 pub fn store_from(home: &Home, sql: &str) -> rusqlite::Connection {
     fs::create_dir(home.path("home")).unwrap();
     let store = rusqlite::Connection::open(home.path("home/state.db")).unwrap();
@@ -35,7 +35,8 @@ pub fn store_from(home: &Home, sql: &str) -> rusqlite::Connection {
     store
 }
 
-/// Whether a home that holds the fixture shows all that the release which wrote it did, and can go on.
+/// Asserts that a home with the `format-1` fixture shows everything that the original release
+/// showed, and that its environments can still be changed.
 pub fn assert_opens_format_1(home: &Home) {
     assert_shows(home, &fixture("shown.json"));
     let server = Server::start(home, "--no-supervisor");
@@ -46,7 +47,8 @@ pub fn assert_opens_format_1(home: &Home) {
     assert_eq!(home.json("-e hosts hiera web01.dc2 motto"), "planned");
     home.ok("-e hosts environment rollback");
     assert_eq!(home.json("-e hosts up hosts.yaml --dry-run")["steps"], json!([]));
-    // Its instances ran on another machine.
+    // The instances of `production` ran on the machine that made the fixture, so a commit is
+    // refused.
     assert_has(&home.fails("environment commit"), &["not on this machine"]);
     let rest = home.json("environment commit --dry-run --force --no-refresh");
     assert_eq!(
@@ -62,7 +64,8 @@ fn assert_shows(home: &Home, shown: &str) {
     }
 }
 
-/// A later release may add fields.
+/// Asserts that `found` has everything in `expected`. Extra fields are allowed, because a later
+/// release may add some.
 #[track_caller]
 fn assert_covers(found: &Value, expected: &Value, at: &str) {
     match (found, expected) {
@@ -89,7 +92,7 @@ pub fn records_of_format_1() -> Vec<([String; 3], Vec<u8>)> {
     lines.filter(|line| line.get("space").is_some()).map(record).collect()
 }
 
-/// With the spec that `hosts` was deployed from.
+/// Creates a home that contains the spec from which the fixture's `hosts` environment was deployed.
 pub fn home_for_format_1() -> Home {
     let home = Home::new();
     home.write("hosts.yaml", &fixture("hosts.yaml"));
@@ -143,7 +146,8 @@ fn each_dump_of_format_1_opens_whole_and_so_does_its_export() {
     }
 }
 
-/// No command shows these two, and both expire. So the test sets the time.
+/// No command shows sessions or queued notifications, and both expire. The test therefore calls the
+/// conductor directly, with times relative to when the fixture was written.
 #[test]
 fn a_session_and_a_waiting_notification_of_format_1_are_still_honoured() {
     let home = dumped_store(SITES);

@@ -1,4 +1,4 @@
-//! A store on a real disk that fills up.
+//! Tests a store on a real file system that runs out of space.
 
 use std::fs::{self, File};
 
@@ -52,7 +52,8 @@ fn a_server_is_unhealthy_for_as_long_as_its_supervisor_cannot_write() {
     let health = || server.api.call("GET /v1/health");
     health().expect(200);
     eventually(|| {
-        // Each check frees a temporary file, so the disk is filled again and again.
+        // Each health check deletes a temporary file and frees space, so refill the disk on every
+        // poll.
         let mut file = File::options().create(true).append(true).open(&ballast).unwrap();
         std::io::copy(&mut std::io::repeat(0), &mut file).unwrap_err();
         health().json["code"] == "supervisor"

@@ -1,4 +1,4 @@
-//! Writes that fail, and a store that is damaged.
+//! Tests failed writes to the SQLite store, and a damaged database file.
 
 use std::fs;
 
@@ -10,8 +10,8 @@ pub fn spec(count: usize) -> String {
     )
 }
 
-/// A file size limit needs no root. The test raises the limit until the change succeeds, so that
-/// writes fail at many points of the change.
+/// Writes fail because of a file size limit, which needs no root. The test raises the limit until
+/// the change succeeds, so that writes fail at many points of the change.
 #[test]
 fn a_write_that_fails_loses_nothing_and_the_change_resumes_later() {
     let home = Home::new();
@@ -55,7 +55,7 @@ fn damage_to_any_page_or_one_letter_stops_every_change_and_a_backup_brings_all_b
         bytes[page * PAGE..][..PAGE].fill(0);
         bytes
     });
-    // The records are still valid, and name another hook.
+    // Change one byte of a hook's command, so that the records still parse but are wrong.
     let mut misspelt = whole.clone();
     let hook = br#""configure":"true""#;
     for (at, _) in whole.windows(hook.len()).enumerate().filter(|it| it.1 == hook) {

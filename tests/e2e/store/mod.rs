@@ -1,4 +1,4 @@
-//! What every store must do, and what is particular to SQLite.
+//! Tests the behaviour that every store must have, and the behaviour that is specific to SQLite.
 
 pub mod conformance;
 pub mod fixtures;

@@ -1,4 +1,4 @@
-//! State that a newer ancor has written is refused, and left as it is.
+//! Tests that ancor refuses state that a newer version wrote, and leaves that state unchanged.
 
 use ancor_compiler::bundle::File;
 use ancor_conductor::state::state_file::StateFile;
@@ -23,7 +23,8 @@ fn put(home: &Home, space: &str, records: &[Record]) {
         .unwrap();
 }
 
-/// Edits every record of a kind, expects each command to refuse and to change nothing, and undoes the edit.
+/// Edits every record of a kind, expects each command to refuse and to change nothing, and undoes
+/// the edit.
 #[track_caller]
 fn assert_refused(
     home: &Home,
@@ -48,7 +49,8 @@ fn assert_refused(
     put(home, space, &records);
 }
 
-/// `pointer` leads to the object that gets the field.
+/// Adds an unknown field to the object at the JSON pointer `pointer` in each record, and asserts
+/// that each command refuses the state.
 #[track_caller]
 fn assert_new_field_is_refused(home: &Home, records: (&str, &str), pointer: &str, lines: &[&str]) {
     let add =

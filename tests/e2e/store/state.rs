@@ -1,4 +1,4 @@
-//! `state export` and `state import`.
+//! Tests `state export` and `state import`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -23,7 +23,8 @@ pub fn assert_has_kinds(export: &str, more: &[&str]) {
     assert_eq!(kinds, KINDS.split(' ').chain(more.iter().copied()).collect());
 }
 
-/// Leaves `production` halted in the middle of a change, and `hosts` with a plan. Returns the export.
+/// Leaves `production` halted in the middle of a change, and `hosts` with a plan. Returns the
+/// export.
 pub fn with_every_kind_of_record(home: &Home) -> String {
     home.write("files/binary", "\0é");
     let filed = "  filed:

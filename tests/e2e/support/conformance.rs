@@ -1,4 +1,5 @@
-//! The guarantees of `Provider`, `Transport` and `Configurer`, which every implementation must pass.
+//! Conformance tests for `Provider`, `Transport` and `Configurer`, which every implementation must
+//! pass.
 
 use std::path::Path;
 
@@ -18,7 +19,7 @@ use ancor_sites::transport::{Command, Transport, capture};
 
 use super::{ANCOR, Home, assert_has, succeeded};
 
-/// The site must have capacity for three instances.
+/// Runs the conformance tests for a site's provider. The site must have room for three instances.
 pub async fn provider(site: &Site) {
     let home = Home::new();
     home.write(
@@ -76,12 +77,13 @@ pub async fn provider(site: &Site) {
             provider.expose(placement, placement.public_address.unwrap()).await.unwrap();
         }
         provider.set_firewall(&target.instances, &site_firewalls).await.unwrap();
-        // The second round must adopt the instance, with what the first one put there.
+        // The second round must adopt the existing instance, and keep the first round's files.
         transport(&*provider.transport(first), round == 0).await;
     }
     provider.clean_up(&layout).await.unwrap();
     assert_eq!(provider.drift(&layout).await.unwrap(), []);
-    // A site on this machine keeps environments apart by their ranges, and any other by their names.
+    // A site on this machine tells environments apart by address range. Other sites use their
+    // names.
     let is_seen = async || {
         other.facts().await.unwrap().taken.contains(&cidr)
             || other.is_name_in_use(false).await.unwrap()
@@ -118,7 +120,7 @@ pub async fn provider(site: &Site) {
     assert!(!is_seen().await);
 }
 
-/// Destroys the instance, and leaves no volume behind.
+/// Tests that a volume passes between instances. Destroys `holder`, and leaves no volume behind.
 async fn volume(provider: &dyn Provider, other: &dyn Provider, holder: Machine) {
     let (Mount { id, path }, host) =
         (&holder.placement.volumes["v"], Some(holder.placement.address));
@@ -198,7 +200,8 @@ pub fn configurer(home: &Home, implementation: &str) {
     home.up(&spec("later"));
     assert_eq!(succeeded(home.exec(&instance, "cat seen")), "later");
 
-    // What a hook left over from a killed conductor would do.
+    // Simulate a hook that a killed conductor left running. The agent must refuse its old
+    // generation.
     let stale = home.exec(&instance, "sh ${ANCOR_DATA%/*}/agent configure 1 5 'rm seen'");
     assert_has(&String::from_utf8_lossy(&stale.stdout), &["refusing generation 1"]);
     succeeded(home.exec(&instance, "test -e seen"));

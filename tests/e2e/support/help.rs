@@ -1,11 +1,11 @@
-//! The commands that the binary has, found by following its own help.
+//! Discovers the binary's commands by walking its help output.
 
 use std::collections::BTreeMap;
 
 use super::Home;
 
-/// What each command prints for `option`, which is `-h` or `--help`. The keys are the commands' words,
-/// and `ancor` itself has none.
+/// Returns the help that each command prints for `option`, which is `-h` or `--help`. The key is
+/// the command's words, and is empty for `ancor` itself.
 pub fn of_every_command(option: &str) -> BTreeMap<Vec<String>, String> {
     let (home, mut texts, mut left) = (Home::new(), BTreeMap::new(), vec![Vec::new()]);
     while let Some(words) = left.pop() {

@@ -1,4 +1,5 @@
-//! Real `kill -9`, at sampled points of a deploy, a scale, an upgrade and a removal.
+//! Kills `ancor` with SIGKILL at sampled points of a deployment, a scaling, an upgrade and a
+//! removal.
 
 use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
@@ -41,7 +42,7 @@ pub fn every_change_ends_in_its_target(
     ];
     for (line, count, version) in changes {
         let (mut line, mut kills) = (line, 0);
-        // A step that is cut short is repeated, so each commit gets further than the last before it dies.
+        // An interrupted step is repeated, so allow each commit one more line to ensure progress.
         while is_killed(home, line, stride + kills) {
             (line, kills) = ("environment commit", kills + 1);
             if home.list("environment").is_empty() {
@@ -76,15 +77,16 @@ pub fn every_change_ends_in_its_target(
     }
 }
 
-/// Kills a command once it has printed `after` lines of progress. False if it has succeeded before that.
+/// Kills a command once it has printed `after` lines of progress. Returns false if the command
+/// succeeded before that.
 pub fn is_killed(home: &Home, line: &str, after: usize) -> bool {
     is_killed_when(home, line, |printed| printed.len() == after)
 }
 
 /// Kills a command once the lines of progress that it has printed satisfy `is_due`.
 ///
-/// The progress goes through a socket that holds only a few writes. So the command cannot run on to its
-/// end while this thread waits for a core, as it could with a pipe.
+/// The progress goes through a socket that buffers only a few writes. With a pipe, the command
+/// could run to its end while this thread waits to be scheduled.
 pub fn is_killed_when(home: &Home, line: &str, is_due: impl Fn(&[String]) -> bool) -> bool {
     let (reader, writer) = UnixStream::pair().unwrap();
     SockRef::from(&writer).set_send_buffer_size(0).unwrap();

@@ -1,4 +1,4 @@
-//! What `tests/labs/lab.py` starts: hosts, moto or OpenStack.
+//! Access to the labs that `tests/labs/lab.py` starts: SSH hosts, moto and OpenStack.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};

@@ -1,5 +1,5 @@
-//! Load that shows every dropped request: POSTs on keep-alive connections, some of them slow, and
-//! never a retry.
+//! A load generator that detects every dropped request. Its clients send fast and slow POSTs on
+//! keep-alive connections, and never retry.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::{DEADLINE, eventually};
 
-/// What a client sends, and what it must get back.
+/// The request that a client repeats, and the text that each response must contain.
 #[derive(Clone, Copy)]
 pub struct Post {
     pub path: &'static str,
@@ -44,7 +44,7 @@ impl Connection {
         self.finish(rest)
     }
 
-    /// Sends a request up to the middle of its body, and returns the rest of that.
+    /// Sends a request's headers and the first half of its body, and returns the second half.
     pub fn begin<'a>(&mut self, method: &str, path: &str, body: &'a str) -> io::Result<&'a str> {
         let (first, rest) = body.split_at(body.len() / 2);
         let host = self.0.get_ref().peer_addr()?.to_string();
@@ -57,7 +57,7 @@ impl Connection {
         self.0.get_mut().write_all(head.as_bytes()).map(|()| rest)
     }
 
-    /// Sends the rest of a request, and returns the body of a 200 answer.
+    /// Sends the rest of a request, and returns the response's body if the status is 200.
     pub fn finish(&mut self, rest: &str) -> io::Result<String> {
         self.0.get_mut().write_all(rest.as_bytes())?;
 
@@ -111,9 +111,9 @@ pub fn get(address: &str, path: &str) -> io::Result<String> {
     Connection::open(address)?.request("GET", path, "", Duration::ZERO)
 }
 
-/// Clients that never pause would leave a small machine no time to make the change. So a fast
-/// client keeps a server busy for a tenth of the time. A slow client costs little, and always has a
-/// request in flight.
+/// Returns how long a client pauses between requests. Clients that never pause would leave a small
+/// machine no time to make the change, so a fast client is active for only a tenth of the time. A
+/// slow client costs little, and almost always has a request in flight.
 fn rest(post: &Post, took: Duration) -> Duration {
     let least = Duration::from_millis(10);
     if post.pause.is_zero() { (9 * took).clamp(least, Duration::from_millis(500)) } else { least }

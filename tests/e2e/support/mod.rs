@@ -67,7 +67,8 @@ impl Home {
         fs::read_to_string(self.path(relative)).unwrap_or_default()
     }
 
-    /// A program that runs in the scratch folder. Hooks on `local` find that as `$HOME`.
+    /// Builds a command that runs in the scratch folder. Hooks on `local` see that folder as
+    /// `$HOME`.
     pub fn program(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.folder.path()).stdin(Stdio::null());
@@ -82,7 +83,8 @@ impl Home {
                 command.env_remove(name);
             }
         }
-        // Cargo adds its own folders, which every process of every hook would search for its libraries.
+        // Remove the library folders that Cargo adds, or every process of every hook would search
+        // them.
         if let Some(folders) = std::env::var_os("LD_LIBRARY_PATH") {
             let build = Path::new(ANCOR).parent().unwrap();
             let is_cargos =
@@ -90,13 +92,14 @@ impl Home {
             let others = std::env::split_paths(&folders).filter(|it| !is_cargos(it));
             command.env("LD_LIBRARY_PATH", std::env::join_paths(others).unwrap());
         }
-        // No result then depends on the locale of whoever runs the tests, and no process spends time loading it.
+        // The C locale makes results independent of the user's locale, and takes no time to load.
         command.env_remove("LC_ALL").env("LANG", "C");
         command.env("ANCOR_HOME", self.path("home")).env("HOME", self.folder.path());
         command
             .env("AWS_CONFIG_FILE", self.path("aws"))
             .env("AWS_SHARED_CREDENTIALS_FILE", self.path("aws-keys"));
-        // The clouds here fail only when a test makes them, so waiting longer would not help.
+        // The test clouds fail only when a test injects a fault, so a longer backoff would not
+        // help.
         command.env("ANCOR_MAX_BACKOFF", "500ms");
         command.env("AWS_EC2_METADATA_DISABLED", "true").envs(self.variables.iter().cloned());
         command
@@ -181,7 +184,7 @@ impl Home {
             .collect()
     }
 
-    /// The relay process that serves one of the environment's public addresses.
+    /// Returns the id of a relay process that serves one of the environment's public addresses.
     pub fn relay(&self) -> String {
         let is_its_relay = |it: &fs::DirEntry| {
             fs::read_to_string(it.path().join("cmdline")).is_ok_and(|it| it.contains("\0relay\0"))
@@ -201,7 +204,8 @@ impl Home {
 
 impl Drop for Home {
     fn drop(&mut self) {
-        // Many homes never get a store, or an ancor.yaml that could name one.
+        // Skip the cleanup for a home that has neither a store nor an ancor.yaml that could name
+        // one.
         if !self.owns_its_instances || !self.path("home").exists() {
             return;
         }
@@ -251,8 +255,8 @@ pub fn assert_has(text: &str, parts: &[&str]) {
     }
 }
 
-/// How long a test waits for anything. It only ends a test that would otherwise hang, and allows for a
-/// dozen Puppet runs on a slow machine.
+/// The longest that a test waits for anything. The deadline exists only to end a hung test, and is
+/// long enough for a dozen Puppet runs on a slow machine.
 pub const DEADLINE: Duration = Duration::from_secs(900);
 
 #[track_caller]

@@ -1,4 +1,5 @@
-//! What `tests/run` provides for the tests that need more than Rust and python3.
+//! Access to the tools and files that `tests/run` sets up for tests that need more than Rust and
+//! python3.
 
 use std::path::PathBuf;
 

@@ -29,8 +29,8 @@ roles:
     implementations: { it: *it }
 "#;
 
-/// Returns once the change that `begin` starts waits in a ready check. Only the first check after a
-/// `configure` is held, so that the checks of the other instances pass meanwhile.
+/// Calls `begin` to start a change, and returns once the change is blocked in a ready check. Only
+/// the first check after a `configure` blocks, so the checks of other instances still pass.
 pub fn hold<T>(home: &Home, begin: impl FnOnce() -> T) -> T {
     let _ = fs::remove_file(home.path("held"));
     home.write("hold", "");
@@ -44,7 +44,7 @@ pub fn release(home: &Home) {
 }
 
 /// Asserts that nothing is left to do, that exactly one service runs for each stored instance, and
-/// that `front` lists exactly the members of `back`. Returns their names.
+/// that `front` lists exactly the members of `back`. Returns the names of the `back` instances.
 #[track_caller]
 pub fn assert_converged(home: &Home) -> BTreeSet<String> {
     assert_eq!(home.json("environment commit --dry-run")["steps"], json!([]));
@@ -74,7 +74,8 @@ pub fn members(data: &Value) -> BTreeSet<String> {
     data["imports"]["back"].as_object().unwrap().keys().cloned().collect()
 }
 
-/// How many instances have ever been started. One that was not ready at a crash is started again.
+/// Counts the distinct instances that were ever started. An instance can be started twice, if it
+/// was not yet ready when the conductor crashed.
 pub fn ever_started(home: &Home) -> usize {
     home.read("services").lines().map(|it| it.split(' ').next()).collect::<BTreeSet<_>>().len()
 }

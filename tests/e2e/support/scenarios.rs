@@ -1,4 +1,4 @@
-//! What must hold on every site, for a system of a balancer over app instances.
+//! Scenarios that must pass on every site, for a system with a balancer in front of app instances.
 
 use ancor_compiler::plan::Action;
 use ancor_conductor::change::{self, Request, StageOptions};
@@ -19,7 +19,8 @@ pub struct Tiers<'a> {
 }
 
 impl Tiers<'_> {
-    /// The instance that is removed is an old one, so the new one must have taken its share.
+    /// Adds an instance and removes an old one, so the new instance must take over part of the
+    /// load.
     pub fn growing_and_shrinking_under_load_fails_no_request(&self) {
         let Tiers { home, balancer, app, clients } = *self;
         let mut expected = home.configures();
@@ -39,7 +40,8 @@ impl Tiers<'_> {
         assert!(members.get(new.name()).is_some() && members.get(old.name()).is_none());
     }
 
-    /// The same removal, but the member is destroyed, undrained, before its importer hears of it.
+    /// The control for the previous scenario: destroying a member before it is withdrawn and
+    /// drained must make requests fail.
     pub fn shrinking_in_a_broken_order_fails_requests(&self) {
         let Tiers { home, app, clients, .. } = *self;
         home.ok(&format!("instance add {app}"));
@@ -74,7 +76,8 @@ impl Tiers<'_> {
         assert!(!failures.is_empty(), "the load cannot see a dropped request");
     }
 
-    /// `spoil` and `mend` are shell lines that make the balancer's reload fail, and work again.
+    /// `spoil` is a shell line that makes the balancer's reload fail, and `mend` is one that undoes
+    /// it.
     pub fn a_removal_whose_importer_fails_leaves_the_member_running(
         &self,
         spoil: &str,
@@ -88,7 +91,8 @@ impl Tiers<'_> {
         let failures = during(&home.endpoint(), clients, || {
             let error = home.fails(&format!("instance remove {}", leaver.name()));
             assert_has(&error, &[&format!("{} failed at its configure step", balancer.name())]);
-            // A second try must not take the failure for a confirmation.
+            // A retry must fail too, and must not assume that the balancer already has its new
+            // list.
             home.fails("environment commit");
         });
         assert_eq!(failures, [""; 0]);

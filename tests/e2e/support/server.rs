@@ -1,4 +1,4 @@
-//! `ancor serve` as a process, and requests to it.
+//! Runs `ancor serve` as a child process, and sends requests to it.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -119,7 +119,8 @@ impl Api {
         Self { http: client(authorities), ..self.clone() }
     }
 
-    /// The same server, with a new token for some scopes, and for one environment or all.
+    /// Returns a client for the same server with a new token. The token has the given scopes, and
+    /// covers one environment or, with `None`, all of them.
     pub fn granted(&self, scopes: &[&str], environment: Option<&str>) -> Self {
         let grant =
             json!({ "name": scopes.join("+"), "scopes": scopes, "environment": environment });
@@ -135,7 +136,7 @@ impl Api {
         command
     }
 
-    /// `route` is a method and a path.
+    /// Builds a request with this client's token. `route` is a method and a path, like `GET /v1`.
     pub fn request(&self, route: &str) -> RequestBuilder {
         let (method, path) = route.split_once(' ').unwrap();
         let request = self.http.request(method.parse().unwrap(), format!("{}{path}", self.url));
@@ -178,7 +179,7 @@ impl Api {
         shown
     }
 
-    /// The data of each server-sent event.
+    /// Opens an event stream, and yields the data of each server-sent event.
     pub fn events(&self, path: &str) -> impl Iterator<Item = Value> + use<> {
         let lines = BufReader::new(self.request(&format!("GET {path}")).send().unwrap()).lines();
         let lines = lines.map_while(Result::ok);
@@ -206,7 +207,8 @@ impl Answer {
     }
 }
 
-/// Writes `ca.pem` of a new authority, and `cert.pem` and `key.pem` for a server at an address.
+/// Creates a certificate authority in `ca.pem`, and uses it to issue `cert.pem` and `key.pem` for a
+/// server at `address`.
 pub fn write_certificates(home: &Home, address: &str) {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

@@ -1,4 +1,4 @@
-//! Watching the supervisor from outside.
+//! Helpers that start the supervisor and observe it through the command line.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,7 @@ use super::{Home, Instance, eventually, is_alive, succeeded};
 /// slow.
 pub fn configure(home: &Home, settings: &str) {
     let before = home.read("home/ancor.yaml");
-    // An earlier server of the same test has left its settings on the last line.
+    // Drop the `supervisor` line that an earlier call in the same test may have appended.
     let before = before.split("\nsupervisor: ").next().unwrap();
     home.write("home/ancor.yaml", &format!("{before}\nsupervisor: {{ timeout: 5m, {settings} }}"));
 }
@@ -48,7 +48,8 @@ pub fn await_decision(home: &Home, kind: &str, subject: &str) {
     eventually(|| decisions(home).iter().any(|it| it.starts_with(&format!("{kind} {subject}"))));
 }
 
-/// Waits for the supervisor to fail `master` over, and then to report `subject` repaired. Earlier repairs do not count.
+/// Waits for the supervisor to fail `master` over, and then to report `subject` repaired. Earlier
+/// repairs do not count.
 #[track_caller]
 pub fn await_failover(home: &Home, master: &Instance, subject: &str) {
     let failover = format!("fail_over {}", master.name());
@@ -64,7 +65,8 @@ pub fn kill(home: &Home, instance: &Instance) {
     eventually(|| !is_alive(&pid));
 }
 
-/// How many rounds found a member of the role down, up to the first withdrawal from it.
+/// Counts the consecutive rounds that found a member of `role` unhealthy, up to the first
+/// withdrawal of one of its members.
 pub fn checks_until_withdrawn(home: &Home, role: &str) -> usize {
     let at = |it: &Value| it["at"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
     let (decisions, samples) =
@@ -76,8 +78,8 @@ pub fn checks_until_withdrawn(home: &Home, role: &str) -> usize {
     until.take_while(|it| it["healthy"] != it["count"]).count()
 }
 
-/// Deploys the quick start with keys in place of the `min` of `app`, and one more for its implementation.
-/// The balancer adds each generation of its data to the file `told`.
+/// Deploys the quick start with `keys` in place of the `min` of `app`, and with `hook` added to the
+/// implementation of `app`. The balancer appends each generation of its data to the file `told`.
 pub fn guestbook(home: &Home, keys: &[&str], hook: &str) {
     home.ok("init .");
     let spec = home

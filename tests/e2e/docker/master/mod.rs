@@ -1,5 +1,5 @@
-//! Debian's puppetserver with our module, and real agents. The master is one more instance of the
-//! environment, so that it shares its network.
+//! Tests ancor's Puppet module with Debian's puppetserver and real agents. The Puppet master is an
+//! instance of the environment, so that it is on the same network as the agents.
 
 use std::collections::BTreeSet;
 use std::net::UdpSocket;
@@ -34,7 +34,8 @@ const AGENTS: &str = "
 const CODE: &str = "/etc/puppet/code/environments/production";
 const SSL: &str = "/var/lib/puppet/ssl";
 
-/// Dropped in this order: removing an agent needs the master, and the master needs no server.
+/// The fields are dropped in this order. Removing an agent needs the Puppet master, but the master
+/// does not need ancor's server for that.
 struct Site {
     server: Option<Server>,
     home: Home,
@@ -112,7 +113,7 @@ impl Site {
         self.home.exec(instance, &format!("{line} {options} 2>&1"))
     }
 
-    /// What a new catalog writes.
+    /// Runs the agent, and returns the data that the newly applied catalog writes to `/seen.json`.
     #[track_caller]
     fn next_catalog(&self, instance: &Instance, options: &str) -> Value {
         succeeded(self.home.exec(instance, "rm -f /seen.json"));
@@ -194,7 +195,8 @@ impl Site {
         assert_eq!(self.certificates(), &self.backs() | &[front.name().into()].into());
     }
 
-    /// `change` configures the instance again.
+    /// Runs `change`, which must reconfigure the instance, while the instance's puppet.conf names
+    /// another master. Asserts that the file is untouched and that the instance gets its new data.
     fn beside_an_agent_for_another_master(&self, instance: &Instance, change: impl FnOnce()) {
         let on_it =
             |line: &str| succeeded(self.home.exec(instance, &format!("cd /etc/puppet; {line}")));
