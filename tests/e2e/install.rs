@@ -18,13 +18,14 @@ fn from_packages_it_runs_the_quick_start_elsewhere_without_root() {
     install(
         r#"cargo package -q --locked --workspace --exclude ancor-fuzz --no-verify
         cd "$SCRATCH" && rm -rf repository && mkdir crates && cd crates
-        for name in ancor ancor-compiler ancor-conductor; do
-            tar xf "$CARGO_TARGET_DIR/package/$name-$VERSION.crate"
+        for package in "$CARGO_TARGET_DIR"/package/*.crate; do
+            tar xf "$package"
+        done
+        for library in ancor-[a-z]*; do
+            set -- "$@" --config "patch.crates-io.${library%-"$VERSION"}.path='$PWD/$library'"
         done
         # With the checkout's profile, its build script would take the place of the checkout's.
-        install --path "ancor-$VERSION" --config profile.dev.package.ancor.codegen-units=16 \
-            --config "patch.crates-io.ancor-compiler.path='$PWD/ancor-compiler-$VERSION'" \
-            --config "patch.crates-io.ancor-conductor.path='$PWD/ancor-conductor-$VERSION'""#,
+        install --path "ancor-$VERSION" --config profile.dev.package.ancor.codegen-units=16 "$@""#,
     );
 }
 
