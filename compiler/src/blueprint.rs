@@ -13,7 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::constraint::Constraint;
 use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::policy::Policy;
-use crate::requirement::{Channel, Data, Hook, Host, Label, Method, Needs, Rollout, Size};
+use crate::requirement::{
+    Channel, Data, Hook, Host, HttpCheck, Label, Method, Needs, Rollout, Service, Size,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Blueprint {
@@ -105,6 +107,12 @@ pub struct RoleOptions {
     /// The operator's environment variables that hooks may see on a `local` site.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub pass_env: BTreeSet<String>,
+    /// The name of the `env_file`, and a bundle with its content, for resolving the spec again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub env_file: Option<(String, Digest)>,
+    /// The `http` form of `ready`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub http_check: Option<HttpCheck>,
 }
 
 /// A role's imports and data. An instance whose config differs from its role's is reconfigured.
@@ -118,6 +126,8 @@ pub struct RoleConfig {
     /// The secrets of the role's own and imported channels, keyed by the role's name in the data.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secrets: BTreeMap<RoleName, BTreeMap<ChannelName, Secrets>>,
+    #[serde(default, skip_serializing_if = "Service::is_default")]
+    pub service: Service,
 }
 
 /// The secrets of one channel.
@@ -156,7 +166,8 @@ impl Blueprint {
 
     /// The digests of the file bundles that the builds refer to.
     pub fn files(&self) -> impl Iterator<Item = &Digest> {
-        self.roles.values().filter_map(|role| role.build.options.files.as_ref())
+        let options = self.roles.values().map(|role| &role.build.options);
+        options.flat_map(|it| it.files.iter().chain(it.env_file.iter().map(|it| &it.1)))
     }
 }
 
@@ -205,7 +216,7 @@ impl Build {
             && (volumes, os, needs) == (&other.volumes, &other.os, &other.needs)
     }
 
-    /// Whether new data interrupts the service. Puppet and Ansible are assumed to restart it.
+    /// Whether any new data interrupts the service. Puppet and Ansible are assumed to restart it.
     pub fn restarts_on_change(&self) -> bool {
         let has_service = self.method.manages_machine() || self.hooks.contains_key(&Hook::Run);
         has_service && !self.hooks.contains_key(&Hook::Reload)
@@ -239,13 +250,17 @@ impl RoleConfig {
     pub fn secrets_for(&self, exporter: &RoleName) -> BTreeSet<&str> {
         let channels = self.secrets.get(self.name_for(exporter));
         let names = channels.into_iter().flat_map(BTreeMap::values).flat_map(|it| &it.names);
-        let parameters = self.data.values().flat_map(crate::secret::references);
-        names.map(String::as_str).chain(parameters).collect()
+        names.map(String::as_str).chain(self.secret_parameters()).collect()
+    }
+
+    /// The references of the secrets in the data and in the variables.
+    pub fn secret_parameters(&self) -> impl Iterator<Item = &str> {
+        let variables = self.service.env.literals().map(|it| it.1);
+        self.data.values().chain(variables).flat_map(crate::secret::references)
     }
 
     pub fn has_secrets(&self) -> bool {
-        !self.secrets.is_empty()
-            || self.data.values().any(|it| !crate::secret::references(it).is_empty())
+        !self.secrets.is_empty() || self.secret_parameters().next().is_some()
     }
 }
 

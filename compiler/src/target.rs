@@ -38,6 +38,9 @@ pub struct Target {
     /// Faults to apply to the model before the first step.
     #[serde(default, skip_serializing_if = "Faults::is_empty")]
     pub faults: Faults,
+    /// The instances that must restart, even if their data stays the same.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub restarts: BTreeSet<InstanceId>,
     /// A role that admits no connections has no entry.
     pub firewalls: BTreeMap<RoleName, Firewall>,
     pub limits: Limits,
@@ -107,6 +110,7 @@ pub enum Purpose {
     Rollback,
     Repair,
     Rotate,
+    Restart,
     Teardown,
 }
 

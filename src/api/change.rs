@@ -63,6 +63,14 @@ pub enum Action {
     ReplaceAll {
         role: String,
     },
+    /// Stop and start an instance, once its importers have stopped using it.
+    RestartInstance {
+        name: String,
+    },
+    /// Stop and start every instance of a role, in waves.
+    RestartRole {
+        role: String,
+    },
     /// Deploy the spec of an earlier revision. Without `revision`, undo the last change of spec.
     Rollback {
         revision: Option<u64>,
@@ -195,6 +203,8 @@ impl Action {
             Request::RemoveInstance { name } => Self::RemoveInstance { name: name.into() },
             Request::ReplaceInstance { name } => Self::ReplaceInstance { name: name.into() },
             Request::ReplaceAll { role } => Self::ReplaceAll { role: role.into() },
+            Request::RestartInstance { name } => Self::RestartInstance { name: name.into() },
+            Request::RestartRole { role } => Self::RestartRole { role: role.into() },
             Request::Rollback { revision, restore_secrets } => {
                 Self::Rollback { revision, restore_secrets }
             }
@@ -225,6 +235,8 @@ impl Action {
             Self::RemoveInstance { ref name } => Request::RemoveInstance { name },
             Self::ReplaceInstance { ref name } => Request::ReplaceInstance { name },
             Self::ReplaceAll { ref role } => Request::ReplaceAll { role },
+            Self::RestartInstance { ref name } => Request::RestartInstance { name },
+            Self::RestartRole { ref role } => Request::RestartRole { role },
             Self::Rollback { revision, restore_secrets } => {
                 Request::Rollback { revision, restore_secrets }
             }

@@ -12,6 +12,7 @@ use super::options::{
     CommitArguments, Confirm, Global, Hierarchy, PlanArguments, Reveal, RunOptions, SpecOptions,
     ValueOptions,
 };
+use super::role::RoleCommand;
 use super::spec::Format;
 use super::state::StateCommand;
 use super::template::TemplateCommand;
@@ -96,10 +97,10 @@ pub enum Command {
     /// List goals
     #[command(subcommand)]
     Goal(ListCommand),
-    /// List and scale roles
+    /// List, scale, restart and inspect roles
     #[command(subcommand)]
     Role(RoleCommand),
-    /// List, add, remove, replace and inspect instances
+    /// List, add, remove, replace, restart and inspect instances
     #[command(subcommand)]
     Instance(InstanceCommand),
     /// List the steps of the pending plan, or of the latest change
@@ -163,23 +164,4 @@ pub enum Command {
 pub enum ListCommand {
     /// List all of them, with the pending plan taken into account
     List,
-}
-
-#[derive(Subcommand)]
-pub enum RoleCommand {
-    /// List roles, with the pending plan taken into account
-    List,
-    /// List the supervisor's last samples of a role, averaged over its instances
-    Metrics { role: String },
-    /// Set a role's number of instances. Later plans keep this count
-    Scale {
-        role: String,
-        #[arg(required_unless_present = "reset", value_name = "N")]
-        count: Option<u32>,
-        /// Let the count follow `min` again
-        #[arg(long, conflicts_with = "count")]
-        reset: bool,
-        #[command(flatten)]
-        run: RunOptions,
-    },
 }

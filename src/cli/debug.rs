@@ -163,6 +163,7 @@ async fn list(cli: Cli) -> Result<Status> {
             TracedIntent::Scale { role, .. } => format!("scale {role}"),
             TracedIntent::Remove { instance } => format!("remove {instance}"),
             TracedIntent::Replace { instances } => format!("replace {}", joined(instances)),
+            TracedIntent::Restart { instances } => format!("restart {}", joined(instances)),
             TracedIntent::Rotate { instances } => format!("rotate {}", joined(instances)),
             TracedIntent::Repair { instances } => format!("repair {}", joined(instances.keys())),
             TracedIntent::Teardown => "teardown".into(),

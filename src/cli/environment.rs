@@ -211,6 +211,7 @@ impl Cli {
             "ADDED",
             "RECONFIGURED",
             "REMOVED",
+            "ACTOR",
             "CAUSE",
         ];
         rows(self.json, &entries, header, |it| {
@@ -224,6 +225,7 @@ impl Cli {
                 it.added,
                 it.reconfigured,
                 it.removed,
+                or_dash(it.actor.as_ref()),
                 cause
             ]
         });

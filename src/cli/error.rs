@@ -13,6 +13,10 @@ pub enum CliError {
     NoHome,
     #[error("there is no state in {0}. Name a server with --server, or set ANCOR_HOME")]
     NoState(PathBuf),
+    #[error(
+        "`{role}` has no instance that has been set up. `ancor instance list` shows its stages"
+    )]
+    NoMembers { role: String },
     #[error("ANCOR_STORE is not a store; {help}")]
     InvalidStore { help: &'static str },
     #[error("the parameter `{name}` is given two values; keep one")]

@@ -1,19 +1,17 @@
 //! `ancor instance`: listing and changing instances, reading their logs and running commands.
 
-use std::io::ErrorKind;
-
+use ancor_conductor::Result;
 use ancor_conductor::change::Request;
 use ancor_conductor::query::{InstanceFacts, InstanceRow};
-use ancor_conductor::{Error, Result};
-use ancor_sites::transport::Streams;
 use clap::Subcommand;
-use tokio::io::{self, AsyncWriteExt};
+use tokio::io::stdin;
 
+use super::attach::attached;
 use super::options::RunOptions;
 use super::output::{cells, rows};
 use super::session::{Cli, Status};
 use crate::api::operations::lists::{Filter, ListInstances};
-use crate::api::{Instance, Query};
+use crate::api::{self, Instance, Query};
 use crate::text::{joined, or_dash, word};
 
 #[derive(Subcommand)]
@@ -23,6 +21,9 @@ pub enum InstanceCommand {
         /// List only the instances of this role
         #[arg(long)]
         role: Option<String>,
+        /// Do not ask the instances how often they have restarted
+        #[arg(long)]
+        no_refresh: bool,
     },
     /// Add an instance to a role
     Add {
@@ -49,9 +50,15 @@ pub enum InstanceCommand {
         #[command(flatten)]
         run: RunOptions,
     },
+    /// Restart an instance, once its importers have stopped using it
+    Restart {
+        name: String,
+        #[command(flatten)]
+        run: RunOptions,
+    },
     /// List how an instance's health has changed
     Checks { name: String },
-    /// Print what an instance's hooks and service have printed
+    /// Print what an instance's hooks and service have printed, even up to 7 days after its removal
     Logs {
         name: String,
         /// Only the last N lines
@@ -64,6 +71,12 @@ pub enum InstanceCommand {
     /// Run a command in an instance's working folder, and exit with its status
     Exec {
         name: String,
+        /// Run the command in a terminal, as in `exec -it NAME -- bash`
+        #[arg(short, long)]
+        tty: bool,
+        /// Pass on the standard input. This is the default
+        #[arg(short, long)]
+        interactive: bool,
         #[arg(last = true, required = true, value_name = "CMD")]
         command: Vec<String>,
     },
@@ -74,29 +87,44 @@ pub async fn run(cli: Cli, command: InstanceCommand) -> Result<Status> {
     let change = async |request, run| cli.change(request, None, run).await;
     let Cli { backend, environment, .. } = &cli;
     match &command {
-        List { role } => cli.list_instances(role.as_deref()).await,
+        List { role, no_refresh } => cli.list_instances(role.as_deref(), !no_refresh).await,
         Add { role, run } => change(Request::AddInstance { role }, run).await,
         Remove { name, run } => change(Request::RemoveInstance { name }, run).await,
         Replace { name, run } => change(Request::ReplaceInstance { name }, run).await,
         ReplaceAll { role, run } => change(Request::ReplaceAll { role }, run).await,
+        Restart { name, run } => change(Request::RestartInstance { name }, run).await,
         Checks { name } => cli.checks(name).await,
         Logs { name, lines, follow } => {
             attached(async |io| backend.logs(environment, name, *lines, *follow, io).await).await
         }
-        Exec { name, command } => {
-            attached(async |io| backend.exec(environment, name, command, io).await).await
+        Exec { name, command, tty: true, .. } => cli.exec_in_terminal(name, command.clone()).await,
+        Exec { name, command, .. } => {
+            let exec = api::Exec { command: command.clone(), terminal: None };
+            attached(async |io| backend.exec(environment, name, &exec, stdin(), io).await).await
         }
     }
 }
 
 impl Cli {
-    pub async fn list_instances(&self, role: Option<&str>) -> Result<Status> {
-        let filter = Filter { role: role.map(Into::into), without: Some("depends_on".into()) };
+    pub async fn instance_rows(
+        &self,
+        role: Option<&str>,
+        refresh: bool,
+    ) -> Result<Vec<InstanceRow>> {
+        let filter = Filter {
+            role: role.map(Into::into),
+            without: Some("depends_on".into()),
+            refresh: Some(refresh),
+        };
         let instances = self.list::<ListInstances>((self.within(), Query(filter))).await?;
-        let instances: Vec<_> = instances.into_iter().map(Instance::into_row).collect();
+        Ok(instances.into_iter().map(Instance::into_row).collect())
+    }
+
+    pub async fn list_instances(&self, role: Option<&str>, refresh: bool) -> Result<Status> {
+        let instances = self.instance_rows(role, refresh).await?;
         let header = [
             "NAME", "ROLE", "INDEX", "VERSION", "SITE", "ADDRESS", "PUBLIC", "STAGE", "PLANNED",
-            "HEALTH", "EXPORTS",
+            "HEALTH", "RESTARTS", "EXPORTS",
         ];
         rows(self.json, &instances, header, |InstanceRow { facts: it, public_ip }| {
             let InstanceFacts { name, role, index, site, ip_address: ip, .. } = it;
@@ -106,22 +134,21 @@ impl Cli {
             let exports = it.exports.iter();
             let exports =
                 joined(exports.map(|(name, it)| format!("{name}={it}/{}", it.protocol())));
-            cells![name, role, index, version, site, ip, public, stage, planned, health, exports]
+            cells![
+                name,
+                role,
+                index,
+                version,
+                site,
+                ip,
+                public,
+                stage,
+                planned,
+                health,
+                or_dash(it.restarts),
+                exports
+            ]
         });
         Ok(0)
-    }
-}
-
-/// Runs a command with this process's standard output and error, until it ends or Ctrl-C.
-async fn attached(command: impl AsyncFnOnce(Streams) -> Result<Status>) -> Result<Status> {
-    let (input, mut output, mut errors) = (&mut io::empty(), io::stdout(), io::stderr());
-    let outcome = tokio::select! {
-        outcome = command(Streams { input, output: &mut output, errors: &mut errors }) => outcome,
-        _ = tokio::signal::ctrl_c() => Ok(130),
-    };
-    let _ = tokio::join!(output.flush(), errors.flush());
-    match outcome {
-        Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::BrokenPipe => Ok(0),
-        outcome => outcome,
     }
 }

@@ -1,6 +1,7 @@
 //! The command line. [`run`] passes each parsed command to the module that implements it.
 
 pub mod arguments;
+mod attach;
 mod backend;
 mod bundled;
 mod change;
@@ -17,23 +18,24 @@ pub mod output;
 mod plan_text;
 mod progress;
 mod reference;
+mod role;
 mod session;
 mod spec;
 mod state;
 mod supervision;
 mod template;
+mod terminal;
 mod token;
 mod values;
 mod volume;
 
-use ancor_conductor::change::Request;
 use ancor_conductor::{Error, Result};
 use ancor_sites::relay;
 use serde_json::json;
 
 use crate::api::Version;
 use crate::server;
-use arguments::{Arguments, Command, ListCommand, RoleCommand};
+use arguments::{Arguments, Command, ListCommand};
 use session::{Cli, Status, context, done, require_state};
 
 pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status> {
@@ -54,14 +56,10 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
         Command::Up { spec, confirm, run } => open().await?.up(&spec, &confirm, &run).await,
         Command::Down { confirm, run } => open().await?.down(&confirm, &run).await,
         Command::Status => open().await?.status().await,
-        Command::Role(RoleCommand::Metrics { role }) => open().await?.samples(&role).await,
         Command::Environment(command) => environment::run(open().await?, command).await,
         Command::Goal(ListCommand::List) => open().await?.list_goals().await,
         Command::Task(ListCommand::List) => open().await?.list_tasks().await,
-        Command::Role(RoleCommand::List) => open().await?.list_roles().await,
-        Command::Role(RoleCommand::Scale { role, count, run, .. }) => {
-            open().await?.change(Request::Scale { role: &role, count }, None, &run).await
-        }
+        Command::Role(command) => Box::pin(role::run(open().await?, command)).await,
         Command::Instance(command) => instance::run(open().await?, command).await,
         Command::Hiera { name, key, secrets } => {
             open().await?.hiera(&name, key.as_deref(), secrets.reveal).await
@@ -79,7 +77,9 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
             let announce = |url: &str| {
                 _ = done(global.json, json!({ "url": url }), format!("Listening on {url}"))
             };
-            server::serve(context(&global).await?, &options, announce).await.map(|()| 0)
+            let context = context(&global).await?;
+            Box::pin(session::revive(&context)).await;
+            server::serve(context, &options, announce).await.map(|()| 0)
         }
         Command::Template(command) => Box::pin(open().await?.template(command)).await,
         Command::Token(command) => open().await?.token(command, global.environment.clone()).await,

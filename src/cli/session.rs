@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use ancor_conductor::config::{Config, Key, KeySource, StoreKind};
+use ancor_conductor::runtime::revival::revive_local_instances;
 use ancor_conductor::state::Context;
 use ancor_conductor::{Error, Result};
 use ancor_sites::connector::ConfiguredProviders;
@@ -15,6 +16,7 @@ use super::{bundled, output};
 use crate::api::{
     Caller, DEFAULT_ENVIRONMENT, Operation, Path, Query, Reply, Slug, ValueOf, Within,
 };
+use crate::text::counted;
 
 /// The exit status of the process.
 pub(super) type Status = i32;
@@ -31,8 +33,9 @@ impl Cli {
         let backend = match global.server() {
             Some(url) => Backend::Remote(Client::new(&url, global)?),
             None => {
-                let user = std::env::var("USER").unwrap_or("an operator".into());
-                Backend::Local(Caller::unrestricted(Box::pin(context(global)).await?.into(), &user))
+                let context = Box::pin(context(global)).await?;
+                Box::pin(revive(&context)).await;
+                Backend::Local(Caller::unrestricted(context.into(), &user_name()))
             }
         };
         Ok(Self { backend, environment: global.environment().into(), json: global.json })
@@ -66,6 +69,27 @@ impl Cli {
             listed => listed,
         }
     }
+}
+
+/// Starts the `local` instances that are down because this machine has rebooted.
+pub(super) async fn revive(context: &Context) {
+    let count = revive_local_instances(context).await;
+    if count > 0 {
+        output::eprint(format_args!(
+            "note: started {} that had stopped with this machine",
+            counted(count, "local instance")
+        ));
+    }
+}
+
+/// Cron and containers often set no `USER`, so the name then comes from the user database.
+fn user_name() -> String {
+    let from_database = || {
+        let output = std::process::Command::new("id").arg("-un").output().ok()?;
+        Some(String::from_utf8_lossy(&output.stdout).trim().into())
+    };
+    let name = std::env::var("USER").ok().filter(|it| !it.is_empty()).or_else(from_database);
+    name.unwrap_or("an operator".into())
 }
 
 /// Fails if there is no store. A Puppet master runs `enc` as its own user, and an empty store in

@@ -18,9 +18,21 @@ use crate::text::{joined, or_dash, time, word};
 impl Cli {
     pub async fn status(&self) -> Result<Status> {
         let found = self.call::<CheckStatus>(self.slug()).await?;
-        rows(self.json, &found, ["NAME", "ROLE", "HEALTH", "METRICS", "DETAIL"], |it| {
-            cells![it.name, it.role, word(it.health), metrics(&it.metrics), detail(&it.detail)]
-        });
+        rows(
+            self.json,
+            &found,
+            ["NAME", "ROLE", "HEALTH", "RESTARTS", "METRICS", "DETAIL"],
+            |it| {
+                cells![
+                    it.name,
+                    it.role,
+                    word(it.health),
+                    or_dash(it.restarts),
+                    metrics(&it.metrics),
+                    detail(&it.detail)
+                ]
+            },
+        );
         Ok(if found.iter().all(|it| it.health == Health::Healthy) { 0 } else { 3 })
     }
 

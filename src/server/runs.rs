@@ -16,7 +16,7 @@ use tracing::{error, info, warn};
 use super::error::ServerError;
 use super::failures::ErrorLog;
 use super::state::Server;
-use crate::api::{ApiResult, ChangeRequest, Planned, Problem, Update, spawn_offloaded};
+use crate::api::{ApiResult, Caller, ChangeRequest, Planned, Problem, Update, spawn_offloaded};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long to wait before trying again to take over the same change.
@@ -64,9 +64,11 @@ pub(super) fn stopping() -> Problem {
 /// Plans a change and returns once it is stored. The change then runs in the background.
 pub(super) async fn start(
     server: &Arc<Server>,
+    caller: &Caller,
     environment: String,
     request: ChangeRequest,
 ) -> ApiResult<Accepted> {
+    let actor = Some(caller.grant.name.clone());
     let ((reply, replied), (sender, updates)) = (oneshot::channel(), mpsc::unbounded_channel());
     spawn_offloaded(server, async move |server| {
         let ChangeRequest { waivers, dry_run, no_refresh, fingerprint, .. } = request;
@@ -74,7 +76,8 @@ pub(super) async fn start(
             return drop(reply.send(Err(stopping())));
         };
         let accept = async {
-            let options = StageOptions { waivers, dry_run, no_refresh, ..StageOptions::default() };
+            let options =
+                StageOptions { waivers, dry_run, no_refresh, actor, ..StageOptions::default() };
             let mut change = request.action.stage(&server.context, &environment, &options).await?;
             let planned = Planned::of(&change, request.with_file)?;
             if fingerprint.is_some() && fingerprint != planned.fingerprint {

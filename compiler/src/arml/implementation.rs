@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{channel, label, volume};
+use super::{channel, label, service, volume};
 use crate::diagnostic::{Diagnostic, Source};
 use crate::emit::{self, RESERVED_KEYS};
 use crate::puppet::is_class_name;
@@ -12,10 +12,11 @@ use crate::yaml::{self, Entry, Fields, Reader};
 /// The settings that are not hooks.
 const SETTING_KEYS: &[&str] = &[
     "timeouts", "packages", "stateful", "data", "provides", "requires", "os", "needs", "secrets",
-    "no_login", "pass_env",
+    "no_login", "pass_env", "env", "user", "limits",
 ];
 const SCRIPT_KEYS: &[&str] = &["files", "configure", "run", "templates"];
-const OTHER_KEYS: &[&str] = &["profile", "playbook", "user_data", "name", "description"];
+const OTHER_KEYS: &[&str] =
+    &["profile", "playbook", "user_data", "env_file", "name", "description"];
 
 /// The hooks that have both a command and a timeout.
 const HOOKS: [Hook; 10] = [
@@ -71,6 +72,8 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
     let fields = reader.fields(entry, "an implementation", &keys);
     label(reader, &fields);
     implementation.settings = settings(reader, &fields);
+    implementation.settings.env_file =
+        fields.get("env_file").and_then(|it| Some((reader.code(it)?.into(), it.span())));
 
     if let Some(entry) = fields.get("user_data") {
         read_user_data(reader, entry, &fields, &mut implementation);
@@ -122,8 +125,20 @@ fn read_user_data<'a>(
     fields: &Fields<'a>,
     into: &mut Implementation,
 ) {
-    let needing_login =
-        ["profile", "playbook", "files", "templates", "run", "timeouts", "packages", "pass_env"];
+    let needing_login = [
+        "profile",
+        "playbook",
+        "files",
+        "templates",
+        "run",
+        "timeouts",
+        "packages",
+        "pass_env",
+        "env",
+        "env_file",
+        "user",
+        "limits",
+    ];
     let keys = needing_login.into_iter().chain(HOOKS.map(Hook::key));
     for forbidden in keys.filter_map(|key| fields.get(key)) {
         forbid(reader, forbidden, entry, "the cloud applies this at boot, and ancor never logs in");
@@ -178,6 +193,10 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
     settings.needs = fields.get("needs").map(|it| read_needs(reader, it)).unwrap_or_default();
     for hook in HOOKS.into_iter().chain([Hook::Run]) {
         let Some(entry) = fields.get(hook.key()) else { continue };
+        if hook == Hook::Ready && entry.node.is_map() && entry.node.parameter().is_none() {
+            settings.http_check = service::read_http_check(reader, entry);
+            continue;
+        }
         let Some(command) = reader.code(entry) else { continue };
         if command.trim().is_empty() {
             reader
@@ -211,6 +230,7 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
     }
     settings.no_login = fields.get("no_login").map(|it| words(reader, it)).unwrap_or_default();
     settings.pass_env = fields.get("pass_env").map(|it| variables(reader, it)).unwrap_or_default();
+    settings.service = service::read(reader, fields);
     settings
 }
 
@@ -220,9 +240,7 @@ fn variables<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSet<String>
     let mut names = BTreeSet::new();
     for item in &code_items(reader, entry) {
         let Some(name) = reader.code(item) else { continue };
-        let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        if !is_name {
+        if !service::is_variable_name(name) {
             reader
                 .error("bad-name", item.span(), "this is not the name of a variable".into())
                 .with_help("list whole names with no `$` and no value, like `[HTTP_PROXY]`");

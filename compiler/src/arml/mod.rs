@@ -11,12 +11,14 @@ mod parameter;
 mod policy;
 mod role;
 mod rollout;
+mod service;
 mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use implementation::defaults;
 pub use parameter::{Parameter, ParameterKind, Values, parameters, structural_parameters};
+pub(crate) use service::check_variable_name;
 
 use crate::diagnostic::{Diagnostic, Source};
 use crate::requirement::{Label, Spec};

@@ -1,6 +1,7 @@
 //! Renders the system model as instance data, Hiera files, templates, `model.json` and pictures.
 
 mod data;
+mod helpers;
 mod hiera;
 mod layout;
 mod model;
@@ -17,7 +18,8 @@ pub use picture::Picture;
 pub use svg::TooLarge;
 pub(crate) use template::check_template;
 pub use template::{
-    Folder, NOT_A_TEMPLATE, TemplateError, render_user_data, render_without_outputs,
+    Folder, NOT_A_TEMPLATE, TemplateError, check_env, render_env, render_user_data,
+    render_without_outputs,
 };
 
 use crate::bundle::File;

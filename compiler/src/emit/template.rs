@@ -1,18 +1,23 @@
-//! Renders `user_data` and a script implementation's `.hbs` files with an instance's data.
+//! Renders `user_data`, variables and a script implementation's `.hbs` files with an instance's data.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use handlebars::template::{HelperTemplate, Parameter, TemplateElement};
-use handlebars::{Handlebars, Path, RenderErrorReason, Template, handlebars_helper};
+use handlebars::{Handlebars, Path, RenderErrorReason, Template};
 use serde_json::Value;
 
+use super::helpers::{self, as_text};
 use crate::bundle::{Bundle, File};
+use crate::requirement::template_reads::{helper_of, is_with_first};
+use crate::requirement::{Env, Variable};
 use crate::secret;
 
 /// Help for an error in a `.hbs` file, which may belong to the application.
 pub const NOT_A_TEMPLATE: &str = "If the file is the application's own and is to be copied as it \
     is, list only ancor's templates in the implementation, like `templates: [app.conf.hbs]` or \
     `templates: []`";
+
+const MAX_VARIABLE_BYTES: usize = 128 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the template {path} is wrong: {cause}")]
@@ -102,6 +107,51 @@ pub fn render_user_data(template: &str, data: &Value) -> Result<String, Template
     render(&engine_for(path, compile(path, template)?), path, data)
 }
 
+/// Returns the value of each variable. `literals` has those of [`Env::literals`], without markers.
+pub fn render_env(
+    env: &Env,
+    literals: &Value,
+    data: &Value,
+) -> Result<BTreeMap<String, String>, TemplateError> {
+    render_variables(env, literals, |path, text| {
+        render(&engine_for(path, compile(path, text)?), path, data)
+    })
+}
+
+/// Finds the errors that [`render_env`] would, except in expressions that use members' outputs.
+pub fn check_env(env: &Env, data: &Value) -> Result<(), TemplateError> {
+    let literals = env.literals().map(|(name, it)| (name, it.clone())).collect();
+    render_variables(env, &literals, |path, text| render_without_outputs(path, text, data))
+        .map(drop)
+}
+
+fn render_variables(
+    env: &Env,
+    literals: &Value,
+    render: impl Fn(&str, &str) -> Result<String, TemplateError>,
+) -> Result<BTreeMap<String, String>, TemplateError> {
+    let rendered = env.variables().iter().map(|(name, variable)| {
+        let path = format!("of the variable {name}");
+        let value = match (variable, &literals[name]) {
+            (Variable::Template(text), _) => render(&path, text)?,
+            (_, Value::Array(items)) => Vec::from_iter(items.iter().map(as_text)).join(","),
+            (_, Value::Null) => String::new(),
+            (_, value) => as_text(value),
+        };
+        let cause = match value {
+            _ if value.contains('\0') => {
+                "its value has a NUL character, which no variable can hold"
+            }
+            _ if name.len() + value.len() + 2 > MAX_VARIABLE_BYTES => {
+                "its value is over 128 KiB, which is the most that Linux allows. Use a file"
+            }
+            _ => return Ok((name.clone(), value)),
+        };
+        Err(TemplateError { path, cause: cause.into() })
+    });
+    rendered.collect()
+}
+
 /// Renders a template at planning time. Members' outputs are unknown until their instances have
 /// run, so each expression or block that uses them is left out.
 pub fn render_without_outputs(
@@ -132,15 +182,6 @@ fn leave_out_outputs(template: &mut Template) {
     }
 }
 
-fn helper_of(element: &TemplateElement) -> Option<&HelperTemplate> {
-    match element {
-        TemplateElement::Expression(it)
-        | TemplateElement::HtmlExpression(it)
-        | TemplateElement::HelperBlock(it) => Some(it),
-        _ => None,
-    }
-}
-
 fn uses_outputs(expression: &HelperTemplate) -> bool {
     let mut parts = expression.params.iter().chain(expression.hash.values());
     let uses = |part: &Parameter| match part {
@@ -155,10 +196,24 @@ fn uses_outputs(expression: &HelperTemplate) -> bool {
 }
 
 fn compile(path: &str, text: &str) -> Result<Template, TemplateError> {
-    Template::compile(text).map_err(|error| {
+    let mut template = Template::compile(text).map_err(|error| {
         let line = error.pos().map(|(line, _)| format!("line {line}: ")).unwrap_or_default();
         TemplateError { path: path.into(), cause: format!("{line}{}", error.reason()) }
-    })
+    })?;
+    allow_empty_lists(&mut template);
+    Ok(template)
+}
+
+/// Gives each `{{#with (first ...)}}` an empty `{{else}}`. Strict mode would otherwise treat an
+/// empty list, which a weak import can have, as missing data.
+fn allow_empty_lists(template: &mut Template) {
+    for element in &mut template.elements {
+        let TemplateElement::HelperBlock(block) = element else { continue };
+        if is_with_first(block) {
+            block.inverse.get_or_insert_default();
+        }
+        block.template.iter_mut().chain(&mut block.inverse).for_each(allow_empty_lists);
+    }
 }
 
 fn render(engine: &Handlebars, path: &str, data: &Value) -> Result<String, TemplateError> {
@@ -182,16 +237,10 @@ fn text_of<'a>(path: &str, file: &'a File) -> Result<&'a str, TemplateError> {
 }
 
 fn engine_for(path: &str, template: Template) -> Handlebars<'static> {
-    handlebars_helper!(json: |value: Json| value.to_string());
-    handlebars_helper!(sh: |value: Json| {
-        let text = value.as_str().map_or_else(|| value.to_string(), String::from);
-        format!("'{}'", text.replace('\'', r"'\''"))
-    });
     let mut engine = Handlebars::new();
     engine.set_strict_mode(true);
     engine.register_escape_fn(handlebars::no_escape);
-    engine.register_helper("json", Box::new(json));
-    engine.register_helper("sh", Box::new(sh));
+    helpers::register(&mut engine);
     engine.register_template(path, template);
     engine
 }

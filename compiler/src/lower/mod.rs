@@ -30,7 +30,7 @@ pub use site::{
 
 use crate::blueprint::Blueprint;
 use crate::name::{InstanceId, RoleName};
-use crate::system::{Faults, Firewall, Observed, SystemModel};
+use crate::system::{Faults, Firewall, Instance, Observed, Phase, SystemModel};
 use crate::target::{Limits, Purpose, Target};
 
 /// The state that a change starts from.
@@ -60,6 +60,8 @@ pub enum Intent {
     Replace(BTreeSet<InstanceId>),
     /// Like `Replace`, but the new instances also get different ports.
     Rotate(BTreeSet<InstanceId>),
+    /// Stops and starts these instances, with the data that they have.
+    Restart(BTreeSet<InstanceId>),
     Repair(Faults),
     /// Like `Resume`, but replaces these instances.
     Retry(BTreeSet<InstanceId>),
@@ -82,6 +84,7 @@ pub fn lower(
         Intent::Scale(..) | Intent::Remove(_) => Purpose::Scale,
         Intent::Replace(_) => Purpose::Replace,
         Intent::Rotate(_) => Purpose::Rotate,
+        Intent::Restart(_) => Purpose::Restart,
         Intent::Repair(_) => Purpose::Repair,
         Intent::Rollback => Purpose::Rollback,
         Intent::Teardown => Purpose::Teardown,
@@ -135,8 +138,23 @@ pub fn lower(
     route::check(baseline, &target)?;
     withdrawal::withdraw(&model, &mut target);
     withdrawal::reapply_firewalls(&model, &mut target);
+    target.restarts = restarts(&model, &target, intent);
     target.firewalls = self::firewalls(&target);
     Ok(target)
+}
+
+/// A resumed restart covers only the instances that it has not reached. Any other change ends it.
+/// An instance that is not ready goes through the steps of joining, which start it anyway.
+fn restarts(model: &SystemModel, target: &Target, intent: &Intent) -> BTreeSet<InstanceId> {
+    let is_due = |it: &Instance| match intent {
+        Intent::Restart(ids) => ids.contains(&it.placement.id),
+        Intent::Resume | Intent::Retry(_) => it.awaits_restart,
+        _ => false,
+    };
+    let kept = target.instances.iter().filter_map(|it| model.instances.get(&it.id));
+    kept.filter(|it| it.phase == Phase::Ready && is_due(it))
+        .map(|it| it.placement.id.clone())
+        .collect()
 }
 
 fn firewalls(target: &Target) -> BTreeMap<RoleName, Firewall> {

@@ -8,7 +8,7 @@ use super::input::{Key, Member, PlannerInput, Role};
 use super::member_state::MemberState;
 use crate::name::{Digest, RoleName, hash};
 use crate::plan::{Operation, StepId};
-use crate::system::Config;
+use crate::system::{Config, needs_restart};
 
 #[derive(Clone)]
 pub(super) struct Data {
@@ -67,12 +67,47 @@ impl Draft<'_> {
     pub fn has_data(&self, member: usize, new_data: &NewData) -> bool {
         let state = self.state(member);
         let key = new_data.data.of(&self.input.members[member], state).key;
-        !state.is_unconfirmed && state.data.as_ref().is_some_and(|data| data.key == key)
+        !state.is_unconfirmed
+            && !state.awaits_restart
+            && state.data.as_ref().is_some_and(|data| data.key == key)
     }
 
     pub fn config_changes(&self, member: usize, new_data: &NewData) -> bool {
         let current = self.state(member).data.as_ref();
         current.is_none_or(|it| it.role_config != new_data.data.role_config)
+    }
+
+    /// Whether a ready member must restart to get this data.
+    pub fn restarts_for(&self, member: usize, new_data: &NewData) -> bool {
+        let (it, state) = (&self.input.members[member], self.state(member));
+        let differs = |old: &Data| {
+            let [old, new] = [old, &new_data.data]
+                .map(|data| (self.input.role_config(it.role, &data.role_config), &*data.views));
+            needs_restart(old, new)
+        };
+        it.build.restarts_on_change()
+            || state.awaits_restart
+            || state.data.as_ref().is_some_and(differs)
+    }
+
+    /// Whether a member may restart when it next gets data, with a new list of `exporter`.
+    pub fn may_restart_for(&self, member: usize, exporter: usize) -> bool {
+        let (input, it, state) = (self.input, &self.input.members[member], self.state(member));
+        let wanted = input.roles[it.role].wanted.as_ref().filter(|_| it.stays);
+        let differs = |data: &Data| {
+            let current = input.role_config(it.role, &data.role_config);
+            let name = input.roles[exporter].name;
+            let has_stale_list = |(role, at): (&RoleName, &u64)| {
+                current.has_list_in_env(role)
+                    && (role == name
+                        || *at != self.progress(input.role_at[role]).latest.list.generation)
+            };
+            data.views.iter().any(has_stale_list)
+                || wanted.is_some_and(|it| current.needs_restart_for(&it.0.role_config))
+        };
+        it.build.restarts_on_change()
+            || state.awaits_restart
+            || state.data.as_ref().is_some_and(differs)
     }
 
     pub fn configure(

@@ -169,7 +169,8 @@ impl<'a> Draft<'a> {
         // The multiplier is odd, so the wrapping multiplication loses no information.
         let fingerprint = |state: &MemberState| {
             let data = state.data.as_ref().map_or(0, |data| data.key);
-            let status = state.phase as Key * 2 + Key::from(state.is_unconfirmed);
+            let flags = Key::from(state.awaits_restart) * 2 + Key::from(state.is_unconfirmed);
+            let status = state.phase as Key * 4 + flags;
             (data.rotate_left(64) ^ status).wrapping_mul(it.key | 1)
         };
         let was = self.task(member);

@@ -10,8 +10,9 @@ use crate::requirement::Spec;
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum PlanError {
     #[error(
-        "this change restarts the only instance of {roles}, which is downtime. Give it a `reload` \
-         hook or a second instance, or accept the downtime with --allow-downtime",
+        "this change restarts the only instance of {roles}, which is downtime. Give it a second \
+         instance, or a `reload` hook if only its data changes, or accept the downtime with \
+         --allow-downtime",
         roles = quoted(.0)
     )]
     Downtime(Vec<RoleName>),

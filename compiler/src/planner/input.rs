@@ -69,6 +69,8 @@ pub(super) struct Member<'a> {
     /// An index into the role's `kinds`.
     pub kind: usize,
     pub stays: bool,
+    /// Whether the change asks for a restart, or outputs that a variable reads have changed.
+    pub must_restart: bool,
     /// The member that this one replaces, or that replaces this one.
     pub partner: Option<usize>,
     /// The leaving members that hold this member's volumes or host.
@@ -291,7 +293,15 @@ impl<'a> PlannerInput<'a> {
             role.kinds.len() - 1
         });
         let (role, key) = (self.roles.len(), hash([placement.id.as_str()]));
+        let has_stale_variables = |it: &Instance| {
+            let mut configs =
+                it.configs_in_use().map(|it| &self.model.role_configs[&it.role_config]);
+            it.is_outdated && it.phase == Phase::Ready && configs.any(|it| it.has_outputs_in_env())
+        };
+        let must_restart = self.target.restarts.contains(&placement.id)
+            || (stays && before.is_some_and(has_stale_variables));
         self.members.push(Member {
+            must_restart,
             placement,
             before,
             build,

@@ -61,7 +61,7 @@ impl Draft<'_> {
                 && !self.has_joined(exporter)
         };
         let waits = relaxation != Relaxation::StartEarly;
-        if (is_immutable || waits && wanted.build.restarts_on_change())
+        if (is_immutable || waits && wanted.restarts_for_lists())
             && wanted.role_config.imports.iter().any(is_growing)
         {
             return Vec::new();

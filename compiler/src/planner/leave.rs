@@ -184,7 +184,7 @@ impl Draft<'_> {
                     // Restarting an importer in the same cycle would restart this role again.
                     Cause::Restart => {
                         is_cyclic
-                            && (it.build.restarts_on_change()
+                            && (self.may_restart_for(user, role)
                                 || !is_ready
                                 || state.is_changing
                                 || group.contains(&user))

@@ -242,7 +242,7 @@ impl Draft<'_> {
         if is_joining && is_needed && list.size == 0 {
             return Err(Blocked);
         }
-        let will_restart = is_own && !is_joining && it.build.restarts_on_change();
+        let will_restart = is_own && !is_joining && self.may_restart_for(member, role);
         let restarts =
             self.progress(role).restarting > 0 || (will_restart && self.search.is_relaxed);
         let min_ready = input.roles[role].min_ready;

@@ -25,6 +25,8 @@ pub(super) struct MemberState {
     /// Whether the member is being reloaded or restarted with new data.
     pub is_changing: bool,
     pub has_changed: bool,
+    /// Whether the member must restart, whatever data it gets.
+    pub awaits_restart: bool,
     /// The latest data that the member was given. It is cleared when the member stops.
     pub data: Option<Data>,
     /// Whether the member may still be using earlier data, or may be broken by the latest data.
@@ -68,6 +70,7 @@ impl MemberState {
             generation: before.published.as_ref().map_or(0, |config| config.generation),
             exposure: before.exposure.clone(),
             is_promoted: before.promoted_to.is_some(),
+            awaits_restart: member.must_restart,
             ..Self::default()
         }
     }
@@ -97,6 +100,7 @@ impl MemberState {
             Operation::Drain => (self.phase, self.drained) = (Phase::Draining, Some(step)),
             Operation::Stop => {
                 self.is_late |= self.started.is_some();
+                self.awaits_restart = false;
                 (self.phase, self.data, self.is_unconfirmed) = (Phase::Stopped, None, false);
             }
             Operation::Resign => {
@@ -113,7 +117,9 @@ impl MemberState {
     pub fn task(&self, member: &Member, final_data: Key) -> Task {
         let is_final = self.data.as_ref().is_some_and(|data| data.key == final_data);
         match (member.stays, self.phase) {
-            (true, Phase::Ready) if is_final && !self.is_unconfirmed => Task::Serve,
+            (true, Phase::Ready) if is_final && !self.is_unconfirmed && !self.awaits_restart => {
+                Task::Serve
+            }
             (true, Phase::Ready) => Task::Refresh,
             (true, Phase::Started) if self.last.is_some() => Task::Check,
             (true, _) => Task::Start,

@@ -108,6 +108,13 @@ pub(super) fn for_reconfigure(
     let keys = new.data.keys().chain(old.data.keys().filter(|it| !new.data.contains_key(*it)));
     let changed = keys.filter(|key| old.data.get(*key) != new.data.get(*key));
     parts.extend(changed.map(|key| format!("data `{key}` changes")));
+    let [was, is] = [old, &**new].map(|it| &it.service);
+    let names: BTreeSet<_> = was.env.variables().keys().chain(is.env.variables().keys()).collect();
+    let changed =
+        names.into_iter().filter(|it| was.env.variables().get(*it) != is.env.variables().get(*it));
+    parts.extend(changed.map(|name| format!("the variable `{name}` changes")));
+    parts.extend((was.user != is.user).then(|| "its `user` changes".into()));
+    parts.extend((was.limits != is.limits).then(|| "its `limits` change".into()));
     if parts.is_empty() { "members that it imports restart".into() } else { parts.join("; ") }
 }
 

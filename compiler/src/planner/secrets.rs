@@ -45,10 +45,8 @@ impl Draft<'_> {
         let members = exporters.into_iter().flat_map(|it| input.roles[it].staying.clone());
         let steps = members.filter(|&it| self.state(it).has_changed).filter_map(|member| {
             let check = self.state(member).last?;
-            match input.members[member].build.restarts_on_change() {
-                true => Some(check),
-                false => self.previous[check],
-            }
+            let is_reload = |it: &StepId| Some(*it) != self.state(member).started;
+            self.previous[check].filter(is_reload).or(Some(check))
         });
         self.await_all(role, steps.collect())
     }

@@ -10,7 +10,9 @@ use super::input::{Member, PlannerInput, Role};
 use super::reasons;
 use crate::blueprint::RoleBlueprint;
 use crate::name::{Digest, RoleName};
-use crate::plan::{Change, ChangeAction, DataChange, Opening, OpeningState, Plan, Reason};
+use crate::plan::{
+    Action, Change, ChangeAction, DataChange, Opening, OpeningState, Operation, Plan, Reason,
+};
 use crate::secret::{self, concealed};
 use crate::system::{Instance, MonitoredMembers, Phase};
 use crate::target::{Placement, Purpose, public_name};
@@ -184,6 +186,15 @@ impl<'a> Summary<'a> {
     }
 
     fn push(&mut self, action: ChangeAction, member: &Member, reason: String) {
+        let stops = || {
+            let mut steps = self.draft.steps_of(self.input.member_at[&member.placement.id]);
+            steps.any(|it| {
+                matches!(
+                    self.draft.steps[it].action,
+                    Action::Instance { operation: Operation::Stop, .. }
+                )
+            })
+        };
         self.plan.changes.push(Change {
             action,
             instance: member.placement.name.clone(),
@@ -191,7 +202,8 @@ impl<'a> Summary<'a> {
             site: member.placement.site.clone(),
             ip_address: member.placement.address,
             reason,
-            restart: action == ChangeAction::Reconfigure && member.build.restarts_on_change(),
+            restart: action == ChangeAction::Reconfigure
+                && (member.build.restarts_on_change() || stops()),
         });
     }
 
@@ -225,7 +237,7 @@ impl<'a> Summary<'a> {
                 self.note(format!("{name} gets the volume {id}, with the data that it has"));
             }
         }
-        if self.draft.state(at).has_changed && wanted.build.restarts_on_change() && gets == 1 {
+        if self.draft.state(at).has_changed && wanted.restarts_for_lists() && gets == 1 {
             self.note(format!(
                 "{name} restarts after it first comes up, to get the members that join later"
             ));
@@ -285,6 +297,8 @@ impl<'a> Summary<'a> {
             || (!before.unconfirmed.is_empty() && !config_changes)
         {
             self.push(Reconfigure, member, "an earlier change did not finish setting it up".into());
+        } else if self.input.target.restarts.contains(&member.placement.id) {
+            self.push(Reconfigure, member, "a restart was requested".into());
         } else if before.is_outdated && !config_changes {
             self.push(Reconfigure, member, "outputs that it imports have changed".into());
         } else if let Some(config) = config.filter(|_| self.draft.state(at).has_changed) {

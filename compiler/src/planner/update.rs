@@ -18,6 +18,14 @@ use crate::system::Phase;
 const MAX_CASCADE_DEPTH: usize = 12;
 const MAX_CASCADE_STEPS: usize = 2_000_000;
 
+/// Members of one kind that have the same configuration, and get new data in the same way.
+struct Batch<'a> {
+    members: &'a [usize],
+    role_config: &'a Digest,
+    is_confirmed: bool,
+    restarts: bool,
+}
+
 impl Draft<'_> {
     /// Returns the members that lack their final data, or none if that data cannot be built yet.
     pub fn next_to_refresh(&self, role: usize) -> Vec<usize> {
@@ -44,35 +52,55 @@ impl Draft<'_> {
         for ((is_confirmed, _, role_config), mut batch) in batches {
             let new_data = self.best_data(batch[0], &role_config)?;
             batch.retain(|&member| !self.has_data(member, &new_data));
-            let Some(&first) = batch.first() else { continue };
-            // New lists alone need no canaries, because they test nothing that changed in the spec.
-            let config_changes = self.config_changes(first, &new_data);
-            let has_had_canaries = self.progress(role).canary_gate.is_some();
-            let canaries = match (is_confirmed, self.input.sizes(role).canaries) {
-                _ if has_had_canaries || !self.input.members[first].stays => 0,
-                (false, 1..) => batch.len(),
-                (_, canaries) if config_changes => canaries.min(batch.len()),
-                _ => 0,
-            };
-            let restarts = self.input.members[first].build.restarts_on_change();
-            let apply = if restarts { Self::restart } else { Self::reload };
-            let (canaries, rest) = batch.split_at(canaries);
-            let accepted = self.secrets_accepted(role, &role_config, &new_data.data.role_config);
-            if !canaries.is_empty() {
-                // An unconfirmed member may be a canary whose watch was interrupted.
-                let is_canary_run = config_changes || self.input.has_old_config(role);
-                let watch =
-                    if is_canary_run { self.input.canary_watch(role) } else { Duration::ZERO };
-                let passed = apply(self, role, canaries, &new_data, accepted, watch)?;
-                let canary_gate = self.await_all(role, passed.clone());
-                self.update_progress(role, |progress| progress.canary_gate = canary_gate);
-                checks.extend(passed);
+            let parts: (Vec<_>, Vec<_>) =
+                batch.iter().partition(|&&it| self.restarts_for(it, &new_data));
+            // Reloads come first, because a restart can publish lists that are newer than this data.
+            for (batch, restarts) in [(parts.1, false), (parts.0, true)] {
+                let batch =
+                    Batch { members: &batch, role_config: &role_config, is_confirmed, restarts };
+                checks.extend(self.update_batch(role, batch, &new_data)?);
             }
-            let canary_gate = self.progress(role).canary_gate.filter(|_| config_changes);
-            let gate = self.await_all(role, canary_gate.into_iter().chain(accepted).collect());
-            if !rest.is_empty() {
-                checks.extend(apply(self, role, rest, &new_data, gate, Duration::ZERO)?);
-            }
+        }
+        Ok(checks)
+    }
+
+    fn update_batch(
+        &mut self,
+        role: usize,
+        batch: Batch,
+        new_data: &NewData,
+    ) -> Attempt<Vec<StepId>> {
+        let Batch { members: batch, role_config, is_confirmed, restarts } = batch;
+        let Some(&first) = batch.first() else { return Ok(Vec::new()) };
+        let mut checks = Vec::new();
+        // New lists alone need no canaries, because they test nothing that changed in the spec.
+        let is_requested =
+            self.input.target.restarts.contains(&self.input.members[first].placement.id);
+        let config_changes = self.config_changes(first, new_data)
+            || (is_requested && self.state(first).awaits_restart);
+        let has_had_canaries = self.progress(role).canary_gate.is_some();
+        let canaries = match (is_confirmed, self.input.sizes(role).canaries) {
+            _ if has_had_canaries || !self.input.members[first].stays => 0,
+            (false, 1..) => batch.len(),
+            (_, canaries) if config_changes => canaries.min(batch.len()),
+            _ => 0,
+        };
+        let apply = if restarts { Self::restart } else { Self::reload };
+        let (canaries, rest) = batch.split_at(canaries);
+        let accepted = self.secrets_accepted(role, role_config, &new_data.data.role_config);
+        if !canaries.is_empty() {
+            // An unconfirmed member may be a canary whose watch was interrupted.
+            let is_canary_run = config_changes || self.input.has_old_config(role);
+            let watch = if is_canary_run { self.input.canary_watch(role) } else { Duration::ZERO };
+            let passed = apply(self, role, canaries, new_data, accepted, watch)?;
+            let canary_gate = self.await_all(role, passed.clone());
+            self.update_progress(role, |progress| progress.canary_gate = canary_gate);
+            checks.extend(passed);
+        }
+        let canary_gate = self.progress(role).canary_gate.filter(|_| config_changes);
+        let gate = self.await_all(role, canary_gate.into_iter().chain(accepted).collect());
+        if !rest.is_empty() {
+            checks.extend(apply(self, role, rest, new_data, gate, Duration::ZERO)?);
         }
         Ok(checks)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Data, Needs};
+use super::{Data, HttpCheck, Needs, Service};
 use crate::diagnostic::Span;
 use crate::name::{ChannelName, RoleName};
 
@@ -67,6 +67,11 @@ pub struct Settings {
     pub no_login: BTreeSet<String>,
     /// The operator's environment variables that hooks may see on a `local` site.
     pub pass_env: BTreeSet<String>,
+    pub service: Service,
+    /// The path of the `env_file`, relative to the spec.
+    pub env_file: Option<(String, Span)>,
+    /// The `http` form of `ready`. A command is in `hooks`.
+    pub http_check: Option<HttpCheck>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -122,7 +127,13 @@ impl Method {
 impl Settings {
     /// Merges these settings over `defaults`. Sets of names are combined, not replaced.
     pub fn over(self, mut defaults: Settings) -> Settings {
+        if self.http_check.is_some() || self.hooks.contains_key(&Hook::Ready) {
+            defaults.hooks.remove(&Hook::Ready);
+            defaults.http_check = self.http_check;
+        }
         defaults.hooks.extend(self.hooks);
+        defaults.service = self.service.over(defaults.service);
+        defaults.env_file = self.env_file;
         defaults.timeouts.extend(self.timeouts);
         defaults.packages.extend(self.packages);
         defaults.data.extend(self.data);

@@ -3,6 +3,8 @@
 mod implementation;
 mod resources;
 mod rollout;
+mod service;
+pub(crate) mod template_reads;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -16,6 +18,7 @@ use utoipa::ToSchema;
 pub use implementation::{Hook, Implementation, Method, Settings};
 pub use resources::{Needs, Size};
 pub use rollout::{OnFailure, Rollout, Share};
+pub use service::{Env, HttpCheck, ResourceLimits, Service, Variable};
 
 use crate::constraint::{Constraint, Term};
 use crate::diagnostic::{Diagnostic, Source, Span};

@@ -42,7 +42,7 @@ impl<'a> Resolver<'a> {
         Some((method.clone(), loaded?))
     }
 
-    fn add_bundle(&mut self, bundle: &Bundle) -> Digest {
+    pub(super) fn add_bundle(&mut self, bundle: &Bundle) -> Digest {
         let digest = bundle.digest();
         self.bundles.insert(digest.clone(), bundle.clone());
         digest

@@ -3,10 +3,12 @@
 mod choice;
 mod context;
 mod defaults;
+mod env_file;
 mod files;
 mod immutable;
 mod role;
 mod secrets;
+mod service;
 mod stateful;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,6 +27,8 @@ use crate::name::{Digest, RoleName};
 use crate::puppet;
 use crate::requirement::{Implementation, Method, Spec};
 
+pub const ENV_FILE: &str = "env";
+
 /// The files that a spec can refer to. The caller reads them, since the compiler does no I/O.
 #[derive(Debug, Default)]
 pub struct Sources {
@@ -32,6 +36,8 @@ pub struct Sources {
     pub folders: BTreeMap<String, Result<Bundle, String>>,
     /// The same for each name in [`playbooks`], with the files that belong to that playbook.
     pub playbooks: BTreeMap<String, Result<Bundle, String>>,
+    /// The same for each name in [`env_files`], with that file alone, under the name [`ENV_FILE`].
+    pub env_files: BTreeMap<String, Result<Bundle, String>>,
     pub modules: Bundle,
     /// Whether to assume that a class missing from `modules` exists, for example on a master.
     pub trusts_classes: bool,
@@ -55,6 +61,13 @@ pub fn playbooks(spec: &Spec) -> BTreeSet<&str> {
         _ => None,
     });
     named.collect()
+}
+
+/// Lists the `env_file` of every implementation.
+pub fn env_files(spec: &Spec) -> BTreeSet<&str> {
+    spec.implementations()
+        .filter_map(|it| Some(it.settings.env_file.as_ref()?.0.as_str()))
+        .collect()
 }
 
 /// Lists the `files` folder of every implementation, each with a span that names it.

@@ -26,6 +26,9 @@ impl<'a> Resolver<'a> {
         if let Method::External { class } = &mut method {
             settings.data.extend(class.take().map(|class| ("classes".into(), vec![class].into())));
         }
+        let service = self.service(role, &settings, implementation.span);
+        let http_check =
+            settings.http_check.map(|it| self.http_check(role, it, implementation.span));
         let imports = role.imports.iter().map(|import| {
             let exporter = &self.spec[import.role];
             let channels = import.channels.iter().map(|&id| exporter[id].name.clone()).collect();
@@ -41,6 +44,8 @@ impl<'a> Resolver<'a> {
             sizes: role.volumes.iter().map(|(key, it)| (key.clone(), it.size)).collect(),
             metrics: settings.hooks.remove(&Hook::Metrics),
             pass_env: settings.pass_env,
+            env_file: settings.env_file.and_then(|it| self.add_env_file(it.0)),
+            http_check,
         };
         if let Some(Tracking { metric, .. }) = &role.policy.tracking {
             let problem = match metric.as_str() {
@@ -96,6 +101,7 @@ impl<'a> Resolver<'a> {
                 imports: imports.collect(),
                 data: settings.data,
                 secrets,
+                service,
                 ..RoleConfig::default()
             }),
             build: self.share_build(Build {

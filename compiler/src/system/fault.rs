@@ -26,7 +26,7 @@ impl SystemModel {
     /// Whether an importer keeps listing the members of `role` while they restart. In an import
     /// cycle, an importer that restarted to drop them would make them restart again.
     pub fn keeps_listing(&self, importer: &Instance, role: &RoleName) -> bool {
-        if !self.build_of(importer).restarts_on_change() {
+        if !self.restarts_for_lists(importer) {
             return false;
         }
         let configs = self.instances.values().filter_map(|it| Some((it, it.published.as_ref()?)));

@@ -54,6 +54,9 @@ pub struct Instance {
     /// withdrawal or the next must return the instance to service and to its importers' lists.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restarts_for_withdrawal: bool,
+    /// Whether the latest target restarts this instance, and the instance has not stopped yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_restart: bool,
 }
 
 /// The phases in lifecycle order. A restart goes from `Stopped` back to `Configuring`.
@@ -109,6 +112,7 @@ impl Instance {
             last_sent: None,
             failure: None,
             restarts_for_withdrawal: false,
+            awaits_restart: false,
         }
     }
 

@@ -46,8 +46,9 @@ impl SystemModel {
             let leaving = !wanted.contains(id);
             let forgotten = leaving && instance.phase == Phase::Planned;
             let was_restarting = std::mem::take(&mut instance.restarts_for_withdrawal);
-            if forgotten || was_restarting || instance.leaving != leaving {
-                instance.leaving = leaving;
+            let flags = (leaving, target.restarts.contains(id));
+            if forgotten || was_restarting || (instance.leaving, instance.awaits_restart) != flags {
+                (instance.leaving, instance.awaits_restart) = flags;
                 touched.push(Key::Instance(id.clone()));
             }
             !forgotten
@@ -277,7 +278,7 @@ fn finish_operation(instance: &mut Instance, operation: &Operation) {
             instance.last_sent.iter_mut().for_each(|it| it.settled = true)
         }
         Operation::Stop | Operation::Resign => {
-            instance.phase = Phase::Stopped;
+            (instance.phase, instance.awaits_restart) = (Phase::Stopped, false);
             forget_data(instance);
         }
         _ => {}

@@ -125,7 +125,7 @@ impl<'a> Proof<'a> {
         let (new, is_allowed) = match &operations[..] {
             [] => return Ok(Vec::new()),
             [Configure { config }, Ready { .. }] => {
-                (config, serves && wave.is_empty() && !build.restarts_on_change())
+                (config, serves && wave.is_empty() && !self.model.restarts_for_lists(it))
             }
             [Drain, Stop, Configure { config }, Start, Ready { .. }] => {
                 (config, serves || is_down && it.phase == Phase::Draining)

@@ -14,6 +14,7 @@ mod gates;
 mod imports;
 mod list_update;
 mod order;
+mod restarts;
 mod sequence;
 mod timeline;
 
@@ -78,6 +79,7 @@ pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates,
         sequence::check_migration(&timeline, name)?;
     }
     availability::check_secret_swaps(&timeline)?;
+    restarts::check(&timeline)?;
     sequence::check_awaited_migrations(&timeline)?;
     sequence::check_observers(plan)?;
     access::check_addresses(&timeline)?;

@@ -63,7 +63,7 @@ impl<'a> Reader<'a> {
         if matches!(&found.node.value, Value::Parameter(it, _) if secret::reference(it).is_some()) {
             let message = format!("`{}` cannot be a secret", entry.key);
             self.error("misplaced-secret", entry.span(), message).with_help(
-                "use a secret parameter only in `data`, because plans show all other values",
+                "use a secret parameter only in `data` and `env`, because plans show all other values",
             );
             return None;
         }

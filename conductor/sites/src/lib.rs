@@ -25,5 +25,5 @@ pub mod transport;
 
 pub use cloud::JUMP_HOST;
 pub use error::{Error, Result};
-pub use local::relay;
+pub use local::{local_environments, relay};
 pub use ssh::EDIT_SCRIPT;

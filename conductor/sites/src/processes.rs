@@ -12,7 +12,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_si
 
 use crate::error::{Result, SharedError};
 
-/// The time between SIGTERM and SIGKILL, for processes that outlive the `stop` hook.
+/// The time between SIGTERM and SIGKILL, for processes that the agent has not ended.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 

@@ -5,10 +5,11 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
 
+use ancor_compiler::blueprint::Build;
 use ancor_compiler::lower::{ImageNeeds, SiteFacts};
 use ancor_compiler::name::{InstanceId, SiteName, VolumeId};
 use ancor_compiler::plan::Plan;
-use ancor_compiler::requirement::Method;
+use ancor_compiler::requirement::{Method, ResourceLimits, Service};
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
@@ -40,6 +41,17 @@ pub trait Provider: Send + Sync {
     /// Returns warnings that the user should read before committing a plan at this site.
     fn caveats(&self) -> Vec<String> {
         Vec::new()
+    }
+
+    /// Says which of a service's `user` and `limits` the site does not apply as written. Each text
+    /// completes a sentence whose subject is the site.
+    async fn service_caveats(&self, _placement: &Placement, _service: &Service) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Applies the limits that only the site can enforce. Runs before each start of the service.
+    async fn set_limits(&self, _: &Placement, _: &Build, _limits: ResourceLimits) -> Result<()> {
+        Ok(())
     }
 
     /// The number of concurrent steps, unless the user chooses another.
@@ -208,6 +220,26 @@ pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 pub type Variables = Vec<(&'static str, String)>;
 
 pub type Providers = BTreeMap<SiteName, Arc<dyn Provider>>;
+
+/// Returns the caveats of a site where the kernel enforces only some of the limits. The agent
+/// checks the memory in any case.
+pub(crate) fn limit_caveats(
+    limits: ResourceLimits,
+    [has_memory, has_cpu]: [bool; 2],
+) -> Vec<String> {
+    let memory = limits.memory.filter(|_| !has_memory).map(|_| {
+        "cannot enforce the `memory` limit in the kernel. It measures the service once a second, \
+         and ends the service if it is over the limit"
+    });
+    let cpu = limits.cpu_percent.filter(|_| !has_cpu).map(|_| "cannot enforce the `cpu` limit");
+    memory.into_iter().chain(cpu).map(String::from).collect()
+}
+
+/// Returns a caveat if the limit on open files is above the most that the site allows.
+pub(crate) fn files_caveat(limits: ResourceLimits, most: Option<u64>) -> Option<String> {
+    let most = most.filter(|&it| Some(it) < limits.files.map(u64::from))?;
+    Some(format!("cannot raise the `files` limit above {most}"))
+}
 
 /// Returns the part of an existing network that a site's instances may use.
 pub(crate) fn usable_range(site: &Site, network: Ipv4Net) -> Result<Ipv4Net> {

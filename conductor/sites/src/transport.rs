@@ -36,6 +36,22 @@ pub trait Transport: Send + Sync {
 
     /// Writes files below the root, replacing any files of the same name.
     async fn upload(&self, files: &Bundle) -> Result<()>;
+
+    /// Reads a small file below the root. Returns `None` if the file cannot be read.
+    async fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        let command = Command::new(&["cat", &format!("{}/{path}", self.root())]);
+        let (mut output, mut errors) = (Vec::new(), tokio::io::sink());
+        let streams =
+            Streams { input: &mut tokio::io::empty(), output: &mut output, errors: &mut errors };
+        let status = self.run(&command, streams).await?;
+        Ok((status == 0).then_some(output))
+    }
+
+    /// Makes a machine that an older ancor created call the agent at boot. This is needed only
+    /// where the agent cannot arrange that itself.
+    async fn enable_start_at_boot(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, Default)]

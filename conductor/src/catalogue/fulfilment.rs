@@ -94,8 +94,11 @@ pub async fn fulfil<'c>(
             _ if !has_environment => return Ok(None),
             EnvironmentAction::Remove => {
                 let trigger = Trigger::Requested(Request::RemoveEnvironment);
-                change::stage_leased(context, id, trigger, &StageOptions::default(), Some(&lease))
-                    .await?
+                let options = StageOptions {
+                    actor: Some(record.requester.clone()),
+                    ..StageOptions::default()
+                };
+                change::stage_leased(context, id, trigger, &options, Some(&lease)).await?
             }
             _ => return renew_lifetime(context, id, &lifetime, false).await.map(|()| None),
         };
@@ -158,7 +161,8 @@ async fn stage_deployment<'c>(
     let site = stored.template.site.as_deref().filter(|_| record.version.is_none());
     let edit = Edit { values: given, site, update_library: true, ..Edit::of(&file) };
     let waivers = Waivers { any_downtime: stored.template.allow_downtime, ..Waivers::default() };
-    let options = StageOptions { waivers, ..StageOptions::default() };
+    let options =
+        StageOptions { waivers, actor: Some(record.requester.clone()), ..StageOptions::default() };
     let trigger = Trigger::Requested(Request::Spec(edit));
     let change = change::stage_leased(context, &record.id, trigger, &options, Some(lease)).await?;
     let header = &change.environment.header;

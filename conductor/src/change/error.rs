@@ -118,6 +118,15 @@ pub enum ChangeError {
     InvalidTemplate { role: RoleName, folder: String, cause: TemplateError },
     #[error("for the role `{role}`, {cause}")]
     InvalidUserData { role: RoleName, cause: Box<Error> },
+    #[error("for the role `{role}`, {cause}")]
+    InvalidVariable { role: RoleName, cause: TemplateError },
+    #[error("`{role}` is external, so ancor cannot restart its members")]
+    RestartOfExternal { role: RoleName },
+    #[error(
+        "`{role}` has `user_data`, so ancor cannot log in to restart it. Replace its instances \
+         with `ancor instance replace` or `ancor instance replace_all`"
+    )]
+    RestartOfImmutable { role: RoleName },
     #[error(
         "{unhealthy} fails its check, and this would stop {stopped} as well. Run `ancor \
         environment repair` first, or add --force"

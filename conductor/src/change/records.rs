@@ -11,10 +11,11 @@ use ancor_store::{Lease, Write};
 
 use super::{Change, ChangeError, channel_secrets, pipeline, request};
 use crate::Result;
+use crate::runtime::configurer::AGENT_VERSION;
 use crate::state::environment::{ACTIVE, COMMITTED, PENDING, RUN, TASK, Tombstone};
 use crate::state::record::{FILES, put_files};
 use crate::state::trace::{self, Head};
-use crate::state::{Environment, Revision, history, put, put_only, secrets};
+use crate::state::{Environment, Revision, history, notes, put, put_only, secrets};
 
 /// The store space that a change leases while it claims a part of a site's `capacity`.
 const SITES: &str = "@sites";
@@ -23,8 +24,15 @@ impl Change<'_> {
     /// Stores this change as the environment's active change.
     pub(super) async fn begin(&mut self, lease: &Lease) -> Result<()> {
         let _sites_lease = self.hold_capacity().await?;
+        let is_empty = self.environment.model.instances.is_empty();
         let batch = self.begin_writes().await?;
         self.context.store.write(lease, batch).await?;
+        if is_empty {
+            self.context
+                .notes(&self.environment.name)
+                .set(notes::AGENT_VERSION, &AGENT_VERSION)
+                .await?;
+        }
         tracing::debug!(revision = self.environment.header.revision, "change began");
         Ok(())
     }

@@ -17,7 +17,7 @@ use super::retry::CONTINUES;
 use super::{Change, ChangeError, Retries};
 use crate::event::Event;
 use crate::executor::{self, Controls, Effects, MAX_WITHDRAWAL_DELAY, Outcome, Withdrawal};
-use crate::runtime::{inspector, sites};
+use crate::runtime::{agents, inspector, sites};
 use crate::state::environment::PENDING;
 use crate::state::{Checks, Context, Environment, Redactor, Vault, history, notes, secrets};
 use crate::{Error, Result};
@@ -59,6 +59,30 @@ impl Change<'_> {
         for provider in self.connections.providers.values() {
             provider.respawn().await;
         }
+        let outcome = self.run_to_end(lease, controls).await;
+        if outcome.is_ok() && self.revision.target.purpose != Purpose::Teardown {
+            self.upgrade_agents(controls).await?;
+        }
+        outcome
+    }
+
+    /// This comes last, so that an instance which does not answer delays no step.
+    async fn upgrade_agents(&self, controls: &Controls<'_>) -> Result<()> {
+        let answers = |id: &InstanceId| !self.plan.observed().unreachable.contains(id);
+        let providers = &self.connections.providers;
+        let left = agents::upgrade_all(self.context, &self.environment, providers, answers).await?;
+        if !left.is_empty() {
+            let names = left.join(", ");
+            let text = format!(
+                "The agent could not be upgraded on {names}, so nothing restarts a service there. \
+                 The next change tries again."
+            );
+            progress(controls, &text);
+        }
+        Ok(())
+    }
+
+    async fn run_to_end(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {
         if self.is_accepted {
             self.run_accepted(lease, controls).await
         } else if self.is_no_op() {
@@ -101,6 +125,8 @@ impl Change<'_> {
                 let (environment, plan) = (&mut self.environment, &self.plan);
                 outcome =
                     executor::execute(store, lease, environment, plan, &effects, controls).await?;
+                let logs = std::mem::take(&mut outcome.logs);
+                self.context.notes(&self.environment.name).keep_logs(logs).await?;
             }
             if outcome.is_obsolete && outcome.unhealthy.is_empty() && outcome.has_no_failure() {
                 if controls.is_halted() {

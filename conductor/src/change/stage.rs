@@ -176,8 +176,11 @@ pub(crate) async fn stage_leased<'c>(
     if !is_reviewed {
         plan.add_notes(channel_secrets::review(&environment, &target, restore_secrets)?);
     }
+    // A server that takes a change over acts for whoever started it.
+    let resumed = environment.active.as_ref().filter(|_| intent == Intent::Resume);
+    let actor = options.actor.clone().or_else(|| resumed?.actor.clone());
     let revision =
-        Revision { target, spec_source, site, providers: live.providers, waivers, cause };
+        Revision { target, spec_source, site, providers: live.providers, waivers, cause, actor };
     let is_stored = environment.fresh_pending().is_some_and(|it| {
         it.revision.target.instances == revision.target.instances && it.plan.steps == plan.steps
     });

@@ -5,6 +5,7 @@ use ancor_compiler::plan::{Action, Operation, Plan, StepId};
 use ancor_compiler::system::{Key, Outputs, SystemModel};
 
 use super::schedule::{OutOfTurn, Schedule};
+use crate::state::removed_logs::RemovedLog;
 
 /// `begin` and `end` return the keys of the model's records that they changed.
 #[derive(Clone)]
@@ -18,6 +19,7 @@ pub(crate) enum Found {
     Nothing,
     HostKey(String),
     Outputs(Outputs),
+    Log(RemovedLog),
 }
 
 impl<'a> Core<'a> {

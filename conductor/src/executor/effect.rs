@@ -9,7 +9,7 @@ use ancor_compiler::name::{Digest, InstanceId, RoleName, SiteName};
 use ancor_compiler::plan::{Action, Operation, Reason, Step};
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::{Firewall, Instance, Phase, SystemModel};
-use ancor_compiler::target::Target;
+use ancor_compiler::target::{Purpose, Target};
 use ancor_sites::layout::{Machine, SiteFirewall};
 use ancor_sites::provider::{Provider, Providers};
 use futures_util::FutureExt;
@@ -168,7 +168,6 @@ impl Effects {
         let master = self.masters.get(&instance.placement.site).cloned();
         let mut temporary_replicas =
             environment.active.iter().flat_map(|it| &it.target.temporary_replicas);
-        let published = instance.published.as_ref();
         let mut work = Work {
             provider: self.provider(&instance.placement.site)?,
             master: master.filter(|_| matches!(build.method, Method::Agent { .. })),
@@ -177,7 +176,7 @@ impl Effects {
             firewalls: Vec::new(),
             machine: None,
             data: Value::Null,
-            role_config: published.map(|it| model.role_configs[&it.role_config].clone()),
+            keeps_log: self.target.purpose != Purpose::Teardown,
             failover: None,
             vault: self.vault.clone(),
             redactor: self.redactor.clone(),
@@ -204,6 +203,7 @@ impl Effects {
             Operation::Promote => work.firewalls = [own()].into_iter().chain(peer()).collect(),
             Operation::Release => work.firewalls.extend(peer()),
             Operation::Configure { .. } | Operation::Observe => {
+                self.checker.note_configured(id);
                 work.machine = build.method.is_immutable().then(machine);
                 work.data =
                     emit::instance_data(model, &environment.name, instance).unwrap_or_default();

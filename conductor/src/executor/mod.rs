@@ -386,7 +386,9 @@ impl<'a> Executor<'a> {
                 debug!(seconds = took.as_secs_f64(), "step succeeded");
                 self.journal.log.ended(id, trace::Outcome::Done, None);
                 observer(Event::Succeeded(&step, took));
-                return self.journal.end(id, Ok(found));
+                let Found::Log(log) = found else { return self.journal.end(id, Ok(found)) };
+                self.outcome.add_log(log);
+                return self.journal.end(id, Ok(Found::Nothing));
             }
             Err(error) => self.effects.redactor.error(error),
         };

@@ -1,10 +1,13 @@
 //! How far a plan got, and what stopped it.
 
+use std::collections::VecDeque;
+
 use ancor_compiler::plan::StepId;
 use ancor_compiler::system::Instance;
 
 use crate::event::{StepFailure, StepLabel};
 use crate::state::health::{Check, Checks};
+use crate::state::removed_logs::{KEPT_LOGS, RemovedLog};
 
 #[derive(Clone, Default)]
 pub(crate) struct Outcome {
@@ -17,9 +20,18 @@ pub(crate) struct Outcome {
     pub unhealthy: Checks,
     /// A report for each unhealthy instance that has held up the change.
     failed_checks: Vec<StepFailure>,
+    /// The logs of the instances that were removed last.
+    pub logs: VecDeque<RemovedLog>,
 }
 
 impl Outcome {
+    pub fn add_log(&mut self, log: RemovedLog) {
+        if self.logs.len() == KEPT_LOGS {
+            self.logs.pop_front();
+        }
+        self.logs.push_back(log);
+    }
+
     /// Records a failed check made before or after `step`. `when` ends the failure's message.
     pub fn add_unhealthy(
         &mut self,

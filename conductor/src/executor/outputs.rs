@@ -17,12 +17,12 @@ use crate::state::vault::Vault;
 /// `work` belongs to the instance that wrote the outputs.
 pub(super) fn seal(written: Data, work: &Work) -> Result<Outputs> {
     let Work { vault, redactor, lifecycle, .. } = work;
-    let (role, role_config) = (&lifecycle.instance.placement.role, work.role_config.as_deref());
-    let own = role_config.map_or(role, |it| it.name_for(role));
+    let (role, role_config) = (&lifecycle.instance.placement.role, &lifecycle.role_config);
+    let own = role_config.name_for(role);
     let mut outputs = Outputs::new();
     for (key, mut value) in written {
         let (text, mut secrets) = (value.to_string(), BTreeSet::new());
-        for (exporter, channels) in role_config.iter().flat_map(|it| &it.secrets) {
+        for (exporter, channels) in &role_config.secrets {
             for (channel, Secrets { owner, names }) in channels {
                 let opened =
                     names.iter().map(|it| vault.open(&Secrets::reference(owner, channel, it)));

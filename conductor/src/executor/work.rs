@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_compiler::blueprint::RoleConfig;
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::emit;
 use ancor_compiler::plan::Operation;
 use ancor_compiler::requirement::Method;
+use ancor_compiler::system::Instance;
 use ancor_sites::layout::{Machine, SiteFirewall};
 use ancor_sites::provider::Provider;
 use serde_json::Value;
@@ -19,12 +19,14 @@ use crate::runtime::configurer::{Failover, Lifecycle};
 use crate::runtime::master::MasterConnection;
 use crate::state::health::{Check, Verdict};
 use crate::state::redactor::Redactor;
+use crate::state::removed_logs::{KEPT_BYTES, RemovedLog};
 use crate::state::vault::Vault;
 use crate::{Error, Result};
 
 /// How long a failover waits for a failed master to hand over its last writes.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(15);
 
+const LOG_TIMEOUT: Duration = Duration::from_secs(5);
 const OBSERVER_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Work {
@@ -37,14 +39,14 @@ pub(super) struct Work {
     /// Set only for a step that creates or boots the machine.
     pub machine: Option<Machine>,
     pub data: Value,
-    /// The role configuration of the instance's published data.
-    pub role_config: Option<Arc<RoleConfig>>,
     pub failover: Option<Failover>,
     pub vault: Vault,
     pub redactor: Redactor,
     pub force: bool,
     /// A temporary replica is marked as leaving, but it must come up like a permanent instance.
     pub is_temporary_replica: bool,
+    /// False if the environment is being removed, and its store of logs with it.
+    pub keeps_log: bool,
 }
 
 impl Work {
@@ -53,6 +55,9 @@ impl Work {
         if let Method::UserData { template } = &self.lifecycle.build.method {
             return self.perform_immutable(&operation, template).await.map(|()| Found::Nothing);
         }
+        let is_removal =
+            matches!(operation, Operation::Fence | Operation::Detach | Operation::Destroy);
+        let log = if is_removal && self.keeps_log { self.read_log().await } else { None };
         self.perform(&operation).await?;
         let host_key = || self.provider.host_key(&instance.placement);
         match operation {
@@ -60,8 +65,16 @@ impl Work {
             Operation::Ready { .. } if !instance.leaving => {
                 outputs::seal(self.lifecycle.outputs().await?, &self).map(Found::Outputs)
             }
-            _ => Ok(Found::Nothing),
+            _ => Ok(log.map_or(Found::Nothing, Found::Log)),
         }
+    }
+
+    /// An instance that does not answer at once loses its log, so that its removal is not delayed.
+    async fn read_log(&self) -> Option<RemovedLog> {
+        let Instance { placement, is_detached, .. } = &self.lifecycle.instance;
+        let read = (!is_detached).then(|| self.lifecycle.log_end(KEPT_BYTES))?;
+        let text = tokio::time::timeout(LOG_TIMEOUT, read).await.ok()?.ok()?;
+        Some(RemovedLog { instance: placement.name.clone(), text: self.redactor.text(&text) })
     }
 
     async fn set_firewall(&self) -> Result<()> {
@@ -112,7 +125,11 @@ impl Work {
             Operation::Configure { .. } => self.configure().await,
             Operation::Migrate => lifecycle.migrate().await,
             Operation::Observe => return self.observe().await,
-            Operation::Start => lifecycle.start().await,
+            Operation::Start => {
+                let limits = lifecycle.role_config.service.limits;
+                provider.set_limits(placement, &lifecycle.build, limits).await?;
+                lifecycle.start().await
+            }
             Operation::Ready { watch } => lifecycle.await_ready(*watch).await,
             Operation::Expose { address } => {
                 provider.expose(placement, *address).await.map_err(Error::from)
@@ -207,7 +224,7 @@ impl Work {
             let master = master.map_err(|cause| Error::Site(cause.into()))?;
             master.set_up_agent(&**transport, &instance.placement.name).await?;
         }
-        self.lifecycle.configure(&self.files, &self.vault.reveal(self.data.clone())?).await
+        self.lifecycle.configure(&self.files, &self.data, &self.vault).await
     }
 
     async fn revoke_certificate(&self) -> Result<()> {

@@ -8,6 +8,7 @@ mod history;
 mod inventory;
 mod lookup;
 mod read_model;
+mod restarts;
 mod rows;
 mod status;
 mod supervision;
@@ -27,6 +28,7 @@ pub use read_model::{
     ReadModel, Subject, instance_row, list_instances, list_tasks, load_read_model,
     load_read_models, show_environment, unreadable_environments,
 };
+pub use restarts::refresh_restarts;
 pub use rows::{
     EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, VolumeRow,
 };

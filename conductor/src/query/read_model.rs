@@ -272,6 +272,7 @@ impl ReadModel {
         let placement = instance.placement.clone();
         let facts = InstanceFacts {
             health: Health::of(instance, known.health.get(&placement.id).copied()),
+            restarts: known.restarts.get(&placement.id).copied(),
             report: known.reports.get(&placement.id).cloned(),
             id: placement.id,
             name: placement.name,

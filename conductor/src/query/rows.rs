@@ -106,6 +106,8 @@ pub struct InstanceFacts {
     pub planned_stage: Stage,
     /// The health at the supervisor's last check, if that check is recent.
     pub health: Health,
+    /// How many times the service has exited and been restarted. Null if that is not known.
+    pub restarts: Option<u32>,
     pub version: Option<String>,
     pub exports: BTreeMap<ChannelName, Ports>,
     /// The name of each of the instance's volumes, by key.

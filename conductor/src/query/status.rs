@@ -23,6 +23,9 @@ pub struct StatusRow {
     pub verdict: Option<Verdict>,
     pub detail: String,
     pub metrics: BTreeMap<String, f64>,
+    /// How many times the service has exited and been restarted. Null if the instance was not
+    /// checked.
+    pub restarts: Option<u32>,
 }
 
 /// Runs the ready checks now.
@@ -38,7 +41,8 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
     let rows = instances.filter(|it| !it.placement.site.is_external()).map(|it| {
         let check = checks.remove(&it.placement.id);
         let verdict = check.as_ref().map(|it| it.verdict);
-        let (detail, metrics) = check.map(|it| (it.detail, it.metrics)).unwrap_or_default();
+        let (detail, metrics, exits) =
+            check.map(|it| (it.detail, it.metrics, it.exits)).unwrap_or_default();
         let detail = match (&it.failure, verdict) {
             (Some(failure), Some(Verdict::Healthy)) => {
                 format!("it passes its check, but has not rejoined since it failed: {failure}")
@@ -48,9 +52,22 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
             (None, None) => it.error.clone().unwrap_or("it has not started".into()),
             _ => detail,
         };
+        let detail = match exits.as_ref().map(|it| &it.reason).filter(|it| !it.is_empty()) {
+            Some(reason) if detail.is_empty() => format!("its last run {reason}"),
+            Some(reason) => format!("{detail}; its last run {reason}"),
+            None => detail,
+        };
         let (name, role) = (it.placement.name.clone(), it.placement.role.clone());
         let health = Health::of(it, verdict.map(Verdict::health));
-        StatusRow { name, role, health, verdict, detail, metrics }
+        StatusRow {
+            name,
+            role,
+            health,
+            verdict,
+            detail,
+            metrics,
+            restarts: exits.map(|it| it.restarts),
+        }
     });
     Ok(rows.collect())
 }
@@ -60,17 +77,22 @@ pub(super) struct LastKnown {
     pub reports: HashMap<InstanceId, Report>,
     /// Empty if the supervisor's last round is too old.
     pub health: HashMap<InstanceId, Health>,
+    /// Has the same instances as `health`.
+    pub restarts: HashMap<InstanceId, u32>,
 }
 
 impl LastKnown {
     pub async fn load(context: &Context, name: &str) -> Result<Self> {
         let notes = context.notes(name);
         let (reports, mut health) = (notes.by_instance(notes::REPORT).await?, HashMap::new());
+        let mut restarts = HashMap::new();
         if is_recent(context, notes.get(health::CHECKED).await?) {
             let spans = notes.spans().await?.into_iter();
             health.extend(spans.filter_map(|(id, spans)| Some((id, spans.last()?.health))));
+            restarts.extend(health.keys().map(|id| (id.clone(), 0)));
+            restarts.extend(notes.restarts().await?);
         }
-        Ok(Self { reports, health })
+        Ok(Self { reports, health, restarts })
     }
 }
 

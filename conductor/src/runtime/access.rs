@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use ancor_compiler::system::Phase;
+use ancor_sites::transport::Streams;
 use async_trait::async_trait;
+use tokio::io::AsyncWriteExt;
 use tokio::sync::Mutex;
 
 use super::configurer::Lifecycle;
@@ -33,18 +35,59 @@ pub async fn connect(context: &Context, environment: &str, name: &str) -> Result
     Ok(Lifecycle::new(&*provider, &environment.model, instance))
 }
 
-/// Like [`connect`], but fails if the secrets in the instance's log could not be redacted.
-pub async fn connect_for_log(
-    context: &Context,
-    environment: &str,
-    name: &str,
-) -> Result<Lifecycle> {
-    let lifecycle = connect(context, environment, name).await?;
-    secrets_of(context, environment).redactor().await.map(|_| lifecycle)
+/// The log of an instance.
+pub enum Log {
+    Live {
+        lifecycle: Box<Lifecycle>,
+        environment: String,
+    },
+    /// What the store has kept of a removed instance's log.
+    Removed(String),
+}
+
+/// Fails if the secrets in the log could not be redacted.
+pub async fn open_log(context: &Context, environment: &str, name: &str) -> Result<Log> {
+    match connect(context, environment, name).await {
+        Ok(lifecycle) => {
+            secrets_of(context, environment).redactor().await?;
+            Ok(Log::Live { lifecycle: lifecycle.into(), environment: environment.into() })
+        }
+        Err(error @ Error::NotFound { kind: "instance", .. }) => {
+            removed_log(context, environment, name).await?.ok_or(error)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+pub async fn removed_log(context: &Context, environment: &str, name: &str) -> Result<Option<Log>> {
+    Ok(context.notes(environment).removed_log(name).await?.map(Log::Removed))
+}
+
+impl Log {
+    /// Streams the log: all of it, or the last `lines`.
+    pub async fn print(
+        &self,
+        context: &Context,
+        lines: Option<usize>,
+        follow: bool,
+        streams: Streams<'_>,
+    ) -> Result<i32> {
+        match self {
+            Self::Live { lifecycle, environment } => {
+                lifecycle.log(lines, follow, &secrets_of(context, environment), streams).await
+            }
+            Self::Removed(text) => {
+                let all: Vec<_> = text.split_inclusive('\n').collect();
+                let last = all[lines.map_or(0, |it| all.len().saturating_sub(it))..].concat();
+                let written = streams.output.write_all(last.as_bytes()).await;
+                written.map(|()| 0).map_err(Error::io("write to", "the output"))
+            }
+        }
+    }
 }
 
 /// The secrets of an environment, which may change while one of its logs is followed.
-pub struct EnvironmentSecrets<'a> {
+struct EnvironmentSecrets<'a> {
     context: &'a Context,
     name: String,
     /// The last redactor, with the snapshot that it was built from.
@@ -70,6 +113,6 @@ impl KnownSecrets for EnvironmentSecrets<'_> {
     }
 }
 
-pub fn secrets_of<'c>(context: &'c Context, environment: &str) -> EnvironmentSecrets<'c> {
+fn secrets_of<'c>(context: &'c Context, environment: &str) -> EnvironmentSecrets<'c> {
     EnvironmentSecrets { context, name: environment.into(), known: Mutex::default() }
 }

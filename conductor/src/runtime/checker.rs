@@ -1,8 +1,10 @@
 //! Runs the health checks of a change: at planning time, before a step, and at the end.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use ancor_compiler::name::InstanceId;
 use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_sites::provider::Providers;
 use futures_util::FutureExt;
@@ -32,13 +34,33 @@ struct Shared {
     timeout: Duration,
     first_tries: Semaphore,
     later_tries: Semaphore,
+    /// The instances that this change has configured.
+    configured: Mutex<HashSet<InstanceId>>,
 }
 
 impl Checker {
     pub fn new(providers: Providers, redactor: Redactor, timeout: Duration) -> Self {
         let first_tries = Semaphore::new(MAX_CONCURRENT);
         let later_tries = Semaphore::new(MAX_CONCURRENT_RETRIES);
-        Self(Arc::new(Shared { providers, redactor, timeout, first_tries, later_tries }))
+        let configured = Mutex::default();
+        Self(Arc::new(Shared {
+            providers,
+            redactor,
+            timeout,
+            first_tries,
+            later_tries,
+            configured,
+        }))
+    }
+
+    /// From now on, the instance fails its checks if its service has exited since it was configured.
+    /// The agent's restart would otherwise hide that new code or data crashes the service.
+    pub fn note_configured(&self, id: &InstanceId) {
+        self.configured().insert(id.clone());
+    }
+
+    fn configured(&self) -> MutexGuard<'_, HashSet<InstanceId>> {
+        self.0.configured.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub async fn check_all<'a>(
@@ -73,7 +95,7 @@ impl Checker {
         }
         let tries = if instance.phase == Phase::Ready { tries } else { 1 };
         let lifecycle = Lifecycle::new(&**provider, model, instance);
-        let shared = self.0.clone();
+        let (shared, was_configured) = (self.0.clone(), self.configured().contains(&placement.id));
         async move {
             let (mut tried, mut unanswered) = (0, 0);
             loop {
@@ -85,6 +107,14 @@ impl Checker {
                 let slot = slots.acquire().await;
                 let check = lifecycle.check(timeout, false, &shared.redactor).await;
                 drop(slot);
+                if let Some(exits) =
+                    check.exits.as_ref().filter(|it| it.has_crashed && was_configured)
+                {
+                    return Check::new(
+                        Verdict::Exited,
+                        format!("the `run` command has exited: it {}", exits.reason),
+                    );
+                }
                 // An unanswered check takes the whole timeout, so it is retried only once.
                 unanswered += u32::from(check.verdict == Verdict::Unreachable);
                 let is_certain = check.verdict == Verdict::Healthy || check.verdict.is_dead();

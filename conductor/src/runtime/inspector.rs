@@ -59,6 +59,11 @@ pub(crate) fn is_checkable(instance: &Instance, is_busy: bool) -> bool {
 }
 
 impl Inspector {
+    /// The sites that the last inspection connected to, and that answered.
+    pub fn providers(&self) -> &Providers {
+        &self.providers
+    }
+
     pub async fn inspect(
         &mut self,
         context: &Context,

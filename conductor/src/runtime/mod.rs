@@ -1,9 +1,11 @@
 //! Connects to sites and running instances, configures the instances and checks their health.
 
 pub mod access;
+pub mod agents;
 pub mod checker;
 pub mod configurer;
 mod error;
 pub mod inspector;
 pub mod master;
+pub mod revival;
 pub mod sites;

@@ -71,7 +71,7 @@ pub(crate) fn connect_master(context: &Context, site: &SiteName) -> Result<Maste
 
 /// Connects to a site, unless its instances are on another machine that has a site of the same
 /// name. A change from here would leave the real instances running and create duplicates.
-pub(super) async fn connect_if_present(
+pub(crate) async fn connect_if_present(
     context: &Context,
     environment: &Environment,
     site: &SiteName,

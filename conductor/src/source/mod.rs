@@ -119,7 +119,10 @@ impl SpecFile {
         let playbooks = arml::paths_under(&self.source, "playbook").into_iter();
         let playbooks =
             playbooks.filter_map(|name| Some(self.origin.playbook(&name)?.map(|it| (name, it))));
-        folders.chain(playbooks).collect()
+        let env_files = arml::paths_under(&self.source, "env_file")
+            .into_iter()
+            .filter_map(|name| self.origin.env_file(&name).ok().map(|it| Ok((name, it))));
+        folders.chain(playbooks).chain(env_files).collect()
     }
 
     pub(crate) fn parameters(&self) -> BTreeSet<String> {
@@ -143,6 +146,20 @@ impl Origin {
                 folder.join(name).is_file().then(|| folder::read(&root, Links::Followed, &wanted))
             }
             Origin::Posted(folders) => folders.get(name).cloned().map(Ok),
+        }
+    }
+
+    /// An `env_file` is sent with a spec as a folder of the same name, which has only that file.
+    fn env_file(&self, name: &str) -> Result<Bundle, String> {
+        match self {
+            Origin::Disk(folder) => {
+                let bytes = read_bounded(&folder.join(name)).map_err(|it| it.to_string())?;
+                let file = bundle::File { bytes: bytes.into(), ..bundle::File::new("") };
+                Ok(Bundle::from_iter([(resolve::ENV_FILE, file)]))
+            }
+            Origin::Posted(folders) => {
+                folders.get(name).cloned().ok_or("no such file came with the spec".into())
+            }
         }
     }
 
@@ -196,8 +213,15 @@ impl CheckedFile<'_> {
             (name.to_owned(), files.map_err(|error| error.to_string()))
         };
         let playbooks = resolve::playbooks(&self.spec).into_iter().map(read).collect();
-        let sources =
-            Sources { folders, playbooks, modules, trusts_classes: module_path.is_none() };
+        let read = |name: &str| (name.to_owned(), self.origin.env_file(name));
+        let env_files = resolve::env_files(&self.spec).into_iter().map(read).collect();
+        let sources = Sources {
+            folders,
+            playbooks,
+            env_files,
+            modules,
+            trusts_classes: module_path.is_none(),
+        };
         resolve::resolve(&self.spec, &sources, context).map_err(Error::Invalid)
     }
 
@@ -241,10 +265,14 @@ pub(crate) fn filtered(bundle: &Bundle, keep: impl Fn(&str) -> bool) -> Bundle {
     bundle.iter().filter(|(path, _)| keep(path)).map(|(path, file)| (path, file.clone())).collect()
 }
 
-/// Reads at most one byte past the size limit, which is enough to refuse a large file.
 pub fn read_source(path: &Path) -> Result<Source> {
+    Ok(yaml::decode(&path.to_string_lossy(), &read_bounded(path)?)?)
+}
+
+/// Reads at most one byte past the size limit, which is enough to refuse a large file.
+fn read_bounded(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = |file: File| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes);
     File::open(path).and_then(read).map_err(Error::io("read", path))?;
-    Ok(yaml::decode(&path.to_string_lossy(), &bytes)?)
+    Ok(bytes)
 }

@@ -132,6 +132,9 @@ pub struct Revision {
     /// The supervisor's reason, if the supervisor started the change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<String>,
+    /// The user, or the name of the token, that started the change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub actor: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -295,8 +298,8 @@ impl Environment {
         let revisions = self.revisions().chain(self.pending.iter().map(|it| &it.revision));
         let values = revisions.filter_map(|it| Some(&it.spec_source.as_ref()?.values));
         let data = values.chain(self.header.tombstone.iter().map(|it| &it.values));
-        let data = data.chain(self.model.role_configs.values().map(|it| &it.data));
-        let references = data.flat_map(Data::values).flat_map(secret::references);
+        let given = self.model.role_configs.values().flat_map(|it| it.secret_parameters());
+        let references = data.flat_map(Data::values).flat_map(secret::references).chain(given);
         let inline = references.filter(|it| it.starts_with(SEALED));
         self.secrets.values().map(String::as_str).chain(inline)
     }

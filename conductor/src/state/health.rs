@@ -14,6 +14,7 @@ use crate::Result;
 
 pub(crate) const SPANS: &str = "checks";
 pub(crate) const CHECKED: &str = "checked";
+pub(crate) const RESTARTS: &str = "restarts";
 pub(crate) const SAMPLES: &str = "samples";
 
 const KEPT_SPANS: usize = 20;
@@ -25,6 +26,18 @@ pub struct Check {
     pub verdict: Verdict,
     pub detail: String,
     pub metrics: BTreeMap<String, f64>,
+    /// `None` if the check did not reach the instance.
+    pub exits: Option<Exits>,
+}
+
+/// What the agent knows about the times that the service has exited by itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Exits {
+    pub restarts: u32,
+    /// Whether the service has exited since a change last configured or started it.
+    pub has_crashed: bool,
+    /// Why it last exited, as in `was ended by SIGKILL`. Empty if it never has.
+    pub reason: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -33,7 +46,7 @@ pub enum Verdict {
     Healthy,
     /// The `ready` check fails.
     Failing,
-    /// The process that `run` started has exited.
+    /// The process that `run` started has exited, or is in a crash loop.
     Exited,
     /// The instance's machine has stopped, and can be started.
     Stopped,
@@ -71,7 +84,7 @@ pub struct Sample {
 
 impl Check {
     pub fn new(verdict: Verdict, detail: impl ToString) -> Self {
-        Self { verdict, detail: detail.to_string(), metrics: BTreeMap::new() }
+        Self { verdict, detail: detail.to_string(), metrics: BTreeMap::new(), exits: None }
     }
 }
 
@@ -103,11 +116,21 @@ impl Notes<'_> {
         self.by_instance(SPANS).await
     }
 
-    /// An instance's record is written only when its verdict changes.
+    /// Returns the number of restarts of each instance that has had any.
+    pub async fn restarts(&self) -> Result<HashMap<InstanceId, u32>> {
+        self.by_instance(RESTARTS).await
+    }
+
+    /// An instance's records are written only when its verdict or its number of restarts changes.
     pub async fn write_checks(&self, checks: &Checks, now: Timestamp) -> Result<Vec<Write>> {
         let mut known = self.spans().await?;
-        let mut batch = vec![put_only(CHECKED, &now)?];
-        for (id, &Check { verdict, ref detail, .. }) in checks {
+        let (mut batch, counts) = (vec![put_only(CHECKED, &now)?], self.restarts().await?);
+        for (id, &Check { verdict, ref detail, ref exits, .. }) in checks {
+            if let Some(it) =
+                exits.as_ref().filter(|it| it.restarts != *counts.get(id).unwrap_or(&0))
+            {
+                batch.push(put(RESTARTS, id.to_string(), Some(&it.restarts))?);
+            }
             let spans = known.entry(id.clone()).or_default();
             if spans.last().is_none_or(|last| last.verdict != verdict) {
                 let (health, detail) = (verdict.health(), detail.clone());

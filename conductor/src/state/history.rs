@@ -39,6 +39,10 @@ pub struct Entry {
     /// The supervisor's reason, if the supervisor started the change.
     #[serde(default)]
     pub cause: Option<String>,
+    /// Who started the change: a user, the name of a token, or `supervisor`. ancor 0.1.0 did not
+    /// record this.
+    #[serde(default)]
+    pub actor: Option<String>,
 }
 
 /// A spec is stored once for all the entries that share it.
@@ -99,6 +103,7 @@ pub(crate) fn append(
         reconfigured,
         removed,
         cause: revision.cause.clone(),
+        actor: revision.actor.clone(),
     };
     let key = |entry: &Entry| format!("{:020}", entry.revision);
     let mut batch = vec![put(ENTRY, key(&entry), Some(&entry))?];
@@ -184,6 +189,7 @@ mod tests {
                 providers: Default::default(),
                 waivers: Default::default(),
                 cause: None,
+                actor: None,
             };
             let batch = append(&mut entries, number, &revision, [0; 3]).unwrap();
             deleted_specs +=

@@ -3,7 +3,7 @@
 use super::environment::{self, TASK};
 use super::notes::{self, DECISION, SUPERVISION_SETTINGS, SUPERVISOR_RECORD};
 use super::record::FILES;
-use super::{Context, StateError, catalogue, health, history, trace};
+use super::{Context, StateError, catalogue, health, history, removed_logs, trace};
 use crate::Result;
 
 pub(crate) const OUTBOX: &str = "@outbox";
@@ -22,6 +22,9 @@ const NOTE_KINDS: &[&str] = &[
     health::SPANS,
     health::CHECKED,
     health::SAMPLES,
+    health::RESTARTS,
+    notes::AGENT_VERSION,
+    removed_logs::KIND,
     SUPERVISION_SETTINGS,
     SUPERVISOR_RECORD,
     DECISION,

@@ -15,6 +15,7 @@ pub mod notes;
 pub mod plan_file;
 pub(crate) mod record;
 pub mod redactor;
+pub(crate) mod removed_logs;
 pub(crate) mod secrets;
 pub mod sessions;
 pub mod snapshot;

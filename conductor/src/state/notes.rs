@@ -22,6 +22,8 @@ pub(crate) const HALT: &str = "halt";
 pub(crate) const WITHDRAW: &str = "withdraw";
 /// Holds the revision that a withdrawal will create, while the supervisor runs the withdrawal.
 pub(crate) const WITHDRAWING: &str = "withdrawing";
+/// Holds a version that the agent of every instance is known to have reached.
+pub(crate) const AGENT_VERSION: &str = "agent";
 pub(crate) const SUPERVISION_SETTINGS: &str = "terms";
 pub(crate) const SUPERVISOR_RECORD: &str = "diary";
 pub(crate) const DECISION: &str = "decision";
@@ -122,11 +124,12 @@ impl Notes<'_> {
         }
         let Some(model) = model else { return self.write(vec![Write::DeleteAll]).await };
         let mut batch = Vec::from([HALT, WITHDRAW, WITHDRAWING].map(Write::DeleteKind));
-        for kind in [REPORT, health::SPANS] {
+        for kind in [REPORT, health::SPANS, health::RESTARTS] {
             let keys = self.store.keys(&self.space, kind).await?.into_iter();
             let gone = keys.filter(|id| !model.instances.contains_key(id.as_str()));
             batch.extend(gone.map(|key| Write::Delete { kind, key }));
         }
+        batch.extend(self.expired_logs().await?);
         self.write(batch).await
     }
 }

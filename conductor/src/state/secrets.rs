@@ -81,8 +81,8 @@ pub async fn vault_for(
     is_dry_run: bool,
     force: bool,
 ) -> Result<Vault> {
-    let data = blueprint.roles.values().flat_map(|it| it.role_config.data.values());
-    let sealed: BTreeSet<_> = data.flat_map(secret::references).collect();
+    let sealed: BTreeSet<_> =
+        blueprint.roles.values().flat_map(|it| it.role_config.secret_parameters()).collect();
     let has_channel_secrets = blueprint.roles.values().any(|it| !it.role_config.secrets.is_empty());
     if sealed.is_empty() && (is_dry_run || !has_channel_secrets) {
         return match open_vault(context, environment) {

@@ -48,6 +48,12 @@ impl Vault {
         self.key()?.open(&self.environment, sealed)
     }
 
+    /// Replaces every marker in `value` with its secret.
+    pub(crate) fn open_all(&self, mut value: Value) -> Result<Value> {
+        secret::replace(&mut value, &mut |reference| self.open(reference))?;
+        Ok(value)
+    }
+
     /// Decrypts the secrets in an instance's data, and lists their paths in `ancor.secret_paths`.
     pub fn reveal(&self, mut data: Value) -> Result<Value> {
         let paths = secret::replace(&mut data, &mut |reference| self.open(reference))?;

@@ -149,7 +149,7 @@ impl<'a> StatelessSpec<'a> {
 
     fn revision(&self, target: Target, waivers: Waivers) -> Revision {
         let (spec_source, providers) = (Some(self.spec_source()), BTreeMap::new());
-        Revision { target, spec_source, site: None, providers, waivers, cause: None }
+        Revision { target, spec_source, site: None, providers, waivers, cause: None, actor: None }
     }
 
     /// Returns an environment in which this spec is committed, and that environment's target.

@@ -8,11 +8,12 @@ use ancor_compiler::system::SystemModel;
 use ancor_store::Write;
 use jiff::Timestamp;
 
-use crate::change::{self, Change, StagedWithdrawal, Trigger};
+use crate::change::{self, Change, StageOptions, StagedWithdrawal, Trigger};
 use crate::reconcile::{self, ChangeStatus, Decision, Mode, Outcome, RoundInput, SupervisorRecord};
+use crate::runtime::agents;
 use crate::runtime::inspector::{Inspection, Inspector, is_checkable};
 use crate::state::health::{self, Sample};
-use crate::state::{Checks, Context, kinds, notes, put, snapshot};
+use crate::state::{Checks, Context, Verdict, kinds, notes, put, snapshot};
 use crate::{Error, Result, notify, query};
 
 /// Limits the size of the single record that holds a round's samples.
@@ -76,6 +77,9 @@ impl<'a> Supervisor<'a> {
             self.inspector.inspect(context, before, was_busy, is_drift_check_due).await;
         if is_drift_check_due && !was_busy {
             self.drift_checked_at = Some(began);
+            let answers =
+                |id: &_| checks.get(id).is_none_or(|it| it.verdict != Verdict::Unreachable);
+            agents::upgrade_all(context, before, self.inspector.providers(), answers).await?;
         }
 
         let second = query::load_read_model(context, &self.name).await?;
@@ -125,7 +129,13 @@ impl<'a> Supervisor<'a> {
                     staged.map(|it| Some(StagedWork::Withdrawal(it.into())))
                 }
                 _ => {
-                    let (trigger, options) = (Trigger::FromSupervisor(&intent), Default::default());
+                    let (trigger, options) = (
+                        Trigger::FromSupervisor(&intent),
+                        StageOptions {
+                            actor: Some("supervisor".into()),
+                            ..StageOptions::default()
+                        },
+                    );
                     let staged = change::stage_trigger(context, &self.name, trigger, &options);
                     Box::pin(staged).await.map(|it| Some(StagedWork::Change(it.into())))
                 }

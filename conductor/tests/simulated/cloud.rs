@@ -358,11 +358,14 @@ impl Transport for Console {
         "/ancor"
     }
 
-    /// Simulates the agent script. The command's third argument is the agent's verb.
+    /// Simulates the agent script. A health check uses its verb `exec`.
     async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32> {
         const FAILED: i32 = 11;
         const NOT_RUNNING: i32 = 13;
-        let verb = command.arguments[2].as_str();
+        let verb = match (command.arguments[2].as_str(), command.hook) {
+            ("exec", _) | (_, None) => command.arguments[2].as_str(),
+            (_, Some(hook)) => hook,
+        };
         let (works, poison) = {
             let state = &mut *self.0.state();
             match verb {

@@ -66,6 +66,9 @@ pub struct Filter {
     pub role: Option<String>,
     /// Set this to `depends_on` to omit that field, whose size is importers times members.
     pub without: Option<String>,
+    /// Ask the instances for their `restarts`, for up to 3 seconds. By default, the count is that
+    /// of the supervisor's last check.
+    pub refresh: Option<bool>,
 }
 
 pub struct ListInstances;
@@ -107,7 +110,11 @@ impl Filter {
         let mut all = Vec::new();
         for read_model in caller.read_models(environment.as_deref()).await? {
             let read_model = Rc::new(read_model);
-            let rows = query::list_instances(&caller.context, &read_model, role.as_deref()).await?;
+            let mut rows =
+                query::list_instances(&caller.context, &read_model, role.as_deref()).await?;
+            if self.refresh == Some(true) {
+                query::refresh_restarts(&caller.context, &read_model, &mut rows).await;
+            }
             all.extend(rows.into_iter().map(|row| (row, read_model.clone())));
         }
         Ok(all)

@@ -76,6 +76,7 @@ impl Backend {
         let options = run.plan.stage_options();
         match self {
             Self::Local(caller) => {
+                let options = StageOptions { actor: Some(caller.grant.name.clone()), ..options };
                 let change =
                     Box::pin(change::stage(&caller.context, name, request, &options)).await?;
                 Ok((Planned::for_terminal(&change, false)?, Staged::Local(change.into())))

@@ -5,7 +5,7 @@ use ancor_conductor::{Error, Result};
 use ancor_sites::transport::Streams;
 use futures_util::{StreamExt, stream};
 use reqwest::{Method, header};
-use tokio::io::{AsyncWrite, AsyncWriteExt, stdin};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
 
 use super::Backend;
@@ -22,9 +22,8 @@ impl Backend {
     ) -> Result<i32> {
         match self {
             Self::Local(caller) => {
-                let lifecycle = access::connect_for_log(&caller.context, name, instance).await?;
-                let secrets = access::secrets_of(&caller.context, name);
-                lifecycle.log(lines, follow, &secrets, streams).await
+                let log = access::open_log(&caller.context, name, instance).await?;
+                log.print(&caller.context, lines, follow, streams).await
             }
             Self::Remote(client) => {
                 let request = client
@@ -41,24 +40,25 @@ impl Backend {
         }
     }
 
-    /// The command reads the standard input of this process.
     pub async fn exec(
         &self,
         name: &str,
         instance: &str,
-        command: &[String],
+        exec: &Exec,
+        mut input: impl AsyncRead + Send + Unpin + 'static,
         streams: Streams<'_>,
     ) -> Result<i32> {
         match self {
             Self::Local(caller) => {
-                let command: Vec<_> = command.iter().map(String::as_str).collect();
+                let command: Vec<_> = exec.command.iter().map(String::as_str).collect();
                 let lifecycle = access::connect(&caller.context, name, instance).await?;
                 let Streams { output, errors, .. } = streams;
-                lifecycle.exec(&command, Streams { input: &mut stdin(), output, errors }).await
+                let streams = Streams { input: &mut input, output, errors };
+                lifecycle.exec(&command, exec.terminal.as_ref(), streams).await
             }
             Self::Remote(client) => {
-                let head = serde_json::json!(Exec { command: command.into() }).to_string();
-                let body = stream::iter([Ok(head.into())]).chain(ReaderStream::new(stdin()));
+                let head = serde_json::json!(exec).to_string();
+                let body = stream::iter([Ok(head.into())]).chain(ReaderStream::new(input));
                 let request = client
                     .post(&["instances", instance, "exec"])?
                     .query(&[("environment", name)])

@@ -112,7 +112,7 @@ json!({ "command": format!("{name} {arguments}"), "does": does })
         let streams =
             Streams { input: &mut tokio::io::empty(), output: &mut printed, errors: &mut errors };
         let status = match line {
-            Some(line) => lifecycle.exec(&["sh", "-c", line], streams).await?,
+            Some(line) => lifecycle.exec(&["sh", "-c", line], None, streams).await?,
             None => lifecycle.log(Some(LOG_LINES), false, redactor, streams).await?,
         };
         let text = String::from_utf8_lossy(&[printed, errors].concat()).into_owned();

@@ -97,11 +97,10 @@ fn text_or_error(outcome: Result<String>) -> Value {
 async fn log(context: &Context, InstanceRow { facts, .. }: &InstanceRow) -> Result<String> {
     let (mut printed, mut errors) = (Vec::new(), Vec::new());
     let reading = async {
-        let lifecycle = access::connect_for_log(context, &facts.environment, &facts.name).await?;
+        let log = access::open_log(context, &facts.environment, &facts.name).await?;
         let streams =
             Streams { input: &mut tokio::io::empty(), output: &mut printed, errors: &mut errors };
-        let secrets = access::secrets_of(context, &facts.environment);
-        lifecycle.log(Some(LOG_LINES), false, &secrets, streams).await
+        log.print(context, Some(LOG_LINES), false, streams).await
     };
     tokio::time::timeout(LOG_TIMEOUT, reading).await.map_err(|_| ServerError::LogTimeout)??;
     Ok(String::from_utf8_lossy(&[printed, errors].concat()).trim_end().into())

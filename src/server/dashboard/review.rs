@@ -45,7 +45,7 @@ pub async fn commit(
     request.fingerprint = Some(form.text("fingerprint").into());
     let is_removal = matches!(request.action, Action::RemoveEnvironment {});
     let name = read_model.name();
-    match runs::start(&server, name.into(), request).await {
+    match runs::start(&server, &caller, name.into(), request).await {
         // A removed environment's page of steps would soon disappear.
         Ok(_) if is_removal => Ok(redirect("/")),
         Ok(it) if it.planned.report.steps.is_empty() => {
@@ -68,7 +68,7 @@ async fn review(
     let request = ChangeRequest { dry_run: true, ..request(server, &read_model, &form).await? };
     let (title, is_spec) = (title(&request.action), matches!(request.action, Action::Apply(_)));
     let is_commit = matches!(request.action, Action::Commit {});
-    let (plan, error) = match runs::start(server, read_model.name().into(), request).await {
+    let (plan, error) = match runs::start(server, caller, read_model.name().into(), request).await {
         Ok(it) => (Some(planned(it.planned)), refusal),
         Err(problem @ Problem { status: 422, .. }) if is_spec => {
             let (detail, found) = (problem.detail.clone(), problem.into_diagnostics());
@@ -127,6 +127,8 @@ async fn request(server: &Server, read_model: &ReadModel, form: &Form) -> Result
         "scale" => Action::Scale { role, count: form.number("count")? },
         "replace_all" => Action::ReplaceAll { role },
         "replace_instance" => Action::ReplaceInstance { name },
+        "restart_instance" => Action::RestartInstance { name },
+        "restart_role" => Action::RestartRole { role },
         "remove_instance" => Action::RemoveInstance { name },
         "rollback" => {
             Action::Rollback { revision: form.number("revision")?, restore_secrets: false }
@@ -147,6 +149,8 @@ fn title(action: &Action) -> String {
         Action::Commit {} | Action::CommitFile { .. } => "Commit".into(),
         Action::Scale { role, count: Some(count) } => format!("Scale {role} to {count}"),
         Action::Scale { role, count: None } => format!("Let {role} follow its min"),
+        Action::RestartInstance { name } => format!("Restart {name}"),
+        Action::RestartRole { role } => format!("Restart {role}"),
         Action::AddInstance { role } => format!("Add to {role}"),
         Action::ReplaceAll { role } => format!("Replace all of {role}"),
         Action::ReplaceInstance { name } => format!("Replace {name}"),

@@ -33,8 +33,14 @@ pub async fn plan(
         return Err(Error::from(ServerError::MayNotStorePlan).into());
     }
     let (dry_run, may_not_read_secrets) = (!store, caller.require(Scope::Hiera).is_err());
-    let options =
-        StageOptions { waivers, dry_run, no_refresh, plan_only: true, may_not_read_secrets };
+    let options = StageOptions {
+        waivers,
+        dry_run,
+        no_refresh,
+        plan_only: true,
+        may_not_read_secrets,
+        actor: None,
+    };
     let planned = offload(&caller.context, async move |context| {
         let change = Action::Apply(apply).stage(context, &name, &options).await?;
         let planned = Planned::of(&change, with_file)?;
@@ -89,7 +95,8 @@ pub async fn change(
         _ => caller.existing(&slug).await?,
     };
     let is_dry = request.dry_run;
-    let runs::Accepted { planned, mut updates } = runs::start(&server, name, request).await?;
+    let runs::Accepted { planned, mut updates } =
+        runs::start(&server, &caller, name, request).await?;
     let accepted = headers.get(header::ACCEPT).and_then(|it| it.to_str().ok());
     Ok(if is_dry {
         Json(planned).into_response()

@@ -26,7 +26,8 @@ pub async fn edit(
     let name = caller.existing(&slug).await?;
     match (edit.commit, edit.protected) {
         (Some(true), None) => {
-            let accepted = runs::start(&server, name, ChangeRequest::of(Action::Commit {})).await?;
+            let accepted =
+                runs::start(&server, &caller, name, ChangeRequest::of(Action::Commit {})).await?;
             Ok((StatusCode::ACCEPTED, Json(accepted.planned)).into_response())
         }
         (None | Some(false), Some(_)) => {
@@ -46,7 +47,7 @@ pub async fn edit(
 pub async fn remove(server: State, caller: Caller, path: Path<Slug>) -> ApiResult<Json<Planned>> {
     let request = ChangeRequest::of(Action::RemoveEnvironment {});
     let runs::Accepted { planned, mut updates } =
-        runs::start(&server, caller.existing(&path.0.slug).await?, request).await?;
+        runs::start(&server, &caller, caller.existing(&path.0.slug).await?, request).await?;
     // An empty environment is removed before the response is sent.
     while planned.report.steps.is_empty() && updates.recv().await.is_some() {}
     Ok(Json(planned))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ancor_compiler::plan::ChangeAction;
 use ancor_conductor::query::Node;
-use ancor_conductor::runtime::access;
+use ancor_conductor::runtime::access::{self, Log};
 use ancor_conductor::{Error, Result, query};
 use axum::extract::Request;
 use axum::response::IntoResponse;
@@ -78,7 +78,8 @@ pub async fn add(
     Json(OfRole { role }): Json<OfRole>,
 ) -> ApiResult<Json<Instance>> {
     let (environment, role) = caller.role(within.environment.as_deref(), &role).await?;
-    let planned = start(&server, &environment, Action::AddInstance { role: role.clone() }).await?;
+    let planned =
+        start(&server, &caller, &environment, Action::AddInstance { role: role.clone() }).await?;
     let changes = planned.report.changes.iter().filter(|it| it.role.as_str() == role);
     let added =
         changes.filter(|it| it.action == ChangeAction::Add).map(|it| &it.instance).next_back();
@@ -105,7 +106,9 @@ pub async fn replace(
         return Err(Problem::malformed(r#"send {"replace": true}"#));
     }
     let (node, id) = find(&caller, target).await?;
-    start(&server, node.environment(), Action::ReplaceInstance { name: id }).await.map(Json)
+    start(&server, &caller, node.environment(), Action::ReplaceInstance { name: id })
+        .await
+        .map(Json)
 }
 
 /// Remove an instance, in the background
@@ -113,7 +116,7 @@ pub async fn replace(
     responses((status = 200, body = Planned)))]
 pub async fn remove(server: State, caller: Caller, target: Target) -> ApiResult<Json<Planned>> {
     let (node, id) = find(&caller, target).await?;
-    start(&server, node.environment(), Action::RemoveInstance { name: id }).await.map(Json)
+    start(&server, &caller, node.environment(), Action::RemoveInstance { name: id }).await.map(Json)
 }
 
 /// Replace every instance of a role, in the background
@@ -131,26 +134,31 @@ pub async fn replace_all(
         return Err(Problem::malformed(r#"send no body, or only {"role": ...}"#));
     }
     let (environment, role) = caller.role(within.environment.as_deref(), &role).await?;
-    start(&server, &environment, Action::ReplaceAll { role }).await.map(Json)
+    start(&server, &caller, &environment, Action::ReplaceAll { role }).await.map(Json)
 }
 
-async fn start(server: &Arc<Server>, environment: &str, action: Action) -> ApiResult<Planned> {
-    Ok(runs::start(server, environment.into(), ChangeRequest::of(action)).await?.planned)
+async fn start(
+    server: &Arc<Server>,
+    caller: &Caller,
+    environment: &str,
+    action: Action,
+) -> ApiResult<Planned> {
+    Ok(runs::start(server, caller, environment.into(), ChangeRequest::of(action)).await?.planned)
 }
 
 /// Read what an instance's hooks and service have printed
+///
+/// The end of a removed instance's log is kept for 7 days. Ask for it by the instance's name.
 #[utoipa::path(get, path = "/v1/instances/{id}/logs", params(Id, Within, Tail),
     responses((status = 200, body = String, content_type = "text/plain")))]
 pub async fn logs(caller: Caller, target: Target, Query(tail): Query<Tail>) -> ApiResult {
-    let (node, id) = find(&caller, target).await?;
-    let lifecycle = access::connect_for_log(&caller.context, node.environment(), &id).await?;
+    let log = open_log(&caller, target).await?;
     let (sender, receiver) = mpsc::channel(16);
     tokio::spawn(async move {
         let (lines, follow) = (tail.lines.map(|it| it as usize), tail.follow.unwrap_or(false));
         let context = caller.context.clone();
-        let secrets = access::secrets_of(&context, node.environment());
         relay(caller, sender, &mut tokio::io::empty(), async |streams| {
-            lifecycle.log(lines, follow, &secrets, streams).await
+            log.print(&context, lines, follow, streams).await
         })
         .await;
     });
@@ -162,6 +170,21 @@ pub async fn logs(caller: Caller, target: Target, Query(tail): Query<Tail>) -> A
     });
     let body = axum::body::Body::from_stream(chunks);
     Ok(([("content-type", "text/plain; charset=utf-8")], body).into_response())
+}
+
+async fn open_log(caller: &Caller, (Path(Id { id }), Query(within)): Target) -> Result<Log> {
+    let requested = within.environment.as_deref();
+    let missing = match caller.instance(requested, &id).await {
+        Ok(node) => return access::open_log(&caller.context, node.environment(), &id).await,
+        Err(missing @ Error::NotFound { kind: "instance", .. }) => missing,
+        Err(error) => return Err(error),
+    };
+    for read_model in caller.read_models(requested).await? {
+        if let Some(log) = access::removed_log(&caller.context, read_model.name(), &id).await? {
+            return Ok(log);
+        }
+    }
+    Err(missing)
 }
 
 /// Run a command in an instance's working folder
@@ -176,29 +199,33 @@ pub async fn exec(caller: Caller, target: Target, request: Request) -> ApiResult
     let lifecycle = access::connect(&caller.context, node.environment(), &id).await?;
     let mut body =
         StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
-    let (Exec { command }, rest) = read_command(&mut body).await.map_err(Error::from)?;
+    let (Exec { command, terminal }, rest) = read_command(&mut body).await.map_err(Error::from)?;
 
     let (sender, receiver) = mpsc::channel(16);
     tokio::spawn(async move {
         let command: Vec<_> = command.iter().map(String::as_str).collect();
         let mut input = Cursor::new(rest).chain(body);
-        relay(caller, sender, &mut input, async |streams| lifecycle.exec(&command, streams).await)
-            .await;
+        relay(caller, sender, &mut input, async |streams| {
+            lifecycle.exec(&command, terminal.as_ref(), streams).await
+        })
+        .await;
     });
     Ok(events(received(receiver)))
 }
 
 /// Returns the command, and any of its input that was read along with it.
 async fn read_command(body: &mut (impl AsyncRead + Unpin)) -> Result<(Exec, Vec<u8>), ServerError> {
-    let is_valid =
-        |words: &[String]| !words.is_empty() && !words.iter().any(|it| it.contains('\0'));
+    let is_valid = |Exec { command, terminal }: &Exec| {
+        let mut words = command.iter().chain(terminal.iter().map(|it| &it.kind));
+        !command.is_empty() && !words.any(|it| it.contains('\0'))
+    };
     let mut head = Vec::new();
     loop {
         head.reserve(head.len().max(4096));
         let has_ended = body.read_buf(&mut head).await? == 0;
         let mut values = serde_json::Deserializer::from_slice(&head).into_iter::<Exec>();
         match values.next() {
-            Some(Ok(exec)) if !is_valid(&exec.command) => return Err(ServerError::InvalidCommand),
+            Some(Ok(exec)) if !is_valid(&exec) => return Err(ServerError::InvalidCommand),
             Some(Ok(exec)) => return Ok((exec, head[values.byte_offset()..].into())),
             Some(Err(error)) if !error.is_eof() => return Err(io::Error::from(error).into()),
             _ if has_ended || head.len() > MAX_COMMAND_BYTES => {

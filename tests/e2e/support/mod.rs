@@ -144,7 +144,9 @@ impl Home {
     }
 
     pub fn instances(&self, role: &str) -> Vec<Instance> {
-        let listed = self.json(&format!("instance list --role {role}"));
+        // Asking the instances for their restarts would slow every test down.
+        let option = if self.binary == ANCOR { "--no-refresh" } else { "" };
+        let listed = self.json(&format!("instance list --role {role} {option}"));
         listed.as_array().unwrap().iter().cloned().map(Instance).collect()
     }
 

@@ -59,9 +59,14 @@ pub fn await_failover(home: &Home, master: &Instance, subject: &str) {
     });
 }
 
-/// Kills the service of an instance at a `local` site, and returns once it is dead.
+/// Keeps an instance's agent from restarting its service, as if the service could not start again.
+pub const NO_RESTART: &str = "rm -f ../serving";
+
+/// Kills the service of an instance at a `local` site, and returns once it is dead. The service
+/// stays dead until a change starts it.
 pub fn kill(home: &Home, instance: &Instance) {
-    let pid = succeeded(home.exec(instance, "kill -9 $ANCOR_PID && echo $ANCOR_PID"));
+    let line = format!("{NO_RESTART}; kill -9 $ANCOR_PID && echo $ANCOR_PID");
+    let pid = succeeded(home.exec(instance, &line));
     eventually(|| !is_alive(&pid));
 }
 

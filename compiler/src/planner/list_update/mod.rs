@@ -108,9 +108,7 @@ impl<'a> Draft<'a> {
     fn reload_importers(&mut self) {
         let mut cache = ListCache::new();
         let reloads = |it: &&Instance| {
-            it.is_in_service()
-                && self.can_touch(it)
-                && !self.model.build_of(it).restarts_on_change()
+            it.is_in_service() && self.can_touch(it) && !self.model.restarts_for_lists(it)
         };
         let importers = self.model.instances.values().filter(reloads);
         let updates = importers.map(|it| (it.placement.id.clone(), self.new_lists(it, &mut cache)));
@@ -126,7 +124,7 @@ impl<'a> Draft<'a> {
     /// one that has restarted. An importer that restarts must also drop every member that is down.
     fn new_lists(&self, importer: &Instance, cache: &mut ListCache) -> Lists {
         let Some(config) = &importer.published else { return Lists::new() };
-        let restarts = self.model.build_of(importer).restarts_on_change();
+        let restarts = self.model.restarts_for_lists(importer);
         let is_starting = restarts && self.unlisted.contains(&importer.placement.id);
         let mut lists = Lists::new();
         let roles = config.views.keys().filter(|it| is_starting || self.affected.contains(*it));

@@ -23,7 +23,7 @@ impl Draft<'_> {
         let (mut interrupted, mut naming_failed, mut missing_member) =
             (Vec::new(), Vec::new(), Vec::new());
         for it in self.members.keys().flat_map(|role| self.members_of(role)) {
-            if !self.model.build_of(it).restarts_on_change() || !self.can_touch(it) {
+            if !self.model.restarts_for_lists(it) || !self.can_touch(it) {
                 continue;
             }
             let lists = self.new_lists(it, &mut cache);
@@ -107,7 +107,7 @@ impl Draft<'_> {
     fn first_wave(&self, candidates: &[InstanceId]) -> Vec<InstanceId> {
         let (mut wave, mut cache) = (Vec::new(), ListCache::new());
         for it in candidates.iter().map(|id| &self.model.instances[id]) {
-            let can_restart = self.model.build_of(it).restarts_on_change()
+            let can_restart = self.model.restarts_for_lists(it)
                 && self.can_touch(it)
                 && (!it.is_in_service() || self.can_take_down(it, &wave))
                 && self.can_start(it, &mut cache);

@@ -11,8 +11,9 @@ use super::{Docker, ENVIRONMENT_LABEL, SITE_LABEL};
 use crate::error::{Error, Result};
 use crate::layout::{Drift, DriftKind, Layout, SiteInstance};
 
-/// Loads the rules, and saves nft's listing of them for `COMPARE`.
-pub(super) const LOAD: &str = "nft -f - && nft list table inet ancor >/etc/ancor-firewall";
+/// Loads the rules, and saves nft's listing of them for `COMPARE` and for the next boot.
+pub(super) const LOAD: &str = "nft -f - && nft list table inet ancor >/etc/ancor-firewall.new &&
+    sync /etc/ancor-firewall.new && mv /etc/ancor-firewall.new /etc/ancor-firewall";
 /// Prints `differs`, because the status alone could also mean that the container has just died.
 const COMPARE: &str = r#"[ "$(nft list table inet ancor)" = "$(cat /etc/ancor-firewall)" ] ||
     { echo differs >&2; exit 1; }"#;

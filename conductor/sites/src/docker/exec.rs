@@ -75,7 +75,16 @@ impl Exec {
         }
     }
 
-    fn classify(&self, error: EngineError) -> Error {
+    /// Writes files below the container's root folder.
+    pub async fn unpack(&self, files: &Bundle) -> Result<()> {
+        let archive = to_tar(files).map_err(Error::io("pack files for", &self.container))?;
+        let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+        let body = bollard::body_full(archive.into());
+        let upload = self.engine.upload_to_container(&self.container, Some(options), body);
+        upload.await.map_err(|error| self.classify(error))
+    }
+
+    pub fn classify(&self, error: EngineError) -> Error {
         match http_status(&error) {
             Some(404) => DockerError::NoContainer(self.container.clone()).into(),
             // A paused container also returns 409, but its service still exists.
@@ -98,17 +107,16 @@ impl Transport for Exec {
     }
 
     async fn upload(&self, files: &Bundle) -> Result<()> {
-        let archive =
-            to_tar(&files.inside(&ROOT[1..])).map_err(Error::io("pack files for", ROOT))?;
-        let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
-        let body = bollard::body_full(archive.into());
-        let upload = self.engine.upload_to_container(&self.container, Some(options), body);
-        upload.await.map_err(|error| self.classify(error))
+        self.unpack(&files.inside(&ROOT[1..])).await
+    }
+
+    async fn enable_start_at_boot(&self) -> Result<()> {
+        self.upgrade_boot().await
     }
 }
 
 /// Wraps a command so that it can neither change the firewall nor forge an address.
-pub(super) fn unprivileged(command: &Command) -> Command {
+fn unprivileged(command: &Command) -> Command {
     let dropped = "-net_admin,-net_raw";
     let mut unprivileged = command.clone();
     let prefix = ["setpriv", "--bounding-set", dropped, "--inh-caps", dropped];

@@ -5,12 +5,14 @@
 //! ports would not work: Docker ignores them on an internal network, and they are fixed when a
 //! container is created, so they could not move to a replacement.
 
+mod boot;
 mod client;
 mod drift;
 mod error;
 mod exec;
 mod firewall;
 mod image;
+mod limits;
 mod network;
 mod rootfs;
 
@@ -20,9 +22,10 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use ancor_compiler::blueprint::Build;
 use ancor_compiler::lower::{InternetAccess, SiteFacts};
 use ancor_compiler::name::VolumeId;
-use ancor_compiler::requirement::Needs;
+use ancor_compiler::requirement::{Hook, Needs, ResourceLimits, Service};
 use ancor_compiler::system::Firewall;
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
@@ -37,9 +40,9 @@ use ipnet::Ipv4Net;
 use crate::error::{Error, Result, SharedError};
 use crate::host;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
-use crate::provider::{Owner, Progress, Provider, Variables};
+use crate::provider::{Owner, Progress, Provider, Variables, files_caveat, limit_caveats};
 use crate::settings::{DockerSite, Site};
-use crate::transport::{Command, Transport};
+use crate::transport::Transport;
 use error::{DockerError, failed, found, http_status};
 use exec::Exec;
 
@@ -50,11 +53,10 @@ const PUBLIC_LABEL: &str = "ancor.public-address";
 /// Records the `image` or `base_image` that the site had when the container was created.
 const SOURCE_LABEL: &str = "ancor.image-source";
 
-const BUSY_LIMIT: Duration = Duration::from_secs(30);
+/// A container cannot raise its limit on open files. Recent engines allow this many by default.
+const MAX_FILES: u64 = 524_288;
 
-/// Process 1, which reaps the daemons that hooks start. Docker's own init is not used because it
-/// would keep all of the container's capabilities.
-const INIT: &str = "trap exit TERM; while :; do sleep 86400 & wait; done";
+const BUSY_LIMIT: Duration = Duration::from_secs(30);
 
 pub(super) struct Docker {
     engine: bollard::Docker,
@@ -139,13 +141,15 @@ impl Docker {
             image: Some(image.into()),
             hostname: Some(placement.name.clone()),
             user: Some("root".into()),
-            entrypoint: Some(exec::unprivileged(&Command::new(&["sh", "-c", INIT])).arguments),
+            entrypoint: Some(vec!["sh".into(), boot::INIT_PATH.into()]),
+            stop_timeout: Some(build.timeout(Hook::Stop).as_secs() as i64 + 5),
             labels: Some(labels),
             host_config: Some(api::HostConfig {
                 // NET_ADMIN is for the firewall, and hooks run without it. Without SYS_PTRACE,
                 // Debian's init scripts cannot see a daemon that runs as another user.
                 cap_add: Some(vec!["NET_ADMIN".into(), "SYS_PTRACE".into()]),
                 network_mode: Some(network.into()),
+                restart_policy: boot::restart_policy(),
                 mounts: Some(self.mounts(placement)),
                 // Docker's 64 MB are too few for PostgreSQL. Unused shared memory costs nothing.
                 shm_size: build.needs.or(Needs::FALLBACK).memory.map(|it| it.0 as i64),
@@ -167,7 +171,14 @@ impl Docker {
     async fn load_firewall(&self, placement: &Placement, firewall: &Firewall) -> Result<()> {
         let confined_to = (!self.options.internet).then(|| self.address_range());
         let rules = firewall::ruleset(placement, firewall, confined_to);
-        self.exec(placement).run_script("load the firewall", drift::LOAD, &rules).await
+        let exec = self.exec(placement);
+        match exec.run_script("load the firewall", drift::LOAD, &rules).await {
+            // A stopped container loads the rules when it starts.
+            Err(Error::Gone(why)) => {
+                exec.write_file(boot::FIREWALL_PATH, &rules).await.and(Err(Error::Gone(why)))
+            }
+            outcome => outcome,
+        }
     }
 
     async fn containers(&self, filter: &str, value: &str) -> Result<Vec<api::ContainerSummary>> {
@@ -184,6 +195,22 @@ impl Provider for Docker {
         let version = version.version.unwrap_or_default();
         let image = self.describe_image().await;
         Ok(format!("Docker {version}, at addresses in {}; {image}", self.address_range()))
+    }
+
+    async fn service_caveats(&self, _: &Placement, service: &Service) -> Vec<String> {
+        let mut caveats =
+            limit_caveats(service.limits, self.supported_limits().await.unwrap_or_default());
+        caveats.extend(files_caveat(service.limits, Some(MAX_FILES)));
+        caveats
+    }
+
+    async fn set_limits(
+        &self,
+        placement: &Placement,
+        build: &Build,
+        limits: ResourceLimits,
+    ) -> Result<()> {
+        self.limit_container(placement, build, limits).await
     }
 
     async fn facts(&self) -> Result<SiteFacts> {
@@ -272,8 +299,10 @@ impl Provider for Docker {
         {
             return Err(failed("create the container")(error));
         }
-        let started = retry_while(404, || self.engine.start_container(&name, None)).await;
-        started.map_err(failed("start the container"))?;
+        let created = retry_while(404, || self.engine.inspect_container(&name, None)).await;
+        created.map_err(failed("find the container"))?;
+        self.exec(placement).install_init().await?;
+        self.engine.start_container(&name, None).await.map_err(failed("start the container"))?;
         self.load_firewall(placement, firewall).await
     }
 
@@ -297,16 +326,23 @@ impl Provider for Docker {
     async fn expose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
         // `arping` updates the host's ARP cache, which may still have the address's last holder.
         let script = format!(
-            "nft -f - && ip address replace {address}/32 dev eth0 &&
-             {{ arping -q -U -c 1 -I eth0 {address} </dev/null >/dev/null 2>&1 & }}"
+            "nft -f - && ip address replace {address}/32 dev eth0 || exit
+             arping -q -U -c 1 -I eth0 {address} </dev/null >/dev/null 2>&1 &
+             {}",
+            boot::SAVE_PUBLIC
         );
         let rules = firewall::forwarding(address, placement.address);
         self.exec(placement).run_script("add the public address", &script, &rules).await
     }
 
     async fn unexpose(&self, placement: &Placement, address: Ipv4Addr) -> Result<()> {
-        let script = format!("ip address flush dev eth0 to {address}/32");
-        unless_gone(self.exec(placement).run_script("remove the public address", &script, "").await)
+        let script = format!("ip address flush dev eth0 to {address}/32 && {}", boot::SAVE_PUBLIC);
+        let exec = self.exec(placement);
+        match exec.run_script("remove the public address", &script, "").await {
+            // A stopped container must not take the address again when it starts.
+            Err(Error::Gone(_)) => unless_gone(exec.write_file(boot::PUBLIC_PATH, "").await),
+            outcome => outcome,
+        }
     }
 
     async fn ansible_variables(&self, placement: &Placement) -> Result<Variables> {

@@ -2,6 +2,7 @@
 
 mod claim;
 mod error;
+mod inheritance;
 mod public;
 pub mod relay;
 mod shell;
@@ -15,16 +16,18 @@ use std::path::{Path, PathBuf};
 
 use ancor_compiler::lower::{InternetAccess, SiteFacts};
 use ancor_compiler::name::VolumeId;
+use ancor_compiler::requirement::Service;
 use ancor_compiler::target::{Placement, Target};
 use ancor_store::permissions::make_private;
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
+use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, Result, SharedError};
 use crate::host::{self, find_program};
 use crate::layout::{Drift, DriftKind, Layout, Machine, SiteFirewall};
 use crate::processes::ProcessMark;
-use crate::provider::{Owner, Provider, Variables};
+use crate::provider::{Owner, Provider, Variables, files_caveat, limit_caveats};
 use crate::settings::Site;
 use crate::transport::Transport;
 use error::LocalError;
@@ -48,6 +51,17 @@ pub(super) struct Local {
     relay: Vec<OsString>,
 }
 
+/// Lists the environments that have `local` instances in a home, each with its folder.
+pub fn local_environments(home: &Path) -> Vec<(String, PathBuf)> {
+    let entries = fs::read_dir(home).into_iter().flatten().flatten();
+    let environment = |entry: fs::DirEntry| {
+        let file_name = entry.file_name();
+        let (name, _id) = file_name.to_str()?.strip_prefix("local-")?.rsplit_once('-')?;
+        Some((name.into(), entry.path()))
+    };
+    entries.filter_map(environment).collect()
+}
+
 impl Local {
     pub fn new(site: &Site, owner: Owner, relay: &[OsString]) -> Result<Self> {
         if !Path::new("/proc/self/limits").exists() {
@@ -56,6 +70,7 @@ impl Local {
         if let Some(program) = PROGRAMS.iter().find(|program| find_program(program).is_none()) {
             return Err(LocalError::MissingProgram(program).into());
         }
+        inheritance::pass_nothing_on();
         let names = ["local", "volumes"].map(|it| format!("{it}-{}-{}", owner.name, owner.id));
         let has_any = |home: &Path| names.iter().any(|it| home.join(it).exists());
         // Servers on one machine have separate homes, but all keep the instances in the first home.
@@ -114,6 +129,15 @@ impl Provider for Local {
              no firewall",
             self.site.name
         )]
+    }
+
+    async fn service_caveats(&self, _: &Placement, service: &Service) -> Vec<String> {
+        let mut caveats = limit_caveats(service.limits, [false; 2]);
+        caveats.extend(files_caveat(service.limits, getrlimit(Resource::Nofile).maximum));
+        caveats.extend(
+            service.user.as_ref().map(|_| "ignores `user`, and runs the service as you".into()),
+        );
+        caveats
     }
 
     /// Each step uses four file descriptors, and the usual limit is 1,024.
@@ -217,6 +241,8 @@ impl Provider for Local {
         for address in held.filter(|it| folder.is_dir() && it.forwards_to(placement)) {
             address.remove().await?;
         }
+        // Without this file of the agent's, nothing starts the service again.
+        let _ = fs::remove_file(folder.join("serving"));
         ProcessMark::of(placement.machine().as_str()).kill_all().await?;
         remove_folder(&folder)
     }

@@ -54,6 +54,8 @@ impl Transport for Shell {
             is_always_passed(name) || command.passed_variables.iter().any(|it| it == name)
         };
         process.env_clear().envs(operator_variables(is_passed));
+        // This tells the agent that it must not create or switch to another user.
+        process.env("ANCOR_LOCAL", "1");
         process.envs(command.variables.iter().cloned()).current_dir(self.existing_root()?);
         let failed = |cause| Error::io("run a command in", &self.root)(cause);
         let (mut child, input, mut output, mut errors) =
@@ -68,5 +70,9 @@ impl Transport for Shell {
 
     async fn upload(&self, files: &Bundle) -> Result<()> {
         write_folder(self.existing_root()?, files)
+    }
+
+    async fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        Ok(std::fs::read(self.existing_root()?.join(path)).ok())
     }
 }

@@ -4,7 +4,6 @@
 #
 #   survey                                  prints the host's capacity, ports, volumes and claim
 #   claim OWNER INSTANCE MARK PORTS...      claims the host for an instance, unless the host or a port is in use
-#   equipped                                records the units of the packages that were installed since the claim
 #   firewall OWNER INSTANCE [new]           loads rules from stdin. With `new`, fails if another firewall blocks a port
 #   release OWNER INSTANCE                  removes the instance, and leaves only its volumes
 #   purge OWNER VOLUME                      deletes a volume
@@ -22,12 +21,20 @@ say_if_mounted() {
     ! is_in_place "$1" "$2" || echo "mounted ${1##*/}"
 }
 
+# can_limit CONTROLLER: whether systemd can use the controller, in either version of cgroups.
+can_limit() {
+    [ -w "/sys/fs/cgroup/$1/tasks" ] || { [ -w /sys/fs/cgroup ] && grep -qsw "$1" /sys/fs/cgroup/cgroup.controllers; }
+}
+
 case $verb in
 survey)
     echo "cpu $(nproc)"
     while read -r key size _; do [ "$key" != MemTotal: ] || echo "memory $size"; done </proc/meminfo
     df -Pk /var/lib | while read -r _ size _; do echo "disk $size"; done | tail -n 1
     listening | while read -r _ port _; do echo "port $port"; done
+    for controller in memory cpu; do
+        ! has_systemd || ! can_limit $controller || echo "limit $controller"
+    done
     for folder in "$BASE"/volumes/*/*; do
         [ ! -d "$folder" ] || echo "volume ${folder#"$BASE"/volumes/}"
     done
@@ -62,9 +69,7 @@ claim)
     echo "$mark" >$BASE/mark
     # The instance's data may contain secrets, and the host may have other users.
     [ -d "$BASE/$name" ] || mkdir -m 700 "$BASE/$name"
-    begin_watch
     ;;
-equipped) end_watch ;;
 firewall)
     [ "$(claimed)" = "$owner/$name" ] || exit 0
     load_firewall

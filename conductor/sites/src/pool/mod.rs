@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::name::{InstanceId, RoleName, VolumeId};
-use ancor_compiler::requirement::Protocol;
+use ancor_compiler::requirement::{Protocol, Service};
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
 use futures_util::future::{join_all, try_join_all};
@@ -21,7 +21,7 @@ use ipnet::Ipv4Net;
 use crate::error::{Error, Result};
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::processes::ProcessMark;
-use crate::provider::{Owner, Provider, Variables};
+use crate::provider::{Owner, Provider, Variables, limit_caveats};
 use crate::settings::{Endpoint, Host, PoolSite, Site};
 use crate::ssh::{
     self, BASE, Connection, Connections, Identity, KnownHost, Login, SshAccess, VolumeSource,
@@ -32,18 +32,12 @@ const SCRIPT: &str = concat!(
     include_str!("../ssh/edit.sh"),
     include_str!("../ssh/fstab.sh"),
     include_str!("processes.sh"),
-    include_str!("units.sh"),
+    include_str!("../ssh/units.sh"),
+    include_str!("retire_units.sh"),
     include_str!("firewall.sh"),
     include_str!("other_firewalls.sh"),
     include_str!("release.sh"),
     include_str!("host.sh"),
-);
-
-/// Runs a hook, and records the systemd units that it changes.
-const WATCH: &str = concat!(
-    include_str!("../ssh/edit.sh"),
-    include_str!("units.sh"),
-    r#"BASE=$0; watch_hook "$@""#
 );
 
 pub(super) struct Pool {
@@ -56,6 +50,8 @@ pub(super) struct Pool {
     host_keys: Mutex<BTreeMap<InstanceId, String>>,
     /// The hosts that still have an older version's firewall or boot order.
     outdated_hosts: Mutex<BTreeSet<Ipv4Addr>>,
+    /// Whether each host that has answered can limit memory, and CPU time.
+    supported_limits: Mutex<BTreeMap<Ipv4Addr, [bool; 2]>>,
     connections: Connections,
 }
 
@@ -76,6 +72,7 @@ impl Pool {
             owner: format!("{}.{}", owner.id, owner.name),
             host_keys: owner.host_keys.clone().into(),
             outdated_hosts: Mutex::default(),
+            supported_limits: Mutex::default(),
             connections: Connections::default(),
         }
     }
@@ -86,6 +83,10 @@ impl Pool {
 
     fn outdated_hosts(&self) -> MutexGuard<'_, BTreeSet<Ipv4Addr>> {
         self.outdated_hosts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn supported_limits(&self) -> MutexGuard<'_, BTreeMap<Ipv4Addr, [bool; 2]>> {
+        self.supported_limits.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn listed(&self, address: Ipv4Addr) -> Option<&Endpoint> {
@@ -128,14 +129,6 @@ impl SshAccess for Pool {
         let pinned = self.host_keys().get(placement.machine()).cloned();
         self.connect(placement.address, pinned).await
     }
-
-    /// Hooks that ancor polls change no systemd unit, so they are not watched.
-    fn hook_wrapper(&self, hook: &str) -> Vec<String> {
-        match hook {
-            "ready" | "position" => Vec::new(),
-            _ => ["sh", "-c", WATCH, BASE, hook].map(String::from).into(),
-        }
-    }
 }
 
 #[async_trait]
@@ -153,6 +146,11 @@ impl Provider for Arc<Pool> {
              stays after an instance",
             self.site.name
         )]
+    }
+
+    async fn service_caveats(&self, placement: &Placement, service: &Service) -> Vec<String> {
+        let supported = self.supported_limits().get(&placement.address).copied();
+        limit_caveats(service.limits, supported.unwrap_or_default())
     }
 
     async fn facts(&self) -> Result<SiteFacts> {
@@ -219,9 +217,7 @@ impl Provider for Arc<Pool> {
         let mut claim = vec!["claim", &self.owner, &placement.name, &mark];
         claim.extend(ports.iter().map(String::as_str));
         connection.run_script("claim the host", SCRIPT, &claim, &[]).await?;
-        let installed = connection.install_packages(&machine.build, &["nft=nftables"]).await;
-        installed
-            .and(connection.run_script("list the new units", SCRIPT, &["equipped"], &[]).await)?;
+        connection.install_packages(&machine.build, &["nft=nftables"]).await?;
         self.load_firewall(placement, &machine.site_firewall.firewall, true).await?;
         if placement.volumes.is_empty() {
             return Ok(());

@@ -55,8 +55,17 @@ remove_settings() {
     ! grep -qs 'while ancor installs' /usr/sbin/policy-rc.d || rm /usr/sbin/policy-rc.d
 }
 
+# remove_service INSTANCE: removes the agent's unit, which stops the service with its grace period.
+remove_service() {
+    rm -f "$BASE/$1/serving"
+    [ -e "/etc/systemd/system/ancor-$1.service" ] || return 0
+    systemctl --quiet --no-reload disable --now "ancor-$1.service"
+    rm "/etc/systemd/system/ancor-$1.service"
+}
+
 release() {
     held=$(claimed)
+    remove_service "${held#*/}"
     [ ! -s "$BASE/mark" ] || end_processes "$(cat "$BASE/mark")"
     retire_units
     refuse_if_served

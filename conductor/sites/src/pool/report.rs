@@ -83,6 +83,9 @@ impl Pool {
             reports.extend(join_all(requests.collect::<Vec<_>>()).await);
         }
         let answers = reports.iter().flat_map(|it| &it.1);
+        let limits =
+            |it: &HostReport| ["memory", "cpu"].map(|name| it.all("limit").any(|it| it == name));
+        *self.supported_limits() = answers.clone().map(|it| (it.0, limits(&it.1))).collect();
         *self.outdated_hosts() =
             answers.filter(|it| it.1.all("outdated").next().is_some()).map(|it| it.0).collect();
         reports

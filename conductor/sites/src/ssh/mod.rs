@@ -29,6 +29,9 @@ pub(crate) use setup::{MOUNT_FUNCTIONS, VolumeSource, grow_script, guard_script,
 /// Shell functions for editing the configuration files of a host.
 pub const EDIT_SCRIPT: &str = include_str!("edit.sh");
 
+/// Shell functions that record which systemd units belong to a machine's instance.
+const UNIT_FUNCTIONS: &str = concat!(include_str!("edit.sh"), include_str!("units.sh"));
+
 /// The folder on a host that has a subfolder for each instance.
 pub(crate) const BASE: &str = "/var/lib/ancor";
 
@@ -37,11 +40,6 @@ pub(crate) const BASE: &str = "/var/lib/ancor";
 pub(crate) trait SshAccess: Send + Sync {
     /// The error is [`Error::Gone`] if the site knows that the instance is not running.
     async fn open(&self, placement: &Placement) -> Result<Arc<Connection>>;
-
-    /// Returns a command to put in front of a hook's command line.
-    fn hook_wrapper(&self, _hook: &str) -> Vec<String> {
-        Vec::new()
-    }
 }
 
 pub(crate) struct Ssh {
@@ -74,12 +72,18 @@ impl Transport for Ssh {
         let mut marked = command.clone();
         let mark = ProcessMark::of(self.placement.machine().as_str()).option();
         marked.arguments.splice(0..0, ["prlimit".into(), mark, "--".into()]);
-        let wrapper = command.hook.iter().flat_map(|it| self.access.hook_wrapper(it));
-        marked.arguments.splice(0..0, wrapper);
+        // Hooks that ancor polls change no systemd unit, so they are not watched.
+        if let Some(hook) = command.hook.filter(|it| !["ready", "position"].contains(it)) {
+            let watch = format!(r#"{UNIT_FUNCTIONS}BASE=$0; watch_hook "$@""#);
+            marked
+                .arguments
+                .splice(0..0, ["sh".into(), "-c".into(), watch, BASE.into(), hook.into()]);
+        }
         // A hook must not run while a volume is unmounted, or the service would start empty on the
-        // system disk. Hooks that only stop the service are exempt.
-        let uses_volumes =
-            command.hook.is_some_and(|it| !["drain", "demote", "terminate", "stop"].contains(&it));
+        // system disk. Work that starts nothing is exempt.
+        let uses_volumes = command
+            .hook
+            .is_some_and(|it| !["drain", "demote", "terminate", "stop", "upgrade"].contains(&it));
         let volumes = self.placement.volumes.values().filter(|_| uses_volumes);
         let mounts: Vec<_> = volumes.map(|it| it.path.as_str()).collect();
         // This tells the agent and the default hooks that the instance has the machine to itself.

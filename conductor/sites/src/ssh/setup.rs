@@ -6,7 +6,7 @@
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::target::Mount;
 
-use super::Connection;
+use super::{BASE, Connection, UNIT_FUNCTIONS};
 use crate::error::Result;
 use crate::layout::Machine;
 use crate::provider::tool;
@@ -34,9 +34,13 @@ impl Connection {
         let tool = tool(&build.method).map(|(program, package)| format!("{program}={package}"));
         let mut wanted = [&PROGRAMS, more, tool.as_deref().as_slice()].concat();
         wanted.extend((!build.volumes.is_empty()).then_some("mount=mount"));
+        wanted.extend(build.options.http_check.as_ref().map(|_| "bash=bash"));
         wanted.extend(build.packages.iter().map(String::as_str));
-        let script = include_str!("install.sh");
-        self.run_script("install what the role needs", script, &wanted, &[]).await.map(drop)
+        // The units that the packages enable belong to the instance, even if an install fails.
+        let install = include_str!("install.sh");
+        let script =
+            format!("{UNIT_FUNCTIONS}BASE={BASE}; begin_watch; trap end_watch EXIT\n(\n{install})");
+        self.run_script("install what the role needs", &script, &wanted, &[]).await.map(drop)
     }
 }
 

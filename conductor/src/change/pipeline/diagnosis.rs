@@ -232,7 +232,7 @@ impl Diagnosis<'_> {
     fn withdrawal_restarts(&self, role: &RoleName) -> bool {
         let importers = self.target.blueprint.roles.values();
         let mut importers = importers.filter(|it| it.role_config.imports.contains_key(role));
-        importers.any(|it| it.build.restarts_on_change() || it.build.method.is_immutable())
+        importers.any(|it| it.restarts_for_lists() || it.build.method.is_immutable())
     }
 
     fn must_repair(&self, it: &Instance) -> bool {

@@ -1,6 +1,6 @@
 //! Checks a verified plan against its sites and its files before the first step.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::lower::Intent;
@@ -34,12 +34,14 @@ impl Preflight<'_> {
         }
         self.check_quota().await?;
         self.check_templates(&proposal.bundles)?;
+        self.check_variables()?;
         self.check_user_data()?;
         let unreachable = self.connections.unreachable.iter().map(|(site, why)| {
             format!("the site `{site}` does not answer, and this change has no step there: {why}")
         });
         let mut notes: Vec<_> = unreachable.collect();
         notes.extend(self.shared_hosts().await?);
+        notes.extend(self.unenforced_settings().await);
         if proposal.intent == Intent::Apply && proposal.checks.is_none() {
             notes.extend(self.outdated_roles().await);
         }
@@ -69,6 +71,43 @@ impl Preflight<'_> {
             }
         }
         Ok(())
+    }
+
+    fn check_variables(&self) -> Result<()> {
+        let Self { environment, target, plan, .. } = *self;
+        if target.blueprint.roles.values().all(|it| it.role_config.service.env.is_empty()) {
+            return Ok(());
+        }
+        let (model, mut tried) = (environment.model.after(target, plan), HashSet::new());
+        for it in target.instances.iter().filter(|it| tried.insert(&it.role)) {
+            let env = &target.blueprint.roles[&it.role].role_config.service.env;
+            if let Some(data) =
+                emit::instance_data(&model, &environment.name, &model.instances[&it.id])
+                && let Err(cause) = emit::check_env(env, &secret::concealed(data))
+            {
+                return Err(ChangeError::InvalidVariable { role: it.role.clone(), cause }.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns a note for each `user` or limit that a site does not apply as written, for the
+    /// instances that the plan starts.
+    async fn unenforced_settings(&self) -> BTreeSet<String> {
+        let Self { connections, target, plan, .. } = *self;
+        let changed: HashSet<_> = plan.changes.iter().map(|it| &it.role).collect();
+        let mut notes = BTreeSet::new();
+        for it in target.instances.iter().filter(|it| changed.contains(&it.role)) {
+            let (service, Placement { role, site, .. }) =
+                (&target.blueprint.roles[&it.role].role_config.service, it);
+            let has_settings = service.user.is_some() || !service.limits.is_empty();
+            let Some(provider) = connections.providers.get(site).filter(|_| has_settings) else {
+                continue;
+            };
+            let caveats = provider.service_caveats(it, service).await.into_iter();
+            notes.extend(caveats.map(|caveat| format!("for `{role}`, the site `{site}` {caveat}")));
+        }
+        notes
     }
 
     /// Renders each role's `user_data` once for each site, and checks that it is not too large.

@@ -96,7 +96,9 @@ impl Refresh<'_> {
             (Intent::Apply | Intent::Rollback, _) => model.instances.keys().collect(),
             (Intent::Resume, _) if resumes_full_repair => model.instances.keys().collect(),
             (Intent::Remove(id), _) => vec![id],
-            (Intent::Replace(ids) | Intent::Rotate(ids), _) => ids.iter().collect(),
+            (Intent::Replace(ids) | Intent::Rotate(ids) | Intent::Restart(ids), _) => {
+                ids.iter().collect()
+            }
             (Intent::Retry(ids), _) => {
                 let failed = model.instances.iter().filter(|it| it.1.failure.is_some());
                 failed.map(|it| it.0).chain(ids).chain(&self.proposal.suspects).collect()
@@ -202,10 +204,9 @@ impl Refresh<'_> {
             let master = masters.get(&it.placement.role)?;
             let provider = self.connections.providers.get(&it.placement.site)?;
             let lifecycle = Lifecycle {
-                transport: provider.transport(&it.placement),
-                instance: it.clone(),
                 build: failover_build([model.build_of(it)], vec![&master.build]).into(),
                 reason: Reason::Replace,
+                ..Lifecycle::new(&**provider, model, it)
             };
             Some(async move { Some((it.placement.id.clone(), lifecycle.position().await.ok()?)) })
         });

@@ -1,6 +1,7 @@
 //! Turns each kind of request into a `Proposal`, which says what the compiler must plan.
 
 pub(crate) mod edit;
+mod restart;
 mod rollback;
 mod unchanged_files;
 mod values;
@@ -40,6 +41,10 @@ pub enum Request<'a> {
     ReplaceInstance { name: &'a str },
     /// Replace every instance of a role.
     ReplaceAll { role: &'a str },
+    /// Stop and start an instance.
+    RestartInstance { name: &'a str },
+    /// Stop and start every instance of a role, in waves.
+    RestartRole { role: &'a str },
     /// Run the spec of an earlier revision, by default the previous spec. With `restore_secrets`,
     /// also restore that revision's secrets.
     Rollback { revision: Option<u64>, restore_secrets: bool },
@@ -119,6 +124,8 @@ pub(super) async fn propose(
             }
             modify(replacing(environment, |it| it.placement.role.as_str() == role))
         }
+        Request::RestartInstance { name } => restart::propose_for_instance(environment, name),
+        Request::RestartRole { role } => restart::propose_for_role(environment, role),
         Request::Rollback { revision, restore_secrets } => {
             rollback::propose_rollback(context, environment, revision, restore_secrets).await
         }
@@ -167,4 +174,6 @@ pub struct StageOptions {
     pub plan_only: bool,
     /// The caller may not read secrets, so the plan must not reveal whether a guess is right.
     pub may_not_read_secrets: bool,
+    /// Who asks for the change, for the history.
+    pub actor: Option<String>,
 }

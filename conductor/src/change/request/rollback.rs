@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::lower::Intent;
+use ancor_compiler::requirement::{Env, Variable};
 use ancor_compiler::secret;
 use serde_json::Value;
 
@@ -74,8 +75,14 @@ pub(crate) fn replaced_secret(latest: &Blueprint, earlier: &Blueprint) -> Option
         let then =
             [name].into_iter().chain(&role.renamed_from).find_map(|it| earlier.roles.get(it))?;
         let mut data = role.role_config.data.iter();
-        data.find_map(|(key, it)| {
+        let in_data = data.find_map(|(key, it)| {
             Some(format!("{name}.{key}{}", find(it, then.role_config.data.get(key)?)?))
+        });
+        in_data.or_else(|| {
+            role.role_config.service.env.literals().find_map(|(key, it)| {
+                let (_, old) = then.role_config.service.env.literals().find(|it| it.0 == key)?;
+                Some(format!("{name}.env.{key}{}", find(it, old)?))
+            })
         })
     })
 }
@@ -88,10 +95,16 @@ fn copy_secrets(blueprint: &mut Blueprint, spec_source: &SpecSource) -> Result<(
     for role in spec.roles() {
         let Some(resolved) = blueprint.roles.get_mut(&role.slug) else { continue };
         let chosen = role.implementations.iter().filter(|it| it.slug == resolved.implementation);
+        let variables = chosen.clone().flat_map(|it| it.settings.service.env.literals());
+        let secrets = variables.filter(|it| !secret::references(it.1).is_empty());
+        let secrets: Env =
+            secrets.map(|(name, it)| (name.clone(), Variable::Literal(it.clone()))).collect();
         let mut data = role.data.clone();
         data.extend(chosen.flat_map(|it| it.settings.data.clone()));
         data.retain(|_, value| !secret::references(value).is_empty());
-        Arc::make_mut(&mut resolved.role_config).data.extend(data);
+        let role_config = Arc::make_mut(&mut resolved.role_config);
+        role_config.data.extend(data);
+        role_config.service.env = secrets.over(role_config.service.env.clone());
     }
     Ok(())
 }

@@ -198,7 +198,15 @@ impl Operator {
         }
         let (Proposal { spec_source, cause, .. }, waivers) = (proposal, plan.waivers.clone());
         let providers = Default::default();
-        self.begin(Revision { target, spec_source, site: None, providers, waivers, cause });
+        self.begin(Revision {
+            target,
+            spec_source,
+            site: None,
+            providers,
+            waivers,
+            cause,
+            actor: None,
+        });
         Ok(Some(Next::Plan(plan.into_plan())))
     }
 

@@ -8,8 +8,9 @@ use ancor_sites::transport::capture;
 use serde_json::Value;
 
 use super::error::{HookError, InstanceError};
-use super::{Lifecycle, sockets};
-use crate::state::health::{Check, Verdict};
+use super::{Lifecycle, agent};
+use crate::Result;
+use crate::state::health::{Check, Exits, Verdict};
 use crate::state::redactor::Redactor;
 
 /// The number of metrics is limited because every sample is stored.
@@ -26,17 +27,16 @@ impl Lifecycle {
     }
 
     async fn run_check(&self, timeout: Duration, with_metrics: bool, redactor: &Redactor) -> Check {
-        let listening = sockets::all_listening(&self.instance.placement);
-        let ready = self.hook(Hook::Ready).or(listening.as_deref()).unwrap_or("true");
+        let (agent, ready) = (self.agent(), self.ready_line().unwrap_or("true".into()));
         let metrics = self.build.options.metrics.as_deref().filter(|_| with_metrics);
         let timeouts = [Hook::Ready, Hook::Metrics].map(|it| self.build.timeout(it).min(timeout));
         let [first, second] = timeouts.map(|it| it.as_secs_f32().to_string());
-        let script = include_str!("check.sh");
-        let mut arguments = vec!["sh", "-c", script, "check", &first, ready];
+        let mut arguments =
+            vec!["sh", "-c", agent::CHECK, "check", agent.model_state, &first, &ready];
         if with_metrics {
             arguments.extend([&second, metrics.unwrap_or_default()]);
         }
-        let mut command = self.agent().command("exec", Duration::ZERO, &arguments);
+        let mut command = agent.exec(&arguments);
         command.hook = Some(Hook::Ready.key());
 
         let time_limit =
@@ -49,19 +49,33 @@ impl Lifecycle {
             Err(_) => return Check::new(Verdict::Unreachable, InstanceError::NoAnswer(time_limit)),
         };
         let output = String::from_utf8_lossy(&output);
+        let (exits, output) = split_exits(&output);
+        let last_line = output.trim_end().lines().last();
         let with_last_line = |what: &str| {
-            let Some(line) = output.trim_end().lines().last() else { return what.to_string() };
+            let Some(line) = last_line else { return what.to_string() };
             let line = redactor.text(line).trim().replace(char::is_control, " ");
             format!("{what}: {line:.MAX_DETAIL_CHARS$}")
         };
-        match status {
-            0 if with_metrics => self.passed(&output, redactor),
+        let check = match status {
+            0 if with_metrics => self.passed(output, redactor),
             0 => Check::new(Verdict::Healthy, ""),
             11 => Check::new(Verdict::Failing, with_last_line("`ready` failed")),
             12 => Check::new(Verdict::Failing, format!("`ready` took over {first}s")),
-            13 => Check::new(Verdict::Exited, HookError::NotRunning),
+            13 => Check::new(
+                Verdict::Exited,
+                last_line.map_or(HookError::NotRunning.to_string(), Into::into),
+            ),
+            15 => Check::new(Verdict::Failing, last_line.unwrap_or_default()),
             _ => Check::new(Verdict::Unreachable, with_last_line("the check could not run")),
-        }
+        };
+        Check { exits, ..check }
+    }
+
+    /// Returns how many times the agent has restarted the service.
+    pub async fn restarts(&self) -> Result<u32> {
+        let exits = self.transport.read("exits").await?.unwrap_or_default();
+        let exits = String::from_utf8_lossy(&exits);
+        Ok(exits.split(' ').next().and_then(|it| it.parse().ok()).unwrap_or(0))
     }
 
     fn passed(&self, output: &str, redactor: &Redactor) -> Check {
@@ -86,6 +100,17 @@ impl Lifecycle {
         }
         check
     }
+}
+
+/// Parses the first line of a check's output, and returns the other lines too.
+fn split_exits(output: &str) -> (Option<Exits>, &str) {
+    let parse = || {
+        let (line, rest) = output.strip_prefix("restarts ")?.split_once('\n')?;
+        let mut words = line.splitn(3, ' ');
+        let (restarts, has_crashed) = (words.next()?.parse().ok()?, words.next()? == "1");
+        Some((Some(Exits { restarts, has_crashed, reason: words.next()?.into() }), rest))
+    };
+    parse().unwrap_or((None, output))
 }
 
 /// Returns CPU and memory use in percent of the machine or, on a shared machine, of `needs`.

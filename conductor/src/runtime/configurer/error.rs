@@ -16,6 +16,8 @@ pub(super) enum HookError {
     TimedOut { hook: &'static str, timeout: Duration },
     #[error("the `run` command has exited")]
     NotRunning,
+    #[error("its agent could not be upgraded")]
+    NotUpgraded,
     #[error("not ready after {}s", .0.as_secs_f32())]
     NotReady(Duration),
     #[error("{cause}, {:.1}s into its watch", .after.as_secs_f32())]

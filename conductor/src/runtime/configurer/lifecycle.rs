@@ -4,24 +4,24 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_compiler::blueprint::Build;
+use ancor_compiler::blueprint::{Build, RoleConfig};
 use ancor_compiler::bundle::{Bundle, File};
-use ancor_compiler::emit::json_file;
+use ancor_compiler::emit::{json_file, render_env};
 use ancor_compiler::plan::Reason;
 use ancor_compiler::requirement::{Data, Hook, Method};
 use ancor_compiler::secret;
 use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_compiler::yaml::number;
 use ancor_sites::provider::Provider;
-use ancor_sites::transport::{Command, Streams, Transport, capture, last_lines, quoted};
+use ancor_sites::transport::{Command, Transport, capture, last_lines, quoted};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use super::agent::{self, Agent, Status};
 use super::error::{HookError, InstanceError};
-use super::{SLOTS, for_build, sockets};
-use crate::state::redactor::{self, KnownSecrets};
+use super::{SLOTS, for_build, http, sockets};
+use crate::state::vault::Vault;
 use crate::{Error, Result};
 
 /// Outputs are limited because they are sent to every importer and stored with the instance.
@@ -35,6 +35,8 @@ pub struct Lifecycle {
     pub transport: Box<dyn Transport>,
     pub instance: Instance,
     pub build: Arc<Build>,
+    /// The role configuration of the instance's published data.
+    pub role_config: Arc<RoleConfig>,
     pub reason: Reason,
 }
 
@@ -42,23 +44,44 @@ impl Lifecycle {
     pub fn new(provider: &dyn Provider, model: &SystemModel, instance: &Instance) -> Self {
         let transport = provider.transport(&instance.placement);
         let build = model.build_of(instance).clone();
-        Self { transport, instance: instance.clone(), build, reason: Reason::Change }
+        let role_config =
+            instance.published.as_ref().map(|it| model.role_configs[&it.role_config].clone());
+        let role_config = role_config.unwrap_or_default();
+        Self { transport, instance: instance.clone(), build, role_config, reason: Reason::Change }
     }
 
-    /// Copies the agent and the implementation's files to a new instance.
+    /// Copies the implementation's files to a new instance, and the agent to a new machine.
     pub async fn install(&self, files: &Bundle) -> Result<()> {
         let mut installed = for_build(&self.build).installed_files(&self.build, files);
-        installed.insert(agent::PATH, File::new(agent::SCRIPT));
+        if self.instance.placement.promoted_from.is_none() {
+            installed.overlay(agent::installed_files());
+        }
         Ok(self.transport.upload(&installed).await?)
     }
 
+    /// Replaces an outdated agent. The service keeps running.
+    pub async fn upgrade_agent(&self) -> Result<()> {
+        self.agent().upgrade().await
+    }
+
+    /// Starts the keeper and the log writer of a service that must be running, if they are missing.
+    pub async fn revive(&self) -> Result<()> {
+        self.agent().call("revive", self.build.timeout(Hook::Run), "").await?.into_result()
+    }
+
     /// Applies the data of the instance's published generation, and reloads a running service.
-    pub async fn configure(&self, files: &Bundle, data: &Value) -> Result<()> {
+    pub async fn configure(&self, files: &Bundle, data: &Value, vault: &Vault) -> Result<()> {
+        let service = &self.role_config.service;
+        let literals = service.env.literals().map(|(name, it)| (name, it.clone())).collect();
+        let (data, literals) = (&vault.reveal(data.clone())?, vault.open_all(literals)?);
         let (agent, configurer) = (self.agent(), for_build(&self.build));
         let mut incoming =
             configurer.data_files(&self.build, files, &self.instance.placement.name, data)?;
         let private = secret::are_revealed(data);
         incoming.insert("data.json", File { private, ..json_file(data) });
+        incoming
+            .insert("env", agent::env_file(service, &render_env(&service.env, &literals, data)?));
+        incoming.insert("service", agent.service_file.clone());
         self.transport.upload(&incoming.inside(&format!("incoming/{}", agent.generation))).await?;
 
         let method = &self.build.method;
@@ -92,23 +115,22 @@ impl Lifecycle {
         self.call(Hook::BeforeRollout, &once).await?.into_result()
     }
 
+    /// Starts `run`. The agent keeps the service running once it has passed a ready check.
     pub async fn start(&self) -> Result<()> {
-        let Some(line) = self.hook(Hook::Run) else { return Ok(()) };
-        self.agent().call("start", self.build.timeout(Hook::Run), line).await?.into_result()
+        self.agent().call("start", self.build.timeout(Hook::Run), "").await?.into_result()
     }
 
     /// Repeats the ready check until it passes, `run` exits, or the time is up. It must then keep
     /// passing for `watch`.
     pub async fn await_ready(&self, watch: Duration) -> Result<()> {
-        let listening = sockets::all_listening(&self.instance.placement);
-        let line = match (self.hook(Hook::Ready).or(listening.as_deref()), self.hook(Hook::Run)) {
+        let ready = self.ready_line();
+        let line = match (ready.as_deref(), self.hook(Hook::Run)) {
             (Some(line), _) => line,
-            (None, None) if watch.is_zero() => return Ok(()),
-            (None, None) => "true",
+            (None, None) => "",
             (None, Some(_)) => {
                 // The only test is whether `run` is alive, so give a broken command time to exit.
                 tokio::time::sleep(Duration::from_millis(500)).await;
-                "true"
+                ""
             }
         };
         let (agent, timeout, mut began) =
@@ -131,15 +153,21 @@ impl Lifecycle {
                 printed = reply.output;
             }
             if began.elapsed() >= timeout {
-                let tail = Command::new(&["tail", "-n", "10", &self.log_path()]);
-                let (_, log) = capture(&*self.transport, &tail, &[]).await?;
-                let output = last_lines(&[log, printed.into()].concat());
+                let output = last_lines((self.last_printed(10).await? + &printed).as_bytes());
                 return Err(HookError::NotReady(timeout).with_output(output));
             }
             let pause =
                 (began.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_secs(1));
             tokio::time::sleep(pause).await;
         }
+    }
+
+    /// Returns the command of the ready check, unless there is nothing to check.
+    pub(super) fn ready_line(&self) -> Option<String> {
+        let placement = &self.instance.placement;
+        let http = self.build.options.http_check.as_ref().map(|it| http::request(placement, it));
+        http.or(self.hook(Hook::Ready).map(String::from))
+            .or_else(|| sockets::all_listening(placement))
     }
 
     async fn watch(&self, line: &str, watch: Duration) -> Result<()> {
@@ -184,7 +212,7 @@ impl Lifecycle {
 
     pub async fn drain(&self) -> Result<()> {
         let default = sockets::await_closed(&self.instance.placement);
-        let Some(line) = self.hook(Hook::Drain).or(default.as_deref()) else { return Ok(()) };
+        let line = self.hook(Hook::Drain).or(default.as_deref()).unwrap_or_default();
         let reply = self.call(Hook::Drain, line).await?;
         match reply.status {
             Status::NotRunning => Ok(()),
@@ -199,47 +227,9 @@ impl Lifecycle {
         self.call(Hook::Terminate, line).await?.into_result()
     }
 
-    /// Stops the processes that `run` started, with SIGTERM and then SIGKILL.
+    /// Ends all processes that `run` or a hook has started, with SIGTERM and then SIGKILL.
     pub async fn stop(&self) -> Result<()> {
-        let Some(_) = self.hook(Hook::Run) else { return Ok(()) };
         self.call(Hook::Stop, "").await?.into_result()
-    }
-
-    /// Runs a user's command as a hook would run, and returns its status.
-    pub async fn exec(&self, arguments: &[&str], streams: Streams<'_>) -> Result<i32> {
-        let mut command = self.agent().command("exec", Duration::ZERO, arguments);
-        command.variables.retain(|(name, _)| name != "ANCOR_HAS_RUN" && name != "ANCOR_REASON");
-        Ok(self.transport.run(&command, streams).await?)
-    }
-
-    /// Streams what the hooks and `run` have printed: all of it, or the last `lines`.
-    pub async fn log(
-        &self,
-        lines: Option<usize>,
-        follow: bool,
-        secrets: &dyn KnownSecrets,
-        streams: Streams<'_>,
-    ) -> Result<i32> {
-        // `tail -f` is killed when its input closes, because no transport promises to end a command
-        // whose caller has gone.
-        let (_held_open, mut input) = tokio::io::duplex(1);
-        let line = match follow {
-            true => r#"umask 077; : >>"$0"; tail -f -n "$1" "$0" & cat >/dev/null; kill $!"#,
-            // When the log is full, a health check moves its end to `log.old`.
-            false => {
-                r#"umask 077; : >>"$0"; { tail -n "$1" "$0.old" 2>/dev/null; tail -n "$1" "$0"; } | tail -n "$1""#
-            }
-        };
-        let lines = lines.map_or("+1".into(), |lines| lines.to_string());
-        let command = Command::new(&["sh", "-c", line, &self.log_path(), &lines]);
-        let (mut output, printed) = tokio::io::duplex(1 << 16);
-        let read = async move {
-            let streams =
-                Streams { input: &mut input, output: &mut output, errors: streams.errors };
-            Ok(self.transport.run(&command, streams).await?)
-        };
-        let show = redactor::copy(secrets, printed, streams.output);
-        Ok(tokio::try_join!(show, read)?.1)
     }
 
     /// Runs a hook that must exist, and returns the end of its output.
@@ -252,10 +242,6 @@ impl Lifecycle {
         };
         let output = reply.output.clone();
         reply.into_result().map(|()| output)
-    }
-
-    fn log_path(&self) -> String {
-        format!("{}/log", self.transport.root())
     }
 
     pub(super) fn hook(&self, hook: Hook) -> Option<&str> {
@@ -296,7 +282,18 @@ impl Lifecycle {
         }
         let generation = self.instance.published.as_ref().map_or(0, |it| it.generation);
         let passed_variables = &self.build.options.pass_env;
-        Agent { transport: &*self.transport, passed_variables, generation, variables }
+        let configure = for_build(&self.build).command(&self.build).unwrap_or_default();
+        let service_file =
+            agent::service_file(placement, &self.build, &self.role_config.service, &configure);
+        let model_state = if self.instance.is_in_service() { "serving" } else { "" };
+        Agent {
+            transport: &*self.transport,
+            passed_variables,
+            generation,
+            variables,
+            service_file,
+            model_state,
+        }
     }
 }
 

@@ -7,8 +7,11 @@ mod agent;
 mod ansible;
 mod check;
 mod error;
+mod exec;
 mod failover;
+mod http;
 mod lifecycle;
+mod log;
 mod puppet;
 mod script;
 mod sockets;
@@ -22,9 +25,12 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use crate::Result;
+pub(crate) use agent::VERSION as AGENT_VERSION;
 pub(crate) use error::hook_output;
+pub use exec::Terminal;
 pub(crate) use failover::{Failover, failover_build};
 pub use lifecycle::Lifecycle;
+pub use log::split_time;
 
 /// Stops Facter from querying cloud metadata addresses, unless Facter is already configured.
 /// Ansible runs Facter too.

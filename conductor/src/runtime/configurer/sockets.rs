@@ -4,6 +4,8 @@
 use ancor_compiler::requirement::Protocol;
 use ancor_compiler::target::{Placement, Ports};
 
+/// The spec's variables may have replaced the PATH.
+pub(super) const SYSTEM_PATH: &str = "PATH=$PATH:/usr/bin:/bin\n";
 const TABLES: &str = "/proc/net/tcp /proc/net/tcp6";
 
 /// A socket bound to all addresses counts only if the instance owns it. On a shared machine, a
@@ -34,7 +36,8 @@ pub(super) fn all_listening(placement: &Placement) -> Option<String> {
     };
     let checks: String = placement.ports.values().filter_map(check).collect();
     let own = address_pattern(placement);
-    (!checks.is_empty()).then(|| format!("own='{own}' tables='{TABLES}'{LISTENS}\n{checks}"))
+    (!checks.is_empty())
+        .then(|| format!("{SYSTEM_PATH}own='{own}' tables='{TABLES}'{LISTENS}\n{checks}"))
 }
 
 /// Returns a script that waits until no connection to an exported TCP port is open.
@@ -49,7 +52,7 @@ pub(super) fn await_closed(placement: &Placement) -> Option<String> {
     // twice, because reading is not atomic and can miss a socket.
     (!exported.is_empty()).then(|| {
         format!(
-            "idle() {{ cat {TABLES} 2>/dev/null | awk '
+            "{SYSTEM_PATH}idle() {{ cat {TABLES} 2>/dev/null | awk '
                  {{ split($2, end, \":\"); port = \"x\" end[2] }}
                  end[1] ~ /^({address})$/ && $4 ~ /^0[138]$/ && ({exported}) {{ exit 1 }}'; }}
              until idle && idle; do sleep 0.05; done"

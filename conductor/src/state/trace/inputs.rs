@@ -49,6 +49,7 @@ pub enum TracedIntent {
     Remove { instance: String },
     Replace { instances: BTreeSet<String> },
     Rotate { instances: BTreeSet<String> },
+    Restart { instances: BTreeSet<String> },
     Repair { instances: BTreeMap<String, Option<Remedy>> },
     Teardown,
 }
@@ -70,13 +71,14 @@ impl Inputs {
             };
             Some((name.into(), role.build.options.files.clone()?))
         });
+        let env_files = blueprint.roles.values().filter_map(|it| it.build.options.env_file.clone());
         let values = spec_source.values.clone().into_iter();
         let inputs = Self {
             name: spec_source.name.clone(),
             spec: text.digest(),
             values: values.map(|(name, it)| (name, secret::concealed(it))).collect(),
             scaled: BTreeMap::new(),
-            files: files.collect(),
+            files: files.chain(env_files).collect(),
         };
         (inputs, text)
     }
@@ -122,6 +124,7 @@ impl TracedIntent {
             Intent::Remove(id) => Self::Remove { instance: slot(id)? },
             Intent::Replace(ids) => Self::Replace { instances: slots(ids) },
             Intent::Rotate(ids) => Self::Rotate { instances: slots(ids) },
+            Intent::Restart(ids) => Self::Restart { instances: slots(ids) },
             Intent::Repair(faults) => {
                 let failed = faults.failed.iter().filter_map(|it| Some((slot(it.0)?, it.1.remedy)));
                 Self::Repair { instances: failed.collect() }
@@ -143,6 +146,7 @@ impl TracedIntent {
             Self::Remove { instance } => id(instance).map_or(Intent::Resume, Intent::Remove),
             Self::Replace { instances } => Intent::Replace(ids(instances)),
             Self::Rotate { instances } => Intent::Rotate(ids(instances)),
+            Self::Restart { instances } => Intent::Restart(ids(instances)),
             Self::Repair { instances } => {
                 let failed = instances.iter().filter_map(|(slot, &remedy)| {
                     Some((id(slot)?, Failure { why: "the trace records a failure".into(), remedy }))

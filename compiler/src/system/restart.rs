@@ -1,0 +1,86 @@
+//! Decides when new data needs a restart although the instance has a `reload` hook: when it may
+//! change a variable, the user or a limit.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::{Instance, SystemModel};
+use crate::blueprint::{RoleBlueprint, RoleConfig};
+use crate::name::RoleName;
+use crate::requirement::template_reads::Read;
+
+/// A role's configuration, with the generation of each member list.
+pub(crate) type ConfigWithViews<'a> = (&'a RoleConfig, &'a BTreeMap<RoleName, u64>);
+
+/// Whether a service that started with `old` must restart to get the settings of `new`.
+pub(crate) fn needs_restart(old: ConfigWithViews, new: ConfigWithViews) -> bool {
+    let has_new_list = |role| old.1.get(role) != new.1.get(role) && new.0.has_list_in_env(role);
+    old.0.needs_restart_for(new.0) || new.1.keys().any(has_new_list)
+}
+
+impl RoleConfig {
+    /// Like [`needs_restart`], for member lists that stay the same.
+    pub(crate) fn needs_restart_for(&self, new: &RoleConfig) -> bool {
+        let differs = |read: &Read| {
+            let imported = |role: &&RoleName| read.overlaps(&["imports", role.as_str()]);
+            let roles = self.imports.keys().chain(new.imports.keys()).chain(self.secrets.keys());
+            let mut roles = roles.chain(new.secrets.keys()).filter(imported);
+            roles.any(|it| {
+                self.imports.get(it) != new.imports.get(it)
+                    || self.secrets.get(it) != new.secrets.get(it)
+            }) || (read.overlaps(&["exports"]) && self.secrets != new.secrets)
+                || (read.overlaps(&["dep_roles"]) && self.imports.keys().ne(new.imports.keys()))
+                || (self.former_names != new.former_names && has_role_name(read))
+                || self.data_differs(new, &read.path)
+        };
+        self.service != new.service || new.service.env.reads().iter().any(differs)
+    }
+
+    fn data_differs(&self, other: &RoleConfig, path: &[String]) -> bool {
+        let Some((first, rest)) = path.split_first() else { return self.data != other.data };
+        // A list is compared as a whole.
+        let descend = |value| {
+            rest.iter().fold(value, |it: &Value, key| if it.is_object() { &it[key] } else { it })
+        };
+        self.data.get(first).map(descend) != other.data.get(first).map(descend)
+    }
+
+    /// Whether a variable depends on which members the imported role has.
+    pub(crate) fn has_list_in_env(&self, role: &RoleName) -> bool {
+        let mut reads = self.service.env.reads().iter();
+        reads.any(|it| {
+            it.overlaps(&["imports", self.name_for(role).as_str()])
+                // The list of a weak import can be empty, and then has no secrets.
+                && (!it.is_only_secrets || self.imports.get(role).is_none_or(|it| it.weak))
+        })
+    }
+
+    pub fn has_lists_in_env(&self) -> bool {
+        !self.service.env.is_empty() && self.imports.keys().any(|it| self.has_list_in_env(it))
+    }
+
+    pub(crate) fn has_outputs_in_env(&self) -> bool {
+        self.service.env.reads().iter().any(|it| it.has_outputs && it.overlaps(&["imports"]))
+    }
+}
+
+fn has_role_name(read: &Read) -> bool {
+    [&["ancor", "role"][..], &["imports"], &["dep_roles"]].iter().any(|it| read.overlaps(it))
+}
+
+impl RoleBlueprint {
+    /// Whether the role's instances may have to restart to get a new member list.
+    pub fn restarts_for_lists(&self) -> bool {
+        self.build.restarts_on_change() || self.role_config.has_lists_in_env()
+    }
+}
+
+impl SystemModel {
+    /// Whether the instance may have to restart to get a new member list.
+    pub fn restarts_for_lists(&self, instance: &Instance) -> bool {
+        let config = instance.published.as_ref().map(|it| &self.role_configs[&it.role_config]);
+        self.build_of(instance).restarts_on_change()
+            || config.is_some_and(|it| it.has_lists_in_env())
+    }
+}

@@ -1,0 +1,27 @@
+//! Checks that an instance restarts if the change asks for it, or if its variables may change. A
+//! service that was only reloaded would keep using members that its data no longer names.
+
+use super::Guarantee::WellFormed;
+use super::Violation;
+use super::timeline::Timeline;
+use crate::system::needs_restart;
+
+pub(super) fn check(timeline: &Timeline) -> Result<(), Violation> {
+    for life in &timeline.lives {
+        let name = &life.placement.name;
+        let is_due = life.ready_at_start && timeline.target.restarts.contains(&life.placement.id);
+        WellFormed
+            .require(!is_due || life.stop.is_some(), || format!("{name} does not restart"))?;
+
+        let reloads =
+            life.uses.windows(2).filter(|it| it[1].was_ready && it[1].interval.from.is_some());
+        for pair in reloads {
+            let [old, new] = [&pair[0], &pair[1]]
+                .map(|it| (timeline.role_configs[&it.config.role_config], &it.config.views));
+            WellFormed.require(!needs_restart(old, new), || {
+                format!("{name} gets new variables without a restart")
+            })?;
+        }
+    }
+    Ok(())
+}

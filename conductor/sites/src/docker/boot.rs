@@ -1,0 +1,56 @@
+//! Makes a container come back by itself after the engine restarts, with its firewall, its public
+//! address and its service. `init.sh` reads the files that this module writes.
+
+use ancor_compiler::bundle::{Bundle, File};
+use bollard::models as api;
+
+use super::error::failed;
+use super::exec::Exec;
+use crate::error::Result;
+
+pub(super) const INIT_PATH: &str = "/etc/ancor-init";
+pub(super) const FIREWALL_PATH: &str = "/etc/ancor-firewall";
+pub(super) const PUBLIC_PATH: &str = "/etc/ancor-public";
+
+/// Saves the public address, if there is one, and the rules that forward it.
+pub(super) const SAVE_PUBLIC: &str = r#"address=$(ip -o -4 address show dev eth0 | sed -n 's|.* inet \([0-9.]*\)/32 .*|\1|p' | tail -n 1)
+    { [ -z "$address" ] || { echo "$address" && nft list table ip ancor_public; }; } >/etc/ancor-public.new &&
+        mv /etc/ancor-public.new /etc/ancor-public"#;
+
+/// A container's entry point cannot be changed, and ancor 0.1.0 chose `setpriv` and an idle loop. So
+/// such a container gets a `setpriv` earlier in its PATH, which runs the init script as process 1.
+const REDIRECT_ENTRY_POINT: &str = r#"real=$(command -v setpriv) own=/usr/local/sbin/setpriv
+    [ "$real" != $own ] && ! grep -qF /etc/ancor-init /proc/1/cmdline || exit 0
+    mkdir -p ${own%/*}
+    printf '#!/bin/sh\n%s\nexec %s "$@"\n' \
+        '[ $$ != 1 ] || [ -n "$ANCOR_INIT" ] || ANCOR_INIT=1 exec sh /etc/ancor-init' "$real" >$own.new
+    chmod 755 $own.new && mv $own.new $own"#;
+
+/// A container that an operator has stopped stays stopped.
+pub(super) fn restart_policy() -> Option<api::RestartPolicy> {
+    let name = Some(api::RestartPolicyNameEnum::UNLESS_STOPPED);
+    Some(api::RestartPolicy { name, maximum_retry_count: None })
+}
+
+impl Exec {
+    /// Writes a file. This also works while the container is stopped.
+    pub async fn write_file(&self, path: &str, text: &str) -> Result<()> {
+        self.unpack(&Bundle::from_iter([(&path[1..], File::new(text))])).await
+    }
+
+    pub async fn install_init(&self) -> Result<()> {
+        self.write_file(INIT_PATH, include_str!("init.sh")).await
+    }
+
+    pub async fn upgrade_boot(&self) -> Result<()> {
+        self.install_init().await?;
+        let script = format!("{SAVE_PUBLIC} || exit\n{REDIRECT_ENTRY_POINT}");
+        self.run_script("prepare the container for restarts", &script, "").await?;
+        let update =
+            api::ContainerUpdateBody { restart_policy: restart_policy(), ..Default::default() };
+        self.engine
+            .update_container(&self.container, update)
+            .await
+            .map_err(failed("set the restart policy"))
+    }
+}

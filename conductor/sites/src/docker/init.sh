@@ -1,0 +1,27 @@
+#!/bin/sh
+# Process 1 of an instance's container. It starts with NET_ADMIN, and restores the firewall and the public address. It
+# then drops that capability, has the agent start the service, and reaps the daemons that hooks start. Docker's own init
+# is not used because it would keep all of the container's capabilities.
+
+AGENT=/var/lib/ancor/agent
+
+if [ "${1-}" != unprivileged ]; then
+    # No service starts without its firewall. The engine restarts the container, with a back-off.
+    [ ! -e /etc/ancor-firewall ] || nft -f /etc/ancor-firewall || exit
+    if [ -s /etc/ancor-public ]; then
+        { read -r address && nft -f -; } </etc/ancor-public && ip address replace "$address/32" dev eth0 &&
+            { arping -q -U -c 1 -I eth0 "$address" >/dev/null 2>&1 & }
+    fi
+    exec setpriv --bounding-set -net_admin,-net_raw --inh-caps -net_admin,-net_raw sh "$0" unprivileged
+fi
+
+has_service() {
+    [ -e ${AGENT%/*}/variables ]
+}
+
+trap '! has_service || sh $AGENT halt; exit 0' TERM
+! has_service || sh $AGENT revive
+while :; do
+    sleep 86400 &
+    wait
+done
