@@ -73,6 +73,9 @@ pub struct Build {
     pub version: Option<String>,
     pub method: Method,
     pub hooks: BTreeMap<Hook, String>,
+    /// The `http` form of `ready`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub http_check: Option<HttpCheck>,
     pub packages: BTreeSet<String>,
     pub exports: BTreeMap<ChannelName, Channel>,
     /// The mount path of each volume.
@@ -110,9 +113,6 @@ pub struct RoleOptions {
     /// The name of the `env_file`, and a bundle with its content, for resolving the spec again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub env_file: Option<(String, Digest)>,
-    /// The `http` form of `ready`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub http_check: Option<HttpCheck>,
 }
 
 /// A role's imports and data. An instance whose config differs from its role's is reconfigured.
@@ -203,6 +203,7 @@ impl Build {
             version,
             method,
             hooks,
+            http_check,
             packages,
             exports,
             volumes,
@@ -212,6 +213,7 @@ impl Build {
             options: _,
         } = self;
         (version, method, hooks) == (&other.version, &other.method, &other.hooks)
+            && *http_check == other.http_check
             && (packages, exports, content) == (&other.packages, &other.exports, &other.content)
             && (volumes, os, needs) == (&other.volumes, &other.os, &other.needs)
     }

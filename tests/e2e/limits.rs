@@ -102,11 +102,15 @@ fn a_long_chain_or_ring_of_roles_needs_no_deep_stack() {
 #[test]
 fn a_hook_that_prints_without_end_is_ended_and_little_of_it_is_kept() {
     let home = Home::new();
-    home.write("spec.yaml", "roles: { a: { implementations: { it: { configure: yes flood } } } }");
+    let spec = "roles: { a: { implementations: { it: { configure: yes flood $(seq 200) } } } }";
+    home.write("spec.yaml", spec);
     let said = failed(limited(&home, "-v 2097152", "up spec.yaml --yes --retries 0"));
     assert_has(&said, &["| flood", "ended for printing over 64 MiB"]);
     let log = home.ok(&format!("instance logs {}", home.instances("a")[0].name()));
-    assert!((1 << 20..2 << 20).contains(&log.len()), "{}", log.len());
+    assert!((16 << 20..33 << 20).contains(&log.len()), "{}", log.len());
+
+    home.write("spec.yaml", &spec.replace("yes flood $(seq 200)", "cat /dev/zero"));
+    assert_has(&home.fails("up spec.yaml --yes --retries 0"), &["`configure` failed"]);
 }
 
 #[test]

@@ -8,7 +8,10 @@ use crate::docker::{self, image};
 use crate::local::quick_start::CLIENTS;
 use crate::support::load::{Connection, during, get};
 use crate::support::server::Server;
-use crate::support::{ANCOR, Home, Instance, assert_has, is_alive, provided, succeeded};
+use crate::support::services::{crash, pid};
+use crate::support::{
+    ANCOR, Home, Instance, assert_has, eventually, is_alive, provided, succeeded,
+};
 
 /// These follow the quick start's own roles. `keeper` has a volume and both kinds of secret.
 const ROLES: &str = r#"
@@ -111,7 +114,10 @@ impl Released {
 
     fn take_over(mut self) -> Home {
         self.home.use_binary(ANCOR);
+        let services = self.services();
         self.is_healthy_and_needs_no_step();
+        assert_eq!(self.services(), services, "the agent's upgrade has restarted a service");
+        self.keeps_its_old_services_running();
         self.has_its_token_and_secrets();
         self.changes_under_load();
         self.keeps_its_volume_and_public_address();
@@ -138,6 +144,23 @@ impl Released {
         };
         assert_eq!(identities(&home.list("instance")), identities(&self.instances));
         assert_has(&get(&home.endpoint(), "/").unwrap(), &["<li>before</li>"]);
+    }
+
+    fn services(&self) -> Vec<String> {
+        self.instances.iter().map(|it| pid(&self.home, &Instance(it.clone()))).collect()
+    }
+
+    fn keeps_its_old_services_running(&self) {
+        let (home, endpoint) = (&self.home, self.home.endpoint());
+        crash(home, &home.instances("store")[0]);
+        if self.instances[0]["site"] == "docker" {
+            for role in ["balancer", "queue"] {
+                docker::keeper::reboot(home, &home.instances(role)[0]);
+            }
+        }
+        eventually(|| get(&endpoint, "/").is_ok_and(|it| it.contains("<li>before</li>")));
+        eventually(|| home.command("status").output().unwrap().status.success());
+        assert_eq!(home.drift(), [""; 0]);
     }
 
     fn has_its_token_and_secrets(&self) {

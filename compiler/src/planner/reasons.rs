@@ -39,6 +39,7 @@ pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) 
         format!("its exports change ({})", changed.join(", "))
     } else if old.method != new.method
         || old.hooks != new.hooks
+        || old.http_check != new.http_check
         || old.packages != new.packages
         || old.os != new.os
     {

@@ -21,12 +21,16 @@ impl<'a> Resolver<'a> {
         // The implementation's data overrides the role's, which overrides the class's defaults.
         let mut defaults = loaded.defaults;
         defaults.data.extend(role.data.clone());
+        // The spec's `env` overrides its `env_file`, which overrides the class's variables.
+        if let Some((name, span)) = &implementation.settings.env_file {
+            defaults.service.env = self.read_env_file(name, *span).over(defaults.service.env);
+        }
         let mut settings = implementation.settings.clone().over(defaults);
         // An external host's class goes in its data, so that a new class replaces no member.
         if let Method::External { class } = &mut method {
             settings.data.extend(class.take().map(|class| ("classes".into(), vec![class].into())));
         }
-        let service = self.service(role, &settings, implementation.span);
+        self.check_service(role, &settings, implementation.span);
         let http_check =
             settings.http_check.map(|it| self.http_check(role, it, implementation.span));
         let imports = role.imports.iter().map(|import| {
@@ -45,7 +49,6 @@ impl<'a> Resolver<'a> {
             metrics: settings.hooks.remove(&Hook::Metrics),
             pass_env: settings.pass_env,
             env_file: settings.env_file.and_then(|it| self.add_env_file(it.0)),
-            http_check,
         };
         if let Some(Tracking { metric, .. }) = &role.policy.tracking {
             let problem = match metric.as_str() {
@@ -101,13 +104,14 @@ impl<'a> Resolver<'a> {
                 imports: imports.collect(),
                 data: settings.data,
                 secrets,
-                service,
+                service: settings.service,
                 ..RoleConfig::default()
             }),
             build: self.share_build(Build {
                 version: role.version.clone(),
                 method,
                 hooks: settings.hooks,
+                http_check,
                 packages: settings.packages,
                 exports: role.exports.iter().map(|it| (it.name.clone(), it.channel)).collect(),
                 volumes: paths.collect(),

@@ -3,15 +3,12 @@
 use super::{ENV_FILE, Resolver, env_file};
 use crate::diagnostic::Span;
 use crate::name::{ChannelName, Digest};
-use crate::requirement::{Env, Hook, HttpCheck, Protocol, Role, Service, Settings};
+use crate::requirement::{Env, Hook, HttpCheck, Protocol, Role, Settings};
 use crate::yaml;
 
 impl Resolver<'_> {
-    pub(super) fn service(&mut self, role: &Role, settings: &Settings, span: Span) -> Service {
-        let mut service = settings.service.clone();
-        if let Some((name, span)) = &settings.env_file {
-            service.env = service.env.over(self.read_env_file(name, *span));
-        }
+    pub(super) fn check_service(&mut self, role: &Role, settings: &Settings, span: Span) {
+        let service = &settings.service;
         let has_run = settings.hooks.contains_key(&Hook::Run);
         for (key, is_set) in
             [("user", service.user.is_some()), ("limits", !service.limits.is_empty())]
@@ -33,7 +30,6 @@ impl Resolver<'_> {
                 self.error("bad-template", import.span, message, help);
             }
         }
-        service
     }
 
     pub(super) fn add_env_file(&mut self, name: String) -> Option<(String, Digest)> {
@@ -41,7 +37,7 @@ impl Resolver<'_> {
         Some((name, digest))
     }
 
-    fn read_env_file(&mut self, name: &str, span: Span) -> Env {
+    pub(super) fn read_env_file(&mut self, name: &str, span: Span) -> Env {
         let read = self.sources.env_files.get(name);
         let (code, problem, help) = match read.and_then(|it| it.as_ref().ok()?.get(ENV_FILE)) {
             Some(file) => {

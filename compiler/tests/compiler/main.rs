@@ -16,6 +16,7 @@ mod parameters;
 mod planning;
 mod properties;
 mod puppet;
+mod restarts;
 mod rollouts;
 mod schema;
 mod secrets;

@@ -54,8 +54,7 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
         };
         let detail = match exits.as_ref().map(|it| &it.reason).filter(|it| !it.is_empty()) {
             Some(reason) if detail.is_empty() => format!("its last run {reason}"),
-            Some(reason) => format!("{detail}; its last run {reason}"),
-            None => detail,
+            _ => detail,
         };
         let (name, role) = (it.placement.name.clone(), it.placement.role.clone());
         let health = Health::of(it, verdict.map(Verdict::health));

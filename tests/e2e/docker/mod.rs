@@ -6,6 +6,7 @@ mod controls;
 mod crash;
 mod ecommerce;
 mod image;
+pub mod keeper;
 pub mod library;
 mod master;
 mod puppet;

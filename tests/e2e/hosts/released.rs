@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use super::tenancy::{FSTAB, Tenancy};
-use crate::support::{ANCOR, provided};
+use super::{Rack, WEB, address};
+use crate::support::services::{crash, pid};
+use crate::support::{ANCOR, eventually, provided};
 
 #[test]
 #[ignore = "needs the released binary, and Docker"]
@@ -41,4 +43,21 @@ fn an_old_instance_stays_and_gets_the_current_guards_and_its_host_is_freed() {
     it.nftables_service_leaves_the_ports_guarded();
     it.is_given_back();
     assert_eq!(it.on("cat /etc/puppet/puppet.conf"), format!("[main]\n{theirs}"));
+}
+
+#[test]
+#[ignore = "needs the released binary, and Docker"]
+fn an_old_service_is_adopted_while_it_runs_and_then_survives_a_crash_and_a_reboot() {
+    let mut rack = Rack::new(1);
+    rack.home.use_binary(provided::path("released-ancor").to_str().unwrap());
+    rack.home.up(WEB);
+    rack.home.use_binary(ANCOR);
+    let home = &rack.home;
+    let web = home.instances("web").remove(0);
+    let service = pid(home, &web);
+    assert_eq!(home.json("up spec.yaml --yes")["steps"], json!([]));
+    assert_eq!(pid(home, &web), service);
+    crash(home, &web);
+    rack.reboot(address(&web));
+    eventually(|| rack.on(address(&web), "pgrep -cf 'http[.]server' || true") == "1\n");
 }

@@ -208,23 +208,3 @@ fn the_script_configurer_conforms() {
     home.write("files/setup.hbs", "printf %s {{sh text}} >seen; test -e mended || ! echo planted");
     conformance::configurer(&home, "{ files: files, configure: sh setup, reload: 'true' }");
 }
-
-#[test]
-fn a_check_cuts_a_full_log_to_its_last_complete_lines_and_the_service_keeps_writing() {
-    let home = Home::new();
-    home.write(
-        "files/run",
-        "seq -f %0999.0f 40000; until [ -e go ]; do sleep 0.1; done; echo later; exec sleep 600",
-    );
-    home.up("roles: { a: { implementations: { it: { files: files, run: exec sh run } } } }");
-    let instance = home.instances("a").remove(0);
-    let last = |count| home.ok(&format!("instance logs {} -n {count}", instance.name()));
-    eventually(|| last(2).contains("40000\n"));
-
-    home.ok("status");
-    let kept = succeeded(home.exec(&instance, "cd ${ANCOR_DATA%/*} && cat log.old log"));
-    assert!((15 << 20..=16 << 20).contains(&kept.len()) && kept.find('\n') == Some(999));
-    succeeded(home.exec(&instance, "touch go"));
-    eventually(|| last(1) == "later\n");
-    assert_has(&last(3), &["40000\n"]);
-}

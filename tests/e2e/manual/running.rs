@@ -35,6 +35,7 @@ guide_tests! {
     keep_data: run_without_server("keep-data.md"),
     migrate_from_original: run_without_server("migrate-from-original.md"),
     offer_templates: run_with_server("offer-templates.md"),
+    operate_a_service: run_without_server("operate-a-service.md"),
     recover_from_failure: run_without_server("recover-from-failure.md"),
     review_in_ci: run_with_server("review-in-ci.md"),
     run_the_server: run_with_server("run-the-server.md"),

@@ -14,7 +14,8 @@ use crate::support::supervised::{self, await_decision};
 use crate::support::{Home, eventually, help, rig};
 
 /// What these print is the same with `--json` and without, and is not the result of an operation.
-const WITHOUT_JSON: [&str; 4] = ["completions", "instance exec", "instance logs", "schema"];
+const WITHOUT_JSON: [&str; 6] =
+    ["completions", "instance exec", "instance logs", "role exec", "role logs", "schema"];
 
 const SPEC: &str = r#"
 parameters:
@@ -99,7 +100,8 @@ fn changes(recorder: &mut Recorder) {
     for verb in ["replace", "remove"] {
         recorder.run(&format!("instance {verb} {}", recorder.home.instances("front")[1].name()));
     }
-    recorder.all("instance replace_all front; role scale back --reset");
+    recorder.run(&format!("instance restart {}", recorder.home.instances("back")[0].name()));
+    recorder.all("role restart back; instance replace_all front; role scale back --reset");
     supervised::kill(recorder.home, &recorder.home.instances("front")[0]);
     recorder.run("environment repair");
 }

@@ -7,6 +7,7 @@ pub mod provided;
 pub mod rig;
 pub mod scenarios;
 pub mod server;
+pub mod services;
 pub mod supervised;
 
 use std::collections::BTreeMap;

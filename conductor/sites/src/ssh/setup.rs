@@ -34,7 +34,7 @@ impl Connection {
         let tool = tool(&build.method).map(|(program, package)| format!("{program}={package}"));
         let mut wanted = [&PROGRAMS, more, tool.as_deref().as_slice()].concat();
         wanted.extend((!build.volumes.is_empty()).then_some("mount=mount"));
-        wanted.extend(build.options.http_check.as_ref().map(|_| "bash=bash"));
+        wanted.extend(build.http_check.as_ref().map(|_| "bash=bash"));
         wanted.extend(build.packages.iter().map(String::as_str));
         // The units that the packages enable belong to the instance, even if an install fails.
         let install = include_str!("install.sh");

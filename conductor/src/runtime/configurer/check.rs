@@ -68,7 +68,12 @@ impl Lifecycle {
             15 => Check::new(Verdict::Failing, last_line.unwrap_or_default()),
             _ => Check::new(Verdict::Unreachable, with_last_line("the check could not run")),
         };
-        Check { exits, ..check }
+        let reason = exits.iter().find(|it| !it.reason.is_empty() && matches!(status, 13 | 15));
+        let detail = match reason {
+            Some(it) => format!("{}; its last run {}", check.detail, it.reason),
+            None => check.detail,
+        };
+        Check { exits, detail, ..check }
     }
 
     /// Returns how many times the agent has restarted the service.

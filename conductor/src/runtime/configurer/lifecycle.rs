@@ -165,7 +165,7 @@ impl Lifecycle {
     /// Returns the command of the ready check, unless there is nothing to check.
     pub(super) fn ready_line(&self) -> Option<String> {
         let placement = &self.instance.placement;
-        let http = self.build.options.http_check.as_ref().map(|it| http::request(placement, it));
+        let http = self.build.http_check.as_ref().map(|it| http::request(placement, it));
         http.or(self.hook(Hook::Ready).map(String::from))
             .or_else(|| sockets::all_listening(placement))
     }

@@ -46,7 +46,7 @@ case $? in
     exit "$FAILED"
     ;;
 esac
-if [ "$model" = serving ] && [ ! -e "$root/serving" ] && [ -e "$root/agent-version" ]; then
+if [ "$model" = serving ] && [ -e "$root/drained" ]; then
     sh "$root/agent" revive 0 0 serving >/dev/null 2>&1
 fi
 [ $# -gt 2 ] || exit 0

@@ -1,6 +1,9 @@
 # shellcheck shell=sh disable=SC2154 # the scripts in this folder share their variables
 # Runs a hook, and prepares the files and variables that hooks and the service get.
 
+# A hook that prints without end would keep the machine busy, and push everything else out of the log.
+MOST_MIB=64
+
 # A proxy cannot reach the environment's instances, so requests to them must bypass it. They are
 # listed singly because not every program understands a range. A variable holds at most 128 KiB.
 bypass_proxy() {
@@ -34,6 +37,8 @@ FORWARD_LINES='
         empty = 0
         next
     }
+    # Exiting ends the hook, with SIGPIPE.
+    !has_ended && (size += length($0) + 1) > most { print last[(count + 39) % 40] "\n" end "flood"; exit }
     $0 == "" { empty++; next }
     { for (; empty; empty--) forward(""); forward($0) }'
 
@@ -56,6 +61,7 @@ report_hook() {
         case $line in
         "${end}0") return 0 ;;
         "${end}timeout") return "$TIMED_OUT" ;;
+        "${end}flood") echo "(it was ended for printing over $MOST_MIB MiB; send that to a file)" && break ;;
         "$end"*) echo "(exit status ${line#"$end"})" && break ;;
         *) printf '%s\n' "$line" ;;
         esac
@@ -71,8 +77,7 @@ run_hook() {
     (
         exec </dev/null 2>/dev/null 9>&-
         (exec 2>&1 7>&-; start_hook) | (
-            export LC_ALL=C
-            exec awk -W interactive -v end="$end" -v is_logged="$is_logged" "$FORWARD_LINES"
+            exec_awk -v end="$end" -v is_logged="$is_logged" -v most=$((MOST_MIB << 20)) "$FORWARD_LINES"
         ) &
     ) | report_hook || exit
 }

@@ -42,11 +42,13 @@ WantedBy=multi-user.target"
 keep_running() {
     [ ! -e "$root/serving" ] && [ ! -e "$root/demoted" ] || return 0
     : >"$root/serving"
+    discard drained
     sync "$root/service" "$root/variables" "$root/env" "$ANCOR_DATA" "$root" 2>/dev/null
     return 0
 }
 
 stay_down() {
+    [ "$verb" = drain ] || discard drained
     [ -e "$root/serving" ] || return 0
     rm "$root/serving" && sync "$root" || exit "$FAILED"
 }
@@ -110,6 +112,7 @@ keep() {
 }
 
 configure_again() {
+    log "the machine has started again, so \`configure\` runs before the service"
     read -r generation <"$root/generation"
     ANCOR_REASON=change sh "$root/agent" reconfigure "$generation" "$configure_seconds" "$configure" && return
     log "\`configure\` has failed"
@@ -203,7 +206,7 @@ launch() {
 # Starts the service, unless it already runs with the current variables.
 start_service() {
     read_exits
-    [ "$short_runs" = 0 ] || { short_runs=0 && write_exits; }
+    [ -z "$reason" ] || { short_runs=0 reason='' && write_exits; }
     install_unit && give_files_to_user || exit "$FAILED"
     [ -n "$run" ] || return 0
     if is_running && cmp -s "$root/env" "$root/env.started"; then

@@ -20,6 +20,15 @@ STAMP_LINES='
     $0 == "[ancor] flush" { printf "" >"flushed"; close("flushed"); next }
     { write($0) }'
 
+# Replaces this shell with an awk that handles each line at once. mawk needs the option for that, and other versions of
+# awk ignore it. The limit makes awk exit on a line that never ends, before the machine runs out of memory.
+exec_awk() {
+    # shellcheck disable=SC3045 # dash, bash and BusyBox all have it
+    ulimit -S -v 262144
+    export LC_ALL=C
+    exec awk -W interactive "$@"
+}
+
 # detach COMMAND...: starts a command in its own session. `timeout` restores the default handling of SIGTTIN and
 # SIGTTOU, and `&` is avoided because it makes a command ignore SIGINT and SIGQUIT.
 detach() {
@@ -66,12 +75,10 @@ flush_log() {
 write_log() {
     umask 077
     claim logger || return 0
-    # Without this option, mawk would wait for a full buffer. Other versions of awk ignore it.
-    set -- -W interactive
     while [ -p pipe ]; do
         size=$({ : >>log && wc -c <log; } 2>/dev/null)
-        # awk exits if the disk is full. Lines are then discarded for a while, so that the service is not blocked.
-        LC_ALL=C awk "$@" -v size="${size:-0}" -v most=$LOG_BYTES "$STAMP_LINES" || timeout 5 cat >/dev/null
+        # awk exits if the disk is full. Output is then discarded for a while, so that the service is not blocked.
+        (exec_awk -v size="${size:-0}" -v most=$LOG_BYTES "$STAMP_LINES") || timeout 5 cat >/dev/null
     done
 }
 

@@ -65,7 +65,7 @@ revive)
     set_mark unlimited
     exec 9>"$root/lock"
     flock -n 9 || exit 0
-    [ "$command" != serving ] || keep_running
+    [ "$command" != serving ] || [ ! -e "$root/drained" ] || keep_running
     revive
     exit
     ;;
@@ -139,6 +139,7 @@ reload)
     run_hook
     ;;
 drain)
+    [ ! -e "$root/serving" ] || : >"$root/drained"
     stay_down
     [ -z "$has_run" ] || require_running
     run_hook

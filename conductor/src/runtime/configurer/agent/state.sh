@@ -5,6 +5,7 @@
 #   env            the spec's variables, as shell commands
 #   variables      the other variables that the last `configure` had, for work that the conductor does not start
 #   serving        exists while the service must be kept running, also after a reboot
+#   drained        exists if a drain has removed `serving`, and nothing has been stopped since
 #   demoted        exists once a master has been demoted. `serving` is then never created again
 #   launch         asks the keeper to start the service once
 #   unconfigured   exists from a reboot until `configure` has run again
