@@ -293,13 +293,8 @@ impl<'a> PlannerInput<'a> {
             role.kinds.len() - 1
         });
         let (role, key) = (self.roles.len(), hash([placement.id.as_str()]));
-        let has_stale_variables = |it: &Instance| {
-            let mut configs =
-                it.configs_in_use().map(|it| &self.model.role_configs[&it.role_config]);
-            it.is_outdated && it.phase == Phase::Ready && configs.any(|it| it.has_outputs_in_env())
-        };
         let must_restart = self.target.restarts.contains(&placement.id)
-            || (stays && before.is_some_and(has_stale_variables));
+            || (stays && before.is_some_and(|it| self.model.has_stale_variables(it)));
         self.members.push(Member {
             must_restart,
             placement,

@@ -25,8 +25,9 @@ impl Read {
 pub(super) fn reads_of(text: &str) -> Vec<Read> {
     let mut reads = Vec::new();
     Template::compile(text).iter().for_each(|it| visit_template(it, true, &mut reads));
-    // The helper `json` prints a member with all its keys.
-    let has_outputs = text.contains("outputs") || text.contains("json");
+    // The helpers `json` and `sh` print a member with all its keys.
+    let mut words = text.split(|c: char| !c.is_ascii_alphabetic());
+    let has_outputs = words.any(|it| matches!(it, "outputs" | "json" | "sh"));
     reads.into_iter().map(|it| Read { has_outputs, ..it }).collect()
 }
 

@@ -19,6 +19,12 @@ impl Resolver<'_> {
                 self.error("missing-key", span, message, help);
             }
         }
+        if service.env.reads().iter().any(|it| it.path == ["ancor", "generation"]) {
+            let message = format!("a variable of `{}` reads `ancor.generation`", role.slug);
+            let help =
+                "that changes at every reload, and a variable cannot; read it from $ANCOR_DATA";
+            self.error("bad-template", span, message, help);
+        }
         let is_imported = |it| role.imports.iter().any(|import| import.role == it);
         for import in role.observes.iter().filter(|it| !is_imported(it.role)) {
             let name = &self.spec[import.role].slug;

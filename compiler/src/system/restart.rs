@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Instance, SystemModel};
+use super::{Instance, Phase, SystemModel};
 use crate::blueprint::{RoleBlueprint, RoleConfig};
 use crate::name::RoleName;
 use crate::requirement::template_reads::Read;
@@ -60,7 +60,7 @@ impl RoleConfig {
         !self.service.env.is_empty() && self.imports.keys().any(|it| self.has_list_in_env(it))
     }
 
-    pub(crate) fn has_outputs_in_env(&self) -> bool {
+    fn has_outputs_in_env(&self) -> bool {
         self.service.env.reads().iter().any(|it| it.has_outputs && it.overlaps(&["imports"]))
     }
 }
@@ -77,6 +77,12 @@ impl RoleBlueprint {
 }
 
 impl SystemModel {
+    /// Whether a running service has a variable that reads outputs which have changed since.
+    pub(crate) fn has_stale_variables(&self, it: &Instance) -> bool {
+        let mut configs = it.configs_in_use().map(|it| &self.role_configs[&it.role_config]);
+        it.is_outdated && it.phase == Phase::Ready && configs.any(|it| it.has_outputs_in_env())
+    }
+
     /// Whether the instance may have to restart to get a new member list.
     pub fn restarts_for_lists(&self, instance: &Instance) -> bool {
         let config = instance.published.as_ref().map(|it| &self.role_configs[&it.role_config]);

@@ -93,8 +93,13 @@ impl SystemModel {
             }
             Action::Publish { .. } | Action::Await { .. } | Action::Confirm { .. } => Vec::new(),
             Action::Instance { id, operation } => {
-                let mut touched =
-                    Vec::from_iter(self.edit(id, |it| begin_operation(it, operation)));
+                // A reload does not give new outputs to a variable that reads them.
+                let stays_outdated =
+                    self.instances.get(id).is_some_and(|it| self.has_stale_variables(it));
+                let mut touched = Vec::from_iter(self.edit(id, |it| {
+                    begin_operation(it, operation);
+                    it.is_outdated |= stays_outdated;
+                }));
                 match operation {
                     Operation::Create => touched.extend(self.record_volumes([id])),
                     Operation::Configure { .. } | Operation::Observe => {

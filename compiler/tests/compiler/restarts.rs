@@ -57,6 +57,21 @@ fn new_data_restarts_a_service_only_if_a_variable_reads_it() {
 }
 
 #[test]
+fn new_outputs_restart_a_service_even_if_it_has_reloaded_since() {
+    let spec = tiers_with("{ IT: '{{#each imports.db}}{{outputs.url}}{{/each}}' }");
+    let mut world = World::deployed(&spec);
+    world.blueprint = blueprint(&spec.replace("c: 1", "c: 2"));
+    let (target, plan) = world.plan(Intent::Apply).unwrap();
+    assert_eq!(stops(&plan), 0);
+    // The outputs change while that plan runs.
+    let apps = world.model.instances.values_mut().filter(|it| it.placement.role.as_str() == "app");
+    apps.for_each(|it| it.is_outdated = true);
+    world.model = world.model.after(&target, &plan);
+    world.began(target);
+    assert_eq!(stops(&world.apply(Intent::Resume)), 2);
+}
+
+#[test]
 fn the_verifier_refuses_a_reload_in_place_of_a_restart() {
     let spec = tiers_with("{ IT: '{{a.b}}' }");
     let mut world = World::deployed(&spec);

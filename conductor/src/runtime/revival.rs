@@ -38,8 +38,10 @@ pub async fn revive_local_instances(context: &Context) -> usize {
 
 /// The agent's `state.sh` describes these files.
 fn is_down(root: &Path) -> bool {
-    let has_died =
-        |file| fs::read_to_string(root.join(file)).is_ok_and(|it| is_alive(&it) != Some(true));
+    let has_died = |file| {
+        fs::read_to_string(root.join(file))
+            .is_ok_and(|it| !it.trim().is_empty() && is_alive(&it) != Some(true))
+    };
     root.join("serving").exists() && (has_died("logger") || has_died("keeper"))
 }
 

@@ -7,11 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
+use crate::support::services::{pid, status};
 use crate::support::supervised::{self, await_decision, decisions};
 use crate::support::{Home, eventually, succeeded};
 
-/// Kills the master's processes whose names match `processes`. The supervisor must restart the
-/// master and must not fail over. `write` returns the id of a row that the application has
+/// Kills the master's processes whose names match `processes`. The master must be restarted, by
+/// its agent if it has `run` and otherwise by the supervisor, and must not be failed over.
+/// `write` returns the id of a row that the application has
 /// acknowledged. Returns the ids written before, during and after the crash.
 pub fn writes_across_a_crash(
     home: &Home,
@@ -19,6 +21,7 @@ pub fn writes_across_a_crash(
     write: impl Fn() -> io::Result<String> + Sync,
 ) -> BTreeSet<String> {
     let master = home.instances(role).remove(0);
+    let has_run = !pid(home, &master).is_empty();
     let mut server = supervised::start(home, "interval: 3s");
     let earlier = decisions(home).len();
     let (acknowledged, is_over) = (Mutex::new(Vec::new()), AtomicBool::new(false));
@@ -32,7 +35,10 @@ pub fn writes_across_a_crash(
             // Use `pkill`, because `kill` would fail if a client's process ended just before the
             // signal.
             succeeded(home.exec(&master, &format!("pkill -9 -x '{processes}'")));
-            await_decision(home, "repaired", master.name());
+            match has_run {
+                true => eventually(|| status(home, &master)["restarts"] == 1),
+                false => await_decision(home, "repaired", master.name()),
+            }
             await_more();
         });
         for _ in 0..2 {
@@ -54,7 +60,7 @@ pub fn writes_across_a_crash(
     assert!(server.has_ended_well());
 
     let decided = decisions(home).split_off(earlier);
-    assert!(decided.contains(&format!("restart {}", master.name())), "{decided:?}");
+    assert!(has_run || decided.contains(&format!("restart {}", master.name())), "{decided:?}");
     assert_eq!(home.instances(role)[0].name(), master.name(), "{decided:?}");
     let acknowledged = acknowledged.into_inner().unwrap();
     println!("{} writes were acknowledged across {decided:?}", acknowledged.len());

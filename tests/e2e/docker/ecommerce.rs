@@ -57,6 +57,7 @@ fn the_shop_takes_orders_through_scaling_a_failover_and_another_balancer() {
     the_papers_experiments_fail_no_request(&home);
     replacing_the_master_loses_no_order(&home);
     killing_the_masters_process_loses_no_order(&home);
+    it_comes_back_after_every_container_restarts(&home);
     if is_extended() {
         the_supervisor_repairs_an_app_and_fails_a_lost_master_over(&home);
         one_edit_each_brings_haproxy_and_ansible(&home);
@@ -66,6 +67,18 @@ fn the_shop_takes_orders_through_scaling_a_failover_and_another_balancer() {
         the_shops_orders_outlive_the_environment(&home);
     }
     a_demotion_holds_only_for_its_own_instance(&home);
+}
+
+/// None of the shop's roles has `run`, so Puppet starts each service again, as its imports allow.
+fn it_comes_back_after_every_container_restarts(home: &Home) {
+    let (address, began) = (home.endpoint(), Instant::now());
+    let order = place_order(&address).unwrap()["id"].clone();
+    let containers = docker(&format!("ps -q {}", super::own(home)));
+    docker(&format!("restart -t 0 {}", containers.trim().replace('\n', " ")));
+    eventually(|| get(&address, &format!("/orders/{order}")).is_ok());
+    eventually(|| home.command("status").output().unwrap().status.success());
+    println!("healthy {:.0?} after the restart", began.elapsed());
+    an_order_goes_through_every_role(home);
 }
 
 fn names(home: &Home, role: &str) -> Vec<String> {

@@ -22,6 +22,9 @@ fn a_service_has_its_settings_and_comes_back_after_a_crash_and_a_restart() {
     it.a_killed_service_comes_back();
     it.a_service_over_its_memory_limit_is_restarted();
     it.a_command_gets_a_terminal();
+    let service = pid(&home, &it.app);
+    home.exec(&it.app, "python3 -c 'b\"x\" * (400 << 20)'; sleep 3");
+    assert_eq!(pid(&home, &it.app), service, "the service was ended for a user's command");
     let quota = || {
         docker(&format!("inspect -f {{{{.HostConfig.CpuQuota}}}} {}", container(&home, &it.app)))
     };

@@ -53,6 +53,7 @@ fn services_come_back_after_a_crash_and_a_reboot_and_a_demoted_master_stays_down
     rack.on(host, "systemctl start ancor-firewall");
     it.was_configured_again_and_is_healthy();
     home.ok("down --yes");
+    home.ok(&format!("volume purge {} --yes", home.list("volume")[0]["name"].as_str().unwrap()));
 
     let master = deploy_master(home, OWN_UNIT);
     let services = || rack.on(address(&master), "pgrep -cf '^sleep 90[12]' || true");

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use serde_json::json;
 
+use crate::support::supervised::NO_RESTART;
 use crate::support::{
     Home, assert_has, eventually, failed, is_alive, kills, succeeded, with_doubling_timeout,
 };
@@ -114,7 +115,7 @@ fn an_instance_whose_service_or_folder_is_gone_can_be_removed() {
     let instances = home.instances("a");
     let pids = instances.iter().map(|it| succeeded(home.exec(it, "echo $ANCOR_PID")));
     let pids: Vec<_> = pids.collect();
-    succeeded(home.exec(&instances[0], "kill $ANCOR_PID"));
+    succeeded(home.exec(&instances[0], &format!("{NO_RESTART}; kill $ANCOR_PID")));
     eventually(|| !is_alive(&pids[0]));
     fs::remove_dir_all(succeeded(home.exec(&instances[1], "dirname $PWD")).trim()).unwrap();
     home.ok("down --yes");
@@ -235,7 +236,7 @@ fn a_restart_ends_the_children_of_a_service_that_has_died() {
     );
     home.up(&spec);
     let child = home.read("child");
-    succeeded(home.exec(&home.instances("a")[0], "kill -9 $ANCOR_PID"));
+    succeeded(home.exec(&home.instances("a")[0], &format!("{NO_RESTART}; kill -9 $ANCOR_PID")));
     home.write("spec.yaml", &spec.replace("a: {", "a: { data: { k: v },"));
     home.ok("up spec.yaml --yes --allow-downtime");
     assert!(!is_alive(&child) && is_alive(&home.read("child")));

@@ -24,14 +24,12 @@ fn no_open_file_and_no_ignored_signal_of_the_caller_is_inherited() {
     for lock in ["low", "high"] {
         succeeded(home.program("flock").args(["-n", lock, "true"]).output().unwrap());
     }
-    let look = "cat hook; grep -E 'Sig(Ign|Blk)' /proc/$ANCOR_PID/status; ls /proc/$ANCOR_PID/fd";
-    let seen = succeeded(home.exec(&home.instances("a")[0], look));
-    // Signals 32 and 33 belong to the C library, which ignores them in a process that it spawns.
-    let words: Vec<_> = seen
-        .split_whitespace()
-        .map(|it| it.trim_start_matches('0').replace("180000000", ""))
-        .collect();
-    assert_eq!(words, ["SigIgn:", "", "SigBlk:", "", "SigIgn:", "", "", "1", "2"]);
+    let look = |line| succeeded(home.exec(&home.instances("a")[0], line));
+    assert_eq!(look("ls /proc/$ANCOR_PID/fd"), "0\n1\n2\n");
+    // Signals 32 and 33 belong to the C library, and no program can reset them.
+    let masks = look("grep -hE 'Sig(Ign|Blk)' hook /proc/$ANCOR_PID/status | cut -f2");
+    let masks = masks.lines().map(|it| u64::from_str_radix(it, 16).unwrap() & !(0b11 << 31));
+    assert_eq!(Vec::from_iter(masks), [0; 3]);
 }
 
 /// Records its pid, and needs longer to end than the site itself would give it.

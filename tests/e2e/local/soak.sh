@@ -31,6 +31,8 @@ die() {
     hangs) : >"$folder/hung" && return ;;
     exits_for_good) : >"$folder/doomed" ;;
     esac
+    # The agent would otherwise restart the service before any change noticed.
+    rm -f "$folder/../serving"
     kill -9 "$pid"
     while is_healthy "$victim"; do sleep 0.01; done
 }

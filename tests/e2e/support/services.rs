@@ -23,7 +23,7 @@ const APP: &str = r#"
           set -e
           echo "$(id -un) $(ulimit -n) $STORE $TOKEN" >seen
           echo starting >/dev/stderr
-          (until [ -e grow ]; do sleep 0.2; done; rm grow; exec python3 -c 'x = b"x" * (400 << 20); __import__("time").sleep(900)') &
+          (until [ -e grow ]; do sleep 0.2; done; rm grow; exec python3 -c 'from time import sleep; sleep(4); x = b"x" * (400 << 20); sleep(900)') &
           exec python3 app.py"#;
 
 const STORE: &str = r#"

@@ -32,7 +32,7 @@ impl Lifecycle {
         let timeouts = [Hook::Ready, Hook::Metrics].map(|it| self.build.timeout(it).min(timeout));
         let [first, second] = timeouts.map(|it| it.as_secs_f32().to_string());
         let mut arguments =
-            vec!["sh", "-c", agent::CHECK, "check", agent.model_state, &first, &ready];
+            vec!["sh", "-c", &agent::CHECK, "check", agent.model_state, &first, &ready];
         if with_metrics {
             arguments.extend([&second, metrics.unwrap_or_default()]);
         }

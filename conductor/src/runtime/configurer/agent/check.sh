@@ -27,8 +27,8 @@ if [ -e "$root/serving" ]; then
         exit "$NOT_RUNNING"
     fi
     if is_alive keeper && ! is_running; then
-        [ -e "$root/unconfigured" ] && echo "the service is starting after a reboot" || echo "the service is starting again"
-        exit "$STARTING"
+        [ ! -e "$root/unconfigured" ] || { echo "the service is starting after a reboot" && exit "$STARTING"; }
+        [ -z "$has_run" ] || { echo "the service is starting again" && exit "$STARTING"; }
     fi
 fi
 [ -z "$has_run" ] || is_running || exit "$NOT_RUNNING"

@@ -109,9 +109,11 @@ save_variables() {
     read_instance_mark
     # systemd would give the service another limit on open files than a hook has.
     # shellcheck disable=SC3045 # dash, bash and BusyBox all have these options
-    (umask 077 && {
-        export -p && echo "instance_mark=$instance_mark" && printf hook_files= && ulimit -S -n
-    } >"$root/variables.new" && exec mv "$root/variables.new" "$root/variables") || exit "$FAILED"
+    (
+        umask 077
+        { export -p && echo "instance_mark=$instance_mark" && printf hook_files= && ulimit -S -n; } >"$root/variables.new" || exit
+        exec mv "$root/variables.new" "$root/variables"
+    ) || exit "$FAILED"
 }
 
 # Gives this shell the variables and the mark of a hook, for work that the conductor has not started.
@@ -126,7 +128,7 @@ restore_variables() {
 
 create_user() {
     id -u "$user" >/dev/null 2>&1 && return
-    getent group "$user" >/dev/null && set -- --gid "$user" || set -- --user-group
+    if getent group "$user" >/dev/null; then set -- --gid "$user"; else set -- --user-group; fi
     useradd --system --create-home --shell /usr/sbin/nologin "$@" "$user"
 }
 

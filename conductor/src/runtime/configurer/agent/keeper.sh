@@ -6,20 +6,19 @@
 
 start_keeper() {
     if has_systemd; then
-        systemctl restart "ancor-$ANCOR_INSTANCE.service"
+        systemctl start "ancor-$ANCOR_INSTANCE.service"
     else
         detach sh "$root/agent" keep </dev/null
     fi
 }
 
-# The scopes are listed under `After` so that, at shutdown, the keeper stops the service while its log is still written.
 install_unit() {
     has_systemd || return 0
     name=ancor-$ANCOR_INSTANCE
     unit="[Unit]
 Description=The service of the instance $ANCOR_INSTANCE
 Wants=network-online.target
-After=network-online.target remote-fs.target ancor-volumes.service ancor-firewall.service $name.scope $name-log.scope
+After=network-online.target remote-fs.target ancor-volumes.service ancor-firewall.service
 StartLimitIntervalSec=0
 [Service]
 ExecStart=/bin/sh $root/agent keep
@@ -56,8 +55,9 @@ stay_down() {
 # If both the log writer and the service are gone, so is whatever `configure` started or wrote to /run.
 notice_reboot() {
     ! is_alive logger && ! is_running && [ -e "$root/logger" ] || return 0
-    : >"$root/unconfigured"
-    rm -f "$root/launch" "$root/pid"
+    touch "$root/unconfigured"
+    discard launch
+    put pid ''
 }
 
 # cover.sh mounts a placeholder named `ancor-no-volume` at the path of a missing volume.
@@ -108,7 +108,7 @@ keep() {
             supervise launch_service
         fi
     done
-    rm -f "$root/keeper"
+    put keeper ''
 }
 
 configure_again() {
@@ -130,7 +130,7 @@ supervise() {
     [ -z "$memory" ] || kill $!
     # The folder of a `local` instance moves with ANCOR_HOME.
     root=$(pwd -P)
-    : >"$root/crashed"
+    touch "$root/crashed"
     read_exits
     reason=$(describe_exit "$1" "$status") last_start=$(date +%s)
     short_runs=$((last_start - began < STABLE_SECONDS ? short_runs + 1 : 1))
@@ -174,7 +174,9 @@ launch_service() {
     if has_systemd; then
         systemctl stop "ancor-$ANCOR_INSTANCE.scope"
         systemctl reset-failed "ancor-$ANCOR_INSTANCE.scope"
-        set -- systemd-run --quiet --scope --collect --unit "ancor-$ANCOR_INSTANCE" -p "TimeoutStopSec=$grace"
+        # With `Before`, a shutdown stops the keeper first, so that the keeper does not restart the service.
+        set -- systemd-run --quiet --scope --collect --unit "ancor-$ANCOR_INSTANCE" \
+            -p "Before=ancor-$ANCOR_INSTANCE.service" -p "TimeoutStopSec=$grace"
         [ -z "$memory" ] || set -- "$@" -p "MemoryMax=$memory" -p MemorySwapMax=0
         [ -z "$cpu_percent" ] || set -- "$@" -p "CPUQuota=$cpu_percent%"
     fi
@@ -184,9 +186,9 @@ launch_service() {
 # Replaces this shell with the service.
 # shellcheck disable=SC3045 # dash, bash and BusyBox all have these options of `ulimit`
 launch() {
-    [ -e "$root/launch" ] || export ANCOR_REASON=change
+    if [ -e "$root/launch" ]; then cp -p "$root/env" "$root/env.started"; else export ANCOR_REASON=change; fi
     export ANCOR_PID=$$
-    cd "$root/work" && cp -p "$root/env" "$root/env.started" || exit
+    cd "$root/work" || exit
     if [ -n "$files" ]; then
         ulimit -n "$files" 2>/dev/null || { ulimit -n "$(ulimit -H -n)" && echo "[ancor] at most $(ulimit -n) files can be open here"; }
     elif [ -n "${ANCOR_MACHINE-}" ]; then
@@ -206,7 +208,8 @@ launch() {
 # Starts the service, unless it already runs with the current variables.
 start_service() {
     read_exits
-    [ -z "$reason" ] || { short_runs=0 reason='' && write_exits; }
+    short_runs=0 reason=''
+    write_exits
     install_unit && give_files_to_user || exit "$FAILED"
     [ -n "$run" ] || return 0
     if is_running && cmp -s "$root/env" "$root/env.started"; then
@@ -216,7 +219,7 @@ start_service() {
     may_start || { echo "$obstacle" && exit "$FAILED"; }
     stay_down
     end_group keeper
-    [ ! -e "$root/pid" ] || end_processes "$SERVICE_MARK" "$grace"
+    [ ! -e "$root/env.started" ] || end_processes "$SERVICE_MARK" "$grace"
     discard crashed
     : >"$root/launch"
     start_keeper || exit "$FAILED"
@@ -236,7 +239,7 @@ revive() {
     notice_reboot
     open_log
     is_alive keeper && return
-    [ -n "$run" ] || [ -e "$root/unconfigured" ] || { discard keeper && return; }
+    [ -n "$run" ] || [ -e "$root/unconfigured" ] || { put keeper '' && return; }
     start_keeper && await 10 is_kept
 }
 

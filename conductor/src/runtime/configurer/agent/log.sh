@@ -43,9 +43,9 @@ open_log() {
     is_alive logger && return
     set --
     if has_systemd; then
-        # A scope outlasts the login session.
+        # A scope outlasts the login session. With `Before`, a shutdown stops the service first.
         systemctl stop "ancor-$ANCOR_INSTANCE-log.scope" 2>/dev/null
-        set -- systemd-run --quiet --scope --collect --unit "ancor-$ANCOR_INSTANCE-log"
+        set -- systemd-run --quiet --scope --collect --unit "ancor-$ANCOR_INSTANCE-log" -p "Before=ancor-$ANCOR_INSTANCE.service"
     fi
     detach "$@" sh "$root/agent" write-log <&7
     await 10 is_alive logger

@@ -29,14 +29,19 @@ upgrade() {
         save_variables
         [ -e "$root/env" ] || : >"$root/env"
         : >"$root/env.started"
+        read_exits
+        write_exits
         [ "$command" != serving ] || { [ -n "$run" ] && ! is_running; } || keep_running
     fi
     end_group keeper
     end_group logger
     open_log
     install_unit || exit "$FAILED"
-    ! is_running || start_keeper || exit "$FAILED"
-    revive
+    if is_running; then
+        start_keeper || exit "$FAILED"
+    else
+        revive
+    fi
     echo "$VERSION" >"$root/agent-version"
 }
 
@@ -55,7 +60,7 @@ rotate-log) rotate_log; exit ;;
 halt | halt-if-kept)
     # The machine is shutting down. systemd also calls this when the keeper has ended, and the service must then stay.
     [ "$verb" = halt ] || is_alive keeper || exit 0
-    : >"$root/unconfigured"
+    touch "$root/unconfigured"
     stop_service "$grace"
     exit 0
     ;;
@@ -74,6 +79,7 @@ esac
 { [ -d "$root/work" ] || mkdir -p "$root/work"; } && cd "$root/work" || exit "$FAILED"
 # A hook or a service can itself run ancor, whose processes would otherwise keep that mark.
 set_mark unlimited
+[ ! -e "$root/kills" ] || touch "$root/visited"
 export ANCOR_PID
 is_running
 exempt=${no_proxy-${NO_PROXY-}}

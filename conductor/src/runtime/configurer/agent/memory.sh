@@ -30,24 +30,43 @@ kills_on_machine() {
     sed -n 's/^oom_kill //p' /proc/vmstat
 }
 
+# Whether a hook or a user's command may have run in the container since the last call. The engine starts each of them
+# without a parent. The agent creates the file `visited`, for those that have already ended.
+has_visitor() {
+    [ "$instance_mark" = unlimited ] || return 1
+    rm "$root/visited" 2>/dev/null || [ "$(grep -lsE '\) . 0 ' /proc/[0-9]*/stat | wc -l)" -gt 1 ]
+}
+
 # Runs beside the service. The file `kills` has the machine's count from a moment ago, for `was_out_of_memory`.
+# shellcheck disable=SC2086 # one word for each process
 watch_memory() {
-    before=$(kills_in_cgroup $$) latest=$(kills_on_machine)
-    while echo "$latest" >"$root/kills" && latest=$(kills_on_machine) && sleep 1 && is_alive keeper; do
+    kills=$(kills_in_cgroup $$) on_machine=$(kills_on_machine) pids='' earlier_pids='' quiet_polls=0
+    while put kills "$on_machine"; on_machine=$(kills_on_machine) && sleep 1 && is_alive keeper; do
         is_running || continue
-        pids=$(find_processes "$SERVICE_MARK")
-        # shellcheck disable=SC2086 # one word for each process
-        if [ "$(kills_in_cgroup "$ANCOR_PID")" -gt "$before" ] || uses_too_much $pids; then
-            : >"$root/too-large"
+        has_visitor && quiet_polls=0 || quiet_polls=$((quiet_polls + 1))
+        earlier_kills=$kills older_pids=$earlier_pids earlier_pids=$pids
+        kills=$(kills_in_cgroup "$ANCOR_PID") pids=$(find_processes "$SERVICE_MARK")
+        # The service shares a container's cgroup with hooks and users' commands, and the kernel may have ended one of those.
+        if { [ "$kills" -gt "$earlier_kills" ] && is_service_to_blame; } || uses_too_much $pids; then
+            touch "$root/too-large"
             kill -s KILL $pids
             return
         fi
     done
 }
 
+# With a visitor in the container, the service is blamed only if it has lost a process that two polls had found.
+is_service_to_blame() {
+    [ "$instance_mark" = unlimited ] && [ "$quiet_polls" -le 1 ] || return 0
+    for one in $(printf '%s\n' "$older_pids" "$earlier_pids" | sort | uniq -d); do
+        is_any_alive "$one" || return 0
+    done
+    return 1
+}
+
 # was_out_of_memory STATUS. The cgroup may be gone by now, so this uses the count of the entire machine.
 was_out_of_memory() {
     [ -n "$memory" ] || return 1
     [ ! -e "$root/too-large" ] || return 0
-    [ "$1" = 137 ] && [ "$(kills_on_machine)" != "$(cat "$root/kills")" ]
+    [ "$1" = 137 ] && read -r kills <"$root/kills" && [ "$(kills_on_machine)" != "$kills" ]
 }

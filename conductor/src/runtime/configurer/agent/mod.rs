@@ -4,6 +4,7 @@
 mod files;
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use ancor_compiler::bundle::{Bundle, File};
@@ -27,7 +28,12 @@ const SCRIPT: &str = concat!(
     include_str!("keeper.sh"),
     include_str!("main.sh"),
 );
-pub(super) const CHECK: &str = concat!(include_str!("state.sh"), include_str!("check.sh"));
+
+/// The script of a health check. Its comments are left out, because sudo logs every command line.
+pub(super) static CHECK: LazyLock<String> = LazyLock::new(|| {
+    let lines = concat!(include_str!("state.sh"), include_str!("check.sh")).split_inclusive('\n');
+    lines.map(|it| it.trim_start_matches(' ')).filter(|it| !it.starts_with('#')).collect()
+});
 
 const OUTDATED: i32 = 14;
 /// How long an upgrade waits for a hook that is still running.

@@ -70,7 +70,7 @@ end_processes() {
         kill $patience
     fi 2>/dev/null
     ! has_systemd || systemctl stop "ancor-$ANCOR_INSTANCE.scope" 2>/dev/null
-    discard pid
+    put pid ''
 }
 
 # claim FILE: records this shell in the file, unless another process that is recorded there still runs.
@@ -85,10 +85,10 @@ end_group() {
     while is_alive "$1"; do sleep 0.01; done
 }
 
-# Agent version 1 marked only the instance, so all its processes get the mark of hooks.
+# Agent version 1 marked only the instance, so all its processes get the mark of hooks, except a container's init.
 mark_older_processes() {
     read_instance_mark
     grep -lsE "^Max file locks +$instance_mark " /proc/[0-9]*/limits | while IFS=/ read -r _ _ each _; do
-        [ "$each" = $$ ] || prlimit --pid "$each" --rss=$((HOOK_MARK * 1024)): 2>/dev/null
+        [ "$each" = $$ ] || [ "$each" = 1 ] || prlimit --pid "$each" --rss=$((HOOK_MARK * 1024)): 2>/dev/null
     done
 }

@@ -12,7 +12,7 @@
 #   crashed        exists if the service has exited since the conductor last configured or started it
 #   exits          the number of restarts, the number of short runs in a row, the time of the last start, and why the
 #                  service last exited
-#   pid, keeper, logger   identify the processes of the service, the keeper and the log writer
+#   pid, keeper, logger   identify the processes of the service, the keeper and the log writer, or are blank
 
 FAILED=11 TIMED_OUT=12 NOT_RUNNING=13 STARTING=15
 # A run that ends within STABLE_SECONDS is short. LOOP_RUNS short runs in a row are a crash loop.
@@ -36,17 +36,22 @@ discard() {
     [ ! -e "$root/$1" ] || rm -f "$root/$1"
 }
 
+# put FILE TEXT: overwrites the file in place with a line of a fixed length, which works even when the disk is full.
+put() {
+    printf '%-127s\n' "$2" 1<>"$root/$1"
+}
+
 # record_process FILE: writes this shell's pid, with the start time and the boot that tell it from a later process.
 record_process() {
     read -r stat </proc/$$/stat
     # shellcheck disable=SC2086 # split into fields
     set -- "$1" ${stat##*) }
-    echo "$$ ${21} $this_boot" >"$root/$1"
+    put "$1" "$$ ${21} $this_boot"
 }
 
 # is_alive FILE: succeeds if the recorded process still runs, and sets `pid`. Agent version 1 recorded no boot.
 is_alive() {
-    { read -r pid started boot <"$root/$1" && read -r stat <"/proc/$pid/stat"; } 2>/dev/null || return 1
+    { read -r pid started boot <"$root/$1" && [ -n "$pid" ] && read -r stat <"/proc/$pid/stat"; } 2>/dev/null || return 1
     # shellcheck disable=SC2086 # split into fields
     set -- ${stat##*) }
     [ "$1" != Z ] && [ "${20}" = "$started" ] && [ "${boot:-$this_boot}" = "$this_boot" ]
@@ -64,7 +69,7 @@ read_exits() {
 }
 
 write_exits() {
-    echo "$restarts $short_runs $last_start $reason" >"$root/exits.new" && mv "$root/exits.new" "$root/exits"
+    put exits "$restarts $short_runs $last_start $reason"
 }
 
 # `sh -c "$WITH_ENV" "$root/env" COMMAND...` runs the command with the spec's variables. They come from a private file, so
