@@ -57,7 +57,7 @@ notify:
     assert_has(&home.fails("serve --listen 127.0.0.1:0"), &["SMTP password", "home/password"]);
     home.write("home/password", "two words\n");
     let spec = rig::SPEC
-        .replace("configure: echo", "configure: rm -f sick; echo")
+        .replace("configure: rm -f", "configure: rm -f sick")
         .replace("ready: if", "ready: test ! -e sick || { echo '<!channel> é'; exit 1; }; if");
     home.up(&spec.replace(
         "min: 2",

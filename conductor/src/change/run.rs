@@ -27,10 +27,10 @@ impl Change<'_> {
     pub async fn run(mut self, controls: &Controls<'_>) -> Result<()> {
         let lease = self.take_lease()?;
         if let Some(manual_repair) = self.manual_repair.take() {
-            return manual_repair.run(self, &lease, controls).await;
+            return Box::pin(manual_repair.run(self, &lease, controls)).await;
         }
         let outcome = self.run_under(&lease, controls).await;
-        self.roll_back_if_asked(outcome, &lease, controls).await
+        Box::pin(self.roll_back_if_asked(outcome, &lease, controls)).await
     }
 
     pub(super) async fn run_under(&mut self, lease: &Lease, controls: &Controls<'_>) -> Result<()> {

@@ -27,7 +27,10 @@ pub(super) enum StepError {
     SecretInOutputKey,
     #[error("it has not applied the member list from which the failed member was withdrawn")]
     ListNotApplied,
-    #[error("it may still take writes: {0}. Once you are sure that it does not, add --force")]
+    #[error(
+        "it may still take writes, now or when its machine next boots: {0}. Once you are sure \
+         that it cannot, add --force"
+    )]
     MayTakeWrites(Cause),
     #[error(
         "it may still write to its volumes: {0}. Once you are sure that it does not, add --force"

@@ -40,9 +40,9 @@ roles:
     implementations: *loud
   watcher: { imports: { db: stats }, data: { token: none }, implementations: *loud }"#;
 
-/// The commands that this test skips. `instance exec` only prints the output of the user's own
-/// command, and `serve` is already running as the server under test.
-const NOT_RUN: [&str; 2] = ["instance exec", "serve"];
+/// The commands that this test skips. `instance exec` and `role exec` only print the output of the
+/// user's own command, and `serve` is already running as the server under test.
+const NOT_RUN: [&str; 3] = ["instance exec", "role exec", "serve"];
 
 struct Session {
     home: Home,
@@ -225,7 +225,8 @@ impl Session {
              environment protect other; environment protect other --off; environment pause; environment resume
              environment expire 1d; environment extend 1h; environment expire --never
              instance add watcher; role scale watcher 1; instance replace_all watcher
-             instance replace none; instance remove none
+             instance replace none; instance remove none; role logs app
+             instance restart {app} --allow-downtime; role restart watcher --allow-downtime
              plan spec.yaml --set-env token=FIRST; debug step --script script; debug trace --out trace.json
              debug replay trace.json; debug explore spec.yaml {set}; up spec.yaml --yes {set}
              template publish loud spec.yaml --description Loud {set}; template list; template show loud

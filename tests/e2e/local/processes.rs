@@ -102,6 +102,20 @@ fn all_output_reaches_the_log_with_its_time() {
 }
 
 #[test]
+fn a_log_writer_that_dies_is_replaced_and_no_line_is_lost() {
+    let home = Home::new();
+    let instance = deploy(
+        &home,
+        "run: 'until [ -e go ]; do sleep 0.05; done; echo meanwhile; touch said; exec sleep 900'",
+    );
+    let killed = "kill -9 -$(cut -d' ' -f1 ../logger) $(cut -d' ' -f1 ../keeper); touch go";
+    succeeded(home.exec(&instance, killed));
+    eventually(|| log(&home, &instance, "").contains("meanwhile"));
+    // A program that copies the home would hang on a named pipe.
+    assert_eq!(succeeded(home.exec(&instance, "find .. -type p")), "");
+}
+
+#[test]
 fn a_log_is_rotated_without_any_command_and_loses_no_line_at_the_cut() {
     let home = Home::new();
     let instance = deploy(&home, "run: 'seq -f %0999.0f 40000; echo end; exec sleep 900'");

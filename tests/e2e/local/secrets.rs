@@ -207,7 +207,9 @@ fn a_followed_log_hides_a_new_value_and_one_that_was_rolled_back() {
         .command(&home, &format!("instance logs {name} --follow"));
     let mut follower = follow.stdout(Stdio::piped()).spawn().unwrap();
     let lines = BufReader::new(follower.stdout.take().unwrap()).lines().map(Result::unwrap);
-    let mut said = lines.filter(|it| it.starts_with("the token is"));
+    let mut said = lines
+        .map(|it| it.split_once(' ').unwrap().1.to_owned())
+        .filter(|it| it.starts_with("the token is"));
     assert_eq!(said.next().unwrap(), "the token is [secret]");
     home.fails("up spec.yaml --yes --set token=wrong-7730 --retries 0");
     assert_eq!(said.next().unwrap(), "the token is [secret]");

@@ -41,6 +41,7 @@ roles:
 #[test]
 fn of_every_command() {
     let mut home = Home::new();
+    home.set("USER", "an operator");
     home.set("DOCKER_HOST", &format!("unix://{}", home.path("no-engine").display()));
     home.write("spec.yaml", SPEC);
     // A server makes its first token only in a store that has never had one.
@@ -50,6 +51,7 @@ fn of_every_command() {
     changes(&mut recorder);
     lists(&mut recorder);
     debugging(&mut recorder);
+    restarts(&mut recorder);
     serving(&mut recorder);
     templates(&mut recorder);
     removal(&mut recorder);
@@ -100,8 +102,7 @@ fn changes(recorder: &mut Recorder) {
     for verb in ["replace", "remove"] {
         recorder.run(&format!("instance {verb} {}", recorder.home.instances("front")[1].name()));
     }
-    recorder.run(&format!("instance restart {}", recorder.home.instances("back")[0].name()));
-    recorder.all("role restart back; instance replace_all front; role scale back --reset");
+    recorder.all("instance replace_all front; role scale back --reset");
     supervised::kill(recorder.home, &recorder.home.instances("front")[0]);
     recorder.run("environment repair");
 }
@@ -131,6 +132,11 @@ fn debugging(recorder: &mut Recorder) {
     );
     recorder.all("debug step --script script; debug traces; debug trace; debug timeline");
     recorder.all("debug trace --out trace.json; debug replay trace.json; debug explore spec.yaml");
+}
+
+fn restarts(recorder: &mut Recorder) {
+    let back = recorder.home.instances("back")[0].name().to_owned();
+    recorder.all(&format!("instance restart {back} --allow-downtime --dry-run; role restart back --allow-downtime --dry-run"));
 }
 
 fn serving(recorder: &mut Recorder) {

@@ -136,7 +136,7 @@ create_user() {
 # where the user had another id, so all its files change hands. Otherwise only those that hooks have created do.
 give_files_to_user() {
     [ -n "$user" ] || return 0
-    chgrp "$(id -g "$user")" "$root" && chmod g+x "$root" && chown "$user" "$root/pipe" || return
+    chgrp "$(id -g "$user")" "$root" && chmod g+x "$root" || return
     chown -R "$user:" "$root/work" && each_volume give_volume_to_user
 }
 

@@ -196,6 +196,8 @@ launch() {
     fi
     set -- /bin/sh -c "$run"
     if [ -n "$user" ]; then
+        # The service may open /dev/stderr.
+        [ ! -p /dev/stderr ] || chown "$user" /dev/stderr
         HOME=$(getent passwd "$user" | cut -d: -f6)
         export HOME USER="$user" LOGNAME="$user"
         set -- "$(command -v setpriv)" --reuid "$user" --regid "$(id -g "$user")" --init-groups "$@"

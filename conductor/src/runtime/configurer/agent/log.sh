@@ -1,5 +1,5 @@
 # shellcheck shell=sh disable=SC2154 # the scripts in this folder share their variables
-# Writes the instance's log. Hooks and the service print to a named pipe, so that opening /dev/stderr truncates
+# Writes the instance's log. Hooks and the service print to a pipe, so that opening /dev/stderr truncates
 # nothing. One log writer reads the pipe, puts the time before each line, and rotates the file.
 
 LOG_BYTES=16777216
@@ -38,9 +38,12 @@ detach() {
 # Opens the pipe as descriptor 7, and starts the log writer if it is not running. Every process opens the pipe for
 # reading too, so that a service gets no SIGPIPE while the log writer is replaced.
 open_log() {
-    [ -p "$root/pipe" ] || mkfifo -m 600 "$root/pipe" 2>/dev/null
-    exec 7<>"$root/pipe"
-    is_alive logger && return
+    is_alive logger || start_log_writer
+    ! is_alive logger || exec 7<>"/proc/$pid/fd/0"
+}
+
+start_log_writer() {
+    find_pipe || create_pipe
     set --
     if has_systemd; then
         # A scope outlasts the login session. With `Before`, a shutdown stops the service first.
@@ -49,6 +52,23 @@ open_log() {
     fi
     detach "$@" sh "$root/agent" write-log <&7
     await 10 is_alive logger
+}
+
+# Opens the pipe of an earlier log writer, if this shell, the keeper or the service still has it.
+find_pipe() {
+    set -- $$/fd/7
+    ! is_alive keeper || set -- "$@" "$pid/fd/7"
+    ! is_alive pid || set -- "$@" "$pid/fd/2"
+    for path; do
+        case $(readlink "/proc/$path") in */log-pipe-*) exec 7<>"/proc/$path" && return ;; esac
+    done
+    return 1
+}
+
+# The pipe's name is removed at once, because a program that reads or copies every file in the folder would hang on it.
+create_pipe() {
+    if mkfifo -m 600 "$root/log-pipe-$$"; then exec 7<>"$root/log-pipe-$$"; else exec 7<>/dev/null; fi
+    rm -f "$root/log-pipe-$$"
 }
 
 # await SECONDS COMMAND...: repeats the command until it succeeds, for at least that long.
@@ -75,7 +95,7 @@ flush_log() {
 write_log() {
     umask 077
     claim logger || return 0
-    while [ -p pipe ]; do
+    while [ -e agent ] && [ -p /dev/stdin ]; do
         size=$({ : >>log && wc -c <log; } 2>/dev/null)
         # awk exits if the disk is full. Output is then discarded for a while, so that the service is not blocked.
         (exec_awk -v size="${size:-0}" -v most=$LOG_BYTES "$STAMP_LINES") || timeout 5 cat >/dev/null
