@@ -191,7 +191,7 @@ mod tests {
         let digest = Digest::of_parts([SCRIPT]);
         assert_eq!(
             (VERSION, &digest.as_str()[..16]),
-            (2, "DIGEST"),
+            (2, "91ee306918b13dcd"),
             "raise VERSION, and update this pair"
         );
     }
