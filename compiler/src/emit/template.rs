@@ -107,7 +107,7 @@ pub fn render_user_data(template: &str, data: &Value) -> Result<String, Template
     render(&engine_for(path, compile(path, template)?), path, data)
 }
 
-/// Returns the value of each variable. `literals` has those of [`Env::literals`], without markers.
+/// Returns the value of each variable. `literals` is [`Env::literals_as_json`], without markers.
 pub fn render_env(
     env: &Env,
     literals: &Value,
@@ -120,7 +120,7 @@ pub fn render_env(
 
 /// Finds the errors that [`render_env`] would, except in expressions that use members' outputs.
 pub fn check_env(env: &Env, data: &Value) -> Result<(), TemplateError> {
-    let literals = env.literals().map(|(name, it)| (name, it.clone())).collect();
+    let literals = env.literals_as_json();
     render_variables(env, &literals, |path, text| render_without_outputs(path, text, data))
         .map(drop)
 }

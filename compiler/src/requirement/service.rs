@@ -98,6 +98,11 @@ impl Env {
         })
     }
 
+    /// Returns the literals as one JSON object, by name.
+    pub fn literals_as_json(&self) -> Value {
+        self.literals().map(|(name, it)| (name, it.clone())).collect()
+    }
+
     /// The parts of an instance's data that the templates may read.
     pub(crate) fn reads(&self) -> &[Read] {
         self.reads.get_or_init(|| {

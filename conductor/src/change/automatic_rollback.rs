@@ -41,10 +41,9 @@ impl Change<'_> {
         }
         // The rollback may cause the downtime that the change was allowed, but must lose no data.
         let waivers = Waivers { data_loss: false, ..revision.waivers.clone() };
-        let (name, options) = (
-            &environment.name,
-            StageOptions { actor: self.revision.actor.clone(), ..StageOptions::default() },
-        );
+        let name = &environment.name;
+        let options =
+            StageOptions { actor: self.revision.actor.clone(), ..StageOptions::default() };
         let stage = || {
             let back = Proposal::from_revision(environment, Some(committed), Intent::Rollback);
             let back = Proposal { waivers: waivers.clone(), ..back };

@@ -9,6 +9,8 @@ use std::time::Duration;
 use ancor_compiler::system::Instance;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
+use procfs::process::Process;
+use procfs::sys::kernel::random::boot_id;
 use tokio::time::{sleep, timeout};
 
 use super::configurer::Lifecycle;
@@ -49,10 +51,8 @@ fn is_alive(record: &str) -> Option<bool> {
     let [pid, started, boot] = record.split_whitespace().collect::<Vec<_>>()[..] else {
         return None;
     };
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-    let this_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(fields[0] != "Z" && *fields.get(19)? == started && this_boot.trim() == boot)
+    let stat = Process::new(pid.parse().ok()?).ok()?.stat().ok()?;
+    Some(stat.state != 'Z' && stat.starttime.to_string() == started && boot_id().ok()? == boot)
 }
 
 async fn revive(context: &Context, name: &str, down: &BTreeSet<String>) -> Result<usize> {

@@ -129,13 +129,9 @@ impl<'a> Supervisor<'a> {
                     staged.map(|it| Some(StagedWork::Withdrawal(it.into())))
                 }
                 _ => {
-                    let (trigger, options) = (
-                        Trigger::FromSupervisor(&intent),
-                        StageOptions {
-                            actor: Some("supervisor".into()),
-                            ..StageOptions::default()
-                        },
-                    );
+                    let trigger = Trigger::FromSupervisor(&intent);
+                    let actor = Some("supervisor".into());
+                    let options = StageOptions { actor, ..StageOptions::default() };
                     let staged = change::stage_trigger(context, &self.name, trigger, &options);
                     Box::pin(staged).await.map(|it| Some(StagedWork::Change(it.into())))
                 }

@@ -72,8 +72,8 @@ impl Lifecycle {
     /// Applies the data of the instance's published generation, and reloads a running service.
     pub async fn configure(&self, files: &Bundle, data: &Value, vault: &Vault) -> Result<()> {
         let service = &self.role_config.service;
-        let literals = service.env.literals().map(|(name, it)| (name, it.clone())).collect();
-        let (data, literals) = (&vault.reveal(data.clone())?, vault.open_all(literals)?);
+        let data = &vault.reveal(data.clone())?;
+        let literals = vault.open_all(service.env.literals_as_json())?;
         let (agent, configurer) = (self.agent(), for_build(&self.build));
         let mut incoming =
             configurer.data_files(&self.build, files, &self.instance.placement.name, data)?;
