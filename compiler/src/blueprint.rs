@@ -10,6 +10,7 @@ use std::time::Duration;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+use crate::code::{CatalogTraits, Code};
 use crate::constraint::Constraint;
 use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::policy::Policy;
@@ -85,7 +86,8 @@ pub struct Build {
     pub os: Option<String>,
     #[serde(default, skip_serializing_if = "Needs::is_empty")]
     pub needs: Needs,
-    /// The digest of the files that determine the implementation's behaviour.
+    /// The digest of the files that cannot change in place. Puppet and Ansible code can, so a role
+    /// that uses it keeps the value with which it was first deployed.
     pub content: Option<Digest>,
     #[serde(rename = "handling")]
     pub options: RoleOptions,
@@ -94,7 +96,7 @@ pub struct Build {
 /// The parts of a build that can change without replacing any instance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RoleOptions {
-    /// The bundle to copy to a new instance. For Puppet it is the whole module path.
+    /// The bundle to copy to instances. For Puppet it is the whole module path.
     pub files: Option<Digest>,
     pub timeouts: BTreeMap<Hook, Duration>,
     pub stateful: bool,
@@ -113,6 +115,8 @@ pub struct RoleOptions {
     /// The name of the `env_file`, and a bundle with its content, for resolving the spec again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub env_file: Option<(String, Digest)>,
+    #[serde(default, skip_serializing_if = "CatalogTraits::is_default")]
+    pub catalog: CatalogTraits,
 }
 
 /// A role's imports and data. An instance whose config differs from its role's is reconfigured.
@@ -128,6 +132,8 @@ pub struct RoleConfig {
     pub secrets: BTreeMap<RoleName, BTreeMap<ChannelName, Secrets>>,
     #[serde(default, skip_serializing_if = "Service::is_default")]
     pub service: Service,
+    #[serde(default, skip_serializing_if = "Code::is_default")]
+    pub code: Code,
 }
 
 /// The secrets of one channel.
@@ -162,6 +168,26 @@ impl Blueprint {
     /// The role that names `role` as its `failover`.
     pub fn master_of(&self, role: &RoleName) -> Option<&RoleName> {
         self.roles.iter().find(|it| it.1.failover.as_ref() == Some(role)).map(|it| it.0)
+    }
+
+    /// Finds the role that `role` continues, which may have had another name.
+    pub fn predecessor_of(&self, name: &RoleName, role: &RoleBlueprint) -> Option<&RoleBlueprint> {
+        [name].into_iter().chain(&role.renamed_from).find_map(|it| self.roles.get(it))
+    }
+
+    /// Gives each Puppet or Ansible role the revision of its code that it has in `deployed`, as if
+    /// no edit since then had any effect.
+    pub fn keep_code_of(&mut self, deployed: &Blueprint) {
+        for (name, role) in self.roles.iter_mut().filter(|it| it.1.build.method.manages_machine()) {
+            let old = deployed.predecessor_of(name, role);
+            let Some(old) = old.filter(|it| it.build.method == role.build.method) else { continue };
+            let build = Arc::make_mut(&mut role.build);
+            build.content = old.build.content.clone();
+            build.options.catalog = old.build.options.catalog.clone();
+            let code = &mut Arc::make_mut(&mut role.role_config).code;
+            let puppet_environment = code.puppet_environment.take();
+            *code = Code { puppet_environment, ..old.role_config.code.clone() };
+        }
     }
 
     /// The digests of the file bundles that the builds refer to.
@@ -222,6 +248,12 @@ impl Build {
     pub fn restarts_on_change(&self) -> bool {
         let has_service = self.method.manages_machine() || self.hooks.contains_key(&Hook::Run);
         has_service && !self.hooks.contains_key(&Hook::Reload)
+            || self.options.catalog.restarts_for_members
+    }
+
+    /// Whether only a restart puts a changed file into effect, whatever Puppet or Ansible does.
+    pub fn restarts_for_files(&self) -> bool {
+        self.hooks.contains_key(&Hook::Run) && !self.hooks.contains_key(&Hook::Reload)
     }
 
     /// Identifies the release for which `before_rollout` runs once: the version or, without one, a
@@ -230,6 +262,12 @@ impl Build {
         self.hooks.get(&Hook::BeforeRollout)?;
         let code = || Digest::of(&(&self.method, &self.hooks, &self.content)).to_string();
         Some(self.version.clone().unwrap_or_else(code))
+    }
+
+    /// How long a change waits for an external member's Puppet report. The default is twice
+    /// Puppet's default run interval.
+    pub fn report_timeout(&self) -> Duration {
+        self.options.timeouts.get(&Hook::Ready).copied().unwrap_or(Duration::from_secs(3600))
     }
 
     pub fn timeout(&self, hook: Hook) -> Duration {
@@ -255,10 +293,17 @@ impl RoleConfig {
         names.map(String::as_str).chain(self.secret_parameters()).collect()
     }
 
-    /// The references of the secrets in the data and in the variables.
+    /// The references of the secrets in the data, in the variables and in eyaml.
     pub fn secret_parameters(&self) -> impl Iterator<Item = &str> {
         let variables = self.service.env.literals().map(|it| it.1);
-        self.data.values().chain(variables).flat_map(crate::secret::references)
+        let parameters = self.data.values().chain(variables).flat_map(crate::secret::references);
+        parameters.chain(self.code.secrets.values().map(String::as_str))
+    }
+
+    pub fn differs_only_in_code(&self, other: &RoleConfig) -> bool {
+        let RoleConfig { imports, data, former_names, secrets, service, code: _ } = self;
+        (imports, data, former_names) == (&other.imports, &other.data, &other.former_names)
+            && (secrets, service) == (&other.secrets, &other.service)
     }
 
     pub fn has_secrets(&self) -> bool {

@@ -12,6 +12,7 @@ pub mod ansible;
 pub mod arml;
 pub mod blueprint;
 pub mod bundle;
+pub mod code;
 mod conflict;
 pub mod constraint;
 pub mod diagnostic;

@@ -19,6 +19,9 @@ pub struct Plan {
     pub data: Vec<DataChange>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub openings: Vec<Opening>,
+    /// How Puppet catalogs change. The conductor adds these, because they need Puppet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub catalogs: Vec<ResourceChange>,
     /// The roles that have too few ready instances at some point in the plan.
     pub downtime: BTreeSet<RoleName>,
     /// The stateful instances that the plan destroys. Removing the environment does not count.
@@ -195,6 +198,41 @@ pub struct DataChange {
     pub key: String,
     pub old: Option<serde_json::Value>,
     pub new: Option<serde_json::Value>,
+}
+
+/// One resource that changes in a role's Puppet catalog.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ResourceChange {
+    pub role: RoleName,
+    /// Such as `File[/etc/motd]`.
+    pub resource: String,
+    pub action: ResourceAction,
+    /// The attributes that change, by name.
+    pub attributes: BTreeMap<String, AttributeChange>,
+    /// Whether applying the change may restart a service.
+    pub restarts: bool,
+    /// The services and commands that the change refreshes.
+    pub refreshes: Vec<String>,
+    /// The manifest and line that declare the resource.
+    pub declared_at: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ResourceAction {
+    Add,
+    Change,
+    /// Puppet no longer manages the resource. It deletes only a file in a folder that it purges.
+    Remove,
+}
+
+/// The values of an attribute, or for a file's content its changed lines. Secrets are hidden.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct AttributeChange {
+    pub old: Option<serde_json::Value>,
+    pub new: Option<serde_json::Value>,
+    /// The hunks of a unified diff.
+    pub diff: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]

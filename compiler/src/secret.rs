@@ -70,13 +70,17 @@ pub fn are_revealed(data: &Value) -> bool {
 pub(crate) fn altered(data: &Value) -> Option<Value> {
     let (paths, mut altered) = (data["ancor"]["secret_paths"].as_array()?, data.clone());
     for path in paths.iter().filter_map(Value::as_array) {
-        let place = path.iter().try_fold(&mut altered, |within, step| match step.as_u64() {
-            Some(position) => within.get_mut(position as usize),
-            None => within.get_mut(step.as_str()?),
-        });
-        if let Some(Value::String(text)) = place {
+        if let Some(Value::String(text)) = value_at(&mut altered, path) {
             text.insert(0, '-');
         }
     }
     Some(altered)
+}
+
+/// Follows one of the paths that [`replace`] returns.
+pub(crate) fn value_at<'a>(data: &'a mut Value, path: &[Value]) -> Option<&'a mut Value> {
+    path.iter().try_fold(data, |within, step| match step.as_u64() {
+        Some(position) => within.get_mut(position as usize),
+        None => within.get_mut(step.as_str()?),
+    })
 }

@@ -41,6 +41,9 @@ pub struct Target {
     /// The instances that must restart, even if their data stays the same.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub restarts: BTreeSet<InstanceId>,
+    /// The instances that must be configured again, even if their data stays the same.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub reruns: BTreeSet<InstanceId>,
     /// A role that admits no connections has no entry.
     pub firewalls: BTreeMap<RoleName, Firewall>,
     pub limits: Limits,
@@ -111,6 +114,7 @@ pub enum Purpose {
     Repair,
     Rotate,
     Restart,
+    Converge,
     Teardown,
 }
 

@@ -13,6 +13,7 @@ pub mod event;
 pub mod executor;
 pub mod notify;
 pub mod plan_report;
+pub mod puppet;
 pub mod query;
 mod random;
 pub mod reconcile;

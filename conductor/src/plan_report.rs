@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use ancor_compiler::name::{RoleName, SiteName};
-use ancor_compiler::plan::{self, Change, DataChange, Opening, Plan, StepId, Waivers};
+use ancor_compiler::plan::{
+    self, Change, DataChange, Opening, Plan, ResourceChange, StepId, Waivers,
+};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::Target;
 use serde::{Deserialize, Serialize};
@@ -17,6 +19,9 @@ pub struct PlanReport {
     pub changes: Vec<Change>,
     pub data: Vec<DataChange>,
     pub openings: Vec<Opening>,
+    /// How the roles' Puppet catalogs change.
+    #[serde(default)]
+    pub catalogs: Vec<ResourceChange>,
     pub steps: Vec<StepReport>,
     pub downtime: Vec<RoleName>,
     pub data_loss: Vec<String>,
@@ -59,6 +64,7 @@ impl PlanReport {
             changes: plan.changes.clone(),
             data: plan.data.clone(),
             openings: plan.openings.clone(),
+            catalogs: plan.catalogs.clone(),
             steps: plan.steps.iter().enumerate().map(step).collect(),
             downtime: plan.downtime.iter().cloned().collect(),
             data_loss: plan.data_loss.clone(),

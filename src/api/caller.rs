@@ -146,10 +146,7 @@ impl Caller {
 
     /// Finds an instance in the requested environment, or else in any that the caller may see.
     pub async fn node(&self, within: Option<&str>, name: &str, by: LookupClient) -> Result<Node> {
-        let only = match within {
-            Some(requested) => Some(self.name(requested).await?),
-            None => self.grant.environment.clone(),
-        };
+        let only = self.only_environment(within).await?;
         let stamps = match &self.token_stamps {
             Some(stamps) => stamps.clone(),
             None => self.context.store().stamps().await?,
@@ -161,6 +158,14 @@ impl Caller {
                 Err(Error::NotFound { kind: "instance", name: name.into(), help })
             }
             node => node.map_err(|it| self.hide_other_names(it)),
+        }
+    }
+
+    /// The environment that a search is confined to, by the request or by the token.
+    pub async fn only_environment(&self, within: Option<&str>) -> Result<Option<String>> {
+        match within {
+            Some(requested) => self.name(requested).await.map(Some),
+            None => Ok(self.grant.environment.clone()),
         }
     }
 

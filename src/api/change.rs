@@ -71,6 +71,10 @@ pub enum Action {
     RestartRole {
         role: String,
     },
+    /// Run Puppet or Ansible on every instance of a role, as a rollout.
+    Converge {
+        role: String,
+    },
     /// Deploy the spec of an earlier revision. Without `revision`, undo the last change of spec.
     Rollback {
         revision: Option<u64>,
@@ -205,6 +209,7 @@ impl Action {
             Request::ReplaceAll { role } => Self::ReplaceAll { role: role.into() },
             Request::RestartInstance { name } => Self::RestartInstance { name: name.into() },
             Request::RestartRole { role } => Self::RestartRole { role: role.into() },
+            Request::Converge { role } => Self::Converge { role: role.into() },
             Request::Rollback { revision, restore_secrets } => {
                 Self::Rollback { revision, restore_secrets }
             }
@@ -237,6 +242,7 @@ impl Action {
             Self::ReplaceAll { ref role } => Request::ReplaceAll { role },
             Self::RestartInstance { ref name } => Request::RestartInstance { name },
             Self::RestartRole { ref role } => Request::RestartRole { role },
+            Self::Converge { ref role } => Request::Converge { role },
             Self::Rollback { revision, restore_secrets } => {
                 Request::Rollback { revision, restore_secrets }
             }

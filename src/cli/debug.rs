@@ -164,6 +164,9 @@ async fn list(cli: Cli) -> Result<Status> {
             TracedIntent::Remove { instance } => format!("remove {instance}"),
             TracedIntent::Replace { instances } => format!("replace {}", joined(instances)),
             TracedIntent::Restart { instances } => format!("restart {}", joined(instances)),
+            TracedIntent::Converge { reruns, restarts } => {
+                format!("converge {}", joined(&(reruns | restarts)))
+            }
             TracedIntent::Rotate { instances } => format!("rotate {}", joined(instances)),
             TracedIntent::Repair { instances } => format!("repair {}", joined(instances.keys())),
             TracedIntent::Teardown => "teardown".into(),

@@ -7,6 +7,7 @@ use ancor_conductor::change::Request;
 use ancor_conductor::query::EnvironmentDetail;
 use ancor_conductor::supervisor::Instruction;
 use ancor_sites::files;
+use ancor_sites::layout::Drift;
 use clap::Subcommand;
 use serde_json::json;
 
@@ -16,8 +17,8 @@ use super::output::{self, cells, print, rows};
 use super::session::{Cli, Status, done};
 use super::spec;
 use crate::api::operations::environments::{
-    AddEnvironment, EnvironmentEdit, FindDrift, ListEnvironments, ListHistory, NewEnvironment,
-    Protect, ShowEnvironment,
+    AddEnvironment, EnvironmentEdit, FindDrift, FindResourceDrift, ListEnvironments, ListHistory,
+    NewEnvironment, OnlyRole, Protect, ShowEnvironment,
 };
 use crate::api::operations::hiera::{self, ExportHierarchy, Prefix};
 use crate::api::operations::plans::Halt;
@@ -51,7 +52,11 @@ pub enum EnvironmentCommand {
     /// List the finished changes
     History,
     /// List how the sites and services differ from the stored state. Exits with 3 if they differ
-    Drift,
+    Drift {
+        /// Also report the resources that a Puppet or Ansible run would change
+        #[arg(long)]
+        deep: bool,
+    },
     /// Check every instance, and repair what has failed or drifted
     Repair {
         #[command(flatten)]
@@ -133,7 +138,7 @@ pub async fn run(mut cli: Cli, command: EnvironmentCommand) -> Result<Status> {
             cli.environment = name.unwrap_or(cli.environment);
             cli.show_environment().await
         }
-        EnvironmentCommand::Drift => cli.drift().await,
+        EnvironmentCommand::Drift { deep } => cli.drift(deep).await,
         EnvironmentCommand::Repair { run } => cli.change(Request::Repair, None, &run).await,
         EnvironmentCommand::Decisions => cli.decisions().await,
         EnvironmentCommand::Pause => cli.instruct(Instruction::Pause).await,
@@ -232,15 +237,25 @@ impl Cli {
         Ok(0)
     }
 
-    pub async fn drift(&self) -> Result<Status> {
-        let found = self.call::<FindDrift>(self.slug()).await?;
-        if found.is_empty() && !self.json {
-            output::print("No drift.");
-            return Ok(0);
+    pub async fn drift(&self, deep: bool) -> Result<Status> {
+        let mut found = self.call::<FindDrift>(self.slug()).await?;
+        if deep {
+            found.extend(self.resource_drift(None).await?);
         }
-        rows(self.json, &found, ["SITE", "KIND", "SUBJECT", "DETAIL"], |it| {
+        self.print_drift(&found, "No drift.");
+        Ok(if found.is_empty() { 0 } else { 3 })
+    }
+
+    pub async fn resource_drift(&self, role: Option<String>) -> Result<Vec<Drift>> {
+        self.call::<FindResourceDrift>((self.slug(), Query(OnlyRole { role }))).await
+    }
+
+    pub fn print_drift(&self, found: &[Drift], if_none: &str) {
+        if found.is_empty() && !self.json {
+            return output::print(if_none);
+        }
+        rows(self.json, found, ["SITE", "KIND", "SUBJECT", "DETAIL"], |it| {
             cells![it.site, word(it.kind), it.subject, it.detail]
         });
-        Ok(if found.is_empty() { 0 } else { 3 })
     }
 }

@@ -4,6 +4,7 @@ pub mod arguments;
 mod attach;
 mod backend;
 mod bundled;
+mod catalog_text;
 mod change;
 mod console;
 mod debug;

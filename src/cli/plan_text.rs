@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use ancor_compiler::plan::{Change, ChangeAction, DataChange, Opening, OpeningState};
 use ancor_conductor::plan_report::PlanReport;
 
+use super::catalog_text;
 use crate::text::{counted, joined, word};
 
 pub fn render(plan: &PlanReport) -> String {
@@ -50,6 +51,8 @@ pub fn render(plan: &PlanReport) -> String {
         lines.push(format!("\nData of {}:", changes[0].role));
         lines.extend(changes.iter().map(data_line));
     }
+
+    lines.extend(catalog_text::render(plan));
 
     let count = |action| plan.changes.iter().filter(|change| change.action == action).count();
     let promoted = Some(count(ChangeAction::Promote)).filter(|&it| it > 0);

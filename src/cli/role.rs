@@ -1,4 +1,4 @@
-//! `ancor role`: listing, scaling and restarting roles, and acting on all their instances at once.
+//! `ancor role`: listing, scaling, restarting and converging roles, and acting on all their instances at once.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -7,6 +7,7 @@ use ancor_compiler::system::Stage;
 use ancor_conductor::Result;
 use ancor_conductor::change::Request;
 use ancor_conductor::runtime::configurer::split_time;
+use ancor_sites::layout::DriftKind;
 use ancor_sites::transport::Streams;
 use clap::Subcommand;
 use futures_util::stream::FuturesUnordered;
@@ -48,6 +49,15 @@ pub enum RoleCommand {
         #[command(flatten)]
         run: RunOptions,
     },
+    /// Run Puppet or Ansible on every instance of a role now, in a verified rollout
+    Converge {
+        role: String,
+        /// Only list what the run would change
+        #[arg(long)]
+        noop: bool,
+        #[command(flatten)]
+        run: RunOptions,
+    },
     /// Print the logs of all a role's instances, with the instance's name before each line
     Logs {
         role: String,
@@ -75,6 +85,14 @@ pub async fn run(cli: Cli, command: RoleCommand) -> Result<Status> {
         }
         RoleCommand::Restart { role, run } => {
             cli.change(Request::RestartRole { role: &role }, None, &run).await
+        }
+        RoleCommand::Converge { role, noop: false, run } => {
+            cli.change(Request::Converge { role: &role }, None, &run).await
+        }
+        RoleCommand::Converge { role, noop: true, .. } => {
+            let found = cli.resource_drift(Some(role)).await?;
+            cli.print_drift(&found, "A run would change nothing.");
+            Ok(found.iter().any(|it| it.kind == DriftKind::Failed).into())
         }
         RoleCommand::Logs { role, lines, follow: false } => cli.print_role_logs(&role, lines).await,
         RoleCommand::Logs { role, lines, follow: true } => {

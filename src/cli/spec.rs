@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
+use ancor_conductor::puppet::Puppet;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::stateless::{self, StatelessSpec};
 use ancor_conductor::{Error, Result};
@@ -52,13 +53,14 @@ pub fn diff(old: &Path, new: &Path, values: &ValueOptions, global: &Global) -> R
     let (old, new, library) = (SpecFile::read(old)?, SpecFile::read(new)?, bundled::library());
     let [old, new] = StatelessSpec::pair(&old, &new, values.assignments()?, &library)?;
     warn(&new);
-    let report = new.diff_from(&old, global.environment())?;
+    let report = new.diff_from(&old, global.environment(), &Puppet::find())?;
     done(global.json, &report, plan_text::render(&report))
 }
 
 pub fn check(specs: &[PathBuf], format: Format, set: &ValueOptions, json: bool) -> Result<Status> {
-    let (library, given) = (bundled::library(), set.assignments()?);
-    let check = |path| StatelessSpec::diagnose(&SpecFile::read(path)?, given.clone(), &library);
+    let (library, given, puppet) = (bundled::library(), set.assignments()?, Puppet::find());
+    let check =
+        |path| StatelessSpec::diagnose(&SpecFile::read(path)?, given.clone(), &library, &puppet);
     let unreadable = |path: &Path, error: Error| match error {
         Error::Invalid(diagnostics) => diagnostics,
         _ => {

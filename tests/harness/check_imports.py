@@ -17,7 +17,7 @@ from pathlib import Path
 # A module of the conductor may import only from its own layer and from earlier layers.
 LAYERS = [
     ["error", "event", "plan_report", "random"],
-    ["source", "config"],
+    ["source", "config", "puppet"],
     ["state"],
     ["runtime"],
     ["executor", "reconcile"],

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::role::Draft;
 use crate::diagnostic::Span;
 use crate::name::SiteName;
-use crate::requirement::{Host, Implementation, Method, Settings};
+use crate::requirement::{Hook, Host, Implementation, Method, Settings};
 use crate::yaml::{Entry, Fields, Reader};
 
 /// The role keys that make sense only if ancor manages the role's instances.
@@ -52,7 +52,12 @@ pub(super) fn read<'a>(
         make_external(reader, implementation, is_implied);
     }
 
-    let fields = reader.fields(external, "`external`", &["members"]);
+    let fields = reader.fields(external, "`external`", &["members", "report_timeout"]);
+    // A host's report is its ready check.
+    let timeout = fields.get("report_timeout").and_then(|it| reader.duration(it, true));
+    for implementation in &mut role.implementations {
+        implementation.settings.timeouts.extend(timeout.map(|it| (Hook::Ready, it)));
+    }
     let example = "[{ certname: mx1.example.org, address: 192.0.2.25 }]";
     let members = reader.required(external, &fields, "members", example);
     let items = members.map(|it| reader.items(it)).unwrap_or_default();
@@ -75,9 +80,9 @@ fn make_external(reader: &mut Reader, implementation: &mut Implementation, is_im
         || !(hooks.is_empty() && timeouts.is_empty() && packages.is_empty() && stateful.is_none())
     {
         let message = "ancor runs nothing on the members of an external role".into();
-        reader
-            .error("external-role", implementation.span, message)
-            .with_help("keep only `profile`, `data`, `provides` and `requires`");
+        reader.error("external-role", implementation.span, message).with_help(
+            "keep only `profile`, `puppet_environment`, `data`, `provides` and `requires`",
+        );
     }
     let class = class.filter(|_| !is_implied).map(String::from);
     implementation.method = Method::External { class };

@@ -16,7 +16,7 @@ const SETTING_KEYS: &[&str] = &[
 ];
 const SCRIPT_KEYS: &[&str] = &["files", "configure", "run", "templates"];
 const OTHER_KEYS: &[&str] =
-    &["profile", "playbook", "user_data", "env_file", "name", "description"];
+    &["profile", "playbook", "user_data", "env_file", "puppet_environment", "name", "description"];
 
 /// The hooks that have both a command and a timeout.
 const HOOKS: [Hook; 10] = [
@@ -74,6 +74,7 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
     implementation.settings = settings(reader, &fields);
     implementation.settings.env_file =
         fields.get("env_file").and_then(|it| Some((reader.code(it)?.into(), it.span())));
+    implementation.settings.puppet_environment = read_puppet_environment(reader, &fields);
 
     if let Some(entry) = fields.get("user_data") {
         read_user_data(reader, entry, &fields, &mut implementation);
@@ -106,6 +107,21 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
         (None, None) => {}
     }
     implementation
+}
+
+fn read_puppet_environment<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Option<String> {
+    let entry = fields.get("puppet_environment")?;
+    let mut others = ["playbook", "user_data"].iter().chain(SCRIPT_KEYS);
+    if let Some(method) = others.find_map(|key| fields.get(key)) {
+        forbid(reader, entry, method, "this implementation does not use Puppet");
+    }
+    let name = reader.code(entry)?;
+    if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+        reader
+            .error("bad-name", entry.span(), format!("`{name}` cannot be a Puppet environment"))
+            .with_help("use letters, digits and `_`. r10k writes a branch's `-` as `_`");
+    }
+    Some(name.into())
 }
 
 fn read_templates<'a>(

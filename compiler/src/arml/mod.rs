@@ -20,9 +20,9 @@ pub(crate) use implementation::defaults;
 pub use parameter::{Parameter, ParameterKind, Values, parameters, structural_parameters};
 pub(crate) use service::check_variable_name;
 
-use crate::diagnostic::{Diagnostic, Source};
+use crate::diagnostic::{Diagnostic, Source, Span};
 use crate::requirement::{Label, Spec};
-use crate::yaml::{self, Fields, Reader};
+use crate::yaml::{self, Entry, Fields, Reader};
 
 /// A JSON Schema for editors. It describes keys and types, but not the rules that relate them.
 pub const SCHEMA: &str = include_str!("schema.json");
@@ -41,10 +41,14 @@ pub fn check(source: &Source, values: &Values) -> Checked {
     };
     let mut reader = Reader::new(source);
     let root = Reader::root("spec", &document);
-    let fields = reader.fields(&root, "a spec", &["goals", "roles", "parameters", "constraints"]);
+    let keys = ["goals", "roles", "parameters", "constraints", "puppet"];
+    let fields = reader.fields(&root, "a spec", &keys);
     let (parameters, parameter::Given { values, unsealed }) =
         parameter::read_all(&mut reader, &root, fields.get("parameters"), values);
     reader.use_parameters(&parameters);
+    if let Some(puppet) = fields.get("puppet") {
+        read_puppet_code(&mut reader, puppet);
+    }
 
     let entries = fields.get("roles").map_or(Some(Vec::new()), |roles| reader.entries(roles));
     if entries.as_ref().is_some_and(Vec::is_empty) && !fields.has_errors() {
@@ -91,6 +95,21 @@ pub fn paths_under(source: &Source, key: &str) -> BTreeSet<String> {
         level.retain(|entry| key.is_none_or(|key| key == entry.key));
     }
     level.iter().filter_map(|entry| reader.code(entry)).map(String::from).collect()
+}
+
+/// Returns the folder that `puppet: { code: DIR }` names. Like [`paths_under`], this works on any
+/// spec.
+pub fn puppet_code(source: &Source) -> Option<(String, Span)> {
+    let document = yaml::parse(source).ok()?;
+    let mut reader = Reader::new(source);
+    let entries = reader.entries(&Reader::root("spec", &document))?;
+    read_puppet_code(&mut reader, entries.iter().find(|it| it.key == "puppet")?)
+}
+
+fn read_puppet_code<'a>(reader: &mut Reader<'a>, puppet: &Entry<'a>) -> Option<(String, Span)> {
+    let fields = reader.fields(puppet, "`puppet`", &["code"]);
+    let code = reader.required(puppet, &fields, "code", "control-repo")?;
+    Some((reader.code(code)?.into(), code.span()))
 }
 
 fn label<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Label {

@@ -62,6 +62,11 @@ pub enum Intent {
     Rotate(BTreeSet<InstanceId>),
     /// Stops and starts these instances, with the data that they have.
     Restart(BTreeSet<InstanceId>),
+    /// Configures the instances in `reruns` again while they serve, and restarts the others.
+    Converge {
+        reruns: BTreeSet<InstanceId>,
+        restarts: BTreeSet<InstanceId>,
+    },
     Repair(Faults),
     /// Like `Resume`, but replaces these instances.
     Retry(BTreeSet<InstanceId>),
@@ -85,6 +90,7 @@ pub fn lower(
         Intent::Replace(_) => Purpose::Replace,
         Intent::Rotate(_) => Purpose::Rotate,
         Intent::Restart(_) => Purpose::Restart,
+        Intent::Converge { .. } => Purpose::Converge,
         Intent::Repair(_) => Purpose::Repair,
         Intent::Rollback => Purpose::Rollback,
         Intent::Teardown => Purpose::Teardown,
@@ -138,19 +144,37 @@ pub fn lower(
     route::check(baseline, &target)?;
     withdrawal::withdraw(&model, &mut target);
     withdrawal::reapply_firewalls(&model, &mut target);
-    target.restarts = restarts(&model, &target, intent);
+    target.restarts = ready_instances(&model, &target, |it| is_restarted(it, intent));
+    target.reruns = ready_instances(&model, &target, |it| is_rerun(it, intent));
     target.firewalls = self::firewalls(&target);
     Ok(target)
 }
 
 /// A resumed restart covers only the instances that it has not reached. Any other change ends it.
-/// An instance that is not ready goes through the steps of joining, which start it anyway.
-fn restarts(model: &SystemModel, target: &Target, intent: &Intent) -> BTreeSet<InstanceId> {
-    let is_due = |it: &Instance| match intent {
-        Intent::Restart(ids) => ids.contains(&it.placement.id),
-        Intent::Resume | Intent::Retry(_) => it.awaits_restart,
+fn is_restarted(instance: &Instance, intent: &Intent) -> bool {
+    match intent {
+        Intent::Restart(ids) | Intent::Converge { restarts: ids, .. } => {
+            ids.contains(&instance.placement.id)
+        }
+        Intent::Resume | Intent::Retry(_) => instance.awaits_restart,
         _ => false,
-    };
+    }
+}
+
+fn is_rerun(instance: &Instance, intent: &Intent) -> bool {
+    match intent {
+        Intent::Converge { reruns, .. } => reruns.contains(&instance.placement.id),
+        Intent::Resume | Intent::Retry(_) => instance.awaits_rerun,
+        _ => false,
+    }
+}
+
+/// An instance that is not ready goes through the steps of joining, which configure and start it.
+fn ready_instances(
+    model: &SystemModel,
+    target: &Target,
+    is_due: impl Fn(&Instance) -> bool,
+) -> BTreeSet<InstanceId> {
     let kept = target.instances.iter().filter_map(|it| model.instances.get(&it.id));
     kept.filter(|it| it.phase == Phase::Ready && is_due(it))
         .map(|it| it.placement.id.clone())

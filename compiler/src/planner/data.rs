@@ -67,9 +67,7 @@ impl Draft<'_> {
     pub fn has_data(&self, member: usize, new_data: &NewData) -> bool {
         let state = self.state(member);
         let key = new_data.data.of(&self.input.members[member], state).key;
-        !state.is_unconfirmed
-            && !state.awaits_restart
-            && state.data.as_ref().is_some_and(|data| data.key == key)
+        !state.needs_configure() && state.data.as_ref().is_some_and(|data| data.key == key)
     }
 
     pub fn config_changes(&self, member: usize, new_data: &NewData) -> bool {
@@ -85,9 +83,23 @@ impl Draft<'_> {
                 .map(|data| (self.input.role_config(it.role, &data.role_config), &*data.views));
             needs_restart(old, new)
         };
-        it.build.restarts_on_change()
+        it.build.restarts_on_change() && !self.gets_only_code(member, new_data)
             || state.awaits_restart
             || state.data.as_ref().is_some_and(differs)
+    }
+
+    /// Whether nothing but the member's Puppet or Ansible code differs. The code's revision then
+    /// says whether a service restarts, so the member needs no `reload` hook to keep serving.
+    fn gets_only_code(&self, member: usize, new_data: &NewData) -> bool {
+        let (it, state) = (&self.input.members[member], self.state(member));
+        let Some(old) = state.data.as_ref().filter(|_| !state.is_unconfirmed) else { return false };
+        let new = new_data.data.of(it, state);
+        let lists = |data: &Data| data.key.wrapping_sub(hash([data.role_config.as_str()]));
+        let config = |data: &Data| self.input.role_config(it.role, &data.role_config);
+        it.build.method.manages_machine()
+            && !it.build.restarts_for_files()
+            && lists(old) == lists(&new)
+            && config(old).differs_only_in_code(config(&new))
     }
 
     /// Whether a member may restart when it next gets data, with a new list of `exporter`.

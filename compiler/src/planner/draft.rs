@@ -169,8 +169,9 @@ impl<'a> Draft<'a> {
         // The multiplier is odd, so the wrapping multiplication loses no information.
         let fingerprint = |state: &MemberState| {
             let data = state.data.as_ref().map_or(0, |data| data.key);
-            let flags = Key::from(state.awaits_restart) * 2 + Key::from(state.is_unconfirmed);
-            let status = state.phase as Key * 4 + flags;
+            let flags = [state.awaits_rerun, state.awaits_restart, state.is_unconfirmed];
+            let status =
+                flags.into_iter().fold(state.phase as Key, |sum, it| sum * 2 + Key::from(it));
             (data.rotate_left(64) ^ status).wrapping_mul(it.key | 1)
         };
         let was = self.task(member);

@@ -71,6 +71,8 @@ pub(super) struct Member<'a> {
     pub stays: bool,
     /// Whether the change asks for a restart, or outputs that a variable reads have changed.
     pub must_restart: bool,
+    /// Whether the change asks to configure the member again.
+    pub must_rerun: bool,
     /// The member that this one replaces, or that replaces this one.
     pub partner: Option<usize>,
     /// The leaving members that hold this member's volumes or host.
@@ -297,6 +299,7 @@ impl<'a> PlannerInput<'a> {
             || (stays && before.is_some_and(|it| self.model.has_stale_variables(it)));
         self.members.push(Member {
             must_restart,
+            must_rerun: self.target.reruns.contains(&placement.id),
             placement,
             before,
             build,

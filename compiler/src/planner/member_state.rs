@@ -27,6 +27,8 @@ pub(super) struct MemberState {
     pub has_changed: bool,
     /// Whether the member must restart, whatever data it gets.
     pub awaits_restart: bool,
+    /// Whether the member must be configured, whatever data it gets.
+    pub awaits_rerun: bool,
     /// The latest data that the member was given. It is cleared when the member stops.
     pub data: Option<Data>,
     /// Whether the member may still be using earlier data, or may be broken by the latest data.
@@ -71,12 +73,14 @@ impl MemberState {
             exposure: before.exposure.clone(),
             is_promoted: before.promoted_to.is_some(),
             awaits_restart: member.must_restart,
+            awaits_rerun: member.must_rerun,
             ..Self::default()
         }
     }
 
     pub fn follow(&mut self, step: StepId, operation: &Operation) {
         self.last = Some(step);
+        self.awaits_rerun &= !matches!(operation, Operation::Configure { .. });
         match operation {
             Operation::Create | Operation::Promote => self.phase = Phase::Created,
             Operation::CatchUp
@@ -114,12 +118,15 @@ impl MemberState {
         }
     }
 
+    /// Whether the member must be configured even with the data that it has.
+    pub fn needs_configure(&self) -> bool {
+        self.is_unconfirmed || self.awaits_restart || self.awaits_rerun
+    }
+
     pub fn task(&self, member: &Member, final_data: Key) -> Task {
         let is_final = self.data.as_ref().is_some_and(|data| data.key == final_data);
         match (member.stays, self.phase) {
-            (true, Phase::Ready) if is_final && !self.is_unconfirmed && !self.awaits_restart => {
-                Task::Serve
-            }
+            (true, Phase::Ready) if is_final && !self.needs_configure() => Task::Serve,
             (true, Phase::Ready) => Task::Refresh,
             (true, Phase::Started) if self.last.is_some() => Task::Check,
             (true, _) => Task::Start,

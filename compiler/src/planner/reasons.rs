@@ -109,6 +109,14 @@ pub(super) fn for_reconfigure(
     let keys = new.data.keys().chain(old.data.keys().filter(|it| !new.data.contains_key(*it)));
     let changed = keys.filter(|key| old.data.get(*key) != new.data.get(*key));
     parts.extend(changed.map(|key| format!("data `{key}` changes")));
+    if old.code.revision != new.code.revision {
+        let code = if wanted.build.method.runs_puppet() { "Puppet catalog" } else { "playbook" };
+        parts.push(format!("its {code} changes"));
+    }
+    let has_new_secrets = old.code.secrets != new.code.secrets;
+    parts.extend(has_new_secrets.then(|| "its eyaml secrets change".into()));
+    let moves = old.code.puppet_environment != new.code.puppet_environment;
+    parts.extend(moves.then(|| "its `puppet_environment` changes".into()));
     let [was, is] = [old, &**new].map(|it| &it.service);
     let names: BTreeSet<_> = was.env.variables().keys().chain(is.env.variables().keys()).collect();
     let changed =

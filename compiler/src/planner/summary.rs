@@ -16,6 +16,7 @@ use crate::plan::{
 use crate::secret::{self, concealed};
 use crate::system::{Instance, MonitoredMembers, Phase};
 use crate::target::{Placement, Purpose, public_name};
+use crate::yaml::duration;
 
 /// Returns a plan with every field filled in except its steps and waivers.
 pub(super) fn summarize(draft: &Draft) -> Plan {
@@ -76,12 +77,14 @@ impl<'a> Summary<'a> {
             }
         }
         let is_reconfigured = |it: usize| self.draft.state(it).has_changed;
-        if role.wanted.as_ref().is_some_and(|it| it.0.is_external())
+        if let Some((wanted, _)) = role.wanted.as_ref().filter(|it| it.0.is_external())
             && role.members().any(is_reconfigured)
         {
             self.note(format!(
-                "{name} is external: its hosts get the new data at their next lookup, and no step \
-                 waits for that"
+                "{name} is external: its hosts get the new data at their next Puppet run. A member \
+                 that they use leaves or restarts only after each host has reported that run, \
+                 which the change awaits for up to {}",
+                duration::text(wanted.build.report_timeout())
             ));
         }
         let may_change_outputs = |it: usize| {
@@ -195,6 +198,7 @@ impl<'a> Summary<'a> {
                 )
             })
         };
+        let is_ready = member.phase_at_start() == Phase::Ready;
         self.plan.changes.push(Change {
             action,
             instance: member.placement.name.clone(),
@@ -203,7 +207,7 @@ impl<'a> Summary<'a> {
             ip_address: member.placement.address,
             reason,
             restart: action == ChangeAction::Reconfigure
-                && (member.build.restarts_on_change() || stops()),
+                && (stops() || member.build.restarts_on_change() && !is_ready),
         });
     }
 
@@ -297,6 +301,10 @@ impl<'a> Summary<'a> {
             || (!before.unconfirmed.is_empty() && !config_changes)
         {
             self.push(Reconfigure, member, "an earlier change did not finish setting it up".into());
+        } else if self.input.target.purpose == Purpose::Converge
+            && (member.must_rerun || self.input.target.restarts.contains(&member.placement.id))
+        {
+            self.push(Reconfigure, member, "its code runs again".into());
         } else if self.input.target.restarts.contains(&member.placement.id) {
             self.push(Reconfigure, member, "a restart was requested".into());
         } else if before.is_outdated && !config_changes {

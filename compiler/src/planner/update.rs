@@ -77,7 +77,8 @@ impl Draft<'_> {
         let is_requested =
             self.input.target.restarts.contains(&self.input.members[first].placement.id);
         let config_changes = self.config_changes(first, new_data)
-            || (is_requested && self.state(first).awaits_restart);
+            || (is_requested && self.state(first).awaits_restart)
+            || self.state(first).awaits_rerun;
         let has_had_canaries = self.progress(role).canary_gate.is_some();
         let canaries = match (is_confirmed, self.input.sizes(role).canaries) {
             _ if has_had_canaries || !self.input.members[first].stays => 0,

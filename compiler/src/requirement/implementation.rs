@@ -72,6 +72,8 @@ pub struct Settings {
     pub env_file: Option<(String, Span)>,
     /// The `http` form of `ready`. A command is in `hooks`.
     pub http_check: Option<HttpCheck>,
+    /// The role's environment on its Puppet master.
+    pub puppet_environment: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -134,6 +136,7 @@ impl Settings {
         defaults.hooks.extend(self.hooks);
         defaults.service = self.service.over(defaults.service);
         defaults.env_file = self.env_file;
+        defaults.puppet_environment = self.puppet_environment;
         defaults.timeouts.extend(self.timeouts);
         defaults.packages.extend(self.packages);
         defaults.data.extend(self.data);

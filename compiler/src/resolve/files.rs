@@ -28,9 +28,14 @@ impl<'a> Resolver<'a> {
             Method::Script { files: None, .. }
             | Method::External { .. }
             | Method::UserData { .. } => Some(LoadedFiles::default()),
-            // The master's copy of the class runs, so a local copy supplies only defaults.
+            // The master's copy of the class runs. A local copy supplies defaults and, if it is in
+            // a Puppet environment, is previewed in place of the master's.
             Method::Puppet { class } if context.has_master(role) => {
-                let loaded = LoadedFiles { defaults: self.defaults(method)?, ..Default::default() };
+                let modules = &self.sources.modules;
+                let is_here = puppet::has_environment(modules)
+                    && puppet::manifest_of(modules, class).is_some();
+                let files = is_here.then(|| self.add_modules());
+                let loaded = LoadedFiles { files, content: None, defaults: self.defaults(method)? };
                 return Some((Method::Agent { class: class.clone() }, loaded));
             }
             Method::Script { files: Some(name), .. } => self.folders.get(name.as_str()).cloned(),
@@ -87,8 +92,8 @@ impl<'a> Resolver<'a> {
         let cause = match self.sources.playbooks.get(playbook) {
             Some(Ok(files)) if files.get(ansible::split(playbook).1).is_some() => {
                 let defaults = self.defaults(&Method::Ansible { playbook: playbook.into() })?;
-                let (files, content) = (Some(self.add_bundle(files)), Some(files.content()));
-                return Some(LoadedFiles { files, content, defaults });
+                let files = Some(self.add_bundle(files));
+                return Some(LoadedFiles { files, content: None, defaults });
             }
             Some(Err(cause)) => cause.as_str(),
             _ => "there is no such file",
@@ -101,34 +106,32 @@ impl<'a> Resolver<'a> {
 
     fn load_class(&mut self, class: &str, span: Span) -> Option<LoadedFiles> {
         let modules = &self.sources.modules;
-        let content = match puppet::dependencies(modules, class) {
-            Ok(files) => Some(files.content()),
-            Err(missing) if self.sources.trusts_classes => {
-                self.trusted.insert(missing.class);
-                None
-            }
-            Err(missing) => {
-                self.report_missing(modules, missing, span);
+        if puppet::manifest_of(modules, class).is_none() {
+            if !self.sources.trusts_classes {
+                self.report_missing(modules, class, span);
                 return None;
             }
-        };
-        let defaults = self.defaults(&Method::Puppet { class: class.into() })?;
-        if self.modules.is_none() {
-            self.modules = Some(self.add_bundle(modules));
+            self.trusted.insert(class.into());
         }
-        Some(LoadedFiles { files: self.modules.clone(), content, defaults })
+        let defaults = self.defaults(&Method::Puppet { class: class.into() })?;
+        Some(LoadedFiles { files: Some(self.add_modules()), content: None, defaults })
     }
 
-    fn report_missing(&mut self, modules: &Bundle, missing: puppet::Missing, span: Span) {
-        let puppet::Missing { class, declared_in } = missing;
-        let by = declared_in.map(|path| format!(", which {path} declares")).unwrap_or_default();
+    fn add_modules(&mut self) -> Digest {
+        let digest = self.modules.take().unwrap_or_else(|| self.add_bundle(&self.sources.modules));
+        self.modules.insert(digest).clone()
+    }
+
+    fn report_missing(&mut self, modules: &Bundle, class: &str, span: Span) {
         let known = puppet::class_names(modules);
-        let others = known.iter().map(String::as_str).filter(|known| *known != class);
+        let own = match puppet::has_environment(modules) {
+            true => "the `modulepath` of environment.conf",
+            false => "`modules/` beside the spec",
+        };
         let help = format!(
-            "{}\nClasses come from `modules/` beside the spec, the site's `module_path`, and the \
-             role library.",
-            suggest(&class, others)
+            "{}\nClasses come from {own}, the site's `module_path`, and the role library.",
+            suggest(class, known.iter().map(String::as_str))
         );
-        self.error("missing-class", span, format!("there is no Puppet class `{class}`{by}"), &help);
+        self.error("missing-class", span, format!("there is no Puppet class `{class}`"), &help);
     }
 }

@@ -161,6 +161,7 @@ pub fn resolve(
     if !resolver.errors.is_empty() {
         return Err(resolver.errors);
     }
+    context.live.into_iter().for_each(|live| blueprint.keep_code_of(live));
     let advice = stateful::advise(spec, &blueprint);
     Ok(Resolved { blueprint, bundles: resolver.bundles, trusted: resolver.trusted, advice })
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{ResolveContext, Resolver, stateful};
 use crate::blueprint::{Build, Link, RoleBlueprint, RoleConfig, RoleOptions};
+use crate::code::{CatalogTraits, Code};
 use crate::policy::Tracking;
 use crate::requirement::{Hook, Implementation, Method, Role};
 
@@ -30,6 +31,8 @@ impl<'a> Resolver<'a> {
         if let Method::External { class } = &mut method {
             settings.data.extend(class.take().map(|class| ("classes".into(), vec![class].into())));
         }
+        let has_master = matches!(method, Method::Agent { .. } | Method::External { .. });
+        let puppet_environment = settings.puppet_environment.take().filter(|_| has_master);
         self.check_service(role, &settings, implementation.span);
         let http_check =
             settings.http_check.map(|it| self.http_check(role, it, implementation.span));
@@ -49,6 +52,7 @@ impl<'a> Resolver<'a> {
             metrics: settings.hooks.remove(&Hook::Metrics),
             pass_env: settings.pass_env,
             env_file: settings.env_file.and_then(|it| self.add_env_file(it.0)),
+            catalog: CatalogTraits::default(),
         };
         if let Some(Tracking { metric, .. }) = &role.policy.tracking {
             let problem = match metric.as_str() {
@@ -105,6 +109,7 @@ impl<'a> Resolver<'a> {
                 data: settings.data,
                 secrets,
                 service: settings.service,
+                code: Code { puppet_environment, ..Code::default() },
                 ..RoleConfig::default()
             }),
             build: self.share_build(Build {

@@ -57,6 +57,9 @@ pub struct Instance {
     /// Whether the latest target restarts this instance, and the instance has not stopped yet.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_restart: bool,
+    /// Whether the latest target configures this instance again, and that has not begun yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_rerun: bool,
 }
 
 /// The phases in lifecycle order. A restart goes from `Stopped` back to `Configuring`.
@@ -113,6 +116,7 @@ impl Instance {
             failure: None,
             restarts_for_withdrawal: false,
             awaits_restart: false,
+            awaits_rerun: false,
         }
     }
 

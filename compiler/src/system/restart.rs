@@ -1,5 +1,5 @@
 //! Decides when new data needs a restart although the instance has a `reload` hook: when it may
-//! change a variable, the user or a limit.
+//! change a variable, the user or a limit, or when new code may restart a service.
 
 use std::collections::BTreeMap;
 
@@ -34,7 +34,9 @@ impl RoleConfig {
                 || (self.former_names != new.former_names && has_role_name(read))
                 || self.data_differs(new, &read.path)
         };
-        self.service != new.service || new.service.env.reads().iter().any(differs)
+        self.code.needs_restart_for(&new.code)
+            || self.service != new.service
+            || new.service.env.reads().iter().any(differs)
     }
 
     fn data_differs(&self, other: &RoleConfig, path: &[String]) -> bool {

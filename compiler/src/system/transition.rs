@@ -46,9 +46,10 @@ impl SystemModel {
             let leaving = !wanted.contains(id);
             let forgotten = leaving && instance.phase == Phase::Planned;
             let was_restarting = std::mem::take(&mut instance.restarts_for_withdrawal);
-            let flags = (leaving, target.restarts.contains(id));
-            if forgotten || was_restarting || (instance.leaving, instance.awaits_restart) != flags {
-                (instance.leaving, instance.awaits_restart) = flags;
+            let flags = (leaving, target.restarts.contains(id), target.reruns.contains(id));
+            let had = (instance.leaving, instance.awaits_restart, instance.awaits_rerun);
+            if forgotten || was_restarting || had != flags {
+                (instance.leaving, instance.awaits_restart, instance.awaits_rerun) = flags;
                 touched.push(Key::Instance(id.clone()));
             }
             !forgotten
@@ -242,7 +243,7 @@ fn begin_operation(instance: &mut Instance, operation: &Operation) {
         Operation::Configure { config } => {
             instance.published = Some(config.clone());
             instance.unconfirmed.push(config.clone());
-            instance.is_outdated = false;
+            (instance.is_outdated, instance.awaits_rerun) = (false, false);
             if instance.phase != Phase::Ready {
                 instance.phase = Phase::Configuring;
             }

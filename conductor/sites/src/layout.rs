@@ -93,6 +93,8 @@ pub enum DriftKind {
     /// A server is changing state, or its cloud does not know its state. It may recover
     /// automatically.
     Transient,
+    /// A Puppet or Ansible run would change a resource of an instance.
+    Resource,
 }
 
 impl SiteFirewall {

@@ -251,6 +251,16 @@ pub(crate) fn usable_range(site: &Site, network: Ipv4Net) -> Result<Ipv4Net> {
     }
 }
 
+/// Puppet's own packages include types such as `cron` and `mount`. Debian's leave them to these.
+pub(crate) const PUPPET_CORE_TYPES: [&str; 6] = [
+    "puppet-module-puppetlabs-augeas-core",
+    "puppet-module-puppetlabs-cron-core",
+    "puppet-module-puppetlabs-host-core",
+    "puppet-module-puppetlabs-mount-core",
+    "puppet-module-puppetlabs-selinux-core",
+    "puppet-module-puppetlabs-sshkeys-core",
+];
+
 /// Returns the program that configures an instance, and its Debian package.
 pub(crate) fn tool(method: &Method) -> Option<(&'static str, &'static str)> {
     match method {

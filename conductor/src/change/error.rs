@@ -11,6 +11,17 @@ use crate::event::StepFailure;
 #[derive(Debug, thiserror::Error)]
 pub enum ChangeError {
     // The request does not fit the environment.
+    #[error(
+        "the Puppet code has new eyaml values, and an instance gets only those that its catalog \
+        uses. So the catalog of `{role}` must compile on this machine, but it did not: {why}. Plan \
+        on a machine that has Puppet, hiera-eyaml and the key"
+    )]
+    EyamlNeedsPuppet { role: RoleName, why: String },
+    #[error(
+        "this rollback would give `{role}` an eyaml value that has since been replaced. If that \
+        value is still safe, add --restore-secrets. Otherwise revert the code and plan the spec"
+    )]
+    RestoresEyamlSecret { role: RoleName },
     #[error("the environment `{environment}` exists already. Choose another name")]
     EnvironmentExists { environment: String },
     #[error("nothing is planned. Run `ancor environment plan SPEC`")]

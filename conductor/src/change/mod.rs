@@ -20,6 +20,7 @@ mod error;
 mod final_check;
 mod manual_repair;
 pub mod pipeline;
+pub(crate) mod preview;
 mod records;
 mod request;
 mod reservations;

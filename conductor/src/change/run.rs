@@ -126,7 +126,9 @@ impl Change<'_> {
                 outcome =
                     executor::execute(store, lease, environment, plan, &effects, controls).await?;
                 let logs = std::mem::take(&mut outcome.logs);
-                self.context.notes(&self.environment.name).keep_logs(logs).await?;
+                let notes = self.context.notes(&self.environment.name);
+                notes.keep_logs(logs).await?;
+                notes.keep_facts(std::mem::take(&mut outcome.facts)).await?;
             }
             if outcome.is_obsolete && outcome.unhealthy.is_empty() && outcome.has_no_failure() {
                 if controls.is_halted() {
@@ -295,6 +297,7 @@ pub(super) async fn build_effects(
     }
     let redactor = secrets::build_redactor(context, environment).await;
     Ok(Effects {
+        store: context.store.clone(),
         images: BTreeMap::new(),
         members,
         target: target.clone(),

@@ -8,6 +8,7 @@ use ancor_compiler::target::Purpose;
 use ancor_store::Lease;
 
 use super::pipeline::{self, Planned, Proposal};
+use super::preview::preview_proposal;
 use super::{
     Change, Request, StageOptions, Trigger, channel_secrets, manual_repair, request, withdrawal,
 };
@@ -164,16 +165,20 @@ pub(crate) async fn stage_leased<'c>(
     if !blueprint.roles.is_empty() {
         pipeline::check_name_is_free(&environment, &connections.providers).await?;
     }
+    let catalogs =
+        preview_proposal(context, &environment, &mut connections, &mut proposal, options).await?;
     let vault =
-        secrets::vault_for(context, &environment, blueprint, options.dry_run, force).await?;
+        secrets::vault_for(context, &environment, &proposal.blueprint, options.dry_run, force)
+            .await?;
     let Planned { target, mut plan, live } =
         pipeline::plan_change(context, &environment, &mut connections, &proposal).await?;
 
     let Proposal { site, spec_source, intent, cause, restore_secrets, .. } = proposal;
     let (is_reviewed, waivers) = (proposal.reviewed.is_some(), plan.waivers.clone());
     plan.add_notes(proposal.notes);
-    // A stored plan has these notes already.
+    // A stored plan has these already.
     if !is_reviewed {
+        plan.set_catalogs(catalogs);
         plan.add_notes(channel_secrets::review(&environment, &target, restore_secrets)?);
     }
     // A server that takes a change over acts for whoever started it.

@@ -20,6 +20,7 @@ pub(crate) enum Found {
     HostKey(String),
     Outputs(Outputs),
     Log(RemovedLog),
+    Facts(serde_json::Value),
 }
 
 impl<'a> Core<'a> {

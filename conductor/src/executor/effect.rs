@@ -12,12 +12,14 @@ use ancor_compiler::system::{Firewall, Instance, Phase, SystemModel};
 use ancor_compiler::target::{Purpose, Target};
 use ancor_sites::layout::{Machine, SiteFirewall};
 use ancor_sites::provider::{Provider, Providers};
+use ancor_store::Store;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, ok, ready};
 use serde_json::Value;
 
 use super::StepError;
 use super::core::Found;
+use super::report::ReportWait;
 use super::work::Work;
 use crate::Result;
 use crate::runtime::checker::Checker;
@@ -28,6 +30,7 @@ use crate::state::redactor::Redactor;
 use crate::state::vault::Vault;
 
 pub(crate) struct Effects {
+    pub store: Arc<dyn Store>,
     pub providers: Providers,
     pub target: Target,
     /// The instances of each role when the plan begins. No step adds one or changes its role.
@@ -74,6 +77,12 @@ impl Effects {
             Action::Firewall { role, firewall } => self.firewall(model, &role, firewall),
             Action::Publish { .. } | Action::Await { .. } | Action::Confirm { .. } => {
                 ok(()).boxed()
+            }
+            Action::Instance { id, operation: Operation::Ready { .. } }
+                if is_external(model, &id) =>
+            {
+                let wait = ReportWait::of(&self.store, environment, &model.instances[&id]);
+                wait.map_or(ok(()).boxed(), |it| it.run().boxed())
             }
             Action::Instance { id, operation } => {
                 return match self.work(environment, &id, &operation, step.reason) {
@@ -165,6 +174,8 @@ impl Effects {
         }
         let build = model.build_of(instance);
         let files = build.options.files.as_ref().and_then(|digest| self.files.get(digest));
+        let files = files
+            .filter(|_| !build.method.manages_machine() || self.gets_newest_code(model, instance));
         let master = self.masters.get(&instance.placement.site).cloned();
         let mut temporary_replicas =
             environment.active.iter().flat_map(|it| &it.target.temporary_replicas);
@@ -172,7 +183,7 @@ impl Effects {
             provider: self.provider(&instance.placement.site)?,
             master: master.filter(|_| matches!(build.method, Method::Agent { .. })),
             lifecycle: self.lifecycle(model, instance, reason)?,
-            files: files.cloned().unwrap_or_default(),
+            files: files.cloned(),
             firewalls: Vec::new(),
             machine: None,
             data: Value::Null,
@@ -219,6 +230,19 @@ impl Effects {
             }
         }
         Ok(Some(work))
+    }
+
+    /// A member that a rollout has not reached may still get new member lists. It must apply those
+    /// with the code that it has, because its build already names the new files.
+    fn gets_newest_code(&self, model: &SystemModel, instance: &Instance) -> bool {
+        let Some(config) = &instance.published else { return false };
+        let (code, role) =
+            (&model.role_configs[&config.role_config].code, &instance.placement.role);
+        let wanted = self.target.blueprint.roles.get(role);
+        !instance.has_served
+            || wanted.is_some_and(|it| {
+                it.role_config.code == *code && it.build == *model.build_of(instance)
+            })
     }
 
     fn lifecycle(&self, model: &SystemModel, of: &Instance, reason: Reason) -> Result<Lifecycle> {
@@ -270,4 +294,8 @@ impl Effects {
         let (replica, force) = (with_hooks(replica)?, self.force);
         Ok(Some(Failover { replica, masters, failed, other_replicas, abandoned, force }))
     }
+}
+
+pub(super) fn is_external(model: &SystemModel, id: &InstanceId) -> bool {
+    model.instances.get(id).is_some_and(|it| it.placement.site.is_external())
 }

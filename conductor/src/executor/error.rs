@@ -36,6 +36,12 @@ pub(super) enum StepError {
         "it may still write to its volumes: {0}. Once you are sure that it does not, add --force"
     )]
     MayWriteToVolumes(Cause),
+    #[error(
+        "this external host has reported no successful Puppet run in {waited}, so it may still use \
+         a member of {roles} that must stop. Run Puppet on the host and commit again, or accept \
+         that its requests may fail with --allow-downtime={roles}"
+    )]
+    NoReport { waited: String, roles: String },
     #[error("{0}. To continue and leave the certificate valid, add --force")]
     NotRevoked(Cause),
     #[error("{0}. To continue and leave the host as it is, add --force")]

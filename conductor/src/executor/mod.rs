@@ -10,6 +10,7 @@ mod interruption;
 mod journal;
 mod outcome;
 mod outputs;
+mod report;
 mod schedule;
 mod verified;
 mod withdrawal;
@@ -37,6 +38,7 @@ use crate::{Error, Result};
 pub use controller::{Move, Position, StepController};
 pub(crate) use core::{Core, Found};
 pub(crate) use effect::Effects;
+use effect::is_external;
 pub(crate) use error::INJECTED;
 use error::StepError;
 use gate::{CheckResults, Decision, GateChecker};
@@ -147,13 +149,19 @@ impl<'a> Executor<'a> {
         let usual = || effects.providers.values().map(|it| it.parallelism()).min();
         let parallelism = controls.parallelism.or_else(usual).unwrap_or(DEFAULT_PARALLELISM);
         let gate_checker = GateChecker::new(effects, &plan.observed().unhealthy);
+        // Each host waits for its own next Puppet run, so all of them must wait at the same time.
+        let mut core = Core::new(plan, parallelism);
+        core.schedule.exempt(|step| {
+            let host = plan.instance_of(step).filter(|it| is_external(&environment.model, it));
+            host.is_some() && plan.is_ready_check(step)
+        });
         Self {
             store,
             lease,
             plan,
             effects,
             controls,
-            journal: Journal::new(environment, Core::new(plan, parallelism), log),
+            journal: Journal::new(environment, core, log),
             gate_checker,
             running: JoinSet::new(),
             tasks: HashMap::new(),
@@ -371,10 +379,16 @@ impl<'a> Executor<'a> {
         self.check_withdrawal_requests().await;
         self.give_up_if_slow_to_withdraw();
         // A ready check changes nothing, so it is safe to abort. The instance stays started.
-        if self.effects.aborts_ready_checks && self.controls.is_halted() {
-            let checks = self.tasks.extract_if(|_, it| self.plan.is_ready_check(it.step));
-            checks.for_each(|(_, task)| task.handle.abort());
-        }
+        // An external member's check can take an hour, so nothing waits for that either.
+        let (is_halted, model) = (self.controls.is_halted(), &self.journal.environment.model);
+        let is_abandoned = is_halted || self.outcome.is_obsolete || !self.outcome.has_no_failure();
+        let is_aborted = |step| {
+            let is_external = self.plan.instance_of(step).is_some_and(|it| is_external(model, it));
+            self.plan.is_ready_check(step)
+                && (is_halted && self.effects.aborts_ready_checks || is_external && is_abandoned)
+        };
+        let checks = self.tasks.extract_if(|_, it| is_aborted(it.step));
+        checks.for_each(|(_, task)| task.handle.abort());
         self.next_poll = Instant::now() + POLL_INTERVAL;
     }
 
@@ -386,8 +400,13 @@ impl<'a> Executor<'a> {
                 debug!(seconds = took.as_secs_f64(), "step succeeded");
                 self.journal.log.ended(id, trace::Outcome::Done, None);
                 observer(Event::Succeeded(&step, took));
-                let Found::Log(log) = found else { return self.journal.end(id, Ok(found)) };
-                self.outcome.add_log(log);
+                match (found, self.plan.instance_of(id)) {
+                    (Found::Log(log), _) => self.outcome.add_log(log),
+                    (Found::Facts(facts), Some(it)) => {
+                        _ = self.outcome.facts.insert(it.clone(), facts)
+                    }
+                    (found, _) => return self.journal.end(id, Ok(found)),
+                }
                 return self.journal.end(id, Ok(Found::Nothing));
             }
             Err(error) => self.effects.redactor.error(error),

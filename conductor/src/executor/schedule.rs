@@ -15,6 +15,8 @@ pub struct Schedule {
     status: Vec<Status>,
     successors: Arc<[Vec<StepId>]>,
     has_effect: Arc<[bool]>,
+    /// The steps that have an effect, but that do not count as running.
+    exempt: Arc<BTreeSet<StepId>>,
     /// The steps that may start. Steps without an effect sort first, since they need no slot.
     enabled: BTreeSet<(bool, StepId)>,
     parallelism: usize,
@@ -55,11 +57,21 @@ impl Schedule {
             status: plan.steps.iter().map(|step| Status::Waiting(step.after.len())).collect(),
             successors: successors.into(),
             has_effect: plan.steps.iter().map(|step| step.action.has_effect()).collect(),
+            exempt: Arc::default(),
             enabled,
             parallelism: parallelism.max(1),
             running: 0,
             halted: false,
         }
+    }
+
+    /// Lets the chosen steps run without using up the parallelism. Call this before any step starts.
+    pub fn exempt(&mut self, is_chosen: impl Fn(StepId) -> bool) {
+        self.exempt = Arc::new((0..self.status.len()).filter(|&id| is_chosen(id)).collect());
+    }
+
+    fn slots(&self, id: StepId) -> usize {
+        usize::from(self.has_effect[id] && !self.exempt.contains(&id))
     }
 
     pub fn next(&self) -> Option<StepId> {
@@ -77,14 +89,14 @@ impl Schedule {
         if !self.enabled.remove(&(has_effect, id)) {
             return Err(OutOfTurn(id));
         }
-        self.running += usize::from(has_effect);
+        self.running += self.slots(id);
         self.status[id] = Status::Running;
         Ok(())
     }
 
     /// Makes a running step enabled again. Its effect must not have begun.
     pub fn undo_start(&mut self, id: StepId) {
-        self.running -= usize::from(self.has_effect[id]);
+        self.running -= self.slots(id);
         self.status[id] = Status::Waiting(0);
         self.enabled.insert((self.has_effect[id], id));
     }
@@ -99,7 +111,7 @@ impl Schedule {
         if self.status.get(id) != Some(&Status::Running) {
             return Err(OutOfTurn(id));
         }
-        self.running -= usize::from(self.has_effect[id]);
+        self.running -= self.slots(id);
         self.status[id] = if succeeded { Status::Succeeded } else { Status::Failed };
         for &next in self.successors[id].iter().filter(|_| succeeded) {
             if let Status::Waiting(count) = &mut self.status[next] {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Deref;
 
 use ancor_compiler::name::InstanceId;
-use ancor_compiler::plan::{Action, Operation, Plan, StepId};
+use ancor_compiler::plan::{Action, Operation, Plan, ResourceChange, StepId};
 use ancor_compiler::planner::{self, Scope};
 use ancor_compiler::system::{Observed, SystemModel};
 use ancor_compiler::target::Target;
@@ -61,6 +61,10 @@ impl VerifiedPlan {
 
     pub fn add_notes(&mut self, notes: impl IntoIterator<Item = String>) {
         self.plan.notes.extend(notes);
+    }
+
+    pub fn set_catalogs(&mut self, catalogs: Vec<ResourceChange>) {
+        self.plan.catalogs = catalogs;
     }
 
     /// Edits through this reference are not verified again.

@@ -33,7 +33,8 @@ pub(super) struct Work {
     pub provider: Arc<dyn Provider>,
     pub master: Option<MasterConnection>,
     pub lifecycle: Lifecycle,
-    pub files: Arc<Bundle>,
+    /// `None` if the build has no files, or if the instance must keep the code that it has.
+    pub files: Option<Arc<Bundle>>,
     /// The firewalls that the machine must have after this step. Only a promotion sets them.
     pub firewalls: Vec<SiteFirewall>,
     /// Set only for a step that creates or boots the machine.
@@ -65,6 +66,9 @@ impl Work {
             Operation::Ready { .. } if !instance.leaving => {
                 outputs::seal(self.lifecycle.outputs().await?, &self).map(Found::Outputs)
             }
+            Operation::Configure { .. } => {
+                Ok(self.read_facts().await.map_or(Found::Nothing, Found::Facts))
+            }
             _ => Ok(log.map_or(Found::Nothing, Found::Log)),
         }
     }
@@ -75,6 +79,12 @@ impl Work {
         let read = (!is_detached).then(|| self.lifecycle.log_end(KEPT_BYTES))?;
         let text = tokio::time::timeout(LOG_TIMEOUT, read).await.ok()?.ok()?;
         Some(RemovedLog { instance: placement.name.clone(), text: self.redactor.text(&text) })
+    }
+
+    /// Facts only make previews more exact, so failing to read them fails no step.
+    async fn read_facts(&self) -> Option<Value> {
+        let text = tokio::time::timeout(LOG_TIMEOUT, self.lifecycle.facts()).await.ok()??;
+        serde_json::from_str(&self.redactor.text(&text)).ok().filter(Value::is_object)
     }
 
     async fn set_firewall(&self) -> Result<()> {
@@ -120,7 +130,7 @@ impl Work {
         let outcome = match operation {
             Operation::Create => {
                 provider.create_instance(self.machine()?).await?;
-                lifecycle.install(&self.files).await
+                lifecycle.install(self.files.as_deref()).await
             }
             Operation::Configure { .. } => self.configure().await,
             Operation::Migrate => lifecycle.migrate().await,
@@ -215,16 +225,17 @@ impl Work {
 
     /// A Puppet agent gets its certificate only now, when there is data for it to look up.
     async fn configure(&self) -> Result<()> {
-        let Lifecycle { transport, instance, .. } = &self.lifecycle;
+        let Lifecycle { transport, instance, role_config, .. } = &self.lifecycle;
         // A promoted instance has the files of its old role, or of an abandoned build.
         if instance.placement.promoted_from.is_some() && !instance.has_served {
-            self.lifecycle.install(&self.files).await?;
+            self.lifecycle.install(self.files.as_deref()).await?;
         }
         if let Some(master) = self.master.clone() {
             let master = master.map_err(|cause| Error::Site(cause.into()))?;
-            master.set_up_agent(&**transport, &instance.placement.name).await?;
+            let environment = role_config.code.puppet_environment.as_deref();
+            master.set_up_agent(&**transport, &instance.placement, environment).await?;
         }
-        self.lifecycle.configure(&self.files, &self.data, &self.vault).await
+        self.lifecycle.configure(self.files.as_deref(), &self.data, &self.vault).await
     }
 
     async fn revoke_certificate(&self) -> Result<()> {

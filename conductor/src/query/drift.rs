@@ -1,20 +1,20 @@
 //! Finds where the sites and their instances differ from the stored model.
 
 use ancor_compiler::system::Instance;
+use ancor_compiler::target::Placement;
 use ancor_sites::layout::{Drift, DriftKind};
 
 use super::error::QueryError;
 use crate::Result;
 use crate::runtime::checker::TRIES;
+use crate::runtime::configurer::hook_output;
+use crate::runtime::dry_runs;
 use crate::runtime::inspector::{self, is_checkable};
 use crate::runtime::sites::{self, layout_at};
-use crate::state::{Context, Verdict};
+use crate::state::{Context, Environment, Verdict};
 
 pub async fn find_drift(context: &Context, name: &str) -> Result<Vec<Drift>> {
-    let environment = context.environment(name).await?;
-    if environment.active.is_some() && context.store.is_leased(name).await? {
-        return Err(QueryError::Changing { name: name.into() }.into());
-    }
+    let environment = idle_environment(context, name).await?;
     let with_volumes = environment.model.volumes.values().map(|it| &it.site).collect();
     let mut found = Vec::new();
     let providers = sites::connect_providers(context, &environment, with_volumes).await?;
@@ -47,4 +47,41 @@ pub async fn find_drift(context: &Context, name: &str) -> Result<Vec<Drift>> {
     }));
     found.sort();
     Ok(found)
+}
+
+/// Lists what a Puppet or Ansible run would change on the instances of `role`, or of every role.
+pub async fn find_resource_drift(
+    context: &Context,
+    name: &str,
+    role: Option<&str>,
+) -> Result<Vec<Drift>> {
+    let (environment, mut found) = (idle_environment(context, name).await?, Vec::new());
+    for (instance, outcome) in dry_runs::run_all(context, &environment, role).await? {
+        let Placement { site, name, .. } = &instance.placement;
+        let drift =
+            |kind, detail| Drift { site: site.clone(), kind, subject: name.clone(), detail };
+        match outcome {
+            Ok(changes) => found.extend(changes.0.iter().map(|(resource, properties)| {
+                drift(DriftKind::Resource, format!("{resource}: {}", properties.join(", ")))
+            })),
+            Err(error) => {
+                let output = hook_output(&error);
+                let cause =
+                    output.lines().find(|it| it.starts_with("Error")).or(output.lines().last());
+                let cause = cause.map_or(error.in_one_line(), String::from);
+                found.push(drift(DriftKind::Failed, format!("a no-op run has failed: {cause}")));
+            }
+        }
+    }
+    found.sort();
+    Ok(found)
+}
+
+/// A running change makes differences of its own.
+async fn idle_environment(context: &Context, name: &str) -> Result<Environment> {
+    let environment = context.environment(name).await?;
+    if environment.active.is_some() && context.store.is_leased(name).await? {
+        return Err(QueryError::Changing { name: name.into() }.into());
+    }
+    Ok(environment)
 }

@@ -1,6 +1,6 @@
 //! Serves a node's data and classes to a Puppet master, and stores the node's reports.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ancor_compiler::bundle::Bundle;
@@ -42,6 +42,9 @@ pub enum LookupClient {
 pub struct Classification {
     pub classes: Vec<String>,
     pub parameters: BTreeMap<String, Value>,
+    /// The role's `puppet_environment`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub environment: Option<String>,
 }
 
 /// Finds an instance in one environment or in all. The instance's name must be the whole certname,
@@ -91,6 +94,20 @@ pub async fn find_node_at(
         LookupClient::Master => "no instance or external member has that certname".into(),
     };
     Err(Error::not_found("instance", certname, help))
+}
+
+/// Lists every certname that [`find_node_at`] finds for a Puppet master.
+pub async fn certnames(context: &Context, within: Option<&str>) -> Result<BTreeSet<String>> {
+    let all = snapshot::load_at(context, &context.store().stamps().await?, within).await?;
+    // A master treats any other node as one that ancor does not manage.
+    all.refuse_unreadable()?;
+    let instances = all.readable.iter().flat_map(|it| it.planned().instances.values());
+    let mut names = BTreeSet::new();
+    for name in instances.map(|it| &it.placement.name) {
+        let domains = context.config.domains.iter().filter(|_| !name.contains('.'));
+        names.extend(domains.map(|domain| format!("{name}.{domain}")).chain([name.clone()]));
+    }
+    Ok(names)
 }
 
 /// Returns the node with its secrets revealed in its data.
@@ -204,7 +221,13 @@ impl Node {
         let own_class = matches!(method, Method::Agent { .. }).then_some("ancor");
         let classes = data["classes"].as_array().into_iter().flatten();
         let parameter = |key: &str| (format!("ancor_{key}"), data["ancor"][key].clone());
+        let config = self
+            .instance()
+            .published
+            .as_ref()
+            .map(|it| &self.model().role_configs[&it.role_config]);
         Ok(Classification {
+            environment: config.and_then(|it| it.code.puppet_environment.clone()),
             classes: classes.filter_map(Value::as_str).chain(own_class).map(String::from).collect(),
             parameters: ["environment", "role", "instance", "index", "site"].map(parameter).into(),
         })

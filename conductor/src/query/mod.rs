@@ -16,12 +16,12 @@ mod volumes;
 
 pub use definitions::{Import, edited_spec};
 pub use doctor::{Finding, doctor};
-pub use drift::find_drift;
+pub use drift::{find_drift, find_resource_drift};
 pub use history::{list_history, list_traces, show_trace};
 pub use inventory::inventory;
 pub use lookup::{
-    Classification, LookupClient, Node, cached_data, export, find_node_at, record_report, reveal,
-    value_at,
+    Classification, LookupClient, Node, cached_data, certnames, export, find_node_at,
+    record_report, reveal, value_at,
 };
 pub(crate) use lookup::{check_prefix, reveal_or_mask};
 pub use read_model::{

@@ -2,10 +2,10 @@
 # Writes ROOT/puppet.conf, which points an instance's Puppet agent at a master. Unless the instance has a
 # certificate, prints a request for one. It needs the function of ssh/edit.sh.
 #
-#   enrol ROOT CERTNAME SERVER PORT ENVIRONMENT ADDRESS
+#   enrol ROOT CERTNAME SERVER PORT ENVIRONMENT ADDRESS ROLE
 set -eu
 
-root=$1 ssl=$1/ssl certname=$2 server=$3 port=$4 environment=$5 address=$6
+root=$1 ssl=$1/ssl certname=$2 server=$3 port=$4 environment=$5 address=$6 role=$7
 PATH=$PATH:/opt/puppetlabs/puppet/bin
 
 folder=/etc/puppetlabs/puppet
@@ -62,11 +62,14 @@ $address $server # ancor"
 fi
 
 is_whole() { openssl x509 -noout -in "$ssl/certs/$1.pem" 2>/dev/null; }
-is_whole ca && is_whole "$certname" && exit
+is_whole ca && is_whole "$certname" && [ "$(cat "$ssl/pp_role" 2>/dev/null)" = "$role" ] && exit
 
 key=$ssl/private_keys/$certname.pem
 mkdir -p "$ssl/private_keys"
+rm -f "$ssl/certs/$certname.pem"
+echo "$role" >"$ssl/pp_role"
 umask 077
 said=$(openssl genpkey -algorithm RSA -pkeyopt rsa_keygen_bits:3072 -out "$key" 2>&1) ||
     { echo "$said" && exit 1; }
-openssl req -new -sha256 -key "$key" -subj "/CN=$certname"
+PP_ROLE=1.3.6.1.4.1.34380.1.1.13
+openssl req -new -sha256 -key "$key" -subj "/CN=$certname" -addext "$PP_ROLE=ASN1:UTF8String:$role"

@@ -13,6 +13,11 @@ pub(super) enum ConnectError {
     #[error("{instance} has `user_data`, so ancor cannot log in to it. Use its cloud's console")]
     Immutable { instance: String },
     #[error(
+        "neither Puppet nor Ansible configures `{role}`. To run its `configure` hook again, use \
+         `ancor role restart {role}`"
+    )]
+    NothingToConverge { role: String },
+    #[error(
         "the environment `{environment}` is on the site `{site}`. Declare that site in ancor.yaml \
          again, with `provider: {provider}`"
     )]

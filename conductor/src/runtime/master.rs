@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::target::Placement;
 use ancor_sites::settings::PuppetMaster;
 use ancor_sites::transport::{Command, Transport, capture, command_failed};
 use reqwest::header::{ACCEPT, CONTENT_TYPE};
@@ -56,13 +57,21 @@ impl Master {
     }
 
     /// Points an instance's agent at the master, and gives it a certificate if it has none.
-    pub async fn set_up_agent(&self, transport: &dyn Transport, certname: &str) -> Result<()> {
-        let PuppetMaster { server, port, address, environment, .. } = &self.settings;
+    /// The certificate has the instance's role as its `pp_role`, so a new role needs a new one.
+    pub async fn set_up_agent(
+        &self,
+        transport: &dyn Transport,
+        placement: &Placement,
+        environment: Option<&str>,
+    ) -> Result<()> {
+        let PuppetMaster { server, port, address, .. } = &self.settings;
+        let environment = environment.unwrap_or(&self.settings.environment);
+        let (certname, role) = (placement.name.as_str(), placement.role.as_str());
         let address = address.map(|it| it.to_string()).unwrap_or_default();
         let script = &[ancor_sites::EDIT_SCRIPT, include_str!("enrol.sh")].concat();
         let shell = ["sh", "-c", script, "enrol"];
         let arguments =
-            [transport.root(), certname, server, &port.to_string(), environment, &address];
+            [transport.root(), certname, server, &port.to_string(), environment, &address, role];
         let command = Command::new(&[&shell[..], &arguments].concat());
         let answer = tokio::time::timeout(TIMEOUT, capture(transport, &command, &[])).await;
         let request = match answer.map_err(|_| MasterError::NoAnswer)?? {

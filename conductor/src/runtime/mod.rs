@@ -4,6 +4,7 @@ pub mod access;
 pub mod agents;
 pub mod checker;
 pub mod configurer;
+pub(crate) mod dry_runs;
 mod error;
 pub mod inspector;
 pub mod master;

@@ -3,6 +3,7 @@
 pub mod confidential;
 mod error;
 pub mod folder;
+mod puppet_environment;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -18,9 +19,11 @@ use ancor_compiler::{ansible, puppet, yaml};
 use ancor_sites::files::is_contained_path;
 use serde_json::Value;
 
+use crate::puppet::environment;
 use crate::{Error, Result};
 use error::SourceError;
 use folder::Links;
+use puppet_environment::read_modules;
 
 /// The role implementations that come with `ancor`. `scripts/` has the folders that `files` can
 /// name, `puppet/` is a module path, and `ansible/` has playbooks.
@@ -30,7 +33,8 @@ pub struct Library(pub Bundle);
 /// Values for parameters, by name. Text is read as the declared type, and null unsets.
 pub type ParameterValues = BTreeMap<String, Value>;
 
-/// The folder beside a spec that holds Puppet modules.
+/// The folder beside a spec that holds Puppet modules. A Puppet environment is sent and stored under
+/// this name too.
 pub(crate) const MODULES: &str = "modules";
 
 /// The text of a spec, and the folders that it can name.
@@ -40,8 +44,8 @@ pub struct SpecFile {
 }
 
 enum Origin {
-    /// The folder that the spec's paths are relative to.
-    Disk(PathBuf),
+    /// The folder that the spec's paths are relative to, and the spec's Puppet environment in it.
+    Disk(PathBuf, Option<PathBuf>),
     /// Folders that were sent with the spec, by name. The local disk is never read in their place.
     Posted(BTreeMap<String, Bundle>),
 }
@@ -79,7 +83,23 @@ impl Library {
 impl SpecFile {
     pub fn read(path: &Path) -> Result<Self> {
         let folder = path.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
-        Ok(Self { source: read_source(path)?, origin: Origin::Disk(folder.into()) })
+        let source = read_source(path)?;
+        let is_environment =
+            |it: &Path| folder.join(it).join(puppet_environment::SETTINGS).is_file();
+        let environment = match arml::puppet_code(&source) {
+            Some((code, _)) if is_environment(Path::new(&code)) => Some(code.into()),
+            Some((code, span)) => {
+                let message = format!("{} has no environment.conf", folder.join(code).display());
+                let mut error = Diagnostic::error(&source, "missing-files", span, message);
+                error.with_help(
+                    "`code` names a Puppet environment, such as a control repository. An empty \
+                     environment.conf is enough",
+                );
+                return Err(Error::Invalid(vec![error]));
+            }
+            None => Some(PathBuf::new()).filter(|it| is_environment(it)),
+        };
+        Ok(Self { source, origin: Origin::Disk(folder.into(), environment) })
     }
 
     /// Takes a spec from another machine, with the result of [`SpecFile::folders`] there.
@@ -140,7 +160,7 @@ impl Origin {
     /// Reads a playbook and the files that belong to it, or returns `None` if it does not exist.
     fn playbook(&self, name: &str) -> Option<Result<Bundle>> {
         match self {
-            Origin::Disk(folder) => {
+            Origin::Disk(folder, _) => {
                 let (root, wanted) =
                     (folder.join(ansible::split(name).0), |it: &str| ansible::belongs_to(name, it));
                 folder.join(name).is_file().then(|| folder::read(&root, Links::Followed, &wanted))
@@ -152,7 +172,7 @@ impl Origin {
     /// An `env_file` is sent with a spec as a folder of the same name, which has only that file.
     fn env_file(&self, name: &str) -> Result<Bundle, String> {
         match self {
-            Origin::Disk(folder) => {
+            Origin::Disk(folder, _) => {
                 let bytes = read_bounded(&folder.join(name)).map_err(|it| it.to_string())?;
                 let file = bundle::File { bytes: bytes.into(), ..bundle::File::new("") };
                 Ok(Bundle::from_iter([(resolve::ENV_FILE, file)]))
@@ -165,23 +185,22 @@ impl Origin {
 
     fn has(&self, name: &str) -> bool {
         match self {
-            Origin::Disk(folder) => folder.join(name).is_dir(),
+            Origin::Disk(_, Some(_)) if name == MODULES => true,
+            Origin::Disk(folder, _) => folder.join(name).is_dir(),
             Origin::Posted(folders) => folders.contains_key(name),
         }
     }
 
     fn read(&self, name: &str) -> Result<Bundle> {
         match self {
-            Origin::Disk(folder) if name == MODULES => read_modules(&folder.join(name)),
-            Origin::Disk(folder) => folder::read(&folder.join(name), Links::Kept, &|_| true),
+            Origin::Disk(folder, Some(code)) if name == MODULES => {
+                puppet_environment::read(folder, code)
+            }
+            Origin::Disk(folder, _) if name == MODULES => read_modules(&folder.join(name)),
+            Origin::Disk(folder, _) => folder::read(&folder.join(name), Links::Kept, &|_| true),
             Origin::Posted(folders) => Ok(folders.get(name).cloned().unwrap_or_default()),
         }
     }
-}
-
-/// Skips each module's `spec` folder, which holds tests and often a link back to the module.
-fn read_modules(folder: &Path) -> Result<Bundle> {
-    folder::read(folder, Links::Followed, &|path| path.split('/').nth(1) != Some("spec"))
 }
 
 impl CheckedFile<'_> {
@@ -222,7 +241,13 @@ impl CheckedFile<'_> {
             modules,
             trusts_classes: module_path.is_none(),
         };
-        resolve::resolve(&self.spec, &sources, context).map_err(Error::Invalid)
+        resolve::resolve(&self.spec, &sources, context).map_err(|mut errors| {
+            // The class may be in a module that has yet to be installed.
+            if errors.iter().any(|it| it.code == "missing-class") {
+                errors.extend(environment::check(&sources.modules, self.spec.source().name()));
+            }
+            Error::Invalid(errors)
+        })
     }
 
     /// The library's modules, without the default hooks for classes that the user or a Puppet
@@ -255,7 +280,7 @@ impl CheckedFile<'_> {
         }
         let bundled = Some(library.scripts(name)).filter(|it| !it.is_empty());
         bundled.ok_or_else(|| match self.origin {
-            Origin::Disk(folder) => format!("{} is not a folder", folder.join(name).display()),
+            Origin::Disk(folder, _) => format!("{} is not a folder", folder.join(name).display()),
             Origin::Posted(_) => "no such folder came with the spec".into(),
         })
     }

@@ -21,7 +21,7 @@ pub struct Context {
     pub home: PathBuf,
     pub config: Config,
     pub library: Library,
-    pub store: Box<dyn Store>,
+    pub store: Arc<dyn Store>,
     pub(crate) connector: Box<dyn Connector>,
     pub(super) cache: Cache,
     examples: Vec<Source>,
@@ -61,6 +61,7 @@ impl Context {
         store: Box<dyn Store>,
         connector: Box<dyn Connector>,
     ) -> Self {
+        let store = store.into();
         Self { home, config, library, store, connector, cache: Cache::default(), examples: vec![] }
     }
 

@@ -3,19 +3,24 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use ancor_compiler::name::InstanceId;
+use ancor_compiler::name::{Digest, InstanceId};
 use ancor_compiler::system::SystemModel;
 use ancor_store::{Record, Store, Write};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{StateError, decode, health, put_only, record};
+use super::{StateError, decode, health, put, put_only, record};
 use crate::Result;
 
 pub(crate) const PREFIX: &str = "@notes/";
 pub(crate) const REPORT: &str = "report";
+/// Holds the facts from an instance's last Puppet run.
+pub(crate) const FACTS: &str = "facts";
+/// Holds an [`AwaitedReport`] for an external member.
+pub(crate) const AWAITED_REPORT: &str = "awaited_report";
 /// Holds the id of the change or the withdrawal that must halt.
 pub(crate) const HALT: &str = "halt";
 /// Holds instances to withdraw. The change checks them again, so an outdated request is harmless.
@@ -37,6 +42,18 @@ pub struct Report {
     pub cached_catalog: bool,
     pub noop: bool,
     pub received_at: Timestamp,
+    /// When the run began, by the node's own clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Timestamp>,
+}
+
+/// Since when a change has waited for an external member to stop using some members. A change that
+/// is resumed continues the same wait.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct AwaitedReport {
+    /// Identifies the members, and the data from which they are removed.
+    pub removal: Digest,
+    pub since: Timestamp,
 }
 
 impl Report {
@@ -48,6 +65,7 @@ impl Report {
             status: String,
             cached_catalog_status: Option<String>,
             noop: Option<bool>,
+            time: Option<String>,
         }
         let posted: Posted = match serde_json::from_slice(text) {
             Ok(posted) => posted,
@@ -64,15 +82,25 @@ impl Report {
             cached_catalog: posted.cached_catalog_status.is_some_and(|it| it != "not_used"),
             noop: posted.noop.unwrap_or(false),
             received_at: Timestamp::now(),
+            started_at: posted.time.and_then(|it| it.parse().ok()),
         };
         Ok((posted.host, report))
+    }
+
+    /// Whether the run has applied the data that was published at `time`. A run that began earlier
+    /// may have had its catalog by then.
+    pub(crate) fn confirms(&self, time: Timestamp) -> bool {
+        self.status != "failed"
+            && !self.cached_catalog
+            && !self.noop
+            && self.started_at.into_iter().chain([self.received_at]).all(|it| it >= time)
     }
 }
 
 /// Extracts the top-level keys that ancor reads. The rest of a YAML report can be megabytes of Ruby
 /// objects and raw command output.
 fn top_level(report: &[u8]) -> String {
-    let keys = ["host:", "status:", "cached_catalog_status:", "noop:"];
+    let keys = ["host:", "status:", "cached_catalog_status:", "noop:", "time:"];
     let lines = report.split_inclusive(|&byte| byte == b'\n');
     let wanted = lines.filter(|line| keys.iter().any(|key| line.starts_with(key.as_bytes())));
     wanted.map(String::from_utf8_lossy).collect()
@@ -87,7 +115,11 @@ pub(crate) struct Notes<'a> {
     pub(super) space: String,
 }
 
-impl Notes<'_> {
+impl<'a> Notes<'a> {
+    pub fn new(store: &'a dyn Store, environment: &str) -> Self {
+        Self { store, space: space(environment) }
+    }
+
     /// Reads a kind of note that has only one record.
     pub async fn get<T: Serialize + DeserializeOwned>(&self, kind: &str) -> Result<Option<T>> {
         record::get(self.store, &self.space, kind, "").await
@@ -109,6 +141,27 @@ impl Notes<'_> {
         records.iter().map(|record| Ok((record.key.as_str().into(), decode(record)?))).collect()
     }
 
+    pub async fn of_instance<T: Serialize + DeserializeOwned>(
+        &self,
+        kind: &str,
+        id: &InstanceId,
+    ) -> Result<Option<T>> {
+        record::get(self.store, &self.space, kind, id.as_str()).await
+    }
+
+    pub async fn facts(&self, ids: BTreeSet<InstanceId>) -> Result<HashMap<InstanceId, Value>> {
+        let mut found = HashMap::new();
+        for id in ids {
+            found.extend(self.of_instance(FACTS, &id).await?.map(|facts| (id, facts)));
+        }
+        Ok(found)
+    }
+
+    pub async fn keep_facts(&self, facts: HashMap<InstanceId, Value>) -> Result<()> {
+        let batch = facts.iter().map(|(id, facts)| put(FACTS, id.to_string(), Some(facts)));
+        if facts.is_empty() { Ok(()) } else { self.write(batch.collect::<Result<_>>()?).await }
+    }
+
     pub async fn write(&self, batch: Vec<Write>) -> Result<()> {
         Ok(self.store.write_unleased(&self.space, batch).await?)
     }
@@ -124,7 +177,7 @@ impl Notes<'_> {
         }
         let Some(model) = model else { return self.write(vec![Write::DeleteAll]).await };
         let mut batch = Vec::from([HALT, WITHDRAW, WITHDRAWING].map(Write::DeleteKind));
-        for kind in [REPORT, health::SPANS, health::RESTARTS] {
+        for kind in [REPORT, FACTS, AWAITED_REPORT, health::SPANS, health::RESTARTS] {
             let keys = self.store.keys(&self.space, kind).await?.into_iter();
             let gone = keys.filter(|id| !model.instances.contains_key(id.as_str()));
             batch.extend(gone.map(|key| Write::Delete { kind, key }));
@@ -138,7 +191,7 @@ pub(crate) async fn take_withdrawals(
     store: &dyn Store,
     environment: &str,
 ) -> Result<BTreeSet<InstanceId>> {
-    let notes = Notes { store, space: space(environment) };
+    let notes = Notes::new(store, environment);
     let Some(ids) = notes.get(WITHDRAW).await? else { return Ok(BTreeSet::new()) };
     notes.write(vec![Write::DeleteKind(WITHDRAW)]).await.map(|()| ids)
 }

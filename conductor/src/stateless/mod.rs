@@ -1,6 +1,7 @@
 //! Compiles, compares and draws specs without an environment or a site.
 
 mod output;
+mod preview;
 
 use std::collections::BTreeMap;
 
@@ -19,6 +20,7 @@ use ancor_compiler::target::Target;
 
 use crate::change::pipeline::{LiveState, Proposal, prepare_with_any_waiver};
 use crate::plan_report::PlanReport;
+use crate::puppet::Puppet;
 use crate::query::{Subject, check_prefix, reveal_or_mask};
 use crate::source::{CheckedFile, Library, ParameterValues, SpecFile};
 use crate::state::{Environment, Header, Revision, SpecSource};
@@ -54,10 +56,15 @@ impl<'a> StatelessSpec<'a> {
         file: &SpecFile,
         given: ParameterValues,
         library: &Library,
+        puppet: &Puppet,
     ) -> Result<Vec<Diagnostic>> {
         let values = Values { given, allow_missing: true, ..Values::default() };
         match StatelessSpec::new(file, &values, library) {
-            Ok(spec) => Ok(spec.file.diagnostics),
+            Ok(spec) => {
+                let mut found = spec.check_code(puppet)?;
+                found.extend(spec.file.diagnostics);
+                Ok(found)
+            }
             Err(Error::Invalid(found)) => Ok(found),
             Err(error) => Err(error),
         }
@@ -92,10 +99,21 @@ impl<'a> StatelessSpec<'a> {
     }
 
     /// Plans the change from `old` to this spec. Downtime and data loss are reported, not refused.
-    pub fn diff_from(mut self, old: &StatelessSpec, environment: &str) -> Result<PlanReport> {
+    pub fn diff_from(
+        mut self,
+        old: &StatelessSpec,
+        environment: &str,
+        puppet: &Puppet,
+    ) -> Result<PlanReport> {
         let (deployed, previous) = old.deployed()?;
         self.resolved = resolve(&self.file, Some(&previous.blueprint), self.library)?;
-        let (target, plan) = self.change(&deployed, &self.resolved.blueprint)?;
+        let preview = self.preview(&deployed, &self.resolved, &old.resolved.bundles, puppet)?;
+        if preview.diagnostics.iter().any(Diagnostic::is_error) {
+            return Err(Error::Invalid(preview.diagnostics));
+        }
+        let (target, mut plan) = self.change(&deployed, &preview.blueprint)?;
+        plan.catalogs = preview.catalogs;
+        plan.notes.extend(preview.notes);
         let mut report = PlanReport::new(environment, &deployed.model, &target, &plan);
         report.waivers = Waivers::default();
         if let Some(class) = self.resolved.trusted.union(&old.resolved.trusted).next() {
@@ -129,8 +147,9 @@ impl<'a> StatelessSpec<'a> {
             Some(to) => {
                 let (environment, target) = self.deployed()?;
                 let resolved = resolve(&to.file, Some(&target.blueprint), to.library)?;
+                let preview = to.preview(&environment, &resolved, &bundles, &Puppet::find())?;
                 bundles.extend(resolved.bundles);
-                (to, environment, resolved.blueprint)
+                (to, environment, preview.blueprint)
             }
         };
         let (target, plan) = spec.change(&environment, &blueprint)?;

@@ -5,7 +5,7 @@ use ancor_conductor::state::history::Entry;
 use ancor_conductor::{Result, change};
 use ancor_sites::layout::Drift;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use crate::api::{Caller, Created, Json, List, Operation, Path, Query, Resource, Slug, Within};
 
@@ -64,6 +64,27 @@ impl Operation for FindDrift {
 
     async fn run(caller: &Caller, Path(Slug { slug }): Self::Input) -> Result<Vec<Drift>> {
         query::find_drift(&caller.context, &caller.existing(&slug).await?).await
+    }
+}
+
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct OnlyRole {
+    /// Default: every role that Puppet or Ansible configures.
+    pub role: Option<String>,
+}
+
+pub struct FindResourceDrift;
+
+impl Operation for FindResourceDrift {
+    const ROUTE: &str = "GET /v1/environments/{slug}/resource-drift";
+    const ABOUT: &str = "List what a Puppet or Ansible run would change on the instances";
+    type Input = (Path<Slug>, Query<OnlyRole>);
+    type Reply = List<Drift>;
+
+    async fn run(caller: &Caller, (Path(at), Query(only)): Self::Input) -> Result<Vec<Drift>> {
+        let name = caller.existing(&at.slug).await?;
+        query::find_resource_drift(&caller.context, &name, only.role.as_deref()).await
     }
 }
 

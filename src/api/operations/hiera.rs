@@ -1,5 +1,7 @@
 //! The instances' data, for Puppet masters and for Ansible.
 
+use std::collections::BTreeSet;
+
 use ancor_conductor::Result;
 use ancor_conductor::query::{self, Classification, LookupClient, Node};
 use axum::body::Bytes;
@@ -144,6 +146,27 @@ impl Operation for Classify {
 /// Serves [`Classify`] without a thread, like [`serve_key`].
 pub async fn serve_enc(caller: Caller, at: Path<Certname>, within: Query<Within>) -> ApiResult {
     Ok(Json(Classify::run(&caller, (at, within)).await?).into_response())
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Certnames {
+    pub certnames: BTreeSet<String>,
+}
+
+pub struct ListCertnames;
+
+impl Operation for ListCertnames {
+    const ROUTE: &str = "GET /v1/certnames";
+    const ABOUT: &str = "List the certnames that have data\n\n\
+        A Puppet master keeps this list, so that it can tell ancor's nodes from its other nodes \
+        while no server answers.";
+    type Input = Query<Within>;
+    type Reply = Json<Certnames>;
+
+    async fn run(caller: &Caller, Query(Within { environment }): Self::Input) -> Result<Certnames> {
+        let only = caller.only_environment(environment.as_deref()).await?;
+        Ok(Certnames { certnames: query::certnames(&caller.context, only.as_deref()).await? })
+    }
 }
 
 pub struct ExportHierarchy;

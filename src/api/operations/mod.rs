@@ -23,6 +23,7 @@ pub fn table<S: Clone + Send + Sync + 'static>() -> Vec<(Need, UtoipaMethodRoute
         (Need::HIERA, route_with::<hiera::LookUpData, _, _>("_data", hiera::serve_data)),
         (Need::HIERA, route_with::<hiera::LookUpKey, _, _>("_value", hiera::serve_key)),
         (Need::HIERA, route_with::<hiera::Classify, _, _>("_classify", hiera::serve_enc)),
+        (Need::HIERA, route::<hiera::ListCertnames, _>("_certnames")),
         (Need::HIERA, route::<hiera::ExportHierarchy, _>("_export")),
         (Need::HIERA, route::<hiera::ShowInventory, _>("_inventory")),
         (Need::READ, route::<environments::ListEnvironments, _>("_list")),
@@ -48,6 +49,8 @@ pub fn table<S: Clone + Send + Sync + 'static>() -> Vec<(Need, UtoipaMethodRoute
         (Need::REQUEST, route::<requests::CreateRequest, _>("_ask")),
         (Need::REQUEST, route::<requests::ActOnRequest, _>("_act")),
         (Need::OPERATE, route::<environments::AddEnvironment, _>("_add")),
+        // A no-op run executes the checks of the code, such as `unless`, on the instances.
+        (Need::OPERATE, route::<environments::FindResourceDrift, _>("_resource_drift")),
         (Need::OPERATE, route::<plans::Halt, _>("_halt")),
         (Need::OPERATE, route::<supervision::Instruct, _>("_instruct")),
         (Need::OPERATE, route::<volumes::PurgeVolume, _>("_purge")),

@@ -2,6 +2,7 @@
 
 use ancor_compiler::diagnostic::Diagnostic;
 use ancor_conductor::Result;
+use ancor_conductor::puppet::Puppet;
 use ancor_conductor::query::{self, ReadModel};
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::Context;
@@ -50,7 +51,7 @@ pub async fn check(caller: Caller, Path(slug): Path<String>, form: Form) -> Page
 pub fn diagnose(context: &Context, file: &SpecFile, form: &Form) -> Result<Vec<Diagnostic>> {
     let mut given = form.assignments("values");
     given.retain(|_, it| !it.is_null());
-    StatelessSpec::diagnose(file, given, &context.library)
+    StatelessSpec::diagnose(file, given, &context.library, &Puppet::TurnedOff)
 }
 
 pub async fn page(

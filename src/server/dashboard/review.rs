@@ -151,6 +151,7 @@ fn title(action: &Action) -> String {
         Action::Scale { role, count: None } => format!("Let {role} follow its min"),
         Action::RestartInstance { name } => format!("Restart {name}"),
         Action::RestartRole { role } => format!("Restart {role}"),
+        Action::Converge { role } => format!("Converge {role}"),
         Action::AddInstance { role } => format!("Add to {role}"),
         Action::ReplaceAll { role } => format!("Replace all of {role}"),
         Action::ReplaceInstance { name } => format!("Replace {name}"),
@@ -171,7 +172,8 @@ fn planned(Planned { report, findings, fingerprint, .. }: Planned) -> Value {
 }
 
 fn view(report: &PlanReport, warnings: Vec<String>) -> Value {
-    let PlanReport { changes, data, openings, steps, downtime, data_loss, notes, .. } = report;
+    let PlanReport { changes, data, openings, catalogs, steps, downtime, data_loss, notes, .. } =
+        report;
     let count = |action| changes.iter().filter(|it| it.action == action).count();
     json!({
         "steps": steps.len(), "first_steps": Vec::from_iter(steps.iter().take(MAX_ROWS)),
@@ -179,6 +181,8 @@ fn view(report: &PlanReport, warnings: Vec<String>) -> Value {
         "more": changes.len().saturating_sub(MAX_ROWS), "added": count(ChangeAction::Add),
         "reconfigured": count(ChangeAction::Reconfigure), "removed": count(ChangeAction::Remove),
         "data": data, "openings": openings, "downtime": downtime, "data_loss": data_loss,
+        "catalogs": Vec::from_iter(catalogs.iter().take(MAX_ROWS)),
+        "more_resources": catalogs.len().saturating_sub(MAX_ROWS),
         "notes": Vec::from_iter(warnings.iter().chain(notes)),
     })
 }

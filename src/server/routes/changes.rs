@@ -39,6 +39,7 @@ pub async fn plan(
         no_refresh,
         plan_only: true,
         may_not_read_secrets,
+        may_not_run_code: caller.require(Scope::Operate).is_err(),
         actor: None,
     };
     let planned = offload(&caller.context, async move |context| {

@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 
 use ancor_compiler::arml::Values;
 use ancor_conductor::plan_report::PlanReport;
+use ancor_conductor::puppet::Puppet;
+use ancor_conductor::state::token::Scope;
 use ancor_conductor::stateless::StatelessSpec;
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::api::{ApiResult, DEFAULT_ENVIRONMENT, Files, Findings, Json, PostedSpec, offload};
+use crate::api::{
+    ApiResult, Caller, DEFAULT_ENVIRONMENT, Files, Findings, Json, PostedSpec, offload,
+};
 use crate::server::state::State;
 
 #[derive(Deserialize, ToSchema)]
@@ -47,10 +51,15 @@ pub struct DiffRequest {
 /// The status is 200 even if the spec has errors.
 #[utoipa::path(post, path = "/v1/check", request_body = CheckRequest,
     responses((status = 200, body = Findings)))]
-pub async fn check(server: State, Json(request): Json<CheckRequest>) -> ApiResult<Json<Findings>> {
-    let CheckRequest { spec, values } = request;
+pub async fn check(
+    server: State,
+    caller: Caller,
+    Json(request): Json<CheckRequest>,
+) -> ApiResult<Json<Findings>> {
+    let (CheckRequest { spec, values }, puppet) = (request, puppet_for(&caller));
     offload(&server, async move |server| {
-        let found = StatelessSpec::diagnose(&spec.into_file()?, values, &server.context.library)?;
+        let found =
+            StatelessSpec::diagnose(&spec.into_file()?, values, &server.context.library, &puppet)?;
         Ok(Json(Findings::of(&found)))
     })
     .await
@@ -73,12 +82,21 @@ pub async fn compile(server: State, Json(request): Json<CompileRequest>) -> ApiR
 /// Plan the change from one spec, as if deployed, to another
 #[utoipa::path(post, path = "/v1/diff", request_body = DiffRequest,
     responses((status = 200, body = PlanReport)))]
-pub async fn diff(server: State, Json(request): Json<DiffRequest>) -> ApiResult<Json<PlanReport>> {
-    let DiffRequest { old, new, values } = request;
+pub async fn diff(
+    server: State,
+    caller: Caller,
+    Json(request): Json<DiffRequest>,
+) -> ApiResult<Json<PlanReport>> {
+    let (DiffRequest { old, new, values }, puppet) = (request, puppet_for(&caller));
     offload(&server, async move |server| {
         let (old, new) = (old.into_file()?, new.into_file()?);
         let [old, new] = StatelessSpec::pair(&old, &new, values, &server.context.library)?;
-        Ok(Json(new.diff_from(&old, DEFAULT_ENVIRONMENT)?))
+        Ok(Json(new.diff_from(&old, DEFAULT_ENVIRONMENT, &puppet)?))
     })
     .await
+}
+
+/// Puppet code can read any file of the server, such as the key of its secrets.
+fn puppet_for(caller: &Caller) -> Puppet {
+    Puppet::find().allowed_if(caller.require(Scope::Operate).is_ok())
 }

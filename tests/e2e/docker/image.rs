@@ -35,7 +35,7 @@ fn the_image_is_built_with_no_host_key_and_lets_services_start() {
 
 /// Makes `ancor` build the image if the Docker engine lacks it, and returns the image's name.
 fn build() -> String {
-    let home = home_with("");
+    let home = home_with("init: systemd");
     let shop = "weblb::default weblb::haproxy weblb::nginx webapp::default db_master::default work_queue::default";
     let classes = shop.split(' ').map(|it| format!("ecommerce::{it}")).chain(
         [
@@ -52,7 +52,7 @@ fn build() -> String {
     let role =
         |(it, nth)| (format!("r{nth}"), json!({ "min": 0, "implementations": { "it": it } }));
     let mut roles: Value = implementations.zip(0..).map(role).collect();
-    roles["probe"] = json!({ "implementations": { "it": { "configure": "true", "packages": ["puppetserver", "python3-psycopg2"] } } });
+    roles["probe"] = json!({ "implementations": { "it": { "configure": "true", "packages": ["puppetserver", "python3-psycopg2", "cron"] } } });
     home.up(&json!({ "roles": roles }).to_string());
     docker(&format!("ps {} --format {{{{.Image}}}}", own(&home))).trim().into()
 }

@@ -102,6 +102,8 @@ impl Home {
         // The test clouds fail only when a test injects a fault, so a longer backoff would not
         // help.
         command.env("ANCOR_MAX_BACKOFF", "500ms");
+        // Results must not depend on whether the machine has Puppet. A test that needs it says so.
+        command.env("ANCOR_PUPPET", "off");
         command.env("AWS_EC2_METADATA_DISABLED", "true").envs(self.variables.iter().cloned());
         command
     }

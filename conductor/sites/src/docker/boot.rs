@@ -32,7 +32,30 @@ pub(super) fn restart_policy() -> Option<api::RestartPolicy> {
     Some(api::RestartPolicy { name, maximum_retry_count: None })
 }
 
+/// Makes a container boot systemd, which needs to write to its own cgroups. `init.sh` uses SYS_ADMIN
+/// to allow that, and drops the capability before systemd starts. Docker's AppArmor profile forbids
+/// every mount, even with the capability.
+pub(super) fn with_systemd(mut body: api::ContainerCreateBody) -> api::ContainerCreateBody {
+    let host = body.host_config.get_or_insert_default();
+    host.cap_add.get_or_insert_default().push("SYS_ADMIN".into());
+    host.security_opt = Some(vec!["apparmor=unconfined".into()]);
+    host.cgroupns_mode = Some(api::HostConfigCgroupnsModeEnum::PRIVATE);
+    host.tmpfs = Some(["/run", "/run/lock"].map(|it| (it.into(), "exec,mode=755".into())).into());
+    api::ContainerCreateBody {
+        env: Some(vec!["ANCOR_BOOTS_SYSTEMD=1".into()]),
+        stop_signal: Some("SIGRTMIN+3".into()),
+        ..body
+    }
+}
+
 impl Exec {
+    /// Waits until systemd has booted, if the container has it. A failed unit is the role's concern.
+    pub async fn await_systemd(&self) -> Result<()> {
+        let script = r#"[ -n "$ANCOR_BOOTS_SYSTEMD" ] || exit 0
+            until systemctl is-active --quiet basic.target 2>/dev/null; do sleep 0.1; done"#;
+        self.run_script("boot systemd", script, "").await
+    }
+
     /// Writes a file. This also works while the container is stopped.
     pub async fn write_file(&self, path: &str, text: &str) -> Result<()> {
         self.unpack(&Bundle::from_iter([(&path[1..], File::new(text))])).await

@@ -115,9 +115,9 @@ impl Transport for Exec {
     }
 }
 
-/// Wraps a command so that it can neither change the firewall nor forge an address.
+/// Wraps a command so that it can neither change the firewall, forge an address, nor mount.
 fn unprivileged(command: &Command) -> Command {
-    let dropped = "-net_admin,-net_raw";
+    let dropped = "-net_admin,-net_raw,-sys_admin";
     let mut unprivileged = command.clone();
     let prefix = ["setpriv", "--bounding-set", dropped, "--inh-caps", dropped];
     unprivileged.arguments.splice(0..0, prefix.map(String::from));

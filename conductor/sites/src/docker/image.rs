@@ -14,7 +14,7 @@ use super::{Docker, ENVIRONMENT_LABEL, SOURCE_LABEL, client, rootfs};
 use crate::error::Result;
 use crate::host::find_program;
 use crate::layout::{Drift, DriftKind, Layout};
-use crate::provider::{Progress, tool};
+use crate::provider::{PUPPET_CORE_TYPES, Progress, tool};
 use crate::transport::command_failed;
 
 pub(super) const REPOSITORY: &str = "ancor-instance";
@@ -23,8 +23,12 @@ pub(super) const REPOSITORY: &str = "ancor-instance";
 const BASE_PACKAGES: [&str; 4] = ["nftables", "iproute2", "iputils-arping", "procps"];
 const PROGRAMS: [&str; 7] = ["nft", "ip", "setpriv", "flock", "setsid", "timeout", "awk"];
 
-/// Runs last in a build. SSH host keys in an image would be shared by every instance.
-pub(super) const CLEAN_UP: &str = "rm -f /etc/ssh/ssh_host_* /usr/sbin/policy-rc.d";
+/// Runs last in a build. SSH host keys in an image would be shared by every instance, and so would
+/// the machine id. An image has the packages of every role, so systemd must start none of them.
+pub(super) const CLEAN_UP: &str = "rm -f /etc/ssh/ssh_host_* /usr/sbin/policy-rc.d; \
+    [ ! -e /lib/systemd/systemd ] || { : >/etc/machine-id; rm -f /etc/rc[2-5].d/S* \
+    /etc/systemd/system/multi-user.target.wants/* /etc/systemd/system/sockets.target.wants/* \
+    /etc/systemd/system/timers.target.wants/*; }";
 
 /// The time limit for pulling, building, importing or committing an image.
 pub(super) const BUILD_TIME: Duration = Duration::from_secs(3600);
@@ -45,14 +49,18 @@ impl Docker {
         let tools: BTreeSet<_> = builds().filter_map(|build| tool(&build.method)).collect();
         if let Some(image) = &self.options.image {
             self.pull_if_missing(image, progress).await?;
-            self.check_programs(image, tools.iter().map(|it| it.0).collect()).await?;
+            let init = self.options.boots_systemd.then_some("systemctl");
+            self.check_programs(image, tools.iter().map(|it| it.0).chain(init).collect()).await?;
             return Ok(image.clone());
         }
 
         let mut packages = BTreeSet::from(BASE_PACKAGES);
         packages.extend(tools.iter().map(|it| it.1));
-        // Without augeas-tools, Facter loads every Augeas lens, which takes a fifth of a run.
-        packages.extend(builds().any(|it| it.method.runs_puppet()).then_some("augeas-tools"));
+        if builds().any(|it| it.method.runs_puppet()) {
+            // Without augeas-tools, Facter loads every Augeas lens, which takes a fifth of a run.
+            packages.extend(PUPPET_CORE_TYPES.into_iter().chain(["augeas-tools"]));
+        }
+        packages.extend(self.options.boots_systemd.then_some("systemd"));
         packages.extend(builds().flat_map(|build| &build.packages).map(String::as_str));
         let packages: Vec<_> = packages.into_iter().collect();
         let base = self.options.base_image.as_deref();

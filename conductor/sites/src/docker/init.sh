@@ -1,7 +1,8 @@
 #!/bin/sh
 # Process 1 of an instance's container. It starts with NET_ADMIN, and restores the firewall and the public address. It
 # then drops that capability, has the agent start the service, and reaps the daemons that hooks start. Docker's own init
-# is not used because it would keep all of the container's capabilities.
+# is not used because it would keep all of the container's capabilities. With `init: systemd`, systemd takes over
+# instead, and the agent's unit starts the service.
 
 AGENT=/var/lib/ancor/agent
 
@@ -12,7 +13,19 @@ if [ "${1-}" != unprivileged ]; then
         { read -r address && nft -f -; } </etc/ancor-public && ip address replace "$address/32" dev eth0 &&
             { arping -q -U -c 1 -I eth0 "$address" >/dev/null 2>&1 & }
     fi
-    exec setpriv --bounding-set -net_admin,-net_raw --inh-caps -net_admin,-net_raw sh "$0" unprivileged
+    dropped=-net_admin,-net_raw,-sys_admin
+    if [ -n "${ANCOR_BOOTS_SYSTEMD-}" ]; then
+        if [ -e /sys/fs/cgroup/cgroup.controllers ]; then
+            mount -o remount,rw /sys/fs/cgroup
+        else
+            mount -o remount,rw,bind /sys/fs/cgroup/systemd 2>/dev/null || {
+                mount -t tmpfs tmpfs /sys/fs/cgroup && mkdir /sys/fs/cgroup/systemd &&
+                    mount -t cgroup -o none,name=systemd cgroup /sys/fs/cgroup/systemd
+            }
+        fi || exit
+        exec setpriv --bounding-set $dropped --inh-caps $dropped env -i container=docker /lib/systemd/systemd
+    fi
+    exec setpriv --bounding-set $dropped --inh-caps $dropped sh "$0" unprivileged
 fi
 
 has_service() {

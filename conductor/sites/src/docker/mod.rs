@@ -137,7 +137,7 @@ impl Docker {
         let ipv4_address = Some(placement.address.to_string());
         let ipam_config = Some(api::EndpointIpamConfig { ipv4_address, ..Default::default() });
         let endpoint = api::EndpointSettings { ipam_config, ..Default::default() };
-        api::ContainerCreateBody {
+        let body = api::ContainerCreateBody {
             image: Some(image.into()),
             hostname: Some(placement.name.clone()),
             user: Some("root".into()),
@@ -159,7 +159,8 @@ impl Docker {
                 endpoints_config: Some([(network.into(), endpoint)].into()),
             }),
             ..Default::default()
-        }
+        };
+        if self.options.boots_systemd { boot::with_systemd(body) } else { body }
     }
 
     async fn remove_container(&self, name: &str) -> Result<()> {
@@ -263,7 +264,8 @@ impl Provider for Docker {
             return Ok(());
         }
         self.engine.start_container(&name, None).await.map_err(failed("start the container"))?;
-        self.load_firewall(placement, &Firewall::default()).await
+        self.load_firewall(placement, &Firewall::default()).await?;
+        self.exec(placement).await_systemd().await
     }
 
     async fn create_network(&self, cidr: Ipv4Net) -> Result<()> {
@@ -303,7 +305,8 @@ impl Provider for Docker {
         created.map_err(failed("find the container"))?;
         self.exec(placement).install_init().await?;
         self.engine.start_container(&name, None).await.map_err(failed("start the container"))?;
-        self.load_firewall(placement, firewall).await
+        self.load_firewall(placement, firewall).await?;
+        if self.options.boots_systemd { self.exec(placement).await_systemd().await } else { Ok(()) }
     }
 
     async fn destroy_instance(&self, placement: &Placement) -> Result<()> {

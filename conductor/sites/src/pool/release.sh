@@ -52,6 +52,7 @@ remove_settings() {
     for file in /etc/facter/facter.conf /etc/puppetlabs/facter/facter.conf; do
         [ "$(cat $file 2>/dev/null)" != 'facts: { blocklist: [EC2, gce, az_metadata, "cloud.provider"] }' ] || rm $file
     done
+    [ ! -L /etc/facter/facts.d/ancor.json ] || rm /etc/facter/facts.d/ancor.json
     ! grep -qs 'while ancor installs' /usr/sbin/policy-rc.d || rm /usr/sbin/policy-rc.d
 }
 

@@ -48,6 +48,8 @@ pub struct DockerSite {
     pub base_image: Option<String>,
     /// Whether to build with mmdebstrap if `base_image` is Debian 12 and cannot be pulled.
     pub mmdebstrap_fallback: bool,
+    /// Whether new containers boot systemd.
+    pub boots_systemd: bool,
 }
 
 const LOOPBACK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8);
@@ -69,7 +71,7 @@ const CLOUD_KEYS: &[&str] = &[
     "anti_affinity",
 ];
 const DOCKER_KEYS: &[&str] =
-    &["cidr", "nat", "network", "internet", "image", "base_image", "mmdebstrap_fallback"];
+    &["cidr", "nat", "network", "internet", "image", "base_image", "mmdebstrap_fallback", "init"];
 const OPENSTACK_KEYS: &[&str] = &["cloud", "region", "external_network", "dns", "volume_type"];
 const EC2_KEYS: &[&str] =
     &["region", "profile", "endpoint", "instance_profile", "private_subnets", "kms_key"];
@@ -99,8 +101,13 @@ impl Site {
 
     pub fn docker(name: &str) -> Self {
         let base_image = Some("debian:12-slim".into());
-        let docker =
-            DockerSite { internet: true, image: None, base_image, mmdebstrap_fallback: true };
+        let docker = DockerSite {
+            internet: true,
+            image: None,
+            base_image,
+            mmdebstrap_fallback: true,
+            boots_systemd: false,
+        };
         Self { kind: SiteKind::Docker(docker), ..Self::local(name) }
     }
 
@@ -234,10 +241,14 @@ fn read_routes<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>, names: &[&str],
 
 fn read_docker<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> DockerSite {
     let base = reader.string(fields, "base_image").unwrap_or("debian:12-slim".into());
+    let init = fields.get("init");
+    let boots_systemd =
+        init.and_then(|it| reader.word(it, "unknown-init", &[("systemd", true), ("none", false)]));
     let mut is_on = |key| fields.get(key).and_then(|it| reader.boolean(it)).unwrap_or(true);
     DockerSite {
         internet: is_on("internet"),
         mmdebstrap_fallback: is_on("mmdebstrap_fallback"),
+        boots_systemd: boots_systemd.unwrap_or(false),
         image: reader.string(fields, "image"),
         base_image: (base != "mmdebstrap").then_some(base),
     }

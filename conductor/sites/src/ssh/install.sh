@@ -42,6 +42,14 @@ for pause in 0 1 2 4 6 8; do
     sleep $pause
     failure=$(apt-get -qq -o APT::Update::Error-Mode=any update 2>&1) && failure= && break
 done 9>&-
+# Debian's own Puppet lacks the core types. Where those are not packaged separately, Puppet's package has them.
+case "$missing " in
+*" puppet-agent "*)
+    for package in ${CORE_TYPES-}; do
+        ! apt-cache policy "$package" | grep -q 'Candidate: [0-9]' || missing="$missing $package"
+    done
+    ;;
+esac
 # The package is named `puppet` up to Debian 11 and Ubuntu 22.04.
 apt-cache policy puppet-agent | grep -q 'Candidate: [0-9]' || missing=$(echo "$missing" | sed 's/ puppet-agent/ puppet/')
 # Install even if the update failed, since these packages may come from another source. Without --force-confold, dpkg

@@ -9,7 +9,7 @@ use ancor_compiler::target::Mount;
 use super::{BASE, Connection, UNIT_FUNCTIONS};
 use crate::error::Result;
 use crate::layout::Machine;
-use crate::provider::tool;
+use crate::provider::{PUPPET_CORE_TYPES, tool};
 use crate::transport::quoted;
 
 /// The programs that the agent and the transport need, each as `PROGRAM=PACKAGE`.
@@ -38,8 +38,10 @@ impl Connection {
         wanted.extend(build.packages.iter().map(String::as_str));
         // The units that the packages enable belong to the instance, even if an install fails.
         let install = include_str!("install.sh");
-        let script =
-            format!("{UNIT_FUNCTIONS}BASE={BASE}; begin_watch; trap end_watch EXIT\n(\n{install})");
+        let core_types = PUPPET_CORE_TYPES.join(" ");
+        let script = format!(
+            "{UNIT_FUNCTIONS}BASE={BASE} CORE_TYPES='{core_types}'; begin_watch; trap end_watch EXIT\n(\n{install})"
+        );
         self.run_script("install what the role needs", &script, &wanted, &[]).await.map(drop)
     }
 }

@@ -34,7 +34,7 @@ pub(super) use diagnosis::{has_new_config, repairs_everything};
 pub(super) use footprint::Footprint;
 pub(super) use guards::{is_same_system, started_volumes};
 pub(crate) use proposal::{Proposal, base_revision};
-pub(super) use refresh::{Planned, plan_change};
+pub(super) use refresh::{Planned, model_after, plan_change};
 pub(super) use review::{Reviewed, shows};
 
 /// The state of the real system when a plan is made.

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::{InstanceId, SiteName};
 use ancor_compiler::plan::Reason;
-use ancor_compiler::system::{Instance, Phase};
+use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
 use ancor_sites::layout::{Drift, DriftKind};
 use futures_util::future::join_all;
@@ -72,6 +72,21 @@ pub(crate) async fn plan_change(
     Ok(Planned { target, plan, live })
 }
 
+/// Predicts the model after a proposal, as if every instance were healthy. Returns `None` if there
+/// is no such plan, which [`plan_change`] then explains.
+pub(crate) async fn model_after(
+    context: &Context,
+    environment: &Environment,
+    connections: &mut Connections,
+    proposal: &Proposal,
+) -> Result<Option<SystemModel>> {
+    let sites = connections::site_facts(context, environment, connections, proposal).await?;
+    let providers = connections.kinds(&context.config);
+    let live = LiveState { sites, providers, ..LiveState::default() };
+    let planned = prepare_with_any_waiver(environment, &live, proposal).ok();
+    Ok(planned.map(|(target, plan)| environment.model.after(&target, &plan)))
+}
+
 struct Refresh<'a> {
     environment: &'a Environment,
     connections: &'a Connections,
@@ -99,6 +114,7 @@ impl Refresh<'_> {
             (Intent::Replace(ids) | Intent::Rotate(ids) | Intent::Restart(ids), _) => {
                 ids.iter().collect()
             }
+            (Intent::Converge { reruns, restarts }, _) => reruns.iter().chain(restarts).collect(),
             (Intent::Retry(ids), _) => {
                 let failed = model.instances.iter().filter(|it| it.1.failure.is_some());
                 failed.map(|it| it.0).chain(ids).chain(&self.proposal.suspects).collect()

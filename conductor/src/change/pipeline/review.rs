@@ -58,7 +58,10 @@ pub(super) fn revalidate(
     let is_begun =
         environment.active.as_ref().is_some_and(|it| it.target.blueprint == target.blueprint);
     match (again, difference) {
-        (Ok(again), _) if is_as_shown(&again) && !reviewed.is_superseded => Ok(again),
+        (Ok(mut again), _) if is_as_shown(&again) && !reviewed.is_superseded => {
+            again.plan.catalogs = plan.catalogs.clone();
+            Ok(again)
+        }
         (Ok(again), _) if is_as_shown(&again) => Err(StaleReason::OtherSpecCommitted.into()),
         (_, Some(difference)) if is_current => Err(difference.into()),
         _ if is_begun => Err(ChangeError::PlanPartlyApplied.into()),

@@ -130,9 +130,8 @@ fn resolve_spec(
         }
         (Ok(kept), Ok(current)) => {
             let mut pairs = kept.blueprint.roles.values().zip(current.blueprint.roles.values());
-            let differs = pairs.any(|(a, b)| {
-                !a.build.is_compatible_with(&b.build) || a.role_config != b.role_config
-            });
+            let differs =
+                pairs.any(|(a, b)| (&a.build, &a.role_config) != (&b.build, &b.role_config));
             notes.extend(differs.then(|| advice.into()));
             Ok(kept)
         }

@@ -1,5 +1,6 @@
 //! Turns each kind of request into a `Proposal`, which says what the compiler must plan.
 
+mod converge;
 pub(crate) mod edit;
 mod restart;
 mod rollback;
@@ -45,6 +46,8 @@ pub enum Request<'a> {
     RestartInstance { name: &'a str },
     /// Stop and start every instance of a role, in waves.
     RestartRole { role: &'a str },
+    /// Run Puppet or Ansible on every instance of a role, as a rollout.
+    Converge { role: &'a str },
     /// Run the spec of an earlier revision, by default the previous spec. With `restore_secrets`,
     /// also restore that revision's secrets.
     Rollback { revision: Option<u64>, restore_secrets: bool },
@@ -126,6 +129,7 @@ pub(super) async fn propose(
         }
         Request::RestartInstance { name } => restart::propose_for_instance(environment, name),
         Request::RestartRole { role } => restart::propose_for_role(environment, role),
+        Request::Converge { role } => converge::propose(context, environment, role).await,
         Request::Rollback { revision, restore_secrets } => {
             rollback::propose_rollback(context, environment, revision, restore_secrets).await
         }
@@ -174,6 +178,8 @@ pub struct StageOptions {
     pub plan_only: bool,
     /// The caller may not read secrets, so the plan must not reveal whether a guess is right.
     pub may_not_read_secrets: bool,
+    /// The caller may not run code on this machine, so its Puppet code is not compiled.
+    pub may_not_run_code: bool,
     /// Who asks for the change, for the history.
     pub actor: Option<String>,
 }

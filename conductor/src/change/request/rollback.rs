@@ -72,8 +72,7 @@ pub(crate) fn replaced_secret(latest: &Blueprint, earlier: &Blueprint) -> Option
         }
     }
     latest.roles.iter().find_map(|(name, role)| {
-        let then =
-            [name].into_iter().chain(&role.renamed_from).find_map(|it| earlier.roles.get(it))?;
+        let then = earlier.predecessor_of(name, role)?;
         let mut data = role.role_config.data.iter();
         let in_data = data.find_map(|(key, it)| {
             Some(format!("{name}.{key}{}", find(it, then.role_config.data.get(key)?)?))

@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::{Bundle, File};
-use ancor_compiler::puppet;
 use ancor_compiler::resolve::Resolved;
 
 use crate::Result;
@@ -26,10 +25,7 @@ pub(super) async fn keep_unchanged_content(
 ) -> Result<()> {
     let mut loaded = HashMap::new();
     for (name, role) in &mut resolved.blueprint.roles {
-        let mut names = [name].into_iter().chain(&role.renamed_from);
-        let Some(old) = names.find_map(|it| deployed.roles.get(it)).map(|it| &it.build) else {
-            continue;
-        };
+        let Some(old) = deployed.predecessor_of(name, role).map(|it| &it.build) else { continue };
         let new = &role.build;
         let (Some(old_files), Some(new_files)) = (&old.options.files, &new.options.files) else {
             continue;
@@ -46,12 +42,7 @@ pub(super) async fn keep_unchanged_content(
             }
         };
         let Some(old_files) = old_files else { continue };
-        let is_unchanged = match new.method.class() {
-            Some(class) => puppet::dependencies(old_files, class)
-                .is_ok_and(|it| Some(it.content()) == new.content),
-            None => resolved.bundles.get(new_files).is_some_and(|it| is_same(old_files, it)),
-        };
-        if is_unchanged {
+        if resolved.bundles.get(new_files).is_some_and(|it| is_same(old_files, it)) {
             Arc::make_mut(&mut role.build).content = old.content.clone();
         }
     }

@@ -8,17 +8,17 @@ use ancor_compiler::requirement::Method;
 use ancor_sites::transport::quoted;
 use serde_json::Value;
 
-use super::{Configurer, PREAMBLE};
+use super::code::UNPACK;
+use super::{Configurer, PREAMBLE, Recipient};
 use crate::Result;
 
 pub(super) struct Ansible;
 
 /// A playbook succeeds even if its `hosts` match nothing, so the recap must name the instance.
 const PLAY: &str = r#"
-export ANSIBLE_NOCOLOR=1 ANSIBLE_PYTHON_INTERPRETER=auto_silent
 (umask 077 && rm -f "$root/recap" && : >"$root/recap")
 {
-    ansible-playbook --inventory "$root/inventory" --extra-vars "@$root/variables.json" "$root/ansible/$playbook" 2>&1
+    play
     echo $? >"$root/played"
 } | tee "$root/recap"
 read -r status <"$root/played" && [ "$status" = 0 ] || exit "${status:-1}"
@@ -28,8 +28,8 @@ exit 1
 "#;
 
 impl Configurer for Ansible {
-    fn installed_files(&self, _: &Build, files: &Bundle) -> Bundle {
-        files.inside("ansible")
+    fn code(&self, files: &Bundle, _: &Recipient) -> Result<Bundle> {
+        Ok(files.inside("ansible"))
     }
 
     fn data_files(&self, _: &Build, _: &Bundle, name: &str, data: &Value) -> Result<Bundle> {
@@ -40,8 +40,23 @@ impl Configurer for Ansible {
     }
 
     fn command(&self, build: &Build) -> Option<String> {
-        let Method::Ansible { playbook } = &build.method else { return None };
-        let word = quoted(ansible::split(playbook).1);
-        Some(format!("{PREAMBLE}playbook={word}{PLAY}"))
+        Some([PREAMBLE, UNPACK, &play_function(build)?, PLAY].concat())
     }
+
+    fn dry_run_command(&self, build: &Build) -> Option<String> {
+        Some([PREAMBLE, &play_function(build)?, "play --check"].concat())
+    }
+}
+
+/// Defines the shell function `play`, which runs the role's playbook.
+fn play_function(build: &Build) -> Option<String> {
+    let Method::Ansible { playbook } = &build.method else { return None };
+    let name = quoted(ansible::split(playbook).1);
+    Some(format!(
+        r#"export ANSIBLE_NOCOLOR=1 ANSIBLE_PYTHON_INTERPRETER=auto_silent
+play() {{
+    ansible-playbook "$@" --inventory "$root/inventory" --extra-vars "@$root/variables.json" "$root/ansible/"{name} 2>&1
+}}
+"#
+    ))
 }

@@ -8,7 +8,7 @@ use super::Lifecycle;
 use crate::Result;
 
 /// Gives a command the spec's variables. It runs in the working folder.
-const WITH_ENV: &str = r#"[ ! -e ../env ] || . ../env; exec "$@""#;
+pub(super) const WITH_ENV: &str = r#"[ ! -e ../env ] || . ../env; exec "$@""#;
 
 /// `script` creates the terminal on the instance, so that every transport and the server can pass it
 /// on as plain streams. The terminal's path is kept in a file, for resizing.

@@ -16,16 +16,19 @@ use ancor_sites::provider::Provider;
 use ancor_sites::transport::{Command, Transport, capture, last_lines, quoted};
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tokio::sync::SemaphorePermit;
 use tokio::time::Instant;
 
 use super::agent::{self, Agent, Status};
 use super::error::{HookError, InstanceError};
-use super::{SLOTS, for_build, http, sockets};
+use super::{SLOTS, code, for_build, http, sockets};
 use crate::state::vault::Vault;
 use crate::{Error, Result};
 
 /// Outputs are limited because they are sent to every importer and stored with the instance.
 const MAX_OUTPUTS_BYTES: usize = 64 << 10;
+
+const MAX_FACTS_BYTES: usize = 256 << 10;
 
 /// A request to a starting service can hang forever although the next request would be answered, so
 /// the first try of a check is cut short. Later tries get longer, in case the check is just slow.
@@ -51,8 +54,9 @@ impl Lifecycle {
     }
 
     /// Copies the implementation's files to a new instance, and the agent to a new machine.
-    pub async fn install(&self, files: &Bundle) -> Result<()> {
-        let mut installed = for_build(&self.build).installed_files(&self.build, files);
+    pub async fn install(&self, files: Option<&Bundle>) -> Result<()> {
+        let installed = files.map(|it| for_build(&self.build).installed_files(&self.build, it));
+        let mut installed = installed.unwrap_or_default();
         if self.instance.placement.promoted_from.is_none() {
             installed.overlay(agent::installed_files());
         }
@@ -70,13 +74,26 @@ impl Lifecycle {
     }
 
     /// Applies the data of the instance's published generation, and reloads a running service.
-    pub async fn configure(&self, files: &Bundle, data: &Value, vault: &Vault) -> Result<()> {
+    /// Without `files`, an instance keeps the Puppet or Ansible code that it has.
+    pub async fn configure(
+        &self,
+        files: Option<&Bundle>,
+        data: &Value,
+        vault: &Vault,
+    ) -> Result<()> {
         let service = &self.role_config.service;
         let data = &vault.reveal(data.clone())?;
         let literals = vault.open_all(service.env.literals_as_json())?;
         let (agent, configurer) = (self.agent(), for_build(&self.build));
-        let mut incoming =
-            configurer.data_files(&self.build, files, &self.instance.placement.name, data)?;
+        let (name, none) = (&self.instance.placement.name, &Bundle::default());
+        let mut incoming = configurer.data_files(&self.build, files.unwrap_or(none), name, data)?;
+        let applies_code =
+            matches!(self.build.method, Method::Puppet { .. } | Method::Ansible { .. });
+        if let Some(files) = files.filter(|_| applies_code)
+            && let Some(archive) = self.code_archive(files, data, vault).await?
+        {
+            incoming.insert(code::ARCHIVE, archive);
+        }
         let private = secret::are_revealed(data);
         incoming.insert("data.json", File { private, ..json_file(data) });
         incoming
@@ -84,10 +101,7 @@ impl Lifecycle {
         incoming.insert("service", agent.service_file.clone());
         self.transport.upload(&incoming.inside(&format!("incoming/{}", agent.generation))).await?;
 
-        let method = &self.build.method;
-        let is_costly = method.runs_puppet() || matches!(method, Method::Ansible { .. });
-        let needs_slot = is_costly && self.transport.shares_cores();
-        let slot = if needs_slot { SLOTS.acquire().await.ok() } else { None };
+        let slot = self.take_slot().await;
         let line = configurer.command(&self.build).unwrap_or_default();
         agent.call("configure", self.build.timeout(Hook::Configure), &line).await?.into_result()?;
         drop(slot);
@@ -103,6 +117,19 @@ impl Lifecycle {
             reply if reply.status == Status::NotRunning => self.start().await,
             reply => reply.into_result(),
         }
+    }
+
+    pub(super) async fn take_slot(&self) -> Option<SemaphorePermit<'static>> {
+        let needs_slot = self.build.method.manages_machine() && self.transport.shares_cores();
+        if needs_slot { SLOTS.acquire().await.ok() } else { None }
+    }
+
+    /// Returns the facts that the last `puppet apply` saved, as JSON.
+    pub async fn facts(&self) -> Option<String> {
+        matches!(self.build.method, Method::Puppet { .. }).then_some(())?;
+        let path = format!("{}/facts.json", self.transport.root());
+        let read = Command::new(&["head", "-c", &MAX_FACTS_BYTES.to_string(), &path]);
+        String::from_utf8(capture(&*self.transport, &read, &[]).await.ok()?.1).ok()
     }
 
     /// Runs `before_rollout`. The instance records a success too, in case ancor dies first.

@@ -6,6 +6,8 @@
 mod agent;
 mod ansible;
 mod check;
+mod code;
+mod dry_run;
 mod error;
 mod exec;
 mod failover;
@@ -18,14 +20,16 @@ mod sockets;
 
 use std::sync::LazyLock;
 
-use ancor_compiler::blueprint::Build;
+use ancor_compiler::blueprint::{Build, RoleConfig};
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::requirement::Method;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use crate::Result;
+use crate::state::Vault;
 pub(crate) use agent::VERSION as AGENT_VERSION;
+pub(crate) use dry_run::DryRun;
 pub(crate) use error::hook_output;
 pub use exec::Terminal;
 pub(crate) use failover::{Failover, failover_build};
@@ -59,7 +63,14 @@ static SLOTS: LazyLock<Semaphore> = LazyLock::new(|| {
 /// - Text in the data reaches the implementation unchanged.
 pub trait Configurer: Send + Sync {
     /// Returns the files that a new instance gets once. `files` are the implementation's files.
-    fn installed_files(&self, build: &Build, files: &Bundle) -> Bundle;
+    fn installed_files(&self, _build: &Build, _files: &Bundle) -> Bundle {
+        Bundle::default()
+    }
+
+    /// Returns the code that replaces the instance's, if this kind of code changes in place.
+    fn code(&self, _files: &Bundle, _recipient: &Recipient) -> Result<Bundle> {
+        Ok(Bundle::default())
+    }
 
     /// Returns the files that the instance gets with every generation of its data.
     fn data_files(&self, build: &Build, files: &Bundle, name: &str, data: &Value)
@@ -67,6 +78,20 @@ pub trait Configurer: Send + Sync {
 
     /// Returns the `sh -c` line that applies the data, if there is anything to run.
     fn command(&self, build: &Build) -> Option<String>;
+
+    /// Returns the `sh -c` line that prints what `command` would change, if there is one.
+    fn dry_run_command(&self, _build: &Build) -> Option<String> {
+        None
+    }
+}
+
+/// The instance for which code is laid out.
+pub struct Recipient<'a> {
+    build: &'a Build,
+    role_config: &'a RoleConfig,
+    data: &'a Value,
+    hostname: &'a str,
+    vault: &'a Vault,
 }
 
 fn for_build(build: &Build) -> &'static dyn Configurer {

@@ -50,6 +50,7 @@ pub enum TracedIntent {
     Replace { instances: BTreeSet<String> },
     Rotate { instances: BTreeSet<String> },
     Restart { instances: BTreeSet<String> },
+    Converge { reruns: BTreeSet<String>, restarts: BTreeSet<String> },
     Repair { instances: BTreeMap<String, Option<Remedy>> },
     Teardown,
 }
@@ -125,6 +126,9 @@ impl TracedIntent {
             Intent::Replace(ids) => Self::Replace { instances: slots(ids) },
             Intent::Rotate(ids) => Self::Rotate { instances: slots(ids) },
             Intent::Restart(ids) => Self::Restart { instances: slots(ids) },
+            Intent::Converge { reruns, restarts } => {
+                Self::Converge { reruns: slots(reruns), restarts: slots(restarts) }
+            }
             Intent::Repair(faults) => {
                 let failed = faults.failed.iter().filter_map(|it| Some((slot(it.0)?, it.1.remedy)));
                 Self::Repair { instances: failed.collect() }
@@ -147,6 +151,9 @@ impl TracedIntent {
             Self::Replace { instances } => Intent::Replace(ids(instances)),
             Self::Rotate { instances } => Intent::Rotate(ids(instances)),
             Self::Restart { instances } => Intent::Restart(ids(instances)),
+            Self::Converge { reruns, restarts } => {
+                Intent::Converge { reruns: ids(reruns), restarts: ids(restarts) }
+            }
             Self::Repair { instances } => {
                 let failed = instances.iter().filter_map(|(slot, &remedy)| {
                     Some((id(slot)?, Failure { why: "the trace records a failure".into(), remedy }))

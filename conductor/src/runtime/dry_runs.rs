@@ -1,0 +1,48 @@
+//! Asks the instances that Puppet or Ansible configures what a run would change now.
+
+use ancor_compiler::name::RoleName;
+use ancor_compiler::system::Instance;
+use futures_util::{StreamExt, stream};
+
+use super::configurer::{DryRun, Lifecycle};
+use super::error::ConnectError;
+use super::sites;
+use crate::state::{Context, Environment, secrets};
+use crate::{Error, Result};
+
+const MAX_CONCURRENT: usize = 16;
+
+/// Makes a no-op run on each serving instance of `role`, or of every role. Secrets are hidden in
+/// the outcomes.
+pub(crate) async fn run_all<'a>(
+    context: &Context,
+    environment: &'a Environment,
+    role: Option<&str>,
+) -> Result<Vec<(&'a Instance, Result<DryRun>)>> {
+    if let Some((name, revision)) = role.zip(environment.latest()) {
+        let roles = &revision.target.blueprint.roles;
+        let unknown = || Error::unknown("role", name, roles.keys().map(RoleName::as_str));
+        if !roles.get(name).ok_or_else(unknown)?.build.method.manages_machine() {
+            return Err(ConnectError::NothingToConverge { role: name.into() }.into());
+        }
+    }
+    let model = &environment.model;
+    let is_chosen = |it: &&Instance| {
+        role.is_none_or(|name| it.placement.role.as_str() == name)
+            && model.build_of(it).method.manages_machine()
+            && it.is_in_service()
+    };
+    let providers = sites::connect_providers(context, environment, Default::default()).await?;
+    let redactor = &secrets::build_redactor(context, environment).await?;
+    let runs = model.instances.values().filter(is_chosen).filter_map(|instance| {
+        let lifecycle =
+            Lifecycle::new(&**providers.get(&instance.placement.site)?, model, instance);
+        Some(async move {
+            let hide = |found: DryRun| {
+                DryRun(found.0.into_iter().map(|it| (redactor.text(&it.0), it.1)).collect())
+            };
+            (instance, lifecycle.dry_run().await.map(hide).map_err(|error| redactor.error(error)))
+        })
+    });
+    Ok(stream::iter(Vec::from_iter(runs)).buffered(MAX_CONCURRENT).collect().await)
+}
