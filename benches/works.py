@@ -13,6 +13,7 @@ import relocation
 from contenders import Ancor, Tofu
 from lookups import hiera
 from measure import Cost, header, measure, median, row
+from previews import preview
 from systems import CELL_SIZE, SLEEPS, cells_arml, cells_tofu, chain, fan, sleepers
 from tools import CHECKOUT, Tools
 
@@ -169,6 +170,7 @@ WORKS: dict[str, Callable[[Tools, Path], None]] = {
     "scale": scale,
     "relocate": relocate,
     "hiera": hiera,
+    "preview": preview,
     "critical-path": critical_path,
     "commit": commit,
     "explore": explore,

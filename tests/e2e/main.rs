@@ -20,6 +20,7 @@ mod logging;
 mod manual;
 mod mongodb;
 mod notify;
+mod puppet;
 mod release;
 mod schema;
 mod schemathesis;

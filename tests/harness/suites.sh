@@ -2,7 +2,7 @@
 # The suites: which tests each has, and what must be installed for it. tests/run sources this file.
 
 QUICK=(lint rust schema disk)
-SERVICES=(notify install browser mongodb schemathesis upgrade docker hosts clouds)
+SERVICES=(notify puppet install browser mongodb schemathesis upgrade docker hosts clouds)
 
 # The suites whose tests must be able to reach containers.
 ON_THE_ENGINE=(upgrade docker hosts clouds)
@@ -14,6 +14,7 @@ WITH_A_BUSY_SERVICE=(browser mongodb)
 # The module of tests/e2e that holds each suite. `rust` has every other test of the workspace.
 declare -A MODULES=(
     [notify]=notify
+    [puppet]=puppet
     [schema]=schema
     [disk]=store::full_disk
     [install]=install
@@ -67,6 +68,18 @@ set_up_rust() { ((EUID != 0)) || need ip iproute2 || true; }
 
 set_up_notify() { need_from_pypi notify aiosmtpd==1.4.6 standardwebhooks==1.0.0; }
 
+# The modules are those of tests/e2e/puppet/control-repo/Puppetfile.
+set_up_puppet() {
+    local module
+    need puppet puppet-agent && need eyaml hiera-eyaml || return
+    for module in apache concat haproxy postgresql stdlib; do
+        obstacle="Debian's Puppet module $module could not be installed"
+        [[ -e /usr/share/puppet/modules/$module ]] || apt_install "puppet-module-puppetlabs-$module" || return
+    done
+    obstacle="Debian 13's Puppet 8 could not be downloaded"
+    tests/labs/puppet8 "$CACHE/puppet8" && ln -sfn "$CACHE/puppet8" "$ANCOR_TEST_RUN/puppet8"
+}
+
 set_up_schema() { need_from_pypi schema check-jsonschema==0.40.0; }
 
 set_up_disk() {
@@ -92,7 +105,7 @@ set_up_docker() {
     ((EUID == 0)) || need newuidmap uidmap || return
     # Other distributions do not have the keys of Debian's archive.
     [[ -e /usr/share/keyrings/debian-archive-keyring.gpg ]] || apt_install debian-archive-keyring || true
-    need_engine
+    set_up_puppet && need_engine
 }
 
 set_up_hosts() { set_up_upgrade && need ssh openssh-client; }

@@ -4,6 +4,7 @@ mod bounds;
 mod brute;
 mod choosing;
 mod clusters;
+mod code;
 mod data;
 mod edits;
 mod external;

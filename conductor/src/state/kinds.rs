@@ -16,6 +16,8 @@ const OTHER_KINDS: &[&str] =
 
 const NOTE_KINDS: &[&str] = &[
     notes::REPORT,
+    notes::AWAITED_REPORT,
+    notes::FACTS,
     notes::HALT,
     notes::WITHDRAW,
     notes::WITHDRAWING,

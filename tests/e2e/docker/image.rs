@@ -73,3 +73,18 @@ fn with_quicker_puppet(base: &str) -> String {
     }
     image
 }
+
+/// Returns an image like the shared one, but with Puppet 8.
+pub fn with_puppet_8() -> String {
+    let base = image();
+    let image = format!("ancor-test-puppet-8:{:.12}", Digest::of_parts([&base]).as_str());
+    let create = format!(
+        "create --network=none --entrypoint ln {base} -sf /opt/puppet8/puppet /usr/bin/puppet"
+    );
+    let container = docker(&create).trim().to_owned();
+    docker(&format!("cp {}/. {container}:/opt/puppet8", provided::path("puppet8").display()));
+    docker(&format!("start --attach {container}"));
+    docker(&format!("commit {container} {image}"));
+    docker(&format!("rm {container}"));
+    image
+}

@@ -54,7 +54,24 @@ roles:
 }
 
 mod extended {
+    use super::super::image::with_puppet_8;
     use super::*;
+
+    #[test]
+    #[ignore = "needs Docker"]
+    fn every_example_runs_under_puppet_8() {
+        let image = with_puppet_8();
+        for example in ["ecommerce", "blog", "etcd", "postgresql", "prometheus"] {
+            let mut home = super::super::home_with(&format!("image: '{image}'"));
+            home.set("ANCOR_PUPPET", &crate::puppet::versions()[1]);
+            home.ok(&format!("init {example} ."));
+            home.ok(&format!("up {example}.yaml --yes"));
+            let first =
+                home.list("instance").into_iter().map(crate::support::Instance).next().unwrap();
+            assert!(succeeded(home.exec(&first, "puppet --version")).starts_with("8."));
+            assert_no_complaint(&home);
+        }
+    }
 
     #[test]
     #[ignore = "needs Docker"]

@@ -2,6 +2,7 @@
 
 mod ansible;
 mod blog;
+mod control_repo;
 mod controls;
 mod crash;
 mod ecommerce;

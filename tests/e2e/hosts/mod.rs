@@ -1,6 +1,7 @@
 //! Tests the `static` site and the SSH transport. The hosts are containers that boot systemd and
 //! run little more than sshd.
 
+mod control_repo;
 mod keeper;
 mod keys;
 mod released;

@@ -56,8 +56,9 @@ fn the_released_system_of_every_implementation_kind_needs_no_step() {
     insta::assert_snapshot!(describe(&target));
 }
 
+/// The conductor then decides what an edit of Puppet or Ansible code does in place.
 #[test]
-fn an_edit_to_any_kind_of_implementation_does_need_steps() {
+fn only_an_edit_to_a_script_replaces_a_released_instance() {
     for (file, role) in [
         ("script/note", "script"),
         ("modules/base/manifests/init.pp", "puppet"),
@@ -65,12 +66,12 @@ fn an_edit_to_any_kind_of_implementation_does_need_steps() {
     ] {
         let (home, environment) = released_system();
         home.write(file, &(home.read(file) + "# edited\n"));
-        let (_, plan) = plan_again(&home, &environment);
-        assert!(
-            plan.changes.iter().any(|it| it.role.as_str() == role),
-            "{file}: {:#?}",
-            plan.changes
-        );
+        let (target, plan) = plan_again(&home, &environment);
+        let stored = &environment.committed.as_ref().unwrap().target;
+        let files = |it: &Target| it.blueprint.roles[role].build.options.files.clone();
+        assert_ne!(files(&target), files(stored), "{file}");
+        let is_replaced = plan.changes.iter().any(|it| it.role.as_str() == role);
+        assert_eq!(is_replaced, role == "script", "{file}: {:#?}", plan.changes);
     }
 }
 

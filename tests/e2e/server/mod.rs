@@ -7,6 +7,7 @@ mod listening;
 mod original;
 mod pipelines;
 mod remote;
+mod reports;
 mod sessions;
 pub mod templates;
 mod watching;

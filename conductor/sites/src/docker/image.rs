@@ -25,10 +25,11 @@ const PROGRAMS: [&str; 7] = ["nft", "ip", "setpriv", "flock", "setsid", "timeout
 
 /// Runs last in a build. SSH host keys in an image would be shared by every instance, and so would
 /// the machine id. An image has the packages of every role, so systemd must start none of them.
-pub(super) const CLEAN_UP: &str = "rm -f /etc/ssh/ssh_host_* /usr/sbin/policy-rc.d; \
-    [ ! -e /lib/systemd/systemd ] || { : >/etc/machine-id; rm -f /etc/rc[2-5].d/S* \
-    /etc/systemd/system/multi-user.target.wants/* /etc/systemd/system/sockets.target.wants/* \
-    /etc/systemd/system/timers.target.wants/*; }";
+pub(super) const CLEAN_UP: &str = r#"rm -f /etc/ssh/ssh_host_* /usr/sbin/policy-rc.d
+    [ -e /lib/systemd/systemd ] || exit 0
+    : >/etc/machine-id
+    for link in /etc/rc2.d/S*; do [ ! -L "$link" ] || update-rc.d "${link#/etc/rc2.d/S??}" disable; done
+    cd /etc/systemd/system && rm -f multi-user.target.wants/* sockets.target.wants/* timers.target.wants/*"#;
 
 /// The time limit for pulling, building, importing or committing an image.
 pub(super) const BUILD_TIME: Duration = Duration::from_secs(3600);

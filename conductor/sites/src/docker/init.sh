@@ -23,6 +23,9 @@ if [ "${1-}" != unprivileged ]; then
                     mount -t cgroup -o none,name=systemd cgroup /sys/fs/cgroup/systemd
             }
         fi || exit
+        # Without SYS_ADMIN, systemd skips most of a unit's sandbox, but fails a unit that has these settings.
+        mkdir -p /run/systemd/system/service.d
+        printf '%s\n' '[Service]' BindPaths= BindReadOnlyPaths= TemporaryFileSystem= >/run/systemd/system/service.d/ancor.conf
         exec setpriv --bounding-set $dropped --inh-caps $dropped env -i container=docker /lib/systemd/systemd
     fi
     exec setpriv --bounding-set $dropped --inh-caps $dropped sh "$0" unprivileged

@@ -73,7 +73,7 @@ class Puppet::Application::AncorPreview < Puppet::Application
     # The module path of the command line leads to this application, and would hide the environment's.
     Puppet.settings.patch_value(:modulepath, ["#{folder}/modules", *base].join(File::PATH_SEPARATOR), :cli)
     loader = Puppet::Environments::Cached.new(Puppet::Environments::Directories.new(Puppet[:environmentpath], base))
-    environment = loader.get!(:production)
+    environment = Puppet.override(environments: loader) { loader.get!(:production) }
     Puppet.override(environments: loader, current_environment: environment) do
       define_core_types(environment)
       custom_facts = ::AncorPreview::CustomFacts.new(folder)

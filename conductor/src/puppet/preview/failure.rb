@@ -4,22 +4,21 @@ module AncorPreview
   # Describes why a catalog did not compile.
   class Failure
     MISSING = /(?:not find (?:declared )?class|Unknown (?:resource type|function):|type not found:) '?:*(\w+)/.freeze
+    FACT = /\$::(\w+)\b(?!:)|(?:facts\[|facts\.(?:dig|get)\(|\bfact\()['"](\w+)/.freeze
+    PREAMBLE = /(Could not parse for environment \w+|Evaluation Error): |Error while evaluating an? [\w ]+, /.freeze
     PLACE = / ?\(file: ([^,()]+)(?:, line: (\d+))?(?:, column: (\d+))?\)/.freeze
     YAML_PLACE = /Unable to parse \(([^()]+)\).* at line (\d+) column (\d+)/.freeze
 
-    # Watches `facts` from now on, to learn which absent facts the catalog asks for.
     def initialize(folder, facts)
       @folder = folder
       @facts = facts
-      absent = @absent = []
-      facts.default_proc = proc { |_, name| nil.tap { absent << name.to_s } }
     end
 
     def describe(error)
       message = error.message.dup.force_encoding(Encoding::UTF_8).scrub
       file, line, column = place(error, message)
       message = message.gsub(PLACE, '').sub(/ on node \S+\z/, '').sub(/(not find class \S+) for \S+/, '\1').gsub(prefixes, '')
-      { message: message.sub(/\A(Could not parse for environment production|Evaluation Error): /, ''),
+      { message: message.gsub(PREAMBLE, '').strip,
         file: file&.sub(prefixes) { |prefix| prefix.end_with?('production/') ? '.environment/' : '' },
         line: line&.to_i, column: column&.to_i,
         is_syntax: message.match?(/Syntax error|Could not parse for environment|Unable to parse/),
@@ -41,15 +40,18 @@ module AncorPreview
       %i[file line pos].map { |part| error.public_send(part) if error.respond_to?(part) }
     end
 
-    # Names a fact that the catalog lacked, if that may have caused the error.
+    # Names a fact that the catalog lacked, if that may have caused the error. An undefined value,
+    # or a call of `fail`, may come from anywhere in the file.
     def absent_fact(message, file, line)
       variable = message[/Unknown variable: '::(\w+)'/, 1]
       return variable if variable
       return hierarchy_facts.first if message.match?(/expects a value for parameter|did not find a value/)
+      return if !line || !File.file?(file.to_s) || message.match?(MISSING)
 
-      text = file && line && File.file?(file) ? File.readlines(file, mode: 'rb')[line - 1].to_s.scrub : ''
-      named = text.scan(/\$::(\w+)\b(?!:)/).flatten.reject { |name| @facts.key?(name) }
-      named.first || @absent.find { |name| text.match?(/facts\[.#{Regexp.escape(name)}.\]/) }
+      lines = File.binread(file).lines
+      failing = lines[line - 1].to_s
+      text = message.include?('Undef') || failing.match?(/\bfail\b/) ? lines.join : failing
+      text.scan(FACT).flatten.compact.find { |name| !@facts.key?(name) }
     end
 
     def hierarchy_facts

@@ -149,7 +149,16 @@ impl Site {
         let seen = self.next_catalog(&front, "");
         assert_eq!((members(&seen), &seen["motto"]), (self.backs(), &json!("a%{x}b é")));
         assert_eq!(lookups(), before + 1);
+        let identity =
+            "facter ancor.role; openssl x509 -noout -text -in ../ssl/certs/$ANCOR_INSTANCE.pem";
+        let identity = succeeded(self.home.exec(&front, identity));
+        let pp_role = identity.lines().skip_while(|it| !it.contains("34380.1.1.13")).nth(1);
+        assert!(
+            identity.starts_with("front\n") && pp_role.unwrap().ends_with("front"),
+            "{identity}"
+        );
         let report = &self.front().0["report"];
+        assert!(report["started_at"].is_string(), "{report}");
         assert!(report["status"] == "changed" && *report != front.0["report"], "{report}");
     }
 

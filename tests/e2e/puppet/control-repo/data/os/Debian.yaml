@@ -1,0 +1,1 @@
+apache::mod::mime::mime_support_package: media-types

@@ -1,0 +1,1 @@
+profile::base::contacts: { day: only-the-database-knows }

@@ -1,0 +1,2 @@
+profile::base::contacts: { day: frontend }
+profile::web::title_text: Lending library

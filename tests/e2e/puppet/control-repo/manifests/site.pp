@@ -1,0 +1,5 @@
+$region = 'north'
+
+node default {
+  include ancor
+}

@@ -1,0 +1,1 @@
+Facter.add(:wing) { setcode { Facter.value(:kernel) == 'Linux' ? 'east' : 'other' } }

@@ -1,0 +1,5 @@
+# The database.
+class role::db {
+  include profile::base
+  include profile::db
+}

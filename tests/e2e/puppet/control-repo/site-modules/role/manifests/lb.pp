@@ -1,0 +1,5 @@
+# The balancer.
+class role::lb {
+  include profile::base
+  include profile::lb
+}
