@@ -41,6 +41,9 @@ pub struct CatalogTraits {
     /// The services, such as `Service[haproxy]`, for which a refresh is only a reload.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub reloaded: BTreeSet<String>,
+    /// The `Exec` resources whose commands restart a service.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub restarting_commands: BTreeSet<String>,
 }
 
 impl Code {

@@ -27,7 +27,8 @@ fn resource_lines(change: &ResourceChange) -> Vec<String> {
     let (sign, effect) = match change.action {
         ResourceAction::Add => ('+', ""),
         ResourceAction::Change => ('~', ""),
-        ResourceAction::Remove => ('-', " is no longer managed"),
+        ResourceAction::Remove if change.attributes.is_empty() => ('-', " is no longer managed"),
+        ResourceAction::Remove => ('-', " is purged"),
     };
     let place = change.declared_at.as_ref().map(|it| format!("  ({it})")).unwrap_or_default();
     let mut lines = vec![format!("  {sign} {}{effect}{place}", change.resource)];
@@ -38,7 +39,9 @@ fn resource_lines(change: &ResourceChange) -> Vec<String> {
             (None, Some(new)) => format!("      {name}: {new}"),
             (None, None) => format!("      {name}:"),
         });
-        lines.extend(diff.iter().flat_map(|it| it.lines()).map(|it| format!("        {it}")));
+        lines.extend(
+            diff.iter().flat_map(|it| it.split_terminator('\n')).map(|it| format!("        {it}")),
+        );
     }
     match (change.refreshes.is_empty(), change.restarts) {
         (true, false) => {}

@@ -12,11 +12,11 @@ use crate::event::StepFailure;
 pub enum ChangeError {
     // The request does not fit the environment.
     #[error(
-        "the Puppet code has new eyaml values, and an instance gets only those that its catalog \
-        uses. So the catalog of `{role}` must compile on this machine, but it did not: {why}. Plan \
-        on a machine that has Puppet, hiera-eyaml and the key"
+        "the Puppet code has eyaml values that are new to `{role}`, and only Puppet can tell which \
+        of them that role may have. Plan on a machine that has Puppet, hiera-eyaml and the key, and \
+        without ANCOR_PUPPET=off"
     )]
-    EyamlNeedsPuppet { role: RoleName, why: String },
+    EyamlNeedsPuppet { role: RoleName },
     #[error(
         "this rollback would give `{role}` an eyaml value that has since been replaced. If that \
         value is still safe, add --restore-secrets. Otherwise revert the code and plan the spec"

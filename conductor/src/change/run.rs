@@ -126,9 +126,7 @@ impl Change<'_> {
                 outcome =
                     executor::execute(store, lease, environment, plan, &effects, controls).await?;
                 let logs = std::mem::take(&mut outcome.logs);
-                let notes = self.context.notes(&self.environment.name);
-                notes.keep_logs(logs).await?;
-                notes.keep_facts(std::mem::take(&mut outcome.facts)).await?;
+                self.context.notes(&self.environment.name).keep_logs(logs).await?;
             }
             if outcome.is_obsolete && outcome.unhealthy.is_empty() && outcome.has_no_failure() {
                 if controls.is_halted() {

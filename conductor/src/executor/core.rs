@@ -20,7 +20,6 @@ pub(crate) enum Found {
     HostKey(String),
     Outputs(Outputs),
     Log(RemovedLog),
-    Facts(serde_json::Value),
 }
 
 impl<'a> Core<'a> {

@@ -180,6 +180,8 @@ impl Effects {
         let mut temporary_replicas =
             environment.active.iter().flat_map(|it| &it.target.temporary_replicas);
         let mut work = Work {
+            store: self.store.clone(),
+            environment: environment.name.clone(),
             provider: self.provider(&instance.placement.site)?,
             master: master.filter(|_| matches!(build.method, Method::Agent { .. })),
             lifecycle: self.lifecycle(model, instance, reason)?,

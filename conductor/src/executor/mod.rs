@@ -400,13 +400,8 @@ impl<'a> Executor<'a> {
                 debug!(seconds = took.as_secs_f64(), "step succeeded");
                 self.journal.log.ended(id, trace::Outcome::Done, None);
                 observer(Event::Succeeded(&step, took));
-                match (found, self.plan.instance_of(id)) {
-                    (Found::Log(log), _) => self.outcome.add_log(log),
-                    (Found::Facts(facts), Some(it)) => {
-                        _ = self.outcome.facts.insert(it.clone(), facts)
-                    }
-                    (found, _) => return self.journal.end(id, Ok(found)),
-                }
+                let Found::Log(log) = found else { return self.journal.end(id, Ok(found)) };
+                self.outcome.add_log(log);
                 return self.journal.end(id, Ok(Found::Nothing));
             }
             Err(error) => self.effects.redactor.error(error),

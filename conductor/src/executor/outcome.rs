@@ -1,8 +1,7 @@
 //! How far a plan got, and what stopped it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
-use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::StepId;
 use ancor_compiler::system::Instance;
 
@@ -23,8 +22,6 @@ pub(crate) struct Outcome {
     failed_checks: Vec<StepFailure>,
     /// The logs of the instances that were removed last.
     pub logs: VecDeque<RemovedLog>,
-    /// The facts of the instances on which Puppet has run.
-    pub facts: HashMap<InstanceId, serde_json::Value>,
 }
 
 impl Outcome {

@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use super::StepError;
 use crate::Result;
 use crate::state::notes::{AWAITED_REPORT, AwaitedReport, REPORT, Report};
-use crate::state::{Environment, Notes, put};
+use crate::state::{Environment, Notes};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -64,7 +64,7 @@ impl ReportWait {
         let earlier = earlier.filter(|it| it.removal == self.removal);
         let awaited =
             earlier.unwrap_or(AwaitedReport { removal: self.removal, since: Timestamp::now() });
-        notes.write(vec![put(AWAITED_REPORT, self.host.to_string(), Some(&awaited))?]).await?;
+        notes.set_for(AWAITED_REPORT, &self.host, &awaited).await?;
         let waited = Duration::try_from(awaited.since.duration_until(Timestamp::now()));
         let deadline =
             tokio::time::Instant::now() + self.timeout.saturating_sub(waited.unwrap_or_default());

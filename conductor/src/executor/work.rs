@@ -10,6 +10,7 @@ use ancor_compiler::requirement::Method;
 use ancor_compiler::system::Instance;
 use ancor_sites::layout::{Machine, SiteFirewall};
 use ancor_sites::provider::Provider;
+use ancor_store::Store;
 use serde_json::Value;
 
 use super::core::Found;
@@ -18,6 +19,7 @@ use crate::error::Cause;
 use crate::runtime::configurer::{Failover, Lifecycle};
 use crate::runtime::master::MasterConnection;
 use crate::state::health::{Check, Verdict};
+use crate::state::notes::{FACTS, Notes};
 use crate::state::redactor::Redactor;
 use crate::state::removed_logs::{KEPT_BYTES, RemovedLog};
 use crate::state::vault::Vault;
@@ -30,6 +32,8 @@ const LOG_TIMEOUT: Duration = Duration::from_secs(5);
 const OBSERVER_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Work {
+    pub store: Arc<dyn Store>,
+    pub environment: String,
     pub provider: Arc<dyn Provider>,
     pub master: Option<MasterConnection>,
     pub lifecycle: Lifecycle,
@@ -66,9 +70,6 @@ impl Work {
             Operation::Ready { .. } if !instance.leaving => {
                 outputs::seal(self.lifecycle.outputs().await?, &self).map(Found::Outputs)
             }
-            Operation::Configure { .. } => {
-                Ok(self.read_facts().await.map_or(Found::Nothing, Found::Facts))
-            }
             _ => Ok(log.map_or(Found::Nothing, Found::Log)),
         }
     }
@@ -81,10 +82,14 @@ impl Work {
         Some(RemovedLog { instance: placement.name.clone(), text: self.redactor.text(&text) })
     }
 
-    /// Facts only make previews more exact, so failing to read them fails no step.
-    async fn read_facts(&self) -> Option<Value> {
+    /// Stores the facts of a Puppet run, even of one that failed, because the next preview may need
+    /// them to do better. Failing to store them fails no step.
+    async fn keep_facts(&self) -> Option<()> {
         let text = tokio::time::timeout(LOG_TIMEOUT, self.lifecycle.facts()).await.ok()??;
-        serde_json::from_str(&self.redactor.text(&text)).ok().filter(Value::is_object)
+        let facts =
+            serde_json::from_str(&self.redactor.text(&text)).ok().filter(Value::is_object)?;
+        let notes = Notes::new(&*self.store, &self.environment);
+        notes.set_for(FACTS, &self.lifecycle.instance.placement.id, &facts).await.ok()
     }
 
     async fn set_firewall(&self) -> Result<()> {
@@ -235,7 +240,10 @@ impl Work {
             let environment = role_config.code.puppet_environment.as_deref();
             master.set_up_agent(&**transport, &instance.placement, environment).await?;
         }
-        self.lifecycle.configure(self.files.as_deref(), &self.data, &self.vault).await
+        let outcome =
+            self.lifecycle.configure(self.files.as_deref(), &self.data, &self.vault).await;
+        self.keep_facts().await;
+        outcome
     }
 
     async fn revoke_certificate(&self) -> Result<()> {

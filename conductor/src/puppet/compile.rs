@@ -18,11 +18,13 @@ use crate::{Error, Result};
 /// A secret's stand-in is this text, followed by 32 hexadecimal digits.
 pub(crate) const STAND_IN: &str = "ancorsecret";
 
-const APPLICATION: [(&str, &str); 6] = [
+const APPLICATION: [(&str, &str); 8] = [
     ("puppet/application/ancor_preview.rb", include_str!("preview/application.rb")),
     ("ancor_preview/catalog.rb", include_str!("preview/catalog.rb")),
     ("ancor_preview/custom_facts.rb", include_str!("preview/custom_facts.rb")),
     ("ancor_preview/failure.rb", include_str!("preview/failure.rb")),
+    ("ancor_preview/graph.rb", include_str!("preview/graph.rb")),
+    ("ancor_preview/validation.rb", include_str!("preview/validation.rb")),
     ("ancor_preview/refreshes.rb", include_str!("preview/refreshes.rb")),
     ("ancor_preview/secrets.rb", include_str!("preview/secrets.rb")),
 ];
@@ -69,12 +71,14 @@ pub(crate) struct Catalog {
     pub resources: BTreeMap<String, Resource>,
     /// The services for which a refresh is only a reload.
     pub reloaded: BTreeSet<String>,
+    pub restarting_commands: BTreeSet<String>,
     /// The facts, types and providers that affect the run in ways that the catalog does not show.
     pub unseen: BTreeSet<String>,
     pub data_files: BTreeSet<String>,
     /// The eyaml values in use, by digest. Those that were just decrypted have their plaintext.
     pub secrets: BTreeMap<String, Option<String>>,
-    /// The values in use that are in an eyaml file, but are not encrypted.
+    /// The secrets in use that have no stand-in: `Sensitive` values, and those in an eyaml file
+    /// that are not encrypted.
     pub unencrypted: Vec<String>,
 }
 

@@ -28,8 +28,13 @@ pub(crate) struct Comparison<'a> {
     pub hides_values: bool,
 }
 
-pub(crate) fn without_stand_ins(text: &str) -> String {
-    STAND_INS.replace_all(text, PLACEHOLDER).into()
+/// A diff puts a sign before each line of a value, so each line is hidden separately.
+pub(crate) fn hide_secrets<'a>(text: &str, catalogs: impl Iterator<Item = &'a Catalog>) -> String {
+    let lines = catalogs.flat_map(|it| &it.unencrypted).flat_map(|it| it.lines());
+    let mut lines: Vec<_> = lines.filter(|it| it.len() >= 8).collect();
+    lines.sort_by_key(|it| std::cmp::Reverse(it.len()));
+    let text = STAND_INS.replace_all(text, PLACEHOLDER).into_owned();
+    lines.into_iter().fold(text, |text, it| text.replace(it, PLACEHOLDER))
 }
 
 impl Comparison<'_> {
@@ -43,7 +48,11 @@ impl Comparison<'_> {
         let (old, new) = (self.old.resources.get(name), self.new.resources.get(name));
         let (action, attributes) = match (old, new) {
             (Some(old), Some(new)) if old.attributes == new.attributes => return None,
-            (_, None) => (ResourceAction::Remove, BTreeMap::new()),
+            (_, None) => {
+                let absent = AttributeChange { new: Some("absent".into()), ..Default::default() };
+                let deleted = self.purging_folder(name).map(|_| ("ensure".into(), absent));
+                (ResourceAction::Remove, deleted.into_iter().collect())
+            }
             (None, Some(new)) => (ResourceAction::Add, self.attributes(&BTreeMap::new(), new)),
             (Some(old), Some(new)) => {
                 (ResourceAction::Change, self.attributes(&old.attributes, new))
@@ -113,7 +122,7 @@ impl Comparison<'_> {
 
     fn changed_lines(&self, old: &str, new: &str) -> String {
         let diff = TextDiff::from_lines(old, new);
-        let text = diff.unified_diff().context_radius(2).missing_newline_hint(false).to_string();
+        let text = diff.unified_diff().context_radius(2).to_string();
         let text = self.hide(&text);
         let mut shown: String = text.split_inclusive('\n').take(MAX_LINES).collect();
         if shown.len() < text.len() {
@@ -133,12 +142,7 @@ impl Comparison<'_> {
         }
     }
 
-    /// A diff puts a sign before each line of a value, so each line is hidden separately.
     fn hide(&self, text: &str) -> String {
-        let values = self.old.unencrypted.iter().chain(&self.new.unencrypted);
-        let mut lines: Vec<_> =
-            values.flat_map(|it| it.lines()).filter(|it| it.len() >= 8).collect();
-        lines.sort_by_key(|it| std::cmp::Reverse(it.len()));
-        lines.into_iter().fold(without_stand_ins(text), |text, it| text.replace(it, PLACEHOLDER))
+        hide_secrets(text, [self.old, self.new].into_iter())
     }
 }

@@ -17,8 +17,9 @@ pub(crate) const HIERA: &str = ".environment/hiera.yaml";
 pub(crate) const PUPPETFILE: &str = ".environment/Puppetfile";
 pub(crate) const ORIGINS: &str = ".environment/.origins.json";
 
+/// An indented `mod` is in a conditional, which only r10k can evaluate.
 static MODULE_LINE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"(?m)^[ \t]*mod[ \t(]+['"](?:\w+[-/])?(\w+)['"]"#).expect("valid")
+    Regex::new(r#"(?ms)^=begin.*?^=end|^mod[ \t(]+['"](?:\w+[-/])?(\w+)['"]"#).expect("valid")
 });
 static CIPHERTEXT: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"ENC\[[\w\s,+/=]{40,}\]").expect("valid"));

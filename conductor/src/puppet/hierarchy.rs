@@ -12,6 +12,9 @@ use serde_json::Value;
 static VARIABLE_PART: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"%\{([^}]*)\}|\{[^}]*\}|\[[^\]]*\]|\*\*/?|[*?]").expect("valid"));
 
+static SYMBOL_KEY: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?m)^([ -]*):(\w+:)").expect("valid"));
+
 #[derive(Default, Deserialize)]
 pub(crate) struct Hierarchy {
     pub version: Option<u32>,
@@ -48,7 +51,8 @@ pub(crate) struct Paths(Vec<Regex>);
 
 impl Hierarchy {
     pub fn parse(bytes: &[u8]) -> Result<Self, serde_saphyr::Error> {
-        serde_saphyr::from_slice(bytes)
+        // Puppet also accepts keys in the style of Ruby's symbols, such as `:version:`.
+        serde_saphyr::from_str(&SYMBOL_KEY.replace_all(&String::from_utf8_lossy(bytes), "$1$2"))
     }
 
     /// The path of each level, with its interpolations and wildcards.
@@ -87,31 +91,57 @@ impl Hierarchy {
 
     /// Every file that any node could read.
     pub fn reachable(&self) -> Paths {
-        self.paths(|_| None)
+        Paths(self.templates().iter().filter_map(|it| regex_of(it, |_| None)).collect())
     }
 
-    /// The files that are not meant for another role or another node.
-    pub fn meant_for(&self, identity: &Identity) -> Paths {
-        let mut paths = self.paths(|variable| identity.pattern_for(variable));
-        let known = identity.known_files.iter().map(|it| Regex::new(&format!("^{}$", escape(it))));
-        paths.0.extend(known.flatten());
-        paths
-    }
-
-    fn paths(&self, pattern_for: impl Fn(&str) -> Option<String>) -> Paths {
-        let regex = |template: &String| {
-            let (mut pattern, mut end) = (String::from("^"), 0);
-            for found in VARIABLE_PART.captures_iter(template) {
-                let whole = found.get(0)?;
-                let known = found.get(1).and_then(|it| pattern_for(it.as_str()));
-                pattern += &escape(&template[end..whole.start()]);
-                pattern += &format!("(?:{})", known.as_deref().unwrap_or(".*"));
-                end = whole.end();
-            }
-            Regex::new(&format!("{pattern}{}$", escape(&template[end..]))).ok()
+    /// Returns a test for the files that are not meant for another role or another node.
+    pub fn meant_for<'a>(&self, identity: &'a Identity) -> impl Fn(&str) -> bool + use<'a> {
+        let level = |template: &String| {
+            let variables = VARIABLE_PART.captures_iter(template).filter_map(|it| it.get(1));
+            let known: Vec<_> =
+                variables.filter_map(|it| identity.pattern_for(it.as_str())).collect();
+            Some(Selection {
+                any: regex_of(template, |_| None)?,
+                own: regex_of(template, |it| identity.pattern_for(it).map(|it| it.0))?,
+                depth: fixed_folder(template).len(),
+                is_restricted: !known.is_empty(),
+                is_guessed: known.iter().any(|it| it.1),
+            })
         };
-        Paths(self.templates().iter().filter_map(regex).collect())
+        let levels: Vec<_> = self.templates().iter().filter_map(level).collect();
+        move |path| {
+            let reaching = || levels.iter().filter(|it| it.any.is_match(path));
+            // A level such as `%{os}.yaml` must not give away the files of `roles/%{role}.yaml`.
+            let depth = reaching().filter(|it| it.is_restricted).map(|it| it.depth).max();
+            reaching().filter(|it| Some(it.depth) >= depth).any(|it| {
+                it.own.is_match(path) || it.is_guessed && identity.known_files.contains(path)
+            })
+        }
     }
+}
+
+/// The files that one path of a level selects.
+struct Selection {
+    any: Regex,
+    /// The files for one instance.
+    own: Regex,
+    /// The length of the path's fixed folder.
+    depth: usize,
+    /// Whether the path depends on the role or the node, and whether `own` is only a guess.
+    is_restricted: bool,
+    is_guessed: bool,
+}
+
+fn regex_of(template: &str, pattern_for: impl Fn(&str) -> Option<String>) -> Option<Regex> {
+    let (mut pattern, mut end) = (String::from("^"), 0);
+    for found in VARIABLE_PART.captures_iter(template) {
+        let whole = found.get(0)?;
+        let known = found.get(1).and_then(|it| pattern_for(it.as_str()));
+        pattern += &escape(&template[end..whole.start()]);
+        pattern += &format!("(?:{})", known.as_deref().unwrap_or(".*"));
+        end = whole.end();
+    }
+    Regex::new(&format!("{pattern}{}$", escape(&template[end..]))).ok()
 }
 
 /// The folder that contains every file that `template` can name.
@@ -121,8 +151,9 @@ pub(crate) fn fixed_folder(template: &str) -> &str {
 }
 
 impl Identity<'_> {
-    /// Returns a pattern for the values that a variable can have, or `None` if it can have any.
-    fn pattern_for(&self, variable: &str) -> Option<String> {
+    /// Returns a pattern for the values that a variable can have, or `None` if it can have any. The
+    /// flag is true if the pattern is a guess.
+    fn pattern_for(&self, variable: &str) -> Option<(String, bool)> {
         let variable = variable.trim().trim_start_matches("::").replace(['\'', '"'], "");
         let own = |key: &str| match &self.own[key] {
             Value::String(text) => escape(text),
@@ -130,7 +161,7 @@ impl Identity<'_> {
             other => other.to_string(),
         };
         let host = escape(self.hostname.split('.').next().unwrap_or_default());
-        Some(match variable.strip_prefix("facts.").unwrap_or(&variable) {
+        let pattern = match variable.strip_prefix("facts.").unwrap_or(&variable) {
             "trusted.certname" | "trusted.hostname" | "clientcert" => own("instance"),
             "networking.hostname" | "hostname" => host,
             "networking.fqdn" | "fqdn" => format!(r"{host}(?:\.[^/]*)?"),
@@ -139,10 +170,12 @@ impl Identity<'_> {
             // The environment defines this fact or variable, so its value can only be guessed.
             name if name.contains("role") => {
                 let class = self.class.strip_prefix("role::").unwrap_or(self.class);
-                format!("{}|(?:role::)?{}", own("role"), escape(class).replace("::", "(?:::|[/_])"))
+                let class = escape(class).replace("::", "(?:::|[/_])");
+                return Some((format!("{}|(?:role::)?{class}", own("role")), true));
             }
             _ => return None,
-        })
+        };
+        Some((pattern, false))
     }
 }
 
@@ -162,11 +195,12 @@ mod tests {
     fn an_instance_gets_no_file_of_another_role_or_node() {
         let text = r#"{ version: 5, defaults: { datadir: ./hieradata/ }, hierarchy: [
             { paths: ["nodes/%{trusted.certname}.yaml", "hosts/%{::fqdn}.yaml", "roles/%{facts.role}.yaml"] },
-            { glob: "teams/*.{yaml,yml}" }, { path: "os/%{facts.os.family}.yaml" },
+            { glob: "teams/*.{yaml,yml}" }, { path: "%{facts.os.family}.yaml" },
             { datadir: more, path: "%{facts.ancor.role}-%{facts.ancor.index}.yaml" }] }"#;
         let hierarchy = Hierarchy::parse(text.as_bytes()).unwrap();
         let own = json!({ "instance": "web-1a", "role": "web", "index": 2 });
-        let known_files = &["hieradata/roles/frontend.yaml".into()].into();
+        let known_files =
+            &["hieradata/roles/frontend.yaml".into(), "more/web-1.yaml".into()].into();
         let identity =
             Identity { own: &own, class: "role::shop::web", hostname: "h7", known_files };
         let (reachable, meant) = (hierarchy.reachable(), hierarchy.meant_for(&identity));
@@ -180,15 +214,11 @@ mod tests {
             ("hieradata/roles/frontend.yaml", true),
             ("hieradata/roles/db.yaml", false),
             ("hieradata/teams/ops.yml", true),
-            ("hieradata/os/RedHat.yaml", true),
+            ("hieradata/RedHat.yaml", true),
             ("more/web-2.yaml", true),
             ("more/web-1.yaml", false),
         ] {
-            assert_eq!(
-                (reachable.contains(path), meant.contains(path)),
-                (true, is_meant),
-                "{path}"
-            );
+            assert_eq!((reachable.contains(path), meant(path)), (true, is_meant), "{path}");
         }
         assert!(!reachable.contains("hieradata/private_key.pem"));
     }

@@ -51,7 +51,9 @@ pub(crate) fn complete(code: &Bundle) -> Bundle {
     }
     let level = match hierarchy(code).has_level_for_ancor() {
         true => "",
-        false => "{ name: ancor, lookup_key: 'ancor_instance::data' }",
+        false => {
+            "{ name: ancor, lookup_key: 'ancor_instance::data', options: { is_global: true } }"
+        }
     };
     files.insert("hiera/hiera.yaml", File::new(format!("version: 5\nhierarchy: [{level}]\n")));
     let settings = File::new("modulepath = ../../modules:$basemodulepath\n");
@@ -68,7 +70,7 @@ pub(crate) fn for_instance(
     let (mut files, hierarchy) = (complete(code), hierarchy(code));
     let (reachable, meant) = (hierarchy.reachable(), hierarchy.meant_for(identity));
     for (path, _) in code.folder(ENVIRONMENT).iter() {
-        if path != "hiera.yaml" && reachable.contains(path) && !meant.contains(path) {
+        if path != "hiera.yaml" && reachable.contains(path) && !meant(path) {
             files.insert(format!("{PRODUCTION}/{path}"), File::new(WITHHELD));
         }
     }

@@ -1,5 +1,8 @@
 //! Asks the instances that Puppet or Ansible configures what a run would change now.
 
+use std::collections::HashMap;
+
+use ancor_compiler::emit;
 use ancor_compiler::name::RoleName;
 use ancor_compiler::system::Instance;
 use futures_util::{StreamExt, stream};
@@ -34,14 +37,33 @@ pub(crate) async fn run_all<'a>(
     };
     let providers = sites::connect_providers(context, environment, Default::default()).await?;
     let redactor = &secrets::build_redactor(context, environment).await?;
+    // During an unfinished change, a member may not be due for the newest code.
+    let (mut bundles, vault) = (HashMap::new(), &secrets::open_vault(context, environment)?);
+    let builds = model.instances.values().filter(is_chosen).map(|it| model.build_of(it));
+    for digest in
+        builds.filter_map(|it| it.options.files.as_ref()).filter(|_| environment.active.is_none())
+    {
+        if !bundles.contains_key(digest) {
+            bundles.insert(digest, environment.load_files(context.store(), digest).await?);
+        }
+    }
     let runs = model.instances.values().filter(is_chosen).filter_map(|instance| {
         let lifecycle =
             Lifecycle::new(&**providers.get(&instance.placement.site)?, model, instance);
+        let files = lifecycle.build.options.files.as_ref().and_then(|it| bundles.get(it));
+        let data = emit::instance_data(model, &environment.name, instance)?;
         Some(async move {
             let hide = |found: DryRun| {
                 DryRun(found.0.into_iter().map(|it| (redactor.text(&it.0), it.1)).collect())
             };
-            (instance, lifecycle.dry_run().await.map(hide).map_err(|error| redactor.error(error)))
+            (
+                instance,
+                lifecycle
+                    .dry_run(files, &data, vault)
+                    .await
+                    .map(hide)
+                    .map_err(|error| redactor.error(error)),
+            )
         })
     });
     Ok(stream::iter(Vec::from_iter(runs)).buffered(MAX_CONCURRENT).collect().await)

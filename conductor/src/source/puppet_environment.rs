@@ -4,12 +4,12 @@
 //! that it can reach. So keys, scripts and the spec itself are neither stored nor sent anywhere.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::emit::json_file;
 use ancor_compiler::puppet::{ENVIRONMENT, MAIN_MANIFESTS, is_class_name};
+use glob::Pattern;
 use serde_json::json;
 
 use super::folder::{self, Links};
@@ -50,8 +50,10 @@ pub(super) fn read(spec_folder: &Path, relative: &Path) -> Result<Bundle> {
     let mut origins = Origins { root: relative.into(), ..Origins::default() };
 
     let module_path = setting(settings.text(), "modulepath").unwrap_or("modules");
-    for entry in module_path.split(':').filter(|it| root.join(it).is_dir() && !it.is_empty()) {
-        code.overlay(reader.modules(entry, &mut origins.modules)?);
+    for entry in
+        module_path.split(':').filter(|it| !it.is_empty()).flat_map(|it| folders(&root, it))
+    {
+        code.overlay(reader.modules(&entry, &mut origins.modules)?);
     }
 
     let manifest = Path::new(setting(settings.text(), "manifest").unwrap_or("manifests"));
@@ -81,10 +83,23 @@ pub(super) fn read(spec_folder: &Path, relative: &Path) -> Result<Bundle> {
 
     let puppetfile = code.get(PUPPETFILE).map(environment::text).unwrap_or_default();
     let listed = environment::listed_modules(&puppetfile).map(|it| it.0);
-    let others = listed.filter(|it| !origins.modules.contains_key(*it) && reader.has_folder(it));
+    // Each `install_path` and `moduledir` is one of the Puppetfile's quoted words.
+    let is_installed = |name: &str| {
+        let mut folders = puppetfile.split(['\'', '"']).chain([""]);
+        folders.any(|it| root.join(it).join(name).is_dir())
+    };
+    let others = listed.filter(|it| !origins.modules.contains_key(*it) && is_installed(it));
     origins.others = others.map(String::from).collect();
     code.insert(ORIGINS, json_file(&json!(origins)));
     Ok(code)
+}
+
+/// Expands an entry of the `modulepath`, which may be a glob.
+fn folders(root: &Path, entry: &str) -> Vec<PathBuf> {
+    let root = root.canonicalize().unwrap_or_default();
+    let pattern = Path::new(&Pattern::escape(&root.to_string_lossy())).join(entry);
+    let found = glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten();
+    found.filter(|it| it.is_dir()).map(|it| it.strip_prefix(&root).unwrap_or(&it).into()).collect()
 }
 
 /// Reads one setting of `environment.conf`.
@@ -114,22 +129,16 @@ impl Reader<'_> {
     }
 
     /// As in Puppet, a module in an earlier folder hides a whole module of the same name.
-    fn modules(&self, entry: &str, found: &mut BTreeMap<String, PathBuf>) -> Result<Bundle> {
+    fn modules(&self, entry: &Path, found: &mut BTreeMap<String, PathBuf>) -> Result<Bundle> {
         let folder = self.root.join(entry);
         let is_wanted = |path: &str| {
             let module = path.split('/').next().unwrap_or_default();
             let is_module = is_class_name(module) && (path != module || folder.join(path).is_dir());
             is_module && !found.contains_key(module) && is_part_of_module(path)
         };
-        let modules = self.folder(Path::new(entry), &is_wanted)?;
+        let modules = self.folder(entry, &is_wanted)?;
         let names = modules.iter().filter_map(|it| it.0.split('/').next());
         found.extend(names.map(|name| (name.into(), entry.into())));
         Ok(modules)
-    }
-
-    /// Whether a folder of this name is in the environment, or one level below.
-    fn has_folder(&self, name: &str) -> bool {
-        let entries = fs::read_dir(self.root).into_iter().flatten().flatten();
-        entries.map(|it| it.path()).chain([self.root.into()]).any(|it| it.join(name).is_dir())
     }
 }

@@ -157,9 +157,13 @@ impl<'a> Notes<'a> {
         Ok(found)
     }
 
-    pub async fn keep_facts(&self, facts: HashMap<InstanceId, Value>) -> Result<()> {
-        let batch = facts.iter().map(|(id, facts)| put(FACTS, id.to_string(), Some(facts)));
-        if facts.is_empty() { Ok(()) } else { self.write(batch.collect::<Result<_>>()?).await }
+    pub async fn set_for(
+        &self,
+        kind: &'static str,
+        id: &InstanceId,
+        value: &impl Serialize,
+    ) -> Result<()> {
+        self.write(vec![put(kind, id.to_string(), Some(value))?]).await
     }
 
     pub async fn write(&self, batch: Vec<Write>) -> Result<()> {

@@ -6,12 +6,11 @@ use ancor_compiler::arml;
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::{Diagnostic, Severity};
 use ancor_compiler::name::Digest;
-use ancor_compiler::puppet::manifest_of;
 use ancor_compiler::resolve::Resolved;
 
 use super::{StatelessSpec, empty_environment};
 use crate::Result;
-use crate::change::preview::{Occasion, Preview, Previewer, has_code, will_compile};
+use crate::change::preview::{Occasion, Preview, Previewer, has_code, is_elsewhere, will_compile};
 use crate::puppet::Puppet;
 use crate::state::Environment;
 
@@ -50,7 +49,7 @@ impl StatelessSpec<'_> {
         }
         let has_class = blueprint.roles.values().any(|role| {
             let code = role.build.options.files.as_ref().and_then(|it| resolved.bundles.get(it));
-            code.zip(role.build.method.class()).is_some_and(|it| manifest_of(it.0, it.1).is_some())
+            code.zip(role.build.method.class()).is_some_and(|it| !is_elsewhere(it.0, it.1))
         });
         let compiles = has_class && will_compile(puppet, &blueprint);
         let planned = compiles.then(|| self.change(environment, &blueprint).ok()).flatten();

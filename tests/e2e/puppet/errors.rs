@@ -42,6 +42,21 @@ fn each_kind_of_mistake_is_reported_at_its_place_under_both_versions() {
             ),
             ("fiel { '/a': }", "manifests/db.pp:2", "Unknown resource type: 'fiel'"),
             ("file { '/a': colour => 1 }", "manifests/db.pp:2", "no parameter named 'colour'"),
+            (
+                "file { '/a': mode => 644 }",
+                "manifests/db.pp:2",
+                "mode specification must be a string",
+            ),
+            (
+                "file { '/a': source => 'puppet:///modules/role/no' }",
+                "manifests/db.pp:2",
+                "no module has",
+            ),
+            (
+                "file { '/a': } -> file { '/b': } -> File['/a']",
+                "manifests/db.pp:2",
+                "dependency cycle",
+            ),
             ("notice(epp('role/bad.epp'))", "templates/bad.epp:2", "Syntax error"),
         ] {
             home.write(DB, &format!("class role::db {{\n  {code}\n}}"));
@@ -50,6 +65,11 @@ fn each_kind_of_mistake_is_reported_at_its_place_under_both_versions() {
             assert_eq!((status, said.lines().count()), (1, 1), "{said}");
         }
         assert_has(&home.fails("diff old/spec.yaml new/spec.yaml"), &["bad.epp:2"]);
+        std::fs::remove_file(home.path(DB)).unwrap();
+        assert_has(
+            &home.fails("diff old/spec.yaml new/spec.yaml"),
+            &["Could not find class role::db"],
+        );
     }
 }
 

@@ -26,6 +26,7 @@ pub fn serves_the_control_repository(home: &Home, network: &str, declare: impl F
     control_repo::check_out(home);
     // Decrypting is the master's own business.
     edit(home, "repo/hiera.yaml", "lookup_key: eyaml_lookup_key", "data_hash: yaml_data");
+    edit(home, "repo/hiera.yaml", "options: { pkcs7_private_key", "# { pkcs7_private_key");
     edit(home, "repo/library.yaml", "puppet: {", "puppet: { puppet_environment: library,");
     let run =
         format!("run --detach --init --network {network} --entrypoint sleep {} infinity", image());

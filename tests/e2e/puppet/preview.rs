@@ -24,7 +24,7 @@ roles:
     implementations: { it: { profile: 'role::db', stateful: true } }";
 
 const FILES: [(&str, &str); 10] = [
-    ("environment.conf", "# Saved on Windows.\r\nmodulepath = own:modules:$basemodulepath\r\nmanifest = main.pp\r\n"),
+    ("environment.conf", "# Saved on Windows.\r\nmodulepath = ow*:modules:$basemodulepath\r\nmanifest = main.pp\r\n"),
     ("main.pp", "$colour = 'red'"),
     ("own/role/README.md", "Roles."),
     ("own/role/manifests/lb.pp", "class role::lb {
@@ -94,6 +94,72 @@ fn an_edit_reaches_only_the_roles_whose_catalogs_it_changes() {
 
 #[test]
 #[ignore = "needs Puppet"]
+fn a_restart_is_found_however_the_edit_reaches_the_service() {
+    let home = checkouts("puppet");
+    let service = "service { 'httpd': name => 'apache2' }";
+    let cases = [
+        ("by_name", "file { '/a': content => 'X', notify => Service['apache2'] }", true),
+        (
+            "by_path",
+            "file { 'a': path => '/a', content => 'X' } Service['httpd'] { subscribe => File['/a'] }",
+            true,
+        ),
+        (
+            "by_copy",
+            "file { '/a': content => 'X' } file { '/b': source => '/a' } ~> Service['httpd']",
+            true,
+        ),
+        ("by_command", "exec { 'apply X': command => '/bin/systemctl restart apache2' }", true),
+        (
+            "by_purge",
+            "file { '/d': purge => true, recurse => true } ~> Service['httpd'] file { '/d/X': }",
+            true,
+        ),
+        ("by_upgrade", "package { 'apache2': ensure => 'X' }", true),
+        (
+            "by_folder",
+            "file { '/d': recurse => true, sourceselect => all, source => ['puppet:///modules/by_folder/a', 'puppet:///modules/by_folder/b'] } ~> Service['httpd']",
+            true,
+        ),
+        (
+            "idle",
+            "exec { 'a': command => '/bin/echo X', refreshonly => true } ~> Service['httpd']",
+            false,
+        ),
+    ];
+    let roles = cases.map(|it| {
+        format!("{0}: {{ implementations: {{ it: {{ profile: {0}, reload: 'true' }} }} }}", it.0)
+    });
+    for (folder, value) in [("old", "1"), ("new", "2")] {
+        home.write(&format!("{folder}/spec.yaml"), &format!("roles: {{ {} }}", roles.join(", ")));
+        home.write(&format!("{folder}/own/by_folder/files/a/one"), "");
+        home.write(&format!("{folder}/own/by_folder/files/b/two"), value);
+        for (name, code, _) in cases {
+            let class = format!("class {name} {{ {service} {} }}", code.replace('X', value));
+            home.write(&format!("{folder}/own/{name}/manifests/init.pp"), &class);
+        }
+    }
+    let mut expected =
+        cases.map(|it| format!("{} {}", if it.2 { "restart" } else { "reconfigure" }, it.0));
+    expected.sort();
+    assert_eq!(actions(&home.json("diff old/spec.yaml new/spec.yaml")), expected);
+}
+
+#[test]
+#[ignore = "needs Puppet"]
+fn the_environments_own_classes_are_kept_beside_the_roles() {
+    let home = checkouts("puppet");
+    for folder in ["old", "new"] {
+        home.write(&format!("{folder}/hiera.yaml"), ":version: 5");
+        home.write(&format!("{folder}/data/common.yaml"), "classes: [unused]");
+        home.write(&format!("{folder}/main.pp"), "$colour = 'red' lookup('classes').include");
+    }
+    let plan = plan_for(&home, "modules/unused/manifests/init.pp", "one", "two");
+    assert_eq!(actions(&plan), ["reconfigure db", "reconfigure lb", "reconfigure web"]);
+}
+
+#[test]
+#[ignore = "needs Puppet"]
 fn a_plan_shows_changed_lines_and_future_addresses_under_both_versions() {
     for puppet in versions() {
         let home = checkouts(&puppet);
@@ -137,6 +203,9 @@ fn a_role_whose_service_restarts_for_a_new_member_is_drained_for_one() {
     let grow = || actions(&plan_for(&home, "spec.yaml", "min: 2\n    data", "min: 3\n    data"));
     assert_eq!(grow(), ["add web", "reconfigure lb"]);
     edit(&home, "new/own/role/manifests/lb.pp", "restart => 'lb reload'", "");
+    assert_eq!(grow(), ["add web", "restart lb"]);
+    // The same holds if the code is already deployed.
+    edit(&home, "old/own/role/manifests/lb.pp", "restart => 'lb reload'", "");
     assert_eq!(grow(), ["add web", "restart lb"]);
 }
 
@@ -188,12 +257,11 @@ fn without_puppet_a_plan_says_so_and_replaces_nothing() {
     let mut home = checkouts("");
     home.set("PATH", "/nonexistent");
     if std::path::Path::new("/opt/puppetlabs/bin/puppet").exists() {
-        return;
+        home.set("ANCOR_PUPPET", "off");
+    } else {
+        let found = home.json("check new/spec.yaml").to_string();
+        assert_has(&found, &["not-checked", "this machine has no Puppet"]);
     }
-    assert_has(
-        &home.json("check new/spec.yaml").to_string(),
-        &["not-checked", "this machine has no Puppet"],
-    );
     let plan = plan_for(&home, "main.pp", "red", "blue");
     assert_eq!(actions(&plan), ["restart db", "restart lb", "restart web"]);
     assert_has(&plan["notes"].to_string(), &["was not checked", "have changed: main.pp"]);

@@ -137,6 +137,7 @@ fn debugging(recorder: &mut Recorder) {
 fn restarts(recorder: &mut Recorder) {
     let back = recorder.home.instances("back")[0].name().to_owned();
     recorder.all(&format!("instance restart {back} --allow-downtime --dry-run; role restart back --allow-downtime --dry-run"));
+    recorder.run("role converge back --dry-run");
 }
 
 fn serving(recorder: &mut Recorder) {

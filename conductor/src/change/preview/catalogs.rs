@@ -10,8 +10,8 @@ use ancor_compiler::system::{Instance, SystemModel};
 use ancor_compiler::{emit, secret};
 use serde_json::{Value, json};
 
+use super::Previewer;
 use super::subject::{Sample, Subject};
-use super::{Occasion, Previewer};
 use crate::Result;
 use crate::config::SEALED;
 use crate::puppet::Puppet;
@@ -28,7 +28,7 @@ type Key = (usize, usize, Side);
 enum Side {
     Old,
     New,
-    /// Like `New`, but every imported member has another address.
+    /// Like `New`, but every imported member has another name and address.
     OtherMembers,
 }
 
@@ -68,6 +68,9 @@ impl Previewer {
                 replaced.for_each(|it| it.restarts = false);
                 let moved = new.as_ref().zip(other.as_ref()).and_then(|(a, b)| compare(a, b));
                 subject.restarts_for_members |= moved.iter().flatten().any(|it| it.restarts);
+                // If nothing was edited, other members are the cause of any change.
+                let changes = sample.changes.iter().flatten().filter(|_| !subject.is_edited);
+                subject.restarts_for_members |= changes.into_iter().any(|it| it.restarts);
                 (sample.old, sample.new) = (old, new);
             }
         }
@@ -157,7 +160,10 @@ impl Previewer {
         if let Some((instance, files)) = sample.former
             && let Some(old) = node(&self.environment.model, instance)?
         {
-            if !subject.is_edited && old.data["imports"] == new.data["imports"] {
+            if !subject.is_edited
+                && sample.base.is_some()
+                && old.data["imports"] == new.data["imports"]
+            {
                 return Ok(nodes);
             }
             nodes.push((Side::Old, files, old));
@@ -165,12 +171,10 @@ impl Previewer {
         let reloads = subject.role.build.hooks.contains_key(&Hook::Reload);
         if is_first && subject.is_edited && reloads && !subject.role.role_config.imports.is_empty()
         {
-            let (data, facts) = (with_other_addresses(new.data.clone()), new.facts.clone());
+            let (data, facts) = (with_other_members(new.data.clone()), new.facts.clone());
             nodes.push((Side::OtherMembers, subject.digest, Node { data, facts, decrypts: false }));
         }
-        new.decrypts = self.vault.is_some()
-            && subject.is_masterless()
-            && self.occasion != Occasion::Membership;
+        new.decrypts = self.vault.is_some() && subject.is_masterless();
         nodes.push((Side::New, subject.digest, new));
         Ok(nodes)
     }
@@ -218,11 +222,18 @@ impl Previewer {
     }
 }
 
-fn with_other_addresses(mut data: Value) -> Value {
+/// A member that imports its own role keeps its own entry.
+fn with_other_members(mut data: Value) -> Value {
+    let own = data["ancor"]["instance"].clone();
     let roles = data["imports"].as_object_mut().into_iter().flat_map(|it| it.values_mut());
-    for member in roles.filter_map(Value::as_object_mut).flat_map(|it| it.values_mut()) {
-        let address = member["ip_address"].as_str().and_then(|it| it.parse::<Ipv4Addr>().ok());
-        member["ip_address"] = json!(address.map(|it| Ipv4Addr::from_bits(it.to_bits() ^ 1 << 16)));
+    for members in roles.filter_map(Value::as_object_mut) {
+        let other = |(name, mut member): (String, Value)| {
+            let address = member["ip_address"].as_str().and_then(|it| it.parse::<Ipv4Addr>().ok());
+            member["ip_address"] =
+                json!(address.map(|it| Ipv4Addr::from_bits(it.to_bits() ^ 1 << 16)));
+            (if own == name { name } else { format!("{name}-other") }, member)
+        };
+        *members = std::mem::take(members).into_iter().map(other).collect();
     }
     data
 }

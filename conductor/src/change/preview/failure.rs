@@ -7,7 +7,7 @@ use super::subject::{Sample, Subject};
 use super::{Occasion, Preview, Previewer};
 use crate::puppet::Puppet;
 use crate::puppet::compile::{Failure, STAND_IN};
-use crate::puppet::diff::without_stand_ins;
+use crate::puppet::diff::hide_secrets;
 use crate::puppet::environment::{self, offset};
 
 impl Previewer {
@@ -19,7 +19,10 @@ impl Previewer {
             let mut samples = subject.samples.iter();
             let could_compile = matches!(self.puppet, Puppet::At(_)) && subject.is_edited;
             if let Some(old) = samples.clone().find_map(|it| it.old.as_ref()?.error.as_ref()) {
-                let why = without_stand_ins(&old.message);
+                let why = hide_secrets(
+                    &old.message,
+                    subject.samples.iter().filter_map(|it| it.old.as_ref()),
+                );
                 preview.notes.push(format!("the deployed catalog of {name} does not compile here, so there is no diff: {why}"));
             } else if could_compile && samples.any(|it| it.new.is_none()) {
                 preview.notes.push(format!(
@@ -29,7 +32,7 @@ impl Previewer {
             }
             return;
         };
-        let message = without_stand_ins(&failure.message);
+        let message = hide_secrets(&failure.message, sample.new.iter());
         let mut found = self.diagnostic(subject, failure, message);
         match self.excuse(subject, sample, failure) {
             Some(why) => {
@@ -37,7 +40,12 @@ impl Previewer {
                 found.with_severity(Severity::Warning).with_help(&note);
                 preview.notes.push(note);
             }
-            None => _ = found.with_help(format!("Puppet found this in the catalog of `{name}`")),
+            None => {
+                _ = found.with_help(format!(
+                    "Puppet found this in the catalog of `{name}`{}",
+                    advice(failure)
+                ))
+            }
         }
         let is_same = |it: &Diagnostic| {
             (it.severity, it.source.name(), it.span())
@@ -89,7 +97,10 @@ impl Previewer {
         let read = |file: &String| environment::source(subject.code, &self.spec_name, file);
         let Some(source) = failure.file.as_ref().and_then(read) else {
             let class = subject.role.build.method.class().unwrap_or_default();
-            let manifest = puppet::manifest_of(subject.code, class).as_ref().and_then(read);
+            let main = subject.code.below(puppet::MAIN_MANIFESTS).map(|it| it.0.to_owned());
+            let main = main.filter(|_| failure.message.contains("node statement")).last();
+            let manifest =
+                main.or(puppet::manifest_of(subject.code, class)).as_ref().and_then(read);
             let source = manifest.unwrap_or_else(|| Source::new(&self.spec_name, ""));
             let place = failure
                 .file
@@ -112,6 +123,18 @@ impl Previewer {
             false => source,
         };
         Diagnostic::error(&source, "puppet", Span { start, end }, message)
+    }
+}
+
+fn advice(failure: &Failure) -> &'static str {
+    match &failure.message {
+        it if it.contains("Could not find node statement") => {
+            ". An instance has a generated name, so the main manifest needs `node default {}`"
+        }
+        it if it.contains("puppetdb_query") => {
+            ". There is no PuppetDB here. Import the other role, and use `lookup('imports.ROLE')`"
+        }
+        _ => "",
     }
 }
 

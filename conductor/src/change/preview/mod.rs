@@ -31,6 +31,7 @@ use crate::puppet::environment::{self, Origins};
 use crate::state::{Environment, Vault};
 pub(super) use staging::preview_proposal;
 use subject::Subject;
+pub(crate) use subject::is_elsewhere;
 
 /// Everything that a preview needs. It does no I/O except for running Puppet.
 pub(crate) struct Previewer {
@@ -72,7 +73,7 @@ pub(crate) struct Preview {
     pub diagnostics: Vec<Diagnostic>,
     /// The eyaml values that were just decrypted, by role and digest. The caller must seal them.
     pub decrypted: BTreeMap<RoleName, BTreeMap<String, String>>,
-    /// The roles that may need an eyaml value which nothing has decrypted.
+    /// The roles that may need a new eyaml value, which there is no Puppet to decrypt.
     pub undecrypted: BTreeSet<RoleName>,
 }
 
@@ -88,9 +89,7 @@ impl Previewer {
         for subject in &subjects {
             self.report_failure(subject, &mut preview);
             preview.catalogs.extend(subject.merged_changes());
-            if self.occasion != Occasion::Membership {
-                self.revise(subject, &mut preview);
-            }
+            self.revise(subject, &mut preview);
         }
         preview.notes.extend(self.changed_files(&subjects));
         preview.notes.extend(self.unchecked_roles(&subjects));

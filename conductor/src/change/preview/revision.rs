@@ -1,14 +1,15 @@
 //! Decides whether an edit starts a new revision of a role's code, and whether that needs a restart.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use ancor_compiler::blueprint::RoleBlueprint;
 use ancor_compiler::code::{CatalogTraits, Code};
 use ancor_compiler::name::Digest;
 use ancor_compiler::requirement::{Hook, Method};
 
 use super::subject::{Base, Subject};
-use super::{Preview, Previewer};
+use super::{Occasion, Preview, Previewer};
+use crate::puppet::Puppet;
 use crate::puppet::environment::{self, PUPPETFILE};
 
 /// What the edit does to the members that run one revision.
@@ -22,85 +23,93 @@ enum Effect {
 
 impl Previewer {
     pub(super) fn revise(&self, subject: &Subject, preview: &mut Preview) {
-        let effects = Vec::from_iter((0..subject.bases.len()).map(|base| effect(subject, base)));
-        let with_effect = |wanted| {
-            subject.bases.iter().zip(&effects).filter(move |it| *it.1 == wanted).map(|it| it.0)
-        };
-        let current = &subject.role.role_config.code;
-        let unaffected = with_effect(Effect::None).filter_map(|it| it.role);
-        let unaffected =
-            unaffected.max_by_key(|it| it.role_config.code.revision == current.revision);
-        let mut code = match unaffected {
-            Some(deployed) => deployed.role_config.code.clone(),
-            None if effects.is_empty() => current.clone(),
-            None => {
-                let former = Vec::from_iter(subject.bases.iter().map(|it| it.revision));
-                let edit = (former, subject.code.content(), &subject.role.role_config.data);
-                let harmless = with_effect(Effect::WhileServing).map(|it| it.revision.clone());
-                let (revision, no_restart_from) = (Some(Digest::of(&edit)), harmless.collect());
-                Code { revision, no_restart_from, ..current.clone() }
-            }
-        };
-        code.puppet_environment = current.puppet_environment.clone();
-        let mut traits = unaffected.unwrap_or(subject.role).build.options.catalog.clone();
-
-        let catalogs =
-            subject.samples.iter().map(|it| it.new.as_ref().filter(|it| it.error.is_none()));
-        let is_checked = !subject.samples.is_empty() && catalogs.clone().all(|it| it.is_some());
-        if subject.is_edited && is_checked {
-            traits = CatalogTraits {
-                restarts_for_members: subject.restarts_for_members
-                    && self.gains_from_drain(subject),
-                data_files: catalogs
-                    .clone()
-                    .flatten()
-                    .flat_map(|it| it.data_files.clone())
-                    .collect(),
-                reloaded: catalogs.flatten().flat_map(|it| it.reloaded.clone()).collect(),
-            };
+        let (mut code, mut traits) = self.choose_revision(subject);
+        let catalogs = subject.samples.iter().filter_map(|it| it.new.as_ref());
+        let compiled = catalogs.clone().filter(|it| it.error.is_none());
+        if subject.is_edited
+            && !subject.samples.is_empty()
+            && compiled.clone().count() == subject.samples.len()
+        {
+            traits = CatalogTraits::default();
             code.secrets.clear();
-        } else if subject.is_edited && subject.is_masterless() {
-            code.secrets.extend(current.secrets.clone());
-            preview
-                .undecrypted
-                .extend(self.has_new_ciphertexts(subject).then(|| subject.name.clone()));
+        } else if subject.is_edited {
+            code.secrets.extend(subject.role.role_config.code.secrets.clone());
         }
-        let compiled =
-            subject.samples.iter().filter(|_| subject.is_masterless() && subject.is_edited);
+        traits.restarts_for_members |=
+            subject.restarts_for_members && self.gains_from_drain(subject);
+        // A scaling changes the blueprint only for the sake of a drain or of a secret.
+        for catalog in compiled.filter(|_| self.occasion != Occasion::Membership) {
+            traits.data_files.extend(catalog.data_files.clone());
+            traits.reloaded.extend(catalog.reloaded.clone());
+            traits.restarting_commands.extend(catalog.restarting_commands.clone());
+        }
+
+        let name = subject.name;
         for (digest, plaintext) in
-            compiled.filter_map(|it| it.new.as_ref()).flat_map(|it| &it.secrets)
+            catalogs.filter(|_| subject.is_masterless()).flat_map(|it| &it.secrets)
         {
             if let Some(reference) = self.known_secrets.get(digest) {
                 code.secrets.insert(digest.clone(), reference.clone());
             } else if let Some(text) = plaintext {
                 preview
                     .decrypted
-                    .entry(subject.name.clone())
+                    .entry(name.clone())
                     .or_default()
                     .insert(digest.clone(), text.clone());
             }
         }
-
-        if let Some(role) = preview.blueprint.roles.get_mut(subject.name) {
+        let has_no_puppet = matches!(self.puppet, Puppet::Missing | Puppet::TurnedOff);
+        if has_no_puppet && subject.is_masterless() && self.has_new_ciphertexts(subject) {
+            preview.undecrypted.insert(name.clone());
+        }
+        if let Some(role) = preview.blueprint.roles.get_mut(name) {
             Arc::make_mut(&mut role.role_config).code = code;
             Arc::make_mut(&mut role.build).options.catalog = traits;
         }
+    }
+
+    /// Keeps a deployed revision if the edit leaves its members alone, and if it still makes the
+    /// members of any other revision restart where they must. Otherwise starts a new one.
+    fn choose_revision(&self, subject: &Subject) -> (Code, CatalogTraits) {
+        let (current, traits) =
+            (&subject.role.role_config.code, &subject.role.build.options.catalog);
+        if subject.bases.is_empty() || self.occasion == Occasion::Membership {
+            return (current.clone(), traits.clone());
+        }
+        let effects = Vec::from_iter((0..subject.bases.len()).map(|base| effect(subject, base)));
+        let bases = || subject.bases.iter().zip(effects.iter().copied());
+        let restarts_others = |kept: &&RoleBlueprint| {
+            let mut others = bases().filter(|it| it.1 == Effect::Restart);
+            others.all(|(it, _)| it.code.needs_restart_for(&kept.role_config.code))
+        };
+        let unaffected = bases().filter(|it| it.1 == Effect::None).filter_map(|it| it.0.role);
+        let is_current = |it: &&RoleBlueprint| it.role_config.code.revision == current.revision;
+        if let Some(kept) = unaffected.filter(restarts_others).max_by_key(is_current) {
+            let puppet_environment = current.puppet_environment.clone();
+            let code = Code { puppet_environment, ..kept.role_config.code.clone() };
+            return (code, kept.build.options.catalog.clone());
+        }
+        let former = Vec::from_iter(subject.bases.iter().map(|it| &it.code.revision));
+        let edit = (former, subject.code.content(), &subject.role.role_config.data);
+        let harmless =
+            bases().filter(|it| it.1 != Effect::Restart).map(|it| it.0.code.revision.clone());
+        let (revision, no_restart_from) = (Some(Digest::of(&edit)), harmless.collect());
+        (Code { revision, no_restart_from, ..current.clone() }, traits.clone())
     }
 
     /// A lone instance that nothing imports cannot be withdrawn. Stopping it for each new member
     /// list would interrupt it for longer than Puppet's own restart does.
     fn gains_from_drain(&self, subject: &Subject) -> bool {
         let mut configs = self.blueprint.roles.values().map(|it| &it.role_config);
-        subject.samples.len() > 1 || configs.any(|it| it.imports.contains_key(subject.name))
+        subject.size > 1 || configs.any(|it| it.imports.contains_key(subject.name))
     }
 
     fn has_new_ciphertexts(&self, subject: &Subject) -> bool {
-        let deployed = subject.bases.iter().filter_map(|it| it.role?.build.options.files.as_ref());
-        let old: BTreeSet<_> = deployed
-            .filter_map(|it| self.bundles.get(it))
-            .flat_map(environment::ciphertexts)
-            .collect();
-        !environment::ciphertexts(subject.code).is_subset(&old)
+        let stored = self.environment.revisions().map(|it| &it.target.blueprint);
+        let deployed = stored.filter_map(|it| it.predecessor_of(subject.name, subject.role));
+        let files = deployed.filter_map(|it| self.bundles.get(it.build.options.files.as_ref()?));
+        let new = environment::ciphertexts(subject.code);
+        !new.is_empty() && !new.is_subset(&files.flat_map(environment::ciphertexts).collect())
     }
 }
 
@@ -124,7 +133,9 @@ fn effect(subject: &Subject, at: usize) -> Effect {
         return if has_new_files { Effect::Restart } else { Effect::None };
     };
     let changes = || diffs.iter().copied().flatten();
-    if changes().any(|it| it.restarts) && (has_new_files || !build.restarts_on_change()) {
+    // Without a `reload` hook, new data restarts the members anyway.
+    if changes().any(|it| it.restarts) && (has_new_files || build.hooks.contains_key(&Hook::Reload))
+    {
         Effect::Restart
     } else if has_new_files && changes().next().is_some() {
         Effect::WhileServing

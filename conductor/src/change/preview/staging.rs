@@ -37,13 +37,12 @@ pub(in crate::change) async fn preview_proposal(
     let known_secrets = roles_of(environment, &proposal.blueprint)
         .flat_map(|it| it.role_config.code.secrets.clone())
         .collect();
-    if let Some(latest) = environment.latest().filter(|_| occasion != Occasion::Membership) {
+    // Resolving a spec has done the same. A failed change's code is not in service.
+    if let Some(live) = environment.revisions().next().filter(|_| occasion == Occasion::Rollback) {
         let restored = proposal.blueprint.clone();
-        proposal.blueprint.keep_code_of(&latest.target.blueprint);
+        proposal.blueprint.keep_code_of(&live.target.blueprint);
         // Without Puppet, nothing else would say which eyaml values the earlier code uses.
-        for (name, role) in
-            proposal.blueprint.roles.iter_mut().filter(|_| occasion == Occasion::Rollback)
-        {
+        for (name, role) in &mut proposal.blueprint.roles {
             let secrets = restored.roles[name].role_config.code.secrets.clone();
             Arc::make_mut(&mut role.role_config).code.secrets.extend(secrets);
         }
@@ -90,11 +89,8 @@ pub(in crate::change) async fn preview_proposal(
     if diagnostics.iter().any(Diagnostic::is_error) {
         return Err(Error::Invalid(diagnostics));
     }
-    if let Some(role) =
-        undecrypted.first().filter(|_| occasion == Occasion::Edit && !options.may_not_run_code)
-    {
-        let why = diagnostics.first().map_or("Puppet is missing or turned off", |it| &it.message);
-        return Err(ChangeError::EyamlNeedsPuppet { role: role.clone(), why: why.into() }.into());
+    if let Some(role) = undecrypted.into_iter().next().filter(|_| occasion == Occasion::Edit) {
+        return Err(ChangeError::EyamlNeedsPuppet { role }.into());
     }
     for (name, values) in decrypted {
         let vault = secrets::vault_to_seal(context, environment).await?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use ancor_compiler::blueprint::RoleBlueprint;
 use ancor_compiler::bundle::Bundle;
-use ancor_compiler::code::CodeRevision;
+use ancor_compiler::code::{Code, CodeRevision};
 use ancor_compiler::name::{Digest, InstanceId, RoleName};
 use ancor_compiler::plan::ResourceChange;
 use ancor_compiler::puppet::{self, ENVIRONMENT};
@@ -27,16 +27,18 @@ pub(super) struct Subject<'a> {
     pub code: &'a Bundle,
     /// One for each revision that a member runs. A failed rollout leaves more than one.
     pub bases: Vec<Base<'a>>,
-    /// Whether the role is new, or its files, data or build have changed.
+    /// Whether the role has yet to come up, or its files, data or build have changed.
     pub is_edited: bool,
     pub samples: Vec<Sample<'a>>,
-    /// Whether other addresses in the role's imports would restart a service.
+    /// How many members the role has after the change.
+    pub size: usize,
+    /// Whether other members in the role's imports restart a service.
     pub restarts_for_members: bool,
 }
 
 /// The code that some of a role's members run now.
 pub(super) struct Base<'a> {
-    pub revision: &'a CodeRevision,
+    pub code: &'a Code,
     /// The role as it was deployed, or `None` if no stored blueprint has this revision any more.
     pub role: Option<&'a RoleBlueprint>,
     /// `None` if the deployed files are unknown.
@@ -71,7 +73,9 @@ impl Subject<'_> {
         // A member that joins an existing role would only repeat the role's whole catalog.
         let is_new = self.bases.is_empty() && self.samples.iter().all(|it| it.former.is_none());
         let shown = self.samples.iter().enumerate();
-        let shown = shown.filter(|(nth, it)| it.former.is_some() || (is_new && *nth == 0));
+        let is_compared =
+            |it: &Sample| it.former.is_some() && (self.is_edited || it.base.is_some());
+        let shown = shown.filter(|(nth, it)| is_compared(it) || (is_new && *nth == 0));
         let mut merged: BTreeMap<_, ResourceChange> = BTreeMap::new();
         for change in shown.flat_map(|(_, it)| it.changes.iter().flatten()) {
             merged.entry(&change.resource).or_insert_with(|| change.clone()).restarts |=
@@ -91,15 +95,15 @@ impl Previewer {
         let mut subjects = Vec::new();
         for (name, role) in roles {
             let Some((digest, code)) = self.files_of(role) else { continue };
-            // Without a site, a class that is not here is assumed to be elsewhere.
             let class = role.build.method.class();
-            if class.is_some_and(|it| puppet::manifest_of(code, it).is_none()) {
+            if class.is_some_and(|it| is_elsewhere(code, it)) {
                 continue;
             }
             let old = [name].into_iter().chain(&role.renamed_from).find_map(|it| before.get(it));
             let old = old.map_or(&[][..], Vec::as_slice);
-            let revisions: BTreeSet<_> = old.iter().filter_map(|it| self.revision_of(it)).collect();
-            let base = |revision| {
+            let codes = old.iter().filter_map(|it| self.code_of(it));
+            let revisions: BTreeMap<_, _> = codes.map(|it| (&it.revision, it)).collect();
+            let base = |(revision, running)| {
                 let deployed = self.deployed(name, role, revision);
                 let changed_files =
                     deployed.and_then(|it| self.files_of(it)).map(|(old, files)| {
@@ -108,7 +112,7 @@ impl Previewer {
                     });
                 let has_new_data = deployed
                     .is_none_or(|it| !it.role_config.differs_only_in_code(&role.role_config));
-                Base { revision, role: deployed, changed_files, has_new_data }
+                Base { code: running, role: deployed, changed_files, has_new_data }
             };
             let bases: Vec<_> = revisions.into_iter().map(base).collect();
             let is_edited = |it: &Base| {
@@ -117,12 +121,16 @@ impl Previewer {
                     || it.role.is_some_and(|it| !it.build.is_compatible_with(&role.build))
             };
             let is_edited = self.occasion != Occasion::Membership
-                && (bases.is_empty() || bases.iter().any(is_edited));
+                && (old.iter().all(|it| !it.has_served) || bases.iter().any(is_edited));
             let members =
                 after.get(name).filter(|_| class.is_some()).map_or(&[][..], Vec::as_slice);
             let mut samples: Vec<_> =
                 members.iter().map(|it| self.sample(it, old, &bases)).collect();
-            samples.retain(|it| is_edited || it.base.is_some());
+            // A new member may need an eyaml value that the others do not.
+            let has_eyaml = || !environment::ciphertexts(code).is_empty();
+            if !is_edited && samples.iter().any(|it| it.base.is_none()) && !has_eyaml() {
+                samples.retain(|it| it.base.is_some());
+            }
             if count > MAX_COMPILED {
                 let text = mentions.entry(digest).or_insert_with(|| node_names(code));
                 keep_representatives(&mut samples, text);
@@ -136,6 +144,7 @@ impl Previewer {
                 bases,
                 is_edited,
                 samples,
+                size: members.len(),
                 restarts_for_members,
             });
         }
@@ -153,12 +162,13 @@ impl Previewer {
         self.bundles.get_key_value(role.build.options.files.as_ref()?)
     }
 
-    fn revision_of(&self, instance: &Instance) -> Option<&CodeRevision> {
+    fn code_of(&self, instance: &Instance) -> Option<&Code> {
         let config = instance.published.as_ref()?;
-        Some(&self.environment.model.role_configs[&config.role_config].code.revision)
+        Some(&self.environment.model.role_configs[&config.role_config].code)
     }
 
-    /// Finds the newest stored definition of the role that has this revision.
+    /// Finds the newest stored definition of the role that has this revision. A failed replacement
+    /// leaves two of them, and the members that stay have the one with a compatible build.
     fn deployed(
         &self,
         name: &RoleName,
@@ -166,8 +176,9 @@ impl Previewer {
         revision: &CodeRevision,
     ) -> Option<&RoleBlueprint> {
         let stored = self.environment.active.iter().chain(&self.environment.committed);
-        let mut roles = stored.filter_map(|it| it.target.blueprint.predecessor_of(name, role));
-        roles.find(|it| it.role_config.code.revision == *revision)
+        let roles = stored.filter_map(|it| it.target.blueprint.predecessor_of(name, role));
+        let roles = roles.filter(|it| it.role_config.code.revision == *revision);
+        roles.min_by_key(|it| !it.build.is_compatible_with(&role.build))
     }
 
     /// `old` has the role's instances before the change.
@@ -185,8 +196,8 @@ impl Previewer {
             same_index.copied().filter(|it| it.published.is_some())
         };
         let former = kept.or_else(replaced);
-        let base = former.and_then(|it| self.revision_of(it));
-        let base = bases.iter().position(|it| Some(it.revision) == base);
+        let base = former.and_then(|it| self.code_of(it)).map(|it| &it.revision);
+        let base = bases.iter().position(|it| Some(&it.code.revision) == base);
         let deployed =
             base.and_then(|it| bases[it].role).filter(|it| it.build.method.runs_puppet());
         let former = former.zip(deployed.and_then(|it| self.files_of(it)).map(|it| it.0));
@@ -199,6 +210,12 @@ impl Previewer {
             changes: None,
         }
     }
+}
+
+/// Without a site, a class that is not here is assumed to be in the site's `module_path`. A Puppet
+/// environment is meant to be complete.
+pub(crate) fn is_elsewhere(code: &Bundle, class: &str) -> bool {
+    !puppet::has_environment(code) && puppet::manifest_of(code, class).is_none()
 }
 
 /// Keeps the first and the last member of each kind, and every member that the code names.

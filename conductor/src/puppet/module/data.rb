@@ -5,7 +5,8 @@ require 'json'
 # A Hiera backend for the data of the instance that it runs on. Unlike a data file, it interpolates
 # nothing, and can give a secret as Sensitive at any depth.
 #
-# It stands in for `ancor::hiera` in an environment's hierarchy, so it has that backend's `prefix`.
+# It stands in for `ancor::hiera` in an environment's hierarchy, so it has that backend's `prefix`. As
+# the global layer, it adds the role's class to the environment's `classes` instead of hiding them.
 Puppet::Functions.create_function(:'ancor_instance::data') do
   dispatch :lookup_key do
     param 'Variant[String, Numeric]', :key
@@ -14,6 +15,8 @@ Puppet::Functions.create_function(:'ancor_instance::data') do
   end
 
   def lookup_key(key, options, context)
+    return { 'classes' => { 'merge' => 'unique' } } if key == 'lookup_options' && options['is_global']
+
     context.cache(:data, read(options['prefix'])) unless context.cache_has_key(:data)
     data = context.cached_value(:data)
     data.key?(key) ? data[key] : context.not_found

@@ -26,6 +26,14 @@ class Puppet::Application::AncorPreview < Puppet::Application
     end
   end
 
+  # Records each Sensitive value of one line, because a manifest may unwrap it into other text.
+  module SensitiveValues
+    def initialize(value)
+      Puppet.lookup(:ancor_secrets) { nil }&.note_unencrypted(value) if value.is_a?(String) && !value.include?("\n")
+      super
+    end
+  end
+
   def setup
     Puppet::Util::Log.newdestination(:console)
     Puppet::Util::Log.level = :err
@@ -38,6 +46,7 @@ class Puppet::Application::AncorPreview < Puppet::Application
     $stdout.reopen($stderr)
     use_facts(request['versions'][0]['nodes'][0]['facts'])
     Puppet::Pops::Lookup::FunctionContext.prepend(DataFiles)
+    Puppet::Pops::Types::PSensitiveType::Sensitive.prepend(SensitiveValues)
     %i[file exec service package].each { |type| Puppet::Type.type(type) }
     readers = request['versions'].map { |version| in_fork { compile_all(version, request) } }
     answer.write("[#{readers.map(&:read).join(',')}]")
@@ -96,16 +105,14 @@ class Puppet::Application::AncorPreview < Puppet::Application
     facts, unseen = custom_facts.add_to(input['facts'])
     failure = ::AncorPreview::Failure.new(folder, facts)
     files = []
-    catalog = Puppet.override(ancor_secrets: secrets, ancor_data_files: files) do
-      Timeout.timeout(SECONDS_PER_CATALOG) do
-        compiled = Puppet::Parser::Compiler.compile(node(input, facts, environment, folder))
-        ::AncorPreview::Catalog.new(compiled, folder, environment)
-      end
+    compiled = Puppet.override(ancor_secrets: secrets, ancor_data_files: files) do
+      Timeout.timeout(SECONDS_PER_CATALOG) { Puppet::Parser::Compiler.compile(node(input, facts, environment, folder)) }
     end
+    catalog = ::AncorPreview::Catalog.new(compiled, folder, environment)
     own = "#{folder}/environments/production/"
     files = files.select { |path| path.start_with?(own) }.map { |path| File.expand_path(path).delete_prefix(own) }
-    { resources: catalog.resources, reloaded: catalog.reloaded, unseen: unseen + catalog.plugins,
-      data_files: files.uniq, **secrets.answer }
+    { resources: catalog.resources, reloaded: catalog.reloaded, restarting_commands: catalog.restarting_commands,
+      unseen: unseen + catalog.plugins, data_files: files.uniq, **secrets.answer }
   rescue StandardError, ScriptError, SystemStackError => e
     { error: failure.describe(e), **secrets.answer }
   end

@@ -1,8 +1,9 @@
 # frozen_string_literal: true
 
 require 'digest'
-require 'set'
+require_relative 'graph'
 require_relative 'refreshes'
+require_relative 'validation'
 
 module AncorPreview
   # A compiled catalog in the terms of a run's report: only the resources that can change a machine,
@@ -13,6 +14,8 @@ module AncorPreview
                  subscribe tag validate_cmd].freeze
     INERT = %w[Anchor Class Concat_fragment Filebucket Node Schedule Stage].freeze
     SERVED = %r{\Apuppet://[^/]*/modules/([^/]+)/?(.*)\z}.freeze
+    SYNONYMS = { 'Package' => { 'present' => 'installed' }, 'Service' => { 'true' => 'running', 'false' => 'stopped' } }.freeze
+    OWNER_ONLY = /[1-7]00\z|go(=(,|\z)|-\w*r)/.freeze
     MOST_TEXT_BYTES = 256 << 10
 
     attr_reader :resources
@@ -21,7 +24,10 @@ module AncorPreview
       @catalog = catalog
       @folder = folder
       @environment = environment
-      @refreshes = Refreshes.new(catalog)
+      @graph = Graph.new(catalog)
+      Validation.check(catalog, @graph)
+      @refreshes = Refreshes.new(catalog, @graph)
+      @deferred = []
       @resources = {}
       catalog.resources.reject(&:virtual?).each { |resource| add(resource) }
     end
@@ -31,10 +37,16 @@ module AncorPreview
       @catalog.resources.select { |it| Refreshes.reloads?(it) }.map(&:ref)
     end
 
-    # The files of the types and providers in use. Their edits do not show in a catalog.
+    def restarting_commands
+      @catalog.resources.select { |it| it.type == 'Exec' && Refreshes.restarts?(it) }.map(&:ref)
+    end
+
+    # The files of the types, providers and deferred functions in use. Their edits do not show in a catalog.
     def plugins
       types = @catalog.resources.map { |it| it.type.downcase }.uniq.grep(/\A\w+\z/).join(',')
-      Dir.glob("*/lib/puppet/{type/{#{types}}.rb,provider/{#{types}}{.rb,/*.rb}}", base: "#{@folder}/modules")
+      patterns = ["type/{#{types}}.rb", "provider/{#{types}}{.rb,/*.rb}"]
+      patterns += @deferred.uniq.map { |name| "{,parser/}functions/#{name.gsub('::', '/')}.rb" }
+      Dir.glob(patterns.map { |it| "*/lib/puppet/#{it}" }, base: "#{@folder}/modules")
     end
 
     private
@@ -44,6 +56,8 @@ module AncorPreview
 
       attributes = resource.parameters.to_h { |name, value| [name.to_s, value] }.compact
       resource.sensitive_parameters.each { |name| attributes[name.to_s] = sensitive(attributes[name.to_s]) }
+      synonym = SYNONYMS.dig(resource.type, attributes['ensure'].to_s)
+      attributes['ensure'] = synonym if synonym
       case resource.type
       when 'File' then add_file(resource, resource.ref, attributes)
       when 'Concat_file' then add_concatenation(resource, attributes)
@@ -52,20 +66,28 @@ module AncorPreview
     end
 
     def add_file(resource, ref, attributes)
-      source = served(attributes['source'])
-      return store(resource, ref, attributes) unless source
+      sources = served_to(resource, attributes['source'])
+      return store(resource, ref, attributes) if sources.empty?
 
       attributes = attributes.reject { |name, _| name == 'source' }
-      return store(resource, ref, attributes.merge('content' => File.binread(source))) if File.file?(source)
+      return store(resource, ref, attributes.merge('content' => File.binread(sources[0]))) if File.file?(sources[0])
 
       store(resource, ref, attributes)
       return unless [true, 'true', 'remote'].include?(attributes['recurse'])
 
       shared = attributes.slice('owner', 'group', 'mode', 'show_diff')
-      Dir.glob('**/*', File::FNM_DOTMATCH, base: source).reject { |it| File.basename(it) == '.' }.each do |path|
-        own = File.file?("#{source}/#{path}") ? { 'content' => File.binread("#{source}/#{path}") } : {}
-        inner = File.join(attributes['path'] || resource.title, path)
-        store(resource, "File[#{inner}]", shared.merge(own)) unless @catalog.resource('File', inner)
+      sources.take(attributes['sourceselect'].to_s == 'all' ? sources.size : 1).reverse_each do |source|
+        paths_in(source, Array(attributes['ignore'])).each do |path|
+          own = File.file?("#{source}/#{path}") ? { 'content' => File.binread("#{source}/#{path}") } : {}
+          inner = "File[#{File.join(attributes['path'] || resource.title, path)}]"
+          store(resource, inner, shared.merge(own)) unless @graph.find(inner)
+        end
+      end
+    end
+
+    def paths_in(folder, ignored)
+      Dir.glob('**/*', File::FNM_DOTMATCH, base: folder).reject do |path|
+        path.split('/').any? { |name| name == '.' || ignored.any? { |it| File.fnmatch?(it.to_s, name) } }
       end
     end
 
@@ -87,37 +109,53 @@ module AncorPreview
       [file, *fragments].each do |resource|
         parameters = resource.to_hash.reject { |name, _| name != :tag && IGNORED.include?(name.to_s) }
         if resource.type == 'Concat_fragment'
-          source = served(parameters.delete(:source))
+          source = served_to(resource, parameters.delete(:source)).first
           content = source ? File.read(source, encoding: 'UTF-8') : parameters[:content] || "(#{resource[:source]})\n"
-          parameters[:content] = (hidden?(content) ? content.unwrap : content).to_s.dup
+          content = content.unwrap if hidden?(content)
+          parameters[:content] = content.is_a?(String) ? content.dup : "#{JSON.generate([plain(content)])}\n"
         end
         catalog.add_resource(Puppet::Type.type(resource.type.downcase).new(parameters.merge(title: resource.title)))
       end
       catalog.resource(file.ref).should_content
     end
 
-    # Finds the first of a resource's sources, if a module serves it.
-    def served(sources)
-      Array(sources).each do |source|
-        name, path = source.to_s.match(SERVED)&.captures
-        return nil unless name
-
-        found = @environment.module(name)&.then { |it| File.join(it.path, 'files', path) }
-        return found if found && File.exist?(found)
+    # The sources of a resource that modules serve, up to the first one that comes from elsewhere.
+    def served_to(resource, sources)
+      sources = Array(sources)
+      paths = sources.map { |it| served(it) }.take_while(&:itself)
+      found = paths.select { |it| File.exist?(it) }
+      if found.empty? && !paths.empty? && paths.size == sources.size && resource[:ensure].to_s != 'absent'
+        Validation.fail_at(resource, "#{resource.ref}: no module has #{sources.join(' or ')}")
       end
-      nil
+      found
+    end
+
+    def served(source)
+      name, path = source.to_s.match(SERVED)&.captures
+      name && @environment.module(name)&.then { |it| File.join(it.path, 'files', path) }
+    end
+
+    def private_file?(attributes)
+      attributes['show_diff'].to_s == 'false' || attributes['mode'].to_s.match?(OWNER_ONLY)
     end
 
     def store(resource, ref, attributes)
-      is_private = [false, 'false'].include?(attributes['show_diff']) || attributes['mode'].to_s.match?(/[1-7]00\z/)
+      file = resource.type == 'File_line' ? @graph.find("File[#{attributes['path']}]") : nil
+      is_private = private_file?(file ? file.parameters.transform_keys(&:to_s) : attributes)
       attributes = attributes.reject { |name, _| IGNORED.include?(name) }.to_h do |name, value|
-        is_secret = name.match?(/password|secret/) && value.is_a?(String) || (name == 'content' && is_private)
+        is_secret = name.match?(/password|secret/) && value.is_a?(String) || (%w[content line].include?(name) && is_private)
         [name, plain(is_secret ? sensitive(value) : value)]
       end
-      refreshed = @refreshes.of(resource)
-      file = resource.file&.delete_prefix("#{@folder}/modules/")&.sub("#{@folder}/environments/production", '.environment')
-      @resources[ref] = { attributes: attributes, file: file, line: resource.line, refreshes: refreshed.map(&:ref).sort,
-                          restarts: refreshed.any? { |it| Refreshes.restarts?(it) } }
+      # A command that runs only when it is refreshed does not run because it has changed.
+      is_applied = [resource[:noop], resource.type == 'Exec' && resource[:refreshonly]].none? { |it| it.to_s == 'true' }
+      refreshed = is_applied ? @refreshes.of(resource) : []
+      running = is_applied && resource.type == 'Exec' ? [resource, *refreshed] : refreshed
+      @resources[ref] = { attributes: attributes, file: in_bundle(resource.file), line: resource.line,
+                          refreshes: refreshed.map(&:ref).sort, restarts: running.any? { |it| Refreshes.restarts?(it) } }
+    end
+
+    def in_bundle(path)
+      path&.delete_prefix("#{@folder}/modules/")&.sub("#{@folder}/environments/production", '.environment')
     end
 
     def sensitive(value)
@@ -142,6 +180,7 @@ module AncorPreview
     end
 
     def deferred(value)
+      @deferred << value.name if value.respond_to?(:arguments)
       JSON.generate(plain(value._pcore_init_hash))
     end
 
@@ -151,7 +190,7 @@ module AncorPreview
         return opaque("[#{value.bytesize} bytes]", value)
       end
 
-      source = served(value)
+      source = value.start_with?('puppet:') && served(value)
       source && File.file?(source) ? opaque(value, File.binread(source)) : value.gsub(@folder, '')
     end
 

@@ -7,6 +7,7 @@ module AncorPreview
     FACT = /\$::(\w+)\b(?!:)|(?:facts\[|facts\.(?:dig|get)\(|\bfact\()['"](\w+)/.freeze
     PREAMBLE = /(Could not parse for environment \w+|Evaluation Error): |Error while evaluating an? [\w ]+, /.freeze
     PLACE = / ?\(file: ([^,()]+)(?:, line: (\d+))?(?:, column: (\d+))?\)/.freeze
+    ERB_PLACE = /Filepath: (\S+\.erb)\s+Line: (\d+)/.freeze
     YAML_PLACE = /Unable to parse \(([^()]+)\).* at line (\d+) column (\d+)/.freeze
 
     def initialize(folder, facts)
@@ -34,7 +35,7 @@ module AncorPreview
 
     # The first place in a message is the innermost, such as a line of a template.
     def place(error, message)
-      found = message.match(YAML_PLACE) || message.match(PLACE)
+      found = message.match(YAML_PLACE) || message.match(ERB_PLACE) || message.match(PLACE)
       return found.captures if found
 
       %i[file line pos].map { |part| error.public_send(part) if error.respond_to?(part) }

@@ -23,20 +23,12 @@ module AncorPreview
       end
     end
 
-    def initialize(catalog)
-      @catalog = catalog
-      @parents = Hash.new { |all, ref| all[ref] = [] }
-      @children = Hash.new { |all, ref| all[ref] = [] }
-      @targets = Hash.new { |all, ref| all[ref] = [] }
+    def initialize(catalog, graph)
+      @graph = graph
       @found = {}
-      catalog.edges.each do |edge|
-        @parents[edge.target.ref] << edge.source
-        @children[edge.source.ref] << edge.target
-      end
-      catalog.resources.each do |resource|
-        @targets[resource.ref].concat(named(resource[:notify]))
-        named(resource[:subscribe]).each { |source| @targets[source.ref] << resource }
-      end
+      @targets = graph.relationships([:notify], [:subscribe]).group_by { |source, _| source.ref }
+      @copies = catalog.resources.select { |it| it.type == 'File' && it[:source].is_a?(String) }
+                       .group_by { |it| graph.find("File[#{it[:source].delete_prefix('file://')}]")&.ref }
     end
 
     # The services, commands and mounts that a change of the resource refreshes.
@@ -51,21 +43,13 @@ module AncorPreview
 
     private
 
+    # A file whose `source` is the resource changes with it.
     def direct(resource)
       @found[resource.ref] ||= begin
-        targets = closure(resource, @parents).flat_map { |it| @targets[it.ref] }
-        targets.flat_map { |it| closure(it, @children) }.select { |it| REFRESHABLE.include?(it.type) }
+        sources = [resource, *@copies[resource.ref]].flat_map { |it| @graph.with_containers(it) }
+        targets = sources.flat_map { |it| @targets.fetch(it.ref, []) }.map(&:last)
+        targets.flat_map { |it| @graph.with_contents(it) }.select { |it| REFRESHABLE.include?(it.type) }
       end
-    end
-
-    def closure(resource, edges, found = {})
-      found[resource.ref] = resource
-      edges[resource.ref].each { |it| closure(it, edges, found) unless found.key?(it.ref) }
-      found.values
-    end
-
-    def named(references)
-      [references].flatten.compact.filter_map { |it| @catalog.resource(it.to_s) }
     end
   end
 end

@@ -22,7 +22,7 @@ module AncorPreview
 
     # Whoever put a value in an eyaml file may consider it secret, even if it is not encrypted.
     def note_unencrypted(value)
-      @unencrypted << value if value.is_a?(String) && value.length >= 8
+      @unencrypted << value if value.is_a?(String) && value.length >= 8 && value.valid_encoding?
     end
 
     def answer

@@ -8,7 +8,7 @@ use ancor_compiler::requirement::Method;
 use ancor_sites::transport::quoted;
 use serde_json::Value;
 
-use super::code::UNPACK;
+use super::code::{UNPACK, UNPACK_INPUT};
 use super::{Configurer, PREAMBLE, Recipient};
 use crate::Result;
 
@@ -44,7 +44,7 @@ impl Configurer for Ansible {
     }
 
     fn dry_run_command(&self, build: &Build) -> Option<String> {
-        Some([PREAMBLE, &play_function(build)?, "play --check"].concat())
+        Some([PREAMBLE, UNPACK_INPUT, &play_function(build)?, "play --check"].concat())
     }
 }
 
@@ -55,7 +55,7 @@ fn play_function(build: &Build) -> Option<String> {
     Some(format!(
         r#"export ANSIBLE_NOCOLOR=1 ANSIBLE_PYTHON_INTERPRETER=auto_silent
 play() {{
-    ansible-playbook "$@" --inventory "$root/inventory" --extra-vars "@$root/variables.json" "$root/ansible/"{name} 2>&1
+    ansible-playbook "$@" --inventory "$root/inventory" --extra-vars "@$root/variables.json" "$code/ansible/"{name} 2>&1
 }}
 "#
     ))

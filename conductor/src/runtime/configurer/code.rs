@@ -4,6 +4,7 @@
 //! generation unpacks it, so no other run sees half of the old code and half of the new.
 
 use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::requirement::Method;
 use ancor_sites::files::to_tar;
 use ancor_sites::transport::{Command, capture};
 use serde_json::Value;
@@ -21,6 +22,15 @@ if [ -e "$root/code.tar" ]; then
 fi
 "#;
 
+/// A no-op run must leave the instance's code alone, so it gets any newer code on its input.
+pub(super) const UNPACK_INPUT: &str = r#"
+if [ "$1" = newer ]; then
+    code=$(mktemp -d "$root/noop.XXXXXX") || exit
+    trap 'rm -rf "$code"' EXIT
+    tar -xmf - -C "$code" || exit
+fi
+"#;
+
 /// Prints the host's name, and the digest of its code unless other code is waiting to be unpacked.
 const DESCRIBE: &str = r#"uname -n; [ -e "$0/code.tar" ] || cat "$0/code-digest" 2>/dev/null"#;
 
@@ -28,10 +38,13 @@ impl Lifecycle {
     /// Returns the archive of the code in `files`, unless the instance has that code already.
     pub(super) async fn code_archive(
         &self,
-        files: &Bundle,
+        files: Option<&Bundle>,
         data: &Value,
         vault: &Vault,
     ) -> Result<Option<File>> {
+        let applies_code =
+            matches!(self.build.method, Method::Puppet { .. } | Method::Ansible { .. });
+        let Some(files) = files.filter(|_| applies_code) else { return Ok(None) };
         let ask = Command::new(&["sh", "-c", DESCRIBE, self.transport.root()]);
         let answer =
             String::from_utf8_lossy(&capture(&*self.transport, &ask, &[]).await?.1).into_owned();

@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use ancor_compiler::blueprint::Build;
+use ancor_compiler::bundle::Bundle;
 use ancor_compiler::requirement::Hook;
 use ancor_sites::transport::{capture, last_lines};
 use regex_lite::Regex;
+use serde_json::Value;
 
 use super::error::HookError;
 use super::exec::WITH_ENV;
 use super::{Lifecycle, for_build};
 use crate::Result;
+use crate::state::Vault;
 
 const VERB: &str = "noop";
 const REFRESH: &str = "refresh";
@@ -70,7 +73,10 @@ impl DryRun {
             match name.split_once('[').map(|it| it.0).filter(|_| build.method.runs_puppet()) {
                 Some("Service") => has(REFRESH) && !build.options.catalog.reloaded.contains(*name),
                 Some("Package") => has("ensure"),
-                Some("Exec") => lower.contains("restart"),
+                Some("Exec") => {
+                    lower.contains("restart")
+                        || build.options.catalog.restarting_commands.contains(*name)
+                }
                 Some(_) => false,
                 None => lower.contains("restart") || has("handler") && !lower.contains("reload"),
             }
@@ -80,15 +86,25 @@ impl DryRun {
 }
 
 impl Lifecycle {
-    pub(crate) async fn dry_run(&self) -> Result<DryRun> {
+    /// Uses the code that [`Lifecycle::configure`] would use with the same arguments.
+    pub(crate) async fn dry_run(
+        &self,
+        files: Option<&Bundle>,
+        data: &Value,
+        vault: &Vault,
+    ) -> Result<DryRun> {
         let Some(line) = for_build(&self.build).dry_run_command(&self.build) else {
             return Ok(DryRun::default());
         };
+        let archive = self.code_archive(files, data, vault).await?;
+        let (code, input) =
+            archive.as_ref().map_or(("installed", &[][..]), |it| ("newer", &it.bytes));
         let _slot = self.take_slot().await;
         let timeout = self.build.timeout(Hook::Configure);
         let seconds = timeout.as_secs_f32().to_string();
-        let words = ["sh", "-c", WITH_ENV, "sh", "timeout", &seconds, "sh", "-c", &line];
-        let (status, output) = capture(&*self.transport, &self.agent().exec(&words), &[]).await?;
+        let words =
+            ["sh", "-c", WITH_ENV, "sh", "timeout", &seconds, "sh", "-c", &line, "sh", code];
+        let (status, output) = capture(&*self.transport, &self.agent().exec(&words), input).await?;
         let text = String::from_utf8_lossy(&output);
         match status {
             0 if self.build.method.runs_puppet() => Ok(DryRun::of_puppet(&text)),

@@ -87,13 +87,13 @@ impl Lifecycle {
         let (agent, configurer) = (self.agent(), for_build(&self.build));
         let (name, none) = (&self.instance.placement.name, &Bundle::default());
         let mut incoming = configurer.data_files(&self.build, files.unwrap_or(none), name, data)?;
-        let applies_code =
-            matches!(self.build.method, Method::Puppet { .. } | Method::Ansible { .. });
-        if let Some(files) = files.filter(|_| applies_code)
-            && let Some(archive) = self.code_archive(files, data, vault).await?
-        {
-            incoming.insert(code::ARCHIVE, archive);
-        }
+        incoming.overlay(
+            self.code_archive(files, data, vault)
+                .await?
+                .map(|it| (code::ARCHIVE, it))
+                .into_iter()
+                .collect(),
+        );
         let private = secret::are_revealed(data);
         incoming.insert("data.json", File { private, ..json_file(data) });
         incoming

@@ -36,10 +36,13 @@ pub(crate) use failover::{Failover, failover_build};
 pub use lifecycle::Lifecycle;
 pub use log::split_time;
 
+/// `$code` is the folder with the Puppet or Ansible code.
+///
 /// Stops Facter from querying cloud metadata addresses, unless Facter is already configured.
 /// Ansible runs Facter too.
 const PREAMBLE: &str = r#"
 root=${ANCOR_DATA%/*}
+code=$root
 if [ ! -e /etc/facter/facter.conf ] && [ ! -e /etc/puppetlabs/facter/facter.conf ]; then
     for folder in /etc/facter /etc/puppetlabs/facter; do
         mkdir -p $folder

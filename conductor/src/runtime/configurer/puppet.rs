@@ -6,7 +6,7 @@ use ancor_compiler::bundle::{Bundle, File};
 use ancor_compiler::emit::json_file;
 use serde_json::{Value, json};
 
-use super::code::UNPACK;
+use super::code::{UNPACK, UNPACK_INPUT};
 use super::{Configurer, PREAMBLE, Recipient};
 use crate::Result;
 use crate::puppet::facts::ancor_fact;
@@ -20,15 +20,15 @@ pub(super) struct PuppetAgent;
 /// An instance that 0.1.0 has set up has no `environments` until it is next given its code.
 const APPLY: &str = r#"
 run_puppet() {
-    if [ -d "$root/environments" ]; then
-        set -- "$@" --environmentpath "$root/environments" --environment production \
-            --node_terminus ancor_instance "$root/environments/production/manifests"
+    if [ -d "$code/environments" ]; then
+        set -- "$@" --environmentpath "$code/environments" --environment production \
+            --node_terminus ancor_instance "$code/environments/production/manifests"
     else
         set -- "$@" --execute "include(lookup('classes'))"
     fi
     ANCOR_FACTS=$root/facts.json puppet apply --detailed-exitcodes --color=false --no-report \
-        --certname "$ANCOR_INSTANCE" --hiera_config "$root/hiera/hiera.yaml" \
-        --modulepath "$root/modules:\$basemodulepath" "$@"
+        --certname "$ANCOR_INSTANCE" --hiera_config "$code/hiera/hiera.yaml" \
+        --modulepath "$code/modules:\$basemodulepath" "$@"
 }
 "#;
 
@@ -110,7 +110,7 @@ impl Configurer for Puppet {
     }
 
     fn dry_run_command(&self, _: &Build) -> Option<String> {
-        Some([PREAMBLE, APPLY, DRY_RUN].concat())
+        Some([PREAMBLE, UNPACK_INPUT, APPLY, DRY_RUN].concat())
     }
 }
 
