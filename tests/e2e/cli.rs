@@ -90,11 +90,8 @@ fn compile_writes_the_same_bytes_each_time_and_only_over_its_own_output() {
 fn what_cannot_work_is_refused_before_anything_is_created() {
     let home = Home::new();
     home.write("files/conf.hbs", "line\n{{exports.htp.port}}");
-    home.write(
-        "modules/role/manifests/a/default.pp",
-        "class role::a::default { include profile::varnsh }",
-    );
-    let cases: [(&str, &str, &[&str]); 8] = [
+    home.write("modules/role/manifests/a/default.pp", "class role::a::default {}");
+    let cases: [(&str, &str, &[&str]); 7] = [
         (MISTAKES, "", &["unknown-role", "min-above-max"]),
         (
             "roles: { a: { implementations: { it: { files: nowhere, run: x } } } }",
@@ -107,14 +104,6 @@ fn what_cannot_work_is_refused_before_anything_is_created() {
             &["conf.hbs", "line 2", "exports.htp.port"],
         ),
         ("roles: { b: }", "", &["there is no Puppet class `role::b::default`"]),
-        (
-            "roles: { a: }",
-            "",
-            &[
-                "`profile::varnsh`, which role/manifests/a/default.pp",
-                "did you mean `profile::varnish`?",
-            ],
-        ),
         ("roles: { a: }", "--site local", &["the site `local` cannot run `a`"]),
         ("roles: { a: }", "--site dokcer", &["did you mean `docker`?"]),
         (

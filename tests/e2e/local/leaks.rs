@@ -225,7 +225,7 @@ impl Session {
              environment protect other; environment protect other --off; environment pause; environment resume
              environment expire 1d; environment extend 1h; environment expire --never
              instance add watcher; role scale watcher 1; instance replace_all watcher
-             instance replace none; instance remove none; role logs app
+             instance replace none; instance remove none; role logs app; role converge app
              instance restart {app} --allow-downtime; role restart watcher --allow-downtime
              plan spec.yaml --set-env token=FIRST; debug step --script script; debug trace --out trace.json
              debug replay trace.json; debug explore spec.yaml {set}; up spec.yaml --yes {set}

@@ -40,6 +40,7 @@ fn each_kind_of_mistake_is_reported_at_its_place_under_both_versions() {
                 "manifests/db.pp:2",
                 "Could not find class ::role::bsae",
             ),
+            ("include role::bd", "manifests/db.pp:2", "did you mean `role::db`?"),
             ("fiel { '/a': }", "manifests/db.pp:2", "Unknown resource type: 'fiel'"),
             ("file { '/a': colour => 1 }", "manifests/db.pp:2", "no parameter named 'colour'"),
             (

@@ -1,6 +1,6 @@
 //! Reports a catalog that did not compile: as an error, or as code that could not be checked here.
 
-use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span};
+use ancor_compiler::diagnostic::{Diagnostic, Severity, Source, Span, suggest};
 use ancor_compiler::puppet;
 
 use super::subject::{Sample, Subject};
@@ -43,7 +43,7 @@ impl Previewer {
             None => {
                 _ = found.with_help(format!(
                     "Puppet found this in the catalog of `{name}`{}",
-                    advice(failure)
+                    advice(subject, failure)
                 ))
             }
         }
@@ -126,15 +126,19 @@ impl Previewer {
     }
 }
 
-fn advice(failure: &Failure) -> &'static str {
-    match &failure.message {
-        it if it.contains("Could not find node statement") => {
-            ". An instance has a generated name, so the main manifest needs `node default {}`"
-        }
-        it if it.contains("puppetdb_query") => {
-            ". There is no PuppetDB here. Import the other role, and use `lookup('imports.ROLE')`"
-        }
-        _ => "",
+fn advice(subject: &Subject, failure: &Failure) -> String {
+    let message = &failure.message;
+    let missing_class = message.split_once("Could not find class ").map(|it| it.1);
+    if let Some(class) = missing_class.and_then(|it| it.split_whitespace().next()) {
+        let known = puppet::class_names(subject.code);
+        format!("\n{}", suggest(class.trim_start_matches(':'), known.iter().map(String::as_str)))
+    } else if message.contains("Could not find node statement") {
+        ". An instance has a generated name, so the main manifest needs `node default {}`".into()
+    } else if message.contains("puppetdb_query") {
+        ". There is no PuppetDB here. Import the other role, and use `lookup('imports.ROLE')`"
+            .into()
+    } else {
+        String::new()
     }
 }
 
