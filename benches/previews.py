@@ -60,7 +60,8 @@ def preview(tools: Tools, scratch: Path) -> None:
     apply = [puppet, "apply", "--no-report", f"--certname={certname}", "--facts_terminus=json"]
     apply += [f"--{it}={scratch}/{it}" for it in ("confdir", "codedir", "vardir", "publicdir")]
     apply += [f"--{it}={scratch}" for it in ("client_datadir", "server_datadir")]
-    apply += [f"--hiera_config={ancor.folder}/out/hiera.yaml", f"--modulepath={ancor.folder}/old/modules"]
+    apply += [f"--hiera_config={ancor.folder}/out/hiera.yaml"]
+    apply += [f"--modulepath={ancor.folder}/old/modules"]
     apply += ["--execute", "include(lookup('classes'))"]
     (scratch / "codedir/environments/production").mkdir(parents=True)
     (scratch / "facts").mkdir()
@@ -71,5 +72,6 @@ def preview(tools: Tools, scratch: Path) -> None:
 
     for line in ("check new/spec.yaml", "--json diff old/spec.yaml new/spec.yaml"):
         cost = median(partial(ancor.run, line))
-        row(f"`{line.removeprefix('--json ').split()[0]}`", cost.cpu, cost.wall, peer, cost.cpu / peer)
+        command = line.removeprefix("--json ").split()[0]
+        row(f"`{command}`", cost.cpu, cost.wall, peer, cost.cpu / peer)
     assert len(json.loads(ancor.output())["catalogs"]) == ROLES * FILES

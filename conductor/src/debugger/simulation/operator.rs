@@ -47,7 +47,7 @@ pub(super) enum Ending {
 }
 
 pub(super) enum Next {
-    Plan(Plan),
+    Plan(Box<Plan>),
     Converged,
     /// An instance has died, and the spec does not allow repair to replace it.
     Lost,
@@ -207,7 +207,7 @@ impl Operator {
             cause,
             actor: None,
         });
-        Ok(Some(Next::Plan(plan.into_plan())))
+        Ok(Some(Next::Plan(Box::new(plan.into_plan()))))
     }
 
     fn has_lost_for_good(&self) -> bool {
