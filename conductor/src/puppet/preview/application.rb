@@ -34,6 +34,25 @@ class Puppet::Application::AncorPreview < Puppet::Application
     end
   end
 
+  # Puppet parses a template again at every call of `epp`, which is most of the cost of many catalogs.
+  module ParsedTemplates
+    PARSED = {}
+
+    def parse_file(path)
+      PARSED[[path, Puppet[:strict]]] ||= super
+    end
+  end
+
+  # Puppet adds each provider to `$LOADED_FEATURES`, and Ruby 3.1 then resolves every path in that list
+  # again. That takes a second for `package` and `service` alone. A preview uses no provider.
+  module UnlistedProviders
+    def mark_loaded(name, file)
+      return super unless name.to_s.start_with?('puppet/provider/')
+
+      loaded[cleanpath(name).chomp('.rb')] = [file, File.mtime(file)]
+    end
+  end
+
   def setup
     Puppet::Util::Log.newdestination(:console)
     Puppet::Util::Log.level = :err
@@ -47,6 +66,8 @@ class Puppet::Application::AncorPreview < Puppet::Application
     use_facts(request['versions'][0]['nodes'][0]['facts'])
     Puppet::Pops::Lookup::FunctionContext.prepend(DataFiles)
     Puppet::Pops::Types::PSensitiveType::Sensitive.prepend(SensitiveValues)
+    Puppet::Pops::Parser::EvaluatingParser::EvaluatingEppParser.prepend(ParsedTemplates)
+    Puppet::Util::Autoload.singleton_class.prepend(UnlistedProviders)
     %i[file exec service package].each { |type| Puppet::Type.type(type) }
     readers = request['versions'].map { |version| in_fork { compile_all(version, request) } }
     answer.write("[#{readers.map(&:read).join(',')}]")

@@ -7,6 +7,9 @@ module AncorPreview
     LOCAL = { 'File' => [], 'Exec' => %i[user group] }.freeze
     SERVICE_STATES = %w[running stopped true false].freeze
 
+    # Most resources are the same in many catalogs, and are checked once.
+    @valid = {}
+
     def self.check(catalog, graph)
       catalog.resources.reject(&:virtual?).each do |resource|
         check_attributes(resource) if LOCAL.key?(resource.type)
@@ -28,7 +31,8 @@ module AncorPreview
       attributes.reject! { |name, _| Puppet::Type.metaparam?(name) }
       return if attributes.key?(:provider) || !attributes.values.flatten.all? { |it| plain?(it) }
 
-      Puppet::Type.type(resource.type.downcase).new(attributes.merge(title: resource.title))
+      attributes[:title] = resource.title
+      @valid[[resource.type, attributes]] ||= !Puppet::Type.type(resource.type.downcase).new(attributes.dup).nil?
     rescue Puppet::Error => e
       fail_at(resource, e.message)
     end
