@@ -267,7 +267,7 @@ fn a_class_runs_under_systemd_on_a_host_that_had_no_puppet() {
     // The tests in `docker::master` cover a real agent.
     let read = |file| std::fs::read_to_string(format!("{CHECKOUT}/conductor/{file}")).unwrap();
     let enrol = format!(
-        "set -- ${{ANCOR_DATA%/*}} node ours.test 8140 production 192.0.2.1\n{}{}\ncat $1/puppet.conf",
+        "set -- ${{ANCOR_DATA%/*}} node ours.test 8140 production 192.0.2.1 work_queue\n{}{}\ncat $1/puppet.conf",
         read("sites/src/ssh/edit.sh"),
         read("src/runtime/enrol.sh")
     );
