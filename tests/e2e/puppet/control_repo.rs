@@ -94,9 +94,11 @@ impl<'a> Deployment<'a> {
             Regex::new(r"Notice: /Stage\[.*?/([A-Z]\w*\[[^\]]*\])(/\w+: |: Triggered 'refresh')")
                 .unwrap();
         for (role, log) in logs() {
+            // Every run of an agent also writes ancor's receipt.
             let changed: BTreeSet<_> = event
                 .captures_iter(&log[before[role].len()..])
                 .map(|it| it[1].to_owned())
+                .filter(|it| !it.ends_with("/receipt]"))
                 .collect();
             let resources =
                 plan["catalogs"].as_array().unwrap().iter().filter(|it| it["role"] == role);
