@@ -19,7 +19,7 @@ use serde_json::Value;
 
 use super::StepError;
 use super::core::Found;
-use super::report::ReportWait;
+use super::report::{ReportWait, is_external};
 use super::work::Work;
 use crate::Result;
 use crate::runtime::checker::Checker;
@@ -296,8 +296,4 @@ impl Effects {
         let (replica, force) = (with_hooks(replica)?, self.force);
         Ok(Some(Failover { replica, masters, failed, other_replicas, abandoned, force }))
     }
-}
-
-pub(super) fn is_external(model: &SystemModel, id: &InstanceId) -> bool {
-    model.instances.get(id).is_some_and(|it| it.placement.site.is_external())
 }

@@ -38,7 +38,6 @@ use crate::{Error, Result};
 pub use controller::{Move, Position, StepController};
 pub(crate) use core::{Core, Found};
 pub(crate) use effect::Effects;
-use effect::is_external;
 pub(crate) use error::INJECTED;
 use error::StepError;
 use gate::{CheckResults, Decision, GateChecker};
@@ -46,6 +45,7 @@ pub(crate) use interruption::MAX_WITHDRAWAL_DELAY;
 use journal::Journal;
 pub(crate) use journal::tasks;
 pub(crate) use outcome::Outcome;
+use report::awaits_report;
 pub use schedule::{OutOfTurn, Schedule, Status};
 pub(crate) use verified::VerifiedPlan;
 pub(crate) use withdrawal::{Withdrawal, confirm_failures, poll_during};
@@ -151,10 +151,7 @@ impl<'a> Executor<'a> {
         let gate_checker = GateChecker::new(effects, &plan.observed().unhealthy);
         // Each host waits for its own next Puppet run, so all of them must wait at the same time.
         let mut core = Core::new(plan, parallelism);
-        core.schedule.exempt(|step| {
-            let host = plan.instance_of(step).filter(|it| is_external(&environment.model, it));
-            host.is_some() && plan.is_ready_check(step)
-        });
+        core.schedule.exempt(|step| awaits_report(plan, &environment.model, step));
         Self {
             store,
             lease,
@@ -383,9 +380,8 @@ impl<'a> Executor<'a> {
         let (is_halted, model) = (self.controls.is_halted(), &self.journal.environment.model);
         let is_abandoned = is_halted || self.outcome.is_obsolete || !self.outcome.has_no_failure();
         let is_aborted = |step| {
-            let is_external = self.plan.instance_of(step).is_some_and(|it| is_external(model, it));
-            self.plan.is_ready_check(step)
-                && (is_halted && self.effects.aborts_ready_checks || is_external && is_abandoned)
+            is_halted && self.effects.aborts_ready_checks && self.plan.is_ready_check(step)
+                || is_abandoned && awaits_report(self.plan, model, step)
         };
         let checks = self.tasks.extract_if(|_, it| is_aborted(it.step));
         checks.for_each(|(_, task)| task.handle.abort());

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ancor_compiler::name::{Digest, InstanceId};
-use ancor_compiler::plan::Waivers;
+use ancor_compiler::plan::{StepId, Waivers};
 use ancor_compiler::system::{Config, Instance, SystemModel};
 use ancor_compiler::yaml::duration;
 use ancor_store::Store;
 use jiff::Timestamp;
 
-use super::StepError;
+use super::{StepError, VerifiedPlan};
 use crate::Result;
 use crate::state::notes::{AWAITED_REPORT, AwaitedReport, REPORT, Report};
 use crate::state::{Environment, Notes};
@@ -84,6 +84,15 @@ impl ReportWait {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
+}
+
+/// Whether the step is the ready check of an external member, which may wait for its report.
+pub(super) fn awaits_report(plan: &VerifiedPlan, model: &SystemModel, step: StepId) -> bool {
+    plan.is_ready_check(step) && plan.instance_of(step).is_some_and(|it| is_external(model, it))
+}
+
+pub(super) fn is_external(model: &SystemModel, id: &InstanceId) -> bool {
+    model.instances.get(id).is_some_and(|it| it.placement.site.is_external())
 }
 
 fn members(model: &SystemModel, config: &Config) -> BTreeSet<InstanceId> {
