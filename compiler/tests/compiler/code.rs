@@ -10,8 +10,7 @@ use ancor_compiler::requirement::{Hook, Method};
 use ancor_compiler::verify::verify;
 use proptest::prelude::*;
 
-use crate::oracle::Oracle;
-use crate::properties::check;
+use crate::properties::{check, interrupt};
 use crate::specs::history;
 use crate::world::{TIERS, World, blueprint};
 
@@ -115,18 +114,9 @@ fn any_revisions_and_converges_amid_crashes_get_safe_plans() {
                     .partition::<Vec<_>, _>(|it| chosen >> (8 + it.0 % 32) & 1 == 0);
                 let [reruns, restarts] =
                     [reruns, restarts].map(|it| it.into_iter().map(|it| it.1.id).collect());
-                let planned = world.plan(if is_converge {
-                    Intent::Converge { reruns, restarts }
-                } else {
-                    Intent::Apply
-                });
-                prop_assert!(planned.is_ok(), "{:?}", planned.err());
-                let (target, plan) = planned.unwrap();
-                let mut choices = choices.iter();
-                let run = Oracle::new(&world.model, &target, &plan)
-                    .run(|moves| Some(choices.next()? % moves));
-                prop_assert!(run.is_ok(), "{run:?}\n{}", world.render(&target, &plan));
-                world.model = run.unwrap();
+                let intent =
+                    if is_converge { Intent::Converge { reruns, restarts } } else { Intent::Apply };
+                let target = interrupt(&mut world, intent, &choices)?;
                 target.reruns.iter().for_each(|_| meet("rerun"));
                 world
                     .model

@@ -47,6 +47,23 @@ pub fn check<S: Strategy>(
     );
 }
 
+/// Plans a change, and runs it in the order of `choices` until those run out. Fails unless there is
+/// a plan and the run is safe.
+pub fn interrupt(
+    world: &mut World,
+    intent: Intent,
+    choices: &[usize],
+) -> Result<Target, TestCaseError> {
+    let planned = world.plan(intent);
+    prop_assert!(planned.is_ok(), "{:?}", planned.err());
+    let (target, plan) = planned.unwrap();
+    let mut choices = choices.iter();
+    let run = Oracle::new(&world.model, &target, &plan).run(|moves| Some(choices.next()? % moves));
+    prop_assert!(run.is_ok(), "{run:?}\n{}", world.render(&target, &plan));
+    world.model = run.unwrap();
+    Ok(target)
+}
+
 impl World {
     fn use_spec(&mut self, spec: &Spec) {
         self.blueprint = blueprint(&spec.text);

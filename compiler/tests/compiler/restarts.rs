@@ -9,8 +9,7 @@ use ancor_compiler::requirement::Variable;
 use ancor_compiler::verify::verify;
 use proptest::prelude::*;
 
-use crate::oracle::Oracle;
-use crate::properties::check;
+use crate::properties::{check, interrupt};
 use crate::specs::history;
 use crate::world::{TIERS, World, blueprint, scale};
 
@@ -117,14 +116,7 @@ fn any_variables_and_restarts_amid_crashes_get_safe_plans() {
                 } else {
                     Intent::Apply
                 };
-                let planned = world.plan(intent);
-                prop_assert!(planned.is_ok(), "{:?}", planned.err());
-                let (target, plan) = planned.unwrap();
-                let mut choices = choices.iter();
-                let run = Oracle::new(&world.model, &target, &plan)
-                    .run(|moves| Some(choices.next()? % moves));
-                prop_assert!(run.is_ok(), "{run:?}\n{}", world.render(&target, &plan));
-                world.model = run.unwrap();
+                let target = interrupt(&mut world, intent, &choices)?;
                 target.restarts.iter().for_each(|_| meet("restarted"));
                 world
                     .model
