@@ -15,7 +15,7 @@ use crate::constraint::Constraint;
 use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::policy::Policy;
 use crate::requirement::{
-    Channel, Data, Hook, Host, HttpCheck, Label, Method, Needs, Rollout, Service, Size,
+    Channel, Data, Hook, Host, HostRules, HttpCheck, Label, Method, Needs, Rollout, Service, Size,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,6 +51,8 @@ pub struct RoleBlueprint {
     /// Whether instances are spread over each site's zones.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub spreads: bool,
+    #[serde(default, skip_serializing_if = "HostRules::is_default")]
+    pub placement: HostRules,
     pub renamed_from: Option<RoleName>,
     pub rollout: Rollout,
     /// The key of the chosen implementation.
@@ -82,6 +84,9 @@ pub struct Build {
     /// The mount path of each volume.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub volumes: BTreeMap<String, String>,
+    /// The keys of the volumes that are `shared`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub shared_volumes: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub os: Option<String>,
     #[serde(default, skip_serializing_if = "Needs::is_empty")]
@@ -117,6 +122,9 @@ pub struct RoleOptions {
     pub env_file: Option<(String, Digest)>,
     #[serde(default, skip_serializing_if = "CatalogTraits::is_default")]
     pub catalog: CatalogTraits,
+    /// Whether checks measure an image's use of CPU and memory, which takes its engine seconds.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub measures_container: bool,
 }
 
 /// A role's imports and data. An instance whose config differs from its role's is reconfigured.
@@ -207,6 +215,11 @@ impl RoleBlueprint {
         })
     }
 
+    /// Whether each instance needs a host to itself, even at a site that shares its hosts.
+    pub fn needs_whole_host(&self) -> bool {
+        self.placement.alone || self.build.method.manages_machine()
+    }
+
     pub fn is_external(&self) -> bool {
         matches!(self.build.method, Method::External { .. })
     }
@@ -233,6 +246,7 @@ impl Build {
             packages,
             exports,
             volumes,
+            shared_volumes,
             os,
             needs,
             content,
@@ -242,9 +256,16 @@ impl Build {
             && *http_check == other.http_check
             && (packages, exports, content) == (&other.packages, &other.exports, &other.content)
             && (volumes, os, needs) == (&other.volumes, &other.os, &other.needs)
+            && *shared_volumes == other.shared_volumes
+    }
+
+    /// Whether the agent runs the service, which is a `run` command or an image.
+    pub fn has_kept_service(&self) -> bool {
+        self.hooks.contains_key(&Hook::Run) || self.method.container().is_some()
     }
 
     /// Whether any new data interrupts the service. Puppet and Ansible are assumed to restart it.
+    /// An image finds its imports by name, so only a change of a variable restarts it.
     pub fn restarts_on_change(&self) -> bool {
         let has_service = self.method.manages_machine() || self.hooks.contains_key(&Hook::Run);
         has_service && !self.hooks.contains_key(&Hook::Reload)

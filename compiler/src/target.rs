@@ -12,7 +12,7 @@ use crate::constraint::{Constraint, Term};
 use crate::fault::Faults;
 use crate::firewall::Firewall;
 use crate::name::{ChannelName, Digest, InstanceId, RoleName, SiteName, VolumeId};
-use crate::requirement::Protocol;
+use crate::requirement::{Needs, Protocol};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Target {
@@ -35,6 +35,10 @@ pub struct Target {
     /// them, no firewall admits them and no step acts on them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub withdrawn: Vec<Placement>,
+    /// Instances that leave all member lists and stop, because their host is about to reboot. They
+    /// keep their index, their files and their volumes, and the next change starts them again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub suspended: Vec<Placement>,
     /// Faults to apply to the model before the first step.
     #[serde(default, skip_serializing_if = "Faults::is_empty")]
     pub faults: Faults,
@@ -65,6 +69,20 @@ pub struct Limits {
     /// Routes between sites that differ in `reach`, by source site and then destination site.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub routes: BTreeMap<SiteName, BTreeMap<SiteName, Route>>,
+    /// The hosts on which the change creates instances, at sites that share their hosts.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub hosts: BTreeMap<Ipv4Addr, HostRoom>,
+}
+
+/// What a host offers to one environment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostRoom {
+    /// The host's resources, less the `needs` of other environments. An unset one has no limit.
+    pub left: Needs,
+    /// The ports of other environments' instances, and of the host's own services.
+    pub taken_ports: Vec<Ports>,
+    /// The number of instances and volumes that other environments have on the host.
+    pub others: u32,
 }
 
 /// How the instances of one site connect to those of another.
@@ -136,12 +154,21 @@ pub struct Placement {
     /// Whether `address` belongs to a host in a pool. A replacement may take over that host.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_pooled: bool,
+    /// Whether other instances may run on that host too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares_host: bool,
+    /// The instance on the same host whose room or ports this one needs. That one leaves first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub takes_over: Option<InstanceId>,
     /// Whether a replacement takes over this instance's name, address and ports.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_stable: bool,
     /// May be a placeholder from [`PLACEHOLDER_RANGE`].
     pub public_address: Option<Ipv4Addr>,
     pub ports: BTreeMap<ChannelName, Ports>,
+    /// For an image, the port in the container to which each channel with a `container_port` leads.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub container_ports: BTreeMap<ChannelName, u16>,
     pub build: Digest,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub volumes: BTreeMap<String, Mount>,
@@ -154,7 +181,10 @@ pub struct Placement {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mount {
     pub id: VolumeId,
+    /// The path on the instance's machine. An image sees the volume at the path in its build.
     pub path: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_shared: bool,
 }
 
 /// The port, or the range of ports, of one channel on an instance, as it appears in instance data.
@@ -170,13 +200,18 @@ impl Target {
         Self { purpose: Purpose::Teardown, ..Self::default() }
     }
 
-    /// The target's instances, including the withdrawn ones.
+    /// The target's instances, including the withdrawn and the suspended ones.
     pub fn all(&self) -> impl Iterator<Item = &Placement> {
-        self.instances.iter().chain(&self.withdrawn)
+        self.instances.iter().chain(&self.withdrawn).chain(&self.suspended)
     }
 
     pub fn count_of(&self, role: &RoleName) -> usize {
-        self.instances_of(role).len() + self.withdrawn.iter().filter(|it| it.role == *role).count()
+        let out_of_service = self.withdrawn.iter().chain(&self.suspended);
+        self.instances_of(role).len() + out_of_service.filter(|it| it.role == *role).count()
+    }
+
+    pub fn is_suspended(&self, id: &InstanceId) -> bool {
+        self.suspended.iter().any(|it| it.id == *id)
     }
 
     /// Sets a site's capacity, less what the withdrawn instances occupy.
@@ -197,15 +232,28 @@ pub enum ExclusiveResource<'a> {
     Volume(&'a VolumeId),
     /// A pool's host, or an address. A replacement takes it over if no other is free.
     Host(Ipv4Addr),
+    /// The part of a pool's host that the instance with this id was given.
+    Room(&'a InstanceId),
 }
 
 impl Placement {
     pub fn exclusive_resources(&self) -> impl Iterator<Item = ExclusiveResource<'_>> {
-        let volumes = self.volumes.values().map(|it| ExclusiveResource::Volume(&it.id));
+        let volumes = self.volumes.values().filter(|it| !it.is_shared);
         // A promoted instance shares its replica's address, and an external member its host's.
         let is_own = self.promoted_from.is_none() && !self.site.is_external();
-        let holds_address = self.is_pooled || self.is_stable || is_own;
-        volumes.chain(holds_address.then_some(ExclusiveResource::Host(self.address)))
+        let holds_address = !self.shares_host && (self.is_pooled || self.is_stable || is_own);
+        let rooms = self.is_pooled.then(|| self.machine()).into_iter().chain(&self.takes_over);
+        (volumes.map(|it| ExclusiveResource::Volume(&it.id)))
+            .chain(holds_address.then_some(ExclusiveResource::Host(self.address)))
+            .chain(rooms.map(ExclusiveResource::Room))
+    }
+
+    /// The ports on which the service itself listens. Only an image's can differ from `ports`.
+    pub fn listening_ports(&self) -> impl Iterator<Item = (&ChannelName, Ports)> {
+        self.ports.iter().map(|(channel, &ports)| match self.container_ports.get(channel) {
+            Some(&port) => (channel, Ports::Single { port, protocol: ports.protocol() }),
+            None => (channel, ports),
+        })
     }
 
     /// The id under which the provider created this instance's machine.
@@ -245,6 +293,12 @@ impl Ports {
     pub fn last(self) -> u16 {
         let (Ports::Single { port, .. } | Ports::Range { to_port: port, .. }) = self;
         port
+    }
+
+    pub fn overlaps(self, other: Ports) -> bool {
+        self.protocol() == other.protocol()
+            && self.first() <= other.last()
+            && other.first() <= self.last()
     }
 
     pub fn protocol(self) -> Protocol {

@@ -13,17 +13,27 @@ use crate::lower::ports::{self, AUTOMATIC_PORTS};
 use crate::requirement::{Channel, Export, Protocol};
 use crate::yaml::{self, Entry, Fields, Reader};
 
-const KEYS: &[&str] =
-    &["type", "protocol", "number", "size", "secrets", "public", "name", "description"];
+const KEYS: &[&str] = &[
+    "type",
+    "protocol",
+    "number",
+    "container_port",
+    "size",
+    "secrets",
+    "public",
+    "name",
+    "description",
+];
 
 /// Replaces an invalid channel, so that its importers do not get errors as well.
-const PLACEHOLDER: Channel = Channel { protocol: Protocol::Tcp, number: None, size: None };
+const PLACEHOLDER: Channel =
+    Channel { protocol: Protocol::Tcp, number: None, size: None, container_port: None };
 
 /// Returns the exports sorted by name.
 pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option<Vec<Export>> {
     let mut exports = Vec::new();
     let mut variables = HashMap::default();
-    let mut pinned = Vec::new();
+    let (mut pinned, mut listening) = (Vec::new(), Vec::new());
     for entry in reader.entries(owner)? {
         let fields = reader.fields(&entry, "a channel", KEYS);
         let (channel, port_span) =
@@ -42,9 +52,16 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option
         if let Some(first) = channel.number {
             pinned.push(Pinned { first: first.into(), span: port_span, export: export.clone() });
         }
+        if let Some(first) = channel.container_port.or(channel.number) {
+            let span = fields.get("container_port").map_or(port_span, Entry::span);
+            listening.push(Pinned { first: first.into(), span, export: export.clone() });
+        }
         exports.push(export);
     }
-    check_clashes(reader, pinned);
+    check_clashes(reader, pinned, "change one `number`, or leave it out to have a port picked");
+    if exports.iter().any(|it| it.channel.container_port.is_some()) {
+        check_clashes(reader, listening, "export each port of the container once");
+    }
 
     exports.sort_by(|a, b| a.name.cmp(&b.name));
     if !ports::fit(exports.iter().map(|export| (&export.name, &export.channel))) {
@@ -136,7 +153,15 @@ fn read<'a>(
         return None;
     }
     let (number, size) = (number.map(|it| it as u16), size.map(|it| it as u16));
-    Some((Channel { protocol: protocol?, number, size }, span))
+    let container_port = fields.get("container_port").and_then(|entry| {
+        if size.is_some() {
+            reader
+                .error("bad-port", entry.key_span, "a `port_range` has no `container_port`".into())
+                .with_help("an image listens on the range itself, so set its `number`");
+        }
+        reader.integer(entry, "bad-port", 1..=65535).map(|it| it as u16)
+    });
+    Some((Channel { protocol: protocol?, number, size, container_port }, span))
 }
 
 fn check_name(reader: &mut Reader, export: &Export, variables: &mut HashMap<String, Span>) {
@@ -166,7 +191,7 @@ struct Pinned {
     export: Export,
 }
 
-fn check_clashes(reader: &mut Reader, mut pinned: Vec<Pinned>) {
+fn check_clashes(reader: &mut Reader, mut pinned: Vec<Pinned>, help: &str) {
     pinned.sort_by_key(|it| it.first);
     let end = |it: &Pinned| it.first + it.export.channel.width();
     let mut furthest: HashMap<Protocol, &Pinned> = HashMap::default();
@@ -179,7 +204,7 @@ fn check_clashes(reader: &mut Reader, mut pinned: Vec<Pinned>) {
             reader
                 .error("port-clash", this.span, message)
                 .with_related(earlier.span, format!("`{other}` uses this port"))
-                .with_help("change one `number`, or leave it out to have a port picked");
+                .with_help(help);
         }
         if earlier.is_none_or(|earlier| end(earlier) < end(this)) {
             furthest.insert(protocol, this);

@@ -37,7 +37,9 @@ fn incompatibility(master: &Role, replica: &Draft) -> Option<(String, &'static s
     let channels =
         |role: &Role| Vec::from_iter(role.exports.iter().map(|it| (it.name.clone(), it.channel)));
     let paths = |role: &Role| {
-        Vec::from_iter(role.volumes.iter().map(|(key, it)| (key.clone(), it.path.clone())))
+        Vec::from_iter(
+            role.volumes.iter().map(|(key, it)| (key.clone(), it.path.clone(), it.is_shared)),
+        )
     };
     let imports_master =
         replica.imports.iter().any(|it| it.role == master.slug.as_str() && !it.weak);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{channel, label, service, volume};
+use super::{channel, image, label, service, volume};
 use crate::diagnostic::{Diagnostic, Source};
 use crate::emit::{self, RESERVED_KEYS};
 use crate::puppet::is_class_name;
@@ -15,8 +15,16 @@ const SETTING_KEYS: &[&str] = &[
     "no_login", "pass_env", "env", "user", "limits",
 ];
 const SCRIPT_KEYS: &[&str] = &["files", "configure", "run", "templates"];
-const OTHER_KEYS: &[&str] =
-    &["profile", "playbook", "user_data", "env_file", "puppet_environment", "name", "description"];
+const OTHER_KEYS: &[&str] = &[
+    "profile",
+    "playbook",
+    "user_data",
+    "image",
+    "env_file",
+    "puppet_environment",
+    "name",
+    "description",
+];
 
 /// The hooks that have both a command and a timeout.
 const HOOKS: [Hook; 10] = [
@@ -68,7 +76,7 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
         read_profile(reader, entry, &mut implementation);
         return implementation;
     }
-    let keys = [OTHER_KEYS, SCRIPT_KEYS, &setting_keys()].concat();
+    let keys = [OTHER_KEYS, SCRIPT_KEYS, image::KEYS, &setting_keys()].concat();
     let fields = reader.fields(entry, "an implementation", &keys);
     label(reader, &fields);
     implementation.settings = settings(reader, &fields);
@@ -76,6 +84,15 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
         fields.get("env_file").and_then(|it| Some((reader.code(it)?.into(), it.span())));
     implementation.settings.puppet_environment = read_puppet_environment(reader, &fields);
 
+    if let Some(entry) = fields.get("image") {
+        read_image(reader, entry, &fields, &mut implementation);
+        return implementation;
+    }
+    for entry in image::KEYS.iter().filter_map(|key| fields.get(key)) {
+        reader
+            .error("mixed-implementation", entry.key_span, format!("`{}` needs `image`", entry.key))
+            .with_help("name the image to run, or remove this key");
+    }
     if let Some(entry) = fields.get("user_data") {
         read_user_data(reader, entry, &fields, &mut implementation);
         return implementation;
@@ -111,7 +128,7 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
 
 fn read_puppet_environment<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Option<String> {
     let entry = fields.get("puppet_environment")?;
-    let mut others = ["playbook", "user_data"].iter().chain(SCRIPT_KEYS);
+    let mut others = ["playbook", "user_data", "image"].iter().chain(SCRIPT_KEYS);
     if let Some(method) = others.find_map(|key| fields.get(key)) {
         forbid(reader, entry, method, "this implementation does not use Puppet");
     }
@@ -133,6 +150,22 @@ fn read_templates<'a>(
     let items = code_items(reader, entry);
     let paths = items.iter().filter_map(|item| reader.code(item));
     paths.map(|it| it.trim_start_matches("./").trim_end_matches('/').into()).collect()
+}
+
+fn read_image<'a>(
+    reader: &mut Reader<'a>,
+    entry: &Entry<'a>,
+    fields: &Fields<'a>,
+    into: &mut Implementation,
+) {
+    let others = ["profile", "playbook", "user_data", "packages", "pass_env"];
+    for forbidden in others.iter().chain(SCRIPT_KEYS).filter_map(|key| fields.get(key)) {
+        forbid(reader, forbidden, entry, "the image has the service and its files");
+    }
+    let (container, values) = image::read(reader, entry, fields);
+    let env = &mut into.settings.service.env;
+    *env = values.over(std::mem::take(env));
+    (into.span, into.method) = (entry.span(), Method::Image(container.into()));
 }
 
 fn read_user_data<'a>(
@@ -171,6 +204,11 @@ fn read_user_data<'a>(
 
 fn read_needs<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Needs {
     let fields = reader.fields(entry, "`needs`", &["cpu", "memory", "disk"]);
+    read_resources(reader, &fields)
+}
+
+/// Reads the keys `cpu`, `memory` and `disk`.
+pub fn read_resources<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Needs {
     let [memory, disk] =
         ["memory", "disk"].map(|key| volume::read_size(reader, fields.get(key)?, "bad-size"));
     Needs {
@@ -209,6 +247,10 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
     settings.needs = fields.get("needs").map(|it| read_needs(reader, it)).unwrap_or_default();
     for hook in HOOKS.into_iter().chain([Hook::Run]) {
         let Some(entry) = fields.get(hook.key()) else { continue };
+        let has_image = fields.get("image").is_some();
+        if hook == Hook::Ready && has_image && image::is_container_check(reader, entry) {
+            continue;
+        }
         if hook == Hook::Ready && entry.node.is_map() && entry.node.parameter().is_none() {
             settings.http_check = service::read_http_check(reader, entry);
             continue;

@@ -4,6 +4,7 @@ mod channel;
 mod constraint;
 mod external;
 mod failover;
+mod image;
 mod implementation;
 mod link;
 mod lint;
@@ -17,6 +18,7 @@ mod volume;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use implementation::defaults;
+pub use implementation::read_resources;
 pub use parameter::{Parameter, ParameterKind, Values, parameters, structural_parameters};
 pub(crate) use service::check_variable_name;
 
@@ -87,10 +89,20 @@ pub fn check(source: &Source, values: &Values) -> Checked {
 /// Collects the paths that implementations list under a key such as `files`. This works on a spec
 /// that is invalid, or whose parameters have no values.
 pub fn paths_under(source: &Source, key: &str) -> BTreeSet<String> {
+    texts_at(source, &[Some(key)])
+}
+
+/// Like [`paths_under`], for the values of `mounts`.
+pub fn mounted_paths(source: &Source) -> BTreeSet<String> {
+    texts_at(source, &[Some("mounts"), None])
+}
+
+/// `keys` leads from an implementation to the texts. `None` matches any key.
+fn texts_at(source: &Source, keys: &[Option<&str>]) -> BTreeSet<String> {
     let Ok(document) = yaml::parse(source) else { return BTreeSet::new() };
     let mut reader = Reader::new(source);
     let mut level = vec![Reader::root("spec", &document)];
-    for key in [Some("roles"), None, Some("implementations"), None, Some(key)] {
+    for key in [Some("roles"), None, Some("implementations"), None].iter().chain(keys) {
         level = level.iter().filter_map(|entry| reader.entries(entry)).flatten().collect();
         level.retain(|entry| key.is_none_or(|key| key == entry.key));
     }

@@ -3,7 +3,7 @@
 use super::{channel, external, implementation, is_plain_name, label, policy, rollout, volume};
 use crate::diagnostic::Span;
 use crate::name::SiteName;
-use crate::requirement::{MAX_INSTANCES, Role};
+use crate::requirement::{HostRules, MAX_INSTANCES, Role};
 use crate::yaml::{Entry, Reader};
 
 const KEYS: &[&str] = &[
@@ -19,6 +19,7 @@ const KEYS: &[&str] = &[
     "implementations",
     "sites",
     "spread",
+    "placement",
     "renamed_from",
     "rollout",
     "external",
@@ -126,6 +127,10 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> 
             implementations: implementation::read_all(reader, entry, &fields),
             sites: sites.iter().map(|&(site, _)| site.into()).collect(),
             spreads,
+            placement: fields
+                .get("placement")
+                .map(|it| read_placement(reader, it))
+                .unwrap_or_default(),
             renamed_from: renamed.and_then(|it| reader.text(it)).map(Into::into),
             rollout: rollout.map(|it| rollout::read(reader, it)).unwrap_or_default(),
             rollout_span: rollout.unwrap_or(entry).key_span,
@@ -146,6 +151,12 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> 
         external::read(reader, entry, &fields, &mut draft);
     }
     draft
+}
+
+fn read_placement<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> HostRules {
+    let fields = reader.fields(entry, "`placement`", &["labels", "alone"]);
+    let alone = fields.get("alone").and_then(|it| reader.boolean(it)) == Some(true);
+    HostRules { labels: reader.texts_by_key(&fields, "labels"), alone }
 }
 
 fn read_import<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> DraftImport<'a> {

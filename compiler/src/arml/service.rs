@@ -10,8 +10,10 @@ const MIN_MEMORY: Size = Size(4 << 20);
 const MIN_FILES: u32 = 16;
 
 pub(super) fn read<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Service {
+    let has_image = fields.get("image").is_some();
+    let read_user = if has_image { read_container_user } else { read_user };
     Service {
-        env: fields.get("env").map(|it| read_env(reader, it)).unwrap_or_default(),
+        env: fields.get("env").map(|it| read_env(reader, it, has_image)).unwrap_or_default(),
         user: fields.get("user").and_then(|it| read_user(reader, it)),
         limits: fields.get("limits").map(|it| read_limits(reader, it)).unwrap_or_default(),
     }
@@ -35,10 +37,12 @@ pub(super) fn is_variable_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
-fn read_env<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Env {
+/// No shell passes an image's variables on, so their names may also have `.` and `-`.
+fn read_env<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>, has_image: bool) -> Env {
     let mut variables = Vec::new();
     for entry in reader.entries(entry).unwrap_or_default() {
-        if let Err((code, message, help)) = check_variable_name(entry.key) {
+        let name = entry.key.replace(|c| has_image && matches!(c, '.' | '-'), "_");
+        if let Err((code, message, help)) = check_variable_name(&name) {
             reader.error(code, entry.key_span, message).with_help(help);
         }
         variables.extend(read_variable(reader, &entry).map(|it| (entry.key.into(), it)));
@@ -46,7 +50,7 @@ fn read_env<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Env {
     variables.into_iter().collect()
 }
 
-fn read_variable<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Variable> {
+pub(super) fn read_variable<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<Variable> {
     if entry.node.parameter().is_some() {
         return Some(Variable::Literal(reader.json(entry)));
     }
@@ -76,6 +80,20 @@ fn read_user<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<String> {
         );
     }
     Some(name.into())
+}
+
+fn read_container_user<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<String> {
+    let user = reader.code(entry)?;
+    let is_name = |it: &str| {
+        it.starts_with(|c: char| c != '-')
+            && it.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+    };
+    if !user.splitn(2, ':').all(is_name) {
+        reader
+            .error("bad-name", entry.span(), format!("`{user}` cannot be a user"))
+            .with_help("give a name or a number, and optionally a group, like `1000:1000`");
+    }
+    Some(user.into())
 }
 
 fn read_limits<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> ResourceLimits {

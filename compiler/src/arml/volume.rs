@@ -15,13 +15,15 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> BTreeM
                 .error("bad-name", entry.key_span, message)
                 .with_help("use at most 32 lower-case ASCII letters, digits and `_`");
         }
-        let fields = reader.fields(&entry, "a volume", &["path", "size"]);
+        let fields = reader.fields(&entry, "a volume", &["path", "size", "shared"]);
         let path = reader.required(&entry, &fields, "path", "/var/lib/mysql");
         let path = path.and_then(|it| read_path(reader, it, &disks));
         let size = reader
             .required(&entry, &fields, "size", "10GiB")
             .and_then(|it| read_size(reader, it, "bad-volume"));
-        disks.extend(path.zip(size).map(|(path, size)| (entry.key.into(), Disk { path, size })));
+        let is_shared = fields.get("shared").and_then(|it| reader.boolean(it)) == Some(true);
+        let disk = path.zip(size).map(|(path, size)| Disk { path, size, is_shared });
+        disks.extend(disk.map(|it| (entry.key.into(), it)));
     }
     disks
 }

@@ -79,17 +79,15 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
     for (role, monitored) in
         instance.monitored.0.iter().filter(|it| !config.views.contains_key(it.0))
     {
-        let is_monitored =
-            |it: &&Instance| it.placement.role == *role && instance.monitored.has(&it.placement);
         let member = |it: &Instance| {
             let address = model.address_from(&placement.site, &it.placement);
             add_secrets(member(it, address, &|_| false), Some(&monitored.secrets))
         };
-        data["imports"][role.as_str()] =
-            by_name(model.instances.values().filter(is_monitored), member);
+        data["imports"][role.as_str()] = by_name(monitored_members(model, instance, role), member);
     }
     for (key, mount) in &placement.volumes {
-        data["ancor"]["volumes"][key] = json!({ "path": mount.path });
+        let in_container = build.method.container().and(build.volumes.get(key));
+        data["ancor"]["volumes"][key] = json!({ "path": in_container.unwrap_or(&mount.path) });
     }
     for (key, value) in &role_config.data {
         data[key] = value.clone();
@@ -123,7 +121,7 @@ fn by_name<'a>(
     instances.into_iter().map(|it| (it.placement.name.as_str(), value(it))).collect()
 }
 
-fn members<'a>(
+pub(super) fn members<'a>(
     model: &'a SystemModel,
     importer: &Instance,
     config: &Config,
@@ -134,6 +132,15 @@ fn members<'a>(
         ids.insert(importer.placement.id.clone());
     }
     ids.into_iter().filter_map(|id| model.instances.get(&id))
+}
+
+pub(super) fn monitored_members<'a>(
+    model: &'a SystemModel,
+    observer: &'a Instance,
+    role: &'a RoleName,
+) -> impl Iterator<Item = &'a Instance> {
+    let of_role = model.instances.values().filter(move |it| it.placement.role == *role);
+    of_role.filter(|it| observer.monitored.has(&it.placement))
 }
 
 fn member(instance: &Instance, address: Ipv4Addr, is_given: &dyn Fn(&Output) -> bool) -> Value {

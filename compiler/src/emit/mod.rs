@@ -1,6 +1,7 @@
 //! Renders the system model as instance data, Hiera files, templates, `model.json` and pictures.
 
 mod data;
+mod endpoints;
 mod helpers;
 mod hiera;
 mod layout;
@@ -11,6 +12,7 @@ mod template;
 
 pub(crate) use data::{MEMBER_KEYS, RESERVED_KEYS};
 pub use data::{all_instances, instance_data};
+pub use endpoints::{Endpoint, Endpoints, endpoints};
 pub use hiera::hiera_for_environment;
 pub use layout::{Layout, Route};
 pub use model::model_file;

@@ -116,13 +116,36 @@ pub enum LowerError {
     )]
     HostLost { site: SiteName, id: VolumeId, host: Ipv4Addr },
     #[error(
+        "no host of `{site}` has room for {what}: {hosts}. Add a host, lower the `needs`, or remove \
+         an instance first. An instance that this change removes keeps its room until it is gone"
+    )]
+    NoRoom { site: SiteName, what: String, hosts: String },
+    #[error(
+        "the volume {id} cannot move, so its instance must be on {host}, and that host cannot be \
+         drained. Give the role a `failover`, or take the host down with `ancor host reboot`. If \
+         the host is drained already, run `ancor host undrain {host}`"
+    )]
+    VolumeOnDrainedHost { id: VolumeId, host: Ipv4Addr },
+    #[error(
+        "the volumes {first} and {second} are on different hosts, but their users must be on one. \
+         Give one of them another key"
+    )]
+    VolumesApart { first: VolumeId, second: VolumeId },
+    #[error("`{role}` cannot share the volume `{key}`, because {why}")]
+    CannotShare { role: RoleName, key: String, why: &'static str },
+    #[error(
+        "`{role}` has data in the volume {id}, and changing `shared` would give it an empty one. \
+         Restore `shared`, or add a volume with another key and copy the data"
+    )]
+    SharingChanges { role: RoleName, id: VolumeId },
+    #[error(
         "{instance} has a stable identity, so it cannot leave its site, zone or network. Undo the \
          change that moves it, or remove `identity` from `{role}` first"
     )]
     StableMoves { role: RoleName, instance: String },
     #[error(
         "a member of `{role}` has to stay on {host}, which `{site}` does not offer now, or which \
-         lacks its `needs`. Check its `hosts` with `ancor doctor`, or remove that instance"
+         is drained or lacks its `needs` or labels. Check its `hosts` with `ancor doctor`, or remove that instance"
     )]
     StableHost { site: SiteName, role: RoleName, host: Ipv4Addr },
 }

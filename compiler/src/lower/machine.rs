@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 
 use super::placement::Placer;
+use super::sharing::UNPLACED;
 use super::{Flavor, ImageNeeds, LowerError, MachineSource, PoolHost, Seed, ZoneRange};
 use crate::blueprint::RoleBlueprint;
 use crate::name::{RoleName, SiteName};
@@ -54,13 +55,14 @@ impl Placer<'_> {
         });
         let (flavors, zones, kept) = match (&self.sites[slot.site].machine_source, kept) {
             (MachineSource::Cloud { flavors, zones }, kept) => (flavors, zones, kept),
-            (MachineSource::Pool { hosts, .. }, Some(machine))
-                if !hosts.iter().any(|it| {
-                    it.address == machine.address && slot.role.build.needs.are_met_by(it.has)
-                }) =>
+            (MachineSource::Pool { .. }, Some(machine))
+                if !self.hosts.get(&machine.address).is_some_and(|it| can_run(it, slot.role)) =>
             {
                 let (role, host) = (slot.name.clone(), machine.address);
                 return Err(LowerError::StableHost { site, role, host });
+            }
+            (MachineSource::Pool { .. }, _) if self.packed_sites.contains(slot.site) => {
+                return Ok(Machine { address: UNPLACED, zone: slot.zone.cloned(), flavor: None });
             }
             (_, Some(machine)) => return Ok(machine),
             (MachineSource::OnDemand, None) => {
@@ -75,7 +77,7 @@ impl Placer<'_> {
                     .or_else(|full| predecessor.map(|it| it.address).ok_or(full))?;
                 return Ok(Machine { address, zone: None, flavor: None });
             }
-            (MachineSource::Pool { hosts, left_out }, None) => {
+            (MachineSource::Pool { hosts, left_out, .. }, None) => {
                 let PoolHost { address, zone, .. } = self.host(slot, hosts, left_out)?.clone();
                 return Ok(Machine { address, zone, flavor: None });
             }
@@ -128,10 +130,11 @@ impl Placer<'_> {
         let data =
             self.reusable.of_index(slot.name, slot.role, slot.index).filter(|it| it.1.site == site);
         if let Some((id, host)) = data.and_then(|(id, volume)| Some((id.clone(), volume.host?))) {
+            self.check_volume_host(&site, &id, host)?;
             let found = hosts.iter().find(|it| it.address == host);
             return found.ok_or(LowerError::HostLost { site, id, host });
         }
-        let fitting = || hosts.iter().filter(|it| needs.are_met_by(it.has));
+        let fitting = || hosts.iter().filter(|it| can_run(it, slot.role));
         let free = fitting().filter(|it| self.addresses.is_free(it.address));
         let free = free.min_by_key(|it| {
             (slot.zone.is_some() && it.zone.as_ref() != slot.zone, it.has.cpu, it.has.memory)
@@ -140,7 +143,13 @@ impl Placer<'_> {
         let own = || fitting().find(|it| Some(it.address) == held);
         let host = free.or_else(own).ok_or_else(|| {
             let needs = (!needs.is_empty()).then(|| format!(" with its `needs` of {needs}"));
-            let why = needs.unwrap_or_default() + left_out;
+            let labels = slot.role.placement.labels.iter();
+            let labels: String =
+                labels.map(|(key, it)| format!(", labelled `{key}: {it}`")).collect();
+            let drained = hosts.iter().filter(|it| it.is_drained);
+            let drained: String =
+                drained.map(|it| format!("; {} is drained", it.address)).collect();
+            let why = needs.unwrap_or_default() + &labels + &drained + left_out;
             LowerError::NoHost { site, role: slot.name.clone(), why }
         })?;
         self.addresses.hold(host.address);
@@ -163,9 +172,8 @@ impl Placer<'_> {
             MachineSource::Cloud { .. } => {
                 (PLACEHOLDER_RANGE, slot.before.filter(|it| it.site == *slot.site))
             }
-            MachineSource::Pool { hosts, .. } => {
-                let declared =
-                    hosts.iter().find(|it| it.address == address).map(|it| it.public_address);
+            MachineSource::Pool { .. } => {
+                let declared = self.hosts.get(&address).map(|it| it.public_address);
                 let held = || slot.before.filter(|it| it.address == address)?.public_address;
                 return Ok(declared.or_else(held).or(Some(address)));
             }
@@ -178,4 +186,11 @@ impl Placer<'_> {
             inherited => Ok(inherited),
         }
     }
+}
+
+/// Whether the host could run an instance of the role if it ran nothing else.
+fn can_run(host: &PoolHost, role: &RoleBlueprint) -> bool {
+    !host.is_drained
+        && role.build.needs.are_met_by(host.has)
+        && role.placement.missing_label(&host.labels).is_none()
 }

@@ -9,11 +9,13 @@ mod error;
 mod failover;
 mod immutable;
 mod machine;
+mod packing;
 mod placement;
 pub(crate) mod ports;
 mod rename;
 mod route;
 mod seed;
+mod sharing;
 mod site;
 mod volume;
 mod withdrawal;
@@ -26,12 +28,13 @@ pub use error::LowerError;
 pub use seed::Seed;
 pub use site::{
     Flavor, ImageNeeds, InternetAccess, MachineSource, PoolHost, SiteFacts, Sites, Zone, ZoneRange,
+    host_rooms,
 };
 
 use crate::blueprint::Blueprint;
 use crate::name::{InstanceId, RoleName};
 use crate::system::{Faults, Firewall, Instance, Observed, Phase, SystemModel};
-use crate::target::{Limits, Purpose, Target};
+use crate::target::{Limits, Placement, Purpose, Target};
 
 /// The state that a change starts from.
 #[derive(Clone, Copy)]
@@ -62,6 +65,8 @@ pub enum Intent {
     Rotate(BTreeSet<InstanceId>),
     /// Stops and starts these instances, with the data that they have.
     Restart(BTreeSet<InstanceId>),
+    /// Takes these instances out of service and stops them. `Resume` starts them again.
+    Suspend(BTreeSet<InstanceId>),
     /// Configures the instances in `reruns` again while they serve, and restarts the others.
     Converge {
         reruns: BTreeSet<InstanceId>,
@@ -89,7 +94,7 @@ pub fn lower(
         Intent::Scale(..) | Intent::Remove(_) => Purpose::Scale,
         Intent::Replace(_) => Purpose::Replace,
         Intent::Rotate(_) => Purpose::Rotate,
-        Intent::Restart(_) => Purpose::Restart,
+        Intent::Restart(_) | Intent::Suspend(_) => Purpose::Restart,
         Intent::Converge { .. } => Purpose::Converge,
         Intent::Repair(_) => Purpose::Repair,
         Intent::Rollback => Purpose::Rollback,
@@ -113,6 +118,7 @@ pub fn lower(
         members: count::members(baseline, &renames),
         reach: sites.iter().map(|(name, it)| (name.clone(), it.reach.clone())).collect(),
         routes: route::between(sites, baseline.previous),
+        hosts: BTreeMap::new(),
     };
     if purpose == Purpose::Teardown {
         let previous = baseline.previous.iter().flat_map(|it| &it.limits.constraints);
@@ -141,11 +147,18 @@ pub fn lower(
     };
     (target.instances, target.temporary_replicas) =
         placement::place(&target, &counts, baseline, sites, intent)?;
+    target.limits.hosts = host_rooms(&model, &target, sites);
     route::check(baseline, &target)?;
     withdrawal::withdraw(&model, &mut target);
     withdrawal::reapply_firewalls(&model, &mut target);
     target.restarts = ready_instances(&model, &target, |it| is_restarted(it, intent));
     target.reruns = ready_instances(&model, &target, |it| is_rerun(it, intent));
+    let is_suspended = |it: &mut Placement| match intent {
+        Intent::Suspend(ids) => ids.contains(&it.id),
+        Intent::Retry(_) => baseline.previous.is_some_and(|previous| previous.is_suspended(&it.id)),
+        _ => false,
+    };
+    target.suspended = target.instances.extract_if(.., is_suspended).collect();
     target.firewalls = self::firewalls(&target);
     Ok(target)
 }

@@ -2,13 +2,17 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use foldhash::{HashMap, HashSet};
 
 use super::address::{Allocator, Networks};
 use super::machine::{Machine, Slot};
+use super::sharing::UNPLACED;
 use super::volume::ReusableVolumes;
-use super::{Baseline, Intent, LowerError, MachineSource, SiteFacts, Sites, immutable, ports};
+use super::{
+    Baseline, Intent, LowerError, MachineSource, PoolHost, SiteFacts, Sites, immutable, ports,
+};
 use crate::blueprint::{Blueprint, RoleBlueprint};
 use crate::name::{Digest, InstanceId, RoleName, SiteName};
 use crate::policy::Remedy;
@@ -25,7 +29,21 @@ pub(super) fn place(
     intent: &Intent,
 ) -> Result<(Vec<Placement>, Vec<Placement>), LowerError> {
     let Target { blueprint, renames, networks, faults, .. } = target;
+    let (mut hosts, mut packed_sites) = (HashMap::default(), HashSet::default());
+    for (name, site) in sites {
+        let MachineSource::Pool { is_shared, hosts: offered, .. } = &site.machine_source else {
+            continue;
+        };
+        hosts.extend(offered.iter().map(|it| (it.address, it)));
+        let mut existing = baseline.model.instances.values().map(|it| &it.placement);
+        let was_shared = existing.any(|it| it.site == *name && it.shares_host);
+        packed_sites.extend((*is_shared || was_shared).then_some(name));
+    }
     let mut placer = Placer {
+        hosts,
+        packed_sites,
+        stable_hosts: HashMap::default(),
+        zone_names: sites.iter().map(|(name, it)| (name, it.zone_names())).collect(),
         blueprint,
         counts,
         baseline,
@@ -40,6 +58,8 @@ pub(super) fn place(
         temporary_replicas: Vec::new(),
         outdated: HashSet::default(),
     };
+    placer.check_shared_volumes()?;
+    placer.release_stranded_replicas();
     let (mut existing, mut successors) = (baseline.model.by_role(), HashMap::default());
     for (name, role) in blueprint.roles.iter().filter(|(name, _)| counts[name] > 0) {
         let successor = placer.successor(name, role, existing.entry(name).or_default())?;
@@ -65,7 +85,14 @@ pub(super) fn place(
         placed.iter().try_for_each(|it| placer.check_volume_sizes(role, it))?;
         placements.insert(name, placed);
     }
-    Ok((placements.into_values().flatten().collect(), placer.temporary_replicas))
+    let mut instances: Vec<_> = placements.into_values().flatten().collect();
+    let mut temporary_replicas = std::mem::take(&mut placer.temporary_replicas);
+    if !placer.packed_sites.is_empty() {
+        placer.assign_hosts(&mut Vec::from_iter(
+            instances.iter_mut().chain(&mut temporary_replicas),
+        ))?;
+    }
+    Ok((instances, temporary_replicas))
 }
 
 pub(super) struct Placer<'a> {
@@ -78,6 +105,13 @@ pub(super) struct Placer<'a> {
     pub intent: &'a Intent,
     pub faults: &'a Faults,
     pub addresses: Allocator,
+    /// The hosts that the pools offer.
+    pub hosts: HashMap<Ipv4Addr, &'a PoolHost>,
+    /// The sites at which a host may have several instances.
+    pub packed_sites: HashSet<&'a SiteName>,
+    /// The host on which each new instance with a stable identity must stay, at those sites.
+    pub stable_hosts: HashMap<InstanceId, Ipv4Addr>,
+    pub zone_names: HashMap<&'a SiteName, Vec<&'a String>>,
     names: HashSet<String>,
     pub reusable: ReusableVolumes<'a>,
     pub temporary_replicas: Vec<Placement>,
@@ -178,9 +212,12 @@ impl Placer<'_> {
                 flavor: None,
                 address: *address,
                 is_pooled: false,
+                shares_host: false,
+                takes_over: None,
                 is_stable: false,
                 public_address: None,
                 ports: ports.clone(),
+                container_ports: BTreeMap::new(),
                 build: build.clone(),
                 volumes: BTreeMap::new(),
                 promoted_from: None,
@@ -209,7 +246,17 @@ impl Placer<'_> {
             && role.sites.contains(site)
             && self.networks[site].contains(address)
             && !self.needs_public_subnet(&instance.placement)
+            && !self.is_misplaced(role, &instance.placement)
             && self.baseline.model.build_of(instance).is_compatible_with(&role.build)
+    }
+
+    /// Whether the instance's host breaks its role's `placement`. Only applying a spec moves such an
+    /// instance, so that an edit of a host's labels does not make a scaling or a repair move it.
+    fn is_misplaced(&self, role: &RoleBlueprint, it: &Placement) -> bool {
+        let host = self.hosts.get(&it.address).filter(|_| it.is_pooled);
+        let lacks_label = host.is_some_and(|it| role.placement.missing_label(&it.labels).is_some());
+        matches!(self.intent, Intent::Apply | Intent::Rollback)
+            && (lacks_label || it.shares_host && role.placement.alone)
     }
 
     /// Whether the instance may need a public address, but is in a subnet that cannot have one.
@@ -367,8 +414,17 @@ impl Placer<'_> {
         let ports =
             ports::assign(&role.build.exports, inherited, &busy, shared.as_ref().unwrap_or(&seed));
         let Machine { address, zone, flavor } = self.machine(slot, &seed)?;
+        let id: InstanceId =
+            if role.is_stable { &unique } else { &seed }.derive("id").0.as_str().into();
+        if let Some(kept) = slot.kept().filter(|_| address == UNPLACED) {
+            self.stable_hosts.insert(id.clone(), kept.address);
+        }
+        let channels =
+            role.build.exports.iter().filter(|_| role.build.method.container().is_some());
+        let container_ports =
+            channels.filter_map(|(name, it)| Some((name.clone(), it.container_port?)));
         let placement = Placement {
-            id: if role.is_stable { &unique } else { &seed }.derive("id").0.as_str().into(),
+            id,
             name,
             role: role_name.clone(),
             index,
@@ -377,8 +433,14 @@ impl Placer<'_> {
             flavor,
             address,
             is_pooled: matches!(facts.machine_source, MachineSource::Pool { .. }),
+            shares_host: matches!(
+                facts.machine_source,
+                MachineSource::Pool { is_shared: true, .. }
+            ) && !role.needs_whole_host(),
+            takes_over: None,
             is_stable: role.is_stable,
             public_address: None,
+            container_ports: container_ports.collect(),
             ports: ports.ok_or_else(|| LowerError::NoPorts { role: role_name.clone() })?,
             build: build.clone(),
             volumes: BTreeMap::new(),

@@ -8,7 +8,8 @@ use ipnet::Ipv4Net;
 
 use crate::name::SiteName;
 use crate::requirement::Needs;
-use crate::target::Target;
+use crate::system::{Phase, SystemModel};
+use crate::target::{HostRoom, Placement, Target};
 
 pub type Sites = BTreeMap<SiteName, SiteFacts>;
 
@@ -25,6 +26,10 @@ pub struct SiteFacts {
     pub busy_ports: BTreeSet<u16>,
     /// The folder that holds the volumes, if the site cannot mount them at the paths in the spec.
     pub volume_folder: Option<String>,
+    /// The same, only for an instance that runs an image.
+    pub image_volume_folder: Option<String>,
+    /// The same, only for any other instance that shares its host.
+    pub shared_host_volume_folder: Option<String>,
     /// Sites with the same value here can connect to each other directly.
     pub reach: String,
     /// Whether sites with the same `reach` must also share one network in order to connect.
@@ -64,8 +69,10 @@ pub enum MachineSource {
         flavors: Vec<Flavor>,
         zones: Vec<Zone>,
     },
-    /// The hosts that no other environment uses. `left_out` explains the others in errors.
+    /// The hosts that the environment may use. `left_out` explains the others in errors.
     Pool {
+        /// Whether a host may run several instances, also of other environments.
+        is_shared: bool,
         hosts: Vec<PoolHost>,
         left_out: String,
     },
@@ -110,6 +117,41 @@ pub struct PoolHost {
     pub public_address: Ipv4Addr,
     pub zone: Option<String>,
     pub has: Needs,
+    pub labels: BTreeMap<String, String>,
+    /// Whether the host must get no new instance.
+    pub is_drained: bool,
+    pub room: HostRoom,
+}
+
+impl PoolHost {
+    /// A host on which nothing runs.
+    pub fn new(address: Ipv4Addr, has: Needs) -> Self {
+        let (labels, room) = (BTreeMap::new(), HostRoom { left: has, ..HostRoom::default() });
+        Self { address, public_address: address, zone: None, has, labels, is_drained: false, room }
+    }
+}
+
+/// The room on each shared host where the target has an instance that is yet to be created.
+pub fn host_rooms(
+    model: &SystemModel,
+    target: &Target,
+    sites: &Sites,
+) -> BTreeMap<Ipv4Addr, HostRoom> {
+    let offered = sites.values().flat_map(|site| match &site.machine_source {
+        MachineSource::Pool { is_shared: true, hosts, .. } => &hosts[..],
+        _ => &[],
+    });
+    let mut offered = offered.filter(|it| !it.is_drained).peekable();
+    let is_new = |it: &&Placement| {
+        it.is_pooled && model.instances.get(&it.id).is_none_or(|it| it.phase == Phase::Planned)
+    };
+    let has_hosts = offered.peek().is_some();
+    let all = target.instances.iter().chain(&target.temporary_replicas).take_while(|_| has_hosts);
+    let used: BTreeSet<_> = all.filter(is_new).map(|it| it.address).collect();
+    offered
+        .filter(|it| used.contains(&it.address))
+        .map(|it| (it.address, it.room.clone()))
+        .collect()
 }
 
 impl SiteFacts {
@@ -122,6 +164,8 @@ impl SiteFacts {
             taken: Vec::new(),
             busy_ports: BTreeSet::new(),
             volume_folder: None,
+            image_volume_folder: None,
+            shared_host_volume_folder: None,
             reach,
             shares_network: false,
             reaches: BTreeSet::new(),
@@ -139,7 +183,7 @@ impl SiteFacts {
         let (network, reach) = (target.networks.get(site)?, target.limits.reach.get(site)?);
         let machine_source = match target.all().find(|it| it.site == *site) {
             Some(it) if it.is_pooled => {
-                MachineSource::Pool { hosts: Vec::new(), left_out: String::new() }
+                MachineSource::Pool { is_shared: false, hosts: Vec::new(), left_out: String::new() }
             }
             Some(it) if it.flavor.is_some() => {
                 MachineSource::Cloud { flavors: Vec::new(), zones: Vec::new() }

@@ -25,8 +25,7 @@ impl Placer<'_> {
         let mut zones = vec![None; sites.len()];
         let rebalances = role.spreads && self.previous_role(name).is_some_and(|it| !it.spreads);
         for site in &role.sites {
-            let (names, unreachable) =
-                (self.sites[site].zone_names(), self.unreachable_zones(name, site));
+            let (names, unreachable) = (&self.zone_names[site], self.unreachable_zones(name, site));
             let here: Vec<_> =
                 holders.iter().enumerate().filter(|(at, _)| sites[*at] == site).collect();
             let most =

@@ -146,7 +146,8 @@ impl Bounds {
         for member in &input.members {
             for effect in &self.effects[member.role][&member.placement.site] {
                 let had = member.counts_at_start(effect.measure);
-                let change = i64::from(member.stays) - i64::from(had);
+                let is_kept = member.is_suspended && effect.measure == Measure::Instances;
+                let change = i64::from(member.stays || is_kept) - i64::from(had);
                 end[effect.counter] =
                     add(end[effect.counter], effect.weights.map(|it| it * change));
             }

@@ -17,9 +17,9 @@ pub enum PlanError {
     )]
     Downtime(Vec<RoleName>),
     #[error(
-        "this change stops the only instance of {roles} to hand its volume or host to the \
-         replacement, which is downtime. Give the role a `failover`, add a host to its pool, or \
-         accept the downtime with --allow-downtime",
+        "this change stops the only instance of {roles} to hand its volume, host or public \
+         port to the replacement, which is downtime. Give the role a `failover` or a second \
+         instance, add a host to its pool, or accept the downtime with --allow-downtime",
         roles = quoted(.0)
     )]
     Handover(Vec<RoleName>),

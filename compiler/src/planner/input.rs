@@ -69,6 +69,8 @@ pub(super) struct Member<'a> {
     /// An index into the role's `kinds`.
     pub kind: usize,
     pub stays: bool,
+    /// Whether the member leaves service, but only stops and is not destroyed.
+    pub is_suspended: bool,
     /// Whether the change asks for a restart, or outputs that a variable reads have changed.
     pub must_restart: bool,
     /// Whether the change asks to configure the member again.
@@ -258,13 +260,16 @@ impl<'a> PlannerInput<'a> {
             let new = new_at_index.get(&old.placement.index).copied();
             let reason = match target.purpose {
                 Purpose::Teardown => Reason::Teardown,
+                _ if target.is_suspended(&old.placement.id) => Reason::Change,
                 _ if new.is_some() => Reason::Replace,
                 // There is no cluster left to retire from.
                 _ if old.placement.is_stable && role.staying.is_empty() => Reason::Teardown,
                 _ => Reason::Retire,
             };
             let at = self.members.len();
-            self.public_holders.extend(old.exposure.as_ref().map(|it| (it.value, at)));
+            // The address of a shared host leads to all its instances, so it is never passed on.
+            let exposure = old.exposure.as_ref().filter(|_| !old.placement.shares_host);
+            self.public_holders.extend(exposure.map(|it| (it.value, at)));
             let build = model.build_of(old);
             self.add_member(&mut role, &old.placement, Some(old), build, reason);
             if let Some(new) = new.filter(|_| std::ptr::eq(old_at_index[&old.placement.index], old))
@@ -298,6 +303,7 @@ impl<'a> PlannerInput<'a> {
         let must_restart = self.target.restarts.contains(&placement.id)
             || (stays && before.is_some_and(|it| self.model.has_stale_variables(it)));
         self.members.push(Member {
+            is_suspended: self.target.is_suspended(&placement.id),
             must_restart,
             must_rerun: self.target.reruns.contains(&placement.id),
             placement,

@@ -141,6 +141,7 @@ impl MemberState {
                 Task::Stop
             }
             (false, Phase::Planned) => Task::Gone,
+            (false, _) if member.is_suspended => Task::Gone,
             (false, _) => Task::Destroy,
         }
     }

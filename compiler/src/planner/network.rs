@@ -151,7 +151,9 @@ impl<'a> Draft<'a> {
         }
         let Some(address) = wanted else { return Ok(()) };
         let mut after: Vec<_> = self.widened[it.role].into_iter().collect();
-        if let Some(&holder) = input.public_holders.get(&address) {
+        if let Some(&holder) =
+            input.public_holders.get(&address).filter(|_| !it.placement.shares_host)
+        {
             after.extend(self.state(member).last);
             if self.state(holder).phase != Phase::Planned {
                 self.add_operation(holder, Operation::Unexpose { address }, &after)?;

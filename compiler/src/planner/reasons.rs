@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::input::{Member, PlannerInput, Role};
-use crate::blueprint::RoleBlueprint;
+use crate::blueprint::{Build, RoleBlueprint};
 use crate::name::InstanceId;
 use crate::system::Config;
 use crate::target::Purpose;
@@ -20,6 +20,7 @@ pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) 
     let zone = new.placement.zone.as_ref().filter(|_| changes_zone);
     let is_outdated =
         new.build.method.is_immutable() && !matches!(input.target.purpose, Purpose::Replace);
+    let moves = was.1 != is.1 && from == to && old.placement.is_pooled;
     let (old, new) = (old.build, new.build);
     if old.version != new.version {
         let [old, new] = [old, new].map(|it| it.version.as_deref().unwrap_or("none"));
@@ -37,6 +38,8 @@ pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) 
             channels.into_iter().filter(|it| old.exports.get(*it) != new.exports.get(*it));
         let changed: Vec<_> = changed.map(|it| it.as_str()).collect();
         format!("its exports change ({})", changed.join(", "))
+    } else if let Some(reason) = for_image(old, new) {
+        reason
     } else if old.method != new.method
         || old.hooks != new.hooks
         || old.http_check != new.http_check
@@ -46,7 +49,7 @@ pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) 
         "its implementation changes".into()
     } else if old.needs != new.needs {
         "its `needs` change".into()
-    } else if old.volumes != new.volumes {
+    } else if (&old.volumes, &old.shared_volumes) != (&new.volumes, &new.shared_volumes) {
         "its volumes change".into()
     } else if old.content != new.content {
         "its files change".into()
@@ -58,11 +61,22 @@ pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) 
         "the old instance failed to come up".into()
     } else if let Some(zone) = zone {
         format!("it moves to the zone {zone}")
+    } else if moves {
+        format!("it moves from the host {}", was.1)
     } else if is_outdated {
         "its data changes, and `user_data` is applied only at boot".into()
     } else {
         "the old instance was selected for replacement".into()
     }
+}
+
+fn for_image(old: &Build, new: &Build) -> Option<String> {
+    let (old, new) = (old.method.container()?, new.method.container()?);
+    if old.image != new.image {
+        return Some(format!("the image changes from {} to {}", old.image, new.image));
+    }
+    let (was, is) = old.pin.as_ref().zip(new.pin.as_ref()).filter(|(was, is)| was != is)?;
+    Some(format!("the tag {} has moved from {} to {}", new.image, was.short(), is.short()))
 }
 
 /// Describes how a member's final data differs from its current `config`.
@@ -121,7 +135,10 @@ pub(super) fn for_reconfigure(
     let names: BTreeSet<_> = was.env.variables().keys().chain(is.env.variables().keys()).collect();
     let changed =
         names.into_iter().filter(|it| was.env.variables().get(*it) != is.env.variables().get(*it));
-    parts.extend(changed.map(|name| format!("the variable `{name}` changes")));
+    parts.extend(changed.map(|name| match name.contains(['/', '[']) {
+        true => format!("`{name}` changes"),
+        false => format!("the variable `{name}` changes"),
+    }));
     parts.extend((was.user != is.user).then(|| "its `user` changes".into()));
     parts.extend((was.limits != is.limits).then(|| "its `limits` change".into()));
     if parts.is_empty() { "members that it imports restart".into() } else { parts.join("; ") }

@@ -60,6 +60,10 @@ impl<'a> Summary<'a> {
                     }
                     _ => self.joining(role, wanted, member, had),
                 },
+                _ if input.members[member].is_suspended => {
+                    let reason = "it is out of service while its host reboots";
+                    self.push(ChangeAction::Reconfigure, &input.members[member], reason.into())
+                }
                 _ => self.leaving(role, member, had),
             }
         }

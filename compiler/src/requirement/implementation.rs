@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Data, HttpCheck, Needs, Service};
+use super::{Container, Data, HttpCheck, Needs, Service};
 use crate::diagnostic::Span;
 use crate::name::{ChannelName, RoleName};
 
@@ -46,6 +46,7 @@ pub enum Method {
     External {
         class: Option<String>,
     },
+    Image(Box<Container>),
 }
 
 /// The settings of an implementation. A class or a playbook can supply defaults for them.
@@ -99,7 +100,14 @@ impl Method {
         match self {
             Method::Puppet { class } | Method::Agent { class } => Some(class),
             Method::External { class } => class.as_deref(),
-            Method::Script { .. } | Method::Ansible { .. } | Method::UserData { .. } => None,
+            _ => None,
+        }
+    }
+
+    pub fn container(&self) -> Option<&Container> {
+        match self {
+            Method::Image(container) => Some(container),
+            _ => None,
         }
     }
 

@@ -1,5 +1,6 @@
 //! The requirement model: the types that describe a spec after it has passed the checker.
 
+mod container;
 mod implementation;
 mod resources;
 mod rollout;
@@ -15,8 +16,9 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use container::{Container, ContainerCheck, ImageReference, Pin};
 pub use implementation::{Hook, Implementation, Method, Settings};
-pub use resources::{Needs, Size};
+pub use resources::{HostRules, Needs, Size};
 pub use rollout::{OnFailure, Rollout, Share};
 pub use service::{Env, HttpCheck, ResourceLimits, Service, Variable};
 
@@ -80,6 +82,7 @@ pub struct Role {
     pub sites: BTreeSet<SiteName>,
     /// Whether the role's instances are spread over each site's zones.
     pub spreads: bool,
+    pub placement: HostRules,
     pub renamed_from: Option<RoleName>,
     pub rollout: Rollout,
     /// The span of `rollout`, or of the role's key if it has no `rollout`.
@@ -103,6 +106,8 @@ pub struct Role {
 pub struct Disk {
     pub path: String,
     pub size: Size,
+    /// Whether all instances with this key, of any role, get the same folder.
+    pub is_shared: bool,
 }
 
 /// An existing machine, which ancor does not manage.
@@ -133,6 +138,9 @@ pub struct Channel {
     pub number: Option<u16>,
     /// The size of a `port_range`; `None` for a `single_port`.
     pub size: Option<u16>,
+    /// The port on which an image listens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container_port: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]

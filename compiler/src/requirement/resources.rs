@@ -1,5 +1,6 @@
-//! The CPUs, memory and disk space that an instance needs, and sizes such as `10GiB`.
+//! What an instance needs of its machine, and sizes such as `10GiB`.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,27 @@ impl Needs {
             && (has.disk.is_none() || has.disk >= self.disk)
     }
 
+    /// The cores, the bytes of memory and the bytes of disk, with `unset` for one that is not set.
+    pub fn amounts(self, unset: i64) -> [i64; 3] {
+        let amounts =
+            [self.cpu.map(u64::from), self.memory.map(|it| it.0), self.disk.map(|it| it.0)];
+        amounts.map(|it| it.map_or(unset, |it| it as i64))
+    }
+
+    /// The opposite of [`Needs::amounts`].
+    pub fn from_amounts([cpu, memory, disk]: [i64; 3]) -> Self {
+        let size = |it: i64| Some(Size(it.max(0) as u64));
+        Self { cpu: Some(cpu.max(0) as u32), memory: size(memory), disk: size(disk) }
+    }
+
+    /// What is left of these resources after `amounts`. An unset resource stays unset.
+    pub fn less(self, amounts: [i64; 3]) -> Self {
+        let left =
+            Self::from_amounts(std::array::from_fn(|nth| self.amounts(0)[nth] - amounts[nth]));
+        let Self { cpu, memory, disk } = self;
+        Self { cpu: cpu.and(left.cpu), memory: memory.and(left.memory), disk: disk.and(left.disk) }
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -46,6 +68,26 @@ impl fmt::Display for Needs {
             self.disk.map(|it| format!("disk: {it}")),
         ];
         write!(f, "{{ {} }}", parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// A role's `placement`, which says what hosts of a `static` site may run its instances.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostRules {
+    /// The labels that a host must have.
+    pub labels: BTreeMap<String, String>,
+    /// Whether each instance has its host to itself.
+    pub alone: bool,
+}
+
+impl HostRules {
+    pub fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Returns the first label that a host with `labels` lacks.
+    pub fn missing_label(&self, labels: &BTreeMap<String, String>) -> Option<(&String, &String)> {
+        self.labels.iter().find(|(key, value)| labels.get(*key) != Some(value))
     }
 }
 

@@ -22,6 +22,9 @@ pub struct Service {
 }
 
 /// The environment variables of an instance's hooks and service, by name.
+///
+/// An image has more values that are fixed when it starts, and they are here too: the content of a
+/// mounted file under its absolute path, and an argument under a name such as `command[1]`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Env {

@@ -53,7 +53,7 @@ impl ResolveContext<'_> {
         let has_other_os = it.settings.os.as_ref().is_some_and(|os| os != Build::DEFAULT_OS);
         let restrictions = [
             (
-                it.method.manages_machine(),
+                it.method.manages_machine() || it.method.container().is_some(),
                 &self.script_only_sites,
                 "runs only scripts: add an implementation with `run`, or use a `docker` site",
             ),

@@ -38,6 +38,7 @@ impl<'a> Resolver<'a> {
                 let loaded = LoadedFiles { files, content: None, defaults: self.defaults(method)? };
                 return Some((Method::Agent { class: class.clone() }, loaded));
             }
+            Method::Image(container) => return self.load_image(role, container, *span),
             Method::Script { files: Some(name), .. } => self.folders.get(name.as_str()).cloned(),
             _ if self.loaded.contains_key(method) => self.loaded[method].clone(),
             Method::Ansible { playbook } => self.load_playbook(playbook, *span),

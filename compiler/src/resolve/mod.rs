@@ -5,6 +5,7 @@ mod context;
 mod defaults;
 mod env_file;
 mod files;
+mod image;
 mod immutable;
 mod role;
 mod secrets;
@@ -28,6 +29,7 @@ use crate::puppet;
 use crate::requirement::{Implementation, Method, Spec};
 
 pub const ENV_FILE: &str = "env";
+pub const MOUNTED: &str = "mounted";
 
 /// The files that a spec can refer to. The caller reads them, since the compiler does no I/O.
 #[derive(Debug, Default)]
@@ -38,6 +40,8 @@ pub struct Sources {
     pub playbooks: BTreeMap<String, Result<Bundle, String>>,
     /// The same for each name in [`env_files`], with that file alone, under the name [`ENV_FILE`].
     pub env_files: BTreeMap<String, Result<Bundle, String>>,
+    /// The same for each name in [`mounts`], with that file or folder under the name [`MOUNTED`].
+    pub mounts: BTreeMap<String, Result<Bundle, String>>,
     pub modules: Bundle,
     /// Whether to assume that a class missing from `modules` exists, for example on a master.
     pub trusts_classes: bool,
@@ -68,6 +72,12 @@ pub fn env_files(spec: &Spec) -> BTreeSet<&str> {
     spec.implementations()
         .filter_map(|it| Some(it.settings.env_file.as_ref()?.0.as_str()))
         .collect()
+}
+
+/// Lists the files and folders in the `mounts` of every implementation.
+pub fn mounts(spec: &Spec) -> BTreeSet<&str> {
+    let containers = spec.implementations().filter_map(|it| it.method.container());
+    containers.flat_map(|it| it.mounts.values().map(String::as_str)).collect()
 }
 
 /// Lists the `files` folder of every implementation, each with a span that names it.

@@ -33,7 +33,7 @@ impl<'a> Resolver<'a> {
         }
         let has_master = matches!(method, Method::Agent { .. } | Method::External { .. });
         let puppet_environment = settings.puppet_environment.take().filter(|_| has_master);
-        self.check_service(role, &settings, implementation.span);
+        self.check_service(role, &method, &settings, implementation.span);
         let http_check =
             settings.http_check.map(|it| self.http_check(role, it, implementation.span));
         let imports = role.imports.iter().map(|import| {
@@ -53,6 +53,12 @@ impl<'a> Resolver<'a> {
             pass_env: settings.pass_env,
             env_file: settings.env_file.and_then(|it| self.add_env_file(it.0)),
             catalog: CatalogTraits::default(),
+            measures_container: method.container().is_some()
+                && role
+                    .policy
+                    .tracking
+                    .as_ref()
+                    .is_some_and(|it| matches!(&*it.metric, "cpu" | "memory")),
         };
         if let Some(Tracking { metric, .. }) = &role.policy.tracking {
             let problem = match metric.as_str() {
@@ -87,6 +93,7 @@ impl<'a> Resolver<'a> {
             self.error("mixed-implementation", import.span, message, help);
         }
         let paths = role.volumes.iter().map(|(key, it)| (key.clone(), it.path.clone()));
+        let shared = role.volumes.iter().filter(|it| it.1.is_shared).map(|it| it.0.clone());
         let secrets = self.secrets.given_to(self.spec, role);
         Some(RoleBlueprint {
             label: role.label.clone(),
@@ -98,6 +105,7 @@ impl<'a> Resolver<'a> {
             observes,
             sites: context.sites_of(role),
             spreads: role.spreads,
+            placement: role.placement.clone(),
             renamed_from: role.renamed_from.clone(),
             rollout: role.rollout,
             implementation: implementation.slug.clone(),
@@ -120,6 +128,7 @@ impl<'a> Resolver<'a> {
                 packages: settings.packages,
                 exports: role.exports.iter().map(|it| (it.name.clone(), it.channel)).collect(),
                 volumes: paths.collect(),
+                shared_volumes: shared.collect(),
                 os: settings.os,
                 needs: settings.needs,
                 content: loaded.content,

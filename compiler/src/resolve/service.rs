@@ -3,13 +3,19 @@
 use super::{ENV_FILE, Resolver, env_file};
 use crate::diagnostic::Span;
 use crate::name::{ChannelName, Digest};
-use crate::requirement::{Env, Hook, HttpCheck, Protocol, Role, Settings};
+use crate::requirement::{Env, Hook, HttpCheck, Method, Protocol, Role, Settings};
 use crate::yaml;
 
 impl Resolver<'_> {
-    pub(super) fn check_service(&mut self, role: &Role, settings: &Settings, span: Span) {
+    pub(super) fn check_service(
+        &mut self,
+        role: &Role,
+        method: &Method,
+        settings: &Settings,
+        span: Span,
+    ) {
         let service = &settings.service;
-        let has_run = settings.hooks.contains_key(&Hook::Run);
+        let has_run = settings.hooks.contains_key(&Hook::Run) || method.container().is_some();
         for (key, is_set) in
             [("user", service.user.is_some()), ("limits", !service.limits.is_empty())]
         {

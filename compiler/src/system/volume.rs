@@ -33,17 +33,22 @@ pub struct Volume {
     /// Whether an instance has been ready with this volume, so an empty volume cannot replace it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_data: bool,
+    /// Whether every instance with this key mounts it. `role` is then its first user, and `index` 0.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_shared: bool,
 }
 
 impl SystemModel {
     pub(super) fn mark_outlived(&mut self, target: &Target) -> Vec<Key> {
         let mut touched = Vec::new();
-        for (id, volume) in self.volumes.iter_mut().filter(|(_, it)| !it.is_outlived) {
+        for (id, volume) in
+            self.volumes.iter_mut().filter(|(_, it)| !it.is_outlived && !it.is_shared)
+        {
             let instances = target.instances_of(&volume.role);
             let is_holder = |it: &Placement| (&it.role, it.index) == (&volume.role, volume.index);
             if !instances.is_empty()
                 && instances.binary_search_by_key(&volume.index, |it| it.index).is_err()
-                && !target.withdrawn.iter().any(is_holder)
+                && !target.withdrawn.iter().chain(&target.suspended).any(is_holder)
             {
                 volume.is_outlived = true;
                 touched.push(Key::Volume(id.clone()));
@@ -65,8 +70,9 @@ impl SystemModel {
                 let known = self.volumes.get(&mount.id);
                 let size = asked.max(known.map(|it| it.size)).unwrap_or(Size(0));
                 let volume = Volume {
-                    role: it.role.clone(),
-                    index: it.index,
+                    role: known.filter(|_| mount.is_shared).map_or(&it.role, |it| &it.role).clone(),
+                    index: if mount.is_shared { 0 } else { it.index },
+                    is_shared: mount.is_shared,
                     key: key.clone(),
                     site: it.site.clone(),
                     zone: it.zone.clone(),
@@ -78,7 +84,9 @@ impl SystemModel {
                 };
                 if self.volumes.insert(mount.id.clone(), volume.clone()) != Some(volume) {
                     touched.push(Key::Volume(mount.id.clone()));
-                    places.insert((&it.role, it.index, key), &mount.id);
+                    places.extend(
+                        (!mount.is_shared).then_some(((&it.role, it.index, key), &mount.id)),
+                    );
                 }
             }
         }

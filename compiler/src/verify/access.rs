@@ -141,7 +141,8 @@ pub(super) fn check_addresses(timeline: &Timeline) -> Result<(), Violation> {
                 || is_passed_on
         });
         LeastAccess.require(may_share, || format!("{name} shares the address {address}"))?;
-        for &(address, interval) in &life.exposures {
+        // On a shared host the port decides which instance is reached, and `hosts` checks those.
+        for &(address, interval) in life.exposures.iter().filter(|_| !own.shares_host) {
             let holders = public.entry(address).or_default();
             let is_sole = holders
                 .iter()

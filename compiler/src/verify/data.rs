@@ -111,6 +111,9 @@ fn check_volumes(timeline: &Timeline) -> Result<(), Violation> {
                 ExclusiveResource::Host(address) => {
                     format!("the host {address} can have two instances")
                 }
+                ExclusiveResource::Room(_) => {
+                    format!("{} can be there while its replacement is", life.placement.name)
+                }
             })?;
             others.push(life);
         }
@@ -118,7 +121,7 @@ fn check_volumes(timeline: &Timeline) -> Result<(), Violation> {
     Ok(())
 }
 
-fn held(life: &Lifecycle) -> Interval {
+pub(super) fn held(life: &Lifecycle) -> Interval {
     let is_new = !life.exists_at_start && life.placement.promoted_from.is_none();
     Interval { from: life.create.filter(|_| is_new), until: life.detach.or(life.destroy) }
 }

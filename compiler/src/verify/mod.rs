@@ -11,6 +11,7 @@ mod closure;
 mod dangling;
 mod data;
 mod gates;
+mod hosts;
 mod imports;
 mod list_update;
 mod order;
@@ -43,7 +44,7 @@ pub enum Guarantee {
     Availability,
     #[error("access could be wrong")]
     LeastAccess,
-    #[error("a site could go over its capacity")]
+    #[error("a site or a host could go over its capacity")]
     Capacity,
     #[error("data could be lost")]
     Data,
@@ -86,6 +87,7 @@ pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates,
     access::check_networks(&timeline)?;
     bounds::check_capacity(&timeline, &mut states)?;
     data::check(&timeline)?;
+    hosts::check(&timeline, &mut states)?;
     bounds::check_constraints(&timeline, &mut states)?;
     Ok(gates::of(&timeline))
 }

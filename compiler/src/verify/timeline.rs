@@ -208,8 +208,11 @@ impl<'a> Timeline<'a> {
 
     fn check_end(&self) -> Result<(), Violation> {
         for life in &self.lives {
-            let arrives =
-                if life.stays { life.phase == Phase::Ready } else { life.destroy.is_some() };
+            let arrives = match (life.stays, self.target.is_suspended(&life.placement.id)) {
+                (true, _) => life.phase == Phase::Ready,
+                (_, true) => life.phase == Phase::Stopped && life.destroy.is_none(),
+                _ => life.destroy.is_some(),
+            };
             let name = &life.placement.name;
             WellFormed.require(arrives, || format!("{name} does not reach its target state"))?;
         }

@@ -70,6 +70,10 @@ impl Node {
         matches!(self.value, Value::Null)
     }
 
+    pub fn is_list(&self) -> bool {
+        matches!(self.value, Value::List(_))
+    }
+
     pub fn is_map(&self) -> bool {
         matches!(self.value, Value::Map(_))
     }

@@ -1,6 +1,7 @@
 //! Reads typed values from the YAML tree. After reporting a bad value the reader continues, so that
 //! one run finds every error.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -277,6 +278,11 @@ impl<'a> Reader<'a> {
                 None
             }
         }
+    }
+
+    pub fn texts_by_key(&mut self, fields: &Fields<'a>, key: &str) -> BTreeMap<String, String> {
+        let entries = fields.get(key).and_then(|it| self.all_entries(it)).unwrap_or_default();
+        entries.iter().filter_map(|it| Some((it.key.into(), self.text(it)?.into()))).collect()
     }
 
     pub fn string(&mut self, fields: &Fields<'a>, key: &str) -> Option<String> {

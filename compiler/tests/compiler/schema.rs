@@ -9,7 +9,7 @@ use ancor_compiler::diagnostic::Source;
 use serde_json::Value;
 
 /// Each mapping's path in the schema, and a spec that has `KEYS` in place of that mapping.
-const MAPPINGS: [(&str, &str); 17] = [
+const MAPPINGS: [(&str, &str); 18] = [
     ("", "KEYS"),
     ("/definitions/goal", "{ roles: { a: }, goals: { a: KEYS } }"),
     ("/definitions/parameter", "{ roles: { a: }, parameters: { a: KEYS } }"),
@@ -19,6 +19,7 @@ const MAPPINGS: [(&str, &str); 17] = [
     ("/definitions/implementation", "roles: { a: { implementations: { a: KEYS } } }"),
     ("/definitions/timeouts", "roles: { a: { implementations: { a: { timeouts: KEYS } } } }"),
     ("/definitions/needs", "roles: { a: { implementations: { a: { needs: KEYS } } } }"),
+    ("/definitions/placement", "roles: { a: { placement: KEYS } }"),
     ("/definitions/rollout", "roles: { a: { rollout: KEYS } }"),
     ("/definitions/repair/else", "roles: { a: { repair: KEYS } }"),
     ("/definitions/scale", "roles: { a: { scale: KEYS } }"),

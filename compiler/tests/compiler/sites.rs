@@ -38,13 +38,12 @@ fn cloud(name: &str) -> SiteFacts {
 }
 
 fn pool(size: u8) -> SiteFacts {
-    let host =
-        |address| PoolHost { address, public_address: address, zone: None, has: Needs::default() };
+    let host = |address| PoolHost::new(address, Needs::default());
     let hosts = (1..=size).map(|nth| host(Ipv4Addr::new(192, 0, 2, nth))).collect();
     let facts = SiteFacts::new(Ipv4Net::default(), 0, "pool".into());
     SiteFacts {
         is_existing: true,
-        machine_source: MachineSource::Pool { hosts, left_out: String::new() },
+        machine_source: MachineSource::Pool { is_shared: false, hosts, left_out: String::new() },
         ..facts
     }
 }
