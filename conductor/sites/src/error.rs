@@ -50,6 +50,8 @@ pub(crate) enum SharedError {
     EntryOutsideFolder(String),
     #[error("{0} has no certificate in PEM format")]
     NoCertificate(String),
+    #[error("{} is not Docker's JSON, at line {line}. Correct it", .path.display())]
+    InvalidJson { path: PathBuf, line: usize },
     #[error("cannot set up HTTPS: {0}")]
     Https(reqwest::Error),
     #[error("process {0} will not end, even after SIGKILL. End it, and then try again")]

@@ -47,3 +47,9 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
 pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|it| !it.is_empty())
 }
+
+/// Whether the address is routed on the internet.
+pub(crate) fn is_global(address: Ipv4Addr) -> bool {
+    let is_special = matches!(address.octets(), [100, 64..=127, ..] | [198, 18 | 19, ..]);
+    !(address.is_private() || address.is_loopback() || address.is_link_local() || is_special)
+}

@@ -9,7 +9,7 @@ use ancor_compiler::blueprint::Build;
 use ancor_compiler::lower::{ImageNeeds, SiteFacts};
 use ancor_compiler::name::{InstanceId, SiteName, VolumeId};
 use ancor_compiler::plan::Plan;
-use ancor_compiler::requirement::{Method, ResourceLimits, Service};
+use ancor_compiler::requirement::{Method, Needs, ResourceLimits, Service};
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
@@ -45,7 +45,7 @@ pub trait Provider: Send + Sync {
 
     /// Says which of a service's `user` and `limits` the site does not apply as written. Each text
     /// completes a sentence whose subject is the site.
-    async fn service_caveats(&self, _placement: &Placement, _service: &Service) -> Vec<String> {
+    async fn service_caveats(&self, _: &Placement, _: &Build, _service: &Service) -> Vec<String> {
         Vec::new()
     }
 
@@ -111,8 +111,23 @@ pub trait Provider: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// Builds or finds the images for instances, before the first `create_instance`.
-    async fn prepare(&self, _target: &Target, _progress: Progress<'_>) -> Result<()> {
+    /// Builds, finds or pulls the images for the `created` instances, before a plan's first step.
+    async fn prepare(&self, _: &Target, _created: &[&Placement], _: Progress<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns what the site's own engine has under an image's name, if the site has one engine.
+    async fn local_image(&self, _image: &str) -> Result<Option<LocalImage>> {
+        Ok(None)
+    }
+
+    /// Inspects each host of a `static` site.
+    async fn hosts(&self) -> Vec<HostStatus> {
+        Vec::new()
+    }
+
+    /// Runs `command` on a host as root, reboots the host, and returns when it has booted.
+    async fn reboot(&self, _host: Ipv4Addr, _command: Option<&str>, _: Progress<'_>) -> Result<()> {
         Ok(())
     }
 
@@ -214,6 +229,34 @@ impl<'a> Owner<'a> {
     }
 }
 
+/// An image in the engine of a `docker` site.
+pub struct LocalImage {
+    pub id: String,
+    /// The digest under which it was pulled or pushed. `None` if it has never been in its registry.
+    pub digest: Option<String>,
+}
+
+/// A host of a `static` site, as it reports itself.
+pub struct HostStatus {
+    /// The host as `ancor.yaml` names it.
+    pub name: String,
+    pub address: Option<Ipv4Addr>,
+    pub zone: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub has: Needs,
+    /// The resources that no instance has claimed.
+    pub left: Needs,
+    pub instances: Vec<HostedInstance>,
+    /// Why the host could not be inspected.
+    pub error: Option<String>,
+}
+
+pub struct HostedInstance {
+    pub environment_id: String,
+    pub environment: String,
+    pub name: String,
+}
+
 /// Receives a line about slow work, such as building an image.
 pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 
@@ -222,14 +265,18 @@ pub type Variables = Vec<(&'static str, String)>;
 pub type Providers = BTreeMap<SiteName, Arc<dyn Provider>>;
 
 /// Returns the caveats of a site where the kernel enforces only some of the limits. The agent
-/// checks the memory in any case.
+/// checks the memory of a `run` command in any case.
 pub(crate) fn limit_caveats(
+    build: &Build,
     limits: ResourceLimits,
     [has_memory, has_cpu]: [bool; 2],
 ) -> Vec<String> {
-    let memory = limits.memory.filter(|_| !has_memory).map(|_| {
-        "cannot enforce the `memory` limit in the kernel. It measures the service once a second, \
-         and ends the service if it is over the limit"
+    let memory = limits.memory.filter(|_| !has_memory).map(|_| match build.method.container() {
+        Some(_) => "cannot enforce the `memory` limit",
+        None => {
+            "cannot enforce the `memory` limit in the kernel. It measures the service once a \
+             second, and ends the service if it is over the limit"
+        }
     });
     let cpu = limits.cpu_percent.filter(|_| !has_cpu).map(|_| "cannot enforce the `cpu` limit");
     memory.into_iter().chain(cpu).map(String::from).collect()

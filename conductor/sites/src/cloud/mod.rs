@@ -28,14 +28,15 @@ use std::sync::Arc;
 use ancor_compiler::lower::{ImageNeeds, InternetAccess, MachineSource, SiteFacts};
 use ancor_compiler::name::{InstanceId, VolumeId};
 use ancor_compiler::plan::Plan;
-use ancor_compiler::target::Placement;
+use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
 use ipnet::Ipv4Net;
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::error::Result;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
-use crate::provider::{Owner, Provider, Variables, usable_range};
+use crate::provider::{Owner, Progress, Provider, Variables, usable_range};
+use crate::registry;
 use crate::settings::{CloudSite, Site};
 use crate::ssh::{self, Connections};
 use crate::transport::Transport;
@@ -142,6 +143,7 @@ impl Provider for Arc<CloudProvider> {
         }
         facts.internet_access =
             if has_addresses { InternetAccess::Floating } else { InternetAccess::Closed };
+        facts.image_volume_folder = Some("/var/lib/ancor-volumes".into());
         facts.machine_source = MachineSource::Cloud { flavors, zones };
         Ok(facts)
     }
@@ -159,6 +161,22 @@ impl Provider for Arc<CloudProvider> {
 
     async fn check_quota(&self, layout: &Layout, plan: &Plan) -> Result<()> {
         self.check_plan(layout, plan).await
+    }
+
+    /// A server pulls its image when it is created. Its predecessor may have to stop before that, so
+    /// this makes sure that the registry still has the image.
+    async fn prepare(
+        &self,
+        target: &Target,
+        created: &[&Placement],
+        _: Progress<'_>,
+    ) -> Result<()> {
+        let methods = created.iter().map(|it| &target.blueprint.roles[&it.role].build.method);
+        let images = methods.filter_map(|it| Some(it.container()?.pinned_name()));
+        for image in images.collect::<BTreeSet<_>>() {
+            registry::digest_of(&image).await?;
+        }
+        Ok(())
     }
 
     async fn images(&self) -> BTreeMap<String, String> {
@@ -223,6 +241,7 @@ impl Provider for Arc<CloudProvider> {
         let connection = self.await_boot(placement).await?;
         self.replace_host_key(placement, &connection).await?;
         connection.install_packages(build, &[]).await?;
+        connection.pull_image(build).await?;
         if !disks.is_empty() {
             let script = self.mount_script(machine, &disks);
             connection.run_script("mount the volumes", &script, &[], &[]).await?;

@@ -1,46 +1,21 @@
-//! Reads the settings of the `docker` command: which engine it uses, and its registry logins.
+//! Finds the engine that the `docker` command uses, and connects to it.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::path::PathBuf;
 
 use ancor_compiler::name::SiteName;
 use aws_lc_rs::digest::{SHA256, digest};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use bollard::auth::DockerCredentials;
 use bollard::{API_DEFAULT_VERSION, Docker};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::io::AsyncWriteExt;
 
 use super::error::DockerError;
+use crate::docker_settings::{config_folder, read_json};
 use crate::error::{Error, Result};
 use crate::host::variable;
 
+pub(super) const SOCKET: &str = "/var/run/docker.sock";
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
-/// The name under which `docker login` stores the login for Docker Hub.
-const HUB: &str = "https://index.docker.io/v1/";
 /// The time limit for a request to the engine, in seconds.
 const TIMEOUT: u64 = 120;
-
-/// The parts of Docker's `config.json` that ancor uses.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Config {
-    current_context: String,
-    auths: BTreeMap<String, StoredLogin>,
-    creds_store: String,
-    cred_helpers: BTreeMap<String, String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct StoredLogin {
-    /// `USER:PASSWORD` in base64.
-    auth: String,
-    identitytoken: Option<String>,
-}
 
 /// The engine that the `docker` command would talk to.
 pub(super) struct Endpoint {
@@ -54,7 +29,10 @@ impl Endpoint {
         let context = match (variable("DOCKER_HOST"), variable("DOCKER_CONTEXT")) {
             (Some(_), _) => String::new(),
             (None, Some(context)) => context,
-            (None, None) => config()?.current_context,
+            (None, None) => {
+                let config: Value = read_json(&config_folder().join("config.json"))?;
+                config["currentContext"].as_str().unwrap_or_default().into()
+            }
         };
         if !matches!(context.as_str(), "" | "default") {
             return Self::of_context(&context);
@@ -83,6 +61,13 @@ impl Endpoint {
         Ok(Self { host: host.into(), certificates })
     }
 
+    /// The engine's socket on the engine's own machine. Docker Desktop forwards its socket from a
+    /// virtual machine, which has it at the usual path.
+    pub fn socket(&self) -> &str {
+        let is_forwarded = |path: &&str| path.contains("/.docker/");
+        self.host.strip_prefix("unix://").filter(|it| !is_forwarded(it)).unwrap_or(SOCKET)
+    }
+
     pub async fn connect(&self, site: &SiteName) -> Result<Docker> {
         let host = &self.host;
         let engine = match (host.split_once("://").map(|it| it.0), &self.certificates) {
@@ -103,70 +88,4 @@ impl Endpoint {
             DockerError::NoEngine { site: site.clone(), host: host.clone(), cause }.into()
         })
     }
-}
-
-/// Returns the login that `docker login` has stored for an image's registry.
-pub(super) async fn credentials_for(image: &str) -> Result<Option<DockerCredentials>> {
-    let is_host = |it: &&str| it.contains(['.', ':']) || *it == "localhost";
-    let registry = match image.split_once('/').map(|it| it.0).filter(is_host) {
-        None | Some("docker.io" | "index.docker.io") => HUB,
-        Some(host) => host,
-    };
-    let config = config()?;
-    let helper = config.cred_helpers.get(registry).unwrap_or(&config.creds_store);
-    let stored = config.auths.iter().find(|it| host_of(it.0) == host_of(registry));
-    let found = match helper.as_str() {
-        "" => stored.and_then(|it| decode(it.1)),
-        helper => ask_helper(helper, registry).await,
-    };
-    Ok(found.map(|it| DockerCredentials { serveraddress: Some(registry.into()), ..it }))
-}
-
-fn host_of(registry: &str) -> &str {
-    let rest = registry.split_once("://").map_or(registry, |it| it.1);
-    rest.split('/').next().unwrap_or(rest)
-}
-
-fn decode(login: &StoredLogin) -> Option<DockerCredentials> {
-    let pair = String::from_utf8(BASE64_STANDARD.decode(&login.auth).ok()?).ok()?;
-    let (username, password) = pair.split_once(':').map(|(a, b)| (a.into(), b.into())).unzip();
-    let identitytoken = login.identitytoken.clone();
-    Some(DockerCredentials { username, password, identitytoken, ..Default::default() })
-}
-
-/// A helper fails if it has no login for the registry. The pull is then tried without one.
-async fn ask_helper(helper: &str, registry: &str) -> Option<DockerCredentials> {
-    let mut command = tokio::process::Command::new(format!("docker-credential-{helper}"));
-    command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let mut child = command.kill_on_drop(true).spawn().ok()?;
-    child.stdin.take()?.write_all(registry.as_bytes()).await.ok()?;
-    let answer: Value =
-        serde_json::from_slice(&child.wait_with_output().await.ok()?.stdout).ok()?;
-    let secret = Some(answer["Secret"].as_str()?.into());
-    Some(match answer["Username"].as_str()? {
-        "<token>" => DockerCredentials { identitytoken: secret, ..Default::default() },
-        name => {
-            let username = Some(name.into());
-            DockerCredentials { username, password: secret, ..Default::default() }
-        }
-    })
-}
-
-fn config_folder() -> PathBuf {
-    let usual = || std::env::home_dir().unwrap_or_default().join(".docker");
-    variable("DOCKER_CONFIG").map_or_else(usual, PathBuf::from)
-}
-
-fn config() -> Result<Config> {
-    read_json(&config_folder().join("config.json"))
-}
-
-/// Like the `docker` command, this treats a missing, empty or unreadable file as no settings.
-fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
-    let bytes = std::fs::read(path).unwrap_or_default();
-    if bytes.trim_ascii().is_empty() {
-        return Ok(T::default());
-    }
-    serde_json::from_slice(&bytes)
-        .map_err(|error| DockerError::InvalidJson { path: path.into(), line: error.line() }.into())
 }

@@ -1,7 +1,5 @@
 //! The errors of the `docker` site.
 
-use std::path::PathBuf;
-
 use ancor_compiler::name::SiteName;
 use bollard::errors::Error as EngineError;
 
@@ -31,8 +29,11 @@ pub(super) enum DockerError {
     #[error("the Docker context `{0}` has `skip-tls-verify`, and {MUST_VERIFY}")]
     UnverifiedContext(String),
     /// The parser's own message is omitted because it may quote a password.
-    #[error("{} is not Docker's JSON, at line {line}. Correct it", .path.display())]
-    InvalidJson { path: PathBuf, line: usize },
+    #[error(
+        "the engine no longer has the image that {0} stood for when this was planned. Build it \
+         again, and apply the spec"
+    )]
+    LocalImageGone(String),
     #[error("Docker could not {action}: {}", message_of(.cause))]
     Request { action: &'static str, cause: EngineError },
     #[error("the site `{site}` needs the Docker network `{name}`. Create it with a `--subnet`")]

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::files::to_tar;
 use crate::transport::{Command, Streams, Transport, command_failed, with_input};
 
-const ROOT: &str = "/var/lib/ancor";
+pub(super) const ROOT: &str = "/var/lib/ancor";
 
 pub(super) struct Exec {
     pub engine: bollard::Docker,

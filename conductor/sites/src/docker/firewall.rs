@@ -19,14 +19,24 @@ pub(super) fn ruleset(
     firewall: &Firewall,
     confined_to: Option<Ipv4Net>,
 ) -> String {
-    let admitted = accept_rules(placement, firewall);
+    let admitted = accept_rules(placement.listening_ports(), firewall);
     let confinement = confined_to.map_or(String::new(), |range| {
         format!("ip daddr {RESOLVER} reject\n oif lo accept\n ip daddr {range} accept\n reject")
     });
+    let redirect = |(channel, port): (_, _)| {
+        let (ports, address) = (placement.ports[channel], placement.address);
+        format!("{} dport {ports} dnat ip to {address}:{port}\n", ports.protocol())
+    };
+    let mut translation: String = placement.container_ports.iter().map(redirect).collect();
+    if !translation.is_empty() {
+        // This comes before the translation of the public address, and covers that address too.
+        translation =
+            format!("chain ports {{\ntype nat hook prerouting priority -101\n{translation}}}\n");
+    }
     replace_table(
         "inet ancor",
         &format!(
-            "chain input {{
+            "{translation}chain input {{
                  type filter hook input priority filter; policy drop;
                  ct state established,related accept
                  iif lo accept

@@ -5,16 +5,18 @@ use std::time::Duration;
 
 use ancor_compiler::name::Digest;
 use ancor_compiler::target::Target;
+use bollard::auth::DockerCredentials;
 use bollard::models as api;
 use bollard::query_parameters::{CommitContainerOptions, CreateImageOptions, LogsOptions};
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::error::{DockerError, failed, found};
-use super::{Docker, ENVIRONMENT_LABEL, SOURCE_LABEL, client, rootfs};
+use super::{Docker, ENVIRONMENT_LABEL, SOURCE_LABEL, rootfs};
 use crate::error::Result;
 use crate::host::find_program;
 use crate::layout::{Drift, DriftKind, Layout};
 use crate::provider::{PUPPET_CORE_TYPES, Progress, tool};
+use crate::registry::Login;
 use crate::transport::command_failed;
 
 pub(super) const REPOSITORY: &str = "ancor-instance";
@@ -63,6 +65,26 @@ impl Docker {
         }
         packages.extend(self.options.boots_systemd.then_some("systemd"));
         packages.extend(builds().flat_map(|build| &build.packages).map(String::as_str));
+        self.ensure_built(packages, progress).await
+    }
+
+    /// Returns the image for instances of `image` implementations, which must have Docker's client.
+    /// That is the site's own image if it has one, so that a site with no mirror needs no build.
+    pub(super) async fn ensure_agent_image(&self, progress: Progress<'_>) -> Result<String> {
+        if let Some(image) = &self.options.image {
+            self.pull_if_missing(image, progress).await?;
+            if self.check_programs(image, vec!["docker"]).await.is_ok() {
+                return Ok(image.clone());
+            }
+        }
+        self.ensure_built(BASE_PACKAGES.into_iter().chain(["docker.io"]).collect(), progress).await
+    }
+
+    async fn ensure_built(
+        &self,
+        packages: BTreeSet<&str>,
+        progress: Progress<'_>,
+    ) -> Result<String> {
         let packages: Vec<_> = packages.into_iter().collect();
         let base = self.options.base_image.as_deref();
         let digest = Digest::of_parts([base.unwrap_or(rootfs::SUITE), &packages.join(" ")]);
@@ -146,18 +168,19 @@ impl Docker {
             (None, Some(recorded)) => *recorded != source,
             (None, None) => self.options.image.is_some() && it.image != self.options.image,
         };
-        let outdated = layout.running().map(|it| &it.placement).filter(|it| {
+        let own = layout.running().filter(|it| it.build.method.container().is_none());
+        let outdated = own.map(|it| &it.placement).filter(|it| {
             by_name.get(self.container_name(it).as_str()).is_some_and(|it| is_outdated(it))
         });
         let detail = format!("it was not made from {source}, which is the site's image now");
         Ok(outdated.map(|it| layout.drift(DriftKind::Outdated, &it.name, &detail)).collect())
     }
 
-    async fn inspect_image(&self, image: &str) -> Result<Option<api::ImageInspect>> {
+    pub(super) async fn inspect_image(&self, image: &str) -> Result<Option<api::ImageInspect>> {
         found(self.engine.inspect_image(image).await, "look for an image")
     }
 
-    async fn pull_if_missing(&self, image: &str, progress: Progress<'_>) -> Result<()> {
+    pub(super) async fn pull_if_missing(&self, image: &str, progress: Progress<'_>) -> Result<()> {
         if self.inspect_image(image).await?.is_some() {
             return Ok(());
         }
@@ -168,7 +191,13 @@ impl Docker {
         let tag = (!has_tag).then(|| "latest".into());
         let options =
             CreateImageOptions { from_image: Some(image.into()), tag, ..Default::default() };
-        let login = client::credentials_for(image).await?;
+        let login = Login::for_image(image).await?.map(|it| DockerCredentials {
+            serveraddress: Some(it.server),
+            username: it.username,
+            password: it.password,
+            identitytoken: it.identity_token,
+            ..Default::default()
+        });
         let pull =
             self.engine.create_image(Some(options), None, login).try_for_each(async |_| Ok(()));
         let pulled = tokio::time::timeout(BUILD_TIME, pull).await;

@@ -5,6 +5,7 @@
 //! ports would not work: Docker ignores them on an internal network, and they are fixed when a
 //! container is created, so they could not move to a replacement.
 
+mod application;
 mod boot;
 mod client;
 mod drift;
@@ -16,7 +17,7 @@ mod limits;
 mod network;
 mod rootfs;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -40,7 +41,9 @@ use ipnet::Ipv4Net;
 use crate::error::{Error, Result, SharedError};
 use crate::host;
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
-use crate::provider::{Owner, Progress, Provider, Variables, files_caveat, limit_caveats};
+use crate::provider::{
+    LocalImage, Owner, Progress, Provider, Variables, files_caveat, limit_caveats,
+};
 use crate::settings::{DockerSite, Site};
 use crate::transport::Transport;
 use error::{DockerError, failed, found, http_status};
@@ -68,12 +71,17 @@ pub(super) struct Docker {
     home: PathBuf,
     /// The name and subnet of the site's `existing` network.
     existing: Option<(String, Ipv4Net)>,
+    /// The path of the engine's socket on its machine.
+    socket: String,
     image: OnceLock<String>,
+    /// The image for the instances of `image` implementations.
+    agent_image: OnceLock<String>,
 }
 
 impl Docker {
     pub async fn connect(site: &Site, options: &DockerSite, owner: Owner<'_>) -> Result<Self> {
-        let engine = client::Endpoint::find()?.connect(&site.name).await?;
+        let endpoint = client::Endpoint::find()?;
+        let engine = endpoint.connect(&site.name).await?;
         let existing = match &site.existing {
             Some(name) => {
                 Some((name.clone(), network::existing(&engine, site, name).await?.subnet))
@@ -88,7 +96,9 @@ impl Docker {
             environment_id: owner.id.into(),
             prefix: format!("ancor-{}-{}", owner.name, owner.id),
             home: owner.home.into(),
+            socket: endpoint.socket().into(),
             image: OnceLock::new(),
+            agent_image: OnceLock::new(),
         })
     }
 
@@ -160,7 +170,11 @@ impl Docker {
             }),
             ..Default::default()
         };
-        if self.options.boots_systemd { boot::with_systemd(body) } else { body }
+        match build.method.container() {
+            Some(_) => self.with_engine(body, &self.container_name(placement)),
+            None if self.options.boots_systemd => boot::with_systemd(body),
+            None => body,
+        }
     }
 
     async fn remove_container(&self, name: &str) -> Result<()> {
@@ -198,9 +212,14 @@ impl Provider for Docker {
         Ok(format!("Docker {version}, at addresses in {}; {image}", self.address_range()))
     }
 
-    async fn service_caveats(&self, _: &Placement, service: &Service) -> Vec<String> {
+    async fn service_caveats(
+        &self,
+        _: &Placement,
+        build: &Build,
+        service: &Service,
+    ) -> Vec<String> {
         let mut caveats =
-            limit_caveats(service.limits, self.supported_limits().await.unwrap_or_default());
+            limit_caveats(build, service.limits, self.supported_limits().await.unwrap_or_default());
         caveats.extend(files_caveat(service.limits, Some(MAX_FILES)));
         caveats
     }
@@ -211,12 +230,17 @@ impl Provider for Docker {
         build: &Build,
         limits: ResourceLimits,
     ) -> Result<()> {
+        // The agent gives an application's container its limits.
+        if build.method.container().is_some() {
+            return Ok(());
+        }
         self.limit_container(placement, build, limits).await
     }
 
     async fn facts(&self) -> Result<SiteFacts> {
+        let image_volume_folder = Some(application::VOLUME_FOLDER.into());
         if let Some((network, _)) = &self.existing {
-            return self.facts_of_existing(network).await;
+            return Ok(SiteFacts { image_volume_folder, ..self.facts_of_existing(network).await? });
         }
         let [own, others] = self.networks().await?;
         let routes = host::routes().into_iter().filter(|route| own.iter().all(|it| it.1 != *route));
@@ -224,7 +248,7 @@ impl Provider for Docker {
         let pool = self.site.pool();
         let internet_access = self.site.nat.map_or(InternetAccess::Closed, InternetAccess::Machine);
         let facts = SiteFacts::new(pool, 10, format!("docker {pool} {}", self.options.internet));
-        Ok(SiteFacts { taken, shares_network: true, internet_access, ..facts })
+        Ok(SiteFacts { taken, shares_network: true, internet_access, image_volume_folder, ..facts })
     }
 
     async fn has_network(&self, cidr: Ipv4Net) -> Result<bool> {
@@ -240,10 +264,28 @@ impl Provider for Docker {
         self.find_outdated(layout).await
     }
 
-    async fn prepare(&self, target: &Target, progress: Progress<'_>) -> Result<()> {
-        let image = self.ensure_image(target, progress).await?;
-        self.image.get_or_init(|| image);
+    async fn prepare(
+        &self,
+        target: &Target,
+        created: &[&Placement],
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let methods = created.iter().map(|it| &target.blueprint.roles[&it.role].build.method);
+        let containers: BTreeSet<_> = methods.clone().filter_map(|it| it.container()).collect();
+        if methods.clone().any(|it| it.container().is_none()) {
+            let image = self.ensure_image(target, progress).await?;
+            self.image.get_or_init(|| image);
+        }
+        if !containers.is_empty() {
+            self.fetch_images(containers, progress).await?;
+            let image = self.ensure_agent_image(progress).await?;
+            self.agent_image.get_or_init(|| image);
+        }
         Ok(())
+    }
+
+    async fn local_image(&self, image: &str) -> Result<Option<LocalImage>> {
+        self.find_local_image(image).await
     }
 
     async fn images(&self) -> BTreeMap<String, String> {
@@ -283,7 +325,12 @@ impl Provider for Docker {
 
     async fn create_instance(&self, machine: &Machine) -> Result<()> {
         let (placement, firewall) = (&machine.placement, &machine.site_firewall.firewall);
-        let image = self.image.get().ok_or(DockerError::NoImage)?;
+        let image = if machine.build.method.container().is_some() {
+            &self.agent_image
+        } else {
+            &self.image
+        };
+        let image = image.get().ok_or(DockerError::NoImage)?;
         let [own, _] = self.networks().await?;
         let network =
             self.existing.iter().chain(&own).find(|(_, cidr)| cidr.contains(&placement.address));
@@ -310,7 +357,9 @@ impl Provider for Docker {
     }
 
     async fn destroy_instance(&self, placement: &Placement) -> Result<()> {
-        self.remove_container(&self.container_name(placement)).await
+        let name = self.container_name(placement);
+        self.remove_container(&name).await?;
+        self.remove_application(&name).await
     }
 
     async fn remove_volume(&self, id: &VolumeId, _: Option<Ipv4Addr>) -> Result<()> {

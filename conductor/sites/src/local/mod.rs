@@ -14,6 +14,7 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use ancor_compiler::blueprint::Build;
 use ancor_compiler::lower::{InternetAccess, SiteFacts};
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::requirement::Service;
@@ -131,8 +132,13 @@ impl Provider for Local {
         )]
     }
 
-    async fn service_caveats(&self, _: &Placement, service: &Service) -> Vec<String> {
-        let mut caveats = limit_caveats(service.limits, [false; 2]);
+    async fn service_caveats(
+        &self,
+        _: &Placement,
+        build: &Build,
+        service: &Service,
+    ) -> Vec<String> {
+        let mut caveats = limit_caveats(build, service.limits, [false; 2]);
         caveats.extend(files_caveat(service.limits, getrlimit(Resource::Nofile).maximum));
         caveats.extend(
             service.user.as_ref().map(|_| "ignores `user`, and runs the service as you".into()),

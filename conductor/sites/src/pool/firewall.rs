@@ -1,14 +1,14 @@
 //! A host's nftables rules. They filter only the instance's ports, so they do not affect sshd or
 //! the host's other services.
 
-use ancor_compiler::requirement::Protocol;
 use ancor_compiler::system::Firewall;
 use ancor_compiler::target::{Placement, Ports};
 
 use super::{Pool, SCRIPT};
 use crate::error::Result;
+use crate::isolation::{ANY_INTERFACE, IS_MARKED, refusal};
 use crate::nftables::{accept_rules, replace_table};
-use crate::ssh::SshAccess;
+use crate::ssh::{SshAccess, root_of};
 
 impl Pool {
     /// With `is_new`, loading fails if the host's own firewall would block the importers. A later
@@ -19,7 +19,8 @@ impl Pool {
         firewall: &Firewall,
         is_new: bool,
     ) -> Result<()> {
-        let arguments = ["firewall", &self.owner, &placement.name, if is_new { "new" } else { "" }];
+        let (is_new, peers) = (if is_new { "new" } else { "" }, self.peers());
+        let arguments = ["firewall", &self.owner, &placement.name, is_new, &peers];
         let (rules, connection) = (ruleset(placement, firewall), self.open(placement).await?);
         connection.run_script("load the firewall", SCRIPT, &arguments, rules.as_bytes()).await?;
         Ok(())
@@ -30,23 +31,32 @@ impl Pool {
 /// it, so only `prerouting` sees that traffic. `input` catches broadcasts, and traffic that the
 /// host translates to one of the instance's ports.
 fn ruleset(placement: &Placement, firewall: &Firewall) -> String {
-    let refusal = |ports: &Ports| match ports.protocol() {
-        Protocol::Tcp => format!("tcp dport {ports} reject with tcp reset\n"),
-        Protocol::Udp => format!("udp dport {ports} reject\n"),
-    };
+    let refusal = |it: &Ports| format!("{} dport {it} {}\n", it.protocol(), refusal(*it));
     let refusals: String = placement.ports.values().map(refusal).collect();
-    let admitted = accept_rules(placement, firewall);
-    let rules = format!("ct state established,related accept\niif lo accept\n{admitted}{refusals}");
+    let admitted = accept_rules(placement.ports.iter().map(|(name, it)| (name, *it)), firewall);
+    // Neighbours are let through unless their connection is marked, as `isolation` explains.
+    let neighbours = match placement.shares_host {
+        true => format!("{IS_MARKED} goto refusals\niifname {ANY_INTERFACE} accept\n"),
+        false => String::new(),
+    };
+    let rules = format!(
+        "ct state established,related accept\n{neighbours}iif lo accept\n{admitted}{refusals}"
+    );
     let chains = format!(
         "chain prerouting {{
-             type filter hook prerouting priority -110; policy accept;
-             fib daddr type != local accept
-             {rules}
-         }}
-         chain input {{
-             type filter hook input priority filter; policy accept;
-             {rules}
-         }}"
+            type filter hook prerouting priority -110; policy accept;
+            fib daddr type != local accept
+            {rules}
+        }}
+        chain input {{
+            type filter hook input priority filter; policy accept;
+            {rules}
+        }}"
     );
-    replace_table("inet ancor", &chains)
+    if placement.shares_host {
+        let chains = format!("chain refusals {{\n{refusals}}}\n{chains}");
+        return replace_table(&format!("inet ancor-{}", placement.name), &chains);
+    }
+    // A container's own rules must come back too, when nftables.service has flushed every table.
+    format!("{}include \"{}/rules/*\"\n", replace_table("inet ancor", &chains), root_of(placement))
 }

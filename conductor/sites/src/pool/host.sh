@@ -1,12 +1,15 @@
 #!/bin/sh
 # The commands that the `static` provider runs on a host. The other scripts in this folder define their functions.
-# OWNER is an environment's id and name, and PORTS are like 80/tcp or 5000-5009/udp.
+# OWNER is an environment's id and name, and PORTS are like 80-80/tcp or 5000-5009/udp.
 #
-#   survey                                  prints the host's capacity, ports, volumes and claim
+#   survey                                  prints the host's capacity, ports, volumes and claims
 #   claim OWNER INSTANCE MARK PORTS...      claims the host for an instance, unless the host or a port is in use
-#   firewall OWNER INSTANCE [new]           loads rules from stdin. With `new`, fails if another firewall blocks a port
+#   share OWNER INSTANCE ...                claims a part of the host. `add_tenant` lists the other arguments
+#   volume OWNER INSTANCE ID FOLDER USED [GROUP GID]   prepares a volume's folder. With the last two, it also creates it
+#   firewall OWNER INSTANCE NEW PEERS       loads rules from stdin. With NEW, fails if another firewall blocks a port
+#   peers OWNER - PEERS                     updates the addresses of the site's hosts
 #   release OWNER INSTANCE                  removes the instance, and leaves only its volumes
-#   purge OWNER VOLUME                      deletes a volume
+#   purge OWNER VOLUME GROUP                deletes a volume
 set -eu
 
 BASE=/var/lib/ancor
@@ -26,20 +29,33 @@ can_limit() {
     [ -w "/sys/fs/cgroup/$1/tasks" ] || { [ -w /sys/fs/cgroup ] && grep -qsw "$1" /sys/fs/cgroup/cgroup.controllers; }
 }
 
+refuse_if_listening() {
+    listening_on "$@" | while read -r protocol port _; do
+        echo "something on it has $protocol port $port already, and the firewall would cut that off"
+        exit 1
+    done
+}
+
+[ "$verb" = survey ] || ! command -v flock >/dev/null || lock_host
 case $verb in
 survey)
     echo "cpu $(nproc)"
     while read -r key size _; do [ "$key" != MemTotal: ] || echo "memory $size"; done </proc/meminfo
     df -Pk /var/lib | while read -r _ size _; do echo "disk $size"; done | tail -n 1
-    listening | while read -r _ port _; do echo "port $port"; done
+    listening | while read -r protocol port _; do echo "port $port/$protocol"; done
     for controller in memory cpu; do
         ! has_systemd || ! can_limit $controller || echo "limit $controller"
     done
-    for folder in "$BASE"/volumes/*/*; do
-        [ ! -d "$folder" ] || echo "volume ${folder#"$BASE"/volumes/}"
-    done
+    list_volumes
     claim=$(claimed)
     [ -n "$claim" ] || exit 0
+    if [ "$claim" = "$SHARED" ]; then
+        each_tenant describe_tenant
+        grep -sH . "$BASE"/peers/* | sed 's|.*/|peers |'
+        ! nft list table inet ancor >/dev/null 2>&1 || echo "firewall intact"
+        closed_firewalls | sed 's/^/closed /'
+        exit 0
+    fi
     echo "claim $claim"
     each_volume say_if_mounted
     listed=$(nft list table inet ancor 2>/dev/null) || listed=none
@@ -57,10 +73,7 @@ claim)
         case $(claimed) in "$owner"/?*) release ;; esac
         [ -z "$(claimed)" ] || { echo "it has another instance: $(claimed)" && exit 1; }
         shift 4
-        listening_on "$@" | while read -r protocol port _; do
-            echo "something on it has $protocol port $port already, and the firewall would cut that off"
-            exit 1
-        done
+        refuse_if_listening "$@"
         mkdir -p $BASE
         # This file marks a host whose changes are recorded. Version 0.1.0 recorded none.
         : >$BASE/tracked
@@ -70,17 +83,35 @@ claim)
     # The instance's data may contain secrets, and the host may have other users.
     [ -d "$BASE/$name" ] || mkdir -m 700 "$BASE/$name"
     ;;
+share)
+    shift 3
+    add_tenant "$@"
+    ;;
+volume)
+    place_volume "$4" "$5" "$6"
+    [ $# -lt 8 ] || create_volume "$5" "$7" "$8"
+    ;;
 firewall)
-    [ "$(claimed)" = "$owner/$name" ] || exit 0
-    load_firewall
-    open_other_firewalls
-    [ "${4-}" != new ] || refuse_if_blocked
+    if is_tenant; then
+        set_peers "$5"
+        load_tenant_firewall
+        # A package may have enabled a unit, which would serve with no firewall after a reboot.
+        [ -z "$4" ] || { retire_units && rm -f $BASE/units; }
+    elif [ "$(claimed)" = "$owner/$name" ]; then
+        load_firewall
+        open_other_firewalls
+    else
+        exit 0
+    fi
+    [ -z "$4" ] || refuse_if_blocked
+    ;;
+peers)
+    [ ! -e "$BASE/peers/$owner" ] || { set_peers "$4" && load_shared_firewall; }
     ;;
 release)
-    [ "$(claimed)" != "$owner/$name" ] || release
+    if is_tenant; then remove_tenant; elif [ "$(claimed)" = "$owner/$name" ]; then release; fi
     ;;
 purge)
-    rm -rf "$BASE/volumes/$owner/$name" "$BASE/volumes/$owner/$name.new"
-    rmdir "$BASE/volumes/$owner" $BASE/volumes $BASE 2>/dev/null || true
+    purge_volume "$name" "$4"
     ;;
 esac

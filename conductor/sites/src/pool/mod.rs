@@ -1,32 +1,38 @@
-//! The `static` site: a pool of existing hosts, each of which runs one instance at a time.
+//! The `static` site: a pool of existing hosts, each of which runs one instance or, with
+//! `share_hosts`, several.
 //!
 //! Each host records which environment has claimed it, so separate installations of ancor can share
 //! a pool. The work on a host is done by `host.sh` and the other scripts in this folder.
 
+mod claim;
+mod facts;
 mod firewall;
+mod reboot;
 mod report;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use ancor_compiler::blueprint::Build;
 use ancor_compiler::lower::SiteFacts;
 use ancor_compiler::name::{InstanceId, RoleName, VolumeId};
 use ancor_compiler::requirement::{Protocol, Service};
 use ancor_compiler::target::{Placement, Target};
 use async_trait::async_trait;
 use futures_util::future::{join_all, try_join_all};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use ipnet::Ipv4Net;
 
 use crate::error::{Error, Result};
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
-use crate::processes::ProcessMark;
-use crate::provider::{Owner, Provider, Variables, limit_caveats};
-use crate::settings::{Endpoint, Host, PoolSite, Site};
-use crate::ssh::{
-    self, BASE, Connection, Connections, Identity, KnownHost, Login, SshAccess, VolumeSource,
+use crate::provider::{
+    DEFAULT_PARALLELISM, HostStatus, Owner, Progress, Provider, Variables, limit_caveats,
 };
+use crate::settings::{Endpoint, Host, PoolSite, Site};
+use crate::ssh::{self, Connection, Connections, Identity, KnownHost, Login, SshAccess};
 use crate::transport::Transport;
+use report::HostReport;
 
 const SCRIPT: &str = concat!(
     include_str!("../ssh/edit.sh"),
@@ -37,6 +43,8 @@ const SCRIPT: &str = concat!(
     include_str!("firewall.sh"),
     include_str!("other_firewalls.sh"),
     include_str!("release.sh"),
+    include_str!("tenants.sh"),
+    include_str!("volumes.sh"),
     include_str!("host.sh"),
 );
 
@@ -48,10 +56,8 @@ pub(super) struct Pool {
     /// The environment as hosts record it: `ID.NAME`.
     owner: String,
     host_keys: Mutex<BTreeMap<InstanceId, String>>,
-    /// The hosts that still have an older version's firewall or boot order.
-    outdated_hosts: Mutex<BTreeSet<Ipv4Addr>>,
-    /// Whether each host that has answered can limit memory, and CPU time.
-    supported_limits: Mutex<BTreeMap<Ipv4Addr, [bool; 2]>>,
+    /// What each host answered when the hosts were last inspected.
+    last_reports: Mutex<BTreeMap<Ipv4Addr, HostReport>>,
     connections: Connections,
 }
 
@@ -71,8 +77,7 @@ impl Pool {
             hosts: join_all(options.hosts.iter().cloned().map(resolve).collect::<Vec<_>>()).await,
             owner: format!("{}.{}", owner.id, owner.name),
             host_keys: owner.host_keys.clone().into(),
-            outdated_hosts: Mutex::default(),
-            supported_limits: Mutex::default(),
+            last_reports: Mutex::default(),
             connections: Connections::default(),
         }
     }
@@ -81,12 +86,12 @@ impl Pool {
         self.host_keys.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn outdated_hosts(&self) -> MutexGuard<'_, BTreeSet<Ipv4Addr>> {
-        self.outdated_hosts.lock().unwrap_or_else(PoisonError::into_inner)
+    fn last_reports(&self) -> MutexGuard<'_, BTreeMap<Ipv4Addr, HostReport>> {
+        self.last_reports.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn supported_limits(&self) -> MutexGuard<'_, BTreeMap<Ipv4Addr, [bool; 2]>> {
-        self.supported_limits.lock().unwrap_or_else(PoisonError::into_inner)
+    fn last_report(&self, address: Ipv4Addr) -> Option<HostReport> {
+        self.last_reports().get(&address).cloned()
     }
 
     fn listed(&self, address: Ipv4Addr) -> Option<&Endpoint> {
@@ -141,16 +146,31 @@ impl Provider for Arc<Pool> {
     }
 
     fn caveats(&self) -> Vec<String> {
-        vec![format!(
-            "the site `{}` runs the spec's commands as root on its hosts, and what they install \
-             stays after an instance",
-            self.site.name
-        )]
+        let site = &self.site.name;
+        vec![match self.options.share_hosts {
+            true => format!(
+                "the site `{site}` keeps the packages and images that it installs on its hosts"
+            ),
+            false => format!(
+                "the site `{site}` runs the spec's commands as root on its hosts, and what they \
+                 install stays after an instance"
+            ),
+        }]
     }
 
-    async fn service_caveats(&self, placement: &Placement, service: &Service) -> Vec<String> {
-        let supported = self.supported_limits().get(&placement.address).copied();
-        limit_caveats(service.limits, supported.unwrap_or_default())
+    async fn service_caveats(
+        &self,
+        placement: &Placement,
+        build: &Build,
+        service: &Service,
+    ) -> Vec<String> {
+        let supported = self.last_report(placement.address).map(|it| it.supported_limits());
+        let mut caveats = limit_caveats(build, service.limits, supported.unwrap_or_default());
+        if placement.shares_host && service.user.is_some() && build.method.container().is_none() {
+            caveats
+                .push("ignores `user`, because each instance of a shared host has its own".into());
+        }
+        caveats
     }
 
     async fn facts(&self) -> Result<SiteFacts> {
@@ -183,15 +203,61 @@ impl Provider for Arc<Pool> {
     /// Updates the firewall and boot order of hosts that an older ancor set up. Failures are
     /// ignored so that they block no change, and the next commit tries again.
     async fn clean_up(&self, layout: &Layout) -> Result<()> {
-        let outdated = self.outdated_hosts().clone();
+        let is_outdated = |address| self.last_report(address).is_some_and(|it| it.is_outdated());
         let due = layout.running().filter(|it| it.is_settled).map(|it| &it.placement);
-        let due: Vec<_> = due.filter(|it| outdated.contains(&it.address)).collect();
+        let due: Vec<_> = due.filter(|it| is_outdated(it.address)).collect();
         for batch in due.chunks(16) {
             let updates =
                 batch.iter().map(|it| self.upgrade_host(it, &layout.site_firewalls[&it.role]));
             join_all(updates.collect::<Vec<_>>()).await;
         }
         Ok(())
+    }
+
+    async fn reserve(&self, layout: &Layout) -> Result<BTreeMap<Ipv4Addr, Ipv4Addr>> {
+        self.tidy_shared_hosts(layout).await;
+        Ok(BTreeMap::new())
+    }
+
+    async fn prepare(
+        &self,
+        target: &Target,
+        created: &[&Placement],
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let mut builds: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
+        for it in created {
+            let build = &target.blueprint.roles[&it.role].build;
+            if let Some(container) = build.method.container() {
+                builds
+                    .entry(it.address)
+                    .or_default()
+                    .insert(container.image.clone(), build.clone());
+            }
+        }
+        let pull = async |(address, builds): (Ipv4Addr, BTreeMap<String, Arc<Build>>)| {
+            let host = self.connect(address, None).await?;
+            for (image, build) in builds {
+                progress(&format!("pulling {image} on {address}"));
+                host.install_packages(&build, &[]).await?;
+                host.pull_image(&build).await?;
+            }
+            Ok(())
+        };
+        stream::iter(builds).map(pull).buffer_unordered(DEFAULT_PARALLELISM).try_collect().await
+    }
+
+    async fn hosts(&self) -> Vec<HostStatus> {
+        self.host_statuses().await
+    }
+
+    async fn reboot(
+        &self,
+        host: Ipv4Addr,
+        command: Option<&str>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        self.reboot_host(host, command, progress).await
     }
 
     async fn drift(&self, layout: &Layout) -> Result<Vec<Drift>> {
@@ -211,21 +277,11 @@ impl Provider for Arc<Pool> {
         let connection = self.open(placement).await?;
         self.host_keys()
             .extend(connection.host_key.clone().map(|key| (placement.machine().clone(), key)));
-        let ports: Vec<_> =
-            placement.ports.values().map(|it| format!("{it}/{}", it.protocol())).collect();
-        let mark = ProcessMark::of(placement.machine().as_str()).0.to_string();
-        let mut claim = vec!["claim", &self.owner, &placement.name, &mark];
-        claim.extend(ports.iter().map(String::as_str));
-        connection.run_script("claim the host", SCRIPT, &claim, &[]).await?;
+        self.claim(&connection, machine).await?;
         connection.install_packages(&machine.build, &["nft=nftables"]).await?;
+        connection.pull_image(&machine.build).await?;
         self.load_firewall(placement, &machine.site_firewall.firewall, true).await?;
-        if placement.volumes.is_empty() {
-            return Ok(());
-        }
-        let folder = |id| VolumeSource::Folder(format!("{BASE}/volumes/{}/{id}", self.owner));
-        let script =
-            ssh::mount_script(machine, placement.volumes.values().map(|it| folder(&it.id)));
-        connection.run_script("mount the volumes", &script, &[], &[]).await.map(drop)
+        self.prepare_volumes(&connection, machine).await
     }
 
     fn host_key(&self, placement: &Placement) -> Option<String> {
@@ -247,7 +303,7 @@ impl Provider for Arc<Pool> {
         let Some(host) = host.filter(|&it| self.listed(it).is_some()) else {
             return Ok(());
         };
-        let purge = ["purge", &self.owner, id.as_str()];
+        let purge = ["purge", &self.owner, id.as_str(), &self.group_of(id).name];
         let connection = self.connect(host, None).await?;
         connection.run_script("remove the volume", SCRIPT, &purge, &[]).await.map(drop)
     }
@@ -293,6 +349,11 @@ enum PoolError {
     SshPort { channel: String, role: RoleName, port: u16, address: Ipv4Addr },
     #[error("{host} has no IPv4 address. Check its name in the site's `hosts`")]
     Unresolved { host: String },
+    #[error(
+        "{address} has not come back within {minutes} minutes of its reboot. Start it, and then run \
+         `ancor environment repair` for each of its environments"
+    )]
+    NotBack { address: Ipv4Addr, minutes: u64 },
     #[error(
         "the name {host} has no IPv4 address, and the volume may be on that host. Correct the \
          site's `hosts`"

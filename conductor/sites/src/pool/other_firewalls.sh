@@ -49,6 +49,17 @@ open_other_firewalls() {
     done
 }
 
+# The ports of a shared host have changed, so ufw's profile must be written again and firewalld may have too many.
+close_unused_ports() {
+    guarded=$(guarded_ports)
+    sed -i '/^done /d' "$BASE/opened"
+    systemctl --quiet is-active firewalld 2>/dev/null || return 0
+    grep '^firewalld ' "$BASE/opened" | while read -r _ zone port permanent; do
+        echo "$guarded" | grep -qxF "$port" ||
+            firewall-cmd -q ${permanent:+"$permanent"} --zone "$zone" --remove-port "$port" </dev/null
+    done
+}
+
 close_other_firewalls() {
     [ -e "$BASE/opened" ] || return 0
     while read -r kind zone port permanent; do

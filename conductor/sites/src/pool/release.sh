@@ -56,12 +56,14 @@ remove_settings() {
     ! grep -qs 'while ancor installs' /usr/sbin/policy-rc.d || rm /usr/sbin/policy-rc.d
 }
 
-# remove_service INSTANCE: removes the agent's unit, which stops the service with its grace period.
+# remove_service INSTANCE: removes the agent's unit, which stops the service with its grace period, and its container.
 remove_service() {
     rm -f "$BASE/$1/serving"
-    [ -e "/etc/systemd/system/ancor-$1.service" ] || return 0
-    systemctl --quiet --no-reload disable --now "ancor-$1.service"
-    rm "/etc/systemd/system/ancor-$1.service"
+    if [ -e "/etc/systemd/system/ancor-$1.service" ]; then
+        systemctl --quiet --no-reload disable --now "ancor-$1.service"
+        rm "/etc/systemd/system/ancor-$1.service"
+    fi
+    [ ! -e "$BASE/$1/container" ] || sh "$BASE/$1/container" remove 8>&-
 }
 
 release() {

@@ -1,68 +1,139 @@
-//! Asks each host for a report of its state, and derives the site's facts and drift from those.
+//! Asks each host for a report of its state, and reads the reports.
 
-use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use ancor_compiler::lower::{InternetAccess, MachineSource, PoolHost, SiteFacts};
-use ancor_compiler::requirement::{Needs, Size};
-use ancor_compiler::target::Placement;
+use ancor_compiler::requirement::{Needs, Protocol, Size};
+use ancor_compiler::target::{Placement, Ports};
 use futures_util::future::join_all;
 
 use super::{Pool, PoolError, SCRIPT};
 use crate::error::{Error, Result};
 use crate::layout::{Drift, DriftKind, Layout};
 use crate::settings::Host;
-use crate::ssh::{Connection, SshAccess};
+use crate::ssh::{Connection, is_plain_folder};
 
 /// The output of `host.sh survey`. Each line is a key, a space and a value.
-pub(super) struct HostReport(String);
+#[derive(Clone)]
+pub(super) struct HostReport {
+    text: Arc<str>,
+    /// The host's resources, as `ancor.yaml` gives them or else as the host reports them.
+    pub has: Needs,
+}
+
+/// An instance that shares the host.
+pub(super) struct Tenant<'a> {
+    pub name: &'a str,
+    /// Its environment, as `ID.NAME`.
+    pub owner: &'a str,
+    /// As [`Needs::amounts`] gives them.
+    pub amounts: [i64; 3],
+    pub ports: Vec<Ports>,
+    pub is_stateful: bool,
+}
 
 impl HostReport {
-    async fn fetch(connection: Result<Arc<Connection>>) -> Result<Self> {
-        connection?.run_script("inspect the host", SCRIPT, &["survey"], &[]).await.map(Self)
+    pub async fn fetch(connection: Result<Arc<Connection>>, declared: Needs) -> Result<Self> {
+        let text = connection?.run_script("inspect the host", SCRIPT, &["survey"], &[]).await?;
+        let report = Self { text: text.into(), has: declared };
+        // The kernel and the file system use up to a tenth of a machine's nominal size.
+        let size = |key| Some(Size(report.all(key).next()?.parse::<u64>().ok()? * 1024 / 9 * 10));
+        let cpu = report.all("cpu").next().and_then(|it| it.parse().ok());
+        let has = declared.or(Needs { cpu, memory: size("memory"), disk: size("disk") });
+        Ok(Self { has, ..report })
     }
 
     fn all(&self, key: &'static str) -> impl Iterator<Item = &str> {
-        self.0.lines().filter_map(move |line| line.strip_prefix(key)?.strip_prefix(' '))
+        self.text.lines().filter_map(move |line| line.strip_prefix(key)?.strip_prefix(' '))
+    }
+
+    /// The environment and the name of the instance that has the host to itself.
+    pub fn sole_instance(&self) -> Option<(&str, &str)> {
+        self.all("claim").next()?.split_once('/')
+    }
+
+    pub fn tenants(&self) -> impl Iterator<Item = Tenant<'_>> {
+        self.all("tenant").filter_map(|line| {
+            let mut words = line.split(' ');
+            let (name, owner) = (words.next()?, words.next()?);
+            let amounts =
+                [(); 3].map(|()| words.next().and_then(|it| it.parse().ok()).unwrap_or(0));
+            let is_stateful = self.all("stateful").any(|it| it == name);
+            Some(Tenant {
+                name,
+                owner,
+                amounts,
+                ports: words.filter_map(ports).collect(),
+                is_stateful,
+            })
+        })
+    }
+
+    /// The environment and the name of each instance.
+    pub fn instances(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.sole_instance().into_iter().chain(self.tenants().map(|it| (it.owner, it.name)))
+    }
+
+    /// The environment and the id of each volume.
+    pub fn volumes(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.all("volume").filter_map(|it| it.split_once('/'))
     }
 
     /// Returns the environments that have an instance or a volume on the host, each as `ID.NAME`.
     pub fn owners(&self) -> impl Iterator<Item = &str> {
-        self.all("claim").chain(self.all("volume")).filter_map(|it| Some(it.split_once('/')?.0))
+        self.instances().chain(self.volumes()).map(|it| it.0)
     }
 
-    fn owned_by(&self, key: &'static str, owner: &str) -> Vec<&str> {
-        self.all(key).filter_map(|it| it.strip_prefix(owner)?.strip_prefix('/')).collect()
+    pub fn listening(&self) -> impl Iterator<Item = Ports> {
+        self.all("port").filter_map(ports)
     }
 
-    fn capacity(&self) -> Needs {
-        // The kernel and the file system use up to a tenth of a machine's nominal size.
-        let size = |key| Some(Size(self.all(key).next()?.parse::<u64>().ok()? * 1024 / 9 * 10));
-        let cpu = self.all("cpu").next().and_then(|it| it.parse().ok());
-        Needs { cpu, memory: size("memory"), disk: size("disk") }
+    /// The addresses of the site's hosts, as the host last got them from this environment.
+    pub fn peers_of(&self, owner: &str) -> Option<&str> {
+        self.all("peers").find_map(|it| it.strip_prefix(owner)?.strip_prefix(':'))
     }
 
-    fn drift(&self, layout: &Layout, placement: &Placement, owner: &str) -> Vec<Drift> {
+    /// Whether the host can limit memory, and CPU time.
+    pub fn supported_limits(&self) -> [bool; 2] {
+        ["memory", "cpu"].map(|name| self.all("limit").any(|it| it == name))
+    }
+
+    /// Whether the host still has an older version's firewall or boot order.
+    pub fn is_outdated(&self) -> bool {
+        self.all("outdated").next().is_some()
+    }
+
+    pub fn drift(&self, layout: &Layout, placement: &Placement, owner: &str) -> Vec<Drift> {
         let (name, mut found) = (&placement.name, Vec::new());
-        if self.owned_by("claim", owner) != [name] {
+        if self.instances().all(|it| it != (owner, name)) {
             let detail = format!("{} no longer has it", placement.address);
             return vec![layout.drift(DriftKind::Missing, name, detail)];
         }
-        if self.all("firewall").next().is_none() {
+        let has_own_table = !placement.shares_host || self.all("intact").any(|it| it == name);
+        if self.all("firewall").next().is_none() || !has_own_table {
             found.push(layout.drift(DriftKind::Rules, name, "its nftables table has changed"));
         }
         for firewall in self.all("closed") {
             let detail = format!("{firewall} has been turned on, and does not admit its ports");
             found.push(layout.drift(DriftKind::Rules, name, detail));
         }
-        let volumes = placement.volumes.values().map(|it| &it.id);
-        for id in volumes.filter(|id| self.all("mounted").all(|it| it != id.as_str())) {
+        let volumes = placement.volumes.values().filter(|it| !is_plain_folder(&it.path));
+        for id in
+            volumes.map(|it| &it.id).filter(|id| self.all("mounted").all(|it| it != id.as_str()))
+        {
             let detail = format!("it is not mounted on {name}");
             found.push(layout.drift(DriftKind::Detached, id, detail));
         }
         found
     }
+}
+
+/// Parses `80/tcp` or `5000-5009/udp`.
+fn ports(text: &str) -> Option<Ports> {
+    let (numbers, protocol) = text.split_once('/')?;
+    let (first, last) = numbers.split_once('-').unwrap_or((numbers, numbers));
+    let protocol = if protocol == "udp" { Protocol::Udp } else { Protocol::Tcp };
+    Some(Ports::Range { from_port: first.parse().ok()?, to_port: last.parse().ok()?, protocol })
 }
 
 impl Pool {
@@ -77,83 +148,13 @@ impl Pool {
                     let error = PoolError::Unresolved { host: host.endpoint.host.clone() };
                     return (host, Err(Error::Site(error.into())));
                 };
-                let report = HostReport::fetch(self.connect(address, None).await).await;
+                let report =
+                    HostReport::fetch(self.connect(address, None).await, host.resources).await;
                 (host, report.map(|it| (address, it)))
             });
             reports.extend(join_all(requests.collect::<Vec<_>>()).await);
         }
-        let answers = reports.iter().flat_map(|it| &it.1);
-        let limits =
-            |it: &HostReport| ["memory", "cpu"].map(|name| it.all("limit").any(|it| it == name));
-        *self.supported_limits() = answers.clone().map(|it| (it.0, limits(&it.1))).collect();
-        *self.outdated_hosts() =
-            answers.filter(|it| it.1.all("outdated").next().is_some()).map(|it| it.0).collect();
+        *self.last_reports() = reports.iter().flat_map(|it| &it.1).cloned().collect();
         reports
     }
-
-    pub(super) async fn site_facts(&self) -> SiteFacts {
-        let (mut hosts, mut busy_ports, mut failures) = (Vec::new(), BTreeSet::new(), Vec::new());
-        for (host, report) in self.reports().await {
-            match report {
-                Ok((address, report)) if report.owners().all(|it| it == self.owner) => {
-                    if report.all("claim").next().is_none() {
-                        busy_ports
-                            .extend(report.all("port").filter_map(|it| it.parse::<u16>().ok()));
-                    }
-                    let public_address = host.public_address.unwrap_or(address);
-                    let zone = host.zone.clone();
-                    hosts.push(PoolHost { address, public_address, zone, has: report.capacity() });
-                }
-                Ok(_) => {}
-                Err(error) => failures.push(error),
-            }
-        }
-        let others = self.hosts.len() - hosts.len() - failures.len();
-        let mut left_out = String::new();
-        left_out.extend((others > 0).then(|| format!("; other environments have {others}")));
-        left_out.extend(failures.first().map(|it| format!("; {} failed ({it})", failures.len())));
-        let internet_access = match self.site.nat {
-            Some(address) => InternetAccess::Nat(address),
-            None if self.hosts.iter().flat_map(|it| it.1).all(is_global) => InternetAccess::Global,
-            None => InternetAccess::Closed,
-        };
-        let facts = SiteFacts::new(self.site.pool(), 0, format!("site {}", self.site.name));
-        let machine_source = MachineSource::Pool { hosts, left_out };
-        SiteFacts { is_existing: true, busy_ports, internet_access, machine_source, ..facts }
-    }
-
-    pub(super) async fn find_drift(&self, layout: &Layout) -> Vec<Drift> {
-        let (mut found, mut volumes, mut answered) = (Vec::new(), Vec::new(), BTreeSet::new());
-        for (address, report) in self.reports().await.into_iter().filter_map(|it| it.1.ok()) {
-            answered.insert(address);
-            volumes.extend(report.owned_by("volume", &self.owner).into_iter().map(String::from));
-            let claims = report.owned_by("claim", &self.owner).into_iter();
-            for name in claims.filter(|name| !layout.has_instance(name)) {
-                let detail = format!("it still claims {address}, but is not a known instance");
-                found.push(layout.drift(DriftKind::Stray, name, detail));
-            }
-        }
-        let running: Vec<_> = layout.running().map(|it| &it.placement).collect();
-        for placements in running.chunks(32) {
-            let fetch = |it| async move { HostReport::fetch(self.open(it).await).await };
-            let requests: Vec<_> = placements.iter().copied().map(fetch).collect();
-            for (it, report) in placements.iter().zip(join_all(requests).await) {
-                match report {
-                    Ok(report) => found.extend(report.drift(layout, it, &self.owner)),
-                    Err(error) => found.push(layout.drift(DriftKind::Unreachable, &it.name, error)),
-                }
-            }
-        }
-        // Assume that a host which does not answer still has its volumes.
-        let is_silent = |host| !answered.contains(&host);
-        let unseen = layout.volumes.iter().filter(|it| it.1.host.is_some_and(is_silent));
-        let volumes = volumes.iter().map(String::as_str).chain(unseen.map(|it| it.0.as_str()));
-        found.extend(layout.compare_volumes(&volumes.collect()));
-        found
-    }
-}
-
-fn is_global(address: Ipv4Addr) -> bool {
-    let is_special = matches!(address.octets(), [100, 64..=127, ..] | [198, 18 | 19, ..]);
-    !(address.is_private() || address.is_loopback() || address.is_link_local() || is_special)
 }

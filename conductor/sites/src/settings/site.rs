@@ -79,7 +79,7 @@ const EC2_KEYS: &[&str] =
 const PROVIDERS: [(&str, &[&[&str]]); 5] = [
     ("local", &[&["cidr", "nat"]]),
     ("docker", &[PUPPET_KEYS, DOCKER_KEYS]),
-    ("static", &[PUPPET_KEYS, &["nat", "ssh", "hosts"]]),
+    ("static", &[PUPPET_KEYS, &["nat", "ssh", "hosts", "share_hosts"]]),
     ("openstack", &[PUPPET_KEYS, CLOUD_KEYS, OPENSTACK_KEYS]),
     ("ec2", &[PUPPET_KEYS, CLOUD_KEYS, EC2_KEYS]),
 ];

@@ -1,8 +1,11 @@
 //! Reads a site's `ssh` settings, and the `hosts` of a `static` site.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
+use ancor_compiler::arml::read_resources;
+use ancor_compiler::requirement::Needs;
 use ancor_compiler::yaml::{Entry, Fields, Reader};
 use ipnet::Ipv4Net;
 
@@ -39,6 +42,8 @@ pub struct Endpoint {
 pub struct PoolSite {
     pub ssh: Ssh,
     pub hosts: Vec<Host>,
+    /// Whether a host may run several instances.
+    pub share_hosts: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -46,8 +51,12 @@ pub struct Host {
     pub endpoint: Endpoint,
     pub zone: Option<String>,
     pub public_address: Option<Ipv4Addr>,
+    pub labels: BTreeMap<String, String>,
+    /// The resources that instances may use, in place of those that the host reports.
+    pub resources: Needs,
 }
 
+const HOST_KEYS: [&str; 6] = ["zone", "public_address", "labels", "cpu", "memory", "disk"];
 const ENDPOINT_KEYS: [&str; 4] = ["address", "user", "port", "host_key"];
 
 pub(super) fn read<'a>(
@@ -86,20 +95,24 @@ pub(super) fn read_pool<'a>(
     let listed = reader.required(site, fields, "hosts", "[192.0.2.10, 192.0.2.11]");
     let mut hosts: Vec<Host> = Vec::new();
     for item in listed.map(|it| reader.items(it)).unwrap_or_default() {
-        let Some((endpoint, fields)) = endpoint(reader, &item, &["zone", "public_address"]) else {
+        let Some((endpoint, fields)) = endpoint(reader, &item, &HOST_KEYS) else {
             continue;
         };
         if hosts.iter().any(|it| it.endpoint.host == endpoint.host) {
             reader
                 .error("name-clash", item.span(), format!("`{}` is listed twice", endpoint.host))
-                .with_help("a host runs one instance; remove the duplicate");
+                .with_help("remove the duplicate. To run several instances on a host, set `share_hosts: true`");
         }
         let zone = fields.as_ref().and_then(|it| reader.string(it, "zone"));
         let public_address =
             fields.as_ref().and_then(|it| address(reader, it.get("public_address")?));
-        hosts.push(Host { endpoint, zone, public_address });
+        let labels =
+            fields.as_ref().map(|it| reader.texts_by_key(it, "labels")).unwrap_or_default();
+        let resources = fields.map(|it| read_resources(reader, &it)).unwrap_or_default();
+        hosts.push(Host { endpoint, zone, public_address, labels, resources });
     }
-    PoolSite { ssh: read(reader, fields, folder, false), hosts }
+    let share_hosts = fields.get("share_hosts").and_then(|it| reader.boolean(it)) == Some(true);
+    PoolSite { ssh: read(reader, fields, folder, false), hosts, share_hosts }
 }
 
 /// Reads `[USER@]HOST[:PORT]`, or a mapping that may also have the keys in `extra_keys`.

@@ -1,11 +1,13 @@
 #!/bin/sh
-# Installs what a host lacks. Each argument is a Debian package, or PROGRAM=PACKAGE.
+# Installs what a host lacks. Each argument is a Debian package, or PROGRAM=PACKAGE. With PROGRAM,PROGRAM=PACKAGE,
+# either program is enough.
 set -eu
 export PATH="$PATH:/opt/puppetlabs/bin" DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 LC_ALL=C.UTF-8 LANGUAGE=
 
 missing=
 for wanted; do
     case $wanted in
+    *,*=*) programs=${wanted%=*} && { command -v "${programs%,*}" || command -v "${programs#*,}"; } >/dev/null && continue ;;
     *=*) command -v "${wanted%=*}" >/dev/null && continue ;;
     *)
         # Package names are Debian's, so on another system the role must install its own packages.

@@ -54,6 +54,11 @@ impl Ssh {
     }
 }
 
+/// Whether a volume is used where a `static` host stores it, and so is not mounted anywhere.
+pub(crate) fn is_plain_folder(path: &str) -> bool {
+    path.strip_prefix(BASE).is_some_and(|it| it.starts_with("/volumes/"))
+}
+
 pub(crate) fn root_of(placement: &Placement) -> String {
     format!("{BASE}/{}", placement.name)
 }
@@ -73,7 +78,11 @@ impl Transport for Ssh {
         let mark = ProcessMark::of(self.placement.machine().as_str()).option();
         marked.arguments.splice(0..0, ["prlimit".into(), mark, "--".into()]);
         // Hooks that ancor polls change no systemd unit, so they are not watched.
-        if let Some(hook) = command.hook.filter(|it| !["ready", "position"].contains(it)) {
+        // Neither do those on a shared host, which do not run as root.
+        let shares_host = self.placement.shares_host;
+        if let Some(hook) =
+            command.hook.filter(|it| !shares_host && !["ready", "position"].contains(it))
+        {
             let watch = format!(r#"{UNIT_FUNCTIONS}BASE=$0; watch_hook "$@""#);
             marked
                 .arguments
@@ -85,9 +94,11 @@ impl Transport for Ssh {
             .hook
             .is_some_and(|it| !["drain", "demote", "terminate", "stop", "upgrade"].contains(&it));
         let volumes = self.placement.volumes.values().filter(|_| uses_volumes);
-        let mounts: Vec<_> = volumes.map(|it| it.path.as_str()).collect();
-        // This tells the agent and the default hooks that the instance has the machine to itself.
+        let mounts: Vec<_> =
+            volumes.map(|it| it.path.as_str()).filter(|it| !is_plain_folder(it)).collect();
+        // This tells the agent and the default hooks that the instance has its ports to itself.
         marked.variables.push(("ANCOR_MACHINE".into(), "1".into()));
+        marked.variables.extend(shares_host.then(|| ("ANCOR_SHARES_HOST".into(), "1".into())));
         let connection = self.access.open(&self.placement).await?;
         match connection.run(&self.root, &mounts, &marked, &mut streams).await {
             // The connection was lost while idle. The command never started, so a retry is safe.

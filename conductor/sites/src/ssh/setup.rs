@@ -7,9 +7,11 @@ use ancor_compiler::blueprint::Build;
 use ancor_compiler::target::Mount;
 
 use super::{BASE, Connection, UNIT_FUNCTIONS};
+use crate::engine::{CHOOSE_ENGINE, kept_tag};
 use crate::error::Result;
 use crate::layout::Machine;
 use crate::provider::{PUPPET_CORE_TYPES, tool};
+use crate::registry::Login;
 use crate::transport::quoted;
 
 /// The programs that the agent and the transport need, each as `PROGRAM=PACKAGE`.
@@ -35,14 +37,28 @@ impl Connection {
         let mut wanted = [&PROGRAMS, more, tool.as_deref().as_slice()].concat();
         wanted.extend((!build.volumes.is_empty()).then_some("mount=mount"));
         wanted.extend(build.http_check.as_ref().map(|_| "bash=bash"));
+        // A machine that has Docker needs no Podman.
+        let for_images =
+            ["dockerd,podman=podman", "nft=nftables", "ip=iproute2", "nsenter=util-linux"];
+        wanted.extend(for_images.into_iter().filter(|_| build.method.container().is_some()));
         wanted.extend(build.packages.iter().map(String::as_str));
         // The units that the packages enable belong to the instance, even if an install fails.
         let install = include_str!("install.sh");
         let core_types = PUPPET_CORE_TYPES.join(" ");
         let script = format!(
-            "{UNIT_FUNCTIONS}BASE={BASE} CORE_TYPES='{core_types}'; begin_watch; trap end_watch EXIT\n(\n{install})"
+            "{UNIT_FUNCTIONS}BASE={BASE} CORE_TYPES='{core_types}'; [ ! -L $BASE/claim ] || begin_watch; trap end_watch EXIT\n(\n{install})"
         );
         self.run_script("install what the role needs", &script, &wanted, &[]).await.map(drop)
+    }
+
+    /// Pulls the build's image, if it has one, with the login that this machine has for it.
+    pub(crate) async fn pull_image(&self, build: &Build) -> Result<()> {
+        let Some(container) = build.method.container() else { return Ok(()) };
+        let login = Login::for_image(&container.image).await?.map(|it| it.to_file());
+        let script = format!("{CHOOSE_ENGINE}{}", include_str!("pull.sh"));
+        let names = [&*container.pinned_name(), &kept_tag(container)];
+        let input = login.as_deref().unwrap_or_default().as_bytes();
+        self.run_script("pull the image", &script, &names, input).await.map(drop)
     }
 }
 
@@ -62,7 +78,7 @@ pub(crate) fn mount_script(machine: &Machine, from: impl Iterator<Item = VolumeS
     let mut volumes: Vec<_> = machine.placement.volumes.values().zip(from).collect();
     // Mount outer paths first, because one volume may be inside another.
     volumes.sort_by_key(|it| &it.0.path);
-    let line = |(Mount { id, path }, source): (&Mount, VolumeSource)| {
+    let line = |(Mount { id, path, .. }, source): (&Mount, VolumeSource)| {
         let (function, source) = match source {
             VolumeSource::Folder(folder) => ("mount_folder", folder),
             VolumeSource::Device(patterns) => ("mount_device", patterns.join(" ")),
