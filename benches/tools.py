@@ -25,7 +25,8 @@ class Tools:
 
     @cached_property
     def _built(self) -> dict[str, Path]:
-        build = "cargo build --release --locked --workspace --bin ancor --bench simulate".split()
+        targets = "--bin ancor --bench simulate --bench placement"
+        build = f"cargo build --release --locked --workspace {targets}".split()
         said = subprocess.check_output([*build, "--message-format=json"], cwd=CHECKOUT, text=True)
         built = (it for it in map(json.loads, said.splitlines()) if it.get("executable"))
         return {it["target"]["name"]: Path(it["executable"]) for it in built}
@@ -37,6 +38,10 @@ class Tools:
     @property
     def simulate(self) -> Path:
         return self._built["simulate"]
+
+    @property
+    def placement(self) -> Path:
+        return self._built["placement"]
 
     @cached_property
     def tofu(self) -> Path:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import statistics
+import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -153,6 +155,17 @@ def explore(tools: Tools, scratch: Path) -> None:
         row(change, found["steps"], found["runs"], found["states"], cost.wall)
 
 
+def placement(tools: Tools, _: Path) -> None:
+    header("Instances", "Hosts", "Placing, s", "Planning and verifying, s")
+    for hosts in (1_000, 10_000):
+        runs = [subprocess.check_output([tools.placement, str(hosts)]).split() for _run in range(5)]
+        row(
+            10 * hosts,
+            hosts,
+            *(statistics.median(map(float, it)) for it in zip(*runs, strict=True)),
+        )
+
+
 def build(_: Tools, scratch: Path) -> None:
     header("Cores", "Wall s", "CPU s")
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
@@ -168,6 +181,7 @@ WORKS: dict[str, Callable[[Tools, Path], None]] = {
     "one-more": one_more,
     "refresh": refresh,
     "scale": scale,
+    "placement": placement,
     "relocate": relocate,
     "hiera": hiera,
     "preview": preview,

@@ -12,6 +12,10 @@ use ancor_compiler::requirement::{Needs, Size};
 use ancor_compiler::resolve::{ResolveContext, Sources, resolve};
 use ancor_compiler::verify::verify;
 
+/// The allocator of the `ancor` binary.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const ROLES: u32 = 100;
 
 /// The roles need 78% of the memory. A tenth of them need a label, and a tenth have a fixed port.

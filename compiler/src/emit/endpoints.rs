@@ -15,7 +15,6 @@ pub struct Endpoint {
     pub ports: Ports,
     /// The ports on which the member's service listens. In a container they can differ.
     pub listening: Ports,
-    pub shares_host: bool,
 }
 
 /// The endpoints of each imported role, under the name that the instance's data uses.
@@ -35,7 +34,6 @@ pub fn endpoints(model: &SystemModel, instance: &Instance) -> Endpoints {
                 address,
                 ports: member.ports[channel],
                 listening,
-                shares_host: member.shares_host,
             }));
         }
         endpoints

@@ -85,7 +85,8 @@ pub(super) fn place(
         placed.iter().try_for_each(|it| placer.check_volume_sizes(role, it))?;
         placements.insert(name, placed);
     }
-    let mut instances: Vec<_> = placements.into_values().flatten().collect();
+    let mut instances = Vec::with_capacity(placements.values().map(Vec::len).sum());
+    placements.into_values().for_each(|it| instances.extend(it));
     let mut temporary_replicas = std::mem::take(&mut placer.temporary_replicas);
     if !placer.packed_sites.is_empty() {
         placer.assign_hosts(&mut Vec::from_iter(

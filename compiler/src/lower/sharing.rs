@@ -84,7 +84,7 @@ impl<'p, 'a> Site<'p, 'a> {
             name,
             packing: Packing {
                 hosts: hosts.iter().map(Host::new).collect(),
-                members: HashMap::default(),
+                members: vec![HashMap::default(); roles.len()],
             },
             host_at: hosts.iter().map(|it| it.address).zip(0..).collect(),
             families,
@@ -96,7 +96,7 @@ impl<'p, 'a> Site<'p, 'a> {
             let shared = it.volumes.values().filter(|it| it.is_shared);
             site.volume_hosts.extend(shared.map(|mount| (mount.id.clone(), it.address)));
             if let Some(&host) = site.host_at.get(&it.address) {
-                *site.packing.members.entry((site.families[&it.role], host)).or_default() += 1;
+                *site.packing.members[site.families[&it.role]].entry(host).or_default() += 1;
             }
         }
         site.add_tenants(&kept.map(|it| &it.id).collect());
@@ -143,12 +143,12 @@ impl<'p, 'a> Site<'p, 'a> {
         let members = by_shared_volumes(all, new);
         let promoted: HashSet<_> = all.iter().filter_map(|it| it.promoted_from.as_ref()).collect();
         self.predecessors.retain(|_, it| !promoted.contains(&it.placement.id));
-        let group = |members: &Vec<usize>| {
+        let mut groups = Vec::with_capacity(members.len());
+        for members in &members {
             let placements = members.iter().map(|&at| &*all[at]);
             let host = self.fixed_host(placements.clone())?;
-            Ok(Group { requests: placements.map(|it| self.request(it)).collect(), host })
-        };
-        let groups = members.iter().map(group).collect::<Result<Vec<_>, _>>()?;
+            groups.push(Group { requests: placements.map(|it| self.request(it)).collect(), host });
+        }
         let choices = self.packing.place(&groups).map_err(|no_room| {
             let members = members[no_room.group].iter().map(|&at| &*all[at]);
             self.explain(members, groups[no_room.group].host.is_some(), no_room, left_out)

@@ -1,12 +1,12 @@
 //! A shared host during placement: what it has, what is on it, and what more it can take.
 
-use crate::lower::PoolHost;
+use crate::lower::site::PoolHost;
 use crate::requirement::{HostRules, Size};
 use crate::target::Ports;
 
 /// The part of a host that one instance uses.
 #[derive(Clone, Debug, Default)]
-pub(in crate::lower) struct Claim {
+pub(crate) struct Claim {
     /// As [`crate::requirement::Needs::amounts`] gives them.
     pub amounts: [i64; 3],
     pub ports: Vec<Ports>,
@@ -15,8 +15,11 @@ pub(in crate::lower) struct Claim {
 }
 
 #[derive(Clone)]
-pub(in crate::lower) struct Host<'a> {
+pub(crate) struct Host<'a> {
     pub facts: &'a PoolHost,
+    // These two repeat `facts`. Reading that for every candidate would miss the CPU's cache.
+    has: [i64; 3],
+    is_drained: bool,
     left: [i64; 3],
     pub ports: Vec<Ports>,
     /// The instances and, from other environments, the volumes on the host.
@@ -26,7 +29,7 @@ pub(in crate::lower) struct Host<'a> {
 
 /// Why a host cannot take an instance.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::lower) enum Shortage {
+pub(crate) enum Shortage {
     Drained,
     Label,
     HasWholeTenant,
@@ -42,7 +45,8 @@ impl<'a> Host<'a> {
     pub fn new(facts: &'a PoolHost) -> Self {
         let room = &facts.room;
         let (left, ports) = (room.left.amounts(UNLIMITED), room.taken_ports.clone());
-        Self { facts, left, ports, tenants: room.others, is_whole: false }
+        let (has, is_drained) = (facts.has.amounts(UNLIMITED), facts.is_drained);
+        Self { facts, has, is_drained, left, ports, tenants: room.others, is_whole: false }
     }
 
     /// Adds an instance. If it takes over from `old`, the two are never on the host together, so
@@ -62,7 +66,7 @@ impl<'a> Host<'a> {
         old: Option<&Claim>,
     ) -> Option<Shortage> {
         let has_neighbours = self.tenants > u32::from(old.is_some());
-        if self.facts.is_drained {
+        if self.is_drained {
             return Some(Shortage::Drained);
         } else if rules.missing_label(&self.facts.labels).is_some() {
             return Some(Shortage::Label);
@@ -85,7 +89,7 @@ impl<'a> Host<'a> {
     /// How full the host is. An instance counts as one percent, so that instances without `needs`
     /// are spread too.
     pub fn load(&self) -> u32 {
-        let has = self.facts.has.amounts(UNLIMITED);
+        let has = self.has;
         let used = |nth: usize| 1000.0 * (has[nth] - self.left[nth]) as f64 / has[nth] as f64;
         let fullest = (0..3).map(used).fold(0.0, f64::max) as u32;
         fullest + 10 * self.tenants + if self.is_whole { 1 << 30 } else { 0 }

@@ -53,8 +53,8 @@ pub(super) struct Choice {
 #[derive(Clone)]
 pub(super) struct Packing<'a> {
     pub hosts: Vec<Host<'a>>,
-    /// How many members each family will have on each host.
-    pub members: HashMap<(usize, usize), u32>,
+    /// For each family, how many members it will have on each host.
+    pub members: Vec<HashMap<usize, u32>>,
 }
 
 /// The group that found no host, and for each host that it could use, what that host lacks.
@@ -127,7 +127,7 @@ impl<'a> Packing<'a> {
                 let level = path.pop()?;
                 self.hosts[level.chosen.host] = level.before;
                 for request in &groups[path.len()].requests {
-                    *self.members.entry((request.family, level.chosen.host)).or_default() -= 1;
+                    *self.members[request.family].entry(level.chosen.host).or_default() -= 1;
                 }
                 untried = level.untried;
             };
@@ -173,12 +173,12 @@ impl<'a> Packing<'a> {
     fn add(&mut self, group: &Group, choice: Choice) {
         for request in &group.requests {
             self.hosts[choice.host].add(&request.claim, request.takes_over(choice));
-            *self.members.entry((request.family, choice.host)).or_default() += 1;
+            *self.members[request.family].entry(choice.host).or_default() += 1;
         }
     }
 
     fn members_on(&self, request: &Request, host: usize) -> u32 {
-        self.members.get(&(request.family, host)).copied().unwrap_or(0)
+        self.members[request.family].get(&host).copied().unwrap_or(0)
     }
 
     /// Orders the choices from best to worst.
