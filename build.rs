@@ -2,6 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=arml-examples");
+    println!("cargo::rerun-if-changed=compose-example");
     println!("cargo::rerun-if-changed=role-implementations");
     println!("cargo::rerun-if-changed=puppet-module");
     println!("cargo::rerun-if-changed=src/server/dashboard/pages");

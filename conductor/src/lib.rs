@@ -6,6 +6,7 @@
 
 pub mod catalogue;
 pub mod change;
+pub mod compose;
 pub mod config;
 pub mod debugger;
 mod error;

@@ -10,7 +10,10 @@ use include_dir::{Dir, include_dir};
 static EXAMPLES: Dir = include_dir!("$CARGO_MANIFEST_DIR/arml-examples");
 static LIBRARY: Dir = include_dir!("$CARGO_MANIFEST_DIR/role-implementations");
 static MODULE: Dir = include_dir!("$CARGO_MANIFEST_DIR/puppet-module");
+static COMPOSE_APPLICATION: Dir = include_dir!("$CARGO_MANIFEST_DIR/compose-example");
 
+/// The name under which `init` offers a Compose application to import.
+pub const COMPOSE: &str = "compose";
 /// The name under which `init` offers the module for a Puppet master.
 pub const PUPPET_MODULE: &str = "puppet-module";
 
@@ -28,12 +31,14 @@ pub fn examples() -> Vec<Source> {
 pub fn example(name: &str) -> Result<Bundle> {
     if name == PUPPET_MODULE {
         return Ok(bundle(&MODULE));
+    } else if name == COMPOSE {
+        return Ok(bundle(&COMPOSE_APPLICATION));
     }
     let (examples, library) = (bundle(&EXAMPLES), library());
     let path = format!("{name}.yaml");
     let Some(spec) = examples.get(&path) else {
         let known = examples.iter().filter_map(|(path, _)| path.strip_suffix(".yaml"));
-        let help = suggest(name, known.chain([PUPPET_MODULE]));
+        let help = suggest(name, known.chain([COMPOSE, PUPPET_MODULE]));
         return Err(Error::NotFound { kind: "example", name: name.into(), help });
     };
     let mut files = library.scripts(name).inside(name);

@@ -26,6 +26,12 @@ pub fn init(example: &str, folder: &Path, as_json: bool) -> Result<Status> {
         return done(as_json, json!({ "module": module }), text);
     }
     let spec = folder.join(format!("{example}.yaml")).display().to_string();
+    if example == bundled::COMPOSE {
+        let text = format!(
+            "Wrote {spec}. Set DB_PASSWORD, and import it with: ancor import compose {spec} --out DIR"
+        );
+        return done(as_json, json!({ "compose": spec }), text);
+    }
     done(as_json, json!({ "spec": spec }), format!("Wrote {spec}. Run it with: ancor up {spec}"))
 }
 
