@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::Result;
+use ancor_conductor::change::hosts::HostPlan;
 use ancor_conductor::change::{self, Change, Edit, Request, StageOptions};
 use ancor_conductor::event::{Event, StepFailure, StepLabel};
 use ancor_conductor::plan_report::PlanReport;
@@ -151,6 +152,10 @@ pub enum Update {
     Plan {
         plan: Box<Planned>,
     },
+    /// Takes the place of `plan` in a change to hosts.
+    HostPlan {
+        plan: Box<HostPlan>,
+    },
     /// Slow work before the first step, such as building an image.
     Preparing {
         text: String,
@@ -295,7 +300,9 @@ impl Update {
             Self::Replanning { failures, retry, retries } => {
                 Event::Replanning { failures, retry: *retry, retries: *retries }
             }
-            Self::Plan { .. } | Self::Done | Self::Error { .. } => return None,
+            Self::Plan { .. } | Self::HostPlan { .. } | Self::Done | Self::Error { .. } => {
+                return None;
+            }
         })
     }
 }

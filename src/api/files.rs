@@ -54,7 +54,8 @@ pub struct PostedSpec {
     /// The file name to use in diagnostics. Default: `spec.yaml`.
     pub name: Option<String>,
     /// The folders, keyed by each `files` path in the spec, and by `modules` for Puppet's modules.
-    /// An `env_file` is a folder of that name with one file, `env`.
+    /// An `env_file` is a folder of that name with one file, `env`. Each value of `mounts` is a
+    /// folder named `mounts:VALUE`, in which the file or the folder has the name `mounted`.
     #[serde(default)]
     pub folders: BTreeMap<String, Files>,
 }

@@ -7,6 +7,8 @@ use clap::{Parser, Subcommand};
 use super::debug::DebugCommand;
 use super::environment::EnvironmentCommand;
 use super::graph::GraphArguments;
+use super::host::HostCommand;
+use super::import::ImportCommand;
 use super::instance::InstanceCommand;
 use super::options::{
     CommitArguments, Confirm, Global, Hierarchy, PlanArguments, Reveal, RunOptions, SpecOptions,
@@ -38,11 +40,14 @@ pub enum Command {
     /// Write an example to edit, or the module for a Puppet master
     #[command(allow_missing_positional = true)]
     Init {
-        /// quickstart, blog, ecommerce, etcd, postgresql, prometheus, race or puppet-module
+        /// quickstart, blog, compose, ecommerce, etcd, postgresql, prometheus, race or puppet-module
         #[arg(default_value = "quickstart")]
         example: String,
         dir: PathBuf,
     },
+    /// Write a spec from the files of another tool
+    #[command(subcommand)]
+    Import(ImportCommand),
     /// Type-check and lint specs
     Check {
         #[arg(required = true, value_name = "SPEC")]
@@ -125,6 +130,9 @@ pub enum Command {
     /// List volumes, and delete unattached volumes
     #[command(subcommand)]
     Volume(VolumeCommand),
+    /// List, drain and reboot the hosts of static sites
+    #[command(subcommand)]
+    Host(HostCommand),
     /// Classify a node for a Puppet master. Without -e, it looks in every environment
     Enc { certname: String },
     /// Step through a change, replay one, or search for the orders in which it fails

@@ -78,7 +78,7 @@ impl Cli {
     }
 
     /// Prints the plan that a waiver would allow, so that the user can judge it before giving one.
-    fn show_refused_plan(&self, error: &Error) {
+    pub fn show_refused_plan(&self, error: &Error) {
         match error {
             Error::NeedsWaiver { plan, .. } if self.json => output::json(plan),
             Error::NeedsWaiver { plan, .. } => output::print(plan_text::render(plan)),

@@ -11,6 +11,8 @@ mod debug;
 mod environment;
 mod error;
 mod graph;
+mod host;
+mod import;
 mod inspect;
 mod instance;
 mod interrupt;
@@ -69,6 +71,8 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
             open().await?.inventory(host.as_deref(), secrets.reveal).await
         }
         Command::Volume(command) => open().await?.volume(command).await,
+        Command::Host(command) => Box::pin(open().await?.host(command)).await,
+        Command::Import(command) => Box::pin(import::run(command, global.json)).await,
         Command::Enc { certname } => {
             require_state(&global)?;
             open().await?.classify(global.environment.as_deref(), &certname).await

@@ -44,6 +44,11 @@ impl Runs {
         let _ = self.is_stopping.subscribe().wait_for(|it| *it).await;
     }
 
+    /// The `halt` of a change's controls.
+    pub fn halt_on_shutdown(&self) -> watch::Receiver<bool> {
+        self.is_stopping.subscribe()
+    }
+
     /// Returns a guard that delays shutdown, or `None` if shutdown has already begun.
     pub fn enter(&self) -> Option<RwLockReadGuard<'_, ()>> {
         self.running.try_read().ok().filter(|_| !self.is_stopping())
@@ -116,7 +121,7 @@ pub(super) async fn run(
         send(Update::of(event));
     };
     // The parallelism and retries were stored when the change was accepted.
-    let halt = server.runs.is_stopping.subscribe();
+    let halt = server.runs.halt_on_shutdown();
     let result = change.run(&Controls { observer, halt, ..Controls::quiet() }).await;
     let (outcome, summary) = match &result {
         Ok(()) => ("done", "is done".into()),
@@ -141,8 +146,7 @@ pub(super) async fn withdraw(server: &Server, environment: &str, withdrawal: Sta
             info!(environment, "{text}");
         }
     };
-    let controls =
-        Controls { observer, halt: server.runs.is_stopping.subscribe(), ..Controls::quiet() };
+    let controls = Controls { observer, halt: server.runs.halt_on_shutdown(), ..Controls::quiet() };
     if let Err(error) = withdrawal.run(&controls).await {
         warn!(environment, "the withdrawal is unfinished: {}", error.in_one_line());
     }

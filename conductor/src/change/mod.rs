@@ -10,14 +10,15 @@
 //!    resumed, unless `automatic_rollback` undoes it.
 //!
 //! Meanwhile, `withdrawal` takes failed instances out of member lists, and `takeover` resumes a
-//! change whose server has died. `manual_repair` runs several changes in a row. `environments` and
-//! `volumes` hold the operations that need no plan.
+//! change whose server has died. `manual_repair` runs several changes in a row, and `hosts` runs
+//! changes in several environments. `environments` and `volumes` hold the operations that need no plan.
 
 mod automatic_rollback;
 mod channel_secrets;
 mod environments;
 mod error;
 mod final_check;
+pub mod hosts;
 mod manual_repair;
 pub mod pipeline;
 pub(crate) mod preview;

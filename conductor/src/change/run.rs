@@ -164,6 +164,10 @@ impl Change<'_> {
             }
             return Err(Error::Unfinished { failures: outcome.into_failures() });
         };
+        // The change stays unfinished until its host has rebooted, so any later commit completes it.
+        if !self.revision.target.suspended.is_empty() {
+            return self.fail_if_down(&unhealthy);
+        }
         let is_removal = self.revision.target.purpose == Purpose::Teardown;
         let left = Some(&self.environment.model).filter(|_| !is_removal);
         self.context.notes(&self.environment.name).prune(left).await?;
@@ -250,9 +254,12 @@ impl Change<'_> {
         for site in self.created().filter(is_agent).map(|it| &it.site).collect::<BTreeSet<_>>() {
             sites::connect_master(self.context, site)?.check().await?;
         }
-        for provider in self.creators().collect::<Vec<_>>() {
+        let mut created: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        self.created().for_each(|it| created.entry(&it.site).or_default().push(it));
+        for (site, created) in created {
+            let Some(provider) = self.connections.providers.get(site) else { continue };
             tokio::select! {
-                prepared = provider.prepare(&self.revision.target, report) => prepared?,
+                prepared = provider.prepare(&self.revision.target, &created, report) => prepared?,
                 Ok(_) = halt.wait_for(|halt| *halt) => {
                     return Err(ChangeError::HaltedBeforeFirstStep.into());
                 }

@@ -83,7 +83,7 @@ pub(super) async fn stage_past_withdrawals<'a, F: Future<Output = Result<Change<
 
 /// Takes the environment's lease. If the supervisor holds it for a change or a withdrawal, asks
 /// that work to halt and waits. A failover is never halted, because writes are waiting for it.
-async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
+pub(super) async fn lease_for_user(context: &Context, name: &str) -> Result<Lease> {
     let mut has_asked = false;
     loop {
         let locked = match context.store.lease(name).await.map_err(Error::from) {

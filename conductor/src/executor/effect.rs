@@ -218,6 +218,9 @@ impl Effects {
             Operation::Configure { .. } | Operation::Observe => {
                 self.checker.note_configured(id);
                 work.machine = build.method.is_immutable().then(machine);
+                if instance.placement.shares_host || build.method.container().is_some() {
+                    work.lifecycle.endpoints = emit::endpoints(model, instance);
+                }
                 work.data =
                     emit::instance_data(model, &environment.name, instance).unwrap_or_default();
             }

@@ -5,6 +5,7 @@ mod doctor;
 mod drift;
 mod error;
 mod history;
+pub(crate) mod hosts;
 mod inventory;
 mod lookup;
 mod read_model;
@@ -18,6 +19,7 @@ pub use definitions::{Import, edited_spec};
 pub use doctor::{Finding, doctor};
 pub use drift::{find_drift, find_resource_drift};
 pub use history::{list_history, list_traces, show_trace};
+pub use hosts::{HostRow, Resources, list_hosts};
 pub use inventory::inventory;
 pub use lookup::{
     Classification, LookupClient, Node, cached_data, certnames, export, find_node_at,

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ancor_compiler::requirement::Hook;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 
@@ -22,7 +21,7 @@ pub async fn refresh_restarts(context: &Context, view: &ReadModel, rows: &mut [I
     let model = &environment.model;
     for row in rows {
         match model.instances.get(&row.facts.id).filter(|it| it.published.is_some()) {
-            Some(it) if model.build_of(it).hooks.contains_key(&Hook::Run) => {
+            Some(it) if model.build_of(it).has_kept_service() => {
                 by_site.entry(&it.placement.site).or_default().push((it, &mut row.facts.restarts))
             }
             Some(_) => row.facts.restarts = Some(0),

@@ -57,11 +57,15 @@ impl RoundContext<'_> {
                 continue;
             }
             let Some(why) = self.failure_of(current, index.role) else { continue };
+            // A lost host takes the only members of roles with it. Those that have no data can move.
+            let can_move = current.placement.shares_host
+                && current.placement.volumes.is_empty()
+                && !(index.role.is_stable || index.role.build.options.stateful);
             // An immutable instance can never rejoin after a withdrawal, so it is not treated as
             // failed while its cloud reports a transient state.
             let is_isolated = health.answering.contains(&current.placement.site)
                 && !(index.role.build.method.is_immutable() && self.may_come_back(current))
-                && (has_peer || self.can_fail_over(index.role));
+                && (has_peer || can_move || self.can_fail_over(index.role));
             let is_confirmed =
                 if let Mode::Manual { force } = self.input.mode { force } else { is_isolated };
             if is_ready(current) && verdict == Some(Verdict::Unreachable) && !is_confirmed {

@@ -56,7 +56,7 @@ impl<'a> RoundContext<'a> {
     }
 
     pub(super) fn health_summary(&self, indexes: &[RoleIndex<'a>]) -> HealthSummary<'a> {
-        let (mut health, mut balance) = (HealthSummary::default(), BTreeMap::<_, i64>::new());
+        let (mut health, mut machines) = (HealthSummary::default(), BTreeMap::<_, i64>::new());
         for &RoleIndex { current, .. } in indexes {
             let (role, verdict) = (&current.placement.role, self.verdict(current));
             health.serving.extend(self.serves(current).then_some(role));
@@ -70,9 +70,14 @@ impl<'a> RoundContext<'a> {
                 && verdict.is_some_and(|it| it.health() == Health::Failed)
                 && !self.is_given_up(current);
             health.unhealthy.extend(is_failing_in_service.then_some(role));
-            *balance.entry(&current.placement.site).or_default() +=
+            *machines.entry((&current.placement.site, current.placement.address)).or_default() +=
                 verdict.map_or(0, |it| if it == Verdict::Unreachable { -1 } else { 1 });
         }
+        // A shared host counts once, however many instances it has.
+        let mut balance = BTreeMap::<_, i64>::new();
+        machines
+            .into_iter()
+            .for_each(|((site, _), it)| *balance.entry(site).or_default() += it.signum());
         health.down = &health.down - &health.serving;
         health.unhealthy.extend(&health.down);
         health.answering.extend(balance.into_iter().filter(|it| it.1 > 0).map(|it| it.0));

@@ -16,6 +16,8 @@ pub(super) enum SourceError {
     NameNotUtf8,
     #[error("it is a link to something that does not exist. Correct or remove it")]
     BrokenLink,
+    #[error("it is neither a file nor a folder. Only those can be copied to an instance")]
+    NotAFile,
     #[error("the folder is over 256 MiB; have `configure` fetch large files")]
     TooLarge,
     #[error(

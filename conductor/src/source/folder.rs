@@ -50,6 +50,21 @@ fn is_ignored_name(name: &str) -> bool {
         || is_emacs_autosave
 }
 
+/// Reads a file or a folder into a bundle that has it under `name`.
+pub fn read_as(path: &Path, name: &str) -> Result<Bundle> {
+    let metadata = fs::metadata(path).map_err(Error::io("read", path))?;
+    let refuse = |cause| Err(Error::io("use", path)(io::Error::other(cause)));
+    if metadata.is_dir() {
+        return Ok(read(path, Links::Kept, &|_| true)?.inside(name));
+    } else if !metadata.is_file() {
+        return refuse(SourceError::NotAFile);
+    } else if metadata.len() > MAX_BYTES {
+        return refuse(SourceError::TooLarge);
+    }
+    let bytes = fs::read(path).map_err(Error::io("read", path))?;
+    Ok(Bundle::from_iter([(name, file_with_mode(bytes, metadata.permissions().mode()))]))
+}
+
 pub fn read(root: &Path, links: Links, wanted: &dyn Fn(&str) -> bool) -> Result<Bundle> {
     let mut bundle = Bundle::default();
     let (mut size, mut links_to_folders) = (0, Vec::new());

@@ -142,7 +142,10 @@ impl SpecFile {
         let env_files = arml::paths_under(&self.source, "env_file")
             .into_iter()
             .filter_map(|name| self.origin.env_file(&name).ok().map(|it| Ok((name, it))));
-        folders.chain(playbooks).chain(env_files).collect()
+        let mounts = arml::mounted_paths(&self.source).into_iter();
+        let mounts = mounts
+            .filter_map(|name| self.origin.mount(&name).ok().map(|it| Ok((mount_key(&name), it))));
+        folders.chain(playbooks).chain(env_files).chain(mounts).collect()
     }
 
     pub(crate) fn parameters(&self) -> BTreeSet<String> {
@@ -179,6 +182,17 @@ impl Origin {
             }
             Origin::Posted(folders) => {
                 folders.get(name).cloned().ok_or("no such file came with the spec".into())
+            }
+        }
+    }
+
+    fn mount(&self, name: &str) -> Result<Bundle, String> {
+        match self {
+            Origin::Disk(folder, _) => {
+                folder::read_as(&folder.join(name), resolve::MOUNTED).map_err(|it| it.to_string())
+            }
+            Origin::Posted(folders) => {
+                folders.get(&mount_key(name)).cloned().ok_or("it did not come with the spec".into())
             }
         }
     }
@@ -234,7 +248,9 @@ impl CheckedFile<'_> {
         let playbooks = resolve::playbooks(&self.spec).into_iter().map(read).collect();
         let read = |name: &str| (name.to_owned(), self.origin.env_file(name));
         let env_files = resolve::env_files(&self.spec).into_iter().map(read).collect();
+        let read = |name: &str| (name.to_owned(), self.origin.mount(name));
         let sources = Sources {
+            mounts: resolve::mounts(&self.spec).into_iter().map(read).collect(),
             folders,
             playbooks,
             env_files,
@@ -284,6 +300,11 @@ impl CheckedFile<'_> {
             Origin::Posted(_) => "no such folder came with the spec".into(),
         })
     }
+}
+
+/// The name under which a mounted file or folder is sent. The same folder may also be a `files`.
+pub(crate) fn mount_key(name: &str) -> String {
+    format!("mounts:{name}")
 }
 
 pub(crate) fn filtered(bundle: &Bundle, keep: impl Fn(&str) -> bool) -> Bundle {

@@ -6,7 +6,7 @@ use super::environment::RUN;
 use super::kinds::OUTBOX;
 use super::state_file::StateFile;
 use super::token::{self, Stored};
-use super::{Context, Run, StateError, catalogue, decode, notes, sessions};
+use super::{Context, Run, StateError, catalogue, decode, drained_hosts, notes, sessions};
 use crate::Result;
 
 /// Reads each environment as one consistent snapshot, even while a change is running.
@@ -22,8 +22,8 @@ pub async fn export(context: &Context) -> Result<StateFile> {
     Ok(file)
 }
 
-/// Adds the file's environments, templates, requests and tokens to the store. Each environment is
-/// imported atomically, and an interrupted import can be repeated.
+/// Adds the file's environments, templates, requests, drained hosts and tokens to the store. Each
+/// environment is imported atomically, and an interrupted import can be repeated.
 pub async fn import(context: &Context, file: StateFile, replace: bool) -> Result<()> {
     let mut spaces = file.0;
     spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(mark_run_ended)?;
@@ -57,6 +57,11 @@ pub async fn import(context: &Context, file: StateFile, replace: bool) -> Result
             replace || !present.iter().any(|own| (&own.kind, &own.key) == (&it.kind, &it.key))
         });
         context.store.write(&lease, records.into_iter().map(Write::Put).collect()).await?;
+    }
+
+    if let Some(records) = spaces.remove(drained_hosts::SPACE) {
+        let puts = records.into_iter().map(Write::Put).collect();
+        context.store.write_unleased(drained_hosts::SPACE, puts).await?;
     }
 
     let Some(tokens) = tokens else { return Ok(()) };

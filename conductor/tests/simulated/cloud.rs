@@ -281,7 +281,7 @@ impl Provider for Cloud {
         Ok(self.state().drift.clone())
     }
 
-    async fn prepare(&self, _: &Target, _: Progress<'_>) -> Result<()> {
+    async fn prepare(&self, _: &Target, _: &[&Placement], _: Progress<'_>) -> Result<()> {
         self.delay("prepare", "").await;
         Ok(())
     }

@@ -4,6 +4,7 @@ pub mod backup;
 pub mod environments;
 pub mod graph;
 pub mod hiera;
+pub mod hosts;
 pub mod lists;
 pub mod plans;
 pub mod requests;
@@ -41,6 +42,7 @@ pub fn table<S: Clone + Send + Sync + 'static>() -> Vec<(Need, UtoipaMethodRoute
         (Need::READ, route::<supervision::ListChecks, _>("_checks")),
         (Need::READ, route::<supervision::ListSamples, _>("_samples")),
         (Need::READ, route::<volumes::ListVolumes, _>("_volumes")),
+        (Need::READ_ALL, route::<hosts::ListHosts, _>("_hosts")),
         (Need::PLAN, route::<plans::ShowPlanFile, _>("_plan_file")),
         (Need::REQUEST, route::<templates::ListTemplates, _>("_list")),
         (Need::REQUEST, route::<templates::ShowTemplate, _>("_show")),

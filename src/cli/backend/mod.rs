@@ -2,6 +2,7 @@
 
 mod change;
 mod client;
+mod hosts;
 mod streams;
 
 use ancor_conductor::Result;

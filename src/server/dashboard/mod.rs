@@ -7,6 +7,7 @@ mod details;
 mod editor;
 mod environments;
 mod form;
+mod hosts;
 mod page;
 mod requests;
 mod review;
@@ -65,6 +66,7 @@ pub(super) fn routes(server: &Arc<Server>) -> Result<Router<Arc<Server>>> {
     let groups = [
         (Need::Valid, SMALL, valid),
         (Need::READ, SMALL, read),
+        (Need::READ_ALL, SMALL, Router::new().route("/hosts", get(hosts::list))),
         (Need::OPERATE, LARGE, operate),
         (Need::REQUEST, SMALL, request),
         (Need::OPERATE_ALL, LARGE, publish),

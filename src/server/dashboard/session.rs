@@ -40,6 +40,7 @@ pub async fn authorize(
         "name": actor.name,
         "has_session": server.has_tokens,
         "reads": may(Need::READ),
+        "sees_hosts": may(Need::READ_ALL) && server.context.config.sites.values().any(|it| it.provider() == "static"),
         "operates": may(Need::OPERATE),
         "requests": may(Need::REQUEST),
         "approves": actor.is_operator,

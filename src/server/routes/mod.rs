@@ -4,6 +4,7 @@
 mod changes;
 mod environments;
 mod events;
+mod hosts;
 mod instances;
 mod puppet;
 mod specs;
@@ -71,6 +72,7 @@ pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Route
         (Need::OPERATE, routes!(instances::replace, instances::remove)),
         (Need::OPERATE, routes!(instances::replace_all)),
         (Need::OPERATE, routes!(instances::exec)),
+        (Need::OPERATE_ALL, routes!(hosts::change_hosts)),
     ];
     let authorize =
         |need| from_fn_with_state((server.clone(), need, body_limit(need)), access::authorize);

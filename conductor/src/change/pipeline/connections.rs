@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ancor_compiler::lower::{LowerError, SiteFacts, Sites};
+use ancor_compiler::lower::{LowerError, MachineSource, SiteFacts, Sites};
 use ancor_compiler::name::SiteName;
 use ancor_compiler::plan::Plan;
 use ancor_sites::provider::Providers;
@@ -12,7 +12,7 @@ use crate::change::ChangeError;
 use crate::config::Config;
 use crate::runtime::sites::{self, is_present, not_present_error, with_used_sites};
 use crate::state::environment::INSTANCE;
-use crate::state::{Context, Environment, snapshot};
+use crate::state::{Context, Environment, drained_hosts, snapshot};
 use crate::{Error, Result};
 
 #[derive(Clone, Default)]
@@ -124,6 +124,13 @@ pub(super) async fn site_facts(
                 let roles = proposal.blueprint.roles.values().filter(|it| it.sites.contains(&site));
                 for os in roles.map(|it| it.build.os()).collect::<BTreeSet<_>>() {
                     facts.images.extend(provider.image_needs(os).await.map(|it| (os.into(), it)));
+                }
+                if let MachineSource::Pool { hosts, .. } = &mut facts.machine_source {
+                    let drained = drained_hosts::at(context, &site).await?;
+                    hosts.iter_mut().for_each(|it| it.is_drained = drained.contains(&it.address));
+                    if let Some(drain) = &proposal.planned_drain {
+                        drain.apply_to(&site, hosts);
+                    }
                 }
                 sites.insert(site, facts);
             }

@@ -104,7 +104,10 @@ impl Preflight<'_> {
             let Some(provider) = connections.providers.get(site).filter(|_| has_settings) else {
                 continue;
             };
-            let caveats = provider.service_caveats(it, service).await.into_iter();
+            let caveats = provider
+                .service_caveats(it, &target.blueprint.roles[role].build, service)
+                .await
+                .into_iter();
             notes.extend(caveats.map(|caveat| format!("for `{role}`, the site `{site}` {caveat}")));
         }
         notes

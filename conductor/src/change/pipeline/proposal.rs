@@ -9,7 +9,7 @@ use ancor_compiler::lower::Intent;
 use ancor_compiler::name::{Digest, InstanceId, SiteName};
 use ancor_compiler::plan::Waivers;
 
-use super::{Repairs, Reviewed, roles_down};
+use super::{PlannedDrain, Repairs, Reviewed, roles_down};
 use crate::change::ChangeError;
 use crate::reconcile::SupervisorIntent;
 use crate::state::{Checks, Environment, Revision, SpecSource};
@@ -36,6 +36,8 @@ pub(crate) struct Proposal {
     pub repairs: Option<Repairs>,
     /// True if a rollback may restore secrets that have been replaced.
     pub restore_secrets: bool,
+    /// What a drain knows about hosts that the hosts and the store do not know yet.
+    pub planned_drain: Option<PlannedDrain>,
 }
 
 impl Proposal {
@@ -107,6 +109,7 @@ impl Proposal {
             suspects: BTreeSet::new(),
             repairs: Some(Repairs::default()),
             restore_secrets: false,
+            planned_drain: None,
         }
     }
 }

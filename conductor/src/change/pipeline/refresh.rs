@@ -111,9 +111,13 @@ impl Refresh<'_> {
             (Intent::Apply | Intent::Rollback, _) => model.instances.keys().collect(),
             (Intent::Resume, _) if resumes_full_repair => model.instances.keys().collect(),
             (Intent::Remove(id), _) => vec![id],
-            (Intent::Replace(ids) | Intent::Rotate(ids) | Intent::Restart(ids), _) => {
-                ids.iter().collect()
-            }
+            (
+                Intent::Replace(ids)
+                | Intent::Rotate(ids)
+                | Intent::Restart(ids)
+                | Intent::Suspend(ids),
+                _,
+            ) => ids.iter().collect(),
             (Intent::Converge { reruns, restarts }, _) => reruns.iter().chain(restarts).collect(),
             (Intent::Retry(ids), _) => {
                 let failed = model.instances.iter().filter(|it| it.1.failure.is_some());

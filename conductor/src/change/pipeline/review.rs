@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use ancor_compiler::lower::{Baseline, Intent};
+use ancor_compiler::lower::{Baseline, Intent, host_rooms};
 use ancor_compiler::plan::{Action, Change, Operation, Plan, Step, Waivers};
 use ancor_compiler::system::SystemModel;
 use ancor_compiler::target::{Purpose, Target};
@@ -100,6 +100,7 @@ pub(crate) fn shows(shown: &Plan, other: &Plan) -> bool {
 
 /// Updates a target's capacities and manual counts, which can change without making a plan stale.
 fn bring_up_to_date(environment: &Environment, live: &LiveState, mut target: Target) -> Target {
+    target.limits.hosts = host_rooms(&environment.model, &target, &live.sites);
     target.limits.capacity.clear();
     for (site, facts) in &live.sites {
         facts.capacity.into_iter().for_each(|capacity| target.set_capacity(site, capacity));

@@ -9,7 +9,7 @@ use ancor_compiler::resolve::{ResolveContext, Resolved};
 use ancor_sites::settings::Site;
 
 use super::values::{deployed_source, hidden_defaults, kept_values, seal_values};
-use super::{StageOptions, unchanged_files};
+use super::{StageOptions, images, unchanged_files};
 use crate::change::ChangeError;
 use crate::change::pipeline::{Proposal, is_same_system};
 use crate::source::{CheckedFile, Library, ParameterValues, SpecFile};
@@ -72,6 +72,7 @@ pub(super) async fn propose_edit(
     let mut notes =
         spec_source.map(|it| hidden_defaults(it, &file.spec, &values)).unwrap_or_default();
     let mut resolved = resolve_spec(context, &file, &resolving, kept.as_ref(), &mut notes)?;
+    notes.extend(images::pin(context, environment, &mut resolved.blueprint).await?);
     if let Some(deployed) = resolving.live {
         unchanged_files::keep_unchanged_content(context, environment, deployed, &mut resolved)
             .await?;

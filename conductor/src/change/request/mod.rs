@@ -2,6 +2,7 @@
 
 mod converge;
 pub(crate) mod edit;
+mod images;
 mod restart;
 mod rollback;
 mod unchanged_files;

@@ -29,6 +29,8 @@ impl Lifecycle {
     async fn run_check(&self, timeout: Duration, with_metrics: bool, redactor: &Redactor) -> Check {
         let (agent, ready) = (self.agent(), self.ready_line().unwrap_or("true".into()));
         let metrics = self.build.options.metrics.as_deref().filter(|_| with_metrics);
+        let metrics = metrics.map(|line| self.hook_line(Hook::Metrics, line));
+        let metrics = metrics.as_deref();
         let timeouts = [Hook::Ready, Hook::Metrics].map(|it| self.build.timeout(it).min(timeout));
         let [first, second] = timeouts.map(|it| it.as_secs_f32().to_string());
         let mut arguments =
@@ -36,11 +38,14 @@ impl Lifecycle {
         if with_metrics {
             arguments.extend([&second, metrics.unwrap_or_default()]);
         }
+        let measures_container = self.build.options.measures_container;
         let mut command = agent.exec(&arguments);
+        command.variables.extend(measures_container.then(|| ("ANCOR_MEASURES".into(), "1".into())));
         command.hook = Some(Hook::Ready.key());
 
-        let time_limit =
-            timeouts[0] + metrics.map_or(Duration::ZERO, |_| timeouts[1]) + Duration::from_secs(5);
+        let time_limit = timeouts[0]
+            + metrics.map_or(Duration::ZERO, |_| timeouts[1])
+            + Duration::from_secs(if measures_container { 10 } else { 5 });
         let answer = tokio::time::timeout(time_limit, capture(&*self.transport, &command, &[]));
         let (status, output) = match answer.await {
             Ok(Ok(answer)) => answer,

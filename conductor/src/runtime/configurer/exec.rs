@@ -4,7 +4,7 @@ use ancor_sites::transport::{Streams, quoted};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Lifecycle;
+use super::{Lifecycle, container};
 use crate::Result;
 
 /// Gives a command the spec's variables. It runs in the working folder.
@@ -66,7 +66,9 @@ impl Lifecycle {
         terminal: Option<&Terminal>,
         streams: Streams<'_>,
     ) -> Result<i32> {
-        let arguments = [&["sh", "-c", WITH_ENV, "sh"], arguments].concat();
+        let in_container = container::call(r#"exec "$@""#);
+        let line = if self.build.method.container().is_some() { &in_container } else { WITH_ENV };
+        let arguments = [&["sh", "-c", line, "sh"], arguments].concat();
         let mut command = match terminal.map(|it| it.wrap(&arguments)) {
             Some(wrapped) => self.agent().exec(&wrapped.each_ref().map(String::as_str)),
             None => self.agent().exec(&arguments),

@@ -21,7 +21,8 @@ esac"#;
 
 /// Returns a command that exits 0 if the response has a status from 200 to 399.
 pub(super) fn request(placement: &Placement, check: &HttpCheck) -> String {
-    let ports = check.channel.as_ref().and_then(|it| placement.ports.get(it));
-    let (port, path) = (ports.map_or(0, |it| it.first()), quoted(&check.path));
+    let ports =
+        check.channel.as_ref().and_then(|it| placement.listening_ports().find(|port| port.0 == it));
+    let (port, path) = (ports.map_or(0, |it| it.1.first()), quoted(&check.path));
     format!("{SYSTEM_PATH}exec bash -c {} ready {port} {path}", quoted(REQUEST))
 }

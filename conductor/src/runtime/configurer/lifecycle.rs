@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use ancor_compiler::blueprint::{Build, RoleConfig};
 use ancor_compiler::bundle::{Bundle, File};
-use ancor_compiler::emit::{json_file, render_env};
+use ancor_compiler::emit::{Endpoints, json_file, render_env};
 use ancor_compiler::plan::Reason;
 use ancor_compiler::requirement::{Data, Hook, Method};
 use ancor_compiler::secret;
 use ancor_compiler::system::{Instance, Phase, SystemModel};
 use ancor_compiler::yaml::number;
+use ancor_sites::isolation;
 use ancor_sites::provider::Provider;
 use ancor_sites::transport::{Command, Transport, capture, last_lines, quoted};
 use serde_json::Value;
@@ -21,7 +22,7 @@ use tokio::time::Instant;
 
 use super::agent::{self, Agent, Status};
 use super::error::{HookError, InstanceError};
-use super::{SLOTS, code, for_build, http, sockets};
+use super::{SLOTS, code, container, for_build, http, image, sockets};
 use crate::state::vault::Vault;
 use crate::{Error, Result};
 
@@ -41,6 +42,8 @@ pub struct Lifecycle {
     /// The role configuration of the instance's published data.
     pub role_config: Arc<RoleConfig>,
     pub reason: Reason,
+    /// What the published data lets the instance connect to. Only `configure` needs this.
+    pub endpoints: Endpoints,
 }
 
 impl Lifecycle {
@@ -50,7 +53,8 @@ impl Lifecycle {
         let role_config =
             instance.published.as_ref().map(|it| model.role_configs[&it.role_config].clone());
         let role_config = role_config.unwrap_or_default();
-        Self { transport, instance: instance.clone(), build, role_config, reason: Reason::Change }
+        let (instance, endpoints) = (instance.clone(), Endpoints::new());
+        Self { transport, instance, build, role_config, reason: Reason::Change, endpoints }
     }
 
     /// Copies the implementation's files to a new instance, and the agent to a new machine.
@@ -96,8 +100,16 @@ impl Lifecycle {
         );
         let private = secret::are_revealed(data);
         incoming.insert("data.json", File { private, ..json_file(data) });
-        incoming
-            .insert("env", agent::env_file(service, &render_env(&service.env, &literals, data)?));
+        let (placement, container) = (&self.instance.placement, self.build.method.container());
+        let values = render_env(&service.env, &literals, data)?;
+        match container {
+            Some(container) => incoming.overlay(self.container_files(container, &values).await?),
+            None => incoming.insert("env", agent::env_file(placement, service, &values)),
+        }
+        if placement.shares_host {
+            let rules = isolation::outgoing_rules(placement, container.is_some(), &self.endpoints);
+            incoming.insert("outgoing", File::new(rules));
+        }
         incoming.insert("service", agent.service_file.clone());
         self.transport.upload(&incoming.inside(&format!("incoming/{}", agent.generation))).await?;
 
@@ -110,9 +122,9 @@ impl Lifecycle {
         let is_up = self.instance.phase == Phase::Ready
             || self.instance.placement.promoted_from.is_some()
             || (self.instance.failure.is_some() && self.instance.applied.is_some())
-            || (self.hook(Hook::Run).is_none() && agent.generation > 1);
+            || (!self.build.has_kept_service() && agent.generation > 1);
         let Some(line) = self.hook(Hook::Reload).filter(|_| is_up) else { return Ok(()) };
-        match self.call(Hook::Reload, line).await? {
+        match self.call(Hook::Reload, &line).await? {
             // A service that has died reads the new data when it starts.
             reply if reply.status == Status::NotRunning => self.start().await,
             reply => reply.into_result(),
@@ -135,9 +147,11 @@ impl Lifecycle {
     /// Runs `before_rollout`. The instance records a success too, in case ancor dies first.
     pub async fn migrate(&self) -> Result<()> {
         let Some(line) = self.hook(Hook::BeforeRollout) else { return Ok(()) };
-        let word = quoted(line);
+        // On a shared host, a hook may write only in its working folder.
+        let mark = if self.instance.placement.shares_host { "work/.migrated" } else { "migrated" };
+        let word = quoted(&line);
         let once = format!(
-            r#"mark=${{ANCOR_DATA%/*}}/migrated; [ -e "$mark" ] || {{ sh -c {word} && : >"$mark"; }}"#
+            r#"mark=${{ANCOR_DATA%/*}}/{mark}; [ -e "$mark" ] || {{ sh -c {word} && : >"$mark"; }}"#
         );
         self.call(Hook::BeforeRollout, &once).await?.into_result()
     }
@@ -151,10 +165,10 @@ impl Lifecycle {
     /// passing for `watch`.
     pub async fn await_ready(&self, watch: Duration) -> Result<()> {
         let ready = self.ready_line();
-        let line = match (ready.as_deref(), self.hook(Hook::Run)) {
+        let line = match (ready.as_deref(), self.build.has_kept_service()) {
             (Some(line), _) => line,
-            (None, None) => "",
-            (None, Some(_)) => {
+            (None, false) => "",
+            (None, true) => {
                 // The only test is whether `run` is alive, so give a broken command time to exit.
                 tokio::time::sleep(Duration::from_millis(500)).await;
                 ""
@@ -192,9 +206,12 @@ impl Lifecycle {
     /// Returns the command of the ready check, unless there is nothing to check.
     pub(super) fn ready_line(&self) -> Option<String> {
         let placement = &self.instance.placement;
+        if let Some(container) = self.build.method.container() {
+            let default = || image::ready_line(placement, &self.build, container);
+            return Some(self.hook(Hook::Ready).unwrap_or_else(default));
+        }
         let http = self.build.http_check.as_ref().map(|it| http::request(placement, it));
-        http.or(self.hook(Hook::Ready).map(String::from))
-            .or_else(|| sockets::all_listening(placement))
+        http.or(self.hook(Hook::Ready)).or_else(|| sockets::all_listening(placement))
     }
 
     async fn watch(&self, line: &str, watch: Duration) -> Result<()> {
@@ -238,9 +255,12 @@ impl Lifecycle {
     }
 
     pub async fn drain(&self) -> Result<()> {
-        let default = sockets::await_closed(&self.instance.placement);
-        let line = self.hook(Hook::Drain).or(default.as_deref()).unwrap_or_default();
-        let reply = self.call(Hook::Drain, line).await?;
+        let default = match self.build.method.container() {
+            Some(_) => Some(container::call("idle")),
+            None => sockets::await_closed(&self.instance.placement),
+        };
+        let line = self.hook(Hook::Drain).or(default).unwrap_or_default();
+        let reply = self.call(Hook::Drain, &line).await?;
         match reply.status {
             Status::NotRunning => Ok(()),
             // Idle connections can stay open for ever.
@@ -251,7 +271,7 @@ impl Lifecycle {
 
     pub async fn terminate(&self) -> Result<()> {
         let Some(line) = self.hook(Hook::Terminate) else { return Ok(()) };
-        self.call(Hook::Terminate, line).await?.into_result()
+        self.call(Hook::Terminate, &line).await?.into_result()
     }
 
     /// Ends all processes that `run` or a hook has started, with SIGTERM and then SIGKILL.
@@ -264,15 +284,23 @@ impl Lifecycle {
         let lacking = || Error::Refused(HookError::Missing { hook: hook.key() }.into());
         let line = self.hook(hook).ok_or_else(lacking)?;
         let reply = match hook {
-            Hook::Position => self.call_and_retry_timeout(hook, line).await?,
-            _ => self.call(hook, line).await?,
+            Hook::Position => self.call_and_retry_timeout(hook, &line).await?,
+            _ => self.call(hook, &line).await?,
         };
         let output = reply.output.clone();
         reply.into_result().map(|()| output)
     }
 
-    pub(super) fn hook(&self, hook: Hook) -> Option<&str> {
-        self.build.hooks.get(&hook).map(String::as_str)
+    /// Returns the line that runs one of the spec's hooks.
+    pub(super) fn hook(&self, hook: Hook) -> Option<String> {
+        self.build.hooks.get(&hook).map(|line| self.hook_line(hook, line))
+    }
+
+    pub(super) fn hook_line(&self, hook: Hook, line: &str) -> String {
+        match self.build.method.container() {
+            Some(_) => container::hook_line(hook, line),
+            None => line.into(),
+        }
     }
 
     async fn call(&self, hook: Hook, line: &str) -> Result<agent::Reply> {
@@ -298,7 +326,7 @@ impl Lifecycle {
             ("ANCOR_REASON", self.reason.word().into()),
             ("ANCOR_DATA", format!("{root}/data.json")),
             ("ANCOR_OUTPUTS", format!("{root}/outputs.json")),
-            ("ANCOR_HAS_RUN", self.hook(Hook::Run).map_or("", |_| "1").into()),
+            ("ANCOR_HAS_RUN", if self.build.has_kept_service() { "1" } else { "" }.into()),
         ];
         let mut variables = Vec::from(fixed.map(|(name, value)| (name.into(), value)));
         for (channel, ports) in &placement.ports {

@@ -7,11 +7,13 @@ mod agent;
 mod ansible;
 mod check;
 mod code;
+mod container;
 mod dry_run;
 mod error;
 mod exec;
 mod failover;
 mod http;
+mod image;
 mod lifecycle;
 mod log;
 mod puppet;
@@ -102,6 +104,7 @@ fn for_build(build: &Build) -> &'static dyn Configurer {
         Method::Puppet { .. } => &puppet::Puppet,
         Method::Ansible { .. } => &ansible::Ansible,
         Method::Agent { .. } => &puppet::PuppetAgent,
+        Method::Image(_) => &image::Image,
         Method::Script { .. } | Method::External { .. } | Method::UserData { .. } => {
             &script::Scripts
         }

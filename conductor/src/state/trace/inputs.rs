@@ -17,7 +17,7 @@ use utoipa::ToSchema;
 
 use super::{Label, Trace};
 use crate::Result;
-use crate::source::{Library, MODULES, ParameterValues, SpecFile};
+use crate::source::{Library, MODULES, ParameterValues, SpecFile, mount_key};
 use crate::state::{Environment, Revision, SpecSource};
 
 /// The name of the file in the bundle that holds a spec's text.
@@ -66,11 +66,15 @@ impl Inputs {
         let text = Bundle::from_iter([(SPEC, File::new(&spec_source.text))]);
         let files = blueprint.roles.values().filter_map(|role| {
             let name = match &role.build.method {
-                Method::Script { files, .. } => files.as_deref()?,
-                Method::Ansible { playbook } => playbook,
-                _ => MODULES,
+                Method::Script { files, .. } => files.clone()?,
+                Method::Ansible { playbook } => playbook.clone(),
+                // One bundle holds all the mounts of an image, each under its position.
+                Method::Image(container) => mount_key(
+                    &serde_json::json!(Vec::from_iter(container.mounts.values())).to_string(),
+                ),
+                _ => MODULES.into(),
             };
-            Some((name.into(), role.build.options.files.clone()?))
+            Some((name, role.build.options.files.clone()?))
         });
         let env_files = blueprint.roles.values().filter_map(|it| it.build.options.env_file.clone());
         let values = spec_source.values.clone().into_iter();
@@ -102,7 +106,15 @@ impl Trace {
         let source = Source::new(&inputs.name, String::from_utf8_lossy(&text.unwrap_or_default()));
         let mut folders = library.placeholder_folders(&source);
         for (name, digest) in &inputs.files {
-            folders.insert(name.clone(), self.content(digest)?);
+            let (content, list) = (self.content(digest)?, name.strip_prefix(&mount_key("")));
+            let Some(mounts) = list.and_then(|it| serde_json::from_str::<Vec<String>>(it).ok())
+            else {
+                folders.insert(name.clone(), content);
+                continue;
+            };
+            for (position, source) in mounts.iter().enumerate() {
+                folders.insert(mount_key(source), content.folder(&position.to_string()));
+            }
         }
         SpecFile::posted(source, folders)
     }
@@ -125,7 +137,7 @@ impl TracedIntent {
             Intent::Remove(id) => Self::Remove { instance: slot(id)? },
             Intent::Replace(ids) => Self::Replace { instances: slots(ids) },
             Intent::Rotate(ids) => Self::Rotate { instances: slots(ids) },
-            Intent::Restart(ids) => Self::Restart { instances: slots(ids) },
+            Intent::Restart(ids) | Intent::Suspend(ids) => Self::Restart { instances: slots(ids) },
             Intent::Converge { reruns, restarts } => {
                 Self::Converge { reruns: slots(reruns), restarts: slots(restarts) }
             }

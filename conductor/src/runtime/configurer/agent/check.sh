@@ -53,11 +53,16 @@ fi
 
 # On a shared machine, an instance's processes are those that have its limit on file locks.
 processes=
-[ -n "${ANCOR_MACHINE-}" ] || processes=$(grep -lsF "$(grep 'file locks' /proc/self/limits)" /proc/[0-9]*/limits)
+[ -n "${ANCOR_MACHINE-}" ] && [ -z "${ANCOR_SHARES_HOST-}" ] || processes=$(grep -lsF "$(grep 'file locks' /proc/self/limits)" /proc/[0-9]*/limits)
 
 # Prints five numbers: the cores used since the last check, the machine's cores, the KiB of memory
 # used, the machine's KiB of memory, and 1 if the machine is shared.
-echo "$processes" | awk -v last="$root/usage" -v hertz="$(getconf CLK_TCK)" -v page="$(getconf PAGESIZE)" '
+if [ -e "$root/container" ]; then
+    # Only the engine knows what a container uses.
+    usage=$([ -z "${ANCOR_MEASURES-}" ] || timeout 5 sh "$root/container" usage 2>/dev/null)
+    : "${usage:=- -}"
+    echo "${usage% *} 1 ${usage#* } $(awk '/^MemTotal:/ { print $2 }' /proc/meminfo) 1"
+else echo "$processes" | awk -v last="$root/usage" -v hertz="$(getconf CLK_TCK)" -v page="$(getconf PAGESIZE)" '
     sub(/limits$/, "stat") && (getline line <$0) > 0 {
         close($0); sub(/.*\) /, "", line); split(line, it, " "); is_shared = 1
         ticks += it[12] + it[13] + it[14] + it[15]; used += it[22] * page / 1024
@@ -75,6 +80,7 @@ echo "$processes" | awk -v last="$root/usage" -v hertz="$(getconf CLK_TCK)" -v p
         printf "%s %d %.0f %.0f %d\n", load, cores, used, memory["MemTotal:"], is_shared
         printf "%s %.0f\n", now, ticks >last
     }' 2>/dev/null
+fi
 
 if [ -n "$4" ] && timeout -k 1 "$3" sh -c "$WITH_ENV" "$root/env" /bin/sh -c "$4" </dev/null >"$output" 2>/dev/null; then
     head -c 65536 "$output"

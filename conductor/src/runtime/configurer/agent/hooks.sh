@@ -82,6 +82,12 @@ run_hook() {
     ) | report_hook || exit
 }
 
+# Reads the rules from its input. The provider loads the file too, with all the host's tables, and holds the same lock.
+load_outgoing_rules() {
+    mkdir -p "$root/rules" && cat >"$root/outgoing.new" && mv "$root/outgoing.new" "$root/rules/outgoing" &&
+        flock /run/ancor-host.lock nft -f "$root/rules/outgoing"
+}
+
 # Moves this generation's uploaded files into place, each atomically.
 take_files() {
     cd "$root/incoming/$generation" || exit "$FAILED"
@@ -93,11 +99,17 @@ take_files() {
         find . -type f -exec sh -c 'for f; do mv -f "$f" "$0/$f" || exit; done' "$root" {} + &&
         cd "$root/work" || exit "$FAILED"
     rm -rf "$root/incoming"
+    # The service may use its earlier members until it passes a ready check, so it can still reach those.
+    [ ! -e "$root/outgoing" ] ||
+        { cat "$root/outgoing" && grep -s '^insert' "$root/rules/outgoing" | grep -vxFf "$root/outgoing"; } |
+        load_outgoing_rules || exit "$FAILED"
+    [ -z "$is_confined" ] || chown -hR "$user:" "$root/work" || exit "$FAILED"
 }
 
 # Runs `configure`. The hook can write secrets to its outputs, so only this user may read those.
 run_configure() {
     (umask 077 && rm -f "$ANCOR_OUTPUTS" && : >"$ANCOR_OUTPUTS")
+    [ -z "$is_confined" ] || chown "$user:" "$ANCOR_OUTPUTS"
     run_hook
     # The hook may have replaced the private file with its own.
     [ ! -s "$ANCOR_OUTPUTS" ] || chmod 600 "$ANCOR_OUTPUTS"

@@ -18,7 +18,7 @@ install_unit() {
     unit="[Unit]
 Description=The service of the instance $ANCOR_INSTANCE
 Wants=network-online.target
-After=network-online.target remote-fs.target ancor-volumes.service ancor-firewall.service
+After=network-online.target remote-fs.target ancor-volumes.service ancor-firewall.service docker.service
 StartLimitIntervalSec=0
 [Service]
 ExecStart=/bin/sh $root/agent keep
@@ -61,8 +61,9 @@ notice_reboot() {
 }
 
 # cover.sh mounts a placeholder named `ancor-no-volume` at the path of a missing volume.
+# A volume that is used where its host stores it has no mount.
 is_mounted() {
-    if [ -n "${ANCOR_MACHINE-}" ]; then
+    if [ -n "${ANCOR_MACHINE-}" ] && [ "$1" = "${1#"${root%/*}"/volumes/}" ]; then
         case $(findmnt -no SOURCE "$1" | tail -n 1) in '' | ancor-no-volume) ;; *) return 0 ;; esac
     elif [ -d "$1" ]; then
         return 0
@@ -200,7 +201,8 @@ launch() {
         [ ! -p /dev/stderr ] || chown "$user" /dev/stderr
         HOME=$(getent passwd "$user" | cut -d: -f6)
         export HOME USER="$user" LOGNAME="$user"
-        set -- "$(command -v setpriv)" --reuid "$user" --regid "$(id -g "$user")" --init-groups "$@"
+        # The file `env` of a confined instance changes the user itself.
+        [ -n "$is_confined" ] || set -- "$(command -v setpriv)" --reuid "$user" --regid "$(id -g "$user")" --init-groups "$@"
     fi
     record_process pid
     discard launch
@@ -221,6 +223,7 @@ start_service() {
     may_start || { echo "$obstacle" && exit "$FAILED"; }
     stay_down
     end_group keeper
+    [ ! -e "$root/env.started" ] || stop_container "$grace"
     [ ! -e "$root/env.started" ] || end_processes "$SERVICE_MARK" "$grace"
     discard crashed
     : >"$root/launch"
@@ -232,7 +235,13 @@ start_service() {
 stop_service() {
     discard launch
     end_group keeper
+    stop_container "$1"
     end_processes "$SERVICE_MARK $HOOK_MARK" "$1"
+}
+
+# stop_container SECONDS. Only the engine knows which signal the image expects.
+stop_container() {
+    [ ! -e "$root/container" ] || sh "$root/container" stop "$1" 9>&-
 }
 
 # Starts whatever is missing of a service that must be running.

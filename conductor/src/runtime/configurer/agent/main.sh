@@ -100,7 +100,7 @@ if ! flock -w "$seconds" 9; then
     echo "an earlier hook is still running on the instance"
     exit "$FAILED"
 fi
-run='' user='' volumes='' grace=0
+run='' user='' is_confined='' volumes='' grace=0
 [ ! -e "$root/service" ] || read_service
 # ANCOR_HAS_RUN is for this script only.
 has_run=${ANCOR_HAS_RUN-}
@@ -137,6 +137,8 @@ ready)
     # The keeper restarts a service that exits, but the change that has just configured the service must fail.
     [ -z "$has_run" ] || { [ ! -e "$root/crashed" ] && is_running; } || report_exit
     run_hook
+    [ ! -e "$root/outgoing" ] || cmp -s "$root/outgoing" "$root/rules/outgoing" ||
+        load_outgoing_rules <"$root/outgoing" || exit "$FAILED"
     keep_running
     [ -z "$has_run" ] || [ ! -e "$root/crashed" ] || report_exit
     ;;

@@ -66,7 +66,8 @@ is_service_to_blame() {
 
 # was_out_of_memory STATUS. The cgroup may be gone by now, so this uses the count of the entire machine.
 was_out_of_memory() {
-    [ -n "$memory" ] || return 1
+    [ -n "$memory_text" ] || return 1
     [ ! -e "$root/too-large" ] || return 0
+    [ -n "$memory" ] || return 1
     [ "$1" = 137 ] && read -r kills <"$root/kills" && [ "$(kills_on_machine)" != "$kills" ]
 }

@@ -16,7 +16,7 @@ pub(super) use files::{env_file, service_file};
 
 /// Raise this with every edit of the scripts, so that existing instances receive the edit. An agent
 /// is never replaced by an older one. Version 1 is that of ancor 0.1.0.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 
 const PATH: &str = "agent";
 const SCRIPT: &str = concat!(
@@ -191,7 +191,7 @@ mod tests {
         let digest = Digest::of_parts([SCRIPT]);
         assert_eq!(
             (VERSION, &digest.as_str()[..16]),
-            (2, "91ee306918b13dcd"),
+            (3, "461a6739b36a86bf"),
             "raise VERSION, and update this pair"
         );
     }

@@ -4,6 +4,9 @@
 #   service        settings from the spec, as shell assignments: run, configure, user, the limits and the timeouts
 #   env            the spec's variables, as shell commands
 #   variables      the other variables that the last `configure` had, for work that the conductor does not start
+#   container      exists if the service is an image. It is the script that runs the image
+#   outgoing       on a shared host, the nftables rules that let the instance reach only what its latest data names
+#   rules          the instance's nftables files that the host has loaded, and loads at boot
 #   serving        exists while the service must be kept running, also after a reboot
 #   drained        exists if a drain has removed `serving`, and nothing has been stopped since
 #   demoted        exists once a master has been demoted. `serving` is then never created again
@@ -26,6 +29,7 @@ has_systemd() {
 
 # A `local` site runs everything as the user who runs ancor.
 read_service() {
+    is_confined=
     # shellcheck disable=SC1091 # the conductor writes it
     . "${1:-$root}/service" || exit "$FAILED"
     [ -z "${ANCOR_LOCAL-}" ] || user=
