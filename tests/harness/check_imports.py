@@ -22,7 +22,7 @@ LAYERS = [
     ["runtime"],
     ["executor", "reconcile"],
     ["query", "change"],
-    ["stateless", "notify", "supervisor", "catalogue", "debugger"],
+    ["stateless", "compose", "notify", "supervisor", "catalogue", "debugger"],
 ]
 
 NOT_CODE = re.compile(r"""//[^\n]*|\br(#*)".*?"\1|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""", re.S)

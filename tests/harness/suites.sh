@@ -105,7 +105,13 @@ set_up_docker() {
     ((EUID == 0)) || need newuidmap uidmap || return
     # Other distributions do not have the keys of Debian's archive.
     [[ -e /usr/share/keyrings/debian-archive-keyring.gpg ]] || apt_install debian-archive-keyring || true
-    set_up_puppet && need_engine
+    set_up_puppet && need_compose && need_engine
+}
+
+# Debian 12 has only Compose 1, which reads few of today's files.
+need_compose() {
+    docker compose version >/dev/null 2>&1 || [[ $(docker-compose version --short 2>/dev/null) =~ ^(v?[2-9]|dev) ]] && return
+    need_from_conda "$CACHE/docker-compose/bin/docker-compose" 'docker-compose=5' && PATH=$CACHE/docker-compose/bin:$PATH
 }
 
 set_up_hosts() { set_up_upgrade && need ssh openssh-client; }

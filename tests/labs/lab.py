@@ -65,10 +65,14 @@ def run_guest(guest, name, host, on, address, *words, user_data=""):
     ]
     powers += [
         "--security-opt=apparmor=unconfined",
+        # An engine in the guest needs pivot_root and keyrings.
+        "--security-opt=seccomp=unconfined",
         "--device-cgroup-rule=b 7:* rmw",
         "--device-cgroup-rule=c 10:237 rmw",
     ]
     mounts = ["--tmpfs=/run", f"--volume={HERE}:/labs:ro", f"--volume={OWN}:/disks"]
+    # An engine cannot keep its images on the overlay file system of the container that it runs in.
+    mounts += ["--volume=/var/lib/containers", "--volume=/var/lib/docker"]
     place = [
         f"--name={name}",
         f"--hostname={host}",
@@ -76,6 +80,8 @@ def run_guest(guest, name, host, on, address, *words, user_data=""):
         f"--ip={address}",
         f"--env=USER_DATA={user_data}",
     ]
+    # A host's systemd exits when it is asked to reboot.
+    powers += ["--restart=unless-stopped"] if words[0] == "host" else []
     docker("run", "--detach", LABEL, *powers, *mounts, *place, guest, "/labs/guest", *words)
 
 
@@ -89,7 +95,7 @@ def hosts(count, key):
 
     def install(addresses):
         for address in addresses:
-            docker("rm", "--force", names[address], check=False)
+            docker("rm", "--force", "--volumes", names[address], check=False)
             run_guest(
                 guest, names[address], names[address].rpartition("-")[2], on, address, "host", key
             )
@@ -126,7 +132,7 @@ class Hypervisor:
     def settle(self, wanted):
         for id, had in list(self.running.items()):
             if id not in wanted:
-                docker("rm", "--force", f"{OWN}-{id}")
+                docker("rm", "--force", "--volumes", f"{OWN}-{id}")
                 del self.running[id]
             elif had["floating"] not in (None, wanted[id]["floating"]):
                 docker("network", "disconnect", self.public, f"{OWN}-{id}")
@@ -266,6 +272,6 @@ try:
     {"hosts": hosts, "openstack": openstack, "moto": moto}[sys.argv[1]](*sys.argv[2:])
 finally:
     own = f"--filter=label=ancor.lab={OWN}"
-    docker("rm", "--force", *docker("ps", "-aq", own).split(), check=False)
+    docker("rm", "--force", "--volumes", *docker("ps", "-aq", own).split(), check=False)
     docker("network", "rm", *docker("network", "ls", "-q", own).split(), check=False)
     docker("volume", "rm", OWN, check=False)

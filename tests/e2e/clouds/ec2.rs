@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::proxy::{Proxy, answer};
 use super::{Census, PAIR, assert_exact, declare, field, free_range, remove_all};
 use crate::support::lab::{self, Lab};
+use crate::support::registry::Registry;
 use crate::support::{CHECKOUT, Home, assert_has, failed, provided, succeeded};
 
 /// The python3 that has moto and boto3.
@@ -78,16 +79,51 @@ impl Region {
 #[test]
 #[ignore = "needs Docker and moto"]
 fn it_conforms_in_an_existing_vpc() {
-    super::conforms("clouds::ec2::it_conforms_in_an_existing_vpc", || {
-        let (region, cidr) = (Region::new("eu-west-1"), free_range());
-        let made = region.boto(&format!(
-            "printed = {{'existing': ec2.create_vpc(CidrBlock='{cidr}')['Vpc']['VpcId']}}
+    super::conforms("clouds::ec2::it_conforms_in_an_existing_vpc", home_with_guests);
+}
+
+/// Creates a home whose servers really boot, in a VPC that this machine can reach.
+fn home_with_guests() -> Home {
+    let (region, cidr) = (Region::new("eu-west-1"), free_range());
+    let made = region.boto(&format!(
+        "printed = {{'existing': ec2.create_vpc(CidrBlock='{cidr}')['Vpc']['VpcId']}}
 ec2.create_subnet(VpcId=printed['existing'], CidrBlock='{cidr}')"
-        ));
-        let mut site = region.site();
-        site["network"] = made;
-        region.home(&site)
-    });
+    ));
+    let mut site = region.site();
+    site["network"] = made;
+    region.home(&site)
+}
+
+#[test]
+#[ignore = "needs Docker and moto"]
+fn a_server_runs_an_image_with_its_data_on_a_disk() {
+    let mut home = home_with_guests();
+    let registry = Registry::start(&mut home);
+    registry.push_scratch(&home, "tiny:1", &[r#"ENTRYPOINT ["/busybox"]"#]);
+    // The lab creates the network, in which this machine has the first address, for the first server.
+    let client = "roles:\n  client: { implementations: { it: { configure: 'true' } } }";
+    home.up(client);
+    let client_address = home.instances("client")[0].0["ip_address"].as_str().unwrap().to_owned();
+    let gateway = format!("{}.1", client_address.rsplit_once('.').unwrap().0);
+    registry.listen_on(&gateway, false);
+    home.up(&format!(
+        "{}
+  site:
+    exports: {{ http: {{ type: single_port, protocol: tcp, container_port: 80 }} }}
+    volumes: {{ pages: {{ path: /www, size: 1GiB }} }}
+    implementations:
+      it: {{ image: '{gateway}:{}/tiny:1', command: [httpd, -f, -h, /www], stop_signal: KILL }}",
+        client.replace("{ impl", "{ imports: { site: http }, impl"),
+        registry.port
+    ));
+    let write = "/busybox cp /ancor/data.json /www/index.html";
+    let old = home.instances("site").remove(0);
+    home.ok(&format!("instance exec {} -- {write}", old.name()));
+    home.ok("instance replace_all site --allow-downtime");
+    let url = format!("http://{}/", home.instances("site")[0].address("http"));
+    let fetch =
+        format!("python3 -c 'import urllib.request as it; print(it.urlopen(\"{url}\").read())'");
+    assert_has(&succeeded(home.exec(&home.instances("client")[0], &fetch)), &[old.name()]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use ancor_compiler::name::Digest;
 use serde_json::{Value, json};
 
 use super::{docker, home_with, own};
-use crate::support::{provided, succeeded};
+use crate::support::{assert_has, provided, succeeded};
 
 /// The file in which the image's name is stored for the other tests.
 const NAME: &str = "instance-image";
@@ -31,6 +31,26 @@ fn the_image_is_built_with_no_host_key_and_lets_services_start() {
     let mut run = Command::new("docker");
     run.args(["run", "--rm", "--network=none", "--entrypoint=sh", &image, "-c", list]);
     assert_eq!(succeeded(run.output().unwrap()), "/usr/bin/puppet\n");
+}
+
+/// This also builds the image of the agent that runs images, for the other tests.
+#[test]
+#[ignore = "needs Docker"]
+fn an_image_that_no_registry_has_is_pinned_by_its_id() {
+    let home = home_with("");
+    let image = format!("ancor-test-local:{}", std::process::id());
+    // The machine's own `sleep`, with its libraries.
+    let import = r#"tar -ch /bin/sleep $(ldd /bin/sleep | grep -o '/[^ ]*') | docker import -c "ENV N=$1" - "$0""#;
+    let make =
+        |nth| succeeded(home.program("sh").args(["-c", import, &image, nth]).output().unwrap());
+    make("1");
+    home.up(&format!("roles: {{ a: {{ implementations: {{ it: {{ image: '{image}', command: [/bin/sleep, infinity], stop_signal: KILL }} }} }} }}"));
+    make("2");
+    assert_has(
+        &home.ok("plan spec.yaml --allow-downtime"),
+        &[&format!("the tag {image} has moved")],
+    );
+    docker(&format!("rmi {image}"));
 }
 
 /// Makes `ancor` build the image if the Docker engine lacks it, and returns the image's name.

@@ -2,11 +2,14 @@
 
 mod ansible;
 mod blog;
+pub mod compose;
+mod compose_import;
 mod control_repo;
 mod controls;
 mod crash;
 mod ecommerce;
 mod image;
+pub mod images;
 pub mod keeper;
 pub mod library;
 mod master;

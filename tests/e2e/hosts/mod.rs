@@ -1,10 +1,12 @@
 //! Tests the `static` site and the SSH transport. The hosts are containers that boot systemd and
 //! run little more than sshd.
 
+mod compose;
 mod control_repo;
 mod keeper;
 mod keys;
 mod released;
+mod sharing;
 mod tenancy;
 
 use std::time::Duration;
@@ -64,15 +66,16 @@ impl Rack {
         let mut sites =
             json!({ "rack": { "provider": "static", "ssh": ssh, "hosts": self.addresses() } });
         edit(&mut sites);
-        home.write(
-            "home/ancor.yaml",
-            &json!({ "default_site": "rack", "sites": sites }).to_string(),
-        );
+        home.write("home/ancor.yaml", &format!("default_site: rack\nsites: {sites}"));
     }
 
     #[track_caller]
     fn on(&self, address: &str, line: &str) -> String {
         inside(self.lab.facts["containers"][address].as_str().unwrap(), line)
+    }
+
+    fn share_hosts(&self) {
+        self.declare(&self.home, |sites| sites["rack"]["share_hosts"] = true.into());
     }
 
     /// Reboots the host as if it had lost power.

@@ -120,6 +120,7 @@ fn no_command_route_or_readable_file_has_one() {
     assert_eq!(fs::metadata(home.path("home/state.db")).unwrap().permissions().mode() & 0o077, 0);
 
     it.call_every_route(app, &it.server.api.clone(), true);
+    it.run("host list; host drain none; host undrain none; host reboot --all; import compose none --out none");
     it.run("down --yes --force; environment remove production --yes; volume purge none --yes");
     it.printed += &it.server.log();
     assert_eq!(it.printed.lines().find(|it| leaks(it)), None);

@@ -17,8 +17,8 @@ use crate::support::{Home, eventually, help, rig};
 const WITHOUT_JSON: [&str; 6] =
     ["completions", "instance exec", "instance logs", "role exec", "role logs", "schema"];
 
-/// These need instances that Puppet configures. `puppet::control_repo` reads their JSON.
-const NEEDS_PUPPET: [&str; 1] = ["role converge"];
+/// These need Puppet, hosts or Compose. The suites `puppet`, `hosts` and `docker` read their JSON.
+const NEEDS_A_SERVICE: [&str; 4] = ["role converge", "host drain", "host reboot", "import compose"];
 
 const SPEC: &str = r#"
 parameters:
@@ -58,6 +58,7 @@ fn of_every_command() {
     serving(&mut recorder);
     templates(&mut recorder);
     removal(&mut recorder);
+    hosts(&mut recorder);
 
     for (words, help) in help::of_every_command("-h") {
         let command = words.join(" ");
@@ -67,7 +68,7 @@ fn of_every_command() {
         assert!(
             is_recorded
                 || is_group
-                || WITHOUT_JSON.iter().chain(&NEEDS_PUPPET).any(|it| *it == command),
+                || WITHOUT_JSON.iter().chain(&NEEDS_A_SERVICE).any(|it| *it == command),
             "run `{command}` in this test"
         );
     }
@@ -96,6 +97,13 @@ fn without_state(recorder: &mut Recorder) {
     );
     let model = serde_json::from_str(&recorder.home.read("compiled/model.json")).unwrap();
     recorder.outputs.insert("compile, model.json".into(), outline(&[model]));
+}
+
+/// Nothing listens on the host's port.
+fn hosts(recorder: &mut Recorder) {
+    let site = "{ provider: static, hosts: [{ address: 127.0.0.1, port: 1, memory: 1GiB }] }";
+    recorder.home.write("home/ancor.yaml", &format!("sites: {{ rack: {site} }}"));
+    recorder.all("host list; host undrain 127.0.0.1");
 }
 
 fn changes(recorder: &mut Recorder) {

@@ -63,7 +63,7 @@ const ROUTES: [(&str, &[&str]); 8] = [
             "POST /v1/requests/{id}",
         ],
     ),
-    ("read*", &["GET /metrics", "GET /v1/doctor"]),
+    ("read*", &["GET /metrics", "GET /v1/doctor", "GET /v1/hosts"]),
     (
         "plan",
         &[
@@ -98,6 +98,7 @@ const ROUTES: [(&str, &[&str]); 8] = [
     (
         "operate*",
         &[
+            "POST /v1/hosts/changes",
             "GET /v1/tokens",
             "POST /v1/tokens",
             "DELETE /v1/tokens/{id}",
@@ -202,10 +203,16 @@ fn every_route_refuses_a_missing_wrong_or_under_scoped_token() {
         let least = if need == "any" { "request" } else { need.trim_end_matches('*') };
         let api = &scoped.iter().find(|it| it.0 == least).unwrap().1;
         let answer = attempt(api, route, home.instances("back")[0].name());
-        let needs_more =
-            ["halt", "POST /v1/state", "tokens/{id}", "volumes/{name}", "requests/{id}"]
-                .iter()
-                .any(|it| route.ends_with(it));
+        let needs_more = [
+            "halt",
+            "POST /v1/state",
+            "tokens/{id}",
+            "volumes/{name}",
+            "requests/{id}",
+            "hosts/changes",
+        ]
+        .iter()
+        .any(|it| route.ends_with(it));
         let lacks_a_plan =
             route.ends_with("plan-file") || route == "GET /v1/environments/{slug}/plan";
         let is_protected = route == "DELETE /v1/environments/{slug}";

@@ -5,12 +5,13 @@ use crate::support::server::{Answer, Api, Server};
 use crate::support::{Home, assert_has, rig};
 
 /// The routes, grouped by the scope that they need. A form's fields follow a `?`.
-const ROUTES: [(&str, &str); 19] = [
+const ROUTES: [(&str, &str); 20] = [
     ("read", "GET /environments/production"),
     ("read", "GET /environments/production/steps"),
     ("read", "GET /environments/production/history"),
     ("read", "GET /environments/production/roles/back"),
     ("read", "GET /environments/production/instances/INSTANCE"),
+    ("read", "GET /hosts"),
     ("request", "GET /templates"),
     ("request", "GET /templates/etcd"),
     ("request", "GET /requests"),
@@ -182,4 +183,17 @@ fn only_the_plan_that_was_reviewed_is_committed() {
     home.write("spec.yaml", rig::SPEC);
     home.ok("environment plan spec.yaml");
     assert_has(&operator.visit("GET /environments/production/roles/race").text, &["1 leaving"]);
+}
+
+#[test]
+fn the_page_of_hosts_shows_a_host_that_does_not_answer_and_keeps_its_labels_as_text() {
+    let home = Home::new();
+    let host = "{ address: 127.0.0.1, port: 1, labels: { disk: '<b>' } }";
+    home.write(
+        "home/ancor.yaml",
+        &format!("sites: {{ rack: {{ provider: static, hosts: [{host}] }} }}"),
+    );
+    let server = Server::start(&home, "--no-supervisor");
+    let page = Visitor::sign_in(&server.api).visit("GET /hosts").text;
+    assert_has(&page, &["127.0.0.1", "unreachable", "disk: &lt;b&gt;", r#"href="/hosts""#]);
 }

@@ -68,7 +68,7 @@ pub async fn provider(site: &Site) {
         has_floating_ip: false,
         used_volumes: [].into(),
     };
-    provider.prepare(&target, &|_| {}).await.unwrap();
+    provider.prepare(&target, &Vec::from_iter(&target.instances), &|_| {}).await.unwrap();
 
     for round in 0..2 {
         provider.create_network(cidr).await.unwrap();
@@ -122,7 +122,7 @@ pub async fn provider(site: &Site) {
 
 /// Tests that a volume passes between instances. Destroys `holder`, and leaves no volume behind.
 async fn volume(provider: &dyn Provider, other: &dyn Provider, holder: Machine) {
-    let (Mount { id, path }, host) =
+    let (Mount { id, path, .. }, host) =
         (&holder.placement.volumes["v"], Some(holder.placement.address));
     let promoted_to = |name: &str| {
         let placement =

@@ -4,6 +4,7 @@ pub mod kills;
 pub mod lab;
 pub mod load;
 pub mod provided;
+pub mod registry;
 pub mod rig;
 pub mod scenarios;
 pub mod server;
