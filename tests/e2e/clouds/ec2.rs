@@ -99,7 +99,7 @@ ec2.create_subnet(VpcId=printed['existing'], CidrBlock='{cidr}')"
 fn a_server_runs_an_image_with_its_data_on_a_disk() {
     let mut home = home_with_guests();
     let registry = Registry::start(&mut home);
-    registry.push_scratch(&home, "tiny:1", &[r#"ENTRYPOINT ["/busybox"]"#]);
+    registry.push_scratch(&home, "tiny:1", &[], &[]);
     // The lab creates the network, in which this machine has the first address, for the first server.
     let client = "roles:\n  client: { implementations: { it: { configure: 'true' } } }";
     home.up(client);

@@ -26,15 +26,20 @@ roles:
         mounts: { /www/index.html: page.html, /www/token: { content: { param: token } } }
   left:
     exports: { http: { type: single_port, protocol: tcp, number: 8081, container_port: 80 } }
-    implementations: &named
+    implementations:
       it:
         image: "REGISTRY/tiny:1"
         command: [httpd, -f, -h, /www]
         stop_signal: KILL
         mounts: { /www/index.html: { content: "{{ancor.role}}" } }
+  # Only the image's own health check can pass, and only if the volume starts with the image's page.
   right:
-    exports: { http: { type: single_port, protocol: tcp, container_port: 80 } }
-    implementations: *named
+    exports:
+      http: { type: single_port, protocol: tcp, container_port: 80 }
+      unused: { type: single_port, protocol: tcp }
+    volumes: { own: { path: /www, size: 1GiB } }
+    implementations:
+      it: { image: "REGISTRY/seeded:1", command: [httpd, -f, -h, /www], stop_signal: KILL }
   setup:
     exports: { done: { type: single_port, protocol: udp } }
     volumes: { pages: { path: /out, size: 1GiB, shared: true } }
@@ -44,7 +49,10 @@ roles:
 
 /// Deploys the image at the home's default site, and checks what every site must do for it.
 pub fn a_static_binary_works(home: &Home, registry: &Registry) {
-    registry.push_scratch(home, "tiny:1", &[r#"ENTRYPOINT ["/busybox"]"#]);
+    registry.push_scratch(home, "tiny:1", &[], &[]);
+    home.write("www/index.html", "right");
+    let check = r#"HEALTHCHECK CMD ["/busybox", "wget", "-qO-", "http://127.0.0.1/"]"#;
+    registry.push_scratch(home, "seeded:1", &["www"], &["VOLUME /www", check]);
     home.write("page.html", "hello");
     let spec = SPEC.replace("REGISTRY", &registry.address());
     home.write("tiny.yaml", &spec.replace(r#"version: "1""#, r#"version: "2""#));

@@ -31,6 +31,7 @@ guide_tests! {
     deploy_the_shop: run_without_server("deploy-the-shop.md"),
     deploy_to_a_cloud: run_without_server("deploy-to-a-cloud.md"),
     deploy_to_hosts: run_without_server("deploy-to-hosts.md"),
+    import_compose: run_without_server("import-compose.md"),
     install: run_without_server("install.md"),
     keep_data: run_without_server("keep-data.md"),
     migrate_from_original: run_without_server("migrate-from-original.md"),

@@ -92,11 +92,18 @@ impl Registry {
         eventually(|| TcpStream::connect((address, self.port)).is_ok());
     }
 
-    /// Pushes an image with only one static binary, `/busybox`.
-    pub fn push_scratch(&self, home: &Home, name: &str, changes: &[&str]) {
+    /// Pushes an image with one static binary, `/busybox`, and these `files` of the home.
+    pub fn push_scratch(&self, home: &Home, name: &str, files: &[&str], changes: &[&str]) {
         docker(home, &["cp", &format!("{}:/usr/bin/busybox", self.container), "busybox"]);
-        succeeded(home.program("tar").args(["-cf", "scratch.tar", "busybox"]).output().unwrap());
-        self.create_and_push(home, ["import", "scratch.tar"], name, changes);
+        succeeded(
+            home.program("tar")
+                .args(["-cf", "scratch.tar", "busybox"])
+                .args(files)
+                .output()
+                .unwrap(),
+        );
+        let changes = [&[r#"ENTRYPOINT ["/busybox"]"#], changes].concat();
+        self.create_and_push(home, ["import", "scratch.tar"], name, &changes);
     }
 
     /// Pushes the images of `ancor init compose`, and sets the variables that its file reads.

@@ -26,8 +26,11 @@ seed_volume() {
         flock 8
         # The marker shows that an earlier copy was interrupted.
         [ -z "$(ls -A "$1")" ] || [ -e "$1/.ancor-incomplete" ] || return 0
-        : >"$1/.ancor-incomplete" && remove_container "$name-seed" &&
-            $engine create --name "$name-seed" --label "$label" --network none --entrypoint none "$image" >/dev/null || return
+        : >"$1/.ancor-incomplete" && remove_container "$name-seed" || return
+        # Podman would cover a VOLUME of the image with an empty folder until the container starts.
+        [ "$engine" = docker ] && uncovered= || uncovered=--image-volume=ignore
+        $engine create --name "$name-seed" --label "$label" --network none --entrypoint none ${uncovered:+"$uncovered"} \
+            "$image" >/dev/null || return
         if failure=$($engine cp "$name-seed:$2" - 2>&1 >"$root/seed.tar"); then
             # The archive's first entry is the folder itself.
             tar -xpf "$root/seed.tar" --numeric-owner -C "$1" --transform 's|^[^/]*|.|S' || return
