@@ -50,6 +50,7 @@ pub(crate) enum SharedError {
     EntryOutsideFolder(String),
     #[error("{0} has no certificate in PEM format")]
     NoCertificate(String),
+    /// The parser's own message is omitted because it may quote a password.
     #[error("{} is not Docker's JSON, at line {line}. Correct it", .path.display())]
     InvalidJson { path: PathBuf, line: usize },
     #[error("cannot set up HTTPS: {0}")]

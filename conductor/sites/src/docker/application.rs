@@ -18,7 +18,7 @@ use crate::provider::{LocalImage, Progress};
 
 /// Where the instance's own container has the volumes.
 pub(super) const VOLUME_FOLDER: &str = "/volumes";
-/// On an application's container, the name of the instance's own. `container.sh` sets it.
+/// On an application's container, the name of the instance's own. `container/main.sh` sets it.
 const OWNER_LABEL: &str = "ancor.container-of";
 
 impl Docker {

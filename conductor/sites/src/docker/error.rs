@@ -28,7 +28,6 @@ pub(super) enum DockerError {
     UnverifiedHost,
     #[error("the Docker context `{0}` has `skip-tls-verify`, and {MUST_VERIFY}")]
     UnverifiedContext(String),
-    /// The parser's own message is omitted because it may quote a password.
     #[error(
         "the engine no longer has the image that {0} stood for when this was planned. Build it \
          again, and apply the spec"
