@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ancor_conductor::Result;
 use ancor_sites::transport::Streams;
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
@@ -18,7 +19,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::PollSender;
 
 use super::access::revoked;
-use crate::api::{Bytes, Caller, Output};
+use crate::api::{Bytes, Caller, Json, Output, Update};
 
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -32,6 +33,26 @@ pub(super) fn events(items: impl Stream<Item = impl Serialize> + Send + 'static)
     // nginx would otherwise hold events back.
     ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default()))
         .into_response()
+}
+
+/// Replies with a change's plan. If the change runs and the client accepts events, the plan is the
+/// first event, and the updates follow it.
+pub(super) fn reply_to_change<P: Serialize>(
+    headers: &HeaderMap,
+    is_dry_run: bool,
+    plan: P,
+    as_update: fn(Box<P>) -> Update,
+    mut updates: mpsc::UnboundedReceiver<Update>,
+) -> Response {
+    let accepted = headers.get(header::ACCEPT).and_then(|it| it.to_str().ok());
+    if is_dry_run {
+        Json(plan).into_response()
+    } else if accepted.is_some_and(|it| it.contains("text/event-stream")) {
+        let rest = stream::poll_fn(move |context| updates.poll_recv(context));
+        events(stream::iter([as_update(plan.into())]).chain(rest))
+    } else {
+        (StatusCode::ACCEPTED, Json(plan)).into_response()
+    }
 }
 
 pub(super) fn received<T: Send>(mut receiver: mpsc::Receiver<T>) -> impl Stream<Item = T> + Send {

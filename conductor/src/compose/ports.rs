@@ -243,13 +243,12 @@ impl Exports {
     pub fn ready_channels(&self) -> Vec<String> {
         let single = self.ports.iter().filter(|(key, it)| key.0 == "tcp" && it.last.is_none());
         let least = match single.clone().map(|it| it.1.evidence).max() {
-            Some(Evidence::Used) => Evidence::Used,
+            // A port may be named and yet be unused, so those that the service declares count too.
+            Some(Evidence::Used) => Evidence::Declared,
             Some(Evidence::Declared) => Evidence::Guess,
             _ => return Vec::new(),
         };
-        // A port may be named and yet be unused, so those that the service declares count too.
-        let counts = |it: &Port| it.evidence >= least.min(Evidence::Declared);
-        single.filter(|it| counts(it.1)).map(|(key, it)| channel_name(key, it)).collect()
+        single.filter(|it| it.1.evidence >= least).map(|(key, it)| channel_name(key, it)).collect()
     }
 
     pub fn to_node(&self) -> Node {

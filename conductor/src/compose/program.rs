@@ -69,11 +69,14 @@ pub(super) async fn resolve(files: &[PathBuf]) -> Result<Resolved> {
     }
     // A secret's variable may come from `.env`, and only Compose knows its value then.
     let secrets = document.get_mut("secrets").and_then(Value::as_object_mut).into_iter().flatten();
-    for (_, secret) in secrets.filter(|it| it.1["environment"].is_string()) {
+    let secrets: Vec<_> = secrets.filter(|it| it.1["environment"].is_string()).collect();
+    let variables = match secrets.is_empty() {
+        true => String::new(),
+        false => config(&["config", "--environment"]).await.map(|it| it.text).unwrap_or_default(),
+    };
+    for (_, secret) in secrets {
         let name = secret["environment"].as_str().unwrap_or_default().to_owned();
-        let listed =
-            config(&["config", "--environment"]).await.map(|it| it.text).unwrap_or_default();
-        let listed = listed.lines().find_map(|it| it.strip_prefix(&name)?.strip_prefix('='));
+        let listed = variables.lines().find_map(|it| it.strip_prefix(&name)?.strip_prefix('='));
         secret["content"] = std::env::var(&name).ok().or(listed.map(Into::into)).into();
     }
     let mut warnings = warnings_in(&output.errors);

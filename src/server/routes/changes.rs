@@ -4,9 +4,8 @@ use ancor_compiler::yaml;
 use ancor_conductor::Error;
 use ancor_conductor::change::StageOptions;
 use ancor_conductor::state::token::Scope;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
-use futures_util::{StreamExt, stream};
 
 use crate::api::{
     Action, ApiResult, Apply, Body, Caller, ChangeRequest, Json, Path, PlanRequest, Planned,
@@ -15,7 +14,7 @@ use crate::api::{
 use crate::server::error::ServerError;
 use crate::server::runs;
 use crate::server::state::State;
-use crate::server::stream::events;
+use crate::server::stream::reply_to_change;
 
 /// Plan a spec with its files
 ///
@@ -96,15 +95,6 @@ pub async fn change(
         _ => caller.existing(&slug).await?,
     };
     let is_dry = request.dry_run;
-    let runs::Accepted { planned, mut updates } =
-        runs::start(&server, &caller, name, request).await?;
-    let accepted = headers.get(header::ACCEPT).and_then(|it| it.to_str().ok());
-    Ok(if is_dry {
-        Json(planned).into_response()
-    } else if accepted.is_some_and(|it| it.contains("text/event-stream")) {
-        let rest = stream::poll_fn(move |context| updates.poll_recv(context));
-        events(stream::iter([Update::Plan { plan: planned.into() }]).chain(rest))
-    } else {
-        (StatusCode::ACCEPTED, Json(planned)).into_response()
-    })
+    let runs::Accepted { planned, updates } = runs::start(&server, &caller, name, request).await?;
+    Ok(reply_to_change(&headers, is_dry, planned, |plan| Update::Plan { plan }, updates))
 }

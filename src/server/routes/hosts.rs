@@ -4,9 +4,7 @@ use ancor_conductor::change::StageOptions;
 use ancor_conductor::change::hosts::{self, HostPlan};
 use ancor_conductor::event::Event;
 use ancor_conductor::executor::Controls;
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::IntoResponse;
-use futures_util::{StreamExt, stream};
+use axum::http::HeaderMap;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{info, warn};
 
@@ -14,7 +12,7 @@ use crate::api::operations::hosts::HostRequest;
 use crate::api::{ApiResult, Caller, Json, Problem, Update, spawn_offloaded};
 use crate::server::runs::stopping;
 use crate::server::state::State;
-use crate::server::stream::events;
+use crate::server::stream::reply_to_change;
 
 /// Drain, undrain or reboot hosts, or show the plan for that
 ///
@@ -34,7 +32,7 @@ pub async fn change_hosts(
     let HostRequest { action, waivers, dry_run, parallelism, retries } = request;
     let actor = Some(caller.grant.name.clone());
     let options = StageOptions { waivers, dry_run, actor, ..StageOptions::default() };
-    let ((reply, replied), (sender, mut updates)) = (oneshot::channel(), mpsc::unbounded_channel());
+    let ((reply, replied), (sender, updates)) = (oneshot::channel(), mpsc::unbounded_channel());
     spawn_offloaded(&server, async move |server| {
         let Some(_running) = server.runs.enter() else {
             return drop(reply.send(Err(stopping())));
@@ -69,13 +67,5 @@ pub async fn change_hosts(
         });
     });
     let plan = replied.await.map_err(|_| Problem::internal("planning panicked"))??;
-    let accepted = headers.get(header::ACCEPT).and_then(|it| it.to_str().ok());
-    Ok(if dry_run {
-        Json(plan).into_response()
-    } else if accepted.is_some_and(|it| it.contains("text/event-stream")) {
-        let rest = stream::poll_fn(move |context| updates.poll_recv(context));
-        events(stream::iter([Update::HostPlan { plan: plan.into() }]).chain(rest))
-    } else {
-        (StatusCode::ACCEPTED, Json(plan)).into_response()
-    })
+    Ok(reply_to_change(&headers, dry_run, plan, |plan| Update::HostPlan { plan }, updates))
 }

@@ -2,7 +2,7 @@
 
 use ancor_compiler::lower::Intent;
 
-use super::{HostPlan, foreign_instances, propose, stage_in, tenants};
+use super::{HostPlan, foreign_instances, stage_in, tenants};
 use crate::Result;
 use crate::change::pipeline::{PlannedDrain, Proposal};
 use crate::change::run::progress;
@@ -35,7 +35,7 @@ impl<'a> Drain<'a> {
             };
             let change = stage_in(context, &name, options, lease.as_ref(), |environment| {
                 let ids = host.instances(environment).map(|it| it.placement.id.clone()).collect();
-                let proposal = propose(environment, Intent::Replace(ids))?;
+                let proposal = Proposal::modifying(environment, Intent::Replace(ids))?;
                 Ok(Proposal { planned_drain: Some(drain.clone()), ..proposal })
             });
             let change = change.await?;

@@ -4,7 +4,6 @@ mod drain;
 mod error;
 mod reboot;
 
-use ancor_compiler::lower::Intent;
 use ancor_store::Lease;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -12,7 +11,7 @@ use utoipa::ToSchema;
 use self::drain::Drain;
 use self::error::HostError;
 use self::reboot::Reboot;
-use super::pipeline::{Proposal, base_revision};
+use super::pipeline::Proposal;
 use super::stage::stage_past_withdrawals;
 use super::{Change, StageOptions, Trigger, stage_leased};
 use crate::executor::Controls;
@@ -145,10 +144,6 @@ fn foreign_instances(row: &HostRow) -> Option<String> {
     let foreign = row.instances.iter().filter(|it| it.role.is_none());
     let names: Vec<_> = foreign.map(|it| format!("{}/{}", it.environment, it.name)).collect();
     (!names.is_empty()).then(|| names.join(", "))
-}
-
-fn propose(environment: &Environment, intent: Intent) -> Result<Proposal> {
-    Ok(Proposal::from_revision(environment, Some(base_revision(environment)?), intent))
 }
 
 /// Plans what `propose` returns for the environment's current state. A dry run has no lease.

@@ -14,7 +14,7 @@ use ancor_compiler::system::{Instance, Phase};
 use ancor_store::Lease;
 use tokio::time::{Instant, sleep};
 
-use super::{HostError, HostPlan, foreign_instances, propose, stage_in, tenants};
+use super::{HostError, HostPlan, foreign_instances, stage_in, tenants};
 use crate::Result;
 use crate::change::pipeline::Proposal;
 use crate::change::run::progress;
@@ -114,8 +114,9 @@ impl Reboot {
                     (!suspended.is_empty()).then_some(Intent::Suspend(suspended)),
                 ];
                 for intent in intents.into_iter().flatten() {
-                    let change =
-                        stage_in(context, &name, &dry, None, |it| propose(it, intent.clone()));
+                    let change = stage_in(context, &name, &dry, None, |it| {
+                        Proposal::modifying(it, intent.clone())
+                    });
                     plan.plans.push(change.await?.report());
                 }
             }
@@ -191,7 +192,8 @@ impl Session<'_> {
         let failovers = outage().await?.failovers;
         if !failovers.is_empty() {
             progress(self.controls, &format!("Failing the masters of {name} on {address} over."));
-            self.change(lease, |it| propose(it, Intent::Replace(failovers.clone()))).await?;
+            self.change(lease, |it| Proposal::modifying(it, Intent::Replace(failovers.clone())))
+                .await?;
         }
         let Outage { suspended, down, .. } = outage().await?;
         // A member on another host may have failed since the reboots were planned.
@@ -203,7 +205,8 @@ impl Session<'_> {
                 self.controls,
                 &format!("Taking the instances of {name} on {address} out of service."),
             );
-            self.change(lease, |it| propose(it, Intent::Suspend(suspended.clone()))).await?;
+            self.change(lease, |it| Proposal::modifying(it, Intent::Suspend(suspended.clone())))
+                .await?;
         }
         self.healthy(&self.context.environment(name).await?).await
     }

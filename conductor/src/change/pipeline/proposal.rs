@@ -41,6 +41,11 @@ pub(crate) struct Proposal {
 }
 
 impl Proposal {
+    /// Proposes a change to the instances that keeps the spec.
+    pub fn modifying(environment: &Environment, intent: Intent) -> Result<Self> {
+        Ok(Self::from_revision(environment, Some(base_revision(environment)?), intent))
+    }
+
     pub fn resuming(environment: &Environment) -> Result<Self> {
         let latest = environment.latest().ok_or(ChangeError::NothingPlanned)?;
         let waivers = environment.active.as_ref().map(|it| it.waivers.clone()).unwrap_or_default();

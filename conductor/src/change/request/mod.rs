@@ -72,9 +72,7 @@ pub(super) async fn propose(
     options: &StageOptions,
     lease: Option<&Lease>,
 ) -> Result<Proposal> {
-    let modify = |intent| {
-        Ok(Proposal::from_revision(environment, Some(base_revision(environment)?), intent))
-    };
+    let modify = |intent| Proposal::modifying(environment, intent);
     match request {
         Request::Spec(edit) => edit::propose_edit(context, environment, edit, options).await,
         Request::Planned(file) => {

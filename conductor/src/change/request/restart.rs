@@ -38,6 +38,6 @@ fn propose(environment: &Environment, chosen: Vec<&Instance>) -> Result<Proposal
     }
     let intent = Intent::Restart(chosen.iter().map(|it| it.placement.id.clone()).collect());
     let required = chosen.into_iter().map(role_index_key).collect();
-    let proposal = Proposal::from_revision(environment, Some(base_revision(environment)?), intent);
+    let proposal = Proposal::modifying(environment, intent)?;
     Ok(Proposal { repairs: Some(Repairs { required, ..Repairs::default() }), ..proposal })
 }
