@@ -47,14 +47,17 @@ pub(crate) async fn stage_trigger<'c>(
         _ => Some(lease_for_user(context, name).await?),
     };
     let held = lease.as_ref();
+    // These futures are large, and an unoptimized caller would have several copies on its stack.
+    let plan = |trigger| Box::pin(stage_leased(context, name, trigger, options, held));
+    let repair = || Box::pin(manual_repair::stage_repair(context, name, options, held));
     let Trigger::Requested(request) = trigger else {
-        let change = stage_leased(context, name, trigger, options, held).await?;
+        let change = plan(trigger).await?;
         return Ok(Change { lease, ..change });
     };
     let stage = || async {
         match request.clone() {
-            Request::Repair => manual_repair::stage_repair(context, name, options, held).await,
-            other => stage_leased(context, name, Trigger::Requested(other), options, held).await,
+            Request::Repair => repair().await,
+            other => plan(Trigger::Requested(other)).await,
         }
     };
     let change = match held {

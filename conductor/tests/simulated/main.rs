@@ -149,7 +149,7 @@ impl Operator {
     }
 
     async fn ask(&self, request: Request<'_>) -> Result<PlanReport> {
-        self.ask_observed(request, &|_| {}).await
+        Box::pin(self.ask_observed(request, &|_| {})).await
     }
 
     async fn ask_observed(
