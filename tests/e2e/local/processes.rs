@@ -134,7 +134,7 @@ fn the_log_of_a_removed_instance_is_kept_without_its_secrets() {
         "spec.yaml",
         "parameters: { key: { type: string, secret: true } }
 roles: { a: { implementations: { it: { env: { KEY: { param: key } }, ready: test -e up,
-  run: 'trap ''echo \"last words $KEY\"; exit'' TERM; touch up; sleep 900 & wait' } } } }",
+  run: 'trap ''echo \"last words $KEY\"; exit'' TERM; touch up; while :; do sleep 900 & wait; done' } } } }",
     );
     home.ok("up spec.yaml --yes --set key=hunter-2291");
     let old = home.instances("a").remove(0);
