@@ -203,7 +203,7 @@ def openstack():
     say({"address": address, "container": OWN, "guests": OWN})
 
     def snapshots():
-        loop = 'while sleep 1; do mariadb --no-defaults -h 127.0.0.1 -NBre "$0"; done'
+        loop = 'while sleep 1; do echo "$0;"; done | mariadb --no-defaults -h 127.0.0.1 -NBrnf'
         watch = ["docker", "exec", OWN, "sh", "-c", loop, SERVERS]
         servers = []
         for line in subprocess.Popen(

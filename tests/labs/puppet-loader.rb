@@ -8,6 +8,13 @@ return unless Gem::Requirement.new('>= 3.1', '< 3.2.3').satisfied_by?(Gem.ruby_v
 require 'puppet'
 return unless Puppet.version.start_with?('7.')
 
+# Puppet looks for each plugin in every gem, and the image has all the gems of Rails.
+Puppet::Util::RubyGems::Gems18Source.prepend(Module.new do
+  def directories
+    @directories ||= super.select { |it| File.directory?("#{it}/puppet") || File.directory?("#{it}/hiera") }
+  end
+end)
+
 Puppet::Util::Autoload.singleton_class.prepend(Module.new do
   own = Puppet.method(:settings).source_location.first.delete_suffix('.rb') + '/'
 

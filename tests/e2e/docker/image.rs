@@ -77,15 +77,28 @@ fn build() -> String {
     docker(&format!("ps {} --format {{{{.Image}}}}", own(&home))).trim().into()
 }
 
-/// Returns an image like `base` in which Puppet starts faster. The loader script explains why.
+/// Returns an image like `base` in which Puppet starts faster. The two Ruby scripts explain why.
 fn with_quicker_puppet(base: &str) -> String {
-    let loader = include_str!("../../labs/puppet-loader.rb");
-    let image = format!("ancor-test-instance:{:.12}", Digest::of_parts([base, loader]).as_str());
+    let scripts =
+        [include_str!("../../labs/ruby-cache.rb"), include_str!("../../labs/puppet-loader.rb")];
+    // One run fills the cache. Facter's settings keep it from asking a metadata address.
+    let install = r#"cd /usr/local/lib
+        printf %s "$0" >ruby-cache.rb
+        printf %s "$1" >puppet-loader.rb
+        sed -i -e '1a require "/usr/local/lib/ruby-cache.rb"' \
+            -e '1a require "/usr/local/lib/puppet-loader.rb" if ARGV[0] == "apply"' /usr/bin/puppet
+        scratch=$(mktemp -d) && cd "$scratch"
+        echo 'facts: { blocklist: [EC2, gce, az_metadata, "cloud.provider"] }' >facter.conf
+        mkdir /etc/facter && mv facter.conf /etc/facter
+        LC_ALL=C.UTF-8 puppet apply --noop --vardir "$scratch" --ssldir "$scratch/ssl" -e "
+            file { '/a': content => inline_epp('') } exec { '/bin/true': } package { 'apt': } user { 'root': }
+            service { 'a': provider => base } notice(lookup('a', undef, undef, 1))"
+        rm -r /etc/facter "$scratch""#;
+    let digest = Digest::of_parts([base, install].into_iter().chain(scripts));
+    let image = format!("ancor-test-instance:{:.12}", digest.as_str());
     if docker(&format!("images --quiet {image}")).is_empty() {
-        let install = r#"printf %s "$0" >/usr/local/lib/puppet-loader.rb
-            sed -i '1a require "/usr/local/lib/puppet-loader.rb" if ARGV[0] == "apply"' /usr/bin/puppet"#;
         let mut create = Command::new("docker");
-        create.args(["create", "--network=none", base, "sh", "-ec", install, loader]);
+        create.args(["create", "--network=none", base, "sh", "-ec", install]).args(scripts);
         let container = succeeded(create.output().unwrap());
         docker(&format!("start --attach {}", container.trim()));
         docker(&format!("commit {} {image}", container.trim()));
