@@ -40,12 +40,15 @@ mod extended {
 /// Runs `script` in a Git repository made from the working tree, deletes the sources, and tests the
 /// binary that the script installed.
 ///
-/// The install is unoptimized and builds in the checkout's `target`, so that it compiles only the
-/// project's own crates. The new binary goes elsewhere, because other tests are running the binary
-/// in `target`.
+/// The install builds in the checkout's `target`, with the profile and the features of the tests,
+/// so that it compiles only the project's own crates. The new binary goes elsewhere, because other
+/// tests are running the binary in `target`.
 fn install(script: &str) {
     const BEFORE: &str = r#"
-        install() { cargo install -q --debug --locked --root "$SCRATCH/installed" "$@"; }
+        install() {
+            cargo install -q --locked --root "$SCRATCH/installed" --profile test --features tokio/test-util \
+                --config profile.test.package.ancor-compiler.opt-level=0 "$@"
+        }
         git init -q repository && cd repository
         git --work-tree "$CHECKOUT" add -A
         git -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit -qm all
@@ -59,7 +62,9 @@ fn install(script: &str) {
     shell.env("SCRATCH", work.path("")).env("HOME", std::env::home_dir().unwrap());
     shell.env("CHECKOUT", CHECKOUT).env("VERSION", env!("CARGO_PKG_VERSION"));
     shell.env("CARGO_BUILD_BUILD_DIR", shared).env("CARGO_TARGET_DIR", work.path("target"));
-    succeeded(shell.env("CARGO_INCREMENTAL", "0").output().unwrap());
+    succeeded(
+        shell.env("CARGO_INCREMENTAL", "0").env_remove("RUSTC_WORKSPACE_WRAPPER").output().unwrap(),
+    );
     serves_a_new_user(&work.path("installed/bin/ancor"));
 }
 

@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2034 # tests/run uses these variables
 # The suites: which tests each has, and what must be installed for it. tests/run sources this file.
 
-QUICK=(lint rust schema disk)
-SERVICES=(notify puppet install browser mongodb schemathesis upgrade docker hosts clouds)
+QUICK=(lint crates cli schema disk)
+SLOW=(faults local notify puppet install browser mongodb schemathesis upgrade docker hosts clouds)
 
 # The suites whose tests must be able to reach containers.
 ON_THE_ENGINE=(upgrade docker hosts clouds)
@@ -11,8 +11,13 @@ ON_THE_ENGINE=(upgrade docker hosts clouds)
 # as long when many tests run at once, so these suites run with less parallelism.
 WITH_A_BUSY_SERVICE=(browser mongodb)
 
-# The module of tests/e2e that holds each suite. `rust` has every other test of the workspace.
+# The modules of conductor/tests/simulated that make up `faults`. `crates` has the other tests
+# outside tests/e2e.
+FAULT_MODULES=(crashes deaths)
+
+# The module of tests/e2e that holds each suite. `cli` has the other modules.
 declare -A MODULES=(
+    [local]=local
     [notify]=notify
     [puppet]=puppet
     [schema]=schema
@@ -33,11 +38,12 @@ is_among() { [[ " ${*:2} " == *" $1 "* ]]; }
 # Prints a suite's tests as a filter for nextest.
 filter_of() {
     local IFS='|'
-    if [[ $1 == rust ]]; then
-        echo "not (binary(e2e) and test(/^(${MODULES[*]})::/))"
-    else
-        echo "binary(e2e) and test(/^${MODULES[$1]}::/)"
-    fi
+    case $1 in
+    faults) echo "binary(simulated) and test(/^(${FAULT_MODULES[*]})::/)" ;;
+    crates) echo "not binary(e2e) and not ($(filter_of faults))" ;;
+    cli) echo "binary(e2e) and not test(/^(${MODULES[*]})::/)" ;;
+    *) echo "binary(e2e) and test(/^${MODULES[$1]}::/)" ;;
+    esac
 }
 
 # Each set_up function either succeeds, or fails with the reason in $obstacle.
@@ -49,35 +55,51 @@ set_up_basics() {
     obstacle="python3 cannot make a virtual environment"
     base_python=$(python3 -c 'import sys; print(sys.executable)')
     "$base_python" -m venv --without-pip "$ANCOR_TEST_RUN/python" || return
-    PATH=$ANCOR_TEST_RUN/python/bin:$PATH
+    mkdir "$ANCOR_TEST_RUN/bin"
+    PATH=$ANCOR_TEST_RUN/bin:$ANCOR_TEST_RUN/python/bin:$PATH
     unset PYTHONDONTWRITEBYTECODE
+    # Clippy compiles the project's own crates, so that one build serves the linter and the tests.
+    cargo clippy --version >/dev/null 2>&1 || rustup component add clippy || true
+    ! cargo clippy --version >/dev/null 2>&1 || export RUSTC_WORKSPACE_WRAPPER=clippy-driver
     need_from_crates cargo-nextest 0.9.143 --no-default-features --features default-no-update
 }
 
 set_up_lint() {
     need shellcheck && need puppet-lint || return
-    if ! cargo fmt --version >/dev/null 2>&1 || ! cargo clippy --version >/dev/null 2>&1; then
-        obstacle="rustfmt or clippy is missing, and rustup could not add it"
-        rustup component add rustfmt clippy || return
-    fi
+    obstacle="rustfmt or clippy is missing, and rustup could not add it"
+    cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt || return
+    cargo clippy --version >/dev/null 2>&1 || return
     need_from_pypi linters ruff==0.14.0 mypy==1.18.2
 }
 
 # With `ip`, root can confine the tests to loopback. The tests also run if `ip` is missing.
-set_up_rust() { ((EUID != 0)) || need ip iproute2 || true; }
+set_up_cli() { ((EUID != 0)) || need ip iproute2 || true; }
+set_up_crates() { set_up_cli; }
+set_up_faults() { set_up_cli; }
+set_up_local() { set_up_cli; }
 
 set_up_notify() { need_from_pypi notify aiosmtpd==1.4.6 standardwebhooks==1.0.0; }
 
 # The modules are those of tests/e2e/puppet/control-repo/Puppetfile.
 set_up_puppet() {
-    local module
+    local module missing=()
+    [[ ! -e $ANCOR_TEST_RUN/bin/puppet ]] || return 0
     need puppet puppet-agent && need eyaml hiera-eyaml || return
     for module in apache concat haproxy postgresql stdlib; do
-        obstacle="Debian's Puppet module $module could not be installed"
-        [[ -e /usr/share/puppet/modules/$module ]] || apt_install "puppet-module-puppetlabs-$module" || return
+        [[ -e /usr/share/puppet/modules/$module ]] || missing+=("puppet-module-puppetlabs-$module")
     done
+    obstacle="${missing[*]} could not be installed"
+    ((${#missing[@]} == 0)) || apt_install "${missing[@]}" || return
     obstacle="Debian 13's Puppet 8 could not be downloaded"
-    tests/labs/puppet8 "$CACHE/puppet8" && ln -sfn "$CACHE/puppet8" "$ANCOR_TEST_RUN/puppet8"
+    tests/labs/puppet8 "$CACHE/puppet8" && ln -sfn "$CACHE/puppet8" "$ANCOR_TEST_RUN/puppet8" || return
+    add_ruby_cache puppet8 "$CACHE/puppet8/puppet" && add_ruby_cache puppet "$(type -P puppet)"
+}
+
+# add_ruby_cache NAME PROGRAM: puts a command on the PATH that runs a Ruby program with tests/labs/ruby-cache.rb.
+add_ruby_cache() {
+    cp tests/labs/ruby-cache.rb "$ANCOR_TEST_RUN"
+    printf '#!/bin/sh\nRUBYOPT=%q exec %q "$@"\n' "-r$ANCOR_TEST_RUN/ruby-cache.rb" "$2" >"$ANCOR_TEST_RUN/bin/$1"
+    chmod +x "$ANCOR_TEST_RUN/bin/$1"
 }
 
 set_up_schema() { need_from_pypi schema check-jsonschema==0.40.0; }

@@ -9,12 +9,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 
-def suite_of(case: ElementTree.Element, modules: dict[str, str]) -> str:
-    if case.attrib["classname"] == "ancor::e2e":
-        for suite, module in modules.items():
-            if case.attrib["name"].startswith(f"{module}::"):
-                return suite
-    return "rust"
+def suite_of(case: ElementTree.Element, modules: list[list[str]]) -> str:
+    binary = case.attrib["classname"].rpartition("::")[2]
+    for suite, module in modules:
+        if f"{binary}::{case.attrib['name']}".startswith(f"{module}::"):
+            return suite
+    return "cli" if binary == "e2e" else "crates"
 
 
 def has_failed(case: ElementTree.Element) -> bool:
@@ -23,11 +23,11 @@ def has_failed(case: ElementTree.Element) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--module", action="append", default=[], metavar="SUITE=MODULE")
+    parser.add_argument("--module", action="append", default=[], metavar="SUITE=BINARY::MODULE")
     parser.add_argument("report", type=Path)
     parser.add_argument("suites", nargs="+")
     arguments = parser.parse_args()
-    modules = dict(pair.split("=") for pair in arguments.module)
+    modules = [pair.split("=") for pair in arguments.module]
 
     # nextest writes no report if it stops before the first test.
     report: Path = arguments.report

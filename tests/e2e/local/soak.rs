@@ -152,7 +152,7 @@ fn ten_random_operations_among_deaths_do_no_harm() {
 
 mod extended {
     #[test]
-    #[ignore = "takes about half an hour; run it with `tests/run rust -- two_hundred`"]
+    #[ignore = "takes about half an hour; run it with `tests/run local -- two_hundred`"]
     fn two_hundred_random_operations_among_deaths_do_no_harm() {
         super::Soak::new(2).go_through(200);
     }

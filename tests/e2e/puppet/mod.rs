@@ -16,7 +16,7 @@ use crate::support::{Home, provided};
 
 /// Puppet 7, and Puppet 8.
 pub fn versions() -> [String; 2] {
-    ["puppet".into(), provided::path("puppet8/puppet").to_str().unwrap().into()]
+    ["puppet".into(), provided::path("bin/puppet8").to_str().unwrap().into()]
 }
 
 pub fn home_with(puppet: &str) -> Home {
