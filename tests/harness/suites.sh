@@ -2,7 +2,11 @@
 # The suites: which tests each has, and what must be installed for it. tests/run sources this file.
 
 QUICK=(lint crates cli schema disk)
+# These suites are slow, or use a real service.
 SLOW=(faults local notify puppet install browser mongodb schemathesis upgrade docker hosts clouds)
+
+# The suites that need only Rust and python3.
+RUST=(crates cli faults local)
 
 # The suites whose tests must be able to reach containers.
 ON_THE_ENGINE=(upgrade docker hosts clouds)

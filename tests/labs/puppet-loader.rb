@@ -1,8 +1,4 @@
 # Makes `puppet apply` start sooner on a Ruby from 3.1 to 3.2.2, such as Debian 12's.
-#
-# Puppet adds each plugin to $LOADED_FEATURES by hand. After that, these Rubies resolve the path of
-# every loaded file again (Ruby's bug 19246). `require` makes the same entry without that cost.
-# Only the first load of a plugin that ships with Puppet goes this way, and never a module's.
 return unless Gem::Requirement.new('>= 3.1', '< 3.2.3').satisfied_by?(Gem.ruby_version)
 
 require 'puppet'
@@ -15,6 +11,9 @@ Puppet::Util::RubyGems::Gems18Source.prepend(Module.new do
   end
 end)
 
+# Puppet adds each plugin to $LOADED_FEATURES by hand. After that, these Rubies resolve the path of
+# every loaded file again (Ruby's bug 19246). `require` makes the same entry without that cost.
+# Only the first load of a plugin that ships with Puppet goes this way, and never a module's.
 Puppet::Util::Autoload.singleton_class.prepend(Module.new do
   own = Puppet.method(:settings).source_location.first.delete_suffix('.rb') + '/'
 
