@@ -22,7 +22,6 @@ x-loud: &loud
     files: loud
     configure: 'cat $ANCOR_DATA said; env; cp outputs $ANCOR_OUTPUTS; ! test -e $HOME/fail'
     ready: 'cat said; ! test -e $HOME/fail'
-    timeouts: { ready: 2s }
 goals: { all: { roles: [db, app, watcher] } }
 roles:
   db:
