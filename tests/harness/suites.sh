@@ -39,6 +39,13 @@ declare -A MODULES=(
 # is_among WORD ITEM...
 is_among() { [[ " ${*:2} " == *" $1 "* ]]; }
 
+# Prints SUITE=BINARY::MODULE for each module that is named above.
+list_modules() {
+    local suite
+    for suite in "${!MODULES[@]}"; do echo "$suite=e2e::${MODULES[$suite]}"; done
+    printf 'faults=simulated::%s\n' "${FAULT_MODULES[@]}"
+}
+
 # Prints a suite's tests as a filter for nextest.
 filter_of() {
     local IFS='|'
