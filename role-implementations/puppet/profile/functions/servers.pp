@@ -2,7 +2,7 @@
 #
 # @param role The imported role.
 # @param channel One of its channels.
-# @return Each with the channel's secret `password`, if it has that.
+# @return Each with the channel's secret `password` and its `tls`, if it has those.
 function profile::servers(String[1] $role, String[1] $channel) >> Array[Profile::Server] {
   $members = lookup('imports')[$role]
   unless $members {
@@ -14,6 +14,7 @@ function profile::servers(String[1] $role, String[1] $channel) >> Array[Profile:
       'host'     => $member['ip_address'],
       'port'     => $member[$channel]['port'],
       'password' => $member.dig($channel, 'secrets', 'password').then |$it| { Sensitive($it.unwrap) },
+      'tls'      => $member.dig($channel, 'tls'),
     }
   }
 }

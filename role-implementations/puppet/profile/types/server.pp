@@ -4,4 +4,5 @@ type Profile::Server = Struct[{
   host     => String[1],
   port     => Integer[1, 65535],
   password => Optional[Sensitive[String]],
+  tls      => Optional[Variant[Boolean, Enum['mutual']]],
 }]
