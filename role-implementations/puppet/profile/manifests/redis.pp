@@ -1,15 +1,31 @@
 # @summary Redis, which has each write on its disk before it acknowledges that.
 #
-# Puppet only writes a new password. `redis-control reload` puts it into effect.
+# Puppet only writes new passwords and certificates. `redis-control reload` puts them into effect.
 #
 # @param port Where it listens.
 # @param password By default the `redis` channel's.
+# @param tls Whether clients must use TLS, and with `mutual` show a certificate. By default as the channel says.
 class profile::redis (
   Integer[1, 65535] $port,
   Sensitive[Pattern[/\A\w+\z/]] $password = profile::own_password('redis', 'profile::redis::password'),
+  Variant[Boolean, Enum['mutual']] $tls = lookup('exports.redis.tls', undef, 'first', false),
 ) {
   package { 'redis-server':
     ensure => installed,
+  }
+
+  $settings = {
+    'port'     => $port,
+    'password' => $password.unwrap,
+    'digests'  => profile::accepted_passwords('redis', $password).map |$it| { sha256($it.unwrap) },
+    'tls'      => $tls,
+  }
+
+  profile::tls_files { '/etc/redis/tls':
+    owner   => 'redis',
+    group   => 'redis',
+    require => Package['redis-server'],
+    before  => Service['redis-server'],
   }
 
   file {
@@ -22,7 +38,7 @@ class profile::redis (
       before  => Service['redis-server'],
       ;
     '/etc/redis/redis.conf':
-      content => Sensitive(epp('profile/redis/redis.conf.epp', { 'port' => $port, 'password' => $password.unwrap })),
+      content => Sensitive(epp('profile/redis/redis.conf.epp', $settings)),
       group   => 'redis',
       mode    => '0640',
       ;

@@ -38,6 +38,9 @@ class profile::shop (
       ensure => directory,
       owner  => 'www-data',
       ;
+    '/srv/shop/tls.cnf':
+      content => file('profile/shop/tls.cnf'),
+      ;
     '/srv/shop/shop.rb':
       content => file('profile/shop/shop.rb'),
       ;
@@ -50,6 +53,12 @@ class profile::shop (
       content => file('profile/shop/shop-control'),
       mode    => '0755',
       ;
+  }
+
+  profile::tls_files { '/srv/shop/tls':
+    owner  => 'www-data',
+    group  => 'www-data',
+    before => Exec['create-tables'],
   }
 
   exec { 'create-tables':

@@ -27,6 +27,26 @@ class profile::wordpress (
     'BLOG_TITLE'          => $blog_title,
     'BLOG_ADMIN_PASSWORD' => String($admin_password.unwrap),
   }
+  $tls_settings = if $db['tls'] { Hash(['DB_TLS', String($db['tls'])]) } else { Hash([]) }
+
+  profile::tls_files { '/etc/wordpress/tls':
+    owner   => 'www-data',
+    group   => 'www-data',
+    require => Package[$packages],
+    before  => File['/etc/wordpress/config-default.php'],
+  }
+
+  if $db['tls'] {
+    file { '/var/lib/wordpress/wp-content/db.php':
+      ensure  => file,
+      owner   => 'root',
+      group   => 'root',
+      mode    => '0644',
+      content => file('profile/wordpress/db.php'),
+      require => File['/usr/local/share/wordpress/connect.php'],
+      before  => File['/etc/wordpress/config-default.php'],
+    }
+  }
 
   file {
     default:
@@ -47,12 +67,15 @@ class profile::wordpress (
       ensure => absent,
       ;
     '/etc/wordpress/config-default.php':
-      content => Sensitive(epp('profile/wordpress/config.php.epp', { 'settings' => $settings })),
+      content => Sensitive(epp('profile/wordpress/config.php.epp', { 'settings' => $settings + $tls_settings })),
       group   => 'www-data',
       mode    => '0640',
       ;
     ['/var/lib/wordpress/wp-content/mu-plugins', '/usr/local/share/wordpress']:
       ensure => directory,
+      ;
+    '/usr/local/share/wordpress/connect.php':
+      content => file('profile/wordpress/connect.php'),
       ;
     '/var/lib/wordpress/wp-content/mu-plugins/offline.php':
       content => file('profile/wordpress/offline.php'),

@@ -4,6 +4,7 @@
 
 require 'active_record'
 require 'mysql2'
+require 'openssl'
 require 'sidekiq'
 require 'yaml'
 
@@ -31,6 +32,7 @@ module Shop
   PATIENCE = 20
   # MariaDB's codes for a server that is read-only, shutting down or gone.
   UNAVAILABLE = [1290, 1053, 1927, 2002, 2003, 2006, 2013].freeze
+  CA, CERT, KEY = %w[ca cert key].map { |name| "/srv/shop/tls/#{name}.pem" }
 
   class << self
     attr_reader :instance
@@ -41,7 +43,7 @@ module Shop
       @writer, *@replicas = settings[:databases].map { |server| server[:name].to_sym }
       @servers = [@writer, *@replicas].uniq
       Record.connects_to(shards: settings[:databases].to_h { |server| [server[:name].to_sym, { writing: database(server) }] })
-      Sidekiq.redis = settings[:queue].merge(password: password(settings[:queue]).presence).compact
+      Sidekiq.redis = queue(settings[:queue])
     end
 
     # During a failover the master turns read-only, and a replica takes writes some seconds before
@@ -105,7 +107,25 @@ module Shop
 
     def database(server)
       { adapter: 'mysql2', database: 'shop', username: 'shop', password: password(server), encoding: 'utf8mb4',
-        host: server[:host], port: server[:port], connect_timeout: 2, pool: 5 }
+        host: server[:host], port: server[:port], connect_timeout: 2, pool: 5, **database_tls(server[:tls]) }
+    end
+
+    def database_tls(mode)
+      return {} unless mode
+
+      options = { sslca: CA, default_file: '/srv/shop/tls.cnf' }
+      mode == 'mutual' ? options.merge(sslcert: CERT, sslkey: KEY) : options
+    end
+
+    def queue(server)
+      { host: server[:host], port: server[:port], password: password(server).presence, **queue_tls(server[:tls]) }.compact
+    end
+
+    def queue_tls(mode)
+      return {} unless mode
+
+      own = { cert: OpenSSL::X509::Certificate.new(File.read(CERT)), key: OpenSSL::PKey.read(File.read(KEY)) }
+      { ssl: true, ssl_params: { ca_file: CA, **(mode == 'mutual' ? own : {}) } }
     end
 
     def password(server)

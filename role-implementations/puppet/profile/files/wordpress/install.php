@@ -15,12 +15,13 @@ register_shutdown_function(function () use (&$status) { exit($status); });
 
 const CHOOSES_DB_PASSWORD = true;
 require_once '/etc/wordpress/config-default.php';
+require_once '/usr/local/share/wordpress/connect.php';
 try {
-    $turn = new mysqli(DB_HOST, 'wordpress', GIVEN_DB_PASSWORD);
+    $turn = connect_to_database(GIVEN_DB_PASSWORD);
     define('DB_PASSWORD', GIVEN_DB_PASSWORD);
     @unlink(OLD_DATABASE_MARK);
 } catch (mysqli_sql_exception) {
-    $turn = new mysqli(DB_HOST, 'wordpress', OLD_DB_PASSWORD);
+    $turn = connect_to_database(OLD_DB_PASSWORD);
     define('DB_PASSWORD', OLD_DB_PASSWORD);
     touch(OLD_DATABASE_MARK);
 }

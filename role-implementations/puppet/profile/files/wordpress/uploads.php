@@ -2,6 +2,8 @@
 // Managed by Puppet. Uploaded files are kept in the database, where every instance finds them and where
 // they outlive it. PHP's file functions reach them under Uploads::ROOT.
 
+require_once '/usr/local/share/wordpress/connect.php';
+
 final class Uploads
 {
     public const ROOT = 'uploads://files';
@@ -14,7 +16,7 @@ final class Uploads
     private static function query(string $sql, string|int ...$values): mysqli_result|bool
     {
         if (!self::$connection) {
-            $connection = new mysqli(DB_HOST, 'wordpress', DB_PASSWORD, 'wordpress');
+            $connection = connect_to_database(DB_PASSWORD, 'wordpress');
             $connection->set_charset('binary');
             self::$connection = $connection;
         }

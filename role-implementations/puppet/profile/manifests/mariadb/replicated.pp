@@ -20,6 +20,7 @@ class profile::mariadb::replicated (
   contain profile::mariadb
 
   $ensure = $master ? { undef => absent, default => file }
+  $source = [$database, $master.dig('host'), $master.dig('port'), $master.dig('tls')].filter |$it| { $it }.join(' ')
   $passwords = $master.then |$it| { profile::master_passwords($it, $profile::mariadb::password).unwrap }
 
   file {
@@ -35,7 +36,7 @@ class profile::mariadb::replicated (
       mode    => '0644',
       ;
     '/etc/mysql/master':
-      content => Sensitive("${database} ${master.dig('host')} ${master.dig('port')}\n${passwords}"),
+      content => Sensitive("${source}\n${passwords}"),
       mode    => '0600',
       ;
   }
