@@ -28,28 +28,39 @@ fn names(home: &Home, role: &str) -> BTreeSet<String> {
     home.instances(role).iter().map(|it| it.name().into()).collect()
 }
 
+/// Waits for one more write of the etcd example, and asserts that the cluster has all that it has
+/// acknowledged. Returns their numbers.
+pub fn assert_no_write_lost(home: &Home, writer: &Instance) -> Vec<usize> {
+    let acknowledged = || succeeded(home.exec(writer, "cat acknowledged 2>/dev/null || true"));
+    let earlier = acknowledged().len();
+    eventually(|| acknowledged().len() > earlier);
+    let numbers = acknowledged();
+    let keys = succeeded(home.exec(writer, "./ask get --prefix --keys-only writer"));
+    let stored: BTreeSet<_> = keys.lines().filter_map(|it| it.split('/').nth(1)).collect();
+    assert!(numbers.lines().all(|it| stored.contains(it)));
+    println!("{} acknowledged writes, none lost", numbers.lines().count());
+    numbers.lines().map(|it| it.parse().unwrap()).collect()
+}
+
+/// Runs a query in the PostgreSQL example's database, as the superuser.
+pub fn sql(home: &Home, on: &Instance, query: &str) -> String {
+    succeeded(
+        home.exec(on, &format!("cd / && setpriv --reuid postgres psql -XAt app -c '{query}'")),
+    )
+}
+
 #[test]
 #[ignore = "needs Docker"]
 fn etcd_grows_shrinks_and_is_upgraded_with_a_majority_ready_and_no_write_lost() {
     let (home, _) = example("etcd");
     let (first, writer) = (home.instances("etcd"), home.instances("writer").remove(0));
     let on_writer = |line: &str| succeeded(home.exec(&writer, line));
-    let etcdctl = |line: &str| {
-        on_writer(&format!("etcdctl --endpoints $(cat endpoints) --user $(cat login) {line}"))
-    };
+    let etcdctl = |line: &str| on_writer(&format!("./ask {line}"));
     let with_no_login = home.exec(&writer, "etcdctl --endpoints $(cat endpoints) get key");
     assert_has(&failed(with_no_login), &["user name is empty"]);
     let members =
         || -> BTreeSet<String> { etcdctl("member list").lines().map(String::from).collect() };
-    let acknowledged = || on_writer("cat acknowledged 2>/dev/null || true");
-    let assert_nothing_lost = || {
-        let before = acknowledged();
-        eventually(|| acknowledged().len() > before.len());
-        let keys = etcdctl("get --prefix --keys-only writer");
-        let stored: BTreeSet<_> = keys.lines().filter_map(|it| it.split('/').nth(1)).collect();
-        assert!(before.lines().all(|it| stored.contains(it)));
-        println!("{} acknowledged writes, none lost", before.lines().count());
-    };
+    let assert_nothing_lost = || drop(assert_no_write_lost(&home, &writer));
     let founders = members();
     assert_eq!(founders.len(), 3);
     let arguments = succeeded(home.exec(&first[0], "ps -wwC etcd -o args"));
@@ -64,7 +75,7 @@ fn etcd_grows_shrinks_and_is_upgraded_with_a_majority_ready_and_no_write_lost() 
     let (is_over, all) =
         (AtomicBool::new(false), first.iter().map(|it| it.address("client")).collect::<Vec<_>>());
     let probe = format!(
-        "for _ in 1 2 3; do etcdctl --endpoints {} --user $(cat login) endpoint health 2>&1 | grep -c 'is healthy'; done | sort -n | tail -1",
+        "for _ in 1 2 3; do etcdctl --endpoints {} --user root:$(cat password) endpoint health 2>&1 | grep -c 'is healthy'; done | sort -n | tail -1",
         all.join(",")
     );
     let healthy = thread::scope(|scope| {
@@ -115,10 +126,7 @@ fn etcd_grows_shrinks_and_is_upgraded_with_a_majority_ready_and_no_write_lost() 
     let count = etcdctl("get --prefix --keys-only writer").len();
     home.ok("down --yes");
     home.ok("up etcd.yaml --yes --retries 0");
-    let keys = home.exec(
-        &home.instances("writer")[0],
-        "etcdctl --endpoints $(cat endpoints) --user $(cat login) get --prefix --keys-only writer",
-    );
+    let keys = home.exec(&home.instances("writer")[0], "./ask get --prefix --keys-only writer");
     assert!(succeeded(keys).len() >= count);
 }
 
@@ -128,11 +136,7 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
     let (home, _) = example("postgresql");
     assert_no_complaint(&home);
     assert_strict(&home);
-    let sql = |on: &Instance, query: &str| {
-        succeeded(
-            home.exec(on, &format!("cd / && setpriv --reuid postgres psql -XAt app -c '{query}'")),
-        )
-    };
+    let sql = |on: &Instance, query: &str| sql(&home, on, query);
     let master = || home.instances("db").remove(0);
     let migrations = || sql(&master(), "SELECT version FROM migrations ORDER BY at");
     assert_eq!(migrations(), "1\n");

@@ -17,8 +17,21 @@ class profile::etcd (
     ensure => installed,
   }
 
-  $cluster = $peers.map |$it| { "${it['name']}=http://${it['host']}:${it['port']}" }
-  $others = $clients.filter |$it| { $it['name'] != lookup('ancor.instance') }.map |$it| { "http://${it['host']}:${it['port']}" }
+  $exports = lookup('exports', Hash, 'first', {})
+  if $exports.dig('metrics', 'tls') {
+    fail('etcd publishes its metrics without TLS: remove `tls` from the export `metrics`')
+  }
+  $tls = ['client', 'peer'].map |$it| { $exports.dig($it, 'tls').lest || { false } }
+
+  $cluster = $peers.map |$it| { "${it['name']}=${profile::url($it)}" }
+  $others = $clients.filter |$it| { $it['name'] != lookup('ancor.instance') }.map |$it| { profile::url($it) }
+
+  # etcd takes the name in a certificate for the user. A user has only one password, so each password has its own user.
+  $users = if $tls[0] == 'mutual' {
+    ([lookup('ancor.role')] + $exports['client']['allowed_roles']).unique.sort
+  } else {
+    profile::accepted_passwords('client', $password).map |$it| { "client-${sha256($it.unwrap)[0, 12]} ${it.unwrap}" }
+  }
 
   file {
     default:
@@ -35,14 +48,32 @@ class profile::etcd (
       content => Sensitive($password.unwrap),
       mode    => '0600',
       ;
+    '/etc/etcd-users':
+      content => Sensitive("${users.join("\n")}\n"),
+      mode    => '0600',
+      ;
+    '/etc/etcd-tls-modes':
+      content => "${tls.join(' ')}\n",
+      mode    => '0644',
+      ;
     '/etc/etcd-history':
       content => "${history}\n",
+      mode    => '0644',
+      ;
+    '/usr/local/lib/etcd-logins.sh':
+      content => file('profile/etcd/etcd-logins.sh'),
       mode    => '0644',
       ;
     '/usr/local/sbin/etcd-control':
       content => file('profile/etcd/etcd-control'),
       mode    => '0755',
       ;
+  }
+
+  profile::tls_files { '/etc/etcd-tls':
+    owner   => 'etcd',
+    group   => 'etcd',
+    require => Package[$packages],
   }
 
   profile::unused_service { 'etcd':

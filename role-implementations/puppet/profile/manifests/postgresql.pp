@@ -16,7 +16,23 @@ class profile::postgresql (
     ensure => installed,
   }
 
-  $source = $master.then |$it| { "host=${it['host']} port=${it['port']} user=replica passfile=/etc/postgresql/passfile" }
+  $channel = lookup('exports', Hash, 'first', {})['sql'].lest || { Hash([]) }
+  $tls = $channel['tls'].lest || { false }
+  $keys = '/etc/postgresql/tls'
+
+  $source = $master.then |$it| {
+    $verification = if $it['tls'] { " sslmode=verify-full sslrootcert=${keys}/ca.pem sslcert=${keys}/cert.pem sslkey=${keys}/key.pem" }
+    "host=${it['host']} port=${it['port']} user=replica passfile=/etc/postgresql/passfile${verification}"
+  }
+
+  # A replica has its master's logins, so a secret that it does not share with the master means nothing to it.
+  $own = profile::accepted_passwords('sql', $password).map |$it| { "${profile::base64($it)}\n" }
+  $masters = $master.dig('password').then |$it| { "${profile::base64($it)}\n" }
+  $is_shared = $masters == undef or $own.any |$it| { compare($it, $masters, false) == 0 }
+  $accepted = if $is_shared and $tls != 'mutual' { $own.join } else { '' }
+
+  $access = { 'database' => $database, 'tls' => $tls }
+  $roles = $channel['allowed_roles'].lest || { [] }
 
   file {
     default:
@@ -27,20 +43,45 @@ class profile::postgresql (
       require => Package['postgresql'],
       ;
     '/etc/postgresql/server.conf':
-      content => Sensitive(epp('profile/postgresql/server.conf.epp', { 'port' => $port, 'source' => $source })),
+      content => Sensitive(epp('profile/postgresql/server.conf.epp', { 'port' => $port, 'source' => $source, 'tls' => $tls })),
       ;
     '/etc/postgresql/database.sql':
       content => Sensitive(epp('profile/postgresql/database.sql.epp', { 'database' => $database, 'password' => $password.unwrap })),
       ;
+    '/etc/postgresql/access-usual.conf':
+      content => epp('profile/postgresql/access.conf.epp', $access + { 'is_rotating' => false }),
+      ;
+    '/etc/postgresql/access-rotating.conf':
+      content => epp('profile/postgresql/access.conf.epp', $access + { 'is_rotating' => true }),
+      ;
+    '/etc/postgresql/importers.conf':
+      content => $roles.map |$it| { "importers \"${it}\" \"${database}\"\nimporters \"${it}\" replica\n" }.join,
+      ;
+    '/etc/postgresql/accepted-passwords':
+      content => Sensitive($accepted),
+      ;
     '/etc/postgresql/master-passwords':
       content => $master.then |$it| { profile::master_passwords($it, $password) }.lest || { '' },
       mode    => '0600',
+      ;
+    '/etc/pam.d/postgresql-rotating':
+      content => file('profile/postgresql/pam.conf'),
+      ;
+    '/usr/local/sbin/postgresql-check-password':
+      content => file('profile/postgresql/postgresql-check-password'),
+      mode    => '0750',
       ;
     '/usr/local/sbin/postgresql-control':
       content => file('profile/postgresql/postgresql-control'),
       group   => 'root',
       mode    => '0755',
       ;
+  }
+
+  profile::tls_files { $keys:
+    owner   => 'postgres',
+    group   => 'postgres',
+    require => Package['postgresql'],
   }
 
   profile::unused_service { 'postgresql':

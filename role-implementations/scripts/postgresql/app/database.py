@@ -14,6 +14,14 @@ def data() -> dict[str, Any]:
 
 def connect() -> psycopg2.extensions.connection:
     (master,) = data()["imports"]["db"].values()
+    tls = {}
+    if master["sql"].get("tls"):
+        tls = {
+            "sslmode": "verify-full",
+            "sslrootcert": os.environ["ANCOR_TLS_CA"],
+            "sslcert": os.environ["ANCOR_TLS_CERT"],
+            "sslkey": os.environ["ANCOR_TLS_KEY"],
+        }
     return psycopg2.connect(
         host=master["ip_address"],
         port=master["sql"]["port"],
@@ -21,4 +29,5 @@ def connect() -> psycopg2.extensions.connection:
         user="app",
         dbname="app",
         connect_timeout=3,
+        **tls,
     )
