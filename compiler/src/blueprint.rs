@@ -12,10 +12,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::code::{CatalogTraits, Code};
 use crate::constraint::Constraint;
+use crate::credentials::{Secrets, Tls, Version};
 use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::policy::Policy;
 use crate::requirement::{
     Channel, Data, Hook, Host, HostRules, HttpCheck, Label, Method, Needs, Rollout, Service, Size,
+    Variable,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -68,6 +70,9 @@ pub struct RoleBlueprint {
     pub failover: Option<RoleName>,
     #[serde(default, skip_serializing_if = "Policy::is_default")]
     pub policy: Policy,
+    /// How often the supervisor rotates each secret of each export.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub rotate_every: BTreeMap<ChannelName, BTreeMap<String, Duration>>,
 }
 
 /// The software that an instance runs. An instance whose build differs from its role's is replaced.
@@ -125,6 +130,9 @@ pub struct RoleOptions {
     /// Whether checks measure an image's use of CPU and memory, which takes its engine seconds.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub measures_container: bool,
+    /// Whether the service accepts every value in `accepted_secrets`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub accepts_several_secrets: bool,
 }
 
 /// A role's imports and data. An instance whose config differs from its role's is reconfigured.
@@ -142,14 +150,9 @@ pub struct RoleConfig {
     pub service: Service,
     #[serde(default, skip_serializing_if = "Code::is_default")]
     pub code: Code,
-}
-
-/// The secrets of one channel.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Secrets {
-    /// The exporting role or, for a replica, its master, since a replica can become the master.
-    pub owner: RoleName,
-    pub names: BTreeSet<String>,
+    /// Set if the role exports, imports or observes a channel with `tls`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<Tls>,
 }
 
 /// One import of a role.
@@ -157,11 +160,19 @@ pub struct Secrets {
 pub struct Link {
     pub channels: BTreeSet<ChannelName>,
     pub weak: bool,
+    /// The channels on which the importer uses TLS. It can use only members that do the same.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub tls: BTreeSet<ChannelName>,
 }
 
 impl Blueprint {
     pub fn id(&self) -> Digest {
         Digest::of(self)
+    }
+
+    /// Like `id`, but no rotation or renewal changes it.
+    pub fn spec_id(&self) -> Digest {
+        self.without_versions().id()
     }
 
     /// The sites that need a network.
@@ -196,6 +207,35 @@ impl Blueprint {
             let puppet_environment = code.puppet_environment.take();
             *code = Code { puppet_environment, ..old.role_config.code.clone() };
         }
+    }
+
+    /// The secrets of one of a role's exports.
+    pub fn own_secrets(&self, role: &RoleName, channel: &ChannelName) -> Option<&Secrets> {
+        self.roles.get(role)?.role_config.secrets_of(role, channel)
+    }
+
+    /// The authority that signs every role's certificates, if any role has them.
+    pub fn authority(&self) -> Option<u64> {
+        self.roles.values().find_map(|it| Some(it.role_config.tls.as_ref()?.authority))
+    }
+
+    /// The blueprint as its spec describes it, without the effects of any rotation or renewal.
+    pub fn without_versions(&self) -> Blueprint {
+        let mut blueprint = self.clone();
+        for (name, role) in
+            blueprint.roles.iter_mut().filter(|it| it.1.role_config.has_credentials())
+        {
+            let RoleConfig { imports, secrets, tls, .. } = Arc::make_mut(&mut role.role_config);
+            secrets.retain(|exporter, channels| {
+                let is_imported =
+                    |it: &_| imports.get(exporter).is_some_and(|link| link.channels.contains(it));
+                channels.retain(|channel, _| exporter == name || is_imported(channel));
+                channels.values_mut().for_each(|it| it.versions.clear());
+                !channels.is_empty()
+            });
+            tls.iter_mut().for_each(|it| (it.authority, it.serial) = (0, 0));
+        }
+        blueprint
     }
 
     /// The digests of the file bundles that the builds refer to.
@@ -296,6 +336,18 @@ impl Build {
     }
 }
 
+impl Link {
+    /// Whether a member with this build exports the channels as the importer expects them.
+    pub fn fits(&self, build: &Build) -> bool {
+        self.channels.iter().all(|channel| {
+            build
+                .exports
+                .get(channel)
+                .is_some_and(|it| it.tls.is_some() == self.tls.contains(channel))
+        })
+    }
+}
+
 impl RoleConfig {
     pub fn id(&self) -> Digest {
         Digest::of(self)
@@ -304,6 +356,19 @@ impl RoleConfig {
     /// The name that the data uses for a role, which may have been renamed since.
     pub fn name_for<'a>(&'a self, role: &'a RoleName) -> &'a RoleName {
         self.former_names.get(role).unwrap_or(role)
+    }
+
+    pub fn secrets_of(&self, exporter: &RoleName, channel: &ChannelName) -> Option<&Secrets> {
+        self.secrets.get(self.name_for(exporter))?.get(channel)
+    }
+
+    /// The secrets of every channel, each with the current name of its exporter.
+    pub fn all_secrets(&self) -> impl Iterator<Item = (&RoleName, &ChannelName, &Secrets)> {
+        self.secrets.iter().flat_map(|(called, channels)| {
+            let renamed = self.former_names.iter().find(|it| it.1 == called);
+            let exporter = renamed.map_or(called, |it| it.0);
+            channels.iter().map(move |(channel, secrets)| (exporter, channel, secrets))
+        })
     }
 
     /// The secret parameters in the data, and the secrets of one exporter's channels. A channel's
@@ -318,23 +383,37 @@ impl RoleConfig {
     pub fn secret_parameters(&self) -> impl Iterator<Item = &str> {
         let variables = self.service.env.literals().map(|it| it.1);
         let parameters = self.data.values().chain(variables).flat_map(crate::secret::references);
-        parameters.chain(self.code.secrets.values().map(String::as_str))
+        let accepted = self.all_secrets().flat_map(|it| it.2.also_accepted.values()).flatten();
+        parameters
+            .chain(self.code.secrets.values().map(String::as_str))
+            .chain(accepted.filter_map(Version::reference))
+    }
+
+    /// Gives the secret parameters in the data and in the variables other values, by reference.
+    pub(crate) fn substitute_parameters(&mut self, references: &BTreeMap<String, String>) {
+        let substitute = |value: &mut _| crate::secret::substitute(value, references);
+        self.data.values_mut().for_each(substitute);
+        let mut variables = self.service.env.variables().clone();
+        for variable in variables.values_mut() {
+            if let Variable::Literal(value) = variable {
+                substitute(value);
+            }
+        }
+        self.service.env = variables.into_iter().collect();
     }
 
     pub fn differs_only_in_code(&self, other: &RoleConfig) -> bool {
-        let RoleConfig { imports, data, former_names, secrets, service, code: _ } = self;
+        let RoleConfig { imports, data, former_names, secrets, service, tls, code: _ } = self;
         (imports, data, former_names) == (&other.imports, &other.data, &other.former_names)
-            && (secrets, service) == (&other.secrets, &other.service)
+            && (secrets, service, tls) == (&other.secrets, &other.service, &other.tls)
+    }
+
+    /// Whether the role has a certificate, or shares a secret over a channel.
+    pub fn has_credentials(&self) -> bool {
+        !self.secrets.is_empty() || self.tls.is_some()
     }
 
     pub fn has_secrets(&self) -> bool {
         !self.secrets.is_empty() || self.secret_parameters().next().is_some()
-    }
-}
-
-impl Secrets {
-    /// The name by which a marker refers to a channel's secret.
-    pub fn reference(owner: &RoleName, channel: &ChannelName, name: &str) -> String {
-        format!("{owner}/{channel}/{name}")
     }
 }

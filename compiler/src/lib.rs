@@ -15,6 +15,7 @@ pub mod bundle;
 pub mod code;
 mod conflict;
 pub mod constraint;
+pub mod credentials;
 pub mod diagnostic;
 pub mod emit;
 mod fault;

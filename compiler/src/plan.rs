@@ -31,6 +31,9 @@ pub struct Plan {
     pub waivers: Waivers,
     /// True if the environment is being removed and no order of removal satisfies its constraints.
     pub sets_constraints_aside: bool,
+    /// In a rotation, the first step of the phase that drops the old credentials.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_phase: Option<StepId>,
 }
 
 pub type StepId = usize;

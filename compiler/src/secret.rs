@@ -1,6 +1,7 @@
 //! Markers that take the place of secrets in data, so that the model never holds a secret's value.
 //! A marker is `{"$secret": REFERENCE}`, and only the conductor can look up the reference.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 
 use serde_json::{Value, json};
@@ -52,6 +53,17 @@ pub fn replace<E>(
         _ => {}
     }
     Ok(paths)
+}
+
+/// Makes each marker whose reference is a key of `references` refer to that key's value.
+pub(crate) fn substitute(value: &mut Value, references: &BTreeMap<String, String>) {
+    if let Some(other) = reference(value).and_then(|it| references.get(it)) {
+        *value = marker(other);
+    } else if let Value::Array(items) = value {
+        items.iter_mut().for_each(|it| substitute(it, references));
+    } else if let Value::Object(entries) = value {
+        entries.values_mut().for_each(|it| substitute(it, references));
+    }
 }
 
 /// Replaces every marker with [`PLACEHOLDER`], for display.

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::blueprint::Blueprint;
+use crate::blueprint::{Blueprint, RoleConfig};
 use crate::constraint::{Constraint, Term};
 use crate::fault::Faults;
 use crate::firewall::Firewall;
@@ -51,7 +52,13 @@ pub struct Target {
     /// A role that admits no connections has no entry.
     pub firewalls: BTreeMap<RoleName, Firewall>,
     pub limits: Limits,
+    /// The phases that come before the blueprint's own configurations, if credentials are replaced.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub phases: Vec<PhaseConfigs>,
 }
+
+/// The configurations of the roles that differ from the blueprint in one phase of a rotation.
+pub type PhaseConfigs = BTreeMap<RoleName, Arc<RoleConfig>>;
 
 /// The limits that every step of a plan must respect.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -131,6 +138,7 @@ pub enum Purpose {
     Rollback,
     Repair,
     Rotate,
+    RotateSecrets,
     Restart,
     Converge,
     Teardown,
@@ -172,6 +180,9 @@ pub struct Placement {
     pub build: Digest,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub volumes: BTreeMap<String, Mount>,
+    /// Where the service finds its certificate, if its role has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls_folder: Option<String>,
     /// The replica that this instance is promoted from. Both share one machine, name and address,
     /// and both stay in the model until no importer lists the replica.
     #[serde(rename = "origin", default, skip_serializing_if = "Option::is_none")]
@@ -198,6 +209,35 @@ pub enum Ports {
 impl Target {
     pub fn teardown() -> Self {
         Self { purpose: Purpose::Teardown, ..Self::default() }
+    }
+
+    /// The configuration of a role at the end of the first phase, or of a change without phases.
+    pub fn first_config<'a>(&'a self, role: &RoleName) -> Option<&'a RoleConfig> {
+        let early = self.phases.first().and_then(|it| it.get(role));
+        Some(early.or(self.blueprint.roles.get(role).map(|it| &it.role_config))?)
+    }
+
+    /// The configurations of the blueprint and of every phase.
+    pub fn role_configs(&self) -> impl Iterator<Item = &Arc<RoleConfig>> {
+        let last = self.blueprint.roles.values().map(|it| &it.role_config);
+        last.chain(self.phases.iter().flat_map(BTreeMap::values))
+    }
+
+    /// The target of one phase. The first does all the other work, and the later ones reconfigure.
+    pub(crate) fn in_phase(&self, nth: usize) -> Target {
+        let mut target = Target { phases: Vec::new(), ..self.clone() };
+        for (name, config) in self.phases.get(nth).into_iter().flatten() {
+            target
+                .blueprint
+                .roles
+                .entry(name.clone())
+                .and_modify(|it| it.role_config = config.clone());
+        }
+        if nth > 0 {
+            (target.renames, target.faults, target.temporary_replicas) = Default::default();
+            (target.restarts, target.reruns) = Default::default();
+        }
+        target
     }
 
     /// The target's instances, including the withdrawn and the suspended ones.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::Result;
 use ancor_conductor::change::hosts::HostPlan;
-use ancor_conductor::change::{self, Change, Edit, Request, StageOptions};
+use ancor_conductor::change::{self, Change, Edit, Request, SecretSelection, StageOptions};
 use ancor_conductor::event::{Event, StepFailure, StepLabel};
 use ancor_conductor::plan_report::PlanReport;
 use ancor_conductor::state::Context;
@@ -75,6 +75,21 @@ pub enum Action {
     /// Run Puppet or Ansible on every instance of a role, as a rollout.
     Converge {
         role: String,
+    },
+    /// Replace secrets or certificates, in phases.
+    RotateSecrets {
+        /// Names from the environment's list of secrets.
+        #[serde(default)]
+        names: Vec<String>,
+        /// Every secret that ancor has generated for a channel.
+        #[serde(default)]
+        all: bool,
+        /// The certificate authority, and with it every certificate.
+        #[serde(default)]
+        ca: bool,
+        /// The new value of each parameter among `names`.
+        #[serde(default)]
+        values: BTreeMap<String, Value>,
     },
     /// Deploy the spec of an earlier revision. Without `revision`, undo the last change of spec.
     Rollback {
@@ -215,6 +230,9 @@ impl Action {
             Request::RestartInstance { name } => Self::RestartInstance { name: name.into() },
             Request::RestartRole { role } => Self::RestartRole { role: role.into() },
             Request::Converge { role } => Self::Converge { role: role.into() },
+            Request::RotateSecrets(SecretSelection { names, all, ca, values }) => {
+                Self::RotateSecrets { names, all, ca, values }
+            }
             Request::Rollback { revision, restore_secrets } => {
                 Self::Rollback { revision, restore_secrets }
             }
@@ -248,6 +266,9 @@ impl Action {
             Self::RestartInstance { ref name } => Request::RestartInstance { name },
             Self::RestartRole { ref role } => Request::RestartRole { role },
             Self::Converge { ref role } => Request::Converge { role },
+            Self::RotateSecrets { names, all, ca, values } => {
+                Request::RotateSecrets(SecretSelection { names, all, ca, values })
+            }
             Self::Rollback { revision, restore_secrets } => {
                 Request::Rollback { revision, restore_secrets }
             }

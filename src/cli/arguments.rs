@@ -15,6 +15,7 @@ use super::options::{
     ValueOptions,
 };
 use super::role::RoleCommand;
+use super::secret::SecretCommand;
 use super::spec::Format;
 use super::state::StateCommand;
 use super::template::TemplateCommand;
@@ -127,6 +128,9 @@ pub enum Command {
         #[command(flatten)]
         secrets: Reveal,
     },
+    /// List and rotate secrets and certificates
+    #[command(subcommand)]
+    Secret(SecretCommand),
     /// List volumes, and delete unattached volumes
     #[command(subcommand)]
     Volume(VolumeCommand),

@@ -168,6 +168,7 @@ async fn list(cli: Cli) -> Result<Status> {
                 format!("converge {}", joined(&(reruns | restarts)))
             }
             TracedIntent::Rotate { instances } => format!("rotate {}", joined(instances)),
+            TracedIntent::RotateSecrets(_) => "rotate secrets".into(),
             TracedIntent::Repair { instances } => format!("repair {}", joined(instances.keys())),
             TracedIntent::Teardown => "teardown".into(),
         };

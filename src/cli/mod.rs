@@ -22,6 +22,7 @@ mod plan_text;
 mod progress;
 mod reference;
 mod role;
+mod secret;
 mod session;
 mod spec;
 mod state;
@@ -70,6 +71,7 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
         Command::Inventory { secrets, .. } => {
             open().await?.inventory(host.as_deref(), secrets.reveal).await
         }
+        Command::Secret(command) => Box::pin(open().await?.secret(command)).await,
         Command::Volume(command) => open().await?.volume(command).await,
         Command::Host(command) => Box::pin(open().await?.host(command)).await,
         Command::Import(command) => Box::pin(import::run(command, global.json)).await,

@@ -1,6 +1,6 @@
 //! The commands that check health, and that read and control the supervisor.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ancor_conductor::Result;
 use ancor_conductor::query::Supervision;
@@ -33,6 +33,10 @@ impl Cli {
                 ]
             },
         );
+        let warnings = found.iter().flat_map(|it| &it.warnings).filter(|_| !self.json);
+        for warning in BTreeSet::from_iter(warnings) {
+            output::print(format_args!("warning: {warning}"));
+        }
         Ok(if found.iter().all(|it| it.health == Health::Healthy) { 0 } else { 3 })
     }
 

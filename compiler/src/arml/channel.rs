@@ -1,7 +1,8 @@
 //! Reads a role's `exports`, and checks that their names and ports do not clash.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use ipnet::Ipv4Net;
@@ -10,7 +11,7 @@ use super::{is_plain_name, label};
 use crate::diagnostic::Span;
 use crate::emit::MEMBER_KEYS;
 use crate::lower::ports::{self, AUTOMATIC_PORTS};
-use crate::requirement::{Channel, Export, Protocol};
+use crate::requirement::{Channel, Export, Protocol, TlsMode};
 use crate::yaml::{self, Entry, Fields, Reader};
 
 const KEYS: &[&str] = &[
@@ -20,6 +21,7 @@ const KEYS: &[&str] = &[
     "container_port",
     "size",
     "secrets",
+    "tls",
     "public",
     "name",
     "description",
@@ -27,7 +29,7 @@ const KEYS: &[&str] = &[
 
 /// Replaces an invalid channel, so that its importers do not get errors as well.
 const PLACEHOLDER: Channel =
-    Channel { protocol: Protocol::Tcp, number: None, size: None, container_port: None };
+    Channel { protocol: Protocol::Tcp, number: None, size: None, container_port: None, tls: None };
 
 /// Returns the exports sorted by name.
 pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option<Vec<Export>> {
@@ -38,7 +40,8 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option
         let fields = reader.fields(&entry, "a channel", KEYS);
         let (channel, port_span) =
             read(reader, &entry, &fields).unwrap_or((PLACEHOLDER, entry.key_span));
-        let secrets = fields.get("secrets").map(|it| secrets(reader, it)).unwrap_or_default();
+        let (secrets, rotate_every) =
+            fields.get("secrets").map(|it| secrets_with_periods(reader, it)).unwrap_or_default();
         let public = fields.get("public").and_then(|it| read_public(reader, it));
         // Deleting the last range from `public` must not make the channel follow `is_public`.
         if let Some(blank) = fields.blank("public") {
@@ -46,8 +49,8 @@ pub(super) fn read_all<'a>(reader: &mut Reader<'a>, owner: &Entry<'a>) -> Option
                 .error("bad-address", blank.key_span, "`public` has no value".into())
                 .with_help("use `true`, `false`, or IPv4 ranges like `[203.0.113.0/24]`");
         }
-        let export =
-            Export { name: entry.key.into(), span: entry.key_span, channel, secrets, public };
+        let (name, span) = (entry.key.into(), entry.key_span);
+        let export = Export { name, span, channel, secrets, rotate_every, public };
         check_name(reader, &export, &mut variables);
         if let Some(first) = channel.number {
             pinned.push(Pinned { first: first.into(), span: port_span, export: export.clone() });
@@ -78,14 +81,51 @@ pub(super) fn secrets<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BTreeSe
     let mut names = BTreeSet::new();
     for item in reader.items(entry) {
         let Some(name) = reader.text(&item) else { continue };
-        if !is_plain_name(name) {
-            reader
-                .error("bad-name", item.span(), format!("`{name}` cannot be a secret's name"))
-                .with_help("list names like `[password]`; ancor generates the values");
-        }
+        check_secret_name(reader, name, item.span());
         names.insert(name.into());
     }
     names
+}
+
+/// Reads an export's `secrets`: a list of names, or a mapping from each name to its options.
+fn secrets_with_periods<'a>(
+    reader: &mut Reader<'a>,
+    entry: &Entry<'a>,
+) -> (BTreeSet<String>, BTreeMap<String, Duration>) {
+    let (mut names, mut periods) = (BTreeSet::new(), BTreeMap::new());
+    if !entry.node.is_map() || entry.node.parameter().is_some() {
+        return (secrets(reader, entry), periods);
+    }
+    for secret in reader.entries(entry).unwrap_or_default() {
+        check_secret_name(reader, secret.key, secret.key_span);
+        let fields = reader.fields(&secret, "a secret", &["rotate_every"]);
+        let period = fields.get("rotate_every").and_then(|it| reader.long_duration(it, false));
+        periods.extend(period.map(|it| (secret.key.into(), it)));
+        names.insert(secret.key.into());
+    }
+    (names, periods)
+}
+
+fn check_secret_name(reader: &mut Reader, name: &str, span: Span) {
+    if !is_plain_name(name) {
+        reader
+            .error("bad-name", span, format!("`{name}` cannot be a secret's name"))
+            .with_help("list names like `[password]`; ancor generates the values");
+    }
+}
+
+fn read_tls<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Option<TlsMode> {
+    let text = reader.text(entry)?.trim();
+    match yaml::boolean(text) {
+        Some(is_on) => is_on.then_some(TlsMode::Server),
+        None if text.eq_ignore_ascii_case("mutual") => Some(TlsMode::Mutual),
+        None => {
+            reader.error("bad-tls", entry.span(), format!("`tls` cannot be {text}")).with_help(
+                "use `true`, `false`, or `mutual` if importers must present a certificate too",
+            );
+            None
+        }
+    }
 }
 
 /// Reads `public`, which is `true` (any address), `false` (no address) or a list of ranges.
@@ -161,7 +201,8 @@ fn read<'a>(
         }
         reader.integer(entry, "bad-port", 1..=65535).map(|it| it as u16)
     });
-    Some((Channel { protocol: protocol?, number, size, container_port }, span))
+    let tls = fields.get("tls").and_then(|it| read_tls(reader, it));
+    Some((Channel { protocol: protocol?, number, size, container_port, tls }, span))
 }
 
 fn check_name(reader: &mut Reader, export: &Export, variables: &mut HashMap<String, Span>) {

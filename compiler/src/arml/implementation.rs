@@ -11,8 +11,21 @@ use crate::yaml::{self, Entry, Fields, Reader};
 
 /// The settings that are not hooks.
 const SETTING_KEYS: &[&str] = &[
-    "timeouts", "packages", "stateful", "data", "provides", "requires", "os", "needs", "secrets",
-    "no_login", "pass_env", "env", "user", "limits",
+    "timeouts",
+    "packages",
+    "stateful",
+    "data",
+    "provides",
+    "requires",
+    "os",
+    "needs",
+    "secrets",
+    "accepts_several_secrets",
+    "no_login",
+    "pass_env",
+    "env",
+    "user",
+    "limits",
 ];
 const SCRIPT_KEYS: &[&str] = &["files", "configure", "run", "templates"];
 const OTHER_KEYS: &[&str] = &[
@@ -286,6 +299,8 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
     for entry in fields.get("secrets").and_then(|it| reader.entries(it)).unwrap_or_default() {
         settings.secrets.insert(entry.key.into(), channel::secrets(reader, &entry));
     }
+    settings.accepts_several_secrets =
+        fields.get("accepts_several_secrets").and_then(|it| reader.boolean(it));
     settings.no_login = fields.get("no_login").map(|it| words(reader, it)).unwrap_or_default();
     settings.pass_env = fields.get("pass_env").map(|it| variables(reader, it)).unwrap_or_default();
     settings.service = service::read(reader, fields);

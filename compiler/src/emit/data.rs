@@ -1,13 +1,12 @@
 //! Builds an instance's data, which its hooks, its templates and Hiera see.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
-use crate::blueprint::Secrets;
+use super::credentials::{add_secrets, add_tls, own_channels, tls_data};
 use crate::name::{ChannelName, RoleName};
-use crate::secret;
 use crate::system::{Config, Instance, Output, SystemModel};
 
 /// Top-level keys that a spec's `data` cannot set. The last is Hiera's own.
@@ -40,8 +39,7 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
     let classes = Vec::from_iter(build.method.class());
     let role_config = &model.role_configs[&config.role_config];
     let called = |role| role_config.name_for(role).as_str();
-    let with_secrets =
-        |role, channels| add_secrets(channels, role_config.secrets.get(called(role)));
+    let secrets_of = |role| role_config.secrets.get(called(role)).into_iter().flatten();
     let imports = config.views.keys().map(|role| {
         let has_outputs = model.has_outputs_of(config, role);
         let has_secret = |(owner, channel): &(Option<RoleName>, ChannelName)| match owner {
@@ -54,13 +52,16 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
         let is_given = |it: &Output| has_outputs && it.secrets.iter().all(has_secret);
         let member = |it: &Instance| {
             let address = model.address_from(&placement.site, &it.placement);
-            with_secrets(role, member(it, address, &is_given))
+            add_secrets(
+                add_tls(member(it, address, &is_given), model.build_of(it)),
+                secrets_of(role),
+            )
         };
         (called(role), by_name(members(model, instance, config, role), member))
     });
     let mut data = json!({
         "classes": classes,
-        "exports": with_secrets(&placement.role, json!(placement.ports)),
+        "exports": own_channels(placement, build, role_config),
         "imports": imports.collect::<Value>(),
         "dep_roles": config.views.keys().map(called).collect::<BTreeSet<_>>(),
         "proxy_url": "",
@@ -81,7 +82,8 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
     {
         let member = |it: &Instance| {
             let address = model.address_from(&placement.site, &it.placement);
-            add_secrets(member(it, address, &|_| false), Some(&monitored.secrets))
+            let member = add_tls(member(it, address, &|_| false), model.build_of(it));
+            add_secrets(member, monitored.secrets.iter().chain(secrets_of(role)))
         };
         data["imports"][role.as_str()] = by_name(monitored_members(model, instance, role), member);
     }
@@ -89,22 +91,13 @@ pub fn instance_data(model: &SystemModel, environment: &str, instance: &Instance
         let in_container = build.method.container().and(build.volumes.get(key));
         data["ancor"]["volumes"][key] = json!({ "path": in_container.unwrap_or(&mount.path) });
     }
+    if let Some((tls, folder)) = role_config.tls.as_ref().zip(placement.tls_folder.as_ref()) {
+        data["ancor"]["tls"] = tls_data(tls, folder);
+    }
     for (key, value) in &role_config.data {
         data[key] = value.clone();
     }
     Some(data)
-}
-
-fn add_secrets(mut channels: Value, secrets: Option<&BTreeMap<ChannelName, Secrets>>) -> Value {
-    for (channel, Secrets { owner, names }) in secrets.into_iter().flatten() {
-        let marker = |name: &String| {
-            (name.clone(), secret::marker(&Secrets::reference(owner, channel, name)))
-        };
-        if let Some(ports) = channels.get_mut(channel.as_str()) {
-            ports["secrets"] = names.iter().map(marker).collect();
-        }
-    }
-    channels
 }
 
 /// The value of the `instances` key, which only lookups from outside receive.

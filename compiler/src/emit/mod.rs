@@ -1,5 +1,6 @@
 //! Renders the system model as instance data, Hiera files, templates, `model.json` and pictures.
 
+mod credentials;
 mod data;
 mod endpoints;
 mod helpers;
@@ -10,6 +11,7 @@ mod picture;
 mod svg;
 mod template;
 
+pub use credentials::TLS_FILES;
 pub(crate) use data::{MEMBER_KEYS, RESERVED_KEYS};
 pub use data::{all_instances, instance_data};
 pub use endpoints::{Endpoint, Endpoints, endpoints};

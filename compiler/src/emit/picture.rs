@@ -70,7 +70,7 @@ impl Picture {
                 picture.import(importer, at[exporter], link);
             }
             for (exporter, channels) in &role.observes {
-                let link = Link { channels: channels.clone(), weak: true };
+                let link = Link { channels: channels.clone(), weak: true, tls: Default::default() };
                 picture.import(importer, at[exporter], &link);
             }
         }

@@ -10,6 +10,7 @@ mod failover;
 mod immutable;
 mod machine;
 mod packing;
+mod phases;
 mod placement;
 pub(crate) mod ports;
 mod rename;
@@ -17,6 +18,7 @@ mod route;
 mod seed;
 mod sharing;
 mod site;
+mod versions;
 mod volume;
 mod withdrawal;
 mod zone;
@@ -32,6 +34,7 @@ pub use site::{
 };
 
 use crate::blueprint::Blueprint;
+use crate::credentials::Rotation;
 use crate::name::{InstanceId, RoleName};
 use crate::system::{Faults, Firewall, Instance, Observed, Phase, SystemModel};
 use crate::target::{Limits, Placement, Purpose, Target};
@@ -63,6 +66,8 @@ pub enum Intent {
     Replace(BTreeSet<InstanceId>),
     /// Like `Replace`, but the new instances also get different ports.
     Rotate(BTreeSet<InstanceId>),
+    /// Replaces secrets or certificates, and keeps the instances.
+    RotateSecrets(Rotation),
     /// Stops and starts these instances, with the data that they have.
     Restart(BTreeSet<InstanceId>),
     /// Takes these instances out of service and stops them. `Resume` starts them again.
@@ -94,6 +99,7 @@ pub fn lower(
         Intent::Scale(..) | Intent::Remove(_) => Purpose::Scale,
         Intent::Replace(_) => Purpose::Replace,
         Intent::Rotate(_) => Purpose::Rotate,
+        Intent::RotateSecrets(_) => Purpose::RotateSecrets,
         Intent::Restart(_) | Intent::Suspend(_) => Purpose::Restart,
         Intent::Converge { .. } => Purpose::Converge,
         Intent::Repair(_) => Purpose::Repair,
@@ -136,7 +142,7 @@ pub fn lower(
     }
     let mut target = Target {
         purpose,
-        blueprint: blueprint.clone(),
+        blueprint: versions::assign(blueprint, baseline, &renames, intent),
         scaled,
         renames,
         former_names,
@@ -147,6 +153,7 @@ pub fn lower(
     };
     (target.instances, target.temporary_replicas) =
         placement::place(&target, &counts, baseline, sites, intent)?;
+    locate_certificates(&mut target, sites);
     target.limits.hosts = host_rooms(&model, &target, sites);
     route::check(baseline, &target)?;
     withdrawal::withdraw(&model, &mut target);
@@ -160,7 +167,21 @@ pub fn lower(
     };
     target.suspended = target.instances.extract_if(.., is_suspended).collect();
     target.firewalls = self::firewalls(&target);
+    target.phases = phases::derive(&model, &target);
     Ok(target)
+}
+
+fn locate_certificates(target: &mut Target, sites: &Sites) {
+    for it in target.instances.iter_mut().chain(&mut target.temporary_replicas) {
+        let role = &target.blueprint.roles[&it.role];
+        if let Some(site) = sites.get(&it.site).filter(|_| role.role_config.tls.is_some()) {
+            it.tls_folder = Some(match (role.build.method.container(), &site.instance_folder) {
+                (Some(_), _) => "/ancor/tls".into(),
+                (None, Some(folder)) => format!("{folder}/{}/tls", it.name),
+                (None, None) => "/var/lib/ancor/tls".into(),
+            });
+        }
+    }
 }
 
 /// A resumed restart covers only the instances that it has not reached. Any other change ends it.

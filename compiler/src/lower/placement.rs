@@ -221,6 +221,7 @@ impl Placer<'_> {
                 container_ports: BTreeMap::new(),
                 build: build.clone(),
                 volumes: BTreeMap::new(),
+                tls_folder: None,
                 promoted_from: None,
             }
         };
@@ -445,6 +446,7 @@ impl Placer<'_> {
             ports: ports.ok_or_else(|| LowerError::NoPorts { role: role_name.clone() })?,
             build: build.clone(),
             volumes: BTreeMap::new(),
+            tls_folder: None,
             promoted_from: None,
         };
         Ok(Placement { volumes: self.mounts(role, &placement)?, ..placement })

@@ -30,6 +30,8 @@ pub struct SiteFacts {
     pub image_volume_folder: Option<String>,
     /// The same, only for any other instance that shares its host.
     pub shared_host_volume_folder: Option<String>,
+    /// The folder that has a root folder for each instance, unless each has a file system of its own.
+    pub instance_folder: Option<String>,
     /// Sites with the same value here can connect to each other directly.
     pub reach: String,
     /// Whether sites with the same `reach` must also share one network in order to connect.
@@ -166,6 +168,7 @@ impl SiteFacts {
             volume_folder: None,
             image_volume_folder: None,
             shared_host_volume_folder: None,
+            instance_folder: None,
             reach,
             shares_network: false,
             reaches: BTreeSet::new(),

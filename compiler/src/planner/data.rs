@@ -58,6 +58,7 @@ impl Draft<'_> {
             let list = self.list_for(member, input.role_at[name], link, is_wanted)?;
             views.insert(name.clone(), list.generation);
             after.extend(list.usable);
+            after.extend(self.role_allowed(it.role, role_config, input.role_at[name])?);
             sum = sum.wrapping_add(list.key);
         }
         let data = Data { role_config: role_config.clone(), views: Rc::new(views), key: sum };

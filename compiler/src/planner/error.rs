@@ -31,7 +31,8 @@ pub enum PlanError {
     Failover(Vec<RoleName>),
     #[error(
         "this change replaces a secret that {roles} shares with its importers, so requests between \
-         them fail until both sides have the new one. Accept that with --allow-downtime",
+         them fail until both sides have the new one. Accept that with --allow-downtime, or use an \
+         implementation that `accepts_several_secrets`",
         roles = quoted(.0)
     )]
     SecretSwap(Vec<RoleName>),

@@ -51,6 +51,8 @@ pub(super) struct Role<'a> {
     pub one_at_a_time: bool,
     /// The staying members that have unconfirmed data. It is empty unless some member leaves.
     pub unconfirmed: Vec<usize>,
+    /// The configurations that the members may be using at the start.
+    pub configs_at_start: BTreeSet<&'a Digest>,
 }
 
 /// The properties that decide whether an importer can use a member. A role has only a few kinds.
@@ -229,6 +231,11 @@ impl<'a> PlannerInput<'a> {
             is_rolling: false,
             one_at_a_time,
             unconfirmed: Vec::new(),
+            configs_at_start: existing
+                .iter()
+                .flat_map(|it| it.configs_in_use())
+                .map(|it| &it.role_config)
+                .collect(),
         };
         let build = role.wanted.as_ref().map(|it| &*it.0.build);
         let members = target.limits.members.get(name).filter(|_| is_stable);

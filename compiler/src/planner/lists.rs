@@ -268,7 +268,7 @@ fn compatible_kinds(input: &PlannerInput, importer: &Kind, exporter: usize, link
     let exporter = &input.roles[exporter];
     let required = importer.build.options.requires.get(exporter.name);
     let compatible = |kind: &Kind| {
-        link.channels.iter().all(|channel| kind.build.exports.contains_key(channel))
+        link.fits(kind.build)
             && required.is_none_or(|words| words.is_subset(&kind.build.options.provides))
             && input.target.limits.connects(importer.site, kind.site)
     };

@@ -21,7 +21,9 @@
 //! - `lists` publishes member lists, and `data` combines them with a role's configuration.
 //! - `handover` moves volumes to replacements, and promotes replicas.
 //! - `stable` changes a role with stable identities one member at a time.
-//! - `secrets` gives a new secret to its exporter before its importers.
+//! - `secrets` gives a new secret, or the name of a new importer, to the exporter first.
+//!
+//! A target that rotates credentials has phases. Each is planned in this way, and `phases` joins them.
 //!
 //! `list_update` is a separate, smaller planner that only takes failed members out of member lists.
 
@@ -40,6 +42,7 @@ mod member_state;
 mod network;
 mod observers;
 mod parallel;
+mod phases;
 mod reasons;
 mod search;
 mod secrets;
@@ -61,6 +64,17 @@ use crate::system::SystemModel;
 use crate::target::{Purpose, Target};
 
 pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<Plan, PlanError> {
+    phases::plan_in_phases(model, target, |model, target, is_last| {
+        plan_phase(model, target, waivers, is_last)
+    })
+}
+
+fn plan_phase(
+    model: &SystemModel,
+    target: &Target,
+    waivers: &Waivers,
+    is_last: bool,
+) -> Result<Plan, PlanError> {
     let model = model.for_planning(target);
     let input = PlannerInput::new(&model, target);
     let require_waivers = |has_downtime: &dyn Fn(usize) -> bool, error: fn(_) -> PlanError| {
@@ -71,10 +85,10 @@ pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<P
     };
     require_waivers(&|role| input.pauses_writes(role), PlanError::Failover)?;
     require_waivers(&|role| input.swaps_secret(role), PlanError::SecretSwap)?;
-    let plan = match plan_under(&input, &target.limits.constraints, waivers) {
+    let plan = match plan_under(&input, &target.limits.constraints, waivers, is_last) {
         // A constraint must never make an environment impossible to remove.
         Err(_) if target.purpose == Purpose::Teardown => {
-            let mut plan = plan_under(&input, &[], waivers)?;
+            let mut plan = plan_under(&input, &[], waivers, is_last)?;
             plan.notes
                 .push("the constraints are ignored, since no removal order keeps them".into());
             Plan { sets_constraints_aside: true, ..plan }
@@ -91,6 +105,7 @@ fn plan_under(
     input: &PlannerInput,
     constraints: &[Constraint],
     waivers: &Waivers,
+    is_last_phase: bool,
 ) -> Result<Plan, PlanError> {
     let bounds = Bounds::new(input, constraints);
     if let Some(rule) = bounds.broken_by_target(input) {
@@ -108,7 +123,10 @@ fn plan_under(
         barriers.extend(parallel::add_edges(&mut draft.steps, first, counters));
     }
     draft.clean_up_network();
-    draft.notify_observers().map_err(|_| PlanError::NoOrder(Vec::new()))?;
+    // No step may wait for an observer, so no later phase may.
+    if is_last_phase {
+        draft.notify_observers().map_err(|_| PlanError::NoOrder(Vec::new()))?;
+    }
 
     let plan = summary::summarize(&draft);
     Ok(Plan { steps: simplify::simplify(draft.steps, barriers), waivers: waivers.clone(), ..plan })

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::input::{Member, PlannerInput, Role};
 use crate::blueprint::{Build, RoleBlueprint};
+use crate::credentials::Tls;
 use crate::name::InstanceId;
 use crate::system::Config;
 use crate::target::Purpose;
@@ -118,6 +119,7 @@ pub(super) fn for_reconfigure(
     if old.secrets != new.secrets && old.former_names.is_empty() && old.imports == new.imports {
         parts.push("its secrets change".into());
     }
+    parts.extend(for_certificates(old.tls.as_ref(), new.tls.as_ref()).map(String::from));
     let dropped = old.imports.keys().filter(|name| !new.imports.contains_key(*name));
     parts.extend(dropped.map(|name| format!("no longer imports {name}")));
     let keys = new.data.keys().chain(old.data.keys().filter(|it| !new.data.contains_key(*it)));
@@ -142,6 +144,23 @@ pub(super) fn for_reconfigure(
     parts.extend((was.user != is.user).then(|| "its `user` changes".into()));
     parts.extend((was.limits != is.limits).then(|| "its `limits` change".into()));
     if parts.is_empty() { "members that it imports restart".into() } else { parts.join("; ") }
+}
+
+fn for_certificates(old: Option<&Tls>, new: Option<&Tls>) -> Option<&'static str> {
+    Some(match (old, new) {
+        (None, Some(_)) => "it gets a certificate",
+        (Some(_), None) => "it no longer uses TLS",
+        (Some(old), Some(new))
+            if old.trusted() != new.trusted() || old.authority != new.authority =>
+        {
+            "the certificate authority changes"
+        }
+        (Some(old), Some(new)) if old.allowed_roles != new.allowed_roles => {
+            "the roles that may connect change"
+        }
+        _ if old == new => return None,
+        _ => "its certificate is renewed",
+    })
 }
 
 fn listed(input: &PlannerInput, members: Vec<&InstanceId>) -> Option<String> {

@@ -1,10 +1,12 @@
 //! Gives a new secret to an exporter before its importers. In the opposite order, an importer's
-//! hook that logs in with the secret would fail.
+//! hook that logs in with the secret would fail. Likewise, an exporter with mutual TLS is told of a
+//! role before that role connects.
 
-use super::draft::Draft;
+use super::draft::{Attempt, Blocked, Draft};
 use super::member_state::Task;
 use crate::name::Digest;
 use crate::plan::StepId;
+use crate::system::Refusal;
 
 impl Draft<'_> {
     /// Returns the imported roles that share a secret with `role` in `new` but not in `old`.
@@ -19,9 +21,51 @@ impl Draft<'_> {
             let gained = &new.secrets_for(it.name) - &old.secrets_for(it.name);
             let accepted =
                 it.wanted.as_ref().map(|wanted| wanted.0.role_config.secrets_for(it.name));
-            exporter != role && accepted.is_some_and(|it| !it.is_disjoint(&gained))
+            let is_swapped = it.wanted.as_ref().is_some_and(|wanted| {
+                matches!(old.refusal(it.name, &wanted.0.role_config), Some(Refusal::Secret(_)))
+            });
+            exporter != role && (is_swapped || accepted.is_some_and(|it| !it.is_disjoint(&gained)))
         };
         new.imports.keys().map(|name| input.role_at[name]).filter(shares_one).collect()
+    }
+
+    /// Returns the step by which every running member of `exporter` allows the importer's role.
+    /// Blocks while one does not.
+    pub fn role_allowed(
+        &mut self,
+        role: usize,
+        config: &Digest,
+        exporter: usize,
+    ) -> Attempt<Option<StepId>> {
+        let (input, name) = (self.input, self.input.roles[exporter].name);
+        let importer = input.role_config(role, config);
+        let refuses = |id: &Digest| {
+            matches!(
+                importer.refusal(name, input.role_config(exporter, id)),
+                Some(Refusal::Role(_))
+            )
+        };
+        if importer.tls.is_none()
+            || !input.roles[exporter].configs_at_start.iter().any(|it| refuses(it))
+        {
+            return Ok(None);
+        }
+        let mut steps = Vec::new();
+        for member in input.roles[exporter].members().filter(|&it| !input.members[it].has_failed())
+        {
+            let mut at_start =
+                input.members[member].before.into_iter().flat_map(|it| it.configs_in_use());
+            let state = self.state(member);
+            if !at_start.any(|it| refuses(&it.role_config)) {
+                continue;
+            } else if state.is_unconfirmed
+                || state.data.as_ref().is_some_and(|it| refuses(&it.role_config))
+            {
+                return Err(Blocked);
+            }
+            steps.extend(state.last);
+        }
+        Ok(self.await_all(exporter, steps))
     }
 
     /// Whether an exporter must be reconfigured before `role`. Roles in a cycle do not wait.

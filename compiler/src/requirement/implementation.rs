@@ -64,6 +64,7 @@ pub struct Settings {
     pub requires: BTreeMap<RoleName, (BTreeSet<String>, Span)>,
     /// The secrets that the service needs on each export, even if the export does not declare them.
     pub secrets: BTreeMap<ChannelName, BTreeSet<String>>,
+    pub accepts_several_secrets: Option<bool>,
     /// The exports on which the service accepts any client without authentication.
     pub no_login: BTreeSet<String>,
     /// The operator's environment variables that hooks may see on a `local` site.
@@ -156,6 +157,8 @@ impl Settings {
             defaults.secrets.entry(channel).or_default().extend(names);
         }
         defaults.stateful = self.stateful.or(defaults.stateful);
+        defaults.accepts_several_secrets =
+            self.accepts_several_secrets.or(defaults.accepts_several_secrets);
         defaults.os = self.os.or(defaults.os);
         defaults.needs = self.needs.or(defaults.needs);
         defaults

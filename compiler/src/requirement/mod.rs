@@ -126,6 +126,8 @@ pub struct Export {
     pub span: Span,
     pub channel: Channel,
     pub secrets: BTreeSet<String>,
+    /// How often to rotate each of the secrets that ask for it.
+    pub rotate_every: BTreeMap<String, std::time::Duration>,
     /// The address ranges that may connect from outside. `None` follows the role's `is_public`.
     pub public: Option<BTreeSet<Ipv4Net>>,
 }
@@ -141,6 +143,16 @@ pub struct Channel {
     /// The port on which an image listens.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub container_port: Option<u16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<TlsMode>,
+}
+
+/// Which sides of a channel prove who they are with a certificate.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TlsMode {
+    Server,
+    Mutual,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]

@@ -11,6 +11,7 @@ mod role;
 mod secrets;
 mod service;
 mod stateful;
+mod tls;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -168,11 +169,14 @@ pub fn resolve(
     };
     resolver.errors.extend(stateful::check_failovers(spec, &blueprint, has_trusted_class));
     resolver.errors.extend(immutable::check_cycles(spec, &blueprint));
+    resolver.errors.extend(tls::add_certificates(spec, &mut blueprint));
     if !resolver.errors.is_empty() {
         return Err(resolver.errors);
     }
+    secrets::list_shared_parameters(spec, &mut blueprint);
     context.live.into_iter().for_each(|live| blueprint.keep_code_of(live));
-    let advice = stateful::advise(spec, &blueprint);
+    let mut advice = stateful::advise(spec, &blueprint);
+    advice.extend(secrets::advise_on_rotation(spec, &blueprint));
     Ok(Resolved { blueprint, bundles: resolver.bundles, trusted: resolver.trusted, advice })
 }
 

@@ -39,7 +39,9 @@ impl<'a> Resolver<'a> {
         let imports = role.imports.iter().map(|import| {
             let exporter = &self.spec[import.role];
             let channels = import.channels.iter().map(|&id| exporter[id].name.clone()).collect();
-            (exporter.slug.clone(), Link { channels, weak: import.weak })
+            let exports = import.channels.iter().map(|&id| &exporter[id]);
+            let tls = exports.filter(|it| it.channel.tls.is_some()).map(|it| it.name.clone());
+            (exporter.slug.clone(), Link { channels, weak: import.weak, tls: tls.collect() })
         });
         let requires = settings.requires.into_iter().map(|(role, (words, _))| (role, words));
         let options = RoleOptions {
@@ -53,6 +55,7 @@ impl<'a> Resolver<'a> {
             pass_env: settings.pass_env,
             env_file: settings.env_file.and_then(|it| self.add_env_file(it.0)),
             catalog: CatalogTraits::default(),
+            accepts_several_secrets: settings.accepts_several_secrets.unwrap_or(false),
             measures_container: method.container().is_some()
                 && role
                     .policy
@@ -95,7 +98,9 @@ impl<'a> Resolver<'a> {
         let paths = role.volumes.iter().map(|(key, it)| (key.clone(), it.path.clone()));
         let shared = role.volumes.iter().filter(|it| it.1.is_shared).map(|it| it.0.clone());
         let secrets = self.secrets.given_to(self.spec, role);
+        let rotated = role.exports.iter().filter(|it| !it.rotate_every.is_empty());
         Some(RoleBlueprint {
+            rotate_every: rotated.map(|it| (it.name.clone(), it.rotate_every.clone())).collect(),
             label: role.label.clone(),
             min: role.min,
             max: role.max,

@@ -1,12 +1,15 @@
 //! Collects each channel's secrets, from both the export and the implementation, and checks them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::stateful;
-use crate::blueprint::Secrets;
-use crate::diagnostic::{Diagnostic, suggest};
+use crate::blueprint::Blueprint;
+use crate::credentials::Secrets;
+use crate::diagnostic::{Diagnostic, Severity, suggest};
 use crate::name::{ChannelName, RoleName};
 use crate::requirement::{Export, Implementation, Role, Settings, Spec};
+use crate::secret;
 
 /// The secrets of every export that has any, by role and channel name.
 pub(super) struct ChannelSecrets<'a>(BTreeMap<(&'a RoleName, &'a ChannelName), Secrets>);
@@ -24,7 +27,7 @@ impl<'a> ChannelSecrets<'a> {
                 let needed = settings.secrets.get(&export.name).into_iter().flatten();
                 let names: BTreeSet<_> = export.secrets.iter().chain(needed).cloned().collect();
                 if !names.is_empty() {
-                    all.insert((&role.slug, &export.name), Secrets { owner: owner.clone(), names });
+                    all.insert((&role.slug, &export.name), Secrets::new(owner.clone(), names));
                 }
             }
         }
@@ -47,6 +50,63 @@ impl<'a> ChannelSecrets<'a> {
         }
         given
     }
+}
+
+/// Records on both sides of a channel the secret parameters that both have, if the exporter can
+/// accept several values. Parameters with equal values are left out, since data has only values.
+pub(super) fn list_shared_parameters(spec: &Spec, blueprint: &mut Blueprint) {
+    let mut names: BTreeMap<&str, Vec<&String>> = BTreeMap::new();
+    for (name, value) in spec.values() {
+        secret::reference(value).into_iter().for_each(|it| names.entry(it).or_default().push(name));
+    }
+    names.retain(|_, names| names.len() == 1);
+    let mut shared = Vec::new();
+    for (importer, role) in blueprint.roles.iter().filter(|_| !names.is_empty()) {
+        let held: BTreeSet<_> = role.role_config.secret_parameters().collect();
+        for (exporter, link) in &role.role_config.imports {
+            let theirs = &blueprint.roles[exporter];
+            let both = theirs.role_config.secret_parameters().filter(|it| held.contains(it));
+            let both = both.filter(|_| theirs.build.options.accepts_several_secrets);
+            for (reference, name) in both.filter_map(|it| names.get_key_value(it)) {
+                let sides = link.channels.iter().flat_map(|it| [(importer, it), (exporter, it)]);
+                shared.extend(sides.map(|(side, channel)| {
+                    (side.clone(), exporter.clone(), channel.clone(), name[0], *reference)
+                }));
+            }
+        }
+    }
+    for (side, exporter, channel, name, reference) in shared {
+        let none = Secrets::new(exporter.clone(), BTreeSet::new());
+        blueprint.roles.entry(side).and_modify(|role| {
+            let channels =
+                Arc::make_mut(&mut role.role_config).secrets.entry(exporter).or_default();
+            channels
+                .entry(channel)
+                .or_insert(none)
+                .parameters
+                .insert(name.clone(), reference.into());
+        });
+    }
+}
+
+/// Warns about each `rotate_every` that would need downtime, which the supervisor never causes.
+pub(super) fn advise_on_rotation(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
+    let takes_one =
+        |role: &&Role| !blueprint.roles[&role.slug].build.options.accepts_several_secrets;
+    let warn = |role: &Role, export: &Export| {
+        let message = format!(
+            "`{}` of `{}` has `rotate_every`, but the role accepts one value at a time",
+            export.name, role.slug
+        );
+        let help = "the supervisor causes no downtime, so it will not rotate this secret. Make the \
+                    service honour `accepted_secrets`, and add `accepts_several_secrets: true`";
+        let found = spec.error("rotation-is-downtime", export.span, message).and_help(help);
+        Diagnostic { severity: Severity::Warning, ..found }
+    };
+    let exports = spec.roles().iter().filter(takes_one).flat_map(|role| {
+        role.exports.iter().filter(|it| !it.rotate_every.is_empty()).map(move |it| (role, it))
+    });
+    exports.map(|(role, export)| warn(role, export)).collect()
 }
 
 /// Checks the channels in `secrets` and `no_login`, since a typo would leave a service unprotected.

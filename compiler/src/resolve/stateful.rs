@@ -7,7 +7,10 @@ use crate::diagnostic::{Diagnostic, Severity};
 use crate::name::RoleName;
 use crate::requirement::{Export, Hook, Import, Role, Spec};
 
-fn imported<'a>(spec: &'a Spec, role: &'a Role) -> impl Iterator<Item = (&'a Role, &'a Export)> {
+pub(super) fn imported<'a>(
+    spec: &'a Spec,
+    role: &'a Role,
+) -> impl Iterator<Item = (&'a Role, &'a Export)> {
     channels(spec, &role.imports).chain(channels(spec, &role.observes))
 }
 

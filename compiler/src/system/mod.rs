@@ -7,6 +7,7 @@ mod migration;
 mod monitored;
 mod observed;
 mod outputs;
+mod refusal;
 mod rename;
 mod restart;
 mod secret_swap;
@@ -26,6 +27,7 @@ pub use instance::{Exposure, Instance, Phase, Stage};
 pub use monitored::MonitoredMembers;
 pub use observed::Observed;
 pub use outputs::{Output, Outputs};
+pub(crate) use refusal::Refusal;
 pub(crate) use restart::needs_restart;
 pub use transition::Key;
 pub use view::View;
@@ -72,6 +74,18 @@ impl SystemModel {
     /// The members in one generation of a role's list.
     pub fn members_at(&self, role: &RoleName, generation: u64) -> BTreeSet<InstanceId> {
         self.views.get(role).map(|it| it.members_at(generation)).unwrap_or_default()
+    }
+
+    /// For each role, the configurations that its instances may be using, unless they have failed.
+    pub(crate) fn working_configs(&self) -> BTreeMap<&RoleName, Vec<&RoleConfig>> {
+        let mut digests: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        for it in self.instances.values().filter(|it| it.failure.is_none()) {
+            let used = it.configs_in_use().map(|config| &config.role_config);
+            digests.entry(&it.placement.role).or_default().extend(used);
+        }
+        let configs =
+            |ids: BTreeSet<_>| ids.into_iter().map(|id| &*self.role_configs[id]).collect();
+        digests.into_iter().map(|(role, ids)| (role, configs(ids))).collect()
     }
 
     pub(crate) fn has_failed(&self, id: &InstanceId) -> bool {

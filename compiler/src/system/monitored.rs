@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::blueprint::Secrets;
+use crate::credentials::Secrets;
 use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::target::{Placement, Target};
 
@@ -32,9 +32,15 @@ impl MonitoredMembers {
                 route.is_some_and(|it| !(it.to_floating_ip && roles[name].is_public))
             };
             let sites = roles[name].sites.iter().filter(is_reachable).cloned().collect();
-            let mut secrets =
-                roles[name].role_config.secrets.get(name).cloned().unwrap_or_default();
-            secrets.retain(|channel, _| channels.contains(channel));
+            // The observer's configuration has the versions of the secrets that have been rotated.
+            let secrets = channels.iter().filter_map(|channel| {
+                let own = target
+                    .blueprint
+                    .own_secrets(name, channel)
+                    .filter(|it| !it.names.is_empty())?;
+                Some((channel.clone(), Secrets::new(own.owner.clone(), own.names.clone())))
+            });
+            let secrets = secrets.collect();
             (name.clone(), MonitoredRole { channels: channels.clone(), sites, secrets })
         });
         Self(monitored.collect())

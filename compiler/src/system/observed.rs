@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Failure;
-use crate::name::InstanceId;
+use crate::name::{InstanceId, RoleName};
 
 /// An input to one plan, which is never stored.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,6 +16,8 @@ pub struct Observed {
     pub failed: BTreeMap<InstanceId, Failure>,
     /// The replication position of each replica that could take over from a failed master.
     pub positions: BTreeMap<InstanceId, i128>,
+    /// The roles whose certificates are due for renewal.
+    pub expiring: BTreeSet<RoleName>,
 }
 
 impl Observed {
@@ -24,5 +26,6 @@ impl Observed {
         unreachable: BTreeSet::new(),
         failed: BTreeMap::new(),
         positions: BTreeMap::new(),
+        expiring: BTreeSet::new(),
     };
 }

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{Instance, Phase, SystemModel};
 use crate::blueprint::{RoleBlueprint, RoleConfig};
+use crate::credentials::Secrets;
 use crate::name::RoleName;
 use crate::requirement::template_reads::Read;
 
@@ -29,14 +30,45 @@ impl RoleConfig {
             roles.any(|it| {
                 self.imports.get(it) != new.imports.get(it)
                     || self.secrets.get(it) != new.secrets.get(it)
-            }) || (read.overlaps(&["exports"]) && self.secrets != new.secrets)
+            }) || self.exports_differ(new, read)
+                || self.certificates_differ(new, read)
                 || (read.overlaps(&["dep_roles"]) && self.imports.keys().ne(new.imports.keys()))
                 || (self.former_names != new.former_names && has_role_name(read))
                 || self.data_differs(new, &read.path)
         };
         self.code.needs_restart_for(&new.code)
             || self.service != new.service
+            || self.needs_restart_for_certificates(new)
             || new.service.env.reads().iter().any(differs)
+    }
+
+    /// The variables with the files' paths come and go with `tls`.
+    fn needs_restart_for_certificates(&self, new: &RoleConfig) -> bool {
+        match (&self.tls, &new.tls) {
+            (Some(old), Some(new)) => new.is_read_at_start && !old.has_files_of(new),
+            (old, new) => old.is_some() != new.is_some(),
+        }
+    }
+
+    fn exports_differ(&self, new: &RoleConfig, read: &Read) -> bool {
+        let reads =
+            |key: &str| read.overlaps(&["exports"]) && read.path.get(2).is_none_or(|it| it == key);
+        let presented = |config: &RoleConfig| {
+            let without_others =
+                |it: &Secrets| Secrets { also_accepted: BTreeMap::new(), ..it.clone() };
+            Vec::from_iter(config.all_secrets().map(|it| (it.1.clone(), without_others(it.2))))
+        };
+        let [was, is] = [self, new].map(|it| it.tls.as_ref().map(|it| &it.allowed_roles));
+        reads("secrets") && presented(self) != presented(new)
+            || reads("accepted_secrets") && self.secrets != new.secrets
+            || reads("allowed_roles") && was != is
+    }
+
+    fn certificates_differ(&self, new: &RoleConfig, read: &Read) -> bool {
+        self.tls.as_ref().zip(new.tls.as_ref()).is_some_and(|(old, new)| {
+            read.overlaps(&["ancor", "tls", "trusted"]) && old.trusted() != new.trusted()
+                || read.overlaps(&["ancor", "tls", "serial"]) && old.serial != new.serial
+        })
     }
 
     fn data_differs(&self, other: &RoleConfig, path: &[String]) -> bool {

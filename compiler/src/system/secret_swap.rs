@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Phase, SystemModel};
+use super::{Phase, Refusal, SystemModel};
 use crate::blueprint::RoleConfig;
 use crate::name::RoleName;
 use crate::target::Target;
@@ -10,9 +10,37 @@ use crate::target::Target;
 impl SystemModel {
     /// The exporters that will, for part of the change, reject a secret that an importer holds.
     ///
-    /// The safe way takes three changes: add a second secret to the exporter, move the importers to
-    /// it, and drop the first. None of those counts as a swap.
+    /// The safe way is to add a second secret to the exporter, move the importers to it, and drop
+    /// the first. That is no swap, whether it takes three changes or the phases of one.
     pub fn secret_swaps<'a>(&self, target: &'a Target) -> BTreeSet<&'a RoleName> {
+        &self.swapped_names(target) | &self.swapped_versions(target)
+    }
+
+    /// Finds the secrets that get a new value in one step.
+    fn swapped_versions<'a>(&self, target: &'a Target) -> BTreeSet<&'a RoleName> {
+        if !target.role_configs().any(|it| it.has_credentials()) {
+            return BTreeSet::new();
+        }
+        let mut configs = self.working_configs();
+        for name in target.blueprint.roles.keys().filter(|it| target.count_of(it) > 0) {
+            configs.entry(name).or_default().extend(target.first_config(name));
+        }
+        let mut swaps = BTreeSet::new();
+        for importer in configs.values().flatten() {
+            let exporters = importer.imports.keys();
+            for (exporter, _) in exporters.filter_map(|it| target.blueprint.roles.get_key_value(it))
+            {
+                let theirs = configs.get(exporter).into_iter().flatten();
+                let mut refusals = theirs.filter_map(|it| importer.refusal(exporter, it));
+                swaps
+                    .extend(refusals.any(|it| !matches!(it, Refusal::Role(_))).then_some(exporter));
+            }
+        }
+        swaps
+    }
+
+    /// Finds the secrets that give way to others, such as a parameter with another value.
+    fn swapped_names<'a>(&self, target: &'a Target) -> BTreeSet<&'a RoleName> {
         let mut in_use: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         if self.role_configs.values().any(|it| it.has_secrets()) {
             for it in self.instances.values().filter(|it| it.phase == Phase::Ready) {
@@ -24,12 +52,11 @@ impl SystemModel {
         let mut swaps = BTreeSet::new();
         for (importer, role) in &target.blueprint.roles {
             for exporter in role.role_config.imports.keys() {
-                let Some(wanted) = target.blueprint.roles.get(exporter) else { continue };
+                let [own, wanted] = [importer, exporter].map(|it| target.first_config(it));
+                let Some((own, wanted)) = own.zip(wanted) else { continue };
                 let mut importing = old(importer).filter(|it| it.imports.contains_key(exporter));
                 if importing.any(|before| {
-                    old(exporter).any(|it| {
-                        is_swap(exporter, [before, &role.role_config], [it, &wanted.role_config])
-                    })
+                    old(exporter).any(|it| is_swap(exporter, [before, own], [it, wanted]))
                 }) {
                     swaps.insert(exporter);
                 }

@@ -32,12 +32,15 @@ impl SystemModel {
         let mut touched = self.rename(&target.renames);
         touched.extend(self.apply_faults(&target.faults));
         for role in target.blueprint.roles.values() {
-            let (build_id, config_id) = (role.build.id(), role.role_config.id());
-            if self.builds.insert(build_id.clone(), role.build.clone()).is_none() {
-                touched.push(Key::Build(build_id));
+            let id = role.build.id();
+            if self.builds.insert(id.clone(), role.build.clone()).is_none() {
+                touched.push(Key::Build(id));
             }
-            if self.role_configs.insert(config_id.clone(), role.role_config.clone()).is_none() {
-                touched.push(Key::RoleConfig(config_id));
+        }
+        for role_config in target.role_configs() {
+            let id = role_config.id();
+            if self.role_configs.insert(id.clone(), role_config.clone()).is_none() {
+                touched.push(Key::RoleConfig(id));
             }
         }
 

@@ -55,14 +55,6 @@ pub(super) fn check<'a>(
     Ok(())
 }
 
-pub(super) fn check_secret_swaps(timeline: &Timeline) -> Result<(), Violation> {
-    timeline.model.secret_swaps(timeline.target).into_iter().try_for_each(|role| {
-        Availability.require(timeline.plan.waivers.allow_downtime(role), || {
-            format!("`{role}` and its importers can have different secrets")
-        })
-    })
-}
-
 /// The floor is min(ready at the start, min(last committed count, target count) -
 /// `max_unavailable`), except that `max_unavailable` never takes the last instance.
 pub(super) fn floor(timeline: &Timeline, name: &RoleName) -> usize {

@@ -9,7 +9,7 @@ use petgraph::graph::DiGraph;
 use super::order::Interval;
 use super::timeline::{Lifecycle, Timeline, Use};
 use crate::blueprint::Link;
-use crate::name::{ChannelName, RoleName, SiteName};
+use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::plan::StepId;
 
 pub(super) struct Imports<'a> {
@@ -30,6 +30,7 @@ pub(super) struct Importer<'a> {
 /// An interval during which an instance may use one generation of a role's view.
 pub(super) struct List<'a> {
     pub generation: u64,
+    pub role_config: &'a Digest,
     pub link: &'a Link,
     pub interval: Interval,
     pub ready_after: Option<StepId>,
@@ -48,7 +49,9 @@ impl<'a> Imports<'a> {
                 for (role, link) in &timeline.role_configs[&used.config.role_config].imports {
                     let generation = used.config.views.get(role).copied().unwrap_or(0);
                     let Use { interval, ready_after, was_ready, .. } = *used;
-                    let list = List { generation, link, interval, ready_after, was_ready };
+                    let role_config = &used.config.role_config;
+                    let list =
+                        List { generation, role_config, link, interval, ready_after, was_ready };
                     lists.entry(role).or_default().push(list);
                 }
             }
@@ -92,6 +95,7 @@ impl<'a> Imports<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Needs<'a> {
     channels: &'a BTreeSet<ChannelName>,
+    tls: &'a BTreeSet<ChannelName>,
     requires: &'a BTreeMap<RoleName, BTreeSet<String>>,
     site: &'a SiteName,
 }
@@ -99,13 +103,22 @@ pub(super) struct Needs<'a> {
 impl<'a> Needs<'a> {
     pub fn of(user: &Importer<'a>, link: &'a Link) -> Self {
         let Lifecycle { build, placement, .. } = user.life;
-        Self { channels: &link.channels, requires: &build.options.requires, site: &placement.site }
+        Self {
+            channels: &link.channels,
+            tls: &link.tls,
+            requires: &build.options.requires,
+            site: &placement.site,
+        }
     }
 
     pub fn are_met(self, timeline: &Timeline, member: &Lifecycle) -> bool {
         let placement = member.placement;
         let mut required = self.requires.get(&placement.role).into_iter().flatten();
-        self.channels.iter().all(|channel| placement.ports.contains_key(channel))
+        let has_tls =
+            |channel| member.build.exports.get(channel).is_some_and(|it| it.tls.is_some());
+        self.channels
+            .iter()
+            .all(|it| placement.ports.contains_key(it) && has_tls(it) == self.tls.contains(it))
             && required.all(|word| member.build.options.provides.contains(word))
             && timeline.target.limits.connects(self.site, &placement.site)
     }

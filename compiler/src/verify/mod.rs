@@ -8,6 +8,7 @@ mod access;
 mod availability;
 mod bounds;
 mod closure;
+mod credentials;
 mod dangling;
 mod data;
 mod gates;
@@ -50,6 +51,8 @@ pub enum Guarantee {
     Data,
     #[error("a constraint could be broken")]
     Constraints,
+    #[error("a credential could be refused")]
+    NoRefusedCredential,
     /// A condition needed too many cases to decide. The plan may still be safe.
     #[error("a constraint was not proved")]
     NotProved,
@@ -79,7 +82,7 @@ pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates,
         sequence::check_one_at_a_time(&timeline, name)?;
         sequence::check_migration(&timeline, name)?;
     }
-    availability::check_secret_swaps(&timeline)?;
+    credentials::check(&timeline, &imports)?;
     restarts::check(&timeline)?;
     sequence::check_awaited_migrations(&timeline)?;
     sequence::check_observers(plan)?;

@@ -104,8 +104,7 @@ impl<'a> Timeline<'a> {
             }
         }
         let known = model.role_configs.iter().map(|(id, role_config)| (id.clone(), &**role_config));
-        let wanted =
-            target.blueprint.roles.values().map(|it| (it.role_config.id(), &*it.role_config));
+        let wanted = target.role_configs().map(|it| (it.id(), &**it));
         let role_configs = known.chain(wanted).collect();
 
         let roles = BTreeMap::new();

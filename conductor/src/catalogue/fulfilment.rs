@@ -126,7 +126,7 @@ pub async fn fulfil<'c>(
         it.followed = latest.filter(|_| is_following).or(it.followed);
         match action {
             EnvironmentAction::Deploy(values) if change.is_some() => {
-                let blueprint = change.as_ref().map(|it| it.revision.target.blueprint.id());
+                let blueprint = change.as_ref().map(|it| it.revision.target.blueprint.spec_id());
                 (it.values, it.version, it.blueprint) = (values, latest, blueprint);
             }
             EnvironmentAction::Remove if error.is_none() && it.version.is_none() => {

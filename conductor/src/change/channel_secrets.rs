@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use ancor_compiler::blueprint::{Blueprint, Secrets};
+use ancor_compiler::blueprint::Blueprint;
+use ancor_compiler::credentials::Secrets;
 use ancor_compiler::name::Digest;
 use ancor_compiler::target::{Purpose, Target};
 use ancor_store::Write;
@@ -72,7 +73,7 @@ impl fmt::Display for Name<'_> {
 fn names(blueprint: &Blueprint) -> impl Iterator<Item = Name<'_>> {
     let channels =
         blueprint.roles.values().flat_map(|it| it.role_config.secrets.values()).flatten();
-    channels.flat_map(|(channel, Secrets { owner, names })| {
+    channels.flat_map(|(channel, Secrets { owner, names, .. })| {
         names.iter().map(|secret| Name { role: owner.as_str(), channel: channel.as_str(), secret })
     })
 }

@@ -22,6 +22,29 @@ pub enum ChangeError {
         value is still safe, add --restore-secrets. Otherwise revert the code and plan the spec"
     )]
     RestoresEyamlSecret { role: RoleName },
+    #[error(
+        "this rollback would give `{role}` a secret that has since been rotated. Plan the earlier \
+        spec instead, with a new value for that parameter"
+    )]
+    RestoresRotatedSecret { role: RoleName },
+    #[error(
+        "`{name}` is a parameter, so its new value comes from you. Add `--set-env {name}=VARIABLE`, \
+        `--set-file {name}=FILE` or `--values FILE`"
+    )]
+    RotationNeedsValue { name: String },
+    #[error(
+        "ancor generates the secrets of channels itself. Name the parameter that the value is for, \
+        or leave the value out"
+    )]
+    RotationTakesNoValue,
+    #[error("the new value of `{name}` is one that a secret parameter has now. Give another value")]
+    RotationKeepsValue { name: String },
+    #[error(
+        "no channel has a secret that ancor generates. `ancor secret list` shows what can be rotated"
+    )]
+    NothingToRotate,
+    #[error("the environment has no certificate authority, because no channel has `tls`")]
+    NoAuthority,
     #[error("the environment `{environment}` exists already. Choose another name")]
     EnvironmentExists { environment: String },
     #[error("nothing is planned. Run `ancor environment plan SPEC`")]

@@ -3,8 +3,8 @@
 //! 1. `stage` takes the environment's lease, and `request` turns the request into a proposal.
 //! 2. `pipeline` checks the real system, plans the proposal and verifies the plan.
 //! 3. The result is a [`Change`] (`staged`), which can be shown, saved (see `show_plan`) or run.
-//! 4. `run` stores it as the active change (`records`, `channel_secrets`), reserves addresses
-//!    (`reservations`), and gives the plan to the executor.
+//! 4. `run` stores it as the active change (`records`, `channel_secrets`, `rotated_secrets`),
+//!    reserves addresses (`reservations`), and gives the plan to the executor.
 //! 5. `final_check` checks the instances. After a failure, `retry` plans the rest again.
 //! 6. `records` stores the change as committed. A change that fails stays active and can be
 //!    resumed, unless `automatic_rollback` undoes it.
@@ -26,6 +26,7 @@ mod records;
 mod request;
 mod reservations;
 mod retry;
+mod rotated_secrets;
 mod run;
 mod show_plan;
 mod stage;
@@ -37,7 +38,7 @@ mod withdrawal;
 pub use environments::{add_environment, protect};
 pub use error::{ChangeError, StaleReason};
 pub(crate) use manual_repair::MAX_ROUNDS;
-pub use request::{Edit, Request, StageOptions};
+pub use request::{Edit, Request, SecretSelection, StageOptions};
 pub(crate) use request::{Trigger, edit::check_sites};
 pub(crate) use retry::Retries;
 pub use show_plan::{StoredPlan, show_plan};

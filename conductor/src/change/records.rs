@@ -9,7 +9,7 @@ use ancor_compiler::target::Purpose;
 use ancor_compiler::verify::verify;
 use ancor_store::{Lease, Write};
 
-use super::{Change, ChangeError, channel_secrets, pipeline, request};
+use super::{Change, ChangeError, channel_secrets, pipeline, request, rotated_secrets};
 use crate::Result;
 use crate::runtime::configurer::AGENT_VERSION;
 use crate::state::environment::{ACTIVE, COMMITTED, PENDING, RUN, TASK, Tombstone};
@@ -79,7 +79,10 @@ impl Change<'_> {
             environment.header.home =
                 Some(self.context.home.clone()).filter(|it| it.to_str().is_some());
         }
-        let channels = channel_secrets::provide(environment, &self.vault, &self.revision.target)?;
+        let known = environment.secrets.values().cloned().collect();
+        let mut channels =
+            channel_secrets::provide(environment, &self.vault, &self.revision.target)?;
+        channels.extend(rotated_secrets::provide(environment, &self.vault, &self.revision)?);
         let before = secrets::keep_all_for_redaction(environment)?;
         environment.active = Some(self.revision.clone());
         let mut batch = vec![
@@ -89,6 +92,13 @@ impl Change<'_> {
         ];
         batch.extend(channels.into_iter().chain(before));
         batch.extend(secrets::keep_all_for_redaction(environment)?);
+        let lifetime = self.context.config.certificate_lifetime;
+        batch.extend(rotated_secrets::record_issues(
+            environment,
+            &self.revision,
+            &known,
+            lifetime,
+        )?);
         batch.extend(secrets::write_ssh_secret(environment)?);
         self.vault.channels = environment.secrets.clone();
         if self.supersedes_pending {
@@ -121,7 +131,8 @@ impl Change<'_> {
             return self.environment.write_tombstone();
         }
         let environment = &mut self.environment;
-        let marks = channel_secrets::mark_replaced(environment, &self.revision.target)?;
+        let mut marks = rotated_secrets::forget_old_values(environment, &self.revision)?;
+        marks.extend(channel_secrets::mark_replaced(environment, &self.revision.target)?);
         environment.committed = environment.active.take();
         environment.header.tombstone = None;
         let mut batch = vec![

@@ -137,8 +137,8 @@ impl Change<'_> {
                 self.plan_again("withdrawal", rest, &mut retries, lease, controls).await?;
                 continue;
             }
-            if outcome.is_done && self.environment.model.instances.values().any(|it| it.is_outdated)
-            {
+            let is_outdated = self.environment.model.instances.values().any(|it| it.is_outdated);
+            if is_outdated && (outcome.is_done || outcome.awaits_outputs) {
                 // This cannot repeat for ever, because outputs cross no cycle of imports.
                 progress(controls, "Outputs have changed. Reconfiguring their importers.");
                 let rest = self.again(BTreeSet::new());

@@ -29,6 +29,8 @@ pub struct Config {
     /// How long a lease in MongoDB outlasts a process that has died.
     pub lease: Duration,
     pub key: KeySource,
+    /// How long an instance's certificate is valid.
+    pub certificate_lifetime: Duration,
     pub default_site: Option<SiteName>,
     /// Always includes `local` and `docker`.
     pub sites: BTreeMap<SiteName, Site>,
@@ -59,6 +61,7 @@ impl Default for Config {
             store: StoreKind::Sqlite,
             lease: Duration::from_secs(30),
             key: KeySource::Home,
+            certificate_lifetime: Duration::from_secs(30 * 86_400),
             default_site: None,
             sites: sites.map(|site| (site.name.clone(), site)).into(),
             supervisor: SupervisorConfig::default(),
@@ -141,10 +144,19 @@ impl Config {
             }
         }
         if let Some(entry) = fields.get("secrets") {
-            let fields = reader.fields(entry, "`secrets`", &["key_file"]);
-            let file = reader.required(entry, &fields, "key_file", "/etc/ancor/key");
-            let path = file.and_then(|it| reader.text(it));
-            config.key = KeySource::File(folder.join(path.unwrap_or_default()));
+            let fields = reader.fields(entry, "`secrets`", &["key_file", "certificate_lifetime"]);
+            if let Some(entry) = fields.get("certificate_lifetime") {
+                let lifetime = reader.long_duration(entry, false);
+                config.certificate_lifetime = lifetime.unwrap_or(config.certificate_lifetime);
+            }
+            // A `key_file` that has lost its value must not fall back to another key.
+            if fields.get("key_file").or(fields.blank("key_file")).is_some()
+                || fields.get("certificate_lifetime").is_none()
+            {
+                let file = reader.required(entry, &fields, "key_file", "/etc/ancor/key");
+                let path = file.and_then(|it| reader.text(it));
+                config.key = KeySource::File(folder.join(path.unwrap_or_default()));
+            }
         }
         if let Some(entry) = fields.get("supervisor") {
             config.supervisor = supervisor::read(&mut reader, entry);

@@ -23,7 +23,7 @@ use super::report::{ReportWait, is_external};
 use super::work::Work;
 use crate::Result;
 use crate::runtime::checker::Checker;
-use crate::runtime::configurer::{Failover, Lifecycle, failover_build};
+use crate::runtime::configurer::{CertificateTerms, Failover, Lifecycle, failover_build};
 use crate::runtime::master::MasterConnection;
 use crate::state::environment::Environment;
 use crate::state::redactor::Redactor;
@@ -220,6 +220,9 @@ impl Effects {
                 work.machine = build.method.is_immutable().then(machine);
                 if instance.placement.shares_host || build.method.container().is_some() {
                     work.lifecycle.endpoints = emit::endpoints(model, instance);
+                }
+                if let Some(tls) = &work.lifecycle.role_config.tls {
+                    work.lifecycle.certificate = CertificateTerms::of(environment, instance, tls);
                 }
                 work.data =
                     emit::instance_data(model, &environment.name, instance).unwrap_or_default();

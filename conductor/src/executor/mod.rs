@@ -119,6 +119,8 @@ struct Executor<'a> {
     /// The limits of the withdrawal that this plan belongs to. `None` for the plan of a change.
     withdrawal_scope: Option<Scope>,
     next_poll: Instant,
+    /// The first step of a rotation's last phase, until that phase has been reached.
+    last_phase: Option<StepId>,
 }
 
 /// A running effect of a step, or the running checks of its gates.
@@ -167,6 +169,7 @@ impl<'a> Executor<'a> {
             withdrawal: Withdrawal::new(store, lease, effects, controls),
             lists_may_be_stale: false,
             withdrawal_scope: None,
+            last_phase: plan.last_phase,
             next_poll: Instant::now() + POLL_INTERVAL,
         }
     }
@@ -216,7 +219,9 @@ impl<'a> Executor<'a> {
         }
         self.skip_obsolete_steps();
         while let Some(id) = self.journal.core.schedule.next() {
-            if !self.plan.steps[id].action.has_effect() {
+            if self.stops_for_outputs(id) {
+                break;
+            } else if !self.plan.steps[id].action.has_effect() {
                 self.journal.begin(id)?;
                 self.journal.end(id, Ok(Found::Nothing))?;
                 self.skip_obsolete_steps();
@@ -229,6 +234,18 @@ impl<'a> Executor<'a> {
         self.gate_checker.end_round();
         let starting = std::mem::take(&mut self.starting);
         self.launch(starting).await
+    }
+
+    /// Halts at the first step of a rotation's last phase, if an importer has outdated outputs.
+    fn stops_for_outputs(&mut self, step: StepId) -> bool {
+        if self.last_phase.take_if(|first| step >= *first).is_some() {
+            let mut instances = self.journal.environment.model.instances.values();
+            self.outcome.awaits_outputs = instances.any(|it| it.is_outdated && it.is_in_service());
+        }
+        if self.outcome.awaits_outputs {
+            self.journal.core.schedule.halt();
+        }
+        self.outcome.awaits_outputs
     }
 
     /// A withdrawal's plan is never halted, since that could leave an importer down.

@@ -15,6 +15,9 @@ pub(crate) struct Outcome {
     pub is_done: bool,
     /// Whether the plan was abandoned because a withdrawal made its member lists out of date.
     pub is_obsolete: bool,
+    /// Whether a rotation stopped before its last phase, because outputs that may contain the old
+    /// secret have changed and their importers do not have them yet.
+    pub awaits_outputs: bool,
     pub failures: Vec<StepFailure>,
     /// The instances that were in service and then failed a check.
     pub unhealthy: Checks,

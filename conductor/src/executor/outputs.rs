@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use ancor_compiler::blueprint::Secrets;
 use ancor_compiler::requirement::Data;
 use ancor_compiler::secret;
 use ancor_compiler::system::{Output, Outputs};
@@ -23,9 +22,13 @@ pub(super) fn seal(written: Data, work: &Work) -> Result<Outputs> {
     for (key, mut value) in written {
         let (text, mut secrets) = (value.to_string(), BTreeSet::new());
         for (exporter, channels) in &role_config.secrets {
-            for (channel, Secrets { owner, names }) in channels {
+            for (channel, held) in channels {
+                let (owner, accepted) = (&held.owner, held.accepted());
+                let versions =
+                    accepted.iter().flat_map(|(name, all)| all.iter().map(move |it| (name, it)));
+                let generated = versions.filter(|it| it.1.reference().is_none());
                 let opened =
-                    names.iter().map(|it| vault.open(&Secrets::reference(owner, channel, it)));
+                    generated.map(|(name, it)| vault.open(&held.reference_to(channel, name, it)));
                 if Redactor::of(&opened.collect::<Result<Vec<_>>>()?).finds(&text) {
                     secrets.insert(((exporter != own).then(|| owner.clone()), channel.clone()));
                 }

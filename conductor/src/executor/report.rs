@@ -1,4 +1,5 @@
-//! Waits until an external member has stopped using the members that its new data omits.
+//! Waits until an external member has stopped using the members that its new data omits, or has
+//! the secrets of a rotation's phase.
 //!
 //! ancor runs nothing on such a host, so the host's next Puppet report is its confirmation.
 
@@ -6,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ancor_compiler::name::{Digest, InstanceId};
+use ancor_compiler::name::{Digest, InstanceId, RoleName};
 use ancor_compiler::plan::{StepId, Waivers};
 use ancor_compiler::system::{Config, Instance, SystemModel};
 use ancor_compiler::yaml::duration;
@@ -40,12 +41,13 @@ impl ReportWait {
         let removed = used.difference(&kept).filter_map(|id| model.instances.get(id));
         let removed = removed.filter(|it| it.is_in_service() && it.failure.is_none());
         let removed: Vec<_> = removed.filter(|it| !it.placement.site.is_external()).collect();
-        if removed.is_empty() || host.leaving || !host.has_served {
+        let rotating = rotating_exporters(environment, host);
+        if removed.is_empty() && rotating.is_empty() || host.leaving || !host.has_served {
             return None;
         }
         let waivers =
             environment.active.as_ref().map_or(Waivers::default(), |it| it.waivers.clone());
-        let roles = removed.iter().map(|it| &it.placement.role);
+        let roles = removed.iter().map(|it| &it.placement.role).chain(rotating);
         let unwaived = roles.filter(|it| !waivers.force && !waivers.allow_downtime(it));
         let ids = Vec::from_iter(removed.iter().map(|it| &it.placement.id));
         Some(Self {
@@ -84,6 +86,20 @@ impl ReportWait {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
+}
+
+/// The exporters whose secrets a rotation changes in the host's new data.
+fn rotating_exporters<'a>(environment: &'a Environment, host: &Instance) -> Vec<&'a RoleName> {
+    let config = |it: &Config| &environment.model.role_configs[&it.role_config];
+    let is_rotation = environment.active.as_ref().is_some_and(|it| !it.target.phases.is_empty());
+    let new = host.published.as_ref().filter(|_| is_rotation).map(config);
+    let changed =
+        new.into_iter().flat_map(|it| it.all_secrets()).filter(|(exporter, channel, new)| {
+            let mut old =
+                host.configs_in_use().filter_map(|it| config(it).secrets_of(exporter, channel));
+            old.any(|it| it != *new)
+        });
+    changed.map(|it| it.0).collect()
 }
 
 /// Whether the step is the ready check of an external member, which may wait for its report.

@@ -3,6 +3,7 @@
 use ancor_sites::host::find_program;
 use ancor_sites::provider::Owner;
 use ancor_sites::transport::{Command, capture};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -76,11 +77,26 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
         };
         findings.push(Finding::new(format!("environment {name}"), outcome, true));
         findings.extend(check_access(context, name).await);
+        findings.extend(check_credentials(context, name).await);
         if let Ok(Some(problem)) = stalled_supervisor(context, name).await {
             findings.push(Finding::new(format!("supervisor of {name}"), Err(problem), true));
         }
     }
     Ok(findings)
+}
+
+/// Warns of each secret or certificate that is due. One that has expired is an error.
+async fn check_credentials(context: &Context, name: &str) -> Vec<Finding> {
+    let Ok(snapshot) = snapshot::load(context, name).await else { return Vec::new() };
+    let (credentials, now) = (snapshot.environment.credentials(), Timestamp::now());
+    let findings = credentials.iter().filter_map(|it| {
+        Some(Finding::new(
+            format!("{} of {name}", it.name),
+            Err(it.warning(now)?),
+            it.has_expired(now),
+        ))
+    });
+    findings.collect()
 }
 
 /// Checks that this machine can open an environment's secrets and log in to its cloud instances.

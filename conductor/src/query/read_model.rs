@@ -16,6 +16,7 @@ use super::{
     EnvironmentDetail, EnvironmentRow, GoalRow, InstanceFacts, InstanceRow, RoleRow, VolumeRow,
     supervision, volumes,
 };
+use crate::state::credentials::Credential;
 use crate::state::endpoint::endpoints;
 use crate::state::environment::{TASK, Task, TaskState, check_name};
 use crate::state::snapshot::{self, Snapshot};
@@ -135,6 +136,10 @@ pub async fn list_tasks(context: &Context, view: &ReadModel) -> Result<Vec<Task>
 impl ReadModel {
     pub fn name(&self) -> &str {
         &self.environment().name
+    }
+
+    pub fn credentials(&self) -> Vec<Credential> {
+        self.environment().credentials()
     }
 
     pub(crate) fn environment(&self) -> &Environment {

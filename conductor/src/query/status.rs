@@ -26,6 +26,9 @@ pub struct StatusRow {
     /// How many times the service has exited and been restarted. Null if the instance was not
     /// checked.
     pub restarts: Option<u32>,
+    /// The instance's secrets and certificates that are due to be replaced, and what to do.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 /// Runs the ready checks now.
@@ -37,6 +40,9 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
     let with_drift = environment.model.instances.values().any(is_immutable);
     let mut checks =
         Inspector::default().inspect(context, environment, is_busy, with_drift).await.checks;
+    let (credentials, now) = (environment.credentials(), Timestamp::now());
+    let due =
+        Vec::from_iter(credentials.iter().filter_map(|it| Some((&it.holders, it.warning(now)?))));
     let instances = environment.model.by_role().into_values().flatten();
     let rows = instances.filter(|it| !it.placement.site.is_external()).map(|it| {
         let check = checks.remove(&it.placement.id);
@@ -59,6 +65,7 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
         let (name, role) = (it.placement.name.clone(), it.placement.role.clone());
         let health = Health::of(it, verdict.map(Verdict::health));
         StatusRow {
+            warnings: due.iter().filter(|it| it.0.contains(&role)).map(|it| it.1.clone()).collect(),
             name,
             role,
             health,

@@ -5,6 +5,7 @@
 
 pub(crate) mod cause;
 mod circuit_breaker;
+mod credentials;
 mod decision;
 mod drift;
 mod lifetime;
@@ -165,7 +166,8 @@ impl RoundContext<'_> {
             _ if mode != Mode::Automatic => repair.or(drift_repair),
             ChangeStatus::Idle => {
                 let scale = self.scale();
-                self.expire().or(repair).or(drift_repair).or(scale).or_else(|| self.rotate())
+                let urgent = self.expire().or(repair).or(drift_repair).or(scale);
+                urgent.or_else(|| self.replace_credential()).or_else(|| self.rotate())
             }
             ChangeStatus::Unfinished => self.expire().or(repair),
             _ => self.expire().or_else(|| self.withdrawal()),
@@ -191,7 +193,7 @@ impl RoundContext<'_> {
             return;
         }
         self.state.backoffs.remove(repair::SETTLE_KEY);
-        let blueprint = Some(self.target.blueprint.id());
+        let blueprint = Some(self.target.blueprint.spec_id());
         if self.state.blueprint != blueprint {
             // A new spec may fix the failures that the supervisor gave up on.
             self.state.incidents.values_mut().for_each(remedy::Incident::reset_attempts);

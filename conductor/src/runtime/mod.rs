@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod agents;
+pub(crate) mod authority;
 pub mod checker;
 pub mod configurer;
 pub(crate) mod dry_runs;

@@ -27,25 +27,28 @@ pub(crate) fn endpoints(model: &SystemModel) -> Vec<Endpoint> {
         let Placement { role, name, ports, .. } = &instance.placement;
         let Some(firewall) = model.firewalls.get(role) else { continue };
         let open = ports.iter().filter(|(channel, _)| firewall.value.is_open(channel));
+        let exports = &model.build_of(instance).exports;
+        let has_tls = |channel| exports.get(channel).is_some_and(|it| it.tls.is_some());
         endpoints.extend(open.map(|(channel, ports)| Endpoint {
             role: role.clone(),
             instance: name.clone(),
             channel: channel.clone(),
-            url: url(address, channel, *ports),
+            url: url(address, channel, *ports, has_tls(channel)),
         }));
     }
     endpoints
 }
 
 /// A spec does not state a channel's protocol, so the scheme is guessed from its name and port.
-fn url(address: Ipv4Addr, channel: &ChannelName, ports: Ports) -> String {
+fn url(address: Ipv4Addr, channel: &ChannelName, ports: Ports, has_tls: bool) -> String {
     let Ports::Single { port, protocol: Protocol::Tcp } = ports else {
         return format!("{}://{address}:{ports}", ports.protocol());
     };
     let name = channel.as_str().to_ascii_lowercase();
-    if name.contains("https") || port == 443 {
+    let is_web = name.contains("http") || name == "web" || port == 80;
+    if name.contains("https") || port == 443 || is_web && has_tls {
         format!("https://{address}:{port}/")
-    } else if name.contains("http") || name == "web" || port == 80 {
+    } else if is_web {
         format!("http://{address}:{port}/")
     } else {
         format!("tcp://{address}:{port}")

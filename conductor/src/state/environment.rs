@@ -19,6 +19,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::credentials::Issued;
 use super::record::load_files;
 use super::{ProtectedAction, StateError, decode, put, put_only};
 use crate::config::SEALED;
@@ -38,6 +39,7 @@ const DELTA: &str = "delta";
 const FIREWALL: &str = "firewall";
 const VOLUME: &str = "volume";
 pub(crate) const SECRET: &str = "secret";
+pub(crate) const ISSUED: &str = "issued";
 const FLOATING_IP: &str = "outer";
 const HOST_KEY: &str = "host_key";
 const MIGRATED: &str = "migrated";
@@ -59,6 +61,7 @@ pub(crate) const KINDS: &[&str] = &[
     ROLE_CONFIG,
     VOLUME,
     SECRET,
+    ISSUED,
     FLOATING_IP,
     HOST_KEY,
     MIGRATED,
@@ -77,8 +80,10 @@ pub struct Environment {
     pub pending: Option<Pending>,
     /// Set if a server has accepted the `active` change.
     pub run: Option<Run>,
-    /// Encrypted secrets, by reference. None is ever deleted, because a volume may still need it.
+    /// Encrypted secrets, by reference. One that no role uses is kept, since a volume may need it.
     pub secrets: Arc<BTreeMap<String, String>>,
+    /// The ages of the secrets and certificates in use.
+    pub issued: Arc<BTreeMap<String, Issued>>,
 }
 
 /// The options and progress that another server needs to take over a change.
@@ -221,8 +226,8 @@ impl Environment {
     }
 
     pub(crate) fn empty(name: &str, header: Header) -> Self {
-        let (model, committed, active, pending, run, secrets) = Default::default();
-        Self { name: name.into(), header, model, committed, active, pending, run, secrets }
+        let (model, committed, active, pending, run, secrets, issued) = Default::default();
+        Self { name: name.into(), header, model, committed, active, pending, run, secrets, issued }
     }
 
     pub async fn load(store: &dyn Store, name: &str) -> Result<Option<Self>> {
@@ -262,6 +267,7 @@ impl Environment {
             ROLE_CONFIG => _ = model.role_configs.insert(key.into(), decode(record)?),
             VOLUME => _ = model.volumes.insert(key.into(), decode(record)?),
             SECRET => _ = Arc::make_mut(&mut self.secrets).insert(key.into(), decode(record)?),
+            ISSUED => _ = Arc::make_mut(&mut self.issued).insert(key.into(), decode(record)?),
             HOST_KEY => _ = model.host_keys.insert(key.into(), decode(record)?),
             MIGRATED => _ = model.migrated.insert(key.into(), decode(record)?),
             FLOATING_IP => model.floating_ips.extend([decode::<(_, _)>(record)?]),
@@ -314,8 +320,12 @@ impl Environment {
         for id in self.model.volumes.keys() {
             batch.push(self.write_record(&Key::Volume(id.clone()))?);
         }
-        for (reference, sealed) in self.secrets.iter() {
+        // No volume needs an authority, or the values of a rotation besides the newest.
+        for (reference, sealed) in self.secrets.iter().filter(|it| !it.0.contains('#')) {
             batch.push(put(SECRET, reference.clone(), Some(sealed))?);
+        }
+        for (key, issued) in self.issued.iter().filter(|it| it.1.expires_at.is_none()) {
+            batch.push(put(ISSUED, key.clone(), Some(issued))?);
         }
         Ok(batch)
     }

@@ -92,7 +92,6 @@ pub(crate) fn append(
     revision: &Revision,
     [added, reconfigured, removed]: [usize; 3],
 ) -> Result<Vec<Write>> {
-    let blueprint = &revision.target.blueprint;
     let entry = Entry {
         revision: number,
         finished_at: Timestamp::now(),
@@ -109,7 +108,8 @@ pub(crate) fn append(
     let mut batch = vec![put(ENTRY, key(&entry), Some(&entry))?];
     // A spec's latest entry is kept longest, so the stored spec must match that entry's files.
     if entries.last().is_none_or(|last| (&last.spec, &last.files) != (&entry.spec, &entry.files)) {
-        let spec = Spec { blueprint: blueprint.clone(), spec_source: revision.spec_source.clone() };
+        let blueprint = revision.target.blueprint.without_versions();
+        let spec = Spec { blueprint, spec_source: revision.spec_source.clone() };
         batch.push(put(SPEC, entry.spec.to_string(), Some(&spec))?);
     }
     entries.push(entry);
@@ -132,7 +132,7 @@ pub(crate) fn append(
 
 fn spec_digest(revision: &Revision) -> Digest {
     let values = serde_json::json!(revision.spec_source.as_ref().map(|it| &it.values));
-    Digest::of_parts([revision.target.blueprint.id().as_str(), &values.to_string()])
+    Digest::of_parts([revision.target.blueprint.spec_id().as_str(), &values.to_string()])
 }
 
 /// Fails if [`append`] could overwrite a stored spec that this ancor cannot read completely.

@@ -3,6 +3,7 @@
 pub mod backup;
 pub mod catalogue;
 mod context;
+pub mod credentials;
 pub(crate) mod drained_hosts;
 pub mod endpoint;
 pub mod environment;

@@ -83,8 +83,8 @@ pub async fn vault_for(
 ) -> Result<Vault> {
     let sealed: BTreeSet<_> =
         blueprint.roles.values().flat_map(|it| it.role_config.secret_parameters()).collect();
-    let has_channel_secrets = blueprint.roles.values().any(|it| !it.role_config.secrets.is_empty());
-    if sealed.is_empty() && (is_dry_run || !has_channel_secrets) {
+    let has_credentials = blueprint.roles.values().any(|it| it.role_config.has_credentials());
+    if sealed.is_empty() && (is_dry_run || !has_credentials) {
         return match open_vault(context, environment) {
             Err(_) if force && blueprint.roles.is_empty() => Ok(without_key(environment)),
             result => result,

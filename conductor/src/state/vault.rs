@@ -40,11 +40,14 @@ impl Vault {
     }
 
     pub(crate) fn open(&self, reference: &str) -> Result<String> {
-        let sealed = match self.channels.get(reference) {
-            Some(sealed) => sealed,
-            None if reference.starts_with(SEALED) => reference,
-            None => Err(StateError::SecretNotGenerated { reference: reference.into() })?,
-        };
+        // Only an unfinished rotation stores values by version. Otherwise there is one value.
+        let (plain, version) = reference.split_once('#').unwrap_or((reference, "0"));
+        let sealed =
+            match self.channels.get(&format!("{plain}#{version}")).or(self.channels.get(plain)) {
+                Some(sealed) => sealed,
+                None if reference.starts_with(SEALED) => reference,
+                None => Err(StateError::SecretNotGenerated { reference: reference.into() })?,
+            };
         self.key()?.open(&self.environment, sealed)
     }
 

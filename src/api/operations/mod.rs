@@ -8,6 +8,7 @@ pub mod hosts;
 pub mod lists;
 pub mod plans;
 pub mod requests;
+pub mod secrets;
 pub mod supervision;
 pub mod templates;
 pub mod tokens;
@@ -37,6 +38,7 @@ pub fn table<S: Clone + Send + Sync + 'static>() -> Vec<(Need, UtoipaMethodRoute
         (Need::READ, route::<lists::ListTasks, _>("_tasks")),
         (Need::READ, route_with::<lists::ListInstances, _, _>("_list", lists::serve_instances)),
         (Need::READ, route::<plans::ShowPendingPlan, _>("_pending_plan")),
+        (Need::READ, route::<secrets::ListSecrets, _>("_secrets")),
         (Need::READ, route::<supervision::CheckStatus, _>("_status")),
         (Need::READ, route::<supervision::ListDecisions, _>("_decisions")),
         (Need::READ, route::<supervision::ListChecks, _>("_checks")),

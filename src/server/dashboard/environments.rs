@@ -2,6 +2,7 @@
 
 use ancor_conductor::query::{self, GoalRow, ReadModel, RoleRow};
 use ancor_conductor::state::Context;
+use ancor_conductor::state::credentials::{Credential, CredentialKind};
 use ancor_conductor::state::token::Scope;
 use ancor_conductor::supervisor::{self, Instruction};
 use ancor_conductor::{Error, catalogue, change};
@@ -106,10 +107,19 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Page
             "tally": Tally::of(&instances).view(), "goals": Vec::from_iter(listed),
             "goal": goal.or(goals.first().filter(|_| goals.len() == 1)), "picture": picture,
             "roles": Vec::from_iter(roles), "pager": pager, "volumes": read_model.volumes().len(),
+            "credentials": credentials(&read_model),
         });
         Ok(Page::new("environment", read_model.name(), data))
     });
     Ok(page.await?.live(1))
+}
+
+/// The secrets and certificates that need attention come first, since a page shows only so many.
+fn credentials(read_model: &ReadModel) -> Vec<Value> {
+    let (mut all, now) = (read_model.credentials(), Timestamp::now());
+    all.sort_by_key(|it| !it.is_due(now));
+    let view = |it: &Credential| json!({ "it": it, "is_due": it.is_due(now), "is_generated": it.kind != CredentialKind::Parameter });
+    all.iter().take(ROLES_ON_A_PAGE).map(view).collect()
 }
 
 pub async fn history(caller: Caller, Path(slug): Path<String>, query: Form) -> PageResult {

@@ -133,6 +133,12 @@ async fn request(server: &Server, read_model: &ReadModel, form: &Form) -> Result
         "rollback" => {
             Action::Rollback { revision: form.number("revision")?, restore_secrets: false }
         }
+        "rotate_secret" => Action::RotateSecrets {
+            names: vec![name],
+            all: false,
+            ca: false,
+            values: Default::default(),
+        },
         "repair" => Action::Repair {},
         "remove" => Action::RemoveEnvironment {},
         other => return Err(ServerError::UnknownAction(other.into()).into()),
@@ -152,6 +158,7 @@ fn title(action: &Action) -> String {
         Action::RestartInstance { name } => format!("Restart {name}"),
         Action::RestartRole { role } => format!("Restart {role}"),
         Action::Converge { role } => format!("Converge {role}"),
+        Action::RotateSecrets { names, .. } => format!("Rotate {}", names.join(", ")),
         Action::AddInstance { role } => format!("Add to {role}"),
         Action::ReplaceAll { role } => format!("Replace all of {role}"),
         Action::ReplaceInstance { name } => format!("Replace {name}"),

@@ -143,6 +143,7 @@ impl Provider for Arc<CloudProvider> {
         }
         facts.internet_access =
             if has_addresses { InternetAccess::Floating } else { InternetAccess::Closed };
+        facts.instance_folder = Some(crate::ssh::BASE.into());
         facts.image_volume_folder = Some("/var/lib/ancor-volumes".into());
         facts.machine_source = MachineSource::Cloud { flavors, zones };
         Ok(facts)

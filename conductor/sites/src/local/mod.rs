@@ -160,6 +160,7 @@ impl Provider for Local {
         Ok(SiteFacts {
             taken,
             busy_ports: wildcard.iter().map(|socket| socket.port()).collect(),
+            instance_folder: Some(self.folder.to_string_lossy().into()),
             volume_folder: Some(self.volumes.to_string_lossy().into()),
             internet_access: self.site.nat.map_or(InternetAccess::Closed, InternetAccess::Machine),
             ..SiteFacts::new(self.site.pool(), 12, "local".into())

@@ -56,6 +56,7 @@ impl Pool {
             internet_access,
             machine_source: MachineSource::Pool { is_shared, hosts, left_out },
             image_volume_folder: Some(format!("{}/.images", self.volume_folder())),
+            instance_folder: Some(crate::ssh::BASE.into()),
             shared_host_volume_folder: Some(self.volume_folder()),
             ..facts
         }

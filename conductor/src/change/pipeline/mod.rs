@@ -13,12 +13,13 @@ mod planned_drain;
 mod preflight;
 mod proposal;
 mod refresh;
+mod renewal;
 mod review;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use ancor_compiler::lower::{Baseline, SiteFacts, Sites, full_ranges, lower};
-use ancor_compiler::name::{InstanceId, SiteName, VolumeId};
+use ancor_compiler::name::{InstanceId, RoleName, SiteName, VolumeId};
 use ancor_compiler::plan::{Plan, Waivers};
 use ancor_compiler::planner;
 use ancor_compiler::system::{Instance, Observed};
@@ -51,6 +52,8 @@ pub(crate) struct LiveState {
     pub positions: BTreeMap<InstanceId, i128>,
     /// Volumes that have held data, and that their site no longer has.
     pub lost_volumes: BTreeSet<VolumeId>,
+    /// The roles whose certificates the change should renew.
+    pub expiring: BTreeSet<RoleName>,
 }
 
 impl LiveState {
@@ -134,9 +137,21 @@ impl Draft {
         proposal: &Proposal,
         waivers: &Waivers,
     ) -> Result<Self> {
+        renewal::where_possible(&live.expiring, |expiring| {
+            Self::renewing(baseline, live, proposal, waivers, expiring)
+        })
+    }
+
+    fn renewing(
+        baseline: Baseline,
+        live: &LiveState,
+        proposal: &Proposal,
+        waivers: &Waivers,
+        expiring: BTreeSet<RoleName>,
+    ) -> Result<Self> {
         let Proposal { blueprint, intent, .. } = proposal;
         let (model, mut waivers) = (baseline.model, waivers.clone());
-        let mut observed = diagnosis::observe(model, live);
+        let mut observed = Observed { expiring, ..diagnosis::observe(model, live) };
         let lowered = |observed: &Observed| {
             lower(blueprint, Baseline { observed, ..baseline }, &live.sites, intent)
         };

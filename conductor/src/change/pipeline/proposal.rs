@@ -8,6 +8,7 @@ use ancor_compiler::diagnostic::Diagnostic;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::{Digest, InstanceId, SiteName};
 use ancor_compiler::plan::Waivers;
+use ancor_compiler::target::Purpose;
 
 use super::{PlannedDrain, Repairs, Reviewed, roles_down};
 use crate::change::ChangeError;
@@ -120,12 +121,14 @@ impl Proposal {
 }
 
 /// Returns the committed revision, on which scaling, replacing and repairing are based. Fails if
-/// using it would undo an unfinished change of the spec.
+/// using it would undo an unfinished change of the spec. They continue an unfinished rotation.
 pub(crate) fn base_revision(environment: &Environment) -> Result<&Revision> {
     let Environment { name, committed, active, .. } = environment;
+    let spec = |it: &Revision| it.target.blueprint.without_versions();
     match (committed, active) {
         (Some(committed), None) => Ok(committed),
-        (Some(old), Some(new)) if new.target.blueprint == old.target.blueprint => Ok(old),
+        (Some(_), Some(new)) if new.target.purpose == Purpose::RotateSecrets => Ok(new),
+        (Some(old), Some(new)) if spec(new) == spec(old) => Ok(old),
         (_, Some(_)) => Err(ChangeError::UnfinishedChange { environment: name.clone() }.into()),
         (None, None) => Err(ChangeError::NothingDeployed { environment: name.clone() }.into()),
     }

@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use super::connections::{self, Connections};
 use super::preflight::Preflight;
 use super::{
-    Footprint, LiveState, Proposal, prepare, prepare_with_any_waiver, repairs_everything,
+    Footprint, LiveState, Proposal, prepare, prepare_with_any_waiver, renewal, repairs_everything,
     started_volumes,
 };
 use crate::executor::VerifiedPlan;
@@ -45,6 +45,7 @@ pub(crate) async fn plan_change(
         sites,
         providers: connections.kinds(&context.config),
         checks: proposal.checks.clone().unwrap_or_default(),
+        expiring: renewal::due(environment, proposal),
         ..LiveState::default()
     };
     let checker = inspector::build_checker(context, environment, &connections.providers).await;
@@ -108,7 +109,9 @@ impl Refresh<'_> {
             || latest.is_some_and(|it| repairs_everything(it.target.purpose));
         let named: Vec<&InstanceId> = match (intent, reviewed) {
             (_, Some(it)) => it.pending.revision.target.faults.failed.keys().collect(),
-            (Intent::Apply | Intent::Rollback, _) => model.instances.keys().collect(),
+            (Intent::Apply | Intent::Rollback | Intent::RotateSecrets(_), _) => {
+                model.instances.keys().collect()
+            }
             (Intent::Resume, _) if resumes_full_repair => model.instances.keys().collect(),
             (Intent::Remove(id), _) => vec![id],
             (

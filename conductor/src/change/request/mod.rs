@@ -5,6 +5,7 @@ pub(crate) mod edit;
 mod images;
 mod restart;
 mod rollback;
+mod rotate;
 mod unchanged_files;
 mod values;
 
@@ -21,6 +22,7 @@ use crate::state::environment::{PENDING, find_instance};
 use crate::state::{Context, Environment, PlanFile};
 use crate::{Error, Result};
 pub use edit::Edit;
+pub use rotate::SecretSelection;
 pub(super) use {rollback::replaced_secret, values::kept_values};
 
 #[derive(Clone)]
@@ -49,6 +51,8 @@ pub enum Request<'a> {
     RestartRole { role: &'a str },
     /// Run Puppet or Ansible on every instance of a role, as a rollout.
     Converge { role: &'a str },
+    /// Replace secrets or certificates.
+    RotateSecrets(SecretSelection),
     /// Run the spec of an earlier revision, by default the previous spec. With `restore_secrets`,
     /// also restore that revision's secrets.
     Rollback { revision: Option<u64>, restore_secrets: bool },
@@ -129,6 +133,9 @@ pub(super) async fn propose(
         Request::RestartInstance { name } => restart::propose_for_instance(environment, name),
         Request::RestartRole { role } => restart::propose_for_role(environment, role),
         Request::Converge { role } => converge::propose(context, environment, role).await,
+        Request::RotateSecrets(selection) => {
+            rotate::propose(context, environment, selection, options).await
+        }
         Request::Rollback { revision, restore_secrets } => {
             rollback::propose_rollback(context, environment, revision, restore_secrets).await
         }

@@ -1,20 +1,21 @@
 //! Proposes `environment rollback`: an earlier spec, with the current secret parameters.
 
 use std::fmt::Display;
-use std::sync::Arc;
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::lower::Intent;
-use ancor_compiler::requirement::{Env, Variable};
 use ancor_compiler::secret;
 use serde_json::Value;
 
+use super::values::copy_secrets;
+use crate::Result;
 use crate::change::ChangeError;
 use crate::change::pipeline::Proposal;
-use crate::state::{Context, Environment, SpecSource, history};
-use crate::{Error, Result};
+use crate::change::rotated_secrets::is_retired;
+use crate::state::{Context, Environment, history};
 
-/// Restores an earlier secret only with `restore_secrets`, because that secret may have leaked.
+/// Restores an earlier secret only with `restore_secrets`, because that secret may have leaked. A
+/// value that `secret rotate` has replaced is never restored.
 pub(super) async fn propose_rollback(
     context: &Context,
     environment: &Environment,
@@ -24,20 +25,29 @@ pub(super) async fn propose_rollback(
     let history::Spec { mut blueprint, mut spec_source } =
         history::spec_to_restore(context.store(), environment, revision).await?;
     let mut notes = Vec::new();
-    if let Some(spec_source) = spec_source.as_mut().filter(|_| !restore_secrets) {
+    if let Some(spec_source) = &mut spec_source {
         let mut newest = history::newest_secrets(context.store(), &environment.name).await?;
         let secrets = spec_source.values.iter_mut().filter(|it| secret::reference(it.1).is_some());
         for (name, value) in secrets {
-            if let Some(newer) = newest.remove(name).filter(|it| it != value) {
+            let was_rotated =
+                secret::reference(value).is_some_and(|it| is_retired(environment, it));
+            let newer = newest.remove(name).filter(|it| it != value);
+            if let Some(newer) = newer.filter(|_| was_rotated || !restore_secrets) {
                 *value = newer;
-                notes.push(format!(
-                    "the secret `{name}` keeps its latest value. To go back to the earlier one, \
-                     add --restore-secrets"
-                ));
+                let rest = match was_rotated {
+                    true => ", because it has been rotated",
+                    false => ". To go back to the earlier one, add --restore-secrets",
+                };
+                notes.push(format!("the secret `{name}` keeps its latest value{rest}"));
             }
         }
         if !notes.is_empty() {
             copy_secrets(&mut blueprint, spec_source)?;
+        }
+    }
+    for (role, it) in &blueprint.roles {
+        if it.role_config.secret_parameters().any(|it| is_retired(environment, it)) {
+            return Err(ChangeError::RestoresRotatedSecret { role: role.clone() }.into());
         }
     }
     let committed = environment.committed.as_ref().filter(|_| !restore_secrets);
@@ -84,26 +94,4 @@ pub(crate) fn replaced_secret(latest: &Blueprint, earlier: &Blueprint) -> Option
             })
         })
     })
-}
-
-/// Copies the secrets of `spec_source` into its blueprint. The spec must be checked again, because
-/// the blueprint cannot distinguish two parameters that had the same value.
-fn copy_secrets(blueprint: &mut Blueprint, spec_source: &SpecSource) -> Result<()> {
-    let checked = spec_source.check();
-    let spec = checked.spec.ok_or(Error::Invalid(checked.diagnostics))?;
-    for role in spec.roles() {
-        let Some(resolved) = blueprint.roles.get_mut(&role.slug) else { continue };
-        let chosen = role.implementations.iter().filter(|it| it.slug == resolved.implementation);
-        let variables = chosen.clone().flat_map(|it| it.settings.service.env.literals());
-        let secrets = variables.filter(|it| !secret::references(it.1).is_empty());
-        let secrets: Env =
-            secrets.map(|(name, it)| (name.clone(), Variable::Literal(it.clone()))).collect();
-        let mut data = role.data.clone();
-        data.extend(chosen.flat_map(|it| it.settings.data.clone()));
-        data.retain(|_, value| !secret::references(value).is_empty());
-        let role_config = Arc::make_mut(&mut resolved.role_config);
-        role_config.data.extend(data);
-        role_config.service.env = secrets.over(role_config.service.env.clone());
-    }
-    Ok(())
 }

@@ -1,14 +1,17 @@
 //! Handles the parameter values that an environment keeps, and seals the secret ones.
 
+use std::sync::Arc;
+
 use ancor_compiler::arml::{self, Values};
+use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::diagnostic::Source;
-use ancor_compiler::requirement::{Data, Spec};
+use ancor_compiler::requirement::{Data, Env, Spec, Variable};
 use ancor_compiler::secret;
 
 use super::StageOptions;
 use crate::change::ChangeError;
 use crate::state::{Context, Environment, SpecSource, secrets};
-use crate::{Result, random};
+use crate::{Error, Result, random};
 
 /// Returns the source of the latest spec. An unfinished removal has none, so it is skipped.
 pub(super) fn deployed_source(environment: &Environment) -> Option<&SpecSource> {
@@ -67,4 +70,32 @@ pub(super) fn hidden_defaults(deployed: &SpecSource, spec: &Spec, values: &Value
         })
     };
     arml::parameters(spec.source()).into_iter().filter_map(note).collect()
+}
+
+/// Copies the secrets of `spec_source` into its blueprint. The spec must be checked again, because
+/// the blueprint cannot distinguish two parameters that had the same value.
+pub(super) fn copy_secrets(blueprint: &mut Blueprint, spec_source: &SpecSource) -> Result<()> {
+    let checked = spec_source.check();
+    let spec = checked.spec.ok_or(Error::Invalid(checked.diagnostics))?;
+    for role in spec.roles() {
+        let Some(resolved) = blueprint.roles.get_mut(&role.slug) else { continue };
+        let chosen = role.implementations.iter().filter(|it| it.slug == resolved.implementation);
+        let variables = chosen.clone().flat_map(|it| it.settings.service.env.literals());
+        let secrets = variables.filter(|it| !secret::references(it.1).is_empty());
+        let secrets: Env =
+            secrets.map(|(name, it)| (name.clone(), Variable::Literal(it.clone()))).collect();
+        let mut data = role.data.clone();
+        data.extend(chosen.flat_map(|it| it.settings.data.clone()));
+        data.retain(|_, value| !secret::references(value).is_empty());
+        let role_config = Arc::make_mut(&mut resolved.role_config);
+        role_config.data.extend(data);
+        role_config.service.env = secrets.over(role_config.service.env.clone());
+        let channels = role_config.secrets.values_mut().flat_map(|it| it.values_mut());
+        for (name, shared) in channels.flat_map(|it| &mut it.parameters) {
+            if let Some(reference) = spec_source.values.get(name).and_then(secret::reference) {
+                *shared = reference.into();
+            }
+        }
+    }
+    Ok(())
 }

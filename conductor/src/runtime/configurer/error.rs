@@ -68,6 +68,17 @@ pub(super) enum InstanceError {
     BehindFailedMaster { position: i128, goal: i128 },
     #[error("the replica {other} is now ahead of the replica that was chosen for promotion")]
     BehindReplica { other: String },
+    #[error(
+        "it has no `openssl`, which makes the key for its certificate. Install that on it, or add \
+         `openssl` to the implementation's `packages`"
+    )]
+    NoOpenssl,
+    #[error("cannot make or read the key for its certificate: {0}")]
+    NoKey(String),
+    #[error("its file tls/key.pem is not a P-256 key. Delete the file, and commit again")]
+    UnusableKey,
+    #[error("no lifetime is stored for its certificate. Run `ancor secret rotate --ca`")]
+    NoLifetime,
 }
 
 const NOT_AN_OBJECT: &str = "$ANCOR_OUTPUTS must hold a JSON object";

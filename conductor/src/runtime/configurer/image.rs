@@ -54,7 +54,7 @@ pub(super) fn ready_line(placement: &Placement, build: &Build, container: &Conta
     };
     call(&match (&build.http_check, &container.ready) {
         (Some(check), _) => {
-            format!("in-network sh -c {}", quoted(&http::request(placement, check)))
+            format!("in-network sh -c {}", quoted(&http::request(placement, build, check)))
         }
         (_, Some(ContainerCheck::Program(_))) => "check-program".into(),
         (_, Some(ContainerCheck::Completes)) => "check-completed".into(),
@@ -73,8 +73,9 @@ impl Lifecycle {
         values: &BTreeMap<String, String>,
     ) -> Result<Bundle> {
         let (placement, build) = (&self.instance.placement, &*self.build);
-        let service = &self.role_config.service;
-        let settings = Settings { placement, build, container, service, values };
+        let (service, has_certificate) =
+            (&self.role_config.service, self.role_config.tls.is_some());
+        let settings = Settings { placement, build, container, service, has_certificate, values };
         if let Some(name) = settings.exposed_variable() {
             return Err(crate::Error::Refused(ExposedVariable(name).into()));
         }

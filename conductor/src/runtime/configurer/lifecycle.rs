@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ancor_compiler::blueprint::{Build, RoleConfig};
 use ancor_compiler::bundle::{Bundle, File};
-use ancor_compiler::emit::{Endpoints, json_file, render_env};
+use ancor_compiler::emit::{Endpoints, TLS_FILES, json_file, render_env};
 use ancor_compiler::plan::Reason;
 use ancor_compiler::requirement::{Data, Hook, Method};
 use ancor_compiler::secret;
@@ -22,7 +22,7 @@ use tokio::time::Instant;
 
 use super::agent::{self, Agent, Status};
 use super::error::{HookError, InstanceError};
-use super::{SLOTS, code, container, for_build, http, image, sockets};
+use super::{CertificateTerms, SLOTS, code, container, for_build, http, image, sockets};
 use crate::state::vault::Vault;
 use crate::{Error, Result};
 
@@ -44,6 +44,8 @@ pub struct Lifecycle {
     pub reason: Reason,
     /// What the published data lets the instance connect to. Only `configure` needs this.
     pub endpoints: Endpoints,
+    /// Only `configure` needs this too, and only if the role has certificates.
+    pub certificate: CertificateTerms,
 }
 
 impl Lifecycle {
@@ -54,7 +56,8 @@ impl Lifecycle {
             instance.published.as_ref().map(|it| model.role_configs[&it.role_config].clone());
         let role_config = role_config.unwrap_or_default();
         let (instance, endpoints) = (instance.clone(), Endpoints::new());
-        Self { transport, instance, build, role_config, reason: Reason::Change, endpoints }
+        let (reason, certificate) = (Reason::Change, CertificateTerms::default());
+        Self { transport, instance, build, role_config, reason, endpoints, certificate }
     }
 
     /// Copies the implementation's files to a new instance, and the agent to a new machine.
@@ -109,6 +112,9 @@ impl Lifecycle {
         if placement.shares_host {
             let rules = isolation::outgoing_rules(placement, container.is_some(), &self.endpoints);
             incoming.insert("outgoing", File::new(rules));
+        }
+        if let Some(tls) = &self.role_config.tls {
+            incoming.overlay(self.certificate_files(tls, vault).await?);
         }
         incoming.insert("service", agent.service_file.clone());
         self.transport.upload(&incoming.inside(&format!("incoming/{}", agent.generation))).await?;
@@ -210,7 +216,8 @@ impl Lifecycle {
             let default = || image::ready_line(placement, &self.build, container);
             return Some(self.hook(Hook::Ready).unwrap_or_else(default));
         }
-        let http = self.build.http_check.as_ref().map(|it| http::request(placement, it));
+        let http =
+            self.build.http_check.as_ref().map(|it| http::request(placement, &self.build, it));
         http.or(self.hook(Hook::Ready)).or_else(|| sockets::all_listening(placement))
     }
 
@@ -334,6 +341,13 @@ impl Lifecycle {
         }
         for (key, it) in &placement.volumes {
             variables.push((format!("ANCOR_VOLUME_{}", key.to_ascii_uppercase()), it.path.clone()));
+        }
+        if self.role_config.tls.is_some() {
+            // These are paths on the machine. A container has variables of its own.
+            let folder = self.certificate_folder().0;
+            variables.extend(
+                TLS_FILES.map(|(_, name, file)| (name.into(), format!("{root}/{folder}/{file}"))),
+            );
         }
         let generation = self.instance.published.as_ref().map_or(0, |it| it.generation);
         let passed_variables = &self.build.options.pass_env;

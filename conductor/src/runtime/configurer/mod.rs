@@ -5,6 +5,7 @@
 
 mod agent;
 mod ansible;
+mod certificate;
 mod check;
 mod code;
 mod container;
@@ -31,6 +32,7 @@ use tokio::sync::Semaphore;
 use crate::Result;
 use crate::state::Vault;
 pub(crate) use agent::VERSION as AGENT_VERSION;
+pub(crate) use certificate::CertificateTerms;
 pub(crate) use dry_run::DryRun;
 pub(crate) use error::hook_output;
 pub use exec::Terminal;

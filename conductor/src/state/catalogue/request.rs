@@ -202,7 +202,7 @@ impl RequestRecord {
     pub fn is_changed_by_operator(&self, environment: &Environment) -> bool {
         let is_idle = environment.active.is_none() && self.granted().is_none();
         let blueprints = environment.committed.as_ref().zip(self.blueprint.as_ref());
-        is_idle && blueprints.is_some_and(|(it, own)| it.target.blueprint.id() != *own)
+        is_idle && blueprints.is_some_and(|(it, own)| it.target.blueprint.spec_id() != *own)
     }
 
     /// Whether an automatic upgrade to the template's latest version is still due.

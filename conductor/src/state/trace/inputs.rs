@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::credentials::Rotation;
 use ancor_compiler::diagnostic::Source;
 use ancor_compiler::lower::Intent;
 use ancor_compiler::name::{Digest, InstanceId, RoleName};
@@ -49,6 +50,7 @@ pub enum TracedIntent {
     Remove { instance: String },
     Replace { instances: BTreeSet<String> },
     Rotate { instances: BTreeSet<String> },
+    RotateSecrets(Rotation),
     Restart { instances: BTreeSet<String> },
     Converge { reruns: BTreeSet<String>, restarts: BTreeSet<String> },
     Repair { instances: BTreeMap<String, Option<Remedy>> },
@@ -125,7 +127,9 @@ impl TracedIntent {
     pub(crate) fn of(environment: &Environment, intent: &Intent, target: &Target) -> Option<Self> {
         let slot = |id: &InstanceId| environment.model.instances.get(id).map(Label::slot);
         let slots = |ids: &BTreeSet<InstanceId>| ids.iter().filter_map(slot).collect();
-        let is_same = |it: &Revision| it.target.blueprint == target.blueprint;
+        let is_same = |it: &Revision| {
+            it.target.blueprint.without_versions() == target.blueprint.without_versions()
+        };
         Some(match intent {
             Intent::Apply | Intent::Resume | Intent::Retry(_) | Intent::Teardown
                 if environment.active.as_ref().is_some_and(is_same) =>
@@ -137,6 +141,7 @@ impl TracedIntent {
             Intent::Remove(id) => Self::Remove { instance: slot(id)? },
             Intent::Replace(ids) => Self::Replace { instances: slots(ids) },
             Intent::Rotate(ids) => Self::Rotate { instances: slots(ids) },
+            Intent::RotateSecrets(rotation) => Self::RotateSecrets(rotation.clone()),
             Intent::Restart(ids) | Intent::Suspend(ids) => Self::Restart { instances: slots(ids) },
             Intent::Converge { reruns, restarts } => {
                 Self::Converge { reruns: slots(reruns), restarts: slots(restarts) }
@@ -162,6 +167,7 @@ impl TracedIntent {
             Self::Remove { instance } => id(instance).map_or(Intent::Resume, Intent::Remove),
             Self::Replace { instances } => Intent::Replace(ids(instances)),
             Self::Rotate { instances } => Intent::Rotate(ids(instances)),
+            Self::RotateSecrets(rotation) => Intent::RotateSecrets(rotation.clone()),
             Self::Restart { instances } => Intent::Restart(ids(instances)),
             Self::Converge { reruns, restarts } => {
                 Intent::Converge { reruns: ids(reruns), restarts: ids(restarts) }

@@ -94,6 +94,7 @@ take_files() {
     read_service .
     if [ -n "$user" ]; then
         create_user && chown "$user:" data.json && { [ ! -d work ] || chown -R "$user:" work; } || exit "$FAILED"
+        [ ! -e "$root/tls/key.pem" ] || chown "$user:" "$root/tls/key.pem" || exit "$FAILED"
     fi
     find . -type d ! -name . -exec sh -c 'cd "$0" && mkdir -p "$@"' "$root" {} + &&
         find . -type f -exec sh -c 'for f; do mv -f "$f" "$0/$f" || exit; done' "$root" {} + &&

@@ -16,7 +16,7 @@ pub(super) use files::{env_file, service_file};
 
 /// Raise this with every edit of the scripts, so that existing instances receive the edit. An agent
 /// is never replaced by an older one. Version 1 is that of ancor 0.1.0.
-pub(crate) const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 
 const PATH: &str = "agent";
 const SCRIPT: &str = concat!(

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use ancor_compiler::blueprint::Build;
 use ancor_compiler::bundle::{Bundle, File};
+use ancor_compiler::emit::TLS_FILES;
 use ancor_compiler::name::Digest;
 use ancor_compiler::requirement::{Container, ContainerCheck, Needs, Service, Variable};
 use ancor_compiler::resolve::MOUNTED;
@@ -24,6 +25,7 @@ pub(crate) struct Settings<'a> {
     pub build: &'a Build,
     pub container: &'a Container,
     pub service: &'a Service,
+    pub has_certificate: bool,
     /// The service's rendered variables, including its arguments and the content of its files.
     pub values: &'a BTreeMap<String, String>,
 }
@@ -76,7 +78,10 @@ impl Settings<'_> {
         let volumes = volumes
             .map(|(key, it)| (format!("ANCOR_VOLUME_{}", key.to_ascii_uppercase()), it.clone()));
         let given = self.values.clone().into_iter().filter(|it| !it.0.contains(['/', '[']));
-        given.chain(own).chain(ports).chain(volumes).collect()
+        let tls = self.placement.tls_folder.iter().filter(|_| self.has_certificate);
+        let tls = tls
+            .flat_map(|it| TLS_FILES.map(|(_, name, file)| (name.into(), format!("{it}/{file}"))));
+        given.chain(own).chain(ports).chain(volumes).chain(tls).collect()
     }
 
     /// For each mount with `content`, its file in the root folder, its path and its text.
