@@ -42,6 +42,11 @@ pub trait Store: Send + Sync {
         Ok(())
     }
 
+    /// Removes deleted and overwritten values from the store's files, if the store controls those.
+    async fn erase_deleted(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Reads a consistent snapshot, sorted by kind and key. An empty `kinds` means every kind.
     async fn read(&self, space: &str, kinds: &[&str]) -> Result<Vec<Record>>;
 

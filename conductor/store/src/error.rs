@@ -37,6 +37,8 @@ pub enum Error {
         "{cause} on {path}. Check that its disk is not full, over a quota or failing. {RESUME}"
     )]
     DiskFailure { path: PathBuf, cause: String },
+    #[error("another process keeps using {0}, so its write-ahead log cannot be emptied")]
+    LogInUse(PathBuf),
     #[error("{cause}, in {path}")]
     Sqlite { path: PathBuf, cause: String },
 

@@ -269,6 +269,23 @@ impl Store for SqliteStore {
         .await
     }
 
+    async fn erase_deleted(&self) -> Result<()> {
+        let (home, writer) = (self.home.clone(), self.writer.clone());
+        let erased = tokio::task::spawn_blocking(move || {
+            let failed = |error| failure(&home, &error);
+            writer.lock().unwrap_or_else(PoisonError::into_inner).with(&home, |connection| {
+                // VACUUM writes every page anew to the log. The checkpoint then empties the log.
+                connection.execute_batch("VACUUM").map_err(failed)?;
+                let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
+                match connection.query_row(checkpoint, [], |row| row.get(0)).map_err(failed)? {
+                    false => Ok(()),
+                    true => Err(Error::LogInUse(home.join(FILE))),
+                }
+            })
+        });
+        erased.await.map_err(Error::Task)?
+    }
+
     async fn read(&self, space: &str, kinds: &[&str]) -> Result<Vec<Record>> {
         let sql = match kinds {
             [] => "SELECT kind, key, value FROM records WHERE space = ?1 AND ?2 = '[]'",
