@@ -212,6 +212,8 @@ pub enum ChangeError {
 pub enum StaleReason {
     #[error("the plan was made for another environment of this name")]
     EnvironmentRecreated,
+    #[error("`ancor state rekey` has given the store another key since the plan was made")]
+    Rekeyed,
     #[error("revision {0} has changed the environment since the plan was made")]
     NewRevision(u64),
     #[error("the environment has changed since the plan was made, and the steps would differ now")]

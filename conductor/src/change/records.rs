@@ -13,6 +13,7 @@ use super::{Change, ChangeError, channel_secrets, pipeline, request, rotated_sec
 use crate::Result;
 use crate::runtime::configurer::AGENT_VERSION;
 use crate::state::environment::{ACTIVE, COMMITTED, PENDING, RUN, TASK, Tombstone};
+use crate::state::key_record::hold_for_first_write;
 use crate::state::record::{FILES, put_files};
 use crate::state::trace::{self, Head};
 use crate::state::{Environment, Revision, history, notes, put, put_only, secrets};
@@ -24,6 +25,7 @@ impl Change<'_> {
     /// Stores this change as the environment's active change.
     pub(super) async fn begin(&mut self, lease: &Lease) -> Result<()> {
         let _sites_lease = self.hold_capacity().await?;
+        let _key_lease = hold_for_first_write(self.context, &self.vault, &self.revision).await?;
         let is_empty = self.environment.model.instances.is_empty();
         let batch = self.begin_writes().await?;
         self.context.store.write(lease, batch).await?;

@@ -19,6 +19,7 @@ use crate::Result;
 use crate::executor::VerifiedPlan;
 use crate::plan_report::PlanReport;
 use crate::state::environment::PENDING;
+use crate::state::key_record::hold_for_first_write;
 use crate::state::plan_file::FORMAT;
 use crate::state::trace::{self, TracedIntent};
 use crate::state::{
@@ -103,6 +104,7 @@ impl Change<'_> {
 
     /// Stores the plan as the pending plan, replacing any earlier one.
     pub async fn save(mut self) -> Result<()> {
+        let _key_lease = hold_for_first_write(self.context, &self.vault, &self.revision).await?;
         let (lease, plan) = (self.take_lease()?, std::mem::take(&mut self.plan).into_plan());
         let target = std::mem::replace(&mut self.revision.target, Target::teardown());
         let mut pending = self.pending(plan);

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use ancor_compiler::name::Digest;
 use ancor_sites::files;
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, Nonce, UnboundKey};
 use aws_lc_rs::digest::{SHA256, digest};
@@ -14,10 +15,14 @@ use crate::{Error, Result, random};
 pub(crate) const SEALED: &str = "sealed:";
 
 const MIN_KEY_BYTES: usize = 32;
+/// No environment can have this name, so no marker can open a sealed key.
+const OWNER_OF_KEYS: &str = "@keys";
 
 #[derive(Clone)]
 pub struct Key {
     cipher: Arc<LessSafeKey>,
+    /// The cipher's key, which is a hash of the user's text.
+    bytes: Arc<[u8]>,
     /// Where the key came from, for error messages.
     source: Arc<str>,
 }
@@ -35,9 +40,17 @@ impl Key {
         if text.len() < MIN_KEY_BYTES {
             return Err(too_short().into());
         }
-        let key = UnboundKey::new(&AES_256_GCM_SIV, digest(&SHA256, text).as_ref());
-        let cipher = LessSafeKey::new(key.map_err(|_| too_short())?).into();
-        Ok(Self { cipher, source: source.into() })
+        Ok(Self::from_bytes(digest(&SHA256, text).as_ref(), source).ok_or_else(too_short)?)
+    }
+
+    fn from_bytes(bytes: &[u8], source: &str) -> Option<Self> {
+        let cipher = LessSafeKey::new(UnboundKey::new(&AES_256_GCM_SIV, bytes).ok()?).into();
+        Some(Self { cipher, bytes: bytes.into(), source: source.into() })
+    }
+
+    /// Identifies the key, and may be stored and shown.
+    pub(crate) fn fingerprint(&self) -> Digest {
+        Digest::of_parts([b"fingerprint".as_slice(), &self.bytes])
     }
 
     pub(crate) fn read(path: &Path) -> Result<Self> {
@@ -57,6 +70,21 @@ impl Key {
         sealed.map_err(|_| KeyError::SecretTooLong)?;
         let colon = if salt.is_empty() { "" } else { ":" };
         Ok(format!("{SEALED}{salt}{colon}{}", BASE64_STANDARD.encode(bytes)))
+    }
+
+    /// Seals the secret that `old` has sealed, with the same salt.
+    pub(crate) fn seal_again(&self, environment: &str, sealed: &str, old: &Key) -> Result<String> {
+        let salted = sealed.strip_prefix(SEALED).and_then(|it| it.split_once(':'));
+        self.seal(environment, &old.open(environment, sealed)?, salted.map_or("", |it| it.0))
+    }
+
+    pub(crate) fn seal_key(&self, other: &Key) -> Result<String> {
+        self.seal(OWNER_OF_KEYS, &BASE64_STANDARD.encode(&other.bytes), "")
+    }
+
+    pub(crate) fn open_key(&self, sealed: &str) -> Option<Key> {
+        let bytes = BASE64_STANDARD.decode(self.open(OWNER_OF_KEYS, sealed).ok()?).ok()?;
+        Self::from_bytes(&bytes, "the store")
     }
 
     pub(crate) fn open(&self, environment: &str, sealed: &str) -> Result<String> {
@@ -89,7 +117,8 @@ enum KeyError {
     TooShort { origin: Arc<str> },
     #[error(
         "the key in {origin} does not open the secrets of `{owner}`. Restore the key that \
-         encrypted them"
+         encrypted them. After `ancor state rekey`, that is the new key. If a rekey was \
+         interrupted, run it again"
     )]
     WrongKey { origin: Arc<str>, owner: String },
     #[error("a secret is too long")]

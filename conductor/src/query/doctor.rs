@@ -10,6 +10,7 @@ use utoipa::ToSchema;
 use super::{ReadModel, load_read_models, supervision, unreadable_environments};
 use crate::runtime::master::Master;
 use crate::runtime::sites;
+use crate::state::key_record::KeyRecord;
 use crate::state::kinds::LEADERSHIP;
 use crate::state::{Context, secrets, snapshot};
 use crate::{Error, Result};
@@ -45,6 +46,10 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
         Finding::new("store".into(), check_store(context).await.map_err(|it| it.to_string()), true),
         Finding::new("python3".into(), python, false),
     ];
+    if let Ok(Some(record)) = KeyRecord::load(context).await {
+        let outcome = record.key(context).map(|it| format!("{it:?}")).map_err(|it| it.to_string());
+        findings.push(Finding::new("key".into(), outcome, record.unfinished.is_some()));
+    }
     for (name, site) in &context.config.sites {
         let owner = Owner::new("doctor", "doctor", &context.home);
         let described = async { context.connector.connect(site, owner).await?.describe().await };

@@ -3,6 +3,7 @@
 use ancor_store::{Record, Write};
 
 use super::environment::RUN;
+use super::key_record::{self, KeyRecord};
 use super::kinds::OUTBOX;
 use super::state_file::StateFile;
 use super::token::{self, Stored};
@@ -13,11 +14,15 @@ use crate::Result;
 pub async fn export(context: &Context) -> Result<StateFile> {
     // An incomplete backup could overwrite a complete one, so check the store first.
     context.store.check().await?;
-    let mut file = StateFile::default();
+    let (mut file, key) = (StateFile::default(), KeyRecord::load(context).await?);
     let is_exported = |it: &&String| *it != OUTBOX && *it != sessions::SPACE;
     for space in context.store.stamps().await?.keys().filter(is_exported) {
         let records = context.store.read(space, &[]).await?;
         file.0.extend((!records.is_empty()).then(|| (space.clone(), records)));
+    }
+    // The environments may have two keys now, and the file's record would not say so.
+    if KeyRecord::load(context).await? != key {
+        return Err(StateError::RekeyedDuringExport.into());
     }
     Ok(file)
 }
@@ -25,6 +30,8 @@ pub async fn export(context: &Context) -> Result<StateFile> {
 /// Adds the file's environments, templates, requests, drained hosts and tokens to the store. Each
 /// environment is imported atomically, and an interrupted import can be repeated.
 pub async fn import(context: &Context, file: StateFile, replace: bool) -> Result<()> {
+    let key_lease = context.wait_for_lease(key_record::SPACE).await?;
+    let key = key_record::to_import(context, &file).await?;
     let mut spaces = file.0;
     spaces.values_mut().flatten().filter(|it| it.kind == RUN).try_for_each(mark_run_ended)?;
     if spaces.contains_key(token::SPACE) {
@@ -39,6 +46,9 @@ pub async fn import(context: &Context, file: StateFile, replace: bool) -> Result
             return Err(StateError::ImportConflict { name: name.clone() }.into());
         }
         leases.push(lease);
+    }
+    if let Some(key) = key {
+        key.write(context, &key_lease).await?;
     }
     let replace_with = |records: Option<Vec<Record>>| {
         let puts = records.into_iter().flatten().map(Write::Put);

@@ -114,6 +114,9 @@ pub struct Header {
     /// Set when a removal leaves volumes behind, and cleared when the next change finishes.
     #[serde(rename = "remains", default, skip_serializing_if = "Option::is_none")]
     pub tombstone: Option<Tombstone>,
+    /// How many rekeys have moved the environment's secrets. Each makes plan files stale.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rekeys: Option<u64>,
 }
 
 /// The data that a removed environment needs in order to use its volumes again.
@@ -188,7 +191,8 @@ pub enum TaskState {
 
 impl Header {
     pub(crate) fn new(id: String, seed: Seed) -> Self {
-        Self { id, seed, home: None, revision: 0, changed_at: 0, protected: false, tombstone: None }
+        let (home, tombstone, rekeys) = Default::default();
+        Self { id, seed, home, revision: 0, changed_at: 0, protected: false, tombstone, rekeys }
     }
 }
 

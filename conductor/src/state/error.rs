@@ -64,6 +64,23 @@ pub enum StateError {
          `secrets: {{ key_file: }}` in ancor.yaml or with ANCOR_SECRET_KEY"
     )]
     KeyNotFound { owner: String, path: PathBuf },
+    #[error(
+        "`ancor state rekey` has given the store another key, which is not in {origin}. Put the \
+         new key there"
+    )]
+    KeyReplaced { origin: String },
+    #[error(
+        "the store is being given another key. Wait for that to end or, if it was interrupted, \
+         finish it with `ancor state rekey --new-key-file {file}`"
+    )]
+    RekeyUnfinished { file: String },
+    #[error(
+        "nothing was changed: `ancor state rekey` has given the store another key since this \
+         change was planned. Plan it again"
+    )]
+    RekeyedSincePlanning,
+    #[error("`ancor state rekey` began or ended during the export. Export the state again")]
+    RekeyedDuringExport,
     #[error("the secrets of `{environment}` cannot be used without the key for secrets")]
     VaultLocked { environment: String },
     #[error("the secret {reference} does not exist yet. ancor generates it at the commit")]
@@ -125,6 +142,16 @@ pub enum StateError {
          file does not list"
     )]
     ImportConflict { name: String },
+    #[error(
+        "the store's key does not open the file's secrets of `{owner}`. Import the file into an \
+         empty store, give that store this key with `ancor state rekey`, and export it again"
+    )]
+    ImportOfOtherKey { owner: String },
+    #[error(
+        "the file was exported during a rekey, so it may need two keys. Import it into an empty \
+         store, finish `ancor state rekey` there, and export it again"
+    )]
+    ImportDuringRekey,
 }
 
 /// An action that a protected environment refuses.
@@ -149,6 +176,8 @@ impl From<StateError> for Error {
             RollbackOfScaling | KeyNotFound { .. } | VaultLocked { .. } => Self::Refused,
             SecretNotGenerated { .. } | NoSshKeys { .. } => Self::Refused,
             BackupFormat { .. } | NewerBackup { .. } | ImportConflict { .. } => Self::Refused,
+            KeyReplaced { .. } | RekeyUnfinished { .. } | RekeyedSincePlanning => Self::Refused,
+            RekeyedDuringExport | ImportOfOtherKey { .. } | ImportDuringRekey => Self::Refused,
             SpaceBusy { .. } | UnknownKind { .. } | MissingSpec { .. } => Self::Store,
             NewerRecord { .. } | UnexpectedRecord { .. } | DamagedRecord { .. } => Self::Unreadable,
             MissingFiles { .. } | MissingDefinition { .. } => Self::Unreadable,

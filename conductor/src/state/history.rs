@@ -131,8 +131,12 @@ pub(crate) fn append(
 }
 
 fn spec_digest(revision: &Revision) -> Digest {
-    let values = serde_json::json!(revision.spec_source.as_ref().map(|it| &it.values));
-    Digest::of_parts([revision.target.blueprint.spec_id().as_str(), &values.to_string()])
+    digest_of(&revision.target.blueprint, revision.spec_source.as_ref())
+}
+
+pub(super) fn digest_of(blueprint: &Blueprint, spec_source: Option<&SpecSource>) -> Digest {
+    let values = serde_json::json!(spec_source.map(|it| &it.values));
+    Digest::of_parts([blueprint.spec_id().as_str(), &values.to_string()])
 }
 
 /// Fails if [`append`] could overwrite a stored spec that this ancor cannot read completely.

@@ -3,7 +3,7 @@
 use super::environment::{self, TASK};
 use super::notes::{self, DECISION, SUPERVISION_SETTINGS, SUPERVISOR_RECORD};
 use super::record::FILES;
-use super::{Context, StateError, catalogue, health, history, removed_logs, trace};
+use super::{Context, StateError, catalogue, health, history, key_record, removed_logs, trace};
 use crate::Result;
 
 pub(crate) const OUTBOX: &str = "@outbox";
@@ -13,6 +13,8 @@ pub const LEADERSHIP: &str = "@supervisor";
 /// The kinds of record in an environment's space that are not part of its model.
 const OTHER_KINDS: &[&str] =
     &[TASK, FILES, history::ENTRY, history::SPEC, trace::HEAD, trace::MARKS];
+
+const CATALOGUE_KINDS: &[&str] = &[catalogue::TEMPLATE, catalogue::REQUEST, FILES];
 
 const NOTE_KINDS: &[&str] = &[
     notes::REPORT,
@@ -41,8 +43,17 @@ pub(crate) async fn refuse_unknown_kinds(context: &Context, name: &str) -> Resul
 
 /// Publishing deletes the files that no template uses, but unknown records might use them.
 pub(crate) async fn refuse_unknown_catalogue_kinds(context: &Context) -> Result<()> {
-    let known = [catalogue::TEMPLATE, catalogue::REQUEST, FILES];
-    require_known(context, "the list of templates", catalogue::SPACE, &known).await
+    require_known(context, "the list of templates", catalogue::SPACE, CATALOGUE_KINDS).await
+}
+
+pub(super) async fn refuse_unknown_key_kinds(context: &Context) -> Result<()> {
+    require_known(context, "the store's key", key_record::SPACE, &[key_record::KIND]).await
+}
+
+/// Finds a kind among those of an environment, its notes and the templates.
+pub(super) fn listed(kind: &str) -> Option<&'static str> {
+    let all = [environment::KINDS, OTHER_KINDS, NOTE_KINDS, CATALOGUE_KINDS];
+    all.into_iter().flatten().copied().find(|it| *it == kind)
 }
 
 async fn require_known(context: &Context, owner: &str, space: &str, known: &[&str]) -> Result<()> {

@@ -9,11 +9,13 @@ use ancor_compiler::secret;
 use ancor_store::Write;
 
 use super::environment::SECRET;
-use super::{Context, Environment, Redactor, StateError, Vault, catalogue, history, put, snapshot};
+use super::key_record::KeyRecord;
+use super::{
+    Context, Environment, Redactor, StateError, Vault, catalogue, history, keys, put, snapshot,
+};
 use crate::config::{Key, KeySource};
 use crate::{Result, random};
 
-const KEY_FILE: &str = "secret.key";
 /// The name of the secret from which the SSH keys of cloud instances are derived.
 const SSH: &str = "@ssh";
 /// The prefix of the secrets that are stored only so that they can be hidden in logs.
@@ -22,7 +24,7 @@ const GIVEN: &str = "@given:";
 /// If the environment has secrets, the vault has the key, which is verified against one of them.
 pub fn open_vault(context: &Context, environment: &Environment) -> Result<Vault> {
     let sample = environment.sealed_texts().next();
-    let key = sample.map(|sealed| verified_key(context, &environment.name, sealed));
+    let key = sample.map(|sealed| keys::that_opens(context, &environment.name, sealed));
     Ok(Vault { key: key.transpose()?, ..without_key(environment) })
 }
 
@@ -35,41 +37,33 @@ pub async fn vault_to_seal(context: &Context, environment: &Environment) -> Resu
 }
 
 pub async fn catalogue_vault(context: &Context) -> Result<Vault> {
-    let key = Some(key_to_seal(context, catalogue::SPACE).await?);
+    let key = Some(match context.catalogue().await?.sealed_texts().next() {
+        Some(sealed) => keys::that_opens(context, catalogue::SPACE, sealed)?,
+        None => key_to_seal(context, catalogue::SPACE).await?,
+    });
     Ok(Vault { key, environment: catalogue::SPACE.into(), ..Vault::default() })
 }
 
 /// Creates a key only if the store has no secrets, because a new key could not open them.
 async fn key_to_seal(context: &Context, owner: &str) -> Result<Key> {
+    if let Some(record) = KeyRecord::load(context).await? {
+        return record.key(context);
+    }
     let loaded = snapshot::load_all(context).await?;
     let catalogue = context.catalogue().await?;
     let environments = loaded.readable.iter().map(|it| &it.environment);
     let samples = environments.map(|it| (it.name.as_str(), it.sealed_texts().next()));
     let samples = samples.chain([(catalogue::SPACE, catalogue.sealed_texts().next())]);
-    let keys = samples.filter_map(|(owner, sealed)| Some(verified_key(context, owner, sealed?)));
-    let path = context.home.join(KEY_FILE);
-    match keys.max_by_key(Result::is_ok) {
+    let found =
+        samples.filter_map(|(owner, sealed)| Some(keys::that_opens(context, owner, sealed?)));
+    let path = keys::home_file(context);
+    match found.max_by_key(Result::is_ok) {
         Some(key) => key,
         None if matches!(context.config.key, KeySource::Home) && !path.exists() => {
             loaded.refuse_unreadable()?;
             Key::create(&path)
         }
-        None => read_key(context, owner),
-    }
-}
-
-fn verified_key(context: &Context, owner: &str, sealed: &str) -> Result<Key> {
-    let key = read_key(context, owner)?;
-    key.open(owner, sealed).map(|_| key)
-}
-
-fn read_key(context: &Context, owner: &str) -> Result<Key> {
-    let own = context.home.join(KEY_FILE);
-    match &context.config.key {
-        KeySource::Given(key) => Ok(key.clone()),
-        KeySource::File(path) => Key::read(path),
-        KeySource::Home if own.exists() => Key::read(&own),
-        KeySource::Home => Err(StateError::KeyNotFound { owner: owner.into(), path: own }.into()),
+        None => keys::configured(context, owner),
     }
 }
 
@@ -98,7 +92,7 @@ pub async fn vault_for(
 pub fn ssh_secret(context: &Context, environment: &Environment) -> Result<String> {
     let missing = || StateError::NoSshKeys { environment: environment.name.clone() };
     let sealed = environment.secrets.get(SSH).ok_or_else(missing)?;
-    read_key(context, &environment.name)?.open(&environment.name, sealed)
+    keys::that_opens(context, &environment.name, sealed)?.open(&environment.name, sealed)
 }
 
 /// Generates the SSH secret if the blueprint needs one. It is stored when the change begins.
@@ -121,7 +115,8 @@ pub async fn build_redactor(context: &Context, environment: &Environment) -> Res
     let past = history::values(context.store(), &environment.name).await?;
     let sealed: BTreeSet<_> =
         past.iter().flat_map(secret::references).chain(environment.sealed_texts()).collect();
-    let key = sealed.first().map(|_| read_key(context, &environment.name)).transpose()?;
+    let key =
+        sealed.first().map(|it| keys::that_opens(context, &environment.name, it)).transpose()?;
     let vault = Vault { key, ..without_key(environment) };
     Ok(Redactor::of(&sealed.into_iter().map(|it| vault.open(it)).collect::<Result<Vec<_>>>()?))
 }

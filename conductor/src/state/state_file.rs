@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 
 use super::catalogue::{self, Catalogue};
 use super::environment::check_name;
+use super::key_record::{self, KeyRecord};
 use super::lossless::{self, ReadError};
 use super::{Environment, StateError, decode, notes, token};
 use crate::{Error, Result};
@@ -133,6 +134,9 @@ fn json_line(value: &impl Serialize) -> String {
 fn check(space: &str, records: &[Record]) -> Result<()> {
     if space == token::SPACE {
         return records.iter().try_for_each(|record| decode::<token::Stored>(record).map(drop));
+    }
+    if space == key_record::SPACE {
+        return records.iter().try_for_each(|record| decode::<KeyRecord>(record).map(drop));
     }
     if space == catalogue::SPACE {
         return Catalogue::from_records(records).map(drop);

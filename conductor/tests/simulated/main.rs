@@ -7,6 +7,7 @@ mod explorations;
 mod faults;
 mod library;
 mod refresh;
+mod rekeys;
 mod repairs;
 mod rollouts;
 mod sizes;

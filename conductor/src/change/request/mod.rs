@@ -87,6 +87,11 @@ pub(super) async fn propose(
             if header.id != environment.header.id {
                 return Err(StaleReason::EnvironmentRecreated.into());
             }
+            if header.rekeys != environment.header.rekeys
+                || values::has_replaced_key(context, environment, &pending.revision).await?
+            {
+                return Err(StaleReason::Rekeyed.into());
+            }
             let deployed = environment.latest().map(|it| it.target.blueprint.id());
             let is_superseded =
                 deployed != basis && deployed != Some(pending.revision.target.blueprint.id());

@@ -10,7 +10,8 @@ use ancor_compiler::secret;
 
 use super::StageOptions;
 use crate::change::ChangeError;
-use crate::state::{Context, Environment, SpecSource, secrets};
+use crate::state::key_record::{self, KeyRecord};
+use crate::state::{Context, Environment, Revision, SpecSource, secrets};
 use crate::{Error, Result, random};
 
 /// Returns the source of the latest spec. An unfinished removal has none, so it is skipped.
@@ -48,6 +49,21 @@ pub(super) async fn seal_values(
         }
     }
     Ok(())
+}
+
+/// Whether a plan file's secrets were sealed before a rekey. The header cannot tell that if the
+/// environment had no secrets then, or did not exist.
+pub(super) async fn has_replaced_key(
+    context: &Context,
+    environment: &Environment,
+    planned: &Revision,
+) -> Result<bool> {
+    let sealed = key_record::sealed_texts(planned).map(String::from).collect::<Vec<_>>();
+    if sealed.is_empty() || KeyRecord::load(context).await?.is_none() {
+        return Ok(false);
+    }
+    let vault = secrets::vault_to_seal(context, environment).await?;
+    Ok(sealed.iter().any(|it| vault.open(it).is_err()))
 }
 
 /// Returns a note for each changed default that has no effect, because a kept value overrides it.
