@@ -150,7 +150,7 @@ pub enum Command {
     /// Create, list and revoke API tokens
     #[command(subcommand)]
     Token(TokenCommand),
-    /// Back up all the state, or move it between stores
+    /// Back up all the state, move it between stores, or change its key
     #[command(subcommand)]
     State(StateCommand),
     /// Check this machine, the sites and the environments

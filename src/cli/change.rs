@@ -1,6 +1,7 @@
 //! The commands that plan or run a change.
 
-use std::io::{IsTerminal, Write};
+use std::fs::File;
+use std::io::{BufRead, BufReader, IsTerminal, Write};
 use std::path::Path;
 
 use ancor_conductor::change::{Edit, Request, StageOptions};
@@ -26,10 +27,10 @@ impl Cli {
         let PlanArguments { spec, plan: options, out, detailed_exitcode } = arguments;
         let out = out.as_deref();
         let file = SpecFile::read(&spec.spec)?;
-        let mut dry_run = options.dry_run;
+        let (edit, mut dry_run) = (edit(&file, spec)?, options.dry_run);
         let plan = async |dry_run| {
             let options = StageOptions { dry_run, ..options.stage_options() };
-            self.backend.plan(&self.environment, edit(&file, spec)?, options, out.is_some()).await
+            self.backend.plan(&self.environment, edit.clone(), options, out.is_some()).await
         };
         let planned = match plan(dry_run).await {
             // A token with only the `plan` scope may write a plan file, but not store the plan.
@@ -168,12 +169,16 @@ fn edit<'a>(file: &'a SpecFile, options: &'a SpecOptions) -> Result<Edit<'a>> {
 }
 
 pub fn ask(question: &str) -> Result<()> {
-    if !std::io::stdin().is_terminal() {
+    let mut terminal: Box<dyn BufRead> = if std::io::stdin().is_terminal() {
+        Box::new(std::io::stdin().lock())
+    } else if super::value_files::has_read_stdin() {
+        Box::new(BufReader::new(File::open("/dev/tty").map_err(|_| CliError::NoTerminal)?))
+    } else {
         return Err(CliError::NoTerminal.into());
-    }
+    };
     let _ = write!(std::io::stderr(), "\n{question} [y/N] ");
     let mut answer = String::new();
-    std::io::stdin().read_line(&mut answer).map_err(Error::io("read", "the terminal"))?;
+    terminal.read_line(&mut answer).map_err(Error::io("read", "the terminal"))?;
     match answer.trim().to_lowercase().as_str() {
         "y" | "yes" => Ok(()),
         _ => Err(CliError::Declined.into()),

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use ancor_conductor::Error;
 use reqwest::{StatusCode, Url};
 
+use super::value_files::ReadError;
 use crate::text::counted;
 
 #[derive(Debug, thiserror::Error)]
@@ -23,6 +24,13 @@ pub enum CliError {
     TwoValues { name: String },
     #[error("cannot read the file that --set-file names for `{name}`: {cause}")]
     UnreadableValue { name: String, cause: String },
+    #[error("cannot read {file}, which --values names: {cause}")]
+    UnreadableValues { file: String, cause: ReadError },
+    #[error(
+        "the values came from standard input, so the console cannot read its commands there. Add \
+         --script FILE, or pass the values as in `--values <(COMMAND)`"
+    )]
+    ConsoleWithoutInput,
     #[error(
         "the variable that --set-env names for `{name}` is not set, or is not UTF-8. Export it, \
          and give its name with no `$`"
@@ -38,6 +46,11 @@ pub enum CliError {
     ScratchInterrupted,
     #[error("`debug step` needs the store. Run it on a machine with the store, without --server")]
     StepThroughServer,
+    #[error(
+        "`state rekey` sends no key to a server. Run it on a machine with the store and its key, \
+         without --server, --host or ANCOR_SERVER. The servers can keep running"
+    )]
+    RekeyThroughServer,
     #[error("the trace has {}, so --until cannot be {until}", counted(*.macrosteps, "macrostep"))]
     BeyondTrace { macrosteps: usize, until: usize },
     #[error("a simulation runs at no site. Add --live, or leave --site out")]

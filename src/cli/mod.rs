@@ -21,6 +21,7 @@ pub mod output;
 mod plan_text;
 mod progress;
 mod reference;
+mod rekey;
 mod role;
 mod secret;
 mod session;
@@ -30,6 +31,7 @@ mod supervision;
 mod template;
 mod terminal;
 mod token;
+mod value_files;
 mod values;
 mod volume;
 

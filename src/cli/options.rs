@@ -31,13 +31,14 @@ pub struct ValueOptions {
     /// Give a parameter a value. An environment keeps it until --unset
     #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
     pub set: Vec<(String, String)>,
-    /// Give a parameter the content of a file
+    /// Give a parameter the content of a file or a pipe. `-` is standard input
     #[arg(long, value_name = "NAME=FILE", value_parser = pair)]
     pub set_file: Vec<(String, String)>,
     /// Give a parameter the value of an environment variable
     #[arg(long, value_name = "NAME=VARIABLE", value_parser = pair)]
     pub set_env: Vec<(String, String)>,
-    /// Give parameters the values in a YAML or JSON mapping
+    /// Give parameters the values in a YAML or JSON mapping, from a file or a pipe. `-` is
+    /// standard input
     #[arg(long, value_name = "FILE")]
     pub values: Vec<PathBuf>,
     /// Reset a parameter to its default

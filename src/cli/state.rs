@@ -1,4 +1,4 @@
-//! `ancor state`: exporting and importing all the state of a store.
+//! `ancor state`: exporting, importing and rekeying all the state of a store.
 
 use std::fs::File;
 use std::io::Read;
@@ -30,6 +30,12 @@ pub enum StateCommand {
         #[arg(long)]
         replace: bool,
     },
+    /// Encrypt every secret in the store with another key. No instance changes
+    Rekey {
+        /// The file with the new key, such as the output of `openssl rand -hex 32`
+        #[arg(long, value_name = "FILE")]
+        new_key_file: PathBuf,
+    },
 }
 
 impl Cli {
@@ -57,6 +63,7 @@ impl Cli {
                 let summary = self.call::<ImportState>(input).await?;
                 done(self.json, &summary, format!("Imported {}.", describe(&summary)))
             }
+            StateCommand::Rekey { new_key_file } => self.rekey(&new_key_file).await,
         }
     }
 }

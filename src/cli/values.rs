@@ -5,16 +5,18 @@ use std::path::Path;
 use ancor_compiler::arml::Values;
 use ancor_conductor::Result;
 use ancor_conductor::source::ParameterValues;
-use ancor_conductor::source::confidential::{read_parameter_values, read_text};
+use ancor_conductor::source::confidential::{decode_text, parse_parameter_values};
 use serde_json::Value;
 
 use super::error::CliError;
 use super::options::ValueOptions;
+use super::value_files::{self, ValueFiles};
 
 impl ValueOptions {
-    /// Single values override `--values` files, and a later file overrides an earlier one.
+    /// Single values override `--values` files, and a later file overrides an earlier one. Call
+    /// this once, because a file may be a pipe.
     pub fn assignments(&self) -> Result<ParameterValues> {
-        let mut single = ParameterValues::new();
+        let (mut single, mut files) = (ParameterValues::new(), ValueFiles::default());
         let mut give = |name: &String, value: Value| {
             let conflicts =
                 single.insert(name.clone(), value.clone()).is_some_and(|it| it != value);
@@ -26,7 +28,8 @@ impl ValueOptions {
         // Neither error repeats the argument, because a stray `$` would make it the secret itself.
         for (name, path) in &self.set_file {
             let unread = |cause| CliError::UnreadableValue { name: name.clone(), cause };
-            give(name, read_text(Path::new(path)).map_err(unread)?.into())?;
+            let bytes = files.read(Path::new(path)).map_err(|it| unread(it.to_string()))?;
+            give(name, decode_text(&bytes).map_err(unread)?.into())?;
         }
         for (name, variable) in &self.set_env {
             let unset = |_| CliError::UnsetVariable { name: name.clone() };
@@ -36,7 +39,9 @@ impl ValueOptions {
 
         let mut all = ParameterValues::new();
         for path in &self.values {
-            all.extend(read_parameter_values(path)?);
+            let name = value_files::name(path);
+            let unread = |cause| CliError::UnreadableValues { file: name.clone(), cause };
+            all.extend(parse_parameter_values(&name, &files.read(path).map_err(unread)?)?);
         }
         all.extend(single);
         Ok(all)

@@ -1,28 +1,23 @@
 //! Reads files that may contain secrets. Errors give a position in the file, but quote no value.
 
 use std::cmp::Reverse;
-use std::path::Path;
 
 use ancor_compiler::diagnostic::{Diagnostic, Source};
 use ancor_compiler::yaml::{self, Reader};
 use serde_json::Value;
 
-use super::{ParameterValues, read_source};
+use super::ParameterValues;
 use crate::{Error, Result};
 
 /// Reads a YAML or JSON mapping of parameters to values. A key with no value unsets.
-pub fn read_parameter_values(path: &Path) -> Result<ParameterValues> {
-    read_source(path).and_then(|it| parameter_values_in(&it)).map_err(without_values)
+pub fn parse_parameter_values(name: &str, bytes: &[u8]) -> Result<ParameterValues> {
+    let source = yaml::decode(name, bytes).map_err(Error::from);
+    source.and_then(|it| parameter_values_in(&it)).map_err(without_values)
 }
 
-/// Reads a text file. The error omits the path, because users sometimes pass the secret itself.
-pub fn read_text(path: &Path) -> Result<String, String> {
-    match read_source(path) {
-        Ok(source) => Ok(source.text().into()),
-        Err(Error::Invalid(found)) => Err(found.into_iter().map(|it| it.message).collect()),
-        Err(Error::Io { cause, .. }) => Err(cause.to_string()),
-        Err(other) => Err(other.to_string()),
-    }
+/// Decodes the content of a text file. The error quotes none of it.
+pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
+    yaml::decode("", bytes).map(|it| it.text().into()).map_err(|it| it.message)
 }
 
 fn parameter_values_in(source: &Source) -> Result<ParameterValues> {

@@ -9,7 +9,8 @@ use ancor_conductor::{Error, Result};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin};
 use tokio::sync::watch;
 
-use crate::cli::output;
+use crate::cli::error::CliError;
+use crate::cli::{output, value_files};
 
 const PROMPT: &str = "(ancor) ";
 
@@ -36,6 +37,7 @@ impl Input {
                 Source::File(name.into(), lines)
             }
             None if std::io::stdin().is_terminal() => Source::Terminal(lines()),
+            None if value_files::has_read_stdin() => Err(CliError::ConsoleWithoutInput)?,
             None => Source::Pipe(lines()),
         };
         Ok(Self { source, line: 0, halt })

@@ -114,6 +114,8 @@ fn every_kind_of_record_goes_from_sqlite_to_mongodb_and_back_unchanged() {
         let home = fixtures::dumped_store(folder);
         assert_goes_there_and_back(&home, &set.url(folder), &home.ok("state export"));
     }
+    // Starting a replica set takes longer than this scenario, so it shares this one.
+    super::rekey::with_two_servers(&set.url("rekeyed"));
 }
 
 fn assert_goes_there_and_back(home: &Home, url: &str, export: &str) {

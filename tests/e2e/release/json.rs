@@ -122,10 +122,12 @@ fn changes(recorder: &mut Recorder) {
 
 fn lists(recorder: &mut Recorder) {
     let front = recorder.home.instances("front")[0].name().to_owned();
+    recorder.home.write("new.key", &"k".repeat(32));
     recorder.all(&format!(
         "environment list; environment show; environment history; environment drift; goal list; role list
          instance list; task list; volume list; doctor; hiera {front}; enc {front}; inventory
          environment export --out exported; state export backup; state import backup
+         state rekey --new-key-file new.key
          token create ci --scope read,plan; token list; token revoke ci
          environment protect production; environment protect production --off
          environment pause; environment expire 1d; environment extend 1h; environment expire --never
