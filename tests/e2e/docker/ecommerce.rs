@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::crash::writes_across_a_crash;
 use super::library::{ORDERS, SLOW_ORDER};
+use super::shop_secrets::new_passwords_fail_no_request;
 use super::{
     apply_strictly, assert_no_complaint, assert_strict, connects, container, docker,
     home_on_shared_image,
@@ -57,7 +58,9 @@ fn the_shop_takes_orders_through_scaling_a_failover_and_another_balancer() {
     the_papers_experiments_fail_no_request(&home);
     replacing_the_master_loses_no_order(&home);
     killing_the_masters_process_loses_no_order(&home);
+    let client = new_passwords_fail_no_request(&home);
     it_comes_back_after_every_container_restarts(&home);
+    client.assert_old_passwords_are_refused();
     if is_extended() {
         the_supervisor_repairs_an_app_and_fails_a_lost_master_over(&home);
         one_edit_each_brings_haproxy_and_ansible(&home);
@@ -85,7 +88,7 @@ fn names(home: &Home, role: &str) -> Vec<String> {
     home.instances(role).iter().map(|it| it.name().into()).collect()
 }
 
-fn place_order(address: &str) -> std::io::Result<Value> {
+pub fn place_order(address: &str) -> std::io::Result<Value> {
     let placed = Connection::open(address)?.request(
         "POST",
         "/orders",
@@ -95,11 +98,11 @@ fn place_order(address: &str) -> std::io::Result<Value> {
     Ok(serde_json::from_str(&placed)?)
 }
 
-fn sql(home: &Home, on: &Instance, query: &str) -> String {
+pub fn sql(home: &Home, on: &Instance, query: &str) -> String {
     succeeded(home.exec(on, &format!("mariadb -NB shop -e '{query}'")))
 }
 
-fn an_order_goes_through_every_role(home: &Home) {
+pub fn an_order_goes_through_every_role(home: &Home) {
     for balancer in home.instances("weblb") {
         let address = format!("{}:80", balancer.0["public_ip"].as_str().unwrap());
         let (path, mut order) =

@@ -1,6 +1,7 @@
 packages: [mariadb-server]
 stateful: true
 secrets: { querying: [password] }
+accepts_several_secrets: true
 provides: [mysql]
 ready: mariadb-control ready
 # Puppet applies a new password or master to the running server. Its port never changes in place.
