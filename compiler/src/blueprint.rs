@@ -363,7 +363,7 @@ impl RoleConfig {
     }
 
     /// The secrets of every channel, each with the current name of its exporter.
-    pub fn all_secrets(&self) -> impl Iterator<Item = (&RoleName, &ChannelName, &Secrets)> {
+    pub fn all_secrets(&self) -> impl Iterator<Item = (&RoleName, &ChannelName, &Secrets)> + Clone {
         self.secrets.iter().flat_map(|(called, channels)| {
             let renamed = self.former_names.iter().find(|it| it.1 == called);
             let exporter = renamed.map_or(called, |it| it.0);

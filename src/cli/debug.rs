@@ -86,6 +86,9 @@ pub struct ExploreOptions {
     /// Explore the change from a deployed SPEC to this one
     #[arg(long, value_name = "SPEC")]
     pub to: Option<PathBuf>,
+    /// Simulate the rotation of a deployed SPEC's secrets and certificate authority
+    #[arg(long, conflicts_with_all = ["to", "live"])]
+    pub rotate: bool,
     /// The most faults in one run [default: 1, or with --live 0]
     #[arg(long, value_name = "N")]
     pub faults: Option<usize>,
@@ -315,7 +318,12 @@ async fn explore(options: &ExploreOptions, global: &Global) -> Result<Status> {
         match &to {
             None => {
                 let values = Values { given: values, ..Values::default() };
-                simulation.explore(&StatelessSpec::new(&spec, &values, &library)?, None)?
+                let spec = StatelessSpec::new(&spec, &values, &library)?;
+                if options.rotate {
+                    simulation.explore_rotation(&spec)?
+                } else {
+                    simulation.explore(&spec, None)?
+                }
             }
             Some(to) => {
                 let [old, new] = StatelessSpec::pair(&spec, to, values, &library)?;

@@ -17,7 +17,7 @@ WITH_A_BUSY_SERVICE=(browser mongodb)
 
 # The modules of conductor/tests/simulated that make up `faults`. `crates` has the other tests
 # outside tests/e2e.
-FAULT_MODULES=(crashes deaths)
+FAULT_MODULES=(crashes deaths rotations)
 
 # The module of tests/e2e that holds each suite. `cli` has the other modules.
 declare -A MODULES=(
@@ -87,7 +87,7 @@ set_up_lint() {
 set_up_cli() { ((EUID != 0)) || need ip iproute2 || true; }
 set_up_crates() { set_up_cli; }
 set_up_faults() { set_up_cli; }
-set_up_local() { set_up_cli; }
+set_up_local() { need openssl && set_up_cli; }
 
 set_up_notify() { need_from_pypi notify aiosmtpd==1.4.6 standardwebhooks==1.0.0; }
 

@@ -6,7 +6,7 @@ use super::draft::{Attempt, Blocked, Draft};
 use super::member_state::Task;
 use crate::name::Digest;
 use crate::plan::StepId;
-use crate::system::Refusal;
+use crate::system::{Phase, Refusal};
 
 impl Draft<'_> {
     /// Returns the imported roles that share a secret with `role` in `new` but not in `old`.
@@ -18,7 +18,16 @@ impl Draft<'_> {
         let (old, new) = (input.role_config(role, old), input.role_config(role, new));
         let shares_one = |&exporter: &usize| {
             let it = &input.roles[exporter];
-            let gained = &new.secrets_for(it.name) - &old.secrets_for(it.name);
+            let mut gained = &new.secrets_for(it.name) - &old.secrets_for(it.name);
+            // In a rotation, the exporter has accepted the secret since an earlier phase.
+            gained.retain(|secret| {
+                let mut configs =
+                    it.configs_at_start.iter().map(|id| input.role_config(exporter, id));
+                configs.any(|config| !config.secrets_for(it.name).contains(secret))
+                    || input.members[it.staying.clone()]
+                        .iter()
+                        .any(|it| it.phase_at_start() != Phase::Ready)
+            });
             let accepted =
                 it.wanted.as_ref().map(|wanted| wanted.0.role_config.secrets_for(it.name));
             let is_swapped = it.wanted.as_ref().is_some_and(|wanted| {

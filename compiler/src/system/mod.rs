@@ -27,7 +27,7 @@ pub use instance::{Exposure, Instance, Phase, Stage};
 pub use monitored::MonitoredMembers;
 pub use observed::Observed;
 pub use outputs::{Output, Outputs};
-pub(crate) use refusal::Refusal;
+pub use refusal::Refusal;
 pub(crate) use restart::needs_restart;
 pub use transition::Key;
 pub use view::View;

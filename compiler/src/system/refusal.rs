@@ -7,7 +7,7 @@ use crate::name::RoleName;
 
 /// What one side of a connection does not accept.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Refusal<'a> {
+pub enum Refusal<'a> {
     Secret(&'a str),
     Authority,
     Role(&'a RoleName),
@@ -15,7 +15,7 @@ pub(crate) enum Refusal<'a> {
 
 impl RoleConfig {
     /// Compares this importer with one configuration of the role `exporter`.
-    pub(crate) fn refusal(&self, exporter: &RoleName, theirs: &RoleConfig) -> Option<Refusal<'_>> {
+    pub fn refusal(&self, exporter: &RoleName, theirs: &RoleConfig) -> Option<Refusal<'_>> {
         let link = self.imports.get(exporter)?;
         let of_secrets = link.channels.iter().find_map(|channel| {
             theirs.secrets_of(exporter, channel)?.refuses(self.secrets_of(exporter, channel)?)

@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use super::{Instance, Phase, SystemModel};
 use crate::blueprint::{RoleBlueprint, RoleConfig};
-use crate::credentials::Secrets;
 use crate::name::RoleName;
 use crate::requirement::template_reads::Read;
 
@@ -42,33 +41,33 @@ impl RoleConfig {
             || new.service.env.reads().iter().any(differs)
     }
 
-    /// The variables with the files' paths come and go with `tls`.
+    /// A service that started without a certificate lacks the variables with the files' paths.
     fn needs_restart_for_certificates(&self, new: &RoleConfig) -> bool {
-        match (&self.tls, &new.tls) {
-            (Some(old), Some(new)) => new.is_read_at_start && !old.has_files_of(new),
-            (old, new) => old.is_some() != new.is_some(),
-        }
+        new.tls.as_ref().is_some_and(|new| {
+            self.tls.as_ref().is_none_or(|old| new.is_read_at_start && !old.has_files_of(new))
+        })
     }
 
     fn exports_differ(&self, new: &RoleConfig, read: &Read) -> bool {
         let reads =
             |key: &str| read.overlaps(&["exports"]) && read.path.get(2).is_none_or(|it| it == key);
-        let presented = |config: &RoleConfig| {
-            let without_others =
-                |it: &Secrets| Secrets { also_accepted: BTreeMap::new(), ..it.clone() };
-            Vec::from_iter(config.all_secrets().map(|it| (it.1.clone(), without_others(it.2))))
-        };
-        let [was, is] = [self, new].map(|it| it.tls.as_ref().map(|it| &it.allowed_roles));
-        reads("secrets") && presented(self) != presented(new)
-            || reads("accepted_secrets") && self.secrets != new.secrets
-            || reads("allowed_roles") && was != is
+        let [was, is] = [self, new].map(|config| {
+            let all = config.all_secrets().map(|(_, channel, it)| (channel, &it.owner, it));
+            let presented =
+                Vec::from_iter(all.clone().map(|it| (it.0, it.1, &it.2.names, &it.2.versions)));
+            let accepted = Vec::from_iter(all.map(|it| (it.0, it.1, it.2.accepted())));
+            (presented, accepted, config.tls.as_ref().map(|it| &it.allowed_roles))
+        });
+        reads("secrets") && was.0 != is.0
+            || reads("accepted_secrets") && was.1 != is.1
+            || reads("allowed_roles") && was.2 != is.2
     }
 
     fn certificates_differ(&self, new: &RoleConfig, read: &Read) -> bool {
-        self.tls.as_ref().zip(new.tls.as_ref()).is_some_and(|(old, new)| {
-            read.overlaps(&["ancor", "tls", "trusted"]) && old.trusted() != new.trusted()
-                || read.overlaps(&["ancor", "tls", "serial"]) && old.serial != new.serial
-        })
+        let [old, new] =
+            [self, new].map(|it| it.tls.as_ref().map(|it| (it.trusted(), it.serial)).unzip());
+        read.overlaps(&["ancor", "tls", "trusted"]) && old.0 != new.0
+            || read.overlaps(&["ancor", "tls", "serial"]) && old.1 != new.1
     }
 
     fn data_differs(&self, other: &RoleConfig, path: &[String]) -> bool {

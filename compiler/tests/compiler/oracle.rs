@@ -10,6 +10,8 @@ use ancor_compiler::plan::{Action, Operation, Plan, StepId};
 use ancor_compiler::system::{Config, Firewall, Instance, Phase, SystemModel};
 use ancor_compiler::target::Target;
 
+mod credentials;
+
 pub struct Oracle<'a> {
     start: SystemModel,
     /// The withdrawn instances, which are left out of every state.
@@ -327,10 +329,38 @@ impl<'a> Oracle<'a> {
                     let is_fine = (is_old || self.suits(importer, link, member))
                         && self.may_name(state, importer, link, member, is_cyclic, is_old);
                     require(is_fine, || format!("{name} names {}", member.placement.name))?;
+                    let is_accepted = self.is_accepted(model, importer, config, member, is_old);
+                    require(is_accepted, || {
+                        format!("{name} is refused by {}", member.placement.name)
+                    })?;
                 }
             }
         }
         Ok(())
+    }
+
+    /// Whether `member`, as it is in `model`, accepts the credentials in an importer's `config`.
+    fn is_accepted(
+        &self,
+        model: &SystemModel,
+        importer: &Instance,
+        config: &Config,
+        member: &Instance,
+        is_old: bool,
+    ) -> bool {
+        let role = &member.placement.role;
+        let now = model.instances.get(&member.placement.id).into_iter();
+        let mut offers = now.flat_map(|it| it.configs_in_use());
+        let is_waived = self.plan.waivers.allow_downtime(role)
+            && !self.start.builds.values().all(|it| it.options.accepts_several_secrets);
+        is_waived
+            || is_old && importer.failure.is_some()
+            || offers.all(|offer| {
+                let was_offered = member.configs_in_use().any(|it| it == offer);
+                let [own, theirs] = [config, offer].map(|it| &*model.role_configs[&it.role_config]);
+                was_offered && (is_old || member.failure.is_some())
+                    || credentials::agree(own, role, theirs)
+            })
     }
 
     /// Returns the firewalls that a role may have in this state. `is_old` means that the importer
@@ -356,8 +386,11 @@ impl<'a> Oracle<'a> {
 
     fn suits(&self, importer: &Instance, link: &Link, member: &Instance) -> bool {
         let required = self.start.build_of(importer).options.requires.get(&member.placement.role);
-        link.channels.iter().all(|it| member.placement.ports.contains_key(it))
-            && required.is_none_or(|it| it.is_subset(&self.start.build_of(member).options.provides))
+        let exports = &self.start.build_of(member).exports;
+        link.channels.iter().all(|it| {
+            member.placement.ports.contains_key(it)
+                && exports[it].tls.is_some() == link.tls.contains(it)
+        }) && required.is_none_or(|it| it.is_subset(&self.start.build_of(member).options.provides))
     }
 
     fn may_name(

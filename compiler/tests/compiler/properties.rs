@@ -243,7 +243,7 @@ fn stable_roles_with_migrations_and_observers_survive_any_edit_and_crash() {
     });
 }
 
-fn without_each_edge(plan: &Plan) -> impl Iterator<Item = ((usize, usize), Plan)> {
+pub fn without_each_edge(plan: &Plan) -> impl Iterator<Item = ((usize, usize), Plan)> {
     let edges = plan
         .steps
         .iter()

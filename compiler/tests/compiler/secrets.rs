@@ -31,12 +31,15 @@ fn given(name: &str, text: &str) -> Values {
     Values { given: [(name.into(), text.into())].into(), ..Values::default() }
 }
 
+fn held(world: &World, role: &str) -> String {
+    Vec::from_iter(BTreeSet::from_iter(secret::references(&data(world, role)))).join(" ")
+}
+
 #[test]
 fn a_channels_secret_goes_to_its_exporter_and_to_the_importers_of_that_channel() {
     let mut world = World::deployed(SPEC);
-    let held =
-        ["db", "app", "watcher"].map(|role| secret::references(&data(&world, role)).join(" "));
-    assert_eq!(held, ["db/sql/password", "db/sql/password", ""]);
+    let all = ["db", "app", "watcher"].map(|role| held(&world, role));
+    assert_eq!(all, ["db/sql/password", "db/sql/password", ""]);
     let plan = world.edit(&SPEC.replace("[password]", "[password, salt]"));
     assert_eq!(Vec::from_iter(plan.changes.iter().map(|it| it.role.as_str())), ["app", "db"]);
 }
@@ -183,9 +186,8 @@ fn an_implementation_adds_the_secrets_that_its_service_needs() {
         )
     };
     let world = World::deployed(&spec("sql"));
-    let held =
-        ["db", "app", "watcher"].map(|role| secret::references(&data(&world, role)).join(" "));
-    assert_eq!(held, ["db/sql/password db/sql/token", "db/sql/password db/sql/token", ""]);
+    let all = ["db", "app", "watcher"].map(|role| held(&world, role));
+    assert_eq!(all, ["db/sql/password db/sql/token", "db/sql/password db/sql/token", ""]);
     let errors = resolve(
         &crate::world::checked(&spec("sq")),
         &Sources::default(),

@@ -57,6 +57,8 @@ struct Footprint<'a> {
     counts: [i8; 2],
     /// Whether the step starts or stops a service, or changes whether the service accepts writes.
     is_switch: bool,
+    /// Whether the step changes which credentials its instance may be using.
+    changes_credentials: bool,
     /// The indices of the constraints whose counts the step changes.
     constraints: BTreeSet<usize>,
 }
@@ -146,6 +148,7 @@ impl Conflicts {
             Hooks::Real => true,
             Hooks::Simulated => {
                 importer.counts[1] <= 0 && (exporter.is_switch || exporter.counts[0] != 0)
+                    || importer.changes_credentials && exporter.changes_credentials
             }
             Hooks::Proved => needs_others(importer.action) && exporter.is_switch,
         }
@@ -254,6 +257,13 @@ impl<'a> Footprint<'a> {
             })
         });
         let constraints = constraints.map(|it| it.0).collect();
-        Self { action, placement, counts, is_switch, constraints }
+        let changes_credentials = matches!(
+            action,
+            Action::Instance { operation: Configure { .. } | Ready { .. } | Stop, .. }
+        ) && placement.is_some_and(|it| {
+            let wanted = target.blueprint.roles.get(&it.role);
+            !target.phases.is_empty() || wanted.is_some_and(|it| it.role_config.tls.is_some())
+        });
+        Self { action, placement, counts, is_switch, changes_credentials, constraints }
     }
 }

@@ -132,13 +132,17 @@ impl Environment {
         all
     }
 
-    /// The roles whose certificates the next change should renew.
-    pub(crate) fn expiring_certificates(&self, now: Timestamp) -> BTreeSet<RoleName> {
+    /// The roles whose certificates, as the latest change left them, have reached a deadline.
+    pub(crate) fn roles_with_certificates_past(
+        &self,
+        deadline: fn(Issued) -> Option<Timestamp>,
+        now: Timestamp,
+    ) -> BTreeSet<RoleName> {
         let roles = self.latest().into_iter().flat_map(|it| &it.target.blueprint.roles);
         let due = roles.filter(|(_, role)| {
             let issued =
                 role.role_config.tls.as_ref().and_then(|it| self.issued_certificates(it.serial));
-            issued.and_then(Issued::renewal).is_some_and(|it| it <= now)
+            issued.and_then(deadline).is_some_and(|it| it <= now)
         });
         due.map(|it| it.0.clone()).collect()
     }

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use ancor_compiler::arml::Values;
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::bundle::Bundle;
+use ancor_compiler::credentials::Rotation;
 use ancor_compiler::diagnostic::Diagnostic;
 use ancor_compiler::emit::{self, Picture};
 use ancor_compiler::lower::{Intent, Seed};
@@ -111,7 +112,7 @@ impl<'a> StatelessSpec<'a> {
         if preview.diagnostics.iter().any(Diagnostic::is_error) {
             return Err(Error::Invalid(preview.diagnostics));
         }
-        let (target, mut plan) = self.change(&deployed, &preview.blueprint)?;
+        let (target, mut plan) = self.change(&deployed, &preview.blueprint, Intent::Apply)?;
         plan.catalogs = preview.catalogs;
         plan.notes.extend(preview.notes);
         let mut report = PlanReport::new(environment, &deployed.model, &target, &plan);
@@ -128,7 +129,8 @@ impl<'a> StatelessSpec<'a> {
     /// Draws the spec as it would be on a first deployment.
     pub fn picture(&self, subject: Subject) -> Result<Picture> {
         let mut model = SystemModel::default();
-        let (target, plan) = self.change(&empty_environment(), &self.resolved.blueprint)?;
+        let (target, plan) =
+            self.change(&empty_environment(), &self.resolved.blueprint, Intent::Apply)?;
         Ok(match subject {
             Subject::Roles => Picture::of_roles(&target),
             Subject::Instances => Picture::of_instances(&model.after(&target, &plan), &target),
@@ -152,9 +154,25 @@ impl<'a> StatelessSpec<'a> {
                 (to, environment, preview.blueprint)
             }
         };
-        let (target, plan) = spec.change(&environment, &blueprint)?;
+        let (target, plan) = spec.change(&environment, &blueprint, Intent::Apply)?;
         let revision = spec.revision(target, plan.waivers.clone());
         Ok(StatelessChange { environment, revision, plan, bundles })
+    }
+
+    /// Plans the rotation of every secret that ancor generates, and of the authority.
+    pub(crate) fn stateless_rotation(&self) -> Result<(StatelessChange, Rotation)> {
+        let (environment, deployed) = self.deployed()?;
+        let secrets = environment.credentials().into_iter().flat_map(|it| it.rotation.secrets);
+        let rotation =
+            Rotation { secrets: secrets.collect(), authority: true, ..Rotation::default() };
+        let (target, plan) = self.change(
+            &environment,
+            &deployed.blueprint,
+            Intent::RotateSecrets(rotation.clone()),
+        )?;
+        let (revision, bundles) =
+            (self.revision(target, plan.waivers.clone()), self.resolved.bundles.clone());
+        Ok((StatelessChange { environment, revision, plan, bundles }, rotation))
     }
 
     pub(crate) fn spec_source(&self) -> SpecSource {
@@ -174,15 +192,20 @@ impl<'a> StatelessSpec<'a> {
     /// Returns an environment in which this spec is committed, and that environment's target.
     fn deployed(&self) -> Result<(Environment, Target)> {
         let mut environment = empty_environment();
-        let (target, plan) = self.change(&environment, &self.resolved.blueprint)?;
+        let (target, plan) = self.change(&environment, &self.resolved.blueprint, Intent::Apply)?;
         (environment.model, environment.header.revision) =
             (environment.model.after(&target, &plan), 1);
         environment.committed = Some(self.revision(target.clone(), Waivers::default()));
         Ok((environment, target))
     }
 
-    fn change(&self, environment: &Environment, blueprint: &Blueprint) -> Result<(Target, Plan)> {
-        let mut proposal = Proposal::from_revision(environment, None, Intent::Apply);
+    fn change(
+        &self,
+        environment: &Environment,
+        blueprint: &Blueprint,
+        intent: Intent,
+    ) -> Result<(Target, Plan)> {
+        let mut proposal = Proposal::from_revision(environment, None, intent);
         proposal.blueprint = blueprint.clone();
         let live = LiveState::imaginary(environment, &proposal);
         match prepare_with_any_waiver(environment, &live, &proposal) {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use ancor_compiler::arml;
 use ancor_compiler::bundle::Bundle;
 use ancor_compiler::diagnostic::{Diagnostic, Severity};
+use ancor_compiler::lower::Intent;
 use ancor_compiler::name::Digest;
 use ancor_compiler::resolve::Resolved;
 
@@ -52,7 +53,8 @@ impl StatelessSpec<'_> {
             code.zip(role.build.method.class()).is_some_and(|it| !is_elsewhere(it.0, it.1))
         });
         let compiles = has_class && will_compile(puppet, &blueprint);
-        let planned = compiles.then(|| self.change(environment, &blueprint).ok()).flatten();
+        let planned =
+            compiles.then(|| self.change(environment, &blueprint, Intent::Apply).ok()).flatten();
         let spec = &self.file.spec;
         let lacks_value = arml::parameters(spec.source()).iter().any(|(it, _)| {
             !it.secret && it.default.is_none() && !spec.values().contains_key(&it.name)

@@ -24,6 +24,8 @@ use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 
+use crate::credentials;
+
 #[derive(Clone, Default)]
 pub struct Cloud {
     state: Arc<Mutex<State>>,
@@ -47,6 +49,8 @@ pub struct State {
     pub forgets_to_adopt: bool,
     /// Records each time that a running service listed a member that was not running.
     pub dangling: Vec<String>,
+    /// Records each time that a running service had a credential that a member would refuse.
+    pub refused: Vec<String>,
     /// Records each time that an importer was given a new member that had not passed a ready check.
     pub premature: Vec<String>,
     /// Counts the calls that change or await a machine. The call whose number is `fail_at` fails.
@@ -248,6 +252,7 @@ impl State {
                 lists.flat_map(|list| list.as_object().unwrap().keys()).filter(|it| !runs(it));
             self.dangling.extend(down.map(|member| format!("{} names {member}", machine.name)));
         }
+        self.refused.extend(credentials::refusals(&self.machines));
     }
 }
 
@@ -362,6 +367,11 @@ impl Transport for Console {
     async fn run(&self, command: &Command, streams: Streams<'_>) -> Result<i32> {
         const FAILED: i32 = 11;
         const NOT_RUNNING: i32 = 13;
+        if command.arguments[2].contains("openssl genpkey") {
+            self.0.on("key", &self.1, |_| ()).await?;
+            streams.output.write_all(credentials::PUBLIC_KEY.as_bytes()).await.unwrap();
+            return Ok(0);
+        }
         let verb = match (command.arguments[2].as_str(), command.hook) {
             ("exec", _) | (_, None) => command.arguments[2].as_str(),
             (_, Some(hook)) => hook,
@@ -412,6 +422,7 @@ impl Transport for Console {
     async fn upload(&self, files: &Bundle) -> Result<()> {
         let data = files.iter().find(|(path, _)| path.ends_with("/data.json"));
         let data = data.map(|(_, file)| serde_json::from_slice(&file.bytes).unwrap());
+        let data = data.map(|it| credentials::with_certificates(it, files));
         {
             let state = &mut *self.0.state();
             let own = state.machines.iter().filter(|it| it.name == self.1);

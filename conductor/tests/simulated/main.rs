@@ -2,6 +2,7 @@
 
 mod cloud;
 mod crashes;
+mod credentials;
 mod deaths;
 mod explorations;
 mod faults;
@@ -10,6 +11,7 @@ mod refresh;
 mod rekeys;
 mod repairs;
 mod rollouts;
+mod rotations;
 mod sizes;
 mod supervised;
 mod withdrawals;
@@ -19,7 +21,7 @@ use std::collections::BTreeSet;
 use ancor_compiler::emit;
 use ancor_compiler::plan::Waivers;
 use ancor_conductor::change::{self, Edit, Request, StageOptions};
-use ancor_conductor::config::Config;
+use ancor_conductor::config::{Config, Key, KeySource};
 use ancor_conductor::event::Observer;
 use ancor_conductor::executor::Controls;
 use ancor_conductor::plan_report::PlanReport;
@@ -142,7 +144,14 @@ impl Operator {
 
     fn context(&self) -> Context {
         let (store, connector) = (Box::new(self.cloud.clone()), Box::new(self.cloud.clone()));
-        Context::new("/".into(), Config::default(), self.library.clone(), store, connector)
+        let key = KeySource::Given(Key::new(&[b'k'; 32], "the test").unwrap());
+        Context::new(
+            "/".into(),
+            Config { key, ..Config::default() },
+            self.library.clone(),
+            store,
+            connector,
+        )
     }
 
     async fn up(&self, text: &str) -> Result<PlanReport> {
@@ -188,7 +197,7 @@ impl Operator {
             environment => Some(environment.unwrap()),
         };
         let state = self.cloud.state();
-        let mut found = state.dangling.clone();
+        let mut found = [&state.dangling[..], &state.refused].concat();
         let mut expect = |what: &str, holds: bool| found.extend((!holds).then(|| what.into()));
         let Some(environment) = environment else {
             expect("an orphan", state.machines.is_empty() && state.networks.is_empty());

@@ -20,6 +20,7 @@ mod public;
 pub mod quick_start;
 mod rekey;
 mod roles;
+mod rotation;
 mod secrets;
 mod site;
 mod soak;

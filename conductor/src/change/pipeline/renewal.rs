@@ -8,12 +8,16 @@ use jiff::Timestamp;
 
 use super::{Draft, Proposal};
 use crate::state::Environment;
+use crate::state::credentials::Issued;
 use crate::{Error, Result};
 
 /// The roles whose certificates a proposal renews besides its own work. A retry keeps to the work
-/// that its change showed, and the supervisor renews in changes of their own.
+/// that its change showed. The supervisor renews in changes of their own, so that repairs stay
+/// quick, unless the certificates have expired and may be why an instance has failed.
 pub(super) fn due(environment: &Environment, proposal: &Proposal) -> BTreeSet<RoleName> {
-    let mut expiring = environment.expiring_certificates(Timestamp::now());
+    let is_supervisors = proposal.cause.is_some() && proposal.intent != Intent::Resume;
+    let deadline = if is_supervisors { |it: Issued| it.expires_at } else { Issued::renewal };
+    let mut expiring = environment.roles_with_certificates_past(deadline, Timestamp::now());
     match (&proposal.intent, &proposal.reviewed) {
         (_, Some(reviewed)) => expiring.retain(|name| {
             let role = reviewed.pending.revision.target.blueprint.roles.get(name);
@@ -21,7 +25,6 @@ pub(super) fn due(environment: &Environment, proposal: &Proposal) -> BTreeSet<Ro
             tls.is_some_and(|it| it.serial > reviewed.revision)
         }),
         (Intent::Retry(_) | Intent::Suspend(_), _) => expiring.clear(),
-        _ if proposal.cause.is_some() => expiring.clear(),
         _ => {}
     }
     expiring

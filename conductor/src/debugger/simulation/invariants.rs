@@ -7,7 +7,7 @@ use ancor_compiler::blueprint::Link;
 use ancor_compiler::constraint::{Clause, Measure};
 use ancor_compiler::name::{InstanceId, RoleName};
 use ancor_compiler::plan::{Action, Operation, Plan};
-use ancor_compiler::system::{Instance, Phase, SystemModel};
+use ancor_compiler::system::{Config, Instance, Phase, Refusal, SystemModel};
 use ancor_compiler::target::Target;
 
 use super::super::conflicts::Conflicts;
@@ -22,6 +22,8 @@ pub(super) struct Invariants<'a> {
     reaches: HashSet<(&'a RoleName, &'a RoleName)>,
     /// The minimum number of ready instances of each role.
     floors: BTreeMap<&'a RoleName, usize>,
+    /// The exporters whose secret changes in one step, which the plan's waivers allow.
+    swaps: BTreeSet<&'a RoleName>,
     /// The violations that existed before the first step, which the plan did not cause.
     excused: BTreeSet<String>,
 }
@@ -44,8 +46,10 @@ impl<'a> Invariants<'a> {
             }
         }
         let floors = roles.iter().map(|&role| (role, floor(start, target, plan, role))).collect();
+        let mut swaps = start.secret_swaps(target);
+        swaps.retain(|it| plan.waivers.allow_downtime(it));
         let mut invariants =
-            Self { start, target, plan, reaches, floors, excused: BTreeSet::new() };
+            Self { start, target, plan, reaches, floors, swaps, excused: BTreeSet::new() };
         let broken = start.instances.values().flat_map(|it| invariants.misuses(start, it, None));
         invariants.excused = broken.collect();
         invariants
@@ -118,10 +122,29 @@ impl<'a> Invariants<'a> {
                         let member = Label::slot(&self.start.instances[id]);
                         report(format!("names {member}, which {state}"));
                     }
+                    if let Some(refusal) = self.refusal(model, config, id) {
+                        let member = Label::slot(&self.start.instances[id]);
+                        report(format!("and {member} disagree about {refusal}"));
+                    }
                 }
             }
         }
         found
+    }
+
+    fn refusal<'m>(
+        &self,
+        model: &'m SystemModel,
+        config: &Config,
+        id: &InstanceId,
+    ) -> Option<Refusal<'m>> {
+        let own =
+            Some(&model.role_configs[&config.role_config]).filter(|it| it.has_credentials())?;
+        let member = model.instances.get(id).filter(|it| it.failure.is_none())?;
+        let role = Some(&member.placement.role).filter(|it| !self.swaps.contains(it))?;
+        member
+            .configs_in_use()
+            .find_map(|it| own.refusal(role, &model.role_configs[&it.role_config]))
     }
 
     fn unusable(

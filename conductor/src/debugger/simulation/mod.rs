@@ -66,10 +66,19 @@ struct Recovery {
 impl Simulation<'_> {
     /// Explores the first deployment of `spec`, or the change from `spec` to `to`.
     pub fn explore(&self, spec: &StatelessSpec, to: Option<&StatelessSpec>) -> Result<Exploration> {
-        let StatelessChange { environment, revision, mut plan, mut bundles } =
-            spec.stateless_change(to)?;
+        self.explore_change(spec.stateless_change(to)?, TracedIntent::Spec)
+    }
+
+    /// Explores the rotation of every generated secret of a deployed `spec`, and of its authority.
+    pub fn explore_rotation(&self, spec: &StatelessSpec) -> Result<Exploration> {
+        let (change, rotation) = spec.stateless_rotation()?;
+        self.explore_change(change, TracedIntent::RotateSecrets(rotation))
+    }
+
+    fn explore_change(&self, change: StatelessChange, intent: TracedIntent) -> Result<Exploration> {
+        let StatelessChange { environment, revision, mut plan, mut bundles } = change;
         self.planted.plan.iter().for_each(|edit| edit(&mut plan));
-        let head = Head::new(&environment, &revision, TracedIntent::Spec, &mut bundles);
+        let head = Head::new(&environment, &revision, intent, &mut bundles);
         let steps = plan.steps.iter().filter(|it| it.action.has_effect()).count();
         let (found, needed_flags) =
             (Exploration { steps, ..Exploration::default() }, BTreeMap::new());

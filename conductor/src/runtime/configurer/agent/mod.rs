@@ -191,7 +191,7 @@ mod tests {
         let digest = Digest::of_parts([SCRIPT]);
         assert_eq!(
             (VERSION, &digest.as_str()[..16]),
-            (3, "461a6739b36a86bf"),
+            (4, "773a550a8e27854f"),
             "raise VERSION, and update this pair"
         );
     }
