@@ -3,6 +3,9 @@
 #   ancor up etcd.yaml
 #   ancor role scale etcd 5             # they join one at a time
 #   ancor up etcd.yaml --set release=2  # each is replaced in place, and keeps its disk
+#   ancor secret rotate --all           # the writer gets a new password
+#
+# To encrypt the traffic, add `tls: mutual` to both exports before the first `up`.
 parameters:
   release: { type: string, default: "1", pattern: "[0-9.]{1,20}" }
 
@@ -29,7 +32,10 @@ roles:
     volumes:
       data: { path: /var/lib/etcd, size: 2GiB }
     implementations:
-      default: role::etcd::default
+      default:
+        profile: role::etcd::default
+        # True because no client logs in as `root`. See `ask` in the writer's files.
+        accepts_several_secrets: true
 
   writer:
     imports:
@@ -39,5 +45,5 @@ roles:
         files: etcd/writer
         packages: [etcd-client]
         run: exec ./write
-        # It reads its endpoints for each write.
+        # It reads its endpoints and its login for each write.
         reload: "true"

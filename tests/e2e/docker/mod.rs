@@ -14,7 +14,9 @@ pub mod keeper;
 pub mod library;
 mod master;
 mod puppet;
+mod service_secrets;
 mod services;
+mod shop_secrets;
 mod site;
 
 use std::process::Command;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::crash::writes_across_a_crash;
+use super::service_secrets::rotate_postgresql_password;
 use super::{
     assert_no_complaint, assert_strict, connects, container, docker, home_on_shared_image,
 };
@@ -156,6 +157,8 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
     assert!(home.instances("webapp").iter().all(|it| it.0["version"] == "2"));
     assert_has(&home.ok("environment rollback"), &["WARNING: a rollback skips"]);
     assert_eq!(migrations(), "1\n2\n");
+
+    rotate_postgresql_password(&home);
 
     let note = || Connection::open(&home.endpoint())?.request("POST", "/", "note", Duration::ZERO);
     let is_everywhere = |id: &str| {

@@ -2,6 +2,8 @@ packages: [etcd-server, etcd-client]
 stateful: true
 secrets: { client: [password] }
 no_login: [peer]
+# etcd reads its authorities only when it starts, and a change of this variable restarts it.
+env: { TRUSTED_AUTHORITIES: "{{#if ancor.tls.trusted}}{{json ancor.tls.trusted}}{{/if}}" }
 run: exec etcd-control run
 ready: etcd-control ready
 reload: etcd-control reload

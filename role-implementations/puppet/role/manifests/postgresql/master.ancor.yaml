@@ -1,6 +1,7 @@
 packages: [postgresql]
 stateful: true
 secrets: { sql: [password] }
+accepts_several_secrets: true
 provides: [postgres]
 run: exec postgresql-control run
 ready: postgresql-control ready
