@@ -35,6 +35,12 @@ pub struct CatalogTraits {
     /// Whether the catalog restarts a service when an imported member changes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restarts_for_members: bool,
+    /// Whether the catalog restarts a service when a secret of one of the role's channels changes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub restarts_for_secrets: bool,
+    /// Whether the catalog restarts a service when the instance's certificate or authorities change.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub restarts_for_certificates: bool,
     /// The files of the Puppet environment's Hiera data that the catalog reads.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub data_files: BTreeSet<String>,

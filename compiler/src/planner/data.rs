@@ -82,7 +82,7 @@ impl Draft<'_> {
         let differs = |old: &Data| {
             let [old, new] = [old, &new_data.data]
                 .map(|data| (self.input.role_config(it.role, &data.role_config), &*data.views));
-            needs_restart(old, new)
+            needs_restart(old, new) || it.build.restarts_for_credentials(old.0, new.0)
         };
         it.build.restarts_on_change() && !self.gets_only_code(member, new_data)
             || state.awaits_restart
@@ -116,7 +116,10 @@ impl Draft<'_> {
                         || *at != self.progress(input.role_at[role]).latest.list.generation)
             };
             data.views.iter().any(has_stale_list)
-                || wanted.is_some_and(|it| current.needs_restart_for(&it.0.role_config))
+                || wanted.map(|it| &it.0.role_config).is_some_and(|new| {
+                    current.needs_restart_for(new)
+                        || it.build.restarts_for_credentials(current, new)
+                })
         };
         it.build.restarts_on_change()
             || state.awaits_restart

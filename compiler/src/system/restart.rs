@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::{Instance, Phase, SystemModel};
-use crate::blueprint::{RoleBlueprint, RoleConfig};
+use crate::blueprint::{Build, RoleBlueprint, RoleConfig};
+use crate::credentials::{Secrets, Tls};
 use crate::name::RoleName;
 use crate::requirement::template_reads::Read;
 
@@ -100,6 +101,23 @@ impl RoleConfig {
 
 fn has_role_name(read: &Read) -> bool {
     [&["ancor", "role"][..], &["imports"], &["dep_roles"]].iter().any(|it| read.overlaps(it))
+}
+
+impl Build {
+    /// Whether Puppet restarts a service when a rotation or a renewal changes `old` to `new`.
+    pub(crate) fn restarts_for_credentials(&self, old: &RoleConfig, new: &RoleConfig) -> bool {
+        let is_rotated = |(exporter, channel, new): (_, _, &Secrets)| {
+            old.secrets_of(exporter, channel).is_some_and(|old| {
+                old.names == new.names
+                    && (old.presented().ne(new.presented()) || old.accepted() != new.accepted())
+            })
+        };
+        let is_renewed = |(old, new): (&Tls, &Tls)| !old.has_files_of(new);
+        let catalog = &self.options.catalog;
+        catalog.restarts_for_secrets && new.all_secrets().any(is_rotated)
+            || catalog.restarts_for_certificates
+                && old.tls.as_ref().zip(new.tls.as_ref()).is_some_and(is_renewed)
+    }
 }
 
 impl RoleBlueprint {

@@ -22,7 +22,9 @@ pub(super) fn check(timeline: &Timeline) -> Result<(), Violation> {
         for pair in reloads {
             let [old, new] = [&pair[0], &pair[1]]
                 .map(|it| (timeline.role_configs[&it.config.role_config], &it.config.views));
-            WellFormed.require(!needs_restart(old, new), || {
+            let restarts =
+                needs_restart(old, new) || life.build.restarts_for_credentials(old.0, new.0);
+            WellFormed.require(!restarts, || {
                 format!("{name} gets new variables or code without a restart")
             })?;
         }

@@ -149,6 +149,17 @@ fn only_a_variable_that_reads_what_changes_costs_a_restart() {
 }
 
 #[test]
+fn a_member_whose_catalog_restarts_for_a_new_secret_is_never_only_reloaded() {
+    let mut world = World::deployed(&SPEC.replace("app: { ", "app: { min: 2, "));
+    let (_, reloading) = world.plan(password()).unwrap();
+    let app = world.blueprint.roles.get_mut("app").unwrap();
+    Arc::make_mut(&mut app.build).options.catalog.restarts_for_secrets = true;
+    let (target, plan) = world.plan(password()).unwrap();
+    assert_eq!(plan.steps.iter().filter(|it| it.action.kind() == "stop").count(), 2);
+    assert!(verify(&world.model, &target, &reloading).is_err());
+}
+
+#[test]
 fn an_observer_switches_before_the_old_value_is_dropped() {
     let spec =
         SPEC.replace("other: { ", "other: { imports: { db: { channels: sql, observe: true } }, ");

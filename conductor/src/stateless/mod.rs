@@ -161,7 +161,10 @@ impl<'a> StatelessSpec<'a> {
 
     /// Plans the rotation of every secret that ancor generates, and of the authority.
     pub(crate) fn stateless_rotation(&self) -> Result<(StatelessChange, Rotation)> {
-        let (environment, deployed) = self.deployed()?;
+        let (environment, _) = self.deployed()?;
+        // A first deployment's preview finds the services that Puppet restarts for a new secret.
+        let deployed =
+            self.preview(&empty_environment(), &self.resolved, &BTreeMap::new(), &Puppet::find())?;
         let secrets = environment.credentials().into_iter().flat_map(|it| it.rotation.secrets);
         let rotation =
             Rotation { secrets: secrets.collect(), authority: true, ..Rotation::default() };

@@ -41,7 +41,7 @@ roles:
     implementations:
       it: { image: "REGISTRY/seeded:1", command: [httpd, -f, -h, /www], stop_signal: KILL }
   setup:
-    exports: { done: { type: single_port, protocol: udp } }
+    exports: { done: { type: single_port, protocol: udp, tls: true } }
     volumes: { pages: { path: /out, size: 1GiB, shared: true } }
     implementations:
       it: { image: "REGISTRY/tiny:1", command: [cp, /ancor/data.json, /out/made], ready: { completes: true } }
@@ -77,6 +77,9 @@ pub fn a_static_binary_works(home: &Home, registry: &Registry) {
         &["MOTTO=it's $(true) {{x}}\n", "a.b=two\nlines\n", "TOKEN=sesame-opens\n"],
     );
     assert_has(&variables, &["root=it's $(true) {{x}}\n\n"]);
+    assert_has(&variables, &["ANCOR_TLS_KEY=/ancor/tls/key.pem\n"]);
+    let files = home.ok(&format!("-e tiny instance exec {name} -- /busybox cat /ancor/tls/key.pem /ancor/tls/cert.pem /ancor/tls/ca.pem"));
+    assert_eq!(files.matches("-----BEGIN").count(), 3);
     // Both roles listen on one port, and may be on one host.
     for (url, page) in [("left", "left"), ("right", "right"), ("left:8081", "left")] {
         let fetched =

@@ -13,10 +13,12 @@ x-server: &server
   needs: { memory: 1GiB }
 roles:
   web:
-    exports: { http: { type: single_port, protocol: tcp, number: 8000 } }
+    exports:
+      http: { type: single_port, protocol: tcp, number: 8000 }
+      secure: { type: single_port, protocol: udp, tls: true }
     implementations: { it: *server }
   client:
-    imports: { web: http }
+    imports: { web: [http, secure] }
     placement: { labels: { disk: ssd } }
     implementations: { it: { configure: 'true' } }
   stranger:
@@ -47,6 +49,10 @@ fn neighbours_are_kept_apart_and_a_drain_moves_every_environment_or_none() {
     let data = succeeded(home.exec(&client, "echo $ANCOR_DATA"));
     assert!(home.exec(&client, &format!("cat {data}")).status.success());
     assert!(!home.exec(&stranger, &format!("cat {data}")).status.success());
+    let verify = r#"openssl verify -CAfile $ANCOR_TLS_CA $ANCOR_TLS_CERT >&2 && grep -qF "\"$ANCOR_TLS_KEY\"" $ANCOR_DATA &&
+        openssl pkey -in $ANCOR_TLS_KEY -noout && echo $ANCOR_TLS_KEY"#;
+    let key = succeeded(home.exec(&client, verify));
+    assert!(!home.exec(&stranger, &format!("cat {key}")).status.success());
 
     home.write("other.yaml", SPEC);
     let refusal = home.fails("-e other up other.yaml --yes");
@@ -61,7 +67,7 @@ fn neighbours_are_kept_apart_and_a_drain_moves_every_environment_or_none() {
         "other.yaml",
         &SPEC
             .replace(", number: 8000", "")
-            .replace("client:\n    imports: { web: http }", "client:"),
+            .replace("client:\n    imports: { web: [http, secure] }", "client:"),
     );
     home.ok("-e other up other.yaml --yes");
     let other = || Instance(home.json("-e other instance list --role web")[0].clone());

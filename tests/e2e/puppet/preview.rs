@@ -211,6 +211,40 @@ fn a_role_whose_service_restarts_for_a_new_member_is_drained_for_one() {
 
 #[test]
 #[ignore = "needs Puppet"]
+fn a_role_whose_service_restarts_for_a_new_secret_or_certificate_is_drained_for_one() {
+    let home = checkouts("puppet");
+    home.write(
+        "new/spec.yaml",
+        "
+roles:
+  db:
+    min: 2
+    exports: { x: { type: single_port, protocol: tcp, tls: true, secrets: [password] } }
+    implementations: { it: { profile: it, reload: 'true', accepts_several_secrets: true } }",
+    );
+    let password = "lookup('exports.x.secrets.password').unwrap";
+    // In each of three phases, a member has two steps if it reloads, and five if it restarts.
+    for (code, steps) in [
+        (format!("file {{ '/a': content => {password} }} ~> Service['it']"), 5),
+        ("file { '/a': source => lookup('ancor.tls.cert') } ~> Service['it']".into(), 5),
+        (
+            format!(
+                "file {{ '/a': content => lookup('ancor.tls.cert') }} ~> Service['it'] file {{ '/b': content => {password} }}"
+            ),
+            2,
+        ),
+    ] {
+        home.write(
+            "new/own/it/manifests/init.pp",
+            &format!("class it {{ service {{ 'it': }} {code} }}"),
+        );
+        let found = home.json("debug explore new/spec.yaml --rotate --faults 0");
+        assert_eq!(found["steps"], 3 * 2 * steps, "{code}");
+    }
+}
+
+#[test]
+#[ignore = "needs Puppet"]
 fn a_fact_that_needs_the_machine_is_not_run_here_and_its_edit_counts() {
     let home = checkouts("puppet");
     let touch = format!("touch {}", home.path("ran").display());

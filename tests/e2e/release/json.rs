@@ -125,7 +125,8 @@ fn lists(recorder: &mut Recorder) {
     recorder.home.write("new.key", &"k".repeat(32));
     recorder.all(&format!(
         "environment list; environment show; environment history; environment drift; goal list; role list
-         instance list; task list; volume list; doctor; hiera {front}; enc {front}; inventory
+         instance list; task list; volume list; secret list; secret rotate --all --allow-downtime --dry-run
+         doctor; hiera {front}; enc {front}; inventory
          environment export --out exported; state export backup; state import backup
          state rekey --new-key-file new.key
          token create ci --scope read,plan; token list; token revoke ci

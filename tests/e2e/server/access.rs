@@ -38,6 +38,7 @@ const ROUTES: [(&str, &[&str]); 8] = [
             "GET /v1/environments/{slug}/drift",
             "GET /v1/environments/{slug}/plan",
             "GET /v1/environments/{slug}/graph",
+            "GET /v1/environments/{slug}/secrets",
             "GET /v1/environments/{slug}/status",
             "GET /v1/environments/{slug}/decisions",
             "GET /v1/instances/{id}/checks",

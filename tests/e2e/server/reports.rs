@@ -91,6 +91,27 @@ fn without_a_report_a_member_leaves_only_after_the_timeout_and_a_waiver() {
 }
 
 #[test]
+fn an_old_secret_stays_accepted_until_the_hosts_have_reported_a_run_with_the_new() {
+    let home = Home::new();
+    let spec = SPEC.replace("] }\n    imports", "], report_timeout: 1s }\n    imports");
+    let spec = spec.replace("protocol: tcp", "protocol: tcp, secrets: [password]");
+    home.up(&spec.replace("{ run:", "{ reload: 'true', accepts_several_secrets: true, run:"));
+    let api = home.instances("api").remove(0);
+    let accepted = || {
+        let list =
+            home.json(&format!("hiera {} exports.http.accepted_secrets.password", api.name()));
+        list.as_array().unwrap().len()
+    };
+    assert_has(
+        &home.fails("secret rotate --all"),
+        &["no successful Puppet run in 1s", "--allow-downtime=api"],
+    );
+    assert_eq!(accepted(), 2);
+    home.ok("environment commit --allow-downtime=api");
+    assert_eq!(accepted(), 1);
+}
+
+#[test]
 fn an_interrupt_ends_the_wait() {
     let home = Home::new();
     home.up(SPEC);

@@ -15,7 +15,7 @@ use crate::support::{Home, assert_has, eventually, rig};
 /// The kinds of record in the fixture, and the other kinds that a store can hold.
 const KINDS: &str = "active build committed delta files firewall halt header history instance network \
                      pending report run spec task token wiring";
-const MORE_KINDS: [&str; 5] = ["agent", "secret", "trace", "trace_marks", "volume"];
+const MORE_KINDS: [&str; 6] = ["agent", "issued", "secret", "trace", "trace_marks", "volume"];
 
 pub fn assert_has_kinds(export: &str, more: &[&str]) {
     let StateFile(spaces) = StateFile::from_bytes(export.as_bytes()).unwrap();

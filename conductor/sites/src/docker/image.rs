@@ -22,7 +22,7 @@ use crate::transport::command_failed;
 pub(super) const REPOSITORY: &str = "ancor-instance";
 
 /// The provider and the agent need these packages and programs in every instance.
-const BASE_PACKAGES: [&str; 4] = ["nftables", "iproute2", "iputils-arping", "procps"];
+const BASE_PACKAGES: [&str; 5] = ["nftables", "iproute2", "iputils-arping", "openssl", "procps"];
 const PROGRAMS: [&str; 7] = ["nft", "ip", "setpriv", "flock", "setsid", "timeout", "awk"];
 
 /// Runs last in a build. SSH host keys in an image would be shared by every instance, and so would

@@ -10,8 +10,8 @@ use ancor_compiler::system::{Instance, SystemModel};
 use ancor_compiler::{emit, secret};
 use serde_json::{Value, json};
 
-use super::Previewer;
 use super::subject::{Sample, Subject};
+use super::{Previewer, credentials};
 use crate::Result;
 use crate::config::SEALED;
 use crate::puppet::Puppet;
@@ -30,6 +30,10 @@ enum Side {
     New,
     /// Like `New`, but every imported member has another name and address.
     OtherMembers,
+    /// Like `New`, but with other values for the secrets that a rotation can change.
+    OtherSecrets,
+    /// Like `New`, but with other certificate files.
+    OtherCertificates,
 }
 
 impl Previewer {
@@ -68,6 +72,15 @@ impl Previewer {
                 replaced.for_each(|it| it.restarts = false);
                 let moved = new.as_ref().zip(other.as_ref()).and_then(|(a, b)| compare(a, b));
                 subject.restarts_for_members |= moved.iter().flatten().any(|it| it.restarts);
+                let mut changes_for = |side| {
+                    let other = catalogs.remove(&(at, nth, side));
+                    new.as_ref().zip(other).and_then(|(a, b)| compare(a, &b)).unwrap_or_default()
+                };
+                subject.restarts_for_secrets |=
+                    changes_for(Side::OtherSecrets).iter().any(|it| it.restarts);
+                subject.restarts_for_certificates |= changes_for(Side::OtherCertificates)
+                    .iter()
+                    .any(credentials::restarts_for_content);
                 // If nothing was edited, other members are the cause of any change.
                 let changes = sample.changes.iter().flatten().filter(|_| !subject.is_edited);
                 subject.restarts_for_members |= changes.into_iter().any(|it| it.restarts);
@@ -145,7 +158,8 @@ impl Previewer {
         Ok(())
     }
 
-    /// Returns nothing for a member whose code and data both stay the same.
+    /// Returns nothing for a member whose code and data both stay the same, unless a rotation
+    /// is being prepared.
     fn nodes<'a>(
         &self,
         after: &SystemModel,
@@ -154,21 +168,32 @@ impl Previewer {
         is_first: bool,
         reveals: bool,
     ) -> Result<Vec<(Side, &'a Digest, Node)>> {
-        let node = |model, instance| self.node(model, instance, subject, reveals);
-        let Some(mut new) = node(after, sample.member)? else { return Ok(Vec::new()) };
-        let mut nodes = Vec::new();
+        let node = |model, instance, side| self.node(model, instance, subject, side, reveals);
+        let Some(mut new) = node(after, sample.member, Side::New)? else { return Ok(Vec::new()) };
+        let (mut nodes, config) = (Vec::new(), &subject.role.role_config);
+        let reloads = subject.role.build.hooks.contains_key(&Hook::Reload);
+        if is_first && reloads && self.checks_credentials(subject) {
+            let sides = [
+                (Side::OtherSecrets, !config.secrets.is_empty()),
+                (Side::OtherCertificates, config.tls.is_some()),
+            ];
+            for (side, _) in sides.into_iter().filter(|it| it.1) {
+                nodes
+                    .extend(node(after, sample.member, side)?.map(|it| (side, subject.digest, it)));
+            }
+        }
         if let Some((instance, files)) = sample.former
-            && let Some(old) = node(&self.environment.model, instance)?
+            && let Some(old) = node(&self.environment.model, instance, Side::Old)?
         {
-            if !subject.is_edited
-                && sample.base.is_some()
-                && old.data["imports"] == new.data["imports"]
+            if subject.is_edited
+                || sample.base.is_none()
+                || old.data["imports"] != new.data["imports"]
             {
+                nodes.push((Side::Old, files, old));
+            } else if nodes.is_empty() {
                 return Ok(nodes);
             }
-            nodes.push((Side::Old, files, old));
         }
-        let reloads = subject.role.build.hooks.contains_key(&Hook::Reload);
         if is_first && subject.is_edited && reloads && !subject.role.role_config.imports.is_empty()
         {
             let (data, facts) = (with_other_members(new.data.clone()), new.facts.clone());
@@ -184,6 +209,7 @@ impl Previewer {
         model: &SystemModel,
         instance: &Instance,
         subject: &Subject,
+        side: Side,
         reveals: bool,
     ) -> Result<Option<Node>> {
         let Some(mut data) = emit::instance_data(model, &self.environment.name, instance) else {
@@ -191,10 +217,22 @@ impl Previewer {
         };
         // A channel's secret is random, so its stand-in is always as good.
         let vault = self.vault.as_ref().filter(|_| reveals);
-        let paths = secret::replace(&mut data, &mut |reference| match vault {
-            Some(vault) if reference.starts_with(SEALED) => vault.open(reference),
-            _ => Ok(format!("{STAND_IN}{}", Digest::of_parts([reference]))),
+        let paths = secret::replace(&mut data, &mut |reference| {
+            let is_other =
+                side == Side::OtherSecrets && credentials::has_phases(subject, reference);
+            let suffix = if is_other { "0" } else { "" };
+            match vault {
+                Some(vault) if reference.starts_with(SEALED) => {
+                    vault.open(reference).map(|it| it + suffix)
+                }
+                _ => {
+                    Ok(format!("{STAND_IN}{}", Digest::of_parts([&format!("{reference}{suffix}")])))
+                }
+            }
         })?;
+        if side == Side::OtherCertificates {
+            credentials::move_certificates(&mut data);
+        }
         data["ancor"]["secret_paths"] = paths.into();
         let os = model.build_of(instance).os();
         let facts = facts::for_preview(&data["ancor"], os, self.reported(subject, instance, os));

@@ -67,7 +67,7 @@ impl Previewer {
         let old = sample.old.as_ref().and_then(|it| it.error.as_ref());
         let has_served =
             sample.former.is_some_and(|it| it.0.has_served && it.0.unconfirmed.is_empty());
-        Some(if matches!(self.occasion, Occasion::Rollback | Occasion::Membership) {
+        Some(if self.occasion == Occasion::Rollback || self.occasion.keeps_spec() {
             "it does not compile here".into()
         } else if failure.is_syntax {
             return None;

@@ -8,6 +8,7 @@
 //! `staging` does this for a stored environment.
 
 mod catalogs;
+mod credentials;
 mod failure;
 mod revision;
 mod staging;
@@ -62,6 +63,14 @@ pub(crate) enum Occasion {
     Rollback,
     /// Only members come and go.
     Membership,
+    /// Only secrets and certificates change.
+    Rotation,
+}
+
+impl Occasion {
+    fn keeps_spec(self) -> bool {
+        matches!(self, Occasion::Membership | Occasion::Rotation)
+    }
 }
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ use ancor_compiler::name::Digest;
 use ancor_compiler::requirement::{Hook, Method};
 
 use super::subject::{Base, Subject};
-use super::{Occasion, Preview, Previewer};
+use super::{Preview, Previewer};
 use crate::puppet::Puppet;
 use crate::puppet::environment::{self, PUPPETFILE};
 
@@ -35,10 +35,13 @@ impl Previewer {
         } else if subject.is_edited {
             code.secrets.extend(subject.role.role_config.code.secrets.clone());
         }
-        traits.restarts_for_members |=
-            subject.restarts_for_members && self.gains_from_drain(subject);
+        if self.gains_from_drain(subject) {
+            traits.restarts_for_members |= subject.restarts_for_members;
+            traits.restarts_for_secrets |= subject.restarts_for_secrets;
+            traits.restarts_for_certificates |= subject.restarts_for_certificates;
+        }
         // A scaling changes the blueprint only for the sake of a drain or of a secret.
-        for catalog in compiled.filter(|_| self.occasion != Occasion::Membership) {
+        for catalog in compiled.filter(|_| !self.occasion.keeps_spec()) {
             traits.data_files.extend(catalog.data_files.clone());
             traits.reloaded.extend(catalog.reloaded.clone());
             traits.restarting_commands.extend(catalog.restarting_commands.clone());
@@ -73,7 +76,7 @@ impl Previewer {
     fn choose_revision(&self, subject: &Subject) -> (Code, CatalogTraits) {
         let (current, traits) =
             (&subject.role.role_config.code, &subject.role.build.options.catalog);
-        if subject.bases.is_empty() || self.occasion == Occasion::Membership {
+        if subject.bases.is_empty() || self.occasion.keeps_spec() {
             return (current.clone(), traits.clone());
         }
         let effects = Vec::from_iter((0..subject.bases.len()).map(|base| effect(subject, base)));

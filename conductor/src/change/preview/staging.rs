@@ -29,6 +29,8 @@ pub(in crate::change) async fn preview_proposal(
         _ if proposal.cause.is_some() || !has_code(&proposal.blueprint) => return Ok(Vec::new()),
         Intent::Apply => Occasion::Edit,
         Intent::Rollback => Occasion::Rollback,
+        Intent::RotateSecrets(_) if has_new_values(environment, proposal) => Occasion::Edit,
+        Intent::RotateSecrets(_) if compiles => Occasion::Rotation,
         Intent::Scale(..) | Intent::Remove(_) | Intent::Replace(_) if compiles => {
             Occasion::Membership
         }
@@ -68,10 +70,10 @@ pub(in crate::change) async fn preview_proposal(
         spec_name: proposal.spec_source.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
         environment: environment.clone(),
         blueprint: proposal.blueprint.clone(),
-        after: if compiles {
-            model_after(context, environment, connections, proposal).await?
-        } else {
-            None
+        after: match occasion {
+            Occasion::Rotation => Some(environment.model.clone()),
+            _ if compiles => model_after(context, environment, connections, proposal).await?,
+            _ => None,
         },
         bundles,
         facts: Default::default(),
@@ -108,6 +110,10 @@ pub(in crate::change) async fn preview_proposal(
     proposal.notes.extend(notes);
     proposal.warnings.extend(diagnostics);
     Ok(catalogs)
+}
+
+fn has_new_values(environment: &Environment, proposal: &Proposal) -> bool {
+    environment.latest().is_some_and(|it| it.spec_source != proposal.spec_source)
 }
 
 /// The roles of the stored blueprints, and of the new one.

@@ -11,7 +11,7 @@ use ancor_compiler::puppet::{self, ENVIRONMENT};
 use ancor_compiler::requirement::Method;
 use ancor_compiler::system::Instance;
 
-use super::{Occasion, Previewer};
+use super::Previewer;
 use crate::puppet::compile::Catalog;
 use crate::puppet::environment::{self, ORIGINS};
 use crate::source::folder::is_shipped;
@@ -34,6 +34,9 @@ pub(super) struct Subject<'a> {
     pub size: usize,
     /// Whether other members in the role's imports restart a service.
     pub restarts_for_members: bool,
+    /// The same for other secrets, and for other certificates.
+    pub restarts_for_secrets: bool,
+    pub restarts_for_certificates: bool,
 }
 
 /// The code that some of a role's members run now.
@@ -110,8 +113,10 @@ impl Previewer {
                         let found = differences.entry((old, digest));
                         found.or_insert_with(|| different_files(files, code)).clone()
                     });
-                let has_new_data = deployed
-                    .is_none_or(|it| !it.role_config.differs_only_in_code(&role.role_config));
+                let has_new_data = deployed.is_none_or(|it| {
+                    let [old, new] = [it, role].map(|it| it.role_config.without_versions(name));
+                    !old.differs_only_in_code(&new)
+                });
                 Base { code: running, role: deployed, changed_files, has_new_data }
             };
             let bases: Vec<_> = revisions.into_iter().map(base).collect();
@@ -120,7 +125,7 @@ impl Previewer {
                     || it.changed_files.as_ref().is_none_or(|it| !it.is_empty())
                     || it.role.is_some_and(|it| !it.build.is_compatible_with(&role.build))
             };
-            let is_edited = self.occasion != Occasion::Membership
+            let is_edited = !self.occasion.keeps_spec()
                 && (old.iter().all(|it| !it.has_served) || bases.iter().any(is_edited));
             let members =
                 after.get(name).filter(|_| class.is_some()).map_or(&[][..], Vec::as_slice);
@@ -135,7 +140,6 @@ impl Previewer {
                 let text = mentions.entry(digest).or_insert_with(|| node_names(code));
                 keep_representatives(&mut samples, text);
             }
-            let restarts_for_members = false;
             subjects.push(Subject {
                 name,
                 role,
@@ -145,7 +149,9 @@ impl Previewer {
                 is_edited,
                 samples,
                 size: members.len(),
-                restarts_for_members,
+                restarts_for_members: false,
+                restarts_for_secrets: false,
+                restarts_for_certificates: false,
             });
         }
         subjects

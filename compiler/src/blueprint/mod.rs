@@ -3,6 +3,8 @@
 //! An environment stores its blueprint and scales from it. A later edit on disk, or a newer role
 //! library, therefore changes nothing until the user applies it.
 
+mod credentials;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +19,6 @@ use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::policy::Policy;
 use crate::requirement::{
     Channel, Data, Hook, Host, HostRules, HttpCheck, Label, Method, Needs, Rollout, Service, Size,
-    Variable,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -209,35 +210,6 @@ impl Blueprint {
         }
     }
 
-    /// The secrets of one of a role's exports.
-    pub fn own_secrets(&self, role: &RoleName, channel: &ChannelName) -> Option<&Secrets> {
-        self.roles.get(role)?.role_config.secrets_of(role, channel)
-    }
-
-    /// The authority that signs every role's certificates, if any role has them.
-    pub fn authority(&self) -> Option<u64> {
-        self.roles.values().find_map(|it| Some(it.role_config.tls.as_ref()?.authority))
-    }
-
-    /// The blueprint as its spec describes it, without the effects of any rotation or renewal.
-    pub fn without_versions(&self) -> Blueprint {
-        let mut blueprint = self.clone();
-        for (name, role) in
-            blueprint.roles.iter_mut().filter(|it| it.1.role_config.has_credentials())
-        {
-            let RoleConfig { imports, secrets, tls, .. } = Arc::make_mut(&mut role.role_config);
-            secrets.retain(|exporter, channels| {
-                let is_imported =
-                    |it: &_| imports.get(exporter).is_some_and(|link| link.channels.contains(it));
-                channels.retain(|channel, _| exporter == name || is_imported(channel));
-                channels.values_mut().for_each(|it| it.versions.clear());
-                !channels.is_empty()
-            });
-            tls.iter_mut().for_each(|it| (it.authority, it.serial) = (0, 0));
-        }
-        blueprint
-    }
-
     /// The digests of the file bundles that the builds refer to.
     pub fn files(&self) -> impl Iterator<Item = &Digest> {
         let options = self.roles.values().map(|role| &role.build.options);
@@ -358,19 +330,6 @@ impl RoleConfig {
         self.former_names.get(role).unwrap_or(role)
     }
 
-    pub fn secrets_of(&self, exporter: &RoleName, channel: &ChannelName) -> Option<&Secrets> {
-        self.secrets.get(self.name_for(exporter))?.get(channel)
-    }
-
-    /// The secrets of every channel, each with the current name of its exporter.
-    pub fn all_secrets(&self) -> impl Iterator<Item = (&RoleName, &ChannelName, &Secrets)> + Clone {
-        self.secrets.iter().flat_map(|(called, channels)| {
-            let renamed = self.former_names.iter().find(|it| it.1 == called);
-            let exporter = renamed.map_or(called, |it| it.0);
-            channels.iter().map(move |(channel, secrets)| (exporter, channel, secrets))
-        })
-    }
-
     /// The secret parameters in the data, and the secrets of one exporter's channels. A channel's
     /// secret is listed without its role and channel, since renaming those keeps its value.
     pub fn secrets_for(&self, exporter: &RoleName) -> BTreeSet<&str> {
@@ -389,28 +348,10 @@ impl RoleConfig {
             .chain(accepted.filter_map(Version::reference))
     }
 
-    /// Gives the secret parameters in the data and in the variables other values, by reference.
-    pub(crate) fn substitute_parameters(&mut self, references: &BTreeMap<String, String>) {
-        let substitute = |value: &mut _| crate::secret::substitute(value, references);
-        self.data.values_mut().for_each(substitute);
-        let mut variables = self.service.env.variables().clone();
-        for variable in variables.values_mut() {
-            if let Variable::Literal(value) = variable {
-                substitute(value);
-            }
-        }
-        self.service.env = variables.into_iter().collect();
-    }
-
     pub fn differs_only_in_code(&self, other: &RoleConfig) -> bool {
         let RoleConfig { imports, data, former_names, secrets, service, tls, code: _ } = self;
         (imports, data, former_names) == (&other.imports, &other.data, &other.former_names)
             && (secrets, service, tls) == (&other.secrets, &other.service, &other.tls)
-    }
-
-    /// Whether the role has a certificate, or shares a secret over a channel.
-    pub fn has_credentials(&self) -> bool {
-        !self.secrets.is_empty() || self.tls.is_some()
     }
 
     pub fn has_secrets(&self) -> bool {
