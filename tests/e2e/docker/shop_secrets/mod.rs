@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
+use std::time::Instant;
 
 use super::ecommerce::{an_order_goes_through_every_role, place_order, sql};
 use super::library::ORDERS;
@@ -80,9 +81,9 @@ fn server_processes(home: &Home) -> Vec<String> {
     servers.map(|it| succeeded(home.exec(&it, "pgrep -x 'mariadbd|redis-server'"))).collect()
 }
 
-/// The conductor is killed when some importers have the new passwords and others have the old.
+/// The conductor is killed as soon as one web server has switched to the new passwords.
 pub fn new_passwords_fail_no_request(home: &Home) -> Client<'_> {
-    let client = Client::new(home, "shop");
+    let (began, client) = (Instant::now(), Client::new(home, "shop"));
     client.assert_accepted("ANCOR_DATA=old/data");
     let has_switched_one = |progress: &[String]| {
         progress.last().is_some_and(|it| !it.starts_with("started") && it.contains("webapp"))
@@ -94,6 +95,7 @@ pub fn new_passwords_fail_no_request(home: &Home) -> Client<'_> {
     });
     client.assert_old_passwords_are_refused();
     the_replicas_can_log_in_again(home);
+    println!("new passwords in {:.0?}", began.elapsed());
     client
 }
 
