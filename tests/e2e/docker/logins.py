@@ -1,4 +1,4 @@
-"""Logs in to PostgreSQL over and over, as the instance's data says, until the file /tmp/over exists.
+"""Logs in to PostgreSQL over and over, as the instance's data says, until /tmp/over exists.
 
 It tries every server that the instance imports, and its own. It prints each failure.
 """
@@ -22,7 +22,12 @@ while not over.exists():
         login = {"user": "app", "password": channel["secrets"]["password"]}
         if channel.get("tls"):
             tls = data["ancor"]["tls"]
-            login |= {"sslrootcert": tls["ca"], "sslcert": tls["cert"], "sslkey": tls["key"], "sslmode": "verify-full"}
+            login |= {
+                "sslrootcert": tls["ca"],
+                "sslcert": tls["cert"],
+                "sslkey": tls["key"],
+                "sslmode": "verify-full",
+            }
         try:
             psycopg2.connect(host=server["ip_address"], port=channel["port"], **login).close()
             logins += 1
